@@ -1,0 +1,1 @@
+"""The recorder: admits a device, dry-runs the GPU stack against its GPU, and signs the recording."""

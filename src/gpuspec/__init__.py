@@ -1,0 +1,1 @@
+"""The hardware manual as code: registers, page tables, job and shader encodings, and SKUs."""

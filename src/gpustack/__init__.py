@@ -1,0 +1,1 @@
+"""The GPU stack that gets dry-run: compiler, runtime, kernel and driver. It knows nothing of recording."""

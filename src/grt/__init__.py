@@ -1,0 +1,1 @@
+"""Private machine learning on a GPU inside a TEE."""

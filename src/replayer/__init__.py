@@ -1,0 +1,1 @@
+"""Recordings, and the small loop that replays them."""

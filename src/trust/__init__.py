@@ -1,0 +1,1 @@
+"""Identities, the TLS channel and signed formats."""
