@@ -1,0 +1,81 @@
+"""Job descriptors. The header and the pointers' places are Mali's; the buffer table is ours."""
+
+import struct
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+ALIGNMENT = 64
+HEADER = struct.Struct("<IIQBBHHHQ")
+OUTCOME = struct.Struct("<IIQ")  # what the GPU writes over a header's start: status, task, fault address
+WRITE_VALUE = struct.Struct("<QI4xQ")  # after the header: target, kind, immediate
+POINTER = struct.Struct("<Q")
+BUFFER = struct.Struct("<QQ")  # an entry of the buffer table: address, size. A null address ends the table.
+SHADER_STATE = struct.Struct("<QI52x")  # the code's address and size
+COMPUTE_SIZE = 0xC0
+MAX_BUFFERS = 256
+
+_INVOCATION, _FLAGS, _BUFFER_TABLE, _SHADER_STATE = 0x20, 0x40, 0x58, 0x78
+_WIDE_POINTERS = _BARRIER = 1
+
+
+class JobType(IntEnum):
+    NULL = 1
+    WRITE_VALUE = 2
+    CACHE_FLUSH = 3
+    COMPUTE = 4
+
+
+class ValueKind(IntEnum):
+    CYCLE_COUNT = 1
+    TIMESTAMP = 2
+    ZERO = 3
+    IMMEDIATE_8 = 4
+    IMMEDIATE_16 = 5
+    IMMEDIATE_32 = 6
+    IMMEDIATE_64 = 7
+
+
+class Header(NamedTuple):
+    status: int
+    job_type: int
+    next_job: int
+
+
+class Compute(NamedTuple):
+    groups: int
+    buffer_table: int
+    shader_state: int
+
+
+def pack_header(job_type: JobType, index: int = 1, next_job: int = 0) -> bytes:
+    return HEADER.pack(0, 0, 0, job_type << 1 | _WIDE_POINTERS, _BARRIER, index, 0, 0, next_job)
+
+
+def unpack_header(data: bytes) -> Header:
+    status, _, _, type_byte, *_, next_job = HEADER.unpack(data)
+    return Header(status, type_byte >> 1, next_job)
+
+
+def pack_compute(index: int, next_job: int, job: Compute) -> bytes:
+    """A compute job of `groups` x 1 x 1 work groups, each of one thread."""
+    data = bytearray(pack_header(JobType.COMPUTE, index, next_job).ljust(COMPUTE_SIZE, b"\0"))
+    width = (job.groups - 1).bit_length()
+    struct.pack_into("<II", data, _INVOCATION, job.groups - 1, width << 16 | width << 22)
+    struct.pack_into("<I", data, _FLAGS, 2)
+    POINTER.pack_into(data, _BUFFER_TABLE, job.buffer_table)
+    POINTER.pack_into(data, _SHADER_STATE, job.shader_state)
+    return bytes(data)
+
+
+def unpack_compute(data: bytes) -> Compute:
+    sizes, shifts = struct.unpack_from("<II", data, _INVOCATION)
+    first, end = (shifts >> 10) & 0x3F, (shifts >> 16) & 0x3F
+    groups = ((sizes & ((1 << end) - 1)) >> first) + 1
+    return Compute(
+        groups, *POINTER.unpack_from(data, _BUFFER_TABLE), *POINTER.unpack_from(data, _SHADER_STATE)
+    )
+
+
+def pack_buffer_table(buffers: Sequence[tuple[int, int]]) -> bytes:
+    return b"".join(BUFFER.pack(*entry) for entry in (*buffers, (0, 0)))

@@ -1,0 +1,91 @@
+"""A shader's elementwise program."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuspec.shaders import ITEM_SIZES, Instruction, Shape
+
+Array = NDArray[Any]
+
+# Abramowitz and Stegun, formula 7.1.26: the absolute error is below 1.5e-7.
+_ERF_SCALE = 0.3275911
+_ERF_COEFFICIENTS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+
+
+def _erf(x: Array) -> Array:
+    x = x.astype(np.promote_types(x.dtype, np.float32), copy=False)
+    t = 1 / (1 + _ERF_SCALE * np.abs(x))
+    series = _ERF_COEFFICIENTS[0] * t
+    for coefficient in _ERF_COEFFICIENTS[1:]:
+        series += coefficient
+        series *= t
+    return np.asarray(np.copysign(1 - series * np.exp(-x * x), x))
+
+
+def _divide(a: Array, b: Array) -> Array:
+    """Integers round toward zero, and dividing one by zero gives zero."""
+    return np.asarray(a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b)
+
+
+def _power(base: Array, exponent: Array) -> Array:
+    if base.dtype.kind == "f":
+        return np.asarray(base ** exponent.astype(base.dtype, copy=False))
+    if exponent.dtype.kind == "f":
+        return np.asarray(base**exponent)
+    # numpy refuses an integer to a negative power, which is zero unless the base is 1 or -1.
+    magnitude = base ** np.abs(exponent).astype(base.dtype)
+    return np.where((exponent < 0) & (np.abs(base) != 1), 0, magnitude)
+
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "cast": lambda x: x,
+    "neg": np.negative,
+    "exp": np.exp,
+    "sqrt": np.sqrt,
+    "tanh": np.tanh,
+    "erf": _erf,
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": _divide,
+    "pow": _power,
+    "max": np.maximum,
+    "min": np.minimum,
+    "equal": np.equal,
+    "where": np.where,
+}
+
+
+def evaluate(
+    program: Sequence[Instruction], head: Array | None, inputs: Sequence[Array], shape: Shape
+) -> Array:
+    """The program's last value; it broadcasts to `shape`."""
+    last_use = {arg: position for position, step in enumerate(program) for arg in step.args}
+    values: dict[int, Array] = {}
+    for position, step in enumerate(program):
+        if step.dtype not in ITEM_SIZES:
+            raise ValueError(f"no such type: {step.dtype}")
+        if step.op == "head" and head is not None:
+            value = head
+        elif step.op == "load":
+            value = _unbroadcast(inputs[int(step.immediate)])
+        elif step.op == "constant":
+            value = np.asarray(step.immediate)
+        elif step.op == "index":
+            axis = int(step.immediate)
+            value = np.arange(shape[axis]).reshape(-1, *[1] * (len(shape) - axis - 1))
+        else:
+            value = OPERATIONS[step.op](*(values[arg] for arg in step.args))
+        values[position] = np.asarray(value).astype(step.dtype, copy=False)
+        for arg in step.args:
+            if last_use[arg] == position:
+                values.pop(arg, None)
+    return values[len(program) - 1]
+
+
+def _unbroadcast(array: Array) -> Array:
+    """Shrinks repeated axes to size 1, so that work on a bias is done once per channel."""
+    return array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]

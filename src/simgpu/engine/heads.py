@@ -1,0 +1,103 @@
+"""The general kernels that may come before a shader's elementwise program."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from gpuspec.shaders import Convolution, Gather, Geometry, Head, MatrixProduct, Reduction, Shape, Window
+from simgpu.engine.elementwise import Array
+
+_UNFOLD_BYTES = 8 << 20  # a convolution unfolds its image in bands of about this size
+
+
+def run_head(head: Head, operands: Sequence[Array], shape: Shape) -> Array:
+    match head:
+        case Convolution():
+            return _convolve(head, _widened(operands[0]), _widened(operands[1]), shape)
+        case MatrixProduct():
+            return _matrix_product(_widened(operands[0]), _widened(operands[1]))
+        case Reduction():
+            data = _widened(operands[0])
+            combine, neutral = _combiner(head.op, data)
+            return np.asarray(combine.reduce(data, head.axes, data.dtype, keepdims=True, initial=neutral))
+        case Window():
+            return _pool(head, _widened(operands[0]), shape)
+        case Gather():
+            return _gather(head.axis, *operands)
+
+
+def _widened(array: Array) -> Array:
+    """Half-precision sums are kept in single precision."""
+    return array.astype(np.float32) if array.dtype == np.float16 else array
+
+
+def _combiner(op: str, data: Array) -> tuple[np.ufunc, float]:
+    if op == "sum":
+        return np.add, 0
+    return np.maximum, -np.inf if data.dtype.kind == "f" else np.iinfo(data.dtype).min
+
+
+def _matrix_product(a: Array, b: Array) -> Array:
+    if b.ndim == 2 and a.ndim > 2:  # one large product is faster than a batch of small ones
+        rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
+        return np.asarray(rows @ b).reshape(*a.shape[:-1], b.shape[-1])
+    return np.asarray(a @ b)
+
+
+def _windows(images: Array, geometry: Geometry, positions: Shape, padding: float) -> Array:
+    """A view [N, C, *positions, *window] of the padded images."""
+    spans = [(size - 1) * step + 1 for size, step in zip(geometry.size, geometry.dilations, strict=True)]
+    padded_shape, inside = list(images.shape[:2]), []
+    for length, before, count, stride, span in zip(
+        images.shape[2:], geometry.pads_before, positions, geometry.strides, spans, strict=True
+    ):
+        padded_shape.append(max(before + length, (count - 1) * stride + span))
+        inside.append(slice(before, before + length))
+    padded = images
+    if tuple(padded_shape) != images.shape:
+        padded = np.full(padded_shape, padding, images.dtype)
+        padded[(..., *inside)] = images
+    every = sliding_window_view(padded, spans, axis=tuple(range(2, images.ndim)))  # type: ignore[call-overload]
+    starts = [
+        slice(0, count * stride, stride) for count, stride in zip(positions, geometry.strides, strict=True)
+    ]
+    return np.asarray(every[(..., *starts, *(slice(None, None, step) for step in geometry.dilations))])
+
+
+def _pool(head: Window, images: Array, shape: Shape) -> Array:
+    combine, neutral = _combiner(head.op, images)
+    windows = _windows(images, head.geometry, shape[2:], neutral)
+    result = np.full(shape, neutral, images.dtype)
+    for tap in np.ndindex(head.geometry.size):
+        combine(result, windows[(..., *tap)], out=result)
+    return result
+
+
+def _convolve(head: Convolution, images: Array, filters: Array, shape: Shape) -> Array:
+    rank = images.ndim - 2
+    windows = _windows(images, head.geometry, shape[2:], 0)
+    # [N, C, *window, *positions]: a band of it, copied, is the right-hand side of a matrix product.
+    unfolded = windows.transpose(0, 1, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank))
+    depth = math.prod(filters.shape[1:])
+    matrices = filters.reshape(head.groups, shape[1] // head.groups, depth)
+    row = math.prod(shape[3:])
+    result = np.empty((shape[0], *matrices.shape[:2], shape[2] * row), images.dtype)
+    band = max(1, _UNFOLD_BYTES // max(1, head.groups * depth * row * images.itemsize))
+    for image in range(shape[0]):
+        for first in range(0, shape[2], band):
+            last = min(first + band, shape[2])
+            columns = unfolded[(image, *[slice(None)] * (rank + 1), slice(first, last))]
+            columns = columns.reshape(head.groups, depth, (last - first) * row)
+            np.matmul(matrices, columns, out=result[image, :, :, first * row : last * row])
+    return result.reshape(shape)
+
+
+def _gather(axis: int, data: Array, indices: Array, flag: Array) -> Array:
+    size = data.shape[axis]
+    indices = indices.astype(np.int64)
+    indices = np.where(indices < 0, indices + size, indices)
+    if ((indices < 0) | (indices >= size)).any():
+        flag[...] = 1
+    return np.asarray(np.take(data, indices, axis, mode="clip"))

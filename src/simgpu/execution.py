@@ -1,0 +1,121 @@
+"""Runs one job. Descriptors, code and tensors are all fetched through the MMU."""
+
+from typing import NamedTuple
+
+from gpuspec import jobs, shaders
+from gpuspec.faults import Access, Code, Fault
+from gpuspec.jobs import JobType, ValueKind
+from gpuspec.shaders import Gather, Shader
+from simgpu import engine
+from simgpu.mmu import AddressSpace, PageFault
+
+_OPERATIONS_PER_CORE_US = 10_000
+_IMMEDIATE_SIZES = {
+    ValueKind.IMMEDIATE_8: 1,
+    ValueKind.IMMEDIATE_16: 2,
+    ValueKind.IMMEDIATE_32: 4,
+    ValueKind.IMMEDIATE_64: 8,
+}
+
+
+class Dispatch(NamedTuple):
+    """What a slot's registers say about the chain that it runs."""
+
+    space: AddressSpace
+    gpu_id: int
+    cores: int
+    accepted_types: int
+    write_back: bool
+    now: int
+
+
+def run_job(dispatch: Dispatch, address: int) -> tuple[int, float]:
+    """Returns the next job's address, and how many microseconds this one takes."""
+    if address % jobs.ALIGNMENT:
+        raise Fault(Code.BAD_CONFIGURATION, address)
+    header = jobs.unpack_header(dispatch.space.read(address, jobs.HEADER.size))
+    if dispatch.write_back:
+        dispatch.space.translate(address, jobs.OUTCOME.size, Access.WRITE)  # stall before any effect
+    try:
+        duration = _run_body(dispatch, address, header)
+    except PageFault:
+        raise
+    except Fault as fault:
+        _write_outcome(dispatch, address, fault.code, fault.address)
+        raise
+    _write_outcome(dispatch, address, Code.DONE, 0)
+    return header.next_job, duration
+
+
+def _write_outcome(dispatch: Dispatch, descriptor: int, code: int, fault_address: int) -> None:
+    if dispatch.write_back:
+        dispatch.space.write(descriptor, jobs.OUTCOME.pack(code, 0, fault_address))
+
+
+def _run_body(dispatch: Dispatch, address: int, header: jobs.Header) -> float:
+    if header.status:
+        raise Fault(Code.INVALID_DATA, address)
+    if not dispatch.accepted_types >> header.job_type & 1 or header.job_type > JobType.COMPUTE:
+        raise Fault(Code.BAD_CONFIGURATION, address)
+    if header.job_type == JobType.COMPUTE:
+        return _compute(dispatch, jobs.unpack_compute(dispatch.space.read(address, jobs.COMPUTE_SIZE)))
+    if header.job_type == JobType.WRITE_VALUE:
+        payload = dispatch.space.read(address + jobs.HEADER.size, jobs.WRITE_VALUE.size)
+        _write_value(dispatch, *jobs.WRITE_VALUE.unpack(payload))
+    return 1.0
+
+
+def _write_value(dispatch: Dispatch, target: int, kind: ValueKind, immediate: int) -> None:
+    if not ValueKind.CYCLE_COUNT <= kind <= ValueKind.IMMEDIATE_64:
+        raise Fault(Code.INVALID_DATA, target)
+    value = immediate if kind in _IMMEDIATE_SIZES else 0 if kind == ValueKind.ZERO else dispatch.now
+    dispatch.space.write(target, value.to_bytes(8, "little")[: _IMMEDIATE_SIZES.get(kind, 8)])
+
+
+def _compute(dispatch: Dispatch, job: jobs.Compute) -> float:
+    space = dispatch.space
+    shader = _fetch_shader(space, job.shader_state)
+    if shader.gpu_id != dispatch.gpu_id:
+        raise Fault(Code.BAD_ENCODING, job.shader_state)
+    if not shader.cores == job.groups == dispatch.cores:
+        raise Fault(Code.AFFINITY_FAULT, job.shader_state)
+
+    written = {shader.output.buffer}
+    if isinstance(shader.head, Gather):
+        written |= {flag.buffer for flag in shader.operands[2:]}
+    buffers: list[memoryview] = []
+    scattered: list[tuple[int, bytearray]] = []
+    for index, (virtual, size) in enumerate(_fetch_buffer_table(space, job.buffer_table)):
+        extents = space.translate(virtual, size, Access.WRITE if index in written else Access.READ)
+        if len(extents) == 1:
+            buffers.append(space.memory.gpu_view(*extents[0], writing=index in written))
+        else:
+            copy = bytearray(space.read(virtual, size))
+            buffers.append(memoryview(copy))
+            if index in written:
+                scattered.append((virtual, copy))
+
+    engine.run(shader, buffers)
+    for virtual, copy in scattered:
+        space.write(virtual, copy)
+    return 1 + engine.operations(shader) / (_OPERATIONS_PER_CORE_US * dispatch.cores)
+
+
+def _fetch_shader(space: AddressSpace, state: int) -> Shader:
+    code, size = jobs.SHADER_STATE.unpack(space.read(state, jobs.SHADER_STATE.size))
+    if size > shaders.MAX_SIZE:
+        raise Fault(Code.BAD_ENCODING, code)
+    try:
+        return shaders.decode(space.read(code, size, Access.EXECUTE))
+    except ValueError:
+        raise Fault(Code.BAD_ENCODING, code) from None
+
+
+def _fetch_buffer_table(space: AddressSpace, table: int) -> list[tuple[int, int]]:
+    entries: list[tuple[int, int]] = []
+    for index in range(jobs.MAX_BUFFERS + 1):
+        virtual, size = jobs.BUFFER.unpack(space.read(table + index * jobs.BUFFER.size, jobs.BUFFER.size))
+        if not virtual:
+            return entries
+        entries.append((virtual, size))
+    raise Fault(Code.INVALID_DATA, table)

@@ -1,0 +1,122 @@
+"""The whole GPU, as the CPU sees it."""
+
+from functools import partial
+
+from gpuspec.registers import (
+    ADDRESS_SPACES,
+    HI,
+    JOB_SLOTS,
+    LINE_BASE,
+    GpuCommand,
+    GpuIrq,
+    IrqReg,
+    Line,
+    Reg,
+)
+from gpuspec.skus import Sku
+from simgpu.clock import Clock
+from simgpu.memory import DEFAULT_SIZE, PhysicalMemory
+from simgpu.mmu import AddressSpace
+from simgpu.power import Power
+from simgpu.regfile import Interrupts, RegisterFile
+from simgpu.slots import JobSlot
+
+_ACCESS_US = 0.5
+_RESET_US = 41.0
+_CACHE_COMMAND_US = 10.0
+_CYCLES_PER_US = 1000
+_COUNTERS = frozenset(low + half for low in (Reg.CYCLE_COUNT_LO, Reg.TIMESTAMP_LO) for half in (0, HI))
+_LINE_STATUS = [(int(line), base + IrqReg.STATUS) for line, base in LINE_BASE.items()]
+_PLAIN_STORAGE = (
+    Reg.L2_CONFIG,
+    Reg.PWR_OVERRIDE0,
+    Reg.PWR_OVERRIDE1,
+    Reg.PRFCNT_BASE_LO,
+    Reg.PRFCNT_BASE_LO + HI,
+    Reg.PRFCNT_CONFIG,
+    Reg.PRFCNT_JM_EN,
+    Reg.PRFCNT_SHADER_EN,
+    Reg.PRFCNT_TILER_EN,
+    Reg.PRFCNT_MMU_L2_EN,
+    Reg.COHERENCY_ENABLE,
+    Reg.JM_CONFIG,
+    Reg.SHADER_CONFIG,
+    Reg.TILER_CONFIG,
+    Reg.L2_MMU_CONFIG,
+    Reg.JOB_IRQ_THROTTLE,
+)
+
+
+class SimulatedGpu:
+    """Implements `gpuspec.hardware.Gpu`. Without a seed, every boot has different jitter."""
+
+    def __init__(self, sku: Sku, memory_size: int = DEFAULT_SIZE, seed: int | None = None) -> None:
+        self.sku = sku
+        self.memory = PhysicalMemory(memory_size)
+        self.clock = Clock(seed)
+        self._reset()
+
+    def read(self, register: int) -> int:
+        self.clock.advance(_ACCESS_US)
+        if register in _COUNTERS:
+            self._registers.set_wide(Reg.CYCLE_COUNT_LO, int(self.clock.now * _CYCLES_PER_US))
+            self._registers.set_wide(Reg.TIMESTAMP_LO, int(self.clock.now))
+        return self._registers[register]
+
+    def write(self, register: int, value: int) -> None:
+        self.clock.advance(_ACCESS_US)
+        if handler := self._registers.on_write.get(register):
+            handler(value & 0xFFFF_FFFF)
+
+    def delay(self, microseconds: int) -> None:
+        self.clock.advance(microseconds)
+
+    def wait_for_interrupt(self, timeout_us: int) -> int:
+        deadline = self.clock.now + timeout_us
+        while True:
+            lines = sum(line for line, status in _LINE_STATUS if self._registers[status])
+            if lines or self.clock.now >= deadline:
+                return lines
+            self.clock.advance_to(min(self.clock.next_due, deadline))
+
+    def power_cycle(self) -> None:
+        """What the SoC does between owners: nothing of the last one stays in registers or memory."""
+        self._reset()
+        self.memory.scrub()
+
+    def _reset(self) -> None:
+        self.clock.cancel_all()
+        sku, clock = self.sku, self.clock
+        registers = self._registers = RegisterFile(sku.id_registers())
+        registers[Reg.LATEST_FLUSH] = 0xFF_FFE0 + clock.random.randrange(0x20)
+        registers.make_writable(*_PLAIN_STORAGE)
+        registers.on_write[Reg.GPU_COMMAND] = self._command
+        self._interrupts = Interrupts(registers, Line.GPU)
+        job_interrupts, mmu_interrupts = Interrupts(registers, Line.JOB), Interrupts(registers, Line.MMU)
+        power = Power(registers, clock, self._interrupts)
+        spaces = [
+            AddressSpace(number, sku, registers, clock, mmu_interrupts, self.memory)
+            for number in range(ADDRESS_SPACES)
+        ]
+        self._slots = [
+            JobSlot(number, sku, registers, clock, job_interrupts, power, spaces)
+            for number in range(JOB_SLOTS)
+        ]
+        job_interrupts.on_clear = self._job_interrupt_cleared
+
+    def _job_interrupt_cleared(self, bits: int) -> None:
+        for slot in self._slots:
+            slot.interrupt_cleared(bits)
+
+    def _command(self, command: int) -> None:
+        if command in (GpuCommand.SOFT_RESET, GpuCommand.HARD_RESET):
+            # At once, not on completion: drivers unmask the interrupt just after this command.
+            self._reset()
+            self._signal_after(_RESET_US, GpuIrq.RESET_DONE)
+        elif command in (GpuCommand.CLEAN_CACHES, GpuCommand.CLEAN_AND_INVALIDATE):
+            self._signal_after(_CACHE_COMMAND_US, GpuIrq.CLEAN_DONE)
+        elif command == GpuCommand.SAMPLE_COUNTERS:
+            self._signal_after(_CACHE_COMMAND_US, GpuIrq.SAMPLE_DONE)
+
+    def _signal_after(self, microseconds: float, event: GpuIrq) -> None:
+        self.clock.after(self.clock.jittered(microseconds), partial(self._interrupts.signal, int(event)))

@@ -1,0 +1,164 @@
+"""One address space of the MMU. Its TLB keeps whatever it has seen until the driver flushes it."""
+
+from collections.abc import Callable
+from functools import partial
+
+from gpuspec import pagetables
+from gpuspec.faults import Access, Code, Fault
+from gpuspec.pagetables import ADDRESS_MASK, LEVEL_SHIFTS, Leaf, TableFormat
+from gpuspec.registers import HI, SpaceCommand, SpaceReg, space_base
+from gpuspec.skus import Sku
+from simgpu.clock import Clock
+from simgpu.memory import PhysicalMemory
+from simgpu.regfile import Interrupts, RegisterFile
+
+Extents = list[tuple[int, int]]
+
+_FLUSH_US = 3.0
+_SMALLEST_LOCK_BITS = 15
+_CONFIG_LEGACY, _CONFIG_IDENTITY, _CONFIG_AARCH64 = 0, 2, 6
+_LEGACY_IDENTITY, _LEGACY_WALK = 2, 3
+
+
+class PageFault(Fault):
+    """Unlike other faults, this one only stalls the job: the driver may map the page and flush."""
+
+
+class AddressSpace:
+    def __init__(
+        self,
+        number: int,
+        sku: Sku,
+        registers: RegisterFile,
+        clock: Clock,
+        interrupts: Interrupts,
+        memory: PhysicalMemory,
+    ) -> None:
+        self.memory = memory
+        self.stalled: list[Callable[[], None]] = []  # jobs to try again once the mappings change
+        self._number = number
+        self._base = space_base(number)
+        self._registers = registers
+        self._clock = clock
+        self._interrupts = interrupts
+        self._format: TableFormat | None = None
+        self._identity = False
+        self._root = 0
+        self._locked = range(0)
+        self._tlb: dict[tuple[int, int], Leaf] = {}  # by level and virtual page number at that level
+        self._ranges: dict[tuple[int, int, Access], Extents] = {}
+        settings = [SpaceReg.TRANSTAB_LO, SpaceReg.MEMATTR_LO, SpaceReg.LOCKADDR_LO]
+        if sku.has_aarch64_tables:
+            settings.append(SpaceReg.TRANSCFG_LO)
+        registers.make_writable(*(self._base + low + half for low in settings for half in (0, HI)))
+        registers.on_write[self._base + SpaceReg.COMMAND] = self._command
+
+    def translate(self, virtual: int, size: int, access: Access) -> Extents:
+        """The physical (address, size) runs behind a virtual range."""
+        if self._identity:
+            return [(virtual, size)]
+        if (extents := self._ranges.get((virtual, size, access))) is None:
+            extents = self._ranges[virtual, size, access] = self._translate_pages(virtual, size, access)
+        return extents
+
+    def read(self, virtual: int, size: int, access: Access = Access.READ) -> bytes:
+        return b"".join(self.memory.gpu_view(*extent) for extent in self.translate(virtual, size, access))
+
+    def write(self, virtual: int, data: bytes | bytearray) -> None:
+        done = 0
+        for address, size in self.translate(virtual, len(data), Access.WRITE):
+            self.memory.gpu_view(address, size, writing=True)[:] = data[done : done + size]
+            done += size
+
+    def _translate_pages(self, virtual: int, size: int, access: Access) -> Extents:
+        extents: Extents = []
+        end = virtual + size
+        while virtual < end:
+            leaf = self._leaf(virtual, access)
+            span = 1 << LEVEL_SHIFTS[leaf.level]
+            address, length = leaf.address + virtual % span, min(span - virtual % span, end - virtual)
+            if extents and sum(extents[-1]) == address:
+                extents[-1] = (extents[-1][0], extents[-1][1] + length)
+            else:
+                extents.append((address, length))
+            virtual += length
+        return extents
+
+    def _leaf(self, virtual: int, access: Access) -> Leaf:
+        if self._format is None:
+            raise Fault(Code.BUS_FAULT, virtual)
+        for level in (3, 2, 1):
+            if leaf := self._tlb.get((level, virtual >> LEVEL_SHIFTS[level])):
+                break
+        else:
+            try:
+                leaf = pagetables.walk(self._read_entry, self._format, self._root, virtual)
+            except Fault as fault:
+                if fault.code < Code.TRANSLATION_FAULT:
+                    raise
+                raise self._report(fault.code, virtual, access) from None
+            self._tlb[leaf.level, virtual >> LEVEL_SHIFTS[leaf.level]] = leaf
+        allowed = {Access.READ: leaf.readable, Access.WRITE: leaf.writable, Access.EXECUTE: leaf.executable}
+        if not allowed[access]:
+            raise self._report(Code.PERMISSION_FAULT + leaf.level, virtual, access)
+        return leaf
+
+    def _read_entry(self, address: int) -> int | None:
+        if not self.memory.holds(address, 8):
+            return None
+        return int.from_bytes(self.memory.gpu_view(address, 8), "little")
+
+    def _report(self, code: int, virtual: int, access: Access) -> PageFault:
+        self._registers[self._base + SpaceReg.FAULTSTATUS] = code | access << 8
+        self._registers.set_wide(self._base + SpaceReg.FAULTADDRESS_LO, virtual)
+        bus_error = code & ~3 == Code.WALK_BUS_FAULT
+        self._interrupts.signal(1 << (self._number + (16 if bus_error else 0)))
+        return PageFault(code, virtual)
+
+    def _command(self, command: int) -> None:
+        if self._registers[self._base + SpaceReg.STATUS]:
+            return  # lost: the driver must wait for the last command to end
+        if command == SpaceCommand.UPDATE:
+            self._latch_tables()
+            self._invalidate(range(1 << 64))
+        elif command == SpaceCommand.LOCK:
+            region = self._registers.get_wide(self._base + SpaceReg.LOCKADDR_LO)
+            bits = max((region & 0x3F) + 1, _SMALLEST_LOCK_BITS)
+            self._locked = range(region >> bits << bits, ((region >> bits) + 1) << bits)
+            if self._clock.random.random() < 0.1:
+                self._stay_busy(1.0, range(0))
+        elif command == SpaceCommand.UNLOCK:
+            self._locked = range(0)
+        elif command in (SpaceCommand.FLUSH_PT, SpaceCommand.FLUSH_MEM):
+            self._stay_busy(_FLUSH_US, self._locked)
+            self._locked = range(0)
+
+    def _stay_busy(self, microseconds: float, flushed: range) -> None:
+        self._registers[self._base + SpaceReg.STATUS] = 1
+        self._clock.after(self._clock.jittered(microseconds, 1.5), partial(self._finish_command, flushed))
+
+    def _finish_command(self, flushed: range) -> None:
+        self._registers[self._base + SpaceReg.STATUS] = 0
+        if flushed:
+            self._invalidate(flushed)
+
+    def _latch_tables(self) -> None:
+        table = self._registers.get_wide(self._base + SpaceReg.TRANSTAB_LO)
+        mode = self._registers[self._base + SpaceReg.TRANSCFG_LO] & 0xF
+        legacy_mode = table & 3 if mode == _CONFIG_LEGACY else None
+        self._root = table & ADDRESS_MASK
+        self._identity = mode == _CONFIG_IDENTITY or legacy_mode == _LEGACY_IDENTITY
+        if mode == _CONFIG_AARCH64:
+            self._format = TableFormat.AARCH64
+        else:
+            self._format = TableFormat.LEGACY if legacy_mode == _LEGACY_WALK else None
+
+    def _invalidate(self, region: range) -> None:
+        for level, number in list(self._tlb):
+            shift = LEVEL_SHIFTS[level]
+            if number << shift < region.stop and (number + 1) << shift > region.start:
+                del self._tlb[level, number]
+        self._ranges.clear()
+        stalled, self.stalled = self.stalled, []
+        for retry in stalled:
+            retry()

@@ -1,0 +1,45 @@
+"""The power domains: shader cores, tiler and L2 cache."""
+
+from functools import partial
+
+from gpuspec.registers import Domain, GpuIrq, PowerReg
+from simgpu.clock import Clock
+from simgpu.regfile import Interrupts, RegisterFile
+
+_TRANSITION_US = {Domain.SHADER: 31.0, Domain.TILER: 8.0, Domain.L2: 8.0}
+
+
+class Power:
+    def __init__(self, registers: RegisterFile, clock: Clock, interrupts: Interrupts) -> None:
+        self._registers = registers
+        self._clock = clock
+        self._interrupts = interrupts
+        for domain in Domain:
+            registers.on_write[domain + PowerReg.PWRON_LO] = partial(self._request, domain, True)
+            registers.on_write[domain + PowerReg.PWROFF_LO] = partial(self._request, domain, False)
+
+    def ready(self, domain: Domain) -> int:
+        return self._registers[domain + PowerReg.READY_LO]
+
+    def _request(self, domain: Domain, on: bool, cores: int) -> None:
+        requests = {domain: cores & self._registers[domain + PowerReg.PRESENT_LO]}
+        # The L2 comes up with whatever needs it, and takes that down with it.
+        if requests[domain] and on and domain is not Domain.L2:
+            requests[Domain.L2] = 1
+        if requests[domain] and not on and domain is Domain.L2:
+            requests |= {each: self.ready(each) for each in (Domain.TILER, Domain.SHADER)}
+        changes = {
+            each: wanted & (~self.ready(each) if on else self.ready(each))
+            for each, wanted in requests.items()
+        }
+        for each, changing in changes.items():
+            self._registers[each + PowerReg.PWRTRANS_LO] |= changing
+        self._clock.after(self._clock.jittered(_TRANSITION_US[domain]), partial(self._finish, changes, on))
+
+    def _finish(self, changes: dict[Domain, int], on: bool) -> None:
+        for domain, cores in changes.items():
+            self._registers[domain + PowerReg.PWRTRANS_LO] &= ~cores
+            ready = self.ready(domain)
+            self._registers[domain + PowerReg.READY_LO] = ready | cores if on else ready & ~cores
+        settled = not any(self._registers[domain + PowerReg.PWRTRANS_LO] for domain in Domain)
+        self._interrupts.signal(GpuIrq.POWER_CHANGED | (GpuIrq.POWER_CHANGED_ALL if settled else 0))

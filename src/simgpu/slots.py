@@ -1,0 +1,149 @@
+"""A job slot: one chain running, one waiting in the NEXT registers."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from gpuspec.faults import Code, Fault
+from gpuspec.registers import (
+    CONFIG_CHAIN_FLAG,
+    CONFIG_NO_WRITE_BACK,
+    CONFIG_SPACE_MASK,
+    HI,
+    Domain,
+    Reg,
+    SlotCommand,
+    SlotReg,
+    slot_base,
+)
+from gpuspec.skus import Sku
+from simgpu.clock import Clock, Event
+from simgpu.execution import Dispatch, run_job
+from simgpu.mmu import AddressSpace, PageFault
+from simgpu.power import Power
+from simgpu.regfile import Interrupts, RegisterFile
+
+_START_US = 12.0
+_NEXT = SlotReg.HEAD_NEXT_LO - SlotReg.HEAD_LO
+_LATCHED = (
+    SlotReg.HEAD_LO,
+    SlotReg.HEAD_LO + HI,
+    SlotReg.AFFINITY_LO,
+    SlotReg.AFFINITY_LO + HI,
+    SlotReg.CONFIG,
+    SlotReg.XAFFINITY,
+)
+
+
+class JobSlot:
+    def __init__(
+        self,
+        number: int,
+        sku: Sku,
+        registers: RegisterFile,
+        clock: Clock,
+        interrupts: Interrupts,
+        power: Power,
+        spaces: Sequence[AddressSpace],
+    ) -> None:
+        self._number = number
+        self._base = slot_base(number)
+        self._sku = sku
+        self._registers = registers
+        self._clock = clock
+        self._interrupts = interrupts
+        self._power = power
+        self._spaces = spaces
+        self._event: Event | None = None
+        self._failed = False  # until its interrupt is cleared, a failure holds the next chain back
+        registers.make_writable(*(self._base + _NEXT + offset for offset in _LATCHED))
+        registers.make_writable(self._base + SlotReg.FLUSH_ID_NEXT)
+        registers.on_write[self._base + SlotReg.COMMAND_NEXT] = self._queue
+        registers.on_write[self._base + SlotReg.COMMAND] = self._stop
+
+    @property
+    def _running(self) -> bool:
+        return self._registers[self._base + SlotReg.STATUS] == Code.RUNNING
+
+    @property
+    def _waiting(self) -> bool:
+        return self._registers[self._base + SlotReg.COMMAND_NEXT] == SlotCommand.START
+
+    def interrupt_cleared(self, bits: int) -> None:
+        mine = 0x1_0001 << self._number
+        if not bits & mine:
+            return
+        if bits & mine >> 16 << 16:
+            self._failed = False
+            self._start_if_due()
+        snapshot = (self._running | self._waiting << 16) << self._number
+        self._registers[Reg.JOB_IRQ_JS_STATE] = self._registers[Reg.JOB_IRQ_JS_STATE] & ~mine | snapshot
+
+    def _queue(self, command: int) -> None:
+        self._registers[self._base + SlotReg.COMMAND_NEXT] = command
+        self._start_if_due()
+
+    def _start_if_due(self) -> None:
+        if self._running or self._failed or not self._waiting:
+            return
+        registers, base = self._registers, self._base
+        for offset in _LATCHED:
+            registers[base + offset] = registers[base + _NEXT + offset]
+        registers.set_wide(base + SlotReg.TAIL_LO, registers.get_wide(base + SlotReg.HEAD_LO))
+        registers.set_wide(base + SlotReg.HEAD_NEXT_LO, 0)
+        registers[base + SlotReg.COMMAND_NEXT] = 0
+        registers[base + SlotReg.STATUS] = Code.RUNNING
+        self._event = self._clock.after(self._clock.jittered(_START_US), self._run_next_job)
+
+    def _run_next_job(self) -> None:
+        registers, base = self._registers, self._base
+        try:
+            dispatch = self._dispatch()
+            next_job, duration = run_job(dispatch, registers.get_wide(base + SlotReg.TAIL_LO))
+        except PageFault:
+            dispatch.space.stalled.append(partial(self._retry, self._event))
+        except Fault as fault:
+            self._finish(fault.code)
+        else:
+            registers.set_wide(base + SlotReg.TAIL_LO, next_job)
+            then = self._run_next_job if next_job else partial(self._finish, Code.DONE)
+            self._event = self._clock.after(self._clock.jittered(duration, 0.1), then)
+
+    def _retry(self, stalled_in: Event | None) -> None:
+        if self._event is stalled_in:  # otherwise the chain was stopped meanwhile
+            self._event = self._clock.after(_START_US, self._run_next_job)
+
+    def _dispatch(self) -> Dispatch:
+        config = self._registers[self._base + SlotReg.CONFIG]
+        cores = self._registers.get_wide(self._base + SlotReg.AFFINITY_LO)
+        if config & CONFIG_SPACE_MASK >= len(self._spaces):
+            raise Fault(Code.BAD_CONFIGURATION)
+        if not cores or cores & ~self._sku.core_mask:
+            raise Fault(Code.AFFINITY_FAULT)
+        if cores & ~self._power.ready(Domain.SHADER) or not self._power.ready(Domain.L2):
+            raise Fault(Code.POWER_FAULT)
+        return Dispatch(
+            space=self._spaces[config & CONFIG_SPACE_MASK],
+            gpu_id=self._sku.gpu_id,
+            cores=cores.bit_count(),
+            accepted_types=self._sku.slot_features[self._number],
+            write_back=not config & CONFIG_NO_WRITE_BACK,
+            now=int(self._clock.now),
+        )
+
+    def _stop(self, command: int) -> None:
+        if not self._running or not SlotCommand.SOFT_STOP <= command <= SlotCommand.HARD_STOP_IF_FLAG_1:
+            return
+        flag = bool(self._registers[self._base + SlotReg.CONFIG] & CONFIG_CHAIN_FLAG)
+        if command <= SlotCommand.HARD_STOP or flag == (command >= SlotCommand.SOFT_STOP_IF_FLAG_1):
+            self._finish(Code.HARD_STOPPED if command & 1 else Code.SOFT_STOPPED)
+
+    def _finish(self, code: int) -> None:
+        if self._event:
+            self._event.cancel()
+        self._event = None
+        self._failed = code != Code.DONE
+        self._registers[self._base + SlotReg.STATUS] = int(code)
+        flushes = self._clock.random.randint(1, 8)
+        self._registers[Reg.LATEST_FLUSH] = (self._registers[Reg.LATEST_FLUSH] + flushes) & 0xFF_FFFF
+        self._interrupts.signal(1 << (self._number + (16 if self._failed else 0)))
+        self._start_if_due()
