@@ -1,0 +1,44 @@
+"""What the compiler hands to the runtime: shaders, and where their tensors lie."""
+
+from enum import Enum
+from typing import NamedTuple
+
+
+class Region(Enum):
+    """Each is one GPU allocation."""
+
+    WEIGHTS = "weights"
+    INPUTS = "inputs"
+    OUTPUTS = "outputs"
+    ARENA = "arena"  # intermediate tensors
+    STATUS = "status"  # one 32-bit flag, which a kernel sets when it has clamped a bad index
+
+
+class Place(NamedTuple):
+    region: Region
+    offset: int
+    size: int
+
+
+class Tensor(NamedTuple):
+    """A weight, an input or an output: little-endian and contiguous in C order."""
+
+    place: Place
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Job(NamedTuple):
+    label: str  # the operators that it computes, such as "Conv+Relu"
+    code: bytes  # an encoded `gpuspec.shaders.Shader`
+    buffers: tuple[Place, ...]  # its buffer table
+
+
+class Program(NamedTuple):
+    gpu_id: int
+    cores: int
+    region_sizes: dict[Region, int]  # of every region; a size may be 0
+    weights: tuple[Tensor, ...]
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    jobs: tuple[Job, ...]

@@ -1,0 +1,31 @@
+"""What can go wrong for a user. Each message names the cause and the way out, in one line."""
+
+
+class Error(Exception):
+    """The base of every error that grt raises on purpose. A bug in grt is never one of these."""
+
+    exit_code = 2
+
+
+class InputError(Error):
+    """Bad usage, or a model, tensor, file or setting that cannot be used."""
+
+    exit_code = 2
+
+
+class TrustError(Error):
+    """A trust check refused a peer or a recording."""
+
+    exit_code = 3
+
+
+class LinkError(Error):
+    """The recorder cannot be reached, or the link to it was lost."""
+
+    exit_code = 4
+
+
+class GpuError(Error):
+    """The GPU faulted, or did not answer as it was recorded."""
+
+    exit_code = 5

@@ -1,0 +1,72 @@
+"""The one expression language of deferred writes, poll conditions, guards and recordings.
+
+Every value is a 64-bit word, held unsigned. A narrower C value is kept zero- or sign-extended, so a
+cast is an `and` or a `sext`. No operation can fail, which is why there is no division.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Literal
+
+import msgspec
+
+WORD = (1 << 64) - 1
+MAX_NODES = 128  # in one expression
+
+Operator = Literal[
+    "add", "sub", "mul", "and", "or", "xor", "shl", "shr", "sar", "eq", "ne", "ltu", "lts", "sext"
+]
+
+
+class Slot(msgspec.Struct, array_like=True, frozen=True, tag=0):
+    """A value that the device holds: what a read gave, or a polling loop's variable."""
+
+    number: int
+
+
+class Op(msgspec.Struct, array_like=True, frozen=True, tag=1):
+    operator: Operator
+    left: "Expr"
+    right: "Expr"
+
+
+Expr = int | Slot | Op
+
+
+def _signed(value: int, bits: int = 64) -> int:
+    sign = 1 << (bits - 1)
+    return (value & (sign - 1)) - (value & sign)
+
+
+OPERATORS: dict[str, Callable[[int, int], int]] = {
+    "add": lambda a, b: (a + b) & WORD,
+    "sub": lambda a, b: (a - b) & WORD,
+    "mul": lambda a, b: (a * b) & WORD,
+    "and": lambda a, b: a & b,
+    "or": lambda a, b: a | b,
+    "xor": lambda a, b: a ^ b,
+    "shl": lambda a, b: (a << (b & 63)) & WORD,
+    "shr": lambda a, b: a >> (b & 63),
+    "sar": lambda a, b: (_signed(a) >> (b & 63)) & WORD,
+    "eq": lambda a, b: int(a == b),
+    "ne": lambda a, b: int(a != b),
+    "ltu": lambda a, b: int(a < b),
+    "lts": lambda a, b: int(_signed(a) < _signed(b)),
+    "sext": lambda a, bits: _signed(a, ((bits - 1) & 63) + 1) & WORD,
+}
+
+
+def evaluate(expr: Expr, slots: Mapping[int, int]) -> int:
+    """Raises KeyError if a slot has no value."""
+    if isinstance(expr, int):
+        return expr & WORD
+    if isinstance(expr, Slot):
+        return slots[expr.number]
+    return OPERATORS[expr.operator](evaluate(expr.left, slots), evaluate(expr.right, slots))
+
+
+def slots_in(expr: Expr) -> Iterator[int]:
+    if isinstance(expr, Slot):
+        yield expr.number
+    elif isinstance(expr, Op):
+        yield from slots_in(expr.left)
+        yield from slots_in(expr.right)
