@@ -1,0 +1,153 @@
+"""The user's files: read within a limit, and written whole or not at all."""
+
+import errno
+import io
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from grt.errors import InputError
+
+StrPath = str | os.PathLike[str]
+
+_READ_SIZE = 1 << 20
+_WAYS_OUT = {
+    errno.ENOENT: "create its folder, or choose another path",
+    errno.ENOSPC: "free some space, or choose another path",
+    errno.EDQUOT: "free some space, or choose another path",
+    errno.EISDIR: "name a file",
+}
+
+
+def read_file(path: StrPath, limit: int, noun: str) -> bytes:
+    """All of a file or pipe of at most `limit` bytes. `noun` says in an error what it was to be."""
+    pieces = []
+    room = limit
+    try:
+        with Path(path).open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            # A pipe or a device has no size, and a file may grow.
+            while size <= limit and (piece := file.read(min(room + 1, max(size, _READ_SIZE)))):
+                pieces.append(piece)
+                room -= len(piece)
+    except OSError as error:
+        raise InputError(f"cannot read the {noun} {_show(path)}: {_cause(error)}; check the path") from error
+    if size > limit or room < 0:
+        raise InputError(
+            f"the {noun} {_show(path)} is above the limit of {limit:,} bytes; check that it is the right file"
+        )
+    return b"".join(pieces)
+
+
+def check_writable(path: StrPath) -> None:
+    """Raise now what `whole_file` would raise on opening `path`, and leave nothing behind."""
+    with _reporting(path):
+        if target := _replaceable(Path(path)):
+            with _draft(target):
+                pass
+
+
+@contextmanager
+def whole_file(path: StrPath) -> Iterator[BinaryIO]:
+    """A binary file that appears at `path` when the block ends well, and otherwise not at all.
+
+    A file that it replaces keeps its permissions. A pipe or a device is written directly.
+    """
+    with _reporting(path):
+        target = _replaceable(Path(path))
+        if target is None:
+            with Path(path).open("wb", buffering=0) as raw, io.BufferedWriter(_Stream(raw)) as stream:
+                yield stream
+            return
+        with _draft(target) as (descriptor, name):
+            if target.exists():
+                os.fchmod(descriptor, target.stat().st_mode & 0o777)
+            with os.fdopen(descriptor, "wb", closefd=False) as file:
+                yield file
+            os.fsync(descriptor)
+            if name.exists():
+                name.replace(target)
+            else:
+                _link_over(descriptor, target, name)
+
+
+class _Stream(io.RawIOBase):
+    """Hides a file's position, which pipes lack and /dev/null fakes: numpy and zipfile trip on both."""
+
+    def __init__(self, file: io.FileIO) -> None:
+        self._file = file
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        return self._file.write(data)
+
+
+def _replaceable(path: Path) -> Path | None:
+    """The directory entry that `path` leads to, or None if it can only be written in place."""
+    target = Path(os.path.realpath(path))
+    try:
+        mode = path.stat().st_mode
+    except FileNotFoundError:
+        return target
+    if stat.S_ISDIR(mode):
+        raise OSError(errno.EISDIR, "it is a folder")
+    if not os.access(path, os.W_OK):
+        raise OSError(errno.EACCES, "it is read-only")
+    # /dev/stdout may lead to a regular file that has no name.
+    return target if stat.S_ISREG(mode) and target.exists() else None
+
+
+@contextmanager
+def _draft(target: Path) -> Iterator[tuple[int, Path]]:
+    """A new file beside `target`, and a spare name that it bears only if it cannot go without one.
+
+    The kernel removes a nameless file however the process ends.
+    """
+    name = target.with_name(f".grt-{os.urandom(8).hex()}.tmp")
+    try:
+        descriptor = os.open(target.parent, os.O_WRONLY | os.O_TMPFILE, 0o666)
+    except OSError as error:
+        if error.errno not in (errno.EOPNOTSUPP, errno.EISDIR, errno.EINVAL):
+            raise
+        descriptor = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    try:
+        yield descriptor, name
+    finally:
+        name.unlink(missing_ok=True)
+        os.close(descriptor)
+
+
+def _link_over(descriptor: int, target: Path, spare: Path) -> None:
+    # Python follows the link in /proc only when it is given a directory descriptor.
+    open_files = os.open("/proc/self/fd", os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.link(str(descriptor), target, src_dir_fd=open_files)
+    except FileExistsError:
+        os.link(str(descriptor), spare, src_dir_fd=open_files)
+        spare.replace(target)
+    finally:
+        os.close(open_files)
+
+
+@contextmanager
+def _reporting(path: StrPath) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        way_out = _WAYS_OUT.get(error.errno or 0, "choose another path")
+        raise InputError(f"cannot write {_show(path)}: {_cause(error)}; {way_out}") from error
+
+
+def _cause(error: OSError) -> str:
+    cause = error.strerror or str(error)
+    return cause[:1].lower() + cause[1:]
+
+
+def _show(path: StrPath) -> str:
+    name = os.fspath(path)
+    return name if name and name.isprintable() else repr(name)

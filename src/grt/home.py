@@ -1,0 +1,120 @@
+"""The folder that holds all of a user's state: identities, the prediction history and recordings.
+
+`trust.identity` is imported only where it is needed, so that most commands never load cryptography.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpuspec.skus import DEFAULT_SKU, SKUS
+from grt.errors import InputError
+from grt.files import StrPath, read_file, whole_file
+from trust import store
+from trust.errors import Malformed
+
+MAX_HISTORY_SIZE = 4 << 20
+MAX_CERTIFICATE_SIZE = 64 << 10
+
+
+@dataclass(frozen=True)
+class Home:
+    folder: Path
+
+    @classmethod
+    def locate(cls) -> "Home":
+        """$GRT_HOME, or else the user's data folder. Nothing is created yet."""
+        if chosen := os.environ.get("GRT_HOME"):
+            try:
+                return cls(Path(chosen).expanduser().absolute())
+            except (RuntimeError, OSError) as error:
+                raise InputError(f"GRT_HOME={chosen!r} leads nowhere; set it to an absolute path") from error
+        import platformdirs
+
+        return cls(platformdirs.user_data_path("grt"))
+
+    def ensure(self, sku: str | None = None) -> bool:
+        """Provision on first use, and say whether this call did. An identity is never replaced."""
+        if sku is not None and sku not in SKUS:
+            raise InputError(f"there is no SKU {sku!r}; choose one of {', '.join(SKUS)}")
+        provisioned = False
+        with self._reporting():
+            if not store.is_provisioned(self.folder):
+                from trust.identity import provision
+
+                provisioned = provision(self.folder, sku or DEFAULT_SKU)
+            store.check_version(self.folder)
+            for name in (store.OWN_ROOT, store.DEVICE_CERTIFICATE, store.FUSED_SECRET):
+                if not (self.folder / name).is_file():
+                    raise store.damaged(self.folder, f"{name} is missing")
+            fused = store.read_sku(self.folder)
+        if fused not in SKUS:
+            raise InputError(
+                f"the device in {self.folder} has a GPU that this release does not know, {fused}; "
+                "upgrade grt, or set GRT_HOME to a new folder"
+            )
+        if sku not in (None, fused):
+            raise InputError(
+                f"the device in {self.folder} is a {fused} and cannot become a {sku}; "
+                "set GRT_HOME to a new folder for another device"
+            )
+        return provisioned
+
+    @property
+    def sku(self) -> str:
+        self.ensure()
+        with self._reporting():
+            return store.read_sku(self.folder)
+
+    @property
+    def recordings(self) -> Path:
+        """The folder of cached recordings, created if need be."""
+        self.ensure()
+        folder = self.folder / "recordings"
+        with self._reporting():
+            folder.mkdir(exist_ok=True)
+        return folder
+
+    def read_history(self) -> bytes:
+        """What earlier recordings taught the predictor. It is only a hint, so any failure means none."""
+        try:
+            return read_file(self.folder / "history", MAX_HISTORY_SIZE, "history")
+        except InputError:
+            return b""
+
+    def write_history(self, data: bytes) -> None:
+        """Keep `data` if possible, and otherwise the history that was there: a loss only costs time."""
+        if len(data) <= MAX_HISTORY_SIZE:
+            with suppress(InputError), whole_file(self.folder / "history") as file:
+                file.write(data)
+
+    def export_root(self) -> str:
+        """This home's root certificate, as PEM."""
+        from trust.identity import export_root
+
+        self.ensure()
+        with self._reporting():
+            return export_root(self.folder)
+
+    def add_root(self, path: StrPath) -> str:
+        """Trust the root certificate in the file at `path`, and return its id."""
+        from trust.identity import add_root
+
+        pem = read_file(path, MAX_CERTIFICATE_SIZE, "certificate")
+        self.ensure()
+        with self._reporting():
+            return add_root(self.folder, pem)
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except Malformed as error:
+            raise InputError(str(error)) from error
+        except OSError as error:
+            cause = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror
+            raise InputError(
+                f"cannot use {self.folder} as grt's home: {cause}; set GRT_HOME to a writable folder"
+            ) from error

@@ -1,0 +1,126 @@
+"""An emulated network link: a bandwidth and a delay, applied to the real bytes in real time."""
+
+import asyncio
+import re
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Protocol
+
+from grt.errors import InputError
+
+MAX_RTT = 10.0
+MIN_BITS_PER_SECOND = 1e3
+MAX_BITS_PER_SECOND = 1e12
+
+_SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1.0}
+_BITS_PER_SECOND = {
+    prefix + unit: scale
+    for prefix, scale in (("", 1.0), ("k", 1e3), ("m", 1e6), ("g", 1e9))
+    for unit in ("bps", "bit", "bit/s", "b/s")
+}
+_QUANTITY = re.compile(r"\s*([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*([a-zA-Z/]+)\s*")
+
+# The event loop rounds a timer up to a millisecond, and rounding errors can add another.
+_TIMER_SLACK = 0.002
+
+
+@dataclass(frozen=True)
+class Link:
+    rtt: float  # In seconds.
+    bits_per_second: float  # In each direction.
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.rtt <= MAX_RTT:
+            raise InputError(f"a link cannot have a round trip of {self.rtt:g} s; choose 0 to {MAX_RTT:g} s")
+        if not MIN_BITS_PER_SECOND <= self.bits_per_second <= MAX_BITS_PER_SECOND:
+            raise InputError(
+                f"a link cannot carry {self.bits_per_second:g} bit/s; choose 1 kbit/s to 1000 Gbit/s"
+            )
+
+    @classmethod
+    def parse(cls, text: str) -> "Link":
+        """A preset's name, or a round trip and a bandwidth in either order, such as `20ms,80mbps`."""
+        if preset := PRESETS.get(text.strip().lower().replace("-", "")):
+            return preset
+        parts = text.split(",")
+        quantities = [(float(match[1]), match[2]) for match in map(_QUANTITY.fullmatch, parts) if match]
+        if any(re.fullmatch("[kKMG]?B(ps|/s)", unit) for _, unit in quantities):
+            raise InputError(f"the link {text!r} seems to count bytes; give it in bits, as in 20ms,80mbps")
+        delays, rates = (
+            [value * units[unit.lower()] for value, unit in quantities if unit.lower() in units]
+            for units in (_SECONDS, _BITS_PER_SECOND)
+        )
+        if (len(parts), len(delays), len(rates)) != (2, 1, 1):
+            raise InputError(
+                f"cannot understand the link {text!r}; give {', '.join(PRESETS)}, "
+                "or a round trip and a bandwidth, as in 20ms,80mbps"
+            )
+        return cls(delays[0], rates[0])
+
+
+# The two networks of "Safe and Practical GPU Computation in TrustZone".
+PRESETS = {"wifi": Link(0.020, 80e6), "cellular": Link(0.050, 40e6)}
+
+
+class Clock(Protocol):
+    def now(self) -> float: ...
+
+    async def sleep_until(self, deadline: float) -> None: ...
+
+
+class PreciseClock:
+    """Real time. A thread sleeps through the end of each wait: finer than a timer, and without spinning."""
+
+    def __init__(self) -> None:
+        # Not the loop's executor, whose threads may all be blocked. This one ends with the clock.
+        self._sleeper = ThreadPoolExecutor(1, thread_name_prefix="grt-link")
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    async def sleep_until(self, deadline: float) -> None:
+        if (coarse := deadline - self.now() - _TIMER_SLACK) > 0:
+            await asyncio.sleep(coarse)
+        if deadline > self.now():
+            await asyncio.get_running_loop().run_in_executor(self._sleeper, self._block_until, deadline)
+
+    def _block_until(self, deadline: float) -> None:
+        time.sleep(max(0.0, deadline - self.now()))
+
+
+class Lane:
+    """One direction of a link. Bytes take turns on the wire, then travel for half the round trip.
+
+    A message's arrival is fixed when it is put, so one late delivery does not delay those after it.
+    """
+
+    def __init__(
+        self, link: Link, deliver: Callable[[bytes], Awaitable[object]], clock: Clock | None = None
+    ) -> None:
+        self._link = link
+        self._deliver = deliver
+        self._clock = clock or PreciseClock()
+        self._wire_free_at = self._clock.now()
+        self._in_flight: asyncio.Queue[tuple[float, bytes] | None] = asyncio.Queue()
+        self._closed = False
+
+    def put(self, data: bytes) -> None:
+        """Start `data` on its way, without blocking. Call it from the event loop's thread."""
+        if self._closed:
+            raise RuntimeError("the lane is closed")
+        start = max(self._clock.now(), self._wire_free_at)
+        self._wire_free_at = start + 8 * len(data) / self._link.bits_per_second
+        self._in_flight.put_nowait((self._wire_free_at + self._link.rtt / 2, data))
+
+    def close(self) -> None:
+        """Let `run` return once all that was put has arrived."""
+        self._closed = True
+        self._in_flight.put_nowait(None)
+
+    async def run(self) -> None:
+        while message := await self._in_flight.get():
+            arrival, data = message
+            await self._clock.sleep_until(arrival)
+            await self._deliver(data)

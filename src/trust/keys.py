@@ -1,0 +1,31 @@
+"""Keys derived from secrets, and their ids, as in the Open Profile for DICE.
+
+A device's id therefore depends on its fused secret alone, whatever is certified beneath it.
+"""
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.hashes import SHA512
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+
+SECRET_SIZE = 32
+
+# Both salts are fixed by the profile.
+_KEY_SALT = bytes.fromhex(
+    "63b6a04d2c077fc10f639f21da793844356cc2b0b441b3a77124035c03f8e1be"
+    "6035d31f282821a7450a02222ab1b3cff1679b05ab1ca5d1affb789ccd2b0b3b"
+)
+_ID_SALT = bytes.fromhex(
+    "dbdbaebc8020da9ff0dd5a24c83aa5a54286dfc263031e329b4da148430659fe"
+    "62cdb5b7e1e00fc680306711eb444af77209359496fcff1db9520ba51c7b29ea"
+)
+
+
+def derive_key(secret: bytes) -> Ed25519PrivateKey:
+    seed = HKDF(SHA512(), 32, _KEY_SALT, b"Key Pair").derive(secret)
+    return Ed25519PrivateKey.from_private_bytes(seed)
+
+
+def key_id(key: Ed25519PublicKey) -> str:
+    """Forty hex digits. The top bit is clear, so that an id is also a valid serial number."""
+    digest = HKDF(SHA512(), 20, _ID_SALT, b"ID").derive(key.public_bytes_raw())
+    return (bytes([digest[0] & 0x7F]) + digest[1:]).hex()

@@ -1,0 +1,136 @@
+"""Where a home keeps its identities, and how they get there. It loads no cryptography.
+
+The version file arrives last, so whoever sees it sees a whole identity, with no need for a lock.
+"""
+
+import fcntl
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from trust.errors import Malformed
+
+VERSION = 1
+
+VERSION_FILE = "version"
+OWN_ROOT = "root.pem"
+ADDED_ROOTS = "roots"
+AUTHORITY_KEY = "authority/root.key"
+RECORDER_TLS_KEY = "recorder/tls.key"
+RECORDER_TLS_CERTIFICATE = "recorder/tls.pem"
+RECORDER_SIGNING_KEY = "recorder/signing.key"
+RECORDER_SIGNING_CERTIFICATE = "recorder/signing.pem"
+DEVICE_CERTIFICATE = "device/device.pem"
+FUSED_SECRET = "hardware/secret"
+FUSED_SKU = "hardware/sku"
+
+_SECRETS = {AUTHORITY_KEY, RECORDER_TLS_KEY, RECORDER_SIGNING_KEY, FUSED_SECRET}
+_MAX_FILE_SIZE = 64 << 10
+_LOCK = ".lock"
+_DRAFT = ".identity-draft"
+_FINISHED = ".identity-finished"
+
+
+def damaged(folder: Path, cause: str) -> Malformed:
+    return Malformed(
+        f"the identity in {folder} is damaged: {cause}; "
+        "restore it from a copy, or set GRT_HOME to a new folder"
+    )
+
+
+def read(folder: Path, name: str) -> bytes:
+    try:
+        with (folder / name).open("rb") as file:
+            data = file.read(_MAX_FILE_SIZE + 1)
+    except FileNotFoundError as error:
+        raise damaged(folder, f"{name} is missing") from error
+    except OSError as error:
+        raise Malformed(
+            f"cannot read {folder / name}: {error.strerror}; repair it, or set GRT_HOME to a new folder"
+        ) from error
+    if len(data) > _MAX_FILE_SIZE:
+        raise damaged(folder, f"{name} is too large")
+    return data
+
+
+def is_provisioned(folder: Path) -> bool:
+    return os.path.lexists(folder / VERSION_FILE)
+
+
+def check_version(folder: Path) -> None:
+    if not is_provisioned(folder):
+        raise Malformed(f"{folder} holds no identity; run `grt init`")
+    match = re.fullmatch(rb"grt home ([1-9][0-9]{0,8})\s*", read(folder, VERSION_FILE))
+    if not match:
+        raise damaged(folder, "its version file is not one of grt's")
+    if (version := int(match[1])) > VERSION:
+        raise Malformed(
+            f"{folder} was made by a later release (version {version}; this one reads up to {VERSION}); "
+            "upgrade grt, or set GRT_HOME to a new folder"
+        )
+
+
+def read_sku(folder: Path) -> str:
+    match = re.fullmatch(rb"([\w.-]{1,64})\s*", read(folder, FUSED_SKU))
+    if not match:
+        raise damaged(folder, f"{FUSED_SKU} names no GPU")
+    return match[1].decode()
+
+
+def added_roots(folder: Path) -> list[str]:
+    try:
+        names = [path.name for path in (folder / ADDED_ROOTS).iterdir()]
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise damaged(folder, f"{ADDED_ROOTS} cannot be listed ({error.strerror})") from error
+    return sorted(f"{ADDED_ROOTS}/{name}" for name in names if name.endswith(".pem") and name[0] != ".")
+
+
+def write(folder: Path, name: str, data: bytes) -> None:
+    """Put one file in place, whole and on disk. A secret is its owner's alone from the first byte."""
+    path = folder / name
+    path.parent.mkdir(exist_ok=True)
+    draft = path.with_name(f".{os.urandom(8).hex()}.tmp")
+    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if name in _SECRETS else 0o644)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(descriptor)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def install(folder: Path, files: Mapping[str, bytes]) -> bool:
+    """Make `files` the folder's identity unless it has one, and say whether it had none.
+
+    The folder may hold other things or be a mount point, so it cannot be renamed into place. The
+    identity is finished in a subfolder and moved up; if a process dies on the way, the next goes on.
+    """
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with (folder / _LOCK).open("ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if is_provisioned(folder):
+            return False
+        finished = folder / _FINISHED
+        if not (finished / VERSION_FILE).exists():
+            _draft(folder, files).replace(finished)
+        for entry in sorted(finished.iterdir(), key=lambda entry: entry.name == VERSION_FILE):
+            entry.rename(folder / entry.name)
+        finished.rmdir()
+        return True
+
+
+def _draft(folder: Path, files: Mapping[str, bytes]) -> Path:
+    for entry in sorted({Path(name).parts[0] for name in files}):
+        if os.path.lexists(folder / entry):
+            raise damaged(folder, f"it has {entry} but no version file")
+    draft = folder / _DRAFT
+    draft.mkdir(mode=0o700, exist_ok=True)
+    for name, data in files.items():
+        write(draft, name, data)
+    write(draft, VERSION_FILE, b"grt home %d\n" % VERSION)
+    return draft
