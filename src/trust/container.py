@@ -7,6 +7,7 @@ kind of file cannot pass for another. Nothing is decompressed until the whole fi
 """
 
 import struct
+import warnings
 from typing import NamedTuple
 
 from cryptography import x509
@@ -82,7 +83,9 @@ def open_signed(kind: Kind, data: bytes, roots: Roots) -> Opened:
     if certificate_size > _MAX_CERTIFICATE_SIZE or body_start > len(signed):
         raise _altered(kind, "its signer's certificate is cut off")
     try:
-        certificate = x509.load_der_x509_certificate(data[_HEADER.size : body_start])
+        # The library warns of some damage, such as a negative serial number. The signature catches it all.
+        with warnings.catch_warnings(action="ignore"):
+            certificate = x509.load_der_x509_certificate(data[_HEADER.size : body_start])
         public_key(certificate).verify(signature, signed)
     except InvalidSignature as error:
         raise _altered(kind, "its signature does not match") from error
