@@ -1,0 +1,7 @@
+#pragma once
+
+/* A delay lasts whole microseconds, and lets no other thread run: not even one that "sleeps". */
+void ndelay(unsigned long nanoseconds);
+void udelay(unsigned long microseconds);
+void usleep_range(unsigned long least_us, unsigned long most_us); /* takes the least */
+void msleep(unsigned int milliseconds);

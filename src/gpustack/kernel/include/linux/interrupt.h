@@ -1,0 +1,18 @@
+#pragma once
+
+#include <linux/device.h>
+
+#define IRQF_SHARED 0x80
+#define IRQF_ONESHOT 0x2000
+
+typedef enum irqreturn { IRQ_NONE, IRQ_HANDLED, IRQ_WAKE_THREAD } irqreturn_t;
+typedef irqreturn_t (*irq_handler_t)(int irq, void *data);
+
+/*
+ * Interrupt n is bit n - 1 of the GPU's lines, and has one owner. Handlers run only once every thread has
+ * blocked. `thread_fn` may sleep, but no interrupt is delivered meanwhile.
+ */
+int request_threaded_irq(unsigned int irq, irq_handler_t handler, irq_handler_t thread_fn,
+			 unsigned long flags, const char *name, void *data);
+int request_irq(unsigned int irq, irq_handler_t handler, unsigned long flags, const char *name, void *data);
+const void *free_irq(unsigned int irq, void *data);

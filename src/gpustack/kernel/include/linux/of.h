@@ -1,0 +1,16 @@
+#pragma once
+
+#include <linux/device.h>
+
+struct of_device_id {
+	const char *compatible;
+	const void *data;
+};
+
+bool of_property_read_bool(const struct device_node *node, const char *name);
+
+/* Leaves `value` alone on failure. */
+int of_property_read_u32(const struct device_node *node, const char *name, u32 *value);
+
+/* The index of `string` in a list of strings, or a negative error. */
+int of_property_match_string(const struct device_node *node, const char *name, const char *string);

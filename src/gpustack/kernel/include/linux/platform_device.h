@@ -1,0 +1,34 @@
+#pragma once
+
+#include <linux/device.h>
+
+struct platform_device {
+	struct device dev;
+};
+
+struct platform_driver {
+	int (*probe)(struct platform_device *pdev);
+	int (*remove)(struct platform_device *pdev);
+	struct device_driver driver;
+};
+
+/* Probes at once, and gives the probe's result. */
+int platform_driver_register(struct platform_driver *driver);
+void platform_driver_unregister(struct platform_driver *driver);
+
+#define module_platform_driver(driver)                       \
+	int init_module(void)                                \
+	{                                                    \
+		return platform_driver_register(&(driver));  \
+	}                                                    \
+	void cleanup_module(void)                            \
+	{                                                    \
+		platform_driver_unregister(&(driver));       \
+	}
+
+#define platform_set_drvdata(pdev, data) ((void)((pdev)->dev.driver_data = (data)))
+#define platform_get_drvdata(pdev) ((pdev)->dev.driver_data)
+
+/* Resource 0 is the GPU's register window. There is one device, so `pdev` may be NULL. */
+void __iomem *devm_platform_ioremap_resource(struct platform_device *pdev, unsigned int index);
+int platform_get_irq_byname(struct platform_device *pdev, const char *name);

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <linux/types.h>
+
+#define GFP_KERNEL 0u
+#define GFP_ATOMIC 1u
+
+/* All memory comes zeroed, so that no run depends on what the host left in it. */
+void *kmalloc(size_t size, gfp_t flags);
+void *kzalloc(size_t size, gfp_t flags);
+void *kcalloc(size_t count, size_t size, gfp_t flags);
+size_t ksize(const void *object);
+void kfree(const void *object);

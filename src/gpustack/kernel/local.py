@@ -1,0 +1,39 @@
+"""DMA memory for a GPU in the same process."""
+
+import ctypes
+
+from gpuspec.hardware import Memory
+
+
+class LocalMemory:
+    """A `DmaMemory` straight on a GPU's memory, which is closed to the GPU while the CPU owns it."""
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self.base = memory.base
+        self.size = memory.size
+        self.cpu_address = ctypes.addressof(ctypes.c_char.from_buffer(memory.view(self.base, self.size)))
+        self.give_to_cpu()
+
+    def allocated(self, address: int, size: int, *, kernel_mapped: bool, write_combined: bool) -> None:
+        """Both sides see the same pages, so nothing needs tracking."""
+
+    def freed(self, address: int, size: int) -> None:
+        """As for `allocated`."""
+
+    def read(self, address: int, size: int) -> bytes:
+        return bytes(self._memory.view(address, size))
+
+    def write(self, address: int, data: bytes | memoryview) -> None:
+        source = memoryview(data)
+        if source.nbytes:
+            self._memory.view(address, source.nbytes)[:] = source.cast("B")
+
+    def zero(self, address: int, size: int) -> None:
+        ctypes.memset((ctypes.c_char * size).from_buffer(self._memory.view(address, size)), 0, size)
+
+    def give_to_device(self) -> None:
+        self._memory.open_to_gpu = True
+
+    def give_to_cpu(self) -> None:
+        self._memory.open_to_gpu = False

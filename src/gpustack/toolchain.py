@@ -1,0 +1,146 @@
+"""The C compiler, and a cache of what it builds. Nothing is ever stale: entries are named by content."""
+
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, partial
+from pathlib import Path
+
+import platformdirs
+
+from gpustack.kernel.sources import INCLUDE_FOLDER
+
+_USUAL_COMPILERS = ("cc", "gcc", "clang")
+_DIALECT = "-std=gnu11"
+_BUILD_FLAGS = (
+    _DIALECT,
+    "-O1",
+    "-fwrapv",
+    "-fno-strict-aliasing",
+    "-shared",
+    "-fPIC",
+    "-Wl,-Bsymbolic",  # or the host process's own symbols would stand in for the kernel's
+    "-Wl,-z,defs",
+)
+
+
+class ToolchainError(Exception):
+    """There is no C compiler, or it refused its input."""
+
+
+def preprocess(path: Path) -> str:
+    """A C file with the kernel's headers expanded, and line markers kept."""
+    return _compile(["-E", _DIALECT, "-nostdinc", "-ffreestanding", str(path.absolute())])
+
+
+def build_library(sources: Mapping[str, str]) -> Path:
+    """Links the `.c` files among `sources`, which maps relative file names to text. The rest are headers."""
+    texts = [part.encode() for name in sorted(sources) for part in (name, sources[name])]
+    return cached([*identity(), *texts], ".so", partial(_link, sources))
+
+
+def identity() -> list[bytes]:
+    """All that a build depends on besides its sources: the compiler, its flags and the kernel's headers."""
+    program, *options = _compiler()
+    binary = Path(program).resolve()
+    status = binary.stat()
+    parts = [repr((program, binary, status.st_size, status.st_mtime_ns, options, _BUILD_FLAGS)).encode()]
+    for header in sorted(INCLUDE_FOLDER.rglob("*.h")):
+        parts += [bytes(header.relative_to(INCLUDE_FOLDER)), header.read_bytes()]
+    return parts
+
+
+def cached(key_parts: Iterable[bytes], suffix: str, make: Callable[[], bytes]) -> Path:
+    """A file that holds what `make` gave for this key. If the cache is unwritable, it lasts until exit."""
+    digest = hashlib.sha256()
+    for part in key_parts:
+        digest.update(len(part).to_bytes(8, "little") + part)
+    name = digest.hexdigest()[:40] + suffix
+    path = platformdirs.user_cache_path("grt") / name
+    for known in (path, _stand_ins.get(path)):
+        if known and os.access(known, os.R_OK):
+            return known
+    content = make()
+    try:
+        return _store(path, content)
+    except OSError:
+        try:
+            _stand_ins[path] = _store(Path(_scratch_folder().name) / name, content)
+        except OSError as error:
+            raise ToolchainError(
+                f"cannot write to {path.parent} or to a temporary folder ({error.strerror}): "
+                "set XDG_CACHE_HOME to a writable folder"
+            ) from error
+        return _stand_ins[path]
+
+
+_stand_ins: dict[Path, Path] = {}
+
+
+@cache
+def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="grt-cache-")
+
+
+def _store(path: Path, content: bytes) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix="partial-") as folder:
+        draft = Path(folder, path.name)
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        return draft.replace(path)
+
+
+def _link(sources: Mapping[str, str]) -> bytes:
+    try:
+        with tempfile.TemporaryDirectory(prefix="grt-build-") as folder:
+            for name, text in sources.items():
+                path = Path(folder, name)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(text, encoding="utf-8")
+            units = sorted(name for name in sources if name.endswith(".c"))
+            _compile([*_BUILD_FLAGS, *units, "-o", "library.so"], folder)
+            return Path(folder, "library.so").read_bytes()
+    except OSError as error:
+        raise ToolchainError(f"cannot build in a temporary folder ({error}): check TMPDIR and CC") from error
+
+
+def _compiler() -> list[str]:
+    chosen = os.environ.get("CC", "").strip()
+    try:
+        candidates = [shlex.split(chosen)] if chosen else [[name] for name in _USUAL_COMPILERS]
+    except ValueError as error:
+        raise ToolchainError(f"CC={chosen} is no command line ({error}): mend or unset it") from None
+    for program, *options in candidates:
+        if found := shutil.which(program):
+            return [str(Path(found).absolute()), *options]
+    if chosen:
+        raise ToolchainError(f"no C compiler found at CC={chosen}: set CC to gcc or clang, or unset it")
+    raise ToolchainError("no C compiler found: install gcc or clang, or name one in CC")
+
+
+def _compile(arguments: list[str], folder: str | None = None) -> str:
+    command = [*_compiler(), "-I", str(INCLUDE_FOLDER), *arguments]
+    try:
+        done = subprocess.run(
+            command,
+            cwd=folder,
+            env=os.environ | {"LC_ALL": "C"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+        )
+    except OSError as error:
+        raise ToolchainError(f"cannot run the C compiler {command[0]} ({error.strerror}): check CC") from None
+    if done.returncode:
+        lines = done.stderr.splitlines() or [f"{command[0]} ended with status {done.returncode}"]
+        causes = [line for line in lines if "error:" in line or "undefined" in line]
+        raise ToolchainError(f"the C compiler failed: {(causes or lines)[0].strip()}")
+    return done.stdout
