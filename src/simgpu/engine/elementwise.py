@@ -1,5 +1,6 @@
 """A shader's elementwise program."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +17,9 @@ _ERF_COEFFICIENTS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254
 
 
 def _erf(x: Array) -> Array:
-    x = x.astype(np.promote_types(x.dtype, np.float32), copy=False)
+    if x.dtype == np.float64:  # the formula is good only for single precision
+        return np.asarray(np.vectorize(math.erf, otypes=[np.float64])(x))
+    x = x.astype(np.float32, copy=False)
     t = 1 / (1 + _ERF_SCALE * np.abs(x))
     series = _ERF_COEFFICIENTS[0] * t
     for coefficient in _ERF_COEFFICIENTS[1:]:
@@ -42,7 +45,6 @@ def _power(base: Array, exponent: Array) -> Array:
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "cast": lambda x: x,
-    "neg": np.negative,
     "exp": np.exp,
     "sqrt": np.sqrt,
     "tanh": np.tanh,
@@ -54,8 +56,6 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "pow": _power,
     "max": np.maximum,
     "min": np.minimum,
-    "equal": np.equal,
-    "where": np.where,
 }
 
 

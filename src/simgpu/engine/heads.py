@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from gpuspec.shaders import Convolution, Gather, Geometry, Head, MatrixProduct, Reduction, Shape, Window
 from simgpu.engine.elementwise import Array
 
+_ALL = slice(None)
 _UNFOLD_BYTES = 8 << 20  # a convolution unfolds its image in bands of about this size
 
 
@@ -49,7 +50,7 @@ def _matrix_product(a: Array, b: Array) -> Array:
 def _windows(images: Array, geometry: Geometry, positions: Shape, padding: float) -> Array:
     """A view [N, C, *positions, *window] of the padded images."""
     spans = [(size - 1) * step + 1 for size, step in zip(geometry.size, geometry.dilations, strict=True)]
-    padded_shape, inside = list(images.shape[:2]), []
+    padded_shape, inside = list(images.shape[:2]), [_ALL, _ALL]
     for length, before, count, stride, span in zip(
         images.shape[2:], geometry.pads_before, positions, geometry.strides, spans, strict=True
     ):
@@ -58,12 +59,13 @@ def _windows(images: Array, geometry: Geometry, positions: Shape, padding: float
     padded = images
     if tuple(padded_shape) != images.shape:
         padded = np.full(padded_shape, padding, images.dtype)
-        padded[(..., *inside)] = images
-    every = sliding_window_view(padded, spans, axis=tuple(range(2, images.ndim)))  # type: ignore[call-overload]
+        padded[tuple(inside)] = images
+    every = sliding_window_view(padded, spans, axis=tuple(range(2, images.ndim)))
     starts = [
         slice(0, count * stride, stride) for count, stride in zip(positions, geometry.strides, strict=True)
     ]
-    return np.asarray(every[(..., *starts, *(slice(None, None, step) for step in geometry.dilations))])
+    taps = [slice(None, None, step) for step in geometry.dilations]
+    return np.asarray(every[(_ALL, _ALL, *starts, *taps)])
 
 
 def _pool(head: Window, images: Array, shape: Shape) -> Array:
@@ -88,7 +90,7 @@ def _convolve(head: Convolution, images: Array, filters: Array, shape: Shape) ->
     for image in range(shape[0]):
         for first in range(0, shape[2], band):
             last = min(first + band, shape[2])
-            columns = unfolded[(image, *[slice(None)] * (rank + 1), slice(first, last))]
+            columns = unfolded[image][(*[_ALL] * (rank + 1), slice(first, last))]
             columns = columns.reshape(head.groups, depth, (last - first) * row)
             np.matmul(matrices, columns, out=result[image, :, :, first * row : last * row])
     return result.reshape(shape)

@@ -1,0 +1,61 @@
+"""Compiles a skeleton to jobs for one GPU: lower, fuse, emit shaders, plan memory."""
+
+from gpuspec import shaders
+from gpustack import program
+from gpustack.compiler.emit import schedule
+from gpustack.compiler.ir import Buffer, Tensor, copy, placeholder
+from gpustack.compiler.lowering import Lowerer
+from gpustack.compiler.memory import Layout
+from gpustack.program import Job, Program, Region
+from gpustack.skeleton import Skeleton, SkeletonError, check, check_memory
+
+__all__ = ["compile_skeleton"]
+
+
+def compile_skeleton(skeleton: Skeleton, gpu_id: int, cores: int) -> Program:
+    """A pure function of its arguments. Raises SkeletonError for a skeleton that it cannot compile."""
+    check(skeleton)
+    inputs = [placeholder(slot.dtype, slot.shape, known=False) for slot in skeleton.inputs]
+    weights = [placeholder(slot.dtype, slot.shape, known=True) for slot in skeleton.weights]
+    outputs = _in_own_buffers(_lower(skeleton, inputs + weights))
+    steps = schedule([output.buffer for output in outputs], gpu_id, cores)
+
+    layout = Layout()
+    for region, tensors in ((Region.WEIGHTS, weights), (Region.INPUTS, inputs), (Region.OUTPUTS, outputs)):
+        layout.pack(region, (tensor.buffer for tensor in tensors))
+    layout.share_arena(steps)
+    check_memory(sum(layout.sizes.values()))
+
+    def placed(tensors: list[Tensor]) -> tuple[program.Tensor, ...]:
+        return tuple(program.Tensor(layout.places[each.buffer], each.dtype, each.shape) for each in tensors)
+
+    jobs = tuple(
+        Job(step.label, shaders.encode(step.shader), tuple(layout.places[each] for each in step.buffers))
+        for step in steps
+    )
+    return Program(gpu_id, cores, layout.sizes, placed(weights), placed(inputs), placed(outputs), jobs)
+
+
+def _lower(skeleton: Skeleton, tensors: list[Tensor]) -> list[Tensor]:
+    lowerer = Lowerer(skeleton.opset)
+    for number, node in enumerate(skeleton.nodes):
+        arguments = [tensors[source] if isinstance(source, int) else source for source in node.inputs]
+        try:
+            tensors += lowerer.lower(node.op, arguments, node.attributes, node.outputs)
+        except SkeletonError as error:
+            raise SkeletonError(f"node {number} ({node.op}): {error}") from None
+    return [tensors[output] for output in skeleton.outputs]
+
+
+def _in_own_buffers(results: list[Tensor]) -> list[Tensor]:
+    """An output is computed in place if it can be, and otherwise copied."""
+    taken: set[Buffer] = set()
+    outputs = []
+    for result in results:
+        output = result
+        if not (result.buffer.kernels and result.whole) or result.buffer in taken:
+            output = copy(result)
+            output.buffer.label = "Copy"
+        taken.add(output.buffer)
+        outputs.append(output)
+    return outputs

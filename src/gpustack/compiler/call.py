@@ -1,0 +1,126 @@
+"""One node, as its lowering sees it.
+
+Inputs and attributes are taken through methods that check them. Whatever a lowering leaves untaken is
+refused afterwards, so nothing that a model asks for can be ignored by accident.
+"""
+
+from collections.abc import Mapping, Sequence, Set
+
+from gpuspec.shaders import Shape
+from gpustack.compiler.dtypes import ANY, INDICES
+from gpustack.compiler.ir import Tensor
+from gpustack.skeleton import Attribute, SkeletonError, Structural
+
+Argument = Tensor | Structural | None
+
+
+class Call:
+    def __init__(self, opset: int, inputs: Sequence[Argument], attributes: Mapping[str, Attribute]) -> None:
+        self.opset = opset
+        self.arity = len(inputs)
+        self._inputs = {position: given for position, given in enumerate(inputs) if given is not None}
+        self._attributes = dict(attributes)
+
+    def input(self, position: int, types: Set[str] = ANY, min_rank: int = 0) -> Tensor:
+        tensor = self.optional(position, types)
+        if tensor is None:
+            raise SkeletonError(f"input {position} is missing")
+        if tensor.rank < min_rank:
+            raise SkeletonError(f"input {position} has shape {list(tensor.shape)}, with too few axes")
+        return tensor
+
+    def optional(self, position: int, types: Set[str] = ANY) -> Tensor | None:
+        given = self._take_input(position, types)
+        if isinstance(given, Structural):
+            raise SkeletonError(f"input {position} is not structural")
+        return given
+
+    def structural(self, position: int, types: Set[str]) -> Structural | None:
+        """The contents of an input that the operator declares structural."""
+        given = self._take_input(position, types)
+        if isinstance(given, Tensor):
+            raise SkeletonError(f"input {position} must be a structural value")
+        return given
+
+    def integer_list(self, name: str, position: int, since: int = 0) -> Shape | None:
+        """An attribute that became a structural input in opset `since`."""
+        if self.opset < since:
+            return self.integers(name)
+        given = self.structural(position, INDICES)
+        if given is not None and len(given.shape) > 1:
+            raise SkeletonError(f"{name} must be a list, and has shape {list(given.shape)}")
+        return None if given is None else _integers(name, given.items)
+
+    def integers(self, name: str) -> Shape | None:
+        given = self._attributes.pop(name, None)
+        return None if given is None else _integers(name, given)
+
+    def integer(self, name: str, default: int | None = None) -> int:
+        given = self._take_attribute(name, default)
+        if not isinstance(given, int):
+            raise SkeletonError(f"attribute {name} must be an integer")
+        return given
+
+    def number(self, name: str, default: float | None = None) -> float:
+        given = self._take_attribute(name, default)
+        if not isinstance(given, int | float):
+            raise SkeletonError(f"attribute {name} must be a number")
+        return given
+
+    def flag(self, name: str, default: bool = False, since: int = 0) -> bool:
+        """Before opset `since` there is no such attribute, and the default holds."""
+        given = self.integer(name, default) if self.opset >= since else default
+        if given not in (0, 1):
+            raise SkeletonError(f"attribute {name} must be 0 or 1, not {given}")
+        return bool(given)
+
+    def choice(self, name: str, *choices: str) -> str:
+        """The first choice is the default."""
+        given = self._take_attribute(name, choices[0])
+        if not isinstance(given, str) or given not in choices:
+            raise SkeletonError(f"{name}={given!r:.60} is not supported, only {', '.join(choices)}")
+        return given
+
+    def finish(self) -> None:
+        if self._attributes:
+            raise SkeletonError(f"attribute {min(self._attributes)!r} is not supported in opset {self.opset}")
+        if self._inputs:
+            raise SkeletonError(f"input {min(self._inputs)} is not supported in opset {self.opset}")
+
+    def _take_input(self, position: int, types: Set[str]) -> Argument:
+        given = self._inputs.pop(position, None)
+        if given is not None and given.dtype not in types:
+            raise SkeletonError(f"input {position} is {given.dtype}, not one of {', '.join(sorted(types))}")
+        return given
+
+    def _take_attribute(self, name: str, default: Attribute | None) -> Attribute:
+        given = self._attributes.pop(name, default)
+        if given is None:
+            raise SkeletonError(f"attribute {name} is missing")
+        return given
+
+
+def _integers(name: str, given: Attribute) -> Shape:
+    if not isinstance(given, tuple) or any(type(item) is not int for item in given):
+        raise SkeletonError(f"{name} must be a list of integers")
+    return tuple(map(int, given))
+
+
+def required(name: str, given: Shape | None) -> Shape:
+    if given is None:
+        raise SkeletonError(f"{name} is missing")
+    return given
+
+
+def one_axis(axis: int, rank: int) -> int:
+    """Counted from the front."""
+    if not -rank <= axis < rank:
+        raise SkeletonError(f"axis {axis} does not exist in a tensor of rank {rank}")
+    return axis % rank
+
+
+def distinct_axes(axes: Sequence[int], rank: int) -> Shape:
+    counted = tuple(one_axis(axis, rank) for axis in axes)
+    if len(set(counted)) < len(counted):
+        raise SkeletonError("an axis is listed twice")
+    return counted

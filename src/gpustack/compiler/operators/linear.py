@@ -1,0 +1,61 @@
+"""Matrix products."""
+
+from gpuspec.shaders import MatrixProduct
+from gpustack.compiler.call import Call
+from gpustack.compiler.dtypes import FLOATS, NUMBERS
+from gpustack.compiler.ir import Value, accumulator, broadcast_shapes, cast, head, same_type, widened
+from gpustack.compiler.table import operator
+from gpustack.compiler.views import reshape, transpose
+from gpustack.skeleton import SkeletonError
+
+
+def product(a: Value, b: Value) -> Value:
+    """Of two stacks of matrices, in the accumulator's type."""
+    if a.shape[-1] != b.shape[-2]:
+        raise SkeletonError(f"shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied")
+    shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    return head(MatrixProduct(), (a, b), accumulator(same_type(a, b)), shape)
+
+
+def _product_of_any_rank(a: Value, b: Value) -> Value:
+    """A vector counts as a row on the left and as a column on the right."""
+    if a.rank > 1 and b.rank > 1:
+        return product(a, b)
+    y = product(
+        a if a.rank > 1 else reshape(a, (1, *a.shape)), b if b.rank > 1 else reshape(b, (*b.shape, 1))
+    )
+    rows, columns = a.shape[-2:-1], b.shape[-1:] if b.rank > 1 else ()
+    return reshape(y, y.shape[:-2] + rows + columns)
+
+
+def _swapped(matrices: Value) -> Value:
+    axes = tuple(range(matrices.rank))
+    return transpose(matrices, axes[:-2] + axes[-2:][::-1])
+
+
+@operator("MatMul")
+def matmul(call: Call) -> Value:
+    a, b = call.input(0, NUMBERS, min_rank=1), call.input(1, NUMBERS, min_rank=1)
+    return cast(_product_of_any_rank(a, b), a.dtype)
+
+
+@operator("Gemm")
+def gemm(call: Call) -> Value:
+    a, b, c = call.input(0, NUMBERS, min_rank=1), call.input(1, NUMBERS), call.optional(2)
+    if b.rank != 2 or (a.rank != 2 and call.opset < 29):
+        raise SkeletonError(f"shapes {list(a.shape)} and {list(b.shape)} are not both of matrices")
+    alpha, beta = call.number("alpha", 1.0), call.number("beta", 1.0)
+    if a.dtype not in FLOATS and (alpha, beta) != (1, 1):
+        raise SkeletonError("on integers, alpha and beta must be 1")
+    left, right = _swapped(a) if call.flag("transA") else a, _swapped(b) if call.flag("transB") else b
+    y = _scaled(_product_of_any_rank(left, right), alpha)
+    if c is not None and beta:
+        same_type(a, c)
+        if broadcast_shapes(y.shape, c.shape) != y.shape:
+            raise SkeletonError(f"a bias of shape {list(c.shape)} does not fit the product, {list(y.shape)}")
+        y += _scaled(widened(c), beta)
+    return cast(y, a.dtype)
+
+
+def _scaled(value: Value, factor: float) -> Value:
+    return value if factor == 1 else value * factor

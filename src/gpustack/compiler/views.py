@@ -1,0 +1,87 @@
+"""Rearranging tensors. Only `concatenate`, and a reshape that strides cannot express, cost a job."""
+
+import math
+from collections.abc import Sequence
+
+from gpuspec.shaders import Shape
+from gpustack.compiler.ir import Kernel, Tensor, Value, assemble, copy, dense_strides, same_type, stored
+from gpustack.skeleton import SkeletonError, tensor_size
+
+
+def reshape(value: Value, shape: Shape) -> Tensor:
+    tensor_size(value.dtype, shape)
+    if math.prod(shape) != value.count:
+        raise SkeletonError(f"shape {list(value.shape)} cannot be reshaped to {list(shape)}")
+    tensor = stored(value)
+    strides = _restride(tensor, shape) if tensor.count else dense_strides(shape)
+    if strides is None:
+        tensor, strides = copy(tensor), dense_strides(shape)
+    return Tensor(tensor.buffer, tensor.dtype, shape, strides, tensor.offset)
+
+
+def _restride(tensor: Tensor, shape: Shape) -> Shape | None:
+    """Merges the axes into evenly spaced runs, innermost first, and cuts the new axes out of those."""
+    runs: list[tuple[int, int]] = []
+    for size, stride in zip(tensor.shape, tensor.strides, strict=True):
+        if runs and runs[-1][1] == size * stride:
+            runs[-1] = (runs[-1][0] * size, stride)
+        elif size > 1:
+            runs.append((size, stride))
+    strides, left, stride = [], 1, 1
+    for size in reversed(shape):
+        if left == 1 and size > 1:
+            left, stride = runs.pop()
+        if left % size:
+            return None
+        strides.append(stride)
+        left, stride = left // size, stride * size
+    return tuple(reversed(strides))
+
+
+def transpose(value: Value, order: Sequence[int]) -> Tensor:
+    tensor = stored(value)
+    shape = tuple(tensor.shape[axis] for axis in order)
+    strides = tuple(tensor.strides[axis] for axis in order)
+    return Tensor(tensor.buffer, tensor.dtype, shape, strides, tensor.offset)
+
+
+def select(value: Value, axis: int, positions: range) -> Tensor:
+    """Keeps the given positions along an axis. They must all exist."""
+    tensor = stored(value)
+    shape, strides = list(tensor.shape), list(tensor.strides)
+    shape[axis] = len(positions)
+    offset = tensor.offset + (positions[0] * strides[axis] if positions else 0)
+    if len(positions) > 1:
+        strides[axis] *= positions.step
+    return Tensor(tensor.buffer, tensor.dtype, tuple(shape), tuple(strides), offset)
+
+
+def broadcast_strides(tensor: Tensor, shape: Shape) -> Shape:
+    """The strides with which a tensor repeats to fill a shape that it broadcasts to."""
+    if tensor.shape == shape:
+        return tensor.strides
+    own = (stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.strides, strict=True))
+    return (*[0] * (len(shape) - tensor.rank), *own)
+
+
+def per_channel(values: Tensor, shape: Shape) -> Tensor:
+    """Lines a vector up with axis 1 of `shape`."""
+    if values.shape != shape[1:2]:
+        raise SkeletonError(f"an input of shape {list(values.shape)} should have one value per channel")
+    return reshape(values, values.shape + (1,) * (len(shape) - 2))
+
+
+def concatenate(parts: Sequence[Value], axis: int) -> Tensor:
+    first = parts[0].shape
+    for part in parts:
+        if part.rank != len(first) or part.shape != (*first[:axis], part.shape[axis], *first[axis + 1 :]):
+            raise SkeletonError(
+                f"shapes {list(first)} and {list(part.shape)} cannot be joined on axis {axis}"
+            )
+    shape = (*first[:axis], sum(part.shape[axis] for part in parts), *first[axis + 1 :])
+    strides = dense_strides(shape)
+    kernels, position = [], 0
+    for part in parts:
+        kernels.append(Kernel(part, strides, position * strides[axis]))
+        position += part.shape[axis]
+    return assemble(same_type(*parts), shape, kernels)

@@ -1,0 +1,189 @@
+"""The skeleton: all that the cloud learns of a model.
+
+It holds operators, their attributes, the types and shapes of tensors, and the few values that decide a
+shape. It holds no name and no weight. Tensors are numbered: first the inputs, then the weights, then
+each node's outputs in turn.
+"""
+
+import math
+from typing import Annotated, TypeVar
+
+import msgspec
+
+from gpuspec.shaders import ITEM_SIZES, MAX_RANK, Shape
+
+VERSION = 1
+_HEADER = b"SKL" + bytes([VERSION])
+
+MAX_BYTES = 8 << 20
+MAX_NODES = 50_000
+MAX_SLOTS = 100_000  # of inputs, of weights and of outputs
+MAX_LIST = 4096  # a node's inputs or outputs, an attribute's items, a structural value's items
+MAX_MEMORY = 3584 << 20  # of one tensor, and of all that the GPU holds at once
+MAX_SIGNATURE = 1 << 20
+OPSETS = range(9, 30)
+
+_T = TypeVar("_T")
+_List = Annotated[tuple[_T, ...], msgspec.Meta(max_length=MAX_LIST)]
+_Slots = Annotated[tuple[_T, ...], msgspec.Meta(max_length=MAX_SLOTS)]
+_Word = Annotated[str, msgspec.Meta(max_length=64, pattern=r"\A\w+\Z")]
+Attribute = int | float | str | tuple[int | float | str, ...]
+
+
+class SkeletonError(Exception):
+    """A skeleton is malformed, passes a limit, or asks for what the compiler does not implement."""
+
+
+class _Encoded(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Slot(_Encoded, frozen=True):
+    """A tensor whose contents the cloud never sees."""
+
+    dtype: _Word
+    shape: _List[int]
+
+
+class Structural(_Encoded, frozen=True):
+    """A tensor whose contents the compiler needs, such as a Reshape's shape. Items are in C order."""
+
+    dtype: _Word
+    shape: _List[int]
+    items: _List[bool | int | float]
+
+
+class Node(_Encoded, frozen=True):
+    """An ONNX node. An input is a tensor's number, a structural value, or None if it is left out."""
+
+    op: _Word
+    inputs: _List[int | Structural | None]
+    outputs: int
+    attributes: dict[_Word, Attribute]
+
+
+class Skeleton(_Encoded, frozen=True):
+    signature: bytes  # see `encode_signature`; opaque to the cloud
+    opset: int
+    inputs: _Slots[Slot]
+    weights: _Slots[Slot]
+    nodes: Annotated[tuple[Node, ...], msgspec.Meta(max_length=MAX_NODES)]
+    outputs: _Slots[int]
+
+
+class Binding(_Encoded, frozen=True):
+    """What one of the model's inputs was fixed to."""
+
+    dtype: _Word
+    shape: _List[int]
+    pinned: bytes | None  # little-endian, in C order
+
+
+def encode(skeleton: Skeleton) -> bytes:
+    check(skeleton)
+    data = _HEADER + msgspec.msgpack.encode(skeleton)
+    _check_count("bytes of skeleton", len(data), MAX_BYTES)
+    return data
+
+
+def decode(data: bytes) -> Skeleton:
+    """Safe on untrusted bytes. What the nodes mean is checked by the compiler."""
+    _check_count("bytes of skeleton", len(data), MAX_BYTES)
+    skeleton = _decode(data, Skeleton, "skeleton")
+    check(skeleton)
+    return skeleton
+
+
+def encode_signature(bindings: tuple[Binding, ...]) -> bytes:
+    """With the model, a signature is enough to make the same skeleton again."""
+    return _HEADER + msgspec.msgpack.encode(bindings)
+
+
+def decode_signature(signature: bytes) -> tuple[Binding, ...]:
+    _check_count("bytes of signature", len(signature), MAX_SIGNATURE)
+    bindings = _decode(signature, tuple[Binding, ...], "signature")
+    for binding in bindings:
+        size = tensor_size(binding.dtype, binding.shape)
+        if binding.pinned is not None and len(binding.pinned) != size:
+            raise SkeletonError("a pinned value does not fill its shape")
+    return bindings
+
+
+def check(skeleton: Skeleton) -> None:
+    """Holds a skeleton to the limits, and to its numbering."""
+    check_opset(skeleton.opset)
+    _check_count("bytes of input shapes and pinned values", len(skeleton.signature), MAX_SIGNATURE)
+    _check_count("nodes", len(skeleton.nodes), MAX_NODES)
+    for slots in (skeleton.inputs, skeleton.weights, skeleton.outputs):
+        _check_count("inputs, weights or outputs", len(slots), MAX_SLOTS)
+    check_memory(sum(tensor_size(slot.dtype, slot.shape) for slot in skeleton.inputs + skeleton.weights))
+    defined = len(skeleton.inputs) + len(skeleton.weights)
+    for node in skeleton.nodes:
+        _check_node(node, defined)
+        defined += node.outputs
+    if not all(0 <= output < defined for output in skeleton.outputs):
+        raise SkeletonError("an output names no tensor")
+
+
+def check_opset(opset: int) -> None:
+    if opset not in OPSETS:
+        raise SkeletonError(
+            f"opset {opset} is not supported; export the model with one from {OPSETS[0]} to {OPSETS[-1]}"
+        )
+
+
+def check_memory(size: int) -> None:
+    if size > MAX_MEMORY:
+        raise SkeletonError(
+            f"the model needs {size / 2**30:.2f} GiB of GPU memory, and the limit is "
+            f"{MAX_MEMORY / 2**30} GiB; use smaller shapes or a smaller model"
+        )
+
+
+def tensor_size(dtype: str, shape: Shape) -> int:
+    """In bytes. Refuses a tensor that cannot exist."""
+    if dtype not in ITEM_SIZES:
+        raise SkeletonError(f"tensors of type {dtype} are not supported")
+    _check_count("axes in a tensor", len(shape), MAX_RANK)
+    if shape and min(shape) < 0:
+        raise SkeletonError(f"shape {list(shape)} has a negative size")
+    size = math.prod(shape) * ITEM_SIZES[dtype]
+    # The other axes of an empty tensor still make strides, so they are bounded too.
+    if (size or math.prod(filter(None, shape)) * ITEM_SIZES[dtype]) > MAX_MEMORY:
+        raise SkeletonError(
+            f"a {dtype} tensor of shape {list(shape)} passes the limit of {MAX_MEMORY / 2**30} GiB"
+        )
+    return size
+
+
+def _check_node(node: Node, defined: int) -> None:
+    _check_count(f"inputs or outputs of one {node.op}", max(len(node.inputs), node.outputs), MAX_LIST)
+    if node.outputs < 1:
+        raise SkeletonError(f"a {node.op} has no output")
+    for source in node.inputs:
+        if isinstance(source, Structural):
+            if tensor_size(source.dtype, source.shape) != len(source.items) * ITEM_SIZES[source.dtype]:
+                raise SkeletonError(f"a structural value of a {node.op} does not fill its shape")
+        elif source is not None and not 0 <= source < defined:
+            raise SkeletonError(f"a {node.op} reads a tensor that nothing before it defines")
+    for attribute in node.attributes.values():
+        if isinstance(attribute, str | tuple):
+            _check_count(f"items in an attribute of a {node.op}", len(attribute), MAX_LIST)
+
+
+def _check_count(what: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise SkeletonError(f"{count:,} {what} pass the limit of {limit:,}")
+
+
+def _decode(data: bytes, kind: type[_T], what: str) -> _T:
+    if not data.startswith(_HEADER[:-1]) or len(data) < len(_HEADER):
+        raise SkeletonError(f"not a {what}")
+    if not data.startswith(_HEADER):
+        raise SkeletonError(
+            f"the {what} is of version {data[len(_HEADER) - 1]}, and this release reads version {VERSION}"
+        )
+    try:
+        return msgspec.msgpack.decode(data[len(_HEADER) :], type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise SkeletonError(f"malformed {what}: {error}") from None
