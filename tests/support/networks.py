@@ -1,4 +1,4 @@
-"""A small network to test with, and onnxruntime as the judge of every answer."""
+"""Networks to test with, a way to run them with no GPU, and onnxruntime as the judge of every answer."""
 
 import os
 
@@ -6,6 +6,14 @@ import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
+
+from gpuspec import shaders
+from gpustack import skeleton
+from gpustack.compiler import compile_skeleton
+from gpustack.program import Region
+from grt.model import Model
+from grt.tensors import conform
+from simgpu import engine
 
 
 def small_network(seed):
@@ -44,3 +52,64 @@ def oracle(model, feeds):
     session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     names = [port.name for port in session.get_outputs()]
     return dict(zip(names, session.run(None, dict(feeds)), strict=True))
+
+
+def graph_model(nodes, feeds, outputs=("y",), weights=None, opset=17):
+    """A model of the given nodes, with inputs typed after `feeds` and outputs left for inference."""
+    inputs = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+        for name, array in feeds.items()
+    ]
+    stored = [numpy_helper.from_array(np.asarray(array), name) for name, array in (weights or {}).items()]
+    graph = helper.make_graph(
+        nodes, "test", inputs, [onnx.ValueInfoProto(name=name) for name in outputs], stored
+    )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8)
+
+
+def compiled(split):
+    return compile_skeleton(skeleton.decode(split.skeleton), gpu_id=0x6000, cores=8)
+
+
+def run_on_engine(split, feeds):
+    """Runs a split model's jobs straight on the engine. Raises IndexError if one flags a bad index."""
+    program = compiled(split)
+    # Memory starts as NaNs, so that a read of anything unwritten shows.
+    regions = {region: np.full(size, 0xFF, np.uint8) for region, size in program.region_sizes.items()}
+    regions[Region.STATUS][:] = 0
+
+    def memory(place):
+        return regions[place.region][place.offset : place.offset + place.size]
+
+    def array(tensor):
+        return memory(tensor.place).view(tensor.dtype).reshape(tensor.shape)
+
+    for tensors, values in ((program.weights, split.weights()), (program.inputs, conform(feeds, split))):
+        for tensor, value in zip(tensors, values, strict=True):
+            assert (value.dtype, value.shape, value.flags.c_contiguous) == (tensor.dtype, tensor.shape, True)
+            array(tensor)[...] = value
+    for job in program.jobs:
+        engine.run(shaders.decode(job.code), [memory(place).data for place in job.buffers])
+    if regions[Region.STATUS].any():
+        raise IndexError("a kernel clamped an index")
+    ports = zip(split.outputs, program.outputs, strict=True)
+    return {port.name: array(tensor) for port, tensor in ports}
+
+
+def assert_same_outputs(have, want, tolerance=1e-4):
+    """Integers exactly, and floats relative to the largest finite value."""
+    assert have.keys() == want.keys()
+    for name, wanted in want.items():
+        assert (have[name].dtype, have[name].shape) == (wanted.dtype, wanted.shape), name
+        if wanted.dtype.kind == "f":
+            largest = float(np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-3))
+            slack = max(tolerance, 4 * float(np.finfo(wanted.dtype).eps)) * largest
+            np.testing.assert_allclose(have[name], wanted, rtol=0, atol=slack, err_msg=name)
+        else:
+            np.testing.assert_array_equal(have[name], wanted, err_msg=name)
+
+
+def assert_matches_oracle(model, feeds, tolerance=1e-4):
+    split = Model.load(model).split(shapes={name: array.shape for name, array in feeds.items()})
+    assert_same_outputs(run_on_engine(split, feeds), oracle(model, feeds), tolerance)
+    return split

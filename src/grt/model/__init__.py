@@ -1,0 +1,61 @@
+"""A user's ONNX model, on the host. Anything wrong with one raises `grt.errors.InputError`."""
+
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+
+from numpy.typing import ArrayLike
+
+from gpustack import skeleton
+from gpustack.skeleton import Binding, SkeletonError
+from grt.errors import InputError
+from grt.model.graph import Graph, Operation, Source, read_graph
+from grt.model.ports import Port, bind
+from grt.model.split import Split
+from grt.model.trace import needed_operations
+
+__all__ = ["Model", "Port", "Source", "Split"]
+
+
+class Model:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self.inputs: tuple[Port, ...] = graph.inputs
+        self.outputs: tuple[Port, ...] = graph.outputs
+
+    @classmethod
+    def load(cls, source: Source) -> "Model":
+        """Weights are not copied out of a ModelProto or external data, which must stay as they are."""
+        return cls(read_graph(source))
+
+    def split(
+        self,
+        shapes: Mapping[str, Sequence[int]] = MappingProxyType({}),
+        dims: Mapping[str, int] = MappingProxyType({}),
+        pins: Mapping[str, ArrayLike] = MappingProxyType({}),
+    ) -> Split:
+        """For inputs of these shapes, named dimensions of these sizes, and inputs fixed to these values."""
+        operations = needed_operations(self._graph)  # no shape would mend what this refuses
+        return self._split(operations, bind(self.inputs, shapes, dims, pins))
+
+    def split_as(self, signature: bytes) -> Split:
+        """With the shapes and pins of the skeleton that `signature` came from."""
+        try:
+            bindings = skeleton.decode_signature(signature)
+        except SkeletonError as error:
+            raise InputError(f"the recording cannot be used: {error}; record the model again") from None
+        try:
+            if len(bindings) != len(self.inputs) or not all(
+                port.dtype == binding.dtype and port.admits(binding.shape)
+                for port, binding in zip(self.inputs, bindings, strict=True)
+            ):
+                raise InputError("its inputs differ in number, type or shape")
+            return self._split(needed_operations(self._graph), bindings)
+        except InputError as error:
+            raise InputError(f"the recording was made for another model: {error}") from None
+
+    def _split(self, operations: Sequence[Operation], bindings: tuple[Binding, ...]) -> Split:
+        try:
+            skeleton.check_opset(self._graph.opset)
+            return Split(self._graph, operations, bindings)
+        except SkeletonError as error:
+            raise InputError(str(error)) from None

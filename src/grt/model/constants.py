@@ -1,0 +1,98 @@
+"""The tensors that a model stores. Their contents are read only when they are asked for."""
+
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+
+from gpuspec.shaders import ITEM_SIZES, Shape
+from gpustack.compiler.dtypes import BY_ONNX_CODE
+from grt.errors import InputError
+from grt.tensors import Array, canonical
+
+
+class Constant(NamedTuple):
+    dtype: str
+    shape: Shape
+    read: Callable[[], Array]  # little-endian, in C order
+
+
+def dtype_name(code: int) -> str:
+    """numpy's name for a supported type, and ONNX's for any other."""
+    if code in BY_ONNX_CODE:
+        return BY_ONNX_CODE[code]
+    types = onnx.TensorProto.DataType
+    return str(types.Name(code)).lower() if code in types.values() else f"number {code}"
+
+
+def from_array(array: Array) -> Constant:
+    return Constant(array.dtype.name, array.shape, lambda: canonical(array, array.dtype.name))
+
+
+def from_proto(name: str, proto: onnx.TensorProto, raw: memoryview | None, path: Path | None) -> Constant:
+    """`raw` is the raw_data that was lifted out of `proto`, if any was, and `path` the model's file."""
+    dtype, shape = dtype_name(proto.data_type), tuple(proto.dims)
+    damaged = f"tensor {name!r} does not hold the data that its shape needs; the model is damaged"
+    size = math.prod(shape) * ITEM_SIZES.get(dtype, 0)
+    supported = dtype in ITEM_SIZES  # any other is refused if it is used
+    external = None
+    if supported and proto.data_location == onnx.TensorProto.EXTERNAL:
+        external = _locate(name, proto, size, path)
+    elif supported and raw is not None and len(raw) != size:
+        raise InputError(damaged)
+
+    def read() -> Array:
+        data = external.read() if external else raw
+        try:
+            if data is None:
+                return canonical(onnx.numpy_helper.to_array(proto), dtype)
+            return np.frombuffer(data, np.dtype(dtype).newbyteorder("<")).reshape(shape)
+        except ValueError:
+            raise InputError(damaged) from None
+
+    return Constant(dtype, shape, read)
+
+
+class _Extent(NamedTuple):
+    path: Path
+    offset: int
+    size: int
+
+    def read(self) -> bytes:
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset)
+                return file.read(self.size)
+        except OSError as error:
+            raise InputError(
+                f"cannot read the model's data in {str(self.path)!r}: {error.strerror}"
+            ) from None
+
+
+def _locate(name: str, proto: onnx.TensorProto, size: int, model: Path | None) -> _Extent:
+    entries = {entry.key: entry.value for entry in proto.external_data}
+    location = entries.get("location", "")
+    subject = f"tensor {name!r} keeps its data in {location!r}"
+    if model is None:
+        raise InputError(f"{subject}; load the model by its path, so that the file can be found")
+    try:
+        offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
+        path = Path(os.path.realpath(model.parent / location))
+        # Download caches link a model and its data into one store, so the linked folder is its own too.
+        folders = (model.parent.resolve(), model.resolve().parent)
+        written = Path(os.path.normpath(folders[0] / location))
+        if not (written.is_relative_to(folders[0]) and any(map(path.is_relative_to, folders))):
+            raise InputError(f"{subject}, outside the model's folder; move the file beside the model")
+        if not path.is_file():
+            raise InputError(f"{subject}, which is missing; put that file beside the model")
+        if length != size or not 0 <= offset <= path.stat().st_size - size:
+            raise InputError(f"{subject}, which does not hold all of it; the file is damaged")
+    except (ValueError, TypeError):
+        raise InputError(f"{subject}, at a place that is not valid; the model is damaged") from None
+    except OSError as error:
+        raise InputError(f"{subject}, which cannot be read: {error.strerror}") from None
+    return _Extent(path, offset, size)

@@ -1,0 +1,108 @@
+"""A model's inputs and outputs, and fixing the shapes that it leaves open."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import NamedTuple
+
+from numpy.typing import ArrayLike
+
+from gpuspec.shaders import Shape
+from gpustack.skeleton import Binding
+from grt.errors import InputError
+from grt.tensors import listing, pinned_value, shape_text
+
+
+class Port(NamedTuple):
+    """A size is a number, a name, or None if it is open and has no name. A shape of None has any rank."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str | None, ...] | None
+
+    def admits(self, shape: Shape) -> bool:
+        if self.shape is None:
+            return True
+        return len(shape) == len(self.shape) and all(
+            size == declared or not isinstance(declared, int)
+            for size, declared in zip(shape, self.shape, strict=True)
+        )
+
+
+def bind(
+    ports: Sequence[Port],
+    shapes: Mapping[str, Sequence[int]],
+    dims: Mapping[str, int],
+    pins: Mapping[str, ArrayLike],
+) -> tuple[Binding, ...]:
+    """A named dimension that one input's shape settles is settled for the other inputs too."""
+    by_name = {port.name: port for port in ports}
+    if unknown := [name for name in (*shapes, *pins) if name not in by_name]:
+        raise InputError(f"the model has no input {listing(unknown)}; its inputs are {listing(by_name)}")
+    named = dict.fromkeys(size for port in ports for size in port.shape or () if isinstance(size, str))
+    if unknown := [name for name in dims if name not in named]:
+        raise InputError(
+            f"the model's inputs have no dimension {listing(unknown)}; the named ones are {listing(named)}"
+        )
+
+    given = {name: _sizes(f"the shape of {name!r}", shape) for name, shape in shapes.items()}
+    values = {name: pinned_value(by_name[name], value) for name, value in pins.items()}
+    for name, value in values.items():
+        if given.setdefault(name, value.shape) != value.shape:
+            raise InputError(
+                f"input {name!r} is pinned to a value of shape {shape_text(value.shape)}, "
+                f"but given shape {shape_text(given[name])}"
+            )
+
+    seen = {name: set(_sizes(f"dimension {name!r}", [size])) for name, size in dims.items()}
+    for name, shape in given.items():
+        _check_shape(by_name[name], shape, dims)
+        for declared, size in zip(by_name[name].shape or (), shape, strict=False):
+            if isinstance(declared, str):
+                seen.setdefault(declared, set()).add(size)
+    # Some exporters give unrelated dimensions one name, so disagreement only leaves the name unsettled.
+    settled = {name: min(sizes) for name, sizes in seen.items() if len(sizes) == 1}
+    return tuple(
+        Binding(
+            port.dtype,
+            given[port.name] if port.name in given else _resolve(port, settled),
+            values[port.name].tobytes() if port.name in values else None,
+        )
+        for port in ports
+    )
+
+
+def _sizes(what: str, sizes: Sequence[object]) -> Shape:
+    whole = tuple(int(size) for size in sizes if isinstance(size, Integral) and int(size) >= 0)
+    if len(whole) < len(sizes):
+        raise InputError(f"{what} takes only whole numbers, 0 or more")
+    return whole
+
+
+def _check_shape(port: Port, shape: Shape, dims: Mapping[str, int]) -> None:
+    if not port.admits(shape):
+        raise InputError(
+            f"input {port.name!r} cannot have shape {shape_text(shape)}; "
+            f"the model expects {shape_text(port.shape or ())}"
+        )
+    for declared, size in zip(port.shape or (), shape, strict=False):
+        if isinstance(declared, str) and dims.get(declared, size) != size:
+            raise InputError(
+                f"shape {shape_text(shape)} of input {port.name!r} contradicts "
+                f"--dim {declared}={dims[declared]}"
+            )
+
+
+def _resolve(port: Port, settled: Mapping[str, int]) -> Shape:
+    if port.shape is None:
+        raise InputError(f"the model gives input {port.name!r} no shape; fix it with --shape NAME=AxBxC")
+    sizes = [settled.get(size, size) if isinstance(size, str) else size for size in port.shape]
+    shape = tuple(size for size in sizes if isinstance(size, int))
+    if len(shape) < len(sizes):
+        example = shape_text([size if isinstance(size, int) else None for size in sizes]).replace("?", "N")
+        by_dim = " ".join(f"--dim {size}=N" for size in dict.fromkeys(sizes) if isinstance(size, str))
+        ways = f"--shape {port.name}={example}" + ("" if None in sizes else f" or {by_dim}")
+        raise InputError(
+            f"input {port.name!r} has a dynamic shape, {shape_text(sizes)}; fix it with "
+            + " ".join(ways.splitlines())
+        )
+    return shape
