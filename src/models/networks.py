@@ -1,0 +1,100 @@
+"""The six networks of "Safe and Practical GPU Computation in TrustZone", and one of any depth."""
+
+import math
+
+from models.builder import Builder, Flow
+
+_CLASSES = 1000
+
+
+def _classify(net: Builder, features: Flow, *hidden: int, classes: int = _CLASSES) -> Builder:
+    x = net.flatten(features)
+    for width in hidden:
+        x = net.relu(net.dense(x, width))
+    # A small gain keeps the softmax from saturating, which would hide the other classes' errors.
+    net.node("Softmax", net.dense(x, classes, gain=0.5))
+    return net
+
+
+def mnist() -> Builder:
+    """LeNet, as Caffe has it."""
+    net = Builder("mnist", (1, 1, 28, 28))
+    x = net.input
+    for channels in (20, 50):
+        x = net.max_pool(net.conv(x, channels, 5), 2, 2)
+    return _classify(net, x, 500, classes=10)
+
+
+def alexnet() -> Builder:
+    net = Builder("alexnet", (1, 3, 227, 227))
+    x = net.relu(net.conv(net.input, 96, 11, stride=4))
+    x = net.max_pool(net.node("LRN", x, size=5), 3, 2)
+    x = net.relu(net.conv(x, 256, 5, pad=2, groups=2))
+    x = net.max_pool(net.node("LRN", x, size=5), 3, 2)
+    for channels, groups in ((384, 1), (384, 2), (256, 2)):
+        x = net.relu(net.conv(x, channels, 3, pad=1, groups=groups))
+    return _classify(net, net.max_pool(x, 3, 2), 4096, 4096)
+
+
+def mobilenet() -> Builder:
+    """Version 1, at width 1.0."""
+    net = Builder("mobilenet", (1, 3, 224, 224))
+    bounds = net.uniform((), 0, 0), net.uniform((), 6, 6)
+
+    def layer(x: Flow, channels: int, size: int, stride: int = 1, groups: int = 1) -> Flow:
+        x = net.conv(x, channels, size, stride, pad=size // 2, groups=groups, bias=False)
+        return net.node("Clip", net.batch_norm(x), *bounds)
+
+    x = layer(net.input, 32, 3, stride=2)
+    for channels, blocks in ((64, 1), (128, 2), (256, 2), (512, 6), (1024, 2)):
+        for block in range(blocks):
+            stride = 2 if block == 0 and channels > 64 else 1
+            x = layer(layer(x, x.shape[1], 3, stride, groups=x.shape[1]), channels, 1)
+    return _classify(net, net.global_pool(x))
+
+
+def squeezenet() -> Builder:
+    """Version 1.0."""
+    net = Builder("squeezenet", (1, 3, 224, 224))
+    x = net.relu(net.conv(net.input, 96, 7, stride=2))
+    for stage in ((16, 16, 32), (32, 48, 48, 64), (64,)):
+        x = net.max_pool(x, 3, 2, ceil=True)
+        for width in stage:
+            x = net.relu(net.conv(x, width, 1))
+            branches = [net.relu(net.conv(x, 4 * width, size, pad=size // 2)) for size in (1, 3)]
+            x = net.node("Concat", *branches, shape=(1, 8 * width, *x.shape[2:]), axis=1)
+    net.node("Softmax", net.flatten(net.global_pool(net.relu(net.conv(x, _CLASSES, 1)))))
+    return net
+
+
+def resnet12() -> Builder:
+    """Four residual blocks of three convolutions, on miniImageNet's images and classes."""
+    net = Builder("resnet12", (1, 3, 84, 84))
+    x = net.input
+    for channels in (64, 128, 256, 512):
+        shortcut = net.batch_norm(net.conv(x, channels, 1, bias=False))
+        for layer in range(3):
+            x = net.batch_norm(net.conv(net.relu(x) if layer else x, channels, 3, pad=1, bias=False))
+        x = net.max_pool(net.relu(net.node("Add", x, shortcut)), 2, 2)
+    return _classify(net, net.global_pool(x), classes=100)
+
+
+def vgg16() -> Builder:
+    net = Builder("vgg16", (1, 3, 224, 224))
+    x = net.input
+    for channels, layers in ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3)):
+        for _ in range(layers):
+            x = net.relu(net.conv(x, channels, 3, pad=1))
+        x = net.max_pool(x, 2, 2)
+    return _classify(net, x, 4096, 4096)
+
+
+def chain(layers: int) -> Builder:
+    """Residual layers with small steps, so that the input still shows at any depth."""
+    if layers < 1:
+        raise ValueError("a chain has at least one layer")
+    net = Builder("chain", (1, 16))
+    x = net.input
+    for _ in range(layers):
+        x = net.node("Add", x, net.node("Tanh", net.dense(x, 16, gain=1 / math.sqrt(layers))))
+    return net
