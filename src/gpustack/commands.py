@@ -1,0 +1,55 @@
+"""Lays out what the GPU fetches besides tensors: shader code, and the descriptors that lead to it."""
+
+from collections.abc import Callable, Sequence
+
+from gpuspec import jobs
+from gpuspec.jobs import JobType
+from gpustack.kernel.allocator import round_up
+from gpustack.program import Job, Place
+
+MAX_CHAIN = 0xFFFF  # a job's index has 16 bits, and 0 means none
+NULL_JOB_OFFSET = 0
+_CODE_ALIGNMENT = 128
+
+
+class Commands:
+    """The command image holds a NULL job, then each job's descriptor, shader state and buffer table."""
+
+    def __init__(self, program_jobs: Sequence[Job], cores: int, chain: int) -> None:
+        self._jobs = program_jobs
+        self._cores = cores
+        length = min(chain or MAX_CHAIN, MAX_CHAIN)
+        numbers = range(len(program_jobs))
+        self.chains = [numbers[first : first + length] for first in numbers[::length]]
+
+        self.code = bytearray()
+        self._code_offsets: dict[bytes, int] = {}
+        self.offsets: list[int] = []
+        self.size = NULL_JOB_OFFSET + jobs.ALIGNMENT
+        for job in program_jobs:
+            if job.code not in self._code_offsets:
+                self._code_offsets[job.code] = len(self.code)
+                self.code += job.code.ljust(round_up(len(job.code), _CODE_ALIGNMENT), b"\0")
+            self.offsets.append(self.size)
+            table_size = (len(job.buffers) + 1) * jobs.BUFFER.size
+            self.size += round_up(jobs.COMPUTE_SIZE + jobs.SHADER_STATE.size + table_size, jobs.ALIGNMENT)
+
+    def image(self, base: int, code_base: int, locate: Callable[[Place], int]) -> bytes:
+        """The commands for when the GPU sees them at `base`. `locate` gives a place's GPU address."""
+        image = bytearray(self.size)
+
+        def put(offset: int, data: bytes) -> None:
+            image[offset : offset + len(data)] = data
+
+        put(NULL_JOB_OFFSET, jobs.pack_header(JobType.NULL))
+        for chain in self.chains:
+            for index, number in enumerate(chain, 1):
+                job, descriptor = self._jobs[number], self.offsets[number]
+                state = descriptor + jobs.COMPUTE_SIZE
+                table = state + jobs.SHADER_STATE.size
+                following = base + self.offsets[number + 1] if number + 1 in chain else 0
+                compute = jobs.Compute(self._cores, base + table, base + state)
+                put(descriptor, jobs.pack_compute(index, following, compute))
+                put(state, jobs.SHADER_STATE.pack(code_base + self._code_offsets[job.code], len(job.code)))
+                put(table, jobs.pack_buffer_table([(locate(place), place.size) for place in job.buffers]))
+        return bytes(image)

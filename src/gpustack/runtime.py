@@ -1,0 +1,180 @@
+"""The user-space half of the stack: puts a program into GPU memory, and submits its jobs to the driver."""
+
+import errno
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpuspec import faults, jobs
+from gpuspec.faults import Access, Code
+from gpustack.commands import NULL_JOB_OFFSET, Commands
+from gpustack.driver import uapi
+from gpustack.driver.uapi import Allocation, MemoryFlag
+from gpustack.kernel.dma import DmaMemory
+from gpustack.kernel.machine import Kernel
+from gpustack.program import Place, Program, Region
+
+_NO_OUTCOME = bytes(jobs.OUTCOME.size)
+_LARGEST_REQUEST = (1 << 64) - 1
+_ACCESS_VERBS = {int(Access.EXECUTE): "executing", int(Access.READ): "reading", int(Access.WRITE): "writing"}
+
+
+class WrongGpu(Exception):
+    """The program was compiled for another GPU."""
+
+
+class OutOfMemory(Exception):
+    """The program does not fit into the GPU's memory."""
+
+
+class JobFault(Exception):
+    """A job did not finish. `code` is the GPU's exception code, and `address` 0 if none is known."""
+
+    def __init__(self, label: str, cause: str, code: int, address: int = 0) -> None:
+        super().__init__(f"the GPU failed in {label}: {cause}")
+        self.label = label
+        self.code = code
+        self.address = address
+
+
+class Submission(NamedTuple):
+    label: str
+    jobs: int
+
+
+class Runtime:
+    """`chain` is the number of jobs per submission; 0 means as many as the hardware takes.
+
+    Weights and inputs are the caller's to write, at `address`. After `set_up`, submissions may run any
+    number of times: each leaves the GPU as it found it.
+    """
+
+    def __init__(self, kernel: Kernel, memory: DmaMemory, program: Program, chain: int = 1) -> None:
+        if chain < 0:
+            raise ValueError(f"a submission cannot have {chain} jobs: give a positive number, or 0 for all")
+        self._kernel = kernel
+        self._memory = memory
+        self._program = program
+        self._commands = Commands(program.jobs, program.cores, chain)
+        self._allocations: list[Allocation] = []
+        self._regions: dict[Region, Allocation] = {}
+        self._command_memory = Allocation()
+        self.submissions: Sequence[Submission] = [
+            Submission(self._label(numbers), len(numbers)) for numbers in self._commands.chains
+        ]
+
+    def set_up(self) -> None:
+        """Loads the driver and maps everything. The NULL job at the end makes the address space live."""
+        self._kernel.probe()
+        self._check_gpu()
+        for region in Region:
+            if size := self._program.region_sizes[region]:
+                self._regions[region] = self._allocate(region.value, size, MemoryFlag.DATA)
+        code = Allocation()
+        if self._commands.code:
+            code = self._allocate("shader code", len(self._commands.code), MemoryFlag.CODE)
+            self._memory.write(code.dma_address, bytes(self._commands.code))
+        commands = self._command_memory = self._allocate("commands", self._commands.size, MemoryFlag.COMMANDS)
+        image = self._commands.image(commands.gpu_address, code.gpu_address, self._gpu_address)
+        self._memory.write(commands.dma_address, image)
+        self._run([("the set-up job", NULL_JOB_OFFSET)], "the set-up job")
+
+    def address(self, place: Place) -> int:
+        """Where a place lies in physical memory."""
+        allocation, offset = self._find(place)
+        return int(allocation.dma_address + offset)
+
+    def submit(self, index: int) -> None:
+        """Blocks until the submission's jobs are done."""
+        self._check_set_up()
+        program_jobs, offsets = self._program.jobs, self._commands.offsets
+        chain = [(program_jobs[number].label, offsets[number]) for number in self._commands.chains[index]]
+        self._run(chain, self.submissions[index].label)
+
+    def tear_down(self) -> None:
+        """Frees everything and unloads the driver. It may follow a `set_up` that failed."""
+        self._regions.clear()
+        self._command_memory = Allocation()
+        while self._allocations:
+            self._kernel.ioctl(uapi.MEM_FREE, uapi.Release(self._allocations.pop().gpu_address))
+        self._kernel.remove()
+
+    def _label(self, numbers: range) -> str:
+        first, last = self._program.jobs[numbers[0]].label, self._program.jobs[numbers[-1]].label
+        return first if len(numbers) == 1 else f"{first} to {last}"
+
+    def _check_gpu(self) -> None:
+        gpu, program = uapi.Properties(), self._program
+        try:
+            self._kernel.ioctl(uapi.GET_PROPS, gpu)
+        except OSError as error:
+            if error.errno != errno.ENOMEM:
+                raise
+            raise self._out_of_memory("page tables") from None
+        cores = gpu.shader_present.bit_count()
+        if (gpu.gpu_id, cores) != (program.gpu_id, program.cores):
+            raise WrongGpu(
+                f"the program was compiled for GPU {program.gpu_id:#x} with {program.cores} cores, "
+                f"but this is GPU {gpu.gpu_id:#x} with {cores}: compile it again"
+            )
+
+    def _check_set_up(self) -> None:
+        if not self._command_memory.size:
+            raise ValueError("the runtime is not set up")
+
+    def _allocate(self, purpose: str, size: int, flags: MemoryFlag) -> Allocation:
+        allocation = Allocation(min(size, _LARGEST_REQUEST), flags)
+        try:
+            self._kernel.ioctl(uapi.MEM_ALLOC, allocation)
+        except OSError as error:
+            if error.errno != errno.ENOMEM:
+                raise
+            raise self._out_of_memory(f"{purpose} ({size:,} bytes)") from None
+        self._allocations.append(allocation)
+        return allocation
+
+    def _out_of_memory(self, what: str) -> OutOfMemory:
+        needed = sum(self._program.region_sizes.values()) + len(self._commands.code) + self._commands.size
+        return OutOfMemory(
+            f"the GPU's {self._memory.size:,} bytes of memory have no room for the {what}; the program "
+            f"needs {needed:,} and its page tables: use a smaller model or smaller inputs"
+        )
+
+    def _find(self, place: Place) -> tuple[Allocation, int]:
+        self._check_set_up()
+        if not place.size:
+            return self._command_memory, 0  # its own region may not exist
+        if not 0 <= place.offset < place.offset + place.size <= self._program.region_sizes[place.region]:
+            raise ValueError(f"{place.size} bytes at {place.offset} lie outside the {place.region.value}")
+        return self._regions[place.region], place.offset
+
+    def _gpu_address(self, place: Place) -> int:
+        allocation, offset = self._find(place)
+        return int(allocation.gpu_address + offset)
+
+    def _run(self, chain: Sequence[tuple[str, int]], label: str) -> None:
+        """`chain` has each job's label, and the offset of its descriptor."""
+        for _, offset in chain:
+            self._memory.write(self._command_memory.dma_address + offset, _NO_OUTCOME)
+        request = uapi.Submit(self._command_memory.gpu_address + chain[0][1])
+        try:
+            self._kernel.ioctl(uapi.SUBMIT, request)
+        except TimeoutError:
+            raise JobFault(label, "it timed out, and the GPU was reset", Code.HARD_STOPPED) from None
+        except OSError as error:
+            raise JobFault(label, f"the driver cannot run it ({error.strerror})", Code.IDLE) from None
+        if request.status != Code.DONE:
+            raise self._diagnose(chain, label, request)
+
+    def _diagnose(self, chain: Sequence[tuple[str, int]], label: str, request: uapi.Submit) -> JobFault:
+        address = 0
+        for job_label, offset in chain:
+            outcome = self._memory.read(self._command_memory.dma_address + offset, jobs.OUTCOME.size)
+            status, _, address = jobs.OUTCOME.unpack(outcome)
+            if status != Code.DONE:
+                label = job_label
+                break
+        code, place = request.status, f" at {address:#x}" if address else ""
+        if request.fault_status:
+            code, address = request.fault_status & 0xFF, request.fault_address
+            place = f" {_ACCESS_VERBS.get(request.fault_status >> 8 & 3, 'at')} {address:#x}"
+        return JobFault(label, faults.describe(code) + place, code, address)
