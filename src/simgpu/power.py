@@ -18,7 +18,11 @@ class Power:
             registers.on_write[domain + PowerReg.PWRON_LO] = partial(self._request, domain, True)
             registers.on_write[domain + PowerReg.PWROFF_LO] = partial(self._request, domain, False)
 
-    def ready(self, domain: Domain) -> int:
+    def usable(self, domain: Domain) -> int:
+        """A core that is on its way down still reads as ready, but takes no work."""
+        return self._ready(domain) & ~self._registers[domain + PowerReg.PWRTRANS_LO]
+
+    def _ready(self, domain: Domain) -> int:
         return self._registers[domain + PowerReg.READY_LO]
 
     def _request(self, domain: Domain, on: bool, cores: int) -> None:
@@ -27,9 +31,9 @@ class Power:
         if requests[domain] and on and domain is not Domain.L2:
             requests[Domain.L2] = 1
         if requests[domain] and not on and domain is Domain.L2:
-            requests |= {each: self.ready(each) for each in (Domain.TILER, Domain.SHADER)}
+            requests |= {each: self._ready(each) for each in (Domain.TILER, Domain.SHADER)}
         changes = {
-            each: wanted & (~self.ready(each) if on else self.ready(each))
+            each: wanted & (~self._ready(each) if on else self._ready(each))
             for each, wanted in requests.items()
         }
         for each, changing in changes.items():
@@ -39,7 +43,7 @@ class Power:
     def _finish(self, changes: dict[Domain, int], on: bool) -> None:
         for domain, cores in changes.items():
             self._registers[domain + PowerReg.PWRTRANS_LO] &= ~cores
-            ready = self.ready(domain)
+            ready = self._ready(domain)
             self._registers[domain + PowerReg.READY_LO] = ready | cores if on else ready & ~cores
         settled = not any(self._registers[domain + PowerReg.PWRTRANS_LO] for domain in Domain)
         self._interrupts.signal(GpuIrq.POWER_CHANGED | (GpuIrq.POWER_CHANGED_ALL if settled else 0))

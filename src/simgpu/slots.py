@@ -119,7 +119,7 @@ class JobSlot:
             raise Fault(Code.BAD_CONFIGURATION)
         if not cores or cores & ~self._sku.core_mask:
             raise Fault(Code.AFFINITY_FAULT)
-        if cores & ~self._power.ready(Domain.SHADER) or not self._power.ready(Domain.L2):
+        if cores & ~self._power.usable(Domain.SHADER) or not self._power.usable(Domain.L2):
             raise Fault(Code.POWER_FAULT)
         return Dispatch(
             space=self._spaces[config & CONFIG_SPACE_MASK],

@@ -1,0 +1,376 @@
+"""The simulator at the level of registers, with no driver."""
+
+import pytest
+
+from gpuspec import jobs
+from gpuspec.faults import Access, Code
+from gpuspec.jobs import JobType, ValueKind
+from gpuspec.registers import (
+    CONFIG_CHAIN_FLAG,
+    CONFIG_NO_WRITE_BACK,
+    HI,
+    LINE_BASE,
+    Domain,
+    GpuCommand,
+    GpuIrq,
+    IrqReg,
+    Line,
+    PowerReg,
+    Reg,
+    SlotCommand,
+    SlotReg,
+    SpaceCommand,
+    SpaceReg,
+    slot_base,
+    space_base,
+)
+from gpuspec.skus import SKUS
+from simgpu.gpu import SimulatedGpu
+from support.stack import add_shader, floats
+
+G71, T860 = SKUS["g71-mp8"], SKUS["t860-mp4"]
+SLOT, SPACE = slot_base(1), space_base(0)
+GPU, JOB, MMU = (LINE_BASE[line] for line in (Line.GPU, Line.JOB, Line.MMU))
+COMMANDS, DATA, CODE = 0x10_0000, 0x40_0000, 0x20_0000
+EXECUTE_NEVER = 1 << 54
+LEAF_BITS = {
+    "aarch64": {"page": 0x743 | EXECUTE_NEVER, "block": 0x741 | EXECUTE_NEVER, "code": 0x4C3},
+    "legacy": {"page": 0x2C1 | EXECUTE_NEVER, "block": 0x2C1 | EXECUTE_NEVER, "code": 0x241},
+}
+
+
+class Board:
+    """A powered GPU with one address space, in which a page of commands is mapped."""
+
+    def __init__(self, sku=G71, form="aarch64", seed=0):
+        self.gpu = gpu = SimulatedGpu(sku, 16 << 20, seed)
+        self.bits = LEAF_BITS[form]
+        self.pages = iter(range(gpu.memory.base, gpu.memory.base + (2 << 20), 4096))
+        self.root = next(self.pages)
+        self.commands = self.map(COMMANDS)
+        gpu.write(Domain.SHADER + PowerReg.PWRON_LO, sku.core_mask)
+        gpu.delay(100)
+        for line in (JOB, MMU):
+            gpu.write(line + IrqReg.MASK, 0xFFFF_FFFF)
+        gpu.write(SPACE + SpaceReg.TRANSCFG_LO, 0x42000006 if form == "aarch64" else 0)
+        gpu.write(SPACE + SpaceReg.TRANSTAB_LO, self.root if form == "aarch64" else self.root | 7)
+        gpu.write(SPACE + SpaceReg.COMMAND, SpaceCommand.UPDATE)
+
+    def put(self, address, data):
+        self.gpu.memory.view(address, len(data))[:] = data
+
+    def word(self, address):
+        return int.from_bytes(self.gpu.memory.view(address, 8), "little")
+
+    def map(self, virtual, bits=None, physical=None, level=3):
+        table, physical = self.root, physical or next(self.pages)
+        *path, last = (8 * (virtual >> shift & 511) for shift in (39, 30, 21, 12)[: level + 1])
+        for offset in path:
+            if not self.word(table + offset):
+                self.put(table + offset, jobs.POINTER.pack(next(self.pages) | 0x403))
+            table = self.word(table + offset) & ~0xFFF
+        self.put(table + last, jobs.POINTER.pack(physical | (self.bits["page"] if bits is None else bits)))
+        return physical
+
+    def flush(self, virtual):
+        """Gives the number of reads that saw the flush busy."""
+        self.gpu.write(SPACE + SpaceReg.LOCKADDR_LO, virtual | 0xE)
+        for command in (SpaceCommand.LOCK, SpaceCommand.FLUSH_PT):
+            self.gpu.write(SPACE + SpaceReg.COMMAND, command)
+            busy = len(list(iter(lambda: self.gpu.read(SPACE + SpaceReg.STATUS), 0)))
+        return busy
+
+    def start(self, descriptor, offset=0, config=0, affinity=None):
+        self.put(self.commands + offset, descriptor)
+        self.gpu.write(SLOT + SlotReg.HEAD_NEXT_LO, COMMANDS + offset)
+        self.gpu.write(
+            SLOT + SlotReg.AFFINITY_NEXT_LO, self.gpu.sku.core_mask if affinity is None else affinity
+        )
+        self.gpu.write(SLOT + SlotReg.CONFIG_NEXT, config)
+        self.gpu.write(SLOT + SlotReg.COMMAND_NEXT, SlotCommand.START)
+
+    def status(self):
+        self.gpu.delay(200)
+        return self.gpu.read(SLOT + SlotReg.STATUS)
+
+    def run(self, descriptor, **options):
+        self.gpu.write(JOB + IrqReg.CLEAR, 0xFFFF_FFFF)
+        self.start(descriptor, **options)
+        return self.status()
+
+    def fault(self):
+        status = self.gpu.read(SPACE + SpaceReg.FAULTSTATUS)
+        return status & 0xFF, status >> 8, self.gpu.read(SPACE + SpaceReg.FAULTADDRESS_LO)
+
+    def addition(self, code, code_bits=None, groups=None):
+        """A job that adds the first two pairs of floats at DATA into a third, which straddles two pages."""
+        self.put(self.map(CODE, code_bits or self.bits["code"]), code)
+        self.put(self.commands + 0x100, jobs.SHADER_STATE.pack(CODE, len(code)))
+        self.put(self.commands + 0x140, jobs.pack_buffer_table([(DATA, 8), (DATA + 8, 8), (DATA + 4092, 8)]))
+        compute = jobs.Compute(groups or self.gpu.sku.cores, COMMANDS + 0x140, COMMANDS + 0x100)
+        return jobs.pack_compute(1, 0, compute)
+
+
+NULL = jobs.pack_header(JobType.NULL)
+every_format = pytest.mark.parametrize(("sku", "form"), [(G71, "aarch64"), (G71, "legacy"), (T860, "legacy")])
+
+
+def poke(address, value, kind=ValueKind.IMMEDIATE_64, next_job=0):
+    return jobs.pack_header(JobType.WRITE_VALUE, next_job=next_job) + jobs.WRITE_VALUE.pack(
+        address, kind, value
+    )
+
+
+def test_id_registers_are_read_only_and_unknown_offsets_read_zero():
+    gpu = SimulatedGpu(G71, 4096)
+    for register in (Reg.GPU_ID, 0x3FFC, Reg.JM_CONFIG):
+        gpu.write(register, 5)
+    assert [gpu.read(each) for each in (Reg.GPU_ID, 0x3FFC, Reg.JM_CONFIG, 0x100)] == [0x60A00002, 0, 5, 0xFF]
+
+
+def test_a_line_is_high_while_an_unmasked_event_is_latched():
+    gpu = SimulatedGpu(G71, 4096)
+    gpu.write(MMU + IrqReg.RAWSTAT, 0b11)
+    assert gpu.wait_for_interrupt(10) == 0
+    gpu.write(MMU + IrqReg.MASK, 0b10)
+    assert [gpu.wait_for_interrupt(0), gpu.read(MMU + IrqReg.STATUS), gpu.wait_for_interrupt(0)] == [2, 2, 2]
+    gpu.write(MMU + IrqReg.CLEAR, 0b10)
+    assert (gpu.wait_for_interrupt(10), gpu.read(MMU + IrqReg.RAWSTAT)) == (0, 1)
+
+
+def test_a_reset_wipes_at_once_and_interrupts_later():
+    board = Board()
+    gpu = board.gpu
+    board.start(NULL)
+    gpu.write(Reg.GPU_COMMAND, GpuCommand.SOFT_RESET)
+    gpu.write(GPU + IrqReg.MASK, GpuIrq.RESET_DONE)
+    assert (gpu.wait_for_interrupt(30), gpu.wait_for_interrupt(100)) == (0, Line.GPU)
+    wiped = (
+        Domain.SHADER + PowerReg.READY_LO,
+        JOB + IrqReg.MASK,
+        JOB + IrqReg.RAWSTAT,
+        SLOT + SlotReg.STATUS,
+    )
+    assert [gpu.read(register) for register in wiped] == [0] * 4
+    assert board.word(board.commands) == 0
+
+
+def test_the_l2_comes_up_with_the_tiler_and_takes_it_down():
+    gpu = SimulatedGpu(G71, 4096)
+
+    def state():
+        return [
+            gpu.read(d + r)
+            for r in (PowerReg.PWRTRANS_LO, PowerReg.READY_LO)
+            for d in (Domain.L2, Domain.TILER)
+        ]
+
+    gpu.write(GPU + IrqReg.MASK, GpuIrq.POWER_CHANGED_ALL)
+    gpu.write(Domain.TILER + PowerReg.PWRON_LO, 0xFF)
+    assert state() == [1, 1, 0, 0]
+    assert gpu.wait_for_interrupt(100) == Line.GPU
+    assert state() == [0, 0, 1, 1]
+    gpu.write(Domain.L2 + PowerReg.PWROFF_LO, 1)
+    gpu.delay(100)
+    assert state() == [0, 0, 0, 0]
+
+
+def test_the_counters_follow_virtual_time():
+    gpu = SimulatedGpu(G71, 4096)
+    gpu.delay(5_000_000)
+    assert (gpu.read(Reg.TIMESTAMP_LO), gpu.read(Reg.CYCLE_COUNT_LO + HI)) == (5_000_000, 1)
+
+
+@every_format
+def test_pages_and_blocks_translate(sku, form):
+    board = Board(sku, form)
+    page = board.map(DATA)
+    block = board.map(1 << 40, board.bits["block"], board.gpu.memory.base + (4 << 20), level=2)
+    board.put(board.commands + 64, poke((1 << 40) + 0x12_3450, 8))
+    assert board.run(poke(DATA + 16, 7, next_job=COMMANDS + 64)) == Code.DONE
+    assert (board.word(page + 16), board.word(block + 0x12_3450), board.word(board.commands + 64)) == (
+        7,
+        8,
+        1,
+    )
+    assert board.gpu.read(JOB + IrqReg.STATUS) == 2
+
+
+@pytest.mark.parametrize(
+    ("form", "bits", "code"),
+    [
+        ("aarch64", 0x002, Code.TRANSLATION_FAULT),
+        ("aarch64", 0x2C1, Code.TRANSLATION_FAULT),
+        ("aarch64", 0x343, Code.ACCESS_FLAG_FAULT),
+        ("aarch64", 0x4C3, Code.PERMISSION_FAULT),
+        ("legacy", 0x743, Code.TRANSLATION_FAULT),
+        ("legacy", 0x241, Code.PERMISSION_FAULT),
+    ],
+)
+def test_a_bad_entry_stalls_the_job(form, bits, code):
+    board = Board(G71, form)
+    page = board.map(DATA, bits)
+    assert board.run(poke(DATA, 1)) == Code.RUNNING
+    assert board.gpu.wait_for_interrupt(0) == Line.MMU
+    assert (board.fault(), board.word(page)) == ((code + 3, Access.WRITE, DATA), 0)
+
+
+def test_midgard_cannot_walk_aarch64_tables():
+    assert Board(T860, "aarch64").run(NULL) == Code.BUS_FAULT
+
+
+def test_a_table_outside_memory_is_a_bus_error():
+    board = Board()
+    board.map(DATA, 0x403, 0x1000, level=2)
+    board.run(poke(DATA, 1))
+    assert (board.fault()[0], board.gpu.read(MMU + IrqReg.STATUS)) == (Code.WALK_BUS_FAULT + 3, 1 << 16)
+
+
+def test_a_stalled_job_goes_on_once_its_page_is_mapped_and_flushed():
+    board = Board()
+    board.run(poke(DATA, 5))
+    page = board.map(DATA)
+    assert board.status() == Code.RUNNING
+    board.flush(DATA)
+    assert (board.status(), board.word(page)) == (Code.DONE, 5)
+
+
+@every_format
+def test_the_tlb_stays_stale_until_its_own_range_is_flushed(sku, form):
+    board = Board(sku, form)
+    old = board.map(DATA)
+    board.run(poke(DATA, 1))
+    new = board.map(DATA)
+    board.flush(DATA + 0x8000)
+    board.run(poke(DATA, 2))
+    board.flush(DATA)
+    board.run(poke(DATA, 3))
+    assert (board.word(old), board.word(new)) == (2, 3)
+
+
+@every_format
+def test_a_shader_computes_across_scattered_pages(sku, form):
+    board = Board(sku, form)
+    second, first = board.map(DATA + 4096), board.map(DATA)
+    board.put(first, floats([1, 2, 10, 20]))
+    assert board.run(board.addition(add_shader(sku, 2))) == Code.DONE
+    memory = board.gpu.memory
+    assert bytes(memory.view(first + 4092, 4)) + memory.view(second, 4) == floats([11, 22])
+    assert memory.take_written() == [(board.commands, 16), (second, 4), (first + 4092, 4)]
+
+
+@every_format
+def test_code_must_be_executable(sku, form):
+    board = Board(sku, form)
+    assert board.run(board.addition(add_shader(sku, 2), board.bits["page"])) == Code.RUNNING
+    assert board.fault() == (Code.PERMISSION_FAULT + 3, Access.EXECUTE, CODE)
+
+
+@pytest.mark.parametrize(
+    ("code", "groups", "status"),
+    [
+        (add_shader(T860, 2), 8, Code.BAD_ENCODING),
+        (add_shader(G71, 2)[:-3], 8, Code.BAD_ENCODING),
+        (add_shader(G71, 2), 4, Code.AFFINITY_FAULT),
+        (add_shader(G71, 3), 8, Code.ADDRESS_RANGE),
+    ],
+    ids=["another GPU's", "cut short", "too few groups", "past its buffer"],
+)
+def test_a_bad_shader_fails_its_job(code, groups, status):
+    board = Board()
+    board.map(DATA)
+    board.map(DATA + 4096)
+    assert board.run(board.addition(code, groups=groups)) == status
+    assert (board.word(board.commands), board.gpu.read(JOB + IrqReg.STATUS)) == (status, 1 << 17)
+
+
+@pytest.mark.parametrize(
+    ("descriptor", "options", "status"),
+    [
+        (NULL, {"offset": 32}, Code.BAD_CONFIGURATION),
+        (NULL, {"config": 8}, Code.BAD_CONFIGURATION),
+        (NULL, {"config": 1}, Code.BUS_FAULT),
+        (NULL, {"affinity": 0}, Code.AFFINITY_FAULT),
+        (NULL, {"affinity": 0x100}, Code.AFFINITY_FAULT),
+        (jobs.pack_header(9), {}, Code.BAD_CONFIGURATION),
+        (b"\1" + NULL[1:], {}, Code.INVALID_DATA),
+        (poke(COMMANDS + 64, 0, kind=9), {}, Code.INVALID_DATA),
+    ],
+)
+def test_a_bad_job_fails(descriptor, options, status):
+    assert Board().run(descriptor, **options) == status
+
+
+def test_a_job_needs_all_its_cores_powered():
+    board = Board()
+    board.gpu.write(Domain.SHADER + PowerReg.PWROFF_LO, 0x80)
+    board.gpu.delay(100)
+    assert (board.run(NULL), board.run(NULL, affinity=0x7F)) == (Code.POWER_FAULT, Code.DONE)
+
+
+def test_a_job_fails_on_cores_that_are_going_down():
+    board = Board()
+    board.gpu.write(Domain.SHADER + PowerReg.PWROFF_LO, 0x80)
+    assert board.run(NULL) == Code.POWER_FAULT
+
+
+def test_write_back_can_be_switched_off():
+    board = Board()
+    assert (board.run(NULL, config=CONFIG_NO_WRITE_BACK), board.word(board.commands)) == (Code.DONE, 0)
+
+
+def test_a_queued_chain_follows_a_success_but_waits_after_a_failure():
+    board = Board()
+    board.start(NULL)
+    board.start(NULL, 64)
+    board.gpu.write(JOB + IrqReg.CLEAR, 2)
+    assert board.gpu.read(Reg.JOB_IRQ_JS_STATE) == 0x2_0002
+    assert (board.status(), board.word(board.commands + 64)) == (Code.DONE, Code.DONE)
+    assert board.gpu.read(Reg.JOB_IRQ_JS_STATE) == 0x2_0002  # a snapshot
+    board.start(NULL, affinity=0)
+    board.start(NULL, 64)
+    assert (board.status(), board.word(board.commands + 64)) == (Code.AFFINITY_FAULT, 0)
+    board.gpu.write(JOB + IrqReg.CLEAR, 1 << 17)
+    assert board.status() == Code.DONE
+
+
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [
+        (SlotCommand.SOFT_STOP, Code.SOFT_STOPPED),
+        (SlotCommand.HARD_STOP, Code.HARD_STOPPED),
+        (SlotCommand.HARD_STOP_IF_FLAG_0, Code.DONE),
+        (SlotCommand.HARD_STOP_IF_FLAG_1, Code.HARD_STOPPED),
+    ],
+)
+def test_stopping_a_chain(command, status):
+    board = Board()
+    board.start(NULL, config=CONFIG_CHAIN_FLAG)
+    board.gpu.write(SLOT + SlotReg.COMMAND, command)
+    assert board.status() == status
+
+
+def test_memory_that_is_closed_to_the_gpu_reports_the_stray_access():
+    board = Board()
+    board.gpu.memory.open_to_gpu = False
+    assert (board.run(NULL), board.gpu.memory.stray_access) == (Code.BUS_FAULT, board.root)
+
+
+def test_a_power_cycle_leaves_nothing_behind():
+    board = Board()
+    board.run(NULL)
+    board.gpu.power_cycle()
+    assert board.gpu.memory.view(board.root, 1 << 16) == bytes(1 << 16)
+    assert (board.gpu.read(SPACE + SpaceReg.TRANSTAB_LO), board.gpu.memory.take_written()) == (0, [])
+
+
+def test_jitter_repeats_only_under_a_seed():
+    def observe(seed):
+        board = Board(seed=seed)
+        return [(board.flush(DATA), board.run(NULL), board.gpu.read(Reg.LATEST_FLUSH)) for _ in range(30)]
+
+    assert observe(1) == observe(1) != observe(2)
+    assert observe(None) != observe(None)
+    polls, _, flush_ids = zip(*observe(3), strict=True)
+    assert 0 < min(polls) < max(polls)
+    assert flush_ids[-1] < flush_ids[0] < 1 << 24  # it wraps early, as on the hardware
