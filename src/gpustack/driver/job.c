@@ -2,7 +2,7 @@
 #include "mali.h"
 
 #define SLOT MALI_COMPUTE_SLOT
-#define PRIORITY 8
+#define CONFIG (MALI_SPACE | JS_CONFIG_FLUSH_BEFORE | JS_CONFIG_FLUSH_AFTER | JS_CONFIG_PRIORITY(8))
 #define STOP_TIMEOUT_MS 100
 #define MAX_IRQ_ROUNDS 8
 
@@ -10,11 +10,10 @@
 static void write_slot(struct mali_device *mali, u64 first_job, u32 flush_id)
 {
 	bool reduce_flushes = mali->traits & MALI_FLUSH_REDUCTION;
-	u32 config = MALI_SPACE | JS_CONFIG_FLUSH_BEFORE | JS_CONFIG_FLUSH_AFTER | JS_CONFIG_PRIORITY(PRIORITY);
 
 	mali_write64(mali, JS_HEAD_NEXT(SLOT), first_job);
 	mali_write64(mali, JS_AFFINITY_NEXT(SLOT), mali->features.shader_present);
-	mali_write(mali, JS_CONFIG_NEXT(SLOT), reduce_flushes ? config | JS_CONFIG_FLUSH_REDUCTION : config);
+	mali_write(mali, JS_CONFIG_NEXT(SLOT), reduce_flushes ? CONFIG | JS_CONFIG_FLUSH_REDUCTION : CONFIG);
 	if (reduce_flushes)
 		mali_write(mali, JS_FLUSH_ID_NEXT(SLOT), flush_id);
 	mali_write(mali, JS_COMMAND_NEXT(SLOT), JS_COMMAND_START);
@@ -28,7 +27,7 @@ static int start(struct mali_device *mali, u64 first_job)
 	int error;
 
 	mali_power_update(mali);
-	/* The chain's memory is final by now. If a later flush has finished when it starts, it skips its own. */
+	/* The chain's memory is final now, so any later flush spares it the one at its start. */
 	if (mali->traits & MALI_FLUSH_REDUCTION)
 		flush_id = mali_read(mali, LATEST_FLUSH);
 	error = mali_power_wait(mali);
@@ -39,7 +38,8 @@ static int start(struct mali_device *mali, u64 first_job)
 
 	mali->mmu.fault_status = 0;
 	mali->mmu.fault_address = 0;
-	dma_sync_single_for_device(mali->dev, mali_table_address(mali->mmu.root), PAGE_SIZE, DMA_BIDIRECTIONAL);
+	dma_sync_single_for_device(mali->dev, mali_table_address(mali->mmu.root), PAGE_SIZE,
+				   DMA_BIDIRECTIONAL);
 	spin_lock_irqsave(&mali->hw_lock, flags);
 	mali->job_running = true;
 	write_slot(mali, first_job, flush_id);

@@ -54,7 +54,9 @@ int mali_memory_allocate(struct mali_device *mali, struct mali_allocation *reque
 	if (!region)
 		return -ENOMEM;
 	region->size = ALIGN(request->size, PAGE_SIZE);
-	region->dma_attrs = DMA_ATTR_NO_KERNEL_MAPPING | (flags & MALI_MEM_COMMANDS ? DMA_ATTR_WRITE_COMBINE : 0);
+	region->dma_attrs = DMA_ATTR_NO_KERNEL_MAPPING;
+	if (flags & MALI_MEM_COMMANDS)
+		region->dma_attrs |= DMA_ATTR_WRITE_COMBINE;
 	link = place(mali, region);
 	if (link)
 		region->cookie = dma_alloc_attrs(mali->dev, region->size, &region->dma_address, GFP_KERNEL,

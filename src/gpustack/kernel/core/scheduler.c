@@ -103,7 +103,9 @@ long __wait_sleep(wait_queue_head_t *queue, long timeout)
 	queue->sleepers &= ~BIT(current_id);
 	if (endless)
 		return timeout;
-	return deadline_ns > host_clock_ns() ? DIV_ROUND_UP(deadline_ns - host_clock_ns(), NSEC_PER_JIFFY) : 0;
+	if (deadline_ns <= host_clock_ns())
+		return 0;
+	return DIV_ROUND_UP(deadline_ns - host_clock_ns(), NSEC_PER_JIFFY);
 }
 
 void __wait_finish(void)
