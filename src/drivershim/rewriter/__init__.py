@@ -1,0 +1,56 @@
+"""Rewrites a C driver so that its register reads yield symbols, and its simple polling loops move as one.
+
+See sections 4.1 and 4.3 of "Safe and Practical GPU Computation in TrustZone". Types, layouts and
+signatures stay as they are: a tag travels beside each integer, and names the expression that it stands for.
+"""
+
+from collections.abc import Mapping
+
+from drivershim.rewriter.api import LINUX, KernelApi
+from drivershim.rewriter.loops import find_loops
+from drivershim.rewriter.parse import parse
+from drivershim.rewriter.program import Program
+from drivershim.rewriter.source import RewriteError, Source
+from drivershim.rewriter.statements import rewrite_body
+from drivershim.rewriter.tree import Function
+from drivershim.symbols.rewritten import Loop, Rewritten
+from drivershim.symbols.sources import driver_header, runtime_sources
+
+__all__ = ["LINUX", "KernelApi", "RewriteError", "rewrite"]
+
+
+def rewrite(units: Mapping[str, str], api: KernelApi = LINUX) -> Rewritten:
+    """`units` maps the name of each of the driver's C files to its preprocessed text."""
+    sources = sorted((Source(name, text) for name, text in units.items()), key=lambda source: source.name)
+    program = Program({source: parse(source, api) for source in sources}, api)
+    texts = runtime_sources()
+    loops: list[Loop] = []
+    for source in sources:
+        if source.unit_name in texts:
+            raise RewriteError(source.name, 1, "another unit has this name: rename one")
+        texts[source.unit_name] = _rewrite_unit(program, source, loops)
+    # A loop in a header is found once in each unit that uses it.
+    return Rewritten(texts, tuple(program.sites), tuple(dict.fromkeys(loops)))
+
+
+def _rewrite_unit(program: Program, source: Source, loops: list[Loop]) -> str:
+    functions = program.functions_in(source)
+    bodies = [
+        (function.body.start, function.body.end, _rewrite_function(program, function, loops))
+        for function in functions
+    ]
+    text = driver_header() + source.spliced(0, len(source.text), bodies)
+    if functions:
+        entries = ", ".join(f"{{ {function.name}, {program.numbers[function]} }}" for function in functions)
+        text += (
+            '\nstatic struct grt_function grt_functions_here[] __attribute__((section("grt_functions"), '
+            f"used, aligned(16))) = {{ {entries} }};\n"
+        )
+    return Source.decode(text)
+
+
+def _rewrite_function(program: Program, function: Function, loops: list[Loop]) -> str:
+    with function.source.refusing_depth(function.body.start):
+        found, polls = find_loops(program, function)
+        loops += found
+        return rewrite_body(program, function, polls)

@@ -1,0 +1,98 @@
+"""What the rewriter must know about the kernel, as plain data. Numbers are positions of arguments."""
+
+import msgspec
+
+
+class Writer(msgspec.Struct, frozen=True):
+    value: int
+    address: int
+
+
+class Pause(msgspec.Struct, frozen=True):
+    length: int
+    nanoseconds_per_unit: int
+
+
+class Span(msgspec.Struct, frozen=True):
+    """The memory behind one argument. Its size is `unit` times the product of the `counts` arguments."""
+
+    pointer: int
+    counts: tuple[int, ...] = ()
+    unit: int = 1
+
+
+class MemoryUse(msgspec.Struct, frozen=True):
+    """All that a function does to the driver's memory."""
+
+    reads: tuple[Span, ...] = ()  # or may write
+    overwrites: tuple[Span, ...] = ()
+    allocates: tuple[int, ...] = ()  # the factors of the result's size
+    frees: int | None = None
+    enters_kernel: bool = True
+
+
+class KernelApi(msgspec.Struct, frozen=True):
+    """A call to a function that is neither named here nor in the driver forces every symbol in memory."""
+
+    readers: dict[str, int] = {}  # of 32-bit registers, with the address's position
+    writers: dict[str, Writer] = {}
+    delays: dict[str, Pause] = {}
+    clocks: dict[str, int] = {}  # in nanoseconds, with how far a call moves the clock
+    memory: dict[str, MemoryUse] = {}
+    quiet: frozenset[str] = frozenset()  # these touch no integer in the driver's memory but bytes
+    pure: frozenset[str] = frozenset()  # the result depends on the arguments alone
+
+    def replaces(self, name: str) -> bool:
+        """Whether this description holds even where a header defines the function."""
+        tables = (self.readers, self.writers, self.delays, self.clocks, self.memory)
+        return any(name in table for table in tables)
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_FIRST, _SECOND = Span(0, (2,)), Span(1, (2,))
+
+LINUX = KernelApi(
+    readers=dict.fromkeys(("readl", "readl_relaxed", "ioread32"), 0),
+    writers=dict.fromkeys(("writel", "writel_relaxed", "iowrite32"), Writer(value=0, address=1)),
+    delays={
+        "ndelay": Pause(0, 1),
+        "udelay": Pause(0, 1_000),
+        "usleep_range": Pause(0, 1_000),
+        "mdelay": Pause(0, 1_000_000),
+        "msleep": Pause(0, 1_000_000),
+    },
+    clocks={"ktime_get": 1_000},
+    memory={
+        **dict.fromkeys(("memcpy", "memmove"), MemoryUse((_SECOND,), (_FIRST,), enters_kernel=False)),
+        "memset": MemoryUse(overwrites=(_FIRST,), enters_kernel=False),
+        "memcmp": MemoryUse(reads=(_FIRST, _SECOND), enters_kernel=False),
+        **dict.fromkeys(("copy_from_user", "copy_to_user"), MemoryUse((_SECOND,), (_FIRST,))),
+        **dict.fromkeys(
+            ("kmalloc", "kzalloc", "kvmalloc", "kvzalloc", "vmalloc", "vzalloc"), MemoryUse(allocates=(0,))
+        ),
+        **dict.fromkeys(("kcalloc", "kmalloc_array", "kvmalloc_array"), MemoryUse(allocates=(0, 1))),
+        **dict.fromkeys(("devm_kmalloc", "devm_kzalloc"), MemoryUse(allocates=(1,))),
+        "devm_kcalloc": MemoryUse(allocates=(1, 2)),
+        **dict.fromkeys(("kfree", "kvfree", "vfree"), MemoryUse(frees=0)),
+        **dict.fromkeys(("dma_alloc_attrs", "dma_alloc_coherent"), MemoryUse(reads=(Span(2, unit=8),))),
+        "of_property_read_u32": MemoryUse(reads=(Span(2, unit=4),)),
+    },
+    quiet=_names("""
+        spin_lock_init spin_lock spin_unlock spin_lock_irq spin_unlock_irq
+        _spin_lock_irqsave spin_unlock_irqrestore
+        mutex_init mutex_destroy mutex_lock mutex_trylock mutex_unlock
+        init_waitqueue_head wake_up wake_up_all __wait_sleep __wait_finish might_sleep
+        init_completion reinit_completion complete wait_for_completion wait_for_completion_timeout
+        __init_work schedule_work queue_work flush_work cancel_work_sync
+        request_irq request_threaded_irq free_irq enable_irq disable_irq synchronize_irq
+        dma_free_attrs dma_free_coherent dma_sync_single_for_cpu dma_sync_single_for_device
+        platform_driver_register platform_driver_unregister platform_get_irq_byname
+        devm_platform_ioremap_resource misc_register misc_deregister
+        of_property_read_bool of_property_match_string
+        printk panic ksize strcmp strlen
+    """),
+    pure=_names("ffs fls fls64 __ffs __fls hweight32 hweight64"),
+)

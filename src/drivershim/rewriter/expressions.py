@@ -1,0 +1,296 @@
+"""Writes an expression either as a pair of value and tag, or as plain C with its integers forced.
+
+What has no symbolic rule forces its operands, so a missing rule costs a round trip and is never wrong.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from drivershim.rewriter.calls import CallWriter
+from drivershim.rewriter.frame import Frame, pair_name, sequence
+from drivershim.rewriter.tree import INT, Category, Kind, Node, Type
+
+_ZERO, _ONE = "grt_concrete(0)", "grt_concrete(1)"
+_OPERATORS = {"+": "ADD", "-": "SUB", "*": "MUL", "&": "AND", "|": "OR", "^": "XOR", "<<": "SHL"}
+_OPERATORS |= {"==": "EQ", "!=": "NE"}
+
+
+class _Place(NamedTuple):
+    """An integer lvalue. `locate` runs once, first; `store` takes a pair and yields the stored one."""
+
+    locate: str
+    load: str
+    store: Callable[[str], str]
+
+
+def is_inert(node: Node) -> bool:
+    """Whether it makes no difference when the expression is evaluated."""
+    if node.kind is Kind.CAST:
+        return is_inert(node.children[0])
+    return node.kind is Kind.CONSTANT or node.paired is not None
+
+
+class ExpressionWriter:
+    def __init__(self, frame: Frame, statements: Callable[[list[Node]], str]) -> None:
+        self._frame = frame
+        self._statements = statements
+        self._calls = CallWriter(frame, self.pair, self.plain)
+
+    def pair(self, node: Node) -> str:
+        """The node's type must be an integer."""
+        if self._is_native(node):
+            return f"grt_concrete({self._native(node)})"
+        if node.is_lvalue:
+            place = self._place(node)
+            return sequence(place.locate, place.load)
+        first = node.children[0]
+        match node.kind:
+            case Kind.CAST:
+                return self.converted(first, node.type)
+            case Kind.UNARY:
+                return self._unary(node.operator, node.type, self.pair(first))
+            case Kind.BINARY:
+                return self._binary(node)
+            case Kind.LOGICAL:
+                rest = self._nonzero(node.children[1])
+                arms = f"{rest} : {_ZERO}" if node.operator == "&&" else f"{_ONE} : {rest}"
+                return f"({self.truth(first)} ? {arms})"
+            case Kind.ASSIGN:
+                return self._assign(node)
+            case Kind.PREFIX | Kind.POSTFIX:
+                return self._step(node)
+            case Kind.CALL:
+                return self._calls.write(node)
+        return self._choice(node, lambda part: self.converted(part, node.type))
+
+    def plain(self, node: Node) -> str:
+        if node.kind is Kind.INITIALISER or not node.type.is_integer or self._is_native(node):
+            return self._native(node)
+        return self._forced(node, node.type, self.pair(node))
+
+    def truth(self, node: Node) -> str:
+        if node.kind is Kind.LOGICAL:
+            return f"({self.truth(node.children[0])} {node.operator} {self.truth(node.children[1])})"
+        if node.kind is Kind.UNARY and node.operator == "!":
+            return f"(!{self.truth(node.children[0])})"
+        if not node.type.is_integer or self._is_native(node):
+            return self._native(node)
+        return f"grt_truth({self._frame.site(node)}, {self.pair(node)})"
+
+    def effects(self, node: Node) -> str:
+        return f"(void){self.pair(node) if node.type.is_integer else self.plain(node)}"
+
+    def converted(self, node: Node, target: Type) -> str:
+        if not node.type.is_integer:
+            return f"grt_concrete(({target.spelling}){self.plain(node)})"
+        return self._cast(self.pair(node), node.type, target)
+
+    def _forced(self, node: Node, target: Type, pair: str) -> str:
+        return f"(({target.spelling})grt_force({self._frame.site(node)}, {pair}))"
+
+    def _cast(self, pair: str, source: Type, target: Type) -> str:
+        widens = abs(source.bits) < abs(target.bits) and (source.bits > 0 or target.bits < 0)
+        if widens or source.bits == target.bits:
+            return pair
+        return f"grt_cast({self._frame.arithmetic_site}, {target.bits}, {pair})"
+
+    def _nonzero(self, node: Node) -> str:
+        return self.converted(node, Type(Category.INTEGER, 1, 1))
+
+    def _is_native(self, node: Node) -> bool:
+        """Whether an integer is left for C to compute."""
+        if node.kind in (Kind.CAST, Kind.UNARY, Kind.BINARY):
+            return not all(child.type.is_integer for child in node.children)
+        if node.kind is Kind.MEMBER:
+            return not node.is_lvalue
+        return node.kind in (Kind.CONSTANT, Kind.VERBATIM)
+
+    def _native(self, node: Node) -> str:
+        frame = self._frame
+        if node.is_lvalue:
+            return self._settled(node)
+        match node.kind:
+            case Kind.CONSTANT if node.children:
+                return f"(({node.type.spelling}){self._native(node.children[0])})"
+            case Kind.CONSTANT:
+                return f"({frame.text(node)})"
+            case Kind.VERBATIM:
+                return frame.text(node)
+            case Kind.INITIALISER:
+                return self._spliced(node)
+            case Kind.MEMBER:
+                return f"{self.plain(node.children[0])}.{node.name}"
+            case Kind.ADDRESS:
+                return f"(&{self._lvalue(node.children[0])})"
+            case Kind.CAST if node.type.is_integer:
+                return f"(({node.type.spelling}){self.plain(node.children[0])})"
+            case Kind.CAST if node.type.category is Category.VOID:
+                return f"({self.effects(node.children[0])})"
+            case Kind.CAST if not node.operator:
+                return self.plain(node.children[0])
+            case Kind.CAST | Kind.UNARY | Kind.BINARY:
+                return f"({self._spliced(node)})"
+            case Kind.ASSIGN | Kind.PREFIX | Kind.POSTFIX:
+                return self._update_natively(node)
+            case Kind.CALL:
+                return self._calls.write(node)
+        return self._choice(node, self.effects if node.type.category is Category.VOID else self.plain)
+
+    def _spliced(self, node: Node) -> str:
+        return self._frame.spliced(node, [(child, self.plain(child)) for child in node.children])
+
+    def _choice(self, node: Node, write: Callable[[Node], str]) -> str:
+        """The expressions whose value is that of one of their parts."""
+        *before, last = node.children or [Node(Kind.EMPTY, node.start, node.start)]
+        if node.kind is Kind.COMMA:
+            return sequence(self.effects(before[0]), write(last))
+        if node.kind is Kind.STATEMENTS:
+            if node.type.category is Category.VOID:
+                return f"({{\n{self._statements(node.children)}\n;}})"
+            if last.kind in (Kind.LABEL, Kind.EMPTY):
+                cause = "a statement expression must end in its value: remove what surrounds that"
+                raise self._frame.function.source.refusal(last.start, cause)
+            return f"({{\n{self._statements(before)}\n{write(last)};}})"
+        if len(before) == 2:
+            return f"({self.truth(before[0])} ? {write(before[1])} : {write(last)})"
+        first = before[0]
+        if not (first.type.is_integer and node.type.is_integer):
+            either = f"({self.plain(first)} ?: {self.plain(last)})"
+            return f"grt_concrete({either})" if node.type.is_integer else either
+        kept = self._frame.new_pair()
+        test = f"grt_truth({self._frame.site(first)}, {kept} = {self.pair(first)})"
+        return f"({test} ? {self._cast(kept, first.type, node.type)} : {write(last)})"
+
+    def _lvalue(self, node: Node) -> str:
+        match node.kind:
+            case Kind.NAME:
+                return node.name
+            case Kind.MEMBER if node.operator == "." and node.is_lvalue:
+                return f"{self._lvalue(node.children[0])}.{node.name}"
+            case Kind.MEMBER:
+                return f"{self.plain(node.children[0])}{node.operator}{node.name}"
+            case Kind.INDEX:
+                return f"{self.plain(node.children[0])}[{self.plain(node.children[1])}]"
+            case Kind.DEREFERENCE:
+                return f"(*{self.plain(node.children[0])})"
+            case Kind.LITERAL:
+                return f"({self._spliced(node)})"
+        return self._native(node)
+
+    def _settled(self, node: Node) -> str:
+        """An lvalue that is no integer, with any symbols that lie beneath it written back."""
+        if node.type.size <= 0 or node.is_in_frame or node.kind is Kind.LITERAL:
+            return self._lvalue(node)
+        settle = f"grt_settle({self._frame.site(node)}, &{self._lvalue(node)}, {node.type.size})"
+        return f"(*({self._frame.pointer_type(node)}){settle})"
+
+    def _update_natively(self, node: Node) -> str:
+        frame, target = self._frame, node.children[0]
+        if node.kind is not Kind.ASSIGN:
+            step, lvalue = node.operator * 2, self._settled(target)
+            return f"({step}{lvalue})" if node.kind is Kind.PREFIX else f"({lvalue}{step})"
+        if node.operator or target.is_in_frame:
+            return f"({self._settled(target)} {node.operator}= {self.plain(node.children[1])})"
+        address, pointer_type = frame.new_pointer(), frame.pointer_type(target)
+        return sequence(
+            f"{address} = (void *)&{self._lvalue(target)}",
+            f"*({pointer_type}){address} = {self.plain(node.children[1])}",
+            f"*({pointer_type})grt_forget({frame.site(node)}, {address}, {target.type.size})",
+        )
+
+    def _place(self, node: Node) -> _Place:
+        if variable := node.paired:
+            name = pair_name(variable)
+            return _Place("", name, lambda pair: f"({name} = {pair})")
+        if node.bit_field:
+            return self._bit_field(node, node.bit_field)
+        address = self._frame.new_pointer()
+        where = f"{self._frame.site(node)}, {node.type.bits}, {address}"
+        locate = f"{address} = (void *)&{self._lvalue(node)}"
+        return _Place(locate, f"grt_load({where})", lambda pair: f"grt_store({where}, {pair})")
+
+    def _bit_field(self, node: Node, span: range) -> _Place:
+        """It has no address to keep a symbol under, so it is always concrete."""
+        frame, base = self._frame, node.children[0]
+        address = frame.new_pointer()
+        if node.operator == "->":
+            pointer, pointer_type = self.plain(base), f"__typeof__(&*({frame.text(base)}))"
+        else:
+            pointer, pointer_type = f"&{self._lvalue(base)}", frame.pointer_type(base)
+        lvalue = f"(({pointer_type}){address})->{node.name}"
+        settle = f"grt_settle({frame.site(node)}, (char *){address} + {span.start}, {len(span)})"
+
+        def store(pair: str) -> str:
+            kept = frame.new_pair()
+            force = f"{kept}.word = grt_force({frame.site(node)}, {pair})"
+            return sequence(force, settle, f"grt_concrete({lvalue} = {kept}.word)")
+
+        return _Place(f"{address} = (void *){pointer}", sequence(settle, f"grt_concrete({lvalue})"), store)
+
+    def _assign(self, node: Node) -> str:
+        target, source = node.children
+        place = self._place(target)
+        if not node.operator:
+            return sequence(place.locate, place.store(self.converted(source, target.type)))
+        if not source.type.is_integer:
+            name = self._frame.new_name("operand")
+            result = f"{self._forced(target, target.type, place.load)} {node.operator} {name}"
+            store = place.store(f"grt_concrete(({target.type.spelling})({result}))")
+            return f"({{ __auto_type {name} = {self.plain(source)}; {sequence(place.locate, store)}; }})"
+        # Outside shifts, the right operand has already been converted to the common type.
+        common = target.type.promoted if node.operator in ("<<", ">>") else source.type
+        right = self._frame.new_pair()
+        result = self._operate(
+            node, node.operator, common, self._cast(place.load, target.type, common), right
+        )
+        store = place.store(self._cast(result, common, target.type))
+        return sequence(place.locate, f"{right} = {self.pair(source)}", store)
+
+    def _step(self, node: Node) -> str:
+        target = node.children[0]
+        place, common, old = self._place(target), target.type.promoted, self._frame.new_pair()
+        result = self._apply(_OPERATORS[node.operator], common, old, _ONE)
+        store = place.store(self._cast(result, common, target.type))
+        return sequence(
+            place.locate, f"{old} = {place.load}", store, old if node.kind is Kind.POSTFIX else ""
+        )
+
+    def _unary(self, operator: str, result: Type, operand: str) -> str:
+        match operator:
+            case "-":
+                return self._apply("SUB", result, _ZERO, operand)
+            case "~":
+                return self._apply("XOR", result, operand, f"grt_concrete(({result.spelling})-1)")
+            case "!":
+                return self._apply("EQ", result, operand, _ZERO)
+        return operand
+
+    def _binary(self, node: Node) -> str:
+        left, right = node.children
+        if is_inert(left) or is_inert(right):
+            return self._operate(node, node.operator, left.type, self.pair(left), self.pair(right))
+        kept = self._frame.new_pair()
+        first = f"{kept} = {self.pair(left)}"
+        return sequence(first, self._operate(node, node.operator, left.type, kept, self.pair(right)))
+
+    def _operate(self, node: Node, operator: str, operands: Type, left: str, right: str) -> str:
+        signed = operands.bits < 0
+        less = "LTS" if signed else "LTU"
+        match operator:
+            case "/" | "%":
+                remainder = int(operator == "%")
+                return f"grt_divide({self._frame.site(node)}, {operands.bits}, {remainder}, {left}, {right})"
+            case ">>":
+                return self._apply("SAR" if signed else "SHR", operands, left, right)
+            case "<":
+                return self._apply(less, INT, left, right)
+            case ">":
+                return self._apply(less, INT, right, left)
+            case ">=":
+                return self._unary("!", INT, self._apply(less, INT, left, right))
+            case "<=":
+                return self._unary("!", INT, self._apply(less, INT, right, left))
+        return self._apply(_OPERATORS[operator], operands, left, right)
+
+    def _apply(self, operator: str, result: Type, left: str, right: str) -> str:
+        return f"grt_apply({self._frame.arithmetic_site}, {result.bits}, GRT_{operator}, {left}, {right})"

@@ -1,0 +1,71 @@
+"""What the C for one function is built from: its source text, its sites, and its new variables."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from drivershim.rewriter.program import Program
+from drivershim.rewriter.tree import Function, Node, Variable
+
+
+def pair_name(variable: Variable) -> str:
+    return f"grt_{variable.name}_{variable.number}"
+
+
+def sequence(*steps: str) -> str:
+    return f"({', '.join(step for step in steps if step)})"
+
+
+class Frame:
+    """New variables all live at the top of the function, where no jump can pass their declaration.
+
+    The driver's own declarations stay in place, unused, so `sizeof` and `typeof` keep their meaning.
+    """
+
+    def __init__(self, program: Program, function: Function) -> None:
+        self.program = program
+        self.function = function
+        self._sites: dict[Node, int] = {}
+        self._temporaries: Counter[str] = Counter()
+        self._declarations = [
+            f"grt_value {pair_name(variable)} = {{ 0 }};"
+            for variable in function.variables
+            if variable.is_paired
+        ]
+        # Arithmetic forces only when an expression grows too large, so one site serves all of it.
+        self.arithmetic_site = self.site(function.body)
+
+    def site(self, node: Node) -> int:
+        if node not in self._sites:
+            self._sites[node] = self.program.new_site(self.function, node)
+        return self._sites[node]
+
+    def text(self, node: Node) -> str:
+        return self.function.source.text[node.start : node.end]
+
+    def spliced(self, node: Node, parts: Iterable[tuple[Node, str]]) -> str:
+        ranges = ((part.start, part.end, text) for part, text in parts)
+        return self.function.source.spliced(node.start, node.end, ranges)
+
+    def pointer_type(self, lvalue: Node) -> str:
+        return f"__typeof__(&({self.text(lvalue)}))"
+
+    def new_name(self, stem: str) -> str:
+        self._temporaries[stem] += 1
+        return f"grt_{stem}{self._temporaries[stem]}"
+
+    def new_pair(self) -> str:
+        return self._declare("grt_value", "value")
+
+    def new_pointer(self) -> str:
+        return self._declare("void *", "pointer")
+
+    def new_int(self, stem: str) -> str:
+        return self._declare("int", stem)
+
+    def declarations(self) -> list[str]:
+        return self._declarations
+
+    def _declare(self, spelling: str, stem: str) -> str:
+        name = self.new_name(stem)
+        self._declarations.append(f"{spelling} {name};")
+        return name

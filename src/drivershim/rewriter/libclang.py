@@ -1,0 +1,131 @@
+"""What the rewriter needs of libclang and its Python binding leaves out."""
+
+import ctypes
+from functools import cache
+from typing import Any
+
+from clang import cindex
+
+from drivershim.rewriter.source import Source
+from drivershim.rewriter.tree import Category, Type
+
+Cursor = Any
+ClangType = Any
+
+_OPTIONS = ["-x", "c", "-std=gnu11", "-nostdinc", "-ffreestanding", "-undef", "-w"]
+_BINARY = "? .* ->* * / % + - << >> <=> < > <= >= == != & ^ | && || = *= /= %= += -= <<= >>= &= ^= |= ,"
+_UNARY = "? x++ x-- ++x --x & * + - ~ ! __real__ __imag__ __extension__"
+_INTEGER_RESULT = 1
+_UNSIGNED = ("CHAR_U", "UCHAR", "USHORT", "UINT", "ULONG", "ULONGLONG")
+_SIGNED = ("CHAR_S", "SCHAR", "SHORT", "INT", "LONG", "LONGLONG")
+_CATEGORIES = {
+    "POINTER": Category.POINTER,
+    "CONSTANTARRAY": Category.ARRAY,
+    "INCOMPLETEARRAY": Category.ARRAY,
+    "VARIABLEARRAY": Category.ARRAY,
+    "FUNCTIONPROTO": Category.FUNCTION,
+    "FUNCTIONNOPROTO": Category.FUNCTION,
+    "VOID": Category.VOID,
+}
+_SIGNATURES: dict[str, tuple[Any, Any]] = {
+    "clang_getCursorBinaryOperatorKind": (cindex.Cursor, ctypes.c_int),
+    "clang_getCursorUnaryOperatorKind": (cindex.Cursor, ctypes.c_int),
+    "clang_Cursor_getVarDeclInitializer": (cindex.Cursor, cindex.Cursor),
+    "clang_Cursor_isFunctionInlined": (cindex.Cursor, ctypes.c_uint),
+    "clang_Cursor_Evaluate": (cindex.Cursor, ctypes.c_void_p),
+    "clang_EvalResult_getKind": (ctypes.c_void_p, ctypes.c_int),
+    "clang_EvalResult_getAsLongLong": (ctypes.c_void_p, ctypes.c_longlong),
+    "clang_EvalResult_dispose": (ctypes.c_void_p, None),
+}
+
+
+@cache
+def _function(name: str) -> Any:
+    function = cindex.conf.lib[name]
+    argument, function.restype = _SIGNATURES[name]
+    function.argtypes = [argument]
+    return function
+
+
+def translate(source: Source) -> Cursor:
+    contents = [("unit.c", Source.decode(source.text))]
+    unit = cindex.Index.create().parse("unit.c", _OPTIONS, contents)
+    # libclang gives a tree even for broken C.
+    for diagnostic in unit.diagnostics:
+        if diagnostic.severity >= cindex.Diagnostic.Error:
+            raise source.refusal(diagnostic.location.offset, diagnostic.spelling)
+    return unit.cursor
+
+
+def kind_of(item: Cursor | ClangType) -> str:
+    try:
+        return str(item.kind.name)
+    except ValueError:  # newer than the binding
+        return "UNKNOWN"
+
+
+def extent(cursor: Cursor) -> tuple[int, int]:
+    span = cursor.extent
+    return span.start.offset, span.end.offset
+
+
+def operands(cursor: Cursor) -> list[Cursor]:
+    """The children that are expressions or statements."""
+    return [
+        child
+        for child in cursor.get_children()
+        if kind_of(child) != "UNKNOWN" and (child.kind.is_expression() or child.kind.is_statement())
+    ]
+
+
+def binary_operator(cursor: Cursor) -> str:
+    return _BINARY.split()[int(_function("clang_getCursorBinaryOperatorKind")(cursor))]
+
+
+def unary_operator(cursor: Cursor) -> str:
+    return _UNARY.split()[int(_function("clang_getCursorUnaryOperatorKind")(cursor))]
+
+
+def initialiser(declaration: Cursor) -> Cursor | None:
+    found = _function("clang_Cursor_getVarDeclInitializer")(declaration)
+    return cindex.Cursor.from_cursor_result(found, None, [declaration])
+
+
+def is_inline(function: Cursor) -> bool:
+    return bool(_function("clang_Cursor_isFunctionInlined")(function))
+
+
+def evaluate(cursor: Cursor) -> int | None:
+    result = _function("clang_Cursor_Evaluate")(cursor)
+    if not result:
+        return None
+    is_integer = _function("clang_EvalResult_getKind")(result) == _INTEGER_RESULT
+    value = int(_function("clang_EvalResult_getAsLongLong")(result)) if is_integer else None
+    _function("clang_EvalResult_dispose")(result)
+    return value
+
+
+def is_variably_sized(declared: ClangType) -> bool:
+    canonical = declared.get_canonical()
+    kind = kind_of(canonical)
+    if kind == "POINTER":
+        return is_variably_sized(canonical.get_pointee())
+    if kind in ("CONSTANTARRAY", "INCOMPLETEARRAY"):
+        return is_variably_sized(canonical.element_type)
+    return kind == "VARIABLEARRAY"
+
+
+def classify(declared: ClangType) -> Type:
+    canonical = declared.get_canonical()
+    volatile = canonical.is_volatile_qualified()
+    if kind_of(canonical) == "ENUM":
+        canonical = canonical.get_declaration().enum_type.get_canonical()
+    kind = kind_of(canonical)
+    if kind == "BOOL":
+        return Type(Category.INTEGER, 1, 1, volatile)
+    if kind in _UNSIGNED or kind in _SIGNED:
+        size = canonical.get_size()
+        return Type(Category.INTEGER, size, size * (8 if kind in _UNSIGNED else -8), volatile)
+    category = _CATEGORIES.get(kind, Category.OTHER)
+    is_loadable = category in (Category.POINTER, Category.OTHER) and kind not in ("UNEXPOSED", "INVALID")
+    return Type(category, canonical.get_size() if is_loadable else 0, 0, volatile)

@@ -1,0 +1,269 @@
+"""Finds simple polling loops, by the four conditions of the paper's section 4.3.
+
+What passes here can be run again and again with no effect but on its own integer variables, which is what
+lets the run time describe it. Code that is sure to leave the loop is no part of it, and may do anything.
+"""
+
+from collections.abc import Iterator
+from enum import Flag, auto
+from typing import NamedTuple
+
+from drivershim.rewriter.program import Program
+from drivershim.rewriter.source import Source
+from drivershim.rewriter.tree import LOOPS, Function, Kind, Node, Variable
+from drivershim.symbols.rewritten import Loop
+from drivershim.symbols.sources import MAX_LOOP_VARIABLES
+
+_IDEMPOTENT = "condition 1, idempotent accesses"
+_LOCAL = "condition 2, only local effects and simple predicates"
+_ADDRESSES = "condition 3, addresses fixed before the loop"
+_NO_KERNEL = "condition 4, no kernel calls"
+_SHAPE = "not a simple poll"
+
+
+class SimplePoll(NamedTuple):
+    variables: list[Variable]  # those that an iteration hands on
+    declared_inside: list[Variable]
+    exits: list[Node]  # statements from which on the loop is sure to be left
+
+
+class _Origin(Flag):
+    FIXED = 0
+    VARIES = auto()
+    REGISTER = auto()
+
+
+class _NotSimple(Exception):
+    pass
+
+
+def find_loops(program: Program, function: Function) -> tuple[list[Loop], dict[Node, SimplePoll]]:
+    """A verdict on every loop that reads a register, and those of them that are simple."""
+    verdicts, polls = [], {}
+    for node in function.body.walk():
+        if node.kind in LOOPS and any(program.reads_registers(function, part) for part in node.children[1:]):
+            reason = ""
+            try:
+                polls[node] = _examine(program, function, node)
+            except _NotSimple as obstacle:
+                reason = Source.decode(str(obstacle))
+            file, line = function.source.place(node.start)
+            verdicts.append(Loop(file, Source.decode(function.name), line, not reason, reason))
+    return verdicts, polls
+
+
+def _examine(program: Program, function: Function, loop: Node) -> SimplePoll:
+    _, condition, last, body = loop.children
+    exits = list(_exits(program, function, body, breaks_loop=True))
+    iteration = _Iteration(program, function, exits)
+    # A second pass sees what the first handed on, and so on until nothing new is learnt.
+    while True:
+        before = dict(iteration.origins)
+        iteration.test(condition)
+        iteration.visit(body)
+        iteration.visit(last)
+        if iteration.origins == before:
+            break
+    if any(_jumps_out(part) for part in (condition, last)):
+        raise _NotSimple(f"{_SHAPE}: it jumps from inside its own clauses")
+    if not iteration.tests_register:
+        raise _NotSimple(f"{_SHAPE}: no branch depends on what it reads")
+    # Variables declared inside matter afterwards only to the code at an exit.
+    inside = [variable for variable in iteration.declared if exits]
+    variables = [variable for variable in iteration.origins if variable not in iteration.declared] + inside
+    if len(variables) > MAX_LOOP_VARIABLES:
+        raise _NotSimple(f"{_SHAPE}: it has more than {MAX_LOOP_VARIABLES} variables")
+    return SimplePoll(variables, inside, exits)
+
+
+def _jumps_out(clause: Node) -> bool:
+    return any(node.kind in (Kind.BREAK, Kind.CONTINUE) for node in clause.walk())
+
+
+def _last_jumps(node: Node) -> set[Kind | None]:
+    """How a statement can end. None stands for reaching the next one."""
+    if node.kind in (Kind.RETURN, Kind.GOTO, Kind.BREAK):
+        return {node.kind}
+    if node.kind is Kind.BLOCK and node.children:
+        return _last_jumps(node.children[-1])
+    if node.kind is Kind.IF and len(node.children) == 3:
+        return _last_jumps(node.children[1]) | _last_jumps(node.children[2])
+    return {None}
+
+
+def _exits(program: Program, function: Function, block: Node, *, breaks_loop: bool) -> Iterator[Node]:
+    """The driver resumes at an exit as ordinary code, so a poor choice here can only cost time."""
+    statements, found = block.children, None
+    jumps = _last_jumps(block)
+    if None not in jumps and (breaks_loop or Kind.BREAK not in jumps):
+        continuing = [any(n.kind is Kind.CONTINUE for n in statement.walk()) for statement in statements]
+        first = max((index + 1 for index, continues in enumerate(continuing) if continues), default=0)
+        tail = statements[first:]
+        # A simple way to a `break` is best kept inside: with one way out, no one need ask which was taken.
+        if tail and not (jumps == {Kind.BREAK} and _is_simple(program, function, tail)):
+            statements, found = statements[:first], tail[0]
+    for statement in statements:
+        if statement.kind in (Kind.BLOCK, Kind.IF, Kind.ONCE):
+            inner = [statement] if statement.kind is Kind.BLOCK else statement.children
+            for part in inner:
+                if part.kind is Kind.BLOCK:
+                    nested_breaks = breaks_loop and statement.kind is not Kind.ONCE
+                    yield from _exits(program, function, part, breaks_loop=nested_breaks)
+    if found:
+        yield found
+
+
+def _is_simple(program: Program, function: Function, statements: list[Node]) -> bool:
+    iteration = _Iteration(program, function, [])
+    try:
+        for statement in statements:
+            iteration.visit(statement)
+    except _NotSimple:
+        return False
+    return True
+
+
+class _Iteration:
+    """Follows one iteration, into helpers too, and notes where each integer comes from."""
+
+    def __init__(
+        self, program: Program, function: Function, exits: list[Node], callers: tuple[Function, ...] = ()
+    ) -> None:
+        self.origins: dict[Variable, _Origin] = {}  # of the variables that it sets
+        self.declared: dict[Variable, None] = {}
+        self.tests_register = False
+        self._program = program
+        self._function = function
+        self._exits = exits
+        self._callers = callers
+        self._labels: set[str] = set()
+        self._returned = _Origin.FIXED
+
+    def test(self, condition: Node) -> _Origin:
+        origin = self.visit(condition)
+        self.tests_register |= _Origin.REGISTER in origin
+        return origin
+
+    def visit(self, node: Node) -> _Origin:
+        parts = node.children
+        if node.is_lvalue:
+            return self._load(node)
+        match node.kind:
+            case Kind.BLOCK:
+                for statement in parts:
+                    if statement in self._exits:
+                        break
+                    self.visit(statement)
+                return _Origin.FIXED
+            case Kind.IF | Kind.CONDITIONAL | Kind.LOGICAL:
+                return self.test(parts[0]) | self._all(parts[1:])
+            case Kind.SWITCH:
+                if self.visit(parts[0]):
+                    raise self._obstacle(_LOCAL, node, "switches on a value that changes")
+                return self.visit(parts[1])
+            case Kind.WHILE | Kind.DO:
+                raise self._obstacle(_SHAPE, node, "holds another loop")
+            case Kind.LABEL:
+                self._labels.add(node.name)
+            case Kind.GOTO if node.name in self._labels:
+                raise self._obstacle(_SHAPE, node, "holds another loop")
+            case Kind.GOTO | Kind.RETURN if not self._callers:
+                raise self._obstacle(_SHAPE, node, "jumps from inside a switch or an expression")
+            case Kind.RETURN:
+                self._returned |= self._all(parts)
+                return _Origin.FIXED
+            case Kind.DEFINITION if node.variable:
+                self.declared[node.variable] = None
+                return self._set(node, node.variable, self._all(parts))
+            case Kind.ASSIGN | Kind.PREFIX | Kind.POSTFIX:
+                return self._update(node)
+            case Kind.BINARY:
+                return self._arithmetic(node, self._all(parts))
+            case Kind.ADDRESS:
+                return self._address(parts[0])
+            case Kind.CALL:
+                return self._call(node)
+            case Kind.VERBATIM if node.operator:
+                raise self._obstacle(_LOCAL, node, "moves through a list of arguments")
+        return self._all(parts)
+
+    def _obstacle(self, condition: str, node: Node, deed: str) -> _NotSimple:
+        file, line = self._function.source.place(node.start)
+        return _NotSimple(f"{condition}: it {deed} at {file.encode().decode('latin-1')}:{line}")
+
+    def _all(self, nodes: list[Node]) -> _Origin:
+        origin = _Origin.FIXED
+        for node in nodes:
+            origin |= self.visit(node)
+        return origin
+
+    def _arithmetic(self, node: Node, origin: _Origin) -> _Origin:
+        if origin and node.operator in ("/", "%"):
+            raise self._obstacle(_LOCAL, node, "divides with a value that changes")
+        return origin
+
+    def _address(self, lvalue: Node) -> _Origin:
+        if lvalue.kind is Kind.MEMBER and lvalue.operator == ".":
+            return self._address(lvalue.children[0])
+        return self._all(lvalue.children)
+
+    def _load(self, node: Node) -> _Origin:
+        if node.variable:
+            return self.origins.get(node.variable, _Origin.FIXED)
+        if node.kind is Kind.LITERAL:
+            return self._all(node.children)
+        if self._address(node):
+            raise self._obstacle(_ADDRESSES, node, "reads memory at an address that changes")
+        if node.type.volatile:
+            raise self._obstacle(_LOCAL, node, "watches volatile memory")
+        return _Origin.FIXED
+
+    def _update(self, node: Node) -> _Origin:
+        target = node.children[0]
+        origin = self._all(node.children[1:])
+        if not target.variable:
+            if self._address(target):
+                raise self._obstacle(_ADDRESSES, node, "stores at an address that changes")
+            raise self._obstacle(_LOCAL, node, "stores to memory")
+        if not self._callers and target.variable not in self.declared:
+            origin |= _Origin.VARIES
+        origin = self._set(node, target.variable, origin)
+        return self._arithmetic(node, origin)
+
+    def _set(self, node: Node, variable: Variable, origin: _Origin) -> _Origin:
+        """A helper's variables die with its call, so they may be of any type."""
+        if not variable.is_paired and not self._callers:
+            if variable.type.is_integer:
+                raise self._obstacle(_LOCAL, node, f"sets {variable.name}, which can be seen from outside,")
+            raise self._obstacle(_ADDRESSES, node, f"sets {variable.name}, which is no integer,")
+        self.origins[variable] = self.origins.get(variable, _Origin.FIXED) | origin
+        return self.origins[variable]
+
+    def _call(self, node: Node) -> _Origin:
+        api, name = self._program.api, node.callee
+        arguments = [self.visit(argument) for argument in node.children[1:]]
+        if helper := self._program.target(self._function, node):
+            return self._call_helper(node, helper, arguments)
+        if name in api.writers:
+            raise self._obstacle(_IDEMPOTENT, node, "writes a register")
+        if name in api.readers:
+            if any(arguments):
+                raise self._obstacle(_ADDRESSES, node, "reads a register whose address changes")
+            return _Origin.REGISTER
+        if name in api.clocks:
+            return _Origin.VARIES
+        if name in api.delays or self._program.is_pure(name):
+            if any(arguments):
+                raise self._obstacle(_LOCAL, node, f"passes a value that changes to {name}")
+            return _Origin.FIXED
+        raise self._obstacle(_NO_KERNEL, node, f"calls {name or 'through a pointer'}")
+
+    def _call_helper(self, node: Node, helper: Function, arguments: list[_Origin]) -> _Origin:
+        callers = (*self._callers, self._function)
+        if helper in callers:
+            raise self._obstacle(_SHAPE, node, "recurses")
+        call = _Iteration(self._program, helper, [], callers)
+        call.origins.update(zip(helper.parameters, arguments, strict=False))
+        call.visit(helper.body)
+        self.tests_register |= call.tests_register
+        return call._returned

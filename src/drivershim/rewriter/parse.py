@@ -1,0 +1,174 @@
+"""From a preprocessed unit to the functions in it that must be rewritten."""
+
+import re
+from collections.abc import Iterator
+
+from drivershim.rewriter import libclang
+from drivershim.rewriter.api import KernelApi
+from drivershim.rewriter.libclang import Cursor, extent, kind_of, operands
+from drivershim.rewriter.parse_expressions import VARIABLE_ARRAYS, ExpressionParser, decayed
+from drivershim.rewriter.source import Source
+from drivershim.rewriter.tree import Category, Function, Kind, Node, Variable
+
+_TOKEN = re.compile(r"""\"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[\w$\x80-\xff]+|[(){};]""")
+_CLEANUP = re.compile(r"__attribute__\s*\(\([^;{]*\b(__)?cleanup(__)?\s*\(")
+_PACKING = re.compile(r"^\s*#\s*pragma\s+pack\b", re.MULTILINE)
+_ACCESSOR_POINTER = "a pointer to a register accessor cannot be followed: call it from a small function"
+_JUMPS = {"BREAK_STMT": Kind.BREAK, "CONTINUE_STMT": Kind.CONTINUE, "NULL_STMT": Kind.EMPTY}
+
+
+def parse(source: Source, api: KernelApi) -> list[Function]:
+    """Inline functions that nothing uses are left out, so headers may hold any C."""
+    definitions: dict[str, Cursor] = {}
+    wanted: list[str] = []
+    for cursor in libclang.translate(source).get_children():
+        kind = kind_of(cursor)
+        if kind == "VAR_DECL":
+            _refuse_accessors_in_data(source, api, cursor)
+            wanted += _tokens(source, cursor)
+        elif kind == "FUNCTION_DECL" and cursor.is_definition() and not api.replaces(cursor.spelling):
+            name = cursor.spelling.encode().decode("latin-1")
+            definitions[name] = cursor
+            if not (libclang.is_inline(cursor) and _is_static(cursor)):
+                wanted.append(name)
+
+    functions: dict[str, Function] = {}
+    while wanted:
+        name = wanted.pop()
+        if name in definitions and name not in functions:
+            with source.refusing_depth(extent(definitions[name])[0]):
+                functions[name] = _FunctionParser(source, api).parse(name, definitions[name])
+            wanted += _tokens(source, definitions[name])
+    return [functions[name] for name in definitions if name in functions]
+
+
+def _is_static(function: Cursor) -> bool:
+    return bool(function.linkage.name == "INTERNAL")
+
+
+def _tokens(source: Source, cursor: Cursor) -> list[str]:
+    return _TOKEN.findall(source.text, *extent(cursor))
+
+
+def _refuse_accessors_in_data(source: Source, api: KernelApi, declaration: Cursor) -> None:
+    value = libclang.initialiser(declaration)
+    for part in value.walk_preorder() if value else ():
+        if kind_of(part) == "DECL_REF_EXPR" and (
+            part.spelling in api.readers or part.spelling in api.writers
+        ):
+            raise source.refusal(extent(part)[0], _ACCESSOR_POINTER)
+
+
+class _FunctionParser:
+    def __init__(self, source: Source, api: KernelApi) -> None:
+        self._source = source
+        self._api = api
+        self._expressions = ExpressionParser(source, self._statement)
+        self._refusal = self._expressions.refusal
+
+    def parse(self, name: str, cursor: Cursor) -> Function:
+        if _PACKING.search(self._source.text, *extent(cursor)):
+            raise self._refusal(cursor, "#pragma pack cannot be kept inside a function: move it outside")
+        parameters = [self._declare(parameter) for parameter in cursor.get_arguments()]
+        for parameter in parameters:
+            parameter.type = decayed(parameter.type)
+        body = self._statement(operands(cursor)[-1])
+        self._refuse_accessor_pointers(body)
+        variables = list(self._expressions.variables.values())
+        return Function(self._source, name, _is_static(cursor), parameters, variables, body)
+
+    def _refuse_accessor_pointers(self, body: Node) -> None:
+        callees = {node.children[0] for node in body.walk() if node.kind is Kind.CALL}
+        for node in body.walk():
+            is_accessor = node.name in self._api.readers or node.name in self._api.writers
+            if is_accessor and node.type.category is Category.FUNCTION and node not in callees:
+                raise self._source.refusal(node.start, _ACCESSOR_POINTER)
+
+    def _declare(self, cursor: Cursor) -> Variable:
+        variables = self._expressions.variables
+        name = cursor.spelling.encode().decode("latin-1")
+        variable = Variable(name, self._expressions.type_of(cursor), len(variables))
+        variables[cursor.location.offset] = variable
+        return variable
+
+    def _statement(self, cursor: Cursor) -> Node:
+        kind, span = kind_of(cursor), extent(cursor)
+        if kind in _JUMPS:
+            return Node(_JUMPS[kind], *span)
+        if kind == "DECL_STMT":
+            return Node(Kind.DECLARATION, *span, children=list(self._definitions(cursor)))
+        if kind != "UNKNOWN" and cursor.kind.is_expression():
+            return self._expressions.parse(cursor)
+        parts = operands(cursor)
+        match kind:
+            case "COMPOUND_STMT":
+                return Node(Kind.BLOCK, *span, children=[self._statement(part) for part in parts])
+            case "IF_STMT" | "SWITCH_STMT":
+                children = [self._expressions.parse(parts[0]), *map(self._block, parts[1:])]
+                return Node(Kind.IF if kind == "IF_STMT" else Kind.SWITCH, *span, children=children)
+            case "CASE_STMT" | "DEFAULT_STMT":
+                head = self._source.text[span[0] : extent(parts[-1])[0]]
+                return Node(Kind.CASE, *span, children=[self._statement(parts[-1])], name=head)
+            case "LABEL_STMT":
+                label = _tokens(self._source, cursor)[0]
+                return Node(Kind.LABEL, *span, children=[self._statement(parts[-1])], name=label)
+            case "GOTO_STMT":
+                return Node(Kind.GOTO, *span, name=_tokens(self._source, cursor)[1])
+            case "RETURN_STMT":
+                return Node(Kind.RETURN, *span, children=[self._expressions.parse(part) for part in parts])
+            case "WHILE_STMT":
+                return self._loop(Kind.WHILE, cursor, [None, parts[0], None], parts[1])
+            case "FOR_STMT":
+                return self._loop(Kind.WHILE, cursor, self._clauses(cursor, parts[:-1]), parts[-1])
+            case "DO_STMT":
+                if self._source.text[slice(*extent(parts[1]))] == "0":
+                    return Node(Kind.ONCE, *span, children=[self._block(parts[0])])
+                return self._loop(Kind.DO, cursor, [None, parts[1], None], parts[0])
+            case "ASM_STMT":
+                if parts:
+                    raise self._refusal(cursor, "assembly with operands cannot be rewritten: say it in C")
+                return Node(Kind.ASSEMBLY, *span)
+            case "UNEXPOSED_STMT" if len(parts) == 1:  # with an attribute, such as fallthrough
+                return self._statement(parts[0])
+            case "INDIRECT_GOTO_STMT":
+                raise self._refusal(cursor, "a computed goto cannot be rewritten: use a switch")
+        raise self._refusal(cursor, "this statement cannot be rewritten: say it in standard C")
+
+    def _block(self, cursor: Cursor) -> Node:
+        node = self._statement(cursor)
+        return node if node.kind is Kind.BLOCK else Node(Kind.BLOCK, node.start, node.end, children=[node])
+
+    def _loop(self, kind: Kind, cursor: Cursor, clauses: list[Cursor | None], body: Cursor) -> Node:
+        start, end = extent(cursor)
+        children = [Node(Kind.EMPTY, start, start) if c is None else self._statement(c) for c in clauses]
+        return Node(kind, start, end, children=[*children, self._block(body)])
+
+    def _clauses(self, loop: Cursor, present: list[Cursor]) -> list[Cursor | None]:
+        """libclang leaves out absent clauses, so only the semicolons tell which are there."""
+        semicolons, depth = [], 0
+        for token in _TOKEN.finditer(self._source.text, *extent(loop)):
+            depth += (token[0] in ("(", "{")) - (token[0] in (")", "}"))
+            if token[0] == ";" and depth == 1:
+                semicolons.append(token.start())
+            if len(semicolons) == 2:
+                break
+        clauses: list[Cursor | None] = [None] * 3
+        for clause in present:
+            clauses[sum(semicolon < extent(clause)[0] for semicolon in semicolons)] = clause
+        return clauses
+
+    def _definitions(self, statement: Cursor) -> Iterator[Node]:
+        if _CLEANUP.search(self._source.text, *extent(statement)):
+            raise self._refusal(statement, "the cleanup attribute cannot be rewritten: make the call plainly")
+        for cursor in statement.get_children():
+            if kind_of(cursor) in ("VAR_DECL", "TYPEDEF_DECL") and libclang.is_variably_sized(cursor.type):
+                raise self._refusal(cursor, VARIABLE_ARRAYS)
+            if kind_of(cursor) != "VAR_DECL":
+                continue
+            if cursor.storage_class.name in ("STATIC", "EXTERN"):
+                _refuse_accessors_in_data(self._source, self._api, cursor)
+                continue
+            node = Node(Kind.DEFINITION, *extent(cursor), variable=self._declare(cursor))
+            if (value := libclang.initialiser(cursor)) is not None:
+                node.children.append(self._expressions.parse(value))
+            yield node

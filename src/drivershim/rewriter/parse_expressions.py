@@ -1,0 +1,218 @@
+"""From libclang's expressions to the light tree. What is not understood is refused."""
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import replace
+
+from drivershim.rewriter import libclang
+from drivershim.rewriter.libclang import Cursor, extent, kind_of, operands
+from drivershim.rewriter.source import RewriteError, Source
+from drivershim.rewriter.tree import Category, Kind, Node, Type, Variable
+
+POINTER = Type(Category.POINTER, ctypes.sizeof(ctypes.c_void_p))
+
+_FOLDABLE = (Kind.CAST, Kind.UNARY, Kind.BINARY, Kind.LOGICAL, Kind.CONDITIONAL)
+_UNEVALUATED_BUILTINS = ("__builtin_constant_p", "__builtin_object_size", "__builtin_classify_type")
+_ATOMIC_BUILTINS = ("__atomic_", "__c11_atomic_", "__sync_")
+_ATOMICS = "atomic operations cannot be rewritten: use a lock"
+VARIABLE_ARRAYS = "arrays of variable length cannot be rewritten: give a fixed size, or allocate"
+
+
+class ExpressionParser:
+    def __init__(self, source: Source, statement: Callable[[Cursor], Node]) -> None:
+        self.variables: dict[int, Variable] = {}  # by where they are declared
+        self._source = source
+        self._statement = statement
+
+    def refusal(self, cursor: Cursor, cause: str) -> RewriteError:
+        return self._source.refusal(extent(cursor)[0], cause)
+
+    def type_of(self, cursor: Cursor) -> Type:
+        if kind_of(cursor.type.get_canonical()) == "ATOMIC":
+            raise self.refusal(cursor, _ATOMICS)
+        return libclang.classify(cursor.type)
+
+    def parse(self, cursor: Cursor) -> Node:
+        match kind_of(cursor):
+            case "PAREN_EXPR":
+                return self.parse(operands(cursor)[0])
+            case "INTEGER_LITERAL" | "CHARACTER_LITERAL":
+                return self._node(Kind.CONSTANT, cursor)
+            case "CXX_UNARY_EXPR":
+                if libclang.evaluate(cursor) is None:
+                    raise self.refusal(cursor, VARIABLE_ARRAYS)
+                return self._node(Kind.CONSTANT, cursor)
+            case "FLOATING_LITERAL" | "STRING_LITERAL":
+                return self._node(Kind.VERBATIM, cursor)
+            case "DECL_REF_EXPR":
+                return self._name(cursor)
+            case "MEMBER_REF_EXPR":
+                return self._member(cursor)
+            case "ARRAY_SUBSCRIPT_EXPR":
+                return self._node(Kind.INDEX, cursor, operands(cursor))
+            case "CSTYLE_CAST_EXPR":
+                if libclang.is_variably_sized(cursor.type):
+                    raise self.refusal(cursor, VARIABLE_ARRAYS)
+                return self._node(Kind.CAST, cursor, operands(cursor)[-1:], "()")
+            case "UNARY_OPERATOR":
+                return self._unary(cursor)
+            case "BINARY_OPERATOR" | "COMPOUND_ASSIGNMENT_OPERATOR":
+                return self._binary(cursor)
+            case "CONDITIONAL_OPERATOR":
+                return self._node(Kind.CONDITIONAL, cursor, operands(cursor))
+            case "CALL_EXPR":
+                return self._call(cursor)
+            case "StmtExpr":
+                block = self._statement(operands(cursor)[0])
+                return replace(self._node(Kind.STATEMENTS, cursor), children=block.children)
+            case "INIT_LIST_EXPR":
+                return self._initialiser(cursor)
+            case "COMPOUND_LITERAL_EXPR":
+                return self._node(Kind.LITERAL, cursor, operands(cursor)[-1:])
+            case "UNEXPOSED_EXPR":
+                return self._unexposed(cursor)
+            case "GENERIC_SELECTION_EXPR":
+                raise self.refusal(cursor, "_Generic cannot be rewritten: name the function that it picks")
+            case _:
+                raise self._unknown(cursor)
+
+    def _text(self, cursor: Cursor) -> str:
+        return self._source.text[slice(*extent(cursor))]
+
+    def _unknown(self, cursor: Cursor) -> RewriteError:
+        text = " ".join(self._text(cursor).split())[:40]
+        return self.refusal(cursor, f"`{text}` cannot be rewritten: say it in standard C")
+
+    def _node(
+        self, kind: Kind, cursor: Cursor, children: list[Cursor] | None = None, operator: str = ""
+    ) -> Node:
+        parts = [self.parse(child) for child in children or ()]
+        node = Node(kind, *extent(cursor), self.type_of(cursor), parts, operator)
+        if kind in _FOLDABLE and node.type.is_integer and all(part.kind is Kind.CONSTANT for part in parts):
+            return Node(Kind.CONSTANT, node.start, node.end, node.type)
+        if not node.is_lvalue and kind not in (Kind.MEMBER, Kind.VERBATIM, Kind.INITIALISER):
+            node.type = decayed(node.type)
+        return node
+
+    def _name(self, cursor: Cursor) -> Node:
+        declaration = cursor.referenced
+        if kind_of(declaration) == "ENUM_CONSTANT_DECL":
+            return self._node(Kind.CONSTANT, cursor)
+        node = self._node(Kind.NAME, cursor)
+        node.name = self._text(cursor)
+        if kind_of(declaration) != "FUNCTION_DECL":
+            node.variable = self.variables.get(declaration.location.offset)
+        if node.variable:
+            node.type = node.variable.type
+        return node
+
+    def _member(self, cursor: Cursor) -> Node:
+        (base,) = operands(cursor)
+        record = base.type.get_canonical()
+        arrow = kind_of(record) != "RECORD"
+        node = self._node(Kind.MEMBER, cursor, [base], "->" if arrow else ".")
+        member = cursor.referenced
+        node.name = member.spelling.encode().decode("latin-1")
+        if member.is_bitfield():
+            if arrow:
+                record = record.get_pointee() if kind_of(record) == "POINTER" else record.element_type
+            first = record.get_offset(member.spelling)
+            if first < 0 or not node.type.is_integer:
+                raise self._unknown(cursor)
+            node.bit_field = range(first // 8, (first + member.get_bitfield_width() + 7) // 8)
+        return node
+
+    def _unary(self, cursor: Cursor) -> Node:
+        operator = libclang.unary_operator(cursor)
+        children = operands(cursor)
+        match operator:
+            case "__extension__":
+                return self.parse(children[0])
+            case "*":
+                return self._node(Kind.DEREFERENCE, cursor, children)
+            case "&":
+                node = self._node(Kind.ADDRESS, cursor, children)
+                if variable := node.children[0].variable:
+                    variable.address_taken = True
+                return node
+            case "++x" | "--x":
+                return self._node(Kind.PREFIX, cursor, children, operator[1])
+            case "x++" | "x--":
+                return self._node(Kind.POSTFIX, cursor, children, operator[1])
+            case "+" | "-" | "~" | "!":
+                return self._node(Kind.UNARY, cursor, children, operator)
+        raise self._unknown(cursor)
+
+    def _binary(self, cursor: Cursor) -> Node:
+        operator = libclang.binary_operator(cursor)
+        if operator.endswith("=") and operator not in ("==", "!=", "<=", ">="):
+            return self._node(Kind.ASSIGN, cursor, operands(cursor), operator[:-1])
+        kind = {"&&": Kind.LOGICAL, "||": Kind.LOGICAL, ",": Kind.COMMA}.get(operator, Kind.BINARY)
+        return self._node(kind, cursor, operands(cursor), operator)
+
+    def _call(self, cursor: Cursor) -> Node:
+        callee, *arguments = operands(cursor)
+        name = self._text(callee)
+        if name.startswith(_ATOMIC_BUILTINS):
+            raise self.refusal(cursor, _ATOMICS)
+        if name in _UNEVALUATED_BUILTINS:
+            return self._node(Kind.CONSTANT, cursor)
+        if name in ("__builtin_va_start", "__builtin_va_end", "__builtin_va_copy"):
+            return self._on_argument_lists(cursor, arguments if name.endswith("copy") else arguments[:1])
+        if name == "__builtin_expect" and self.parse(arguments[1]).kind is Kind.CONSTANT:
+            return self._node(Kind.CAST, cursor, arguments[:1], "()")
+        node = self._node(Kind.CALL, cursor, [callee, *arguments])
+        if name.startswith("__builtin_"):
+            node.children[0].type = Type(Category.FUNCTION)
+        signature = callee.type.get_canonical()
+        if kind_of(signature) == "POINTER":
+            signature = signature.get_pointee()
+        if kind_of(signature) == "FUNCTIONPROTO":
+            node.prototyped = len(signature.argument_types())
+        return node
+
+    def _on_argument_lists(self, cursor: Cursor, lists: list[Cursor]) -> Node:
+        parts = (part for operand in lists for part in self.parse(operand).walk())
+        if any(part.type.is_integer or not part.is_lvalue for part in parts):
+            raise self._unknown(cursor)
+        return replace(self._node(Kind.VERBATIM, cursor), operator="va_list")
+
+    def _initialiser(self, cursor: Cursor) -> Node:
+        values = []
+        for element in operands(cursor):
+            is_designated = kind_of(element) == "UNEXPOSED_EXPR" and kind_of(element.type) == "VOID"
+            values.append(operands(element)[-1] if is_designated else element)
+        return self._node(Kind.INITIALISER, cursor, values)
+
+    def _unexposed(self, cursor: Cursor) -> Node:
+        children = operands(cursor)
+        if len(children) == 1 and extent(children[0]) == extent(cursor):
+            return self._conversion(cursor, children[0])
+        if len(children) == 4 and extent(children[0]) == extent(children[1]):
+            return self._node(Kind.CONDITIONAL, cursor, [children[0], children[3]])
+        text = self._text(cursor)
+        if text.startswith(_ATOMIC_BUILTINS):
+            raise self.refusal(cursor, _ATOMICS)
+        if text.startswith("__builtin_choose_expr"):
+            return self.parse(children[1 if libclang.evaluate(children[0]) else 2])
+        if text.startswith("__builtin_va_arg"):
+            return self._on_argument_lists(cursor, children[-1:])
+        is_query = text.startswith(("__builtin_offsetof", "__builtin_types_compatible_p"))
+        if is_query and libclang.evaluate(cursor) is not None:
+            return self._node(Kind.CONSTANT, cursor)
+        raise self._unknown(cursor)
+
+    def _conversion(self, cursor: Cursor, operand: Cursor) -> Node:
+        node, target = self.parse(operand), self.type_of(cursor)
+        if target.category is Category.ARRAY and node.is_lvalue:
+            node.type = POINTER
+        if target.bits == node.type.bits:
+            return node
+        if node.kind is Kind.CONSTANT and target.is_integer:
+            return Node(Kind.CONSTANT, node.start, node.end, target, [node])
+        return Node(Kind.CAST, node.start, node.end, decayed(target), [node])
+
+
+def decayed(declared: Type) -> Type:
+    """libclang reports a parameter, and all that is computed from it, with its type as written."""
+    return POINTER if declared.category in (Category.ARRAY, Category.FUNCTION) else declared

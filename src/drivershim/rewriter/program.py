@@ -1,0 +1,64 @@
+"""The whole driver: which function a name means, and the numbering of functions and sites."""
+
+import re
+from collections.abc import Mapping
+
+from drivershim.port import Site
+from drivershim.rewriter.api import KernelApi
+from drivershim.rewriter.source import Source
+from drivershim.rewriter.tree import Function, Kind, Node
+
+_PURE_BUILTIN = re.compile(r"__builtin_((ffs|clz|ctz|clrsb|popcount|parity)l{0,2}|l{0,2}abs|bswap\d+)")
+
+
+class Program:
+    def __init__(self, units: Mapping[Source, list[Function]], api: KernelApi) -> None:
+        self.api = api
+        self.sites: list[Site] = []
+        functions = [function for unit in units.values() for function in unit]
+        self.numbers = {function: number for number, function in enumerate(functions, 1)}
+        self._units = {
+            source: {function.name: function for function in unit} for source, unit in units.items()
+        }
+        self._exported = {function.name: function for function in functions if not function.is_static}
+        self._readers = self._find_readers(functions)
+
+    def functions_in(self, source: Source) -> list[Function]:
+        return list(self._units[source].values())
+
+    def target(self, caller: Function, call: Node) -> Function | None:
+        """The rewritten function that a direct call calls."""
+        return self._units[caller.source].get(call.callee) or self._exported.get(call.callee)
+
+    def is_pure(self, name: str) -> bool:
+        return name in self.api.pure or bool(_PURE_BUILTIN.fullmatch(name))
+
+    def reads_registers(self, function: Function, node: Node) -> bool:
+        return any(
+            call.callee in self.api.readers or self.target(function, call) in self._readers
+            for call in _calls(node)
+        )
+
+    def new_site(self, function: Function, node: Node) -> int:
+        file, line = function.source.place(node.start)
+        self.sites.append(Site(len(self.sites), file, Source.decode(function.name), line))
+        return len(self.sites) - 1
+
+    def _find_readers(self, functions: list[Function]) -> set[Function]:
+        callers: dict[Function | None, list[Function]] = {}
+        pending = []
+        for function in functions:
+            for call in _calls(function.body):
+                callers.setdefault(self.target(function, call), []).append(function)
+                if call.callee in self.api.readers:
+                    pending.append(function)
+        readers = set()
+        while pending:
+            function = pending.pop()
+            readers.add(function)
+            pending += callers.pop(function, [])
+        return readers
+
+
+def _calls(node: Node) -> list[Node]:
+    return [part for part in node.walk() if part.kind is Kind.CALL]

@@ -1,0 +1,128 @@
+"""Writes a function's new body."""
+
+from collections.abc import Mapping
+
+from drivershim.rewriter.expressions import ExpressionWriter
+from drivershim.rewriter.frame import Frame, pair_name
+from drivershim.rewriter.loops import SimplePoll
+from drivershim.rewriter.program import Program
+from drivershim.rewriter.tree import Function, Kind, Node, Variable
+
+
+def rewrite_body(program: Program, function: Function, polls: Mapping[Node, SimplePoll]) -> str:
+    return _BodyWriter(Frame(program, function), polls).write()
+
+
+class _BodyWriter:
+    def __init__(self, frame: Frame, polls: Mapping[Node, SimplePoll]) -> None:
+        self._frame = frame
+        self._polls = polls
+        self._expressions = ExpressionWriter(frame, self._statements)
+        self._before: dict[Node, str] = {}  # what precedes a statement that is a poll's exit
+
+    def write(self) -> str:
+        frame, function = self._frame, self._frame.function
+        entry = [f"_Bool grt_tagged = grt_enter({frame.program.numbers[function]});"]
+        for position, parameter in enumerate(function.parameters):
+            if parameter.type.is_integer and parameter.name:
+                pair = f"grt_parameter(grt_tagged, {position}, {parameter.name})"
+                if parameter.is_paired:
+                    entry.append(f"{pair_name(parameter)} = {pair};")
+                else:
+                    where = f"{frame.site(function.body)}, {parameter.type.bits}, &{parameter.name}"
+                    entry.append(f"grt_store({where}, {pair});")
+        body = self._statement(function.body)
+        return "\n".join(["{", *frame.declarations(), *entry, body, "}"])
+
+    def _statements(self, nodes: list[Node]) -> str:
+        return "\n".join(self._before.get(node, "") + self._statement(node) for node in nodes)
+
+    def _statement(self, node: Node) -> str:
+        parts, write = node.children, self._expressions
+        match node.kind:
+            case Kind.EMPTY:
+                return ";"
+            case Kind.ASSEMBLY | Kind.GOTO | Kind.BREAK | Kind.CONTINUE:
+                return f"{self._frame.text(node)};"
+            case Kind.BLOCK:
+                return f"{{\n{self._statements(parts)}\n}}"
+            case Kind.DECLARATION:
+                values = [(part.variable, part.children[0]) for part in parts if part.children]
+                return self._frame.spliced(node, [(value, self._initial(v, value)) for v, value in values])
+            case Kind.IF:
+                return f"if ({write.truth(parts[0])}) {' else '.join(map(self._statement, parts[1:]))}"
+            case Kind.SWITCH:
+                return f"switch ({write.plain(parts[0])}) {self._statement(parts[1])}"
+            case Kind.CASE:
+                return f"{node.name} {self._statement(parts[0])}"
+            case Kind.LABEL:
+                return f"{node.name}: {self._statement(parts[0])}"
+            case Kind.ONCE:
+                return f"do {self._statement(parts[0])} while (0);"
+            case Kind.WHILE | Kind.DO:
+                return self._poll(node, self._polls[node]) if node in self._polls else self._loop(node)
+            case Kind.RETURN if parts and parts[0].type.is_integer:
+                return f"return grt_return({self._frame.site(node)}, grt_tagged, {write.pair(parts[0])});"
+            case Kind.RETURN:
+                return f"return {write.plain(parts[0]) if parts else ''};"
+        return f"{write.effects(node)};"
+
+    def _initial(self, variable: Variable | None, value: Node) -> str:
+        if not (variable and variable.is_paired):
+            return self._expressions.plain(value)
+        while value.kind is Kind.INITIALISER and value.children:
+            value = value.children[0]
+        is_empty = value.kind is Kind.INITIALISER
+        pair = "grt_concrete(0)" if is_empty else self._expressions.converted(value, variable.type)
+        return f"({pair_name(variable)} = {pair}, ({variable.type.spelling})0)"
+
+    def _condition(self, node: Node) -> str:
+        return "1" if node.kind is Kind.EMPTY else self._expressions.truth(node)
+
+    def _loop(self, node: Node) -> str:
+        first, condition, last, body = node.children
+        if node.kind is Kind.DO:
+            return f"do {self._statement(body)} while ({self._condition(condition)});"
+        start, test = self._statement(first), self._condition(condition)
+        step = "" if last.kind is Kind.EMPTY else self._expressions.effects(last)
+        return f"for ({start} {test}; {step}) {self._statement(body)}"
+
+    def _poll(self, node: Node, poll: SimplePoll) -> str:
+        """One copy of the loop serves both to describe it and, should that fail, to run it.
+
+        While it is described, each path through an iteration ends at `ended`, and the run time jumps back
+        to the top for the next. After the last, the driver goes on from the exit that the poll takes.
+        """
+        frame = self._frame
+        first, condition, last, body = node.children
+        again, way_out, ended = frame.new_int("again"), frame.new_int("exit"), frame.new_name("ended")
+
+        def end_path(number: int | str) -> str:
+            return f"if (grt_exploring) {{ {way_out} = {number}; goto {ended}; }}"
+
+        resumptions = []
+        for number, statement in enumerate(poll.exits, 1):
+            label = frame.new_name("resume")
+            self._before[statement] = f"{end_path(number)} {label}:;\n"
+            resumptions.append(f"case {number}: goto {label};")
+        variables = "".join(f"{{ &{pair_name(v)}, {v.type.bits} }}, " for v in poll.variables)
+        start = self._statement(first)
+        test = f"if (!{self._condition(condition)}) break;"
+        between = test if node.kind is Kind.DO else self._statement(last)
+        resume = f"switch (grt_end_path({way_out})) {{ {' '.join(resumptions)} }}"
+        lines = [
+            f"{{ {start}",
+            *(f"{pair_name(variable)} = grt_concrete(0);" for variable in poll.declared_inside),
+            f"grt_begin_poll({frame.site(node)}, (struct grt_variable[]){{ {variables}{{ 0 }} }}, "
+            f"{len(poll.variables)});",
+            "grt_setjmp(grt_iteration_start);",
+            f"for ({again} = 0;; {again} = 1) {{",
+            f"if ({again}) {{ {between} {end_path('GRT_REPEAT')} }}",
+            test if node.kind is Kind.WHILE else "",
+            self._statement(body),
+            "}",
+            f"{way_out} = 0;",
+            f"if (grt_exploring) {{ {ended}: {resume} }}",
+            "}",
+        ]
+        return "\n".join(lines)

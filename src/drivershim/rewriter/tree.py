@@ -1,0 +1,159 @@
+"""The light syntax tree that the rewriter works on. It has no parentheses, and no conversion is implicit."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from drivershim.rewriter.source import Source
+
+
+class Category(Enum):
+    INTEGER = auto()  # of 64 bits at most
+    POINTER = auto()
+    ARRAY = auto()
+    FUNCTION = auto()
+    VOID = auto()
+    OTHER = auto()  # structures, unions, floats and wider integers
+
+
+class Type(NamedTuple):
+    category: Category
+    size: int = 0
+    bits: int = 0  # of an integer: negated if it is signed, and 1 for _Bool
+    volatile: bool = False
+
+    @property
+    def is_integer(self) -> bool:
+        return self.category is Category.INTEGER
+
+    @property
+    def promoted(self) -> "Type":
+        return INT if abs(self.bits) < 32 else self
+
+    @property
+    def spelling(self) -> str:
+        if self.bits == 1:
+            return "_Bool"
+        name = {8: "char", 16: "short", 32: "int", 64: "long long"}[abs(self.bits)]
+        return f"signed {name}" if self.bits < 0 else f"unsigned {name}"
+
+
+VOID = Type(Category.VOID)
+INT = Type(Category.INTEGER, 4, -32)
+
+
+class Kind(Enum):
+    """The comments list the children."""
+
+    CONSTANT = auto()  # an integer constant expression; if it is converted implicitly, what it was before
+    VERBATIM = auto()  # an expression that reads no integer of the driver's
+    NAME = auto()
+    MEMBER = auto()  # base; the operator is "." or "->"
+    INDEX = auto()  # both operands
+    DEREFERENCE = auto()
+    ADDRESS = auto()
+    CAST = auto()
+    UNARY = auto()
+    PREFIX = auto()  # the operator is "+" or "-"
+    POSTFIX = auto()
+    BINARY = auto()
+    LOGICAL = auto()
+    COMMA = auto()
+    ASSIGN = auto()  # the operator is empty, or that of a compound assignment without its "="
+    CONDITIONAL = auto()  # condition, both arms; or GNU's form, with one arm
+    CALL = auto()  # callee, arguments
+    STATEMENTS = auto()  # a statement expression's statements
+    INITIALISER = auto()  # the values in a braced list
+    LITERAL = auto()  # a compound literal's initialiser
+
+    EMPTY = auto()
+    ASSEMBLY = auto()
+    BLOCK = auto()
+    DECLARATION = auto()  # definitions
+    DEFINITION = auto()  # of an automatic variable: its initialiser, if any
+    IF = auto()  # condition, one or two blocks
+    SWITCH = auto()  # value, block
+    CASE = auto()  # statement
+    LABEL = auto()  # statement
+    WHILE = auto()  # first clause, condition, last clause, block; `for` loops too
+    DO = auto()  # as WHILE, with empty clauses
+    ONCE = auto()  # the block of do { } while (0)
+    GOTO = auto()
+    BREAK = auto()
+    CONTINUE = auto()
+    RETURN = auto()
+
+
+LOOPS = (Kind.WHILE, Kind.DO)
+
+
+@dataclass(eq=False)
+class Variable:
+    """A parameter or an automatic variable."""
+
+    name: str
+    type: Type
+    number: int
+    address_taken: bool = False
+
+    @property
+    def is_paired(self) -> bool:
+        """Whether it becomes a pair of value and tag. No pointer can then reach it, or dangle."""
+        return self.type.is_integer and not self.address_taken and not self.type.volatile
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    kind: Kind
+    start: int
+    end: int
+    type: Type = VOID
+    children: list["Node"] = field(default_factory=list)
+    operator: str = ""
+    name: str = ""
+    variable: Variable | None = None
+    bit_field: range | None = None  # the bytes of its structure that it touches
+    prototyped: int = 0  # how many of a call's arguments have parameters
+
+    def walk(self) -> Iterator["Node"]:
+        pending = [self]
+        while pending:
+            node = pending.pop()
+            yield node
+            pending += reversed(node.children)
+
+    @property
+    def paired(self) -> Variable | None:
+        return self.variable if self.variable and self.variable.is_paired else None
+
+    @property
+    def is_lvalue(self) -> bool:
+        if self.kind is Kind.MEMBER and self.operator == ".":
+            return self.children[0].is_lvalue
+        return self.kind in (Kind.NAME, Kind.MEMBER, Kind.INDEX, Kind.DEREFERENCE, Kind.LITERAL)
+
+    @property
+    def is_in_frame(self) -> bool:
+        """Whether this lvalue is plainly an automatic variable, or a part of one."""
+        if self.kind is Kind.MEMBER and self.operator == ".":
+            return self.children[0].is_in_frame
+        if self.kind is Kind.INDEX:
+            return any(part.type.category is Category.ARRAY and part.is_in_frame for part in self.children)
+        return self.variable is not None
+
+    @property
+    def callee(self) -> str:
+        """The name of the function that a call calls. Empty if it goes through a pointer."""
+        target = self.children[0]
+        return target.name if target.kind is Kind.NAME and target.type.category is Category.FUNCTION else ""
+
+
+@dataclass(eq=False)
+class Function:
+    source: Source
+    name: str
+    is_static: bool
+    parameters: list[Variable]
+    variables: list[Variable]  # parameters too
+    body: Node

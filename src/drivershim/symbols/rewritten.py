@@ -1,0 +1,21 @@
+"""What the rewriter makes of a driver. It can be stored, and loaded again without libclang."""
+
+import msgspec
+
+from drivershim.port import Site
+
+
+class Loop(msgspec.Struct, frozen=True):
+    """A loop that reads a register. `reason` says why it is not offloaded, and is empty if it is."""
+
+    file: str
+    function: str
+    line: int
+    offloaded: bool
+    reason: str
+
+
+class Rewritten(msgspec.Struct, frozen=True):
+    sources: dict[str, str]  # the driver's units and the run time's, to be linked with a kernel
+    sites: tuple[Site, ...]  # indexed by their numbers
+    loops: tuple[Loop, ...]

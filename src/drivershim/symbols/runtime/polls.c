@@ -1,0 +1,204 @@
+/*
+ * Describes a simple polling loop by running one iteration with its variables symbolic, once along
+ * each path. The rewriter has shown that an iteration changes nothing but those variables, so it can
+ * be run again, or given up at any point, and the loop then runs as ordinary code.
+ *
+ * Paths are explored depth first, so the steps that each one adds are the tree of steps in prefix
+ * order. The description is the variables' first values and then that tree. Loop slots are numbered
+ * here: the driver's variables, the two below, and then the reads along a path.
+ */
+
+enum { ELAPSED_NS, EXIT_TAKEN, OWN_VARIABLES };
+enum { MAX_PATHS = 64, MAX_DECISIONS = 16, MAX_DESCRIPTION_WORDS = 1 << 14, JUMP_BUFFER_WORDS = 128 };
+
+_Bool grt_exploring;
+grt_word grt_iteration_start[JUMP_BUFFER_WORDS] __attribute__((aligned(16)));
+
+static struct {
+	grt_site site;
+	struct grt_variable variables[GRT_MAX_LOOP_VARIABLES];
+	grt_value first_values[GRT_MAX_LOOP_VARIABLES];
+	unsigned int count;
+	unsigned int paths;
+	int exit; /* the last one found */
+	_Bool several_exits, reads, uses_clock;
+	grt_word description[MAX_DESCRIPTION_WORDS], *end;
+} loop;
+
+static struct {
+	struct {
+		grt_tag condition;
+		_Bool taken;
+	} decisions[MAX_DECISIONS];
+	unsigned int depth;
+	unsigned int shared; /* the decisions that lead to where this path parts from the last */
+	unsigned int reads;
+	grt_word elapsed_ns;
+} path;
+
+static grt_value variable_slot(unsigned int index)
+{
+	return grt_loop_slot(index, loop.variables[index].type);
+}
+
+static void start_path(unsigned int shared)
+{
+	path.shared = shared;
+	path.depth = path.reads = path.elapsed_ns = 0;
+	for (unsigned int index = 0; index < loop.count; index++)
+		*loop.variables[index].value = variable_slot(index);
+}
+
+static void make_room(unsigned int words)
+{
+	if (loop.end + words > loop.description + MAX_DESCRIPTION_WORDS)
+		grt_abandon_poll();
+}
+
+static void add_word(grt_word word)
+{
+	make_room(1);
+	if (path.depth >= path.shared)
+		*loop.end++ = word;
+}
+
+static void add_value(grt_value value)
+{
+	make_room(MAX_ENCODED_WORDS);
+	if (path.depth >= path.shared)
+		loop.end = grt_encode(loop.end, value);
+}
+
+static void start_exploring(void)
+{
+	grt_exploring = 1;
+	loop.end = loop.description;
+	loop.paths = loop.several_exits = loop.reads = loop.uses_clock = 0;
+	loop.exit = GRT_REPEAT;
+	start_path(0);
+	*loop.end++ = loop.count;
+	for (unsigned int index = 0; index < loop.count; index++)
+		loop.end = grt_encode(loop.end, loop.first_values[index]);
+}
+
+_Static_assert(1 + GRT_MAX_LOOP_VARIABLES * MAX_ENCODED_WORDS < MAX_DESCRIPTION_WORDS, "first values fit");
+
+void grt_begin_poll(grt_site site, const struct grt_variable *variables, unsigned int count)
+{
+	loop.site = site;
+	loop.count = count;
+	for (unsigned int index = 0; index < count; index++) {
+		loop.variables[index] = variables[index];
+		loop.first_values[index] = *variables[index].value;
+	}
+	start_exploring();
+}
+
+void grt_restart_poll(void)
+{
+	start_exploring();
+	grt_longjmp(grt_iteration_start, 1);
+}
+
+void grt_abandon_poll(void)
+{
+	grt_exploring = 0;
+	for (unsigned int index = 0; index < loop.count; index++)
+		*loop.variables[index].value = loop.first_values[index];
+	grt_longjmp(grt_iteration_start, 1);
+}
+
+grt_value grt_poll_read(unsigned int offset)
+{
+	unsigned int index = loop.count + OWN_VARIABLES + path.reads++;
+
+	loop.reads = 1;
+	add_word(STEP_READ);
+	add_word(offset);
+	add_word(index);
+	return grt_loop_slot(index, 32);
+}
+
+void grt_poll_delay(grt_word nanoseconds)
+{
+	path.elapsed_ns += nanoseconds;
+	add_word(STEP_DELAY);
+	add_word((nanoseconds + 999) / 1000);
+}
+
+static grt_value elapsed_plus(grt_word nanoseconds)
+{
+	grt_value before = grt_loop_slot(loop.count + ELAPSED_NS, 64);
+
+	return grt_apply(loop.site, 64, GRT_ADD, before, grt_concrete(nanoseconds + path.elapsed_ns));
+}
+
+grt_value grt_poll_clock(grt_word nanoseconds_per_call)
+{
+	loop.uses_clock = 1;
+	path.elapsed_ns += nanoseconds_per_call;
+	return elapsed_plus(host_clock_ns());
+}
+
+_Bool grt_poll_branch(grt_value condition)
+{
+	for (unsigned int depth = 0; depth < path.depth; depth++)
+		if (path.decisions[depth].condition == condition.tag)
+			return path.decisions[depth].taken;
+	if (path.depth >= path.shared) {
+		if (path.depth == MAX_DECISIONS)
+			grt_abandon_poll();
+		path.decisions[path.depth].condition = condition.tag;
+		path.decisions[path.depth].taken = 1;
+		add_word(STEP_BRANCH);
+		add_value(condition);
+	}
+	return path.decisions[path.depth++].taken;
+}
+
+/* Every path ends with the next value of every variable. The bridge drops those that are not needed. */
+static void add_ending(int exit)
+{
+	add_word(exit == GRT_REPEAT ? STEP_REPEAT : STEP_LEAVE);
+	for (unsigned int index = 0; index < loop.count; index++)
+		add_value(*loop.variables[index].value);
+	add_value(elapsed_plus(0));
+	add_value(exit == GRT_REPEAT ? grt_loop_slot(loop.count + EXIT_TAKEN, 32) : grt_concrete(exit));
+	if (exit != GRT_REPEAT) {
+		loop.several_exits |= loop.exit != GRT_REPEAT && loop.exit != exit;
+		loop.exit = exit;
+	}
+}
+
+static int offload(void)
+{
+	grt_word slots[GRT_MAX_LOOP_VARIABLES + OWN_VARIABLES];
+
+	if (!loop.reads || loop.exit == GRT_REPEAT)
+		grt_abandon_poll();
+	/* Going in, `slots` says which variables are needed. */
+	for (unsigned int index = 0; index < loop.count; index++)
+		slots[index] = 1;
+	slots[loop.count + ELAPSED_NS] = loop.uses_clock;
+	slots[loop.count + EXIT_TAKEN] = loop.several_exits;
+	grt_exploring = 0;
+	grt_ask_poll(loop.site, loop.description, loop.end, slots);
+	for (unsigned int index = 0; index < loop.count; index++)
+		*loop.variables[index].value = grt_slot(slots[index], loop.variables[index].type);
+	return loop.several_exits ? (int)grt_force(loop.site, grt_slot(slots[loop.count + EXIT_TAKEN], 32)) : loop.exit;
+}
+
+/* Returns only after the last path, with the exit that the offloaded loop takes. */
+int grt_end_path(int exit)
+{
+	add_ending(exit);
+	while (path.depth && !path.decisions[path.depth - 1].taken)
+		path.depth--;
+	if (!path.depth)
+		return offload();
+	if (++loop.paths == MAX_PATHS)
+		grt_abandon_poll();
+	path.decisions[path.depth - 1].taken = 0;
+	start_path(path.depth);
+	grt_longjmp(grt_iteration_start, 1);
+}

@@ -1,0 +1,53 @@
+/* Everything that leaves the driver for the port. */
+
+static _Bool queued_since_barrier;
+
+static grt_word ask(enum request request, grt_site site, grt_word a, grt_word b, grt_word c)
+{
+	return host_call(request, site, a, b, c, 0, 0);
+}
+
+static grt_word ask_about(enum request request, grt_site site, grt_value value, grt_word offset)
+{
+	static grt_word encoded[MAX_ENCODED_WORDS];
+	grt_word *end = grt_encode(encoded, value);
+
+	return ask(request, site, (grt_address)encoded, end - encoded, offset);
+}
+
+grt_value grt_read(grt_site site, const volatile void *address)
+{
+	if (grt_exploring)
+		return grt_poll_read(host_register_offset(address));
+	queued_since_barrier = 1;
+	return grt_slot(ask(ASK_READ, site, host_register_offset(address), 0, 0), 32);
+}
+
+void grt_write(grt_site site, const volatile void *address, grt_value value)
+{
+	value = grt_cast(site, 32, value);
+	queued_since_barrier = 1;
+	if (value.tag)
+		ask_about(ASK_WRITE, site, value, host_register_offset(address));
+	else
+		ask(ASK_WRITE_WORD, site, host_register_offset(address), value.word, 0);
+}
+
+grt_word grt_ask_value(grt_site site, grt_value value)
+{
+	return ask_about(ASK_FORCE, site, value, 0);
+}
+
+void grt_ask_poll(grt_site site, const grt_word *begin, const grt_word *end, grt_word *slots)
+{
+	queued_since_barrier = 1;
+	ask(ASK_POLL, site, (grt_address)begin, end - begin, (grt_address)slots);
+}
+
+/* A force does not count as a barrier: the port may know the value and keep its queue. */
+void grt_barrier(grt_site site)
+{
+	if (queued_since_barrier)
+		ask(ASK_BARRIER, site, 0, 0, 0);
+	queued_since_barrier = 0;
+}
