@@ -6,6 +6,8 @@ from gpuspec.hardware import Gpu
 from replayer.interpreter import Divergence, Interpreter
 from replayer.recording import STATUS_SIZE, Binding, Recording, Segment
 
+BAD_INDEX = "an index is out of range; check the inputs that the model looks up, such as token ids"
+
 
 class BadIndex(Exception):
     """The run is complete, but an index in its data was out of range, so its outputs are wrong."""
@@ -34,7 +36,7 @@ class Replayer:
         for name, layer in self._layers:
             self._play(name, layer)
         if any(status):
-            raise BadIndex("an index is out of range; check the inputs that the model looks up, such as ids")
+            raise BadIndex(BAD_INDEX)
 
     def tear_down(self) -> None:
         self._play(*self._teardown)

@@ -1,0 +1,80 @@
+"""The cloud's copy of the GPU's memory. C code sees it through a mapping whose first touches trap."""
+
+import ctypes
+import mmap
+import os
+from importlib import resources
+
+from gpuspec.pagetables import PAGE_SIZE
+
+TRAP_OP = 64  # the host call that `trap.c` makes
+
+_PROT_NONE = 0
+_SCAN_SIZE = 1 << 16
+_PUNCH_HOLE_KEEPING_SIZE = 3
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_libc.fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
+
+
+def trap_sources() -> dict[str, str]:
+    """To be linked with the driver."""
+    return {"trap.c": resources.files("drivershim").joinpath("trap.c").read_text()}
+
+
+class Backing:
+    """A sparse file: untouched memory, such as a model's weights, costs nothing."""
+
+    def __init__(self, base: int, size: int) -> None:
+        self._base = base
+        self._size = size
+        self._file = os.memfd_create("gpu-memory")
+        os.ftruncate(self._file, size)
+        self._mapping = mmap.mmap(self._file, size)
+        self.cpu_address = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping))
+        self._library: ctypes.CDLL | None = None
+        _check(_libc.mprotect(self.cpu_address, size, _PROT_NONE))
+
+    def trap_accesses_of(self, library: ctypes.CDLL) -> None:
+        self._library = library
+        library.grt_trap_install(ctypes.c_size_t(self.cpu_address), ctypes.c_size_t(self._size))
+
+    def read(self, address: int, size: int) -> bytes:
+        return os.pread(self._file, size, address - self._base)
+
+    def write(self, address: int, data: bytes | memoryview) -> None:
+        os.pwrite(self._file, data, address - self._base)
+
+    def zero(self, address: int, size: int) -> None:
+        if size:
+            _check(_libc.fallocate(self._file, _PUNCH_HOLE_KEEPING_SIZE, address - self._base, size))
+
+    def holds_data(self, address: int, size: int) -> bool:
+        """Whether any byte of the range is not zero. Holes are skipped unread."""
+        offset = address - self._base
+        end = offset + size
+        while offset < end:
+            try:
+                offset = os.lseek(self._file, offset, os.SEEK_DATA)
+            except OSError:  # only a hole follows
+                return False
+            if offset < end and os.pread(self._file, min(_SCAN_SIZE, end - offset), offset).strip(b"\0"):
+                return True
+            offset += _SCAN_SIZE
+        return False
+
+    def set_trapping(self, page: int, trapping: bool) -> None:
+        protection = _PROT_NONE if trapping else mmap.PROT_READ | mmap.PROT_WRITE
+        _check(_libc.mprotect(self.cpu_address + page - self._base, PAGE_SIZE, protection))
+
+    def close(self) -> None:
+        """Call it before the library is unloaded."""
+        if self._library:
+            self._library.grt_trap_remove()
+        self._mapping.close()
+        os.close(self._file)
+
+
+def _check(result: int) -> None:
+    if result:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -1,0 +1,63 @@
+"""The actions that become the recording. Nothing here depends on the mode."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from msgspec.structs import replace
+
+from replayer.actions import Action, Assign, Branch, Expect, Poll, Read, Step, WaitForInterrupt, Write
+from replayer.expressions import OPERATORS, Expr, Op, Slot, slots_in
+from replayer.recording import Segment
+
+
+class Transcript:
+    def __init__(self) -> None:
+        self.pinned: dict[int, int] = {}  # reads that the driver acted on: a replay must see the same
+        self._segments: list[Segment] = []
+        self._actions: list[Action] = []
+
+    def add(self, action: Action) -> None:
+        self._actions.append(action)
+
+    def end_segment(self, label: str, jobs: int) -> None:
+        self._segments.append(Segment(label, jobs, tuple(self._actions)))
+        self._actions = []
+
+    def segments(self) -> list[Segment]:
+        """Each read expects its pinned value, and keeps its slot only if something names it."""
+        named = {slot for segment in self._segments for slot in slots_named(segment.actions)}
+
+        def finished(action: Action) -> Action:
+            if not isinstance(action, Read | WaitForInterrupt) or action.slot is None:
+                return action
+            kept = action.slot if action.slot in named else None
+            return replace(action, slot=kept, expect=self.pinned.get(action.slot))
+
+        return [replace(each, actions=tuple(map(finished, each.actions))) for each in self._segments]
+
+
+def substitute(expr: Expr, values: Mapping[int, int]) -> Expr:
+    if isinstance(expr, int):
+        return expr
+    if isinstance(expr, Slot):
+        return values.get(expr.number, expr)
+    left, right = substitute(expr.left, values), substitute(expr.right, values)
+    if isinstance(left, int) and isinstance(right, int):
+        return OPERATORS[expr.operator](left, right)
+    return Op(expr.operator, left, right)
+
+
+def slots_named(actions: Iterable[Action | Step]) -> Iterator[int]:
+    """The slots whose values these actions use."""
+    for action in actions:
+        if isinstance(action, Write):
+            yield from slots_in(action.value)
+        elif isinstance(action, Expect):
+            yield from slots_in(action.expr)
+        elif isinstance(action, Assign):
+            for value in action.values:
+                yield from slots_in(value)
+        elif isinstance(action, Branch):
+            yield from slots_in(action.condition)
+            yield from slots_named((*action.taken, *action.otherwise))
+        elif isinstance(action, Poll):
+            yield from slots_named((action.start, *action.body))

@@ -1,0 +1,240 @@
+"""Deferral and speculation: sections 4.1 to 4.3 of "Safe and Practical GPU Computation in TrustZone".
+
+The driver's accesses are queued, and a read yields a symbol. When the driver needs a value, the mode
+says whether to predict it or to wait for it. A prediction goes into the stream as a guard, ahead of all
+that depends on it, which takes the place of the paper's taint tracking.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from drivershim.history import History, Situation
+from drivershim.memory import SharedMemory
+from drivershim.port import Site
+from drivershim.stream import Stream
+from drivershim.transcript import Transcript, slots_named, substitute
+from gpushim.messages import ProtocolError
+from gpushim.modes import Mode
+from replayer.actions import Delay, Expect, Poll, Read, WaitForInterrupt, Write
+from replayer.expressions import Expr, Slot, evaluate, slots_in
+from replayer.interpreter import Interpreter
+
+INTERRUPT_ORIGIN = "kernel:wait_for_interrupt"
+FINAL_ORIGIN = "kernel:exit"
+
+_READ, _WRITE, _POLL, _PREDICATE, _INTERRUPT, _OUTCOME = range(6)  # the kinds of event in a context
+
+
+class _Question(NamedTuple):
+    expr: Expr
+    situation: Situation
+
+
+class Tunnel:
+    """A `Port` for the rewritten driver."""
+
+    def __init__(
+        self, mode: Mode, stream: Stream, history: History, transcript: Transcript, memory: SharedMemory
+    ) -> None:
+        self.spoil_next_prediction: Callable[[int], None] | None = None  # is told the guard's position
+        self._mode = mode
+        self._stream = stream
+        self._history = history
+        self._transcript = transcript
+        self._memory = memory
+        self._numbers = itertools.count()
+        self._scratch_numbers = itertools.count(-1, -1)  # apart, so that all modes number slots alike
+        self._loop_slots: set[int] = set()
+        self._slots_of_next_loop: set[int] = set()
+        self._kept_here: dict[int, int] = {}  # the results of loops that the device did not run
+        self._unsettled: dict[int, Situation] = {}  # reads that the history has not learnt from yet
+        self._queued_reads: dict[int, None] = {}  # the paper predicts a commit whole, needed or not
+        self._settled: dict[Expr, int] = {}  # by report or by prediction
+
+    def read(self, site: Site, register: int) -> Slot:
+        number = next(self._numbers)
+        self._unsettled[number] = self._history.note(_READ, site.number, register)
+        if self._mode.speculates and not self._mode.runs_ahead:
+            self._queued_reads[number] = None
+        action = Read(register, number)
+        self._transcript.add(action)
+        self._queue(site, action)
+        return Slot(number)
+
+    def write(self, site: Site, register: int, value: Expr) -> None:
+        self._memory.sync()  # any write may be the one that makes the GPU look at memory
+        self._history.note(_WRITE, site.number, register)
+        value = substitute(value, self._transcript.pinned)
+        self._transcript.add(Write(register, value))
+        self._queue(site, Write(register, substitute(value, self._kept_here)))
+
+    def new_loop_slot(self) -> Slot:
+        number = next(self._numbers)
+        self._loop_slots.add(number)
+        self._slots_of_next_loop.add(number)
+        return Slot(number)
+
+    def poll(self, site: Site, loop: Poll) -> None:
+        self._history.note(_POLL, site.number)
+        self._transcript.add(loop)
+        primed = set(slots_named([loop])) - self._slots_of_next_loop
+        self._slots_of_next_loop = set()
+        for number in primed:  # a priming read is part of its loop, and as unpredictable as its count
+            self._queued_reads.pop(number, None)
+        if self._mode.speculates:
+            self._stream.add(loop)
+        else:
+            self._poll_from_the_cloud(_origin(site), loop, primed)
+
+    def force(self, site: Site, value: Expr) -> int:
+        return self._force(_origin(site), site.number, value)
+
+    def barrier(self, site: Site) -> None:
+        if self._stream.uncommitted:
+            self._settle(_origin(site), [])
+
+    def delay(self, microseconds: int) -> None:
+        self._transcript.add(Delay(microseconds))
+        self._stream.add(Delay(microseconds))
+
+    def wait_for_interrupt(self, timeout_us: int) -> int:
+        number = next(self._numbers)
+        self._unsettled[number] = self._history.note(_INTERRUPT)
+        action = WaitForInterrupt(timeout_us, number)
+        self._transcript.add(action)
+        self._stream.add(action)
+        if not self._mode.runs_ahead:
+            self._memory.wait_for_write_backs(INTERRUPT_ORIGIN)
+            self._stream.commit_and_wait(INTERRUPT_ORIGIN)
+        return self._force(INTERRUPT_ORIGIN, 0, Slot(number))
+
+    def end_segment(self, label: str, jobs: int) -> None:
+        self._memory.sync()
+        self._transcript.end_segment(label, jobs)
+
+    def finish(self) -> None:
+        """Returns once the device has confirmed every prediction."""
+        self._stream.commit_and_wait(FINAL_ORIGIN)
+
+    def _queue(self, site: Site, action: Read | Write) -> None:
+        self._stream.add(action)
+        if not self._mode.defers:
+            self._settle(_origin(site), [])
+
+    def _force(self, origin: str, site_number: int, value: Expr) -> int:
+        value = substitute(value, self._transcript.pinned)
+        if isinstance(value, int):
+            return value
+        numbers = dict.fromkeys(slots_in(value))
+        reads = [number for number in numbers if number not in self._loop_slots]
+        questions = self._questions_about(reads)
+        # Of a loop, only the predicate is predicted and recorded: its count differs from run to run.
+        is_new_predicate = len(reads) < len(numbers) and value not in self._settled
+        if is_new_predicate:
+            questions.append(_Question(value, self._history.note(_PREDICATE, site_number)))
+        if any(self._reported(question.expr) is None for question in questions):
+            self._settle(origin, questions)
+        else:
+            self._learn(questions, [self._reported(question.expr) for question in questions])
+
+        self._transcript.pinned.update((number, self._settled[Slot(number)]) for number in reads)
+        if len(reads) == len(numbers):
+            result = evaluate(value, self._transcript.pinned)
+        else:
+            result = self._settled[value]
+            if is_new_predicate:
+                self._transcript.add(Expect(value, result))
+        self._history.note(_OUTCOME, site_number, result)
+        return result
+
+    def _questions_about(self, reads: Sequence[int]) -> list[_Question]:
+        return [_Question(Slot(each), self._unsettled.pop(each)) for each in reads if each in self._unsettled]
+
+    def _settle(self, origin: str, questions: list[_Question]) -> None:
+        """Commits, and finds a value for each question: by prediction if all can be predicted."""
+        questions = questions + self._questions_about(list(self._queued_reads))
+        self._queued_reads.clear()
+        answers = self._predict(questions)
+        if answers is None:
+            self._stream.commit_and_wait(origin)
+            answers = [self._reported(question.expr) for question in questions]
+        else:
+            self._stream.commit(origin)
+        self._learn(questions, answers)
+
+    def _predict(self, questions: Sequence[_Question]) -> list[int | None] | None:
+        if self._mode.confidence is None:
+            return None
+        answers = [self._reported(question.expr) for question in questions]
+        guesses: dict[int, int] = {}
+        for index, question in enumerate(questions):
+            if answers[index] is None:
+                if (guess := self._history.predict(question.situation, self._mode.confidence)) is None:
+                    return None
+                guesses[index] = guess
+        for index, guess in guesses.items():
+            if self.spoil_next_prediction:
+                self.spoil_next_prediction(self._stream.position)
+                self.spoil_next_prediction = None
+                guess ^= 1
+            answers[index] = guess
+            self._stream.guard(Expect(questions[index].expr, guess))
+        return answers
+
+    def _learn(self, questions: Sequence[_Question], answers: Sequence[int | None]) -> None:
+        # Learning from a prediction is safe: a wrong one ends this run, and its history with it.
+        for question, answer in zip(questions, answers, strict=True):
+            self._settled[question.expr] = value = _require(answer)
+            self._history.learn(question.situation, value)
+
+    def _reported(self, expr: Expr) -> int | None:
+        try:
+            return evaluate(expr, self._stream.log.slots)
+        except KeyError:
+            return None
+
+    def _poll_from_the_cloud(self, origin: str, loop: Poll, primed: set[int]) -> None:
+        """Without offload the loop runs here, and each of its reads is a round trip."""
+        known = self._stream.log.slots
+        if not primed <= known.keys():
+            self._stream.commit_and_wait(origin)
+        interpreter = Interpreter(_BlockingBus(self._stream, self._scratch_numbers, origin))
+        interpreter.slots.update((number, _require(known.get(number))) for number in primed)
+        interpreter.run(loop)
+        known.update(interpreter.slots)
+        self._kept_here.update(interpreter.slots)
+
+
+class _BlockingBus:
+    """Registers for a polling loop that runs in the cloud. Such a loop only reads and delays."""
+
+    def __init__(self, stream: Stream, numbers: Iterator[int], origin: str) -> None:
+        self._stream = stream
+        self._numbers = numbers
+        self._origin = origin
+
+    def read(self, register: int) -> int:
+        number = next(self._numbers)
+        self._stream.add(Read(register, number))
+        self._stream.commit_and_wait(self._origin)
+        return _require(self._stream.log.slots.get(number))
+
+    def delay(self, microseconds: int) -> None:
+        self._stream.add(Delay(microseconds))
+
+    def write(self, register: int, value: int) -> None:
+        raise TypeError("a polling loop cannot write")
+
+    def wait_for_interrupt(self, timeout_us: int) -> int:
+        raise TypeError("a polling loop cannot sleep on an interrupt")
+
+
+def _require(value: int | None) -> int:
+    if value is None:
+        raise ProtocolError("a report that lacks a value which was read")
+    return value
+
+
+def _origin(site: Site) -> str:
+    return f"{site.file}:{site.function}"

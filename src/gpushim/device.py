@@ -1,0 +1,120 @@
+"""The device's half of the tunnel: carries out the cloud's items, and checks its predictions."""
+
+import itertools
+import time
+from collections.abc import Iterator
+
+from gpushim.messages import (
+    Batch,
+    Commit,
+    Fetch,
+    Item,
+    Ownership,
+    Pages,
+    ProtocolError,
+    Report,
+    WriteBack,
+)
+from gpushim.pages import SentImage, merged, whole_pages, wire_size
+from gpushim.tally import Tally
+from gpuspec.hardware import Gpu
+from replayer.actions import Expect, Poll
+from replayer.expressions import evaluate
+from replayer.interpreter import Interpreter
+
+MAX_SLOTS = 1 << 22
+
+
+class StrayGpuAccess(Exception):
+    """The GPU reached into memory while the cloud's CPU owned it."""
+
+
+class GpuShim:
+    def __init__(self, gpu: Gpu) -> None:
+        self.tally = Tally()
+        self._memory = gpu.memory
+        self._memory.open_to_gpu = False
+        self._interpreter = Interpreter(gpu)
+        self._image = SentImage(gpu.memory.base, gpu.memory.size)
+        self._epoch = 0
+        self._position = 0
+        self._slots_reported = 0
+
+    def execute(self, batch: Batch) -> list[WriteBack | Report]:
+        if batch.epoch > self._epoch:
+            raise ProtocolError(f"a batch of epoch {batch.epoch} during epoch {self._epoch}")
+        if batch.epoch < self._epoch:
+            return []
+        started = time.perf_counter()
+        try:
+            replies = list(self._execute(batch.items))
+        except (KeyError, ValueError, RecursionError) as error:
+            raise ProtocolError(f"an item that cannot be carried out ({error!r})") from None
+        if len(self._interpreter.slots) > MAX_SLOTS:
+            raise ProtocolError(f"more than {MAX_SLOTS} values to keep")
+        if (address := self._memory.stray_access) is not None:
+            raise StrayGpuAccess(f"the GPU accessed {address:#x} while the CPU owned the memory")
+        self.tally.register_accesses = self._interpreter.accesses
+        self.tally.busy_seconds += time.perf_counter() - started
+        return replies
+
+    def _execute(self, items: list[Item]) -> Iterator[WriteBack | Report]:
+        for item in items:
+            if isinstance(item, Expect):
+                if evaluate(item.expr, self._interpreter.slots) != item.value:
+                    self._epoch += 1
+                    self.tally.mispredictions += 1
+                    yield self._report(mispredicted=True)
+                    return
+                continue
+            if isinstance(item, Commit):
+                self._count(item)
+                if item.awaited:
+                    yield self._report(mispredicted=False)
+                continue
+            if isinstance(item, Pages):
+                self._store(item)
+            elif isinstance(item, Fetch):
+                yield from self._write_backs(item)
+            elif isinstance(item, Ownership):
+                self._memory.open_to_gpu = item.gpu
+                self.tally.submissions += item.gpu
+            else:
+                self._interpreter.run(item)
+                self.tally.polls_offloaded += isinstance(item, Poll)
+            self._position += 1
+
+    def _count(self, commit: Commit) -> None:
+        tally = self.tally
+        tally.commits += 1
+        tally.speculated_commits += not commit.awaited
+        by_origin = tally.awaited_by_origin if commit.awaited else tally.speculated_by_origin
+        by_origin[commit.origin] = by_origin.get(commit.origin, 0) + 1
+
+    def _report(self, mispredicted: bool) -> Report:
+        # A slot is filled by one item only, so the new ones are the last in the dictionary.
+        slots = self._interpreter.slots
+        fresh = dict(itertools.islice(reversed(slots.items()), len(slots) - self._slots_reported))
+        self._slots_reported = len(slots)
+        self.tally.reports += 1
+        return Report(self._position, fresh, mispredicted)
+
+    def _store(self, pages: Pages) -> None:
+        self.tally.memory_sync_bytes += wire_size(pages)
+        for address, data in self._image.unpack(pages, to_device=True):
+            self._memory.view(address, len(data))[:] = data
+
+    def _write_backs(self, fetch: Fetch) -> Iterator[WriteBack]:
+        written = self._memory.take_written()
+        overlaps = (
+            (max(address, first), min(address + size, first + length))
+            for address, size in (whole_pages(written) if fetch.raw else written)
+            for first, length in fetch.ranges
+        )
+        wanted = merged((start, end - start) for start, end in overlaps if start < end)
+        for pages in self._image.pack(wanted, self._read, raw=fetch.raw, to_device=False):
+            self.tally.memory_sync_bytes += wire_size(pages)
+            yield WriteBack(self._position, pages)
+
+    def _read(self, address: int, size: int) -> bytes:
+        return bytes(self._memory.view(address, size))

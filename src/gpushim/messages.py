@@ -1,0 +1,157 @@
+"""The tunnel's messages. Only data crosses the wire, never code.
+
+The cloud sends one ordered stream of items. Three rules make every recording mode a policy over it:
+
+1. Sending is not waiting. The device keeps what it reads, and reports only when a commit is awaited.
+2. A prediction travels as an `Expect`, ahead of everything that depends on it. At the first that fails
+   the device reports, and drops the rest of that epoch.
+3. A position counts the items carried out, leaving aside `Expect` and `Commit`. Those are the only
+   items that depend on what was predicted, so the next epoch resumes at the reported position.
+"""
+
+from typing import Literal, TypeVar
+
+import msgspec
+
+from replayer.actions import Delay, Expect, Poll, Read, WaitForInterrupt, Write
+from trust.compression import deflate, inflate
+from trust.framing import MAX_FRAME
+
+PROTOCOL_VERSION = 1
+SYNC_CHUNK = 1 << 20  # the most memory in one `Pages`
+MAX_CARRIED = 1 << 20  # the most ciphertext in one WebSocket message
+
+Ranges = tuple[tuple[int, int], ...]  # of (address, size)
+Blame = Literal["input", "trust", "link", "gpu", "bug"]
+
+_PLAIN, _DEFLATED = b"\0", b"\1"
+_WORTH_DEFLATING = 256
+
+
+class _Item(msgspec.Struct, array_like=True, frozen=True):
+    pass
+
+
+class Pages(_Item, tag=32, frozen=True):
+    """Memory: as it is if `raw`, or else XORed with the image last sent to the device, under zstd."""
+
+    ranges: Ranges
+    data: bytes
+    raw: bool
+
+
+class Ownership(_Item, tag=33, frozen=True):
+    gpu: bool
+
+
+class Fetch(_Item, tag=34, frozen=True):
+    """Asks for what the GPU has written within these ranges since the last fetch."""
+
+    ranges: Ranges
+    raw: bool
+
+
+class Commit(_Item, tag=35, frozen=True):
+    """Ends a commit. `origin` is the driver's file and function, for statistics."""
+
+    origin: str
+    awaited: bool
+
+
+Item = Read | Write | Delay | WaitForInterrupt | Expect | Poll | Pages | Ownership | Fetch | Commit
+
+
+class _Message(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Request(msgspec.Struct, frozen=True):
+    """What the host asks to have recorded."""
+
+    skeleton: bytes
+    mode: str
+    chain: int = 1
+    driver: str = "mali"
+    history: bytes = b""
+    injected_mispredictions: int = 0
+
+
+class Hello(_Message, frozen=True):
+    protocol: int
+    sku: str
+    memory_base: int
+    memory_size: int
+    request: Request
+
+
+class WriteBack(_Message, frozen=True):
+    """Part of the answer to the fetch at `position`."""
+
+    position: int
+    pages: Pages
+
+
+class Report(_Message, frozen=True):
+    """Answers an awaited commit, or a failed guard, with the slots filled since the last report."""
+
+    position: int
+    slots: dict[int, int]
+    mispredicted: bool
+
+
+class Plan(_Message, frozen=True):
+    submissions: int
+
+
+class Batch(_Message, frozen=True):
+    epoch: int
+    items: list[Item]
+
+
+class Finished(_Message, frozen=True):
+    recording: bytes
+    history: bytes
+    peak_memory: int  # of the process that ran the stack, for statistics
+
+
+class Failed(_Message, frozen=True):
+    blame: Blame
+    reason: str
+
+
+FromDevice = Hello | WriteBack | Report
+FromCloud = Plan | Batch | Finished | Failed
+
+
+class ProtocolError(Exception):
+    """The peer sent something that the protocol does not allow."""
+
+
+_encoder = msgspec.msgpack.Encoder()
+_from_device: msgspec.msgpack.Decoder[FromDevice] = msgspec.msgpack.Decoder(FromDevice)
+_from_cloud: msgspec.msgpack.Decoder[FromCloud] = msgspec.msgpack.Decoder(FromCloud)
+_Decoded = TypeVar("_Decoded")
+
+
+def encode(message: FromDevice | FromCloud, compress: bool = True) -> bytes:
+    body = _encoder.encode(message)
+    if compress and len(body) >= _WORTH_DEFLATING:
+        return _DEFLATED + deflate(body)
+    return _PLAIN + body
+
+
+def decode_from_device(data: bytes) -> FromDevice:
+    return _decode(_from_device, data)
+
+
+def decode_from_cloud(data: bytes) -> FromCloud:
+    return _decode(_from_cloud, data)
+
+
+def _decode(decoder: msgspec.msgpack.Decoder[_Decoded], data: bytes) -> _Decoded:
+    try:
+        if data[:1] not in (_PLAIN, _DEFLATED):
+            raise ValueError("unknown encoding")
+        return decoder.decode(inflate(data[1:], MAX_FRAME) if data[:1] == _DEFLATED else data[1:])
+    except (ValueError, RecursionError) as error:
+        raise ProtocolError(f"an unreadable message ({error})") from None

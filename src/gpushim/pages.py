@@ -1,0 +1,98 @@
+"""Packs memory for the wire. Both sides keep the image last sent to the device, as the deltas' base."""
+
+import mmap
+from collections.abc import Callable, Iterable, Iterator
+
+from gpushim.messages import SYNC_CHUNK, Pages, ProtocolError
+from gpuspec.pagetables import PAGE_SIZE
+from trust.compression import deflate, inflate
+
+Range = tuple[int, int]  # address, size
+
+_MAP_NORESERVE = 0x4000
+_RANGE_WIRE_SIZE = 8
+
+
+def merged(ranges: Iterable[Range]) -> list[Range]:
+    """Sorted, with the ranges that touch or overlap joined."""
+    result: list[Range] = []
+    for address, size in sorted(ranges):
+        if result and address <= sum(result[-1]):
+            first, length = result[-1]
+            result[-1] = (first, max(length, address + size - first))
+        elif size:
+            result.append((address, size))
+    return result
+
+
+def whole_pages(ranges: Iterable[Range]) -> list[Range]:
+    bounds = ((address // PAGE_SIZE, -(-(address + size) // PAGE_SIZE)) for address, size in ranges if size)
+    return merged((first * PAGE_SIZE, (end - first) * PAGE_SIZE) for first, end in bounds)
+
+
+def wire_size(pages: Pages) -> int:
+    return len(pages.data) + _RANGE_WIRE_SIZE * len(pages.ranges)
+
+
+class SentImage:
+    """Only the cloud's syncs change it, so it stays in step whether or not write-backs are fetched."""
+
+    def __init__(self, base: int, size: int) -> None:
+        self._base = base
+        self._image = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+
+    def pack(
+        self, ranges: Iterable[Range], read: Callable[[int, int], bytes], *, raw: bool, to_device: bool
+    ) -> Iterator[Pages]:
+        for chunk in _chunks(ranges):
+            parts = []
+            for address, size in chunk:
+                data = read(address, size)
+                parts.append(data if raw else _xor(data, self._image[self._span(address, size)]))
+                if to_device and not raw:
+                    self._image[self._span(address, size)] = data
+            joined = b"".join(parts)
+            yield Pages(tuple(chunk), joined if raw else deflate(joined), raw)
+
+    def unpack(self, pages: Pages, *, to_device: bool) -> Iterator[tuple[int, bytes]]:
+        """Yields each range's address and contents."""
+        try:
+            joined = pages.data if pages.raw else inflate(pages.data, SYNC_CHUNK)
+        except ValueError as error:
+            raise ProtocolError(f"unreadable memory ({error})") from None
+        if len(joined) != sum(size for _, size in pages.ranges):
+            raise ProtocolError("memory whose size is not that of its ranges")
+        done = 0
+        for address, size in pages.ranges:
+            span, data = self._span(address, size), joined[done : done + size]
+            done += size
+            if not pages.raw:
+                data = _xor(data, self._image[span])
+                if to_device:
+                    self._image[span] = data
+            yield address, data
+
+    def _span(self, address: int, size: int) -> slice:
+        offset = address - self._base
+        if not 0 <= offset <= offset + size <= len(self._image):
+            raise ProtocolError(f"{size} bytes at {address:#x}, outside the GPU's memory")
+        return slice(offset, offset + size)
+
+
+def _chunks(ranges: Iterable[Range]) -> Iterator[list[Range]]:
+    chunk: list[Range] = []
+    room = SYNC_CHUNK
+    for address, size in ranges:
+        while size:
+            taken = min(size, room)
+            chunk.append((address, taken))
+            address, size, room = address + taken, size - taken, room - taken
+            if not room:
+                yield chunk
+                chunk, room = [], SYNC_CHUNK
+    if chunk:
+        yield chunk
+
+
+def _xor(a: bytes, b: bytes) -> bytes:
+    return (int.from_bytes(a, "little") ^ int.from_bytes(b, "little")).to_bytes(len(a), "little")
