@@ -1,0 +1,34 @@
+"""A recorder for the occasion: `python -m cloud_recorder HOME LISTENING_FD`.
+
+It prints an empty line when it is ready, or else why it cannot start, and lives until its stdin closes.
+"""
+
+import asyncio
+import logging
+import os
+import socket
+import sys
+from pathlib import Path
+
+from cloud_recorder.daemon import running
+from gpustack.toolchain import ToolchainError
+from trust.errors import Malformed
+
+
+async def _serve(home: Path, listener: socket.socket) -> None:
+    parent_left = asyncio.Event()
+    asyncio.get_running_loop().add_reader(0, parent_left.set)
+    async with running(home, listener):
+        os.write(1, b"\n")
+        await parent_left.wait()
+        asyncio.get_running_loop().remove_reader(0)
+
+
+if __name__ == "__main__":
+    logging.disable(logging.WARNING)
+    try:
+        asyncio.run(_serve(Path(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))))
+    except (ToolchainError, Malformed) as error:
+        print(error, flush=True)
+    except BrokenPipeError:
+        pass  # the parent has left already

@@ -1,0 +1,96 @@
+"""One run of the GPU stack on zeros, with the shim beneath it and the device's GPU beneath that."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from typing import NamedTuple
+
+from cloud_recorder.order import Order
+from cloud_recorder.stack import Stack
+from drivershim.backing import TRAP_OP
+from drivershim.history import History
+from drivershim.shim import DriverShim
+from drivershim.stream import Log, Wire
+from drivershim.symbols.bridge import Bridge
+from gpustack.driver.sources import device_tree
+from gpustack.kernel.machine import Handler, Kernel
+from gpustack.program import Place, Region, Tensor
+from gpustack.runtime import Runtime
+from replayer.recording import STATUS_SIZE, Binding, Recording
+
+
+class Injection(NamedTuple):
+    """The first prediction from this submission on is made wrong on purpose."""
+
+    submission: int
+    announce: Callable[[int], None]  # with the position of the wrong guard
+
+
+class DryRun:
+    def __init__(self, order: Order, stack: Stack, wire: Wire, log: Log) -> None:
+        hello = order.hello
+        self.history = History(f"{stack.measurement}/{order.sku.name}", hello.request.history)
+        self.shim = DriverShim(order.mode, wire, log, self.history, hello.memory_base, hello.memory_size)
+        self.kernel_log: list[str] = []  # may rest on a wrong prediction until `run` is over
+        self._order = order
+        self._stack = stack
+
+    def run(self, injection: Injection | None = None) -> Recording:
+        """Neither returns nor raises until the device has confirmed every prediction."""
+        shim = self.shim
+        extensions: dict[int, Handler] = {**Bridge(self._stack.sites, shim.tunnel).extensions}
+        extensions[TRAP_OP] = shim.memory.trapped
+        tree = device_tree(self._order.sku)
+        with (
+            Kernel(
+                self._stack.library, tree, shim, shim.memory, self.kernel_log.append, extensions
+            ) as kernel,
+            closing(shim.memory.backing) as backing,
+        ):
+            backing.trap_accesses_of(kernel.library)
+            runtime = Runtime(kernel, shim.memory, self._order.program, self._order.hello.request.chain)
+            try:
+                recording = self._record(runtime, injection)
+            except Exception:
+                shim.tunnel.finish()  # a wrong prediction may be to blame
+                raise
+            shim.tunnel.finish()
+            return recording
+
+    def _record(self, runtime: Runtime, injection: Injection | None) -> Recording:
+        order, tunnel, program = self._order, self.shim.tunnel, self._order.program
+
+        def bind(tensors: Sequence[Tensor]) -> tuple[Binding, ...]:
+            return tuple(Binding(runtime.address(each.place), each.dtype, each.shape) for each in tensors)
+
+        runtime.set_up()
+        weights, inputs, outputs = bind(program.weights), bind(program.inputs), bind(program.outputs)
+        status = Place(Region.STATUS, 0, STATUS_SIZE)
+        status_address = runtime.address(status) if program.region_sizes[Region.STATUS] else None
+        for binding in (*weights, *inputs):  # where a real run would load them
+            self.shim.memory.zero(binding.address, binding.size)
+        tunnel.end_segment("set-up", jobs=1)
+
+        for index, submission in enumerate(runtime.submissions):
+            if injection and index == injection.submission:
+                tunnel.spoil_next_prediction = injection.announce
+            runtime.submit(index)
+            tunnel.end_segment(submission.label, submission.jobs)
+        runtime.tear_down()
+        tunnel.end_segment("teardown", jobs=0)
+
+        setup, *layers, teardown = self.shim.transcript.segments()
+        return Recording(
+            device=order.device,
+            sku=order.sku.name,
+            driver=order.hello.request.driver,
+            stack_measurement=self._stack.measurement,
+            skeleton_hash=order.skeleton_hash,
+            signature=order.signature,
+            weights=weights,
+            inputs=inputs,
+            outputs=outputs,
+            status_address=status_address,
+            setup=setup,
+            layers=tuple(layers),
+            teardown=teardown,
+        )

@@ -1,0 +1,64 @@
+"""A device's request, checked and compiled. It is done once, however often the stack has to restart."""
+
+import hashlib
+from typing import NamedTuple
+
+from cloud_recorder.stack import DRIVER
+from gpushim.messages import PROTOCOL_VERSION, Hello
+from gpushim.modes import MAX_INJECTED_MISPREDICTIONS, MODES, Mode
+from gpuspec.pagetables import ADDRESS_MASK, PAGE_SIZE
+from gpuspec.skus import SKUS, Sku
+from gpustack import skeleton
+from gpustack.compiler import compile_skeleton
+from gpustack.program import Program
+
+MAX_MEMORY_SIZE = 16 << 30
+
+
+class BadOrder(Exception):
+    """The recorder cannot do what the device asks."""
+
+
+class Order(NamedTuple):
+    device: str
+    hello: Hello
+    sku: Sku
+    mode: Mode
+    program: Program
+    skeleton_hash: str
+    signature: bytes
+
+    @property
+    def submissions(self) -> int:
+        jobs, chain = len(self.program.jobs), self.hello.request.chain
+        return -(-jobs // chain) if chain else min(jobs, 1)
+
+
+def accept(device: str, hello: Hello) -> Order:
+    request = hello.request
+    if hello.protocol != PROTOCOL_VERSION:
+        raise BadOrder(
+            f"the recorder speaks protocol {PROTOCOL_VERSION} and the device {hello.protocol}; "
+            "upgrade the older one"
+        )
+    for noun, name, offered in (
+        ("GPU", hello.sku, SKUS),
+        ("mode", request.mode, MODES),
+        ("driver", request.driver, (DRIVER,)),
+    ):
+        if name not in offered:
+            raise BadOrder(f"the recorder has no {noun} {name[:40]!r}; it offers {', '.join(offered)}")
+    if request.chain < 0 or not 0 <= request.injected_mispredictions <= MAX_INJECTED_MISPREDICTIONS:
+        raise BadOrder("the length of a chain or the number of mispredictions to inject is out of range")
+    base, size = hello.memory_base, hello.memory_size
+    if (base | size) % PAGE_SIZE or not (0 < size <= MAX_MEMORY_SIZE and 0 < base <= ADDRESS_MASK - size):
+        raise BadOrder(f"the recorder cannot use {size} bytes of GPU memory at {base:#x}")
+
+    sku = SKUS[hello.sku]
+    try:
+        decoded = skeleton.decode(request.skeleton)
+        program = compile_skeleton(decoded, sku.gpu_id, sku.cores)
+    except skeleton.SkeletonError as error:
+        raise BadOrder(f"the recorder cannot compile the model: {error}") from None
+    digest = hashlib.sha256(request.skeleton).hexdigest()
+    return Order(device, hello, sku, MODES[request.mode], program, digest, decoded.signature)

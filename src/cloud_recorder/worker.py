@@ -1,0 +1,158 @@
+"""The process that serves one device. It holds no key, and talks only to the daemon, over its stdio.
+
+It keeps the log of the device's answers. After a misprediction it kills the runner and forks another,
+which catches up against the log with no network. That also survives a driver which crashes or hangs on
+a wrong value.
+"""
+
+import contextlib
+import os
+import select
+import traceback
+
+from cloud_recorder import notes
+from cloud_recorder.order import BadOrder, Order, accept
+from cloud_recorder.runner import Runner
+from cloud_recorder.stack import Stack, load_stack
+from drivershim.stream import Log
+from gpushim import messages
+from gpushim.messages import Batch, Commit, Hello, Plan, ProtocolError, Report, WriteBack
+from trust.framing import read_frame, write_frame
+
+MAX_RESTARTS = 5000
+RUNNER_SILENCE_SECONDS = 20.0
+
+
+class Daemon:
+    def __init__(self, incoming: int, outgoing: int) -> None:
+        self.fd = incoming
+        self._outgoing = outgoing
+
+    def receive(self) -> bytes:
+        if (data := read_frame(self.fd)) is None:
+            raise EOFError
+        return data
+
+    def tell(self, note: notes.Note) -> None:
+        write_frame(self._outgoing, notes.pack(note))
+
+
+class Supervisor:
+    def __init__(self, daemon: Daemon, order: Order, stack: Stack) -> None:
+        self._daemon = daemon
+        self._order = order
+        self._stack = stack
+        self._log = Log()
+        self._injected = 0
+        self._awaiting = False
+        # A careful runner sends each guard before the driver acts on it, so a crash loses none.
+        self._careful = False
+
+    def record(self) -> notes.Note:
+        self._daemon.tell(notes.Relay(messages.encode(Plan(self._order.submissions))))
+        for _ in range(MAX_RESTARTS):
+            runner = Runner(self._order, self._stack, self._log, self._next_injection(), self._careful)
+            try:
+                if outcome := self._follow(runner):
+                    return outcome
+            finally:
+                runner.stop()
+        return notes.failure("gpu", f"the GPU's answers forced more than {MAX_RESTARTS} restarts")
+
+    def _next_injection(self) -> int | None:
+        wanted = self._order.hello.request.injected_mispredictions
+        if self._injected >= wanted:
+            return None
+        return (self._injected + 1) * self._order.submissions // (wanted + 1)
+
+    def _follow(self, runner: Runner) -> notes.Note | None:
+        """Relays for one runner. None calls for a restart."""
+        spoilt_at = None
+        while True:
+            patience = None if self._awaiting else RUNNER_SILENCE_SECONDS
+            ready, _, _ = select.select([self._daemon.fd, runner.fd], [], [], patience)
+            if self._daemon.fd in ready:
+                data, message = self._hear_device()
+                if isinstance(message, Report) and message.mispredicted:
+                    self._injected += message.position == spoilt_at
+                    return None
+                with contextlib.suppress(ConnectionError):  # if it has died, the next read says so
+                    write_frame(runner.fd, data)
+                continue
+            note = _hear_runner(runner) if ready else None
+            if note is None:
+                return self._after_crash(spoilt_at)
+            if isinstance(note, notes.Spoilt):
+                spoilt_at = note.position
+            elif isinstance(note, notes.KernelLog):
+                self._daemon.tell(note)
+            elif isinstance(note, notes.Unsigned) or note.last:
+                return note
+            else:
+                self._awaiting |= note.awaited
+                self._daemon.tell(note)
+
+    def _hear_device(self) -> tuple[bytes, Report | WriteBack]:
+        data = self._daemon.receive()
+        message = messages.decode_from_device(data)
+        if isinstance(message, Hello):
+            raise ProtocolError("a second hello")
+        if isinstance(message, Report):
+            self._awaiting = False
+        if isinstance(message, Report) or self._order.mode.metastate_only:  # program data is too much
+            self._log.add(message)
+        return data, message
+
+    def _after_crash(self, spoilt_at: int | None) -> notes.Note | None:
+        """Only the device can say whether a wrong prediction was to blame."""
+        if not self._awaiting:
+            question = Batch(self._log.epoch, [Commit("kernel:crash", awaited=True)])
+            self._daemon.tell(notes.Relay(messages.encode(question)))
+        while not isinstance(report := self._hear_device()[1], Report):
+            pass
+        if report.mispredicted:
+            self._injected += report.position == spoilt_at
+        elif self._careful or not self._order.mode.runs_ahead:
+            return notes.failure("gpu", "the driver crashed or hung in the dry run")
+        else:
+            self._careful = True
+        return None
+
+
+def _hear_runner(runner: Runner) -> notes.Note | None:
+    try:
+        data = read_frame(runner.fd)
+    except (EOFError, ConnectionError):
+        return None
+    return notes.unpack(data) if data else None
+
+
+def serve(daemon: Daemon, stack: Stack) -> None:
+    """The daemon sends the device's id, and then whatever the device says."""
+    device = daemon.receive().decode()
+    try:
+        hello = messages.decode_from_device(daemon.receive())
+        if not isinstance(hello, Hello):
+            raise ProtocolError("a report before any hello")
+        outcome = Supervisor(daemon, accept(device, hello), stack).record()
+    except BadOrder as error:
+        outcome = notes.failure("input", str(error))
+    except ProtocolError as error:
+        outcome = notes.failure("link", f"the recorder received {error}")
+    except (EOFError, ConnectionError):
+        raise
+    except Exception as error:
+        traceback.print_exc()
+        outcome = notes.failure("bug", repr(error))
+    daemon.tell(outcome)
+
+
+def main() -> None:
+    daemon = Daemon(os.dup(0), os.dup(1))
+    os.dup2(2, 1)  # nothing that is printed may corrupt the notes
+    with contextlib.suppress(EOFError, ConnectionError):
+        serve(daemon, load_stack())
+
+
+if __name__ == "__main__":
+    main()
