@@ -1,0 +1,135 @@
+"""All that the host can ask of the TEE. Each command gets one answer, or a `Failure`.
+
+Tensors cross through one window of shared memory. The weights, the inputs and the outputs are each
+addressed as if their tensors lay end to end.
+"""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+import msgspec
+
+from gpushim.messages import Blame, Request
+from gpushim.tally import Tally
+
+WINDOW_SIZE = 16 << 20
+
+
+class _Message(msgspec.Struct, array_like=True, tag=True):
+    pass
+
+
+class Boot(_Message):
+    """Does nothing, but its answer shows that the TEE is up."""
+
+
+class Record(_Message):
+    """Unloads and scrubs, and opens a channel to a recorder. Answered by `Exchange`."""
+
+    request: Request
+
+
+class Deliver(_Message):
+    """Bytes from the recorder. Answered by `Exchange`."""
+
+    ciphertext: bytes
+
+
+class Open(_Message):
+    """Unloads and scrubs, and verifies a recording. Answered by `Opened`."""
+
+    recording: bytes
+
+
+class Load(_Message):
+    """Replays the set-up of the open recording, if that was made from this skeleton."""
+
+    skeleton_hash: str
+
+
+class Put(_Message):
+    part: Literal["weights", "inputs"]
+    offset: int
+    size: int
+
+
+class Run(_Message):
+    pass
+
+
+class Get(_Message):
+    """Fills the window from the outputs."""
+
+    offset: int
+    size: int
+
+
+class Unload(_Message):
+    pass
+
+
+Command = Boot | Record | Deliver | Open | Load | Put | Run | Get | Unload
+
+
+class Done(_Message):
+    pass
+
+
+class Recorded(msgspec.Struct, array_like=True):
+    recording: bytes  # verified
+    history: bytes
+    sku: str
+    jobs: int
+    tally: Tally
+    cloud_peak_memory: int
+
+
+class Exchange(_Message):
+    ciphertext: bytes  # for the recorder
+    submissions_done: int
+    submissions: int
+    recorded: Recorded | None
+
+
+class Opened(_Message):
+    signature: bytes
+
+
+class Failure(_Message):
+    blame: Blame
+    reason: str
+    ciphertext: bytes = b""  # an alert for the recorder
+
+
+Answer = Done | Exchange | Opened | Failure
+
+
+class EndToEnd:
+    """Several buffers, addressed as one."""
+
+    def __init__(self, buffers: Sequence[memoryview]) -> None:
+        self._buffers = buffers
+        self._starts = [0, *itertools.accumulate(map(len, buffers))]
+        self.size = self._starts[-1]
+
+    def copy_in(self, offset: int, source: memoryview) -> None:
+        for done, piece in self._pieces(offset, len(source)):
+            piece[:] = source[done : done + len(piece)]
+
+    def copy_out(self, offset: int, target: memoryview) -> None:
+        for done, piece in self._pieces(offset, len(target)):
+            target[done : done + len(piece)] = piece
+
+    def _pieces(self, offset: int, size: int) -> Iterator[tuple[int, memoryview]]:
+        if not 0 <= offset <= offset + size <= self.size:
+            raise IndexError(f"{size} bytes at {offset} are outside {self.size} bytes of tensors")
+        index = bisect.bisect_right(self._starts, offset) - 1
+        done = 0
+        while done < size:
+            start = offset + done - self._starts[index]
+            piece = self._buffers[index][start : start + size - done]
+            yield done, piece
+            done += len(piece)
+            index += 1

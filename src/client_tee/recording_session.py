@@ -1,0 +1,64 @@
+"""A recording in progress: the TEE's end of the TLS channel, with the GPU shim behind it."""
+
+import hashlib
+
+from client_tee.commands import Exchange, Recorded
+from gpushim import messages
+from gpushim.device import GpuShim
+from gpushim.messages import Batch, Blame, Failed, Finished, Hello, Plan, Request
+from gpuspec.hardware import Gpu
+from replayer.verify import check_fit, open_recording
+from trust.errors import Refused
+from trust.identity import Device
+
+_MAX_REASON = 1000
+
+
+class RecorderFailed(Exception):
+    def __init__(self, blame: Blame, reason: str) -> None:
+        # The words are a remote party's, and will reach a terminal.
+        super().__init__("".join(each if each.isprintable() else " " for each in reason[:_MAX_REASON]))
+        self.blame = blame
+
+
+class RecordingSession:
+    def __init__(self, device: Device, gpu: Gpu, request: Request) -> None:
+        self.channel = device.channel()
+        self._device = device
+        self._memory = gpu.memory
+        self._shim = GpuShim(gpu)
+        self._skeleton_hash = hashlib.sha256(request.skeleton).hexdigest()
+        self._submissions = 0
+        hello = Hello(messages.PROTOCOL_VERSION, device.sku, gpu.memory.base, gpu.memory.size, request)
+        self.channel.send(messages.encode(hello))
+
+    def deliver(self, ciphertext: bytes) -> Exchange:
+        recorded = None
+        for data in self.channel.feed(ciphertext):
+            match messages.decode_from_cloud(data):
+                case Batch() as batch:
+                    for reply in self._shim.execute(batch):
+                        self.channel.send(messages.encode(reply, compress=isinstance(reply, messages.Report)))
+                case Plan(submissions=submissions):
+                    self._submissions = submissions
+                case Finished() as finished:
+                    recorded = self._accept(finished)
+                    break
+                case Failed(blame=blame, reason=reason):
+                    raise RecorderFailed(blame, reason)
+        done = max(self._shim.tally.submissions - 1, 0)  # the first is the set-up's
+        return Exchange(self.channel.drain(), done, self._submissions, recorded)
+
+    def _accept(self, finished: Finished) -> Recorded:
+        recording = open_recording(finished.recording, self._device.roots)
+        check_fit(recording, self._device.id, self._device.sku, self._memory)
+        if recording.skeleton_hash != self._skeleton_hash:
+            raise Refused("the recorder signed a recording of another model; use another recorder")
+        return Recorded(
+            finished.recording,
+            finished.history,
+            recording.sku,
+            recording.jobs,
+            self._shim.tally,
+            finished.peak_memory,
+        )

@@ -1,0 +1,115 @@
+"""The TEE's state, and what each command does to it. It alone holds the GPU."""
+
+import contextlib
+import traceback
+
+from client_tee import commands
+from client_tee.commands import Answer, Command, Done, EndToEnd, Failure
+from client_tee.recording_session import RecorderFailed, RecordingSession
+from gpushim.device import StrayGpuAccess
+from gpushim.messages import Blame, ProtocolError
+from gpuspec.skus import SKUS
+from replayer.interpreter import Divergence
+from replayer.recording import Recording
+from replayer.replay import BadIndex, Replayer
+from replayer.verify import check_fit, open_recording
+from simgpu.gpu import SimulatedGpu
+from trust.errors import ChannelBroken, Malformed, Refused
+from trust.identity import Device
+
+
+class _WrongModel(Exception):
+    pass
+
+
+_BLAME: dict[type[Exception], Blame] = {
+    Malformed: "input",
+    _WrongModel: "input",
+    Refused: "trust",
+    ChannelBroken: "link",
+    Divergence: "gpu",
+    StrayGpuAccess: "gpu",
+}
+
+
+class _Loaded:
+    def __init__(self, replayer: Replayer) -> None:
+        self.replayer = replayer
+        self.parts = {"weights": EndToEnd(replayer.weights), "inputs": EndToEnd(replayer.inputs)}
+        self.outputs = EndToEnd(replayer.outputs)
+
+
+class Service:
+    def __init__(self, device: Device, window: memoryview) -> None:
+        self._device = device
+        self._window = window
+        self._gpu = SimulatedGpu(SKUS[device.sku])
+        self._state: RecordingSession | Recording | _Loaded | None = None
+
+    def answer(self, command: Command) -> Answer:
+        """After any failure but a bad index, the GPU is reset and scrubbed, and nothing is loaded."""
+        try:
+            return self._obey(command) or Done()
+        except BadIndex as error:
+            return Failure("input", str(error))
+        except Exception as error:
+            alert = self._state.channel.drain() if isinstance(self._state, RecordingSession) else b""
+            self._reset()
+            return Failure(*_explain(error), alert)
+
+    def unload(self) -> None:
+        if isinstance(self._state, _Loaded):
+            with contextlib.suppress(Divergence):  # the power cycle ends whatever is left
+                self._state.replayer.tear_down()
+        self._reset()
+
+    def _reset(self) -> None:
+        self._state = None
+        self._gpu.power_cycle()
+
+    def _obey(self, command: Command) -> Answer | None:
+        match command, self._state:
+            case commands.Put(part=part, offset=offset, size=size), _Loaded() as loaded:
+                loaded.parts[part].copy_in(offset, self._window[:size])
+            case commands.Run(), _Loaded() as loaded:
+                loaded.replayer.run()
+            case commands.Get(offset=offset, size=size), _Loaded() as loaded:
+                loaded.outputs.copy_out(offset, self._window[:size])
+            case commands.Deliver(ciphertext=ciphertext), RecordingSession() as session:
+                exchange = session.deliver(ciphertext)
+                if exchange.recorded:
+                    self._reset()
+                return exchange
+            case commands.Record(request=request), _:
+                self.unload()
+                self._state = RecordingSession(self._device, self._gpu, request)
+                return self._state.deliver(b"")
+            case commands.Open(recording=data), _:
+                self.unload()
+                opened = open_recording(data, self._device.roots)
+                check_fit(opened, self._device.id, self._device.sku, self._gpu.memory)
+                self._state = opened
+                return commands.Opened(opened.signature)
+            case commands.Load(skeleton_hash=skeleton_hash), Recording() as recording:
+                if skeleton_hash != recording.skeleton_hash:
+                    raise _WrongModel("the recording was made for another model; record this one")
+                replayer = Replayer(self._gpu, recording)
+                replayer.set_up()
+                self._state = _Loaded(replayer)
+            case commands.Unload(), _:
+                self.unload()
+            case commands.Boot(), _:
+                pass
+            case _:
+                raise RuntimeError(f"{type(command).__name__} is out of turn")
+        return None
+
+
+def _explain(error: Exception) -> tuple[Blame, str]:
+    if isinstance(error, RecorderFailed):
+        return error.blame, str(error)
+    if isinstance(error, ProtocolError):
+        return "link", f"the recorder sent {error}; run the same release of grt at both ends"
+    if blame := _BLAME.get(type(error)):
+        return blame, str(error)
+    return "bug", "".join(traceback.format_exception(error))
