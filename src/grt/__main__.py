@@ -1,0 +1,3 @@
+from grt.cli import main
+
+main()

@@ -1,0 +1,34 @@
+"""The figures of "Safe and Practical GPU Computation in TrustZone", section 7."""
+
+from typing import NamedTuple
+
+
+class Row(NamedTuple):
+    jobs: int
+    round_trips: dict[str, int]
+    memory_sync_mb: dict[str, float]
+
+
+def _row(jobs: int, m: int, md: int, mds: int, naive_mb: float, m_mb: float) -> Row:
+    return Row(jobs, {"m": m, "md": md, "mds": mds}, {"naive": naive_mb, "m": m_mb})
+
+
+TABLE_1 = {
+    "mnist": _row(23, 2837, 585, 65, 3.07, 0.8),
+    "alexnet": _row(60, 5008, 1392, 196, 454.9, 4.2),
+    "mobilenet": _row(104, 7307, 2097, 320, 37.4, 11.8),
+    "squeezenet": _row(98, 7373, 2049, 303, 41.3, 11.3),
+    "resnet12": _row(111, 8326, 2352, 345, 151.2, 13.0),
+    "vgg16": _row(96, 7662, 2184, 309, 1215.2, 10.2),
+}
+
+# Of Figures 7 to 9, the text gives only these.
+RECORDING_SECONDS = {
+    "wifi": {"naive": "52 to 423", "mds": "18 on average"},
+    "cellular": {"naive": "116 to 795", "mds": "30 on average"},
+}
+SPECULATED_SHARE = "95%"
+POLLING_LOOPS = "117 to 492"
+POLLING_ROUND_TRIPS = "130 to 550"
+ROLLBACK_SECONDS = "1 (MNIST) to 3 (VGG16)"
+RECORDING_JOULES = "1.8 to 8.2"

@@ -1,0 +1,93 @@
+"""The recording benchmark's plots. This module needs matplotlib."""
+
+import io
+from collections.abc import Mapping, Sequence
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from gpushim.modes import MODES
+from grt.bench import paper
+from grt.bench.record import Results
+from grt.bench.tables import KINDS, LINK_TITLES, commits_by_kind
+
+_COLOURS = dict(zip(MODES, ("#999999", "#56b4e9", "#0072b2", "#009e73", "#d55e00"), strict=True))
+
+
+def plots(results: Results) -> dict[str, bytes]:
+    """PNG images by file name."""
+    figures = {
+        "recording-time.png": _recording_time(results),
+        "round-trips.png": _round_trips(results),
+        "commit-kinds.png": _commit_kinds(results),
+    }
+    images = {}
+    for name, figure in figures.items():
+        image = io.BytesIO()
+        figure.savefig(image, format="png", dpi=90, metadata={"Software": None})
+        images[name] = image.getvalue()
+    return images
+
+
+def _recording_time(results: Results) -> Figure:
+    figure = Figure(figsize=(12, 3.8), layout="constrained")
+    for axes, (link, title) in zip(figure.subplots(1, 2, sharey=True), LINK_TITLES.items(), strict=True):
+        seconds = {
+            mode: [results.runs[name][link][mode]["seconds"] for name in results.networks] for mode in MODES
+        }
+        _grouped_bars(axes, results.networks, seconds)
+        axes.set(title=f"Recording time on {title}", ylabel="seconds")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside right upper")
+    return figure
+
+
+def _round_trips(results: Results) -> Figure:
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    axes = figure.subplots()
+    runs = [results.runs[name]["wifi"] for name in results.networks]
+    modes = [mode for mode in MODES if mode != "naive"]  # which has as many as m
+    ours = {mode: [run[mode]["blocking_round_trips"] / run[mode]["jobs"] for run in runs] for mode in modes}
+    places = _grouped_bars(axes, results.networks, ours)
+    theirs = [
+        (places[mode][index], count / row.jobs)
+        for index, row in enumerate(paper.TABLE_1[name] for name in results.networks)
+        for mode, count in row.round_trips.items()
+    ]
+    axes.plot(*zip(*theirs, strict=True), "kD", markersize=4, label="the paper")
+    axes.set(title="Blocking round trips per job", ylabel="round trips per job")
+    figure.legend(loc="outside right upper")
+    return figure
+
+
+def _commit_kinds(results: Results) -> Figure:
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    axes = figure.subplots()
+    counts = [
+        commits_by_kind(results.runs[name]["wifi"]["mds"]["speculated_commits_by_origin"])
+        for name in results.networks
+    ]
+    labels = [f"{name} ({kinds.total()})" for name, kinds in zip(results.networks, counts, strict=True)]
+    starts = [0.0] * len(counts)
+    for kind in KINDS:
+        shares = [100 * kinds[kind] / kinds.total() for kinds in counts]
+        axes.barh(labels, shares, left=starts, label=kind)
+        starts = [start + share for start, share in zip(starts, shares, strict=True)]
+    axes.invert_yaxis()
+    axes.set(title="Speculated commits in mds, by kind", xlabel="%", xlim=(0, 100))
+    figure.legend(loc="outside right upper")
+    return figure
+
+
+def _grouped_bars(
+    axes: Axes, groups: Sequence[str], series: Mapping[str, Sequence[float]]
+) -> dict[str, list[float]]:
+    """Returns where each series' bars stand."""
+    width = 0.8 / len(series)
+    places = {}
+    for index, (mode, values) in enumerate(series.items()):
+        places[mode] = [group - 0.4 + (index + 0.5) * width for group in range(len(groups))]
+        axes.bar(places[mode], values, width, label=mode, color=_COLOURS[mode], log=True)
+    axes.set_xticks(range(len(groups)), groups)
+    axes.grid(axis="y", alpha=0.3)
+    axes.set_axisbelow(True)
+    return places

@@ -1,0 +1,55 @@
+"""A scratch device and a recorder on loopback, for measurements that leave the user's home alone."""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import models
+from grt.home import Home
+from grt.model import Model
+from grt.recorders import recorder
+from grt.recording import Recording, RecordOptions, record_skeleton
+from grt.tee import Tee
+
+_TEACHER_JOBS = 8
+_LESSONS = ("mds", "mds", "mds", "pipelined")  # the paper predicts after three equal outcomes
+
+
+class _ForgetfulHome(Home):
+    """Every measurement starts from the same history, so no network has been seen before."""
+
+    def write_history(self, data: bytes) -> None:
+        pass
+
+
+class Rig:
+    def __init__(self, home: Home, url: Callable[[], str]) -> None:
+        self.home = home
+        self._url = url
+
+    def record(self, tee: Tee, skeleton: bytes, options: RecordOptions, learn: bool = False) -> Recording:
+        """Threads may record at once, each on a TEE of its own."""
+        home = self.home if learn else _ForgetfulHome(self.home.folder)
+        return record_skeleton(home, tee, self._url, skeleton, options)
+
+
+@contextlib.contextmanager
+def warm_rig() -> Iterator[Rig]:
+    """Its history comes from a tiny network that is none of the benchmarks."""
+    with tempfile.TemporaryDirectory(prefix="grt-bench-") as folder:
+        home = Home(Path(folder, "home"))
+        with recorder(home, None) as url:
+            rig = Rig(home, url)
+            with Tee(home) as tee:
+                for mode in _LESSONS:
+                    rig.record(tee, chain_skeleton(_TEACHER_JOBS), RecordOptions(mode), learn=True)
+            yield rig
+
+
+def zoo_skeleton(name: str) -> bytes:
+    return Model.load(models.build(name)).split().skeleton
+
+
+def chain_skeleton(jobs: int) -> bytes:
+    return Model.load(models.chain(jobs)).split().skeleton

@@ -1,0 +1,65 @@
+"""Records one network many times, each under different jitter, and compares the actions.
+
+python -m grt.bench.stability --recordings 1000
+"""
+
+import argparse
+import json
+import random
+import sys
+from dataclasses import asdict, dataclass
+
+import models
+from grt.bench.rig import warm_rig, zoo_skeleton
+from grt.describe import first_difference
+from grt.recording import RecordOptions
+from grt.tee import Tee
+from replayer.verify import open_recording
+from trust.roots import load_roots
+
+_INJECT_EVERY = 4
+_MDS_EVERY = 5
+
+
+@dataclass
+class Stability:
+    recordings: int = 0
+    different: int = 0  # from a recording made with no deferral and no prediction
+    injected_mispredictions: int = 0
+    natural_mispredictions: int = 0
+    speculated_commits: int = 0
+
+
+def measure(network: str, recordings: int) -> Stability:
+    skeleton = zoo_skeleton(network)
+    choices = random.Random(0)
+    result = Stability()
+    with warm_rig() as rig, Tee(rig.home) as tee:
+        roots = load_roots(rig.home.folder)
+        reference = open_recording(rig.record(tee, skeleton, RecordOptions("m")).data, roots)
+        for number in range(1, recordings + 1):
+            injected = 0 if number % _INJECT_EVERY else choices.randint(1, 5)
+            mode = "pipelined" if number % _MDS_EVERY else "mds"
+            made = rig.record(
+                tee, skeleton, RecordOptions(mode, injected_mispredictions=injected), learn=True
+            )
+            result.recordings += 1
+            result.different += first_difference(reference, open_recording(made.data, roots)) is not None
+            result.injected_mispredictions += min(injected, made.report["mispredictions"])
+            result.natural_mispredictions += max(made.report["mispredictions"] - injected, 0)
+            result.speculated_commits += made.report["speculated_commits"]
+    return result
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--network", choices=models.NAMES, default="mnist")
+    parser.add_argument("--recordings", type=int, default=1000)
+    arguments = parser.parse_args()
+    result = measure(arguments.network, arguments.recordings)
+    print(json.dumps(asdict(result)))
+    return 1 if result.different else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

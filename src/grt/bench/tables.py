@@ -1,0 +1,227 @@
+"""The recording benchmark's results as tables, with the paper's figures beside them."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from gpushim.modes import MODES
+from grt.bench import paper
+from grt.bench.record import AT_ONCE, INJECTED, NO_DELAY, REPEATS, Facts, Results
+from grt.link import PRESETS
+
+# Assumptions for a small board with Wi-Fi. Nothing here was measured.
+AWAKE_WATTS = 0.3
+JOULES_PER_MEGABYTE = 0.1
+
+KINDS = ("init", "interrupt", "power", "polling", "submit")
+LINK_TITLES = {"wifi": "Wi-Fi", "cellular": "cellular"}
+
+_POLLING_FUNCTION = "mmu.c:wait_ready"
+
+
+class Table(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    note: str
+
+    def markdown(self) -> str:
+        lines = [self.header, ["---", *["---:"] * (len(self.header) - 1)], *self.rows]
+        body = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        return f"### {self.title}\n\n{body}\n\n{self.note}\n"
+
+
+def preamble(results: Results) -> str:
+    return (
+        f"Measured on {results.machine}, which the device, the link emulator and the recorder share. The GPU "
+        "is simulated. Our job counts, driver and hardware differ from the paper's, so round trips per job "
+        "is the figure to compare. The history comes from a tiny network that is none of these."
+    )
+
+
+def tables(results: Results) -> Iterator[Table]:
+    yield _round_trips(results)
+    yield _round_trips_per_job(results)
+    yield _memory_sync(results)
+    for link in PRESETS:
+        yield _recording_time(results, link)
+    yield _pipelined_time(results)
+    yield _commit_kinds(results)
+    yield _polling(results)
+    yield _mispredictions(results)
+    yield _scaling(results)
+    yield _energy(results)
+
+
+def commits_by_kind(by_origin: Mapping[str, int]) -> Counter[str]:
+    kinds: Counter[str] = Counter()
+    for origin, count in by_origin.items():
+        kinds[_kind(origin)] += count
+    return kinds
+
+
+def _kind(origin: str) -> str:
+    file, _, function = origin.partition(":")
+    if file == "power.c":
+        return "power"
+    if file == "mmu.c":
+        return "polling"
+    if "irq" in function or "interrupt" in function or function == "handle_events":
+        return "interrupt"
+    return "submit" if file == "job.c" else "init"
+
+
+def _on_wifi(results: Results) -> Iterator[tuple[str, Mapping[str, Facts]]]:
+    return ((name, results.runs[name]["wifi"]) for name in results.networks)
+
+
+def _round_trips(results: Results) -> Table:
+    rows = []
+    for name, runs in _on_wifi(results):
+        theirs = paper.TABLE_1[name]
+        trips = [
+            f"{runs[mode]['blocking_round_trips']} ({count})" for mode, count in theirs.round_trips.items()
+        ]
+        ours = [str(run["blocking_round_trips"]) for run in (runs["pipelined"], results.cold[name])]
+        rows.append([name, f"{runs['m']['jobs']} ({theirs.jobs})", *trips, *ours])
+    header = ["network", "jobs", "m", "md", "mds", "pipelined", "pipelined, no history"]
+    note = "The paper's figures are in brackets. Ours include four round trips to connect and ask."
+    return Table("Blocking round trips (the paper's Table 1)", header, rows, note)
+
+
+def _round_trips_per_job(results: Results) -> Table:
+    rows = []
+    for name, runs in _on_wifi(results):
+        theirs = paper.TABLE_1[name]
+        ours = {mode: run["blocking_round_trips"] / run["jobs"] for mode, run in runs.items()}
+        both = [f"{ours[mode]:.1f} ({count / theirs.jobs:.1f})" for mode, count in theirs.round_trips.items()]
+        rows.append([name, *both, f"{ours['pipelined']:.2f}"])
+    note = "The paper's figures are in brackets. Loading and unloading the driver weigh more on fewer jobs."
+    return Table("Round trips per job", ["network", "m", "md", "mds", "pipelined"], rows, note)
+
+
+def _memory_sync(results: Results) -> Table:
+    rows = []
+    for name, runs in _on_wifi(results):
+        theirs = paper.TABLE_1[name].memory_sync_mb
+        naive, meta = (runs[mode]["memory_sync_bytes"] / 1e6 for mode in theirs)
+        share = f"{meta / naive:.3%} ({theirs['m'] / theirs['naive']:.1%})"
+        rows.append([name, f"{naive:.2f} ({theirs['naive']})", f"{meta:.4f} ({theirs['m']})", share])
+    note = (
+        "The paper's figures are in brackets. Our shaders are short programs for a few general kernels, "
+        "far smaller than a Mali's machine code."
+    )
+    header = ["network", "naive", "metastate only", "share"]
+    return Table("Memory sync in MB (the paper's Table 1)", header, rows, note)
+
+
+def _recording_time(results: Results, link_name: str) -> Table:
+    link = PRESETS[link_name]
+    rows = [
+        [name, *(f"{results.runs[name][link_name][mode]['seconds']:.2f}" for mode in MODES)]
+        for name in results.networks
+    ]
+    rows.append(["the paper", *(paper.RECORDING_SECONDS[link_name].get(mode, "") for mode in MODES)])
+    note = (
+        f"{1000 * link.rtt:.0f} ms and {link.bits_per_second / 1e6:.0f} Mbit/s; from connecting to the "
+        f"verified recording. `pipelined` is the median of {REPEATS} runs. `naive`, `m` and `md` mostly "
+        f"wait, so up to {AT_ONCE} of their runs share the machine."
+    )
+    title = f"Seconds to record on {LINK_TITLES[link_name]} (the paper's Figure 7)"
+    return Table(title, ["network", *MODES], rows, note)
+
+
+def _pipelined_time(results: Results) -> Table:
+    rows = []
+    for name in results.networks:
+        cellular = {mode: run["seconds"] for mode, run in results.runs[name]["cellular"].items()}
+        direct, ours = results.runs[name][NO_DELAY]["pipelined"], cellular["pipelined"]
+        times = (ours, direct["seconds"], direct["device_busy_seconds"], results.cold[name]["seconds"])
+        gains = [f"{cellular[mode] / ours:.1f}x" for mode in ("mds", "naive")]
+        rows.append([name, *(f"{seconds:.2f}" for seconds in times), *gains])
+    header = [
+        "network",
+        "cellular",
+        "no delay",
+        "of it, the GPU",
+        "cellular, no history",
+        "vs mds",
+        "vs naive",
+    ]
+    note = "In seconds. The simulated GPU really computes the dry run, on zeros. Gains are on cellular."
+    return Table("What remains in pipelined", header, rows, note)
+
+
+def _commit_kinds(results: Results) -> Table:
+    rows = []
+    for name, runs in _on_wifi(results):
+        kinds = commits_by_kind(runs["mds"]["speculated_commits_by_origin"])
+        shares = [
+            f"{runs[mode]['speculated_commits'] / runs[mode]['commits']:.1%}" for mode in ("mds", "pipelined")
+        ]
+        rows.append([name, *(str(kinds[kind]) for kind in KINDS), *shares])
+    header = ["network", *KINDS, "speculated in mds", "in pipelined"]
+    note = f"The counts are of mode `mds`. The paper speculates {paper.SPECULATED_SHARE} of its commits."
+    return Table("Speculated commits by kind (the paper's Figure 8)", header, rows, note)
+
+
+def _polling(results: Results) -> Table:
+    rows = []
+    for name, runs in _on_wifi(results):
+        waits = [runs[mode]["awaited_commits_by_origin"].get(_POLLING_FUNCTION, 0) for mode in ("md", "mds")]
+        rows.append([name, str(runs["mds"]["polls_offloaded"]), *map(str, waits)])
+    rows.append(["the paper", paper.POLLING_LOOPS, paper.POLLING_ROUND_TRIPS, ""])
+    header = ["network", "loops run", "round trips in md", "offloaded and predicted"]
+    note = (
+        "The driver polls when it flushes the MMU. Our runtime maps a few large regions, so it flushes "
+        "less often than the paper's. The simulated GPU's clock stands still between accesses, so a loop "
+        "takes as many reads over a network as it does locally."
+    )
+    return Table("Polling offload", header, rows, note)
+
+
+def _mispredictions(results: Results) -> Table:
+    rows = []
+    for name in results.networks:
+        clean, spoilt = results.runs[name]["cellular"]["pipelined"], results.injected[name]
+        extra = spoilt["mispredictions"] - clean["mispredictions"]
+        trips, seconds = ((spoilt[key] - clean[key]) / extra for key in ("blocking_round_trips", "seconds"))
+        rows.append([name, str(extra), f"{trips:.1f}", f"{seconds:.3f}"])
+    rows.append(["the paper", "", "", paper.ROLLBACK_SECONDS])
+    header = ["network", "mispredictions", "round trips each", "seconds each"]
+    note = (
+        f"{INJECTED} are injected, spread over a `pipelined` run on cellular. The paper's is its worst case."
+    )
+    return Table("The cost of a misprediction", header, rows, note)
+
+
+def _scaling(results: Results) -> Table:
+    rows = [
+        [
+            str(jobs),
+            str(run["blocking_round_trips"]),
+            f"{run['seconds']:.2f}",
+            f"{run['cloud_peak_memory_bytes'] / 1e6:.0f}",
+            f"{run['bytes_received'] / 1e3:.0f}",
+        ]
+        for jobs, run in results.scaling.items()
+    ]
+    header = ["jobs", "round trips", "seconds", "cloud's peak MB", "kB received"]
+    return Table(
+        "Growth with the network", header, rows, "`pipelined` with no delay, one job per submission."
+    )
+
+
+def _energy(results: Results) -> Table:
+    rows = [[name, *(f"{joules(runs[mode]):.2f}" for mode in MODES)] for name, runs in _on_wifi(results)]
+    rows.append(["the paper, measured", *(paper.RECORDING_JOULES if mode == "mds" else "" for mode in MODES)])
+    note = (
+        f"An estimate, not a measurement: {AWAKE_WATTS} W for as long as the recording takes on Wi-Fi, plus "
+        f"{JOULES_PER_MEGABYTE} J for each MB sent or received. Both constants are assumptions."
+    )
+    return Table("The device's energy in joules (estimate)", ["network", *MODES], rows, note)
+
+
+def joules(run: Facts) -> float:
+    megabytes = (run["bytes_sent"] + run["bytes_received"]) / 1e6
+    return float(AWAKE_WATTS * run["seconds"] + JOULES_PER_MEGABYTE * megabytes)

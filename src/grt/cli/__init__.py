@@ -1,0 +1,28 @@
+"""The command line. Commands import what is heavy only once they run, and after starting the TEE."""
+
+import os
+import signal
+import sys
+
+from grt.errors import Error
+
+_INTERRUPTED = 128 + signal.SIGINT
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        from grt.cli.app import app
+
+        try:
+            app(prog_name="grt")
+        finally:
+            sys.stdout.flush()
+    except Error as error:
+        print(f"grt: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        sys.exit(error.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+    except BrokenPipeError:  # as in `grt inspect --actions | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)

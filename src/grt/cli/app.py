@@ -1,0 +1,53 @@
+"""The table of commands."""
+
+from typing import Annotated
+
+import typer
+
+from grt.cli import bench, demo, files, identity, record, run, serve
+
+app = typer.Typer(
+    help="Private machine learning on a (simulated) GPU inside a (simulated) TEE.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they would print local variables, which may be secret
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+trust = typer.Typer(help="Say whose devices and recorders this home trusts.", no_args_is_help=True)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"grt {version('grt')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+for command in (
+    demo.demo,
+    identity.init,
+    serve.serve,
+    record.record,
+    run.replay,
+    run.run,
+    run.native,
+    files.zoo,
+    files.inspect,
+    files.diff,
+    bench.bench,
+):
+    app.command()(command)
+trust.command()(identity.export)
+trust.command()(identity.add)
+app.add_typer(trust, name="trust")

@@ -1,0 +1,105 @@
+"""Arguments that several commands share, and how their text is read."""
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+from typer import Argument, Option
+
+from gpushim.modes import MODES
+from grt.errors import InputError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from grt.model import Model
+
+MAX_REPEAT = 1_000_000
+
+_ZOO = "zoo:"
+_MODEL_HELP = "An ONNX file, or zoo:NAME for a benchmark network."
+_Value = TypeVar("_Value")
+
+ModelArgument = Annotated[str, Argument(metavar="MODEL", help=_MODEL_HELP)]
+ModelOption = Annotated[str, Option("--model", metavar="MODEL", help=_MODEL_HELP)]
+Output = Annotated[Path, Option("--output", "-o", metavar="FILE", help="Where to write the result.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]
+Inputs = Annotated[
+    list[str] | None,
+    Option(
+        "--input", metavar="IN", help="An .npz by input name, an .npy, or NAME=FILE.npy; may be repeated."
+    ),
+]
+Repeat = Annotated[int, Option(min=1, max=MAX_REPEAT, metavar="N", help="Run and time it N times.")]
+Server = Annotated[
+    str | None, Option(metavar="URL", help="The recorder. Without it, one starts on loopback.")
+]
+Mode = Annotated[str, Option("--mode", metavar="MODE", help=f"One of {', '.join(MODES)}.")]
+LinkText = Annotated[
+    str | None, Option("--link", metavar="LINK", help="Emulate a link: wifi, cellular, or like 20ms,80mbps.")
+]
+Shapes = Annotated[
+    list[str] | None, Option("--shape", metavar="NAME=1x3x224x224", help="Fix an input's shape.")
+]
+Dims = Annotated[list[str] | None, Option("--dim", metavar="NAME=N", help="Fix a named dimension.")]
+Pins = Annotated[
+    list[str] | None,
+    Option("--pin", metavar="NAME=VALUE", help="Fix an input's value, which the recorder then sees."),
+]
+Chain = Annotated[int, Option(min=0, metavar="N", help="Jobs per submission; 0 for all.")]
+Cold = Annotated[bool, Option("--cold", help="Ignore the history of earlier recordings.")]
+Inject = Annotated[int, Option("--inject-mispredictions", metavar="N", help="Make N predictions wrong.")]
+Driver = Annotated[str, Option(metavar="NAME", help="The recorder's GPU driver.")]
+
+
+def load_model(text: str) -> "Model":
+    from grt.model import Model
+
+    if not text.startswith(_ZOO):
+        return Model.load(text)
+    import models
+
+    return Model.load(models.build(zoo_name(text)))
+
+
+def zoo_name(text: str) -> str:
+    import models
+
+    name = text.removeprefix(_ZOO).lower()
+    if name not in models.NAMES:
+        raise InputError(f"the zoo has no {name!r}; choose one of {', '.join(models.NAMES)}")
+    return name
+
+
+def parse_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
+    pattern = r"(\d{1,12}([x,]\d{1,12})*)?"
+    return _assignments(
+        texts, pattern, "--shape NAME=1x3x224x224", lambda text: tuple(map(int, re.findall(r"\d+", text)))
+    )
+
+
+def parse_dims(texts: Sequence[str] | None) -> dict[str, int]:
+    return _assignments(texts, r"\d{1,12}", "--dim NAME=4", int)
+
+
+def parse_pins(texts: Sequence[str] | None) -> "dict[str, NDArray[Any]]":
+    from grt.tensors import parse_pin
+
+    pins = [parse_pin(text) for text in texts or ()]
+    if len(dict(pins)) < len(pins):
+        raise InputError("an input is pinned twice; pin it once")
+    return dict(pins)
+
+
+def _assignments(
+    texts: Sequence[str] | None, pattern: str, example: str, convert: Callable[[str], _Value]
+) -> dict[str, _Value]:
+    values: dict[str, _Value] = {}
+    for text in texts or ():
+        name, _, value = text.rpartition("=")
+        if not name or not re.fullmatch(pattern, value, re.ASCII | re.IGNORECASE):
+            raise InputError(f"cannot understand {text!r}; write it like {example}")
+        if values.setdefault(name, convert(value)) != convert(value):
+            raise InputError(f"{name!r} is given two different values; give one")
+    return values

@@ -1,0 +1,71 @@
+"""Results go to stdout; progress goes to stderr, and only once the work has proved to be long."""
+
+import json
+import sys
+import threading
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+_QUIET_SECONDS = 1.5
+_TERMINAL_INTERVAL = 0.2
+_LOG_INTERVAL = 10.0
+_ERASE_LINE = "\r\x1b[K"
+
+
+class Progress:
+    """One line that a terminal redraws. Elsewhere it is printed now and then."""
+
+    def __init__(self) -> None:
+        self._text = "starting"
+        self._over = threading.Event()
+        self._thread = threading.Thread(target=self._show, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._over.set()
+        self._thread.join()
+
+    def stage(self, text: str) -> None:
+        self._text = text
+
+    def recorded(self, done: int, total: int) -> None:
+        self.stage(f"recording: {done} of {total} submissions")
+
+    def _show(self) -> None:
+        started = time.monotonic()
+        terminal = sys.stderr.isatty()
+        pause = _QUIET_SECONDS if terminal else _LOG_INTERVAL
+        while not self._over.wait(pause):
+            line = f"{self._text} ({time.monotonic() - started:.0f} s)"
+            print(_ERASE_LINE + line if terminal else line + "\n", end="", file=sys.stderr, flush=True)
+            pause = _TERMINAL_INTERVAL if terminal else _LOG_INTERVAL
+        if terminal:
+            print(_ERASE_LINE, end="", file=sys.stderr, flush=True)
+
+
+def report(as_json: bool, facts: Mapping[str, Any], text: str) -> None:
+    print(json.dumps(facts) if as_json else text)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+    for index, title in enumerate(header):
+        table.add_column(title, justify="right" if index else "left")
+    for row in rows:
+        table.add_row(*row)
+    Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 200).print(table)
+
+
+def size_text(size: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size:.0f} B"

@@ -1,0 +1,47 @@
+"""`grt record`."""
+
+from gpushim.modes import DEFAULT_MODE
+from grt.cli import options
+from grt.cli.output import Progress, report, size_text
+from grt.files import check_writable
+from grt.home import Home
+from grt.link import Link
+from grt.recorders import recorder
+from grt.recording import RecordOptions, record_skeleton
+from grt.tee import Tee
+
+
+def record(
+    model: options.ModelArgument,
+    output: options.Output,
+    server: options.Server = None,
+    mode: options.Mode = DEFAULT_MODE,
+    link: options.LinkText = None,
+    shape: options.Shapes = None,
+    dim: options.Dims = None,
+    pin: options.Pins = None,
+    chain: options.Chain = 1,
+    cold: options.Cold = False,
+    inject: options.Inject = 0,
+    driver: options.Driver = "mali",
+    as_json: options.Json = False,
+) -> None:
+    """Record a model through the cloud. Its weights stay on the device."""
+    how = RecordOptions(mode, Link.parse(link) if link else None, chain, cold, inject, driver)
+    shapes, dims = options.parse_shapes(shape), options.parse_dims(dim)
+    check_writable(output)
+    home = Home.locate()
+    with Progress() as progress, Tee(home) as tee, recorder(home, server) as url:
+        progress.stage("reading the model")
+        skeleton = options.load_model(model).split(shapes, dims, options.parse_pins(pin)).skeleton
+        progress.stage("waiting for the recorder")
+        recording = record_skeleton(home, tee, url, skeleton, how, progress.recorded)
+    recording.save(output)
+    facts = recording.report
+    report(
+        as_json,
+        facts,
+        f"recorded {facts['jobs']} jobs for a {facts['sku']} in {facts['seconds']:.2f} s: "
+        f"{facts['register_accesses']} register accesses, {facts['blocking_round_trips']} round trips, "
+        f"{size_text(len(recording.data))} in {output}",
+    )

@@ -1,0 +1,168 @@
+"""The commands that compute: `grt replay`, `grt run` and `grt native`."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+from typer import Argument
+
+from gpushim.modes import DEFAULT_MODE
+from gpuspec.skus import SKUS
+from grt.cache import open_or_record
+from grt.cli import options
+from grt.cli.output import Progress, report
+from grt.errors import InputError
+from grt.files import check_writable, whole_file
+from grt.home import Home
+from grt.link import Link
+from grt.recorders import server_url
+from grt.recording import Recording, RecordOptions
+from grt.tee import Tee
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from grt.model import Split
+
+
+class _Result(NamedTuple):
+    outputs: "Mapping[str, NDArray[Any]]"
+    load_seconds: float
+    run_seconds: list[float]
+
+
+def replay(
+    file: Annotated[Path, Argument(metavar="FILE", help="A recording.")],
+    model: options.ModelOption,
+    output: options.Output,
+    inputs: options.Inputs = None,
+    repeat: options.Repeat = 1,
+    as_json: options.Json = False,
+) -> None:
+    """Replay a recording in the TEE, offline, on the model's weights and your inputs."""
+    check_writable(output)
+    recording = Recording.load(file)
+    with Progress() as progress, Tee(Home.locate()) as tee:
+        from grt.tensors import conform, load_inputs
+
+        progress.stage("reading the model")
+        network = options.load_model(model)
+        started = time.perf_counter()
+        split = network.split_as(tee.open(recording.data))
+        progress.stage("loading the weights")
+        tee.load(split)
+        load_seconds = time.perf_counter() - started
+        arrays = conform(load_inputs(inputs or (), [port.name for port in split.inputs]), split)
+        result = _timed(tee.run, arrays, repeat, load_seconds, progress)
+    _finish(result, output, as_json)
+
+
+def run(
+    model: options.ModelArgument,
+    output: options.Output,
+    inputs: options.Inputs = None,
+    server: options.Server = None,
+    mode: options.Mode = DEFAULT_MODE,
+    link: options.LinkText = None,
+    shape: options.Shapes = None,
+    dim: options.Dims = None,
+    pin: options.Pins = None,
+    chain: options.Chain = 1,
+    cold: options.Cold = False,
+    inject: options.Inject = 0,
+    driver: options.Driver = "mali",
+    repeat: options.Repeat = 1,
+    as_json: options.Json = False,
+) -> None:
+    """Record a model for these inputs' shapes, unless that is cached, and replay it."""
+    how = RecordOptions(mode, Link.parse(link) if link else None, chain, cold, inject, driver)
+    url = None if server is None else server_url(server)
+    check_writable(output)
+    home = Home.locate()
+    with Progress() as progress, Tee(home) as tee:
+        progress.stage("reading the model")
+        split, arrays = _split_for(model, inputs, shape, dim, pin)
+        progress.stage("waiting for the recorder")
+        made = open_or_record(home, tee, split.skeleton, url, how, progress.recorded)
+        progress.stage("loading the weights")
+        started = time.perf_counter()
+        tee.load(split)
+        result = _timed(tee.run, arrays, repeat, time.perf_counter() - started, progress)
+    _finish(result, output, as_json, cached=made is None, **(made.report if made else {}))
+
+
+def native(
+    model: options.ModelArgument,
+    output: options.Output,
+    inputs: options.Inputs = None,
+    shape: options.Shapes = None,
+    dim: options.Dims = None,
+    pin: options.Pins = None,
+    chain: options.Chain = 1,
+    repeat: options.Repeat = 1,
+    as_json: options.Json = False,
+) -> None:
+    """Run the whole GPU stack on a local GPU, with no TEE."""
+    check_writable(output)
+    sku = SKUS[Home.locate().sku]
+    with Progress() as progress:
+        from grt.native import native
+
+        progress.stage("reading the model")
+        split, arrays = _split_for(model, inputs, shape, dim, pin)
+        progress.stage("loading the driver and the weights")
+        started = time.perf_counter()
+        with native(split, sku, chain) as stack:
+            result = _timed(stack.run, arrays, repeat, time.perf_counter() - started, progress)
+    _finish(result, output, as_json)
+
+
+def _split_for(
+    model: str,
+    inputs: list[str] | None,
+    shape: list[str] | None,
+    dim: list[str] | None,
+    pin: list[str] | None,
+) -> "tuple[Split, list[NDArray[Any]]]":
+    from grt.tensors import conform, load_inputs
+
+    shapes, dims, pins = options.parse_shapes(shape), options.parse_dims(dim), options.parse_pins(pin)
+    network = options.load_model(model)
+    free = [port.name for port in network.inputs if port.name not in pins]
+    feeds = load_inputs(inputs or (), free)
+    seen = {name: feed.shape for name, feed in feeds.items() if name not in pins}
+    if seen.keys() <= set(free) and (missing := [name for name in free if name not in seen]):
+        raise InputError(f"input {missing[0]!r} is missing; give it with --input")
+    split = network.split(seen | shapes, dims, pins)
+    return split, conform(feeds, split)
+
+
+def _timed(
+    run: "Callable[[Sequence[NDArray[Any]]], Mapping[str, NDArray[Any]]]",
+    arrays: "Sequence[NDArray[Any]]",
+    repeat: int,
+    load_seconds: float,
+    progress: Progress,
+) -> _Result:
+    times = []
+    for number in range(repeat):
+        progress.stage(f"run {number + 1} of {repeat}")
+        started = time.perf_counter()
+        outputs = run(arrays)
+        times.append(time.perf_counter() - started)
+    return _Result(outputs, load_seconds, times)
+
+
+def _finish(result: _Result, output: Path, as_json: bool, **more: object) -> None:
+    from grt.tensors import write_npz
+
+    with whole_file(output) as file:
+        write_npz(file, result.outputs)
+    report(
+        as_json,
+        {"load_seconds": result.load_seconds, "run_seconds": result.run_seconds, **more},
+        f"wrote {', '.join(result.outputs)} to {output}: loaded in {result.load_seconds:.2f} s, "
+        f"ran in {1000 * statistics.median(result.run_seconds):.1f} ms",
+    )

@@ -1,0 +1,124 @@
+"""Recordings, for people: what one holds, and where two differ."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from gpuspec.registers import register_name
+from grt.errors import InputError, TrustError
+from grt.files import StrPath, read_file
+from grt.home import Home
+from replayer import actions
+from replayer.actions import Action, Step
+from replayer.expressions import Expr, Slot
+from replayer.recording import Binding, Recording
+from replayer.verify import RECORDING, open_recording
+from trust.errors import Malformed, Refused
+from trust.roots import load_roots
+
+_BYTES_SHOWN = 16
+
+
+def read_recording(home: Home, path: StrPath) -> Recording:
+    """Any device's recording, if a recorder that this home trusts has signed it."""
+    data = read_file(path, RECORDING.max_file_size, "recording")
+    home.ensure()
+    try:
+        return open_recording(data, load_roots(home.folder))
+    except Malformed as error:
+        raise InputError(f"{path}: {error}") from None
+    except Refused as error:
+        raise TrustError(f"{path}: {error}") from None
+
+
+def summary(recording: Recording) -> dict[str, Any]:
+    everything = [action for _, segment in recording.segments() for action in segment.actions]
+    return {
+        "device": recording.device,
+        "sku": recording.sku,
+        "driver": recording.driver,
+        "stack_measurement": recording.stack_measurement,
+        "skeleton_hash": recording.skeleton_hash,
+        "inputs": [_tensor(binding) for binding in recording.inputs],
+        "outputs": [_tensor(binding) for binding in recording.outputs],
+        "weights": len(recording.weights),
+        "weight_bytes": sum(binding.size for binding in recording.weights),
+        "jobs": recording.jobs,
+        "layers": [layer.label for layer in recording.layers],
+        "actions": dict(Counter(type(action).__name__ for action in everything)),
+        "memory_bytes": sum(len(each.data) for each in everything if isinstance(each, actions.WriteMemory)),
+    }
+
+
+def listing(recording: Recording) -> Iterator[str]:
+    for name, segment in recording.segments():
+        yield f"{name}:"
+        for number, action in enumerate(segment.actions):
+            yield f"{number:6}  {show(action)}"
+
+
+def first_difference(first: Recording, second: Recording) -> str | None:
+    """In what a replay does. Who signed the two, and for which device, plays no part."""
+    for (name, ours), (_, theirs) in zip(first.segments(), second.segments(), strict=False):
+        for number, (a, b) in enumerate(itertools.zip_longest(ours.actions, theirs.actions)):
+            if a != b:
+                return f"{name}, action {number}: {_contrast(a, b)}"
+    if len(first.layers) != len(second.layers):
+        return f"{len(first.layers)} layers against {len(second.layers)}"
+    for part in ("weights", "inputs", "outputs", "status_address"):
+        if getattr(first, part) != getattr(second, part):
+            return f"the same actions, but another layout of the {part.replace('_', ' ')}"
+    return None
+
+
+def show(action: Action | Step) -> str:
+    match action:
+        case actions.Read(register=register, slot=slot, expect=expect):
+            return f"read {register_name(register)}{_outcome(slot, expect)}"
+        case actions.Write(register=register, value=value):
+            return f"write {register_name(register)} = {_expression(value)}"
+        case actions.Delay(microseconds=microseconds):
+            return f"delay {microseconds} us"
+        case actions.WaitForInterrupt(timeout_us=timeout_us, slot=slot, expect=expect):
+            return f"wait up to {timeout_us} us for an interrupt{_outcome(slot, expect)}"
+        case actions.Expect(expr=expr, value=value):
+            return f"expect {_expression(expr)} to be {value:#x}"
+        case actions.Assign(slots=slots, values=values):
+            return ", ".join(f"s{s} = {_expression(v)}" for s, v in zip(slots, values, strict=False))
+        case actions.Leave():
+            return "leave"
+        case actions.Branch(condition=condition, taken=taken, otherwise=otherwise):
+            return f"if {_expression(condition)} {_block(taken)} else {_block(otherwise)}"
+        case actions.Poll(start=start, body=body):
+            return f"poll from {show(start)} {_block(body)}"
+        case actions.WriteMemory(address=address, data=data):
+            more = "..." if len(data) > _BYTES_SHOWN else ""
+            return f"write {len(data)} bytes at {address:#x}: {data[:_BYTES_SHOWN].hex()}{more}"
+
+
+def _contrast(a: Action | None, b: Action | None) -> str:
+    if isinstance(a, actions.WriteMemory) and isinstance(b, actions.WriteMemory) and show(a) == show(b):
+        offset = next(index for index, (x, y) in enumerate(zip(a.data, b.data, strict=True)) if x != y)
+        return f"the memory at {a.address + offset:#x} is {a.data[offset]:#04x} against {b.data[offset]:#04x}"
+    return " against ".join(f"`{show(each)}`" if each else "nothing" for each in (a, b))
+
+
+def _outcome(slot: int | None, expect: int | None) -> str:
+    return ("" if slot is None else f" into s{slot}") + ("" if expect is None else f", expect {expect:#x}")
+
+
+def _block(steps: Sequence[Step]) -> str:
+    return "{" + "; ".join(map(show, steps)) + "}"
+
+
+def _expression(expr: Expr) -> str:
+    if isinstance(expr, int):
+        return f"{expr:#x}"
+    if isinstance(expr, Slot):
+        return f"s{expr.number}"
+    return f"{expr.operator}({_expression(expr.left)}, {_expression(expr.right)})"
+
+
+def _tensor(binding: Binding) -> dict[str, Any]:
+    return {"dtype": binding.dtype, "shape": list(binding.shape), "address": binding.address}

@@ -1,0 +1,70 @@
+"""The whole stack on a local GPU, with no TEE and no recording: the baseline for replay."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuspec.skus import Sku
+from gpustack import skeleton
+from gpustack.compiler import compile_skeleton
+from gpustack.driver.sources import device_tree, native_library
+from gpustack.kernel.local import LocalMemory
+from gpustack.kernel.machine import Kernel, KernelPanic, ProbeError
+from gpustack.program import Place, Program, Region, Tensor
+from gpustack.runtime import JobFault, OutOfMemory, Runtime
+from gpustack.toolchain import ToolchainError
+from grt.errors import GpuError, InputError
+from grt.model import Split
+from replayer.replay import BAD_INDEX
+from simgpu.gpu import SimulatedGpu
+
+
+class NativeRun:
+    def __init__(self, split: Split, program: Program, runtime: Runtime, memory: LocalMemory) -> None:
+        self._split = split
+        self._program = program
+        self._runtime = runtime
+        self._memory = memory
+        self._write(program.weights, split.weights())
+
+    def run(self, inputs: Sequence[NDArray[Any]]) -> dict[str, NDArray[Any]]:
+        status = Place(Region.STATUS, 0, self._program.region_sizes[Region.STATUS])
+        self._memory.zero(self._runtime.address(status), status.size)
+        self._write(self._program.inputs, inputs)
+        for index in range(len(self._runtime.submissions)):
+            self._runtime.submit(index)
+        if any(self._read(status)):
+            raise InputError(BAD_INDEX)
+        return {
+            port.name: np.frombuffer(self._read(tensor.place), tensor.dtype).reshape(tensor.shape)
+            for port, tensor in zip(self._split.outputs, self._program.outputs, strict=True)
+        }
+
+    def _read(self, place: Place) -> bytes:
+        return self._memory.read(self._runtime.address(place), place.size)
+
+    def _write(self, tensors: Sequence[Tensor], values: Iterable[NDArray[Any]]) -> None:
+        for tensor, value in zip(tensors, values, strict=True):
+            self._memory.write(self._runtime.address(tensor.place), value.reshape(-1).view("u1").data)
+
+
+@contextlib.contextmanager
+def native(split: Split, sku: Sku, chain: int = 1) -> Iterator[NativeRun]:
+    gpu = SimulatedGpu(sku)
+    memory = LocalMemory(gpu.memory)
+    kernel_log: list[str] = []
+    try:
+        program = compile_skeleton(skeleton.decode(split.skeleton), sku.gpu_id, sku.cores)
+        with Kernel(native_library(), device_tree(sku), gpu, memory, kernel_log.append) as kernel:
+            runtime = Runtime(kernel, memory, program, chain)
+            runtime.set_up()
+            yield NativeRun(split, program, runtime, memory)
+            runtime.tear_down()
+    except (ToolchainError, skeleton.SkeletonError, OutOfMemory) as error:
+        raise InputError(str(error)) from None
+    except (JobFault, KernelPanic, ProbeError) as error:
+        said = f" (the driver's last words: {kernel_log[-1]})" if kernel_log else ""
+        raise GpuError(f"{error}{said}") from None

@@ -1,0 +1,139 @@
+"""Making a recording."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from client_tee.commands import Exchange, Record
+from gpushim.messages import Request
+from gpushim.modes import DEFAULT_MODE, MAX_INJECTED_MISPREDICTIONS, MODES
+from grt.errors import InputError
+from grt.files import StrPath, read_file, whole_file
+from grt.home import Home
+from grt.link import Link
+from grt.recorders import recorder
+from grt.tee import MAX_RECORDING_SIZE, Tee
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+    from grt.model import Source
+    from grt.relay import Carried, Progress
+
+MAX_CHAIN = 1 << 20
+
+# Besides the socket's: TLS, and the request itself.
+_CHANNEL_ROUND_TRIPS = 2
+
+
+@dataclass(frozen=True)
+class Recording:
+    """A signed recording. It is verified when a TEE opens it."""
+
+    data: bytes = field(repr=False)
+    report: Mapping[str, Any] = field(default_factory=dict)  # what `grt record --json` prints
+
+    @classmethod
+    def load(cls, path: StrPath) -> Recording:
+        return cls(read_file(path, MAX_RECORDING_SIZE, "recording"))
+
+    def save(self, path: StrPath) -> None:
+        with whole_file(path) as file:
+            file.write(self.data)
+
+
+@dataclass(frozen=True)
+class RecordOptions:
+    mode: str = DEFAULT_MODE
+    link: Link | None = None
+    chain: int = 1
+    cold: bool = False
+    injected_mispredictions: int = 0
+    driver: str = "mali"
+
+    def __post_init__(self) -> None:
+        if self.mode not in MODES:
+            raise InputError(f"there is no mode {self.mode!r}; choose one of {', '.join(MODES)}")
+        if not 0 <= operator.index(self.chain) <= MAX_CHAIN:
+            raise InputError(f"a chain cannot have {self.chain} jobs; choose 1 to {MAX_CHAIN}, or 0 for all")
+        if not 0 <= self.injected_mispredictions <= MAX_INJECTED_MISPREDICTIONS:
+            raise InputError(f"choose 0 to {MAX_INJECTED_MISPREDICTIONS} mispredictions to inject")
+        if self.injected_mispredictions and not MODES[self.mode].speculates:
+            raise InputError(f"mode {self.mode} predicts nothing; inject mispredictions in mds or pipelined")
+
+
+def record(
+    model: Source,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    *,
+    dims: Mapping[str, int] | None = None,
+    pin: Mapping[str, ArrayLike] | None = None,
+    server: str | None = None,
+    mode: str = DEFAULT_MODE,
+    link: str | None = None,
+    chain: int = 1,
+) -> Recording:
+    """Records `model` for these input shapes. Only its skeleton leaves the device.
+
+    `dims` gives values to named dimensions, and `pin` fixes inputs on which the model's structure
+    depends. With no `server`, a recorder is started on loopback.
+    """
+    options = RecordOptions(mode, Link.parse(link) if link else None, chain)
+    home = Home.locate()
+    with Tee(home) as tee, recorder(home, server) as url:
+        from grt.model import Model
+
+        split = Model.load(model).split(shapes or {}, dims or {}, pin or {})
+        return record_skeleton(home, tee, url, split.skeleton, options)
+
+
+def record_skeleton(
+    home: Home,
+    tee: Tee,
+    url: Callable[[], str],
+    skeleton: bytes,
+    options: RecordOptions,
+    progress: Progress | None = None,
+) -> Recording:
+    from grt.relay import relay  # aiohttp is slow to import, and a replay needs none
+
+    predicts = MODES[options.mode].speculates
+    known = home.read_history() if predicts else b""
+    history = b"" if options.cold else known
+    request = Request(
+        skeleton, options.mode, options.chain, options.driver, history, options.injected_mispredictions
+    )
+    greeting = tee.invoke(Record(request), Exchange).ciphertext
+    carried = relay(tee, greeting, url(), options.link, progress)
+    if predicts and history == known:  # a cold run must not erase what earlier runs have taught
+        home.write_history(carried.recorded.history)
+    return Recording(carried.recorded.recording, _report(options, carried))
+
+
+def _report(options: RecordOptions, carried: Carried) -> dict[str, Any]:
+    from grt.relay import SOCKET_ROUND_TRIPS
+
+    recorded, tally = carried.recorded, carried.recorded.tally
+    return {
+        "mode": options.mode,
+        "sku": recorded.sku,
+        "jobs": recorded.jobs,
+        "register_accesses": tally.register_accesses,
+        "commits": tally.commits,
+        "speculated_commits": tally.speculated_commits,
+        "mispredictions": tally.mispredictions,
+        "polls_offloaded": tally.polls_offloaded,
+        "blocking_round_trips": SOCKET_ROUND_TRIPS + _CHANNEL_ROUND_TRIPS + tally.reports,
+        "memory_sync_bytes": tally.memory_sync_bytes,
+        "bytes_sent": carried.bytes_sent,
+        "bytes_received": carried.bytes_received,
+        "seconds": carried.seconds,
+        "cloud_peak_memory_bytes": recorded.cloud_peak_memory,
+        "device_busy_seconds": tally.busy_seconds,
+        "recording_bytes": len(recorded.recording),
+        "speculated_commits_by_origin": tally.speculated_by_origin,
+        "awaited_commits_by_origin": tally.awaited_by_origin,
+    }

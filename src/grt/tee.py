@@ -1,0 +1,183 @@
+"""The host's handle on a TEE process: open, invoke and close, with shared memory for tensors."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import mmap
+import os
+import subprocess
+import sys
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
+
+import msgspec
+
+from client_tee import commands
+from client_tee.commands import WINDOW_SIZE, Answer, Command, Done, EndToEnd, Failure
+from gpuspec.shaders import Shape
+from grt.errors import Error, GpuError, InputError, LinkError, TrustError
+from grt.home import Home
+from trust.framing import MAX_FRAME, read_frame, write_frame
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from grt.model import Split
+
+MAX_RECORDING_SIZE = MAX_FRAME - 64
+
+_ERRORS: dict[str, type[Error]] = {
+    "input": InputError,
+    "trust": TrustError,
+    "link": LinkError,
+    "gpu": GpuError,
+}
+_CLOSE_SECONDS = 5.0
+_Expected = TypeVar("_Expected", bound=Answer)
+
+_encode = msgspec.msgpack.Encoder().encode
+_decoder: msgspec.msgpack.Decoder[Answer] = msgspec.msgpack.Decoder(Answer)
+
+
+class Tee:
+    """One process with one GPU. It boots in the background; use it from one thread at a time."""
+
+    def __init__(self, home: Home) -> None:
+        home.ensure()
+        with os.fdopen(os.memfd_create("grt-window", os.MFD_ALLOW_SEALING | os.MFD_CLOEXEC), "r+b") as window:
+            window.truncate(WINDOW_SIZE)
+            fcntl.fcntl(window, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
+            self._window = memoryview(mmap.mmap(window.fileno(), WINDOW_SIZE))
+            # Its own session, so that a Ctrl-C reaches only us. It ends when its stdin closes.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "client_tee", home.folder, str(window.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                pass_fds=[window.fileno()],
+                start_new_session=True,
+            )
+        if self._process.stdin is None or self._process.stdout is None:
+            raise RuntimeError("the TEE has no pipes")
+        self._commands, self._answers = self._process.stdin.fileno(), self._process.stdout.fileno()
+        self._close = weakref.finalize(self, _end, self._process)
+        self._split: Split | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind:
+            self.kill()
+        self.close()
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    @property
+    def loaded(self) -> Split | None:
+        return self._split if self.alive else None
+
+    def close(self) -> None:
+        self._close()
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def exchange(self, command: Command) -> Answer:
+        if not self._close.alive:
+            raise InputError("the TEE is closed; open a new session")
+        try:
+            write_frame(self._commands, _encode(command))
+            data = read_frame(self._answers)
+        except (BrokenPipeError, EOFError):
+            data = None
+        except BaseException:
+            self.kill()  # its answer would be taken for the next command's
+            raise
+        if data is None:
+            raise _death(self._process.wait())
+        return _decoder.decode(data)
+
+    def invoke(self, command: Command, expected: type[_Expected]) -> _Expected:
+        if not isinstance(command, commands.Put | commands.Run | commands.Get):
+            self._split = None
+        return expect(self.exchange(command), expected)
+
+    def open(self, recording: bytes) -> bytes:
+        """Has the recording verified, and returns the signature by which to split its model."""
+        return self.invoke(commands.Open(recording), commands.Opened).signature
+
+    def load(self, split: Split) -> None:
+        """Sets the GPU up from the open recording, and gives it the weights."""
+        self.invoke(commands.Load(hashlib.sha256(split.skeleton).hexdigest()), Done)
+        self._put("weights", split.weights())
+        self._split = split
+
+    def run(self, inputs: Sequence[NDArray[Any]]) -> dict[str, NDArray[Any]]:
+        """`inputs` are as `grt.tensors.conform` gives them."""
+        import numpy as np
+
+        if self._split is None:
+            raise RuntimeError("no model is loaded")
+        ports = self._split.outputs
+        self._put("inputs", inputs)
+        try:
+            self.invoke(commands.Run(), Done)
+        except GpuError:
+            self._split = None  # the TEE has reset its GPU
+            raise
+        outputs = [np.empty(cast(Shape, port.shape), port.dtype) for port in ports]
+        target = EndToEnd([_bytes_of(output) for output in outputs])
+        for offset in range(0, target.size, WINDOW_SIZE):
+            size = min(WINDOW_SIZE, target.size - offset)
+            self.invoke(commands.Get(offset, size), Done)
+            target.copy_in(offset, self._window[:size])
+        return {port.name: output for port, output in zip(ports, outputs, strict=True)}
+
+    def _put(self, part: Literal["weights", "inputs"], tensors: Iterable[NDArray[Any]]) -> None:
+        sent = filled = 0
+        for tensor in tensors:
+            rest = _bytes_of(tensor)
+            while rest:
+                taken = min(len(rest), WINDOW_SIZE - filled)
+                self._window[filled : filled + taken] = rest[:taken]
+                rest, filled = rest[taken:], filled + taken
+                if filled == WINDOW_SIZE:
+                    self.invoke(commands.Put(part, sent, filled), Done)
+                    sent, filled = sent + filled, 0
+        if filled:
+            self.invoke(commands.Put(part, sent, filled), Done)
+
+
+def expect(answer: Answer, expected: type[_Expected]) -> _Expected:
+    if isinstance(answer, Failure):
+        if answer.blame == "bug":
+            raise RuntimeError(f"a bug in grt's TEE or recorder: {answer.reason}")
+        raise _ERRORS[answer.blame](answer.reason)
+    if not isinstance(answer, expected):
+        raise RuntimeError(f"the TEE answered with {type(answer).__name__}, not {expected.__name__}")
+    return answer
+
+
+def _bytes_of(tensor: NDArray[Any]) -> memoryview:
+    return tensor.reshape(-1).view("u1").data
+
+
+def _death(status: int) -> Exception:
+    if status < 0:
+        return GpuError(f"the TEE was ended by signal {-status}; if memory ran out, free some and try again")
+    return RuntimeError(f"the TEE crashed with status {status}")
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    try:
+        process.communicate(timeout=_CLOSE_SECONDS)
+    except subprocess.TimeoutExpired:  # a forked copy of this process may hold its stdin open
+        pass
+    finally:
+        process.kill()
+        process.wait()
