@@ -8,12 +8,12 @@ from numpy.typing import ArrayLike
 from gpustack import skeleton
 from gpustack.skeleton import Binding, SkeletonError
 from grt.errors import InputError
-from grt.model.graph import Graph, Operation, Source, read_graph
+from grt.model.graph import Graph, Operation, ModelSource, read_graph
 from grt.model.ports import Port, bind
 from grt.model.split import Split
 from grt.model.trace import needed_operations
 
-__all__ = ["Model", "Port", "Source", "Split"]
+__all__ = ["Model", "ModelSource", "Port", "Split"]
 
 
 class Model:
@@ -23,7 +23,7 @@ class Model:
         self.outputs: tuple[Port, ...] = graph.outputs
 
     @classmethod
-    def load(cls, source: Source) -> "Model":
+    def load(cls, source: ModelSource) -> "Model":
         """Weights are not copied out of a ModelProto or external data, which must stay as they are."""
         return cls(read_graph(source))
 

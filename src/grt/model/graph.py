@@ -18,7 +18,7 @@ from grt.model import constants, wire
 from grt.model.constants import Constant
 from grt.model.ports import Port
 
-Source = str | os.PathLike[str] | bytes | onnx.ModelProto
+ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 MAX_FILE_SIZE = 2 << 30  # protobuf's own limit
 MAX_GRAPH_NODES = 4 * MAX_NODES  # most nodes of an exported graph only compute shapes, and fold away
@@ -53,7 +53,7 @@ class Graph(NamedTuple):
 _Initializers = Iterable[tuple[onnx.TensorProto, memoryview | None]]
 
 
-def read_graph(source: Source) -> Graph:
+def read_graph(source: ModelSource) -> Graph:
     if isinstance(source, onnx.ModelProto):
         initializers = ((tensor, None) for tensor in source.graph.initializer)
         return _convert("the model", source, source.graph, initializers, None)

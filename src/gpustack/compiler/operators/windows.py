@@ -44,6 +44,7 @@ class _Sliding(NamedTuple):
     axes: list[_Axis]
     geometry: Geometry
     positions: Shape
+    auto_pad: str
 
 
 def _slide(call: Call, x: Value, size: Shape, dilations: Shape | None, ceil: bool = False) -> _Sliding:
@@ -66,7 +67,8 @@ def _slide(call: Call, x: Value, size: Shape, dilations: Shape | None, ceil: boo
     if min(positions) < 1:
         raise SkeletonError(f"a window of {list(size)} does not fit in shape {list(x.shape)}")
     tensor_size(x.dtype, x.shape[:2] + tuple(axis.before + axis.length + axis.after for axis in axes))
-    return _Sliding(axes, Geometry(size, strides, dilations, tuple(axis.before for axis in axes)), positions)
+    geometry = Geometry(size, strides, dilations, tuple(axis.before for axis in axes))
+    return _Sliding(axes, geometry, positions, padding)
 
 
 def _settings(name: str, given: Shape | None, count: int, least: int) -> Shape:
@@ -101,8 +103,13 @@ def _slide_pool(call: Call, x: Value, dilations_since: int) -> _Sliding:
     size = required("kernel_shape", call.integers("kernel_shape"))
     dilations = call.integers("dilations") if call.opset >= dilations_since else None
     sliding = _slide(call, x, size, dilations, call.flag("ceil_mode", since=10))
-    if any(max(axis.before, axis.after) > (axis.size - 1) * axis.dilation for axis in sliding.axes):
-        raise SkeletonError("pads must be smaller than the window")
+    for axis in sliding.axes:
+        straddles = axis.before and axis.dilation > axis.length
+        if straddles or max(axis.before, axis.after) > (axis.size - 1) * axis.dilation:
+            raise SkeletonError("with these pads, a window could hold nothing but padding")
+        if sliding.auto_pad.startswith("SAME") and axis.slack % axis.stride > 1:
+            # The formula gives a negative padding, which some runtimes crop by and others take as none.
+            raise SkeletonError("auto_pad is ambiguous when strides pass the window; export explicit pads")
     return sliding
 
 
