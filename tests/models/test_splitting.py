@@ -1,0 +1,162 @@
+"""Shapes, pins and signatures, and what a split refuses."""
+
+import numpy as np
+import pytest
+from onnx import TensorProto, helper
+from onnx.helper import make_node
+
+from gpustack import skeleton
+from grt.errors import InputError
+from grt.model import Model, Port
+from support.networks import assert_matches_oracle, graph_model, run_on_engine, small_network
+
+X = {"x": np.arange(36, dtype=np.float32).reshape(1, 4, 3, 3)}
+
+
+def adder(first, second):
+    model = graph_model([make_node("Add", ["a", "b"], ["y"])], {})
+    for name, shape in (("a", first), ("b", second)):
+        model.graph.input.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
+    return Model.load(model)
+
+
+def reshaper():
+    nodes = [make_node("Identity", ["to"], ["shape"]), make_node("Reshape", ["x", "shape"], ["y"], "flatten")]
+    return Model.load(graph_model(nodes, X | {"to": np.zeros(2, np.int64)}))
+
+
+def test_dynamic_dimensions_are_read_in_every_spelling():
+    assert adder(["n", -1, "?", None, 0], None).inputs == (
+        Port("a", "float32", ("n", None, None, None, 0)),
+        Port("b", "float32", None),
+    )
+
+
+@pytest.mark.parametrize("given", [{"dims": {"n": 5}}, {"shapes": {"b": np.array([5, 1])}}])
+def test_a_named_dimension_is_settled_for_every_input(given):
+    split = adder(["n", 3], ["n", 1]).split(**given)
+    assert [port.shape for port in split.inputs + split.outputs] == [(5, 3), (5, 1), (5, 3)]
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({}, "--shape a=Nx3 or --dim n=N"),
+        ({"dims": {"n": 2}}, "'b' has a dynamic shape.*--shape b=N$"),
+        ({"dims": {"m": 2}}, "no dimension 'm'.*'n'"),
+        ({"dims": {"n": -2}}, "whole numbers"),
+        ({"shapes": {"c": [1]}}, "no input 'c'.*'a', 'b'"),
+        ({"pins": {"c": 1}}, "no input 'c'"),
+        ({"shapes": {"a": [2, 4]}}, "cannot have shape 2x4"),
+        ({"shapes": {"a": [2]}}, "cannot have shape 2"),
+        ({"shapes": {"a": [2, 3]}, "dims": {"n": 4}}, "contradicts --dim n=4"),
+        ({"shapes": {"a": [2, 3], "b": [2]}}, r"node 0 \(Add\).*do not broadcast"),
+        ({"shapes": {"b": [3]}, "pins": {"b": [1.0]}}, "pinned to a value of shape 1"),
+        ({"shapes": {"a": [2**70, 3], "b": [3]}}, "input 'a'.*limit"),
+        ({"shapes": {"a": [200_000_000, 3], "b": [3]}}, "GPU memory"),
+    ],
+)
+def test_bad_shapes_are_refused(given, cause):
+    with pytest.raises(InputError, match=cause):
+        adder(["n", 3], [None]).split(**given)
+
+
+def test_a_shape_that_depends_on_data_needs_a_pin():
+    with pytest.raises(InputError, match=r"node 'flatten' \(Reshape\).*input 'to'.*--pin"):
+        reshaper().split()
+    with pytest.raises(InputError, match="int64, which cannot hold"):
+        reshaper().split(pins={"to": [4.5, 8]})
+    split = reshaper().split(pins={"to": np.array([4, -1], np.int32)})
+    assert [port.name for port in split.inputs] == ["x"]
+    assert np.array_equal(run_on_engine(split, X)["y"], X["x"].reshape(4, 9))
+
+
+def test_a_signature_brings_back_the_same_split():
+    first = reshaper().split(pins={"to": [4, 9]})
+    again = reshaper().split_as(skeleton.decode(first.skeleton).signature)
+    assert again.skeleton == first.skeleton
+    assert again.pins["to"].tolist() == [4, 9]
+
+
+def test_another_models_signature_is_refused():
+    signature = skeleton.decode(Model.load(small_network(0)).split().skeleton).signature
+    for model in (reshaper(), Model.load(graph_model([make_node("Relu", ["x"], ["y"])], X))):
+        with pytest.raises(InputError, match="made for another model"):
+            model.split_as(signature)
+    with pytest.raises(InputError, match="record the model again"):
+        Model.load(small_network(0)).split_as(signature[:-1])
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "attributes", "opset", "cause"),
+    [
+        ("Sin", ["x"], {}, 17, "operator Sin is not supported"),
+        ("Relu", ["x"], {"domain": "com.example"}, 17, "operator com.example.Relu"),
+        ("Relu", ["x"], {"alpha": 0.1}, 17, "attribute 'alpha'"),
+        ("Relu", ["missing"], {}, 17, "'missing' is never computed"),
+        ("Relu", ["y"], {}, 17, "computed from itself"),
+        ("Add", ["x", "one"], {}, 17, "different types"),
+        ("Clip", ["x"], {"min": 0.0}, 11, "attribute 'min' is not supported in opset 11"),
+        ("Unsqueeze", ["x", "one"], {"axes": [0]}, 11, "input 1 is not supported in opset 11"),
+        ("ReduceMean", ["x"], {"axes": [0]}, 18, "attribute 'axes'"),
+        ("MaxPool", ["x"], {"kernel_shape": [2, 2], "ceil_mode": 1}, 9, "attribute 'ceil_mode'"),
+        ("MaxPool", ["x"], {"kernel_shape": [2, 2], "ceil_mode": 2}, 17, "0 or 1"),
+        ("MaxPool", ["x"], {"kernel_shape": [2, 2], "auto_pad": "SAME"}, 17, "auto_pad='SAME'"),
+        ("MaxPool", ["x"], {"kernel_shape": [4, 4]}, 17, "does not fit"),
+        ("MaxPool", ["x"], {"kernel_shape": [1, 1], "pads": [1] * 4}, 17, "nothing but padding"),
+        (
+            "MaxPool",
+            ["x"],
+            {"kernel_shape": [1, 1], "strides": [3, 3], "auto_pad": "SAME_UPPER"},
+            17,
+            "ambiguous",
+        ),
+        ("Conv", ["x", "x"], {"group": 2}, 17, "do not fit"),
+        ("Cast", ["x"], {"to": TensorProto.STRING}, 17, "ONNX type 8"),
+        ("Dropout", ["x", "", "true"], {}, 17, "training mode"),
+        ("BatchNormalization", ["x"], {"training_mode": 1}, 17, "training mode"),
+        ("Softmax", ["x"], {"axis": 4}, 17, "axis 4"),
+        ("Constant", [], {"value_string": "text"}, 17, "dense tensor of numbers"),
+    ],
+)
+def test_a_node_that_cannot_be_compiled_is_refused_by_name(op, inputs, attributes, opset, cause):
+    node = make_node(op, inputs, ["y"], "culprit", **attributes)
+    model = Model.load(graph_model([node], X, weights={"one": [1], "true": True}, opset=opset))
+    with pytest.raises(InputError, match=f"^node 'culprit' .*{cause}"):
+        model.split()
+
+
+def test_nodes_may_be_out_of_order_and_dead_ones_unsupported():
+    nodes = [
+        make_node("Relu", ["a"], ["y"]),
+        make_node("Tanh", ["x"], ["a"]),
+        make_node("Sin", ["x"], ["dead"]),
+    ]
+    assert_matches_oracle(graph_model(nodes, X), X)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "fed", "folded"),
+    [(["y"], [], True), (["y", "c"], [], False), (["y"], ["mean"], False), (["y"], ["k"], False)],
+)
+def test_batch_normalisation_folds_only_into_a_constant_convolution_that_it_alone_reads(outputs, fed, folded):
+    rng = np.random.default_rng(0)
+    shapes = {"k": (2, 4, 2, 2), "b": 2, "scale": 2, "shift": 2, "mean": 2, "variance": 2}
+    weights = {name: rng.random(shape, np.float32) for name, shape in shapes.items()}
+    feeds = X | {name: weights.pop(name) for name in fed}
+    nodes = [
+        make_node("Conv", ["x", "k", "b"], ["c"]),
+        make_node("BatchNormalization", ["c", "scale", "shift", "mean", "variance"], ["y"], epsilon=0.5),
+    ]
+    split = assert_matches_oracle(graph_model(nodes, feeds, outputs, weights), feeds)
+    assert len(skeleton.decode(split.skeleton).nodes) == (1 if folded else 2)
+
+
+def test_constants_are_folded_only_when_the_weights_are_asked_for():
+    nodes = [make_node("Gather", ["table", "row"], ["w"]), make_node("Add", ["x", "w"], ["y"])]
+    split = Model.load(
+        graph_model(nodes, X, weights={"table": np.eye(3, dtype=np.float32), "row": 7})
+    ).split()
+    assert [node.op for node in skeleton.decode(split.skeleton).nodes] == ["Add"]
+    with pytest.raises(InputError, match=r"index is out of range.*'w'"):
+        list(split.weights())
