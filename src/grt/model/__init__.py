@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from gpustack import skeleton
 from gpustack.skeleton import Binding, SkeletonError
 from grt.errors import InputError
-from grt.model.graph import Graph, Operation, ModelSource, read_graph
+from grt.model.graph import Graph, ModelSource, Operation, read_graph
 from grt.model.ports import Port, bind
 from grt.model.split import Split
 from grt.model.trace import needed_operations
