@@ -4,6 +4,7 @@ See sections 4.1 and 4.3 of "Safe and Practical GPU Computation in TrustZone". T
 signatures stay as they are: a tag travels beside each integer, and names the expression that it stands for.
 """
 
+import sys
 from collections.abc import Mapping
 
 from drivershim.rewriter.api import LINUX, KernelApi
@@ -12,15 +13,26 @@ from drivershim.rewriter.parse import parse
 from drivershim.rewriter.program import Program
 from drivershim.rewriter.source import RewriteError, Source
 from drivershim.rewriter.statements import rewrite_body
-from drivershim.rewriter.tree import Function
+from drivershim.rewriter.tree import MAX_NESTING, Function
 from drivershim.symbols.rewritten import Loop, Rewritten
 from drivershim.symbols.sources import driver_header, runtime_sources
 
 __all__ = ["LINUX", "KernelApi", "RewriteError", "rewrite"]
 
+_FRAMES_PER_LEVEL = 10
+
 
 def rewrite(units: Mapping[str, str], api: KernelApi = LINUX) -> Rewritten:
     """`units` maps the name of each of the driver's C files to its preprocessed text."""
+    usual_limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(usual_limit + _FRAMES_PER_LEVEL * MAX_NESTING)
+    try:
+        return _rewrite(units, api)
+    finally:
+        sys.setrecursionlimit(usual_limit)
+
+
+def _rewrite(units: Mapping[str, str], api: KernelApi) -> Rewritten:
     sources = sorted((Source(name, text) for name, text in units.items()), key=lambda source: source.name)
     program = Program({source: parse(source, api) for source in sources}, api)
     texts = runtime_sources()
@@ -50,7 +62,6 @@ def _rewrite_unit(program: Program, source: Source, loops: list[Loop]) -> str:
 
 
 def _rewrite_function(program: Program, function: Function, loops: list[Loop]) -> str:
-    with function.source.refusing_depth(function.body.start):
-        found, polls = find_loops(program, function)
-        loops += found
-        return rewrite_body(program, function, polls)
+    found, polls = find_loops(program, function)
+    loops += found
+    return rewrite_body(program, function, polls)

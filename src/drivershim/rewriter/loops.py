@@ -19,6 +19,7 @@ _LOCAL = "condition 2, only local effects and simple predicates"
 _ADDRESSES = "condition 3, addresses fixed before the loop"
 _NO_KERNEL = "condition 4, no kernel calls"
 _SHAPE = "not a simple poll"
+_MAX_HELPER_DEPTH = 8
 
 
 class SimplePoll(NamedTuple):
@@ -262,6 +263,8 @@ class _Iteration:
         callers = (*self._callers, self._function)
         if helper in callers:
             raise self._obstacle(_SHAPE, node, "recurses")
+        if len(callers) > _MAX_HELPER_DEPTH:
+            raise self._obstacle(_SHAPE, node, f"is more than {_MAX_HELPER_DEPTH} calls deep")
         call = _Iteration(self._program, helper, [], callers)
         call.origins.update(zip(helper.parameters, arguments, strict=False))
         call.visit(helper.body)

@@ -36,8 +36,7 @@ def parse(source: Source, api: KernelApi) -> list[Function]:
     while wanted:
         name = wanted.pop()
         if name in definitions and name not in functions:
-            with source.refusing_depth(extent(definitions[name])[0]):
-                functions[name] = _FunctionParser(source, api).parse(name, definitions[name])
+            functions[name] = _FunctionParser(source, api).parse(name, definitions[name])
             wanted += _tokens(source, definitions[name])
     return [functions[name] for name in definitions if name in functions]
 
@@ -92,6 +91,9 @@ class _FunctionParser:
         return variable
 
     def _statement(self, cursor: Cursor) -> Node:
+        return self._expressions.nested(self._convert, cursor)
+
+    def _convert(self, cursor: Cursor) -> Node:
         kind, span = kind_of(cursor), extent(cursor)
         if kind in _JUMPS:
             return Node(_JUMPS[kind], *span)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from drivershim.rewriter import libclang
 from drivershim.rewriter.libclang import Cursor, extent, kind_of, operands
 from drivershim.rewriter.source import RewriteError, Source
-from drivershim.rewriter.tree import Category, Kind, Node, Type, Variable
+from drivershim.rewriter.tree import MAX_NESTING, Category, Kind, Node, Type, Variable
 
 POINTER = Type(Category.POINTER, ctypes.sizeof(ctypes.c_void_p))
 
@@ -23,6 +23,7 @@ class ExpressionParser:
         self.variables: dict[int, Variable] = {}  # by where they are declared
         self._source = source
         self._statement = statement
+        self._depth = 0
 
     def refusal(self, cursor: Cursor, cause: str) -> RewriteError:
         return self._source.refusal(extent(cursor)[0], cause)
@@ -32,7 +33,19 @@ class ExpressionParser:
             raise self.refusal(cursor, _ATOMICS)
         return libclang.classify(cursor.type)
 
+    def nested(self, convert: Callable[[Cursor], Node], cursor: Cursor) -> Node:
+        """Python's own limit must not be met here: libclang's callbacks would swallow the error."""
+        if self._depth == MAX_NESTING:
+            raise self.refusal(cursor, f"this is nested more than {MAX_NESTING} deep: split it")
+        self._depth += 1
+        node = convert(cursor)
+        self._depth -= 1
+        return node
+
     def parse(self, cursor: Cursor) -> Node:
+        return self.nested(self._convert, cursor)
+
+    def _convert(self, cursor: Cursor) -> Node:
         match kind_of(cursor):
             case "PAREN_EXPR":
                 return self.parse(operands(cursor)[0])
@@ -197,10 +210,17 @@ class ExpressionParser:
             return self.parse(children[1 if libclang.evaluate(children[0]) else 2])
         if text.startswith("__builtin_va_arg"):
             return self._on_argument_lists(cursor, children[-1:])
-        is_query = text.startswith(("__builtin_offsetof", "__builtin_types_compatible_p"))
-        if is_query and libclang.evaluate(cursor) is not None:
+        if text.startswith("__builtin_types_compatible_p"):
             return self._node(Kind.CONSTANT, cursor)
+        if text.startswith("__builtin_offsetof"):
+            # The other operands are inside a `typeof`.
+            indices = [child for child in children if self._follows_bracket(child)]
+            if all(self.parse(index).kind is Kind.CONSTANT for index in indices):
+                return self._node(Kind.CONSTANT, cursor)
         raise self._unknown(cursor)
+
+    def _follows_bracket(self, cursor: Cursor) -> bool:
+        return self._source.text[: extent(cursor)[0]].rstrip().endswith("[")
 
     def _conversion(self, cursor: Cursor, operand: Cursor) -> Node:
         node, target = self.parse(operand), self.type_of(cursor)

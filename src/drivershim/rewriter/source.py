@@ -2,8 +2,7 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 _LINE_MARKER = re.compile(r'^#(?:line)? *(\d+) "((?:[^"\\\n]|\\.)*)".*$', re.MULTILINE)
@@ -54,13 +53,6 @@ class Source:
 
     def refusal(self, offset: int, cause: str) -> RewriteError:
         return RewriteError(*self.place(offset), cause)
-
-    @contextmanager
-    def refusing_depth(self, offset: int) -> Iterator[None]:
-        try:
-            yield
-        except RecursionError:
-            raise self.refusal(offset, "this function is nested too deeply: split it") from None
 
     def spliced(self, start: int, end: int, replacements: Iterable[tuple[int, int, str]]) -> str:
         """The text from `start` to `end`, with ranges inside it, given in order, replaced."""

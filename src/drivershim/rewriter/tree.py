@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from drivershim.rewriter.source import Source
 
+MAX_NESTING = 400  # of statements, operators and parentheses together
+
 
 class Category(Enum):
     INTEGER = auto()  # of 64 bits at most

@@ -121,9 +121,11 @@ grt_value grt_poll_read(unsigned int offset)
 
 void grt_poll_delay(grt_word nanoseconds)
 {
-	path.elapsed_ns += nanoseconds;
+	grt_word microseconds = (nanoseconds + 999) / 1000;
+
+	path.elapsed_ns += microseconds * 1000;
 	add_word(STEP_DELAY);
-	add_word((nanoseconds + 999) / 1000);
+	add_word(microseconds);
 }
 
 static grt_value elapsed_plus(grt_word nanoseconds)
@@ -185,7 +187,9 @@ static int offload(void)
 	grt_ask_poll(loop.site, loop.description, loop.end, slots);
 	for (unsigned int index = 0; index < loop.count; index++)
 		*loop.variables[index].value = grt_slot(slots[index], loop.variables[index].type);
-	return loop.several_exits ? (int)grt_force(loop.site, grt_slot(slots[loop.count + EXIT_TAKEN], 32)) : loop.exit;
+	if (!loop.several_exits)
+		return loop.exit;
+	return grt_force(loop.site, grt_slot(slots[loop.count + EXIT_TAKEN], 32));
 }
 
 /* Returns only after the last path, with the exit that the offloaded loop takes. */

@@ -35,7 +35,9 @@ static grt_tag *bucket_of(const struct node *node)
 		grt_tag *bucket = &buckets[at & (2 * node_capacity - 1)];
 		const struct node *other = &nodes[*bucket];
 
-		if (!*bucket || (other->kind == node->kind && other->left == node->left && other->right == node->right))
+		if (!*bucket)
+			return bucket;
+		if (other->kind == node->kind && other->left == node->left && other->right == node->right)
 			return bucket;
 	}
 }
@@ -175,7 +177,8 @@ static _Bool leaves_unchanged(enum grt_operator op, grt_value left, grt_word rig
 	case GRT_NE:
 		return right == 0 && compares(node->kind);
 	case GRT_SEXT:
-		return !(node->bits >> (right - 1)) || (node->kind == GRT_SEXT && nodes[node->right].left <= right);
+		return !(node->bits >> (right - 1)) ||
+		       (node->kind == GRT_SEXT && nodes[node->right].left <= right);
 	default:
 		return 0;
 	}
@@ -194,7 +197,8 @@ static grt_value combine(grt_site site, enum grt_operator op, grt_value left, gr
 
 		if (leaves_unchanged(op, left, right.word))
 			return left;
-		if (op == GRT_AND && inner->kind == GRT_SEXT && !(right.word & ~mask_of(nodes[inner->right].left)))
+		if (op == GRT_AND && inner->kind == GRT_SEXT &&
+		    !(right.word & ~mask_of(nodes[inner->right].left)))
 			return combine(site, op, (grt_value){ .tag = inner->left }, right);
 	}
 	node.bits = possible_bits(op, left, right);

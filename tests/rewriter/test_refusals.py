@@ -1,0 +1,63 @@
+"""C that cannot be rewritten is refused, with its place."""
+
+import pytest
+
+from drivershim.rewriter import KernelApi, RewriteError, rewrite
+from support.ports import preprocessed
+
+REFUSED = {
+    'int x; asm("nop" : "=r"(x));': "assembly with operands",
+    "int a[n];": "variable length",
+    "int (*p)[n];": "variable length",
+    "n = sizeof(int[n]);": "variable length",
+    "_Atomic int x = 0;": "atomic",
+    "__atomic_fetch_add(&n, 1, 0);": "atomic",
+    "__sync_fetch_and_add(&n, 1);": "atomic",
+    "n = _Generic(n, int: 1, default: 2);": "_Generic",
+    "here: goto *&&here;": "computed goto",
+    "void done(int *); int x __attribute__((cleanup(done))) = 0;": "cleanup",
+    "u32 (*read)(const volatile void *) = readl;": "accessor",
+    "static const struct { void *read; } ops = { readl };": "accessor",
+    "struct s { int a[4]; }; n = offsetof(struct s, a[n]);": "standard C",
+    "const int i = 1; struct s { int a[4]; }; n = offsetof(struct s, a[i]);": "standard C",
+    "n = undeclared_name;": "undeclared_name",
+    "n = " + " + ".join(["n"] * 1500) + ";": "nested more than 400 deep",
+}
+
+
+@pytest.mark.parametrize("statement", REFUSED, ids=lambda statement: statement[:30])
+def test_the_error_names_the_file_the_line_and_the_cause(statement):
+    with pytest.raises(RewriteError, match=rf"^odd\.c:3: [^\n]*{REFUSED[statement]}[^\n]*$"):
+        rewrite(preprocessed(odd=f"\n\nvoid f(int n) {{ {statement} }}"))
+
+
+def test_an_inline_function_that_nothing_uses_may_hold_anything():
+    unused = 'static inline int odd(void) { int x; asm("nop" : "=r"(x)); return x; }\n'
+    assert rewrite(preprocessed(odd=unused)).loops == ()
+    with pytest.raises(RewriteError, match=r"odd\.c:1"):
+        rewrite(preprocessed(odd=unused + "int (*used)(void) = odd;"))
+
+
+def test_nesting_up_to_the_limit_is_accepted():
+    calls, branches = "f(" * 200 + "n" + ")" * 200, "if (n) return 1; else " * 390
+    assert rewrite(
+        {"deep.c": f"int f(int n) {{ n = {' + '.join(['n'] * 390)}; {branches} return n; }}"}
+    ).sites
+    assert rewrite({"deep.c": f"int f(int n) {{ return {calls}; }}"}).sites
+
+
+def test_units_need_distinct_names():
+    with pytest.raises(RewriteError, match="another unit has this name"):
+        rewrite({"one/gpu.c": "int a;", "two/gpu.c": "int b;"})
+
+
+def test_another_kernel_is_described_by_data():
+    unit = {"own.c": "unsigned peek(void *); void wait(void *p) { while (peek(p)); }"}
+    assert rewrite(unit).loops == ()
+    assert [loop.offloaded for loop in rewrite(unit, KernelApi(readers={"peek": 0})).loops] == [True]
+    with pytest.raises(RewriteError, match="peek is not declared as the kernel API describes it"):
+        rewrite(unit, KernelApi(readers={"peek": 1}))
+
+
+def test_a_file_name_in_a_string_loses_its_folder():
+    assert '= "named.c";' in rewrite(preprocessed(named="const char *name = __FILE__;")).sources["named.c"]
