@@ -20,7 +20,7 @@ from grt.tee import MAX_RECORDING_SIZE, Tee
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-    from grt.model import Source
+    from grt.model import ModelSource
     from grt.relay import Carried, Progress
 
 MAX_CHAIN = 1 << 20
@@ -66,7 +66,7 @@ class RecordOptions:
 
 
 def record(
-    model: Source,
+    model: ModelSource,
     shapes: Mapping[str, Sequence[int]] | None = None,
     *,
     dims: Mapping[str, int] | None = None,

@@ -13,7 +13,7 @@ from grt.errors import InputError
 from grt.files import StrPath
 from grt.home import Home
 from grt.link import Link
-from grt.model import Model, Source, Port, Split
+from grt.model import Model, ModelSource, Port, Split
 from grt.recorders import server_url
 from grt.recording import Recording, RecordOptions
 from grt.tee import Tee
@@ -40,7 +40,7 @@ class Session:
 
     def __init__(
         self,
-        model: Source,
+        model: ModelSource,
         *,
         server: str | None = None,
         recording: Recording | StrPath | None = None,

@@ -48,7 +48,7 @@ def warm_rig() -> Iterator[Rig]:
 
 
 def zoo_skeleton(name: str) -> bytes:
-    return Model.load(models.build(name)).split().skeleton
+    return Model.load(models.serialize(name)).split().skeleton
 
 
 def chain_skeleton(jobs: int) -> bytes:

@@ -60,7 +60,7 @@ def load_model(text: str) -> "Model":
         return Model.load(text)
     import models
 
-    return Model.load(models.build(zoo_name(text)))
+    return Model.load(models.serialize(zoo_name(text)))
 
 
 def zoo_name(text: str) -> str:

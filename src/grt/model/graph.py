@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
+from google.protobuf.message import DecodeError
 from onnx import AttributeProto
 
 from gpuspec.shaders import ITEM_SIZES

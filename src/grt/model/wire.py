@@ -7,7 +7,7 @@ model in memory nearly three times. This way the weights stay where they were re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
+from google.protobuf.message import DecodeError
 
 _MODEL_GRAPH, _GRAPH_INITIALIZER, _TENSOR_RAW_DATA = 7, 5, 9  # field numbers in onnx.proto
 _VARINT, _DELIMITED = 0, 2

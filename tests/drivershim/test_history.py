@@ -1,0 +1,52 @@
+import msgspec
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from drivershim import history as history_module
+from drivershim.history import History
+from trust.compression import deflate
+
+
+def observe(history, site, value, confidence=1):
+    situation = history.note(site)
+    prediction = history.predict(situation, confidence)
+    history.learn(situation, value)
+    history.note(value)
+    return prediction
+
+
+def test_a_prediction_needs_as_many_equal_outcomes_as_the_mode_asks():
+    history = History("owner")
+    assert [observe(history, 1, 7, confidence=3) for _ in range(5)] == [None, None, None, 7, 7]
+
+
+def test_context_tells_apart_the_states_of_one_site():
+    history = History("owner")
+    rounds = [[observe(history, 1, value) for value in (0, 0, 5, 9)] for _ in range(12)]
+    assert rounds[-1] == [0, 0, 5, 9]
+
+
+def test_it_is_used_only_by_its_owner():
+    taught = History("owner")
+    observe(taught, 1, 7)
+    assert observe(History("owner", taught.dump()), 1, 7) == 7
+    assert observe(History("another", taught.dump()), 1, 7) is None
+
+
+def test_the_least_recently_used_entries_are_dropped(monkeypatch):
+    monkeypatch.setattr(history_module, "MAX_ENTRIES", 40)
+    history = History("owner")
+    for site in range(100):
+        observe(history, 1000 + site, site)
+    later = History("owner", history.dump())
+    assert (observe(later, 1000, 0), observe(later, 1099, 99)) == (None, 99)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.binary(max_size=40), st.lists(st.integers(-(2**63), 2**64 - 1), min_size=3, max_size=3))
+def test_any_stored_bytes_give_a_working_history(noise, entry):
+    forged = msgspec.msgpack.encode([1, "owner", dict.fromkeys(History("owner")._keys((1, 0)), entry)])
+    for stored in (noise, deflate(noise), deflate(forged)):
+        history = History("owner", stored)
+        assert [observe(history, 1, 7) for _ in range(80)][-1] == 7
+        assert observe(History("owner", history.dump()), 1, 7) in (7, None)

@@ -1,0 +1,28 @@
+from grt.bench import record, stability, tables
+from grt.bench.plots import plots
+from grt.link import PRESETS, Link
+
+
+def test_recordings_under_different_jitter_give_the_same_actions():
+    result = stability.measure("mnist", 10)
+    assert (result.recordings, result.different) == (10, 0)
+    assert result.injected_mispredictions >= 2
+
+
+def test_the_benchmark_fills_every_table_and_plot(monkeypatch):
+    for name in PRESETS:
+        monkeypatch.setitem(PRESETS, name, Link(0.0001, 1e9))
+    monkeypatch.setattr(record, "SCALING_JOBS", (3, 6))
+    monkeypatch.setattr(record, "_SETTLE_SECONDS", 0)
+    results = record.measure(["mnist"], say=lambda text: None)
+    made = {table.title: table for table in tables.tables(results)}
+    assert all(len(row) == len(table.header) for table in made.values() for row in table.rows)
+    (row,) = made["Blocking round trips (the paper's Table 1)"].rows
+    assert (row[1], row[5]) == ("11 (23)", "5")
+    (kinds,) = made["Speculated commits by kind (the paper's Figure 8)"].rows
+    assert sum(map(int, kinds[1:6])) == results.runs["mnist"]["wifi"]["mds"]["speculated_commits"]
+    assert "0" not in kinds[1:6]
+    assert made["Polling offload"].rows[0][1::2] == ["26", "0"]
+    assert int(made["Polling offload"].rows[0][2]) >= 26
+    assert made["The cost of a misprediction"].rows[0][1:3] == ["5", "1.0"]
+    assert [image[:4] for image in plots(results).values()] == [b"\x89PNG"] * 3

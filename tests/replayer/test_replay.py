@@ -1,0 +1,164 @@
+import ast
+import io
+import tokenize
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+import replayer
+from gpuspec.registers import Reg
+from gpuspec.skus import SKUS
+from grt.model import Model
+from replayer import interpreter
+from replayer.actions import Assign, Delay, Poll, Read, Write, WriteMemory
+from replayer.expressions import OPERATORS, WORD, Op, Slot, evaluate
+from replayer.interpreter import Divergence, Interpreter
+from replayer.recording import Binding
+from replayer.replay import Replayer
+from replayer.verify import RECORDING, check_fit, open_recording
+from support.loopback import TracedGpu, record, skeleton_of
+from support.networks import assert_same_outputs, oracle, small_network
+from trust.container import sign
+from trust.errors import Malformed, Refused
+from trust.identity import Recorder, provision
+
+FEEDS = {"x": np.random.default_rng(0).standard_normal((1, 3, 16, 16), np.float32)}
+
+
+@pytest.fixture(scope="module")
+def recording():
+    return record(skeleton_of(small_network(0)), "pipelined").result
+
+
+def replay(recording, gpu, model, runs=1):
+    player = Replayer(gpu, recording)
+    player.set_up()
+    for view, weight in zip(player.weights, Model.load(model).split().weights(), strict=True):
+        view[:] = weight.tobytes()
+    for _ in range(runs):
+        player.inputs[0][:] = FEEDS["x"].tobytes()
+        player.run()
+    output = np.frombuffer(player.outputs[0], np.float32).reshape(1, 10).copy()
+    player.tear_down()
+    return {"y": output}
+
+
+def test_it_replays_under_other_jitter_with_weights_that_it_never_saw(recording):
+    model = small_network(1)
+    gpus = [TracedGpu(seed=seed) for seed in range(1, 21)]
+    for gpu in gpus:
+        assert_same_outputs(replay(recording, gpu, model, runs=2), oracle(model, FEEDS))
+    flush_ids = {value for gpu in gpus for _, register, value in gpu.trace if register == Reg.LATEST_FLUSH}
+    assert len({len(gpu.trace) for gpu in gpus}) > 3, "polls should take different numbers of reads"
+    assert len(flush_ids) > 20
+
+
+@pytest.mark.parametrize("sku", ["g52-mp2", "t860-mp4"])
+def test_another_gpu_diverges_before_any_write(recording, sku):
+    gpu = TracedGpu(sku)
+    with pytest.raises(Divergence, match=f"set-up, action 0: GPU_ID read {SKUS[sku].gpu_id:#x}"):
+        replay(recording, gpu, small_network(0))
+    assert len(gpu.trace) == 1
+
+
+def test_a_failed_job_stops_the_replay_in_its_layer(recording):
+    layer = recording.layers[1]
+    spoilt = [
+        replace(a, data=b"\1" * len(a.data)) if isinstance(a, WriteMemory) else a for a in layer.actions
+    ]
+    layers = (recording.layers[0], replace(layer, actions=tuple(spoilt)), *recording.layers[2:])
+    with pytest.raises(Divergence, match=r"layer 1 \(Conv\+Add\), action \d+: JOB_IRQ_STATUS read 0x20000"):
+        replay(replace(recording, layers=layers), TracedGpu(), small_network(0))
+
+
+def test_an_action_that_names_an_empty_slot_stops_the_replay(recording):
+    setup = replace(recording.setup, actions=(Write(Reg.JM_CONFIG, Slot(7)),))
+    with pytest.raises(Divergence, match="action 0 is malformed"):
+        Replayer(TracedGpu(), replace(recording, setup=setup)).set_up()
+
+
+def test_a_poll_that_never_ends_is_cut_off(monkeypatch):
+    monkeypatch.setattr(interpreter, "MAX_POLL_ITERATIONS", 50)
+    gpu = TracedGpu()
+    with pytest.raises(Divergence, match="has not ended"):
+        Interpreter(gpu).run(Poll(Assign((), ()), (Read(Reg.GPU_STATUS), Delay(1))))
+    assert len(gpu.trace) == 50
+
+
+def test_only_a_recording_for_this_device_fits(recording):
+    memory = TracedGpu().memory
+    check_fit(recording, "a-device", "g71-mp8", memory)
+    outside = memory.base + memory.size - 2
+    misfits = {
+        "for device another": replace(recording, device="another"),
+        "for a g52-mp2 GPU": replace(recording, sku="g52-mp2"),
+        "outside": replace(recording, outputs=(Binding(outside, "float32", (1,)),)),
+        "unknown tensor type": replace(recording, inputs=(Binding(memory.base, "complex", (1,)),)),
+        "does not fit": replace(
+            recording, teardown=replace(recording.teardown, actions=(WriteMemory(0, b"x"),))
+        ),
+    }
+    for reason, misfit in misfits.items():
+        with pytest.raises(Refused, match=reason):
+            check_fit(misfit, "a-device", "g71-mp8", memory)
+
+
+def test_a_signed_recording_opens_whole_and_signed_garbage_does_not(recording, tmp_path):
+    provision(tmp_path, "g71-mp8")
+    recorder = Recorder.load(tmp_path)
+    body = msgspec.msgpack.encode(recording)
+    assert open_recording(sign(RECORDING, body, recorder.signer), recorder.roots) == recording
+    with pytest.raises(Malformed, match="signed but unreadable"):
+        open_recording(sign(RECORDING, body[:-9], recorder.signer), recorder.roots)
+
+
+words = st.integers(0, WORD) | st.integers(0, 70) | st.integers(WORD - 3, WORD)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(words, words)
+def test_operators_agree_with_machine_arithmetic(a, b):
+    x, y = np.array([a], np.uint64), np.array([b], np.uint64)
+    shift, spare = y & np.uint64(63), (-b) % 64
+    machine = {
+        "add": x + y,
+        "sub": x - y,
+        "mul": x * y,
+        "and": x & y,
+        "or": x | y,
+        "xor": x ^ y,
+        "shl": x << shift,
+        "shr": x >> shift,
+        "sar": x.view(np.int64) >> shift.view(np.int64),
+        "eq": x == y,
+        "ne": x != y,
+        "ltu": x < y,
+        "lts": x.view(np.int64) < y.view(np.int64),
+        "sext": (x << np.uint64(spare)).view(np.int64) >> spare,
+    }
+    assert machine.keys() == OPERATORS.keys()
+    for operator, result in machine.items():
+        assert evaluate(Op(operator, Slot(0), b), {0: a}) == int(result[0]) & WORD, operator
+
+
+def code_lines(path):
+    """Lines with code on them: no blanks, comments or docstrings."""
+    text = path.read_text()
+    layout = (tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE, tokenize.INDENT, tokenize.DEDENT)
+    tokens = [
+        t for t in tokenize.generate_tokens(io.StringIO(text).readline) if t.type not in layout and t.string
+    ]
+    lines = {line for token in tokens for line in range(token.start[0], token.end[0] + 1)}
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            lines -= set(range(node.lineno, node.end_lineno + 1))
+    return len(lines)
+
+
+def test_the_replayer_stays_small():
+    assert 100 < sum(map(code_lines, Path(replayer.__file__).parent.rglob("*.py"))) <= 900
