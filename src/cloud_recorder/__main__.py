@@ -32,3 +32,4 @@ if __name__ == "__main__":
         print(error, flush=True)
     except BrokenPipeError:
         pass  # the parent has left already
+    os._exit(0)  # the parent waits for this, and Python's own clean-up is slow

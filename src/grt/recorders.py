@@ -13,6 +13,8 @@ from grt.errors import InputError
 from grt.home import Home
 
 _STOP_SECONDS = 5.0
+# Importing aiohttp reads the system's certificates, which is slow and of no use to a recorder.
+_NO_PUBLIC_AUTHORITIES = {"SSL_CERT_FILE": os.devnull}
 
 
 def server_url(text: str) -> str:
@@ -54,6 +56,7 @@ class _LocalRecorder:
                 stdout=subprocess.PIPE,
                 pass_fds=[listener.fileno()],
                 start_new_session=True,
+                env=os.environ | _NO_PUBLIC_AUTHORITIES,
             )
 
     def url(self) -> str:

@@ -1,5 +1,6 @@
 """The command line. Commands import what is heavy only once they run, and after starting the TEE."""
 
+import gc
 import os
 import signal
 import sys
@@ -7,16 +8,19 @@ import sys
 from grt.errors import Error
 
 _INTERRUPTED = 128 + signal.SIGINT
+_COLLECT_EVERY = 100_000  # allocations; the default spends a tenth of a command on collecting its imports
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    gc.set_threshold(_COLLECT_EVERY)
     try:
         from grt.cli.app import app
 
         try:
             app(prog_name="grt")
         finally:
+            gc.freeze()  # or Python's exit would walk every object once more
             sys.stdout.flush()
     except Error as error:
         print(f"grt: {' '.join(str(error).splitlines())}", file=sys.stderr)

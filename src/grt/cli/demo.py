@@ -42,7 +42,7 @@ def demo(as_json: options.Json = False) -> None:
     print_table(("mode", "round trips", "memory sync", "on loopback", "on cellular (estimate)"), rows)
     print(
         "\nWith the recorder gone, the TEE replayed the last recording on the real weights and an input.\n"
-        f"The output matches ONNX's reference implementation to {error:.0e}.\n\n"
+        f"Its output matches ONNX's reference implementation (relative error {error:.1e}).\n\n"
         "Next: grt run MODEL.onnx --input in.npz -o out.npz"
     )
 
