@@ -7,7 +7,8 @@ which is why what one model teaches serves the next.
 The history travels with the device and is only a hint: every prediction is checked there.
 """
 
-from typing import NamedTuple
+from array import array
+from zlib import crc32
 
 import msgspec
 
@@ -17,18 +18,12 @@ VERSION = 1
 MAX_ENTRIES = 20_000
 CONTEXT_LENGTHS = (160, 40, 10, 0)  # in events, longest first
 
-_MODULUS = (1 << 61) - 1
-_BASE = 0x1F3D_5B79_A2C4_E681
-_SHIFTS = [pow(_BASE, length, _MODULUS) for length in CONTEXT_LENGTHS]
-_KEY_MASK = (1 << 48) - 1
 _MAX_STREAK = 127
 _MAX_DOUBT = 6
 _MAX_SIZE = 64 * MAX_ENTRIES
 
 
-class Situation(NamedTuple):
-    subject: int
-    moment: int  # how many events came before
+Situation = tuple[int, ...]  # a key for each length of context
 
 
 class _Entry(msgspec.Struct, array_like=True):
@@ -48,21 +43,22 @@ class History:
         """`owner` names the stack and the GPU. A corrupt history, or another owner's, is left unused."""
         self._owner = owner
         self._entries = _load(owner, stored)
-        self._prefix_hashes = [0]
+        self._events = array("q")
 
-    def note(self, *event: int) -> Situation:
-        """Adds an event to the context, and returns the situation in which it took place."""
-        subject = 1
-        for part in event:
-            subject = (subject * _BASE + part) % _MODULUS
-        hashes = self._prefix_hashes
-        hashes.append((hashes[-1] * _BASE + subject * subject) % _MODULUS)
-        return Situation(subject, len(hashes) - 2)
+    def note(self, *event: int) -> int:
+        """Adds an event to the context, and returns its moment."""
+        self._events.append(hash(event))  # that of integers is the same in every process
+        return len(self._events) - 1
+
+    def situation(self, moment: int) -> Situation:
+        """Two situations may share a key by chance, which costs at most a misprediction."""
+        events, end = self._events, moment + 1
+        return tuple([crc32(events[max(moment - length, 0) : end], length) for length in CONTEXT_LENGTHS])
 
     def predict(self, situation: Situation, confidence: int) -> int | None:
         """The longest known context names the value. Shorter ones that agree may vouch for it."""
         value = None
-        for key in self._keys(situation):
+        for key in situation:
             if (entry := self._entries.get(key)) is None:
                 continue
             if value is not None and entry.value != value:
@@ -75,7 +71,7 @@ class History:
         return None
 
     def learn(self, situation: Situation, value: int) -> None:
-        for key in self._keys(situation):
+        for key in situation:
             entry = self._entries.pop(key, None)  # put back last: the least recently used come first
             if entry is None:
                 entry = _Entry(value)
@@ -90,15 +86,6 @@ class History:
     def dump(self) -> bytes:
         recent = dict(list(self._entries.items())[-MAX_ENTRIES:])
         return deflate(msgspec.msgpack.encode(_Stored(VERSION, self._owner, recent)))
-
-    def _keys(self, situation: Situation) -> list[int]:
-        subject, moment = situation
-        hashes = self._prefix_hashes
-        keys = []
-        for length, shift in zip(CONTEXT_LENGTHS, _SHIFTS, strict=True):
-            context = hashes[moment] - hashes[max(moment - length, 0)] * shift
-            keys.append(((context + length) * _BASE + subject) % _MODULUS & _KEY_MASK)
-        return keys
 
 
 def _load(owner: str, data: bytes) -> dict[int, _Entry]:

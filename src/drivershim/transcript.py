@@ -27,7 +27,7 @@ class Transcript:
         named = {slot for segment in self._segments for slot in slots_named(segment.actions)}
 
         def finished(action: Action) -> Action:
-            if not isinstance(action, Read | WaitForInterrupt) or action.slot is None:
+            if not isinstance(action, (Read, WaitForInterrupt)) or action.slot is None:
                 return action
             kept = action.slot if action.slot in named else None
             return replace(action, slot=kept, expect=self.pinned.get(action.slot))
@@ -43,7 +43,7 @@ def substitute(expr: Expr, values: Mapping[int, int]) -> Expr:
     left, right = substitute(expr.left, values), substitute(expr.right, values)
     if isinstance(left, int) and isinstance(right, int):
         return OPERATORS[expr.operator](left, right)
-    return Op(expr.operator, left, right)
+    return expr if left is expr.left and right is expr.right else Op(expr.operator, left, right)
 
 
 def slots_named(actions: Iterable[Action | Step]) -> Iterator[int]:

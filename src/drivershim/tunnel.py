@@ -6,7 +6,7 @@ that depends on it, which takes the place of the paper's taint tracking.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from drivershim.history import History, Situation
@@ -17,7 +17,7 @@ from drivershim.transcript import Transcript, slots_named, substitute
 from gpushim.messages import ProtocolError
 from gpushim.modes import Mode
 from replayer.actions import Delay, Expect, Poll, Read, WaitForInterrupt, Write
-from replayer.expressions import Expr, Slot, evaluate, slots_in
+from replayer.expressions import Expr, Op, Slot, evaluate, slots_in
 from replayer.interpreter import Interpreter
 
 INTERRUPT_ORIGIN = "kernel:wait_for_interrupt"
@@ -27,8 +27,9 @@ _READ, _WRITE, _POLL, _PREDICATE, _INTERRUPT, _OUTCOME = range(6)  # the kinds o
 
 
 class _Question(NamedTuple):
-    expr: Expr
+    expr: Slot | Op
     situation: Situation
+    reported: int | None
 
 
 class Tunnel:
@@ -48,7 +49,7 @@ class Tunnel:
         self._loop_slots: set[int] = set()
         self._slots_of_next_loop: set[int] = set()
         self._kept_here: dict[int, int] = {}  # the results of loops that the device did not run
-        self._unsettled: dict[int, Situation] = {}  # reads that the history has not learnt from yet
+        self._unsettled: dict[int, int] = {}  # the moments of reads that the history has not learnt from
         self._queued_reads: dict[int, None] = {}  # the paper predicts a commit whole, needed or not
         self._settled: dict[Expr, int] = {}  # by report or by prediction
 
@@ -123,7 +124,8 @@ class Tunnel:
             self._settle(_origin(site), [])
 
     def _force(self, origin: str, site_number: int, value: Expr) -> int:
-        value = substitute(value, self._transcript.pinned)
+        pinned = self._transcript.pinned
+        value = substitute(value, pinned)
         if isinstance(value, int):
             return value
         numbers = dict.fromkeys(slots_in(value))
@@ -132,29 +134,34 @@ class Tunnel:
         # Of a loop, only the predicate is predicted and recorded: its count differs from run to run.
         is_new_predicate = len(reads) < len(numbers) and value not in self._settled
         if is_new_predicate:
-            questions.append(_Question(value, self._history.note(_PREDICATE, site_number)))
-        if any(self._reported(question.expr) is None for question in questions):
+            situation = self._history.situation(self._history.note(_PREDICATE, site_number))
+            questions.append(_Question(value, situation, self._reported(value)))
+        if any(question.reported is None for question in questions):
             self._settle(origin, questions)
         else:
-            self._learn(questions, [self._reported(question.expr) for question in questions])
+            self._learn(questions, [question.reported for question in questions])
 
-        self._transcript.pinned.update((number, self._settled[Slot(number)]) for number in reads)
-        if len(reads) == len(numbers):
-            result = evaluate(value, self._transcript.pinned)
-        else:
-            result = self._settled[value]
-            if is_new_predicate:
-                self._transcript.add(Expect(value, result))
+        for number in reads:
+            pinned[number] = self._settled[Slot(number)]
+        result = evaluate(value, pinned) if len(reads) == len(numbers) else self._settled[value]
+        if is_new_predicate:
+            self._transcript.add(Expect(value, result))
         self._history.note(_OUTCOME, site_number, result)
         return result
 
-    def _questions_about(self, reads: Sequence[int]) -> list[_Question]:
-        return [_Question(Slot(each), self._unsettled.pop(each)) for each in reads if each in self._unsettled]
+    def _questions_about(self, reads: Iterable[int]) -> list[_Question]:
+        known, unsettled, situation = self._stream.log.slots, self._unsettled, self._history.situation
+        return [
+            _Question(Slot(number), situation(unsettled.pop(number)), known.get(number))
+            for number in reads
+            if number in unsettled
+        ]
 
     def _settle(self, origin: str, questions: list[_Question]) -> None:
         """Commits, and finds a value for each question: by prediction if all can be predicted."""
-        questions = questions + self._questions_about(list(self._queued_reads))
-        self._queued_reads.clear()
+        if self._queued_reads:
+            questions = questions + self._questions_about(self._queued_reads)
+            self._queued_reads.clear()
         answers = self._predict(questions)
         if answers is None:
             self._stream.commit_and_wait(origin)
@@ -164,22 +171,23 @@ class Tunnel:
         self._learn(questions, answers)
 
     def _predict(self, questions: Sequence[_Question]) -> list[int | None] | None:
-        if self._mode.confidence is None:
+        confidence, predict = self._mode.confidence, self._history.predict
+        if confidence is None:
             return None
-        answers = [self._reported(question.expr) for question in questions]
-        guesses: dict[int, int] = {}
+        answers = [
+            predict(each.situation, confidence) if each.reported is None else each.reported
+            for each in questions
+        ]
+        if None in answers:
+            return None
         for index, question in enumerate(questions):
-            if answers[index] is None:
-                if (guess := self._history.predict(question.situation, self._mode.confidence)) is None:
-                    return None
-                guesses[index] = guess
-        for index, guess in guesses.items():
-            if self.spoil_next_prediction:
-                self.spoil_next_prediction(self._stream.position)
-                self.spoil_next_prediction = None
-                guess ^= 1
-            answers[index] = guess
-            self._stream.guard(Expect(questions[index].expr, guess))
+            if question.reported is None:
+                guess = _require(answers[index])
+                if self.spoil_next_prediction:
+                    self.spoil_next_prediction(self._stream.position)
+                    self.spoil_next_prediction = None
+                    answers[index] = guess = guess ^ 1
+                self._stream.guard(Expect(question.expr, guess))
         return answers
 
     def _learn(self, questions: Sequence[_Question], answers: Sequence[int | None]) -> None:

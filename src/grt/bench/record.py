@@ -14,7 +14,7 @@ from grt.link import PRESETS
 from grt.recording import RecordOptions
 from grt.tee import Tee
 
-QUICK_NETWORKS = ("mnist", "alexnet")
+QUICK_NETWORKS = ("mnist",)
 NO_DELAY = "loopback"
 INJECTED = 5
 SCALING_JOBS = (10, 250, 500, 1000)
@@ -64,7 +64,7 @@ def measure(networks: Sequence[str], say: Callable[[str], None]) -> Results:
                 results.injected[name] = median_run(skeleton, spoilt)
             for jobs in SCALING_JOBS:
                 say(f"recording a network of {jobs} jobs")
-                results.scaling[jobs] = median_run(chain_skeleton(jobs), RecordOptions())
+                results.scaling[jobs] = median_run(chain_skeleton(jobs), RecordOptions(), repeats=1)
         _measure_blocking_modes(rig, skeletons, results, say)
     return results
 

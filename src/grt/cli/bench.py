@@ -20,7 +20,9 @@ _TEXT_WIDTH = 100
 
 def bench(
     suite: Annotated[str, Argument(help=f"One of: {', '.join(_SUITES)}.")] = "record",
-    full: Annotated[bool, Option("--full", help="All six networks, which takes about ten minutes.")] = False,
+    full: Annotated[
+        bool, Option("--full", help="All six networks, not MNIST alone: about ten minutes.")
+    ] = False,
     output: Annotated[
         Path, Option("--output", "-o", metavar="FOLDER", help="Where to write the tables and plots.")
     ] = Path("grt-bench"),
