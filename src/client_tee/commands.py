@@ -12,17 +12,13 @@ from typing import Literal
 import msgspec
 
 from gpushim.messages import Blame, Request
-from gpushim.tally import Tally
+from gpushim.tally import CloudTally, Tally
 
 WINDOW_SIZE = 16 << 20
 
 
 class _Message(msgspec.Struct, array_like=True, tag=True):
     pass
-
-
-class Boot(_Message):
-    """Does nothing, but its answer shows that the TEE is up."""
 
 
 class Record(_Message):
@@ -66,11 +62,7 @@ class Get(_Message):
     size: int
 
 
-class Unload(_Message):
-    pass
-
-
-Command = Boot | Record | Deliver | Open | Load | Put | Run | Get | Unload
+Command = Record | Deliver | Open | Load | Put | Run | Get
 
 
 class Done(_Message):
@@ -83,11 +75,12 @@ class Recorded(msgspec.Struct, array_like=True):
     sku: str
     jobs: int
     tally: Tally
-    cloud_peak_memory: int
+    cloud_tally: CloudTally
 
 
 class Exchange(_Message):
     ciphertext: bytes  # for the recorder
+    more: bool  # an empty `Deliver` fetches it
     submissions_done: int
     submissions: int
     recorded: Recorded | None

@@ -12,6 +12,7 @@ from trust.errors import Refused
 from trust.identity import Device
 
 _MAX_REASON = 1000
+_MAX_ANSWER = 16 << 20
 
 
 class RecorderFailed(Exception):
@@ -29,6 +30,7 @@ class RecordingSession:
         self._shim = GpuShim(gpu)
         self._skeleton_hash = hashlib.sha256(request.skeleton).hexdigest()
         self._submissions = 0
+        self._unsent = bytearray()
         hello = Hello(messages.PROTOCOL_VERSION, device.sku, gpu.memory.base, gpu.memory.size, request)
         self.channel.send(messages.encode(hello))
 
@@ -47,7 +49,10 @@ class RecordingSession:
                 case Failed(blame=blame, reason=reason):
                     raise RecorderFailed(blame, reason)
         done = max(self._shim.tally.submissions - 1, 0)  # the first is the set-up's
-        return Exchange(self.channel.drain(), done, self._submissions, recorded)
+        self._unsent += self.channel.drain()
+        ciphertext = bytes(self._unsent[:_MAX_ANSWER])
+        del self._unsent[:_MAX_ANSWER]
+        return Exchange(ciphertext, bool(self._unsent), done, self._submissions, recorded)
 
     def _accept(self, finished: Finished) -> Recorded:
         recording = open_recording(finished.recording, self._device.roots)
@@ -60,5 +65,5 @@ class RecordingSession:
             recording.sku,
             recording.jobs,
             self._shim.tally,
-            finished.peak_memory,
+            finished.tally,
         )

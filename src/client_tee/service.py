@@ -96,10 +96,6 @@ class Service:
                 replayer = Replayer(self._gpu, recording)
                 replayer.set_up()
                 self._state = _Loaded(replayer)
-            case commands.Unload(), _:
-                self.unload()
-            case commands.Boot(), _:
-                pass
             case _:
                 raise RuntimeError(f"{type(command).__name__} is out of turn")
         return None

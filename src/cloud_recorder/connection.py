@@ -90,7 +90,7 @@ class Connection:
         except ValueError as error:
             return messages.encode(Failed("input", f"{error}; put more jobs in a submission with --chain"))
         _log.info("signed a recording of %d bytes for device %s", len(recording), self._device)
-        return messages.encode(Finished(recording, unsigned.history, unsigned.peak_memory), compress=False)
+        return messages.encode(Finished(recording, unsigned.history, unsigned.tally), compress=False)
 
     async def _receive(self) -> list[bytes]:
         message = await self._socket.receive(IDLE_SECONDS)

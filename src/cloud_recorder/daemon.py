@@ -31,8 +31,7 @@ def listen(host: str, port: int) -> socket.socket:
 async def running(home: Path, listener: socket.socket) -> AsyncIterator[None]:
     """Serves for as long as the block lasts. Raises ToolchainError, or Malformed for a damaged home."""
     recorder = Recorder.load(home)
-    load_stack()  # built here once, or its error reported here, for all the workers
-    workers = Workers()
+    workers = Workers(load_stack())
 
     async def record(request: web.Request) -> web.StreamResponse:
         # No compression: it would falsify byte counts, and ciphertext has nothing to gain.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import NamedTuple
 
 from cloud_recorder.order import Order
@@ -26,13 +27,16 @@ class Injection(NamedTuple):
 
 
 class DryRun:
-    def __init__(self, order: Order, stack: Stack, wire: Wire, log: Log) -> None:
+    def __init__(
+        self, order: Order, stack: Stack, wire: Wire, log: Log, on_progress: Callable[[], None]
+    ) -> None:
         hello = order.hello
         self.history = History(f"{stack.measurement}/{order.sku.name}", hello.request.history)
         self.shim = DriverShim(order.mode, wire, log, self.history, hello.memory_base, hello.memory_size)
         self.kernel_log: list[str] = []  # may rest on a wrong prediction until `run` is over
         self._order = order
         self._stack = stack
+        self._on_progress = on_progress
 
     def run(self, injection: Injection | None = None) -> Recording:
         """Neither returns nor raises until the device has confirmed every prediction."""
@@ -42,7 +46,7 @@ class DryRun:
         tree = device_tree(self._order.sku)
         with (
             Kernel(
-                self._stack.library, tree, shim, shim.memory, self.kernel_log.append, extensions
+                Path(self._stack.library), tree, shim, shim.memory, self.kernel_log.append, extensions
             ) as kernel,
             closing(shim.memory.backing) as backing,
         ):
@@ -75,6 +79,7 @@ class DryRun:
                 tunnel.spoil_next_prediction = injection.announce
             runtime.submit(index)
             tunnel.end_segment(submission.label, submission.jobs)
+            self._on_progress()
         runtime.tear_down()
         tunnel.end_segment("teardown", jobs=0)
 

@@ -3,6 +3,7 @@
 import msgspec
 
 from gpushim.messages import Blame, Failed, encode
+from gpushim.tally import CloudTally
 
 
 class _Note(msgspec.Struct, array_like=True, tag=True):
@@ -23,6 +24,10 @@ class Spoilt(_Note):
     position: int
 
 
+class Alive(_Note):
+    """The stack is making progress, though it may have nothing to send while it catches up."""
+
+
 class KernelLog(_Note):
     """What the driver printed, held back until nothing in it could rest on a wrong prediction."""
 
@@ -34,10 +39,10 @@ class Unsigned(_Note):
 
     body: bytes
     history: bytes
-    peak_memory: int
+    tally: CloudTally
 
 
-Note = Relay | Spoilt | KernelLog | Unsigned
+Note = Relay | Spoilt | Alive | KernelLog | Unsigned
 
 pack = msgspec.msgpack.Encoder().encode
 _decoder: msgspec.msgpack.Decoder[Note] = msgspec.msgpack.Decoder(Note)

@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import socket
+import time
 import traceback
 from typing import NoReturn
 
@@ -19,11 +20,13 @@ from drivershim.memory import StrayAccess
 from drivershim.stream import Log
 from gpushim import messages
 from gpushim.messages import Batch, Commit, Hello, ProtocolError, Report, WriteBack
+from gpushim.tally import CloudTally
 from gpustack.kernel.machine import KernelPanic, ProbeError
 from gpustack.runtime import JobFault, OutOfMemory
 from trust.framing import read_frame, write_frame
 
 _PR_SET_PDEATHSIG = 1
+_BEAT_SECONDS = 0.1
 
 
 class Runner:
@@ -48,9 +51,15 @@ class _Pipe:
     def __init__(self, fd: int, compress: bool) -> None:
         self._fd = fd
         self._compress = compress
+        self._last_beat = time.monotonic()
 
     def tell(self, note: notes.Note) -> None:
         write_frame(self._fd, notes.pack(note))
+
+    def beat(self) -> None:
+        if (now := time.monotonic()) - self._last_beat > _BEAT_SECONDS:
+            self._last_beat = now
+            self.tell(notes.Alive())
 
     def send(self, batch: Batch) -> None:
         last = batch.items[-1]
@@ -73,7 +82,7 @@ def _run(pipe: _Pipe, order: Order, stack: Stack, log: Log, inject_at: int | Non
         injection = None
         if inject_at is not None:
             injection = Injection(inject_at, lambda position: pipe.tell(notes.Spoilt(position)))
-        dry_run = DryRun(order, stack, pipe, log)
+        dry_run = DryRun(order, stack, pipe, log, pipe.beat)
         dry_run.shim.stream.batches_commits &= not careful
         outcome = _outcome(dry_run, injection)
         pipe.tell(notes.KernelLog(dry_run.kernel_log))
@@ -86,7 +95,7 @@ def _outcome(dry_run: DryRun, injection: Injection | None) -> notes.Note:
     try:
         body = msgspec.msgpack.encode(dry_run.run(injection))
         peak_memory = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return notes.Unsigned(body, dry_run.history.dump(), peak_memory)
+        return notes.Unsigned(body, dry_run.history.dump(), CloudTally(peak_memory))
     except OutOfMemory as error:
         return notes.failure("input", str(error))
     except (JobFault, KernelPanic, ProbeError, StrayAccess) as error:

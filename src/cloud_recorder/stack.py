@@ -23,7 +23,7 @@ _MEASURED_SUFFIXES = (".py", ".c", ".h")
 
 
 class Stack(NamedTuple):
-    library: Path
+    library: str
     sites: Sequence[Site]
     measurement: str
 
@@ -33,7 +33,7 @@ def load_stack() -> Stack:
     measurement = _measure()
     path = toolchain.cached([measurement.encode(), *toolchain.identity()], ".rewritten", _rewrite_driver)
     rewritten = msgspec.msgpack.decode(path.read_bytes(), type=Rewritten)
-    return Stack(link(rewritten), rewritten.sites, measurement)
+    return Stack(str(link(rewritten)), rewritten.sites, measurement)
 
 
 def link(rewritten: Rewritten) -> Path:

@@ -9,6 +9,9 @@ import contextlib
 import os
 import select
 import traceback
+from pathlib import Path
+
+import msgspec
 
 from cloud_recorder import notes
 from cloud_recorder.order import BadOrder, Order, accept
@@ -20,7 +23,7 @@ from gpushim.messages import Batch, Commit, Hello, Plan, ProtocolError, Report, 
 from trust.framing import read_frame, write_frame
 
 MAX_RESTARTS = 5000
-RUNNER_SILENCE_SECONDS = 20.0
+RUNNER_SILENCE_SECONDS = 30.0
 
 
 class Daemon:
@@ -79,18 +82,21 @@ class Supervisor:
                 with contextlib.suppress(ConnectionError):  # if it has died, the next read says so
                     write_frame(runner.fd, data)
                 continue
-            note = _hear_runner(runner) if ready else None
-            if note is None:
-                return self._after_crash(spoilt_at)
-            if isinstance(note, notes.Spoilt):
-                spoilt_at = note.position
-            elif isinstance(note, notes.KernelLog):
-                self._daemon.tell(note)
-            elif isinstance(note, notes.Unsigned) or note.last:
-                return note
-            else:
-                self._awaiting |= note.awaited
-                self._daemon.tell(note)
+            match note := _hear_runner(runner) if ready else None:
+                case None:
+                    return self._after_crash(spoilt_at)
+                case notes.Spoilt():
+                    spoilt_at = note.position
+                case notes.Unsigned():
+                    note.tally.injected_mispredictions = self._injected
+                    return note
+                case notes.Relay(last=True):
+                    return note
+                case notes.Relay():
+                    self._awaiting |= note.awaited
+                    self._daemon.tell(note)
+                case notes.KernelLog():
+                    self._daemon.tell(note)
 
     def _hear_device(self) -> tuple[bytes, Report | WriteBack]:
         data = self._daemon.receive()
@@ -151,7 +157,10 @@ def main() -> None:
     daemon = Daemon(os.dup(0), os.dup(1))
     os.dup2(2, 1)  # nothing that is printed may corrupt the notes
     with contextlib.suppress(EOFError, ConnectionError):
-        serve(daemon, load_stack())
+        stack = msgspec.msgpack.decode(daemon.receive(), type=Stack)
+        if not Path(stack.library).exists():  # the cache has been cleared
+            stack = load_stack()
+        serve(daemon, stack)
 
 
 if __name__ == "__main__":

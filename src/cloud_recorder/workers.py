@@ -8,6 +8,7 @@ import sys
 from collections.abc import AsyncIterator
 
 from cloud_recorder import notes
+from cloud_recorder.stack import Stack
 from trust.framing import FrameReader, frame
 
 _READ_SIZE = 1 << 20
@@ -22,14 +23,16 @@ class Worker:
         self._stdout = process.stdout
 
     @classmethod
-    async def start(cls) -> "Worker":
+    async def start(cls, stack: Stack) -> "Worker":
         command = (sys.executable, "-P", "-m", "cloud_recorder.worker")
         pipe = asyncio.subprocess.PIPE
         # Its own session: a Ctrl-C is for the daemon, which then ends the whole group.
         process = await asyncio.create_subprocess_exec(
             *command, stdin=pipe, stdout=pipe, limit=_READ_SIZE, start_new_session=True
         )
-        return cls(process)
+        worker = cls(process)
+        await worker.send(notes.pack(stack))
+        return worker
 
     @property
     def alive(self) -> bool:
@@ -57,19 +60,20 @@ class Worker:
 class Workers:
     """Keeps one warm, so that a device does not wait for Python to start."""
 
-    def __init__(self) -> None:
+    def __init__(self, stack: Stack) -> None:
+        self._stack = stack
         self._spares: list[Worker] = []
         self._closed = False
 
     async def warm_up(self) -> None:
         if not self._spares and not self._closed:
-            self._spares.append(await Worker.start())
+            self._spares.append(await Worker.start(self._stack))
 
     @contextlib.asynccontextmanager
     async def one(self) -> AsyncIterator[Worker]:
-        worker = self._spares.pop() if self._spares else await Worker.start()
+        worker = self._spares.pop() if self._spares else await Worker.start(self._stack)
         if not worker.alive:
-            worker = await Worker.start()
+            worker = await Worker.start(self._stack)
         try:
             yield worker
         finally:

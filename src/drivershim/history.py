@@ -20,6 +20,8 @@ CONTEXT_LENGTHS = (160, 40, 10, 0)  # in events, longest first
 
 _MAX_STREAK = 127
 _MAX_DOUBT = 6
+_SURPRISE = 32  # it takes this many expected outcomes to make up for one that was not
+_TOLERATED_NOISE = 6 * _SURPRISE
 _MAX_SIZE = 64 * MAX_ENTRIES
 
 
@@ -30,6 +32,7 @@ class _Entry(msgspec.Struct, array_like=True):
     value: int
     streak: int = 1
     doubt: int = 0  # each change of value doubles the streak that a prediction needs
+    noise: int = 0  # kept for the empty context only, which stands for the site as a whole
 
 
 class _Stored(msgspec.Struct, array_like=True):
@@ -57,6 +60,9 @@ class History:
 
     def predict(self, situation: Situation, confidence: int) -> int | None:
         """The longest known context names the value. Shorter ones that agree may vouch for it."""
+        site = self._entries.get(situation[-1])
+        if site and site.noise > _TOLERATED_NOISE:
+            return None
         value = None
         for key in situation:
             if (entry := self._entries.get(key)) is None:
@@ -71,17 +77,27 @@ class History:
         return None
 
     def learn(self, situation: Situation, value: int) -> None:
+        expected = None
         for key in situation:
             entry = self._entries.pop(key, None)  # put back last: the least recently used come first
             if entry is None:
-                entry = _Entry(value)
-            elif entry.value != value:
-                entry = _Entry(value, doubt=min(entry.doubt + 1, _MAX_DOUBT))
+                entry = self._entries[key] = _Entry(value)
+                continue
+            self._entries[key] = entry
+            if expected is None:
+                expected = entry.value
+            if entry.value != value:
+                entry.value, entry.streak, entry.doubt = value, 1, min(entry.doubt + 1, _MAX_DOUBT)
             elif entry.streak < _MAX_STREAK:
                 entry.streak += 1
             else:
                 entry.doubt = 0
-            self._entries[key] = entry
+        # A noisy site keeps meeting new contexts, so no entry's doubt would ever stop its predictions.
+        site = self._entries[situation[-1]]
+        if expected not in (None, value):
+            site.noise = min(site.noise + _SURPRISE, 2 * _TOLERATED_NOISE)
+        elif site.noise > 0:
+            site.noise -= 1
 
     def dump(self) -> bytes:
         recent = dict(list(self._entries.items())[-MAX_ENTRIES:])
@@ -98,5 +114,8 @@ def _load(owner: str, data: bytes) -> dict[int, _Entry]:
     return {
         key: entry
         for key, entry in stored.entries.items()
-        if entry.value >= 0 and 0 <= entry.doubt <= _MAX_DOUBT and 0 < entry.streak <= _MAX_STREAK
+        if entry.value >= 0
+        and entry.noise <= 2 * _TOLERATED_NOISE
+        and 0 <= entry.doubt <= _MAX_DOUBT
+        and 0 < entry.streak <= _MAX_STREAK
     }

@@ -13,6 +13,7 @@ from typing import Literal, TypeVar
 
 import msgspec
 
+from gpushim.tally import CloudTally
 from replayer.actions import Delay, Expect, Poll, Read, WaitForInterrupt, Write
 from trust.compression import deflate, inflate
 from trust.framing import MAX_FRAME
@@ -111,7 +112,7 @@ class Batch(_Message, frozen=True):
 class Finished(_Message, frozen=True):
     recording: bytes
     history: bytes
-    peak_memory: int  # of the process that ran the stack, for statistics
+    tally: CloudTally
 
 
 class Failed(_Message, frozen=True):

@@ -17,3 +17,10 @@ class Tally(msgspec.Struct):
     busy_seconds: float = 0.0
     speculated_by_origin: dict[str, int] = {}
     awaited_by_origin: dict[str, int] = {}
+
+
+class CloudTally(msgspec.Struct):
+    """What only the cloud knows."""
+
+    peak_memory: int  # of the process that ran the stack
+    injected_mispredictions: int = 0

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from urllib.parse import urlsplit
 
@@ -47,6 +48,8 @@ class _LocalRecorder:
     def __init__(self, home: Home) -> None:
         home.ensure()
         self._ready = False
+        # Ours to remove, since a build that is cut short cannot clean up after itself.
+        self._scratch = tempfile.TemporaryDirectory(prefix="grt-recorder-", ignore_cleanup_errors=True)
         with socket.create_server(("127.0.0.1", 0)) as listener:
             self._port = listener.getsockname()[1]
             # Its own session, so that a Ctrl-C reaches only us. It ends when its stdin closes.
@@ -56,7 +59,7 @@ class _LocalRecorder:
                 stdout=subprocess.PIPE,
                 pass_fds=[listener.fileno()],
                 start_new_session=True,
-                env=os.environ | _NO_PUBLIC_AUTHORITIES,
+                env=os.environ | _NO_PUBLIC_AUTHORITIES | {"TMPDIR": self._scratch.name},
             )
 
     def url(self) -> str:
@@ -78,3 +81,4 @@ class _LocalRecorder:
             if self._process.poll() is None:
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.communicate()
+            self._scratch.cleanup()

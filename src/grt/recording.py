@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -57,6 +58,8 @@ class RecordOptions:
     def __post_init__(self) -> None:
         if self.mode not in MODES:
             raise InputError(f"there is no mode {self.mode!r}; choose one of {', '.join(MODES)}")
+        if not re.fullmatch(r"[\w.-]{1,40}", self.driver, re.ASCII):
+            raise InputError(f"{self.driver!a} is not a driver's name; try mali")
         if not 0 <= operator.index(self.chain) <= MAX_CHAIN:
             raise InputError(f"a chain cannot have {self.chain} jobs; choose 1 to {MAX_CHAIN}, or 0 for all")
         if not 0 <= self.injected_mispredictions <= MAX_INJECTED_MISPREDICTIONS:
@@ -125,13 +128,14 @@ def _report(options: RecordOptions, carried: Carried) -> dict[str, Any]:
         "commits": tally.commits,
         "speculated_commits": tally.speculated_commits,
         "mispredictions": tally.mispredictions,
+        "injected_mispredictions": recorded.cloud_tally.injected_mispredictions,
         "polls_offloaded": tally.polls_offloaded,
         "blocking_round_trips": SOCKET_ROUND_TRIPS + _CHANNEL_ROUND_TRIPS + tally.reports,
         "memory_sync_bytes": tally.memory_sync_bytes,
         "bytes_sent": carried.bytes_sent,
         "bytes_received": carried.bytes_received,
         "seconds": carried.seconds,
-        "cloud_peak_memory_bytes": recorded.cloud_peak_memory,
+        "cloud_peak_memory_bytes": recorded.cloud_tally.peak_memory,
         "device_busy_seconds": tally.busy_seconds,
         "recording_bytes": len(recorded.recording),
         "speculated_commits_by_origin": tally.speculated_by_origin,

@@ -87,14 +87,16 @@ class _Relay:
         )
 
     async def _converse(self) -> Recorded:
+        more = False
         while True:
-            answer = await asyncio.to_thread(self._tee.exchange, Deliver(await self._next()))
+            answer = await asyncio.to_thread(self._tee.exchange, Deliver(b"" if more else await self._next()))
             if isinstance(answer, Failure):
                 await self._transmit(answer.ciphertext)
             exchange = expect(answer, Exchange)
             if exchange.recorded:
                 return exchange.recorded
             await self._send(exchange.ciphertext)
+            more = exchange.more
             if self._progress and exchange.submissions:
                 self._progress(exchange.submissions_done, exchange.submissions)
 

@@ -17,7 +17,7 @@ from grt.model import Model, ModelSource, Port, Split
 from grt.recorders import server_url
 from grt.recording import Recording, RecordOptions
 from grt.tee import Tee
-from grt.tensors import conform
+from grt.tensors import as_array, conform
 
 _ONNX_TYPE_NAMES = {"float32": "float", "float64": "double"}
 
@@ -51,7 +51,7 @@ class Session:
     ) -> None:
         self._options = RecordOptions(mode, Link.parse(link) if link else None, chain)
         self._server = None if server is None else server_url(server)
-        self._pins = {name: _as_array(name, value).copy() for name, value in (pin or {}).items()}
+        self._pins = {name: as_array(name, value).copy() for name, value in (pin or {}).items()}
         if recording is not None and not isinstance(recording, Recording):
             recording = Recording.load(recording)
         self._recording = recording
@@ -89,7 +89,7 @@ class Session:
         for name in output_names or ():
             if name not in known:
                 raise InputError(f"the model has no output {name!r}; it has {', '.join(known)}")
-        feeds = {name: _as_array(name, value) for name, value in input_feed.items()}
+        feeds = {name: as_array(name, value) for name, value in input_feed.items()}
         with self._lock:
             if self._closed:
                 raise InputError("the session is closed; open a new one")
@@ -131,13 +131,6 @@ def _require_pins(pins: Mapping[str, NDArray[Any]], split: Split) -> None:
     for name, value in pins.items():
         if name not in split.pins or not np.array_equal(value.ravel(), split.pins[name].ravel()):
             raise InputError(f"the recording does not pin {name!r} to that value; record the model with it")
-
-
-def _as_array(name: str, value: ArrayLike) -> NDArray[Any]:
-    try:
-        return np.asarray(value)
-    except (ValueError, TypeError) as error:
-        raise InputError(f"input {name!r} is no tensor ({error}); give a numpy array") from None
 
 
 def _describe(port: Port) -> NodeArg:

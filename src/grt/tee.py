@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import hashlib
 import mmap
@@ -63,6 +64,7 @@ class Tee:
         self._commands, self._answers = self._process.stdin.fileno(), self._process.stdout.fileno()
         self._close = weakref.finalize(self, _end, self._process)
         self._split: Split | None = None
+        _open_tees.add(self)
 
     def __enter__(self) -> Self:
         return self
@@ -74,7 +76,7 @@ class Tee:
 
     @property
     def alive(self) -> bool:
-        return self._process.poll() is None
+        return self._close.alive and self._process.poll() is None
 
     @property
     def loaded(self) -> Split | None:
@@ -86,6 +88,14 @@ class Tee:
     def kill(self) -> None:
         self._process.kill()
         self._process.wait()
+
+    def disown(self) -> None:
+        """In a forked child, whose copy of the pipes would steal the parent's answers."""
+        self._close.detach()
+        self._process.returncode = 0
+        for pipe in (self._process.stdin, self._process.stdout):
+            if pipe:
+                pipe.close()
 
     def exchange(self, command: Command) -> Answer:
         if not self._close.alive:
@@ -153,6 +163,15 @@ class Tee:
             self.invoke(commands.Put(part, sent, filled), Done)
 
 
+def _disown_all() -> None:
+    for tee in _open_tees:
+        tee.disown()
+
+
+_open_tees: weakref.WeakSet[Tee] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_disown_all)
+
+
 def expect(answer: Answer, expected: type[_Expected]) -> _Expected:
     if isinstance(answer, Failure):
         if answer.blame == "bug":
@@ -175,9 +194,8 @@ def _death(status: int) -> Exception:
 
 def _end(process: subprocess.Popen[bytes]) -> None:
     try:
-        process.communicate(timeout=_CLOSE_SECONDS)
-    except subprocess.TimeoutExpired:  # a forked copy of this process may hold its stdin open
-        pass
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.communicate(timeout=_CLOSE_SECONDS)
     finally:
         process.kill()
         process.wait()

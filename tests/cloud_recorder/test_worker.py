@@ -23,17 +23,21 @@ from support.loopback import TracedGpu, hello_for, record, skeleton_of, stack
 from trust.framing import read_frame, write_frame
 
 WORKER = """
-import pickle, sys
+import pickle, sys, time
 from cloud_recorder import worker
+from gpustack.runtime import Runtime
+submit = Runtime.submit
+Runtime.submit = lambda *args: time.sleep(float(sys.argv[3])) or submit(*args)
 worker.RUNNER_SILENCE_SECONDS = float(sys.argv[2])
 worker.serve(worker.Daemon(0, 1), pickle.loads(bytes.fromhex(sys.argv[1])))
 """
 SKELETON = skeleton_of(models.chain(4))
 
 
-def converse(first_message, gpu, the_stack=None, patience=60):
+def converse(first_message, gpu, the_stack=None, patience=60, seconds_per_job=0):
     """The worker's last word, the kernel's log, and the device's tally."""
-    command = [sys.executable, "-P", "-c", WORKER, pickle.dumps(the_stack or stack()).hex(), str(patience)]
+    settings = (pickle.dumps(the_stack or stack()).hex(), str(patience), str(seconds_per_job))
+    command = [sys.executable, "-P", "-c", WORKER, *settings]
     shim, log = GpuShim(gpu), []
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:
         write_frame(worker.stdin.fileno(), b"a-device")
@@ -69,6 +73,13 @@ def test_restarts_leave_no_mark_on_the_recording_the_gpu_or_the_log(mode, histor
     assert log == ["Mali-G71, id 0x60a00002, shader cores 0xff"]
 
 
+def test_a_long_catch_up_is_not_taken_for_a_hang(history):
+    request = Request(skeleton_of(models.chain(20)), "pipelined", history=history, injected_mispredictions=1)
+    recording, _, tally = ask(request, patience=3, seconds_per_job=0.35)
+    assert (recording.jobs, tally.mispredictions) == (21, 1)
+    assert "kernel:crash" not in tally.awaited_by_origin
+
+
 def stack_that(misbehaves, when):
     """Its driver does `misbehaves` in a step of the L2's power control, `when` a condition holds."""
     units = {path.name: preprocess(path) for path in driver_files()}
@@ -76,7 +87,7 @@ def stack_that(misbehaves, when):
     assert units["power.c"].count(step) == 1
     units["power.c"] = units["power.c"].replace(step, f"if ({when}) {{ {misbehaves} }} {step}")
     rewritten = rewrite(units)
-    return Stack(link(rewritten), rewritten.sites, "a test's")
+    return Stack(str(link(rewritten)), rewritten.sites, "a test's")
 
 
 CRASH, HANG = "*(volatile int *)8 = 0;", "for (;;) ;"
@@ -87,7 +98,7 @@ def test_a_driver_that_dies_of_a_wrong_prediction_is_restarted(misbehaviour):
     fragile = stack_that(misbehaviour, when="mali->power.l2 == POWER_ON && !up")
     clean, *_ = ask(Request(SKELETON, "md"), the_stack=fragile)
     request = Request(SKELETON, "pipelined", injected_mispredictions=2)
-    recording, _, tally = ask(request, the_stack=fragile, patience=1.5)
+    recording, _, tally = ask(request, the_stack=fragile, patience=3)
     assert isinstance(recording, Recording)
     assert recording == clean
     assert "kernel:crash" in tally.awaited_by_origin

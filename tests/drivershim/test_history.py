@@ -22,7 +22,7 @@ def test_a_prediction_needs_as_many_equal_outcomes_as_the_mode_asks():
 
 def test_context_tells_apart_the_states_of_one_site():
     history = History("owner")
-    rounds = [[observe(history, 1, value) for value in (0, 0, 5, 9)] for _ in range(12)]
+    rounds = [[observe(history, 1, value) for value in (0, 0, 5, 9)] for _ in range(200)]
     assert rounds[-1] == [0, 0, 5, 9]
 
 

@@ -70,12 +70,12 @@ long reset(void)
 
 long unpredictable(void)
 {
-	long odd = 0;
+	long set = 0;
 
 	for (int i = 0; i < 300; i++)
-		if (rd(CYCLE_COUNT) % 7 & 1)
-			odd++;
-	return odd;
+		if (rd(CYCLE_COUNT))
+			wr(JM_CONFIG, ++set);
+	return set;
 }
 
 static long touch(bool while_lent, bool writing)
@@ -168,10 +168,17 @@ def test_listing_2_is_offloaded_and_its_predicate_predicted(driver):
     assert [type(action) for action in offloaded.result[1]] == [Write, Poll, Write, Expect]
 
 
-def test_a_site_that_keeps_mispredicting_stops_being_predicted(driver):
-    outcome = driver.run("unpredictable", "pipelined")
-    assert 1 <= outcome.tally.mispredictions <= 3
-    assert 0 < outcome.result[0] == driver.run("unpredictable", "m").result[0] < 300
+@pytest.mark.parametrize("chance", [0.1, 0.5])
+def test_a_site_that_keeps_mispredicting_stops_being_predicted(driver, chance):
+    class Coin(TracedGpu):
+        def read(self, register):
+            return int(self.clock.random.random() < chance)
+
+    first = driver.run("unpredictable", "pipelined", gpu=Coin(seed=1))
+    second = driver.run("unpredictable", "pipelined", gpu=Coin(seed=2), history=first.history)
+    assert 1 <= first.tally.mispredictions <= 7
+    assert second.tally.mispredictions == 0
+    assert 0 < first.result[0] == driver.run("unpredictable", "m", gpu=Coin(seed=1)).result[0] < 300
 
 
 @pytest.mark.parametrize("mode", MODES)

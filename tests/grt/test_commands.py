@@ -1,9 +1,11 @@
 """The command line, through real processes and sockets."""
 
 import os
+import shlex
 import shutil
 import signal
 import socket
+import subprocess
 
 import numpy as np
 import onnx
@@ -12,7 +14,7 @@ from onnx import helper
 
 import models
 from gpuspec.skus import SKUS
-from support.commands import Device, descendants, is_running, wait_until
+from support.commands import GRT, Device, descendants, is_running, wait_until
 from support.networks import assert_same_outputs, graph_model, oracle, small_network
 
 FEEDS = {"x": np.random.default_rng(0).standard_normal((1, 3, 16, 16), np.float32)}
@@ -164,10 +166,31 @@ def test_bad_options_are_refused(recorded):
         ("--server", "http://127.0.0.1:1"): "ws://",
         ("--mode", "m", "--inject-mispredictions", 1): "predicts nothing",
         ("--driver", "other"): "it offers mali",
+        ("--driver", "\udcff"): "not a driver's name",
+        ("-o", "./model.onnx"): "would replace model.onnx",
+        ("-o", "/dev/stdout"): "carries the report",
         ("-o", "no/such/folder"): "cannot write",
     }.items():
         assert cause in recorded.refusal(2, *record, *options)
     assert "cannot become" in recorded.refusal(2, "init", "--sku", "t860-mp4")
+
+
+@pytest.mark.parametrize(("sink", "code"), [("> /dev/full", 2), ("| true", 141)])
+def test_a_report_that_cannot_be_written_is_no_crash(recorded, sink, code):
+    line = f"set -o pipefail; {shlex.join(GRT)} inspect r.grt --actions {sink}"
+    env = os.environ | {"GRT_HOME": str(recorded.home)}
+    done = subprocess.run(["bash", "-c", line], cwd=recorded.folder, env=env, capture_output=True, text=True)
+    assert (done.returncode, "Traceback" in done.stderr) == (code, False)
+
+
+def test_a_build_that_is_interrupted_leaves_no_file(device):
+    (scratch := device.folder / "tmp").mkdir()
+    empty_cache = {"TMPDIR": str(scratch), "XDG_CACHE_HOME": str(device.folder / "cache")}
+    process = device.start("record", "zoo:mnist", "-o", "r.grt", **empty_cache)
+    wait_until(lambda: any("grt-build-" in folder for folder, *_ in os.walk(scratch)))
+    os.killpg(process.pid, signal.SIGINT)
+    process.communicate(timeout=30)
+    assert (process.returncode, list(scratch.iterdir())) == (130, [])
 
 
 def test_an_unreachable_recorder_and_a_taken_port_are_reported(recorded):

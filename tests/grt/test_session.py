@@ -64,7 +64,7 @@ def test_errors_leave_it_usable(server):
             (None, {"tokens": np.array([1, 2])}, "no input 'tokens'"),
             (None, {}, "'ids'"),
             (None, {"ids": np.array([0.5, 1.0])}, "int64"),
-            (None, {"ids": [[1], [2, 3]]}, "no tensor"),
+            (None, {"ids": [[1], [2, 3]]}, "not a rectangular"),
             (["z"], {"ids": np.array([1, 2])}, "no output 'z'"),
         ):
             with pytest.raises(grt.InputError, match=cause):
@@ -120,6 +120,28 @@ def test_a_damaged_cache_and_a_dead_tee_are_replaced(server, served):
         wait_until(lambda: not is_running(tee))
         wait_until(lambda: not session._tee.alive)
         assert np.array_equal(session.run(None, FEEDS)[0], first)
+
+
+FORKING = """
+import os, sys, numpy, grt
+with grt.Session(sys.argv[1], server=sys.argv[2]) as session:
+    feeds = {"x": numpy.ones((1, 3, 16, 16), "f4")}
+    (first,) = session.run(None, feeds)
+    child = os.fork()
+    same = all(numpy.array_equal(session.run(None, feeds)[0], first) for _ in range(200))
+sys.exit(not same or (child and os.waitpid(child, 0)[1] != 0))
+"""
+
+
+def test_a_forked_child_gets_a_tee_of_its_own(server, tmp_path):
+    onnx.save(small_network(0), tmp_path / "model.onnx")
+    subprocess.run([sys.executable, "-c", FORKING, tmp_path / "model.onnx", server], check=True, timeout=120)
+
+
+def test_a_naive_recording_carries_more_than_one_frame_of_write_backs(server):
+    feeds = {"x": np.zeros(17_000_000, np.float32)}
+    model = graph_model([helper.make_node("Relu", ["x"], ["y"])], feeds)
+    assert grt.record(model, server=server, mode="naive").report["bytes_sent"] > feeds["x"].nbytes
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,7 @@ def record(skeleton, mode, *, gpu=None, history=b"", chain=1, spoil=()):
     to_spoil = deque(spoil)
 
     def run(log):
-        dry_run = DryRun(order, stack(), wire, log)
+        dry_run = DryRun(order, stack(), wire, log, on_progress=lambda: None)
         injection = Injection(to_spoil[0], lambda _: to_spoil.popleft()) if to_spoil else None
         return Outcome(dry_run.run(injection), dry_run.history.dump(), wire)
 

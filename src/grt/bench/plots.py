@@ -30,7 +30,7 @@ def plots(results: Results) -> dict[str, bytes]:
 
 
 def _recording_time(results: Results) -> Figure:
-    figure = Figure(figsize=(12, 3.8), layout="constrained")
+    figure = Figure(figsize=(14, 3.8), layout="constrained")
     for axes, (link, title) in zip(figure.subplots(1, 2, sharey=True), LINK_TITLES.items(), strict=True):
         seconds = {
             mode: [results.runs[name][link][mode]["seconds"] for name in results.networks] for mode in MODES

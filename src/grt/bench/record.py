@@ -18,8 +18,8 @@ QUICK_NETWORKS = ("mnist",)
 NO_DELAY = "loopback"
 INJECTED = 5
 SCALING_JOBS = (10, 250, 500, 1000)
-REPEATS = 3  # of the runs that take about a second or less; the median counts
-AT_ONCE = 12
+REPEATS = 3  # of the pipelined runs; the median counts
+AT_ONCE = 4  # more would compete for the CPU, and so flatter the modes that predict
 
 _SETTLE_SECONDS = 0.25  # the recorder starts its next worker as each recording ends
 
@@ -64,7 +64,7 @@ def measure(networks: Sequence[str], say: Callable[[str], None]) -> Results:
                 results.injected[name] = median_run(skeleton, spoilt)
             for jobs in SCALING_JOBS:
                 say(f"recording a network of {jobs} jobs")
-                results.scaling[jobs] = median_run(chain_skeleton(jobs), RecordOptions(), repeats=1)
+                results.scaling[jobs] = median_run(chain_skeleton(jobs), RecordOptions())
         _measure_blocking_modes(rig, skeletons, results, say)
     return results
 

@@ -45,8 +45,10 @@ def measure(network: str, recordings: int) -> Stability:
             )
             result.recordings += 1
             result.different += first_difference(reference, open_recording(made.data, roots)) is not None
-            result.injected_mispredictions += min(injected, made.report["mispredictions"])
-            result.natural_mispredictions += max(made.report["mispredictions"] - injected, 0)
+            result.injected_mispredictions += made.report["injected_mispredictions"]
+            result.natural_mispredictions += (
+                made.report["mispredictions"] - made.report["injected_mispredictions"]
+            )
             result.speculated_commits += made.report["speculated_commits"]
     return result
 

@@ -137,7 +137,8 @@ def _pipelined_time(results: Results) -> Table:
         cellular = {mode: run["seconds"] for mode, run in results.runs[name]["cellular"].items()}
         direct, ours = results.runs[name][NO_DELAY]["pipelined"], cellular["pipelined"]
         times = (ours, direct["seconds"], direct["device_busy_seconds"], results.cold[name]["seconds"])
-        gains = [f"{cellular[mode] / ours:.1f}x" for mode in ("mds", "naive")]
+        floor = results.runs[name]["cellular"]["naive"]["blocking_round_trips"] * PRESETS["cellular"].rtt
+        gains = [f"{theirs / ours:.1f}x" for theirs in (cellular["mds"], cellular["naive"], floor)]
         rows.append([name, *(f"{seconds:.2f}" for seconds in times), *gains])
     header = [
         "network",
@@ -147,8 +148,12 @@ def _pipelined_time(results: Results) -> Table:
         "cellular, no history",
         "vs mds",
         "vs naive",
+        "vs its round trips alone",
     ]
-    note = "In seconds. The simulated GPU really computes the dry run, on zeros. Gains are on cellular."
+    note = (
+        "In seconds. The simulated GPU really computes the dry run, on zeros. Gains are on cellular; the last "
+        "charges `naive` nothing for bytes or for computing."
+    )
     return Table("What remains in pipelined", header, rows, note)
 
 

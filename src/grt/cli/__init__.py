@@ -1,7 +1,6 @@
 """The command line. Commands import what is heavy only once they run, and after starting the TEE."""
 
 import gc
-import os
 import signal
 import sys
 
@@ -21,12 +20,8 @@ def main() -> None:
             app(prog_name="grt")
         finally:
             gc.freeze()  # or Python's exit would walk every object once more
-            sys.stdout.flush()
     except Error as error:
         print(f"grt: {' '.join(str(error).splitlines())}", file=sys.stderr)
         sys.exit(error.exit_code)
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
-    except BrokenPipeError:  # as in `grt inspect --actions | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(128 + signal.SIGPIPE)

@@ -10,7 +10,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from grt.cli import options
-from grt.cli.output import Progress, print_table, report
+from grt.cli.output import Progress, emit, print_table, report
 from grt.errors import InputError
 from grt.files import check_writable, whole_file
 
@@ -21,7 +21,7 @@ _TEXT_WIDTH = 100
 def bench(
     suite: Annotated[str, Argument(help=f"One of: {', '.join(_SUITES)}.")] = "record",
     full: Annotated[
-        bool, Option("--full", help="All six networks, not MNIST alone: about ten minutes.")
+        bool, Option("--full", help="All six networks, not MNIST alone: about 15 minutes.")
     ] = False,
     output: Annotated[
         Path, Option("--output", "-o", metavar="FOLDER", help="Where to write the tables and plots.")
@@ -57,9 +57,9 @@ def bench(
             file.write(data)
 
     if not as_json:
-        print(textwrap.fill(preamble, _TEXT_WIDTH))
+        emit(textwrap.fill(preamble, _TEXT_WIDTH))
         for table in everything:
-            print(f"\n{table.title}\n")
+            emit(f"\n{table.title}\n")
             print_table(table.header, table.rows)
-            print(f"\n{textwrap.fill(table.note, _TEXT_WIDTH)}")
+            emit(f"\n{textwrap.fill(table.note, _TEXT_WIDTH)}")
     report(as_json, dataclasses.asdict(results), f"\nwrote {', '.join(files)} to {output}")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gpushim.modes import MODES
 from grt.cli import options
-from grt.cli.output import Progress, print_table, report, size_text
+from grt.cli.output import Progress, emit, print_table, report, size_text
 from grt.errors import GpuError
 from grt.home import Home
 from grt.link import PRESETS
@@ -35,12 +35,12 @@ def demo(as_json: options.Json = False) -> None:
         estimate = facts["seconds"] + facts["blocking_round_trips"] * link.rtt + traffic
         trips, synced = str(facts["blocking_round_trips"]), size_text(facts["memory_sync_bytes"])
         rows.append((mode, trips, synced, f"{facts['seconds']:.2f} s", f"{estimate:.1f} s"))
-    print(
+    emit(
         f"A recorder with no GPU ran its driver on a simulated {facts['sku']} in a simulated TEE, and\n"
         f"recorded LeNet ({facts['jobs']} jobs) in each mode, without seeing its weights:\n"
     )
     print_table(("mode", "round trips", "memory sync", "on loopback", "on cellular (estimate)"), rows)
-    print(
+    emit(
         "\nWith the recorder gone, the TEE replayed the last recording on the real weights and an input.\n"
         f"Its output matches ONNX's reference implementation (relative error {error:.1e}).\n\n"
         "Next: grt run MODEL.onnx --input in.npz -o out.npz"

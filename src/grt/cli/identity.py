@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from gpuspec.skus import DEFAULT_SKU, SKUS
 from grt.cli import options
-from grt.cli.output import report
+from grt.cli.output import emit, report
 from grt.home import Home
 
 _SKU_HELP = f"The device's GPU: {', '.join(SKUS)}. [default: {DEFAULT_SKU}]"
@@ -26,9 +26,9 @@ def init(
 
 def export() -> None:
     """Print this home's root certificate."""
-    print(Home.locate().export_root(), end="")
+    emit(Home.locate().export_root().rstrip())
 
 
 def add(file: Annotated[Path, Argument(help="What `grt trust export` printed in the other home.")]) -> None:
     """Trust another home's devices and recorder. Doing so both ways enrols a device."""
-    print(f"trusting the authority {Home.locate().add_root(file)}")
+    emit(f"trusting the authority {Home.locate().add_root(file)}")

@@ -1,11 +1,17 @@
 """Results go to stdout; progress goes to stderr, and only once the work has proved to be long."""
 
 import json
+import os
+import signal
 import sys
 import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
+
+from grt.errors import InputError
+from grt.files import check_writable
 
 _QUIET_SECONDS = 1.5
 _TERMINAL_INTERVAL = 0.2
@@ -48,7 +54,35 @@ class Progress:
 
 
 def report(as_json: bool, facts: Mapping[str, Any], text: str) -> None:
-    print(json.dumps(facts) if as_json else text)
+    emit(json.dumps(facts) if as_json else text)
+
+
+def emit(text: str) -> None:
+    """Prints a line of the result."""
+    try:
+        print(text, flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the exit would try again
+        if isinstance(error, BrokenPipeError):  # as in `grt inspect --actions | head`
+            sys.exit(128 + signal.SIGPIPE)
+        raise InputError(f"cannot write to stdout: {error.strerror}; send it elsewhere") from None
+
+
+def check_output(output: Path, *sources: str | Path) -> None:
+    """Refuses, before any long work, a file that cannot be written or that must not be."""
+    check_writable(output)
+    for source in sources:
+        if _same_file(output, source):
+            raise InputError(f"the output would replace {source}, which this command reads; choose another")
+    if _same_file(output, "/dev/stdout") and not output.is_char_device():
+        raise InputError("the output cannot go to stdout, which carries the report; name a file")
+
+
+def _same_file(first: Path, second: str | Path) -> bool:
+    try:
+        return first.samefile(second)
+    except (OSError, ValueError):
+        return False
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -61,7 +95,10 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         table.add_column(title, justify="right" if index else "left")
     for row in rows:
         table.add_row(*row)
-    Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 200).print(table)
+    console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 200)
+    with console.capture() as drawn:
+        console.print(table)
+    emit(drawn.get().rstrip("\n"))
 
 
 def size_text(size: float) -> str:

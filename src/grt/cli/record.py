@@ -2,8 +2,7 @@
 
 from gpushim.modes import DEFAULT_MODE
 from grt.cli import options
-from grt.cli.output import Progress, report, size_text
-from grt.files import check_writable
+from grt.cli.output import Progress, check_output, report, size_text
 from grt.home import Home
 from grt.link import Link
 from grt.recorders import recorder
@@ -29,7 +28,7 @@ def record(
     """Record a model through the cloud. Its weights stay on the device."""
     how = RecordOptions(mode, Link.parse(link) if link else None, chain, cold, inject, driver)
     shapes, dims = options.parse_shapes(shape), options.parse_dims(dim)
-    check_writable(output)
+    check_output(output, model)
     home = Home.locate()
     with Progress() as progress, Tee(home) as tee, recorder(home, server) as url:
         progress.stage("reading the model")

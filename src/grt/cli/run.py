@@ -12,9 +12,9 @@ from gpushim.modes import DEFAULT_MODE
 from gpuspec.skus import SKUS
 from grt.cache import open_or_record
 from grt.cli import options
-from grt.cli.output import Progress, report
+from grt.cli.output import Progress, check_output, report
 from grt.errors import InputError
-from grt.files import check_writable, whole_file
+from grt.files import whole_file
 from grt.home import Home
 from grt.link import Link
 from grt.recorders import server_url
@@ -42,7 +42,7 @@ def replay(
     as_json: options.Json = False,
 ) -> None:
     """Replay a recording in the TEE, offline, on the model's weights and your inputs."""
-    check_writable(output)
+    check_output(output, model, file, *inputs or ())
     recording = Recording.load(file)
     with Progress() as progress, Tee(Home.locate()) as tee:
         from grt.tensors import conform, load_inputs
@@ -79,7 +79,7 @@ def run(
     """Record a model for these inputs' shapes, unless that is cached, and replay it."""
     how = RecordOptions(mode, Link.parse(link) if link else None, chain, cold, inject, driver)
     url = None if server is None else server_url(server)
-    check_writable(output)
+    check_output(output, model, *inputs or ())
     home = Home.locate()
     with Progress() as progress, Tee(home) as tee:
         progress.stage("reading the model")
@@ -105,7 +105,7 @@ def native(
     as_json: options.Json = False,
 ) -> None:
     """Run the whole GPU stack on a local GPU, with no TEE."""
-    check_writable(output)
+    check_output(output, model, *inputs or ())
     sku = SKUS[Home.locate().sku]
     with Progress() as progress:
         from grt.native import native

@@ -8,6 +8,7 @@ from typing import Annotated
 
 from typer import Option
 
+from grt.cli.output import emit
 from grt.errors import InputError
 from grt.home import Home
 
@@ -46,5 +47,5 @@ async def _serve(home: Home, host: str, listener: socket.socket) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with running(home.folder, listener):
         shown = f"[{host}]" if ":" in host else host
-        print(f"listening on ws://{shown}:{listener.getsockname()[1]}", flush=True)
+        emit(f"listening on ws://{shown}:{listener.getsockname()[1]}")
         await stop.wait()
