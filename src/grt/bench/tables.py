@@ -151,8 +151,8 @@ def _pipelined_time(results: Results) -> Table:
         "vs its round trips alone",
     ]
     note = (
-        "In seconds. The simulated GPU really computes the dry run, on zeros. Gains are on cellular; the last "
-        "charges `naive` nothing for bytes or for computing."
+        "In seconds. The simulated GPU really computes the dry run, on zeros. Gains are on cellular; the "
+        "last charges `naive` nothing for bytes or for computing."
     )
     return Table("What remains in pipelined", header, rows, note)
 
