@@ -1,8 +1,8 @@
 """The shader format, which stands in for Mali's instruction set.
 
-A shader is an optional *head* (convolution, matrix product, reduction, window or gather) over strided
-views, and then an elementwise *program* whose last value is stored to the output view. A view names
-an entry of its job's buffer table, so a shader holds no address.
+A shader is an optional *head* (convolution, matrix product, reduction, window, scan, sort, gather or
+scatter) over strided views, and then an elementwise *program* whose last value is stored to the output
+view. A view names an entry of its job's buffer table, so a shader holds no address.
 
 Recordings store shaders: add operations and fields with defaults, and never change one's meaning.
 """
@@ -16,6 +16,8 @@ MAX_SIZE = 1 << 16
 MAX_RANK = 12
 
 Shape = tuple[int, ...]
+ReductionOp = Literal["sum", "max", "min", "prod", "argmax", "argmin"]
+ScatterOp = Literal["set", "sum", "max", "min", "prod"]
 ITEM_SIZES = {
     "bool": 1,
     "int8": 1,
@@ -67,9 +69,9 @@ class MatrixProduct(_Encoded, tag=2, frozen=True):
 
 
 class Reduction(_Encoded, tag=3, frozen=True):
-    """Reduced axes stay, with size 1."""
+    """Reduced axes stay, with size 1. The two `arg` kinds take one axis, and find the first best."""
 
-    op: Literal["sum", "max"]
+    op: ReductionOp
     axes: Shape
 
 
@@ -86,7 +88,35 @@ class Gather(_Encoded, tag=5, frozen=True):
     axis: int
 
 
-Head = Convolution | MatrixProduct | Reduction | Window | Gather
+class Pick(_Encoded, tag=6, frozen=True):
+    """Operands as for `Gather`, but each index replaces one coordinate of its own position."""
+
+    axis: int
+
+
+class Scatter(_Encoded, tag=7, frozen=True):
+    """A copy of the data, with a fourth operand's elements combined into it where `Pick` would look."""
+
+    op: ScatterOp
+    axis: int
+
+
+class Scan(_Encoded, tag=8, frozen=True):
+    """Running totals, each including its own element."""
+
+    op: Literal["sum", "prod"]
+    axis: int
+
+
+class Sort(_Encoded, tag=9, frozen=True):
+    """The positions of the first elements in order, as many as the output holds. Ties keep their order."""
+
+    axis: int
+    descending: bool
+
+
+Indexing = Gather | Pick | Scatter  # these write to their third operand
+Head = Convolution | MatrixProduct | Reduction | Window | Indexing | Scan | Sort
 
 
 class Instruction(_Encoded, frozen=True):

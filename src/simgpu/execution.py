@@ -5,7 +5,7 @@ from typing import NamedTuple
 from gpuspec import jobs, shaders
 from gpuspec.faults import Access, Code, Fault
 from gpuspec.jobs import JobType, ValueKind
-from gpuspec.shaders import Gather, Shader
+from gpuspec.shaders import Indexing, Shader
 from simgpu import engine
 from simgpu.mmu import AddressSpace, PageFault
 
@@ -81,8 +81,8 @@ def _compute(dispatch: Dispatch, job: jobs.Compute) -> float:
         raise Fault(Code.AFFINITY_FAULT, job.shader_state)
 
     written = {shader.output.buffer}
-    if isinstance(shader.head, Gather):
-        written |= {flag.buffer for flag in shader.operands[2:]}
+    if isinstance(shader.head, Indexing):
+        written |= {flag.buffer for flag in shader.operands[2:3]}
     buffers: list[memoryview] = []
     scattered: list[tuple[int, bytearray]] = []
     for index, (virtual, size) in enumerate(_fetch_buffer_table(space, job.buffer_table)):

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from gpuspec.shaders import ITEM_SIZES, Head, Shape
 from gpustack.skeleton import SkeletonError, tensor_size
@@ -220,6 +220,17 @@ def apply(op: str, *args: Value | float, dtype: str | None = None) -> Term:
         room -= term.size - 1
         terms.append(term)
     return Term(op, dtype, shape, tuple(terms))
+
+
+def compare(op: Literal["equal", "less", "less_equal"], a: Value | float, b: Value | float) -> Term:
+    same_type(*(each for each in (a, b) if isinstance(each, Value)))
+    return apply(op, a, b, dtype="bool")
+
+
+def where(condition: Value, a: Value | float, b: Value | float) -> Term:
+    """At least one of the two choices must be a value, which gives the type."""
+    dtype = same_type(*(each for each in (a, b) if isinstance(each, Value)))
+    return apply("where", condition, a, b, dtype=dtype)
 
 
 def _term(value: Value) -> Term:

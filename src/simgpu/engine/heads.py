@@ -2,14 +2,30 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from gpuspec.shaders import Convolution, Gather, Geometry, Head, MatrixProduct, Reduction, Shape, Window
+from gpuspec.shaders import (
+    Convolution,
+    Gather,
+    Geometry,
+    Head,
+    MatrixProduct,
+    Pick,
+    Reduction,
+    Scan,
+    Scatter,
+    Shape,
+    Sort,
+    Window,
+)
+from simgpu.engine import indexing
 from simgpu.engine.elementwise import Array
 
 _ALL = slice(None)
+_COMBINERS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 _UNFOLD_BYTES = 8 << 20  # a convolution unfolds its image in bands of about this size
 
 
@@ -20,13 +36,20 @@ def run_head(head: Head, operands: Sequence[Array], shape: Shape) -> Array:
         case MatrixProduct():
             return _matrix_product(_widened(operands[0]), _widened(operands[1]))
         case Reduction():
-            data = _widened(operands[0])
-            combine, neutral = _combiner(head.op, data)
-            return np.asarray(combine.reduce(data, head.axes, data.dtype, keepdims=True, initial=neutral))
+            return _reduce(head, _widened(operands[0]))
         case Window():
             return _pool(head, _widened(operands[0]), shape)
         case Gather():
-            return _gather(head.axis, *operands)
+            return indexing.gather(head.axis, *operands)
+        case Pick():
+            return indexing.pick(head.axis, *operands)
+        case Scatter():
+            return indexing.scatter(_COMBINERS.get(head.op), head.axis, *operands)
+        case Scan():
+            data = _widened(operands[0])
+            return np.asarray(_COMBINERS[head.op].accumulate(data, head.axis, data.dtype))
+        case Sort():
+            return indexing.sort(operands[0], head.axis, head.descending, shape[head.axis])
 
 
 def _widened(array: Array) -> Array:
@@ -34,10 +57,20 @@ def _widened(array: Array) -> Array:
     return array.astype(np.float32) if array.dtype == np.float16 else array
 
 
-def _combiner(op: str, data: Array) -> tuple[np.ufunc, float]:
-    if op == "sum":
-        return np.add, 0
-    return np.maximum, -np.inf if data.dtype.kind == "f" else np.iinfo(data.dtype).min
+def _neutral(op: str, dtype: np.dtype[Any]) -> float:
+    if op in ("sum", "prod") or dtype.kind == "b":
+        return op in ("prod", "min")
+    if dtype.kind == "f":
+        return -np.inf if op == "max" else np.inf
+    return int(np.iinfo(dtype).min if op == "max" else np.iinfo(dtype).max)
+
+
+def _reduce(head: Reduction, data: Array) -> Array:
+    if head.op in ("argmax", "argmin"):
+        (axis,) = head.axes
+        return np.asarray((np.argmax if head.op == "argmax" else np.argmin)(data, axis, keepdims=True))
+    neutral = _neutral(head.op, data.dtype)
+    return np.asarray(_COMBINERS[head.op].reduce(data, head.axes, data.dtype, keepdims=True, initial=neutral))
 
 
 def _matrix_product(a: Array, b: Array) -> Array:
@@ -69,7 +102,7 @@ def _windows(images: Array, geometry: Geometry, positions: Shape, padding: float
 
 
 def _pool(head: Window, images: Array, shape: Shape) -> Array:
-    combine, neutral = _combiner(head.op, images)
+    combine, neutral = _COMBINERS[head.op], _neutral(head.op, images.dtype)
     windows = _windows(images, head.geometry, shape[2:], neutral)
     result = np.full(shape, neutral, images.dtype)
     for tap in np.ndindex(head.geometry.size):
@@ -94,12 +127,3 @@ def _convolve(head: Convolution, images: Array, filters: Array, shape: Shape) ->
             columns = columns.reshape(head.groups, depth, (last - first) * row)
             np.matmul(matrices, columns, out=result[image, :, :, first * row : last * row])
     return result.reshape(shape)
-
-
-def _gather(axis: int, data: Array, indices: Array, flag: Array) -> Array:
-    size = data.shape[axis]
-    indices = indices.astype(np.int64)
-    indices = np.where(indices < 0, indices + size, indices)
-    if ((indices < 0) | (indices >= size)).any():
-        flag[...] = 1
-    return np.asarray(np.take(data, indices, axis, mode="clip"))

@@ -1,9 +1,8 @@
 """Operators that combine the elements along some axes."""
 
 import math
-from typing import Literal
 
-from gpuspec.shaders import Reduction, Shape
+from gpuspec.shaders import Reduction, ReductionOp, Shape
 from gpustack.compiler.call import Call, distinct_axes, one_axis
 from gpustack.compiler.dtypes import FLOATS, INDICES
 from gpustack.compiler.ir import Value, accumulator, apply, cast, head, stored, widened
@@ -11,10 +10,10 @@ from gpustack.compiler.table import operator
 from gpustack.compiler.views import reshape
 
 
-def reduce(op: Literal["sum", "max"], x: Value, axes: Shape) -> Value:
+def reduce(op: ReductionOp, x: Value, axes: Shape) -> Value:
     """In the accumulator's type. The axes stay, with size 1."""
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-    return head(Reduction(op, axes), (x,), accumulator(x.dtype), shape)
+    return head(Reduction(op, axes), (x,), "int64" if op.startswith("arg") else accumulator(x.dtype), shape)
 
 
 def mean(x: Value, axes: Shape) -> Value:
