@@ -4,24 +4,12 @@ To add one, write a function from a `Call` to its output or outputs, and mark it
 definition gives the host its shape inference and constant folding, and the cloud its shaders.
 """
 
-from gpustack.compiler.operators import (
-    elementwise,
-    indexing,
-    linear,
-    normalisation,
-    reduction,
-    shapes,
-    windows,
-)
+import importlib
+import pkgutil
+
 from gpustack.compiler.table import OPERATORS
 
-__all__ = [
-    "OPERATORS",
-    "elementwise",
-    "indexing",
-    "linear",
-    "normalisation",
-    "reduction",
-    "shapes",
-    "windows",
-]
+__all__ = ["OPERATORS"]
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")
