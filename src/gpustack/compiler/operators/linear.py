@@ -17,8 +17,10 @@ def product(a: Value, b: Value) -> Value:
     return head(MatrixProduct(), (a, b), accumulator(same_type(a, b)), shape)
 
 
-def _product_of_any_rank(a: Value, b: Value) -> Value:
-    """A vector counts as a row on the left and as a column on the right."""
+def matrix_product(a: Value, b: Value) -> Value:
+    """As `product`, but a vector counts as a row on the left and as a column on the right."""
+    if not (a.rank and b.rank):
+        raise SkeletonError("a scalar has no matrix product")
     if a.rank > 1 and b.rank > 1:
         return product(a, b)
     y = product(
@@ -28,7 +30,7 @@ def _product_of_any_rank(a: Value, b: Value) -> Value:
     return reshape(y, y.shape[:-2] + rows + columns)
 
 
-def _swapped(matrices: Value) -> Value:
+def swapped(matrices: Value) -> Value:
     axes = tuple(range(matrices.rank))
     return transpose(matrices, axes[:-2] + axes[-2:][::-1])
 
@@ -36,7 +38,7 @@ def _swapped(matrices: Value) -> Value:
 @operator("MatMul")
 def matmul(call: Call) -> Value:
     a, b = call.input(0, NUMBERS, min_rank=1), call.input(1, NUMBERS, min_rank=1)
-    return cast(_product_of_any_rank(a, b), a.dtype)
+    return cast(matrix_product(a, b), a.dtype)
 
 
 @operator("Gemm")
@@ -47,8 +49,8 @@ def gemm(call: Call) -> Value:
     alpha, beta = call.number("alpha", 1.0), call.number("beta", 1.0)
     if a.dtype not in FLOATS and (alpha, beta) != (1, 1):
         raise SkeletonError("on integers, alpha and beta must be 1")
-    left, right = _swapped(a) if call.flag("transA") else a, _swapped(b) if call.flag("transB") else b
-    y = _scaled(_product_of_any_rank(left, right), alpha)
+    left, right = swapped(a) if call.flag("transA") else a, swapped(b) if call.flag("transB") else b
+    y = _scaled(matrix_product(left, right), alpha)
     if c is not None and beta:
         same_type(a, c)
         if broadcast_shapes(y.shape, c.shape) != y.shape:

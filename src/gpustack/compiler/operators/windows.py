@@ -79,11 +79,10 @@ def _settings(name: str, given: Shape | None, count: int, least: int) -> Shape:
     return given
 
 
-@operator("Conv")
-def conv(call: Call) -> Value:
-    x, filters, bias = call.input(0, FLOATS, min_rank=3), call.input(1, min_rank=3), call.optional(2)
+def convolve(call: Call, x: Value, filters: Value) -> Value:
+    """Takes Conv's attributes from the call. The result has the accumulator's type."""
     groups = call.integer("group", 1)
-    fits = filters.rank == x.rank and filters.shape[1] * groups == x.shape[1]
+    fits = filters.rank == x.rank >= 3 and filters.shape[1] * groups == x.shape[1]
     if not (fits and 1 <= groups <= max(x.shape[1], 1)) or filters.shape[0] % groups:
         raise SkeletonError(
             f"filters of shape {list(filters.shape)} with group={groups} do not fit shape {list(x.shape)}"
@@ -92,10 +91,18 @@ def conv(call: Call) -> Value:
         raise SkeletonError(f"kernel_shape differs from that of the filters, {list(filters.shape[2:])}")
     sliding = _slide(call, x, filters.shape[2:], call.integers("dilations"))
     shape = (x.shape[0], filters.shape[0], *sliding.positions)
-    y = head(Convolution(sliding.geometry, groups), (x, filters), accumulator(same_type(x, filters)), shape)
+    return head(
+        Convolution(sliding.geometry, groups), (x, filters), accumulator(same_type(x, filters)), shape
+    )
+
+
+@operator("Conv")
+def conv(call: Call) -> Value:
+    x, filters, bias = call.input(0, FLOATS, min_rank=3), call.input(1, min_rank=3), call.optional(2)
+    y = convolve(call, x, filters)
     if bias is not None:
         same_type(x, bias)
-        y += widened(per_channel(bias, shape))
+        y += widened(per_channel(bias, y.shape))
     return cast(y, x.dtype)
 
 
