@@ -11,9 +11,9 @@ from grt.errors import InputError
 from grt.model.graph import Graph, ModelSource, Operation, read_graph
 from grt.model.ports import Port, bind
 from grt.model.split import Split
-from grt.model.trace import needed_operations
+from grt.model.trace import NeedsPins, needed_operations
 
-__all__ = ["Model", "ModelSource", "Port", "Split"]
+__all__ = ["Model", "ModelSource", "NeedsPins", "Port", "Split"]
 
 
 class Model:

@@ -116,6 +116,11 @@ def _convert(
     for number, node in enumerate(graph.node):
         if constant := _constant(node, path):
             stored.append((_text(node.output[0]), constant))
+        elif fill := _fill_value(node, path):
+            name = f"{_text(node.output[0])} (value)"
+            stored.append((name, fill))
+            operation = _operation(number, node)
+            operations.append(operation._replace(inputs=(*operation.inputs, name), obstacle=None))
         else:
             operations.append(_operation(number, node))
 
@@ -169,6 +174,16 @@ def _constant(node: onnx.NodeProto, path: Path | None) -> Constant | None:
     if dtype := _CONSTANT_TYPES.get((attribute.name, attribute.type)):
         return constants.from_array(np.array(_attribute(attribute), dtype))
     return None
+
+
+def _fill_value(node: onnx.NodeProto, path: Path | None) -> Constant | None:
+    """ConstantOfShape's value may be learned, so it becomes an input and stays out of the skeleton."""
+    if (node.op_type, len(node.input), len(node.output), len(node.attribute)) != ("ConstantOfShape", 1, 1, 1):
+        return None
+    attribute = node.attribute[0]
+    if (attribute.name, attribute.type) != ("value", AttributeProto.TENSOR):
+        return None
+    return constants.from_proto(node.output[0], attribute.t, None, path)
 
 
 def _operation(number: int, node: onnx.NodeProto) -> Operation:

@@ -24,6 +24,14 @@ from grt.model.graph import Graph, Operation
 from grt.tensors import Array, listing
 
 
+class NeedsPins(InputError):
+    """A shape or a branch depends on the data in these inputs."""
+
+    def __init__(self, message: str, inputs: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.inputs = inputs
+
+
 @dataclass(eq=False, slots=True)
 class Edge:
     """A tensor of the graph. It has a step only if the GPU computes it."""
@@ -88,6 +96,8 @@ class Trace:
                 self._visit(operation)
             except SkeletonError as error:
                 raise InputError(f"{operation.title}: {error}") from None
+            except NeedsPins as error:
+                raise NeedsPins(f"{operation.title}: {error}", error.inputs) from None
         self.outputs = [self._edge(port.name) for port in graph.outputs]
 
     def _bind(self, name: str, binding: Binding) -> None:
@@ -126,9 +136,10 @@ class Trace:
         if not tensor.known:
             reached = set(dependencies_first([edge], lambda each: each.step.edges() if each.step else ()))
             causes = [each.name for each in self.inputs if each in reached]
-            raise SkeletonError(
+            raise NeedsPins(
                 f"{name!r} decides a shape or a mode, but depends on the data in input {listing(causes)}; "
-                "fix that with --pin NAME=VALUE"
+                "fix that with --pin NAME=VALUE",
+                tuple(causes),
             )
         if tensor.count > MAX_LIST:
             raise SkeletonError(f"{name!r} has {tensor.count:,} items, and the limit is {MAX_LIST:,}")
