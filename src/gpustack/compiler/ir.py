@@ -113,7 +113,7 @@ class Kernel:
 
 
 class Buffer:
-    """Either its kernels fill it between them, or it has none and is filled from outside."""
+    """Either its kernels fill it between them, in order, or it has none and is filled from outside."""
 
     __slots__ = ("kernels", "known", "label", "size")
 
@@ -144,7 +144,7 @@ BAD_INDEX = placeholder("uint32", (), known=True)
 
 
 def assemble(dtype: str, shape: Shape, kernels: Iterable[Kernel]) -> Tensor:
-    """A new tensor in C order, of which each kernel writes a part."""
+    """A new tensor in C order, of which each kernel writes a part. Where parts overlap, the later wins."""
     needed = [kernel for kernel in kernels if 0 not in kernel.term.shape]
     return Tensor(Buffer(tensor_size(dtype, shape), needed), dtype, shape, dense_strides(shape))
 
@@ -231,6 +231,20 @@ def where(condition: Value, a: Value | float, b: Value | float) -> Term:
     """At least one of the two choices must be a value, which gives the type."""
     dtype = same_type(*(each for each in (a, b) if isinstance(each, Value)))
     return apply("where", condition, a, b, dtype=dtype)
+
+
+def spread(value: Value, shape: Shape) -> Term:
+    """Repeats a value to fill a shape that it broadcasts to, without storing it first."""
+    tensor_size(value.dtype, shape)
+    term = _term(value)
+    if term.call or term.size == MAX_TERMS:
+        term = _term(copy(term))
+    return Term("cast", value.dtype, shape, (term,))
+
+
+def remainder(value: Value, divisor: Value | int) -> Term:
+    """Of integers. It has the sign of `value`."""
+    return value - value / divisor * divisor
 
 
 def _term(value: Value) -> Term:

@@ -4,7 +4,17 @@ import math
 from collections.abc import Sequence
 
 from gpuspec.shaders import Shape
-from gpustack.compiler.ir import Kernel, Tensor, Value, assemble, copy, dense_strides, same_type, stored
+from gpustack.compiler.ir import (
+    Kernel,
+    Tensor,
+    Value,
+    assemble,
+    broadcast_shapes,
+    copy,
+    dense_strides,
+    same_type,
+    stored,
+)
 from gpustack.skeleton import SkeletonError, tensor_size
 
 
@@ -56,6 +66,35 @@ def select(value: Value, axis: int, positions: range) -> Tensor:
     return Tensor(tensor.buffer, tensor.dtype, tuple(shape), tuple(strides), offset)
 
 
+def flip(value: Value, axis: int) -> Tensor:
+    return select(value, axis, range(value.shape[axis])[::-1])
+
+
+def broadcast(value: Value, shape: Shape) -> Tensor:
+    """Repeats a value to fill exactly `shape`."""
+    tensor_size(value.dtype, shape)
+    if broadcast_shapes(shape, value.shape) != shape:
+        raise SkeletonError(f"shape {list(value.shape)} does not broadcast to {list(shape)}")
+    tensor = stored(value)
+    return Tensor(tensor.buffer, tensor.dtype, shape, broadcast_strides(tensor, shape), tensor.offset)
+
+
+def scalar(value: Value, name: str) -> Tensor:
+    """Exporters write a single value with any rank."""
+    if value.count != 1:
+        raise SkeletonError(f"{name} must be a single value, and has shape {list(value.shape)}")
+    return reshape(value, ())
+
+
+def resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def along(vector: Value, axis: int, rank: int) -> Tensor:
+    """Lines a vector up with one axis of a tensor."""
+    return reshape(vector, resized((1,) * rank, axis, vector.count))
+
+
 def broadcast_strides(tensor: Tensor, shape: Shape) -> Shape:
     """The strides with which a tensor repeats to fill a shape that it broadcasts to."""
     if tensor.shape == shape:
@@ -74,11 +113,11 @@ def per_channel(values: Tensor, shape: Shape) -> Tensor:
 def concatenate(parts: Sequence[Value], axis: int) -> Tensor:
     first = parts[0].shape
     for part in parts:
-        if part.rank != len(first) or part.shape != (*first[:axis], part.shape[axis], *first[axis + 1 :]):
+        if part.rank != len(first) or part.shape != resized(first, axis, part.shape[axis]):
             raise SkeletonError(
                 f"shapes {list(first)} and {list(part.shape)} cannot be joined on axis {axis}"
             )
-    shape = (*first[:axis], sum(part.shape[axis] for part in parts), *first[axis + 1 :])
+    shape = resized(first, axis, sum(part.shape[axis] for part in parts))
     strides = dense_strides(shape)
     kernels, position = [], 0
     for part in parts:

@@ -16,12 +16,15 @@ def pick(axis: int, data: Array, indices: Array, flag: Array) -> Array:
 def scatter(
     combine: np.ufunc | None, axis: int, data: Array, indices: Array, flag: Array, updates: Array
 ) -> Array:
-    result = data.copy()
+    """Updates apply in C order, so of several that replace one element, the last stays."""
+    result = data.flatten()
+    coordinates = _coordinates(axis, data, indices, flag)
+    positions = np.ravel_multi_index(coordinates, data.shape).ravel()
     if combine:
-        combine.at(result, _coordinates(axis, data, indices, flag), updates)
+        combine.at(result, positions, updates.ravel())
     else:
-        result[_coordinates(axis, data, indices, flag)] = updates
-    return result
+        result[positions] = updates.ravel()
+    return result.reshape(data.shape)
 
 
 def sort(data: Array, axis: int, descending: bool, count: int) -> Array:

@@ -1,14 +1,67 @@
 """Operators that pick elements, or put tensors together."""
 
+import itertools
+import math
+
 from gpuspec import shaders
+from gpuspec.shaders import Shape
 from gpustack.compiler import views
 from gpustack.compiler.call import Call, distinct_axes, one_axis, required
 from gpustack.compiler.dtypes import INDICES
-from gpustack.compiler.ir import BAD_INDEX, Value, head
+from gpustack.compiler.ir import BAD_INDEX, Value, apply, cast, compare, constant, head, index, where
 from gpustack.compiler.table import operator
-from gpustack.skeleton import SkeletonError
+from gpustack.skeleton import MAX_LIST, SkeletonError
 
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)
+
+
+def gather(data: Value, indices: Value, axis: int) -> Value:
+    """Whole slices along an axis. Here and below, a negative index counts from the end."""
+    shape = data.shape[:axis] + indices.shape + data.shape[axis + 1 :]
+    _check_not_empty(data, indices, axis)
+    return head(shaders.Gather(axis), (data, indices, BAD_INDEX), data.dtype, shape)
+
+
+def pick(data: Value, indices: Value, axis: int) -> Value:
+    """Single elements: each index replaces one coordinate of its own position."""
+    check_positions(data, indices, axis)
+    return head(shaders.Pick(axis), (data, indices, BAD_INDEX), data.dtype, indices.shape)
+
+
+def check_positions(data: Value, indices: Value, axis: int) -> None:
+    """The indices' own coordinates are not checked by the kernels, so they must all exist in the data."""
+    sizes = enumerate(zip(indices.shape, data.shape, strict=False))
+    if indices.rank != data.rank or any(own > size for each, (own, size) in sizes if each != axis):
+        raise SkeletonError(
+            f"indices of shape {list(indices.shape)} do not fit data of shape {list(data.shape)}"
+        )
+    _check_not_empty(data, indices, axis)
+
+
+def _check_not_empty(data: Value, indices: Value, axis: int) -> None:
+    if indices.count and not data.shape[axis]:
+        raise SkeletonError("an indexed axis is empty, so every index is out of range")
+
+
+def flat_positions(tuples: Value, sizes: Shape, batches: int = 1) -> Value:
+    """Turns coordinates into a vector of positions in the C order of [batches, *sizes].
+
+    The tuples lie along the last axis, in `batches` equal groups. If one of its coordinates is out of
+    range, so is a tuple's position, which would otherwise just name some other element.
+    """
+    count = math.prod(tuples.shape[:-1])
+    if len(sizes) == 1 and batches == 1:
+        return views.reshape(tuples, (count,))
+    shape = (batches, count // max(batches, 1), 1)
+    table = views.reshape(tuples, views.resized(shape, 2, len(sizes)))
+    position: Value = index(shape, 0)
+    valid: Value = constant("bool", 1)
+    for axis, size in enumerate(sizes):
+        given = cast(views.select(table, 2, range(axis, axis + 1)), "int64")
+        position = position * size + where(compare("less", given, 0), given + size, given)
+        inside = apply("and", compare("less_equal", -size, given), compare("less", given, size))
+        valid = apply("and", valid, inside)
+    return views.reshape(where(valid, position, batches * math.prod(sizes)), (count,))
 
 
 @operator("Concat")
@@ -17,14 +70,21 @@ def concat(call: Call) -> Value:
     return views.concatenate(parts, one_axis(call.integer("axis"), parts[0].rank))
 
 
-@operator("Gather")
-def gather(call: Call) -> Value:
-    data, indices = call.input(0), call.input(1, INDICES)
-    axis = one_axis(call.integer("axis", 0), data.rank)
-    if indices.count and not data.shape[axis]:
-        raise SkeletonError(f"axis {axis} is empty, so every index is out of range")
-    shape = data.shape[:axis] + indices.shape + data.shape[axis + 1 :]
-    return head(shaders.Gather(axis), (data, indices, BAD_INDEX), data.dtype, shape)
+@operator("Split", structural=(1,))
+def split(call: Call) -> list[Value]:
+    x = call.input(0)
+    axis = one_axis(call.integer("axis", 0), x.rank)
+    length, sizes = x.shape[axis], call.integer_list("split", 1, since=13)
+    if not sizes:
+        parts = call.integer("num_outputs")
+        if not 0 < parts <= MAX_LIST:
+            raise SkeletonError(f"num_outputs must be from 1 to {MAX_LIST:,}")
+        most = -(-length // parts)
+        sizes = tuple(min(most, max(length - part * most, 0)) for part in range(parts))
+    if sum(sizes) != length or min(sizes) < 0:
+        raise SkeletonError(f"split must give sizes that add up to {length}")
+    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [views.select(x, axis, range(start, end)) for start, end in bounds]
 
 
 @operator("Slice", structural=(1, 2, 3, 4))
@@ -44,9 +104,52 @@ def take_slice(call: Call) -> Value:
 def _positions(size: int, start: int, end: int, step: int) -> range:
     if step == 0:
         raise SkeletonError("a step is 0")
-    if step < 0 and end in _OPEN_ENDS:  # nothing by the specification, everything to onnxruntime
-        raise SkeletonError(f"a backward slice that ends at {end} is ambiguous; use a very negative end")
     start, end = (bound + size if bound < 0 else bound for bound in (start, end))
     if step > 0:
         return range(max(start, 0), min(end, size), step)
-    return range(min(max(start, 0), size - 1), max(end, -1), step)
+    # By the specification such an end selects nothing, but exporters and onnxruntime mean "all the way".
+    return range(min(max(start, 0), size - 1), -1 if end in _OPEN_ENDS else max(end, -1), step)
+
+
+@operator("Gather")
+def gather_slices(call: Call) -> Value:
+    data = call.input(0)
+    return gather(data, call.input(1, INDICES), one_axis(call.integer("axis", 0), data.rank))
+
+
+@operator("GatherElements")
+def gather_elements(call: Call) -> Value:
+    data = call.input(0)
+    return pick(data, call.input(1, INDICES), one_axis(call.integer("axis", 0), data.rank))
+
+
+@operator("GatherND")
+def gather_nd(call: Call) -> Value:
+    data, indices = call.input(0, min_rank=1), call.input(1, INDICES, min_rank=1)
+    shared = call.integer("batch_dims", 0) if call.opset >= 12 else 0
+    if not 0 <= shared < min(data.rank, indices.rank) or data.shape[:shared] != indices.shape[:shared]:
+        raise SkeletonError(
+            f"shapes {list(data.shape)} and {list(indices.shape)} do not share {shared} batch axes"
+        )
+    indexed = shared + indices.shape[-1]
+    if indexed > data.rank:
+        raise SkeletonError(f"the indices name {indexed} axes, and the data has {data.rank}")
+    positions = flat_positions(indices, data.shape[shared:indexed], math.prod(data.shape[:shared]))
+    rows = views.reshape(data, (math.prod(data.shape[:indexed]), *data.shape[indexed:]))
+    return views.reshape(gather(rows, positions, 0), indices.shape[:-1] + data.shape[indexed:])
+
+
+@operator("ReverseSequence")
+def reverse_sequence(call: Call) -> Value:
+    x, lengths = call.input(0, min_rank=2), call.input(1, INDICES)
+    batch_axis, time_axis = call.integer("batch_axis", 1), call.integer("time_axis", 0)
+    if {batch_axis, time_axis} != {0, 1}:
+        raise SkeletonError("one of batch_axis and time_axis must be 0, and the other 1")
+    if lengths.shape != (x.shape[batch_axis],):
+        raise SkeletonError(f"sequence_lens must hold {x.shape[batch_axis]} lengths, one for each sequence")
+    length = cast(views.along(lengths, batch_axis, x.rank), "int64")
+    time = index(x.shape[:2] + (1,) * (x.rank - 2), time_axis)
+    source = where(compare("less", time, length), length - 1 - time, time)
+    # A length that is too great points past the end by itself, and a negative one is made to.
+    source = where(compare("less", length, 0), x.shape[time_axis], source)
+    return pick(x, views.broadcast(source, x.shape), time_axis)

@@ -1,49 +1,199 @@
-"""Operators that combine the elements along some axes."""
+"""Operators that combine or order the elements along some axes."""
 
 import math
+from collections.abc import Callable, Set
+from functools import partial
+from typing import Literal
 
-from gpuspec.shaders import Reduction, ReductionOp, Shape
-from gpustack.compiler.call import Call, distinct_axes, one_axis
-from gpustack.compiler.dtypes import FLOATS, INDICES
-from gpustack.compiler.ir import Value, accumulator, apply, cast, head, stored, widened
+from gpuspec.shaders import Reduction, ReductionOp, Scan, Shape, Sort
+from gpustack.compiler import views
+from gpustack.compiler.call import Call, one_axis
+from gpustack.compiler.dtypes import ANY, FLOATS, NUMBERS
+from gpustack.compiler.ir import (
+    Value,
+    accumulator,
+    apply,
+    cast,
+    compare,
+    constant,
+    head,
+    index,
+    stored,
+    where,
+    widened,
+)
+from gpustack.compiler.operators.indexing import pick
 from gpustack.compiler.table import operator
-from gpustack.compiler.views import reshape
+from gpustack.skeleton import SkeletonError
+
+_Combination = Callable[[Value, Shape], Value]
 
 
 def reduce(op: ReductionOp, x: Value, axes: Shape) -> Value:
     """In the accumulator's type. The axes stay, with size 1."""
+    if not axes:
+        return widened(x)
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     return head(Reduction(op, axes), (x,), "int64" if op.startswith("arg") else accumulator(x.dtype), shape)
 
 
 def mean(x: Value, axes: Shape) -> Value:
-    return cast(reduce("sum", x, axes) / math.prod(x.shape[axis] for axis in axes), x.dtype)
+    terms = x if x.dtype in FLOATS | {"uint64"} else cast(x, "int64")  # a narrow sum would wrap
+    return cast(reduce("sum", terms, axes) / math.prod(x.shape[axis] for axis in axes), x.dtype)
 
 
-@operator("ReduceMean", structural=(1,))
-def reduce_mean(call: Call) -> Value:
-    x = call.input(0, FLOATS | INDICES | {"uint32", "uint64"})
-    listed = call.integer_list("axes", 1, since=18)
-    keep = call.flag("keepdims", True)
-    if call.flag("noop_with_empty_axes", since=18) and not listed:
-        return x
-    axes = distinct_axes(listed or range(x.rank), x.rank)
-    y = mean(x, axes)
-    return y if keep else reshape(y, tuple(size for axis, size in enumerate(x.shape) if axis not in axes))
-
-
-@operator("GlobalAveragePool")
-def global_average_pool(call: Call) -> Value:
-    x = call.input(0, FLOATS, min_rank=3)
-    return mean(x, tuple(range(2, x.rank)))
-
-
-@operator("Softmax")
-def softmax(call: Call) -> Value:
-    x = call.input(0, FLOATS)
-    if call.opset >= 13:
-        axes: Shape = (one_axis(call.integer("axis", -1), x.rank),)
-    else:  # the input was seen as a matrix, cut before the axis
-        axes = tuple(range(one_axis(call.integer("axis", 1), x.rank), x.rank))
+def softmax(x: Value, axes: Shape) -> Value:
     powers = stored(apply("exp", widened(x) - reduce("max", x, axes)))
     return cast(powers / reduce("sum", powers, axes), x.dtype)
+
+
+def _log_softmax(x: Value, axes: Shape) -> Value:
+    shifted = widened(x) - stored(reduce("max", x, axes))
+    return cast(shifted - apply("log", reduce("sum", apply("exp", shifted), axes)), x.dtype)
+
+
+def _hardmax(x: Value, axes: Shape) -> Value:
+    first, last = axes[0], axes[-1] + 1
+    rows = views.reshape(x, (*x.shape[:first], math.prod(x.shape[first:last]), *x.shape[last:]))
+    best = compare("equal", index(rows.shape, first), reduce("argmax", rows, (first,)))
+    return views.reshape(cast(best, x.dtype), x.shape)
+
+
+def _real(x: Value) -> Value:
+    return widened(x) if x.dtype in FLOATS else cast(x, "float64")
+
+
+def _sum_of_squares(x: Value, axes: Shape) -> Value:
+    x = widened(x)
+    return reduce("sum", x * x, axes)
+
+
+def _norm(p: int, x: Value, axes: Shape) -> Value:
+    if p == 1:
+        return reduce("sum", apply("abs", x), axes)
+    if p == 2:
+        return apply("sqrt", _sum_of_squares(_real(x), axes))
+    return apply("pow", reduce("sum", apply("pow", apply("abs", _real(x)), p), axes), 1 / p)
+
+
+def _log_sum(x: Value, axes: Shape) -> Value:
+    return apply("log", reduce("sum", _real(x), axes))
+
+
+def _log_sum_exp(x: Value, axes: Shape) -> Value:
+    peak = _real(reduce("max", x, axes))
+    # Taking an infinite peak from itself would give NaN.
+    shift = stored(where(compare("less", apply("abs", peak), math.inf), peak, 0))
+    return _log_sum(apply("exp", _real(x) - shift), axes) + shift
+
+
+def _without(y: Value, axes: Shape) -> Value:
+    return views.reshape(y, tuple(size for axis, size in enumerate(y.shape) if axis not in axes))
+
+
+def _reduction(combine: _Combination, types: Set[str], axes_input_since: int, call: Call) -> Value:
+    x = call.input(0, types)
+    listed = call.integer_list("axes", 1, since=axes_input_since)
+    keep = call.flag("keepdims", True)
+    # With no axes there is still the rest of the formula: ReduceSumSquare squares.
+    default = () if call.flag("noop_with_empty_axes", since=axes_input_since) else range(x.rank)
+    axes = tuple(sorted({one_axis(axis, x.rank) for axis in listed or default}))
+    y = cast(combine(x, axes), x.dtype)
+    return y if keep else _without(y, axes)
+
+
+def _global_pool(combine: _Combination, call: Call) -> Value:
+    x = call.input(0, FLOATS, min_rank=3)
+    return cast(combine(x, tuple(range(2, x.rank))), x.dtype)
+
+
+@operator("GlobalLpPool")
+def global_lp_pool(call: Call) -> Value:
+    p = call.integer("p", 2)
+    if p < 1:
+        raise SkeletonError(f"p must be positive, not {p}")
+    return _global_pool(partial(_norm, p), call)
+
+
+def _over_rows(function: _Combination, call: Call) -> Value:
+    x = call.input(0, FLOATS)
+    if call.opset >= 13:
+        return function(x, (one_axis(call.integer("axis", -1), x.rank),))
+    # The input was seen as a matrix, cut before the axis.
+    return function(x, tuple(range(one_axis(call.integer("axis", 1), x.rank), x.rank)))
+
+
+def _position_of_best(op: Literal["argmax", "argmin"], call: Call) -> Value:
+    x = call.input(0, NUMBERS)
+    axis = one_axis(call.integer("axis", 0), x.rank)
+    if not x.shape[axis]:
+        raise SkeletonError(f"axis {axis} is empty, so it has no best element")
+    if call.flag("select_last_index", since=12):
+        y: Value = (x.shape[axis] - 1) - reduce(op, views.flip(x, axis), (axis,))
+    else:
+        y = reduce(op, x, (axis,))
+    return y if call.flag("keepdims", True) else _without(y, (axis,))
+
+
+def _running(op: Literal["sum", "prod"], call: Call) -> Value:
+    x = call.input(0, NUMBERS)
+    axis = one_axis(_one_integer(call, "axis"), x.rank)
+    exclusive, backward = call.flag("exclusive"), call.flag("reverse")
+    if not x.count:
+        return x
+    if backward:
+        x = views.flip(x, axis)
+    if exclusive:
+        x = views.select(x, axis, range(x.shape[axis] - 1))
+    y = cast(head(Scan(op, axis), (x,), accumulator(x.dtype), x.shape), x.dtype)
+    if exclusive:
+        y = views.concatenate(
+            [constant(x.dtype, int(op == "prod"), views.resized(x.shape, axis, 1)), y], axis
+        )
+    return views.flip(y, axis) if backward else y
+
+
+@operator("TopK", structural=(1,))
+def top_k(call: Call) -> list[Value]:
+    x = call.input(0, NUMBERS)
+    axis = one_axis(call.integer("axis", -1), x.rank)
+    k = _one_integer(call, "k") if call.opset >= 10 else call.integer("k")
+    if not 0 <= k <= x.shape[axis]:
+        raise SkeletonError(f"k is {k}, and the axis has {x.shape[axis]} elements")
+    call.flag("sorted", True, since=11)  # an unsorted result may come in any order, so also in this one
+    order = Sort(axis, descending=call.flag("largest", True, since=11))
+    positions = stored(head(order, (x,), "int64", views.resized(x.shape, axis, k)))
+    return [pick(x, positions, axis), positions]
+
+
+def _one_integer(call: Call, name: str) -> int:
+    given = call.integer_list(name, 1)
+    if given is None or len(given) != 1:
+        raise SkeletonError(f"{name} must be a single integer")
+    return given[0]
+
+
+_REDUCTIONS: dict[str, tuple[_Combination, Set[str], int]] = {
+    "ReduceSum": (partial(reduce, "sum"), NUMBERS, 13),
+    "ReduceProd": (partial(reduce, "prod"), NUMBERS, 18),
+    "ReduceMax": (partial(reduce, "max"), ANY, 18),
+    "ReduceMin": (partial(reduce, "min"), ANY, 18),
+    "ReduceMean": (mean, NUMBERS, 18),
+    "ReduceSumSquare": (_sum_of_squares, NUMBERS, 18),
+    "ReduceL1": (partial(_norm, 1), NUMBERS, 18),
+    "ReduceL2": (partial(_norm, 2), NUMBERS, 18),
+    "ReduceLogSum": (_log_sum, NUMBERS, 18),
+    "ReduceLogSumExp": (_log_sum_exp, NUMBERS, 18),
+}
+for _name, _definition in _REDUCTIONS.items():
+    operator(_name, structural=(1,))(partial(_reduction, *_definition))
+
+operator("GlobalAveragePool")(partial(_global_pool, mean))
+operator("GlobalMaxPool")(partial(_global_pool, partial(reduce, "max")))
+operator("Softmax")(partial(_over_rows, softmax))
+operator("LogSoftmax")(partial(_over_rows, _log_softmax))
+operator("Hardmax")(partial(_over_rows, _hardmax))
+operator("ArgMax")(partial(_position_of_best, "argmax"))
+operator("ArgMin")(partial(_position_of_best, "argmin"))
+operator("CumSum", structural=(1,))(partial(_running, "sum"))
+operator("CumProd", structural=(1,))(partial(_running, "prod"))

@@ -2,11 +2,12 @@
 
 import math
 
+from gpuspec.shaders import Shape
 from gpustack.compiler import views
 from gpustack.compiler.call import Call, distinct_axes, one_axis, required
-from gpustack.compiler.ir import Value, constant
+from gpustack.compiler.ir import Value, broadcast_shapes, constant
 from gpustack.compiler.table import operator
-from gpustack.skeleton import SkeletonError
+from gpustack.skeleton import SkeletonError, tensor_size
 
 
 @operator("Shape")
@@ -19,6 +20,11 @@ def shape_of(call: Call) -> Value:
     return views.concatenate([constant("int64", size, (1,)) for size in sizes], 0)
 
 
+@operator("Size")
+def size_of(call: Call) -> Value:
+    return constant("int64", call.input(0).count)
+
+
 @operator("Reshape", structural=(1,))
 def reshape(call: Call) -> Value:
     x = call.input(0)
@@ -27,7 +33,9 @@ def reshape(call: Call) -> Value:
         if 0 in sizes[x.rank :]:
             raise SkeletonError(f"a 0 in the new shape copies an axis that {list(x.shape)} does not have")
         sizes = [size or x.shape[axis] for axis, size in enumerate(sizes)]
-    if sizes.count(-1) == 1:
+    if sizes.count(-1) > 1:
+        raise SkeletonError(f"the new shape {sizes} leaves more than one size open")
+    if -1 in sizes:
         others = -math.prod(sizes)
         if others <= 0 or x.count % others:
             raise SkeletonError(f"shape {list(x.shape)} cannot be reshaped to {sizes}")
@@ -70,3 +78,61 @@ def transpose(call: Call) -> Value:
     if sorted(order) != list(range(x.rank)):
         raise SkeletonError(f"perm must list each of the {x.rank} axes once")
     return views.transpose(x, order)
+
+
+@operator("Expand", structural=(1,))
+def expand(call: Call) -> Value:
+    x = call.input(0)
+    return views.broadcast(x, broadcast_shapes(x.shape, required("shape", call.integer_list("shape", 1))))
+
+
+@operator("Tile", structural=(1,))
+def tile(call: Call) -> Value:
+    x, repeats = call.input(0), required("repeats", call.integer_list("repeats", 1))
+    if len(repeats) != x.rank or any(times < 0 for times in repeats):
+        raise SkeletonError(f"repeats must give a count of 0 or more for each of the {x.rank} axes")
+    shape = tuple(times * size for times, size in zip(repeats, x.shape, strict=True))
+    if not tensor_size(x.dtype, shape):
+        return constant(x.dtype, 0, shape)
+    # Each repeat is a new axis before its own. Those of size 1 are left out, to keep the rank low.
+    axes = [pair for times, size in zip(repeats, x.shape, strict=True) for pair in ((1, times), (size, size))]
+    once = views.reshape(x, tuple(before for before, after in axes if after > 1))
+    return views.reshape(views.broadcast(once, tuple(after for _, after in axes if after > 1)), shape)
+
+
+@operator("DepthToSpace")
+def depth_to_space(call: Call) -> Value:
+    x, block, depth_first = _blocks(call, modes_since=11)
+    batch, channels, height, width = x.shape
+    depth, extra = divmod(channels, block * block)
+    if extra:
+        raise SkeletonError(f"{channels} channels do not divide into blocks of {block} by {block}")
+    shape = (batch, depth, height * block, width * block)
+    if depth_first:
+        return _rearranged(x, (batch, block, block, depth, height, width), (0, 3, 4, 1, 5, 2), shape)
+    return _rearranged(x, (batch, depth, block, block, height, width), (0, 1, 4, 2, 5, 3), shape)
+
+
+@operator("SpaceToDepth")
+def space_to_depth(call: Call) -> Value:
+    x, block, depth_first = _blocks(call, modes_since=28)
+    batch, channels, height, width = x.shape
+    if height % block or width % block:
+        raise SkeletonError(f"an image of {height} by {width} does not divide into blocks of {block}")
+    rows, columns = height // block, width // block
+    order = (0, 3, 5, 1, 2, 4) if depth_first else (0, 1, 3, 5, 2, 4)
+    shape = (batch, channels * block * block, rows, columns)
+    return _rearranged(x, (batch, channels, rows, block, columns, block), order, shape)
+
+
+def _blocks(call: Call, modes_since: int) -> tuple[Value, int, bool]:
+    x, block = call.input(0), call.integer("blocksize")
+    if x.rank != 4:
+        raise SkeletonError(f"the input must have 4 axes, and has shape {list(x.shape)}")
+    if block < 1:
+        raise SkeletonError(f"blocksize must be positive, not {block}")
+    return x, block, call.opset < modes_since or call.choice("mode", "DCR", "CRD") == "DCR"
+
+
+def _rearranged(x: Value, cut: Shape, order: Shape, shape: Shape) -> Value:
+    return views.reshape(views.transpose(views.reshape(x, cut), order), shape)

@@ -1,0 +1,98 @@
+"""Operators that grow or crop a tensor at its edges."""
+
+from collections.abc import Mapping
+
+from gpustack.compiler import views
+from gpustack.compiler.call import Call, distinct_axes, required
+from gpustack.compiler.ir import (
+    Kernel,
+    Value,
+    apply,
+    assemble,
+    constant,
+    dense_strides,
+    index,
+    remainder,
+    same_type,
+    spread,
+)
+from gpustack.compiler.operators.indexing import gather
+from gpustack.compiler.table import operator
+from gpustack.skeleton import SkeletonError
+
+Margins = Mapping[int, tuple[int, int]]  # by axis, what to add before and after; a negative amount crops
+
+
+@operator("Pad", structural=(1, 3))
+def pad(call: Call) -> Value:
+    x, mode = call.input(0), call.choice("mode", "constant", "reflect", "edge", "wrap")
+    amounts = required("pads", call.integer_list("pads", 1, since=11))
+    listed = call.integer_list("axes", 3) if call.opset >= 18 else None
+    axes = distinct_axes(range(x.rank) if listed is None else listed, x.rank)
+    if len(amounts) != 2 * len(axes):
+        raise SkeletonError(f"pads must hold {2 * len(axes)} amounts, and holds {len(amounts)}")
+    margins = {axis: (amounts[place], amounts[len(axes) + place]) for place, axis in enumerate(axes)}
+    filler = _filler(call, x.dtype)
+    return filled(x, margins, filler) if mode == "constant" else _continued(x, margins, mode)
+
+
+def _filler(call: Call, dtype: str) -> Value:
+    if call.opset < 11:
+        return constant(dtype, call.number("value", 0))
+    given = call.optional(2)
+    return views.scalar(given, "constant_value") if given and given.count else constant(dtype, 0)
+
+
+@operator("CenterCropPad", structural=(1,))
+def center_crop_pad(call: Call) -> Value:
+    x, sizes = call.input(0), required("shape", call.integer_list("shape", 1))
+    axes = distinct_axes(call.integers("axes") or range(x.rank), x.rank)
+    if len(sizes) != len(axes):
+        raise SkeletonError(f"shape must hold {len(axes)} sizes, and holds {len(sizes)}")
+    margins = {}
+    for axis, size in zip(axes, sizes, strict=True):
+        growth = size - x.shape[axis]
+        before = growth // 2 if growth > 0 else -(-growth // 2)  # an odd element falls at the end
+        margins[axis] = (before, growth - before)
+    return filled(x, margins, constant(x.dtype, 0))
+
+
+def filled(x: Value, margins: Margins, filler: Value) -> Value:
+    """Surrounds a value with a scalar. It takes two jobs, whatever the rank."""
+    dtype, inside = same_type(x, filler), _cropped(x, margins)
+    shape = tuple(size + sum(margins.get(axis, ())) for axis, size in enumerate(x.shape))
+    if shape == inside.shape:
+        return inside
+    strides = dense_strides(shape)
+    start = sum(max(before, 0) * strides[axis] for axis, (before, _) in margins.items())
+    ground = spread(filler, shape)
+    return assemble(dtype, shape, [Kernel(ground, strides), Kernel(inside, strides, start)])
+
+
+def _continued(x: Value, margins: Margins, mode: str) -> Value:
+    """The margins repeat what is left after cropping."""
+    x = _cropped(x, margins)
+    for axis, amounts in margins.items():
+        size, (before, after) = x.shape[axis], (max(amount, 0) for amount in amounts)
+        if not before + after:
+            continue
+        if not size:
+            raise SkeletonError(f"axis {axis} is empty, so mode {mode} has nothing to pad it with")
+        place, last = index((before + size + after,), 0) - before, size - 1
+        if mode == "wrap":
+            source = remainder(place, size)
+        elif mode == "reflect" and last:
+            source = last - apply("abs", remainder(apply("abs", place), 2 * last) - last)
+        else:
+            source = apply("min", apply("max", place, 0), last)
+        x = gather(x, source, axis)
+    return x
+
+
+def _cropped(x: Value, margins: Margins) -> Value:
+    for axis, (before, after) in margins.items():
+        size = x.shape[axis]
+        if size + before + after < 0:
+            raise SkeletonError(f"{-before - after} elements cannot be cropped from an axis of size {size}")
+        x = views.select(x, axis, range(max(-before, 0), size + min(after, 0)))
+    return x
