@@ -1,11 +1,13 @@
 """The element types, by numpy's names, and the sets of them that operators accept."""
 
 from gpuspec.shaders import ITEM_SIZES
+from gpustack.skeleton import SkeletonError
 
 ANY = frozenset(ITEM_SIZES)
 BOOLEANS = frozenset({"bool"})
 NUMBERS = ANY - BOOLEANS
 FLOATS = frozenset({"float16", "float32", "float64"})
+INTEGERS = NUMBERS - FLOATS
 INDICES = frozenset({"int32", "int64"})
 
 LARGEST_FLOAT = {"float16": 65504.0, "float32": 3.4028234663852886e38, "float64": 1.7976931348623157e308}
@@ -24,3 +26,18 @@ BY_ONNX_CODE = {
     12: "uint32",
     13: "uint64",
 }
+
+
+def from_onnx(code: int) -> str:
+    if code not in BY_ONNX_CODE:
+        raise SkeletonError(
+            f"ONNX type {code} is not supported, only bool, float16 to float64, and integers of 8 to 64 bits"
+        )
+    return BY_ONNX_CODE[code]
+
+
+def integer_range(dtype: str) -> tuple[int, int]:
+    """The least and the greatest value."""
+    count = 1 << 8 * ITEM_SIZES[dtype]
+    least = 0 if dtype.startswith("u") else -count // 2
+    return least, least + count - 1

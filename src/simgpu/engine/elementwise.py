@@ -69,6 +69,24 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "or": np.bitwise_or,
     "not": np.invert,
     "where": np.where,
+    "xor": np.bitwise_xor,
+    "shift_left": np.left_shift,  # a negative or too large count shifts every bit out
+    "shift_right": np.right_shift,
+    "mod": np.mod,  # has the divisor's sign
+    "fmod": np.fmod,  # has the dividend's
+    "expm1": np.expm1,
+    "log1p": np.log1p,
+    "sin": np.sin,
+    "cos": np.cos,
+    "tan": np.tan,
+    "asin": np.arcsin,
+    "acos": np.arccos,
+    "atan": np.arctan,
+    "sinh": np.sinh,
+    "cosh": np.cosh,
+    "asinh": np.arcsinh,
+    "acosh": np.arccosh,
+    "atanh": np.arctanh,
 }
 
 
@@ -90,6 +108,8 @@ def evaluate(
         elif step.op == "index":
             axis = int(step.immediate)
             value = np.arange(shape[axis]).reshape(-1, *[1] * (len(shape) - axis - 1))
+        elif step.op == "bitcast":
+            value = values[step.args[0]].view(step.dtype)
         else:
             value = OPERATIONS[step.op](*(values[arg] for arg in step.args))
         values[position] = np.asarray(value).astype(step.dtype, copy=False)

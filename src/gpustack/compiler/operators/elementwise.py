@@ -1,44 +1,72 @@
-"""Arithmetic, activations and casts."""
+"""Arithmetic and casts."""
 
 from collections.abc import Set
-from functools import partial
+from functools import partial, reduce
 
+from gpuspec.shaders import ITEM_SIZES
 from gpustack.compiler.call import Call
-from gpustack.compiler.dtypes import BOOLEANS, BY_ONNX_CODE, FLOATS, LARGEST_FLOAT, NUMBERS
-from gpustack.compiler.ir import Value, apply, cast, constant
+from gpustack.compiler.dtypes import BOOLEANS, FLOATS, LARGEST_FLOAT, NUMBERS, from_onnx
+from gpustack.compiler.ir import Value, apply, cast, compare, constant, same_type, where, widened
 from gpustack.compiler.table import operator
 from gpustack.compiler.views import reshape
 from gpustack.skeleton import SkeletonError
 
-# Operators that are one operation of the engine: its name, how many inputs it has, and their types.
-_DIRECT = {
-    "Add": ("add", 2, NUMBERS),
-    "Sub": ("sub", 2, NUMBERS),
-    "Mul": ("mul", 2, NUMBERS),
-    "Div": ("div", 2, NUMBERS),
-    "Sqrt": ("sqrt", 1, FLOATS),
-    "Erf": ("erf", 1, FLOATS),
-    "Tanh": ("tanh", 1, FLOATS),
-}
+# Operators that are the engine's operation of the same name, by their number of inputs and their types.
+_DIRECT = (
+    (2, NUMBERS, ("Add", "Sub", "Mul", "Div")),
+    (1, NUMBERS, ("Abs", "Neg")),
+    (1, FLOATS, ("Floor", "Ceil", "Round", "Sqrt", "Erf", "Exp", "Expm1", "Log", "Log1p")),
+    (1, FLOATS, ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh")),
+)
 
 
-def _direct(op: str, arity: int, types: Set[str], call: Call) -> Value:
+def direct(op: str, arity: int, types: Set[str], call: Call) -> Value:
+    """Lowers an operator that is one operation of the engine."""
     return apply(op, *(call.input(position, types) for position in range(arity)))
 
 
-for _name, _row in _DIRECT.items():
-    operator(_name)(partial(_direct, *_row))
+for _arity, _types, _names in _DIRECT:
+    for _name in _names:
+        operator(_name)(partial(direct, _name.lower(), _arity, _types))
+
+
+def clamp(x: Value, least: float, greatest: float) -> Value:
+    return apply("min", apply("max", x, least), greatest)
 
 
 @operator("Pow")
 def power(call: Call) -> Value:
     base = call.input(0, NUMBERS)
-    return apply("pow", base, call.input(1, NUMBERS), dtype=base.dtype)
+    wide = widened(base)
+    return cast(apply("pow", wide, call.input(1, NUMBERS), dtype=wide.dtype), base.dtype)
 
 
-@operator("Relu")
-def relu(call: Call) -> Value:
-    return apply("max", call.input(0, NUMBERS), 0)
+@operator("Mod")
+def modulo(call: Call) -> Value:
+    return direct("fmod" if call.flag("fmod") else "mod", 2, NUMBERS, call)
+
+
+@operator("Reciprocal")
+def reciprocal(call: Call) -> Value:
+    return apply("div", 1, call.input(0, FLOATS))
+
+
+@operator("Sign")
+def sign_of(call: Call) -> Value:
+    x = call.input(0, NUMBERS)
+    return where(compare("less", 0, x), 1, where(compare("less", x, 0), -1, x))
+
+
+def _combined(op: str, types: Set[str], call: Call, average: bool = False) -> Value:
+    inputs = [call.input(position, types) for position in range(max(call.arity, 1))]
+    result = reduce(partial(apply, op), map(widened, inputs))
+    return cast(result / len(inputs) if average else result, same_type(*inputs))
+
+
+operator("Max")(partial(_combined, "max", NUMBERS))
+operator("Min")(partial(_combined, "min", NUMBERS))
+operator("Sum")(partial(_combined, "add", FLOATS))
+operator("Mean")(partial(_combined, "add", FLOATS, average=True))
 
 
 @operator("Clip")
@@ -54,16 +82,32 @@ def clip(call: Call) -> Value:
     return x
 
 
+def skip_small_float_settings(call: Call, rounding: bool) -> None:
+    """They apply only to floats of 8 bits or fewer, which are refused."""
+    call.flag("saturate", True, since=19)
+    if rounding and call.opset >= 24:
+        call.choice("round_mode", "up", "down", "nearest")
+
+
 @operator("Cast")
 def cast_to(call: Call) -> Value:
-    code = call.integer("to")
-    if code not in BY_ONNX_CODE:
-        raise SkeletonError(f"casting to ONNX type {code} is not supported")
-    # Both apply only to floats of 8 bits or fewer, which were refused above.
-    call.flag("saturate", True, since=19)
-    if call.opset >= 24:
-        call.choice("round_mode", "up", "down", "nearest")
-    return cast(call.input(0), BY_ONNX_CODE[code])
+    skip_small_float_settings(call, rounding=True)
+    return cast(call.input(0), from_onnx(call.integer("to")))
+
+
+@operator("CastLike")
+def cast_like(call: Call) -> Value:
+    skip_small_float_settings(call, rounding=True)
+    return cast(call.input(0), call.input(1).dtype)
+
+
+@operator("BitCast")
+def bit_cast(call: Call) -> Value:
+    x, dtype = call.input(0), from_onnx(call.integer("to"))
+    if ITEM_SIZES[x.dtype] != ITEM_SIZES[dtype]:
+        raise SkeletonError(f"{x.dtype} and {dtype} differ in width")
+    # A stored truth value must be 0 or 1.
+    return cast(x, dtype) if dtype == "bool" else apply("bitcast", x, dtype=dtype)
 
 
 @operator("Identity")
