@@ -11,21 +11,31 @@ from gpuspec.shaders import ITEM_SIZES, Instruction, Shape
 
 Array = NDArray[Any]
 
-# Abramowitz and Stegun, formula 7.1.26: the absolute error is below 1.5e-7.
-_ERF_SCALE = 0.3275911
-_ERF_COEFFICIENTS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+# erf(x) = tanh(x * P(x * x)), with P's coefficients, highest first, fitted for the least relative error
+# on [0, 4]. Beyond that P only grows, so the result stays at 1. In single precision the error is below 3e-7.
+_ERF_COEFFICIENTS = (
+    1.41996541e-07,
+    -5.67041012e-06,
+    8.76462417e-05,
+    -6.19801840e-04,
+    -1.91817397e-04,
+    1.02769052e-01,
+    1.12837927,
+)
 
 
 def _erf(x: Array) -> Array:
     if x.dtype == np.float64:  # the formula is good only for single precision
         return np.asarray(np.vectorize(math.erf, otypes=[np.float64])(x))
     x = x.astype(np.float32, copy=False)
-    t = 1 / (1 + _ERF_SCALE * np.abs(x))
-    series = _ERF_COEFFICIENTS[0] * t
-    for coefficient in _ERF_COEFFICIENTS[1:]:
+    square = x * x
+    series = _ERF_COEFFICIENTS[0] * square
+    for coefficient in _ERF_COEFFICIENTS[1:-1]:
         series += coefficient
-        series *= t
-    return np.asarray(np.copysign(1 - series * np.exp(-x * x), x))
+        series *= square
+    series += _ERF_COEFFICIENTS[-1]
+    series *= x
+    return np.asarray(np.tanh(series))
 
 
 def _divide(a: Array, b: Array) -> Array:
@@ -35,6 +45,8 @@ def _divide(a: Array, b: Array) -> Array:
 
 def _power(base: Array, exponent: Array) -> Array:
     if base.dtype.kind == "f":
+        if exponent.size == 1 and exponent.item() == 3:  # as in Gelu; numpy is slow on negative bases
+            return np.asarray(base * base * base)
         return np.asarray(base ** exponent.astype(base.dtype, copy=False))
     if exponent.dtype.kind == "f":
         return np.asarray(base**exponent)
@@ -72,6 +84,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "xor": np.bitwise_xor,
     "shift_left": np.left_shift,  # a negative or too large count shifts every bit out
     "shift_right": np.right_shift,
+    "fmax": np.fmax,  # unlike `max`, it passes over a NaN
     "mod": np.mod,  # has the divisor's sign
     "fmod": np.fmod,  # has the dividend's
     "expm1": np.expm1,

@@ -12,7 +12,6 @@ from typing import NamedTuple
 from gpustack.compiler.call import Call
 from gpustack.compiler.dtypes import FLOATS, NUMBERS
 from gpustack.compiler.ir import Value, apply, broadcast_shapes, cast, compare, same_type, where, widened
-from gpustack.compiler.operators.elementwise import clamp
 from gpustack.compiler.table import operator
 from gpustack.skeleton import SkeletonError
 
@@ -30,7 +29,7 @@ def sigmoid(x: Value) -> Value:
 
 
 def hard_sigmoid(x: Value, alpha: float, beta: float) -> Value:
-    return clamp(x * alpha + beta, 0, 1)
+    return apply("min", relu(x * alpha + beta), 1)
 
 
 def hard_swish(x: Value) -> Value:

@@ -30,10 +30,6 @@ for _arity, _types, _names in _DIRECT:
         operator(_name)(partial(direct, _name.lower(), _arity, _types))
 
 
-def clamp(x: Value, least: float, greatest: float) -> Value:
-    return apply("min", apply("max", x, least), greatest)
-
-
 @operator("Pow")
 def power(call: Call) -> Value:
     base = call.input(0, NUMBERS)

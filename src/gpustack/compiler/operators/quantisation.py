@@ -10,7 +10,7 @@ from gpuspec.shaders import Shape
 from gpustack.compiler.call import Call, one_axis
 from gpustack.compiler.dtypes import FLOATS, from_onnx, integer_range
 from gpustack.compiler.ir import Tensor, Value, apply, cast, compare, same_type, stored, where, widened
-from gpustack.compiler.operators.elementwise import clamp, skip_small_float_settings
+from gpustack.compiler.operators.elementwise import skip_small_float_settings
 from gpustack.compiler.operators.linear import matrix_product
 from gpustack.compiler.operators.reduction import reduce
 from gpustack.compiler.operators.windows import convolve
@@ -27,10 +27,12 @@ _MAX_BLOCKS = 16  # of that depth in one matrix product, each a job
 
 
 def _quantised(scaled: Value, zero: Value | None, dtype: str) -> Value:
+    """Ties go to even, and a NaN becomes the least value."""
     rounded: Value = apply("round", widened(scaled))
     if zero is not None:
         rounded += cast(zero, rounded.dtype)
-    return cast(clamp(rounded, *integer_range(dtype)), dtype)
+    least, greatest = integer_range(dtype)
+    return cast(apply("min", apply("fmax", rounded, least), greatest), dtype)
 
 
 def _centred(x: Value, zero: Value | None, dtype: str) -> Value:
@@ -100,6 +102,7 @@ def quantize(call: Call) -> Value:
     declared = _type_setting(call, "output_dtype", 21, _QUANTISED)
     scale, zero = _scale_and_zero(call, x.shape, {declared} if declared else _QUANTISED)
     skip_small_float_settings(call, rounding=False)
+    # Only since opset 23 is a half-precision scale said to make the division one of half precision.
     unstated = scale.dtype if call.opset >= 23 else widened(scale).dtype
     precision = _type_setting(call, "precision", 23, FLOATS) or unstated
     dtype = zero.dtype if zero is not None else declared or "uint8"
@@ -108,7 +111,7 @@ def quantize(call: Call) -> Value:
 
 @operator("DequantizeLinear")
 def dequantize(call: Call) -> Value:
-    x = call.input(0, _QUANTISED | {"int32", "uint32"})
+    x = call.input(0, _QUANTISED | {"int32"})
     scale, zero = _scale_and_zero(call, x.shape, {x.dtype})
     dtype = _type_setting(call, "output_dtype", 23, FLOATS) or scale.dtype
     working = "float64" if dtype == "float64" else "float32"
