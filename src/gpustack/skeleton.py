@@ -34,7 +34,15 @@ class SkeletonError(Exception):
     """A skeleton is malformed, passes a limit, or asks for what the compiler does not implement."""
 
 
-class _Encoded(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=True):
+class Unsupported(SkeletonError):
+    """An operator, an attribute or a type is refused, so no other shapes would do better."""
+
+
+class TooLarge(SkeletonError):
+    """The model as a whole has passed a limit, so no later node can be compiled either."""
+
+
+class _Encoded(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True, forbid_unknown_fields=True):
     pass
 
 
@@ -60,6 +68,7 @@ class Node(_Encoded, frozen=True):
     inputs: _List[int | Structural | None]
     outputs: int
     attributes: dict[_Word, Attribute]
+    opset: int | None = None  # if not the skeleton's: a function's body is written for its own
 
 
 class Skeleton(_Encoded, frozen=True):
@@ -127,7 +136,7 @@ def check(skeleton: Skeleton) -> None:
 
 def check_opset(opset: int) -> None:
     if opset not in OPSETS:
-        raise SkeletonError(
+        raise Unsupported(
             f"opset {opset} is not supported; export the model with one from {OPSETS[0]} to {OPSETS[-1]}"
         )
 
@@ -143,7 +152,7 @@ def check_memory(size: int) -> None:
 def tensor_size(dtype: str, shape: Shape) -> int:
     """In bytes. Refuses a tensor that cannot exist."""
     if dtype not in ITEM_SIZES:
-        raise SkeletonError(f"tensors of type {dtype} are not supported")
+        raise Unsupported(f"tensors of type {dtype} are not supported")
     _check_count("axes in a tensor", len(shape), MAX_RANK)
     if shape and min(shape) < 0:
         raise SkeletonError(f"shape {list(shape)} has a negative size")
@@ -158,6 +167,8 @@ def tensor_size(dtype: str, shape: Shape) -> int:
 
 def _check_node(node: Node, defined: int) -> None:
     _check_count(f"inputs or outputs of one {node.op}", max(len(node.inputs), node.outputs), MAX_LIST)
+    if node.opset is not None:
+        check_opset(node.opset)
     if node.outputs < 1:
         raise SkeletonError(f"a {node.op} has no output")
     for source in node.inputs:

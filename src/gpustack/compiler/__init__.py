@@ -9,15 +9,16 @@ from gpustack.compiler.memory import Layout
 from gpustack.program import Job, Program, Region
 from gpustack.skeleton import Skeleton, SkeletonError, check, check_memory
 
-__all__ = ["compile_skeleton"]
+__all__ = ["compile_skeleton", "lower_skeleton"]
 
 
 def compile_skeleton(skeleton: Skeleton, gpu_id: int, cores: int) -> Program:
     """A pure function of its arguments. Raises SkeletonError for a skeleton that it cannot compile."""
     check(skeleton)
-    inputs = [placeholder(slot.dtype, slot.shape, known=False) for slot in skeleton.inputs]
-    weights = [placeholder(slot.dtype, slot.shape, known=True) for slot in skeleton.weights]
-    outputs = _in_own_buffers(_lower(skeleton, inputs + weights))
+    numbered = lower_skeleton(skeleton)
+    inputs = numbered[: len(skeleton.inputs)]
+    weights = numbered[len(inputs) : len(inputs) + len(skeleton.weights)]
+    outputs = _in_own_buffers([numbered[output] for output in skeleton.outputs])
     steps = schedule([output.buffer for output in outputs], gpu_id, cores)
 
     layout = Layout()
@@ -36,15 +37,18 @@ def compile_skeleton(skeleton: Skeleton, gpu_id: int, cores: int) -> Program:
     return Program(gpu_id, cores, layout.sizes, placed(weights), placed(inputs), placed(outputs), jobs)
 
 
-def _lower(skeleton: Skeleton, tensors: list[Tensor]) -> list[Tensor]:
+def lower_skeleton(skeleton: Skeleton) -> list[Tensor]:
+    """Every tensor of a checked skeleton, by its number."""
+    tensors = [placeholder(slot.dtype, slot.shape, known=False) for slot in skeleton.inputs]
+    tensors += [placeholder(slot.dtype, slot.shape, known=True) for slot in skeleton.weights]
     lowerer = Lowerer(skeleton.opset)
     for number, node in enumerate(skeleton.nodes):
         arguments = [tensors[source] if isinstance(source, int) else source for source in node.inputs]
         try:
-            tensors += lowerer.lower(node.op, arguments, node.attributes, node.outputs)
+            tensors += lowerer.lower(node.op, arguments, node.attributes, node.outputs, node.opset)
         except SkeletonError as error:
             raise SkeletonError(f"node {number} ({node.op}): {error}") from None
-    return [tensors[output] for output in skeleton.outputs]
+    return tensors
 
 
 def _in_own_buffers(results: list[Tensor]) -> list[Tensor]:

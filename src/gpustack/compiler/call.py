@@ -9,14 +9,17 @@ from collections.abc import Mapping, Sequence, Set
 from gpuspec.shaders import Shape
 from gpustack.compiler.dtypes import ANY, INDICES
 from gpustack.compiler.ir import Tensor
-from gpustack.skeleton import Attribute, SkeletonError, Structural
+from gpustack.skeleton import Attribute, SkeletonError, Structural, Unsupported
 
 Argument = Tensor | Structural | None
 
 
 class Call:
-    def __init__(self, opset: int, inputs: Sequence[Argument], attributes: Mapping[str, Attribute]) -> None:
+    def __init__(
+        self, opset: int, inputs: Sequence[Argument], attributes: Mapping[str, Attribute], outputs: int = 1
+    ) -> None:
         self.opset = opset
+        self.outputs = outputs  # how many the node names
         self.arity = len(inputs)
         self._inputs = {position: given for position, given in enumerate(inputs) if given is not None}
         self._attributes = dict(attributes)
@@ -58,45 +61,45 @@ class Call:
     def integer(self, name: str, default: int | None = None) -> int:
         given = self._take_attribute(name, default)
         if not isinstance(given, int):
-            raise SkeletonError(f"attribute {name} must be an integer")
+            raise Unsupported(f"attribute {name} must be an integer")
         return given
 
     def number(self, name: str, default: float | None = None) -> float:
         given = self._take_attribute(name, default)
         if not isinstance(given, int | float):
-            raise SkeletonError(f"attribute {name} must be a number")
+            raise Unsupported(f"attribute {name} must be a number")
         return given
 
     def flag(self, name: str, default: bool = False, since: int = 0) -> bool:
         """Before opset `since` there is no such attribute, and the default holds."""
         given = self.integer(name, default) if self.opset >= since else default
         if given not in (0, 1):
-            raise SkeletonError(f"attribute {name} must be 0 or 1, not {given}")
+            raise Unsupported(f"attribute {name} must be 0 or 1, not {given}")
         return bool(given)
 
     def choice(self, name: str, *choices: str) -> str:
         """The first choice is the default."""
         given = self._take_attribute(name, choices[0])
         if not isinstance(given, str) or given not in choices:
-            raise SkeletonError(f"{name}={given!r:.60} is not supported, only {', '.join(choices)}")
+            raise Unsupported(f"{name}={given!r:.60} is not supported, only {', '.join(choices)}")
         return given
 
     def finish(self) -> None:
         if self._attributes:
-            raise SkeletonError(f"attribute {min(self._attributes)!r} is not supported in opset {self.opset}")
+            raise Unsupported(f"attribute {min(self._attributes)!r} is not supported in opset {self.opset}")
         if self._inputs:
-            raise SkeletonError(f"input {min(self._inputs)} is not supported in opset {self.opset}")
+            raise Unsupported(f"input {min(self._inputs)} is not supported in opset {self.opset}")
 
     def _take_input(self, position: int, types: Set[str]) -> Argument:
         given = self._inputs.pop(position, None)
         if given is not None and given.dtype not in types:
-            raise SkeletonError(f"input {position} is {given.dtype}, not one of {', '.join(sorted(types))}")
+            raise Unsupported(f"input {position} is {given.dtype}, not one of {', '.join(sorted(types))}")
         return given
 
     def _take_attribute(self, name: str, default: Attribute | None) -> Attribute:
         given = self._attributes.pop(name, default)
         if given is None:
-            raise SkeletonError(f"attribute {name} is missing")
+            raise Unsupported(f"attribute {name} is missing")
         return given
 
 
