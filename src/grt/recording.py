@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -15,13 +15,9 @@ from grt.errors import InputError
 from grt.files import StrPath, read_file, whole_file
 from grt.home import Home
 from grt.link import Link
-from grt.recorders import recorder
 from grt.tee import MAX_RECORDING_SIZE, Tee
 
 if TYPE_CHECKING:
-    from numpy.typing import ArrayLike
-
-    from grt.model import ModelSource
     from grt.relay import Carried, Progress
 
 MAX_CHAIN = 1 << 20
@@ -66,31 +62,6 @@ class RecordOptions:
             raise InputError(f"choose 0 to {MAX_INJECTED_MISPREDICTIONS} mispredictions to inject")
         if self.injected_mispredictions and not MODES[self.mode].speculates:
             raise InputError(f"mode {self.mode} predicts nothing; inject mispredictions in mds or pipelined")
-
-
-def record(
-    model: ModelSource,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-    *,
-    dims: Mapping[str, int] | None = None,
-    pin: Mapping[str, ArrayLike] | None = None,
-    server: str | None = None,
-    mode: str = DEFAULT_MODE,
-    link: str | None = None,
-    chain: int = 1,
-) -> Recording:
-    """Records `model` for these input shapes. Only its skeleton leaves the device.
-
-    `dims` gives values to named dimensions, and `pin` fixes inputs on which the model's structure
-    depends. With no `server`, a recorder is started on loopback.
-    """
-    options = RecordOptions(mode, Link.parse(link) if link else None, chain)
-    home = Home.locate()
-    with Tee(home) as tee, recorder(home, server) as url:
-        from grt.model import Model
-
-        split = Model.load(model).split(shapes or {}, dims or {}, pin or {})
-        return record_skeleton(home, tee, url, split.skeleton, options)
 
 
 def record_skeleton(

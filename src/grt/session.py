@@ -1,25 +1,30 @@
 """Inference inside the TEE, behind the interface of `onnxruntime.InferenceSession`."""
 
+import contextlib
+import functools
+import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from gpushim.modes import DEFAULT_MODE
-from grt.cache import open_or_record
+from grt.device import Device
 from grt.errors import InputError
 from grt.files import StrPath
 from grt.home import Home
 from grt.link import Link
 from grt.model import Model, ModelSource, Port, Split
-from grt.recorders import server_url
 from grt.recording import Recording, RecordOptions
-from grt.tee import Tee
-from grt.tensors import as_array, conform
+from grt.sources import name_of, require_inputs
+from grt.tensors import as_array, conform, shape_text
 
 _ONNX_TYPE_NAMES = {"float32": "float", "float64": "double"}
+_SPLITS_KEPT = 32
+
+_Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 
 
 class NodeArg(NamedTuple):
@@ -33,41 +38,41 @@ class NodeArg(NamedTuple):
 class Session:
     """A model in a TEE of its own. Threads may share it, and take turns.
 
-    Without `recording`, each new set of input shapes is recorded at `server` and kept in the home. With
-    it, the session is offline and takes only the recorded shapes. `pin` fixes inputs on which the model's
-    structure depends.
+    Each new set of input shapes is recorded at `server` and kept in the home; if `offline`, only what is
+    kept there can run. With `recording`, one or several, the session uses just those. `pin` fixes inputs
+    on which the model's structure depends. onnxruntime's options and providers are accepted and ignored.
     """
 
     def __init__(
         self,
         model: ModelSource,
+        sess_options: object = None,
+        providers: object = None,
+        provider_options: object = None,
         *,
         server: str | None = None,
-        recording: Recording | StrPath | None = None,
+        recording: Recording | StrPath | Sequence[Recording | StrPath] | None = None,
         pin: Mapping[str, ArrayLike] | None = None,
+        offline: bool = False,
         mode: str = DEFAULT_MODE,
         link: str | None = None,
         chain: int = 1,
     ) -> None:
         self._options = RecordOptions(mode, Link.parse(link) if link else None, chain)
-        self._server = None if server is None else server_url(server)
+        self._name = name_of(model)
         self._pins = {name: as_array(name, value).copy() for name, value in (pin or {}).items()}
-        if recording is not None and not isinstance(recording, Recording):
-            recording = Recording.load(recording)
-        self._recording = recording
         self._lock = threading.Lock()
         self._closed = False
-        self._shapes: dict[str, tuple[int, ...]] | None = None  # those for which the model is loaded
-        self._home = Home.locate()
-        self._tee = Tee(self._home)
-        try:
+        with contextlib.ExitStack() as on_failure:
+            self._device = on_failure.enter_context(Device(Home.locate(), server, offline))
             self._model = Model.load(model)
-            if recording is not None:
-                _require_pins(self._pins, self._load_recorded(recording))
-        except BaseException:
-            self._tee.kill()
-            self._tee.close()
-            raise
+            self._split_for = functools.lru_cache(_SPLITS_KEPT)(
+                functools.partial(_split, self._model, self._pins)
+            )
+            self._given = (
+                None if recording is None else [self._accept(each) for each in _recordings(recording)]
+            )
+            on_failure.pop_all()
 
     def __enter__(self) -> Self:
         return self
@@ -81,59 +86,102 @@ class Session:
     def get_outputs(self) -> list[NodeArg]:
         return [_describe(port) for port in self._model.outputs]
 
+    def prepare(
+        self, shapes: Mapping[str, Sequence[int]] | None = None, *, dims: Mapping[str, int] | None = None
+    ) -> None:
+        """Records for these shapes ahead of need, unless that is cached."""
+        split = self._model.split(shapes or {}, dims or {}, self._pins)
+        with self._turn():
+            self._device.open_or_record(self._model, self._name, split, self._options)
+
     def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, ArrayLike]
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, ArrayLike],
+        run_options: object = None,
     ) -> list[NDArray[Any]]:
         """The named outputs, or all of them."""
         known = [port.name for port in self._model.outputs]
         for name in output_names or ():
             if name not in known:
                 raise InputError(f"the model has no output {name!r}; it has {', '.join(known)}")
+        if not isinstance(input_feed, Mapping):
+            raise InputError("give the inputs as a dictionary of arrays by name")
         feeds = {name: as_array(name, value) for name, value in input_feed.items()}
-        with self._lock:
-            if self._closed:
-                raise InputError("the session is closed; open a new one")
-            if not self._tee.alive:
-                self._tee.close()
-                self._tee = Tee(self._home)
-            inputs = self._prepare(feeds)
-            outputs = self._tee.run(inputs)
+        with self._turn():
+            inputs = self._load_for(feeds)
+            outputs = self._device.tee.run(inputs)
         return [outputs[name] for name in output_names or known]
 
     def close(self) -> None:
         """Ends the TEE, which resets and scrubs its GPU."""
         with self._lock:
             self._closed = True
-            self._tee.close()
+            self._device.close()
 
-    def _prepare(self, feeds: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
-        loaded = self._tee.loaded
-        if self._recording is not None:
-            return conform(feeds, loaded or self._load_recorded(self._recording))
-        shapes = {name: feed.shape for name, feed in feeds.items() if name not in self._pins}
-        if loaded and shapes == self._shapes:
-            return conform(feeds, loaded)
-        split = self._model.split(shapes, {}, self._pins)
-        inputs = conform(feeds, split)
-        open_or_record(self._home, self._tee, split.skeleton, self._server, self._options)
-        self._tee.load(split)
-        self._shapes = shapes
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._lock:
+            if self._closed:
+                raise InputError("the session is closed; open a new one")
+            yield
+
+    def _load_for(self, feeds: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
+        """Returns the inputs as the loaded model takes them."""
+        if self._given is None:
+            recording = None
+            split = self._split_for(tuple(sorted((name, feed.shape) for name, feed in feeds.items())))
+            inputs = conform(feeds, split)
+        else:
+            recording, split, inputs = _choose(self._given, feeds)
+        device = self._device
+        if device.tee.loaded is not split:
+            if recording:
+                device.tee.open(recording.data)
+            else:
+                device.open_or_record(self._model, self._name, split, self._options)
+            device.tee.load(split)
         return inputs
 
-    def _load_recorded(self, recording: Recording) -> Split:
-        split = self._model.split_as(self._tee.open(recording.data))
-        self._tee.load(split)
-        return split
+    def _accept(self, recording: Recording) -> tuple[Recording, Split]:
+        tee = self._device.tee
+        split = self._model.split_as(tee.open(recording.data))
+        for name, value in self._pins.items():  # a recording has its pins built in
+            if name not in split.pins or not np.array_equal(value.ravel(), split.pins[name].ravel()):
+                raise InputError(
+                    f"the recording does not pin {name!r} to that value; record the model with it"
+                )
+        tee.load(split)
+        return recording, split
 
 
-def _require_pins(pins: Mapping[str, NDArray[Any]], split: Split) -> None:
-    """A recording has its pins built in, so any that are given beside it must be the same."""
-    for name, value in pins.items():
-        if name not in split.pins or not np.array_equal(value.ravel(), split.pins[name].ravel()):
-            raise InputError(f"the recording does not pin {name!r} to that value; record the model with it")
+def _split(model: Model, pins: Mapping[str, NDArray[Any]], shapes: _Shapes) -> Split:
+    given = {name: shape for name, shape in shapes if name not in pins}
+    require_inputs(model, given.keys() | pins.keys())
+    return model.split(given, {}, pins)
+
+
+def _recordings(given: Recording | StrPath | Sequence[Recording | StrPath]) -> list[Recording]:
+    several = [given] if isinstance(given, Recording | str | os.PathLike) else list(given)
+    if not several:
+        raise InputError("the list of recordings is empty; give at least one, or None")
+    return [each if isinstance(each, Recording) else Recording.load(each) for each in several]
+
+
+def _choose(
+    given: Sequence[tuple[Recording, Split]], feeds: Mapping[str, NDArray[Any]]
+) -> tuple[Recording, Split, list[NDArray[Any]]]:
+    for recording, split in given:
+        try:
+            return recording, split, conform(feeds, split)
+        except InputError as error:
+            if len(given) == 1:
+                raise
+            reason = str(error)
+    shapes = (" ".join(f"{p.name}={shape_text(p.shape or ())}" for p in split.inputs) for _, split in given)
+    raise InputError(f"no recording fits: {reason} (the recordings are for: {'; '.join(shapes)})")
 
 
 def _describe(port: Port) -> NodeArg:
-    return NodeArg(
-        port.name, f"tensor({_ONNX_TYPE_NAMES.get(port.dtype, port.dtype)})", list(port.shape or ())
-    )
+    kind = _ONNX_TYPE_NAMES.get(port.dtype, port.dtype)
+    return NodeArg(port.name, f"tensor({kind})", list(port.shape or ()))

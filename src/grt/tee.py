@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import fcntl
 import hashlib
 import mmap
 import os
-import subprocess
-import sys
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
 
@@ -18,6 +14,7 @@ import msgspec
 from client_tee import commands
 from client_tee.commands import WINDOW_SIZE, Answer, Command, Done, EndToEnd, Failure
 from gpuspec.shaders import Shape
+from grt.child import Child
 from grt.errors import Error, GpuError, InputError, LinkError, TrustError
 from grt.home import Home
 from trust.framing import MAX_FRAME, read_frame, write_frame
@@ -35,7 +32,6 @@ _ERRORS: dict[str, type[Error]] = {
     "link": LinkError,
     "gpu": GpuError,
 }
-_CLOSE_SECONDS = 5.0
 _Expected = TypeVar("_Expected", bound=Answer)
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -51,20 +47,8 @@ class Tee:
             window.truncate(WINDOW_SIZE)
             fcntl.fcntl(window, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
             self._window = memoryview(mmap.mmap(window.fileno(), WINDOW_SIZE))
-            # Its own session, so that a Ctrl-C reaches only us. It ends when its stdin closes.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "client_tee", home.folder, str(window.fileno())],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                pass_fds=[window.fileno()],
-                start_new_session=True,
-            )
-        if self._process.stdin is None or self._process.stdout is None:
-            raise RuntimeError("the TEE has no pipes")
-        self._commands, self._answers = self._process.stdin.fileno(), self._process.stdout.fileno()
-        self._close = weakref.finalize(self, _end, self._process)
+            self._child = Child("client_tee", (home.folder, window.fileno()), window.fileno())
         self._split: Split | None = None
-        _open_tees.add(self)
 
     def __enter__(self) -> Self:
         return self
@@ -76,40 +60,29 @@ class Tee:
 
     @property
     def alive(self) -> bool:
-        return self._close.alive and self._process.poll() is None
+        return self._child.alive
 
     @property
     def loaded(self) -> Split | None:
         return self._split if self.alive else None
 
     def close(self) -> None:
-        self._close()
+        self._child.close()
 
     def kill(self) -> None:
-        self._process.kill()
-        self._process.wait()
-
-    def disown(self) -> None:
-        """In a forked child, whose copy of the pipes would steal the parent's answers."""
-        self._close.detach()
-        self._process.returncode = 0
-        for pipe in (self._process.stdin, self._process.stdout):
-            if pipe:
-                pipe.close()
+        self._child.kill()
 
     def exchange(self, command: Command) -> Answer:
-        if not self._close.alive:
-            raise InputError("the TEE is closed; open a new session")
         try:
-            write_frame(self._commands, _encode(command))
-            data = read_frame(self._answers)
+            write_frame(self._child.stdin.fileno(), _encode(command))
+            data = read_frame(self._child.stdout.fileno())
         except (BrokenPipeError, EOFError):
             data = None
         except BaseException:
             self.kill()  # its answer would be taken for the next command's
             raise
         if data is None:
-            raise _death(self._process.wait())
+            raise _death(self._child.exit_status())
         return _decoder.decode(data)
 
     def invoke(self, command: Command, expected: type[_Expected]) -> _Expected:
@@ -163,15 +136,6 @@ class Tee:
             self.invoke(commands.Put(part, sent, filled), Done)
 
 
-def _disown_all() -> None:
-    for tee in _open_tees:
-        tee.disown()
-
-
-_open_tees: weakref.WeakSet[Tee] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_disown_all)
-
-
 def expect(answer: Answer, expected: type[_Expected]) -> _Expected:
     if isinstance(answer, Failure):
         if answer.blame == "bug":
@@ -190,12 +154,3 @@ def _death(status: int) -> Exception:
     if status < 0:
         return GpuError(f"the TEE was ended by signal {-status}; if memory ran out, free some and try again")
     return RuntimeError(f"the TEE crashed with status {status}")
-
-
-def _end(process: subprocess.Popen[bytes]) -> None:
-    try:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.communicate(timeout=_CLOSE_SECONDS)
-    finally:
-        process.kill()
-        process.wait()

@@ -101,11 +101,14 @@ def test_shapes_and_pins_are_part_of_a_recording(served, device):
 
 def test_bad_models_are_refused(recorded):
     (recorded.folder / "corrupt.onnx").write_bytes((recorded.folder / "model.onnx").read_bytes()[:500])
-    onnx.save(graph_model([helper.make_node("Det", ["x"], ["y"])], FEEDS), recorded.folder / "det.onnx")
+    onnx.save(
+        graph_model([helper.make_node("NonMaxSuppression", ["x"], ["y"])], FEEDS),
+        recorded.folder / "det.onnx",
+    )
     for name, cause in {
         "missing.onnx": "missing.onnx",
         "corrupt.onnx": "corrupt.onnx",
-        "det.onnx": "Det",
+        "det.onnx": "NonMaxSuppression",
         "zoo:gpt": "choose one of mnist",
     }.items():
         assert cause in recorded.refusal(2, "record", name, "-o", "never.grt")

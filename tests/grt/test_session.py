@@ -13,6 +13,7 @@ from onnx import helper
 import grt
 from client_tee.commands import WINDOW_SIZE
 from support.commands import descendants, is_running, wait_until
+from support.lookup import lookup_model
 from support.networks import assert_same_outputs, graph_model, oracle, small_network
 
 RNG = np.random.default_rng(0)
@@ -24,18 +25,6 @@ NOWHERE = "ws://127.0.0.1:1"
 def server(served, monkeypatch):
     monkeypatch.setenv("GRT_HOME", str(served[0].home))
     return served[1]
-
-
-def lookup_model():
-    """Dynamic in its length, with two outputs."""
-    nodes = [
-        helper.make_node("Gather", ["table", "ids"], ["rows"]),
-        helper.make_node("Relu", ["rows"], ["y"]),
-    ]
-    weights = {"table": np.random.default_rng(1).standard_normal((10, 4), np.float32)}
-    model = graph_model(nodes, {"ids": np.zeros(3, np.int64)}, ("y", "rows"), weights)
-    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "length"
-    return model
 
 
 def test_it_records_each_shape_once_and_then_works_offline(server):
@@ -111,14 +100,15 @@ def test_it_works_in_a_running_event_loop_with_no_server_and_from_threads(tmp_pa
 
 
 def test_a_damaged_cache_and_a_dead_tee_are_replaced(server, served):
+    before = descendants(os.getpid())
     with grt.Session(small_network(0), server=server) as session:
         (first,) = session.run(None, FEEDS)
         for path in (served[0].home / "recordings").glob("*.grt"):
             path.write_bytes(path.read_bytes()[:-1])
-        (tee,) = (pid for pid, command in descendants(os.getpid()).items() if "client_tee" in command)
+        (tee,) = descendants(os.getpid()).keys() - before.keys()
         os.kill(tee, signal.SIGKILL)
         wait_until(lambda: not is_running(tee))
-        wait_until(lambda: not session._tee.alive)
+        wait_until(lambda: not session._device._tee.alive)
         assert np.array_equal(session.run(None, FEEDS)[0], first)
 
 

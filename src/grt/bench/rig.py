@@ -8,7 +8,7 @@ from pathlib import Path
 import models
 from grt.home import Home
 from grt.model import Model
-from grt.recorders import recorder
+from grt.recorder import Recorder
 from grt.recording import Recording, RecordOptions, record_skeleton
 from grt.tee import Tee
 
@@ -39,8 +39,9 @@ def warm_rig() -> Iterator[Rig]:
     """Its history comes from a tiny network that is none of the benchmarks."""
     with tempfile.TemporaryDirectory(prefix="grt-bench-") as folder:
         home = Home(Path(folder, "home"))
-        with recorder(home, None) as url:
-            rig = Rig(home, url)
+        with Recorder(home) as recorder:
+            recorder.warm_up()
+            rig = Rig(home, recorder.url)
             with Tee(home) as tee:
                 for mode in _LESSONS:
                     rig.record(tee, chain_skeleton(_TEACHER_JOBS), RecordOptions(mode), learn=True)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from grt.cli import bench, demo, files, identity, record, run, serve
+from grt.cli import bench, cache, demo, files, identity, record, run, serve
 
 app = typer.Typer(
     help="Private machine learning on a (simulated) GPU inside a (simulated) TEE.",
@@ -14,6 +14,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
+recordings = typer.Typer(help="The recordings that `grt run` and `Session` keep.", no_args_is_help=True)
 trust = typer.Typer(help="Say whose devices and recorders this home trusts.", no_args_is_help=True)
 
 
@@ -50,4 +51,8 @@ for command in (
     app.command()(command)
 trust.command()(identity.export)
 trust.command()(identity.add)
+recordings.command("list")(cache.list_)
+recordings.command()(cache.add)
+recordings.command()(cache.prune)
+app.add_typer(recordings, name="cache")
 app.add_typer(trust, name="trust")

@@ -9,7 +9,7 @@ from grt.cli.output import Progress, emit, print_table, report, size_text
 from grt.errors import GpuError
 from grt.home import Home
 from grt.link import PRESETS
-from grt.recorders import recorder
+from grt.recorder import Recorder
 from grt.recording import Recording, RecordOptions, record_skeleton
 from grt.tee import Tee
 
@@ -49,7 +49,8 @@ def demo(as_json: options.Json = False) -> None:
 
 def _record_and_replay(home: Home, progress: Progress) -> tuple[dict[str, Recording], float]:
     with Tee(home) as tee:
-        with recorder(home, None) as url:
+        with Recorder(home) as recorder:
+            recorder.warm_up()
             import numpy as np
             from onnx.reference import ReferenceEvaluator
 
@@ -59,11 +60,15 @@ def _record_and_replay(home: Home, progress: Progress) -> tuple[dict[str, Record
             network = models.build("mnist")
             split = Model.load(network).split()
             progress.stage("building the driver")
-            record_skeleton(home, tee, url, split.skeleton, RecordOptions("mds"))  # teaches the history
+            record_skeleton(
+                home, tee, recorder.url, split.skeleton, RecordOptions("mds")
+            )  # teaches the history
             recordings = {}
             for mode in MODES:
                 progress.stage(f"recording in mode {mode}")
-                recordings[mode] = record_skeleton(home, tee, url, split.skeleton, RecordOptions(mode))
+                recordings[mode] = record_skeleton(
+                    home, tee, recorder.url, split.skeleton, RecordOptions(mode)
+                )
         tee.open(recordings[mode].data)
         tee.load(split)
         (port,) = split.inputs

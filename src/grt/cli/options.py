@@ -50,17 +50,26 @@ Pins = Annotated[
 Chain = Annotated[int, Option(min=0, metavar="N", help="Jobs per submission; 0 for all.")]
 Cold = Annotated[bool, Option("--cold", help="Ignore the history of earlier recordings.")]
 Inject = Annotated[int, Option("--inject-mispredictions", metavar="N", help="Make N predictions wrong.")]
+Offline = Annotated[bool, Option("--offline", help="Use only cached recordings.")]
+Verify = Annotated[bool, Option("--verify", help="Compare with onnxruntime, which runs outside the TEE.")]
+Tolerance = Annotated[
+    float, Option(min=0, metavar="T", help="For --verify, relative to each output's largest value.")
+]
 Driver = Annotated[str, Option(metavar="NAME", help="The recorder's GPU driver.")]
 
 
 def load_model(text: str) -> "Model":
     from grt.model import Model
 
+    return Model.load(model_source(text))
+
+
+def model_source(text: str) -> str | bytes:
     if not text.startswith(_ZOO):
-        return Model.load(text)
+        return text
     import models
 
-    return Model.load(models.serialize(zoo_name(text)))
+    return models.serialize(zoo_name(text))
 
 
 def zoo_name(text: str) -> str:
@@ -81,6 +90,13 @@ def parse_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
 
 def parse_dims(texts: Sequence[str] | None) -> dict[str, int]:
     return _assignments(texts, r"\d{1,12}", "--dim NAME=4", int)
+
+
+def parse_dim_lists(texts: Sequence[str] | None) -> dict[str, list[int]]:
+    pattern = r"\d{1,12}(,\d{1,12})*"
+    return _assignments(
+        texts, pattern, "--dim NAME=16,32", lambda text: sorted(set(map(int, text.split(","))))
+    )
 
 
 def parse_pins(texts: Sequence[str] | None) -> "dict[str, NDArray[Any]]":

@@ -3,11 +3,10 @@
 from gpushim.modes import DEFAULT_MODE
 from grt.cli import options
 from grt.cli.output import Progress, check_output, report, size_text
+from grt.device import Device
 from grt.home import Home
 from grt.link import Link
-from grt.recorders import recorder
-from grt.recording import RecordOptions, record_skeleton
-from grt.tee import Tee
+from grt.recording import RecordOptions
 
 
 def record(
@@ -29,12 +28,12 @@ def record(
     how = RecordOptions(mode, Link.parse(link) if link else None, chain, cold, inject, driver)
     shapes, dims = options.parse_shapes(shape), options.parse_dims(dim)
     check_output(output, model)
-    home = Home.locate()
-    with Progress() as progress, Tee(home) as tee, recorder(home, server) as url:
+    with Progress() as progress, Device(Home.locate(), server) as device:
+        device.recorder.warm_up()
         progress.stage("reading the model")
-        skeleton = options.load_model(model).split(shapes, dims, options.parse_pins(pin)).skeleton
+        split = options.load_model(model).split(shapes, dims, options.parse_pins(pin))
         progress.stage("waiting for the recorder")
-        recording = record_skeleton(home, tee, url, skeleton, how, progress.recorded)
+        recording = device.record_and_keep(model, split, how, progress.recorded)
     recording.save(output)
     facts = recording.report
     report(

@@ -10,21 +10,20 @@ from typer import Argument
 
 from gpushim.modes import DEFAULT_MODE
 from gpuspec.skus import SKUS
-from grt.cache import open_or_record
 from grt.cli import options
 from grt.cli.output import Progress, check_output, report
-from grt.errors import InputError
+from grt.device import Device
 from grt.files import whole_file
 from grt.home import Home
 from grt.link import Link
-from grt.recorders import server_url
 from grt.recording import Recording, RecordOptions
+from grt.sources import require_inputs
 from grt.tee import Tee
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from grt.model import Split
+    from grt.model import Model, Split
 
 
 class _Result(NamedTuple):
@@ -56,7 +55,7 @@ def replay(
         load_seconds = time.perf_counter() - started
         arrays = conform(load_inputs(inputs or (), [port.name for port in split.inputs]), split)
         result = _timed(tee.run, arrays, repeat, load_seconds, progress)
-    _finish(result, output, as_json)
+    _finish(result, output, as_json, {})
 
 
 def run(
@@ -73,24 +72,38 @@ def run(
     cold: options.Cold = False,
     inject: options.Inject = 0,
     driver: options.Driver = "mali",
+    offline: options.Offline = False,
+    verify: options.Verify = False,
+    tolerance: options.Tolerance = 1e-3,
     repeat: options.Repeat = 1,
     as_json: options.Json = False,
 ) -> None:
     """Record a model for these inputs' shapes, unless that is cached, and replay it."""
     how = RecordOptions(mode, Link.parse(link) if link else None, chain, cold, inject, driver)
-    url = None if server is None else server_url(server)
     check_output(output, model, *inputs or ())
-    home = Home.locate()
-    with Progress() as progress, Tee(home) as tee:
-        progress.stage("reading the model")
-        split, arrays = _split_for(model, inputs, shape, dim, pin)
-        progress.stage("waiting for the recorder")
-        made = open_or_record(home, tee, split.skeleton, url, how, progress.recorded)
-        progress.stage("loading the weights")
-        started = time.perf_counter()
-        tee.load(split)
-        result = _timed(tee.run, arrays, repeat, time.perf_counter() - started, progress)
-    _finish(result, output, as_json, cached=made is None, **(made.report if made else {}))
+    with Progress() as progress:
+        with Device(Home.locate(), server, offline) as device:
+            import grt.verify
+
+            if verify:
+                grt.verify.require_onnxruntime()
+            progress.stage("reading the model")
+            network, split, arrays = _split_for(model, inputs, shape, dim, pin)
+            progress.stage("waiting for the recorder")
+            made = device.open_or_record(network, model, split, how, progress.recorded)
+            progress.stage("loading the weights")
+            started = time.perf_counter()
+            device.tee.load(split)
+            result = _timed(device.tee.run, arrays, repeat, time.perf_counter() - started, progress)
+        facts = {"cached": made is None, **(made.report if made else {})}
+        if verify:
+            progress.stage("running onnxruntime")
+            feeds = {
+                **split.pins,
+                **{port.name: each for port, each in zip(split.inputs, arrays, strict=True)},
+            }
+            facts["errors"] = grt.verify.verify(options.model_source(model), feeds, result.outputs, tolerance)
+    _finish(result, output, as_json, facts)
 
 
 def native(
@@ -111,12 +124,12 @@ def native(
         from grt.native import native
 
         progress.stage("reading the model")
-        split, arrays = _split_for(model, inputs, shape, dim, pin)
+        _, split, arrays = _split_for(model, inputs, shape, dim, pin)
         progress.stage("loading the driver and the weights")
         started = time.perf_counter()
         with native(split, sku, chain) as stack:
             result = _timed(stack.run, arrays, repeat, time.perf_counter() - started, progress)
-    _finish(result, output, as_json)
+    _finish(result, output, as_json, {})
 
 
 def _split_for(
@@ -125,7 +138,7 @@ def _split_for(
     shape: list[str] | None,
     dim: list[str] | None,
     pin: list[str] | None,
-) -> "tuple[Split, list[NDArray[Any]]]":
+) -> "tuple[Model, Split, list[NDArray[Any]]]":
     from grt.tensors import conform, load_inputs
 
     shapes, dims, pins = options.parse_shapes(shape), options.parse_dims(dim), options.parse_pins(pin)
@@ -133,10 +146,9 @@ def _split_for(
     free = [port.name for port in network.inputs if port.name not in pins]
     feeds = load_inputs(inputs or (), free)
     seen = {name: feed.shape for name, feed in feeds.items() if name not in pins}
-    if seen.keys() <= set(free) and (missing := [name for name in free if name not in seen]):
-        raise InputError(f"input {missing[0]!r} is missing; give it with --input")
+    require_inputs(network, seen.keys() | pins.keys())
     split = network.split(seen | shapes, dims, pins)
-    return split, conform(feeds, split)
+    return network, split, conform(feeds, split)
 
 
 def _timed(
@@ -155,14 +167,15 @@ def _timed(
     return _Result(outputs, load_seconds, times)
 
 
-def _finish(result: _Result, output: Path, as_json: bool, **more: object) -> None:
+def _finish(result: _Result, output: Path, as_json: bool, more: Mapping[str, Any]) -> None:
     from grt.tensors import write_npz
 
     with whole_file(output) as file:
         write_npz(file, result.outputs)
+    verdict = f"; within {max(more['errors'].values()):.1e} of onnxruntime" if "errors" in more else ""
     report(
         as_json,
         {"load_seconds": result.load_seconds, "run_seconds": result.run_seconds, **more},
         f"wrote {', '.join(result.outputs)} to {output}: loaded in {result.load_seconds:.2f} s, "
-        f"ran in {1000 * statistics.median(result.run_seconds):.1f} ms",
+        f"ran in {1000 * statistics.median(result.run_seconds):.1f} ms{verdict}",
     )

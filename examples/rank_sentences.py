@@ -1,0 +1,51 @@
+"""Embeds sentences with MiniLM inside the TEE, and ranks them by their likeness to a query.
+
+pip install huggingface_hub 'tokenizers>=1'
+python examples/rank_sentences.py ["a query" "a sentence" "another sentence" ...]
+"""
+
+import sys
+
+import numpy as np
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+import grt
+
+REPOSITORY = "Xenova/all-MiniLM-L6-v2"
+DEFAULT_TEXTS = (
+    "How do I keep my data private on a phone?",
+    "The train to the coast leaves at noon.",
+    "Knead the dough until it is smooth.",
+    "A trusted execution environment shields secrets on mobile devices.",
+    "Graphics processors multiply matrices quickly.",
+)
+
+
+def embed(texts: list[str]) -> np.ndarray:
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    # It pads to 128 tokens. That suits grt, which makes a recording for each shape.
+    encoded = tokenizer.compile().encode_batch(texts)
+    feeds = {
+        "input_ids": np.array([each.ids for each in encoded]),
+        "attention_mask": np.array([each.attention_mask for each in encoded]),
+        "token_type_ids": np.array([each.type_ids for each in encoded]),
+    }
+    with grt.Session(hf_hub_download(REPOSITORY, "onnx/model.onnx")) as session:
+        (tokens,) = session.run(["last_hidden_state"], feeds)
+    sums = (tokens * feeds["attention_mask"][..., None]).sum(axis=1)
+    return sums / np.linalg.norm(sums, axis=1, keepdims=True)
+
+
+def main() -> None:
+    query, *sentences = sys.argv[1:] or DEFAULT_TEXTS
+    if not sentences:
+        sys.exit("give a query and at least one sentence")
+    embeddings = embed([query, *sentences])
+    print(query)
+    for score, sentence in sorted(zip(embeddings[1:] @ embeddings[0], sentences, strict=True), reverse=True):
+        print(f"{score:6.3f}  {sentence}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""A standard ONNX backend over record and replay, for ONNX's own test runner.
+
+Unlike a `Session`, it pins by itself the inputs on which a model's structure depends, so the recorder
+sees their values. Its models share one TEE and one recorder on loopback, and nothing is cached on disk.
+"""
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx
+from numpy.typing import NDArray
+from onnx import helper
+from onnx.backend.base import Backend, BackendRep, namedtupledict
+
+from grt.device import Device
+from grt.errors import InputError
+from grt.home import Home
+from grt.model import Model, NeedsPins, Split
+from grt.recording import RecordOptions
+from grt.sources import require_inputs
+from grt.tensors import as_array, conform
+
+_OPTIONS = RecordOptions(chain=0)
+
+_lock = threading.Lock()
+_devices: dict[Home, Device] = {}
+
+
+class Prepared(BackendRep):
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._split: Split | None = None
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """`inputs` are in the model's order, or by name. The outputs can be had either way too."""
+        feeds = self._by_name(inputs)
+        with _lock:
+            device = _device()
+            split, arrays = self._split_for(feeds)
+            if device.tee.loaded is not split:
+                device.tee.open(device.record(split.skeleton, _OPTIONS).data)
+                device.tee.load(split)
+            outputs = device.tee.run(arrays)
+        names = [port.name for port in self._model.outputs]
+        return tuple.__new__(namedtupledict("Outputs", names), [outputs[name] for name in names])
+
+    def _by_name(self, inputs: Any) -> dict[str, NDArray[Any]]:
+        if not isinstance(inputs, Mapping):
+            listed = inputs if isinstance(inputs, list | tuple) else [inputs]
+            if len(listed) != len(self._model.inputs):
+                raise InputError(f"the model takes {len(self._model.inputs)} inputs, not {len(listed)}")
+            inputs = {port.name: value for port, value in zip(self._model.inputs, listed, strict=True)}
+        return {name: as_array(name, value) for name, value in inputs.items()}
+
+    def _split_for(self, feeds: Mapping[str, NDArray[Any]]) -> tuple[Split, list[NDArray[Any]]]:
+        if self._split:
+            try:
+                return self._split, conform(feeds, self._split)
+            except InputError:
+                pass  # other shapes or pinned values
+        require_inputs(self._model, feeds.keys())
+        pins: dict[str, NDArray[Any]] = {}
+        while True:
+            try:
+                self._split = self._model.split({name: feed.shape for name, feed in feeds.items()}, {}, pins)
+                return self._split, conform(feeds, self._split)
+            except NeedsPins as needed:
+                if pins.keys() >= set(needed.inputs):
+                    raise
+                pins |= {name: feeds[name] for name in needed.inputs}
+
+
+class GrtBackend(Backend):
+    @classmethod
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> Prepared:
+        if not cls.supports_device(device):
+            raise InputError(f"there is no device {device!r}; the simulated GPU counts as CPU")
+        return Prepared(Model.load(model))
+
+    @classmethod
+    def run_model(
+        cls, model: onnx.ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any
+    ) -> tuple[Any, ...]:
+        return cls.prepare(model, device, **kwargs).run(inputs)
+
+    @classmethod
+    def run_node(
+        cls,
+        node: onnx.NodeProto,
+        inputs: Sequence[Any],
+        device: str = "CPU",
+        outputs_info: Any = None,
+        **kwargs: Any,
+    ) -> tuple[Any, ...]:
+        names = [name for name in node.input if name]
+        if len(inputs) != len(names):
+            raise InputError(f"the node takes {len(names)} inputs, not {len(inputs)}")
+        feeds = {name: as_array(name, value) for name, value in zip(names, inputs, strict=True)}
+        ports = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(feed.dtype), feed.shape)
+            for name, feed in feeds.items()
+        ]
+        graph = helper.make_graph(
+            [node], "node", ports, [onnx.ValueInfoProto(name=n) for n in node.output if n]
+        )
+        opset = helper.make_opsetid("", kwargs.get("opset_version", onnx.defs.onnx_opset_version()))
+        return cls.run_model(helper.make_model(graph, opset_imports=[opset]), feeds, device)
+
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        return device.partition(":")[0] == "CPU"
+
+
+def _device() -> Device:
+    """Its processes end with ours."""
+    home = Home.locate()
+    if home not in _devices:
+        while _devices:
+            _devices.popitem()[1].close()
+        _devices[home] = Device(home)
+    return _devices[home]
+
+
+prepare = GrtBackend.prepare
+run_model = GrtBackend.run_model
+run_node = GrtBackend.run_node
+supports_device = GrtBackend.supports_device
+is_compatible = GrtBackend.is_compatible

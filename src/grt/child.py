@@ -1,0 +1,81 @@
+"""A helper process that cannot outlive us: it ends when its stdin closes."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import weakref
+from collections.abc import Mapping, Sequence
+
+_CLOSE_SECONDS = 5.0
+
+
+class Child:
+    def __init__(
+        self,
+        module: str,
+        arguments: Sequence[object],
+        shared_fd: int,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        # -P keeps the user's own modules from shadowing ours. In its own session, a Ctrl-C reaches only us.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", module, *map(str, arguments)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            pass_fds=[shared_fd],
+            start_new_session=True,
+            env={**os.environ, **(environment or {})},
+        )
+        if self._process.stdin is None or self._process.stdout is None:
+            raise RuntimeError(f"{module} has no pipes")
+        self.stdin, self.stdout = self._process.stdin, self._process.stdout
+        self._end = weakref.finalize(self, _end, self._process)
+        _children.add(self)
+
+    @property
+    def alive(self) -> bool:
+        return self._end.alive and self._process.poll() is None
+
+    def exit_status(self) -> int:
+        return self._process.wait()
+
+    def close(self) -> None:
+        """Gives it a moment to end by itself."""
+        self._end()
+
+    def kill(self) -> None:
+        """Another thread may be waiting on its pipes, so those stay open until `close`."""
+        _kill(self._process)
+
+    def disown(self) -> None:
+        """In a fork of this process, whose copies of the pipes would steal the parent's answers."""
+        self._end.detach()
+        self._process.returncode = 0
+        self.stdin.close()
+        self.stdout.close()
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    if process.poll() is None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    try:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.communicate(timeout=_CLOSE_SECONDS)
+    finally:
+        _kill(process)
+
+
+def _disown_all() -> None:
+    for child in _children:
+        child.disown()
+
+
+_children: weakref.WeakSet[Child] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_disown_all)

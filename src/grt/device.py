@@ -1,0 +1,126 @@
+"""This machine as a user of recordings: its TEE, its cache, and its way to a recorder."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from gpushim.modes import DEFAULT_MODE
+from grt.cache import Cache, mark_used
+from grt.errors import InputError, LinkError, TrustError
+from grt.home import Home
+from grt.link import Link
+from grt.recorder import Recorder
+from grt.recording import Recording, RecordOptions, record_skeleton
+from grt.sources import name_of
+from grt.tee import Tee
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+    from grt.model import Model, ModelSource, Split
+    from grt.relay import Progress
+
+
+class Device:
+    """Its TEE boots in the background. Use it from one thread at a time."""
+
+    def __init__(self, home: Home, server: str | None = None, offline: bool = False) -> None:
+        self.home = home
+        self.recorder = Recorder(home, server)
+        self.cache = Cache(home)
+        self._offline = offline
+        self._tee = Tee(home)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind:
+            self._tee.kill()
+        self.close()
+
+    @property
+    def tee(self) -> Tee:
+        """One that has died is replaced."""
+        if not self._tee.alive:
+            self._tee.close()
+            self._tee = Tee(self.home)
+        return self._tee
+
+    def close(self) -> None:
+        try:
+            self._tee.close()
+        finally:
+            self.recorder.close()
+
+    def record(self, skeleton: bytes, options: RecordOptions, progress: Progress | None = None) -> Recording:
+        if self._offline:
+            raise LinkError("no recording is cached for these shapes; record them while online")
+        self.recorder.warm_up()
+        return record_skeleton(self.home, self.tee, self.recorder.url, skeleton, options, progress)
+
+    def record_and_keep(
+        self, model_name: str, split: Split, options: RecordOptions, progress: Progress | None = None
+    ) -> Recording:
+        recording = self.record(split.skeleton, options, progress)
+        with contextlib.suppress(InputError):  # a full or read-only home costs only time
+            self.cache.store(recording, model_name, split, options)
+        return recording
+
+    def open_or_record(
+        self,
+        model: Model,
+        model_name: str,
+        split: Split,
+        options: RecordOptions,
+        progress: Progress | None = None,
+    ) -> Recording | None:
+        """Leaves a recording of `split` open in the TEE, and returns it if it had to be made."""
+        if self._open_any([self.cache.path(split.skeleton, options)]):
+            return None
+        try:
+            recording = self.record_and_keep(model_name, split, options, progress)
+        except (LinkError, InputError) as error:  # the second, if there is no compiler for a local recorder
+            if self._open_any(self.cache.any_for(split.skeleton)):  # another chain computes the same
+                return None
+            if cached := self.cache.describe(model):
+                raise type(error)(f"{error} ({cached})") from None
+            raise
+        self.tee.open(recording.data)
+        return recording
+
+    def _open_any(self, paths: Iterable[Path]) -> bool:
+        for path in paths:
+            with contextlib.suppress(InputError, TrustError):  # missing or damaged: it is only a cache
+                self.tee.open(Recording.load(path).data)
+                mark_used(path)
+                return True
+        return False
+
+
+def record(
+    model: ModelSource,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    *,
+    dims: Mapping[str, int] | None = None,
+    pin: Mapping[str, ArrayLike] | None = None,
+    server: str | None = None,
+    mode: str = DEFAULT_MODE,
+    link: str | None = None,
+    chain: int = 1,
+) -> Recording:
+    """Records `model` for these input shapes. Only its skeleton leaves the device.
+
+    `dims` gives values to named dimensions, and `pin` fixes inputs on which the model's structure
+    depends. With no `server`, a recorder is started on loopback. The home keeps a copy, for `Session`.
+    """
+    options = RecordOptions(mode, Link.parse(link) if link else None, chain)
+    with Device(Home.locate(), server) as device:
+        device.recorder.warm_up()
+        from grt.model import Model
+
+        split = Model.load(model).split(shapes or {}, dims or {}, pin or {})
+        return device.record_and_keep(name_of(model), split, options)

@@ -1,0 +1,104 @@
+"""Where a recording is made: at a given address, or by a recorder started on loopback for the occasion."""
+
+import os
+import shutil
+import socket
+import tempfile
+import weakref
+from typing import Self
+from urllib.parse import urlsplit
+
+from grt.child import Child
+from grt.errors import InputError
+from grt.home import Home
+
+# Importing aiohttp reads the system's certificates, which is slow and of no use to a recorder.
+_NO_PUBLIC_AUTHORITIES = {"SSL_CERT_FILE": os.devnull}
+
+
+class Recorder:
+    """With no `server`, a local one starts on first need and stays until `close`."""
+
+    def __init__(self, home: Home, server: str | None = None) -> None:
+        self._home = home
+        self._server = None if server is None else _checked_url(server)
+        self._local: _LocalRecorder | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def warm_up(self) -> None:
+        """Returns at once, so that other work can overlap a local recorder's start."""
+        if self._server is None:
+            self._running()
+
+    def url(self) -> str:
+        return self._server or self._running().url()
+
+    def close(self) -> None:
+        if self._local:
+            self._local.stop()
+            self._local = None
+
+    def _running(self) -> "_LocalRecorder":
+        if self._local and self._local.spent:
+            self.close()
+        self._local = self._local or _LocalRecorder(self._home)
+        return self._local
+
+
+class _LocalRecorder:
+    def __init__(self, home: Home) -> None:
+        home.ensure()
+        self._owner = os.getpid()
+        self._ready = self._failed = False
+        # Ours to remove, since a build that is cut short cannot clean up after itself.
+        scratch = tempfile.mkdtemp(prefix="grt-recorder-")
+        self._remove_scratch = weakref.finalize(self, _remove, scratch, self._owner)
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            self._port = listener.getsockname()[1]
+            environment = _NO_PUBLIC_AUTHORITIES | {"TMPDIR": scratch}
+            fd = listener.fileno()
+            self._child = Child("cloud_recorder", (home.folder, fd), fd, environment)
+
+    @property
+    def spent(self) -> bool:
+        """One that has ended before it was ready still has its reason to give."""
+        return self._failed or self._owner != os.getpid() or (self._ready and not self._child.alive)
+
+    def url(self) -> str:
+        if not self._ready:
+            line = self._child.stdout.readline().decode(errors="replace")
+            self._failed = line != "\n"
+            if not line:
+                raise RuntimeError(f"the local recorder crashed with status {self._child.exit_status()}")
+            if self._failed:
+                raise InputError(line.strip())
+            self._ready = True
+        return f"ws://127.0.0.1:{self._port}"
+
+    def stop(self) -> None:
+        if not self._ready:  # it has no workers to end yet, and may be in the middle of a long build
+            self._child.kill()
+        self._child.close()
+        self._remove_scratch()
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _checked_url(text: str) -> str:
+    url = text if "://" in text else f"ws://{text}"
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("ws", "wss") and parts.hostname and parts.port != 0 and url.isprintable()
+    except ValueError:
+        usable = False
+    if not usable:
+        raise InputError(f"{text!r} is not a recorder's address; give one like ws://host:8470")
+    return url

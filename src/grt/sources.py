@@ -1,0 +1,23 @@
+"""Small things that every way of running a model has to do with it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Set
+from typing import TYPE_CHECKING
+
+from grt.errors import InputError
+
+if TYPE_CHECKING:
+    from grt.model import Model, ModelSource
+
+
+def name_of(source: ModelSource) -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "(in memory)"
+
+
+def require_inputs(model: Model, given: Set[str]) -> None:
+    """A missing input would otherwise be reported as a shape that is still open."""
+    names = [port.name for port in model.inputs]
+    if given <= set(names) and (missing := [name for name in names if name not in given]):
+        raise InputError(f"input {missing[0]!r} is missing; the model takes {', '.join(map(repr, names))}")
