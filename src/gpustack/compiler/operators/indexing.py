@@ -10,7 +10,7 @@ from gpustack.compiler.call import Call, distinct_axes, one_axis, required
 from gpustack.compiler.dtypes import INDICES
 from gpustack.compiler.ir import BAD_INDEX, Value, apply, cast, compare, constant, head, index, where
 from gpustack.compiler.table import operator
-from gpustack.skeleton import MAX_LIST, SkeletonError
+from gpustack.skeleton import SkeletonError
 
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)
 
@@ -74,15 +74,17 @@ def concat(call: Call) -> Value:
 def split(call: Call) -> list[Value]:
     x = call.input(0)
     axis = one_axis(call.integer("axis", 0), x.rank)
-    length, sizes = x.shape[axis], call.integer_list("split", 1, since=13)
+    length, parts = x.shape[axis], call.outputs
+    sizes = call.integer_list("split", 1, since=13)
     if not sizes:
-        parts = call.integer("num_outputs")
-        if not 0 < parts <= MAX_LIST:
-            raise SkeletonError(f"num_outputs must be from 1 to {MAX_LIST:,}")
+        if call.opset >= 18 and call.integer("num_outputs", parts) != parts:
+            raise SkeletonError(f"num_outputs differs from the node's {parts} outputs")
+        if call.opset < 18 and length % parts:
+            raise SkeletonError(f"an axis of size {length} does not divide into {parts} equal parts")
         most = -(-length // parts)
         sizes = tuple(min(most, max(length - part * most, 0)) for part in range(parts))
-    if sum(sizes) != length or min(sizes) < 0:
-        raise SkeletonError(f"split must give sizes that add up to {length}")
+    if len(sizes) != parts or sum(sizes) != length or min(sizes) < 0:
+        raise SkeletonError(f"split must give {parts} sizes that add up to {length}")
     bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return [views.select(x, axis, range(start, end)) for start, end in bounds]
 
