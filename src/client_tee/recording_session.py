@@ -7,7 +7,8 @@ from gpushim import messages
 from gpushim.device import GpuShim
 from gpushim.messages import Batch, Blame, Failed, Finished, Hello, Plan, Request
 from gpuspec.hardware import Gpu
-from replayer.verify import check_fit, open_recording
+from gpuspec.skus import SKUS
+from replayer.verify import open_recording, verify
 from trust.errors import Refused
 from trust.identity import Device
 
@@ -27,7 +28,7 @@ class RecordingSession:
         self.channel = device.channel()
         self._device = device
         self._memory = gpu.memory
-        self._shim = GpuShim(gpu)
+        self._shim = GpuShim(gpu, SKUS[device.sku])
         self._skeleton_hash = hashlib.sha256(request.skeleton).hexdigest()
         self._submissions = 0
         self._unsent = bytearray()
@@ -55,8 +56,8 @@ class RecordingSession:
         return Exchange(ciphertext, bool(self._unsent), done, self._submissions, recorded)
 
     def _accept(self, finished: Finished) -> Recorded:
-        recording = open_recording(finished.recording, self._device.roots)
-        check_fit(recording, self._device.id, self._device.sku, self._memory)
+        recording = open_recording(finished.recording, self._device.policy)
+        verify(recording, self._device.id, SKUS[self._device.sku], self._memory)
         if recording.skeleton_hash != self._skeleton_hash:
             raise Refused("the recorder signed a recording of another model; use another recorder")
         return Recorded(

@@ -12,7 +12,7 @@ from gpuspec.skus import SKUS
 from replayer.interpreter import Divergence
 from replayer.recording import Recording
 from replayer.replay import BadIndex, Replayer
-from replayer.verify import check_fit, open_recording
+from replayer.verify import open_recording, verify
 from simgpu.gpu import SimulatedGpu
 from trust.errors import ChannelBroken, Malformed, Refused
 from trust.identity import Device
@@ -86,8 +86,8 @@ class Service:
                 return self._state.deliver(b"")
             case commands.Open(recording=data), _:
                 self.unload()
-                opened = open_recording(data, self._device.roots)
-                check_fit(opened, self._device.id, self._device.sku, self._gpu.memory)
+                opened = open_recording(data, self._device.policy)
+                verify(opened, self._device.id, self._gpu.sku, self._gpu.memory)
                 self._state = opened
                 return commands.Opened(opened.signature)
             case commands.Load(skeleton_hash=skeleton_hash), Recording() as recording:

@@ -90,6 +90,7 @@ class DryRun:
             driver=order.hello.request.driver,
             stack_measurement=self._stack.measurement,
             skeleton_hash=order.skeleton_hash,
+            memory_needed=self.shim.memory.high_water,
             signature=order.signature,
             weights=weights,
             inputs=inputs,

@@ -33,6 +33,7 @@ class SharedMemory:
         self.size = size
         self.backing = Backing(base, size)
         self.cpu_address = self.backing.cpu_address
+        self.high_water = 0  # how far from the base anything has been allocated
         self._raw = not mode.metastate_only
         self._stream = stream
         self._transcript = transcript
@@ -46,6 +47,7 @@ class SharedMemory:
 
     def allocated(self, address: int, size: int, *, kernel_mapped: bool, write_combined: bool) -> None:
         self._allocations.add(Allocation(address, size, kernel_mapped, write_combined))
+        self.high_water = max(self.high_water, address + size - self.base)
 
     def freed(self, address: int, size: int) -> None:
         self.sync()

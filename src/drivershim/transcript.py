@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from replayer.actions import Action, Assign, Branch, Expect, Poll, Read, Step, WaitForInterrupt, Write
 from replayer.expressions import OPERATORS, Expr, Op, Slot, slots_in
-from replayer.recording import Segment
+from replayer.recording import MAX_TEXT, Segment
 
 
 class Transcript:
@@ -19,7 +19,7 @@ class Transcript:
         self._actions.append(action)
 
     def end_segment(self, label: str, jobs: int) -> None:
-        self._segments.append(Segment(label, jobs, tuple(self._actions)))
+        self._segments.append(Segment(label[:MAX_TEXT], jobs, tuple(self._actions)))
         self._actions = []
 
     def segments(self) -> list[Segment]:

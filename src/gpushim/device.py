@@ -18,11 +18,15 @@ from gpushim.messages import (
 from gpushim.pages import SentImage, merged, whole_pages, wire_size
 from gpushim.tally import Tally
 from gpuspec.hardware import Gpu
+from gpuspec.skus import Sku
 from replayer.actions import Expect, Poll
 from replayer.expressions import evaluate
 from replayer.interpreter import Interpreter
+from replayer.rules import Rules
+from trust.errors import Refused
 
 MAX_SLOTS = 1 << 22
+_MAX_ORIGINS = 1000
 
 
 class StrayGpuAccess(Exception):
@@ -30,12 +34,14 @@ class StrayGpuAccess(Exception):
 
 
 class GpuShim:
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: Gpu, sku: Sku) -> None:
+        """The GPU must be reset and its memory scrubbed, so that there is no secret to fetch."""
         self.tally = Tally()
         self._memory = gpu.memory
         self._memory.open_to_gpu = False
         self._interpreter = Interpreter(gpu)
         self._image = SentImage(gpu.memory.base, gpu.memory.size)
+        self._rules = Rules(sku, range(gpu.memory.base, gpu.memory.base + gpu.memory.size))
         self._epoch = 0
         self._position = 0
         self._slots_reported = 0
@@ -48,8 +54,8 @@ class GpuShim:
         started = time.perf_counter()
         try:
             replies = list(self._execute(batch.items))
-        except (KeyError, ValueError, RecursionError) as error:
-            raise ProtocolError(f"an item that cannot be carried out ({error!r})") from None
+        except Refused as error:
+            raise Refused(f"the recorder asked for something unsafe: {error}; do not trust it") from None
         if len(self._interpreter.slots) > MAX_SLOTS:
             raise ProtocolError(f"more than {MAX_SLOTS} values to keep")
         if (address := self._memory.stray_access) is not None:
@@ -61,6 +67,7 @@ class GpuShim:
     def _execute(self, items: list[Item]) -> Iterator[WriteBack | Report]:
         for item in items:
             if isinstance(item, Expect):
+                self._rules.check(item)
                 if evaluate(item.expr, self._interpreter.slots) != item.value:
                     self._epoch += 1
                     self.tally.mispredictions += 1
@@ -80,6 +87,7 @@ class GpuShim:
                 self._memory.open_to_gpu = item.gpu
                 self.tally.submissions += item.gpu
             else:
+                self._rules.check(item)
                 self._interpreter.run(item)
                 self.tally.polls_offloaded += isinstance(item, Poll)
             self._position += 1
@@ -89,7 +97,8 @@ class GpuShim:
         tally.commits += 1
         tally.speculated_commits += not commit.awaited
         by_origin = tally.awaited_by_origin if commit.awaited else tally.speculated_by_origin
-        by_origin[commit.origin] = by_origin.get(commit.origin, 0) + 1
+        origin = commit.origin if commit.origin in by_origin or len(by_origin) < _MAX_ORIGINS else "others"
+        by_origin[origin] = by_origin.get(origin, 0) + 1
 
     def _report(self, mispredicted: bool) -> Report:
         # A slot is filled by one item only, so the new ones are the last in the dictionary.
@@ -102,6 +111,7 @@ class GpuShim:
     def _store(self, pages: Pages) -> None:
         self.tally.memory_sync_bytes += wire_size(pages)
         for address, data in self._image.unpack(pages, to_device=True):
+            self._rules.tables.write(address, data)
             self._memory.view(address, len(data))[:] = data
 
     def _write_backs(self, fetch: Fetch) -> Iterator[WriteBack]:

@@ -9,17 +9,19 @@ The cloud sends one ordered stream of items. Three rules make every recording mo
    items that depend on what was predicted, so the next epoch resumes at the reported position.
 """
 
-from typing import Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
 from gpushim.tally import CloudTally
 from replayer.actions import Delay, Expect, Poll, Read, WaitForInterrupt, Write
+from replayer.recording import Text
 from trust.compression import deflate, inflate
 from trust.framing import MAX_FRAME
 
 PROTOCOL_VERSION = 1
 SYNC_CHUNK = 1 << 20  # the most memory in one `Pages`
+MAX_FETCHED_RANGES = 256
 MAX_CARRIED = 1 << 20  # the most ciphertext in one WebSocket message
 
 Ranges = tuple[tuple[int, int], ...]  # of (address, size)
@@ -48,14 +50,14 @@ class Ownership(_Item, tag=33, frozen=True):
 class Fetch(_Item, tag=34, frozen=True):
     """Asks for what the GPU has written within these ranges since the last fetch."""
 
-    ranges: Ranges
+    ranges: Annotated[Ranges, msgspec.Meta(max_length=MAX_FETCHED_RANGES)]
     raw: bool
 
 
 class Commit(_Item, tag=35, frozen=True):
     """Ends a commit. `origin` is the driver's file and function, for statistics."""
 
-    origin: str
+    origin: Text
     awaited: bool
 
 

@@ -15,7 +15,7 @@ from replayer.expressions import Expr, Slot
 from replayer.recording import Binding, Recording
 from replayer.verify import RECORDING, open_recording
 from trust.errors import Malformed, Refused
-from trust.roots import load_roots
+from trust.policy import load_policy
 
 _BYTES_SHOWN = 16
 
@@ -25,7 +25,7 @@ def read_recording(home: Home, path: StrPath) -> Recording:
     data = read_file(path, RECORDING.max_file_size, "recording")
     home.ensure()
     try:
-        return open_recording(data, load_roots(home.folder))
+        return open_recording(data, load_policy(home.folder))
     except Malformed as error:
         raise InputError(f"{path}: {error}") from None
     except Refused as error:

@@ -7,8 +7,6 @@ import msgspec
 
 from replayer.expressions import Expr
 
-MAX_POLL_ITERATIONS = 1 << 20
-
 
 class _Encoded(msgspec.Struct, array_like=True, frozen=True, omit_defaults=True):
     pass

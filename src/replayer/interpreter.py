@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from gpuspec.hardware import Memory, Registers
 from gpuspec.registers import register_name
 from replayer.actions import (
-    MAX_POLL_ITERATIONS,
     Action,
     Assign,
     Branch,
@@ -21,6 +20,10 @@ from replayer.actions import (
 )
 from replayer.expressions import evaluate
 
+# Polls share a store of steps, which each poll tops up a little. So no list of actions runs for ever.
+POLL_STEPS = 1 << 19
+STEPS_PER_POLL = 1 << 8
+
 
 class Divergence(Exception):
     """The GPU did not answer as the actions expect."""
@@ -32,9 +35,10 @@ class Interpreter:
         self.accesses = 0
         self._registers = registers
         self._memory = memory
+        self._steps_left = POLL_STEPS
 
     def run(self, action: Action | Assign) -> None:
-        """Raises KeyError for a slot with no value, and ValueError for an address outside memory."""
+        """The action must have passed `replayer.rules`."""
         if isinstance(action, Read):
             self.accesses += 1
             value = self._registers.read(action.register)
@@ -76,12 +80,13 @@ class Interpreter:
 
     def _poll(self, loop: Poll) -> None:
         self.run(loop.start)
-        for _ in range(MAX_POLL_ITERATIONS):
-            if self._leaves(loop.body):
-                return
-        raise Divergence(f"a polling loop has not ended after {MAX_POLL_ITERATIONS} iterations")
+        self._steps_left = min(self._steps_left + STEPS_PER_POLL, POLL_STEPS)
+        while not self._leaves(loop.body):
+            if self._steps_left <= 0:
+                raise Divergence("a polling loop has not ended in time")
 
     def _leaves(self, steps: Sequence[Step]) -> bool:
+        self._steps_left -= len(steps) + 1
         for step in steps:
             if isinstance(step, Leave):
                 return True

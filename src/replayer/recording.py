@@ -5,6 +5,7 @@ Users keep recordings: add fields with defaults, and never change one's meaning.
 
 import math
 from collections.abc import Iterator
+from typing import Annotated
 
 import msgspec
 
@@ -12,13 +13,16 @@ from gpuspec.shaders import ITEM_SIZES
 from replayer.actions import Action
 
 STATUS_SIZE = 4
+MAX_TEXT = 200
+
+Text = Annotated[str, msgspec.Meta(max_length=MAX_TEXT, pattern=r"\A[ -~]*\Z")]  # it may reach a terminal
 
 
 class Binding(msgspec.Struct, array_like=True, frozen=True):
     """Where a weight, an input or an output lies in physical memory."""
 
     address: int
-    dtype: str
+    dtype: Text
     shape: tuple[int, ...]
 
     @property
@@ -29,17 +33,18 @@ class Binding(msgspec.Struct, array_like=True, frozen=True):
 class Segment(msgspec.Struct, array_like=True, frozen=True):
     """One submission. It leaves the GPU as it found it."""
 
-    label: str
+    label: Text
     jobs: int
     actions: tuple[Action, ...]
 
 
 class Recording(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    device: str
-    sku: str
-    driver: str
-    stack_measurement: str
-    skeleton_hash: str
+    device: Text
+    sku: Text
+    driver: Text
+    stack_measurement: Text
+    skeleton_hash: Text
+    memory_needed: int  # how much of the secure memory the stack allocated, from its start
     signature: bytes  # the model's input shapes and pins; only the host reads it
     weights: tuple[Binding, ...]
     inputs: tuple[Binding, ...]

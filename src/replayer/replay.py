@@ -51,5 +51,3 @@ class Replayer:
                 run(action)
             except Divergence as divergence:
                 raise Divergence(f"replay stopped in {name}, action {number}: {divergence}") from None
-            except (KeyError, ValueError, RecursionError):
-                raise Divergence(f"replay stopped in {name}: action {number} is malformed") from None

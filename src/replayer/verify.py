@@ -1,43 +1,71 @@
 """The only way from bytes to a recording: nothing is parsed before its signature has been checked."""
 
+import itertools
+
 import msgspec
 
 from gpuspec.hardware import Memory
-from replayer.actions import WriteMemory
-from replayer.recording import STATUS_SIZE, Recording
+from gpuspec.pagetables import PAGE_SIZE
+from gpuspec.shaders import ITEM_SIZES, MAX_RANK
+from gpuspec.skus import Sku
+from replayer.recording import STATUS_SIZE, Binding, Recording
+from replayer.rules import Rules
+from replayer.tables import Tables
 from trust.container import Kind, open_signed
 from trust.errors import Malformed, Refused
-from trust.roots import Roots
+from trust.policy import Policy
 
 RECORDING = Kind(magic=b"GRT-REC\n", version=1, noun="recording", max_size=48 << 20)
 
 _decoder = msgspec.msgpack.Decoder(Recording)
 
 
-def open_recording(data: bytes, roots: Roots) -> Recording:
-    body = open_signed(RECORDING, data, roots).body
+def open_recording(data: bytes, policy: Policy) -> Recording:
+    body = open_signed(RECORDING, data, policy).body
     try:
         return _decoder.decode(body)
-    except (msgspec.DecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise Malformed(f"the recording is signed but unreadable ({error}); record it again") from None
 
 
-def check_fit(recording: Recording, device: str, sku: str, memory: Memory) -> None:
-    """Refuses a recording that was not made for this GPU, before any of it runs."""
-    if recording.sku != sku:
-        raise Refused(f"the recording is for a {recording.sku} GPU, and this is a {sku}; record it here")
+def verify(recording: Recording, device: str, sku: Sku, memory: Memory) -> None:
+    """Refuses, before any of it runs, a recording that is not for this GPU or could leave secure memory."""
+    if recording.sku != sku.name:
+        raise Refused(f"the recording is for a {recording.sku} GPU, not a {sku.name}; record it here")
     if recording.device != device:
         raise Refused(f"the recording is for device {recording.device}, not this one; record it here")
+    if recording.memory_needed > memory.size:
+        raise Malformed(
+            f"the recording needs {-(-recording.memory_needed >> 20)} MiB of secure memory, and this "
+            f"device has {memory.size >> 20}; raise GRT_SECURE_MEMORY"
+        )
+    rules = Rules(sku, range(memory.base, memory.base + memory.size))
+    where: tuple[str, int] | None = None
     try:
-        for binding in (*recording.weights, *recording.inputs, *recording.outputs):
-            memory.view(binding.address, binding.size)
-        if recording.status_address is not None:
-            memory.view(recording.status_address, STATUS_SIZE)
-        for _, segment in recording.segments():
-            for action in segment.actions:
-                if isinstance(action, WriteMemory):
-                    memory.view(action.address, len(action.data))
-    except KeyError as error:
-        raise Refused(f"the recording names an unknown tensor type, {error}") from None
-    except ValueError as error:
-        raise Refused(f"the recording does not fit this device: {error}") from None
+        spans = _spans(recording, rules.tables)
+        for name, segment in recording.segments():
+            rules.tables.frozen = segment is not recording.setup
+            rules.repeatable = rules.tables.frozen and segment is not recording.teardown
+            for number, action in enumerate(segment.actions):
+                where = name, number
+                rules.check(action)
+        where = None
+        ordered = sorted([*spans, *((page, page + PAGE_SIZE) for page in rules.tables)])
+        for (_, end), (start, _) in itertools.pairwise(ordered):
+            if start < end:
+                raise Refused(f"the one at {start:#x} overlaps another, or a page table")
+    except Refused as error:
+        place = f"{where[0]}, action {where[1]}" if where else "its tensors"
+        raise Refused(f"the recording is unsafe in {place}: {error}; do not trust its recorder") from None
+
+
+def _spans(recording: Recording, tables: Tables) -> list[tuple[int, int]]:
+    """Where the host's data goes."""
+    bindings = [*recording.weights, *recording.inputs, *recording.outputs]
+    if recording.status_address is not None:
+        bindings.append(Binding(recording.status_address, "uint8", (STATUS_SIZE,)))
+    for binding in bindings:
+        if binding.dtype not in ITEM_SIZES or len(binding.shape) > MAX_RANK or min((0, *binding.shape)) < 0:
+            raise Refused("one has an unknown type or an impossible shape")
+        tables.require_secure("one", binding.address, binding.size)
+    return [(binding.address, binding.address + binding.size) for binding in bindings if binding.size]

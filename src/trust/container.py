@@ -26,6 +26,7 @@ from trust.certificates import (
 )
 from trust.compression import deflate, inflate
 from trust.errors import Malformed, Refused
+from trust.policy import Policy
 from trust.roots import Roots
 
 _MAGIC_SIZE = 8
@@ -65,7 +66,7 @@ def sign(kind: Kind, body: bytes, signer: Credential) -> bytes:
     return signed + signer.key.sign(signed)
 
 
-def open_signed(kind: Kind, data: bytes, roots: Roots) -> Opened:
+def open_signed(kind: Kind, data: bytes, policy: Policy) -> Opened:
     """The body of a file that a trusted signer wrote, in this version of its kind or an earlier one."""
     data = bytes(data)  # A caller's buffer could change between the check and the use.
     if data[:_MAGIC_SIZE] != kind.magic:
@@ -91,7 +92,7 @@ def open_signed(kind: Kind, data: bytes, roots: Roots) -> Opened:
         raise _altered(kind, "its signature does not match") from error
     except UNUSABLE as error:
         raise _altered(kind, "its signer's certificate is unreadable") from error
-    _check_signer(kind, certificate, roots)
+    _check_signer(kind, certificate, policy.roots)
     try:
         body = inflate(signed[body_start:], kind.max_size)
     except ValueError as error:

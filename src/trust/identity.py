@@ -18,6 +18,7 @@ from trust import store
 from trust.certificates import UNUSABLE, Credential, Role, is_issued_by, issue, subject_id
 from trust.errors import Refused
 from trust.keys import SECRET_SIZE, derive_key
+from trust.policy import Policy
 from trust.roots import Roots, add_root, export_root, load_roots
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ class Device:
         self.id = subject_id(credential.certificate)
         self.sku = sku
         self.roots = roots
+        self.policy = Policy(roots)
 
     @classmethod
     def load(cls, folder: Path) -> Device:

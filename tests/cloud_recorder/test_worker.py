@@ -38,7 +38,7 @@ def converse(first_message, gpu, the_stack=None, patience=60, seconds_per_job=0)
     """The worker's last word, the kernel's log, and the device's tally."""
     settings = (pickle.dumps(the_stack or stack()).hex(), str(patience), str(seconds_per_job))
     command = [sys.executable, "-P", "-c", WORKER, *settings]
-    shim, log = GpuShim(gpu), []
+    shim, log = GpuShim(gpu, gpu.sku), []
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:
         write_frame(worker.stdin.fileno(), b"a-device")
         write_frame(worker.stdin.fileno(), first_message)

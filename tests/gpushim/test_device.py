@@ -18,18 +18,19 @@ from support.networks import small_network
 quick = settings(derandomize=True, deadline=None, database=None)
 SEND, AWAIT = Commit("test", awaited=False), Commit("test", awaited=True)
 GPU_ID = 0x60A00002
+SKU = TracedGpu().sku
 
 
 def test_a_later_write_may_name_a_value_that_was_never_reported():
     gpu = TracedGpu()
-    shim = GpuShim(gpu)
+    shim = GpuShim(gpu, gpu.sku)
     assert shim.execute(Batch(0, [Read(Reg.GPU_ID, 0), SEND])) == []
     assert shim.execute(Batch(0, [Write(Reg.JM_CONFIG, Op("or", Slot(0), 0x10)), SEND])) == []
     assert gpu.trace[-1] == ("write", Reg.JM_CONFIG, GPU_ID | 0x10)
 
 
 def test_a_report_holds_only_what_is_new():
-    shim = GpuShim(TracedGpu())
+    shim = GpuShim(TracedGpu(), SKU)
     assert shim.execute(Batch(0, [Read(Reg.GPU_ID, 0), AWAIT])) == [Report(1, {0: GPU_ID}, False)]
     assert shim.execute(Batch(0, [Read(Reg.JS_PRESENT, 1), AWAIT])) == [Report(2, {1: 7}, False)]
 
@@ -37,7 +38,7 @@ def test_a_report_holds_only_what_is_new():
 @pytest.mark.parametrize("right", [True, False])
 def test_a_failed_guard_drops_the_rest_of_its_epoch(right):
     gpu = TracedGpu()
-    shim = GpuShim(gpu)
+    shim = GpuShim(gpu, gpu.sku)
     guard = Expect(Slot(0), GPU_ID if right else 1)
     replies = shim.execute(Batch(0, [Read(Reg.GPU_ID, 0), guard, Write(Reg.JM_CONFIG, 1), SEND]))
     shim.execute(Batch(0, [Write(Reg.JM_CONFIG, 2), SEND]))
@@ -52,22 +53,21 @@ def test_a_failed_guard_drops_the_rest_of_its_epoch(right):
     "batch",
     [
         Batch(1, []),
-        Batch(0, [Write(Reg.JM_CONFIG, Slot(5))]),
         Batch(0, [Pages(((0, 1),), b"x", raw=True)]),
         Batch(0, [Pages(((0x8000_0000, 2),), b"x", raw=True)]),
         Batch(0, [Pages(((0x8000_0000, 1),), b"x", raw=False)]),
     ],
-    ids=["a later epoch", "an empty slot", "outside memory", "too little data", "not zstd"],
+    ids=["a later epoch", "outside memory", "too little data", "not zstd"],
 )
 def test_what_cannot_be_carried_out_is_a_protocol_error(batch):
     with pytest.raises(ProtocolError):
-        GpuShim(TracedGpu()).execute(batch)
+        GpuShim(TracedGpu(), SKU).execute(batch)
 
 
 @pytest.mark.parametrize("handed_over", [True, False])
 def test_the_gpu_may_touch_memory_only_while_it_owns_it(handed_over):
     batches = record(skeleton_of(small_network(0)), "md").wire.sent
-    shim = GpuShim(TracedGpu())
+    shim = GpuShim(TracedGpu(), SKU)
     refusal = pytest.raises(StrayGpuAccess, match="while the CPU owned the memory")
     with contextlib.nullcontext() if handed_over else refusal:
         for batch in batches:

@@ -157,7 +157,7 @@ def test_trust_goes_both_ways_and_a_recording_stays_with_its_gpu(tmp_path):
         cloud.run("trust", "add", tmp_path / "guest.pem")
         assert guest.report(*record)["sku"] == "g52-mp2"
     replay = ("replay", guest.folder / "r.grt", "--model", "zoo:mnist", "-o", "never.npz")
-    assert "for a g52-mp2 GPU, and this is a g71-mp8" in cloud.refusal(3, *replay)
+    assert "for a g52-mp2 GPU, not a g71-mp8" in cloud.refusal(3, *replay)
 
 
 def test_bad_options_are_refused(recorded):

@@ -15,17 +15,17 @@ from gpuspec.registers import Reg
 from gpuspec.skus import SKUS
 from grt.model import Model
 from replayer import interpreter
-from replayer.actions import Assign, Delay, Poll, Read, Write, WriteMemory
+from replayer.actions import Assign, Branch, Leave, Poll, WriteMemory
 from replayer.expressions import OPERATORS, WORD, Op, Slot, evaluate
 from replayer.interpreter import Divergence, Interpreter
-from replayer.recording import Binding
 from replayer.replay import Replayer
-from replayer.verify import RECORDING, check_fit, open_recording
+from replayer.verify import RECORDING, open_recording
 from support.loopback import TracedGpu, record, skeleton_of
 from support.networks import assert_same_outputs, oracle, small_network
 from trust.container import sign
-from trust.errors import Malformed, Refused
+from trust.errors import Malformed
 from trust.identity import Recorder, provision
+from trust.policy import load_policy
 
 FEEDS = {"x": np.random.default_rng(0).standard_normal((1, 3, 16, 16), np.float32)}
 
@@ -76,45 +76,25 @@ def test_a_failed_job_stops_the_replay_in_its_layer(recording):
         replay(replace(recording, layers=layers), TracedGpu(), small_network(0))
 
 
-def test_an_action_that_names_an_empty_slot_stops_the_replay(recording):
-    setup = replace(recording.setup, actions=(Write(Reg.JM_CONFIG, Slot(7)),))
-    with pytest.raises(Divergence, match="action 0 is malformed"):
-        Replayer(TracedGpu(), replace(recording, setup=setup)).set_up()
-
-
-def test_a_poll_that_never_ends_is_cut_off(monkeypatch):
-    monkeypatch.setattr(interpreter, "MAX_POLL_ITERATIONS", 50)
-    gpu = TracedGpu()
+def test_polls_that_never_end_or_hardly_ever_are_cut_off(monkeypatch):
+    monkeypatch.setattr(interpreter, "POLL_STEPS", 3000)
+    count = Slot(0)
+    step = Assign((0,), (Op("sub", count, 1),))
+    player = Interpreter(TracedGpu())
+    short, long = (Poll(Assign((0,), (n,)), (Branch(count, (step,), (Leave(),)),)) for n in (50, 500))
+    for poll in (*[short] * 100, long):
+        player.run(poll)
     with pytest.raises(Divergence, match="has not ended"):
-        Interpreter(gpu).run(Poll(Assign((), ()), (Read(Reg.GPU_STATUS), Delay(1))))
-    assert len(gpu.trace) == 50
-
-
-def test_only_a_recording_for_this_device_fits(recording):
-    memory = TracedGpu().memory
-    check_fit(recording, "a-device", "g71-mp8", memory)
-    outside = memory.base + memory.size - 2
-    misfits = {
-        "for device another": replace(recording, device="another"),
-        "for a g52-mp2 GPU": replace(recording, sku="g52-mp2"),
-        "outside": replace(recording, outputs=(Binding(outside, "float32", (1,)),)),
-        "unknown tensor type": replace(recording, inputs=(Binding(memory.base, "complex", (1,)),)),
-        "does not fit": replace(
-            recording, teardown=replace(recording.teardown, actions=(WriteMemory(0, b"x"),))
-        ),
-    }
-    for reason, misfit in misfits.items():
-        with pytest.raises(Refused, match=reason):
-            check_fit(misfit, "a-device", "g71-mp8", memory)
+        player.run(long)
 
 
 def test_a_signed_recording_opens_whole_and_signed_garbage_does_not(recording, tmp_path):
     provision(tmp_path, "g71-mp8")
     recorder = Recorder.load(tmp_path)
     body = msgspec.msgpack.encode(recording)
-    assert open_recording(sign(RECORDING, body, recorder.signer), recorder.roots) == recording
+    assert open_recording(sign(RECORDING, body, recorder.signer), load_policy(tmp_path)) == recording
     with pytest.raises(Malformed, match="signed but unreadable"):
-        open_recording(sign(RECORDING, body[:-9], recorder.signer), recorder.roots)
+        open_recording(sign(RECORDING, body[:-9], recorder.signer), load_policy(tmp_path))
 
 
 words = st.integers(0, WORD) | st.integers(0, 70) | st.integers(WORD - 3, WORD)

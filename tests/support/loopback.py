@@ -50,7 +50,7 @@ class Loopback:
 
     def __init__(self, gpu):
         self.gpu = gpu
-        self.shim = GpuShim(gpu)
+        self.shim = GpuShim(gpu, gpu.sku)
         self.sent = []
         self._log = Log()
         self._replies = deque()

@@ -15,7 +15,7 @@ from grt.describe import first_difference
 from grt.recording import RecordOptions
 from grt.tee import Tee
 from replayer.verify import open_recording
-from trust.roots import load_roots
+from trust.policy import load_policy
 
 _INJECT_EVERY = 4
 _MDS_EVERY = 5
@@ -35,8 +35,8 @@ def measure(network: str, recordings: int) -> Stability:
     choices = random.Random(0)
     result = Stability()
     with warm_rig() as rig, Tee(rig.home) as tee:
-        roots = load_roots(rig.home.folder)
-        reference = open_recording(rig.record(tee, skeleton, RecordOptions("m")).data, roots)
+        policy = load_policy(rig.home.folder)
+        reference = open_recording(rig.record(tee, skeleton, RecordOptions("m")).data, policy)
         for number in range(1, recordings + 1):
             injected = 0 if number % _INJECT_EVERY else choices.randint(1, 5)
             mode = "pipelined" if number % _MDS_EVERY else "mds"
@@ -44,7 +44,7 @@ def measure(network: str, recordings: int) -> Stability:
                 tee, skeleton, RecordOptions(mode, injected_mispredictions=injected), learn=True
             )
             result.recordings += 1
-            result.different += first_difference(reference, open_recording(made.data, roots)) is not None
+            result.different += first_difference(reference, open_recording(made.data, policy)) is not None
             result.injected_mispredictions += made.report["injected_mispredictions"]
             result.natural_mispredictions += (
                 made.report["mispredictions"] - made.report["injected_mispredictions"]

@@ -1,0 +1,179 @@
+"""What an action may do, whoever has signed it. Recordings and live commits pass the same checks."""
+
+from collections.abc import Sequence
+from itertools import product
+
+from gpuspec.pagetables import PAGE_SIZE, TableFormat
+from gpuspec.registers import (
+    ADDRESS_SPACES,
+    HI,
+    JOB_SLOTS,
+    LINE_BASE,
+    WINDOW_SIZE,
+    Domain,
+    GpuCommand,
+    IrqReg,
+    PowerReg,
+    Reg,
+    SlotReg,
+    SpaceCommand,
+    SpaceReg,
+    register_name,
+    slot_base,
+    space_base,
+)
+from gpuspec.skus import Sku
+from replayer.actions import (
+    Action,
+    Assign,
+    Branch,
+    Delay,
+    Expect,
+    Leave,
+    Poll,
+    Read,
+    Step,
+    WaitForInterrupt,
+    Write,
+)
+from replayer.expressions import MAX_NODES, Expr, Op, Slot
+from replayer.tables import Tables
+from trust.errors import Refused
+
+MAX_WAIT_US = 3600 * 10**6
+MAX_POLL_STEPS = 4096
+MAX_POLL_DEPTH = 32
+
+
+def _each(bases: Sequence[int], narrow: Sequence[int] = (), wide: Sequence[int] = ()) -> set[int]:
+    return {sum(parts) for parts in (*product(bases, narrow), *product(bases, wide, (0, HI)))}
+
+
+_SLOTS = [slot_base(number) for number in range(JOB_SLOTS)]
+_SPACES = [space_base(number) for number in range(ADDRESS_SPACES)]
+# These take any value: through none of them can the GPU reach memory, except by its page tables.
+_HARMLESS = frozenset(
+    _each([0], (Reg.JM_CONFIG, Reg.SHADER_CONFIG, Reg.TILER_CONFIG, Reg.L2_MMU_CONFIG, Reg.COHERENCY_ENABLE))
+    | _each(list(LINE_BASE.values()), (IrqReg.CLEAR, IrqReg.MASK))
+    | _each(list(Domain), wide=(PowerReg.PWRON_LO, PowerReg.PWROFF_LO))
+    | _each(_SLOTS, (SlotReg.COMMAND, SlotReg.COMMAND_NEXT, SlotReg.CONFIG_NEXT, SlotReg.FLUSH_ID_NEXT))
+    | _each(_SLOTS, (SlotReg.XAFFINITY_NEXT,), (SlotReg.HEAD_NEXT_LO, SlotReg.AFFINITY_NEXT_LO))
+    | _each(_SPACES, wide=(SpaceReg.MEMATTR_LO, SpaceReg.LOCKADDR_LO))
+)
+_ROOTS = _each(_SPACES, wide=(SpaceReg.TRANSTAB_LO,))
+_TABLE_MODES = _each(_SPACES, wide=(SpaceReg.TRANSCFG_LO,))
+_SPACE_COMMANDS = _each(_SPACES, (SpaceReg.COMMAND,))
+_RESETS = (GpuCommand.SOFT_RESET, GpuCommand.HARD_RESET)
+_CLEANS = (GpuCommand.CLEAN_CACHES, GpuCommand.CLEAN_AND_INVALIDATE)
+_MODE_LEGACY, _MODE_UNMAPPED, _MODE_AARCH64 = 0, 1, 6
+_LEGACY_UNMAPPED, _LEGACY_WALK = 0, 3
+
+
+class Rules:
+    """Give it the actions in order, each before it runs. The GPU must start reset, on scrubbed memory."""
+
+    def __init__(self, sku: Sku, secure: range) -> None:
+        self.tables = Tables(secure)
+        self.repeatable = False  # what follows may run any number of times, so it must keep the MMU's setting
+        self._settings = _ROOTS | _TABLE_MODES if sku.has_aarch64_tables else _ROOTS
+        self._staged: dict[int, int] = {}  # the MMU's settings, until an update latches them
+        self._slots: set[int] = set()
+        self._steps_left = 0
+
+    def check(self, action: Action) -> None:
+        if isinstance(action, Read | Delay | WaitForInterrupt):
+            _check_simple(action, self._slots)
+        elif isinstance(action, Write):
+            _check_expression(action.value, self._slots)
+            if action.register not in _HARMLESS:
+                self._check_guarded_write(action.register, action.value)
+        elif isinstance(action, Expect):
+            _check_expression(action.expr, self._slots)
+        elif isinstance(action, Poll):
+            self._steps_left = MAX_POLL_STEPS
+            self._check_steps([action.start], self._slots, 0)
+            if not self._check_steps(action.body, _Scope(self._slots), 0):
+                raise Refused("a polling loop has no way out")
+        else:
+            self.tables.write(action.address, action.data)
+
+    def _check_guarded_write(self, register: int, value: Expr) -> None:
+        if not (isinstance(value, int) and 0 <= value <= 0xFFFF_FFFF):
+            raise Refused(f"{register_name(register)} may not be written with a computed value")
+        if register in self._settings and not self.repeatable:
+            self._staged[register] = value
+        elif register in _SPACE_COMMANDS and value <= SpaceCommand.FLUSH_MEM:
+            if value == SpaceCommand.UPDATE:
+                self._latch(register - SpaceReg.COMMAND)
+        elif register == Reg.GPU_COMMAND and value in _RESETS and not self.repeatable:
+            self._staged.clear()
+        elif not (register == Reg.GPU_COMMAND and value in _CLEANS):
+            raise Refused(f"{register_name(register)} may not be written with {value:#x} here")
+
+    def _latch(self, space: int) -> None:
+        staged = self._staged.get
+        root = staged(space + SpaceReg.TRANSTAB_LO, 0) | staged(space + SpaceReg.TRANSTAB_LO + HI, 0) << 32
+        mode = staged(space + SpaceReg.TRANSCFG_LO, 0) & 0xF
+        if mode == _MODE_AARCH64:
+            self.tables.add(root // PAGE_SIZE * PAGE_SIZE, TableFormat.AARCH64)
+        elif (mode, root & 3) == (_MODE_LEGACY, _LEGACY_WALK):
+            self.tables.add(root // PAGE_SIZE * PAGE_SIZE, TableFormat.LEGACY)
+        elif mode != _MODE_UNMAPPED and (mode, root & 3) != (_MODE_LEGACY, _LEGACY_UNMAPPED):
+            raise Refused("an address space would reach memory without page tables")
+
+    def _check_steps(self, steps: Sequence[Step], slots: "set[int] | _Scope", depth: int) -> bool:
+        """Whether some path through them leaves the loop."""
+        self._steps_left -= sum(1 + len(step.slots) if isinstance(step, Assign) else 1 for step in steps)
+        if self._steps_left < 0 or depth > MAX_POLL_DEPTH:
+            raise Refused("a polling loop is too large")
+        leaves = False
+        for step in steps:
+            if isinstance(step, Assign):
+                if len(step.slots) != len(step.values):
+                    raise Refused("an assignment's slots and values differ in number")
+                for value in step.values:
+                    _check_expression(value, slots)
+                for slot in step.slots:
+                    slots.add(slot)
+            elif isinstance(step, Branch):
+                _check_expression(step.condition, slots)
+                for arm in (step.taken, step.otherwise):
+                    leaves |= self._check_steps(arm, _Scope(slots), depth + 1)
+            elif isinstance(step, Leave):
+                leaves = True
+            else:
+                _check_simple(step, slots)
+        return leaves
+
+
+class _Scope:
+    """Slots that are filled on one path only, and so count as empty after it."""
+
+    def __init__(self, outer: "set[int] | _Scope") -> None:
+        self._outer = outer
+        self._own: set[int] = set()
+        self.add = self._own.add
+
+    def __contains__(self, slot: int) -> bool:
+        return slot in self._own or slot in self._outer
+
+
+def _check_simple(action: Read | Delay | WaitForInterrupt, slots: set[int] | _Scope) -> None:
+    if isinstance(action, Read):
+        if action.register % 4 or not 0 <= action.register < WINDOW_SIZE:
+            raise Refused(f"there is no register at {action.register:#x}")
+    elif not 0 <= (action.microseconds if isinstance(action, Delay) else action.timeout_us) <= MAX_WAIT_US:
+        raise Refused("a wait is negative, or longer than an hour")
+    if not isinstance(action, Delay) and action.slot is not None:
+        slots.add(action.slot)
+
+
+def _check_expression(expr: Expr, slots: set[int] | _Scope) -> None:
+    nodes = [expr]
+    for node in nodes:
+        if isinstance(node, Op):
+            nodes += (node.left, node.right)
+            if len(nodes) > MAX_NODES:
+                raise Refused("an expression is too large")
+        elif isinstance(node, Slot) and node.number not in slots:
+            raise Refused(f"slot {node.number} is used before it is filled")

@@ -1,0 +1,81 @@
+"""Keeps the GPU's page tables honest, since all that the GPU can reach follows from them.
+
+The rules hold over all time, not just now, because a TLB may keep any entry that it has once seen:
+tables and what they map lie in secure memory, and a page that is ever a table is never writable by
+the GPU or filled by the host. So the actions alone decide every table's contents.
+"""
+
+import struct
+from collections.abc import Iterator
+
+from gpuspec.pagetables import LEVEL_SHIFTS, PAGE_SIZE, VALID, TableFormat
+from trust.errors import Refused
+
+MAX_TABLES = 16_384
+
+_ENTRY = struct.Struct("<Q")
+_OUTPUT_ADDRESS = (1 << 48) - PAGE_SIZE  # wider than any SKU's, so that no stray bit goes unseen
+_TABLE_TYPE = 3
+_WRITE_PERMISSION = 1 << 7  # set to allow in the legacy format, and to forbid in AArch64
+_ZEROS = bytes(PAGE_SIZE)
+
+
+class Tables:
+    def __init__(self, secure: range) -> None:
+        self.frozen = False  # no page may become a table any more
+        self._secure = secure
+        self._contents: dict[int, bytearray] = {}  # of the pages that are not all zeros
+        self._roles: dict[int, set[tuple[TableFormat, int]]] = {}  # each table's formats and levels
+        # Blocks of any size, as (shift, number).
+        self._writable: set[tuple[int, int]] = set()
+        self._holding_tables: set[tuple[int, int]] = set()
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._roles)
+
+    def require_secure(self, what: str, address: int, size: int) -> None:
+        if not self._secure.start <= address <= address + size <= self._secure.stop:
+            raise Refused(f"{what} at {address:#x} lies outside secure memory")
+
+    def write(self, address: int, data: bytes) -> None:
+        self.require_secure("a write", address, len(data))
+        for page in range(address // PAGE_SIZE * PAGE_SIZE, address + len(data), PAGE_SIZE):
+            start = max(address, page)
+            piece = data[start - address : page + PAGE_SIZE - address]
+            if page in self._contents or not _ZEROS.startswith(piece):
+                contents = self._contents.setdefault(page, bytearray(PAGE_SIZE))
+                contents[start - page : start - page + len(piece)] = piece
+            if page in self._roles:
+                # Each entry is then valid or not by itself, in whatever order the layers run.
+                if (start | len(piece)) % _ENTRY.size:
+                    raise Refused(f"a write at {start:#x} changes part of a page-table entry")
+                for form, level in list(self._roles[page]):
+                    self._check_entries(piece, form, level)
+
+    def add(self, page: int, form: TableFormat, level: int = 0) -> None:
+        if (form, level) in self._roles.get(page, ()):
+            return
+        self.require_secure("a page table", page, PAGE_SIZE)
+        if self.frozen or len(self._roles) >= MAX_TABLES:
+            raise Refused(f"the page table at {page:#x} comes after the set-up, or is one too many")
+        blocks = {(shift, page >> shift) for shift in LEVEL_SHIFTS}
+        if not blocks.isdisjoint(self._writable):
+            raise Refused(f"the page table at {page:#x} is writable by the GPU")
+        self._holding_tables |= blocks
+        self._roles.setdefault(page, set()).add((form, level))
+        self._check_entries(self._contents.get(page, b""), form, level)
+
+    def _check_entries(self, entries: bytes | bytearray, form: TableFormat, level: int) -> None:
+        shift = LEVEL_SHIFTS[level]
+        for (entry,) in _ENTRY.iter_unpack(entries):
+            if not entry & VALID:
+                continue
+            address = entry & _OUTPUT_ADDRESS
+            if entry & _TABLE_TYPE == _TABLE_TYPE and level < len(LEVEL_SHIFTS) - 1:
+                self.add(address, form, level + 1)
+                continue
+            self.require_secure("mapped memory", address >> shift << shift, 1 << shift)
+            if bool(entry & _WRITE_PERMISSION) == (form is TableFormat.LEGACY):
+                if (block := (shift, address >> shift)) in self._holding_tables:
+                    raise Refused(f"a page table near {address:#x} is writable by the GPU")
+                self._writable.add(block)
