@@ -26,6 +26,7 @@ from simgpu.engine.elementwise import Array
 
 _ALL = slice(None)
 _COMBINERS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+_MAX_LOOPED_TAPS = 64  # numpy reduces along a short axis more slowly than Python loops over it
 _UNFOLD_BYTES = 8 << 20  # a convolution unfolds its image in bands of about this size
 
 
@@ -80,20 +81,28 @@ def _matrix_product(a: Array, b: Array) -> Array:
     return np.asarray(a @ b)
 
 
-def _windows(images: Array, geometry: Geometry, positions: Shape, padding: float) -> Array:
-    """A view [N, C, *positions, *window] of the padded images."""
-    spans = [(size - 1) * step + 1 for size, step in zip(geometry.size, geometry.dilations, strict=True)]
+def _spans(geometry: Geometry) -> list[int]:
+    return [(size - 1) * step + 1 for size, step in zip(geometry.size, geometry.dilations, strict=True)]
+
+
+def _padded(images: Array, geometry: Geometry, positions: Shape, padding: float) -> Array:
     padded_shape, inside = list(images.shape[:2]), [_ALL, _ALL]
     for length, before, count, stride, span in zip(
-        images.shape[2:], geometry.pads_before, positions, geometry.strides, spans, strict=True
+        images.shape[2:], geometry.pads_before, positions, geometry.strides, _spans(geometry), strict=True
     ):
         padded_shape.append(max(before + length, (count - 1) * stride + span))
         inside.append(slice(before, before + length))
-    padded = images
-    if tuple(padded_shape) != images.shape:
-        padded = np.full(padded_shape, padding, images.dtype)
-        padded[tuple(inside)] = images
-    every = sliding_window_view(padded, spans, axis=tuple(range(2, images.ndim)))
+    if tuple(padded_shape) == images.shape:
+        return images
+    padded = np.full(padded_shape, padding, images.dtype)
+    padded[tuple(inside)] = images
+    return padded
+
+
+def _windows(images: Array, geometry: Geometry, positions: Shape) -> Array:
+    """A view [N, C, *positions, *window] of the images, padded with zeros."""
+    padded = _padded(images, geometry, positions, 0)
+    every = sliding_window_view(padded, _spans(geometry), axis=tuple(range(2, images.ndim)))
     starts = [
         slice(0, count * stride, stride) for count, stride in zip(positions, geometry.strides, strict=True)
     ]
@@ -102,17 +111,25 @@ def _windows(images: Array, geometry: Geometry, positions: Shape, padding: float
 
 
 def _pool(head: Window, images: Array, shape: Shape) -> Array:
-    combine, neutral = _COMBINERS[head.op], _neutral(head.op, images.dtype)
-    windows = _windows(images, head.geometry, shape[2:], neutral)
-    result = np.full(shape, neutral, images.dtype)
-    for tap in np.ndindex(head.geometry.size):
-        combine(result, windows[(..., *tap)], out=result)
+    """One axis after another, so that a window costs the sum of its sides and not their product."""
+    combine, neutral, geometry = _COMBINERS[head.op], _neutral(head.op, images.dtype), head.geometry
+    result = _padded(images, geometry, shape[2:], neutral)
+    steps = zip(shape[2:], geometry.size, geometry.strides, geometry.dilations, strict=True)
+    for axis, (count, size, stride, dilation) in enumerate(steps, 2):
+        every = sliding_window_view(result, (size - 1) * dilation + 1, axis)
+        taps = every[(*[_ALL] * axis, slice(0, count * stride, stride))][..., ::dilation]
+        if size > _MAX_LOOPED_TAPS:
+            result = combine.reduce(taps, -1, images.dtype)
+            continue
+        result = taps[..., 0]
+        for tap in range(1, size):
+            result = combine(result, taps[..., tap], out=result if tap > 1 else None)
     return result
 
 
 def _convolve(head: Convolution, images: Array, filters: Array, shape: Shape) -> Array:
     rank = images.ndim - 2
-    windows = _windows(images, head.geometry, shape[2:], 0)
+    windows = _windows(images, head.geometry, shape[2:])
     # [N, C, *window, *positions]: a band of it, copied, is the right-hand side of a matrix product.
     unfolded = windows.transpose(0, 1, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank))
     depth = math.prod(filters.shape[1:])

@@ -2,7 +2,7 @@
 
 from gpuspec.shaders import MatrixProduct
 from gpustack.compiler.call import Call
-from gpustack.compiler.dtypes import FLOATS, NUMBERS
+from gpustack.compiler.dtypes import FLOATS, NUMBERS, integer_range
 from gpustack.compiler.ir import Value, accumulator, broadcast_shapes, cast, head, same_type, widened
 from gpustack.compiler.table import operator
 from gpustack.compiler.views import reshape, transpose
@@ -47,8 +47,10 @@ def gemm(call: Call) -> Value:
     if b.rank != 2 or (a.rank != 2 and call.opset < 29):
         raise SkeletonError(f"shapes {list(a.shape)} and {list(b.shape)} are not both of matrices")
     alpha, beta = call.number("alpha", 1.0), call.number("beta", 1.0)
-    if a.dtype not in FLOATS and (alpha, beta) != (1, 1):
-        raise SkeletonError("on integers, alpha and beta must be 1")
+    if a.dtype not in FLOATS:
+        least, greatest = integer_range(a.dtype)
+        if not all(least <= factor <= greatest and factor % 1 == 0 for factor in (alpha, beta)):
+            raise SkeletonError(f"on integers, alpha and beta must be whole numbers that fit in {a.dtype}")
     left, right = swapped(a) if call.flag("transA") else a, swapped(b) if call.flag("transB") else b
     y = _scaled(matrix_product(left, right), alpha)
     if c is not None and beta:

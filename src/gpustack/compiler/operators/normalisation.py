@@ -1,28 +1,157 @@
 """Operators that rescale a tensor by statistics."""
 
 import math
+from collections.abc import Sequence
 
-from gpuspec.shaders import Geometry, Window
-from gpustack.compiler.call import Call
-from gpustack.compiler.dtypes import FLOATS
-from gpustack.compiler.ir import Value, accumulator, apply, cast, head, widened
+from gpuspec.shaders import Geometry, Shape, Window
+from gpustack.compiler.call import Call, distinct_axes, one_axis
+from gpustack.compiler.dtypes import BY_ONNX_CODE, FLOATS
+from gpustack.compiler.ir import (
+    Tensor,
+    Value,
+    accumulator,
+    apply,
+    broadcast_shapes,
+    cast,
+    compare,
+    head,
+    stored,
+    where,
+    widened,
+)
+from gpustack.compiler.operators.reduction import reduce
 from gpustack.compiler.table import operator
 from gpustack.compiler.views import per_channel, reshape
 from gpustack.skeleton import MAX_LIST, SkeletonError
 
 
+def _mean(x: Value, axes: Shape) -> Value:
+    return reduce("sum", x, axes) / math.prod(x.shape[axis] for axis in axes)
+
+
+def _moments(x: Value, axes: Shape) -> tuple[Tensor, Value]:
+    """The mean and the variance, in two passes, since one would lose a small variance under a large mean."""
+    mean = stored(_mean(x, axes))
+    deviation = x - mean
+    return mean, _mean(deviation * deviation, axes)
+
+
+def _inverse_deviation(call: Call, variance: Value) -> Tensor:
+    return stored(apply("div", 1, apply("sqrt", variance + call.number("epsilon", 1e-5))))
+
+
+def _stash_type(call: Call) -> str:
+    code = call.integer("stash_type", 1)
+    if BY_ONNX_CODE.get(code) not in FLOATS:
+        raise SkeletonError(f"stash_type={code} is not supported, only float16, float32 and float64")
+    return BY_ONNX_CODE[code]
+
+
+def _at_least(x: Value, stash_type: str) -> Value:
+    """Statistics are never less precise than the data, nor than single precision."""
+    return cast(x, "float64") if stash_type == "float64" else widened(x)
+
+
+def _channel_input(call: Call, position: int, x: Value) -> Value:
+    return cast(per_channel(call.input(position, FLOATS), x.shape), accumulator(x.dtype))
+
+
+def _fitted(parameter: Value, x: Value) -> Value:
+    if broadcast_shapes(x.shape, parameter.shape) != x.shape:
+        raise SkeletonError(f"an input of shape {list(parameter.shape)} does not fit shape {list(x.shape)}")
+    return cast(parameter, x.dtype)
+
+
 @operator("BatchNormalization")
-def batch_normalization(call: Call) -> Value:
-    x = call.input(0, FLOATS, min_rank=2)
+def batch_normalization(call: Call) -> Sequence[Value]:
+    given = call.input(0, FLOATS, min_rank=1)
+    x = given if given.rank > 1 else reshape(given, (*given.shape, 1))
+    scale, bias = _channel_input(call, 1, x), _channel_input(call, 2, x)
+    running = [per_channel(call.input(position, FLOATS), x.shape) for position in (3, 4)]
+    mean, variance = (cast(each, accumulator(x.dtype)) for each in running)
+    momentum = call.number("momentum", 0.9)
+    updated = []
     if call.flag("training_mode", since=14):
-        raise SkeletonError("training mode is not supported; export the model for inference")
-    call.number("momentum", 0.9)  # only training uses it
-    scale, bias, mean, variance = (
-        cast(per_channel(call.input(position, FLOATS), x.shape), accumulator(x.dtype))
-        for position in range(1, 5)
-    )
+        mean, variance = map(stored, _moments(widened(x), (0, *range(2, x.rank))))
+        for old, new in zip(running, (mean, variance), strict=True):
+            blend = cast(old, new.dtype) * momentum + new * (1 - momentum)
+            updated.append(reshape(cast(blend, old.dtype), x.shape[1:2]))
     factor = scale / apply("sqrt", variance + call.number("epsilon", 1e-5))
-    return cast((widened(x) - mean) * factor + bias, x.dtype)
+    return [reshape(cast((widened(x) - mean) * factor + bias, x.dtype), given.shape), *updated]
+
+
+@operator("InstanceNormalization")
+def instance_normalization(call: Call) -> Value:
+    x = call.input(0, FLOATS, min_rank=3)
+    mean, variance = _moments(widened(x), tuple(range(2, x.rank)))
+    factor = _inverse_deviation(call, variance) * _channel_input(call, 1, x)
+    return cast((widened(x) - mean) * factor + _channel_input(call, 2, x), x.dtype)
+
+
+@operator("GroupNormalization")
+def group_normalization(call: Call) -> Value:
+    x, groups = call.input(0, FLOATS, min_rank=2), call.integer("num_groups")
+    if groups < 1 or x.shape[1] % groups:
+        raise SkeletonError(f"{x.shape[1]} channels cannot be divided into {groups} groups")
+    grouped = reshape(x, (x.shape[0], groups, x.shape[1] // groups, math.prod(x.shape[2:])))
+    wide = _at_least(grouped, _stash_type(call) if call.opset >= 21 else "float32")
+    unit, each = ("channel", grouped.shape[2]) if call.opset >= 21 else ("group", 1)
+
+    def parameter(position: int) -> Value:
+        given = call.input(position, FLOATS)
+        if given.shape != (groups * each,):
+            raise SkeletonError(f"in opset {call.opset}, input {position} must have one value per {unit}")
+        return cast(reshape(given, (groups, each, 1)), wide.dtype)
+
+    mean, variance = _moments(wide, (2, 3))
+    y = (wide - mean) * (_inverse_deviation(call, variance) * parameter(1)) + parameter(2)
+    return reshape(cast(y, x.dtype), x.shape)
+
+
+def _trailing_axes(call: Call, x: Value) -> Shape:
+    return tuple(range(one_axis(call.integer("axis", -1), x.rank), x.rank))
+
+
+@operator("LayerNormalization")
+def layer_normalization(call: Call) -> Sequence[Value]:
+    x, scale, bias = call.input(0, FLOATS), call.input(1, FLOATS), call.optional(2, FLOATS)
+    stash_type = _stash_type(call)
+    wide = _at_least(x, stash_type)
+    mean, variance = _moments(wide, _trailing_axes(call, x))
+    inverse = _inverse_deviation(call, variance)
+    y = (wide - mean) * inverse * _fitted(scale, wide)
+    if bias is not None:
+        y += _fitted(bias, wide)
+    return cast(y, x.dtype), cast(mean, stash_type), cast(inverse, stash_type)
+
+
+@operator("RMSNormalization")
+def rms_normalization(call: Call) -> Value:
+    x, scale = call.input(0, FLOATS), call.input(1, FLOATS)
+    wide = _at_least(x, _stash_type(call))
+    inverse = _inverse_deviation(call, _mean(wide * wide, _trailing_axes(call, x)))
+    return cast(wide * inverse * _fitted(scale, wide), scale.dtype)
+
+
+@operator("MeanVarianceNormalization")
+def mean_variance_normalization(call: Call) -> Value:
+    x, listed = call.input(0, FLOATS), call.integers("axes")
+    axes = distinct_axes((0, 2, 3) if listed is None else listed or range(x.rank), x.rank)
+    epsilon = call.number("epsilon", 1e-9) if call.opset >= 29 else 1e-9
+    mean, variance = _moments(widened(x), axes)
+    return cast((widened(x) - mean) / (apply("sqrt", variance) + epsilon), x.dtype)
+
+
+@operator("LpNormalization")
+def lp_normalization(call: Call) -> Value:
+    x, p = call.input(0, FLOATS), call.integer("p", 2)
+    if p not in (1, 2):
+        raise SkeletonError(f"p must be 1 or 2, not {p}")
+    axes, wide = (one_axis(call.integer("axis", -1), x.rank),), cast(x, "float64")  # so that squares fit
+    norm = (
+        reduce("sum", apply("abs", wide), axes) if p == 1 else apply("sqrt", reduce("sum", wide * wide, axes))
+    )
+    return cast(wide / where(compare("equal", norm, 0), 1, norm), x.dtype)
 
 
 @operator("LRN")

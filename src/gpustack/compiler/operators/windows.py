@@ -1,156 +1,133 @@
-"""Convolution and pooling, over any number of axes."""
+"""Convolution and its transpose, over any number of axes."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Iterable, Sequence
 
-from gpuspec.shaders import Convolution, Geometry, Shape, Window
-from gpustack.compiler.call import Call, required
+from gpuspec.shaders import Convolution, Shape
+from gpustack.compiler.call import Call
 from gpustack.compiler.dtypes import FLOATS
-from gpustack.compiler.ir import Value, accumulator, apply, cast, head, index, same_type, widened
+from gpustack.compiler.ir import Tensor, Value, accumulator, cast, head, same_type, widened
+from gpustack.compiler.operators.sliding import Axis, place_windows, read_axes, settings, slide, zero_extended
 from gpustack.compiler.table import operator
-from gpustack.compiler.views import per_channel
-from gpustack.skeleton import SkeletonError, tensor_size
-
-_MAX_SETTING = 1 << 30  # of a window's size, stride, dilation or padding
-
-
-class _Axis(NamedTuple):
-    """How a window slides along one axis."""
-
-    length: int
-    size: int
-    stride: int
-    dilation: int
-    before: int
-    after: int
-
-    @property
-    def slack(self) -> int:
-        """How far the window can move within the padding."""
-        return self.before + self.length + self.after - (self.size - 1) * self.dilation - 1
-
-    def positions(self, ceil: bool) -> int:
-        if not ceil:
-            return self.slack // self.stride + 1
-        last = -(-self.slack // self.stride)
-        return last + 1 if last * self.stride < self.before + self.length else last
-
-    def padded_to_same(self, extra_before: bool) -> "_Axis":
-        total = max(0, (-(-self.length // self.stride) - 1) * self.stride - self.slack)
-        before = (total + extra_before) // 2
-        return self._replace(before=before, after=total - before)
-
-
-class _Sliding(NamedTuple):
-    axes: list[_Axis]
-    geometry: Geometry
-    positions: Shape
-    auto_pad: str
-
-
-def _slide(call: Call, x: Value, size: Shape, dilations: Shape | None, ceil: bool = False) -> _Sliding:
-    rank = x.rank - 2
-    size = _settings("kernel_shape", size, rank, least=1)
-    strides = _settings("strides", call.integers("strides"), rank, least=1)
-    dilations = _settings("dilations", dilations, rank, least=1)
-    pads = _settings("pads", call.integers("pads"), 2 * rank, least=0)
-    axes = list(map(_Axis, x.shape[2:], size, strides, dilations, pads[:rank], pads[rank:]))
-
-    padding = call.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
-    if padding != "NOTSET" and any(pads):
-        raise SkeletonError("pads and auto_pad cannot both be given")
-    if padding.startswith("SAME"):
-        axes = [axis.padded_to_same(extra_before=padding == "SAME_LOWER") for axis in axes]
-    positions = tuple(axis.positions(ceil) for axis in axes)
-    if padding != "NOTSET" and positions != tuple(axis.positions(ceil=False) for axis in axes):
-        # The specification's formula rounds down here, while its shape inference rounds up.
-        raise SkeletonError(f"ceil_mode with auto_pad={padding} is ambiguous; export explicit pads")
-    if min(positions) < 1:
-        raise SkeletonError(f"a window of {list(size)} does not fit in shape {list(x.shape)}")
-    tensor_size(x.dtype, x.shape[:2] + tuple(axis.before + axis.length + axis.after for axis in axes))
-    geometry = Geometry(size, strides, dilations, tuple(axis.before for axis in axes))
-    return _Sliding(axes, geometry, positions, padding)
-
-
-def _settings(name: str, given: Shape | None, count: int, least: int) -> Shape:
-    if given is None:
-        return (least,) * count
-    if len(given) != count or not all(least <= item <= _MAX_SETTING for item in given):
-        raise SkeletonError(f"{name} must be {count} numbers from {least} to {_MAX_SETTING:,}")
-    return given
+from gpustack.compiler.views import flip, per_channel, reshape, select, transpose
+from gpustack.skeleton import SkeletonError
 
 
 def convolve(call: Call, x: Value, filters: Value) -> Value:
     """Takes Conv's attributes from the call. The result has the accumulator's type."""
+    groups = _groups(call, x, filters, transposed=False)
+    axes = place_windows(call, x, filters.shape[2:], call.integers("dilations"), spare=1)  # as onnxruntime
+    return _convolution(x, filters, groups, axes, tuple(axis.positions(ceil=False) for axis in axes))
+
+
+@operator("Conv")
+def conv(call: Call) -> Value:
+    x = call.input(0, FLOATS, min_rank=3)
+    return _with_bias(call, x, convolve(call, x, call.input(1)))
+
+
+@operator("ConvTranspose")
+def conv_transpose(call: Call) -> Value:
+    """One ordinary convolution gives each phase of the strides as a channel, and those are interleaved.
+
+    So nothing is spent on multiplying the zeros that the definition puts between the image's elements.
+    """
+    x, filters = call.input(0, FLOATS, min_rank=3), call.input(1)
+    same_type(x, filters)
+    groups = _groups(call, x, filters, transposed=True)
+    axes, padding = read_axes(call, x, filters.shape[2:], call.integers("dilations"))
+    kept = _kept_ranges(call, axes, padding)
+    strides = [axis.stride for axis in axes]
+    counts = tuple(-(-part.stop // stride) for part, stride in zip(kept, strides, strict=True))
+
+    phase_filters = _phase_filters(filters, groups, axes)
+    phase_axes = []
+    for axis, taps in zip(axes, phase_filters.shape[2:], strict=True):
+        dilation = axis.dilation if axis.stride == 1 else 1
+        phase_axes.append(Axis(axis.length, taps, 1, dilation, (taps - 1) * dilation, 0))
+    phases = _convolution(x, phase_filters, groups, phase_axes, counts)
+
+    leading, rank = (x.shape[0], filters.shape[1] * groups), len(axes)
+    order = (0, 1, *_interleaved(range(2 + rank, 2 + 2 * rank), range(2, 2 + rank)))
+    y = transpose(reshape(phases, (*leading, *strides, *counts)), order)
+    y = reshape(y, (*leading, *map(math.prod, zip(counts, strides, strict=True))))
+    for number, part in enumerate(kept, 2):
+        y = select(y, number, part)
+    return _with_bias(call, x, y)
+
+
+def _groups(call: Call, x: Value, filters: Value, transposed: bool) -> int:
     groups = call.integer("group", 1)
-    fits = filters.rank == x.rank >= 3 and filters.shape[1] * groups == x.shape[1]
-    if not (fits and 1 <= groups <= max(x.shape[1], 1)) or filters.shape[0] % groups:
+    if not (
+        filters.rank == x.rank >= 3
+        and 1 <= groups <= max(x.shape[1], 1)
+        and x.shape[1] == (filters.shape[0] if transposed else filters.shape[1] * groups)
+        and filters.shape[0] % groups == 0
+    ):
         raise SkeletonError(
             f"filters of shape {list(filters.shape)} with group={groups} do not fit shape {list(x.shape)}"
         )
     if call.integers("kernel_shape") not in (None, filters.shape[2:]):
         raise SkeletonError(f"kernel_shape differs from that of the filters, {list(filters.shape[2:])}")
-    sliding = _slide(call, x, filters.shape[2:], call.integers("dilations"))
-    shape = (x.shape[0], filters.shape[0], *sliding.positions)
-    return head(
-        Convolution(sliding.geometry, groups), (x, filters), accumulator(same_type(x, filters)), shape
-    )
+    return groups
 
 
-@operator("Conv")
-def conv(call: Call) -> Value:
-    x, filters, bias = call.input(0, FLOATS, min_rank=3), call.input(1, min_rank=3), call.optional(2)
-    y = convolve(call, x, filters)
+def _convolution(x: Value, filters: Value, groups: int, axes: list[Axis], positions: Shape) -> Value:
+    sliding = slide(x, axes, positions)
+    dtype, shape = accumulator(same_type(x, filters)), (x.shape[0], filters.shape[0], *positions)
+    return head(Convolution(sliding.geometry, groups), (sliding.crop(x), filters), dtype, shape)
+
+
+def _with_bias(call: Call, x: Value, y: Value) -> Value:
+    bias = call.optional(2)
     if bias is not None:
         same_type(x, bias)
         y += widened(per_channel(bias, y.shape))
     return cast(y, x.dtype)
 
 
-def _slide_pool(call: Call, x: Value, dilations_since: int) -> _Sliding:
-    size = required("kernel_shape", call.integers("kernel_shape"))
-    dilations = call.integers("dilations") if call.opset >= dilations_since else None
-    sliding = _slide(call, x, size, dilations, call.flag("ceil_mode", since=10))
-    for axis in sliding.axes:
-        straddles = axis.before and axis.dilation > axis.length
-        if straddles or max(axis.before, axis.after) > (axis.size - 1) * axis.dilation:
-            raise SkeletonError("with these pads, a window could hold nothing but padding")
-        if sliding.auto_pad.startswith("SAME") and axis.slack % axis.stride > 1:
-            # The formula gives a negative padding, which some runtimes crop by and others take as none.
-            raise SkeletonError("auto_pad is ambiguous when strides pass the window; export explicit pads")
-    return sliding
+def _kept_ranges(call: Call, axes: Sequence[Axis], padding: str) -> list[range]:
+    """The part of a transposed convolution's full result that the pads leave, along each axis."""
+    extras = settings("output_padding", call.integers("output_padding"), len(axes), least=0)
+    given = call.integers("output_shape")
+    wanted = given and settings("output_shape", given, len(axes), least=1)
+    kept = []
+    for number, (axis, extra) in enumerate(zip(axes, extras, strict=True)):
+        full = (axis.length - 1) * axis.stride + axis.span + extra
+        if wanted or padding.startswith("SAME"):
+            size = wanted[number] if wanted else min(full, axis.length * axis.stride)
+            start = (max(0, full - size) + (padding != "SAME_UPPER")) // 2
+            kept.append(range(start, start + size))
+        else:
+            kept.append(range(axis.before, full - axis.after))
+        if not (kept[-1] and axis.length):
+            raise SkeletonError(f"the pads leave nothing of axis {number + 2}")
+    return kept
 
 
-@operator("MaxPool")
-def max_pool(call: Call) -> Value:
-    x = call.input(0, FLOATS | {"int8", "uint8"}, min_rank=3)
-    call.flag("storage_order")  # it orders only the second output, which is refused
-    sliding = _slide_pool(call, x, dilations_since=10)
-    return head(Window("max", sliding.geometry), (x,), x.dtype, x.shape[:2] + sliding.positions)
+def _phase_filters(filters: Tensor, groups: int, axes: Sequence[Axis]) -> Tensor:
+    """From [C, M / groups, ...] to [M * phases, C / groups, ...]: each phase's taps, backward."""
+    dtype, (inputs, outputs), rank = filters.dtype, filters.shape[:2], len(axes)
+
+    def extended(value: Tensor, sizes: Iterable[int]) -> Value:
+        shape = (inputs, outputs, *sizes)
+        return value if shape == value.shape else cast(zero_extended(value, shape), dtype)
+
+    # Without a stride there is one phase, and the convolution can do the dilating.
+    gaps = [axis.dilation if axis.stride > 1 else 1 for axis in axes]
+    sizes, strides = filters.shape[2:], [axis.stride for axis in axes]
+    apart = reshape(filters, (inputs, outputs, *_interleaved(sizes, [1] * rank)))
+    lengths = [size * gap for size, gap in zip(sizes, gaps, strict=True)]
+    dilated = reshape(extended(apart, _interleaved(sizes, gaps)), (inputs, outputs, *lengths))
+    taps = [-(-length // stride) for length, stride in zip(lengths, strides, strict=True)]
+    whole = extended(dilated, map(math.prod, zip(taps, strides, strict=True)))
+
+    cut = reshape(whole, (groups, inputs // groups, outputs, *_interleaved(taps, strides)))
+    for number in range(3, cut.rank, 2):
+        cut = flip(cut, number)
+    arranged = transpose(cut, (0, 2, *range(4, cut.rank, 2), 1, *range(3, cut.rank, 2)))
+    return reshape(arranged, (groups * outputs * math.prod(strides), inputs // groups, *taps))
 
 
-@operator("AveragePool")
-def average_pool(call: Call) -> Value:
-    x = call.input(0, FLOATS, min_rank=3)
-    count_pads = call.flag("count_include_pad")
-    sliding = _slide_pool(call, x, dilations_since=19)
-    sums = head(Window("sum", sliding.geometry), (x,), accumulator(x.dtype), x.shape[:2] + sliding.positions)
-    divisor: Value | float = 1.0
-    for number, axis in enumerate(sliding.axes):
-        taps = _taps(axis, (sliding.positions[number], *[1] * (x.rank - number - 3)), count_pads)
-        divisor = cast(taps, sums.dtype) * divisor if isinstance(taps, Value) else divisor * taps
-    return cast(sums / divisor, x.dtype)
-
-
-def _taps(axis: _Axis, shape: Shape, count_pads: bool) -> Value | int:
-    """How many of a window's taps count, at each of its positions along the first axis of `shape`."""
-    low, high = axis.before, axis.before + axis.length
-    if count_pads:
-        low, high = 0, high + axis.after
-    if low == 0 and (shape[0] - 1) * axis.stride + (axis.size - 1) * axis.dilation < high:
-        return axis.size
-    start = index(shape, 0) * axis.stride
-
-    def taps_before(edge: int) -> Value:
-        return apply("min", apply("max", edge + axis.dilation - 1 - start, 0) / axis.dilation, axis.size)
-
-    return taps_before(high) - taps_before(low)
+def _interleaved(first: Iterable[int], second: Iterable[int]) -> Shape:
+    return tuple(item for pair in zip(first, second, strict=True) for item in pair)

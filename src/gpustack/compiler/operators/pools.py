@@ -1,0 +1,146 @@
+"""Pooling over a sliding window, and its inverse."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+from gpuspec.shaders import Geometry, Scatter, Shape, Window
+from gpustack.compiler.call import Call, required
+from gpustack.compiler.dtypes import FLOATS, LARGEST_FLOAT
+from gpustack.compiler.ir import (
+    BAD_INDEX,
+    Tensor,
+    Value,
+    accumulator,
+    apply,
+    cast,
+    compare,
+    constant,
+    dense_strides,
+    head,
+    index,
+    remainder,
+    stored,
+    where,
+    widened,
+)
+from gpustack.compiler.operators.reduction import reduce
+from gpustack.compiler.operators.sliding import Axis, Sliding, place_windows, settings, slide
+from gpustack.compiler.table import operator
+from gpustack.compiler.views import reshape
+from gpustack.skeleton import SkeletonError
+
+
+def _slide(call: Call, x: Value, ceil_since: int, dilations_since: int, centred: bool) -> Sliding:
+    """With auto_pad, onnxruntime centres windows that leave elements over, where it takes them at all.
+
+    In MaxPool and older AveragePool it does not, so those start at the edge, as in TensorFlow.
+    """
+    size = required("kernel_shape", call.integers("kernel_shape"))
+    dilations = call.integers("dilations") if call.opset >= dilations_since else None
+    axes = place_windows(call, x, size, dilations, spare=0 if centred else None)
+    ceil = call.flag("ceil_mode", since=ceil_since)
+    for axis in axes:
+        straddles = axis.before > 0 and axis.dilation > axis.length
+        if straddles or not axis.length or max(axis.before, axis.after) >= axis.span:
+            raise SkeletonError("with these pads, a window could hold nothing but padding")
+    # A window that overhangs by less than a stride is still placed once, as in onnxruntime.
+    return slide(x, axes, tuple(axis.positions(ceil or axis.slack < 0) for axis in axes))
+
+
+def _pool(op: Literal["sum", "max"], x: Value, sliding: Sliding) -> Value:
+    shape = x.shape[:2] + sliding.positions
+    return head(Window(op, sliding.geometry), (sliding.crop(x),), accumulator(x.dtype), shape)
+
+
+@operator("MaxPool")
+def max_pool(call: Call) -> Sequence[Value]:
+    x = call.input(0, FLOATS | {"int8", "uint8"}, min_rank=3)
+    column_major = call.flag("storage_order")
+    sliding = _slide(call, x, ceil_since=10, dilations_since=10, centred=False)
+    y = cast(_pool("max", x, sliding), x.dtype)
+    return [y, _positions_of_maxima(x, sliding, column_major)] if call.outputs > 1 else [y]
+
+
+def _positions_of_maxima(x: Tensor, sliding: Sliding, column_major: bool) -> Value:
+    """Counted through the whole of `x`. Of equal maxima the first in the window wins."""
+    # Padding becomes minus infinity, so the data must stay above that.
+    dtype = "float64" if x.dtype == "float64" else "float32"
+    windows = _unfolded(apply("max", cast(x, dtype), -LARGEST_FLOAT[dtype]), sliding)
+    shape, size = windows.shape[: x.rank], sliding.geometry.size
+    tap = reshape(reduce("argmax", reshape(windows, (*shape, math.prod(size))), (x.rank,)), shape)
+
+    lengths = x.shape[2:]
+    steps = dense_strides(lengths[::-1])[::-1] if column_major else dense_strides(lengths)
+    position = (index(shape, 0) * shape[1] + index(shape, 1)) * math.prod(lengths)
+    for number, (axis, step, inner) in enumerate(zip(sliding.axes, steps, dense_strides(size), strict=True)):
+        own_tap = remainder(tap / inner, axis.size)
+        position += (index(shape, 2 + number) * axis.stride + own_tap * axis.dilation - axis.before) * step
+    return position
+
+
+def _unfolded(x: Value, sliding: Sliding) -> Tensor:
+    """A view [N, C, *positions, *window] of the images, padded with minus infinity."""
+    geometry, ones = sliding.geometry, (1,) * len(sliding.axes)
+    padding = Window("max", Geometry(ones, ones, ones, geometry.pads_before))
+    padded = stored(head(padding, (x,), x.dtype, x.shape[:2] + sliding.reach))
+    moves = map(math.prod, zip(padded.strides[2:] * 2, geometry.strides + geometry.dilations, strict=True))
+    shape = x.shape[:2] + sliding.positions + geometry.size
+    return Tensor(padded.buffer, x.dtype, shape, (*padded.strides[:2], *moves))
+
+
+@operator("MaxUnpool", structural=(2,))
+def max_unpool(call: Call) -> Value:
+    x, indices = call.input(0, FLOATS, min_rank=3), call.input(1, {"int64"})
+    if indices.shape != x.shape:
+        raise SkeletonError(f"indices of shape {list(indices.shape)} do not fit shape {list(x.shape)}")
+    rank = x.rank - 2
+    size = settings("kernel_shape", required("kernel_shape", call.integers("kernel_shape")), rank, least=1)
+    strides = settings("strides", call.integers("strides"), rank, least=1)
+    pads = settings("pads", call.integers("pads"), 2 * rank, least=0)
+    lengths = ((x.shape[2 + i] - 1) * strides[i] + size[i] - pads[i] - pads[rank + i] for i in range(rank))
+    shape = call.integer_list("output_shape", 2) or (*x.shape[:2], *lengths)
+    if len(shape) != x.rank or shape[:2] != x.shape[:2] or min(shape[2:]) < 1:
+        raise SkeletonError(f"shape {list(x.shape)} cannot be unpooled to {list(shape)}")
+    count, flat = math.prod(shape), reshape(indices, (x.count,))
+    targets = where(compare("less", flat, 0), count, flat)  # a negative one is bad, and must not wrap round
+    operands = (constant(x.dtype, 0, (count,)), targets, BAD_INDEX, reshape(x, flat.shape))
+    return reshape(head(Scatter("set", 0), operands, x.dtype, (count,)), shape)
+
+
+@operator("LpPool")
+def lp_pool(call: Call) -> Value:
+    x, p = call.input(0, FLOATS, min_rank=3), call.integer("p", 2)
+    if p < 1:
+        raise SkeletonError(f"p must be at least 1, not {p}")
+    sliding = _slide(call, x, ceil_since=18, dilations_since=18, centred=True)
+    sums = _pool("sum", apply("pow", apply("abs", widened(x)), p), sliding)
+    return cast(apply("pow", sums, 1 / p), x.dtype)
+
+
+@operator("AveragePool")
+def average_pool(call: Call) -> Value:
+    x = call.input(0, FLOATS, min_rank=3)
+    count_pads = call.flag("count_include_pad")
+    sliding = _slide(call, x, ceil_since=10, dilations_since=19, centred=call.opset >= 19)
+    sums = _pool("sum", x, sliding)
+    divisor: Value | float = 1.0
+    for number, axis in enumerate(sliding.axes):
+        taps = _taps(axis, (sliding.positions[number], *[1] * (x.rank - number - 3)), count_pads)
+        divisor = cast(taps, sums.dtype) * divisor if isinstance(taps, Value) else divisor * taps
+    return cast(sums / divisor, x.dtype)
+
+
+def _taps(axis: Axis, shape: Shape, count_pads: bool) -> Value | int:
+    """How many of a window's taps count, at each of its positions along the first axis of `shape`."""
+    low, high = axis.before, axis.before + axis.length
+    if count_pads:
+        low, high = 0, high + axis.after
+    if low <= 0 and (shape[0] - 1) * axis.stride + axis.span <= high:
+        return axis.size
+    start = index(shape, 0) * axis.stride
+
+    def taps_before(edge: int) -> Value:
+        return apply("min", apply("max", edge + axis.dilation - 1 - start, 0) / axis.dilation, axis.size)
+
+    return taps_before(high) - taps_before(low)
