@@ -12,7 +12,7 @@ import msgspec
 
 from gpuspec.shaders import ITEM_SIZES, MAX_RANK, Shape
 
-VERSION = 1
+VERSION = 2
 _HEADER = b"SKL" + bytes([VERSION])
 
 MAX_BYTES = 8 << 20
@@ -42,7 +42,7 @@ class TooLarge(SkeletonError):
     """The model as a whole has passed a limit, so no later node can be compiled either."""
 
 
-class _Encoded(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True, forbid_unknown_fields=True):
+class _Encoded(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=True):
     pass
 
 

@@ -179,11 +179,18 @@ def _conform_one(port: Port, feeds: Mapping[str, ArrayLike]) -> Array:
         raise InputError(f"input {port.name!r} is missing; expected {expected}")
     array = as_array(port.name, feeds[port.name])
     narrows = (array.dtype.name, port.dtype) == ("float64", "float32")
-    if array.shape != port.shape or not (array.dtype.name == port.dtype or narrows):
+    integers = array.dtype.kind in "iu" and np.dtype(port.dtype).kind in "iu"
+    if array.shape != port.shape or not (array.dtype.name == port.dtype or narrows or integers):
         raise InputError(
             f"input {port.name!r} is {array.dtype.name} of shape {shape_text(array.shape)}; "
             f"expected {expected}"
         )
+    if integers and array.size and not np.can_cast(array.dtype, port.dtype):
+        limits = np.iinfo(port.dtype)
+        if int(array.min()) < limits.min or int(array.max()) > limits.max:
+            raise InputError(
+                f"input {port.name!r} holds values that do not fit its type; expected {expected}"
+            )
     return canonical(array, port.dtype)
 
 

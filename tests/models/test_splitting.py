@@ -90,7 +90,7 @@ def test_another_models_signature_is_refused():
 @pytest.mark.parametrize(
     ("op", "inputs", "attributes", "opset", "cause"),
     [
-        ("Sin", ["x"], {}, 17, "operator Sin is not supported"),
+        ("Unheard", ["x"], {}, 17, "operator Unheard is not supported"),
         ("Relu", ["x"], {"domain": "com.example"}, 17, "operator com.example.Relu"),
         ("Relu", ["x"], {"alpha": 0.1}, 17, "attribute 'alpha'"),
         ("Relu", ["missing"], {}, 17, "'missing' is never computed"),
@@ -116,7 +116,7 @@ def test_another_models_signature_is_refused():
         ("Dropout", ["x", "", "true"], {}, 17, "training mode"),
         ("BatchNormalization", ["x"], {"training_mode": 1}, 17, "training mode"),
         ("Softmax", ["x"], {"axis": 4}, 17, "axis 4"),
-        ("Constant", [], {"value_string": "text"}, 17, "dense tensor of numbers"),
+        ("Constant", [], {"value_string": "text"}, 17, "tensor of numbers"),
     ],
 )
 def test_a_node_that_cannot_be_compiled_is_refused_by_name(op, inputs, attributes, opset, cause):
@@ -130,7 +130,7 @@ def test_nodes_may_be_out_of_order_and_dead_ones_unsupported():
     nodes = [
         make_node("Relu", ["a"], ["y"]),
         make_node("Tanh", ["x"], ["a"]),
-        make_node("Sin", ["x"], ["dead"]),
+        make_node("Unheard", ["x"], ["dead"]),
     ]
     assert_matches_oracle(graph_model(nodes, X), X)
 

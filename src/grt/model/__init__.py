@@ -8,16 +8,19 @@ from numpy.typing import ArrayLike
 from gpustack import skeleton
 from gpustack.skeleton import Binding, SkeletonError
 from grt.errors import InputError
-from grt.model.graph import Graph, ModelSource, Operation, read_graph
-from grt.model.ports import Port, bind
+from grt.model.graph import Graph, ModelSource, read_graph
+from grt.model.host import HOST_OPERATORS
+from grt.model.ports import Port, settle
 from grt.model.split import Split
-from grt.model.trace import NeedsPins, needed_operations
+from grt.model.trace import NeedsPins, refuse_unsupported
 
-__all__ = ["Model", "ModelSource", "NeedsPins", "Port", "Split"]
+__all__ = ["HOST_OPERATORS", "Model", "ModelSource", "NeedsPins", "Port", "Split"]
 
 
 class Model:
     def __init__(self, graph: Graph) -> None:
+        if graph.obstacles:
+            raise InputError(graph.obstacles[0])
         self._graph = graph
         self.inputs: tuple[Port, ...] = graph.inputs
         self.outputs: tuple[Port, ...] = graph.outputs
@@ -34,8 +37,8 @@ class Model:
         pins: Mapping[str, ArrayLike] = MappingProxyType({}),
     ) -> Split:
         """For inputs of these shapes, named dimensions of these sizes, and inputs fixed to these values."""
-        operations = needed_operations(self._graph)  # no shape would mend what this refuses
-        return self._split(operations, bind(self.inputs, shapes, dims, pins))
+        refuse_unsupported(self._graph)
+        return self._split(tuple(map(settle(self.inputs, shapes, dims, pins).binding, self.inputs)))
 
     def split_as(self, signature: bytes) -> Split:
         """With the shapes and pins of the skeleton that `signature` came from."""
@@ -49,13 +52,12 @@ class Model:
                 for port, binding in zip(self.inputs, bindings, strict=True)
             ):
                 raise InputError("its inputs differ in number, type or shape")
-            return self._split(needed_operations(self._graph), bindings)
+            return self._split(bindings)
         except InputError as error:
             raise InputError(f"the recording was made for another model: {error}") from None
 
-    def _split(self, operations: Sequence[Operation], bindings: tuple[Binding, ...]) -> Split:
+    def _split(self, bindings: tuple[Binding, ...]) -> Split:
         try:
-            skeleton.check_opset(self._graph.opset)
-            return Split(self._graph, operations, bindings)
+            return Split(self._graph, bindings)
         except SkeletonError as error:
             raise InputError(str(error)) from None

@@ -57,6 +57,30 @@ def from_proto(name: str, proto: onnx.TensorProto, raw: memoryview | None, path:
     return Constant(dtype, shape, read)
 
 
+def from_sparse(name: str, proto: onnx.SparseTensorProto, path: Path | None) -> Constant:
+    """It becomes dense, since where its zeros lie is as secret as its other values."""
+    values, indices = (from_proto(name, part, None, path) for part in (proto.values, proto.indices))
+    shape = tuple(proto.dims)
+
+    def read() -> Array:
+        damaged = InputError(f"the indices of sparse tensor {name!r} do not fit it; the model is damaged")
+        dense = np.zeros(shape, np.dtype(values.dtype).newbyteorder("<"))
+        if values.shape == (0,):
+            return dense
+        # Indices either count through the whole tensor, or give a position on each axis.
+        extent = shape if len(indices.shape) == 2 else (dense.size,)
+        layouts = (values.shape, (*values.shape, len(shape)))
+        if indices.dtype != "int64" or len(values.shape) != 1 or indices.shape not in layouts or not extent:
+            raise damaged
+        positions = indices.read().reshape(-1, len(extent))
+        if (positions < 0).any() or (positions >= extent).any():
+            raise damaged
+        dense.reshape(extent)[tuple(positions.T)] = values.read()
+        return dense
+
+    return Constant(values.dtype, shape, read)
+
+
 class _Extent(NamedTuple):
     path: Path
     offset: int

@@ -3,42 +3,63 @@
 They are lowered like any others, and their shaders run on the GPU's own engine.
 """
 
+from collections.abc import Iterable, Sequence
+
 import numpy as np
 
 from gpuspec.faults import Code, Fault
-from gpustack.compiler.emit import schedule
-from gpustack.compiler.ir import BAD_INDEX, Buffer, Tensor, copy, placeholder
+from gpustack.compiler.emit import Step, schedule
+from gpustack.compiler.ir import BAD_INDEX, Buffer, Tensor, copy, dependencies_first, placeholder
+from gpustack.skeleton import MAX_MEMORY, TooLarge
 from grt.errors import InputError
 from grt.model.constants import Constant
 from grt.tensors import Array
 from simgpu import engine
 
+MAX_OPERATIONS = 50 * 10**9  # for a model's shapes, and again for its weights
+_REMEMBERED_SIZE = 1024  # in bytes: shapes and counters, which build on one another in long chains
+
 
 class Folder:
     def __init__(self) -> None:
         self._constants: dict[Buffer, Constant] = {}
+        self._operations = 0
 
     def add(self, constant: Constant) -> Tensor:
         tensor = placeholder(constant.dtype, constant.shape, known=True)
         self._constants[tensor.buffer] = constant
         return tensor
 
+    def check_cost(self, weights: Iterable[Tensor]) -> None:
+        """Refuses weights that would take too long or too much memory to compute, and computes none."""
+        steps = schedule([tensor.buffer for tensor in weights if tensor.count], gpu_id=0, cores=1)
+        _check_cost("the model's weights", _operations(steps), steps)
+
+    def evaluate_now(self, tensor: Tensor, title: str) -> Array:
+        """For a value that the split cannot go on without. All of those share one budget."""
+        if not tensor.count:
+            return self.evaluate(tensor, title)
+        result, steps = _plan(tensor)
+        self._operations += _operations(steps)
+        _check_cost(title, self._operations, steps)
+        return self._read(tensor, result, steps, title)
+
     def evaluate(self, tensor: Tensor, title: str) -> Array:
         """The contents of a known tensor, little-endian and in C order. `title` names it in errors."""
-        dtype = np.dtype(tensor.dtype).newbyteorder("<")
         if not tensor.count:
-            return np.empty(tensor.shape, dtype)
-        result = tensor.buffer if tensor.whole else copy(tensor).buffer
+            return np.empty(tensor.shape, np.dtype(tensor.dtype).newbyteorder("<"))
+        return self._read(tensor, *_plan(tensor), title)
+
+    def _read(self, tensor: Tensor, result: Buffer, steps: Sequence[Step], title: str) -> Array:
         try:
-            contents = self._compute(result, title) if result.kernels else self._fetch(result)
+            contents = self._compute(result, steps, title) if steps else self._fetch(result)
         except (Fault, MemoryError) as error:
             if isinstance(error, Fault) and error.code != Code.OUT_OF_MEMORY:
                 raise
             raise InputError(f"there is not enough memory to compute {title}") from None
-        return np.frombuffer(contents, dtype).reshape(tensor.shape)
+        return np.frombuffer(contents, np.dtype(tensor.dtype).newbyteorder("<")).reshape(tensor.shape)
 
-    def _compute(self, result: Buffer, title: str) -> memoryview:
-        steps = schedule([result], gpu_id=0, cores=1)
+    def _compute(self, result: Buffer, steps: Sequence[Step], title: str) -> memoryview:
         last_step = {buffer: step for step in steps for buffer in step.buffers}
         flag = memoryview(bytearray(BAD_INDEX.buffer.size))
         memory = {BAD_INDEX.buffer: flag}
@@ -46,14 +67,59 @@ class Folder:
             memory |= {buffer: self._fetch(buffer) for buffer in step.buffers if buffer not in memory}
             engine.run(step.shader, [memory[buffer] for buffer in step.buffers])
             for buffer in step.buffers:
-                if last_step[buffer] is step and buffer is not result:
+                if last_step[buffer] is step and buffer is not result and buffer.size > _REMEMBERED_SIZE:
                     del memory[buffer]
         if any(flag):
             raise InputError(f"an index is out of range in the constants that make {title}")
+        for buffer in filter(_is_remembered, memory):
+            self._remember(buffer, np.frombuffer(memory[buffer], np.uint8))
         return memory[result]
+
+    def _remember(self, buffer: Buffer, contents: Array) -> None:
+        """From now on the buffer is stored, and no longer computed."""
+        self._constants[buffer] = Constant("uint8", contents.shape, lambda: contents)
+        buffer.kernels = ()
 
     def _fetch(self, buffer: Buffer) -> memoryview:
         """A stored tensor's bytes, or room for a computed one."""
         if buffer.kernels:
             return np.empty(buffer.size, np.uint8).data
         return self._constants[buffer].read().reshape(-1).view(np.uint8).data
+
+
+def _is_remembered(buffer: Buffer) -> bool:
+    return bool(buffer.kernels) and buffer.size <= _REMEMBERED_SIZE
+
+
+def _plan(tensor: Tensor) -> tuple[Buffer, list[Step]]:
+    """A buffer that is exactly the tensor, and the steps that fill it."""
+    result = tensor.buffer if tensor.whole else copy(tensor).buffer
+    if not result.kernels:
+        return result, []
+    remembered = filter(_is_remembered, dependencies_first(result.sources(), Buffer.sources))
+    return result, schedule([*remembered, result], gpu_id=0, cores=1)
+
+
+def _operations(steps: Sequence[Step]) -> int:
+    return sum(engine.operations(step.shader) for step in steps)
+
+
+def _check_cost(title: str, operations: int, steps: Sequence[Step]) -> None:
+    way_out = "store the result in the model instead"
+    if operations > MAX_OPERATIONS:
+        raise TooLarge(
+            f"computing {title} from constants takes {operations:.1e} operations, "
+            f"and the limit is {MAX_OPERATIONS:.0e}; {way_out}"
+        )
+    last_step = {buffer: step for step in steps for buffer in step.buffers}
+    live: set[Buffer] = set()
+    size = 0
+    for step in steps:
+        size += sum(buffer.size for buffer in step.buffers if buffer not in live)
+        if size > MAX_MEMORY:
+            raise TooLarge(
+                f"computing {title} from constants takes over {MAX_MEMORY / 2**30} GiB of memory, "
+                f"which is the limit; {way_out}"
+            )
+        live.update(step.buffers)
+        size -= sum(buffer.size for buffer in step.buffers if last_step[buffer] is step)

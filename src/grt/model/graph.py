@@ -1,4 +1,4 @@
-"""Reads an ONNX model into plain Python objects. No other module walks protobuf messages."""
+"""Reads an ONNX model from a file, bytes or a message."""
 
 import os
 import stat
@@ -6,48 +6,32 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import AttributeProto
 
-from gpuspec.shaders import ITEM_SIZES
-from gpustack.skeleton import MAX_NODES, Attribute
+from gpustack.skeleton import OPSETS, SkeletonError
 from grt.errors import InputError
-from grt.model import constants, wire
-from grt.model.constants import Constant
-from grt.model.ports import Port
+from grt.model import wire
+from grt.model.functions import Functions
+from grt.model.nodes import Body, Reader, read_opsets
+from grt.model.ports import Port, read_port
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 MAX_FILE_SIZE = 2 << 30  # protobuf's own limit
-MAX_GRAPH_NODES = 4 * MAX_NODES  # most nodes of an exported graph only compute shapes, and fold away
-_ONNX_DOMAINS = ("", "ai.onnx")
-_CONSTANT_TYPES = {
-    ("value_float", AttributeProto.FLOAT): "float32",
-    ("value_floats", AttributeProto.FLOATS): "float32",
-    ("value_int", AttributeProto.INT): "int64",
-    ("value_ints", AttributeProto.INTS): "int64",
-}
-
-
-class Operation(NamedTuple):
-    """A node. An input or output that is left out has an empty name."""
-
-    title: str  # how messages name it
-    op: str
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    attributes: dict[str, Attribute]
-    obstacle: str | None  # what rules it out, whatever the shapes
 
 
 class Graph(NamedTuple):
-    opset: int
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
-    constants: dict[str, Constant]  # initializers and Constant nodes alike
-    operations: list[Operation]
+    body: Body
+    functions: Functions
+    reader: Reader
+    obstacles: list[str]  # among its inputs and outputs
+
+    def opset(self) -> int:
+        """A model that only calls its own functions needs none of ONNX's."""
+        return self.reader.opset if "" in self.reader.opsets else OPSETS[-1]
 
 
 _Initializers = Iterable[tuple[onnx.TensorProto, memoryview | None]]
@@ -55,8 +39,7 @@ _Initializers = Iterable[tuple[onnx.TensorProto, memoryview | None]]
 
 def read_graph(source: ModelSource) -> Graph:
     if isinstance(source, onnx.ModelProto):
-        initializers = ((tensor, None) for tensor in source.graph.initializer)
-        return _convert("the model", source, source.graph, initializers, None)
+        return _convert("the model", source, source.graph, (), None)
     if isinstance(source, bytes):
         return _parse("the model", source, None)
     if not isinstance(source, str | os.PathLike):
@@ -97,132 +80,25 @@ def _parse(title: str, data: bytes, path: Path | None) -> Graph:
 def _convert(
     title: str, model: onnx.ModelProto, graph: onnx.GraphProto, initializers: _Initializers, path: Path | None
 ) -> Graph:
-    opsets = [entry.version for entry in model.opset_import if entry.domain in _ONNX_DOMAINS]
-    if not graph.output or not opsets:
-        lack = "imports no ONNX opset" if graph.output else "has no outputs"
+    if not graph.output or not model.opset_import:
+        lack = "imports no opset" if graph.output else "has no outputs"
         raise InputError(f"{title} is not a whole ONNX model: it {lack}")
-    if len(graph.node) > MAX_GRAPH_NODES:
-        raise InputError(f"{title} has {len(graph.node):,} nodes, and the limit is {MAX_GRAPH_NODES:,}")
-    if graph.sparse_initializer:
-        raise InputError(f"{title} has sparse initializers, which are not supported; store them dense")
-
-    stored = [
-        (_text(tensor.name), constants.from_proto(tensor.name, tensor, raw, path))
-        for tensor, raw in initializers
+    reader = Reader(read_opsets(model.opset_import), path)
+    try:
+        body, functions = reader.graph(graph, initializers), Functions(model.functions, reader)
+    except SkeletonError as error:
+        raise InputError(f"cannot use {title}: {error}") from None
+    inputs = tuple(port for port in map(read_port, graph.input) if port.name not in body.constants)
+    outputs = tuple(map(read_port, graph.output))
+    obstacles = [_obstacle("input", port) for port in inputs if not port.supported]
+    obstacles += [
+        _obstacle("output", port) for port in outputs if not port.supported and port.dtype != "undefined"
     ]
-    initialized = {name for name, _ in stored}
-    inputs = tuple(_port("input", value) for value in graph.input if value.name not in initialized)
-    operations = []
-    for number, node in enumerate(graph.node):
-        if constant := _constant(node, path):
-            stored.append((_text(node.output[0]), constant))
-        elif fill := _fill_value(node, path):
-            name = f"{_text(node.output[0])} (value)"
-            stored.append((name, fill))
-            operation = _operation(number, node)
-            operations.append(operation._replace(inputs=(*operation.inputs, name), obstacle=None))
-        else:
-            operations.append(_operation(number, node))
-
-    names = [port.name for port in inputs] + [name for name, _ in stored]
-    _check_unique(title, names + [name for operation in operations for name in operation.outputs if name])
-    outputs = tuple(_port("output", value) for value in graph.output)
-    return Graph(max(opsets), inputs, outputs, dict(stored), operations)
+    return Graph(inputs, outputs, body, functions, reader, obstacles)
 
 
-def _check_unique(title: str, names: list[str]) -> None:
-    seen = set()
-    for name in names:
-        if name in seen:
-            raise InputError(f"{title} is not a valid ONNX model: it defines {name!r} twice")
-        seen.add(name)
-
-
-def _text(field: str | bytes) -> str:
-    """Protobuf hands over bytes where a string is not UTF-8."""
-    return field if isinstance(field, str) else field.decode(errors="backslashreplace")
-
-
-def _port(role: str, value: onnx.ValueInfoProto) -> Port:
-    name, tensor = _text(value.name), value.type.tensor_type
-    if value.type.WhichOneof("value") not in ("tensor_type", None):
-        raise InputError(
-            f"{role} {name!r} is not a plain tensor; sequences, maps and options are not supported"
-        )
-    dtype = constants.dtype_name(tensor.elem_type)
-    if dtype not in ITEM_SIZES and (role, dtype) != ("output", "undefined"):
-        raise InputError(f"{role} {name!r} is of type {dtype}, which is not supported")
-    return Port(name, dtype, tuple(map(_size, tensor.shape.dim)) if tensor.HasField("shape") else None)
-
-
-def _size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
-    if dim.HasField("dim_value"):
-        return int(dim.dim_value) if dim.dim_value >= 0 else None
-    return None if dim.dim_param in ("", "?", "-1") else _text(dim.dim_param)
-
-
-def _is_constant(node: onnx.NodeProto) -> bool:
-    return node.op_type == "Constant" and node.domain in _ONNX_DOMAINS
-
-
-def _constant(node: onnx.NodeProto, path: Path | None) -> Constant | None:
-    if not _is_constant(node) or (len(node.input), len(node.output), len(node.attribute)) != (0, 1, 1):
-        return None
-    attribute = node.attribute[0]
-    if (attribute.name, attribute.type) == ("value", AttributeProto.TENSOR):
-        return constants.from_proto(node.output[0], attribute.t, None, path)
-    if dtype := _CONSTANT_TYPES.get((attribute.name, attribute.type)):
-        return constants.from_array(np.array(_attribute(attribute), dtype))
-    return None
-
-
-def _fill_value(node: onnx.NodeProto, path: Path | None) -> Constant | None:
-    """ConstantOfShape's value may be learned, so it becomes an input and stays out of the skeleton."""
-    if (node.op_type, len(node.input), len(node.output), len(node.attribute)) != ("ConstantOfShape", 1, 1, 1):
-        return None
-    attribute = node.attribute[0]
-    if (attribute.name, attribute.type) != ("value", AttributeProto.TENSOR):
-        return None
-    return constants.from_proto(node.output[0], attribute.t, None, path)
-
-
-def _operation(number: int, node: onnx.NodeProto) -> Operation:
-    op = (
-        _text(node.op_type) if node.domain in _ONNX_DOMAINS else f"{_text(node.domain)}.{_text(node.op_type)}"
+def _obstacle(role: str, port: Port) -> str:
+    return (
+        f"{role} {port.name!r} is of type {port.dtype}, which is not supported; "
+        "export the model with plain tensors of float16, float32, float64, integers or bool"
     )
-    op = op if op.isprintable() else repr(op)
-    attributes: dict[str, Attribute] = {}
-    obstacle = "only a dense tensor of numbers is supported" if _is_constant(node) else None
-    for attribute in node.attribute:
-        value = _attribute(attribute)
-        if value is None:
-            obstacle = obstacle or f"attribute {attribute.name!r} is of a kind that is not supported"
-        else:
-            attributes[_text(attribute.name)] = value
-    title = f"node {_text(node.name)!r} ({op})" if node.name else f"node {number} ({op})"
-    ordered = dict(sorted(attributes.items()))
-    return Operation(title, op, _names(node.input), _names(node.output), ordered, obstacle)
-
-
-def _names(listed: Iterable[str]) -> tuple[str, ...]:
-    names = list(map(_text, listed))
-    while names and not names[-1]:
-        names.pop()
-    return tuple(names)
-
-
-def _attribute(attribute: AttributeProto) -> Attribute | None:
-    match attribute.type:
-        case AttributeProto.INT:
-            return int(attribute.i)
-        case AttributeProto.FLOAT:
-            return float(attribute.f)
-        case AttributeProto.STRING:
-            return _text(attribute.s)
-        case AttributeProto.INTS:
-            return tuple(attribute.ints)
-        case AttributeProto.FLOATS:
-            return tuple(attribute.floats)
-        case AttributeProto.STRINGS:
-            return tuple(map(_text, attribute.strings))
-    return None

@@ -1,15 +1,20 @@
 """A model's inputs and outputs, and fixing the shapes that it leaves open."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import NamedTuple
 
+import onnx
 from numpy.typing import ArrayLike
 
-from gpuspec.shaders import Shape
+from gpuspec.shaders import ITEM_SIZES, Shape
 from gpustack.skeleton import Binding
 from grt.errors import InputError
-from grt.tensors import listing, pinned_value, shape_text
+from grt.model.constants import dtype_name
+from grt.tensors import Array, listing, pinned_value, shape_text
+
+_NO_NAMES = ("", "?", "*", "-1", "None")  # how exporters spell an open dimension that they did not name
 
 
 class Port(NamedTuple):
@@ -18,6 +23,10 @@ class Port(NamedTuple):
     name: str
     dtype: str
     shape: tuple[int | str | None, ...] | None
+
+    @property
+    def supported(self) -> bool:
+        return self.dtype in ITEM_SIZES
 
     def admits(self, shape: Shape) -> bool:
         if self.shape is None:
@@ -28,12 +37,47 @@ class Port(NamedTuple):
         )
 
 
-def bind(
+class Settled(NamedTuple):
+    """What the user has fixed."""
+
+    shapes: Mapping[str, Shape]
+    sizes: Mapping[str, int]  # of named dimensions
+    values: Mapping[str, Array]
+
+    def binding(self, port: Port) -> Binding:
+        """Refuses an input whose shape is still open."""
+        shape = self.shapes[port.name] if port.name in self.shapes else _resolve(port, self.sizes)
+        return Binding(
+            port.dtype, shape, self.values[port.name].tobytes() if port.name in self.values else None
+        )
+
+
+def text(field: str | bytes) -> str:
+    """Protobuf hands over bytes where a string is not UTF-8."""
+    return field if isinstance(field, str) else field.decode(errors="backslashreplace")
+
+
+def read_port(value: onnx.ValueInfoProto) -> Port:
+    """What is no plain tensor has its kind, such as "sequence", for a type."""
+    name, tensor, kind = text(value.name), value.type.tensor_type, value.type.WhichOneof("value")
+    if kind not in ("tensor_type", None):
+        return Port(name, kind.removesuffix("_type").replace("_", " "), None)
+    shape = tuple(map(_declared_size, tensor.shape.dim)) if tensor.HasField("shape") else None
+    return Port(name, dtype_name(tensor.elem_type), shape)
+
+
+def _declared_size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dim.HasField("dim_value"):
+        return int(dim.dim_value) if dim.dim_value >= 0 else None
+    return None if dim.dim_param in _NO_NAMES else text(dim.dim_param)
+
+
+def settle(
     ports: Sequence[Port],
     shapes: Mapping[str, Sequence[int]],
     dims: Mapping[str, int],
     pins: Mapping[str, ArrayLike],
-) -> tuple[Binding, ...]:
+) -> Settled:
     """A named dimension that one input's shape settles is settled for the other inputs too."""
     by_name = {port.name: port for port in ports}
     if unknown := [name for name in (*shapes, *pins) if name not in by_name]:
@@ -45,7 +89,9 @@ def bind(
         )
 
     given = {name: _sizes(f"the shape of {name!r}", shape) for name, shape in shapes.items()}
-    values = {name: pinned_value(by_name[name], value) for name, value in pins.items()}
+    values = {
+        name: pinned_value(by_name[name], value) for name, value in pins.items() if by_name[name].supported
+    }
     for name, value in values.items():
         if given.setdefault(name, value.shape) != value.shape:
             raise InputError(
@@ -60,15 +106,7 @@ def bind(
             if isinstance(declared, str):
                 seen.setdefault(declared, set()).add(size)
     # Some exporters give unrelated dimensions one name, so disagreement only leaves the name unsettled.
-    settled = {name: min(sizes) for name, sizes in seen.items() if len(sizes) == 1}
-    return tuple(
-        Binding(
-            port.dtype,
-            given[port.name] if port.name in given else _resolve(port, settled),
-            values[port.name].tobytes() if port.name in values else None,
-        )
-        for port in ports
-    )
+    return Settled(given, {name: min(sizes) for name, sizes in seen.items() if len(sizes) == 1}, values)
 
 
 def _sizes(what: str, sizes: Sequence[object]) -> Shape:
@@ -99,8 +137,10 @@ def _resolve(port: Port, settled: Mapping[str, int]) -> Shape:
     shape = tuple(size for size in sizes if isinstance(size, int))
     if len(shape) < len(sizes):
         example = shape_text([size if isinstance(size, int) else None for size in sizes]).replace("?", "N")
-        by_dim = " ".join(f"--dim {size}=N" for size in dict.fromkeys(sizes) if isinstance(size, str))
-        ways = f"--shape {port.name}={example}" + ("" if None in sizes else f" or {by_dim}")
+        by_dim = " ".join(
+            f"--dim {shlex.quote(size)}=N" for size in dict.fromkeys(sizes) if isinstance(size, str)
+        )
+        ways = f"--shape {shlex.quote(port.name)}={example}" + ("" if None in sizes else f" or {by_dim}")
         raise InputError(
             f"input {port.name!r} has a dynamic shape, {shape_text(sizes)}; fix it with "
             + " ".join(ways.splitlines())

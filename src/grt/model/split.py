@@ -4,40 +4,44 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from gpustack import skeleton
 from gpustack.compiler import compile_skeleton
-from gpustack.compiler.ir import dependencies_first
 from gpustack.compiler.memory import aligned
-from gpustack.skeleton import Binding, Node, Skeleton, Slot
+from gpustack.skeleton import Binding, Node, Skeleton, SkeletonError, Slot
 from grt.errors import InputError
-from grt.model.graph import Graph, Operation
+from grt.model.batch_norm import fold_batch_norms
+from grt.model.builder import Builder
+from grt.model.graph import Graph
 from grt.model.ports import Port
-from grt.model.trace import Edge, Step, Trace
+from grt.model.trace import Trace
+from grt.model.values import Edge, Held, Step, steps_behind
 from grt.tensors import Array
 
 
 class Split:
     """`inputs`, `outputs` and `weights()` are in the order that the compiled program has them."""
 
-    def __init__(self, graph: Graph, operations: Sequence[Operation], bindings: tuple[Binding, ...]) -> None:
-        trace = Trace(graph, operations, bindings)
-        self._folder = trace.folder
-        self.pins: Mapping[str, Array] = trace.pins
-        self.inputs = tuple(map(_port, trace.inputs))
-        self.outputs = tuple(map(_port, trace.outputs))
-        for declared, computed in zip(graph.outputs, self.outputs, strict=True):
-            if declared.dtype not in (computed.dtype, "undefined"):
-                raise InputError(
-                    f"the model declares output {declared.name!r} as {declared.dtype}, "
-                    f"but computes it as {computed.dtype}"
-                )
+    def __init__(self, graph: Graph, bindings: tuple[Binding, ...]) -> None:
+        opset, builder = graph.opset(), Builder()
+        given = [_input(builder, port, each) for port, each in zip(graph.inputs, bindings, strict=True)]
+        results = Trace(graph, builder).run(given)
+        outputs = [_output(port, each) for port, each in zip(graph.outputs, results, strict=True)]
+        fold_batch_norms(outputs, builder.lowerer)
 
-        steps = list(dependencies_first(_steps(trace.outputs), lambda step: _steps(step.edges())))
-        used = [edge for step in steps for edge in step.edges()] + trace.outputs
-        inputs = set(trace.inputs)
+        self._folder = builder.folder
+        self.pins: Mapping[str, Array] = builder.pins
+        self.inputs = tuple(_port(edge.name, edge) for edge in builder.inputs)
+        self.outputs = tuple(map(_port, graph.body.outputs, outputs))
+
+        steps = steps_behind(outputs)
+        used = [edge for step in steps for edge in step.edges()] + outputs
+        inputs = set(builder.inputs)
         self._weights = list(dict.fromkeys(edge for edge in used if not edge.step and edge not in inputs))
 
-        plan = _number(skeleton.encode_signature(bindings), graph.opset, trace, self._weights, steps)
+        nodes, numbers = _number(opset, builder.inputs + self._weights, steps, outputs)
+        signature = skeleton.encode_signature(bindings)
+        plan = Skeleton(signature, opset, _slots(builder.inputs), _slots(self._weights), nodes, numbers)
         self.skeleton = skeleton.encode(plan)
-        _check_memory(plan, trace)
+        _check_memory(plan, _slots(outputs), builder.lowerer.stored_bytes)
+        self._folder.check_cost(edge.tensor for edge in self._weights)
 
     def weights(self) -> Iterator[Array]:
         """Read or computed one at a time, little-endian and in C order. Treat them as read-only."""
@@ -45,21 +49,37 @@ class Split:
             yield self._folder.evaluate(edge.tensor, repr(edge.name))
 
 
-def _port(edge: Edge) -> Port:
-    return Port(edge.name, edge.tensor.dtype, edge.tensor.shape)
+def _input(builder: Builder, port: Port, binding: Binding) -> Edge:
+    try:
+        return builder.input(port.name, binding)
+    except SkeletonError as error:
+        raise InputError(f"input {port.name!r}: {error}") from None
 
 
-def _steps(edges: Sequence[Edge]) -> list[Step]:
-    return [edge.step for edge in edges if edge.step]
+def _output(declared: Port, computed: Held) -> Edge:
+    if not isinstance(computed, Edge):
+        raise InputError(f"output {declared.name!r} is not a plain tensor; export the model with one")
+    if declared.dtype not in (computed.tensor.dtype, "undefined"):
+        raise InputError(
+            f"the model declares output {declared.name!r} as {declared.dtype}, "
+            f"but computes it as {computed.tensor.dtype}"
+        )
+    return computed
+
+
+def _port(name: str, edge: Edge) -> Port:
+    return Port(name, edge.tensor.dtype, edge.tensor.shape)
 
 
 def _slots(edges: Sequence[Edge]) -> tuple[Slot, ...]:
     return tuple(Slot(edge.tensor.dtype, edge.tensor.shape) for edge in edges)
 
 
-def _number(signature: bytes, opset: int, trace: Trace, weights: list[Edge], steps: list[Step]) -> Skeleton:
+def _number(
+    opset: int, given: list[Edge], steps: list[Step], outputs: list[Edge]
+) -> tuple[tuple[Node, ...], tuple[int, ...]]:
     """Replaces every tensor by its number."""
-    leaves = {edge: number for number, edge in enumerate(trace.inputs + weights)}
+    leaves = {edge: number for number, edge in enumerate(given)}
     first_output: dict[Step, int] = {}
 
     def number(edge: Edge) -> int:
@@ -68,16 +88,17 @@ def _number(signature: bytes, opset: int, trace: Trace, weights: list[Edge], ste
     nodes, defined = [], len(leaves)
     for step in steps:
         inputs = tuple(number(source) if isinstance(source, Edge) else source for source in step.inputs)
-        nodes.append(Node(step.op, inputs, step.outputs, step.attributes))
+        nodes.append(
+            Node(step.op, inputs, step.outputs, step.attributes, None if step.opset == opset else step.opset)
+        )
         first_output[step] = defined
         defined += step.outputs
-    outputs = tuple(map(number, trace.outputs))
-    return Skeleton(signature, opset, _slots(trace.inputs), _slots(weights), tuple(nodes), outputs)
+    return tuple(nodes), tuple(map(number, outputs))
 
 
-def _check_memory(plan: Skeleton, trace: Trace) -> None:
+def _check_memory(plan: Skeleton, outputs: tuple[Slot, ...], stored_bytes: int) -> None:
     """Refuses here what the cloud would. Only a model that may be near the limit is planned to find out."""
-    slots = plan.inputs + plan.weights + _slots(trace.outputs)
+    slots = plan.inputs + plan.weights + outputs
     fixed = sum(aligned(skeleton.tensor_size(slot.dtype, slot.shape)) for slot in slots)
-    if fixed + trace.lowerer.stored_bytes > skeleton.MAX_MEMORY // 2:
+    if fixed + stored_bytes > skeleton.MAX_MEMORY // 2:
         compile_skeleton(plan, gpu_id=0, cores=1)

@@ -1,173 +1,179 @@
-"""Walks a graph with fixed input shapes, and finds what is left for the GPU to compute.
-
-The compiler's own lowering gives every tensor's shape, and tells whether it depends on the inputs. What
-does not is folded: lazily, unless it fills a structural input.
-"""
+"""Walks a model with fixed input shapes, into its functions, branches and loops, and leaves a flat graph."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from functools import partial
 
-import numpy as np
-
-from gpustack.compiler.ir import Tensor, constant, dependencies_first, placeholder, stored
-from gpustack.compiler.lowering import Lowerer
+from gpustack.compiler.call import Call
 from gpustack.compiler.operators import OPERATORS
-from gpustack.compiler.views import reshape
-from gpustack.skeleton import MAX_LIST, Attribute, Binding, SkeletonError, Structural
+from gpustack.skeleton import SkeletonError, Unsupported
 from grt.errors import InputError
-from grt.model import constants
-from grt.model.folding import Folder
-from grt.model.graph import Graph, Operation
-from grt.tensors import Array, listing
+from grt.model import control, sequences, standard  # noqa: F401  (the first two fill the host's table)
+from grt.model.builder import Builder, DependsOnData
+from grt.model.functions import check_nesting
+from grt.model.graph import Graph
+from grt.model.host import HOST_OPERATORS, Site
+from grt.model.nodes import Body, Operation, check_node_count
+from grt.model.values import Edge, Held, edge_of
+from grt.tensors import listing
+
+_CALLERS_SHOWN = 4
 
 
 class NeedsPins(InputError):
-    """A shape or a branch depends on the data in these inputs."""
+    """A shape, a branch or a loop's length depends on the data in these inputs."""
 
     def __init__(self, message: str, inputs: tuple[str, ...] = ()) -> None:
         super().__init__(message)
         self.inputs = inputs
 
 
-@dataclass(eq=False, slots=True)
-class Edge:
-    """A tensor of the graph. It has a step only if the GPU computes it."""
+class Scope:
+    """The names of one run of a body. A branch or a loop also sees those of the scope around it."""
 
-    name: str
-    tensor: Tensor
-    step: Step | None = None
-    position: int = 0  # among its step's outputs
-
-
-@dataclass(eq=False, slots=True)
-class Step:
-    op: str
-    inputs: Sequence[Edge | Structural | None]
-    attributes: dict[str, Attribute]
-    outputs: int
-
-    def edges(self) -> list[Edge]:
-        return [source for source in self.inputs if isinstance(source, Edge)]
+    def __init__(self, body: Body, arguments: Sequence[Held], outer: Scope | None) -> None:
+        self.body, self.outer = body, outer
+        self.values: dict[str, Held] = dict.fromkeys(body.inputs)
+        self.values.update(zip(body.inputs, arguments, strict=False))
 
 
-def needed_operations(graph: Graph) -> list[Operation]:
-    """Those that the outputs depend on, each after its inputs. Refuses any that is not supported."""
-    makers = {name: number for number, each in enumerate(graph.operations) for name in each.outputs if name}
+def is_supported(graph: Graph, operation: Operation) -> bool:
+    return (
+        operation.op in OPERATORS
+        or operation.op in HOST_OPERATORS
+        or operation.op == "Constant"
+        or graph.functions.defines(operation)
+        or standard.has_definition(operation)
+    )
 
-    def makers_of(names: Sequence[str]) -> list[int]:
-        return [makers[name] for name in names if name in makers]
 
-    last = makers_of([port.name for port in graph.outputs])
-    order = dependencies_first(last, lambda number: makers_of(graph.operations[number].inputs))
-    needed = [graph.operations[number] for number in order]
-    for operation in needed:
-        if operation.op not in OPERATORS and operation.op != "Constant":
-            others = sorted({each.op for each in needed} - {operation.op, "Constant", *OPERATORS})
-            raise InputError(
-                f"{operation.title}: operator {operation.op} is not supported"
-                + (f", nor is {listing(others)}" if others else "; export the model without it")
-            )
-        if operation.obstacle:
-            raise InputError(f"{operation.title}: {operation.obstacle}")
-    return needed
+def refuse_unsupported(graph: Graph) -> None:
+    """Names at once the operators of the main graph that no shape would mend."""
+    needed = graph.body.needed(graph.body.outputs)
+    if refused := [operation for operation in needed if not is_supported(graph, operation)]:
+        first = refused[0]
+        others = sorted({operation.op for operation in refused} - {first.op})
+        raise InputError(
+            f"{first.title}: operator {first.op} is not supported"
+            + (f", nor is {listing(others)}" if others else "; export the model without it")
+        )
 
 
 class Trace:
-    def __init__(self, graph: Graph, operations: Sequence[Operation], bindings: Sequence[Binding]) -> None:
-        self._graph = graph
-        self._edges: dict[str, Edge] = {}
-        self._uses = Counter(name for operation in operations for name in operation.inputs)
-        self._uses.update(port.name for port in graph.outputs)
-        self.folder = Folder()
-        self.lowerer = Lowerer(graph.opset)
-        self.inputs: list[Edge] = []
-        self.pins: dict[str, Array] = {}
+    def __init__(self, graph: Graph, builder: Builder) -> None:
+        self._graph, self._builder = graph, builder
+        self._path: list[Operation] = []  # the node being visited, after those that it is inside
+        self._visited = 0
+        self._folded: dict[tuple[Operation, tuple[Held, ...]], list[Edge]] = {}
 
-        for port, binding in zip(graph.inputs, bindings, strict=True):
-            try:
-                self._bind(port.name, binding)
-            except SkeletonError as error:
-                raise InputError(f"input {port.name!r}: {error}") from None
+    def run(self, inputs: Sequence[Held]) -> list[Held]:
+        return self._run(self._graph.body, inputs)
+
+    def _failed(self, operation: Operation, scope: Scope, error: SkeletonError) -> None:
+        """Raises the user's error. A walk that goes on instead must give the node's outputs a value."""
+        message = f"{self._where()}: {error}"
+        if isinstance(error, DependsOnData):
+            raise NeedsPins(message, error.inputs) from None
+        raise InputError(message) from None
+
+    def _where(self) -> str:
+        titles = [operation.title for operation in self._path]
+        if len(titles) > _CALLERS_SHOWN:
+            titles[1 : 1 - _CALLERS_SHOWN] = ["..."]
+        return " > ".join(titles)
+
+    def _run(
+        self,
+        body: Body,
+        arguments: Sequence[Held],
+        outer: Scope | None = None,
+        outputs: tuple[str, ...] | None = None,
+    ) -> list[Held]:
+        check_nesting(len(self._path))
+        outputs = body.outputs if outputs is None else outputs
+        operations, scope = body.needed(outputs), Scope(body, arguments, outer)
+        self._expect(sum(map(self._graph.functions.size, operations)))
         for operation in operations:
+            self._visited += 1
+            self._path.append(operation)
             try:
-                self._visit(operation)
+                self._visit(operation, scope)
             except SkeletonError as error:
-                raise InputError(f"{operation.title}: {error}") from None
-            except NeedsPins as error:
-                raise NeedsPins(f"{operation.title}: {error}", error.inputs) from None
-        self.outputs = [self._edge(port.name) for port in graph.outputs]
+                if operation.reader.standard:
+                    error.args = (f"ONNX defines it through {operation.op}, where {error}",)
+                    raise
+                self._failed(operation, scope, error)
+            finally:
+                self._path.pop()
+        return [self._look_up(scope, name) for name in outputs]
 
-    def _bind(self, name: str, binding: Binding) -> None:
-        edge = self._edges[name] = Edge(name, placeholder(binding.dtype, binding.shape, known=False))
-        if binding.pinned is None:
-            self.inputs.append(edge)
+    def _expect(self, nodes: int) -> None:
+        check_node_count(self._visited + nodes)
+
+    def _look_up(self, scope: Scope | None, name: str) -> Held:
+        if not name:
+            return None
+        while scope:
+            if name in scope.values:
+                return scope.values[name]
+            if name in scope.body.constants:
+                return self._builder.constant(name, scope.body.constants[name])
+            scope = None if name in scope.body.makers else scope.outer
+        raise Unsupported(f"tensor {name!r} is never computed, or is computed from itself")
+
+    def _visit(self, operation: Operation, scope: Scope) -> None:
+        if not is_supported(self._graph, operation):
+            raise Unsupported(f"operator {operation.op} is not supported; export the model without it")
+        arguments = [self._look_up(scope, name) for name in operation.inputs]
+        results: Sequence[Held]
+        if operation.op in HOST_OPERATORS:
+            results = self._on_host(operation, arguments, scope)
+        elif operation.op in OPERATORS or operation.op == "Constant":
+            results = self._lower(operation, arguments)
+        elif self._graph.functions.defines(operation):
+            results = self._call(operation, self._graph.functions.body(operation), arguments)
         else:
-            dtype = np.dtype(binding.dtype).newbyteorder("<")
-            self.pins[name] = np.frombuffer(binding.pinned, dtype).reshape(binding.shape)
-            edge.tensor = self.folder.add(constants.from_array(self.pins[name]))
+            results = self._call(operation, standard.definition(operation, arguments), arguments)
+        if len(results) < len(operation.outputs):
+            raise SkeletonError(f"it names {len(operation.outputs)} outputs, and has {len(results)}")
+        scope.values.update(zip(operation.outputs, results, strict=False))
 
-    def _edge(self, name: str) -> Edge:
-        if name not in self._edges:
-            if name not in self._graph.constants:
-                raise SkeletonError(f"tensor {name!r} is never computed, or is computed from itself")
-            self._edges[name] = Edge(name, self.folder.add(self._graph.constants[name]))
-        return self._edges[name]
+    def _on_host(self, operation: Operation, arguments: list[Held], scope: Scope) -> Sequence[Held]:
+        handler, most_inputs = HOST_OPERATORS[operation.op]
+        if operation.obstacle:
+            raise Unsupported(operation.obstacle)
+        if most_inputs is not None and len(arguments) > most_inputs:
+            raise Unsupported(f"input {most_inputs} is not supported")
+        attributes = Call(operation.reader.opset, (), operation.attributes)
+        run = partial(self._run, outer=scope)
+        results = handler(Site(operation, arguments, attributes, self._builder, run, self._expect))
+        attributes.finish()
+        return results
 
-    def _visit(self, operation: Operation) -> None:
-        structural = OPERATORS[operation.op].structural
-        inputs = [
-            None if not name else self._structural(name) if position in structural else self._edge(name)
-            for position, name in enumerate(operation.inputs)
-        ]
-        step = Step(operation.op, inputs, operation.attributes, len(operation.outputs))
-        arguments = [source.tensor if isinstance(source, Edge) else source for source in inputs]
-        results = self.lowerer.lower(step.op, arguments, step.attributes, step.outputs)
-        if step.op == "BatchNormalization":
-            step = self._folded_into_conv(step) or step
-        for position, (name, tensor) in enumerate(zip(operation.outputs, results, strict=True)):
-            self._edges[name] = Edge(name, tensor, None if tensor.known else step, position)
+    def _lower(self, operation: Operation, arguments: list[Held]) -> list[Edge]:
+        if operation.obstacle:
+            raise Unsupported(operation.obstacle)
+        if operation.graphs:
+            raise Unsupported(f"attribute {min(operation.graphs)!r} is of a kind that is not supported")
+        opset, key = operation.reader.opset, (operation, tuple(arguments))
+        if key in self._folded:  # a weight that a loop computes is stored once, not once for each trip
+            return self._folded[key]
+        edges = [None if held is None else edge_of(held) for held in arguments]
+        if operation.literal:
+            edges.append(self._builder.constant(operation.title, operation.literal))
+        results = self._builder.apply(operation.op, opset, edges, operation.attributes, operation.outputs)
+        if len(self._path) > 1 and not any(edge.step for edge in results):
+            self._folded[key] = results
+        return results
 
-    def _structural(self, name: str) -> Structural:
-        edge = self._edge(name)
-        tensor = edge.tensor
-        if not tensor.known:
-            reached = set(dependencies_first([edge], lambda each: each.step.edges() if each.step else ()))
-            causes = [each.name for each in self.inputs if each in reached]
-            raise NeedsPins(
-                f"{name!r} decides a shape or a mode, but depends on the data in input {listing(causes)}; "
-                "fix that with --pin NAME=VALUE",
-                tuple(causes),
-            )
-        if tensor.count > MAX_LIST:
-            raise SkeletonError(f"{name!r} has {tensor.count:,} items, and the limit is {MAX_LIST:,}")
-        array = self.folder.evaluate(tensor, repr(name))
-        edge.tensor = self.folder.add(constants.from_array(array))  # so that it is computed only once
-        return Structural(tensor.dtype, tensor.shape, tuple(array.reshape(-1).tolist()))
-
-    def _folded_into_conv(self, norm: Step) -> Step | None:
-        """The convolution that has a normalisation's result, if nothing else reads the one before it."""
-        convolved, *statistics = norm.edges()
-        conv = convolved.step
-        if conv is None or conv.op != "Conv" or self._uses[convolved.name] > 1:
-            return None
-        images, filters, *bias = conv.edges()
-        if not all(edge.tensor.known for edge in (filters, *bias, *statistics)) or not filters.tensor.count:
-            return None
-        scale, shift, mean, variance = (edge.tensor for edge in statistics)
-        zeros = stored(constant(filters.tensor.dtype, 0, scale.shape))
-        new_filters = self._normalised(filters.tensor, (scale, zeros, zeros, variance), norm.attributes)
-        old_bias = bias[0].tensor if bias else zeros
-        new_bias = self._normalised(old_bias, (scale, shift, mean, variance), norm.attributes)
-        inputs = [images, Edge(filters.name, new_filters), Edge(statistics[1].name, new_bias)]
-        return Step("Conv", inputs, conv.attributes, 1)
-
-    def _normalised(
-        self, weights: Tensor, statistics: Sequence[Tensor], attributes: Mapping[str, Attribute]
-    ) -> Tensor:
-        """Normalises weights, whose first axis is the convolution's output channel, as a batch of one."""
-        batch = reshape(weights, (1, weights.shape[0], weights.count // weights.shape[0]))
-        (result,) = self.lowerer.lower("BatchNormalization", (batch, *statistics), attributes, 1)
-        return reshape(result, weights.shape)
+    def _call(self, call: Operation, body: Body, arguments: list[Held]) -> list[Held]:
+        if len(arguments) > len(body.inputs):
+            raise SkeletonError(f"it is given {len(arguments)} inputs, and takes {len(body.inputs)}")
+        # An output that the call leaves out is not computed.
+        outputs = tuple(name and inner for name, inner in zip(call.outputs, body.outputs, strict=False))
+        results = self._run(body, arguments, outputs=outputs)
+        for name, result in zip(call.outputs, results, strict=False):
+            if isinstance(result, Edge) and result.step and result not in arguments:
+                result.name = name  # the user knows it by this one
+        return results

@@ -1,0 +1,70 @@
+"""What the cloud learns of a model. It is read from the bytes that are sent, and from nothing else."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gpustack import skeleton
+from gpustack.compiler import lower_skeleton
+from gpustack.compiler.ir import Tensor
+from gpustack.skeleton import Binding, Node, Structural
+
+
+def disclosure(data: bytes) -> dict[str, Any]:
+    """As JSON can hold it. Tensors go by their numbers, since the cloud sees no name."""
+    plan = skeleton.decode(data)
+    tensors = [_tensor(number, tensor) for number, tensor in enumerate(lower_skeleton(plan))]
+    defined = len(plan.inputs) + len(plan.weights)
+    facts = {
+        "bytes": len(data),
+        "sha256": hashlib.sha256(data).hexdigest(),
+        "opset": plan.opset,
+        "operators": dict(Counter(node.op for node in plan.nodes).most_common()),
+        "inputs": tensors[: len(plan.inputs)],
+        "weights": tensors[len(plan.inputs) : defined],
+        "outputs": [tensors[number] for number in plan.outputs],
+        "pins": _pins(skeleton.decode_signature(plan.signature)),
+    }
+    nodes = []
+    for node in plan.nodes:
+        nodes.append(_node(node, plan.opset, tensors[defined : defined + node.outputs]))
+        defined += node.outputs
+    return facts | {"nodes": nodes}
+
+
+def _tensor(number: int, tensor: Tensor) -> dict[str, Any]:
+    return {"tensor": number, "dtype": tensor.dtype, "shape": list(tensor.shape)}
+
+
+def _pins(bindings: Sequence[Binding]) -> list[dict[str, Any]]:
+    pins = []
+    for position, binding in enumerate(bindings):
+        if binding.pinned is not None:
+            items = np.frombuffer(binding.pinned, np.dtype(binding.dtype).newbyteorder("<")).tolist()
+            pins.append({"input": position} | _value(Structural(binding.dtype, binding.shape, tuple(items))))
+    return pins
+
+
+def _node(node: Node, opset: int, outputs: list[dict[str, Any]]) -> dict[str, Any]:
+    return {
+        "op": node.op,
+        "opset": node.opset or opset,
+        "inputs": [_value(source) if isinstance(source, Structural) else source for source in node.inputs],
+        "attributes": {name: _plain(value) for name, value in node.attributes.items()},
+        "outputs": outputs,
+    }
+
+
+def _value(value: Structural) -> dict[str, Any]:
+    return {"dtype": value.dtype, "shape": list(value.shape), "items": _plain(value.items)}
+
+
+def _plain(value: object) -> object:
+    """JSON has no infinity and no NaN, so those are spelt out."""
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,78 @@
+"""What a name in a graph stands for, once the shapes are fixed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gpustack.compiler.ir import Tensor, dependencies_first
+from gpustack.skeleton import Attribute, SkeletonError, Structural
+
+
+@dataclass(eq=False, slots=True)
+class Edge:
+    """A tensor of the graph. It has a step only if the GPU computes it."""
+
+    name: str
+    tensor: Tensor
+    step: Step | None = None
+    position: int = 0  # among its step's outputs
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    op: str
+    opset: int
+    inputs: Sequence[Edge | Structural | None]
+    attributes: dict[str, Attribute]
+    outputs: int
+
+    def edges(self) -> list[Edge]:
+        return [source for source in self.inputs if isinstance(source, Edge)]
+
+
+class Items(NamedTuple):
+    """A sequence. Only the host knows of it: the skeleton has just its tensors."""
+
+    dtype: str
+    edges: tuple[Edge, ...]
+
+
+class Unknown:
+    """The result of a node that failed, when the walk goes on past it to find other obstacles."""
+
+
+class Unknowable(SkeletonError):
+    """A node cannot be checked until an obstacle before it is gone."""
+
+
+Held = Edge | Items | Unknown | None  # None is an input that is left out, or an optional with no value
+
+
+def edge_of(held: Held) -> Edge:
+    if isinstance(held, Edge):
+        return held
+    raise _mismatch(held, "a tensor")
+
+
+def items_of(held: Held) -> Items:
+    if isinstance(held, Items):
+        return held
+    raise _mismatch(held, "a sequence")
+
+
+def _mismatch(held: Held, wanted: str) -> SkeletonError:
+    if isinstance(held, Unknown):
+        return Unknowable()
+    found = "nothing" if held is None else "a tensor" if isinstance(held, Edge) else "a sequence"
+    return SkeletonError(f"it is given {found} where it needs {wanted}")
+
+
+def steps_behind(edges: Iterable[Edge]) -> list[Step]:
+    """Those that compute these tensors, each after its inputs."""
+
+    def steps(of: Iterable[Edge]) -> list[Step]:
+        return [edge.step for edge in of if edge.step]
+
+    return list(dependencies_first(steps(edges), lambda step: steps(step.edges())))
