@@ -124,3 +124,68 @@ def test_external_data_that_cannot_be_had_is_refused(external):
     (external.parent / "weights.bin").unlink()
     with pytest.raises(InputError, match="missing"):
         Model.load(external)
+
+
+def test_external_data_is_found_from_any_working_folder(external, monkeypatch):
+    monkeypatch.chdir(external.parent)
+    split = Model.load("model.onnx").split()
+    monkeypatch.chdir("/")
+    assert [weight.tolist() for weight in split.weights()] == weights_of(small_network(0))
+
+
+def test_constant_nodes_in_a_branch_may_keep_their_data_outside(tmp_path):
+    weight = onnx.numpy_helper.from_array(np.arange(3, dtype=np.float32), "w")
+    nodes = [
+        helper.make_node("Constant", [], ["w"], value=weight),
+        helper.make_node("Add", ["x", "w"], ["r"]),
+    ]
+    branch = helper.make_graph(nodes, "branch", [], [onnx.ValueInfoProto(name="r")])
+    node = helper.make_node("If", ["c"], ["y"], then_branch=branch, else_branch=branch)
+    model = graph_model([node], {"x": np.ones(3, np.float32)}, weights={"c": True})
+    onnx.save(
+        model, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0, convert_attribute=True
+    )
+    assert weights_of(tmp_path / "m.onnx") == [[0, 1, 2]]
+
+
+def sparse_model(indices):
+    values = onnx.numpy_helper.from_array(np.array([5, 7], np.float32), "w")
+    model = graph_model([helper.make_node("Add", ["x", "w"], ["y"])], {"x": np.ones(3, np.float32)})
+    positions = onnx.numpy_helper.from_array(np.array(indices))
+    model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, positions, [2, 3]))
+    return model.SerializeToString()
+
+
+@pytest.mark.parametrize("indices", [[1, 5], [[0, 1], [1, 2]]])
+def test_a_sparse_initializer_becomes_dense(indices):
+    assert weights_of(sparse_model(indices)) == [[[0, 5, 0], [0, 0, 7]]]
+
+
+@pytest.mark.parametrize("indices", [[1, 6], [-1, 2], [[0, 1], [0, 3]], [1], [0.0, 1.0]])
+def test_a_sparse_initializer_with_bad_indices_is_refused(indices):
+    with pytest.raises(InputError, match="indices of sparse tensor 'w'"):
+        weights_of(sparse_model(indices))
+
+
+def test_unused_opset_imports_are_ignored():
+    model = small_network(0)
+    model.opset_import.extend(helper.make_opsetid(*each) for each in (("ai.onnx.ml", 99), ("vendor", 1)))
+    assert Model.load(model).split().skeleton == Model.load(small_network(0)).split().skeleton
+
+
+@pytest.mark.parametrize("opset", [7, 8])
+def test_opsets_7_and_8_keep_their_meaning(opset):
+    feeds = {"x": np.arange(8, dtype=np.float32).reshape(1, 2, 2, 2)}
+    nodes = [
+        helper.make_node("BatchNormalization", ["x", "w", "w", "w", "w"], ["t"], spatial=1),
+        helper.make_node("Upsample", ["t"], ["y"], scales=[1.0, 1.0, 2.0, 3.0]),
+    ]
+    assert_matches_oracle(graph_model(nodes, feeds, weights={"w": np.float32([2, 3])}, opset=opset), feeds)
+
+
+@pytest.mark.parametrize("opset", [6, 30])
+def test_other_opsets_are_refused(opset):
+    model = small_network(0)
+    model.opset_import[0].version = opset
+    with pytest.raises(InputError, match=f"^opset {opset} is not supported.*from 7 to 29"):
+        Model.load(model).split()

@@ -7,7 +7,7 @@ from onnx.helper import make_node
 
 from gpustack import skeleton
 from grt.errors import InputError
-from grt.model import Model, Port
+from grt.model import Model, NeedsPins, Port
 from support.networks import assert_matches_oracle, graph_model, run_on_engine, small_network
 
 X = {"x": np.arange(36, dtype=np.float32).reshape(1, 4, 3, 3)}
@@ -104,17 +104,9 @@ def test_another_models_signature_is_refused():
         ("MaxPool", ["x"], {"kernel_shape": [2, 2], "auto_pad": "SAME"}, 17, "auto_pad='SAME'"),
         ("MaxPool", ["x"], {"kernel_shape": [4, 4]}, 17, "does not fit"),
         ("MaxPool", ["x"], {"kernel_shape": [1, 1], "pads": [1] * 4}, 17, "nothing but padding"),
-        (
-            "MaxPool",
-            ["x"],
-            {"kernel_shape": [1, 1], "strides": [3, 3], "auto_pad": "SAME_UPPER"},
-            17,
-            "ambiguous",
-        ),
         ("Conv", ["x", "x"], {"group": 2}, 17, "do not fit"),
         ("Cast", ["x"], {"to": TensorProto.STRING}, 17, "ONNX type 8"),
         ("Dropout", ["x", "", "true"], {}, 17, "training mode"),
-        ("BatchNormalization", ["x"], {"training_mode": 1}, 17, "training mode"),
         ("Softmax", ["x"], {"axis": 4}, 17, "axis 4"),
         ("Constant", [], {"value_string": "text"}, 17, "tensor of numbers"),
     ],
@@ -132,7 +124,8 @@ def test_nodes_may_be_out_of_order_and_dead_ones_unsupported():
         make_node("Tanh", ["x"], ["a"]),
         make_node("Unheard", ["x"], ["dead"]),
     ]
-    assert_matches_oracle(graph_model(nodes, X), X)
+    have = run_on_engine(Model.load(graph_model(nodes, X)).split(), X)
+    assert np.allclose(have["y"], np.tanh(X["x"]))
 
 
 @pytest.mark.parametrize(
@@ -160,3 +153,34 @@ def test_constants_are_folded_only_when_the_weights_are_asked_for():
     assert [node.op for node in skeleton.decode(split.skeleton).nodes] == ["Add"]
     with pytest.raises(InputError, match=r"index is out of range.*'w'"):
         list(split.weights())
+
+
+def test_the_value_of_a_constant_of_shape_stays_on_the_device():
+    skeletons = set()
+    for fill in (0.0, 0.123):
+        value = helper.make_tensor("value", TensorProto.FLOAT, [1], [fill])
+        nodes = [
+            make_node("Shape", ["x"], ["shape"]),
+            make_node("ConstantOfShape", ["shape"], ["w"], value=value),
+            make_node("Add", ["x", "w"], ["y"]),
+        ]
+        skeletons.add(assert_matches_oracle(graph_model(nodes, X), X).skeleton)
+    assert len(skeletons) == 1
+
+
+def test_a_normalisation_that_trains_is_not_folded():
+    rng = np.random.default_rng(0)
+    weights = {"k": rng.random((2, 4, 2, 2), np.float32)}
+    weights |= {name: rng.random(2, np.float32) for name in "sbmv"}
+    nodes = [
+        make_node("Conv", ["x", "k"], ["c"]),
+        make_node("BatchNormalization", ["c", *"sbmv"], ["y", "mean", "variance"], training_mode=1),
+    ]
+    assert_matches_oracle(graph_model(nodes, X, weights=weights), X)
+
+
+def test_all_the_inputs_that_one_node_needs_pinned_are_named_at_once():
+    feeds = X | {"from": np.array([0]), "to": np.array([1])}
+    with pytest.raises(NeedsPins) as caught:
+        Model.load(graph_model([make_node("Slice", list(feeds), ["y"])], feeds)).split()
+    assert caught.value.inputs == ("from", "to")

@@ -126,3 +126,16 @@ def test_any_output_name_can_be_written():
     loaded = np.load(io.BytesIO(file.getvalue()))
     assert list(loaded) == list(outputs)
     assert all(np.array_equal(loaded[name], array) for name, array in outputs.items())
+
+
+@pytest.mark.parametrize(
+    ("given", "wanted", "fits", "overflows"),
+    [(">i4", "int64", -5, None), ("int64", "int32", 2**31 - 1, 2**31), ("int8", "uint64", 0, -1)],
+)
+def test_integers_of_another_type_are_taken_if_they_fit(given, wanted, fits, overflows):
+    split = Model.load(graph_model([make_node("Identity", ["x"], ["y"])], {"x": np.zeros(1, wanted)})).split()
+    (array,) = conform({"x": np.array([fits], given)}, split)
+    assert (array.dtype, array.tolist()) == (wanted, [fits])
+    if overflows:
+        with pytest.raises(InputError, match="values that do not fit"):
+            conform({"x": np.array([overflows], given)}, split)

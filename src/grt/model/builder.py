@@ -15,7 +15,7 @@ from gpustack.skeleton import MAX_LIST, OPSETS, Attribute, Binding, SkeletonErro
 from grt.model import constants
 from grt.model.constants import Constant
 from grt.model.folding import Folder
-from grt.model.values import Edge, Step, Unknowable, steps_behind
+from grt.model.values import Edge, Held, Step, Unknowable, edge_of, steps_behind
 from grt.tensors import Array, listing
 
 _OWN_OPSET = 13  # of the nodes that stand in for sequences and loops
@@ -56,14 +56,17 @@ class Builder:
         self,
         op: str,
         opset: int,
-        inputs: Sequence[Edge | None],
+        inputs: Sequence[Held],
         attributes: Mapping[str, Attribute],
         outputs: Sequence[str],
     ) -> list[Edge]:
         structural = OPERATORS[op].structural
+        deciding = [held for position, held in enumerate(inputs) if position in structural]
+        self._require_known([held for held in deciding if isinstance(held, Edge)], "a shape or a mode")
+        edges = [None if held is None else edge_of(held) for held in inputs]
         sources = [
-            self.structural(edge) if edge and position in structural else edge
-            for position, edge in enumerate(inputs)
+            self._structural(edge) if edge and position in structural else edge
+            for position, edge in enumerate(edges)
         ]
         step = Step(op, opset, sources, dict(attributes), len(outputs))
         arguments = [source.tensor if isinstance(source, Edge) else source for source in sources]
@@ -87,18 +90,22 @@ class Builder:
     def _rearrange(self, op: str, inputs: Sequence[Edge], **attributes: Attribute) -> Edge:
         return self.apply(op, _OWN_OPSET, inputs, attributes, [inputs[0].name])[0]
 
-    def structural(self, edge: Edge, decides: str = "a shape or a mode") -> Structural:
+    def _require_known(self, edges: Sequence[Edge], decides: str) -> None:
+        unknown = [edge for edge in edges if not edge.tensor.known]
+        if not unknown:
+            return
+        reached = {*unknown, *(source for step in steps_behind(unknown) for source in step.edges())}
+        causes = tuple(each.name for each in self.inputs if each in reached)
+        if not causes:
+            raise Unknowable()
+        names = listing(edge.name for edge in unknown)
+        verbs = f"decide {decides}, but depend" if unknown[1:] else f"decides {decides}, but depends"
+        raise DependsOnData(
+            f"{names} {verbs} on the data in input {listing(causes)}; fix that with --pin NAME=VALUE", causes
+        )
+
+    def _structural(self, edge: Edge) -> Structural:
         tensor = edge.tensor
-        if not tensor.known:
-            reached = {edge, *(source for step in steps_behind([edge]) for source in step.edges())}
-            causes = tuple(each.name for each in self.inputs if each in reached)
-            if not causes:
-                raise Unknowable()
-            raise DependsOnData(
-                f"{edge.name!r} decides {decides}, but depends on the data in input {listing(causes)}; "
-                "fix that with --pin NAME=VALUE",
-                causes,
-            )
         if tensor.count > MAX_LIST:
             raise SkeletonError(f"{edge.name!r} has {tensor.count:,} items, and the limit is {MAX_LIST:,}")
         array = self.folder.evaluate_now(tensor, repr(edge.name))
@@ -107,7 +114,8 @@ class Builder:
     def integers(self, edge: Edge, types: Set[str], decides: str) -> list[int]:
         if edge.tensor.dtype not in types:
             raise Unsupported(f"{edge.name!r} is {edge.tensor.dtype}, not {' or '.join(sorted(types))}")
-        return [int(item) for item in self.structural(edge, decides).items]
+        self._require_known([edge], decides)
+        return [int(item) for item in self._structural(edge).items]
 
     def integer(self, edge: Edge, types: Set[str], decides: str) -> int:
         if edge.tensor.count != 1:

@@ -40,7 +40,8 @@ def loop(site: Site) -> Sequence[Held]:
         raise Unsupported(
             "its body asks to stop, but it has no condition, and runtimes differ on that; give it one"
         )
-    return [*state, *(_stack(site, edges, 0) for edges in scanned)]
+    named = zip(site.operation.outputs[len(state) :], scanned, strict=False)
+    return [*state, *(_stack(site, edges, 0) if name else None for name, edges in named)]
 
 
 @on_host("Scan")

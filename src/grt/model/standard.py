@@ -1,5 +1,6 @@
 """What the installed onnx knows of an operator: its definition by simpler ones, and its results' shapes."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -12,7 +13,7 @@ from gpustack.skeleton import SkeletonError, Unsupported
 from grt.model.functions import instantiate
 from grt.model.nodes import Body, Operation, Reader, domain_of, read_opsets
 from grt.model.ports import Port, read_port, text
-from grt.model.values import Edge, Held, Items, edge_of
+from grt.model.values import Held, Items, edge_of
 
 _VERSIONS = range(1, 2**31)  # onnx takes them as C ints
 _REJECTIONS = (InferenceError, ValidationError, defs.SchemaError, ValueError, RuntimeError, IndexError)
@@ -34,6 +35,7 @@ def definition(operation: Operation, arguments: Sequence[Held]) -> Body:
     node = _plain_node(operation, arguments)
     # The builders of bodies trust the node, and a body ignores any attribute that it does not expect.
     _infer(schema, node, types, operation.reader)
+    _check_modes(schema, operation)
     try:
         if version in schema.context_dependent_function_opset_versions:  # type: ignore[attr-defined]
             typed = [types.get(name, onnx.TypeProto()).SerializeToString() for name in node.input]
@@ -60,12 +62,22 @@ def inferred_outputs(operation: Operation, arguments: Sequence[Held]) -> dict[st
     if schema is None:
         return {}
     node = _plain_node(operation, arguments)
+    del node.attribute[:]
+    node.attribute.extend(each for each in operation.proto.attribute if each.name in schema.attributes)
     types = _infer(schema, node, _types(arguments), operation.reader)
     return {
         name: read_port(onnx.ValueInfoProto(name=plain, type=types[plain]))
         for name, plain in zip(operation.outputs, node.output, strict=True)
         if plain in types
     }
+
+
+def _check_modes(schema: defs.OpSchema, operation: Operation) -> None:
+    """A body takes a mode that it does not know for another. Only the schema's prose lists the valid ones."""
+    for name, attribute in schema.attributes.items():
+        mode, words = operation.attributes.get(name), re.findall(r"\w+", attribute.description)
+        if isinstance(mode, str) and words and mode not in words:
+            raise Unsupported(f"{name}={mode!r:.60} is not a mode that ONNX describes")
 
 
 def _schema(operation: Operation) -> defs.OpSchema | None:
@@ -104,7 +116,7 @@ def _types(arguments: Sequence[Held]) -> dict[str, onnx.TypeProto]:
 def _type(held: Held) -> onnx.TypeProto:
     if isinstance(held, Items):
         return helper.make_sequence_type_proto(helper.make_tensor_type_proto(_code(held.dtype), None))
-    edge: Edge = edge_of(held)
+    edge = edge_of(held)
     return helper.make_tensor_type_proto(_code(edge.tensor.dtype), edge.tensor.shape)
 
 

@@ -15,7 +15,7 @@ from grt.model.functions import check_nesting
 from grt.model.graph import Graph
 from grt.model.host import HOST_OPERATORS, Site
 from grt.model.nodes import Body, Operation, check_node_count
-from grt.model.values import Edge, Held, edge_of
+from grt.model.values import Edge, Held
 from grt.tensors import listing
 
 _CALLERS_SHOWN = 4
@@ -159,10 +159,9 @@ class Trace:
         opset, key = operation.reader.opset, (operation, tuple(arguments))
         if key in self._folded:  # a weight that a loop computes is stored once, not once for each trip
             return self._folded[key]
-        edges = [None if held is None else edge_of(held) for held in arguments]
         if operation.literal:
-            edges.append(self._builder.constant(operation.title, operation.literal))
-        results = self._builder.apply(operation.op, opset, edges, operation.attributes, operation.outputs)
+            arguments = [*arguments, self._builder.constant(operation.title, operation.literal)]
+        results = self._builder.apply(operation.op, opset, arguments, operation.attributes, operation.outputs)
         if len(self._path) > 1 and not any(edge.step for edge in results):
             self._folded[key] = results
         return results
