@@ -15,6 +15,8 @@ from gpushim.messages import Blame, Request
 from gpushim.tally import CloudTally, Tally
 
 WINDOW_SIZE = 16 << 20
+SECURE_MEMORY_MIB = range(1, 16 * 1024 + 1)
+DEFAULT_SECURE_MEMORY_MIB = 4096
 
 
 class _Message(msgspec.Struct, array_like=True, tag=True):
@@ -62,7 +64,15 @@ class Get(_Message):
     size: int
 
 
-Command = Record | Deliver | Open | Load | Put | Run | Get
+class BusAccess(_Message):
+    """Not a command to the TEE, but the host's own access to the GPU. Answered by `BusValue`."""
+
+    kind: Literal["read register", "write register", "read memory", "write memory", "power", "clock"]
+    address: int = 0
+    value: int = 0  # for memory, how much of the window
+
+
+Command = BusAccess | Record | Deliver | Open | Load | Put | Run | Get
 
 
 class Done(_Message):
@@ -90,13 +100,17 @@ class Opened(_Message):
     signature: bytes
 
 
+class BusValue(_Message):
+    value: int
+
+
 class Failure(_Message):
     blame: Blame
     reason: str
     ciphertext: bytes = b""  # an alert for the recorder
 
 
-Answer = Done | Exchange | Opened | Failure
+Answer = Done | Exchange | Opened | BusValue | Failure
 
 
 class EndToEnd:

@@ -3,7 +3,7 @@
 import contextlib
 import traceback
 
-from client_tee import commands
+from client_tee import bus, commands
 from client_tee.commands import Answer, Command, Done, EndToEnd, Failure
 from client_tee.recording_session import RecorderFailed, RecordingSession
 from gpushim.device import StrayGpuAccess
@@ -14,6 +14,7 @@ from replayer.recording import Recording
 from replayer.replay import BadIndex, Replayer
 from replayer.verify import open_recording, verify
 from simgpu.gpu import SimulatedGpu
+from simgpu.soc import AccessFault, Soc
 from trust.errors import ChannelBroken, Malformed, Refused
 from trust.identity import Device
 
@@ -40,18 +41,21 @@ class _Loaded:
 
 
 class Service:
-    def __init__(self, device: Device, window: memoryview) -> None:
+    def __init__(self, device: Device, window: memoryview, secure_memory: int) -> None:
         self._device = device
         self._window = window
-        self._gpu = SimulatedGpu(SKUS[device.sku])
+        self._gpu = SimulatedGpu(SKUS[device.sku], secure_memory)
+        self._soc = Soc(self._gpu)
         self._state: RecordingSession | Recording | _Loaded | None = None
 
     def answer(self, command: Command) -> Answer:
-        """After any failure but a bad index, the GPU is reset and scrubbed, and nothing is loaded."""
+        """A failure leaves the GPU reset, scrubbed and unlocked, unless it is a bad index or the bus's."""
         try:
             return self._obey(command) or Done()
         except BadIndex as error:
             return Failure("input", str(error))
+        except AccessFault as fault:
+            return Failure("trust", str(fault))
         except Exception as error:
             alert = self._state.channel.drain() if isinstance(self._state, RecordingSession) else b""
             self._reset()
@@ -65,7 +69,7 @@ class Service:
 
     def _reset(self) -> None:
         self._state = None
-        self._gpu.power_cycle()
+        self._soc.unlock()
 
     def _obey(self, command: Command) -> Answer | None:
         match command, self._state:
@@ -82,10 +86,12 @@ class Service:
                 return exchange
             case commands.Record(request=request), _:
                 self.unload()
+                self._soc.lock()
                 self._state = RecordingSession(self._device, self._gpu, request)
                 return self._state.deliver(b"")
             case commands.Open(recording=data), _:
                 self.unload()
+                self._soc.lock()
                 opened = open_recording(data, self._device.policy)
                 verify(opened, self._device.id, self._gpu.sku, self._gpu.memory)
                 self._state = opened
@@ -96,6 +102,8 @@ class Service:
                 replayer = Replayer(self._gpu, recording)
                 replayer.set_up()
                 self._state = _Loaded(replayer)
+            case commands.BusAccess() as access, _:
+                return bus.perform(self._soc, access, self._window)
             case _:
                 raise RuntimeError(f"{type(command).__name__} is out of turn")
         return None

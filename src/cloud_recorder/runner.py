@@ -22,7 +22,7 @@ from gpushim import messages
 from gpushim.messages import Batch, Commit, Hello, ProtocolError, Report, WriteBack
 from gpushim.tally import CloudTally
 from gpustack.kernel.machine import KernelPanic, ProbeError
-from gpustack.runtime import JobFault, OutOfMemory
+from gpustack.runtime import JobFault, OutOfMemory, WrongGpu
 from trust.framing import read_frame, write_frame
 
 _PR_SET_PDEATHSIG = 1
@@ -84,21 +84,23 @@ def _run(pipe: _Pipe, order: Order, stack: Stack, log: Log, inject_at: int | Non
             injection = Injection(inject_at, lambda position: pipe.tell(notes.Spoilt(position)))
         dry_run = DryRun(order, stack, pipe, log, pipe.beat)
         dry_run.shim.stream.batches_commits &= not careful
-        outcome = _outcome(dry_run, injection)
+        outcome = outcome_of(dry_run, injection)
         pipe.tell(notes.KernelLog(dry_run.kernel_log))
         pipe.tell(outcome)
     finally:
         os._exit(0)
 
 
-def _outcome(dry_run: DryRun, injection: Injection | None) -> notes.Note:
+def outcome_of(dry_run: DryRun, injection: Injection | None) -> notes.Note:
     try:
         body = msgspec.msgpack.encode(dry_run.run(injection))
         peak_memory = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return notes.Unsigned(body, dry_run.history.dump(), CloudTally(peak_memory))
     except OutOfMemory as error:
-        return notes.failure("input", str(error))
-    except (JobFault, KernelPanic, ProbeError, StrayAccess) as error:
+        need, have = -(-error.needed >> 20), dry_run.shim.memory.size >> 20
+        reason = f"the model needs {need} MiB of secure memory, and this device has {have}"
+        return notes.failure("input", f"{reason}; set GRT_SECURE_MEMORY={need}MiB")
+    except (JobFault, KernelPanic, ProbeError, StrayAccess, WrongGpu) as error:
         return notes.failure("gpu", f"the dry run failed: {error}")
     except ProtocolError as error:
         return notes.failure("link", f"the recorder received {error}")

@@ -7,7 +7,7 @@ the items that the device has already carried out are not sent, and the log answ
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from gpushim.messages import Batch, Commit, Item, Ownership, Pages, Report, WriteBack
+from gpushim.messages import Batch, Commit, Item, Ownership, Pages, ProtocolError, Report, WriteBack
 from replayer.actions import Delay, Expect
 
 _BATCH_ITEMS = 600
@@ -85,7 +85,9 @@ class Stream:
             message = self._wire.receive()
             self.log.add(message)
             if isinstance(message, Report):
-                return
+                break
+        if message.position != self.position:
+            raise ProtocolError(f"a report for position {message.position}, not {self.position}")
 
     def _flush(self) -> None:
         self._wire.send(Batch(self.log.epoch, self._unsent))

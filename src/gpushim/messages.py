@@ -98,7 +98,7 @@ class Report(_Message, frozen=True):
     """Answers an awaited commit, or a failed guard, with the slots filled since the last report."""
 
     position: int
-    slots: dict[int, int]
+    slots: dict[int, Annotated[int, msgspec.Meta(ge=0)]]
     mispredicted: bool
 
 

@@ -6,14 +6,17 @@ from typing import NamedTuple
 
 from gpuspec import faults, jobs
 from gpuspec.faults import Access, Code
+from gpuspec.pagetables import PAGE_SIZE
 from gpustack.commands import NULL_JOB_OFFSET, Commands
 from gpustack.driver import uapi
 from gpustack.driver.uapi import Allocation, MemoryFlag
+from gpustack.kernel.allocator import BLOCK_SIZE
 from gpustack.kernel.dma import DmaMemory
 from gpustack.kernel.machine import Kernel
 from gpustack.program import Place, Program, Region
 
 _NO_OUTCOME = bytes(jobs.OUTCOME.size)
+_TABLE_ALLOWANCE = 16 * PAGE_SIZE  # for each region; blocks map the bulk of a large one
 _LARGEST_REQUEST = (1 << 64) - 1
 _ACCESS_VERBS = {int(Access.EXECUTE): "executing", int(Access.READ): "reading", int(Access.WRITE): "writing"}
 
@@ -23,7 +26,11 @@ class WrongGpu(Exception):
 
 
 class OutOfMemory(Exception):
-    """The program does not fit into the GPU's memory."""
+    """The program does not fit into the GPU's memory. `needed` bytes are sure to be enough."""
+
+    def __init__(self, message: str, needed: int) -> None:
+        super().__init__(message)
+        self.needed = needed
 
 
 class JobFault(Exception):
@@ -133,10 +140,12 @@ class Runtime:
         return allocation
 
     def _out_of_memory(self, what: str) -> OutOfMemory:
-        needed = sum(self._program.region_sizes.values()) + len(self._commands.code) + self._commands.size
+        sizes = (*self._program.region_sizes.values(), len(self._commands.code), self._commands.size)
+        needed = sum(size + _TABLE_ALLOWANCE + BLOCK_SIZE * (size > BLOCK_SIZE - PAGE_SIZE) for size in sizes)
         return OutOfMemory(
             f"the GPU's {self._memory.size:,} bytes of memory have no room for the {what}; the program "
-            f"needs {needed:,} and its page tables: use a smaller model or smaller inputs"
+            f"needs {needed:,}: use a smaller model or smaller inputs",
+            needed,
         )
 
     def _find(self, place: Place) -> tuple[Allocation, int]:

@@ -6,6 +6,7 @@ import fcntl
 import hashlib
 import mmap
 import os
+import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
 
@@ -42,12 +43,13 @@ class Tee:
     """One process with one GPU. It boots in the background; use it from one thread at a time."""
 
     def __init__(self, home: Home) -> None:
+        secure_mib = _secure_memory_mib()
         home.ensure()
         with os.fdopen(os.memfd_create("grt-window", os.MFD_ALLOW_SEALING | os.MFD_CLOEXEC), "r+b") as window:
             window.truncate(WINDOW_SIZE)
             fcntl.fcntl(window, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
-            self._window = memoryview(mmap.mmap(window.fileno(), WINDOW_SIZE))
-            self._child = Child("client_tee", (home.folder, window.fileno()), window.fileno())
+            self.window = memoryview(mmap.mmap(window.fileno(), WINDOW_SIZE))
+            self._child = Child("client_tee", (home.folder, window.fileno(), secure_mib), window.fileno())
         self._split: Split | None = None
 
     def __enter__(self) -> Self:
@@ -86,7 +88,7 @@ class Tee:
         return _decoder.decode(data)
 
     def invoke(self, command: Command, expected: type[_Expected]) -> _Expected:
-        if not isinstance(command, commands.Put | commands.Run | commands.Get):
+        if not isinstance(command, commands.Put | commands.Run | commands.Get | commands.BusAccess):
             self._split = None
         return expect(self.exchange(command), expected)
 
@@ -118,7 +120,7 @@ class Tee:
         for offset in range(0, target.size, WINDOW_SIZE):
             size = min(WINDOW_SIZE, target.size - offset)
             self.invoke(commands.Get(offset, size), Done)
-            target.copy_in(offset, self._window[:size])
+            target.copy_in(offset, self.window[:size])
         return {port.name: output for port, output in zip(ports, outputs, strict=True)}
 
     def _put(self, part: Literal["weights", "inputs"], tensors: Iterable[NDArray[Any]]) -> None:
@@ -127,7 +129,7 @@ class Tee:
             rest = _bytes_of(tensor)
             while rest:
                 taken = min(len(rest), WINDOW_SIZE - filled)
-                self._window[filled : filled + taken] = rest[:taken]
+                self.window[filled : filled + taken] = rest[:taken]
                 rest, filled = rest[taken:], filled + taken
                 if filled == WINDOW_SIZE:
                     self.invoke(commands.Put(part, sent, filled), Done)
@@ -144,6 +146,15 @@ def expect(answer: Answer, expected: type[_Expected]) -> _Expected:
     if not isinstance(answer, expected):
         raise RuntimeError(f"the TEE answered with {type(answer).__name__}, not {expected.__name__}")
     return answer
+
+
+def _secure_memory_mib() -> int:
+    text = os.environ.get("GRT_SECURE_MEMORY", "").strip() or str(commands.DEFAULT_SECURE_MEMORY_MIB)
+    match = re.fullmatch(r"(\d{1,9}) *(?:([MG])(?:iB)?)?", text, re.ASCII | re.IGNORECASE)
+    mib = int(match[1]) << 10 * (match[2] in ("G", "g")) if match else 0
+    if mib not in commands.SECURE_MEMORY_MIB:
+        raise InputError(f"GRT_SECURE_MEMORY={text!r} is no size from 1MiB to 16GiB; write it like 512MiB")
+    return mib
 
 
 def _bytes_of(tensor: NDArray[Any]) -> memoryview:

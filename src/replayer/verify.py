@@ -21,7 +21,10 @@ _decoder = msgspec.msgpack.Decoder(Recording)
 
 
 def open_recording(data: bytes, policy: Policy) -> Recording:
-    body = open_signed(RECORDING, data, policy).body
+    return parse_verified(open_signed(RECORDING, data, policy).body)
+
+
+def parse_verified(body: bytes) -> Recording:
     try:
         return _decoder.decode(body)
     except (ValueError, RecursionError) as error:
@@ -37,7 +40,7 @@ def verify(recording: Recording, device: str, sku: Sku, memory: Memory) -> None:
     if recording.memory_needed > memory.size:
         raise Malformed(
             f"the recording needs {-(-recording.memory_needed >> 20)} MiB of secure memory, and this "
-            f"device has {memory.size >> 20}; raise GRT_SECURE_MEMORY"
+            f"device has {memory.size >> 20}; set GRT_SECURE_MEMORY to that"
         )
     rules = Rules(sku, range(memory.base, memory.base + memory.size))
     where: tuple[str, int] | None = None

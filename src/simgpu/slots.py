@@ -23,6 +23,7 @@ from simgpu.power import Power
 from simgpu.regfile import Interrupts, RegisterFile
 
 _START_US = 12.0
+_LONGEST_CHAIN = 1 << 16  # a job's index has 16 bits, so a longer chain is a cycle
 _NEXT = SlotReg.HEAD_NEXT_LO - SlotReg.HEAD_LO
 _LATCHED = (
     SlotReg.HEAD_LO,
@@ -54,6 +55,7 @@ class JobSlot:
         self._power = power
         self._spaces = spaces
         self._event: Event | None = None
+        self._jobs_run = 0
         self._failed = False  # until its interrupt is cleared, a failure holds the next chain back
         registers.make_writable(*(self._base + _NEXT + offset for offset in _LATCHED))
         registers.make_writable(self._base + SlotReg.FLUSH_ID_NEXT)
@@ -92,12 +94,16 @@ class JobSlot:
         registers.set_wide(base + SlotReg.HEAD_NEXT_LO, 0)
         registers[base + SlotReg.COMMAND_NEXT] = 0
         registers[base + SlotReg.STATUS] = Code.RUNNING
+        self._jobs_run = 0
         self._event = self._clock.after(self._clock.jittered(_START_US), self._run_next_job)
 
     def _run_next_job(self) -> None:
         registers, base = self._registers, self._base
         try:
             dispatch = self._dispatch()
+            self._jobs_run += 1
+            if self._jobs_run > _LONGEST_CHAIN:
+                raise Fault(Code.BAD_CONFIGURATION)
             next_job, duration = run_job(dispatch, registers.get_wide(base + SlotReg.TAIL_LO))
         except PageFault:
             dispatch.space.stalled.append(partial(self._retry, self._event))

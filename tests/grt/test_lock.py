@@ -1,0 +1,94 @@
+"""The host against the GPU's lock, through a real TEE process."""
+
+import numpy as np
+import pytest
+from onnx import helper
+
+import grt
+from client_tee.commands import BusAccess, BusValue
+from gpuspec.registers import Reg
+from grt.device import Device
+from grt.home import Home
+from grt.model import Model
+from grt.recording import RecordOptions
+from simgpu.memory import BASE, NORMAL_BASE
+from support.networks import graph_model
+
+SIZE = 8 << 20
+MARKER = np.frombuffer(b"a secret weight!", np.float32)
+FEEDS = {"x": np.zeros(4, np.float32)}
+MODEL = graph_model([helper.make_node("Add", ["x", "w"], ["y"])], FEEDS, weights={"w": MARKER})
+ACCESSES = [
+    BusAccess("read register", Reg.GPU_ID),
+    BusAccess("write register", Reg.GPU_COMMAND, 1),
+    BusAccess("read memory", BASE, SIZE),
+    BusAccess("write memory", BASE, SIZE),
+    BusAccess("clock", value=1),
+    BusAccess("power", value=0),
+]
+
+
+@pytest.fixture
+def device(served):
+    with Device(Home(served[0].home), served[1]) as device:
+        yield device
+
+
+def load(device):
+    split = Model.load(MODEL).split()
+    device.tee.open(device.record(split.skeleton, RecordOptions()).data)
+    device.tee.load(split)
+
+
+def bus(device, *access):
+    return device.tee.invoke(BusAccess(*access), BusValue).value
+
+
+def test_the_normal_world_faults_while_the_tee_holds_the_gpu(device):
+    assert bus(device, "read register", Reg.GPU_ID) == 0x60A00002
+    for access in ACCESSES:
+        device.tee.invoke(access, BusValue)
+    assert bus(device, "read register", Reg.GPU_ID) == 0, "it is the host's to switch off"
+    load(device)
+    for access in ACCESSES:
+        with pytest.raises(grt.TrustError, match="while the TEE holds it"):
+            device.tee.invoke(access, BusValue)
+    bus(device, "write memory", NORMAL_BASE, 16)
+    assert device.tee.run([FEEDS["x"]])["y"].tobytes() == MARKER.tobytes()
+
+
+def test_the_gpu_is_reset_and_scrubbed_before_the_tee_uses_it(device):
+    device.tee.window[:SIZE] = b"\xff" * SIZE
+    bus(device, "write memory", BASE, SIZE)
+    bus(device, "write register", Reg.JM_CONFIG, 0xABCD)
+    load(device)  # page tables in dirty memory would map nothing rightly
+    assert device.tee.run([FEEDS["x"]])["y"].tobytes() == MARKER.tobytes()
+
+
+def test_after_an_error_the_gpu_is_unlocked_with_nothing_left_in_it(device):
+    load(device)
+    device.tee.run([FEEDS["x"]])
+    with pytest.raises(grt.InputError):
+        device.tee.open(b"not a recording")
+    bus(device, "read memory", BASE, SIZE)
+    assert device.tee.window[:SIZE] == bytes(SIZE)
+    assert [bus(device, "read register", register) for register in (0x140, 0x2400)] == [0, 0]
+
+
+def test_a_model_that_does_not_fit_is_told_how_much_it_needs(served, monkeypatch):
+    monkeypatch.setenv("GRT_HOME", str(served[0].home))
+    feeds = {"x": np.ones(1_300_000, np.float32)}
+    model = graph_model([helper.make_node("Add", ["x", "w"], ["y"])], feeds, weights={"w": feeds["x"]})
+    monkeypatch.setenv("GRT_SECURE_MEMORY", "8MiB")
+    with pytest.raises(
+        grt.InputError, match=r"needs 2\d MiB of secure memory, and this device has 8;"
+    ) as told:
+        grt.record(model, server=served[1])
+    monkeypatch.setenv("GRT_SECURE_MEMORY", str(told.value).rpartition("=")[2])
+    recording = grt.record(model, server=served[1])
+    with grt.Session(model, recording=recording) as session:
+        assert (session.run(None, feeds)[0] == 2).all()
+    for size, cause in (("8", "the recording needs .* MiB"), ("lots", "no size"), ("17GiB", "no size")):
+        monkeypatch.setenv("GRT_SECURE_MEMORY", size)
+        with pytest.raises(grt.InputError, match=cause):
+            grt.Session(model, recording=recording)

@@ -1,0 +1,190 @@
+"""Feeds altered recordings and messages to the real code, for property tests and the fuzzer.
+
+Each function returns what became of its input, and raises only if the product has failed: by an untyped
+exception, or by an access outside secure memory.
+"""
+
+from functools import cache
+
+import msgspec
+
+import models
+from cloud_recorder import notes
+from cloud_recorder.dry_run import DryRun
+from cloud_recorder.order import BadOrder, accept
+from cloud_recorder.runner import outcome_of
+from drivershim.stream import Log
+from gpushim import messages
+from gpushim.device import GpuShim, StrayGpuAccess
+from gpushim.messages import Batch, Hello, ProtocolError, Report, Request
+from replayer.interpreter import Divergence
+from replayer.replay import BadIndex, Replayer
+from replayer.verify import parse_verified, verify
+from support.loopback import Loopback, TracedGpu, hello_for, record, skeleton_of, stack
+from trust.errors import Malformed, Refused
+
+
+class WatchedGpu(TracedGpu):
+    def __init__(self):
+        super().__init__()
+        honest = self.memory.gpu_view
+
+        def watched(address, size, writing=False):
+            assert self.memory.is_secure(address, size), f"the GPU reached {address:#x}"
+            return honest(address, size, writing)
+
+        self.memory.gpu_view = watched
+
+
+@cache
+def _skeleton():
+    return skeleton_of(models.chain(2))
+
+
+@cache
+def _honest_run():
+    return record(_skeleton(), "pipelined", history=record(_skeleton(), "pipelined").history)
+
+
+def honest_recording():
+    return msgspec.msgpack.encode(_honest_run().result)
+
+
+def honest_batch():
+    """A whole recording's items, as one message."""
+    items = [item for batch in _honest_run().wire.sent for item in batch.items]
+    return messages.encode(Batch(0, items), compress=False)
+
+
+@cache
+def honest_device_messages():
+    """A hello, and the replies of a recording with no history."""
+    replies = []
+
+    class Listening(Loopback):
+        def receive(self):
+            replies.append(super().receive())
+            return replies[-1]
+
+    wire = Listening(TracedGpu())
+    hello = hello_for(wire.gpu, Request(_skeleton(), "md"))
+    DryRun(accept("a-device", hello), stack(), wire, Log(), lambda: None).run()
+    return [messages.encode(message, compress=False) for message in (hello, *replies)]
+
+
+def replay_body(body):
+    """`body` is taken as rightly signed."""
+    gpu = WatchedGpu()
+    try:
+        recording = parse_verified(body)
+        verify(recording, "a-device", gpu.sku, gpu.memory)
+    except (Malformed, Refused):
+        assert not gpu.trace
+        return "refused"
+    return replay_recording(recording, gpu)
+
+
+def replay_recording(recording, gpu):
+    try:
+        player = Replayer(gpu, recording)
+        player.set_up()
+        player.run()
+        player.run()
+        player.tear_down()
+    except (Divergence, BadIndex):
+        return "stopped"
+    return "ran"
+
+
+def obey_cloud(data):
+    gpu = WatchedGpu()
+    try:
+        message = messages.decode_from_cloud(data)
+        if isinstance(message, Batch):
+            replies = GpuShim(gpu, gpu.sku).execute(message)
+            for reply in replies:
+                messages.encode(reply)
+            if any(isinstance(reply, Report) and reply.mispredicted for reply in replies):
+                return "stopped"
+    except (ProtocolError, Refused):
+        return "refused"
+    except (Divergence, StrayGpuAccess):
+        return "stopped"
+    return "ran"
+
+
+class _Script:
+    """A device that says what it was going to say, whatever it is sent."""
+
+    def __init__(self, replies):
+        self._replies = iter(replies)
+
+    def send(self, batch):
+        messages.encode(batch)
+
+    def receive(self):
+        message = messages.decode_from_device(next(self._replies, b""))
+        if isinstance(message, Hello):
+            raise ProtocolError("a second hello")
+        return message
+
+
+def obey_device(first, *replies):
+    try:
+        hello = messages.decode_from_device(first)
+        if not isinstance(hello, Hello):
+            return "refused"
+        order = accept("a-device", hello)
+    except (ProtocolError, BadOrder):
+        return "refused"
+    outcome = outcome_of(DryRun(order, stack(), _Script(replies), Log(), lambda: None), None)
+    if isinstance(outcome, notes.Unsigned):
+        return "ran"
+    failed = messages.decode_from_cloud(outcome.message)
+    assert failed.blame != "bug", failed.reason
+    return "refused"
+
+
+INTERESTING = (0, 1, 2, 3, 6, 7, -1, 0x30, 0x2400, 0x2418, 0x2430, 0x4000, 0x4000_0000, 0x4000_0443)
+INTERESTING += (0x8000_0000, 0x8000_0443, 0xFFFF_FFFF, 1 << 32, (1 << 63) - 1, (1 << 64) - 1, -(1 << 63))
+
+
+def altered(data, rng, changes):
+    """Alters msgpack in its structure, so that most results get past the parser."""
+    root = [msgspec.msgpack.decode(data)]
+    places = []
+    pending = [root]
+    while pending:
+        container = pending.pop()
+        for key in list(container) if isinstance(container, dict) else range(len(container)):
+            places.append((container, key))
+            if isinstance(container[key], list | dict):
+                pending.append(container[key])
+    images = [place for place in places if isinstance(place[0][place[1]], bytes)]
+    for _ in range(changes):
+        container, key = rng.choice(images if images and rng.random() < 0.4 else places)
+        other, other_key = rng.choice(places)
+        container[key] = _changed(container[key], rng) if rng.random() < 0.85 else _copy(other[other_key])
+    return msgspec.msgpack.encode(root[0])
+
+
+def _copy(value):
+    return msgspec.msgpack.decode(msgspec.msgpack.encode(value))
+
+
+def _changed(value, rng):
+    if isinstance(value, bool):
+        return not value
+    if isinstance(value, int):
+        return rng.choice((rng.choice(INTERESTING), value ^ 1 << rng.randrange(32)))
+    if isinstance(value, bytes) and value:
+        at = rng.randrange(len(value))
+        if rng.random() < 0.7:
+            return value[:at] + bytes([value[at] ^ 1 << rng.randrange(8)]) + value[at + 1 :]
+        word = (rng.choice(INTERESTING) % (1 << 64)).to_bytes(8, "little")
+        return value[: at & ~7] + word + value[(at & ~7) + 8 :]
+    if isinstance(value, list) and value:
+        return (
+            [_copy(item) for item in rng.choices(value, k=len(value))] if rng.random() < 0.5 else value[:-1]
+        )
+    return rng.choice((None, "", "\x1b[2J", b"", [], 0.5))
