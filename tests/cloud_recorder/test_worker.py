@@ -129,7 +129,7 @@ def test_a_job_that_fails_on_the_device_is_reported_with_its_cause(history):
         ({"protocol": 99}, "upgrade the older one"),
         ({"sku": "g99"}, "no GPU 'g99'"),
         ({"memory_size": 1 << 50}, "cannot use"),
-        ({"memory_size": 4096}, "no room"),
+        ({"memory_size": 4096}, "needs 1 MiB of secure memory"),
         ({"request": Request(SKELETON, "fast")}, "no mode 'fast'"),
         ({"request": Request(SKELETON, "m", driver="other")}, "no driver 'other'; it offers mali"),
         ({"request": Request(SKELETON, "m", chain=-1)}, "out of range"),

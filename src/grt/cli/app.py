@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from grt.cli import bench, cache, demo, files, identity, record, run, serve
+from grt.cli import bench, cache, check, demo, files, identity, record, run, serve
 
 app = typer.Typer(
     help="Private machine learning on a (simulated) GPU inside a (simulated) TEE.",
@@ -43,6 +43,7 @@ for command in (
     run.replay,
     run.run,
     run.native,
+    check.check,
     files.zoo,
     files.inspect,
     files.diff,
