@@ -8,7 +8,7 @@ import pytest
 from onnx.helper import make_node
 
 from grt.errors import InputError
-from grt.model import Model
+from grt.model import Model, builder
 from grt.model.nodes import MAX_GRAPH_NODES
 from support.networks import graph_model
 
@@ -68,3 +68,15 @@ def test_a_file_with_too_many_nodes_is_refused_unread():
     model.graph.MergeFromString(onnx.GraphProto(node=model.graph.node).SerializeToString() * MAX_GRAPH_NODES)
     with pytest.raises(InputError, match="over 200,000 nodes"):
         Model.load(model)
+
+
+def test_only_nodes_that_depend_on_the_inputs_count_against_the_gpus_limit(monkeypatch):
+    def chain(length):
+        nodes = [make_node("Neg", ["w"], ["folded"]), make_node("Add", ["x", "folded"], ["t1"])]
+        nodes += [make_node("Neg", [f"t{at}"], [f"t{at + 1}"]) for at in range(1, length)]
+        return Model.load(graph_model(nodes, X, [f"t{length}"], {"w": np.float32(1)}))
+
+    monkeypatch.setattr(builder, "MAX_NODES", 100)
+    chain(100).split()
+    with pytest.raises(InputError, match=r"^node 101 .*over 100 nodes that depend on its inputs"):
+        chain(101).split()

@@ -11,7 +11,17 @@ import numpy as np
 from gpustack.compiler.ir import placeholder
 from gpustack.compiler.lowering import Lowerer
 from gpustack.compiler.operators import OPERATORS
-from gpustack.skeleton import MAX_LIST, OPSETS, Attribute, Binding, SkeletonError, Structural, Unsupported
+from gpustack.skeleton import (
+    MAX_LIST,
+    MAX_NODES,
+    OPSETS,
+    Attribute,
+    Binding,
+    SkeletonError,
+    Structural,
+    TooLarge,
+    Unsupported,
+)
 from grt.model import constants
 from grt.model.constants import Constant
 from grt.model.folding import Folder
@@ -34,6 +44,7 @@ class Builder:
         self.inputs: list[Edge] = []
         self.pins: dict[str, Array] = {}
         self._constants: dict[Constant, Edge] = {}
+        self._steps = 0
 
     def input(self, name: str, binding: Binding) -> Edge:
         if binding.pinned is None:
@@ -71,6 +82,12 @@ class Builder:
         step = Step(op, opset, sources, dict(attributes), len(outputs))
         arguments = [source.tensor if isinstance(source, Edge) else source for source in sources]
         results = self.lowerer.lower(op, arguments, attributes, len(outputs), opset)
+        self._steps += not all(tensor.known for tensor in results)
+        if self._steps > MAX_NODES:
+            raise TooLarge(
+                f"the model has over {MAX_NODES:,} nodes that depend on its inputs, which is the limit; "
+                "split it into smaller models"
+            )
         return [
             Edge(name, tensor, None if tensor.known else step, position)
             for position, (name, tensor) in enumerate(zip(outputs, results, strict=True))
