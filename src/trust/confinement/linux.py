@@ -1,0 +1,34 @@
+"""The system calls that Python does not offer. A failure raises OSError."""
+
+import ctypes
+import os
+
+StrPath = str | os.PathLike[str]
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.syscall.restype = ctypes.c_long
+
+
+def syscall(number: int, *arguments: int | bytes) -> int:
+    """Bytes are passed by address."""
+    words = (each if isinstance(each, bytes) else ctypes.c_long(each) for each in (number, *arguments))
+    return _checked(_libc.syscall(*words))
+
+
+def prctl(option: int, first: int = 0, second: int | bytes = 0) -> int:
+    third = second if isinstance(second, bytes) else ctypes.c_ulong(second)
+    return _checked(_libc.prctl(option, ctypes.c_ulong(first), third, ctypes.c_ulong(0), ctypes.c_ulong(0)))
+
+
+def refuses_to_open(path: StrPath) -> bool:
+    try:
+        os.close(os.open(path, os.O_RDONLY))
+    except OSError:
+        return True
+    return False
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
