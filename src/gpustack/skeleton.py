@@ -12,7 +12,7 @@ import msgspec
 
 from gpuspec.shaders import ITEM_SIZES, MAX_RANK, Shape
 
-VERSION = 2
+VERSION = 1
 _HEADER = b"SKL" + bytes([VERSION])
 
 MAX_BYTES = 8 << 20

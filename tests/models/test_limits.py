@@ -78,5 +78,5 @@ def test_only_nodes_that_depend_on_the_inputs_count_against_the_gpus_limit(monke
 
     monkeypatch.setattr(builder, "MAX_NODES", 100)
     chain(100).split()
-    with pytest.raises(InputError, match=r"^node 101 .*over 100 nodes that depend on its inputs"):
+    with pytest.raises(InputError, match=r"over 100 nodes that depend on its inputs"):
         chain(101).split()

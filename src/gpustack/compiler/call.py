@@ -84,6 +84,24 @@ class Call:
             raise Unsupported(f"{name}={given!r:.60} is not supported, only {', '.join(choices)}")
         return given
 
+    def text(self, name: str) -> str:
+        given = self._take_attribute(name, None)
+        if not isinstance(given, str):
+            raise SkeletonError(f"attribute {name} must be a string")
+        return given
+
+    def words(self, name: str) -> list[str]:
+        given = self._take_attribute(name, ())
+        if not isinstance(given, tuple) or not all(isinstance(item, str) for item in given):
+            raise SkeletonError(f"attribute {name} must be a list of strings")
+        return list(map(str, given))
+
+    def numbers(self, name: str) -> list[float]:
+        given = self._take_attribute(name, ())
+        if not isinstance(given, tuple) or any(isinstance(item, str) for item in given):
+            raise SkeletonError(f"attribute {name} must be a list of numbers")
+        return list(map(float, given))
+
     def finish(self) -> None:
         if self._attributes:
             raise Unsupported(f"attribute {min(self._attributes)!r} is not supported in opset {self.opset}")

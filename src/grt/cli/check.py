@@ -33,7 +33,7 @@ def check(
     shapes, dims, pins = options.parse_shapes(shape), options.parse_dims(dim), options.parse_pins(pin)
     with Progress() as progress:
         progress.stage("checking the model")
-        findings = survey(_source(model), shapes, dims, pins)
+        findings = survey(options.model_source(model), shapes, dims, pins)
         sent = disclosure(findings.skeleton) if findings.skeleton else None
     facts = {
         "recordable": sent is not None,
@@ -44,14 +44,6 @@ def check(
     lines = _obstacles(findings) if sent is None else _disclosed(sent, verbose)
     report(as_json, facts, "\n".join(lines))
     raise typer.Exit(2 if sent is None else 0)
-
-
-def _source(model: str) -> str | bytes:
-    if not model.startswith("zoo:"):
-        return model
-    import models
-
-    return models.serialize(options.zoo_name(model))
 
 
 def _obstacles(findings: "Findings") -> Iterator[str]:

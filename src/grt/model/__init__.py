@@ -12,7 +12,7 @@ from grt.model.graph import Graph, ModelSource, read_graph
 from grt.model.host import HOST_OPERATORS
 from grt.model.ports import Port, settle
 from grt.model.split import Split
-from grt.model.trace import NeedsPins, refuse_unsupported
+from grt.model.trace import NeedsPins, refuse_oversized, refuse_unsupported
 
 __all__ = ["HOST_OPERATORS", "Model", "ModelSource", "NeedsPins", "Port", "Split"]
 
@@ -37,6 +37,7 @@ class Model:
         pins: Mapping[str, ArrayLike] = MappingProxyType({}),
     ) -> Split:
         """For inputs of these shapes, named dimensions of these sizes, and inputs fixed to these values."""
+        refuse_oversized(self._graph, pins)
         refuse_unsupported(self._graph)
         return self._split(tuple(map(settle(self.inputs, shapes, dims, pins).binding, self.inputs)))
 

@@ -83,11 +83,7 @@ class Builder:
         arguments = [source.tensor if isinstance(source, Edge) else source for source in sources]
         results = self.lowerer.lower(op, arguments, attributes, len(outputs), opset)
         self._steps += not all(tensor.known for tensor in results)
-        if self._steps > MAX_NODES:
-            raise TooLarge(
-                f"the model has over {MAX_NODES:,} nodes that depend on its inputs, which is the limit; "
-                "split it into smaller models"
-            )
+        check_step_count(self._steps)
         return [
             Edge(name, tensor, None if tensor.known else step, position)
             for position, (name, tensor) in enumerate(zip(outputs, results, strict=True))
@@ -138,3 +134,11 @@ class Builder:
         if edge.tensor.count != 1:
             raise SkeletonError(f"{edge.name!r} must be one value, and has shape {list(edge.tensor.shape)}")
         return self.integers(edge, types, decides)[0]
+
+
+def check_step_count(steps: int) -> None:
+    if steps > MAX_NODES:
+        raise TooLarge(
+            f"the model has over {MAX_NODES:,} nodes that depend on its inputs, which is the limit; "
+            "split it into smaller models"
+        )

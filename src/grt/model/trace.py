@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import partial
 
 from gpustack.compiler.call import Call
@@ -10,7 +10,7 @@ from gpustack.compiler.operators import OPERATORS
 from gpustack.skeleton import SkeletonError, Unsupported
 from grt.errors import InputError
 from grt.model import control, sequences, standard  # noqa: F401  (the first two fill the host's table)
-from grt.model.builder import Builder, DependsOnData
+from grt.model.builder import Builder, DependsOnData, check_step_count
 from grt.model.functions import check_nesting
 from grt.model.graph import Graph
 from grt.model.host import HOST_OPERATORS, Site
@@ -19,6 +19,7 @@ from grt.model.values import Edge, Held
 from grt.tensors import listing
 
 _CALLERS_SHOWN = 4
+_MAY_IGNORE_DATA = ("Shape", "Size", "EyeLike", "CastLike", "Identity")
 
 
 class NeedsPins(InputError):
@@ -58,6 +59,21 @@ def refuse_unsupported(graph: Graph) -> None:
             f"{first.title}: operator {first.op} is not supported"
             + (f", nor is {listing(others)}" if others else "; export the model without it")
         )
+
+
+def refuse_oversized(graph: Graph, pinned: Container[str]) -> None:
+    """Counts the nodes that are sure to be left for the GPU, which is much quicker than walking them."""
+    varying = {port.name for port in graph.inputs if port.name not in pinned}
+    steps = 0
+    for operation in graph.body.needed(graph.body.outputs):
+        computes = operation.op in OPERATORS and operation.op not in _MAY_IGNORE_DATA
+        if computes and not varying.isdisjoint(operation.inputs):
+            varying.update(filter(None, operation.outputs))
+            steps += 1
+    try:
+        check_step_count(steps)
+    except SkeletonError as error:
+        raise InputError(str(error)) from None
 
 
 class Trace:

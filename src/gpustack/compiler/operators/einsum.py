@@ -9,7 +9,6 @@ from typing import NamedTuple
 from gpustack.compiler.call import Call
 from gpustack.compiler.dtypes import NUMBERS
 from gpustack.compiler.ir import Tensor, Value, cast, same_type, widened
-from gpustack.compiler.operators.attributes import text
 from gpustack.compiler.operators.linear import product
 from gpustack.compiler.operators.reduction import reduce
 from gpustack.compiler.table import operator
@@ -51,7 +50,7 @@ def einsum(call: Call) -> Value:
         raise SkeletonError(f"{call.arity:,} operands pass the limit of {MAX_OPERANDS}")
     operands = [call.input(position, NUMBERS) for position in range(max(call.arity, 1))]
     dtype = same_type(*operands)
-    subscripts, output = _parse(text(call, "equation"), operands)
+    subscripts, output = _parse(call.text("equation"), operands)
     sizes = _sizes(operands, subscripts)
     result, *rest = map(_factor, operands, subscripts)
     while rest:

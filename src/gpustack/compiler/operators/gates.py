@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from gpustack.compiler.call import Call
 from gpustack.compiler.ir import Value, apply, compare, where
-from gpustack.compiler.operators.attributes import numbers, words
 from gpustack.skeleton import SkeletonError
 
 
@@ -46,14 +45,14 @@ class Activation(NamedTuple):
 def read_activations(call: Call, defaults: Sequence[str], directions: int) -> list[tuple[Activation, ...]]:
     """Those of each direction."""
     count = len(defaults)
-    names = [name.lower() for name in words(call, "activations")] or list(defaults) * directions
+    names = [name.lower() for name in call.words("activations")] or list(defaults) * directions
     # RNN's own default lists two, whatever the direction.
     if len(names) != count * directions and (count, len(names)) != (1, 2):
         raise SkeletonError(f"activations must list {count * directions} functions, not {len(names)}")
     clip = call.number("clip", float("inf"))
     if not clip > 0:
         raise SkeletonError(f"clip must be positive, not {clip}")
-    supplies = iter(numbers(call, "activation_alpha")), iter(numbers(call, "activation_beta"))
+    supplies = iter(call.numbers("activation_alpha")), iter(call.numbers("activation_beta"))
     found = []
     for name in names:
         if name not in _FUNCTIONS:
