@@ -42,7 +42,13 @@ class Unsigned(_Note):
     tally: CloudTally
 
 
-Note = Relay | Spoilt | Alive | KernelLog | Unsigned
+class Confined(_Note):
+    """A worker's first word: the mechanisms that it has found to hold."""
+
+    mechanisms: tuple[str, ...]
+
+
+Note = Relay | Spoilt | Alive | KernelLog | Unsigned | Confined
 
 pack = msgspec.msgpack.Encoder().encode
 _decoder: msgspec.msgpack.Decoder[Note] = msgspec.msgpack.Decoder(Note)

@@ -8,12 +8,14 @@ import signal
 import socket
 import time
 import traceback
-from typing import NoReturn
+from collections.abc import Iterable
+from typing import NamedTuple, NoReturn
 
 import msgspec
 
 from cloud_recorder import notes
 from cloud_recorder.dry_run import DryRun, Injection
+from cloud_recorder.limits import Limits, OutOfTime
 from cloud_recorder.order import Order
 from cloud_recorder.stack import Stack
 from drivershim.memory import StrayAccess
@@ -23,28 +25,48 @@ from gpushim.messages import Batch, Commit, Hello, ProtocolError, Report, WriteB
 from gpushim.tally import CloudTally
 from gpustack.kernel.machine import KernelPanic, ProbeError
 from gpustack.runtime import JobFault, OutOfMemory, WrongGpu
+from trust.confinement import confine_fork
 from trust.framing import read_frame, write_frame
 
 _PR_SET_PDEATHSIG = 1
 _BEAT_SECONDS = 0.1
+# A limit can strike in the middle of a note, so a runner tells of it by its exit status.
+_OUT_OF_MEMORY, _OUT_OF_TIME = 3, 4
+
+
+class Task(NamedTuple):
+    order: Order
+    stack: Stack
+    limits: Limits
+    log: Log
+    inject_at: int | None
+    careful: bool
 
 
 class Runner:
     """The worker's handle on it. Notes come out of `fd`, and the device's messages go in."""
 
-    def __init__(self, order: Order, stack: Stack, log: Log, inject_at: int | None, careful: bool) -> None:
+    def __init__(self, task: Task, withheld: Iterable[int]) -> None:
         ours, theirs = (each.detach() for each in socket.socketpair())
-        self._pid = os.fork()
-        if not self._pid:
-            os.close(ours)
-            _run(_Pipe(theirs, order.mode.metastate_only), order, stack, log, inject_at, careful)
+        self.pid = os.fork()
+        if not self.pid:
+            _run(_Pipe(theirs, task.order.mode.metastate_only), task, (ours, *withheld))
         os.close(theirs)
         self.fd = ours
+        self._stopped = False
 
     def stop(self) -> None:
-        os.kill(self._pid, signal.SIGKILL)
-        os.waitpid(self._pid, 0)
+        """Raises MemoryError or OutOfTime if it has ended at a limit."""
+        if self._stopped:
+            return
+        self._stopped = True
+        os.kill(self.pid, signal.SIGKILL)
+        status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
         os.close(self.fd)
+        if status == _OUT_OF_MEMORY:
+            raise MemoryError
+        if status == _OUT_OF_TIME:
+            raise OutOfTime
 
 
 class _Pipe:
@@ -75,8 +97,13 @@ class _Pipe:
         return message
 
 
-def _run(pipe: _Pipe, order: Order, stack: Stack, log: Log, inject_at: int | None, careful: bool) -> NoReturn:
+def _run(pipe: _Pipe, task: Task, withheld: Iterable[int]) -> NoReturn:
+    order, stack, limits, log, inject_at, careful = task
     try:
+        for fd in withheld:
+            os.close(fd)
+        limits.make_room(order.hello.memory_size)
+        confine_fork()
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         gc.disable()  # nearly all that a run allocates, it keeps
         injection = None
@@ -84,9 +111,14 @@ def _run(pipe: _Pipe, order: Order, stack: Stack, log: Log, inject_at: int | Non
             injection = Injection(inject_at, lambda position: pipe.tell(notes.Spoilt(position)))
         dry_run = DryRun(order, stack, pipe, log, pipe.beat)
         dry_run.shim.stream.batches_commits &= not careful
+        limits.watch_memory(lambda: os._exit(_OUT_OF_MEMORY))
         outcome = outcome_of(dry_run, injection)
         pipe.tell(notes.KernelLog(dry_run.kernel_log))
         pipe.tell(outcome)
+    except MemoryError:
+        os._exit(_OUT_OF_MEMORY)
+    except OutOfTime:
+        os._exit(_OUT_OF_TIME)
     finally:
         os._exit(0)
 
@@ -104,6 +136,8 @@ def outcome_of(dry_run: DryRun, injection: Injection | None) -> notes.Note:
         return notes.failure("gpu", f"the dry run failed: {error}")
     except ProtocolError as error:
         return notes.failure("link", f"the recorder received {error}")
+    except MemoryError:
+        raise
     except Exception as error:
         traceback.print_exc()
         return notes.failure("bug", repr(error))

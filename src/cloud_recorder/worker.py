@@ -1,4 +1,4 @@
-"""The process that serves one device. It holds no key, and talks only to the daemon, over its stdio.
+"""The process that serves one device. It is confined, holds no key, and talks only to the daemon.
 
 It keeps the log of the device's answers. After a misprediction it kills the runner and forks another,
 which catches up against the log with no network. That also survives a driver which crashes or hangs on
@@ -8,28 +8,34 @@ a wrong value.
 import contextlib
 import os
 import select
+import signal
+import time
 import traceback
-from pathlib import Path
 
 import msgspec
 
 from cloud_recorder import notes
+from cloud_recorder.limits import Limits, OutOfTime
 from cloud_recorder.order import BadOrder, Order, accept
-from cloud_recorder.runner import Runner
-from cloud_recorder.stack import Stack, load_stack
+from cloud_recorder.runner import Runner, Task
+from cloud_recorder.stack import Stack
 from drivershim.stream import Log
 from gpushim import messages
 from gpushim.messages import Batch, Commit, Hello, Plan, ProtocolError, Report, WriteBack
+from trust.confinement import confine_worker
 from trust.framing import read_frame, write_frame
 
 MAX_RESTARTS = 5000
 RUNNER_SILENCE_SECONDS = 30.0
+
+_CHECK_SECONDS = 0.25
 
 
 class Daemon:
     def __init__(self, incoming: int, outgoing: int) -> None:
         self.fd = incoming
         self._outgoing = outgoing
+        self.descriptors = (incoming, outgoing)
 
     def receive(self) -> bytes:
         if (data := read_frame(self.fd)) is None:
@@ -37,14 +43,19 @@ class Daemon:
         return data
 
     def tell(self, note: notes.Note) -> None:
-        write_frame(self._outgoing, notes.pack(note))
+        try:
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGXCPU])  # half a note would garble the next
+            write_frame(self._outgoing, notes.pack(note))
+        finally:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGXCPU])
 
 
 class Supervisor:
-    def __init__(self, daemon: Daemon, order: Order, stack: Stack) -> None:
+    def __init__(self, daemon: Daemon, order: Order, stack: Stack, limits: Limits) -> None:
         self._daemon = daemon
         self._order = order
         self._stack = stack
+        self._limits = limits
         self._log = Log()
         self._injected = 0
         self._awaiting = False
@@ -54,7 +65,10 @@ class Supervisor:
     def record(self) -> notes.Note:
         self._daemon.tell(notes.Relay(messages.encode(Plan(self._order.submissions))))
         for _ in range(MAX_RESTARTS):
-            runner = Runner(self._order, self._stack, self._log, self._next_injection(), self._careful)
+            task = Task(
+                self._order, self._stack, self._limits, self._log, self._next_injection(), self._careful
+            )
+            runner = Runner(task, withheld=self._daemon.descriptors)
             try:
                 if outcome := self._follow(runner):
                     return outcome
@@ -72,8 +86,7 @@ class Supervisor:
         """Relays for one runner. None calls for a restart."""
         spoilt_at = None
         while True:
-            patience = None if self._awaiting else RUNNER_SILENCE_SECONDS
-            ready, _, _ = select.select([self._daemon.fd, runner.fd], [], [], patience)
+            ready = self._wait(runner)
             if self._daemon.fd in ready:
                 data, message = self._hear_device()
                 if isinstance(message, Report) and message.mispredicted:
@@ -84,6 +97,7 @@ class Supervisor:
                 continue
             match note := _hear_runner(runner) if ready else None:
                 case None:
+                    runner.stop()
                     return self._after_crash(spoilt_at)
                 case notes.Spoilt():
                     spoilt_at = note.position
@@ -97,6 +111,15 @@ class Supervisor:
                     self._daemon.tell(note)
                 case notes.KernelLog():
                     self._daemon.tell(note)
+
+    def _wait(self, runner: Runner) -> list[int]:
+        """The descriptors that can be read, or none if the runner has been silent for too long."""
+        deadline = time.monotonic() + RUNNER_SILENCE_SECONDS
+        while True:
+            self._limits.check_time(runner.pid)
+            ready, _, _ = select.select([self._daemon.fd, runner.fd], [], [], _CHECK_SECONDS)
+            if ready or (not self._awaiting and time.monotonic() > deadline):
+                return ready
 
     def _hear_device(self) -> tuple[bytes, Report | WriteBack]:
         data = self._daemon.receive()
@@ -133,14 +156,21 @@ def _hear_runner(runner: Runner) -> notes.Note | None:
     return notes.unpack(data) if data else None
 
 
-def serve(daemon: Daemon, stack: Stack) -> None:
+def serve(daemon: Daemon, stack: Stack, limits: Limits) -> None:
     """The daemon sends the device's id, and then whatever the device says."""
-    device = daemon.receive().decode()
+    limits = limits.impose()
+    out_of_time, out_of_memory = limits.out_of_time(), limits.out_of_memory()
+    daemon.tell(notes.Confined(confine_worker()))
     try:
+        device = daemon.receive().decode()
         hello = messages.decode_from_device(daemon.receive())
         if not isinstance(hello, Hello):
             raise ProtocolError("a report before any hello")
-        outcome = Supervisor(daemon, accept(device, hello), stack).record()
+        outcome = Supervisor(daemon, accept(device, hello), stack, limits).record()
+    except OutOfTime:
+        outcome = out_of_time
+    except MemoryError:
+        outcome = out_of_memory
     except BadOrder as error:
         outcome = notes.failure("input", str(error))
     except ProtocolError as error:
@@ -150,17 +180,16 @@ def serve(daemon: Daemon, stack: Stack) -> None:
     except Exception as error:
         traceback.print_exc()
         outcome = notes.failure("bug", repr(error))
+    signal.signal(signal.SIGXCPU, signal.SIG_IGN)
     daemon.tell(outcome)
 
 
 def main() -> None:
     daemon = Daemon(os.dup(0), os.dup(1))
     os.dup2(2, 1)  # nothing that is printed may corrupt the notes
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # or the runners would inherit it
     with contextlib.suppress(EOFError, ConnectionError):
-        stack = msgspec.msgpack.decode(daemon.receive(), type=Stack)
-        if not Path(stack.library).exists():  # the cache has been cleared
-            stack = load_stack()
-        serve(daemon, stack)
+        serve(daemon, *msgspec.msgpack.decode(daemon.receive(), type=tuple[Stack, Limits]))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,12 @@
 """A real worker process, with the test as its daemon and its device."""
 
 import contextlib
+import os
 import pickle
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -11,6 +14,7 @@ from msgspec.structs import replace
 
 import models
 from cloud_recorder import notes
+from cloud_recorder.limits import Limits
 from cloud_recorder.stack import Stack, link
 from drivershim.rewriter import rewrite
 from gpushim import messages
@@ -20,26 +24,50 @@ from gpustack.driver.sources import driver_files
 from gpustack.toolchain import preprocess
 from replayer.recording import Recording
 from support.loopback import TracedGpu, hello_for, record, skeleton_of, stack
+from trust.confinement.syscalls import ARCHITECTURES
 from trust.framing import read_frame, write_frame
 
 WORKER = """
-import pickle, sys, time
+import mmap, os, pickle, sys, time
 from cloud_recorder import worker
+from cloud_recorder.dry_run import DryRun
 from gpustack.runtime import Runtime
-submit = Runtime.submit
-Runtime.submit = lambda *args: time.sleep(float(sys.argv[3])) or submit(*args)
-worker.RUNNER_SILENCE_SECONDS = float(sys.argv[2])
-worker.serve(worker.Daemon(0, 1), pickle.loads(bytes.fromhex(sys.argv[1])))
+stack, limits, worker.RUNNER_SILENCE_SECONDS, extra_work = pickle.loads(bytes.fromhex(sys.argv[1]))
+kept = []
+def spin(seconds):
+    end = time.process_time() + seconds
+    while time.process_time() < end:
+        pass
+def precede(owner, name):
+    function, code = getattr(owner, name), extra_work.get(name, "")
+    setattr(owner, name, lambda *args: exec(code, globals(), {"self": args[0]}) or function(*args))
+precede(worker, "accept")
+precede(DryRun, "run")
+precede(Runtime, "submit")
+if os.fork():  # a fork's CPU clock starts at zero, however slow the imports were
+    os._exit(os.wait()[1] and 1)
+worker.serve(worker.Daemon(0, 1), stack, limits)
 """
 SKELETON = skeleton_of(models.chain(4))
+USUAL_LIMITS = Limits()
 
 
-def converse(first_message, gpu, the_stack=None, patience=60, seconds_per_job=0):
-    """The worker's last word, the kernel's log, and the device's tally."""
-    settings = (pickle.dumps(the_stack or stack()).hex(), str(patience), str(seconds_per_job))
-    command = [sys.executable, "-P", "-c", WORKER, *settings]
+def converse(first_message, gpu, the_stack=None, patience=60, limits=USUAL_LIMITS, **extra_work):
+    """The worker's last word, the kernel's log, and the device's tally.
+
+    `extra_work` is code to run before the worker's `accept`, or before a runner's `run` or each `submit`.
+    """
+    the_stack = the_stack or stack()
+    library = os.memfd_create("library")
+    os.write(library, Path(the_stack.library).read_bytes())
+    settings = (the_stack._replace(library=f"/proc/self/fd/{library}"), limits, patience, extra_work)
+    command = [sys.executable, "-P", "-c", WORKER, pickle.dumps(settings).hex()]
     shim, log = GpuShim(gpu, gpu.sku), []
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=[library]
+    ) as worker:
+        os.close(library)
+        assert isinstance(notes.unpack(read_frame(worker.stdout.fileno())), notes.Confined)
         write_frame(worker.stdin.fileno(), b"a-device")
         write_frame(worker.stdin.fileno(), first_message)
         while not isinstance(note := notes.unpack(read_frame(worker.stdout.fileno())), notes.Unsigned):
@@ -75,7 +103,11 @@ def test_restarts_leave_no_mark_on_the_recording_the_gpu_or_the_log(mode, histor
 
 def test_a_long_catch_up_is_not_taken_for_a_hang(history):
     request = Request(skeleton_of(models.chain(20)), "pipelined", history=history, injected_mispredictions=1)
-    recording, _, tally = ask(request, patience=3, seconds_per_job=0.35)
+    slow_after_a_restart = {
+        "run": "kept += [0.35] * 10 * self.shim.stream.log.epoch",
+        "submit": "kept and time.sleep(kept.pop())",
+    }
+    recording, _, tally = ask(request, patience=3, **slow_after_a_restart)
     assert (recording.jobs, tally.mispredictions) == (21, 1)
     assert "kernel:crash" not in tally.awaited_by_origin
 
@@ -147,3 +179,79 @@ def test_a_request_that_cannot_be_met_is_refused(change, reason):
 def test_a_device_that_does_not_say_hello_is_refused(message):
     failed, *_ = converse(message, TracedGpu())
     assert failed.blame == "link"
+
+
+def outcome_under(limits, request=None, gpu=None, **extra_work):
+    """None for a recording, or else the reason for the refusal."""
+    outcome, *_ = ask(request or Request(SKELETON, "pipelined"), gpu, limits=limits, **extra_work)
+    if isinstance(outcome, Recording):
+        return None
+    assert (outcome.blame, outcome.reason.count("\n")) == ("input", 0)
+    return outcome.reason
+
+
+FILL_GPU_MEMORY = """
+for at in range(1, {mib}):
+    self.shim.memory.backing.write(self.shim.memory.base + (32 + at << 20), b"x" * (1 << 20))
+spin(0.2)
+"""
+
+
+@pytest.mark.parametrize(
+    ("where", "taking"),
+    [
+        ("accept", "kept.append(b'x' * ({mib} << 20))"),
+        ("run", "kept.append(b'x' * ({mib} << 20)); spin(0.2)"),
+        ("run", FILL_GPU_MEMORY),
+    ],
+    ids=["worker", "runner", "gpu-pages"],
+)
+def test_memory_is_limited(where, taking):
+    limits = Limits(memory=128 << 20)
+    assert outcome_under(limits, **{where: taking.format(mib=64)}) is None
+    assert "limit of 128 MiB of memory" in outcome_under(limits, **{where: taking.format(mib=128)})
+
+
+def test_a_runner_cannot_take_a_vast_amount_between_two_checks():
+    assert "of memory" in outcome_under(Limits(memory=128 << 20), run="bytes(1 << 30)")
+    assert outcome_under(Limits(memory=2 << 30), run="bytes(1 << 30)") is None
+
+
+@pytest.mark.parametrize("where", ["accept", "run"])
+def test_time_is_limited(where):
+    assert "limit of 1 s of CPU time" in outcome_under(Limits(cpu_seconds=1), **{where: "spin(60)"})
+
+
+def test_the_time_of_all_runners_adds_up(history):
+    limits, request = Limits(cpu_seconds=2), Request(SKELETON, "pipelined", history=history)
+    assert outcome_under(limits, request, run="spin(0.5)") is None
+    restarting = replace(request, injected_mispredictions=4)
+    assert "limit of 2 s of CPU time" in outcome_under(limits, restarting, run="spin(0.5)")
+
+
+def test_a_driver_that_spins_in_c_runs_out_of_time():
+    spinning = stack_that(HANG, when="mali->power.l2 == POWER_ON && up")
+    assert "of CPU time" in outcome_under(Limits(cpu_seconds=1), the_stack=spinning)
+
+
+def test_waiting_for_the_device_costs_no_time():
+    class Slow(TracedGpu):
+        naps = (3,)
+
+        def wait_for_interrupt(self, timeout_us):
+            time.sleep(sum(self.naps))
+            self.naps = ()
+            return super().wait_for_interrupt(timeout_us)
+
+    assert outcome_under(Limits(cpu_seconds=2), Request(SKELETON, "mds"), Slow(), patience=2) is None
+
+
+@pytest.mark.skipif(os.uname().machine not in ARCHITECTURES, reason="no seccomp filter for this architecture")
+@pytest.mark.parametrize(
+    "attempt", ["os.waitpid(os.fork() or os._exit(0), 0)", "os.kill(os.getpid() + (1 << 30), 0)"]
+)
+def test_a_runner_may_do_less_than_its_worker(attempt):
+    attempt = f"try: {attempt}\nexcept ProcessLookupError: pass"
+    assert outcome_under(USUAL_LIMITS, accept=attempt) is None
+    failed, *_ = ask(Request(SKELETON, "md"), run=attempt)
+    assert "PermissionError" in failed.reason

@@ -39,7 +39,7 @@ def confine_worker(home: Path | None = None) -> tuple[str, ...]:
 
 
 def confine_fork() -> None:
-    """Takes from a confined worker's fork the right to fork and to signal."""
+    """Takes from a confined worker's fork the rights to fork, to signal and to move its limits."""
     seccomp.restrict(forks=False)
 
 

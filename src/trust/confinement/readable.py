@@ -18,12 +18,8 @@ _SYSTEM = (
     *("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/nix/store", "/gnu/store"),
     _LOADER_CACHE,
     *("/proc/cpuinfo", "/sys/devices/system/cpu"),  # BLAS picks its kernels and its threads by these
-    *(
-        "/etc/ssl/openssl.cnf",
-        "/etc/pki/tls/openssl.cnf",
-        "/etc/crypto-policies",
-        "/usr/share/crypto-policies",
-    ),
+    *("/etc/ssl/openssl.cnf", "/etc/pki/tls/openssl.cnf"),
+    *("/etc/crypto-policies", "/usr/share/crypto-policies"),
     *("/dev/null", "/dev/urandom"),
 )
 

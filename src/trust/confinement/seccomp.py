@@ -85,13 +85,18 @@ def _conditions(pid: int, forks: bool) -> dict[str, tuple[_Word, ...]]:
         "ioctl": (_Word(1, _IOCTLS),),
         "fcntl": (_Word(1, _FCNTLS),),
         "prctl": (_Word(0, _PRCTLS),),
-        "prlimit64": (_Word(0, (0,)), _Word(2, (0,)), _Word(2, (0,), high=True)),  # reading its own limits
     }
+    itself = _Word(0, (0,))
     if not forks:
         thread = _Word(0, (_CLONE_THREAD,), _CLONE_THREAD | _CLONE_NAMESPACES)
-        return common | {"clone": (thread,), "kill": (_Word(0, (pid,)),), "tgkill": (_Word(0, (pid,)),)}
+        return common | {
+            "clone": (thread,),
+            "prlimit64": (itself, _Word(2, (0,)), _Word(2, (0,), high=True)),  # only to read its limits
+            **dict.fromkeys(("kill", "tgkill"), (_Word(0, (pid,)),)),
+        }
     return common | {
         "clone": (_Word(0, (0,), _CLONE_PARENT | _CLONE_NAMESPACES),),
+        "prlimit64": (itself,),
         # A connected stream, unlike a datagram socket, can never reach a third party.
         "socketpair": (_Word(0, (_AF_UNIX,)), _Word(1, (_SOCK_STREAM,), _SOCKET_TYPE)),
         # A filter cannot know the forks' ids. From version 6, Landlock keeps signals among them.

@@ -77,6 +77,7 @@ HARMLESS: dict[str, tuple[int, int | None]] = {
     "gettimeofday": (96, 169),
     "nanosleep": (35, 101),
     "clock_nanosleep": (230, 115),
+    "setitimer": (38, 103),
     "getrusage": (98, 165),
     # Questions
     "getpid": (39, 172),
