@@ -246,7 +246,10 @@ def test_waiting_for_the_device_costs_no_time():
     assert outcome_under(Limits(cpu_seconds=2), Request(SKELETON, "mds"), Slow(), patience=2) is None
 
 
-@pytest.mark.skipif(os.uname().machine not in ARCHITECTURES, reason="no seccomp filter for this architecture")
+@pytest.mark.skipif(
+    os.uname().machine not in ARCHITECTURES or not Path("/proc/sys/kernel/seccomp").exists(),
+    reason="this kernel offers no seccomp filter",
+)
 @pytest.mark.parametrize(
     "attempt", ["os.waitpid(os.fork() or os._exit(0), 0)", "os.kill(os.getpid() + (1 << 30), 0)"]
 )
