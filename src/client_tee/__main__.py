@@ -1,29 +1,48 @@
-"""`python -m client_tee HOME WINDOW_FD SECURE_MIB`: commands come on stdin, and answers go to stdout."""
+"""`python -m client_tee SETTINGS`: commands come on stdin, and answers go to stdout.
+
+It boots in this order: measure the code, read the home, give up all access, derive the keys. Only then is
+the GPU loaded, since numpy starts threads, which confinement would miss.
+"""
 
 import contextlib
 import mmap
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
-from client_tee.commands import WINDOW_SIZE, Command, Failure
-from client_tee.service import Service
-from trust.errors import Malformed
+from client_tee.commands import WINDOW_SIZE, Command, Failure, Settings
+from trust.confinement import confine_tee
+from trust.dice import Mode
+from trust.errors import Malformed, Refused
 from trust.framing import read_frame, write_frame
 from trust.identity import Device
 
 
-def _serve(home: Path, window: memoryview, secure_memory: int, answers: int) -> None:
+def _boot(settings: Settings) -> Device:
+    home = Path(os.fsdecode(settings.home))
+    if settings.debug:
+        return Device.load(home, mode=Mode.DEBUG)
+    return Device.load(home, confine=partial(confine_tee, home))
+
+
+def _serve(settings: Settings, answers: int) -> None:
     encode = msgspec.msgpack.Encoder().encode
     decoder: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
+    window = memoryview(mmap.mmap(settings.window_fd, WINDOW_SIZE))
     try:
-        service = Service(Device.load(home), window, secure_memory)
-    except Malformed as error:
+        device = _boot(settings)
+    except (Malformed, Refused) as error:
         while read_frame(0) is not None:
-            write_frame(answers, encode(Failure("input", str(error))))
+            write_frame(
+                answers, encode(Failure("trust" if isinstance(error, Refused) else "input", str(error)))
+            )
         return
+    from client_tee.service import Service
+
+    service = Service(device, window, settings.secure_mib << 20)
     try:
         while (data := read_frame(0)) is not None:
             write_frame(answers, encode(service.answer(decoder.decode(data))))
@@ -31,11 +50,11 @@ def _serve(home: Path, window: memoryview, secure_memory: int, answers: int) -> 
         service.unload()
 
 
-def main(home: str, window_fd: str, secure_mib: str) -> None:
+def main(settings: str) -> None:
     answers = os.dup(1)
     os.dup2(2, 1)  # nothing that is printed may corrupt the answers
     with contextlib.suppress(EOFError, BrokenPipeError):  # the host has gone
-        _serve(Path(home), memoryview(mmap.mmap(int(window_fd), WINDOW_SIZE)), int(secure_mib) << 20, answers)
+        _serve(msgspec.json.decode(settings, type=Settings), answers)
     os._exit(0)  # the host waits for this, and Python's own clean-up is slow
 
 

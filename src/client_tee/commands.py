@@ -19,6 +19,15 @@ SECURE_MEMORY_MIB = range(1, 16 * 1024 + 1)
 DEFAULT_SECURE_MEMORY_MIB = 4096
 
 
+class Settings(msgspec.Struct):
+    """How the host starts a TEE."""
+
+    home: bytes
+    window_fd: int
+    secure_mib: int
+    debug: bool  # unconfined, so that a debugger or profiler can attach; no policy accepts it
+
+
 class _Message(msgspec.Struct, array_like=True, tag=True):
     pass
 
@@ -64,6 +73,24 @@ class Get(_Message):
     size: int
 
 
+class Attest(_Message):
+    """Answered by `Bytes`: a report."""
+
+    nonce: str
+
+
+class Seal(_Message):
+    """Binds the host's data to this device. Answered by `Bytes`."""
+
+    data: bytes
+
+
+class Unseal(_Message):
+    """Opens only what `Seal` made, and nothing that the TEE has sealed for itself."""
+
+    sealed: bytes
+
+
 class BusAccess(_Message):
     """Not a command to the TEE, but the host's own access to the GPU. Answered by `BusValue`."""
 
@@ -72,7 +99,7 @@ class BusAccess(_Message):
     value: int = 0  # for memory, how much of the window
 
 
-Command = BusAccess | Record | Deliver | Open | Load | Put | Run | Get
+Command = BusAccess | Attest | Seal | Unseal | Record | Deliver | Open | Load | Put | Run | Get
 
 
 class Done(_Message):
@@ -100,6 +127,10 @@ class Opened(_Message):
     signature: bytes
 
 
+class Bytes(_Message):
+    data: bytes
+
+
 class BusValue(_Message):
     value: int
 
@@ -110,7 +141,7 @@ class Failure(_Message):
     ciphertext: bytes = b""  # an alert for the recorder
 
 
-Answer = Done | Exchange | Opened | BusValue | Failure
+Answer = Done | Exchange | Opened | Bytes | BusValue | Failure
 
 
 class EndToEnd:

@@ -18,6 +18,8 @@ from simgpu.soc import AccessFault, Soc
 from trust.errors import ChannelBroken, Malformed, Refused
 from trust.identity import Device
 
+_HOSTS_DATA = "host"
+
 
 class _WrongModel(Exception):
     pass
@@ -102,6 +104,12 @@ class Service:
                 replayer = Replayer(self._gpu, recording)
                 replayer.set_up()
                 self._state = _Loaded(replayer)
+            case commands.Attest(nonce=nonce), _:
+                return commands.Bytes(self._device.report(nonce))
+            case commands.Seal(data=data), _:
+                return commands.Bytes(self._device.seal(_HOSTS_DATA, data))
+            case commands.Unseal(sealed=sealed), _:
+                return commands.Bytes(self._device.unseal(_HOSTS_DATA, sealed))
             case commands.BusAccess() as access, _:
                 return bus.perform(self._soc, access, self._window)
             case _:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from cloud_recorder.daemon import running
 from gpustack.toolchain import ToolchainError
-from trust.errors import Malformed
+from trust.errors import Malformed, Refused
 
 
 async def _serve(home: Path, listener: socket.socket) -> None:
@@ -28,7 +28,7 @@ if __name__ == "__main__":
     logging.disable(logging.WARNING)
     try:
         asyncio.run(_serve(Path(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))))
-    except (ToolchainError, Malformed) as error:
+    except (ToolchainError, Malformed, Refused) as error:
         print(error, flush=True)
     except BrokenPipeError:
         pass  # the parent has left already

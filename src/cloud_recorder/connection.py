@@ -13,7 +13,7 @@ from gpushim.messages import MAX_CARRIED, Failed, Finished
 from replayer.verify import RECORDING
 from trust.container import sign
 from trust.errors import ChannelBroken, Refused
-from trust.identity import Recorder, device_id
+from trust.identity import Recorder
 
 HANDSHAKE_SECONDS = 60.0
 IDLE_SECONDS = 900.0  # a device is silent for as long as its GPU dry-runs a whole model
@@ -40,13 +40,14 @@ class Connection:
             async with asyncio.timeout(HANDSHAKE_SECONDS):
                 while not (first := await self._receive()):
                     pass
-            self._device = device_id(self._channel)
+            self._device = self._channel.peer.id
             async with self._workers.one() as worker:
                 await self._relay(worker, [self._device.encode(), *first])
         except (Refused, ChannelBroken) as error:
             _log.warning("turned a device away: %s", error)
+            self._channel.tell_why(messages.encode(Failed("trust", str(error))))
             with contextlib.suppress(ConnectionError):
-                await self._flush()  # the alert tells it why
+                await self._flush()
         except (_Gone, ConnectionError, TimeoutError):
             if not self._answered:
                 _log.warning("device %s left or fell silent before its recording was done", self._device)

@@ -13,7 +13,8 @@ from cloud_recorder.connection import Connection
 from cloud_recorder.stack import load_stack
 from cloud_recorder.workers import Workers
 from gpushim.messages import MAX_CARRIED
-from trust.errors import Malformed
+from trust.authority import endorse_if_development
+from trust.errors import Malformed, Refused
 from trust.identity import Recorder
 
 _SHUTDOWN_SECONDS = 0.1
@@ -29,9 +30,13 @@ def listen(host: str, port: int) -> socket.socket:
 
 @contextlib.asynccontextmanager
 async def running(home: Path, listener: socket.socket) -> AsyncIterator[None]:
-    """Serves for as long as the block lasts. Raises ToolchainError, or Malformed for a damaged home."""
+    """Serves for as long as the block lasts. Raises ToolchainError, or Malformed or Refused for the home."""
+    stack = load_stack()
+    with contextlib.suppress(OSError):  # devices will say that the stack is not endorsed
+        endorse_if_development(home, stack.measurement)
     recorder = Recorder.load(home)
-    workers = Workers(load_stack())
+    workers = Workers(stack)
+    _log.info("recorder %s runs the stack %s", recorder.id, stack.measurement)
 
     async def record(request: web.Request) -> web.StreamResponse:
         # No compression: it would falsify byte counts, and ciphertext has nothing to gain.
@@ -39,8 +44,8 @@ async def running(home: Path, listener: socket.socket) -> AsyncIterator[None]:
         await websocket.prepare(request)
         try:
             await Connection(websocket, recorder, workers).serve()
-        except Malformed as error:
-            _log.error("%s", error)
+        except (Malformed, Refused) as error:
+            _log.error("admitting no device: %s", error)
         await workers.warm_up()
         return websocket
 

@@ -24,6 +24,7 @@ from gpushim import messages
 from gpushim.messages import Batch, Commit, Hello, Plan, ProtocolError, Report, WriteBack
 from trust.confinement import confine_worker
 from trust.framing import read_frame, write_frame
+from trust.measurement import measure
 
 MAX_RESTARTS = 5000
 RUNNER_SILENCE_SECONDS = 30.0
@@ -161,6 +162,9 @@ def serve(daemon: Daemon, stack: Stack, limits: Limits) -> None:
     limits = limits.impose()
     out_of_time, out_of_memory = limits.out_of_time(), limits.out_of_memory()
     daemon.tell(notes.Confined(confine_worker()))
+    if measure("recorder").measurement != stack.measurement:  # it would sign for code that it does not attest
+        daemon.tell(notes.failure("trust", "grt was changed under the running recorder; restart `grt serve`"))
+        return
     try:
         device = daemon.receive().decode()
         hello = messages.decode_from_device(daemon.receive())

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gpuspec.registers import register_name
-from grt.errors import InputError, TrustError
+from grt.errors import as_user_errors
 from grt.files import StrPath, read_file
 from grt.home import Home
 from replayer import actions
@@ -14,30 +14,32 @@ from replayer.actions import Action, Step
 from replayer.expressions import Expr, Slot
 from replayer.recording import Binding, Recording
 from replayer.verify import RECORDING, open_recording
-from trust.errors import Malformed, Refused
+from trust.appraisal import Claims
+from trust.container import open_signed
 from trust.policy import load_policy
 
 _BYTES_SHOWN = 16
 
 
-def read_recording(home: Home, path: StrPath) -> Recording:
-    """Any device's recording, if a recorder that this home trusts has signed it."""
+def read_recording(home: Home, path: StrPath) -> tuple[Recording, Claims]:
+    """Any device's recording, if a recorder that this home trusts has signed it; and who that is."""
     data = read_file(path, RECORDING.max_file_size, "recording")
     home.ensure()
-    try:
-        return open_recording(data, load_policy(home.folder))
-    except Malformed as error:
-        raise InputError(f"{path}: {error}") from None
-    except Refused as error:
-        raise TrustError(f"{path}: {error}") from None
+    with home.reporting():
+        policy = load_policy(home.folder)
+    with as_user_errors(f"{path}: "):
+        return open_recording(data, policy), open_signed(RECORDING, data, policy).signer
 
 
-def summary(recording: Recording) -> dict[str, Any]:
+def summary(recording: Recording, signer: Claims) -> dict[str, Any]:
     everything = [action for _, segment in recording.segments() for action in segment.actions]
     return {
         "device": recording.device,
         "sku": recording.sku,
         "driver": recording.driver,
+        "recorder": signer.id,
+        "authority": signer.authority,
+        "development": signer.development,
         "stack_measurement": recording.stack_measurement,
         "skeleton_hash": recording.skeleton_hash,
         "inputs": [_tensor(binding) for binding in recording.inputs],

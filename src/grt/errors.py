@@ -1,5 +1,10 @@
 """What can go wrong for a user. Each message names the cause and the way out, in one line."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from trust.errors import Malformed, Refused
+
 
 class Error(Exception):
     """The base of every error that grt raises on purpose. A bug in grt is never one of these."""
@@ -29,3 +34,14 @@ class GpuError(Error):
     """The GPU faulted, or did not answer as it was recorded."""
 
     exit_code = 5
+
+
+@contextmanager
+def as_user_errors(prefix: str = "") -> Iterator[None]:
+    """Turns the failures of `trust` into ours."""
+    try:
+        yield
+    except Malformed as error:
+        raise InputError(f"{prefix}{error}") from None
+    except Refused as error:
+        raise TrustError(f"{prefix}{error}") from None

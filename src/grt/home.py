@@ -1,6 +1,6 @@
 """The folder that holds all of a user's state: identities, the prediction history and recordings.
 
-`trust.identity` is imported only where it is needed, so that most commands never load cryptography.
+`trust.authority` is imported only where it is needed, so that most commands never load cryptography.
 """
 
 import os
@@ -10,13 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpuspec.skus import DEFAULT_SKU, SKUS
-from grt.errors import InputError
-from grt.files import StrPath, read_file, whole_file
+from grt.errors import InputError, as_user_errors
+from grt.files import read_file, whole_file
 from trust import store
-from trust.errors import Malformed
 
 MAX_HISTORY_SIZE = 4 << 20
-MAX_CERTIFICATE_SIZE = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -35,16 +33,20 @@ class Home:
 
         return cls(platformdirs.user_data_path("grt"))
 
-    def ensure(self, sku: str | None = None) -> bool:
-        """Provision on first use, and say whether this call did. An identity is never replaced."""
+    def ensure(self, sku: str | None = None, production: bool = False, maker: Path | None = None) -> bool:
+        """Provision on first use, and say whether this call did. An identity is never replaced.
+
+        `maker` is the home of the authority that is to certify this one.
+        """
         if sku is not None and sku not in SKUS:
             raise InputError(f"there is no SKU {sku!r}; choose one of {', '.join(SKUS)}")
         provisioned = False
-        with self._reporting():
+        with self.reporting():
             if not store.is_provisioned(self.folder):
-                from trust.identity import provision
+                from trust.authority import load_authority, provision
 
-                provisioned = provision(self.folder, sku or DEFAULT_SKU)
+                authority = load_authority(maker) if maker else None
+                provisioned = provision(self.folder, sku or DEFAULT_SKU, production, authority)
             store.check_version(self.folder)
             for name in (store.OWN_ROOT, store.DEVICE_CERTIFICATE, store.FUSED_SECRET):
                 if not (self.folder / name).is_file():
@@ -65,7 +67,7 @@ class Home:
     @property
     def sku(self) -> str:
         self.ensure()
-        with self._reporting():
+        with self.reporting():
             return store.read_sku(self.folder)
 
     @property
@@ -73,7 +75,7 @@ class Home:
         """The folder of cached recordings, created if need be."""
         self.ensure()
         folder = self.folder / "recordings"
-        with self._reporting():
+        with self.reporting():
             folder.mkdir(exist_ok=True)
         return folder
 
@@ -90,29 +92,19 @@ class Home:
             with suppress(InputError), whole_file(self.folder / "history") as file:
                 file.write(data)
 
-    def export_root(self) -> str:
-        """This home's root certificate, as PEM."""
-        from trust.identity import export_root
+    def endorse_if_development(self, measurement: str) -> None:
+        """If that cannot be stored, replays still work, and recorders say what is missing."""
+        if not (self.folder / store.update_certificate(measurement)).exists():
+            from trust.authority import endorse_if_development
 
-        self.ensure()
-        with self._reporting():
-            return export_root(self.folder)
-
-    def add_root(self, path: StrPath) -> str:
-        """Trust the root certificate in the file at `path`, and return its id."""
-        from trust.identity import add_root
-
-        pem = read_file(path, MAX_CERTIFICATE_SIZE, "certificate")
-        self.ensure()
-        with self._reporting():
-            return add_root(self.folder, pem)
+            with self.reporting(), suppress(OSError):
+                endorse_if_development(self.folder, measurement)
 
     @contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def reporting(self) -> Iterator[None]:
         try:
-            yield
-        except Malformed as error:
-            raise InputError(str(error)) from error
+            with as_user_errors():
+                yield
         except OSError as error:
             cause = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror
             raise InputError(

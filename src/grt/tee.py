@@ -19,6 +19,7 @@ from grt.child import Child
 from grt.errors import Error, GpuError, InputError, LinkError, TrustError
 from grt.home import Home
 from trust.framing import MAX_FRAME, read_frame, write_frame
+from trust.measurement import measure
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -44,12 +45,15 @@ class Tee:
 
     def __init__(self, home: Home) -> None:
         secure_mib = _secure_memory_mib()
+        debug = os.environ.get("GRT_TEE_DEBUG", "").strip().lower() not in ("", "0", "false", "no", "off")
         home.ensure()
+        home.endorse_if_development(measure("device").measurement)
         with os.fdopen(os.memfd_create("grt-window", os.MFD_ALLOW_SEALING | os.MFD_CLOEXEC), "r+b") as window:
             window.truncate(WINDOW_SIZE)
             fcntl.fcntl(window, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
             self.window = memoryview(mmap.mmap(window.fileno(), WINDOW_SIZE))
-            self._child = Child("client_tee", (home.folder, window.fileno(), secure_mib), window.fileno())
+            settings = commands.Settings(bytes(home.folder), window.fileno(), secure_mib, debug)
+            self._child = Child("client_tee", [msgspec.json.encode(settings).decode()], window.fileno())
         self._split: Split | None = None
 
     def __enter__(self) -> Self:

@@ -11,17 +11,24 @@ from gpuspec.skus import Sku
 from replayer.recording import STATUS_SIZE, Binding, Recording
 from replayer.rules import Rules
 from replayer.tables import Tables
+from trust.certificates import Role
 from trust.container import Kind, open_signed
 from trust.errors import Malformed, Refused
 from trust.policy import Policy
 
-RECORDING = Kind(magic=b"GRT-REC\n", version=1, noun="recording", max_size=48 << 20)
+RECORDING = Kind(b"GRT-REC\n", version=1, noun="recording", max_size=48 << 20, signer=Role.RECORDER_SIGNING)
 
 _decoder = msgspec.msgpack.Decoder(Recording)
 
 
 def open_recording(data: bytes, policy: Policy) -> Recording:
-    return parse_verified(open_signed(RECORDING, data, policy).body)
+    opened = open_signed(RECORDING, data, policy)
+    recording = parse_verified(opened.body)
+    if recording.stack_measurement != opened.signer.measurement:
+        raise Refused(
+            "the recording names another stack than its recorder attests; do not trust that recorder"
+        )
+    return recording
 
 
 def parse_verified(body: bytes) -> Recording:

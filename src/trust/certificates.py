@@ -1,13 +1,13 @@
 """X.509 certificates over Ed25519: issuing one for a role, and checking one outside TLS.
 
-    authority ─┬─ recorder's TLS key
-               ├─ recorder's signing key
-               └─ device ── device's TLS key
+    authority ─┬─ recorder ── boot layer ── GPU stack ── keys for TLS and for signing recordings
+               └─ device ──── boot layer ── TEE ──────── keys for TLS and for signing reports
 
-Each certificate below the authority has one extended key usage, which also binds all that it issues.
-So no key can act in another's role, although a device may certify keys of its own.
+The extended key usages of a device's or a recorder's certificate bind all that is issued beneath it, so
+neither can act as the other.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from enum import Enum
@@ -16,7 +16,8 @@ from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
-from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+from cryptography.x509.oid import ExtendedKeyUsageOID as Usage
+from cryptography.x509.oid import NameOID
 
 from trust.keys import key_id
 
@@ -31,30 +32,39 @@ UNUSABLE = (
     x509.UnsupportedGeneralNameType,
 )
 
-# A device with no battery for its clock starts in 1970. The end is RFC 5280's "never".
-_NOT_BEFORE = datetime(1970, 1, 1, tzinfo=UTC)
+# The Open Profile for DICE fixes both, since a device may have no clock. The end is RFC 5280's "never".
+_NOT_BEFORE = datetime(2018, 3, 22, 23, 59, 59, tzinfo=UTC)
 _NOT_AFTER = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC)
+_DOCUMENT_SIGNING = x509.ObjectIdentifier("1.3.6.1.5.5.7.3.36")
 
 
 class Role(Enum):
-    AUTHORITY = "grt development authority", True, None
-    RECORDER_TLS = "grt recorder", False, ExtendedKeyUsageOID.SERVER_AUTH
-    RECORDER_SIGNING = "grt recording signer", False, ExtendedKeyUsageOID.CODE_SIGNING
-    DEVICE = "grt device", True, ExtendedKeyUsageOID.CLIENT_AUTH
-    DEVICE_TLS = "grt device channel", False, ExtendedKeyUsageOID.CLIENT_AUTH
+    AUTHORITY = "grt authority", True, ()
+    DEVELOPMENT_AUTHORITY = "grt development authority", True, ()
+    RECORDER = "grt recorder", True, (Usage.SERVER_AUTH, Usage.CODE_SIGNING)
+    DEVICE = "grt device", True, (Usage.CLIENT_AUTH, _DOCUMENT_SIGNING)
+    LAYER = "grt layer", True, ()
+    RECORDER_TLS = "grt recorder channel", False, (Usage.SERVER_AUTH,)
+    RECORDER_SIGNING = "grt recording signer", False, (Usage.CODE_SIGNING,)
+    DEVICE_TLS = "grt device channel", False, (Usage.CLIENT_AUTH,)
+    DEVICE_REPORTS = "grt report signer", False, (_DOCUMENT_SIGNING,)
 
-    def __init__(self, title: str, certifies: bool, usage: x509.ObjectIdentifier | None) -> None:
+    def __init__(self, title: str, certifies: bool, usages: tuple[x509.ObjectIdentifier, ...]) -> None:
         self.title = title
         self.certifies = certifies
-        self.usage = usage
+        self.usages = usages
 
 
 @dataclass(frozen=True)
 class Credential:
-    """A private key and its certificate."""
+    """A private key, its certificate, and those of its issuers below the authority."""
 
     key: Ed25519PrivateKey
-    certificate: x509.Certificate
+    chain: tuple[x509.Certificate, ...]
+
+    @property
+    def certificate(self) -> x509.Certificate:
+        return self.chain[0]
 
     @property
     def key_pem(self) -> bytes:
@@ -65,11 +75,16 @@ class Credential:
         return self.certificate.public_bytes(Encoding.PEM)
 
 
-def issue(role: Role, key: Ed25519PrivateKey, issuer: Credential | None) -> Credential:
+def issue(
+    role: Role,
+    key: Ed25519PrivateKey,
+    issuer: Credential | None,
+    extensions: Sequence[x509.Extension[x509.UnrecognizedExtension]] = (),
+) -> Credential:
     """Certify `key` for `role`. With no issuer, the key certifies itself."""
     identifier = key_id(key.public_key())
     subject = x509.Name([x509.NameAttribute(NameOID.SERIAL_NUMBER, identifier)])
-    if role is not Role.DEVICE:  # DICE names a device by its id alone.
+    if role not in (Role.DEVICE, Role.RECORDER, Role.LAYER):  # DICE names these by their ids alone.
         subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, role.title), *subject])
     signing_key = issuer.key if issuer else key
     issuer_id = bytes.fromhex(key_id(signing_key.public_key()))
@@ -97,9 +112,12 @@ def issue(role: Role, key: Ed25519PrivateKey, issuer: Credential | None) -> Cred
         .add_extension(usage, critical=True)
         .add_extension(x509.BasicConstraints(ca=role.certifies, path_length=None), critical=True)
     )
-    if role.usage:
-        builder = builder.add_extension(x509.ExtendedKeyUsage([role.usage]), critical=False)
-    return Credential(key, builder.sign(signing_key, None))
+    if role.usages:
+        builder = builder.add_extension(x509.ExtendedKeyUsage(role.usages), critical=False)
+    for extension in extensions:
+        builder = builder.add_extension(extension.value, extension.critical)
+    above = [link for link in issuer.chain if link.subject != link.issuer] if issuer else []
+    return Credential(key, (builder.sign(signing_key, None), *above))
 
 
 def public_key(certificate: x509.Certificate) -> Ed25519PublicKey:
@@ -134,7 +152,7 @@ def has_role(certificate: x509.Certificate, role: Role) -> bool:
         return (
             find(x509.BasicConstraints).value.ca == role.certifies
             and (usage.key_cert_sign if role.certifies else usage.digital_signature)
-            and (role.usage is None or list(find(x509.ExtendedKeyUsage).value) == [role.usage])
+            and (not role.usages or tuple(find(x509.ExtendedKeyUsage).value) == role.usages)
         )
     except (x509.ExtensionNotFound, *UNUSABLE):
         return False

@@ -3,19 +3,30 @@
 The caller moves the ciphertext: `feed` what arrives, and after every `feed` or `send`, failed or not,
 carry away what `drain` gives. A failure is final. The end of the stream is not authenticated, so the
 messages themselves must say when a conversation is complete.
+
+The TLS key is the attested key, so the handshake itself proves that the evidence is fresh. No message
+passes in either direction until the policy has accepted the peer.
 """
 
 import os
 import ssl
 from typing import Any, NoReturn
 
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from trust.appraisal import Claims, appraise
+from trust.certificates import UNUSABLE, Credential, Role
 from trust.errors import ChannelBroken, Refused
 from trust.framing import MAX_FRAME, FrameReader, frame
+from trust.policy import Policy
 
 PROTOCOL = "grt/1"
 
 _RECORD_SIZE = 16 << 10
 
+_DEVICE_REFUSED = "the recorder does not trust this device"
+_RECORDER_REFUSED = "the recorder is not trusted by this device"
 _UNKNOWN_AUTHORITY = "its certificate comes from an unknown authority"
 _OUT_OF_DATE = "its certificate has expired or is not valid yet"
 
@@ -41,26 +52,29 @@ _ALERTS = {
 class Endpoint:
     """One party's TLS settings, which are costly to prepare and serve any number of channels."""
 
-    def __init__(self, key_and_chain_pem: bytes, roots_pem: str, *, server: bool) -> None:
+    def __init__(self, credential: Credential, policy: Policy, *, server: bool) -> None:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
         context.minimum_version = ssl.TLSVersion.TLSv1_3
         context.check_hostname = False  # A recorder is known by its authority and role, at any address.
         context.verify_mode = ssl.CERT_REQUIRED
         context.verify_flags |= ssl.VERIFY_X509_STRICT
-        context.load_verify_locations(cadata=roots_pem)
+        for root in policy.peers("device" if server else "recorder").roots:
+            context.load_verify_locations(cadata=root.public_bytes(Encoding.DER))
         context.set_alpn_protocols([PROTOCOL])
         if server:
             context.num_tickets = 0  # A resumed session would show no certificates.
         # The ssl module reads keys only from a path, and this one must never reach a disk.
         with os.fdopen(os.memfd_create("identity"), "wb") as file:
-            file.write(key_and_chain_pem)
+            file.write(credential.key_pem)
+            file.writelines(link.public_bytes(Encoding.PEM) for link in credential.chain)
             file.flush()
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         self._context = context
+        self._policy = policy
         self._server = server
 
     def channel(self) -> "Channel":
-        return Channel(self._context, server=self._server)
+        return Channel(self._context, self._policy, server=self._server)
 
 
 class Channel:
@@ -70,8 +84,10 @@ class Channel:
     the server did not trust it.
     """
 
-    def __init__(self, context: ssl.SSLContext, *, server: bool) -> None:
-        self.established = False
+    def __init__(self, context: ssl.SSLContext, policy: Policy, *, server: bool) -> None:
+        self._policy = policy
+        self._peer: Claims | None = None
+        self._turned_away = False
         self._incoming = ssl.MemoryBIO()
         self._outgoing = ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=server)
@@ -79,6 +95,16 @@ class Channel:
         self._unsent: list[bytes] = []
         self._failure: Refused | ChannelBroken | None = None
         self.feed(b"")
+
+    @property
+    def established(self) -> bool:
+        return self._peer is not None
+
+    @property
+    def peer(self) -> Claims:
+        if self._peer is None:
+            raise RuntimeError("the peer is unknown until the channel is established")
+        return self._peer
 
     def feed(self, ciphertext: bytes) -> list[bytes]:
         """Take bytes from the peer, and return the messages that they complete."""
@@ -121,10 +147,13 @@ class Channel:
                 rest = rest[self._tls.write(rest) :]
         return self._outgoing.read()
 
-    def peer_chain(self) -> list[bytes]:
+    def tell_why(self, message: bytes) -> None:
+        """A last message for a peer that TLS has accepted and the policy has not, which no alert tells."""
+        if self._turned_away:
+            self._tls.write(frame(message))
+
+    def _peer_chain(self) -> list[bytes]:
         """The peer's verified certificates in DER, from its own to the trusted root."""
-        if not self.established:
-            raise RuntimeError("the peer is unknown until the channel is established")
         tls: Any = self._tls
         if hasattr(tls, "get_verified_chain"):  # Public from Python 3.13.
             return list(tls.get_verified_chain())
@@ -136,7 +165,13 @@ class Channel:
             self._fail(
                 ChannelBroken(f"the peer does not speak {PROTOCOL}; run the same release of grt at both ends")
             )
-        self.established = True
+        server = self._tls.server_side
+        try:
+            chain = [x509.load_der_x509_certificate(link) for link in self._peer_chain()[:-1]]
+            self._peer = appraise(chain, Role.DEVICE_TLS if server else Role.RECORDER_TLS, self._policy)
+        except (Refused, *UNUSABLE) as error:
+            self._turned_away = True
+            self._fail(Refused(f"{_DEVICE_REFUSED if server else _RECORDER_REFUSED}: {error}"))
 
     def _fail(self, failure: Refused | ChannelBroken) -> NoReturn:
         self._failure = failure
@@ -159,11 +194,11 @@ def _explain(error: ssl.SSLError, server: bool) -> Refused | ChannelBroken:
 def _refusal(cause: str, *, of_device: bool) -> Refused:
     if of_device:
         return Refused(
-            f"the recorder does not trust this device: {cause}; "
+            f"{_DEVICE_REFUSED}: {cause}; "
             "run `grt trust export` on the device and give the result to `grt trust add` on the recorder"
         )
     return Refused(
-        f"the recorder is not trusted by this device: {cause}; "
+        f"{_RECORDER_REFUSED}: {cause}; "
         "run `grt trust export` on the recorder and give the result to `grt trust add` on the device"
     )
 

@@ -20,9 +20,12 @@ _ID_SALT = bytes.fromhex(
 )
 
 
+def derive_secret(secret: bytes, salt: bytes, purpose: bytes) -> bytes:
+    return HKDF(SHA512(), SECRET_SIZE, salt, purpose).derive(secret)
+
+
 def derive_key(secret: bytes) -> Ed25519PrivateKey:
-    seed = HKDF(SHA512(), 32, _KEY_SALT, b"Key Pair").derive(secret)
-    return Ed25519PrivateKey.from_private_bytes(seed)
+    return Ed25519PrivateKey.from_private_bytes(derive_secret(secret, _KEY_SALT, b"Key Pair"))
 
 
 def key_id(key: Ed25519PublicKey) -> str:

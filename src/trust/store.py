@@ -3,10 +3,12 @@
 The version file arrives last, so whoever sees it sees a whole identity, with no need for a lock.
 """
 
+import contextlib
 import fcntl
 import os
 import re
-from collections.abc import Mapping
+import shutil
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from trust.errors import Malformed
@@ -16,16 +18,18 @@ VERSION = 1
 VERSION_FILE = "version"
 OWN_ROOT = "root.pem"
 ADDED_ROOTS = "roots"
+POLICY = "policy.toml"
 AUTHORITY_KEY = "authority/root.key"
-RECORDER_TLS_KEY = "recorder/tls.key"
-RECORDER_TLS_CERTIFICATE = "recorder/tls.pem"
-RECORDER_SIGNING_KEY = "recorder/signing.key"
-RECORDER_SIGNING_CERTIFICATE = "recorder/signing.pem"
+RECORDER_SECRET = "recorder/secret"
+RECORDER_CERTIFICATE = "recorder/recorder.pem"
 DEVICE_CERTIFICATE = "device/device.pem"
 FUSED_SECRET = "hardware/secret"
 FUSED_SKU = "hardware/sku"
 
-_SECRETS = {AUTHORITY_KEY, RECORDER_TLS_KEY, RECORDER_SIGNING_KEY, FUSED_SECRET}
+MAX_POLICY_SIZE = 4 << 20
+
+_POLICY_REVISIONS = "hardware/policy-revisions"
+_SECRETS = {AUTHORITY_KEY, RECORDER_SECRET, FUSED_SECRET}
 _MAX_FILE_SIZE = 64 << 10
 _LOCK = ".lock"
 _DRAFT = ".identity-draft"
@@ -39,17 +43,17 @@ def damaged(folder: Path, cause: str) -> Malformed:
     )
 
 
-def read(folder: Path, name: str) -> bytes:
+def read(folder: Path, name: str, limit: int = _MAX_FILE_SIZE) -> bytes:
     try:
         with (folder / name).open("rb") as file:
-            data = file.read(_MAX_FILE_SIZE + 1)
+            data = file.read(limit + 1)
     except FileNotFoundError as error:
         raise damaged(folder, f"{name} is missing") from error
     except OSError as error:
         raise Malformed(
             f"cannot read {folder / name}: {error.strerror}; repair it, or set GRT_HOME to a new folder"
         ) from error
-    if len(data) > _MAX_FILE_SIZE:
+    if len(data) > limit:
         raise damaged(folder, f"{name} is too large")
     return data
 
@@ -78,14 +82,32 @@ def read_sku(folder: Path) -> str:
     return match[1].decode()
 
 
-def added_roots(folder: Path) -> list[str]:
+def update_certificate(measurement: str) -> str:
+    return f"updates/{measurement}.json"
+
+
+def newest_policy_revision(folder: Path) -> int:
     try:
-        names = [path.name for path in (folder / ADDED_ROOTS).iterdir()]
+        names = [path.name for path in (folder / _POLICY_REVISIONS).iterdir()]
     except FileNotFoundError:
-        return []
+        return 0
     except OSError as error:
-        raise damaged(folder, f"{ADDED_ROOTS} cannot be listed ({error.strerror})") from error
-    return sorted(f"{ADDED_ROOTS}/{name}" for name in names if name.endswith(".pem") and name[0] != ".")
+        raise damaged(folder, f"{_POLICY_REVISIONS} cannot be listed ({error.strerror})") from error
+    return max((int(name) for name in names if re.fullmatch(r"[0-9]{1,18}", name)), default=0)
+
+
+def note_policy_revision(folder: Path, revision: int) -> None:
+    """A file for each, like a fuse, so that racing processes can only raise the newest."""
+    with contextlib.suppress(OSError):  # a read-only home has no newer policy to be robbed of
+        (folder / _POLICY_REVISIONS).mkdir(parents=True, exist_ok=True)
+        (folder / _POLICY_REVISIONS / str(revision)).touch()
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    with (folder / _LOCK).open("ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def write(folder: Path, name: str, data: bytes) -> None:
@@ -111,8 +133,7 @@ def install(folder: Path, files: Mapping[str, bytes]) -> bool:
     identity is finished in a subfolder and moved up; if a process dies on the way, the next goes on.
     """
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with (folder / _LOCK).open("ab") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locked(folder):
         if is_provisioned(folder):
             return False
         finished = folder / _FINISHED
@@ -129,7 +150,8 @@ def _draft(folder: Path, files: Mapping[str, bytes]) -> Path:
         if os.path.lexists(folder / entry):
             raise damaged(folder, f"it has {entry} but no version file")
     draft = folder / _DRAFT
-    draft.mkdir(mode=0o700, exist_ok=True)
+    shutil.rmtree(draft, ignore_errors=True)  # it may hold the key of an authority that is not to be
+    draft.mkdir(mode=0o700)
     for name, data in files.items():
         write(draft, name, data)
     write(draft, VERSION_FILE, b"grt home %d\n" % VERSION)

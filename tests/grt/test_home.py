@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -66,7 +65,7 @@ def test_racing_processes_agree_on_one_identity(home):
             answers.append(racer.stdout.read().split())
     device = Device.load(home.folder)
     assert sorted(answers) == [["False", device.id]] * 4 + [["True", device.id]]
-    assert Recorder.load(home.folder).roots == device.roots
+    assert Recorder.load(home.folder).policy == device.policy
 
 
 def test_a_provisioned_home_loads_no_cryptography(home):
@@ -94,7 +93,8 @@ def test_a_home_that_cannot_be_made_is_refused(tmp_path, path):
     ],
 )
 def test_a_damaged_home_is_reported_and_not_replaced(home, name, text, cause):
-    root = home.export_root()
+    home.ensure()
+    root = (home.folder / "root.pem").read_text()
     (home.folder / name).unlink()
     if text is not None:
         (home.folder / name).write_text(text)
@@ -117,14 +117,3 @@ def test_an_unusable_history_is_no_error(home):
     (home.folder / "history").mkdir(parents=True)
     home.write_history(b"lost")
     assert home.read_history() == b""
-
-
-def test_a_root_goes_from_one_home_to_another(home, tmp_path):
-    other = Home(tmp_path / "other")
-    (tmp_path / "other.pem").write_text(other.export_root())
-    home.add_root(tmp_path / "other.pem")
-    assert Device.load(home.folder).roots[1:] == Device.load(other.folder).roots
-    with pytest.raises(InputError, match="cannot read the certificate"):
-        home.add_root(tmp_path / "missing.pem")
-    with pytest.raises(InputError, match="not a usable root certificate"):
-        home.add_root(Path(__file__))

@@ -15,9 +15,10 @@ from replayer.verify import RECORDING, open_recording, parse_verified, verify
 from simgpu.memory import NORMAL_BASE
 from support import hostile
 from support.loopback import TracedGpu
+from trust.authority import provision
 from trust.container import sign
 from trust.errors import Malformed, Refused
-from trust.identity import Recorder, provision
+from trust.identity import Recorder
 from trust.policy import load_policy
 
 

@@ -22,9 +22,10 @@ from replayer.replay import Replayer
 from replayer.verify import RECORDING, open_recording
 from support.loopback import TracedGpu, record, skeleton_of
 from support.networks import assert_same_outputs, oracle, small_network
+from trust.authority import provision
 from trust.container import sign
-from trust.errors import Malformed
-from trust.identity import Recorder, provision
+from trust.errors import Malformed, Refused
+from trust.identity import Recorder
 from trust.policy import load_policy
 
 FEEDS = {"x": np.random.default_rng(0).standard_normal((1, 3, 16, 16), np.float32)}
@@ -95,6 +96,9 @@ def test_a_signed_recording_opens_whole_and_signed_garbage_does_not(recording, t
     assert open_recording(sign(RECORDING, body, recorder.signer), load_policy(tmp_path)) == recording
     with pytest.raises(Malformed, match="signed but unreadable"):
         open_recording(sign(RECORDING, body[:-9], recorder.signer), load_policy(tmp_path))
+    misnamed = msgspec.msgpack.encode(msgspec.structs.replace(recording, stack_measurement="0" * 64))
+    with pytest.raises(Refused, match="another stack than its recorder attests"):
+        open_recording(sign(RECORDING, misnamed, recorder.signer), load_policy(tmp_path))
 
 
 words = st.integers(0, WORD) | st.integers(0, 70) | st.integers(WORD - 3, WORD)

@@ -2,19 +2,18 @@ import itertools
 
 import pytest
 from cryptography import x509
-from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
+from trust.authority import load_authority, provision
 from trust.certificates import Credential
-from trust.identity import provision
 
 
 @pytest.fixture
 def new_home(tmp_path):
     numbers = itertools.count()
 
-    def make():
+    def make(**options):
         folder = tmp_path / f"home{next(numbers)}"
-        provision(folder, "g71-mp8")
+        provision(folder, "g71-mp8", **options)
         return folder
 
     return make
@@ -26,21 +25,8 @@ def home(new_home):
 
 
 @pytest.fixture
-def credential(home):
-    """Loads one of the home's keys with its certificate."""
-
-    def load(key, certificate):
-        return Credential(
-            load_pem_private_key((home / key).read_bytes(), None),
-            x509.load_pem_x509_certificate((home / certificate).read_bytes()),
-        )
-
-    return load
-
-
-@pytest.fixture
-def authority(credential):
-    return credential("authority/root.key", "root.pem")
+def authority(home):
+    return load_authority(home)
 
 
 @pytest.fixture
@@ -52,6 +38,6 @@ def redate():
         builder = x509.CertificateBuilder(
             old.issuer, old.subject, old.public_key(), old.serial_number, start, end, list(old.extensions)
         )
-        return Credential(holder.key, builder.sign(issuer.key, None))
+        return Credential(holder.key, (builder.sign(issuer.key, None), *holder.chain[1:]))
 
     return issue_again

@@ -3,15 +3,18 @@ import ssl
 from datetime import datetime
 
 import pytest
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from grt.home import Home
+from grt.policy_editor import revoke
+from support.parties import booted, fused, trust
 from trust import channel as channel_module
-from trust.certificates import Role, issue
+from trust.certificates import Credential, Role, subject_id
 from trust.channel import Channel, Endpoint
+from trust.dice import Mode
 from trust.errors import ChannelBroken, Refused
 from trust.framing import MAX_FRAME
-from trust.identity import Device, Recorder, add_root, device_id, export_root
-from trust.keys import derive_key
+from trust.identity import Device, Recorder
+from trust.policy import load_policy
 
 UNTRUSTED_RECORDER = "the recorder is not trusted by this device: "
 UNTRUSTED_DEVICE = "the recorder does not trust this device: "
@@ -38,15 +41,18 @@ def assert_both_refuse(client, server, words):
     assert not server.established
 
 
-def posing(home, *chain, server):
-    pem = chain[0].key_pem + b"".join(link.certificate_pem for link in chain)
-    return Endpoint(pem, export_root(home), server=server).channel()
+def posing(home, credential, *, server):
+    return Endpoint(credential, load_policy(home), server=server).channel()
+
+
+def bare_channel(home, context):
+    return Channel(context, load_policy(home), server=False)
 
 
 def bare_client(home):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
-    context.load_verify_locations(cadata=export_root(home))
+    context.load_verify_locations(home / "root.pem")
     context.set_alpn_protocols([channel_module.PROTOCOL])
     return context
 
@@ -59,11 +65,6 @@ def pair(home):
     return client, server
 
 
-@pytest.fixture
-def fused(home, authority):
-    return issue(Role.DEVICE, derive_key((home / "hardware/secret").read_bytes()), authority)
-
-
 def test_the_first_message_leaves_with_the_handshakes_last_flight(home):
     client, server = Device.load(home).channel(), Recorder.load(home).channel()
     client.send(b"a private marker")
@@ -74,7 +75,7 @@ def test_the_first_message_leaves_with_the_handshakes_last_flight(home):
     assert server.feed(finished) == [b"a private marker"]
     assert b"marker" not in hello + finished
     assert server.drain() == b"", "a session ticket was sent"
-    assert device_id(server) == Device.load(home).id
+    assert server.peer.id == Device.load(home).id
 
 
 def test_messages_of_any_size_arrive_whole_and_in_order(pair):
@@ -100,13 +101,13 @@ def test_ciphertext_may_arrive_a_byte_at_a_time(home):
 def test_enrolment_takes_trust_in_both_directions_and_no_restart(home, new_home):
     guest, recorder = new_home(), Recorder.load(home)
     assert_both_refuse(Device.load(guest).channel(), recorder.channel(), UNTRUSTED_RECORDER)
-    add_root(guest, export_root(home).encode())
+    trust(guest, home)
     assert_both_refuse(Device.load(guest).channel(), recorder.channel(), UNTRUSTED_DEVICE)
-    add_root(home, export_root(guest).encode())
+    trust(home, guest)
     client, server = Device.load(guest).channel(), recorder.channel()
     client.send(b"hello")
     assert converse(client, server) == ([], [b"hello"])
-    assert device_id(server) == Device.load(guest).id
+    assert server.peer.id == Device.load(guest).id
 
 
 def test_nothing_is_sent_to_an_untrusted_recorder(home, new_home):
@@ -119,44 +120,76 @@ def test_nothing_is_sent_to_an_untrusted_recorder(home, new_home):
 
 
 @pytest.mark.parametrize("role", [Role.RECORDER_TLS, Role.DEVICE_TLS])
-def test_a_device_cannot_certify_itself_a_recorder(home, fused, role):
-    server = posing(home, issue(role, Ed25519PrivateKey.generate(), fused), fused, server=True)
+def test_a_device_cannot_certify_itself_a_recorder(home, role):
+    server = posing(home, booted(home, "device").leaf(role), server=True)
     assert_both_refuse(Device.load(home).channel(), server, UNTRUSTED_RECORDER)
 
 
-def test_a_recorders_keys_serve_one_role_each(home, credential):
-    tls = credential("recorder/tls.key", "recorder/tls.pem")
-    signer = Recorder.load(home).signer
+def test_a_recorders_keys_serve_one_role_each(home):
+    tls, signer = map(booted(home, "recorder").leaf, (Role.RECORDER_TLS, Role.RECORDER_SIGNING))
     assert converse(Device.load(home).channel(), posing(home, tls, server=True)) == ([], [])
     assert_both_refuse(Device.load(home).channel(), posing(home, signer, server=True), UNTRUSTED_RECORDER)
-    for key in (tls, signer):
+    for key in (tls, signer, booted(home, "recorder").leaf(Role.DEVICE_TLS)):
         assert_both_refuse(posing(home, key, server=False), Recorder.load(home).channel(), UNTRUSTED_DEVICE)
 
 
-def test_layers_beneath_a_device_do_not_change_its_id(home, fused):
-    layer = issue(Role.DEVICE, Ed25519PrivateKey.generate(), fused)
-    leaf = issue(Role.DEVICE_TLS, Ed25519PrivateKey.generate(), layer)
-    server = Recorder.load(home).channel()
-    assert converse(posing(home, leaf, layer, fused, server=False), server) == ([], [])
-    assert device_id(server) == Device.load(home).id
+def test_a_chain_is_of_no_use_without_its_key(home, new_home):
+    own, other = (booted(each, "device").leaf(Role.DEVICE_TLS) for each in (home, new_home()))
+    assert converse(posing(home, own, server=False), Recorder.load(home).channel()) == ([], [])
+    with pytest.raises(ssl.SSLError, match="KEY_VALUES_MISMATCH"):
+        posing(home, Credential(other.key, own.chain), server=False)
+    grafted = Credential(other.key, (other.certificate, *own.chain[1:]))
+    assert_both_refuse(posing(home, grafted, server=False), Recorder.load(home).channel(), UNTRUSTED_DEVICE)
 
 
 @pytest.mark.parametrize("years", [(2001, 2002), (9001, 9002)])
-def test_a_certificate_out_of_its_dates_is_refused(home, authority, fused, redate, years):
-    stale = redate(fused, authority, *(datetime(year, 1, 1) for year in years))
-    client = posing(home, issue(Role.DEVICE_TLS, Ed25519PrivateKey.generate(), stale), stale, server=False)
+def test_a_certificate_out_of_its_dates_is_refused(home, authority, redate, years):
+    leaf = booted(home, "device").leaf(Role.DEVICE_TLS)
+    stale = redate(fused(home, "device"), authority, *(datetime(year, 1, 1) for year in years))
+    client = posing(home, Credential(leaf.key, (*leaf.chain[:-1], stale.certificate)), server=False)
     assert_both_refuse(client, Recorder.load(home).channel(), UNTRUSTED_DEVICE)
 
 
+def test_a_device_that_the_policy_refuses_is_not_heard_but_is_told_why(home):
+    client, server = Device.load(home, mode=Mode.DEBUG).channel(), Recorder.load(home).channel()
+    client.send(b"hello")
+    _, refusal = converse(client, server)
+    assert str(refusal).startswith(UNTRUSTED_DEVICE + "it booted in debug mode")
+    assert not server.established
+    server.tell_why(b"debug")
+    assert client.feed(server.drain()) == [b"debug"]
+
+
+def test_nothing_is_sent_to_a_recorder_that_the_policy_refuses(home):
+    client, server = Device.load(home).channel(), Recorder.load(home, mode=Mode.DEBUG).channel()
+    client.send(b"private")
+    refusal, heard = converse(client, server)
+    assert str(refusal).startswith(UNTRUSTED_RECORDER + "it booted in debug mode")
+    assert heard == []
+
+
+def test_no_session_is_resumed(home):
+    device, recorder = Device.load(home), Recorder.load(home)
+    first = device.channel()
+    assert converse(first, recorder.channel()) == ([], [])
+    assert not first._tls.session.has_ticket
+
+
+def test_a_policy_with_no_roots_admits_nobody(home, authority):
+    recorder, device = Recorder.load(home), Device.load(home)
+    revoke(Home(home), subject_id(authority.certificate))
+    assert_both_refuse(device.channel(), recorder.channel(), UNTRUSTED_DEVICE)
+
+
 def test_a_client_with_no_certificate_is_refused(home):
-    client = Channel(bare_client(home), server=False)
+    client = bare_channel(home, bare_client(home))
     assert_both_refuse(client, Recorder.load(home).channel(), UNTRUSTED_DEVICE + "it showed no certificate")
 
 
 def test_tls_1_2_is_not_spoken(home):
     context = bare_client(home)
     context.maximum_version = ssl.TLSVersion.TLSv1_2
-    results = converse(Channel(context, server=False), Recorder.load(home).channel())
+    results = converse(bare_channel(home, context), Recorder.load(home).channel())
     assert all(isinstance(result, ChannelBroken) and "protocol" in str(result) for result in results)
 
 
@@ -224,4 +257,4 @@ def test_a_message_above_the_limit_is_not_received(home, monkeypatch):
 
 def test_an_unauthenticated_peer_has_no_id(home):
     with pytest.raises(RuntimeError, match="established"):
-        device_id(Recorder.load(home).channel())
+        _ = Recorder.load(home).channel().peer

@@ -1,18 +1,17 @@
-import codecs
 import shutil
 import subprocess
 import sys
-from datetime import datetime
 from pathlib import Path
 
 import pytest
 
+from trust.authority import load_authority, provision
 from trust.errors import Malformed
-from trust.identity import Device, Recorder, add_root, export_root, provision
+from trust.identity import Device, Recorder
 from trust.keys import derive_key, key_id
 
-RECORDER_FILES = ["recorder/tls.key", "recorder/tls.pem", "recorder/signing.key", "recorder/signing.pem"]
-DEVICE_FILES = ["version", "root.pem", "device/device.pem", "hardware/secret", "hardware/sku"]
+RECORDER_FILES = ["recorder/secret", "recorder/recorder.pem"]
+DEVICE_FILES = ["version", "device/device.pem", "hardware/secret", "hardware/sku"]
 
 
 def contents(folder):
@@ -35,8 +34,8 @@ def test_homes_differ_and_copies_do_not(home, new_home, tmp_path):
 
 
 def test_secrets_are_private(home):
-    secrets = [*home.rglob("*.key"), home / "hardware/secret"]
-    assert [path.stat().st_mode & 0o777 for path in secrets] == [0o600] * 4
+    secrets = [*home.rglob("*.key"), *home.rglob("secret")]
+    assert [path.stat().st_mode & 0o777 for path in secrets] == [0o600] * 3
     assert not any(b"PRIVATE" in data for path, data in contents(home).items() if path not in secrets)
 
 
@@ -58,7 +57,7 @@ def test_an_identity_is_never_overwritten(home):
     assert contents(home) == before
 
 
-@pytest.mark.parametrize("step", range(17))
+@pytest.mark.parametrize("step", range(20))
 def test_provisioning_that_stopped_at_any_step_can_be_run_again(tmp_path, monkeypatch, step):
     moves = iter(range(step))
 
@@ -76,7 +75,7 @@ def test_provisioning_that_stopped_at_any_step_can_be_run_again(tmp_path, monkey
         with pytest.raises(KeyboardInterrupt):
             provision(tmp_path, "g71-mp8")
     assert provision(tmp_path, "g71-mp8")
-    assert Device.load(tmp_path).roots == Recorder.load(tmp_path).roots
+    assert Device.load(tmp_path).policy == Recorder.load(tmp_path).policy
     assert [path.name for path in tmp_path.rglob(".*")] == [".lock"]
 
 
@@ -94,50 +93,21 @@ def test_damage_to_any_file_is_reported(home, party, name):
     with pytest.raises(Malformed, match=r"is missing|holds no identity"):
         party.load(home)
     (home / name).write_bytes(whole)
-    assert party.load(home).roots
+    assert party.load(home).id
 
 
 @pytest.mark.parametrize("name", ["root.pem", "hardware/secret", "device/device.pem"])
 def test_parts_of_two_homes_make_no_identity(home, new_home, name):
     shutil.copy(new_home() / name, home / name)
-    with pytest.raises(Malformed, match=r"do not match|not signed by a trusted root"):
+    with pytest.raises(Malformed, match=r"do not match|not signed by root.pem"):
         Device.load(home)
 
 
-@pytest.mark.parametrize("use", [Device.load, Recorder.load, export_root, lambda home: add_root(home, b"")])
+@pytest.mark.parametrize("use", [Device.load, Recorder.load, load_authority])
 def test_a_home_from_a_later_release_is_not_guessed_at(home, use):
     (home / "version").write_text("grt home 2\n")
     with pytest.raises(Malformed, match="later release"):
         use(home)
-
-
-def test_a_root_is_added_once_however_it_was_saved(home, new_home):
-    other = new_home()
-    text = export_root(other)
-    windows = text.replace("\n", "\r\n")
-    saved = [text.encode(), codecs.BOM_UTF8 + windows.encode(), windows.encode("utf-16")]
-    assert len({add_root(home, pem) for pem in saved}) == 1
-    add_root(home, export_root(home).encode())
-    assert Device.load(home).roots[1:] == Device.load(other).roots
-    assert Recorder.load(home).roots == Device.load(home).roots
-
-
-def test_only_one_current_root_can_be_added(home, new_home, authority, redate):
-    expired = redate(authority, authority, datetime(2001, 1, 1), datetime(2002, 1, 1))
-    causes = {
-        b"": "no Ed25519 certificate",
-        b"\xff\xfe\xff": "no Ed25519 certificate",
-        authority.key_pem: "no Ed25519 certificate",
-        authority.certificate_pem * 2: "2 certificates",
-        (home / "recorder/tls.pem").read_bytes(): "not a CA",
-        (home / "device/device.pem").read_bytes(): "not signed by its own key",
-        expired.certificate_pem: "expired",
-    }
-    other = new_home()
-    for pem, cause in causes.items():
-        with pytest.raises(Malformed, match=cause):
-            add_root(other, pem)
-    assert len(Device.load(other).roots) == 1
 
 
 def test_a_device_that_only_replays_loads_no_tls(home):

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from grt.cli import bench, cache, check, demo, files, identity, record, run, serve
+from grt.cli import attest, bench, cache, check, demo, files, identity, record, run, serve
+from trust.release import VERSION
 
 app = typer.Typer(
     help="Private machine learning on a (simulated) GPU inside a (simulated) TEE.",
@@ -20,9 +21,7 @@ trust = typer.Typer(help="Say whose devices and recorders this home trusts.", no
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        print(f"grt {version('grt')}")
+        print(f"grt {VERSION}")
         raise typer.Exit
 
 
@@ -47,11 +46,15 @@ for command in (
     files.zoo,
     files.inspect,
     files.diff,
+    attest.attest,
     bench.bench,
 ):
     app.command()(command)
 trust.command()(identity.export)
 trust.command()(identity.add)
+trust.command("list")(identity.list_)
+trust.command()(identity.revoke)
+trust.command()(identity.endorse)
 recordings.command("list")(cache.list_)
 recordings.command()(cache.add)
 recordings.command()(cache.prune)

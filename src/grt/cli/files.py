@@ -35,10 +35,11 @@ def inspect(
     """Verify a recording and describe it."""
     from grt import describe
 
-    recording = describe.read_recording(Home.locate(), file)
-    facts = describe.summary(recording)
+    recording, signer = describe.read_recording(Home.locate(), file)
+    facts = describe.summary(recording, signer)
     rows = {
         "device": f"{facts['device']} ({facts['sku']})",
+        "recorder": f"{signer.id}, under {signer.authority}{' (development)' * signer.development}",
         "stack": f"{facts['stack_measurement']} (driver {facts['driver']})",
         "skeleton": facts["skeleton_hash"],
         "inputs": _tensors(facts["inputs"]),
@@ -60,7 +61,8 @@ def diff(first: RecordingFile, second: RecordingFile, as_json: options.Json = Fa
     from grt import describe
 
     home = Home.locate()
-    difference = describe.first_difference(*(describe.read_recording(home, path) for path in (first, second)))
+    recordings = [describe.read_recording(home, path)[0] for path in (first, second)]
+    difference = describe.first_difference(*recordings)
     text = f"they differ first in {difference}" if difference else "the actions and memory are the same"
     report(as_json, {"same": difference is None, "first_difference": difference}, text)
     raise typer.Exit(1 if difference else 0)

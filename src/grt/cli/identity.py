@@ -1,34 +1,167 @@
 """The commands about who a home is and whom it trusts: `grt init` and `grt trust`."""
 
+import re
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from gpuspec.skus import DEFAULT_SKU, SKUS
 from grt.cli import options
 from grt.cli.output import emit, report
+from grt.errors import InputError
+from grt.files import read_file, whole_file
 from grt.home import Home
+from trust import store
+
+if TYPE_CHECKING:
+    from cryptography.x509 import Certificate
 
 _SKU_HELP = f"The device's GPU: {', '.join(SKUS)}. [default: {DEFAULT_SKU}]"
+_MAX_CERTIFICATE_SIZE = 64 << 10
+
+
+class _Peers(StrEnum):
+    DEVICES = "devices"
+    RECORDERS = "recorders"
 
 
 def init(
     sku: Annotated[str | None, Option("--sku", metavar="SKU", help=_SKU_HELP)] = None,
+    production: Annotated[
+        bool, Option("--production", help="Make an authority that endorses updates only when asked.")
+    ] = False,
+    authority: Annotated[
+        Path | None, Option(metavar="HOME", help="Have this home's authority certify it, and make none.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Provision an authority, a recorder and a device in $GRT_HOME. Never overwrites an identity."""
+    from trust.roots import is_development, own_root
+
+    if production and authority:
+        raise InputError("--production makes a new authority, and --authority uses another; choose one")
     home = Home.locate()
-    created = home.ensure(sku)
+    created = home.ensure(sku, production, authority)
+    with home.reporting():
+        root = own_root(home.folder)
+        if (production and is_development(root)) or (authority and root != own_root(authority)):
+            raise InputError(f"{home.folder} already has another authority; set GRT_HOME to a new folder")
     text = f"provisioned a {home.sku} device in" if created else f"a {home.sku} device is already in"
-    report(as_json, {"home": str(home.folder), "sku": home.sku, "created": created}, f"{text} {home.folder}")
+    facts = {"home": str(home.folder), "sku": home.sku, "created": created}
+    report(as_json, facts | {"development": is_development(root)}, f"{text} {home.folder}")
 
 
 def export() -> None:
     """Print this home's root certificate."""
-    emit(Home.locate().export_root().rstrip())
+    from cryptography.hazmat.primitives.serialization import Encoding
+
+    from trust.roots import own_root
+
+    home = Home.locate()
+    home.ensure()
+    with home.reporting():
+        emit(own_root(home.folder).public_bytes(Encoding.PEM).decode().rstrip())
 
 
-def add(file: Annotated[Path, Argument(help="What `grt trust export` printed in the other home.")]) -> None:
-    """Trust another home's devices and recorder. Doing so both ways enrols a device."""
-    emit(f"trusting the authority {Home.locate().add_root(file)}")
+def add(
+    file: Annotated[Path, Argument(help="What `grt trust export` or `grt trust endorse` printed.")],
+    only: Annotated[_Peers | None, Option(help="Trust only its devices, or only its recorders.")] = None,
+) -> None:
+    """Trust another authority, or install an update certificate. Trusting both ways enrols a device."""
+    from grt import policy_editor
+    from trust.authority import install_endorsement
+    from trust.endorsement import parse_endorsement
+
+    home = Home.locate()
+    data = read_file(file, _MAX_CERTIFICATE_SIZE, "certificate")
+    if b"{" not in data[:8]:
+        sections = [only.value] if only else policy_editor.SECTIONS
+        emit(f"trusting {_authority(policy_editor.add_root(home, data, sections))}")
+        return
+    try:
+        endorsement = parse_endorsement(data)
+    except ValueError as error:
+        raise InputError(f"not a usable update certificate: {error}; run `grt trust endorse`") from None
+    home.ensure()
+    with home.reporting():
+        install_endorsement(home.folder, endorsement)
+    emit("\n".join(f"installed the endorsement of {each}" for each in endorsement.measurements))
+
+
+def list_(as_json: options.Json = False) -> None:
+    """Show whom this home trusts, and whom it denies."""
+    from trust.policy import load_policy
+    from trust.roots import own_root
+
+    home = Home.locate()
+    home.ensure()
+    with home.reporting():
+        policy, own = load_policy(home.folder), own_root(home.folder)
+    path = home.folder / store.POLICY
+    lines = [f"{path}, revision {policy.revision}"]
+    for name, peers in (("devices", policy.devices), ("recorders", policy.recorders)):
+        lines.append(f"{name}, from version {peers.minimum_version}:")
+        lines += [f"  under {_authority(root)}{' (this home)' * (root == own)}" for root in peers.roots]
+        lines += [f"  with code: {each}" for each in sorted(peers.measurements)]
+        lines += [] if peers.roots and peers.measurements else ["  none is accepted"]
+    denied = [*sorted(policy.denied_ids), *sorted(policy.denied_measurements)]
+    lines += ["denied:", *(f"  {each}" for each in denied or ["nothing"])]
+    report(as_json, {"file": str(path), "policy": policy.digest, **policy.summary()}, "\n".join(lines))
+
+
+def revoke(
+    what: Annotated[
+        str,
+        Argument(metavar="ID", help="An id of a device, recorder or authority; a measurement; a root file."),
+    ],
+    key: Annotated[bool, Option("--key", help="Deny it as a key, so that `add` cannot restore it.")] = False,
+) -> None:
+    """Stop trusting a device, a recorder, an authority or some code. A running recorder follows at once."""
+    from grt import policy_editor
+    from trust.certificates import subject_id
+    from trust.roots import parse_root
+
+    if not re.fullmatch(r"\s*[0-9a-fA-F]+\s*", what) and ("." in what or "/" in what):
+        try:
+            what = subject_id(parse_root(read_file(what, _MAX_CERTIFICATE_SIZE, "certificate")))
+        except ValueError as error:
+            raise InputError(f"not a root certificate: {error}; give an id from `grt trust list`") from None
+    emit(f"revoked the {policy_editor.revoke(Home.locate(), what, key)} {what.strip().lower()}")
+
+
+def endorse(
+    measurements: Annotated[
+        list[str] | None, Argument(metavar="[MEASUREMENT]...", help="[default: the grt installed here]")
+    ] = None,
+    output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="[default: stdout]")] = None,
+) -> None:
+    """On the authority's machine: sign an update certificate, for `grt trust add` on its other homes."""
+    from trust import authority
+    from trust.endorsement import MAX_MEASUREMENTS, sign_endorsement
+    from trust.policy import MEASUREMENT
+
+    for each in measurements or ():
+        if not re.fullmatch(MEASUREMENT, each):
+            raise InputError(f"{each[:80]!a} is not 64 hex digits; `grt attest` shows a TEE's measurement")
+    if len(measurements or ()) > MAX_MEASUREMENTS:
+        raise InputError(f"a certificate holds up to {MAX_MEASUREMENTS} measurements; make several")
+    home = Home.locate()
+    with home.reporting():
+        signer = authority.load_authority(home.folder)
+        chosen = tuple(map(str.lower, measurements or authority.installed_measurements()))
+        endorsement = sign_endorsement(signer, chosen)
+        authority.install_endorsement(home.folder, endorsement)
+    if output:
+        with whole_file(output) as file:
+            file.write(endorsement.encode() + b"\n")
+    else:
+        emit(endorsement.encode().decode())
+
+
+def _authority(root: "Certificate") -> str:
+    from trust.certificates import subject_id
+    from trust.roots import is_development
+
+    return f"the {'development ' * is_development(root)}authority {subject_id(root)}"

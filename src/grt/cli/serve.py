@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Option
 
 from grt.cli.output import emit
-from grt.errors import InputError
+from grt.errors import InputError, as_user_errors
 from grt.home import Home
 
 DEFAULT_PORT = 8470
@@ -22,7 +22,6 @@ def serve(
     """Run the recorder. It needs a C compiler, and no GPU."""
     from cloud_recorder.daemon import listen
     from gpustack.toolchain import ToolchainError
-    from trust.errors import Malformed
 
     home = Home.locate()
     home.ensure()
@@ -33,9 +32,9 @@ def serve(
         raise InputError(f"cannot listen on {host}, port {port}: {cause}; change --host or --port") from None
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     try:
-        with listener:
+        with listener, as_user_errors():
             asyncio.run(_serve(home, host, listener))
-    except (ToolchainError, Malformed) as error:
+    except ToolchainError as error:
         raise InputError(str(error)) from None
 
 

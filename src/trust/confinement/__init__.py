@@ -15,11 +15,12 @@ from pathlib import Path
 from trust.confinement import landlock, seccomp
 from trust.confinement.linux import prctl, refuses_to_open
 from trust.confinement.readable import pin_imports, readable_paths
+from trust.measurement import BOOT_PACKAGES, PACKAGES
 
 MECHANISMS = ("not-dumpable", "no-new-privileges", "landlock", "seccomp")
 
-_TEE_PACKAGES = ("client_tee", "gpushim", "gpuspec", "replayer", "simgpu", "trust")
-_WORKER_PACKAGES = ("cloud_recorder", "drivershim", "gpushim", "gpuspec", "gpustack", "replayer", "trust")
+_TEE_PACKAGES = (*BOOT_PACKAGES, *PACKAGES["device"])
+_WORKER_PACKAGES = (*BOOT_PACKAGES, *PACKAGES["recorder"])
 _LIBRARIES = ("_cffi_backend", "cryptography", "msgspec", "numpy", "typing_extensions", "zstandard")
 
 _GET_DUMPABLE, _SET_DUMPABLE, _SET_NO_NEW_PRIVS, _GET_NO_NEW_PRIVS = 3, 4, 38, 39

@@ -1,0 +1,71 @@
+"""Attestation reports as people pass them around: JSON that spells out what its signed evidence says."""
+
+import base64
+import json
+from typing import Any
+
+import msgspec
+
+from client_tee.commands import Attest, Bytes
+from grt.errors import InputError, TrustError, as_user_errors
+from grt.home import Home
+from grt.tee import Tee
+from trust.appraisal import Claims, examine
+from trust.container import signer_chain
+from trust.policy import load_policy
+from trust.report import REPORT, check_nonce, verify_report
+from trust.roots import own_root
+from trust.text import decode_text
+
+MAX_REPORT_SIZE = 128 << 10
+
+_DEVELOPMENT = "a development authority endorses any code by itself, so this vouches for no release of grt"
+
+
+class _Report(msgspec.Struct):
+    evidence: bytes
+
+
+def make_report(home: Home, tee: Tee, nonce: str) -> dict[str, Any]:
+    with home.reporting():
+        check_nonce(nonce)
+        evidence = tee.invoke(Attest(nonce), Bytes).data
+        claims = examine(signer_chain(REPORT, evidence), REPORT.signer, (own_root(home.folder),))
+    return _facts(claims, nonce) | {"evidence": base64.b64encode(evidence).decode()}
+
+
+def verify(home: Home, report: bytes, nonce: str) -> dict[str, Any]:
+    """What the report proves, if this home's policy accepts it."""
+    try:
+        stated = json.loads(decode_text(report))
+        evidence = msgspec.convert(stated, _Report).evidence
+    except (ValueError, RecursionError):
+        raise InputError("this is not an attestation report; make one with `grt attest`") from None
+    home.ensure()
+    with as_user_errors():
+        facts = _facts(verify_report(evidence, nonce, load_policy(home.folder)), nonce)
+    for key, value in facts.items():
+        if key != "warning" and stated.get(key, value) != value:
+            raise TrustError(
+                f"the report was altered: its {key} is not that of its evidence; get a fresh one"
+            )
+    return facts
+
+
+def _facts(claims: Claims, nonce: str) -> dict[str, Any]:
+    configuration = claims.configuration
+    return {
+        "device": claims.id,
+        "sku": configuration.sku,
+        "authority": claims.authority,
+        "development": claims.development,
+        **({"warning": _DEVELOPMENT} if claims.development else {}),
+        "measurement": claims.measurement,
+        "endorsed": claims.endorsed,
+        "version": configuration.version,
+        "mode": claims.mode.name.lower(),
+        "engine": configuration.engine,
+        "confinement": list(configuration.confinement),
+        "policy": configuration.policy,
+        "nonce": nonce,
+    }

@@ -1,0 +1,51 @@
+"""`grt attest`."""
+
+import json
+import secrets
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from grt.cli import options
+from grt.cli.output import emit, report
+from grt.errors import InputError
+from grt.files import read_file, whole_file
+from grt.home import Home
+
+
+def attest(
+    nonce: Annotated[
+        str | None, Option(metavar="TEXT", help="The verifier's fresh challenge. [default: a random one]")
+    ] = None,
+    verify: Annotated[
+        Path | None, Option(metavar="REPORT", help="Check this report against this home's policy.")
+    ] = None,
+    output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="[default: stdout]")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Print a fresh report of what this device's TEE runs, or verify one."""
+    from grt import attestation
+    from grt.tee import Tee
+
+    home = Home.locate()
+    if verify:
+        if nonce is None:
+            raise InputError(
+                "only the nonce that you chose shows that a report is fresh; give it with --nonce"
+            )
+        if output:
+            raise InputError("verifying writes no file; leave out --output")
+        facts = attestation.verify(home, read_file(verify, attestation.MAX_REPORT_SIZE, "report"), nonce)
+        shown = facts | {"confinement": ", ".join(facts["confinement"]) or "none"}
+        lines = (f"{key:<12} {value}" for key, value in shown.items())
+        report(as_json, {"verified": True} | facts, "\n".join(("the report is fresh and trusted", *lines)))
+        return
+    with Tee(home) as tee:
+        facts = attestation.make_report(home, tee, secrets.token_hex(16) if nonce is None else nonce)
+    text = json.dumps(facts, indent=2)
+    if output:
+        with whole_file(output) as file:
+            file.write(f"{text}\n".encode())
+    if as_json or not output:
+        emit(text)

@@ -1,0 +1,97 @@
+"""Changes to a home's policy file. People edit it too, so its comments and layout are kept."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import tomlkit
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from grt.errors import InputError, TrustError
+from grt.files import whole_file
+from grt.home import Home
+from trust import store
+from trust.certificates import is_current, subject_id
+from trust.policy import ID, MEASUREMENT, load_policy, parse_policy
+from trust.roots import own_root, parse_root
+from trust.text import decode_text
+
+SECTIONS = ("devices", "recorders")
+
+
+def add_root(home: Home, pem: bytes, sections: Sequence[str] = SECTIONS) -> x509.Certificate:
+    try:
+        root = parse_root(pem)
+        if not is_current(root):
+            raise ValueError("it has expired or is not valid yet")
+    except ValueError as error:
+        raise InputError(
+            f"not a usable root certificate: {error}; make one with `grt trust export`"
+        ) from None
+    identifier = subject_id(root)
+    with _editing(home) as document:
+        if identifier in load_policy(home.folder).denied_ids:
+            path = home.folder / store.POLICY
+            raise TrustError(f"the authority {identifier} is denied in {path}; remove it there first")
+        name = store.OWN_ROOT
+        if root != own_root(home.folder):
+            name = f"{store.ADDED_ROOTS}/{identifier}.pem"
+            store.write(home.folder, name, root.public_bytes(Encoding.PEM))
+        for section in sections:
+            _include(document[section]["roots"], name)
+    return root
+
+
+def revoke(home: Home, identifier: str, is_key: bool = False) -> str:
+    """Returns the kind of thing that `identifier` was taken for."""
+    identifier = identifier.strip().lower()
+    if not re.fullmatch(f"{ID}|{MEASUREMENT}", identifier):
+        raise InputError(
+            f"{identifier[:80]!a} is neither an id (40 hex digits), a measurement (64) nor a file; "
+            "`grt trust list`, `grt inspect` and `grt attest` show them"
+        )
+    with _editing(home) as document:
+        if re.fullmatch(MEASUREMENT, identifier):
+            _include(document["denied"]["measurements"], identifier)
+            return "measurement"
+        listed = [
+            (roots, name)
+            for roots in (document[section]["roots"] for section in SECTIONS)
+            for name in roots
+            if subject_id(parse_root(store.read(home.folder, name))) == identifier
+        ]
+        for roots, name in listed:
+            roots.remove(name)
+        if is_key or not listed:
+            _include(document["denied"]["keys" if is_key else "devices"], identifier)
+        return "authority" if listed else "key" if is_key else "id"
+
+
+def _include(array: Any, value: str) -> None:
+    if value not in array:
+        array.append(value)
+        array.multiline(len(array) > 1)
+
+
+@contextmanager
+def _editing(home: Home) -> Iterator[Any]:
+    home.ensure()
+    with home.reporting(), store.locked(home.folder):
+        revision = load_policy(home.folder).revision
+        before = decode_text(store.read(home.folder, store.POLICY, store.MAX_POLICY_SIZE))
+        document = tomlkit.parse(before)
+        yield document
+        if document.as_string() == before:
+            return
+        document["revision"] = revision + 1
+        after = document.as_string().encode()
+        if len(after) > store.MAX_POLICY_SIZE:
+            raise InputError(
+                f"the policy would pass its limit of {store.MAX_POLICY_SIZE:,} bytes; shorten it"
+            )
+        parse_policy(home.folder, after)
+        with whole_file(home.folder / store.POLICY) as file:
+            file.write(after)
+        store.note_policy_revision(home.folder, revision + 1)

@@ -1,0 +1,47 @@
+"""The parts of an identity, for tests that put them together wrongly."""
+
+import shutil
+from pathlib import Path
+
+from cryptography import x509
+
+import trust as trust_package
+from grt.home import Home
+from grt.policy_editor import add_root
+from trust.boot import Configuration, boot
+from trust.certificates import Credential
+from trust.dice import Mode
+from trust.keys import derive_key
+from trust.measurement import measure
+
+
+def booted(home, party, code=None, mode=Mode.NORMAL, version="1.2"):
+    return boot(home, code or measure(party), lambda: Configuration(version), mode)
+
+
+def fused(home, party):
+    """The key that the authority has certified."""
+    secret = home / ("hardware/secret" if party == "device" else "recorder/secret")
+    certificate = x509.load_pem_x509_certificate((home / party / f"{party}.pem").read_bytes())
+    return Credential(derive_key(secret.read_bytes()), (certificate,))
+
+
+def trust(home, other):
+    add_root(Home(home), (other / "root.pem").read_bytes())
+
+
+def edit_policy(home, old, new):
+    text = (home / "policy.toml").read_text()
+    assert old in text
+    (home / "policy.toml").write_text(text.replace(old, new))
+
+
+def next_release(folder):
+    """A copy of grt in which the boot layer, the TEE and the recorder have changed, for PYTHONPATH."""
+    source = Path(trust_package.__file__).parent.parent
+    for package in ("trust", "client_tee", "cloud_recorder"):
+        shutil.copytree(source / package, folder / package)
+        with (folder / package / "__init__.py").open("a") as file:
+            file.write("# changed\n")
+    (folder / "trust/release.py").write_text('VERSION = "99.0.0"\n')
+    return str(folder)
