@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from grt.errors import InputError
 from support.layers import Node, examples, real
+from support.single_nodes import assert_agrees, counting
 
 PADDINGS = st.sampled_from(["NOTSET", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"])
 
@@ -142,3 +143,17 @@ def test_max_unpool_flags_a_bad_index(bad):
 def test_conv_transpose_refuses(filters, attributes, message):
     with pytest.raises(InputError, match=message):
         Node("ConvTranspose", real(1, 2, 3), real(*filters), **attributes).run()
+
+
+@pytest.mark.parametrize(
+    ("image", "block", "blocks", "settings"),
+    [
+        ([5, 6], [2, 3], 16, {}),
+        ([6, 8], [3, 2], 12, {"strides": [2, 3], "pads": [1, 0, 2, 2], "dilations": [1, 2]}),
+        ([9, 9], [2, 2], 4, {"strides": [5, 4]}),
+        ([3, 4, 5], [2, 1, 3], 24, {}),
+    ],
+)
+def test_columns_are_folded_into_images(image, block, blocks, settings):
+    columns = counting(2, 3 * int(np.prod(block)), blocks)
+    assert_agrees("Col2Im", columns, image, block, **settings)

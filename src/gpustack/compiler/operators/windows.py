@@ -4,13 +4,24 @@ import math
 from collections.abc import Iterable, Sequence
 
 from gpuspec.shaders import Convolution, Shape
-from gpustack.compiler.call import Call
+from gpustack.compiler.call import Call, required
 from gpustack.compiler.dtypes import FLOATS
-from gpustack.compiler.ir import Tensor, Value, accumulator, cast, head, same_type, widened
+from gpustack.compiler.ir import (
+    Tensor,
+    Value,
+    accumulator,
+    cast,
+    compare,
+    constant,
+    head,
+    index,
+    same_type,
+    widened,
+)
 from gpustack.compiler.operators.sliding import Axis, place_windows, read_axes, settings, slide, zero_extended
 from gpustack.compiler.table import operator
 from gpustack.compiler.views import flip, per_channel, reshape, select, transpose
-from gpustack.skeleton import SkeletonError
+from gpustack.skeleton import SkeletonError, Unsupported
 
 
 def convolve(call: Call, x: Value, filters: Value) -> Value:
@@ -28,15 +39,45 @@ def conv(call: Call) -> Value:
 
 @operator("ConvTranspose")
 def conv_transpose(call: Call) -> Value:
-    """One ordinary convolution gives each phase of the strides as a channel, and those are interleaved.
-
-    So nothing is spent on multiplying the zeros that the definition puts between the image's elements.
-    """
     x, filters = call.input(0, FLOATS, min_rank=3), call.input(1)
     same_type(x, filters)
     groups = _groups(call, x, filters, transposed=True)
     axes, padding = read_axes(call, x, filters.shape[2:], call.integers("dilations"))
-    kept = _kept_ranges(call, axes, padding)
+    return _with_bias(call, x, _transposed(x, filters, groups, axes, _kept_ranges(call, axes, padding)))
+
+
+@operator("Col2Im", structural=(1, 2))
+def columns_to_image(call: Call) -> Value:
+    """A transposed convolution, in which each element of a block has a filter that selects its place."""
+    x = call.input(0, FLOATS)
+    image, block = (
+        required(name, call.integer_list(name, position))
+        for position, name in ((1, "image_shape"), (2, "block_shape"))
+    )
+    if x.rank != 3 or not image or min(image) < 1:
+        raise SkeletonError(f"shape {list(x.shape)} cannot be folded into images of {list(image)}")
+    axes, padding = read_axes(call, constant(x.dtype, 0, (1, 1, *image)), block, call.integers("dilations"))
+    if padding != "NOTSET":
+        raise Unsupported("attribute 'auto_pad' is not supported")
+    counts, size = [axis.positions(ceil=False) for axis in axes], math.prod(block)
+    if min(counts) < 1 or math.prod(counts) != x.shape[2] or x.shape[1] % size:
+        raise SkeletonError(
+            f"shape {list(x.shape)} is not blocks of {list(block)} of images of {list(image)}"
+        )
+    batch, channels = x.shape[0], x.shape[1] // size
+    identity = cast(compare("equal", index((size, 1), 0), index((size,), 0)), x.dtype)
+    blocks, filters = reshape(x, (batch * channels, size, *counts)), reshape(identity, (size, 1, *block))
+    kept = [range(axis.before, axis.before + axis.length) for axis in axes]
+    axes = [axis._replace(length=count) for axis, count in zip(axes, counts, strict=True)]
+    y = _transposed(blocks, filters, 1, axes, kept)
+    return reshape(cast(y, x.dtype), (batch, channels, *image))
+
+
+def _transposed(x: Tensor, filters: Tensor, groups: int, axes: Sequence[Axis], kept: list[range]) -> Value:
+    """One ordinary convolution gives each phase of the strides as a channel, and those are interleaved.
+
+    So nothing is spent on multiplying the zeros that the definition puts between the image's elements.
+    """
     strides = [axis.stride for axis in axes]
     counts = tuple(-(-part.stop // stride) for part, stride in zip(kept, strides, strict=True))
 
@@ -53,7 +94,7 @@ def conv_transpose(call: Call) -> Value:
     y = reshape(y, (*leading, *map(math.prod, zip(counts, strides, strict=True))))
     for number, part in enumerate(kept, 2):
         y = select(y, number, part)
-    return _with_bias(call, x, y)
+    return y
 
 
 def _groups(call: Call, x: Value, filters: Value, transposed: bool) -> int:
