@@ -26,7 +26,10 @@ def table() -> str:
     ]
     rows = {
         **dict(sorted(families.items())),
-        "resolved on the host": sorted({"Constant", *HOST_OPERATORS}),
+        "resolved on the host": sorted({"Constant", *HOST_OPERATORS} & schemas.keys()),
+        "onnxruntime's own, respelt on the host": sorted(
+            name.rpartition(".")[2] for name in HOST_OPERATORS.keys() - schemas.keys()
+        ),
         "by ONNX's function body, where all of that is supported": defined,
         "refused": [name for name in rest if name not in defined],
     }

@@ -102,6 +102,11 @@ class Call:
             raise SkeletonError(f"attribute {name} must be a list of numbers")
         return list(map(float, given))
 
+    def rest(self) -> dict[str, Attribute]:
+        """The attributes not taken so far, to hand to another operator, which must take them."""
+        rest, self._attributes = self._attributes, {}
+        return rest
+
     def finish(self) -> None:
         if self._attributes:
             raise Unsupported(f"attribute {min(self._attributes)!r} is not supported in opset {self.opset}")

@@ -60,7 +60,7 @@ class Builder:
             self._constants[constant] = Edge(name, self.folder.add(constant))
         return self._constants[constant]
 
-    def literal(self, value: int | Sequence[int], dtype: str = "int64") -> Edge:
+    def literal(self, value: float | Sequence[int], dtype: str = "int64") -> Edge:
         return Edge(str(value), self.folder.add(constants.from_array(np.array(value, dtype))))
 
     def apply(

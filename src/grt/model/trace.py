@@ -9,7 +9,7 @@ from gpustack.compiler.call import Call
 from gpustack.compiler.operators import OPERATORS
 from gpustack.skeleton import SkeletonError, Unsupported
 from grt.errors import InputError
-from grt.model import control, sequences, standard  # noqa: F401  (the first two fill the host's table)
+from grt.model import contrib, control, sequences, standard  # noqa: F401  (all but the last fill the host's table)
 from grt.model.builder import Builder, DependsOnData, check_step_count
 from grt.model.functions import check_nesting
 from grt.model.graph import Graph
