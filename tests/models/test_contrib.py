@@ -85,6 +85,13 @@ REAL_RESULTS = [
     case("SkipSimplifiedLayerNormalization", real(2, 3, 4), real(2, 3, 4), real(4), real(4), epsilon=0.1),
     case("EmbedLayerNormalization", *EMBEDDINGS, MASK, outputs=THREE),
     case("EmbedLayerNormalization", *EMBEDDINGS, None, TOKENS % 7, outputs=THREE[:2]),
+    case(
+        "QEmbedLayerNormalization",
+        *(TOKENS, TOKENS % 2, levels(100, 8), levels(7, 8), levels(2, 8), levels(8), levels(8), MASK),
+        *scales(5),
+        *levels(5),
+        outputs=THREE[:2],
+    ),
     case("Attention", *SELF, np.array([3, 5], np.int32), num_heads=2),
     case("Attention", *SELF, MASK, None, real(1, 2, 5, 5), num_heads=2, scale=0.1, mask_filter_value=-2.0),
     case("Attention", *SELF, levels(2, 5, 5, dtype=np.int32) % 2 | np.eye(5, dtype=np.int32), num_heads=4),

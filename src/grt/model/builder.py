@@ -61,7 +61,8 @@ class Builder:
         return self._constants[constant]
 
     def literal(self, value: float | Sequence[int], dtype: str = "int64") -> Edge:
-        return Edge(str(value), self.folder.add(constants.from_array(np.array(value, dtype))))
+        with np.errstate(over="ignore"):  # a float that is too large for its type is an infinity
+            return Edge(str(value), self.folder.add(constants.from_array(np.array(value, dtype))))
 
     def apply(
         self,

@@ -1,6 +1,6 @@
 """The embedding and attention layers that onnxruntime's optimiser for transformers writes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gpustack.skeleton import Attribute, Unsupported
 from grt.model.contrib.quantised import rescaled
@@ -10,20 +10,33 @@ from grt.model.values import Edge
 
 @rewrites("EmbedLayerNormalization", 9)
 def embed(node: Rewrite) -> Sequence[Edge]:
+    node.attributes.integer("mask_index_type", 1)  # it only says whether the second output is used
+    return _embed(node, node.input, node.optional(8))
+
+
+@rewrites("QEmbedLayerNormalization", 18)
+def embed_quantised(node: Rewrite) -> Sequence[Edge]:
+    def weight(at: int) -> Edge:
+        return node("DequantizeLinear", node.input(at), node.input(at + 6), node.input(at + 11))
+
+    return _embed(node, weight, None)[:2]
+
+
+def _embed(node: Rewrite, weight: Callable[[int], Edge], positions: Edge | None) -> Sequence[Edge]:
+    """The result, each item's length, and the sum of the embeddings."""
     tokens, mask = node.input(0, 2), node.optional(7)
     batch, length = tokens.tensor.shape
-    node.attributes.integer("mask_index_type", 1)  # it only says whether the second output is used
-    positions = node("Gather", node.input(3, 2), node.optional(8) or node.count(length))
-    total = node("Add", node("Gather", node.input(2, 2), tokens), positions)
+    places = node("Gather", weight(3), positions or node.count(length))
+    total = node("Add", node("Gather", weight(2), tokens), places)
     if segments := node.optional(1):
-        total = node("Add", total, node("Gather", node.input(4, 2), segments))
+        total = node("Add", total, node("Gather", weight(4), segments))
     epsilon = node.attributes.number("epsilon", 1e-12)
     if mask:
         ones = node.cast(node("Equal", mask, node.number(1, mask)), "int32")
         lengths = node("ReduceSum", ones, node.builder.literal([1]), keepdims=0)
     else:
         lengths = node.builder.literal([0] * batch, "int32")
-    return node("LayerNormalization", total, node.input(5), node.input(6), epsilon=epsilon), lengths, total
+    return node("LayerNormalization", total, weight(5), weight(6), epsilon=epsilon), lengths, total
 
 
 @rewrites("Attention", 6)
