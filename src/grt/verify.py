@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from grt.errors import GpuError, InputError
+from grt.model.graph import read_graph
 
 Tensors = Mapping[str, NDArray[Any]]
 
@@ -23,6 +24,7 @@ def require_onnxruntime() -> None:
 def verify(model: str | bytes, feeds: Tensors, outputs: Tensors, tolerance: float) -> dict[str, float]:
     """Each output's largest error, relative to its largest value. Raises GpuError past the tolerance."""
     expected = _run_onnxruntime(model, feeds)
+    stored = {constant.dtype for constant in read_graph(model).body.constants.values()}
     errors = {}
     for name, have in outputs.items():
         want = expected[name]
@@ -30,7 +32,9 @@ def verify(model: str | bytes, feeds: Tensors, outputs: Tensors, tolerance: floa
             ours, theirs = (f"{each.dtype}{list(each.shape)}" for each in (have, want))
             raise GpuError(f"output {name!r} is {ours}, but onnxruntime's is {theirs}; please report this")
         errors[name] = _relative_error(have, want)
-        rounding = 8 * float(np.finfo(want.dtype).eps) if want.dtype.kind == "f" else 0.0
+        # A model in half precision often has its outputs cast back to single.
+        coarsest = np.dtype("float16") if "float16" in stored else want.dtype
+        rounding = 8 * float(np.finfo(coarsest).eps) if want.dtype.kind == "f" else 0.0
         if errors[name] > max(tolerance, rounding):
             raise GpuError(
                 f"output {name!r} differs from onnxruntime's by {errors[name]:.2g} of its largest value; "

@@ -1,3 +1,5 @@
+import contextlib
+
 import numpy as np
 import pytest
 from onnx import helper
@@ -19,3 +21,15 @@ def test_errors_are_relative_to_the_largest_value():
 def test_a_wrong_output_is_an_error(wrong):
     with pytest.raises(grt.GpuError, match="output 'y'"):
         verify(MODEL, FEEDS, {"y": np.array(wrong, np.float32)}, 1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_only_a_model_in_half_precision_is_allowed_its_rounding(dtype):
+    nodes = [
+        helper.make_node("CastLike", ["x", "w"], ["narrow"]),
+        helper.make_node("Mul", ["narrow", "w"], ["product"]),
+        helper.make_node("CastLike", ["product", "x"], ["y"]),
+    ]
+    model = graph_model(nodes, FEEDS, weights={"w": np.ones(3, dtype)}).SerializeToString()
+    with contextlib.nullcontext() if dtype == "float16" else pytest.raises(grt.GpuError):
+        verify(model, FEEDS, {"y": FEEDS["x"] * np.float32(1.003)}, 1e-3)
