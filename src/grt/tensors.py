@@ -22,6 +22,7 @@ Array = NDArray[Any]
 
 _MAGICS = (b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06")
 _NAMES_SHOWN = 12
+_UNNAMED = "arr_0"  # what numpy.savez calls an array that it is given no name for
 # What numpy and zipfile raise between them for a damaged file.
 _DAMAGE = (
     ValueError,
@@ -50,7 +51,7 @@ def shape_text(shape: Sequence[int | str | None]) -> str:
 
 
 def load_inputs(specs: Sequence[str], names: Sequence[str]) -> dict[str, Array]:
-    """Each spec is an .npz by input name, NAME=FILE.npy, or a bare .npy if `names` has only one."""
+    """Each spec is an .npz by input name, NAME=FILE.npy, or one unnamed array if `names` has only one."""
     feeds: dict[str, Array] = {}
     for spec in specs:
         for name, array in _load_spec(spec, names).items():
@@ -69,10 +70,13 @@ def _load_spec(spec: str, names: Sequence[str]) -> dict[str, Array]:
         return {name: _load_array(spec[len(name) + 1 :])}
     loaded = _load(spec)
     if isinstance(loaded, dict):
-        return loaded
+        if list(loaded) != [_UNNAMED] or _UNNAMED in names:
+            return loaded
+        loaded = loaded[_UNNAMED]
     if len(names) != 1:
         raise InputError(
-            f"{spec!r} does not say which input it is, of {listing(names)}; use NAME=FILE.npy or an .npz"
+            f"{spec!r} does not say which input it is, of {listing(names)}; "
+            "use NAME=FILE.npy or an .npz by input name"
         )
     return {names[0]: loaded}
 

@@ -22,6 +22,7 @@ def files(tmp_path, monkeypatch):
     np.save("x.npy", X)
     np.save("lr=0.1.npy", X)
     np.savez_compressed("both.npz", a=X, b=X + 1)
+    np.savez("unnamed.npz", X)
     np.save("objects.npy", np.array([{}], object))
     Path("text.npy").write_text("1,2,3")
     Path("cut.npy").write_bytes(Path("x.npy").read_bytes()[:-4])
@@ -38,6 +39,7 @@ def split():
     [
         (["x.npy"], ["a"]),
         (["lr=0.1.npy"], ["a"]),
+        (["unnamed.npz"], ["a"]),
         (["both.npz"], ["a", "b"]),
         (["a=lr=0.1.npy", "b=x.npy"], ["a", "b"]),
     ],
