@@ -129,3 +129,8 @@ def test_the_command_exits_with_2_for_obstacles(device):
     assert lines[0].endswith("6 obstacles.") and lines[-1].startswith("1 node could not be checked")
     done = device.attempt("check", "model.onnx", "--json")
     assert (done.returncode, len(json.loads(done.stdout)["obstacles"])) == (2, 6)
+
+
+def test_indexing_by_a_mask_is_shown_a_way_out_other_than_pinning_the_data():
+    (obstacle,) = found(graph_model([make_node("NonZero", ["x"], ["y"])], X)).obstacles
+    assert "torch.where" in obstacle.message

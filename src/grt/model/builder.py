@@ -29,6 +29,8 @@ from grt.model.values import Edge, Held, Step, Unknowable, edge_of, steps_behind
 from grt.tensors import Array, listing
 
 _OWN_OPSET = 13  # of the nodes that stand in for sequences and loops
+_BY_MASK = ("NonZero", "Compress")
+_INSTEAD_OF_MASKS = ", or write x[mask] with Where (torch.where), which keeps the shape"
 
 
 class DependsOnData(SkeletonError):
@@ -74,7 +76,8 @@ class Builder:
     ) -> list[Edge]:
         structural = OPERATORS[op].structural
         deciding = [held for position, held in enumerate(inputs) if position in structural]
-        self._require_known([held for held in deciding if isinstance(held, Edge)], "a shape or a mode")
+        given = [held for held in deciding if isinstance(held, Edge)]
+        self._require_known(given, "a shape or a mode", _INSTEAD_OF_MASKS if op in _BY_MASK else "")
         edges = [None if held is None else edge_of(held) for held in inputs]
         sources = [
             self._structural(edge) if edge and position in structural else edge
@@ -104,7 +107,7 @@ class Builder:
     def _rearrange(self, op: str, inputs: Sequence[Edge], **attributes: Attribute) -> Edge:
         return self.apply(op, _OWN_OPSET, inputs, attributes, [inputs[0].name])[0]
 
-    def _require_known(self, edges: Sequence[Edge], decides: str) -> None:
+    def _require_known(self, edges: Sequence[Edge], decides: str, other_way: str = "") -> None:
         unknown = [edge for edge in edges if not edge.tensor.known]
         if not unknown:
             return
@@ -115,7 +118,9 @@ class Builder:
         names = listing(edge.name for edge in unknown)
         verbs = f"decide {decides}, but depend" if unknown[1:] else f"decides {decides}, but depends"
         raise DependsOnData(
-            f"{names} {verbs} on the data in input {listing(causes)}; fix that with --pin NAME=VALUE", causes
+            f"{names} {verbs} on the data in input {listing(causes)}; "
+            f"fix that with --pin NAME=VALUE{other_way}",
+            causes,
         )
 
     def _structural(self, edge: Edge) -> Structural:
