@@ -16,7 +16,7 @@ from grt.errors import InputError
 from grt.files import StrPath
 from grt.home import Home
 from grt.link import Link
-from grt.model import Model, ModelSource, Port, Split
+from grt.model import Metadata, Model, ModelSource, Port, Split
 from grt.recording import Recording, RecordOptions
 from grt.sources import name_of, require_inputs
 from grt.tensors import as_array, conform, shape_text
@@ -85,6 +85,13 @@ class Session:
 
     def get_outputs(self) -> list[NodeArg]:
         return [_describe(port) for port in self._model.outputs]
+
+    def get_modelmeta(self) -> Metadata:
+        return self._model.metadata
+
+    def get_providers(self) -> list[str]:
+        """Code that is written for onnxruntime looks for this one before it feeds arrays from the host."""
+        return ["CPUExecutionProvider"]
 
     def prepare(
         self, shapes: Mapping[str, Sequence[int]] | None = None, *, dims: Mapping[str, int] | None = None

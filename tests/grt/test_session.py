@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import helper
 
@@ -97,6 +98,17 @@ def test_it_works_in_a_running_event_loop_with_no_server_and_from_threads(tmp_pa
     for feed, y in zip(feeds, asyncio.run(notebook()), strict=True):
         assert_same_outputs({"y": y}, oracle(model, feed))
     assert descendants(os.getpid()).keys() <= before.keys()
+
+
+def test_it_describes_the_model_as_onnxruntime_does(server):
+    model = small_network(0)
+    model.producer_name, model.doc_string, model.model_version = "maker", "a network", 3
+    helper.set_model_props(model, {"names": "{0: 'chat', 1: 'élan'}"})
+    theirs = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    with grt.Session(model.SerializeToString(), server=server) as session:
+        ours, wanted = session.get_modelmeta(), theirs.get_modelmeta()
+        assert ours._asdict() == {name: getattr(wanted, name) for name in ours._fields}
+        assert session.get_providers() == theirs.get_providers()
 
 
 def test_a_damaged_cache_and_a_dead_tee_are_replaced(server, served):

@@ -8,13 +8,13 @@ from numpy.typing import ArrayLike
 from gpustack import skeleton
 from gpustack.skeleton import Binding, SkeletonError
 from grt.errors import InputError
-from grt.model.graph import Graph, ModelSource, read_graph
+from grt.model.graph import Graph, Metadata, ModelSource, read_graph
 from grt.model.host import HOST_OPERATORS
 from grt.model.ports import Port, settle
 from grt.model.split import Split
 from grt.model.trace import NeedsPins, refuse_oversized, refuse_unsupported
 
-__all__ = ["HOST_OPERATORS", "Model", "ModelSource", "NeedsPins", "Port", "Split"]
+__all__ = ["HOST_OPERATORS", "Metadata", "Model", "ModelSource", "NeedsPins", "Port", "Split"]
 
 
 class Model:
@@ -24,6 +24,7 @@ class Model:
         self._graph = graph
         self.inputs: tuple[Port, ...] = graph.inputs
         self.outputs: tuple[Port, ...] = graph.outputs
+        self.metadata: Metadata = graph.metadata
 
     @classmethod
     def load(cls, source: ModelSource) -> "Model":

@@ -14,11 +14,23 @@ from grt.errors import InputError
 from grt.model import wire
 from grt.model.functions import Functions
 from grt.model.nodes import Body, Reader, read_opsets
-from grt.model.ports import Port, read_port
+from grt.model.ports import Port, read_port, text
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 MAX_FILE_SIZE = 2 << 30  # protobuf's own limit
+
+
+class Metadata(NamedTuple):
+    """Under onnxruntime's names. It never leaves the device."""
+
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
 
 
 class Graph(NamedTuple):
@@ -28,6 +40,7 @@ class Graph(NamedTuple):
     functions: Functions
     reader: Reader
     obstacles: list[str]  # among its inputs and outputs
+    metadata: Metadata
 
     def opset(self) -> int:
         """A model that only calls its own functions needs none of ONNX's."""
@@ -94,7 +107,19 @@ def _convert(
     obstacles += [
         _obstacle("output", port) for port in outputs if not port.supported and port.dtype != "undefined"
     ]
-    return Graph(inputs, outputs, body, functions, reader, obstacles)
+    return Graph(inputs, outputs, body, functions, reader, obstacles, _metadata(model, graph))
+
+
+def _metadata(model: onnx.ModelProto, graph: onnx.GraphProto) -> Metadata:
+    return Metadata(
+        text(model.producer_name),
+        text(graph.name),
+        text(model.domain),
+        text(model.doc_string),
+        text(graph.doc_string),
+        model.model_version,
+        {text(entry.key): text(entry.value) for entry in model.metadata_props},
+    )
 
 
 def _obstacle(role: str, port: Port) -> str:
