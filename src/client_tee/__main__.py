@@ -1,7 +1,7 @@
 """`python -m client_tee SETTINGS`: commands come on stdin, and answers go to stdout.
 
 It boots in this order: measure the code, read the home, give up all access, derive the keys. Only then is
-the GPU loaded, since numpy starts threads, which confinement would miss.
+the GPU loaded with its engine, since numpy starts threads, which confinement would miss.
 """
 
 import contextlib
@@ -14,18 +14,29 @@ from pathlib import Path
 import msgspec
 
 from client_tee.commands import WINDOW_SIZE, Command, Failure, Settings
+from simgpu.engine import Engine, Unavailable
 from trust.confinement import confine_tee
 from trust.dice import Mode
 from trust.errors import Malformed, Refused
 from trust.framing import read_frame, write_frame
 from trust.identity import Device
+from trust.measurement import measure
 
 
-def _boot(settings: Settings) -> Device:
-    home = Path(os.fsdecode(settings.home))
-    if settings.debug:
-        return Device.load(home, mode=Mode.DEBUG)
-    return Device.load(home, confine=partial(confine_tee, home))
+def _boot(settings: Settings) -> tuple[Device, Engine]:
+    home, choice = Path(os.fsdecode(settings.home)), settings.engine
+    try:
+        code = choice.code()
+    except OSError as error:
+        raise Malformed(f"the TEE cannot read its engine: {error}; try again") from None
+    if choice.library:  # a private copy, so that what is loaded is what was measured
+        copy = os.memfd_create("engine")
+        with open(copy, "wb", closefd=False) as file:
+            file.write(code)
+        choice = msgspec.structs.replace(choice, library=b"/proc/self/fd/%d" % copy)
+    confine = partial(confine_tee, home) if choice.confinable and not settings.debug else tuple
+    mode = Mode.DEBUG if settings.debug else Mode.NORMAL
+    return Device.load(home, measure("device", code), choice.name, confine, mode), choice.start()
 
 
 def _serve(settings: Settings, answers: int) -> None:
@@ -33,8 +44,8 @@ def _serve(settings: Settings, answers: int) -> None:
     decoder: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
     window = memoryview(mmap.mmap(settings.window_fd, WINDOW_SIZE))
     try:
-        device = _boot(settings)
-    except (Malformed, Refused) as error:
+        device, engine = _boot(settings)
+    except (Malformed, Refused, Unavailable) as error:
         while read_frame(0) is not None:
             write_frame(
                 answers, encode(Failure("trust" if isinstance(error, Refused) else "input", str(error)))
@@ -42,7 +53,7 @@ def _serve(settings: Settings, answers: int) -> None:
         return
     from client_tee.service import Service
 
-    service = Service(device, window, settings.secure_mib << 20)
+    service = Service(device, window, settings.secure_mib << 20, engine)
     try:
         while (data := read_frame(0)) is not None:
             write_frame(answers, encode(service.answer(decoder.decode(data))))

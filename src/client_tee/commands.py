@@ -13,6 +13,7 @@ import msgspec
 
 from gpushim.messages import Blame, Request
 from gpushim.tally import CloudTally, Tally
+from simgpu.engine.choice import Choice
 
 WINDOW_SIZE = 16 << 20
 SECURE_MEMORY_MIB = range(1, 16 * 1024 + 1)
@@ -25,6 +26,7 @@ class Settings(msgspec.Struct):
     home: bytes
     window_fd: int
     secure_mib: int
+    engine: Choice
     debug: bool  # unconfined, so that a debugger or profiler can attach; no policy accepts it
 
 
@@ -51,9 +53,13 @@ class Open(_Message):
 
 
 class Load(_Message):
-    """Replays the set-up of the open recording, if that was made from this skeleton."""
+    """Makes ready for the weights, if the open recording was made from this skeleton."""
 
     skeleton_hash: str
+
+
+class Unload(_Message):
+    """Resets, scrubs and unlocks the GPU."""
 
 
 class Put(_Message):
@@ -62,8 +68,19 @@ class Put(_Message):
     size: int
 
 
+class SetUp(_Message):
+    """Replays the set-up, which may rearrange the weights; none can be put after it."""
+
+
 class Run(_Message):
-    pass
+    """Puts the last of the inputs, and replays. Answered by `Ran`.
+
+    If that ends the inference, the window holds the start of the outputs.
+    """
+
+    offset: int
+    size: int
+    layers: tuple[int, int] | None = None  # a start and a stop; each layer between them is timed
 
 
 class Get(_Message):
@@ -99,7 +116,9 @@ class BusAccess(_Message):
     value: int = 0  # for memory, how much of the window
 
 
-Command = BusAccess | Attest | Seal | Unseal | Record | Deliver | Open | Load | Put | Run | Get
+Command = (
+    BusAccess | Attest | Seal | Unseal | Record | Deliver | Open | Load | Unload | Put | SetUp | Run | Get
+)
 
 
 class Done(_Message):
@@ -125,6 +144,12 @@ class Exchange(_Message):
 
 class Opened(_Message):
     signature: bytes
+    layers: list[str]
+
+
+class Ran(_Message):
+    kernel_seconds: float
+    layer_seconds: list[float]
 
 
 class Bytes(_Message):
@@ -141,7 +166,7 @@ class Failure(_Message):
     ciphertext: bytes = b""  # an alert for the recorder
 
 
-Answer = Done | Exchange | Opened | Bytes | BusValue | Failure
+Answer = Done | Exchange | Opened | Ran | Bytes | BusValue | Failure
 
 
 class EndToEnd:

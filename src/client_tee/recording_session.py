@@ -49,7 +49,7 @@ class RecordingSession:
                     break
                 case Failed(blame=blame, reason=reason):
                     raise RecorderFailed(blame, reason)
-        done = max(self._shim.tally.submissions - 1, 0)  # the first is the set-up's
+        done = max(self._shim.tally.submissions - 1, 0)  # the first is the NULL job
         self._unsent += self.channel.drain()
         ciphertext = bytes(self._unsent[:_MAX_ANSWER])
         del self._unsent[:_MAX_ANSWER]

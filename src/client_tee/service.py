@@ -4,7 +4,8 @@ import contextlib
 import traceback
 
 from client_tee import bus, commands
-from client_tee.commands import Answer, Command, Done, EndToEnd, Failure
+from client_tee.commands import Answer, Command, Done, Failure
+from client_tee.inference import Inference, Loading
 from client_tee.recording_session import RecorderFailed, RecordingSession
 from gpushim.device import StrayGpuAccess
 from gpushim.messages import Blame, ProtocolError
@@ -13,6 +14,7 @@ from replayer.interpreter import Divergence
 from replayer.recording import Recording
 from replayer.replay import BadIndex, Replayer
 from replayer.verify import open_recording, verify
+from simgpu.engine import Engine
 from simgpu.gpu import SimulatedGpu
 from simgpu.soc import AccessFault, Soc
 from trust.errors import ChannelBroken, Malformed, Refused
@@ -35,20 +37,13 @@ _BLAME: dict[type[Exception], Blame] = {
 }
 
 
-class _Loaded:
-    def __init__(self, replayer: Replayer) -> None:
-        self.replayer = replayer
-        self.parts = {"weights": EndToEnd(replayer.weights), "inputs": EndToEnd(replayer.inputs)}
-        self.outputs = EndToEnd(replayer.outputs)
-
-
 class Service:
-    def __init__(self, device: Device, window: memoryview, secure_memory: int) -> None:
+    def __init__(self, device: Device, window: memoryview, secure_memory: int, engine: Engine) -> None:
         self._device = device
         self._window = window
-        self._gpu = SimulatedGpu(SKUS[device.sku], secure_memory)
+        self._gpu = SimulatedGpu(SKUS[device.sku], secure_memory, engine=engine)
         self._soc = Soc(self._gpu)
-        self._state: RecordingSession | Recording | _Loaded | None = None
+        self._state: RecordingSession | Recording | Loading | Inference | None = None
 
     def answer(self, command: Command) -> Answer:
         """A failure leaves the GPU reset, scrubbed and unlocked, unless it is a bad index or the bus's."""
@@ -64,7 +59,7 @@ class Service:
             return Failure(*_explain(error), alert)
 
     def unload(self) -> None:
-        if isinstance(self._state, _Loaded):
+        if isinstance(self._state, Inference):
             with contextlib.suppress(Divergence):  # the power cycle ends whatever is left
                 self._state.replayer.tear_down()
         self._reset()
@@ -75,12 +70,17 @@ class Service:
 
     def _obey(self, command: Command) -> Answer | None:
         match command, self._state:
-            case commands.Put(part=part, offset=offset, size=size), _Loaded() as loaded:
-                loaded.parts[part].copy_in(offset, self._window[:size])
-            case commands.Run(), _Loaded() as loaded:
-                loaded.replayer.run()
-            case commands.Get(offset=offset, size=size), _Loaded() as loaded:
-                loaded.outputs.copy_out(offset, self._window[:size])
+            case commands.Run() as run, Inference() as inference:
+                return inference.run(run)
+            case commands.Put(part="inputs", offset=offset, size=size), Inference() as inference:
+                inference.put(offset, size)
+            case commands.Get(offset=offset, size=size), Inference() as inference:
+                inference.get(offset, size)
+            case commands.Put(part="weights", offset=offset, size=size), Loading() as loading:
+                loading.weights.copy_in(offset, self._window[:size])
+            case commands.SetUp(), Loading() as loading:
+                loading.replayer.set_up()
+                self._state = Inference(loading.replayer, self._gpu.cores, self._window)
             case commands.Deliver(ciphertext=ciphertext), RecordingSession() as session:
                 exchange = session.deliver(ciphertext)
                 if exchange.recorded:
@@ -97,13 +97,13 @@ class Service:
                 opened = open_recording(data, self._device.policy)
                 verify(opened, self._device.id, self._gpu.sku, self._gpu.memory)
                 self._state = opened
-                return commands.Opened(opened.signature)
+                return commands.Opened(opened.signature, [layer.label for layer in opened.layers])
             case commands.Load(skeleton_hash=skeleton_hash), Recording() as recording:
                 if skeleton_hash != recording.skeleton_hash:
                     raise _WrongModel("the recording was made for another model; record this one")
-                replayer = Replayer(self._gpu, recording)
-                replayer.set_up()
-                self._state = _Loaded(replayer)
+                self._state = Loading(Replayer(self._gpu, recording))
+            case commands.Unload(), _:
+                self.unload()
             case commands.Attest(nonce=nonce), _:
                 return commands.Bytes(self._device.report(nonce))
             case commands.Seal(data=data), _:

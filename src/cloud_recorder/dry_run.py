@@ -72,7 +72,8 @@ class DryRun:
         status_address = runtime.address(status) if program.region_sizes[Region.STATUS] else None
         for binding in (*weights, *inputs):  # where a real run would load them
             self.shim.memory.zero(binding.address, binding.size)
-        tunnel.end_segment("set-up", jobs=1)
+        runtime.pack_weights(self._on_progress)
+        tunnel.end_segment("set-up", jobs=1 + len(program.setup_jobs))
 
         for index, submission in enumerate(runtime.submissions):
             if injection and index == injection.submission:

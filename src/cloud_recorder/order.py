@@ -30,7 +30,15 @@ class Order(NamedTuple):
 
     @property
     def submissions(self) -> int:
-        jobs, chain = len(self.program.jobs), self.hello.request.chain
+        """For each inference."""
+        return self._chains(len(self.program.jobs))
+
+    @property
+    def setup_submissions(self) -> int:
+        return self._chains(len(self.program.setup_jobs))
+
+    def _chains(self, jobs: int) -> int:
+        chain = self.hello.request.chain
         return -(-jobs // chain) if chain else min(jobs, 1)
 
 

@@ -64,7 +64,8 @@ class Supervisor:
         self._careful = False
 
     def record(self) -> notes.Note:
-        self._daemon.tell(notes.Relay(messages.encode(Plan(self._order.submissions))))
+        plan = Plan(self._order.setup_submissions + self._order.submissions)
+        self._daemon.tell(notes.Relay(messages.encode(plan)))
         for _ in range(MAX_RESTARTS):
             task = Task(
                 self._order, self._stack, self._limits, self._log, self._next_injection(), self._careful

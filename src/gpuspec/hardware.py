@@ -23,7 +23,10 @@ class Memory(Protocol):
     stray_access: int | None  # where the GPU first reached into memory that was closed to it
 
     def view(self, address: int, size: int) -> memoryview:
-        """The CPU's window on a range. Raises ValueError unless all of it is inside the memory."""
+        """The CPU's window on a range. Raises ValueError unless all of it is inside the memory.
+
+        Like a DMA mapping, it is coherent only until the next job: ask again for each use.
+        """
 
     def take_written(self) -> list[tuple[int, int]]:
         """The (address, size) ranges that the GPU has written since the last call."""

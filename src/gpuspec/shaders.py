@@ -1,8 +1,8 @@
 """The shader format, which stands in for Mali's instruction set.
 
-A shader is an optional *head* (convolution, matrix product, reduction, window, scan, sort, gather or
-scatter) over strided views, and then an elementwise *program* whose last value is stored to the output
-view. A view names an entry of its job's buffer table, so a shader holds no address.
+A shader is an optional *head* (convolution, matrix product, reduction, window, scan, sort, gather,
+scatter or packing) over strided views, and then an elementwise *program* whose last value is stored to the
+output view. A view names an entry of its job's buffer table, so a shader holds no address.
 
 Recordings store shaders: add operations and fields with defaults, and never change one's meaning.
 """
@@ -58,14 +58,18 @@ class Geometry(_Encoded, frozen=True):
 
 
 class Convolution(_Encoded, tag=1, frozen=True):
-    """Operands: images [N, C, ...] and filters [M, C / groups, ...]."""
+    """Operands: images [N, C, ...] and filters [M, C / groups, ...], or those as `Pack` leaves them."""
 
     geometry: Geometry
     groups: int
+    packed: bool = False
+    tile: int = 0
 
 
 class MatrixProduct(_Encoded, tag=2, frozen=True):
-    """Operands: [..., M, K] and [..., K, N]."""
+    """Operands: [..., M, K] and [..., K, N], or for the second a packing of filters [N, K]."""
+
+    packed: bool = False
 
 
 class Reduction(_Encoded, tag=3, frozen=True):
@@ -115,8 +119,15 @@ class Sort(_Encoded, tag=9, frozen=True):
     descending: bool
 
 
+class Pack(_Encoded, tag=10, frozen=True):
+    """Operand: filters [M, C, ...]. See `gpuspec.packing`."""
+
+    groups: int = 1
+    tile: int = 0
+
+
 Indexing = Gather | Pick | Scatter  # these write to their third operand
-Head = Convolution | MatrixProduct | Reduction | Window | Indexing | Scan | Sort
+Head = Convolution | MatrixProduct | Reduction | Window | Indexing | Scan | Sort | Pack
 
 
 class Instruction(_Encoded, frozen=True):

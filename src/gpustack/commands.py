@@ -1,11 +1,11 @@
 """Lays out what the GPU fetches besides tensors: shader code, and the descriptors that lead to it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from gpuspec import jobs
 from gpuspec.jobs import JobType
 from gpustack.kernel.allocator import round_up
-from gpustack.program import Job, Place
+from gpustack.program import Place, Program
 
 MAX_CHAIN = 0xFFFF  # a job's index has 16 bits, and 0 means none
 NULL_JOB_OFFSET = 0
@@ -15,18 +15,18 @@ _CODE_ALIGNMENT = 128
 class Commands:
     """The command image holds a NULL job, then each job's descriptor, shader state and buffer table."""
 
-    def __init__(self, program_jobs: Sequence[Job], cores: int, chain: int) -> None:
-        self._jobs = program_jobs
-        self._cores = cores
+    def __init__(self, program: Program, chain: int) -> None:
+        self.jobs = (*program.setup_jobs, *program.jobs)
+        self._cores = program.cores
         length = min(chain or MAX_CHAIN, MAX_CHAIN)
-        numbers = range(len(program_jobs))
-        self.chains = [numbers[first : first + length] for first in numbers[::length]]
+        numbers, first = range(len(self.jobs)), len(program.setup_jobs)
+        self.setup_chains, self.chains = _cut(numbers[:first], length), _cut(numbers[first:], length)
 
         self.code = bytearray()
         self._code_offsets: dict[bytes, int] = {}
         self.offsets: list[int] = []
         self.size = NULL_JOB_OFFSET + jobs.ALIGNMENT
-        for job in program_jobs:
+        for job in self.jobs:
             if job.code not in self._code_offsets:
                 self._code_offsets[job.code] = len(self.code)
                 self.code += job.code.ljust(round_up(len(job.code), _CODE_ALIGNMENT), b"\0")
@@ -42,9 +42,9 @@ class Commands:
             image[offset : offset + len(data)] = data
 
         put(NULL_JOB_OFFSET, jobs.pack_header(JobType.NULL))
-        for chain in self.chains:
+        for chain in (*self.setup_chains, *self.chains):
             for index, number in enumerate(chain, 1):
-                job, descriptor = self._jobs[number], self.offsets[number]
+                job, descriptor = self.jobs[number], self.offsets[number]
                 state = descriptor + jobs.COMPUTE_SIZE
                 table = state + jobs.SHADER_STATE.size
                 following = base + self.offsets[number + 1] if number + 1 in chain else 0
@@ -53,3 +53,7 @@ class Commands:
                 put(state, jobs.SHADER_STATE.pack(code_base + self._code_offsets[job.code], len(job.code)))
                 put(table, jobs.pack_buffer_table([(locate(place), place.size) for place in job.buffers]))
         return bytes(image)
+
+
+def _cut(numbers: range, length: int) -> list[range]:
+    return [numbers[first : first + length] for first in range(0, len(numbers), length)]

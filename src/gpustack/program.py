@@ -7,7 +7,7 @@ from typing import NamedTuple
 class Region(Enum):
     """Each is one GPU allocation."""
 
-    WEIGHTS = "weights"
+    WEIGHTS = "weights"  # and what the set-up makes of them
     INPUTS = "inputs"
     OUTPUTS = "outputs"
     ARENA = "arena"  # intermediate tensors
@@ -41,4 +41,5 @@ class Program(NamedTuple):
     weights: tuple[Tensor, ...]
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
-    jobs: tuple[Job, ...]
+    jobs: tuple[Job, ...]  # for each inference
+    setup_jobs: tuple[Job, ...] = ()  # once, on the weights, whose places they may reuse

@@ -1,7 +1,7 @@
 """The user-space half of the stack: puts a program into GPU memory, and submits its jobs to the driver."""
 
 import errno
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gpuspec import faults, jobs
@@ -51,8 +51,8 @@ class Submission(NamedTuple):
 class Runtime:
     """`chain` is the number of jobs per submission; 0 means as many as the hardware takes.
 
-    Weights and inputs are the caller's to write, at `address`. After `set_up`, submissions may run any
-    number of times: each leaves the GPU as it found it.
+    Weights and inputs are the caller's to write, at `address`. After `set_up` and `pack_weights`,
+    submissions may run any number of times: each leaves the GPU as it found it.
     """
 
     def __init__(self, kernel: Kernel, memory: DmaMemory, program: Program, chain: int = 1) -> None:
@@ -61,7 +61,7 @@ class Runtime:
         self._kernel = kernel
         self._memory = memory
         self._program = program
-        self._commands = Commands(program.jobs, program.cores, chain)
+        self._commands = Commands(program, chain)
         self._allocations: list[Allocation] = []
         self._regions: dict[Region, Allocation] = {}
         self._command_memory = Allocation()
@@ -90,12 +90,15 @@ class Runtime:
         allocation, offset = self._find(place)
         return int(allocation.dma_address + offset)
 
+    def pack_weights(self, on_progress: Callable[[], object] = tuple) -> None:
+        """Runs the program's set-up jobs. The weights must be in place, and are not there afterwards."""
+        for numbers in self._commands.setup_chains:
+            self._submit(numbers, self._label(numbers))
+            on_progress()
+
     def submit(self, index: int) -> None:
         """Blocks until the submission's jobs are done."""
-        self._check_set_up()
-        program_jobs, offsets = self._program.jobs, self._commands.offsets
-        chain = [(program_jobs[number].label, offsets[number]) for number in self._commands.chains[index]]
-        self._run(chain, self.submissions[index].label)
+        self._submit(self._commands.chains[index], self.submissions[index].label)
 
     def tear_down(self) -> None:
         """Frees everything and unloads the driver. It may follow a `set_up` that failed."""
@@ -105,8 +108,13 @@ class Runtime:
             self._kernel.ioctl(uapi.MEM_FREE, uapi.Release(self._allocations.pop().gpu_address))
         self._kernel.remove()
 
+    def _submit(self, numbers: range, label: str) -> None:
+        self._check_set_up()
+        commands = self._commands
+        self._run([(commands.jobs[number].label, commands.offsets[number]) for number in numbers], label)
+
     def _label(self, numbers: range) -> str:
-        first, last = self._program.jobs[numbers[0]].label, self._program.jobs[numbers[-1]].label
+        first, last = self._commands.jobs[numbers[0]].label, self._commands.jobs[numbers[-1]].label
         return first if len(numbers) == 1 else f"{first} to {last}"
 
     def _check_gpu(self) -> None:

@@ -6,7 +6,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 
@@ -37,10 +37,14 @@ def preprocess(path: Path) -> str:
     return _compile(["-E", _DIALECT, "-nostdinc", "-ffreestanding", str(path.absolute())])
 
 
-def build_library(sources: Mapping[str, str]) -> Path:
+def build_library(
+    sources: Mapping[str, str], flags: Sequence[str] = _BUILD_FLAGS, libraries: Sequence[str] = ()
+) -> Path:
     """Links the `.c` files among `sources`, which maps relative file names to text. The rest are headers."""
     texts = [part.encode() for name in sorted(sources) for part in (name, sources[name])]
-    return cached([*identity(), *texts], ".so", partial(_link, sources))
+    units = sorted(name for name in sources if name.endswith(".c"))
+    arguments = [*flags, *units, *libraries]
+    return cached([*identity(), repr(arguments).encode(), *texts], ".so", partial(_link, sources, arguments))
 
 
 def identity() -> list[bytes]:
@@ -97,15 +101,14 @@ def _store(path: Path, content: bytes) -> Path:
         return draft.replace(path)
 
 
-def _link(sources: Mapping[str, str]) -> bytes:
+def _link(sources: Mapping[str, str], arguments: Sequence[str]) -> bytes:
     try:
         with tempfile.TemporaryDirectory(prefix="grt-build-") as folder:
             for name, text in sources.items():
                 path = Path(folder, name)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_text(text, encoding="utf-8")
-            units = sorted(name for name in sources if name.endswith(".c"))
-            _compile([*_BUILD_FLAGS, *units, "-o", "library.so"], folder)
+            _compile([*arguments, "-o", "library.so"], folder)
             return Path(folder, "library.so").read_bytes()
     except OSError as error:
         raise ToolchainError(f"cannot build in a temporary folder ({error}): check TMPDIR and CC") from error

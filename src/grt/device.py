@@ -27,12 +27,14 @@ if TYPE_CHECKING:
 class Device:
     """Its TEE boots in the background. Use it from one thread at a time."""
 
-    def __init__(self, home: Home, server: str | None = None, offline: bool = False) -> None:
+    def __init__(
+        self, home: Home, server: str | None = None, offline: bool = False, engine: str | None = None
+    ) -> None:
         self.home = home
         self.recorder = Recorder(home, server)
         self.cache = Cache(home)
         self._offline = offline
-        self._tee = Tee(home)
+        self._tee = Tee(home, engine)
 
     def __enter__(self) -> Self:
         return self
@@ -47,7 +49,7 @@ class Device:
         """One that has died is replaced."""
         if not self._tee.alive:
             self._tee.close()
-            self._tee = Tee(self.home)
+            self._tee = Tee(self.home, self._tee.engine.name)
         return self._tee
 
     def close(self) -> None:

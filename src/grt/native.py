@@ -16,26 +16,36 @@ from gpustack.kernel.machine import Kernel, KernelPanic, ProbeError
 from gpustack.program import Place, Program, Region, Tensor
 from gpustack.runtime import JobFault, OutOfMemory, Runtime
 from gpustack.toolchain import ToolchainError
+from grt import engines
 from grt.errors import GpuError, InputError
 from grt.model import Split
 from replayer.replay import BAD_INDEX
+from simgpu.cores import Cores
+from simgpu.engine import Unavailable
 from simgpu.gpu import SimulatedGpu
 
 
 class NativeRun:
-    def __init__(self, split: Split, program: Program, runtime: Runtime, memory: LocalMemory) -> None:
+    def __init__(
+        self, split: Split, program: Program, runtime: Runtime, memory: LocalMemory, cores: Cores
+    ) -> None:
+        self.kernel_seconds = 0.0  # of the last run
+        self._cores = cores
         self._split = split
         self._program = program
         self._runtime = runtime
         self._memory = memory
         self._write(program.weights, split.weights())
+        runtime.pack_weights()
 
     def run(self, inputs: Sequence[NDArray[Any]]) -> dict[str, NDArray[Any]]:
         status = Place(Region.STATUS, 0, self._program.region_sizes[Region.STATUS])
         self._memory.zero(self._runtime.address(status), status.size)
         self._write(self._program.inputs, inputs)
+        busy = self._cores.busy_seconds
         for index in range(len(self._runtime.submissions)):
             self._runtime.submit(index)
+        self.kernel_seconds = self._cores.busy_seconds - busy
         if any(self._read(status)):
             raise InputError(BAD_INDEX)
         return {
@@ -52,8 +62,11 @@ class NativeRun:
 
 
 @contextlib.contextmanager
-def native(split: Split, sku: Sku, chain: int = 1) -> Iterator[NativeRun]:
-    gpu = SimulatedGpu(sku)
+def native(split: Split, sku: Sku, chain: int = 1, engine: str | None = None) -> Iterator[NativeRun]:
+    try:
+        gpu = SimulatedGpu(sku, engine=engines.choose(engine).start())
+    except Unavailable as error:
+        raise InputError(str(error)) from None
     memory = LocalMemory(gpu.memory)
     kernel_log: list[str] = []
     try:
@@ -61,7 +74,7 @@ def native(split: Split, sku: Sku, chain: int = 1) -> Iterator[NativeRun]:
         with Kernel(native_library(), device_tree(sku), gpu, memory, kernel_log.append) as kernel:
             runtime = Runtime(kernel, memory, program, chain)
             runtime.set_up()
-            yield NativeRun(split, program, runtime, memory)
+            yield NativeRun(split, program, runtime, memory, gpu.cores)
             runtime.tear_down()
     except (ToolchainError, skeleton.SkeletonError, OutOfMemory) as error:
         raise InputError(str(error)) from None

@@ -15,6 +15,7 @@ import msgspec
 from client_tee import commands
 from client_tee.commands import WINDOW_SIZE, Answer, Command, Done, EndToEnd, Failure
 from gpuspec.shaders import Shape
+from grt import engines
 from grt.child import Child
 from grt.errors import Error, GpuError, InputError, LinkError, TrustError
 from grt.home import Home
@@ -34,6 +35,7 @@ _ERRORS: dict[str, type[Error]] = {
     "link": LinkError,
     "gpu": GpuError,
 }
+_KEEP_THE_MODEL = (commands.Run, commands.Put, commands.Get, commands.BusAccess)
 _Expected = TypeVar("_Expected", bound=Answer)
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -43,18 +45,21 @@ _decoder: msgspec.msgpack.Decoder[Answer] = msgspec.msgpack.Decoder(Answer)
 class Tee:
     """One process with one GPU. It boots in the background; use it from one thread at a time."""
 
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: Home, engine: str | None = None) -> None:
         secure_mib = _secure_memory_mib()
         debug = os.environ.get("GRT_TEE_DEBUG", "").strip().lower() not in ("", "0", "false", "no", "off")
         home.ensure()
-        home.endorse_if_development(measure("device").measurement)
+        self.engine = engines.choose(engine)
+        home.endorse_if_development(measure("device", self.engine.code()).measurement)
         with os.fdopen(os.memfd_create("grt-window", os.MFD_ALLOW_SEALING | os.MFD_CLOEXEC), "r+b") as window:
             window.truncate(WINDOW_SIZE)
             fcntl.fcntl(window, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
             self.window = memoryview(mmap.mmap(window.fileno(), WINDOW_SIZE))
-            settings = commands.Settings(bytes(home.folder), window.fileno(), secure_mib, debug)
+            settings = commands.Settings(bytes(home.folder), window.fileno(), secure_mib, self.engine, debug)
             self._child = Child("client_tee", [msgspec.json.encode(settings).decode()], window.fileno())
         self._split: Split | None = None
+        self.layers: Sequence[str] = ()  # of the open recording: the operators in each submission
+        self.last_run = commands.Ran(0.0, [])
 
     def __enter__(self) -> Self:
         return self
@@ -92,54 +97,72 @@ class Tee:
         return _decoder.decode(data)
 
     def invoke(self, command: Command, expected: type[_Expected]) -> _Expected:
-        if not isinstance(command, commands.Put | commands.Run | commands.Get | commands.BusAccess):
+        if not isinstance(command, _KEEP_THE_MODEL):
             self._split = None
         return expect(self.exchange(command), expected)
 
     def open(self, recording: bytes) -> bytes:
         """Has the recording verified, and returns the signature by which to split its model."""
-        return self.invoke(commands.Open(recording), commands.Opened).signature
+        opened = self.invoke(commands.Open(recording), commands.Opened)
+        self.layers = opened.layers
+        return opened.signature
 
     def load(self, split: Split) -> None:
-        """Sets the GPU up from the open recording, and gives it the weights."""
+        """Gives the GPU the weights, and sets it up from the open recording."""
         self.invoke(commands.Load(hashlib.sha256(split.skeleton).hexdigest()), Done)
-        self._put("weights", split.weights())
+        self.invoke(commands.Put("weights", *self._put_most("weights", split.weights())), Done)
+        self.invoke(commands.SetUp(), Done)
         self._split = split
 
-    def run(self, inputs: Sequence[NDArray[Any]]) -> dict[str, NDArray[Any]]:
-        """`inputs` are as `grt.tensors.conform` gives them."""
+    def run(self, inputs: Sequence[NDArray[Any]], layers: range | None = None) -> dict[str, NDArray[Any]]:
+        """`inputs` are as `grt.tensors.conform` gives them.
+
+        `layers` start at 0, or take no inputs and go on from the last call's. They are timed in `last_run`,
+        and there are no outputs before the last.
+        """
         import numpy as np
 
         if self._split is None:
             raise RuntimeError("no model is loaded")
         ports = self._split.outputs
-        self._put("inputs", inputs)
+        offset, size = self._put_most("inputs", inputs)
+        run = commands.Run(offset, size, (layers.start, layers.stop) if layers else None)
         try:
-            self.invoke(commands.Run(), Done)
+            self.last_run = self.invoke(run, commands.Ran)
         except GpuError:
             self._split = None  # the TEE has reset its GPU
             raise
+        if layers and layers.stop < len(self.layers):
+            return {}
         outputs = [np.empty(cast(Shape, port.shape), port.dtype) for port in ports]
         target = EndToEnd([_bytes_of(output) for output in outputs])
         for offset in range(0, target.size, WINDOW_SIZE):
             size = min(WINDOW_SIZE, target.size - offset)
-            self.invoke(commands.Get(offset, size), Done)
+            if offset:
+                self.invoke(commands.Get(offset, size), Done)
             target.copy_in(offset, self.window[:size])
         return {port.name: output for port, output in zip(ports, outputs, strict=True)}
 
-    def _put(self, part: Literal["weights", "inputs"], tensors: Iterable[NDArray[Any]]) -> None:
+    def abandon(self) -> None:
+        """Ends a recording or a load half way, and has the GPU scrubbed and unlocked."""
+        if self.alive:
+            self.invoke(commands.Unload(), Done)
+
+    def _put_most(
+        self, part: Literal["weights", "inputs"], tensors: Iterable[NDArray[Any]]
+    ) -> tuple[int, int]:
+        """Leaves the last piece in the window, and returns its offset and size."""
         sent = filled = 0
         for tensor in tensors:
             rest = _bytes_of(tensor)
             while rest:
-                taken = min(len(rest), WINDOW_SIZE - filled)
-                self.window[filled : filled + taken] = rest[:taken]
-                rest, filled = rest[taken:], filled + taken
                 if filled == WINDOW_SIZE:
                     self.invoke(commands.Put(part, sent, filled), Done)
                     sent, filled = sent + filled, 0
-        if filled:
-            self.invoke(commands.Put(part, sent, filled), Done)
+                taken = min(len(rest), WINDOW_SIZE - filled)
+                self.window[filled : filled + taken] = rest[:taken]
+                rest, filled = rest[taken:], filled + taken
+        return sent, filled
 
 
 def expect(answer: Answer, expected: type[_Expected]) -> _Expected:

@@ -5,6 +5,7 @@ cast is an `and` or a `sext`. No operation can fail, which is why there is no di
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Literal
 
 import msgspec
@@ -62,6 +63,17 @@ def evaluate(expr: Expr, slots: Mapping[int, int]) -> int:
     if isinstance(expr, Slot):
         return slots[expr.number]
     return OPERATORS[expr.operator](evaluate(expr.left, slots), evaluate(expr.right, slots))
+
+
+def decode_expression(expr: Expr, slots: Mapping[int, int]) -> Callable[[], int]:
+    """A function that evaluates it, with whatever the slots hold by then."""
+    if isinstance(expr, int):
+        return (expr & WORD).__index__
+    if isinstance(expr, Slot):
+        return partial(slots.__getitem__, expr.number)
+    combine = OPERATORS[expr.operator]
+    left, right = decode_expression(expr.left, slots), decode_expression(expr.right, slots)
+    return lambda: combine(left(), right())
 
 
 def slots_in(expr: Expr) -> Iterator[int]:

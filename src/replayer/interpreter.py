@@ -1,6 +1,7 @@
 """Carries out actions on a GPU. The tunnel and the replayer share it, so they cannot disagree."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from gpuspec.hardware import Memory, Registers
 from gpuspec.registers import register_name
@@ -18,7 +19,7 @@ from replayer.actions import (
     Write,
     WriteMemory,
 )
-from replayer.expressions import evaluate
+from replayer.expressions import decode_expression
 
 # Polls share a store of steps, which each poll tops up a little. So no list of actions runs for ever.
 POLL_STEPS = 1 << 19
@@ -27,6 +28,9 @@ STEPS_PER_POLL = 1 << 8
 
 class Divergence(Exception):
     """The GPU did not answer as the actions expect."""
+
+
+Decoded = Callable[[], bool | None]  # only a poll's steps give a value: whether they leave it
 
 
 class Interpreter:
@@ -38,32 +42,47 @@ class Interpreter:
         self._steps_left = POLL_STEPS
 
     def run(self, action: Action | Assign) -> None:
-        """The action must have passed `replayer.rules`."""
+        self.decode(action)()
+
+    def decode(self, action: Action | Step) -> Decoded:
+        """A function that carries the action out. The action must have passed `replayer.rules`."""
+        value = partial(decode_expression, slots=self.slots)
         if isinstance(action, Read):
-            self.accesses += 1
-            value = self._registers.read(action.register)
-            if action.expect is not None and value != action.expect:
-                name = register_name(action.register)
-                raise Divergence(f"{name} read {value:#x}, but {action.expect:#x} was recorded")
-            if action.slot is not None:
-                self.slots[action.slot] = value
-        elif isinstance(action, Write):
-            self.accesses += 1
-            self._registers.write(action.register, evaluate(action.value, self.slots) & 0xFFFF_FFFF)
-        elif isinstance(action, Expect):
-            if (value := evaluate(action.expr, self.slots)) != action.value:
-                raise Divergence(f"a guard gave {value:#x}, but {action.value:#x} was recorded")
-        elif isinstance(action, WaitForInterrupt):
-            self._wait(action)
-        elif isinstance(action, Delay):
-            self._registers.delay(action.microseconds)
-        elif isinstance(action, Assign):
-            values = [evaluate(value, self.slots) for value in action.values]
-            self.slots.update(zip(action.slots, values, strict=True))
-        elif isinstance(action, Poll):
-            self._poll(action)
-        else:
-            self._write_memory(action)
+            return partial(self._read, action.register, action.slot, action.expect)
+        if isinstance(action, Write):
+            return partial(self._write, action.register, value(action.value))
+        if isinstance(action, Expect):
+            return partial(_expect, value(action.expr), action.value)
+        if isinstance(action, WaitForInterrupt):
+            return partial(self._wait, action)
+        if isinstance(action, Delay):
+            return partial(self._registers.delay, action.microseconds)
+        if isinstance(action, Assign):
+            return partial(self._assign, action.slots, [value(each) for each in action.values])
+        if isinstance(action, Poll):
+            return partial(self._poll, self.decode(action.start), list(map(self.decode, action.body)))
+        if isinstance(action, Branch):
+            ways = [list(map(self.decode, steps)) for steps in (action.otherwise, action.taken)]
+            condition = value(action.condition)
+            return lambda: self._leaves(ways[condition() != 0])
+        if isinstance(action, Leave):
+            return lambda: True
+        return partial(self._write_memory, action)
+
+    def _read(self, register: int, slot: int | None, expect: int | None) -> None:
+        self.accesses += 1
+        value = self._registers.read(register)
+        if value != expect and expect is not None:
+            raise Divergence(f"{register_name(register)} read {value:#x}, but {expect:#x} was recorded")
+        if slot is not None:
+            self.slots[slot] = value
+
+    def _write(self, register: int, value: Callable[[], int]) -> None:
+        self.accesses += 1
+        self._registers.write(register, value() & 0xFFFF_FFFF)
+
+    def _assign(self, slots: Sequence[int], values: Sequence[Callable[[], int]]) -> None:
+        self.slots.update(zip(slots, [value() for value in values], strict=True))
 
     def _wait(self, action: WaitForInterrupt) -> None:
         lines = self._registers.wait_for_interrupt(action.timeout_us)
@@ -78,20 +97,21 @@ class Interpreter:
             raise ValueError("there is no memory to write to")
         self._memory.view(action.address, len(action.data))[:] = action.data
 
-    def _poll(self, loop: Poll) -> None:
-        self.run(loop.start)
+    def _poll(self, start: Decoded, body: Sequence[Decoded]) -> None:
+        start()
         self._steps_left = min(self._steps_left + STEPS_PER_POLL, POLL_STEPS)
-        while not self._leaves(loop.body):
+        while not self._leaves(body):
             if self._steps_left <= 0:
                 raise Divergence("a polling loop has not ended in time")
 
-    def _leaves(self, steps: Sequence[Step]) -> bool:
+    def _leaves(self, steps: Sequence[Decoded]) -> bool:
         self._steps_left -= len(steps) + 1
-        for step in steps:
-            if isinstance(step, Leave):
-                return True
-            if not isinstance(step, Branch):
-                self.run(step)
-            elif self._leaves(step.taken if evaluate(step.condition, self.slots) else step.otherwise):
+        for step in steps:  # noqa: SIM110 (a generator would double the cost of a poll)
+            if step():
                 return True
         return False
+
+
+def _expect(value: Callable[[], int], recorded: int) -> None:
+    if (found := value()) != recorded:
+        raise Divergence(f"a guard gave {found:#x}, but {recorded:#x} was recorded")

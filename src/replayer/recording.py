@@ -50,7 +50,7 @@ class Recording(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     inputs: tuple[Binding, ...]
     outputs: tuple[Binding, ...]
     status_address: int | None  # of the flag that a kernel sets when it has clamped a bad index
-    setup: Segment  # once per load
+    setup: Segment  # once per load, with the weights in place
     layers: tuple[Segment, ...]  # once per inference
     teardown: Segment
 

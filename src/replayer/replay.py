@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gpuspec.hardware import Gpu
-from replayer.interpreter import Divergence, Interpreter
+from replayer.interpreter import Decoded, Divergence, Interpreter
 from replayer.recording import STATUS_SIZE, Binding, Recording, Segment
 
 BAD_INDEX = "an index is out of range; check the inputs that the model looks up, such as token ids"
@@ -14,40 +14,53 @@ class BadIndex(Exception):
 
 
 class Replayer:
-    """Call `set_up`; fill the weights; then for each inference fill the inputs, `run`, and read."""
+    """Fill the weights and call `set_up`; then for each inference fill the inputs, `run`, and read."""
 
     def __init__(self, gpu: Gpu, recording: Recording) -> None:
+        self.recording = recording
+        self.layers_done = 0  # of the current inference
         self._memory = gpu.memory
         self._interpreter = Interpreter(gpu, gpu.memory)
-        self._setup, *self._layers, self._teardown = recording.segments()
-        self._status_address = recording.status_address
-        self.weights = self._views(recording.weights)
-        self.inputs = self._views(recording.inputs)
-        self.outputs = self._views(recording.outputs)
+        self._setup, *layers, self._teardown = recording.segments()
+        self._layers = [self._decode(*layer) for layer in layers]
 
-    def set_up(self) -> None:
-        self._play(*self._setup)
-
-    def run(self) -> None:
-        status = memoryview(bytearray(STATUS_SIZE))
-        if self._status_address is not None:
-            status = self._memory.view(self._status_address, STATUS_SIZE)
-        status[:] = bytes(STATUS_SIZE)
-        for name, layer in self._layers:
-            self._play(name, layer)
-        if any(status):
-            raise BadIndex(BAD_INDEX)
-
-    def tear_down(self) -> None:
-        self._play(*self._teardown)
-
-    def _views(self, bindings: Sequence[Binding]) -> list[memoryview]:
+    def views(self, bindings: Sequence[Binding]) -> list[memoryview]:
+        """They last until the next job."""
         return [self._memory.view(binding.address, binding.size) for binding in bindings]
 
-    def _play(self, name: str, segment: Segment) -> None:
-        run = self._interpreter.run
-        for number, action in enumerate(segment.actions):
-            try:
-                run(action)
-            except Divergence as divergence:
-                raise Divergence(f"replay stopped in {name}, action {number}: {divergence}") from None
+    def set_up(self) -> None:
+        _play(*self._decode(*self._setup))
+
+    def run(self, layers: range | None = None) -> None:
+        """A range must start an inference, or go on from where the last one stopped."""
+        start, stop = (0, len(self._layers)) if layers is None else (layers.start, layers.stop)
+        if start not in (0, self.layers_done) or not start <= stop <= len(self._layers):
+            raise ValueError(f"layers {start} to {stop} cannot follow layer {self.layers_done}")
+        if not start:
+            self._status()[:] = bytes(STATUS_SIZE)
+        self.layers_done = 0
+        for name, actions in self._layers[start:stop]:
+            _play(name, actions)
+        if stop == len(self._layers) and any(self._status()):
+            raise BadIndex(BAD_INDEX)
+        self.layers_done = stop
+
+    def tear_down(self) -> None:
+        _play(*self._decode(*self._teardown))
+
+    def _status(self) -> memoryview:
+        address = self.recording.status_address
+        return (
+            memoryview(bytearray(STATUS_SIZE)) if address is None else self._memory.view(address, STATUS_SIZE)
+        )
+
+    def _decode(self, name: str, segment: Segment) -> tuple[str, list[Decoded]]:
+        return name, list(map(self._interpreter.decode, segment.actions))
+
+
+def _play(name: str, actions: list[Decoded]) -> None:
+    try:
+        for action in actions:
+            action()
+    except Divergence as divergence:
+        raise Divergence(f"replay stopped in {name}, action {actions.index(action)}: {divergence}") from None

@@ -6,7 +6,9 @@ from gpuspec import jobs, shaders
 from gpuspec.faults import Access, Code, Fault
 from gpuspec.jobs import JobType, ValueKind
 from gpuspec.shaders import Indexing, Shader
-from simgpu import engine
+from simgpu.chains import Trace
+from simgpu.cores import Cores
+from simgpu.engine import Buffer, operations
 from simgpu.mmu import AddressSpace, PageFault
 
 _OPERATIONS_PER_CORE_US = 10_000
@@ -23,19 +25,22 @@ class Dispatch(NamedTuple):
 
     space: AddressSpace
     gpu_id: int
-    cores: int
+    core_count: int
     accepted_types: int
     write_back: bool
     now: int
+    cores: Cores
+    trace: Trace
 
 
 def run_job(dispatch: Dispatch, address: int) -> tuple[int, float]:
     """Returns the next job's address, and how many microseconds this one takes."""
     if address % jobs.ALIGNMENT:
         raise Fault(Code.BAD_CONFIGURATION, address)
-    header = jobs.unpack_header(dispatch.space.read(address, jobs.HEADER.size))
+    header = jobs.unpack_header(_fetch(dispatch, address, jobs.HEADER.size))
     if dispatch.write_back:
-        dispatch.space.translate(address, jobs.OUTCOME.size, Access.WRITE)  # stall before any effect
+        # Before any effect, since it may stall.
+        dispatch.trace.outcomes += dispatch.space.translate(address, jobs.OUTCOME.size, Access.WRITE)
     try:
         duration = _run_body(dispatch, address, header)
     except PageFault:
@@ -44,7 +49,16 @@ def run_job(dispatch: Dispatch, address: int) -> tuple[int, float]:
         _write_outcome(dispatch, address, fault.code, fault.address)
         raise
     _write_outcome(dispatch, address, Code.DONE, 0)
+    dispatch.trace.microseconds += duration
     return header.next_job, duration
+
+
+def _fetch(dispatch: Dispatch, virtual: int, size: int, access: Access = Access.READ) -> bytes:
+    space = dispatch.space
+    extents = space.translate(virtual, size, access)
+    pieces = [(address, bytes(space.memory.gpu_view(address, length))) for address, length in extents]
+    dispatch.trace.fetched += pieces
+    return b"".join(data for _, data in pieces)
 
 
 def _write_outcome(dispatch: Dispatch, descriptor: int, code: int, fault_address: int) -> None:
@@ -58,7 +72,8 @@ def _run_body(dispatch: Dispatch, address: int, header: jobs.Header) -> float:
     if not dispatch.accepted_types >> header.job_type & 1 or header.job_type > JobType.COMPUTE:
         raise Fault(Code.BAD_CONFIGURATION, address)
     if header.job_type == JobType.COMPUTE:
-        return _compute(dispatch, jobs.unpack_compute(dispatch.space.read(address, jobs.COMPUTE_SIZE)))
+        return _compute(dispatch, jobs.unpack_compute(_fetch(dispatch, address, jobs.COMPUTE_SIZE)))
+    dispatch.trace.repeatable = False
     if header.job_type == JobType.WRITE_VALUE:
         payload = dispatch.space.read(address + jobs.HEADER.size, jobs.WRITE_VALUE.size)
         _write_value(dispatch, *jobs.WRITE_VALUE.unpack(payload))
@@ -73,48 +88,54 @@ def _write_value(dispatch: Dispatch, target: int, kind: ValueKind, immediate: in
 
 
 def _compute(dispatch: Dispatch, job: jobs.Compute) -> float:
-    space = dispatch.space
-    shader = _fetch_shader(space, job.shader_state)
+    space, trace = dispatch.space, dispatch.trace
+    shader = _fetch_shader(dispatch, job.shader_state)
     if shader.gpu_id != dispatch.gpu_id:
         raise Fault(Code.BAD_ENCODING, job.shader_state)
-    if not shader.cores == job.groups == dispatch.cores:
+    if not shader.cores == job.groups == dispatch.core_count:
         raise Fault(Code.AFFINITY_FAULT, job.shader_state)
 
     written = {shader.output.buffer}
     if isinstance(shader.head, Indexing):
         written |= {flag.buffer for flag in shader.operands[2:3]}
-    buffers: list[memoryview] = []
+    buffers: list[Buffer] = []
     scattered: list[tuple[int, bytearray]] = []
-    for index, (virtual, size) in enumerate(_fetch_buffer_table(space, job.buffer_table)):
+    for index, (virtual, size) in enumerate(_fetch_buffer_table(dispatch, job.buffer_table)):
         extents = space.translate(virtual, size, Access.WRITE if index in written else Access.READ)
+        (trace.written if index in written else trace.read).update(extents)
         if len(extents) == 1:
-            buffers.append(space.memory.gpu_view(*extents[0], writing=index in written))
+            buffers.append(space.memory.kernel_buffer(*extents[0], writing=index in written))
         else:
             copy = bytearray(space.read(virtual, size))
-            buffers.append(memoryview(copy))
+            buffers.append(Buffer(memoryview(copy)))
+            trace.repeatable &= not size
             if index in written:
                 scattered.append((virtual, copy))
 
-    engine.run(shader, buffers)
+    kernel = dispatch.cores.engine.prepare(shader, buffers)
+    dispatch.cores.run(kernel)
+    if trace.repeatable:
+        trace.kernels.append(kernel)
     for virtual, copy in scattered:
         space.write(virtual, copy)
-    return 1 + engine.operations(shader) / (_OPERATIONS_PER_CORE_US * dispatch.cores)
+    return 1 + operations(shader) / (_OPERATIONS_PER_CORE_US * dispatch.core_count)
 
 
-def _fetch_shader(space: AddressSpace, state: int) -> Shader:
-    code, size = jobs.SHADER_STATE.unpack(space.read(state, jobs.SHADER_STATE.size))
+def _fetch_shader(dispatch: Dispatch, state: int) -> Shader:
+    code, size = jobs.SHADER_STATE.unpack(_fetch(dispatch, state, jobs.SHADER_STATE.size))
     if size > shaders.MAX_SIZE:
         raise Fault(Code.BAD_ENCODING, code)
     try:
-        return shaders.decode(space.read(code, size, Access.EXECUTE))
+        return shaders.decode(_fetch(dispatch, code, size, Access.EXECUTE))
     except ValueError:
         raise Fault(Code.BAD_ENCODING, code) from None
 
 
-def _fetch_buffer_table(space: AddressSpace, table: int) -> list[tuple[int, int]]:
+def _fetch_buffer_table(dispatch: Dispatch, table: int) -> list[tuple[int, int]]:
     entries: list[tuple[int, int]] = []
     for index in range(jobs.MAX_BUFFERS + 1):
-        virtual, size = jobs.BUFFER.unpack(space.read(table + index * jobs.BUFFER.size, jobs.BUFFER.size))
+        entry = _fetch(dispatch, table + index * jobs.BUFFER.size, jobs.BUFFER.size)
+        virtual, size = jobs.BUFFER.unpack(entry)
         if not virtual:
             return entries
         entries.append((virtual, size))

@@ -14,7 +14,11 @@ from gpuspec.registers import (
     Reg,
 )
 from gpuspec.skus import Sku
+from simgpu.chains import ChainCache
 from simgpu.clock import Clock
+from simgpu.cores import Cores
+from simgpu.engine import Engine
+from simgpu.engine.reference import NumpyEngine
 from simgpu.memory import DEFAULT_SIZE, PhysicalMemory
 from simgpu.mmu import AddressSpace
 from simgpu.power import Power
@@ -50,9 +54,12 @@ _PLAIN_STORAGE = (
 class SimulatedGpu:
     """Implements `gpuspec.hardware.Gpu`. Without a seed, every boot has different jitter."""
 
-    def __init__(self, sku: Sku, memory_size: int = DEFAULT_SIZE, seed: int | None = None) -> None:
+    def __init__(
+        self, sku: Sku, memory_size: int = DEFAULT_SIZE, seed: int | None = None, engine: Engine | None = None
+    ) -> None:
         self.sku = sku
-        self.memory = PhysicalMemory(memory_size)
+        self.cores = Cores(engine or NumpyEngine())
+        self.memory = PhysicalMemory(memory_size, self.cores.engine.release)
         self.clock = Clock(seed)
         self._reset()
 
@@ -82,6 +89,7 @@ class SimulatedGpu:
     def power_cycle(self) -> None:
         """What the SoC does between owners: nothing of the last one stays in registers or memory."""
         self._reset()
+        self.cores.engine.scrub()
         self.memory.scrub()
 
     def _reset(self) -> None:
@@ -95,11 +103,19 @@ class SimulatedGpu:
         job_interrupts, mmu_interrupts = Interrupts(registers, Line.JOB), Interrupts(registers, Line.MMU)
         power = Power(registers, clock, self._interrupts)
         spaces = [
-            AddressSpace(number, sku, registers, clock, mmu_interrupts, self.memory)
+            AddressSpace(
+                number,
+                sku,
+                registers,
+                clock,
+                mmu_interrupts,
+                self.memory,
+                ChainCache(self.memory, self.cores),
+            )
             for number in range(ADDRESS_SPACES)
         ]
         self._slots = [
-            JobSlot(number, sku, registers, clock, job_interrupts, power, spaces)
+            JobSlot(number, sku, registers, clock, job_interrupts, power, spaces, self.cores)
             for number in range(JOB_SLOTS)
         ]
         job_interrupts.on_clear = self._job_interrupt_cleared

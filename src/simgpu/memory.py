@@ -4,9 +4,12 @@ As on a real SoC, a GPU that the TEE holds can still reach the normal world's me
 tables keep a secret from being written there, which is why the replayer verifies them.
 """
 
+import contextlib
 import mmap
+from collections.abc import Callable, Set
 
 from gpuspec.faults import Code, Fault
+from simgpu.engine import Buffer
 
 BASE = 0x8000_0000
 DEFAULT_SIZE = 4 << 30
@@ -17,14 +20,17 @@ _MAP_NORESERVE = 0x4000
 
 
 class PhysicalMemory:
-    """`base`, `size` and `view` are of the secure part."""
+    """`base`, `size` and `view` are of the secure part. `release` is the engine's."""
 
-    def __init__(self, size: int = DEFAULT_SIZE) -> None:
+    def __init__(self, size: int, release: Callable[[int, int], None]) -> None:
         self.base = BASE
         self.size = size
         self.open_to_gpu = True
         self.stray_access: int | None = None
         self.mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+        with contextlib.suppress(OSError):  # kernels sweep over megabytes, and small pages slow them
+            self.mapping.madvise(mmap.MADV_HUGEPAGE)
+        self._release = release
         self.normal = memoryview(bytearray(NORMAL_SIZE))
         self._bytes = memoryview(self.mapping)
         self._written: set[tuple[int, int]] = set()
@@ -39,9 +45,11 @@ class PhysicalMemory:
         return self.is_secure(address, size) or self.is_normal(address, size)
 
     def view(self, address: int, size: int) -> memoryview:
-        if not self.is_secure(address, size):
+        start = address - self.base
+        if not 0 <= start <= start + size <= self.size:
             raise ValueError(f"{size} bytes at {address:#x} are outside the GPU's memory")
-        return self._bytes[address - self.base : address - self.base + size]
+        self._release(address, size)
+        return self._bytes[start : start + size]
 
     def bus_view(self, address: int, size: int) -> memoryview:
         """Of either part."""
@@ -50,6 +58,18 @@ class PhysicalMemory:
         return self.view(address, size)
 
     def gpu_view(self, address: int, size: int, writing: bool = False) -> memoryview:
+        self._admit_gpu(address, size, writing)
+        return self.bus_view(address, size) if writing else self.bus_view(address, size).toreadonly()
+
+    def kernel_buffer(self, address: int, size: int, writing: bool) -> Buffer:
+        """As `gpu_view`, but for the engine, which may keep what it has of the range."""
+        if not self.is_secure(address, size):
+            return Buffer(self.gpu_view(address, size, writing))
+        self._admit_gpu(address, size, writing)
+        data = self._bytes[address - self.base : address - self.base + size]
+        return Buffer(data if writing else data.toreadonly(), address)
+
+    def _admit_gpu(self, address: int, size: int, writing: bool) -> None:
         """The GPU's side of the access controller."""
         if not self.open_to_gpu and self.stray_access is None:
             self.stray_access = address
@@ -57,8 +77,9 @@ class PhysicalMemory:
             raise Fault(Code.BUS_FAULT, address)
         if writing:
             self._written.add((address, size))
-            return self.bus_view(address, size)
-        return self.bus_view(address, size).toreadonly()
+
+    def note_written(self, extents: Set[tuple[int, int]]) -> None:
+        self._written |= extents
 
     def take_written(self) -> list[tuple[int, int]]:
         written = sorted(self._written)

@@ -8,6 +8,7 @@ from gpuspec.faults import Access, Code, Fault
 from gpuspec.pagetables import ADDRESS_MASK, LEVEL_SHIFTS, Leaf, TableFormat
 from gpuspec.registers import HI, SpaceCommand, SpaceReg, space_base
 from gpuspec.skus import Sku
+from simgpu.chains import ChainCache
 from simgpu.clock import Clock
 from simgpu.memory import PhysicalMemory
 from simgpu.regfile import Interrupts, RegisterFile
@@ -33,8 +34,10 @@ class AddressSpace:
         clock: Clock,
         interrupts: Interrupts,
         memory: PhysicalMemory,
+        cache: ChainCache,
     ) -> None:
         self.memory = memory
+        self.cache = cache
         self.stalled: list[Callable[[], None]] = []  # jobs to try again once the mappings change
         self._number = number
         self._base = space_base(number)
@@ -159,6 +162,7 @@ class AddressSpace:
             if number << shift < region.stop and (number + 1) << shift > region.start:
                 del self._tlb[level, number]
         self._ranges.clear()
+        self.cache.invalidate()
         stalled, self.stalled = self.stalled, []
         for retry in stalled:
             retry()

@@ -16,7 +16,9 @@ from gpuspec.registers import (
     slot_base,
 )
 from gpuspec.skus import Sku
+from simgpu.chains import Trace
 from simgpu.clock import Clock, Event
+from simgpu.cores import Cores
 from simgpu.execution import Dispatch, run_job
 from simgpu.mmu import AddressSpace, PageFault
 from simgpu.power import Power
@@ -45,6 +47,7 @@ class JobSlot:
         interrupts: Interrupts,
         power: Power,
         spaces: Sequence[AddressSpace],
+        cores: Cores,
     ) -> None:
         self._number = number
         self._base = slot_base(number)
@@ -54,6 +57,8 @@ class JobSlot:
         self._interrupts = interrupts
         self._power = power
         self._spaces = spaces
+        self._cores = cores
+        self._trace = Trace()
         self._event: Event | None = None
         self._jobs_run = 0
         self._failed = False  # until its interrupt is cleared, a failure holds the next chain back
@@ -99,14 +104,20 @@ class JobSlot:
 
     def _run_next_job(self) -> None:
         registers, base = self._registers, self._base
+        config, cores = registers[base + SlotReg.CONFIG], registers.get_wide(base + SlotReg.AFFINITY_LO)
+        key = (self._number, registers.get_wide(base + SlotReg.HEAD_LO), config, cores)
         try:
-            dispatch = self._dispatch()
-            self._jobs_run += 1
-            if self._jobs_run > _LONGEST_CHAIN:
-                raise Fault(Code.BAD_CONFIGURATION)
-            next_job, duration = run_job(dispatch, registers.get_wide(base + SlotReg.TAIL_LO))
+            space = self._check_settings(config, cores)
+            chain = None if self._jobs_run else space.cache.chains.get(key)
+            if chain and chain.run_if_unchanged():
+                next_job, duration = 0, chain.microseconds
+            else:
+                next_job, duration = self._decode_and_run(space, config, cores)
+                if not next_job:
+                    space.cache.keep(key, self._trace)
         except PageFault:
-            dispatch.space.stalled.append(partial(self._retry, self._event))
+            self._trace.repeatable = False
+            space.stalled.append(partial(self._retry, self._event))
         except Fault as fault:
             self._finish(fault.code)
         else:
@@ -118,23 +129,32 @@ class JobSlot:
         if self._event is stalled_in:  # otherwise the chain was stopped meanwhile
             self._event = self._clock.after(_START_US, self._run_next_job)
 
-    def _dispatch(self) -> Dispatch:
-        config = self._registers[self._base + SlotReg.CONFIG]
-        cores = self._registers.get_wide(self._base + SlotReg.AFFINITY_LO)
+    def _check_settings(self, config: int, cores: int) -> AddressSpace:
         if config & CONFIG_SPACE_MASK >= len(self._spaces):
             raise Fault(Code.BAD_CONFIGURATION)
         if not cores or cores & ~self._sku.core_mask:
             raise Fault(Code.AFFINITY_FAULT)
         if cores & ~self._power.usable(Domain.SHADER) or not self._power.usable(Domain.L2):
             raise Fault(Code.POWER_FAULT)
-        return Dispatch(
-            space=self._spaces[config & CONFIG_SPACE_MASK],
+        return self._spaces[config & CONFIG_SPACE_MASK]
+
+    def _decode_and_run(self, space: AddressSpace, config: int, cores: int) -> tuple[int, float]:
+        if not self._jobs_run:
+            self._trace = space.cache.begin(self._number)
+        self._jobs_run += 1
+        if self._jobs_run > _LONGEST_CHAIN:
+            raise Fault(Code.BAD_CONFIGURATION)
+        dispatch = Dispatch(
+            space=space,
             gpu_id=self._sku.gpu_id,
-            cores=cores.bit_count(),
+            core_count=cores.bit_count(),
             accepted_types=self._sku.slot_features[self._number],
             write_back=not config & CONFIG_NO_WRITE_BACK,
             now=int(self._clock.now),
+            cores=self._cores,
+            trace=self._trace,
         )
+        return run_job(dispatch, self._registers.get_wide(self._base + SlotReg.TAIL_LO))
 
     def _stop(self, command: int) -> None:
         if not self._running or not SlotCommand.SOFT_STOP <= command <= SlotCommand.HARD_STOP_IF_FLAG_1:

@@ -8,8 +8,7 @@ from gpuspec import shaders
 from gpustack.program import Region
 from grt.errors import InputError
 from grt.model import Model
-from simgpu import engine
-from support.networks import compiled, graph_model
+from support.networks import compiled, graph_model, run_job
 from support.random_nodes import check_alone
 from support.single_nodes import computed, counting
 
@@ -39,10 +38,10 @@ def run_watched(model, feeds):
     values = [*split.weights(), *(feeds[port.name] for port in split.inputs)]
     for tensor, value in zip(program.weights + program.inputs, values, strict=True):
         memory(tensor.place).view(tensor.dtype)[:] = value.ravel()
-    for job in program.jobs:
+    for job in program.setup_jobs + program.jobs:
         shader = shaders.decode(job.code)
         wanted = {region: data.copy() for region, data in regions.items()}
-        engine.run(shader, [memory(place).data for place in job.buffers])
+        run_job(job, [memory(place).data for place in job.buffers])
         result = job.buffers[shader.output.buffer]
         memory(result, wanted)[:] = memory(result)
         wanted[Region.STATUS][:4] = flag

@@ -6,14 +6,12 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from gpuspec import shaders
 from gpustack import skeleton
 from gpustack.compiler import compile_skeleton
 from gpustack.compiler.operators import OPERATORS
 from gpustack.skeleton import Node, Skeleton, SkeletonError, Slot, Structural
 from grt.model import Model
-from simgpu import engine
-from support.networks import small_network
+from support.networks import run_job, small_network
 
 RELU = Node("Relu", (0,), 1, {})
 GOOD = Skeleton(b"", 17, (Slot("float32", (2, 3)),), (), (RELU,), (1,))
@@ -115,7 +113,7 @@ def test_whatever_compiles_runs_without_a_fault():
             )
         except SkeletonError:
             continue
-        for job in program.jobs:
-            engine.run(shaders.decode(job.code), [memoryview(bytearray(place.size)) for place in job.buffers])
+        for job in program.setup_jobs + program.jobs:
+            run_job(job, [memoryview(bytearray(place.size)) for place in job.buffers])
         ran.add(node.op)
     assert len(ran) > 0.7 * len(OPERATORS)

@@ -38,13 +38,14 @@ def recording():
 
 def replay(recording, gpu, model, runs=1):
     player = Replayer(gpu, recording)
-    player.set_up()
-    for view, weight in zip(player.weights, Model.load(model).split().weights(), strict=True):
+    weights = Model.load(model).split().weights()
+    for view, weight in zip(player.views(recording.weights), weights, strict=True):
         view[:] = weight.tobytes()
+    player.set_up()
     for _ in range(runs):
-        player.inputs[0][:] = FEEDS["x"].tobytes()
+        player.views(recording.inputs)[0][:] = FEEDS["x"].tobytes()
         player.run()
-    output = np.frombuffer(player.outputs[0], np.float32).reshape(1, 10).copy()
+    output = np.frombuffer(player.views(recording.outputs)[0], np.float32).reshape(1, 10).copy()
     player.tear_down()
     return {"y": output}
 

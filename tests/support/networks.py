@@ -1,6 +1,7 @@
 """Networks to test with, a way to run them with no GPU, and onnxruntime as the judge of every answer."""
 
 import os
+from functools import cache
 
 import numpy as np
 import onnx
@@ -11,9 +12,10 @@ from gpuspec import shaders
 from gpustack import skeleton
 from gpustack.compiler import compile_skeleton
 from gpustack.program import Region
+from grt import engines
 from grt.model import Model
 from grt.tensors import conform
-from simgpu import engine
+from simgpu.engine import Buffer
 
 
 def small_network(seed):
@@ -71,6 +73,16 @@ def compiled(split):
     return compile_skeleton(skeleton.decode(split.skeleton), gpu_id=0x6000, cores=8)
 
 
+@cache
+def default_engine():
+    """Set GRT_ENGINE to hold another against the oracle."""
+    return engines.choose().start()
+
+
+def run_job(job, buffers):
+    default_engine().prepare(shaders.decode(job.code), list(map(Buffer, buffers)))()
+
+
 def run_on_engine(split, feeds):
     """Runs a split model's jobs straight on the engine. Raises IndexError if one flags a bad index."""
     program = compiled(split)
@@ -88,8 +100,8 @@ def run_on_engine(split, feeds):
         for tensor, value in zip(tensors, values, strict=True):
             assert (value.dtype, value.shape, value.flags.c_contiguous) == (tensor.dtype, tensor.shape, True)
             array(tensor)[...] = value
-    for job in program.jobs:
-        engine.run(shaders.decode(job.code), [memory(place).data for place in job.buffers])
+    for job in program.setup_jobs + program.jobs:
+        run_job(job, [memory(place).data for place in job.buffers])
     if regions[Region.STATUS].any():
         raise IndexError("a kernel clamped an index")
     ports = zip(split.outputs, program.outputs, strict=True)

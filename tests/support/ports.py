@@ -171,7 +171,7 @@ class Bench:
 
     @contextmanager
     def boot(self, registers, port, log):
-        memory = LocalMemory(PhysicalMemory(1 << 20))
+        memory = LocalMemory(PhysicalMemory(1 << 20, lambda *_: None))
         if port is None:
             kernel = Kernel(self._native, {}, registers, memory, log.append)
         else:

@@ -2,7 +2,7 @@
 
 from gpuspec import shaders
 from gpustack import program
-from gpustack.compiler.emit import schedule
+from gpustack.compiler.emit import Step, schedule, split_off_setup
 from gpustack.compiler.ir import Buffer, Tensor, copy, placeholder
 from gpustack.compiler.lowering import Lowerer
 from gpustack.compiler.memory import Layout
@@ -19,22 +19,27 @@ def compile_skeleton(skeleton: Skeleton, gpu_id: int, cores: int) -> Program:
     inputs = numbered[: len(skeleton.inputs)]
     weights = numbered[len(inputs) : len(inputs) + len(skeleton.weights)]
     outputs = _in_own_buffers([numbered[output] for output in skeleton.outputs])
-    steps = schedule([output.buffer for output in outputs], gpu_id, cores)
+    results = [output.buffer for output in outputs]
+    setup, steps = split_off_setup(schedule(results, gpu_id, cores), results)
 
     layout = Layout()
-    for region, tensors in ((Region.WEIGHTS, weights), (Region.INPUTS, inputs), (Region.OUTPUTS, outputs)):
-        layout.pack(region, (tensor.buffer for tensor in tensors))
+    layout.pack(Region.INPUTS, (tensor.buffer for tensor in inputs))
+    layout.pack(Region.OUTPUTS, results)
+    layout.share_weights([tensor.buffer for tensor in weights], setup, steps)
     layout.share_arena(steps)
     check_memory(sum(layout.sizes.values()))
 
     def placed(tensors: list[Tensor]) -> tuple[program.Tensor, ...]:
         return tuple(program.Tensor(layout.places[each.buffer], each.dtype, each.shape) for each in tensors)
 
-    jobs = tuple(
-        Job(step.label, shaders.encode(step.shader), tuple(layout.places[each] for each in step.buffers))
-        for step in steps
-    )
-    return Program(gpu_id, cores, layout.sizes, placed(weights), placed(inputs), placed(outputs), jobs)
+    def jobs(part: list[Step]) -> tuple[Job, ...]:
+        return tuple(
+            Job(step.label, shaders.encode(step.shader), tuple(layout.places[each] for each in step.buffers))
+            for step in part
+        )
+
+    tensors = placed(weights), placed(inputs), placed(outputs)
+    return Program(gpu_id, cores, layout.sizes, *tensors, jobs(steps), jobs(setup))
 
 
 def lower_skeleton(skeleton: Skeleton) -> list[Tensor]:

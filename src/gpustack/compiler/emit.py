@@ -1,16 +1,17 @@
 """Turns fused kernels into shaders."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuspec.shaders import Instruction, Shader, Shape, View
 from gpustack.compiler.fusion import Group, fuse
-from gpustack.compiler.ir import Buffer, Tensor, Term
+from gpustack.compiler.ir import BAD_INDEX, Buffer, Tensor, Term
 from gpustack.compiler.views import broadcast_strides
 
 
 class Step(NamedTuple):
-    """A job whose buffers have no place yet."""
+    """A job whose buffers have no place yet. It writes to the first."""
 
     label: str
     shader: Shader
@@ -20,6 +21,21 @@ class Step(NamedTuple):
 def schedule(results: Sequence[Buffer], gpu_id: int, cores: int) -> list[Step]:
     """The steps that fill the given buffers, in order."""
     return [_Emitter(group).step(gpu_id, cores) for group in fuse(results)]
+
+
+def split_off_setup(steps: Sequence[Step], results: Sequence[Buffer]) -> tuple[list[Step], list[Step]]:
+    """The steps that depend only on the weights, and the rest. Bad indices are flagged in each inference."""
+    each_time = {BAD_INDEX.buffer, *results}
+    setup: list[Step] = []
+    rest: list[Step] = []
+    for target, group in itertools.groupby(steps, key=lambda step: step.buffers[0]):
+        filling = list(group)
+        if target.known and all(each_time.isdisjoint(step.buffers) for step in filling):
+            setup += filling
+        else:
+            rest += filling
+            each_time.add(target)
+    return setup, rest
 
 
 class _Emitter:

@@ -44,7 +44,8 @@ def fuse(results: Sequence[Buffer]) -> list[Group]:
         term = kernel.term
         for tensor in term.loads:
             alone = reader.get(tensor.buffer, group) is group
-            reader[tensor.buffer] = group if alone and tensor.shape == term.shape and tensor.whole else None
+            in_step = tensor.shape == term.shape and tensor.as_written
+            reader[tensor.buffer] = group if alone and in_step else None
         for tensor in term.call.operands if term.call else ():
             reader[tensor.buffer] = None
 

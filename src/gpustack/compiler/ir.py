@@ -14,7 +14,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
-from gpuspec.shaders import ITEM_SIZES, Head, Shape
+from gpuspec.shaders import ITEM_SIZES, Convolution, Head, Reduction, Shape, Window
 from gpustack.skeleton import SkeletonError, tensor_size
 
 MAX_TERMS = 64  # in one shader
@@ -62,9 +62,21 @@ class Tensor(Value):
     @property
     def whole(self) -> bool:
         """Whether it is all of its buffer, in C order."""
-        dense = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
-        return self.count * ITEM_SIZES[self.dtype] == self.buffer.size and all(
-            size == 1 or stride == wanted for size, stride, wanted in dense
+        filling = self.count * ITEM_SIZES[self.dtype] == self.buffer.size
+        return filling and self.lies_at(dense_strides(self.shape))
+
+    def lies_at(self, strides: Shape) -> bool:
+        axes = zip(self.shape, self.strides, strides, strict=True)
+        return all(size == 1 or stride == wanted for size, stride, wanted in axes)
+
+    @property
+    def as_written(self) -> bool:
+        """Whether it is the very view through which one kernel fills its buffer."""
+        if len(self.buffer.kernels) != 1:
+            return False
+        kernel = self.buffer.kernels[0]
+        return (self.shape, self.offset) == (kernel.term.shape, kernel.offset) and self.lies_at(
+            kernel.strides
         )
 
     @property
@@ -115,12 +127,13 @@ class Kernel:
 class Buffer:
     """Either its kernels fill it between them, in order, or it has none and is filled from outside."""
 
-    __slots__ = ("kernels", "known", "label", "size")
+    __slots__ = ("kernels", "known", "label", "rearranged", "size")
 
     def __init__(self, size: int, kernels: Sequence[Kernel] = (), known: bool = True) -> None:
         self.size, self.kernels = size, kernels
         self.known: bool = known and all(source.known for source in self.sources())
         self.label = ""  # the operator that it was made for
+        self.rearranged: dict[Hashable, Tensor] = {}  # copies in other layouts, for their readers to share
 
     def sources(self) -> list[Buffer]:
         return [source for kernel in self.kernels for source in kernel.reads]
@@ -134,6 +147,26 @@ def dense_strides(shape: Shape) -> Shape:
     return tuple(reversed(strides))
 
 
+def channels_last_strides(shape: Shape) -> Shape:
+    """With axis 1 innermost. Vector code wants images so, since it can then ignore their edges."""
+    batch, *spatial, channel = dense_strides((shape[0], *shape[2:], shape[1]))
+    return (batch, channel, *spatial)
+
+
+def has_channels_last(value: Value) -> bool:
+    """Whether it lies so, or for a term, whether what it is made from does."""
+    if value.rank < 3 or value.shape[1] < 2 or math.prod(value.shape[2:]) < 2:
+        return False
+    if isinstance(value, Tensor):
+        return value.strides[1] == 1 and all(value.strides[2:])
+    term = _term(value)
+    if term.call and isinstance(term.call.head, Convolution):
+        return term.dtype == "float32" or has_channels_last(term.call.operands[0])
+    if term.call:
+        return isinstance(term.call.head, Window | Reduction) and has_channels_last(term.call.operands[0])
+    return any(load.shape == term.shape and has_channels_last(load) for load in term.loads)
+
+
 def placeholder(dtype: str, shape: Shape, known: bool) -> Tensor:
     """An input, or if `known` a weight."""
     return Tensor(Buffer(tensor_size(dtype, shape), known=known), dtype, shape, dense_strides(shape))
@@ -143,18 +176,25 @@ def placeholder(dtype: str, shape: Shape, known: bool) -> Tensor:
 BAD_INDEX = placeholder("uint32", (), known=True)
 
 
-def assemble(dtype: str, shape: Shape, kernels: Iterable[Kernel]) -> Tensor:
-    """A new tensor in C order, of which each kernel writes a part. Where parts overlap, the later wins."""
+def assemble(dtype: str, shape: Shape, kernels: Iterable[Kernel], strides: Shape | None = None) -> Tensor:
+    """A new tensor, of which each kernel writes a part. Where parts overlap, the later wins."""
     needed = [kernel for kernel in kernels if 0 not in kernel.term.shape]
-    return Tensor(Buffer(tensor_size(dtype, shape), needed), dtype, shape, dense_strides(shape))
+    return Tensor(Buffer(tensor_size(dtype, shape), needed), dtype, shape, strides or dense_strides(shape))
 
 
-def copy(value: Value) -> Tensor:
-    return assemble(value.dtype, value.shape, [Kernel(value, dense_strides(value.shape))])
+def copy(value: Value, strides: Shape | None = None) -> Tensor:
+    """In C order, unless other strides are given that leave no gap."""
+    strides = strides or dense_strides(value.shape)
+    return assemble(value.dtype, value.shape, [Kernel(value, strides)], strides)
+
+
+def strides_like(value: Value, shape: Shape) -> Shape:
+    return channels_last_strides(shape) if has_channels_last(value) else dense_strides(shape)
 
 
 def stored(value: Value) -> Tensor:
-    return value if isinstance(value, Tensor) else copy(value)
+    """A term keeps the layout of what it is made from."""
+    return value if isinstance(value, Tensor) else copy(value, strides_like(value, value.shape))
 
 
 def constant(dtype: str, number: float, shape: Shape = ()) -> Term:
@@ -215,7 +255,7 @@ def apply(op: str, *args: Value | float, dtype: str | None = None) -> Term:
         term = _term(arg) if isinstance(arg, Value) else constant(values[-1].dtype, arg)
         misplaced_head = term.call and (term.shape != shape or (call and call is not term.call))
         if misplaced_head or term.size - 1 > room:
-            term = _term(copy(term))
+            term = _term(stored(term))
         call = call or term.call
         room -= term.size - 1
         terms.append(term)
@@ -238,7 +278,7 @@ def spread(value: Value, shape: Shape) -> Term:
     tensor_size(value.dtype, shape)
     term = _term(value)
     if term.call or term.size == MAX_TERMS:
-        term = _term(copy(term))
+        term = _term(stored(term))
     return Term("cast", value.dtype, shape, (term,))
 
 

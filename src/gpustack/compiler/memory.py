@@ -1,7 +1,7 @@
 """Gives every buffer its place."""
 
 import bisect
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 
 from gpustack.compiler.emit import Step
 from gpustack.compiler.ir import BAD_INDEX, Buffer
@@ -26,18 +26,29 @@ class Layout:
             self.places[buffer] = Place(region, self.sizes[region], buffer.size)
             self.sizes[region] += aligned(buffer.size)
 
-    def share_arena(self, steps: Sequence[Step]) -> None:
-        """Each buffer that has no place yet gets one from its first step to its last."""
-        last_step = {buffer: step for step in steps for buffer in step.buffers if buffer not in self.places}
+    def share_weights(self, weights: Sequence[Buffer], setup: Sequence[Step], steps: Sequence[Step]) -> None:
+        """What the set-up makes takes the room of the weights that it has used up."""
+        lasting = {buffer for step in steps for buffer in step.buffers}
         arena = _Arena()
+        # Those that will go lie together, so that their holes join.
+        for buffer in sorted(weights, key=lambda weight: weight not in lasting):
+            self.places[buffer] = Place(Region.WEIGHTS, arena.take(aligned(buffer.size)), buffer.size)
+        self._share(Region.WEIGHTS, arena, setup, lasting)
+
+    def share_arena(self, steps: Sequence[Step]) -> None:
+        self._share(Region.ARENA, _Arena(), steps, set(self.places))
+
+    def _share(self, region: Region, arena: "_Arena", steps: Sequence[Step], lasting: Set[Buffer]) -> None:
+        """A buffer with no place gets one at its first step. Unless it lasts, it gives it up at its last."""
+        last_step = {buffer: step for step in steps for buffer in step.buffers if buffer not in lasting}
         for step in steps:
             for buffer in step.buffers:
                 if buffer not in self.places:
-                    self.places[buffer] = Place(Region.ARENA, arena.take(aligned(buffer.size)), buffer.size)
+                    self.places[buffer] = Place(region, arena.take(aligned(buffer.size)), buffer.size)
             for buffer in step.buffers:
                 if last_step.get(buffer) is step:
                     arena.release(self.places[buffer].offset, aligned(buffer.size))
-        self.sizes[Region.ARENA] = arena.size
+        self.sizes[region] = arena.size
 
 
 class _Arena:

@@ -14,6 +14,7 @@ from gpustack.compiler.ir import (
     dense_strides,
     same_type,
     stored,
+    strides_like,
 )
 from gpustack.skeleton import SkeletonError, tensor_size
 
@@ -118,9 +119,9 @@ def concatenate(parts: Sequence[Value], axis: int) -> Tensor:
                 f"shapes {list(first)} and {list(part.shape)} cannot be joined on axis {axis}"
             )
     shape = resized(first, axis, sum(part.shape[axis] for part in parts))
-    strides = dense_strides(shape)
+    strides = strides_like(max(parts, key=lambda part: part.count), shape)
     kernels, position = [], 0
     for part in parts:
         kernels.append(Kernel(part, strides, position * strides[axis]))
         position += part.shape[axis]
-    return assemble(same_type(*parts), shape, kernels)
+    return assemble(same_type(*parts), shape, kernels, strides)

@@ -1,6 +1,6 @@
 """Computes, on the host, the tensors that do not depend on the model's inputs.
 
-They are lowered like any others, and their shaders run on the GPU's own engine.
+They are lowered like any others, and their shaders run on the GPU's reference engine.
 """
 
 from collections.abc import Iterable, Sequence
@@ -15,6 +15,7 @@ from grt.errors import InputError
 from grt.model.constants import Constant
 from grt.tensors import Array
 from simgpu import engine
+from simgpu.engine import reference
 
 MAX_OPERATIONS = 50 * 10**9  # for a model's shapes, and again for its weights
 _REMEMBERED_SIZE = 1024  # in bytes: shapes and counters, which build on one another in long chains
@@ -65,7 +66,7 @@ class Folder:
         memory = {BAD_INDEX.buffer: flag}
         for step in steps:
             memory |= {buffer: self._fetch(buffer) for buffer in step.buffers if buffer not in memory}
-            engine.run(step.shader, [memory[buffer] for buffer in step.buffers])
+            reference.bind(step.shader, [memory[buffer] for buffer in step.buffers])()
             for buffer in step.buffers:
                 if last_step[buffer] is step and buffer is not result and buffer.size > _REMEMBERED_SIZE:
                     del memory[buffer]

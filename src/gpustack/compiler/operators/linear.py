@@ -4,6 +4,7 @@ from gpuspec.shaders import MatrixProduct
 from gpustack.compiler.call import Call
 from gpustack.compiler.dtypes import FLOATS, NUMBERS, integer_range
 from gpustack.compiler.ir import Value, accumulator, broadcast_shapes, cast, head, same_type, widened
+from gpustack.compiler.layouts import packed_matrix
 from gpustack.compiler.table import operator
 from gpustack.compiler.views import reshape, transpose
 from gpustack.skeleton import SkeletonError
@@ -14,7 +15,8 @@ def product(a: Value, b: Value) -> Value:
     if a.shape[-1] != b.shape[-2]:
         raise SkeletonError(f"shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied")
     shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-    return head(MatrixProduct(), (a, b), accumulator(same_type(a, b)), shape)
+    dtype, packed = accumulator(same_type(a, b)), packed_matrix(a, b)
+    return head(MatrixProduct(packed=bool(packed)), (a, packed or b), dtype, shape)
 
 
 def matrix_product(a: Value, b: Value) -> Value:

@@ -14,6 +14,7 @@ from gpustack.compiler.ir import (
     broadcast_shapes,
     cast,
     compare,
+    constant,
     head,
     stored,
     where,
@@ -21,8 +22,10 @@ from gpustack.compiler.ir import (
 )
 from gpustack.compiler.operators.reduction import reduce
 from gpustack.compiler.table import operator
-from gpustack.compiler.views import per_channel, reshape
+from gpustack.compiler.views import concatenate, per_channel, reshape, resized, select
 from gpustack.skeleton import MAX_LIST, SkeletonError
+
+_FEW_NEIGHBOURS = 15
 
 
 def _mean(x: Value, axes: Shape) -> Value:
@@ -161,10 +164,20 @@ def local_response_normalization(call: Call) -> Value:
     if not 1 <= size <= MAX_LIST:
         raise SkeletonError(f"size must be from 1 to {MAX_LIST}, not {size}")
     wide = widened(x)
-    # Seen as an image with a row for each channel, so that a window can slide over the channels.
-    squares = reshape(wide * wide, (x.shape[0], 1, x.shape[1], math.prod(x.shape[2:])))
-    window = Window("sum", Geometry((size, 1), (1, 1), (1, 1), ((size - 1) // 2, 0)))
-    sums = head(window, (squares,), wide.dtype, squares.shape)
+    sums = _over_channels(wide * wide, size)
     base = sums * (call.number("alpha", 1e-4) / size) + call.number("bias", 1.0)
-    y = widened(reshape(x, squares.shape)) / apply("pow", base, call.number("beta", 0.75))
-    return reshape(cast(y, x.dtype), x.shape)
+    return cast(wide / apply("pow", base, call.number("beta", 0.75)), x.dtype)
+
+
+def _over_channels(x: Value, size: int) -> Value:
+    """Sums of `size` neighbouring channels."""
+    before, channels = (size - 1) // 2, x.shape[1]
+    if size <= _FEW_NEIGHBOURS:  # shifted views fuse with what follows, in any layout
+        ends = [constant(x.dtype, 0, resized(x.shape, 1, pad)) for pad in (before, size - 1 - before)]
+        padded = concatenate((ends[0], x, ends[1]), 1)
+        first, *others = (select(padded, 1, range(shift, shift + channels)) for shift in range(size))
+        return sum(others, first)
+    # Seen as an image with a row for each channel, so that a window can slide over the channels.
+    rows = reshape(x, (x.shape[0], 1, channels, math.prod(x.shape[2:])))
+    window = Window("sum", Geometry((size, 1), (1, 1), (1, 1), (before, 0)))
+    return reshape(head(window, (rows,), x.dtype, rows.shape), x.shape)

@@ -10,11 +10,11 @@ from gpustack.compiler.ir import (
     apply,
     assemble,
     constant,
-    dense_strides,
     index,
     remainder,
     same_type,
     spread,
+    strides_like,
 )
 from gpustack.compiler.operators.indexing import gather
 from gpustack.compiler.table import operator
@@ -63,10 +63,10 @@ def filled(x: Value, margins: Margins, filler: Value) -> Value:
     shape = tuple(size + sum(margins.get(axis, ())) for axis, size in enumerate(x.shape))
     if shape == inside.shape:
         return inside
-    strides = dense_strides(shape)
+    strides = strides_like(x, shape)
     start = sum(max(before, 0) * strides[axis] for axis, (before, _) in margins.items())
     ground = spread(filler, shape)
-    return assemble(dtype, shape, [Kernel(ground, strides), Kernel(inside, strides, start)])
+    return assemble(dtype, shape, [Kernel(ground, strides), Kernel(inside, strides, start)], strides)
 
 
 def _continued(x: Value, margins: Margins, mode: str) -> Value:

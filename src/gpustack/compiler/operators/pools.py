@@ -24,6 +24,7 @@ from gpustack.compiler.ir import (
     where,
     widened,
 )
+from gpustack.compiler.layouts import for_windows
 from gpustack.compiler.operators.reduction import reduce
 from gpustack.compiler.operators.sliding import Axis, Sliding, place_windows, settings, slide
 from gpustack.compiler.table import operator
@@ -50,7 +51,7 @@ def _slide(call: Call, x: Value, ceil_since: int, dilations_since: int, centred:
 
 def _pool(op: Literal["sum", "max"], x: Value, sliding: Sliding) -> Value:
     shape = x.shape[:2] + sliding.positions
-    return head(Window(op, sliding.geometry), (sliding.crop(x),), accumulator(x.dtype), shape)
+    return head(Window(op, sliding.geometry), (for_windows(sliding.crop(x)),), accumulator(x.dtype), shape)
 
 
 @operator("MaxPool")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from gpuspec.shaders import Convolution, Shape
+from gpustack.compiler import layouts
 from gpustack.compiler.call import Call, required
 from gpustack.compiler.dtypes import FLOATS
 from gpustack.compiler.ir import (
@@ -16,6 +17,7 @@ from gpustack.compiler.ir import (
     head,
     index,
     same_type,
+    stored,
     widened,
 )
 from gpustack.compiler.operators.sliding import Axis, place_windows, read_axes, settings, slide, zero_extended
@@ -116,7 +118,14 @@ def _groups(call: Call, x: Value, filters: Value, transposed: bool) -> int:
 def _convolution(x: Value, filters: Value, groups: int, axes: list[Axis], positions: Shape) -> Value:
     sliding = slide(x, axes, positions)
     dtype, shape = accumulator(same_type(x, filters)), (x.shape[0], filters.shape[0], *positions)
-    return head(Convolution(sliding.geometry, groups), (sliding.crop(x), filters), dtype, shape)
+    kind, images, weights = Convolution(sliding.geometry, groups), sliding.crop(x), stored(filters)
+    if groups == x.shape[1] == shape[1] > 1:
+        images, weights = layouts.for_windows(images), layouts.depthwise_filters(weights)
+    elif layouts.worth_packing(weights, groups):
+        tile = layouts.winograd_tile(weights, sliding.geometry, groups, shape)
+        kind = Convolution(sliding.geometry, groups, packed=True, tile=tile)
+        images, weights = layouts.channels_last(images), layouts.packed(weights, groups, tile)
+    return head(kind, (images, weights), dtype, shape)
 
 
 def _with_bias(call: Call, x: Value, y: Value) -> Value:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from simgpu.engine.elementwise import Array
+from simgpu.engine.reference.elementwise import Array
 
 
 def gather(axis: int, data: Array, indices: Array, flag: Array) -> Array:

@@ -13,6 +13,7 @@ from gpuspec.shaders import (
     Geometry,
     Head,
     MatrixProduct,
+    Pack,
     Pick,
     Reduction,
     Scan,
@@ -21,8 +22,8 @@ from gpuspec.shaders import (
     Sort,
     Window,
 )
-from simgpu.engine import indexing
-from simgpu.engine.elementwise import Array
+from simgpu.engine.reference import indexing, packing
+from simgpu.engine.reference.elementwise import Array
 
 _ALL = slice(None)
 _COMBINERS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -33,9 +34,16 @@ _UNFOLD_BYTES = 8 << 20  # a convolution unfolds its image in bands of about thi
 def run_head(head: Head, operands: Sequence[Array], shape: Shape) -> Array:
     match head:
         case Convolution():
-            return _convolve(head, _widened(operands[0]), _widened(operands[1]), shape)
+            images, filters = _widened(operands[0]), _widened(operands[1])
+            if head.packed:
+                plain = (shape[1], images.shape[1] // head.groups, *head.geometry.size)
+                filters = packing.unpack(filters, plain, head.groups, head.tile)
+            return _convolve(head, images, filters, shape)
         case MatrixProduct():
-            return _matrix_product(_widened(operands[0]), _widened(operands[1]))
+            a, b = _widened(operands[0]), _widened(operands[1])
+            return _matrix_product(a, packing.unpack(b, (shape[-1], a.shape[-1])).T if head.packed else b)
+        case Pack():
+            return packing.pack(operands[0], head.groups, head.tile)
         case Reduction():
             return _reduce(head, _widened(operands[0]))
         case Window():

@@ -1,0 +1,75 @@
+"""Chooses the GPU's engine, and builds the C library that the cpu engine needs."""
+
+import importlib.util
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import simgpu.engine
+from gpustack import toolchain
+from gpustack.toolchain import ToolchainError
+from grt.errors import InputError
+from simgpu.engine.choice import NAMES, Choice
+from trust.measurement import measure
+
+MAX_THREADS = 64
+SLOW_ENGINE = "the numpy engine is several times slower than the cpu engine, which needs a C compiler"
+
+_SOURCES = Path(simgpu.engine.__file__).parent / "cpu" / "kernels"
+_FLAGS = (
+    *("-std=gnu11", "-O2", "-ftree-vectorize", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread"),
+    *("-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-Wno-psabi"),
+)
+# A few fixed instruction sets and not -march=native, so that an authority has few builds to endorse.
+_EXTENSIONS = (("avx2", "fma", "avx512f", "avx512dq", "avx512vl"), ("avx2", "fma"))
+
+
+def choose(name: str | None = None) -> Choice:
+    """Without a name or $GRT_ENGINE: the cpu engine, or the numpy engine if the C cannot be built."""
+    name = name or os.environ.get("GRT_ENGINE", "").strip().lower()
+    if name == "numpy":
+        return Choice("numpy")
+    if name == "cuda":
+        if not importlib.util.find_spec("torch"):
+            raise InputError("the cuda engine needs PyTorch, which grt's extra `cuda` installs")
+        return Choice("cuda")
+    if name not in ("", "cpu"):
+        raise InputError(f"there is no engine {name!r}; choose one of {', '.join(NAMES)}")
+    try:
+        return Choice("cpu", bytes(build_library()), threads())
+    except ToolchainError as error:
+        if name:
+            raise InputError(f"the cpu engine cannot be built: {error}; or use the numpy engine") from None
+        return Choice("numpy")
+
+
+def threads() -> int:
+    text = os.environ.get("GRT_THREADS", "").strip()
+    if not text:
+        return min(len(os.sched_getaffinity(0)), MAX_THREADS)
+    if text not in map(str, range(1, MAX_THREADS + 1)):
+        raise InputError(f"GRT_THREADS={text!r} is no number from 1 to {MAX_THREADS}; mend or unset it")
+    return int(text)
+
+
+def measurements() -> list[str]:
+    """Of the TEE that is installed here, with each engine."""
+    choices = [Choice("numpy"), Choice("cuda")]
+    with suppress(ToolchainError):
+        choices.append(Choice("cpu", bytes(build_library())))
+    return [measure("device", choice.code()).measurement for choice in choices]
+
+
+def build_library(more_flags: Sequence[str] = ()) -> Path:
+    sources = {path.name: path.read_text("utf-8") for path in _SOURCES.glob("[a-z]*.[ch]")}
+    return toolchain.build_library(sources, (*_FLAGS, *_instruction_set(), *more_flags), ("-lm",))
+
+
+def _instruction_set() -> list[str]:
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        offered = set(next((line for line in lines if line.startswith("flags")), "").split())
+        for extensions in _EXTENSIONS:
+            if offered.issuperset(extensions):
+                return [f"-m{each}" for each in extensions]
+    return []

@@ -1,0 +1,105 @@
+"""The structures of `kernels/job.h`, field for field."""
+
+from ctypes import POINTER, Structure, c_float, c_int32, c_int64, c_void_p
+from enum import IntEnum
+from typing import Any
+
+MAX_AXES = 12
+MAX_VALUES = 64
+SPATIAL = 3
+TYPES = ("float32", "bool", "int8", "uint8", "int32", "int64")
+OPS = (
+    *("head", "load", "constant"),
+    *("add", "sub", "mul", "div", "max", "min", "pow", "equal", "less", "less_equal", "where"),
+    *("neg", "abs", "sqrt", "floor", "ceil", "round", "exp", "expm1", "log", "log1p", "tanh", "erf"),
+)
+COMBINATIONS = ("sum", "max", "min", "weighted sum")
+
+_ByAxis = c_int64 * MAX_AXES
+
+
+def _integers(names: str) -> list[tuple[str, Any]]:
+    return [(name, c_int64) for name in names.split()]
+
+
+class Kind(IntEnum):
+    ELEMENTWISE = 0
+    WINDOW = 1
+    CONVOLUTION = 2
+    PACKING = 3
+    PRODUCT = 4
+    REDUCTION = 5
+
+
+class View(Structure):
+    _fields_ = (("data", c_void_p), *_integers("type column_step"), ("row_steps", _ByAxis))
+
+
+class Instruction(Structure):
+    _fields_ = (("op", c_int32), ("target", c_int32), ("args", c_int32 * 3), ("constant", c_float))
+
+
+class Shortcut(Structure):
+    _fields_ = (("applies", c_int64), *((name, c_void_p) for name in ("bias", "residual", "low", "high")))
+
+
+class Tail(Structure):
+    _fields_ = (
+        *_integers("rows columns axes"),
+        ("sizes", _ByAxis),
+        ("output", View),
+        ("inputs", POINTER(View)),
+        ("length", c_int64),
+        ("program", POINTER(Instruction)),
+        ("shortcut", Shortcut),
+    )
+
+
+class Axis(Structure):
+    _fields_ = _integers("length step positions size stride dilation before")
+
+
+class Images(Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        *_integers("count image_step channels channel_step"),
+        ("axes", Axis * SPATIAL),
+    )
+
+
+class Window(Structure):
+    _fields_ = (("images", Images), ("combine", c_int64), ("filters", c_void_p))
+
+
+class Panels(Structure):
+    _fields_ = (("data", c_void_p), *_integers("groups filters tile group_step panel_step position_step"))
+
+
+class Convolution(Structure):
+    _fields_ = (("images", Images), ("panels", Panels))
+
+
+class Packing(Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        *_integers("channels taps filter_step channel_step tap_step"),
+        ("transform", c_float * 3 * 6),
+        ("panels", Panels),
+    )
+
+
+class Product(Structure):
+    _fields_ = (
+        ("a", c_void_p),
+        ("b", c_void_p),
+        *_integers("packed height depth a_row_step a_depth_step b_depth_step b_column_step axes"),
+        *((name, _ByAxis) for name in ("sizes", "a_steps", "b_steps")),
+    )
+
+
+class Reduction(Structure):
+    _fields_ = (("data", View), *_integers("combine runs run_step length step"))
+
+
+class Job(Structure):
+    _fields_ = (("kind", c_int64), ("head", c_void_p), ("tail", Tail))

@@ -1,0 +1,136 @@
+"""Describes a shader's head to the C. Its memory safety rests on the checks of shapes here."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpuspec import shaders
+from gpuspec.packing import FILTER_TRANSFORMS, PANEL, packed_shape
+from gpuspec.shaders import Geometry, Shape
+from simgpu.engine.cpu import abi
+from simgpu.engine.cpu.spans import Span, Unplanned, axes_of, even_step, merged, require
+
+_MAX_SETTING = 1 << 16  # of a window's stride, dilation or padding
+_MAX_TAPS = 1 << 16
+_MAX_DEPTH = 1 << 20  # of a product's sums; scratch grows with it
+
+
+class Head(NamedTuple):
+    kind: abi.Kind
+    fields: ctypes.Structure
+    column_axis: int | None  # None leaves the order of the results to the caller
+
+
+def describe(head: shaders.Head, operands: Sequence[Span], shape: Shape) -> Head:
+    """`shape` is the result's."""
+    require(all(operand.dtype == "float32" for operand in operands))
+    match head, operands:
+        case shaders.Convolution(packed=True), [images, filters]:
+            return Head(abi.Kind.CONVOLUTION, _convolution(head, images, filters, shape), 1)
+        case shaders.Convolution(), [images, filters]:
+            return Head(abi.Kind.WINDOW, _depthwise(head, images, filters, shape), 1)
+        case shaders.Window(), [images]:
+            window = abi.Window(_images(images, head.geometry, shape), abi.COMBINATIONS.index(head.op))
+            require(images.shape[1] == shape[1])
+            return Head(abi.Kind.WINDOW, window, 1)
+        case shaders.MatrixProduct(), [a, b]:
+            return Head(abi.Kind.PRODUCT, _product(head, a, b, shape), len(shape) - 1)
+        case shaders.Reduction(op="sum" | "max" | "min"), [data]:
+            return Head(abi.Kind.REDUCTION, _reduction(head, data, shape), None)
+    raise Unplanned
+
+
+def describe_packing(head: shaders.Pack, filters: Span, result: Span) -> abi.Packing:
+    require(filters.dtype == result.dtype == "float32" and len(filters.shape) >= 2)
+    panels = _panels(result, filters.shape, head.groups, head.tile)
+    tap_step = even_step(filters.shape[2:], filters.strides[2:], 0)
+    taps, transform = math.prod(filters.shape[2:]), FILTER_TRANSFORMS.get(head.tile, ())
+    return abi.Packing(
+        filters.address, filters.shape[1], taps, *filters.strides[:2], tap_step, transform, panels
+    )
+
+
+def _images(images: Span, geometry: Geometry, shape: Shape) -> abi.Images:
+    rank = len(shape) - 2
+    settings = (geometry.size, geometry.strides, geometry.dilations, geometry.pads_before)
+    require(1 <= rank <= abi.SPATIAL and len(images.shape) == len(shape) and images.shape[0] == shape[0])
+    for values, least in zip(settings, (1, 1, 1, 0), strict=True):
+        require(len(values) == rank and all(least <= value <= _MAX_SETTING for value in values))
+    require(math.prod(geometry.size) <= _MAX_TAPS)
+    axes = map(abi.Axis, images.shape[2:], images.strides[2:], shape[2:], *settings)
+    absent = [abi.Axis(1, 0, 1, 1, 1, 1, 0)] * (abi.SPATIAL - rank)
+    channel_step = images.strides[1] if images.shape[1] > 1 else 1
+    return abi.Images(
+        images.address, shape[0], images.strides[0], images.shape[1], channel_step, (*absent, *axes)
+    )
+
+
+def _panels(packed: Span, filters: Shape, groups: int, tile: int) -> abi.Panels:
+    try:
+        require(packed.shape == packed_shape(filters, groups, tile))
+    except ValueError:
+        raise Unplanned from None
+    dense = 4 if tile else 2
+    require(even_step(packed.shape[dense:], packed.strides[dense:], 1) == 1)
+    position_step = even_step(packed.shape[2:dense], packed.strides[2:dense], 0)
+    return abi.Panels(packed.address, groups, filters[0] // groups, tile, *packed.strides[:2], position_step)
+
+
+def _convolution(head: shaders.Convolution, images: Span, filters: Span, shape: Shape) -> abi.Convolution:
+    geometry, described = head.geometry, _images(images, head.geometry, shape)
+    require(head.groups > 0 and described.channels % head.groups == 0)
+    plain = (shape[1], described.channels // head.groups, *geometry.size)
+    require(math.prod(plain[1:]) <= _MAX_DEPTH)
+    if head.tile:
+        require(geometry.strides == geometry.dilations == (1, 1))
+        require(described.channel_step == 1 and plain[1] >= PANEL)
+    return abi.Convolution(described, _panels(filters, plain, head.groups, head.tile))
+
+
+def _depthwise(head: shaders.Convolution, images: Span, filters: Span, shape: Shape) -> abi.Window:
+    described = _images(images, head.geometry, shape)
+    require(
+        head.groups == described.channels == shape[1] and filters.shape == (shape[1], 1, *head.geometry.size)
+    )
+    require(even_step((*filters.shape[1:], shape[1]), (*filters.strides[1:], filters.strides[0]), 1) == 1)
+    return abi.Window(described, abi.COMBINATIONS.index("weighted sum"), filters.address)
+
+
+def _product(head: shaders.MatrixProduct, a: Span, b: Span, shape: Shape) -> abi.Product:
+    require(2 <= len(a.shape) <= len(shape) and a.shape[-2] == shape[-2] and a.shape[-1] <= _MAX_DEPTH)
+    depth, columns = a.shape[-1], shape[-1]
+    if head.packed:
+        require(b.shape == packed_shape((columns, depth)) and even_step(b.shape, b.strides, 1) == 1)
+        b = Span(b.address, b.dtype, (depth, columns), (0, 0))
+    require(2 <= len(b.shape) <= len(shape) and b.shape[-2:] == (depth, columns))
+
+    def stack_strides(matrices: Span) -> Shape:
+        missing = len(shape) - len(matrices.shape)
+        require(
+            all(size in (1, wanted) for size, wanted in zip(matrices.shape, shape[missing:-2], strict=False))
+        )
+        return (0,) * missing + matrices.strides[:-2]
+
+    # If all the matrices of `a` meet the same `b`, and lie evenly, they merge with the rows.
+    stack = merged(axes_of(shape[:-1], [(*stack_strides(a), a.strides[-2]), (*stack_strides(b), 0)]))
+    height, (row_step, _) = stack.pop() if stack and not stack[-1].steps[1] else (1, (0, 0))
+    a_depth_step, b_depth_step = (a.strides[-1], b.strides[-2]) if depth > 1 else (1, 0)
+    return abi.Product(
+        *(a.address, b.address, head.packed, height, depth, row_step, a_depth_step, b_depth_step),
+        *(b.strides[-1] if columns > 1 else 1, len(stack), tuple(axis.size for axis in stack)),
+        *(tuple(axis.steps[side] for axis in stack) for side in (0, 1)),
+    )
+
+
+def _reduction(head: shaders.Reduction, data: Span, shape: Shape) -> abi.Reduction:
+    """The caller fills in `data`, once it has put the results in order."""
+    require(
+        len(set(head.axes)) == len(head.axes) and all(axis in range(len(data.shape)) for axis in head.axes)
+    )
+    require(shape == tuple(1 if axis in head.axes else size for axis, size in enumerate(data.shape)))
+    every = axes_of(data.shape, [data.strides])
+    axes = merged(sorted((every[axis] for axis in head.axes), key=lambda axis: -abs(axis.steps[0])))
+    require(len(axes) <= 2)
+    (runs, (run_step,)), (length, (step,)) = [(1, (0,)), (1, (0,)), *axes][-2:]
+    return abi.Reduction(abi.View(), abi.COMBINATIONS.index(head.op), runs, run_step, length, step)

@@ -1,0 +1,92 @@
+/* Convolution as a product: each task unfolds the windows of a few positions into rows. */
+#include "kernels.h"
+
+enum { MOST_ROWS = 96, FEWEST_ROWS = 12, CACHED_FLOATS = 64 << 10 };
+
+struct plan {
+	const struct convolution *head;
+	const struct tail *tail;
+	struct tiling tiling;
+	int64_t channels, depth, row_step; /* the step is 0 unless the images already are the rows */
+};
+
+/* The step between pixels, if they are evenly spaced and each is its own window. */
+static int64_t pointwise_step(const struct images *images)
+{
+	int64_t step = 0, span = 0;
+	for (int i = SPATIAL - 1; i >= 0; i--) {
+		const struct axis *axis = &images->axes[i];
+		if (axis->size > 1 || axis->stride > 1 || axis->before || axis->positions != axis->length)
+			return 0;
+		if (axis->length == 1)
+			continue;
+		if (!axis->step || (step && axis->step != span))
+			return 0;
+		step = step ? step : axis->step, span = axis->step * axis->length;
+	}
+	if (images->channel_step != 1 || (images->count > 1 && step && images->image_step != span))
+		return 0;
+	return step ? step : images->image_step;
+}
+
+static void unfold(const struct plan *plan, int64_t group, int64_t row, int64_t rows, float *to)
+{
+	const struct images *images = &plan->head->images;
+	const struct axis *zs = &images->axes[0], *ys = zs + 1, *xs = zs + 2;
+	const int64_t channels = plan->channels, step = images->channel_step, size = window_size(images);
+	const bool joined = xs->step * xs->dilation == channels * step;
+	int64_t number = row / xs->positions, position = row % xs->positions;
+	for (; rows; number++, position = 0) {
+		struct line line = line_at(images, number);
+		const float *image = line.image + group * channels * step;
+		int64_t lines_inside = (line.z.end - line.z.first) * (line.y.end - line.y.first);
+		for (; rows && position < xs->positions; rows--, position++, to += plan->depth) {
+			struct taps x = taps_at(xs, position);
+			if (lines_inside * (x.end - x.first) < size)
+				memset(to, 0, plan->depth * sizeof *to);
+			if (x.first == x.end)
+				continue;
+			for (int64_t z = line.z.first; z < line.z.end; z++)
+				for (int64_t y = line.y.first; y < line.y.end; y++) {
+					const float *from = image + tap_offset(zs, line.z, z) + tap_offset(ys, line.y, y);
+					float *taps = to + (z * ys->size + y) * xs->size * channels;
+					int64_t run = joined ? x.end - x.first : 1;
+					for (int64_t tap = x.first; tap < x.end; tap += run)
+						copy_floats(taps + tap * channels, from + tap_offset(xs, x, tap), step,
+							    run * channels);
+				}
+		}
+	}
+}
+
+static void convolution_task(const void *argument, int64_t task, struct worker *worker)
+{
+	const struct plan *plan = argument;
+	const struct panels *panels = &plan->head->panels;
+	const struct tiling *t = &plan->tiling;
+	int64_t row = task % t->row_blocks * t->rows, rest = task / t->row_blocks;
+	int64_t column = rest % t->column_blocks * t->columns, group = rest / t->column_blocks;
+	float *strip = worker->scratch, *unfolded = strip + t->rows * STRIP;
+	struct factors f = {unfolded, panels->data + group * panels->group_step + column / PANEL * panels->panel_step,
+			    plan->depth, panels->panel_step, least(t->rows, plan->tail->rows - row),
+			    plan->depth, least(t->columns, panels->filters - column)};
+	if (plan->row_step)
+		f.a = plan->head->images.data + row * plan->row_step + group * plan->channels, f.a_step = plan->row_step;
+	else
+		unfold(plan, group, row, f.rows, unfolded);
+	multiply_and_finish(f, plan->tail, worker, strip, row, group * panels->filters + column);
+}
+
+bool run_convolution(struct engine *engine, const struct job *job)
+{
+	const struct convolution *head = job->head;
+	if (head->panels.tile)
+		return run_winograd(engine, job);
+	int64_t groups = head->panels.groups, channels = head->images.channels / groups;
+	int64_t depth = channels * window_size(&head->images);
+	int64_t most_rows = most(FEWEST_ROWS, least(CACHED_FLOATS / depth, MOST_ROWS));
+	struct tiling t = tile_product(engine, groups, job->tail.rows, depth, head->panels.filters, most_rows);
+	struct plan plan = {head, &job->tail, t, channels, depth, pointwise_step(&head->images)};
+	return run_tasks(engine, t.workers, convolution_task, &plan, groups * t.row_blocks * t.column_blocks,
+			 t.rows * (STRIP + (plan.row_step ? 0 : depth)));
+}

@@ -1,0 +1,102 @@
+/* Transcendental functions on vectors, each within a few units in the last place. */
+#pragma once
+#include <math.h>
+
+#include "vector.h"
+
+#define LN2_HIGH 0.693359375f /* few bits, so that its product with an exponent is exact */
+#define LN2_LOW -2.12194440e-4f
+#define SIGN_BIT INT32_MIN
+
+#define LANEWISE(name, function)                    \
+	INLINE vec name(vec x)                      \
+	{                                           \
+		vec y;                              \
+		for (int i = 0; i < LANES; i++)     \
+			y[i] = function(x[i]);      \
+		return y;                           \
+	}
+LANEWISE(vsqrt, sqrtf)
+LANEWISE(vfloor, floorf)
+LANEWISE(vceil, ceilf)
+LANEWISE(vround, nearbyintf)
+
+INLINE vec magnitude(vec x) { return (vec)((ivec)x & ~SIGN_BIT); }
+INLINE vec truth(ivec mask) { return (vec)(mask & (ivec)splat(1)); }
+INLINE vec at_most(vec x, float limit) { return below_or(splat(limit), x); }
+INLINE vec two_to(ivec power) { return (vec)(((power + 127) & 255) << 23); }
+
+/* Writes x as n ln 2 + r, and returns e^r - 1 by Taylor's series. */
+INLINE vec reduced_expm1(vec x, ivec *n)
+{
+	const vec shifter = splat(0x1.8p23f); /* adding it rounds, and leaves the integer in the low bits */
+	vec shifted = x * (float)M_LOG2E + shifter, whole = shifted - shifter;
+	*n = ((ivec)shifted & 0x7fffff) - 0x400000;
+	vec r = x - whole * LN2_HIGH - whole * LN2_LOW;
+	vec series = r * (1.f / 5040) + 1.f / 720;
+	series = (((series * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + .5f;
+	return series * (r * r) + r;
+}
+
+INLINE vec vexp(vec x)
+{
+	ivec n, vanishes = x < -104; /* masked attention is full of these, and underflow is slow */
+	vec fraction = reduced_expm1(at_most(choose(vanishes, splat(0), x), 89), &n) + 1;
+	return choose(vanishes, splat(0), fraction * two_to(n >> 1) * two_to(n - (n >> 1)));
+}
+
+INLINE vec moderate_expm1(vec x)
+{
+	ivec n;
+	vec fraction = reduced_expm1(x, &n), scale = two_to(n);
+	return fraction * scale + (scale - 1);
+}
+
+INLINE vec vexpm1(vec x) { return choose(magnitude(x) > 20, vexp(x) - 1, moderate_expm1(x)); }
+
+INLINE vec vtanh(vec x)
+{
+	vec grown = moderate_expm1(2 * at_most(magnitude(x), 10));
+	return (vec)((ivec)(grown / (grown + 2)) | ((ivec)x & SIGN_BIT));
+}
+
+/* The reference engine's formula. */
+INLINE vec verf(vec x)
+{
+	vec s = x * x;
+	vec series = (1.41996541e-07f * s - 5.67041012e-06f) * s + 8.76462417e-05f;
+	series = (((series * s - 6.19801840e-04f) * s - 1.91817397e-04f) * s + 1.02769052e-01f) * s + 1.12837927f;
+	return vtanh(series * x);
+}
+
+/* Writes x as 2^n m with m near 1; ln m is 2 atanh((m - 1) / (m + 1)). */
+INLINE vec vlog(vec x)
+{
+	ivec tiny = x < 0x1p-126f, base = (ivec)splat((float)M_SQRT1_2);
+	ivec bits = (ivec)magnitude(choose(tiny, x * 0x1p24f, x)) - base;
+	vec n = __builtin_convertvector((bits >> 23) - (tiny & 24), vec), m = (vec)((bits & 0x7fffff) + base);
+	vec t = (m - 1) / (m + 1), s = t * t;
+	vec series = (((s * (2.f / 9) + 2.f / 7) * s + 2.f / 5) * s + 2.f / 3) * s + 2;
+	vec unusual = choose(x == 0, splat(-INFINITY), choose(x < 0, splat(NAN), x));
+	return choose((x > 0) & (x < INFINITY), n * LN2_HIGH + (n * LN2_LOW + series * t), unusual);
+}
+
+/* The factor undoes the rounding of 1 + x. */
+INLINE vec vlog1p(vec x)
+{
+	vec sum = x + 1;
+	return choose((sum == 1) | (x == INFINITY), x, vlog(sum) * (x / (sum - 1)));
+}
+
+INLINE vec vpow(vec x, vec power)
+{
+	for (int i = 0; i < LANES; i++)
+		x[i] = powf(x[i], power[i]);
+	return x;
+}
+
+INLINE vec three_quarters(vec x)
+{
+	vec root = vsqrt(x);
+	return choose(x == -INFINITY, -x, root * vsqrt(root));
+}

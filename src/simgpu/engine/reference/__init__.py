@@ -1,0 +1,46 @@
+"""The numpy engine. It defines what a shader means, and runs whatever another engine leaves to it."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from gpuspec.faults import Code, Fault
+from gpuspec.shaders import ITEM_SIZES, Shader, View
+from simgpu.engine import Buffer, Engine, Kernel, check_views
+from simgpu.engine.reference.elementwise import Array, evaluate
+from simgpu.engine.reference.heads import run_head
+
+
+class NumpyEngine(Engine):
+    def prepare(self, shader: Shader, buffers: Sequence[Buffer]) -> Kernel:
+        return bind(shader, [buffer.data for buffer in buffers])
+
+
+def bind(shader: Shader, buffers: Sequence[memoryview]) -> Kernel:
+    check_views(shader, buffers)
+    try:
+        operands = [_array(view, buffers) for view in shader.operands]
+        inputs = [_array(view, buffers) for view in shader.inputs]
+        return partial(_run, shader, operands, inputs, _array(shader.output, buffers))
+    except (ValueError, ArithmeticError) as error:
+        raise Fault(Code.BAD_OPERAND) from error
+
+
+def _run(shader: Shader, operands: Sequence[Array], inputs: Sequence[Array], output: Array) -> None:
+    try:
+        with np.errstate(all="ignore"):
+            head = run_head(shader.head, operands, output.shape) if shader.head else None
+            np.copyto(output, evaluate(shader.program, head, inputs, output.shape), casting="no")
+    except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+        raise Fault(Code.BAD_OPERAND) from error
+    except MemoryError as error:
+        raise Fault(Code.OUT_OF_MEMORY) from error
+
+
+def _array(view: View, buffers: Sequence[memoryview]) -> Array:
+    if 0 in view.shape:
+        return np.empty(view.shape, view.dtype)
+    item = ITEM_SIZES[view.dtype]
+    strides = [step * item for step in view.strides]
+    return np.ndarray(view.shape, view.dtype, buffers[view.buffer], view.offset * item, strides)
