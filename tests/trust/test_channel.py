@@ -217,13 +217,19 @@ def test_a_recorded_handshake_cannot_be_played_again(home):
         recorder.channel().feed(hello + finished)
 
 
-@pytest.mark.parametrize("fault", ["altered", "repeated", "dropped", "reflected"])
-def test_a_record_out_of_place_breaks_the_channel_for_good(pair, fault):
+@pytest.mark.parametrize("fault", ["altered", "repeated", "dropped", "reflected", "of another stream"])
+def test_a_record_out_of_place_breaks_the_channel_for_good(home, pair, fault):
     client, server = pair
 
     def record(sender, message):
         sender.send(message)
         return sender.drain()
+
+    def second_of_another_stream():
+        other = Device.load(home).channel()
+        converse(other, Recorder.load(home).channel())
+        record(other, b"1")
+        return record(other, b"2")
 
     first, second, third = (record(client, message) for message in (b"1", b"2", b"3"))
     assert server.feed(first) == [b"1"]
@@ -232,6 +238,7 @@ def test_a_record_out_of_place_breaks_the_channel_for_good(pair, fault):
         "repeated": lambda: first,
         "dropped": lambda: third,
         "reflected": lambda: record(server, b"2"),
+        "of another stream": second_of_another_stream,
     }[fault]()
     for attempt in (lambda: server.feed(wrong), lambda: server.feed(second), lambda: server.send(b"")):
         with pytest.raises(ChannelBroken):

@@ -1,0 +1,178 @@
+"""What leaves the TEE for a real recorder, which runs in a thread here so that its side can be watched."""
+
+import asyncio
+import logging
+import threading
+from types import SimpleNamespace
+
+import aiohttp
+import numpy as np
+import pytest
+from onnx import helper
+
+import grt
+from client_tee.commands import BusAccess, BusValue
+from cloud_recorder.connection import Connection
+from cloud_recorder.daemon import listen, running
+from gpushim import messages
+from gpushim.modes import MODES
+from grt.device import Device
+from grt.home import Home
+from grt.model import Model
+from grt.recording import RecordOptions
+from replayer.verify import RECORDING
+from simgpu.memory import BASE
+from support.commands import wait_until
+from support.networks import graph_model
+from trust.channel import Channel
+from trust.compression import inflate
+from trust.container import open_signed
+from trust.framing import frame
+from trust.policy import load_policy
+
+WEIGHT, INPUT, NAME = b"a secret weight!", b"a private input!", "a_telling_name"
+PINNED = b"told"
+SIZE = 8 << 20
+
+
+def filled(marker, count):
+    return np.frombuffer(marker * count, np.float32)
+
+
+def marked(count):
+    """A model whose weights, input and output are all markers, and its input."""
+    x = filled(INPUT, count)
+    node = helper.make_node("Concat", ["x", NAME], ["y"], axis=0)
+    return Model.load(graph_model([node], {"x": x}, weights={NAME: filled(WEIGHT, count)})).split(), x
+
+
+@pytest.fixture
+def cloud(tmp_path, monkeypatch, caplog):
+    """`relayed` is the ciphertext in both directions, and `heard` each message once it is decrypted."""
+    caplog.set_level(logging.DEBUG)
+    home = Home(tmp_path / "home")
+    home.ensure()
+    seen = SimpleNamespace(home=home, relayed=bytearray(), heard=[], link_lasts=None)
+    feed, drain, receive = Channel.feed, Channel.drain, Connection._receive
+
+    def watched_feed(channel, ciphertext):
+        seen.relayed += ciphertext
+        seen.heard += (received := feed(channel, ciphertext))
+        return received
+
+    def watched_drain(channel):
+        seen.relayed += (ciphertext := drain(channel))
+        return ciphertext
+
+    async def fragile_receive(connection):
+        if len(seen.heard) == seen.link_lasts:
+            raise ConnectionResetError
+        return await receive(connection)
+
+    monkeypatch.setattr(Channel, "feed", watched_feed)
+    monkeypatch.setattr(Channel, "drain", watched_drain)
+    monkeypatch.setattr(Connection, "_receive", fragile_receive)
+    done = threading.Event()
+
+    async def serve(listener):
+        async with running(home.folder, listener):
+            await asyncio.to_thread(done.wait)
+
+    with listen("127.0.0.1", 0) as listener:
+        seen.url = f"ws://127.0.0.1:{listener.getsockname()[1]}"
+        thread = threading.Thread(target=asyncio.run, args=[serve(listener)])
+        thread.start()
+        try:
+            wait_until(lambda: "runs the stack" in caplog.text)
+            yield seen
+        finally:
+            done.set()
+            thread.join()
+
+
+def expanded(heard):
+    """With every layer of compression undone."""
+    parts = []
+    for data in heard:
+        parts.append(messages.encode(message := messages.decode_from_device(data), compress=False))
+        if isinstance(message, messages.WriteBack) and not message.pages.raw:
+            parts.append(inflate(message.pages.data, messages.SYNC_CHUNK))
+    return b"".join(parts)
+
+
+def body_of(recording, home):
+    return open_signed(RECORDING, recording.data, load_policy(home.folder)).body
+
+
+def test_no_mode_lets_a_weight_an_input_or_a_name_out(cloud, capfd, caplog):
+    (large, x), (small, _) = marked(50_000), marked(3)
+    with Device(cloud.home, cloud.url) as device:
+        recordings = [device.record(large.skeleton, RecordOptions())]
+        for mode in MODES:
+            device.tee.open(recordings[0].data)
+            device.tee.load(large)
+            assert device.tee.run([x])["y"].tobytes() == INPUT * 50_000 + WEIGHT * 50_000
+            recordings.append(device.record(small.skeleton, RecordOptions(mode)))
+    assert recordings[1].report["mode"] == "naive"
+    heard = map(messages.decode_from_device, cloud.heard)
+    assert any(isinstance(each, messages.WriteBack) and each.pages.raw for each in heard)
+    assert "signed a recording" in caplog.text
+    places = {
+        "the link": cloud.relayed,
+        "the recorder": expanded(cloud.heard),
+        "the logs": "".join((caplog.text, *capfd.readouterr())).encode(),
+        "the recordings": b"".join(body_of(each, cloud.home) for each in recordings),
+    }
+    for place, data in places.items():
+        assert not [marker for marker in (WEIGHT, INPUT, NAME.encode()) if marker in data], place
+
+
+def test_a_pinned_value_reaches_the_recorder_but_not_the_link(cloud):
+    feeds = {"x": np.zeros(4, np.float32), "limit": np.frombuffer(PINNED, np.float32).reshape(())}
+    model = graph_model([helper.make_node("Min", ["x", "limit"], ["y"])], feeds)
+    with Device(cloud.home, cloud.url) as device:
+        split = Model.load(model).split({}, {}, {"limit": feeds["limit"]})
+        recording = device.record(split.skeleton, RecordOptions())
+    assert PINNED in expanded(cloud.heard) and PINNED in body_of(recording, cloud.home)
+    assert PINNED not in cloud.relayed
+
+
+def test_a_lost_link_yields_nothing_signed_and_harms_no_later_recording(cloud, caplog):
+    split, x = marked(3)
+    with Device(cloud.home, cloud.url) as device:
+        cloud.link_lasts = 100
+        with pytest.raises(grt.LinkError, match="was lost"):
+            device.record(split.skeleton, RecordOptions("naive"))
+        assert "before its recording was done" in caplog.text and "signed" not in caplog.text
+        cloud.link_lasts = None
+        device.tee.open(device.record(split.skeleton, RecordOptions("naive")).data)
+        device.tee.load(split)
+        assert device.tee.run([x])["y"].tobytes() == INPUT * 3 + WEIGHT * 3
+    assert "signed" in caplog.text
+
+
+@pytest.mark.xfail(strict=True, raises=grt.TrustError, reason="the TEE is not told, until its next command")
+def test_a_lost_link_leaves_the_gpu_scrubbed_and_unlocked(cloud):
+    cloud.link_lasts = 100
+    with Device(cloud.home, cloud.url) as device:
+        with pytest.raises(grt.LinkError, match="was lost"):
+            device.record(marked(3)[0].skeleton, RecordOptions("naive"))
+        device.tee.invoke(BusAccess("read memory", BASE, SIZE), BusValue)
+        assert device.tee.window[:SIZE] == bytes(SIZE)
+
+
+def test_a_request_outside_tls_is_not_heard(cloud):
+    split, _ = marked(3)
+    request = messages.Request(split.skeleton, "pipelined")
+    hello = messages.encode(messages.Hello(messages.PROTOCOL_VERSION, "g71-mp8", BASE, SIZE, request))
+
+    async def answers():
+        async with aiohttp.ClientSession() as http, http.ws_connect(cloud.url) as socket:
+            await socket.send_bytes(frame(hello))
+            return b"".join([message.data async for message in socket])
+
+    assert len(asyncio.run(answers())) <= 7, "at most a TLS alert"
+    assert not cloud.heard
+    with Device(cloud.home, cloud.url) as device:
+        device.record(split.skeleton, RecordOptions())
+    assert cloud.heard
