@@ -8,7 +8,7 @@ import re
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
@@ -127,7 +127,7 @@ def load_policy(folder: Path) -> Policy:
 
 def parse_policy(folder: Path, data: bytes) -> Policy:
     try:
-        table = tomllib.loads(decode_text(data))
+        table = _parse_toml(decode_text(data))
         if isinstance(written := table.get("format"), int) and written > FORMAT:
             raise ValueError(f"its format {written} is from a later release of grt")
         file = msgspec.convert(table, _File)
@@ -144,6 +144,17 @@ def parse_policy(folder: Path, data: bytes) -> Policy:
         cause = str(error).replace("Object contains unknown field", "there is no key")
         cause = cause.replace("Object missing required field", "it lacks the key").replace("- at `$.", "in `")
         raise Malformed(f"{folder / store.POLICY} is no valid policy: {cause[:300]}; correct it") from None
+
+
+def _parse_toml(text: str) -> dict[str, Any]:
+    """An error quotes its line with escapes, since a pasted space or quote can look like the right one."""
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        if not (place := re.search(r"at line (\d+)", str(error))):
+            raise
+        line = text.split("\n")[int(place[1]) - 1]
+        raise ValueError(f"{error} in {line[:80]!a}") from None
 
 
 def _peers(folder: Path, section: str, peers: _Peers) -> Peers:

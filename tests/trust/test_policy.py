@@ -61,6 +61,7 @@ def test_a_cut_file_is_an_error(home):
         ('["root.pem"]', '["device/device.pem"]', "not signed by its own key"),
         ("format = 1", "format = 2", "later release"),
         ("keys = []", "keys = []\nkeys = []", "line"),
+        ("keys = []", "keys =\xa0[]", r"line 7.* in 'keys =\\xa0\[\]"),
         ("keys = []", "keys = " + "[" * 5000, "no valid policy"),
     ],
 )
