@@ -13,6 +13,7 @@ from cloud_recorder.connection import Connection
 from cloud_recorder.stack import load_stack
 from cloud_recorder.workers import Workers
 from gpushim.messages import MAX_CARRIED
+from trust import store
 from trust.authority import endorse_if_development
 from trust.errors import Malformed, Refused
 from trust.identity import Recorder
@@ -31,6 +32,11 @@ def listen(host: str, port: int) -> socket.socket:
 @contextlib.asynccontextmanager
 async def running(home: Path, listener: socket.socket) -> AsyncIterator[None]:
     """Serves for as long as the block lasts. Raises ToolchainError, or Malformed or Refused for the home."""
+    if not store.has_recorder(home):
+        raise Malformed(
+            f"{home} is a device's home, with no recorder's key; record with --server, "
+            "or make a recorder's home with `grt init --authority HOME --recorder`"
+        )
     stack = load_stack()
     with contextlib.suppress(OSError):  # devices will say that the stack is not endorsed
         endorse_if_development(home, stack.measurement)

@@ -14,7 +14,7 @@ from pathlib import Path
 from cloud_recorder import notes
 from cloud_recorder.limits import Limits
 from cloud_recorder.stack import Stack
-from trust.confinement import MECHANISMS
+from trust.confinement.shortfall import shortfall
 from trust.framing import FrameReader, frame
 
 _READ_SIZE = 1 << 20
@@ -128,10 +128,7 @@ def _sealed_copy(library: Path) -> int:
 
 
 def _log_confinement(active: tuple[str, ...]) -> None:
-    if missing := [name for name in MECHANISMS if name not in active]:
-        _log.warning(
-            "a worker runs without %s; use a newer kernel, and a GRT_HOME outside Python's folders",
-            ", ".join(missing),
-        )
+    if missing := shortfall(active):
+        _log.warning("a worker %s; use a newer kernel, and a GRT_HOME outside Python's folders", missing)
     else:
         _log.info("a worker is confined by %s", ", ".join(active))

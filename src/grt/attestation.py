@@ -11,6 +11,7 @@ from grt.errors import InputError, TrustError, as_user_errors
 from grt.home import Home
 from grt.tee import Tee
 from trust.appraisal import Claims, examine
+from trust.confinement.shortfall import shortfall
 from trust.container import signer_chain
 from trust.policy import load_policy
 from trust.report import REPORT, check_nonce, verify_report
@@ -20,6 +21,7 @@ from trust.text import decode_text
 MAX_REPORT_SIZE = 128 << 10
 
 _DEVELOPMENT = "a development authority endorses any code by itself, so this vouches for no release of grt"
+_ADVICE = ("warning", "caution")  # a verifier words these itself, and may be of another release
 
 
 class _Report(msgspec.Struct):
@@ -39,13 +41,13 @@ def verify(home: Home, report: bytes, nonce: str) -> dict[str, Any]:
     try:
         stated = json.loads(decode_text(report))
         evidence = msgspec.convert(stated, _Report).evidence
-    except (ValueError, RecursionError):
-        raise InputError("this is not an attestation report; make one with `grt attest`") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"this is not an attestation report ({error}); make one with `grt attest`") from None
     home.ensure()
     with as_user_errors():
         facts = _facts(verify_report(evidence, nonce, load_policy(home.folder)), nonce)
     for key, value in facts.items():
-        if key != "warning" and stated.get(key, value) != value:
+        if key not in _ADVICE and stated.get(key, value) != value:
             raise TrustError(
                 f"the report was altered: its {key} is not that of its evidence; get a fresh one"
             )
@@ -54,6 +56,7 @@ def verify(home: Home, report: bytes, nonce: str) -> dict[str, Any]:
 
 def _facts(claims: Claims, nonce: str) -> dict[str, Any]:
     configuration = claims.configuration
+    missing = shortfall(configuration.confinement)
     return {
         "device": claims.id,
         "sku": configuration.sku,
@@ -66,6 +69,7 @@ def _facts(claims: Claims, nonce: str) -> dict[str, Any]:
         "mode": claims.mode.name.lower(),
         "engine": configuration.engine,
         "confinement": list(configuration.confinement),
+        **({"caution": f"the TEE {missing}"} if missing else {}),
         "policy": configuration.policy,
         "nonce": nonce,
     }

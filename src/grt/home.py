@@ -33,7 +33,13 @@ class Home:
 
         return cls(platformdirs.user_data_path("grt"))
 
-    def ensure(self, sku: str | None = None, production: bool = False, maker: Path | None = None) -> bool:
+    def ensure(
+        self,
+        sku: str | None = None,
+        production: bool = False,
+        maker: Path | None = None,
+        recorder: bool = True,
+    ) -> bool:
         """Provision on first use, and say whether this call did. An identity is never replaced.
 
         `maker` is the home of the authority that is to certify this one.
@@ -46,7 +52,9 @@ class Home:
                 from trust.authority import load_authority, provision
 
                 authority = load_authority(maker) if maker else None
-                provisioned = provision(self.folder, sku or DEFAULT_SKU, production, authority)
+                provisioned = provision(
+                    self.folder, sku or DEFAULT_SKU, production, authority, with_recorder=recorder
+                )
             store.check_version(self.folder)
             for name in (store.OWN_ROOT, store.DEVICE_CERTIFICATE, store.FUSED_SECRET):
                 if not (self.folder / name).is_file():

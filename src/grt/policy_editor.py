@@ -22,6 +22,7 @@ SECTIONS = ("devices", "recorders")
 
 
 def add_root(home: Home, pem: bytes, sections: Sequence[str] = SECTIONS) -> x509.Certificate:
+    """Afterwards it is trusted in `sections`, and in no other."""
     try:
         root = parse_root(pem)
         if not is_current(root):
@@ -41,6 +42,7 @@ def add_root(home: Home, pem: bytes, sections: Sequence[str] = SECTIONS) -> x509
             store.write(home.folder, name, root.public_bytes(Encoding.PEM))
         for section in sections:
             _include(document[section]["roots"], name)
+        _remove_root(home, document, identifier, [each for each in SECTIONS if each not in sections])
     return root
 
 
@@ -56,17 +58,23 @@ def revoke(home: Home, identifier: str, is_key: bool = False) -> str:
         if re.fullmatch(MEASUREMENT, identifier):
             _include(document["denied"]["measurements"], identifier)
             return "measurement"
-        listed = [
-            (roots, name)
-            for roots in (document[section]["roots"] for section in SECTIONS)
-            for name in roots
-            if subject_id(parse_root(store.read(home.folder, name))) == identifier
-        ]
-        for roots, name in listed:
-            roots.remove(name)
+        listed = _remove_root(home, document, identifier, SECTIONS)
         if is_key or not listed:
             _include(document["denied"]["keys" if is_key else "devices"], identifier)
         return "authority" if listed else "key" if is_key else "id"
+
+
+def _remove_root(home: Home, document: Any, identifier: str, sections: Sequence[str]) -> bool:
+    """Under whatever names it is listed. Says whether it was."""
+    listed = [
+        (roots, name)
+        for roots in (document[section]["roots"] for section in sections)
+        for name in roots
+        if subject_id(parse_root(store.read(home.folder, name))) == identifier
+    ]
+    for roots, name in listed:
+        roots.remove(name)
+    return bool(listed)
 
 
 def _include(array: Any, value: str) -> None:

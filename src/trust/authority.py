@@ -22,6 +22,7 @@ def provision(
     production: bool = False,
     maker: Credential | None = None,
     measurements: Sequence[str] = (),
+    with_recorder: bool = True,
 ) -> bool:
     """Give `folder` an identity unless it has one, and say whether it had none. Processes may race.
 
@@ -30,18 +31,21 @@ def provision(
     """
     kind = Role.AUTHORITY if production else Role.DEVELOPMENT_AUTHORITY
     authority = maker or issue(kind, Ed25519PrivateKey.generate(), None)
-    device, recorder = os.urandom(SECRET_SIZE), os.urandom(SECRET_SIZE)
+    device = os.urandom(SECRET_SIZE)
     endorsement = sign_endorsement(authority, installed_measurements(measurements))
     files = {
         store.OWN_ROOT: authority.certificate_pem,
         store.POLICY: policy.TEMPLATE.encode(),
-        store.RECORDER_SECRET: recorder,
-        store.RECORDER_CERTIFICATE: issue(Role.RECORDER, derive_key(recorder), authority).certificate_pem,
         store.DEVICE_CERTIFICATE: issue(Role.DEVICE, derive_key(device), authority).certificate_pem,
         store.FUSED_SECRET: device,
         store.FUSED_SKU: f"{sku}\n".encode(),
         **{store.update_certificate(each): endorsement.encode() for each in endorsement.measurements},
     }
+    if with_recorder:
+        files[store.RECORDER_SECRET] = secret = os.urandom(SECRET_SIZE)
+        files[store.RECORDER_CERTIFICATE] = issue(
+            Role.RECORDER, derive_key(secret), authority
+        ).certificate_pem
     if not maker:
         files[store.AUTHORITY_KEY] = authority.key_pem
     return store.install(folder, files)

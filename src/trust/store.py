@@ -62,6 +62,10 @@ def is_provisioned(folder: Path) -> bool:
     return os.path.lexists(folder / VERSION_FILE)
 
 
+def has_recorder(folder: Path) -> bool:
+    return os.path.lexists((folder / RECORDER_SECRET).parent)
+
+
 def check_version(folder: Path) -> None:
     if not is_provisioned(folder):
         raise Malformed(f"{folder} holds no identity; run `grt init`")

@@ -21,6 +21,7 @@ from grt.home import Home
 from grt.tee import Tee
 from support.commands import Device, descendants
 from support.parties import edit_policy, next_release, trust
+from trust.confinement import MECHANISMS
 from trust.confinement.syscalls import ARCHITECTURES
 
 RECORD = ("record", "zoo:mnist", "-o", "r.grt")
@@ -54,6 +55,8 @@ def test_a_report_verifies_only_fresh_whole_and_trusted(device, tmp_path):
     assert "--nonce" in verifier.refusal(2, *verify(report)[:3])
     debugging = json.loads(device.attempt("attest", "--nonce", "n-1", GRT_TEE_DEBUG="1").stdout)
     assert (debugging["mode"], debugging["confinement"]) == ("debug", [])
+    assert "the home's keys included" in debugging["caution"]
+    assert ("caution" in report) == (tuple(report["confinement"]) != MECHANISMS)
     assert "debug mode" in verifier.refusal(3, *verify(debugging))
 
 
@@ -118,8 +121,7 @@ def test_after_an_upgrade_a_development_home_just_works(device, tmp_path, monkey
 def test_after_an_upgrade_a_production_home_needs_its_authoritys_word(device, tmp_path, monkeypatch):
     maker = Device(tmp_path / "maker")
     maker.run("init", "--production")
-    device.run("init", "--authority", maker.home)
-    assert not (device.home / "authority").exists()
+    device.run("init", "--authority", maker.home, "--recorder")
     device.run(*RECORD)
     sealed = in_tee(device, Seal(b"kept"))
 
@@ -140,6 +142,31 @@ def test_after_an_upgrade_a_production_home_needs_its_authoritys_word(device, tm
     device.run("trust", "add", "update.json")
     device.run(*RECORD)
     assert in_tee(device, Unseal(sealed)) == b"kept"
+
+
+def test_a_certified_device_holds_no_key_that_other_devices_trust(device, served):
+    maker, url = served
+    device.run("init", "--authority", maker.home)
+    assert not {"authority", "recorder"} & {path.name for path in device.home.iterdir()}
+    for command in (RECORD, ("serve", "--port", 0)):
+        assert "no recorder's key; record with --server" in device.refusal(2, *command)
+    assert "with no recorder" in device.refusal(2, "init", "--authority", maker.home, "--recorder")
+    device.run(*RECORD, "--server", url)
+
+
+def test_trusting_only_recorders_ends_the_trust_in_devices(device, tmp_path):
+    other = Device(tmp_path / "other")
+    other.run("init")
+    other.run("trust", "endorse", "-o", device.folder / "update.json")
+
+    def roots_after_adding(*options):
+        device.run("trust", "add", other.home / "root.pem", *options)
+        policy = device.report("trust", "list")
+        return [len(policy[section]["roots"]) for section in ("devices", "recorders")]
+
+    assert roots_after_adding() == [2, 2]
+    assert roots_after_adding("--only", "recorders") == [1, 2]
+    assert "--only is for a root" in device.refusal(2, "trust", "add", "update.json", "--only", "devices")
 
 
 def test_a_recorder_signs_nothing_once_its_code_has_changed(device, tmp_path, monkeypatch):

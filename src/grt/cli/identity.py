@@ -35,6 +35,9 @@ def init(
     authority: Annotated[
         Path | None, Option(metavar="HOME", help="Have this home's authority certify it, and make none.")
     ] = None,
+    recorder: Annotated[
+        bool, Option("--recorder", help="With --authority: certify a recorder too, and not only a device.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """Provision an authority, a recorder and a device in $GRT_HOME. Never overwrites an identity."""
@@ -43,11 +46,16 @@ def init(
     if production and authority:
         raise InputError("--production makes a new authority, and --authority uses another; choose one")
     home = Home.locate()
-    created = home.ensure(sku, production, authority)
+    # A recorder's key signs for every device of its authority, so a mere device must not hold one.
+    created = home.ensure(sku, production, authority, recorder or not authority)
     with home.reporting():
         root = own_root(home.folder)
         if (production and is_development(root)) or (authority and root != own_root(authority)):
             raise InputError(f"{home.folder} already has another authority; set GRT_HOME to a new folder")
+    if recorder and not store.has_recorder(home.folder):
+        raise InputError(
+            f"{home.folder} already holds a device with no recorder; set GRT_HOME to a new folder"
+        )
     text = f"provisioned a {home.sku} device in" if created else f"a {home.sku} device is already in"
     facts = {"home": str(home.folder), "sku": home.sku, "created": created}
     report(as_json, facts | {"development": is_development(root)}, f"{text} {home.folder}")
@@ -78,8 +86,11 @@ def add(
     data = read_file(file, _MAX_CERTIFICATE_SIZE, "certificate")
     if b"{" not in data[:8]:
         sections = [only.value] if only else policy_editor.SECTIONS
-        emit(f"trusting {_authority(policy_editor.add_root(home, data, sections))}")
+        root = policy_editor.add_root(home, data, sections)
+        emit(f"trusting the {' and '.join(sections)} of {_authority(root)}")
         return
+    if only:
+        raise InputError("--only is for a root certificate, and this file is none; leave it out")
     try:
         endorsement = parse_endorsement(data)
     except ValueError as error:
