@@ -83,6 +83,7 @@ def appraise(chain: Sequence[x509.Certificate], role: Role, policy: Policy) -> C
             raise Refused(
                 f"its code, {measurement}, has no update certificate; run `grt trust endorse` on its "
                 "authority's machine, and give the result to `grt trust add` where that code runs"
+                + (", then restart `grt serve`" if party_of(role) == "recorder" else "")
             )
     if version_key(version) < version_key(peers.minimum_version):
         raise Refused(

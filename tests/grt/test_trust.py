@@ -129,7 +129,8 @@ def test_after_an_upgrade_a_production_home_needs_its_authoritys_word(device, tm
     device.outputs("replay", "r.grt", "--model", "zoo:mnist", feeds=FEEDS)
     report = maker.report("attest")
     assert (report["development"], report["endorsed"], "warning" in report) == (False, False, False)
-    assert "grt trust endorse" in device.refusal(3, *RECORD)
+    refusal = device.refusal(3, *RECORD)
+    assert "grt trust endorse" in refusal and "restart `grt serve`" in refusal
     with pytest.raises(TrustError, match="update certificate"):
         in_tee(device, Unseal(sealed))
     assert "authority's machine" in device.refusal(2, "trust", "endorse")
