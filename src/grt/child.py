@@ -31,6 +31,7 @@ class Child:
         if self._process.stdin is None or self._process.stdout is None:
             raise RuntimeError(f"{module} has no pipes")
         self.stdin, self.stdout = self._process.stdin, self._process.stdout
+        self.pid = self._process.pid
         self._end = weakref.finalize(self, _end, self._process)
         _children.add(self)
 

@@ -79,9 +79,12 @@ class Device:
         split: Split,
         options: RecordOptions,
         progress: Progress | None = None,
+        any_chain: bool = False,
     ) -> Recording | None:
         """Leaves a recording of `split` open in the TEE, and returns it if it had to be made."""
         if self._open_any([self.cache.path(split.skeleton, options)]):
+            return None
+        if any_chain and self._open_any(self.cache.any_for(split.skeleton)):
             return None
         try:
             recording = self.record_and_keep(model_name, split, options, progress)

@@ -14,7 +14,9 @@ from simgpu.engine.choice import NAMES, Choice
 from trust.measurement import measure
 
 MAX_THREADS = 64
-SLOW_ENGINE = "the numpy engine is several times slower than the cpu engine, which needs a C compiler"
+SLOW_ENGINE = (
+    "the numpy engine is in use, and is several times slower than the one that a C compiler can build"
+)
 
 _SOURCES = Path(simgpu.engine.__file__).parent / "cpu" / "kernels"
 _FLAGS = (
@@ -41,7 +43,7 @@ def choose(name: str | None = None) -> Choice:
     except ToolchainError as error:
         if name:
             raise InputError(f"the cpu engine cannot be built: {error}; or use the numpy engine") from None
-        return Choice("numpy")
+        return Choice("numpy", fallback=True)
 
 
 def threads() -> int:

@@ -49,11 +49,14 @@ class Home:
         provisioned = False
         with self.reporting():
             if not store.is_provisioned(self.folder):
+                from grt import engines
                 from trust.authority import load_authority, provision
 
                 authority = load_authority(maker) if maker else None
+                # A development authority in the home endorses each engine when it is first used.
+                others = engines.measurements() if production or maker else ()
                 provisioned = provision(
-                    self.folder, sku or DEFAULT_SKU, production, authority, with_recorder=recorder
+                    self.folder, sku or DEFAULT_SKU, production, authority, others, recorder
                 )
             store.check_version(self.folder)
             for name in (store.OWN_ROOT, store.DEVICE_CERTIFICATE, store.FUSED_SECRET):

@@ -22,14 +22,22 @@ from grt.model import Split
 from replayer.replay import BAD_INDEX
 from simgpu.cores import Cores
 from simgpu.engine import Unavailable
+from simgpu.engine.choice import Choice
 from simgpu.gpu import SimulatedGpu
 
 
 class NativeRun:
     def __init__(
-        self, split: Split, program: Program, runtime: Runtime, memory: LocalMemory, cores: Cores
+        self,
+        split: Split,
+        program: Program,
+        runtime: Runtime,
+        memory: LocalMemory,
+        cores: Cores,
+        engine: Choice,
     ) -> None:
         self.kernel_seconds = 0.0  # of the last run
+        self.engine = engine
         self._cores = cores
         self._split = split
         self._program = program
@@ -63,8 +71,9 @@ class NativeRun:
 
 @contextlib.contextmanager
 def native(split: Split, sku: Sku, chain: int = 1, engine: str | None = None) -> Iterator[NativeRun]:
+    choice = engines.choose(engine)
     try:
-        gpu = SimulatedGpu(sku, engine=engines.choose(engine).start())
+        gpu = SimulatedGpu(sku, engine=choice.start())
     except Unavailable as error:
         raise InputError(str(error)) from None
     memory = LocalMemory(gpu.memory)
@@ -74,7 +83,7 @@ def native(split: Split, sku: Sku, chain: int = 1, engine: str | None = None) ->
         with Kernel(native_library(), device_tree(sku), gpu, memory, kernel_log.append) as kernel:
             runtime = Runtime(kernel, memory, program, chain)
             runtime.set_up()
-            yield NativeRun(split, program, runtime, memory, gpu.cores)
+            yield NativeRun(split, program, runtime, memory, gpu.cores, choice)
             runtime.tear_down()
     except (ToolchainError, skeleton.SkeletonError, OutOfMemory) as error:
         raise InputError(str(error)) from None

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from client_tee.commands import Exchange, Record
 from gpushim.messages import Request
 from gpushim.modes import DEFAULT_MODE, MAX_INJECTED_MISPREDICTIONS, MODES
-from grt.errors import InputError
+from grt.errors import Error, InputError
 from grt.files import StrPath, read_file, whole_file
 from grt.home import Home
 from grt.link import Link
@@ -81,7 +81,11 @@ def record_skeleton(
         skeleton, options.mode, options.chain, options.driver, history, options.injected_mispredictions
     )
     greeting = tee.invoke(Record(request), Exchange).ciphertext
-    carried = relay(tee, greeting, url(), options.link, progress)
+    try:
+        carried = relay(tee, greeting, url(), options.link, progress)
+    except Error:
+        tee.abandon()
+        raise
     if predicts and history == known:  # a cold run must not erase what earlier runs have taught
         home.write_history(carried.recorded.history)
     return Recording(carried.recorded.recording, _report(options, carried))

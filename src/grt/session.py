@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import threading
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -12,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from gpushim.modes import DEFAULT_MODE
 from grt.device import Device
+from grt.engines import SLOW_ENGINE
 from grt.errors import InputError
 from grt.files import StrPath
 from grt.home import Home
@@ -35,12 +37,24 @@ class NodeArg(NamedTuple):
     shape: list[int | str | None]
 
 
+class Layer(NamedTuple):
+    number: int
+    label: str  # the operators that it computes
+    seconds: float
+
+
+class LayerRun(NamedTuple):
+    layers: list[Layer]
+    outputs: list[NDArray[Any]] | None  # once the last layer has run
+
+
 class Session:
     """A model in a TEE of its own. Threads may share it, and take turns.
 
     Each new set of input shapes is recorded at `server` and kept in the home; if `offline`, only what is
     kept there can run. With `recording`, one or several, the session uses just those. `pin` fixes inputs
-    on which the model's structure depends. onnxruntime's options and providers are accepted and ignored.
+    on which the model's structure depends. Without `chain`, any kept recording serves, and a new one has all
+    its jobs in one submission, which is fastest. onnxruntime's options and providers are ignored.
     """
 
     def __init__(
@@ -56,15 +70,20 @@ class Session:
         offline: bool = False,
         mode: str = DEFAULT_MODE,
         link: str | None = None,
-        chain: int = 1,
+        chain: int | None = None,
+        engine: str | None = None,
     ) -> None:
-        self._options = RecordOptions(mode, Link.parse(link) if link else None, chain)
+        self._options = RecordOptions(mode, Link.parse(link) if link else None, chain or 0)
+        self._any_chain = chain is None
+        self._next_layer = 0  # of an inference that `run_layers` has left half way
         self._name = name_of(model)
         self._pins = {name: as_array(name, value).copy() for name, value in (pin or {}).items()}
         self._lock = threading.Lock()
         self._closed = False
         with contextlib.ExitStack() as on_failure:
-            self._device = on_failure.enter_context(Device(Home.locate(), server, offline))
+            self._device = on_failure.enter_context(Device(Home.locate(), server, offline, engine))
+            if self._device.tee.engine.fallback:
+                warnings.warn(SLOW_ENGINE, RuntimeWarning, stacklevel=2)
             self._model = Model.load(model)
             self._split_for = functools.lru_cache(_SPLITS_KEPT)(
                 functools.partial(_split, self._model, self._pins)
@@ -99,7 +118,7 @@ class Session:
         """Records for these shapes ahead of need, unless that is cached."""
         split = self._model.split(shapes or {}, dims or {}, self._pins)
         with self._turn():
-            self._device.open_or_record(self._model, self._name, split, self._options)
+            self._open_or_record(split)
 
     def run(
         self,
@@ -112,13 +131,36 @@ class Session:
         for name in output_names or ():
             if name not in known:
                 raise InputError(f"the model has no output {name!r}; it has {', '.join(known)}")
-        if not isinstance(input_feed, Mapping):
-            raise InputError("give the inputs as a dictionary of arrays by name")
-        feeds = {name: as_array(name, value) for name, value in input_feed.items()}
         with self._turn():
-            inputs = self._load_for(feeds)
+            inputs = self._load_for(input_feed)
             outputs = self._device.tee.run(inputs)
         return [outputs[name] for name in output_names or known]
+
+    def run_layers(
+        self, input_feed: Mapping[str, ArrayLike] | None = None, stop: int | None = None
+    ) -> LayerRun:
+        """Runs and times the layers before `stop`, or all that are left.
+
+        With inputs it starts at the first, and without them it goes on from where the last call stopped.
+        A layer is a submission, so open the session with `chain=1` to have one for each job.
+        """
+        with self._turn(resuming=input_feed is None):
+            inputs = [] if input_feed is None else self._load_for(input_feed)
+            tee = self._device.tee
+            if input_feed is None and not (self._next_layer and tee.loaded):
+                raise InputError("no inference is half way; give the inputs to start one")
+            start, count = self._next_layer, len(tee.layers)
+            if stop is not None and not (isinstance(stop, int) and start < stop <= count):
+                raise InputError(
+                    f"stop={stop!r} is not from {start + 1} to {count}, the layers that are left"
+                )
+            numbers, self._next_layer = range(start, stop or count), 0
+            outputs = tee.run(inputs, numbers)
+            layers = list(map(Layer, numbers, tee.layers[start:], tee.layer_seconds))
+            if numbers.stop < count:
+                self._next_layer = numbers.stop
+                return LayerRun(layers, None)
+        return LayerRun(layers, [outputs[port.name] for port in self._model.outputs])
 
     def close(self) -> None:
         """Ends the TEE, which resets and scrubs its GPU."""
@@ -127,14 +169,22 @@ class Session:
             self._device.close()
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _turn(self, resuming: bool = False) -> Iterator[None]:
         with self._lock:
             if self._closed:
                 raise InputError("the session is closed; open a new one")
+            if not resuming:
+                self._next_layer = 0
             yield
 
-    def _load_for(self, feeds: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
+    def _open_or_record(self, split: Split) -> None:
+        self._device.open_or_record(self._model, self._name, split, self._options, any_chain=self._any_chain)
+
+    def _load_for(self, input_feed: Mapping[str, ArrayLike]) -> list[NDArray[Any]]:
         """Returns the inputs as the loaded model takes them."""
+        if not isinstance(input_feed, Mapping):
+            raise InputError("give the inputs as a dictionary of arrays by name")
+        feeds = {name: as_array(name, value) for name, value in input_feed.items()}
         if self._given is None:
             recording = None
             split = self._split_for(tuple(sorted((name, feed.shape) for name, feed in feeds.items())))
@@ -146,7 +196,7 @@ class Session:
             if recording:
                 device.tee.open(recording.data)
             else:
-                device.open_or_record(self._model, self._name, split, self._options)
+                self._open_or_record(split)
             device.tee.load(split)
         return inputs
 

@@ -59,7 +59,8 @@ class Tee:
             self._child = Child("client_tee", [msgspec.json.encode(settings).decode()], window.fileno())
         self._split: Split | None = None
         self.layers: Sequence[str] = ()  # of the open recording: the operators in each submission
-        self.last_run = commands.Ran(0.0, [])
+        self.kernel_seconds = 0.0  # of the last run
+        self.layer_seconds: Sequence[float] = ()
 
     def __enter__(self) -> Self:
         return self
@@ -72,6 +73,10 @@ class Tee:
     @property
     def alive(self) -> bool:
         return self._child.alive
+
+    @property
+    def pid(self) -> int:
+        return self._child.pid
 
     @property
     def loaded(self) -> Split | None:
@@ -117,8 +122,8 @@ class Tee:
     def run(self, inputs: Sequence[NDArray[Any]], layers: range | None = None) -> dict[str, NDArray[Any]]:
         """`inputs` are as `grt.tensors.conform` gives them.
 
-        `layers` start at 0, or take no inputs and go on from the last call's. They are timed in `last_run`,
-        and there are no outputs before the last.
+        `layers` start at 0, or take no inputs and go on from the last call's. They are timed in
+        `layer_seconds`, and there are no outputs before the last.
         """
         import numpy as np
 
@@ -128,10 +133,11 @@ class Tee:
         offset, size = self._put_most("inputs", inputs)
         run = commands.Run(offset, size, (layers.start, layers.stop) if layers else None)
         try:
-            self.last_run = self.invoke(run, commands.Ran)
+            ran = self.invoke(run, commands.Ran)
         except GpuError:
             self._split = None  # the TEE has reset its GPU
             raise
+        self.kernel_seconds, self.layer_seconds = ran.kernel_seconds, ran.layer_seconds
         if layers and layers.stop < len(self.layers):
             return {}
         outputs = [np.empty(cast(Shape, port.shape), port.dtype) for port in ports]

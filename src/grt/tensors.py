@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import zipfile
 import zlib
@@ -144,7 +145,12 @@ def as_array(name: str, value: ArrayLike) -> Array:
 def canonical(array: Array, dtype: str) -> Array:
     """As the GPU takes it: little-endian, in C order."""
     with np.errstate(all="ignore"):
-        return np.asarray(array, np.dtype(dtype).newbyteorder("<"), order="C")
+        return np.asarray(array, _stored_as(dtype), order="C")
+
+
+@functools.cache
+def _stored_as(dtype: str) -> np.dtype[Any]:
+    return np.dtype(dtype).newbyteorder("<")
 
 
 def pinned_value(port: Port, value: ArrayLike) -> Array:
@@ -178,6 +184,12 @@ def _repeats(given: Array, pinned: Array) -> bool:
 
 
 def _conform_one(port: Port, feeds: Mapping[str, ArrayLike]) -> Array:
+    array = feeds.get(port.name)
+    usual = type(array) is np.ndarray and (array.shape, array.dtype) == (port.shape, _stored_as(port.dtype))
+    return np.asarray(array, order="C") if usual else _convert(port, feeds)
+
+
+def _convert(port: Port, feeds: Mapping[str, ArrayLike]) -> Array:
     expected = f"{port.dtype} of shape {shape_text(port.shape or ())}"
     if port.name not in feeds:
         raise InputError(f"input {port.name!r} is missing; expected {expected}")

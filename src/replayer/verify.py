@@ -33,7 +33,11 @@ def open_recording(data: bytes, policy: Policy) -> Recording:
 
 def parse_verified(body: bytes) -> Recording:
     try:
-        return _decoder.decode(body)
+        recording = _decoder.decode(body)
+        for binding in (*recording.weights, *recording.inputs, *recording.outputs):
+            if binding.dtype not in ITEM_SIZES:
+                raise ValueError(f"no type is called {binding.dtype}")
+        return recording
     except (ValueError, RecursionError) as error:
         raise Malformed(f"the recording is signed but unreadable ({error}); record it again") from None
 

@@ -119,7 +119,7 @@ def stack_that(misbehaves, when):
     assert units["power.c"].count(step) == 1
     units["power.c"] = units["power.c"].replace(step, f"if ({when}) {{ {misbehaves} }} {step}")
     rewritten = rewrite(units)
-    return Stack(str(link(rewritten)), rewritten.sites, "a test's")
+    return Stack(str(link(rewritten)), rewritten.sites, stack().measurement)
 
 
 CRASH, HANG = "*(volatile int *)8 = 0;", "for (;;) ;"

@@ -26,7 +26,14 @@ def labels(nodes, outputs=("y",), weights=None):
 
 def test_elementwise_consumers_join_their_producer():
     program = compiled(Model.load(small_network(0)).split())
-    assert [job.label for job in program.jobs] == ["Conv+Relu", "Conv+Add", "MaxPool", "Gemm"]
+    assert [job.label for job in program.jobs] == [
+        "Layout",
+        "Conv+Relu",
+        "Conv+Add",
+        "MaxPool+Flatten",
+        "Gemm",
+    ]
+    assert [job.label for job in program.setup_jobs] == ["Layout"] * 2
 
 
 def test_a_value_that_one_job_uses_twice_is_not_stored():

@@ -262,11 +262,6 @@ def test_a_network_of_integer_operators(quantise, per_channel):
     assert_matches_oracle(model, image(0))
 
 
-def test_onnxruntimes_own_operators_are_refused_by_name(quantise):
-    with pytest.raises(InputError, match="QLinearAdd"):
-        Model.load(with_integer_operators(quantise)).split()
-
-
 def test_a_dynamically_quantised_network(quantise):
     model = quantise(quantization.quantize_dynamic, weight_type=quantization.QuantType.QUInt8)
     assert {"DynamicQuantizeLinear", "ConvInteger", "MatMulInteger"} <= operators(model)

@@ -36,7 +36,7 @@ def test_all_modes_give_the_same_recording_under_any_jitter(skeleton, sku, chain
         record(skeleton, mode, gpu=TracedGpu(sku, seed), chain=chain).result
         for seed, mode in enumerate(MODES)
     )
-    assert [layer.jobs for layer in first.layers] == {1: [1] * 4, 3: [3, 1], 0: [4]}[chain]
+    assert [layer.jobs for layer in first.layers] == {1: [1] * 5, 3: [3, 2], 0: [5]}[chain]
     assert others == [first] * len(others)
 
 

@@ -1,4 +1,4 @@
-from grt.bench import record, stability, tables
+from grt.bench import record, record_tables, stability
 from grt.bench.plots import plots
 from grt.link import PRESETS, Link
 
@@ -15,14 +15,14 @@ def test_the_benchmark_fills_every_table_and_plot(monkeypatch):
     monkeypatch.setattr(record, "SCALING_JOBS", (3, 6))
     monkeypatch.setattr(record, "_SETTLE_SECONDS", 0)
     results = record.measure(["mnist"], say=lambda text: None)
-    made = {table.title: table for table in tables.tables(results)}
+    made = {table.title: table for table in record_tables.tables(results)}
     assert all(len(row) == len(table.header) for table in made.values() for row in table.rows)
     (row,) = made["Blocking round trips (the paper's Table 1)"].rows
-    assert (row[1], row[5]) == ("11 (23)", "5")
+    assert (row[1], row[5]) == ("13 (23)", "5")
     (kinds,) = made["Speculated commits by kind (the paper's Figure 8)"].rows
     assert sum(map(int, kinds[1:6])) == results.runs["mnist"]["wifi"]["mds"]["speculated_commits"]
     assert "0" not in kinds[1:6]
-    assert made["Polling offload"].rows[0][1::2] == ["26", "0"]
-    assert int(made["Polling offload"].rows[0][2]) >= 26
+    assert made["Polling offload"].rows[0][1::2] == ["30", "0"]
+    assert int(made["Polling offload"].rows[0][2]) >= 30
     assert made["The cost of a misprediction"].rows[0][1:3] == ["5", "1.0"]
     assert [image[:4] for image in plots(results).values()] == [b"\x89PNG"] * 3

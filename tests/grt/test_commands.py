@@ -36,7 +36,7 @@ def test_a_recording_replays_offline_with_weights_that_it_never_saw(device, sku)
     assert device.report("init", "--sku", sku)["created"]
     onnx.save(small_network(0), device.folder / "model.onnx")
     facts = device.report("record", "model.onnx", "-o", "r.grt")
-    assert (facts["sku"], facts["mode"], facts["jobs"]) == (sku, "pipelined", 5)
+    assert (facts["sku"], facts["mode"], facts["jobs"]) == (sku, "pipelined", 8)
     onnx.save(retrained := small_network(1), device.folder / "model.onnx")
     outputs = device.outputs("replay", "r.grt", "--model", "model.onnx", "--repeat", 2, feeds=FEEDS)
     assert_same_outputs(outputs, oracle(retrained, FEEDS))
@@ -61,7 +61,7 @@ def test_a_copy_of_the_home_works_elsewhere(recorded, device):
 def test_inspect_and_diff(recorded, served):
     server = ("--server", served[1])
     facts = recorded.report("inspect", "r.grt", "--actions")
-    assert facts["layers"] == ["Conv+Relu", "Conv+Add", "MaxPool", "Gemm"]
+    assert facts["layers"] == ["Layout", "Conv+Relu", "Conv+Add", "MaxPool+Flatten", "Gemm"]
     assert any(line.endswith("read GPU_ID, expect 0x60a00002") for line in facts["listing"])
     assert "float32[1, 3, 16, 16]" in recorded.run("inspect", "r.grt")
     recorded.run("record", "model.onnx", "-o", "naive.grt", "--mode", "naive", *server)

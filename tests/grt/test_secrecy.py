@@ -151,7 +151,6 @@ def test_a_lost_link_yields_nothing_signed_and_harms_no_later_recording(cloud, c
     assert "signed" in caplog.text
 
 
-@pytest.mark.xfail(strict=True, raises=grt.TrustError, reason="the TEE is not told, until its next command")
 def test_a_lost_link_leaves_the_gpu_scrubbed_and_unlocked(cloud):
     cloud.link_lasts = 100
     with Device(cloud.home, cloud.url) as device:

@@ -66,7 +66,7 @@ def test_errors_leave_it_usable(server):
 
 def test_a_saved_recording_serves_retrained_weights(server, tmp_path):
     recording = grt.record(small_network(0), shapes={"x": (1, 3, 16, 16)}, server=server, chain=0)
-    assert recording.report["jobs"] == 5
+    assert recording.report["jobs"] == 8
     recording.save(tmp_path / "model.grt")
     onnx.save(retrained := small_network(5), tmp_path / "model.onnx")
     with grt.Session(tmp_path / "model.onnx", recording=tmp_path / "model.grt") as session:

@@ -185,7 +185,7 @@ def test_an_unsafe_action_is_refused_live_before_it_runs(case):
 def test_layers_repeat_so_they_may_not_change_what_the_set_up_settled(recording, action, reason):
     base = with_setup(recording, tables())
     check(with_setup(base, [action]))
-    with pytest.raises(Refused, match=rf"layer 4 \(extra\), action 0: .*{reason}"):
+    with pytest.raises(Refused, match=rf"layer 5 \(extra\), action 0: .*{reason}"):
         check(replace(base, layers=(*base.layers, Segment("extra", 0, (action,)))))
 
 

@@ -19,7 +19,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from gpuspec.skus import SKUS
 from replayer.verify import open_recording, verify
-from simgpu.memory import PhysicalMemory
+from simgpu.gpu import SimulatedGpu
 from trust import dice
 from trust.container import signer_chain
 from trust.identity import Device
@@ -51,7 +51,12 @@ def old_home(tmp_path):
 def test_a_home_a_report_a_recording_and_sealed_data_still_open(old_home):
     policy = load_policy(old_home)
     assert Device.load(old_home).id == verify_report(kept("report"), "a nonce", policy).id == DEVICE
-    verify(open_recording(kept("recording"), policy), DEVICE, SKUS["g71-mp8"], PhysicalMemory())
+    verify(
+        open_recording(kept("recording"), policy),
+        DEVICE,
+        SKUS["g71-mp8"],
+        SimulatedGpu(SKUS["g71-mp8"]).memory,
+    )
     endorsed = Code("device", *code_hashes(signer_chain(REPORT, kept("report"))))
     assert Device.load(old_home, endorsed).unseal("notes", kept("sealed")) == b"kept"
 

@@ -127,12 +127,13 @@ class Kernel:
 class Buffer:
     """Either its kernels fill it between them, in order, or it has none and is filled from outside."""
 
-    __slots__ = ("kernels", "known", "label", "rearranged", "size")
+    __slots__ = ("kernels", "known", "label", "rearranged", "role", "size")
 
     def __init__(self, size: int, kernels: Sequence[Kernel] = (), known: bool = True) -> None:
         self.size, self.kernels = size, kernels
         self.known: bool = known and all(source.known for source in self.sources())
         self.label = ""  # the operator that it was made for
+        self.role = ""  # stands for that, if it is only a rearrangement
         self.rearranged: dict[Hashable, Tensor] = {}  # copies in other layouts, for their readers to share
 
     def sources(self) -> list[Buffer]:

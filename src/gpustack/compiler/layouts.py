@@ -83,5 +83,6 @@ def winograd_tile(filters: Tensor, geometry: Geometry, groups: int, shape: Shape
 def _shared(tensor: Tensor, layout: Hashable, make: Callable[[], Tensor]) -> Tensor:
     key = (layout, tensor.offset, tensor.shape, tensor.strides)
     if key not in tensor.buffer.rearranged:
-        tensor.buffer.rearranged[key] = make()
+        tensor.buffer.rearranged[key] = made = make()
+        made.buffer.role = "Layout"
     return tensor.buffer.rearranged[key]

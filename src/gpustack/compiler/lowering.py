@@ -34,7 +34,7 @@ class Lowerer:
             raise Unsupported(f"output {len(values)} is not supported")
         results = [stored(value) for value in values[:outputs]]
         for buffer in dependencies_first(_new([result.buffer for result in results]), _new_sources):
-            buffer.label = op
+            buffer.label = buffer.role or op
             self._kernels += len(buffer.kernels)
             self.stored_bytes += buffer.size
         if self._kernels > MAX_KERNELS:

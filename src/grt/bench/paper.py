@@ -22,6 +22,15 @@ TABLE_1 = {
     "vgg16": _row(96, 7662, 2184, 309, 1215.2, 10.2),
 }
 
+TABLE_2 = {  # milliseconds: native, and replay
+    "mnist": (15.2, 4.8),
+    "alexnet": (63, 54.8),
+    "mobilenet": (60.9, 45.2),
+    "squeezenet": (64.3, 54.3),
+    "resnet12": (362.1, 373.9),
+    "vgg16": (372.2, 364.8),
+}
+
 # Of Figures 7 to 9, the text gives only these.
 RECORDING_SECONDS = {
     "wifi": {"naive": "52 to 423", "mds": "18 on average"},

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from gpushim.modes import MODES
 from grt.bench import paper
 from grt.bench.record import Results
-from grt.bench.tables import KINDS, LINK_TITLES, commits_by_kind
+from grt.bench.record_tables import KINDS, LINK_TITLES, commits_by_kind
 
 _COLOURS = dict(zip(MODES, ("#999999", "#56b4e9", "#0072b2", "#009e73", "#d55e00"), strict=True))
 

@@ -22,6 +22,7 @@ def attest(
         Path | None, Option(metavar="REPORT", help="Check this report against this home's policy.")
     ] = None,
     output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="[default: stdout]")] = None,
+    engine: options.Engine = None,
     as_json: options.Json = False,
 ) -> None:
     """Print a fresh report of what this device's TEE runs, or verify one."""
@@ -41,7 +42,7 @@ def attest(
         lines = (f"{key:<12} {value}" for key, value in shown.items())
         report(as_json, {"verified": True} | facts, "\n".join(("the report is fresh and trusted", *lines)))
         return
-    with Tee(home) as tee:
+    with Tee(home, engine) as tee:
         facts = attestation.make_report(home, tee, secrets.token_hex(16) if nonce is None else nonce)
     text = json.dumps(facts, indent=2)
     if output:

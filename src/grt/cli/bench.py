@@ -1,34 +1,73 @@
 """`grt bench`."""
 
-import dataclasses
 import importlib.util
 import sys
 import textwrap
+from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, NamedTuple
 
 from typer import Argument, Option
 
+from grt.bench.table import Table
 from grt.cli import options
 from grt.cli.output import Progress, emit, print_table, report
 from grt.errors import InputError
 from grt.files import check_writable, whole_file
 
-_SUITES = ("record",)
 _TEXT_WIDTH = 100
+
+
+class _Findings(NamedTuple):
+    facts: dict[str, Any]
+    preamble: str
+    tables: list[Table]
+    plots: dict[str, bytes]
+
+
+def _record(full: bool, engine: str | None, say: Callable[[str], None]) -> _Findings:
+    import models
+    from grt.bench import record, record_tables
+
+    if engine:
+        raise InputError("recording is measured with the default engine; leave out --engine")
+    results = record.measure(models.NAMES if full else record.QUICK_NETWORKS, say)
+    pictures = {}
+    if importlib.util.find_spec("matplotlib"):
+        from grt.bench.plots import plots
+
+        pictures = plots(results)
+    else:
+        print("no plots: they need matplotlib, which the extra `bench` installs", file=sys.stderr)
+    return _Findings(
+        asdict(results), record_tables.preamble(results), [*record_tables.tables(results)], pictures
+    )
+
+
+def _replay(full: bool, engine: str | None, say: Callable[[str], None]) -> _Findings:
+    from grt.bench import replay, replay_tables
+
+    results = replay.measure(replay.NETWORKS, replay.FULL_RUNS if full else replay.RUNS, engine, say)
+    return _Findings(asdict(results), replay_tables.preamble(results), [*replay_tables.tables(results)], {})
+
+
+_SUITES = {"record": _record, "replay": _replay}
 
 
 def bench(
     suite: Annotated[str, Argument(help=f"One of: {', '.join(_SUITES)}.")] = "record",
     full: Annotated[
-        bool, Option("--full", help="All six networks, not MNIST alone: about 15 minutes.")
+        bool,
+        Option("--full", help="Record all six networks, not MNIST alone; or replay five times as often."),
     ] = False,
+    engine: options.Engine = None,
     output: Annotated[
         Path, Option("--output", "-o", metavar="FOLDER", help="Where to write the tables and plots.")
     ] = Path("grt-bench"),
     as_json: options.Json = False,
 ) -> None:
-    """Measure every recording mode on Wi-Fi and cellular links, beside the paper's figures."""
+    """Measure recording on Wi-Fi and cellular links, or replay beside native and onnxruntime."""
     if suite not in _SUITES:
         raise InputError(f"there is no benchmark {suite!r}; choose one of: {', '.join(_SUITES)}")
     try:
@@ -37,29 +76,22 @@ def bench(
         raise InputError(
             f"cannot create the folder {output}: {error.strerror}; choose another with -o"
         ) from None
-    check_writable(output / "record.md")
-
-    import models
-    from grt.bench import record, tables
+    check_writable(output / f"{suite}.md")
 
     with Progress() as progress:
-        results = record.measure(models.NAMES if full else record.QUICK_NETWORKS, progress.stage)
-    preamble, everything = tables.preamble(results), list(tables.tables(results))
-    files = {"record.md": "\n".join([preamble + "\n", *(table.markdown() for table in everything)]).encode()}
-    if importlib.util.find_spec("matplotlib"):
-        from grt.bench.plots import plots
-
-        files |= plots(results)
-    else:
-        print("no plots: they need matplotlib, which the extra `bench` installs", file=sys.stderr)
+        facts, preamble, tables, plots = _SUITES[suite](full, engine, progress.stage)
+    files = {
+        f"{suite}.md": "\n".join([preamble + "\n", *(table.markdown() for table in tables)]).encode(),
+        **plots,
+    }
     for name, data in files.items():
         with whole_file(output / name) as file:
             file.write(data)
 
     if not as_json:
         emit(textwrap.fill(preamble, _TEXT_WIDTH))
-        for table in everything:
+        for table in tables:
             emit(f"\n{table.title}\n")
             print_table(table.header, table.rows)
             emit(f"\n{textwrap.fill(table.note, _TEXT_WIDTH)}")
-    report(as_json, dataclasses.asdict(results), f"\nwrote {', '.join(files)} to {output}")
+    report(as_json, facts, f"\nwrote {', '.join(files)} to {output}")

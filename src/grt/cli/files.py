@@ -45,7 +45,8 @@ def inspect(
         "inputs": _tensors(facts["inputs"]),
         "outputs": _tensors(facts["outputs"]),
         "weights": f"{facts['weights']} tensors of {size_text(facts['weight_bytes'])}, not in the recording",
-        "jobs": f"{facts['jobs']}: the set-up's, and {len(facts['layers'])} submissions for each inference",
+        "jobs": f"{recording.setup.jobs} to set up, and {facts['jobs'] - recording.setup.jobs} "
+        f"in {len(facts['layers'])} submissions for each inference",
         "actions": ", ".join(f"{count} {kind}" for kind, count in facts["actions"].items()),
         "memory": f"{size_text(facts['memory_bytes'])} of page tables, commands and shaders",
     }

@@ -149,6 +149,7 @@ def endorse(
     output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="[default: stdout]")] = None,
 ) -> None:
     """On the authority's machine: sign an update certificate, for `grt trust add` on its other homes."""
+    from grt import engines
     from trust import authority
     from trust.endorsement import MAX_MEASUREMENTS, sign_endorsement
     from trust.policy import MEASUREMENT
@@ -161,7 +162,9 @@ def endorse(
     home = Home.locate()
     with home.reporting():
         signer = authority.load_authority(home.folder)
-        chosen = tuple(map(str.lower, measurements or authority.installed_measurements()))
+        chosen = tuple(
+            map(str.lower, measurements or authority.installed_measurements(engines.measurements()))
+        )
         endorsement = sign_endorsement(signer, chosen)
         authority.install_endorsement(home.folder, endorsement)
     if output:

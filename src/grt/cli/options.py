@@ -55,6 +55,10 @@ Verify = Annotated[bool, Option("--verify", help="Compare with onnxruntime, whic
 Tolerance = Annotated[
     float, Option(min=0, metavar="T", help="For --verify, relative to each output's largest value.")
 ]
+Engine = Annotated[
+    str | None,
+    Option("--engine", metavar="ENGINE", help="What computes for the GPU: cpu (default), numpy or cuda."),
+]
 Driver = Annotated[str, Option(metavar="NAME", help="The recorder's GPU driver.")]
 
 

@@ -14,6 +14,7 @@ class Choice(msgspec.Struct, frozen=True):
     name: Name
     library: bytes = b""  # the path of the cpu engine's machine code
     threads: int = 1
+    fallback: bool = False  # the default could not be built
 
     @property
     def confinable(self) -> bool:

@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 from gpushim.modes import MODES
 from grt.bench import paper
 from grt.bench.record import AT_ONCE, INJECTED, NO_DELAY, REPEATS, Facts, Results
+from grt.bench.table import Table
 from grt.link import PRESETS
 
 # Assumptions for a small board with Wi-Fi. Nothing here was measured.
@@ -17,18 +17,6 @@ KINDS = ("init", "interrupt", "power", "polling", "submit")
 LINK_TITLES = {"wifi": "Wi-Fi", "cellular": "cellular"}
 
 _POLLING_FUNCTION = "mmu.c:wait_ready"
-
-
-class Table(NamedTuple):
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    note: str
-
-    def markdown(self) -> str:
-        lines = [self.header, ["---", *["---:"] * (len(self.header) - 1)], *self.rows]
-        body = "\n".join(f"| {' | '.join(line)} |" for line in lines)
-        return f"### {self.title}\n\n{body}\n\n{self.note}\n"
 
 
 def preamble(results: Results) -> str:

@@ -1,0 +1,136 @@
+"""The replay benchmark's results as tables, with the paper's figures beside them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from statistics import geometric_mean
+
+import models
+from grt.bench import paper
+from grt.bench.replay import CHAINED, NATIVE, ORACLE, REPLAY, Results
+from grt.bench.runners import Timing
+from grt.bench.table import Table
+
+_COSTLIEST = 4
+_START_NOTE = "Seconds to load the file, which for a replay includes starting the TEE; then milliseconds."
+_MEMORY_NOTE = "Megabytes, of the process that computes. For a replay that is the TEE, and not the host."
+
+
+def preamble(results: Results) -> str:
+    skipped = "".join(f" Skipped {name}: {reason}." for name, reason in results.skipped.items())
+    return (
+        f"Measured on {results.machine} with the {results.engine} engine and {results.threads} threads, as "
+        f"onnxruntime has. The GPU is simulated. Each figure is of {results.runs} runs after the first, from "
+        "host array to host array, at batch 1 in single precision. The number after `minilm` is its "
+        f"tokens.{skipped}"
+    )
+
+
+def tables(results: Results) -> Iterator[Table]:
+    if results.timings:
+        yield _against_native(results)
+        if ORACLE not in results.skipped:
+            yield _against_oracle(results)
+        yield _costs(results, "Loading, and the first run", _start, _START_NOTE)
+        yield _costs(results, "Peak memory", _memory, _MEMORY_NOTE)
+        yield _by_layer(results)
+    yield Table(
+        "A call into the TEE",
+        ["", "Microseconds", "Pipe round trips"],
+        [
+            [title, f"{seconds * 1e6:.0f}", f"{seconds / results.pipe_seconds:.1f}"]
+            for title, seconds in (
+                ("A one-node model", results.call_seconds),
+                ("A bare pipe", results.pipe_seconds),
+            )
+        ],
+        "Medians. The pipe carries one byte to a Python child process and back.",
+    )
+
+
+def _ms(seconds: float | None) -> str:
+    return "" if seconds is None else f"{seconds * 1e3:.2f}" if seconds < 0.01 else f"{seconds * 1e3:.1f}"
+
+
+def _ratios(results: Results, runner: str, baseline: str) -> dict[str, float]:
+    return {name: each[runner].median / each[baseline].median for name, each in results.timings.items()}
+
+
+def _mean(ratios: dict[str, float], names: tuple[str, ...]) -> str:
+    chosen = [ratio for name, ratio in ratios.items() if name in names]
+    return f"{geometric_mean(chosen):.2f}" if chosen else "not measured"
+
+
+def _against_native(results: Results) -> Table:
+    ratios, rows = _ratios(results, REPLAY, NATIVE), []
+    for name, timings in results.timings.items():
+        both, theirs = (timings[NATIVE], timings[REPLAY]), paper.TABLE_2.get(name)
+        compared = (f"{ratios[name]:.2f}", f"{theirs[1] / theirs[0]:.2f}" if theirs else "")
+        outside = (_ms(each.outside_kernels) for each in both)
+        rows.append([name, *(_ms(each.median) for each in both), *compared, *outside])
+    return Table(
+        "Replay and native (the paper's Table 2)",
+        [
+            "Network",
+            "Native",
+            "Replay",
+            "Ratio",
+            "Paper's",
+            "Native, outside kernels",
+            "Replay, outside kernels",
+        ],
+        rows,
+        "Median milliseconds, with a job in each submission. The geometric mean of the ratio over the paper's "
+        f"networks is {_mean(ratios, models.NAMES)}. Both run the same kernels; only replay crosses into "
+        "the TEE.",
+    )
+
+
+def _against_oracle(results: Results) -> Table:
+    ratios, rows = _ratios(results, CHAINED, ORACLE), []
+    for name, timings in results.timings.items():
+        theirs, ours = timings[ORACLE], timings[CHAINED]
+        medians = (_ms(theirs.median), _ms(ours.median), f"{ratios[name]:.2f}")
+        rows.append([name, *medians, _ms(theirs.p99), _ms(ours.p99), _ms(ours.outside_kernels)])
+    larger = tuple(name for name in models.NAMES if name != "mnist")
+    return Table(
+        "Replay and onnxruntime",
+        [
+            "Network",
+            "onnxruntime",
+            "Replay",
+            "Ratio",
+            "onnxruntime, p99",
+            "Replay, p99",
+            "Replay, outside kernels",
+        ],
+        rows,
+        "Milliseconds, with all jobs in one submission (`--chain 0`); medians but for p99. The geometric "
+        f"mean of the ratio over the five larger image networks is {_mean(ratios, larger)}.",
+    )
+
+
+def _start(timing: Timing) -> str:
+    return f"{timing.load:.2f}, {_ms(timing.first)}"
+
+
+def _memory(timing: Timing) -> str:
+    return f"{timing.peak_memory_bytes / 1e6:.0f}"
+
+
+def _costs(results: Results, title: str, cell: Callable[[Timing], str], note: str) -> Table:
+    runners = next(iter(results.timings.values()))
+    rows = [[name, *map(cell, timings.values())] for name, timings in results.timings.items()]
+    return Table(title, ["Network", *runners], rows, note)
+
+
+def _by_layer(results: Results) -> Table:
+    rows = []
+    for name, timings in results.timings.items():
+        layers, by_label = timings[REPLAY].layers, Counter[str]()
+        total = sum(seconds for _, seconds in layers)
+        for label, seconds in layers:
+            by_label[label] += round(seconds * 1e9)
+        shares = [f"{label} {spent / 1e9 / total:.0%}" for label, spent in by_label.most_common(_COSTLIEST)]
+        rows.append([name, str(len(layers)), ", ".join(shares)])
+    note = "With a job in each submission. `--json` has every layer's time."
+    return Table("Time by layer", ["Network", "Layers", "Costliest kinds"], rows, note)
