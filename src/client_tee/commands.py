@@ -6,8 +6,8 @@ addressed as if their tensors lay end to end.
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Literal
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -169,30 +169,33 @@ class Failure(_Message):
 Answer = Done | Exchange | Opened | Ran | Bytes | BusValue | Failure
 
 
-class EndToEnd:
-    """Several buffers, addressed as one."""
+class Piece(NamedTuple):
+    """A part of one tensor, and its place in the window."""
 
-    def __init__(self, buffers: Sequence[memoryview]) -> None:
-        self._buffers = buffers
-        self._starts = [0, *itertools.accumulate(map(len, buffers))]
+    tensor: int
+    start: int
+    size: int
+    window: slice
+
+
+class EndToEnd:
+    """Several tensors, addressed as one."""
+
+    def __init__(self, sizes: Iterable[int]) -> None:
+        self._starts = [0, *itertools.accumulate(sizes)]
         self.size = self._starts[-1]
 
-    def copy_in(self, offset: int, source: memoryview) -> None:
-        for done, piece in self._pieces(offset, len(source)):
-            piece[:] = source[done : done + len(piece)]
-
-    def copy_out(self, offset: int, target: memoryview) -> None:
-        for done, piece in self._pieces(offset, len(target)):
-            target[done : done + len(piece)] = piece
-
-    def _pieces(self, offset: int, size: int) -> Iterator[tuple[int, memoryview]]:
-        if not 0 <= offset <= offset + size <= self.size:
-            raise IndexError(f"{size} bytes at {offset} are outside {self.size} bytes of tensors")
-        index = bisect.bisect_right(self._starts, offset) - 1
-        done = 0
+    def pieces(self, offset: int, size: int) -> list[Piece]:
+        if not (0 <= offset <= offset + size <= self.size and size <= WINDOW_SIZE):
+            raise IndexError(
+                f"{size} bytes at {offset} are outside the window, or {self.size} bytes of tensors"
+            )
+        pieces, done = [], 0
+        number = bisect.bisect_right(self._starts, offset) - 1
         while done < size:
-            start = offset + done - self._starts[index]
-            piece = self._buffers[index][start : start + size - done]
-            yield done, piece
-            done += len(piece)
-            index += 1
+            taken = min(size - done, self._starts[number + 1] - offset - done)
+            pieces.append(
+                Piece(number, offset + done - self._starts[number], taken, slice(done, done + taken))
+            )
+            number, done = number + 1, done + taken
+        return pieces

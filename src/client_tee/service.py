@@ -73,14 +73,14 @@ class Service:
             case commands.Run() as run, Inference() as inference:
                 return inference.run(run)
             case commands.Put(part="inputs", offset=offset, size=size), Inference() as inference:
-                inference.put(offset, size)
+                inference.inputs.put(offset, size)
             case commands.Get(offset=offset, size=size), Inference() as inference:
                 inference.get(offset, size)
             case commands.Put(part="weights", offset=offset, size=size), Loading() as loading:
-                loading.weights.copy_in(offset, self._window[:size])
+                loading.weights.put(offset, size)
             case commands.SetUp(), Loading() as loading:
                 loading.replayer.set_up()
-                self._state = Inference(loading.replayer, self._gpu.cores, self._window)
+                self._state = Inference(loading.replayer, self._gpu, self._window)
             case commands.Deliver(ciphertext=ciphertext), RecordingSession() as session:
                 exchange = session.deliver(ciphertext)
                 if exchange.recorded:
@@ -101,7 +101,7 @@ class Service:
             case commands.Load(skeleton_hash=skeleton_hash), Recording() as recording:
                 if skeleton_hash != recording.skeleton_hash:
                     raise _WrongModel("the recording was made for another model; record this one")
-                self._state = Loading(Replayer(self._gpu, recording))
+                self._state = Loading(Replayer(self._gpu, recording), self._gpu, self._window)
             case commands.Unload(), _:
                 self.unload()
             case commands.Attest(nonce=nonce), _:

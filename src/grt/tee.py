@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import hashlib
+import math
 import mmap
 import os
 import re
@@ -13,8 +14,8 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
 import msgspec
 
 from client_tee import commands
-from client_tee.commands import WINDOW_SIZE, Answer, Command, Done, EndToEnd, Failure
-from gpuspec.shaders import Shape
+from client_tee.commands import WINDOW_SIZE, Answer, Command, Done, EndToEnd, Failure, Piece
+from gpuspec.shaders import ITEM_SIZES, Shape
 from grt import engines
 from grt.child import Child
 from grt.errors import Error, GpuError, InputError, LinkError, TrustError
@@ -58,6 +59,7 @@ class Tee:
             settings = commands.Settings(bytes(home.folder), window.fileno(), secure_mib, self.engine, debug)
             self._child = Child("client_tee", [msgspec.json.encode(settings).decode()], window.fileno())
         self._split: Split | None = None
+        self._fetches: list[tuple[int, int, list[Piece]]] = []
         self.layers: Sequence[str] = ()  # of the open recording: the operators in each submission
         self.kernel_seconds = 0.0  # of the last run
         self.layer_seconds: Sequence[float] = ()
@@ -117,7 +119,7 @@ class Tee:
         self.invoke(commands.Load(hashlib.sha256(split.skeleton).hexdigest()), Done)
         self.invoke(commands.Put("weights", *self._put_most("weights", split.weights())), Done)
         self.invoke(commands.SetUp(), Done)
-        self._split = split
+        self._split, self._fetches = split, _plan_fetches(split)
 
     def run(self, inputs: Sequence[NDArray[Any]], layers: range | None = None) -> dict[str, NDArray[Any]]:
         """`inputs` are as `grt.tensors.conform` gives them.
@@ -141,12 +143,11 @@ class Tee:
         if layers and layers.stop < len(self.layers):
             return {}
         outputs = [np.empty(cast(Shape, port.shape), port.dtype) for port in ports]
-        target = EndToEnd([_bytes_of(output) for output in outputs])
-        for offset in range(0, target.size, WINDOW_SIZE):
-            size = min(WINDOW_SIZE, target.size - offset)
+        for offset, size, pieces in self._fetches:
             if offset:
                 self.invoke(commands.Get(offset, size), Done)
-            target.copy_in(offset, self.window[:size])
+            for tensor, start, length, place in pieces:
+                _bytes_of(outputs[tensor])[start : start + length] = self.window[place]
         return {port.name: output for port, output in zip(ports, outputs, strict=True)}
 
     def abandon(self) -> None:
@@ -188,6 +189,13 @@ def _secure_memory_mib() -> int:
     if mib not in commands.SECURE_MEMORY_MIB:
         raise InputError(f"GRT_SECURE_MEMORY={text!r} is no size from 1MiB to 16GiB; write it like 512MiB")
     return mib
+
+
+def _plan_fetches(split: Split) -> list[tuple[int, int, list[Piece]]]:
+    """The offset, size and contents of each window of outputs."""
+    outputs = EndToEnd(math.prod(cast(Shape, port.shape)) * ITEM_SIZES[port.dtype] for port in split.outputs)
+    windows = [(at, min(WINDOW_SIZE, outputs.size - at)) for at in range(0, outputs.size, WINDOW_SIZE)]
+    return [(*window, outputs.pieces(*window)) for window in windows]
 
 
 def _bytes_of(tensor: NDArray[Any]) -> memoryview:

@@ -1,10 +1,8 @@
 """Drives a GPU from a verified recording, and stops at the first divergence."""
 
-from collections.abc import Sequence
-
 from gpuspec.hardware import Gpu
 from replayer.interpreter import Decoded, Divergence, Interpreter
-from replayer.recording import STATUS_SIZE, Binding, Recording, Segment
+from replayer.recording import STATUS_SIZE, Recording, Segment
 
 BAD_INDEX = "an index is out of range; check the inputs that the model looks up, such as token ids"
 
@@ -23,10 +21,6 @@ class Replayer:
         self._interpreter = Interpreter(gpu, gpu.memory)
         self._setup, *layers, self._teardown = recording.segments()
         self._layers = [self._decode(*layer) for layer in layers]
-
-    def views(self, bindings: Sequence[Binding]) -> list[memoryview]:
-        """They last until the next job."""
-        return [self._memory.view(binding.address, binding.size) for binding in bindings]
 
     def set_up(self) -> None:
         _play(*self._decode(*self._setup))

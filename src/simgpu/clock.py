@@ -38,9 +38,6 @@ class Clock:
         """Jitter only lengthens, so a read that directly follows a command always sees it busy."""
         return microseconds * (1 + spread * self.random.random())
 
-    def advance(self, microseconds: float) -> None:
-        self.advance_to(self.now + microseconds)
-
     def advance_to(self, time: float) -> None:
         while self.next_due <= time:
             event = heapq.heappop(self._events)

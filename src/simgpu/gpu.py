@@ -64,24 +64,30 @@ class SimulatedGpu:
         self._reset()
 
     def read(self, register: int) -> int:
-        self.clock.advance(_ACCESS_US)
+        clock = self.clock
+        clock.now += _ACCESS_US  # with no call unless something is due, since a replay is mostly reads
+        if clock.next_due <= clock.now:
+            clock.advance_to(clock.now)
         if register in _COUNTERS:
-            self._registers.set_wide(Reg.CYCLE_COUNT_LO, int(self.clock.now * _CYCLES_PER_US))
-            self._registers.set_wide(Reg.TIMESTAMP_LO, int(self.clock.now))
+            self._registers.set_wide(Reg.CYCLE_COUNT_LO, int(clock.now * _CYCLES_PER_US))
+            self._registers.set_wide(Reg.TIMESTAMP_LO, int(clock.now))
         return self._registers[register]
 
     def write(self, register: int, value: int) -> None:
-        self.clock.advance(_ACCESS_US)
+        self.clock.advance_to(self.clock.now + _ACCESS_US)
         if handler := self._registers.on_write.get(register):
             handler(value & 0xFFFF_FFFF)
 
     def delay(self, microseconds: int) -> None:
-        self.clock.advance(microseconds)
+        self.clock.advance_to(self.clock.now + microseconds)
 
     def wait_for_interrupt(self, timeout_us: int) -> int:
         deadline = self.clock.now + timeout_us
         while True:
-            lines = sum(line for line, status in _LINE_STATUS if self._registers[status])
+            lines = 0
+            for line, status in _LINE_STATUS:
+                if self._registers[status]:
+                    lines |= line
             if lines or self.clock.now >= deadline:
                 return lines
             self.clock.advance_to(min(self.clock.next_due, deadline))
@@ -122,7 +128,8 @@ class SimulatedGpu:
 
     def _job_interrupt_cleared(self, bits: int) -> None:
         for slot in self._slots:
-            slot.interrupt_cleared(bits)
+            if bits & slot.interrupt_bits:
+                slot.interrupt_cleared(bits)
 
     def _command(self, command: int) -> None:
         if command in (GpuCommand.SOFT_RESET, GpuCommand.HARD_RESET):

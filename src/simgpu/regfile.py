@@ -1,20 +1,18 @@
 """The register window that the GPU's blocks share, and the interrupt controller that each has."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 
 from gpuspec.registers import HI, LINE_BASE, IrqReg, Line
 
 
-class RegisterFile(dict[int, int]):
+class RegisterFile(defaultdict[int, int]):
     """What each offset reads as. An unknown offset reads 0 and drops writes, as on the hardware."""
 
     def __init__(self, values: dict[int, int]) -> None:
-        super().__init__(values)
+        super().__init__(int, {int(offset): value for offset, value in values.items()})
         self.on_write: dict[int, Callable[[int], None]] = {}
-
-    def __missing__(self, offset: int) -> int:
-        return 0
 
     def make_writable(self, *offsets: int) -> None:
         for offset in offsets:

@@ -27,6 +27,7 @@ from simgpu.regfile import Interrupts, RegisterFile
 _START_US = 12.0
 _LONGEST_CHAIN = 1 << 16  # a job's index has 16 bits, so a longer chain is a cycle
 _NEXT = SlotReg.HEAD_NEXT_LO - SlotReg.HEAD_LO
+_START, _RUNNING, _DONE = int(SlotCommand.START), int(Code.RUNNING), int(Code.DONE)
 _LATCHED = (
     SlotReg.HEAD_LO,
     SlotReg.HEAD_LO + HI,
@@ -51,6 +52,12 @@ class JobSlot:
     ) -> None:
         self._number = number
         self._base = slot_base(number)
+        self.interrupt_bits = 0x1_0001 << number
+        # Enumerations are slow to look up, and these are needed for every submission.
+        self._status, self._queued = self._base + SlotReg.STATUS, self._base + SlotReg.COMMAND_NEXT
+        self._head, self._tail = self._base + SlotReg.HEAD_LO, self._base + SlotReg.TAIL_LO
+        self._config, self._affinity = self._base + SlotReg.CONFIG, self._base + SlotReg.AFFINITY_LO
+        self._latched = [self._base + offset for offset in _LATCHED]
         self._sku = sku
         self._registers = registers
         self._clock = clock
@@ -62,23 +69,21 @@ class JobSlot:
         self._event: Event | None = None
         self._jobs_run = 0
         self._failed = False  # until its interrupt is cleared, a failure holds the next chain back
-        registers.make_writable(*(self._base + _NEXT + offset for offset in _LATCHED))
+        registers.make_writable(*(register + _NEXT for register in self._latched))
         registers.make_writable(self._base + SlotReg.FLUSH_ID_NEXT)
-        registers.on_write[self._base + SlotReg.COMMAND_NEXT] = self._queue
+        registers.on_write[self._queued] = self._queue
         registers.on_write[self._base + SlotReg.COMMAND] = self._stop
 
     @property
     def _running(self) -> bool:
-        return self._registers[self._base + SlotReg.STATUS] == Code.RUNNING
+        return self._registers[self._status] == _RUNNING
 
     @property
     def _waiting(self) -> bool:
-        return self._registers[self._base + SlotReg.COMMAND_NEXT] == SlotCommand.START
+        return self._registers[self._queued] == _START
 
     def interrupt_cleared(self, bits: int) -> None:
-        mine = 0x1_0001 << self._number
-        if not bits & mine:
-            return
+        mine = self.interrupt_bits
         if bits & mine >> 16 << 16:
             self._failed = False
             self._start_if_due()
@@ -86,26 +91,26 @@ class JobSlot:
         self._registers[Reg.JOB_IRQ_JS_STATE] = self._registers[Reg.JOB_IRQ_JS_STATE] & ~mine | snapshot
 
     def _queue(self, command: int) -> None:
-        self._registers[self._base + SlotReg.COMMAND_NEXT] = command
+        self._registers[self._queued] = command
         self._start_if_due()
 
     def _start_if_due(self) -> None:
-        if self._running or self._failed or not self._waiting:
+        if not self._waiting or self._running or self._failed:
             return
-        registers, base = self._registers, self._base
-        for offset in _LATCHED:
-            registers[base + offset] = registers[base + _NEXT + offset]
-        registers.set_wide(base + SlotReg.TAIL_LO, registers.get_wide(base + SlotReg.HEAD_LO))
-        registers.set_wide(base + SlotReg.HEAD_NEXT_LO, 0)
-        registers[base + SlotReg.COMMAND_NEXT] = 0
-        registers[base + SlotReg.STATUS] = Code.RUNNING
+        registers = self._registers
+        for register in self._latched:
+            registers[register] = registers[register + _NEXT]
+        registers.set_wide(self._tail, registers.get_wide(self._head))
+        registers.set_wide(self._head + _NEXT, 0)
+        registers[self._queued] = 0
+        registers[self._status] = _RUNNING
         self._jobs_run = 0
         self._event = self._clock.after(self._clock.jittered(_START_US), self._run_next_job)
 
     def _run_next_job(self) -> None:
-        registers, base = self._registers, self._base
-        config, cores = registers[base + SlotReg.CONFIG], registers.get_wide(base + SlotReg.AFFINITY_LO)
-        key = (self._number, registers.get_wide(base + SlotReg.HEAD_LO), config, cores)
+        registers = self._registers
+        config, cores = registers[self._config], registers.get_wide(self._affinity)
+        key = (self._number, registers.get_wide(self._head), config, cores)
         try:
             space = self._check_settings(config, cores)
             chain = None if self._jobs_run else space.cache.chains.get(key)
@@ -121,8 +126,8 @@ class JobSlot:
         except Fault as fault:
             self._finish(fault.code)
         else:
-            registers.set_wide(base + SlotReg.TAIL_LO, next_job)
-            then = self._run_next_job if next_job else partial(self._finish, Code.DONE)
+            registers.set_wide(self._tail, next_job)
+            then = self._run_next_job if next_job else partial(self._finish, _DONE)
             self._event = self._clock.after(self._clock.jittered(duration, 0.1), then)
 
     def _retry(self, stalled_in: Event | None) -> None:
@@ -154,12 +159,12 @@ class JobSlot:
             cores=self._cores,
             trace=self._trace,
         )
-        return run_job(dispatch, self._registers.get_wide(self._base + SlotReg.TAIL_LO))
+        return run_job(dispatch, self._registers.get_wide(self._tail))
 
     def _stop(self, command: int) -> None:
         if not self._running or not SlotCommand.SOFT_STOP <= command <= SlotCommand.HARD_STOP_IF_FLAG_1:
             return
-        flag = bool(self._registers[self._base + SlotReg.CONFIG] & CONFIG_CHAIN_FLAG)
+        flag = bool(self._registers[self._config] & CONFIG_CHAIN_FLAG)
         if command <= SlotCommand.HARD_STOP or flag == (command >= SlotCommand.SOFT_STOP_IF_FLAG_1):
             self._finish(Code.HARD_STOPPED if command & 1 else Code.SOFT_STOPPED)
 
@@ -167,9 +172,9 @@ class JobSlot:
         if self._event:
             self._event.cancel()
         self._event = None
-        self._failed = code != Code.DONE
-        self._registers[self._base + SlotReg.STATUS] = int(code)
-        flushes = self._clock.random.randint(1, 8)
+        self._failed = code != _DONE
+        self._registers[self._status] = int(code)
+        flushes = 1 + self._clock.random.getrandbits(3)
         self._registers[Reg.LATEST_FLUSH] = (self._registers[Reg.LATEST_FLUSH] + flushes) & 0xFF_FFFF
         self._interrupts.signal(1 << (self._number + (16 if self._failed else 0)))
         self._start_if_due()

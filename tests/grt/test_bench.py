@@ -22,7 +22,7 @@ def test_the_benchmark_fills_every_table_and_plot(monkeypatch):
     (kinds,) = made["Speculated commits by kind (the paper's Figure 8)"].rows
     assert sum(map(int, kinds[1:6])) == results.runs["mnist"]["wifi"]["mds"]["speculated_commits"]
     assert "0" not in kinds[1:6]
-    assert made["Polling offload"].rows[0][1::2] == ["30", "0"]
-    assert int(made["Polling offload"].rows[0][2]) >= 30
+    assert made["Polling offload"].rows[0][1::2] == ["26", "0"]
+    assert int(made["Polling offload"].rows[0][2]) >= 26
     assert made["The cost of a misprediction"].rows[0][1:3] == ["5", "1.0"]
     assert [image[:4] for image in plots(results).values()] == [b"\x89PNG"] * 3

@@ -38,14 +38,17 @@ def recording():
 
 def replay(recording, gpu, model, runs=1):
     player = Replayer(gpu, recording)
-    weights = Model.load(model).split().weights()
-    for view, weight in zip(player.views(recording.weights), weights, strict=True):
-        view[:] = weight.tobytes()
+
+    def view(binding):
+        return gpu.memory.view(binding.address, binding.size)
+
+    for binding, weight in zip(recording.weights, Model.load(model).split().weights(), strict=True):
+        view(binding)[:] = weight.tobytes()
     player.set_up()
     for _ in range(runs):
-        player.views(recording.inputs)[0][:] = FEEDS["x"].tobytes()
+        view(recording.inputs[0])[:] = FEEDS["x"].tobytes()
         player.run()
-    output = np.frombuffer(player.views(recording.outputs)[0], np.float32).reshape(1, 10).copy()
+    output = np.frombuffer(view(recording.outputs[0]), np.float32).reshape(1, 10).copy()
     player.tear_down()
     return {"y": output}
 

@@ -104,8 +104,8 @@ def _against_oracle(results: Results) -> Table:
             "Replay, outside kernels",
         ],
         rows,
-        "Milliseconds, with all jobs in one submission (`--chain 0`); medians but for p99. The geometric "
-        f"mean of the ratio over the five larger image networks is {_mean(ratios, larger)}.",
+        "Milliseconds, with all jobs in one submission (`--chain 0`); medians but for p99. The "
+        f"geometric mean of the ratio over the five larger image networks is {_mean(ratios, larger)}.",
     )
 
 
