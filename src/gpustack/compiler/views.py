@@ -10,8 +10,10 @@ from gpustack.compiler.ir import (
     Value,
     assemble,
     broadcast_shapes,
+    channels_last_strides,
     copy,
     dense_strides,
+    has_channels_last,
     same_type,
     stored,
     strides_like,
@@ -26,8 +28,18 @@ def reshape(value: Value, shape: Shape) -> Tensor:
     tensor = stored(value)
     strides = _restride(tensor, shape) if tensor.count else dense_strides(shape)
     if strides is None:
-        tensor, strides = copy(tensor), dense_strides(shape)
+        strides = channels_last_strides(shape) if _stays_an_image(tensor, shape) else dense_strides(shape)
+        written = _restride(Tensor(tensor.buffer, tensor.dtype, shape, strides), tensor.shape)
+        tensor, strides = copy(tensor, written), strides if written else dense_strides(shape)
     return Tensor(tensor.buffer, tensor.dtype, shape, strides, tensor.offset)
+
+
+def _stays_an_image(tensor: Tensor, shape: Shape) -> bool:
+    """Whether images with their channels last are being rearranged into others, as by a shuffle."""
+    kernels = tensor.buffer.kernels
+    if not kernels or not 3 < kernels[0].term.rank == len(shape) < tensor.rank:
+        return False
+    return has_channels_last(Tensor(tensor.buffer, tensor.dtype, kernels[0].term.shape, kernels[0].strides))
 
 
 def _restride(tensor: Tensor, shape: Shape) -> Shape | None:

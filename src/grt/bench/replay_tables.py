@@ -79,9 +79,9 @@ def _against_native(results: Results) -> Table:
             "Replay, outside kernels",
         ],
         rows,
-        "Median milliseconds, with a job in each submission. The geometric mean of the ratio over the paper's "
-        f"networks is {_mean(ratios, models.NAMES)}. Both run the same kernels; only replay crosses into "
-        "the TEE.",
+        "Median milliseconds, with a job in each submission. The geometric mean of the ratio over the "
+        f"paper's networks is {_mean(ratios, models.NAMES)}. Both run the same kernels; only replay crosses "
+        "into the TEE.",
     )
 
 

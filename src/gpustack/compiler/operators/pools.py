@@ -129,7 +129,7 @@ def average_pool(call: Call) -> Value:
     for number, axis in enumerate(sliding.axes):
         taps = _taps(axis, (sliding.positions[number], *[1] * (x.rank - number - 3)), count_pads)
         divisor = cast(taps, sums.dtype) * divisor if isinstance(taps, Value) else divisor * taps
-    return cast(sums / divisor, x.dtype)
+    return cast(sums / (stored(divisor) if isinstance(divisor, Value) else divisor), x.dtype)
 
 
 def _taps(axis: Axis, shape: Shape, count_pads: bool) -> Value | int:

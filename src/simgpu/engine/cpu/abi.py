@@ -7,11 +7,13 @@ from typing import Any
 MAX_AXES = 12
 MAX_VALUES = 64
 SPATIAL = 3
-TYPES = ("float32", "bool", "int8", "uint8", "int32", "int64")
+TYPES = {"float32": 0, "int32": 0, "bool": 1, "int8": 2, "uint8": 3, "int64": 4}
 OPS = (
     *("head", "load", "constant"),
-    *("add", "sub", "mul", "div", "max", "min", "pow", "equal", "less", "less_equal", "where"),
+    *("add", "sub", "mul", "div", "max", "min", "pow", "equal", "less", "less_equal"),
+    *("add int32", "sub int32", "mul int32", "where"),
     *("neg", "abs", "sqrt", "floor", "ceil", "round", "exp", "expm1", "log", "log1p", "tanh", "erf"),
+    *("from int32", "to int32", "to int8", "to uint8"),
 )
 COMBINATIONS = ("sum", "max", "min", "weighted sum")
 
@@ -29,6 +31,7 @@ class Kind(IntEnum):
     PACKING = 3
     PRODUCT = 4
     REDUCTION = 5
+    LOOKUP = 6
 
 
 class View(Structure):
@@ -99,6 +102,13 @@ class Product(Structure):
 
 class Reduction(Structure):
     _fields_ = (("data", View), *_integers("combine runs run_step length step"))
+
+
+class Lookup(Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("data", "indices", "flag")),
+        *_integers("wide count index_step length table_step row_step column_step"),
+    )
 
 
 class Job(Structure):

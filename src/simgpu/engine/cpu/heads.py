@@ -24,6 +24,8 @@ class Head(NamedTuple):
 
 def describe(head: shaders.Head, operands: Sequence[Span], shape: Shape) -> Head:
     """`shape` is the result's."""
+    if isinstance(head, shaders.Gather):
+        return Head(abi.Kind.LOOKUP, _lookup(head.axis, *operands, shape=shape), len(shape) - 1)
     require(all(operand.dtype == "float32" for operand in operands))
     match head, operands:
         case shaders.Convolution(packed=True), [images, filters]:
@@ -120,6 +122,19 @@ def _product(head: shaders.MatrixProduct, a: Span, b: Span, shape: Shape) -> abi
         *(a.address, b.address, head.packed, height, depth, row_step, a_depth_step, b_depth_step),
         *(b.strides[-1] if columns > 1 else 1, len(stack), tuple(axis.size for axis in stack)),
         *(tuple(axis.steps[side] for axis in stack) for side in (0, 1)),
+    )
+
+
+def _lookup(axis: int, data: Span, indices: Span, flag: Span, *, shape: Shape) -> abi.Lookup:
+    require(
+        data.dtype == "float32" and indices.dtype in ("int32", "int64") and 0 <= axis == len(data.shape) - 2
+    )
+    require((flag.dtype, flag.shape) == ("uint32", ()))
+    require(shape == (*data.shape[:axis], *indices.shape, data.shape[-1]))
+    return abi.Lookup(
+        *(data.address, indices.address, flag.address, indices.dtype == "int64", math.prod(indices.shape)),
+        *(even_step(indices.shape, indices.strides, 0), data.shape[axis]),
+        *(even_step(data.shape[:axis], data.strides[:axis], 0), *data.strides[axis:]),
     )
 
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpuspec.shaders import Instruction, Pack, Shader
+from gpuspec.shaders import Gather, Instruction, Pack, Shader
 from simgpu.engine.cpu import abi
 from simgpu.engine.cpu.heads import describe, describe_packing
 from simgpu.engine.cpu.program import find_shortcut, translate
@@ -26,6 +26,8 @@ def plan(shader: Shader, buffers: Sequence[memoryview]) -> Plan:
     output = locate(shader.output, buffers)
     require(len(output.shape) <= abi.MAX_AXES and not buffers[shader.output.buffer].readonly)
     operands = [locate(view, buffers) for view in shader.operands] if shader.head else []
+    if isinstance(shader.head, Gather):
+        require(len(operands) == 3 and not buffers[shader.operands[2].buffer].readonly)
     if isinstance(shader.head, Pack):
         require(shader.program == HEAD_ALONE and len(operands) == 1)
         packing = describe_packing(shader.head, operands[0], output)
@@ -45,7 +47,7 @@ def plan(shader: Shader, buffers: Sequence[memoryview]) -> Plan:
     def view(number: int, span: Span) -> abi.View:
         require(span.dtype in abi.TYPES)
         row_steps = tuple(axis.steps[number] for axis in rows)
-        return abi.View(span.address, abi.TYPES.index(span.dtype), column.steps[number], row_steps)
+        return abi.View(span.address, abi.TYPES[span.dtype], column.steps[number], row_steps)
 
     result, *others = (view(*each) for each in enumerate(spans))
     if head and head.kind is abi.Kind.REDUCTION:

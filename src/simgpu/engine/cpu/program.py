@@ -1,4 +1,4 @@
-"""Translates a shader's elementwise program for the C, in which every value is a float."""
+"""Translates a shader's elementwise program for the C, which computes in floats and int32s."""
 
 import ctypes
 import math
@@ -10,7 +10,9 @@ from gpuspec.shaders import Instruction
 from simgpu.engine.cpu import abi
 from simgpu.engine.cpu.spans import Unplanned, require
 
-_ARITIES = {op: 3 if op == "where" else 2 if n < abi.OPS.index("neg") else 1 for n, op in enumerate(abi.OPS)}
+_UNARY = abi.OPS[abi.OPS.index("neg") : abi.OPS.index("from int32")]
+_BINARY = (*abi.OPS[abi.OPS.index("add") : abi.OPS.index("add int32")], "and", "or")
+_ARITIES = dict.fromkeys(_UNARY, 1) | dict.fromkeys(_BINARY, 2) | {"where": 3}
 _COMPARISONS = ("equal", "less", "less_equal")
 _LOGIC = {"and": "min", "or": "max"}
 _EXACT = ("float32", "bool", "int8", "uint8")  # a float holds any value of these
@@ -36,34 +38,35 @@ def translate(
     steps: list[Step] = []
     numbers: list[int] = []
 
-    def emit(*step: Step) -> int:
-        steps.extend(step)
+    def emit(op: str, *args: int, immediate: float = 0) -> int:
+        steps.append(Step(op, args, immediate))
         return len(steps) - 1
+
+    def cast(value: int, source: str, target: str) -> int:
+        if source == target:
+            return value
+        # An int64 is loaded as a float, and an int32 loses bits in one.
+        require(target in (*_EXACT, "int32") and (source not in ("int32", "int64") or target == "float32"))
+        if source == "int32":
+            return emit("from int32", value)
+        if target == "bool":
+            return emit("equal", emit("equal", value, zero := emit("constant")), zero)
+        return value if target == "float32" else emit(f"to {target}", value)
 
     for position, it in enumerate(program):
         require(all(0 <= arg < position for arg in it.args))
         args, types = tuple(numbers[arg] for arg in it.args), [program[arg].dtype for arg in it.args]
         if it.op == "cast":
-            require(len(args) == 1 and _is_free(program, position))
-            numbers.append(args[0])
+            require(len(args) == 1)
+            numbers.append(cast(args[0], types[0], it.dtype))
         elif it.op == "not":
             require(types == ["bool"] and it.dtype == "bool")
-            numbers.append(emit(Step("constant"), Step("equal", (args[0], len(steps)))))
+            numbers.append(emit("equal", args[0], emit("constant")))
         else:
-            numbers.append(emit(_step(it, args, types, inputs, headed)))
-    require(numbers[-1] == len(steps) - 1 and len(steps) <= abi.MAX_VALUES and output in abi.TYPES[:-1])
-    require(
-        output in _EXACT or (program[-1].op == "cast" and program[program[-1].args[0]].dtype == "float32")
-    )
+            step = _step(it, args, types, inputs, headed)
+            numbers.append(emit(step.op, *step.args, immediate=step.immediate))
+    require(numbers[-1] == len(steps) - 1 and len(steps) <= abi.MAX_VALUES and output in (*_EXACT, "int32"))
     return Program(tuple(steps), _encode(steps))
-
-
-def _is_free(program: Sequence[Instruction], position: int) -> bool:
-    """Whether a cast changes no value, or is done by the load before it or the store after it."""
-    source, target = program[program[position].args[0]].dtype, program[position].dtype
-    if source == target or target == "float32" or source == "bool":
-        return target in abi.TYPES and (source != "bool" or target in _EXACT)
-    return position == len(program) - 1 and source in _EXACT
 
 
 def _step(
@@ -78,13 +81,15 @@ def _step(
     if it.op == "constant":
         require(it.dtype == "float32" or (it.dtype in _EXACT and it.immediate in (0, 1)))
         return Step("constant", immediate=it.immediate)
-    require(len(args) == _ARITIES.get(_LOGIC.get(it.op, it.op)))
+    require(len(args) == _ARITIES.get(it.op))
     if it.op in _LOGIC:
         require({*types, it.dtype} == {"bool"})
     elif it.op in _COMPARISONS:
         require(it.dtype == "bool" and set(types) <= set(_EXACT))
     elif it.op == "where":
-        require(types == ["bool", it.dtype, it.dtype] and it.dtype in _EXACT)
+        require(types == ["bool", it.dtype, it.dtype] and it.dtype in (*_EXACT, "int32"))
+    elif {*types, it.dtype} == {"int32"} and it.op in ("add", "sub", "mul"):
+        return Step(f"{it.op} int32", args)
     elif {*types, it.dtype} != {"float32"}:
         raise Unplanned
     return Step(_LOGIC.get(it.op, it.op), args)
@@ -133,7 +138,7 @@ def _role(op: str, program: Program, number: int, views: ctypes.Array[abi.View])
     step, bound = program.steps[number], {"max": "low", "min": "high"}.get(op, "")
     if step.op == "constant":
         return bound, ctypes.addressof(program.code[number]) + abi.Instruction.constant.offset
-    if step.op != "load" or abi.TYPES[(view := views[int(step.immediate)]).type] != "float32":
+    if step.op != "load" or (view := views[int(step.immediate)]).type != abi.TYPES["float32"]:
         return "", 0
     if view.column_step != (not bound):
         return "", 0

@@ -24,6 +24,8 @@ LANEWISE(vround, nearbyintf)
 INLINE vec magnitude(vec x) { return (vec)((ivec)x & ~SIGN_BIT); }
 INLINE vec truth(ivec mask) { return (vec)(mask & (ivec)splat(1)); }
 INLINE vec at_most(vec x, float limit) { return below_or(splat(limit), x); }
+INLINE vec from_integers(ivec x) { return __builtin_convertvector(x, vec); }
+INLINE ivec truncated(vec x) { return __builtin_convertvector(choose(magnitude(x) < 0x1p31f, x, splat(-0x1p31f)), ivec); }
 INLINE vec two_to(ivec power) { return (vec)(((power + 127) & 255) << 23); }
 
 /* Writes x as n ln 2 + r, and returns e^r - 1 by Taylor's series. */
@@ -74,7 +76,7 @@ INLINE vec vlog(vec x)
 {
 	ivec tiny = x < 0x1p-126f, base = (ivec)splat((float)M_SQRT1_2);
 	ivec bits = (ivec)magnitude(choose(tiny, x * 0x1p24f, x)) - base;
-	vec n = __builtin_convertvector((bits >> 23) - (tiny & 24), vec), m = (vec)((bits & 0x7fffff) + base);
+	vec n = from_integers((bits >> 23) - (tiny & 24)), m = (vec)((bits & 0x7fffff) + base);
 	vec t = (m - 1) / (m + 1), s = t * t;
 	vec series = (((s * (2.f / 9) + 2.f / 7) * s + 2.f / 5) * s + 2.f / 3) * s + 2;
 	vec unusual = choose(x == 0, splat(-INFINITY), choose(x < 0, splat(NAN), x));

@@ -5,7 +5,8 @@
 
 enum { MAX_AXES = 12, MAX_VALUES = 64, SPATIAL = 3, PANEL = 16, MAX_SIDE = 6 };
 
-enum type { FLOAT32, BOOL, INT8, UINT8, INT32, INT64 };
+/* How a view's elements become values, and back. A word is a float or an int32, and is copied as it is. */
+enum type { WORD, BOOL, INT8, UINT8, INT64 };
 
 /* Results are rows by columns, and a row's number counts through several axes in C order. */
 struct view {
@@ -15,11 +16,12 @@ struct view {
 
 enum op {
 	HEAD, LOAD, CONSTANT,
-	ADD, SUB, MUL, DIV, MAX, MIN, POW, EQUAL, LESS, LESS_EQUAL, WHERE,
+	ADD, SUB, MUL, DIV, MAX, MIN, POW, EQUAL, LESS, LESS_EQUAL, ADD_INT32, SUB_INT32, MUL_INT32, WHERE,
 	NEG, ABS, SQRT, FLOOR, CEIL, ROUND, EXP, EXPM1, LOG, LOG1P, TANH, ERF,
+	FROM_INT32, TO_INT32, TO_INT8, TO_UINT8,
 };
 
-/* All values are floats; a truth is 0 or 1. A load's view is args[0]. */
+/* A value is a float, but for an int32, whose bits it holds. A truth is 0 or 1. A load's view is args[0]. */
 struct instruction {
 	int32_t op, target, args[3];
 	float constant;
@@ -93,7 +95,15 @@ struct reduction {
 	int64_t combine, runs, run_step, length, step;
 };
 
-enum kind { ELEMENTWISE, WINDOW, CONVOLUTION, PACKING, PRODUCT, REDUCTION };
+/* Rows are tables by indices. */
+struct lookup {
+	const float *data;
+	const void *indices;
+	uint32_t *flag;
+	int64_t wide, count, index_step, length, table_step, row_step, column_step;
+};
+
+enum kind { ELEMENTWISE, WINDOW, CONVOLUTION, PACKING, PRODUCT, REDUCTION, LOOKUP };
 
 struct job {
 	int64_t kind;

@@ -8,7 +8,7 @@
 #include "job.h"
 #include "vector.h"
 
-enum { VALUE_SIZE = 512 }; /* how many elements of each value the elementwise program holds at a time */
+enum { VALUE_SIZE = 1024 }; /* how many elements of each value the elementwise program holds at a time */
 
 struct worker {
 	float *scratch, *values;
@@ -57,6 +57,7 @@ bool run_convolution(struct engine *, const struct job *);
 bool run_winograd(struct engine *, const struct job *);
 bool run_packing(struct engine *, const struct job *);
 bool run_product(struct engine *, const struct job *);
+bool run_lookup(struct engine *, const struct job *);
 bool run_reduction(struct engine *, const struct job *);
 
 /* The taps of a window that fall inside the image; tap 0 would be at `start`. */

@@ -101,8 +101,9 @@ void multiply_and_finish(struct factors f, const struct tail *tail, struct worke
 {
 	for (int64_t end = column + f.columns; column < end; column += STRIP) {
 		f.columns = least(STRIP, end - column);
-		multiply(f, strip, STRIP);
-		finish(tail, worker, (struct block){strip, STRIP, row, f.rows, column, f.columns});
+		int64_t width = round_up(f.columns, PANEL);
+		multiply(f, strip, width);
+		finish(tail, worker, (struct block){strip, width, row, f.rows, column, f.columns});
 		f.b += STRIP / PANEL * f.panel_step;
 	}
 }

@@ -5,7 +5,9 @@
 
 enum { TASK_SIZE = 8192 };
 
-static const int64_t ITEM_SIZES[] = {[FLOAT32] = 4, [BOOL] = 1, [INT8] = 1, [UINT8] = 1, [INT32] = 4, [INT64] = 8};
+typedef int32_t word __attribute__((may_alias));
+
+static const int64_t ITEM_SIZES[] = {[WORD] = 4, [BOOL] = 1, [INT8] = 1, [UINT8] = 1, [INT64] = 8};
 
 /* Rows that differ only along the last row axis, and so are evenly spaced in every view. */
 struct piece {
@@ -63,16 +65,14 @@ INLINE int64_t row_step(const struct piece *piece, const struct view *view)
 #define IN_VIEW(type, at) ((type *)memory)[at]
 #define IN_VALUE(type, at) value[i]
 #define IS_SET(x) ((x) != 0)
-#define WHOLE(x) (fabsf(x) < 0x1p31f ? (int32_t)(x) : INT32_MIN)
 
 static void read_row(float *restrict value, const void *memory, int64_t type, int64_t step, int64_t count)
 {
 	switch (type) {
-	case FLOAT32: copy_floats(value, memory, step, count); break;
+	case WORD: copy_floats(value, memory, step, count); break;
 	case BOOL: CONVERT(uint8_t, IN_VALUE, IN_VIEW, count, IS_SET);
 	case INT8: CONVERT(int8_t, IN_VALUE, IN_VIEW, count, );
 	case UINT8: CONVERT(uint8_t, IN_VALUE, IN_VIEW, count, );
-	case INT32: CONVERT(int32_t, IN_VALUE, IN_VIEW, count, );
 	case INT64: CONVERT(int64_t, IN_VALUE, IN_VIEW, count, );
 	}
 }
@@ -80,17 +80,16 @@ static void read_row(float *restrict value, const void *memory, int64_t type, in
 static void write_row(void *restrict memory, const float *value, int64_t type, int64_t step, int64_t count)
 {
 	switch (type) {
-	case FLOAT32: CONVERT(float, IN_VIEW, IN_VALUE, count, );
+	case WORD: CONVERT(float, IN_VIEW, IN_VALUE, count, );
 	case BOOL: CONVERT(uint8_t, IN_VIEW, IN_VALUE, count, IS_SET);
-	case INT8:
-	case UINT8: CONVERT(uint8_t, IN_VIEW, IN_VALUE, count, WHOLE);
-	case INT32: CONVERT(int32_t, IN_VIEW, IN_VALUE, count, WHOLE);
+	case INT8: CONVERT(int8_t, IN_VIEW, IN_VALUE, count, );
+	case UINT8: CONVERT(uint8_t, IN_VIEW, IN_VALUE, count, );
 	}
 }
 
 INLINE bool is_direct(const struct piece *piece, const struct view *view)
 {
-	return view->type == FLOAT32 && view->column_step == 1 && piece->columns == piece->width;
+	return view->type == WORD && view->column_step == 1 && piece->columns == piece->width;
 }
 
 static struct value fetch(const struct piece *piece, const struct view *view, float *room)
@@ -109,7 +108,7 @@ static struct value fetch(const struct piece *piece, const struct view *view, fl
 		} else {
 			float one;
 			read_row(&one, from, view->type, 1, 1);
-			store(into, splat(one));
+			store(into, (vec)((ivec){0} + *(const word *)&one));
 		}
 	}
 	return (struct value){room, step ? width : 0, view->column_step ? LANES : 0};
@@ -127,9 +126,13 @@ static struct value fetch(const struct piece *piece, const struct view *view, fl
 	}                                                                              \
 	return
 
+INLINE bool is_flat(struct value value, int64_t width) { return value.row_step == (value.step ? width : 0); }
+
 static void compute(enum op op, struct value x, struct value y, struct value z, int64_t rows, int64_t width,
 		    float *into, int64_t step)
 {
+	if (step == width && is_flat(x, width) && is_flat(y, width) && is_flat(z, width))
+		width *= rows, rows = 1;
 	if (op == POW && !y.row_step && !y.step) { /* the exponent is a weight, so only now is it known */
 		float power = *y.data;
 		if (power == 2) { EACH(a * a); }
@@ -148,6 +151,9 @@ static void compute(enum op op, struct value x, struct value y, struct value z, 
 	case EQUAL: EACH(truth(a == b));
 	case LESS: EACH(truth(a < b));
 	case LESS_EQUAL: EACH(truth(a <= b));
+	case ADD_INT32: EACH((vec)((uvec)a + (uvec)b));
+	case SUB_INT32: EACH((vec)((uvec)a - (uvec)b));
+	case MUL_INT32: EACH((vec)((uvec)a * (uvec)b));
 	case WHERE: EACH(choose(a != 0, b, c));
 	case NEG: EACH(-a);
 	case ABS: EACH(magnitude(a));
@@ -161,6 +167,10 @@ static void compute(enum op op, struct value x, struct value y, struct value z, 
 	case LOG1P: EACH(vlog1p(a));
 	case TANH: EACH(vtanh(a));
 	case ERF: EACH(verf(a));
+	case FROM_INT32: EACH(from_integers((ivec)a));
+	case TO_INT32: EACH((vec)truncated(a));
+	case TO_INT8: EACH(from_integers(((truncated(a) & 255) ^ 128) - 128));
+	case TO_UINT8: EACH(from_integers(truncated(a) & 255));
 	default: return;
 	}
 }
