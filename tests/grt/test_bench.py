@@ -1,4 +1,4 @@
-from grt.bench import record, record_tables, stability
+from grt.bench import record, record_tables, replay, replay_tables, stability
 from grt.bench.plots import plots
 from grt.link import PRESETS, Link
 
@@ -7,6 +7,16 @@ def test_recordings_under_different_jitter_give_the_same_actions():
     result = stability.measure("mnist", 10)
     assert (result.recordings, result.different) == (10, 0)
     assert result.injected_mispredictions >= 2
+
+
+def test_the_replay_benchmark_fills_every_table():
+    results = replay.measure(["mnist"], 3, None, say=lambda text: None)
+    made = list(replay_tables.tables(results))
+    assert len(made) == 6 and all(len(row) == len(table.header) for table in made for row in table.rows)
+    timings = results.timings["mnist"]
+    assert (len(timings[replay.REPLAY].layers), len(timings[replay.CHAINED].layers)) == (10, 1)
+    assert all(0 < each.median <= each.p99 and each.peak_memory_bytes > 1e7 for each in timings.values())
+    assert 0 < timings[replay.NATIVE].outside_kernels < timings[replay.NATIVE].median
 
 
 def test_the_benchmark_fills_every_table_and_plot(monkeypatch):

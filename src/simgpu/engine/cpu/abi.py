@@ -10,7 +10,7 @@ SPATIAL = 3
 TYPES = {"float32": 0, "int32": 0, "bool": 1, "int8": 2, "uint8": 3, "int64": 4}
 OPS = (
     *("head", "load", "constant"),
-    *("add", "sub", "mul", "div", "max", "min", "pow", "equal", "less", "less_equal"),
+    *("add", "sub", "mul", "div", "max", "min", "fmax", "pow", "equal", "less", "less_equal"),
     *("add int32", "sub int32", "mul int32", "where"),
     *("neg", "abs", "sqrt", "floor", "ceil", "round", "exp", "expm1", "log", "log1p", "tanh", "erf"),
     *("from int32", "to int32", "to int8", "to uint8"),

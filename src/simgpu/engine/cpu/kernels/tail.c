@@ -147,6 +147,7 @@ static void compute(enum op op, struct value x, struct value y, struct value z, 
 	case DIV: EACH(a / b);
 	case MAX: EACH(larger(a, b));
 	case MIN: EACH(smaller(a, b));
+	case FMAX: EACH(choose(b != b, a, above_or(a, b)));
 	case POW: EACH(vpow(a, b));
 	case EQUAL: EACH(truth(a == b));
 	case LESS: EACH(truth(a < b));
