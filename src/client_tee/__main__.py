@@ -53,7 +53,7 @@ def _serve(settings: Settings, answers: int) -> None:
         return
     from client_tee.service import Service
 
-    service = Service(device, window, settings.secure_mib << 20, engine)
+    service = Service(device, window, settings, engine)
     try:
         while (data := read_frame(0)) is not None:
             write_frame(answers, encode(service.answer(decoder.decode(data))))

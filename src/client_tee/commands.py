@@ -14,6 +14,7 @@ import msgspec
 from gpushim.messages import Blame, Request
 from gpushim.tally import CloudTally, Tally
 from simgpu.engine.choice import Choice
+from simgpu.injection import Injection
 
 WINDOW_SIZE = 16 << 20
 SECURE_MEMORY_MIB = range(1, 16 * 1024 + 1)
@@ -27,6 +28,7 @@ class Settings(msgspec.Struct):
     window_fd: int
     secure_mib: int
     engine: Choice
+    injection: Injection | None
     debug: bool  # unconfined, so that a debugger or profiler can attach; no policy accepts it
 
 
@@ -164,6 +166,7 @@ class Failure(_Message):
     blame: Blame
     reason: str
     ciphertext: bytes = b""  # an alert for the recorder
+    retry_after: int | None = None
 
 
 Answer = Done | Exchange | Opened | Ran | Bytes | BusValue | Failure

@@ -17,10 +17,11 @@ _MAX_ANSWER = 16 << 20
 
 
 class RecorderFailed(Exception):
-    def __init__(self, blame: Blame, reason: str) -> None:
+    def __init__(self, blame: Blame, reason: str, retry_after: int | None) -> None:
         # The words are a remote party's, and will reach a terminal.
         super().__init__("".join(each if each.isprintable() else " " for each in reason[:_MAX_REASON]))
         self.blame = blame
+        self.retry_after = retry_after
 
 
 class RecordingSession:
@@ -47,8 +48,8 @@ class RecordingSession:
                 case Finished() as finished:
                     recorded = self._accept(finished)
                     break
-                case Failed(blame=blame, reason=reason):
-                    raise RecorderFailed(blame, reason)
+                case Failed(blame=blame, reason=reason, retry_after=retry_after):
+                    raise RecorderFailed(blame, reason, retry_after)
         done = max(self._shim.tally.submissions - 1, 0)  # the first is the NULL job
         self._unsent += self.channel.drain()
         ciphertext = bytes(self._unsent[:_MAX_ANSWER])

@@ -4,7 +4,7 @@ import contextlib
 import traceback
 
 from client_tee import bus, commands
-from client_tee.commands import Answer, Command, Done, Failure
+from client_tee.commands import Answer, Command, Done, Failure, Settings
 from client_tee.inference import Inference, Loading
 from client_tee.recording_session import RecorderFailed, RecordingSession
 from gpushim.device import StrayGpuAccess
@@ -17,7 +17,7 @@ from replayer.verify import open_recording, verify
 from simgpu.engine import Engine
 from simgpu.gpu import SimulatedGpu
 from simgpu.soc import AccessFault, Soc
-from trust.errors import ChannelBroken, Malformed, Refused
+from trust.errors import ChannelBroken, Malformed, Oversized, Refused
 from trust.identity import Device
 
 _HOSTS_DATA = "host"
@@ -32,16 +32,19 @@ _BLAME: dict[type[Exception], Blame] = {
     _WrongModel: "input",
     Refused: "trust",
     ChannelBroken: "link",
+    Oversized: "link",
     Divergence: "gpu",
     StrayGpuAccess: "gpu",
 }
 
 
 class Service:
-    def __init__(self, device: Device, window: memoryview, secure_memory: int, engine: Engine) -> None:
+    def __init__(self, device: Device, window: memoryview, settings: Settings, engine: Engine) -> None:
         self._device = device
         self._window = window
-        self._gpu = SimulatedGpu(SKUS[device.sku], secure_memory, engine=engine)
+        self._gpu = SimulatedGpu(
+            SKUS[device.sku], settings.secure_mib << 20, engine=engine, injection=settings.injection
+        )
         self._soc = Soc(self._gpu)
         self._state: RecordingSession | Recording | Loading | Inference | None = None
 
@@ -56,7 +59,7 @@ class Service:
         except Exception as error:
             alert = self._state.channel.drain() if isinstance(self._state, RecordingSession) else b""
             self._reset()
-            return Failure(*_explain(error), alert)
+            return Failure(*_explain(error), alert, _retry_after(error))
 
     def unload(self) -> None:
         if isinstance(self._state, Inference):
@@ -115,6 +118,12 @@ class Service:
             case _:
                 raise RuntimeError(f"{type(command).__name__} is out of turn")
         return None
+
+
+def _retry_after(error: Exception) -> int | None:
+    if isinstance(error, RecorderFailed):
+        return error.retry_after
+    return 0 if isinstance(error, ChannelBroken) else None
 
 
 def _explain(error: Exception) -> tuple[Blame, str]:

@@ -11,21 +11,32 @@ import sys
 from pathlib import Path
 
 from cloud_recorder.daemon import running
+from cloud_recorder.settings import Settings
 from gpustack.toolchain import ToolchainError
 from trust.errors import Malformed, Refused
+
+# Its one user may emulate a very slow link, and need not be kept from asking too often.
+_SETTINGS = Settings(
+    warm_workers=1,
+    per_device=16,
+    per_device_minute=10**6,
+    handshake_seconds=3600,
+    idle_seconds=3600,
+    recording_seconds=86_400,
+)
 
 
 async def _serve(home: Path, listener: socket.socket) -> None:
     parent_left = asyncio.Event()
     asyncio.get_running_loop().add_reader(0, parent_left.set)
-    async with running(home, listener):
+    async with running(home, listener, _SETTINGS):
         os.write(1, b"\n")
         await parent_left.wait()
         asyncio.get_running_loop().remove_reader(0)
 
 
 if __name__ == "__main__":
-    logging.disable(logging.WARNING)
+    logging.disable()
     try:
         asyncio.run(_serve(Path(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))))
     except (ToolchainError, Malformed, Refused) as error:

@@ -1,110 +1,175 @@
-"""One device's connection: TLS ends here, and a worker does all the rest but the signing."""
+"""One device's recording: TLS ends here, and a worker does all the rest but the signing."""
 
 import asyncio
 import contextlib
 import logging
-
-from aiohttp import WSMsgType, web
+import secrets
+import time
+from collections.abc import Coroutine
+from typing import Any, NamedTuple
 
 from cloud_recorder import notes
-from cloud_recorder.workers import Worker, Workers
+from cloud_recorder.admission import Admission, Busy, Lobby
+from cloud_recorder.line import Gone, Line, Silent
+from cloud_recorder.logs import log, whereabouts
+from cloud_recorder.metrics import Metrics
+from cloud_recorder.settings import Settings
+from cloud_recorder.workers import Worker, WorkerLost, Workers
 from gpushim import messages
-from gpushim.messages import MAX_CARRIED, Failed, Finished
+from gpushim.messages import Failed, Finished
 from replayer.verify import RECORDING
 from trust.container import sign
-from trust.errors import ChannelBroken, Refused
+from trust.errors import ChannelBroken, Oversized, Refused
 from trust.identity import Recorder
 
-HANDSHAKE_SECONDS = 60.0
-IDLE_SECONDS = 900.0  # a device is silent for as long as its GPU dry-runs a whole model
+_OUTCOMES = {
+    "input": "bad_request",
+    "link": "bad_request",
+    "trust": "untrusted",
+    "gpu": "gpu_fault",
+    "bug": "bug",
+}
+_LEVELS = {"signed": logging.INFO, "worker_lost": logging.ERROR, "bug": logging.ERROR}
 
-_log = logging.getLogger("grt.recorder")
+
+class Service(NamedTuple):
+    """What all connections share."""
+
+    settings: Settings
+    recorder: Recorder
+    lobby: Lobby
+    admission: Admission
+    workers: Workers
+    metrics: Metrics
 
 
-class _Gone(Exception):
-    """The device has closed the connection."""
+class _Ending(NamedTuple):
+    outcome: str
+    last_word: Failed | None = None  # unless the worker has said it; only the daemon's own are logged
 
 
 class Connection:
-    def __init__(self, socket: web.WebSocketResponse, recorder: Recorder, workers: Workers) -> None:
-        self._socket = socket
-        self._recorder = recorder
-        self._workers = workers
-        self._channel = recorder.channel()
-        self._sending = asyncio.Lock()
-        self._device = "unknown"
-        self._answered = False
+    def __init__(self, line: Line, transport: asyncio.Transport, service: Service) -> None:
+        self._line = line
+        self._transport = transport
+        self._service = service
+        self._id = secrets.token_hex(8)
+        self._device: str | None = None
+        self._started = time.monotonic()
+        self._inbox: asyncio.Queue[bytes] = asyncio.Queue(1)
 
     async def serve(self) -> None:
-        try:
-            async with asyncio.timeout(HANDSHAKE_SECONDS):
-                while not (first := await self._receive()):
-                    pass
-            self._device = self._channel.peer.id
-            async with self._workers.one() as worker:
-                await self._relay(worker, [self._device.encode(), *first])
-        except (Refused, ChannelBroken) as error:
-            _log.warning("turned a device away: %s", error)
-            self._channel.tell_why(messages.encode(Failed("trust", str(error))))
+        outcome, last_word = await self._ending()
+        seconds = time.monotonic() - self._started
+        self._service.metrics.recordings.labels(outcome).inc()
+        if outcome == "signed":
+            self._service.metrics.seconds.observe(seconds)
+        said = {"reason": last_word.reason} if last_word else {}
+        self._log(
+            "ended", _LEVELS.get(outcome, logging.WARNING), outcome=outcome, seconds=round(seconds, 3), **said
+        )
+        if outcome != "link_lost":
+            self._service.lobby.enter(self._transport)
             with contextlib.suppress(ConnectionError):
-                await self._flush()
-        except (_Gone, ConnectionError, TimeoutError):
-            if not self._answered:
-                _log.warning("device %s left or fell silent before its recording was done", self._device)
+                await (self._line.refuse(last_word) if last_word else self._line.flush())
+                await self._line.await_hang_up()
 
-    async def _relay(self, worker: Worker, first: list[bytes]) -> None:
-        """Ends when the device hangs up, which it does once it has its answer."""
-        answering = asyncio.create_task(self._answer(worker))
+    async def _ending(self) -> _Ending:
+        settings, again = self._service.settings, f"try again (recording {self._id})"
         try:
-            received = first
-            while True:
-                for message in received:
-                    await worker.send(message)
-                received = await self._receive()
-        finally:
-            answering.cancel()
-            with contextlib.suppress(asyncio.CancelledError):
-                await answering
+            first = await self._line.receive()
+            self._service.lobby.leave(self._transport)
+            self._device = self._line.channel.peer.id
+            async with asyncio.timeout(settings.recording_seconds):
+                return _Ending(await _first_of(self._record(), self._listen(first), self._line.beat()))
+        except Busy as busy:
+            return _Ending("busy", Failed("link", f"the recorder is busy: {busy}", busy.retry_after))
+        except WorkerLost as loss:
+            return _Ending("worker_lost", Failed("link", f"the recorder's worker {loss}; {again}", 0))
+        except Oversized:
+            limit = f"the recorder's limit of {settings.message_kib} KiB"
+            return _Ending(
+                "bad_request", Failed("input", f"a message is above {limit}; record a smaller model")
+            )
+        except Refused as error:
+            return _Ending("untrusted", Failed("trust", str(error)))
+        except ChannelBroken as error:
+            return _Ending("bad_request", Failed("link", str(error), 0))
+        except Silent:
+            silence = f"the recorder heard nothing for {settings.idle_seconds:g} s"
+            return _Ending("timed_out", Failed("link", f"{silence}; {again}", 0))
+        except TimeoutError:
+            limit = f"the recorder's limit of {settings.recording_seconds:g} s"
+            return _Ending(
+                "timed_out", Failed("link", f"the recording passed {limit}; use a faster mode or link")
+            )
+        except (Gone, ConnectionError):
+            return _Ending("link_lost")
+        except Exception as error:
+            self._log("bug", logging.ERROR, where=whereabouts(error))
+            return _Ending("bug", Failed("bug", f"see the recorder's log for recording {self._id}"))
 
-    async def _answer(self, worker: Worker) -> None:
-        async for batch in worker.notes():
-            for note in batch:
-                if isinstance(note, notes.Unsigned):
-                    self._channel.send(await asyncio.to_thread(self._signed, note))
-                    self._answered = True
-                elif isinstance(note, notes.Relay):
-                    self._channel.send(note.message)
-                    self._answered = note.last
-                elif isinstance(note, notes.KernelLog):
-                    for line in note.lines:
-                        _log.info("kernel of device %s: %s", self._device, line)
-            await self._flush()
-            if self._answered:
-                return
-        _log.error("the worker of device %s died", self._device)
-        self._channel.send(messages.encode(Failed("link", "the recorder's worker died; try again")))
-        await self._flush()
+    async def _listen(self, received: list[bytes]) -> None:
+        while True:
+            for message in received:
+                await self._inbox.put(message)
+            received = await self._line.receive(self._service.settings.idle_seconds)
 
-    def _signed(self, unsigned: notes.Unsigned) -> bytes:
+    async def _record(self) -> str:
+        service, device, asked = self._service, self._line.channel.peer.id, time.monotonic()
+        async with service.admission.turn(device), service.workers.one() as worker:
+            service.metrics.queue_seconds.observe(waited := time.monotonic() - asked)
+            self._log("admitted", queue_seconds=round(waited, 3))
+            await worker.send(device.encode())
+            return await _first_of(self._answer(worker), self._feed(worker))
+
+    async def _feed(self, worker: Worker) -> None:
+        while True:
+            await worker.send(await self._inbox.get())
+
+    async def _answer(self, worker: Worker) -> str:
+        """The last message is only queued, so that a slow link does not hold the worker's place."""
+        channel = self._line.channel
+        while True:
+            for note in await worker.hear():
+                match note:
+                    case notes.Unsigned():
+                        outcome, message = await asyncio.to_thread(self._signed, note)
+                        channel.send(message)
+                        return outcome
+                    case notes.Relay():
+                        channel.send(note.message)
+                        if note.where:
+                            self._log("bug", logging.ERROR, where=note.where)
+                        if note.blame:
+                            return _OUTCOMES[note.blame]
+                    case notes.KernelLog():
+                        for line in note.lines:
+                            self._log("kernel", line=line)
+            await self._line.flush()
+
+    def _signed(self, unsigned: notes.Unsigned) -> tuple[str, bytes]:
         try:
-            recording = sign(RECORDING, unsigned.body, self._recorder.signer)
+            recording = sign(RECORDING, unsigned.body, self._service.recorder.signer)
         except ValueError as error:
-            return messages.encode(Failed("input", f"{error}; put more jobs in a submission with --chain"))
-        _log.info("signed a recording of %d bytes for device %s", len(recording), self._device)
-        return messages.encode(Finished(recording, unsigned.history, unsigned.tally), compress=False)
+            way_out = "put more jobs in a submission with --chain"
+            return "bad_request", messages.encode(Failed("input", f"{error}; {way_out}"))
+        return "signed", messages.encode(
+            Finished(recording, unsigned.history, unsigned.tally), compress=False
+        )
 
-    async def _receive(self) -> list[bytes]:
-        message = await self._socket.receive(IDLE_SECONDS)
-        if message.type is not WSMsgType.BINARY:
-            raise _Gone
-        was_established = self._channel.established
-        received = self._channel.feed(message.data)
-        if not was_established:
-            await self._flush()
-        return received
+    def _log(self, event: str, level: int = logging.INFO, **fields: object) -> None:
+        log(event, level, recording=self._id, device=self._device, **fields)
 
-    async def _flush(self) -> None:
-        async with self._sending:
-            ciphertext = self._channel.drain()
-            for start in range(0, len(ciphertext), MAX_CARRIED):
-                await self._socket.send_bytes(ciphertext[start : start + MAX_CARRIED])
+
+async def _first_of(main: Coroutine[Any, Any, str], *endless: Coroutine[Any, Any, None]) -> str:
+    """The result of `main`, or the first exception of any."""
+    leader = asyncio.create_task(main)
+    tasks: list[asyncio.Task[Any]] = [leader, *map(asyncio.create_task, endless)]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return str((leader if leader in done else done.pop()).result())
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -13,7 +13,8 @@ from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 from cloud_recorder import notes
-from cloud_recorder.order import MAX_MEMORY_SIZE
+from cloud_recorder.order import MAX_MEMORY_SIZE, Quota
+from cloud_recorder.settings import Settings
 
 _GRACE_SECONDS = 10  # for a process past its time to say so, before the kernel kills it
 _WATCH_SECONDS = 0.05
@@ -26,14 +27,20 @@ class OutOfTime(BaseException):
 
 
 class Limits(NamedTuple):
-    cpu_seconds: int = 1800
-    memory: int = 6 << 30
+    cpu_seconds: int
+    memory: int
+    quota: Quota
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Limits":
+        quota = Quota(settings.skeleton_kib << 10, settings.nodes, settings.gpu_memory_mib << 20)
+        return cls(settings.cpu_seconds, settings.memory_mib << 20, quota)
 
     def impose(self) -> "Limits":
         """On this process and its forks. Returns the limits in force, since inherited ones may be lower."""
         memory = _lower(resource.RLIMIT_DATA, self.memory, margin=MAX_MEMORY_SIZE)
         signal.signal(signal.SIGXCPU, _raise_out_of_time)
-        return Limits(_lower(resource.RLIMIT_CPU, self.cpu_seconds, _GRACE_SECONDS), memory)
+        return Limits(_lower(resource.RLIMIT_CPU, self.cpu_seconds, _GRACE_SECONDS), memory, self.quota)
 
     def check_time(self, runner_pid: int) -> None:
         """The kernel's own limit starts afresh in each fork."""

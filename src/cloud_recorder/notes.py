@@ -2,6 +2,7 @@
 
 import msgspec
 
+from cloud_recorder.logs import whereabouts
 from gpushim.messages import Blame, Failed, encode
 from gpushim.tally import CloudTally
 
@@ -15,7 +16,8 @@ class Relay(_Note):
 
     message: bytes
     awaited: bool = False
-    last: bool = False
+    blame: Blame | None = None  # if it is a `Failed`, and so the last
+    where: list[str] = []  # of a bug, for the log
 
 
 class Spoilt(_Note):
@@ -25,7 +27,7 @@ class Spoilt(_Note):
 
 
 class Alive(_Note):
-    """The stack is making progress, though it may have nothing to send while it catches up."""
+    """A runner or a worker is making progress or waiting, though it has nothing to send."""
 
 
 class KernelLog(_Note):
@@ -56,4 +58,8 @@ unpack = _decoder.decode
 
 
 def failure(blame: Blame, reason: str) -> Relay:
-    return Relay(encode(Failed(blame, reason)), last=True)
+    return Relay(encode(Failed(blame, reason)), blame=blame)
+
+
+def bug(error: Exception) -> Relay:
+    return Relay(encode(Failed("bug", repr(error))), blame="bug", where=whereabouts(error))

@@ -19,6 +19,14 @@ class BadOrder(Exception):
     """The recorder cannot do what the device asks."""
 
 
+class Quota(NamedTuple):
+    """The operator's limits on a model, within the compiler's own."""
+
+    skeleton_bytes: int = skeleton.MAX_BYTES
+    nodes: int = skeleton.MAX_NODES
+    gpu_memory: int = skeleton.MAX_MEMORY
+
+
 class Order(NamedTuple):
     device: str
     hello: Hello
@@ -42,7 +50,10 @@ class Order(NamedTuple):
         return -(-jobs // chain) if chain else min(jobs, 1)
 
 
-def accept(device: str, hello: Hello) -> Order:
+_COMPILERS_OWN = Quota()
+
+
+def accept(device: str, hello: Hello, quota: Quota = _COMPILERS_OWN) -> Order:
     request = hello.request
     if hello.protocol != PROTOCOL_VERSION:
         raise BadOrder(
@@ -64,9 +75,18 @@ def accept(device: str, hello: Hello) -> Order:
 
     sku = SKUS[hello.sku]
     try:
+        _within("bytes of skeleton", len(request.skeleton), quota.skeleton_bytes)
         decoded = skeleton.decode(request.skeleton)
+        _within("nodes", len(decoded.nodes), quota.nodes)
         program = compile_skeleton(decoded, sku.gpu_id, sku.cores)
+        _within("bytes of tensors", sum(program.region_sizes.values()), quota.gpu_memory)
     except skeleton.SkeletonError as error:
         raise BadOrder(f"the recorder cannot compile the model: {error}") from None
     digest = hashlib.sha256(request.skeleton).hexdigest()
     return Order(device, hello, sku, MODES[request.mode], program, digest, decoded.signature)
+
+
+def _within(what: str, amount: int, limit: int) -> None:
+    if amount > limit:
+        way_out = "record a smaller model, or ask its operator"
+        raise BadOrder(f"the model has {amount:,} {what}, and the recorder's limit is {limit:,}; {way_out}")

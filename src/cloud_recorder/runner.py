@@ -7,7 +7,6 @@ import resource
 import signal
 import socket
 import time
-import traceback
 from collections.abc import Iterable
 from typing import NamedTuple, NoReturn
 
@@ -139,5 +138,4 @@ def outcome_of(dry_run: DryRun, injection: Injection | None) -> notes.Note:
     except MemoryError:
         raise
     except Exception as error:
-        traceback.print_exc()
-        return notes.failure("bug", repr(error))
+        return notes.bug(error)

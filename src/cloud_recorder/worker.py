@@ -6,13 +6,10 @@ a wrong value.
 """
 
 import contextlib
-import os
 import select
 import signal
 import time
-import traceback
-
-import msgspec
+from collections.abc import Iterator
 
 from cloud_recorder import notes
 from cloud_recorder.limits import Limits, OutOfTime
@@ -24,12 +21,13 @@ from gpushim import messages
 from gpushim.messages import Batch, Commit, Hello, Plan, ProtocolError, Report, WriteBack
 from trust.confinement import confine_worker
 from trust.framing import read_frame, write_frame
-from trust.measurement import measure
 
 MAX_RESTARTS = 5000
 RUNNER_SILENCE_SECONDS = 30.0
 
 _CHECK_SECONDS = 0.25
+_BEAT_SECONDS = 0.5
+_COMPUTING_SECONDS = 0.05
 
 
 class Daemon:
@@ -37,13 +35,30 @@ class Daemon:
         self.fd = incoming
         self._outgoing = outgoing
         self.descriptors = (incoming, outgoing)
+        self._last_word = time.monotonic()
 
     def receive(self) -> bytes:
         if (data := read_frame(self.fd)) is None:
             raise EOFError
         return data
 
+    def beat(self) -> None:
+        """The daemon takes a long silence for a hang."""
+        if time.monotonic() - self._last_word > _BEAT_SECONDS:
+            self.tell(notes.Alive())
+
+    @contextlib.contextmanager
+    def beating_while_computing(self) -> Iterator[None]:
+        """Nothing else may be told meanwhile."""
+        signal.signal(signal.SIGVTALRM, lambda *_: self.beat())
+        signal.setitimer(signal.ITIMER_VIRTUAL, _COMPUTING_SECONDS, _COMPUTING_SECONDS)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+
     def tell(self, note: notes.Note) -> None:
+        self._last_word = time.monotonic()
         try:
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGXCPU])  # half a note would garble the next
             write_frame(self._outgoing, notes.pack(note))
@@ -106,7 +121,7 @@ class Supervisor:
                 case notes.Unsigned():
                     note.tally.injected_mispredictions = self._injected
                     return note
-                case notes.Relay(last=True):
+                case notes.Relay(blame=str()):
                     return note
                 case notes.Relay():
                     self._awaiting |= note.awaited
@@ -119,11 +134,14 @@ class Supervisor:
         deadline = time.monotonic() + RUNNER_SILENCE_SECONDS
         while True:
             self._limits.check_time(runner.pid)
+            self._daemon.beat()
             ready, _, _ = select.select([self._daemon.fd, runner.fd], [], [], _CHECK_SECONDS)
             if ready or (not self._awaiting and time.monotonic() > deadline):
                 return ready
 
     def _hear_device(self) -> tuple[bytes, Report | WriteBack]:
+        while not select.select([self._daemon.fd], [], [], _CHECK_SECONDS)[0]:
+            self._daemon.beat()
         data = self._daemon.receive()
         message = messages.decode_from_device(data)
         if isinstance(message, Hello):
@@ -158,20 +176,25 @@ def _hear_runner(runner: Runner) -> notes.Note | None:
     return notes.unpack(data) if data else None
 
 
-def serve(daemon: Daemon, stack: Stack, limits: Limits) -> None:
-    """The daemon sends the device's id, and then whatever the device says."""
+def serve(daemon: Daemon, stack: Stack, limits: Limits, unchanged: bool = True) -> None:
+    """The daemon sends the device's id, and then whatever the device says.
+
+    `unchanged` says that this is the code that the daemon attests.
+    """
     limits = limits.impose()
     out_of_time, out_of_memory = limits.out_of_time(), limits.out_of_memory()
     daemon.tell(notes.Confined(confine_worker()))
-    if measure("recorder").measurement != stack.measurement:  # it would sign for code that it does not attest
-        daemon.tell(notes.failure("trust", "grt was changed under the running recorder; restart `grt serve`"))
-        return
     try:
         device = daemon.receive().decode()
+        if not unchanged:
+            daemon.tell(notes.failure("trust", "grt was changed under the recorder; restart `grt serve`"))
+            return
         hello = messages.decode_from_device(daemon.receive())
         if not isinstance(hello, Hello):
             raise ProtocolError("a report before any hello")
-        outcome = Supervisor(daemon, accept(device, hello), stack, limits).record()
+        with daemon.beating_while_computing():
+            order = accept(device, hello, limits.quota)
+        outcome = Supervisor(daemon, order, stack, limits).record()
     except OutOfTime:
         outcome = out_of_time
     except MemoryError:
@@ -183,19 +206,6 @@ def serve(daemon: Daemon, stack: Stack, limits: Limits) -> None:
     except (EOFError, ConnectionError):
         raise
     except Exception as error:
-        traceback.print_exc()
-        outcome = notes.failure("bug", repr(error))
+        outcome = notes.bug(error)
     signal.signal(signal.SIGXCPU, signal.SIG_IGN)
     daemon.tell(outcome)
-
-
-def main() -> None:
-    daemon = Daemon(os.dup(0), os.dup(1))
-    os.dup2(2, 1)  # nothing that is printed may corrupt the notes
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # or the runners would inherit it
-    with contextlib.suppress(EOFError, ConnectionError):
-        serve(daemon, *msgspec.msgpack.decode(daemon.receive(), type=tuple[Stack, Limits]))
-
-
-if __name__ == "__main__":
-    main()

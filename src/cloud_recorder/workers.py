@@ -5,20 +5,26 @@ import contextlib
 import fcntl
 import logging
 import os
-import signal
+import socket
+import subprocess
 import sys
-import weakref
-from collections.abc import AsyncIterator
+from collections import deque
+from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from cloud_recorder import notes
+from cloud_recorder.forker import PID, USAGE
 from cloud_recorder.limits import Limits
+from cloud_recorder.logs import log
+from cloud_recorder.metrics import Metrics
+from cloud_recorder.settings import Settings
 from cloud_recorder.stack import Stack
 from trust.confinement.shortfall import shortfall
 from trust.framing import FrameReader, frame
 
 _READ_SIZE = 1 << 20
-_DEFAULT_LIMITS = Limits()
+_START_SECONDS = 30.0  # at least; Python may be starting on a crowded machine
 
 # All that a worker sees of our environment, which may hold secrets: how to start Python as we were
 # started, and where the home is, so that it can check that it is locked out.
@@ -28,94 +34,211 @@ _INHERITED = (
     *("LANG", "LC_ALL", "LC_CTYPE", "HOME", "GRT_HOME", "XDG_DATA_HOME"),
 )
 
-_log = logging.getLogger("grt.recorder")
+
+class WorkerLost(Exception):
+    """It has died or hung, or could not be started."""
 
 
-class Worker:
-    def __init__(self, process: asyncio.subprocess.Process) -> None:
-        if process.stdin is None or process.stdout is None:
-            raise ValueError("a worker needs pipes")
-        self._process = process
-        self._stdin = process.stdin
-        self._stdout = process.stdout
+class _Forker:
+    """Its methods block, and raise OSError once it is gone."""
 
-    @classmethod
-    async def start(cls, stack: Stack, library_fd: int, limits: Limits) -> "Worker":
-        command = (sys.executable, "-P", "-m", "cloud_recorder.worker")
-        pipe = asyncio.subprocess.PIPE
-        # Its own session: a Ctrl-C is for the daemon, which then ends the whole group.
-        process = await asyncio.create_subprocess_exec(
-            *command,
-            stdin=pipe,
-            stdout=pipe,
-            limit=_READ_SIZE,
-            start_new_session=True,
-            pass_fds=[library_fd],
-            env={name: os.environ[name] for name in _INHERITED if name in os.environ},
-        )
-        worker = cls(process)
-        await worker.send(notes.pack((stack._replace(library=f"/proc/self/fd/{library_fd}"), limits)))
-        return worker
+    def __init__(self, stack: Stack, library_fd: int, limits: Limits, patience: float) -> None:
+        self._socket, theirs = socket.socketpair()
+        with theirs:  # in its own session, since a Ctrl-C is for the daemon
+            self._process = subprocess.Popen(
+                (sys.executable, "-P", "-m", "cloud_recorder.forker"),
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+                pass_fds=[library_fd],
+                env={name: os.environ[name] for name in _INHERITED if name in os.environ},
+            )
+        self._socket.settimeout(patience)
+        self._unsent = frame(notes.pack((stack._replace(library=f"/proc/self/fd/{library_fd}"), limits)))
 
     @property
     def alive(self) -> bool:
-        return self._process.returncode is None
+        return self._process.poll() is None
+
+    def ask(self, pid: int, descriptors: Sequence[int], answer_size: int) -> bytes:
+        try:
+            self._socket.sendall(self._unsent)
+            self._unsent = b""
+            socket.send_fds(self._socket, [PID.pack(pid)], descriptors)
+            if len(answer := self._socket.recv(answer_size)) < answer_size:
+                raise ConnectionResetError
+            return answer
+        except OSError:
+            self._process.kill()
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._socket.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        self._process.kill()
+        self._process.wait()
+
+
+class Worker:
+    def __init__(
+        self, notes_from: asyncio.StreamReader, ends: Sequence[asyncio.StreamWriter], patience: float
+    ) -> None:
+        self.origin: tuple[_Forker, int] | None = None  # with its process id
+        self._reader = notes_from
+        self._ends = ends
+        self._frames = FrameReader()
+        self._patience = patience
+        self._unread: list[notes.Note] = []
+
+    @property
+    def alive(self) -> bool:
+        return not self._reader.at_eof()
+
+    async def confinement(self) -> tuple[str, ...]:
+        first, *self._unread = await self.hear()
+        if not isinstance(first, notes.Confined):
+            raise WorkerLost("did not start")
+        return first.mechanisms
 
     async def send(self, message: bytes) -> None:
         with contextlib.suppress(ConnectionError):  # its death shows as the end of its notes
-            self._stdin.write(frame(message))
-            await self._stdin.drain()
+            self._ends[0].write(frame(message))
+            await self._ends[0].drain()
 
-    async def notes(self) -> AsyncIterator[list[notes.Note]]:
-        reader = FrameReader()
-        while data := await self._stdout.read(_READ_SIZE):
-            batch = [notes.unpack(each) for each in reader.feed(data)]
-            for note in batch:
-                if isinstance(note, notes.Confined):
-                    _log_confinement(note.mechanisms)
-            yield batch
+    async def hear(self) -> list[notes.Note]:
+        heard, self._unread = self._unread, []
+        try:
+            while not heard:
+                async with asyncio.timeout(self._patience):
+                    if not (data := await self._reader.read(_READ_SIZE)):
+                        raise WorkerLost("died")
+                heard = [notes.unpack(each) for each in self._frames.feed(data)]
+        except TimeoutError:
+            raise WorkerLost("hung") from None
+        except (ConnectionError, ValueError):
+            raise WorkerLost("died") from None
+        return heard
 
-    async def stop(self) -> None:
-        if self.alive:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        self._stdin.close()
-        await self._stdout.read()  # asyncio waits for the pipes as well as the process
-        await self._process.wait()
+    def hang_up(self) -> None:
+        for end in self._ends:
+            end.transport.abort()
 
 
 class Workers:
-    """Keeps one warm, so that a device does not wait for Python to start."""
+    """Keeps a few ready, so that a device waits for none to start."""
 
-    def __init__(self, stack: Stack, limits: Limits = _DEFAULT_LIMITS) -> None:
+    def __init__(self, stack: Stack, settings: Settings, metrics: Metrics) -> None:
+        self.mechanisms: tuple[str, ...] | None = None  # that confine the latest worker
         self._stack = stack
-        self._limits = limits
+        self._settings = settings
+        self._metrics = metrics
         self._library_fd = _sealed_copy(Path(stack.library))
-        self._spares: list[Worker] = []
-        weakref.finalize(self, os.close, self._library_fd)
+        self._forker: _Forker | None = None
+        self._thread = ThreadPoolExecutor(1, "grt-forker")  # all talk with the forker, in turn
+        self._warm: deque[asyncio.Task[Worker | None]] = deque()
         self._closed = False
 
-    async def warm_up(self) -> None:
-        if not self._spares and not self._closed:
-            self._spares.append(await self._start())
+    def warm_up(self) -> None:
+        while len(self._warm) < self._settings.warm_workers and not self._closed:
+            self._warm.append(asyncio.create_task(self._start()))
+
+    async def try_one(self) -> None:
+        """Raises WorkerLost if none can start. The one that has is kept."""
+        worker = await self._take()
+        self._warm.append(asyncio.create_task(asyncio.sleep(0, worker)))
 
     @contextlib.asynccontextmanager
     async def one(self) -> AsyncIterator[Worker]:
-        worker = self._spares.pop() if self._spares else await self._start()
-        if not worker.alive:
-            worker = await self._start()
+        worker = await self._take()
         try:
             yield worker
         finally:
-            await worker.stop()
+            self._discard(worker, used=True)
+            self.warm_up()  # only now, so that it does not compete with the recording
 
     async def close(self) -> None:
         self._closed = True
-        while self._spares:
-            await self._spares.pop().stop()
+        while self._warm:
+            if worker := await self._warm.pop():
+                worker.hang_up()
+        await asyncio.wrap_future(self._thread.submit(self._close_forker))
+        self._thread.shutdown()
+        os.close(self._library_fd)
 
-    async def _start(self) -> Worker:
-        return await Worker.start(self._stack, self._library_fd, self._limits)
+    async def _take(self) -> Worker:
+        while True:
+            fresh = not self._warm
+            starting = asyncio.create_task(self._start()) if fresh else self._warm.popleft()
+            try:
+                worker = await asyncio.shield(starting)
+            except asyncio.CancelledError:
+                self._warm.appendleft(starting)
+                raise
+            if worker and worker.alive:
+                return worker
+            if worker:
+                self._discard(worker)
+            if fresh:
+                raise WorkerLost("did not start")
+
+    async def _start(self) -> Worker | None:
+        worker = None
+        try:
+            with contextlib.ExitStack() as sockets:
+                # A pair for each way, since asyncio stops reading a socket on which a write has failed.
+                (down, its_down), (up, its_up) = (
+                    map(sockets.enter_context, socket.socketpair()) for _ in "12"
+                )
+                (_, to_it), (reader, from_it) = [
+                    await asyncio.open_unix_connection(sock=end.dup(), limit=_READ_SIZE) for end in (down, up)
+                ]
+                worker = Worker(reader, (to_it, from_it), self._settings.worker_seconds)
+                forking = self._thread.submit(self._fork, (its_down.fileno(), its_up.fileno()))
+                worker.origin = await asyncio.wrap_future(forking)
+            self._note(await worker.confinement())
+            return worker
+        except (OSError, WorkerLost) as error:
+            log("a worker did not start", logging.ERROR, cause=str(error) or type(error).__name__)
+            if worker:
+                self._discard(worker)
+            return None
+
+    def _fork(self, descriptors: Sequence[int]) -> tuple[_Forker, int]:
+        if not (self._forker and self._forker.alive):
+            self._close_forker()
+            patience = max(self._settings.worker_seconds, _START_SECONDS)
+            self._forker = _Forker(self._stack, self._library_fd, Limits.of(self._settings), patience)
+        return self._forker, PID.unpack(self._forker.ask(0, descriptors, PID.size))[0]
+
+    def _close_forker(self) -> None:
+        if self._forker:
+            self._forker.close()
+
+    def _discard(self, worker: Worker, used: bool = False) -> None:
+        def end(forker: _Forker, pid: int) -> None:
+            with contextlib.suppress(OSError):  # its workers have died with it
+                seconds, peak = USAGE.unpack(forker.ask(pid, (), USAGE.size))
+                if used:
+                    self._metrics.cpu_seconds.observe(seconds)
+                    self._metrics.memory.observe(peak)
+
+        worker.hang_up()
+        if worker.origin and not self._closed:
+            self._thread.submit(end, *worker.origin)
+
+    def _note(self, mechanisms: tuple[str, ...]) -> None:
+        if mechanisms == self.mechanisms:
+            return
+        self.mechanisms = mechanisms
+        if missing := shortfall(mechanisms):
+            log(
+                f"a worker {missing}; use a newer kernel, and a GRT_HOME outside Python's folders",
+                logging.WARNING,
+            )
+        else:
+            log("workers are confined", mechanisms=mechanisms)
 
 
 def _sealed_copy(library: Path) -> int:
@@ -125,10 +248,3 @@ def _sealed_copy(library: Path) -> int:
         file.write(library.read_bytes())
     fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK)
     return fd
-
-
-def _log_confinement(active: tuple[str, ...]) -> None:
-    if missing := shortfall(active):
-        _log.warning("a worker %s; use a newer kernel, and a GRT_HOME outside Python's folders", missing)
-    else:
-        _log.info("a worker is confined by %s", ", ".join(active))

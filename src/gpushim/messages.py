@@ -23,6 +23,7 @@ PROTOCOL_VERSION = 1
 SYNC_CHUNK = 1 << 20  # the most memory in one `Pages`
 MAX_FETCHED_RANGES = 256
 MAX_CARRIED = 1 << 20  # the most ciphertext in one WebSocket message
+HEARTBEAT_SECONDS = 1.0  # between the unsolicited pongs by which each side shows that it is there
 
 Ranges = tuple[tuple[int, int], ...]  # of (address, size)
 Blame = Literal["input", "trust", "link", "gpu", "bug"]
@@ -118,8 +119,11 @@ class Finished(_Message, frozen=True):
 
 
 class Failed(_Message, frozen=True):
+    """With `retry_after`, another attempt may work: after so many seconds if the recorder is busy."""
+
     blame: Blame
     reason: str
+    retry_after: Annotated[int, msgspec.Meta(ge=0, le=86_400)] | None = None
 
 
 FromDevice = Hello | WriteBack | Report

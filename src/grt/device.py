@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -28,10 +29,15 @@ class Device:
     """Its TEE boots in the background. Use it from one thread at a time."""
 
     def __init__(
-        self, home: Home, server: str | None = None, offline: bool = False, engine: str | None = None
+        self,
+        home: Home,
+        server: str | None = None,
+        offline: bool = False,
+        engine: str | None = None,
+        proxy: str | None = None,
     ) -> None:
         self.home = home
-        self.recorder = Recorder(home, server)
+        self.recorder = Recorder(home, server, proxy)
         self.cache = Cache(home)
         self._offline = offline
         self._tee = Tee(home, engine)
@@ -62,6 +68,7 @@ class Device:
         if self._offline:
             raise LinkError("no recording is cached for these shapes; record them while online")
         self.recorder.warm_up()
+        options = replace(options, proxy=self.recorder.proxy)
         return record_skeleton(self.home, self.tee, self.recorder.url, skeleton, options, progress)
 
     def record_and_keep(
@@ -116,6 +123,7 @@ def record(
     mode: str = DEFAULT_MODE,
     link: str | None = None,
     chain: int = 1,
+    proxy: str | None = None,
 ) -> Recording:
     """Records `model` for these input shapes. Only its skeleton leaves the device.
 
@@ -123,7 +131,7 @@ def record(
     depends. With no `server`, a recorder is started on loopback. The home keeps a copy, for `Session`.
     """
     options = RecordOptions(mode, Link.parse(link) if link else None, chain)
-    with Device(Home.locate(), server) as device:
+    with Device(Home.locate(), server, proxy=proxy) as device:
         device.recorder.warm_up()
         from grt.model import Model
 

@@ -30,10 +30,22 @@ class LinkError(Error):
     exit_code = 4
 
 
+class Transient(LinkError):
+    """Another attempt may work: soon, or after `retry_after` seconds if the recorder is busy."""
+
+    def __init__(self, message: str, retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
 class GpuError(Error):
     """The GPU faulted, or did not answer as it was recorded."""
 
     exit_code = 5
+
+
+class TeeDied(GpuError):
+    """Its process was killed."""
 
 
 @contextmanager

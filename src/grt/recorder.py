@@ -1,5 +1,6 @@
 """Where a recording is made: at a given address, or by a recorder started on loopback for the occasion."""
 
+import contextlib
 import os
 import shutil
 import socket
@@ -19,7 +20,11 @@ _NO_PUBLIC_AUTHORITIES = {"SSL_CERT_FILE": os.devnull}
 class Recorder:
     """With no `server`, a local one starts on first need and stays until `close`."""
 
-    def __init__(self, home: Home, server: str | None = None) -> None:
+    def __init__(self, home: Home, server: str | None = None, proxy: str | None = None) -> None:
+        if proxy and server is None:
+            raise InputError("a proxy leads to a recorder elsewhere; name that one too, with --server")
+        proxy = os.environ.get("GRT_PROXY", "").strip() if proxy is None and server is not None else proxy
+        self.proxy = _checked_proxy(proxy) if proxy else None
         self._home = home
         self._server = None if server is None else _checked_url(server)
         self._local: _LocalRecorder | None = None
@@ -90,6 +95,17 @@ class _LocalRecorder:
 def _remove(folder: str, owner: int) -> None:
     if os.getpid() == owner:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _checked_proxy(text: str) -> str:
+    url = text if "://" in text else f"http://{text}"
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.scheme == "http" and parts.hostname and parts.port != 0 and url.isprintable():
+            return url
+    raise InputError(
+        "the proxy's address is unusable; give one like http://host:3128"
+    )  # it may hold a password
 
 
 def _checked_url(text: str) -> str:

@@ -15,6 +15,7 @@ from grt.errors import Error, InputError
 from grt.files import StrPath, read_file, whole_file
 from grt.home import Home
 from grt.link import Link
+from grt.retries import persist
 from grt.tee import MAX_RECORDING_SIZE, Tee
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ class RecordOptions:
     cold: bool = False
     injected_mispredictions: int = 0
     driver: str = "mali"
+    proxy: str | None = field(default=None, repr=False)  # it may hold a password
 
     def __post_init__(self) -> None:
         if self.mode not in MODES:
@@ -80,20 +82,22 @@ def record_skeleton(
     request = Request(
         skeleton, options.mode, options.chain, options.driver, history, options.injected_mispredictions
     )
-    greeting = tee.invoke(Record(request), Exchange).ciphertext
-    try:
-        carried = relay(tee, greeting, url(), options.link, progress)
-    except Error:
-        tee.abandon()
-        raise
+
+    def attempt() -> Carried:
+        greeting = tee.invoke(Record(request), Exchange).ciphertext
+        try:
+            return relay(tee, greeting, url(), options.proxy, options.link, progress)
+        except Error:
+            tee.abandon()
+            raise
+
+    carried, attempts = persist(attempt)
     if predicts and history == known:  # a cold run must not erase what earlier runs have taught
         home.write_history(carried.recorded.history)
-    return Recording(carried.recorded.recording, _report(options, carried))
+    return Recording(carried.recorded.recording, _report(options, carried) | {"attempts": attempts})
 
 
 def _report(options: RecordOptions, carried: Carried) -> dict[str, Any]:
-    from grt.relay import SOCKET_ROUND_TRIPS
-
     recorded, tally = carried.recorded, carried.recorded.tally
     return {
         "mode": options.mode,
@@ -105,7 +109,7 @@ def _report(options: RecordOptions, carried: Carried) -> dict[str, Any]:
         "mispredictions": tally.mispredictions,
         "injected_mispredictions": recorded.cloud_tally.injected_mispredictions,
         "polls_offloaded": tally.polls_offloaded,
-        "blocking_round_trips": SOCKET_ROUND_TRIPS + _CHANNEL_ROUND_TRIPS + tally.reports,
+        "blocking_round_trips": carried.socket_round_trips + _CHANNEL_ROUND_TRIPS + tally.reports,
         "memory_sync_bytes": tally.memory_sync_bytes,
         "bytes_sent": carried.bytes_sent,
         "bytes_received": carried.bytes_received,

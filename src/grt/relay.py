@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import threading
 import time
 from collections.abc import Callable, Coroutine
@@ -12,18 +11,19 @@ from typing import Any, NamedTuple, TypeVar
 import aiohttp
 
 from client_tee.commands import Deliver, Exchange, Failure, Recorded
-from gpushim.messages import MAX_CARRIED
-from grt.errors import LinkError
+from gpushim.messages import HEARTBEAT_SECONDS, MAX_CARRIED
+from grt.dialling import dial, round_trips
+from grt.errors import Transient
 from grt.link import Lane, Link
 from grt.tee import Tee, expect
 
-CONNECT_SECONDS = 20.0
-SILENCE_SECONDS = 120.0
-SOCKET_ROUND_TRIPS = 2  # TCP's handshake and the WebSocket's
+SILENCE_SECONDS = 30.0
+NO_PROGRESS_SECONDS = 1800.0  # with nothing but heartbeats
 
 Progress = Callable[[int, int], None]  # submissions done, and their total
 
 _BACKLOG = 8  # messages; past it, TCP holds the recorder back
+_SIGNS_OF_LIFE = (aiohttp.WSMsgType.BINARY, aiohttp.WSMsgType.PING, aiohttp.WSMsgType.PONG)
 _Result = TypeVar("_Result")
 
 
@@ -32,18 +32,25 @@ class Carried(NamedTuple):
     bytes_sent: int
     bytes_received: int
     seconds: float
+    socket_round_trips: int
 
 
-def relay(tee: Tee, greeting: bytes, url: str, link: Link | None, progress: Progress | None) -> Carried:
+def relay(
+    tee: Tee, greeting: bytes, url: str, proxy: str | None, link: Link | None, progress: Progress | None
+) -> Carried:
     """Works inside a running event loop too, since it has a loop and a thread of its own."""
-    return _run_apart(_Relay(tee, url, link, progress).run(greeting), on_interrupt=tee.kill)
+    return _run_apart(_Relay(tee, url, proxy, link, progress).run(greeting), on_interrupt=tee.kill)
 
 
 class _Relay:
-    def __init__(self, tee: Tee, url: str, link: Link | None, progress: Progress | None) -> None:
+    def __init__(
+        self, tee: Tee, url: str, proxy: str | None, link: Link | None, progress: Progress | None
+    ) -> None:
         self._tee = tee
         self._url = url
+        self._proxy = proxy
         self._link = link
+        self._last_heard = 0.0
         self._progress = progress
         self._inbox: asyncio.Queue[bytes] = asyncio.Queue(_BACKLOG)  # empty bytes mark the end
         self._uplink: Lane | None = None
@@ -51,40 +58,22 @@ class _Relay:
 
     async def run(self, greeting: bytes) -> Carried:
         started = time.perf_counter()
-        # Closing the session drops the connection with no closing handshake, which would be a round trip.
-        async with aiohttp.ClientSession() as http:
-            self._socket = await self._connect(http)
-            tasks = [asyncio.create_task(self._listen())]
+        if self._link:
+            await asyncio.sleep(round_trips(self._url, self._proxy) * self._link.rtt)
+        async with dial(self._url, self._proxy) as self._socket:
+            tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._beat())]
             if self._link:
                 self._uplink = Lane(self._link, self._transmit)
                 tasks.append(asyncio.create_task(self._uplink.run()))
             try:
                 await self._send(greeting)
                 recorded = await self._converse()
-                return Carried(recorded, self._sent, self._received, time.perf_counter() - started)
+                seconds, trips = time.perf_counter() - started, round_trips(self._url, self._proxy)
+                return Carried(recorded, self._sent, self._received, seconds, trips)
             finally:
                 for task in tasks:
                     task.cancel()
                 await asyncio.gather(*tasks, return_exceptions=True)
-
-    async def _connect(self, http: aiohttp.ClientSession) -> aiohttp.ClientWebSocketResponse:
-        if self._link:
-            await asyncio.sleep(SOCKET_ROUND_TRIPS * self._link.rtt)
-        try:
-            async with asyncio.timeout(CONNECT_SECONDS):
-                return await http.ws_connect(self._url, max_msg_size=2 * MAX_CARRIED)
-        except TimeoutError:
-            cause = f"no answer in {CONNECT_SECONDS:.0f} s"
-        except aiohttp.ClientConnectorError as error:
-            known = error.errno and error.errno > 0 and not isinstance(error, aiohttp.ClientSSLError)
-            cause = (os.strerror(error.errno or 0) if known else error.strerror or "no connection").lower()
-        except aiohttp.ClientResponseError as error:
-            cause = f"what answers there is no recorder (HTTP {error.status})"
-        except (aiohttp.ClientError, OSError, ValueError):
-            cause = "the connection failed"
-        raise LinkError(
-            f"cannot reach the recorder at {self._url}: {cause}; check that `grt serve` runs there"
-        )
 
     async def _converse(self) -> Recorded:
         more = False
@@ -101,14 +90,38 @@ class _Relay:
                 self._progress(exchange.submissions_done, exchange.submissions)
 
     async def _next(self) -> bytes:
+        if data := await self._patiently(self._inbox.get()):
+            return data
+        raise Transient(f"the link to the recorder at {self._url} was lost; try again")
+
+    async def _patiently(self, work: Coroutine[Any, Any, _Result]) -> _Result:
+        """Waits on the link for as long as the recorder shows signs of life."""
+        started, loop = time.monotonic(), asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
+
+        def check() -> None:
+            nonlocal timer
+            deadline = min(max(started, self._last_heard) + SILENCE_SECONDS, started + NO_PROGRESS_SECONDS)
+            if (left := deadline + self._transit_allowance() - time.monotonic()) > 0:
+                timer = loop.call_later(left, check)
+            else:
+                limit.reschedule(loop.time())
+
+        timer = loop.call_later(SILENCE_SECONDS, check)
         try:
-            async with asyncio.timeout(SILENCE_SECONDS + self._transit_allowance()):
-                data = await self._inbox.get()
+            async with asyncio.timeout(None) as limit:
+                return await work
         except TimeoutError:
-            raise LinkError(f"the recorder at {self._url} has fallen silent; try again") from None
-        if not data:
-            raise LinkError(f"the link to the recorder at {self._url} was lost; try again")
-        return data
+            raise Transient(f"the recorder at {self._url} has fallen silent; check the link") from None
+        finally:
+            timer.cancel()
+
+    async def _beat(self) -> None:
+        """The GPU may take minutes over a dry run, and the recorder must not take that for a stalled link."""
+        with contextlib.suppress(aiohttp.ClientError, OSError):
+            while True:
+                await asyncio.sleep(HEARTBEAT_SECONDS)
+                await self._socket.pong()
 
     def _transit_allowance(self) -> float:
         """On a slow emulated link, silence may only mean that bytes are still on their way."""
@@ -120,7 +133,12 @@ class _Relay:
             if downlink:
                 group.create_task(downlink.run())
             with contextlib.suppress(aiohttp.ClientError, OSError):
-                while (message := await self._socket.receive()).type is aiohttp.WSMsgType.BINARY:
+                while (message := await self._socket.receive()).type in _SIGNS_OF_LIFE:
+                    self._last_heard = time.monotonic()
+                    if message.type is aiohttp.WSMsgType.PING:  # a gateway may ask
+                        await self._socket.pong(message.data)
+                    if message.type is not aiohttp.WSMsgType.BINARY:
+                        continue
                     self._received += len(message.data)
                     if downlink:
                         downlink.put(message.data)
@@ -142,7 +160,7 @@ class _Relay:
         # A lost link is reported by the listener, after whatever the recorder said last.
         with contextlib.suppress(aiohttp.ClientError, OSError):
             if data:
-                await self._socket.send_bytes(data)
+                await self._patiently(self._socket.send_bytes(data))
 
 
 def _run_apart(work: Coroutine[Any, Any, _Result], on_interrupt: Callable[[], None]) -> _Result:

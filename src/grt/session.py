@@ -14,13 +14,14 @@ from numpy.typing import ArrayLike, NDArray
 from gpushim.modes import DEFAULT_MODE
 from grt.device import Device
 from grt.engines import SLOW_ENGINE
-from grt.errors import InputError
+from grt.errors import InputError, TeeDied
 from grt.files import StrPath
 from grt.home import Home
 from grt.link import Link
 from grt.model import Metadata, Model, ModelSource, Port, Split
 from grt.recording import Recording, RecordOptions
 from grt.sources import name_of, require_inputs
+from grt.tee import Tee
 from grt.tensors import as_array, conform, shape_text
 
 _ONNX_TYPE_NAMES = {"float32": "float", "float64": "double"}
@@ -72,6 +73,7 @@ class Session:
         link: str | None = None,
         chain: int | None = None,
         engine: str | None = None,
+        proxy: str | None = None,
     ) -> None:
         self._options = RecordOptions(mode, Link.parse(link) if link else None, chain or 0)
         self._any_chain = chain is None
@@ -81,7 +83,7 @@ class Session:
         self._lock = threading.Lock()
         self._closed = False
         with contextlib.ExitStack() as on_failure:
-            self._device = on_failure.enter_context(Device(Home.locate(), server, offline, engine))
+            self._device = on_failure.enter_context(Device(Home.locate(), server, offline, engine, proxy))
             if self._device.tee.engine.fallback:
                 warnings.warn(SLOW_ENGINE, RuntimeWarning, stacklevel=2)
             self._model = Model.load(model)
@@ -132,8 +134,10 @@ class Session:
             if name not in known:
                 raise InputError(f"the model has no output {name!r}; it has {', '.join(known)}")
         with self._turn():
-            inputs = self._load_for(input_feed)
-            outputs = self._device.tee.run(inputs)
+            try:
+                outputs = self._infer(input_feed)
+            except TeeDied:  # perhaps before this call, unnoticed
+                outputs = self._infer(input_feed)
         return [outputs[name] for name in output_names or known]
 
     def run_layers(
@@ -145,8 +149,8 @@ class Session:
         A layer is a submission, so open the session with `chain=1` to have one for each job.
         """
         with self._turn(resuming=input_feed is None):
-            inputs = [] if input_feed is None else self._load_for(input_feed)
             tee = self._device.tee
+            inputs = [] if input_feed is None else self._load_for(input_feed, tee)
             if input_feed is None and not (self._next_layer and tee.loaded):
                 raise InputError("no inference is half way; give the inputs to start one")
             start, count = self._next_layer, len(tee.layers)
@@ -177,10 +181,14 @@ class Session:
                 self._next_layer = 0
             yield
 
+    def _infer(self, input_feed: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
+        tee = self._device.tee
+        return tee.run(self._load_for(input_feed, tee))
+
     def _open_or_record(self, split: Split) -> None:
         self._device.open_or_record(self._model, self._name, split, self._options, any_chain=self._any_chain)
 
-    def _load_for(self, input_feed: Mapping[str, ArrayLike]) -> list[NDArray[Any]]:
+    def _load_for(self, input_feed: Mapping[str, ArrayLike], tee: Tee) -> list[NDArray[Any]]:
         """Returns the inputs as the loaded model takes them."""
         if not isinstance(input_feed, Mapping):
             raise InputError("give the inputs as a dictionary of arrays by name")
@@ -191,13 +199,12 @@ class Session:
             inputs = conform(feeds, split)
         else:
             recording, split, inputs = _choose(self._given, feeds)
-        device = self._device
-        if device.tee.loaded is not split:
+        if tee.loaded is not split:
             if recording:
-                device.tee.open(recording.data)
+                tee.open(recording.data)
             else:
                 self._open_or_record(split)
-            device.tee.load(split)
+            tee.load(split)
         return inputs
 
     def _accept(self, recording: Recording) -> tuple[Recording, Split]:

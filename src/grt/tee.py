@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import hashlib
 import math
@@ -18,8 +19,9 @@ from client_tee.commands import WINDOW_SIZE, Answer, Command, Done, EndToEnd, Fa
 from gpuspec.shaders import ITEM_SIZES, Shape
 from grt import engines
 from grt.child import Child
-from grt.errors import Error, GpuError, InputError, LinkError, TrustError
+from grt.errors import Error, GpuError, InputError, LinkError, TeeDied, Transient, TrustError
 from grt.home import Home
+from simgpu.injection import Injection
 from trust.framing import MAX_FRAME, read_frame, write_frame
 from trust.measurement import measure
 
@@ -56,7 +58,9 @@ class Tee:
             window.truncate(WINDOW_SIZE)
             fcntl.fcntl(window, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
             self.window = memoryview(mmap.mmap(window.fileno(), WINDOW_SIZE))
-            settings = commands.Settings(bytes(home.folder), window.fileno(), secure_mib, self.engine, debug)
+            settings = commands.Settings(
+                bytes(home.folder), window.fileno(), secure_mib, self.engine, _injection(), debug
+            )
             self._child = Child("client_tee", [msgspec.json.encode(settings).decode()], window.fileno())
         self._split: Split | None = None
         self._fetches: list[tuple[int, int, list[Piece]]] = []
@@ -152,8 +156,9 @@ class Tee:
 
     def abandon(self) -> None:
         """Ends a recording or a load half way, and has the GPU scrubbed and unlocked."""
-        if self.alive:
-            self.invoke(commands.Unload(), Done)
+        with contextlib.suppress(TeeDied):
+            if self.alive:
+                self.invoke(commands.Unload(), Done)
 
     def _put_most(
         self, part: Literal["weights", "inputs"], tensors: Iterable[NDArray[Any]]
@@ -176,6 +181,8 @@ def expect(answer: Answer, expected: type[_Expected]) -> _Expected:
     if isinstance(answer, Failure):
         if answer.blame == "bug":
             raise RuntimeError(f"a bug in grt's TEE or recorder: {answer.reason}")
+        if answer.blame == "link" and answer.retry_after is not None:
+            raise Transient(answer.reason, answer.retry_after)
         raise _ERRORS[answer.blame](answer.reason)
     if not isinstance(answer, expected):
         raise RuntimeError(f"the TEE answered with {type(answer).__name__}, not {expected.__name__}")
@@ -191,6 +198,14 @@ def _secure_memory_mib() -> int:
     return mib
 
 
+def _injection() -> Injection | None:
+    if not (text := os.environ.get("GRT_GPU_FAULT", "").strip()):
+        return None
+    if not (match := re.fullmatch(r"(fault|hang):([1-9]\d{0,8})", text, re.ASCII)):
+        raise InputError(f"GRT_GPU_FAULT={text!r} is not like fault:3 or hang:3; mend or unset it")
+    return Injection("hang" if match[1] == "hang" else "fault", int(match[2]))
+
+
 def _plan_fetches(split: Split) -> list[tuple[int, int, list[Piece]]]:
     """The offset, size and contents of each window of outputs."""
     outputs = EndToEnd(math.prod(cast(Shape, port.shape)) * ITEM_SIZES[port.dtype] for port in split.outputs)
@@ -204,5 +219,5 @@ def _bytes_of(tensor: NDArray[Any]) -> memoryview:
 
 def _death(status: int) -> Exception:
     if status < 0:
-        return GpuError(f"the TEE was ended by signal {-status}; if memory ran out, free some and try again")
+        return TeeDied(f"the TEE was ended by signal {-status}; if memory ran out, free some and try again")
     return RuntimeError(f"the TEE crashed with status {status}")

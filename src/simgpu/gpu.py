@@ -19,6 +19,7 @@ from simgpu.clock import Clock
 from simgpu.cores import Cores
 from simgpu.engine import Engine
 from simgpu.engine.reference import NumpyEngine
+from simgpu.injection import Injection, Injector
 from simgpu.memory import DEFAULT_SIZE, PhysicalMemory
 from simgpu.mmu import AddressSpace
 from simgpu.power import Power
@@ -55,11 +56,17 @@ class SimulatedGpu:
     """Implements `gpuspec.hardware.Gpu`. Without a seed, every boot has different jitter."""
 
     def __init__(
-        self, sku: Sku, memory_size: int = DEFAULT_SIZE, seed: int | None = None, engine: Engine | None = None
+        self,
+        sku: Sku,
+        memory_size: int = DEFAULT_SIZE,
+        seed: int | None = None,
+        engine: Engine | None = None,
+        injection: Injection | None = None,
     ) -> None:
         self.sku = sku
         self.cores = Cores(engine or NumpyEngine())
         self.memory = PhysicalMemory(memory_size, self.cores.engine.release)
+        self._injector = Injector(injection)
         self.clock = Clock(seed)
         self._reset()
 
@@ -121,7 +128,7 @@ class SimulatedGpu:
             for number in range(ADDRESS_SPACES)
         ]
         self._slots = [
-            JobSlot(number, sku, registers, clock, job_interrupts, power, spaces, self.cores)
+            JobSlot(number, sku, registers, clock, job_interrupts, power, spaces, self.cores, self._injector)
             for number in range(JOB_SLOTS)
         ]
         job_interrupts.on_clear = self._job_interrupt_cleared

@@ -20,6 +20,7 @@ from simgpu.chains import Trace
 from simgpu.clock import Clock, Event
 from simgpu.cores import Cores
 from simgpu.execution import Dispatch, run_job
+from simgpu.injection import Injector
 from simgpu.mmu import AddressSpace, PageFault
 from simgpu.power import Power
 from simgpu.regfile import Interrupts, RegisterFile
@@ -49,6 +50,7 @@ class JobSlot:
         power: Power,
         spaces: Sequence[AddressSpace],
         cores: Cores,
+        injector: Injector,
     ) -> None:
         self._number = number
         self._base = slot_base(number)
@@ -65,6 +67,7 @@ class JobSlot:
         self._power = power
         self._spaces = spaces
         self._cores = cores
+        self._injector = injector
         self._trace = Trace()
         self._event: Event | None = None
         self._jobs_run = 0
@@ -105,7 +108,9 @@ class JobSlot:
         registers[self._queued] = 0
         registers[self._status] = _RUNNING
         self._jobs_run = 0
-        self._event = self._clock.after(self._clock.jittered(_START_US), self._run_next_job)
+        if (injected := self._injector.next_chain()) != "hang":
+            first = partial(self._finish, Code.BUS_FAULT) if injected else self._run_next_job
+            self._event = self._clock.after(self._clock.jittered(_START_US), first)
 
     def _run_next_job(self) -> None:
         registers = self._registers

@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from trust.appraisal import Claims, appraise
 from trust.certificates import UNUSABLE, Credential, Role
-from trust.errors import ChannelBroken, Refused
+from trust.errors import ChannelBroken, Oversized, Refused
 from trust.framing import MAX_FRAME, FrameReader, frame
 from trust.policy import Policy
 
@@ -73,8 +73,9 @@ class Endpoint:
         self._policy = policy
         self._server = server
 
-    def channel(self) -> "Channel":
-        return Channel(self._context, self._policy, server=self._server)
+    def channel(self, limit: int = MAX_FRAME) -> "Channel":
+        """`limit` is on the size of a message from the peer."""
+        return Channel(self._context, self._policy, server=self._server, limit=limit)
 
 
 class Channel:
@@ -84,14 +85,16 @@ class Channel:
     the server did not trust it.
     """
 
-    def __init__(self, context: ssl.SSLContext, policy: Policy, *, server: bool) -> None:
+    def __init__(
+        self, context: ssl.SSLContext, policy: Policy, *, server: bool, limit: int = MAX_FRAME
+    ) -> None:
         self._policy = policy
         self._peer: Claims | None = None
         self._turned_away = False
         self._incoming = ssl.MemoryBIO()
         self._outgoing = ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=server)
-        self._reader = FrameReader(MAX_FRAME)
+        self._reader = FrameReader(limit)
         self._unsent: list[bytes] = []
         self._failure: Refused | ChannelBroken | None = None
         self.feed(b"")
@@ -125,7 +128,8 @@ class Channel:
         except ssl.SSLError as error:
             self._fail(_explain(error, self._tls.server_side))
         except ValueError as error:
-            self._fail(_broken(str(error)))
+            self._turned_away = True
+            self._fail(Oversized(str(_broken(str(error)))))
         return messages
 
     def send(self, message: bytes) -> None:
@@ -148,9 +152,11 @@ class Channel:
         return self._outgoing.read()
 
     def tell_why(self, message: bytes) -> None:
-        """A last message for a peer that TLS has accepted and the policy has not, which no alert tells."""
+        """A last message for any peer that TLS has accepted, even if this side then has not."""
         if self._turned_away:
             self._tls.write(frame(message))
+        elif self.established and not self._failure:
+            self.send(message)
 
     def _peer_chain(self) -> list[bytes]:
         """The peer's verified certificates in DER, from its own to the trusted root."""

@@ -11,3 +11,7 @@ class Malformed(Exception):
 
 class ChannelBroken(Exception):
     """The secure channel failed for a reason other than a certificate, and cannot be used again."""
+
+
+class Oversized(ChannelBroken):
+    """The peer announced a message above this side's limit."""

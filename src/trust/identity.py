@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,7 @@ from trust.boot import Booted, Configuration, boot
 from trust.certificates import Role
 from trust.container import sign
 from trust.dice import Mode
+from trust.framing import MAX_FRAME
 from trust.measurement import Code, measure
 from trust.policy import Policy, load_policy
 from trust.release import VERSION
@@ -77,6 +79,7 @@ class Recorder:
         self._folder = folder
         self._tls = booted.leaf(Role.RECORDER_TLS)
         self._endpoint: Endpoint | None = None
+        self._reloading = threading.Lock()
         self.id = booted.id
         self.policy = load_policy(folder)
         self.signer = booted.leaf(Role.RECORDER_SIGNING)
@@ -85,11 +88,12 @@ class Recorder:
     def load(cls, folder: Path, code: Code | None = None, mode: Mode = Mode.NORMAL) -> Recorder:
         return cls(folder, boot(folder, code or measure("recorder"), lambda: Configuration(VERSION), mode))
 
-    def channel(self) -> Channel:
+    def channel(self, limit: int = MAX_FRAME) -> Channel:
         """A new channel that awaits a device. While the policy is unusable it raises, and so admits none."""
         from trust.channel import Endpoint
 
-        policy = load_policy(self._folder)
-        if self._endpoint is None or policy != self.policy:
-            self._endpoint, self.policy = Endpoint(self._tls, policy, server=True), policy
-        return self._endpoint.channel()
+        with self._reloading:
+            policy = load_policy(self._folder)
+            if self._endpoint is None or policy != self.policy:
+                self._endpoint, self.policy = Endpoint(self._tls, policy, server=True), policy
+            return self._endpoint.channel(limit)

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from cloud_recorder.metrics import Metrics
+from cloud_recorder.settings import Settings
 from cloud_recorder.workers import Workers
 from support.loopback import stack
 from trust.confinement import landlock
@@ -38,11 +40,14 @@ sys.setprofile(again)
 """
 
 
-async def _notes_of_a_worker():
-    async with Workers(stack()).one() as worker:
+async def _confinement_of_a_used_worker():
+    workers = Workers(stack(), Settings(warm_workers=0), Metrics())
+    async with workers.one() as worker:
         await worker.send(b"a-device")
         await worker.send(b"no hello")
-        return [note async for batch in worker.notes() for note in batch]
+        await worker.hear()
+    await workers.close()
+    return workers.mechanisms
 
 
 @pytest.fixture
@@ -54,8 +59,7 @@ def before_and_after(tmp_path, monkeypatch):
         report = tmp_path / "report"
         (tmp_path / "sitecustomize.py").write_text(SPY.format(attempt=attempt, report=str(report)))
         monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-        first, *_ = asyncio.run(_notes_of_a_worker())
-        assert ("landlock" in first.mechanisms) == bool(landlock.version())
+        assert ("landlock" in asyncio.run(_confinement_of_a_used_worker())) == bool(landlock.version())
         return json.loads(report.read_text())
 
     return run

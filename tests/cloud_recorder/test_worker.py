@@ -15,6 +15,7 @@ from msgspec.structs import replace
 import models
 from cloud_recorder import notes
 from cloud_recorder.limits import Limits
+from cloud_recorder.settings import Settings
 from cloud_recorder.stack import Stack, link
 from drivershim.rewriter import rewrite
 from gpushim import messages
@@ -49,7 +50,7 @@ if os.fork():  # a fork's CPU clock starts at zero, however slow the imports wer
 worker.serve(worker.Daemon(0, 1), stack, limits)
 """
 SKELETON = skeleton_of(models.chain(4))
-USUAL_LIMITS = Limits()
+USUAL_LIMITS = Limits.of(Settings())
 
 
 def converse(first_message, gpu, the_stack=None, patience=60, limits=USUAL_LIMITS, **extra_work):
@@ -71,6 +72,8 @@ def converse(first_message, gpu, the_stack=None, patience=60, limits=USUAL_LIMIT
         write_frame(worker.stdin.fileno(), b"a-device")
         write_frame(worker.stdin.fileno(), first_message)
         while not isinstance(note := notes.unpack(read_frame(worker.stdout.fileno())), notes.Unsigned):
+            if isinstance(note, notes.Alive):
+                continue
             if isinstance(note, notes.KernelLog):
                 log += note.lines
             elif isinstance(message := messages.decode_from_cloud(note.message), Failed):
@@ -207,23 +210,25 @@ spin(0.2)
     ids=["worker", "runner", "gpu-pages"],
 )
 def test_memory_is_limited(where, taking):
-    limits = Limits(memory=128 << 20)
+    limits = USUAL_LIMITS._replace(memory=128 << 20)
     assert outcome_under(limits, **{where: taking.format(mib=64)}) is None
     assert "limit of 128 MiB of memory" in outcome_under(limits, **{where: taking.format(mib=128)})
 
 
 def test_a_runner_cannot_take_a_vast_amount_between_two_checks():
-    assert "of memory" in outcome_under(Limits(memory=128 << 20), run="bytes(1 << 30)")
-    assert outcome_under(Limits(memory=2 << 30), run="bytes(1 << 30)") is None
+    assert "of memory" in outcome_under(USUAL_LIMITS._replace(memory=128 << 20), run="bytes(1 << 30)")
+    assert outcome_under(USUAL_LIMITS._replace(memory=2 << 30), run="bytes(1 << 30)") is None
 
 
 @pytest.mark.parametrize("where", ["accept", "run"])
 def test_time_is_limited(where):
-    assert "limit of 1 s of CPU time" in outcome_under(Limits(cpu_seconds=1), **{where: "spin(60)"})
+    assert "limit of 1 s of CPU time" in outcome_under(
+        USUAL_LIMITS._replace(cpu_seconds=1), **{where: "spin(60)"}
+    )
 
 
 def test_the_time_of_all_runners_adds_up(history):
-    limits, request = Limits(cpu_seconds=2), Request(SKELETON, "pipelined", history=history)
+    limits, request = USUAL_LIMITS._replace(cpu_seconds=2), Request(SKELETON, "pipelined", history=history)
     assert outcome_under(limits, request, run="spin(0.5)") is None
     restarting = replace(request, injected_mispredictions=4)
     assert "limit of 2 s of CPU time" in outcome_under(limits, restarting, run="spin(0.5)")
@@ -231,7 +236,7 @@ def test_the_time_of_all_runners_adds_up(history):
 
 def test_a_driver_that_spins_in_c_runs_out_of_time():
     spinning = stack_that(HANG, when="mali->power.l2 == POWER_ON && up")
-    assert "of CPU time" in outcome_under(Limits(cpu_seconds=1), the_stack=spinning)
+    assert "of CPU time" in outcome_under(USUAL_LIMITS._replace(cpu_seconds=1), the_stack=spinning)
 
 
 def test_waiting_for_the_device_costs_no_time():
@@ -243,7 +248,10 @@ def test_waiting_for_the_device_costs_no_time():
             self.naps = ()
             return super().wait_for_interrupt(timeout_us)
 
-    assert outcome_under(Limits(cpu_seconds=2), Request(SKELETON, "mds"), Slow(), patience=2) is None
+    assert (
+        outcome_under(USUAL_LIMITS._replace(cpu_seconds=2), Request(SKELETON, "mds"), Slow(), patience=2)
+        is None
+    )
 
 
 @pytest.mark.skipif(

@@ -12,8 +12,9 @@ from onnx import helper
 
 import grt
 from client_tee.commands import BusAccess, BusValue
-from cloud_recorder.connection import Connection
 from cloud_recorder.daemon import listen, running
+from cloud_recorder.line import Line
+from cloud_recorder.settings import Settings
 from gpushim import messages
 from gpushim.modes import MODES
 from grt.device import Device
@@ -53,7 +54,7 @@ def cloud(tmp_path, monkeypatch, caplog):
     home = Home(tmp_path / "home")
     home.ensure()
     seen = SimpleNamespace(home=home, relayed=bytearray(), heard=[], link_lasts=None)
-    feed, drain, receive = Channel.feed, Channel.drain, Connection._receive
+    feed, drain, receive = Channel.feed, Channel.drain, Line.receive
 
     def watched_feed(channel, ciphertext):
         seen.relayed += ciphertext
@@ -64,18 +65,18 @@ def cloud(tmp_path, monkeypatch, caplog):
         seen.relayed += (ciphertext := drain(channel))
         return ciphertext
 
-    async def fragile_receive(connection):
+    async def fragile_receive(line, *patience):
         if len(seen.heard) == seen.link_lasts:
             raise ConnectionResetError
-        return await receive(connection)
+        return await receive(line, *patience)
 
     monkeypatch.setattr(Channel, "feed", watched_feed)
     monkeypatch.setattr(Channel, "drain", watched_drain)
-    monkeypatch.setattr(Connection, "_receive", fragile_receive)
+    monkeypatch.setattr(Line, "receive", fragile_receive)
     done = threading.Event()
 
     async def serve(listener):
-        async with running(home.folder, listener):
+        async with running(home.folder, listener, Settings()):
             await asyncio.to_thread(done.wait)
 
     with listen("127.0.0.1", 0) as listener:
@@ -83,7 +84,7 @@ def cloud(tmp_path, monkeypatch, caplog):
         thread = threading.Thread(target=asyncio.run, args=[serve(listener)])
         thread.start()
         try:
-            wait_until(lambda: "runs the stack" in caplog.text)
+            wait_until(lambda: "started" in caplog.text)
             yield seen
         finally:
             done.set()

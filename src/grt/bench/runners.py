@@ -87,7 +87,7 @@ def time_onnxruntime(case: Case) -> Timing:
 
 def time_pipe(trips: int) -> float:
     """The median of a bare round trip to a Python child process."""
-    times = []
+    times: list[float] = []
     with subprocess.Popen(
         [sys.executable, "-c", _ECHO], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
     ) as child:

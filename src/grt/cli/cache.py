@@ -23,6 +23,7 @@ _SECONDS_PER_DAY = 86_400
 def add(
     model: options.ModelArgument,
     server: options.Server = None,
+    proxy: options.Proxy = None,
     shape: options.Shapes = None,
     dim: Annotated[
         list[str] | None, Option("--dim", metavar="NAME=N,N,...", help="Each value of a named dimension.")
@@ -37,7 +38,7 @@ def add(
         raise InputError(f"that makes {total} combinations; ask for at most {MAX_AT_ONCE} at once")
     how = RecordOptions(chain=chain)
     made = 0
-    with Progress() as progress, Device(Home.locate(), server) as device:
+    with Progress() as progress, Device(Home.locate(), server, proxy=proxy) as device:
         network = options.load_model(model)
         for number, values in enumerate(itertools.product(*choices.values()), 1):
             progress.stage(f"recording {number} of {total}")

@@ -35,6 +35,9 @@ Repeat = Annotated[int, Option(min=1, max=MAX_REPEAT, metavar="N", help="Run and
 Server = Annotated[
     str | None, Option(metavar="URL", help="The recorder. Without it, one starts on loopback.")
 ]
+Proxy = Annotated[
+    str | None, Option(metavar="URL", help="An HTTP proxy on the way to the recorder. [default: $GRT_PROXY]")
+]
 Mode = Annotated[str, Option("--mode", metavar="MODE", help=f"One of {', '.join(MODES)}.")]
 LinkText = Annotated[
     str | None, Option("--link", metavar="LINK", help="Emulate a link: wifi, cellular, or like 20ms,80mbps.")

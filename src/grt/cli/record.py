@@ -13,6 +13,7 @@ def record(
     model: options.ModelArgument,
     output: options.Output,
     server: options.Server = None,
+    proxy: options.Proxy = None,
     mode: options.Mode = DEFAULT_MODE,
     link: options.LinkText = None,
     shape: options.Shapes = None,
@@ -28,7 +29,7 @@ def record(
     how = RecordOptions(mode, Link.parse(link) if link else None, chain, cold, inject, driver)
     shapes, dims = options.parse_shapes(shape), options.parse_dims(dim)
     check_output(output, model)
-    with Progress() as progress, Device(Home.locate(), server) as device:
+    with Progress() as progress, Device(Home.locate(), server, proxy=proxy) as device:
         device.recorder.warm_up()
         progress.stage("reading the model")
         split = options.load_model(model).split(shapes, dims, options.parse_pins(pin))

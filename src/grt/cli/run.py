@@ -123,6 +123,7 @@ def run(
     output: options.Output,
     inputs: options.Inputs = None,
     server: options.Server = None,
+    proxy: options.Proxy = None,
     mode: options.Mode = DEFAULT_MODE,
     link: options.LinkText = None,
     shape: options.Shapes = None,
@@ -143,7 +144,7 @@ def run(
     how = RecordOptions(mode, Link.parse(link) if link else None, chain, cold, inject, driver)
     check_output(output, model, *inputs or ())
     with Progress() as progress:
-        with Device(Home.locate(), server, offline, engine) as device:
+        with Device(Home.locate(), server, offline, engine, proxy) as device:
             import grt.verify
 
             if verify:

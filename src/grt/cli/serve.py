@@ -1,50 +1,73 @@
 """`grt serve`."""
 
-import asyncio
-import logging
-import signal
-import socket
+import inspect
+import os
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
+from cloud_recorder import settings
+from cloud_recorder.settings import FIELDS, Settings
 from grt.cli.output import emit
 from grt.errors import InputError, as_user_errors
+from grt.files import read_file
 from grt.home import Home
 
-DEFAULT_PORT = 8470
+_Config = Annotated[Path | None, Option(metavar="FILE", help="A TOML file of the options below.")]
 
 
-def serve(
-    host: Annotated[str, Option(metavar="H", help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, metavar="P", help="0 picks a free port.")] = DEFAULT_PORT,
-) -> None:
-    """Run the recorder. It needs a C compiler, and no GPU."""
+def serve(config: _Config = None, **flags: str | None) -> None:
+    """Run the recorder. It needs a C compiler, and no GPU.
+
+    An option like --queue-seconds is also GRT_SERVE_QUEUE_SECONDS, and queue_seconds in the file.
+    """
+    import asyncio
+
     from cloud_recorder.daemon import listen
+    from cloud_recorder.logs import json_lines
+    from cloud_recorder.signals import serve_until_signal
     from gpustack.toolchain import ToolchainError
 
-    home = Home.locate()
+    chosen = _settings(config, {name: value for name, value in flags.items() if value is not None})
+    host, home = chosen.host, Home.locate()
     home.ensure()
     try:
-        listener = listen(host, port)
-    except (OSError, UnicodeError) as error:
+        listener = listen(host, chosen.port)
+    except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise InputError(f"cannot listen on {host}, port {port}: {cause}; change --host or --port") from None
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+        raise InputError(
+            f"cannot listen on {host!r}, port {chosen.port}: {cause}; change --host or --port"
+        ) from None
+    address = f"ws://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
     try:
-        with listener, as_user_errors():
-            asyncio.run(_serve(home, host, listener))
+        with listener, as_user_errors(), json_lines(2):
+            asyncio.run(
+                serve_until_signal(home.folder, listener, chosen, lambda: emit(f"listening on {address}"))
+            )
     except ToolchainError as error:
         raise InputError(str(error)) from None
 
 
-async def _serve(home: Home, host: str, listener: socket.socket) -> None:
-    from cloud_recorder.daemon import running
+def _settings(config: Path | None, flags: dict[str, str]) -> Settings:
+    path = config or os.environ.get(settings.FILE_VARIABLE)
+    file = (str(path), read_file(path, settings.MAX_FILE_SIZE, "settings file")) if path else None
+    with as_user_errors():
+        return settings.gather(file, os.environ, flags)
 
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with running(home.folder, listener):
-        shown = f"[{host}]" if ":" in host else host
-        emit(f"listening on ws://{shown}:{listener.getsockname()[1]}")
-        await stop.wait()
+
+def _offer_settings_as_flags() -> None:
+    """typer reads a function's signature. The flags are text, so that one parser judges every source."""
+    kind = inspect.Parameter.KEYWORD_ONLY
+    parameters = [inspect.Parameter("config", kind, default=None, annotation=_Config)]
+    for name, field in FIELDS.items():
+        text = f"{settings.description(name)}. [default: {field.default}]"
+        option = Option(f"--{name.replace('_', '-')}", metavar="H" if name == "host" else "N", help=text)
+        parameters.append(
+            inspect.Parameter(name, kind, default=None, annotation=Annotated[str | None, option])
+        )
+    serve.__annotations__ = {each.name: each.annotation for each in parameters}
+    vars(serve)["__signature__"] = inspect.Signature(parameters)
+
+
+_offer_settings_as_flags()

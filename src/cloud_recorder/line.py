@@ -1,0 +1,72 @@
+"""The recorder's end of the secure channel to one device, carried in a WebSocket."""
+
+import asyncio
+import contextlib
+
+from aiohttp import WSMsgType, web
+
+from gpushim import messages
+from gpushim.messages import HEARTBEAT_SECONDS, MAX_CARRIED, Failed
+from trust.channel import Channel
+
+
+class Gone(Exception):
+    """The device has closed the connection."""
+
+
+class Silent(Exception):
+    pass
+
+
+class Line:
+    def __init__(self, socket: web.WebSocketResponse, channel: Channel) -> None:
+        self.channel = channel
+        self._socket = socket
+        self._sending = asyncio.Lock()
+
+    async def receive(self, patience: float | None = None) -> list[bytes]:
+        """Waits for at least one message. Any frame, a heartbeat too, renews the patience."""
+        while True:
+            if (ciphertext := await self._frame(patience)) is None:
+                continue
+            if self.channel.established:
+                received = self.channel.feed(ciphertext)
+            else:  # checking a chain takes milliseconds, and a crowd may be at it
+                received = await asyncio.to_thread(self.channel.feed, ciphertext)
+                await self.flush()
+            if received:
+                return received
+
+    async def flush(self) -> None:
+        async with self._sending:
+            ciphertext = self.channel.drain()
+            for start in range(0, len(ciphertext), MAX_CARRIED):
+                await self._socket.send_bytes(ciphertext[start : start + MAX_CARRIED])
+
+    async def refuse(self, failure: Failed) -> None:
+        """As far as the channel's state allows; TLS may already have an alert to send."""
+        self.channel.tell_why(messages.encode(failure))
+        await self.flush()
+
+    async def beat(self) -> None:
+        """So that the device, and any proxy, can tell a long wait from a stalled link."""
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            await self._socket.pong()
+
+    async def await_hang_up(self) -> None:
+        """Closing first could reset the connection before the device has read its answer."""
+        with contextlib.suppress(Gone):
+            while True:
+                await self._frame(None)
+
+    async def _frame(self, patience: float | None) -> bytes | None:
+        try:
+            message = await self._socket.receive(patience)
+        except TimeoutError:
+            raise Silent from None
+        if message.type in (WSMsgType.PING, WSMsgType.PONG):
+            return None
+        if message.type is not WSMsgType.BINARY:
+            raise Gone
+        return bytes(message.data)

@@ -1,0 +1,25 @@
+"""A recorder's life as a service: SIGTERM drains it, and SIGINT or a second SIGTERM ends it at once."""
+
+import asyncio
+import signal
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+from cloud_recorder.daemon import running
+from cloud_recorder.logs import log
+from cloud_recorder.settings import Settings
+
+
+async def serve_until_signal(
+    home: Path, listener: socket.socket, settings: Settings, on_ready: Callable[[], None]
+) -> None:
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    async with running(home, listener, settings) as daemon:
+        on_ready()
+        if await signals.get() == signal.SIGTERM:
+            ends = (asyncio.create_task(daemon.drain()), asyncio.create_task(signals.get()))
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+    log("stopped")
