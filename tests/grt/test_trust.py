@@ -205,8 +205,13 @@ def test_the_tees_imports_are_these():
 import pkgutil, sys
 before = set(sys.modules)
 import client_tee.__main__, client_tee.service, trust.channel, simgpu
-for module in pkgutil.walk_packages(simgpu.__path__, "simgpu."):
-    __import__(module.name)
+def load(package):
+    for module in pkgutil.iter_modules(package.__path__, package.__name__ + "."):
+        if module.name != "simgpu.engine.cuda":  # it alone brings PyTorch, and only when it is chosen
+            __import__(module.name)
+            if module.ispkg:
+                load(sys.modules[module.name])
+load(simgpu)
 new = [name for name in set(sys.modules) - before if getattr(sys.modules[name], "__file__", None)]
 loaded = {name.partition(".")[0] for name in new}
 print(*(name for name in loaded - sys.stdlib_module_names if not name.startswith("_sysconfigdata")))

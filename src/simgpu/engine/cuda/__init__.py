@@ -1,0 +1,45 @@
+"""The cuda engine: PyTorch on a card that mirrors secure memory, with each chain replayed as a graph."""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+
+from gpuspec.shaders import Shader
+from simgpu.engine import Buffer, Engine, Kernel, check_views
+from simgpu.engine.cuda.card import Card, find_card
+from simgpu.engine.cuda.chain import Chain
+from simgpu.engine.cuda.job import Job
+from simgpu.engine.cuda.mirror import Mirror
+
+
+class CudaEngine(Engine):
+    def __init__(self, card: Card | None = None) -> None:
+        self._card = card or find_card()
+        self._mirror = Mirror(self._card.device)
+        self._chains: weakref.WeakSet[Chain] = weakref.WeakSet()
+
+    def prepare(self, shader: Shader, buffers: Sequence[Buffer]) -> Kernel:
+        check_views(shader, [buffer.data for buffer in buffers])
+        return Job(shader, buffers, self._card, self._mirror)
+
+    def join(self, kernels: Sequence[Kernel]) -> Kernel:
+        joined: list[Kernel] = []
+        for resident, group in itertools.groupby(
+            kernels, lambda each: isinstance(each, Job) and each.resident
+        ):
+            if resident:
+                chain = Chain([job for job in group if isinstance(job, Job)], self._card, self._mirror)
+                self._chains.add(chain)
+                joined.append(chain)
+            else:
+                joined += group
+        return joined[0] if len(joined) == 1 else super().join(joined)
+
+    def release(self, address: int, size: int) -> None:
+        self._mirror.release(address, address + size)
+
+    def scrub(self) -> None:
+        for chain in self._chains:
+            chain.drop_graph()
+        self._mirror.scrub()
+        self._card.free()

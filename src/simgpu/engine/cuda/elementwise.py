@@ -1,0 +1,130 @@
+"""A shader's elementwise program. numpy says in which type each operation works, and PyTorch does it."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpuspec.shaders import ITEM_SIZES, Instruction, Shape
+from simgpu.engine.cuda import integers
+from simgpu.engine.cuda.card import Card
+from simgpu.engine.cuda.values import Value, bitcast, cast, from_stored, ordered, require
+from simgpu.engine.reference.elementwise import OPERATIONS
+
+_SAME_NAME = (
+    *("exp", "expm1", "log", "log1p", "sqrt", "erf", "pow", "abs", "neg", "floor", "ceil", "round", "fmax"),
+    *(
+        "sin",
+        "cos",
+        "tan",
+        "asin",
+        "acos",
+        "atan",
+        "tanh",
+        "asinh",
+        "acosh",
+        "atanh",
+        "add",
+        "sub",
+        "mul",
+        "div",
+    ),
+)
+_ON_FLOATS: dict[str, Callable[..., Tensor]] = {name: getattr(torch, name) for name in _SAME_NAME}
+_ON_FLOATS |= {"max": torch.maximum, "min": torch.minimum}
+_COMPARISONS = {"equal": torch.eq, "less": torch.lt, "less_equal": torch.le}
+
+
+def _fmod(a: Tensor, b: Tensor) -> Tensor:
+    """In stages, since PyTorch gives up on a processor if the quotient overflows."""
+    multiple = b * 2.0**700
+    return a.fmod(multiple * 2.0**700).fmod(multiple).fmod(b)
+
+
+def _mod(a: Tensor, b: Tensor) -> Tensor:
+    rest = _fmod(a, b)
+    return torch.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest).copysign(b)
+
+
+# PyTorch's single precision overflows too early in these.
+_IN_DOUBLE = {"mod": _mod, "fmod": _fmod, "sinh": torch.sinh, "cosh": torch.cosh}
+
+
+def evaluate(
+    program: Sequence[Instruction],
+    head: Value | None,
+    inputs: Sequence[Value],
+    shape: Shape,
+    card: Card,
+    room: Tensor | None,
+) -> Value:
+    """The program's last value, which may have been computed into `room`. It broadcasts to `shape`."""
+    last_use = {arg: position for position, step in enumerate(program) for arg in step.args}
+    values: dict[int, Value] = {}
+    for position, step in enumerate(program):
+        require(step.dtype in ITEM_SIZES)
+        args = [values[arg] for arg in step.args]
+        if step.op == "head" and head:
+            value = head
+        elif step.op == "load":
+            value = inputs[int(step.immediate)]
+        elif step.op == "constant":
+            value = _constant(step, card)
+        elif step.op == "index":
+            axis = int(step.immediate)
+            counts = torch.arange(shape[axis], device=card.device)
+            value = Value(counts.reshape(shape[axis], *[1] * (len(shape) - axis - 1)), "int64")
+        elif step.op == "bitcast":
+            value = bitcast(args[0], step.dtype)
+        elif step.op == "cast":
+            (value,) = args
+        else:
+            value = _apply(step.op, args, room if position == len(program) - 1 else None)
+        values[position] = cast(value, step.dtype)
+        for arg in step.args:
+            if last_use[arg] == position:
+                values.pop(arg, None)
+    return values[len(program) - 1]
+
+
+def _constant(step: Instruction, card: Card) -> Value:
+    with np.errstate(all="ignore"):
+        number = np.asarray(step.immediate).astype(step.dtype)
+    if step.dtype == "bool":
+        return Value(card.constant(number), step.dtype)
+    if step.dtype in ("uint16", "uint32", "uint64"):
+        number = number.view(step.dtype[1:])
+    return from_stored(card.constant(number), step.dtype)
+
+
+@lru_cache(1024)
+def _working_type(op: str, dtypes: tuple[str, ...]) -> str:
+    if op in _COMPARISONS:
+        common = np.result_type(*dtypes)
+        require(common.kind != "f" or any("float" in each for each in dtypes))  # not for int64 with uint64
+        return str(common)
+    operation = OPERATIONS[op]
+    require(len(dtypes) == getattr(operation, "nin", len(dtypes)))
+    return str(np.asarray(operation(*(np.zeros(0, each) for each in dtypes))).dtype)
+
+
+def _apply(op: str, args: Sequence[Value], room: Tensor | None) -> Value:
+    dtype = _working_type(op, tuple(arg.dtype for arg in args))
+    if op == "where":
+        condition, yes, no = map(cast, args, ("bool", dtype, dtype))
+        return Value(torch.where(condition.tensor, yes.tensor, no.tensor), dtype)
+    if op == "pow" and not dtype.startswith("float"):
+        return integers.power(*args)
+    args = [cast(arg, dtype) for arg in args]
+    if op in _COMPARISONS:
+        return Value(_COMPARISONS[op](*map(ordered, args)), "bool")
+    if not dtype.startswith("float"):
+        return integers.apply(op, *args)
+    tensors = [arg.tensor for arg in args]
+    if op in _IN_DOUBLE:
+        return cast(Value(_IN_DOUBLE[op](*(each.double() for each in tensors)), "float64"), dtype)
+    if room is not None and dtype == "float32":
+        return Value(_ON_FLOATS[op](*(each.expand(room.shape) for each in tensors), out=room), dtype)
+    return Value(_ON_FLOATS[op](*tensors), dtype)

@@ -1,0 +1,108 @@
+"""The general kernels that may come before a shader's elementwise program."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from gpuspec import shaders
+from gpuspec.shaders import Shape
+from simgpu.engine.cuda import indexing, products, windows
+from simgpu.engine.cuda.card import Card
+from simgpu.engine.cuda.values import SIGN, Value, from_ordered, ordered, require, widened, wrapped
+
+
+def run_head(
+    head: shaders.Head, operands: Sequence[Value], shape: Shape, card: Card, filters: Tensor | None
+) -> tuple[Value, Tensor | None]:
+    """The result, and for a head with indices, whether one was bad. `filters` may have been made ready."""
+    if isinstance(head, shaders.Indexing):
+        data, indices, _, *updates = operands
+        return indexing.look_up(head, data, indices, *updates)
+    if isinstance(head, shaders.Convolution | shaders.MatrixProduct):
+        return _multiply(head, operands, shape, card, filters), None
+    (data,) = operands
+    match head:
+        case shaders.Pack():
+            return products.pack(head, data, card), None
+        case shaders.Reduction():
+            return _reduce(head, widened(data)), None
+        case shaders.Window():
+            return _pool(head, widened(data), shape), None
+        case shaders.Scan():
+            return _scan(head, widened(data)), None
+        case shaders.Sort():
+            return indexing.sort(head, data, shape[head.axis]), None
+
+
+def _multiply(
+    head: shaders.Convolution | shaders.MatrixProduct,
+    operands: Sequence[Value],
+    shape: Shape,
+    card: Card,
+    filters: Tensor | None,
+) -> Value:
+    first, second = operands
+    require(first.dtype == second.dtype)
+    first = widened(first)
+    if isinstance(head, shaders.MatrixProduct) and not head.packed:
+        return products.matrix_product(first, widened(second).tensor)
+    if filters is None:
+        filters = products.ready_filters(head, tuple(first.tensor.shape), second, shape, card)
+    if isinstance(head, shaders.MatrixProduct):
+        return products.matrix_product(first, filters.T)
+    windows.check(first.tensor, head.geometry, shape)
+    return products.convolve(head, first, filters, shape)
+
+
+def _reduce(head: shaders.Reduction, data: Value) -> Value:
+    tensor = data.tensor
+    axes = [range(tensor.ndim)[axis] for axis in head.axes]
+    if head.op in ("argmax", "argmin"):
+        (axis,) = axes
+        return Value(getattr(ordered(data), head.op)(axis, keepdim=True), "int64")
+    if not axes:  # PyTorch would take that for all
+        return data
+    if head.op in ("max", "min"):
+        keys = ordered(data)
+        if not tensor.numel():
+            shape = [1 if axis in axes else size for axis, size in enumerate(tensor.shape)]
+            return from_ordered(keys.new_full(shape, _neutral(head.op, data.dtype)), data.dtype)
+        return from_ordered(getattr(keys, "a" + head.op)(axes, keepdim=True), data.dtype)
+    if head.op == "sum":
+        return wrapped(tensor.sum(axes, keepdim=True), data.dtype)
+    for axis in axes:
+        tensor = tensor.prod(axis, keepdim=True)
+    return wrapped(tensor, data.dtype)
+
+
+def _pool(head: shaders.Window, images: Value, shape: Shape) -> Value:
+    geometry, taps = head.geometry, list(range(2 - len(shape), 0))
+    windows.check(images.tensor, geometry, shape)
+    if head.op == "sum":
+        return wrapped(windows.windows(images.tensor, geometry, shape, 0).sum(taps), images.dtype)
+    keys, padding = ordered(images), _neutral("max", images.dtype)
+    if images.is_float and len(taps) == 2 and keys.numel() and all(shape):
+        keys = windows.padded(keys, geometry, shape, padding)
+        return Value(
+            functional.max_pool2d(keys, geometry.size, geometry.strides, 0, geometry.dilations), images.dtype
+        )
+    return from_ordered(windows.windows(keys, geometry, shape, padding).amax(taps), images.dtype)
+
+
+def _scan(head: shaders.Scan, data: Value) -> Value:
+    return wrapped((torch.cumsum if head.op == "sum" else torch.cumprod)(data.tensor, head.axis), data.dtype)
+
+
+def _neutral(op: str, dtype: str) -> float:
+    """Of a maximum or a minimum, among `ordered` numbers."""
+    if dtype.startswith("float"):
+        return -math.inf if op == "max" else math.inf
+    if dtype == "uint64":
+        return SIGN if op == "max" else ~SIGN
+    if dtype == "bool":
+        return op == "min"
+    limits = torch.iinfo(getattr(torch, dtype))
+    return int(limits.min if op == "max" else limits.max)

@@ -1,0 +1,91 @@
+"""Integers and truths, with numpy's results where C has none: overflow, division by zero, long shifts."""
+
+import torch
+from torch import Tensor
+
+from gpuspec.shaders import ITEM_SIZES
+from simgpu.engine.cuda.values import SIGN, Value, cast, from_ordered, halved, ordered, wrapped
+
+_WRAPPING = {
+    "add": torch.add,
+    "sub": torch.sub,
+    "mul": torch.mul,
+    "neg": torch.neg,
+    "and": torch.bitwise_and,
+    "or": torch.bitwise_or,
+    "xor": torch.bitwise_xor,
+    "not": torch.bitwise_not,
+}
+_CHOOSING = {"max": torch.maximum, "fmax": torch.maximum, "min": torch.minimum}
+_LIMB_BITS = 16
+_EXACT_DEPTH = 1 << 20  # a double holds a sum of this many products of limbs
+
+
+def apply(op: str, *args: Value) -> Value:
+    """The arguments have one type."""
+    first, dtype, tensors = args[0], args[0].dtype, [arg.tensor for arg in args]
+    if op in _CHOOSING:
+        return from_ordered(_CHOOSING[op](*map(ordered, args)), dtype)
+    if op in ("floor", "ceil", "round", "abs"):
+        return Value(first.tensor.abs(), dtype) if op == "abs" and dtype.startswith("int") else first
+    if op in ("div", "mod", "fmod"):
+        return wrapped(_divide(op, dtype, *tensors), dtype)
+    if op in ("shift_left", "shift_right"):
+        return wrapped(_shift(op, dtype, *tensors), dtype)
+    return wrapped(_WRAPPING[op](*tensors), dtype)
+
+
+def power(base: Value, exponent: Value) -> Value:
+    """A negative power is zero unless the base is 1 or -1."""
+    number, count = base.tensor.long(), cast(apply("abs", exponent), base.dtype).tensor.long()
+    # Modulo 2^64, the powers of an odd number repeat within 2^62, and those of an even one have vanished.
+    count = torch.where(count < 0, (count & ~SIGN) | 1 << 62, count)
+    result = torch.pow(number, count)
+    if exponent.dtype.startswith("int"):
+        result = result.masked_fill((exponent.tensor < 0) & (apply("abs", base).tensor != 1), 0)
+    return wrapped(result, base.dtype)
+
+
+def matrix_product(a: Tensor, b: Tensor, dtype: str) -> Value:
+    """A card multiplies only floats, so the integers are cut into limbs whose products those hold exactly."""
+    shifts = range(0, 8 * ITEM_SIZES[dtype], _LIMB_BITS)
+
+    def limbs(tensor: Tensor) -> list[Tensor]:
+        return [((tensor.long() >> shift) & (1 << _LIMB_BITS) - 1).double() for shift in shifts]
+
+    total = torch.zeros((), dtype=torch.int64, device=a.device)
+    for left, right in zip(a.split(_EXACT_DEPTH, -1), b.split(_EXACT_DEPTH, -2), strict=True):
+        rights = limbs(right)
+        for place, limb in enumerate(limbs(left)):
+            for shift, other in zip(shifts[place:], rights, strict=False):
+                total = total + ((limb @ other).long() << shift)
+    return wrapped(total, dtype)
+
+
+def _divide(op: str, dtype: str, a: Tensor, b: Tensor) -> Tensor:
+    a, b = a.long(), b.long()
+    if dtype == "uint64":
+        quotient = _unsigned_quotient(a, b.masked_fill(b == 0, 1))
+        return (quotient if op == "div" else a - quotient * b).masked_fill(b == 0, 0)
+    awkward = (b == 0) | (b == -1)  # a processor may trap on either
+    divisor = b.masked_fill(awkward, 1)
+    if op == "div":
+        return torch.where(awkward, a * b, torch.div(a, divisor, rounding_mode="trunc"))
+    return torch.remainder(a, divisor) if op == "mod" else torch.fmod(a, divisor)
+
+
+def _unsigned_quotient(a: Tensor, b: Tensor) -> Tensor:
+    """Half of `a` fits a signed division, whose doubled result is at most one short."""
+    rough = (torch.div(halved(a), b.clamp(min=1), rounding_mode="trunc") * 2).masked_fill(b < 0, 0)
+    return rough + (((a - rough * b) ^ SIGN) >= (b ^ SIGN))
+
+
+def _shift(op: str, dtype: str, a: Tensor, count: Tensor) -> Tensor:
+    a, count = a.long(), count.long()
+    gone = (count < 0) | (count >= 8 * ITEM_SIZES[dtype])
+    count = count.masked_fill(gone, 63)
+    if op == "shift_left":
+        return (a << count).masked_fill(gone, 0)
+    if dtype == "uint64":
+        return torch.where(count == 0, a, halved(a) >> (count - 1).clamp(min=0)).masked_fill(gone, 0)
+    return a >> count

@@ -1,0 +1,140 @@
+"""One shader on its buffers."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from gpuspec.faults import Code, Fault
+from gpuspec.shaders import Convolution, Indexing, MatrixProduct, Shader, View
+from simgpu.engine import Buffer
+from simgpu.engine.cuda import views
+from simgpu.engine.cuda.card import Card
+from simgpu.engine.cuda.elementwise import evaluate
+from simgpu.engine.cuda.heads import run_head
+from simgpu.engine.cuda.mirror import Derived, Mirror, on_host
+from simgpu.engine.cuda.products import ready_filters
+from simgpu.engine.cuda.ranges import Range, Ranges
+from simgpu.engine.cuda.values import Value, require
+from simgpu.engine.reference import bind
+
+_REFUSALS = (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError)
+
+
+@contextlib.contextmanager
+def memory_faults() -> Iterator[None]:
+    try:
+        yield
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise Fault(Code.OUT_OF_MEMORY) from error
+
+
+class Job:
+    """If PyTorch refuses it, which never depends on the data, the reference engine runs it or faults."""
+
+    def __init__(self, shader: Shader, buffers: Sequence[Buffer], card: Card, mirror: Mirror) -> None:
+        self.refusal: Exception | None = None
+        self._shader, self._buffers, self._card, self._mirror = shader, buffers, card, mirror
+        read = [view for view in (*shader.operands, *shader.inputs) if 0 not in view.shape]
+        flags = shader.operands[2:3] if isinstance(shader.head, Indexing) else ()
+        self._targets = [view for view in (shader.output, *flags) if 0 not in view.shape]
+        self._passing: list[int] = []  # buffers without an address cross at every run
+        self._copies: dict[int, Tensor] = {}
+        with memory_faults():
+            for number in {view.buffer for view in (*read, *self._targets)}:
+                data, address = buffers[number]
+                if address is None:
+                    self._passing.append(number)
+                else:
+                    mirror.place(address, data)
+
+        sources = Ranges(map(self._range, read))
+        self.written = Ranges(map(self._range, self._targets))
+        empty = 0 in shader.output.shape
+        self._apart = not (empty or self._passing or sources.overlaps(*self._range(shader.output)))
+        self.needed = Ranges([*sources, *(self._range(it) for it in self._targets if not views.is_dense(it))])
+        self.filters: Derived | None = None
+        head = shader.head
+        weighted = isinstance(head, Convolution) or (isinstance(head, MatrixProduct) and head.packed)
+        if weighted and len(shader.operands) == 2 and not self._passing:
+            images, filters = shader.operands
+            recipe = (head, filters.dtype, filters.shape, filters.strides, images.shape, shader.output.shape)
+            if 0 not in filters.shape:
+                self.filters = mirror.derived(self._range(filters), recipe)
+
+    @property
+    def resident(self) -> bool:
+        """Whether it needs nothing of the host, once it has run."""
+        return not (self.refusal or self._passing)
+
+    def __call__(self) -> None:
+        if not self.refusal:
+            try:
+                with memory_faults():
+                    return self._run_on_card()
+            except _REFUSALS as error:
+                self.refusal = error.with_traceback(None)
+        for data, address in self._buffers:
+            if address is not None:
+                self._mirror.release(address, address + len(data))
+        return bind(self._shader, [buffer.data for buffer in self._buffers])()
+
+    def refresh_filters(self) -> None:
+        if self.filters and not self.filters.fresh:
+            self._mirror.refresh(self.filters, self._ready_filters())
+
+    def compute(self, kept_filters: bool) -> None:
+        """Only launches work on the card, so it can be captured."""
+        shader, output = self._shader, self._shader.output
+        head = bad_index = None
+        if shader.head:
+            filters = self.filters.tensor if self.filters and kept_filters else None
+            operands = [self._load(view) for view in shader.operands]
+            head, bad_index = run_head(shader.head, operands, output.shape, self._card, filters)
+        inputs = [self._load(views.unbroadcast(view)) for view in shader.inputs]
+        room = views.room(output, self._bytes(output)) if self._apart else None
+        result = evaluate(shader.program, head, inputs, output.shape, self._card, room)
+        require(result.dtype == output.dtype)
+        if result.tensor is not room:
+            views.store(output, self._bytes(output), result.tensor if self._apart else result.tensor.clone())
+        if bad_index is not None:
+            flag = shader.operands[2]
+            views.store(flag, self._bytes(flag), self._load(flag).tensor.masked_fill(bad_index, 1))
+
+    def _run_on_card(self) -> None:
+        require(not any(self._buffers[view.buffer].data.readonly for view in self._targets))
+        try:
+            for number in self._passing:
+                self._copies[number] = on_host(self._buffers[number].data).to(self._card.device, copy=True)
+            self._mirror.upload(self.needed)
+            self.refresh_filters()
+            self.compute(kept_filters=True)
+            self._mirror.note_written(self.written)
+            for view in self._targets:
+                if view.buffer in self._passing:
+                    part = slice(*views.reach(view))
+                    on_host(self._buffers[view.buffer].data)[part].copy_(self._bytes(view)[part])
+        finally:
+            self._copies.clear()
+
+    def _ready_filters(self) -> Tensor:
+        shader = self._shader
+        images, filters = shader.operands
+        return ready_filters(shader.head, images.shape, self._load(filters), shader.output.shape, self._card)
+
+    def _range(self, view: View) -> Range:
+        """Empty for a buffer without an address."""
+        address, (start, end) = self._buffers[view.buffer].address, views.reach(view)
+        return (0, 0) if address is None else (address + start, address + end)
+
+    def _bytes(self, view: View) -> Tensor:
+        if 0 in view.shape:
+            return torch.empty(0, dtype=torch.uint8, device=self._card.device)
+        data, address = self._buffers[view.buffer]
+        if address is None:
+            return self._copies[view.buffer]
+        return self._mirror.on_card(address, address + len(data))
+
+    def _load(self, view: View) -> Value:
+        return views.load(view, self._bytes(view))

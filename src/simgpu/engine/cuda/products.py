@@ -1,0 +1,90 @@
+"""Convolutions and matrix products, and their filters. cuDNN and cuBLAS see only plain ones."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from gpuspec.packing import FILTER_TRANSFORMS, PANEL, packed_shape
+from gpuspec.shaders import Convolution, Head, Pack, Shape
+from simgpu.engine.cuda import integers
+from simgpu.engine.cuda.card import Card
+from simgpu.engine.cuda.values import Value, require, widened
+from simgpu.engine.cuda.windows import padded, pads_itself, windows
+
+_LIBRARY = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
+
+
+def pack(head: Pack, filters: Value, card: Card) -> Value:
+    tensor, groups = filters.tensor, head.groups
+    _, panels, *taps, channels, _ = packed_shape(tuple(tensor.shape), groups, head.tile)
+    if head.tile:
+        require(filters.is_float)
+        tensor = _transformed(card.constant(np.array(FILTER_TRANSFORMS[head.tile])), tensor)
+    each = len(tensor) // groups
+    filled = tensor.new_zeros((groups, panels * PANEL, channels, *taps))
+    filled[:, :each].copy_(tensor.reshape(groups, each, channels, *taps))
+    return Value(
+        filled.reshape(groups, panels, PANEL, channels, *taps).movedim((2, 3), (-1, -2)), filters.dtype
+    )
+
+
+def ready_filters(head: Head | None, first: Shape, second: Value, shape: Shape, card: Card) -> Tensor:
+    """A convolution's filters [M, C, ...] with the channels last, or a packed product's [N, K].
+
+    `first` is the other operand's shape, and `shape` the result's.
+    """
+    filters = widened(second).tensor
+    if not isinstance(head, Convolution):
+        return _unpack(filters, (shape[-1], first[-1]), 1, 0, card).contiguous()
+    plain = (shape[1], first[1] // head.groups, *head.geometry.size)
+    if head.packed:
+        filters = _unpack(filters, plain, head.groups, head.tile, card)
+    require(filters.shape == plain)
+    return filters.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def matrix_product(a: Value, b: Tensor) -> Value:
+    require(a.tensor.ndim >= 2 and b.ndim >= 2 and a.tensor.shape[-1] == b.shape[-2])
+    return Value(a.tensor @ b, a.dtype) if a.is_float else integers.matrix_product(a.tensor, b, a.dtype)
+
+
+def convolve(head: Convolution, images: Value, filters: Tensor, shape: Shape) -> Value:
+    tensor, geometry, groups, rank = images.tensor, head.geometry, head.groups, len(shape) - 2
+    require(tensor.shape[1] == groups * filters.shape[1] and shape[1] % groups == 0)
+    # With strides of 1, cuDNN may choose Winograd's or Fourier's transform, which would round the sums of
+    # integers that a quantised model keeps in floats. Only a shader with a tile allows that.
+    exact_enough = head.tile or max(geometry.strides) > 1 or 1 == filters.shape[1] < groups
+    if images.is_float and exact_enough and rank in _LIBRARY and tensor.numel() and filters.numel():
+        if pads_itself(tensor, geometry, shape):
+            pads = geometry.pads_before
+        else:
+            tensor, pads = padded(tensor, geometry, shape, 0), (0,) * rank
+        result = _LIBRARY[rank](tensor, filters, None, geometry.strides, pads, geometry.dilations, groups)
+        return Value(result, images.dtype)
+
+    each, depth = shape[1] // groups, math.prod(filters.shape[1:])
+    patches = windows(tensor, geometry, shape, 0).unflatten(1, (groups, filters.shape[1]))
+    rows = patches.movedim((1, 2), (0, -1)).reshape(groups, shape[0] * math.prod(shape[2:]), depth)
+    columns = filters.movedim(1, -1).reshape(groups, each, depth).mT
+    product = matrix_product(Value(rows, images.dtype), columns).tensor
+    result = product.transpose(0, 1).reshape(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
+    return Value(result, images.dtype)
+
+
+def _unpack(packed: Tensor, shape: Shape, groups: int, tile: int, card: Card) -> Tensor:
+    require(packed.shape == packed_shape(shape, groups, tile))
+    filters = packed.movedim((-1, -2), (2, 3))
+    if tile:
+        require(packed.is_floating_point())
+        filters = _transformed(card.constant(np.linalg.pinv(FILTER_TRANSFORMS[tile])), filters)
+    filled = filters.reshape(groups, packed.shape[1] * PANEL, *shape[1:])
+    return filled[:, : shape[0] // groups].reshape(shape)
+
+
+def _transformed(matrix: Tensor, squares: Tensor) -> Tensor:
+    """`matrix @ square @ matrix.T`, as one large product."""
+    both = torch.kron(matrix, matrix).to(squares.dtype)
+    return (squares.flatten(-2) @ both.T).unflatten(-1, (len(matrix), len(matrix)))
