@@ -125,6 +125,9 @@ def _apply(op: str, args: Sequence[Value], room: Tensor | None) -> Value:
     tensors = [arg.tensor for arg in args]
     if op in _IN_DOUBLE:
         return cast(Value(_IN_DOUBLE[op](*(each.double() for each in tensors)), "float64"), dtype)
+    if op == "pow" and tensors[1].numel() == 1 and dtype != "float16":  # a root differs at -0 and -inf
+        base, exponent = tensors
+        return Value(torch.where(exponent == 0.5, base.sqrt(), base.pow(exponent)), dtype)
     if room is not None and dtype == "float32":
         return Value(_ON_FLOATS[op](*(each.expand(room.shape) for each in tensors), out=room), dtype)
     return Value(_ON_FLOATS[op](*tensors), dtype)

@@ -85,7 +85,7 @@ def _pool(head: shaders.Window, images: Value, shape: Shape) -> Value:
         return wrapped(windows.windows(images.tensor, geometry, shape, 0).sum(taps), images.dtype)
     keys, padding = ordered(images), _neutral("max", images.dtype)
     if images.is_float and len(taps) == 2 and keys.numel() and all(shape):
-        keys = windows.padded(keys, geometry, shape, padding)
+        keys = windows.channels_last(windows.padded(keys, geometry, shape, padding))
         return Value(
             functional.max_pool2d(keys, geometry.size, geometry.strides, 0, geometry.dilations), images.dtype
         )

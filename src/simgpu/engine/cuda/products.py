@@ -12,7 +12,7 @@ from gpuspec.shaders import Convolution, Head, Pack, Shape
 from simgpu.engine.cuda import integers
 from simgpu.engine.cuda.card import Card
 from simgpu.engine.cuda.values import Value, require, widened
-from simgpu.engine.cuda.windows import padded, pads_itself, windows
+from simgpu.engine.cuda.windows import channels_last, padded, pads_itself, windows
 
 _LIBRARY = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
 
@@ -43,7 +43,7 @@ def ready_filters(head: Head | None, first: Shape, second: Value, shape: Shape, 
     if head.packed:
         filters = _unpack(filters, plain, head.groups, head.tile, card)
     require(filters.shape == plain)
-    return filters.movedim(1, -1).contiguous().movedim(-1, 1)
+    return channels_last(filters)
 
 
 def matrix_product(a: Value, b: Tensor) -> Value:
@@ -62,6 +62,7 @@ def convolve(head: Convolution, images: Value, filters: Tensor, shape: Shape) ->
             pads = geometry.pads_before
         else:
             tensor, pads = padded(tensor, geometry, shape, 0), (0,) * rank
+        tensor, filters = channels_last(tensor), channels_last(filters)
         result = _LIBRARY[rank](tensor, filters, None, geometry.strides, pads, geometry.dilations, groups)
         return Value(result, images.dtype)
 

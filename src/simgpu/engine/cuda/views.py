@@ -56,7 +56,6 @@ def _backward_axes(view: View) -> list[int]:
 def _forward(view: View, memory: Tensor) -> Tensor:
     if 0 in view.shape:
         return torch.empty(view.shape, dtype=STORED[view.dtype], device=memory.device)
-    # A stride says nothing along an axis of size 1, and PyTorch guesses layouts best from a large one.
     items = memory[slice(*reach(view))].view(STORED[view.dtype])
     axes = zip(view.shape, view.strides, strict=True)
-    return items.as_strided(view.shape, [abs(stride) if size > 1 else len(items) for size, stride in axes])
+    return items.as_strided(view.shape, [abs(stride) if size > 1 else 1 for size, stride in axes])

@@ -38,6 +38,12 @@ def windows(images: Tensor, geometry: Geometry, shape: Shape, padding: float) ->
     return result
 
 
+def channels_last(tensor: Tensor) -> Tensor:
+    """Dense, and with the usual strides even along axes of size 1: others can make a convolution wrong."""
+    moved = tensor.movedim(1, -1)
+    return moved.contiguous().view(-1).view(moved.shape).movedim(-1, 1)
+
+
 def check(images: Tensor, geometry: Geometry, shape: Shape) -> None:
     require(images.ndim == len(shape) > 2 and len(images) == shape[0])
     settings = (geometry.size, geometry.strides, geometry.dilations, geometry.pads_before)
