@@ -245,6 +245,17 @@ def test_scrubbing_zeroes_the_mirror_and_the_filters(card):
     assert not machine.touch(300, 16).any()
 
 
+def test_a_convolution_of_one_column_is_right(engine):
+    """PyTorch gets this one wrong on a processor, unless the strides along that axis are the usual ones."""
+    head = shaders.Convolution(shaders.Geometry((5, 1), (2, 2), (2, 1), (2, 0)), 3)
+    operands, results = [(0, (3, 72, 7, 2), (1008, 1, 144, 72)), (4000, (51, 24, 5, 1), (120, 1, 24, 24))], []
+    for machine in (Machine(engine), Machine(NumpyEngine())):
+        machine.touch(0, 11000)[:] = np.random.default_rng(0).integers(-4, 5, 11000)
+        machine.job(head, operands, (), [("head",)], (11000, (3, 51, 1, 1)))
+        results.append(machine.touch(11000, 153))
+    np.testing.assert_array_equal(*results)
+
+
 def test_ranges_are_sets_of_numbers():
     chance, ranges, numbers = random.Random(0), Ranges(), set()
     for _ in range(2000):

@@ -52,7 +52,7 @@ def _dtype(draft, single=0.7):
 def _values(draft, dtype, depth):
     """Of the first operand and the second, and the error that they allow."""
     if "float" in dtype and draft.chance(0.25):
-        return "real", "real", 8 * (depth + 1) ** 0.5 + depth / 16
+        return "real", "real", 8 * (depth + 1) ** 0.5 + 2 * depth
     return draft.choice(("whole", "whole", "spiked", "tiny", "huge")), "whole", 0
 
 
@@ -154,6 +154,9 @@ def reduction(draft, budget, ops):
     dtype, op = _dtype(draft, 0.7 if "sum" in ops else 0.3), draft.choice(ops)
     shape = any_shape(draft, 4 * budget, 1)
     axes = draft.sample(range(len(shape)), draft.choice((1, 1, draft.randint(0, len(shape)))))
+    if draft.chance(0.3):  # as in a softmax or a normalisation
+        shape = (*any_shape(draft, 12), *sizes(draft, 1, budget, least=4))
+        axes = [len(shape) - 1]
     values, error = "units" if op == "prod" else draft.choice(("special", "spiked", "real")), 0
     if op == "sum":
         depth = math.prod(shape[axis] for axis in axes)

@@ -84,6 +84,7 @@ class Draft(random.Random):
                 return values
             values *= numbers.choice([1e-3, 1, 1, 4, 40], count).astype(dtype)
             edges = [0, 0.5, 1, 1.5, 2, 2.5, 3, 88.6, 103, 1e4, np.inf, np.nan]
+            edges += [1 + 2**-11 + 2**-40]  # rounding it twice to half precision gives another number
             edges += [limits.max, limits.max**0.5, limits.tiny, limits.tiny / 8, limits.smallest_subnormal]
             return self._spiked(values, edges + [-each for each in edges], 0.3)
         values = numbers.integers(-4, 5, count).astype(dtype)

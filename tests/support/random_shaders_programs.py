@@ -28,6 +28,7 @@ def _exact_ops(dtype):
 
 def every_operation():
     """Each as the operation, its arguments' type, and for a conversion the other type."""
+    yield from [("pow", "float32", "float32")] * 40  # some exponents have paths of their own
     for dtype in DTYPES:
         for op in (*_exact_ops(dtype), *(ROUNDED if "float" in dtype else ()), "index", "constant"):
             yield op, dtype, dtype
@@ -129,7 +130,7 @@ class Program:
         draft = self._draft
         if "float" in dtype and draft.chance(0.5):
             return self.load(dtype)
-        choices = (2, 3, 0.75, -1, 0, 2.5) if "float" in dtype else (0, 1, 2, 3, 7, 100, -1, -2)
+        choices = (2, 3, 0.5, 0.75, -1, 0, 2.5) if "float" in dtype else (0, 1, 2, 3, 7, 100, -1, -2)
         choices = [each for each in choices if each >= 0 or "uint" not in dtype]
         if draft.chance(0.5):
             return self.emit("constant", dtype, immediate=draft.choice(choices))
