@@ -245,3 +245,9 @@ def test_bitcast_keeps_bits_within_a_fused_job():
 def test_refusal_names_the_cause(op, inputs, attributes, cause):
     with pytest.raises(InputError, match=cause):
         run(op, *inputs, opset=29, **attributes)
+
+
+def test_an_integer_power_never_faults_on_its_data():
+    base, least = np.int32([1, -1, 2, -1, 3]), np.iinfo(np.int32).min
+    assert run("Pow", base, np.int32([least, least, least, -3, 4])).tolist() == [1, 1, 0, -1, 81]
+    assert run("Pow", np.int32([-1, 1]), np.int64([2**31 + 1, 2**31])).tolist() == [-1, 1]

@@ -1,4 +1,4 @@
-from grt.bench import record, record_tables, replay, replay_tables, stability
+from grt.bench import record, record_tables, replay, replay_tables, service, stability
 from grt.bench.plots import plots
 from grt.link import PRESETS, Link
 
@@ -17,6 +17,13 @@ def test_the_replay_benchmark_fills_every_table():
     assert (len(timings[replay.REPLAY].layers), len(timings[replay.CHAINED].layers)) == (10, 1)
     assert all(0 < each.median <= each.p99 and each.peak_memory_bytes > 1e7 for each in timings.values())
     assert 0 < timings[replay.NATIVE].outside_kernels < timings[replay.NATIVE].median
+
+
+def test_the_service_benchmark_counts_its_crowd():
+    results = service.measure("mnist", 2, 2, say=lambda text: None)
+    assert (results.clients, results.recordings, results.failed) == (2, 4, 0)
+    assert results.cpu_seconds_per_recording > 0.01 and results.memory_bytes_per_recording > 1e7
+    assert "estimate" in next(service.tables(results)).note
 
 
 def test_the_benchmark_fills_every_table_and_plot(monkeypatch):

@@ -221,9 +221,9 @@ def start_slow_recording(device, *options):
 
 
 def runners(pid):
-    """A runner is a fork of its worker."""
-    workers = [child for child, command in descendants(pid).items() if "cloud_recorder.worker" in command]
-    return [runner for worker in workers for runner in descendants(worker)]
+    """A runner is a fork of a worker, which is a fork of the forker."""
+    forks = [child for child, command in descendants(pid).items() if "cloud_recorder.forker" in command]
+    return forks and [runner for worker in descendants(forks[0]) for runner in descendants(worker)]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
@@ -239,19 +239,16 @@ def test_an_interrupted_recording_leaves_no_process_and_no_file(device, number):
     assert list(device.folder.iterdir()) == [device.home]
 
 
-@pytest.mark.parametrize(("victim", "cause"), [("worker", "worker died"), ("daemon", "was lost")])
-def test_a_recorder_that_dies_is_a_lost_link(device, victim, cause):
+def test_a_recorder_that_dies_is_a_lost_link(device):
     with device.serving() as (url, daemon):
         process = start_slow_recording(device, "--server", url)
         wait_until(lambda: runners(daemon.pid))
         family = descendants(daemon.pid)
-        os.kill(daemon.pid if victim == "daemon" else next(iter(family)), signal.SIGKILL)
+        daemon.kill()
         _, errors = process.communicate(timeout=30)
-        assert (process.returncode, cause in errors) == (4, True), errors
+        assert (process.returncode, "(5 attempts)" in errors) == (4, True), errors
         wait_until(lambda: not any(map(is_running, family)), seconds=10)
         assert not (device.folder / "r.grt").exists()
-        if victim == "worker":
-            device.run("record", "zoo:mnist", "-o", "r.grt", "--server", url)
 
 
 def test_zoo_writes_the_network(device):

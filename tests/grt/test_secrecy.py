@@ -51,6 +51,7 @@ def marked(count):
 def cloud(tmp_path, monkeypatch, caplog):
     """`relayed` is the ciphertext in both directions, and `heard` each message once it is decrypted."""
     caplog.set_level(logging.DEBUG)
+    monkeypatch.setenv("GRT_RETRY_SECONDS", "0")
     home = Home(tmp_path / "home")
     home.ensure()
     seen = SimpleNamespace(home=home, relayed=bytearray(), heard=[], link_lasts=None)
@@ -66,7 +67,7 @@ def cloud(tmp_path, monkeypatch, caplog):
         return ciphertext
 
     async def fragile_receive(line, *patience):
-        if len(seen.heard) == seen.link_lasts:
+        if seen.link_lasts and len(seen.heard) >= seen.link_lasts:
             raise ConnectionResetError
         return await receive(line, *patience)
 
@@ -89,6 +90,10 @@ def cloud(tmp_path, monkeypatch, caplog):
         finally:
             done.set()
             thread.join()
+
+
+def logged(caplog):
+    return caplog.text + repr([getattr(record, "fields", None) for record in caplog.records])
 
 
 def expanded(heard):
@@ -117,11 +122,11 @@ def test_no_mode_lets_a_weight_an_input_or_a_name_out(cloud, capfd, caplog):
     assert recordings[1].report["mode"] == "naive"
     heard = map(messages.decode_from_device, cloud.heard)
     assert any(isinstance(each, messages.WriteBack) and each.pages.raw for each in heard)
-    assert "signed a recording" in caplog.text
+    assert "signed" in logged(caplog)
     places = {
         "the link": cloud.relayed,
         "the recorder": expanded(cloud.heard),
-        "the logs": "".join((caplog.text, *capfd.readouterr())).encode(),
+        "the logs": "".join((logged(caplog), *capfd.readouterr())).encode(),
         "the recordings": b"".join(body_of(each, cloud.home) for each in recordings),
     }
     for place, data in places.items():
@@ -144,12 +149,12 @@ def test_a_lost_link_yields_nothing_signed_and_harms_no_later_recording(cloud, c
         cloud.link_lasts = 100
         with pytest.raises(grt.LinkError, match="was lost"):
             device.record(split.skeleton, RecordOptions("naive"))
-        assert "before its recording was done" in caplog.text and "signed" not in caplog.text
+        assert "link_lost" in logged(caplog) and "signed" not in logged(caplog)
         cloud.link_lasts = None
         device.tee.open(device.record(split.skeleton, RecordOptions("naive")).data)
         device.tee.load(split)
         assert device.tee.run([x])["y"].tobytes() == INPUT * 3 + WEIGHT * 3
-    assert "signed" in caplog.text
+    assert "signed" in logged(caplog)
 
 
 def test_a_lost_link_leaves_the_gpu_scrubbed_and_unlocked(cloud):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -19,13 +20,13 @@ class Device:
         self.home = folder / "home"
         folder.mkdir(exist_ok=True)
 
-    def start(self, *words, **env):
+    def start(self, *words, errors=subprocess.PIPE, **env):
         return subprocess.Popen(
             [*GRT, *map(str, words)],
             cwd=self.folder,
             env=os.environ | {"GRT_HOME": str(self.home)} | env,
             stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
+            stderr=errors,
             text=True,
             start_new_session=True,
         )
@@ -66,7 +67,7 @@ class Device:
             assert line.startswith("listening on ws://127.0.0.1:"), process.stderr.read()
             yield line.split()[-1], process
         finally:
-            process.terminate()
+            process.send_signal(signal.SIGINT)
             process.communicate(timeout=30)
 
 

@@ -17,6 +17,13 @@ from grt.errors import InputError
 from grt.files import check_writable, whole_file
 
 _TEXT_WIDTH = 100
+_MAX_CLIENTS = 256
+
+
+class _Asked(NamedTuple):
+    full: bool
+    engine: str | None
+    clients: int | None
 
 
 class _Findings(NamedTuple):
@@ -26,13 +33,11 @@ class _Findings(NamedTuple):
     plots: dict[str, bytes]
 
 
-def _record(full: bool, engine: str | None, say: Callable[[str], None]) -> _Findings:
+def _record(asked: _Asked, say: Callable[[str], None]) -> _Findings:
     import models
     from grt.bench import record, record_tables
 
-    if engine:
-        raise InputError("recording is measured with the default engine; leave out --engine")
-    results = record.measure(models.NAMES if full else record.QUICK_NETWORKS, say)
+    results = record.measure(models.NAMES if asked.full else record.QUICK_NETWORKS, say)
     pictures = {}
     if importlib.util.find_spec("matplotlib"):
         from grt.bench.plots import plots
@@ -45,31 +50,47 @@ def _record(full: bool, engine: str | None, say: Callable[[str], None]) -> _Find
     )
 
 
-def _replay(full: bool, engine: str | None, say: Callable[[str], None]) -> _Findings:
+def _replay(asked: _Asked, say: Callable[[str], None]) -> _Findings:
     from grt.bench import replay, replay_tables
 
-    results = replay.measure(replay.NETWORKS, replay.FULL_RUNS if full else replay.RUNS, engine, say)
+    results = replay.measure(
+        replay.NETWORKS, replay.FULL_RUNS if asked.full else replay.RUNS, asked.engine, say
+    )
     return _Findings(asdict(results), replay_tables.preamble(results), [*replay_tables.tables(results)], {})
 
 
-_SUITES = {"record": _record, "replay": _replay}
+def _service(asked: _Asked, say: Callable[[str], None]) -> _Findings:
+    from grt.bench import service
+
+    network = "mobilenet" if asked.full else "mnist"
+    results = service.measure(network, asked.clients or service.CLIENTS, service.ROUNDS, say)
+    return _Findings(asdict(results), service.preamble(results), [*service.tables(results)], {})
+
+
+_SUITES = {"record": _record, "replay": _replay, "service": _service}
 
 
 def bench(
     suite: Annotated[str, Argument(help=f"One of: {', '.join(_SUITES)}.")] = "record",
     full: Annotated[
         bool,
-        Option("--full", help="Record all six networks, not MNIST alone; or replay five times as often."),
+        Option("--full", help="record: all six networks; replay: more runs; service: MobileNet, not MNIST."),
     ] = False,
     engine: options.Engine = None,
+    clients: Annotated[
+        int | None, Option(min=1, max=_MAX_CLIENTS, metavar="N", help="Devices for service. [default: 32]")
+    ] = None,
     output: Annotated[
         Path, Option("--output", "-o", metavar="FOLDER", help="Where to write the tables and plots.")
     ] = Path("grt-bench"),
     as_json: options.Json = False,
 ) -> None:
-    """Measure recording on Wi-Fi and cellular links, or replay beside native and onnxruntime."""
+    """Measure recording on Wi-Fi and cellular links, replay beside onnxruntime, or the service."""
     if suite not in _SUITES:
         raise InputError(f"there is no benchmark {suite!r}; choose one of: {', '.join(_SUITES)}")
+    for option, given, owner in (("--engine", engine, "replay"), ("--clients", clients, "service")):
+        if given and suite != owner:
+            raise InputError(f"only the benchmark {owner} takes {option}; leave it out")
     try:
         output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -79,7 +100,7 @@ def bench(
     check_writable(output / f"{suite}.md")
 
     with Progress() as progress:
-        facts, preamble, tables, plots = _SUITES[suite](full, engine, progress.stage)
+        facts, preamble, tables, plots = _SUITES[suite](_Asked(full, engine, clients), progress.stage)
     files = {
         f"{suite}.md": "\n".join([preamble + "\n", *(table.markdown() for table in tables)]).encode(),
         **plots,

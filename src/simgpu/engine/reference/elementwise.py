@@ -51,7 +51,8 @@ def _power(base: Array, exponent: Array) -> Array:
     if exponent.dtype.kind == "f":
         return np.asarray(base**exponent)
     # numpy refuses an integer to a negative power, which is zero unless the base is 1 or -1.
-    magnitude = base ** np.abs(exponent).astype(base.dtype)
+    # Unsigned words wrap round as any narrower type would, and hold the least exponent's magnitude too.
+    magnitude = (base.astype(np.uint64) ** np.abs(exponent).astype(np.uint64)).astype(base.dtype)
     return np.where((exponent < 0) & (np.abs(base) != 1), 0, magnitude)
 
 
@@ -124,7 +125,10 @@ def evaluate(
         elif step.op == "bitcast":
             value = values[step.args[0]].view(step.dtype)
         else:
-            value = OPERATIONS[step.op](*(values[arg] for arg in step.args))
+            operation = OPERATIONS[step.op]
+            if len(step.args) > getattr(operation, "nin", len(step.args)):  # numpy would write to the extra
+                raise ValueError(f"too many arguments for {step.op}")
+            value = operation(*(values[arg] for arg in step.args))
         values[position] = np.asarray(value).astype(step.dtype, copy=False)
         for arg in step.args:
             if last_use[arg] == position:

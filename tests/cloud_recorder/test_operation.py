@@ -1,0 +1,198 @@
+"""The recorder as an operator sees it: probes, logs, signals, faults, and a long day."""
+
+import asyncio
+import contextlib
+import os
+import random
+import shutil
+import signal
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import aiohttp
+import pytest
+
+import grt.device
+from gpushim.messages import Finished
+from grt.home import Home
+from grt.policy_editor import revoke
+from grt.recording import RecordOptions
+from support.commands import Device, descendants, is_running, wait_until
+from support.service import Phone, Wire, recorder, tiny, until
+
+HAPROXY = shutil.which("haproxy", path=f"{os.environ['PATH']}:/usr/sbin")
+DEPLOY = Path(__file__).parents[2] / "deploy"
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    with recorder(Device(tmp_path_factory.mktemp("operated")), worker_seconds=2) as running:
+        yield running
+
+
+@pytest.fixture
+def phone(running):
+    return Phone(running.device, os.urandom(4).hex())
+
+
+def test_a_recording_shows_in_the_metrics_and_the_log_but_its_model_does_not(running, phone):
+    signed = running.count("signed")
+    assert isinstance(asyncio.run(phone.record(running.url)), Finished)
+    failed = asyncio.run(phone.record(running.url, skeleton=tiny().replace(b"Tanh", b"Sssh")))
+    assert "Sssh" in failed.reason
+    assert (running.count("signed"), running.count("bad_request")) == (signed + 1, 1)
+
+    def endings():
+        return [it for it in running.log() if it["event"] == "ended" and it["device"] == phone.identity.id]
+
+    wait_until(lambda: len(endings()) == 2)
+    assert [entry["outcome"] for entry in endings()] == ["signed", "bad_request"]
+    events = [
+        entry["event"] for entry in running.log() if entry.get("recording") == endings()[0]["recording"]
+    ]
+    assert (events[0], events[-1]) == ("admitted", "ended")
+    assert not any(word in f"{running.log()}{running.get('/metrics')}" for word in ("Sssh", "Tanh", "Gemm"))
+    assert [running.get(path)[0] for path in ("/healthz", "/readyz", "/", "/other")] == [200, 200, 426, 404]
+
+
+def test_the_policy_reloads_and_a_broken_one_admits_nobody(running, phone):
+    policy = running.device.home / "policy.toml"
+    good = policy.read_text()
+    policy.write_text("roots = [")
+    assert (running.get("/readyz")[0], running.get("/healthz")[0]) == (503, 200)
+    with pytest.raises(aiohttp.WSServerHandshakeError, match="503"):
+        asyncio.run(phone.record(running.url))
+    policy.write_text(good)
+    assert isinstance(asyncio.run(phone.record(running.url)), Finished)
+    revoke(Home(running.device.home), phone.identity.id, False)
+    assert asyncio.run(phone.record(running.url)).blame == "trust"
+    wait_until(lambda: {"admitting no device", "policy loaded"} <= {it["event"] for it in running.log()})
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "cause"),
+    [
+        ("worker", signal.SIGKILL, "died"),
+        ("worker", signal.SIGSTOP, "hung"),
+        ("forker", signal.SIGKILL, "died"),
+    ],
+)
+def test_a_lost_worker_signs_nothing_leaves_nothing_and_harms_no_other(running, phone, victim, number, cause):
+    async def interrupted():
+        async with phone.call(running.url) as call:
+            ((worker, runner),) = await until(running.busy_workers)
+            os.kill(worker if victim == "worker" else running.forker(), number)
+            return await call.finish(obeying=False), worker, runner
+
+    wait_until(lambda: not running.busy_workers())
+    signed = running.count("signed")
+    failed, *family = asyncio.run(interrupted())
+    assert f"worker {cause}" in failed.reason and (failed.retry_after, running.count("signed")) == (0, signed)
+    wait_until(lambda: not any(map(is_running, family)), 10)
+    assert isinstance(asyncio.run(phone.record(running.url)), Finished)
+
+
+def test_sigterm_lets_recordings_finish_and_admits_no_more(device):
+    async def drain(running, phone):
+        async with phone.call(running.url) as call:
+            await call.hear()
+            family = descendants(running.process.pid)
+            running.process.terminate()
+            await until(lambda: running.get("/readyz")[0] == 503)
+            with pytest.raises(aiohttp.WSServerHandshakeError, match="503"):
+                await phone.record(running.url)
+            assert isinstance(await call.finish(), Finished)
+        return family
+
+    with recorder(device) as running:
+        family = asyncio.run(drain(running, Phone(device, "phone")))
+        assert running.process.wait(20) == 0 and not any(map(is_running, family))
+
+
+def test_draining_ends_in_time_and_a_full_log_stops_nothing(device):
+    async def hold(url, process, phone):
+        assert isinstance(await phone.record(url), Finished)
+        async with phone.call(url, mode="m") as call:
+            await call.hear()
+            process.terminate()
+            return await asyncio.to_thread(process.wait, 20)
+
+    (device.folder / "serve.toml").write_text("port = 0\ndrain_seconds = 0.5\n")
+    with (
+        Path("/dev/full").open("w") as full,
+        device.start("serve", "--config", "serve.toml", errors=full) as process,
+    ):
+        url = process.stdout.readline().split()[-1]
+        assert asyncio.run(hold(url, process, Phone(device, "phone"))) == 0
+
+
+def test_after_many_recordings_and_cuts_the_daemon_is_as_it_began(device):
+    """GRT_TEST_RECORDINGS=500 gives the long run."""
+    total, rng = int(os.environ.get("GRT_TEST_RECORDINGS", 60)), random.Random(0)
+
+    async def crowd(running, phone, count):
+        async with Wire(running.port).open() as wire:
+            for _ in range(2):
+                await phone.record(wire.url)
+            budgets = [rng.randrange(int(0.95 * wire.carried)) if n % 10 == 0 else None for n in range(count)]
+            endings = []
+            for budget in budgets:
+                wire.budgets = iter([budget])
+                with contextlib.suppress(aiohttp.ClientError, aiohttp.WSMessageTypeError, ConnectionError):
+                    endings.append(type(await phone.record(wire.url)))
+        assert endings == [Finished] * budgets.count(None)
+
+    def holdings(running):
+        pids = (running.process.pid, running.forker())
+        return [len(list(Path(f"/proc/{pid}/fd").iterdir())) for pid in pids], len(descendants(pids[0]))
+
+    def settled(running):
+        seen = []
+        wait_until(lambda: seen.append(holdings(running)) or seen[-15:] == seen[-1:] * 15)
+        return seen[-1]
+
+    with recorder(device, per_device_minute=10**6) as running:
+        phone, before = Phone(device, "phone"), settled(running)
+        asyncio.run(crowd(running, phone, 10))  # allocators and threads find their size
+        memory = running.memory("VmRSS")
+        asyncio.run(crowd(running, phone, total))
+        assert settled(running) == before
+        print(f"descriptors and processes {before}; memory {memory} to {running.memory('VmRSS')}")
+        assert running.memory("VmRSS") - memory < 4 << 20
+        assert running.metric("grt_recordings_running") == running.metric("grt_recordings_queued") == 0
+
+
+@pytest.mark.skipif(not HAPROXY, reason="HAProxy is not installed")
+def test_behind_haproxy_a_killed_replica_costs_no_recording_and_histories_are_shared(device):
+    with contextlib.ExitStack() as stack:
+        Home(device.home).ensure()
+        doomed, survivor = (stack.enter_context(recorder(device, name=name)) for name in ("one", "two"))
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        addresses = {f"GRT_REPLICA_{n}": f"127.0.0.1:{it.port}" for n, it in enumerate((doomed, survivor), 1)}
+        balancer = subprocess.Popen(
+            [HAPROXY, "-db", "-f", DEPLOY / "haproxy.cfg"],
+            env={"GRT_LISTEN": f"fd@{listener.fileno()}", **addresses},
+            pass_fds=[listener.fileno()],
+            stderr=subprocess.DEVNULL,
+        )
+        stack.enter_context(balancer)
+        stack.callback(balancer.kill)
+        home, url = Home(device.home), f"ws://127.0.0.1:{listener.getsockname()[1]}"
+
+        with grt.device.Device(home, doomed.url) as first:
+            assert first.record(tiny(), RecordOptions()).report["blocking_round_trips"] > 20
+        clients = [stack.enter_context(grt.device.Device(home, url)) for _ in range(4)]
+
+        def record_some(client):
+            return [client.record(tiny(), RecordOptions(mode)).report for mode in ("m", "pipelined", "m")]
+
+        with ThreadPoolExecutor(len(clients)) as pool:
+            futures = [pool.submit(record_some, client) for client in clients]
+            wait_until(doomed.busy_workers)
+            doomed.process.kill()
+            reports = [report for future in futures for report in future.result()]
+        assert max(report["attempts"] for report in reports) > 1
+        assert {report["blocking_round_trips"] for report in reports[1::3]} == {5}
+        assert survivor.count("signed") >= len(clients) * 2

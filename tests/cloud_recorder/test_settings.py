@@ -1,0 +1,59 @@
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cloud_recorder.settings import FIELDS, Settings, gather
+from trust.errors import Malformed
+
+
+def of_file(text, encoding="utf-8"):
+    return gather(("serve.toml", text.encode(encoding)), {}, {})
+
+
+def test_a_flag_beats_the_environment_which_beats_the_file():
+    file = ("serve.toml", b"format = 1\nworkers = 1\nqueue = 1\nport = 1\n")
+    environment = {"GRT_SERVE_WORKERS": "2", "GRT_SERVE_QUEUE": " 2 ", "GRT_SERVE_NODES": "", "PORT": "9"}
+    assert gather(file, environment, {"workers": "3"}) == Settings(workers=3, queue=2, port=1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_reads_the_same_however_it_was_saved(encoding):
+    assert of_file('host = "::"\r\nidle_seconds = 7.5\r\n', encoding) == Settings(host="::", idle_seconds=7.5)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("worker = 3", "no setting worker in serve.toml"),
+        ("[serve]\nworkers = 3", "no setting serve"),
+        ("workers = 0", "a whole number from 1 to 1024"),
+        ("workers = 1.5", "a whole number"),
+        ("workers = true", "a whole number"),
+        ('workers = "3"', "a whole number"),
+        ("idle_seconds = nan", "a number from 3"),
+        ("workers = 1\nworkers = 2", "not TOML"),
+        ("format = 2", "upgrade grt"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(text, cause):
+    with pytest.raises(Malformed, match=cause):
+        of_file(text)
+
+
+def test_a_bad_variable_or_flag_is_named(device):
+    assert "GRT_SERVE_WORKER" in device.refusal(2, "serve", GRT_SERVE_WORKER="3")
+    assert "--queue-seconds is 'soon'" in device.refusal(2, "serve", "--queue-seconds", "soon")
+    assert "missing.toml" in device.refusal(2, "serve", GRT_SERVE_CONFIG="missing.toml")
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(st.sampled_from(list(FIELDS)), st.text(max_size=8) | st.from_regex(r"\A-?\d{1,6}(\.\d)?\Z"))
+def test_any_text_gives_valid_settings_or_a_refusal(name, text):
+    for read in (lambda: gather(None, {}, {name: text}), lambda: of_file(f"{name} = {text}")):
+        try:
+            chosen = read()
+        except Malformed as error:
+            assert str(error).isprintable()
+        else:
+            assert msgspec.convert(msgspec.to_builtins(chosen), Settings) == chosen
