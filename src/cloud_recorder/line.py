@@ -9,6 +9,8 @@ from gpushim import messages
 from gpushim.messages import HEARTBEAT_SECONDS, MAX_CARRIED, Failed
 from trust.channel import Channel
 
+_STRANGERS_SECONDS = 1.0
+
 
 class Gone(Exception):
     """The device has closed the connection."""
@@ -56,13 +58,15 @@ class Line:
 
     async def await_hang_up(self) -> None:
         """Closing first could reset the connection before the device has read its answer."""
-        with contextlib.suppress(Gone):
-            while True:
-                await self._frame(None)
+        with contextlib.suppress(Gone, TimeoutError):
+            async with asyncio.timeout(None if self.channel.established else _STRANGERS_SECONDS):
+                while True:
+                    await self._frame(None)
 
     async def _frame(self, patience: float | None) -> bytes | None:
         try:
-            message = await self._socket.receive(patience)
+            async with asyncio.timeout(patience):
+                message = await self._socket.receive()
         except TimeoutError:
             raise Silent from None
         if message.type in (WSMsgType.PING, WSMsgType.PONG):

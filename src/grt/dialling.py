@@ -40,7 +40,8 @@ async def _connect(http: aiohttp.ClientSession, url: str, whom: str) -> aiohttp.
     way_out = "check that `grt serve` runs there"
     try:
         async with asyncio.timeout(CONNECT_SECONDS):
-            return await http.ws_connect(url, max_msg_size=2 * MAX_CARRIED, autoping=False)
+            context = urlsplit(url).scheme != "wss" or ssl.create_default_context()
+            return await http.ws_connect(url, ssl=context, max_msg_size=2 * MAX_CARRIED, autoping=False)
     except TimeoutError:
         cause = f"no answer in {CONNECT_SECONDS:.0f} s"
     except aiohttp.ClientResponseError as error:

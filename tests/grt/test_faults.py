@@ -77,8 +77,8 @@ def test_a_cut_or_stalled_link_is_tried_again_a_few_times(running, monkeypatch, 
 
     async def through_a_bad_wire():
         async with Wire(running.port).open() as wire:
-            wire.budgets, wire.stalls = iter([4000] if stalls else [10, 1000, 4000]), stalls
-            assert (await record(wire.url))["attempts"] == (2 if stalls else 4)
+            wire.budgets, wire.stalls = iter([4000] if stalls else [1000, 4000]), stalls
+            assert (await record(wire.url))["attempts"] == (2 if stalls else 3)
             wire.budgets = iter([4000] * 5)
             monkeypatch.setenv("GRT_RETRY_SECONDS", "0" if stalls else "120")
             with pytest.raises(grt.LinkError, match="fallen silent" if stalls else r"was lost.*\(5 attempts"):

@@ -168,6 +168,7 @@ class Wire:
             self.port = server.sockets[0].getsockname()[1]
             self.url = f"ws://127.0.0.1:{self.port}"
             yield self
+            await asyncio.sleep(0.05)  # lets the last connection close before the loop does
 
     async def forward(self, near_in, near_out):
         far_in, far_out = await asyncio.open_connection("127.0.0.1", self.target)
@@ -191,6 +192,6 @@ class Wire:
         finally:
             for task in tasks:
                 task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
             near_out.close()
             far_out.close()
+            await asyncio.gather(*tasks, return_exceptions=True)

@@ -99,15 +99,19 @@ def measure(network: str, clients: int, rounds: int, say: Callable[[str], None])
         return (after[name] - before[name]) / len(times)
 
     return Results(
-        f"{len(os.sched_getaffinity(0))} {platform.machine()} cores",
-        *(network, clients, len(times), len(errors), sum(attempts) - len(attempts), len(times) / elapsed),
-        *(statistics.median(times), statistics.quantiles(times, n=100, method="inclusive")[-1]),
-        each("grt_worker_cpu_seconds_sum") + each("process_cpu_seconds_total"),
-        *(
-            each("grt_worker_peak_memory_bytes_sum"),
-            after["process_resident_memory_bytes"],
-            sorted(set(errors)),
-        ),
+        machine=f"{len(os.sched_getaffinity(0))} {platform.machine()} cores",
+        network=network,
+        clients=clients,
+        recordings=len(times),
+        failed=len(errors),
+        retries=sum(attempts) - len(attempts),
+        recordings_per_second=len(times) / elapsed,
+        p50_seconds=statistics.median(times),
+        p99_seconds=statistics.quantiles(times, n=100, method="inclusive")[-1],
+        cpu_seconds_per_recording=each("grt_worker_cpu_seconds_sum") + each("process_cpu_seconds_total"),
+        memory_bytes_per_recording=each("grt_worker_peak_memory_bytes_sum"),
+        daemon_memory_bytes=after["process_resident_memory_bytes"],
+        errors=sorted(set(errors)),
     )
 
 
