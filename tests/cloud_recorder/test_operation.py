@@ -136,13 +136,13 @@ def test_after_many_recordings_and_cuts_the_daemon_is_as_it_began(device):
         async with Wire(running.port).open() as wire:
             for _ in range(2):
                 await phone.record(wire.url)
-            budgets = [rng.randrange(int(0.95 * wire.carried)) if n % 10 == 0 else None for n in range(count)]
-            endings = []
-            for budget in budgets:
-                wire.budgets = iter([budget])
+            endings, shortest = [], wire.carried
+            for number in range(count):
+                wire.budgets = iter([None if number % 10 else rng.randrange(int(0.8 * shortest))])
                 with contextlib.suppress(aiohttp.ClientError, aiohttp.WSMessageTypeError, ConnectionError):
                     endings.append(type(await phone.record(wire.url)))
-        assert endings == [Finished] * budgets.count(None)
+                    shortest = min(shortest, wire.carried)
+        assert endings == [Finished] * (count - count // 10)
 
     def holdings(running):
         pids = (running.process.pid, running.forker())
