@@ -38,6 +38,14 @@ class Clock:
         """Jitter only lengthens, so a read that directly follows a command always sees it busy."""
         return microseconds * (1 + spread * self.random.random())
 
+    def promptly(self, action: Callable[[], None]) -> None:
+        """For a step that is too short to be worth timing, but that a read can catch on real hardware."""
+        action()
+
+    def happens(self, probability: float) -> bool:
+        """Whether a delay that is usually too short to see shows this time."""
+        return self.random.random() < probability
+
     def advance_to(self, time: float) -> None:
         while self.next_due <= time:
             event = heapq.heappop(self._events)

@@ -30,6 +30,7 @@ _ACCESS_US = 0.5
 _RESET_US = 41.0
 _CACHE_COMMAND_US = 10.0
 _CYCLES_PER_US = 1000
+_FORCE_ACE_LITE, _ACE_LITE = 1 << 2, 1 << 0  # of JM_CONFIG, and of COHERENCY_FEATURES
 _COUNTERS = frozenset(low + half for low in (Reg.CYCLE_COUNT_LO, Reg.TIMESTAMP_LO) for half in (0, HI))
 _LINE_STATUS = [(int(line), base + IrqReg.STATUS) for line, base in LINE_BASE.items()]
 _PLAIN_STORAGE = (
@@ -44,7 +45,6 @@ _PLAIN_STORAGE = (
     Reg.PRFCNT_TILER_EN,
     Reg.PRFCNT_MMU_L2_EN,
     Reg.COHERENCY_ENABLE,
-    Reg.JM_CONFIG,
     Reg.SHADER_CONFIG,
     Reg.TILER_CONFIG,
     Reg.L2_MMU_CONFIG,
@@ -54,6 +54,8 @@ _PLAIN_STORAGE = (
 
 class SimulatedGpu:
     """Implements `gpuspec.hardware.Gpu`. Without a seed, every boot has different jitter."""
+
+    _slot_type = JobSlot
 
     def __init__(
         self,
@@ -112,6 +114,7 @@ class SimulatedGpu:
         registers[Reg.LATEST_FLUSH] = 0xFF_FFE0 + clock.random.randrange(0x20)
         registers.make_writable(*_PLAIN_STORAGE)
         registers.on_write[Reg.GPU_COMMAND] = self._command
+        registers.on_write[Reg.JM_CONFIG] = self._configure_job_manager
         self._interrupts = Interrupts(registers, Line.GPU)
         job_interrupts, mmu_interrupts = Interrupts(registers, Line.JOB), Interrupts(registers, Line.MMU)
         power = Power(registers, clock, self._interrupts)
@@ -128,10 +131,18 @@ class SimulatedGpu:
             for number in range(ADDRESS_SPACES)
         ]
         self._slots = [
-            JobSlot(number, sku, registers, clock, job_interrupts, power, spaces, self.cores, self._injector)
+            self._slot_type(
+                number, sku, registers, clock, job_interrupts, power, spaces, self.cores, self._injector
+            )
             for number in range(JOB_SLOTS)
         ]
         job_interrupts.on_clear = self._job_interrupt_cleared
+
+    def _configure_job_manager(self, config: int) -> None:
+        """A real G71 that a driver has set up before offers ACE-Lite as well, until it is reset."""
+        self._registers[Reg.JM_CONFIG] = config
+        if offered := self.sku.coherency_features:
+            self._registers[Reg.COHERENCY_FEATURES] = offered | (_ACE_LITE if config & _FORCE_ACE_LITE else 0)
 
     def _job_interrupt_cleared(self, bits: int) -> None:
         for slot in self._slots:

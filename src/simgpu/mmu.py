@@ -128,7 +128,7 @@ class AddressSpace:
             region = self._registers.get_wide(self._base + SpaceReg.LOCKADDR_LO)
             bits = max((region & 0x3F) + 1, _SMALLEST_LOCK_BITS)
             self._locked = range(region >> bits << bits, ((region >> bits) + 1) << bits)
-            if self._clock.random.random() < 0.1:
+            if self._clock.happens(0.1):
                 self._stay_busy(1.0, range(0))
         elif command == SpaceCommand.UNLOCK:
             self._locked = range(0)

@@ -36,14 +36,18 @@ class Power:
             each: wanted & (~self._ready(each) if on else self._ready(each))
             for each, wanted in requests.items()
         }
+        changes = {each: changing for each, changing in changes.items() if changing} or {domain: 0}
         for each, changing in changes.items():
             self._registers[each + PowerReg.PWRTRANS_LO] |= changing
         self._clock.after(self._clock.jittered(_TRANSITION_US[domain]), partial(self._finish, changes, on))
 
     def _finish(self, changes: dict[Domain, int], on: bool) -> None:
-        for domain, cores in changes.items():
-            self._registers[domain + PowerReg.PWRTRANS_LO] &= ~cores
-            ready = self._ready(domain)
-            self._registers[domain + PowerReg.READY_LO] = ready | cores if on else ready & ~cores
-        settled = not any(self._registers[domain + PowerReg.PWRTRANS_LO] for domain in Domain)
+        """One domain at a time: the L2 is the first up, and the last down."""
+        domain, *later = sorted(changes, reverse=on)
+        cores, ready = changes[domain], self._ready(domain)
+        self._registers[domain + PowerReg.PWRTRANS_LO] &= ~cores
+        self._registers[domain + PowerReg.READY_LO] = ready | cores if on else ready & ~cores
+        settled = not any(self._registers[each + PowerReg.PWRTRANS_LO] for each in Domain)
         self._interrupts.signal(GpuIrq.POWER_CHANGED | (GpuIrq.POWER_CHANGED_ALL if settled else 0))
+        if later:
+            self._clock.promptly(partial(self._finish, {each: changes[each] for each in later}, on))

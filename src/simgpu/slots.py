@@ -171,7 +171,10 @@ class JobSlot:
             return
         flag = bool(self._registers[self._config] & CONFIG_CHAIN_FLAG)
         if command <= SlotCommand.HARD_STOP or flag == (command >= SlotCommand.SOFT_STOP_IF_FLAG_1):
-            self._finish(Code.HARD_STOPPED if command & 1 else Code.SOFT_STOPPED)
+            self._halt(Code.HARD_STOPPED if command & 1 else Code.SOFT_STOPPED)
+
+    def _halt(self, code: int) -> None:
+        self._finish(code)
 
     def _finish(self, code: int) -> None:
         if self._event:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from grt.cli import attest, bench, cache, check, demo, files, identity, record, run, serve
+from grt.cli import attest, bench, cache, check, check_trace, demo, files, identity, record, run, serve
 from trust.release import VERSION
 
 app = typer.Typer(
@@ -46,6 +46,7 @@ for command in (
     files.zoo,
     files.inspect,
     files.diff,
+    check_trace.check_trace,
     attest.attest,
     bench.bench,
 ):

@@ -1,0 +1,77 @@
+"""Reads a real GPU's register trace: a CSV file of nanoseconds, R or W, offset and value."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpuspec.registers import WINDOW_SIZE
+from grt.errors import InputError
+
+MAX_TRACE_SIZE = 16 << 20  # about 600,000 accesses
+
+_EXAMPLE = "write each line like 521,R,0x00000004,07130206"
+_COLUMNS = 4
+_SEPARATOR = re.compile(r"[,;\t]")
+_TIME = re.compile(r"[0-9]{1,20}(\.[0-9]{0,20})?(e\+?[0-9]{1,2})?")
+_HEX = re.compile(r"(0x)?[0-9a-f]{1,16}")
+_WRITES = {"r": False, "read": False, "w": True, "write": True}
+_SHOWN = 24
+
+
+class Access(NamedTuple):
+    line: int
+    is_write: bool
+    register: int
+    value: int
+
+
+def parse_trace(data: bytes) -> list[Access]:
+    accesses: list[Access] = []
+    may_be_header = True
+    for line, cells in _rows(data):
+        try:
+            accesses.append(Access(line, *_access(cells)))
+        except ValueError as error:
+            # A row with any mark of an access is a damaged access, and must not vanish as a header.
+            if not may_be_header or any(cell in ("r", "w") or cell[:1].isdigit() for cell in cells):
+                raise InputError(f"line {line}: {error}; {_EXAMPLE}") from None
+        may_be_header = False
+    if not accesses:
+        raise InputError(f"it holds no register access; {_EXAMPLE}")
+    return accesses
+
+
+def _rows(data: bytes) -> Iterator[tuple[int, list[str]]]:
+    """Each line that is not empty, with its number."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    for number, line in enumerate(re.split(r"\r*\n|\r", text.lower()), 1):
+        parts = _SEPARATOR.split(line) if "," not in line else line.split(",")
+        cells = [cell.strip().strip('"').strip() for cell in parts]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
+            yield number, cells
+
+
+def _access(cells: list[str]) -> tuple[bool, int, int]:
+    if len(cells) != _COLUMNS:
+        raise ValueError(f"there must be {_COLUMNS} columns, not {len(cells)}")
+    time, kind, offset, value = cells
+    if not _TIME.fullmatch(time):
+        raise ValueError(f"the time {time[:_SHOWN]!a} is not a count of nanoseconds")
+    if kind not in _WRITES:
+        raise ValueError(f"{kind[:_SHOWN]!a} is neither R nor W")
+    register, word = _number("offset", offset), _number("value", value)
+    if register % 4 or register >= WINDOW_SIZE:
+        raise ValueError(f"no register has the offset {register:#x}")
+    if word >> 32:
+        raise ValueError(f"the value {word:#x} has more than 32 bits")
+    return _WRITES[kind], register, word
+
+
+def _number(noun: str, text: str) -> int:
+    if not _HEX.fullmatch(text):
+        raise ValueError(f"the {noun} {text[:_SHOWN]!a} is not a hexadecimal number")
+    return int(text, 16)
