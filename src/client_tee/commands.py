@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from gpushim.messages import Blame, Request
+from gpushim.stopwatch import BatchRun
 from gpushim.tally import CloudTally, Tally
 from simgpu.engine.choice import Choice
 from simgpu.injection import Injection
@@ -142,6 +143,7 @@ class Exchange(_Message):
     submissions_done: int
     submissions: int
     recorded: Recorded | None
+    batches: list[BatchRun]  # if the request is timed
 
 
 class Opened(_Message):

@@ -6,6 +6,7 @@ from client_tee.commands import Exchange, Recorded
 from gpushim import messages
 from gpushim.device import GpuShim
 from gpushim.messages import Batch, Blame, Failed, Finished, Hello, Plan, Request
+from gpushim.stopwatch import Stopwatch
 from gpuspec.hardware import Gpu
 from gpuspec.skus import SKUS
 from replayer.verify import open_recording, verify
@@ -30,6 +31,7 @@ class RecordingSession:
         self._device = device
         self._memory = gpu.memory
         self._shim = GpuShim(gpu, SKUS[device.sku])
+        self._stopwatch = Stopwatch(self._shim) if request.timed else None
         self._skeleton_hash = hashlib.sha256(request.skeleton).hexdigest()
         self._submissions = 0
         self._unsent = bytearray()
@@ -41,7 +43,7 @@ class RecordingSession:
         for data in self.channel.feed(ciphertext):
             match messages.decode_from_cloud(data):
                 case Batch() as batch:
-                    for reply in self._shim.execute(batch):
+                    for reply in (self._stopwatch or self._shim).execute(batch):
                         self.channel.send(messages.encode(reply, compress=isinstance(reply, messages.Report)))
                 case Plan(submissions=submissions):
                     self._submissions = submissions
@@ -54,7 +56,8 @@ class RecordingSession:
         self._unsent += self.channel.drain()
         ciphertext = bytes(self._unsent[:_MAX_ANSWER])
         del self._unsent[:_MAX_ANSWER]
-        return Exchange(ciphertext, bool(self._unsent), done, self._submissions, recorded)
+        batches = self._stopwatch.take() if self._stopwatch else []
+        return Exchange(ciphertext, bool(self._unsent), done, self._submissions, recorded, batches)
 
     def _accept(self, finished: Finished) -> Recorded:
         recording = open_recording(finished.recording, self._device.policy)

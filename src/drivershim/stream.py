@@ -4,10 +4,21 @@ A run is a pure function of the GPU's answers. So after a misprediction the stac
 the items that the device has already carried out are not sent, and the log answers for them.
 """
 
+import time
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from gpushim.messages import Batch, Commit, Item, Ownership, Pages, ProtocolError, Report, WriteBack
+from gpushim.messages import (
+    Batch,
+    CloudTimes,
+    Commit,
+    Item,
+    Ownership,
+    Pages,
+    ProtocolError,
+    Report,
+    WriteBack,
+)
 from replayer.actions import Delay, Expect
 
 _BATCH_ITEMS = 600
@@ -23,6 +34,10 @@ class Log:
     position: int = 0
     slots: dict[int, int] = field(default_factory=dict)
     write_backs: dict[int, list[Pages]] = field(default_factory=dict)
+    opened: float = field(default_factory=time.monotonic)
+
+    def age_us(self) -> int:
+        return int(1e6 * (time.monotonic() - self.opened))
 
     def add(self, message: Report | WriteBack) -> None:
         if isinstance(message, WriteBack):
@@ -47,7 +62,9 @@ class Stream:
         self.uncommitted = False
         self._wire = wire
         self.batches_commits = batches_commits
+        self.timed = False
         self._unsent: list[Item] = []
+        self._began = self._resumed = log.age_us()
 
     @property
     def caught_up(self) -> bool:
@@ -86,9 +103,12 @@ class Stream:
             self.log.add(message)
             if isinstance(message, Report):
                 break
+        if self.timed:
+            self._resumed = self.log.age_us()
         if message.position != self.position:
             raise ProtocolError(f"a report for position {message.position}, not {self.position}")
 
     def _flush(self) -> None:
-        self._wire.send(Batch(self.log.epoch, self._unsent))
+        times = CloudTimes(self._began, self._resumed, self.log.age_us()) if self.timed else None
+        self._wire.send(Batch(self.log.epoch, self._unsent, times))
         self._unsent = []

@@ -14,13 +14,18 @@ class Transcript:
         self.pinned: dict[int, int] = {}  # reads that the driver acted on: a replay must see the same
         self._segments: list[Segment] = []
         self._actions: list[Action] = []
+        self._origins: list[str] = []
 
-    def add(self, action: Action) -> None:
+    def add(self, action: Action, origin: str = "") -> None:
+        """`origin` is the driver's file and function."""
         self._actions.append(action)
+        self._origins.append(origin)
 
     def end_segment(self, label: str, jobs: int) -> None:
-        self._segments.append(Segment(label[:MAX_TEXT], jobs, tuple(self._actions)))
-        self._actions = []
+        numbers = {origin: number for number, origin in enumerate(dict.fromkeys(("", *self._origins)))}
+        functions, by_action = tuple(numbers)[1:], tuple(map(numbers.__getitem__, self._origins))
+        self._segments.append(Segment(label[:MAX_TEXT], jobs, tuple(self._actions), functions, by_action))
+        self._actions, self._origins = [], []
 
     def segments(self) -> list[Segment]:
         """Each read expects its pinned value, and keeps its slot only if something names it."""

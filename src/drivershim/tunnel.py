@@ -7,6 +7,7 @@ that depends on it, which takes the place of the paper's taint tracking.
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from drivershim.history import History, Situation
@@ -19,6 +20,7 @@ from gpushim.modes import Mode
 from replayer.actions import Delay, Expect, Poll, Read, WaitForInterrupt, Write
 from replayer.expressions import Expr, Op, Slot, evaluate, slots_in
 from replayer.interpreter import Interpreter
+from replayer.recording import MAX_TEXT
 
 INTERRUPT_ORIGIN = "kernel:wait_for_interrupt"
 FINAL_ORIGIN = "kernel:exit"
@@ -59,7 +61,7 @@ class Tunnel:
         if self._mode.speculates and not self._mode.runs_ahead:
             self._queued_reads[number] = None
         action = Read(register, number)
-        self._transcript.add(action)
+        self._transcript.add(action, _origin(site))
         self._queue(site, action)
         return Slot(number)
 
@@ -67,7 +69,7 @@ class Tunnel:
         self._memory.sync()  # any write may be the one that makes the GPU look at memory
         self._history.note(_WRITE, site.number, register)
         value = substitute(value, self._transcript.pinned)
-        self._transcript.add(Write(register, value))
+        self._transcript.add(Write(register, value), _origin(site))
         self._queue(site, Write(register, substitute(value, self._kept_here)))
 
     def new_loop_slot(self) -> Slot:
@@ -78,7 +80,7 @@ class Tunnel:
 
     def poll(self, site: Site, loop: Poll) -> None:
         self._history.note(_POLL, site.number)
-        self._transcript.add(loop)
+        self._transcript.add(loop, _origin(site))
         primed = set(slots_named([loop])) - self._slots_of_next_loop
         self._slots_of_next_loop = set()
         for number in primed:  # a priming read is part of its loop, and as unpredictable as its count
@@ -145,7 +147,7 @@ class Tunnel:
             pinned[number] = self._settled[Slot(number)]
         result = evaluate(value, pinned) if len(reads) == len(numbers) else self._settled[value]
         if is_new_predicate:
-            self._transcript.add(Expect(value, result))
+            self._transcript.add(Expect(value, result), origin)
         self._history.note(_OUTCOME, site_number, result)
         return result
 
@@ -244,5 +246,6 @@ def _require(value: int | None) -> int:
     return value
 
 
+@cache
 def _origin(site: Site) -> str:
-    return f"{site.file}:{site.function}"
+    return f"{site.file}:{site.function}".encode("unicode_escape").decode()[-MAX_TEXT:]

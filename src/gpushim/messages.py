@@ -26,6 +26,7 @@ MAX_CARRIED = 1 << 20  # the most ciphertext in one WebSocket message
 HEARTBEAT_SECONDS = 1.0  # between the unsolicited pongs by which each side shows that it is there
 
 Ranges = tuple[tuple[int, int], ...]  # of (address, size)
+Microseconds = Annotated[int, msgspec.Meta(ge=0, le=1 << 48)]
 Blame = Literal["input", "trust", "link", "gpu", "bug"]
 
 _PLAIN, _DEFLATED = b"\0", b"\1"
@@ -78,6 +79,7 @@ class Request(msgspec.Struct, frozen=True):
     driver: str = "mali"
     history: bytes = b""
     injected_mispredictions: int = 0
+    timed: bool = False  # asks for `CloudTimes`
 
 
 class Hello(_Message, frozen=True):
@@ -107,9 +109,18 @@ class Plan(_Message, frozen=True):
     submissions: int
 
 
-class Batch(_Message, frozen=True):
+class CloudTimes(msgspec.Struct, array_like=True, frozen=True):
+    """By the cloud's clock, which starts with the first run of the stack."""
+
+    began: Microseconds  # this run of the stack
+    resumed: Microseconds  # from its last wait for the device; `began` if there was none
+    sent: Microseconds
+
+
+class Batch(_Message, frozen=True, omit_defaults=True):
     epoch: int
     items: list[Item]
+    times: CloudTimes | None = None
 
 
 class Finished(_Message, frozen=True):

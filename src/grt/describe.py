@@ -1,18 +1,23 @@
 """Recordings, for people: what one holds, and where two differ."""
 
+import contextlib
+import hashlib
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpuspec.registers import register_name
-from grt.errors import as_user_errors
+from gpuspec.shaders import MAX_RANK
+from grt.debug.contents import Contents
+from grt.debug.image import TooLarge
+from grt.errors import InputError, as_user_errors
 from grt.files import StrPath, read_file
 from grt.home import Home
 from replayer import actions
 from replayer.actions import Action, Step
 from replayer.expressions import Expr, Slot
-from replayer.recording import Binding, Recording
+from replayer.recording import Binding, Recording, Segment
 from replayer.verify import RECORDING, open_recording
 from trust.appraisal import Claims
 from trust.container import open_signed
@@ -21,14 +26,35 @@ from trust.policy import load_policy
 _BYTES_SHOWN = 16
 
 
-def read_recording(home: Home, path: StrPath) -> tuple[Recording, Claims]:
-    """Any device's recording, if a recorder that this home trusts has signed it; and who that is."""
+class Opened(NamedTuple):
+    recording: Recording
+    signer: Claims
+    sha256: str
+
+
+def read_recording(home: Home, path: StrPath) -> Opened:
+    """Any device's recording, if a recorder that this home trusts has signed it. It may be unsafe to run."""
     data = read_file(path, RECORDING.max_file_size, "recording")
     home.ensure()
     with home.reporting():
         policy = load_policy(home.folder)
     with as_user_errors(f"{path}: "):
-        return open_recording(data, policy), open_signed(RECORDING, data, policy).signer
+        recording, signer = open_recording(data, policy), open_signed(RECORDING, data, policy).signer
+    if any(
+        len(each.shape) > MAX_RANK for each in (*recording.weights, *recording.inputs, *recording.outputs)
+    ):
+        raise InputError(f"{path}: a tensor in it has more than {MAX_RANK} axes; record it again")
+    return Opened(recording, signer, hashlib.sha256(data).hexdigest())
+
+
+@contextlib.contextmanager
+def refusing_the_absurd() -> Iterator[None]:
+    """Around whatever describes a recording."""
+    try:
+        yield
+    except (TooLarge, RecursionError) as error:
+        cause = error if isinstance(error, TooLarge) else "its actions are nested too deeply"
+        raise InputError(f"the recording cannot be described: {cause}; do not trust its recorder") from None
 
 
 def summary(recording: Recording, signer: Claims) -> dict[str, Any]:
@@ -54,10 +80,24 @@ def summary(recording: Recording, signer: Claims) -> dict[str, Any]:
 
 
 def listing(recording: Recording) -> Iterator[str]:
+    width = max(
+        (len(each) + 2 for _, segment in recording.segments() for each in segment.functions), default=0
+    )
     for name, segment in recording.segments():
         yield f"{name}:"
         for number, action in enumerate(segment.actions):
-            yield f"{number:6}  {show(action)}"
+            yield f"{number:6}  {_function(segment, number):{width}}{show(action)}"
+
+
+def accesses_by_function(recording: Recording) -> Counter[str]:
+    """A polling loop counts once, since its length differs from run to run."""
+    return Counter(
+        function
+        for _, segment in recording.segments()
+        for number, action in enumerate(segment.actions)
+        if isinstance(action, actions.Read | actions.Write | actions.Poll)
+        and (function := _function(segment, number))
+    )
 
 
 def first_difference(first: Recording, second: Recording) -> str | None:
@@ -65,7 +105,9 @@ def first_difference(first: Recording, second: Recording) -> str | None:
     for (name, ours), (_, theirs) in zip(first.segments(), second.segments(), strict=False):
         for number, (a, b) in enumerate(itertools.zip_longest(ours.actions, theirs.actions)):
             if a != b:
-                return f"{name}, action {number}: {_contrast(a, b)}"
+                functions = dict.fromkeys(filter(None, (_function(ours, number), _function(theirs, number))))
+                where = f" in {' against '.join(functions)}" if functions else ""
+                return f"{name}, action {number}{where}: {_contrast(a, b, first, second)}"
     if len(first.layers) != len(second.layers):
         return f"{len(first.layers)} layers against {len(second.layers)}"
     for part in ("weights", "inputs", "outputs", "status_address"):
@@ -99,11 +141,27 @@ def show(action: Action | Step) -> str:
             return f"write {len(data)} bytes at {address:#x}: {data[:_BYTES_SHOWN].hex()}{more}"
 
 
-def _contrast(a: Action | None, b: Action | None) -> str:
-    if isinstance(a, actions.WriteMemory) and isinstance(b, actions.WriteMemory) and show(a) == show(b):
-        offset = next(index for index, (x, y) in enumerate(zip(a.data, b.data, strict=True)) if x != y)
-        return f"the memory at {a.address + offset:#x} is {a.data[offset]:#04x} against {b.data[offset]:#04x}"
-    return " against ".join(f"`{show(each)}`" if each else "nothing" for each in (a, b))
+def _function(segment: Segment, action: int) -> str:
+    """Empty if no function of the driver's made the action, or the recording does not say."""
+    number = segment.function_numbers[action] if action < len(segment.function_numbers) else 0
+    return segment.functions[number - 1] if 0 < number <= len(segment.functions) else ""
+
+
+def _contrast(a: Action | None, b: Action | None, first: Recording, second: Recording) -> str:
+    if isinstance(a, actions.WriteMemory) and isinstance(b, actions.WriteMemory) and a.address == b.address:
+        pairs = enumerate(itertools.zip_longest(a.data, b.data))
+        offset, pair = next((offset, pair) for offset, pair in pairs if pair[0] != pair[1])
+        values = ["not written" if byte is None else f"{byte:#04x}" for byte in pair]
+        places = dict.fromkeys(Contents(each).what_lies_at(a.address + offset) for each in (first, second))
+        there = " against ".join(places)
+        return f"the memory at {a.address + offset:#x} is {' against '.join(values)}; it is {there}"
+    return f"{_in_context(a, first)} against {_in_context(b, second)}"
+
+
+def _in_context(action: Action | None, recording: Recording) -> str:
+    if isinstance(action, actions.WriteMemory):
+        return f"`{show(action)}` (from {Contents(recording).what_lies_at(action.address)})"
+    return f"`{show(action)}`" if action else "nothing"
 
 
 def _outcome(slot: int | None, expect: int | None) -> str:

@@ -33,6 +33,7 @@ class Recording:
 
     data: bytes = field(repr=False)
     report: Mapping[str, Any] = field(default_factory=dict)  # what `grt record --json` prints
+    timeline: bytes | None = field(default=None, repr=False)  # Perfetto's JSON, if it was asked for
 
     @classmethod
     def load(cls, path: StrPath) -> Recording:
@@ -52,6 +53,7 @@ class RecordOptions:
     injected_mispredictions: int = 0
     driver: str = "mali"
     proxy: str | None = field(default=None, repr=False)  # it may hold a password
+    timed: bool = False
 
     def __post_init__(self) -> None:
         if self.mode not in MODES:
@@ -80,13 +82,19 @@ def record_skeleton(
     known = home.read_history() if predicts else b""
     history = b"" if options.cold else known
     request = Request(
-        skeleton, options.mode, options.chain, options.driver, history, options.injected_mispredictions
+        skeleton,
+        options.mode,
+        options.chain,
+        options.driver,
+        history,
+        options.injected_mispredictions,
+        options.timed,
     )
 
     def attempt() -> Carried:
         greeting = tee.invoke(Record(request), Exchange).ciphertext
         try:
-            return relay(tee, greeting, url(), options.proxy, options.link, progress)
+            return relay(tee, greeting, url(), options.proxy, options.link, progress, options.timed)
         except Error:
             tee.abandon()
             raise
@@ -94,7 +102,8 @@ def record_skeleton(
     carried, attempts = persist(attempt)
     if predicts and history == known:  # a cold run must not erase what earlier runs have taught
         home.write_history(carried.recorded.history)
-    return Recording(carried.recorded.recording, _report(options, carried) | {"attempts": attempts})
+    data, report = carried.recorded.recording, _report(options, carried) | {"attempts": attempts}
+    return Recording(data, report, carried.timeline.encode(data, report) if carried.timeline else None)
 
 
 def _report(options: RecordOptions, carried: Carried) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import aiohttp
 
 from client_tee.commands import Deliver, Exchange, Failure, Recorded
 from gpushim.messages import HEARTBEAT_SECONDS, MAX_CARRIED
+from grt.debug.timeline import Timeline
 from grt.dialling import dial, round_trips
 from grt.errors import Transient
 from grt.link import Lane, Link
@@ -33,18 +34,25 @@ class Carried(NamedTuple):
     bytes_received: int
     seconds: float
     socket_round_trips: int
+    timeline: Timeline | None
 
 
 def relay(
-    tee: Tee, greeting: bytes, url: str, proxy: str | None, link: Link | None, progress: Progress | None
+    tee: Tee,
+    greeting: bytes,
+    url: str,
+    proxy: str | None,
+    link: Link | None,
+    progress: Progress | None,
+    timed: bool = False,
 ) -> Carried:
     """Works inside a running event loop too, since it has a loop and a thread of its own."""
-    return _run_apart(_Relay(tee, url, proxy, link, progress).run(greeting), on_interrupt=tee.kill)
+    return _run_apart(_Relay(tee, url, proxy, link, progress, timed).run(greeting), on_interrupt=tee.kill)
 
 
 class _Relay:
     def __init__(
-        self, tee: Tee, url: str, proxy: str | None, link: Link | None, progress: Progress | None
+        self, tee: Tee, url: str, proxy: str | None, link: Link | None, progress: Progress | None, timed: bool
     ) -> None:
         self._tee = tee
         self._url = url
@@ -52,6 +60,7 @@ class _Relay:
         self._link = link
         self._last_heard = 0.0
         self._progress = progress
+        self._timeline = Timeline() if timed else None
         self._inbox: asyncio.Queue[bytes] = asyncio.Queue(_BACKLOG)  # empty bytes mark the end
         self._uplink: Lane | None = None
         self._sent = self._received = 0
@@ -66,10 +75,12 @@ class _Relay:
                 self._uplink = Lane(self._link, self._transmit)
                 tasks.append(asyncio.create_task(self._uplink.run()))
             try:
+                if self._timeline:
+                    self._timeline.connected()
                 await self._send(greeting)
                 recorded = await self._converse()
                 seconds, trips = time.perf_counter() - started, round_trips(self._url, self._proxy)
-                return Carried(recorded, self._sent, self._received, seconds, trips)
+                return Carried(recorded, self._sent, self._received, seconds, trips, self._timeline)
             finally:
                 for task in tasks:
                     task.cancel()
@@ -82,6 +93,8 @@ class _Relay:
             if isinstance(answer, Failure):
                 await self._transmit(answer.ciphertext)
             exchange = expect(answer, Exchange)
+            if self._timeline:
+                self._timeline.exchanged(exchange)
             if exchange.recorded:
                 return exchange.recorded
             await self._send(exchange.ciphertext)
@@ -91,6 +104,8 @@ class _Relay:
 
     async def _next(self) -> bytes:
         if data := await self._patiently(self._inbox.get()):
+            if self._timeline:
+                self._timeline.delivering()
             return data
         raise Transient(f"the link to the recorder at {self._url} was lost; try again")
 
@@ -128,7 +143,7 @@ class _Relay:
         return 8 * (self._sent + self._received) / self._link.bits_per_second if self._link else 0.0
 
     async def _listen(self) -> None:
-        downlink = Lane(self._link, self._inbox.put) if self._link else None
+        downlink = Lane(self._link, self._arrive) if self._link else None
         async with asyncio.TaskGroup() as group:
             if downlink:
                 group.create_task(downlink.run())
@@ -143,10 +158,15 @@ class _Relay:
                     if downlink:
                         downlink.put(message.data)
                     else:
-                        await self._inbox.put(message.data)
+                        await self._arrive(message.data)
             if downlink:
                 downlink.close()
         await self._inbox.put(b"")
+
+    async def _arrive(self, data: bytes) -> None:
+        if self._timeline:
+            self._timeline.arrived()
+        await self._inbox.put(data)
 
     async def _send(self, ciphertext: bytes) -> None:
         self._sent += len(ciphertext)

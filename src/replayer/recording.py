@@ -36,6 +36,9 @@ class Segment(msgspec.Struct, array_like=True, frozen=True):
     label: Text
     jobs: int
     actions: tuple[Action, ...]
+    # For people only: the driver's functions, and for each action one's number from 1, or 0 for none.
+    functions: tuple[Text, ...] = ()
+    function_numbers: tuple[int, ...] = ()
 
 
 class Recording(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -1,5 +1,6 @@
 """The commands about files: `grt zoo`, `grt inspect` and `grt diff`."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,6 +9,7 @@ from typer import Argument, Option
 
 from grt.cli import options
 from grt.cli.output import Progress, report, size_text
+from grt.errors import InputError
 from grt.files import whole_file
 from grt.home import Home
 
@@ -30,12 +32,20 @@ def zoo(
 def inspect(
     file: RecordingFile,
     actions: Annotated[bool, Option("--actions", help="List every action too.")] = False,
+    jobs: Annotated[bool, Option("--jobs", help="Decode every job too.")] = False,
+    tables: Annotated[bool, Option("--page-tables", help="List what the page tables map too.")] = False,
+    functions: Annotated[bool, Option("--functions", help="Rank the driver's functions too.")] = False,
+    trace: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="From `grt record --trace`: rank them by blocking round trips as well."),
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Verify a recording and describe it."""
     from grt import describe
+    from grt.debug import contents
 
-    recording, signer = describe.read_recording(Home.locate(), file)
+    recording, signer, sha256 = describe.read_recording(Home.locate(), file)
     facts = describe.summary(recording, signer)
     rows = {
         "device": f"{facts['device']} ({facts['sku']})",
@@ -51,9 +61,28 @@ def inspect(
         "memory": f"{size_text(facts['memory_bytes'])} of page tables, commands and shaders",
     }
     lines = [f"{title:9} {text}" for title, text in rows.items()]
-    if actions:
-        facts["listing"] = list(describe.listing(recording))
-        lines += facts["listing"]
+    with describe.refusing_the_absurd():
+        if actions:
+            facts["listing"] = list(describe.listing(recording))
+            lines += facts["listing"]
+        if jobs or tables:
+            decoded = contents.Contents(recording)
+        if jobs:
+            facts["decoded_jobs"] = list(map(vars, decoded.jobs))
+            lines += contents.job_lines(decoded.jobs)
+        if tables:
+            facts["page_tables"] = decoded.page_tables()
+            lines += contents.table_lines(facts["page_tables"])
+    if functions or trace:
+        ranked = facts["accesses_by_function"] = _ranked(describe.accesses_by_function(recording))
+        lines += _ranking("register accesses", ranked, "this recording does not name its functions")
+        ranked, title = {}, "blocking round trips"
+        if trace:
+            ranked, mode = _round_trips(trace, sha256)
+            facts["round_trips_by_function"], title = ranked, f"{title} in mode {mode}"
+        lines += _ranking(
+            title, ranked, "they depend on the mode: pass --trace FILE here and to `grt record`"
+        )
     report(as_json, facts, "\n".join(lines))
 
 
@@ -62,11 +91,31 @@ def diff(first: RecordingFile, second: RecordingFile, as_json: options.Json = Fa
     from grt import describe
 
     home = Home.locate()
-    recordings = [describe.read_recording(home, path)[0] for path in (first, second)]
-    difference = describe.first_difference(*recordings)
+    recordings = [describe.read_recording(home, path).recording for path in (first, second)]
+    with describe.refusing_the_absurd():
+        difference = describe.first_difference(*recordings)
     text = f"they differ first in {difference}" if difference else "the actions and memory are the same"
     report(as_json, {"same": difference is None, "first_difference": difference}, text)
     raise typer.Exit(1 if difference else 0)
+
+
+def _round_trips(trace: Path, recording_sha256: str) -> tuple[dict[str, int], str]:
+    from grt.debug.timeline import read_totals
+
+    totals = read_totals(trace)
+    if totals.recording_sha256 != recording_sha256:
+        raise InputError(f"{trace} is the timeline of another recording; give the one made with this")
+    return _ranked(totals.round_trips), totals.mode
+
+
+def _ranked(counts: Mapping[str, int]) -> dict[str, int]:
+    return {name: counts[name] for name in sorted(counts, key=lambda name: -counts[name]) if counts[name]}
+
+
+def _ranking(title: str, ranked: Mapping[str, int], if_empty: str) -> list[str]:
+    total = sum(ranked.values())
+    rows = [f"{count:8} {count / total:6.1%}  {name}" for name, count in ranked.items()]
+    return [f"{title}, by function:", *(rows or [f"  {if_empty}"])]
 
 
 def _tensors(tensors: list[dict[str, Any]]) -> str:

@@ -1,9 +1,17 @@
 """`grt record`."""
 
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
 from gpushim.modes import DEFAULT_MODE
 from grt.cli import options
 from grt.cli.output import Progress, check_output, report, size_text
 from grt.device import Device
+from grt.errors import InputError
+from grt.files import whole_file
 from grt.home import Home
 from grt.link import Link
 from grt.recording import RecordOptions
@@ -23,12 +31,21 @@ def record(
     cold: options.Cold = False,
     inject: options.Inject = 0,
     driver: options.Driver = "mali",
+    trace: Annotated[
+        Path | None, Option(metavar="FILE", help="Write a timeline for Perfetto and `grt inspect` too.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Record a model through the cloud. Its weights stay on the device."""
-    how = RecordOptions(mode, Link.parse(link) if link else None, chain, cold, inject, driver)
+    how = RecordOptions(
+        mode, Link.parse(link) if link else None, chain, cold, inject, driver, timed=bool(trace)
+    )
     shapes, dims = options.parse_shapes(shape), options.parse_dims(dim)
     check_output(output, model)
+    if trace:
+        check_output(trace, model)
+        if os.path.realpath(trace) == os.path.realpath(output) and not output.is_char_device():
+            raise InputError("the timeline would replace the recording; give --trace and -o different files")
     with Progress() as progress, Device(Home.locate(), server, proxy=proxy) as device:
         device.recorder.warm_up()
         progress.stage("reading the model")
@@ -36,6 +53,9 @@ def record(
         progress.stage("waiting for the recorder")
         recording = device.record_and_keep(model, split, how, progress.recorded)
     recording.save(output)
+    if trace and recording.timeline:
+        with whole_file(trace) as file:
+            file.write(recording.timeline)
     facts = recording.report
     report(
         as_json,

@@ -1,0 +1,214 @@
+"""What a recording puts in the GPU's memory: its jobs, its page tables, and what lies at an address."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpuspec import jobs, shaders
+from gpuspec.faults import Fault
+from gpuspec.jobs import JobType
+from gpuspec.pagetables import LEVEL_SHIFTS, PAGE_SIZE
+from gpuspec.shaders import Instruction, Shader, View
+from grt.debug.image import ENTRY, Image, Space, Submission, TooLarge
+from replayer.recording import STATUS_SIZE, Recording
+
+MAX_FETCHED = 256 << 20  # in decoding all of a recording's jobs
+
+_FETCH_COST = 128  # at the least, so that many small fetches are bounded too
+_TYPE_NAMES = {int(each): each.name for each in JobType}
+
+
+@dataclass
+class Job:
+    segment: str
+    action: int  # the one that submits its chain
+    slot: int
+    space: int
+    address: int | None
+    type: str = "unknown"
+    next_job: int = 0
+    groups: int | None = None
+    shader: dict[str, Any] | None = None
+    buffers: list[dict[str, Any]] = field(default_factory=list)
+    problem: str | None = None  # why it could not be decoded any further
+
+
+class Contents:
+    """Raises `TooLarge`, and nothing else, whatever the recording holds."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.jobs: list[Job] = []
+        self._parts: dict[
+            tuple[int, int], tuple[str, int]
+        ] = {}  # by physical extent: a name, an offset in it
+        self._tensors = _tensors(recording)
+        self._tensor_starts = {start: name for name, start, size in self._tensors if size}
+        self._fetched = 0
+        self._image = Image()
+        for name, segment in recording.segments():
+            if segment is recording.teardown:
+                break
+            for number, action in enumerate(segment.actions):
+                if submission := self._image.apply(action):
+                    self._follow_chain(name, number, submission)
+
+    def page_tables(self) -> list[dict[str, Any]]:
+        """As they stand before the teardown."""
+        return [
+            {
+                "space": number,
+                "format": space.form.value,
+                "root": space.root,
+                "tables": len(space.tables()),
+                "ranges": [each._asdict() for each in space.ranges()],
+            }
+            for number, space in sorted(self._image.spaces.items())
+        ]
+
+    def what_lies_at(self, address: int) -> str:
+        for (start, size), (name, offset) in self._parts.items():
+            if 0 <= address - start < size:
+                return f"byte {offset + address - start:#x} of {name}"
+        for name, start, size in self._tensors:
+            if 0 <= address - start < size:
+                return f"byte {address - start:#x} of {name}"
+        for number, space in self._image.spaces.items():
+            for table in space.tables():
+                if 0 <= (offset := address - table.physical) < PAGE_SIZE:
+                    virtual = table.virtual + (offset // ENTRY.size << LEVEL_SHIFTS[table.level])
+                    return f"the level-{table.level} page-table entry for {virtual:#x} in AS{number}"
+            for each in space.ranges():
+                if 0 <= (offset := address - each.physical) < each.size:
+                    where = f"{each.virtual + offset:#x} in AS{number}"
+                    return f"{each.permissions} memory at {where} that no job names"
+        return "memory that is not mapped"
+
+    def _follow_chain(self, segment: str, action: int, submission: Submission) -> None:
+        address, seen = submission.head, set()
+        space = self._image.spaces.get(submission.space)
+        while True:
+            self.jobs.append(job := Job(segment, action, submission.slot, submission.space, address))
+            if address is None:
+                job.problem = "where it lies depends on a register's value"
+            elif space is None:
+                job.problem = "its address space has no page tables"
+            elif address in seen:
+                job.problem = "the chain loops back to it"
+            else:
+                seen.add(address)
+                try:
+                    self._decode(job, space, address)
+                except Fault as fault:
+                    job.problem = f"{fault} at {fault.address:#x}"
+                except ValueError as error:
+                    job.problem = _printable(str(error))
+            if not (address := job.next_job):
+                return
+
+    def _decode(self, job: Job, space: Space, address: int) -> None:
+        whose = f"of job {len(self.jobs) - 1} in {job.segment}"
+        header = jobs.unpack_header(self._fetch(space, address, jobs.HEADER.size, f"the descriptor {whose}"))
+        job.type, job.next_job = _TYPE_NAMES.get(header.job_type, f"type {header.job_type}"), header.next_job
+        if header.job_type != JobType.COMPUTE:
+            return
+        compute = jobs.unpack_compute(
+            self._fetch(space, address, jobs.COMPUTE_SIZE, f"the descriptor {whose}")
+        )
+        job.groups = compute.groups
+        for index in range(jobs.MAX_BUFFERS):
+            at, name = compute.buffer_table + index * jobs.BUFFER.size, f"buffer entry {index} {whose}"
+            virtual, size = jobs.BUFFER.unpack(self._fetch(space, at, jobs.BUFFER.size, name))
+            if not virtual:
+                break
+            physical = None
+            with contextlib.suppress(Fault):
+                physical = space.physical(virtual)
+            tensor = None if physical is None else self._tensor_starts.get(physical)
+            job.buffers.append({"address": virtual, "size": size, "physical": physical, "tensor": tensor})
+        state = self._fetch(space, compute.shader_state, jobs.SHADER_STATE.size, f"the shader state {whose}")
+        code, size = jobs.SHADER_STATE.unpack(state)
+        if size > shaders.MAX_SIZE:
+            raise ValueError(f"its shader has {size} bytes")
+        shader = shaders.decode(self._fetch(space, code, size, f"the shader {whose}"))
+        job.shader = {"address": code, "size": size, **_shader_facts(shader)}
+
+    def _fetch(self, space: Space, virtual: int, size: int, name: str) -> bytes:
+        self._fetched += max(size, _FETCH_COST)
+        if self._fetched > MAX_FETCHED:
+            raise TooLarge(f"its jobs fetch more than {MAX_FETCHED >> 20} MiB of commands")
+        offset = 0
+        for extent in space.extents(virtual, size):
+            self._parts.setdefault(extent, (name, offset))
+            offset += extent[1]
+        return space.read(virtual, size)
+
+
+def job_lines(decoded: list[Job]) -> Iterator[str]:
+    for number, job in enumerate(decoded):
+        place = "" if job.address is None else f" at {job.address:#x}"
+        more = f", {job.groups} groups" * bool(job.groups) + f", next {job.next_job:#x}" * bool(job.next_job)
+        yield (
+            f"job {number}, {job.segment}, action {job.action}: "
+            f"{job.type}{place} on slot {job.slot} in AS{job.space}{more}"
+        )
+        for index, buffer in enumerate(job.buffers):
+            note = "not mapped" if buffer["physical"] is None else buffer["tensor"]
+            yield f"  b{index:<8} {buffer['size']} bytes at {buffer['address']:#x}" + f" ({note})" * bool(
+                note
+            )
+        if shader := job.shader:
+            yield f"  {'shader':9} {shader['size']} bytes at {shader['address']:#x}"
+            for part in ("head", "operands", "inputs", "program", "output"):
+                if text := shader[part]:
+                    yield f"  {part:9} {text if isinstance(text, str) else '; '.join(text)}"
+        if job.problem:
+            yield f"  cannot be decoded: {job.problem}"
+
+
+def table_lines(spaces: list[dict[str, Any]]) -> Iterator[str]:
+    for space in spaces:
+        yield f"AS{space['space']}: {space['tables']} {space['format']} tables, root at {space['root']:#x}"
+        for each in space["ranges"]:
+            virtual = f"{each['virtual']:#014x}-{each['virtual'] + each['size']:#014x}"
+            yield f"  {virtual} {each['permissions']} {each['size'] >> 10:8} KiB at {each['physical']:#x}"
+
+
+def _tensors(recording: Recording) -> list[tuple[str, int, int]]:
+    kinds = {"weight": recording.weights, "input": recording.inputs, "output": recording.outputs}
+    tensors = [
+        (f"{kind} {number}", binding.address, binding.size)
+        for kind, bindings in kinds.items()
+        for number, binding in enumerate(bindings)
+    ]
+    if recording.status_address is not None:
+        tensors.append(("the status flag", recording.status_address, STATUS_SIZE))
+    return tensors
+
+
+def _shader_facts(shader: Shader) -> dict[str, Any]:
+    return {
+        "head": shader.head and repr(shader.head),
+        "operands": list(map(_view, shader.operands)),
+        "inputs": list(map(_view, shader.inputs)),
+        "program": [f"v{number} = {_instruction(each)}" for number, each in enumerate(shader.program)],
+        "output": _view(shader.output),
+    }
+
+
+def _view(view: View) -> str:
+    return _printable(
+        f"{view.dtype}{list(view.shape)} at b{view.buffer}+{view.offset} by {list(view.strides)}"
+    )
+
+
+def _instruction(instruction: Instruction) -> str:
+    arguments = [f"v{each}" for each in instruction.args]
+    if instruction.immediate or instruction.op in ("load", "constant", "index"):
+        arguments.append(str(instruction.immediate))
+    return _printable(f"{instruction.op}.{instruction.dtype}({', '.join(arguments)})")
+
+
+def _printable(text: str) -> str:
+    """A shader's strings are the recorder's, and will reach a terminal."""
+    return text.encode("unicode_escape").decode()
