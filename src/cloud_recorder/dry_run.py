@@ -33,6 +33,7 @@ class DryRun:
         hello = order.hello
         self.history = History(f"{stack.measurement}/{order.sku.name}", hello.request.history)
         self.shim = DriverShim(order.mode, wire, log, self.history, hello.memory_base, hello.memory_size)
+        self.shim.stream.timed = hello.request.timed
         self.kernel_log: list[str] = []  # may rest on a wrong prediction until `run` is over
         self._order = order
         self._stack = stack
