@@ -55,7 +55,7 @@ def test_slices_never_overlap_and_messages_take_the_links_time(traced):
     down = named(track(events, "link"), "to the device")
     assert down
     for begin, end in zip(down[::2], down[1::2], strict=True):
-        assert (begin["ph"], end["ph"], begin["id"]) == ("b", "e", end["id"])
+        assert (begin["ph"], end["ph"], begin["id2"]["local"]) == ("b", "e", end["id2"]["local"])
         assert end["ts"] - begin["ts"] >= RTT_US / 2
 
 

@@ -185,5 +185,5 @@ def _instant(track: int, name: str, at: int) -> _Event:
 
 def _transfer(number: int, name: str, start: int, end: int) -> Iterator[_Event]:
     """Several may be on the link at once, which only asynchronous events can show."""
-    yield _event("b", _LINK, name, start, cat="link", id=number)
-    yield _event("e", _LINK, name, max(start, end), cat="link", id=number)
+    yield _event("b", _LINK, name, start, cat="link", id2={"local": hex(number)})
+    yield _event("e", _LINK, name, max(start, end), cat="link", id2={"local": hex(number)})
