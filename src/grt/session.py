@@ -78,6 +78,7 @@ class Session:
         self._options = RecordOptions(mode, Link.parse(link) if link else None, chain or 0)
         self._any_chain = chain is None
         self._next_layer = 0  # of an inference that `run_layers` has left half way
+        self._starter: threading.Thread | None = None  # of that inference
         self._name = name_of(model)
         self._pins = {name: as_array(name, value).copy() for name, value in (pin or {}).items()}
         self._lock = threading.Lock()
@@ -147,14 +148,19 @@ class Session:
 
         With inputs it starts at the first, and without them it goes on from where the last call stopped.
         A layer is a submission, so open the session with `chain=1` to have one for each job.
+        Only the thread that started an inference can go on with it, and only until another one starts.
         """
         with self._turn(resuming=input_feed is None):
             tee = self._device.tee
-            inputs = [] if input_feed is None else self._load_for(input_feed, tee)
-            if input_feed is None and not (self._next_layer and tee.loaded):
+            inputs = []
+            if input_feed is not None:
+                inputs, self._starter = self._load_for(input_feed, tee), threading.current_thread()
+            elif not (self._next_layer and tee.loaded):
                 raise InputError("no inference is half way; give the inputs to start one")
+            elif self._starter is not threading.current_thread():
+                raise InputError("the inference that is half way is another thread's; give each a session")
             start, count = self._next_layer, len(tee.layers)
-            if stop is not None and not (isinstance(stop, int) and start < stop <= count):
+            if stop is not None and not (isinstance(stop, int | np.integer) and start < stop <= count):
                 raise InputError(
                     f"stop={stop!r} is not from {start + 1} to {count}, the layers that are left"
                 )

@@ -2,6 +2,7 @@
 
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -73,7 +74,8 @@ def test_the_engines_library_is_measured(device, tmp_path, monkeypatch):
 
 def test_layers_run_in_ranges_and_end_in_the_same_outputs(recording):
     with grt.Session(MODEL, recording=recording) as session:
-        first, second, last = session.run_layers(FEEDS, 2), session.run_layers(stop=3), session.run_layers()
+        first, second = session.run_layers(FEEDS, 2), session.run_layers(stop=np.int64(3))
+        last = session.run_layers()
         layers = [*first.layers, *second.layers, *last.layers]
         assert [layer[:2] for layer in layers] == list(enumerate(LABELS))
         assert all(layer.seconds > 0 for layer in layers) and first.outputs is second.outputs is None
@@ -87,6 +89,17 @@ def test_layers_run_in_ranges_and_end_in_the_same_outputs(recording):
         session.run(None, FEEDS)
         with pytest.raises(grt.InputError, match="no inference is half way"):
             session.run_layers()
+
+
+def test_a_thread_never_finishes_the_inference_of_another(recording):
+    others = {"x": -FEEDS["x"]}
+    with grt.Session(MODEL, recording=recording) as session, ThreadPoolExecutor(1) as thread:
+        session.run_layers(FEEDS, 2)
+        thread.submit(session.run_layers, others, 2).result()
+        with pytest.raises(grt.InputError, match="another thread's"):
+            session.run_layers()
+        (finished,) = thread.submit(session.run_layers).result().outputs
+        assert_same_outputs({"y": finished}, oracle(MODEL, others))
 
 
 def test_the_command_times_a_range(recorded):
