@@ -5,6 +5,7 @@ import functools
 import os
 import threading
 import warnings
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -82,6 +83,7 @@ class Session:
         self._name = name_of(model)
         self._pins = {name: as_array(name, value).copy() for name, value in (pin or {}).items()}
         self._lock = threading.Lock()
+        _sessions.add(self)
         self._closed = False
         with contextlib.ExitStack() as on_failure:
             self._device = on_failure.enter_context(Device(Home.locate(), server, offline, engine, proxy))
@@ -223,6 +225,16 @@ class Session:
                 )
         tee.load(split)
         return recording, split
+
+
+def _unlock_all() -> None:
+    """A fork has only the thread that made it, so no other would ever end its turn."""
+    for session in _sessions:
+        session._lock = threading.Lock()
+
+
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_unlock_all)
 
 
 def _split(model: Model, pins: Mapping[str, NDArray[Any]], shapes: _Shapes) -> Split:

@@ -135,9 +135,29 @@ sys.exit(not same or (child and os.waitpid(child, 0)[1] != 0))
 """
 
 
-def test_a_forked_child_gets_a_tee_of_its_own(server, tmp_path):
+FORKING_IN_ANOTHERS_TURN = """
+import os, signal, sys, threading, numpy, grt
+inside, forked = threading.Event(), threading.Event()
+class Slow(dict):
+    def items(self):
+        inside.set(), forked.wait()
+        return super().items()
+with grt.Session(sys.argv[1], server=sys.argv[2]) as session:
+    feeds = {"x": numpy.ones((1, 3, 16, 16), "f4")}
+    (first,) = session.run(None, feeds)
+    threading.Thread(target=session.run, args=(None, Slow(feeds))).start()
+    inside.wait()
+    child = os.fork()
+    forked.set(), signal.alarm(60)
+    same = numpy.array_equal(session.run(None, feeds)[0], first)
+sys.exit(not same or (child and os.waitpid(child, 0)[1] != 0))
+"""
+
+
+@pytest.mark.parametrize("script", [FORKING, FORKING_IN_ANOTHERS_TURN], ids=["idle", "busy"])
+def test_a_forked_child_gets_a_tee_of_its_own(server, tmp_path, script):
     onnx.save(small_network(0), tmp_path / "model.onnx")
-    subprocess.run([sys.executable, "-c", FORKING, tmp_path / "model.onnx", server], check=True, timeout=120)
+    subprocess.run([sys.executable, "-c", script, tmp_path / "model.onnx", server], check=True, timeout=120)
 
 
 def test_a_naive_recording_carries_more_than_one_frame_of_write_backs(server):
