@@ -49,6 +49,17 @@ def test_without_a_compiler_the_numpy_engine_replays_and_says_so(recorded, recor
         grt.Session(MODEL, recording=recording).close()
 
 
+def test_a_damaged_library_is_built_again(recording, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    library = engines.build_library()
+    code = library.read_bytes()
+    middle = len(code) // 2
+    library.write_bytes(code[:middle] + bytes([code[middle] ^ 1]) + code[middle + 1 :])
+    with grt.Session(MODEL, recording=recording, engine="cpu") as session:
+        assert_same_outputs({"y": session.run(None, FEEDS)[0]}, oracle(MODEL, FEEDS))
+    assert library.read_bytes() == code
+
+
 def test_bad_settings_are_named(monkeypatch):
     with pytest.raises(grt.InputError, match="cpu, numpy, cuda"):
         grt.Session(MODEL, engine="gpu")
