@@ -10,6 +10,7 @@ import pytest
 from gpuspec import shaders
 from gpuspec.packing import FILTER_TRANSFORMS, PANEL
 from grt.engines import build_library
+from simgpu.engine import Buffer
 from simgpu.engine.cpu import Batch, CpuEngine
 from simgpu.engine.reference import NumpyEngine
 from simgpu.engine.reference.elementwise import OPERATIONS
@@ -60,6 +61,30 @@ def test_the_cuda_engine_agrees_and_leaves_nothing_to_numpy(family):
 def test_a_malformed_shader_faults_or_runs(start):
     tried = 15 * ROUNDS * 4 * len(FAMILIES)
     assert tried / 20 < sum(check_mutants(start(), family, 15) for family in FAMILIES) < tried / 2
+
+
+def run_program(engine, head, operands, program, result):
+    """All the arrays are dense."""
+    arrays = (*operands, result)
+    *views, output = (
+        shaders.View(number, it.dtype.name, 0, it.shape, tuple(step // it.itemsize for step in it.strides))
+        for number, it in enumerate(arrays)
+    )
+    code = tuple(shaders.Instruction(*each) for each in program)
+    buffers = [Buffer(each.reshape(-1).view("u1").data) for each in arrays]
+    engine.prepare(shaders.Shader(0, 1, head, tuple(views), (), code, output), buffers)()
+    return result
+
+
+def test_a_scrub_erases_what_the_c_has_handed_to_numpy():
+    engine, program = CpuEngine(bytes(build_library()), 1), [("head", "float32"), ("cast", "float64", (0,))]
+    for side in (4, 8):
+        ones = np.ones((side, side), np.float32)
+        run_program(engine, shaders.MatrixProduct(), (ones, ones), program, np.empty(ones.shape))
+    kept = list(engine._handovers)
+    assert [set(each.view(np.float32)) for each in kept] == [{4}, {8}]
+    engine.scrub()
+    assert not any(each.any() for each in kept)
 
 
 def test_no_operation_is_left_out():

@@ -10,6 +10,7 @@ from ctypes import c_bool, c_int64, c_void_p
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from gpuspec.faults import Code, Fault
 from gpuspec.shaders import Convolution, Instruction, MatrixProduct, Shader, View, Window
@@ -51,7 +52,7 @@ class Batch:
 class CpuEngine(Engine):
     def __init__(self, library: bytes, threads: int) -> None:
         self._threads = _Threads(library, threads)
-        self._handover = memoryview(b"")
+        self._handovers: list[NDArray[np.uint8]] = []  # each larger than the last
 
     def prepare(self, shader: Shader, buffers: Sequence[Buffer]) -> Kernel:
         memory = [buffer.data for buffer in buffers]
@@ -74,7 +75,8 @@ class CpuEngine(Engine):
 
     def scrub(self) -> None:
         self._threads.library.engine_scrub(self._threads.handle)
-        self._handover = memoryview(b"")
+        while self._handovers:
+            self._handovers.pop().fill(0)
 
     def _head_then_reference(self, shader: Shader, memory: list[memoryview]) -> Kernel:
         """For a costly head whose program works in other types, as a quantised model's do."""
@@ -85,11 +87,11 @@ class CpuEngine(Engine):
         for axis in order:
             strides[axis], count = count, count * output.shape[axis]
         require(0 < count <= _MAX_HANDOVER)
-        if len(self._handover) < 4 * count:  # jobs run in turn, so they can share it
-            self._handover = np.empty(4 * count, np.uint8).data
+        if not self._handovers or len(self._handovers[-1]) < 4 * count:  # jobs run in turn, so they share it
+            self._handovers.append(np.empty(4 * count, np.uint8))
         between, memory = (
             View(len(memory), "float32", 0, output.shape, tuple(strides)),
-            [*memory, self._handover],
+            [*memory, self._handovers[-1].data],
         )
         first = plan(replace(shader, inputs=(), program=HEAD_ALONE, output=between), memory)
         require(all(it.op != "load" or it.immediate in range(len(shader.inputs)) for it in shader.program))
