@@ -87,6 +87,16 @@ def test_a_scrub_erases_what_the_c_has_handed_to_numpy():
     assert not any(each.any() for each in kept)
 
 
+def test_a_zero_keeps_its_sign_whatever_ran_before():
+    for zero, quotient in ((0.0, math.inf), (-0.0, -math.inf)):
+        program = [
+            ("constant", "float32", (), 1),
+            ("constant", "float32", (), zero),
+            ("div", "float32", (0, 1)),
+        ]
+        assert run_program(cpu_engine(), None, (), program, np.empty(1, np.float32)) == quotient
+
+
 def test_no_operation_is_left_out():
     assert {op for op, *_ in every_operation()} == {*OPERATIONS, "bitcast", "index", "constant"}
 

@@ -29,11 +29,20 @@ class Program(NamedTuple):
     code: ctypes.Array[abi.Instruction]
 
 
-@lru_cache(1024)
 def translate(
     program: tuple[Instruction, ...], inputs: tuple[str, ...], output: str, headed: bool
 ) -> Program:
     """`inputs` and `output` are types. Whatever would not give the reference's result is unplanned."""
+    return _translate(
+        program, inputs, output, headed, tuple(math.copysign(1, it.immediate) for it in program)
+    )
+
+
+@lru_cache(1024)
+def _translate(
+    program: tuple[Instruction, ...], inputs: tuple[str, ...], output: str, headed: bool, _signs: object
+) -> Program:
+    """The signs are for the cache, to which 0.0 and -0.0 are equal."""
     require(program and program[-1].dtype == output)
     steps: list[Step] = []
     numbers: list[int] = []
