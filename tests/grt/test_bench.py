@@ -1,4 +1,9 @@
-from grt.bench import record, record_tables, replay, replay_tables, service, stability
+import signal
+
+import pytest
+
+import grt
+from grt.bench import record, record_tables, replay, replay_tables, runners, service, stability
 from grt.bench.plots import plots
 from grt.link import PRESETS, Link
 
@@ -17,6 +22,11 @@ def test_the_replay_benchmark_fills_every_table():
     assert (len(timings[replay.REPLAY].layers), len(timings[replay.CHAINED].layers)) == (10, 1)
     assert all(0 < each.median <= each.p99 and each.peak_memory_bytes > 1e7 for each in timings.values())
     assert 0 < timings[replay.NATIVE].outside_kernels < timings[replay.NATIVE].median
+
+
+def test_a_timed_process_that_dies_is_reported():
+    with pytest.raises(grt.Error, match="has died"):
+        runners.apart(signal.raise_signal, signal.SIGKILL)
 
 
 def test_the_service_benchmark_counts_its_crowd():

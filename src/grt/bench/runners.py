@@ -6,11 +6,13 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from gpuspec.skus import SKUS
+from grt.errors import GpuError
 from grt.home import Home
 from grt.model import Model
 from grt.native import native
@@ -45,8 +47,11 @@ class Timing:
 
 def apart(runner: Callable[..., Timing], *arguments: object) -> Timing:
     """So that its peak memory is its own, and no other runner's threads are still spinning."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(runner, arguments)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        try:
+            return pool.submit(runner, *arguments).result()
+        except BrokenProcessPool:
+            raise GpuError("a timed process has died; if memory ran out, free some and try again") from None
 
 
 def time_replay(case: Case, recording: bytes) -> Timing:
