@@ -12,7 +12,10 @@ from grt.bench.table import Table
 
 _COSTLIEST = 4
 _START_NOTE = "Seconds to load the file, which for a replay includes starting the TEE; then milliseconds."
-_MEMORY_NOTE = "Megabytes, of the process that computes. For a replay that is the TEE, and not the host."
+_MEMORY_NOTE = (
+    "Megabytes, of the process that computes. For a replay that is the TEE, and not the host. This favours "
+    "replay, since the others' processes also read the model's file and import the benchmark."
+)
 
 
 def preamble(results: Results) -> str:
