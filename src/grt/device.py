@@ -110,6 +110,7 @@ class Device:
                 self.tee.open(Recording.load(path).data)
                 mark_used(path)
                 return True
+            self.tee.abandon()  # which fails too if the fault was the TEE's, and not the file's
         return False
 
 
