@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from cloud_recorder.daemon import running
-from cloud_recorder.settings import Settings
+from cloud_recorder.settings import KERNEL_SOURCE_VARIABLE, Settings
 from gpustack.toolchain import ToolchainError
 from trust.errors import Malformed, Refused
 
@@ -23,6 +23,7 @@ _SETTINGS = Settings(
     handshake_seconds=3600,
     idle_seconds=3600,
     recording_seconds=86_400,
+    kernel_source=os.environ.get(KERNEL_SOURCE_VARIABLE, "").strip(),
 )
 
 

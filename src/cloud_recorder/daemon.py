@@ -173,7 +173,7 @@ async def running(home: Path, listener: socket.socket, settings: Settings) -> As
             "or make a recorder's home with `grt init --authority HOME --recorder`"
         )
     _allow_many_descriptors()
-    stack, metrics, lobby = load_stack(), Metrics(), Lobby(settings)
+    stack, metrics, lobby = load_stack(settings.kernel_source), Metrics(), Lobby(settings)
     async with contextlib.AsyncExitStack() as undo:
         workers = Workers(stack, settings, metrics)
         undo.push_async_callback(workers.close)
@@ -181,7 +181,7 @@ async def running(home: Path, listener: socket.socket, settings: Settings) -> As
         await asyncio.sleep(0.001)  # lets the forker start while the keys are derived
         with contextlib.suppress(OSError):  # devices will say that the stack is not endorsed
             endorse_if_development(home, stack.measurement)
-        recorder = Recorder.load(home)
+        recorder = Recorder.load(home, stack.code)
         try:
             await workers.try_one()
         except WorkerLost:

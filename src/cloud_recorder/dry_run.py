@@ -31,7 +31,8 @@ class DryRun:
         self, order: Order, stack: Stack, wire: Wire, log: Log, on_progress: Callable[[], None]
     ) -> None:
         hello = order.hello
-        self.history = History(f"{stack.measurement}/{order.sku.name}", hello.request.history)
+        self._driver = stack.drivers[hello.request.driver]
+        self.history = History(f"{self._driver.version}/{order.sku.name}", hello.request.history)
         self.shim = DriverShim(order.mode, wire, log, self.history, hello.memory_base, hello.memory_size)
         self.shim.stream.timed = hello.request.timed
         self.kernel_log: list[str] = []  # may rest on a wrong prediction until `run` is over
@@ -42,12 +43,12 @@ class DryRun:
     def run(self, injection: Injection | None = None) -> Recording:
         """Neither returns nor raises until the device has confirmed every prediction."""
         shim = self.shim
-        extensions: dict[int, Handler] = {**Bridge(self._stack.sites, shim.tunnel).extensions}
+        extensions: dict[int, Handler] = {**Bridge(self._driver.sites, shim.tunnel).extensions}
         extensions[TRAP_OP] = shim.memory.trapped
         tree = device_tree(self._order.sku)
         with (
             Kernel(
-                Path(self._stack.library), tree, shim, shim.memory, self.kernel_log.append, extensions
+                Path(self._driver.library), tree, shim, shim.memory, self.kernel_log.append, extensions
             ) as kernel,
             closing(shim.memory.backing) as backing,
         ):

@@ -19,7 +19,6 @@ from cloud_recorder.limits import Limits
 from cloud_recorder.stack import Stack
 from trust.confinement.linux import prctl
 from trust.framing import read_frame
-from trust.measurement import measure
 
 PID = struct.Struct("<q")
 USAGE = struct.Struct("<dq")  # CPU seconds, and the peak of memory in bytes
@@ -54,7 +53,7 @@ def main() -> None:
     if (settings := read_frame(0)) is None:
         return
     stack, limits = msgspec.msgpack.decode(settings, type=tuple[Stack, Limits])
-    unchanged = measure("recorder").measurement == stack.measurement
+    unchanged = stack.is_installed()
     prctl(_SET_CHILD_SUBREAPER, 1)  # in a container, nobody else would reap a killed worker's runner
     daemon = socket.socket(fileno=0)
     workers: set[int] = set()

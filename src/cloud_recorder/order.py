@@ -1,9 +1,10 @@
 """A device's request, checked and compiled. It is done once, however often the stack has to restart."""
 
 import hashlib
+from collections.abc import Collection
 from typing import NamedTuple
 
-from cloud_recorder.stack import DRIVER
+from cloud_recorder.stack import DRIVER, PANFROST
 from gpushim.messages import PROTOCOL_VERSION, Hello
 from gpushim.modes import MAX_INJECTED_MISPREDICTIONS, MODES, Mode
 from gpuspec.pagetables import ADDRESS_MASK, PAGE_SIZE
@@ -53,17 +54,24 @@ class Order(NamedTuple):
 _COMPILERS_OWN = Quota()
 
 
-def accept(device: str, hello: Hello, quota: Quota = _COMPILERS_OWN) -> Order:
+def accept(
+    device: str, hello: Hello, quota: Quota = _COMPILERS_OWN, drivers: Collection[str] = (DRIVER,)
+) -> Order:
     request = hello.request
     if hello.protocol != PROTOCOL_VERSION:
         raise BadOrder(
             f"the recorder speaks protocol {PROTOCOL_VERSION} and the device {hello.protocol}; "
             "upgrade the older one"
         )
+    if request.driver == PANFROST and PANFROST not in drivers:
+        raise BadOrder(
+            f"the recorder has no driver {PANFROST!r} until it is given a Linux tree; "
+            "start it with --kernel-source DIR, or for a local one set GRT_SERVE_KERNEL_SOURCE"
+        )
     for noun, name, offered in (
         ("GPU", hello.sku, SKUS),
         ("mode", request.mode, MODES),
-        ("driver", request.driver, (DRIVER,)),
+        ("driver", request.driver, drivers),
     ):
         if name not in offered:
             raise BadOrder(f"the recorder has no {noun} {name[:40]!r}; it offers {', '.join(offered)}")

@@ -15,6 +15,7 @@ FORMAT = 1
 MAX_FILE_SIZE = 64 << 10
 PREFIX = "GRT_SERVE_"
 FILE_VARIABLE = f"{PREFIX}CONFIG"
+KERNEL_SOURCE_VARIABLE = f"{PREFIX}KERNEL_SOURCE"
 
 _DAY = 86_400
 
@@ -46,6 +47,10 @@ class Settings(msgspec.Struct, frozen=True):
     nodes: Annotated[int, _range(1, 50_000, "Nodes in a skeleton")] = 50_000
     gpu_memory_mib: Annotated[int, _range(1, 3584, "A model's tensors on the GPU")] = 3584
     drain_seconds: Annotated[float, _range(0, _DAY, "How long recordings may go on after SIGTERM")] = 60
+    kernel_source: Annotated[
+        str,
+        Meta(pattern=r"\A[^\0]*\Z", description="A Linux 6.1 tree, whose panfrost is offered as a driver"),
+    ] = ""
 
 
 FIELDS = {field.name: field for field in msgspec.structs.fields(Settings)}
@@ -94,9 +99,10 @@ def _checked(source: str, name: str, value: object) -> Any:
         value = str(value) if not number else float(value) if number[1] else int(value)
     try:
         return msgspec.convert(value, FIELDS[name].type)
-    except msgspec.ValidationError:
+    except (msgspec.ValidationError, UnicodeError):
         whole = "whole " * (FIELDS[name].type.__origin__ is int)
-        wanted = "an address" if meta.ge is None else f"a {whole}number from {meta.ge} to {meta.le}"
+        text = "an address" if name == "host" else "a folder's path"
+        wanted = text if meta.ge is None else f"a {whole}number from {meta.ge} to {meta.le}"
         raise Malformed(f"{shown} is {value!a:.60}; give {wanted}") from None
 
 

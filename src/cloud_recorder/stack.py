@@ -1,6 +1,6 @@
-"""The GPU stack as the cloud runs it: its driver rewritten, and linked with the kernel and the shim."""
+"""The GPU stack as the cloud runs it: each driver rewritten, and linked with the kernel and the shim."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,32 +12,75 @@ from drivershim.symbols.rewritten import Rewritten
 from gpustack import toolchain
 from gpustack.driver.sources import driver_files
 from gpustack.kernel.sources import kernel_sources
-from trust.measurement import hash_packages, measure
+from gpustack.panfrost.sources import Source
+from trust.measurement import Code, hash_packages, measure
 
-DRIVER = "mali"
+DRIVER, PANFROST = "mali", "panfrost"
 
 _REWRITE_DEPENDS_ON = ("gpuspec", "gpustack", "drivershim")
 
 
-class Stack(NamedTuple):
+class Driver(NamedTuple):
     library: str
     sites: Sequence[Site]
-    measurement: str
+    version: str  # owns a history, and is the same whatever other drivers are offered beside it
 
 
-def load_stack() -> Stack:
+class Stack(NamedTuple):
+    drivers: dict[str, Driver]
+    code: Code
+    outside_source: bytes = b""  # the digest of what it runs that is no part of grt
+
+    @property
+    def measurement(self) -> str:
+        return self.code.measurement
+
+    def loading_from(self, descriptors: Mapping[str, int]) -> "Stack":
+        """The same, for a process that has each driver's library open."""
+        paths = {name: f"/proc/self/fd/{fd}" for name, fd in descriptors.items()}
+        return self._replace(
+            drivers={name: each._replace(library=paths[name]) for name, each in self.drivers.items()}
+        )
+
+    def is_installed(self) -> bool:
+        return measure("recorder", self.outside_source) == self.code
+
+
+def load_stack(kernel_source: str = "") -> Stack:
     """Builds what is not cached yet. Raises ToolchainError."""
-    key = [hash_packages(_REWRITE_DEPENDS_ON), *toolchain.identity()]
-    path = toolchain.cached(key, ".rewritten", _rewrite_driver)
-    rewritten = msgspec.msgpack.decode(path.read_bytes(), type=Rewritten)
-    return Stack(str(link(rewritten)), rewritten.sites, measure("recorder").measurement)
+    source = Source.read(Path(kernel_source)) if kernel_source else None
+    code = measure("recorder")
+    drivers = {
+        DRIVER: _load(code, lambda: {path.name: toolchain.preprocess(path) for path in driver_files()})
+    }
+    if not source:
+        return Stack(drivers, code)
+    code = measure("recorder", source.digest)
+    try:
+        drivers[PANFROST] = _load(code, source.units, source.digest)
+    except toolchain.ToolchainError as error:
+        raise source.refusal(error) from None
+    return Stack(drivers, code, source.digest)
 
 
 def link(rewritten: Rewritten) -> Path:
     return toolchain.build_library(kernel_sources() | trap_sources() | rewritten.sources)
 
 
-def _rewrite_driver() -> bytes:
-    from drivershim.rewriter import rewrite  # libclang is slow to load, and a warm start needs none
+def _load(code: Code, units: Callable[[], Mapping[str, str]], outside_source: bytes = b"") -> Driver:
+    key = [hash_packages(_REWRITE_DEPENDS_ON), outside_source, *toolchain.identity()]
+    path = toolchain.cached(key, ".rewritten", lambda: _rewrite(units()))
+    rewritten = msgspec.msgpack.decode(path.read_bytes(), type=Rewritten)
+    return Driver(str(link(rewritten)), rewritten.sites, code.measurement)
 
-    return msgspec.msgpack.encode(rewrite({path.name: toolchain.preprocess(path) for path in driver_files()}))
+
+def _rewrite(units: Mapping[str, str]) -> bytes:
+    from drivershim.rewriter import (
+        RewriteError,
+        rewrite,
+    )  # libclang is slow to load, and a warm start needs none
+
+    try:
+        return msgspec.msgpack.encode(rewrite(units))
+    except RewriteError as error:
+        raise toolchain.ToolchainError(str(error)) from None

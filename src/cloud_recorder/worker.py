@@ -193,7 +193,7 @@ def serve(daemon: Daemon, stack: Stack, limits: Limits, unchanged: bool = True) 
         if not isinstance(hello, Hello):
             raise ProtocolError("a report before any hello")
         with daemon.beating_while_computing():
-            order = accept(device, hello, limits.quota)
+            order = accept(device, hello, limits.quota, stack.drivers)
         outcome = Supervisor(daemon, order, stack, limits).record()
     except OutOfTime:
         outcome = out_of_time

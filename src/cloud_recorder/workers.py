@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -42,7 +42,7 @@ class WorkerLost(Exception):
 class _Forker:
     """Its methods block, and raise OSError once it is gone."""
 
-    def __init__(self, stack: Stack, library_fd: int, limits: Limits, patience: float) -> None:
+    def __init__(self, stack: Stack, library_fds: Mapping[str, int], limits: Limits, patience: float) -> None:
         self._socket, theirs = socket.socketpair()
         with theirs:  # in its own session, since a Ctrl-C is for the daemon
             self._process = subprocess.Popen(
@@ -50,11 +50,11 @@ class _Forker:
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,
-                pass_fds=[library_fd],
+                pass_fds=list(library_fds.values()),
                 env={name: os.environ[name] for name in _INHERITED if name in os.environ},
             )
         self._socket.settimeout(patience)
-        self._unsent = frame(notes.pack((stack._replace(library=f"/proc/self/fd/{library_fd}"), limits)))
+        self._unsent = frame(notes.pack((stack.loading_from(library_fds), limits)))
 
     @property
     def alive(self) -> bool:
@@ -134,7 +134,7 @@ class Workers:
         self._stack = stack
         self._settings = settings
         self._metrics = metrics
-        self._library_fd = _sealed_copy(Path(stack.library))
+        self._library_fds = {name: _sealed_copy(Path(each.library)) for name, each in stack.drivers.items()}
         self._forker: _Forker | None = None
         self._thread = ThreadPoolExecutor(1, "grt-forker")  # all talk with the forker, in turn
         self._warm: deque[asyncio.Task[Worker | None]] = deque()
@@ -165,7 +165,8 @@ class Workers:
                 worker.hang_up()
         await asyncio.wrap_future(self._thread.submit(self._close_forker))
         self._thread.shutdown()
-        os.close(self._library_fd)
+        for fd in self._library_fds.values():
+            os.close(fd)
 
     async def _take(self) -> Worker:
         while True:
@@ -209,7 +210,7 @@ class Workers:
         if not (self._forker and self._forker.alive):
             self._close_forker()
             patience = max(self._settings.worker_seconds, _START_SECONDS)
-            self._forker = _Forker(self._stack, self._library_fd, Limits.of(self._settings), patience)
+            self._forker = _Forker(self._stack, self._library_fds, Limits.of(self._settings), patience)
         return self._forker, PID.unpack(self._forker.ask(0, descriptors, PID.size))[0]
 
     def _close_forker(self) -> None:

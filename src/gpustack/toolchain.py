@@ -32,9 +32,9 @@ class ToolchainError(Exception):
     """There is no C compiler, or it refused its input."""
 
 
-def preprocess(path: Path) -> str:
+def preprocess(path: Path, flags: Sequence[str] = ()) -> str:
     """A C file with the kernel's headers expanded, and line markers kept."""
-    return _compile(["-E", _DIALECT, "-nostdinc", "-ffreestanding", str(path.absolute())])
+    return _compile(["-E", _DIALECT, "-nostdinc", "-ffreestanding", *flags, str(path.absolute())])
 
 
 def build_library(

@@ -18,7 +18,7 @@ import msgspec
 from gpuspec.shaders import Shape
 from grt.errors import InputError
 from grt.files import read_file, whole_file
-from grt.home import Home
+from grt.home import DEFAULT_DRIVER, Home
 
 if TYPE_CHECKING:
     from grt.model import Model, Split
@@ -66,8 +66,10 @@ class Cache:
         """All modes give the same recording, so the mode is no part of the name."""
         return self._home.recordings / f"{_key(skeleton)}-{options.driver}-{options.chain}.grt"
 
-    def any_for(self, skeleton: bytes) -> list[Path]:
-        return sorted(self._home.recordings.glob(f"{_key(skeleton)}-*.grt"))
+    def any_for(self, skeleton: bytes, driver: str) -> list[Path]:
+        """All drivers compute the same, but whoever asks for another than the default means that one."""
+        pattern = "*" if driver == DEFAULT_DRIVER else f"{driver}-[0-9]*"
+        return sorted(self._home.recordings.glob(f"{_key(skeleton)}-{pattern}.grt"))
 
     def store(self, recording: Recording, model_name: str, split: Split, options: RecordOptions) -> None:
         from gpustack.skeleton import decode

@@ -91,12 +91,14 @@ class Device:
         """Leaves a recording of `split` open in the TEE, and returns it if it had to be made."""
         if self._open_any([self.cache.path(split.skeleton, options)]):
             return None
-        if any_chain and self._open_any(self.cache.any_for(split.skeleton)):
+        if any_chain and self._open_any(self.cache.any_for(split.skeleton, options.driver)):
             return None
         try:
             recording = self.record_and_keep(model_name, split, options, progress)
         except (LinkError, InputError) as error:  # the second, if there is no compiler for a local recorder
-            if self._open_any(self.cache.any_for(split.skeleton)):  # another chain computes the same
+            if self._open_any(
+                self.cache.any_for(split.skeleton, options.driver)
+            ):  # another chain computes the same
                 return None
             if cached := self.cache.describe(model):
                 raise type(error)(f"{error} ({cached})") from None

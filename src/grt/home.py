@@ -14,6 +14,7 @@ from grt.errors import InputError, as_user_errors
 from grt.files import read_file, whole_file
 from trust import store
 
+DEFAULT_DRIVER = "mali"
 MAX_HISTORY_SIZE = 4 << 20
 
 
@@ -90,18 +91,22 @@ class Home:
             folder.mkdir(exist_ok=True)
         return folder
 
-    def read_history(self) -> bytes:
+    def read_history(self, driver: str = DEFAULT_DRIVER) -> bytes:
         """What earlier recordings taught the predictor. It is only a hint, so any failure means none."""
         try:
-            return read_file(self.folder / "history", MAX_HISTORY_SIZE, "history")
+            return read_file(self._history(driver), MAX_HISTORY_SIZE, "history")
         except InputError:
             return b""
 
-    def write_history(self, data: bytes) -> None:
+    def write_history(self, data: bytes, driver: str = DEFAULT_DRIVER) -> None:
         """Keep `data` if possible, and otherwise the history that was there: a loss only costs time."""
         if len(data) <= MAX_HISTORY_SIZE:
-            with suppress(InputError), whole_file(self.folder / "history") as file:
+            with suppress(InputError), whole_file(self._history(driver)) as file:
                 file.write(data)
+
+    def _history(self, driver: str) -> Path:
+        """One for each driver, since a recorder replaces a history that is not its driver's."""
+        return self.folder / ("history" if driver == DEFAULT_DRIVER else f"history-{driver}")
 
     def endorse_if_development(self, measurement: str) -> None:
         """If that cannot be stored, replays still work, and recorders say what is missing."""

@@ -79,7 +79,7 @@ def record_skeleton(
     from grt.relay import relay  # aiohttp is slow to import, and a replay needs none
 
     predicts = MODES[options.mode].speculates
-    known = home.read_history() if predicts else b""
+    known = home.read_history(options.driver) if predicts else b""
     history = b"" if options.cold else known
     request = Request(
         skeleton,
@@ -101,7 +101,7 @@ def record_skeleton(
 
     carried, attempts = persist(attempt)
     if predicts and history == known:  # a cold run must not erase what earlier runs have taught
-        home.write_history(carried.recorded.history)
+        home.write_history(carried.recorded.history, options.driver)
     data, report = carried.recorded.recording, _report(options, carried) | {"attempts": attempts}
     return Recording(data, report, carried.timeline.encode(data, report) if carried.timeline else None)
 

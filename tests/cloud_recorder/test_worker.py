@@ -16,7 +16,7 @@ import models
 from cloud_recorder import notes
 from cloud_recorder.limits import Limits
 from cloud_recorder.settings import Settings
-from cloud_recorder.stack import Stack, link
+from cloud_recorder.stack import Driver, link
 from drivershim.rewriter import rewrite
 from gpushim import messages
 from gpushim.device import GpuShim
@@ -60,8 +60,8 @@ def converse(first_message, gpu, the_stack=None, patience=60, limits=USUAL_LIMIT
     """
     the_stack = the_stack or stack()
     library = os.memfd_create("library")
-    os.write(library, Path(the_stack.library).read_bytes())
-    settings = (the_stack._replace(library=f"/proc/self/fd/{library}"), limits, patience, extra_work)
+    os.write(library, Path(the_stack.drivers["mali"].library).read_bytes())
+    settings = (the_stack.loading_from({"mali": library}), limits, patience, extra_work)
     command = [sys.executable, "-P", "-c", WORKER, pickle.dumps(settings).hex()]
     shim, log = GpuShim(gpu, gpu.sku), []
     with subprocess.Popen(
@@ -122,7 +122,7 @@ def stack_that(misbehaves, when):
     assert units["power.c"].count(step) == 1
     units["power.c"] = units["power.c"].replace(step, f"if ({when}) {{ {misbehaves} }} {step}")
     rewritten = rewrite(units)
-    return Stack(str(link(rewritten)), rewritten.sites, stack().measurement)
+    return stack()._replace(drivers={"mali": Driver(str(link(rewritten)), rewritten.sites, "altered")})
 
 
 CRASH, HANG = "*(volatile int *)8 = 0;", "for (;;) ;"

@@ -87,7 +87,8 @@ LINUX = KernelApi(
         init_waitqueue_head wake_up wake_up_all __wait_sleep __wait_finish might_sleep
         init_completion reinit_completion complete wait_for_completion wait_for_completion_timeout
         __init_work schedule_work queue_work flush_work cancel_work_sync
-        request_irq request_threaded_irq free_irq enable_irq disable_irq synchronize_irq
+        request_irq request_threaded_irq devm_request_irq devm_request_threaded_irq
+        free_irq enable_irq disable_irq synchronize_irq
         dma_free_attrs dma_free_coherent dma_sync_single_for_cpu dma_sync_single_for_device
         platform_driver_register platform_driver_unregister platform_get_irq_byname
         devm_platform_ioremap_resource misc_register misc_deregister

@@ -19,7 +19,7 @@ _LESSONS = ("mds", "mds", "mds", "pipelined")  # the paper predicts after three 
 class _ForgetfulHome(Home):
     """Every measurement starts from the same history, so no network has been seen before."""
 
-    def write_history(self, data: bytes) -> None:
+    def write_history(self, data: bytes, driver: str = "") -> None:
         pass
 
 

@@ -147,6 +147,9 @@ def endorse(
         list[str] | None, Argument(metavar="[MEASUREMENT]...", help="[default: the grt installed here]")
     ] = None,
     output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="[default: stdout]")] = None,
+    kernel_source: Annotated[
+        Path | None, Option(metavar="DIR", help="Also the recorder installed here, serving this Linux tree.")
+    ] = None,
 ) -> None:
     """On the authority's machine: sign an update certificate, for `grt trust add` on its other homes."""
     from grt import engines
@@ -157,7 +160,8 @@ def endorse(
     for each in measurements or ():
         if not re.fullmatch(MEASUREMENT, each):
             raise InputError(f"{each[:80]!a} is not 64 hex digits; `grt attest` shows a TEE's measurement")
-    if len(measurements or ()) > MAX_MEASUREMENTS:
+    with_panfrost = [_recorder_with(kernel_source)] if kernel_source else []
+    if len(measurements or ()) + len(with_panfrost) > MAX_MEASUREMENTS:
         raise InputError(f"a certificate holds up to {MAX_MEASUREMENTS} measurements; make several")
     home = Home.locate()
     with home.reporting():
@@ -165,13 +169,24 @@ def endorse(
         chosen = tuple(
             map(str.lower, measurements or authority.installed_measurements(engines.measurements()))
         )
-        endorsement = sign_endorsement(signer, chosen)
+        endorsement = sign_endorsement(signer, tuple(dict.fromkeys((*chosen, *with_panfrost))))
         authority.install_endorsement(home.folder, endorsement)
     if output:
         with whole_file(output) as file:
             file.write(endorsement.encode() + b"\n")
     else:
         emit(endorsement.encode().decode())
+
+
+def _recorder_with(kernel_source: Path) -> str:
+    from gpustack.panfrost.sources import Source
+    from gpustack.toolchain import ToolchainError
+    from trust.measurement import measure
+
+    try:
+        return measure("recorder", Source.read(kernel_source).digest).measurement
+    except ToolchainError as error:
+        raise InputError(str(error)) from None
 
 
 def _authority(root: "Certificate") -> str:

@@ -61,8 +61,9 @@ def _offer_settings_as_flags() -> None:
     kind = inspect.Parameter.KEYWORD_ONLY
     parameters = [inspect.Parameter("config", kind, default=None, annotation=_Config)]
     for name, field in FIELDS.items():
-        text = f"{settings.description(name)}. [default: {field.default}]"
-        option = Option(f"--{name.replace('_', '-')}", metavar="H" if name == "host" else "N", help=text)
+        text = f"{settings.description(name)}." + f" [default: {field.default}]" * (field.default != "")
+        metavar = {"host": "H", "kernel_source": "DIR"}.get(name, "N")
+        option = Option(f"--{name.replace('_', '-')}", metavar=metavar, help=text)
         parameters.append(
             inspect.Parameter(name, kind, default=None, annotation=Annotated[str | None, option])
         )

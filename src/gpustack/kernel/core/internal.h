@@ -54,6 +54,7 @@ void interrupt_thread(void);
 bool interrupts_deliverable(void);
 void interrupts_raise(u32 lines);
 void interrupts_note_progress(void);
+void interrupts_free_managed(void);
 
 /* workqueue.c */
 void work_thread(void);

@@ -1,5 +1,6 @@
 /* The GPU's interrupt lines, and the thread that serves them. */
 #include <linux/interrupt.h>
+#include <linux/wait.h>
 
 #include "internal.h"
 
@@ -10,10 +11,12 @@ struct action {
 	irq_handler_t handler, thread_fn;
 	const char *name;
 	void *data;
+	bool managed;
 };
 
 static struct action actions[LINE_COUNT];
 static u32 raised_lines;
+static DECLARE_WAIT_QUEUE_HEAD(all_served);
 static unsigned int fruitless_deliveries; /* since the caller last got past a wait */
 
 int request_threaded_irq(unsigned int irq, irq_handler_t handler, irq_handler_t thread_fn,
@@ -41,6 +44,28 @@ const void *free_irq(unsigned int irq, void *data)
 	name = actions[irq - 1].name;
 	actions[irq - 1] = (struct action){ NULL };
 	return name;
+}
+
+int devm_request_threaded_irq(struct device *dev, unsigned int irq, irq_handler_t handler,
+			      irq_handler_t thread_fn, unsigned long flags, const char *name, void *data)
+{
+	int error = request_threaded_irq(irq, handler, thread_fn, flags, name, data);
+
+	if (!error)
+		actions[irq - 1].managed = true;
+	return error;
+}
+
+void interrupts_free_managed(void)
+{
+	for (unsigned int line = 0; line < LINE_COUNT; line++)
+		if (actions[line].managed)
+			actions[line] = (struct action){ NULL };
+}
+
+void synchronize_irq(unsigned int irq)
+{
+	wait_event(all_served, !raised_lines);
 }
 
 bool interrupts_deliverable(void)
@@ -83,6 +108,7 @@ void interrupt_thread(void)
 			if (raised_lines & BIT(line))
 				serve(line + 1);
 		raised_lines = 0;
+		wake_up(&all_served);
 		block_until(NEVER);
 	}
 }

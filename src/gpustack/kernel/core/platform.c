@@ -73,7 +73,9 @@ int platform_driver_register(struct platform_driver *driver)
 	if (!is_compatible(driver->driver.of_match_table))
 		return -ENODEV;
 	error = driver->probe(&device);
-	if (!error)
+	if (error)
+		interrupts_free_managed();
+	else
 		bound_driver = driver;
 	return error;
 }
@@ -84,5 +86,6 @@ void platform_driver_unregister(struct platform_driver *driver)
 		return;
 	if (driver->remove)
 		driver->remove(&device);
+	interrupts_free_managed();
 	bound_driver = NULL;
 }

@@ -1,16 +1,45 @@
 /* The log, and the last line in it. */
+#include <ctype.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "internal.h"
 
 #define LONGEST_LINE 512
+#define HIDDEN_POINTER "%.0s(pointer)" /* takes the argument, and reads nothing through it */
+
+/* Host addresses differ from run to run, and the C library does not know the letters that may follow %p. */
+static void hide_pointers(char *out, size_t room, const char *format)
+{
+	while (*format) {
+		size_t length = *format == '%' ? 1 + strspn(format + 1, "-+ #.0123456789") : 0;
+		bool is_pointer = length && format[length] == 'p';
+		const char *piece = is_pointer ? HIDDEN_POINTER : format;
+
+		length += format[length] != 0;
+		format += length;
+		if (is_pointer) {
+			length = strlen(piece);
+			while (isalnum((unsigned char)*format))
+				format++;
+		}
+		if (length >= room)
+			break;
+		memcpy(out, piece, length);
+		out += length;
+		room -= length;
+	}
+	*out = 0;
+}
 
 static int emit(enum host_op op, const char *format, va_list arguments)
 {
-	char line[LONGEST_LINE];
-	int length = vsnprintf(line, sizeof(line), format, arguments);
+	char plain_format[2 * LONGEST_LINE], line[LONGEST_LINE] = "";
+	int length;
 
+	hide_pointers(plain_format, sizeof(plain_format), format);
+	length = vsnprintf(line, sizeof(line), plain_format, arguments);
 	host_request(op, line, 0, 0);
 	return length;
 }

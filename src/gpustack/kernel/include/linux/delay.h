@@ -1,5 +1,8 @@
 #pragma once
 
+#include <linux/jiffies.h>
+#include <linux/kernel.h>
+
 /* A delay lasts whole microseconds, and lets no other thread run: not even one that "sleeps". */
 void ndelay(unsigned long nanoseconds);
 void udelay(unsigned long microseconds);

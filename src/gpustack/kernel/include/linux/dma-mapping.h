@@ -6,6 +6,11 @@
 #define DMA_ATTR_WRITE_COMBINE (1UL << 2)
 #define DMA_ATTR_NO_KERNEL_MAPPING (1UL << 4)
 
+/* All DMA memory is in one range, which the device was built to reach. */
+#define DMA_BIT_MASK(bits) GENMASK_ULL((bits) - 1, 0)
+#define dma_set_mask_and_coherent(dev, mask) ((void)(mask), 0)
+#define dma_set_max_seg_size(dev, size) ((void)(size))
+
 enum dma_data_direction { DMA_BIDIRECTIONAL, DMA_TO_DEVICE, DMA_FROM_DEVICE };
 
 /*

@@ -1,9 +1,11 @@
 #pragma once
 
+struct address_space;
 struct inode;
 
 struct file {
 	void *private_data;
+	struct address_space *f_mapping;
 };
 
 struct file_operations {

@@ -16,3 +16,11 @@ int request_threaded_irq(unsigned int irq, irq_handler_t handler, irq_handler_t 
 			 unsigned long flags, const char *name, void *data);
 int request_irq(unsigned int irq, irq_handler_t handler, unsigned long flags, const char *name, void *data);
 const void *free_irq(unsigned int irq, void *data);
+
+/* Waits until no handler of any interrupt is running. */
+void synchronize_irq(unsigned int irq);
+
+/* These are freed when the driver lets go of the device. */
+int devm_request_threaded_irq(struct device *dev, unsigned int irq, irq_handler_t handler,
+			      irq_handler_t thread_fn, unsigned long flags, const char *name, void *data);
+#define devm_request_irq(dev, irq, handler, ...) devm_request_threaded_irq(dev, irq, handler, NULL, __VA_ARGS__)

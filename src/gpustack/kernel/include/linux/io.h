@@ -1,8 +1,19 @@
 #pragma once
 
-#include <linux/types.h>
+#include <linux/kernel.h>
 
 u32 readl(const volatile void __iomem *address);
 u32 readl_relaxed(const volatile void __iomem *address);
 void writel(u32 value, volatile void __iomem *address);
 void writel_relaxed(u32 value, volatile void __iomem *address);
+
+#define ioread32(address) readl(address)
+#define iowrite32(value, address) writel(value, address)
+
+/* Registers have 32 bits. These are declared only so that the rewriter can say so. */
+u8 readb(const volatile void __iomem *address);
+u16 readw(const volatile void __iomem *address);
+u64 readq(const volatile void __iomem *address);
+void writeb(u8 value, volatile void __iomem *address);
+void writew(u16 value, volatile void __iomem *address);
+void writeq(u64 value, volatile void __iomem *address);

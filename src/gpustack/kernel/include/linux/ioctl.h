@@ -8,3 +8,4 @@
 #define _IOR(kind, number, type) _IOC(_IOC_READ, kind, number, sizeof(type))
 #define _IOW(kind, number, type) _IOC(_IOC_WRITE, kind, number, sizeof(type))
 #define _IOWR(kind, number, type) _IOC(_IOC_READ | _IOC_WRITE, kind, number, sizeof(type))
+#define _IOC_SIZE(command) ((command) >> 16 & 0x3fff)

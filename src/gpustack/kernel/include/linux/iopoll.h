@@ -9,16 +9,18 @@
  * Reads into `value` until `condition` holds, and gives 0; or -ETIMEDOUT once `timeout_us` have passed,
  * unless that is 0. The last read comes after the deadline, so a late thread reports no false time-out.
  */
-#define __poll_timeout(read, address, value, condition, pause, timeout_us)        \
+#define __poll_timeout(reading, value, condition, pause, timeout_us, pause_first) \
 	({                                                                        \
 		u64 __limit_us = (timeout_us);                                    \
 		ktime_t __deadline = ktime_add_us(ktime_get(), __limit_us);       \
+		if (pause_first)                                                  \
+			pause;                                                    \
 		for (;;) {                                                        \
-			(value) = read(address);                                  \
+			(value) = reading;                                        \
 			if (condition)                                            \
 				break;                                            \
 			if (__limit_us && ktime_get() > __deadline) {             \
-				(value) = read(address);                          \
+				(value) = reading;                                \
 				break;                                            \
 			}                                                         \
 			pause;                                                    \
@@ -26,12 +28,15 @@
 		(condition) ? 0 : -ETIMEDOUT;                                     \
 	})
 
-#define readx_poll_timeout(read, address, value, condition, sleep_us, timeout_us) \
-	__poll_timeout(read, address, value, condition,                           \
-		       if (sleep_us) usleep_range((sleep_us) / 4 + 1, sleep_us), timeout_us)
+#define read_poll_timeout(read, value, condition, sleep_us, timeout_us, sleep_first, ...) \
+	__poll_timeout(read(__VA_ARGS__), value, condition,                               \
+		       if (sleep_us) usleep_range((sleep_us) / 4 + 1, sleep_us), timeout_us, sleep_first)
 
-#define readx_poll_timeout_atomic(read, address, value, condition, delay_us, timeout_us) \
-	__poll_timeout(read, address, value, condition, if (delay_us) udelay(delay_us), timeout_us)
+#define read_poll_timeout_atomic(read, value, condition, delay_us, timeout_us, delay_first, ...) \
+	__poll_timeout(read(__VA_ARGS__), value, condition, if (delay_us) udelay(delay_us), timeout_us, delay_first)
+
+#define readx_poll_timeout(read, address, ...) read_poll_timeout(read, __VA_ARGS__, false, address)
+#define readx_poll_timeout_atomic(read, address, ...) read_poll_timeout_atomic(read, __VA_ARGS__, false, address)
 
 #define readl_poll_timeout(...) readx_poll_timeout(readl, __VA_ARGS__)
 #define readl_poll_timeout_atomic(...) readx_poll_timeout_atomic(readl, __VA_ARGS__)

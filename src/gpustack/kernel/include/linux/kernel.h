@@ -1,12 +1,21 @@
 #pragma once
 
-#include <linux/errno.h>
+#include <linux/bitops.h>
+#include <linux/bug.h>
+#include <linux/err.h>
+#include <linux/minmax.h>
 #include <linux/printk.h>
 #include <linux/types.h>
 
-#define BIT(n) (1UL << (n))
-#define BIT_ULL(n) (1ULL << (n))
-#define GENMASK(high, low) ((~0UL >> (63 - (high))) & (~0UL << (low)))
+#define U32_MAX (~0U)
+#define U64_MAX (~0ULL)
+#ifndef UINT_MAX
+#define UINT_MAX U32_MAX
+#endif
+#ifndef INT_MAX
+#define INT_MAX __INT_MAX__
+#endif
+
 #define lower_32_bits(value) ((u32)(value))
 #define upper_32_bits(value) ((u32)((u64)(value) >> 32))
 
@@ -23,7 +32,6 @@
 #define PAGE_SHIFT 12
 #define PAGE_SIZE (1UL << PAGE_SHIFT)
 
-void panic(const char *format, ...) __attribute__((noreturn, format(printf, 1, 2)));
-
 /* Panics where the current thread may not sleep. */
 void might_sleep(void);
+#define might_sleep_if(condition) ((condition) ? might_sleep() : (void)0)

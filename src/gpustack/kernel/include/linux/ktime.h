@@ -13,3 +13,13 @@ ktime_t ktime_get(void);
 
 #define ktime_add_us(time, microseconds) ((ktime_t)((time) + (microseconds) * NSEC_PER_USEC))
 #define ktime_to_us(time) ((time) / NSEC_PER_USEC)
+#define ktime_add_ms(time, milliseconds) ((ktime_t)((time) + (milliseconds) * NSEC_PER_MSEC))
+#define ktime_add_ns(time, nanoseconds) ((ktime_t)((time) + (nanoseconds)))
+#define ktime_sub(later, earlier) ((later) - (earlier))
+#define ktime_after(a, b) ((a) > (b))
+#define ktime_before(a, b) ((a) < (b))
+
+static inline int ktime_compare(ktime_t a, ktime_t b)
+{
+	return (a > b) - (a < b);
+}

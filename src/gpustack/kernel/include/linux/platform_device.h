@@ -26,6 +26,7 @@ void platform_driver_unregister(struct platform_driver *driver);
 		platform_driver_unregister(&(driver));       \
 	}
 
+#define to_platform_device(device) container_of(device, struct platform_device, dev)
 #define platform_set_drvdata(pdev, data) ((void)((pdev)->dev.driver_data = (data)))
 #define platform_get_drvdata(pdev) ((pdev)->dev.driver_data)
 

@@ -4,9 +4,10 @@
 #define KERN_WARNING "warning: "
 #define KERN_INFO ""
 
-/* Each call is one line of the log. */
+/* Each call is one line of the log. It shows no pointer, and nothing through one of Linux's forms of %p. */
 int printk(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 #define pr_err(...) printk(KERN_ERR __VA_ARGS__)
 #define pr_warn(...) printk(KERN_WARNING __VA_ARGS__)
 #define pr_info(...) printk(KERN_INFO __VA_ARGS__)
+#define pr_debug(...) (0 ? (void)printk(__VA_ARGS__) : (void)0)

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <linux/compiler.h>
+
 /* The names that the C library also has are defined as it does, so that one file may include both. */
 typedef __INT8_TYPE__ int8_t;
 typedef __INT16_TYPE__ int16_t;
@@ -21,7 +23,8 @@ typedef unsigned short u16, __u16;
 typedef unsigned int u32, __u32;
 typedef unsigned long long u64, __u64;
 
-typedef u64 dma_addr_t;
+typedef u64 dma_addr_t, phys_addr_t;
+typedef unsigned long pgoff_t;
 typedef unsigned int gfp_t;
 
 #ifndef bool

@@ -18,3 +18,9 @@ void __init_work(struct work_struct *work, work_func_t func);
 bool schedule_work(struct work_struct *work);
 bool flush_work(struct work_struct *work);
 bool cancel_work_sync(struct work_struct *work);
+
+/* So every queue is that one. */
+struct workqueue_struct;
+#define alloc_ordered_workqueue(...) ((struct workqueue_struct *)1)
+#define destroy_workqueue(queue) ((void)(queue))
+#define queue_work(queue, work) ((void)(queue), schedule_work(work))

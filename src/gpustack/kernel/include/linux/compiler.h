@@ -1,0 +1,28 @@
+#pragma once
+
+#define likely(condition) (!!(condition))
+#define unlikely(condition) (!!(condition))
+#define fallthrough __attribute__((__fallthrough__))
+
+#define __stringify_as_is(...) #__VA_ARGS__
+#define __stringify(...) __stringify_as_is(__VA_ARGS__)
+
+#define __force
+#define __init
+#define __exit
+#define __must_check
+#define __maybe_unused __attribute__((__unused__))
+#define __packed __attribute__((__packed__))
+#ifndef __always_inline
+#define __always_inline inline
+#endif
+
+#define READ_ONCE(place) (*(const volatile __typeof__(place) *)&(place))
+#define WRITE_ONCE(place, value) ((void)(*(volatile __typeof__(place) *)&(place) = (value)))
+
+/* There is one CPU, and register accesses keep their order. */
+#define barrier() ((void)0)
+#define cpu_relax() barrier()
+#define mb() barrier()
+#define rmb() barrier()
+#define wmb() barrier()

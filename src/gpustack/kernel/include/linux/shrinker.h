@@ -1,0 +1,5 @@
+#pragma once
+
+/* Memory is never reclaimed. */
+struct shrinker {
+};

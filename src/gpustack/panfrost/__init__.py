@@ -1,0 +1,1 @@
+"""What Linux's panfrost needs around it to serve the runtime. None of its own source is here."""
