@@ -16,6 +16,7 @@ from gpustack.kernel.sources import INCLUDE_FOLDER
 
 _USUAL_COMPILERS = ("cc", "gcc", "clang")
 _DIALECT = "-std=gnu11"
+_KERNEL_HEADERS = ("-I", str(INCLUDE_FOLDER))
 _BUILD_FLAGS = (
     _DIALECT,
     "-O1",
@@ -34,7 +35,20 @@ class ToolchainError(Exception):
 
 def preprocess(path: Path, flags: Sequence[str] = ()) -> str:
     """A C file with the kernel's headers expanded, and line markers kept."""
-    return _compile(["-E", _DIALECT, "-nostdinc", "-ffreestanding", *flags, str(path.absolute())])
+    return _compile(
+        ["-E", _DIALECT, *_KERNEL_HEADERS, "-nostdinc", "-ffreestanding", *flags, str(path.absolute())]
+    )
+
+
+def preprocess_hosted(path: Path, flags: Sequence[str]) -> str:
+    """A user's file. Headers are sought where `flags` say, then in the kernel, and then in the system."""
+    return _compile(
+        ["-E", "-w", _DIALECT, *flags, "-isystem", str(INCLUDE_FOLDER), "-x", "c", str(path.absolute())]
+    )
+
+
+def check_syntax(text: str) -> None:
+    _compile(["-fsyntax-only", "-w", _DIALECT, "-x", "c", "-"], given=text)
 
 
 def build_library(
@@ -108,7 +122,7 @@ def _link(sources: Mapping[str, str], arguments: Sequence[str]) -> bytes:
                 path = Path(folder, name)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_text(text, encoding="utf-8")
-            _compile([*arguments, "-o", "library.so"], folder)
+            _compile([*_KERNEL_HEADERS, *arguments, "-o", "library.so"], folder)
             return Path(folder, "library.so").read_bytes()
     except OSError as error:
         raise ToolchainError(f"cannot build in a temporary folder ({error}): check TMPDIR and CC") from error
@@ -128,14 +142,14 @@ def _compiler() -> list[str]:
     raise ToolchainError("no C compiler found: install gcc or clang, or name one in CC")
 
 
-def _compile(arguments: list[str], folder: str | None = None) -> str:
-    command = [*_compiler(), "-I", str(INCLUDE_FOLDER), *arguments]
+def _compile(arguments: list[str], folder: str | None = None, given: str = "") -> str:
+    command = [*_compiler(), *arguments]
     try:
         done = subprocess.run(
             command,
             cwd=folder,
             env=os.environ | {"LC_ALL": "C"},
-            stdin=subprocess.DEVNULL,
+            input=given,
             capture_output=True,
             encoding="utf-8",
             errors="replace",

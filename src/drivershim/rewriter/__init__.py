@@ -5,7 +5,8 @@ signatures stay as they are: a tag travels beside each integer, and names the ex
 """
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 from drivershim.rewriter.api import LINUX, KernelApi
 from drivershim.rewriter.loops import find_loops
@@ -20,6 +21,7 @@ from drivershim.symbols.sources import driver_header, runtime_sources
 __all__ = ["LINUX", "KernelApi", "RewriteError", "rewrite"]
 
 _FRAMES_PER_LEVEL = 10
+_Finding = TypeVar("_Finding")
 
 
 def rewrite(units: Mapping[str, str], api: KernelApi = LINUX) -> Rewritten:
@@ -36,13 +38,25 @@ def _rewrite(units: Mapping[str, str], api: KernelApi) -> Rewritten:
     sources = sorted((Source(name, text) for name, text in units.items()), key=lambda source: source.name)
     program = Program({source: parse(source, api) for source in sources}, api)
     texts = runtime_sources()
-    loops: list[Loop] = []
+    loops: list[list[Loop]] = []
     for source in sources:
         if source.unit_name in texts:
             raise RewriteError(source.name, 1, "another unit has this name: rename one")
-        texts[source.unit_name] = _rewrite_unit(program, source, loops)
-    # A loop in a header is found once in each unit that uses it.
-    return Rewritten(texts, tuple(program.sites), tuple(dict.fromkeys(loops)))
+        loops.append([])
+        texts[source.unit_name] = _rewrite_unit(program, source, loops[-1])
+    # What is in a header is found once in each unit that uses it.
+    return Rewritten(
+        texts, tuple(program.sites), _once_each(loops), _once_each(map(program.accesses_in, sources))
+    )
+
+
+def _once_each(units: Iterable[list[_Finding]]) -> tuple[_Finding, ...]:
+    """Equal findings within one unit are different ones, on the same line."""
+    found: list[_Finding] = []
+    for unit in units:
+        known = set(found)
+        found += [each for each in unit if each not in known]
+    return tuple(found)
 
 
 def _rewrite_unit(program: Program, source: Source, loops: list[Loop]) -> str:

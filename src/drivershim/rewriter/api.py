@@ -1,5 +1,7 @@
 """What the rewriter must know about the kernel, as plain data. Numbers are positions of arguments."""
 
+from collections.abc import Container
+
 import msgspec
 
 
@@ -36,6 +38,8 @@ class KernelApi(msgspec.Struct, frozen=True):
 
     readers: dict[str, int] = {}  # of 32-bit registers, with the address's position
     writers: dict[str, Writer] = {}
+    by_offset: frozenset[str] = frozenset()  # accessors that take an offset in the window, not an address
+    other_widths: frozenset[str] = frozenset()  # accessors that a recording has no action for
     delays: dict[str, Pause] = {}
     clocks: dict[str, int] = {}  # in nanoseconds, with how far a call moves the clock
     memory: dict[str, MemoryUse] = {}
@@ -44,8 +48,20 @@ class KernelApi(msgspec.Struct, frozen=True):
 
     def replaces(self, name: str) -> bool:
         """Whether this description holds even where a header defines the function."""
-        tables = (self.readers, self.writers, self.delays, self.clocks, self.memory)
+        tables = (self.readers, self.writers, self.other_widths, self.delays, self.clocks, self.memory)
         return any(name in table for table in tables)
+
+    def accesses_registers(self, name: str) -> bool:
+        return name in self.readers or name in self.writers or name in self.other_widths
+
+    def without(self, names: Container[str]) -> "KernelApi":
+        tables = msgspec.structs.asdict(self)
+        for field, table in tables.items():
+            kept = [name for name in table if name not in names]
+            tables[field] = (
+                {name: table[name] for name in kept} if isinstance(table, dict) else frozenset(kept)
+            )
+        return KernelApi(**tables)
 
 
 def _names(text: str) -> frozenset[str]:
@@ -55,16 +71,26 @@ def _names(text: str) -> frozenset[str]:
 _FIRST, _SECOND = Span(0, (2,)), Span(1, (2,))
 
 LINUX = KernelApi(
-    readers=dict.fromkeys(("readl", "readl_relaxed", "ioread32"), 0),
-    writers=dict.fromkeys(("writel", "writel_relaxed", "iowrite32"), Writer(value=0, address=1)),
+    readers=dict.fromkeys(("readl", "readl_relaxed", "__raw_readl", "ioread32"), 0),
+    writers=dict.fromkeys(
+        ("writel", "writel_relaxed", "__raw_writel", "iowrite32"), Writer(value=0, address=1)
+    ),
+    other_widths=_names("""
+        readb readw readq readb_relaxed readw_relaxed readq_relaxed __raw_readb __raw_readw __raw_readq
+        writeb writew writeq writeb_relaxed writew_relaxed writeq_relaxed
+        __raw_writeb __raw_writew __raw_writeq
+        ioread8 ioread16 ioread64 ioread16be ioread32be iowrite8 iowrite16 iowrite64 iowrite16be iowrite32be
+        readsl writesl ioread32_rep iowrite32_rep memcpy_fromio memcpy_toio memset_io
+    """),
     delays={
         "ndelay": Pause(0, 1),
         "udelay": Pause(0, 1_000),
+        "fsleep": Pause(0, 1_000),
         "usleep_range": Pause(0, 1_000),
         "mdelay": Pause(0, 1_000_000),
         "msleep": Pause(0, 1_000_000),
     },
-    clocks={"ktime_get": 1_000},
+    clocks=dict.fromkeys(("ktime_get", "ktime_get_ns"), 1_000),
     memory={
         **dict.fromkeys(("memcpy", "memmove"), MemoryUse((_SECOND,), (_FIRST,), enters_kernel=False)),
         "memset": MemoryUse(overwrites=(_FIRST,), enters_kernel=False),
@@ -95,5 +121,5 @@ LINUX = KernelApi(
         of_property_read_bool of_property_match_string
         printk panic ksize strcmp strlen
     """),
-    pure=_names("ffs fls fls64 __ffs __fls hweight32 hweight64"),
+    pure=_names("ffs fls fls64 __ffs __fls hweight32 hweight64 cpu_relax barrier mb rmb wmb"),
 )

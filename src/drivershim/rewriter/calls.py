@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from drivershim.rewriter.api import MemoryUse, Span
 from drivershim.rewriter.frame import Frame, sequence
+from drivershim.rewriter.parse_expressions import POINTER
 from drivershim.rewriter.tree import Category, Kind, Node
 
 _SCALARS = (Category.INTEGER, Category.POINTER, Category.ARRAY, Category.FUNCTION)
@@ -50,10 +51,9 @@ class _Call:
         if function := program.target(self._frame.function, self._node):
             return self._with_tags(name, str(program.numbers[function]))
         if name in api.readers:
-            read = f"grt_read({self._site}, {self._argument(api.readers[name], integer=False)})"
-            return self._as_result(read)
+            return self._as_result(f"grt_read({self._site}, {self._register(api.readers[name])})")
         if writer := api.writers.get(name):
-            address, value = self._argument(writer.address, integer=False), self._argument(writer.value)
+            address, value = self._register(writer.address), self._argument(writer.value)
             return self._as_nothing(f"grt_write({self._site}, {address}, {value})")
 
         self._force_arguments(0)
@@ -72,6 +72,18 @@ class _Call:
         elif not program.is_pure(name):
             self._steps.append(f"grt_call({self._site}, 0)")
         return f"grt_concrete({call})" if self._node.type.is_integer else call
+
+    def _register(self, position: int) -> str:
+        """Its address."""
+        self._check(position < len(self._held))
+        argument, held = self._arguments[position], self._held[position]
+        by_offset = self._node.callee in self._frame.program.api.by_offset
+        if not argument.type.is_integer:
+            self._check(not by_offset and argument.type.category in (Category.POINTER, Category.ARRAY))
+            return held
+        self._check(by_offset or argument.type.size == POINTER.size)
+        number = f"grt_force({self._frame.site(argument)}, {held})"
+        return f"grt_register_at({number})" if by_offset else f"(void *){number}"
 
     def _indirect(self) -> str:
         frame, callee = self._frame, self._node.children[0]

@@ -1,6 +1,7 @@
 """What the rewriter needs of libclang and its Python binding leaves out."""
 
 import ctypes
+import re
 from functools import cache
 from typing import Any
 
@@ -13,6 +14,10 @@ Cursor = Any
 ClangType = Any
 
 _OPTIONS = ["-x", "c", "-std=gnu11", "-nostdinc", "-ffreestanding", "-undef", "-w"]
+# The C library's headers, as gcc expands them, use these. The rewriter leaves every float alone.
+_GCC_FLOATS = {"_Float32": "float", "_Float64": "double", "_Float32x": "double"}
+_GCC_FLOATS |= dict.fromkeys(("_Float64x", "_Float128"), "long double")
+_GCC_ATTRIBUTE = "-D__malloc__(...)=__malloc__"
 _BINARY = "? .* ->* * / % + - << >> <=> < > <= >= == != & ^ | && || = *= /= %= += -= <<= >>= &= ^= |= ,"
 _UNARY = "? x++ x-- ++x --x & * + - ~ ! __real__ __imag__ __extension__"
 _INTEGER_RESULT = 1
@@ -49,7 +54,9 @@ def _function(name: str) -> Any:
 
 def translate(source: Source) -> Cursor:
     contents = [("unit.c", Source.decode(source.text))]
-    unit = cindex.Index.create().parse("unit.c", _OPTIONS, contents)
+    declared = re.findall(r"\btypedef [\w ]+ (_Float\w+);", source.text)
+    floats = [f"-D{name}={meaning}" for name, meaning in _GCC_FLOATS.items() if name not in declared]
+    unit = cindex.Index.create().parse("unit.c", [*_OPTIONS, _GCC_ATTRIBUTE, *floats], contents)
     # libclang gives a tree even for broken C.
     for diagnostic in unit.diagnostics:
         if diagnostic.severity >= cindex.Diagnostic.Error:

@@ -65,6 +65,8 @@ def _examine(program: Program, function: Function, loop: Node) -> SimplePoll:
         iteration.visit(last)
         if iteration.origins == before:
             break
+    if iteration.inner_loop:
+        raise iteration.inner_loop
     if any(_jumps_out(part) for part in (condition, last)):
         raise _NotSimple(f"{_SHAPE}: it jumps from inside its own clauses")
     if not iteration.tests_register:
@@ -121,7 +123,7 @@ def _is_simple(program: Program, function: Function, statements: list[Node]) -> 
             iteration.visit(statement)
     except _NotSimple:
         return False
-    return True
+    return not iteration.inner_loop
 
 
 class _Iteration:
@@ -133,6 +135,7 @@ class _Iteration:
         self.origins: dict[Variable, _Origin] = {}  # of the variables that it sets
         self.declared: dict[Variable, None] = {}
         self.tests_register = False
+        self.inner_loop: _NotSimple | None = None  # is told only if none of the four conditions fails
         self._program = program
         self._function = function
         self._exits = exits
@@ -163,7 +166,7 @@ class _Iteration:
                     raise self._obstacle(_LOCAL, node, "switches on a value that changes")
                 return self.visit(parts[1])
             case Kind.WHILE | Kind.DO:
-                raise self._obstacle(_SHAPE, node, "holds another loop")
+                self.inner_loop = self.inner_loop or self._obstacle(_SHAPE, node, "holds another loop")
             case Kind.LABEL:
                 self._labels.add(node.name)
             case Kind.GOTO if node.name in self._labels:
@@ -190,7 +193,7 @@ class _Iteration:
 
     def _obstacle(self, condition: str, node: Node, deed: str) -> _NotSimple:
         file, line = self._function.source.place(node.start)
-        return _NotSimple(f"{condition}: it {deed} at {file.encode().decode('latin-1')}:{line}")
+        return _NotSimple(f"{condition}: it {deed} at {Source.encode(file)}:{line}")
 
     def _all(self, nodes: list[Node]) -> _Origin:
         origin = _Origin.FIXED
@@ -243,7 +246,7 @@ class _Iteration:
     def _call(self, node: Node) -> _Origin:
         api, name = self._program.api, node.callee
         arguments = [self.visit(argument) for argument in node.children[1:]]
-        if helper := self._program.target(self._function, node):
+        if name not in api.quiet and (helper := self._program.target(self._function, node)):
             return self._call_helper(node, helper, arguments)
         if name in api.writers:
             raise self._obstacle(_IDEMPOTENT, node, "writes a register")
@@ -269,4 +272,5 @@ class _Iteration:
         call.origins.update(zip(helper.parameters, arguments, strict=False))
         call.visit(helper.body)
         self.tests_register |= call.tests_register
+        self.inner_loop = self.inner_loop or call.inner_loop
         return call._returned

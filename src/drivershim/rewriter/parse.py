@@ -9,16 +9,19 @@ from drivershim.rewriter.libclang import Cursor, extent, kind_of, operands
 from drivershim.rewriter.parse_expressions import VARIABLE_ARRAYS, ExpressionParser, decayed
 from drivershim.rewriter.source import Source
 from drivershim.rewriter.tree import Category, Function, Kind, Node, Variable
+from drivershim.symbols.sources import runtime_sources
 
 _TOKEN = re.compile(r"""\"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[\w$\x80-\xff]+|[(){};]""")
 _CLEANUP = re.compile(r"__attribute__\s*\(\([^;{]*\b(__)?cleanup(__)?\s*\(")
 _PACKING = re.compile(r"^\s*#\s*pragma\s+pack\b", re.MULTILINE)
+_NUMBERED_NAME = re.compile(r"grt_\w*\d")
 _ACCESSOR_POINTER = "a pointer to a register accessor cannot be followed: call it from a small function"
 _JUMPS = {"BREAK_STMT": Kind.BREAK, "CONTINUE_STMT": Kind.CONTINUE, "NULL_STMT": Kind.EMPTY}
 
 
 def parse(source: Source, api: KernelApi) -> list[Function]:
     """Inline functions that nothing uses are left out, so headers may hold any C."""
+    _refuse_our_names(source)
     definitions: dict[str, Cursor] = {}
     wanted: list[str] = []
     for cursor in libclang.translate(source).get_children():
@@ -26,7 +29,10 @@ def parse(source: Source, api: KernelApi) -> list[Function]:
         if kind == "VAR_DECL":
             _refuse_accessors_in_data(source, api, cursor)
             wanted += _tokens(source, cursor)
-        elif kind == "FUNCTION_DECL" and cursor.is_definition() and not api.replaces(cursor.spelling):
+        elif kind == "FUNCTION_DECL" and cursor.is_definition():
+            if api.replaces(cursor.spelling):
+                _refuse_accesses_in_kernel_call(source, api, cursor)
+                continue
             name = cursor.spelling.encode().decode("latin-1")
             definitions[name] = cursor
             if not (libclang.is_inline(cursor) and _is_static(cursor)):
@@ -41,6 +47,19 @@ def parse(source: Source, api: KernelApi) -> list[Function]:
     return [functions[name] for name in definitions if name in functions]
 
 
+def _refuse_our_names(source: Source) -> None:
+    if "grt_" not in source.text.lower():
+        return
+    ours = {
+        "grt_tagged",
+        "grt_functions_here",
+        *re.findall(r"\b(?i:grt)_\w+", "".join(runtime_sources().values())),
+    }
+    for token in _TOKEN.finditer(source.text):
+        if token[0] in ours or _NUMBERED_NAME.fullmatch(token[0]):
+            raise source.refusal(token.start(), f"rewritten code needs the name {token[0]}: rename it")
+
+
 def _is_static(function: Cursor) -> bool:
     return bool(function.linkage.name == "INTERNAL")
 
@@ -49,12 +68,18 @@ def _tokens(source: Source, cursor: Cursor) -> list[str]:
     return _TOKEN.findall(source.text, *extent(cursor))
 
 
+def _refuse_accesses_in_kernel_call(source: Source, api: KernelApi, function: Cursor) -> None:
+    """Its body is not rewritten, so they would pass the shim by."""
+    name = function.spelling
+    if not api.accesses_registers(name) and any(map(api.accesses_registers, _tokens(source, function))):
+        cause = f"{name} has the name of a kernel call, but accesses registers: rename it"
+        raise source.refusal(extent(function)[0], cause)
+
+
 def _refuse_accessors_in_data(source: Source, api: KernelApi, declaration: Cursor) -> None:
     value = libclang.initialiser(declaration)
     for part in value.walk_preorder() if value else ():
-        if kind_of(part) == "DECL_REF_EXPR" and (
-            part.spelling in api.readers or part.spelling in api.writers
-        ):
+        if kind_of(part) == "DECL_REF_EXPR" and api.accesses_registers(part.spelling):
             raise source.refusal(extent(part)[0], _ACCESSOR_POINTER)
 
 
@@ -72,15 +97,19 @@ class _FunctionParser:
         for parameter in parameters:
             parameter.type = decayed(parameter.type)
         body = self._statement(operands(cursor)[-1])
-        self._refuse_accessor_pointers(body)
+        self._refuse_lost_accesses(body)
         variables = list(self._expressions.variables.values())
         return Function(self._source, name, _is_static(cursor), parameters, variables, body)
 
-    def _refuse_accessor_pointers(self, body: Node) -> None:
+    def _refuse_lost_accesses(self, body: Node) -> None:
         callees = {node.children[0] for node in body.walk() if node.kind is Kind.CALL}
         for node in body.walk():
-            is_accessor = node.name in self._api.readers or node.name in self._api.writers
-            if is_accessor and node.type.category is Category.FUNCTION and node not in callees:
+            if node.type.category is not Category.FUNCTION:
+                continue
+            if node.name in self._api.other_widths:
+                cause = f"{node.name} is no plain access of 32 bits, and only those are recorded: use them"
+                raise self._source.refusal(node.start, cause)
+            if self._api.accesses_registers(node.name) and node not in callees:
                 raise self._source.refusal(node.start, _ACCESSOR_POINTER)
 
     def _declare(self, cursor: Cursor) -> Variable:

@@ -7,6 +7,7 @@ from drivershim.port import Site
 from drivershim.rewriter.api import KernelApi
 from drivershim.rewriter.source import Source
 from drivershim.rewriter.tree import Function, Kind, Node
+from drivershim.symbols.rewritten import Access
 
 _PURE_BUILTIN = re.compile(r"__builtin_((ffs|clz|ctz|clrsb|popcount|parity)l{0,2}|l{0,2}abs|bswap\d+)")
 
@@ -38,6 +39,16 @@ class Program:
             call.callee in self.api.readers or self.target(function, call) in self._readers
             for call in _calls(node)
         )
+
+    def accesses_in(self, source: Source) -> list[Access]:
+        accesses = []
+        for function in self.functions_in(source):
+            for call in _calls(function.body):
+                if self.api.accesses_registers(call.callee):
+                    file, line = source.place(call.start)
+                    name, is_read = Source.decode(function.name), call.callee in self.api.readers
+                    accesses.append(Access(file, name, line, "read" if is_read else "write", call.callee))
+        return accesses
 
     def new_site(self, function: Function, node: Node) -> int:
         file, line = function.source.place(node.start)

@@ -23,7 +23,7 @@ class Source:
     def __init__(self, name: str, text: str) -> None:
         self.name = PurePosixPath(name).name
         self.unit_name = f"{PurePosixPath(name).stem}.c"
-        text = text.encode().decode("latin-1")
+        text = self.encode(text)
         # __FILE__ has become a string by now.
         paths = {marker[2] for marker in _LINE_MARKER.finditer(text)}
         for path in sorted(paths):
@@ -43,6 +43,10 @@ class Source:
             number += 1
             offset += len(line) + 1
         self.text = "\n".join(kept)
+
+    @staticmethod
+    def encode(text: str) -> str:
+        return text.encode(errors="replace").decode("latin-1")
 
     @staticmethod
     def decode(text: str) -> str:

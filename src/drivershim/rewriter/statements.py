@@ -6,6 +6,7 @@ from drivershim.rewriter.expressions import ExpressionWriter
 from drivershim.rewriter.frame import Frame, pair_name
 from drivershim.rewriter.loops import SimplePoll
 from drivershim.rewriter.program import Program
+from drivershim.rewriter.source import Source
 from drivershim.rewriter.tree import Function, Kind, Node, Variable
 
 
@@ -35,7 +36,14 @@ class _BodyWriter:
         return "\n".join(["{", *frame.declarations(), *entry, body, "}"])
 
     def _statements(self, nodes: list[Node]) -> str:
-        return "\n".join(self._before.get(node, "") + self._statement(node) for node in nodes)
+        return "\n".join(
+            self._origin(node) + self._before.get(node, "") + self._statement(node) for node in nodes
+        )
+
+    def _origin(self, node: Node) -> str:
+        """So that a compiler or a debugger names the driver's own line."""
+        file, line = self._frame.function.source.place(node.start)
+        return f'#line {max(line, 1)} "{Source.encode(file)}"\n'
 
     def _statement(self, node: Node) -> str:
         parts, write = node.children, self._expressions

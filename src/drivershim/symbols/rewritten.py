@@ -1,5 +1,7 @@
 """What the rewriter makes of a driver. It can be stored, and loaded again without libclang."""
 
+from typing import Literal
+
 import msgspec
 
 from drivershim.port import Site
@@ -15,7 +17,18 @@ class Loop(msgspec.Struct, frozen=True):
     reason: str
 
 
+class Access(msgspec.Struct, frozen=True):
+    """A call of a register accessor."""
+
+    file: str
+    function: str
+    line: int
+    kind: Literal["read", "write"]
+    accessor: str
+
+
 class Rewritten(msgspec.Struct, frozen=True):
     sources: dict[str, str]  # the driver's units and the run time's, to be linked with a kernel
     sites: tuple[Site, ...]  # indexed by their numbers
     loops: tuple[Loop, ...]
+    accesses: tuple[Access, ...]

@@ -4,7 +4,20 @@ from typing import Annotated
 
 import typer
 
-from grt.cli import attest, bench, cache, check, check_trace, demo, files, identity, record, run, serve
+from grt.cli import (
+    attest,
+    bench,
+    cache,
+    check,
+    check_trace,
+    demo,
+    files,
+    identity,
+    instrument,
+    record,
+    run,
+    serve,
+)
 from trust.release import VERSION
 
 app = typer.Typer(
@@ -48,6 +61,7 @@ for command in (
     files.diff,
     check_trace.check_trace,
     attest.attest,
+    instrument.instrument,
     bench.bench,
 ):
     app.command()(command)

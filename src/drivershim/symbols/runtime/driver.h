@@ -56,6 +56,7 @@ grt_value grt_parameter(_Bool tagged, unsigned int position, grt_word word);
 grt_word grt_return(grt_site site, _Bool tagged, grt_value value);
 grt_value grt_result(grt_word word);
 
+const void *grt_register_at(grt_word offset);
 grt_value grt_read(grt_site site, const volatile void *address);
 void grt_write(grt_site site, const volatile void *address, grt_value value);
 void grt_barrier(grt_site site);

@@ -14,6 +14,7 @@ enum { MAX_ENCODED_WORDS = 1 + 2 * GRT_MAX_NODES };
 grt_word host_call(unsigned int op, grt_word a, grt_word b, grt_word c, grt_word d, grt_word e, grt_word f);
 _Bool object_is_on_stack(const void *address);
 _Bool host_is_dma(const void *address);
+const void *host_register_address(grt_word offset);
 unsigned int host_register_offset(const volatile void *address);
 grt_word host_clock_ns(void);
 

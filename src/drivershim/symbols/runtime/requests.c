@@ -15,6 +15,11 @@ static grt_word ask_about(enum request request, grt_site site, grt_value value, 
 	return ask(request, site, (grt_address)encoded, end - encoded, offset);
 }
 
+const void *grt_register_at(grt_word offset)
+{
+	return host_register_address(offset);
+}
+
 grt_value grt_read(grt_site site, const volatile void *address)
 {
 	if (grt_exploring)

@@ -20,6 +20,11 @@ void __iomem *devm_platform_ioremap_resource(struct platform_device *pdev, unsig
 	return index ? ERR_PTR(-EINVAL) : (void __iomem *)WINDOW_ADDRESS;
 }
 
+const void *host_register_address(uint64_t offset)
+{
+	return (const void *)(WINDOW_ADDRESS + offset);
+}
+
 uint32_t host_register_offset(const volatile void *address)
 {
 	uintptr_t offset = (uintptr_t)address - WINDOW_ADDRESS;

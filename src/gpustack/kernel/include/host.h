@@ -13,6 +13,8 @@ bool object_is_on_stack(const void *object);
 
 bool host_is_dma(const void *address);
 
+const void *host_register_address(uint64_t offset);
+
 /* Panics unless the address is that of a register. */
 uint32_t host_register_offset(const volatile void *address);
 

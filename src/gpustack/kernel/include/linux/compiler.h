@@ -22,7 +22,10 @@
 
 /* There is one CPU, and register accesses keep their order. */
 #define barrier() ((void)0)
-#define cpu_relax() barrier()
 #define mb() barrier()
 #define rmb() barrier()
 #define wmb() barrier()
+
+static inline void cpu_relax(void)
+{
+}

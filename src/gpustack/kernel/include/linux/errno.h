@@ -1,5 +1,12 @@
 #pragma once
 
+/* The C library gets its own numbers through this name. */
+#if __STDC_HOSTED__
+#if __has_include_next(<linux/errno.h>)
+#include_next <linux/errno.h>
+#endif
+#endif
+
 #define EPERM 1
 #define ENOENT 2
 #define EINTR 4

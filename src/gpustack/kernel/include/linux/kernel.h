@@ -2,6 +2,7 @@
 
 #include <linux/bitops.h>
 #include <linux/bug.h>
+#include <linux/compiler.h>
 #include <linux/err.h>
 #include <linux/minmax.h>
 #include <linux/printk.h>

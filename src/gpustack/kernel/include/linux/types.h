@@ -1,7 +1,5 @@
 #pragma once
 
-#include <linux/compiler.h>
-
 /* The names that the C library also has are defined as it does, so that one file may include both. */
 typedef __INT8_TYPE__ int8_t;
 typedef __INT16_TYPE__ int16_t;
@@ -12,7 +10,8 @@ typedef __UINT16_TYPE__ uint16_t;
 typedef __UINT32_TYPE__ uint32_t;
 typedef __UINT64_TYPE__ uint64_t;
 typedef __UINTPTR_TYPE__ uintptr_t;
-typedef __SIZE_TYPE__ size_t;
+typedef __SIZE_TYPE__ size_t, __kernel_size_t;
+typedef __PTRDIFF_TYPE__ ssize_t;
 
 typedef signed char s8, __s8;
 typedef short s16, __s16;

@@ -1,0 +1,6 @@
+#pragma once
+
+#include <linux/wait.h>
+
+/* A thread runs until it blocks. */
+#define cond_resched() might_sleep()

@@ -1,0 +1,77 @@
+"""`grt instrument`."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+from typer import Argument, Option
+
+from grt.cli import options
+from grt.cli.output import Progress, check_output, report
+from grt.errors import InputError, as_user_errors
+from grt.files import read_file
+
+if TYPE_CHECKING:
+    from drivershim.symbols.rewritten import Rewritten
+
+_Words = Annotated[
+    list[str],
+    Argument(metavar="FILE.c... [-- CFLAGS]", help="The driver's files; then flags such as -I and -D."),
+]
+_Names = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="A TOML file of accessors, kernel calls and locks, beyond Linux's."),
+]
+_Folder = Annotated[Path, Option("--output", "-o", metavar="DIR", help="Where to write the rewritten C.")]
+
+
+def instrument(
+    words: _Words,
+    names: _Names = None,
+    output: _Folder = Path("instrumented"),
+    dry_run: Annotated[bool, Option("--dry-run", help="Report, and write nothing.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Rewrite a C driver for recording, and report its register sites and polling loops."""
+    from drivershim.rewriter import LINUX
+    from drivershim.rewriter.names import MAX_FILE_SIZE, read_names
+    from grt import instrument as tool
+
+    named = list(itertools.takewhile(lambda word: not word.startswith("-"), words))
+    files = list(dict.fromkeys(map(Path, named)))
+    if not files:
+        raise InputError("no C file is named; write it like `grt instrument gpu.c -- -Iinclude`")
+    with as_user_errors():
+        api = read_names(str(names), read_file(names, MAX_FILE_SIZE, "names file")) if names else LINUX
+    with Progress() as progress:
+        progress.stage("rewriting")
+        rewritten = tool.instrument(files, words[len(named) :], api)
+    written = [] if dry_run else [output / name for name in sorted(rewritten.sources)]
+    if written:
+        if output.is_dir():
+            for path in written:
+                check_output(path, *files)
+        tool.write_sources(output, rewritten.sources)
+    facts = {
+        "register_sites": msgspec.to_builtins(rewritten.accesses),
+        "polling_loops": msgspec.to_builtins(rewritten.loops),
+        "files": list(map(str, written)),
+    }
+    lines = [*_findings(rewritten), *([f"Wrote {len(written)} files to {output}."] if written else [])]
+    report(as_json, facts, "\n".join(lines))
+
+
+def _findings(rewritten: "Rewritten") -> Iterator[str]:
+    if not rewritten.accesses:
+        yield "No register access was found. If the driver has accessors of its own, name them with --names."
+        return
+    yield f"Register sites: {len(rewritten.accesses)}"
+    for site in rewritten.accesses:
+        yield f"  {site.file}:{site.line}: {site.function}: {site.kind} by {site.accessor}"
+    offloaded = sum(loop.offloaded for loop in rewritten.loops)
+    yield f"Loops that read a register: {len(rewritten.loops)}, of which {offloaded} offloaded"
+    for loop in rewritten.loops:
+        verdict = "offloaded" if loop.offloaded else f"not offloaded: {loop.reason}"
+        yield f"  {loop.file}:{loop.line}: {loop.function}: {verdict}"

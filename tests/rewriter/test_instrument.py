@@ -1,0 +1,231 @@
+"""`grt instrument`, on C that is not ours."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from drivershim.rewriter import LINUX
+from drivershim.rewriter.names import read_names
+from drivershim.symbols.bridge import Bridge
+from gpustack.kernel.local import LocalMemory
+from gpustack.kernel.machine import Kernel
+from gpustack.kernel.sources import kernel_sources
+from gpustack.toolchain import build_library
+from grt.errors import InputError
+from grt.instrument import instrument, write_sources
+from replayer.actions import Poll
+from simgpu.memory import PhysicalMemory
+from support.ports import BehindPort, DeferringPort, ScriptedRegisters
+from trust.errors import Malformed
+
+GUIDE = (Path(__file__).parents[2] / "docs/drivers.md").read_text()
+
+HOSTED = """#define _GNU_SOURCE
+#include <assert.h>
+#include <errno.h>
+#include <math.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+uint32_t readl(const volatile void *address);
+void cpu_relax(void);
+static inline uint32_t status(char *base) { return readl(base + OFFSET); }
+int wait(char *base) { assert(base); while (status(base) & 1) cpu_relax(); return -EMSGSIZE; }
+int chatter(char *base) { do puts("busy"); while (status(base) > sqrt(2)); return 0; }
+"""
+
+IN_KERNEL = """#include <linux/io-64-nonatomic-lo-hi.h>
+#include <linux/iopoll.h>
+#include <linux/module.h>
+#include <linux/platform_device.h>
+#include <linux/sched.h>
+#define AT(offset) (devm_platform_ioremap_resource(NULL, 0) + (offset))
+static u32 peek(void *base, u32 offset) { return ioread32(base + offset); }
+long by_helper(void) { void *p = AT(0); u32 v; return read_poll_timeout(peek, v, !v, 40, 900, true, p, 4); }
+long by_jiffies(void) {
+    void *p = AT(4);
+    unsigned long end = jiffies + msecs_to_jiffies(3);
+    while (readl(p)) { if (time_after(jiffies, end)) return -ETIMEDOUT; udelay(500); }
+    return 0;
+}
+long by_halves(void) { void *p = AT(4); u64 v; return readx_poll_timeout(readq, p, v, v >> 32 == 9, 4, 9); }
+long yielding(void) { void *p = AT(4); while (readl(p)) cond_resched(); return 0; }
+MODULE_LICENSE("none");
+"""
+
+OWN_NAMES = b"""
+[readers]
+peek = { offset = 1 }
+peek_at = { address = 0 }
+[writers]
+poke = { value = 2, offset = 1 }
+"""
+OWN_ACCESSORS = """#include <linux/platform_device.h>
+unsigned peek(void *device, int offset), peek_at(unsigned long address);
+void poke(void *device, int offset, unsigned value);
+long copy(void) {
+    while (peek(0, 4));
+    poke(0, peek(0, 12), peek_at((unsigned long)devm_platform_ioremap_resource(0, 0) + 16) + 1);
+    return 0;
+}
+"""
+
+
+def instrumented(folder, text, *flags, api=LINUX):
+    (folder / "x.c").write_bytes(text.encode("latin-1"))
+    return instrument([folder / "x.c"], flags, api)
+
+
+def run(rewritten, function, script):
+    """Its result, what the GPU saw, and the number of loops that were offloaded."""
+    registers = ScriptedRegisters(script)
+    port, memory = DeferringPort(registers), LocalMemory(PhysicalMemory(1 << 20, lambda *_: None))
+    library = build_library(kernel_sources() | rewritten.sources)
+    with Kernel(
+        library, {}, BehindPort(port), memory, print, Bridge(rewritten.sites, port).extensions
+    ) as kernel:
+        result = kernel.call(function)
+    port.commit()
+    return result, registers.trace, sum(isinstance(event, Poll) for event in port.events)
+
+
+def in_guide(language):
+    return GUIDE.split(f"```{language}\n")[1].split("```")[0]
+
+
+def test_the_guide_s_example_prints_what_the_guide_says(device):
+    (device.folder / "widget.c").write_text(in_guide("c"))
+    (device.folder / "names.toml").write_text(in_guide("toml"))
+    command, *printed = in_guide("console").splitlines()
+    words = command.split()[2:]
+    assert device.run(*words).splitlines() == printed
+    assert "grt_read(" in (device.folder / "instrumented/widget.c").read_text()
+
+    facts = json.loads(device.run(*words, "--json", "--dry-run", "-o", "elsewhere", "--", "-DUNUSED", "-O2"))
+    assert facts["polling_loops"][0] == {
+        "file": "widget.c", "function": "widget_reset", "line": 15, "offloaded": True, "reason": ""
+    }  # fmt: skip
+    assert (facts["files"], (device.folder / "elsewhere").exists()) == ([], False)
+
+
+def test_a_refusal_writes_nothing_and_no_source_is_replaced(device):
+    (device.folder / "good.c").write_text("int good;")
+    (device.folder / "bad.c").write_text("int bad;\nint f( {")
+    assert device.refusal(2, "instrument", "good.c", "bad.c").startswith("grt: bad.c:2: ")
+    assert "would replace good.c" in device.refusal(2, "instrument", "good.c", "-o", ".")
+    assert "no C file" in device.refusal(2, "instrument", "--", "-I.")
+
+
+def test_no_file_appears_unless_all_can(tmp_path):
+    (tmp_path / "b.c").mkdir()
+    with pytest.raises(InputError, match=r"b\.c: it is a folder"):
+        write_sources(tmp_path, {"a.c": "", "b.c": "", "c.c": ""})
+    assert [path.name for path in tmp_path.iterdir()] == ["b.c"]
+
+
+def test_the_system_s_headers_and_the_user_s_flags_are_used(tmp_path):
+    result = instrumented(tmp_path, HOSTED, "-DOFFSET=4")
+    assert [(each.function, each.line, each.kind) for each in result.accesses] == [("status", 11, "read")]
+    assert [(loop.line, loop.reason[:11]) for loop in result.loops] == [(12, ""), (13, "condition 4")]
+
+
+def test_the_user_s_headers_come_before_ours_and_their_locks_are_still_locks(tmp_path):
+    (tmp_path / "linux").mkdir()
+    (tmp_path / "linux/io.h").write_text("unsigned readl(void *);\nstatic inline void spin_lock(void) {}")
+    text = "#include <linux/io.h>\nvoid f(void *p) { while (readl(p)) spin_lock(); }"
+    for flag in ("-I", "-isystem"):
+        (loop,) = instrumented(tmp_path, text, flag, str(tmp_path)).loops
+        assert loop.reason == "condition 4, no kernel calls: it calls spin_lock at x.c:2"
+
+
+def test_linux_s_ways_to_poll_become_one_action_each(tmp_path):
+    result = instrumented(tmp_path, IN_KERNEL)
+    assert [loop.function for loop in result.loops if not loop.offloaded] == ["yielding"]
+    pause, stuck, timed_out = ("D", 11), ("R", 4, 1), 2**64 - 110
+    assert run(result, "by_helper", {4: [1, 0]}) == (0, [pause, stuck, pause, ("R", 4, 0)], 1)
+    assert run(result, "by_jiffies", {4: [1]}) == (timed_out, [stuck, ("D", 500)] * 8 + [stuck], 1)
+    assert run(result, "by_halves", {4: [1], 8: [9]}) == (0, [stuck, ("R", 8, 9)], 1)
+
+
+def test_named_accessors_take_an_offset_or_an_address(tmp_path):
+    result = instrumented(tmp_path, OWN_ACCESSORS, api=read_names("names", OWN_NAMES))
+    trace = [("R", 4, 1), ("R", 4, 0), ("R", 12, 40), ("R", 16, 16), ("W", 40, 17)]
+    assert run(result, "copy", {4: [1, 0], 12: [40]}) == (0, trace, 1)
+
+
+def test_a_failed_condition_is_told_before_an_inner_loop(tmp_path):
+    text = (
+        "#include <linux/io.h>\nvoid f(void *p) { while (readl(p)) { for (int i = 3; i--;); writel(1, p); } }"
+    )
+    assert instrumented(tmp_path, text).loops[0].reason.startswith("condition 1")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("#include <linux/unheard-of.h>", "unheard-of.h"),
+        ("#error stop", "stop"),
+        ("int f(void *p) { return unknown(p); }", "undeclared function"),
+        ("int f(void *p) { return readw(p); }", "readw is no plain access of 32 bits"),
+        ("void *ops[] = { writeb };", "pointer to a register accessor"),
+        ("#define readl_relaxed(p) (*(volatile u32 *)(p))", "readl_relaxed is a macro"),
+        ("void udelay(unsigned long n) { while (n--) readl(0); }", "name of a kernel call"),
+        ("int f(int grt_value1) { return grt_value1; }", "needs the name grt_value1"),
+        ('char *name = "caf\xe9";', "UTF-8"),
+        ("int a;\0", "UTF-8"),
+    ],
+)
+def test_what_would_be_rewritten_wrongly_is_refused_with_its_place(tmp_path, text, cause):
+    with pytest.raises(InputError, match=rf"x\.c:2:.*{cause}"):
+        instrumented(tmp_path, f"#include <linux/io.h>\n{text}\n")
+
+
+def test_an_accessor_may_be_a_macro_for_another_and_comments_may_be_anything(tmp_path):
+    text = (
+        "\xef\xbb\xbf/* caf\xe9 */ unsigned __raw_readl(void *);\r\n#define __raw_readl __raw_readl\r\n"
+        "#define raw __raw_readl\r\n#define readl(p) raw(p)\r\nint f(void *p) { return readl(p); }\r\n"
+    )
+    assert [(each.line, each.accessor) for each in instrumented(tmp_path, text).accesses] == [
+        (5, "__raw_readl")
+    ]
+
+
+@pytest.mark.parametrize(
+    "flag", ["-m32", "-funsigned-char", "-fshort-enums", "-P", "-MD", "-ofile", "@flags"]
+)
+def test_flags_that_would_change_the_meaning_are_refused(tmp_path, flag):
+    with pytest.raises(InputError, match=f"^{flag} changes"):
+        instrumented(tmp_path, "int x;", flag)
+
+
+def test_names_add_to_linux_s_or_replace_them():
+    assert read_names("names", b"") == LINUX
+    api = read_names(
+        "names", "format = 1\r\nlocks = ['readl']\r\n[readers]\r\nreadw.address = 0".encode("utf-16")
+    )
+    assert ("readl" in api.readers, "readl" in api.quiet, "ioread32" in api.readers) == (False, True, True)
+    assert (api.readers["readw"], "readw" in api.other_widths) == (0, False)
+    assert read_names("names", b"linux = false\npure = ['f']").readers == {}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("format = 2", "has format 2.*upgrade grt"),
+        ("locks = [", "not TOML"),
+        ("lock = []", "unknown field `lock`"),
+        ("locks = 'one'", "locks"),
+        ("locks = ['f()']", "no name of a function"),
+        ("locks = ['f']\npure = ['f']", "`f` has two roles"),
+        ("[readers]\nf = {}", "f: .*either `address` or `offset`"),
+        ("[readers]\nf = { address = -1 }", "f: .*>= 0"),
+        ("[readers]\nf = { address = 0 }\nlocks = []", "locks: "),
+        ("[writers]\nf = { address = 0, value = 0 }", "f: .*different arguments"),
+        ("[delays]\nf = { unit = 'days' }", "f: .*days"),
+    ],
+)
+def test_a_bad_names_file_is_refused_with_the_cause(text, cause):
+    with pytest.raises(Malformed, match=f"^names .*{cause}"):
+        read_names("names", text.encode())
