@@ -218,3 +218,8 @@ void read_unaligned(void) { peek(2); }
 void hand_over_twice(void) { hand_over(); hand_over(); }
 void take_back_unasked(void) { dma_sync_single_for_cpu(NULL, 0, 0, DMA_FROM_DEVICE); }
 void free_unallocated(void) { dma_free_attrs(NULL, 1, NULL, 0x80000000, 0); }
+
+void log_pointers(void)
+{
+	printk("%p, 100%%p, %64pb and %d of %s", &counter, &counter, 7, "%p");
+}

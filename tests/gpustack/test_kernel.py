@@ -161,3 +161,8 @@ def test_kinds_of_memory(stack):
 def test_misuse_is_a_panic(stack, function, cause):
     with pytest.raises(KernelPanic, match=cause):
         stack.kernel.call(function)
+
+
+def test_the_log_shows_no_host_address(stack):
+    stack.kernel.call("log_pointers")
+    assert stack.log == ["(pointer), 100%p, (pointer) and 7 of %p"]

@@ -96,14 +96,16 @@ def hello_for(gpu, request):
     return Hello(PROTOCOL_VERSION, gpu.sku.name, gpu.memory.base, gpu.memory.size, request)
 
 
-def record(skeleton, mode, *, gpu=None, history=b"", chain=1, spoil=()):
+def record(skeleton, mode, *, gpu=None, history=b"", chain=1, spoil=(), driver="mali", kernel_source=None):
     """Dry-runs the real stack. `spoil` lists the submissions at which a prediction is made wrong."""
     wire = Loopback(gpu or TracedGpu())
-    order = accept("a-device", hello_for(wire.gpu, Request(skeleton, mode, chain, history=history)))
+    the_stack = stack(kernel_source) if kernel_source else stack()
+    hello = hello_for(wire.gpu, Request(skeleton, mode, chain, driver, history))
+    order = accept("a-device", hello, drivers=the_stack.drivers)
     to_spoil = deque(spoil)
 
     def run(log):
-        dry_run = DryRun(order, stack(), wire, log, on_progress=lambda: None)
+        dry_run = DryRun(order, the_stack, wire, log, on_progress=lambda: None)
         injection = Injection(to_spoil[0], lambda _: to_spoil.popleft()) if to_spoil else None
         return Outcome(dry_run.run(injection), dry_run.history.dump(), wire)
 
