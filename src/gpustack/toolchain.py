@@ -16,7 +16,6 @@ from gpustack.kernel.sources import INCLUDE_FOLDER
 
 _USUAL_COMPILERS = ("cc", "gcc", "clang")
 _DIALECT = "-std=gnu11"
-_KERNEL_HEADERS = ("-I", str(INCLUDE_FOLDER))
 _BUILD_FLAGS = (
     _DIALECT,
     "-O1",
@@ -36,7 +35,7 @@ class ToolchainError(Exception):
 def preprocess(path: Path, flags: Sequence[str] = ()) -> str:
     """A C file with the kernel's headers expanded, and line markers kept."""
     return _compile(
-        ["-E", _DIALECT, *_KERNEL_HEADERS, "-nostdinc", "-ffreestanding", *flags, str(path.absolute())]
+        ["-E", _DIALECT, f"-I{INCLUDE_FOLDER}", "-nostdinc", "-ffreestanding", *flags, str(path.absolute())]
     )
 
 
@@ -122,7 +121,7 @@ def _link(sources: Mapping[str, str], arguments: Sequence[str]) -> bytes:
                 path = Path(folder, name)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_text(text, encoding="utf-8")
-            _compile([*_KERNEL_HEADERS, *arguments, "-o", "library.so"], folder)
+            _compile([f"-I{INCLUDE_FOLDER}", *arguments, "-o", "library.so"], folder)
             return Path(folder, "library.so").read_bytes()
     except OSError as error:
         raise ToolchainError(f"cannot build in a temporary folder ({error}): check TMPDIR and CC") from error

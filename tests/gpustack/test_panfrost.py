@@ -243,3 +243,8 @@ def test_a_folder_that_is_no_such_tree_is_refused(tmp_path, files, cause):
         ToolchainError, match=f"{re.escape(cause)}; give the top folder of an unpacked Linux 6.1"
     ):
         load_stack(str(tmp_path / "none" if files is None else tmp_path))
+
+
+def test_a_path_that_cannot_be_looked_at_is_refused():
+    with pytest.raises(ToolchainError, match="cannot be read"):
+        Source.read(Path("a" * 5000))

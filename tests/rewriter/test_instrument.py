@@ -55,7 +55,7 @@ long yielding(void) { void *p = AT(4); while (readl(p)) cond_resched(); return 0
 MODULE_LICENSE("none");
 """
 
-OWN_NAMES = b"""
+OWN_NAMES = b"""format = 1
 [readers]
 peek = { offset = 1 }
 peek_at = { address = 0 }
@@ -201,19 +201,18 @@ def test_flags_that_would_change_the_meaning_are_refused(tmp_path, flag):
 
 
 def test_names_add_to_linux_s_or_replace_them():
-    assert read_names("names", b"") == LINUX
+    assert read_names("names", b"format = 1") == LINUX
     api = read_names(
         "names", "format = 1\r\nlocks = ['readl']\r\n[readers]\r\nreadw.address = 0".encode("utf-16")
     )
     assert ("readl" in api.readers, "readl" in api.quiet, "ioread32" in api.readers) == (False, True, True)
     assert (api.readers["readw"], "readw" in api.other_widths) == (0, False)
-    assert read_names("names", b"linux = false\npure = ['f']").readers == {}
+    assert read_names("names", b"format = 1\nlinux = false\npure = ['f']").readers == {}
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("format = 2", "has format 2.*upgrade grt"),
         ("locks = [", "not TOML"),
         ("lock = []", "unknown field `lock`"),
         ("locks = 'one'", "locks"),
@@ -228,4 +227,12 @@ def test_names_add_to_linux_s_or_replace_them():
 )
 def test_a_bad_names_file_is_refused_with_the_cause(text, cause):
     with pytest.raises(Malformed, match=f"^names .*{cause}"):
-        read_names("names", text.encode())
+        read_names("names", f"format = 1\n{text}".encode())
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [(b"format = 2", "upgrade grt"), (b"", "format = 1"), (b"format = '1'", "format = 1")]
+)
+def test_a_names_file_states_its_format(text, cause):
+    with pytest.raises(Malformed, match=cause):
+        read_names("names", text)

@@ -63,8 +63,10 @@ def read_names(file: str, data: bytes) -> KernelApi:
         table = tomllib.loads(decode_text(data))
     except (ValueError, RecursionError) as error:
         raise Malformed(f"{file} is not TOML ({str(error)[:200]}); correct it") from None
-    if (written := table.pop("format", FORMAT)) != FORMAT or written is True:
-        raise Malformed(f"{file} has format {written!a:.40}, and this release reads {FORMAT}; upgrade grt")
+    if type(written := table.pop("format", None)) is not int:
+        raise Malformed(f"{file} has no number for its format; start it with the line `format = {FORMAT}`")
+    if written != FORMAT:
+        raise Malformed(f"{file} has format {str(written):.40}, and this release reads {FORMAT}; upgrade grt")
     try:
         return _api(msgspec.convert(table, _Names))
     except ValueError as error:

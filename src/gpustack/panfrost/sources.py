@@ -1,5 +1,6 @@
 """panfrost's files in a user's Linux tree. They are GPL, and are read from there each time."""
 
+import contextlib
 import hashlib
 import re
 import tempfile
@@ -34,8 +35,8 @@ class Source(NamedTuple):
     @classmethod
     def read(cls, tree: Path) -> "Source":
         """Raises ToolchainError."""
-        if (tree / "Makefile").is_file():
-            stated = re.search(rb"^VERSION *= *(\d+)\s+PATCHLEVEL *= *(\d+)", _read(tree, "Makefile"), re.M)
+        with contextlib.suppress(OSError):  # the files alone will do
+            stated = re.search(rb"^VERSION *= *(\d+)\s+PATCHLEVEL *= *(\d+)", _makefile(tree), re.M)
             if stated and (version := b".".join(stated.groups()).decode()) != VERSION:
                 raise ToolchainError(f"the kernel source {str(tree)!a} is Linux {version:.20}; {_WAY_OUT}")
         return cls(tree, {name: _read(tree, name) for name in _FILES})
@@ -68,6 +69,10 @@ class Source(NamedTuple):
     def refusal(self, cause: Exception) -> ToolchainError:
         text = re.sub(r"/\S*/grt-panfrost-\w+/", "", str(cause))
         return ToolchainError(f"cannot build panfrost from {str(self.tree)!a} ({text}); {_WAY_OUT}")
+
+
+def _makefile(tree: Path) -> bytes:
+    return _read(tree, "Makefile") if (tree / "Makefile").is_file() else b""
 
 
 def _read(tree: Path, name: str) -> bytes:

@@ -2,7 +2,9 @@
 
 #define likely(condition) (!!(condition))
 #define unlikely(condition) (!!(condition))
-#define fallthrough __attribute__((__fallthrough__))
+
+/* As a statement it does nothing. A macro would spoil the attribute of the same name. */
+enum { fallthrough };
 
 #define __stringify_as_is(...) #__VA_ARGS__
 #define __stringify(...) __stringify_as_is(__VA_ARGS__)
