@@ -78,6 +78,12 @@ NOT_SIMPLE = {
     "indirect": ("bool (*f)(void) = busy; while (rd(A) & 1) f();", "condition 4", "through a pointer"),
     "nested": ("while (rd(A) & 1) spin();", "not a simple poll", "another loop"),
     "recursive": ("while (descend(2) & 1);", "not a simple poll", "recurses"),
+    "goto_in": ("goto in; while (rd(A) & 1) { in: udelay(1); }", "not a simple poll", "from outside"),
+    "case_in": (
+        "switch (g.count) do { case 0: udelay(1); } while (rd(A) & 1);",
+        "not a simple",
+        "from outside",
+    ),
     "summing": ("u32 s = 0; for (int i = 0; i < 3; i++) s += rd(A); return s;", "not a simple", "no branch"),
 }
 SCRIPTS = [{A: [0]}, {A: [1, 3, 6]}, {A: [1] * 5 + [2]}, {A: [1] * 14 + [0]}]

@@ -67,6 +67,8 @@ def _examine(program: Program, function: Function, loop: Node) -> SimplePoll:
             break
     if iteration.inner_loop:
         raise iteration.inner_loop
+    if _is_entered_midway(function, loop):
+        raise _NotSimple(f"{_SHAPE}: a jump from outside lands in it")
     if any(_jumps_out(part) for part in (condition, last)):
         raise _NotSimple(f"{_SHAPE}: it jumps from inside its own clauses")
     if not iteration.tests_register:
@@ -77,6 +79,15 @@ def _examine(program: Program, function: Function, loop: Node) -> SimplePoll:
     if len(variables) > MAX_LOOP_VARIABLES:
         raise _NotSimple(f"{_SHAPE}: it has more than {MAX_LOOP_VARIABLES} variables")
     return SimplePoll(variables, inside, exits)
+
+
+def _is_entered_midway(function: Function, loop: Node) -> bool:
+    inside = set(loop.walk())
+    labels = {node.name for node in inside if node.kind is Kind.LABEL}
+    switched = {part for node in inside if node.kind is Kind.SWITCH for part in node.walk()}
+    return any(node.kind is Kind.CASE for node in inside - switched) or any(
+        node.kind is Kind.GOTO and node.name in labels and node not in inside for node in function.body.walk()
+    )
 
 
 def _jumps_out(clause: Node) -> bool:

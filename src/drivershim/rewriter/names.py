@@ -66,7 +66,7 @@ def read_names(file: str, data: bytes) -> KernelApi:
     if type(written := table.pop("format", None)) is not int:
         raise Malformed(f"{file} has no number for its format; start it with the line `format = {FORMAT}`")
     if written != FORMAT:
-        raise Malformed(f"{file} has format {str(written):.40}, and this release reads {FORMAT}; upgrade grt")
+        raise Malformed(f"{file} has format {written!s:.40}, and this release reads {FORMAT}; upgrade grt")
     try:
         return _api(msgspec.convert(table, _Names))
     except ValueError as error:
