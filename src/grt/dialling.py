@@ -22,6 +22,7 @@ CONNECT_SECONDS = 20.0
 
 _MAX_PROXY_ANSWER = 16 << 10
 _BUSY, _NO_REPLICA = (429, 503), (502, 504)
+_NO_LOGIN = (401, 407)  # tinyproxy gives the first for a wrong password
 
 
 def round_trips(url: str, proxy: str | None) -> int:
@@ -123,7 +124,7 @@ class _Tunnel(aiohttp.BaseConnector):
         match = re.match(rb"HTTP/1\.[01] (\d{3})", answer)
         if not match:
             raise LinkError(f"what answers at {proxy.hostname} is no HTTP proxy; check its address")
-        if (status := int(match[1])) == 407:
+        if (status := int(match[1])) in _NO_LOGIN:
             raise LinkError("the proxy wants a valid password; give it as http://USER:PASSWORD@HOST:PORT")
         if status // 100 != 2:
             way_out = "check that the recorder runs, and that the proxy allows its port"

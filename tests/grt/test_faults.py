@@ -108,7 +108,8 @@ class Proxy(Wire):
     async def forward(self, near_in, near_out):
         self.request = await near_in.readuntil(b"\r\n\r\n")
         if base64.b64encode(b"me:p@ss") not in self.request:
-            near_out.write(b"HTTP/1.1 407 Who are you\r\n\r\n")
+            status = 401 if b"Proxy-Authorization" in self.request else 407  # as tinyproxy does
+            near_out.write(b"HTTP/1.1 %d Who are you\r\n\r\n" % status)
             return near_out.close()
         near_out.write(b"HTTP/1.1 200 Connected\r\n\r\n")
         return await super().forward(near_in, near_out)
@@ -120,9 +121,10 @@ def test_wss_and_a_proxy_alone_and_together(running, outer_tls, monkeypatch):
             secure, login = f"wss://127.0.0.1:{gateway.port}", f"http://me:p%40ss@127.0.0.1:{proxy.port}"
             with pytest.raises(grt.LinkError, match=r"self.signed.*SSL_CERT_FILE"):
                 await record(secure)
-            with pytest.raises(grt.LinkError, match="wants a valid password") as refused:
-                await record(running.url, proxy=login.replace("p%40ss", "wrong"))
-            assert "wrong" not in str(refused.value)
+            for user in ("", "me:wrong@"):
+                with pytest.raises(grt.LinkError, match="wants a valid password") as refused:
+                    await record(running.url, proxy=f"http://{user}127.0.0.1:{proxy.port}")
+                assert "wrong" not in str(refused.value)
             monkeypatch.setenv("SSL_CERT_FILE", outer_tls[1])
             await record(running.url)
             reports = [await record(secure), await record(running.url, proxy=login)]
