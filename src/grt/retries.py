@@ -24,7 +24,7 @@ class Unreachable(LinkError):
 
 def persist(attempt: Callable[[], _Result]) -> tuple[_Result, int]:
     """The result, and how many attempts it took."""
-    patience, first_failure = _patience(), None
+    patience, first_failure, first_loss = _patience(), None, None
     attempts = losses = 0
     while True:
         attempts += 1
@@ -38,11 +38,13 @@ def persist(attempt: Callable[[], _Result]) -> tuple[_Result, int]:
         except Transient as error:
             failure, asked = error, error.retry_after
         first_failure = first_failure or time.monotonic()
-        losses += not asked
+        deadline = first_failure + patience
+        if not asked:  # the time spent on a busy recorder does not count against a loss
+            losses, first_loss = losses + 1, first_loss or time.monotonic()
+            deadline = min(deadline, first_loss + _LOSS_PATIENCE)
         # Never sooner than asked, and at random, so that a crowd does not come back as one.
         pause = asked + random.uniform(0.5, 1.5) * min(_FIRST_PAUSE * 2 ** min(attempts, 10), _LONGEST_PAUSE)
-        allowed = patience if asked else min(patience, _LOSS_PATIENCE)
-        if losses > MAX_LOSSES or time.monotonic() + pause - first_failure > allowed:
+        if losses > MAX_LOSSES or time.monotonic() + pause > deadline:
             way_out = f"; try again in {asked:.0f} s, or raise GRT_RETRY_SECONDS" if asked else ""
             raise LinkError(f"{failure}{way_out}{f' ({attempts} attempts)' * (attempts > 1)}") from None
         time.sleep(pause)

@@ -10,6 +10,7 @@ import signal
 import ssl
 import subprocess
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,8 +21,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 import grt
 from client_tee.commands import BusAccess, BusValue
 from gpuspec.registers import Reg
-from grt import relay
+from grt import relay, retries
 from grt.device import Device
+from grt.errors import Transient
 from grt.home import Home
 from grt.link import PRESETS
 from grt.recording import RecordOptions
@@ -69,6 +71,29 @@ def test_a_busy_recorder_is_waited_for_but_not_for_ever(running, monkeypatch):
         assert (await waiting)["attempts"] == 2 and time.monotonic() - since > 0.9
 
     asyncio.run(wait_behind(Phone(running.device, "holder")))
+
+
+@pytest.mark.parametrize(
+    ("failures", "succeeds"),  # each with the seconds that it takes, and those that it asks for
+    [
+        ([(0, 30), (0, 30), (1, 0)], True),
+        ([(0, 30)] * 4, False),
+        ([(30, 0), (30, 0)], True),
+        ([(30, 0), (30, 0), (30, 0)], False),
+    ],
+)
+def test_a_busy_recorder_and_a_bad_link_each_get_their_own_patience(monkeypatch, failures, succeeds):
+    spent, script = [1.0], iter(failures)
+    monkeypatch.setattr(retries, "time", SimpleNamespace(monotonic=lambda: sum(spent), sleep=spent.append))
+
+    def attempt():
+        for seconds, asked in script:
+            spent.append(seconds)
+            raise Transient("no", asked)
+
+    with contextlib.nullcontext() if succeeds else pytest.raises(grt.LinkError, match="attempts"):
+        assert retries.persist(attempt) == (None, len(failures) + 1)
+    assert all(pause > asked for pause, (_, asked) in zip(spent[2::2], failures, strict=False))
 
 
 @pytest.mark.parametrize("stalls", [False, True])
