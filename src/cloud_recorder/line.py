@@ -2,14 +2,17 @@
 
 import asyncio
 import contextlib
+from collections import deque
+from collections.abc import Awaitable
 
 from aiohttp import WSMsgType, web
 
 from gpushim import messages
-from gpushim.messages import HEARTBEAT_SECONDS, MAX_CARRIED, Failed
+from gpushim.messages import HEARTBEAT_SECONDS, Failed
 from trust.channel import Channel
 
 _STRANGERS_SECONDS = 1.0
+_PIECE = 32 << 10  # a device hears nothing until a whole one has crossed its link
 
 
 class Gone(Exception):
@@ -24,7 +27,7 @@ class Line:
     def __init__(self, socket: web.WebSocketResponse, channel: Channel) -> None:
         self.channel = channel
         self._socket = socket
-        self._sending = asyncio.Lock()
+        self._unsent: deque[bytes] = deque()
 
     async def receive(self, patience: float | None = None) -> list[bytes]:
         """Waits for at least one message. Any frame, a heartbeat too, renews the patience."""
@@ -40,10 +43,11 @@ class Line:
                 return received
 
     async def flush(self) -> None:
-        async with self._sending:
-            ciphertext = self.channel.drain()
-            for start in range(0, len(ciphertext), MAX_CARRIED):
-                await self._socket.send_bytes(ciphertext[start : start + MAX_CARRIED])
+        """If it is cancelled, the next one sends the rest: TLS cannot go on after a gap."""
+        ciphertext = self.channel.drain()
+        self._unsent.extend(ciphertext[start : start + _PIECE] for start in range(0, len(ciphertext), _PIECE))
+        while self._unsent:
+            await _uncancelled(self._socket.send_bytes(self._unsent.popleft()))
 
     async def refuse(self, failure: Failed) -> None:
         """As far as the channel's state allows; TLS may already have an alert to send."""
@@ -54,7 +58,7 @@ class Line:
         """So that the device, and any proxy, can tell a long wait from a stalled link."""
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            await self._socket.pong()
+            await _uncancelled(self._socket.pong())
 
     async def await_hang_up(self) -> None:
         """Closing first could reset the connection before the device has read its answer."""
@@ -74,3 +78,10 @@ class Line:
         if message.type is not WSMsgType.BINARY:
             raise Gone
         return bytes(message.data)
+
+
+async def _uncancelled(write: Awaitable[None]) -> None:
+    """aiohttp's writers wait for room on one future, so to cancel one would cancel those that follow."""
+    writing = asyncio.gather(write, return_exceptions=True)
+    if error := (await asyncio.shield(writing))[0]:
+        raise error
