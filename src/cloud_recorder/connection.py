@@ -6,7 +6,7 @@ import logging
 import secrets
 import time
 from collections.abc import Coroutine
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from cloud_recorder import notes
 from cloud_recorder.admission import Admission, Busy, Lobby
@@ -30,6 +30,7 @@ _OUTCOMES = {
     "bug": "bug",
 }
 _LEVELS = {"signed": logging.INFO, "worker_lost": logging.ERROR, "bug": logging.ERROR}
+_Result = TypeVar("_Result")
 
 
 class Service(NamedTuple):
@@ -77,7 +78,7 @@ class Connection:
     async def _ending(self) -> _Ending:
         settings, again = self._service.settings, f"try again (recording {self._id})"
         try:
-            first = await self._line.receive()
+            first = await _first_of(self._line.receive(), self._line.beat())
             self._service.lobby.leave(self._transport)
             self._device = self._line.channel.peer.id
             async with asyncio.timeout(settings.recording_seconds):
@@ -162,13 +163,13 @@ class Connection:
         log(event, level, recording=self._id, device=self._device, **fields)
 
 
-async def _first_of(main: Coroutine[Any, Any, str], *endless: Coroutine[Any, Any, None]) -> str:
+async def _first_of(main: Coroutine[Any, Any, _Result], *endless: Coroutine[Any, Any, None]) -> _Result:
     """The result of `main`, or the first exception of any."""
     leader = asyncio.create_task(main)
     tasks: list[asyncio.Task[Any]] = [leader, *map(asyncio.create_task, endless)]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        return str((leader if leader in done else done.pop()).result())
+        return cast(_Result, (leader if leader in done else done.pop()).result())
     finally:
         for task in tasks:
             task.cancel()

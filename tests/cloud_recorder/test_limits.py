@@ -96,6 +96,14 @@ def test_a_websocket_message_above_its_limit_ends_the_connection(small):
         assert [asyncio.run(outcome_of(MAX_CARRIED + over)) for over in (0, 1)] == ["read", "cut"]
 
 
+def test_a_device_hears_a_heartbeat_while_its_request_is_on_its_way(small):
+    async def first_word():
+        async with aiohttp.ClientSession() as http:
+            return await (await http.ws_connect(small.url, autoping=False)).receive(10)
+
+    assert asyncio.run(first_word()).type is aiohttp.WSMsgType.PONG
+
+
 def test_workers_and_the_queue(small):
     async def crowd(first, second, third, fourth):
         await until(lambda: not small.metric("grt_recordings_running"))
