@@ -33,13 +33,13 @@ class Lobby:
     def __len__(self) -> int:
         return len(self._timers)
 
-    def enter(self, transport: asyncio.Transport) -> None:
+    def enter(self, transport: asyncio.Transport, seconds: float | None = None) -> None:
         if transport in self._timers or transport.is_closing():
             return
         if len(self._timers) >= self._settings.handshakes:
             self._expel(next(iter(self._timers)))
-        loop = asyncio.get_running_loop()
-        self._timers[transport] = loop.call_later(self._settings.handshake_seconds, self._expel, transport)
+        seconds = seconds or self._settings.handshake_seconds
+        self._timers[transport] = asyncio.get_running_loop().call_later(seconds, self._expel, transport)
 
     def leave(self, transport: asyncio.Transport) -> None:
         if timer := self._timers.pop(transport, None):

@@ -1,7 +1,6 @@
 """One device's recording: TLS ends here, and a worker does all the rest but the signing."""
 
 import asyncio
-import contextlib
 import logging
 import secrets
 import time
@@ -70,10 +69,12 @@ class Connection:
             "ended", _LEVELS.get(outcome, logging.WARNING), outcome=outcome, seconds=round(seconds, 3), **said
         )
         if outcome != "link_lost":
-            self._service.lobby.enter(self._transport)
-            with contextlib.suppress(ConnectionError):
-                await (self._line.refuse(last_word) if last_word else self._line.flush())
-                await self._line.await_hang_up()
+            settings = self._service.settings
+            # A large recording may take minutes to cross a slow link.
+            self._service.lobby.enter(
+                self._transport, settings.recording_seconds if outcome == "signed" else None
+            )
+            await self._line.part(last_word, settings.idle_seconds)
 
     async def _ending(self) -> _Ending:
         settings, again = self._service.settings, f"try again (recording {self._id})"

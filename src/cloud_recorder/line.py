@@ -49,23 +49,25 @@ class Line:
         while self._unsent:
             await _uncancelled(self._socket.send_bytes(self._unsent.popleft()))
 
-    async def refuse(self, failure: Failed) -> None:
-        """As far as the channel's state allows; TLS may already have an alert to send."""
-        self.channel.tell_why(messages.encode(failure))
-        await self.flush()
-
     async def beat(self) -> None:
         """So that the device, and any proxy, can tell a long wait from a stalled link."""
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             await _uncancelled(self._socket.pong())
 
-    async def await_hang_up(self) -> None:
-        """Closing first could reset the connection before the device has read its answer."""
-        with contextlib.suppress(Gone, TimeoutError):
-            async with asyncio.timeout(None if self.channel.established else _STRANGERS_SECONDS):
-                while True:
-                    await self._frame(None)
+    async def part(self, failure: Failed | None, patience: float) -> None:
+        """Sends what is left, and waits: closing first could reset the link before the device has read it."""
+        if failure:  # as far as the channel's state allows; TLS may already have an alert to send
+            self.channel.tell_why(messages.encode(failure))
+        sending = asyncio.create_task(self.flush())
+        try:
+            with contextlib.suppress(Gone, Silent, TimeoutError, ConnectionError):
+                async with asyncio.timeout(None if self.channel.established else _STRANGERS_SECONDS):
+                    while True:
+                        await self._frame(patience)
+        finally:
+            sending.cancel()
+            await asyncio.gather(sending, return_exceptions=True)
 
     async def _frame(self, patience: float | None) -> bytes | None:
         try:

@@ -188,6 +188,16 @@ def test_limits_on_time_and_rate(hasty):
             ending = await call.finish()
         return getattr(ending, "reason", "signed")
 
+    async def linger(phone):
+        """As if the recording were still on its way."""
+        async with phone.call(hasty.url) as call:
+            await call.finish()
+            started = time.monotonic()
+            await call.socket.pong()
+            with contextlib.suppress(aiohttp.WSMessageTypeError):
+                await call.hear()
+            return time.monotonic() - started
+
     async def hurry(phone):
         return [await phone.record(hasty.url) for _ in range(4)]
 
@@ -197,12 +207,13 @@ def test_limits_on_time_and_rate(hasty):
         waits = ((2, False), (4, False), (4, True), (7, True))
         return await asyncio.gather(
             *(dawdle(1, b"Host: x\r\n\r\n"), dawdle(1, b"Host: x\r\n"), hurry(devices[4])),
+            linger(devices[0]),
             *(pause(phone, *how) for phone, how in zip(devices[:4], waits, strict=True)),
         )
 
     with hasty.capped(30):
-        *handshakes, hurried, brief, idle, beating, endless = asyncio.run(together(*phones(hasty, 5)))
-    assert handshakes == ["served", "cut"]
+        *handshakes, hurried, kept, brief, idle, beating, endless = asyncio.run(together(*phones(hasty, 5)))
+    assert handshakes == ["served", "cut"] and 2.9 < kept < 5.5
     assert brief == beating == "signed" and "nothing for 3 s" in idle and "limit of 6 s" in endless
     assert [type(each) for each in hurried[:3]] == [Finished] * 3
     assert "3 recordings in a minute" in hurried[3].reason and 30 < hurried[3].retry_after <= 60
