@@ -33,7 +33,7 @@ class _Writer(logging.Handler):
     def __init__(self, fd: int) -> None:
         super().__init__()
         self._fd = fd
-        self._lines: queue.Queue[bytes] = queue.Queue(_BACKLOG)
+        self._lines: queue.Queue[tuple[dict[str, object], int] | None] = queue.Queue(_BACKLOG)
         self._dropped = 0
         self._thread = threading.Thread(target=self._write, name="grt-log", daemon=True)
         self._thread.start()
@@ -44,24 +44,33 @@ class _Writer(logging.Handler):
         more = dict(getattr(record, "fields", {}))
         if record.exc_info and record.exc_info[1]:
             more["where"] = whereabouts(record.exc_info[1])
-        if self._dropped:
-            more["lines_dropped"] = self._dropped
         try:
-            self._lines.put_nowait(json.dumps(entry | more).encode() + b"\n")
+            self._lines.put_nowait((entry | more, self._dropped))
             self._dropped = 0
         except queue.Full:
             self._dropped += 1
 
     def finish(self) -> None:
         with contextlib.suppress(queue.Full):
-            self._lines.put_nowait(b"")
+            self._lines.put_nowait(None)
         self._thread.join(_LAST_LINES_SECONDS)
 
     def _write(self) -> None:
-        while line := self._lines.get():
-            with contextlib.suppress(OSError):
-                while line:
-                    line = line[os.write(self._fd, line) :]
+        dropped, rest = 0, b""
+        while item := self._lines.get():
+            entry, dropped = item[0], dropped + item[1]
+            if rest := self._put(rest):  # half a line would spoil the next one too
+                dropped += 1
+                continue
+            counted = entry | {"lines_dropped": dropped} if dropped else entry
+            dropped, rest = 0, self._put(json.dumps(counted).encode() + b"\n")
+
+    def _put(self, data: bytes) -> bytes:
+        """What could not be written."""
+        with contextlib.suppress(OSError):
+            while data:
+                data = data[os.write(self._fd, data) :]
+        return data
 
 
 @contextlib.contextmanager
