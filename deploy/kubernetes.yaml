@@ -33,6 +33,10 @@ spec:
           image: grt-recorder
           imagePullPolicy: IfNotPresent
           command: [sh, -c, "mkdir -p /state/home && tar -xzf /secret/home.tgz -C /state/home"]
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: secret, mountPath: /secret, readOnly: true}
             - {name: state, mountPath: /state}
@@ -43,7 +47,8 @@ spec:
           env:
             - {name: GRT_HOME, value: /state/home}
             - {name: GRT_SERVE_WORKERS, value: "16"}
-            # So that a recording meets its own limit before the container meets its.
+            # So that a recording meets its own limit before the container meets its. Several near it
+            # at once would still pass the container's: for very large models, use fewer workers.
             - {name: GRT_SERVE_MEMORY_MIB, value: "1024"}
             - {name: GRT_SERVE_DRAIN_SECONDS, value: "60"}
           ports:
