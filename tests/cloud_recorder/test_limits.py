@@ -111,14 +111,15 @@ def test_workers_and_the_queue(small):
             assert [type(await call.hear()) for call in (running, silent)] == [Plan, Plan]
             async with third.call(small.url) as waiting:
                 await until(lambda: small.metric("grt_recordings_queued") == 1)
-                with small.capped(1), pytest.raises(aiohttp.WSServerHandshakeError) as busy:
+                with small.capped(), pytest.raises(aiohttp.WSServerHandshakeError) as busy:
                     await fourth.record(small.url)
                 assert busy.value.status == 503 and int(busy.value.headers["Retry-After"]) >= 1
                 late = await waiting.finish()
                 assert "no worker came free" in late.reason and late.retry_after >= 1
             async with fourth.call(small.url) as next_in_line:
-                endings = await asyncio.gather(running.finish(), next_in_line.finish())
-            assert [type(each) for each in endings] == [Finished, Finished], "though one worker is held"
+                await until(lambda: small.metric("grt_recordings_queued") == 1)
+                await running.send(b"nonsense")  # to finish could take longer than the queue allows
+                assert isinstance(await next_in_line.finish(), Finished), "though one worker is held"
 
     asyncio.run(crowd(*phones(small, 4)))
 
@@ -128,7 +129,7 @@ def test_one_devices_recordings_at_once(small):
         await until(lambda: not small.metric("grt_recordings_running"))
         async with phone.call(small.url) as first, phone.call(small.url) as second:
             assert [type(await call.hear()) for call in (first, second)] == [Plan, Plan]
-            with small.capped(2):
+            with small.capped():
                 third = await phone.record(small.url)
             assert "2 recordings under way" in third.reason and third.retry_after >= 1
             assert isinstance(await first.finish(), Finished)

@@ -123,7 +123,9 @@ def test_draining_ends_in_time_and_a_full_log_stops_nothing(device):
     with (
         Path("/dev/full").open("w") as full,
         device.start("serve", "--config", "serve.toml", errors=full) as process,
+        contextlib.ExitStack() as stack,
     ):
+        stack.callback(process.kill)  # or a failure would wait for it for ever
         url = process.stdout.readline().split()[-1]
         assert asyncio.run(hold(url, process, Phone(device, "phone"))) == 0
 

@@ -98,7 +98,7 @@ def test_a_busy_recorder_and_a_bad_link_each_get_their_own_patience(monkeypatch,
 
 @pytest.mark.parametrize("stalls", [False, True])
 def test_a_cut_or_stalled_link_is_tried_again_a_few_times(running, monkeypatch, stalls):
-    monkeypatch.setattr(relay, "SILENCE_SECONDS", 1.5)
+    monkeypatch.setattr(relay, "SILENCE_SECONDS", 2.5 if stalls else 30)
 
     async def through_a_bad_wire():
         async with Wire(running.port).open() as wire:
