@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# One more than the cores, since many tests wait.
+TEST_PROCESSES ?= $(shell n=$$(nproc); echo $$((n < 8 ? n + 1 : 8)))
 
 # The tests start hundreds of processes, which should not each compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -10,7 +12,7 @@ demo: .venv/installed
 	$(BIN)/grt demo
 
 test: lint
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n $(TEST_PROCESSES) --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -85,7 +85,7 @@ def _parse(name: str, data: bytes) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise Malformed(f"{name} is not TOML ({str(error)[:200]}); correct it") from None
     if (written := table.pop("format", FORMAT)) != FORMAT or written is True:
-        raise Malformed(f"{name} has format {written!a:.40}, and this release reads {FORMAT}; upgrade grt")
+        raise Malformed(f"{name} has format {written!a:.40}, not {FORMAT}; correct it, or upgrade grt")
     return table
 
 

@@ -230,7 +230,7 @@ class Workers:
             self._thread.submit(end, *worker.origin)
 
     def _note(self, mechanisms: tuple[str, ...]) -> None:
-        if mechanisms == self.mechanisms:
+        if mechanisms == self.mechanisms or self._closed:
             return
         self.mechanisms = mechanisms
         if missing := shortfall(mechanisms):

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
@@ -76,26 +77,33 @@ def cached(key_parts: Iterable[bytes], suffix: str, make: Callable[[], bytes]) -
     digest = hashlib.sha256()
     for part in key_parts:
         digest.update(len(part).to_bytes(8, "little") + part)
-    name = digest.hexdigest()[:40] + suffix
-    path = platformdirs.user_cache_path("grt") / name
-    for known in (path, _stand_ins.get(path)):
-        if known and os.access(known, os.R_OK):
-            return known
+    key, folder = digest.hexdigest()[:40], platformdirs.user_cache_path("grt")
+    for place in (folder, *_stand_ins):
+        with suppress(OSError):
+            for known in sorted(place.glob(f"{key}-*{suffix}")):
+                if known.name == _name(key, known.read_bytes(), suffix):
+                    return known
     content = make()
+    name = _name(key, content, suffix)
     try:
-        return _store(path, content)
+        return _store(folder / name, content)
     except OSError:
         try:
-            _stand_ins[path] = _store(Path(_scratch_folder().name) / name, content)
+            _stand_ins.add(scratch := Path(_scratch_folder().name))
+            return _store(scratch / name, content)
         except OSError as error:
             raise ToolchainError(
-                f"cannot write to {path.parent} or to a temporary folder ({error.strerror}): "
+                f"cannot write to {folder} or to a temporary folder ({error.strerror}): "
                 "set XDG_CACHE_HOME to a writable folder"
             ) from error
-        return _stand_ins[path]
 
 
-_stand_ins: dict[Path, Path] = {}
+_stand_ins: set[Path] = set()
+
+
+def _name(key: str, content: bytes, suffix: str) -> str:
+    """It holds the content's digest, so that a damaged file is built again, and never loaded."""
+    return f"{key}-{hashlib.sha256(content).hexdigest()[:16]}{suffix}"
 
 
 @cache

@@ -1,6 +1,5 @@
 """Chooses the GPU's engine, and builds the C library that the cpu engine needs."""
 
-import hashlib
 import importlib.util
 import os
 from collections.abc import Sequence
@@ -66,28 +65,7 @@ def measurements() -> list[str]:
 
 def build_library(more_flags: Sequence[str] = ()) -> Path:
     sources = {path.name: path.read_text("utf-8") for path in _SOURCES.glob("[a-z]*.[ch]")}
-    flags = (*_FLAGS, *_instruction_set(), *more_flags)
-    library = toolchain.build_library(sources, flags, ("-lm",))
-    if _discard_if_damaged(library):
-        library = toolchain.build_library(sources, flags, ("-lm",))
-        _discard_if_damaged(library)  # which notes the new build's digest
-    return library
-
-
-def _discard_if_damaged(library: Path) -> bool:
-    """By its digest when first seen. A development authority would endorse whatever the file holds."""
-    try:
-        digest = hashlib.sha256(library.read_bytes()).digest()
-        noted = toolchain.cached([bytes(library)], ".sha256", lambda: digest)
-        if noted.read_bytes() == digest:
-            return False
-        library.unlink(missing_ok=True)
-        noted.unlink(missing_ok=True)
-    except FileNotFoundError:  # another process has just discarded it
-        pass
-    except OSError as error:
-        raise ToolchainError(f"the cached {library} is damaged ({error.strerror}): remove it") from None
-    return True
+    return toolchain.build_library(sources, (*_FLAGS, *_instruction_set(), *more_flags), ("-lm",))
 
 
 def _instruction_set() -> list[str]:

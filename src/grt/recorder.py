@@ -110,6 +110,10 @@ def _checked_proxy(text: str) -> str:
 
 def _checked_url(text: str) -> str:
     url = text if "://" in text else f"ws://{text}"
+    if "@" in url:  # errors quote the address
+        raise InputError(
+            "a recorder's address cannot hold a user or a password; its certificates are the login"
+        )
     try:
         parts = urlsplit(url)
         usable = parts.scheme in ("ws", "wss") and parts.hostname and parts.port != 0 and url.isprintable()

@@ -6,6 +6,7 @@ import http.server
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -172,10 +173,10 @@ def test_trusting_only_recorders_ends_the_trust_in_devices(device, tmp_path):
 
 def test_a_recorder_signs_nothing_once_its_code_has_changed(device, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", next_release(tmp_path / "next"))
-    with device.serving() as (url, _):
-        device.run(*RECORD, "--server", url)
+    with device.serving() as (url, daemon):
         (tmp_path / "next/cloud_recorder/added.py").touch()
-        device.attempt(*RECORD, "--server", url)  # the waiting worker may be from before
+        device.run(*RECORD, "--server", url)  # the forker has the attested code loaded
+        os.kill(next(iter(descendants(daemon.pid))), signal.SIGKILL)
         assert "restart `grt serve`" in device.refusal(3, *RECORD, "--server", url)
 
 
