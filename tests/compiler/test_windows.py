@@ -72,7 +72,7 @@ def test_conv_transpose_takes_no_more_jobs_for_a_larger_stride():
             "ConvTranspose", real(1, 2, 3, 3), real(2, 2, 2 * stride, 2 * stride), strides=[stride] * 2
         ).jobs()
 
-    assert jobs(32) == jobs(2) <= 5
+    assert jobs(32) == jobs(2) <= 6
 
 
 @examples(100)

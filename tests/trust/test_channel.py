@@ -252,9 +252,8 @@ def test_a_message_above_the_limit_is_not_sent(pair):
         pair[0].send(bytes(MAX_FRAME + 1))
 
 
-def test_a_message_above_the_limit_is_not_received(home, monkeypatch):
-    monkeypatch.setattr(channel_module, "MAX_FRAME", 100)
-    client, server = Device.load(home).channel(), Recorder.load(home).channel()
+def test_a_message_above_the_limit_is_not_received(home):
+    client, server = Device.load(home).channel(), Recorder.load(home).channel(limit=100)
     client.send(bytes(100))
     assert converse(client, server) == ([], [bytes(100)])
     client.send(bytes(101))
