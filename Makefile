@@ -27,6 +27,7 @@ $(BIN)/pip:
 	$(BIN)/pip install -q -e .
 	touch $@
 
+# Most of these files are never imported, so compiling them all would take longer than it saves.
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q -e '.[dev]'
+	$(BIN)/pip install -q --no-compile -e '.[dev]'
 	touch $@ .venv/installed

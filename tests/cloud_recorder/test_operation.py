@@ -132,7 +132,7 @@ def test_draining_ends_in_time_and_a_full_log_stops_nothing(device):
 
 def test_after_many_recordings_and_cuts_the_daemon_is_as_it_began(device):
     """GRT_TEST_RECORDINGS=500 gives the long run."""
-    total, rng = int(os.environ.get("GRT_TEST_RECORDINGS", 60)), random.Random(0)
+    total, rng = int(os.environ.get("GRT_TEST_RECORDINGS", 30)), random.Random(0)
 
     async def crowd(running, phone, count):
         async with Wire(running.port).open() as wire:

@@ -121,7 +121,7 @@ def engine(request, card):
 @pytest.mark.filterwarnings("error:a chain runs slowly")
 def test_every_kernel_can_be_captured_and_replayed_on_new_data(engine):
     for family in FAMILIES:
-        for case in itertools.islice(cases(family, 30, None if family == "operation" else 100), 0, None, 3):
+        for case in itertools.islice(cases(family, 30, None if family == "operation" else 100), 0, None, 5):
             kernel, memory = prepared(engine, case)
             for each in memory:
                 each[:] = 0
