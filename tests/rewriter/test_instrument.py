@@ -155,6 +155,23 @@ def test_named_accessors_take_an_offset_or_an_address(tmp_path):
     assert run(result, "copy", {4: [1, 0], 12: [40]}) == (0, trace, 1)
 
 
+def test_a_loop_that_reads_through_a_pointer_to_a_helper_is_listed(tmp_path):
+    text = """#include <linux/io.h>
+static u32 peek(void *p, int offset) { return readl(p + offset); }
+static u32 only_called(void *p) { return readl(p); }
+struct { u32 (*read)(void *, int), (*other)(void *); } ops = { peek };
+static u32 status(void *p) { return ops.read(p, 4) + only_called(p); }
+static u32 flags(void *p) { return ops.read(p, 8); }
+void direct(void *p) { while (ops.read(p, 4)); }
+void wrapped(void *p) { while (flags(p)); }
+void unrelated(void *p) { while (ops.other(p)); }
+"""
+    assert [(loop.function, loop.reason) for loop in instrumented(tmp_path, text).loops] == [
+        ("direct", "condition 4, no kernel calls: it calls through a pointer at x.c:7"),
+        ("wrapped", "condition 4, no kernel calls: it calls through a pointer at x.c:6"),
+    ]
+
+
 def test_a_failed_condition_is_told_before_an_inner_loop(tmp_path):
     text = (
         "#include <linux/io.h>\nvoid f(void *p) { while (readl(p)) { for (int i = 3; i--;); writel(1, p); } }"

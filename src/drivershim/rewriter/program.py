@@ -10,6 +10,10 @@ from drivershim.rewriter.tree import Function, Kind, Node
 from drivershim.symbols.rewritten import Access
 
 _PURE_BUILTIN = re.compile(r"__builtin_((ffs|clz|ctz|clrsb|popcount|parity)l{0,2}|l{0,2}abs|bswap\d+)")
+_UNCALLED_NAME = re.compile(r"\b\w+\b(?!\s*\()")
+
+# Of what lies behind a pointer, it is known only which of its parameters are integers.
+_Callee = Function | tuple[bool, ...]
 
 
 class Program:
@@ -35,8 +39,9 @@ class Program:
         return name in self.api.pure or bool(_PURE_BUILTIN.fullmatch(name))
 
     def reads_registers(self, function: Function, node: Node) -> bool:
+        """A call through a pointer counts if a function that reads one could be behind it."""
         return any(
-            call.callee in self.api.readers or self.target(function, call) in self._readers
+            call.callee in self.api.readers or self._reached_by(function, call) in self._readers
             for call in _calls(node)
         )
 
@@ -55,19 +60,28 @@ class Program:
         self.sites.append(Site(len(self.sites), file, Source.decode(function.name), line))
         return len(self.sites) - 1
 
-    def _find_readers(self, functions: list[Function]) -> set[Function]:
-        callers: dict[Function | None, list[Function]] = {}
-        pending = []
+    def _reached_by(self, caller: Function, call: Node) -> _Callee | None:
+        if call.callee:
+            return self.target(caller, call)
+        return tuple(argument.type.is_integer for argument in call.children[1:])
+
+    def _find_readers(self, functions: list[Function]) -> set[_Callee]:
+        callers: dict[_Callee | None, list[Function]] = {}
+        pending: list[_Callee] = []
         for function in functions:
             for call in _calls(function.body):
-                callers.setdefault(self.target(function, call), []).append(function)
+                callers.setdefault(self._reached_by(function, call), []).append(function)
                 if call.callee in self.api.readers:
                     pending.append(function)
+        # The text is searched, since tables of operations lie outside any function.
+        uncalled = {name for source in self._units for name in _UNCALLED_NAME.findall(source.text)}
         readers = set()
         while pending:
-            function = pending.pop()
-            readers.add(function)
-            pending += callers.pop(function, [])
+            reader = pending.pop()
+            readers.add(reader)
+            pending += callers.pop(reader, [])
+            if isinstance(reader, Function) and reader.name in uncalled:
+                pending.append(tuple(parameter.type.is_integer for parameter in reader.parameters))
         return readers
 
 
