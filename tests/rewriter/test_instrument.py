@@ -1,5 +1,6 @@
 """`grt instrument`, on C that is not ours."""
 
+import errno
 import json
 from pathlib import Path
 
@@ -55,6 +56,32 @@ long yielding(void) { void *p = AT(4); while (readl(p)) cond_resched(); return 0
 MODULE_LICENSE("none");
 """
 
+PLATFORM_HEADERS = "bitfield clk interrupt iopoll mod_devicetable module of_device pm_runtime reset"
+PLATFORM_DRIVER = """
+static int probe(struct platform_device *pdev) {
+    struct device *dev = &pdev->dev;
+    void __iomem *base = devm_ioremap_resource(dev, platform_get_resource(pdev, IORESOURCE_MEM, 0));
+    struct clk *clock = devm_clk_get(dev, NULL);
+    unsigned long cores = 0x12, core;
+    if (IS_ERR_OR_NULL(base) || PTR_ERR_OR_ZERO(clock) || clk_prepare_enable(clock))
+        return dev_err_probe(dev, -EPROBE_DEFER, "%s has no clock", dev_name(dev));
+    reset_control_deassert(devm_reset_control_get_optional_exclusive(dev, NULL));
+    pm_runtime_enable(dev);
+    while (FIELD_GET(GENMASK(7, 4), readl(base + 4))) mdelay(2);
+    writel((long)of_device_get_match_data(dev), base + 8);
+    writel(platform_get_irq(pdev, 1), base + 8);
+    for_each_set_bit(core, &cores, 8) writel(core, base + 12);
+    return pm_runtime_resume_and_get(dev) ?: platform_get_irq(pdev, 2);
+}
+static const struct of_device_id ids[] = { { "any", (void *)6 }, { "mine", (void *)7 }, {} };
+static const struct dev_pm_ops pm = { SET_RUNTIME_PM_OPS(pm_runtime_force_suspend, NULL, NULL) };
+static struct platform_driver driver = {
+    .probe = probe, .driver = { .of_match_table = of_match_ptr(ids), .pm = pm_ptr(&pm) }
+};
+long load(void) { return -platform_driver_register(&driver); }
+MODULE_ALIAS("platform:mine");
+"""
+
 OWN_NAMES = b"""format = 1
 [readers]
 peek = { offset = 1 }
@@ -78,13 +105,13 @@ def instrumented(folder, text, *flags, api=LINUX):
     return instrument([folder / "x.c"], flags, api)
 
 
-def run(rewritten, function, script):
+def run(rewritten, function, script, properties=None):
     """Its result, what the GPU saw, and the number of loops that were offloaded."""
     registers = ScriptedRegisters(script)
     port, memory = DeferringPort(registers), LocalMemory(PhysicalMemory(1 << 20, lambda *_: None))
     library = build_library(kernel_sources() | rewritten.sources)
     with Kernel(
-        library, {}, BehindPort(port), memory, print, Bridge(rewritten.sites, port).extensions
+        library, properties or {}, BehindPort(port), memory, print, Bridge(rewritten.sites, port).extensions
     ) as kernel:
         result = kernel.call(function)
     port.commit()
@@ -147,6 +174,15 @@ def test_linux_s_ways_to_poll_become_one_action_each(tmp_path):
     assert run(result, "by_helper", {4: [1, 0]}) == (0, [pause, stuck, pause, ("R", 4, 0)], 1)
     assert run(result, "by_jiffies", {4: [1]}) == (timed_out, [stuck, ("D", 500)] * 8 + [stuck], 1)
     assert run(result, "by_halves", {4: [1], 8: [9]}) == (0, [stuck, ("R", 8, 9)], 1)
+
+
+def test_an_ordinary_platform_driver_finds_its_headers_and_probes(tmp_path):
+    includes = "".join(f"#include <linux/{name}.h>\n" for name in PLATFORM_HEADERS.split())
+    result = instrumented(tmp_path, includes + PLATFORM_DRIVER)
+    node = {"compatible": ["mine", "any"], "interrupt-names": ["job", "mmu"]}
+    poll = [("R", 4, 0x10), ("D", 2000), ("R", 4, 1)]
+    writes = [("W", 8, 7), ("W", 8, 2), ("W", 12, 1), ("W", 12, 4)]
+    assert run(result, "load", {4: [0x10, 1]}, node) == (errno.ENXIO, poll + writes, 1)
 
 
 def test_named_accessors_take_an_offset_or_an_address(tmp_path):

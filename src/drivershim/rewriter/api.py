@@ -116,9 +116,9 @@ LINUX = KernelApi(
         request_irq request_threaded_irq devm_request_irq devm_request_threaded_irq
         free_irq enable_irq disable_irq synchronize_irq
         dma_free_attrs dma_free_coherent dma_sync_single_for_cpu dma_sync_single_for_device
-        platform_driver_register platform_driver_unregister platform_get_irq_byname
+        platform_driver_register platform_driver_unregister platform_get_irq platform_get_irq_byname
         devm_platform_ioremap_resource misc_register misc_deregister
-        of_property_read_bool of_property_match_string
+        of_property_read_bool of_property_match_string of_device_get_match_data
         printk panic ksize strcmp strlen
     """),
     pure=_names("ffs fls fls64 __ffs __fls hweight32 hweight64 cpu_relax barrier mb rmb wmb"),

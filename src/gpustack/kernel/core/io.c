@@ -53,3 +53,6 @@ void writel_relaxed(u32 value, volatile void __iomem *address)
 {
 	writel(value, address);
 }
+
+u32 __raw_readl(const volatile void __iomem *address) __attribute__((alias("readl")));
+void __raw_writel(u32 value, volatile void __iomem *address) __attribute__((alias("writel")));

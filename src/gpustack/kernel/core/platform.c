@@ -9,6 +9,7 @@
 
 static struct platform_device device;
 static struct platform_driver *bound_driver;
+static const struct of_device_id *match;
 
 /* Gives the property's whole length, even if less of it fits. */
 static int read_property(const char *name, void *buffer, size_t capacity)
@@ -56,12 +57,37 @@ int platform_get_irq_byname(struct platform_device *pdev, const char *name)
 	return line < 0 ? -ENXIO : line + 1;
 }
 
-static bool is_compatible(const struct of_device_id *id)
+int platform_get_irq(struct platform_device *pdev, unsigned int index)
 {
-	for (; id->compatible; id++)
-		if (of_property_match_string(NULL, "compatible", id->compatible) >= 0)
-			return true;
-	return false;
+	char names[LONGEST_PROPERTY];
+	int length = read_property("interrupt-names", names, sizeof(names));
+	unsigned int count = 0;
+
+	for (int offset = 0; offset < min(length, LONGEST_PROPERTY); offset++)
+		count += !names[offset];
+	return index < count ? (int)index + 1 : -ENXIO;
+}
+
+/* A device lists its most specific name first. */
+static const struct of_device_id *best_match(const struct of_device_id *id)
+{
+	const struct of_device_id *best = NULL;
+	int best_rank = INT_MAX;
+
+	for (; id && id->compatible; id++) {
+		int rank = of_property_match_string(NULL, "compatible", id->compatible);
+
+		if (rank >= 0 && rank < best_rank) {
+			best = id;
+			best_rank = rank;
+		}
+	}
+	return best;
+}
+
+const void *of_device_get_match_data(const struct device *dev)
+{
+	return match ? match->data : NULL;
 }
 
 int platform_driver_register(struct platform_driver *driver)
@@ -70,7 +96,8 @@ int platform_driver_register(struct platform_driver *driver)
 
 	if (bound_driver)
 		return -EBUSY;
-	if (!is_compatible(driver->driver.of_match_table))
+	match = best_match(driver->driver.of_match_table);
+	if (!match)
 		return -ENODEV;
 	error = driver->probe(&device);
 	if (error)

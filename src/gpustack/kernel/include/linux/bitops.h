@@ -34,3 +34,10 @@ static inline void clear_bit(unsigned long number, unsigned long *words)
 {
 	words[number >> 6] &= ~BIT(number & 63);
 }
+
+#define __set_bit set_bit
+#define __clear_bit clear_bit
+#define for_each_set_bit(number, words, count)             \
+	for ((number) = 0; (number) < (count); (number)++) \
+		if (!test_bit(number, words)) {            \
+		} else

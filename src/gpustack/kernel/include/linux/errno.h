@@ -37,3 +37,5 @@
 #define EALREADY 114
 #define EINPROGRESS 115
 #define ECANCELED 125
+#define EPROBE_DEFER 517
+#define ENOTSUPP 524

@@ -4,6 +4,7 @@
 
 #define IRQF_SHARED 0x80
 #define IRQF_ONESHOT 0x2000
+#define IRQ_RETVAL(handled) ((handled) ? IRQ_HANDLED : IRQ_NONE)
 
 typedef enum irqreturn { IRQ_NONE, IRQ_HANDLED, IRQ_WAKE_THREAD } irqreturn_t;
 typedef irqreturn_t (*irq_handler_t)(int irq, void *data);

@@ -4,8 +4,10 @@
 
 u32 readl(const volatile void __iomem *address);
 u32 readl_relaxed(const volatile void __iomem *address);
+u32 __raw_readl(const volatile void __iomem *address);
 void writel(u32 value, volatile void __iomem *address);
 void writel_relaxed(u32 value, volatile void __iomem *address);
+void __raw_writel(u32 value, volatile void __iomem *address);
 
 #define ioread32(address) readl(address)
 #define iowrite32(value, address) writel(value, address)

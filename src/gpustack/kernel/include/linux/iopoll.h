@@ -42,3 +42,13 @@
 #define readl_poll_timeout_atomic(...) readx_poll_timeout_atomic(readl, __VA_ARGS__)
 #define readl_relaxed_poll_timeout(...) readx_poll_timeout(readl_relaxed, __VA_ARGS__)
 #define readl_relaxed_poll_timeout_atomic(...) readx_poll_timeout_atomic(readl_relaxed, __VA_ARGS__)
+
+/* The rewriter refuses these, and says why. */
+#define readb_poll_timeout(...) readx_poll_timeout(readb, __VA_ARGS__)
+#define readb_poll_timeout_atomic(...) readx_poll_timeout_atomic(readb, __VA_ARGS__)
+#define readw_poll_timeout(...) readx_poll_timeout(readw, __VA_ARGS__)
+#define readw_poll_timeout_atomic(...) readx_poll_timeout_atomic(readw, __VA_ARGS__)
+
+/* These need <linux/io-64-nonatomic-lo-hi.h>. */
+#define readq_poll_timeout(...) readx_poll_timeout(readq, __VA_ARGS__)
+#define readq_poll_timeout_atomic(...) readx_poll_timeout_atomic(readq, __VA_ARGS__)

@@ -13,3 +13,4 @@
 #define time_after(a, b) ((long)((a) - (b)) > 0)
 #define time_after_eq(a, b) ((long)((a) - (b)) >= 0)
 #define time_before(a, b) time_after(b, a)
+#define time_before_eq(a, b) time_after_eq(b, a)

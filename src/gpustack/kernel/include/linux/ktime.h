@@ -5,6 +5,9 @@
 #define NSEC_PER_USEC 1000L
 #define NSEC_PER_MSEC 1000000L
 #define USEC_PER_MSEC 1000L
+#define MSEC_PER_SEC 1000L
+#define USEC_PER_SEC 1000000L
+#define NSEC_PER_SEC 1000000000L
 
 typedef s64 ktime_t;
 
@@ -13,6 +16,7 @@ ktime_t ktime_get(void);
 
 #define ktime_add_us(time, microseconds) ((ktime_t)((time) + (microseconds) * NSEC_PER_USEC))
 #define ktime_to_us(time) ((time) / NSEC_PER_USEC)
+#define ktime_get_ns() ((u64)ktime_get())
 #define ktime_add_ms(time, milliseconds) ((ktime_t)((time) + (milliseconds) * NSEC_PER_MSEC))
 #define ktime_add_ns(time, nanoseconds) ((ktime_t)((time) + (nanoseconds)))
 #define ktime_sub(later, earlier) ((later) - (earlier))

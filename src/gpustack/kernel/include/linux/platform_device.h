@@ -1,6 +1,12 @@
 #pragma once
 
 #include <linux/device.h>
+#include <linux/io.h>
+#include <linux/of.h>
+
+#define IORESOURCE_MEM 0x200
+
+struct resource;
 
 struct platform_device {
 	struct device dev;
@@ -33,3 +39,16 @@ void platform_driver_unregister(struct platform_driver *driver);
 /* Resource 0 is the GPU's register window. There is one device, so `pdev` may be NULL. */
 void __iomem *devm_platform_ioremap_resource(struct platform_device *pdev, unsigned int index);
 int platform_get_irq_byname(struct platform_device *pdev, const char *name);
+int platform_get_irq(struct platform_device *pdev, unsigned int index);
+
+/* A resource is its mapping, so a driver can only hand it on. */
+static inline struct resource *platform_get_resource(struct platform_device *pdev, unsigned int type,
+						     unsigned int index)
+{
+	return type == IORESOURCE_MEM && !index ? devm_platform_ioremap_resource(pdev, 0) : NULL;
+}
+
+static inline void __iomem *devm_ioremap_resource(struct device *dev, struct resource *resource)
+{
+	return resource ?: ERR_PTR(-EINVAL);
+}
