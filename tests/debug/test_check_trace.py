@@ -21,7 +21,7 @@ SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=1
 
 
 def csv(rows):
-    return "".join(f"521,{kind},{OFFSETS[name]:#010x},{value:08x}\n" for kind, name, value in rows)
+    return "".join(f"7,{kind},{OFFSETS[name]:#010x},{value:08x}\n" for kind, name, value in rows)
 
 
 @cache
@@ -141,7 +141,7 @@ def test_a_trace_that_proves_nothing_is_refused():
     assert play(POWERED + "GPU_ID!1 " + flushes + " " + submit(0) + submit(1) + submit(2)).stopped_at
 
 
-PLAIN = "0,R,0x00000000,60a00002\n521,W,0x00000030,00000001\n"
+PLAIN = "7,R,0x00000000,60a00002\n7,W,0x00000030,00000001\n"
 FORMS = {
     "header": ("time (ns),op,offset,value\n" + PLAIN).encode(),
     "windows": PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),

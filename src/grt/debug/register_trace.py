@@ -10,7 +10,7 @@ from grt.errors import InputError
 
 MAX_TRACE_SIZE = 16 << 20  # about 600,000 accesses
 
-_EXAMPLE = "write each line like 521,R,0x00000004,07130206"
+_EXAMPLE = "write each line like 500,W,0x00000030,00000001"
 _COLUMNS = 4
 _SEPARATOR = re.compile(r"[,;\t]")
 _TIME = re.compile(r"[0-9]{1,20}(\.[0-9]{0,20})?(e\+?[0-9]{1,2})?")
