@@ -70,6 +70,7 @@ static int probe(struct platform_device *pdev) {
     while (FIELD_GET(GENMASK(7, 4), readl(base + 4))) mdelay(2);
     writel((long)of_device_get_match_data(dev), base + 8);
     writel(platform_get_irq(pdev, 1), base + 8);
+    writel(IS_ENABLED(CONFIG_ON) * 4 + IS_ENABLED(CONFIG_OFF) + strlen(pdev->name), base + 8);
     for_each_set_bit(core, &cores, 8) writel(core, base + 12);
     return pm_runtime_resume_and_get(dev) ?: platform_get_irq(pdev, 2);
 }
@@ -178,10 +179,10 @@ def test_linux_s_ways_to_poll_become_one_action_each(tmp_path):
 
 def test_an_ordinary_platform_driver_finds_its_headers_and_probes(tmp_path):
     includes = "".join(f"#include <linux/{name}.h>\n" for name in PLATFORM_HEADERS.split())
-    result = instrumented(tmp_path, includes + PLATFORM_DRIVER)
+    result = instrumented(tmp_path, includes + PLATFORM_DRIVER, "-DCONFIG_ON")
     node = {"compatible": ["mine", "any"], "interrupt-names": ["job", "mmu"]}
     poll = [("R", 4, 0x10), ("D", 2000), ("R", 4, 1)]
-    writes = [("W", 8, 7), ("W", 8, 2), ("W", 12, 1), ("W", 12, 4)]
+    writes = [("W", 8, 7), ("W", 8, 2), ("W", 8, 7), ("W", 12, 1), ("W", 12, 4)]
     assert run(result, "load", {4: [0x10, 1]}, node) == (errno.ENXIO, poll + writes, 1)
 
 

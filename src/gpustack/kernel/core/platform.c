@@ -7,7 +7,7 @@
 
 #define LONGEST_PROPERTY 256
 
-static struct platform_device device;
+static struct platform_device device = { .name = __DEVICE_NAME };
 static struct platform_driver *bound_driver;
 static const struct of_device_id *match;
 

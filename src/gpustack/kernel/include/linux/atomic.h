@@ -18,3 +18,12 @@ typedef struct {
 #define atomic_inc(atomic) atomic_add(1, atomic)
 #define atomic_dec(atomic) atomic_add(-1, atomic)
 #define atomic_dec_and_test(atomic) (!atomic_dec_return(atomic))
+
+static inline int atomic_cmpxchg(atomic_t *atomic, int expected, int wanted)
+{
+	int found = atomic->counter;
+
+	if (found == expected)
+		atomic->counter = wanted;
+	return found;
+}

@@ -9,9 +9,13 @@ enum { fallthrough };
 #define __stringify_as_is(...) #__VA_ARGS__
 #define __stringify(...) __stringify_as_is(__VA_ARGS__)
 
+/* An option is on if -D defines it. This is for C's conditions, and not for #if. */
+#define IS_ENABLED(option) (__stringify(option)[0] == '1')
+
 #define __force
 #define __init
 #define __exit
+#define __exit_p(function) (function)
 #define __must_check
 #define __maybe_unused __attribute__((__unused__))
 #define __packed __attribute__((__packed__))

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <linux/atomic.h>
 #include <linux/kernel.h>
 #include <linux/ktime.h>
 #include <linux/mutex.h>
@@ -23,9 +24,13 @@ struct device_driver {
 	void *owner;
 };
 
+#define __DEVICE_NAME "gpu"
+
 #define dev_get_drvdata(dev) ((dev)->driver_data)
 #define dev_set_drvdata(dev, data) ((void)((dev)->driver_data = (data)))
-#define dev_name(dev) ((void)(dev), "gpu")
+#define dev_name(dev) ((void)(dev), __DEVICE_NAME)
+#define dev_driver_string(dev) ((void)(dev), KBUILD_MODNAME)
+#define dev_of_node(dev) ((dev)->of_node)
 
 /* The result of asking for what holds anyway, such as a running clock. */
 static inline int __already_so(const void *subject)
@@ -39,6 +44,8 @@ static inline int __already_so(const void *subject)
 #define dev_info(dev, ...) ((void)(dev), pr_info(__VA_ARGS__))
 #define dev_dbg(dev, ...) ((void)(dev), pr_debug(__VA_ARGS__))
 #define dev_WARN(...) dev_warn(__VA_ARGS__)
+#define dev_crit dev_err
+#define dev_notice dev_info
 #define dev_err_ratelimited dev_err
 #define dev_warn_ratelimited dev_warn
 #define dev_err_probe(dev, error, ...) (dev_err(dev, __VA_ARGS__), (int)(error))

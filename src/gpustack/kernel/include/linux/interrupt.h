@@ -2,6 +2,7 @@
 
 #include <linux/device.h>
 
+#define IRQF_TRIGGER_NONE 0
 #define IRQF_SHARED 0x80
 #define IRQF_ONESHOT 0x2000
 #define IRQ_RETVAL(handled) ((handled) ? IRQ_HANDLED : IRQ_NONE)

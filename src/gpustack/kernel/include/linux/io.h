@@ -19,3 +19,5 @@ u64 readq(const volatile void __iomem *address);
 void writeb(u8 value, volatile void __iomem *address);
 void writew(u16 value, volatile void __iomem *address);
 void writeq(u64 value, volatile void __iomem *address);
+void memcpy_fromio(void *to, const volatile void __iomem *from, size_t size);
+void memcpy_toio(volatile void __iomem *to, const void *from, size_t size);

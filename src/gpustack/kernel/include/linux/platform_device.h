@@ -9,6 +9,7 @@
 struct resource;
 
 struct platform_device {
+	const char *name;
 	struct device dev;
 };
 
