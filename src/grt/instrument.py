@@ -23,6 +23,12 @@ _CHANGES_TYPES = re.compile(
 _CHANGES_OUTPUT = re.compile(
     r"-([ox].*|M.*|d[A-Z]+|[PCSc]|CC|Wp,.*|traditional.*|f(directives-only|preprocessed))|@.*"
 )
+_WAYS_OUT = {
+    r"\.h: No such file|\.h' file not found": (
+        "; grt has only a part of Linux's headers: write this one, and name its folder with `-- -IDIR`"
+    ),
+    "undeclared function": "; declare it in a header of your own, and add that with `-- -include FILE`",
+}
 
 
 def instrument(files: Sequence[Path], flags: Sequence[str], api: KernelApi) -> Rewritten:
@@ -40,7 +46,8 @@ def instrument(files: Sequence[Path], flags: Sequence[str], api: KernelApi) -> R
             _check(rewritten.sources[f"{file.stem}.c"])
         return rewritten
     except (RewriteError, toolchain.ToolchainError) as error:
-        raise InputError(str(error)) from None
+        way_out = next((text for sign, text in _WAYS_OUT.items() if re.search(sign, str(error))), "")
+        raise InputError(f"{error}{way_out}") from None
 
 
 def write_sources(folder: Path, sources: Mapping[str, str]) -> None:

@@ -219,9 +219,9 @@ def test_a_failed_condition_is_told_before_an_inner_loop(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("#include <linux/unheard-of.h>", "unheard-of.h"),
+        ("#include <linux/unheard-of.h>", "unheard-of.h.*-IDIR"),
         ("#error stop", "stop"),
-        ("int f(void *p) { return unknown(p); }", "undeclared function"),
+        ("int f(void *p) { return unknown(p); }", "undeclared function.*-include FILE"),
         ("int f(void *p) { return readw(p); }", "readw is no plain access of 32 bits"),
         ("void *ops[] = { writeb };", "pointer to a register accessor"),
         ("#define readl_relaxed(p) (*(volatile u32 *)(p))", "readl_relaxed is a macro"),
