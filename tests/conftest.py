@@ -1,6 +1,12 @@
+import os
+
 import pytest
 
 from support.commands import Device
+
+# The user's own recorder and proxy are nothing to the tests.
+for _name in [name for name in os.environ if name.startswith(("GRT_SERVE_", "GRT_PROXY"))]:
+    del os.environ[_name]
 
 
 @pytest.fixture(autouse=True)
