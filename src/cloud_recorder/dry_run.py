@@ -102,4 +102,5 @@ class DryRun:
             setup=setup,
             layers=tuple(layers),
             teardown=teardown,
+            entries=runtime.entries,
         )

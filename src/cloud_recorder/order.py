@@ -1,6 +1,7 @@
 """A device's request, checked and compiled. It is done once, however often the stack has to restart."""
 
 import hashlib
+import itertools
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -40,7 +41,8 @@ class Order(NamedTuple):
     @property
     def submissions(self) -> int:
         """For each inference."""
-        return self._chains(len(self.program.jobs))
+        bounds = itertools.pairwise((0, *self.program.entries, len(self.program.jobs)))
+        return sum(self._chains(stop - start) for start, stop in bounds)
 
     @property
     def setup_submissions(self) -> int:

@@ -1,5 +1,6 @@
 """Lays out what the GPU fetches besides tensors: shader code, and the descriptors that lead to it."""
 
+import itertools
 from collections.abc import Callable
 
 from gpuspec import jobs
@@ -20,7 +21,11 @@ class Commands:
         self._cores = program.cores
         length = min(chain or MAX_CHAIN, MAX_CHAIN)
         numbers, first = range(len(self.jobs)), len(program.setup_jobs)
-        self.setup_chains, self.chains = _cut(numbers[:first], length), _cut(numbers[first:], length)
+        self.setup_chains = _cut(numbers[:first], length)
+        bounds = itertools.pairwise((0, *program.entries, len(program.jobs)))
+        parts = [_cut(numbers[first:][start:stop], length) for start, stop in bounds]
+        self.chains = [chain for part in parts for chain in part]
+        self.entries = tuple(itertools.accumulate(map(len, parts[:-1])))
 
         self.code = bytearray()
         self._code_offsets: dict[bytes, int] = {}

@@ -43,3 +43,4 @@ class Program(NamedTuple):
     outputs: tuple[Tensor, ...]
     jobs: tuple[Job, ...]  # for each inference
     setup_jobs: tuple[Job, ...] = ()  # once, on the weights, whose places they may reuse
+    entries: tuple[int, ...] = ()  # the first job of each entry but the first

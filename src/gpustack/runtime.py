@@ -65,6 +65,7 @@ class Runtime:
         self._allocations: list[Allocation] = []
         self._regions: dict[Region, Allocation] = {}
         self._command_memory = Allocation()
+        self.entries = self._commands.entries  # the first submission of each but the first
         self.submissions: Sequence[Submission] = [
             Submission(self._label(numbers), len(numbers)) for numbers in self._commands.chains
         ]

@@ -21,6 +21,7 @@ MAX_SLOTS = 100_000  # of inputs, of weights and of outputs
 MAX_LIST = 4096  # a node's inputs or outputs, an attribute's items, a structural value's items
 MAX_MEMORY = 3584 << 20  # of one tensor, and of all that the GPU holds at once
 MAX_SIGNATURE = 1 << 20
+MAX_ENTRIES = 16
 OPSETS = range(9, 30)
 
 _T = TypeVar("_T")
@@ -71,13 +72,15 @@ class Node(_Encoded, frozen=True):
     opset: int | None = None  # if not the skeleton's: a function's body is written for its own
 
 
-class Skeleton(_Encoded, frozen=True):
+class Skeleton(_Encoded, frozen=True, omit_defaults=True):
     signature: bytes  # see `encode_signature`; opaque to the cloud
     opset: int
     inputs: _Slots[Slot]
     weights: _Slots[Slot]
     nodes: Annotated[tuple[Node, ...], msgspec.Meta(max_length=MAX_NODES)]
     outputs: _Slots[int]
+    # If there are several: the positions among the outputs that each computes. They share the weights.
+    entries: Annotated[tuple[_Slots[int], ...], msgspec.Meta(max_length=MAX_ENTRIES)] = ()
 
 
 class Binding(_Encoded, frozen=True):
@@ -132,6 +135,10 @@ def check(skeleton: Skeleton) -> None:
         defined += node.outputs
     if not all(0 <= output < defined for output in skeleton.outputs):
         raise SkeletonError("an output names no tensor")
+    _check_count("entries", len(skeleton.entries), MAX_ENTRIES)
+    positions = sorted(position for entry in skeleton.entries for position in entry)
+    if skeleton.entries and positions != list(range(len(skeleton.outputs))):
+        raise SkeletonError("each output must belong to one entry")
 
 
 def check_opset(opset: int) -> None:

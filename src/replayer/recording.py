@@ -3,6 +3,7 @@
 Users keep recordings: add fields with defaults, and never change one's meaning.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Annotated
@@ -41,7 +42,7 @@ class Segment(msgspec.Struct, array_like=True, frozen=True):
     function_numbers: tuple[int, ...] = ()
 
 
-class Recording(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Recording(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     device: Text
     sku: Text
     driver: Text
@@ -56,6 +57,11 @@ class Recording(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     setup: Segment  # once per load, with the weights in place
     layers: tuple[Segment, ...]  # once per inference
     teardown: Segment
+    entries: tuple[int, ...] = ()  # layers at which a part starts that runs without those before it
+
+    @property
+    def parts(self) -> list[range]:
+        return list(itertools.starmap(range, itertools.pairwise((0, *self.entries, len(self.layers)))))
 
     def segments(self) -> Iterator[tuple[str, Segment]]:
         """Every segment in order, with the name by which messages point to it."""

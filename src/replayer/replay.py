@@ -20,22 +20,23 @@ class Replayer:
         self._memory = gpu.memory
         self._interpreter = Interpreter(gpu, gpu.memory)
         self._setup, *layers, self._teardown = recording.segments()
+        self._bounds = {0, *recording.entries, len(layers)}
         self._layers = [self._decode(*layer) for layer in layers]
 
     def set_up(self) -> None:
         _play(*self._decode(*self._setup))
 
     def run(self, layers: range | None = None) -> None:
-        """A range must start an inference, or go on from where the last one stopped."""
+        """A range must start a part of the recording, or go on from where the last one stopped."""
         start, stop = (0, len(self._layers)) if layers is None else (layers.start, layers.stop)
-        if start not in (0, self.layers_done) or not start <= stop <= len(self._layers):
+        if not (start in self._bounds or start == self.layers_done) or not start <= stop <= len(self._layers):
             raise ValueError(f"layers {start} to {stop} cannot follow layer {self.layers_done}")
-        if not start:
+        if start in self._bounds:
             self._status()[:] = bytes(STATUS_SIZE)
         self.layers_done = 0
         for name, actions in self._layers[start:stop]:
             _play(name, actions)
-        if stop == len(self._layers) and any(self._status()):
+        if stop in self._bounds and any(self._status()):
             raise BadIndex(BAD_INDEX)
         self.layers_done = stop
 

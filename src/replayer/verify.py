@@ -37,6 +37,8 @@ def parse_verified(body: bytes) -> Recording:
         for binding in (*recording.weights, *recording.inputs, *recording.outputs):
             if binding.dtype not in ITEM_SIZES:
                 raise ValueError(f"no type is called {binding.dtype}")
+        if any(part.start > part.stop for part in recording.parts):
+            raise ValueError("its entries are out of order")
         return recording
     except (ValueError, RecursionError) as error:
         raise Malformed(f"the recording is signed but unreadable ({error}); record it again") from None

@@ -20,7 +20,15 @@ def compile_skeleton(skeleton: Skeleton, gpu_id: int, cores: int) -> Program:
     weights = numbered[len(inputs) : len(inputs) + len(skeleton.weights)]
     outputs = _in_own_buffers([numbered[output] for output in skeleton.outputs])
     results = [output.buffer for output in outputs]
-    setup, steps = split_off_setup(schedule(results, gpu_id, cores), results)
+    setup: list[Step] = []
+    steps: list[Step] = []
+    starts = []
+    for entry in skeleton.entries or [range(len(results))]:
+        once, each_time = split_off_setup(schedule([results[n] for n in entry], gpu_id, cores), results)
+        filled = {step.buffers[0] for step in setup}
+        setup += [step for step in once if step.buffers[0] not in filled]
+        starts.append(len(steps))
+        steps += each_time
 
     layout = Layout()
     layout.pack(Region.INPUTS, (tensor.buffer for tensor in inputs))
@@ -39,7 +47,7 @@ def compile_skeleton(skeleton: Skeleton, gpu_id: int, cores: int) -> Program:
         )
 
     tensors = placed(weights), placed(inputs), placed(outputs)
-    return Program(gpu_id, cores, layout.sizes, *tensors, jobs(steps), jobs(setup))
+    return Program(gpu_id, cores, layout.sizes, *tensors, jobs(steps), jobs(setup), tuple(starts[1:]))
 
 
 def lower_skeleton(skeleton: Skeleton) -> list[Tensor]:

@@ -57,10 +57,15 @@ def packed(filters: Tensor, groups: int = 1, tile: int = 0) -> Tensor:
 
 
 def packed_matrix(a: Value, b: Value) -> Tensor | None:
-    """The right-hand side of a product, if it is a weight and packing pays."""
-    if b.rank != 2 or math.prod(a.shape[:-1]) <= THIN:
+    """The right-hand side of a product, if it is a weight and packing pays.
+
+    A thin product joins one that has packed the weight already, so that the set-up keeps a single copy.
+    """
+    if b.rank != 2:
         return None
     filters = transpose(b, (1, 0))
+    if math.prod(a.shape[:-1]) <= THIN:
+        return filters.buffer.rearranged.get(_key(filters, (1, 0)))
     return packed(filters) if filters.known and worth_packing(filters) else None
 
 
@@ -80,8 +85,12 @@ def winograd_tile(filters: Tensor, geometry: Geometry, groups: int, shape: Shape
     return min((0, 2, 4), key=cost)
 
 
+def _key(tensor: Tensor, layout: Hashable) -> Hashable:
+    return layout, tensor.offset, tensor.shape, tensor.strides
+
+
 def _shared(tensor: Tensor, layout: Hashable, make: Callable[[], Tensor]) -> Tensor:
-    key = (layout, tensor.offset, tensor.shape, tensor.strides)
+    key = _key(tensor, layout)
     if key not in tensor.buffer.rearranged:
         tensor.buffer.rearranged[key] = made = make()
         made.buffer.role = "Layout"

@@ -36,11 +36,15 @@ class Model:
         shapes: Mapping[str, Sequence[int]] = MappingProxyType({}),
         dims: Mapping[str, int] = MappingProxyType({}),
         pins: Mapping[str, ArrayLike] = MappingProxyType({}),
+        entries: Sequence[Sequence[str]] = (),
     ) -> Split:
-        """For inputs of these shapes, named dimensions of these sizes, and inputs fixed to these values."""
+        """For inputs of these shapes, named dimensions of these sizes, and inputs fixed to these values.
+
+        `entries` divide the outputs among parts that can run alone.
+        """
         refuse_oversized(self._graph, pins)
         refuse_unsupported(self._graph)
-        return self._split(tuple(map(settle(self.inputs, shapes, dims, pins).binding, self.inputs)))
+        return self._split(tuple(map(settle(self.inputs, shapes, dims, pins).binding, self.inputs)), entries)
 
     def split_as(self, signature: bytes) -> Split:
         """With the shapes and pins of the skeleton that `signature` came from."""
@@ -58,8 +62,8 @@ class Model:
         except InputError as error:
             raise InputError(f"the recording was made for another model: {error}") from None
 
-    def _split(self, bindings: tuple[Binding, ...]) -> Split:
+    def _split(self, bindings: tuple[Binding, ...], entries: Sequence[Sequence[str]] = ()) -> Split:
         try:
-            return Split(self._graph, bindings)
+            return Split(self._graph, bindings, entries)
         except SkeletonError as error:
             raise InputError(str(error)) from None

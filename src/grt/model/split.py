@@ -13,13 +13,15 @@ from grt.model.graph import Graph
 from grt.model.ports import Port
 from grt.model.trace import Trace
 from grt.model.values import Edge, Held, Step, steps_behind
-from grt.tensors import Array
+from grt.tensors import Array, listing
 
 
 class Split:
     """`inputs`, `outputs` and `weights()` are in the order that the compiled program has them."""
 
-    def __init__(self, graph: Graph, bindings: tuple[Binding, ...]) -> None:
+    def __init__(
+        self, graph: Graph, bindings: tuple[Binding, ...], entries: Sequence[Sequence[str]] = ()
+    ) -> None:
         opset, builder = graph.opset(), Builder()
         given = [_input(builder, port, each) for port, each in zip(graph.inputs, bindings, strict=True)]
         results = Trace(graph, builder).run(given)
@@ -38,7 +40,15 @@ class Split:
 
         nodes, numbers = _number(opset, builder.inputs + self._weights, steps, outputs)
         signature = skeleton.encode_signature(bindings)
-        plan = Skeleton(signature, opset, _slots(builder.inputs), _slots(self._weights), nodes, numbers)
+        plan = Skeleton(
+            signature,
+            opset,
+            _slots(builder.inputs),
+            _slots(self._weights),
+            nodes,
+            numbers,
+            _positions(entries, self.outputs),
+        )
         self.skeleton = skeleton.encode(plan)
         _check_memory(plan, _slots(outputs), builder.lowerer.stored_bytes)
         self._folder.check_cost(edge.tensor for edge in self._weights)
@@ -69,6 +79,13 @@ def _output(declared: Port, computed: Held) -> Edge:
 
 def _port(name: str, edge: Edge) -> Port:
     return Port(name, edge.tensor.dtype, edge.tensor.shape)
+
+
+def _positions(entries: Sequence[Sequence[str]], outputs: Sequence[Port]) -> tuple[tuple[int, ...], ...]:
+    positions = {port.name: number for number, port in enumerate(outputs)}
+    if unknown := [name for entry in entries for name in entry if name not in positions]:
+        raise InputError(f"the model has no output {unknown[0]!r}; it has {listing(positions)}")
+    return tuple(tuple(positions[name] for name in entry) for entry in entries) if len(entries) > 1 else ()
 
 
 def _slots(edges: Sequence[Edge]) -> tuple[Slot, ...]:
