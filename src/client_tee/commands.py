@@ -66,13 +66,24 @@ class Unload(_Message):
 
 
 class Put(_Message):
-    part: Literal["weights", "inputs"]
+    part: Literal["weights", "inputs", "state"]
     offset: int
     size: int
+    entry: int = 0
+
+
+class Wiring(msgspec.Struct, array_like=True):
+    """Of one entry, by the recording's numbers: what crosses each way, and what is fed back."""
+
+    inputs: list[int]
+    outputs: list[int]
+    state: list[tuple[int, int]]
 
 
 class SetUp(_Message):
     """Replays the set-up, which may rearrange the weights; none can be put after it."""
+
+    wirings: list[Wiring]
 
 
 class Run(_Message):
@@ -84,12 +95,33 @@ class Run(_Message):
     offset: int
     size: int
     layers: tuple[int, int] | None = None  # a start and a stop; each layer between them is timed
+    entry: int = 0
 
 
 class Get(_Message):
     """Fills the window from the outputs."""
 
     offset: int
+    size: int
+
+
+class BeginJob(_Message):
+    """Unloads and scrubs, and opens a sealed job. Answered by `Bytes`: its attestation."""
+
+    manifest: bytes
+    recording: bytes
+    nonces: dict[str, str]
+
+
+class Approve(_Message):
+    """Without one, asks whether all are there. A refusal leaves the job as it was."""
+
+    approval: bytes | None
+
+
+class Step(_Message):
+    """The window holds this much of what the last `Stepped` needed; 0 if there is no more."""
+
     size: int
 
 
@@ -119,8 +151,22 @@ class BusAccess(_Message):
     value: int = 0  # for memory, how much of the window
 
 
+JobCommand = BeginJob | Approve | Step
 Command = (
-    BusAccess | Attest | Seal | Unseal | Record | Deliver | Open | Load | Unload | Put | SetUp | Run | Get
+    JobCommand
+    | BusAccess
+    | Attest
+    | Seal
+    | Unseal
+    | Record
+    | Deliver
+    | Open
+    | Load
+    | Unload
+    | Put
+    | SetUp
+    | Run
+    | Get
 )
 
 
@@ -156,6 +202,13 @@ class Ran(_Message):
     layer_seconds: list[float]
 
 
+class Stepped(_Message):
+    results: dict[str, bytes] = {}  # more of each receiver's stream
+    needs: str = ""  # more of this party's request
+    needs_weights: bool = False
+    finished: bool = False  # with the request
+
+
 class Bytes(_Message):
     data: bytes
 
@@ -171,7 +224,7 @@ class Failure(_Message):
     retry_after: int | None = None
 
 
-Answer = Done | Exchange | Opened | Ran | Bytes | BusValue | Failure
+Answer = Done | Exchange | Opened | Ran | Stepped | Bytes | BusValue | Failure
 
 
 class Piece(NamedTuple):
@@ -191,10 +244,8 @@ class EndToEnd:
         self.size = self._starts[-1]
 
     def pieces(self, offset: int, size: int) -> list[Piece]:
-        if not (0 <= offset <= offset + size <= self.size and size <= WINDOW_SIZE):
-            raise IndexError(
-                f"{size} bytes at {offset} are outside the window, or {self.size} bytes of tensors"
-            )
+        if not 0 <= offset <= offset + size <= self.size:
+            raise IndexError(f"{size} bytes at {offset} are outside {self.size} bytes of tensors")
         pieces, done = [], 0
         number = bisect.bisect_right(self._starts, offset) - 1
         while done < size:

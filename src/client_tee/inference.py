@@ -1,63 +1,110 @@
-"""A model in the GPU's memory, and the tensors that cross between it and the host's window."""
+"""A model in the GPU's memory, and the tensors that cross into and out of it."""
 
 from collections.abc import Sequence
 from functools import lru_cache
 from time import perf_counter
 
-from client_tee.commands import EndToEnd, Ran, Run
+from client_tee.commands import EndToEnd, Put, Ran, Run, Wiring
 from replayer.recording import Binding
 from replayer.replay import Replayer
 from simgpu.gpu import SimulatedGpu
 
 
 class Crossing:
-    def __init__(self, bindings: Sequence[Binding], gpu: SimulatedGpu, window: memoryview) -> None:
+    """Some tensors, as if they lay end to end."""
+
+    def __init__(self, bindings: Sequence[Binding], gpu: SimulatedGpu) -> None:
         tensors = EndToEnd(binding.size for binding in bindings)
         self.size = tensors.size
         self._pieces = lru_cache(1)(tensors.pieces)
-        self._addresses = [binding.address for binding in bindings]
+        self._extents = [(binding.address, binding.size) for binding in bindings]
         self._view = gpu.memory.view
-        self._window = window
 
-    def put(self, offset: int, size: int) -> None:
-        for tensor, start, length, place in self._pieces(offset, size):
-            self._view(self._addresses[tensor] + start, length)[:] = self._window[place]
+    def put(self, offset: int, source: memoryview) -> None:
+        for tensor, start, length, place in self._pieces(offset, len(source)):
+            self._view(self._extents[tensor][0] + start, length)[:] = source[place]
 
-    def get(self, offset: int, size: int) -> None:
-        for tensor, start, length, place in self._pieces(offset, size):
-            self._window[place] = self._view(self._addresses[tensor] + start, length)
+    def get(self, offset: int, target: memoryview) -> None:
+        for tensor, start, length, place in self._pieces(offset, len(target)):
+            target[place] = self._view(self._extents[tensor][0] + start, length)
+
+    def read(self) -> bytes:
+        return b"".join([self._view(*extent) for extent in self._extents])
+
+
+class Entry:
+    """One part of a recording's layers, after which some outputs become inputs."""
+
+    def __init__(
+        self, replayer: Replayer, gpu: SimulatedGpu, number: int, feedback: Sequence[tuple[Binding, Binding]]
+    ) -> None:
+        if any(output.size != target.size for output, target in feedback):
+            raise ValueError("an output cannot become an input of another size")
+        self.layers = replayer.recording.parts[number]
+        self._replayer = replayer
+        self._view = gpu.memory.view
+        self._copies = [(output.address, target.address, output.size) for output, target in feedback]
+
+    def run(self, layers: range | None = None) -> None:
+        layers = self.layers if layers is None else layers
+        self._replayer.run(layers)
+        if layers.stop == self.layers.stop:
+            for source, target, size in self._copies:
+                self._view(target, size)[:] = self._view(source, size)
 
 
 class Loading:
-    def __init__(self, replayer: Replayer, gpu: SimulatedGpu, window: memoryview) -> None:
+    def __init__(self, replayer: Replayer, gpu: SimulatedGpu) -> None:
         self.replayer = replayer
-        self.weights = Crossing(replayer.recording.weights, gpu, window)
+        self.weights = Crossing(replayer.recording.weights, gpu)
 
 
 class Inference:
-    def __init__(self, replayer: Replayer, gpu: SimulatedGpu, window: memoryview) -> None:
+    """On the host's own tensors, which cross through its window."""
+
+    def __init__(
+        self, replayer: Replayer, gpu: SimulatedGpu, window: memoryview, wirings: Sequence[Wiring]
+    ) -> None:
         self.replayer = replayer
-        self.inputs = Crossing(replayer.recording.inputs, gpu, window)
-        self._outputs = Crossing(replayer.recording.outputs, gpu, window)
-        self._first_outputs = min(len(window), self._outputs.size)
-        self._layers = len(replayer.recording.layers)
+        inputs, outputs = replayer.recording.inputs, replayer.recording.outputs
+        self._entries = [
+            (
+                Entry(
+                    replayer, gpu, number, [(outputs[source], inputs[target]) for source, target in it.state]
+                ),
+                Crossing([inputs[each] for each in it.inputs], gpu),
+                Crossing([outputs[each] for each in it.outputs], gpu),
+            )
+            for number, it in enumerate(wirings)
+        ]
+        state = sorted({target for wiring in wirings for _, target in wiring.state})
+        self._state = Crossing([inputs[each] for each in state], gpu)
+        self._results: Crossing | None = None
+        self._window = window
         self._cores = gpu.cores
 
+    def put(self, command: Put) -> None:
+        tensors = self._state if command.part == "state" else self._entries[command.entry][1]
+        tensors.put(command.offset, self._window[: command.size])
+
     def run(self, command: Run) -> Ran:
-        self.inputs.put(command.offset, command.size)
+        entry, inputs, outputs = self._entries[command.entry]
+        self._results = None
+        inputs.put(command.offset, self._window[: command.size])
         busy, times = self._cores.busy_seconds, []
         if command.layers is None:
-            self.replayer.run()
+            entry.run()
         else:
             for number in range(*command.layers):
                 started = perf_counter()
-                self.replayer.run(range(number, number + 1))
+                entry.run(range(number, number + 1))
                 times.append(perf_counter() - started)
-        if self.replayer.layers_done == self._layers:
-            self._outputs.get(0, self._first_outputs)
+        if self.replayer.layers_done == entry.layers.stop:
+            self._results = outputs
+            outputs.get(0, self._window[: outputs.size])
         return Ran(self._cores.busy_seconds - busy, times)
 
     def get(self, offset: int, size: int) -> None:
-        if self.replayer.layers_done != self._layers:
+        if self._results is None:
             raise ValueError("there are no outputs before the last layer has run")
-        self._outputs.get(offset, size)
+        self._results.get(offset, self._window[:size])

@@ -2,11 +2,14 @@
 
 import contextlib
 import traceback
+from collections.abc import Callable
 
 from client_tee import bus, commands
 from client_tee.commands import Answer, Command, Done, Failure, Settings
+from client_tee.fitting import check_fit
 from client_tee.inference import Inference, Loading
 from client_tee.recording_session import RecorderFailed, RecordingSession
+from client_tee.sealed_job import SealedJob
 from gpushim.device import StrayGpuAccess
 from gpushim.messages import Blame, ProtocolError
 from gpuspec.skus import SKUS
@@ -17,8 +20,11 @@ from replayer.verify import open_recording, verify
 from simgpu.engine import Engine
 from simgpu.gpu import SimulatedGpu
 from simgpu.soc import AccessFault, Soc
+from trust import documents
+from trust.approval import JOB_REPORT, Approval, Escrow
 from trust.errors import ChannelBroken, Malformed, Oversized, Refused
 from trust.identity import Device
+from trust.manifest import read_manifest
 
 _HOSTS_DATA = "host"
 
@@ -46,7 +52,7 @@ class Service:
             SKUS[device.sku], settings.secure_mib << 20, engine=engine, injection=settings.injection
         )
         self._soc = Soc(self._gpu)
-        self._state: RecordingSession | Recording | Loading | Inference | None = None
+        self._state: RecordingSession | Recording | Loading | Inference | SealedJob | None = None
 
     def answer(self, command: Command) -> Answer:
         """A failure leaves the GPU reset, scrubbed and unlocked, unless it is a bad index or the bus's."""
@@ -58,8 +64,11 @@ class Service:
             return Failure("trust", str(fault))
         except Exception as error:
             alert = self._state.channel.drain() if isinstance(self._state, RecordingSession) else b""
+            sealed, (blame, reason) = isinstance(self._state, SealedJob), _explain(error)
             self._reset()
-            return Failure(*_explain(error), alert, _retry_after(error))
+            if sealed and blame in ("bug", "gpu"):  # their details could depend on a secret
+                reason = f"the sealed job failed with {type(error).__name__}; attest again"
+            return Failure(blame, reason, alert, _retry_after(error))
 
     def unload(self) -> None:
         if isinstance(self._state, Inference):
@@ -75,15 +84,17 @@ class Service:
         match command, self._state:
             case commands.Run() as run, Inference() as inference:
                 return inference.run(run)
-            case commands.Put(part="inputs", offset=offset, size=size), Inference() as inference:
-                inference.inputs.put(offset, size)
+            case commands.Step(size=size), SealedJob() as job:
+                return job.step(self._window[:size])
+            case commands.Put(part="inputs" | "state") as put, Inference() as inference:
+                inference.put(put)
             case commands.Get(offset=offset, size=size), Inference() as inference:
                 inference.get(offset, size)
             case commands.Put(part="weights", offset=offset, size=size), Loading() as loading:
-                loading.weights.put(offset, size)
-            case commands.SetUp(), Loading() as loading:
+                loading.weights.put(offset, self._window[:size])
+            case commands.SetUp(wirings=wirings), Loading() as loading:
                 loading.replayer.set_up()
-                self._state = Inference(loading.replayer, self._gpu, self._window)
+                self._state = Inference(loading.replayer, self._gpu, self._window, wirings)
             case commands.Deliver(ciphertext=ciphertext), RecordingSession() as session:
                 exchange = session.deliver(ciphertext)
                 if exchange.recorded:
@@ -95,16 +106,22 @@ class Service:
                 self._state = RecordingSession(self._device, self._gpu, request)
                 return self._state.deliver(b"")
             case commands.Open(recording=data), _:
-                self.unload()
-                self._soc.lock()
-                opened = open_recording(data, self._device.policy)
-                verify(opened, self._device.id, self._gpu.sku, self._gpu.memory)
-                self._state = opened
+                self._state = opened = self._open(data)
                 return commands.Opened(opened.signature, [layer.label for layer in opened.layers])
             case commands.Load(skeleton_hash=skeleton_hash), Recording() as recording:
                 if skeleton_hash != recording.skeleton_hash:
                     raise _WrongModel("the recording was made for another model; record this one")
-                self._state = Loading(Replayer(self._gpu, recording), self._gpu, self._window)
+                self._state = Loading(Replayer(self._gpu, recording), self._gpu)
+            case commands.BeginJob() as begin, _:
+                manifest, opened = read_manifest(begin.manifest), self._open(begin.recording)
+                check_fit(manifest, begin.recording, opened)
+                escrow = Escrow(manifest, begin.nonces)
+                self._state = SealedJob(manifest, escrow, Replayer(self._gpu, opened), self._gpu)
+                return commands.Bytes(self._device.sign(JOB_REPORT, escrow.offer.canonical()))
+            case commands.Approve(approval=None), SealedJob() as job:
+                return self._refusal_of(job.escrow.require_all)
+            case commands.Approve(approval=bytes() as data), SealedJob() as job:
+                return self._refusal_of(lambda: job.escrow.accept(documents.decode(data, Approval)))
             case commands.Unload(), _:
                 self.unload()
             case commands.Attest(nonce=nonce), _:
@@ -115,8 +132,30 @@ class Service:
                 return commands.Bytes(self._device.unseal(_HOSTS_DATA, sealed))
             case commands.BusAccess() as access, _:
                 return bus.perform(self._soc, access, self._window)
+            case _, SealedJob():
+                raise Refused(
+                    f"a sealed job takes no {type(command).__name__}, and is now over; attest again"
+                )
+            case commands.Step() | commands.Approve(), _:
+                raise Refused("the sealed job is over; attest again, and get new approvals")
             case _:
                 raise RuntimeError(f"{type(command).__name__} is out of turn")
+        return None
+
+    def _open(self, data: bytes) -> Recording:
+        self.unload()
+        self._soc.lock()
+        opened = open_recording(data, self._device.policy)
+        verify(opened, self._device.id, self._gpu.sku, self._gpu.memory)
+        return opened
+
+    @staticmethod
+    def _refusal_of(check: Callable[[], None]) -> Failure | None:
+        """For a check that comes before any secret is used, so that the host may try again."""
+        try:
+            check()
+        except (Malformed, Refused) as error:
+            return Failure(*_explain(error))
         return None
 
 

@@ -18,12 +18,14 @@ class Child:
         arguments: Sequence[object],
         shared_fd: int,
         environment: Mapping[str, str] | None = None,
+        quiet: bool = False,
     ) -> None:
         # -P keeps the user's own modules from shadowing ours. In its own session, a Ctrl-C reaches only us.
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", module, *map(str, arguments)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL if quiet else None,
             pass_fds=[shared_fd],
             start_new_session=True,
             env={**os.environ, **(environment or {})},

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from grt.home import Home
 from grt.link import Link
 from grt.recorder import Recorder
 from grt.recording import Recording, RecordOptions, record_skeleton
-from grt.sources import name_of
+from grt.sources import is_sealed, name_of
 from grt.tee import Tee
 
 if TYPE_CHECKING:
@@ -136,6 +137,12 @@ def record(
     options = RecordOptions(mode, Link.parse(link) if link else None, chain)
     with Device(Home.locate(), server, proxy=proxy) as device:
         device.recorder.warm_up()
+        if isinstance(model, str | os.PathLike) and is_sealed(os.fspath(model)):
+            from grt.sealed import SealedModel
+
+            if shapes or dims or pin:
+                raise InputError("a sealed model's shapes are fixed; give them when it is sealed")
+            return device.record(SealedModel(model).skeleton, options)
         from grt.model import Model
 
         split = Model.load(model).split(shapes or {}, dims or {}, pin or {})

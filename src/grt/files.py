@@ -42,6 +42,29 @@ def read_file(path: StrPath, limit: int, noun: str) -> bytes:
     return b"".join(pieces)
 
 
+@contextmanager
+def reading(path: StrPath, noun: str) -> Iterator[io.BufferedIOBase]:
+    """For a file or pipe that is too large or too slow to read at once."""
+    try:
+        raw = _Source(path, noun)
+    except OSError as error:
+        raise InputError(f"cannot read the {noun} {_show(path)}: {_cause(error)}; check the path") from error
+    with io.BufferedReader(raw) as file:
+        yield file
+
+
+class _Source(io.FileIO):
+    def __init__(self, path: StrPath, noun: str) -> None:
+        super().__init__(path)
+        self._failure = f"cannot read the {noun} {_show(path)}"
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return super().readinto(buffer) or 0
+        except OSError as error:
+            raise InputError(f"{self._failure}: {_cause(error)}; check the file") from error
+
+
 def check_writable(path: StrPath) -> None:
     """Raise now what `whole_file` would raise on opening `path`, and leave nothing behind."""
     with _reporting(path):

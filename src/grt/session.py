@@ -6,7 +6,7 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -22,6 +22,7 @@ from grt.link import Link
 from grt.model import Metadata, Model, ModelSource, Port, Split
 from grt.recording import Recording, RecordOptions
 from grt.sources import name_of, require_inputs
+from grt.state import State
 from grt.tee import Tee
 from grt.tensors import as_array, conform, shape_text
 
@@ -56,7 +57,8 @@ class Session:
     Each new set of input shapes is recorded at `server` and kept in the home; if `offline`, only what is
     kept there can run. With `recording`, one or several, the session uses just those. `pin` fixes inputs
     on which the model's structure depends. Without `chain`, any kept recording serves, and a new one has all
-    its jobs in one submission, which is fastest. onnxruntime's options and providers are ignored.
+    its jobs in one submission, which is fastest. `state` maps outputs to the inputs that they become for the
+    next run; those stay in the TEE, and start as zeros. onnxruntime's options and providers are ignored.
     """
 
     def __init__(
@@ -75,6 +77,7 @@ class Session:
         chain: int | None = None,
         engine: str | None = None,
         proxy: str | None = None,
+        state: Mapping[str, str] | None = None,
     ) -> None:
         self._options = RecordOptions(mode, Link.parse(link) if link else None, chain or 0)
         self._any_chain = chain is None
@@ -90,8 +93,10 @@ class Session:
             if self._device.tee.engine.fallback:
                 warnings.warn(SLOW_ENGINE, RuntimeWarning, stacklevel=2)
             self._model = Model.load(model)
+            self._state = State(self._model, state or {})
+            self._outputs = [port for port in self._model.outputs if port.name not in self._state.feedback]
             self._split_for = functools.lru_cache(_SPLITS_KEPT)(
-                functools.partial(_split, self._model, self._pins)
+                functools.partial(_split, self._model, self._pins, self._state.inputs)
             )
             self._given = (
                 None if recording is None else [self._accept(each) for each in _recordings(recording)]
@@ -105,10 +110,10 @@ class Session:
         self.close()
 
     def get_inputs(self) -> list[NodeArg]:
-        return [_describe(port) for port in self._model.inputs]
+        return [_describe(port) for port in self._model.inputs if port.name not in self._state.inputs]
 
     def get_outputs(self) -> list[NodeArg]:
-        return [_describe(port) for port in self._model.outputs]
+        return [_describe(port) for port in self._outputs]
 
     def get_modelmeta(self) -> Metadata:
         return self._model.metadata
@@ -132,7 +137,7 @@ class Session:
         run_options: object = None,
     ) -> list[NDArray[Any]]:
         """The named outputs, or all of them."""
-        known = [port.name for port in self._model.outputs]
+        known = [port.name for port in self._outputs]
         for name in output_names or ():
             if name not in known:
                 raise InputError(f"the model has no output {name!r}; it has {', '.join(known)}")
@@ -142,6 +147,11 @@ class Session:
             except TeeDied:  # perhaps before this call, unnoticed
                 outputs = self._infer(input_feed)
         return [outputs[name] for name in output_names or known]
+
+    def reset_state(self, values: Mapping[str, ArrayLike] | None = None) -> None:
+        """The next run starts from these values, by input name, and from zeros for the rest."""
+        with self._turn():
+            self._state.reset(values or {})
 
     def run_layers(
         self, input_feed: Mapping[str, ArrayLike] | None = None, stop: int | None = None
@@ -172,7 +182,7 @@ class Session:
             if numbers.stop < count:
                 self._next_layer = numbers.stop
                 return LayerRun(layers, None)
-        return LayerRun(layers, [outputs[port.name] for port in self._model.outputs])
+        return LayerRun(layers, [outputs[port.name] for port in self._outputs])
 
     def close(self) -> None:
         """Ends the TEE, which resets and scrubs its GPU."""
@@ -201,18 +211,23 @@ class Session:
         if not isinstance(input_feed, Mapping):
             raise InputError("give the inputs as a dictionary of arrays by name")
         feeds = {name: as_array(name, value) for name, value in input_feed.items()}
+        state = self._state
         if self._given is None:
             recording = None
-            split = self._split_for(tuple(sorted((name, feed.shape) for name, feed in feeds.items())))
-            inputs = conform(feeds, split)
+            shapes = ((name, array.shape) for name, array in (feeds | state.initial).items())
+            split = self._split_for(tuple(sorted(shapes)))
+            inputs = conform(feeds, split, state.inputs)
         else:
-            recording, split, inputs = _choose(self._given, feeds)
+            recording, split, inputs = _choose(self._given, feeds, state.inputs)
+        state.require_intact(split, tee)
         if tee.loaded is not split:
+            wirings = state.wirings(split)
             if recording:
                 tee.open(recording.data)
             else:
                 self._open_or_record(split)
-            tee.load(split)
+            tee.load(split, wirings)
+        state.start(split, tee)
         return inputs
 
     def _accept(self, recording: Recording) -> tuple[Recording, Split]:
@@ -223,7 +238,7 @@ class Session:
                 raise InputError(
                     f"the recording does not pin {name!r} to that value; record the model with it"
                 )
-        tee.load(split)
+        tee.load(split, self._state.wirings(split))
         return recording, split
 
 
@@ -237,9 +252,9 @@ _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_unlock_all)
 
 
-def _split(model: Model, pins: Mapping[str, NDArray[Any]], shapes: _Shapes) -> Split:
+def _split(model: Model, pins: Mapping[str, NDArray[Any]], held: Set[str], shapes: _Shapes) -> Split:
     given = {name: shape for name, shape in shapes if name not in pins}
-    require_inputs(model, given.keys() | pins.keys())
+    require_inputs(model, given.keys() | pins.keys() | held)
     return model.split(given, {}, pins)
 
 
@@ -251,11 +266,11 @@ def _recordings(given: Recording | StrPath | Sequence[Recording | StrPath]) -> l
 
 
 def _choose(
-    given: Sequence[tuple[Recording, Split]], feeds: Mapping[str, NDArray[Any]]
+    given: Sequence[tuple[Recording, Split]], feeds: Mapping[str, NDArray[Any]], held: Set[str]
 ) -> tuple[Recording, Split, list[NDArray[Any]]]:
     for recording, split in given:
         try:
-            return recording, split, conform(feeds, split)
+            return recording, split, conform(feeds, split, held)
         except InputError as error:
             if len(given) == 1:
                 raise

@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Set
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from grt.errors import InputError
 
 if TYPE_CHECKING:
     from grt.model import Model, ModelSource
+
+
+SEALED_MAGIC = b"GRT-MDL\n"
+
+
+def is_sealed(path: str) -> bool:
+    with contextlib.suppress(OSError, ValueError):
+        if Path(path).is_file():
+            with Path(path).open("rb") as file:
+                return file.read(len(SEALED_MAGIC)) == SEALED_MAGIC
+    return False
 
 
 def name_of(source: ModelSource) -> str:

@@ -9,13 +9,13 @@ import math
 import mmap
 import os
 import re
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeVar, cast
 
 import msgspec
 
 from client_tee import commands
-from client_tee.commands import WINDOW_SIZE, Answer, Command, Done, EndToEnd, Failure, Piece
+from client_tee.commands import WINDOW_SIZE, Answer, Command, Done, EndToEnd, Failure, Piece, Wiring
 from gpuspec.shaders import ITEM_SIZES, Shape
 from grt import engines
 from grt.child import Child
@@ -28,7 +28,7 @@ from trust.measurement import measure
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from grt.model import Split
+    from grt.model import Port, Split
 
 MAX_RECORDING_SIZE = MAX_FRAME - 64
 
@@ -48,7 +48,8 @@ _decoder: msgspec.msgpack.Decoder[Answer] = msgspec.msgpack.Decoder(Answer)
 class Tee:
     """One process with one GPU. It boots in the background; use it from one thread at a time."""
 
-    def __init__(self, home: Home, engine: str | None = None) -> None:
+    def __init__(self, home: Home, engine: str | None = None, detached: bool = False) -> None:
+        """A `detached` one may outlive this process, so it does not share its stderr."""
         secure_mib = _secure_memory_mib()
         debug = os.environ.get("GRT_TEE_DEBUG", "").strip().lower() not in ("", "0", "false", "no", "off")
         home.ensure()
@@ -61,9 +62,12 @@ class Tee:
             settings = commands.Settings(
                 bytes(home.folder), window.fileno(), secure_mib, self.engine, _injection(), debug
             )
-            self._child = Child("client_tee", [msgspec.json.encode(settings).decode()], window.fileno())
+            self._child = Child(
+                "client_tee", [msgspec.json.encode(settings).decode()], window.fileno(), quiet=detached
+            )
+            self._window_file = os.fdopen(os.dup(window.fileno()), "rb") if detached else None
         self._split: Split | None = None
-        self._fetches: list[tuple[int, int, list[Piece]]] = []
+        self._results: list[_Results] = []  # of each entry
         self.layers: Sequence[str] = ()  # of the open recording: the operators in each submission
         self.kernel_seconds = 0.0  # of the last run
         self.layer_seconds: Sequence[float] = ()
@@ -88,24 +92,32 @@ class Tee:
     def loaded(self) -> Split | None:
         return self._split if self.alive else None
 
+    @property
+    def descriptors(self) -> list[int]:
+        """Of a detached one: the pipes to it and from it, and the window."""
+        return [each.fileno() for each in (self._child.stdin, self._child.stdout, self._window_file) if each]
+
+    def disown(self) -> None:
+        """Leaves it to whoever else has its descriptors."""
+        self._child.disown()
+
     def close(self) -> None:
         self._child.close()
+        if self._window_file:
+            self._window_file.close()
 
     def kill(self) -> None:
         self._child.kill()
 
     def exchange(self, command: Command) -> Answer:
         try:
-            write_frame(self._child.stdin.fileno(), _encode(command))
-            data = read_frame(self._child.stdout.fileno())
-        except (BrokenPipeError, EOFError):
-            data = None
+            answer = converse(self._child.stdin.fileno(), self._child.stdout.fileno(), command)
         except BaseException:
             self.kill()  # its answer would be taken for the next command's
             raise
-        if data is None:
+        if answer is None:
             raise _death(self._child.exit_status())
-        return _decoder.decode(data)
+        return answer
 
     def invoke(self, command: Command, expected: type[_Expected]) -> _Expected:
         if not isinstance(command, _KEEP_THE_MODEL):
@@ -118,14 +130,21 @@ class Tee:
         self.layers = opened.layers
         return opened.signature
 
-    def load(self, split: Split) -> None:
-        """Gives the GPU the weights, and sets it up from the open recording."""
+    def load(self, split: Split, wirings: Sequence[Wiring] = ()) -> None:
+        """Gives the GPU the weights, and sets it up. By default all tensors cross, in one entry."""
+        wirings = list(wirings) or [Wiring([*range(len(split.inputs))], [*range(len(split.outputs))], [])]
         self.invoke(commands.Load(hashlib.sha256(split.skeleton).hexdigest()), Done)
         self.invoke(commands.Put("weights", *self._put_most("weights", split.weights())), Done)
-        self.invoke(commands.SetUp(), Done)
-        self._split, self._fetches = split, _plan_fetches(split)
+        self.invoke(commands.SetUp(wirings), Done)
+        self._results = [_plan_results([split.outputs[each] for each in it.outputs]) for it in wirings]
+        self._split = split
 
-    def run(self, inputs: Sequence[NDArray[Any]], layers: range | None = None) -> dict[str, NDArray[Any]]:
+    def put_state(self, tensors: Sequence[NDArray[Any]]) -> None:
+        self.invoke(commands.Put("state", *self._put_most("state", tensors)), Done)
+
+    def run(
+        self, inputs: Sequence[NDArray[Any]], layers: range | None = None, entry: int = 0
+    ) -> dict[str, NDArray[Any]]:
         """`inputs` are as `grt.tensors.conform` gives them.
 
         `layers` start at 0, or take no inputs and go on from the last call's. They are timed in
@@ -135,9 +154,9 @@ class Tee:
 
         if self._split is None:
             raise RuntimeError("no model is loaded")
-        ports = self._split.outputs
-        offset, size = self._put_most("inputs", inputs)
-        run = commands.Run(offset, size, (layers.start, layers.stop) if layers else None)
+        ports, fetches = self._results[entry]
+        offset, size = self._put_most("inputs", inputs, entry)
+        run = commands.Run(offset, size, (layers.start, layers.stop) if layers else None, entry)
         try:
             ran = self.invoke(run, commands.Ran)
         except GpuError:
@@ -147,7 +166,7 @@ class Tee:
         if layers and layers.stop < len(self.layers):
             return {}
         outputs = [np.empty(cast(Shape, port.shape), port.dtype) for port in ports]
-        for offset, size, pieces in self._fetches:
+        for offset, size, pieces in fetches:
             if offset:
                 self.invoke(commands.Get(offset, size), Done)
             for tensor, start, length, place in pieces:
@@ -161,7 +180,7 @@ class Tee:
                 self.invoke(commands.Unload(), Done)
 
     def _put_most(
-        self, part: Literal["weights", "inputs"], tensors: Iterable[NDArray[Any]]
+        self, part: Literal["weights", "inputs", "state"], tensors: Iterable[NDArray[Any]], entry: int = 0
     ) -> tuple[int, int]:
         """Leaves the last piece in the window, and returns its offset and size."""
         sent = filled = 0
@@ -169,12 +188,28 @@ class Tee:
             rest = _bytes_of(tensor)
             while rest:
                 if filled == WINDOW_SIZE:
-                    self.invoke(commands.Put(part, sent, filled), Done)
+                    self.invoke(commands.Put(part, sent, filled, entry), Done)
                     sent, filled = sent + filled, 0
                 taken = min(len(rest), WINDOW_SIZE - filled)
                 self.window[filled : filled + taken] = rest[:taken]
                 rest, filled = rest[taken:], filled + taken
         return sent, filled
+
+
+def converse(to_tee: int, from_tee: int, command: Command) -> Answer | None:
+    """None if the TEE has ended."""
+    try:
+        write_frame(to_tee, _encode(command))
+        data = read_frame(from_tee)
+    except (BrokenPipeError, EOFError):
+        return None
+    return None if data is None else _decoder.decode(data)
+
+
+def wiring(split: Split, inputs: Iterable[str], outputs: Iterable[str], state: Mapping[str, str]) -> Wiring:
+    taken, given = ({port.name: n for n, port in enumerate(ports)} for ports in (split.inputs, split.outputs))
+    feedback = [(given[source], taken[target]) for source, target in state.items()]
+    return Wiring([taken[name] for name in inputs], [given[name] for name in outputs], feedback)
 
 
 def expect(answer: Answer, expected: type[_Expected]) -> _Expected:
@@ -206,11 +241,15 @@ def _injection() -> Injection | None:
     return Injection("hang" if match[1] == "hang" else "fault", int(match[2]))
 
 
-def _plan_fetches(split: Split) -> list[tuple[int, int, list[Piece]]]:
-    """The offset, size and contents of each window of outputs."""
-    outputs = EndToEnd(math.prod(cast(Shape, port.shape)) * ITEM_SIZES[port.dtype] for port in split.outputs)
+class _Results(NamedTuple):
+    ports: Sequence[Port]
+    fetches: list[tuple[int, int, list[Piece]]]  # the offset, size and contents of each window of them
+
+
+def _plan_results(ports: Sequence[Port]) -> _Results:
+    outputs = EndToEnd(math.prod(cast(Shape, port.shape)) * ITEM_SIZES[port.dtype] for port in ports)
     windows = [(at, min(WINDOW_SIZE, outputs.size - at)) for at in range(0, outputs.size, WINDOW_SIZE)]
-    return [(*window, outputs.pieces(*window)) for window in windows]
+    return _Results(ports, [(*window, outputs.pieces(*window)) for window in windows])
 
 
 def _bytes_of(tensor: NDArray[Any]) -> memoryview:

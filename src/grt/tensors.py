@@ -6,7 +6,7 @@ import functools
 import json
 import zipfile
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from pathlib import Path
 from tokenize import TokenError
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -162,8 +162,10 @@ def pinned_value(port: Port, value: ArrayLike) -> Array:
     return converted.reshape((1,) * len(port.shape)) if port.shape and not array.ndim else converted
 
 
-def conform(feeds: Mapping[str, ArrayLike], split: Split) -> list[Array]:
-    """The unpinned inputs, in order, as the GPU takes them."""
+def conform(feeds: Mapping[str, ArrayLike], split: Split, held: Set[str] = frozenset()) -> list[Array]:
+    """The inputs that are neither pinned nor `held` in the TEE, in order, as the GPU takes them."""
+    if kept := held & feeds.keys():
+        raise InputError(f"input {listing(kept)} is state, which stays in the TEE; set it with reset_state")
     names = dict.fromkeys([*(port.name for port in split.inputs), *split.pins])
     if unknown := [name for name in feeds if name not in names]:
         raise InputError(f"the model has no input {listing(unknown)}; its inputs are {listing(names)}")
@@ -172,7 +174,13 @@ def conform(feeds: Mapping[str, ArrayLike], split: Split) -> list[Array]:
             raise InputError(
                 f"input {name!r} was pinned to {str(pinned.tolist())[:60]}; leave it out, or record again"
             )
-    return [_conform_one(port, feeds) for port in split.inputs]
+    return [_conform_one(port, feeds) for port in split.inputs if port.name not in held]
+
+
+def conform_ports(feeds: Mapping[str, ArrayLike], ports: Sequence[Port]) -> list[Array]:
+    if unknown := feeds.keys() - (names := [port.name for port in ports]):
+        raise InputError(f"input {listing(unknown)} is not wanted here; give only {listing(names)}")
+    return [_conform_one(port, feeds) for port in ports]
 
 
 def _repeats(given: Array, pinned: Array) -> bool:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from trust import sealing, store
 from trust.boot import Booted, Configuration, boot
 from trust.certificates import Role
-from trust.container import sign
+from trust.container import Kind, sign
 from trust.dice import Mode
 from trust.framing import MAX_FRAME
 from trust.measurement import Code, measure
@@ -57,7 +57,10 @@ class Device:
         return self._endpoint.channel()
 
     def report(self, nonce: str) -> bytes:
-        return sign(REPORT, check_nonce(nonce), self._booted.leaf(Role.DEVICE_REPORTS))
+        return self.sign(REPORT, check_nonce(nonce))
+
+    def sign(self, kind: Kind, body: bytes) -> bytes:
+        return sign(kind, body, self._booted.leaf(Role.DEVICE_REPORTS))
 
     def seal(self, purpose: str, data: bytes) -> bytes:
         return sealing.seal(self._booted.cdis.sealing, purpose, data)

@@ -24,12 +24,13 @@ RECORDER_SECRET = "recorder/secret"
 RECORDER_CERTIFICATE = "recorder/recorder.pem"
 DEVICE_CERTIFICATE = "device/device.pem"
 FUSED_SECRET = "hardware/secret"
+PARTY_SECRET = "party/secret"
 FUSED_SKU = "hardware/sku"
 
 MAX_POLICY_SIZE = 4 << 20
 
 _POLICY_REVISIONS = "hardware/policy-revisions"
-_SECRETS = {AUTHORITY_KEY, RECORDER_SECRET, FUSED_SECRET}
+_SECRETS = {AUTHORITY_KEY, RECORDER_SECRET, FUSED_SECRET, PARTY_SECRET}
 _MAX_FILE_SIZE = 64 << 10
 _LOCK = ".lock"
 _DRAFT = ".identity-draft"
@@ -117,7 +118,7 @@ def locked(folder: Path) -> Iterator[None]:
 def write(folder: Path, name: str, data: bytes) -> None:
     """Put one file in place, whole and on disk. A secret is its owner's alone from the first byte."""
     path = folder / name
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{os.urandom(8).hex()}.tmp")
     descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if name in _SECRETS else 0o644)
     try:

@@ -14,8 +14,11 @@ from grt.cli import (
     files,
     identity,
     instrument,
+    job,
+    party,
     record,
     run,
+    seal,
     serve,
 )
 from trust.release import VERSION
@@ -73,5 +76,18 @@ trust.command()(identity.endorse)
 recordings.command("list")(cache.list_)
 recordings.command()(cache.add)
 recordings.command()(cache.prune)
+for name, text, members in (
+    ("party", "The keys of those who take part in sealed jobs.", (party.new, party.add, party.list_)),
+    ("seal", "Encrypt a model or a request, at home.", (seal.model, seal.inputs, seal.prompt)),
+    (
+        "job",
+        "A sealed job: draft, attest, approve, run and open it.",
+        (job.new, job.show, job.challenge, job.attest, job.approve, job.run, job.open_),
+    ),
+):
+    group = typer.Typer(help=text, no_args_is_help=True)
+    for member in members:
+        group.command(member.__name__.rstrip("_"))(member)
+    app.add_typer(group, name=name)
 app.add_typer(recordings, name="cache")
 app.add_typer(trust, name="trust")

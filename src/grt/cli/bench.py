@@ -67,14 +67,24 @@ def _service(asked: _Asked, say: Callable[[str], None]) -> _Findings:
     return _Findings(asdict(results), service.preamble(results), [*service.tables(results)], {})
 
 
-_SUITES = {"record": _record, "replay": _replay, "service": _service}
+def _sealed(asked: _Asked, say: Callable[[str], None]) -> _Findings:
+    from grt.bench import sealed
+
+    results = sealed.measure(sealed.MODEL, sealed.PROMPTS, 10 if asked.full else 3, say)
+    return _Findings(asdict(results), sealed.preamble(results), [*sealed.tables(results)], {})
+
+
+_SUITES = {"record": _record, "replay": _replay, "service": _service, "sealed": _sealed}
 
 
 def bench(
     suite: Annotated[str, Argument(help=f"One of: {', '.join(_SUITES)}.")] = "record",
     full: Annotated[
         bool,
-        Option("--full", help="record: all six networks; replay: more runs; service: MobileNet, not MNIST."),
+        Option(
+            "--full",
+            help="record: all six networks; replay, sealed: more runs; service: MobileNet, not MNIST.",
+        ),
     ] = False,
     engine: options.Engine = None,
     clients: Annotated[
@@ -85,7 +95,7 @@ def bench(
     ] = Path("grt-bench"),
     as_json: options.Json = False,
 ) -> None:
-    """Measure recording on Wi-Fi and cellular links, replay beside onnxruntime, or the service."""
+    """Measure recording on Wi-Fi and cellular links, replay beside onnxruntime, the service, or sealing."""
     if suite not in _SUITES:
         raise InputError(f"there is no benchmark {suite!r}; choose one of: {', '.join(_SUITES)}")
     for option, given, owner in (("--engine", engine, "replay"), ("--clients", clients, "service")):

@@ -17,12 +17,19 @@ RecordingFile = Annotated[Path, Argument(help="A recording.")]
 
 
 def zoo(
-    name: Annotated[str, Argument(help="mnist, alexnet, mobilenet, squeezenet, resnet12 or vgg16.")],
+    name: Annotated[
+        str, Argument(help="mnist, alexnet, mobilenet, squeezenet, resnet12 or vgg16; or hf:NAME.")
+    ],
     output: options.Output,
+    context: options.Context = None,
 ) -> None:
-    """Write a benchmark network as ONNX, with seeded weights."""
+    """Write a benchmark network as ONNX, with seeded weights; or a language model, for sealing."""
     import models
 
+    if network := options.language_model(name, context):
+        with whole_file(output) as file:
+            file.write(network.SerializeToString())
+        return
     name = options.zoo_name(name)
     with Progress() as progress, whole_file(output) as file:
         progress.stage(f"building {name}")

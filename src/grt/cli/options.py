@@ -9,15 +9,19 @@ from typer import Argument, Option
 
 from gpushim.modes import MODES
 from grt.errors import InputError
+from grt.files import read_file
+from grt.sources import is_sealed
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+    from onnx import ModelProto
 
     from grt.model import Model
 
 MAX_REPEAT = 1_000_000
 
-_ZOO = "zoo:"
+_ZOO, _HUB = "zoo:", "hf:"
+_MAX_DOCUMENT_SIZE = 4 << 20
 _MODEL_HELP = "An ONNX file, or zoo:NAME for a benchmark network."
 _Value = TypeVar("_Value")
 
@@ -63,6 +67,39 @@ Engine = Annotated[
     Option("--engine", metavar="ENGINE", help="What computes for the GPU: cpu (default), numpy or cuda."),
 ]
 Driver = Annotated[str, Option(metavar="NAME", help="The recorder's GPU driver.")]
+ManifestFile = Annotated[Path, Argument(metavar="MANIFEST", help="From `grt job new`.")]
+Context = Annotated[
+    int | None, Option(metavar="N", help="A language model's room for prompt and answer. [default: 256]")
+]
+
+
+def read_document(path: Path, noun: str) -> bytes:
+    return read_file(path, _MAX_DOCUMENT_SIZE, noun)
+
+
+def language_model(text: str, context: int | None) -> "ModelProto | None":
+    """None unless it is spelt hf:NAME."""
+    if not text.startswith(_HUB):
+        if context is not None:
+            raise InputError("--context is for a language model, given as hf:NAME; leave it out")
+        return None
+    from grt.sealed.language import EXTRA, fetch
+    from models import language
+
+    try:
+        folder = fetch(text.removeprefix(_HUB), language.FILES)
+        return language.build(folder, language.DEFAULT_CONTEXT if context is None else context)
+    except ImportError:
+        raise InputError(EXTRA) from None
+    except language.Unsupported as error:
+        raise InputError(str(error)) from None
+
+
+def parse_pairs(texts: Sequence[str] | None, example: str, unique: bool = True) -> list[tuple[str, str]]:
+    pairs = [(name, value) for name, _, value in (text.rpartition("=") for text in texts or ())]
+    if not all(map(all, pairs)) or (unique and len(dict(pairs)) < len(pairs)):
+        raise InputError(f"write it as {example}{', and give each name once' * unique}")
+    return pairs
 
 
 def load_model(text: str) -> "Model":
@@ -73,6 +110,8 @@ def load_model(text: str) -> "Model":
 
 def model_source(text: str) -> str | bytes:
     if not text.startswith(_ZOO):
+        if is_sealed(text):
+            raise InputError(f"{text} is a sealed model, which only `grt record` and `grt job` take")
         return text
     import models
 

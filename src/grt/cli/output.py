@@ -57,10 +57,10 @@ def report(as_json: bool, facts: Mapping[str, Any], text: str) -> None:
     emit(json.dumps(facts) if as_json else text)
 
 
-def emit(text: str) -> None:
+def emit(text: str, end: str = "\n") -> None:
     """Prints a line of the result."""
     try:
-        print(text, flush=True)
+        print(text, end=end, flush=True)
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the exit would try again
         if isinstance(error, BrokenPipeError):  # as in `grt inspect --actions | head`

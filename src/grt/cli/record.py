@@ -15,6 +15,7 @@ from grt.files import whole_file
 from grt.home import Home
 from grt.link import Link
 from grt.recording import RecordOptions
+from grt.sources import is_sealed
 
 
 def record(
@@ -49,9 +50,16 @@ def record(
     with Progress() as progress, Device(Home.locate(), server, proxy=proxy) as device:
         device.recorder.warm_up()
         progress.stage("reading the model")
-        split = options.load_model(model).split(shapes, dims, options.parse_pins(pin))
-        progress.stage("waiting for the recorder")
-        recording = device.record_and_keep(model, split, how, progress.recorded)
+        if is_sealed(model):
+            from grt.sealed import SealedModel
+
+            if shapes or dims or pin:
+                raise InputError("a sealed model's shapes are fixed; give them to `grt seal model`")
+            recording = device.record(SealedModel(model).skeleton, how, progress.recorded)
+        else:
+            split = options.load_model(model).split(shapes, dims, options.parse_pins(pin))
+            progress.stage("waiting for the recorder")
+            recording = device.record_and_keep(model, split, how, progress.recorded)
     recording.save(output)
     if trace and recording.timeline:
         with whole_file(trace) as file:

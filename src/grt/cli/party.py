@@ -1,0 +1,36 @@
+"""`grt party`: who takes part in sealed jobs."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from grt.cli import options
+from grt.cli.output import emit, report
+
+
+def new(name: Annotated[str, Argument(metavar="NAME", help="Up to 40 of a-z, 0-9, - and _.")]) -> None:
+    """Give this home a party's key, unless it has that one, and print its public file for the others."""
+    from grt.sealed import Party
+
+    emit(Party.create(name).public.decode().rstrip())
+
+
+def add(
+    file: Annotated[Path, Argument(metavar="FILE", help="What `grt party new` printed there.")],
+    replace: Annotated[bool, Option("--replace", help="Even if the name is known by another key.")] = False,
+) -> None:
+    """Believe another party's key. Get the file from that party itself, and not from the host."""
+    from grt.sealed import Party
+
+    emit(f"added {Party().add(options.read_document(file, 'party file'), replace)}")
+
+
+def list_(as_json: options.Json = False) -> None:
+    """List this home's party, and those that it knows."""
+    from grt.sealed import Party
+
+    party = Party()
+    known = party.known()
+    lines = (f"{key} {name}{' (this home)' * (name == party.name)}" for name, key in known.items())
+    report(as_json, {"name": party.name, "known": known}, "\n".join(lines))

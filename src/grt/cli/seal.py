@@ -1,0 +1,95 @@
+"""`grt seal`: what a party does at home before anything reaches the host."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from grt.cli import options
+from grt.cli.output import Progress, check_output, report
+from grt.errors import InputError
+
+_Number = Annotated[
+    int | None, Option(min=1, metavar="N", help="The request's number. [default: one more than the last]")
+]
+
+
+def model(
+    source: Annotated[
+        str,
+        Argument(
+            metavar="MODEL",
+            help="An ONNX file, zoo:NAME, or hf:NAME for a language model's hub name or folder.",
+        ),
+    ],
+    output: options.Output,
+    shape: options.Shapes = None,
+    dim: options.Dims = None,
+    pin: options.Pins = None,
+    state: Annotated[
+        list[str] | None, Option(metavar="OUTPUT=INPUT", help="Feed an output back, inside the TEE.")
+    ] = None,
+    context: options.Context = None,
+    as_json: options.Json = False,
+) -> None:
+    """Split a model and encrypt its weights. The host can record the result, and read no weight."""
+    from grt.sealed import Party, SealedModel
+
+    shapes, dims, pins = options.parse_shapes(shape), options.parse_dims(dim), options.parse_pins(pin)
+    feedback = dict(options.parse_pairs(state, "--state OUTPUT=INPUT"))
+    check_output(output, source)
+    party = Party()
+    with Progress() as progress:
+        progress.stage("sealing the model")
+        network = options.language_model(source, context) or options.model_source(source)
+        party.seal_model(network, output, shapes, dims=dims, pin=pins, state=feedback)
+    digest = SealedModel(output).card.skeleton_hash if output.is_file() else None
+    report(
+        as_json, {"owner": party.name, "skeleton_hash": digest}, f"sealed {party.name}'s model in {output}"
+    )
+
+
+def inputs(
+    manifest: options.ManifestFile,
+    output: options.Output,
+    inputs: options.Inputs = None,
+    stacked: Annotated[
+        bool, Option("--stacked", help="Each array has one more axis in front, with a record for each step.")
+    ] = False,
+    number: _Number = None,
+    as_json: options.Json = False,
+) -> None:
+    """Encrypt this party's inputs for one request."""
+    from grt.sealed import Party
+    from grt.sealed.manifests import parsed
+    from grt.tensors import load_inputs
+
+    check_output(output, manifest, *inputs or ())
+    party, job = Party(), options.read_document(manifest, "manifest")
+    records = [feeds := load_inputs(inputs or (), parsed(job).inputs_of(party.name))]
+    if stacked:
+        if len(lengths := {array.shape[:1] for array in feeds.values()}) != 1 or lengths == {()}:
+            raise InputError("with --stacked, all the arrays need a first axis of one length")
+        records = [dict(zip(feeds, arrays, strict=True)) for arrays in zip(*feeds.values(), strict=True)]
+    number = party.seal_inputs(job, records, output, number)
+    report(as_json, {"number": number, "records": len(records)}, f"sealed request {number} in {output}")
+
+
+def prompt(
+    manifest: options.ManifestFile,
+    text: Annotated[str, Argument(metavar="TEXT")],
+    output: options.Output,
+    tokenizer: Annotated[str, Option(metavar="NAME", help="The model's hub name, or a folder.")],
+    max_new_tokens: Annotated[int, Option(min=1, metavar="N", help="As far as the context has room.")] = 64,
+    raw: Annotated[bool, Option("--raw", help="Leave out the model's chat template.")] = False,
+    number: _Number = None,
+    as_json: options.Json = False,
+) -> None:
+    """Tokenise a prompt for a language model, and encrypt it as one request."""
+    from grt.sealed import Party, prompt_records
+    from grt.sealed.language import Tokeniser
+
+    check_output(output, manifest)
+    party, job = Party(), options.read_document(manifest, "manifest")
+    tokens = Tokeniser(tokenizer.removeprefix("hf:")).encode(text, chat=not raw)
+    number = party.seal_inputs(job, prompt_records(job, tokens, max_new_tokens), output, number)
+    report(as_json, {"number": number, "tokens": len(tokens)}, f"sealed request {number} in {output}")

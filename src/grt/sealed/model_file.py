@@ -1,0 +1,52 @@
+"""A sealed model's file.
+
+magic (8) | version (4) | card size (4) | skeleton size (4) | card | skeleton | the stream of its weights
+"""
+
+import contextlib
+import hashlib
+import struct
+from collections.abc import Iterator
+from io import BufferedIOBase
+
+from gpustack import skeleton
+from grt.errors import InputError, TrustError, as_user_errors
+from grt.files import StrPath, reading
+from grt.sources import SEALED_MAGIC
+from trust import documents
+from trust.manifest import ModelCard
+
+VERSION = 1
+
+_HEADER = struct.Struct("<8sIII")
+
+
+def heading(card: ModelCard, plan: bytes) -> bytes:
+    encoded = card.canonical()
+    return _HEADER.pack(SEALED_MAGIC, VERSION, len(encoded), len(plan)) + encoded + plan
+
+
+class SealedModel:
+    """What anyone can read of one: its owner's card, and the anonymous skeleton."""
+
+    def __init__(self, path: StrPath) -> None:
+        self._path = path
+        with reading(path, "sealed model") as file, as_user_errors(f"{path}: "):
+            header = file.read(_HEADER.size)
+            if len(header) < _HEADER.size or not header.startswith(SEALED_MAGIC):
+                raise InputError(f"{path} is not a sealed model; make one with `grt seal model`")
+            _, version, card_size, skeleton_size = _HEADER.unpack(header)
+            if version > VERSION:
+                raise InputError(f"{path} was sealed by a later release; upgrade grt")
+            self.card = documents.decode(file.read(min(card_size, documents.MAX_SIZE)), ModelCard)
+            self.card.check()
+            self.skeleton = file.read(min(skeleton_size, skeleton.MAX_BYTES))
+        if hashlib.sha256(self.skeleton).hexdigest() != self.card.skeleton_hash:
+            raise TrustError(f"the skeleton in {path} was altered or cut short; get a fresh copy")
+        self._weights_start = _HEADER.size + card_size + skeleton_size
+
+    @contextlib.contextmanager
+    def weights(self) -> Iterator[BufferedIOBase]:
+        with reading(self._path, "sealed model") as file:
+            file.seek(self._weights_start)
+            yield file

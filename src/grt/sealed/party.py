@@ -1,0 +1,247 @@
+"""One party to sealed jobs, on its own machine. It believes nothing that the host says."""
+
+import os
+import secrets
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from io import BufferedIOBase
+
+import msgspec
+from numpy.typing import ArrayLike
+
+from client_tee.fitting import check_fit
+from grt.errors import InputError, TrustError, as_user_errors
+from grt.files import StrPath, whole_file
+from grt.home import Home
+from grt.model import Model, ModelSource
+from grt.recording import Recording
+from grt.sealed import model_file, sealing
+from grt.sealed.manifests import parsed
+from grt.tensors import Array
+from replayer.verify import open_recording
+from trust import approval, documents, store
+from trust.appraisal import Claims
+from trust.approval import JOB_REPORT, Challenge, Offer
+from trust.confinement.shortfall import shortfall
+from trust.container import open_signed
+from trust.documents import VERSION, Document
+from trust.keys import SECRET_SIZE, derive_key, derive_secret
+from trust.manifest import Manifest, ModelCard, PartyKey
+from trust.policy import load_policy
+from trust.streams import FRAME_SIZE, Purpose, Reader, Writer
+
+CHALLENGE_SECONDS = 3600
+
+_OWN = "party/own.json"
+_KNOWN = "party/known"
+
+
+class _Notes(Document, frozen=True, tag="grt job notes"):
+    """What a party remembers of one manifest."""
+
+    requests: int = 0
+    nonce: str = ""
+    asked: float = 0
+
+
+class Party:
+    """The party of `home`, by default $GRT_HOME. Files that others need are given and taken as bytes."""
+
+    def __init__(self, home: Home | None = None) -> None:
+        self._home = home = home or Home.locate()
+        home.ensure()
+        if not (home.folder / _OWN).exists():
+            raise InputError(f"{home.folder} holds no party; make one with `grt party new NAME`")
+        with home.reporting():
+            self._own = documents.decode(store.read(home.folder, _OWN), PartyKey)
+            self._secret = store.read(home.folder, store.PARTY_SECRET)
+            if _public_key(self._secret) != self._own.key:
+                raise store.damaged(home.folder, f"{_OWN} and its secret do not match")
+        self.name = self._own.name
+        self.public = self._own.encode()
+
+    @classmethod
+    def create(cls, name: str, home: Home | None = None) -> "Party":
+        """A party that is already there under this name is kept."""
+        home, secret = home or Home.locate(), os.urandom(SECRET_SIZE)
+        try:
+            own = PartyKey(VERSION, msgspec.convert(name, documents.Name), _public_key(secret))
+        except msgspec.ValidationError:
+            raise InputError(f"{name[:60]!a} is no party's name; use up to 40 of a-z, 0-9, - and _") from None
+        home.ensure()
+        with home.reporting(), store.locked(home.folder):
+            if not (home.folder / _OWN).exists():
+                if (home.folder / store.PARTY_SECRET).exists():  # never replace a secret
+                    own = PartyKey(VERSION, name, _public_key(store.read(home.folder, store.PARTY_SECRET)))
+                else:
+                    store.write(home.folder, store.PARTY_SECRET, secret)
+                store.write(home.folder, _OWN, own.encode())
+        if (party := cls(home)).name != name:
+            raise InputError(
+                f"{home.folder} already holds the party {party.name}; set GRT_HOME to a new folder"
+            )
+        return party
+
+    def known(self) -> dict[str, str]:
+        """Keys by name, its own among them."""
+        with self._home.reporting():
+            files = sorted((self._home.folder / _KNOWN).glob("*.json"))
+            others = [
+                documents.decode(store.read(self._home.folder, f"{_KNOWN}/{f.name}"), PartyKey) for f in files
+            ]
+        return {party.name: party.key for party in (*others, self._own)}
+
+    def add(self, public: bytes, replace: bool = False) -> str:
+        """Believes that this is the key of the party that it names, and returns the name."""
+        with self._home.reporting():
+            other = documents.decode(public, PartyKey)
+            if self.known().get(other.name, other.key) != other.key and (
+                other.name == self.name or not replace
+            ):
+                raise InputError(
+                    f"{other.name} is known here by another key; if that has changed, give --replace"
+                )
+            store.write(self._home.folder, f"{_KNOWN}/{other.name}.json", other.encode())
+        return other.name
+
+    def seal_model(
+        self,
+        model: ModelSource,
+        path: StrPath,
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        *,
+        dims: Mapping[str, int] | None = None,
+        pin: Mapping[str, ArrayLike] | None = None,
+        state: Mapping[str, str] | None = None,
+    ) -> None:
+        """`state` maps outputs to the inputs that they become from one record of a request to the next."""
+        network = Model.load(model)
+        stages = sealing.stages_of(network, state or {}, pin or {})
+        split = network.split(shapes or {}, dims or {}, pin or {}, [stage.results for stage in stages])
+        card = sealing.draft_card(self._own, split, stages).signed_by(derive_key(self._secret))
+        writer = Writer(self._model_key(card), Purpose.WEIGHTS)
+        with whole_file(path) as file:
+            file.write(model_file.heading(card, split.skeleton))
+            for weight in split.weights():
+                data = weight.reshape(-1).view("u1").data
+                for start in range(0, len(data), FRAME_SIZE):
+                    file.write(writer.write(data[start : start + FRAME_SIZE]))
+            file.write(writer.end())
+
+    def seal_inputs(
+        self,
+        manifest: bytes,
+        records: Iterable[Mapping[str, ArrayLike]],
+        path: StrPath,
+        number: int | None = None,
+    ) -> int:
+        """Seals one request, and returns its number: by default, one more than the last."""
+        job = self._as_party(manifest)
+        if not job.inputs_of(self.name):
+            raise InputError(f"the manifest takes no input from {self.name}; check GRT_HOME")
+        with self._home.reporting(), store.locked(self._home.folder):
+            notes = self._notes(job)
+            number = notes.requests + 1 if number is None else number
+            if not 0 < number < 1 << 32:
+                raise InputError(f"a request's number is from 1 to {(1 << 32) - 1:,}, unlike {number}")
+            self._note(job, msgspec.structs.replace(notes, requests=max(number, notes.requests)))
+        writer, count = Writer(self._job_key(job), Purpose.INPUTS, number), 0
+        with whole_file(path) as file:
+            for count, feeds in enumerate(records, 1):  # noqa: B007
+                file.write(writer.write(sealing.record_bytes(job, self.name, feeds)))
+            if not count:
+                raise InputError("a request needs at least one record of inputs")
+            file.write(writer.end())
+        return number
+
+    def challenge(self, manifest: bytes) -> bytes:
+        """A nonce for the host to have attested. It replaces any earlier one for this manifest."""
+        job, nonce = self._as_party(manifest), secrets.token_hex(32)
+        with self._home.reporting(), store.locked(self._home.folder):
+            self._note(job, msgspec.structs.replace(self._notes(job), nonce=nonce, asked=time.time()))
+        return Challenge(VERSION, job.digest(), self.name, nonce).encode()
+
+    def examine(self, manifest: bytes, attestation: bytes, recording: Recording) -> tuple[Claims, Offer]:
+        """All the checks of `approve`, by this home's own policy. It releases nothing."""
+        job, known = self._as_party(manifest), self.known()
+        if strangers := [name for name, key in job.parties.items() if known.get(name) != key]:
+            way_out = "get that party's file from itself, and give it to `grt party add`"
+            raise TrustError(f"the manifest's key for {strangers[0]} is not known here; {way_out}")
+        with self._home.reporting():
+            policy, notes = load_policy(self._home.folder), self._notes(job)
+            check_fit(job, recording.data, open_recording(recording.data, policy))
+            opened = open_signed(JOB_REPORT, attestation, policy)
+            tee, offer = opened.signer, documents.decode(opened.body, Offer)
+        if tee.id != job.device:
+            raise TrustError(f"the attestation is from device {tee.id}, and not the manifest's; do not go on")
+        if offer.manifest != job.digest():
+            raise TrustError("the attestation is of another manifest; compare yours with the host's")
+        if (
+            offer.nonces.get(self.name) != notes.nonce
+            or not 0 <= time.time() - notes.asked < CHALLENGE_SECONDS
+        ):
+            way_out = "run `grt job challenge`, and have the host attest again"
+            raise TrustError(
+                f"the attestation is stale: it answers no open challenge of {self.name}'s; {way_out}"
+            )
+        if (missing := shortfall(tee.configuration.confinement)) and not job.allow_unconfined:
+            raise TrustError(f"the TEE {missing}; the manifest must allow that, with --allow-unconfined")
+        return tee, offer
+
+    def approve(self, manifest: bytes, attestation: bytes, recording: Recording) -> bytes:
+        """Releases this party's keys to that one TEE, for that one manifest. Read `describe` first."""
+        job, (_, offer) = parsed(manifest), self.examine(manifest, attestation, recording)
+        keys = self._job_key(job) + (self._model_key(job.model) if job.model.owner == self._own else b"")
+        return approval.approve(offer, self.name, derive_key(self._secret), keys).encode()
+
+    def open(
+        self, manifest: bytes, results: BufferedIOBase, number: int | None = None
+    ) -> Iterator[dict[str, Array]]:
+        """Each step's outputs, as they arrive. They are complete only if this ends without an error."""
+        job = self._as_party(manifest)
+        if self.name not in job.all_receivers():
+            raise TrustError(f"the manifest gives no output to {self.name}; check GRT_HOME")
+        reader = Reader(self._job_key(job), Purpose.RESULTS, "the result")
+
+        def plaintext() -> Iterator[bytes]:
+            while True:
+                with as_user_errors():
+                    pieces = reader.feed(ciphertext := results.read1(FRAME_SIZE))
+                if (pieces or reader.note is not None) and number not in (None, reader.number):
+                    raise TrustError(
+                        f"this is the result of request {reader.number}, not {number}; ask for that"
+                    )
+                if not ciphertext:
+                    return
+                yield from pieces
+
+        yield from sealing.results_in(job, self.name, plaintext())
+        if reader.note:
+            raise InputError(f"the TEE stopped early: {reader.note.decode(errors='replace')}")
+
+    def _as_party(self, manifest: bytes) -> Manifest:
+        if (job := parsed(manifest)).parties.get(self.name) != self._own.key:
+            raise TrustError(f"the manifest does not have this home's party, {self.name}; check GRT_HOME")
+        return job
+
+    def _job_key(self, job: Manifest) -> bytes:
+        return derive_secret(self._secret, bytes.fromhex(job.digest()), b"grt job")
+
+    def _model_key(self, card: ModelCard) -> bytes:
+        return derive_secret(self._secret, bytes.fromhex(card.digest()), b"grt model")
+
+    def _notes(self, job: Manifest) -> _Notes:
+        if not (self._home.folder / _notes_file(job)).exists():
+            return _Notes(VERSION)
+        return documents.decode(store.read(self._home.folder, _notes_file(job)), _Notes)
+
+    def _note(self, job: Manifest, notes: _Notes) -> None:
+        store.write(self._home.folder, _notes_file(job), notes.encode())
+
+
+def _notes_file(job: Manifest) -> str:
+    return f"party/jobs/{job.digest()}.json"
+
+
+def _public_key(secret: bytes) -> str:
+    return derive_key(secret).public_key().public_bytes_raw().hex()

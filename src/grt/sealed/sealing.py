@@ -1,0 +1,90 @@
+"""Turns a model into a card and weights, and records into bytes and back. It handles no key."""
+
+import hashlib
+import math
+import secrets
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import msgspec
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gpuspec.shaders import ITEM_SIZES
+from grt import model as onnx_model
+from grt.errors import InputError, TrustError, as_user_errors
+from grt.model import Model, Split
+from grt.tensors import Array, conform_ports
+from trust import documents
+from trust.manifest import Manifest, ModelCard, PartyKey, Port, Stage, check_stages
+
+STAGES_KEY = "grt.stages"  # in a model's metadata
+
+
+def stages_of(model: Model, state: Mapping[str, str], pinned: Iterable[str] = ()) -> tuple[Stage, ...]:
+    if (text := model.metadata.custom_metadata_map.get(STAGES_KEY)) is None:
+        hidden = {*state.values(), *pinned}
+        inputs = tuple(port.name for port in model.inputs if port.name not in hidden)
+        return (
+            Stage(inputs, tuple(port.name for port in model.outputs if port.name not in state), dict(state)),
+        )
+    if state:
+        raise InputError(
+            f"the model's metadata, {STAGES_KEY}, names its state already; leave that option out"
+        )
+    try:
+        return msgspec.json.decode(text, type=tuple[Stage, ...]) or (Stage(),)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"the model's metadata, {STAGES_KEY}, is unusable ({error}); correct it") from None
+
+
+def draft_card(owner: PartyKey, split: Split, stages: tuple[Stage, ...]) -> ModelCard:
+    inputs, outputs = (
+        tuple(
+            Port(port.name, port.dtype, tuple(int(size or 0) for size in port.shape or ())) for port in ports
+        )
+        for ports in (split.inputs, split.outputs)
+    )
+    digest = hashlib.sha256(split.skeleton).hexdigest()
+    card = ModelCard(documents.VERSION, owner, secrets.token_hex(32), digest, inputs, outputs, stages)
+    with as_user_errors():
+        check_stages(stages, inputs, outputs)
+        return documents.decode(card.canonical(), ModelCard)  # what nobody could read is not sealed
+
+
+def record_bytes(manifest: Manifest, party: str, feeds: Mapping[str, ArrayLike]) -> bytes:
+    ports = _named(manifest.model.inputs, manifest.inputs_of(party))
+    arrays = conform_ports(feeds, [onnx_model.Port(port.name, port.dtype, port.shape) for port in ports])
+    return b"".join(array.tobytes() for array in arrays)
+
+
+def results_in(manifest: Manifest, party: str, plaintext: Iterable[bytes]) -> Iterator[dict[str, Array]]:
+    """Each record is its stage's number in a byte, and then the party's outputs of that stage."""
+    card, unread = manifest.model, bytearray()
+    layouts = [_named(card.outputs, manifest.outputs_for(party, stage)) for stage in card.stages]
+    for piece in plaintext:
+        unread += piece
+        while (
+            unread and unread[0] < len(layouts) and len(unread) > sum(map(_size, ports := layouts[unread[0]]))
+        ):
+            del unread[0]
+            record = {}
+            for port in ports:
+                kind = np.dtype(port.dtype).newbyteorder("<")
+                record[port.name] = np.frombuffer(unread[: _size(port)], kind).reshape(port.shape)
+                del unread[: _size(port)]
+            yield record
+    if unread:
+        raise TrustError(
+            "the results do not fit the manifest; open them with the one that they were made for"
+        )
+
+
+def _named(ports: Sequence[Port], names: Sequence[str]) -> list[Port]:
+    by_name = {port.name: port for port in ports}
+    if odd := [name for name in names if by_name[name].dtype not in ITEM_SIZES]:
+        raise InputError(f"the manifest gives {odd[0]!r} an unknown type; get a new one")
+    return [by_name[name] for name in names]
+
+
+def _size(port: Port) -> int:
+    return math.prod(port.shape) * ITEM_SIZES[port.dtype]

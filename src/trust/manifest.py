@@ -1,0 +1,125 @@
+"""What a sealed job is, down to the last shader, and who gives and gets what. Each party approves it."""
+
+from typing import Annotated
+
+import msgspec
+
+from trust import documents
+from trust.documents import Document, Hex32, Name, Part, Signed
+from trust.errors import Malformed, Refused
+
+MAX_PARTIES = 64
+MAX_STAGES = 16
+
+_Printable = Annotated[
+    str, msgspec.Meta(pattern=r"\A[^\x00-\x1f\x7f-\x9f\u200e\u200f\u2028-\u202e]{1,200}\Z")
+]
+_Count = Annotated[int, msgspec.Meta(ge=1, lt=1 << 32)]
+
+
+class PartyKey(Document, frozen=True, tag="grt party"):
+    name: Name
+    key: Hex32  # Ed25519
+
+
+class Port(Part, frozen=True):
+    name: _Printable
+    dtype: _Printable
+    shape: tuple[int, ...]
+
+
+class Stage(Part, frozen=True):
+    """One entry of the recording. The first runs once for each record of the inputs, and the others after it.
+
+    `state` maps outputs to the inputs that they become. Those start as zeros, and never leave the TEE.
+    A stage with `until` repeats until that output is not zero.
+    """
+
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    state: dict[str, str] = msgspec.field(default_factory=dict)
+    until: str | None = None
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        return (*self.outputs, *self.state, *filter(None, [self.until]))
+
+
+class ModelCard(Signed, frozen=True, tag="grt model card"):
+    """All that is public of a sealed model, in its owner's own words."""
+
+    owner: PartyKey
+    salt: Hex32
+    skeleton_hash: Hex32
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    stages: Annotated[tuple[Stage, ...], msgspec.Meta(min_length=1, max_length=MAX_STAGES)]
+
+    def check(self) -> None:
+        if not self.is_signed_by(self.owner.key):
+            raise Refused("the model's card is not as its owner signed it; get the sealed model again")
+        check_stages(self.stages, self.inputs, self.outputs)
+
+
+class Manifest(Document, frozen=True, tag="grt manifest"):
+    id: Hex32  # random, so that no two jobs share keys
+    device: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{40}\Z")]
+    recording: Hex32  # the SHA-256 of its file
+    parties: Annotated[dict[Name, Hex32], msgspec.Meta(max_length=MAX_PARTIES)]
+    owners: dict[str, Name]  # of each input
+    receivers: dict[str, tuple[Name, ...]]  # of each output
+    max_requests: _Count
+    max_steps: _Count  # in one request
+    allow_unconfined: bool
+    model: ModelCard
+
+    def check(self) -> None:
+        self.model.check()
+        owner, stages = self.model.owner, self.model.stages
+        if self.parties.get(owner.name) != owner.key:
+            raise Refused(f"the model's owner, {owner.name}, is not among the parties; make a new manifest")
+        outputs = [name for stage in stages for name in stage.outputs]
+        for noun, listed, wanted in (
+            ("owner", self.owners, stages[0].inputs),
+            ("receiver", self.receivers, outputs),
+        ):
+            if odd := set(listed) ^ set(wanted):
+                raise Malformed(
+                    f"the manifest has a missing or needless {noun} for {min(odd)!a:.200}; correct it"
+                )
+        if strangers := {*self.owners.values(), *self.all_receivers()} - self.parties.keys():
+            raise Malformed(f"the manifest names {min(strangers)}, who is no party; add that party")
+
+    def all_receivers(self) -> list[str]:
+        return sorted({party for parties in self.receivers.values() for party in parties})
+
+    def inputs_of(self, party: str) -> list[str]:
+        return [name for name in self.model.stages[0].inputs if self.owners[name] == party]
+
+    def outputs_for(self, party: str, stage: Stage) -> list[str]:
+        return [name for name in stage.outputs if party in self.receivers[name]]
+
+
+def read_manifest(data: bytes) -> Manifest:
+    manifest = documents.decode(data, Manifest)
+    manifest.check()
+    return manifest
+
+
+def check_stages(stages: tuple[Stage, ...], inputs: tuple[Port, ...], outputs: tuple[Port, ...]) -> None:
+    taken, given = ({port.name: port for port in ports} for ports in (inputs, outputs))
+    state = {name for stage in stages for name in stage.state.values()}
+    if sorted(name for stage in stages for name in stage.results) != sorted(port.name for port in outputs):
+        raise Malformed("each of the model's outputs must be one stage's result or state; check their names")
+    if sorted([*stages[0].inputs, *state]) != sorted(port.name for port in inputs):
+        raise Malformed("each of the model's inputs must be the first stage's, or state; check their names")
+    if not stages[0].inputs or stages[0].until or any(stage.inputs for stage in stages[1:]):
+        raise Malformed("the first stage, and no other, must take inputs, and it cannot repeat")
+    for stage in stages:
+        for source, target in stage.state.items():
+            if (given[source].dtype, given[source].shape) != (taken[target].dtype, taken[target].shape):
+                raise Malformed(
+                    f"output {source!r} cannot become input {target!r}: their types or shapes differ"
+                )
+        if len(set(stage.state.values())) < len(stage.state):
+            raise Malformed("two outputs of one stage cannot become the same input")

@@ -1,0 +1,90 @@
+"""Tiny random models of each family: sealed, plain, in onnxruntime and in transformers."""
+
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+import grt
+from gpustack.program import Region
+from grt.bench import sealed as bench
+from grt.model import Model
+from grt.sealed.language import Tokeniser, chunks
+from grt.sealed.sealing import stages_of
+from models import language
+from support.commands import descendants
+from support.networks import compiled
+from support.sealed import tiny_checkpoint
+
+PROMPTS = ["7", " ".join(str(n * n % 47) for n in range(32)), " ".join(str(n * 5 % 43) for n in range(70))]
+
+
+@pytest.fixture(scope="module", params=["gpt2", "llama"])
+def checkpoint(request, tmp_path_factory):
+    return tiny_checkpoint(tmp_path_factory.mktemp("language") / request.param, request.param)
+
+
+def test_sealed_plain_and_the_oracles_give_the_same_tokens(checkpoint):
+    results = bench.measure(str(checkpoint), PROMPTS, 1, say=lambda text: None)
+    assert results.tokens_equal and results.tokens > 20 and "onnxruntime" in results.oracles
+    assert [len(table.rows) for table in bench.tables(results)] == [3, 5]
+    if not (find_spec("transformers") and find_spec("torch")):
+        pytest.skip("transformers is not installed, so the graphs themselves were not checked")
+    assert "transformers" in results.oracles
+
+
+def test_both_stages_share_one_copy_of_the_weights(checkpoint):
+    def weights(stages):
+        model = Model.load(language.build(checkpoint, stages=stages))
+        program = compiled(model.split(entries=[stage.results for stage in stages_of(model, {})]))
+        return program.region_sizes[Region.WEIGHTS]
+
+    assert weights(["prefill", "decode"]) < 1.1 * weights(["prefill"])
+
+
+def test_the_answer_ends_with_the_budget_or_the_context(checkpoint):
+    requests = [chunks([3] * length, budget, 32, 256) for length, budget in ((5, 1), (254, 9))]
+    assert list(map(len, bench.by_onnxruntime(checkpoint, requests)[0])) == [1, 2]
+    with pytest.raises(grt.InputError, match="takes 1 to 255"):
+        chunks([3] * 256, 1, 32, 256)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"model_type": "t5"}, "only gpt2 and llama"),
+        ({"rope_scaling": {"factor": 8}}, "rope_scaling"),
+        ({"num_hidden_layers": 3}, "no weight"),
+    ],
+)
+def test_what_is_not_built_is_refused_by_name(tmp_path, change, cause):
+    with pytest.raises(language.Unsupported, match=cause):
+        language.build(tiny_checkpoint(tmp_path / "model", "llama", **change))
+
+
+def test_a_chat_template_wraps_the_prompt_which_stays_text(tmp_path):
+    folder = tiny_checkpoint(tmp_path / "model", "gpt2")
+    (folder / "chat_template.jinja").write_text(
+        "1 {{ messages[0].content }} {{ 2 if add_generation_prompt }}"
+    )
+    words = Tokeniser(str(folder))
+    assert (words.encode("7 8"), words.encode("7 8", chat=False)) == ([1, 7, 8, 2], [7, 8])
+    assert 42 not in words.encode("{{ 6 * 7 }}")
+
+
+def test_the_example_chats_and_leaves_nothing_running(tmp_path):
+    folder = tiny_checkpoint(tmp_path / "model", "llama")
+    environment = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "MODEL": str(folder),
+    }
+    environment["JOB_OPTIONS"] = "--allow-unconfined"
+    script = Path(__file__).parents[2] / "examples/sealed_chat.sh"
+    done = subprocess.run([script, PROMPTS[1]], env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    ((answer,), _) = bench.by_onnxruntime(folder, [chunks(list(map(int, PROMPTS[1].split())), 64, 32, 256)])
+    assert " ".join(map(str, answer)) in done.stdout
+    assert not [command for command in descendants(1).values() if "grt.keeper" in command]
