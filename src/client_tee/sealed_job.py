@@ -13,7 +13,7 @@ from simgpu.gpu import SimulatedGpu
 from trust.approval import Escrow
 from trust.errors import Refused
 from trust.manifest import Manifest, Stage
-from trust.streams import Purpose, Reader, Writer
+from trust.streams import FILLER, NOTE_SIZE, Purpose, Reader, Writer
 
 _Steps = Generator[Stepped, memoryview, None]  # is sent whatever it last needed
 
@@ -97,15 +97,16 @@ class SealedJob:
         number = self._next_number(sources)
         writers = {party: Writer(key(party), Purpose.RESULTS, number) for party in manifest.all_receivers()}
         note = b""
-        try:
-            for steps, stage in enumerate(schedule := _Schedule(stages, sources)):
-                if steps == manifest.max_steps:
-                    note = b"the request has reached the manifest's limit of %d steps" % steps
-                    break
-                yield Stepped(stage.run(writers))
-                yield from schedule.prepare()
-        except BadIndex:  # for the receivers alone, since it depends on the data
-            note = BAD_INDEX.encode()
+        for steps, stage in enumerate(schedule := _Schedule(stages, sources)):
+            if steps == manifest.max_steps:
+                note = note or b"the request has reached the manifest's limit of %d steps" % steps
+                break
+            stage.run()
+            if stage.failed:  # that depends on the data, so the host must see the request go on as usual
+                note = BAD_INDEX.encode()
+            yield Stepped(stage.deliver(writers, filler=bool(note)))
+            yield from schedule.prepare()
+        note = note.ljust(NOTE_SIZE, b"\0")
         for binding in (*self._inputs.values(), *self._outputs.values()):
             self._gpu.memory.view(binding.address, binding.size)[:] = bytes(binding.size)
         yield Stepped({party: writer.end(note) for party, writer in writers.items()}, finished=True)
@@ -128,16 +129,24 @@ class _Stage:
         self._entry = entry
         self._deliveries = deliveries
         self._flag = flag
+        self.failed = False  # in its last run
 
-    def run(self, writers: dict[str, Writer]) -> dict[str, bytes]:
-        self._entry.run()
+    def run(self) -> None:
+        try:
+            self._entry.run()
+            self.failed = False
+        except BadIndex:
+            self.failed = True
+
+    def deliver(self, writers: dict[str, Writer], filler: bool) -> dict[str, bytes]:
         return {
-            party: writers[party].write(self._label + each.read()) for party, each in self._deliveries.items()
+            party: writers[party].write(FILLER * (1 + each.size) if filler else self._label + each.read())
+            for party, each in self._deliveries.items()
         }
 
     @property
     def repeats(self) -> bool:
-        return self._flag is not None and not any(self._flag.read())
+        return self._flag is not None and not self.failed and not any(self._flag.read())
 
 
 class _Schedule:

@@ -21,6 +21,9 @@ from trust.keys import derive_secret
 MAGIC = b"GRT-STR\n"
 VERSION = 1
 FRAME_SIZE = 1 << 20
+# Results have one length whether or not they failed: the note is padded, and filler replaces lost records.
+NOTE_SIZE = 128
+FILLER = b"\xff"
 
 _HEADER = struct.Struct("<8sII32s")
 _SIZE = struct.Struct("<I")

@@ -293,6 +293,22 @@ def test_a_bad_index_and_the_limit_on_steps_are_told_only_to_the_receivers(quick
     assert len(opened(quick.bob, manifest, quick.run(job, quick.requests(manifest, [INPUT] * 2))["bob"])) == 2
 
 
+def test_the_host_sees_the_same_steps_and_sizes_with_a_bad_index(quick):
+    manifest = quick.manifest()
+    job, seen = quick.approved(manifest), []
+    for indices in ([0, 1, 2], [0, 4, 2]):
+        sent = quick.requests(manifest, [INPUT] * 3, number=len(seen) + 1)
+        records = [{"x": INPUT, "i": [index]} for index in indices]
+        sent["alice"] = quick.request(manifest, quick.alice, records, len(seen) + 1)
+        steps = list(job.run(quick.model, {name: io.BytesIO(data) for name, data in sent.items()}))
+        seen.append([{name: len(data) for name, data in step.items()} for step in steps])
+    assert seen[0] == seen[1]
+    his = quick.bob.open(manifest, io.BytesIO(b"".join(step["bob"] for step in steps)))
+    assert next(his)["total"].tolist() == (INPUT + 10).tolist()
+    with pytest.raises(grt.InputError, match=r"index is out of range.*ids\Z"):
+        next(his)
+
+
 @pytest.mark.parametrize(
     "command",
     [

@@ -216,8 +216,8 @@ class Party:
                 yield from pieces
 
         yield from sealing.results_in(job, self.name, plaintext())
-        if reader.note:
-            raise InputError(f"the TEE stopped early: {reader.note.decode(errors='replace')}")
+        if note := (reader.note or b"").rstrip(b"\0"):
+            raise InputError(f"the TEE stopped early: {note.decode(errors='replace')}")
 
     def _as_party(self, manifest: bytes) -> Manifest:
         if (job := parsed(manifest)).parties.get(self.name) != self._own.key:

@@ -16,6 +16,7 @@ from grt.model import Model, Split
 from grt.tensors import Array, conform_ports
 from trust import documents
 from trust.manifest import Manifest, ModelCard, PartyKey, Port, Stage, check_stages
+from trust.streams import FILLER
 
 STAGES_KEY = "grt.stages"  # in a model's metadata
 
@@ -73,6 +74,8 @@ def results_in(manifest: Manifest, party: str, plaintext: Iterable[bytes]) -> It
                 record[port.name] = np.frombuffer(unread[: _size(port)], kind).reshape(port.shape)
                 del unread[: _size(port)]
             yield record
+        if unread.startswith(FILLER):
+            unread.clear()
     if unread:
         raise TrustError(
             "the results do not fit the manifest; open them with the one that they were made for"
