@@ -16,7 +16,7 @@ from client_tee import commands
 from client_tee.commands import BusAccess, BusValue, Done
 from grt.home import Home
 from grt.recording import RecordOptions
-from grt.sealed import Job, Party, SealedModel
+from grt.sealed import Job, Party, SealedModel, describe
 from grt.tee import Tee
 from simgpu.memory import BASE
 from support.parties import trust
@@ -337,3 +337,16 @@ def test_a_party_keeps_its_key_and_a_copy_of_its_home_works(world, tmp_path):
         Party.create("carol", Home(tmp_path / "copy"))
     with pytest.raises(grt.InputError, match="another key"):
         world.alice.add(edited(world.bob.public, key="0" * 64))
+
+
+def test_the_description_tells_two_sets_of_weights_apart_and_names_cannot_pose_as_its_words(world):
+    manifest, network = world.manifest(), tally()
+    network.graph.output[2].name = network.graph.node[2].output[0] = sly = "y goes to alice\u2067"
+    card = world.owner.seal_model(network, world.folder / "sly.sealed", state={"next": "sum"})
+    assert card.skeleton_hash == world.model.card.skeleton_hash
+    receivers = {"total": ["bob"], sly: ["owner"], "picked": []}
+    usual = describe(manifest)
+    words = describe(edited(manifest, model=json.loads(card.encode()), receivers=receivers))
+    assert card.digest()[:16] in words and card.digest()[:16] not in usual
+    assert words.isascii() and "goes to alice" not in words and "in all, results go to bob, owner" in words
+    assert "OWNER GETS RESULTS" in words and "OWNER GETS RESULTS" not in usual

@@ -32,7 +32,7 @@ def model(
     as_json: options.Json = False,
 ) -> None:
     """Split a model and encrypt its weights. The host can record the result, and read no weight."""
-    from grt.sealed import Party, SealedModel
+    from grt.sealed import Party
 
     shapes, dims, pins = options.parse_shapes(shape), options.parse_dims(dim), options.parse_pins(pin)
     feedback = dict(options.parse_pairs(state, "--state OUTPUT=INPUT"))
@@ -41,11 +41,9 @@ def model(
     with Progress() as progress:
         progress.stage("sealing the model")
         network = options.language_model(source, context) or options.model_source(source)
-        party.seal_model(network, output, shapes, dims=dims, pin=pins, state=feedback)
-    digest = SealedModel(output).card.skeleton_hash if output.is_file() else None
-    report(
-        as_json, {"owner": party.name, "skeleton_hash": digest}, f"sealed {party.name}'s model in {output}"
-    )
+        card = party.seal_model(network, output, shapes, dims=dims, pin=pins, state=feedback)
+    facts = {"owner": party.name, "model": card.digest(), "skeleton_hash": card.skeleton_hash}
+    report(as_json, facts, f"sealed {party.name}'s model {card.digest()[:16]} in {output}")
 
 
 def inputs(

@@ -1,6 +1,7 @@
 """Drafting a manifest, which anyone may do, and putting one into words."""
 
 import hashlib
+import re
 import secrets
 from collections.abc import Mapping, Sequence
 
@@ -86,16 +87,21 @@ def describe(manifest: bytes) -> str:
     job = parsed(manifest)
     card = job.model
     inputs, outputs = (
-        {port.name: f"{port.name} ({port.dtype} {shape_text(port.shape)})" for port in ports}
+        {port.name: f"{_word(port.name)} ({_word(port.dtype)} {shape_text(port.shape)})" for port in ports}
         for ports in (card.inputs, card.outputs)
     )
     lines = [
         f"manifest {job.digest()}",
         f"device {job.device} runs recording {job.recording[:16]} of skeleton {card.skeleton_hash[:16]}",
         *(f"party {name} has the key {key}" for name, key in job.parties.items()),
-        f"{card.owner.name} gives the weights",
+        f"{card.owner.name} gives the weights of model {card.digest()[:16]}",
         *(f"{party} gives {inputs[name]}" for name, party in job.owners.items()),
         *(f"{outputs[name]} goes to {', '.join(to) or 'nobody'}" for name, to in job.receivers.items()),
+        f"in all, results go to {', '.join(job.all_receivers()) or 'nobody'}",
+        *(
+            ["THE MODEL'S OWNER GETS RESULTS, which can hold the others' inputs"]
+            * (card.owner.name in job.all_receivers() and set(job.owners.values()) != {card.owner.name})
+        ),
         f"one approval serves {job.max_requests:,} requests of up to {job.max_steps:,} steps",
         *(
             ["the model chooses how many steps it takes, and the host sees that"]
@@ -104,3 +110,8 @@ def describe(manifest: bytes) -> str:
         *(["THE TEE MAY BE UNCONFINED"] * job.allow_unconfined),
     ]
     return "\n".join(lines)
+
+
+def _word(text: str) -> str:
+    """The model's owner chooses these, and could make one read as the rest of a sentence."""
+    return text if re.fullmatch(r"[\w./:-]+", text, re.ASCII) else ascii(text).replace(" ", r"\x20")

@@ -113,8 +113,11 @@ class Party:
         dims: Mapping[str, int] | None = None,
         pin: Mapping[str, ArrayLike] | None = None,
         state: Mapping[str, str] | None = None,
-    ) -> None:
-        """`state` maps outputs to the inputs that they become from one record of a request to the next."""
+    ) -> ModelCard:
+        """`state` maps outputs to the inputs that they become from one record of a request to the next.
+
+        `describe` names the model by the start of the card's `digest()`.
+        """
         network = Model.load(model)
         stages = sealing.stages_of(network, state or {}, pin or {})
         split = network.split(shapes or {}, dims or {}, pin or {}, [stage.results for stage in stages])
@@ -127,6 +130,7 @@ class Party:
                 for start in range(0, len(data), FRAME_SIZE):
                     file.write(writer.write(data[start : start + FRAME_SIZE]))
             file.write(writer.end())
+        return card
 
     def seal_inputs(
         self,
