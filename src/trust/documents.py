@@ -22,7 +22,7 @@ class Part(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_default
 
 
 class Document(Part, frozen=True, tag_field="format"):
-    version: Annotated[int, msgspec.Meta(ge=1)]
+    version: Annotated[int, msgspec.Meta(ge=1, le=VERSION)]  # also of one inside another
 
     def canonical(self) -> bytes:
         return msgspec.json.encode(self, order="sorted")

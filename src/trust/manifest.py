@@ -108,6 +108,8 @@ def read_manifest(data: bytes) -> Manifest:
 
 def check_stages(stages: tuple[Stage, ...], inputs: tuple[Port, ...], outputs: tuple[Port, ...]) -> None:
     taken, given = ({port.name: port for port in ports} for ports in (inputs, outputs))
+    if (len(taken), len(given)) != (len(inputs), len(outputs)):
+        raise Malformed("two of the model's inputs, or two of its outputs, have one name; rename one")
     state = {name for stage in stages for name in stage.state.values()}
     if sorted(name for stage in stages for name in stage.results) != sorted(port.name for port in outputs):
         raise Malformed("each of the model's outputs must be one stage's result or state; check their names")
@@ -116,6 +118,8 @@ def check_stages(stages: tuple[Stage, ...], inputs: tuple[Port, ...], outputs: t
     if not stages[0].inputs or stages[0].until or any(stage.inputs for stage in stages[1:]):
         raise Malformed("the first stage, and no other, must take inputs, and it cannot repeat")
     for stage in stages:
+        if stage.until and "float" in given[stage.until].dtype:  # the TEE looks at bytes, and -0.0 has some
+            raise Malformed(f"output {stage.until!r} ends a stage, so make it a bool or an integer")
         for source, target in stage.state.items():
             if (given[source].dtype, given[source].shape) != (taken[target].dtype, taken[target].shape):
                 raise Malformed(

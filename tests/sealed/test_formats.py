@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from trust import documents
 from trust.errors import Malformed, Refused
-from trust.manifest import PartyKey
+from trust.manifest import ModelCard, PartyKey, Port, Stage, check_stages
 from trust.streams import FRAME_SIZE, Purpose, Reader, Writer
 
 KEY = bytes(32)
@@ -72,3 +72,14 @@ def test_a_document_keeps_its_hash_however_it_is_saved(encoding):
 def test_a_bad_document_is_refused_with_its_cause(change, cause):
     with pytest.raises(Malformed, match=cause):
         documents.decode(json.dumps(json.loads(PARTY.encode()) | change).encode(), PartyKey)
+
+
+def test_a_card_has_no_name_twice_no_float_that_ends_a_stage_and_nothing_from_a_later_release():
+    x, y = Port("x", "float32", (1,)), Port("y", "float32", (1,))
+    with pytest.raises(Malformed, match="have one name"):
+        check_stages((Stage(("x",), ("y",), {"y": "x"}),), (x, x), (y, y))
+    with pytest.raises(Malformed, match="a bool or an integer"):
+        check_stages((Stage(("x",)), Stage(until="y")), (x,), (y,))
+    card = ModelCard(1, PartyKey(2, "alice", "a" * 64), "a" * 64, "a" * 64, (x,), (y,), (Stage(),))
+    with pytest.raises(Malformed, match=r"owner\.version"):
+        documents.decode(card.encode(), ModelCard)
