@@ -350,3 +350,11 @@ def test_the_description_tells_two_sets_of_weights_apart_and_names_cannot_pose_a
     assert card.digest()[:16] in words and card.digest()[:16] not in usual
     assert words.isascii() and "goes to alice" not in words and "in all, results go to bob, owner" in words
     assert "OWNER GETS RESULTS" in words and "OWNER GETS RESULTS" not in usual
+
+
+def test_a_request_that_is_refused_uses_up_no_number(world):
+    manifest, path = world.manifest(), world.folder / "numbered"
+    with pytest.raises(grt.InputError):
+        world.bob.seal_inputs(manifest, [{"z": INPUT}, {"z": np.zeros(5)}], path)
+    assert not path.exists()
+    assert [world.bob.seal_inputs(manifest, [{"z": INPUT}], path) for _ in range(2)] == [1, 2]

@@ -150,12 +150,18 @@ class Party:
                 raise InputError(f"a request's number is from 1 to {(1 << 32) - 1:,}, unlike {number}")
             self._note(job, msgspec.structs.replace(notes, requests=max(number, notes.requests)))
         writer, count = Writer(self._job_key(job), Purpose.INPUTS, number), 0
-        with whole_file(path) as file:
-            for count, feeds in enumerate(records, 1):  # noqa: B007
-                file.write(writer.write(sealing.record_bytes(job, self.name, feeds)))
-            if not count:
-                raise InputError("a request needs at least one record of inputs")
-            file.write(writer.end())
+        try:
+            with whole_file(path) as file:
+                for count, feeds in enumerate(records, 1):  # noqa: B007
+                    file.write(writer.write(sealing.record_bytes(job, self.name, feeds)))
+                if not count:
+                    raise InputError("a request needs at least one record of inputs")
+                file.write(writer.end())
+        except BaseException:  # a lost number would put this party out of step with the others
+            with self._home.reporting(), store.locked(self._home.folder):
+                if (now := self._notes(job)).requests == number:
+                    self._note(job, msgspec.structs.replace(now, requests=notes.requests))
+            raise
         return number
 
     def challenge(self, manifest: bytes) -> bytes:
