@@ -42,6 +42,16 @@ def _cipher(key: bytes, purpose: Purpose, header: bytes) -> AESGCM:
     return AESGCM(derive_secret(key, header, f"grt stream: {purpose.value}".encode()))
 
 
+def claimed_number(start: bytes, noun: str) -> int:
+    """What a stream's first bytes say, which only its key can confirm."""
+    if len(start) < _HEADER.size or not start.startswith(MAGIC):
+        raise Malformed(f"{noun} is not a sealed stream; check the file's name")
+    _, version, number, _ = _HEADER.unpack_from(start)
+    if version > VERSION:
+        raise Malformed(f"{noun} was sealed by a later release; upgrade grt")
+    return int(number)
+
+
 class Writer:
     def __init__(self, key: bytes, purpose: Purpose, number: int = 0) -> None:
         self._unsent = _HEADER.pack(MAGIC, VERSION, number, os.urandom(32))
@@ -106,11 +116,7 @@ class Reader:
         return opened
 
     def _start(self, header: bytes) -> None:
-        magic, version, self.number, _ = _HEADER.unpack(header)
-        if magic != MAGIC:
-            raise Malformed(f"{self._noun} is not a sealed stream; check the file's name")
-        if version > VERSION:
-            raise Malformed(f"{self._noun} was sealed by a later release; upgrade grt")
+        self.number = claimed_number(header, self._noun)
         self._cipher = _cipher(self._key, self._purpose, header)
         del self._unread[: _HEADER.size]
 

@@ -19,6 +19,7 @@ from grt.recording import RecordOptions
 from grt.sealed import Job, Party, SealedModel, describe
 from grt.tee import Tee
 from simgpu.memory import BASE
+from support.commands import Device
 from support.parties import trust
 from support.sealed import INPUT, WEIGHT, World, opened, tally
 from trust import documents
@@ -358,3 +359,13 @@ def test_a_request_that_is_refused_uses_up_no_number(world):
         world.bob.seal_inputs(manifest, [{"z": INPUT}, {"z": np.zeros(5)}], path)
     assert not path.exists()
     assert [world.bob.seal_inputs(manifest, [{"z": INPUT}], path) for _ in range(2)] == [1, 2]
+
+
+def test_a_wrong_file_as_a_request_is_refused_before_the_tee_would_end_the_job(world, tmp_path):
+    manifest, host = world.manifest(), Device(tmp_path)
+    files = {"job": manifest, "a": world.requests(manifest)["alice"], "b": world.requests(manifest)["bob"]}
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    run = ("job", "run", "job", "--model", world.folder / "model.sealed", "-o", "alice=x", "-o", "bob=y")
+    for bobs, cause in (("job", "job is not a sealed stream"), ("b", "a is request 1, b is request 2")):
+        assert cause in host.refusal(2, *run, "--request", "alice=a", "--request", f"bob={bobs}")

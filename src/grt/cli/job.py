@@ -1,8 +1,9 @@
 """`grt job`: a sealed job, from its manifest to its results."""
 
 import contextlib
+import os
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,7 +13,7 @@ from typer import Argument, Option
 from grt.cli import options
 from grt.cli.options import ManifestFile, read_document
 from grt.cli.output import Progress, check_output, emit, report
-from grt.errors import Error, InputError
+from grt.errors import Error, InputError, TeeDied, as_user_errors
 from grt.files import reading, whole_file
 from grt.home import Home
 from grt.recording import Recording
@@ -153,6 +154,7 @@ def run(
     targets = _by_party(output, plan.all_receivers(), "--output")
     for target in targets.values():
         check_output(target, manifest, model, *sources.values(), *approval or ())
+    _check_requests(sources.values())
     with contextlib.ExitStack() as stack:
         requests = {party: stack.enter_context(reading(path, "request")) for party, path in sources.items()}
         files = {party: stack.enter_context(whole_file(path)) for party, path in targets.items()}
@@ -162,6 +164,8 @@ def run(
             for each in approvals:
                 job.add(each)
             steps = job.run(sealed, requests)
+        except TeeDied:
+            raise
         except Error:
             tee.give_back()  # nothing has run, so the right files can follow
             raise
@@ -227,6 +231,19 @@ def open_(
     if output:
         with whole_file(output) as target:
             write_npz(target, {k: np.stack(v) if stacked or len(v) > 1 else v[0] for k, v in steps.items()})
+
+
+def _check_requests(paths: Iterable[Path]) -> None:
+    """The TEE would end the job for these slips, and every party would have to approve again."""
+    from trust.streams import claimed_number
+
+    numbers = {}
+    for path in filter(os.path.isfile, paths):  # a pipe can be read only once
+        with reading(path, "request") as file, as_user_errors():
+            numbers[path] = claimed_number(file.read1(), str(path))
+    if len(set(numbers.values())) > 1:
+        found = ", ".join(f"{path} is request {number}" for path, number in numbers.items())
+        raise InputError(f"{found}; give files with one number, which `grt seal inputs --number` can set")
 
 
 def _by_party(texts: Sequence[str], parties: Collection[str], option: str) -> dict[str, Path]:
