@@ -5,6 +5,7 @@ import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,12 +13,13 @@ import grt
 from gpustack.program import Region
 from grt.bench import sealed as bench
 from grt.model import Model
-from grt.sealed.language import Tokeniser, chunks
+from grt.sealed.language import Tokeniser, chunks, prompt_records
 from grt.sealed.sealing import stages_of
 from models import language
 from support.commands import descendants
 from support.networks import compiled
 from support.sealed import tiny_checkpoint
+from trust.manifest import Port
 
 PROMPTS = ["7", " ".join(str(n * n % 47) for n in range(32)), " ".join(str(n * 5 % 43) for n in range(70))]
 
@@ -73,6 +75,20 @@ def test_a_chat_template_wraps_the_prompt_which_stays_text(tmp_path):
     words = Tokeniser(str(folder))
     assert (words.encode("7 8"), words.encode("7 8", chat=False)) == ([1, 7, 8, 2], [7, 8])
     assert 42 not in words.encode("{{ 6 * 7 }}")
+
+
+def test_a_model_that_only_poses_as_a_language_model_is_refused(tmp_path, monkeypatch):
+    words = Tokeniser(str(tiny_checkpoint(tmp_path / "model", "gpt2")))
+    assert "".join(words.decode([7, 50])) == "7\ufffd"
+    for token in (-1, 1 << 40, 0.5):
+        with pytest.raises(grt.InputError, match="no token"):
+            list(words.decode([token]))
+    monkeypatch.setattr("grt.sealed.language.parsed", lambda manifest: manifest)
+    for shape in ((), (0,), (1 << 40,)):
+        shapes = {"tokens": shape, "count": (1,), "budget": (1,), "key.0": (1, 9, 1)}
+        card = SimpleNamespace(inputs=[Port(name, "int64", each) for name, each in shapes.items()])
+        with pytest.raises(grt.InputError, match="not a language model"):
+            prompt_records(SimpleNamespace(model=card), [1], 1)
 
 
 def test_the_example_chats_and_leaves_nothing_running(tmp_path):

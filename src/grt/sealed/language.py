@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from client_tee.fitting import MAX_RECORD_SIZE
 from grt.errors import InputError
 from grt.files import read_file
 from grt.sealed.manifests import parsed
 from grt.tensors import Array
 
 _MAX_SETTINGS_SIZE = 16 << 20
+_MAX_CHUNK = MAX_RECORD_SIZE // 8
 EXTRA = "language models need grt's extra `language`; install it"
 
 
@@ -35,9 +37,12 @@ def fetch(source: str, patterns: Sequence[str]) -> Path:
 
 def prompt_records(manifest: bytes, tokens: Sequence[int], max_new_tokens: int) -> list[dict[str, Array]]:
     shapes = {port.name: port.shape for port in parsed(manifest).model.inputs}
-    if not {"tokens", "count", "budget", "key.0"} <= shapes.keys():
-        raise InputError("the manifest's model is not a language model of grt's; use `grt seal inputs`")
-    return chunks(tokens, max_new_tokens, shapes["tokens"][0], shapes["key.0"][1])
+    match shapes:
+        case {"tokens": (chunk,), "count": _, "budget": _, "key.0": (_, context, _)} if (
+            0 < chunk <= _MAX_CHUNK
+        ):
+            return chunks(tokens, max_new_tokens, chunk, context)
+    raise InputError("the manifest's model is not a language model of grt's; use `grt seal inputs`")
 
 
 def chunks(tokens: Sequence[int], max_new_tokens: int, chunk: int, context: int) -> list[dict[str, Array]]:
@@ -82,7 +87,13 @@ class Tokeniser:
         from tokenizers.decoders import DecodeStream
 
         stream = DecodeStream(skip_special_tokens=True)
-        return filter(None, (stream.step(self._tokenizer, token) for token in tokens))
+        size = self._tokenizer.get_vocab_size()
+        for token in tokens:
+            if not (isinstance(token, int) and 0 <= token < 1 << 32):
+                raise InputError(f"the model gave {token!r}, which is no token; open its results with -o")
+            # The library would pass over a token that it lacks, and so hide a wrong tokeniser.
+            if piece := stream.step(self._tokenizer, token) if token < size else "\ufffd":
+                yield piece
 
     def _as_turn(self, text: str) -> str | None:
         try:
