@@ -64,6 +64,8 @@ def test_each_party_gets_its_own_outputs_and_state_lasts_for_one_request(quick):
             [record["total"][0] for record in hers] == [record["total"][0] for record in his] == [11, 23, 36]
         )
         assert (set(results), set(hers[0]), set(his[0])) == ({"alice", "bob"}, {"total", "joined"}, {"total"})
+    his = quick.bob.open(manifest, io.BytesIO(results["bob"]))
+    assert (his.number, len(list(his)), his.number) == (None, 3, 2)
     with pytest.raises(grt.TrustError, match="request 2, not 1"):
         opened(quick.bob, manifest, results["bob"], number=1)
     with pytest.raises(grt.TrustError, match="allows 2 requests"):

@@ -103,4 +103,5 @@ def test_the_example_chats_and_leaves_nothing_running(tmp_path):
     assert done.returncode == 0, done.stderr
     ((answer,), _) = bench.by_onnxruntime(folder, [chunks(list(map(int, PROMPTS[1].split())), 64, 32, 256)])
     assert " ".join(map(str, answer)) in done.stdout
+    assert "opened the results of request 1" in done.stderr
     assert not [command for command in descendants(1).values() if "grt.keeper" in command]

@@ -209,9 +209,10 @@ def open_(
     with reading(results, "results") as file:
         party, text = Party(), read_document(manifest, "manifest")
         words = Tokeniser(tokenizer.removeprefix("hf:")) if tokenizer else None
+        records = party.open(text, file, number)
 
         def tokens() -> Iterator[int]:
-            for record in party.open(text, file, number):
+            for record in records:
                 for name, array in record.items():
                     steps.setdefault(name, []).append(array)
                 if words:
@@ -231,6 +232,8 @@ def open_(
     if output:
         with whole_file(output) as target:
             write_npz(target, {k: np.stack(v) if stacked or len(v) > 1 else v[0] for k, v in steps.items()})
+    # The host could have handed over an earlier request's, which opens just as well.
+    print(f"opened the results of request {records.number}", file=sys.stderr)
 
 
 def _check_requests(paths: Iterable[Path]) -> None:

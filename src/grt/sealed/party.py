@@ -3,21 +3,21 @@
 import os
 import secrets
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from io import BufferedIOBase
 
 import msgspec
 from numpy.typing import ArrayLike
 
 from client_tee.fitting import check_fit
-from grt.errors import InputError, TrustError, as_user_errors
+from grt.errors import InputError, TrustError
 from grt.files import StrPath, whole_file
 from grt.home import Home
 from grt.model import Model, ModelSource
 from grt.recording import Recording
 from grt.sealed import model_file, sealing
 from grt.sealed.manifests import parsed
-from grt.tensors import Array
+from grt.sealed.results import Results
 from replayer.verify import open_recording
 from trust import approval, documents, store
 from trust.appraisal import Claims
@@ -28,7 +28,7 @@ from trust.documents import VERSION, Document
 from trust.keys import SECRET_SIZE, derive_key, derive_secret
 from trust.manifest import Manifest, ModelCard, PartyKey
 from trust.policy import load_policy
-from trust.streams import FRAME_SIZE, Purpose, Reader, Writer
+from trust.streams import FRAME_SIZE, Purpose, Writer
 
 CHALLENGE_SECONDS = 3600
 
@@ -204,30 +204,12 @@ class Party:
         keys = self._job_key(job) + (self._model_key(job.model) if job.model.owner == self._own else b"")
         return approval.approve(offer, self.name, derive_key(self._secret), keys).encode()
 
-    def open(
-        self, manifest: bytes, results: BufferedIOBase, number: int | None = None
-    ) -> Iterator[dict[str, Array]]:
+    def open(self, manifest: bytes, results: BufferedIOBase, number: int | None = None) -> Results:
         """Each step's outputs, as they arrive. They are complete only if this ends without an error."""
         job = self._as_party(manifest)
         if self.name not in job.all_receivers():
             raise TrustError(f"the manifest gives no output to {self.name}; check GRT_HOME")
-        reader = Reader(self._job_key(job), Purpose.RESULTS, "the result")
-
-        def plaintext() -> Iterator[bytes]:
-            while True:
-                with as_user_errors():
-                    pieces = reader.feed(ciphertext := results.read1(FRAME_SIZE))
-                if (pieces or reader.note is not None) and number not in (None, reader.number):
-                    raise TrustError(
-                        f"this is the result of request {reader.number}, not {number}; ask for that"
-                    )
-                if not ciphertext:
-                    return
-                yield from pieces
-
-        yield from sealing.results_in(job, self.name, plaintext())
-        if note := (reader.note or b"").rstrip(b"\0"):
-            raise InputError(f"the TEE stopped early: {note.decode(errors='replace')}")
+        return Results(job, self.name, self._job_key(job), results, number)
 
     def _as_party(self, manifest: bytes) -> Manifest:
         if (job := parsed(manifest)).parties.get(self.name) != self._own.key:
