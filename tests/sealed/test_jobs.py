@@ -334,7 +334,7 @@ def test_no_plain_command_and_no_host_access_works_on_a_sealed_job(quick, comman
 
 def test_a_party_keeps_its_key_and_a_copy_of_its_home_works(world, tmp_path):
     shutil.copytree(world.folder / "alice", tmp_path / "copy")
-    assert Party.create("alice", Home(tmp_path / "copy")).public == world.alice.public
+    assert Party.create("alice", tmp_path / "copy").public == world.alice.public
     assert (tmp_path / "copy/party/secret").stat().st_mode & 0o077 == 0
     with pytest.raises(grt.InputError, match="already holds the party alice"):
         Party.create("carol", Home(tmp_path / "copy"))

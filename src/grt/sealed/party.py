@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from io import BufferedIOBase
+from pathlib import Path
 
 import msgspec
 from numpy.typing import ArrayLike
@@ -47,8 +48,8 @@ class _Notes(Document, frozen=True, tag="grt job notes"):
 class Party:
     """The party of `home`, by default $GRT_HOME. Files that others need are given and taken as bytes."""
 
-    def __init__(self, home: Home | None = None) -> None:
-        self._home = home = home or Home.locate()
+    def __init__(self, home: Home | StrPath | None = None) -> None:
+        self._home = home = _located(home)
         home.ensure()
         if not (home.folder / _OWN).exists():
             raise InputError(f"{home.folder} holds no party; make one with `grt party new NAME`")
@@ -61,9 +62,9 @@ class Party:
         self.public = self._own.encode()
 
     @classmethod
-    def create(cls, name: str, home: Home | None = None) -> "Party":
+    def create(cls, name: str, home: Home | StrPath | None = None) -> "Party":
         """A party that is already there under this name is kept."""
-        home, secret = home or Home.locate(), os.urandom(SECRET_SIZE)
+        home, secret = _located(home), os.urandom(SECRET_SIZE)
         try:
             own = PartyKey(VERSION, msgspec.convert(name, documents.Name), _public_key(secret))
         except msgspec.ValidationError:
@@ -229,6 +230,12 @@ class Party:
 
     def _note(self, job: Manifest, notes: _Notes) -> None:
         store.write(self._home.folder, _notes_file(job), notes.encode())
+
+
+def _located(home: Home | StrPath | None) -> Home:
+    if home is None:
+        return Home.locate()
+    return home if isinstance(home, Home) else Home(Path(home).absolute())
 
 
 def _notes_file(job: Manifest) -> str:
