@@ -123,7 +123,7 @@ def check_stages(stages: tuple[Stage, ...], inputs: tuple[Port, ...], outputs: t
         for source, target in stage.state.items():
             if (given[source].dtype, given[source].shape) != (taken[target].dtype, taken[target].shape):
                 raise Malformed(
-                    f"output {source!r} cannot become input {target!r}: their types or shapes differ"
+                    f"output {source!r} cannot become input {target!r}; choose two of one type and shape"
                 )
         if len(set(stage.state.values())) < len(stage.state):
-            raise Malformed("two outputs of one stage cannot become the same input")
+            raise Malformed("two outputs of one stage cannot become the same input; name each input once")

@@ -371,3 +371,10 @@ def test_a_wrong_file_as_a_request_is_refused_before_the_tee_would_end_the_job(w
     run = ("job", "run", "job", "--model", world.folder / "model.sealed", "-o", "alice=x", "-o", "bob=y")
     for bobs, cause in (("job", "job is not a sealed stream"), ("b", "a is request 1, b is request 2")):
         assert cause in host.refusal(2, *run, "--request", "alice=a", "--request", f"bob={bobs}")
+
+
+def test_a_misspelt_party_or_state_is_named(world):
+    with pytest.raises(grt.InputError, match="'Bob' is no party; name one of owner, alice, bob"):
+        world.manifest(owners={"x": "alice", "i": "alice", "z": "Bob"})
+    with pytest.raises(grt.InputError, match="no input 'sun'; it has"):
+        world.seal(tally(), "misspelt", state={"next": "sun"})

@@ -59,6 +59,10 @@ def new_manifest(
     )
     owners |= {name: only_other("--owner", name) for name in card.stages[0].inputs if name not in owners}
     outputs = [name for stage in card.stages for name in stage.outputs if name not in receivers]
+    if strangers := {*owners.values(), *(party for to in receivers.values() for party in to)} - keys.keys():
+        raise InputError(
+            f"{min(strangers)!a} is no party; name one of {', '.join(keys)}, or add it with --party"
+        )
     draft = Manifest(
         documents.VERSION,
         id=secrets.token_hex(32),

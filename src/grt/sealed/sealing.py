@@ -13,7 +13,7 @@ from gpuspec.shaders import ITEM_SIZES
 from grt import model as onnx_model
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.model import Model, Split
-from grt.tensors import Array, conform_ports
+from grt.tensors import Array, conform_ports, listing
 from trust import documents
 from trust.manifest import Manifest, ModelCard, PartyKey, Port, Stage, check_stages
 from trust.streams import FILLER
@@ -23,6 +23,8 @@ STAGES_KEY = "grt.stages"  # in a model's metadata
 
 def stages_of(model: Model, state: Mapping[str, str], pinned: Iterable[str] = ()) -> tuple[Stage, ...]:
     if (text := model.metadata.custom_metadata_map.get(STAGES_KEY)) is None:
+        if unknown := set(state.values()) - set(known := [port.name for port in model.inputs]):
+            raise InputError(f"the model has no input {listing(unknown)}; it has {listing(known)}")
         hidden = {*state.values(), *pinned}
         inputs = tuple(port.name for port in model.inputs if port.name not in hidden)
         return (
