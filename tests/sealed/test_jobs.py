@@ -349,6 +349,7 @@ def test_the_description_tells_two_sets_of_weights_apart_and_names_cannot_pose_a
     assert card.skeleton_hash == world.model.card.skeleton_hash
     receivers = {"total": ["bob"], sly: ["owner"], "picked": []}
     usual = describe(manifest)
+    assert describe(json.dumps(json.loads(manifest), sort_keys=True).encode()) == usual
     words = describe(edited(manifest, model=json.loads(card.encode()), receivers=receivers))
     assert card.digest()[:16] in words and card.digest()[:16] not in usual
     assert words.isascii() and "goes to alice" not in words and "in all, results go to bob, owner" in words

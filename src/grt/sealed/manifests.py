@@ -97,10 +97,13 @@ def describe(manifest: bytes) -> str:
     lines = [
         f"manifest {job.digest()}",
         f"device {job.device} runs recording {job.recording[:16]} of skeleton {card.skeleton_hash[:16]}",
-        *(f"party {name} has the key {key}" for name, key in job.parties.items()),
+        *(f"party {name} has the key {key}" for name, key in sorted(job.parties.items())),
         f"{card.owner.name} gives the weights of model {card.digest()[:16]}",
-        *(f"{party} gives {inputs[name]}" for name, party in job.owners.items()),
-        *(f"{outputs[name]} goes to {', '.join(to) or 'nobody'}" for name, to in job.receivers.items()),
+        *(f"{party} gives {inputs[name]}" for name, party in sorted(job.owners.items())),
+        *(
+            f"{outputs[name]} goes to {', '.join(to) or 'nobody'}"
+            for name, to in sorted(job.receivers.items())
+        ),
         f"in all, results go to {', '.join(job.all_receivers()) or 'nobody'}",
         *(
             ["THE MODEL'S OWNER GETS RESULTS, which can hold the others' inputs"]
