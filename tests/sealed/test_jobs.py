@@ -14,12 +14,14 @@ import grt.device
 import grt.tee
 from client_tee import commands
 from client_tee.commands import BusAccess, BusValue, Done
+from grt import keeper
 from grt.home import Home
 from grt.recording import RecordOptions
 from grt.sealed import Job, Party, SealedModel, describe
+from grt.sealed.manifests import parsed
 from grt.tee import Tee
 from simgpu.memory import BASE
-from support.commands import Device
+from support.commands import Device, is_running, wait_until
 from support.parties import trust
 from support.sealed import INPUT, WEIGHT, World, opened, tally
 from trust import documents
@@ -379,3 +381,23 @@ def test_a_misspelt_party_or_state_is_named(world):
         world.manifest(owners={"x": "alice", "i": "alice", "z": "Bob"})
     with pytest.raises(grt.InputError, match="no input 'sun'; it has"):
         world.seal(tally(), "misspelt", state={"next": "sun"})
+
+
+def test_a_kept_tee_serves_each_borrower_until_the_job_is_ended(world):
+    manifest, host = world.manifest(), Device(world.folder)
+    name, host.home = parsed(manifest).digest(), world.host.folder
+    challenges = [party.challenge(manifest) for party in world.parties]
+    with Job.attest(manifest, world.recording, challenges, home=world.host, detached=True) as job:
+        for party in world.parties:
+            job.add(party.approve(manifest, job.attestation, world.recording))
+        keeper.keep(world.host, name, job.tee)
+    for _ in range(2):
+        borrowed = keeper.Borrowed(world.host, name)
+        assert opened(
+            world.bob, manifest, world.run(Job(manifest, borrowed), world.requests(manifest))["bob"]
+        )
+        borrowed.give_back()
+    (world.folder / "job.json").write_bytes(manifest)
+    host.run("job", "end", "job.json")
+    wait_until(lambda: not is_running(job.tee.pid), seconds=10)
+    assert "no TEE is waiting" in host.refusal(2, "job", "end", "job.json")

@@ -1,5 +1,6 @@
 """Tiny random models of each family: sealed, plain, in onnxruntime and in transformers."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from grt.model import Model
 from grt.sealed.language import Tokeniser, chunks, prompt_records
 from grt.sealed.sealing import stages_of
 from models import language
-from support.commands import descendants
+from support.commands import wait_until
 from support.networks import compiled
 from support.sealed import tiny_checkpoint
 from trust.manifest import Port
@@ -91,6 +92,20 @@ def test_a_model_that_only_poses_as_a_language_model_is_refused(tmp_path, monkey
             prompt_records(SimpleNamespace(model=card), [1], 1)
 
 
+def test_weights_above_the_limit_are_refused(tmp_path, monkeypatch):
+    folder = tiny_checkpoint(tmp_path / "model", "llama")
+    monkeypatch.setattr("models.language.checkpoint.MAX_SIZE", 1000)
+    with pytest.raises(language.Unsupported, match="use a smaller model"):
+        language.build(folder)
+
+
+def started_with(variable):
+    for environment in Path("/proc").glob("[0-9]*/environ"):
+        with contextlib.suppress(OSError):
+            if variable in environment.read_bytes().split(b"\0"):
+                yield environment
+
+
 def test_the_example_chats_and_leaves_nothing_running(tmp_path):
     folder = tiny_checkpoint(tmp_path / "model", "llama")
     environment = os.environ | {
@@ -104,4 +119,4 @@ def test_the_example_chats_and_leaves_nothing_running(tmp_path):
     ((answer,), _) = bench.by_onnxruntime(folder, [chunks(list(map(int, PROMPTS[1].split())), 64, 32, 256)])
     assert " ".join(map(str, answer)) in done.stdout
     assert "opened the results of request 1" in done.stderr
-    assert not [command for command in descendants(1).values() if "grt.keeper" in command]
+    wait_until(lambda: not list(started_with(f"MODEL={folder}".encode())), seconds=10)

@@ -82,7 +82,7 @@ for name, text, members in (
     (
         "job",
         "A sealed job: draft, attest, approve, run and open it.",
-        (job.new, job.show, job.challenge, job.attest, job.approve, job.run, job.open_),
+        (job.new, job.show, job.challenge, job.attest, job.approve, job.run, job.end, job.open_),
     ),
 ):
     group = typer.Typer(help=text, no_args_is_help=True)

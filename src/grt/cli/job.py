@@ -180,6 +180,15 @@ def run(
     report(as_json, {"steps": count}, f"ran {count} steps for {', '.join(targets) or 'nobody'}")
 
 
+def end(manifest: ManifestFile) -> None:
+    """The host: end the TEE that is waiting for this job, and with it the keys."""
+    from grt.keeper import Borrowed
+    from grt.sealed.manifests import parsed
+
+    Borrowed(Home.locate(), parsed(read_document(manifest, "manifest")).digest()).close()
+    emit("the job is over")
+
+
 def open_(
     manifest: ManifestFile,
     results: Annotated[Path, Argument(metavar="RESULTS", help="A file, or a pipe, from `grt job run`.")],

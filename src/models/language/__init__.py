@@ -22,15 +22,12 @@ __all__ = ["CHUNK", "DEFAULT_CONTEXT", "FILES", "Unsupported", "build"]
 
 CHUNK = 32
 DEFAULT_CONTEXT = 256
-MAX_SIZE = 2 << 30  # of an ONNX model in one piece
 
 
 def build(
     folder: Path, context: int = DEFAULT_CONTEXT, stages: Sequence[str] = ("prefill", "decode")
 ) -> onnx.ModelProto:
     """`context` bounds the prompt and the answer together. Raises Unsupported."""
-    if sum(file.stat().st_size for file in folder.glob("model*.safetensors")) > MAX_SIZE:
-        raise Unsupported("the model's weights are above 2 GiB; use a smaller model")
     graph, checkpoint = Graph(), Checkpoint(folder)
     if (kind := checkpoint.config.get("model_type")) not in tuple(FAMILIES):
         raise Unsupported(f"models of type {kind!a:.80} are not supported, only {' and '.join(FAMILIES)}")
@@ -40,7 +37,7 @@ def build(
             raise Unsupported(f"this model's context is from 2 to {family.longest} tokens, not {context}")
         builder = _Stages(graph, family, context, checkpoint.end_tokens)
         plan = [{"prefill": builder.prefill, "decode": builder.decode}[stage]() for stage in stages]
-    except (KeyError, TypeError, ZeroDivisionError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise Unsupported(f"the model's config.json lacks or misstates {error}; get a fresh copy") from None
     onnx.helper.set_model_props(graph.model, {"grt.stages": json.dumps(plan)})
     return graph.model

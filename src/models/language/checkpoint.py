@@ -1,6 +1,7 @@
 """A Hugging Face model's folder: its configuration, and its weights in safetensors."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 FILES = ("config.json", "generation_config.json", "model*.safetensors")
+MAX_SIZE = 2000 << 20  # an ONNX model in one piece holds 2 GiB
 
 
 class Unsupported(Exception):
     """The folder holds no model that can be built. The message gives the way out."""
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_SIZE:
+        raise Unsupported(
+            f"the weights are above {MAX_SIZE >> 20} MiB in single precision; use a smaller model"
+        )
 
 
 class Checkpoint:
@@ -23,12 +32,15 @@ class Checkpoint:
             self.config: dict[str, Any] = dict(json.loads((folder / "config.json").read_bytes()))
             generation = folder / "generation_config.json"
             chosen = dict(json.loads(generation.read_bytes())) if generation.exists() else {}
-            for file in sorted(folder.glob("model*.safetensors")):
+            files = sorted(folder.glob("model*.safetensors"))
+            _check_size(sum(file.stat().st_size for file in files))
+            for file in files:
                 self._tensors.update(safetensors.deserialize(file.read_bytes()))
         except (OSError, ValueError, TypeError, safetensors.SafetensorError) as error:
             raise Unsupported(f"cannot read the model in {folder} ({error}); get a fresh copy") from None
         if not self._tensors:
             raise Unsupported(f"{folder} has no model.safetensors; convert its weights to that format")
+        _check_size(4 * sum(math.prod(tensor["shape"]) for tensor in self._tensors.values()))
         ends = chosen.get("eos_token_id", self.config.get("eos_token_id"))
         self.end_tokens: list[int] = ends if isinstance(ends, list) else [] if ends is None else [ends]
 
