@@ -11,7 +11,6 @@ from cloud_recorder.daemon import running
 from cloud_recorder.logs import log
 from cloud_recorder.settings import Settings
 
-
 _COLLECT_SECONDS = 2.0
 
 
