@@ -1,6 +1,6 @@
 """Embeds sentences with MiniLM inside the TEE, and ranks them by their likeness to a query.
 
-pip install huggingface_hub 'tokenizers>=1'
+pip install huggingface_hub tokenizers
 python examples/rank_sentences.py ["a query" "a sentence" "another sentence" ...]
 """
 
@@ -25,7 +25,8 @@ DEFAULT_TEXTS = (
 def embed(texts: list[str]) -> np.ndarray:
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
     # It pads to 128 tokens. That suits grt, which makes a recording for each shape.
-    encoded = tokenizer.compile().encode_batch(texts)
+    compiled = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from release 1
+    encoded = compiled.encode_batch(texts)
     feeds = {
         "input_ids": np.array([each.ids for each in encoded]),
         "attention_mask": np.array([each.attention_mask for each in encoded]),

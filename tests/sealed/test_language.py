@@ -1,6 +1,7 @@
 """Tiny random models of each family: sealed, plain, in onnxruntime and in transformers."""
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
@@ -76,6 +77,20 @@ def test_a_chat_template_wraps_the_prompt_which_stays_text(tmp_path):
     words = Tokeniser(str(folder))
     assert (words.encode("7 8"), words.encode("7 8", chat=False)) == ([1, 7, 8, 2], [7, 8])
     assert 42 not in words.encode("{{ 6 * 7 }}")
+
+
+def test_a_prompt_is_neither_padded_nor_cut(tmp_path):
+    path = tiny_checkpoint(tmp_path / "model", "gpt2") / "tokenizer.json"
+    padding = {
+        "strategy": {"Fixed": 8},
+        "direction": "Right",
+        "pad_id": 0,
+        "pad_type_id": 0,
+        "pad_token": "0",
+    }
+    truncation = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"padding": padding, "truncation": truncation}))
+    assert Tokeniser(str(path.parent)).encode("7 8 9") == [7, 8, 9]
 
 
 def test_a_model_that_only_poses_as_a_language_model_is_refused(tmp_path, monkeypatch):

@@ -98,7 +98,6 @@ def opened(party, manifest, data, **options):
 def tiny_checkpoint(folder, family, **more):
     """As `save_pretrained` would leave one, with a tokeniser whose words are the numbers below 50."""
     from safetensors.numpy import save_file
-    from tokenizers import Tokenizer, models, pre_tokenizers
 
     width, words, rng = 32, 50, np.random.default_rng(0)
     if family == "gpt2":
@@ -135,7 +134,12 @@ def tiny_checkpoint(folder, family, **more):
     )
     config |= {"model_type": family, "vocab_size": words, "bos_token_id": 0, "eos_token_id": 49, **more}
     (folder / "config.json").write_text(json.dumps(config))
-    tokenizer = Tokenizer(models.WordLevel({str(n): n for n in range(words)}, "0"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer.save(str(folder / "tokenizer.json"))
+    model = {"type": "WordLevel", "vocab": {str(n): n for n in range(words)}, "unk_token": "0"}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": {"type": "Whitespace"},
+        "model": model,
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     return folder

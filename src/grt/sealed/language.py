@@ -1,7 +1,9 @@
 """The data owner's side of a language model, as `grt seal model hf:NAME` makes them."""
 
+import importlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +69,11 @@ class Tokeniser:
         self._folder = fetch(source, ("tokenizer*.json", "chat_template.jinja"))
         text = read_file(self._folder / "tokenizer.json", 16 * _MAX_SETTINGS_SIZE, "tokeniser")
         try:
-            self._tokenizer = Tokenizer.from_buffer(text)
+            # A prompt is never padded, and one that is too long is refused and not cut.
+            plain = json.loads(text) | {"padding": None, "truncation": None}
+            loaded: Any = Tokenizer.from_str(json.dumps(plain))
+            # From release 1 a tokeniser is compiled before use. transformers still requires an earlier one.
+            self._tokenizer = loaded.compile() if hasattr(loaded, "compile") else loaded
         except Exception as error:  # the library has no type of its own
             raise InputError(
                 f"the tokenizer.json of {source} is unusable ({error}); get a fresh one"
@@ -84,16 +90,19 @@ class Tokeniser:
 
     def decode(self, tokens: Iterable[int]) -> Iterator[str]:
         """Text as soon as its characters are whole."""
-        from tokenizers.decoders import DecodeStream
-
-        stream = DecodeStream(skip_special_tokens=True)
-        size = self._tokenizer.get_vocab_size()
+        step, size = self._stepper(), self._tokenizer.get_vocab_size()
         for token in tokens:
             if not (isinstance(token, int) and 0 <= token < 1 << 32):
                 raise InputError(f"the model gave {token!r}, which is no token; open its results with -o")
             # The library would pass over a token that it lacks, and so hide a wrong tokeniser.
-            if piece := stream.step(self._tokenizer, token) if token < size else "\ufffd":
+            if piece := step(token) if token < size else "\ufffd":
                 yield piece
+
+    def _stepper(self) -> Callable[[int], str | None]:
+        if hasattr(self._tokenizer, "decode_stream"):
+            return partial(self._tokenizer.decode_stream(skip_special_tokens=True).step)
+        decoders: Any = importlib.import_module("tokenizers.decoders")
+        return partial(decoders.DecodeStream(skip_special_tokens=True).step, self._tokenizer)
 
     def _as_turn(self, text: str) -> str | None:
         try:
