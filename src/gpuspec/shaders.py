@@ -7,6 +7,7 @@ output view. A view names an entry of its job's buffer table, so a shader holds 
 Recordings store shaders: add operations and fields with defaults, and never change one's meaning.
 """
 
+import math
 from typing import Literal
 
 import msgspec
@@ -14,6 +15,8 @@ import msgspec
 MAGIC = b"SHD\x01"
 MAX_SIZE = 1 << 16
 MAX_RANK = 12
+
+_FEW_TAPS, _FEW_POSITIONS = 9, 256
 
 Shape = tuple[int, ...]
 ReductionOp = Literal["sum", "max", "min", "prod", "argmax", "argmin"]
@@ -55,6 +58,13 @@ class Geometry(_Encoded, frozen=True):
     strides: Shape
     dilations: Shape
     pads_before: Shape
+
+    def is_wide(self, positions: Shape) -> bool:
+        """Whether it has many taps and few positions, as the gradient of a convolution's filters does."""
+        return (
+            math.prod(self.size) > max(math.prod(positions), _FEW_TAPS)
+            and math.prod(positions) <= _FEW_POSITIONS
+        )
 
 
 class Convolution(_Encoded, tag=1, frozen=True):

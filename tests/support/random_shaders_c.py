@@ -9,6 +9,7 @@ from support.random_shaders import FAMILIES, LARGE, cases, check, check_mutants,
 
 IN_C = {
     "depthwise convolution": Kind.WINDOW,
+    "wide convolution": Kind.CORRELATION,
     "window": Kind.WINDOW,
     **dict.fromkeys(("packed convolution", "winograd 2", "winograd 4"), Kind.CONVOLUTION),
     **{family: Kind.PRODUCT for family in FAMILIES if family.endswith("product")},

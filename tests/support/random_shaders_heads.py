@@ -87,6 +87,11 @@ def convolution(draft, budget, kind, tile=0):
         channels = min(channels, 257) + (15 if tile and draft.chance(0.9) else 0)
     positions = sizes(draft, rank, min(area, 2000))
     geometry, lengths = _geometry(draft, positions, tile or None)
+    if kind == "wide":  # the window and its positions change places
+        size = tuple(length + 3 * (draft.chance(0.7) or rank < 3) for length in positions)
+        count, channels, positions = min(channels, 33), count, geometry.size
+        lengths = [length + 3 for length in lengths]
+        geometry = Geometry(size, geometry.dilations, geometry.strides, geometry.pads_before)
     first, second, error = _values(draft, dtype, channels * math.prod(geometry.size))
     if tile:
         first, second, error = "real", "real", 60 * tile * channels**0.5
@@ -211,6 +216,7 @@ HEADS = {
     "plain convolution": partial(convolution, kind="plain"),
     "depthwise convolution": partial(convolution, kind="depthwise"),
     "packed convolution": partial(convolution, kind="packed"),
+    "wide convolution": partial(convolution, kind="wide"),
     "winograd 2": partial(convolution, kind="packed", tile=2),
     "winograd 4": partial(convolution, kind="packed", tile=4),
     **{f"{kind} product": partial(product, kind=kind) for kind in ("plain", "thin", "stacked", "packed")},

@@ -92,15 +92,21 @@ def split(call: Call) -> list[Value]:
 @operator("Slice", structural=(1, 2, 3, 4))
 def take_slice(call: Call) -> Value:
     x = call.input(0)
+    for axis, positions in sliced(call, x.shape).items():
+        x = views.select(x, axis, positions)
+    return x
+
+
+def sliced(call: Call, shape: Shape) -> dict[int, range]:
+    """The positions that a Slice takes, by axis."""
     starts = required("starts", call.integer_list("starts", 1, since=10))
     ends = required("ends", call.integer_list("ends", 2, since=10))
     axes = call.integer_list("axes", 3, since=10) or range(len(starts))
     steps = (call.integer_list("steps", 4) if call.opset >= 10 else None) or (1,) * len(starts)
     if not len(starts) == len(ends) == len(axes) == len(steps):
         raise SkeletonError("starts, ends, axes and steps differ in length")
-    for axis, start, end, step in zip(distinct_axes(axes, x.rank), starts, ends, steps, strict=True):
-        x = views.select(x, axis, _positions(x.shape[axis], start, end, step))
-    return x
+    listed = zip(distinct_axes(axes, len(shape)), starts, ends, steps, strict=True)
+    return {axis: _positions(shape[axis], *bounds) for axis, *bounds in listed}
 
 
 def _positions(size: int, start: int, end: int, step: int) -> range:

@@ -31,15 +31,19 @@ from gpustack.compiler.table import operator
 from gpustack.compiler.views import reshape
 from gpustack.skeleton import SkeletonError
 
+# The opsets from which a pool has ceil_mode, has dilations, and is centred.
+_SINCE = {"MaxPool": (10, 10, math.inf), "LpPool": (18, 18, 0), "AveragePool": (10, 19, 19)}
 
-def _slide(call: Call, x: Value, ceil_since: int, dilations_since: int, centred: bool) -> Sliding:
+
+def pool_windows(call: Call, op: str, x: Value) -> Sliding:
     """With auto_pad, onnxruntime centres windows that leave elements over, where it takes them at all.
 
     In MaxPool and older AveragePool it does not, so those start at the edge, as in TensorFlow.
     """
+    ceil_since, dilations_since, centred_since = _SINCE[op]
     size = required("kernel_shape", call.integers("kernel_shape"))
     dilations = call.integers("dilations") if call.opset >= dilations_since else None
-    axes = place_windows(call, x, size, dilations, spare=0 if centred else None)
+    axes = place_windows(call, x, size, dilations, spare=0 if call.opset >= centred_since else None)
     ceil = call.flag("ceil_mode", since=ceil_since)
     for axis in axes:
         straddles = axis.before > 0 and axis.dilation > axis.length
@@ -58,7 +62,7 @@ def _pool(op: Literal["sum", "max"], x: Value, sliding: Sliding) -> Value:
 def max_pool(call: Call) -> Sequence[Value]:
     x = call.input(0, FLOATS | {"int8", "uint8"}, min_rank=3)
     column_major = call.flag("storage_order")
-    sliding = _slide(call, x, ceil_since=10, dilations_since=10, centred=False)
+    sliding = pool_windows(call, "MaxPool", x)
     y = cast(_pool("max", x, sliding), x.dtype)
     return [y, _positions_of_maxima(x, sliding, column_major)] if call.outputs > 1 else [y]
 
@@ -114,7 +118,7 @@ def lp_pool(call: Call) -> Value:
     x, p = call.input(0, FLOATS, min_rank=3), call.integer("p", 2)
     if p < 1:
         raise SkeletonError(f"p must be at least 1, not {p}")
-    sliding = _slide(call, x, ceil_since=18, dilations_since=18, centred=True)
+    sliding = pool_windows(call, "LpPool", x)
     sums = _pool("sum", apply("pow", apply("abs", widened(x)), p), sliding)
     return cast(apply("pow", sums, 1 / p), x.dtype)
 
@@ -123,7 +127,7 @@ def lp_pool(call: Call) -> Value:
 def average_pool(call: Call) -> Value:
     x = call.input(0, FLOATS, min_rank=3)
     count_pads = call.flag("count_include_pad")
-    sliding = _slide(call, x, ceil_since=10, dilations_since=19, centred=call.opset >= 19)
+    sliding = pool_windows(call, "AveragePool", x)
     sums = _pool("sum", x, sliding)
     divisor: Value | float = 1.0
     for number, axis in enumerate(sliding.axes):

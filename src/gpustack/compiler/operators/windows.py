@@ -29,8 +29,12 @@ from gpustack.skeleton import SkeletonError, Unsupported
 def convolve(call: Call, x: Value, filters: Value) -> Value:
     """Takes Conv's attributes from the call. The result has the accumulator's type."""
     groups = _groups(call, x, filters, transposed=False)
-    axes = place_windows(call, x, filters.shape[2:], call.integers("dilations"), spare=1)  # as onnxruntime
+    axes = convolution_axes(call, x, filters.shape)
     return _convolution(x, filters, groups, axes, tuple(axis.positions(ceil=False) for axis in axes))
+
+
+def convolution_axes(call: Call, x: Value, filters: Shape) -> list[Axis]:
+    return place_windows(call, x, filters[2:], call.integers("dilations"), spare=1)  # as onnxruntime
 
 
 @operator("Conv")
@@ -45,7 +49,7 @@ def conv_transpose(call: Call) -> Value:
     same_type(x, filters)
     groups = _groups(call, x, filters, transposed=True)
     axes, padding = read_axes(call, x, filters.shape[2:], call.integers("dilations"))
-    return _with_bias(call, x, _transposed(x, filters, groups, axes, _kept_ranges(call, axes, padding)))
+    return _with_bias(call, x, _transposed(x, filters, groups, axes, kept_ranges(call, axes, padding)))
 
 
 @operator("Col2Im", structural=(1, 2))
@@ -80,15 +84,19 @@ def _transposed(x: Tensor, filters: Tensor, groups: int, axes: Sequence[Axis], k
 
     So nothing is spent on multiplying the zeros that the definition puts between the image's elements.
     """
-    strides = [axis.stride for axis in axes]
-    counts = tuple(-(-part.stop // stride) for part, stride in zip(kept, strides, strict=True))
+    strides, kept = [axis.stride for axis in axes], list(kept)
+    counts = [-(-part.stop // stride) for part, stride in zip(kept, strides, strict=True)]
 
     phase_filters = _phase_filters(filters, groups, axes)
     phase_axes = []
-    for axis, taps in zip(axes, phase_filters.shape[2:], strict=True):
-        dilation = axis.dilation if axis.stride == 1 else 1
-        phase_axes.append(Axis(axis.length, taps, 1, dilation, (taps - 1) * dilation, 0))
-    phases = _convolution(x, phase_filters, groups, phase_axes, counts)
+    for number, (axis, taps) in enumerate(zip(axes, phase_filters.shape[2:], strict=True)):
+        dilation, part = axis.dilation if axis.stride == 1 else 1, kept[number]
+        padding = (taps - 1) * dilation
+        skipped = min(part.start // axis.stride, padding)  # positions that the pads would remove whole
+        counts[number] -= skipped
+        kept[number] = range(part.start - skipped * axis.stride, part.stop - skipped * axis.stride)
+        phase_axes.append(Axis(axis.length, taps, 1, dilation, padding - skipped, 0))
+    phases = _convolution(x, phase_filters, groups, phase_axes, tuple(counts))
 
     leading, rank = (x.shape[0], filters.shape[1] * groups), len(axes)
     order = (0, 1, *_interleaved(range(2 + rank, 2 + 2 * rank), range(2, 2 + rank)))
@@ -121,6 +129,8 @@ def _convolution(x: Value, filters: Value, groups: int, axes: list[Axis], positi
     kind, images, weights = Convolution(sliding.geometry, groups), sliding.crop(x), stored(filters)
     if groups == x.shape[1] == shape[1] > 1:
         images, weights = layouts.for_windows(images), layouts.depthwise_filters(weights)
+    elif not weights.known and sliding.geometry.is_wide(positions):
+        pass  # packing would cost more than the few times that each element is used
     elif layouts.worth_packing(weights, groups):
         tile = layouts.winograd_tile(weights, sliding.geometry, groups, shape)
         kind = Convolution(sliding.geometry, groups, packed=True, tile=tile)
@@ -136,7 +146,7 @@ def _with_bias(call: Call, x: Value, y: Value) -> Value:
     return cast(y, x.dtype)
 
 
-def _kept_ranges(call: Call, axes: Sequence[Axis], padding: str) -> list[range]:
+def kept_ranges(call: Call, axes: Sequence[Axis], padding: str) -> list[range]:
     """The part of a transposed convolution's full result that the pads leave, along each axis."""
     extras = settings("output_padding", call.integers("output_padding"), len(axes), least=0)
     given = call.integers("output_shape")

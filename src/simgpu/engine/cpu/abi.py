@@ -32,6 +32,7 @@ class Kind(IntEnum):
     PRODUCT = 4
     REDUCTION = 5
     LOOKUP = 6
+    CORRELATION = 7
 
 
 class View(Structure):
@@ -80,6 +81,15 @@ class Panels(Structure):
 
 class Convolution(Structure):
     _fields_ = (("images", Images), ("panels", Panels))
+
+
+class Correlation(Structure):
+    _fields_ = (
+        ("images", Images),
+        ("data", c_void_p),
+        *_integers("groups filters filter_step channel_step"),
+        ("tap_steps", c_int64 * SPATIAL),
+    )
 
 
 class Packing(Structure):

@@ -1,5 +1,6 @@
 """Describes a shader's head to the C. Its memory safety rests on the checks of shapes here."""
 
+import contextlib
 import ctypes
 import math
 from collections.abc import Sequence
@@ -31,7 +32,9 @@ def describe(head: shaders.Head, operands: Sequence[Span], shape: Shape) -> Head
         case shaders.Convolution(packed=True), [images, filters]:
             return Head(abi.Kind.CONVOLUTION, _convolution(head, images, filters, shape), 1)
         case shaders.Convolution(), [images, filters]:
-            return Head(abi.Kind.WINDOW, _depthwise(head, images, filters, shape), 1)
+            with contextlib.suppress(Unplanned):
+                return Head(abi.Kind.WINDOW, _depthwise(head, images, filters, shape), 1)
+            return Head(abi.Kind.CORRELATION, _correlation(head, images, filters, shape), 1)
         case shaders.Window(), [images]:
             window = abi.Window(_images(images, head.geometry, shape), abi.COMBINATIONS.index(head.op))
             require(images.shape[1] == shape[1])
@@ -53,13 +56,13 @@ def describe_packing(head: shaders.Pack, filters: Span, result: Span) -> abi.Pac
     )
 
 
-def _images(images: Span, geometry: Geometry, shape: Shape) -> abi.Images:
+def _images(images: Span, geometry: Geometry, shape: Shape, most_taps: int = _MAX_TAPS) -> abi.Images:
     rank = len(shape) - 2
     settings = (geometry.size, geometry.strides, geometry.dilations, geometry.pads_before)
     require(1 <= rank <= abi.SPATIAL and len(images.shape) == len(shape) and images.shape[0] == shape[0])
     for values, least in zip(settings, (1, 1, 1, 0), strict=True):
         require(len(values) == rank and all(least <= value <= _MAX_SETTING for value in values))
-    require(math.prod(geometry.size) <= _MAX_TAPS)
+    require(math.prod(geometry.size) <= most_taps)
     axes = map(abi.Axis, images.shape[2:], images.strides[2:], shape[2:], *settings)
     absent = [abi.Axis(1, 0, 1, 1, 1, 1, 0)] * (abi.SPATIAL - rank)
     channel_step = images.strides[1] if images.shape[1] > 1 else 1
@@ -88,6 +91,17 @@ def _convolution(head: shaders.Convolution, images: Span, filters: Span, shape: 
         require(geometry.strides == geometry.dilations == (1, 1))
         require(described.channel_step == 1 and plain[1] >= PANEL)
     return abi.Convolution(described, _panels(filters, plain, head.groups, head.tile))
+
+
+def _correlation(head: shaders.Convolution, images: Span, filters: Span, shape: Shape) -> abi.Correlation:
+    described = _images(images, head.geometry, shape, most_taps=1 << 30)  # it keeps no window in scratch
+    require(head.geometry.is_wide(shape[2:]))
+    require(head.groups > 0 and described.channels % head.groups == shape[1] % head.groups == 0)
+    require(filters.shape == (shape[1], described.channels // head.groups, *head.geometry.size))
+    tap_steps = (0, 0, *filters.strides[2:])[-abi.SPATIAL :]
+    return abi.Correlation(
+        described, filters.address, head.groups, shape[1] // head.groups, *filters.strides[:2], tap_steps
+    )
 
 
 def _depthwise(head: shaders.Convolution, images: Span, filters: Span, shape: Shape) -> abi.Window:

@@ -75,6 +75,13 @@ struct convolution {
 	struct panels panels;
 };
 
+/* The filters are [groups * filters, channels of a group, window]. */
+struct correlation {
+	struct images images;
+	const float *data;
+	int64_t groups, filters, filter_step, channel_step, tap_steps[SPATIAL];
+};
+
 struct packing {
 	const float *data;
 	int64_t channels, taps, filter_step, channel_step, tap_step;
@@ -103,7 +110,7 @@ struct lookup {
 	int64_t wide, count, index_step, length, table_step, row_step, column_step;
 };
 
-enum kind { ELEMENTWISE, WINDOW, CONVOLUTION, PACKING, PRODUCT, REDUCTION, LOOKUP };
+enum kind { ELEMENTWISE, WINDOW, CONVOLUTION, PACKING, PRODUCT, REDUCTION, LOOKUP, CORRELATION };
 
 struct job {
 	int64_t kind;

@@ -55,6 +55,7 @@ bool run_elementwise(struct engine *, const struct job *);
 bool run_window(struct engine *, const struct job *);
 bool run_convolution(struct engine *, const struct job *);
 bool run_winograd(struct engine *, const struct job *);
+bool run_correlation(struct engine *, const struct job *);
 bool run_packing(struct engine *, const struct job *);
 bool run_product(struct engine *, const struct job *);
 bool run_lookup(struct engine *, const struct job *);
