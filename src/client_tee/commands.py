@@ -99,10 +99,11 @@ class Run(_Message):
 
 
 class Get(_Message):
-    """Fills the window from the outputs."""
+    """Fills the window from the outputs, or from the state."""
 
     offset: int
     size: int
+    part: Literal["outputs", "state"] = "outputs"
 
 
 class BeginJob(_Message):
@@ -111,12 +112,14 @@ class BeginJob(_Message):
     manifest: bytes
     recording: bytes
     nonces: dict[str, str]
+    resumes: tuple[str, str, int] | None = None  # as `trust.checkpoints.Resumption`
 
 
 class Approve(_Message):
-    """Without one, asks whether all are there. A refusal leaves the job as it was."""
+    """Without one, asks whether all have approved, and this checkpoint. A refusal changes nothing."""
 
     approval: bytes | None
+    checkpoint: str | None = None
 
 
 class Step(_Message):
@@ -206,7 +209,12 @@ class Stepped(_Message):
     results: dict[str, bytes] = {}  # more of each receiver's stream
     needs: str = ""  # more of this party's request
     needs_weights: bool = False
-    finished: bool = False  # with the request
+    finished: bool = False  # with the request, or with training
+    needs_checkpoint: bool = False
+    needs_examples: list[tuple[int, int]] = []  # each by its data set and its position there
+    checkpoint: bytes = b""  # more of a new one, which ends with the next `trained`
+    trained: int = 0  # steps in all, if one has just ended
+    loss: float | None = None  # of that step, if the manifest shows it
 
 
 class Bytes(_Message):

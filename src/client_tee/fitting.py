@@ -4,12 +4,14 @@ import hashlib
 
 from replayer.recording import Recording
 from trust.errors import Malformed, Refused
-from trust.manifest import Manifest
+from trust.manifest import Agreement, Manifest
+from trust.training import fields_of
 
 MAX_RECORD_SIZE = 32 << 20  # of one step's inputs, and of its results to all receivers
+MAX_EXAMPLE_SIZE = 15 << 20  # so that a sealed one fits in the window
 
 
-def check_fit(manifest: Manifest, file: bytes, recording: Recording) -> None:
+def check_fit(manifest: Agreement, file: bytes, recording: Recording) -> None:
     """`recording` is what `file` holds. Its hash covers every shader, and the order of the jobs."""
     card = manifest.model
     if hashlib.sha256(file).hexdigest() != manifest.recording:
@@ -24,7 +26,17 @@ def check_fit(manifest: Manifest, file: bytes, recording: Recording) -> None:
         len(recording.parts),
     ):
         raise Refused("the recording is not of the model that its owner sealed; record the sealed model")
+    if isinstance(manifest, Manifest):
+        _check_sizes(manifest, recording)
+    elif (
+        sum(each.size // each.shape[0] for each in recording.inputs[: len(fields_of(card))])
+        > MAX_EXAMPLE_SIZE
+    ):
+        raise Malformed(f"one example is above {MAX_EXAMPLE_SIZE >> 20} MiB; use smaller shapes")
 
+
+def _check_sizes(manifest: Manifest, recording: Recording) -> None:
+    card = manifest.model
     taken = {port.name: binding.size for port, binding in zip(card.inputs, recording.inputs, strict=True)}
     given = {port.name: binding.size for port, binding in zip(card.outputs, recording.outputs, strict=True)}
     sizes = [

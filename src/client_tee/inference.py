@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from time import perf_counter
 
-from client_tee.commands import EndToEnd, Put, Ran, Run, Wiring
+from client_tee.commands import EndToEnd, Get, Put, Ran, Run, Wiring
 from replayer.recording import Binding
 from replayer.replay import Replayer
 from simgpu.gpu import SimulatedGpu
@@ -104,7 +104,8 @@ class Inference:
             outputs.get(0, self._window[: outputs.size])
         return Ran(self._cores.busy_seconds - busy, times)
 
-    def get(self, offset: int, size: int) -> None:
-        if self._results is None:
+    def get(self, command: Get) -> None:
+        tensors = self._state if command.part == "state" else self._results
+        if tensors is None:
             raise ValueError("there are no outputs before the last layer has run")
-        self._results.get(offset, self._window[:size])
+        tensors.get(command.offset, self._window[: command.size])

@@ -3,50 +3,32 @@
 Ciphertext is copied out of the host's window before it is opened, and plaintext goes only to locked memory.
 """
 
-from collections.abc import Generator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable
 
 from client_tee.commands import Stepped
 from client_tee.inference import Crossing, Entry
 from replayer.recording import Binding
-from replayer.replay import BAD_INDEX, BadIndex, Replayer
+from replayer.replay import Replayer
 from simgpu.gpu import SimulatedGpu
 from trust.approval import Escrow
 from trust.errors import Refused
-from trust.manifest import Manifest, Stage
-from trust.streams import FILLER, NOTE_SIZE, Purpose, Reader, Writer
+from trust.manifest import ModelCard, Stage
+from trust.streams import Purpose, Reader
 
-_Steps = Generator[Stepped, memoryview, None]  # is sent whatever it last needed
-
-
-class _Source:
-    """One party's inputs for one request."""
-
-    def __init__(self, party: str, key: bytes, tensors: Crossing) -> None:
-        self.party, self.tensors = party, tensors
-        self.reader = Reader(key, Purpose.INPUTS, f"{party}'s request")
-        self.plain = bytearray()
-
-    def fill(self) -> _Steps:
-        while len(self.plain) < self.tensors.size and self.reader.note is None:
-            for piece in self.reader.feed((yield Stepped(needs=self.party))):
-                self.plain += piece
-
-    def place(self) -> None:
-        self.tensors.put(0, memoryview(self.plain[: self.tensors.size]))
-        del self.plain[: self.tensors.size]
+Steps = Generator[Stepped, memoryview, None]  # is sent whatever it last needed
 
 
-class SealedJob:
-    def __init__(self, manifest: Manifest, escrow: Escrow, replayer: Replayer, gpu: SimulatedGpu) -> None:
+class SealedJob(ABC):
+    def __init__(self, card: ModelCard, escrow: Escrow, replayer: Replayer, gpu: SimulatedGpu) -> None:
         self.escrow = escrow
         self.replayer = replayer
-        self._manifest = manifest
         self._gpu = gpu
-        card, recording = manifest.model, replayer.recording
-        self._inputs = dict(zip((port.name for port in card.inputs), recording.inputs, strict=True))
-        self._outputs = dict(zip((port.name for port in card.outputs), recording.outputs, strict=True))
-        self._last_number = 0
-        self._steps: _Steps | None = None
+        self._inputs = dict(zip((port.name for port in card.inputs), replayer.recording.inputs, strict=True))
+        self._outputs = dict(
+            zip((port.name for port in card.outputs), replayer.recording.outputs, strict=True)
+        )
+        self._steps: Steps | None = None
 
     def step(self, ciphertext: memoryview) -> Stepped:
         if self._steps is None:
@@ -54,120 +36,32 @@ class SealedJob:
             return next(self._steps)
         return self._steps.send(ciphertext)
 
-    def _job(self) -> _Steps:
-        yield from self._load()
-        stages = [self._stage(number, stage) for number, stage in enumerate(self._manifest.model.stages)]
-        for _ in range(self._manifest.max_requests):
-            yield from self._request(stages)
-        raise Refused(f"the manifest allows {self._manifest.max_requests} requests; have it approved again")
+    @abstractmethod
+    def _job(self) -> Steps:
+        """Never ends, but by raising."""
 
-    def _load(self) -> _Steps:
+    def _load(self, rest: bytearray | None = None) -> Steps:
+        """Sets the model up. If its stream may hold more than the weights, that goes to `rest`."""
         reader = Reader(self.escrow.model_key(), Purpose.WEIGHTS, "the sealed model")
         weights, done = Crossing(self.replayer.recording.weights, self._gpu), 0
         while reader.note is None:
             for piece in reader.feed((yield Stepped(needs_weights=True))):
-                if done + len(piece) <= weights.size:
-                    weights.put(done, memoryview(piece))
+                room = max(0, weights.size - done)
+                weights.put(weights.size - room, memoryview(piece)[:room])
+                if rest is not None:
+                    rest += piece[room:]
                 done += len(piece)
-        if done != weights.size:
+        if done - len(rest or b"") != weights.size:
             raise Refused("the sealed model's weights do not fit its recording; have it sealed again")
         self.replayer.set_up()
 
-    def _stage(self, number: int, stage: Stage) -> "_Stage":
+    def _entry(self, number: int, stage: Stage) -> Entry:
         feedback = [(self._outputs[source], self._inputs[target]) for source, target in stage.state.items()]
-        deliveries = {
-            party: self._tensors(self._outputs, names)
-            for party in self._manifest.all_receivers()
-            if (names := self._manifest.outputs_for(party, stage))
-        }
-        flag = self._tensors(self._outputs, [stage.until]) if stage.until else None
-        return _Stage(number, Entry(self.replayer, self._gpu, number, feedback), deliveries, flag)
+        return Entry(self.replayer, self._gpu, number, feedback)
 
-    def _tensors(self, bindings: dict[str, Binding], names: Sequence[str]) -> Crossing:
+    def _tensors(self, bindings: dict[str, Binding], names: Iterable[str]) -> Crossing:
         return Crossing([bindings[name] for name in names], self._gpu)
 
-    def _request(self, stages: Sequence["_Stage"]) -> _Steps:
-        manifest, key = self._manifest, self.escrow.job_key
-        sources = [
-            _Source(party, key(party), self._tensors(self._inputs, manifest.inputs_of(party)))
-            for party in sorted(set(manifest.owners.values()))
-        ]
-        for source in sources:
-            yield from source.fill()
-        number = self._next_number(sources)
-        writers = {party: Writer(key(party), Purpose.RESULTS, number) for party in manifest.all_receivers()}
-        note = b""
-        for steps, stage in enumerate(schedule := _Schedule(stages, sources)):
-            if steps == manifest.max_steps:
-                note = note or b"the request has reached the manifest's limit of %d steps" % steps
-                break
-            stage.run()
-            if stage.failed:  # that depends on the data, so the host must see the request go on as usual
-                note = BAD_INDEX.encode()
-            yield Stepped(stage.deliver(writers, filler=bool(note)))
-            yield from schedule.prepare()
-        note = note.ljust(NOTE_SIZE, b"\0")
+    def _zero(self) -> None:
         for binding in (*self._inputs.values(), *self._outputs.values()):
             self._gpu.memory.view(binding.address, binding.size)[:] = bytes(binding.size)
-        yield Stepped({party: writer.end(note) for party, writer in writers.items()}, finished=True)
-
-    def _next_number(self, sources: Sequence[_Source]) -> int:
-        number, *others = {source.reader.number for source in sources}
-        if others:
-            raise Refused("the parties' inputs are of different requests; give those with one number")
-        if number <= self._last_number:
-            raise Refused(f"request {number} comes after {self._last_number}; give each once, and in order")
-        self._last_number = number
-        return number
-
-
-class _Stage:
-    def __init__(
-        self, number: int, entry: Entry, deliveries: dict[str, Crossing], flag: Crossing | None
-    ) -> None:
-        self._label = bytes([number])
-        self._entry = entry
-        self._deliveries = deliveries
-        self._flag = flag
-        self.failed = False  # in its last run
-
-    def run(self) -> None:
-        try:
-            self._entry.run()
-            self.failed = False
-        except BadIndex:
-            self.failed = True
-
-    def deliver(self, writers: dict[str, Writer], filler: bool) -> dict[str, bytes]:
-        return {
-            party: writers[party].write(FILLER * (1 + each.size) if filler else self._label + each.read())
-            for party, each in self._deliveries.items()
-        }
-
-    @property
-    def repeats(self) -> bool:
-        return self._flag is not None and not self.failed and not any(self._flag.read())
-
-
-class _Schedule:
-    """The stages in the order that they run. After each, `prepare` gets the inputs that the next may need."""
-
-    def __init__(self, stages: Sequence[_Stage], sources: Sequence[_Source]) -> None:
-        self._stages = stages
-        self._sources = sources
-
-    def prepare(self) -> _Steps:
-        for source in self._sources:
-            yield from source.fill()
-
-    def __iter__(self) -> Generator[_Stage, None, None]:
-        while any(source.plain for source in self._sources):
-            if any(len(source.plain) < source.tensors.size for source in self._sources):
-                raise Refused("a party's request has fewer records than the others need; seal it again")
-            for source in self._sources:
-                source.place()
-            yield self._stages[0]
-        for stage in self._stages[1:]:
-            yield stage
-            while stage.repeats:
-                yield stage

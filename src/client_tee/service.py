@@ -9,7 +9,9 @@ from client_tee.commands import Answer, Command, Done, Failure, Settings
 from client_tee.fitting import check_fit
 from client_tee.inference import Inference, Loading
 from client_tee.recording_session import RecorderFailed, RecordingSession
+from client_tee.sealed_inference import SealedInference
 from client_tee.sealed_job import SealedJob
+from client_tee.sealed_training import SealedTraining
 from gpushim.device import StrayGpuAccess
 from gpushim.messages import Blame, ProtocolError
 from gpuspec.skus import SKUS
@@ -21,10 +23,11 @@ from simgpu.engine import Engine
 from simgpu.gpu import SimulatedGpu
 from simgpu.soc import AccessFault, Soc
 from trust import documents
-from trust.approval import JOB_REPORT, Approval, Escrow
+from trust.approval import JOB_REPORT, Approval, Escrow, read_manifest
+from trust.checkpoints import Resumption
 from trust.errors import ChannelBroken, Malformed, Oversized, Refused
 from trust.identity import Device
-from trust.manifest import read_manifest
+from trust.manifest import Manifest
 
 _HOSTS_DATA = "host"
 
@@ -88,8 +91,8 @@ class Service:
                 return job.step(self._window[:size])
             case commands.Put(part="inputs" | "state") as put, Inference() as inference:
                 inference.put(put)
-            case commands.Get(offset=offset, size=size), Inference() as inference:
-                inference.get(offset, size)
+            case commands.Get() as get, Inference() as inference:
+                inference.get(get)
             case commands.Put(part="weights", offset=offset, size=size), Loading() as loading:
                 loading.weights.put(offset, self._window[:size])
             case commands.SetUp(wirings=wirings), Loading() as loading:
@@ -113,13 +116,10 @@ class Service:
                     raise _WrongModel("the recording was made for another model; record this one")
                 self._state = Loading(Replayer(self._gpu, recording), self._gpu)
             case commands.BeginJob() as begin, _:
-                manifest, opened = read_manifest(begin.manifest), self._open(begin.recording)
-                check_fit(manifest, begin.recording, opened)
-                escrow = Escrow(manifest, begin.nonces)
-                self._state = SealedJob(manifest, escrow, Replayer(self._gpu, opened), self._gpu)
-                return commands.Bytes(self._device.sign(JOB_REPORT, escrow.offer.canonical()))
-            case commands.Approve(approval=None), SealedJob() as job:
-                return self._refusal_of(job.escrow.require_all)
+                self._state = begun = self._begin(begin)
+                return commands.Bytes(self._device.sign(JOB_REPORT, begun.escrow.offer.canonical()))
+            case commands.Approve(approval=None, checkpoint=checkpoint), SealedJob() as job:
+                return self._refusal_of(lambda: job.escrow.require_ready(checkpoint))
             case commands.Approve(approval=bytes() as data), SealedJob() as job:
                 return self._refusal_of(lambda: job.escrow.accept(documents.decode(data, Approval)))
             case commands.Unload(), _:
@@ -141,6 +141,14 @@ class Service:
             case _:
                 raise RuntimeError(f"{type(command).__name__} is out of turn")
         return None
+
+    def _begin(self, begin: commands.BeginJob) -> SealedJob:
+        manifest, opened = read_manifest(begin.manifest), self._open(begin.recording)
+        check_fit(manifest, begin.recording, opened)
+        escrow = Escrow(manifest, begin.nonces, Resumption(*begin.resumes) if begin.resumes else None)
+        if isinstance(manifest, Manifest):
+            return SealedInference(manifest, escrow, Replayer(self._gpu, opened), self._gpu)
+        return SealedTraining(manifest, escrow, Replayer(self._gpu, opened), self._gpu)
 
     def _open(self, data: bytes) -> Recording:
         self.unload()

@@ -142,6 +142,14 @@ class Tee:
     def put_state(self, tensors: Sequence[NDArray[Any]]) -> None:
         self.invoke(commands.Put("state", *self._put_most("state", tensors)), Done)
 
+    def get_state(self, size: int) -> bytes:
+        """The first bytes of it."""
+        pieces = []
+        for offset in range(0, size, WINDOW_SIZE):
+            self.invoke(commands.Get(offset, taken := min(WINDOW_SIZE, size - offset), "state"), Done)
+            pieces.append(bytes(self.window[:taken]))
+        return b"".join(pieces)
+
     def run(
         self, inputs: Sequence[NDArray[Any]], layers: range | None = None, entry: int = 0
     ) -> dict[str, NDArray[Any]]:

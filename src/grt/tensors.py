@@ -96,6 +96,13 @@ def _load_array(path: str) -> Array:
     return loaded
 
 
+def load_archive(path: str) -> dict[str, Array]:
+    loaded = _load(path)
+    if not isinstance(loaded, dict):
+        raise InputError(f"{path!r} holds one array with no name; save named arrays with numpy.savez")
+    return loaded
+
+
 def _load(path: str) -> Array | dict[str, Array]:
     try:
         with Path(path).open("rb") as file:

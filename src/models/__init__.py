@@ -1,6 +1,8 @@
 """The benchmark networks, as ONNX, with seeded weights. Each maps "input" to "output"."""
 
 import io
+from collections.abc import Callable
+from functools import partial
 from typing import BinaryIO
 
 import onnx
@@ -8,7 +10,7 @@ import onnx
 from models import networks
 from models.builder import Builder
 
-_NETWORKS = {
+_NETWORKS: dict[str, Callable[[], Builder]] = {
     "mnist": networks.mnist,
     "alexnet": networks.alexnet,
     "mobilenet": networks.mobilenet,
@@ -16,7 +18,10 @@ _NETWORKS = {
     "resnet12": networks.resnet12,
     "vgg16": networks.vgg16,
 }
-NAMES = tuple(_NETWORKS)
+NAMES = tuple(_NETWORKS)  # those of "Safe and Practical GPU Computation in TrustZone"
+_NETWORKS |= {f"resnet{depth}": partial(networks.cifar_resnet, depth) for depth in (20, 56, 110)}
+_NETWORKS["digits"] = networks.digits
+ALL_NAMES = tuple(_NETWORKS)
 
 
 def save(name: str, file: BinaryIO) -> None:

@@ -1,4 +1,4 @@
-"""The six networks of "Safe and Practical GPU Computation in TrustZone", and one of any depth."""
+"""The networks that the papers measure, and one of any depth."""
 
 import math
 
@@ -87,6 +87,31 @@ def vgg16() -> Builder:
             x = net.relu(net.conv(x, channels, 3, pad=1))
         x = net.max_pool(x, 2, 2)
     return _classify(net, x, 4096, 4096)
+
+
+def cifar_resnet(depth: int) -> Builder:
+    """Of "Deep Residual Learning for Image Recognition", with a projection where a shortcut changes size."""
+    net = Builder(f"resnet{depth}", (1, 3, 32, 32))
+
+    def layer(x: Flow, channels: int, size: int, stride: int = 1) -> Flow:
+        return net.batch_norm(net.conv(x, channels, size, stride, pad=size // 2, bias=False))
+
+    x = net.relu(layer(net.input, 16, 3))
+    for channels in (16, 32, 64):
+        for _ in range((depth - 2) // 6):
+            stride = channels // x.shape[1]
+            shortcut = x if stride == 1 else layer(x, channels, 1, stride)
+            x = layer(net.relu(layer(x, channels, 3, stride)), channels, 3)
+            x = net.relu(net.node("Add", x, shortcut))
+    return _classify(net, net.global_pool(x), classes=10)
+
+
+def digits() -> Builder:
+    """A small residual network for images of 8 by 8."""
+    net = Builder("digits", (1, 1, 8, 8))
+    x = net.relu(net.batch_norm(net.conv(net.input, 16, 3, pad=1, bias=False)))
+    x = net.relu(net.node("Add", x, net.batch_norm(net.conv(x, 16, 3, pad=1, bias=False))))
+    return _classify(net, net.max_pool(x, 2, 2), 64, classes=10)
 
 
 def chain(layers: int) -> Builder:

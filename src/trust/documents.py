@@ -61,16 +61,17 @@ class _Heading(msgspec.Struct):
 _Kind = TypeVar("_Kind", bound=Document)
 
 
-def decode(data: bytes, kind: type[_Kind]) -> _Kind:
+def decode(data: bytes, kind: type[_Kind], *others: type[_Kind]) -> _Kind:
     tag = str(kind.__struct_config__.tag)
+    kinds = {each.__struct_config__.tag: each for each in (kind, *others)}
     try:
         if len(data) > MAX_SIZE:
             raise ValueError(f"it is above {MAX_SIZE:,} bytes")
         heading = msgspec.json.decode(text := decode_text(data), type=_Heading)
-        if heading.format != tag:
+        if heading.format not in kinds:
             raise ValueError(f"it is a {heading.format[:40]}")
         if heading.version > VERSION:
             raise Malformed(f"the {tag} is from a later release (version {heading.version}); upgrade grt")
-        return msgspec.json.decode(text, type=kind)
+        return msgspec.json.decode(text, type=kinds[heading.format])
     except (ValueError, RecursionError) as error:
         raise Malformed(f"this is no {tag} ({ascii(str(error))[1:-1]:.200}); check the file") from None

@@ -1,10 +1,9 @@
 """What a sealed job is, down to the last shader, and who gives and gets what. Each party approves it."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
-from trust import documents
 from trust.documents import Document, Hex32, Name, Part, Signed
 from trust.errors import Malformed, Refused
 
@@ -14,7 +13,7 @@ MAX_STAGES = 16
 _Printable = Annotated[
     str, msgspec.Meta(pattern=r"\A[^\x00-\x1f\x7f-\x9f\u200e\u200f\u2028-\u202e]{1,200}\Z")
 ]
-_Count = Annotated[int, msgspec.Meta(ge=1, lt=1 << 32)]
+Count = Annotated[int, msgspec.Meta(ge=1, lt=1 << 32)]
 
 
 class PartyKey(Document, frozen=True, tag="grt party"):
@@ -45,6 +44,14 @@ class Stage(Part, frozen=True):
         return (*self.outputs, *self.state, *filter(None, [self.until]))
 
 
+class Recipe(Part, frozen=True):
+    """How a training step was derived from a model."""
+
+    loss: Literal["cross-entropy", "squared-error"]
+    optimiser: Literal["sgd", "adam"]
+    classes: Annotated[int, msgspec.Meta(ge=0)]  # 0 for squared error
+
+
 class ModelCard(Signed, frozen=True, tag="grt model card"):
     """All that is public of a sealed model, in its owner's own words."""
 
@@ -54,6 +61,7 @@ class ModelCard(Signed, frozen=True, tag="grt model card"):
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     stages: Annotated[tuple[Stage, ...], msgspec.Meta(min_length=1, max_length=MAX_STAGES)]
+    recipe: Recipe | None = None  # if it is sealed for training
 
     def check(self) -> None:
         if not self.is_signed_by(self.owner.key):
@@ -61,23 +69,36 @@ class ModelCard(Signed, frozen=True, tag="grt model card"):
         check_stages(self.stages, self.inputs, self.outputs)
 
 
-class Manifest(Document, frozen=True, tag="grt manifest"):
+class Agreement(Document, frozen=True):
+    """What the manifest of every kind of job has."""
+
     id: Hex32  # random, so that no two jobs share keys
     device: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{40}\Z")]
     recording: Hex32  # the SHA-256 of its file
     parties: Annotated[dict[Name, Hex32], msgspec.Meta(max_length=MAX_PARTIES)]
-    owners: dict[str, Name]  # of each input
-    receivers: dict[str, tuple[Name, ...]]  # of each output
-    max_requests: _Count
-    max_steps: _Count  # in one request
     allow_unconfined: bool
     model: ModelCard
 
     def check(self) -> None:
         self.model.check()
-        owner, stages = self.model.owner, self.model.stages
+        owner = self.model.owner
         if self.parties.get(owner.name) != owner.key:
             raise Refused(f"the model's owner, {owner.name}, is not among the parties; make a new manifest")
+
+
+class Manifest(Agreement, frozen=True, tag="grt manifest"):
+    """Of inference."""
+
+    owners: dict[str, Name]  # of each input
+    receivers: dict[str, tuple[Name, ...]]  # of each output
+    max_requests: Count
+    max_steps: Count  # in one request
+
+    def check(self) -> None:
+        super().check()
+        if self.model.recipe:
+            raise Malformed("the model is sealed for training; make a manifest with data sets")
+        stages = self.model.stages
         outputs = [name for stage in stages for name in stage.outputs]
         for noun, listed, wanted in (
             ("owner", self.owners, stages[0].inputs),
@@ -98,12 +119,6 @@ class Manifest(Document, frozen=True, tag="grt manifest"):
 
     def outputs_for(self, party: str, stage: Stage) -> list[str]:
         return [name for name in stage.outputs if party in self.receivers[name]]
-
-
-def read_manifest(data: bytes) -> Manifest:
-    manifest = documents.decode(data, Manifest)
-    manifest.check()
-    return manifest
 
 
 def check_stages(stages: tuple[Stage, ...], inputs: tuple[Port, ...], outputs: tuple[Port, ...]) -> None:

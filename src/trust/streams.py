@@ -16,7 +16,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from trust.errors import Malformed, Refused
-from trust.keys import derive_secret
+from trust.keys import SECRET_SIZE, derive_secret
 
 MAGIC = b"GRT-STR\n"
 VERSION = 1
@@ -29,13 +29,18 @@ _HEADER = struct.Struct("<8sII32s")
 _SIZE = struct.Struct("<I")
 _NONCE = struct.Struct("<IQ")
 _LAST = 1 << 31
-_TAG_SIZE = 16
+TAG_SIZE = 16
+WRAPPED_KEY_SIZE = _HEADER.size + 2 * (_SIZE.size + TAG_SIZE) + SECRET_SIZE
 
 
 class Purpose(Enum):
     WEIGHTS = "weights"
     INPUTS = "inputs"
     RESULTS = "results"
+    EXAMPLES = "examples"
+    CHECKPOINT = "checkpoint"
+    KEY = "key"
+    TRAINED = "trained model"
 
 
 def _cipher(key: bytes, purpose: Purpose, header: bytes) -> AESGCM:
@@ -97,7 +102,7 @@ class Reader:
             (word,) = _SIZE.unpack_from(self._unread)
             if (size := word & ~_LAST) > FRAME_SIZE:
                 raise self._refusal("a frame's size is impossible")
-            if len(self._unread) < (end := _SIZE.size + size + _TAG_SIZE):
+            if len(self._unread) < (end := _SIZE.size + size + TAG_SIZE):
                 break
             nonce = _NONCE.pack(self.number, self._position)
             try:
@@ -122,3 +127,33 @@ class Reader:
 
     def _refusal(self, cause: str) -> Refused:
         return Refused(f"{self._noun} cannot be opened: {cause}; get a fresh copy")
+
+
+def wrap_key(key: bytes, wrapped: bytes) -> bytes:
+    writer = Writer(key, Purpose.KEY)
+    return writer.write(wrapped) + writer.end()
+
+
+def unwrap_key(key: bytes, ciphertext: bytes, noun: str) -> bytes:
+    reader = Reader(key, Purpose.KEY, noun)
+    return b"".join([*reader.feed(ciphertext), *reader.feed(b"")])
+
+
+class Examples:
+    """A data set's frames: one for each example, so that they can be read in any order.
+
+    The key must be of this one data set, whose card has a fresh salt and says where it ends.
+    """
+
+    def __init__(self, key: bytes) -> None:
+        self._cipher = _cipher(key, Purpose.EXAMPLES, b"")
+
+    def seal(self, position: int, example: bytes) -> bytes:
+        return self._cipher.encrypt(_NONCE.pack(0, position), example, None)
+
+    def open(self, position: int, frame: bytes | memoryview) -> bytes | None:
+        """None unless it is the example at that very position."""
+        try:
+            return self._cipher.decrypt(_NONCE.pack(0, position), frame, None)
+        except InvalidTag:
+            return None

@@ -23,8 +23,7 @@ from grt.home import Home
 from grt.sealed import Party, SealedModel
 from support.sealed import WEIGHT, opened
 from trust import documents
-from trust.approval import Approval
-from trust.manifest import read_manifest
+from trust.approval import Approval, read_manifest
 from trust.streams import Purpose, Reader
 
 KEPT = Path(__file__).with_name("release_0_1")

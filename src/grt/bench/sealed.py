@@ -15,13 +15,13 @@ from pathlib import Path
 import numpy as np
 
 from grt import engines
+from grt.bench.parties import approved, gather
 from grt.bench.table import Table
 from grt.device import Device
 from grt.errors import InputError
-from grt.home import Home
 from grt.model import Model
 from grt.recording import RecordOptions
-from grt.sealed import Job, Party, SealedModel, new_manifest, prompt_records
+from grt.sealed import SealedModel, new_manifest, prompt_records
 from grt.sealed.language import EXTRA, Tokeniser, fetch
 from grt.sealed.sealing import stages_of
 from grt.tee import Tee, wiring
@@ -71,11 +71,7 @@ def measure(source: str, prompts: Sequence[str], rounds: int, say: Callable[[str
     network, encoded = language.build(checkpoint), [tokeniser.encode(text) for text in prompts]
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="grt-bench-")))
-        host = Home(folder / "host")
-        host.ensure()
-        owner, user = (Party.create(name, _made_by(host, folder / name)) for name in ("owner", "user"))
-        owner.add(user.public)
-        user.add(owner.public)
+        host, (owner, user) = gather(folder, ("owner", "user"))
         say("sealing and recording")
         with results.timing("The owner seals the model, once"):
             owner.seal_model(network, folder / "model")
@@ -86,10 +82,7 @@ def measure(source: str, prompts: Sequence[str], rounds: int, say: Callable[[str
             model, recording, [user.public], max_requests=10**6, allow_unconfined=True, home=host
         )
         with results.timing("Starting the TEE, attesting and approving"):
-            challenges = [party.challenge(manifest) for party in (owner, user)]
-            job = stack.enter_context(Job.attest(manifest, recording, challenges, home=host))
-            for party in (owner, user):
-                job.add(party.approve(manifest, job.attestation, recording))
+            job = stack.enter_context(approved(manifest, recording, host, (owner, user)))
         requests = [prompt_records(manifest, tokens, NEW_TOKENS) for tokens in encoded]
 
         def sealed(records: _Records) -> Iterator[int]:
@@ -126,11 +119,6 @@ def measure(source: str, prompts: Sequence[str], rounds: int, say: Callable[[str
         results.tokens_equal &= by_transformers(checkpoint, encoded) == wanted
         results.oracles.append("transformers")
     return results
-
-
-def _made_by(maker: Home, folder: Path) -> Home:
-    (home := Home(folder)).ensure(maker=maker.folder, recorder=False)
-    return home
 
 
 class _Arriving(io.RawIOBase):

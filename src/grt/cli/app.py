@@ -15,6 +15,7 @@ from grt.cli import (
     identity,
     instrument,
     job,
+    job_run,
     party,
     record,
     run,
@@ -78,11 +79,25 @@ recordings.command()(cache.add)
 recordings.command()(cache.prune)
 for name, text, members in (
     ("party", "The keys of those who take part in sealed jobs.", (party.new, party.add, party.list_)),
-    ("seal", "Encrypt a model or a request, at home.", (seal.model, seal.inputs, seal.prompt)),
+    (
+        "seal",
+        "Encrypt a model, a data set or a request, at home.",
+        (seal.model, seal.data, seal.inputs, seal.prompt),
+    ),
     (
         "job",
         "A sealed job: draft, attest, approve, run and open it.",
-        (job.new, job.show, job.challenge, job.attest, job.approve, job.run, job.end, job.open_),
+        (
+            job.new,
+            job.show,
+            job.challenge,
+            job.attest,
+            job.approve,
+            job_run.run,
+            job_run.resume,
+            job.end,
+            job.open_,
+        ),
     ),
 ):
     group = typer.Typer(help=text, no_args_is_help=True)

@@ -74,7 +74,20 @@ def _sealed(asked: _Asked, say: Callable[[str], None]) -> _Findings:
     return _Findings(asdict(results), sealed.preamble(results), [*sealed.tables(results)], {})
 
 
-_SUITES = {"record": _record, "replay": _replay, "service": _service, "sealed": _sealed}
+def _training(asked: _Asked, say: Callable[[str], None]) -> _Findings:
+    from grt.bench import training
+
+    results = training.measure(training.NETWORKS if asked.full else training.NETWORKS[:1], say)
+    return _Findings(asdict(results), training.preamble(results), [*training.tables(results)], {})
+
+
+_SUITES = {
+    "record": _record,
+    "replay": _replay,
+    "service": _service,
+    "sealed": _sealed,
+    "training": _training,
+}
 
 
 def bench(
@@ -83,7 +96,7 @@ def bench(
         bool,
         Option(
             "--full",
-            help="record: all six networks; replay, sealed: more runs; service: MobileNet, not MNIST.",
+            help="record, training: all the networks; replay, sealed: more runs; service: MobileNet.",
         ),
     ] = False,
     engine: options.Engine = None,
@@ -95,7 +108,7 @@ def bench(
     ] = Path("grt-bench"),
     as_json: options.Json = False,
 ) -> None:
-    """Measure recording on Wi-Fi and cellular links, replay beside onnxruntime, the service, or sealing."""
+    """Measure recording on slow links, replay beside onnxruntime, the service, sealing, or training."""
     if suite not in _SUITES:
         raise InputError(f"there is no benchmark {suite!r}; choose one of: {', '.join(_SUITES)}")
     for option, given, owner in (("--engine", engine, "replay"), ("--clients", clients, "service")):

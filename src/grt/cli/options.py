@@ -68,6 +68,7 @@ Engine = Annotated[
 ]
 Driver = Annotated[str, Option(metavar="NAME", help="The recorder's GPU driver.")]
 ManifestFile = Annotated[Path, Argument(metavar="MANIFEST", help="From `grt job new`.")]
+SealedModelFile = Annotated[Path, Option("--model", metavar="FILE", help="The sealed model.")]
 Context = Annotated[
     int | None, Option(metavar="N", help="A language model's room for prompt and answer. [default: 256]")
 ]
@@ -122,8 +123,8 @@ def zoo_name(text: str) -> str:
     import models
 
     name = text.removeprefix(_ZOO).lower()
-    if name not in models.NAMES:
-        raise InputError(f"the zoo has no {name!r}; choose one of {', '.join(models.NAMES)}")
+    if name not in models.ALL_NAMES:
+        raise InputError(f"the zoo has no {name!r}; choose one of {', '.join(models.ALL_NAMES)}")
     return name
 
 

@@ -38,6 +38,10 @@ class Progress:
     def stage(self, text: str) -> None:
         self._text = text
 
+    def say(self, line: str) -> None:
+        """One that stays."""
+        print(f"{_ERASE_LINE * sys.stderr.isatty()}{line}\n", end="", file=sys.stderr, flush=True)
+
     def recorded(self, done: int, total: int) -> None:
         self.stage(f"recording: {done} of {total} submissions")
 

@@ -1,11 +1,14 @@
 """`grt seal`: what a party does at home before anything reaches the host."""
 
+import math
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from grt.cli import options
 from grt.cli.output import Progress, check_output, report
+from grt.cli.training import refuse_options
 from grt.errors import InputError
 
 _Number = Annotated[
@@ -29,21 +32,88 @@ def model(
         list[str] | None, Option(metavar="OUTPUT=INPUT", help="Feed an output back, inside the TEE.")
     ] = None,
     context: options.Context = None,
+    train: Annotated[bool, Option("--train", help="For joint training, and not for inference.")] = False,
+    loss: Annotated[
+        str | None, Option(metavar="KIND", help="Training: cross-entropy (default) or squared-error.")
+    ] = None,
+    optimiser: Annotated[
+        str | None,
+        Option("--optimiser", "--optimizer", metavar="KIND", help="Training: sgd (default) or adam."),
+    ] = None,
+    batch: Annotated[
+        int | None,
+        Option(metavar="N", help="Training: examples in a step. [default: the model's own, or 32]"),
+    ] = None,
+    freeze: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Training: leave these weights as they are; * is a wildcard."),
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Split a model and encrypt its weights. The host can record the result, and read no weight."""
     from grt.sealed import Party
+    from grt.training import TrainingStep
 
     shapes, dims, pins = options.parse_shapes(shape), options.parse_dims(dim), options.parse_pins(pin)
     feedback = dict(options.parse_pairs(state, "--state OUTPUT=INPUT"))
     check_output(output, source)
-    party = Party()
+    if train:
+        refuse_options("training", pin=pin, state=state, context=context)
+    else:
+        refuse_options(
+            "inference, only for --train", loss=loss, optimiser=optimiser, batch=batch, freeze=freeze
+        )
+    party, more, text = Party(), {}, ""
     with Progress() as progress:
         progress.stage("sealing the model")
         network = options.language_model(source, context) or options.model_source(source)
-        card = party.seal_model(network, output, shapes, dims=dims, pin=pins, state=feedback)
+        if train:
+            step = TrainingStep(
+                network,
+                loss=loss or "cross-entropy",
+                optimiser=optimiser or "sgd",
+                batch=batch,
+                freeze=freeze or (),
+                shapes=shapes,
+                dims=dims,
+            )
+            card, count = (
+                party.seal_step(step, output),
+                sum(math.prod(step.shapes[it]) for it in step.trained),
+            )
+            more = {"batch": step.batch, "parameters": count, "trained": step.trained}
+            text = (
+                f", to train {count:,} parameters in {len(step.trained)} tensors on batches of {step.batch}"
+            )
+        else:
+            card = party.seal_model(network, output, shapes, dims=dims, pin=pins, state=feedback)
     facts = {"owner": party.name, "model": card.digest(), "skeleton_hash": card.skeleton_hash}
-    report(as_json, facts, f"sealed {party.name}'s model {card.digest()[:16]} in {output}")
+    report(as_json, facts | more, f"sealed {party.name}'s model {card.digest()[:16]} in {output}{text}")
+
+
+def data(
+    files: Annotated[
+        list[Path],
+        Argument(metavar="FILE...", help="Each an .npz of x and y, or by input name, or a .bin of CIFAR-10."),
+    ],
+    model: Annotated[Path, Option(metavar="FILE", help="The model, as `grt seal model --train` left it.")],
+    output: options.Output,
+    as_json: options.Json = False,
+) -> None:
+    """Encrypt this party's data set for joint training."""
+    from grt.sealed import Party, SealedModel
+
+    check_output(output, model, *files)
+    party = Party()
+    with Progress() as progress:
+        progress.stage("sealing the data")
+        card = party.seal_data(SealedModel(model), files, output)
+    facts = {"owner": party.name, "data": card.digest(), "examples": card.examples}
+    report(
+        as_json,
+        facts,
+        f"sealed {party.name}'s data set {card.digest()[:16]}, of {card.examples:,} examples, in {output}",
+    )
 
 
 def inputs(
@@ -58,12 +128,12 @@ def inputs(
 ) -> None:
     """Encrypt this party's inputs for one request."""
     from grt.sealed import Party
-    from grt.sealed.manifests import parsed
+    from grt.sealed.manifests import of_inference, parsed
     from grt.tensors import load_inputs
 
     check_output(output, manifest, *inputs or ())
     party, job = Party(), options.read_document(manifest, "manifest")
-    records = [feeds := load_inputs(inputs or (), parsed(job).inputs_of(party.name))]
+    records = [feeds := load_inputs(inputs or (), of_inference(parsed(job)).inputs_of(party.name))]
     if stacked:
         if len(lengths := {array.shape[:1] for array in feeds.values()}) != 1 or lengths == {()}:
             raise InputError("with --stacked, all the arrays need a first axis of one length")

@@ -11,7 +11,7 @@ from grt.errors import InputError
 from grt.model.graph import Graph, Metadata, ModelSource, read_graph
 from grt.model.host import HOST_OPERATORS
 from grt.model.ports import Port, settle
-from grt.model.split import Split
+from grt.model.split import Split, split_graph
 from grt.model.trace import NeedsPins, refuse_oversized, refuse_unsupported
 
 __all__ = ["HOST_OPERATORS", "Metadata", "Model", "ModelSource", "NeedsPins", "Port", "Split"]
@@ -64,6 +64,6 @@ class Model:
 
     def _split(self, bindings: tuple[Binding, ...], entries: Sequence[Sequence[str]] = ()) -> Split:
         try:
-            return Split(self._graph, bindings, entries)
+            return split_graph(self._graph, bindings, entries)
         except SkeletonError as error:
             raise InputError(str(error)) from None

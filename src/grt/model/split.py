@@ -20,18 +20,20 @@ class Split:
     """`inputs`, `outputs` and `weights()` are in the order that the compiled program has them."""
 
     def __init__(
-        self, graph: Graph, bindings: tuple[Binding, ...], entries: Sequence[Sequence[str]] = ()
+        self,
+        builder: Builder,
+        opset: int,
+        bindings: tuple[Binding, ...],
+        results: Sequence[tuple[str, Edge]],
+        entries: Sequence[Sequence[str]] = (),
     ) -> None:
-        opset, builder = graph.opset(), Builder()
-        given = [_input(builder, port, each) for port, each in zip(graph.inputs, bindings, strict=True)]
-        results = Trace(graph, builder).run(given)
-        outputs = [_output(port, each) for port, each in zip(graph.outputs, results, strict=True)]
+        outputs = [edge for _, edge in results]
         fold_batch_norms(outputs, builder.lowerer)
 
         self._folder = builder.folder
         self.pins: Mapping[str, Array] = builder.pins
         self.inputs = tuple(_port(edge.name, edge) for edge in builder.inputs)
-        self.outputs = tuple(map(_port, graph.body.outputs, outputs))
+        self.outputs = tuple(_port(name, edge) for name, edge in results)
 
         steps = steps_behind(outputs)
         used = [edge for step in steps for edge in step.edges()] + outputs
@@ -57,6 +59,13 @@ class Split:
         """Read or computed one at a time, little-endian and in C order. Treat them as read-only."""
         for edge in self._weights:
             yield self._folder.evaluate(edge.tensor, repr(edge.name))
+
+
+def split_graph(graph: Graph, bindings: tuple[Binding, ...], entries: Sequence[Sequence[str]] = ()) -> Split:
+    opset, builder = graph.opset(), Builder()
+    given = [_input(builder, port, each) for port, each in zip(graph.inputs, bindings, strict=True)]
+    results = zip(graph.outputs, Trace(graph, builder).run(given), strict=True)
+    return Split(builder, opset, bindings, [(port.name, _output(port, it)) for port, it in results], entries)
 
 
 def _input(builder: Builder, port: Port, binding: Binding) -> Edge:

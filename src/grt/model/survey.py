@@ -14,7 +14,7 @@ from grt.model.builder import Builder, DependsOnData
 from grt.model.graph import Graph, ModelSource, read_graph
 from grt.model.nodes import Operation, all_nodes
 from grt.model.ports import Port, Settled, settle
-from grt.model.split import Split
+from grt.model.split import split_graph
 from grt.model.trace import Scope, Trace, is_supported
 from grt.model.values import Edge, Held, Step, Unknowable, Unknown
 
@@ -53,7 +53,7 @@ def survey(
     if walk.obstacles:
         return Findings(list(walk.obstacles), sum(walk.unchecked.values()), None)
     try:
-        return Findings([], 0, Split(graph, tuple(map(settled.binding, graph.inputs))).skeleton)
+        return Findings([], 0, split_graph(graph, tuple(map(settled.binding, graph.inputs))).skeleton)
     except (InputError, SkeletonError) as error:
         return Findings([Obstacle(None, None, str(error))], 0, None)
 

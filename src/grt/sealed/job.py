@@ -1,18 +1,25 @@
 """The host's part in a sealed job. It only carries ciphertext."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from io import BufferedIOBase
-from typing import Self
+from typing import BinaryIO, Self
+
+import msgspec
 
 from client_tee import commands
 from client_tee.commands import Bytes, Done, Step, Stepped
 from grt.errors import InputError, as_user_errors
+from grt.files import StrPath, check_writable
 from grt.home import Home
 from grt.keeper import Borrowed
 from grt.recording import Recording
-from grt.sealed.manifests import parsed
+from grt.sealed import training
+from grt.sealed.data_file import SealedData
+from grt.sealed.manifests import of_inference, of_training, parsed
 from grt.sealed.model_file import SealedModel
+from grt.sealed.training import Progress, resumption
 from grt.tee import Tee
 from trust import documents
 from trust.approval import Challenge
@@ -37,8 +44,11 @@ class Job:
         engine: str | None = None,
         home: Home | None = None,
         detached: bool = False,
+        checkpoint: StrPath | None = None,
     ) -> Self:
+        """With a `checkpoint`, the TEE will resume training from that one, and do nothing else."""
         job, nonces = parsed(manifest), {}
+        resumes = msgspec.structs.astuple(resumption(job, checkpoint)) if checkpoint else None
         with as_user_errors():
             for challenge in (documents.decode(each, Challenge) for each in challenges):
                 if challenge.manifest != job.digest():
@@ -52,7 +62,7 @@ class Job:
             )
         with contextlib.ExitStack() as on_failure:
             tee = on_failure.enter_context(Tee(home or Home.locate(), engine, detached))
-            attestation = tee.invoke(commands.BeginJob(manifest, recording.data, nonces), Bytes).data
+            attestation = tee.invoke(commands.BeginJob(manifest, recording.data, nonces, resumes), Bytes).data
             on_failure.pop_all()
         return cls(manifest, tee, attestation)
 
@@ -74,16 +84,42 @@ class Job:
 
         The first call loads the weights. If the TEE refuses a stream, the job is over.
         """
-        if model.card != self._manifest.model:
-            raise InputError("the sealed model is not the one that the manifest names; give that one")
-        if odd := sorted(set(self._manifest.owners.values()) ^ requests.keys()):
+        if odd := sorted(set(of_inference(self._manifest).owners.values()) ^ requests.keys()):
             raise InputError(
                 f"each input owner's request is needed, and no other; check that of {', '.join(odd)}"
             )
-        if self._half_way:
-            raise InputError("the last request was left half way; attest again")
-        self.tee.invoke(commands.Approve(None), Done)
+        self._require_ready(model, None)
         return self._steps(model, requests)
+
+    def train(
+        self,
+        model: SealedModel,
+        data: Sequence[SealedData],
+        results: Mapping[str, BinaryIO],
+        checkpoint: StrPath,
+        resume: bool = False,
+    ) -> Iterator[Progress]:
+        """Yields after each step, and at last writes the trained model to each receiver's file.
+
+        Each new checkpoint replaces the file `checkpoint`, whole. With `resume`, that is read first.
+        """
+        job = of_training(self._manifest)
+        sets = training.in_order(job, data)
+        if odd := sorted(set(job.receivers) ^ results.keys()):
+            raise InputError(f"each receiver needs a file, and no other does; check {', '.join(odd)}")
+        if not resume and os.path.isfile(checkpoint):  # noqa: PTH113  (it never raises)
+            raise InputError(f"{checkpoint} exists; resume from it, remove it, or name another checkpoint")
+        check_writable(checkpoint)
+        self._require_ready(model, resumption(job, checkpoint).checkpoint if resume else None)
+        self._half_way = True
+        return training.carry(self.tee, job, model, sets, results, checkpoint)
+
+    def _require_ready(self, model: SealedModel, checkpoint: str | None) -> None:
+        if model.card != self._manifest.model:
+            raise InputError("the sealed model is not the one that the manifest names; give that one")
+        if self._half_way:
+            raise InputError("this TEE has trained, or was left half way through a request; attest again")
+        self.tee.invoke(commands.Approve(None, checkpoint), Done)
 
     def _steps(
         self, model: SealedModel, requests: Mapping[str, BufferedIOBase]

@@ -1,20 +1,25 @@
-"""Drafting a manifest, which anyone may do, and putting one into words."""
+"""Drafting a manifest, which anyone may do, and reading one."""
 
 import hashlib
-import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
+
+import msgspec
 
 from client_tee.fitting import check_fit
 from grt.errors import InputError, as_user_errors
 from grt.home import Home
 from grt.recording import Recording
+from grt.sealed.data_file import SealedData
 from grt.sealed.model_file import SealedModel
-from grt.tensors import shape_text
+from grt.training.plain import checked
+from replayer.recording import Recording as Contents
 from replayer.verify import open_recording
 from trust import documents
-from trust.manifest import Manifest, PartyKey, read_manifest
+from trust.approval import read_manifest
+from trust.manifest import Agreement, Manifest, PartyKey
 from trust.policy import load_policy
+from trust.training import Plan, TrainingManifest, fields_of
 
 DEFAULT_REQUESTS = 100
 DEFAULT_STEPS = 100_000
@@ -36,14 +41,10 @@ def new_manifest(
 
     If there is one other party, it owns each input and receives each output that is not listed.
     """
-    home, card = home or Home.locate(), model.card
-    home.ensure()
-    with home.reporting():
-        opened = open_recording(recording.data, load_policy(home.folder))
-        keys = {card.owner.name: card.owner.key}
-        for party in (documents.decode(each, PartyKey) for each in parties):
-            if keys.setdefault(party.name, party.key) != party.key:
-                raise InputError(f"two parties are called {party.name}; one must choose another name")
+    card = model.card
+    if card.recipe:
+        raise InputError("the model is sealed for training; give each party's sealed data set, with --data")
+    opened, keys = _opened(recording, home), _keys([card.owner], parties)
     others = [name for name in keys if name != card.owner.name]
 
     def only_other(option: str, tensor: str) -> str:
@@ -59,10 +60,7 @@ def new_manifest(
     )
     owners |= {name: only_other("--owner", name) for name in card.stages[0].inputs if name not in owners}
     outputs = [name for stage in card.stages for name in stage.outputs if name not in receivers]
-    if strangers := {*owners.values(), *(party for to in receivers.values() for party in to)} - keys.keys():
-        raise InputError(
-            f"{min(strangers)!a} is no party; name one of {', '.join(keys)}, or add it with --party"
-        )
+    _require_parties({*owners.values(), *(party for to in receivers.values() for party in to)}, keys)
     draft = Manifest(
         documents.VERSION,
         id=secrets.token_hex(32),
@@ -76,49 +74,95 @@ def new_manifest(
         max_steps=max_steps,
         allow_unconfined=allow_unconfined,
         model=card,
-    ).encode()
+    )
+    return _checked(draft, recording, opened)
+
+
+def new_training_manifest(
+    model: SealedModel,
+    recording: Recording,
+    data: Sequence[SealedData],
+    plan: Plan,
+    receivers: Sequence[str],
+    *,
+    parties: Sequence[bytes] = (),
+    checkpoint_steps: int | None = None,
+    show_loss: bool = False,
+    allow_unconfined: bool = False,
+    home: Home | None = None,
+) -> bytes:
+    """`parties` are the public files of any who give neither the model nor data.
+
+    By default there is a checkpoint after each epoch.
+    """
+    card, cards = model.card, tuple(each.card for each in data)
     with as_user_errors():
-        check_fit(read_manifest(draft), recording.data, opened)
-    return draft
+        fields_of(card)
+    opened, keys = _opened(recording, home), _keys([card.owner, *(each.owner for each in cards)], parties)
+    if not (cards and receivers):
+        raise InputError("training needs sealed data, with --data, and a --receiver of the trained model")
+    if checkpoint_steps is not None and not 0 < checkpoint_steps < 1 << 32:
+        raise InputError(f"checkpoints cannot come every {checkpoint_steps} steps; give 1 or more")
+    _require_parties(set(receivers), keys)
+    draft = TrainingManifest(
+        documents.VERSION,
+        id=secrets.token_hex(32),
+        device=opened.device,
+        recording=hashlib.sha256(recording.data).hexdigest(),
+        parties=keys,
+        allow_unconfined=allow_unconfined,
+        model=card,
+        data=cards,
+        receivers=tuple(sorted(set(receivers))),
+        plan=checked(plan),
+        checkpoint_steps=1,
+        show_loss=show_loss,
+    )
+    draft = msgspec.structs.replace(draft, checkpoint_steps=checkpoint_steps or max(1, draft.epoch_steps))
+    return _checked(draft, recording, opened)
 
 
-def parsed(manifest: bytes) -> Manifest:
+def _opened(recording: Recording, home: Home | None) -> Contents:
+    home = home or Home.locate()
+    home.ensure()
+    with home.reporting():
+        return open_recording(recording.data, load_policy(home.folder))
+
+
+def _keys(owners: Sequence[PartyKey], files: Sequence[bytes]) -> dict[str, str]:
+    keys: dict[str, str] = {}
+    with as_user_errors():
+        for party in (*owners, *(documents.decode(each, PartyKey) for each in files)):
+            if keys.setdefault(party.name, party.key) != party.key:
+                raise InputError(f"two parties are called {party.name}; one must choose another name")
+    return keys
+
+
+def _require_parties(names: Set[str], keys: Mapping[str, str]) -> None:
+    if strangers := names - keys.keys():
+        raise InputError(
+            f"{min(strangers)!a} is no party; name one of {', '.join(keys)}, or add it with --party"
+        )
+
+
+def _checked(draft: Agreement, recording: Recording, opened: Contents) -> bytes:
+    with as_user_errors():
+        check_fit(read_manifest(text := draft.encode()), recording.data, opened)
+    return text
+
+
+def parsed(manifest: bytes) -> Manifest | TrainingManifest:
     with as_user_errors():
         return read_manifest(manifest)
 
 
-def describe(manifest: bytes) -> str:
-    job = parsed(manifest)
-    card = job.model
-    inputs, outputs = (
-        {port.name: f"{_word(port.name)} ({_word(port.dtype)} {shape_text(port.shape)})" for port in ports}
-        for ports in (card.inputs, card.outputs)
-    )
-    lines = [
-        f"manifest {job.digest()}",
-        f"device {job.device} runs recording {job.recording[:16]} of skeleton {card.skeleton_hash[:16]}",
-        *(f"party {name} has the key {key}" for name, key in sorted(job.parties.items())),
-        f"{card.owner.name} gives the weights of model {card.digest()[:16]}",
-        *(f"{party} gives {inputs[name]}" for name, party in sorted(job.owners.items())),
-        *(
-            f"{outputs[name]} goes to {', '.join(to) or 'nobody'}"
-            for name, to in sorted(job.receivers.items())
-        ),
-        f"in all, results go to {', '.join(job.all_receivers()) or 'nobody'}",
-        *(
-            ["THE MODEL'S OWNER GETS RESULTS, which can hold the others' inputs"]
-            * (card.owner.name in job.all_receivers() and set(job.owners.values()) != {card.owner.name})
-        ),
-        f"one approval serves {job.max_requests:,} requests of up to {job.max_steps:,} steps",
-        *(
-            ["the model chooses how many steps it takes, and the host sees that"]
-            * any(s.until for s in card.stages)
-        ),
-        *(["THE TEE MAY BE UNCONFINED"] * job.allow_unconfined),
-    ]
-    return "\n".join(lines)
+def of_inference(job: Agreement) -> Manifest:
+    if not isinstance(job, Manifest):
+        raise InputError("the manifest is of training, which takes sealed data sets, and no requests")
+    return job
 
 
-def _word(text: str) -> str:
-    """The model's owner chooses these, and could make one read as the rest of a sentence."""
-    return text if re.fullmatch(r"[\w./:-]+", text, re.ASCII) else ascii(text).replace(" ", r"\x20")
+def of_training(job: Agreement) -> TrainingManifest:
+    if not isinstance(job, TrainingManifest):
+        raise InputError("the manifest is of inference, which has no data sets, checkpoints or trained model")
+    return job

@@ -1,5 +1,6 @@
 """One party to sealed jobs, on its own machine. It believes nothing that the host says."""
 
+import itertools
 import os
 import secrets
 import time
@@ -8,28 +9,35 @@ from io import BufferedIOBase
 from pathlib import Path
 
 import msgspec
+import numpy as np
 from numpy.typing import ArrayLike
 
 from client_tee.fitting import check_fit
-from grt.errors import InputError, TrustError
+from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import StrPath, whole_file
 from grt.home import Home
-from grt.model import Model, ModelSource
+from grt.model import Model, ModelSource, Split
 from grt.recording import Recording
-from grt.sealed import model_file, sealing
-from grt.sealed.manifests import parsed
-from grt.sealed.results import Results
+from grt.sealed import data_file, model_file, sealing
+from grt.sealed.manifests import of_inference, of_training, parsed
+from grt.sealed.model_file import SealedModel
+from grt.sealed.results import Results, Trained, open_trained
+from grt.tensors import Array
+from grt.training import TrainingStep
+from grt.training.examples import DataSource, load_examples
 from replayer.verify import open_recording
 from trust import approval, documents, store
 from trust.appraisal import Claims
-from trust.approval import JOB_REPORT, Challenge, Offer
+from trust.approval import JOB_REPORT, Challenge, Offer, Secret
+from trust.checkpoints import Resumption
 from trust.confinement.shortfall import shortfall
 from trust.container import open_signed
 from trust.documents import VERSION, Document
 from trust.keys import SECRET_SIZE, derive_key, derive_secret
-from trust.manifest import Manifest, ModelCard, PartyKey
+from trust.manifest import Agreement, ModelCard, PartyKey
 from trust.policy import load_policy
-from trust.streams import FRAME_SIZE, Purpose, Writer
+from trust.streams import FRAME_SIZE, Examples, Purpose, Writer
+from trust.training import DataCard, fields_of
 
 CHALLENGE_SECONDS = 3600
 
@@ -122,15 +130,41 @@ class Party:
         network = Model.load(model)
         stages = sealing.stages_of(network, state or {}, pin or {})
         split = network.split(shapes or {}, dims or {}, pin or {}, [stage.results for stage in stages])
-        card = sealing.draft_card(self._own, split, stages).signed_by(derive_key(self._secret))
+        return self._seal(sealing.draft_card(self._own, split, stages), split, (), path)
+
+    def seal_step(self, step: TrainingStep, path: StrPath) -> ModelCard:
+        """Seals a model for joint training."""
+        card = sealing.draft_card(self._own, step.split, (step.stage,), step.recipe)
+        return self._seal(card, step.split, (step.initial, np.frombuffer(step.template, "u1")), path)
+
+    def _seal(self, draft: ModelCard, split: Split, rest: Sequence[Array], path: StrPath) -> ModelCard:
+        card = draft.signed_by(derive_key(self._secret))
         writer = Writer(self._model_key(card), Purpose.WEIGHTS)
         with whole_file(path) as file:
             file.write(model_file.heading(card, split.skeleton))
-            for weight in split.weights():
+            for weight in itertools.chain(split.weights(), rest):
                 data = weight.reshape(-1).view("u1").data
                 for start in range(0, len(data), FRAME_SIZE):
                     file.write(writer.write(data[start : start + FRAME_SIZE]))
             file.write(writer.end())
+        return card
+
+    def seal_data(self, model: SealedModel, sources: Sequence[DataSource], path: StrPath) -> DataCard:
+        """One data set, from all the sources. It serves any job whose model takes the same examples."""
+        with as_user_errors():
+            fields = fields_of(model.card)
+        classes = model.card.recipe.classes if model.card.recipe else 0
+        if not (parts := [load_examples(source, fields, classes) for source in sources]):
+            raise InputError("there is no data to seal; name at least one file")
+        count = sum(len(columns[0]) for columns in parts)
+        draft = DataCard(VERSION, self._own, secrets.token_hex(32), count, fields, classes)
+        card = draft.signed_by(derive_key(self._secret))
+        examples = (example for columns in parts for example in zip(*columns, strict=True))
+        cipher = Examples(self._data_key(card))
+        with whole_file(path) as file:
+            file.write(data_file.heading(card))
+            for position, example in enumerate(examples):
+                file.write(cipher.seal(position, b"".join(field.tobytes() for field in example)))
         return card
 
     def seal_inputs(
@@ -141,7 +175,7 @@ class Party:
         number: int | None = None,
     ) -> int:
         """Seals one request, and returns its number: by default, one more than the last."""
-        job = self._as_party(manifest)
+        job = of_inference(self._as_party(manifest))
         if not job.inputs_of(self.name):
             raise InputError(f"the manifest takes no input from {self.name}; check GRT_HOME")
         with self._home.reporting(), store.locked(self._home.folder):
@@ -172,7 +206,9 @@ class Party:
             self._note(job, msgspec.structs.replace(self._notes(job), nonce=nonce, asked=time.time()))
         return Challenge(VERSION, job.digest(), self.name, nonce).encode()
 
-    def examine(self, manifest: bytes, attestation: bytes, recording: Recording) -> tuple[Claims, Offer]:
+    def examine(
+        self, manifest: bytes, attestation: bytes, recording: Recording, checkpoint: str | None = None
+    ) -> tuple[Claims, Offer]:
         """All the checks of `approve`, by this home's own policy. It releases nothing."""
         job, known = self._as_party(manifest), self.known()
         if strangers := [name for name, key in job.parties.items() if known.get(name) != key]:
@@ -197,39 +233,75 @@ class Party:
             )
         if (missing := shortfall(tee.configuration.confinement)) and not job.allow_unconfined:
             raise TrustError(f"the TEE {missing}; the manifest must allow that, with --allow-unconfined")
+        _require_named(offer.resumes, checkpoint)
         return tee, offer
 
-    def approve(self, manifest: bytes, attestation: bytes, recording: Recording) -> bytes:
-        """Releases this party's keys to that one TEE, for that one manifest. Read `describe` first."""
-        job, (_, offer) = parsed(manifest), self.examine(manifest, attestation, recording)
-        keys = self._job_key(job) + (self._model_key(job.model) if job.model.owner == self._own else b"")
+    def approve(
+        self, manifest: bytes, attestation: bytes, recording: Recording, checkpoint: str | None = None
+    ) -> bytes:
+        """Releases this party's keys to that one TEE, for that one manifest. Read `describe` first.
+
+        If training is to resume, `checkpoint` must be the hash of the one to resume from.
+        """
+        job, (_, offer) = parsed(manifest), self.examine(manifest, attestation, recording, checkpoint)
+        keys = b"".join(self._release(each, job, offer) for each in approval.owed(job, offer, self.name))
         return approval.approve(offer, self.name, derive_key(self._secret), keys).encode()
+
+    def _release(self, secret: Secret, job: Agreement, offer: Offer) -> bytes:
+        if secret is Secret.JOB:
+            return self._job_key(job)
+        if secret is Secret.MODEL:
+            return self._model_key(job.model)
+        if secret is Secret.DATA and (card := of_training(job).data_of(self.name)):
+            return self._data_key(card)
+        run = offer.resumes.run if offer.resumes and secret is Secret.EARLIER_NONCE else offer.digest()
+        return derive_secret(self._secret, bytes.fromhex(job.digest() + run), b"grt nonce")
 
     def open(self, manifest: bytes, results: BufferedIOBase, number: int | None = None) -> Results:
         """Each step's outputs, as they arrive. They are complete only if this ends without an error."""
-        job = self._as_party(manifest)
+        job = of_inference(self._as_party(manifest))
         if self.name not in job.all_receivers():
             raise TrustError(f"the manifest gives no output to {self.name}; check GRT_HOME")
         return Results(job, self.name, self._job_key(job), results, number)
 
-    def _as_party(self, manifest: bytes) -> Manifest:
+    def open_model(self, manifest: bytes, result: BufferedIOBase) -> Trained:
+        job = of_training(self._as_party(manifest))
+        if self.name not in job.receivers:
+            raise TrustError(f"the manifest does not give the trained model to {self.name}; check GRT_HOME")
+        return open_trained(job, self._job_key(job), result)
+
+    def _as_party(self, manifest: bytes) -> Agreement:
         if (job := parsed(manifest)).parties.get(self.name) != self._own.key:
             raise TrustError(f"the manifest does not have this home's party, {self.name}; check GRT_HOME")
         return job
 
-    def _job_key(self, job: Manifest) -> bytes:
+    def _job_key(self, job: Agreement) -> bytes:
         return derive_secret(self._secret, bytes.fromhex(job.digest()), b"grt job")
 
     def _model_key(self, card: ModelCard) -> bytes:
         return derive_secret(self._secret, bytes.fromhex(card.digest()), b"grt model")
 
-    def _notes(self, job: Manifest) -> _Notes:
+    def _data_key(self, card: DataCard) -> bytes:
+        return derive_secret(self._secret, bytes.fromhex(card.digest()), b"grt data")
+
+    def _notes(self, job: Agreement) -> _Notes:
         if not (self._home.folder / _notes_file(job)).exists():
             return _Notes(VERSION)
         return documents.decode(store.read(self._home.folder, _notes_file(job)), _Notes)
 
-    def _note(self, job: Manifest, notes: _Notes) -> None:
+    def _note(self, job: Agreement, notes: _Notes) -> None:
         store.write(self._home.folder, _notes_file(job), notes.encode())
+
+
+def _require_named(resumes: Resumption | None, checkpoint: str | None) -> None:
+    named = checkpoint.strip().lower() if checkpoint is not None else None
+    if resumes and named != resumes.checkpoint:
+        raise TrustError(
+            f"the TEE would resume after step {resumes.step:,}, from checkpoint {resumes.checkpoint}; "
+            "if you agree to that one, name its hash with --checkpoint"
+        )
+    if not resumes and named is not None:
+        raise TrustError("the TEE would start anew, and not from a checkpoint; have the host attest with it")
 
 
 def _located(home: Home | StrPath | None) -> Home:
@@ -238,7 +310,7 @@ def _located(home: Home | StrPath | None) -> Home:
     return home if isinstance(home, Home) else Home(Path(home).absolute())
 
 
-def _notes_file(job: Manifest) -> str:
+def _notes_file(job: Agreement) -> str:
     return f"party/jobs/{job.digest()}.json"
 
 

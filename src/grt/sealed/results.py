@@ -1,13 +1,20 @@
-"""What a receiver gets from one request."""
+"""What a receiver gets from one request, or from training."""
 
 from collections.abc import Iterator
 from io import BufferedIOBase
+from typing import NamedTuple
+
+import numpy as np
+import onnx
 
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.sealed.sealing import results_in
 from grt.tensors import Array
+from grt.training.parameters import filled
+from replayer.replay import BAD_INDEX
 from trust.manifest import Manifest
-from trust.streams import FRAME_SIZE, Purpose, Reader
+from trust.streams import FRAME_SIZE, WRAPPED_KEY_SIZE, Purpose, Reader, unwrap_key
+from trust.training import WEIGHTS, TrainingManifest
 
 
 class Results(Iterator[dict[str, Array]]):
@@ -39,3 +46,29 @@ class Results(Iterator[dict[str, Array]]):
             yield from pieces
         if note := (reader.note or b"").rstrip(b"\0"):
             raise InputError(f"the TEE stopped early: {note.decode(errors='replace')}")
+
+
+class Trained(NamedTuple):
+    model: onnx.ModelProto
+    losses: list[float]  # each epoch's mean
+    finite: bool  # if not, the training diverged
+
+
+def open_trained(job: TrainingManifest, job_key: bytes, file: BufferedIOBase) -> Trained:
+    noun, plain = "the trained model", bytearray()
+    with as_user_errors():
+        reader = Reader(unwrap_key(job_key, file.read(WRAPPED_KEY_SIZE), noun), Purpose.TRAINED, noun)
+        while True:
+            plain += b"".join(reader.feed(ciphertext := file.read1(FRAME_SIZE)))
+            if not ciphertext:
+                break
+    *sums, bad_steps = history = np.frombuffer(plain, "<f8", job.plan.epochs + 1)
+    if bad_steps:
+        raise InputError(f"in {bad_steps:.0f} steps of the training, {BAD_INDEX}")
+    (shape,) = (port.shape for port in job.model.inputs if port.name == WEIGHTS)
+    try:
+        weights = np.frombuffer(plain, "<f4", shape[0], history.nbytes)
+        model = filled(bytes(plain[history.nbytes + weights.nbytes :]), weights)
+    except ValueError as error:
+        raise InputError(f"{noun} cannot be rebuilt: {error}; ask its owner what was sealed") from None
+    return Trained(model, [float(each) / job.epoch_steps for each in sums], bool(np.isfinite(weights).all()))

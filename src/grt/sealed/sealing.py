@@ -15,7 +15,7 @@ from grt.errors import InputError, TrustError, as_user_errors
 from grt.model import Model, Split
 from grt.tensors import Array, conform_ports, listing
 from trust import documents
-from trust.manifest import Manifest, ModelCard, PartyKey, Port, Stage, check_stages
+from trust.manifest import Manifest, ModelCard, PartyKey, Port, Recipe, Stage, check_stages
 from trust.streams import FILLER
 
 STAGES_KEY = "grt.stages"  # in a model's metadata
@@ -40,7 +40,9 @@ def stages_of(model: Model, state: Mapping[str, str], pinned: Iterable[str] = ()
         raise InputError(f"the model's metadata, {STAGES_KEY}, is unusable ({error}); correct it") from None
 
 
-def draft_card(owner: PartyKey, split: Split, stages: tuple[Stage, ...]) -> ModelCard:
+def draft_card(
+    owner: PartyKey, split: Split, stages: tuple[Stage, ...], recipe: Recipe | None = None
+) -> ModelCard:
     inputs, outputs = (
         tuple(
             Port(port.name, port.dtype, tuple(int(size or 0) for size in port.shape or ())) for port in ports
@@ -48,7 +50,7 @@ def draft_card(owner: PartyKey, split: Split, stages: tuple[Stage, ...]) -> Mode
         for ports in (split.inputs, split.outputs)
     )
     digest = hashlib.sha256(split.skeleton).hexdigest()
-    card = ModelCard(documents.VERSION, owner, secrets.token_hex(32), digest, inputs, outputs, stages)
+    card = ModelCard(documents.VERSION, owner, secrets.token_hex(32), digest, inputs, outputs, stages, recipe)
     with as_user_errors():
         check_stages(stages, inputs, outputs)
         return documents.decode(card.canonical(), ModelCard)  # what nobody could read is not sealed

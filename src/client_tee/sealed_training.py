@@ -1,0 +1,155 @@
+"""Trains on the parties' sealed data. The TEE says which examples it needs, and takes no others."""
+
+import hashlib
+import itertools
+import struct
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+
+from client_tee.commands import WINDOW_SIZE, Stepped
+from client_tee.inference import Crossing
+from client_tee.order import Order
+from client_tee.sealed_job import SealedJob, Steps
+from replayer.replay import BadIndex, Replayer
+from simgpu.gpu import SimulatedGpu
+from trust.approval import Escrow, Secret
+from trust.checkpoints import HEADING_SIZE, Heading, Resumption
+from trust.errors import Refused
+from trust.keys import derive_secret
+from trust.streams import FRAME_SIZE, TAG_SIZE, Examples, Purpose, Reader, Writer, wrap_key
+from trust.training import LOSS, SETTINGS, WEIGHTS, TrainingManifest
+
+_Wanted = Sequence[tuple[int, int]]
+
+
+class SealedTraining(SealedJob):
+    def __init__(
+        self, manifest: TrainingManifest, escrow: Escrow, replayer: Replayer, gpu: SimulatedGpu
+    ) -> None:
+        super().__init__(manifest.model, escrow, replayer, gpu)
+        self._manifest = manifest
+        self._stage = stage = manifest.model.stages[0]
+        self._order = Order([card.examples for card in manifest.data], manifest.batch, manifest.plan.seed)
+        self._field_sizes = [self._inputs[name].size // manifest.batch for name in stage.inputs[:-1]]
+        self._frame_size = sum(self._field_sizes) + TAG_SIZE
+        self._state = self._tensors(self._inputs, list(self._inputs)[len(stage.inputs) :])
+        # Each epoch's sum of losses, and then a count of the steps that met a bad index.
+        self._history = np.zeros(manifest.plan.epochs + 1, "<f8")
+
+    def _job(self) -> Steps:
+        weights, template = self._tensors(self._inputs, [WEIGHTS]), bytearray()
+        yield from self._load(template)
+        if len(template) < weights.size:
+            raise Refused("the sealed model's weights do not fit its recording; have it sealed again")
+        self._zero()
+        weights.put(0, memoryview(template[: weights.size]))
+        del template[: weights.size]
+        if resumes := self.escrow.offer.resumes:
+            yield from self._restore(resumes)
+        yield from self._train(resumes.step if resumes else 0)
+        yield from self._deliver(weights, template)
+        self._zero()
+        yield Stepped(finished=True)
+        raise Refused("the training is over; attest again to repeat it")
+
+    def _train(self, first: int) -> Steps:
+        manifest, entry = self._manifest, self._entry(0, self._stage)
+        steps, epoch_steps = manifest.steps, manifest.epoch_steps
+        ciphers = [Examples(self.escrow.key(card.owner.name, Secret.DATA)) for card in manifest.data]
+        batch, settings = (self._tensors(self._inputs, it) for it in (self._stage.inputs[:-1], [SETTINGS]))
+        result = self._tensors(self._outputs, [LOSS])
+        with ThreadPoolExecutor(1) as decryptor:
+
+            def fetch(step: int) -> Generator[Stepped, memoryview, Future[bytes]]:
+                wanted = self._order.examples(step)
+                frames = yield from self._frames(wanted)
+                return decryptor.submit(self._open, ciphers, wanted, frames, step)
+
+            ahead = yield from fetch(first)
+            for step in range(first, steps):
+                batch.put(0, memoryview(ahead.result()))
+                settings.put(0, np.array(manifest.plan.settings(step, epoch_steps), "<f4").view("u1").data)
+                if step + 1 < steps:  # it is opened while the GPU works on this one
+                    ahead = yield from fetch(step + 1)
+                try:
+                    entry.run()
+                except BadIndex:  # that depends on the data, so only the receivers learn of it
+                    self._history[-1] += 1
+                (loss,) = struct.unpack("<f", result.read())
+                self._history[step // epoch_steps] = float(self._history[step // epoch_steps]) + loss
+                if (step + 1) % manifest.checkpoint_steps == 0 and step + 1 < steps:
+                    yield from self._save(step + 1)
+                yield Stepped(trained=step + 1, loss=loss if manifest.show_loss else None)
+
+    def _frames(self, wanted: _Wanted) -> Generator[Stepped, memoryview, list[memoryview]]:
+        size, frames = self._frame_size, []
+        for start in range(0, len(wanted), WINDOW_SIZE // size):
+            asked = list(wanted[start : start + WINDOW_SIZE // size])
+            given = memoryview(bytes((yield Stepped(needs_examples=asked))))
+            if len(given) != size * len(asked):
+                raise Refused("a batch is not of the size that was asked for; get fresh copies of the data")
+            frames += [given[at : at + size] for at in range(0, len(given), size)]
+        return frames
+
+    def _open(
+        self, ciphers: Sequence[Examples], wanted: _Wanted, frames: Sequence[memoryview], step: int
+    ) -> bytes:
+        """Gives each field of the batch in turn."""
+        examples = []
+        for (number, position), frame in zip(wanted, frames, strict=True):
+            if (example := ciphers[number].open(position, frame)) is None:
+                raise Refused(
+                    f"step {step + 1} needs example {position} of {self._manifest.data[number].owner.name}'s "
+                    "data, and was given an altered one or another; get a fresh copy"
+                )
+            examples.append(memoryview(example))
+        bounds = itertools.pairwise([0, *itertools.accumulate(self._field_sizes)])
+        return b"".join([example[start:stop] for start, stop in bounds for example in examples])
+
+    def _heading(self, run: str, step: int) -> Heading:
+        return Heading(self.escrow.offer.manifest, run, step // self._manifest.epoch_steps, step)
+
+    def _save(self, step: int) -> Steps:
+        heading = self._heading(self.escrow.offer.digest(), step)
+        writer = Writer(heading.key(self.escrow.joint_key(Secret.NONCE)), Purpose.CHECKPOINT)
+        yield Stepped(checkpoint=heading.encode() + writer.write(self._history.tobytes()))
+        for piece in _pieces(self._state):
+            yield Stepped(checkpoint=writer.write(piece))
+        yield Stepped(checkpoint=writer.end())
+
+    def _restore(self, approved: Resumption) -> Steps:
+        heading, digest = self._heading(approved.run, approved.step), hashlib.sha256()
+        reader = Reader(
+            heading.key(self.escrow.joint_key(Secret.EARLIER_NONCE)), Purpose.CHECKPOINT, "the checkpoint"
+        )
+        plain, skip = bytearray(), HEADING_SIZE
+        while reader.note is None:
+            digest.update(given := bytes((yield Stepped(needs_checkpoint=True))))
+            if len(given) > skip or not given:
+                plain += b"".join(reader.feed(given[skip:]))
+            skip = max(0, skip - len(given))
+        if digest.hexdigest() != approved.checkpoint:
+            raise Refused("the checkpoint is not the one that the parties approved; attest again")
+        self._history[:] = np.frombuffer(plain, "<f8", len(self._history))
+        self._state.put(0, memoryview(plain)[self._history.nbytes :])
+
+    def _deliver(self, weights: Crossing, template: bytearray) -> Steps:
+        """Each receiver has a key of its own, so that none can forge another's model."""
+        for party in sorted(set(self._manifest.receivers)):
+            key = derive_secret(self.escrow.joint_key(Secret.NONCE), party.encode(), b"grt trained model")
+            writer = Writer(key, Purpose.TRAINED)
+            yield Stepped(
+                {party: wrap_key(self.escrow.key(party), key) + writer.write(self._history.tobytes())}
+            )
+            rest = (template[at : at + FRAME_SIZE] for at in range(0, len(template), FRAME_SIZE))
+            for piece in itertools.chain(_pieces(weights), map(memoryview, rest)):
+                yield Stepped({party: writer.write(piece)})
+            yield Stepped({party: writer.end()})
+
+
+def _pieces(tensors: Crossing) -> Iterator[memoryview]:
+    for offset in range(0, tensors.size, FRAME_SIZE):
+        tensors.get(offset, piece := memoryview(bytearray(min(FRAME_SIZE, tensors.size - offset))))
+        yield piece

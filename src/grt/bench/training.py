@@ -1,0 +1,266 @@
+"""Joint training: whether it learns, whether sealing and resuming change a bit, and what they cost."""
+
+import contextlib
+import io
+import os
+import platform
+import random
+import signal
+import statistics
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+import onnx
+
+import models
+from grt import engines
+from grt.bench.parties import approved, gather
+from grt.bench.table import Table
+from grt.device import Device
+from grt.errors import InputError, TeeDied
+from grt.model import Model
+from grt.recording import RecordOptions
+from grt.sealed import Job, SealedData, SealedModel, new_training_manifest
+from grt.tee import Tee
+from grt.tensors import Array
+from grt.training import Plan, Trainer, TrainingStep
+
+NETWORKS = ("resnet20", "resnet56", "resnet110")
+BATCH, TIMED_STEPS = 64, 120
+DIGITS_PLAN = Plan(epochs=12, learning_rate=0.05, weight_decay=5e-4)
+
+_HOLDINGS = {"alice": (0, 1, 2), "bob": (3, 4, 5), "carol": (6, 7, 8, 9)}  # the first owns the model too
+_HELD_OUT = 360
+_WARM_UP_STEPS = 3
+_PAUSE_SECONDS = 0.02  # for the last runner's threads to stop spinning
+
+_Data = Sequence[Mapping[str, Array]]
+
+
+@dataclass
+class Timing:
+    """Seconds are the medians for one step."""
+
+    network: str
+    sealed_seconds: float
+    plain_seconds: float
+    overhead: float
+    pytorch_seconds: dict[str, float]  # by layout
+
+
+@dataclass
+class Results:
+    machine: str
+    accuracy: float = 0
+    bitwise_equal: bool = True
+    resume_equal: bool = False
+    steps: int = 0
+    killed_after: int = 0
+    resumed_after: int = 0
+    overhead: float = 0  # on the first network
+    timings: list[Timing] = field(default_factory=list)
+
+
+class _Venture:
+    """Three parties, with their model and data sealed and recorded."""
+
+    def __init__(
+        self, folder: Path, network: str, batch: int, data: _Data, plan: Plan, checkpoint_steps: int
+    ) -> None:
+        self.host, self._parties = gather(folder, list(_HOLDINGS))
+        self.checkpoint, self._data, self._plan = folder / "checkpoint", data, plan
+        self._owner, self._step = self._parties[0], TrainingStep(models.serialize(network), batch=batch)
+        self._owner.seal_step(self._step, folder / "model")
+        self._model, self._sets, self._result = SealedModel(folder / "model"), [], io.BytesIO()
+        for party, examples in zip(self._parties, data, strict=True):
+            party.seal_data(self._model, [examples], folder / f"{party.name}.data")
+            self._sets.append(SealedData(folder / f"{party.name}.data"))
+        with Device(self.host) as device:
+            self._recording = device.record(self._model.skeleton, RecordOptions(chain=0))
+        self._manifest = new_training_manifest(
+            *(self._model, self._recording, self._sets, plan, [self._owner.name]),
+            checkpoint_steps=checkpoint_steps,
+            allow_unconfined=True,
+            home=self.host,
+        )
+
+    def plain(self) -> Trainer:
+        return Trainer(self._step, self._data, self._plan, recording=self._recording, home=self.host)
+
+    @contextlib.contextmanager
+    def sealed(self, resume: bool = False) -> Iterator[tuple[Job, Iterator[int]]]:
+        if not resume:
+            self.checkpoint.unlink(missing_ok=True)
+        with approved(
+            self._manifest, self._recording, self.host, self._parties, self.checkpoint if resume else None
+        ) as job:
+            self._result = io.BytesIO()
+            steps = job.train(
+                self._model, self._sets, {self._owner.name: self._result}, self.checkpoint, resume
+            )
+            yield job, (each.step for each in steps)
+
+    def trained(self) -> onnx.ModelProto:
+        return self._owner.open_model(self._manifest, io.BytesIO(self._result.getvalue())).model
+
+
+def measure(
+    networks: Sequence[str], say: Callable[[str], None], batch: int = BATCH, timed_steps: int = TIMED_STEPS
+) -> Results:
+    if not find_spec("sklearn"):
+        raise InputError("this benchmark needs scikit-learn, which grt's extra `bench` installs")
+    results = Results(f"{engines.threads()} threads on {platform.machine()}")
+    with tempfile.TemporaryDirectory(prefix="grt-bench-") as folder:
+        say("training on the digits")
+        _learn_digits(Path(folder, "digits"), results)
+        for number, network in enumerate(networks):
+            say(f"timing {network}")
+            results.timings.append(_time(Path(folder, str(number)), network, batch, timed_steps, results))
+    results.overhead = results.timings[0].overhead
+    return results
+
+
+def split_digits() -> tuple[list[dict[str, Array]], dict[str, Array]]:
+    """Each party's, and those that are held out."""
+    from sklearn.datasets import load_digits
+
+    images, labels = load_digits(return_X_y=True)
+    order = np.random.default_rng(0).permutation(len(labels))
+    images, labels = (images[order] / 16).astype("f4").reshape(-1, 1, 8, 8), labels[order]
+    kept = np.arange(len(labels)) >= _HELD_OUT
+    *own, held_out = [*(kept & np.isin(labels, classes) for classes in _HOLDINGS.values()), ~kept]
+    return [{"x": images[it], "y": labels[it]} for it in own], {"x": images[held_out], "y": labels[held_out]}
+
+
+def _learn_digits(folder: Path, results: Results) -> None:
+    data, held_out = split_digits()
+    venture = _Venture(folder, "digits", 32, data, DIGITS_PLAN, checkpoint_steps=25)
+    with venture.sealed() as (_, steps):
+        times = [time.perf_counter() for _ in steps]
+    model, results.steps = venture.trained(), len(times)
+    with venture.plain() as trainer:
+        list(trainer.run())
+        results.bitwise_equal &= _same(trainer.model(), model)
+
+    with venture.sealed() as (job, steps), contextlib.suppress(TeeDied):
+        # A timer ends the TEE, so that it can be in the middle of a step or of a checkpoint.
+        delay, last = random.uniform(0, times[len(times) // 2] - times[0]), results.steps * 9 // 10
+        killer = threading.Timer(delay, os.kill, (cast(Tee, job.tee).pid, signal.SIGKILL))
+        for results.killed_after in steps:
+            if venture.checkpoint.exists() and not killer.ident:
+                killer.start()
+            if results.killed_after == last:
+                killer.join()
+    with venture.sealed(resume=True) as (_, steps):
+        results.resumed_after = min(steps) - 1
+    results.resume_equal = _same(venture.trained(), model)
+
+    split = Model.load(_for_any_batch(model)).split({"input": held_out["x"].shape})
+    with Device(venture.host) as device:
+        device.tee.open(device.record(split.skeleton, RecordOptions(chain=0)).data)
+        device.tee.load(split)
+        results.accuracy = float(
+            np.mean(device.tee.run([held_out["x"]])["output"].argmax(1) == held_out["y"])
+        )
+
+
+def _for_any_batch(model: onnx.ModelProto) -> onnx.ModelProto:
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+    return model
+
+
+def _same(first: onnx.ModelProto, second: onnx.ModelProto) -> bool:
+    return bool(first.SerializeToString() == second.SerializeToString())
+
+
+def _time(folder: Path, network: str, batch: int, count: int, results: Results) -> Timing:
+    """One epoch, on random images."""
+    generator, model, total = np.random.default_rng(0), models.build(network), count + _WARM_UP_STEPS
+    shape = [dim.dim_value for dim in model.graph.input[0].type.tensor_type.shape.dim[1:]]
+    size = -(-total * batch // len(_HOLDINGS))
+    data = [
+        {"x": generator.random((size, *shape), "f4"), "y": generator.choice(it, size)}
+        for it in _HOLDINGS.values()
+    ]
+    plan = Plan(epochs=1, learning_rate=0.02)
+    venture = _Venture(folder, network, batch, data, plan, checkpoint_steps=total)
+    with venture.plain() as trainer, venture.sealed() as (_, steps):
+        rivals = _pytorch(model, plan, data[0]["x"][:batch], data[0]["y"][:batch])
+        sealed, plain, *others = _by_turns([steps, trainer.run(), *rivals.values()], total)
+        list(steps)
+        results.bitwise_equal &= _same(trainer.model(), venture.trained())
+    sealed, plain = sealed[_WARM_UP_STEPS:], plain[_WARM_UP_STEPS:]
+    overhead = statistics.median(ours / theirs for ours, theirs in zip(sealed, plain, strict=True)) - 1
+    by_layout = {
+        name: statistics.median(it[_WARM_UP_STEPS:]) for name, it in zip(rivals, others, strict=True)
+    }
+    return Timing(network, statistics.median(sealed), statistics.median(plain), overhead, by_layout)
+
+
+def _pytorch(model: onnx.ModelProto, plan: Plan, images: Array, labels: Array) -> dict[str, Iterator[float]]:
+    if not find_spec("torch"):
+        return {}
+    import torch
+
+    from grt.bench.pytorch import TorchNetwork
+
+    def steps(network: TorchNetwork) -> Iterator[float]:
+        optimiser = torch.optim.SGD(network.parameters, plan.learning_rate, plan.momentum)
+        while True:
+            yield network.step(optimiser, images, labels)
+
+    torch.set_num_threads(engines.threads())
+    return {
+        "default": steps(TorchNetwork(model)),
+        "channels last": steps(TorchNetwork(model, channels_last=True)),
+    }
+
+
+def _by_turns(runners: Sequence[Iterator[object]], count: int) -> list[list[float]]:
+    """A step of each in turn. The first two change places, so that neither always follows the other."""
+    times: list[list[float]] = [[] for _ in runners]
+    for turn in range(count):
+        for number in (turn % 2, 1 - turn % 2, *range(2, len(runners))):
+            time.sleep(_PAUSE_SECONDS)
+            started = time.perf_counter()
+            next(runners[number])
+            times[number].append(time.perf_counter() - started)
+    return times
+
+
+def preamble(results: Results) -> str:
+    def verdict(equal: bool) -> str:
+        return "the same, bit for bit," if equal else "NOT THE SAME"
+
+    return (
+        f"Measured with {results.machine}. Three parties, each with three or four classes of scikit-learn's "
+        f"handwritten digits, trained a small residual network for {results.steps} steps, to "
+        f"{results.accuracy:.1%} on {_HELD_OUT} held-out digits. Each sealed run's weights were "
+        f"{verdict(results.bitwise_equal)} as the plain run's. Another was killed after step "
+        f"{results.killed_after}, and resumed after step {results.resumed_after}; its weights were "
+        f"{verdict(results.resume_equal)} as the whole run's."
+    )
+
+
+def tables(results: Results) -> Iterator[Table]:
+    header = ["", "Plain", "Sealed", "Overhead", "PyTorch", "channels last", "Sealed / faster PyTorch"]
+    rows = []
+    for it in results.timings:
+        ours = [f"{seconds * 1e3:.0f}" for seconds in (it.plain_seconds, it.sealed_seconds)]
+        theirs = [f"{seconds * 1e3:.0f}" for seconds in it.pytorch_seconds.values()]
+        ratio = [f"{it.sealed_seconds / min(it.pytorch_seconds.values()):.2f}"] if theirs else ["-"] * 3
+        rows.append([it.network, *ours, f"{it.overhead:+.1%}", *theirs, *ratio])
+    note = (
+        f"Medians of {TIMED_STEPS} steps of SGD on {BATCH} random images of CIFAR's shape. The runners take "
+        "turns, and the overhead is the median ratio within a turn: it covers reading and decrypting a "
+        "batch, but no checkpoint. PyTorch is eager, if it is installed, and is given a ready batch. "
+        "ITX reports overheads of 3% to 58%."
+    )
+    yield Table("Milliseconds for a step", header, rows, note)

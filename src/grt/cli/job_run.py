@@ -1,0 +1,182 @@
+"""`grt job run` and `grt job resume`: the host drives the TEE that has attested."""
+
+import contextlib
+import os
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NamedTuple
+
+from typer import Option
+
+from grt.cli import options, training
+from grt.cli.options import ManifestFile, SealedModelFile, read_document
+from grt.cli.output import Progress, check_output, report
+from grt.errors import Error, InputError, TeeDied, as_user_errors
+from grt.files import reading, whole_file
+from grt.home import Home
+
+if TYPE_CHECKING:
+    from grt.keeper import Borrowed
+
+_Targets = Annotated[
+    list[str],
+    Option("--output", "-o", metavar="[PARTY=]FILE", help="For each receiver; a pipe gets each step."),
+]
+_Approvals = Annotated[
+    list[Path] | None, Option(metavar="FILE", help="One from each party, unless this TEE has it already.")
+]
+
+
+class _Given(NamedTuple):
+    manifest: Path
+    text: bytes
+    model: Path
+    outputs: Sequence[str]
+    approvals: Sequence[Path]
+
+    def targets(self, receivers: Collection[str], *sources: Path) -> dict[str, Path]:
+        targets = _by_party(self.outputs, receivers, "--output")
+        for target in targets.values():
+            check_output(target, self.manifest, self.model, *self.approvals, *sources)
+        return targets
+
+
+def run(
+    manifest: ManifestFile,
+    model: SealedModelFile,
+    output: _Targets,
+    request: Annotated[
+        list[str] | None, Option(metavar="[PARTY=]FILE", help="Each input owner's sealed request.")
+    ] = None,
+    approval: _Approvals = None,
+    keep: Annotated[bool, Option("--keep", help="Leave the TEE waiting for another request.")] = False,
+    data: training.Data = None,
+    checkpoint: Annotated[
+        Path | None, Option(metavar="FILE", help="Training: where to keep the latest.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """The host: serve one request, or train, in the TEE that has attested, once every party has approved."""
+    from grt.sealed.manifests import parsed
+
+    given = _Given(manifest, read_document(manifest, "manifest"), model, output, approval or ())
+    if not parsed(given.text).model.recipe:
+        training.refuse_options("inference", data=data, checkpoint=checkpoint)
+        return _serve(given, request or (), keep, as_json)
+    training.refuse_options("training", request=request, keep=keep)
+    if not checkpoint:
+        raise InputError("training needs a file for its checkpoints; name one with --checkpoint")
+    return _train(given, data or (), checkpoint, False, as_json)
+
+
+def resume(
+    manifest: ManifestFile,
+    model: SealedModelFile,
+    output: _Targets,
+    checkpoint: Annotated[
+        Path, Option(metavar="FILE", help="The one that was attested. Later ones replace it.")
+    ],
+    data: training.Data = None,
+    approval: _Approvals = None,
+    as_json: options.Json = False,
+) -> None:
+    """The host: go on training, once every party has approved that very checkpoint."""
+    given = _Given(manifest, read_document(manifest, "manifest"), model, output, approval or ())
+    _train(given, data or (), checkpoint, True, as_json)
+
+
+def _serve(given: _Given, request: Sequence[str], keep: bool, as_json: bool) -> None:
+    from grt.keeper import Borrowed
+    from grt.sealed import Job, SealedModel
+    from grt.sealed.manifests import of_inference, parsed
+
+    plan, sealed = of_inference(parsed(given.text)), SealedModel(given.model)
+    sources = _by_party(request, set(plan.owners.values()), "--request")
+    targets = given.targets(plan.all_receivers(), *sources.values())
+    _check_requests(sources.values())
+    with contextlib.ExitStack() as stack:
+        requests = {party: stack.enter_context(reading(path, "request")) for party, path in sources.items()}
+        files = {party: stack.enter_context(whole_file(path)) for party, path in targets.items()}
+        progress, tee = stack.enter_context(Progress()), Borrowed(Home.locate(), plan.digest())
+        job = stack.enter_context(Job(given.text, tee))
+        with _before_any_step(tee):
+            for file in given.approvals:
+                job.add(read_document(file, "approval"))
+            steps = job.run(sealed, requests)
+        progress.stage("loading the weights")
+        for count, results in enumerate(steps):
+            progress.stage(f"step {count + 1}")
+            for party, data in results.items():
+                files[party].write(data)
+                files[party].flush()
+        if keep:
+            tee.give_back()
+    report(as_json, {"steps": count}, f"ran {count} steps for {', '.join(targets) or 'nobody'}")
+
+
+def _train(given: _Given, data: Sequence[Path], checkpoint: Path, resuming: bool, as_json: bool) -> None:
+    from grt.keeper import Borrowed
+    from grt.sealed import Job, SealedData, SealedModel
+    from grt.sealed.manifests import of_training, parsed
+
+    plan, sealed = of_training(parsed(given.text)), SealedModel(given.model)
+    sets, targets = list(map(SealedData, data)), given.targets(plan.receivers, *data)
+    if checkpoint.resolve() in {target.resolve() for target in targets.values()}:
+        raise InputError("the checkpoint and a result cannot share a file; name another")
+    with contextlib.ExitStack() as stack:
+        files = {party: stack.enter_context(whole_file(path)) for party, path in targets.items()}
+        progress, tee = stack.enter_context(Progress()), Borrowed(Home.locate(), plan.digest())
+        job = stack.enter_context(Job(given.text, tee))
+        with _before_any_step(tee):
+            for file in given.approvals:
+                job.add(read_document(file, "approval"))
+            steps = job.train(sealed, sets, files, checkpoint, resuming)
+        progress.stage("loading the model")
+        try:
+            facts = training.follow(steps, plan.epoch_steps, progress)
+        except (Error, KeyboardInterrupt):
+            if checkpoint.is_file():
+                progress.say(
+                    f"to go on from {checkpoint}, attest with --checkpoint, and then `grt job resume`"
+                )
+            raise
+    report(as_json, facts, f"trained for {plan.steps:,} steps, and sealed the model for {', '.join(targets)}")
+
+
+@contextlib.contextmanager
+def _before_any_step(tee: "Borrowed") -> Iterator[None]:
+    """After a slip here the TEE goes on waiting, so that the right files can follow."""
+    try:
+        yield
+    except TeeDied:
+        raise
+    except Error:
+        tee.give_back()
+        raise
+
+
+def _check_requests(paths: Iterable[Path]) -> None:
+    """The TEE would end the job for these slips, and every party would have to approve again."""
+    from trust.streams import claimed_number
+
+    numbers = {}
+    for path in filter(os.path.isfile, paths):  # a pipe can be read only once
+        with reading(path, "request") as file, as_user_errors():
+            numbers[path] = claimed_number(file.read1(), str(path))
+    if len(set(numbers.values())) > 1:
+        found = ", ".join(f"{path} is request {number}" for path, number in numbers.items())
+        raise InputError(f"{found}; give files with one number, which `grt seal inputs --number` can set")
+
+
+def _by_party(texts: Sequence[str], parties: Collection[str], option: str) -> dict[str, Path]:
+    files = {}
+    for text in texts:
+        party, named, path = text.partition("=")
+        if not (named and party in parties):
+            party, path = (next(iter(parties)) if len(parties) == 1 else ""), text
+        files[party] = Path(path)
+    if set(files) != set(parties) or len({path.resolve() for path in files.values()}) != len(texts):
+        raise InputError(
+            f"give {option} PARTY=FILE once, with a file of its own, for each of {', '.join(sorted(parties))}"
+        )
+    return files

@@ -1,0 +1,76 @@
+"""Puts a manifest into words, which are all the consent there is."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from grt.sealed.manifests import parsed
+from grt.tensors import shape_text
+from trust.manifest import Manifest, Port
+from trust.training import TrainingManifest, fields_of
+
+
+def describe(manifest: bytes) -> str:
+    job = parsed(manifest)
+    card = job.model
+    lines = [
+        f"manifest {job.digest()}",
+        f"device {job.device} runs recording {job.recording[:16]} of skeleton {card.skeleton_hash[:16]}",
+        *(f"party {name} has the key {key}" for name, key in sorted(job.parties.items())),
+        f"{card.owner.name} gives the weights of model {card.digest()[:16]}",
+        *(_inference(job) if isinstance(job, Manifest) else _training(job)),
+        *(["THE TEE MAY BE UNCONFINED"] * job.allow_unconfined),
+    ]
+    return "\n".join(lines)
+
+
+def _inference(job: Manifest) -> Iterator[str]:
+    card = job.model
+    inputs, outputs = _in_words(card.inputs), _in_words(card.outputs)
+    for name, party in sorted(job.owners.items()):
+        yield f"{party} gives {inputs[name]}"
+    for name, to in sorted(job.receivers.items()):
+        yield f"{outputs[name]} goes to {', '.join(to) or 'nobody'}"
+    yield f"in all, results go to {', '.join(job.all_receivers()) or 'nobody'}"
+    if card.owner.name in job.all_receivers() and set(job.owners.values()) != {card.owner.name}:
+        yield "THE MODEL'S OWNER GETS RESULTS, which can hold the others' inputs"
+    yield f"one approval serves {job.max_requests:,} requests of up to {job.max_steps:,} steps"
+    if any(stage.until for stage in card.stages):
+        yield "the model chooses how many steps it takes, and the host sees that"
+
+
+def _training(job: TrainingManifest) -> Iterator[str]:
+    owner, plan, recipe = job.model.owner.name, job.plan, job.model.recipe
+    for card in job.data:
+        yield f"{card.owner.name} gives data set {card.digest()[:16]}, of {card.examples:,} examples"
+    yield f"an example is {', '.join(_in_words(fields_of(job.model)).values())}"
+    yield f"{plan.epochs:,} epochs of {job.epoch_steps:,} steps, on batches of {job.batch}"
+    yield f"all the examples are shuffled together, by seed {plan.seed}"
+    if recipe:
+        adam = f", beta2 {plan.beta2}, epsilon {plan.epsilon}" * (recipe.optimiser == "adam")
+        settings = f"momentum {plan.momentum}, weight decay {plan.weight_decay}{adam}"
+        yield f"{recipe.loss} by {recipe.optimiser}, with {settings}"
+    course = {
+        "constant": "stays so",
+        "cosine": "falls to 0 along a cosine",
+        "step": f"drops to a tenth after epoch {', '.join(map(str, plan.drops))}",
+    }[plan.schedule]
+    warm_up = f" after a warm-up of {plan.warmup_steps:,} steps" * bool(plan.warmup_steps)
+    yield f"the learning rate is {plan.learning_rate}{warm_up}, and {course}"
+    yield f"a checkpoint comes every {job.checkpoint_steps:,} steps; resuming takes every party's approval"
+    yield f"the trained model and each epoch's loss go to {', '.join(job.receivers)}"
+    if owner in job.receivers and any(card.owner.name != owner for card in job.data):
+        yield "THE MODEL'S OWNER GETS THE TRAINED MODEL, which it could have made to hold the others' data"
+    yield (
+        "THE HOST SEES EACH STEP'S LOSS, which the model computes"
+        if job.show_loss
+        else "the host sees no loss"
+    )
+
+
+def _in_words(ports: Iterable[Port]) -> dict[str, str]:
+    return {port.name: f"{_word(port.name)} ({_word(port.dtype)} {shape_text(port.shape)})" for port in ports}
+
+
+def _word(text: str) -> str:
+    """The model's owner chooses these, and could make one read as the rest of a sentence."""
+    return text if re.fullmatch(r"[\w./:-]+", text, re.ASCII) else ascii(text).replace(" ", r"\x20")

@@ -1,0 +1,94 @@
+"""Reverse-mode differentiation of a traced model."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from gpustack.skeleton import SkeletonError
+from grt.errors import InputError
+from grt.model.values import Edge, Step, steps_behind
+from grt.tensors import listing
+from grt.training import gradients, windows  # noqa: F401  (they fill the table)
+from grt.training.batch_norm import BatchNorm
+from grt.training.parameters import BATCH_NORM, WEIGHTS_AT
+from grt.training.rules import RULES, Node
+from grt.training.symbols import Symbol
+
+TRAINABLE = sorted([*RULES, BATCH_NORM])
+
+
+class Tape:
+    """Puts the model behind `output` into training mode. `is_frozen` judges a stored tensor's name."""
+
+    def __init__(self, output: Symbol, trained: Sequence[Symbol], is_frozen: Callable[[str], bool]) -> None:
+        self._output, self._trained = output, trained
+        self._steps = steps_behind([output.edge])
+        used = [output.edge, *(edge for step in self._steps for edge in step.edges())]
+        self._results = {edge.step: edge for edge in sorted(used, key=lambda it: it.position) if edge.step}
+        self._varying = {each.edge for each in trained}  # the tensors that need a gradient
+        for step in self._steps:
+            if not self._varying.isdisjoint(step.edges()):
+                self._varying.add(self._results[step])
+        self._refuse_unsupported(is_frozen)
+        self.statistics: dict[Edge, Symbol] = {}  # what each running one becomes
+        self._norms = {step: self._normalise(step) for step in self._steps if step.op == BATCH_NORM}
+
+    def gradients(self, of_output: Symbol) -> list[Symbol]:
+        """Of each trained tensor."""
+        found, leaves = {self._output.edge: of_output}, {each.edge for each in self._trained}
+        for step in reversed(self._steps):
+            if (result := self._results[step]) in leaves or result not in found:
+                continue
+            g = found.pop(result)
+            with self._blaming(step):
+                parts = (
+                    self._norms[step].gradients(g)
+                    if step in self._norms
+                    else RULES[step.op](self._node(step), g)
+                )
+                for position, edge in enumerate(step.inputs):
+                    if isinstance(edge, Edge) and edge in self._varying:
+                        if position >= len(parts):
+                            raise SkeletonError(
+                                f"its input {edge.name!r} cannot be trained; make it a constant"
+                            )
+                        found[edge] = found[edge] + parts[position] if edge in found else parts[position]
+        return [found.get(each.edge) or each.constant(np.zeros(each.shape)) for each in self._trained]
+
+    def _refuse_unsupported(self, is_frozen: Callable[[str], bool]) -> None:
+        """Weights that would be left as they are, unasked, count too."""
+        varying = {step for step in self._steps if not self._varying.isdisjoint(step.edges())}
+        if refused := sorted({step.op for step in varying if step.op not in TRAINABLE}):
+            raise InputError(
+                f"operator {listing(refused)} cannot be trained; export the model without that, or --freeze "
+                "all the weights before it"
+            )
+        for step in self._steps:
+            with self._blaming(step):
+                if step in varying and self._results[step].position:
+                    raise SkeletonError("only its first output can be trained")
+                for edge in step.edges() if step.op in WEIGHTS_AT or step.op not in TRAINABLE else ():
+                    learnt = edge.tensor.known and "float" in edge.tensor.dtype and edge.tensor.count > 1
+                    if learnt and not is_frozen(edge.name):
+                        raise SkeletonError(
+                            f"its weights {edge.name!r} cannot be trained, unlike plain float32 ones of a "
+                            "dense or convolutional layer; to keep them as they are, name them with --freeze"
+                        )
+
+    def _normalise(self, step: Step) -> BatchNorm:
+        with self._blaming(step):
+            norm, result = BatchNorm(self._node(step)), self._results[step]
+        result.step = norm.y.edge.step  # whatever read the node's result now reads this
+        self.statistics.update(zip(step.edges()[3:], norm.statistics, strict=False))
+        return norm
+
+    def _node(self, step: Step) -> Node:
+        return Node(self._output.builder, step, self._results[step])
+
+    @contextlib.contextmanager
+    def _blaming(self, step: Step) -> Iterator[None]:
+        try:
+            yield
+        except SkeletonError as error:
+            raise InputError(f"the {step.op} that makes {self._results[step].name!r}: {error}") from None

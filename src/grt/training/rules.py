@@ -1,0 +1,41 @@
+"""The table of operators that can be trained. `gradients` and `windows` fill it."""
+
+from collections.abc import Callable, Sequence
+
+from gpustack.compiler.call import Call
+from grt.model.builder import Builder
+from grt.model.values import Edge, Step
+from grt.training.symbols import Symbol
+
+
+class Node:
+    """One operator of the forward pass, which the compiler has accepted."""
+
+    def __init__(self, builder: Builder, step: Step, result: Edge) -> None:
+        self.op, self.opset = step.op, step.opset
+        self.inputs = [Symbol(builder, each) if isinstance(each, Edge) else None for each in step.inputs]
+        self.x, self.y = self.input(0), Symbol(builder, result)
+        arguments = [each.tensor if isinstance(each, Edge) else each for each in step.inputs]
+        self.call = Call(step.opset, arguments, step.attributes)  # gives each attribute once
+
+    def input(self, position: int) -> Symbol:
+        if (symbol := self.optional(position)) is None:
+            raise ValueError(f"{self.op} has no input {position}")
+        return symbol
+
+    def optional(self, position: int) -> Symbol | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+
+# From the gradient of a node's result to those of its first inputs.
+Rule = Callable[[Node, Symbol], Sequence[Symbol]]
+
+RULES: dict[str, Rule] = {}
+
+
+def gradient_of(*ops: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(ops, rule))
+        return rule
+
+    return register

@@ -1,0 +1,238 @@
+"""One step of training, as an ordinary skeleton: the forward pass, the loss, the gradients and the update.
+
+All that is trained lies end to end in one tensor, so the update is a few jobs whatever the depth.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+
+import msgspec
+import numpy as np
+import onnx
+
+from gpuspec.shaders import Shape
+from gpustack.skeleton import MAX_LIST, Binding, SkeletonError
+from grt.errors import InputError
+from grt.model.builder import Builder
+from grt.model.graph import Graph, ModelSource, read_graph
+from grt.model.ports import settle
+from grt.model.split import Split
+from grt.model.trace import Trace, refuse_oversized, refuse_unsupported
+from grt.model.values import Edge
+from grt.tensors import Array, listing, shape_text
+from grt.training.backward import Tape
+from grt.training.gradients import softmax_axes
+from grt.training.parameters import Parameters, filled
+from grt.training.rules import Node
+from grt.training.symbols import Symbol, joined
+from trust.manifest import Port, Recipe, Stage
+from trust.training import LOSS, SETTING_NAMES, SETTINGS, WEIGHTS
+
+DEFAULT_BATCH = 32
+MAX_BATCH = 1 << 16
+LABELS, TARGETS = "labels", "targets"
+
+_MOMENTS = {"sgd": ("grt.momentum",), "adam": ("grt.momentum", "grt.variance")}
+_MAX_CLASSES = 1 << 24  # a float32 tells so many apart
+
+
+class TrainingStep:
+    """The batch is the first axis of the model's inputs and one output. `shapes` and `dims` fix others."""
+
+    def __init__(
+        self,
+        model: ModelSource,
+        *,
+        loss: str = "cross-entropy",
+        optimiser: str = "sgd",
+        batch: int | None = None,
+        freeze: Sequence[str] = (),
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        dims: Mapping[str, int] | None = None,
+    ) -> None:
+        try:
+            recipe = msgspec.convert({"loss": loss, "optimiser": optimiser, "classes": 0}, Recipe)
+        except msgspec.ValidationError:
+            raise InputError(
+                "the loss is cross-entropy or squared-error, and the optimiser sgd or adam"
+            ) from None
+        parameters = Parameters(model, [freeze] if isinstance(freeze, str) else freeze)
+        self.trained, self.statistics = parameters.trained, parameters.statistics
+        self.shapes = {name: parameters.shape(name) for name in (*self.trained, *self.statistics)}
+        self.template = parameters.template()
+        graph = read_graph(parameters.model)
+        self.initial = np.concatenate([graph.body.constants[name].read().ravel() for name in self.shapes])
+        bindings, self._builder = _bind(graph, batch, shapes or {}, dims or {}), Builder()
+        self._bindings: list[Binding] = []
+        try:
+            self.recipe, results = self._derive(graph, bindings, parameters, recipe)
+            self.split = Split(self._builder, graph.opset(), tuple(self._bindings), results)
+        except SkeletonError as error:
+            raise InputError(f"the training step cannot be made: {error}") from None
+        names, state = [port.name for port in self.split.inputs], [WEIGHTS, *_MOMENTS[recipe.optimiser]]
+        self.stage = Stage(tuple(names[: -len(state)]), (LOSS,), {f"{name}.next": name for name in state})
+        self.batch = self._bindings[0].shape[0]
+        fields = zip(self.stage.inputs[:-1], self._bindings, strict=False)
+        self.fields = tuple(Port(name, it.dtype, it.shape[1:]) for name, it in fields)  # of one example
+
+    def model(self, weights: Array) -> onnx.ModelProto:
+        """For inference, with these values in place of `initial`."""
+        return filled(self.template, weights)
+
+    def _derive(
+        self, graph: Graph, bindings: Sequence[Binding], parameters: Parameters, recipe: Recipe
+    ) -> tuple[Recipe, list[tuple[str, Edge]]]:
+        fields = [
+            self._input(port.name, it.dtype, it.shape)
+            for port, it in zip(graph.inputs, bindings, strict=True)
+        ]
+        state = self._input(WEIGHTS, "float32", self.initial.shape)
+        ends = [0, *itertools.accumulate(map(math.prod, self.shapes.values()))]
+        tensors = [
+            state.select({0: range(*bounds)}).op("Reshape", shape)
+            for bounds, shape in zip(itertools.pairwise(ends), self.shapes.values(), strict=True)
+        ]
+        trained, running = tensors[: len(self.trained)], tensors[len(self.trained) :]
+        output = _forward(graph, self.shapes, [*fields, *tensors])
+        if recipe.loss == "cross-entropy":
+            output = _logits(output)
+            recipe = msgspec.structs.replace(recipe, classes=output.shape[1])
+        tape = Tape(output, trained, parameters.is_frozen)
+        if recipe.classes:
+            labels = self._input(LABELS, "int64", output.shape[:1] + _without_ones(output.shape[2:]))
+            loss, slope = _cross_entropy(output, labels)
+        else:
+            error = output - self._input(TARGETS, "float32", output.shape)
+            loss, slope = (error * error).op("ReduceMean", keepdims=0), error * (2 / error.count)
+
+        vector = self._input(SETTINGS, "float32", (len(SETTING_NAMES),))
+        settings = {name: vector.select({0: range(n, n + 1)}) for n, name in enumerate(SETTING_NAMES)}
+        self._move_last(state)
+        weights = state.select({0: range(ends[len(trained)])})
+        names = _MOMENTS[recipe.optimiser]
+        moments = [self._input(name, "float32", weights.shape) for name in names]
+        weights, *moments = _update(weights, _end_to_end(tape.gradients(slope)), moments, settings)
+        state = _end_to_end([weights, *(tape.statistics.get(each.edge, each) for each in running)])
+        results = zip((WEIGHTS, *names), (state, *moments), strict=True)
+        return recipe, [(LOSS, loss.edge), *((f"{name}.next", each.edge) for name, each in results)]
+
+    def _input(self, name: str, dtype: str, shape: Shape) -> Symbol:
+        if any(edge.name == name for edge in self._builder.inputs):
+            raise InputError(f"training needs the name {name!r} for itself; rename the model's input")
+        self._bindings.append(Binding(dtype, shape, None))
+        return Symbol(self._builder, self._builder.input(name, self._bindings[-1]))
+
+    def _move_last(self, given: Symbol) -> None:
+        position = self._builder.inputs.index(given.edge)
+        self._builder.inputs.append(self._builder.inputs.pop(position))
+        self._bindings.append(self._bindings.pop(position))
+
+
+def _bind(
+    graph: Graph, batch: int | None, shapes: Mapping[str, Sequence[int]], dims: Mapping[str, int]
+) -> list[Binding]:
+    """A model that was exported for one size of batch is tried with another."""
+    if graph.obstacles:
+        raise InputError(graph.obstacles[0])
+    if len(graph.outputs) != 1:
+        raise InputError(
+            f"the model has outputs {listing(it.name for it in graph.outputs)}; export it with one"
+        )
+    if not graph.inputs or any(port.shape == () or shapes.get(port.name) == () for port in graph.inputs):
+        raise InputError("each input of a model to train needs a first axis of examples; export it so")
+    ports = [port._replace(shape=port.shape and (None, *port.shape[1:])) for port in graph.inputs]
+    firsts = [port.shape[0] for port in graph.inputs if port.shape]
+    asked = {
+        *(shape[0] for shape in shapes.values()),
+        *(size for name, size in dims.items() if name in firsts),
+    }
+    if len(asked := asked | ({batch} if batch is not None else set())) > 1:
+        raise InputError(f"the batch is given as {' and '.join(map(str, sorted(asked)))}; give one size")
+    batch = min(asked or {it for it in firsts if isinstance(it, int) and it > 1} or {DEFAULT_BATCH})
+    if not isinstance(batch, int) or not 1 <= batch <= MAX_BATCH:
+        raise InputError(f"a batch has from 1 to {MAX_BATCH:,} examples, unlike {batch}")
+    ports = [port._replace(shape=port.shape and (batch, *port.shape[1:])) for port in ports]
+    settled = settle(ports, shapes, {name: size for name, size in dims.items() if name not in firsts}, {})
+    return list(map(settled.binding, ports))
+
+
+def _forward(graph: Graph, changing: Mapping[str, Shape], given: Sequence[Symbol]) -> Symbol:
+    refuse_oversized(graph, ())
+    refuse_unsupported(graph)
+    batch, builder = given[0].shape[0], given[0].builder
+    fixed = {port.shape[0] for port in graph.inputs if port.shape and isinstance(port.shape[0], int)} - {
+        batch
+    }
+    way_out = (
+        f" (the model is for batches of {min(fixed)}: export it with an open batch size)" if fixed else ""
+    )
+    body = dataclasses.replace(graph.body, inputs=(*graph.body.inputs, *changing))
+    try:
+        (result,) = Trace(graph._replace(body=body), builder).run([each.edge for each in given])
+    except InputError as error:
+        raise InputError(f"{error}{way_out}") from None
+    if not isinstance(result, Edge) or result.tensor.dtype != "float32":
+        raise InputError("only a model whose output is float32 can be trained; export it so")
+    if (shape := result.tensor.shape)[:1] != (batch,) or 0 in shape:
+        raise InputError(
+            f"the model's output is {shape_text(shape)}, not one for each of {batch} examples{way_out}"
+        )
+    return Symbol(builder, result)
+
+
+def _logits(output: Symbol) -> Symbol:
+    """The loss has a softmax of its own, which takes the place of the model's."""
+    if output.rank < 2 or not 2 <= output.shape[1] <= _MAX_CLASSES:
+        raise InputError(
+            f"cross-entropy needs a second axis of classes, and the output is {shape_text(output.shape)}; "
+            "give it two or more, or use squared-error"
+        )
+    edge = output.edge
+    while edge.step and edge.step.op in ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"):
+        edge = edge.step.edges()[0]
+    if not edge.step or edge.step.op not in ("Softmax", "LogSoftmax"):
+        return output
+    node = Node(output.builder, edge.step, edge)
+    axes = softmax_axes(node)
+    before, over = math.prod(node.x.shape[: axes[0]]), math.prod(node.x.shape[axis] for axis in axes)
+    if (before, over) != output.shape[:2]:
+        raise InputError(
+            f"the model's last {node.op} is not over the output's second axis; put the classes there"
+        )
+    return node.x.reshape(*output.shape)
+
+
+def _without_ones(shape: Shape) -> Shape:
+    return shape if math.prod(shape) > 1 else ()
+
+
+def _cross_entropy(logits: Symbol, labels: Symbol) -> tuple[Symbol, Symbol]:
+    """The mean loss, and its gradient."""
+    batch, classes, *rest = logits.shape
+    numbers = logits.constant(np.arange(classes).reshape(classes, *[1] * len(rest)))
+    right = labels.op("Cast", to=onnx.TensorProto.FLOAT).reshape(batch, 1, *rest).op("Equal", numbers)
+    logarithms = logits.op("LogSoftmax", axis=1)
+    loss = right.choose(logarithms).op("ReduceSum", keepdims=0) / -labels.count
+    return loss, (logarithms.op("Exp") - right.choose(1)) / labels.count
+
+
+def _end_to_end(tensors: Sequence[Symbol]) -> Symbol:
+    flat = [each.reshape(each.count) for each in tensors]
+    return joined([joined(flat[start : start + MAX_LIST]) for start in range(0, len(flat), MAX_LIST)])
+
+
+def _update(
+    weights: Symbol, gradient: Symbol, moments: Sequence[Symbol], settings: Mapping[str, Symbol]
+) -> list[Symbol]:
+    """SGD keeps one moment, and Adam two."""
+    gradient += weights * settings["weight_decay"]
+    beta1, beta2 = settings["momentum"], settings["beta2"]
+    if len(moments) == 1:
+        velocity = moments[0] * beta1 + gradient
+        return [weights - velocity * settings["rate"], velocity]
+    mean = moments[0] * beta1 + gradient * (1 - beta1)
+    variance = moments[1] * beta2 + gradient * gradient * (1 - beta2)
+    scale = (variance * settings["correction2"]).op("Sqrt") + settings["epsilon"]
+    return [weights - mean * (settings["correction1"] * settings["rate"]) / scale, mean, variance]

@@ -1,0 +1,118 @@
+"""Tensors on which arithmetic adds ONNX's own operators to a traced model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gpuspec.shaders import Shape
+from gpustack.skeleton import Attribute
+from grt.model import constants
+from grt.model.builder import Builder
+from grt.model.values import Edge
+
+OPSET = 18
+
+
+class Symbol:
+    """A number that meets one is a float32, and a list is of integers."""
+
+    def __init__(self, builder: Builder, edge: Edge) -> None:
+        self.builder, self.edge = builder, edge
+        self.shape: Shape = edge.tensor.shape
+        self.rank, self.count = len(self.shape), math.prod(self.shape)
+
+    def op(self, op: str, *others: Operand, **attributes: Attribute) -> Symbol:
+        edges = [self.edge, *(self._symbol(other).edge for other in others)]
+        return Symbol(self.builder, self.builder.apply(op, OPSET, edges, attributes, [op])[0])
+
+    def constant(self, value: ArrayLike, dtype: str = "float32") -> Symbol:
+        with np.errstate(over="ignore"):
+            array = np.array(value, dtype)
+        return Symbol(self.builder, self.builder.constant("a constant", constants.from_array(array)))
+
+    def _symbol(self, operand: Operand) -> Symbol:
+        if isinstance(operand, Symbol):
+            return operand
+        return self.constant(operand, "int64" if isinstance(operand, Sequence) else "float32")
+
+    def __add__(self, other: Symbol | float) -> Symbol:
+        return self.op("Add", other)
+
+    def __sub__(self, other: Symbol | float) -> Symbol:
+        return self.op("Sub", other)
+
+    def __rsub__(self, other: float) -> Symbol:
+        return self.constant(other) - self
+
+    def __mul__(self, other: Symbol | float) -> Symbol:
+        return self if other == 1 else self.op("Mul", other)
+
+    def __truediv__(self, other: Symbol | float) -> Symbol:
+        return self.op("Div", other)
+
+    def __matmul__(self, other: Symbol) -> Symbol:
+        return self.op("MatMul", other)
+
+    def __neg__(self) -> Symbol:
+        return self.op("Neg")
+
+    def __lt__(self, other: Symbol | float) -> Symbol:
+        return self.op("Less", other)
+
+    def __gt__(self, other: Symbol | float) -> Symbol:
+        return self._symbol(other) < self
+
+    def choose(self, yes: Symbol | float, no: Symbol | float = 0) -> Symbol:
+        return self.op("Where", yes, no)
+
+    def reshape(self, *shape: int) -> Symbol:
+        return self if shape == self.shape else self.op("Reshape", shape, allowzero=1)
+
+    def transpose(self, *order: int) -> Symbol:
+        return self.op("Transpose", perm=order)
+
+    def swap(self, first: int, second: int) -> Symbol:
+        order = list(range(self.rank))
+        order[first], order[second] = order[second], order[first]
+        return self.transpose(*order)
+
+    def expand(self, shape: Shape) -> Symbol:
+        return self if shape == self.shape else self.op("Expand", shape)
+
+    def select(self, ranges: Mapping[int, range]) -> Symbol:
+        """By axis. The ranges must rise."""
+        if all(part == range(self.shape[axis]) for axis, part in ranges.items()):
+            return self
+        starts, stops, steps = zip(*((it.start, it.stop, it.step) for it in ranges.values()), strict=True)
+        return self.op("Slice", starts, stops, list(ranges), steps)
+
+    def framed(self, before: Sequence[int], lengths: Sequence[int], filler: float = 0) -> Symbol:
+        """Pads or crops the last axes to these lengths. A negative `before` crops the start."""
+        kept = self.rank - len(lengths)
+        after = [new - old - gap for new, old, gap in zip(lengths, self.shape[kept:], before, strict=True)]
+        pads = [*[0] * kept, *before, *[0] * kept, *after]
+        return self.op("Pad", pads, filler) if any(pads) else self
+
+    def sum(self, axes: Sequence[int]) -> Symbol:
+        """The axes stay, with size 1."""
+        if 0 in axes and len(axes) > 1:  # each example first, which the GPU's cores can share
+            return self.sum([axis for axis in axes if axis]).sum([0])
+        return self.op("ReduceSum", axes) if axes else self
+
+    def summed_to(self, shape: Shape) -> Symbol:
+        """Undoes broadcasting."""
+        lined_up = (1,) * (self.rank - len(shape)) + shape
+        return self.sum([axis for axis in range(self.rank) if lined_up[axis] != self.shape[axis]]).reshape(
+            *shape
+        )
+
+
+Operand = Symbol | float | Sequence[int]
+
+
+def joined(parts: Sequence[Symbol], axis: int = 0) -> Symbol:
+    return parts[0].op("Concat", *parts[1:], axis=axis) if parts[1:] else parts[0]

@@ -1,0 +1,99 @@
+"""Small models to train, and a training step run straight on the engine."""
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from grt.model import Model
+from grt.training import Plan, TrainingStep
+from support.networks import graph_model, run_on_engine
+from trust.training import LOSS, SETTINGS
+
+
+def node(op, inputs, output="y", **attributes):
+    return helper.make_node(op, inputs.split(" "), output.split(), **attributes)
+
+
+def network(nodes, shape, weights, opset=20, seed=0):
+    """From "x" to "y". A weight that is a tuple is a shape, and is drawn at random."""
+    rng = np.random.default_rng(seed)
+    stored = {
+        name: rng.standard_normal(it, np.float32) / 2 if isinstance(it, tuple) else it
+        for name, it in weights.items()
+    }
+    return graph_model(nodes, {"x": np.empty(shape, np.float32)}, weights=stored, opset=opset)
+
+
+def random_batch(step, seed=1):
+    rng, classes = np.random.default_rng(seed), step.recipe.classes
+    shapes = {field.name: (step.batch, *field.shape) for field in step.fields}
+    return {
+        name: rng.integers(0, classes, shape) if name == "labels" else rng.standard_normal(shape, np.float32)
+        for name, shape in shapes.items()
+    }
+
+
+def take_steps(step, batches, plan):
+    """Each one's loss, and the last state: the weights, and then the moments."""
+    ports = step.split.inputs[len(step.stage.inputs) :]
+    state = {port.name: np.zeros(port.shape, np.float32) for port in ports} | {ports[0].name: step.initial}
+    losses = []
+    for number, batch in enumerate(batches):
+        settings = np.array(plan.settings(number, len(batches)), np.float32)
+        outputs = run_on_engine(step.split, batch | state | {SETTINGS: settings})
+        state = {target: outputs[source] for source, target in step.stage.state.items()}
+        losses.append(float(outputs[LOSS]))
+    return losses, list(state.values())
+
+
+def by_name(step, flat):
+    ends = np.cumsum([np.prod(shape, dtype=int) for shape in step.shapes.values()])
+    parts = zip(step.shapes.items(), np.split(flat, ends[:-1]), strict=True)
+    return {name: part.reshape(shape) for (name, shape), part in parts if part.size}
+
+
+def stored(model):
+    return {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+
+
+def exact_loss(step, batch, training=True):
+    """A function of the trained tensors, in double precision. It shares no code with the derivation."""
+    model = step.model(step.initial)
+    values = {name: it.astype("f8") if it.dtype == "f4" else it for name, it in stored(model).items()}
+    for each in model.graph.node:
+        if each.op_type == "BatchNormalization" and training:
+            each.attribute.append(helper.make_attribute("training_mode", 1))
+    feeds = {"x": batch["x"].astype("f8")} | {name: values.pop(name) for name in step.trained}
+    split = Model.load(
+        graph_model(model.graph.node, feeds, weights=values, opset=model.opset_import[0].version)
+    ).split()
+    probabilities = model.graph.node[-1].op_type == "Softmax"
+
+    def loss(changes):
+        y = run_on_engine(split, feeds | {name: feeds[name] + it for name, it in changes.items()})["y"]
+        if "targets" in batch:
+            return np.mean((y - batch["targets"]) ** 2)
+        logs = np.log(y) if probabilities else y - np.log(np.exp(y).sum(1, keepdims=True))
+        return -np.take_along_axis(logs, batch["labels"].reshape(len(y), 1, *y.shape[2:]), 1).mean()
+
+    return loss
+
+
+def assert_gradients(model, loss="squared-error", training=True, **options):
+    """Against central differences, along a few random directions for each tensor."""
+    step = TrainingStep(model, loss=loss, **options)
+    batch, rng = random_batch(step), np.random.default_rng(2)
+    (found,), (_, momentum) = take_steps(step, [batch], Plan(1, 0.1))  # the first momentum is the gradient
+    exact, gradients = exact_loss(step, batch, training), by_name(step, momentum)
+    np.testing.assert_allclose(found, exact({}), rtol=1e-4)
+    assert np.abs(momentum).max() > 1e-4
+    for name in step.trained * 2:
+        direction = rng.standard_normal(step.shapes[name])
+        slope = (exact({name: 1e-7 * direction}) - exact({name: -1e-7 * direction})) / 2e-7
+        slack = 1e-4 * np.linalg.norm(gradients[name]) + 1e-6 * (np.linalg.norm(momentum) + found)
+        assert abs(np.sum(gradients[name] * direction) - slope) <= slack, name
+    return step
+
+
+def operators(model: onnx.ModelProto):
+    return {each.op_type for each in model.graph.node}
