@@ -1,10 +1,19 @@
 """Small models to train, and a training step run straight on the engine."""
 
+import hashlib
+import io
+import itertools
+import json
+
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from grt.bench.parties import gather
+from grt.device import Device
 from grt.model import Model
+from grt.recording import RecordOptions
+from grt.sealed import Job, SealedData, SealedModel, new_training_manifest
 from grt.training import Plan, TrainingStep
 from support.networks import graph_model, run_on_engine
 from trust.training import LOSS, SETTINGS
@@ -97,3 +106,77 @@ def assert_gradients(model, loss="squared-error", training=True, **options):
 
 def operators(model: onnx.ModelProto):
     return {each.op_type for each in model.graph.node}
+
+
+def classifier():
+    """From 4 features to 3 classes."""
+    nodes = [
+        node("Gemm", "x secret_name", "a"),
+        node("BatchNormalization", "a s b m v", "n"),
+        node("Relu", "n", "r"),
+        node("Gemm", "r w c"),
+    ]
+    norm = {"s": (8,), "b": (8,), "m": (8,), "v": np.ones(8, np.float32)}
+    return network(nodes, (4, 4), {"secret_name": (4, 8), "w": (8, 3), "c": (3,)} | norm)
+
+
+def examples_of(label, count):
+    x = (
+        np.random.default_rng(label).standard_normal((count, 4), np.float32) / 4
+        + np.eye(4, dtype="f4")[label]
+    )
+    return {"x": x, "labels": np.full(count, label)}
+
+
+class Venture:
+    """Alice owns the model, and she, Bob and Carol each have one class. Dave is known to all of them."""
+
+    PLAN = Plan(3, 0.1, warmup_steps=2, weight_decay=0.01)  # of 6 steps each
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.host, (*self.parties, self.dave) = gather(folder, ["alice", "bob", "carol", "dave"])
+        self.alice, self.bob, self.carol = self.parties
+        self.step = TrainingStep(classifier(), optimiser="adam")
+        self.alice.seal_step(self.step, folder / "model.sealed")
+        self.model = SealedModel(folder / "model.sealed")
+        self.examples = [examples_of(label, count) for label, count in enumerate((9, 11, 6))]
+        self.data = [
+            self.seal(party, it, party.name) for party, it in zip(self.parties, self.examples, strict=True)
+        ]
+        with Device(self.host) as device:
+            self.recording = device.record(self.model.skeleton, RecordOptions(chain=0))
+        self.recording.save(folder / "model.grt")
+
+    def seal(self, party, examples, name):
+        party.seal_data(self.model, [examples], self.folder / f"{name}.data")
+        return SealedData(self.folder / f"{name}.data")
+
+    def manifest(self, plan=PLAN, receivers=("alice", "bob"), **options):
+        options = {"checkpoint_steps": 4, "allow_unconfined": True, "home": self.host} | options
+        return new_training_manifest(self.model, self.recording, self.data, plan, receivers, **options)
+
+    def attest(self, manifest, checkpoint=None):
+        challenges = [party.challenge(manifest) for party in self.parties]
+        return Job.attest(manifest, self.recording, challenges, home=self.host, checkpoint=checkpoint)
+
+    def approved(self, manifest, checkpoint=None):
+        job = self.attest(manifest, checkpoint)
+        for party in self.parties:
+            job.add(
+                party.approve(manifest, job.attestation, self.recording, checkpoint and hash_of(checkpoint))
+            )
+        return job
+
+    def train(self, manifest, checkpoint, resume=False, until=None, job=None, data=None):
+        """Its progress, and each receiver's file."""
+        job = job or self.approved(manifest, checkpoint if resume else None)
+        files = {name: io.BytesIO() for name in json.loads(manifest)["receivers"]}
+        progress = list(
+            itertools.islice(job.train(self.model, data or self.data, files, checkpoint, resume), until)
+        )
+        return progress, {name: file.getvalue() for name, file in files.items()}
+
+
+def hash_of(path):
+    return hashlib.sha256(path.read_bytes()).hexdigest()

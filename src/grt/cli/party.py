@@ -17,13 +17,15 @@ def new(name: Annotated[str, Argument(metavar="NAME", help="Up to 40 of a-z, 0-9
 
 
 def add(
-    file: Annotated[Path, Argument(metavar="FILE", help="What `grt party new` printed there.")],
+    files: Annotated[list[Path], Argument(metavar="FILE...", help="What `grt party new` printed there.")],
     replace: Annotated[bool, Option("--replace", help="Even if the name is known by another key.")] = False,
 ) -> None:
-    """Believe another party's key. Get the file from that party itself, and not from the host."""
+    """Believe other parties' keys. Get each file from that party itself, and not from the host."""
     from grt.sealed import Party
 
-    emit(f"added {Party().add(options.read_document(file, 'party file'), replace)}")
+    party = Party()
+    for public in [options.read_document(file, "party file") for file in files]:
+        emit(f"added {party.add(public, replace)}")
 
 
 def list_(as_json: options.Json = False) -> None:
