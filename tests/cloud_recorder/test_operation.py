@@ -20,10 +20,11 @@ from grt.home import Home
 from grt.policy_editor import revoke
 from grt.recording import RecordOptions
 from support.commands import Device, descendants, is_running, wait_until
+from support.paths import ROOT
 from support.service import Phone, Wire, recorder, tiny, until
 
 HAPROXY = shutil.which("haproxy", path=f"{os.environ['PATH']}:/usr/sbin")
-DEPLOY = Path(__file__).parents[2] / "deploy"
+DEPLOY = ROOT / "deploy"
 
 
 @pytest.fixture(scope="module")

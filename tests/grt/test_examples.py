@@ -1,11 +1,12 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from huggingface_hub import hf_hub_download
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+from support.paths import ROOT
+
+EXAMPLES = ROOT / "examples"
 
 
 def test_minilm_ranks_the_relevant_sentence_first():

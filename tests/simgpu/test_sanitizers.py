@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 
 from grt.engines import build_library
+from support.paths import ROOT
 from support.random_shaders import ROUNDS
 
 # Optimising takes longer than a short run.
 FLAGS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O0" if ROUNDS == 1 else "-O2")
-TESTS = Path(__file__).parents[1]
+TESTS = ROOT / "tests"
 
 
 def sanitized(task, *flags):

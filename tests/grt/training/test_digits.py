@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from grt.bench import training as bench
+from support.paths import ROOT
 
 
 def test_three_parties_learn_all_the_digits_in_the_example():
@@ -14,7 +15,7 @@ def test_three_parties_learn_all_the_digits_in_the_example():
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "JOB_OPTIONS": "--allow-unconfined",  # not every kernel has Landlock
     }
-    script = Path(__file__).parents[2] / "examples/joint_training.sh"
+    script = ROOT / "examples/joint_training.sh"
     done = subprocess.run([script], env=environment, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr
     assert float(re.search(r"held-out digits: ([\d.]+)%", done.stdout)[1]) >= 95

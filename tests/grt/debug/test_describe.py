@@ -2,7 +2,6 @@ import random
 import shutil
 from collections import Counter
 from functools import cache
-from pathlib import Path
 
 import msgspec
 import pytest
@@ -24,6 +23,7 @@ from replayer.replay import Replayer
 from replayer.verify import parse_verified
 from support.hostile import altered
 from support.loopback import TracedGpu, record, skeleton_of
+from support.paths import ROOT
 from trust.errors import Malformed
 
 
@@ -161,7 +161,7 @@ def test_a_malformed_recording_is_described_in_printable_text():
 
 
 def test_a_recording_of_the_first_release_is_described(tmp_path):
-    kept = Path(__file__).parent.parent / "trust/release_0_1"
+    kept = ROOT / "tests/trust/release_0_1"
     home = Home(shutil.copytree(kept / "home", tmp_path / "home"))
     recording = describe.read_recording(home, kept / "recording").recording
     assert not describe.accesses_by_function(recording)

@@ -20,6 +20,7 @@ from grt.sealed.sealing import stages_of
 from models import language
 from support.commands import wait_until
 from support.networks import compiled
+from support.paths import ROOT
 from support.sealed import tiny_checkpoint
 from trust.manifest import Port
 
@@ -128,7 +129,7 @@ def test_the_example_chats_and_leaves_nothing_running(tmp_path):
         "MODEL": str(folder),
     }
     environment["JOB_OPTIONS"] = "--allow-unconfined"
-    script = Path(__file__).parents[2] / "examples/sealed_chat.sh"
+    script = ROOT / "examples/sealed_chat.sh"
     done = subprocess.run([script, PROMPTS[1]], env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     ((answer,), _) = bench.by_onnxruntime(folder, [chunks(list(map(int, PROMPTS[1].split())), 64, 32, 256)])

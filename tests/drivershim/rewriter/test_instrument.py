@@ -2,7 +2,6 @@
 
 import errno
 import json
-from pathlib import Path
 
 import pytest
 
@@ -17,10 +16,11 @@ from grt.errors import InputError
 from grt.instrument import instrument, write_sources
 from replayer.actions import Poll
 from simgpu.memory import PhysicalMemory
+from support.paths import ROOT
 from support.ports import BehindPort, DeferringPort, ScriptedRegisters
 from trust.errors import Malformed
 
-GUIDE = (Path(__file__).parents[2] / "docs/drivers.md").read_text()
+GUIDE = (ROOT / "docs/drivers.md").read_text()
 
 HOSTED = """#define _GNU_SOURCE
 #include <assert.h>

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from onnx import TensorProto, helper
 from gpustack.compiler.operators import OPERATORS
 from grt.model import Model
 from support.networks import assert_matches_oracle, graph_model, run_on_engine
+from support.paths import ROOT
 
 RNG = np.random.default_rng(0)
 CASES = []
@@ -162,7 +162,7 @@ def test_operator_matches_onnxruntime(op, inputs, opset, outputs, attributes):
 
 
 def test_every_operator_is_named_in_a_test():
-    tests = "".join(path.read_text() for path in Path(__file__).parents[1].rglob("*.py"))
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
     assert [name for name in OPERATORS if not re.search(rf"\b{name}\b", tests)] == []
 
 
@@ -191,6 +191,6 @@ def test_kernels_do_not_fault_on_the_zeros_of_a_dry_run(op):
 
 
 def test_the_manual_lists_every_operator():
-    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+    page = (ROOT / "docs" / "models.md").read_text()
     supported = set(re.findall(r"\w+", page.partition("## Operators")[2].partition("| by ONNX's")[0]))
     assert supported >= OPERATORS.keys(), "run scripts/operator_table.py"
