@@ -46,7 +46,7 @@ class Plan(Part, frozen=True, omit_defaults=False):
             )
 
     def settings(self, step: int, epoch_steps: int) -> tuple[float, ...]:
-        """As SETTING_NAMES has them. Steps count from 0."""
+        """The learning rate at a step, counted from 0, and then the rest of SETTING_NAMES."""
         rate = self.learning_rate * 0.1 ** sum(step >= epoch * epoch_steps for epoch in self.drops)
         if step < self.warmup_steps:
             rate *= (step + 1) / self.warmup_steps

@@ -1,8 +1,11 @@
-"""The table of commands."""
+"""The table of commands, by task, each with an example."""
 
-from typing import Annotated
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple
 
 import typer
+from typer.core import TyperGroup
 
 from grt.cli import (
     attest,
@@ -24,16 +27,125 @@ from grt.cli import (
 )
 from trust.release import VERSION
 
+
+class Family(NamedTuple):
+    name: str
+    help: str
+    members: dict[Callable[..., None], str]
+
+
+_CACHE = Family(
+    "cache",
+    "The recordings that `grt run` and `Session` keep.",
+    {cache.list_: "", cache.add: "model.onnx --dim batch=1,8", cache.prune: "--older-than 30"},
+)
+_TRUST = Family(
+    "trust",
+    "Say whose devices and recorders this home trusts.",
+    {
+        identity.export: "> cloud.pem",
+        identity.add: "cloud.pem --only recorders",
+        identity.list_: "",
+        identity.revoke: "cloud.pem",
+        identity.endorse: "-o update.json",
+    },
+)
+_PARTY = Family(
+    "party",
+    "The keys of those who take part in sealed jobs.",
+    {party.new: "alice > alice.party", party.add: "bob.party", party.list_: ""},
+)
+_SEAL = Family(
+    "seal",
+    "Encrypt a model, a data set or a request, at home.",
+    {
+        seal.model: "model.onnx -o model.sealed",
+        seal.data: "own.npz --model model.sealed -o alice.data",
+        seal.inputs: "job.json --input in.npz -o request.sealed",
+        seal.prompt: "job.json 'Why is the sky blue?' --tokenizer openai-community/gpt2 -o request.sealed",
+    },
+)
+_JOB = Family(
+    "job",
+    "A sealed job: draft, attest, approve, run and open it.",
+    {
+        job.new: "--model model.sealed --recording model.grt --party bob.party -o job.json",
+        job.show: "job.json",
+        job.challenge: "job.json -o bob.challenge",
+        job.attest: "job.json --recording model.grt --challenge alice --challenge bob -o report",
+        job.approve: "job.json --attestation report --recording model.grt -o bob.approval",
+        job_run.run: "job.json --model model.sealed --approval alice --approval bob --request in -o out",
+        job_run.resume: "job.json --model sealed --approval bob --data bob.data --checkpoint last -o out",
+        job.end: "job.json",
+        job.open_: "job.json results -o out.npz",
+    },
+)
+TASKS: dict[str, list[tuple[Callable[..., None], str] | Family]] = {
+    "Run a model": [
+        (demo.demo, ""),
+        (check.check, "model.onnx --dim batch=1"),
+        (run.run, "model.onnx --input in.npz -o out.npz --verify"),
+        (record.record, "model.onnx -o model.grt --server ws://cloud:8470"),
+        (run.replay, "model.grt --model model.onnx --input in.npz -o out.npz"),
+        _CACHE,
+    ],
+    "Work with parties who distrust each other": [_PARTY, _SEAL, _JOB],
+    "Operate devices and recorders": [
+        (identity.init, "--sku g52-mp2"),
+        (serve.serve, "--host 0.0.0.0"),
+        _TRUST,
+        (attest.attest, "--nonce 5f1c9e -o report.json"),
+    ],
+    "Work on drivers and recordings": [
+        (instrument.instrument, "widget.c --names names.toml -- -Iinclude"),
+        (check_trace.check_trace, "trace.csv --sku g71-mp8"),
+        (files.inspect, "model.grt"),
+        (files.diff, "first.grt second.grt"),
+    ],
+    "Measure": [
+        (bench.bench, "replay"),
+        (run.native, "model.onnx --input in.npz -o out.npz"),
+        (files.zoo, "mobilenet -o mobilenet.onnx"),
+    ],
+}
+
+
+def name_of(entry: tuple[Callable[..., None], str] | Family) -> str:
+    return entry.name if isinstance(entry, Family) else entry[0].__name__.rstrip("_").replace("_", "-")
+
+
+class _Listing(TyperGroup):
+    """Lists the top commands by task, and cuts no summary short."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        tasks = {task: list(map(name_of, entries)) for task, entries in TASKS.items()}
+        for title, names in ({"Commands": list(self.commands)} if ctx.parent else tasks).items():
+            with formatter.section(title):
+                summaries = (inspect.cleandoc(self.commands[name].help or "") for name in names)
+                formatter.write_dl(
+                    [
+                        (name, it.partition(". ")[0].rstrip("."))
+                        for name, it in zip(names, summaries, strict=True)
+                    ]
+                )
+
+
+def _examples(*lines: str) -> str:
+    """A backspace keeps the lines from being filled."""
+    return "\n".join(
+        ["\b", f"Example{'s' * (len(lines) > 1)}:", *(f"  grt {line}".rstrip() for line in lines)]
+    )
+
+
 app = typer.Typer(
+    cls=_Listing,
     help="Private machine learning on a (simulated) GPU inside a (simulated) TEE.",
+    epilog=_examples("demo", "run model.onnx --input in.npz -o out.npz", "record --help"),
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,  # they would print local variables, which may be secret
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-recordings = typer.Typer(help="The recordings that `grt run` and `Session` keep.", no_args_is_help=True)
-trust = typer.Typer(help="Say whose devices and recorders this home trusts.", no_args_is_help=True)
 
 
 def _print_version(wanted: bool) -> None:
@@ -51,58 +163,17 @@ def _options(
     pass
 
 
-for command in (
-    demo.demo,
-    identity.init,
-    serve.serve,
-    record.record,
-    run.replay,
-    run.run,
-    run.native,
-    check.check,
-    files.zoo,
-    files.inspect,
-    files.diff,
-    check_trace.check_trace,
-    attest.attest,
-    instrument.instrument,
-    bench.bench,
-):
-    app.command()(command)
-trust.command()(identity.export)
-trust.command()(identity.add)
-trust.command("list")(identity.list_)
-trust.command()(identity.revoke)
-trust.command()(identity.endorse)
-recordings.command("list")(cache.list_)
-recordings.command()(cache.add)
-recordings.command()(cache.prune)
-for name, text, members in (
-    ("party", "The keys of those who take part in sealed jobs.", (party.new, party.add, party.list_)),
-    (
-        "seal",
-        "Encrypt a model, a data set or a request, at home.",
-        (seal.model, seal.data, seal.inputs, seal.prompt),
-    ),
-    (
-        "job",
-        "A sealed job: draft, attest, approve, run and open it.",
-        (
-            job.new,
-            job.show,
-            job.challenge,
-            job.attest,
-            job.approve,
-            job_run.run,
-            job_run.resume,
-            job.end,
-            job.open_,
-        ),
-    ),
-):
-    group = typer.Typer(help=text, no_args_is_help=True)
-    for member in members:
-        group.command(member.__name__.rstrip("_"))(member)
-    app.add_typer(group, name=name)
-app.add_typer(recordings, name="cache")
-app.add_typer(trust, name="trust")
+def _register(parent: typer.Typer, entry: tuple[Callable[..., None], str] | Family, prefix: str = "") -> None:
+    name = name_of(entry)
+    if isinstance(entry, Family):
+        group = typer.Typer(cls=_Listing, help=entry.help, no_args_is_help=True)
+        for member in entry.members.items():
+            _register(group, member, f"{name} ")
+        parent.add_typer(group, name=name)
+    else:
+        parent.command(name, epilog=_examples(f"{prefix}{name} {entry[1]}"))(entry[0])
+
+
+for _entries in TASKS.values():
+    for _entry in _entries:
+        _register(app, _entry)

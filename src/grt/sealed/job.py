@@ -77,6 +77,7 @@ class Job:
         self.tee.close()
 
     def add(self, approval: bytes) -> None:
+        """A refusal leaves the job as it was."""
         self.tee.invoke(commands.Approve(approval), Done)
 
     def run(self, model: SealedModel, requests: Mapping[str, BufferedIOBase]) -> Iterator[dict[str, bytes]]:

@@ -265,6 +265,7 @@ class Party:
         return Results(job, self.name, self._job_key(job), results, number)
 
     def open_model(self, manifest: bytes, result: BufferedIOBase) -> Trained:
+        """Gives the ONNX `model`, each epoch's mean of the `losses`, and whether its weights are `finite`."""
         job = of_training(self._as_party(manifest))
         if self.name not in job.receivers:
             raise TrustError(f"the manifest does not give the trained model to {self.name}; check GRT_HOME")

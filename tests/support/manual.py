@@ -1,0 +1,87 @@
+"""Follows a page of the manual. Each prompt, such as `cloud$`, is a machine with a home."""
+
+import contextlib
+import hashlib
+import io
+import re
+import shlex
+from pathlib import Path
+
+import typer
+
+from grt.cli.app import app
+from support.commands import Device
+
+SERVER = "ws://cloud:8470"
+
+
+def blocks(page):
+    return re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def commands(block):
+    """Each with its prompt, and without its comment."""
+    for line in block.replace("\\\n", "").splitlines():
+        prompt, rest = re.fullmatch(r"(?:(\w+)\$ +)?(.*?)(?: +#.*)?", line).groups()
+        yield from ((prompt, each.strip()) for each in rest.split(";") if each.strip())
+
+
+def parse(words):
+    """Raises unless the command line takes them."""
+    command, words = typer.main.get_command(app), list(words)
+    while hasattr(command, "commands"):
+        command = command.commands[words.pop(0)]
+    command.make_context("grt", words)
+
+
+class Reader(contextlib.ExitStack):
+    """Commands run in this process, which saves their imports; the TEEs and recorders are real."""
+
+    def __init__(self, folder, monkeypatch):
+        super().__init__()
+        self.folder, self.monkeypatch = folder, monkeypatch
+        self.parties, self.names, self.url = (), {}, SERVER
+        self._server = self.enter_context(contextlib.ExitStack())
+        monkeypatch.chdir(folder)
+
+    def python(self, block):
+        self.monkeypatch.setenv("GRT_HOME", str(self.folder / "host"))
+        exec(block.replace(SERVER, self.url), self.names)
+
+    def shell(self, block):
+        for prompt, text in commands(block):
+            for who in self.parties if prompt == "each" else [prompt or "host"]:
+                self._run(who, text.replace("NAME", who).replace(SERVER, self.url))
+
+    def serve(self, home):
+        """On loopback, whatever the page says."""
+        device = Device(self.folder)
+        device.home = self.folder / home
+        self.url, _ = self._server.enter_context(device.serving())
+
+    def _run(self, home, text):
+        text, _, target = text.partition(" > ")
+        words = [
+            it
+            for word in shlex.split(text)
+            for it in (sorted(map(str, Path().glob(word))) if "*" in word else [word])
+        ]
+        if words[0].startswith("GRT_HOME="):
+            home = words.pop(0).partition("=")[2]
+        if words[0] == "kill":
+            self._server.close()
+        elif words[-1] == "&":
+            parse(words[1:-1])
+            self.serve(home)
+        elif words[0] == "grt":
+            self.monkeypatch.setenv("GRT_HOME", str(self.folder / home))
+            words = [self._hash() if word == "HASH" else word for word in words] + ["--yes"] * (
+                "approve" in words
+            )
+            with contextlib.redirect_stdout(io.StringIO()) as output:
+                assert not app(words[1:], standalone_mode=False), text
+            if target:
+                Path(target).write_text(output.getvalue())
+
+    def _hash(self):
+        return hashlib.sha256(Path("job.checkpoint").read_bytes()).hexdigest()
