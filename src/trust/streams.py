@@ -10,6 +10,7 @@ end is authenticated. The last frame carries no data, only a note.
 
 import os
 import struct
+from collections.abc import Callable
 from enum import Enum
 
 from cryptography.exceptions import InvalidTag
@@ -55,6 +56,18 @@ def claimed_number(start: bytes, noun: str) -> int:
     if version > VERSION:
         raise Malformed(f"{noun} was sealed by a later release; upgrade grt")
     return int(number)
+
+
+def seems_whole(read: Callable[[int], bytes]) -> bool:
+    """Whether the frames' sizes lead to a last one, and nothing follows. With no key, it proves nothing."""
+    read(_HEADER.size)
+    while len(word := read(_SIZE.size)) == _SIZE.size:
+        size, last = (value := _SIZE.unpack(word)[0]) & ~_LAST, value & _LAST
+        if size > FRAME_SIZE or len(read(size + TAG_SIZE)) < size + TAG_SIZE:
+            break
+        if last:
+            return not read(1)
+    return False
 
 
 class Writer:

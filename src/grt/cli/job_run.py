@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NamedTuple
@@ -123,7 +124,8 @@ def _train(given: _Given, data: Sequence[Path], checkpoint: Path, resuming: bool
     sets, targets = list(map(SealedData, data)), given.targets(plan.receivers, *data)
     if checkpoint.resolve() in {target.resolve() for target in targets.values()}:
         raise InputError("the checkpoint and a result cannot share a file; name another")
-    with contextlib.ExitStack() as stack:
+    check_output(checkpoint, given.manifest, given.model, *given.approvals, *data)
+    with contextlib.ExitStack() as begun, contextlib.ExitStack() as stack:
         files = {party: stack.enter_context(whole_file(path)) for party, path in targets.items()}
         progress, tee = stack.enter_context(Progress()), Borrowed(Home.locate(), plan.digest())
         job = stack.enter_context(Job(given.text, tee))
@@ -132,15 +134,22 @@ def _train(given: _Given, data: Sequence[Path], checkpoint: Path, resuming: bool
                 job.add(read_document(file, "approval"))
             steps = job.train(sealed, sets, files, checkpoint, resuming)
         progress.stage("loading the model")
-        try:
-            facts = training.follow(steps, plan.epoch_steps, progress)
-        except (Error, KeyboardInterrupt):
-            if checkpoint.is_file():
-                progress.say(
-                    f"to go on from {checkpoint}, attest with --checkpoint, and then `grt job resume`"
-                )
-            raise
+        begun.enter_context(_advising(checkpoint))
+        facts = training.follow(steps, plan.epoch_steps, progress)
     report(as_json, facts, f"trained for {plan.steps:,} steps, and sealed the model for {', '.join(targets)}")
+
+
+@contextlib.contextmanager
+def _advising(checkpoint: Path) -> Iterator[None]:
+    try:
+        yield
+    except (Error, KeyboardInterrupt) as error:
+        if checkpoint.is_file() and not str(error).startswith("the checkpoint"):  # unless that is at fault
+            print(
+                f"to go on from {checkpoint}, attest with --checkpoint, and then `grt job resume`",
+                file=sys.stderr,
+            )
+        raise
 
 
 @contextlib.contextmanager

@@ -11,6 +11,11 @@ from grt.cli.output import Progress, check_output, report
 from grt.cli.training import refuse_options
 from grt.errors import InputError
 
+_DOUBTS = {
+    "fixed": "these stay as they are, unless you give --also-train",
+    "tied": "several layers share each of these; if they were only equal, export without optimising",
+    "parted": "each layer that uses one of these gets its own copy",
+}
 _Number = Annotated[
     int | None, Option(min=1, metavar="N", help="The request's number. [default: one more than the last]")
 ]
@@ -48,10 +53,15 @@ def model(
         list[str] | None,
         Option(metavar="NAME", help="Training: leave these weights as they are; * is a wildcard."),
     ] = None,
+    also_train: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Training: stored tensors to train, beside the layers' own."),
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Split a model and encrypt its weights. The host can record the result, and read no weight."""
     from grt.sealed import Party
+    from grt.tensors import listing
     from grt.training import TrainingStep
 
     shapes, dims, pins = options.parse_shapes(shape), options.parse_dims(dim), options.parse_pins(pin)
@@ -61,7 +71,12 @@ def model(
         refuse_options("training", pin=pin, state=state, context=context)
     else:
         refuse_options(
-            "inference, only for --train", loss=loss, optimiser=optimiser, batch=batch, freeze=freeze
+            "inference, only for --train",
+            loss=loss,
+            optimiser=optimiser,
+            batch=batch,
+            freeze=freeze,
+            also_train=also_train,
         )
     party, more, text = Party(), {}, ""
     with Progress() as progress:
@@ -74,6 +89,7 @@ def model(
                 optimiser=optimiser or "sgd",
                 batch=batch,
                 freeze=freeze or (),
+                also_train=also_train or (),
                 shapes=shapes,
                 dims=dims,
             )
@@ -85,6 +101,9 @@ def model(
             text = (
                 f", to train {count:,} parameters in {len(step.trained)} tensors on batches of {step.batch}"
             )
+            for key, meaning in _DOUBTS.items():
+                more[key] = names = getattr(step, key)
+                text += f"\n{meaning}: {listing(names)}" * bool(names)
         else:
             card = party.seal_model(network, output, shapes, dims=dims, pin=pins, state=feedback)
     facts = {"owner": party.name, "model": card.digest(), "skeleton_hash": card.skeleton_hash}

@@ -15,7 +15,7 @@ from grt.sealed.model_file import SealedModel
 from grt.tee import Tee
 from trust.checkpoints import HEADING_SIZE, Resumption, claimed_heading
 from trust.manifest import Agreement
-from trust.streams import FRAME_SIZE
+from trust.streams import seems_whole
 from trust.training import TrainingManifest
 
 
@@ -31,8 +31,13 @@ def resumption(manifest: Agreement, checkpoint: StrPath) -> Resumption:
     with reading(checkpoint, "checkpoint") as file, as_user_errors():
         heading = claimed_heading(start := file.read(HEADING_SIZE), str(checkpoint))
         digest = hashlib.sha256(start)
-        while piece := file.read(FRAME_SIZE):
-            digest.update(piece)
+
+        def read(size: int) -> bytes:
+            digest.update(piece := file.read(size))
+            return piece
+
+        if not seems_whole(read):  # the TEE would find that out only after all had approved
+            raise TrustError(f"{checkpoint} was altered or cut short; get a fresh copy")
     if heading.manifest != job.digest():
         raise TrustError(f"{checkpoint} is a checkpoint of another manifest; give one of this job")
     if not 0 < heading.step < job.steps or heading.epoch != heading.step // job.epoch_steps:

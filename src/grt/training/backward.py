@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from gpuspec.shaders import ITEM_SIZES
+from gpustack.compiler.ir import Buffer, Tensor, dependencies_first
 from gpustack.skeleton import SkeletonError
 from grt.errors import InputError
 from grt.model.values import Edge, Step, steps_behind
@@ -28,7 +30,7 @@ class Tape:
         self._results = {edge.step: edge for edge in sorted(used, key=lambda it: it.position) if edge.step}
         self._varying = {each.edge for each in trained}  # the tensors that need a gradient
         for step in self._steps:
-            if not self._varying.isdisjoint(step.edges()):
+            if not self._varying.isdisjoint(step.edges()) and "float" in self._results[step].tensor.dtype:
                 self._varying.add(self._results[step])
         self._refuse_unsupported(is_frozen)
         self.statistics: dict[Edge, Symbol] = {}  # what each running one becomes
@@ -58,7 +60,7 @@ class Tape:
 
     def _refuse_unsupported(self, is_frozen: Callable[[str], bool]) -> None:
         """Weights that would be left as they are, unasked, count too."""
-        varying = {step for step in self._steps if not self._varying.isdisjoint(step.edges())}
+        varying = {step for step in self._steps if self._results[step] in self._varying}
         if refused := sorted({step.op for step in varying if step.op not in TRAINABLE}):
             raise InputError(
                 f"operator {listing(refused)} cannot be trained; export the model without that, or --freeze "
@@ -66,11 +68,10 @@ class Tape:
             )
         for step in self._steps:
             with self._blaming(step):
-                if step in varying and self._results[step].position:
+                if self._results[step].position and not self._varying.isdisjoint(step.edges()):
                     raise SkeletonError("only its first output can be trained")
                 for edge in step.edges() if step.op in WEIGHTS_AT or step.op not in TRAINABLE else ():
-                    learnt = edge.tensor.known and "float" in edge.tensor.dtype and edge.tensor.count > 1
-                    if learnt and not is_frozen(edge.name):
+                    if _holds_weights(edge.tensor) and not is_frozen(edge.name):
                         raise SkeletonError(
                             f"its weights {edge.name!r} cannot be trained, unlike plain float32 ones of a "
                             "dense or convolutional layer; to keep them as they are, name them with --freeze"
@@ -78,7 +79,7 @@ class Tape:
 
     def _normalise(self, step: Step) -> BatchNorm:
         with self._blaming(step):
-            norm, result = BatchNorm(self._node(step)), self._results[step]
+            norm, result = BatchNorm(self._node(step), self.statistics), self._results[step]
         result.step = norm.y.edge.step  # whatever read the node's result now reads this
         self.statistics.update(zip(step.edges()[3:], norm.statistics, strict=False))
         return norm
@@ -92,3 +93,12 @@ class Tape:
             yield
         except SkeletonError as error:
             raise InputError(f"the {step.op} that makes {self._results[step].name!r}: {error}") from None
+
+
+def _holds_weights(tensor: Tensor) -> bool:
+    """Unlike the zeros that an exporter spreads from one number, for a layer with no bias."""
+    if not tensor.known or "float" not in tensor.dtype or tensor.count < 2:
+        return False
+    stored = (each for each in dependencies_first([tensor.buffer], Buffer.sources) if not each.kernels)
+    one_number = max(ITEM_SIZES.values()) if tensor.buffer.kernels else ITEM_SIZES[tensor.dtype]
+    return any(each.size > one_number for each in stored)

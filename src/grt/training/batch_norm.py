@@ -1,6 +1,9 @@
 """BatchNormalization as it is in training, and as PyTorch has it: the running variance is unbiased."""
 
+from collections.abc import Mapping
+
 from gpustack.skeleton import Unsupported
+from grt.model.values import Edge
 from grt.training.rules import Node
 from grt.training.symbols import Symbol
 
@@ -8,7 +11,8 @@ from grt.training.symbols import Symbol
 class BatchNorm:
     """With running statistics that are frozen, it normalises by those, and not by the batch's."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, updated: Mapping[Edge, Symbol]) -> None:
+        """`updated` has the running statistics that an earlier use of the same layer has changed."""
         self._x = x = node.x
         if x.rank < 2:
             raise Unsupported("an input with one axis cannot be trained")
@@ -21,7 +25,8 @@ class BatchNorm:
         if not self._frozen:
             if self._count < 2:
                 raise Unsupported("it has one value for each channel; use a larger batch")
-            momentum, running = node.call.number("momentum", 0.9), (mean, variance)
+            momentum = node.call.number("momentum", 0.9)
+            running = [updated.get(node.input(3).edge, mean), updated.get(node.input(4).edge, variance)]
             mean = x.sum(self._axes) / self._count
             deviation = x - mean
             variance = (deviation * deviation).sum(self._axes) / self._count

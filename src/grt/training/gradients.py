@@ -41,6 +41,11 @@ def parametric_relu(node: Node, g: Symbol) -> list[Symbol]:
     return _unbroadcast(node, (node.x > 0).choose(g, g * node.input(1)), (node.x < 0).choose(g * node.x))
 
 
+@gradient_of("Where")
+def choose(node: Node, g: Symbol) -> list[Symbol]:
+    return _unbroadcast(node, g, node.x.choose(g), node.x.choose(0, g))
+
+
 def _between(x: Symbol, low: Symbol | float, high: Symbol | float) -> Symbol:
     return (x > low).op("And", x < high)
 
@@ -81,10 +86,12 @@ def _reduction(node: Node, g: Symbol) -> Symbol:
     listed = node.call.integer_list("axes", 1, since)
     default = () if node.call.flag("noop_with_empty_axes", since=since) else range(x.rank)
     axes = {one_axis(axis, x.rank) for axis in listed or default}
+    kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    if node.op == "ReduceMax":  # equal maxima share it
+        largest = x.op("Equal", node.y.reshape(*kept))
+        return largest.choose(g.reshape(*kept) / largest.choose(1).sum(sorted(axes)))
     share = node.y.count / x.count if node.op == "ReduceMean" else 1
-    return (g.reshape(*(1 if axis in axes else size for axis, size in enumerate(x.shape))) * share).expand(
-        x.shape
-    )
+    return (g.reshape(*kept) * share).expand(x.shape)
 
 
 def _transpose(node: Node, g: Symbol) -> Symbol:
@@ -129,7 +136,7 @@ _OF_FIRST_INPUT: dict[str, Callable[[Node, Symbol], Symbol]] = {
     "Erf": lambda node, g: g * (-node.x * node.x).op("Exp") * (2 / math.sqrt(math.pi)),
     "Softmax": lambda node, g: node.y * (g - (g * node.y).sum(softmax_axes(node))),
     "LogSoftmax": lambda node, g: g - node.y.op("Exp") * g.sum(softmax_axes(node)),
-    **dict.fromkeys(("ReduceSum", "ReduceMean"), _reduction),
+    **dict.fromkeys(("ReduceSum", "ReduceMean", "ReduceMax"), _reduction),
     **dict.fromkeys(
         ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"), lambda node, g: g.reshape(*node.x.shape)
     ),

@@ -9,7 +9,8 @@ import itertools
 import math
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -40,42 +41,74 @@ _VIEWS = ("Identity", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _FREE_INITIALIZERS = 4  # the IR version from which they need not be inputs too
 
 
-class Parameters:
-    """`freeze` holds names, or patterns such as "features.*". The last layer's tensors come first."""
+class _Use(NamedTuple):
+    """Of a bias, a scale or a statistic. Uses with one key share the tensor."""
 
-    def __init__(self, source: ModelSource, freeze: Sequence[str] = ()) -> None:
-        self.model, self._patterns = _whole_copy(source), freeze
+    node: NodeProto
+    position: int
+    key: Hashable
+
+
+class Parameters:
+    """`freeze` and `also_train` hold names, or patterns such as "features.*". The last layer's come first."""
+
+    def __init__(
+        self, source: ModelSource, freeze: Sequence[str] = (), also_train: Sequence[str] = ()
+    ) -> None:
+        self.model, self._frozen = _whole_copy(source), list(freeze)
         graph = self.model.graph
         self._stored = {tensor.name: tensor for tensor in graph.initializer}
         self._names = {
             *self._stored,
             *(name for node in all_nodes(graph.node) for name in (*node.input, *node.output)),
         }
-        if idle := [it for it in freeze if not any(_matches(name, it) for name in self._names)]:
+        if idle := [
+            it for it in (*freeze, *also_train) if not any(_matches(name, it) for name in self._names)
+        ]:
             raise InputError(f"no tensor is called {listing(idle)}; the model stores {listing(self._stored)}")
-        self._store_constants()
+        literals = self._store_constants()
         self._makers = {name: node for node in graph.node for name in node.output}
-        self._uses = Counter(name for node in all_nodes(graph.node) for name in node.input)
-        self._copies: dict[tuple[object, ...], str] = {}
-        trained: list[str | None] = []
-        statistics: list[str | None] = []
-        for number, node in enumerate(graph.node):
-            if not domain_of(node.domain):
-                vectors = [self._vector(number, node, position) for position in self._vector_positions(node)]
-                weights = (node.input[at] for at in WEIGHTS_AT.get(node.op_type, ()) if at < len(node.input))
-                trained += [*map(self._learnt, weights), *vectors[:2]]
-                if node.op_type == BATCH_NORM:
-                    _make_inferring(node)
-                    statistics += vectors[2:] if all(vectors[2:]) else []
-        self.trained = list(dict.fromkeys(filter(None, reversed(trained))))
-        self.statistics = list(dict.fromkeys(filter(None, statistics)))
+        nodes = [node for node in graph.node if not domain_of(node.domain)]
+        norms = [node for node in nodes if node.op_type == BATCH_NORM and len(node.input) == 5]
+        for norm in norms:
+            self._prepare(norm, literals)
+        self.parted = self._part(
+            [use for number, node in enumerate(nodes) for use in self._uses(number, node)]
+        )
+
+        layers = [self._weights(node) for node in nodes]
+        vectors = [
+            [self._learnt(node.input[at]) for at in self._vector_positions(node)][:2] for node in nodes
+        ]
+        asked = [self._learnt(name) for name in self._stored if any(_matches(name, it) for it in also_train)]
+        self.statistics = list(
+            dict.fromkeys(filter(None, (self._learnt(it) for norm in norms for it in norm.input[3:])))
+        )
+        found = [
+            name for pair in zip(layers, vectors, strict=True) for names in pair for name in names
+        ] + asked
+        self.trained = [
+            name for name in dict.fromkeys(reversed(found)) if name and name not in self.statistics
+        ]
         if not self.trained:
             raise InputError(
                 "the model has nothing to train: no float32 weights of a dense or convolutional layer"
             )
+        self.tied = [
+            name for name, count in Counter(it for names in layers for it in names).items() if count > 1
+        ]
+        changing, read = {*self.trained, *self.statistics}, {name for node in nodes for name in node.input}
+        self.fixed = [
+            name
+            for name in self._stored
+            if name in read
+            and name not in changing
+            and self._learnt(name)
+            and math.prod(self.shape(name)) > 1
+        ]
 
     def is_frozen(self, name: str) -> bool:
-        return any(_matches(each, pattern) for each in self._lineage(name) for pattern in self._patterns)
+        return any(_matches(each, pattern) for each in self._lineage(name) for pattern in self._frozen)
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._stored[name].dims)
@@ -90,9 +123,10 @@ class Parameters:
         model.graph.initializer.extend(it for name, it in self._stored.items() if name not in changing)
         return bytes(model.SerializeToString())
 
-    def _store_constants(self) -> None:
-        """Constant nodes become initializers, and so does an Identity of one, which stands for an equal."""
+    def _store_constants(self) -> set[str]:
+        """Constant nodes, whose names it returns, become initializers. So does an Identity of one."""
         graph, kept = self.model.graph, []
+        literals = {name for node in graph.node if node.op_type == "Constant" for name in node.output}
         for node in graph.node:
             tensor = None
             if node.op_type == "Constant" and [it.name for it in node.attribute] == ["value"]:
@@ -110,6 +144,18 @@ class Parameters:
                 kept.append(node)
         del graph.node[:]
         graph.node.extend(kept)
+        return literals
+
+    def _prepare(self, norm: NodeProto, literals: set[str]) -> None:
+        """The template is for inference, whichever mode the model was exported in."""
+        del norm.output[1:]
+        for attribute in norm.attribute:
+            if attribute.name == "training_mode":
+                attribute.i = 0
+        if any(map(self.is_frozen, norm.input[3:])):  # one is of no use without the other
+            self._frozen += norm.input[3:]
+        if literals.isdisjoint(norm.input[3:]):  # then a literal stands in for a scale that the layer lacks
+            self._frozen += literals.intersection(norm.input[1:3])
 
     def _store(self, name: str, tensor: TensorProto) -> None:
         self.model.ir_version = max(self.model.ir_version, _FREE_INITIALIZERS)
@@ -134,35 +180,48 @@ class Parameters:
             return str(tensor.name)
         return None
 
-    def _vector_positions(self, node: NodeProto) -> Iterable[int]:
+    def _weights(self, node: NodeProto) -> list[str]:
+        names = (node.input[at] for at in WEIGHTS_AT.get(node.op_type, ()) if at < len(node.input))
+        return list(filter(None, map(self._learnt, names)))
+
+    def _layer_behind(self, name: str) -> NodeProto | None:
+        maker = self._makers.get(self._lineage(name)[-1])
+        return maker if maker and maker.op_type in _PRODUCTS else None
+
+    def _vector_positions(self, node: NodeProto) -> list[int]:
         if node.op_type == "Add" and len(node.input) == 2:  # a bias that stands apart from its product
-            makers = (self._makers.get(name) for name in reversed(node.input))
-            return [
-                position
-                for position, maker in enumerate(makers)
-                if maker
-                and maker.op_type in _PRODUCTS
-                and (name := self._learnt(node.input[position]))
-                and self.shape(name)
-            ]
+            biases = (
+                (at, self._learnt(node.input[at])) for at in (0, 1) if self._layer_behind(node.input[1 - at])
+            )
+            return [position for position, name in biases if name and self.shape(name)]
         return [position for position in _VECTORS_AT.get(node.op_type, ()) if position < len(node.input)]
 
-    def _vector(self, number: int, node: NodeProto, position: int) -> str | None:
-        name = self._learnt(node.input[position])
-        if name != node.input[position] or not name:
-            return name
-        layer = self._makers[node.input[1 - position]] if node.op_type == "Add" else node
-        weights = [self._learnt(layer.input[at]) for at in WEIGHTS_AT[layer.op_type] if at < len(layer.input)]
-        use = (name, *weights) if any(weights) else (name, number, position)  # tied layers share a bias too
-        if use not in self._copies:
-            self._copies[use] = name
-            if self._uses[name] > 1:
-                unused = (f"{name}.{n}" for n in itertools.count(1) if f"{name}.{n}" not in self._names)
-                self._copies[use] = next(unused)
-                self._store(self._copies[use], self._stored[name])
-        self._uses[name] -= self._copies[use] != name
-        node.input[position] = self._copies[use]
-        return self._copies[use]
+    def _uses(self, number: int, node: NodeProto) -> Iterator[_Use]:
+        for position in self._vector_positions(node):
+            if self._learnt(node.input[position]) == node.input[position]:
+                layer = self._layer_behind(node.input[1 - position]) if node.op_type == "Add" else node
+                key: Hashable = tuple(self._weights(layer or node)) or (number, position)  # tied layers share
+                if node.op_type == BATCH_NORM and len(set(node.input[1:])) == 4:  # so nothing was merged
+                    key = (position, *node.input[1:])
+                yield _Use(node, position, key)
+
+    def _part(self, uses: Sequence[_Use]) -> list[str]:
+        """Gives each key its own tensor, and returns the names of those that had to be copied."""
+        other_uses = Counter(name for node in all_nodes(self.model.graph.node) for name in node.input)
+        other_uses.subtract(use.node.input[use.position] for use in uses)
+        own: dict[tuple[str, Hashable], str] = {}
+        parted = {}
+        for node, position, key in uses:
+            name = node.input[position]
+            if (name, key) not in own and other_uses[name]:
+                own[name, key] = next(
+                    f"{name}.{n}" for n in itertools.count(1) if f"{name}.{n}" not in self._names
+                )
+                self._store(own[name, key], self._stored[name])
+                parted[name] = None
+            node.input[position] = own.setdefault((name, key), name)
+            other_uses[name] += 1
+        return list(parted)
 
 
 def filled(template: bytes, values: Array) -> onnx.ModelProto:
@@ -205,11 +264,3 @@ def _whole_copy(source: ModelSource) -> onnx.ModelProto:
         raise InputError(
             f"the model cannot be prepared for training ({error!s:.200}); export it again"
         ) from None
-
-
-def _make_inferring(norm: NodeProto) -> None:
-    """The template is for inference, whichever mode the model was exported in."""
-    del norm.output[1:]
-    for attribute in norm.attribute:
-        if attribute.name == "training_mode":
-            attribute.i = 0

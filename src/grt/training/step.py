@@ -49,6 +49,7 @@ class TrainingStep:
         optimiser: str = "sgd",
         batch: int | None = None,
         freeze: Sequence[str] = (),
+        also_train: Sequence[str] = (),
         shapes: Mapping[str, Sequence[int]] | None = None,
         dims: Mapping[str, int] | None = None,
     ) -> None:
@@ -58,8 +59,10 @@ class TrainingStep:
             raise InputError(
                 "the loss is cross-entropy or squared-error, and the optimiser sgd or adam"
             ) from None
-        parameters = Parameters(model, [freeze] if isinstance(freeze, str) else freeze)
+        parameters = Parameters(model, *([it] if isinstance(it, str) else it for it in (freeze, also_train)))
         self.trained, self.statistics = parameters.trained, parameters.statistics
+        # An exporter may have meant something else by these, so the owner should look.
+        self.fixed, self.tied, self.parted = parameters.fixed, parameters.tied, parameters.parted
         self.shapes = {name: parameters.shape(name) for name in (*self.trained, *self.statistics)}
         self.template = parameters.template()
         graph = read_graph(parameters.model)
@@ -161,6 +164,10 @@ def _bind(
 def _forward(graph: Graph, changing: Mapping[str, Shape], given: Sequence[Symbol]) -> Symbol:
     refuse_oversized(graph, ())
     refuse_unsupported(graph)
+    if any(each.op == "Dropout" and each.inputs[2:] for each in graph.body.needed(graph.body.outputs)):
+        raise InputError(
+            "operator 'Dropout' cannot be trained; take it out of the model, to train without it"
+        )
     batch, builder = given[0].shape[0], given[0].builder
     fixed = {port.shape[0] for port in graph.inputs if port.shape and isinstance(port.shape[0], int)} - {
         batch

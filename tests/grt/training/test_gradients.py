@@ -73,6 +73,8 @@ CASES = {
     "ReduceMean": after_a_layer(node("ReduceMean", "a axes", keepdims=0), axes=ints(-1, 1)),
     "old ReduceMean": after_a_layer(node("ReduceMean", "a", axes=[2, 3]), opset=13),
     "ReduceSum": after_a_layer(node("ReduceSum", "a axes", "b"), node("Mul", "a b"), axes=ints(0, 2)),
+    "ReduceMax": after_a_layer(node("ReduceMax", "a axes", keepdims=0), axes=ints(2, 3)),
+    "Where": after_a_layer(MEAN, node("Greater", "a x", "above"), node("Where", "above a mean")),
     "views": after_a_layer(
         node("Transpose", "a", "b", perm=[0, 2, 3, 1]),
         node("Unsqueeze", "b one", "c"),
@@ -129,7 +131,7 @@ def test_a_gradient_matches_finite_differences(name):
 
 
 def test_no_operator_is_left_out():
-    assert set().union(*map(operators, CASES.values())) == set(TRAINABLE)
+    assert set().union(*map(operators, CASES.values())) == {*TRAINABLE, "Greater"}
 
 
 @st.composite
@@ -202,7 +204,7 @@ def test_cross_entropy(ending):
 
 
 def test_frozen_statistics_normalise_in_training_too():
-    step = assert_gradients(CASES["BatchNormalization"], training=False, freeze=["m", "v"])
+    step = assert_gradients(CASES["BatchNormalization"], training=False, freeze=["m"])
     assert (sorted(step.trained), step.statistics) == (["b", "first", "s"], [])
 
 

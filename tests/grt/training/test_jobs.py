@@ -300,11 +300,15 @@ def test_a_checkpoint_is_bound_to_its_manifest_and_step_even_if_approved(venture
     with pytest.raises(grt.TrustError, match="of another manifest"):
         venture.attest(other, earlier)
     data = earlier.read_bytes()
+    for cut in (data[:-1], data[:-20], data[:500], data + b"\0"):
+        earlier.write_bytes(cut)
+        with pytest.raises(grt.TrustError, match="altered or cut short"):
+            venture.attest(manifest, earlier)
     heading, rest = claimed_heading(data, "it"), data[HEADING_SIZE:]
     for job, forged in (
         (other, heading._replace(manifest=parsed(other).digest()).encode() + rest),
         (manifest, heading._replace(epoch=1, step=8).encode() + rest),
-        (manifest, data[:-1]),
+        (manifest, data[:-1] + bytes([data[-1] ^ 1])),
     ):
         earlier.write_bytes(forged)
         with pytest.raises(grt.TrustError, match="checkpoint cannot be opened"):

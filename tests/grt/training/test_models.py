@@ -16,7 +16,16 @@ from client_tee.order import Order
 from grt.training import Plan, TrainingStep
 from grt.training.examples import load_examples
 from support.networks import oracle
-from support.training import by_name, classifier, network, node, random_batch, stored, take_steps
+from support.training import (
+    assert_gradients,
+    by_name,
+    classifier,
+    network,
+    node,
+    random_batch,
+    stored,
+    take_steps,
+)
 from trust.manifest import Port
 
 ONES = np.ones(4, np.float32)
@@ -52,7 +61,55 @@ def test_equal_tensors_that_an_exporter_stored_once_part_ways():
 
 def test_a_layer_that_runs_twice_keeps_one_weight_and_one_bias():
     model = dense(node("Gemm", "a u b", "c"), node("Gemm", "c u b"), u=(4, 4), b=(4,))
-    assert len(TrainingStep(model).trained) == 3
+    step = TrainingStep(model)
+    assert (sorted(step.trained), step.tied, step.parted) == (["b", "u", "w"], ["u"], [])
+
+
+def test_a_bias_behind_a_view_is_trained_and_other_constants_only_if_asked():
+    nodes = [node("Unsqueeze", "a one", "v"), node("Add", "v bias", "b"), node("Mul", "b gamma")]
+    model = dense(*nodes, one=np.array([1]), bias=(4,), gamma=(4,))
+    step = TrainingStep(model, loss="squared-error")
+    assert (step.trained, step.fixed) == (["bias", "w"], ["gamma"])
+    assert "gamma" in assert_gradients(model, also_train=["gam*"]).trained
+
+
+def test_a_bias_that_an_exporter_spreads_from_a_zero_is_no_weight():
+    nodes = [node("Shape", "u", "size", end=1), node("Expand", "zero size", "none"), node("Gemm", "a u none")]
+    assert TrainingStep(dense(*nodes, u=(4, 4), zero=np.float32(0))).trained == ["u", "w"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_module_as_pytorch_exports_it_trains_as_in_pytorch(tmp_path):
+    torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+    nn = torch.nn
+
+    class Twins(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tower = nn.Sequential(nn.Conv2d(1, 4, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU())
+            self.norm, self.plain = nn.BatchNorm2d(4), nn.BatchNorm1d(36, affine=False)
+            self.head = nn.Linear(36, 3)
+
+        def forward(self, x):
+            both = self.norm(self.tower(x[:, :1]) - self.tower(x[:, 1:]))
+            return self.head(self.plain(nn.functional.max_pool2d(both, 2).flatten(1)))
+
+    torch.manual_seed(0)
+    module, path = Twins(), tmp_path / "model.onnx"
+    torch.onnx.export(
+        module, torch.zeros(8, 2, 8, 8), path, input_names=["x"], dynamo=False, do_constant_folding=False
+    )
+    step, optimiser = TrainingStep(path), torch.optim.SGD(module.parameters(), 0.1, momentum=0.9)
+    batches = [random_batch(step, seed) for seed in range(3)]
+    for x, labels in (map(torch.from_numpy, batch.values()) for batch in batches):
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(module.train()(x), labels).backward()
+        optimiser.step()
+    result = step.model(take_steps(step, batches, Plan(1, 0.1, "constant"))[1][0])
+    onnx.checker.check_model(result)
+    for name, tensor in module.state_dict().items():
+        if "num_batches" not in name:
+            np.testing.assert_allclose(stored(result)[name], tensor, atol=1e-4, err_msg=name)
 
 
 def test_weights_in_constants_functions_and_external_data_are_trained(tmp_path):
@@ -94,6 +151,7 @@ def test_anything_can_come_before_the_trained_layers_if_it_is_frozen():
 @pytest.mark.parametrize(
     ("model", "options", "reason"),
     [
+        (dense(node("Dropout", "a r on"), r=np.float32(0.5), on=np.True_), {}, "'Dropout' cannot be trained"),
         (dense(node("Dropout", "a")), {}, "'Dropout' cannot be trained"),
         (
             dense(node("Pad", "a p", mode="edge"), p=np.array([0, 1, 0, 1])),
