@@ -44,7 +44,7 @@ def test_a_recording_replays_offline_with_weights_that_it_never_saw(device, sku)
 
 def test_native_and_run_agree_and_run_keeps_its_recording(recorded, served):
     want = oracle(small_network(0), FEEDS)
-    assert_same_outputs(recorded.outputs("native", "model.onnx", "--chain", 2, feeds=FEEDS), want)
+    assert_same_outputs(recorded.outputs("native", "model.onnx", "--chain", 2, "--json", feeds=FEEDS), want)
     assert_same_outputs(recorded.outputs("run", "model.onnx", "--server", served[1], feeds=FEEDS), want)
     again = recorded.report(
         "run", "model.onnx", *REPLAY[2:4], "-o", "out.npz", "--repeat", 3, "--server", "ws://127.0.0.1:1"

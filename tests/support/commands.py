@@ -11,6 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from support.json_keys import check_keys
+
 GRT = (sys.executable, "-P", "-m", "grt")
 
 
@@ -34,6 +36,8 @@ class Device:
     def attempt(self, *words, **env):
         process = self.start(*words, **env)
         out, err = process.communicate(timeout=300)
+        if out and "--json" in words:
+            check_keys(words, json.loads(out))
         return subprocess.CompletedProcess(words, process.returncode, out, err)
 
     def run(self, *words):

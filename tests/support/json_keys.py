@@ -1,0 +1,49 @@
+"""The keys that `--json` promises. Every test that runs a command with it checks them.
+
+Add freely, but remove and rename nothing.
+"""
+
+_RECORD = """mode sku jobs register_accesses commits speculated_commits mispredictions injected_mispredictions
+    polls_offloaded blocking_round_trips memory_sync_bytes bytes_sent bytes_received seconds attempts
+    device_busy_seconds cloud_peak_memory_bytes recording_bytes speculated_commits_by_origin
+    awaited_commits_by_origin"""
+_REPLAY = "load_seconds run_seconds engine kernel_seconds"
+
+# By command, and any option that brings them. `a.b` is a key of each item of the list `a`.
+KEYS = {
+    "record": _RECORD,
+    "replay": _REPLAY,
+    "replay --layers": "layers.number layers.label layers.seconds",
+    "run": f"{_REPLAY} cached",
+    "run --verify": "errors",
+    "native": _REPLAY,
+    "check": """recordable unchecked_nodes skeleton
+        obstacles.node obstacles.op obstacles.message obstacles.pins""",
+    "instrument": """files polling_loops.file polling_loops.function polling_loops.line
+        polling_loops.offloaded polling_loops.reason register_sites.file register_sites.function
+        register_sites.line register_sites.kind register_sites.accessor""",
+    "check-trace": "reads compared mismatches",
+    "attest": """device sku authority measurement endorsed version mode engine confinement policy nonce
+        development""",
+    "attest --verify": "verified",
+    "trust list": "policy",
+    "job resume": "steps resumed_after loss",
+    "bench service": "clients failed recordings_per_second",
+    "bench sealed": "tokens_equal overhead",
+    "bench training": "bitwise_equal resume_equal accuracy overhead",
+}
+
+
+def check_keys(words, facts):
+    words, wanted = list(map(str, words)), []
+    for form, keys in KEYS.items():
+        command, _, option = form.partition(" --")
+        if words[: len(command.split())] == command.split() and (not option or f"--{option}" in words):
+            wanted += keys.split()
+    if words[0] == "run" and not facts.get("cached"):
+        wanted += _RECORD.split()
+    if words[0] == "attest":
+        wanted += ["evidence"] * ("--verify" not in words) + ["warning"] * bool(facts.get("development"))
+    for key, _, inner in (each.partition(".") for each in wanted):
+        assert key in facts, f"`grt {' '.join(words)}` has lost the key {key}"
+        assert not inner or all(inner in item for item in facts[key]), f"{key} has lost the key {inner}"
