@@ -1,17 +1,24 @@
 """The host against the GPU's lock, through a real TEE process."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 from onnx import helper
 
 import grt
-from client_tee.commands import BusAccess, BusValue
+from client_tee.commands import BusAccess, BusValue, Done, Exchange, Record, Unload
+from gpushim.messages import Request
 from gpuspec.registers import Reg
+from gpuspec.skus import SKUS
 from grt.device import Device
 from grt.home import Home
 from grt.model import Model
 from grt.recording import RecordOptions
+from simgpu.engine import Engine
+from simgpu.gpu import SimulatedGpu
 from simgpu.memory import BASE, NORMAL_BASE
+from simgpu.soc import Soc
 from support.networks import graph_model
 
 SIZE = 8 << 20
@@ -57,12 +64,38 @@ def test_the_normal_world_faults_while_the_tee_holds_the_gpu(device):
     assert device.tee.run([FEEDS["x"]])["y"].tobytes() == MARKER.tobytes()
 
 
+def test_the_normal_world_faults_during_a_recording_too(device):
+    device.tee.invoke(Record(Request(b"a skeleton", "pipelined")), Exchange)
+    for access in ACCESSES:
+        with pytest.raises(grt.TrustError, match="while the TEE holds it"):
+            device.tee.invoke(access, BusValue)
+
+
 def test_the_gpu_is_reset_and_scrubbed_before_the_tee_uses_it(device):
     device.tee.window[:SIZE] = b"\xff" * SIZE
     bus(device, "write memory", BASE, SIZE)
     bus(device, "write register", Reg.JM_CONFIG, 0xABCD)
     load(device)  # page tables in dirty memory would map nothing rightly
     assert device.tee.run([FEEDS["x"]])["y"].tobytes() == MARKER.tobytes()
+
+
+@pytest.mark.parametrize("change", [Soc.lock, Soc.unlock])
+def test_each_change_of_owner_scrubs_by_itself(change):
+    """The TEE often makes both in a row, so that either would hide the other's lapse."""
+    gpu = SimulatedGpu(SKUS["g71-mp8"], SIZE, engine=Mock(Engine))
+    gpu.memory.view(BASE + SIZE - 16, 16)[:] = MARKER.tobytes()
+    gpu.cores.engine.reset_mock()
+    change(Soc(gpu))
+    assert gpu.memory.view(BASE + SIZE - 16, 16) == bytes(16)
+    gpu.cores.engine.scrub.assert_called()
+
+
+def test_after_unloading_the_gpu_is_unlocked_with_nothing_left_in_it(device):
+    load(device)
+    device.tee.run([FEEDS["x"]])
+    device.tee.invoke(Unload(), Done)
+    bus(device, "read memory", BASE, SIZE)
+    assert bytes(device.tee.window[:SIZE]).count(0) == SIZE
 
 
 def test_after_an_error_the_gpu_is_unlocked_with_nothing_left_in_it(device):

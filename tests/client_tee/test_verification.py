@@ -1,0 +1,69 @@
+"""The TEE runs the static verifier wherever a recording comes in, even under a trusted signature."""
+
+import hashlib
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from client_tee.commands import Failure, Open, Opened
+from client_tee.recording_session import RecordingSession
+from client_tee.service import Service
+from gpushim import messages
+from gpushim.tally import CloudTally
+from gpuspec.skus import DEFAULT_SKU
+from replayer.actions import WriteMemory
+from replayer.recording import Segment
+from replayer.verify import RECORDING, parse_verified
+from simgpu.engine.reference import NumpyEngine
+from simgpu.memory import NORMAL_BASE
+from support import hostile
+from support.loopback import TracedGpu
+from trust.authority import provision
+from trust.channel import Channel
+from trust.container import sign
+from trust.errors import Refused
+from trust.identity import Device, Recorder
+from trust.measurement import measure
+
+SKELETON = b"a skeleton"
+UNSAFE = "unsafe in set-up, action 0"
+
+
+@pytest.fixture(scope="module")
+def signed(tmp_path_factory):
+    """A device, and from its own recorder an honest recording and one that writes normal memory."""
+    provision(folder := tmp_path_factory.mktemp("home"), DEFAULT_SKU)
+    device, signer = Device.load(folder), Recorder.load(folder).signer
+    honest = replace(
+        parse_verified(hostile.honest_recording()),
+        device=device.id,
+        stack_measurement=measure("recorder").measurement,
+        skeleton_hash=hashlib.sha256(SKELETON).hexdigest(),
+    )
+    setup = Segment(honest.setup.label, 0, (WriteMemory(NORMAL_BASE, b"mine"), *honest.setup.actions))
+    both = (honest, replace(honest, setup=setup))
+    return device, *(sign(RECORDING, msgspec.msgpack.encode(each), signer) for each in both)
+
+
+def test_an_unsafe_recording_is_not_opened(signed):
+    device, honest, unsafe = signed
+    settings = SimpleNamespace(secure_mib=4096, injection=None)
+    service = Service(device, memoryview(bytearray()), settings, NumpyEngine())
+    assert isinstance(service.answer(Open(honest)), Opened)
+    refusal = service.answer(Open(unsafe))
+    assert isinstance(refusal, Failure) and refusal.blame == "trust" and UNSAFE in refusal.reason
+
+
+def test_an_unsafe_recording_is_not_accepted_from_a_recorder(signed, monkeypatch):
+    device, honest, unsafe = signed
+    session = RecordingSession(device, TracedGpu(), messages.Request(SKELETON, "pipelined"))
+    monkeypatch.setattr(Channel, "feed", lambda _, message: [message])
+
+    def finish(recording):
+        return session.deliver(messages.encode(messages.Finished(recording, b"", CloudTally(0))))
+
+    assert finish(honest).recorded.recording == honest
+    with pytest.raises(Refused, match=UNSAFE):
+        finish(unsafe)
