@@ -2,7 +2,7 @@
 
 import base64
 import json
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -26,6 +26,7 @@ _ADVICE = ("warning", "caution")  # a verifier words these itself, and may be of
 
 class _Report(msgspec.Struct):
     evidence: bytes
+    format: Literal[1] = 1  # `version` is the release's
 
 
 def make_report(home: Home, tee: Tee, nonce: str) -> dict[str, Any]:
@@ -33,7 +34,7 @@ def make_report(home: Home, tee: Tee, nonce: str) -> dict[str, Any]:
         check_nonce(nonce)
         evidence = tee.invoke(Attest(nonce), Bytes).data
         claims = examine(signer_chain(REPORT, evidence), REPORT.signer, (own_root(home.folder),))
-    return _facts(claims, nonce) | {"evidence": base64.b64encode(evidence).decode()}
+    return {"format": 1} | _facts(claims, nonce) | {"evidence": base64.b64encode(evidence).decode()}
 
 
 def verify(home: Home, report: bytes, nonce: str) -> dict[str, Any]:

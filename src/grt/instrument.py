@@ -25,8 +25,9 @@ _CHANGES_OUTPUT = re.compile(
 )
 _WAYS_OUT = {
     r"\.h: No such file|\.h' file not found": (
-        "; grt has only a part of Linux's headers: write this one, and name its folder with `-- -IDIR`"
+        "; name its folder with `-- -IDIR`, and if it is Linux's, of which grt has a part, write it first"
     ),
+    "as the kernel API describes it": "; a names file counts an accessor's arguments from 0",
     "undeclared function": "; declare it in a header of your own, and add that with `-- -include FILE`",
 }
 

@@ -40,6 +40,8 @@ def add_root(home: Home, pem: bytes, sections: Sequence[str] = SECTIONS) -> x509
         if root != own_root(home.folder):
             name = f"{store.ADDED_ROOTS}/{identifier}.pem"
             store.write(home.folder, name, root.public_bytes(Encoding.PEM))
+        elif len(sections) < len(SECTIONS):
+            raise InputError("that is this home's own root, which it trusts already; add the other machine's")
         for section in sections:
             _include(document[section]["roots"], name)
         _remove_root(home, document, identifier, [each for each in SECTIONS if each not in sections])
@@ -58,7 +60,8 @@ def revoke(home: Home, identifier: str, is_key: bool = False) -> str:
         if re.fullmatch(MEASUREMENT, identifier):
             _include(document["denied"]["measurements"], identifier)
             return "measurement"
-        listed = _remove_root(home, document, identifier, SECTIONS)
+        was_added = (home.folder / store.ADDED_ROOTS / f"{identifier}.pem").exists()
+        listed = _remove_root(home, document, identifier, SECTIONS) or was_added
         if is_key or not listed:
             _include(document["denied"]["keys" if is_key else "devices"], identifier)
         return "authority" if listed else "key" if is_key else "id"

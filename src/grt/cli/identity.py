@@ -45,6 +45,8 @@ def init(
 
     if production and authority:
         raise InputError("--production makes a new authority, and --authority uses another; choose one")
+    if authority and not store.is_provisioned(authority):
+        raise InputError(f"--authority takes the folder of the authority's home, and {authority} is none")
     home = Home.locate()
     # A recorder's key signs for every device of its authority, so a mere device must not hold one.
     created = home.ensure(sku, production, authority, recorder or not authority)
@@ -87,7 +89,8 @@ def add(
     if b"{" not in data[:8]:
         sections = [only.value] if only else policy_editor.SECTIONS
         root = policy_editor.add_root(home, data, sections)
-        emit(f"trusting the {' and '.join(sections)} of {_authority(root)}")
+        whom = f"the {only.value}, and only those," if only else "the devices and recorders"
+        emit(f"trusting {whom} of {_authority(root)}, in {home.folder / store.POLICY}")
         return
     if only:
         raise InputError("--only is for a root certificate, and this file is none; leave it out")
@@ -127,19 +130,25 @@ def revoke(
         str,
         Argument(metavar="ID", help="An id of a device, recorder or authority; a measurement; a root file."),
     ],
-    key: Annotated[bool, Option("--key", help="Deny it as a key, so that `add` cannot restore it.")] = False,
+    key: Annotated[bool, Option("--key", help="Deny it as a key, even if its root is added.")] = False,
 ) -> None:
     """Stop trusting a device, a recorder, an authority or some code. A running recorder follows at once."""
     from grt import policy_editor
     from trust.certificates import subject_id
-    from trust.roots import parse_root
+    from trust.roots import own_root, parse_root
 
     if not re.fullmatch(r"\s*[0-9a-fA-F]+\s*", what) and ("." in what or "/" in what):
         try:
             what = subject_id(parse_root(read_file(what, _MAX_CERTIFICATE_SIZE, "certificate")))
         except ValueError as error:
             raise InputError(f"not a root certificate: {error}; give an id from `grt trust list`") from None
-    emit(f"revoked the {policy_editor.revoke(Home.locate(), what, key)} {what.strip().lower()}")
+    home, what = Home.locate(), what.strip().lower()
+    with home.reporting():
+        if not store.is_provisioned(home.folder):  # a new one would protect nobody
+            raise InputError(f"{home.folder} is no home, so nothing was revoked; check GRT_HOME")
+        if what == subject_id(own_root(home.folder)) and not key:
+            raise InputError("that is this home's own authority; revoke it on the others, or here with --key")
+    emit(f"revoked the {policy_editor.revoke(home, what, key)} {what}, in {home.folder / store.POLICY}")
 
 
 def endorse(

@@ -1,6 +1,7 @@
 """`grt instrument`."""
 
 import itertools
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -43,6 +44,8 @@ def instrument(
     files = list(dict.fromkeys(map(Path, named)))
     if not files:
         raise InputError("no C file is named; write it like `grt instrument gpu.c -- -Iinclude`")
+    if others := [file for file in files if file.suffix in (".h", ".toml")]:
+        raise InputError(f"{others[0]} is no C file; headers come by #include, and a names file by --names")
     with as_user_errors():
         api = read_names(str(names), read_file(names, MAX_FILE_SIZE, "names file")) if names else LINUX
     with Progress() as progress:
@@ -54,6 +57,9 @@ def instrument(
             for path in written:
                 check_output(path, *files)
         tool.write_sources(output, rewritten.sources)
+    own = {*api.readers, *api.writers} - {*LINUX.readers, *LINUX.writers}
+    if unused := sorted(own - {site.accessor for site in rewritten.accesses}):
+        print(f"note: {names} names {', '.join(unused)}, which nothing calls; check that", file=sys.stderr)
     facts = {
         "register_sites": msgspec.to_builtins(rewritten.accesses),
         "polling_loops": msgspec.to_builtins(rewritten.loops),

@@ -8,7 +8,7 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
@@ -34,6 +34,7 @@ class Totals(msgspec.Struct):
     recording_sha256: Text
     mode: Text
     round_trips: dict[Text, Annotated[int, msgspec.Meta(ge=0, le=1 << 48)]]  # blocking ones, by function
+    format: Literal[1] = 1
 
 
 class _File(msgspec.Struct, rename="camel"):
@@ -161,7 +162,9 @@ def read_totals(path: StrPath) -> Totals:
     try:
         return msgspec.json.decode(data, type=_File).other_data
     except (ValueError, RecursionError):
-        raise InputError(f"{path} is not a timeline of grt's; make one with `grt record --trace`") from None
+        raise InputError(
+            f"{path} is no timeline that this grt reads; make one with `grt record --trace`"
+        ) from None
 
 
 def _track_names() -> Iterator[_Event]:

@@ -57,9 +57,12 @@ class Verdict:
 
 
 def sku_of(accesses: Iterable[Access]) -> Sku:
-    """The one whose id the trace reads first, or else the default."""
+    """The one whose id the trace reads first, or the default if it reads none."""
     ids = (each.value for each in accesses if each.register == Reg.GPU_ID and not each.is_write)
-    return {sku.gpu_id: sku for sku in SKUS.values()}.get(next(ids, 0), SKUS[DEFAULT_SKU])
+    known, first = {sku.gpu_id: sku for sku in SKUS.values()}, next(ids, SKUS[DEFAULT_SKU].gpu_id)
+    if first not in known:
+        raise InputError(f"its GPU, {first:#010x}, is not simulated; try --sku with one of {', '.join(SKUS)}")
+    return known[first]
 
 
 def check(accesses: Sequence[Access], sku: Sku) -> Verdict:

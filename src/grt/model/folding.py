@@ -36,6 +36,17 @@ class Folder:
         steps = schedule([tensor.buffer for tensor in weights if tensor.count], gpu_id=0, cores=1)
         _check_cost("the model's weights", _operations(steps), steps)
 
+    def check_indices(self, weights: Iterable[tuple[Tensor, str]]) -> None:
+        """Computes those that are looked up, as positions are in a table, since a shape may not fit it."""
+        looked_up = {BAD_INDEX.buffer}
+        titled = list(weights)
+        for buffer in dependencies_first((tensor.buffer for tensor, _ in titled), Buffer.sources):
+            if not looked_up.isdisjoint(buffer.sources()):
+                looked_up.add(buffer)
+        for tensor, title in titled:
+            if tensor.buffer in looked_up:
+                self.evaluate(tensor, title)
+
     def evaluate_now(self, tensor: Tensor, title: str) -> Array:
         """For a value that the split cannot go on without. All of those share one budget."""
         if not tensor.count:
@@ -71,7 +82,10 @@ class Folder:
                 if last_step[buffer] is step and buffer is not result and buffer.size > _REMEMBERED_SIZE:
                     del memory[buffer]
         if any(flag):
-            raise InputError(f"an index is out of range in the constants that make {title}")
+            raise InputError(
+                f"an index is out of range in the constants that make {title}; "
+                "check that no input is longer than the model allows"
+            )
         for buffer in filter(_is_remembered, memory):
             self._remember(buffer, np.frombuffer(memory[buffer], np.uint8))
         return memory[result]

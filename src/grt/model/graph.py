@@ -20,6 +20,12 @@ ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 MAX_FILE_SIZE = 2 << 30  # protobuf's own limit
 
+_OTHER_FILES = {
+    b"GRT-REC\n": "a recording; use `grt replay FILE --model MODEL`, or Session(MODEL, recording=FILE)",
+    b"PK\x03\x04": "a zip file, such as an .npz or a PyTorch checkpoint; export the model as ONNX",
+    b"\x93NUMPY": "an array; check the order of the files",
+}
+
 
 class Metadata(NamedTuple):
     """Under onnxruntime's names. It never leaves the device."""
@@ -79,6 +85,9 @@ def _read_file(title: str, path: Path) -> bytes:
 def _parse(title: str, data: bytes, path: Path | None) -> Graph:
     if not data:
         raise InputError(f"{title} is empty; export or download it again")
+    for magic, kind in _OTHER_FILES.items():
+        if data.startswith(magic):
+            raise InputError(f"{title} is not an ONNX model, but {kind}")
     try:
         lifted = wire.lift(memoryview(data))
         model, graph = onnx.ModelProto.FromString(lifted.model), onnx.GraphProto.FromString(lifted.graph)

@@ -54,6 +54,7 @@ class Split:
         self.skeleton = skeleton.encode(plan)
         _check_memory(plan, _slots(outputs), builder.lowerer.stored_bytes)
         self._folder.check_cost(edge.tensor for edge in self._weights)
+        self._folder.check_indices((edge.tensor, repr(edge.name)) for edge in self._weights)
 
     def weights(self) -> Iterator[Array]:
         """Read or computed one at a time, little-endian and in C order. Treat them as read-only."""

@@ -210,7 +210,7 @@ class Parameters:
         other_uses = Counter(name for node in all_nodes(self.model.graph.node) for name in node.input)
         other_uses.subtract(use.node.input[use.position] for use in uses)
         own: dict[tuple[str, Hashable], str] = {}
-        parted = {}
+        parted: dict[str, None] = {}
         for node, position, key in uses:
             name = node.input[position]
             if (name, key) not in own and other_uses[name]:

@@ -86,7 +86,7 @@ def test_inspect_ranks_functions_with_it(traced):
     other["otherData"]["recording_sha256"] = "0" * 64
     (device.folder / "other.json").write_text(json.dumps(other))
     assert "another recording" in device.refusal(2, "inspect", "traced.grt", "--trace", "other.json")
-    assert "not a timeline" in device.refusal(2, "inspect", "traced.grt", "--trace", "plain.grt")
+    assert "no timeline" in device.refusal(2, "inspect", "traced.grt", "--trace", "plain.grt")
 
 
 def test_a_timeline_is_written_whole_or_not_at_all(traced):

@@ -145,14 +145,14 @@ def test_batch_normalisation_folds_only_into_a_constant_convolution_that_it_alon
     assert len(skeleton.decode(split.skeleton).nodes) == (1 if folded else 2)
 
 
-def test_constants_are_folded_only_when_the_weights_are_asked_for():
+def test_a_constant_lookup_is_folded_and_a_bad_one_refused_at_once():
     nodes = [make_node("Gather", ["table", "row"], ["w"]), make_node("Add", ["x", "w"], ["y"])]
-    split = Model.load(
-        graph_model(nodes, X, weights={"table": np.eye(3, dtype=np.float32), "row": 7})
-    ).split()
+    good, bad = (graph_model(nodes, X, weights={"table": np.eye(3, dtype="f4"), "row": n}) for n in (2, 7))
+    split = Model.load(good).split()
     assert [node.op for node in skeleton.decode(split.skeleton).nodes] == ["Add"]
+    assert [each.tolist() for each in split.weights()] == [[0, 0, 1]]
     with pytest.raises(InputError, match=r"index is out of range.*'w'"):
-        list(split.weights())
+        Model.load(bad).split()
 
 
 def test_the_value_of_a_constant_of_shape_stays_on_the_device():

@@ -1,0 +1,71 @@
+"""Slips that newcomers make get an answer that names the cause and the way out."""
+
+import numpy as np
+import pytest
+
+import grt
+from grt.cli.app import app
+from grt.home import Home
+from grt.model import Model
+from support.networks import graph_model
+from support.training import node
+from trust.policy import load_policy
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GRT_HOME", "home")
+    return lambda line: app(line.split(), standalone_mode=False)
+
+
+def test_the_wrong_root_file_changes_no_trust(run, tmp_path):
+    with pytest.raises(grt.InputError, match="is no home"):
+        run(f"trust revoke {'0' * 40}")
+    assert not (tmp_path / "home").exists()
+    run("init")
+    for line in ("trust add home/root.pem --only recorders", "trust revoke home/root.pem"):
+        with pytest.raises(grt.InputError, match="this home's own"):
+            run(line)
+    assert load_policy(tmp_path / "home").revision == 1
+
+
+def test_revoking_a_root_twice_still_lets_it_be_added_again(run, tmp_path):
+    Home(tmp_path / "other").ensure()
+    for verb in ("add", "revoke", "revoke", "add"):
+        run(f"trust {verb} other/root.pem")
+    assert len(load_policy(tmp_path / "home").devices.roots) == 2
+
+
+def test_a_misspelt_accessor_is_pointed_out(run, tmp_path, capsys):
+    (tmp_path / "a.c").write_text("unsigned rd(unsigned);\nunsigned f(void) { return rd(4); }\n")
+    (tmp_path / "n.toml").write_text("format = 1\n[readers]\nrd.offset = 0\nread.offset = 0\n")
+    run("instrument a.c --names n.toml --dry-run")
+    assert "names read, which nothing calls" in capsys.readouterr().err
+    with pytest.raises(grt.InputError, match="by --names"):
+        run("instrument a.c n.toml")
+
+
+def test_a_trace_of_another_gpu_is_not_held_against_ours(run, tmp_path):
+    (tmp_path / "t.csv").write_text("0,R,0x00000000,90930000\n")
+    with pytest.raises(grt.InputError, match="0x90930000, is not simulated"):
+        run("check-trace t.csv")
+
+
+@pytest.mark.parametrize(("start", "kind"), [(b"GRT-REC\n", "a recording"), (b"PK\3\4", "a zip file")])
+def test_another_kind_of_file_is_not_called_a_damaged_model(start, kind):
+    with pytest.raises(grt.InputError, match=f"not an ONNX model, but {kind}"):
+        Model.load(start + bytes(50))
+
+
+def test_an_input_that_is_longer_than_a_table_of_positions_is_refused_before_recording():
+    nodes = [
+        node("Size", "x", "n"),
+        node("Range", "zero n one", "at"),
+        node("Gather", "table at", "p"),
+        node("Add", "x p"),
+    ]
+    weights = {"zero": np.int64(0), "one": np.int64(1), "table": np.ones(4, "f4")}
+    assert Model.load(graph_model(nodes, {"x": np.ones(4, "f4")}, weights=weights)).split().skeleton
+    with pytest.raises(grt.InputError, match="longer than the model allows"):
+        Model.load(graph_model(nodes, {"x": np.ones(5, "f4")}, weights=weights)).split()
