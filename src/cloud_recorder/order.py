@@ -1,7 +1,6 @@
 """A device's request, checked and compiled. It is done once, however often the stack has to restart."""
 
 import hashlib
-import itertools
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from gpushim.modes import MAX_INJECTED_MISPREDICTIONS, MODES, Mode
 from gpuspec.pagetables import ADDRESS_MASK, PAGE_SIZE
 from gpuspec.skus import SKUS, Sku
 from gpustack import skeleton
+from gpustack.commands import Chains
 from gpustack.compiler import compile_skeleton
 from gpustack.program import Program
 
@@ -35,22 +35,9 @@ class Order(NamedTuple):
     sku: Sku
     mode: Mode
     program: Program
+    chains: Chains
     skeleton_hash: str
     signature: bytes
-
-    @property
-    def submissions(self) -> int:
-        """For each inference."""
-        bounds = itertools.pairwise((0, *self.program.entries, len(self.program.jobs)))
-        return sum(self._chains(stop - start) for start, stop in bounds)
-
-    @property
-    def setup_submissions(self) -> int:
-        return self._chains(len(self.program.setup_jobs))
-
-    def _chains(self, jobs: int) -> int:
-        chain = self.hello.request.chain
-        return -(-jobs // chain) if chain else min(jobs, 1)
 
 
 _COMPILERS_OWN = Quota()
@@ -93,7 +80,8 @@ def accept(
     except skeleton.SkeletonError as error:
         raise BadOrder(f"the recorder cannot compile the model: {error}") from None
     digest = hashlib.sha256(request.skeleton).hexdigest()
-    return Order(device, hello, sku, MODES[request.mode], program, digest, decoded.signature)
+    chains = Chains.of(program, request.chain)
+    return Order(device, hello, sku, MODES[request.mode], program, chains, digest, decoded.signature)
 
 
 def _within(what: str, amount: int, limit: int) -> None:

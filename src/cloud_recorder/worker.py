@@ -79,7 +79,7 @@ class Supervisor:
         self._careful = False
 
     def record(self) -> notes.Note:
-        plan = Plan(self._order.setup_submissions + self._order.submissions)
+        plan = Plan(len(self._order.chains.setup) + len(self._order.chains.inference))
         self._daemon.tell(notes.Relay(messages.encode(plan)))
         for _ in range(MAX_RESTARTS):
             task = Task(
@@ -97,7 +97,7 @@ class Supervisor:
         wanted = self._order.hello.request.injected_mispredictions
         if self._injected >= wanted:
             return None
-        return (self._injected + 1) * self._order.submissions // (wanted + 1)
+        return (self._injected + 1) * len(self._order.chains.inference) // (wanted + 1)
 
     def _follow(self, runner: Runner) -> notes.Note | None:
         """Relays for one runner. None calls for a restart."""

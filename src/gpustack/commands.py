@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from typing import NamedTuple
 
 from gpuspec import jobs
 from gpuspec.jobs import JobType
@@ -13,20 +14,30 @@ NULL_JOB_OFFSET = 0
 _CODE_ALIGNMENT = 128
 
 
+class Chains(NamedTuple):
+    """The jobs of each submission, by number. The set-up's are numbered first."""
+
+    setup: list[range]
+    inference: list[range]
+    entries: tuple[int, ...]  # the first of `inference` in each entry but the first
+
+    @classmethod
+    def of(cls, program: Program, chain: int) -> "Chains":
+        length = min(chain or MAX_CHAIN, MAX_CHAIN)
+        first = len(program.setup_jobs)
+        bounds = itertools.pairwise((0, *program.entries, len(program.jobs)))
+        parts = [_cut(range(first + start, first + stop), length) for start, stop in bounds]
+        entries = tuple(itertools.accumulate(map(len, parts[:-1])))
+        return cls(_cut(range(first), length), [each for part in parts for each in part], entries)
+
+
 class Commands:
     """The command image holds a NULL job, then each job's descriptor, shader state and buffer table."""
 
     def __init__(self, program: Program, chain: int) -> None:
         self.jobs = (*program.setup_jobs, *program.jobs)
+        self.chains = Chains.of(program, chain)
         self._cores = program.cores
-        length = min(chain or MAX_CHAIN, MAX_CHAIN)
-        numbers, first = range(len(self.jobs)), len(program.setup_jobs)
-        self.setup_chains = _cut(numbers[:first], length)
-        bounds = itertools.pairwise((0, *program.entries, len(program.jobs)))
-        parts = [_cut(numbers[first:][start:stop], length) for start, stop in bounds]
-        self.chains = [chain for part in parts for chain in part]
-        self.entries = tuple(itertools.accumulate(map(len, parts[:-1])))
-
         self.code = bytearray()
         self._code_offsets: dict[bytes, int] = {}
         self.offsets: list[int] = []
@@ -47,7 +58,7 @@ class Commands:
             image[offset : offset + len(data)] = data
 
         put(NULL_JOB_OFFSET, jobs.pack_header(JobType.NULL))
-        for chain in (*self.setup_chains, *self.chains):
+        for chain in (*self.chains.setup, *self.chains.inference):
             for index, number in enumerate(chain, 1):
                 job, descriptor = self.jobs[number], self.offsets[number]
                 state = descriptor + jobs.COMPUTE_SIZE

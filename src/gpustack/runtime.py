@@ -65,9 +65,9 @@ class Runtime:
         self._allocations: list[Allocation] = []
         self._regions: dict[Region, Allocation] = {}
         self._command_memory = Allocation()
-        self.entries = self._commands.entries  # the first submission of each but the first
+        self.entries = self._commands.chains.entries  # the first submission of each but the first
         self.submissions: Sequence[Submission] = [
-            Submission(self._label(numbers), len(numbers)) for numbers in self._commands.chains
+            Submission(self._label(numbers), len(numbers)) for numbers in self._commands.chains.inference
         ]
 
     def set_up(self) -> None:
@@ -93,13 +93,13 @@ class Runtime:
 
     def pack_weights(self, on_progress: Callable[[], object] = tuple) -> None:
         """Runs the program's set-up jobs. The weights must be in place, and are not there afterwards."""
-        for numbers in self._commands.setup_chains:
+        for numbers in self._commands.chains.setup:
             self._submit(numbers, self._label(numbers))
             on_progress()
 
     def submit(self, index: int) -> None:
         """Blocks until the submission's jobs are done."""
-        self._submit(self._commands.chains[index], self.submissions[index].label)
+        self._submit(self._commands.chains.inference[index], self.submissions[index].label)
 
     def tear_down(self) -> None:
         """Frees everything and unloads the driver. It may follow a `set_up` that failed."""

@@ -87,7 +87,7 @@ def test_submissions_are_labelled():
 def test_a_chain_is_cut_where_its_job_index_would_overflow():
     program = tiny_program(G71, 1)
     commands = Commands(program._replace(jobs=program.jobs * 65_537), 0)
-    assert [len(chain) for chain in commands.chains] == [65_535, 2]
+    assert [len(chain) for chain in commands.chains.inference] == [65_535, 2]
     image = commands.image(1 << 32, 1 << 33, lambda place: 1 << 34)
     links = [jobs.HEADER.unpack_from(image, offset)[5::3] for offset in commands.offsets[-3:]]
     assert links == [(65_535, 0), (1, (1 << 32) + commands.offsets[-1]), (2, 0)]
