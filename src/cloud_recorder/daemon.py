@@ -20,7 +20,7 @@ from cloud_recorder.metrics import Metrics
 from cloud_recorder.settings import Settings
 from cloud_recorder.stack import load_stack
 from cloud_recorder.workers import WorkerLost, Workers
-from gpushim.messages import MAX_CARRIED
+from gpushim.carrier import MAX_CARRIED
 from trust import store
 from trust.authority import endorse_if_development
 from trust.channel import Channel

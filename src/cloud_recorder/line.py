@@ -8,11 +8,11 @@ from collections.abc import Awaitable
 from aiohttp import WSMsgType, web
 
 from gpushim import messages
-from gpushim.messages import HEARTBEAT_SECONDS, Failed
+from gpushim.carrier import HEARTBEAT_SECONDS, pieces
+from gpushim.messages import Failed
 from trust.channel import Channel
 
 _STRANGERS_SECONDS = 1.0
-_PIECE = 32 << 10  # a device hears nothing until a whole one has crossed its link
 
 
 class Gone(Exception):
@@ -44,8 +44,7 @@ class Line:
 
     async def flush(self) -> None:
         """If it is cancelled, the next one sends the rest: TLS cannot go on after a gap."""
-        ciphertext = self.channel.drain()
-        self._unsent.extend(ciphertext[start : start + _PIECE] for start in range(0, len(ciphertext), _PIECE))
+        self._unsent.extend(pieces(self.channel.drain()))
         while self._unsent:
             await _uncancelled(self._socket.send_bytes(self._unsent.popleft()))
 

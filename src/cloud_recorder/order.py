@@ -4,8 +4,8 @@ import hashlib
 from collections.abc import Collection
 from typing import NamedTuple
 
-from cloud_recorder.stack import DRIVER, PANFROST
-from gpushim.messages import PROTOCOL_VERSION, Hello
+from cloud_recorder.stack import PANFROST
+from gpushim.messages import DEFAULT_DRIVER, PROTOCOL_VERSION, Hello
 from gpushim.modes import MAX_INJECTED_MISPREDICTIONS, MODES, Mode
 from gpuspec.pagetables import ADDRESS_MASK, PAGE_SIZE
 from gpuspec.skus import SKUS, Sku
@@ -44,7 +44,7 @@ _COMPILERS_OWN = Quota()
 
 
 def accept(
-    device: str, hello: Hello, quota: Quota = _COMPILERS_OWN, drivers: Collection[str] = (DRIVER,)
+    device: str, hello: Hello, quota: Quota = _COMPILERS_OWN, drivers: Collection[str] = (DEFAULT_DRIVER,)
 ) -> Order:
     request = hello.request
     if hello.protocol != PROTOCOL_VERSION:

@@ -20,7 +20,7 @@ from cloud_recorder.stack import Stack
 from drivershim.memory import StrayAccess
 from drivershim.stream import Log
 from gpushim import messages
-from gpushim.messages import Batch, Commit, Hello, ProtocolError, Report, WriteBack
+from gpushim.messages import Batch, ProtocolError, Report, WriteBack
 from gpushim.tally import CloudTally
 from gpustack.kernel.machine import KernelPanic, ProbeError
 from gpustack.runtime import JobFault, OutOfMemory, WrongGpu
@@ -83,17 +83,12 @@ class _Pipe:
             self.tell(notes.Alive())
 
     def send(self, batch: Batch) -> None:
-        last = batch.items[-1]
-        awaited = isinstance(last, Commit) and last.awaited
-        self.tell(notes.Relay(messages.encode(batch, self._compress), awaited))
+        self.tell(notes.Relay(messages.encode(batch, self._compress), awaited=batch.awaited is not None))
 
     def receive(self) -> Report | WriteBack:
         if (data := read_frame(self._fd)) is None:
             os._exit(0)
-        message = messages.decode_from_device(data)
-        if isinstance(message, Hello):
-            raise ProtocolError("a second hello")
-        return message
+        return messages.decode_reply(data)
 
 
 def _run(pipe: _Pipe, task: Task, withheld: Iterable[int]) -> NoReturn:

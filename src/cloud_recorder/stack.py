@@ -9,13 +9,14 @@ import msgspec
 from drivershim.backing import trap_sources
 from drivershim.port import Site
 from drivershim.symbols.rewritten import Rewritten
+from gpushim.messages import DEFAULT_DRIVER
 from gpustack import toolchain
 from gpustack.driver.sources import driver_files
 from gpustack.kernel.sources import kernel_sources
 from gpustack.panfrost.sources import Source
 from trust.measurement import Code, hash_packages, measure
 
-DRIVER, PANFROST = "mali", "panfrost"
+PANFROST = "panfrost"
 
 _REWRITE_DEPENDS_ON = ("gpuspec", "gpustack", "drivershim")
 
@@ -50,9 +51,7 @@ def load_stack(kernel_source: str = "") -> Stack:
     """Builds what is not cached yet. Raises ToolchainError."""
     source = Source.read(Path(kernel_source)) if kernel_source else None
     code = measure("recorder")
-    drivers = {
-        DRIVER: _load(code, lambda: {path.name: toolchain.preprocess(path) for path in driver_files()})
-    }
+    drivers = {DEFAULT_DRIVER: _load(code, _own_units)}
     if not source:
         return Stack(drivers, code)
     code = measure("recorder", source.digest)
@@ -67,6 +66,10 @@ def link(rewritten: Rewritten) -> Path:
     return toolchain.build_library(kernel_sources() | trap_sources() | rewritten.sources)
 
 
+def _own_units() -> dict[str, str]:
+    return {path.name: toolchain.preprocess(path) for path in driver_files()}
+
+
 def _load(code: Code, units: Callable[[], Mapping[str, str]], outside_source: bytes = b"") -> Driver:
     key = [hash_packages(_REWRITE_DEPENDS_ON), outside_source, *toolchain.identity()]
     path = toolchain.cached(key, ".rewritten", lambda: _rewrite(units()))
@@ -75,10 +78,8 @@ def _load(code: Code, units: Callable[[], Mapping[str, str]], outside_source: by
 
 
 def _rewrite(units: Mapping[str, str]) -> bytes:
-    from drivershim.rewriter import (
-        RewriteError,
-        rewrite,
-    )  # libclang is slow to load, and a warm start needs none
+    # libclang is slow to load, and a warm start needs none.
+    from drivershim.rewriter import RewriteError, rewrite
 
     try:
         return msgspec.msgpack.encode(rewrite(units))

@@ -18,7 +18,7 @@ from cloud_recorder.runner import Runner, Task
 from cloud_recorder.stack import Stack
 from drivershim.stream import Log
 from gpushim import messages
-from gpushim.messages import Batch, Commit, Hello, Plan, ProtocolError, Report, WriteBack
+from gpushim.messages import Batch, Commit, Plan, ProtocolError, Report, WriteBack
 from trust.confinement import confine_worker
 from trust.framing import read_frame, write_frame
 
@@ -143,9 +143,7 @@ class Supervisor:
         while not select.select([self._daemon.fd], [], [], _CHECK_SECONDS)[0]:
             self._daemon.beat()
         data = self._daemon.receive()
-        message = messages.decode_from_device(data)
-        if isinstance(message, Hello):
-            raise ProtocolError("a second hello")
+        message = messages.decode_reply(data)
         if isinstance(message, Report):
             self._awaiting = False
         if isinstance(message, Report) or self._order.mode.metastate_only:  # program data is too much
@@ -189,9 +187,7 @@ def serve(daemon: Daemon, stack: Stack, limits: Limits, unchanged: bool = True) 
         if not unchanged:
             daemon.tell(notes.failure("trust", "grt was changed under the recorder; restart `grt serve`"))
             return
-        hello = messages.decode_from_device(daemon.receive())
-        if not isinstance(hello, Hello):
-            raise ProtocolError("a report before any hello")
+        hello = messages.decode_hello(daemon.receive())
         with daemon.beating_while_computing():
             order = accept(device, hello, limits.quota, stack.drivers)
         outcome = Supervisor(daemon, order, stack, limits).record()

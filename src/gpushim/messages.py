@@ -20,10 +20,9 @@ from trust.compression import deflate, inflate
 from trust.framing import MAX_FRAME
 
 PROTOCOL_VERSION = 1
+DEFAULT_DRIVER = "mali"
 SYNC_CHUNK = 1 << 20  # the most memory in one `Pages`
 MAX_FETCHED_RANGES = 256
-MAX_CARRIED = 1 << 20  # the most ciphertext in one WebSocket message
-HEARTBEAT_SECONDS = 1.0  # between the unsolicited pongs by which each side shows that it is there
 
 Ranges = tuple[tuple[int, int], ...]  # of (address, size)
 Microseconds = Annotated[int, msgspec.Meta(ge=0, le=1 << 48)]
@@ -76,7 +75,7 @@ class Request(msgspec.Struct, frozen=True):
     skeleton: bytes
     mode: str
     chain: int = 1
-    driver: str = "mali"
+    driver: str = DEFAULT_DRIVER
     history: bytes = b""
     injected_mispredictions: int = 0
     timed: bool = False  # asks for `CloudTimes`
@@ -122,6 +121,12 @@ class Batch(_Message, frozen=True, omit_defaults=True):
     items: list[Item]
     times: CloudTimes | None = None
 
+    @property
+    def awaited(self) -> Commit | None:
+        """Its last item, if the cloud waits for the answer to that."""
+        last = self.items[-1] if self.items else None
+        return last if isinstance(last, Commit) and last.awaited else None
+
 
 class Finished(_Message, frozen=True):
     recording: bytes
@@ -160,6 +165,18 @@ def encode(message: FromDevice | FromCloud, compress: bool = True) -> bytes:
 
 def decode_from_device(data: bytes) -> FromDevice:
     return _decode(_from_device, data)
+
+
+def decode_hello(data: bytes) -> Hello:
+    if not isinstance(message := decode_from_device(data), Hello):
+        raise ProtocolError("a report before any hello")
+    return message
+
+
+def decode_reply(data: bytes) -> WriteBack | Report:
+    if isinstance(message := decode_from_device(data), Hello):
+        raise ProtocolError("a second hello")
+    return message
 
 
 def decode_from_cloud(data: bytes) -> FromCloud:

@@ -6,15 +6,17 @@ from typing import Literal
 import msgspec
 
 from gpushim.device import GpuShim
-from gpushim.messages import Batch, CloudTimes, Commit, Report, WriteBack
+from gpushim.messages import Batch, CloudTimes, Report, WriteBack
 
 MAX_TIMED_BATCHES = 20_000
+
+Outcome = Literal["ran", "mispredicted", "dropped"]
 
 
 class BatchRun(msgspec.Struct, array_like=True, frozen=True):
     started: float  # by the monotonic clock, which the host shares
     ended: float
-    outcome: Literal["ran", "mispredicted", "dropped"]
+    outcome: Outcome
     accesses: int
     submissions: int
     awaited_in: str | None  # the driver's function, if the cloud waits for the answer
@@ -35,19 +37,15 @@ class Stopwatch:
         accesses, submissions, epoch = tally.register_accesses, tally.submissions, tally.mispredictions
         started = time.monotonic()
         replies = self._shim.execute(batch)
-        last = batch.items[-1] if batch.items else None
+        outcome: Outcome = "ran" if tally.mispredictions == epoch else "mispredicted"
         self._runs.append(
             BatchRun(
                 started,
                 time.monotonic(),
-                "dropped"
-                if batch.epoch < epoch
-                else "mispredicted"
-                if tally.mispredictions > epoch
-                else "ran",
+                "dropped" if batch.epoch < epoch else outcome,
                 tally.register_accesses - accesses,
                 tally.submissions - submissions,
-                last.origin if isinstance(last, Commit) and last.awaited else None,
+                batch.awaited.origin if batch.awaited else None,
                 batch.times,
             )
         )

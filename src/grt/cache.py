@@ -15,10 +15,11 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 
 import msgspec
 
+from gpushim.messages import DEFAULT_DRIVER
 from gpuspec.shaders import Shape
 from grt.errors import InputError
 from grt.files import read_file, whole_file
-from grt.home import DEFAULT_DRIVER, Home
+from grt.home import Home
 
 if TYPE_CHECKING:
     from grt.model import Model, Split

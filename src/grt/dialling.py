@@ -14,7 +14,7 @@ from urllib.parse import unquote, urlsplit
 import aiohttp
 from aiohttp.client_proto import ResponseHandler
 
-from gpushim.messages import MAX_CARRIED
+from gpushim.carrier import MAX_CARRIED
 from grt.errors import LinkError, Transient
 from grt.retries import Unreachable
 

@@ -9,12 +9,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpushim.messages import DEFAULT_DRIVER
 from gpuspec.skus import DEFAULT_SKU, SKUS
 from grt.errors import InputError, as_user_errors
 from grt.files import read_file, whole_file
 from trust import store
 
-DEFAULT_DRIVER = "mali"
 MAX_HISTORY_SIZE = 4 << 20
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from client_tee.commands import Exchange, Record
-from gpushim.messages import Request
+from gpushim.messages import DEFAULT_DRIVER, Request
 from gpushim.modes import DEFAULT_MODE, MAX_INJECTED_MISPREDICTIONS, MODES
 from grt.errors import Error, InputError
 from grt.files import StrPath, read_file, whole_file
@@ -51,7 +51,7 @@ class RecordOptions:
     chain: int = 1
     cold: bool = False
     injected_mispredictions: int = 0
-    driver: str = "mali"
+    driver: str = DEFAULT_DRIVER
     proxy: str | None = field(default=None, repr=False)  # it may hold a password
     timed: bool = False
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import aiohttp
 
 from client_tee.commands import Deliver, Exchange, Failure, Recorded
-from gpushim.messages import HEARTBEAT_SECONDS
+from gpushim.carrier import HEARTBEAT_SECONDS, pieces
 from grt.debug.timeline import Timeline
 from grt.dialling import dial, round_trips
 from grt.errors import Transient
@@ -23,7 +23,6 @@ NO_PROGRESS_SECONDS = 1800.0  # with nothing but heartbeats
 
 Progress = Callable[[int, int], None]  # submissions done, and their total
 
-_PIECE = 32 << 10  # small, so that the recorder keeps hearing from a slow link
 _BACKLOG = 64  # messages; past it, TCP holds the recorder back
 _SIGNS_OF_LIFE = (aiohttp.WSMsgType.BINARY, aiohttp.WSMsgType.PING, aiohttp.WSMsgType.PONG)
 _Result = TypeVar("_Result")
@@ -171,11 +170,11 @@ class _Relay:
 
     async def _send(self, ciphertext: bytes) -> None:
         self._sent += len(ciphertext)
-        for start in range(0, len(ciphertext), _PIECE):
+        for piece in pieces(ciphertext):
             if self._uplink:
-                self._uplink.put(ciphertext[start : start + _PIECE])
+                self._uplink.put(piece)
             else:
-                await self._transmit(ciphertext[start : start + _PIECE])
+                await self._transmit(piece)
 
     async def _transmit(self, data: bytes) -> None:
         # A lost link is reported by the listener, after whatever the recorder said last.

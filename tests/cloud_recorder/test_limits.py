@@ -14,7 +14,8 @@ from onnx import helper
 
 import models
 from gpushim import messages
-from gpushim.messages import MAX_CARRIED, Finished, Plan, Request
+from gpushim.carrier import MAX_CARRIED
+from gpushim.messages import Finished, Plan, Request
 from gpustack import skeleton
 from support.commands import Device
 from support.loopback import TracedGpu, hello_for, skeleton_of

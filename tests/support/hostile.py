@@ -16,7 +16,7 @@ from cloud_recorder.runner import outcome_of
 from drivershim.stream import Log
 from gpushim import messages
 from gpushim.device import GpuShim, StrayGpuAccess
-from gpushim.messages import Batch, Hello, ProtocolError, Report, Request
+from gpushim.messages import Batch, ProtocolError, Report, Request
 from replayer.interpreter import Divergence
 from replayer.replay import BadIndex, Replayer
 from replayer.verify import parse_verified, verify
@@ -123,18 +123,12 @@ class _Script:
         messages.encode(batch)
 
     def receive(self):
-        message = messages.decode_from_device(next(self._replies, b""))
-        if isinstance(message, Hello):
-            raise ProtocolError("a second hello")
-        return message
+        return messages.decode_reply(next(self._replies, b""))
 
 
 def obey_device(first, *replies):
     try:
-        hello = messages.decode_from_device(first)
-        if not isinstance(hello, Hello):
-            return "refused"
-        order = accept("a-device", hello)
+        order = accept("a-device", messages.decode_hello(first))
     except (ProtocolError, BadOrder):
         return "refused"
     outcome = outcome_of(DryRun(order, stack(), _Script(replies), Log(), lambda: None), None)

@@ -17,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import models
 from gpushim import messages
+from gpushim.carrier import MAX_CARRIED
 from gpushim.device import GpuShim
 from gpushim.messages import Batch, Failed, Finished, Request
 from grt.home import Home
@@ -137,8 +138,8 @@ class Call:
         for message in encoded:
             self.channel.send(message)
         data = self.channel.drain()
-        for start in range(0, len(data), messages.MAX_CARRIED):
-            await self.socket.send_bytes(data[start : start + messages.MAX_CARRIED])
+        for start in range(0, len(data), MAX_CARRIED):
+            await self.socket.send_bytes(data[start : start + MAX_CARRIED])
 
     async def hear(self):
         while not self.unread:

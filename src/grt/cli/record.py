@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
+from gpushim.messages import DEFAULT_DRIVER
 from gpushim.modes import DEFAULT_MODE
 from grt.cli import options
 from grt.cli.output import Progress, check_output, report, size_text
@@ -31,7 +32,7 @@ def record(
     chain: options.Chain = 1,
     cold: options.Cold = False,
     inject: options.Inject = 0,
-    driver: options.Driver = "mali",
+    driver: options.Driver = DEFAULT_DRIVER,
     trace: Annotated[
         Path | None, Option(metavar="FILE", help="Write a timeline for Perfetto and `grt inspect` too.")
     ] = None,

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Protocol
 
 from typer import Argument, Option
 
+from gpushim.messages import DEFAULT_DRIVER
 from gpushim.modes import DEFAULT_MODE
 from gpuspec.skus import SKUS
 from grt.cli import options
@@ -132,7 +133,7 @@ def run(
     chain: options.Chain = 1,
     cold: options.Cold = False,
     inject: options.Inject = 0,
-    driver: options.Driver = "mali",
+    driver: options.Driver = DEFAULT_DRIVER,
     offline: options.Offline = False,
     verify: options.Verify = False,
     tolerance: options.Tolerance = 1e-3,
