@@ -19,7 +19,7 @@ from gpustack.runtime import Runtime
 from replayer.recording import STATUS_SIZE, Binding, Recording
 
 
-class Injection(NamedTuple):
+class Spoiler(NamedTuple):
     """The first prediction from this submission on is made wrong on purpose."""
 
     submission: int
@@ -28,19 +28,33 @@ class Injection(NamedTuple):
 
 class DryRun:
     def __init__(
-        self, order: Order, stack: Stack, wire: Wire, log: Log, on_progress: Callable[[], None]
+        self,
+        order: Order,
+        stack: Stack,
+        wire: Wire,
+        log: Log,
+        on_progress: Callable[[], None],
+        careful: bool = False,
     ) -> None:
         hello = order.hello
         self._driver = stack.drivers[hello.request.driver]
         self.history = History(f"{self._driver.version}/{order.sku.name}", hello.request.history)
-        self.shim = DriverShim(order.mode, wire, log, self.history, hello.memory_base, hello.memory_size)
-        self.shim.stream.timed = hello.request.timed
+        self.shim = DriverShim(
+            order.mode,
+            wire,
+            log,
+            self.history,
+            hello.memory_base,
+            hello.memory_size,
+            careful=careful,
+            timed=hello.request.timed,
+        )
         self.kernel_log: list[str] = []  # may rest on a wrong prediction until `run` is over
         self._order = order
         self._stack = stack
         self._on_progress = on_progress
 
-    def run(self, injection: Injection | None = None) -> Recording:
+    def run(self, spoiler: Spoiler | None = None) -> Recording:
         """Neither returns nor raises until the device has confirmed every prediction."""
         shim = self.shim
         extensions: dict[int, Handler] = {**Bridge(self._driver.sites, shim.tunnel).extensions}
@@ -55,14 +69,14 @@ class DryRun:
             backing.trap_accesses_of(kernel.library)
             runtime = Runtime(kernel, shim.memory, self._order.program, self._order.hello.request.chain)
             try:
-                recording = self._record(runtime, injection)
+                recording = self._record(runtime, spoiler)
             except Exception:
                 shim.tunnel.finish()  # a wrong prediction may be to blame
                 raise
             shim.tunnel.finish()
             return recording
 
-    def _record(self, runtime: Runtime, injection: Injection | None) -> Recording:
+    def _record(self, runtime: Runtime, spoiler: Spoiler | None) -> Recording:
         order, tunnel, program = self._order, self.shim.tunnel, self._order.program
 
         def bind(tensors: Sequence[Tensor]) -> tuple[Binding, ...]:
@@ -78,8 +92,8 @@ class DryRun:
         tunnel.end_segment("set-up", jobs=1 + len(program.setup_jobs))
 
         for index, submission in enumerate(runtime.submissions):
-            if injection and index == injection.submission:
-                tunnel.spoil_next_prediction = injection.announce
+            if spoiler and index == spoiler.submission:
+                tunnel.spoil_next_prediction = spoiler.announce
             runtime.submit(index)
             tunnel.end_segment(submission.label, submission.jobs)
             self._on_progress()

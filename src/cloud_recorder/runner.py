@@ -13,7 +13,7 @@ from typing import NamedTuple, NoReturn
 import msgspec
 
 from cloud_recorder import notes
-from cloud_recorder.dry_run import DryRun, Injection
+from cloud_recorder.dry_run import DryRun, Spoiler
 from cloud_recorder.limits import Limits, OutOfTime
 from cloud_recorder.order import Order
 from cloud_recorder.stack import Stack
@@ -100,13 +100,12 @@ def _run(pipe: _Pipe, task: Task, withheld: Iterable[int]) -> NoReturn:
         confine_fork()
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         gc.disable()  # nearly all that a run allocates, it keeps
-        injection = None
+        spoiler = None
         if inject_at is not None:
-            injection = Injection(inject_at, lambda position: pipe.tell(notes.Spoilt(position)))
-        dry_run = DryRun(order, stack, pipe, log, pipe.beat)
-        dry_run.shim.stream.batches_commits &= not careful
+            spoiler = Spoiler(inject_at, lambda position: pipe.tell(notes.Spoilt(position)))
+        dry_run = DryRun(order, stack, pipe, log, pipe.beat, careful)
         limits.watch_memory(lambda: os._exit(_OUT_OF_MEMORY))
-        outcome = outcome_of(dry_run, injection)
+        outcome = outcome_of(dry_run, spoiler)
         pipe.tell(notes.KernelLog(dry_run.kernel_log))
         pipe.tell(outcome)
     except MemoryError:
@@ -117,9 +116,9 @@ def _run(pipe: _Pipe, task: Task, withheld: Iterable[int]) -> NoReturn:
         os._exit(0)
 
 
-def outcome_of(dry_run: DryRun, injection: Injection | None) -> notes.Note:
+def outcome_of(dry_run: DryRun, spoiler: Spoiler | None) -> notes.Note:
     try:
-        body = msgspec.msgpack.encode(dry_run.run(injection))
+        body = msgspec.msgpack.encode(dry_run.run(spoiler))
         peak_memory = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return notes.Unsigned(body, dry_run.history.dump(), CloudTally(peak_memory))
     except OutOfMemory as error:

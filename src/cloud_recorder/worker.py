@@ -75,7 +75,6 @@ class Supervisor:
         self._log = Log()
         self._injected = 0
         self._awaiting = False
-        # A careful runner sends each guard before the driver acts on it, so a crash loses none.
         self._careful = False
 
     def record(self) -> notes.Note:

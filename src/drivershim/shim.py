@@ -18,9 +18,19 @@ class DriverShim:
     """Stands where a local GPU's registers would. The rewritten driver itself talks to `tunnel`."""
 
     def __init__(
-        self, mode: Mode, wire: Wire, log: Log, history: History, memory_base: int, memory_size: int
+        self,
+        mode: Mode,
+        wire: Wire,
+        log: Log,
+        history: History,
+        memory_base: int,
+        memory_size: int,
+        *,
+        careful: bool = False,
+        timed: bool = False,
     ) -> None:
-        self.stream = Stream(wire, log, batches_commits=mode.runs_ahead)
+        """A `careful` one sends each guard before the driver acts on it, so a crash loses none."""
+        self.stream = Stream(wire, log, batches_commits=mode.runs_ahead and not careful, timed=timed)
         self.transcript = Transcript()
         self.memory = SharedMemory(memory_base, memory_size, mode, self.stream, self.transcript)
         self.tunnel = Tunnel(mode, self.stream, history, self.transcript, self.memory)

@@ -56,13 +56,13 @@ class Wire(Protocol):
 
 
 class Stream:
-    def __init__(self, wire: Wire, log: Log, batches_commits: bool) -> None:
+    def __init__(self, wire: Wire, log: Log, *, batches_commits: bool, timed: bool) -> None:
         self.log = log
         self.position = 0
         self.uncommitted = False
         self._wire = wire
-        self.batches_commits = batches_commits
-        self.timed = False
+        self._batches_commits = batches_commits
+        self._timed = timed
         self._unsent: list[Item] = []
         self._began = self._resumed = log.age_us()
 
@@ -89,7 +89,7 @@ class Stream:
         if self.uncommitted:
             self._unsent.append(Commit(origin, awaited=False))
             self.uncommitted = False
-            if not self.batches_commits or len(self._unsent) >= _BATCH_ITEMS:
+            if not self._batches_commits or len(self._unsent) >= _BATCH_ITEMS:
                 self._flush()
 
     def commit_and_wait(self, origin: str) -> None:
@@ -103,12 +103,12 @@ class Stream:
             self.log.add(message)
             if isinstance(message, Report):
                 break
-        if self.timed:
+        if self._timed:
             self._resumed = self.log.age_us()
         if message.position != self.position:
             raise ProtocolError(f"a report for position {message.position}, not {self.position}")
 
     def _flush(self) -> None:
-        times = CloudTimes(self._began, self._resumed, self.log.age_us()) if self.timed else None
+        times = CloudTimes(self._began, self._resumed, self.log.age_us()) if self._timed else None
         self._wire.send(Batch(self.log.epoch, self._unsent, times))
         self._unsent = []

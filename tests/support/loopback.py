@@ -5,7 +5,7 @@ from contextlib import closing
 from functools import cache
 from typing import NamedTuple
 
-from cloud_recorder.dry_run import DryRun, Injection
+from cloud_recorder.dry_run import DryRun, Spoiler
 from cloud_recorder.order import accept
 from cloud_recorder.stack import link, load_stack
 from drivershim.backing import TRAP_OP
@@ -106,8 +106,8 @@ def record(skeleton, mode, *, gpu=None, history=b"", chain=1, spoil=(), driver="
 
     def run(log):
         dry_run = DryRun(order, the_stack, wire, log, on_progress=lambda: None)
-        injection = Injection(to_spoil[0], lambda _: to_spoil.popleft()) if to_spoil else None
-        return Outcome(dry_run.run(injection), dry_run.history.dump(), wire)
+        spoiler = Spoiler(to_spoil[0], lambda _: to_spoil.popleft()) if to_spoil else None
+        return Outcome(dry_run.run(spoiler), dry_run.history.dump(), wire)
 
     return wire.until_done(run)
 
