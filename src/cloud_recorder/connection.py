@@ -141,10 +141,11 @@ class Connection:
                         return outcome
                     case notes.Relay():
                         channel.send(note.message)
+                    case notes.Failure():
+                        channel.send(note.message)
                         if note.where:
                             self._log("bug", logging.ERROR, where=note.where)
-                        if note.blame:
-                            return _OUTCOMES[note.blame]
+                        return _OUTCOMES[note.blame]
                     case notes.KernelLog():
                         for line in note.lines:
                             self._log("kernel", line=line)

@@ -68,14 +68,14 @@ class Limits(NamedTuple):
         signal.signal(signal.SIGPROF, check)
         signal.setitimer(signal.ITIMER_PROF, _WATCH_SECONDS, _WATCH_SECONDS)
 
-    def out_of_time(self) -> notes.Relay:
+    def out_of_time(self) -> notes.Failure:
         return _refusal(f"{self.cpu_seconds} s of CPU time")
 
-    def out_of_memory(self) -> notes.Relay:
+    def out_of_memory(self) -> notes.Failure:
         return _refusal(f"{self.memory >> 20} MiB of memory")
 
 
-def _refusal(limit: str) -> notes.Relay:
+def _refusal(limit: str) -> notes.Failure:
     way_out = "record a smaller model, or use --mode pipelined"
     return notes.failure("input", f"the recording needs more than the recorder's limit of {limit}; {way_out}")
 

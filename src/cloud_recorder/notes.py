@@ -3,7 +3,7 @@
 import msgspec
 
 from cloud_recorder.logs import whereabouts
-from gpushim.messages import Blame, Failed, encode
+from gpushim.messages import Blame, Failed, ProtocolError, encode
 from gpushim.tally import CloudTally
 
 
@@ -16,7 +16,13 @@ class Relay(_Note):
 
     message: bytes
     awaited: bool = False
-    blame: Blame | None = None  # if it is a `Failed`, and so the last
+
+
+class Failure(_Note):
+    """An encoded `Failed` for the device. Nothing follows it."""
+
+    message: bytes
+    blame: Blame
     where: list[str] = []  # of a bug, for the log
 
 
@@ -50,16 +56,20 @@ class Confined(_Note):
     mechanisms: tuple[str, ...]
 
 
-Note = Relay | Spoilt | Alive | KernelLog | Unsigned | Confined
+Note = Relay | Failure | Spoilt | Alive | KernelLog | Unsigned | Confined
 
 pack = msgspec.msgpack.Encoder().encode
 _decoder: msgspec.msgpack.Decoder[Note] = msgspec.msgpack.Decoder(Note)
 unpack = _decoder.decode
 
 
-def failure(blame: Blame, reason: str) -> Relay:
-    return Relay(encode(Failed(blame, reason)), blame=blame)
+def failure(blame: Blame, reason: str) -> Failure:
+    return Failure(encode(Failed(blame, reason)), blame)
 
 
-def bug(error: Exception) -> Relay:
-    return Relay(encode(Failed("bug", repr(error))), blame="bug", where=whereabouts(error))
+def violation(error: ProtocolError) -> Failure:
+    return failure("link", f"the recorder received {error}")
+
+
+def bug(error: Exception) -> Failure:
+    return Failure(encode(Failed("bug", repr(error))), "bug", whereabouts(error))

@@ -128,7 +128,7 @@ def outcome_of(dry_run: DryRun, spoiler: Spoiler | None) -> notes.Note:
     except (JobFault, KernelPanic, ProbeError, StrayAccess, WrongGpu) as error:
         return notes.failure("gpu", f"the dry run failed: {error}")
     except ProtocolError as error:
-        return notes.failure("link", f"the recorder received {error}")
+        return notes.violation(error)
     except MemoryError:
         raise
     except Exception as error:

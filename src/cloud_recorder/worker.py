@@ -120,7 +120,7 @@ class Supervisor:
                 case notes.Unsigned():
                     note.tally.injected_mispredictions = self._injected
                     return note
-                case notes.Relay(blame=str()):
+                case notes.Failure():
                     return note
                 case notes.Relay():
                     self._awaiting |= note.awaited
@@ -197,7 +197,7 @@ def serve(daemon: Daemon, stack: Stack, limits: Limits, unchanged: bool = True) 
     except BadOrder as error:
         outcome = notes.failure("input", str(error))
     except ProtocolError as error:
-        outcome = notes.failure("link", f"the recorder received {error}")
+        outcome = notes.violation(error)
     except (EOFError, ConnectionError):
         raise
     except Exception as error:
