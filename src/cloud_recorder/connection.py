@@ -12,8 +12,8 @@ from cloud_recorder.admission import Admission, Busy, Lobby
 from cloud_recorder.line import Gone, Line, Silent
 from cloud_recorder.logs import log, whereabouts
 from cloud_recorder.metrics import Metrics
+from cloud_recorder.pool import Worker, WorkerLost, WorkerPool
 from cloud_recorder.settings import Settings
-from cloud_recorder.workers import Worker, WorkerLost, Workers
 from gpushim import messages
 from gpushim.messages import Failed, Finished
 from replayer.verify import RECORDING
@@ -39,7 +39,7 @@ class Service(NamedTuple):
     recorder: Recorder
     lobby: Lobby
     admission: Admission
-    workers: Workers
+    workers: WorkerPool
     metrics: Metrics
 
 

@@ -17,9 +17,9 @@ from cloud_recorder.connection import Connection, Service
 from cloud_recorder.line import Line
 from cloud_recorder.logs import log
 from cloud_recorder.metrics import Metrics
+from cloud_recorder.pool import WorkerLost, WorkerPool
 from cloud_recorder.settings import Settings
 from cloud_recorder.stack import load_stack
-from cloud_recorder.workers import WorkerLost, Workers
 from gpushim.carrier import MAX_CARRIED
 from trust import store
 from trust.authority import endorse_if_development
@@ -175,7 +175,7 @@ async def running(home: Path, listener: socket.socket, settings: Settings) -> As
     _allow_many_descriptors()
     stack, metrics, lobby = load_stack(settings.kernel_source), Metrics(), Lobby(settings)
     async with contextlib.AsyncExitStack() as undo:
-        workers = Workers(stack, settings, metrics)
+        workers = WorkerPool(stack, settings, metrics)
         undo.push_async_callback(workers.close)
         workers.warm_up()
         await asyncio.sleep(0.001)  # lets the forker start while the keys are derived

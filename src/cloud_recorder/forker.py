@@ -16,23 +16,24 @@ import msgspec
 
 from cloud_recorder import worker
 from cloud_recorder.limits import Limits
+from cloud_recorder.pipes import DaemonPipe
 from cloud_recorder.stack import Stack
-from trust.confinement.linux import prctl
+from trust.confinement.linux import die_with_parent, prctl
 from trust.framing import read_frame
 
 PID = struct.Struct("<q")
 USAGE = struct.Struct("<dq")  # CPU seconds, and the peak of memory in bytes
 
-_SET_PDEATHSIG, _SET_CHILD_SUBREAPER = 1, 36
+_SET_CHILD_SUBREAPER = 36
 
 
 def _become_worker(descriptors: list[int], stack: Stack, limits: Limits, unchanged: bool) -> NoReturn:
     try:
-        prctl(_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         os.dup2(null := os.open(os.devnull, os.O_RDONLY), 0)
         os.close(null)
         with contextlib.suppress(EOFError, ConnectionError):
-            worker.serve(worker.Daemon(*descriptors), stack, limits, unchanged)
+            worker.serve(DaemonPipe(*descriptors), stack, limits, unchanged)
     finally:
         os._exit(0)
 

@@ -1,12 +1,10 @@
 """The process that runs the stack for one epoch. It is forked, so a restart keeps the compiled program."""
 
-import ctypes
 import gc
 import os
 import resource
 import signal
 import socket
-import time
 from collections.abc import Iterable
 from typing import NamedTuple, NoReturn
 
@@ -16,19 +14,17 @@ from cloud_recorder import notes
 from cloud_recorder.dry_run import DryRun, Spoiler
 from cloud_recorder.limits import Limits, OutOfTime
 from cloud_recorder.order import Order
+from cloud_recorder.pipes import WorkerPipe
 from cloud_recorder.stack import Stack
 from drivershim.memory import StrayAccess
 from drivershim.stream import Log
-from gpushim import messages
-from gpushim.messages import Batch, ProtocolError, Report, WriteBack
+from gpushim.messages import ProtocolError
 from gpushim.tally import CloudTally
 from gpustack.kernel.machine import KernelPanic, ProbeError
 from gpustack.runtime import JobFault, OutOfMemory, WrongGpu
 from trust.confinement import confine_fork
-from trust.framing import read_frame, write_frame
+from trust.confinement.linux import die_with_parent
 
-_PR_SET_PDEATHSIG = 1
-_BEAT_SECONDS = 0.1
 # A limit can strike in the middle of a note, so a runner tells of it by its exit status.
 _OUT_OF_MEMORY, _OUT_OF_TIME = 3, 4
 
@@ -49,7 +45,7 @@ class Runner:
         ours, theirs = (each.detach() for each in socket.socketpair())
         self.pid = os.fork()
         if not self.pid:
-            _run(_Pipe(theirs, task.order.mode.metastate_only), task, (ours, *withheld))
+            _run(WorkerPipe(theirs, task.order.mode.metastate_only), task, (ours, *withheld))
         os.close(theirs)
         self.fd = ours
         self._stopped = False
@@ -68,37 +64,14 @@ class Runner:
             raise OutOfTime
 
 
-class _Pipe:
-    def __init__(self, fd: int, compress: bool) -> None:
-        self._fd = fd
-        self._compress = compress
-        self._last_beat = time.monotonic()
-
-    def tell(self, note: notes.Note) -> None:
-        write_frame(self._fd, notes.pack(note))
-
-    def beat(self) -> None:
-        if (now := time.monotonic()) - self._last_beat > _BEAT_SECONDS:
-            self._last_beat = now
-            self.tell(notes.Alive())
-
-    def send(self, batch: Batch) -> None:
-        self.tell(notes.Relay(messages.encode(batch, self._compress), awaited=batch.awaited is not None))
-
-    def receive(self) -> Report | WriteBack:
-        if (data := read_frame(self._fd)) is None:
-            os._exit(0)
-        return messages.decode_reply(data)
-
-
-def _run(pipe: _Pipe, task: Task, withheld: Iterable[int]) -> NoReturn:
+def _run(pipe: WorkerPipe, task: Task, withheld: Iterable[int]) -> NoReturn:
     order, stack, limits, log, inject_at, careful = task
     try:
         for fd in withheld:
             os.close(fd)
         limits.make_room(order.hello.memory_size)
         confine_fork()
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         gc.disable()  # nearly all that a run allocates, it keeps
         spoiler = None
         if inject_at is not None:

@@ -9,11 +9,11 @@ import contextlib
 import select
 import signal
 import time
-from collections.abc import Iterator
 
 from cloud_recorder import notes
 from cloud_recorder.limits import Limits, OutOfTime
 from cloud_recorder.order import BadOrder, Order, accept
+from cloud_recorder.pipes import DaemonPipe
 from cloud_recorder.runner import Runner, Task
 from cloud_recorder.stack import Stack
 from drivershim.stream import Log
@@ -26,48 +26,10 @@ MAX_RESTARTS = 5000
 RUNNER_SILENCE_SECONDS = 30.0
 
 _CHECK_SECONDS = 0.25
-_BEAT_SECONDS = 0.5
-_COMPUTING_SECONDS = 0.05
-
-
-class Daemon:
-    def __init__(self, incoming: int, outgoing: int) -> None:
-        self.fd = incoming
-        self._outgoing = outgoing
-        self.descriptors = (incoming, outgoing)
-        self._last_word = time.monotonic()
-
-    def receive(self) -> bytes:
-        if (data := read_frame(self.fd)) is None:
-            raise EOFError
-        return data
-
-    def beat(self) -> None:
-        """The daemon takes a long silence for a hang."""
-        if time.monotonic() - self._last_word > _BEAT_SECONDS:
-            self.tell(notes.Alive())
-
-    @contextlib.contextmanager
-    def beating_while_computing(self) -> Iterator[None]:
-        """Nothing else may be told meanwhile."""
-        signal.signal(signal.SIGVTALRM, lambda *_: self.beat())
-        signal.setitimer(signal.ITIMER_VIRTUAL, _COMPUTING_SECONDS, _COMPUTING_SECONDS)
-        try:
-            yield
-        finally:
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-
-    def tell(self, note: notes.Note) -> None:
-        self._last_word = time.monotonic()
-        try:
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGXCPU])  # half a note would garble the next
-            write_frame(self._outgoing, notes.pack(note))
-        finally:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGXCPU])
 
 
 class Supervisor:
-    def __init__(self, daemon: Daemon, order: Order, stack: Stack, limits: Limits) -> None:
+    def __init__(self, daemon: DaemonPipe, order: Order, stack: Stack, limits: Limits) -> None:
         self._daemon = daemon
         self._order = order
         self._stack = stack
@@ -173,7 +135,7 @@ def _hear_runner(runner: Runner) -> notes.Note | None:
     return notes.unpack(data) if data else None
 
 
-def serve(daemon: Daemon, stack: Stack, limits: Limits, unchanged: bool = True) -> None:
+def serve(daemon: DaemonPipe, stack: Stack, limits: Limits, unchanged: bool = True) -> None:
     """The daemon sends the device's id, and then whatever the device says.
 
     `unchanged` says that this is the code that the daemon attests.

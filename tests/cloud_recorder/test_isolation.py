@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from cloud_recorder.metrics import Metrics
+from cloud_recorder.pool import WorkerPool
 from cloud_recorder.settings import Settings
-from cloud_recorder.workers import Workers
 from support.loopback import stack
 from trust.confinement import landlock
 from trust.confinement.syscalls import ARCHITECTURES
@@ -41,7 +41,7 @@ sys.setprofile(again)
 
 
 async def _confinement_of_a_used_worker():
-    workers = Workers(stack(), Settings(warm_workers=0), Metrics())
+    workers = WorkerPool(stack(), Settings(warm_workers=0), Metrics())
     async with workers.one() as worker:
         await worker.send(b"a-device")
         await worker.send(b"no hello")

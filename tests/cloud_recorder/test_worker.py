@@ -32,6 +32,7 @@ WORKER = """
 import mmap, os, pickle, sys, time
 from cloud_recorder import worker
 from cloud_recorder.dry_run import DryRun
+from cloud_recorder.pipes import DaemonPipe
 from gpustack.runtime import Runtime
 stack, limits, worker.RUNNER_SILENCE_SECONDS, extra_work = pickle.loads(bytes.fromhex(sys.argv[1]))
 kept = []
@@ -47,7 +48,7 @@ precede(DryRun, "run")
 precede(Runtime, "submit")
 if os.fork():  # a fork's CPU clock starts at zero, however slow the imports were
     os._exit(os.wait()[1] and 1)
-worker.serve(worker.Daemon(0, 1), stack, limits)
+worker.serve(DaemonPipe(0, 1), stack, limits)
 """
 SKELETON = skeleton_of(models.chain(4))
 USUAL_LIMITS = Limits.of(Settings())

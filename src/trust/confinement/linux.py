@@ -2,8 +2,11 @@
 
 import ctypes
 import os
+import signal
 
 StrPath = str | os.PathLike[str]
+
+_SET_PDEATHSIG = 1
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.syscall.restype = ctypes.c_long
@@ -18,6 +21,10 @@ def syscall(number: int, *arguments: int | bytes) -> int:
 def prctl(option: int, first: int = 0, second: int | bytes = 0) -> int:
     third = second if isinstance(second, bytes) else ctypes.c_ulong(second)
     return _checked(_libc.prctl(option, ctypes.c_ulong(first), third, ctypes.c_ulong(0), ctypes.c_ulong(0)))
+
+
+def die_with_parent() -> None:
+    prctl(_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def refuses_to_open(path: StrPath) -> bool:

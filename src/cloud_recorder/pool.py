@@ -126,7 +126,7 @@ class Worker:
             end.transport.abort()
 
 
-class Workers:
+class WorkerPool:
     """Keeps a few ready, so that a device waits for none to start."""
 
     def __init__(self, stack: Stack, settings: Settings, metrics: Metrics) -> None:
