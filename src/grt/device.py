@@ -13,9 +13,9 @@ from gpushim.modes import DEFAULT_MODE
 from grt.cache import Cache, mark_used
 from grt.errors import InputError, LinkError, TrustError
 from grt.home import Home
-from grt.link import Link
-from grt.recorder import Recorder
 from grt.recording import Recording, RecordOptions, record_skeleton
+from grt.remote.link import Link
+from grt.remote.recorder import Recorder
 from grt.sources import is_sealed, name_of
 from grt.tee import Tee
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
     from grt.model import Model, ModelSource, Split
-    from grt.relay import Progress
+    from grt.remote.relay import Progress
 
 
 class Device:

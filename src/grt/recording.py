@@ -14,12 +14,12 @@ from gpushim.modes import DEFAULT_MODE, MAX_INJECTED_MISPREDICTIONS, MODES
 from grt.errors import Error, InputError
 from grt.files import StrPath, read_file, whole_file
 from grt.home import Home
-from grt.link import Link
-from grt.retries import persist
+from grt.remote.link import Link
+from grt.remote.retries import persist
 from grt.tee import MAX_RECORDING_SIZE, Tee
 
 if TYPE_CHECKING:
-    from grt.relay import Carried, Progress
+    from grt.remote.relay import Carried, Progress
 
 MAX_CHAIN = 1 << 20
 
@@ -76,7 +76,7 @@ def record_skeleton(
     options: RecordOptions,
     progress: Progress | None = None,
 ) -> Recording:
-    from grt.relay import relay  # aiohttp is slow to import, and a replay needs none
+    from grt.remote.relay import relay  # aiohttp is slow to import, and a replay needs none
 
     predicts = MODES[options.mode].speculates
     known = home.read_history(options.driver) if predicts else b""

@@ -18,9 +18,9 @@ from grt.engines import SLOW_ENGINE
 from grt.errors import InputError, TeeDied
 from grt.files import StrPath
 from grt.home import Home
-from grt.link import Link
 from grt.model import Metadata, Model, ModelSource, Port, Split
 from grt.recording import Recording, RecordOptions
+from grt.remote.link import Link
 from grt.sources import name_of, require_inputs
 from grt.state import State
 from grt.tee import Tee

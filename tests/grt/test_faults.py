@@ -21,12 +21,12 @@ from cryptography.hazmat.primitives.asymmetric import ec
 import grt
 from client_tee.commands import BusAccess, BusValue
 from gpuspec.registers import Reg
-from grt import relay, retries
 from grt.device import Device
 from grt.errors import Transient
 from grt.home import Home
-from grt.link import PRESETS
 from grt.recording import RecordOptions
+from grt.remote import relay, retries
+from grt.remote.link import PRESETS
 from support import commands
 from support.networks import assert_same_outputs, oracle, small_network
 from support.service import Phone, Wire, recorder, tiny, until

@@ -10,8 +10,8 @@ from typing import Any
 
 from gpushim.modes import MODES
 from grt.bench.rig import Rig, chain_skeleton, warm_rig, zoo_skeleton
-from grt.link import PRESETS
 from grt.recording import RecordOptions
+from grt.remote.link import PRESETS
 from grt.tee import Tee
 
 QUICK_NETWORKS = ("mnist",)

@@ -8,8 +8,8 @@ from pathlib import Path
 import models
 from grt.home import Home
 from grt.model import Model
-from grt.recorder import Recorder
 from grt.recording import Recording, RecordOptions, record_skeleton
+from grt.remote.recorder import Recorder
 from grt.tee import Tee
 
 _TEACHER_JOBS = 8

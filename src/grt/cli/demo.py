@@ -8,9 +8,9 @@ from grt.cli import options
 from grt.cli.output import Progress, emit, print_table, report, size_text
 from grt.errors import GpuError
 from grt.home import Home
-from grt.link import PRESETS
-from grt.recorder import Recorder
 from grt.recording import Recording, RecordOptions, record_skeleton
+from grt.remote.link import PRESETS
+from grt.remote.recorder import Recorder
 from grt.tee import Tee
 
 _TOLERANCE = 1e-4

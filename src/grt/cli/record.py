@@ -14,8 +14,8 @@ from grt.device import Device
 from grt.errors import InputError
 from grt.files import whole_file
 from grt.home import Home
-from grt.link import Link
 from grt.recording import RecordOptions
+from grt.remote.link import Link
 from grt.sources import is_sealed
 
 

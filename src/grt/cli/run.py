@@ -20,8 +20,8 @@ from grt.engines import SLOW_ENGINE
 from grt.errors import InputError
 from grt.files import whole_file
 from grt.home import Home
-from grt.link import Link
 from grt.recording import Recording, RecordOptions
+from grt.remote.link import Link
 from grt.sources import require_inputs
 from grt.tee import Tee
 from simgpu.engine.choice import Choice

@@ -16,7 +16,7 @@ from aiohttp.client_proto import ResponseHandler
 
 from gpushim.carrier import MAX_CARRIED
 from grt.errors import LinkError, Transient
-from grt.retries import Unreachable
+from grt.remote.retries import Unreachable
 
 CONNECT_SECONDS = 20.0
 

@@ -13,9 +13,9 @@ import aiohttp
 from client_tee.commands import Deliver, Exchange, Failure, Recorded
 from gpushim.carrier import HEARTBEAT_SECONDS, pieces
 from grt.debug.timeline import Timeline
-from grt.dialling import dial, round_trips
 from grt.errors import Transient
-from grt.link import Lane, Link
+from grt.remote.dialling import dial, round_trips
+from grt.remote.link import Lane, Link
 from grt.tee import Tee, expect
 
 SILENCE_SECONDS = 30.0

@@ -1,0 +1,1 @@
+"""The host's way to a recorder. It carries only ciphertext."""
