@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -69,8 +68,7 @@ class Device:
         if self._offline:
             raise LinkError("no recording is cached for these shapes; record them while online")
         self.recorder.warm_up()
-        options = replace(options, proxy=self.recorder.proxy)
-        return record_skeleton(self.home, self.tee, self.recorder.url, skeleton, options, progress)
+        return record_skeleton(self.home, self.tee, self.recorder, skeleton, options, progress)
 
     def record_and_keep(
         self, model_name: str, split: Split, options: RecordOptions, progress: Progress | None = None
@@ -97,10 +95,8 @@ class Device:
         try:
             recording = self.record_and_keep(model_name, split, options, progress)
         except (LinkError, InputError) as error:  # the second, if there is no compiler for a local recorder
-            if self._open_any(
-                self.cache.any_for(split.skeleton, options.driver)
-            ):  # another chain computes the same
-                return None
+            if self._open_any(self.cache.any_for(split.skeleton, options.driver)):
+                return None  # another chain computes the same
             if cached := self.cache.describe(model):
                 raise type(error)(f"{error} ({cached})") from None
             raise

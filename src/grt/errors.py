@@ -38,6 +38,10 @@ class Transient(LinkError):
         self.retry_after = retry_after
 
 
+class Unreachable(LinkError):
+    """A wrong address is likelier than a restart, unless the recorder has just been there."""
+
+
 class GpuError(Error):
     """The GPU faulted, or did not answer as it was recorded."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ from grt.errors import Error, InputError
 from grt.files import StrPath, read_file, whole_file
 from grt.home import Home
 from grt.remote.link import Link
+from grt.remote.recorder import Recorder
 from grt.remote.retries import persist
 from grt.tee import MAX_RECORDING_SIZE, Tee
 
@@ -52,7 +53,6 @@ class RecordOptions:
     cold: bool = False
     injected_mispredictions: int = 0
     driver: str = DEFAULT_DRIVER
-    proxy: str | None = field(default=None, repr=False)  # it may hold a password
     timed: bool = False
 
     def __post_init__(self) -> None:
@@ -71,7 +71,7 @@ class RecordOptions:
 def record_skeleton(
     home: Home,
     tee: Tee,
-    url: Callable[[], str],
+    recorder: Recorder,
     skeleton: bytes,
     options: RecordOptions,
     progress: Progress | None = None,
@@ -94,7 +94,7 @@ def record_skeleton(
     def attempt() -> Carried:
         greeting = tee.invoke(Record(request), Exchange).ciphertext
         try:
-            return relay(tee, greeting, url(), options.proxy, options.link, progress, options.timed)
+            return relay(tee, greeting, recorder.route(), options.link, progress, options.timed)
         except Error:
             tee.abandon()
             raise

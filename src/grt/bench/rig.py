@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import models
@@ -24,14 +24,14 @@ class _ForgetfulHome(Home):
 
 
 class Rig:
-    def __init__(self, home: Home, url: Callable[[], str]) -> None:
+    def __init__(self, home: Home, recorder: Recorder) -> None:
         self.home = home
-        self._url = url
+        self._recorder = recorder
 
     def record(self, tee: Tee, skeleton: bytes, options: RecordOptions, learn: bool = False) -> Recording:
         """Threads may record at once, each on a TEE of its own."""
         home = self.home if learn else _ForgetfulHome(self.home.folder)
-        return record_skeleton(home, tee, self._url, skeleton, options)
+        return record_skeleton(home, tee, self._recorder, skeleton, options)
 
 
 @contextlib.contextmanager
@@ -41,7 +41,7 @@ def warm_rig() -> Iterator[Rig]:
         home = Home(Path(folder, "home"))
         with Recorder(home) as recorder:
             recorder.warm_up()
-            rig = Rig(home, recorder.url)
+            rig = Rig(home, recorder)
             with Tee(home) as tee:
                 for mode in _LESSONS:
                     rig.record(tee, chain_skeleton(_TEACHER_JOBS), RecordOptions(mode), learn=True)

@@ -6,12 +6,11 @@ from pathlib import Path
 from gpushim.modes import MODES
 from grt.cli import options
 from grt.cli.output import Progress, emit, print_table, report, size_text
+from grt.device import Device
 from grt.errors import GpuError
 from grt.home import Home
-from grt.recording import Recording, RecordOptions, record_skeleton
+from grt.recording import Recording, RecordOptions
 from grt.remote.link import PRESETS
-from grt.remote.recorder import Recorder
-from grt.tee import Tee
 
 _TOLERANCE = 1e-4
 _IMAGE_SHAPE = (1, 1, 28, 28)
@@ -48,31 +47,27 @@ def demo(as_json: options.Json = False) -> None:
 
 
 def _record_and_replay(home: Home, progress: Progress) -> tuple[dict[str, Recording], float]:
-    with Tee(home) as tee:
-        with Recorder(home) as recorder:
-            recorder.warm_up()
-            import numpy as np
-            from onnx.reference import ReferenceEvaluator
+    with Device(home) as device:
+        device.recorder.warm_up()
+        import numpy as np
+        from onnx.reference import ReferenceEvaluator
 
-            import models
-            from grt.model import Model
+        import models
+        from grt.model import Model
 
-            network = models.build("mnist")
-            split = Model.load(network).split()
-            progress.stage("building the driver")
-            record_skeleton(
-                home, tee, recorder.url, split.skeleton, RecordOptions("mds")
-            )  # teaches the history
-            recordings = {}
-            for mode in MODES:
-                progress.stage(f"recording in mode {mode}")
-                recordings[mode] = record_skeleton(
-                    home, tee, recorder.url, split.skeleton, RecordOptions(mode)
-                )
-        tee.open(recordings[mode].data)
-        tee.load(split)
+        network = models.build("mnist")
+        split = Model.load(network).split()
+        progress.stage("building the driver")
+        device.record(split.skeleton, RecordOptions("mds"))  # teaches the history
+        recordings = {}
+        for mode in MODES:
+            progress.stage(f"recording in mode {mode}")
+            recordings[mode] = device.record(split.skeleton, RecordOptions(mode))
+        device.recorder.close()
+        device.tee.open(recordings[mode].data)
+        device.tee.load(split)
         (port,) = split.inputs
         image = np.random.default_rng().standard_normal(_IMAGE_SHAPE, np.float32)
-        (output,) = tee.run([image]).values()
+        (output,) = device.tee.run([image]).values()
     (reference,) = ReferenceEvaluator(network).run(None, {port.name: image})
     return recordings, float(np.abs(output - reference).max() / np.abs(reference).max())

@@ -15,8 +15,8 @@ import aiohttp
 from aiohttp.client_proto import ResponseHandler
 
 from gpushim.carrier import MAX_CARRIED
-from grt.errors import LinkError, Transient
-from grt.remote.retries import Unreachable
+from grt.errors import LinkError, Transient, Unreachable
+from grt.remote.recorder import Route
 
 CONNECT_SECONDS = 20.0
 
@@ -25,38 +25,33 @@ _BUSY, _NO_REPLICA = (429, 503), (502, 504)
 _NO_LOGIN = (401, 407)  # tinyproxy gives the first for a wrong password
 
 
-def round_trips(url: str, proxy: str | None) -> int:
-    """TCP's handshake, the WebSocket's, and those of the proxy and of outer TLS."""
-    return 2 + bool(proxy) + (urlsplit(url).scheme == "wss")
-
-
 @contextlib.asynccontextmanager
-async def dial(url: str, proxy: str | None) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
+async def dial(route: Route) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
     # Closing the session drops the connection with no closing handshake, which would be a round trip.
-    async with aiohttp.ClientSession(connector=_Tunnel(proxy) if proxy else None) as http:
-        yield await _connect(http, url, f"the recorder at {url}{' through the proxy' * bool(proxy)}")
+    async with aiohttp.ClientSession(connector=_ProxyConnector(route.proxy) if route.proxy else None) as http:
+        yield await _connect(http, route)
 
 
-async def _connect(http: aiohttp.ClientSession, url: str, whom: str) -> aiohttp.ClientWebSocketResponse:
+async def _connect(http: aiohttp.ClientSession, route: Route) -> aiohttp.ClientWebSocketResponse:
     way_out = "check that `grt serve` runs there"
     try:
         async with asyncio.timeout(CONNECT_SECONDS):
-            context = urlsplit(url).scheme != "wss" or ssl.create_default_context()
-            return await http.ws_connect(url, ssl=context, max_msg_size=2 * MAX_CARRIED, autoping=False)
+            context = urlsplit(route.url).scheme != "wss" or ssl.create_default_context()
+            return await http.ws_connect(route.url, ssl=context, max_msg_size=2 * MAX_CARRIED, autoping=False)
     except TimeoutError:
         cause = f"no answer in {CONNECT_SECONDS:.0f} s"
     except aiohttp.ClientResponseError as error:
         if error.status in _BUSY:
             asked = error.headers.get("Retry-After", "") if error.headers else ""
             seconds = int(asked) if re.fullmatch(r"[0-9]{1,6}", asked) else 1
-            raise Transient(f"{whom} is busy or not ready", max(seconds, 1)) from None
+            raise Transient(f"{route} is busy or not ready", max(seconds, 1)) from None
         if error.status in _NO_REPLICA:
             raise Transient(
-                f"cannot reach {whom}: its gateway answers HTTP {error.status}; {way_out}"
+                f"cannot reach {route}: its gateway answers HTTP {error.status}; {way_out}"
             ) from None
         cause = f"what answers there is no recorder (HTTP {error.status})"
     except aiohttp.ServerDisconnectedError:
-        raise Transient(f"the link to {whom} was lost; try again") from None
+        raise Transient(f"the link to {route} was lost; try again") from None
     except (aiohttp.ClientError, OSError, ValueError) as error:
         root = _root_of(error)
         if isinstance(root, ssl.SSLCertVerificationError):
@@ -64,10 +59,10 @@ async def _connect(http: aiohttp.ClientSession, url: str, whom: str) -> aiohttp.
         elif isinstance(root, ssl.SSLError):
             cause, way_out = "it does not speak TLS", "try ws:// in place of wss://"
         elif isinstance(root, ConnectionResetError | BrokenPipeError):
-            raise Transient(f"the link to {whom} was lost; try again") from None
+            raise Transient(f"the link to {route} was lost; try again") from None
         else:
             cause = _describe(root)
-    raise Unreachable(f"cannot reach {whom}: {cause}; {way_out}")
+    raise Unreachable(f"cannot reach {route}: {cause}; {way_out}")
 
 
 def _root_of(error: BaseException) -> BaseException:
@@ -81,7 +76,7 @@ def _describe(error: BaseException) -> str:
     return (os.strerror(error.errno or 0) if known else error.strerror or "no connection").lower()
 
 
-class _Tunnel(aiohttp.BaseConnector):
+class _ProxyConnector(aiohttp.BaseConnector):
     """Always asks by CONNECT. For ws://, aiohttp would send a plain request, which proxies do not upgrade."""
 
     def __init__(self, proxy: str) -> None:

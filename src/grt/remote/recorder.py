@@ -6,7 +6,7 @@ import shutil
 import socket
 import tempfile
 import weakref
-from typing import Self
+from typing import NamedTuple, Self
 from urllib.parse import urlsplit
 
 from grt.child import Child
@@ -17,6 +17,20 @@ from grt.home import Home
 _NO_PUBLIC_AUTHORITIES = {"SSL_CERT_FILE": os.devnull}
 
 
+class Route(NamedTuple):
+    url: str
+    proxy: str | None
+
+    def __repr__(self) -> str:
+        """The proxy's address may hold a password."""
+        return f"the recorder at {self.url}{' through the proxy' * bool(self.proxy)}"
+
+    @property
+    def round_trips(self) -> int:
+        """TCP's handshake, the WebSocket's, and those of the proxy and of outer TLS."""
+        return 2 + bool(self.proxy) + (urlsplit(self.url).scheme == "wss")
+
+
 class Recorder:
     """With no `server`, a local one starts on first need and stays until `close`."""
 
@@ -24,7 +38,7 @@ class Recorder:
         if proxy and server is None:
             raise InputError("a proxy leads to a recorder elsewhere; name that one too, with --server")
         proxy = os.environ.get("GRT_PROXY", "").strip() if proxy is None and server is not None else proxy
-        self.proxy = _checked_proxy(proxy) if proxy else None
+        self._proxy = _checked_proxy(proxy) if proxy else None
         self._home = home
         self._server = None if server is None else _checked_url(server)
         self._local: _LocalRecorder | None = None
@@ -42,6 +56,9 @@ class Recorder:
 
     def url(self) -> str:
         return self._server or self._running().url()
+
+    def route(self) -> Route:
+        return Route(self.url(), self._proxy)
 
     def close(self) -> None:
         if self._local:
@@ -103,9 +120,8 @@ def _checked_proxy(text: str) -> str:
         parts = urlsplit(url)
         if parts.scheme == "http" and parts.hostname and parts.port != 0 and url.isprintable():
             return url
-    raise InputError(
-        "the proxy's address is unusable; give one like http://host:3128"
-    )  # it may hold a password
+    # It is not quoted, since it may hold a password.
+    raise InputError("the proxy's address is unusable; give one like http://host:3128")
 
 
 def _checked_url(text: str) -> str:

@@ -14,8 +14,9 @@ from client_tee.commands import Deliver, Exchange, Failure, Recorded
 from gpushim.carrier import HEARTBEAT_SECONDS, pieces
 from grt.debug.timeline import Timeline
 from grt.errors import Transient
-from grt.remote.dialling import dial, round_trips
+from grt.remote.dialling import dial
 from grt.remote.link import Lane, Link
+from grt.remote.recorder import Route
 from grt.tee import Tee, expect
 
 SILENCE_SECONDS = 30.0
@@ -38,25 +39,18 @@ class Carried(NamedTuple):
 
 
 def relay(
-    tee: Tee,
-    greeting: bytes,
-    url: str,
-    proxy: str | None,
-    link: Link | None,
-    progress: Progress | None,
-    timed: bool = False,
+    tee: Tee, greeting: bytes, route: Route, link: Link | None, progress: Progress | None, timed: bool
 ) -> Carried:
     """Works inside a running event loop too, since it has a loop and a thread of its own."""
-    return _run_apart(_Relay(tee, url, proxy, link, progress, timed).run(greeting), on_interrupt=tee.kill)
+    return _run_apart(_Relay(tee, route, link, progress, timed).run(greeting), on_interrupt=tee.kill)
 
 
 class _Relay:
     def __init__(
-        self, tee: Tee, url: str, proxy: str | None, link: Link | None, progress: Progress | None, timed: bool
+        self, tee: Tee, route: Route, link: Link | None, progress: Progress | None, timed: bool
     ) -> None:
         self._tee = tee
-        self._url = url
-        self._proxy = proxy
+        self._route = route
         self._link = link
         self._last_heard = 0.0
         self._progress = progress
@@ -68,8 +62,8 @@ class _Relay:
     async def run(self, greeting: bytes) -> Carried:
         started = time.perf_counter()
         if self._link:
-            await asyncio.sleep(round_trips(self._url, self._proxy) * self._link.rtt)
-        async with dial(self._url, self._proxy) as self._socket:
+            await asyncio.sleep(self._route.round_trips * self._link.rtt)
+        async with dial(self._route) as self._socket:
             tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._beat())]
             if self._link:
                 self._uplink = Lane(self._link, self._transmit)
@@ -79,7 +73,7 @@ class _Relay:
                     self._timeline.connected()
                 await self._send(greeting)
                 recorded = await self._converse()
-                seconds, trips = time.perf_counter() - started, round_trips(self._url, self._proxy)
+                seconds, trips = time.perf_counter() - started, self._route.round_trips
                 return Carried(recorded, self._sent, self._received, seconds, trips, self._timeline)
             finally:
                 for task in tasks:
@@ -107,7 +101,7 @@ class _Relay:
             if self._timeline:
                 self._timeline.delivering()
             return data
-        raise Transient(f"the link to the recorder at {self._url} was lost; try again")
+        raise Transient(f"the link to the recorder at {self._route.url} was lost; try again")
 
     async def _patiently(self, work: Coroutine[Any, Any, _Result]) -> _Result:
         """Waits on the link for as long as the recorder shows signs of life."""
@@ -127,7 +121,7 @@ class _Relay:
             async with asyncio.timeout(None) as limit:
                 return await work
         except TimeoutError:
-            raise Transient(f"the recorder at {self._url} has fallen silent; check the link") from None
+            raise Transient(f"the recorder at {self._route.url} has fallen silent; check the link") from None
         finally:
             timer.cancel()
 

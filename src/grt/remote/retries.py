@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from grt.errors import InputError, LinkError, Transient
+from grt.errors import InputError, LinkError, Transient, Unreachable
 
 DEFAULT_PATIENCE = 120.0
 MAX_LOSSES = 4
@@ -16,10 +16,6 @@ _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 15.0
 _LOSS_PATIENCE = 45.0  # a stall is slow to show, so it gets one more try and not several
 _Result = TypeVar("_Result")
-
-
-class Unreachable(LinkError):
-    """A wrong address is likelier than a restart, unless the recorder has just been there."""
 
 
 def persist(attempt: Callable[[], _Result]) -> tuple[_Result, int]:
