@@ -1,12 +1,10 @@
 """The commands that compute: `grt replay`, `grt run` and `grt native`."""
 
-import re
 import statistics
-import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -15,8 +13,8 @@ from gpushim.modes import DEFAULT_MODE
 from gpuspec.skus import SKUS
 from grt.cli import options
 from grt.cli.output import Progress, check_output, print_table, report
+from grt.cli.timing import LayerProfile, Timed, time_runs
 from grt.device import Device
-from grt.engines import SLOW_ENGINE
 from grt.errors import InputError
 from grt.files import whole_file
 from grt.home import Home
@@ -24,59 +22,11 @@ from grt.recording import Recording, RecordOptions
 from grt.remote.link import Link
 from grt.sources import require_inputs
 from grt.tee import Tee
-from simgpu.engine.choice import Choice
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from grt.model import Model, Split
-
-
-class _Result(NamedTuple):
-    outputs: "Mapping[str, NDArray[Any]]"
-    load_seconds: float
-    run_seconds: list[float]
-    kernel_seconds: list[float]
-    engine: str
-
-
-class _Runner(Protocol):
-    kernel_seconds: float
-
-    def run(self, inputs: "Sequence[NDArray[Any]]") -> "Mapping[str, NDArray[Any]]": ...
-
-
-class _Profile:
-    """Runs up to the end of some layers, or on to the outputs, and keeps those layers' times."""
-
-    def __init__(self, tee: Tee, text: str, to_the_end: bool) -> None:
-        count, match = len(tee.layers), re.fullmatch(r"(\d{0,9}):(\d{0,9})", text.strip(), re.ASCII)
-        self._chosen = range(int(match[1] or 0), int(match[2] or count)) if match else range(0)
-        if not self._chosen or self._chosen.stop > count:
-            raise InputError(
-                f"--layers {text[:40]!r} is not a range within 0:{count}, as this recording's layers are; "
-                "a layer is a submission, so record with --chain 1 to have one for each job"
-            )
-        self.kernel_seconds = 0.0
-        self._tee = tee
-        self._needed = range(count if to_the_end else self._chosen.stop)
-        self._times: list[Sequence[float]] = []
-
-    def run(self, inputs: "Sequence[NDArray[Any]]") -> "Mapping[str, NDArray[Any]]":
-        outputs = self._tee.run(inputs, self._needed)
-        self.kernel_seconds = self._tee.kernel_seconds
-        self._times.append(self._tee.layer_seconds)
-        return outputs
-
-    def medians(self) -> list[dict[str, Any]]:
-        return [
-            {
-                "number": n,
-                "label": self._tee.layers[n],
-                "seconds": statistics.median(run[n] for run in self._times),
-            }
-            for n in self._chosen
-        ]
 
 
 def replay(
@@ -107,12 +57,12 @@ def replay(
         network = options.load_model(model)
         started = time.perf_counter()
         split = network.split_as(tee.open(recording.data))
-        profile = None if layers is None else _Profile(tee, layers, to_the_end=bool(output))
+        profile = None if layers is None else LayerProfile(tee, layers, to_the_end=bool(output))
         progress.stage("loading the weights")
         tee.load(split)
         load_seconds = time.perf_counter() - started
         arrays = conform(load_inputs(inputs or (), [port.name for port in split.inputs]), split)
-        result = _timed(profile or tee, tee.engine, arrays, repeat, load_seconds, progress)
+        result = time_runs(profile or tee, arrays, repeat, load_seconds, progress)
     if profile and not as_json:
         rows = [[f"{it['number']} {it['label']}", f"{1000 * it['seconds']:.3f}"] for it in profile.medians()]
         print_table(["Layer", "Milliseconds"], rows)
@@ -157,9 +107,7 @@ def run(
             progress.stage("loading the weights")
             started = time.perf_counter()
             device.tee.load(split)
-            result = _timed(
-                device.tee, device.tee.engine, arrays, repeat, time.perf_counter() - started, progress
-            )
+            result = time_runs(device.tee, arrays, repeat, time.perf_counter() - started, progress)
         facts = {"cached": made is None, **(made.report if made else {})}
         if verify:
             progress.stage("running onnxruntime")
@@ -194,7 +142,7 @@ def native(
         progress.stage("loading the driver and the weights")
         started = time.perf_counter()
         with native(split, sku, chain, engine) as stack:
-            result = _timed(stack, stack.engine, arrays, repeat, time.perf_counter() - started, progress)
+            result = time_runs(stack, arrays, repeat, time.perf_counter() - started, progress)
     _finish(result, output, as_json, {})
 
 
@@ -217,27 +165,7 @@ def _split_for(
     return network, split, conform(feeds, split)
 
 
-def _timed(
-    runner: _Runner,
-    engine: Choice,
-    arrays: "Sequence[NDArray[Any]]",
-    repeat: int,
-    load_seconds: float,
-    progress: Progress,
-) -> _Result:
-    times, kernel_times = [], []
-    for number in range(repeat):
-        progress.stage(f"run {number + 1} of {repeat}")
-        started = time.perf_counter()
-        outputs = runner.run(arrays)
-        times.append(time.perf_counter() - started)
-        kernel_times.append(runner.kernel_seconds)
-    if engine.fallback:
-        print(f"note: {SLOW_ENGINE}", file=sys.stderr)
-    return _Result(outputs, load_seconds, times, kernel_times, engine.name)
-
-
-def _finish(result: _Result, output: Path | None, as_json: bool, more: Mapping[str, Any]) -> None:
+def _finish(result: Timed, output: Path | None, as_json: bool, more: Mapping[str, Any]) -> None:
     from grt.tensors import write_npz
 
     facts = result._asdict()
