@@ -18,7 +18,6 @@ from grt.errors import InputError
 from grt.home import Home
 from grt.model import Model, NeedsPins, Split
 from grt.recording import RecordOptions
-from grt.sources import require_inputs
 from grt.tensors import as_array, conform
 
 _OPTIONS = RecordOptions(chain=0)
@@ -59,7 +58,7 @@ class Prepared(BackendRep):
                 return self._split, conform(feeds, self._split)
             except InputError:
                 pass  # other shapes or pinned values
-        require_inputs(self._model, feeds.keys())
+        self._model.require_inputs(feeds.keys())
         pins: dict[str, NDArray[Any]] = {}
         while True:
             try:

@@ -21,7 +21,7 @@ from grt.home import Home
 from grt.model import Metadata, Model, ModelSource, Port, Split
 from grt.recording import Recording, RecordOptions
 from grt.remote.link import Link
-from grt.sources import name_of, require_inputs
+from grt.sources import name_of
 from grt.state import State
 from grt.tee import Tee
 from grt.tensors import as_array, conform, shape_text
@@ -254,7 +254,7 @@ os.register_at_fork(after_in_child=_unlock_all)
 
 def _split(model: Model, pins: Mapping[str, NDArray[Any]], held: Set[str], shapes: _Shapes) -> Split:
     given = {name: shape for name, shape in shapes if name not in pins}
-    require_inputs(model, given.keys() | pins.keys() | held)
+    model.require_inputs(given.keys() | pins.keys() | held)
     return model.split(given, {}, pins)
 
 

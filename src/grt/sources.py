@@ -1,17 +1,14 @@
-"""Small things that every way of running a model has to do with it."""
+"""What can be told of a model without importing onnx, which is slow: its name, and whether it is sealed."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Set
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from grt.errors import InputError
-
 if TYPE_CHECKING:
-    from grt.model import Model, ModelSource
+    from grt.model import ModelSource
 
 
 SEALED_MAGIC = b"GRT-MDL\n"
@@ -27,10 +24,3 @@ def is_sealed(path: str) -> bool:
 
 def name_of(source: ModelSource) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else "(in memory)"
-
-
-def require_inputs(model: Model, given: Set[str]) -> None:
-    """A missing input would otherwise be reported as a shape that is still open."""
-    names = [port.name for port in model.inputs]
-    if given <= set(names) and (missing := [name for name in names if name not in given]):
-        raise InputError(f"input {missing[0]!r} is missing; the model takes {', '.join(map(repr, names))}")

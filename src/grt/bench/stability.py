@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 
 import models
 from grt.bench.rig import warm_rig, zoo_skeleton
-from grt.describe import first_difference
+from grt.debug.describe import first_difference
 from grt.recording import RecordOptions
 from grt.tee import Tee
 from replayer.verify import open_recording

@@ -49,8 +49,7 @@ def inspect(
     as_json: options.Json = False,
 ) -> None:
     """Verify a recording and describe it."""
-    from grt import describe
-    from grt.debug import contents
+    from grt.debug import contents, describe
 
     recording, signer, sha256 = describe.read_recording(Home.locate(), file)
     facts = describe.summary(recording, signer)
@@ -95,7 +94,7 @@ def inspect(
 
 def diff(first: RecordingFile, second: RecordingFile, as_json: options.Json = False) -> None:
     """Compare two recordings' actions and memory. Exits with 0 if they are the same, and 1 if not."""
-    from grt import describe
+    from grt.debug import describe
 
     home = Home.locate()
     recordings = [describe.read_recording(home, path).recording for path in (first, second)]

@@ -20,7 +20,6 @@ from grt.files import whole_file
 from grt.home import Home
 from grt.recording import Recording, RecordOptions
 from grt.remote.link import Link
-from grt.sources import require_inputs
 from grt.tee import Tee
 
 if TYPE_CHECKING:
@@ -96,10 +95,10 @@ def run(
     check_output(output, model, *inputs or ())
     with Progress() as progress:
         with Device(Home.locate(), server, offline, engine, proxy) as device:
-            import grt.verify
+            from grt import oracle
 
             if verify:
-                grt.verify.require_onnxruntime()
+                oracle.require_onnxruntime()
             progress.stage("reading the model")
             network, split, arrays = _split_for(model, inputs, shape, dim, pin)
             progress.stage("waiting for the recorder")
@@ -115,7 +114,7 @@ def run(
                 **split.pins,
                 **{port.name: each for port, each in zip(split.inputs, arrays, strict=True)},
             }
-            facts["errors"] = grt.verify.verify(options.model_source(model), feeds, result.outputs, tolerance)
+            facts["errors"] = oracle.compare(options.model_source(model), feeds, result.outputs, tolerance)
     _finish(result, output, as_json, facts)
 
 
@@ -160,7 +159,7 @@ def _split_for(
     free = [port.name for port in network.inputs if port.name not in pins]
     feeds = load_inputs(inputs or (), free)
     seen = {name: feed.shape for name, feed in feeds.items() if name not in pins}
-    require_inputs(network, seen.keys() | pins.keys())
+    network.require_inputs(seen.keys() | pins.keys())
     split = network.split(seen | shapes, dims, pins)
     return network, split, conform(feeds, split)
 

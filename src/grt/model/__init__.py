@@ -1,6 +1,6 @@
 """A user's ONNX model, on the host. Anything wrong with one raises `grt.errors.InputError`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from types import MappingProxyType
 
 from numpy.typing import ArrayLike
@@ -30,6 +30,13 @@ class Model:
     def load(cls, source: ModelSource) -> "Model":
         """Weights are not copied out of a ModelProto or external data, which must stay as they are."""
         return cls(read_graph(source))
+
+    def require_inputs(self, given: Set[str]) -> None:
+        """`split` would report a missing input as a shape that is still open."""
+        names = [port.name for port in self.inputs]
+        if given <= set(names) and (missing := [name for name in names if name not in given]):
+            takes = ", ".join(map(repr, names))
+            raise InputError(f"input {missing[0]!r} is missing; the model takes {takes}")
 
     def split(
         self,

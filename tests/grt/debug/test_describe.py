@@ -12,8 +12,7 @@ from gpuspec import jobs
 from gpuspec.faults import Access
 from gpuspec.registers import SpaceReg, space_base
 from gpuspec.skus import SKUS
-from grt import describe
-from grt.debug import image
+from grt.debug import describe, image
 from grt.debug.contents import Contents, job_lines, table_lines
 from grt.errors import InputError
 from grt.home import Home

@@ -21,7 +21,7 @@ def require_onnxruntime() -> None:
         raise InputError("--verify needs onnxruntime, which the extra `oracle` installs")
 
 
-def verify(model: str | bytes, feeds: Tensors, outputs: Tensors, tolerance: float) -> dict[str, float]:
+def compare(model: str | bytes, feeds: Tensors, outputs: Tensors, tolerance: float) -> dict[str, float]:
     """Each output's largest error, relative to its largest value. Raises GpuError past the tolerance."""
     expected = _run_onnxruntime(model, feeds)
     stored = {constant.dtype for constant in read_graph(model).body.constants.values()}
