@@ -4,10 +4,7 @@ Tensors cross through one window of shared memory. The weights, the inputs and t
 addressed as if their tensors lay end to end.
 """
 
-import bisect
-import itertools
-from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import msgspec
 
@@ -233,33 +230,3 @@ class Failure(_Message):
 
 
 Answer = Done | Exchange | Opened | Ran | Stepped | Bytes | BusValue | Failure
-
-
-class Piece(NamedTuple):
-    """A part of one tensor, and its place in the window."""
-
-    tensor: int
-    start: int
-    size: int
-    window: slice
-
-
-class EndToEnd:
-    """Several tensors, addressed as one."""
-
-    def __init__(self, sizes: Iterable[int]) -> None:
-        self._starts = [0, *itertools.accumulate(sizes)]
-        self.size = self._starts[-1]
-
-    def pieces(self, offset: int, size: int) -> list[Piece]:
-        if not 0 <= offset <= offset + size <= self.size:
-            raise IndexError(f"{size} bytes at {offset} are outside {self.size} bytes of tensors")
-        pieces, done = [], 0
-        number = bisect.bisect_right(self._starts, offset) - 1
-        while done < size:
-            taken = min(size - done, self._starts[number + 1] - offset - done)
-            pieces.append(
-                Piece(number, offset + done - self._starts[number], taken, slice(done, done + taken))
-            )
-            number, done = number + 1, done + taken
-        return pieces

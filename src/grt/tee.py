@@ -8,20 +8,19 @@ import hashlib
 import math
 import mmap
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeVar, cast
 
 import msgspec
 
 from client_tee import commands
-from client_tee.commands import WINDOW_SIZE, Answer, Command, Done, EndToEnd, Failure, Piece, Wiring
+from client_tee.commands import WINDOW_SIZE, Answer, Command, Done, Failure, Wiring
+from client_tee.end_to_end import EndToEnd, Piece
 from gpuspec.shaders import ITEM_SIZES, Shape
-from grt import engines
+from grt import engines, tee_variables
 from grt.child import Child
 from grt.errors import Error, GpuError, InputError, LinkError, TeeDied, Transient, TrustError
 from grt.home import Home
-from simgpu.injection import Injection
 from trust.framing import MAX_FRAME, read_frame, write_frame
 from trust.measurement import measure
 
@@ -50,8 +49,7 @@ class Tee:
 
     def __init__(self, home: Home, engine: str | None = None, detached: bool = False) -> None:
         """A `detached` one may outlive this process, so it does not share its stderr."""
-        secure_mib = _secure_memory_mib()
-        debug = os.environ.get("GRT_TEE_DEBUG", "").strip().lower() not in ("", "0", "false", "no", "off")
+        secure_mib, debug = tee_variables.secure_memory_mib(), tee_variables.debug()
         home.ensure()
         self.engine = engines.choose(engine)
         home.endorse_if_development(measure("device", self.engine.code()).measurement)
@@ -60,7 +58,7 @@ class Tee:
             fcntl.fcntl(window, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
             self.window = memoryview(mmap.mmap(window.fileno(), WINDOW_SIZE))
             settings = commands.Settings(
-                bytes(home.folder), window.fileno(), secure_mib, self.engine, _injection(), debug
+                bytes(home.folder), window.fileno(), secure_mib, self.engine, tee_variables.injection(), debug
             )
             self._child = Child(
                 "client_tee", [msgspec.json.encode(settings).decode()], window.fileno(), quiet=detached
@@ -230,23 +228,6 @@ def expect(answer: Answer, expected: type[_Expected]) -> _Expected:
     if not isinstance(answer, expected):
         raise RuntimeError(f"the TEE answered with {type(answer).__name__}, not {expected.__name__}")
     return answer
-
-
-def _secure_memory_mib() -> int:
-    text = os.environ.get("GRT_SECURE_MEMORY", "").strip() or str(commands.DEFAULT_SECURE_MEMORY_MIB)
-    match = re.fullmatch(r"(\d{1,9}) *(?:([MG])(?:iB)?)?", text, re.ASCII | re.IGNORECASE)
-    mib = int(match[1]) << 10 * (match[2] in ("G", "g")) if match else 0
-    if mib not in commands.SECURE_MEMORY_MIB:
-        raise InputError(f"GRT_SECURE_MEMORY={text!r} is no size from 1MiB to 16GiB; write it like 512MiB")
-    return mib
-
-
-def _injection() -> Injection | None:
-    if not (text := os.environ.get("GRT_GPU_FAULT", "").strip()):
-        return None
-    if not (match := re.fullmatch(r"(fault|hang):([1-9]\d{0,8})", text, re.ASCII)):
-        raise InputError(f"GRT_GPU_FAULT={text!r} is not like fault:3 or hang:3; mend or unset it")
-    return Injection("hang" if match[1] == "hang" else "fault", int(match[2]))
 
 
 class _Results(NamedTuple):
