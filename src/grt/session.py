@@ -16,15 +16,15 @@ from gpushim.modes import DEFAULT_MODE
 from grt.device import Device
 from grt.engines import SLOW_ENGINE
 from grt.errors import InputError, TeeDied
-from grt.files import StrPath
+from grt.given import GivenRecordings, RecordingSources
 from grt.home import Home
 from grt.model import Metadata, Model, ModelSource, Port, Split
-from grt.recording import Recording, RecordOptions
+from grt.recording import RecordOptions
 from grt.remote.link import Link
 from grt.sources import name_of
 from grt.state import State
 from grt.tee import Tee
-from grt.tensors import as_array, conform, shape_text
+from grt.tensors import as_array, conform
 
 _ONNX_TYPE_NAMES = {"float32": "float", "float64": "double"}
 _SPLITS_KEPT = 32
@@ -69,7 +69,7 @@ class Session:
         provider_options: object = None,
         *,
         server: str | None = None,
-        recording: Recording | StrPath | Sequence[Recording | StrPath] | None = None,
+        recording: RecordingSources | None = None,
         pin: Mapping[str, ArrayLike] | None = None,
         offline: bool = False,
         mode: str = DEFAULT_MODE,
@@ -98,9 +98,11 @@ class Session:
             self._split_for = functools.lru_cache(_SPLITS_KEPT)(
                 functools.partial(_split, self._model, self._pins, self._state.inputs)
             )
-            self._given = (
-                None if recording is None else [self._accept(each) for each in _recordings(recording)]
-            )
+            self._given = None
+            if recording is not None:
+                self._given = GivenRecordings(
+                    recording, self._model, self._pins, self._state, self._device.tee
+                )
             on_failure.pop_all()
 
     def __enter__(self) -> Self:
@@ -218,7 +220,7 @@ class Session:
             split = self._split_for(tuple(sorted(shapes)))
             inputs = conform(feeds, split, state.inputs)
         else:
-            recording, split, inputs = _choose(self._given, feeds, state.inputs)
+            recording, split, inputs = self._given.choose(feeds)
         state.require_intact(split, tee)
         if tee.loaded is not split:
             wirings = state.wirings(split)
@@ -229,17 +231,6 @@ class Session:
             tee.load(split, wirings)
         state.start(split, tee)
         return inputs
-
-    def _accept(self, recording: Recording) -> tuple[Recording, Split]:
-        tee = self._device.tee
-        split = self._model.split_as(tee.open(recording.data))
-        for name, value in self._pins.items():  # a recording has its pins built in
-            if name not in split.pins or not np.array_equal(value.ravel(), split.pins[name].ravel()):
-                raise InputError(
-                    f"the recording does not pin {name!r} to that value; record the model with it"
-                )
-        tee.load(split, self._state.wirings(split))
-        return recording, split
 
 
 def _unlock_all() -> None:
@@ -256,27 +247,6 @@ def _split(model: Model, pins: Mapping[str, NDArray[Any]], held: Set[str], shape
     given = {name: shape for name, shape in shapes if name not in pins}
     model.require_inputs(given.keys() | pins.keys() | held)
     return model.split(given, {}, pins)
-
-
-def _recordings(given: Recording | StrPath | Sequence[Recording | StrPath]) -> list[Recording]:
-    several = [given] if isinstance(given, Recording | str | os.PathLike) else list(given)
-    if not several:
-        raise InputError("the list of recordings is empty; give at least one, or None")
-    return [each if isinstance(each, Recording) else Recording.load(each) for each in several]
-
-
-def _choose(
-    given: Sequence[tuple[Recording, Split]], feeds: Mapping[str, NDArray[Any]], held: Set[str]
-) -> tuple[Recording, Split, list[NDArray[Any]]]:
-    for recording, split in given:
-        try:
-            return recording, split, conform(feeds, split, held)
-        except InputError as error:
-            if len(given) == 1:
-                raise
-            reason = str(error)
-    shapes = (" ".join(f"{p.name}={shape_text(p.shape or ())}" for p in split.inputs) for _, split in given)
-    raise InputError(f"no recording fits: {reason} (the recordings are for: {'; '.join(shapes)})")
 
 
 def _describe(port: Port) -> NodeArg:

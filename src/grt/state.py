@@ -33,10 +33,8 @@ class State:
     def reset(self, values: Mapping[str, ArrayLike]) -> None:
         if unknown := values.keys() - self.inputs:
             raise InputError(f"{listing(unknown)} is not among the inputs that this session keeps as state")
-        self.initial, self._live = (
-            {name: as_array(name, value).copy() for name, value in values.items()},
-            None,
-        )
+        self.initial = {name: as_array(name, value).copy() for name, value in values.items()}
+        self._live = None
 
     def wirings(self, split: Split) -> list[Wiring]:
         inputs, outputs = ({port.name: port for port in ports} for ports in (split.inputs, split.outputs))
