@@ -7,6 +7,19 @@ from support.commands import Device
 # The user's own recorder and proxy are nothing to the tests.
 for _name in [name for name in os.environ if name.startswith(("GRT_SERVE_", "GRT_PROXY"))]:
     del os.environ[_name]
+# Otherwise each of the hundreds of processes that import numpy spins a core for a while.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "10")
+
+# The files that take longest start first, so that the processes end together.
+_SLOWEST = (
+    *("commands", "trust", "bench", "worker", "language", "sanitizers", "manual", "operation"),
+    *("cuda", "engines", "hostile", "digits", "faults", "limits", "panfrost", "modes"),
+)
+
+
+def pytest_collection_modifyitems(items):
+    ranks = {f"test_{name}": rank for rank, name in enumerate(_SLOWEST)}
+    items.sort(key=lambda item: ranks.get(item.path.stem, len(ranks)))
 
 
 @pytest.fixture(autouse=True)

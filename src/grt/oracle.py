@@ -18,7 +18,7 @@ _FATAL_ONLY = 4
 
 def require_onnxruntime() -> None:
     if not importlib.util.find_spec("onnxruntime"):
-        raise InputError("--verify needs onnxruntime, which the extra `oracle` installs")
+        raise InputError("--verify needs onnxruntime; run `pip install onnxruntime`")
 
 
 def compare(model: str | bytes, feeds: Tensors, outputs: Tensors, tolerance: float) -> dict[str, float]:

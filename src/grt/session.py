@@ -19,7 +19,7 @@ from grt.errors import InputError, TeeDied
 from grt.given import GivenRecordings, RecordingSources
 from grt.home import Home
 from grt.model import Metadata, Model, ModelSource, Port, Split
-from grt.recording import RecordOptions
+from grt.recording import Recording, RecordOptions
 from grt.remote.link import Link
 from grt.sources import name_of
 from grt.state import State
@@ -79,6 +79,8 @@ class Session:
         proxy: str | None = None,
         state: Mapping[str, str] | None = None,
     ) -> None:
+        if isinstance(sess_options, Recording | str | os.PathLike):
+            raise InputError("the second argument is onnxruntime's options; give a recording as recording=")
         self._options = RecordOptions(mode, Link.parse(link) if link else None, chain or 0)
         self._any_chain = chain is None
         self._next_layer = 0  # of an inference that `run_layers` has left half way
@@ -140,6 +142,10 @@ class Session:
     ) -> list[NDArray[Any]]:
         """The named outputs, or all of them."""
         known = [port.name for port in self._outputs]
+        if isinstance(output_names, str):
+            raise InputError(
+                f"give the outputs' names as a list, such as [{output_names!r}], or None for all"
+            )
         for name in output_names or ():
             if name not in known:
                 raise InputError(f"the model has no output {name!r}; it has {', '.join(known)}")

@@ -1,6 +1,7 @@
 """Slips that newcomers make get an answer that names the cause and the way out."""
 
 import numpy as np
+import onnx
 import pytest
 
 import grt
@@ -69,3 +70,18 @@ def test_an_input_that_is_longer_than_a_table_of_positions_is_refused_before_rec
     assert Model.load(graph_model(nodes, {"x": np.ones(4, "f4")}, weights=weights)).split().skeleton
     with pytest.raises(grt.InputError, match="longer than the model allows"):
         Model.load(graph_model(nodes, {"x": np.ones(5, "f4")}, weights=weights)).split()
+
+
+def test_outputs_go_to_an_npy_and_a_replay_names_the_shape_that_it_is_for(run):
+    model = graph_model([node("Relu", "x")], {"x": np.ones(2, "f4")})
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "n"
+    onnx.save(model, "m.onnx")
+    run("record m.onnx --dim n=2 -o m.grt")
+    np.save("in.npy", [-1.0, 2.0])
+    run(replay := "replay m.grt --model m.onnx --input in.npy -o out.npy")
+    assert np.load("out.npy").tolist() == [0, 2]
+    np.save("in.npy", [1.0])
+    with pytest.raises(grt.InputError, match="is 1, and the recording is for 2"):
+        run(replay)
+    with pytest.raises(grt.InputError, match="as recording="):
+        grt.Session("m.onnx", "m.grt")

@@ -49,6 +49,7 @@ class Timing:
     """Seconds are the medians for one step."""
 
     network: str
+    steps: int
     sealed_seconds: float
     plain_seconds: float
     overhead: float
@@ -122,7 +123,8 @@ def measure(
         _learn_digits(Path(folder, "digits"), results)
         for number, network in enumerate(networks):
             say(f"timing {network}")
-            results.timings.append(_time(Path(folder, str(number)), network, batch, timed_steps, results))
+            count = timed_steps // 4 if number else timed_steps  # the later ones are deeper
+            results.timings.append(_time(Path(folder, str(number)), network, batch, count, results))
     results.overhead = results.timings[0].overhead
     return results
 
@@ -201,7 +203,7 @@ def _time(folder: Path, network: str, batch: int, count: int, results: Results) 
     by_layout = {
         name: statistics.median(it[_WARM_UP_STEPS:]) for name, it in zip(rivals, others, strict=True)
     }
-    return Timing(network, statistics.median(sealed), statistics.median(plain), overhead, by_layout)
+    return Timing(network, count, statistics.median(sealed), statistics.median(plain), overhead, by_layout)
 
 
 def _pytorch(model: onnx.ModelProto, plan: Plan, images: Array, labels: Array) -> dict[str, Iterator[float]]:
@@ -250,15 +252,24 @@ def preamble(results: Results) -> str:
 
 
 def tables(results: Results) -> Iterator[Table]:
-    header = ["", "Plain", "Sealed", "Overhead", "PyTorch", "channels last", "Sealed / faster PyTorch"]
+    header = [
+        "",
+        "Steps",
+        "Plain",
+        "Sealed",
+        "Overhead",
+        "PyTorch",
+        "channels last",
+        "Sealed / faster PyTorch",
+    ]
     rows = []
     for it in results.timings:
         ours = [f"{seconds * 1e3:.0f}" for seconds in (it.plain_seconds, it.sealed_seconds)]
         theirs = [f"{seconds * 1e3:.0f}" for seconds in it.pytorch_seconds.values()]
         ratio = [f"{it.sealed_seconds / min(it.pytorch_seconds.values()):.2f}"] if theirs else ["-"] * 3
-        rows.append([it.network, *ours, f"{it.overhead:+.1%}", *theirs, *ratio])
+        rows.append([it.network, str(it.steps), *ours, f"{it.overhead:+.1%}", *theirs, *ratio])
     note = (
-        f"Medians of {TIMED_STEPS} steps of SGD on {BATCH} random images of CIFAR's shape. The runners take "
+        f"Medians of steps of SGD on {BATCH} random images of CIFAR's shape. The runners take "
         "turns, and the overhead is the median ratio within a turn: it covers reading and decrypting a "
         "batch, but no checkpoint. PyTorch is eager, if it is installed, and is given a ready batch. "
         "ITX reports overheads of 3% to 58%."

@@ -14,16 +14,17 @@ from grt.cli import (
     check,
     check_trace,
     demo,
-    files,
     identity,
     instrument,
     job,
     job_run,
     party,
     record,
+    recordings,
     run,
     seal,
     serve,
+    zoo,
 )
 from trust.release import VERSION
 
@@ -99,13 +100,13 @@ TASKS: dict[str, list[tuple[Callable[..., None], str] | Family]] = {
     "Work on drivers and recordings": [
         (instrument.instrument, "widget.c --names names.toml -- -Iinclude"),
         (check_trace.check_trace, "trace.csv --sku g71-mp8"),
-        (files.inspect, "model.grt"),
-        (files.diff, "first.grt second.grt"),
+        (recordings.inspect, "model.grt"),
+        (recordings.diff, "first.grt second.grt"),
     ],
     "Measure": [
         (bench.bench, "replay"),
         (run.native, "model.onnx --input in.npz -o out.npz"),
-        (files.zoo, "mobilenet -o mobilenet.onnx"),
+        (zoo.zoo, "mobilenet -o mobilenet.onnx"),
     ],
 }
 

@@ -241,7 +241,7 @@ def _open_results(
 
     from grt.sealed import Party
     from grt.sealed.language import Tokeniser
-    from grt.tensors import write_npz
+    from grt.tensor_files import save_outputs
 
     steps: dict[str, list[Array]] = {}
     with reading(results, "results") as file:
@@ -268,7 +268,6 @@ def _open_results(
     if words:
         emit("")
     if output:
-        with whole_file(output) as target:
-            write_npz(target, {k: np.stack(v) if stacked or len(v) > 1 else v[0] for k, v in steps.items()})
+        save_outputs(output, {k: np.stack(v) if stacked or len(v) > 1 else v[0] for k, v in steps.items()})
     # The host could have handed over an earlier request's, which opens just as well.
     print(f"opened the results of request {records.number}", file=sys.stderr)

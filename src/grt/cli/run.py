@@ -16,7 +16,6 @@ from grt.cli.output import Progress, check_output, print_table, report
 from grt.cli.timing import LayerProfile, Timed, time_runs
 from grt.device import Device
 from grt.errors import InputError
-from grt.files import whole_file
 from grt.home import Home
 from grt.recording import Recording, RecordOptions
 from grt.remote.link import Link
@@ -50,7 +49,8 @@ def replay(
         raise InputError("name the file for the outputs with -o, or time layers with --layers")
     recording = Recording.load(file)
     with Progress() as progress, Tee(Home.locate(), engine) as tee:
-        from grt.tensors import conform, load_inputs
+        from grt.tensor_files import load_inputs
+        from grt.tensors import conform, shape_text
 
         progress.stage("reading the model")
         network = options.load_model(model)
@@ -60,7 +60,18 @@ def replay(
         progress.stage("loading the weights")
         tee.load(split)
         load_seconds = time.perf_counter() - started
-        arrays = conform(load_inputs(inputs or (), [port.name for port in split.inputs]), split)
+        feeds = load_inputs(inputs or (), [port.name for port in split.inputs])
+        for port, declared in ((a, b) for a in split.inputs for b in network.inputs if a.name == b.name):
+            if (
+                port.name in feeds
+                and (shape := feeds[port.name].shape) != port.shape
+                and declared.admits(shape)
+            ):
+                raise InputError(
+                    f"input {port.name!r} is {shape_text(shape)}, and the recording is for "
+                    f"{shape_text(port.shape or ())}; record for that shape too, or use `grt run`"
+                )
+        arrays = conform(feeds, split)
         result = time_runs(profile or tee, arrays, repeat, load_seconds, progress)
     if profile and not as_json:
         rows = [[f"{it['number']} {it['label']}", f"{1000 * it['seconds']:.3f}"] for it in profile.medians()]
@@ -152,7 +163,8 @@ def _split_for(
     dim: list[str] | None,
     pin: list[str] | None,
 ) -> "tuple[Model, Split, list[NDArray[Any]]]":
-    from grt.tensors import conform, load_inputs
+    from grt.tensor_files import load_inputs
+    from grt.tensors import conform
 
     shapes, dims, pins = options.parse_shapes(shape), options.parse_dims(dim), options.parse_pins(pin)
     network = options.load_model(model)
@@ -165,13 +177,12 @@ def _split_for(
 
 
 def _finish(result: Timed, output: Path | None, as_json: bool, more: Mapping[str, Any]) -> None:
-    from grt.tensors import write_npz
+    from grt.tensor_files import save_outputs
 
     facts = result._asdict()
     outputs, wrote = facts.pop("outputs"), ""
     if output:
-        with whole_file(output) as file:
-            write_npz(file, outputs)
+        save_outputs(output, outputs)
         wrote = f"wrote {', '.join(outputs)} to {output}: "
     verdict = f"; within {max(more['errors'].values()):.1e} of onnxruntime" if "errors" in more else ""
     report(

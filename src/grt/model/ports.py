@@ -142,7 +142,7 @@ def _resolve(port: Port, settled: Mapping[str, int]) -> Shape:
         )
         ways = f"--shape {shlex.quote(port.name)}={example}" + ("" if None in sizes else f" or {by_dim}")
         raise InputError(
-            f"input {port.name!r} has a dynamic shape, {shape_text(sizes)}; fix it (in Python, by shapes= or dims=) with "
-            + " ".join(ways.splitlines())
+            f"input {port.name!r} has a dynamic shape, {shape_text(sizes)}; "
+            "fix it (in Python, by shapes= or dims=) with " + " ".join(ways.splitlines())
         )
     return shape

@@ -12,7 +12,7 @@ import numpy as np
 from client_tee.fitting import MAX_RECORD_SIZE
 from grt.errors import InputError
 from grt.files import read_file
-from grt.sealed.manifests import of_inference, parsed
+from grt.sealed.manifests import parsed
 from grt.tensors import Array
 
 _MAX_SETTINGS_SIZE = 16 << 20
@@ -38,7 +38,7 @@ def fetch(source: str, patterns: Sequence[str]) -> Path:
 
 
 def prompt_records(manifest: bytes, tokens: Sequence[int], max_new_tokens: int) -> list[dict[str, Array]]:
-    shapes = {port.name: port.shape for port in of_inference(parsed(manifest)).model.inputs}
+    shapes = {port.name: port.shape for port in parsed(manifest).model.inputs}
     match shapes:
         case {"tokens": (chunk,), "count": _, "budget": _, "key.0": (_, context, _)} if (
             0 < chunk <= _MAX_CHUNK

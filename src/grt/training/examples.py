@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 
 from grt.errors import InputError
 from grt.files import StrPath, read_file
-from grt.tensors import Array, as_array, canonical, listing, load_archive, shape_text
+from grt.tensor_files import load_archive
+from grt.tensors import Array, as_array, canonical, listing, shape_text
 from trust.manifest import Port
 
 DataSource = StrPath | Mapping[str, ArrayLike]

@@ -1,4 +1,4 @@
-"""The commands about files: `grt zoo`, `grt inspect` and `grt diff`."""
+"""The commands that look into recordings: `grt inspect` and `grt diff`."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,32 +8,11 @@ import typer
 from typer import Argument, Option
 
 from grt.cli import options
-from grt.cli.output import Progress, report, size_text
+from grt.cli.output import report, size_text
 from grt.errors import InputError
-from grt.files import whole_file
 from grt.home import Home
 
 RecordingFile = Annotated[Path, Argument(help="A recording.")]
-
-
-def zoo(
-    name: Annotated[
-        str, Argument(help="mnist, alexnet, mobilenet, squeezenet, resnet12 or vgg16; or hf:NAME.")
-    ],
-    output: options.Output,
-    context: options.Context = None,
-) -> None:
-    """Write a benchmark network as ONNX, with seeded weights; or a language model, for sealing."""
-    import models
-
-    if network := options.language_model(name, context):
-        with whole_file(output) as file:
-            file.write(network.SerializeToString())
-        return
-    name = options.zoo_name(name)
-    with Progress() as progress, whole_file(output) as file:
-        progress.stage(f"building {name}")
-        models.save(name, file)
 
 
 def inspect(

@@ -1,0 +1,30 @@
+"""`grt zoo`."""
+
+from typing import Annotated
+
+from typer import Argument
+
+from grt.cli import options
+from grt.cli.output import Progress
+from grt.files import whole_file
+
+
+def zoo(
+    name: Annotated[
+        str,
+        Argument(help="mnist, alexnet, mobilenet, squeezenet, vgg16, resnet12|20|56|110, digits or hf:NAME."),
+    ],
+    output: options.Output,
+    context: options.Context = None,
+) -> None:
+    """Write a benchmark network as ONNX, with seeded weights; or a language model, for sealing."""
+    import models
+
+    if network := options.language_model(name, context):
+        with whole_file(output) as file:
+            file.write(network.SerializeToString())
+        return
+    name = options.zoo_name(name)
+    with Progress() as progress, whole_file(output) as file:
+        progress.stage(f"building {name}")
+        models.save(name, file)

@@ -1,0 +1,138 @@
+"""Tensors as users bring them and take them away: .npy and .npz files."""
+
+import json
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from tokenize import TokenError
+from typing import BinaryIO
+
+import numpy as np
+
+from grt.errors import InputError
+from grt.files import whole_file
+from grt.tensors import Array, as_array, listing
+
+_MAGICS = (b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06")
+_UNNAMED = "arr_0"  # what numpy.savez calls an array that it is given no name for
+# What numpy and zipfile raise between them for a damaged file.
+_DAMAGE = (
+    ValueError,
+    EOFError,
+    OverflowError,
+    RuntimeError,
+    SyntaxError,
+    TokenError,
+    TypeError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+
+
+def load_inputs(specs: Sequence[str], names: Sequence[str]) -> dict[str, Array]:
+    """Each spec is an .npz by input name, NAME=FILE.npy, or one unnamed array if `names` has only one."""
+    feeds: dict[str, Array] = {}
+    for spec in specs:
+        for name, array in _load_spec(spec, names).items():
+            if name in feeds:
+                raise InputError(f"input {name!r} is given twice")
+            feeds[name] = array
+    return feeds
+
+
+def _load_spec(spec: str, names: Sequence[str]) -> dict[str, Array]:
+    # Both a name and a path may hold "=".
+    name = max((name for name in names if spec.startswith(f"{name}=")), key=len, default=None)
+    if name is None and "=" in spec and not _exists(spec):
+        name = spec.partition("=")[0]
+    if name is not None:
+        return {name: _load_array(spec[len(name) + 1 :])}
+    loaded = _load(spec)
+    if isinstance(loaded, dict):
+        if list(loaded) != [_UNNAMED] or _UNNAMED in names:
+            return loaded
+        loaded = loaded[_UNNAMED]
+    if len(names) != 1:
+        raise InputError(
+            f"{spec!r} does not say which input it is, of {listing(names)}; "
+            "use NAME=FILE.npy or an .npz by input name"
+        )
+    return {names[0]: loaded}
+
+
+def _exists(path: str) -> bool:
+    try:
+        return Path(path).exists()
+    except OSError:
+        return False
+
+
+def _load_array(path: str) -> Array:
+    loaded = _load(path)
+    if isinstance(loaded, dict):
+        raise InputError(f"{path!r} is an .npz archive; NAME=FILE takes an .npy file")
+    return loaded
+
+
+def load_archive(path: str) -> dict[str, Array]:
+    loaded = _load(path)
+    if not isinstance(loaded, dict):
+        raise InputError(f"{path!r} holds one array with no name; save named arrays with numpy.savez")
+    return loaded
+
+
+def _load(path: str) -> Array | dict[str, Array]:
+    try:
+        with Path(path).open("rb") as file:
+            if not file.peek(6).startswith(_MAGICS):
+                raise InputError(f"{path!r} is not an .npy or .npz file; write it with numpy.save or savez")
+            loaded = np.load(file, allow_pickle=False)
+            if isinstance(loaded, np.ndarray):
+                return loaded
+            arrays = dict(loaded)
+    except OSError as error:
+        raise InputError(f"cannot read {path!r}: {error.strerror or error}") from None
+    except MemoryError:
+        raise InputError(f"{path!r} declares an array that does not fit in memory") from None
+    except _DAMAGE as error:
+        cause = "holds Python objects, which are never unpickled" if "pickle" in str(error) else "is damaged"
+        raise InputError(f"{path!r} {cause}; save plain arrays with numpy.save or savez") from None
+    if others := [name for name, array in arrays.items() if not isinstance(array, np.ndarray)]:
+        raise InputError(f"{path!r} holds files that are not arrays: {listing(others)}")
+    return arrays
+
+
+def parse_pin(text: str) -> tuple[str, Array]:
+    """NAME=VALUE, where VALUE is a number, true or false, a JSON list, or the path of an .npy file."""
+    name, _, value = text.partition("=")
+    if not name or not value:
+        raise InputError(f"--pin takes NAME=VALUE, not {text!r}")
+    if value.endswith(".npy"):
+        return name, _load_array(value)
+    try:
+        return name, as_array(name, json.loads(value))
+    except (ValueError, RecursionError, InputError):
+        raise InputError(
+            f"cannot pin {name!r} to {value!r:.60}; give a number, a list such as [1,2], or an .npy file"
+        ) from None
+
+
+def save_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
+    """As an .npz by name, unless the path asks for an .npy."""
+    single = path.suffix.lower() == ".npy"
+    if single and len(outputs) != 1:
+        raise InputError(f"an .npy cannot hold the outputs {listing(outputs)}; name an .npz")
+    with whole_file(path) as file:
+        if single:
+            np.lib.format.write_array(file, np.asarray(next(iter(outputs.values()))), allow_pickle=False)
+        else:
+            write_npz(file, outputs)
+
+
+def write_npz(file: BinaryIO, outputs: Mapping[str, Array]) -> None:
+    """numpy.savez takes names as keyword arguments, so it cannot write every name."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in outputs.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
