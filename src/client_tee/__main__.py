@@ -21,6 +21,7 @@ from trust.errors import Malformed, Refused
 from trust.framing import read_frame, write_frame
 from trust.identity import Device
 from trust.measurement import measure
+from trust.memory_files import memory_file
 
 
 def _boot(settings: Settings) -> tuple[Device, Engine]:
@@ -30,7 +31,7 @@ def _boot(settings: Settings) -> tuple[Device, Engine]:
     except OSError as error:
         raise Malformed(f"the TEE cannot read its engine: {error}; try again") from None
     if choice.library:  # a private copy, so that what is loaded is what was measured
-        copy = os.memfd_create("engine")
+        copy = memory_file("engine")
         with open(copy, "wb", closefd=False) as file:
             file.write(code)
         choice = msgspec.structs.replace(choice, library=b"/proc/self/fd/%d" % copy)

@@ -15,6 +15,7 @@ from typing import NamedTuple, NoReturn
 from cloud_recorder import notes
 from cloud_recorder.order import MAX_MEMORY_SIZE, Quota
 from cloud_recorder.settings import Settings
+from trust.memory_files import memory_file
 
 _GRACE_SECONDS = 10  # for a process past its time to say so, before the kernel kills it
 _WATCH_SECONDS = 0.05
@@ -94,7 +95,7 @@ def _raise_out_of_time(*_: object) -> NoReturn:
 
 def _files_in_memory() -> list[int]:
     """One descriptor for each, though a mapping holds a second. Files on a disk, such as a log, are free."""
-    with os.fdopen(os.memfd_create("sample"), "rb") as sample:
+    with os.fdopen(memory_file("sample"), "rb") as sample:
         memory_device = os.fstat(sample.fileno()).st_dev
     by_inode: dict[int, int] = {}
     for fd in _LOW_DESCRIPTORS:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import fcntl
 import logging
 import os
 import socket
@@ -22,6 +21,7 @@ from cloud_recorder.settings import Settings
 from cloud_recorder.stack import Stack
 from trust.confinement.shortfall import shortfall
 from trust.framing import FrameReader, frame
+from trust.memory_files import Seal, memory_file, seal
 
 _READ_SIZE = 1 << 20
 _START_SECONDS = 30.0  # at least; Python may be starting on a crowded machine
@@ -244,8 +244,8 @@ class WorkerPool:
 
 def _sealed_copy(library: Path) -> int:
     """Workers need no cache and no compiler this way, and none can alter what the next one loads."""
-    fd = os.memfd_create("grt-stack", os.MFD_ALLOW_SEALING | os.MFD_CLOEXEC)
+    fd = memory_file("grt-stack", sealable=True)
     with os.fdopen(fd, "wb", closefd=False) as file:
         file.write(library.read_bytes())
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK)
+    seal(fd, Seal.WRITE | Seal.GROW | Seal.SHRINK)
     return fd

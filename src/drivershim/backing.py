@@ -6,6 +6,7 @@ import os
 from importlib import resources
 
 from gpuspec.pagetables import PAGE_SIZE
+from trust.memory_files import memory_file
 
 TRAP_OP = 64  # the host call that `trap.c` makes
 
@@ -28,7 +29,7 @@ class Backing:
     def __init__(self, base: int, size: int) -> None:
         self._base = base
         self._size = size
-        self._file = os.memfd_create("gpu-memory")
+        self._file = memory_file("gpu-memory")
         os.ftruncate(self._file, size)
         self._mapping = mmap.mmap(self._file, size)
         self.cpu_address = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import hashlib
 import math
 import mmap
@@ -23,6 +22,7 @@ from grt.errors import Error, GpuError, InputError, LinkError, TeeDied, Transien
 from grt.home import Home
 from trust.framing import MAX_FRAME, read_frame, write_frame
 from trust.measurement import measure
+from trust.memory_files import Seal, memory_file, seal
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -53,9 +53,9 @@ class Tee:
         home.ensure()
         self.engine = engines.choose(engine)
         home.endorse_if_development(measure("device", self.engine.code()).measurement)
-        with os.fdopen(os.memfd_create("grt-window", os.MFD_ALLOW_SEALING | os.MFD_CLOEXEC), "r+b") as window:
+        with os.fdopen(memory_file("grt-window", sealable=True), "r+b") as window:
             window.truncate(WINDOW_SIZE)
-            fcntl.fcntl(window, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
+            seal(window.fileno(), Seal.SHRINK | Seal.SEAL)
             self.window = memoryview(mmap.mmap(window.fileno(), WINDOW_SIZE))
             settings = commands.Settings(
                 bytes(home.folder), window.fileno(), secure_mib, self.engine, tee_variables.injection(), debug

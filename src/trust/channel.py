@@ -19,6 +19,7 @@ from trust.appraisal import Claims, appraise
 from trust.certificates import UNUSABLE, Credential, Role
 from trust.errors import ChannelBroken, Oversized, Refused
 from trust.framing import MAX_FRAME, FrameReader, frame
+from trust.memory_files import memory_file
 from trust.policy import Policy
 
 PROTOCOL = "grt/1"
@@ -64,7 +65,7 @@ class Endpoint:
         if server:
             context.num_tickets = 0  # A resumed session would show no certificates.
         # The ssl module reads keys only from a path, and this one must never reach a disk.
-        with os.fdopen(os.memfd_create("identity"), "wb") as file:
+        with os.fdopen(memory_file("identity"), "wb") as file:
             file.write(credential.key_pem)
             file.writelines(link.public_bytes(Encoding.PEM) for link in credential.chain)
             file.flush()

@@ -27,6 +27,7 @@ from replayer.recording import Recording
 from support.loopback import TracedGpu, hello_for, record, skeleton_of, stack
 from trust.confinement.syscalls import ARCHITECTURES
 from trust.framing import read_frame, write_frame
+from trust.memory_files import memory_file
 
 WORKER = """
 import mmap, os, pickle, sys, time
@@ -60,7 +61,7 @@ def converse(first_message, gpu, the_stack=None, patience=60, limits=USUAL_LIMIT
     `extra_work` is code to run before the worker's `accept`, or before a runner's `run` or each `submit`.
     """
     the_stack = the_stack or stack()
-    library = os.memfd_create("library")
+    library = memory_file("library")
     os.write(library, Path(the_stack.drivers["mali"].library).read_bytes())
     settings = (the_stack.loading_from({"mali": library}), limits, patience, extra_work)
     command = [sys.executable, "-P", "-c", WORKER, pickle.dumps(settings).hex()]

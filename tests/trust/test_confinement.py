@@ -15,6 +15,7 @@ import pytest
 
 from trust.confinement import MECHANISMS, landlock
 from trust.confinement.syscalls import ARCHITECTURES, CONDITIONAL, SECCOMP
+from trust.memory_files import memory_file
 
 ARCHITECTURE = ARCHITECTURES.get(os.uname().machine)
 KERNEL_OFFERS = {
@@ -219,7 +220,8 @@ def test_tls_works_afterwards(outcome):
     dates = datetime.datetime(2000, 1, 1), datetime.datetime(9999, 1, 1)
     builder = x509.CertificateBuilder(name, name, key.public_key(), 1, *dates)
     pem = builder.sign(key, None).public_bytes(s.Encoding.PEM)
-    fd = os.memfd_create("identity")
+    from trust.memory_files import memory_file
+    fd = memory_file("identity")
     os.write(fd, key.private_bytes(s.Encoding.PEM, s.PrivateFormat.PKCS8, s.NoEncryption()) + pem)
     serving, calling = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     serving.load_cert_chain(f"/proc/self/fd/{fd}")
@@ -280,8 +282,8 @@ def test_an_inherited_c_library_can_start_threads_and_map_inherited_memory(outco
     command = [*compiler, "-shared", "-fPIC", "-pthread", "-xc", "-", "-o", library]
     subprocess.run(command, input=NATIVE, text=True, check=True)
     with (
-        os.fdopen(os.memfd_create("code"), "wb", 0) as code,
-        os.fdopen(os.memfd_create("window"), "r+b", 0) as window,
+        os.fdopen(memory_file("code"), "wb", 0) as code,
+        os.fdopen(memory_file("window"), "r+b", 0) as window,
     ):
         code.write(library.read_bytes())
         window.truncate(1)

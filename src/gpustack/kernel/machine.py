@@ -20,6 +20,7 @@ from gpuspec.hardware import Registers
 from gpuspec.registers import WINDOW_SIZE
 from gpustack.kernel.allocator import PhysicalAllocator
 from gpustack.kernel.dma import DmaMemory
+from trust.memory_files import memory_file
 
 DeviceTree = Mapping[str, int | str | tuple[str, ...]]
 Handler = Callable[[int, int, int, int, int, int], int | None]
@@ -181,7 +182,7 @@ class Kernel:
 
 def _load_copy(path: Path, cleanup: ExitStack) -> ctypes.CDLL:
     # The loader knows a library by its path, so the descriptor must stay taken until it is unloaded.
-    file = cleanup.enter_context(os.fdopen(os.memfd_create("grt-kernel"), "wb"))
+    file = cleanup.enter_context(os.fdopen(memory_file("grt-kernel"), "wb"))
     file.write(path.read_bytes())
     file.flush()
     library = ctypes.CDLL(f"/proc/self/fd/{file.fileno()}")

@@ -187,7 +187,7 @@ def _time(folder: Path, network: str, batch: int, count: int, results: Results) 
     generator, model, total = np.random.default_rng(0), models.build(network), count + _WARM_UP_STEPS
     shape = [dim.dim_value for dim in model.graph.input[0].type.tensor_type.shape.dim[1:]]
     size = -(-total * batch // len(_HOLDINGS))
-    data = [
+    data: _Data = [
         {"x": generator.random((size, *shape), "f4"), "y": generator.choice(it, size)}
         for it in _HOLDINGS.values()
     ]
