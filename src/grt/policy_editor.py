@@ -41,7 +41,7 @@ def add_root(home: Home, pem: bytes, sections: Sequence[str] = SECTIONS) -> x509
             name = f"{store.ADDED_ROOTS}/{identifier}.pem"
             store.write(home.folder, name, root.public_bytes(Encoding.PEM))
         elif len(sections) < len(SECTIONS):
-            raise InputError("that is this home's own root, which it trusts already; add the other machine's")
+            raise InputError("that is this home's own root; add the other machine's, or edit the policy")
         for section in sections:
             _include(document[section]["roots"], name)
         _remove_root(home, document, identifier, [each for each in SECTIONS if each not in sections])

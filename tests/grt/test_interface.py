@@ -30,7 +30,7 @@ from support.json_keys import check_keys
 
 # `=` takes a value, `...` may be repeated, and `!` is required. An argument's name is only for the reader.
 COMMANDS = {
-    "grt": "--version",
+    "grt": "--version --install-completion --show-completion",
     "grt demo": "--json",
     "grt init": "--sku= --production --authority= --recorder --json",
     "grt serve": """--config= --host= --port= --workers= --warm-workers= --queue= --queue-seconds=
@@ -57,7 +57,7 @@ COMMANDS = {
     "grt party add": "FILES...! --replace",
     "grt party list": "--json",
     "grt seal model": """SOURCE! --output|-o=! --shape=... --dim=... --pin=... --state=... --context= --train
-        --loss= --optimiser|--optimizer= --batch= --freeze=... --json""",
+        --loss= --optimiser|--optimizer= --batch= --freeze=... --also-train=... --json""",
     "grt seal data": "FILES...! --model=! --output|-o=! --json",
     "grt seal inputs": "MANIFEST! --output|-o=! --input=... --stacked --number= --json",
     "grt seal prompt": "MANIFEST! TEXT! --output|-o=! --tokenizer=! --max-new-tokens= --raw --number= --json",
@@ -144,7 +144,7 @@ CALLABLES = {
     "grt.training.Trainer.run": "",
     "grt.training.Trainer.weights": "",
     "grt.training.Trainer.model": "",
-    "grt.training.TrainingStep": "model * loss? optimiser? batch? freeze? shapes? dims?",
+    "grt.training.TrainingStep": "model * loss? optimiser? batch? freeze? also_train? shapes? dims?",
     "grt.training.TrainingStep.model": "weights",
 }
 

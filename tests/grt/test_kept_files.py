@@ -106,7 +106,7 @@ def test_an_update_certificate_installs(home):
 def test_a_report_proves_all_that_it_spells_out(home):
     stated = json.loads(kept("report.json"))
     facts = attestation.verify(home, kept("report.json"), "a nonce")
-    proved = stated.keys() - {"evidence", "warning"}
+    proved = stated.keys() - {"evidence", "warning", "format"}
     assert {key: facts[key] for key in proved} == {key: stated[key] for key in proved}
 
 

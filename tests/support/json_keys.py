@@ -27,6 +27,20 @@ KEYS = {
         development""",
     "attest --verify": "verified",
     "trust list": "policy",
+    "demo": "modes relative_error",
+    "init": "home sku created development",
+    "inspect": """device sku driver recorder authority development stack_measurement skeleton_hash inputs
+        outputs weights weight_bytes jobs layers actions memory_bytes""",
+    "diff": "same first_difference",
+    "cache list": "recordings",
+    "cache prune": "removed bytes",
+    "party list": "name known",
+    "seal model": "owner model skeleton_hash",
+    "seal model --train": "batch parameters trained fixed tied parted",
+    "seal data": "owner data examples",
+    "seal inputs": "number records",
+    "seal prompt": "number tokens",
+    "job run": "steps",
     "job resume": "steps resumed_after loss",
     "bench service": "clients failed recordings_per_second",
     "bench sealed": "tokens_equal overhead",
@@ -43,7 +57,9 @@ def check_keys(words, facts):
     if words[0] == "run" and not facts.get("cached"):
         wanted += _RECORD.split()
     if words[0] == "attest":
-        wanted += ["evidence"] * ("--verify" not in words) + ["warning"] * bool(facts.get("development"))
+        wanted += ["evidence", "format"] * ("--verify" not in words) + ["warning"] * bool(
+            facts.get("development")
+        )
     for key, _, inner in (each.partition(".") for each in wanted):
         assert key in facts, f"`grt {' '.join(words)}` has lost the key {key}"
         assert not inner or all(inner in item for item in facts[key]), f"{key} has lost the key {inner}"

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import io
+import json
 import re
 import shlex
 from pathlib import Path
@@ -11,6 +12,7 @@ import typer
 
 from grt.cli.app import app
 from support.commands import Device
+from support.json_keys import check_keys
 
 SERVER = "ws://cloud:8470"
 
@@ -32,6 +34,7 @@ def parse(words):
     while hasattr(command, "commands"):
         command = command.commands[words.pop(0)]
     command.make_context("grt", words)
+    return command
 
 
 class Reader(contextlib.ExitStack):
@@ -78,8 +81,13 @@ class Reader(contextlib.ExitStack):
             words = [self._hash() if word == "HASH" else word for word in words] + ["--yes"] * (
                 "approve" in words
             )
+            reports = any(
+                "--json" in it.opts for it in parse(words[1:]).params
+            )  # so its keys are checked too
             with contextlib.redirect_stdout(io.StringIO()) as output:
-                assert not app(words[1:], standalone_mode=False), text
+                assert not app(words[1:] + ["--json"] * reports, standalone_mode=False), text
+            if reports:
+                check_keys(words[1:], json.loads(output.getvalue()))
             if target:
                 Path(target).write_text(output.getvalue())
 

@@ -78,12 +78,11 @@ def _makefile(tree: Path) -> bytes:
 def _read(tree: Path, name: str) -> bytes:
     path = tree / name
     try:
-        if not path.is_file():
-            cause = f"has no {name}" if tree.is_dir() else "is not a folder"
-        elif path.stat().st_size > _MAX_FILE_SIZE:
-            cause = f"has a {name} that is far too large"
-        else:
+        if path.stat().st_size <= _MAX_FILE_SIZE and path.is_file():
             return path.read_bytes()
+        cause = f"has a {name} that is far too large" if path.is_file() else f"has no {name}"
+    except (FileNotFoundError, NotADirectoryError):
+        cause = f"has no {name}" if tree.is_dir() else "is not a folder"
     except OSError as error:
         cause = f"cannot be read ({error.strerror})"
     raise ToolchainError(f"the kernel source {str(tree)!a} {cause}; {_WAY_OUT}")

@@ -30,7 +30,7 @@ class Tape:
         self._results = {edge.step: edge for edge in sorted(used, key=lambda it: it.position) if edge.step}
         self._varying = {each.edge for each in trained}  # the tensors that need a gradient
         for step in self._steps:
-            if not self._varying.isdisjoint(step.edges()) and "float" in self._results[step].tensor.dtype:
+            if not self._varying.isdisjoint(step.edges()) and self._results[step].tensor.dtype != "bool":
                 self._varying.add(self._results[step])
         self._refuse_unsupported(is_frozen)
         self.statistics: dict[Edge, Symbol] = {}  # what each running one becomes

@@ -9,7 +9,7 @@ import itertools
 import math
 import os
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -58,54 +58,32 @@ class Parameters:
         self.model, self._frozen = _whole_copy(source), list(freeze)
         graph = self.model.graph
         self._stored = {tensor.name: tensor for tensor in graph.initializer}
-        self._names = {
-            *self._stored,
-            *(name for node in all_nodes(graph.node) for name in (*node.input, *node.output)),
-        }
-        if idle := [
-            it for it in (*freeze, *also_train) if not any(_matches(name, it) for name in self._names)
-        ]:
-            raise InputError(f"no tensor is called {listing(idle)}; the model stores {listing(self._stored)}")
+        self._names = {*self._stored, *(name for node in all_nodes(graph.node) for name in node.output)}
+        self._require_constants([*freeze, *also_train])
+        self.parted: list[str] = []  # the tensors of which some uses get a copy
         literals = self._store_constants()
         self._makers = {name: node for node in graph.node for name in node.output}
         nodes = [node for node in graph.node if not domain_of(node.domain)]
         norms = [node for node in nodes if node.op_type == BATCH_NORM and len(node.input) == 5]
         for norm in norms:
             self._prepare(norm, literals)
-        self.parted = self._part(
-            [use for number, node in enumerate(nodes) for use in self._uses(number, node)]
-        )
+        self._part([use for number, node in enumerate(nodes) for use in self._uses(number, node)])
 
-        layers = [self._weights(node) for node in nodes]
-        vectors = [
-            [self._learnt(node.input[at]) for at in self._vector_positions(node)][:2] for node in nodes
+        self.statistics = self._all_learnt(name for norm in norms for name in norm.input[3:])
+        found = [name for node in nodes for name in (*self._weights(node), *self._vectors(node))]
+        found += [
+            name for name in sorted(self._names, key=str) if any(_matches(name, it) for it in also_train)
         ]
-        asked = [self._learnt(name) for name in self._stored if any(_matches(name, it) for it in also_train)]
-        self.statistics = list(
-            dict.fromkeys(filter(None, (self._learnt(it) for norm in norms for it in norm.input[3:])))
-        )
-        found = [
-            name for pair in zip(layers, vectors, strict=True) for names in pair for name in names
-        ] + asked
-        self.trained = [
-            name for name in dict.fromkeys(reversed(found)) if name and name not in self.statistics
-        ]
+        self.trained = [name for name in self._all_learnt(reversed(found)) if name not in self.statistics]
         if not self.trained:
             raise InputError(
                 "the model has nothing to train: no float32 weights of a dense or convolutional layer"
             )
-        self.tied = [
-            name for name, count in Counter(it for names in layers for it in names).items() if count > 1
-        ]
-        changing, read = {*self.trained, *self.statistics}, {name for node in nodes for name in node.input}
-        self.fixed = [
-            name
-            for name in self._stored
-            if name in read
-            and name not in changing
-            and self._learnt(name)
-            and math.prod(self.shape(name)) > 1
-        ]
+        readers = Counter(name for node in nodes for name in self._weights(node))
+        self.tied = [name for name, count in readers.items() if count > 1]
+        changing = {*self.trained, *self.statistics}
+        read = self._all_learnt(name for node in nodes for name in node.input)
+        self.fixed = [name for name in read if name not in changing and math.prod(self.shape(name)) > 1]
 
     def is_frozen(self, name: str) -> bool:
         return any(_matches(each, pattern) for each in self._lineage(name) for pattern in self._frozen)
@@ -123,15 +101,30 @@ class Parameters:
         model.graph.initializer.extend(it for name, it in self._stored.items() if name not in changing)
         return bytes(model.SerializeToString())
 
+    def _require_constants(self, patterns: Sequence[str]) -> None:
+        graph = self.model.graph
+        varying = {value.name for value in graph.input} - self._stored.keys()
+        for node in graph.node:
+            if node.op_type != "Shape" and not varying.isdisjoint(node.input):
+                varying.update(filter(None, node.output))
+        if idle := [it for it in patterns if not any(_matches(name, it) for name in self._names - varying)]:
+            raise InputError(
+                f"no weights are called {listing(idle)}; the model stores {listing(self._stored)}"
+            )
+
     def _store_constants(self) -> set[str]:
-        """Constant nodes, whose names it returns, become initializers. So does an Identity of one."""
+        """Constant nodes, whose names it returns, become initializers.
+
+        So does an Identity of a tensor that is also read directly: that is how PyTorch writes an equal one.
+        """
         graph, kept = self.model.graph, []
+        read = {name for node in graph.node if node.op_type != "Identity" for name in node.input}
         literals = {name for node in graph.node if node.op_type == "Constant" for name in node.output}
         for node in graph.node:
             tensor = None
             if node.op_type == "Constant" and [it.name for it in node.attribute] == ["value"]:
                 tensor = node.attribute[0].t
-            elif node.op_type == "Identity" and len(node.input) == 1:
+            elif node.op_type == "Identity" and len(node.input) == 1 and node.input[0] in read:
                 tensor = self._stored.get(node.input[0])
             if (
                 tensor
@@ -140,6 +133,7 @@ class Parameters:
                 and not domain_of(node.domain)
             ):
                 self._store(node.output[0], tensor)
+                self.parted += set(node.input).difference(self.parted)
             else:
                 kept.append(node)
         del graph.node[:]
@@ -180,6 +174,12 @@ class Parameters:
             return str(tensor.name)
         return None
 
+    def _all_learnt(self, names: Iterable[str]) -> list[str]:
+        return list(dict.fromkeys(filter(None, map(self._learnt, names))))
+
+    def _vectors(self, node: NodeProto) -> list[str]:
+        return [node.input[position] for position in self._vector_positions(node)]
+
     def _weights(self, node: NodeProto) -> list[str]:
         names = (node.input[at] for at in WEIGHTS_AT.get(node.op_type, ()) if at < len(node.input))
         return list(filter(None, map(self._learnt, names)))
@@ -205,12 +205,11 @@ class Parameters:
                     key = (position, *node.input[1:])
                 yield _Use(node, position, key)
 
-    def _part(self, uses: Sequence[_Use]) -> list[str]:
-        """Gives each key its own tensor, and returns the names of those that had to be copied."""
+    def _part(self, uses: Sequence[_Use]) -> None:
+        """Gives each key its own tensor."""
         other_uses = Counter(name for node in all_nodes(self.model.graph.node) for name in node.input)
         other_uses.subtract(use.node.input[use.position] for use in uses)
         own: dict[tuple[str, Hashable], str] = {}
-        parted: dict[str, None] = {}
         for node, position, key in uses:
             name = node.input[position]
             if (name, key) not in own and other_uses[name]:
@@ -218,10 +217,9 @@ class Parameters:
                     f"{name}.{n}" for n in itertools.count(1) if f"{name}.{n}" not in self._names
                 )
                 self._store(own[name, key], self._stored[name])
-                parted[name] = None
+                self.parted += {name}.difference(self.parted)
             node.input[position] = own.setdefault((name, key), name)
             other_uses[name] += 1
-        return list(parted)
 
 
 def filled(template: bytes, values: Array) -> onnx.ModelProto:

@@ -65,6 +65,13 @@ def test_a_layer_that_runs_twice_keeps_one_weight_and_one_bias():
     assert (sorted(step.trained), step.tied, step.parted) == (["b", "u", "w"], ["u"], [])
 
 
+def test_an_identity_is_an_alias_unless_its_tensor_is_read_directly_too():
+    aliased = dense(node("Identity", "u", "same"), node("Gemm", "a same"), u=(4, 4))
+    assert TrainingStep(aliased, freeze=["u"]).trained == ["w"]
+    step = TrainingStep(dense(node("Identity", "w", "equal"), node("Gemm", "a equal")))
+    assert (step.trained, step.parted) == (["equal", "w"], ["w"])
+
+
 def test_a_bias_behind_a_view_is_trained_and_other_constants_only_if_asked():
     nodes = [node("Unsqueeze", "a one", "v"), node("Add", "v bias", "b"), node("Mul", "b gamma")]
     model = dense(*nodes, one=np.array([1]), bias=(4,), gamma=(4,))
@@ -152,6 +159,8 @@ def test_anything_can_come_before_the_trained_layers_if_it_is_frozen():
     ("model", "options", "reason"),
     [
         (dense(node("Dropout", "a r on"), r=np.float32(0.5), on=np.True_), {}, "'Dropout' cannot be trained"),
+        (dense(node("Relu", "a")), {"also_train": ["a"]}, "no weights are called 'a'"),
+        (dense(node("Cast", "a", "n", to=3), node("Cast", "n", to=1)), {}, "'Cast' cannot be trained"),
         (dense(node("Dropout", "a")), {}, "'Dropout' cannot be trained"),
         (
             dense(node("Pad", "a p", mode="edge"), p=np.array([0, 1, 0, 1])),
@@ -161,7 +170,7 @@ def test_anything_can_come_before_the_trained_layers_if_it_is_frozen():
         (dense(node("Tanh", "u", "t"), node("Gemm", "a t"), u=(4, 4)), {}, "weights 't' cannot be trained"),
         (dense(node("ReduceSum", "a", "s", keepdims=0), node("Clip", "a s")), {}, "input 's' cannot be"),
         (dense(node("Relu", "a")), {"freeze": ["w"]}, "nothing to train"),
-        (dense(node("Relu", "a")), {"freeze": ["q*"]}, r"no tensor is called 'q\*'"),
+        (dense(node("Relu", "a")), {"freeze": ["q*"]}, r"no weights are called 'q\*'"),
         (dense(node("Relu", "a")), {"batch": 0}, "from 1 to 65,536"),
         (dense(node("Relu", "a")), {"batch": 3, "shapes": {"x": (4, 4)}}, "given as 3 and 4"),
         (dense(node("Relu", "a")), {"loss": "hinge"}, "cross-entropy or squared-error"),
