@@ -3,7 +3,7 @@
 import json
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from tokenize import TokenError
 from typing import BinaryIO
@@ -118,13 +118,20 @@ def parse_pin(text: str) -> tuple[str, Array]:
         ) from None
 
 
+def _is_npy(path: Path) -> bool:
+    return path.suffix.lower() == ".npy"
+
+
+def check_room(path: Path, names: Collection[str]) -> None:
+    if _is_npy(path) and len(set(names)) != 1:
+        raise InputError(f"an .npy cannot hold the outputs {listing(names)}; name an .npz")
+
+
 def save_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
     """As an .npz by name, unless the path asks for an .npy."""
-    single = path.suffix.lower() == ".npy"
-    if single and len(outputs) != 1:
-        raise InputError(f"an .npy cannot hold the outputs {listing(outputs)}; name an .npz")
+    check_room(path, outputs)
     with whole_file(path) as file:
-        if single:
+        if _is_npy(path):
             np.lib.format.write_array(file, np.asarray(next(iter(outputs.values()))), allow_pickle=False)
         else:
             write_npz(file, outputs)

@@ -18,6 +18,7 @@ from trust.policy import ENDORSED, Policy, version_key
 from trust.roots import Roots, is_development
 
 _ENROL = "if you trust it, run `grt trust export` there, and give the result to `grt trust add` here"
+_OTHER_ROLE = "if you have, see in `grt trust list` for which role"
 _SEE_POLICY = "see `grt trust list` on the side that refused"
 
 
@@ -44,7 +45,7 @@ def examine(chain: Sequence[x509.Certificate], role: Role, roots: Roots) -> Clai
         raise Refused(f"its chain has {len(chain)} certificates, and a measured boot gives {len(roles)}")
     issuers = [root for root in roots if has_role(root, Role.AUTHORITY) and is_issued_by(chain[-1], root)]
     if not issuers:
-        raise Refused(f"its certificate comes from an unknown authority; {_ENROL}")
+        raise Refused(f"its certificate comes from an unknown authority; {_ENROL}; {_OTHER_ROLE}")
     root = max(issuers, key=is_current)
     if not all(map(is_issued_by, chain, chain[1:])):
         raise Refused("a certificate in its chain is not signed by the next")

@@ -202,11 +202,13 @@ def _refusal(cause: str, *, of_device: bool) -> Refused:
     if of_device:
         return Refused(
             f"{_DEVICE_REFUSED}: {cause}; "
-            "run `grt trust export` on the device and give the result to `grt trust add` on the recorder"
+            "run `grt trust export` on the device and give the result to `grt trust add` on the recorder, "
+            "whose `grt trust list` must show it under devices"
         )
     return Refused(
         f"{_RECORDER_REFUSED}: {cause}; "
-        "run `grt trust export` on the recorder and give the result to `grt trust add` on the device"
+        "run `grt trust export` on the recorder and give the result to `grt trust add` on the device, "
+        "whose `grt trust list` must show it under recorders"
     )
 
 

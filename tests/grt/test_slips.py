@@ -85,3 +85,27 @@ def test_outputs_go_to_an_npy_and_a_replay_names_the_shape_that_it_is_for(run):
         run(replay)
     with pytest.raises(grt.InputError, match="as recording="):
         grt.Session("m.onnx", "m.grt")
+
+
+def test_an_npy_for_several_outputs_is_refused_before_any_recording(run):
+    nodes = [node("Relu", "x"), node("Neg", "x", "z")]
+    onnx.save(graph_model(nodes, {"x": np.ones(2, "f4")}, ("y", "z")), "m.onnx")
+    np.save("in.npy", [1.0, 2.0])
+    with pytest.raises(grt.InputError, match="cannot hold the outputs 'y', 'z'"):
+        run("run m.onnx --input in.npy -o out.npy --offline")
+
+
+def test_include_folders_and_macros_need_no_double_dash(run, tmp_path, capsys):
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "folder/own.h").write_text("#include <linux/io.h>\n")
+    (tmp_path / "a.c").write_text('#include "own.h"\nunsigned f(void *base) { return GET(base); }\n')
+    run("instrument a.c -Ifolder -DGET=readl --dry-run")
+    assert "Register sites: 1" in capsys.readouterr().out
+
+
+def test_inputs_that_differ_on_a_named_dimension_are_pointed_out():
+    model = graph_model([node("Add", "a b")], dict.fromkeys("ab", np.ones(1, "f4")))
+    for port in model.graph.input:
+        port.type.tensor_type.shape.dim[0].dim_param = "seq"
+    with pytest.raises(grt.InputError, match=r"do not broadcast.*'seq' the sizes \[5, 8\]"):
+        Model.load(model).split({"a": (8,), "b": (5,)})

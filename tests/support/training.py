@@ -180,3 +180,7 @@ class Venture:
 
 def hash_of(path):
     return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def opened(party, manifest, data):
+    return party.open_model(manifest, io.BytesIO(data))

@@ -32,6 +32,12 @@ def instrument(
     words: _Words,
     names: _Names = None,
     output: _Folder = Path("instrumented"),
+    include: Annotated[
+        list[str] | None, Option("-I", metavar="DIR", help="Where to look for headers.")
+    ] = None,
+    define: Annotated[
+        list[str] | None, Option("-D", metavar="MACRO", help="Define it, as for a compiler.")
+    ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Report, and write nothing.")] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -50,7 +56,8 @@ def instrument(
         api = read_names(str(names), read_file(names, MAX_FILE_SIZE, "names file")) if names else LINUX
     with Progress() as progress:
         progress.stage("rewriting")
-        rewritten = tool.instrument(files, words[len(named) :], api)
+        flags = [*(f"-I{it}" for it in include or ()), *(f"-D{it}" for it in define or ())]
+        rewritten = tool.instrument(files, flags + words[len(named) :], api)
     written = [] if dry_run else [output / name for name in sorted(rewritten.sources)]
     if written:
         if output.is_dir():

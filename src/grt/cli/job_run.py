@@ -18,6 +18,7 @@ from grt.home import Home
 
 if TYPE_CHECKING:
     from grt.keeper import Borrowed
+    from grt.sealed import Job
 
 _Targets = Annotated[
     list[str],
@@ -87,8 +88,7 @@ def resume(
 
 
 def _serve(given: _Given, request: Sequence[str], keep: bool, as_json: bool) -> None:
-    from grt.keeper import Borrowed
-    from grt.sealed import Job, SealedModel
+    from grt.sealed import SealedModel
     from grt.sealed.manifests import of_inference, parsed
 
     plan, sealed = of_inference(parsed(given.text)), SealedModel(given.model)
@@ -98,11 +98,8 @@ def _serve(given: _Given, request: Sequence[str], keep: bool, as_json: bool) -> 
     with contextlib.ExitStack() as stack:
         requests = {party: stack.enter_context(reading(path, "request")) for party, path in sources.items()}
         files = {party: stack.enter_context(whole_file(path)) for party, path in targets.items()}
-        progress, tee = stack.enter_context(Progress()), Borrowed(Home.locate(), plan.digest())
-        job = stack.enter_context(Job(given.text, tee))
-        with _before_any_step(tee):
-            for file in given.approvals:
-                job.add(read_document(file, "approval"))
+        progress = stack.enter_context(Progress())
+        with _starting(given, plan.digest(), stack) as (job, tee):
             steps = job.run(sealed, requests)
         progress.stage("loading the weights")
         for count, results in enumerate(steps):
@@ -116,8 +113,7 @@ def _serve(given: _Given, request: Sequence[str], keep: bool, as_json: bool) -> 
 
 
 def _train(given: _Given, data: Sequence[Path], checkpoint: Path, resuming: bool, as_json: bool) -> None:
-    from grt.keeper import Borrowed
-    from grt.sealed import Job, SealedData, SealedModel
+    from grt.sealed import SealedData, SealedModel
     from grt.sealed.manifests import of_training, parsed
 
     plan, sealed = of_training(parsed(given.text)), SealedModel(given.model)
@@ -127,11 +123,8 @@ def _train(given: _Given, data: Sequence[Path], checkpoint: Path, resuming: bool
     check_output(checkpoint, given.manifest, given.model, *given.approvals, *data)
     with contextlib.ExitStack() as begun, contextlib.ExitStack() as stack:
         files = {party: stack.enter_context(whole_file(path)) for party, path in targets.items()}
-        progress, tee = stack.enter_context(Progress()), Borrowed(Home.locate(), plan.digest())
-        job = stack.enter_context(Job(given.text, tee))
-        with _before_any_step(tee):
-            for file in given.approvals:
-                job.add(read_document(file, "approval"))
+        progress = stack.enter_context(Progress())
+        with _starting(given, plan.digest(), stack) as (job, _):
             steps = job.train(sealed, sets, files, checkpoint, resuming)
         progress.stage("loading the model")
         begun.enter_context(_advising(checkpoint))
@@ -153,10 +146,20 @@ def _advising(checkpoint: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _before_any_step(tee: "Borrowed") -> Iterator[None]:
-    """After a slip here the TEE goes on waiting, so that the right files can follow."""
+def _starting(given: _Given, name: str, stack: contextlib.ExitStack) -> "Iterator[tuple[Job, Borrowed]]":
+    """The waiting TEE, with the approvals, until `stack` closes.
+
+    After a slip in this block it goes on waiting, so that the right files can follow.
+    """
+    from grt.keeper import Borrowed
+    from grt.sealed import Job
+
+    tee = Borrowed(Home.locate(), name)
+    job = stack.enter_context(Job(given.text, tee))
     try:
-        yield
+        for file in given.approvals:
+            job.add(read_document(file, "approval"))
+        yield job, tee
     except TeeDied:
         raise
     except Error:

@@ -49,28 +49,21 @@ def replay(
         raise InputError("name the file for the outputs with -o, or time layers with --layers")
     recording = Recording.load(file)
     with Progress() as progress, Tee(Home.locate(), engine) as tee:
-        from grt.tensor_files import load_inputs
-        from grt.tensors import conform, shape_text
+        from grt.tensor_files import check_room, load_inputs
+        from grt.tensors import conform
 
         progress.stage("reading the model")
         network = options.load_model(model)
         started = time.perf_counter()
         split = network.split_as(tee.open(recording.data))
+        if output:
+            check_room(output, [port.name for port in split.outputs])
         profile = None if layers is None else LayerProfile(tee, layers, to_the_end=bool(output))
         progress.stage("loading the weights")
         tee.load(split)
         load_seconds = time.perf_counter() - started
         feeds = load_inputs(inputs or (), [port.name for port in split.inputs])
-        for port, declared in ((a, b) for a in split.inputs for b in network.inputs if a.name == b.name):
-            if (
-                port.name in feeds
-                and (shape := feeds[port.name].shape) != port.shape
-                and declared.admits(shape)
-            ):
-                raise InputError(
-                    f"input {port.name!r} is {shape_text(shape)}, and the recording is for "
-                    f"{shape_text(port.shape or ())}; record for that shape too, or use `grt run`"
-                )
+        _require_recorded_shapes(network, split, feeds)
         arrays = conform(feeds, split)
         result = time_runs(profile or tee, arrays, repeat, load_seconds, progress)
     if profile and not as_json:
@@ -111,7 +104,7 @@ def run(
             if verify:
                 oracle.require_onnxruntime()
             progress.stage("reading the model")
-            network, split, arrays = _split_for(model, inputs, shape, dim, pin)
+            network, split, arrays = _split_for(model, output, inputs, shape, dim, pin)
             progress.stage("waiting for the recorder")
             made = device.open_or_record(network, model, split, how, progress.recorded)
             progress.stage("loading the weights")
@@ -148,7 +141,7 @@ def native(
         from grt.native import native
 
         progress.stage("reading the model")
-        _, split, arrays = _split_for(model, inputs, shape, dim, pin)
+        _, split, arrays = _split_for(model, output, inputs, shape, dim, pin)
         progress.stage("loading the driver and the weights")
         started = time.perf_counter()
         with native(split, sku, chain, engine) as stack:
@@ -156,18 +149,33 @@ def native(
     _finish(result, output, as_json, {})
 
 
+def _require_recorded_shapes(network: "Model", split: "Split", feeds: "Mapping[str, NDArray[Any]]") -> None:
+    """A shape that the model itself rules out is left to `conform`."""
+    from grt.tensors import shape_text
+
+    recorded = {port.name: port.shape or () for port in split.inputs if port.name in feeds}
+    for port in (port for port in network.inputs if port.name in recorded):
+        if (shape := feeds[port.name].shape) != recorded[port.name] and port.admits(shape):
+            raise InputError(
+                f"input {port.name!r} is {shape_text(shape)}, and the recording is for "
+                f"{shape_text(recorded[port.name])}; record for that shape too, or use `grt run`"
+            )
+
+
 def _split_for(
     model: str,
+    output: Path,
     inputs: list[str] | None,
     shape: list[str] | None,
     dim: list[str] | None,
     pin: list[str] | None,
 ) -> "tuple[Model, Split, list[NDArray[Any]]]":
-    from grt.tensor_files import load_inputs
+    from grt.tensor_files import check_room, load_inputs
     from grt.tensors import conform
 
     shapes, dims, pins = options.parse_shapes(shape), options.parse_dims(dim), options.parse_pins(pin)
     network = options.load_model(model)
+    check_room(output, [port.name for port in network.outputs])
     free = [port.name for port in network.inputs if port.name not in pins]
     feeds = load_inputs(inputs or (), free)
     seen = {name: feed.shape for name, feed in feeds.items() if name not in pins}

@@ -51,7 +51,15 @@ class Model:
         """
         refuse_oversized(self._graph, pins)
         refuse_unsupported(self._graph)
-        return self._split(tuple(map(settle(self.inputs, shapes, dims, pins).binding, self.inputs)), entries)
+        settled = settle(self.inputs, shapes, dims, pins)
+        try:
+            return self._split(tuple(map(settled.binding, self.inputs)), entries)
+        except InputError as error:
+            notes = (
+                f" (the inputs give {name!r} the sizes {sizes})" for name, sizes in settled.disputed.items()
+            )
+            error.args = (f"{error}{''.join(notes)}",)
+            raise
 
     def split_as(self, signature: bytes) -> Split:
         """With the shapes and pins of the skeleton that `signature` came from."""

@@ -43,6 +43,7 @@ class Settled(NamedTuple):
     shapes: Mapping[str, Shape]
     sizes: Mapping[str, int]  # of named dimensions
     values: Mapping[str, Array]
+    disputed: Mapping[str, list[int]]  # the sizes of named dimensions on which the inputs differ
 
     def binding(self, port: Port) -> Binding:
         """Refuses an input whose shape is still open."""
@@ -106,7 +107,9 @@ def settle(
             if isinstance(declared, str):
                 seen.setdefault(declared, set()).add(size)
     # Some exporters give unrelated dimensions one name, so disagreement only leaves the name unsettled.
-    return Settled(given, {name: min(sizes) for name, sizes in seen.items() if len(sizes) == 1}, values)
+    disputed = {name: sorted(sizes) for name, sizes in seen.items() if len(sizes) > 1}
+    agreed = {name: min(sizes) for name, sizes in seen.items() if name not in disputed}
+    return Settled(given, agreed, values, disputed)
 
 
 def _sizes(what: str, sizes: Sequence[object]) -> Shape:
