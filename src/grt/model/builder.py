@@ -119,7 +119,8 @@ class Builder:
         verbs = f"decide {decides}, but depend" if unknown[1:] else f"decides {decides}, but depends"
         raise DependsOnData(
             f"{names} {verbs} on the data in input {listing(causes)}; "
-            f"fix that with --pin NAME=VALUE{other_way}",
+            "fix that with --pin NAME=VALUE (the recorder then sees the value, so never pin a secret)"
+            f"{other_way}",
             causes,
         )
 

@@ -15,7 +15,7 @@ from grt.model.graph import Graph, ModelSource, read_graph
 from grt.model.nodes import Operation, all_nodes
 from grt.model.ports import Port, Settled, settle
 from grt.model.split import split_graph
-from grt.model.trace import Scope, Trace, is_supported
+from grt.model.trace import Scope, Trace, explain_unsupported, is_supported
 from grt.model.values import Edge, Held, Step, Unknowable, Unknown
 
 # An open dimension is given a size, so that the nodes' attributes and types can be checked all the same.
@@ -62,7 +62,7 @@ def _without_opset(graph: Graph, obstacles: list[Obstacle]) -> Findings:
     """With no opset to give the nodes a meaning, only their operators' names can be checked."""
     needed = graph.body.needed(graph.body.outputs)
     refused = [
-        Obstacle(each.title, each.op, f"operator {each.op} is not supported; export the model without it")
+        Obstacle(each.title, each.op, explain_unsupported(graph, each.op))
         for each in needed
         if not is_supported(graph, each)
     ]

@@ -20,6 +20,10 @@ from grt.tensors import listing
 
 _CALLERS_SHOWN = 4
 _MAY_IGNORE_DATA = ("Shape", "Size", "EyeLike", "CastLike", "Identity")
+# Exporters wrap these around a model's real work.
+_COMPUTE_NOTHING = frozenset(
+    ("Cast", "Concat", "Constant", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+)
 
 
 class NeedsPins(InputError):
@@ -55,10 +59,16 @@ def refuse_unsupported(graph: Graph) -> None:
     if refused := [operation for operation in needed if not is_supported(graph, operation)]:
         first = refused[0]
         others = sorted({operation.op for operation in refused} - {first.op})
-        raise InputError(
-            f"{first.title}: operator {first.op} is not supported"
-            + (f", nor is {listing(others)}" if others else "; export the model without it")
-        )
+        raise InputError(f"{first.title}: {explain_unsupported(graph, first.op, others)}")
+
+
+def explain_unsupported(graph: Graph, op: str, others: Sequence[str] = ()) -> str:
+    """Says that `op` and the `others` are not supported, and whether the model is of use without them."""
+    needed = graph.body.needed(graph.body.outputs)
+    refusal = f"operator {op} is not supported" + (f", nor is {listing(others)}" if others else "")
+    if any(is_supported(graph, each) and each.op not in _COMPUTE_NOTHING for each in needed):
+        return f"{refusal}; export the model without {'them' if others else 'it'}, or with other operators"
+    return f"{refusal}, and the model computes nothing else; convert it to the operators in docs/models.md"
 
 
 def refuse_oversized(graph: Graph, pinned: Container[str]) -> None:
@@ -140,7 +150,7 @@ class Trace:
 
     def _visit(self, operation: Operation, scope: Scope) -> None:
         if not is_supported(self._graph, operation):
-            raise Unsupported(f"operator {operation.op} is not supported; export the model without it")
+            raise Unsupported(explain_unsupported(self._graph, operation.op))
         arguments = [self._look_up(scope, name) for name in operation.inputs]
         results: Sequence[Held]
         if operation.op in HOST_OPERATORS:

@@ -9,6 +9,7 @@ import pytest
 from onnx import TensorProto, helper
 from onnx.helper import make_node
 
+import grt
 from grt.model import Model
 from grt.model.disclosure import disclosure
 from grt.model.survey import survey
@@ -134,3 +135,20 @@ def test_the_command_exits_with_2_for_obstacles(device):
 def test_indexing_by_a_mask_is_shown_a_way_out_other_than_pinning_the_data():
     (obstacle,) = found(graph_model([make_node("NonZero", ["x"], ["y"])], X)).obstacles
     assert "torch.where" in obstacle.message
+
+
+def test_dropping_an_operator_is_advised_only_if_the_model_computes_something_else():
+    forest = make_node("TreeEnsembleRegressor", ["x"], ["a"], domain="ai.onnx.ml")
+    whole = graph_model([forest, make_node("Identity", ["a"], ["y"])], X)
+    part = graph_model([forest, make_node("Relu", ["a"], ["y"])], X)
+    for model, advice in ((whole, "the model computes nothing else"), (part, "export the model without it")):
+        (obstacle,) = found(model).obstacles
+        assert advice in obstacle.message
+        with pytest.raises(grt.InputError, match=advice):
+            Model.load(model).split()
+
+
+def test_advice_to_pin_says_that_the_recorder_sees_the_value():
+    model = graph_model([make_node("Reshape", ["x", "to"], ["y"])], X | TO)
+    with pytest.raises(grt.InputError, match=r"--pin NAME=VALUE \(the recorder then sees the value"):
+        Model.load(model).split()
