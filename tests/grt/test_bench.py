@@ -18,6 +18,7 @@ def test_the_replay_benchmark_fills_every_table():
     results = replay.measure(["mnist"], 3, None, say=lambda text: None)
     made = list(replay_tables.tables(results))
     assert len(made) == 6 and all(len(row) == len(table.header) for table in made for row in table.rows)
+    assert all("(mnist), and the worst is mnist's" in table.note for table in made[:2])
     timings = results.timings["mnist"]
     assert (len(timings[replay.REPLAY].layers), len(timings[replay.CHAINED].layers)) == (10, 1)
     assert all(0 < each.median <= each.p99 and each.peak_memory_bytes > 1e7 for each in timings.values())

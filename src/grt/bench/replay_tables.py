@@ -58,9 +58,13 @@ def _ratios(results: Results, runner: str, baseline: str) -> dict[str, float]:
     return {name: each[runner].median / each[baseline].median for name, each in results.timings.items()}
 
 
-def _mean(ratios: dict[str, float], names: tuple[str, ...]) -> str:
-    chosen = [ratio for name, ratio in ratios.items() if name in names]
-    return f"{geometric_mean(chosen):.2f}" if chosen else "not measured"
+def _mean(ratios: dict[str, float]) -> str:
+    """Gives the geometric mean over the paper's networks, so that every table's mean is over one set."""
+    chosen = {name: ratio for name, ratio in ratios.items() if name in models.NAMES}
+    if not chosen:
+        return "not measured"
+    worst = max(chosen, key=chosen.__getitem__)
+    return f"{geometric_mean(chosen.values()):.2f} ({', '.join(chosen)}), and the worst is {worst}'s"
 
 
 def _against_native(results: Results) -> Table:
@@ -83,7 +87,7 @@ def _against_native(results: Results) -> Table:
         ],
         rows,
         "Median milliseconds, with a job in each submission. The geometric mean of the ratio over the "
-        f"paper's networks is {_mean(ratios, models.NAMES)}. Both run the same kernels; only replay crosses "
+        f"paper's networks is {_mean(ratios)}. Both run the same kernels; only replay crosses "
         "into the TEE.",
     )
 
@@ -94,7 +98,6 @@ def _against_oracle(results: Results) -> Table:
         theirs, ours = timings[ORACLE], timings[CHAINED]
         medians = (_ms(theirs.median), _ms(ours.median), f"{ratios[name]:.2f}")
         rows.append([name, *medians, _ms(theirs.p99), _ms(ours.p99), _ms(ours.outside_kernels)])
-    larger = tuple(name for name in models.NAMES if name != "mnist")
     return Table(
         "Replay and onnxruntime",
         [
@@ -108,7 +111,7 @@ def _against_oracle(results: Results) -> Table:
         ],
         rows,
         "Milliseconds, with all jobs in one submission (`--chain 0`); medians but for p99. The "
-        f"geometric mean of the ratio over the five larger image networks is {_mean(ratios, larger)}.",
+        f"geometric mean of the ratio over the paper's networks is {_mean(ratios)}.",
     )
 
 
