@@ -13,7 +13,7 @@ from pathlib import Path
 
 import msgspec
 
-from client_tee.commands import WINDOW_SIZE, Command, Failure, Settings
+from client_tee.commands import Command, Failure, Settings
 from simgpu.engine import Engine, Unavailable
 from trust.confinement import confine_tee
 from trust.dice import Mode
@@ -22,6 +22,7 @@ from trust.framing import read_frame, write_frame
 from trust.identity import Device
 from trust.measurement import measure
 from trust.memory_files import memory_file
+from trust.process_limits import explain_shortage
 
 
 def _boot(settings: Settings) -> tuple[Device, Engine]:
@@ -43,18 +44,21 @@ def _boot(settings: Settings) -> tuple[Device, Engine]:
 def _serve(settings: Settings, answers: int) -> None:
     encode = msgspec.msgpack.Encoder().encode
     decoder: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
-    window = memoryview(mmap.mmap(settings.window_fd, WINDOW_SIZE))
     try:
+        window = memoryview(mmap.mmap(settings.window_fd, 0))
         device, engine = _boot(settings)
-    except (Malformed, Refused, Unavailable) as error:
-        while read_frame(0) is not None:
-            write_frame(
-                answers, encode(Failure("trust" if isinstance(error, Refused) else "input", str(error)))
-            )
-        return
-    from client_tee.service import Service
+        from client_tee.service import Service
 
-    service = Service(device, window, settings, engine)
+        service = Service(device, window, settings, engine)
+    except Exception as error:
+        reason = (
+            str(error) if isinstance(error, Malformed | Refused | Unavailable) else explain_shortage(error)
+        )
+        if reason is None:
+            raise
+        while read_frame(0) is not None:
+            write_frame(answers, encode(Failure("trust" if isinstance(error, Refused) else "input", reason)))
+        return
     try:
         while (data := read_frame(0)) is not None:
             write_frame(answers, encode(service.answer(decoder.decode(data))))

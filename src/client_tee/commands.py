@@ -14,7 +14,7 @@ from gpushim.tally import CloudTally, Tally
 from simgpu.engine.choice import Choice
 from simgpu.injection import Injection
 
-WINDOW_SIZE = 16 << 20
+WINDOW_SIZE = 16 << 20  # The window is smaller if `ulimit -f` demands it.
 SECURE_MEMORY_MIB = range(1, 16 * 1024 + 1)
 DEFAULT_SECURE_MEMORY_MIB = 4096
 
@@ -24,7 +24,7 @@ class Settings(msgspec.Struct):
 
     home: bytes
     window_fd: int
-    secure_mib: int
+    secure_mib: int | None  # None asks for the default, or for as much of it as `ulimit` allows.
     engine: Choice
     injection: Injection | None
     debug: bool  # unconfined, so that a debugger or profiler can attach; no policy accepts it

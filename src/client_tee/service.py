@@ -22,7 +22,7 @@ from replayer.verify import open_recording, verify
 from simgpu.engine import Engine
 from simgpu.gpu import SimulatedGpu
 from simgpu.soc import AccessFault, Soc
-from trust import documents
+from trust import documents, process_limits
 from trust.approval import JOB_REPORT, Approval, Escrow, read_manifest
 from trust.checkpoints import Resumption
 from trust.errors import ChannelBroken, Malformed, Oversized, Refused
@@ -52,7 +52,10 @@ class Service:
         self._device = device
         self._window = window
         self._gpu = SimulatedGpu(
-            SKUS[device.sku], settings.secure_mib << 20, engine=engine, injection=settings.injection
+            SKUS[device.sku],
+            _secure_memory_size(settings.secure_mib),
+            engine=engine,
+            injection=settings.injection,
         )
         self._soc = Soc(self._gpu)
         self._state: RecordingSession | Recording | Loading | Inference | SealedJob | None = None
@@ -167,6 +170,18 @@ class Service:
         return None
 
 
+def _secure_memory_size(wanted_mib: int | None) -> int:
+    if wanted_mib is None:
+        return process_limits.fitting_mapping_size(commands.DEFAULT_SECURE_MEMORY_MIB << 20)
+    if not process_limits.can_map(wanted_mib << 20):
+        limits = process_limits.memory_limits() or "the system's limit on memory"
+        raise Malformed(
+            f"{wanted_mib} MiB of secure memory do not fit under {limits}; "
+            "raise the limit, or lower GRT_SECURE_MEMORY"
+        )
+    return wanted_mib << 20
+
+
 def _retry_after(error: Exception) -> int | None:
     if isinstance(error, RecorderFailed):
         return error.retry_after
@@ -180,4 +195,6 @@ def _explain(error: Exception) -> tuple[Blame, str]:
         return "link", f"the recorder sent {error}; run the same release of grt at both ends"
     if blame := _BLAME.get(type(error)):
         return blame, str(error)
+    if reason := process_limits.explain_shortage(error):
+        return "input", f"in the TEE, {reason}"
     return "bug", "".join(traceback.format_exception(error))

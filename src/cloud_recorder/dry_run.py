@@ -17,6 +17,7 @@ from gpustack.kernel.machine import Handler, Kernel
 from gpustack.program import Place, Region, Tensor
 from gpustack.runtime import Runtime
 from replayer.recording import STATUS_SIZE, Binding, Recording
+from trust import process_limits
 
 
 class Spoiler(NamedTuple):
@@ -45,7 +46,9 @@ class DryRun:
             log,
             self.history,
             hello.memory_base,
-            hello.memory_size,
+            process_limits.fitting_mapping_size(
+                process_limits.fitting_file_size(hello.memory_size), shared=True
+            ),
             careful=careful,
             timed=hello.request.timed,
         )
@@ -75,6 +78,18 @@ class DryRun:
                 raise
             shim.tunnel.finish()
             return recording
+
+    def explain_lack_of_memory(self, needed: int) -> str:
+        """Says whose memory is too small: the device's, or our copy of it, which `ulimit` may shrink."""
+        on_device, mib = self._order.hello.memory_size, -(-needed >> 20)
+        reason = f"the model needs {mib} MiB of secure memory"
+        if needed > on_device or self.shim.memory.size == on_device:
+            return f"{reason}, and this device has {on_device >> 20}; set GRT_SECURE_MEMORY={mib}MiB"
+        if process_limits.fitting_file_size(needed) < needed:
+            limit = process_limits.file_size_limit()
+        else:
+            limit = process_limits.address_space_limit()
+        return f"{reason}, and the recorder cannot mirror that much under {limit}; raise the recorder's limit"
 
     def _record(self, runtime: Runtime, spoiler: Spoiler | None) -> Recording:
         order, tunnel, program = self._order, self.shim.tunnel, self._order.program

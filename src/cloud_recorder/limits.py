@@ -1,7 +1,7 @@
 """What one recording may cost the cloud.
 
 Time is CPU time, of the worker and all its runners together, so a slow link uses none. Memory is limited
-in the worker and in its runner, each. Of the large sparse copies of GPU memory, only touched pages count.
+in the worker and in its runner, each. Of the large sparse copy of GPU memory, only touched pages count.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 from cloud_recorder import notes
-from cloud_recorder.order import MAX_MEMORY_SIZE, Quota
+from cloud_recorder.order import Quota
 from cloud_recorder.settings import Settings
 from trust.memory_files import memory_file
 
@@ -39,7 +39,7 @@ class Limits(NamedTuple):
 
     def impose(self) -> "Limits":
         """On this process and its forks. Returns the limits in force, since inherited ones may be lower."""
-        memory = _lower(resource.RLIMIT_DATA, self.memory, margin=MAX_MEMORY_SIZE)
+        memory = _lower(resource.RLIMIT_DATA, self.memory, margin=0)
         signal.signal(signal.SIGXCPU, _raise_out_of_time)
         return Limits(_lower(resource.RLIMIT_CPU, self.cpu_seconds, _GRACE_SECONDS), memory, self.quota)
 
@@ -49,11 +49,6 @@ class Limits(NamedTuple):
         running = time.clock_gettime(~runner_pid << 3 | 2)  # Linux's id for the CPU clock of a process
         if time.process_time() + ended.ru_utime + ended.ru_stime + running > self.cpu_seconds:
             raise OutOfTime
-
-    def make_room(self, sparse_size: int) -> None:
-        """The kernel counts a private mapping in full, touched or not."""
-        _, hard = resource.getrlimit(resource.RLIMIT_DATA)
-        resource.setrlimit(resource.RLIMIT_DATA, (min(self.memory + sparse_size, hard),) * 2)
 
     def watch_memory(self, on_excess: Callable[[], object]) -> None:
         """Counts the touched pages, of the process and of the files in memory that it has open now."""

@@ -69,7 +69,6 @@ def _run(pipe: WorkerPipe, task: Task, withheld: Iterable[int]) -> NoReturn:
     try:
         for fd in withheld:
             os.close(fd)
-        limits.make_room(order.hello.memory_size)
         confine_fork()
         die_with_parent()
         gc.disable()  # nearly all that a run allocates, it keeps
@@ -95,9 +94,7 @@ def outcome_of(dry_run: DryRun, spoiler: Spoiler | None) -> notes.Note:
         peak_memory = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return notes.Unsigned(body, dry_run.history.dump(), CloudTally(peak_memory))
     except OutOfMemory as error:
-        need, have = -(-error.needed >> 20), dry_run.shim.memory.size >> 20
-        reason = f"the model needs {need} MiB of secure memory, and this device has {have}"
-        return notes.failure("input", f"{reason}; set GRT_SECURE_MEMORY={need}MiB")
+        return notes.failure("input", dry_run.explain_lack_of_memory(error.needed))
     except (JobFault, KernelPanic, ProbeError, StrayAccess, WrongGpu) as error:
         return notes.failure("gpu", f"the dry run failed: {error}")
     except ProtocolError as error:

@@ -1,6 +1,5 @@
 """Packs memory for the wire. Both sides keep the image last sent to the device, as the deltas' base."""
 
-import mmap
 from collections.abc import Callable, Iterable, Iterator
 
 from gpushim.messages import SYNC_CHUNK, Pages, ProtocolError
@@ -9,8 +8,8 @@ from trust.compression import deflate, inflate
 
 Range = tuple[int, int]  # address, size
 
-_MAP_NORESERVE = 0x4000
 _RANGE_WIRE_SIZE = 8
+_ZERO_PAGE = bytes(PAGE_SIZE)
 
 
 def merged(ranges: Iterable[Range]) -> list[Range]:
@@ -39,7 +38,8 @@ class SentImage:
 
     def __init__(self, base: int, size: int) -> None:
         self._base = base
-        self._image = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+        self._size = size
+        self._pages: dict[int, bytearray] = {}  # By page number. A page that was never sent is all zeros.
 
     def pack(
         self, ranges: Iterable[Range], read: Callable[[int, int], bytes], *, raw: bool, to_device: bool
@@ -48,9 +48,9 @@ class SentImage:
             parts = []
             for address, size in chunk:
                 data = read(address, size)
-                parts.append(data if raw else _xor(data, self._image[self._span(address, size)]))
+                parts.append(data if raw else _xor(data, self._read(address, size)))
                 if to_device and not raw:
-                    self._image[self._span(address, size)] = data
+                    self._write(address, data)
             joined = b"".join(parts)
             yield Pages(tuple(chunk), joined if raw else deflate(joined), raw)
 
@@ -64,19 +64,36 @@ class SentImage:
             raise ProtocolError("memory whose size is not that of its ranges")
         done = 0
         for address, size in pages.ranges:
-            span, data = self._span(address, size), joined[done : done + size]
+            if not self._base <= address <= address + size <= self._base + self._size:
+                raise ProtocolError(f"{size} bytes at {address:#x}, outside the GPU's memory")
+            data = joined[done : done + size]
             done += size
             if not pages.raw:
-                data = _xor(data, self._image[span])
+                data = _xor(data, self._read(address, size))
                 if to_device:
-                    self._image[span] = data
+                    self._write(address, data)
             yield address, data
 
-    def _span(self, address: int, size: int) -> slice:
-        offset = address - self._base
-        if not 0 <= offset <= offset + size <= len(self._image):
-            raise ProtocolError(f"{size} bytes at {address:#x}, outside the GPU's memory")
-        return slice(offset, offset + size)
+    def _read(self, address: int, size: int) -> bytes:
+        return b"".join(self._pages.get(page, _ZERO_PAGE)[part] for page, part in _page_parts(address, size))
+
+    def _write(self, address: int, data: bytes) -> None:
+        done = 0
+        for page, part in _page_parts(address, len(data)):
+            if page not in self._pages:
+                self._pages[page] = bytearray(PAGE_SIZE)
+            end = done + part.stop - part.start
+            self._pages[page][part] = data[done:end]
+            done = end
+
+
+def _page_parts(address: int, size: int) -> Iterator[tuple[int, slice]]:
+    """Yields the number of each page that a range touches, and the part of it that the range covers."""
+    while size:
+        page, start = divmod(address, PAGE_SIZE)
+        taken = min(size, PAGE_SIZE - start)
+        yield page, slice(start, start + taken)
+        address, size = address + taken, size - taken
 
 
 def _chunks(ranges: Iterable[Range]) -> Iterator[list[Range]]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from trust.errors import Malformed, Refused
+from trust.process_limits import unworkable_limit
 
 
 class Error(Exception):
@@ -61,3 +62,9 @@ def as_user_errors(prefix: str = "") -> Iterator[None]:
         raise InputError(f"{prefix}{error}") from None
     except Refused as error:
         raise TrustError(f"{prefix}{error}") from None
+
+
+def require_workable_limits() -> None:
+    """Refuses at once a `ulimit` under which no model could run."""
+    if reason := unworkable_limit():
+        raise InputError(reason)

@@ -15,7 +15,7 @@ import subprocess
 import sys
 from typing import TypeVar
 
-from client_tee.commands import WINDOW_SIZE, Answer, Command
+from client_tee.commands import Answer, Command
 from grt.errors import InputError, TeeDied
 from grt.home import Home
 from grt.tee import Tee, converse, expect
@@ -65,7 +65,7 @@ class Borrowed:
             self._keeper.close()
             raise InputError("no TEE is waiting for this job; run `grt job attest`, and get new approvals")
         *self._pipes, window = descriptors
-        self.window = memoryview(mmap.mmap(window, WINDOW_SIZE))
+        self.window = memoryview(mmap.mmap(window, 0))
         os.close(window)
 
     def invoke(self, command: Command, expected: type[_Expected]) -> _Expected:

@@ -24,6 +24,8 @@ from simgpu.cores import Cores
 from simgpu.engine import Unavailable
 from simgpu.engine.choice import Choice
 from simgpu.gpu import SimulatedGpu
+from simgpu.memory import DEFAULT_SIZE
+from trust.process_limits import fitting_mapping_size, out_of_memory
 
 
 class NativeRun:
@@ -73,7 +75,7 @@ class NativeRun:
 def native(split: Split, sku: Sku, chain: int = 1, engine: str | None = None) -> Iterator[NativeRun]:
     choice = engines.choose(engine)
     try:
-        gpu = SimulatedGpu(sku, engine=choice.start())
+        gpu = SimulatedGpu(sku, engine=choice.start(), memory_size=fitting_mapping_size(DEFAULT_SIZE))
     except Unavailable as error:
         raise InputError(str(error)) from None
     memory = LocalMemory(gpu.memory)
@@ -85,7 +87,9 @@ def native(split: Split, sku: Sku, chain: int = 1, engine: str | None = None) ->
             runtime.set_up()
             yield NativeRun(split, program, runtime, memory, gpu.cores, choice)
             runtime.tear_down()
-    except (ToolchainError, skeleton.SkeletonError, OutOfMemory) as error:
+    except OutOfMemory as error:
+        raise InputError(str(error) if memory.size == DEFAULT_SIZE else out_of_memory()) from None
+    except (ToolchainError, skeleton.SkeletonError) as error:
         raise InputError(str(error)) from None
     except (JobFault, KernelPanic, ProbeError) as error:
         said = f" (the driver's last words: {kernel_log[-1]})" if kernel_log else ""

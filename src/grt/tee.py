@@ -18,8 +18,18 @@ from client_tee.end_to_end import EndToEnd, Piece
 from gpuspec.shaders import ITEM_SIZES, Shape
 from grt import engines, tee_variables
 from grt.child import Child
-from grt.errors import Error, GpuError, InputError, LinkError, TeeDied, Transient, TrustError
+from grt.errors import (
+    Error,
+    GpuError,
+    InputError,
+    LinkError,
+    TeeDied,
+    Transient,
+    TrustError,
+    require_workable_limits,
+)
 from grt.home import Home
+from trust import process_limits
 from trust.framing import MAX_FRAME, read_frame, write_frame
 from trust.measurement import measure
 from trust.memory_files import Seal, memory_file, seal
@@ -50,13 +60,14 @@ class Tee:
     def __init__(self, home: Home, engine: str | None = None, detached: bool = False) -> None:
         """A `detached` one may outlive this process, so it does not share its stderr."""
         secure_mib, debug = tee_variables.secure_memory_mib(), tee_variables.debug()
+        require_workable_limits()
         home.ensure()
         self.engine = engines.choose(engine)
         home.endorse_if_development(measure("device", self.engine.code()).measurement)
         with os.fdopen(memory_file("grt-window", sealable=True), "r+b") as window:
-            window.truncate(WINDOW_SIZE)
+            window.truncate(process_limits.fitting_file_size(WINDOW_SIZE))
             seal(window.fileno(), Seal.SHRINK | Seal.SEAL)
-            self.window = memoryview(mmap.mmap(window.fileno(), WINDOW_SIZE))
+            self.window = memoryview(mmap.mmap(window.fileno(), 0))
             settings = commands.Settings(
                 bytes(home.folder), window.fileno(), secure_mib, self.engine, tee_variables.injection(), debug
             )
@@ -134,7 +145,9 @@ class Tee:
         self.invoke(commands.Load(hashlib.sha256(split.skeleton).hexdigest()), Done)
         self.invoke(commands.Put("weights", *self._put_most("weights", split.weights())), Done)
         self.invoke(commands.SetUp(wirings), Done)
-        self._results = [_plan_results([split.outputs[each] for each in it.outputs]) for it in wirings]
+        self._results = [
+            _plan_results([split.outputs[each] for each in it.outputs], len(self.window)) for it in wirings
+        ]
         self._split = split
 
     def put_state(self, tensors: Sequence[NDArray[Any]]) -> None:
@@ -143,8 +156,8 @@ class Tee:
     def get_state(self, size: int) -> bytes:
         """The first bytes of it."""
         pieces = []
-        for offset in range(0, size, WINDOW_SIZE):
-            self.invoke(commands.Get(offset, taken := min(WINDOW_SIZE, size - offset), "state"), Done)
+        for offset in range(0, size, len(self.window)):
+            self.invoke(commands.Get(offset, taken := min(len(self.window), size - offset), "state"), Done)
             pieces.append(bytes(self.window[:taken]))
         return b"".join(pieces)
 
@@ -193,10 +206,10 @@ class Tee:
         for tensor in tensors:
             rest = _bytes_of(tensor)
             while rest:
-                if filled == WINDOW_SIZE:
+                if filled == len(self.window):
                     self.invoke(commands.Put(part, sent, filled, entry), Done)
                     sent, filled = sent + filled, 0
-                taken = min(len(rest), WINDOW_SIZE - filled)
+                taken = min(len(rest), len(self.window) - filled)
                 self.window[filled : filled + taken] = rest[:taken]
                 rest, filled = rest[taken:], filled + taken
         return sent, filled
@@ -235,9 +248,9 @@ class _Results(NamedTuple):
     fetches: list[tuple[int, int, list[Piece]]]  # the offset, size and contents of each window of them
 
 
-def _plan_results(ports: Sequence[Port]) -> _Results:
+def _plan_results(ports: Sequence[Port], window_size: int) -> _Results:
     outputs = EndToEnd(math.prod(cast(Shape, port.shape)) * ITEM_SIZES[port.dtype] for port in ports)
-    windows = [(at, min(WINDOW_SIZE, outputs.size - at)) for at in range(0, outputs.size, WINDOW_SIZE)]
+    windows = [(at, min(window_size, outputs.size - at)) for at in range(0, outputs.size, window_size)]
     return _Results(ports, [(*window, outputs.pieces(*window)) for window in windows])
 
 
@@ -246,6 +259,8 @@ def _bytes_of(tensor: NDArray[Any]) -> memoryview:
 
 
 def _death(status: int) -> Exception:
+    if limits := process_limits.memory_limits():  # Native libraries abort when an allocation fails.
+        return TeeDied(f"the TEE has ended, probably for lack of memory under {limits}; raise the limit")
     if status < 0:
         return TeeDied(f"the TEE was ended by signal {-status}; if memory ran out, free some and try again")
     return RuntimeError(f"the TEE crashed with status {status}")

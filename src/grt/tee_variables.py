@@ -3,7 +3,7 @@
 import os
 import re
 
-from client_tee.commands import DEFAULT_SECURE_MEMORY_MIB, SECURE_MEMORY_MIB
+from client_tee.commands import SECURE_MEMORY_MIB
 from grt.errors import InputError
 from simgpu.injection import Injection
 
@@ -12,8 +12,9 @@ def debug() -> bool:
     return os.environ.get("GRT_TEE_DEBUG", "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
-def secure_memory_mib() -> int:
-    text = os.environ.get("GRT_SECURE_MEMORY", "").strip() or str(DEFAULT_SECURE_MEMORY_MIB)
+def secure_memory_mib() -> int | None:
+    if not (text := os.environ.get("GRT_SECURE_MEMORY", "").strip()):
+        return None
     match = re.fullmatch(r"(\d{1,9}) *(?:([MG])(?:iB)?)?", text, re.ASCII | re.IGNORECASE)
     mib = int(match[1]) << 10 * (match[2] in ("G", "g")) if match else 0
     if mib not in SECURE_MEMORY_MIB:

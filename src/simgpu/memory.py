@@ -10,13 +10,12 @@ from collections.abc import Callable, Set
 
 from gpuspec.faults import Code, Fault
 from simgpu.engine import Buffer
+from trust.process_limits import sparse_mapping
 
 BASE = 0x8000_0000
 DEFAULT_SIZE = 4 << 30
 NORMAL_BASE = 0x4000_0000
 NORMAL_SIZE = 1 << 20
-
-_MAP_NORESERVE = 0x4000
 
 
 class PhysicalMemory:
@@ -27,7 +26,7 @@ class PhysicalMemory:
         self.size = size
         self.open_to_gpu = True
         self.stray_access: int | None = None
-        self.mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+        self.mapping = sparse_mapping(size)
         with contextlib.suppress(OSError):  # kernels sweep over megabytes, and small pages slow them
             self.mapping.madvise(mmap.MADV_HUGEPAGE)
         self._release = release

@@ -17,6 +17,8 @@ GRT = (sys.executable, "-P", "-m", "grt")
 
 
 class Device:
+    program = GRT
+
     def __init__(self, folder):
         self.folder = folder
         self.home = folder / "home"
@@ -24,7 +26,7 @@ class Device:
 
     def start(self, *words, errors=subprocess.PIPE, **env):
         return subprocess.Popen(
-            [*GRT, *map(str, words)],
+            [*self.program, *map(str, words)],
             cwd=self.folder,
             env=os.environ | {"GRT_HOME": str(self.home)} | env,
             stdout=subprocess.PIPE,

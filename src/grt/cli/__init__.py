@@ -4,7 +4,8 @@ import gc
 import signal
 import sys
 
-from grt.errors import Error
+from grt.errors import Error, InputError, require_workable_limits
+from trust.process_limits import explain_shortage
 
 _INTERRUPTED = 128 + signal.SIGINT
 _COLLECT_EVERY = 100_000  # allocations; the default spends a tenth of a command on collecting its imports
@@ -14,6 +15,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     gc.set_threshold(_COLLECT_EVERY)
     try:
+        require_workable_limits()
         from grt.cli.app import app
 
         try:
@@ -25,3 +27,8 @@ def main() -> None:
         sys.exit(error.exit_code)
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
+    except Exception as error:
+        if not (reason := explain_shortage(error)):
+            raise
+        print(f"grt: {reason}", file=sys.stderr)
+        sys.exit(InputError.exit_code)
