@@ -13,8 +13,50 @@ from trust.text import decode_text
 VERSION = 1
 MAX_SIZE = 4 << 20
 
-Name = Annotated[str, msgspec.Meta(pattern=r"\A[a-z0-9][a-z0-9_-]{0,39}\Z")]
-Hex32 = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+NAME_RULE = "1 to 40 of a-z, 0-9, - and _, starting with a letter or a digit"
+
+_NAME = r"\A[a-z0-9][a-z0-9_-]{0,39}\Z"
+_HEX20 = r"\A[0-9a-f]{40}\Z"
+_HEX32 = r"\A[0-9a-f]{64}\Z"
+_PRINTABLE = r"\A[^\x00-\x1f\x7f-\x9f\u200e\u200f\u2028-\u202e]{1,200}\Z"
+_RULES = {
+    _NAME: NAME_RULE,
+    _HEX20: "40 lower-case hex digits",
+    _HEX32: "64 lower-case hex digits",
+    _PRINTABLE: "1 to 200 printable characters",
+}
+
+Name = Annotated[str, msgspec.Meta(pattern=_NAME)]
+Hex20 = Annotated[str, msgspec.Meta(pattern=_HEX20)]
+Hex32 = Annotated[str, msgspec.Meta(pattern=_HEX32)]
+Printable = Annotated[str, msgspec.Meta(pattern=_PRINTABLE)]
+
+# What msgspec's messages say, and the same in plain words.
+_PHRASES = {
+    **{f"`str` matching regex {pattern!r}": rule for pattern, rule in _RULES.items()},
+    "Expected": "must be",
+    "Object contains unknown field": "has the unknown field",
+    "Object missing required field": "lacks the field",
+    "Invalid enum value": "cannot be",
+    "Invalid value": "cannot be",
+    "`array` of length": "a list whose length is",
+    "`object` of length": "an object whose length is",
+    "`int` >": "a whole number that is >",
+    "`int` <": "a whole number that is <",
+    "`float` >": "a number that is >",
+    "`float` <": "a number that is <",
+    ">=": "at least",
+    "<=": "at most",
+    " > ": " above ",
+    " < ": " below ",
+    ", got": ", not",
+    "`str`": "text",
+    "`int`": "a whole number",
+    "`float`": "a number",
+    "`bool`": "true or false",
+    "`array`": "a list",
+    "`object`": "an object",
+}
 
 
 class Part(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -74,4 +116,16 @@ def decode(data: bytes, kind: type[_Kind], *others: type[_Kind]) -> _Kind:
             raise Malformed(f"the {tag} is from a later release (version {heading.version}); upgrade grt")
         return msgspec.json.decode(text, type=kinds[heading.format])
     except (ValueError, RecursionError) as error:
-        raise Malformed(f"this is no {tag} ({ascii(str(error))[1:-1]:.200}); check the file") from None
+        raise Malformed(f"this is no {tag} ({in_plain_words(error)}); check the file") from None
+
+
+def in_plain_words(error: Exception) -> str:
+    """Says why a value was refused, without msgspec's regular expressions and names of types."""
+    text = str(error)
+    if isinstance(error, msgspec.ValidationError):
+        problem, _, place = text.partition(" - at ")
+        for phrase, words in _PHRASES.items():
+            problem = problem.replace(phrase, words)
+        subject = place.replace("`key` in", "each key of").replace("`$.", "`").replace("`$", "`") or "it"
+        text = f"{subject} is unusable: {problem}" if problem[:1].isupper() else f"{subject} {problem}"
+    return ascii(text)[1:-1][:200]

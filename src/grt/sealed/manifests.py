@@ -12,6 +12,7 @@ from grt.home import Home
 from grt.recording import Recording
 from grt.sealed.data_file import SealedData
 from grt.sealed.model_file import SealedModel
+from grt.tensors import listing
 from grt.training.plain import checked
 from replayer.recording import Recording as Contents
 from replayer.verify import open_recording
@@ -58,6 +59,8 @@ def new_manifest(
         dict(owners or {}),
         {name: tuple(dict.fromkeys(to)) for name, to in (receivers or {}).items()},
     )
+    _require_tensors("input", owners.keys(), card.stages[0].inputs)
+    _require_tensors("output", receivers.keys(), [name for stage in card.stages for name in stage.outputs])
     owners |= {name: only_other("--owner", name) for name in card.stages[0].inputs if name not in owners}
     outputs = [name for stage in card.stages for name in stage.outputs if name not in receivers]
     _require_parties({*owners.values(), *(party for to in receivers.values() for party in to)}, keys)
@@ -143,6 +146,11 @@ def _require_parties(names: Set[str], keys: Mapping[str, str]) -> None:
         raise InputError(
             f"{min(strangers)!a} is no party; name one of {', '.join(keys)}, or add it with --party"
         )
+
+
+def _require_tensors(noun: str, names: Set[str], known: Sequence[str]) -> None:
+    if unknown := names - set(known):
+        raise InputError(f"the model has no {noun} {min(unknown)!a:.200}; name one of {listing(known)}")
 
 
 def _checked(draft: Agreement, recording: Recording, opened: Contents) -> bytes:

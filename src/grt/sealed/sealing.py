@@ -37,7 +37,8 @@ def stages_of(model: Model, state: Mapping[str, str], pinned: Iterable[str] = ()
     try:
         return msgspec.json.decode(text, type=tuple[Stage, ...]) or (Stage(),)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"the model's metadata, {STAGES_KEY}, is unusable ({error}); correct it") from None
+        cause = documents.in_plain_words(error)
+        raise InputError(f"the model's metadata, {STAGES_KEY}, is unusable ({cause}); correct it") from None
 
 
 def draft_card(
@@ -49,6 +50,14 @@ def draft_card(
         )
         for ports in (split.inputs, split.outputs)
     )
+    for port in (*inputs, *outputs):
+        try:
+            msgspec.convert(port.name, documents.Printable)
+        except msgspec.ValidationError:
+            raise InputError(
+                f"the model's input or output {port.name[:60]!a} cannot be named in a manifest; "
+                "rename it, with 1 to 200 printable characters"
+            ) from None
     digest = hashlib.sha256(split.skeleton).hexdigest()
     card = ModelCard(documents.VERSION, owner, secrets.token_hex(32), digest, inputs, outputs, stages, recipe)
     with as_user_errors():

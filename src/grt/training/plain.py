@@ -17,6 +17,7 @@ from grt.tee import wiring
 from grt.tensors import Array
 from grt.training.examples import DataSource, load_examples
 from grt.training.step import TrainingStep
+from trust.documents import in_plain_words
 from trust.training import Plan
 
 
@@ -84,7 +85,7 @@ def checked(plan: Plan) -> Plan:
     try:
         plan = msgspec.convert(msgspec.structs.asdict(plan), Plan)
     except msgspec.ValidationError as error:
-        raise InputError(f"the plan is unusable: {str(error).replace('`$.', '`')}; correct it") from None
+        raise InputError(f"the plan is unusable: {in_plain_words(error)}; correct it") from None
     with as_user_errors():
         plan.check()
     return plan

@@ -65,7 +65,13 @@ def test_a_document_keeps_its_hash_however_it_is_saved(encoding):
     [
         ({"version": 2}, "later release"),
         ({"format": "grt approval"}, "it is a grt approval"),
-        ({"name": "../x"}, "name"),
+        (
+            {"name": "../x"},
+            r"\(`name` must be 1 to 40 of a-z, 0-9, - and _, starting with a letter or a digit\)",
+        ),
+        ({"name": 7}, r"\(`name` must be text, not a whole number\)"),
+        ({"key": "A" * 64}, r"\(`key` must be 64 lower-case hex digits\)"),
+        ({"version": 0}, r"\(`version` must be a whole number that is at least 1\)"),
         ({"keys": 1}, "unknown field"),
     ],
 )
