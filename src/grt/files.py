@@ -1,13 +1,14 @@
 """The user's files: read within a limit, and written whole or not at all."""
 
 import errno
+import fcntl
 import io
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from grt.errors import InputError
 
@@ -18,6 +19,7 @@ _WAYS_OUT = {
     errno.ENOENT: "create its folder, or choose another path",
     errno.ENOSPC: "free some space, or choose another path",
     errno.EDQUOT: "free some space, or choose another path",
+    errno.EFBIG: "raise the limit that `ulimit -f` shows, or choose another file system",
     errno.EISDIR: "name a file",
 }
 
@@ -79,22 +81,92 @@ def whole_file(path: StrPath) -> Iterator[BinaryIO]:
 
     A file that it replaces keeps its permissions. A pipe or a device is written directly.
     """
+    with _reporting(path), draft_file(path) as draft:
+        yield draft.file
+        draft.publish()
+
+
+class Draft(NamedTuple):
+    file: BinaryIO
+    publish: Callable[[], None]  # puts what was written at the path
+
+
+@contextmanager
+def draft_file(path: StrPath) -> Iterator[Draft]:
+    """Like `whole_file`, but the file appears only when it is published, and is otherwise discarded."""
     with _reporting(path):
         target = _replaceable(Path(path))
-        if target is None:
-            with Path(path).open("wb", buffering=0) as raw, io.BufferedWriter(_Stream(raw)) as stream:
-                yield stream
-            return
-        with _draft(target) as (descriptor, name):
-            if target.exists():
-                os.fchmod(descriptor, target.stat().st_mode & 0o777)
-            with os.fdopen(descriptor, "wb", closefd=False) as file:
-                yield file
+        with _direct(path) if target is None else _replacing(path, target) as draft:
+            yield draft
+
+
+@contextmanager
+def _direct(path: StrPath) -> Iterator[Draft]:
+    with Path(path).open("wb", buffering=0) as raw, _buffered(_Stream(raw)) as file:
+        raw.write(b"")  # a device that takes nothing, such as /dev/full, refuses even this
+        yield Draft(file, file.flush)
+
+
+@contextmanager
+def _replacing(path: StrPath, target: Path) -> Iterator[Draft]:
+    with _draft(target) as (descriptor, name):
+        if target.exists():
+            os.fchmod(descriptor, target.stat().st_mode & 0o777)
+        raw = io.FileIO(descriptor, "wb", closefd=False)
+        raw.name = path
+
+        def publish() -> None:
+            file.close()
             os.fsync(descriptor)
             if name.exists():
                 name.replace(target)
             else:
                 _link_over(descriptor, target, name)
+
+        with _buffered(raw) as file:
+            yield Draft(file, publish)
+
+
+@contextmanager
+def _buffered(raw: io.RawIOBase) -> Iterator[BinaryIO]:
+    file = io.BufferedWriter(raw)
+    try:
+        yield file
+    finally:
+        # Publishing has flushed it. A draft that is discarded must not hide the reason with a second error.
+        with suppress(OSError):
+            file.close()
+
+
+def writing(file: BinaryIO, action: str = "write") -> AbstractContextManager[None]:
+    """Reports a failure to write under this file's own name, which matters when several are open."""
+    name = getattr(file, "name", None)
+    return _reporting(name if isinstance(name, str | os.PathLike) else "the output", action)
+
+
+def reserve(file: BinaryIO, size: int) -> None:
+    """Allocates the next `size` bytes, so that a full disk, a quota or `ulimit -f` is met now and not later.
+
+    This lengthens the file, so call `trim` after the last write. A pipe or a buffer is left alone.
+    """
+    with writing(file, f"reserve {size:,} bytes for"):
+        if _can_grow_ahead(file):
+            os.posix_fallocate(file.fileno(), file.tell(), size)
+
+
+def trim(file: BinaryIO) -> None:
+    """Flushes a file, and gives back the space that `reserve` took and that was not used."""
+    with writing(file):
+        file.flush()
+        if _can_grow_ahead(file):
+            file.truncate()
+
+
+def _can_grow_ahead(file: BinaryIO) -> bool:
+    """Whether it is a plain file, whose writes land at its position and not at its end."""
+    if not isinstance(raw := getattr(file, "raw", file), io.FileIO):
+        return False
+    return stat.S_ISREG(os.fstat(raw.fileno()).st_mode) and not fcntl.fcntl(raw, fcntl.F_GETFL) & os.O_APPEND
 
 
 class _Stream(io.RawIOBase):
@@ -102,6 +174,7 @@ class _Stream(io.RawIOBase):
 
     def __init__(self, file: io.FileIO) -> None:
         self._file = file
+        self.name = file.name
 
     def writable(self) -> bool:
         return True
@@ -158,12 +231,12 @@ def _link_over(descriptor: int, target: Path, spare: Path) -> None:
 
 
 @contextmanager
-def _reporting(path: StrPath) -> Iterator[None]:
+def _reporting(path: StrPath, action: str = "write") -> Iterator[None]:
     try:
         yield
     except OSError as error:
         way_out = _WAYS_OUT.get(error.errno or 0, "choose another path")
-        raise InputError(f"cannot write {_show(path)}: {_cause(error)}; {way_out}") from error
+        raise InputError(f"cannot {action} {_show(path)}: {_cause(error)}; {way_out}") from error
 
 
 def _cause(error: OSError) -> str:

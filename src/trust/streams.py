@@ -10,7 +10,7 @@ end is authenticated. The last frame carries no data, only a note.
 
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import Enum
 
 from cryptography.exceptions import InvalidTag
@@ -46,6 +46,16 @@ class Purpose(Enum):
 
 def _cipher(key: bytes, purpose: Purpose, header: bytes) -> AESGCM:
     return AESGCM(derive_secret(key, header, f"grt stream: {purpose.value}".encode()))
+
+
+def framed_size(size: int) -> int:
+    """What one write of this many bytes adds to a stream."""
+    return size + -(-size // FRAME_SIZE) * (_SIZE.size + TAG_SIZE)
+
+
+def stream_size(writes: Iterable[int]) -> int:
+    """Of a whole stream with writes of these sizes, and an empty note."""
+    return _HEADER.size + sum(map(framed_size, writes)) + _SIZE.size + TAG_SIZE
 
 
 def claimed_number(start: bytes, noun: str) -> int:
