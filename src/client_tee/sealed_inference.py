@@ -36,11 +36,12 @@ class SealedInference(SealedJob):
         super().__init__(manifest.model, escrow, replayer, gpu)
         self._manifest = manifest
         self._last_number = 0
+        self._served = 0
 
     def _job(self) -> Steps:
         yield from self._load()
         stages = [self._stage(number, stage) for number, stage in enumerate(self._manifest.model.stages)]
-        for _ in range(self._manifest.max_requests):
+        while self._served < self._manifest.max_requests:
             yield from self._request(stages)
         raise Refused(f"the manifest allows {self._manifest.max_requests} requests; have it approved again")
 
@@ -51,7 +52,7 @@ class SealedInference(SealedJob):
             if (names := self._manifest.outputs_for(party, stage))
         }
         flag = self._tensors(self._outputs, [stage.until]) if stage.until else None
-        return _Stage(number, self._entry(number, stage), deliveries, flag)
+        return _Stage(number, self._entry(number, stage), deliveries, flag, stage.endings)
 
     def _request(self, stages: Sequence["_Stage"]) -> Steps:
         manifest, key = self._manifest, self.escrow.key
@@ -61,9 +62,13 @@ class SealedInference(SealedJob):
         ]
         for source in sources:
             yield from source.fill()
-        number = self._next_number(sources)
+        if refusal := self._refusal(sources):  # nothing of it has reached the GPU, so the job can go on
+            yield Stepped(refusal=refusal)
+            return
+        number = self._last_number = sources[0].reader.number
+        self._served += 1
         writers = {party: Writer(key(party), Purpose.RESULTS, number) for party in manifest.all_receivers()}
-        note = b""
+        note, ending = b"", ""
         for steps, stage in enumerate(schedule := _Schedule(stages, sources)):
             if steps == manifest.max_steps:
                 note = note or b"the request has reached the manifest's limit of %d steps" % steps
@@ -71,30 +76,40 @@ class SealedInference(SealedJob):
             stage.run()
             if stage.failed:  # that depends on the data, so the host must see the request go on as usual
                 note = BAD_INDEX.encode()
+            ending = stage.ending or ending
             yield Stepped(stage.deliver(writers, filler=bool(note)))
             yield from schedule.prepare()
-        note = note.ljust(NOTE_SIZE, b"\0")
+        note = (note or b"\0" + ending.encode()).ljust(NOTE_SIZE, b"\0")
         self._zero()
         yield Stepped({party: writer.end(note) for party, writer in writers.items()}, finished=True)
 
-    def _next_number(self, sources: Sequence[_Source]) -> int:
+    def _refusal(self, sources: Sequence[_Source]) -> str:
+        """Why a request with these authenticated numbers cannot be served, or nothing if it can."""
         number, *others = {source.reader.number for source in sources}
         if others:
-            raise Refused("the parties' inputs are of different requests; give those with one number")
+            return "the parties' inputs are of different requests; give those with one number"
         if number <= self._last_number:
-            raise Refused(f"request {number} comes after {self._last_number}; give each once, and in order")
-        self._last_number = number
-        return number
+            return (
+                f"request {number} comes after {self._last_number}, and requests are served once and in "
+                f"rising order; give one with a number above {self._last_number}"
+            )
+        return ""
 
 
 class _Stage:
     def __init__(
-        self, number: int, entry: Entry, deliveries: dict[str, Crossing], flag: Crossing | None
+        self,
+        number: int,
+        entry: Entry,
+        deliveries: dict[str, Crossing],
+        flag: Crossing | None,
+        endings: Sequence[str],
     ) -> None:
         self._label = bytes([number])
         self._entry = entry
         self._deliveries = deliveries
         self._flag = flag
+        self._endings = dict(enumerate(endings, 1))
         self.failed = False  # in its last run
 
     def run(self) -> None:
@@ -113,6 +128,13 @@ class _Stage:
     @property
     def repeats(self) -> bool:
         return self._flag is not None and not self.failed and not any(self._flag.read())
+
+    @property
+    def ending(self) -> str:
+        """The card's name for the value with which the last run ended this stage, or nothing."""
+        if self._flag is None or not self._endings:
+            return ""
+        return self._endings.get(int.from_bytes(self._flag.read(), "little"), "")
 
 
 class _Schedule:

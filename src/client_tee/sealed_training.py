@@ -9,16 +9,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from client_tee.commands import WINDOW_SIZE, Stepped
+from client_tee.example_layout import ExampleLayout
 from client_tee.inference import Crossing
 from client_tee.order import Order
 from client_tee.sealed_job import SealedJob, Steps
 from replayer.replay import BadIndex, Replayer
 from simgpu.gpu import SimulatedGpu
 from trust.approval import Escrow, Secret
-from trust.checkpoints import HEADING_SIZE, Heading, Resumption
+from trust.checkpoints import Build, Heading, Resumption
 from trust.errors import Refused
 from trust.keys import derive_secret
-from trust.streams import FRAME_SIZE, TAG_SIZE, Examples, Purpose, Reader, Writer, wrap_key
+from trust.streams import FRAME_SIZE, Examples, Purpose, Reader, Writer, wrap_key
 from trust.training import LOSS, SETTINGS, WEIGHTS, TrainingManifest
 
 _Wanted = Sequence[tuple[int, int]]
@@ -26,14 +27,14 @@ _Wanted = Sequence[tuple[int, int]]
 
 class SealedTraining(SealedJob):
     def __init__(
-        self, manifest: TrainingManifest, escrow: Escrow, replayer: Replayer, gpu: SimulatedGpu
+        self, manifest: TrainingManifest, escrow: Escrow, replayer: Replayer, gpu: SimulatedGpu, build: Build
     ) -> None:
         super().__init__(manifest.model, escrow, replayer, gpu)
         self._manifest = manifest
+        self._build = build
         self._stage = stage = manifest.model.stages[0]
         self._order = Order([card.examples for card in manifest.data], manifest.batch, manifest.plan.seed)
-        self._field_sizes = [self._inputs[name].size // manifest.batch for name in stage.inputs[:-1]]
-        self._frame_size = sum(self._field_sizes) + TAG_SIZE
+        self._layouts = [ExampleLayout(card) for card in manifest.data]
         self._state = self._tensors(self._inputs, list(self._inputs)[len(stage.inputs) :])
         # Each epoch's sum of losses, and then a count of the steps that met a bad index.
         self._history = np.zeros(manifest.plan.epochs + 1, "<f8")
@@ -84,13 +85,14 @@ class SealedTraining(SealedJob):
                 yield Stepped(trained=step + 1, loss=loss if manifest.show_loss else None)
 
     def _frames(self, wanted: _Wanted) -> Generator[Stepped, memoryview, list[memoryview]]:
-        size, frames = self._frame_size, []
-        for start in range(0, len(wanted), WINDOW_SIZE // size):
-            asked = list(wanted[start : start + WINDOW_SIZE // size])
+        frames, at_once = [], WINDOW_SIZE // max(layout.frame_size for layout in self._layouts)
+        for start in range(0, len(wanted), at_once):
+            asked = list(wanted[start : start + at_once])
+            bounds = [0, *itertools.accumulate(self._layouts[number].frame_size for number, _ in asked)]
             given = memoryview(bytes((yield Stepped(needs_examples=asked))))
-            if len(given) != size * len(asked):
+            if len(given) != bounds[-1]:
                 raise Refused("a batch is not of the size that was asked for; get fresh copies of the data")
-            frames += [given[at : at + size] for at in range(0, len(given), size)]
+            frames += [given[begin:end] for begin, end in itertools.pairwise(bounds)]
         return frames
 
     def _open(
@@ -104,15 +106,14 @@ class SealedTraining(SealedJob):
                     f"step {step + 1} needs example {position} of {self._manifest.data[number].owner.name}'s "
                     "data, and was given an altered one or another; get a fresh copy"
                 )
-            examples.append(memoryview(example))
-        bounds = itertools.pairwise([0, *itertools.accumulate(self._field_sizes)])
-        return b"".join([example[start:stop] for start, stop in bounds for example in examples])
+            examples.append(self._layouts[number].fields(example))
+        return b"".join(itertools.chain.from_iterable(zip(*examples, strict=True)))
 
-    def _heading(self, run: str, step: int) -> Heading:
-        return Heading(self.escrow.offer.manifest, run, step // self._manifest.epoch_steps, step)
+    def _heading(self, run: str, step: int, build: Build | None) -> Heading:
+        return Heading(self.escrow.offer.manifest, run, step // self._manifest.epoch_steps, step, build)
 
     def _save(self, step: int) -> Steps:
-        heading = self._heading(self.escrow.offer.digest(), step)
+        heading = self._heading(self.escrow.offer.digest(), step, self._build)
         writer = Writer(heading.key(self.escrow.joint_key(Secret.NONCE)), Purpose.CHECKPOINT)
         yield Stepped(checkpoint=heading.encode() + writer.write(self._history.tobytes()))
         for piece in _pieces(self._state):
@@ -120,11 +121,11 @@ class SealedTraining(SealedJob):
         yield Stepped(checkpoint=writer.end())
 
     def _restore(self, approved: Resumption) -> Steps:
-        heading, digest = self._heading(approved.run, approved.step), hashlib.sha256()
+        heading, digest = self._heading(approved.run, approved.step, approved.build), hashlib.sha256()
         reader = Reader(
             heading.key(self.escrow.joint_key(Secret.EARLIER_NONCE)), Purpose.CHECKPOINT, "the checkpoint"
         )
-        plain, skip = bytearray(), HEADING_SIZE
+        plain, skip = bytearray(), len(heading.encode())
         while reader.note is None:
             digest.update(given := bytes((yield Stepped(needs_checkpoint=True))))
             if len(given) > skip or not given:

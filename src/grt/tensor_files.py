@@ -3,7 +3,9 @@
 import json
 import zipfile
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
 from tokenize import TokenError
 from typing import BinaryIO
@@ -75,22 +77,25 @@ def _load_array(path: str) -> Array:
     return loaded
 
 
-def load_archive(path: str) -> dict[str, Array]:
-    loaded = _load(path)
-    if not isinstance(loaded, dict):
-        raise InputError(f"{path!r} holds one array with no name; save named arrays with numpy.savez")
-    return loaded
-
-
 def _load(path: str) -> Array | dict[str, Array]:
+    with open_arrays(path) as file:
+        loaded = np.load(file, allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        arrays = dict(loaded)
+    if others := [name for name, array in arrays.items() if not isinstance(array, np.ndarray)]:
+        raise InputError(f"{path!r} holds files that are not arrays: {listing(others)}")
+    return arrays
+
+
+@contextmanager
+def open_arrays(path: str) -> Iterator[BufferedReader]:
+    """Opens an .npy or .npz file. Whatever goes wrong while the block reads it becomes an InputError."""
     try:
         with Path(path).open("rb") as file:
             if not file.peek(6).startswith(_MAGICS):
                 raise InputError(f"{path!r} is not an .npy or .npz file; write it with numpy.save or savez")
-            loaded = np.load(file, allow_pickle=False)
-            if isinstance(loaded, np.ndarray):
-                return loaded
-            arrays = dict(loaded)
+            yield file
     except OSError as error:
         raise InputError(f"cannot read {path!r}: {error.strerror or error}") from None
     except MemoryError:
@@ -98,9 +103,6 @@ def _load(path: str) -> Array | dict[str, Array]:
     except _DAMAGE as error:
         cause = "holds Python objects, which are never unpickled" if "pickle" in str(error) else "is damaged"
         raise InputError(f"{path!r} {cause}; save plain arrays with numpy.save or savez") from None
-    if others := [name for name, array in arrays.items() if not isinstance(array, np.ndarray)]:
-        raise InputError(f"{path!r} holds files that are not arrays: {listing(others)}")
-    return arrays
 
 
 def parse_pin(text: str) -> tuple[str, Array]:

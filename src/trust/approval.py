@@ -12,14 +12,16 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.hpke import AEAD, KDF, KEM, Suite
 
-from trust import documents
+from trust import dice, documents
+from trust.boot import Configuration
 from trust.certificates import Role
-from trust.checkpoints import Resumption
-from trust.container import Kind
+from trust.checkpoints import Build, Resumption
+from trust.container import Kind, signer_chain
 from trust.documents import VERSION, Document, Hex32, Name, Signed
 from trust.errors import Malformed, Refused
 from trust.keys import SECRET_SIZE, derive_secret
 from trust.manifest import MAX_PARTIES, Agreement, Manifest
+from trust.measurement import Code
 from trust.training import TrainingManifest
 
 JOB_REPORT = Kind(b"GRT-JOB\n", 1, "job attestation", 64 << 10, Role.DEVICE_REPORTS)
@@ -62,6 +64,16 @@ def read_manifest(data: bytes) -> Manifest | TrainingManifest:
     manifest = cast(Manifest | TrainingManifest, documents.decode(data, Manifest, TrainingManifest))
     manifest.check()
     return manifest
+
+
+def claimed_build(attestation: bytes) -> Build:
+    """What a job's attestation says of its TEE, unchecked: for that TEE and its host, and not for a party."""
+    layers = signer_chain(JOB_REPORT, attestation)[1:3]
+    main, boot = (
+        dice.parse(it.extensions.get_extension_for_oid(dice.OID).value.public_bytes()) for it in layers
+    )
+    engine = msgspec.json.decode(main.config, type=Configuration).engine
+    return Build(engine, Code("device", boot.code, main.code).measurement)
 
 
 def owed(manifest: Agreement, offer: Offer, party: str) -> list[Secret]:

@@ -4,15 +4,13 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from trust.documents import Document, Hex32, Name, Part, Signed
+from trust.documents import Document, Hex20, Hex32, Name, Part, Printable, Signed
 from trust.errors import Malformed, Refused
 
 MAX_PARTIES = 64
 MAX_STAGES = 16
+MAX_ENDINGS = 16
 
-_Printable = Annotated[
-    str, msgspec.Meta(pattern=r"\A[^\x00-\x1f\x7f-\x9f\u200e\u200f\u2028-\u202e]{1,200}\Z")
-]
 Count = Annotated[int, msgspec.Meta(ge=1, lt=1 << 32)]
 
 
@@ -22,8 +20,8 @@ class PartyKey(Document, frozen=True, tag="grt party"):
 
 
 class Port(Part, frozen=True):
-    name: _Printable
-    dtype: _Printable
+    name: Printable
+    dtype: Printable
     shape: tuple[int, ...]
 
 
@@ -31,13 +29,15 @@ class Stage(Part, frozen=True):
     """One entry of the recording. The first runs once for each record of the inputs, and the others after it.
 
     `state` maps outputs to the inputs that they become. Those start as zeros, and never leave the TEE.
-    A stage with `until` repeats until that output is not zero.
+    A stage with `until` repeats until that output is not zero. `endings` name that output's values from 1
+    upwards, and the receivers are told the name of the one that ended the stage.
     """
 
     inputs: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
     state: dict[str, str] = msgspec.field(default_factory=dict)
     until: str | None = None
+    endings: Annotated[tuple[Name, ...], msgspec.Meta(max_length=MAX_ENDINGS)] = ()
 
     @property
     def results(self) -> tuple[str, ...]:
@@ -73,7 +73,7 @@ class Agreement(Document, frozen=True):
     """What the manifest of every kind of job has."""
 
     id: Hex32  # random, so that no two jobs share keys
-    device: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{40}\Z")]
+    device: Hex20
     recording: Hex32  # the SHA-256 of its file
     parties: Annotated[dict[Name, Hex32], msgspec.Meta(max_length=MAX_PARTIES)]
     allow_unconfined: bool
@@ -135,6 +135,8 @@ def check_stages(stages: tuple[Stage, ...], inputs: tuple[Port, ...], outputs: t
     for stage in stages:
         if stage.until and "float" in given[stage.until].dtype:  # the TEE looks at bytes, and -0.0 has some
             raise Malformed(f"output {stage.until!r} ends a stage, so make it a bool or an integer")
+        if stage.endings and not (stage.until and set(given[stage.until].shape) <= {1}):
+            raise Malformed("a stage with `endings` needs an `until` that is a single number")
         for source, target in stage.state.items():
             if (given[source].dtype, given[source].shape) != (taken[target].dtype, taken[target].shape):
                 raise Malformed(

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from trust.documents import Hex32, Name, Part, Signed
+from trust.documents import Hex32, Name, Part, Printable, Signed
 from trust.errors import Malformed, Refused
 from trust.manifest import MAX_PARTIES, Agreement, Count, ModelCard, PartyKey, Port
 
@@ -57,6 +57,14 @@ class Plan(Part, frozen=True, omit_defaults=False):
         return (rate, self.momentum, self.weight_decay, self.beta2, self.epsilon, *corrections)
 
 
+class Storage(Part, frozen=True):
+    """A field that is stored in a narrower type. The TEE casts it to the model's, and then divides it."""
+
+    field: Printable
+    dtype: Printable
+    divisor: Annotated[int, Meta(ge=1, le=65535)] = 1
+
+
 class DataCard(Signed, frozen=True, tag="grt data card"):
     """All that is public of a sealed data set."""
 
@@ -65,6 +73,7 @@ class DataCard(Signed, frozen=True, tag="grt data card"):
     examples: Count
     fields: tuple[Port, ...]  # of one example
     classes: Annotated[int, Meta(ge=0)]  # its labels are below this, if it has any
+    stored: tuple[Storage, ...] = ()  # the other fields are stored as the model takes them
 
     def check(self) -> None:
         if not self.is_signed_by(self.owner.key):

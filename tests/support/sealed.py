@@ -1,5 +1,6 @@
 """A maker, a host and three parties, each with a home, and tiny language models."""
 
+import contextlib
 import io
 import json
 
@@ -7,9 +8,11 @@ import numpy as np
 from onnx import helper
 
 import grt.device
+from grt import keeper
 from grt.home import Home
 from grt.recording import RecordOptions
 from grt.sealed import Job, Party, SealedModel, new_manifest
+from grt.sealed.manifests import parsed
 from support.networks import graph_model
 
 WEIGHT, INPUT = (np.frombuffer(text, np.float32) for text in (b"a secret weight!", b"a secret input!!"))
@@ -89,6 +92,22 @@ class World:
             for name, data in step.items():
                 results[name] = results.get(name, b"") + data
         return results
+
+
+@contextlib.contextmanager
+def waiting(world, manifest, recording=None):
+    """Leaves a TEE waiting for `grt job run`, with the approval of each of the world's parties."""
+    recording, name = recording or world.recording, parsed(manifest).digest()
+    challenges = [party.challenge(manifest) for party in world.parties]
+    with Job.attest(manifest, recording, challenges, home=world.host, detached=True) as job:
+        for party in world.parties:
+            job.add(party.approve(manifest, job.attestation, recording))
+        keeper.keep(world.host, name, job.tee)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(grt.InputError):
+            keeper.Borrowed(world.host, name).close()
 
 
 def opened(party, manifest, data, **options):

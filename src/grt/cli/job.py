@@ -1,6 +1,7 @@
 """`grt job`: a sealed job, from its manifest to its results. `job_run` has the commands that run it."""
 
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -21,6 +22,12 @@ if TYPE_CHECKING:
 
 _Recording = Annotated[Path, Option(metavar="FILE", help="The host's recording of the sealed model.")]
 _Files = list[Path] | None
+_ENDINGS = {  # of a language model's answer
+    "stop": "the answer is complete",
+    "length": "THE ANSWER WAS CUT at its limit of new tokens; seal the prompt with a higher --max-new-tokens",
+    "context": "THE ANSWER WAS CUT because the context is full; shorten the prompt, or have the model "
+    "sealed with a larger --context",
+}
 
 
 def _write(output: Path, data: bytes) -> None:
@@ -139,9 +146,11 @@ def attest(
     """The host: start a TEE for the job, and have it attest. It waits for `grt job run`, for an hour."""
     from grt import keeper
     from grt.sealed import Job
+    from grt.sealed.description import build_change
     from grt.sealed.manifests import parsed
     from grt.sealed.training import resumption
     from grt.tee import Tee
+    from trust.approval import claimed_build
 
     check_output(output, manifest, recording, *challenge or (), *filter(None, [checkpoint]))
     text, challenges = (
@@ -157,6 +166,8 @@ def attest(
     if checkpoint:
         resumes = resumption(parsed(text), checkpoint)
         emit(f"checkpoint {resumes.checkpoint} is of step {resumes.step:,}; each party must name it")
+        if change := build_change(resumes, claimed_build(job.attestation)):
+            emit(change)
     emit(f"a TEE is waiting; give {output} to each party")
 
 
@@ -172,22 +183,18 @@ def approve(
     yes: Annotated[bool, Option("--yes", help="Do not ask.")] = False,
 ) -> None:
     """Each party: check the TEE and the recording by its own policy, and release its keys to that TEE."""
-    from grt.sealed import Party, describe
+    from grt.sealed import BuildChanged, Party, describe, describe_tee
 
     check_output(output, manifest, attestation, recording)
     party, text = Party(), read_document(manifest, "manifest")
     evidence = (text, read_document(attestation, "attestation"), Recording.load(recording), checkpoint)
     tee, offer = party.examine(*evidence)
     emit(describe(text))
-    if offer.resumes:
-        emit(f"IT RESUMES after step {offer.resumes.step:,}; the host could be hiding a later checkpoint")
-    emit(f"the TEE runs {tee.measurement} with the {tee.configuration.engine} engine")
-    emit(f"its policy is {tee.configuration.policy}, and its authority {tee.authority}")
-    if tee.development:
-        emit("THAT IS A DEVELOPMENT AUTHORITY, which endorses any code")
+    emit(describe_tee(tee, offer))
     if not (yes or (sys.stdin.isatty() and typer.confirm(f"Approve this as {party.name}?", err=True))):
         raise InputError("nothing was approved; if you agree to all the above, confirm it, or give --yes")
-    _write(output, party.approve(*evidence))
+    with warnings.catch_warnings(action="ignore", category=BuildChanged):  # it was said above
+        _write(output, party.approve(*evidence))
 
 
 def end(manifest: ManifestFile) -> None:
@@ -260,14 +267,21 @@ def _open_results(
                         )
                     yield from record["token"].ravel().tolist()
 
-        for piece in words.decode(tokens()) if words else map(str, tokens()):
-            # The text is the model's, and must not be able to command a terminal.
-            emit(
-                "".join(each if each.isprintable() or each in "\n\t" else "\ufffd" for each in piece), end=""
-            )
-    if words:
-        emit("")
+        try:
+            for piece in words.decode(tokens()) if words else map(str, tokens()):
+                # The text is the model's, and must not be able to command a terminal.
+                emit("".join(it if it.isprintable() or it in "\n\t" else "\ufffd" for it in piece), end="")
+        finally:
+            if words and steps:  # so that whatever follows, even an error, starts on a line of its own
+                emit("")
     if output:
         save_outputs(output, {k: np.stack(v) if stacked or len(v) > 1 else v[0] for k, v in steps.items()})
     # The host could have handed over an earlier request's, which opens just as well.
     print(f"opened the results of request {records.number}", file=sys.stderr)
+    reason = records.finish_reason
+    if "token" in steps and reason in _ENDINGS:
+        print(_ENDINGS[reason], file=sys.stderr)
+    elif reason:
+        print(f"the model's reason for ending was {reason!r}", file=sys.stderr)
+    elif words:
+        print("the model does not say whether its answer was cut; seal it again for that", file=sys.stderr)

@@ -3,9 +3,9 @@
 import contextlib
 import os
 import sys
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated, BinaryIO, NamedTuple
 
 from typer import Option
 
@@ -13,7 +13,7 @@ from grt.cli import options, training
 from grt.cli.options import ManifestFile, SealedModelFile, read_document
 from grt.cli.output import Progress, check_output, report
 from grt.errors import Error, InputError, TeeDied, as_user_errors
-from grt.files import reading, whole_file
+from grt.files import Draft, draft_file, reading, reserve, trim, whole_file, writing
 from grt.home import Home
 
 if TYPE_CHECKING:
@@ -88,28 +88,74 @@ def resume(
 
 
 def _serve(given: _Given, request: Sequence[str], keep: bool, as_json: bool) -> None:
-    from grt.sealed import SealedModel
+    from grt.sealed import RequestRefused, SealedModel
     from grt.sealed.manifests import of_inference, parsed
+    from grt.sealed.space import results_size
 
     plan, sealed = of_inference(parsed(given.text)), SealedModel(given.model)
     sources = _by_party(request, set(plan.owners.values()), "--request")
     targets = given.targets(plan.all_receivers(), *sources.values())
     _check_requests(sources.values())
+    streaming = any(path.is_fifo() for path in targets.values())
     with contextlib.ExitStack() as stack:
         requests = {party: stack.enter_context(reading(path, "request")) for party, path in sources.items()}
-        files = {party: stack.enter_context(whole_file(path)) for party, path in targets.items()}
+        drafts = {party: stack.enter_context(draft_file(path)) for party, path in targets.items()}
+        sizes = {party: path.stat().st_size for party, path in sources.items() if path.is_file()}
+        for party, draft in drafts.items():
+            reserve(draft.file, results_size(plan, party, sizes))
         progress = stack.enter_context(Progress())
         with _starting(given, plan.digest(), stack) as (job, tee):
             steps = job.run(sealed, requests)
         progress.stage("loading the weights")
-        for count, results in enumerate(steps):
-            progress.stage(f"step {count + 1}")
-            for party, data in results.items():
-                files[party].write(data)
-                files[party].flush()
+        try:
+            count = _deliver(steps, drafts, progress, streaming)
+        except (RequestRefused, _Undelivered) as error:
+            tee.give_back()
+            raise type(error)(f"{error}; the TEE is still waiting, with its approvals") from None
         if keep:
             tee.give_back()
-    report(as_json, {"steps": count}, f"ran {count} steps for {', '.join(targets) or 'nobody'}")
+    # The reader of a pipe may still be printing its answer, on this very terminal.
+    if as_json or not (streaming and sys.stdout.isatty()):
+        report(as_json, {"steps": count}, f"ran {count} steps for {', '.join(targets) or 'nobody'}")
+
+
+class _Undelivered(InputError):
+    """A receiver's file failed, and the TEE has finished the request all the same."""
+
+
+def _deliver(
+    steps: Iterable[Mapping[str, bytes]], drafts: Mapping[str, Draft], progress: Progress, streaming: bool
+) -> int:
+    """Writes each receiver's results, and returns the number of steps.
+
+    A file that fails stops neither the other receivers' files nor the request, since a TEE that is left
+    half way through a request can serve no other.
+    """
+    failures: dict[str, InputError] = {}
+
+    @contextlib.contextmanager
+    def noting_failure(party: str) -> Iterator[BinaryIO]:
+        try:
+            with writing(drafts[party].file):
+                yield drafts[party].file
+        except InputError as error:
+            failures[party] = error
+
+    for count, results in enumerate(steps):
+        progress.stage(f"step {count + 1}")
+        if streaming and results:  # from here on, progress would land inside the reader's answer
+            progress.stop()
+        for party in results.keys() - failures.keys():
+            with noting_failure(party) as file:
+                file.write(results[party])
+                file.flush()
+    for party in drafts.keys() - failures.keys():
+        with noting_failure(party) as file:
+            trim(file)
+            drafts[party].publish()
+    if failures:
+        raise _Undelivered(f"{failures[min(failures)]}, and have the request sealed again")
+    return count
 
 
 def _train(given: _Given, data: Sequence[Path], checkpoint: Path, resuming: bool, as_json: bool) -> None:
@@ -125,7 +171,7 @@ def _train(given: _Given, data: Sequence[Path], checkpoint: Path, resuming: bool
         files = {party: stack.enter_context(whole_file(path)) for party, path in targets.items()}
         progress = stack.enter_context(Progress())
         with _starting(given, plan.digest(), stack) as (job, _):
-            steps = job.train(sealed, sets, files, checkpoint, resuming)
+            steps = job.train(sealed, sets, files, checkpoint, resuming, warn=progress.say)
         progress.stage("loading the model")
         begun.enter_context(_advising(checkpoint))
         facts = training.follow(steps, plan.epoch_steps, progress)
@@ -168,7 +214,7 @@ def _starting(given: _Given, name: str, stack: contextlib.ExitStack) -> "Iterato
 
 
 def _check_requests(paths: Iterable[Path]) -> None:
-    """The TEE would end the job for these slips, and every party would have to approve again."""
+    """Names the file at fault. For one that is no request at all, the TEE would end the job."""
     from trust.streams import claimed_number
 
     numbers = {}

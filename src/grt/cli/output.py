@@ -32,6 +32,10 @@ class Progress:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        """Erases the line, and writes nothing more, so that other text can have the terminal."""
         self._over.set()
         self._thread.join()
 

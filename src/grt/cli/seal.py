@@ -1,8 +1,9 @@
 """`grt seal`: what a party does at home before anything reaches the host."""
 
 import math
+import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -10,6 +11,9 @@ from grt.cli import options
 from grt.cli.output import Progress, check_output, report
 from grt.cli.training import refuse_options
 from grt.errors import InputError
+
+if TYPE_CHECKING:
+    from grt.training.examples import DataSource
 
 _DOUBTS = {
     "fixed": "these stay as they are, unless you give --also-train",
@@ -113,7 +117,11 @@ def model(
 def data(
     files: Annotated[
         list[Path],
-        Argument(metavar="FILE...", help="Each an .npz of x and y, or by input name, or a .bin of CIFAR-10."),
+        Argument(
+            metavar="FILE...",
+            help="Each an .npz of x and y, or by input name, or a .bin of CIFAR-10; "
+            "or NAME=FILE.npy for each array.",
+        ),
     ],
     model: Annotated[Path, Option(metavar="FILE", help="The model, as `grt seal model --train` left it.")],
     output: options.Output,
@@ -122,11 +130,18 @@ def data(
     """Encrypt this party's data set for joint training."""
     from grt.sealed import Party, SealedModel
 
-    check_output(output, model, *files)
+    named = [str(file) for file in files if "=" in str(file) and not os.path.lexists(file)]
+    arrays = {name: Path(path) for name, _, path in (text.partition("=") for text in named)}
+    if len(arrays) < len(named):
+        raise InputError("an array is named twice; give NAME=FILE.npy once for each")
+    sources: list[DataSource] = [file for file in files if str(file) not in named]
+    if arrays:
+        sources.append(arrays)
+    check_output(output, model, *files, *arrays.values())
     party = Party()
     with Progress() as progress:
         progress.stage("sealing the data")
-        card = party.seal_data(SealedModel(model), files, output)
+        card = party.seal_data(SealedModel(model), sources, output)
     facts = {"owner": party.name, "data": card.digest(), "examples": card.examples}
     report(
         as_json,

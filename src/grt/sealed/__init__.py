@@ -1,19 +1,22 @@
 """Sealed inference and joint training, among owners and a host who need not trust each other."""
 
 from grt.sealed.data_file import SealedData
-from grt.sealed.description import describe
-from grt.sealed.job import Job
+from grt.sealed.description import describe, describe_tee
+from grt.sealed.job import Job, RequestRefused
 from grt.sealed.language import prompt_records
 from grt.sealed.manifests import new_manifest, new_training_manifest
 from grt.sealed.model_file import SealedModel
-from grt.sealed.party import Party
+from grt.sealed.party import BuildChanged, Party
 
 __all__ = [
+    "BuildChanged",
     "Job",
     "Party",
+    "RequestRefused",
     "SealedData",
     "SealedModel",
     "describe",
+    "describe_tee",
     "new_manifest",
     "new_training_manifest",
     "prompt_records",

@@ -4,20 +4,18 @@ magic (8) | version (4) | card size (4) | card | a frame for each example
 """
 
 import contextlib
-import math
 import os
 import struct
 from collections.abc import Callable, Iterator
 
-from gpuspec.shaders import ITEM_SIZES
+from client_tee.example_layout import ExampleLayout
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import StrPath, reading
 from trust import documents
-from trust.streams import TAG_SIZE
 from trust.training import DataCard
 
 MAGIC = b"GRT-DAT\n"
-VERSION = 1
+VERSION = 2  # needed only if a field is stored in a narrower type
 
 _HEADER = struct.Struct("<8sII")
 
@@ -26,7 +24,7 @@ FrameReader = Callable[[int, memoryview], None]  # fills the view with the frame
 
 def heading(card: DataCard) -> bytes:
     encoded = card.canonical()
-    return _HEADER.pack(MAGIC, VERSION, len(encoded)) + encoded
+    return _HEADER.pack(MAGIC, VERSION if card.stored else 1, len(encoded)) + encoded
 
 
 class SealedData:
@@ -43,11 +41,9 @@ class SealedData:
                 raise InputError(f"{path} was sealed by a later release; upgrade grt")
             self.card = documents.decode(file.read(min(card_size, documents.MAX_SIZE)), DataCard)
             self.card.check()
+            self.frame_size = ExampleLayout(self.card).frame_size
             size = file.seek(0, os.SEEK_END)
         self._start = _HEADER.size + card_size
-        self.frame_size = TAG_SIZE + sum(
-            math.prod(it.shape) * ITEM_SIZES.get(it.dtype, 0) for it in self.card.fields
-        )
         if size != self._start + self.card.examples * self.frame_size:
             raise TrustError(
                 f"{path} does not hold the {self.card.examples:,} examples of its card; get a fresh copy"

@@ -5,6 +5,9 @@ from collections.abc import Iterable, Iterator
 
 from grt.sealed.manifests import parsed
 from grt.tensors import shape_text
+from trust.appraisal import Claims
+from trust.approval import Offer
+from trust.checkpoints import Build, Resumption
 from trust.manifest import Manifest, Port
 from trust.training import TrainingManifest, fields_of
 
@@ -23,6 +26,44 @@ def describe(manifest: bytes) -> str:
     return "\n".join(lines)
 
 
+def describe_tee(tee: Claims, offer: Offer) -> str:
+    """Puts into words what `Party.examine` returns: the TEE, and any checkpoint that it would resume from."""
+    lines = []
+    if resumes := offer.resumes:
+        lines.append(f"IT RESUMES after step {resumes.step:,}; the host could be hiding a later checkpoint")
+        if change := build_change(resumes, build_of(tee)):
+            lines.append(change)
+    lines.append(f"the TEE runs {tee.measurement} with the {tee.configuration.engine} engine")
+    lines.append(f"its policy is {tee.configuration.policy}, and its authority {tee.authority}")
+    if tee.development:
+        lines.append("THAT IS A DEVELOPMENT AUTHORITY, which endorses any code")
+    return "\n".join(lines)
+
+
+def build_of(tee: Claims) -> Build:
+    return Build(tee.configuration.engine, tee.measurement)
+
+
+def build_change(resumes: Resumption, now: Build) -> str:
+    """Why resuming here may not give the bits of an unbroken run, or nothing if the build is the same."""
+    then, outcome = resumes.build, "the model may not be bit for bit what an unbroken run would give"
+    if then is None:
+        return (
+            f"the checkpoint does not name its engine; unless that was this build of {now.engine}, {outcome}"
+        )
+    if then.engine != now.engine:
+        return (
+            f"THE ENGINE CHANGES: the checkpoint is from the {then.engine} engine, and this TEE has the "
+            f"{now.engine} engine, so {outcome}; the host can attest again with --engine {then.engine}"
+        )
+    if then != now:
+        return (
+            f"THE BUILD CHANGES: the checkpoint is from {then.measurement[:16]}, and this TEE runs "
+            f"{now.measurement[:16]}, another build of grt or of its {now.engine} engine, so {outcome}"
+        )
+    return ""
+
+
 def _inference(job: Manifest) -> Iterator[str]:
     card = job.model
     inputs, outputs = _in_words(card.inputs), _in_words(card.outputs)
@@ -36,6 +77,8 @@ def _inference(job: Manifest) -> Iterator[str]:
     yield f"one approval serves {job.max_requests:,} requests of up to {job.max_steps:,} steps"
     if any(stage.until for stage in card.stages):
         yield "the model chooses how many steps it takes, and the host sees that"
+    if endings := [name for stage in card.stages for name in stage.endings]:
+        yield f"every receiver learns why it ended: {', '.join(endings)}"
 
 
 def _training(job: TrainingManifest) -> Iterator[str]:

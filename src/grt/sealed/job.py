@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from io import BufferedIOBase
 from typing import BinaryIO, Self
 
@@ -10,12 +11,12 @@ import msgspec
 
 from client_tee import commands
 from client_tee.commands import Bytes, Done, Step, Stepped
-from grt.errors import InputError, as_user_errors
-from grt.files import StrPath, check_writable
+from grt.errors import InputError, TrustError, as_user_errors
+from grt.files import StrPath, check_writable, reserve
 from grt.home import Home
 from grt.keeper import Borrowed
 from grt.recording import Recording
-from grt.sealed import training
+from grt.sealed import space, training
 from grt.sealed.data_file import SealedData
 from grt.sealed.manifests import of_inference, of_training, parsed
 from grt.sealed.model_file import SealedModel
@@ -23,6 +24,10 @@ from grt.sealed.training import Progress, resumption
 from grt.tee import Tee
 from trust import documents
 from trust.approval import Challenge
+
+
+class RequestRefused(TrustError):
+    """The request is a repeat, is out of order, or has parts of several. The job waits for another."""
 
 
 class Job:
@@ -33,6 +38,7 @@ class Job:
         self.tee = tee
         self._manifest = parsed(manifest)
         self._half_way = False
+        self._checkpoints: training.Checkpoints | None = None
 
     @classmethod
     def attest(
@@ -48,7 +54,7 @@ class Job:
     ) -> Self:
         """With a `checkpoint`, the TEE will resume training from that one, and do nothing else."""
         job, nonces = parsed(manifest), {}
-        resumes = msgspec.structs.astuple(resumption(job, checkpoint)) if checkpoint else None
+        resumes = msgspec.json.encode(resumption(job, checkpoint)) if checkpoint else None
         with as_user_errors():
             for challenge in (documents.decode(each, Challenge) for each in challenges):
                 if challenge.manifest != job.digest():
@@ -75,6 +81,8 @@ class Job:
     def close(self) -> None:
         """Ends the TEE, and with it the keys."""
         self.tee.close()
+        if self._checkpoints:
+            self._checkpoints.close()
 
     def add(self, approval: bytes) -> None:
         """A refusal leaves the job as it was."""
@@ -83,7 +91,8 @@ class Job:
     def run(self, model: SealedModel, requests: Mapping[str, BufferedIOBase]) -> Iterator[dict[str, bytes]]:
         """Serves one request, given by the owner of each part. Yields more of each receiver's results.
 
-        The first call loads the weights. If the TEE refuses a stream, the job is over.
+        The first call loads the weights. After `RequestRefused` the job takes another request. If the TEE
+        finds a stream altered, the job is over.
         """
         if odd := sorted(set(of_inference(self._manifest).owners.values()) ^ requests.keys()):
             raise InputError(
@@ -99,10 +108,14 @@ class Job:
         results: Mapping[str, BinaryIO],
         checkpoint: StrPath,
         resume: bool = False,
+        *,
+        warn: Callable[[str], None] = warnings.warn,
     ) -> Iterator[Progress]:
         """Yields after each step, and at last writes the trained model to each receiver's file.
 
         Each new checkpoint replaces the file `checkpoint`, whole. With `resume`, that is read first.
+        Space for the results and the checkpoints is reserved now; if there is none, the job stays as it was.
+        If a checkpoint cannot be stored later on, `warn` is told why, and training goes on without it.
         """
         job = of_training(self._manifest)
         sets = training.in_order(job, data)
@@ -111,9 +124,13 @@ class Job:
         if not resume and os.path.isfile(checkpoint):  # noqa: PTH113  (it never raises)
             raise InputError(f"{checkpoint} exists; resume from it, remove it, or name another checkpoint")
         check_writable(checkpoint)
-        self._require_ready(model, resumption(job, checkpoint).checkpoint if resume else None)
+        resumes = resumption(job, checkpoint) if resume else None
+        self._require_ready(model, resumes.checkpoint if resumes else None)
+        for file in results.values():
+            reserve(file, space.trained_size(job, model))
+        self._checkpoints = training.Checkpoints(job, checkpoint, resumes.step if resumes else 0, warn)
         self._half_way = True
-        return training.carry(self.tee, job, model, sets, results, checkpoint)
+        return training.carry(self.tee, job, model, sets, results, self._checkpoints)
 
     def _require_ready(self, model: SealedModel, checkpoint: str | None) -> None:
         if model.card != self._manifest.model:
@@ -128,7 +145,9 @@ class Job:
         tee, size = self.tee, 0
         with model.weights() as weights:
             while not (stepped := tee.invoke(Step(size), Stepped)).finished:
-                self._half_way = True
+                self._half_way = not stepped.refusal
+                if stepped.refusal:
+                    raise RequestRefused(stepped.refusal)
                 source = weights if stepped.needs_weights else requests.get(stepped.needs)
                 size = source.readinto1(tee.window) if source else 0
                 if stepped.results or not source:

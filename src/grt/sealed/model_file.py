@@ -5,6 +5,7 @@ magic (8) | version (4) | card size (4) | skeleton size (4) | card | skeleton | 
 
 import contextlib
 import hashlib
+import os
 import struct
 from collections.abc import Iterator
 from io import BufferedIOBase
@@ -44,6 +45,10 @@ class SealedModel:
         if hashlib.sha256(self.skeleton).hexdigest() != self.card.skeleton_hash:
             raise TrustError(f"the skeleton in {path} was altered or cut short; get a fresh copy")
         self._weights_start = _HEADER.size + card_size + skeleton_size
+
+    def stream_size(self) -> int:
+        with self.weights() as file:
+            return int(file.seek(0, os.SEEK_END) - self._weights_start)
 
     @contextlib.contextmanager
     def weights(self) -> Iterator[BufferedIOBase]:

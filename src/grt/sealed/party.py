@@ -4,6 +4,7 @@ import itertools
 import os
 import secrets
 import time
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from io import BufferedIOBase
 from pathlib import Path
@@ -19,12 +20,13 @@ from grt.home import Home
 from grt.model import Model, ModelSource, Split
 from grt.recording import Recording
 from grt.sealed import data_file, model_file, sealing
+from grt.sealed.description import build_change, build_of
 from grt.sealed.manifests import of_inference, of_training, parsed
 from grt.sealed.model_file import SealedModel
 from grt.sealed.results import Results, Trained, open_trained
 from grt.tensors import Array
 from grt.training import TrainingStep
-from grt.training.examples import DataSource, load_examples
+from grt.training.examples import DataSource, Source, narrow_storage
 from replayer.verify import open_recording
 from trust import approval, documents, store
 from trust.appraisal import Claims
@@ -43,6 +45,10 @@ CHALLENGE_SECONDS = 3600
 
 _OWN = "party/own.json"
 _KNOWN = "party/known"
+
+
+class BuildChanged(UserWarning):
+    """Training resumes on another engine or build, so its result may differ from an unbroken run's."""
 
 
 class _Notes(Document, frozen=True, tag="grt job notes"):
@@ -76,7 +82,7 @@ class Party:
         try:
             own = PartyKey(VERSION, msgspec.convert(name, documents.Name), _public_key(secret))
         except msgspec.ValidationError:
-            raise InputError(f"{name[:60]!a} is no party's name; use up to 40 of a-z, 0-9, - and _") from None
+            raise InputError(f"{name[:60]!a} is no party's name; use {documents.NAME_RULE}") from None
         home.ensure()
         with home.reporting(), store.locked(home.folder):
             if not (home.folder / _OWN).exists():
@@ -154,17 +160,19 @@ class Party:
         with as_user_errors():
             fields = fields_of(model.card)
         classes = model.card.recipe.classes if model.card.recipe else 0
-        if not (parts := [load_examples(source, fields, classes) for source in sources]):
+        if not (parts := [Source(source, fields, classes) for source in sources]):
             raise InputError("there is no data to seal; name at least one file")
-        count = sum(len(columns[0]) for columns in parts)
-        draft = DataCard(VERSION, self._own, secrets.token_hex(32), count, fields, classes)
+        count, stored = sum(part.count for part in parts), narrow_storage(parts, fields)
+        if count >= 1 << 32:
+            raise InputError(f"a data set holds up to {(1 << 32) - 1:,} examples, not {count:,}; use fewer")
+        draft = DataCard(VERSION, self._own, secrets.token_hex(32), count, fields, classes, stored)
         card = draft.signed_by(derive_key(self._secret))
-        examples = (example for columns in parts for example in zip(*columns, strict=True))
+        examples = (example for part in parts for block in part.blocks(stored) for example in _rows(block))
         cipher = Examples(self._data_key(card))
         with whole_file(path) as file:
             file.write(data_file.heading(card))
             for position, example in enumerate(examples):
-                file.write(cipher.seal(position, b"".join(field.tobytes() for field in example)))
+                file.write(cipher.seal(position, example.tobytes()))
         return card
 
     def seal_inputs(
@@ -241,9 +249,12 @@ class Party:
     ) -> bytes:
         """Releases this party's keys to that one TEE, for that one manifest. Read `describe` first.
 
-        If training is to resume, `checkpoint` must be the hash of the one to resume from.
+        If training is to resume, `checkpoint` must be the hash of the one to resume from. If another engine
+        or build wrote that, this issues a `BuildChanged` warning before it releases anything.
         """
-        job, (_, offer) = parsed(manifest), self.examine(manifest, attestation, recording, checkpoint)
+        job, (tee, offer) = parsed(manifest), self.examine(manifest, attestation, recording, checkpoint)
+        if offer.resumes and offer.resumes.build and (change := build_change(offer.resumes, build_of(tee))):
+            warnings.warn(change, BuildChanged, stacklevel=2)
         keys = b"".join(self._release(each, job, offer) for each in approval.owed(job, offer, self.name))
         return approval.approve(offer, self.name, derive_key(self._secret), keys).encode()
 
@@ -292,6 +303,11 @@ class Party:
 
     def _note(self, job: Agreement, notes: _Notes) -> None:
         store.write(self._home.folder, _notes_file(job), notes.encode())
+
+
+def _rows(block: Sequence[Array]) -> Array:
+    """A row of bytes for each example, with its fields end to end."""
+    return np.hstack([array.reshape(len(array), -1).view(np.uint8) for array in block])
 
 
 def _require_named(resumes: Resumption | None, checkpoint: str | None) -> None:

@@ -18,12 +18,18 @@ from trust.training import WEIGHTS, TrainingManifest
 
 
 class Results(Iterator[dict[str, Array]]):
-    """Each step's outputs. The host chooses which request's it hands over, so check `number`."""
+    """Each step's outputs. The host chooses which request's it hands over, so check `number`.
+
+    After the last step, `finish_reason` says why a stage that repeats has ended. For a language model it is
+    "stop" at an end token, "length" at the limit on new tokens, and "context" when the context is full.
+    It stays None if the model does not name its endings, as those sealed by release 0.1 do not.
+    """
 
     def __init__(
         self, job: Manifest, party: str, key: bytes, file: BufferedIOBase, wanted: int | None
     ) -> None:
         self.number: int | None = None  # once it is authenticated, before the first step is given
+        self.finish_reason: str | None = None
         self._reader = Reader(key, Purpose.RESULTS, "the result")
         self._steps = results_in(job, party, self._plaintext(file, wanted))
 
@@ -44,8 +50,10 @@ class Results(Iterator[dict[str, Array]]):
             if not ciphertext:
                 break
             yield from pieces
-        if note := (reader.note or b"").rstrip(b"\0"):
-            raise InputError(f"the TEE stopped early: {note.decode(errors='replace')}")
+        failure, _, ending = (reader.note or b"").rstrip(b"\0").decode(errors="replace").partition("\0")
+        if failure:
+            raise InputError(f"the TEE stopped early: {failure}")
+        self.finish_reason = ending or None
 
 
 class Trained(NamedTuple):

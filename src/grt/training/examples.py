@@ -1,72 +1,126 @@
-"""Training data as people keep it: arrays, .npz files, and CIFAR-10's binary files."""
+"""Training data as people keep it: arrays, .npy and .npz files, and CIFAR-10's binary files."""
 
+import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from client_tee.example_layout import is_narrower, widened
 from grt.errors import InputError
-from grt.files import StrPath, read_file
-from grt.tensor_files import load_archive
+from grt.files import StrPath
 from grt.tensors import Array, as_array, canonical, listing, shape_text
+from grt.training.columns import Column, array_column, cifar_columns, npy_column, npz_columns
 from trust.manifest import Port
+from trust.training import Storage
 
-DataSource = StrPath | Mapping[str, ArrayLike]
+# An .npz or .bin file, or arrays by name, of which each may be the path of an .npy file.
+DataSource = StrPath | Mapping[str, ArrayLike | StrPath]
 
-_CIFAR_SHAPE, _CIFAR_RECORD, _CIFAR_CLASSES = (3, 32, 32), 1 + 3 * 32 * 32, 10
-_MAX_CIFAR_SIZE = 1 << 30
+_BLOCK_ELEMENTS = 1 << 20
+
+
+class Source:
+    """One source's examples. Names and shapes are checked at once, and values as they are read."""
+
+    def __init__(self, source: DataSource, fields: Sequence[Port], classes: int) -> None:
+        """Labels must be below `classes`."""
+        self._fields, self._classes = fields, classes
+        if isinstance(source, Mapping):
+            self._title, columns = "the data", {name: _column(name, it) for name, it in source.items()}
+        else:
+            self._title = repr(path := os.fspath(source))
+            columns = cifar_columns(path) if path.lower().endswith(".bin") else npz_columns(path)
+        names = [field.name for field in fields]
+        if len(names) == 2 and columns.keys() == {"x", "y"} and names[0] != "y":
+            columns = dict(zip(names, (columns["x"], columns["y"]), strict=True))
+        if columns.keys() != set(names):
+            alias = ", or 'x' and 'y'" if len(names) == 2 else ""
+            raise InputError(f"{self._title} holds {listing(columns)}; it must hold {listing(names)}{alias}")
+        self.columns = {name: columns[name] for name in names}
+        for field in fields:
+            _check_kind(self._title_of(field), columns[field.name], field)
+        if len(counts := {column.shape[0] for column in columns.values()}) > 1 or 0 in counts:
+            raise InputError(
+                f"the arrays in {self._title} have {sorted(counts)} examples; give all one number, above 0"
+            )
+        (self.count,) = counts
+
+    def blocks(self, stored: Sequence[Storage], count: int | None = None) -> Iterator[list[Array]]:
+        """Yields an array for each field, of `count` examples or by default of a few megabytes.
+
+        A field has the model's type, unless `stored` gives it another.
+        """
+        by_field = {storage.field: storage for storage in stored}
+        elements = sum(math.prod(field.shape) for field in self._fields)
+        count = count or max(1, _BLOCK_ELEMENTS // max(1, elements))
+        for arrays in zip(*(column.blocks(count) for column in self.columns.values()), strict=True):
+            block = [
+                self._converted(array, field, by_field.get(field.name))
+                for array, field in zip(arrays, self._fields, strict=True)
+            ]
+            self._check_labels(block[-1])
+            yield block
+
+    def _converted(self, array: Array, field: Port, storage: Storage | None) -> Array:
+        if storage is None and (divisor := self.columns[field.name].divisor) != 1:
+            array = widened(array, "float32", divisor)
+        converted = canonical(array, storage.dtype if storage else field.dtype)
+        if converted.dtype.kind == "f" and not np.isfinite(converted).all():
+            raise InputError(
+                f"{self._title_of(field)} holds a NaN, or a value that is infinite as {field.dtype}; "
+                "mend or remove it"
+            )
+        if converted.dtype.kind != "f" and not np.array_equal(converted, array):
+            raise InputError(
+                f"{self._title_of(field)} holds values that are not {field.dtype}; give whole numbers"
+            )
+        return converted.reshape(len(array), *field.shape)
+
+    def _check_labels(self, labels: Array) -> None:
+        if self._classes and not 0 <= (low := int(labels.min())) <= int(labels.max()) < self._classes:
+            raise InputError(
+                f"{self._title} has labels from {low} to {int(labels.max())}, at least; "
+                f"number the model's {self._classes} classes from 0 to {self._classes - 1}"
+            )
+
+    def _title_of(self, field: Port) -> str:
+        return f"{field.name!r} in {self._title}"
 
 
 def load_examples(source: DataSource, fields: Sequence[Port], classes: int) -> list[Array]:
-    """An array for each field, with the examples along its first axis. Labels must be below `classes`."""
-    if isinstance(source, Mapping):
-        title, arrays = "the data", {name: as_array(name, value) for name, value in source.items()}
-    else:
-        title = repr(path := os.fspath(source))
-        arrays = _cifar(path) if path.lower().endswith(".bin") else load_archive(path)
-    names = [field.name for field in fields]
-    if len(names) == 2 and arrays.keys() == {"x", "y"} and names[0] != "y":
-        arrays = dict(zip(names, (arrays["x"], arrays["y"]), strict=True))
-    if arrays.keys() != set(names):
-        alias = ", or 'x' and 'y'" * (len(names) == 2)
-        raise InputError(f"{title} holds {listing(arrays)}; it must hold {listing(names)}{alias}")
-    columns = [_conformed(f"{field.name!r} in {title}", arrays[field.name], field) for field in fields]
-    if len(counts := set(map(len, columns))) > 1 or 0 in counts:
-        raise InputError(
-            f"the arrays in {title} have {sorted(counts)} examples; give all one number, above 0"
-        )
-    if classes and not 0 <= columns[-1].min() <= columns[-1].max() < classes:
-        raise InputError(
-            f"{title} has labels from {columns[-1].min()} to {columns[-1].max()}; "
-            f"number the model's {classes} classes from 0 to {classes - 1}"
-        )
-    return columns
+    """An array for each field, in the model's type, with all the examples along its first axis."""
+    opened = Source(source, fields, classes)
+    (arrays,) = opened.blocks((), opened.count)
+    return arrays
 
 
-def _conformed(title: str, array: Array, field: Port) -> Array:
+def narrow_storage(sources: Sequence[Source], fields: Sequence[Port]) -> tuple[Storage, ...]:
+    """The fields that all the sources give in a narrower type than the model's, and how to store each.
+
+    The choice is public, so it depends on the sources' types and never on their values.
+    """
+    stored = []
+    for field in fields:
+        columns = [source.columns[field.name] for source in sources]
+        dtype = np.result_type(*{column.dtype for column in columns}).name
+        divisor, *others = {column.divisor for column in columns}
+        if is_narrower(dtype, field.dtype) and not others and (divisor == 1 or field.dtype == "float32"):
+            stored.append(Storage(field.name, dtype, divisor))
+    return tuple(stored)
+
+
+def _column(name: str, value: ArrayLike | StrPath) -> Column:
+    if isinstance(value, str | os.PathLike):
+        return npy_column(os.fspath(value))
+    return array_column(as_array(name, value))
+
+
+def _check_kind(title: str, column: Column, field: Port) -> None:
     """Axes of size 1 may be missing or extra."""
-    if array.dtype.kind not in "biuf":
-        raise InputError(f"{title} holds {array.dtype.name}; save it as numbers")
-    if not array.ndim or [n for n in array.shape[1:] if n != 1] != [n for n in field.shape if n != 1]:
+    if column.dtype.kind not in "biuf":
+        raise InputError(f"{title} holds {column.dtype.name}; save it as numbers")
+    if not column.shape or [n for n in column.shape[1:] if n != 1] != [n for n in field.shape if n != 1]:
         wanted = "x".join(["N", *map(str, field.shape)])
-        raise InputError(f"{title} is {shape_text(array.shape)}; the model needs {wanted}")
-    converted = canonical(array, field.dtype)
-    if converted.dtype.kind == "f" and not np.isfinite(converted).all():
-        raise InputError(
-            f"{title} holds a NaN, or a value that is infinite as {field.dtype}; mend or remove it"
-        )
-    if converted.dtype.kind != "f" and not np.array_equal(converted, array):
-        raise InputError(f"{title} holds values that are not {field.dtype}; give whole numbers")
-    return converted.reshape(len(array), *field.shape)
-
-
-def _cifar(path: str) -> dict[str, Array]:
-    """Each record is a label, and then a red, a green and a blue plane. Pixels are scaled to 0 to 1."""
-    data = np.frombuffer(read_file(path, _MAX_CIFAR_SIZE, "CIFAR-10 file"), np.uint8)
-    if len(data) % _CIFAR_RECORD or data[::_CIFAR_RECORD].max(initial=0) >= _CIFAR_CLASSES:
-        raise InputError(
-            f"{path!r} is not a file of CIFAR-10's binary version; give one such as data_batch_1.bin"
-        )
-    records = data.reshape(-1, _CIFAR_RECORD)
-    return {"x": records[:, 1:].reshape(-1, *_CIFAR_SHAPE) / np.float32(255), "y": records[:, 0]}
+        raise InputError(f"{title} is {shape_text(column.shape)}; the model needs {wanted}")

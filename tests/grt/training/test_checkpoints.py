@@ -3,20 +3,21 @@
 import io
 import json
 import shutil
+import warnings
 
 import msgspec
 import numpy as np
 import pytest
 
 import grt
-from grt.sealed import Party
+from grt.sealed import BuildChanged, Job, Party, describe_tee
 from grt.sealed.manifests import parsed
 from grt.sealed.training import resumption
 from support.commands import Device
 from support.training import hash_of, opened
 from trust import documents
-from trust.approval import Approval, Secret
-from trust.checkpoints import HEADING_SIZE, claimed_heading
+from trust.approval import Approval, Secret, claimed_build
+from trust.checkpoints import HEADING_SIZE, Build, claimed_heading
 
 
 def test_resuming_twice_changes_no_bit_and_reuses_no_key(venture, plain, checkpoint):
@@ -27,7 +28,8 @@ def test_resuming_twice_changes_no_bit_and_reuses_no_key(venture, plain, checkpo
     venture.train(manifest, checkpoint, until=7)
     assert [each.step for each in venture.train(manifest, checkpoint, True, until=5)[0]] == [5, 6, 7, 8, 9]
     first, second = (claimed_heading(data, "it") for data in (straight, checkpoint.read_bytes()))
-    assert first[2:] == second[2:] == (1, 8) and first.run != second.run
+    assert first[2:] == second[2:] == (1, 8, claimed_build(venture.attest(manifest).attestation))
+    assert first.run != second.run
     assert sum(a == b for a, b in zip(straight, checkpoint.read_bytes(), strict=True)) < 150
     trained = opened(venture.bob, manifest, venture.train(manifest, checkpoint, True)[1]["bob"])
     assert trained.model.SerializeToString() == plain[1].SerializeToString()
@@ -107,6 +109,52 @@ def test_a_checkpoint_is_bound_to_its_manifest_and_step_even_if_approved(venture
         earlier.write_bytes(forged)
         with pytest.raises(grt.TrustError, match="checkpoint cannot be opened"):
             venture.train(job, earlier, True)
+
+
+def words_for(world, manifest, job, checkpoint):
+    return describe_tee(*world.bob.examine(manifest, job.attestation, world.recording, hash_of(checkpoint)))
+
+
+def test_resuming_on_another_engine_is_said_before_anyone_approves(world, checkpoint):
+    manifest, bob = world.manifest(), Device(checkpoint.parent)
+    with world.approved(manifest) as job:
+        world.train(manifest, checkpoint, job=job, until=4)
+    with world.attest(manifest, checkpoint) as job:
+        assert "bit for bit" not in words_for(world, manifest, job, checkpoint)
+    first = job.tee.engine.name
+    other = "cpu" if first == "numpy" else "numpy"
+    change = f"THE ENGINE CHANGES: the checkpoint is from the {first} engine, and this TEE has the {other}"
+    challenges = [party.challenge(manifest) for party in world.parties]
+    options = {"home": world.host, "checkpoint": checkpoint, "engine": other}
+    with Job.attest(manifest, world.recording, challenges, **options) as job:
+        with pytest.warns(BuildChanged, match=change):
+            world.bob.approve(manifest, job.attestation, world.recording, hash_of(checkpoint))
+        (bob.folder / "report").write_bytes(job.attestation)
+    (bob.folder / "job.json").write_bytes(manifest)
+    bob.home, evidence = (
+        world.folder / "bob",
+        ("--attestation=report", "--recording", world.folder / "model.grt"),
+    )
+    asked = bob.attempt(
+        "job", "approve", "job.json", *evidence, "--checkpoint", hash_of(checkpoint), "-o", "yes"
+    )
+    assert change in asked.stdout and not (bob.folder / "yes").exists()
+
+
+def test_a_host_cannot_misstate_or_hide_the_build_of_a_checkpoint(venture, rewound):
+    manifest, earlier = rewound
+    heading, rest = claimed_heading(data := earlier.read_bytes(), "it"), data[HEADING_SIZE:]
+    for build, words in (
+        (Build(heading.build.engine, "0" * 64), "THE BUILD CHANGES"),
+        (None, "does not name"),
+    ):
+        earlier.write_bytes(heading._replace(build=build).encode() + rest)
+        assert words in words_for(venture, manifest, venture.attest(manifest, earlier), earlier)
+        with (
+            warnings.catch_warnings(action="ignore", category=BuildChanged),
+            pytest.raises(grt.TrustError, match="checkpoint cannot be opened"),
+        ):
+            venture.train(manifest, earlier, True)
 
 
 def test_the_joint_key_needs_every_partys_nonce(venture, rewound, checkpoint, monkeypatch):
