@@ -109,7 +109,7 @@ class BeginJob(_Message):
     manifest: bytes
     recording: bytes
     nonces: dict[str, str]
-    resumes: tuple[str, str, int] | None = None  # as `trust.checkpoints.Resumption`
+    resumes: bytes | None = None  # a `trust.checkpoints.Resumption`, in JSON
 
 
 class Approve(_Message):
@@ -212,6 +212,7 @@ class Stepped(_Message):
     checkpoint: bytes = b""  # more of a new one, which ends with the next `trained`
     trained: int = 0  # steps in all, if one has just ended
     loss: float | None = None  # of that step, if the manifest shows it
+    refusal: str = ""  # why the request was turned away; the job waits for another
 
 
 class Bytes(_Message):

@@ -4,6 +4,8 @@ import contextlib
 import traceback
 from collections.abc import Callable
 
+import msgspec
+
 from client_tee import bus, commands
 from client_tee.commands import Answer, Command, Done, Failure, Settings
 from client_tee.fitting import check_fit
@@ -23,7 +25,7 @@ from simgpu.engine import Engine
 from simgpu.gpu import SimulatedGpu
 from simgpu.soc import AccessFault, Soc
 from trust import documents, process_limits
-from trust.approval import JOB_REPORT, Approval, Escrow, read_manifest
+from trust.approval import JOB_REPORT, Approval, Escrow, claimed_build, read_manifest
 from trust.checkpoints import Resumption
 from trust.errors import ChannelBroken, Malformed, Oversized, Refused
 from trust.identity import Device
@@ -148,10 +150,12 @@ class Service:
     def _begin(self, begin: commands.BeginJob) -> SealedJob:
         manifest, opened = read_manifest(begin.manifest), self._open(begin.recording)
         check_fit(manifest, begin.recording, opened)
-        escrow = Escrow(manifest, begin.nonces, Resumption(*begin.resumes) if begin.resumes else None)
+        resumes = msgspec.json.decode(begin.resumes, type=Resumption) if begin.resumes else None
+        escrow = Escrow(manifest, begin.nonces, resumes)
         if isinstance(manifest, Manifest):
             return SealedInference(manifest, escrow, Replayer(self._gpu, opened), self._gpu)
-        return SealedTraining(manifest, escrow, Replayer(self._gpu, opened), self._gpu)
+        build = claimed_build(self._device.sign(JOB_REPORT, escrow.offer.canonical()))
+        return SealedTraining(manifest, escrow, Replayer(self._gpu, opened), self._gpu, build)
 
     def _open(self, data: bytes) -> Recording:
         self.unload()
