@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from client_tee.commands import WINDOW_SIZE, Stepped
+from client_tee.commands import Stepped
 from client_tee.example_layout import ExampleLayout
 from client_tee.inference import Crossing
 from client_tee.order import Order
@@ -27,11 +27,18 @@ _Wanted = Sequence[tuple[int, int]]
 
 class SealedTraining(SealedJob):
     def __init__(
-        self, manifest: TrainingManifest, escrow: Escrow, replayer: Replayer, gpu: SimulatedGpu, build: Build
+        self,
+        manifest: TrainingManifest,
+        escrow: Escrow,
+        replayer: Replayer,
+        gpu: SimulatedGpu,
+        build: Build,
+        window_size: int,
     ) -> None:
         super().__init__(manifest.model, escrow, replayer, gpu)
         self._manifest = manifest
         self._build = build
+        self._window_size = window_size
         self._stage = stage = manifest.model.stages[0]
         self._order = Order([card.examples for card in manifest.data], manifest.batch, manifest.plan.seed)
         self._layouts = [ExampleLayout(card) for card in manifest.data]
@@ -85,7 +92,7 @@ class SealedTraining(SealedJob):
                 yield Stepped(trained=step + 1, loss=loss if manifest.show_loss else None)
 
     def _frames(self, wanted: _Wanted) -> Generator[Stepped, memoryview, list[memoryview]]:
-        frames, at_once = [], WINDOW_SIZE // max(layout.frame_size for layout in self._layouts)
+        frames, at_once = [], self._window_size // max(layout.frame_size for layout in self._layouts)
         for start in range(0, len(wanted), at_once):
             asked = list(wanted[start : start + at_once])
             bounds = [0, *itertools.accumulate(self._layouts[number].frame_size for number, _ in asked)]

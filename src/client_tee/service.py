@@ -155,7 +155,9 @@ class Service:
         if isinstance(manifest, Manifest):
             return SealedInference(manifest, escrow, Replayer(self._gpu, opened), self._gpu)
         build = claimed_build(self._device.sign(JOB_REPORT, escrow.offer.canonical()))
-        return SealedTraining(manifest, escrow, Replayer(self._gpu, opened), self._gpu, build)
+        return SealedTraining(
+            manifest, escrow, Replayer(self._gpu, opened), self._gpu, build, len(self._window)
+        )
 
     def _open(self, data: bytes) -> Recording:
         self.unload()

@@ -123,6 +123,11 @@ class Job:
             raise InputError(f"each receiver needs a file, and no other does; check {', '.join(odd)}")
         if not resume and os.path.isfile(checkpoint):  # noqa: PTH113  (it never raises)
             raise InputError(f"{checkpoint} exists; resume from it, remove it, or name another checkpoint")
+        if (largest := max(each.frame_size for each in sets)) > len(self.tee.window):
+            raise InputError(
+                f"an example of {largest:,} bytes does not fit the TEE's window, which `ulimit -f` limited "
+                f"to {len(self.tee.window):,}; raise that limit, and attest again"
+            )
         check_writable(checkpoint)
         resumes = resumption(job, checkpoint) if resume else None
         self._require_ready(model, resumes.checkpoint if resumes else None)
