@@ -5,7 +5,6 @@ import mmap
 import os
 from importlib import resources
 
-from gpuspec.pagetables import PAGE_SIZE
 from trust.memory_files import memory_file
 
 TRAP_OP = 64  # the host call that `trap.c` makes
@@ -29,6 +28,7 @@ class Backing:
     def __init__(self, base: int, size: int) -> None:
         self._base = base
         self._size = size
+        self._host_page_size = mmap.PAGESIZE
         self._file = memory_file("gpu-memory")
         os.ftruncate(self._file, size)
         self._mapping = mmap.mmap(self._file, size)
@@ -64,9 +64,14 @@ class Backing:
             offset += _SCAN_SIZE
         return False
 
-    def set_trapping(self, page: int, trapping: bool) -> None:
+    def host_page(self, address: int) -> tuple[int, int]:
+        """The address and size of the least that can be protected. It may hold several of the GPU's pages."""
+        offset = (address - self._base) // self._host_page_size * self._host_page_size
+        return self._base + offset, min(self._host_page_size, self._size - offset)
+
+    def set_trapping(self, host_page: int, trapping: bool) -> None:
         protection = _PROT_NONE if trapping else mmap.PROT_READ | mmap.PROT_WRITE
-        _check(_libc.mprotect(self.cpu_address + page - self._base, PAGE_SIZE, protection))
+        _check(_libc.mprotect(self.cpu_address + host_page - self._base, self._host_page_size, protection))
 
     def close(self) -> None:
         """Call it before the library is unloaded."""

@@ -41,7 +41,7 @@ class SharedMemory:
         self._allocations = Allocations()
         self._gpu_owns = False
         self._stale = False  # the GPU may have written what we have not fetched
-        self._twins: dict[int, bytes] = {}  # the pages open to C code, as they were when opened
+        self._twins: dict[int, bytearray] = {}  # the host pages open to C code, without its changes
         self._written: list[Range] = []
         self._written_data: list[Range] = []  # not metastate, unless it is mapped executable before use
 
@@ -61,19 +61,24 @@ class SharedMemory:
     def write(self, address: int, data: bytes | memoryview) -> None:
         self._require_ownership(address)
         self.backing.write(address, data)
-        self._written.append((address, len(data)))
+        self._note_written(address, len(data))
 
     def zero(self, address: int, size: int) -> None:
         self._require_ownership(address)
         self.backing.zero(address, size)
-        self._written.append((address, size))
+        self._note_written(address, size)
 
     def trapped(self, offset: int, *_: int) -> None:
-        """C code has touched a page for the first time since the last sync."""
+        """C code has touched a host page for the first time since the last sync."""
         self._before_reading(self.base + offset)
-        page = self.base + offset // PAGE_SIZE * PAGE_SIZE
-        self._twins[page] = self.backing.read(page, PAGE_SIZE)
-        self.backing.set_trapping(page, False)
+        start, size = self.backing.host_page(self.base + offset)
+        # The other GPU pages in it will not trap any more, so those that C code can reach must be fresh.
+        for page in range(start, start + size, PAGE_SIZE):
+            allocation = self._allocations.holding(page)
+            if allocation and allocation.kernel_mapped:
+                self._before_reading(page)
+        self._twins[start] = bytearray(self.backing.read(start, size))
+        self.backing.set_trapping(start, False)
 
     def give_to_device(self) -> None:
         self.sync()
@@ -120,6 +125,14 @@ class SharedMemory:
                 self.backing.write(address, data)
         self._stale = self._gpu_owns
 
+    def _note_written(self, address: int, size: int) -> None:
+        """The twins take the write too. Otherwise it would pass for C code's, or hide one of those."""
+        self._written.append((address, size))
+        for start, twin in self._twins.items():
+            first, end = max(address, start), min(address + size, start + len(twin))
+            if first < end:
+                twin[first - start : end - start] = self.backing.read(first, end - first)
+
     def _require_ownership(self, address: int) -> None:
         if self._gpu_owns:
             raise StrayAccess(f"the CPU accessed {address:#x} while the GPU owned the memory")
@@ -131,17 +144,22 @@ class SharedMemory:
             self.wait_for_write_backs(READ_ORIGIN)
 
     def _close_pages(self) -> Iterator[Range]:
-        """Yields what C code has changed, and learns from the page tables among it."""
+        """Yields what C code has changed."""
         twins, self._twins = self._twins, {}
-        for page, before in twins.items():
-            self.backing.set_trapping(page, True)
-            now = self.backing.read(page, PAGE_SIZE)
-            if now == before:
-                continue
-            words = zip(memoryview(before).cast("Q"), memoryview(now).cast("Q"), strict=True)
-            changes = merged((_WORD * index, _WORD) for index, (old, new) in enumerate(words) if old != new)
-            allocation = self._allocations.holding(page)
-            for offset, size in changes:
-                if allocation and allocation.kernel_mapped:
-                    self._allocations.note_page_table_entries(now[offset : offset + size])
-                yield page + offset, size
+        for start, twin in twins.items():
+            self.backing.set_trapping(start, True)
+            for offset in range(0, len(twin), PAGE_SIZE):
+                yield from self._changes(start + offset, twin[offset : offset + PAGE_SIZE])
+
+    def _changes(self, page: int, before: bytearray) -> Iterator[Range]:
+        """Yields how one GPU page has changed, and learns from that if it is a page table."""
+        now = self.backing.read(page, PAGE_SIZE)
+        if now == before:
+            return
+        words = zip(memoryview(before).cast("Q"), memoryview(now).cast("Q"), strict=True)
+        changes = merged((_WORD * index, _WORD) for index, (old, new) in enumerate(words) if old != new)
+        allocation = self._allocations.holding(page)
+        for offset, size in changes:
+            if allocation and allocation.kernel_mapped:
+                self._allocations.note_page_table_entries(now[offset : offset + size])
+            yield page + offset, size

@@ -1,4 +1,4 @@
-/* Reports the driver's first touch of each page of GPU memory to the shim, which may then open the page. */
+/* Reports the driver's first touch of each host page of GPU memory to the shim, which may then open it. */
 #define _GNU_SOURCE
 #include <signal.h>
 #include <stddef.h>

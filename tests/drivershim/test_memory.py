@@ -1,3 +1,4 @@
+import mmap
 from contextlib import closing
 
 import pytest
@@ -8,6 +9,7 @@ from drivershim.shim import DriverShim
 from drivershim.stream import Log
 from gpushim.messages import Fetch
 from gpushim.modes import MODES
+from replayer.actions import WriteMemory
 from support.loopback import Loopback, TracedGpu, record, skeleton_of
 from support.networks import small_network
 
@@ -45,6 +47,17 @@ def test_metastate_is_found_by_page_table_bits_and_by_flags(shim):
     shim.tunnel.finish()
     assert [action.address for action in shim.transcript.segments()[0].actions] == [TABLE, CODE, COMMANDS]
     assert (shim.device.view(CODE, 6), shim.device.view(COMMANDS, 3)) == (b"shader", b"job")
+
+
+def test_the_runtimes_write_beside_an_open_table_is_recorded_as_it_was_made(monkeypatch, request):
+    monkeypatch.setattr(mmap, "PAGESIZE", 64 << 10)
+    shim = request.getfixturevalue("shim")
+    map_pages(shim, COMMANDS | DATA_LEAF)
+    shim.memory.write(COMMANDS + 1, b"job")
+    shim.memory.sync()
+    shim.tunnel.end_segment("test", 0)
+    shim.tunnel.finish()
+    assert shim.transcript.segments()[0].actions[-1] == WriteMemory(COMMANDS + 1, b"job")
 
 
 def test_program_data_that_a_recording_would_lose_is_refused(shim):
