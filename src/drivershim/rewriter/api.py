@@ -112,7 +112,10 @@ LINUX = KernelApi(
         mutex_init mutex_destroy mutex_lock mutex_trylock mutex_unlock
         init_waitqueue_head wake_up wake_up_all __wait_sleep __wait_finish might_sleep
         init_completion reinit_completion complete wait_for_completion wait_for_completion_timeout
-        __init_work schedule_work queue_work flush_work cancel_work_sync
+        __init_work __alloc_workqueue destroy_workqueue drain_workqueue flush_workqueue
+        schedule_work queue_work work_pending flush_work cancel_work cancel_work_sync
+        schedule_delayed_work queue_delayed_work mod_delayed_work flush_delayed_work
+        cancel_delayed_work cancel_delayed_work_sync
         request_irq request_threaded_irq devm_request_irq devm_request_threaded_irq
         free_irq enable_irq disable_irq synchronize_irq
         dma_free_attrs dma_free_coherent dma_sync_single_for_cpu dma_sync_single_for_device

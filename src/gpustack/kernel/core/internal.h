@@ -45,6 +45,7 @@ void context_switch(enum thread_id next);
 extern struct task_struct tasks[THREAD_COUNT];
 #define current (&tasks[current_id])
 void scheduler_init(void);
+u64 deadline_after(unsigned long timeout); /* in jiffies */
 void block_until(u64 deadline_ns);
 void yield_to_others(void);
 void check_no_spinlocks(const char *what);

@@ -58,6 +58,11 @@ void yield_to_others(void)
 	context_switch(next_runnable());
 }
 
+u64 deadline_after(unsigned long timeout)
+{
+	return timeout >= MAX_SCHEDULE_TIMEOUT / NSEC_PER_JIFFY ? NEVER : host_clock_ns() + timeout * NSEC_PER_JIFFY;
+}
+
 void block_until(u64 deadline_ns)
 {
 	might_sleep();
@@ -95,13 +100,12 @@ void wake_up(wait_queue_head_t *queue)
 
 long __wait_sleep(wait_queue_head_t *queue, long timeout)
 {
-	bool endless = timeout >= MAX_SCHEDULE_TIMEOUT / NSEC_PER_JIFFY;
-	u64 deadline_ns = endless ? NEVER : host_clock_ns() + timeout * NSEC_PER_JIFFY;
+	u64 deadline_ns = deadline_after(timeout);
 
 	queue->sleepers |= BIT(current_id);
 	block_until(deadline_ns);
 	queue->sleepers &= ~BIT(current_id);
-	if (endless)
+	if (deadline_ns == NEVER)
 		return timeout;
 	if (deadline_ns <= host_clock_ns())
 		return 0;
