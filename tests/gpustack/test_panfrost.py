@@ -128,7 +128,16 @@ def test_a_fault_names_its_job(library):
         assert_adds(machine, runtime, program, 1)
 
 
-def test_an_mmu_fault_names_its_address_and_the_next_job_runs(library):
+def as_in_earlier_releases(text):
+    """6.1.176 leaves the MMU's interrupts masked at first, and gives pages back after a failed fault."""
+    text = re.sub(r"panfrost_mmu_enable_interrupts\(pfdev\);(?=\s+return 0;)", "", text)
+    return text + "void give_back(struct panfrost_gem_object *bo) { drm_gem_shmem_put_pages(&bo->base); }\n"
+
+
+@pytest.mark.parametrize("release", [str, as_in_earlier_releases], ids=["given", "earlier"])
+def test_an_mmu_fault_names_its_address_and_the_next_job_runs(tree, tmp_path, release):
+    source = Source.read(altered(tree, tmp_path, "panfrost_mmu.c", release))
+    library = build_library(kernel_sources() | source.units())
     program = tiny_program(G71, 2)
     with native_stack(G71, library=library) as machine:
         runtime, memory = started(machine, program), machine.memory

@@ -8,6 +8,16 @@
 
 static const struct panfrost_compatible plain_board;
 
+/* Most releases unmask the MMU's interrupts only when the GPU resumes, and here it never sleeps. */
+static int start_mmu(struct panfrost_device *gpu)
+{
+	int error = panfrost_mmu_init(gpu);
+
+	if (!error)
+		panfrost_mmu_reset(gpu);
+	return error;
+}
+
 static int bring_up(struct glue *glue)
 {
 	struct panfrost_device *gpu = &glue->gpu;
@@ -15,7 +25,7 @@ static int bring_up(struct glue *glue)
 
 	if (error)
 		return error;
-	error = panfrost_mmu_init(gpu) ?: panfrost_job_init(gpu) ?: misc_register(&glue->misc);
+	error = start_mmu(gpu) ?: panfrost_job_init(gpu) ?: misc_register(&glue->misc);
 	if (error)
 		panfrost_gpu_fini(gpu);
 	return error;

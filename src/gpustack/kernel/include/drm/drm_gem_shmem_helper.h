@@ -25,6 +25,8 @@ struct drm_gem_shmem_object {
 
 #define to_drm_gem_shmem_obj(object) container_of(object, struct drm_gem_shmem_object, base)
 #define drm_gem_shmem_get_pages_sgt(object) (&(object)->table)
+/* Only a buffer that grows on a fault has pages of its own, and none does here. */
+#define drm_gem_shmem_put_pages(object) ((void)(object))
 #define drm_gem_object_put(object) ((void)(object))
 #define drm_gem_lock_reservations(objects, count, context) ((void)(context), 0)
 #define drm_gem_unlock_reservations(objects, count, context) ((void)(context))
