@@ -6,13 +6,14 @@ What has no symbolic rule forces its operands, so a missing rule costs a round t
 from collections.abc import Callable
 from typing import NamedTuple
 
+from drivershim.rewriter.bit_fields import SHIFTS
 from drivershim.rewriter.calls import CallWriter
 from drivershim.rewriter.frame import Frame, pair_name, sequence
 from drivershim.rewriter.tree import INT, Category, Kind, Node, Type
 
 _ZERO, _ONE = "grt_concrete(0)", "grt_concrete(1)"
-_OPERATORS = {"+": "ADD", "-": "SUB", "*": "MUL", "&": "AND", "|": "OR", "^": "XOR", "<<": "SHL"}
-_OPERATORS |= {"==": "EQ", "!=": "NE"}
+_OPERATORS = {"+": "GRT_ADD", "-": "GRT_SUB", "*": "GRT_MUL", "&": "GRT_AND", "|": "GRT_OR", "^": "GRT_XOR"}
+_OPERATORS |= {"<<": "GRT_SHL", "==": "GRT_EQ", "!=": "GRT_NE"}
 
 
 class _Place(NamedTuple):
@@ -28,6 +29,19 @@ def is_inert(node: Node) -> bool:
     if node.kind is Kind.CAST:
         return is_inert(node.children[0])
     return node.kind is Kind.CONSTANT or node.paired is not None
+
+
+def _by_sign(operands: Type, signed: str, unsigned: str) -> str:
+    if operands.sample:
+        return f"({operands.code} < 0 ? {signed} : {unsigned})"
+    return signed if operands.bits < 0 else unsigned
+
+
+def _as_inspected(name: Node) -> str:
+    """A variable as a builtin must see it. Only its pair follows changes, and that is never a constant."""
+    if not name.paired or name.paired.keeps_first_value:
+        return name.name
+    return f"(*(__typeof__(&{name.name}))&{pair_name(name.paired)}.word)"
 
 
 class ExpressionWriter:
@@ -90,9 +104,9 @@ class ExpressionWriter:
 
     def _cast(self, pair: str, source: Type, target: Type) -> str:
         widens = abs(source.bits) < abs(target.bits) and (source.bits > 0 or target.bits < 0)
-        if widens or source.bits == target.bits:
+        if (widens or source.bits == target.bits) and not (source.sample or target.sample):
             return pair
-        return f"grt_cast({self._frame.arithmetic_site}, {target.bits}, {pair})"
+        return f"grt_cast({self._frame.arithmetic_site}, {target.code}, {pair})"
 
     def _nonzero(self, node: Node) -> str:
         return self.converted(node, Type(Category.INTEGER, 1, 1))
@@ -103,7 +117,7 @@ class ExpressionWriter:
             return not all(child.type.is_integer for child in node.children)
         if node.kind is Kind.MEMBER:
             return not node.is_lvalue
-        return node.kind in (Kind.CONSTANT, Kind.VERBATIM)
+        return node.kind in (Kind.CONSTANT, Kind.VERBATIM, Kind.INSPECTION)
 
     def _native(self, node: Node) -> str:
         frame = self._frame
@@ -116,6 +130,8 @@ class ExpressionWriter:
                 return f"({frame.text(node)})"
             case Kind.VERBATIM:
                 return frame.text(node)
+            case Kind.INSPECTION:
+                return frame.spliced(node, [(name, _as_inspected(name)) for name in node.children])
             case Kind.INITIALISER:
                 return self._spliced(node)
             case Kind.MEMBER:
@@ -203,7 +219,7 @@ class ExpressionWriter:
             name = pair_name(variable)
             return _Place("", name, lambda pair: f"({name} = {pair})")
         if node.bit_field:
-            return self._bit_field(node, node.bit_field)
+            return self._bit_field(node, node.bit_field.span)
         address = self._frame.new_pointer()
         where = f"{self._frame.site(node)}, {node.type.bits}, {address}"
         locate = f"{address} = (void *)&{self._lvalue(node)}"
@@ -238,7 +254,7 @@ class ExpressionWriter:
             store = place.store(f"grt_concrete(({target.type.spelling})({result}))")
             return f"({{ __auto_type {name} = {self.plain(source)}; {sequence(place.locate, store)}; }})"
         # Outside shifts, the right operand has already been converted to the common type.
-        common = target.type.promoted if node.operator in ("<<", ">>") else source.type
+        common = target.type.promoted if node.operator in SHIFTS else source.type
         right = self._frame.new_pair()
         result = self._operate(
             node, node.operator, common, self._cast(place.load, target.type, common), right
@@ -258,11 +274,11 @@ class ExpressionWriter:
     def _unary(self, operator: str, result: Type, operand: str) -> str:
         match operator:
             case "-":
-                return self._apply("SUB", result, _ZERO, operand)
+                return self._apply("GRT_SUB", result, _ZERO, operand)
             case "~":
-                return self._apply("XOR", result, operand, f"grt_concrete(({result.spelling})-1)")
+                return self._apply("GRT_XOR", result, operand, f"grt_concrete(({result.spelling})-1)")
             case "!":
-                return self._apply("EQ", result, operand, _ZERO)
+                return self._apply("GRT_EQ", result, operand, _ZERO)
         return operand
 
     def _binary(self, node: Node) -> str:
@@ -274,14 +290,13 @@ class ExpressionWriter:
         return sequence(first, self._operate(node, node.operator, left.type, kept, self.pair(right)))
 
     def _operate(self, node: Node, operator: str, operands: Type, left: str, right: str) -> str:
-        signed = operands.bits < 0
-        less = "LTS" if signed else "LTU"
+        less = _by_sign(operands, "GRT_LTS", "GRT_LTU")
         match operator:
             case "/" | "%":
                 remainder = int(operator == "%")
-                return f"grt_divide({self._frame.site(node)}, {operands.bits}, {remainder}, {left}, {right})"
+                return f"grt_divide({self._frame.site(node)}, {operands.code}, {remainder}, {left}, {right})"
             case ">>":
-                return self._apply("SAR" if signed else "SHR", operands, left, right)
+                return self._apply(_by_sign(operands, "GRT_SAR", "GRT_SHR"), operands, left, right)
             case "<":
                 return self._apply(less, INT, left, right)
             case ">":
@@ -293,4 +308,4 @@ class ExpressionWriter:
         return self._apply(_OPERATORS[operator], operands, left, right)
 
     def _apply(self, operator: str, result: Type, left: str, right: str) -> str:
-        return f"grt_apply({self._frame.arithmetic_site}, {result.bits}, GRT_{operator}, {left}, {right})"
+        return f"grt_apply({self._frame.arithmetic_site}, {result.code}, {operator}, {left}, {right})"

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -83,6 +84,22 @@ def operands(cursor: Cursor) -> list[Cursor]:
         for child in cursor.get_children()
         if kind_of(child) != "UNKNOWN" and (child.kind.is_expression() or child.kind.is_statement())
     ]
+
+
+def walk(cursor: Cursor) -> Iterator[Cursor]:
+    """The cursor and all beneath it. It does not recurse, so no nesting is too deep."""
+    pending = [cursor]
+    while pending:
+        yield (part := pending.pop())
+        pending += part.get_children()
+
+
+def find(cursor: Cursor, kind: str) -> Iterator[Cursor]:
+    return (part for part in walk(cursor) if kind_of(part) == kind)
+
+
+def mentions_bit_field(cursor: Cursor) -> bool:
+    return any(member.referenced.is_bitfield() for member in find(cursor, "MEMBER_REF_EXPR"))
 
 
 def binary_operator(cursor: Cursor) -> str:

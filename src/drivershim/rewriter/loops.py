@@ -198,6 +198,8 @@ class _Iteration:
                 return self._address(parts[0])
             case Kind.CALL:
                 return self._call(node)
+            case Kind.INSPECTION:
+                return _Origin.FIXED
             case Kind.VERBATIM if node.operator:
                 raise self._obstacle(_LOCAL, node, "moves through a list of arguments")
         return self._all(parts)

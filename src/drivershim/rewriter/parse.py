@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from drivershim.rewriter import libclang
 from drivershim.rewriter.api import KernelApi
+from drivershim.rewriter.bit_fields import as_assigned
 from drivershim.rewriter.libclang import Cursor, extent, kind_of, operands
 from drivershim.rewriter.parse_expressions import VARIABLE_ARRAYS, ExpressionParser, decayed
 from drivershim.rewriter.source import Source
@@ -14,6 +15,7 @@ from drivershim.symbols.sources import runtime_sources
 _TOKEN = re.compile(r"""\"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[\w$\x80-\xff]+|[(){};]""")
 _CLEANUP = re.compile(r"__attribute__\s*\(\([^;{]*\b(__)?cleanup(__)?\s*\(")
 _PACKING = re.compile(r"^\s*#\s*pragma\s+pack\b", re.MULTILINE)
+_BORROWED_TYPE = re.compile(r"\b(?:(?:__)?typeof(?:__)?|__auto_type)\b\s*")
 _NUMBERED_NAME = re.compile(r"grt_\w*\d")
 _ACCESSOR_POINTER = "a pointer to a register accessor cannot be followed: call it from a small function"
 _JUMPS = {"BREAK_STMT": Kind.BREAK, "CONTINUE_STMT": Kind.CONTINUE, "NULL_STMT": Kind.EMPTY}
@@ -26,6 +28,8 @@ def parse(source: Source, api: KernelApi) -> list[Function]:
     wanted: list[str] = []
     for cursor in libclang.translate(source).get_children():
         kind = kind_of(cursor)
+        if kind != "FUNCTION_DECL" or not cursor.is_definition():
+            _refuse_disputed_types(source, api, cursor)
         if kind == "VAR_DECL":
             _refuse_accessors_in_data(source, api, cursor)
             wanted += _tokens(source, cursor)
@@ -43,6 +47,7 @@ def parse(source: Source, api: KernelApi) -> list[Function]:
         name = wanted.pop()
         if name in definitions and name not in functions:
             functions[name] = _FunctionParser(source, api).parse(name, definitions[name])
+            _refuse_disputed_types(source, api, definitions[name])
             wanted += _tokens(source, definitions[name])
     return [functions[name] for name in definitions if name in functions]
 
@@ -83,6 +88,28 @@ def _refuse_accessors_in_data(source: Source, api: KernelApi, declaration: Curso
             raise source.refusal(extent(part)[0], _ACCESSOR_POINTER)
 
 
+def _refuse_disputed_types(source: Source, api: KernelApi, declaration: Cursor) -> None:
+    """Variables and casts get their types from libclang, so none may borrow one on which compilers differ."""
+    operand_starts = {keyword.end() for keyword in _BORROWED_TYPE.finditer(source.text, *extent(declaration))}
+    if not operand_starts:
+        return
+    for part in libclang.walk(declaration):
+        lender = None
+        if kind_of(part) == "PAREN_EXPR" and extent(part)[0] in operand_starts:
+            lender = part
+        elif kind_of(part) == "VAR_DECL" and kind_of(part.type) == "AUTO":
+            lender = libclang.initialiser(part)
+        if (
+            lender
+            and libclang.mentions_bit_field(lender)
+            and _FunctionParser(source, api).is_disputed(lender)
+        ):
+            cause = (
+                "compilers differ on the type of this expression of a bit-field: cast it, or name the type"
+            )
+            raise source.refusal(extent(lender)[0], cause)
+
+
 class _FunctionParser:
     def __init__(self, source: Source, api: KernelApi) -> None:
         self._source = source
@@ -100,6 +127,10 @@ class _FunctionParser:
         self._refuse_lost_accesses(body)
         variables = list(self._expressions.variables.values())
         return Function(self._source, name, _is_static(cursor), parameters, variables, body)
+
+    def is_disputed(self, expression: Cursor) -> bool:
+        node = self._expressions.parse(expression)
+        return bool(node.type.sample or node.bit_field)
 
     def _refuse_lost_accesses(self, body: Node) -> None:
         callees = {node.children[0] for node in body.walk() if node.kind is Kind.CALL}
@@ -146,7 +177,8 @@ class _FunctionParser:
             case "GOTO_STMT":
                 return Node(Kind.GOTO, *span, name=_tokens(self._source, cursor)[1])
             case "RETURN_STMT":
-                return Node(Kind.RETURN, *span, children=[self._expressions.parse(part) for part in parts])
+                results = [as_assigned(self._expressions.parse(part)) for part in parts]
+                return Node(Kind.RETURN, *span, children=results)
             case "WHILE_STMT":
                 return self._loop(Kind.WHILE, cursor, [None, parts[0], None], parts[1])
             case "FOR_STMT":
@@ -199,7 +231,9 @@ class _FunctionParser:
             if cursor.storage_class.name in ("STATIC", "EXTERN"):
                 _refuse_accessors_in_data(self._source, self._api, cursor)
                 continue
-            node = Node(Kind.DEFINITION, *extent(cursor), variable=self._declare(cursor))
+            variable = self._declare(cursor)
+            node = Node(Kind.DEFINITION, *extent(cursor), variable=variable)
             if (value := libclang.initialiser(cursor)) is not None:
                 node.children.append(self._expressions.parse(value))
+            variable.keeps_first_value &= [part.kind for part in node.children] == [Kind.CONSTANT]
             yield node

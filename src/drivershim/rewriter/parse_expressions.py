@@ -5,14 +5,26 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from drivershim.rewriter import libclang
+from drivershim.rewriter.bit_fields import COMPARISONS, as_assigned, retype
 from drivershim.rewriter.libclang import Cursor, extent, kind_of, operands
 from drivershim.rewriter.source import RewriteError, Source
-from drivershim.rewriter.tree import MAX_NESTING, Category, Kind, Node, Type, Variable
+from drivershim.rewriter.tree import MAX_NESTING, BitField, Category, Kind, Node, Type, Variable
 
 POINTER = Type(Category.POINTER, ctypes.sizeof(ctypes.c_void_p))
 
 _FOLDABLE = (Kind.CAST, Kind.UNARY, Kind.BINARY, Kind.LOGICAL, Kind.CONDITIONAL)
-_UNEVALUATED_BUILTINS = ("__builtin_constant_p", "__builtin_object_size", "__builtin_classify_type")
+_INSPECTING_BUILTINS = ("__builtin_constant_p", "__builtin_object_size", "__builtin_classify_type")
+# These take an argument as it is written, and rewritten code would hand them a copy of its value.
+_REFUSED_BUILTINS = {
+    "__builtin_addressof": "use the & operator",
+    "__builtin_assume": "leave it out",
+    "__builtin_dump_struct": "print the members one by one",
+    "__builtin_dynamic_object_size": "use __builtin_object_size",
+    "__builtin_function_start": "use the function's name",
+    "__builtin_os_log_format": "use printk",
+    "__builtin_os_log_format_buffer_size": "use printk",
+    "__builtin_preserve_access_index": "leave it out",
+}
 _ATOMIC_BUILTINS = ("__atomic_", "__c11_atomic_", "__sync_")
 _ATOMICS = "atomic operations cannot be rewritten: use a lock"
 VARIABLE_ARRAYS = "arrays of variable length cannot be rewritten: give a fixed size, or allocate"
@@ -77,7 +89,9 @@ class ExpressionParser:
                 return self._call(cursor)
             case "StmtExpr":
                 block = self._statement(operands(cursor)[0])
-                return replace(self._node(Kind.STATEMENTS, cursor), children=block.children)
+                node = replace(self._node(Kind.STATEMENTS, cursor), children=block.children)
+                retype(node)
+                return node
             case "INIT_LIST_EXPR":
                 return self._initialiser(cursor)
             case "COMPOUND_LITERAL_EXPR":
@@ -105,6 +119,9 @@ class ExpressionParser:
             return Node(Kind.CONSTANT, node.start, node.end, node.type)
         if not node.is_lvalue and kind not in (Kind.MEMBER, Kind.VERBATIM, Kind.INITIALISER):
             node.type = decayed(node.type)
+        if kind in (Kind.ASSIGN, Kind.PREFIX, Kind.POSTFIX) and parts[0].variable:
+            parts[0].variable.keeps_first_value = False
+        retype(node)
         return node
 
     def _name(self, cursor: Cursor) -> Node:
@@ -132,7 +149,8 @@ class ExpressionParser:
             first = record.get_offset(member.spelling)
             if first < 0 or not node.type.is_integer:
                 raise self._unknown(cursor)
-            node.bit_field = range(first // 8, (first + member.get_bitfield_width() + 7) // 8)
+            node.bit_field = BitField(first, member.get_bitfield_width())
+            retype(node)
         return node
 
     def _unary(self, cursor: Cursor) -> Node:
@@ -158,18 +176,20 @@ class ExpressionParser:
 
     def _binary(self, cursor: Cursor) -> Node:
         operator = libclang.binary_operator(cursor)
-        if operator.endswith("=") and operator not in ("==", "!=", "<=", ">="):
+        if operator.endswith("=") and operator not in COMPARISONS:
             return self._node(Kind.ASSIGN, cursor, operands(cursor), operator[:-1])
         kind = {"&&": Kind.LOGICAL, "||": Kind.LOGICAL, ",": Kind.COMMA}.get(operator, Kind.BINARY)
         return self._node(kind, cursor, operands(cursor), operator)
 
     def _call(self, cursor: Cursor) -> Node:
         callee, *arguments = operands(cursor)
-        name = self._text(callee)
+        name = self._callee_name(cursor)
         if name.startswith(_ATOMIC_BUILTINS):
             raise self.refusal(cursor, _ATOMICS)
-        if name in _UNEVALUATED_BUILTINS:
-            return self._node(Kind.CONSTANT, cursor)
+        if name in _REFUSED_BUILTINS:
+            raise self.refusal(cursor, f"{name} cannot be rewritten: {_REFUSED_BUILTINS[name]}")
+        if name in _INSPECTING_BUILTINS:
+            return self._inspection(cursor)
         if name in ("__builtin_va_start", "__builtin_va_end", "__builtin_va_copy"):
             return self._on_argument_lists(cursor, arguments if name.endswith("copy") else arguments[:1])
         if name == "__builtin_expect" and self.parse(arguments[1]).kind is Kind.CONSTANT:
@@ -182,7 +202,36 @@ class ExpressionParser:
             signature = signature.get_pointee()
         if kind_of(signature) == "FUNCTIONPROTO":
             node.prototyped = len(signature.argument_types())
+            declared = slice(1, 1 + node.prototyped)
+            node.children[declared] = map(as_assigned, node.children[declared])
         return node
+
+    def _callee_name(self, call: Cursor) -> str:
+        return self._text(operands(call)[0]).strip("() \t\n")
+
+    def _inspection(self, cursor: Cursor) -> Node:
+        """Its operand is not evaluated, so it may hold any C. Only the integer variables in it matter."""
+        references = {extent(part): part for part in libclang.find(cursor, "DECL_REF_EXPR")}
+        names = (self._name(references[place]) for place in sorted(references))
+        variables = [name for name in names if name.paired]
+        return replace(
+            self._node(Kind.INSPECTION if variables else Kind.CONSTANT, cursor), children=variables
+        )
+
+    def _chosen(self, condition: Cursor, first: Cursor, second: Cursor) -> Node:
+        """libclang chooses, so the condition must be one on which all compilers agree."""
+        calls = libclang.find(condition, "CALL_EXPR")
+        asked = [part for call in calls for part in operands(call)[1:] if self._asks_the_optimiser(call)]
+        names = (name for part in asked for name in libclang.find(part, "DECL_REF_EXPR"))
+        if libclang.mentions_bit_field(condition) or any(
+            kind_of(name.referenced) != "ENUM_CONSTANT_DECL" for name in names
+        ):
+            cause = "compilers differ on what this __builtin_choose_expr chooses: use the ?: operator"
+            raise self.refusal(condition, cause)
+        return self.parse(first if libclang.evaluate(condition) else second)
+
+    def _asks_the_optimiser(self, call: Cursor) -> bool:
+        return self._callee_name(call) in ("__builtin_constant_p", "__builtin_object_size")
 
     def _on_argument_lists(self, cursor: Cursor, lists: list[Cursor]) -> Node:
         parts = (part for operand in lists for part in self.parse(operand).walk())
@@ -207,7 +256,7 @@ class ExpressionParser:
         if text.startswith(_ATOMIC_BUILTINS):
             raise self.refusal(cursor, _ATOMICS)
         if text.startswith("__builtin_choose_expr"):
-            return self.parse(children[1 if libclang.evaluate(children[0]) else 2])
+            return self._chosen(*children)
         if text.startswith("__builtin_va_arg"):
             return self._on_argument_lists(cursor, children[-1:])
         if text.startswith("__builtin_types_compatible_p"):

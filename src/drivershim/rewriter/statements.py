@@ -82,7 +82,9 @@ class _BodyWriter:
             value = value.children[0]
         is_empty = value.kind is Kind.INITIALISER
         pair = "grt_concrete(0)" if is_empty else self._expressions.converted(value, variable.type)
-        return f"({pair_name(variable)} = {pair}, ({variable.type.spelling})0)"
+        # The driver's own variable is never read, but a builtin may ask whether it is a constant.
+        own = self._expressions.plain(value) if variable.keeps_first_value else "0"
+        return f"({pair_name(variable)} = {pair}, ({variable.type.spelling}){own})"
 
     def _condition(self, node: Node) -> str:
         return "1" if node.kind is Kind.EMPTY else self._expressions.truth(node)

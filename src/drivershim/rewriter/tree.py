@@ -24,6 +24,8 @@ class Type(NamedTuple):
     size: int = 0
     bits: int = 0  # of an integer: negated if it is signed, and 1 for _Bool
     volatile: bool = False
+    # Where compilers disagree on a type, a C expression that has it. `bits` is then libclang's view.
+    sample: str = ""
 
     @property
     def is_integer(self) -> bool:
@@ -34,7 +36,14 @@ class Type(NamedTuple):
         return INT if abs(self.bits) < 32 else self
 
     @property
+    def code(self) -> str:
+        """C for an integer's `grt_type`."""
+        return f"grt_type_of({self.sample})" if self.sample else str(self.bits)
+
+    @property
     def spelling(self) -> str:
+        if self.sample:
+            return f"__typeof__(+{self.sample})"
         if self.bits == 1:
             return "_Bool"
         name = {8: "char", 16: "short", 32: "int", 64: "long long"}[abs(self.bits)]
@@ -50,6 +59,7 @@ class Kind(Enum):
 
     CONSTANT = auto()  # an integer constant expression; if it is converted implicitly, what it was before
     VERBATIM = auto()  # an expression that reads no integer of the driver's
+    INSPECTION = auto()  # a builtin that asks what the compiler knows: the variables that it names
     NAME = auto()
     MEMBER = auto()  # base; the operator is "." or "->"
     INDEX = auto()  # both operands
@@ -98,11 +108,22 @@ class Variable:
     type: Type
     number: int
     address_taken: bool = False
+    keeps_first_value: bool = True  # which is an argument or a constant
 
     @property
     def is_paired(self) -> bool:
         """Whether it becomes a pair of value and tag. No pointer can then reach it, or dangle."""
         return self.type.is_integer and not self.address_taken and not self.type.volatile
+
+
+class BitField(NamedTuple):
+    first: int  # in bits from the start of its structure
+    width: int
+
+    @property
+    def span(self) -> range:
+        """The bytes of its structure that it touches."""
+        return range(self.first // 8, (self.first + self.width + 7) // 8)
 
 
 @dataclass(eq=False, slots=True)
@@ -115,7 +136,7 @@ class Node:
     operator: str = ""
     name: str = ""
     variable: Variable | None = None
-    bit_field: range | None = None  # the bytes of its structure that it touches
+    bit_field: BitField | None = None
     prototyped: int = 0  # how many of a call's arguments have parameters
 
     def walk(self) -> Iterator["Node"]:

@@ -20,6 +20,13 @@ REFUSED = {
     "static const struct { void *read; } ops = { readl };": "accessor",
     "struct s { int a[4]; }; n = offsetof(struct s, a[n]);": "standard C",
     "const int i = 1; struct s { int a[4]; }; n = offsetof(struct s, a[i]);": "standard C",
+    "__builtin_assume(n++);": "__builtin_assume cannot be rewritten",
+    "char a[4]; n = __builtin_dynamic_object_size(&a[n], 0);": "use __builtin_object_size",
+    "const int k = 1; n = __builtin_choose_expr(__builtin_constant_p(k), 1, 2);": "compilers differ",
+    "struct { int b : 3; } s; n = __builtin_choose_expr(sizeof(s.b++) == 1, 1, 2);": "compilers differ",
+    "struct { u64 w : 40; } s; __typeof__(s.w + 1) x = 0;": "compilers differ on the type",
+    "struct { u64 w : 40; } s; n = (typeof (~s.w))n;": "compilers differ on the type",
+    "struct { u32 b : 3; } s; __auto_type x = s.b++;": "compilers differ on the type",
     "n = undeclared_name;": "undeclared_name",
     "n = " + " + ".join(["n"] * 1500) + ";": "nested more than 400 deep",
 }
@@ -29,6 +36,11 @@ REFUSED = {
 def test_the_error_names_the_file_the_line_and_the_cause(statement):
     with pytest.raises(RewriteError, match=rf"^odd\.c:3: [^\n]*{REFUSED[statement]}[^\n]*$"):
         rewrite(preprocessed(odd=f"\n\nvoid f(int n) {{ {statement} }}"))
+
+
+def test_a_disputed_type_is_refused_outside_functions_too():
+    with pytest.raises(RewriteError, match=r"odd\.c:2: compilers differ on the type"):
+        rewrite(preprocessed(odd="struct { u64 w : 40; } s;\ntypedef __typeof__(s.w + 1) wide;"))
 
 
 def test_an_inline_function_that_nothing_uses_may_hold_anything():

@@ -13,6 +13,14 @@ typedef struct {
 /* An integer type is its width in bits, negated if it is signed. The width of _Bool is 1. */
 typedef int grt_type;
 
+/*
+ * The type of an integer after promotion; gcc has one for each width of bit-field. Cut to a signed type,
+ * alternating bits show its width by how often the sign bit repeats.
+ */
+#define grt_type_of(sample) \
+	((__typeof__(+sample))-1 < 0 ? __builtin_clrsbll((__typeof__(+sample))0x5555555555555555) - 64 : \
+				       __builtin_popcountll((__typeof__(+sample))-1))
+
 /* In the order of the expression language's operators. */
 enum grt_operator {
 	GRT_ADD, GRT_SUB, GRT_MUL, GRT_AND, GRT_OR, GRT_XOR, GRT_SHL, GRT_SHR, GRT_SAR,
