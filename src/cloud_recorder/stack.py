@@ -71,7 +71,7 @@ def _own_units() -> dict[str, str]:
 
 
 def _load(code: Code, units: Callable[[], Mapping[str, str]], outside_source: bytes = b"") -> Driver:
-    key = [hash_packages(_REWRITE_DEPENDS_ON), outside_source, *toolchain.identity()]
+    key = [hash_packages(_REWRITE_DEPENDS_ON), outside_source]
     path = toolchain.cached(key, ".rewritten", lambda: _rewrite(units()))
     rewritten = msgspec.msgpack.decode(path.read_bytes(), type=Rewritten)
     return Driver(str(link(rewritten)), rewritten.sites, code.measurement)

@@ -2,18 +2,20 @@
 
 import hashlib
 import os
+import secrets
 import shlex
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
-from functools import cache, partial
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
-import platformdirs
-
 from gpustack.kernel.sources import INCLUDE_FOLDER
+from gpustack.scratch import cache_folder, exclusive_folder, remove_abandoned, scratch_folder
+from trust.memory_files import memory_file
+
+BUILDER_PATIENCE = 120.0  # Another's build that takes longer may have been stopped, so we make our own.
 
 _USUAL_COMPILERS = ("cc", "gcc", "clang")
 _DIALECT = "-std=gnu11"
@@ -58,104 +60,151 @@ def build_library(
     texts = [part.encode() for name in sorted(sources) for part in (name, sources[name])]
     units = sorted(name for name in sources if name.endswith(".c"))
     arguments = [*flags, *units, *libraries]
-    return cached([*identity(), repr(arguments).encode(), *texts], ".so", partial(_link, sources, arguments))
+    return cached([repr(arguments).encode(), *texts], ".so", partial(_link, sources, arguments))
 
 
-def identity() -> list[bytes]:
-    """All that a build depends on besides its sources: the compiler, its flags and the kernel's headers."""
-    program, *options = _compiler()
-    binary = Path(program).resolve()
-    status = binary.stat()
-    parts = [repr((program, binary, status.st_size, status.st_mtime_ns, options, _BUILD_FLAGS)).encode()]
+def cached(key_parts: Iterable[bytes], suffix: str, make: Callable[[], bytes]) -> Path:
+    """A file that holds what `make` gave for this key, with this compiler and these kernel headers.
+
+    Of those who ask at once, one makes it and the others wait. If the compiler is gone, what it made
+    is still used. If the cache is unwritable, the file lasts until exit.
+    """
+    key = _digest([*_build_context(), suffix.encode(), *key_parts])[:40]
+    folder = cache_folder()
+    remove_abandoned(folder)
+    try:
+        stem = f"{key}-{_compiler_tag()}"
+    except ToolchainError:
+        named = _named_compiler()
+        tags = f"{_name_tag(named[0])}.*" if named else "*"
+        if found := _newest(folder, f"{key}-{tags}", suffix):
+            return found
+        raise
+    if found := _newest(folder, stem, suffix) or _in_memory(stem):
+        return found
+    with ExitStack() as turn:
+        with suppress(OSError):  # Without the lock, a build is only repeated.
+            turn.enter_context(exclusive_folder(folder / f"grt-turn-{stem}", BUILDER_PATIENCE))
+        return _newest(folder, stem, suffix) or _store(folder, stem, suffix, make())
+
+
+def _build_context() -> list[bytes]:
+    """What a build depends on besides its sources and the compiler's program: flags, and the headers."""
+    parts = [repr((os.uname().machine, _named_compiler()[1:], _BUILD_FLAGS)).encode()]
     for header in sorted(INCLUDE_FOLDER.rglob("*.h")):
         parts += [bytes(header.relative_to(INCLUDE_FOLDER)), header.read_bytes()]
     return parts
 
 
-def cached(key_parts: Iterable[bytes], suffix: str, make: Callable[[], bytes]) -> Path:
-    """A file that holds what `make` gave for this key. If the cache is unwritable, it lasts until exit."""
+def _compiler_tag() -> str:
+    """Its name and its version apart, since only the name can be known once it is gone."""
+    program = _compiler()[0]
+    binary = Path(program).resolve()
+    status = binary.stat()
+    version = repr((program, binary, status.st_size, status.st_mtime_ns))
+    return f"{_name_tag(program)}.{_digest([version.encode()])[:16]}"
+
+
+def _name_tag(program: str) -> str:
+    return _digest([os.fsencode(Path(program).name)])[:8]
+
+
+def _digest(parts: Iterable[bytes]) -> str:
     digest = hashlib.sha256()
-    for part in key_parts:
+    for part in parts:
         digest.update(len(part).to_bytes(8, "little") + part)
-    key, folder = digest.hexdigest()[:40], platformdirs.user_cache_path("grt")
-    for place in (folder, *_stand_ins):
-        with suppress(OSError):
-            for known in sorted(place.glob(f"{key}-*{suffix}")):
-                if known.name == _name(key, known.read_bytes(), suffix):
-                    return known
-    content = make()
-    name = _name(key, content, suffix)
-    try:
-        return _store(folder / name, content)
-    except OSError:
-        try:
-            _stand_ins.add(scratch := Path(_scratch_folder().name))
-            return _store(scratch / name, content)
-        except OSError as error:
-            raise ToolchainError(
-                f"cannot write to {folder} or to a temporary folder ({error.strerror}): "
-                "set XDG_CACHE_HOME to a writable folder"
-            ) from error
+    return digest.hexdigest()
 
 
-_stand_ins: set[Path] = set()
+def _ending(content: bytes, suffix: str) -> str:
+    """A name ends in its content's digest, so that a damaged file is built again, and never loaded."""
+    return f"-{_digest([content])[:16]}{suffix}"
 
 
-def _name(key: str, content: bytes, suffix: str) -> str:
-    """It holds the content's digest, so that a damaged file is built again, and never loaded."""
-    return f"{key}-{hashlib.sha256(content).hexdigest()[:16]}{suffix}"
+def _newest(folder: Path, stems: str, suffix: str) -> Path | None:
+    with suppress(OSError):
+        for path in sorted(folder.glob(f"{stems}-*{suffix}"), key=os.path.getmtime, reverse=True):
+            if path.name.endswith(_ending(path.read_bytes(), suffix)):
+                return path
+    return None
 
 
-@cache
-def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="grt-cache-")
-
-
-def _store(path: Path, content: bytes) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix="partial-") as folder:
-        draft = Path(folder, path.name)
-        with draft.open("wb") as file:
+def _store(folder: Path, stem: str, suffix: str, content: bytes) -> Path:
+    with suppress(OSError), exclusive_folder(folder / f"grt-draft-{secrets.token_hex(8)}") as drafts:
+        with (draft := drafts / stem).open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        return draft.replace(path)
+        return draft.replace(folder / (stem + _ending(content, suffix)))
+    try:
+        descriptor = memory_file("grt-build")
+        with os.fdopen(descriptor, "wb", closefd=False) as file:
+            file.write(content)
+    except OSError as error:
+        raise ToolchainError(
+            f"cannot write to {folder} or keep a build in memory ({error.strerror}): "
+            "set XDG_CACHE_HOME to a writable folder, and check `ulimit -f`"
+        ) from error
+    _memory_files[stem] = descriptor
+    return _path_of(descriptor)
+
+
+_memory_files: dict[str, int] = {}  # The descriptors of the builds that the cache could not take.
+
+
+def _in_memory(stem: str) -> Path | None:
+    return _path_of(_memory_files[stem]) if stem in _memory_files else None
+
+
+def _path_of(descriptor: int) -> Path:
+    """It names this process by its id, so that a child such as the TEE can open it too."""
+    return Path("/proc/self").resolve() / "fd" / str(descriptor)
 
 
 def _link(sources: Mapping[str, str], arguments: Sequence[str]) -> bytes:
     try:
-        with tempfile.TemporaryDirectory(prefix="grt-build-") as folder:
+        with scratch_folder("grt-build-") as folder:
             for name, text in sources.items():
-                path = Path(folder, name)
+                path = folder / name
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_text(text, encoding="utf-8")
             _compile([f"-I{INCLUDE_FOLDER}", *arguments, "-o", "library.so"], folder)
-            return Path(folder, "library.so").read_bytes()
+            return (folder / "library.so").read_bytes()
     except OSError as error:
         raise ToolchainError(f"cannot build in a temporary folder ({error}): check TMPDIR and CC") from error
 
 
-def _compiler() -> list[str]:
+def _named_compiler() -> list[str]:
+    """The words of $CC, which are none if it is unset."""
     chosen = os.environ.get("CC", "").strip()
     try:
-        candidates = [shlex.split(chosen)] if chosen else [[name] for name in _USUAL_COMPILERS]
+        return shlex.split(chosen)
     except ValueError as error:
         raise ToolchainError(f"CC={chosen} is no command line ({error}): mend or unset it") from None
-    for program, *options in candidates:
+
+
+def _compiler() -> list[str]:
+    named = _named_compiler()
+    for program, *options in [named] if named else [[name] for name in _USUAL_COMPILERS]:
         if found := shutil.which(program):
             return [str(Path(found).absolute()), *options]
-    if chosen:
-        raise ToolchainError(f"no C compiler found at CC={chosen}: set CC to gcc or clang, or unset it")
+    if named:
+        raise ToolchainError(
+            f"no C compiler found at CC={shlex.join(named)}: set CC to gcc or clang, or unset it"
+        )
     raise ToolchainError("no C compiler found: install gcc or clang, or name one in CC")
 
 
-def _compile(arguments: list[str], folder: str | None = None, given: str = "") -> str:
+def _compile(arguments: list[str], folder: Path | None = None, given: str = "") -> str:
     command = [*_compiler(), *arguments]
+    environment = os.environ | {"LC_ALL": "C"}
+    if folder:  # A killed compiler leaves its own temporary files behind.
+        environment["TMPDIR"] = str(folder)
     try:
         done = subprocess.run(
             command,
             cwd=folder,
-            env=os.environ | {"LC_ALL": "C"},
+            env=environment,
             input=given,
             capture_output=True,
             encoding="utf-8",

@@ -28,7 +28,7 @@ _EXTENSIONS = (("avx2", "fma", "avx512f", "avx512dq", "avx512vl"), ("avx2", "fma
 
 
 def choose(name: str | None = None) -> Choice:
-    """Without a name or $GRT_ENGINE: the cpu engine, or the numpy engine if the C cannot be built."""
+    """Without a name or $GRT_ENGINE: the cpu engine, or numpy if that neither is nor can be built."""
     name = name or os.environ.get("GRT_ENGINE", "").strip().lower()
     if name == "numpy":
         return Choice("numpy")

@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from drivershim.rewriter.source import Source
 from drivershim.symbols.rewritten import Rewritten
 from gpustack import toolchain
 from gpustack.kernel.sources import INCLUDE_FOLDER
+from gpustack.scratch import scratch_folder
 from grt.errors import InputError
 from grt.files import read_file, whole_file
 
@@ -96,7 +96,7 @@ def _own_uapi(file: Path) -> Iterator[list[str]]:
     if not (found := next(filter(Path.is_dir, folders), None)):
         yield []
         return
-    with tempfile.TemporaryDirectory(prefix="grt-uapi-") as links:
+    with scratch_folder("grt-uapi-") as links:
         Path(links, "uapi").mkdir()
         for name in ("drm", "uapi/drm"):
             Path(links, name).symlink_to(found)
