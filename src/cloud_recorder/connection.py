@@ -15,12 +15,14 @@ from cloud_recorder.metrics import Metrics
 from cloud_recorder.pool import Worker, WorkerLost, WorkerPool
 from cloud_recorder.settings import Settings
 from gpushim import messages
+from gpushim.carrier import Inbox
 from gpushim.messages import Failed, Finished
 from replayer.verify import RECORDING
 from trust.container import sign
 from trust.errors import ChannelBroken, Oversized, Refused
 from trust.identity import Recorder
 
+_BACKLOG = 256 << 10  # bytes that a device may send ahead of its worker
 _OUTCOMES = {
     "input": "bad_request",
     "link": "bad_request",
@@ -56,7 +58,7 @@ class Connection:
         self._id = secrets.token_hex(8)
         self._device: str | None = None
         self._started = time.monotonic()
-        self._inbox: asyncio.Queue[bytes] = asyncio.Queue(1)
+        self._inbox = Inbox(_BACKLOG)
 
     async def serve(self) -> None:
         outcome, last_word = await self._ending()

@@ -8,7 +8,7 @@ from collections.abc import Awaitable
 from aiohttp import WSMsgType, web
 
 from gpushim import messages
-from gpushim.carrier import HEARTBEAT_SECONDS, pieces
+from gpushim.carrier import Pongs, pieces
 from gpushim.messages import Failed
 from trust.channel import Channel
 
@@ -28,6 +28,7 @@ class Line:
         self.channel = channel
         self._socket = socket
         self._unsent: deque[bytes] = deque()
+        self._pongs = Pongs()
 
     async def receive(self, patience: float | None = None) -> list[bytes]:
         """Waits for at least one message. Any frame, a heartbeat too, renews the patience."""
@@ -49,24 +50,23 @@ class Line:
             await _uncancelled(self._socket.send_bytes(self._unsent.popleft()))
 
     async def beat(self) -> None:
-        """So that the device, and any proxy, can tell a long wait from a stalled link."""
-        while True:
-            await asyncio.sleep(HEARTBEAT_SECONDS)
-            await _uncancelled(self._socket.pong())
+        """Answers Pings, and lets the device and any proxy tell a long wait from a stalled link."""
+        await self._pongs.keep_sending(lambda payload: _uncancelled(self._socket.pong(payload)))
 
     async def part(self, failure: Failed | None, patience: float) -> None:
         """Sends what is left, and waits: closing first could reset the link before the device has read it."""
         if failure:  # as far as the channel's state allows; TLS may already have an alert to send
             self.channel.tell_why(messages.encode(failure))
-        sending = asyncio.create_task(self.flush())
+        senders = [asyncio.create_task(self.flush()), asyncio.create_task(self.beat())]
         try:
             with contextlib.suppress(Gone, Silent, TimeoutError, ConnectionError):
                 async with asyncio.timeout(None if self.channel.established else _STRANGERS_SECONDS):
                     while True:
                         await self._frame(patience)
         finally:
-            sending.cancel()
-            await asyncio.gather(sending, return_exceptions=True)
+            for sender in senders:
+                sender.cancel()
+            await asyncio.gather(*senders, return_exceptions=True)
 
     async def _frame(self, patience: float | None) -> bytes | None:
         try:
@@ -74,6 +74,8 @@ class Line:
                 message = await self._socket.receive()
         except TimeoutError:
             raise Silent from None
+        if message.type is WSMsgType.PING:
+            self._pongs.answer(message.data)
         if message.type in (WSMsgType.PING, WSMsgType.PONG):
             return None
         if message.type is not WSMsgType.BINARY:

@@ -143,7 +143,8 @@ def test_a_pinned_value_reaches_the_recorder_but_not_the_link(cloud):
     assert PINNED not in cloud.relayed
 
 
-def test_a_lost_link_yields_nothing_signed_and_harms_no_later_recording(cloud, caplog):
+def test_a_lost_link_yields_nothing_signed_and_harms_no_later_recording(cloud, caplog, monkeypatch):
+    monkeypatch.setenv("GRT_RETRY_SECONDS", "1")
     split, x = marked(3)
     with Device(cloud.home, cloud.url) as device:
         cloud.link_lasts = 100
@@ -157,7 +158,8 @@ def test_a_lost_link_yields_nothing_signed_and_harms_no_later_recording(cloud, c
     assert "signed" in logged(caplog)
 
 
-def test_a_lost_link_leaves_the_gpu_scrubbed_and_unlocked(cloud):
+def test_a_lost_link_leaves_the_gpu_scrubbed_and_unlocked(cloud, monkeypatch):
+    monkeypatch.setenv("GRT_RETRY_SECONDS", "1")
     cloud.link_lasts = 100
     with Device(cloud.home, cloud.url) as device:
         with pytest.raises(grt.LinkError, match="was lost"):

@@ -186,16 +186,6 @@ def test_a_report_that_cannot_be_written_is_no_crash(recorded, sink, code):
     assert (done.returncode, "Traceback" in done.stderr) == (code, False)
 
 
-def test_a_build_that_is_interrupted_leaves_no_file(device):
-    (scratch := device.folder / "tmp").mkdir()
-    empty_cache = {"TMPDIR": str(scratch), "XDG_CACHE_HOME": str(device.folder / "cache")}
-    process = device.start("record", "zoo:mnist", "-o", "r.grt", **empty_cache)
-    wait_until(lambda: any("grt-build-" in folder for folder, *_ in os.walk(scratch)))
-    os.killpg(process.pid, signal.SIGINT)
-    process.communicate(timeout=30)
-    assert (process.returncode, list(scratch.iterdir())) == (130, [])
-
-
 def test_an_unreachable_recorder_and_a_taken_port_are_reported(recorded):
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
@@ -205,8 +195,8 @@ def test_an_unreachable_recorder_and_a_taken_port_are_reported(recorded):
         assert "cannot listen" in recorded.refusal(2, "serve", "--port", port)
 
 
-def test_without_a_c_compiler_only_replay_works(recorded):
-    bare = {"PATH": str(recorded.folder), "CC": ""}
+def test_without_a_c_compiler_or_its_builds_only_replay_works(recorded, tmp_path):
+    bare = {"PATH": str(recorded.folder), "CC": "", "XDG_CACHE_HOME": str(tmp_path)}
     for command in (
         ("record", "model.onnx", "-o", "never.grt"),
         ("native", *REPLAY[1:]),
@@ -239,14 +229,15 @@ def test_an_interrupted_recording_leaves_no_process_and_no_file(device, number):
     assert list(device.folder.iterdir()) == [device.home]
 
 
-def test_a_recorder_that_dies_is_a_lost_link(device):
+def test_a_recorder_that_dies_is_a_lost_link(device, monkeypatch):
+    monkeypatch.setenv("GRT_RETRY_SECONDS", "2")
     with device.serving() as (url, daemon):
         process = start_slow_recording(device, "--server", url)
         wait_until(lambda: runners(daemon.pid))
         family = descendants(daemon.pid)
         daemon.kill()
         _, errors = process.communicate(timeout=30)
-        assert (process.returncode, "(5 attempts)" in errors) == (4, True), errors
+        assert (process.returncode, " attempts)" in errors) == (4, True), errors
         wait_until(lambda: not any(map(is_running, family)), seconds=10)
         assert not (device.folder / "r.grt").exists()
 

@@ -5,10 +5,13 @@ import base64
 import contextlib
 import datetime
 import ipaddress
+import itertools
 import os
 import signal
+import socket
 import ssl
 import subprocess
+import threading
 import time
 from types import SimpleNamespace
 
@@ -22,14 +25,14 @@ import grt
 from client_tee.commands import BusAccess, BusValue
 from gpuspec.registers import Reg
 from grt.device import Device
-from grt.errors import Transient
 from grt.home import Home
 from grt.recording import RecordOptions
 from grt.remote import relay, retries
 from grt.remote.link import PRESETS
 from support import commands
+from support.lookup import lookup_model
 from support.networks import assert_same_outputs, oracle, small_network
-from support.service import Phone, Wire, recorder, tiny, until
+from support.service import PATIENCE, Phone, Wire, recorder, tiny, until
 
 FEEDS = {"x": np.random.default_rng(0).standard_normal((1, 3, 16, 16), np.float32)}
 
@@ -37,7 +40,11 @@ FEEDS = {"x": np.random.default_rng(0).standard_normal((1, 3, 16, 16), np.float3
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
     with recorder(
-        commands.Device(tmp_path_factory.mktemp("faults")), workers=1, queue=1, queue_seconds=0.5
+        commands.Device(tmp_path_factory.mktemp("faults")),
+        stopped_clock=True,
+        workers=1,
+        queue=1,
+        queue_seconds=0.5,
     ) as it:
         yield it
 
@@ -56,60 +63,102 @@ def record(url, **options):
     return asyncio.to_thread(blocking)
 
 
-def test_a_busy_recorder_is_waited_for_but_not_for_ever(running, monkeypatch):
-    async def wait_behind(phone):
-        async with phone.call(running.url) as holder:
-            await holder.hear()
-            monkeypatch.setenv("GRT_RETRY_SECONDS", "0")
-            with pytest.raises(grt.LinkError, match=r"busy: no worker .* try again in \d+ s"):
-                await record(running.url)
-            monkeypatch.delenv("GRT_RETRY_SECONDS")
-            turned_away = running.count("busy")
-            waiting = asyncio.create_task(record(running.url))
-            await until(lambda: running.count("busy") > turned_away)
-        since = time.monotonic()
-        assert (await waiting)["attempts"] == 2 and time.monotonic() - since > 0.9
-
-    asyncio.run(wait_behind(Phone(running.device, "holder")))
+def between_attempts(monkeypatch, action):
+    """Calls `action` with the length of each pause, in place of sleeping."""
+    monkeypatch.setattr(retries, "time", SimpleNamespace(monotonic=time.monotonic, sleep=action))
 
 
-@pytest.mark.parametrize(
-    ("failures", "succeeds"),  # each with the seconds that it takes, and those that it asks for
-    [
-        ([(0, 30), (0, 30), (1, 0)], True),
-        ([(0, 30)] * 4, False),
-        ([(30, 0), (30, 0)], True),
-        ([(30, 0), (30, 0), (30, 0)], False),
-    ],
-)
-def test_a_busy_recorder_and_a_bad_link_each_get_their_own_patience(monkeypatch, failures, succeeds):
-    spent, script = [1.0], iter(failures)
-    monkeypatch.setattr(retries, "time", SimpleNamespace(monotonic=lambda: sum(spent), sleep=spent.append))
+async def test_a_busy_recorder_is_waited_for_but_not_for_ever(running, monkeypatch):
+    async def turned_away():
+        recording = asyncio.create_task(record(running.url))
+        await until(lambda: running.metric("grt_recordings_queued"))
+        running.advance(0.5)
+        return recording
 
-    def attempt():
-        for seconds, asked in script:
-            spent.append(seconds)
-            raise Transient("no", asked)
-
-    with contextlib.nullcontext() if succeeds else pytest.raises(grt.LinkError, match="attempts"):
-        assert retries.persist(attempt) == (None, len(failures) + 1)
-    assert all(pause > asked for pause, (_, asked) in zip(spent[2::2], failures, strict=False))
+    pauses, freed = [], threading.Event()
+    between_attempts(monkeypatch, lambda seconds: pauses.append(seconds) or freed.wait(PATIENCE))
+    async with Phone(running.device, "holder").call(running.url) as holder:
+        await holder.hear()
+        monkeypatch.setenv("GRT_RETRY_SECONDS", "0")
+        with pytest.raises(grt.LinkError, match=r"busy: no worker .* try again in \d+ s"):
+            await (await turned_away())
+        monkeypatch.delenv("GRT_RETRY_SECONDS")
+        waiting = await turned_away()
+    freed.set()
+    assert (await waiting)["attempts"] == 2 and pauses[0] > 1
 
 
-@pytest.mark.parametrize("stalls", [False, True])
-def test_a_cut_or_stalled_link_is_tried_again_a_few_times(running, monkeypatch, stalls):
-    monkeypatch.setattr(relay, "SILENCE_SECONDS", 2.5 if stalls else 30)
+async def test_a_cut_link_is_tried_again_for_as_long_as_the_user_allows(running, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(retries, "time", SimpleNamespace(monotonic=lambda: sum(pauses), sleep=pauses.append))
+    async with Wire(running.port).open() as wire:
+        wire.budgets = iter([1000, *[4000] * 5])
+        assert (await record(wire.url))["attempts"] == 7
+        wire.budgets = itertools.repeat(4000)
+        pauses.clear()
+        monkeypatch.setenv("GRT_RETRY_SECONDS", "2")
+        with pytest.raises(grt.LinkError, match=r"was lost.*attempts"):
+            await record(wire.url)
+        assert sum(pauses) == pytest.approx(2)
 
-    async def through_a_bad_wire():
-        async with Wire(running.port).open() as wire:
-            wire.budgets, wire.stalls = iter([4000] if stalls else [1000, 4000]), stalls
-            assert (await record(wire.url))["attempts"] == (2 if stalls else 3)
-            wire.budgets = iter([4000] * 5)
-            monkeypatch.setenv("GRT_RETRY_SECONDS", "0" if stalls else "120")
-            with pytest.raises(grt.LinkError, match="fallen silent" if stalls else r"was lost.*\(5 attempts"):
-                await record(wire.url)
 
-    asyncio.run(through_a_bad_wire())
+async def test_a_stalled_link_is_tried_again(running, monkeypatch):
+    between_attempts(monkeypatch, lambda _: monkeypatch.setattr(relay, "SILENCE_SECONDS", PATIENCE))
+    async with Wire(running.port).open() as wire:
+        wire.budgets, wire.stalls = iter([4000]), True
+        monkeypatch.setattr(relay, "SILENCE_SECONDS", 1)
+        assert (await record(wire.url))["attempts"] == 2
+        wire.budgets = iter([4000])
+        monkeypatch.setattr(relay, "SILENCE_SECONDS", 1)
+        monkeypatch.setenv("GRT_RETRY_SECONDS", "0")
+        with pytest.raises(grt.LinkError, match="fallen silent"):
+            await record(wire.url)
+
+
+@pytest.mark.parametrize(("listens", "attempts"), [(False, 1), (True, 5)])
+async def test_an_address_where_no_recorder_has_answered_fails_fast(monkeypatch, listens, attempts):
+    pauses = []
+    between_attempts(monkeypatch, pauses.append)
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        url = f"ws://127.0.0.1:{reserved.getsockname()[1]}"
+        hang_up = await asyncio.start_server(lambda _, out: out.close(), sock=reserved, start_serving=listens)
+        async with hang_up:
+            with pytest.raises(grt.LinkError, match="was lost" if listens else "connection refused"):
+                await record(url)
+    assert len(pauses) + 1 == attempts and sum(pauses) < 5
+
+
+@pytest.mark.parametrize("when", ["during a recording", "between recordings"])
+def test_a_session_outlasts_the_restart_of_its_recorder(device, monkeypatch, when):
+    monkeypatch.setenv("GRT_HOME", str(device.home))
+    feeds, pauses = {"ids": np.arange(3)}, []
+    with contextlib.ExitStack() as stack:
+        first = stack.enter_context(recorder(device))
+
+        def kill(*_):
+            first.process.kill()
+            first.process.wait()
+
+        def restart_late(seconds):
+            pauses.append(seconds)
+            if len(pauses) == 10:
+                stack.enter_context(recorder(device, "--port", first.port, name="again"))
+
+        between_attempts(monkeypatch, restart_late)
+        session = stack.enter_context(grt.Session(lookup_model(), server=first.url))
+        if when == "between recordings":
+            session.run(None, {"ids": np.arange(2)})
+            kill()
+        else:
+            monkeypatch.setattr(relay._Relay, "_arrive", calling(kill, relay._Relay._arrive))
+        expected = oracle(lookup_model(), feeds)
+        assert_same_outputs(dict(zip(expected, session.run(None, feeds), strict=True)), expected)
+    assert len(pauses) == 10
+
+
+def calling(first, function):
+    return lambda *arguments: first() or function(*arguments)
 
 
 @pytest.fixture
@@ -159,6 +208,32 @@ def test_wss_and_a_proxy_alone_and_together(running, outer_tls, monkeypatch):
             return [*reports, await record(secure)]
 
     assert [report["blocking_round_trips"] for report in asyncio.run(every_way())] == [6, 6, 7]
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        (b"HTTP/1.1 403 Forbidden\r\n\r\n", r"would not connect to 127.0.0.1:\d+ \(HTTP 403\)"),
+        (b"SSH-2.0-OpenSSH\r\n", "is no HTTP proxy"),
+        (b"", "is no HTTP proxy"),
+        (None, "cannot reach the proxy 127.0.0.1: connection refused"),
+    ],
+)
+async def test_a_proxy_that_fails_is_named(running, answer, cause):
+    requests = []
+
+    async def refuse(reader, writer):
+        requests.append(await reader.readuntil(b"\r\n\r\n"))
+        writer.write(answer)
+        writer.close()
+
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        proxy = f"http://zoë:%E2%82%AC@127.0.0.1:{reserved.getsockname()[1]}"
+        async with await asyncio.start_server(refuse, sock=reserved, start_serving=answer is not None):
+            with pytest.raises(grt.LinkError, match=cause):
+                await record(running.url, proxy=proxy)
+    assert answer is None or base64.b64encode("zoë:€".encode()) in requests[0]
 
 
 def test_a_useless_proxy_setting_is_named(home):

@@ -2,13 +2,12 @@
 
 import contextlib
 import os
-import shutil
 import socket
-import tempfile
-import weakref
+import threading
 from typing import NamedTuple, Self
 from urllib.parse import urlsplit
 
+from gpustack import scratch
 from grt.child import Child
 from grt.errors import InputError
 from grt.home import Home
@@ -20,6 +19,7 @@ _NO_PUBLIC_AUTHORITIES = {"SSL_CERT_FILE": os.devnull}
 class Route(NamedTuple):
     url: str
     proxy: str | None
+    answered: threading.Event  # Set once a recorder has answered, in this recording or an earlier one.
 
     def __repr__(self) -> str:
         """The proxy's address may hold a password."""
@@ -42,6 +42,7 @@ class Recorder:
         self._home = home
         self._server = None if server is None else _checked_url(server)
         self._local: _LocalRecorder | None = None
+        self._answered = threading.Event()
 
     def __enter__(self) -> Self:
         return self
@@ -58,7 +59,7 @@ class Recorder:
         return self._server or self._running().url()
 
     def route(self) -> Route:
-        return Route(self.url(), self._proxy)
+        return Route(self.url(), self._proxy, self._answered)
 
     def close(self) -> None:
         if self._local:
@@ -77,14 +78,10 @@ class _LocalRecorder:
         home.ensure()
         self._owner = os.getpid()
         self._ready = self._failed = False
-        # Ours to remove, since a build that is cut short cannot clean up after itself.
-        scratch = tempfile.mkdtemp(prefix="grt-recorder-")
-        self._remove_scratch = weakref.finalize(self, _remove, scratch, self._owner)
         with socket.create_server(("127.0.0.1", 0)) as listener:
             self._port = listener.getsockname()[1]
-            environment = _NO_PUBLIC_AUTHORITIES | {"TMPDIR": scratch}
             fd = listener.fileno()
-            self._child = Child("cloud_recorder", (home.folder, fd), fd, environment)
+            self._child = Child("cloud_recorder", (home.folder, fd), fd, _NO_PUBLIC_AUTHORITIES)
 
     @property
     def spent(self) -> bool:
@@ -105,13 +102,8 @@ class _LocalRecorder:
     def stop(self) -> None:
         if not self._ready:  # it has no workers to end yet, and may be in the middle of a long build
             self._child.kill()
+            scratch.remove_abandoned(scratch.cache_folder())
         self._child.close()
-        self._remove_scratch()
-
-
-def _remove(folder: str, owner: int) -> None:
-    if os.getpid() == owner:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _checked_proxy(text: str) -> str:

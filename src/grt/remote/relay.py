@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import aiohttp
 
 from client_tee.commands import Deliver, Exchange, Failure, Recorded
-from gpushim.carrier import HEARTBEAT_SECONDS, pieces
+from gpushim.carrier import Inbox, Pongs, pieces
 from grt.debug.timeline import Timeline
 from grt.errors import Transient
 from grt.remote.dialling import dial
@@ -24,7 +24,7 @@ NO_PROGRESS_SECONDS = 1800.0  # with nothing but heartbeats
 
 Progress = Callable[[int, int], None]  # submissions done, and their total
 
-_BACKLOG = 64  # messages; past it, TCP holds the recorder back
+_BACKLOG = 64 << 20  # bytes that the recorder may send ahead of the TEE
 _SIGNS_OF_LIFE = (aiohttp.WSMsgType.BINARY, aiohttp.WSMsgType.PING, aiohttp.WSMsgType.PONG)
 _Result = TypeVar("_Result")
 
@@ -55,7 +55,8 @@ class _Relay:
         self._last_heard = 0.0
         self._progress = progress
         self._timeline = Timeline() if timed else None
-        self._inbox: asyncio.Queue[bytes] = asyncio.Queue(_BACKLOG)  # empty bytes mark the end
+        self._inbox = Inbox(_BACKLOG)  # empty bytes mark the end
+        self._pongs = Pongs()
         self._uplink: Lane | None = None
         self._sent = self._received = 0
 
@@ -128,9 +129,7 @@ class _Relay:
     async def _beat(self) -> None:
         """The GPU may take minutes over a dry run, and the recorder must not take that for a stalled link."""
         with contextlib.suppress(aiohttp.ClientError, OSError):
-            while True:
-                await asyncio.sleep(HEARTBEAT_SECONDS)
-                await self._socket.pong()
+            await self._pongs.keep_sending(self._socket.pong)
 
     def _transit_allowance(self) -> float:
         """On a slow emulated link, silence may only mean that bytes are still on their way."""
@@ -145,7 +144,7 @@ class _Relay:
                 while (message := await self._socket.receive()).type in _SIGNS_OF_LIFE:
                     self._last_heard = time.monotonic()
                     if message.type is aiohttp.WSMsgType.PING:  # a gateway may ask
-                        await self._socket.pong(message.data)
+                        self._pongs.answer(message.data)
                     if message.type is not aiohttp.WSMsgType.BINARY:
                         continue
                     self._received += len(message.data)
