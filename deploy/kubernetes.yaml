@@ -46,6 +46,8 @@ spec:
           imagePullPolicy: IfNotPresent
           env:
             - {name: GRT_HOME, value: /state/home}
+            # IPv6 and IPv4 together, or IPv4 alone on a node without IPv6.
+            - {name: GRT_SERVE_HOST, value: "::"}
             - {name: GRT_SERVE_WORKERS, value: "16"}
             # So that a recording meets its own limit before the container meets its. Several near it
             # at once would still pass the container's: for very large models, use fewer workers.
@@ -88,6 +90,7 @@ kind: Service
 metadata:
   name: grt-recorder
 spec:
+  ipFamilyPolicy: PreferDualStack
   selector: {app: grt-recorder}
   ports:
     - {name: recorder, port: 8470, targetPort: recorder}

@@ -33,9 +33,15 @@ _POLICY_RETRY_SECONDS = 5
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """One socket, so that port 0 gives one port. Raises OSError."""
+    """One socket, so that port 0 gives one port. Raises OSError.
+
+    `::` means every address: IPv6 and IPv4, or IPv4 alone on a machine without IPv6.
+    """
     family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-    return socket.create_server(address, family=family, backlog=_BACKLOG)
+    everywhere = address[0] == "::"
+    if everywhere and not socket.has_dualstack_ipv6():
+        return listen("0.0.0.0", port)
+    return socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=everywhere)
 
 
 class Daemon:

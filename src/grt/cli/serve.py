@@ -39,7 +39,9 @@ def serve(config: _Config = None, **flags: str | None) -> None:
         raise InputError(
             f"cannot listen on {host!r}, port {chosen.port}: {cause}; change --host or --port"
         ) from None
-    address = f"ws://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+    bound, port = listener.getsockname()[:2]
+    host = bound if ":" in host else host  # `::` becomes 0.0.0.0 on a machine without IPv6.
+    address = f"ws://{f'[{host}]' if ':' in host else host}:{port}"
     try:
         with listener, as_user_errors(), json_lines(2):
             asyncio.run(
