@@ -54,9 +54,8 @@ def test_every_form_of_every_bit_field_has_the_compilers_type():
         f"s = t; show(~{form.replace('@', name)});"
         for form, name in itertools.product(READINGS + UPDATES, ("byte", "b", "narrow", "word", "w", "sw"))
     ]
-    bench = Bench(
-        forms=f"{SHARED} u64 forms(u64 value) {{ u32 n = value; fill(&t, value); {' '.join(statements)} return 0; }}"
-    )
+    body = f"u32 n = value; fill(&t, value); {' '.join(statements)} return 0;"
+    bench = Bench(forms=f"{SHARED} u64 forms(u64 value) {{ {body} }}")
     for value in (0, 2**64 - 1):
         bench.check("forms", None, value)
 
