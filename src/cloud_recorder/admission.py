@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import math
-import time
 from collections import Counter, deque
 from collections.abc import AsyncIterator
 
@@ -78,13 +77,13 @@ class Admission:
         try:
             await self._wait()
             self.running += 1
-            started = time.monotonic()
+            started = _now()
             try:
                 yield
             finally:
                 self.running -= 1
                 self._workers.release()
-                self._usual_seconds += _SMOOTHING * (time.monotonic() - started - self._usual_seconds)
+                self._usual_seconds += _SMOOTHING * (_now() - started - self._usual_seconds)
         finally:
             _decrease(self._present, device)
 
@@ -99,7 +98,7 @@ class Admission:
             self.queued -= 1
 
     def _count(self, device: str) -> None:
-        settings, now = self._settings, time.monotonic()
+        settings, now = self._settings, _now()
         while self._recent and self._recent[0][0] <= now - _MINUTE:
             _decrease(self._in_a_minute, self._recent.popleft()[1])
         if self._present[device] >= settings.per_device:
@@ -114,6 +113,11 @@ class Admission:
     def _time_to_clear(self) -> int:
         turns = max(1, self.queued / self._settings.workers)
         return min(math.ceil(turns * self._usual_seconds), _LONGEST_RETRY)
+
+
+def _now() -> float:
+    """The event loop's clock, by which all the other limits on time run too."""
+    return asyncio.get_running_loop().time()
 
 
 def _decrease(counts: Counter[str], device: str) -> None:

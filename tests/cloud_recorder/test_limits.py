@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import socket
-import time
 
 import aiohttp
 import numpy as np
@@ -17,26 +16,27 @@ from gpushim import messages
 from gpushim.carrier import MAX_CARRIED
 from gpushim.messages import Finished, Plan, Request
 from gpustack import skeleton
-from support.commands import Device
+from support.commands import Device, descendants
 from support.loopback import TracedGpu, hello_for, skeleton_of
 from support.networks import graph_model
-from support.service import Phone, recorder, tiny, until
+from support.service import PATIENCE, Phone, cpu_seconds, recorder, tiny, until
 
 NODES, SKELETON_KIB, MESSAGE_KIB = 30, 2, 64
+MOMENT = 1 / 16  # of a second, so that sums of them are exact
 
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
     sizes = {"nodes": NODES, "skeleton_kib": SKELETON_KIB, "message_kib": MESSAGE_KIB, "gpu_memory_mib": 1}
     crowd = {"workers": 2, "queue": 1, "queue_seconds": 2, "per_device": 2, "handshakes": 4}
-    with recorder(Device(tmp_path_factory.mktemp("small")), **sizes, **crowd) as running:
+    with recorder(Device(tmp_path_factory.mktemp("small")), stopped_clock=True, **sizes, **crowd) as running:
         yield running
 
 
 @pytest.fixture(scope="module")
 def hasty(tmp_path_factory):
     times = {"handshake_seconds": 2, "idle_seconds": 3, "recording_seconds": 6, "per_device_minute": 3}
-    with recorder(Device(tmp_path_factory.mktemp("hasty")), **times) as running:
+    with recorder(Device(tmp_path_factory.mktemp("hasty")), stopped_clock=True, **times) as running:
         yield running
 
 
@@ -97,12 +97,11 @@ def test_a_websocket_message_above_its_limit_ends_the_connection(small):
         assert [asyncio.run(outcome_of(MAX_CARRIED + over)) for over in (0, 1)] == ["read", "cut"]
 
 
-def test_a_device_hears_a_heartbeat_while_its_request_is_on_its_way(small):
-    async def first_word():
-        async with aiohttp.ClientSession() as http:
-            return await (await http.ws_connect(small.url, autoping=False)).receive(10)
-
-    assert asyncio.run(first_word()).type is aiohttp.WSMsgType.PONG
+async def test_a_device_hears_a_heartbeat_while_its_request_is_on_its_way(small):
+    async with aiohttp.ClientSession() as http:
+        connection = await http.ws_connect(small.url, autoping=False)
+        small.advance(1)
+        assert (await connection.receive(PATIENCE)).type is aiohttp.WSMsgType.PONG
 
 
 def test_workers_and_the_queue(small):
@@ -115,11 +114,14 @@ def test_workers_and_the_queue(small):
                 with small.capped(), pytest.raises(aiohttp.WSServerHandshakeError) as busy:
                     await fourth.record(small.url)
                 assert busy.value.status == 503 and int(busy.value.headers["Retry-After"]) >= 1
+                small.advance(2 - MOMENT)
+                assert small.metric("grt_recordings_queued") == 1
+                small.advance(MOMENT)
                 late = await waiting.finish()
                 assert "no worker came free" in late.reason and late.retry_after >= 1
             async with fourth.call(small.url) as next_in_line:
                 await until(lambda: small.metric("grt_recordings_queued") == 1)
-                await running.send(b"nonsense")  # to finish could take longer than the queue allows
+                await running.send(b"nonsense")
                 assert isinstance(await next_in_line.finish(), Finished), "though one worker is held"
 
     asyncio.run(crowd(*phones(small, 4)))
@@ -160,74 +162,83 @@ def test_silent_strangers_make_way_oldest_first(small):
         assert not is_closed(first[0], 0.3)
         with small.capped():
             stranger()
-            assert is_closed(first[0], 5) and not is_closed(first[1], 0.1)
+            assert is_closed(first[0], PATIENCE) and not is_closed(first[1], 0.1)
             crowd = [stranger() for _ in range(200)]
-            assert is_closed(crowd[-5], 5)
+            assert is_closed(crowd[-5], PATIENCE)
         assert isinstance(asyncio.run(phone.record(small.url)), Finished)
 
 
-def test_limits_on_time_and_rate(hasty):
-    """Side by side, since they only wait."""
+@pytest.mark.parametrize(("pause", "served"), [(2 - MOMENT, True), (2, False)])
+def test_the_limit_on_a_handshakes_time(hasty, pause, served):
+    with hasty.capped(), socket.create_connection(("127.0.0.1", hasty.port), PATIENCE) as dawdler:
+        dawdler.sendall(b"GET /healthz HTTP/1.1\r\n")
+        hasty.advance(1)
+        dawdler.sendall(b"Host: x\r\n")
+        hasty.advance(pause - 1)
+        if served:
+            dawdler.sendall(b"\r\n")
+            assert b"200" in dawdler.recv(100)
+        else:
+            assert is_closed(dawdler, PATIENCE)
 
-    async def dawdle(pause, request):
-        reader, writer = await asyncio.open_connection("127.0.0.1", hasty.port)
-        started = time.monotonic()
-        writer.write(b"GET /healthz HTTP/1.1\r\n")
-        await asyncio.sleep(pause)
-        writer.write(request)
-        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
-            if b"200" in await reader.read():
-                return "served"
-        return "cut" if 1.9 < time.monotonic() - started < 5 else "cut at another time"
 
-    async def pause(phone, seconds, beating):
-        async with phone.call(hasty.url) as call:
+@pytest.mark.parametrize(
+    ("pauses", "ending"),  # with a heartbeat between each two
+    [
+        ([3 - MOMENT], "signed"),
+        ([3], "nothing for 3 s"),
+        ([2, 2, 2 - MOMENT], "signed"),
+        ([2, 2, 2], "limit of 6 s"),
+    ],
+)
+async def test_the_limits_on_silence_and_on_a_recordings_time(hasty, pauses, ending):
+    with hasty.capped():
+        async with phones(hasty, 1)[0].call(hasty.url) as call:
             await call.hear()
-            for _ in range(int(2 * seconds)):
-                await asyncio.sleep(0.5)
-                if beating:
+            for number, pause in enumerate(pauses):
+                if number:
                     await call.socket.pong()
-            ending = await call.finish()
-        return getattr(ending, "reason", "signed")
-
-    async def linger(phone):
-        """As if the recording were still on its way."""
-        async with phone.call(hasty.url) as call:
-            await call.finish()
-            started = time.monotonic()
-            await call.socket.pong()
-            with contextlib.suppress(aiohttp.WSMessageTypeError):
-                await call.hear()
-            return time.monotonic() - started
-
-    async def hurry(phone):
-        return [await phone.record(hasty.url) for _ in range(4)]
-
-    async def together(*devices):
-        for phone in devices[:4]:  # a warm recording is over in a moment
-            await phone.record(hasty.url)
-        waits = ((2, False), (4, False), (4, True), (7, True))
-        return await asyncio.gather(
-            *(dawdle(1, b"Host: x\r\n\r\n"), dawdle(1, b"Host: x\r\n"), hurry(devices[4])),
-            linger(devices[0]),
-            *(pause(phone, *how) for phone, how in zip(devices[:4], waits, strict=True)),
-        )
-
-    with hasty.capped(30):
-        *handshakes, hurried, kept, brief, idle, beating, endless = asyncio.run(together(*phones(hasty, 5)))
-    assert handshakes == ["served", "cut"] and 2.9 < kept < 5.5
-    assert brief == beating == "signed" and "nothing for 3 s" in idle and "limit of 6 s" in endless
-    assert [type(each) for each in hurried[:3]] == [Finished] * 3
-    assert "3 recordings in a minute" in hurried[3].reason and 30 < hurried[3].retry_after <= 60
+                hasty.advance(pause)
+            assert ending in getattr(await call.finish(), "reason", "signed")
 
 
-def test_a_large_model_does_not_hold_up_the_event_loop(device):
-    async def probe(running, phone):
-        async with phone.call(running.url, skeleton=skeleton_of(models.chain(3000))) as call:
+async def test_a_device_that_stays_after_its_recording_is_cut_when_it_falls_silent(hasty):
+    """As if the recording were still on its way."""
+    async with phones(hasty, 1)[0].call(hasty.url) as call:
+        assert isinstance(await call.finish(), Finished)
+        await call.socket.pong()
+        hasty.advance(3 - MOMENT)
+        assert hasty.metric("grt_handshakes") == 2, "the device, and this request for metrics"
+        hasty.advance(MOMENT)
+        with pytest.raises(ConnectionError):
+            await call.hear()
+
+
+async def test_the_limit_on_one_devices_recordings_in_a_minute(hasty):
+    (phone,) = phones(hasty, 1)
+    with hasty.capped():
+        for _ in range(3):
+            assert isinstance(await phone.record(hasty.url), Finished)
+            hasty.advance(5)
+        refused = await phone.record(hasty.url)
+        assert "3 recordings in a minute" in refused.reason and refused.retry_after == 45
+        hasty.advance(45 - MOMENT)
+        assert (await phone.record(hasty.url)).retry_after == 1
+        hasty.advance(MOMENT)
+        assert isinstance(await phone.record(hasty.url), Finished)
+
+
+async def test_a_large_model_does_not_hold_up_the_event_loop(device):
+    with recorder(device, stopped_clock=True, worker_seconds=2) as running:
+        large = skeleton_of(models.chain(3000))
+        async with Phone(device, "phone").call(running.url, skeleton=large) as call:
             compiled = asyncio.create_task(call.hear())
             await until(lambda: running.metric("grt_recordings_running"))
             assert running.get("/healthz")[0] == 200 and not compiled.done()
+            # The clock follows the workers' CPU time, as it would on an idle machine.
+            workers = list(descendants(running.forker()))
+            spent = sum(map(cpu_seconds, workers))
+            while not (await asyncio.wait([compiled], timeout=0.1))[0]:
+                before, spent = spent, sum(map(cpu_seconds, workers))
+                running.advance(min(spent - before, 1))
             assert isinstance(await compiled, Plan), "compiling is no hang"
-
-    with recorder(device, worker_seconds=2) as running:
-        asyncio.run(probe(running, Phone(device, "phone")))

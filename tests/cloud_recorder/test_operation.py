@@ -8,6 +8,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from grt.policy_editor import revoke
 from grt.recording import RecordOptions
 from support.commands import Device, descendants, is_running, wait_until
 from support.paths import ROOT
-from support.service import Phone, Wire, recorder, tiny, until
+from support.service import PATIENCE, Phone, Wire, recorder, tiny, until
 
 HAPROXY = shutil.which("haproxy", path=f"{os.environ['PATH']}:/usr/sbin")
 DEPLOY = ROOT / "deploy"
@@ -29,7 +30,9 @@ DEPLOY = ROOT / "deploy"
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
-    with recorder(Device(tmp_path_factory.mktemp("operated")), worker_seconds=2) as running:
+    with recorder(
+        Device(tmp_path_factory.mktemp("operated")), stopped_clock=True, worker_seconds=2
+    ) as running:
         yield running
 
 
@@ -85,13 +88,16 @@ def test_a_lost_worker_signs_nothing_leaves_nothing_and_harms_no_other(running, 
         async with phone.call(running.url) as call:
             ((worker, runner),) = await until(running.busy_workers)
             os.kill(worker if victim == "worker" else running.forker(), number)
-            return await call.finish(obeying=False), worker, runner
+            ending = asyncio.create_task(call.finish(obeying=False))
+            while cause == "hung" and not (await asyncio.wait([ending], timeout=0.2))[0]:
+                running.advance(2)
+            return await ending, worker, runner
 
     wait_until(lambda: not running.busy_workers())
     signed = running.count("signed")
     failed, *family = asyncio.run(interrupted())
     assert f"worker {cause}" in failed.reason and (failed.retry_after, running.count("signed")) == (0, signed)
-    wait_until(lambda: not any(map(is_running, family)), 10)
+    wait_until(lambda: not any(map(is_running, family)))
     assert isinstance(asyncio.run(phone.record(running.url)), Finished)
 
 
@@ -109,7 +115,7 @@ def test_sigterm_lets_recordings_finish_and_admits_no_more(device):
 
     with recorder(device) as running:
         family = asyncio.run(drain(running, Phone(device, "phone")))
-        assert running.process.wait(20) == 0 and not any(map(is_running, family))
+        assert running.process.wait(PATIENCE) == 0 and not any(map(is_running, family))
 
 
 def test_draining_ends_in_time_and_a_full_log_stops_nothing(device):
@@ -118,7 +124,7 @@ def test_draining_ends_in_time_and_a_full_log_stops_nothing(device):
         async with phone.call(url, mode="m") as call:
             await call.hear()
             process.terminate()
-            return await asyncio.to_thread(process.wait, 20)
+            return await asyncio.to_thread(process.wait, 50)  # less than the default of drain_seconds
 
     (device.folder / "serve.toml").write_text("port = 0\ndrain_seconds = 0.5\n")
     with (
@@ -142,7 +148,7 @@ def test_after_many_recordings_and_cuts_the_daemon_is_as_it_began(device):
             endings, shortest = [], wire.carried
             for number in range(count):
                 wire.budgets = iter([None if number % 10 else rng.randrange(int(0.8 * shortest))])
-                with contextlib.suppress(aiohttp.ClientError, aiohttp.WSMessageTypeError, ConnectionError):
+                with contextlib.suppress(aiohttp.ClientError, ConnectionError):
                     endings.append(type(await phone.record(wire.url)))
                     shortest = min(shortest, wire.carried)
         assert endings == [Finished] * (count - count // 10)
@@ -151,17 +157,25 @@ def test_after_many_recordings_and_cuts_the_daemon_is_as_it_began(device):
         pids = (running.process.pid, running.forker())
         return [len(list(Path(f"/proc/{pid}/fd").iterdir())) for pid in pids], len(descendants(pids[0]))
 
-    def settled(running):
+    def at_rest(running):
+        """The forker has started both warm workers, and the daemon has taken them over."""
+        wait_until(lambda: len(descendants(running.process.pid)) == 3)
         seen = []
-        wait_until(lambda: seen.append(holdings(running)) or seen[-15:] == seen[-1:] * 15)
+
+        def is_steady():
+            running.catch_up()
+            seen.append(holdings(running))
+            return seen[-15:] == seen[-1:] * 15
+
+        wait_until(is_steady)
         return seen[-1]
 
     with recorder(device, per_device_minute=10**6) as running:
-        phone, before = Phone(device, "phone"), settled(running)
+        phone, before = Phone(device, "phone"), at_rest(running)
         asyncio.run(crowd(running, phone, 10))  # allocators and threads find their size
         memory = running.memory("VmRSS")
         asyncio.run(crowd(running, phone, total))
-        assert settled(running) == before
+        wait_until(lambda: at_rest(running) == before)
         print(f"descriptors and processes {before}; memory {memory} to {running.memory('VmRSS')}")
         assert running.memory("VmRSS") - memory < 4 << 20
         assert running.metric("grt_recordings_running") == running.metric("grt_recordings_queued") == 0
@@ -188,13 +202,22 @@ def test_behind_haproxy_a_killed_replica_costs_no_recording_and_histories_are_sh
             assert first.record(tiny(), RecordOptions()).report["blocking_round_trips"] > 20
         clients = [stack.enter_context(grt.device.Device(home, url)) for _ in range(4)]
 
-        def record_some(client):
-            return [client.record(tiny(), RecordOptions(mode)).report for mode in ("m", "pipelined", "m")]
+        killed = threading.Event()
 
+        def hold(*_):
+            """So that no recording can end before the replica is killed."""
+            killed.wait(PATIENCE)
+
+        def record_some(client):
+            modes = ("m", "pipelined", "m")
+            return [client.record(tiny(), RecordOptions(mode), hold).report for mode in modes]
+
+        wait_until(lambda: not doomed.busy_workers())
         with ThreadPoolExecutor(len(clients)) as pool:
             futures = [pool.submit(record_some, client) for client in clients]
             wait_until(doomed.busy_workers)
             doomed.process.kill()
+            killed.set()
             reports = [report for future in futures for report in future.result()]
         assert max(report["attempts"] for report in reports) > 1
         assert {report["blocking_round_trips"] for report in reports[1::3]} == {5}

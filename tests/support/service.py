@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import json
+import os
 import resource
 import signal
+import struct
 import subprocess
 import time
 import urllib.error
@@ -26,6 +28,17 @@ from support.loopback import TracedGpu, hello_for, skeleton_of
 from trust import identity
 
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+PATIENCE = 120  # for what must happen, so that a fault ends the test; nothing is measured by it
+
+# Python runs this as it starts. The event loop then reads the time from a file, unless that holds zero.
+_STOPPABLE_CLOCK = """
+import os
+if path := os.environ.get("TEST_CLOCK"):
+    import asyncio, mmap, time
+    with open(path, "r+b") as file:
+        shown = memoryview(mmap.mmap(file.fileno(), 8)).cast("d")
+    asyncio.BaseEventLoop.time = lambda loop: shown[0] or time.monotonic()
+"""
 
 
 @cache
@@ -33,9 +46,32 @@ def tiny():
     return skeleton_of(models.chain(2))
 
 
+def cpu_seconds(pid):
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+class Clock:
+    """The time that a recorder sees. At zero it is the real time."""
+
+    def __init__(self, folder):
+        folder.mkdir(exist_ok=True)
+        (folder / "sitecustomize.py").write_text(_STOPPABLE_CLOCK)
+        self._file = folder / "now"
+        self._file.touch()
+        search = os.pathsep.join(filter(None, (str(folder), os.environ.get("PYTHONPATH"))))
+        self.environment = {"TEST_CLOCK": str(self._file), "PYTHONPATH": search}
+        self.set(0)
+
+    def set(self, now):
+        self.now = now
+        with self._file.open("r+b") as file:
+            file.write(struct.pack("d", now))
+
+
 class Recorder:
-    def __init__(self, device, process, log):
-        self.device, self.process, self._log = device, process, log
+    def __init__(self, device, process, log, clock):
+        self.device, self.process, self._log, self._clock = device, process, log, clock
         line = process.stdout.readline()
         assert line.startswith("listening on ws://"), log.read_text()
         self.url = line.split()[-1]
@@ -43,10 +79,22 @@ class Recorder:
 
     def get(self, path):
         try:
-            with DIRECT.open(f"http://127.0.0.1:{self.port}{path}", timeout=30) as answer:
+            with DIRECT.open(f"http://127.0.0.1:{self.port}{path}", timeout=PATIENCE) as answer:
                 return answer.status, answer.read().decode()
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
+
+    def catch_up(self):
+        """Returns when the daemon has dealt with what reached it before: requests take it several turns."""
+        for _ in range(2):
+            assert self.get("/healthz")[0] == 200
+
+    def advance(self, seconds):
+        """Moves a stopped clock on."""
+        assert self._clock.now, "start the recorder with stopped_clock=True"
+        self.catch_up()
+        self._clock.set(self._clock.now + seconds)
+        self.catch_up()
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.get("/metrics")[1])
@@ -73,28 +121,36 @@ class Recorder:
 
     @contextlib.contextmanager
     def capped(self, seconds=10):
-        """Meanwhile the daemon can take only 64 MiB more, and all must be over in time."""
-        pid, started = self.process.pid, time.monotonic()
+        """Meanwhile the daemon can take only 64 MiB more, and that many seconds of CPU time."""
+        pid, spent = self.process.pid, cpu_seconds(self.process.pid)
         usual = resource.prlimit(pid, resource.RLIMIT_DATA)
         resource.prlimit(pid, resource.RLIMIT_DATA, (self.memory("VmData") + (64 << 20), usual[1]))
         yield
-        assert time.monotonic() - started < seconds
+        assert cpu_seconds(pid) - spent < seconds
         resource.prlimit(pid, resource.RLIMIT_DATA, usual)
 
 
 @contextlib.contextmanager
-def recorder(device, *words, name="serve", **settings):
+def recorder(device, *words, name="serve", stopped_clock=False, **settings):
+    """With `stopped_clock`, no limit on time is reached but by `advance`, however slow the machine."""
     flags = [word for key, value in settings.items() for word in (f"--{key.replace('_', '-')}", value)]
     log = device.folder / f"{name}.log"
+    clock = Clock(device.folder / f"{name}-clock") if stopped_clock else None
+    environment = clock.environment if clock else {}
     with log.open("w") as errors:
-        process = device.start("serve", "--port", 0, *words, *flags, errors=errors)
+        process = device.start("serve", "--port", 0, *words, *flags, errors=errors, **environment)
     try:
-        yield (running := Recorder(device, process, log))
+        running = Recorder(device, process, log, clock)
+        if clock:
+            clock.set(int(time.monotonic()))
+        yield running
         assert not [entry for entry in running.log() if "where" in entry]
     finally:
+        if clock:
+            clock.set(0)
         process.send_signal(signal.SIGINT)
         try:
-            process.communicate(timeout=30)
+            process.communicate(timeout=PATIENCE)
         except subprocess.TimeoutExpired:
             process.kill()
             raise
@@ -113,11 +169,11 @@ class Phone:
     async def call(self, url, skeleton=None, mode="pipelined", history=None):
         """It has asked, and does no more unless told to."""
         async with aiohttp.ClientSession() as http:
-            call = Call(await http.ws_connect(url, max_msg_size=0), self.identity.channel())
+            call = Call(await http.ws_connect(url, max_msg_size=0, autoping=False), self.identity.channel())
             request = Request(skeleton or tiny(), mode, history=self.history if history is None else history)
             await call.send(messages.encode(hello_for(call.gpu, request), compress=False))
             while not call.channel.established:
-                call.unread += call.channel.feed(await call.socket.receive_bytes())
+                await call.receive()
             await call.send()
             yield call
 
@@ -132,7 +188,7 @@ class Call:
     def __init__(self, socket, channel):
         self.socket, self.channel, self.gpu = socket, channel, TracedGpu()
         self.shim = GpuShim(self.gpu, self.gpu.sku)
-        self.unread = []
+        self.unread, self.pongs = [], []
 
     async def send(self, *encoded):
         for message in encoded:
@@ -141,9 +197,18 @@ class Call:
         for start in range(0, len(data), MAX_CARRIED):
             await self.socket.send_bytes(data[start : start + MAX_CARRIED])
 
+    async def receive(self):
+        frame = await self.socket.receive(PATIENCE)
+        if frame.type is aiohttp.WSMsgType.PONG:
+            self.pongs.append(frame.data)
+        elif frame.type is aiohttp.WSMsgType.BINARY:
+            self.unread += self.channel.feed(frame.data)
+        else:
+            raise ConnectionResetError(f"the recorder sent {frame.type!r}")
+
     async def hear(self):
         while not self.unread:
-            self.unread += self.channel.feed(await self.socket.receive_bytes())
+            await self.receive()
         return messages.decode_from_cloud(self.unread.pop(0))
 
     async def finish(self, obeying=True):
@@ -154,7 +219,7 @@ class Call:
 
 
 async def until(condition):
-    return await asyncio.to_thread(wait_until, condition, 30)
+    return await asyncio.to_thread(wait_until, condition, PATIENCE)
 
 
 class Wire:
