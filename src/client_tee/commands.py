@@ -200,6 +200,7 @@ class Opened(_Message):
 class Ran(_Message):
     kernel_seconds: float
     layer_seconds: list[float]
+    fallbacks: list[str] = []  # the loaded model's jobs that the cuda engine has left to numpy, and why
 
 
 class Stepped(_Message):
@@ -213,6 +214,7 @@ class Stepped(_Message):
     trained: int = 0  # steps in all, if one has just ended
     loss: float | None = None  # of that step, if the manifest shows it
     refusal: str = ""  # why the request was turned away; the job waits for another
+    fallbacks: int = 0  # how many jobs the cuda engine has left to numpy; its reasons could quote a secret
 
 
 class Bytes(_Message):

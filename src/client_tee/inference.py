@@ -103,7 +103,7 @@ class Inference:
         if self.replayer.layers_done == entry.layers.stop:
             self._results = outputs
             outputs.get(0, self._window[: outputs.size])
-        return Ran(self._cores.busy_seconds - busy, times)
+        return Ran(self._cores.busy_seconds - busy, times, self._cores.engine.fallbacks)
 
     def get(self, command: Get) -> None:
         tensors = self._state if command.part == "state" else self._results

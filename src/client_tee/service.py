@@ -21,7 +21,7 @@ from replayer.interpreter import Divergence
 from replayer.recording import Recording
 from replayer.replay import BadIndex, Replayer
 from replayer.verify import open_recording, verify
-from simgpu.engine import Engine
+from simgpu.engine import Engine, EngineFailure
 from simgpu.gpu import SimulatedGpu
 from simgpu.soc import AccessFault, Soc
 from trust import documents, process_limits
@@ -46,6 +46,7 @@ _BLAME: dict[type[Exception], Blame] = {
     Oversized: "link",
     Divergence: "gpu",
     StrayGpuAccess: "gpu",
+    EngineFailure: "gpu",
 }
 
 
@@ -74,26 +75,32 @@ class Service:
             alert = self._state.channel.drain() if isinstance(self._state, RecordingSession) else b""
             sealed, (blame, reason) = isinstance(self._state, SealedJob), _explain(error)
             self._reset()
-            if sealed and blame in ("bug", "gpu"):  # their details could depend on a secret
+            if sealed and isinstance(error, EngineFailure):
+                reason = "the sealed job's CUDA card failed or ran out of memory; check it, and attest again"
+            elif sealed and blame in ("bug", "gpu"):  # their details could depend on a secret
                 reason = f"the sealed job failed with {type(error).__name__}; attest again"
             return Failure(blame, reason, alert, _retry_after(error))
 
     def unload(self) -> None:
         if isinstance(self._state, Inference):
-            with contextlib.suppress(Divergence):  # the power cycle ends whatever is left
+            with contextlib.suppress(Divergence, EngineFailure):  # the power cycle ends whatever is left
                 self._state.replayer.tear_down()
         self._reset()
 
     def _reset(self) -> None:
         self._state = None
-        self._soc.unlock()
+        # A card that cannot be scrubbed stays locked. The next use scrubs it again, and reports the failure.
+        with contextlib.suppress(EngineFailure):
+            self._soc.unlock()
 
     def _obey(self, command: Command) -> Answer | None:
         match command, self._state:
             case commands.Run() as run, Inference() as inference:
                 return inference.run(run)
             case commands.Step(size=size), SealedJob() as job:
-                return job.step(self._window[:size])
+                stepped = job.step(self._window[:size])
+                stepped.fallbacks = len(self._gpu.cores.engine.fallbacks)
+                return stepped
             case commands.Put(part="inputs" | "state") as put, Inference() as inference:
                 inference.put(put)
             case commands.Get() as get, Inference() as inference:

@@ -23,7 +23,7 @@ from grt.recording import Recording, RecordOptions
 from grt.remote.link import Link
 from grt.sources import name_of
 from grt.state import State
-from grt.tee import Tee
+from grt.tee import LEFT_TO_NUMPY, Tee
 from grt.tensors import as_array, conform
 
 _ONNX_TYPE_NAMES = {"float32": "float", "float64": "double"}
@@ -90,6 +90,7 @@ class Session:
         self._lock = threading.Lock()
         _sessions.add(self)
         self._closed = False
+        self.fallbacks: list[str] = []  # the jobs that the cuda engine has left to numpy so far, and why
         with contextlib.ExitStack() as on_failure:
             self._device = on_failure.enter_context(Device(Home.locate(), server, offline, engine, proxy))
             if self._device.tee.engine.fallback:
@@ -154,6 +155,7 @@ class Session:
                 outputs = self._infer(input_feed)
             except TeeDied:  # perhaps before this call, unnoticed
                 outputs = self._infer(input_feed)
+            self._warn_of_new_fallbacks()
         return [outputs[name] for name in output_names or known]
 
     def reset_state(self, values: Mapping[str, ArrayLike] | None = None) -> None:
@@ -186,6 +188,7 @@ class Session:
                 )
             numbers, self._next_layer = range(start, stop or count), 0
             outputs = tee.run(inputs, numbers)
+            self._warn_of_new_fallbacks()
             layers = list(map(Layer, numbers, tee.layers[start:], tee.layer_seconds))
             if numbers.stop < count:
                 self._next_layer = numbers.stop
@@ -210,6 +213,11 @@ class Session:
     def _infer(self, input_feed: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         tee = self._device.tee
         return tee.run(self._load_for(input_feed, tee))
+
+    def _warn_of_new_fallbacks(self) -> None:
+        if new := [job for job in self._device.tee.fallbacks if job not in self.fallbacks]:
+            self.fallbacks += new
+            warnings.warn(f"{LEFT_TO_NUMPY}: {'; '.join(new)}", RuntimeWarning, stacklevel=3)
 
     def _open_or_record(self, split: Split) -> None:
         self._device.open_or_record(self._model, self._name, split, self._options, any_chain=self._any_chain)

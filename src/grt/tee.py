@@ -7,6 +7,7 @@ import hashlib
 import math
 import mmap
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeVar, cast
 
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from grt.model import Port, Split
 
 MAX_RECORDING_SIZE = MAX_FRAME - 64
+LEFT_TO_NUMPY = "PyTorch refused some jobs, so they ran slowly on numpy instead of the card"
 
 _ERRORS: dict[str, type[Error]] = {
     "input": InputError,
@@ -80,6 +82,7 @@ class Tee:
         self.layers: Sequence[str] = ()  # of the open recording: the operators in each submission
         self.kernel_seconds = 0.0  # of the last run
         self.layer_seconds: Sequence[float] = ()
+        self.fallbacks: list[str] = []  # the jobs of the last run that the cuda engine left to numpy, and why
 
     def __enter__(self) -> Self:
         return self
@@ -182,6 +185,7 @@ class Tee:
             self._split = None  # the TEE has reset its GPU
             raise
         self.kernel_seconds, self.layer_seconds = ran.kernel_seconds, ran.layer_seconds
+        self.fallbacks = ran.fallbacks
         if layers and layers.stop < len(self.layers):
             return {}
         outputs = [np.empty(cast(Shape, port.shape), port.dtype) for port in ports]
@@ -240,6 +244,10 @@ def expect(answer: Answer, expected: type[_Expected]) -> _Expected:
         raise _ERRORS[answer.blame](answer.reason)
     if not isinstance(answer, expected):
         raise RuntimeError(f"the TEE answered with {type(answer).__name__}, not {expected.__name__}")
+    if isinstance(answer, commands.Stepped) and answer.fallbacks:
+        warnings.warn(
+            f"{LEFT_TO_NUMPY}: {answer.fallbacks} of the sealed job's", RuntimeWarning, stacklevel=1
+        )
     return answer
 
 

@@ -104,8 +104,10 @@ class SimulatedGpu:
     def power_cycle(self) -> None:
         """What the SoC does between owners: nothing of the last one stays in registers or memory."""
         self._reset()
-        self.cores.engine.scrub()
-        self.memory.scrub()
+        try:
+            self.cores.engine.scrub()
+        finally:  # even if the engine's card has failed
+            self.memory.scrub()
 
     def _reset(self) -> None:
         self.clock.cancel_all()

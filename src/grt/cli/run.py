@@ -1,8 +1,9 @@
 """The commands that compute: `grt replay`, `grt run` and `grt native`."""
 
 import statistics
+import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -19,7 +20,7 @@ from grt.errors import InputError
 from grt.home import Home
 from grt.recording import Recording, RecordOptions
 from grt.remote.link import Link
-from grt.tee import Tee
+from grt.tee import LEFT_TO_NUMPY, Tee
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -69,7 +70,7 @@ def replay(
     if profile and not as_json:
         rows = [[f"{it['number']} {it['label']}", f"{1000 * it['seconds']:.3f}"] for it in profile.medians()]
         print_table(["Layer", "Milliseconds"], rows)
-    _finish(result, output, as_json, {"layers": profile.medians()} if profile else {})
+    _finish(result, output, as_json, {"layers": profile.medians()} if profile else {}, tee.fallbacks)
 
 
 def run(
@@ -111,6 +112,7 @@ def run(
             started = time.perf_counter()
             device.tee.load(split)
             result = time_runs(device.tee, arrays, repeat, time.perf_counter() - started, progress)
+            fallbacks = device.tee.fallbacks
         facts = {"cached": made is None, **(made.report if made else {})}
         if verify:
             progress.stage("running onnxruntime")
@@ -119,7 +121,7 @@ def run(
                 **{port.name: each for port, each in zip(split.inputs, arrays, strict=True)},
             }
             facts["errors"] = oracle.compare(options.model_source(model), feeds, result.outputs, tolerance)
-    _finish(result, output, as_json, facts)
+    _finish(result, output, as_json, facts, fallbacks)
 
 
 def native(
@@ -146,7 +148,7 @@ def native(
         started = time.perf_counter()
         with native(split, sku, chain, engine) as stack:
             result = time_runs(stack, arrays, repeat, time.perf_counter() - started, progress)
-    _finish(result, output, as_json, {})
+    _finish(result, output, as_json, {}, [])
 
 
 def _require_recorded_shapes(network: "Model", split: "Split", feeds: "Mapping[str, NDArray[Any]]") -> None:
@@ -184,9 +186,13 @@ def _split_for(
     return network, split, conform(feeds, split)
 
 
-def _finish(result: Timed, output: Path | None, as_json: bool, more: Mapping[str, Any]) -> None:
+def _finish(
+    result: Timed, output: Path | None, as_json: bool, more: Mapping[str, Any], fallbacks: Sequence[str]
+) -> None:
     from grt.tensor_files import save_outputs
 
+    if fallbacks:
+        print(f"note: {LEFT_TO_NUMPY}:", *fallbacks, sep="\n  ", file=sys.stderr)
     facts = result._asdict()
     outputs, wrote = facts.pop("outputs"), ""
     if output:
@@ -195,7 +201,7 @@ def _finish(result: Timed, output: Path | None, as_json: bool, more: Mapping[str
     verdict = f"; within {max(more['errors'].values()):.1e} of onnxruntime" if "errors" in more else ""
     report(
         as_json,
-        {**facts, **more},
+        {**facts, **more, "fallbacks": fallbacks},
         f"{wrote}loaded in {result.load_seconds:.2f} s, "
         f"ran in {1000 * statistics.median(result.run_seconds):.1f} ms{verdict}",
     )

@@ -18,6 +18,10 @@ class Unavailable(Exception):
     """The engine cannot start on this machine."""
 
 
+class EngineFailure(Exception):
+    """The hardware behind the engine has failed. Unlike a `Fault`, it is nothing that a driver could mend."""
+
+
 class Buffer(NamedTuple):
     """Without an address in secure memory, `data` is read at every run, and written before that returns."""
 
@@ -27,6 +31,11 @@ class Buffer(NamedTuple):
 
 class Engine(ABC):
     """It serves one GPU, from one thread at a time."""
+
+    @property
+    def fallbacks(self) -> list[str]:
+        """The jobs since the last scrub that were meant for a card and ran on numpy, each with the reason."""
+        return []
 
     @abstractmethod
     def prepare(self, shader: Shader, buffers: Sequence[Buffer]) -> Kernel:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gpuspec.shaders import Shader
 from simgpu.engine import Buffer, Engine, Kernel, check_views
-from simgpu.engine.cuda.card import Card, find_card
+from simgpu.engine.cuda.card import Card, card_failures, find_card
 from simgpu.engine.cuda.chain import Chain
 from simgpu.engine.cuda.job import Job
 from simgpu.engine.cuda.mirror import Mirror
@@ -17,10 +17,16 @@ class CudaEngine(Engine):
         self._card = card or find_card()
         self._mirror = Mirror(self._card.device)
         self._chains: weakref.WeakSet[Chain] = weakref.WeakSet()
+        self._fallbacks: dict[str, None] = {}  # in the order of their first runs
+
+    @property
+    def fallbacks(self) -> list[str]:
+        return list(self._fallbacks)
 
     def prepare(self, shader: Shader, buffers: Sequence[Buffer]) -> Kernel:
         check_views(shader, [buffer.data for buffer in buffers])
-        return Job(shader, buffers, self._card, self._mirror)
+        with card_failures():
+            return Job(shader, buffers, self._card, self._mirror, self._fallbacks.setdefault)
 
     def join(self, kernels: Sequence[Kernel]) -> Kernel:
         joined: list[Kernel] = []
@@ -36,10 +42,13 @@ class CudaEngine(Engine):
         return joined[0] if len(joined) == 1 else super().join(joined)
 
     def release(self, address: int, size: int) -> None:
-        self._mirror.release(address, address + size)
+        with card_failures():
+            self._mirror.release(address, address + size)
 
     def scrub(self) -> None:
         for chain in self._chains:
             chain.drop_graph()
-        self._mirror.scrub()
-        self._card.free()
+        self._fallbacks.clear()
+        with card_failures():
+            self._mirror.scrub()
+            self._card.free()

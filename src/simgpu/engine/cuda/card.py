@@ -1,9 +1,11 @@
 """The device. All that differs between a CUDA card and PyTorch's CPU is in `CudaCard`."""
 
+import contextlib
 import gc
 import os
+import re
 import warnings
-import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,9 +13,44 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from simgpu.engine import Kernel, Unavailable
+from simgpu.engine import EngineFailure, Kernel, Unavailable
 
 _WAY_OUT = "use the cpu engine, or set GRT_CUDA_DEVICE=cpu to try the cuda engine's code without a card"
+
+# PyTorch has no types for the errors of cuBLAS, cuDNN and its allocator for the host.
+_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC(ATION)?_FAILED")
+_LIBRARY_ERROR = re.compile(r"CUDA (\w+ )?error|CU[A-Z]+_STATUS_|cuDNN|unable to find an engine")
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(_NO_MEMORY.search(str(error)))
+
+
+def is_card_failure(error: Exception) -> bool:
+    """As opposed to PyTorch's refusal of an operation's types or shapes."""
+    reported = isinstance(error, torch.AcceleratorError) or bool(_LIBRARY_ERROR.search(str(error)))
+    return reported or is_out_of_memory(error)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+@contextlib.contextmanager
+def card_failures() -> Iterator[None]:
+    """For work that PyTorch has no reason to refuse, so that any error is the card's."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
+            raise EngineFailure(
+                "the cuda engine ran out of memory; end other programs that use the card, "
+                "use smaller inputs, or use the cpu engine"
+            ) from error
+        raise EngineFailure(
+            f"the CUDA card failed ({first_line(error)}); check the card and its driver, and then "
+            "run the command again or open a new session, or use the cpu engine"
+        ) from error
 
 
 class Card:
@@ -45,7 +82,11 @@ class CudaCard(Card):
         super().__init__(device)
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
         self._stream = torch.cuda.Stream(device)
-        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        # Destroying a graph frees the cuBLAS workspace of its stream, which the stream's other graphs still
+        # use (pytorch#193402). Streams come from a pool of 32, so one for each graph would not prevent that.
+        # Instead every graph, even one whose capture failed, lives until `free` ends them all.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._first_captured: torch.cuda.CUDAGraph | None = None
 
     def run_and_capture(self, run: Kernel) -> Kernel:
         """The libraries set themselves up for each thread and stream, which they cannot do in a capture."""
@@ -56,6 +97,9 @@ class CudaCard(Card):
             try:
                 return self._capture(run)
             except RuntimeError as error:
+                if is_out_of_memory(error):
+                    raise
+                self.wait()  # a failed card raises here, and a capture that was only spoilt does not
                 warnings.warn(f"a chain runs slowly, without a CUDA graph: {error}", stacklevel=1)
                 return run
 
@@ -65,11 +109,14 @@ class CudaCard(Card):
     def free(self) -> None:
         super().free()
         self.wait()
+        self._graphs.clear()
+        self._first_captured = None
         torch.cuda.empty_cache()
 
     def _capture(self, run: Kernel) -> Kernel:
         # Graphs run in turn and leave nothing in their pool, so they share one, which ends with the last.
-        graph, other = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)
+        graph, other = torch.cuda.CUDAGraph(), self._first_captured
+        self._graphs.append(graph)
         graph.capture_begin(other.pool() if other else None, capture_error_mode="thread_local")
         collecting = gc.isenabled()
         gc.disable()  # destroying an old graph would spoil the capture
@@ -79,7 +126,7 @@ class CudaCard(Card):
             if collecting:
                 gc.enable()
             graph.capture_end()
-        self._graphs.add(graph)
+        self._first_captured = other or graph
         replay: Kernel = graph.replay
         return replay
 
@@ -100,4 +147,4 @@ def find_card() -> Card:
     try:
         return CudaCard(torch.device("cuda", int(number)))
     except RuntimeError as error:
-        raise Unavailable(f"the card cannot be used ({str(error).splitlines()[0]}); {_WAY_OUT}") from None
+        raise Unavailable(f"the card cannot be used ({first_line(error)}); {_WAY_OUT}") from None

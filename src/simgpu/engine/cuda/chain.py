@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from simgpu.engine import Kernel
-from simgpu.engine.cuda.card import Card
-from simgpu.engine.cuda.job import Job, memory_faults
+from simgpu.engine.cuda.card import Card, card_failures
+from simgpu.engine.cuda.job import Job
 from simgpu.engine.cuda.mirror import Mirror
 from simgpu.engine.cuda.ranges import Ranges
 
@@ -29,7 +29,7 @@ class Chain:
 
     def __call__(self) -> None:
         mirror = self._mirror
-        with memory_faults():
+        with card_failures():
             mirror.upload(self._needed)
             for job in self._keeping:
                 job.refresh_filters()

@@ -1,16 +1,14 @@
 """One shader on its buffers."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from gpuspec.faults import Code, Fault
 from gpuspec.shaders import Convolution, Indexing, MatrixProduct, Shader, View
 from simgpu.engine import Buffer
 from simgpu.engine.cuda import views
-from simgpu.engine.cuda.card import Card
+from simgpu.engine.cuda.card import Card, card_failures, first_line, is_card_failure
 from simgpu.engine.cuda.elementwise import evaluate
 from simgpu.engine.cuda.heads import run_head
 from simgpu.engine.cuda.mirror import Derived, Mirror, on_host
@@ -22,32 +20,35 @@ from simgpu.engine.reference import bind
 _REFUSALS = (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError)
 
 
-@contextlib.contextmanager
-def memory_faults() -> Iterator[None]:
-    try:
-        yield
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        raise Fault(Code.OUT_OF_MEMORY) from error
-
-
 class Job:
-    """If PyTorch refuses it, which never depends on the data, the reference engine runs it or faults."""
+    """If PyTorch refuses it, the reference engine runs it or faults, and `report` is told.
 
-    def __init__(self, shader: Shader, buffers: Sequence[Buffer], card: Card, mirror: Mirror) -> None:
+    A refusal never depends on the data, so only the first run can meet one. Later errors are the card's.
+    """
+
+    def __init__(
+        self,
+        shader: Shader,
+        buffers: Sequence[Buffer],
+        card: Card,
+        mirror: Mirror,
+        report: Callable[[str], object],
+    ) -> None:
         self.refusal: Exception | None = None
+        self._accepted = False
+        self._report = report
         self._shader, self._buffers, self._card, self._mirror = shader, buffers, card, mirror
         read = [view for view in (*shader.operands, *shader.inputs) if 0 not in view.shape]
         flags = shader.operands[2:3] if isinstance(shader.head, Indexing) else ()
         self._targets = [view for view in (shader.output, *flags) if 0 not in view.shape]
         self._passing: list[int] = []  # buffers without an address cross at every run
         self._copies: dict[int, Tensor] = {}
-        with memory_faults():
-            for number in {view.buffer for view in (*read, *self._targets)}:
-                data, address = buffers[number]
-                if address is None:
-                    self._passing.append(number)
-                else:
-                    mirror.place(address, data)
+        for number in {view.buffer for view in (*read, *self._targets)}:
+            data, address = buffers[number]
+            if address is None:
+                self._passing.append(number)
+            else:
+                mirror.place(address, data)
 
         sources = Ranges(map(self._range, read))
         self.written = Ranges(map(self._range, self._targets))
@@ -69,16 +70,18 @@ class Job:
         return not (self.refusal or self._passing)
 
     def __call__(self) -> None:
-        if not self.refusal:
-            try:
-                with memory_faults():
-                    return self._run_on_card()
-            except _REFUSALS as error:
-                self.refusal = error.with_traceback(None)
-        for data, address in self._buffers:
-            if address is not None:
-                self._mirror.release(address, address + len(data))
-        return bind(self._shader, [buffer.data for buffer in self._buffers])()
+        with card_failures():
+            if not self.refusal:
+                self._try_on_card()
+            if not self.refusal:
+                return
+            for data, address in self._buffers:
+                if address is not None:
+                    self._mirror.release(address, address + len(data))
+        bind(self._shader, [buffer.data for buffer in self._buffers])()
+        head, output = self._shader.head, self._shader.output
+        kind = type(head).__name__ if head else "Elementwise"
+        self._report(f"{kind} to {output.dtype} {list(output.shape)}: {first_line(self.refusal)}")
 
     def refresh_filters(self) -> None:
         if self.filters and not self.filters.fresh:
@@ -101,6 +104,17 @@ class Job:
         if bad_index is not None:
             flag = shader.operands[2]
             views.store(flag, self._bytes(flag), self._load(flag).tensor.masked_fill(bad_index, 1))
+
+    def _try_on_card(self) -> None:
+        try:
+            self._run_on_card()
+        except _REFUSALS as error:
+            if self._accepted or is_card_failure(error):
+                raise
+            self._card.wait()  # a card that has failed raises here, whatever PyTorch's words were
+            self.refusal = error.with_traceback(None)
+        else:
+            self._accepted = True
 
     def _run_on_card(self) -> None:
         require(not any(self._buffers[view.buffer].data.readonly for view in self._targets))
