@@ -74,6 +74,7 @@ class Convolution(_Encoded, tag=1, frozen=True):
     groups: int
     packed: bool = False
     tile: int = 0
+    keeps_taps: bool = False
 
 
 class MatrixProduct(_Encoded, tag=2, frozen=True):
@@ -134,6 +135,7 @@ class Pack(_Encoded, tag=10, frozen=True):
 
     groups: int = 1
     tile: int = 0
+    keeps_taps: bool = False
 
 
 Indexing = Gather | Pick | Scatter  # these write to their third operand

@@ -2,18 +2,19 @@
 
 import itertools
 import math
-from functools import cache
 
 import numpy as np
 import pytest
 
 from gpuspec import shaders
-from gpuspec.packing import FILTER_TRANSFORMS, PANEL
+from gpuspec.packing import FILTER_TRANSFORMS, PANEL, packed_shape
 from grt.engines import build_library
 from simgpu.engine import Buffer
 from simgpu.engine.cpu import Batch, CpuEngine
 from simgpu.engine.reference import NumpyEngine
 from simgpu.engine.reference.elementwise import OPERATIONS
+from simgpu.engine.reference.packing import pack
+from support.engines import ENGINES, cpu_engine, cuda_engine
 from support.random_shaders import FAMILIES, LARGE, ROUNDS, assert_close, cases, check, check_mutants, run
 from support.random_shaders_c import IN_C, check_c
 from support.random_shaders_heads import HEADS
@@ -21,21 +22,6 @@ from support.random_shaders_memory import array_of
 from support.random_shaders_programs import every_operation
 
 CASES = 60
-
-
-@cache
-def cpu_engine(threads=2):
-    return CpuEngine(bytes(build_library()), threads)
-
-
-@cache
-def cuda_engine():
-    """On a card, if there is one."""
-    torch = pytest.importorskip("torch", reason="the cuda engine needs PyTorch")
-    from simgpu.engine.cuda import CudaEngine
-    from simgpu.engine.cuda.card import Card
-
-    return CudaEngine(None if torch.cuda.is_available() else Card(torch.device("cpu")))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -64,16 +50,80 @@ def test_a_malformed_shader_faults_or_runs(start):
 
 
 def run_program(engine, head, operands, program, result):
-    """All the arrays are dense."""
+    """All the arrays are dense, with their axes in any order."""
     arrays = (*operands, result)
     *views, output = (
         shaders.View(number, it.dtype.name, 0, it.shape, tuple(step // it.itemsize for step in it.strides))
         for number, it in enumerate(arrays)
     )
     code = tuple(shaders.Instruction(*each) for each in program)
-    buffers = [Buffer(each.reshape(-1).view("u1").data) for each in arrays]
+    buffers = [Buffer(each.ravel("K").view("u1").data) for each in arrays]
     engine.prepare(shaders.Shader(0, 1, head, tuple(views), (), code, output), buffers)()
     return result
+
+
+def convolved(engine, images, filters, tile=0, keeps_taps=False):
+    """With a padding of 1. `images` have their channels last, and `filters` are packed if there is a tile."""
+    geometry = shaders.Geometry((3, 3), (1, 1), (1, 1), (1, 1))
+    head = shaders.Convolution(geometry, 1, bool(tile), tile, keeps_taps)
+    count = filters.shape[1] * PANEL if tile else len(filters)
+    result = np.empty((len(images), count, *images.shape[1:3]), np.float32)
+    operands = (images.transpose(0, 3, 1, 2), np.ascontiguousarray(filters))
+    return run_program(engine, head, operands, [("head", "float32")], result)
+
+
+def images_and_filters():
+    numbers = np.random.default_rng(0)
+    images, filters = (numbers.standard_normal(it, np.float32) for it in ((2, 21, 21, 20), (48, 20, 3, 3)))
+    return images, filters / 10
+
+
+@pytest.mark.parametrize("tile", FILTER_TRANSFORMS)
+@pytest.mark.parametrize("data", ["normal", "large", "tiny", "rectified", "sparse", "half zero", "zero"])
+def test_ordinary_data_stays_with_winograd(tile, data):
+    """Only the direct way reads the kept taps, so spoiling them shows wherever it is taken."""
+    images, filters = images_and_filters()
+    images = {
+        "normal": images,
+        "large": images * 1e6,
+        "tiny": images * 1e-20,
+        "rectified": np.maximum(images, 0) * 100,
+        "sparse": np.where(images > 2, images, 0),
+        "half zero": images * (np.arange(21) < 10)[:, None],
+        "zero": images * 0,
+    }[data]
+    packed = pack(filters, 1, tile, keeps_taps=True)
+    packed[:, :, -9:] = np.nan
+    assert not np.isnan(convolved(cpu_engine(), images, packed, tile, keeps_taps=True)).any()
+
+
+@pytest.mark.parametrize("tile", FILTER_TRANSFORMS)
+@pytest.mark.parametrize("value", [np.nan, np.inf, -1e9])
+def test_filters_packed_without_their_taps_still_contain_an_outlier(tile, value):
+    """Recordings of release 0.1 pack them so."""
+    images, filters = images_and_filters()
+    images[1, 8, 9, 3] = value
+    want = convolved(NumpyEngine(), images, filters)
+    for start in ENGINES.values():
+        np.testing.assert_allclose(convolved(start(), images, pack(filters, 1, tile), tile), want, 1e-3, 1e-3)
+
+
+@pytest.mark.parametrize("tile", FILTER_TRANSFORMS)
+def test_all_engines_mark_the_filters_that_hold_outliers(tile):
+    images, filters = images_and_filters()
+    filters[1:6, 4, 1, 2] = np.nan, -np.inf, 1e9, -9999, 30
+    filters[6] *= 1e4
+    filters[7] *= 1e20
+    filters[8] = np.eye(20 * 9)[4].reshape(20, 3, 3) * 1000
+    for start in ENGINES.values():
+        packed = np.empty(packed_shape(filters.shape, 1, tile, keeps_taps=True), np.float32)
+        run_program(
+            start(), shaders.Pack(1, tile, keeps_taps=True), (filters,), [("head", "float32")], packed
+        )
+        assert np.flatnonzero(np.isnan(packed[0, :, 0, 0])).tolist() == [1, 2, 3, 4, 7]
+    images[0, 5, 5, 5] = -1e9
+    one, *others = (convolved(cpu_engine(threads), images, packed, tile, True) for threads in (1, 2, 5))
+    assert all(np.array_equal(one, other, equal_nan=True) for other in others)
 
 
 def test_a_scrub_erases_what_the_c_has_handed_to_numpy():
@@ -178,13 +228,17 @@ def element(head, at, result, operands, bad):
                 for each in (data, second.T if packed else second)
             )
             return sum(a[at[-2], k] * b[k, at[-1]] for k in range(len(b)))
-        case shaders.Pack(groups, tile):
+        case shaders.Pack(groups, tile, keeps_taps):
             (group, panel, *tap, channel, lane), each = at, len(data) // groups
             if panel * PANEL + lane >= each:
                 return 0
             square = data[group * each + panel * PANEL + lane, channel, ...]
             if not tile:
                 return square[*tap]
+            if keeps_taps:
+                if tap[0] >= (tile + 2) ** 2:
+                    return square[divmod(tap[0] - (tile + 2) ** 2, 3)]
+                tap = divmod(tap[0], tile + 2)
             left, right = (FILTER_TRANSFORMS[tile][n] for n in tap)
             return sum(left[i] * square[i, j] * right[j] for i, j in np.ndindex(3, 3))
         case shaders.Window(op, geometry):

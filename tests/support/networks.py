@@ -79,11 +79,11 @@ def default_engine():
     return engines.choose().start()
 
 
-def run_job(job, buffers):
-    default_engine().prepare(shaders.decode(job.code), list(map(Buffer, buffers)))()
+def run_job(job, buffers, engine=None):
+    (engine or default_engine()).prepare(shaders.decode(job.code), list(map(Buffer, buffers)))()
 
 
-def run_on_engine(split, feeds):
+def run_on_engine(split, feeds, engine=None):
     """Runs a split model's jobs straight on the engine. Raises IndexError if one flags a bad index."""
     program = compiled(split)
     # Memory starts as NaNs, so that a read of anything unwritten shows.
@@ -101,7 +101,7 @@ def run_on_engine(split, feeds):
             assert (value.dtype, value.shape, value.flags.c_contiguous) == (tensor.dtype, tensor.shape, True)
             array(tensor)[...] = value
     for job in program.setup_jobs + program.jobs:
-        run_job(job, [memory(place).data for place in job.buffers])
+        run_job(job, [memory(place).data for place in job.buffers], engine)
     if regions[Region.STATUS].any():
         raise IndexError("a kernel clamped an index")
     ports = zip(split.outputs, program.outputs, strict=True)

@@ -70,9 +70,10 @@ def _geometry(draft, positions, kind=None):
     return Geometry(*settings), lengths
 
 
-def _packed(draft, filters, groups=1, tile=0):
-    packed = pack(filters, groups, tile)
-    order = (0, 2, 3, 1, 4, 5) if tile and draft.chance(0.5) else None
+def _packed(draft, filters, groups=1, tile=0, keeps_taps=False):
+    packed = pack(filters, groups, tile, keeps_taps)
+    by_position = (0, 2, 1, 3, 4) if keeps_taps else (0, 2, 3, 1, 4, 5)
+    order = by_position if tile and draft.chance(0.5) else None
     return draft.holding(packed, "dense" if draft.chance(0.85) else None, order)
 
 
@@ -97,15 +98,16 @@ def convolution(draft, budget, kind, tile=0):
         first, second, error = "real", "real", 60 * tile * channels**0.5
     images = draft.view(dtype, (count, groups * channels, *lengths), first, draft.layout("channels last"))
     shape, plain = (groups * each, channels, *geometry.size), None
+    keeps_taps = bool(tile) and draft.chance(0.5)
     if kind == "packed":
         plain = draft.values(dtype, math.prod(shape), second).reshape(shape)
-        filters = _packed(draft, plain, groups, tile)
+        filters = _packed(draft, plain, groups, tile, keeps_taps)
     elif kind == "depthwise" and draft.chance(0.8):
         filters = draft.view(dtype, shape, second, "dense", order=(*range(1, len(shape)), 0))
     else:
         filters = draft.view(dtype, shape, second)
     head, result = (
-        shaders.Convolution(geometry, groups, kind == "packed", tile),
+        shaders.Convolution(geometry, groups, kind == "packed", tile, keeps_taps),
         (count, shape[0], *positions),
     )
     return Headed(head, (images, filters), dtype, result, "channels last", 1, error, plain)
@@ -139,9 +141,8 @@ def packing(draft, budget):
     each, channels = sizes(draft, 2, budget / 16)
     shape = (groups * each, channels, *((3, 3) if tile else sizes(draft, draft.randint(0, 3), 12)))
     filters = draft.view(dtype, shape, "real" if tile else "special", draft.layout("dense"))
-    return Headed(
-        shaders.Pack(groups, tile), (filters,), dtype, packed_shape(shape, groups, tile), error=20 * tile
-    )
+    settings = (groups, tile, bool(tile) and draft.chance(0.5))
+    return Headed(shaders.Pack(*settings), (filters,), dtype, packed_shape(shape, *settings), error=20 * tile)
 
 
 def window(draft, budget):

@@ -45,13 +45,13 @@ def worth_packing(filters: Tensor, groups: int = 1) -> bool:
 
 def packed(filters: Tensor, groups: int = 1, tile: int = 0) -> Tensor:
     def pack() -> Tensor:
-        shape = packed_shape(filters.shape, groups, tile)
-        term = head(Pack(groups, tile), (filters,), filters.dtype, shape)
+        shape = packed_shape(filters.shape, groups, tile, keeps_taps=bool(tile))
+        term = head(Pack(groups, tile, keeps_taps=bool(tile)), (filters,), filters.dtype, shape)
         if not tile:
             return copy(term)
         # Each of the transform's positions is a product of its own, so its panels lie together.
-        group, row, column, panel, *inner = dense_strides((shape[0], *shape[2:4], shape[1], *shape[4:]))
-        return copy(term, (group, panel, row, column, *inner))
+        group, position, panel, *inner = dense_strides((shape[0], shape[2], shape[1], *shape[3:]))
+        return copy(term, (group, panel, position, *inner))
 
     return _shared(filters, (groups, tile), pack)
 

@@ -28,7 +28,7 @@ def heads(jobs):
 def test_winograd_is_used_where_it_pays(side, stride, tile):
     conv = make_node("Conv", ["x", "w"], ["y"], pads=[1] * 4, strides=[stride] * 2)
     program = checked([conv], real(1, 24, side, side), w=real(20, 24, 3, 3))
-    assert heads(program.setup_jobs) == [shaders.Pack(1, tile)]
+    assert heads(program.setup_jobs) == [shaders.Pack(1, tile, keeps_taps=bool(tile))]
     assert heads(program.jobs)[-1].tile == tile
 
 

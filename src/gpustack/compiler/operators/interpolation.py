@@ -13,6 +13,11 @@ def within(x: Value, low: float, high: float) -> Value:
     return apply("and", compare("less_equal", low, x), compare("less_equal", x, high))
 
 
+def weighed(x: Value, weights: Value) -> Value:
+    """An element whose weight is zero contributes nothing, even if it is infinite or a NaN."""
+    return where(compare("equal", weights, 0), 0, x * weights)
+
+
 def filter_weight(mode: str, offset: Value, sharpness: float) -> Value:
     """Of an element at `offset` from the sample. Cubic is Keys's filter, whose `a` is `sharpness`."""
     if mode == "linear":

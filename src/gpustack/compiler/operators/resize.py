@@ -25,13 +25,14 @@ from gpustack.compiler.ir import (
     stored,
     where,
 )
-from gpustack.compiler.operators.interpolation import RADII, clamp, filter_weight, within
+from gpustack.compiler.operators.interpolation import RADII, clamp, filter_weight, weighed, within
 from gpustack.compiler.operators.reduction import reduce
 from gpustack.compiler.table import operator
 from gpustack.compiler.views import reshape
 from gpustack.skeleton import SkeletonError, tensor_size
 
 _TIE = 1e-6  # a coordinate this near to a half counts as one
+_TRACE = 1e-6  # a weight below this counts as zero
 _CROP = "tf_crop_and_resize"
 _CENTRED = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
 _ROUNDING = ("round_prefer_floor", "round_prefer_ceil")
@@ -235,13 +236,20 @@ def _interpolated(x: Value, axis: _Axis, method: _Method, dtype: str) -> Value:
     coordinates = cast(_coordinates(axis, method.transform), dtype)
     positions = apply("floor", coordinates) + cast(index(table, 0) - (radius - 1), dtype)
     weights = filter_weight(method.mode, (positions - coordinates) * squeeze, method.sharpness)
+    if squeeze < 1:  # where the filter ends on an element, rounding can leave it a trace of a weight
+        weights = stored(weights)
+        weights = where(compare("less", apply("abs", weights), _TRACE), 0, weights)
     if method.exclude_outside:
         weights = where(within(positions, 0, axis.length - 1), weights, 0)
     if method.exclude_outside or squeeze < 1:
         weights = stored(weights)
         weights /= reduce("sum", weights, (0,))
     inner = x.shape[axis.number + 1 :]
-    weighted = cast(_take(x, axis, positions), dtype) * reshape(weights, table + (1,) * len(inner))
+    neighbours, weights = cast(_take(x, axis, positions), dtype), reshape(weights, table + (1,) * len(inner))
+    # The commonest enlargement never samples an element's own position, so none of its weights is zero.
+    between = method.transform in _CENTRED and axis.scale % 2 == 0 and axis.size == axis.length * axis.scale
+    plain = between and method.mode == "linear" and not method.exclude_outside
+    weighted = neighbours * weights if plain else weighed(neighbours, weights)
     return reshape(reduce("sum", weighted, (axis.number,)), (*x.shape[: axis.number], axis.size, *inner))
 
 

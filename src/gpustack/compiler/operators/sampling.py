@@ -17,7 +17,7 @@ from gpustack.compiler.ir import (
     stored,
     where,
 )
-from gpustack.compiler.operators.interpolation import RADII, clamp, filter_weight, within
+from gpustack.compiler.operators.interpolation import RADII, clamp, filter_weight, weighed, within
 from gpustack.compiler.operators.reduction import reduce
 from gpustack.compiler.table import operator
 from gpustack.compiler.views import broadcast, reshape, select
@@ -62,7 +62,7 @@ def grid_sample(call: Call) -> Value:
     indices = broadcast(flat, picked_shape)
     images = reshape(x, (batch, channels, math.prod(x.shape[2:])))
     picked = head(Pick(2), (images, indices, BAD_INDEX), x.dtype, picked_shape)
-    weighted = cast(picked, dtype) * reshape(weights, flat.shape)
+    weighted = weighed(cast(picked, dtype), reshape(weights, flat.shape))
     y = reduce("sum", reshape(weighted, (batch, channels, count, points)), (2,))
     return reshape(cast(y, x.dtype), (batch, channels, *sizes))
 

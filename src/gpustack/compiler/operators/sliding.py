@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from gpuspec.shaders import Geometry, Shape, Window
+from gpuspec.shaders import Geometry, Shape
 from gpustack.compiler.call import Call
-from gpustack.compiler.ir import Tensor, Value, accumulator, head
+from gpustack.compiler.ir import Value
 from gpustack.compiler.views import select
 from gpustack.skeleton import SkeletonError, tensor_size
 
@@ -112,10 +112,3 @@ def slide(x: Value, axes: list[Axis], positions: Shape) -> Sliding:
     sliding = Sliding(axes, positions)
     tensor_size(x.dtype, x.shape[:2] + sliding.reach)
     return sliding
-
-
-def zero_extended(value: Tensor, shape: Shape) -> Value:
-    """In the accumulator's type, with zeros after the end of any axis but the first two."""
-    ones = (1,) * (value.rank - 2)
-    window = Window("sum", Geometry(ones, ones, ones, (0,) * len(ones)))
-    return head(window, (value,), accumulator(value.dtype), shape)

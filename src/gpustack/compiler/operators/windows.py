@@ -1,7 +1,7 @@
 """Convolution and its transpose, over any number of axes."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from gpuspec.shaders import Convolution, Shape
 from gpustack.compiler import layouts
@@ -12,15 +12,16 @@ from gpustack.compiler.ir import (
     Value,
     accumulator,
     cast,
-    compare,
     constant,
     head,
-    index,
     same_type,
     stored,
     widened,
 )
-from gpustack.compiler.operators.sliding import Axis, place_windows, read_axes, settings, slide, zero_extended
+from gpustack.compiler.operators.padding import filled
+from gpustack.compiler.operators.phases import Phases, interleave, phase_sets
+from gpustack.compiler.operators.reduction import reduce
+from gpustack.compiler.operators.sliding import Axis, place_windows, read_axes, settings, slide
 from gpustack.compiler.table import operator
 from gpustack.compiler.views import flip, per_channel, reshape, select, transpose
 from gpustack.skeleton import SkeletonError, Unsupported
@@ -54,7 +55,7 @@ def conv_transpose(call: Call) -> Value:
 
 @operator("Col2Im", structural=(1, 2))
 def columns_to_image(call: Call) -> Value:
-    """A transposed convolution, in which each element of a block has a filter that selects its place."""
+    """Each element of a block lands where a transposed convolution would put that tap's product."""
     x = call.input(0, FLOATS)
     image, block = (
         required(name, call.integer_list(name, position))
@@ -70,41 +71,45 @@ def columns_to_image(call: Call) -> Value:
         raise SkeletonError(
             f"shape {list(x.shape)} is not blocks of {list(block)} of images of {list(image)}"
         )
-    batch, channels = x.shape[0], x.shape[1] // size
-    identity = cast(compare("equal", index((size, 1), 0), index((size,), 0)), x.dtype)
-    blocks, filters = reshape(x, (batch * channels, size, *counts)), reshape(identity, (size, 1, *block))
+    leading = (x.shape[0], x.shape[1] // size)
+    blocks = reshape(x, (*leading, *block, *counts))
     kept = [range(axis.before, axis.before + axis.length) for axis in axes]
     axes = [axis._replace(length=count) for axis, count in zip(axes, counts, strict=True)]
-    y = _transposed(blocks, filters, 1, axes, kept)
-    return reshape(cast(y, x.dtype), (batch, channels, *image))
+    parts = [(phases, _summed_blocks(blocks, phases)) for phases in phase_sets(axes, kept)]
+    return cast(interleave(parts, accumulator(x.dtype), leading, axes, kept), x.dtype)
+
+
+def _summed_blocks(blocks: Tensor, phases: Sequence[Phases]) -> Value:
+    """From [N, C, *block, *counts] to [N, C, 1, *phases, *positions], by sums along diagonals."""
+    rank = len(phases)
+    margins = {2 + rank + number: (each.window.span - 1,) * 2 for number, each in enumerate(phases)}
+    padded = stored(filled(blocks, margins, constant(blocks.dtype, 0)))
+    for number, each in enumerate(phases):
+        padded = select(padded, 2 + number, each.first_taps)
+    tap_steps, steps = padded.strides[2 : 2 + rank], padded.strides[2 + rank :]
+    offset, diagonals = padded.offset, []
+    for each, tap_step, step in zip(phases, tap_steps, steps, strict=True):
+        offset += (each.window.span - 1 + each.positions.start) * step
+        diagonals.append(each.period * tap_step - each.window.dilation * step)
+    sums = (*padded.shape[: 2 + rank], *(len(each.positions) for each in phases))
+    shape = (*sums, *(each.window.size for each in phases))
+    terms = Tensor(padded.buffer, padded.dtype, shape, (*padded.strides, *diagonals), offset)
+    return reshape(reduce("sum", terms, tuple(range(len(sums), len(shape)))), (*sums[:2], 1, *sums[2:]))
 
 
 def _transposed(x: Tensor, filters: Tensor, groups: int, axes: Sequence[Axis], kept: list[range]) -> Value:
-    """One ordinary convolution gives each phase of the strides as a channel, and those are interleaved.
-
-    So nothing is spent on multiplying the zeros that the definition puts between the image's elements.
-    """
-    strides, kept = [axis.stride for axis in axes], list(kept)
-    counts = [-(-part.stop // stride) for part, stride in zip(kept, strides, strict=True)]
-
-    phase_filters = _phase_filters(filters, groups, axes)
-    phase_axes = []
-    for number, (axis, taps) in enumerate(zip(axes, phase_filters.shape[2:], strict=True)):
-        dilation, part = axis.dilation if axis.stride == 1 else 1, kept[number]
-        padding = (taps - 1) * dilation
-        skipped = min(part.start // axis.stride, padding)  # positions that the pads would remove whole
-        counts[number] -= skipped
-        kept[number] = range(part.start - skipped * axis.stride, part.stop - skipped * axis.stride)
-        phase_axes.append(Axis(axis.length, taps, 1, dilation, padding - skipped, 0))
-    phases = _convolution(x, phase_filters, groups, phase_axes, tuple(counts))
-
-    leading, rank = (x.shape[0], filters.shape[1] * groups), len(axes)
-    order = (0, 1, *_interleaved(range(2 + rank, 2 + 2 * rank), range(2, 2 + rank)))
-    y = transpose(reshape(phases, (*leading, *strides, *counts)), order)
-    y = reshape(y, (*leading, *map(math.prod, zip(counts, strides, strict=True))))
-    for number, part in enumerate(kept, 2):
-        y = select(y, number, part)
-    return y
+    """An ordinary convolution gives each phase of the strides as a channel, and those are interleaved."""
+    rank, each_group = len(axes), filters.shape[1]
+    parts = []
+    for phases in phase_sets(axes, kept):
+        counts = tuple(len(each.positions) for each in phases)
+        windows = [each.window for each in phases]
+        y = _convolution(x, _phase_filters(filters, groups, phases), groups, windows, counts)
+        if all(axis.stride == 1 for axis in axes) and counts == tuple(map(len, kept)):
+            return y
+        y = reshape(y, (x.shape[0], groups, *(len(each.first_taps) for each in phases), each_group, *counts))
+        parts.append((phases, transpose(y, (0, 1, 2 + rank, *range(2, 2 + rank), *range(3 + rank, y.rank)))))
+    return interleave(parts, accumulator(x.dtype), (x.shape[0], groups * each_group), axes, kept)
 
 
 def _groups(call: Call, x: Value, filters: Value, transposed: bool) -> int:
@@ -133,7 +138,7 @@ def _convolution(x: Value, filters: Value, groups: int, axes: list[Axis], positi
         pass  # packing would cost more than the few times that each element is used
     elif layouts.worth_packing(weights, groups):
         tile = layouts.winograd_tile(weights, sliding.geometry, groups, shape)
-        kind = Convolution(sliding.geometry, groups, packed=True, tile=tile)
+        kind = Convolution(sliding.geometry, groups, packed=True, tile=tile, keeps_taps=bool(tile))
         images, weights = layouts.channels_last(images), layouts.packed(weights, groups, tile)
     return head(kind, (images, weights), dtype, shape)
 
@@ -165,29 +170,17 @@ def kept_ranges(call: Call, axes: Sequence[Axis], padding: str) -> list[range]:
     return kept
 
 
-def _phase_filters(filters: Tensor, groups: int, axes: Sequence[Axis]) -> Tensor:
+def _phase_filters(filters: Tensor, groups: int, phases: Sequence[Phases]) -> Tensor:
     """From [C, M / groups, ...] to [M * phases, C / groups, ...]: each phase's taps, backward."""
-    dtype, (inputs, outputs), rank = filters.dtype, filters.shape[:2], len(axes)
-
-    def extended(value: Tensor, sizes: Iterable[int]) -> Value:
-        shape = (inputs, outputs, *sizes)
-        return value if shape == value.shape else cast(zero_extended(value, shape), dtype)
-
-    # Without a stride there is one phase, and the convolution can do the dilating.
-    gaps = [axis.dilation if axis.stride > 1 else 1 for axis in axes]
-    sizes, strides = filters.shape[2:], [axis.stride for axis in axes]
-    apart = reshape(filters, (inputs, outputs, *_interleaved(sizes, [1] * rank)))
-    lengths = [size * gap for size, gap in zip(sizes, gaps, strict=True)]
-    dilated = reshape(extended(apart, _interleaved(sizes, gaps)), (inputs, outputs, *lengths))
-    taps = [-(-length // stride) for length, stride in zip(lengths, strides, strict=True)]
-    whole = extended(dilated, map(math.prod, zip(taps, strides, strict=True)))
-
-    cut = reshape(whole, (groups, inputs // groups, outputs, *_interleaved(taps, strides)))
-    for number in range(3, cut.rank, 2):
+    (inputs, outputs), rank = filters.shape[:2], len(phases)
+    cut = reshape(filters, (groups, inputs // groups, *filters.shape[1:]))
+    for number, each in enumerate(phases, 3):
+        cut = select(cut, number, each.first_taps)
+    taps = [each.window.size for each in phases]
+    steps = [each.period * step for each, step in zip(phases, cut.strides[3:], strict=True)]
+    cut = Tensor(cut.buffer, cut.dtype, (*cut.shape, *taps), (*cut.strides, *steps), cut.offset)
+    for number in range(3 + rank, cut.rank):
         cut = flip(cut, number)
-    arranged = transpose(cut, (0, 2, *range(4, cut.rank, 2), 1, *range(3, cut.rank, 2)))
-    return reshape(arranged, (groups * outputs * math.prod(strides), inputs // groups, *taps))
-
-
-def _interleaved(first: Iterable[int], second: Iterable[int]) -> Shape:
-    return tuple(item for pair in zip(first, second, strict=True) for item in pair)
+    arranged = transpose(cut, (0, *range(3, 3 + rank), 2, 1, *range(3 + rank, cut.rank)))
+    count = groups * outputs * math.prod(len(each.first_taps) for each in phases)
+    return reshape(arranged, (count, inputs // groups, *taps))

@@ -76,7 +76,10 @@ class Window(Structure):
 
 
 class Panels(Structure):
-    _fields_ = (("data", c_void_p), *_integers("groups filters tile group_step panel_step position_step"))
+    _fields_ = (
+        ("data", c_void_p),
+        *_integers("groups filters tile keeps_taps group_step panel_step position_step"),
+    )
 
 
 class Convolution(Structure):

@@ -48,7 +48,7 @@ def describe(head: shaders.Head, operands: Sequence[Span], shape: Shape) -> Head
 
 def describe_packing(head: shaders.Pack, filters: Span, result: Span) -> abi.Packing:
     require(filters.dtype == result.dtype == "float32" and len(filters.shape) >= 2)
-    panels = _panels(result, filters.shape, head.groups, head.tile)
+    panels = _panels(result, filters.shape, head)
     tap_step = even_step(filters.shape[2:], filters.strides[2:], 0)
     taps, transform = math.prod(filters.shape[2:]), FILTER_TRANSFORMS.get(head.tile, ())
     return abi.Packing(
@@ -71,15 +71,18 @@ def _images(images: Span, geometry: Geometry, shape: Shape, most_taps: int = _MA
     )
 
 
-def _panels(packed: Span, filters: Shape, groups: int, tile: int) -> abi.Panels:
+def _panels(packed: Span, filters: Shape, head: shaders.Pack | shaders.Convolution) -> abi.Panels:
+    groups, tile, keeps_taps = head.groups, head.tile, head.keeps_taps
     try:
-        require(packed.shape == packed_shape(filters, groups, tile))
+        require(packed.shape == packed_shape(filters, groups, tile, keeps_taps))
     except ValueError:
         raise Unplanned from None
-    dense = 4 if tile else 2
+    dense = len(packed.shape) - 2 if tile else 2
     require(even_step(packed.shape[dense:], packed.strides[dense:], 1) == 1)
     position_step = even_step(packed.shape[2:dense], packed.strides[2:dense], 0)
-    return abi.Panels(packed.address, groups, filters[0] // groups, tile, *packed.strides[:2], position_step)
+    return abi.Panels(
+        packed.address, groups, filters[0] // groups, tile, keeps_taps, *packed.strides[:2], position_step
+    )
 
 
 def _convolution(head: shaders.Convolution, images: Span, filters: Span, shape: Shape) -> abi.Convolution:
@@ -90,7 +93,7 @@ def _convolution(head: shaders.Convolution, images: Span, filters: Span, shape: 
     if head.tile:
         require(geometry.strides == geometry.dilations == (1, 1))
         require(described.channel_step == 1 and plain[1] >= PANEL)
-    return abi.Convolution(described, _panels(filters, plain, head.groups, head.tile))
+    return abi.Convolution(described, _panels(filters, plain, head))
 
 
 def _correlation(head: shaders.Convolution, images: Span, filters: Span, shape: Shape) -> abi.Correlation:

@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gpuspec.packing import FILTER_TRANSFORMS, PANEL, packed_shape
+from gpuspec.packing import (
+    FILTER_TRANSFORMS,
+    HUGE_WEIGHT,
+    ORDINARY_WEIGHT,
+    OUTLIER_RATIO,
+    PANEL,
+    packed_shape,
+)
 from gpuspec.shaders import Convolution, Head, Pack, Shape
 from simgpu.engine.cuda import integers
 from simgpu.engine.cuda.card import Card
@@ -19,10 +26,13 @@ _LIBRARY = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
 
 def pack(head: Pack, filters: Value, card: Card) -> Value:
     tensor, groups = filters.tensor, head.groups
-    _, panels, *taps, channels, _ = packed_shape(tuple(tensor.shape), groups, head.tile)
+    _, panels, *taps, channels, _ = packed_shape(tuple(tensor.shape), groups, head.tile, head.keeps_taps)
     if head.tile:
         require(filters.is_float)
         tensor = _transformed(card.constant(np.array(FILTER_TRANSFORMS[head.tile])), tensor)
+    if head.keeps_taps:
+        tensor[:, :1, 0, 0].masked_fill_(_has_outlier(filters.tensor)[:, None], math.nan)
+        tensor = torch.cat([tensor.flatten(2), filters.tensor.flatten(2)], -1)
     each = len(tensor) // groups
     filled = tensor.new_zeros((groups, panels * PANEL, channels, *taps))
     filled[:, :each].copy_(tensor.reshape(groups, each, channels, *taps))
@@ -38,10 +48,10 @@ def ready_filters(head: Head | None, first: Shape, second: Value, shape: Shape, 
     """
     filters = widened(second).tensor
     if not isinstance(head, Convolution):
-        return _unpack(filters, (shape[-1], first[-1]), 1, 0, card).contiguous()
+        return _unpack(filters, (shape[-1], first[-1]), Pack(), card).contiguous()
     plain = (shape[1], first[1] // head.groups, *head.geometry.size)
     if head.packed:
-        filters = _unpack(filters, plain, head.groups, head.tile, card)
+        filters = _unpack(filters, plain, Pack(head.groups, head.tile, head.keeps_taps), card)
     require(filters.shape == plain)
     return channels_last(filters)
 
@@ -55,8 +65,8 @@ def convolve(head: Convolution, images: Value, filters: Tensor, shape: Shape) ->
     tensor, geometry, groups, rank = images.tensor, head.geometry, head.groups, len(shape) - 2
     require(tensor.shape[1] == groups * filters.shape[1] and shape[1] % groups == 0)
     # With strides of 1, cuDNN may choose Winograd's or Fourier's transform, which would round the sums of
-    # integers that a quantised model keeps in floats. Only a shader with a tile allows that.
-    exact_enough = head.tile or max(geometry.strides) > 1 or 1 == filters.shape[1] < groups
+    # integers that a quantised model keeps in floats, and spread one outlier over a tile or a whole image.
+    exact_enough = max(geometry.strides) > 1 or 1 == filters.shape[1] < groups
     if images.is_float and exact_enough and rank in _LIBRARY and tensor.numel() and filters.numel():
         if pads_itself(tensor, geometry, shape):
             pads = geometry.pads_before
@@ -75,14 +85,25 @@ def convolve(head: Convolution, images: Value, filters: Tensor, shape: Shape) ->
     return Value(result, images.dtype)
 
 
-def _unpack(packed: Tensor, shape: Shape, groups: int, tile: int, card: Card) -> Tensor:
-    require(packed.shape == packed_shape(shape, groups, tile))
+def _unpack(packed: Tensor, shape: Shape, packing: Pack, card: Card) -> Tensor:
+    groups, tile = packing.groups, packing.tile
+    require(packed.shape == packed_shape(shape, groups, tile, packing.keeps_taps))
     filters = packed.movedim((-1, -2), (2, 3))
-    if tile:
+    if packing.keeps_taps:
+        filters = filters[..., -9:]
+    elif tile:
         require(packed.is_floating_point())
         filters = _transformed(card.constant(np.linalg.pinv(FILTER_TRANSFORMS[tile])), filters)
     filled = filters.reshape(groups, packed.shape[1] * PANEL, *shape[1:])
     return filled[:, : shape[0] // groups].reshape(shape)
+
+
+def _has_outlier(filters: Tensor) -> Tensor:
+    sizes = functional.pad(filters.flatten(1).float().abs(), (0, 1))  # a filter may have no channels
+    peaks = sizes.amax(1)
+    dwarfed = (sizes > 0) & (sizes * OUTLIER_RATIO < peaks[:, None])
+    uneven = 2 * dwarfed.sum(1) > (sizes > 0).sum(1)
+    return ~(peaks <= HUGE_WEIGHT) | ((peaks > ORDINARY_WEIGHT) & uneven)
 
 
 def _transformed(matrix: Tensor, squares: Tensor) -> Tensor:

@@ -37,13 +37,13 @@ def run_head(head: Head, operands: Sequence[Array], shape: Shape) -> Array:
             images, filters = _widened(operands[0]), _widened(operands[1])
             if head.packed:
                 plain = (shape[1], images.shape[1] // head.groups, *head.geometry.size)
-                filters = packing.unpack(filters, plain, head.groups, head.tile)
+                filters = packing.unpack(filters, plain, head.groups, head.tile, head.keeps_taps)
             return _convolve(head, images, filters, shape)
         case MatrixProduct():
             a, b = _widened(operands[0]), _widened(operands[1])
             return _matrix_product(a, packing.unpack(b, (shape[-1], a.shape[-1])).T if head.packed else b)
         case Pack():
-            return packing.pack(operands[0], head.groups, head.tile)
+            return packing.pack(operands[0], head.groups, head.tile, head.keeps_taps)
         case Reduction():
             return _reduce(head, _widened(operands[0]))
         case Window():

@@ -64,10 +64,11 @@ struct window {
 	const float *filters; /* for a weighted sum: by tap, then by channel */
 };
 
-/* Within a panel, the taps (unless tiled), the channels and the filters are dense. */
+/* Within a panel, the taps (unless tiled), the channels and the filters are dense. With `keeps_taps`, the nine
+ * taps follow the positions of the transform. */
 struct panels {
 	float *data;
-	int64_t groups, filters, tile, group_step, panel_step, position_step; /* `filters` in each group */
+	int64_t groups, filters, tile, keeps_taps, group_step, panel_step, position_step; /* `filters` in each group */
 };
 
 struct convolution {

@@ -15,11 +15,49 @@ void pack_panel(float *panel, const float *from, int64_t depth, int64_t depth_st
 			copy_floats(panel + k * PANEL, from + k * depth_step, filter_step, filters);
 }
 
-static void transform_channel(const struct packing *p, const float *from, int64_t filters, float *to)
+/* The limits of `gpuspec.packing`. */
+#define ORDINARY_WEIGHT 32.f
+#define HUGE_WEIGHT 0x1p48f
+#define OUTLIER_RATIO 256.f
+
+INLINE float *kept_taps(const struct panels *panels, float *panel, int64_t tap)
+{
+	return panel + ((panels->tile + 2) * (panels->tile + 2) + tap) * panels->position_step;
+}
+
+/* `filter` points at its lane of a panel, and `peak` is its largest magnitude. */
+static bool has_outlier(const struct packing *p, float *filter, float peak)
+{
+	if (peak <= ORDINARY_WEIGHT)
+		return false;
+	if (!(peak <= HUGE_WEIGHT))
+		return true;
+	int64_t nonzero = 0, dwarfed = 0;
+	for (int tap = 0; tap < 9; tap++)
+		for (int64_t channel = 0; channel < p->channels; channel++) {
+			float size = __builtin_fabsf(kept_taps(&p->panels, filter, tap)[channel * PANEL]);
+			nonzero += size > 0;
+			dwarfed += size > 0 && size * OUTLIER_RATIO < peak;
+		}
+	return 2 * dwarfed > nonzero;
+}
+
+/* `peaks` holds each filter's largest magnitude so far. */
+static void transform_channel(const struct packing *p, const float *from, int64_t filters, float *to, float *peaks)
 {
 	int64_t side = p->panels.tile + 2;
 	float taps[3][3][PANEL];
 	pack_panel(taps[0][0], from, 9, p->tap_step, filters, p->filter_step);
+	if (p->panels.keeps_taps)
+		for (int lane = 0; lane < PANEL; lane += LANES) {
+			vec peak = load(peaks + lane);
+			UNROLLED for (int tap = 0; tap < 9; tap++) {
+				vec weights = load(taps[tap / 3][tap % 3] + lane);
+				store(kept_taps(&p->panels, to, tap) + lane, weights);
+				peak = larger((vec)((ivec)weights & INT32_MAX), peak);
+			}
+			store(peaks + lane, peak);
+		}
 	for (int64_t i = 0; i < side; i++)
 		for (int lane = 0; lane < PANEL; lane += LANES) {
 			const float *left = p->transform[i];
@@ -35,6 +73,16 @@ static void transform_channel(const struct packing *p, const float *from, int64_
 		}
 }
 
+static void transform_panel(const struct packing *p, const float *from, int64_t filters, float *to)
+{
+	float peaks[PANEL] = {0};
+	for (int64_t channel = 0; channel < p->channels; channel++)
+		transform_channel(p, from + channel * p->channel_step, filters, to + channel * PANEL, peaks);
+	for (int64_t filter = 0; p->panels.keeps_taps && filter < filters; filter++)
+		if (has_outlier(p, to + filter, peaks[filter]))
+			to[filter] = __builtin_nanf("");
+}
+
 static void packing_task(const void *argument, int64_t task, struct worker *worker)
 {
 	(void)worker;
@@ -45,8 +93,7 @@ static void packing_task(const void *argument, int64_t task, struct worker *work
 	const float *from = p->data + (group * panels->filters + first) * p->filter_step;
 	float *to = panels->data + group * panels->group_step + task % each * panels->panel_step;
 	if (panels->tile)
-		for (int64_t channel = 0; channel < p->channels; channel++)
-			transform_channel(p, from + channel * p->channel_step, filters, to + channel * PANEL);
+		transform_panel(p, from, filters, to);
 	else
 		for (int64_t tap = 0; tap < p->taps; tap++)
 			pack_panel(to + tap * p->channels * PANEL, from + tap * p->tap_step, p->channels,

@@ -75,10 +75,17 @@ INLINE void copy_floats(float *to, const float *from, int64_t step, int64_t coun
 	}
 }
 
+/* It adds halves, and does so four lanes at a time while it can. */
 INLINE float total(vec value)
 {
-	UNROLLED for (int half = LANES / 2; half; half /= 2)
-		UNROLLED for (int lane = 0; lane < half; lane++)
-			value[lane] += value[lane + half];
-	return value[0];
+	typedef float quad __attribute__((vector_size(16)));
+	union {
+		vec whole;
+		quad parts[LANES / 4];
+	} lanes = {value};
+	UNROLLED for (int half = LANES / 8; half; half /= 2)
+		UNROLLED for (int part = 0; part < half; part++)
+			lanes.parts[part] += lanes.parts[part + half];
+	quad last = lanes.parts[0];
+	return (last[0] + last[2]) + (last[1] + last[3]);
 }

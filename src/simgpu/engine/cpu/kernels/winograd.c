@@ -1,12 +1,23 @@
 /* 3 x 3 convolution by Winograd's F(2 x 2) or F(4 x 4), which take 2.25 or 4 times fewer products.
  * Tiles of the images are transformed, multiplied by the filters at each position of the transform, and
- * transformed back. The channels are dense, and there are at least PANEL of them in a group. */
+ * transformed back. The channels are dense, and there are at least PANEL of them in a group.
+ *
+ * The transforms add and subtract pixels from all over a tile, so each result is rounded as coarsely as the
+ * largest of them. A tile or a filter that holds an outlier is therefore convolved directly. */
 #include "kernels.h"
 
 /* The points of `gpuspec.packing`. */
 #define NEAR 0.625f
 #define FAR 1.5f
 
+/* A tile's energy is the sum of its squares. It may be this many times that of its quietest block of 2 x 2
+ * pixels, where even data gives 4 or 9. A block counts as having at least QUIET_ENERGY, so that zeros beside
+ * values of ordinary size do not cost the speed. */
+#define ENERGY_RATIO 2048.f
+#define QUIET_ENERGY 16.f
+
+enum { MAX_TILE = MAX_SIDE - 2, MAX_BLOCKS = MAX_SIDE / 2, ALL_PANELS = (1 << STRIP / PANEL) - 1 };
+enum { LINE = 2 * MAX_TILE * STRIP + PANEL }; /* floats in a line of results */
 enum { FEWEST_TILES = 24, MOST_TILES = 64, CACHED_FLOATS = 64 << 10 };
 
 struct plan {
@@ -55,26 +66,105 @@ INLINE struct place place_of(const struct plan *plan, int64_t number, const int 
 	return (struct place){line / plan->down, line % plan->down * tile, number % plan->across * tile};
 }
 
-INLINE void take_tile(const struct plan *plan, const float *data, struct place at, const float *zeros,
-		      float *spectrum, const int tile)
+INLINE struct place next_place(const struct plan *plan, struct place at, const int tile)
 {
-	const int side = tile + 2;
+	if (at.x + tile < plan->across * tile)
+		return (struct place){at.image, at.y, at.x + tile};
+	if (at.y + tile < plan->down * tile)
+		return (struct place){at.image, at.y + tile, 0};
+	return (struct place){at.image + 1, 0, 0};
+}
+
+/* What the tiles of one task share. */
+struct strip {
+	const float *images, *filters; /* the group's channels, and the first panel of the strip */
+	const float *zeros;            /* a pixel of padding */
+	float *spare;                  /* room for the pixels of a tile, and for one tap of a panel */
+	int64_t column, columns;
+};
+
+INLINE void find_pixels(const struct plan *plan, const struct strip *strip, struct place at,
+			const float *pixels[MAX_SIDE][MAX_SIDE], const int side)
+{
 	const struct images *images = &plan->head->images;
 	const struct axis *ys = &images->axes[1], *xs = &images->axes[2];
+	const float *image = strip->images + at.image * images->image_step;
+	const int64_t top = at.y - ys->before, left = at.x - xs->before;
+	if (top >= 0 && top + side <= ys->length && left >= 0 && left + side <= xs->length) {
+		UNROLLED for (int i = 0; i < side; i++)
+			UNROLLED for (int j = 0; j < side; j++)
+				pixels[i][j] = image + (top + i) * ys->step + (left + j) * xs->step;
+		return;
+	}
+	UNROLLED for (int i = 0; i < side; i++)
+		UNROLLED for (int j = 0; j < side; j++) {
+			int64_t y = top + i, x = left + j;
+			bool inside = y >= 0 && y < ys->length && x >= 0 && x < xs->length;
+			pixels[i][j] = inside ? image + y * ys->step + x * xs->step : strip->zeros;
+		}
+}
+
+/* Whether each pixel of a tile's first block that lies in the image has more than this energy. */
+static bool first_pixels_exceed(const struct plan *plan, const struct strip *strip, struct place at, float energy)
+{
+	const float *pixels[MAX_SIDE][MAX_SIDE];
+	find_pixels(plan, strip, at, pixels, 2);
+	for (int i = 0; i < 4; i++) {
+		const float *pixel = pixels[i / 2][i % 2];
+		vec squares = {0};
+		for (int64_t channel = 0; channel < plan->channels; channel += LANES) {
+			vec values = gather(pixel + channel, 1, plan->channels - channel);
+			squares += values * values;
+		}
+		if (pixel != strip->zeros && !(energy < total(squares)))
+			return false;
+	}
+	return true;
+}
+
+/* The window of a tile's result number n covers the whole of block (n + 1) / 2, along each axis. So if no such
+ * block is dwarfed, no result is. An infinity, a NaN or a square that overflows fails the comparisons. */
+INLINE bool is_even(const struct plan *plan, const struct strip *strip, struct place at,
+		    vec energies[MAX_BLOCKS][MAX_BLOCKS], const int tile)
+{
+	vec all = {0}, lowest = energies[0][0];
+	UNROLLED for (int i = 0; i <= tile / 2; i++)
+		UNROLLED for (int j = 0; j <= tile / 2; j++)
+			all += energies[i][j], lowest = below_or(lowest, energies[i][j]);
+	const float needed = total(all) / ENERGY_RATIO;
+	if (needed < QUIET_ENERGY || needed < total(lowest)) /* this settles nearly every tile */
+		return true;
+	const struct axis *axes = plan->head->images.axes;
+	const int64_t rows = least(tile, axes[1].positions - at.y), columns = least(tile, axes[2].positions - at.x);
+	if (rows == 1 && columns == 1) /* a corner's one block has no other to be compared with */
+		return first_pixels_exceed(plan, strip, at, needed);
+	for (int64_t i = 0; i <= rows / 2; i++)
+		for (int64_t j = 0; j <= columns / 2; j++)
+			if (!(needed < total(energies[i][j])))
+				return false;
+	return true;
+}
+
+/* Returns whether the tile is even enough for its spectrum to be used. */
+INLINE bool take_tile(const struct plan *plan, const struct strip *strip, struct place at, float *spectrum,
+		      const int tile)
+{
+	const int side = tile + 2;
 	const int64_t channels = plan->channels, step = plan->spectrum_step;
 	const float *pixels[MAX_SIDE][MAX_SIDE];
-	for (int i = 0; i < side; i++)
-		for (int j = 0; j < side; j++) {
-			int64_t y = at.y + i - ys->before, x = at.x + j - xs->before;
-			bool inside = y >= 0 && y < ys->length && x >= 0 && x < xs->length;
-			pixels[i][j] = inside ? data + at.image * images->image_step + y * ys->step + x * xs->step : zeros;
-		}
+	find_pixels(plan, strip, at, pixels, side);
+	vec energies[MAX_BLOCKS][MAX_BLOCKS];
+	UNROLLED for (int i = 0; i < side / 2; i++)
+		UNROLLED for (int j = 0; j < side / 2; j++)
+			energies[i][j] = splat(0);
 	for (int64_t next = 0; next < channels; next += LANES) {
 		int64_t channel = least(next, channels - LANES);
 		vec half[MAX_SIDE][MAX_SIDE], in[MAX_SIDE], out[MAX_SIDE];
 		for (int i = 0; i < side; i++) {
 			UNROLLED for (int j = 0; j < side; j++)
 				in[j] = load(pixels[i][j] + channel);
+			UNROLLED for (int j = 0; j < side; j += 2)
+				energies[i / 2][j / 2] = energies[i / 2][j / 2] + in[j] * in[j] + in[j + 1] * in[j + 1];
 			transform(in, out, tile);
 			UNROLLED for (int j = 0; j < side; j++)
 				half[j][i] = out[j];
@@ -85,15 +175,91 @@ INLINE void take_tile(const struct plan *plan, const float *data, struct place a
 				store(spectrum + (i * side + j) * step + channel, out[i]);
 		}
 	}
+	return is_even(plan, strip, at, energies, tile);
 }
 
-INLINE void give_tile(const struct plan *plan, struct worker *worker, const float *products, struct place at,
-		      int64_t column, int64_t columns, const int tile)
+/* Along one axis, a tap is the sum of two positions of its filter's transform, times these factors. */
+struct recovery {
+	int positions[2];
+	float factors[2];
+};
+
+static struct recovery recovery_of(int tap, int tile)
+{
+	const float first = tile == 2 ? 1 : NEAR * NEAR * FAR * FAR;
+	const float middle = tile == 2 ? 1 : NEAR * (NEAR * NEAR - FAR * FAR);
+	if (tap == 1)
+		return (struct recovery){{1, 2}, {middle, -middle}};
+	return tap ? (struct recovery){{tile + 1, tile + 1}, {1, 0}} : (struct recovery){{0, 0}, {first, 0}};
+}
+
+/* One tap of a panel, by channel. If the packing has not kept it, it is worked out in `room`. */
+static const float *tap_of(const struct plan *plan, const float *panel, int tap, float *room)
+{
+	const struct panels *panels = &plan->head->panels;
+	const int64_t side = panels->tile + 2, count = plan->channels * PANEL;
+	if (panels->keeps_taps)
+		return panel + (side * side + tap) * panels->position_step;
+	struct recovery y = recovery_of(tap / 3, panels->tile), x = recovery_of(tap % 3, panels->tile);
+	memset(room, 0, count * sizeof *room);
+	for (int i = 0; i < 2; i++)
+		for (int j = 0; j < 2; j++) {
+			const float *from = panel + (y.positions[i] * side + x.positions[j]) * panels->position_step;
+			for (int64_t k = 0; k < count; k += LANES)
+				store(room + k, load(room + k) + y.factors[i] * x.factors[j] * load(from + k));
+		}
+	return room;
+}
+
+/* Replaces the results of the panels whose bits are set in `chosen`. With the tile's pixels copied end to end,
+ * each tap is one product over a run of them, of which the rows that wrap round the edge are dropped. */
+static void convolve_directly(const struct plan *plan, const struct strip *strip, struct place at, unsigned chosen,
+			      float *results, int64_t width)
+{
+	const int64_t tile = plan->head->panels.tile, side = tile + 2, channels = plan->channels;
+	const float *pixels[MAX_SIDE][MAX_SIDE];
+	find_pixels(plan, strip, at, pixels, side);
+	for (int64_t i = 0; i < side * side; i++)
+		copy_floats(strip->spare + i * channels, pixels[i / side][i % side], 1, channels);
+	for (int64_t panel = 0; panel * PANEL < strip->columns; panel++) {
+		if (!(chosen >> panel & 1))
+			continue;
+		const float *filters = strip->filters + panel * plan->head->panels.panel_step;
+		for (int tap = 0; tap < 9; tap++) {
+			float products[MAX_TILE * MAX_SIDE][PANEL];
+			struct factors f = {strip->spare + (tap / 3 * side + tap % 3) * channels,
+					    tap_of(plan, filters, tap, strip->spare + side * side * channels),
+					    channels, 0, (tile - 1) * side + tile, channels, PANEL};
+			multiply(f, products[0], PANEL);
+			for (int64_t i = 0; i < tile; i++)
+				for (int64_t j = 0; j < tile; j++)
+					for (int lane = 0; lane < PANEL; lane += LANES) {
+						float *to = results + i * LINE + j * width + panel * PANEL + lane;
+						store(to, (tap ? load(to) : splat(0)) + load(products[i * side + j] + lane));
+					}
+		}
+	}
+}
+
+/* A bit for each panel of the strip in which the packing has marked a filter, as `gpuspec.packing` says. */
+static unsigned marked_panels(const struct panels *panels, const struct strip *strip)
+{
+	unsigned marked = 0;
+	for (int64_t panel = 0; panel * PANEL < strip->columns; panel++) {
+		vec sum = {0};
+		for (int lane = 0; lane < PANEL; lane += LANES)
+			sum += load(strip->filters + panel * panels->panel_step + lane);
+		marked |= (unsigned)!!__builtin_isnan(total(sum)) << panel;
+	}
+	return marked;
+}
+
+/* `results` is the tile's corner in lines of LINE floats, whose pixels are `width` apart. */
+INLINE void give_tile(const struct plan *plan, const float *products, float *results, int64_t width, const int tile)
 {
 	const int side = tile + 2;
 	const int64_t step = plan->product_step;
-	_Alignas(vec) float results[MAX_SIDE - 2][MAX_SIDE - 2][STRIP];
-	for (int64_t filter = 0; filter < columns; filter += LANES) {
+	for (int64_t filter = 0; filter < width; filter += LANES) {
 		vec half[MAX_SIDE][MAX_SIDE], in[MAX_SIDE], out[MAX_SIDE];
 		for (int i = 0; i < side; i++) {
 			UNROLLED for (int j = 0; j < side; j++)
@@ -105,14 +271,34 @@ INLINE void give_tile(const struct plan *plan, struct worker *worker, const floa
 		for (int j = 0; j < tile; j++) {
 			transform_back(half[j], out, tile);
 			UNROLLED for (int i = 0; i < tile; i++)
-				store(&results[i][j][filter], out[i]);
+				store(results + i * LINE + j * width + filter, out[i]);
 		}
 	}
-	int64_t height = plan->head->images.axes[1].positions, width = plan->head->images.axes[2].positions;
-	for (int64_t i = 0; i < least(tile, height - at.y); i++)
-		finish(plan->tail, worker,
-		       (struct block){results[i][0], STRIP, (at.image * height + at.y + i) * width + at.x,
-				      least(tile, width - at.x), column, columns});
+}
+
+/* Tiles that lie side by side are finished together, since each call of `finish` has a fixed cost. */
+INLINE void give_tiles(const struct plan *plan, const struct strip *strip, struct worker *worker,
+		       const float *products, struct place at, const bool *even, int64_t tiles, const int tile)
+{
+	const struct axis *ys = &plan->head->images.axes[1], *xs = ys + 1;
+	const int64_t width = round_up(strip->columns, PANEL);
+	const unsigned marked = marked_panels(&plan->head->panels, strip);
+	_Alignas(vec) float lines[MAX_TILE * LINE];
+	for (int64_t i = 0; i < tiles;) {
+		const struct place first = at;
+		int64_t pixels = 0;
+		do {
+			give_tile(plan, products + i * STRIP, lines + pixels * width, width, tile);
+			if (marked || !even[i])
+				convolve_directly(plan, strip, at, even[i] ? marked : ALL_PANELS, lines + pixels * width, width);
+			pixels += tile, at = next_place(plan, at, tile);
+		} while (++i < tiles && at.x && (pixels + tile) * width <= LINE);
+		for (int64_t y = first.y; y < least(first.y + tile, ys->positions); y++)
+			finish(plan->tail, worker,
+			       (struct block){lines + (y - first.y) * LINE, width,
+					      (first.image * ys->positions + y) * xs->positions + first.x,
+					      least(pixels, xs->positions - first.x), strip->column, strip->columns});
+	}
 }
 
 INLINE void winograd_task(const struct plan *plan, int64_t task, struct worker *worker, const int tile)
@@ -126,19 +312,23 @@ INLINE void winograd_task(const struct plan *plan, int64_t task, struct worker *
 	float *spectra = worker->scratch, *products = spectra + positions * plan->spectrum_step;
 	float *zeros = memset(products + positions * plan->product_step, 0, plan->channels * sizeof(float));
 
-	const float *data = plan->head->images.data + group * plan->channels;
-	for (int64_t i = 0; i < tiles; i++)
-		take_tile(plan, data, place_of(plan, first + i, tile), zeros, spectra + i * plan->channels, tile);
+	struct strip strip = {.images = plan->head->images.data + group * plan->channels, .zeros = zeros,
+			      .spare = zeros + plan->channels};
+	bool *even = (bool *)(strip.spare + (positions + PANEL) * plan->channels);
+	const struct place start = place_of(plan, first, tile);
+	struct place at = start;
+	for (int64_t i = 0; i < tiles; i++, at = next_place(plan, at, tile))
+		even[i] = take_tile(plan, &strip, at, spectra + i * plan->channels, tile);
 	for (; column < end; column += STRIP) {
-		struct factors f = {spectra, panels->data + group * panels->group_step + column / PANEL * panels->panel_step,
-				    plan->channels, panels->panel_step, tiles, plan->channels, least(STRIP, end - column)};
+		strip.filters = panels->data + group * panels->group_step + column / PANEL * panels->panel_step;
+		strip.column = group * panels->filters + column, strip.columns = least(STRIP, end - column);
+		struct factors f = {spectra, strip.filters, plan->channels, panels->panel_step, tiles, plan->channels,
+				    strip.columns};
 		for (int position = 0; position < positions; position++) {
 			multiply(f, products + position * plan->product_step, STRIP);
 			f.a += plan->spectrum_step, f.b += panels->position_step;
 		}
-		for (int64_t i = 0; i < tiles; i++)
-			give_tile(plan, worker, products + i * STRIP, place_of(plan, first + i, tile),
-				  group * panels->filters + column, f.columns, tile);
+		give_tiles(plan, &strip, worker, products, start, even, tiles, tile);
 	}
 }
 
@@ -160,7 +350,8 @@ bool run_winograd(struct engine *engine, const struct job *job)
 		tile_product(engine, panels->groups, plan.tiles, positions * plan.channels, panels->filters, most_tiles);
 	plan.spectrum_step = round_up(t.rows * plan.channels, 2 * PANEL) + PANEL;
 	plan.product_step = t.rows * STRIP + PANEL;
+	int64_t spare = (positions + PANEL) * plan.channels, flags = pieces(t.rows * sizeof(bool), sizeof(float));
 	return run_tasks(engine, t.workers, tile == 2 ? task_by_2 : task_by_4, &plan,
 			 panels->groups * t.row_blocks * t.column_blocks,
-			 positions * (plan.spectrum_step + plan.product_step) + plan.channels);
+			 positions * (plan.spectrum_step + plan.product_step) + plan.channels + spare + flags);
 }
