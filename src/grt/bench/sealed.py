@@ -67,8 +67,12 @@ def measure(source: str, prompts: Sequence[str], rounds: int, say: Callable[[str
         raise InputError(EXTRA)
     results = Results(f"{len(os.sched_getaffinity(0))} {platform.machine()} cores", source)
     say("building the model")
-    checkpoint, tokeniser = fetch(source, language.FILES), Tokeniser(source)
-    network, encoded = language.build(checkpoint), [tokeniser.encode(text) for text in prompts]
+    try:
+        checkpoint = fetch(source, language.FILES)
+        network = language.build(checkpoint)
+    except language.Unsupported as error:
+        raise InputError(str(error)) from None
+    encoded = list(map(Tokeniser(source).encode, prompts))
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="grt-bench-")))
         host, (owner, user) = gather(folder, ("owner", "user"))
@@ -200,9 +204,8 @@ def by_onnxruntime(checkpoint: Path, requests: Sequence[_Records]) -> tuple[list
 
     answers, times = [], []
     for records in requests:
-        values = {
-            it.name: np.zeros(it.shape, "i8" if "int" in it.type else "f4") for it in prefill.get_inputs()
-        }
+        ports = [*prefill.get_inputs(), *decode.get_inputs()]
+        values = {it.name: np.zeros(it.shape, "i8" if "int" in it.type else "f4") for it in ports}
         for record in records:
             step(prefill, values := values | record)
         answers.append(answer := list[int]())
@@ -218,7 +221,7 @@ def by_transformers(checkpoint: Path, prompts: Sequence[Sequence[int]]) -> list[
     import torch
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(checkpoint).float()
+    model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
     answers = []
     for prompt in prompts:
         ids = torch.tensor([prompt])

@@ -1,63 +1,84 @@
-"""A Hugging Face model's folder: its configuration, and its weights in safetensors."""
+"""Which of a Hugging Face model's files hold its weights, and the tensors in them."""
 
-import json
 import math
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-FILES = ("config.json", "generation_config.json", "model*.safetensors")
+from models.language.settings import Settings, Unsupported, shown
+
+Find = Callable[[str], Path | None]  # from a file's name to its path, if the model has such a file
+
 MAX_SIZE = 2000 << 20  # an ONNX model in one piece holds 2 GiB
+MAX_SHARDS = 1000
+
+_INDEX_SUFFIX = ".safetensors.index.json"
 
 
-class Unsupported(Exception):
-    """The folder holds no model that can be built. The message gives the way out."""
-
-
-def _check_size(size: int) -> None:
+def check_size(size: int) -> None:
     if size > MAX_SIZE:
         raise Unsupported(
             f"the weights are above {MAX_SIZE >> 20} MiB in single precision; use a smaller model"
         )
 
 
+def weight_files(find: Find, config: Settings) -> list[Path]:
+    """The files that transformers would read: a single one if there is one, or else those in the index."""
+    if chosen := config.get("transformers_weights"):
+        path = _named_file(find, chosen, config.file)
+    elif usual := find("model.safetensors") or find(f"model{_INDEX_SUFFIX}"):
+        path = usual
+    else:
+        raise Unsupported(
+            f"the model has neither model.safetensors nor model{_INDEX_SUFFIX}; "
+            "save its weights in that format with transformers' save_pretrained"
+        )
+    if not path.name.endswith(_INDEX_SUFFIX):
+        return [path]
+    index = Settings.read(path)
+    names = sorted(set(map(str, index.section("weight_map").values.values())))
+    if not 0 < len(names) <= MAX_SHARDS:
+        raise index.invalid("weight_map", f"a map from weights to at most {MAX_SHARDS} files")
+    return [_named_file(find, name, index.file) for name in names]
+
+
+def _named_file(find: Find, name: object, named_by: str) -> Path:
+    path = PurePosixPath(str(name))
+    if path.is_absolute() or ".." in path.parts or not path.name.endswith((".safetensors", _INDEX_SUFFIX)):
+        raise Unsupported(
+            f"{named_by} names {shown(name)}, which is not a safetensors file in the model's folder; "
+            "get a fresh copy"
+        )
+    if not (found := find(str(path))):
+        raise Unsupported(f"{named_by} names {shown(name)}, which is missing; get a fresh copy")
+    return found
+
+
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, files: Sequence[Path]) -> None:
         import safetensors
 
         self._tensors: dict[str, Any] = {}
-        try:
-            self.config: dict[str, Any] = dict(json.loads((folder / "config.json").read_bytes()))
-            generation = folder / "generation_config.json"
-            chosen = dict(json.loads(generation.read_bytes())) if generation.exists() else {}
-            files = sorted(folder.glob("model*.safetensors"))
-            _check_size(sum(file.stat().st_size for file in files))
-            for file in files:
-                self._tensors.update(safetensors.deserialize(file.read_bytes()))
-        except (OSError, ValueError, TypeError, safetensors.SafetensorError) as error:
-            raise Unsupported(f"cannot read the model in {folder} ({error}); get a fresh copy") from None
-        if not self._tensors:
-            raise Unsupported(f"{folder} has no model.safetensors; convert its weights to that format")
-        _check_size(4 * sum(math.prod(tensor["shape"]) for tensor in self._tensors.values()))
-        ends = chosen.get("eos_token_id", self.config.get("eos_token_id"))
-        self.end_tokens: list[int] = ends if isinstance(ends, list) else [] if ends is None else [ends]
-
-    def require(self, **supported: object) -> None:
-        """Each setting that changes the arithmetic is either absent, or has the one value that is built."""
-        for key, value in supported.items():
-            if self.config.get(key, value) != value:
-                raise Unsupported(f"{key}={self.config[key]!a:.80} is not supported, only {value!a}")
+        check_size(sum(file.stat().st_size for file in files))
+        for file in files:
+            try:
+                tensors = safetensors.deserialize(file.read_bytes())
+            except (OSError, safetensors.SafetensorError) as error:
+                raise Unsupported(f"cannot read {file} ({error}); get a fresh copy") from None
+            for name, tensor in tensors:
+                if self._tensors.setdefault(name, tensor) != tensor:
+                    raise Unsupported(f"two shards hold different values of {shown(name)}; get a fresh copy")
+        check_size(4 * sum(math.prod(tensor["shape"]) for tensor in self._tensors.values()))
 
     def find(self, name: str) -> str | None:
         """Files differ in whether they name the body of the model."""
         return next(filter(self._tensors.__contains__, (name, f"model.{name}", f"transformer.{name}")), None)
 
     def read(self, name: str) -> NDArray[np.float32]:
-        if (key := self.find(name)) is None:
-            raise Unsupported(f"the model has no weight {name}; get a fresh copy")
-        tensor = self._tensors[key]
+        tensor = self._tensor(name)
         if tensor["dtype"] == "BF16":  # the upper half of a float32
             values = (np.frombuffer(tensor["data"], "<u2").astype(np.uint32) << 16).view(np.float32)
         elif tensor["dtype"] in ("F16", "F32"):
@@ -67,3 +88,14 @@ class Checkpoint:
         else:
             raise Unsupported(f"{name} is of type {tensor['dtype']}; use a model that is not quantised")
         return values.reshape(tensor["shape"])
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._tensor(name)["shape"])
+
+    def rows(self, name: str) -> int:
+        return math.prod(self.shape(name)[:1])
+
+    def _tensor(self, name: str) -> Any:
+        if (key := self.find(name)) is None:
+            raise Unsupported(f"the model has no weight {name}; get a fresh copy")
+        return self._tensors[key]

@@ -1,28 +1,87 @@
 """What differs between the families: embeddings, normalisation, projections and positions."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 import numpy as np
 
-from models.language.checkpoint import Checkpoint, Unsupported
+from models.language.activations import ACTIVATIONS
+from models.language.checkpoint import Checkpoint
 from models.language.graph import Graph
+from models.language.rope import Rope
+from models.language.settings import Settings, Unsupported
 
-Attend = Callable[
-    [str, str, str], str
-]  # from queries, keys and values [heads, tokens, size] to [tokens, width]
+# From queries, keys and values [heads, tokens, size] to [tokens, width].
+Attend = Callable[[str, str, str], str]
+
+# What would change the arithmetic and is not built, each with the value at which it does nothing.
+_NOT_BUILT: dict[str, object] = {
+    "add_cross_attention": False,
+    "attention_chunk_size": None,
+    "configuration_files": [],
+    "is_causal": True,
+    "is_encoder_decoder": False,
+    "kv_sharing_modes": None,
+    "num_kv_shared_layers": 0,
+    "per_layer_config": {},
+    "pruned_heads": {},
+    "quantization_config": None,
+}
+_HEAD = "lm_head.weight"
 
 
 class Family(ABC):
+    """Making one checks config.json and needs no weights. `load` comes before any of the graph is written."""
+
     layers: int
+    width: int
     heads: int
     kept_heads: int  # of keys and values
     head_size: int
     longest: int
+    words: int  # the size of the vocabulary
 
-    def __init__(self, graph: Graph, checkpoint: Checkpoint, context: int) -> None:
-        self._g, self._checkpoint, self._config, self._context = graph, checkpoint, checkpoint.config, context
+    _embedding: str
+    _tied_by_default: bool
+
+    def __init__(self, config: Settings) -> None:
+        config.require(_NOT_BUILT)
+        self._config = config
+
+    def load(self, graph: Graph, checkpoint: Checkpoint, context: int) -> None:
+        self._g, self._checkpoint, self._context = graph, checkpoint, context
+        self._head = _HEAD
+        # As in transformers, either of two tied weights stands for both, and two that differ are not tied.
+        if self._config.get("tie_word_embeddings", self._tied_by_default):
+            if not checkpoint.find(_HEAD):
+                self._head = self._embedding
+            elif not checkpoint.find(self._embedding):
+                self._embedding = _HEAD
+            elif np.array_equal(checkpoint.read(_HEAD), checkpoint.read(self._embedding)):
+                self._head = self._embedding
+        self.words = checkpoint.rows(self._head)
+        for name, shape in self._shapes().items():
+            if (found := checkpoint.shape(name)) != shape:
+                raise Unsupported(
+                    f"{name} has the shape {list(found)}, but config.json implies {list(shape)}; "
+                    "get a fresh copy"
+                )
+
+    def attention_scale(self, number: int) -> float:
+        return float(self.head_size**-0.5)
+
+    def least_weights(self) -> int:
+        """A lower bound on the number of weights, by which a model is refused before it is downloaded."""
+        attention = 2 * (self.heads + self.kept_heads) * self.head_size
+        words = self._config.integer("vocab_size", 1)
+        return self.width * (words + self.layers * (attention + self._least_mlp_rows()))
+
+    @abstractmethod
+    def _least_mlp_rows(self) -> int: ...
+
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of the weights that show whether config.json describes this checkpoint."""
+        return dict.fromkeys((self._embedding, self._head), (self.words, self.width))
 
     @abstractmethod
     def embed(self, tokens: str, positions: str) -> str: ...
@@ -36,110 +95,134 @@ class Family(ABC):
     def _weight(self, name: str) -> str:
         return name if self._g.has(name) else self._g.weight(name, self._checkpoint.read(name))
 
-    def _linear(self, x: str, name: str, by_rows: bool) -> str:
-        bias = [self._weight(f"{name}.bias")] if self._checkpoint.find(f"{name}.bias") else []
+    def _linear(self, x: str, name: str, by_rows: bool, biased: bool = True) -> str:
+        bias = [self._weight(f"{name}.bias")] if biased and self._checkpoint.find(f"{name}.bias") else []
         return self._g("Gemm", x, self._weight(f"{name}.weight"), *bias, transB=int(by_rows))
 
     def _by_heads(self, x: str) -> str:
         return self._g("Transpose", self._g("Reshape", x, [0, -1, self.head_size]), perm=[1, 0, 2])
 
-    def _output_layer(self, x: str, embedding: str, tied: bool) -> str:
-        return self._linear(
-            x, embedding if self._config.get("tie_word_embeddings", tied) else "lm_head", True
-        )
+    def _output_layer(self, x: str) -> str:
+        return self._g("Gemm", x, self._weight(self._head), transB=1)
 
 
 class Gpt2(Family):
-    def __init__(self, graph: Graph, checkpoint: Checkpoint, context: int) -> None:
-        super().__init__(graph, checkpoint, context)
-        checkpoint.require(activation_function="gelu_new", scale_attn_weights=True, add_cross_attention=False)
-        checkpoint.require(scale_attn_by_inverse_layer_idx=False)
-        config = checkpoint.config
-        self.layers, self.longest = config["n_layer"], config["n_positions"]
-        self.heads = self.kept_heads = config["n_head"]
-        self.head_size = config["n_embd"] // self.heads
+    _embedding, _tied_by_default = "wte.weight", True
+
+    def __init__(self, config: Settings) -> None:
+        super().__init__(config)
+        # transformers takes the other families' names too, and prefers them.
+        self.layers = config.integer("num_hidden_layers", config.integer("n_layer", 12))
+        self.width = config.integer("hidden_size", config.integer("n_embd", 768))
+        self.heads = self.kept_heads = config.integer("num_attention_heads", config.integer("n_head", 12))
+        self.longest = config.integer("max_position_embeddings", config.integer("n_positions", 1024))
+        self.head_size, spare = divmod(self.width, self.heads)
+        if spare:
+            raise config.invalid("n_head", "a divisor of n_embd")
+        self._activation = ACTIVATIONS[config.choice("activation_function", "gelu_new", ACTIVATIONS)]
+        self._epsilon = config.positive("layer_norm_epsilon", 1e-5)
+
+    def load(self, graph: Graph, checkpoint: Checkpoint, context: int) -> None:
+        super().load(graph, checkpoint, context)
+        self.longest = min(self.longest, checkpoint.rows("wpe.weight"))
+
+    def attention_scale(self, number: int) -> float:
+        scale = super().attention_scale(number) if self._config.get("scale_attn_weights", True) else 1.0
+        return scale / (number + 1) if self._config.get("scale_attn_by_inverse_layer_idx") else scale
+
+    def _least_mlp_rows(self) -> int:
+        return 2 * self._config.integer("n_inner", 4 * self.width)
 
     def embed(self, tokens: str, positions: str) -> str:
         g = self._g
         return g(
             "Add",
-            g("Gather", self._weight("wte.weight"), tokens),
+            g("Gather", self._weight(self._embedding), tokens),
             g("Gather", self._weight("wpe.weight"), positions),
         )
 
     def layer(self, number: int, x: str, attend: Attend) -> str:
-        g, name, width = self._g, f"h.{number}", self.heads * self.head_size
+        g, name, width = self._g, f"h.{number}", self.width
         mixed = self._linear(self._norm(x, f"{name}.ln_1"), f"{name}.attn.c_attn", False)
         queries, keys, values = (
             self._by_heads(g.cut(mixed, 1, n * width, (n + 1) * width)) for n in range(3)
         )
         x = g("Add", x, self._linear(attend(queries, keys, values), f"{name}.attn.c_proj", False))
         h = self._linear(self._norm(x, f"{name}.ln_2"), f"{name}.mlp.c_fc", False)
-        cubic = g("Mul", h, g("Add", g("Mul", g("Mul", h, h), 0.044715), 1.0))
-        gate = g("Add", g("Tanh", g("Mul", cubic, math.sqrt(2 / math.pi))), 1.0)
-        return g("Add", x, self._linear(g("Mul", g("Mul", h, 0.5), gate), f"{name}.mlp.c_proj", False))
+        return g("Add", x, self._linear(self._activation(g, h), f"{name}.mlp.c_proj", False))
 
     def logits(self, x: str) -> str:
-        return self._output_layer(self._norm(x, "ln_f"), "wte", tied=True)
+        return self._output_layer(self._norm(x, "ln_f"))
 
     def _norm(self, x: str, name: str) -> str:
         scale, bias = self._weight(f"{name}.weight"), self._weight(f"{name}.bias")
-        return self._g(
-            "LayerNormalization", x, scale, bias, epsilon=self._config.get("layer_norm_epsilon", 1e-5)
-        )
+        return self._g("LayerNormalization", x, scale, bias, epsilon=self._epsilon)
 
 
 class Llama(Family):
-    def __init__(self, graph: Graph, checkpoint: Checkpoint, context: int) -> None:
-        super().__init__(graph, checkpoint, context)
-        checkpoint.require(hidden_act="silu", rope_scaling=None, partial_rotary_factor=1)
-        config = checkpoint.config
-        rope = config.get("rope_parameters") or {}
-        if rope.get("rope_type", "default") != "default":
-            raise Unsupported(f"rope_type={rope['rope_type']!a:.80} is not supported, only 'default'")
-        self.layers, self.longest = config["num_hidden_layers"], config["max_position_embeddings"]
-        self.heads = config["num_attention_heads"]
-        self.kept_heads = config.get("num_key_value_heads") or self.heads
-        self.head_size = config.get("head_dim") or config["hidden_size"] // self.heads
-        self._base = np.float32(rope.get("rope_theta") or config.get("rope_theta", 10_000))
+    _embedding, _tied_by_default = "embed_tokens.weight", False
+
+    def __init__(self, config: Settings) -> None:
+        super().__init__(config)
+        self.layers = config.integer("num_hidden_layers", 32)
+        self.width = config.integer("hidden_size", 4096)
+        self.longest = config.integer("max_position_embeddings", 2048)
+        self.heads = config.integer("num_attention_heads", 32)
+        self.kept_heads = config.integer("num_key_value_heads", self.heads)
+        self.head_size = config.integer("head_dim", self.width // self.heads)
+        if self.heads % self.kept_heads:
+            raise config.invalid("num_key_value_heads", "a divisor of num_attention_heads")
+        if self.head_size % 2 or self.head_size > 1 << 16:
+            raise config.invalid("head_dim", "an even number up to 65536")
+        self._activation = ACTIVATIONS[config.choice("hidden_act", "silu", ACTIVATIONS)]
+        self._epsilon = config.positive("rms_norm_eps", 1e-6)
+        self._attention_bias = bool(config.get("attention_bias"))
+        self._mlp_bias = bool(config.get("mlp_bias"))
+        self._rope = Rope(config, self.head_size, self.longest)
         self._turns: list[str] = []
 
+    def _least_mlp_rows(self) -> int:
+        return 3 * self._config.integer("intermediate_size", 1)
+
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return super()._shapes() | {
+            "layers.0.self_attn.q_proj.weight": (self.heads * self.head_size, self.width),
+            "layers.0.self_attn.k_proj.weight": (self.kept_heads * self.head_size, self.width),
+        }
+
     def embed(self, tokens: str, positions: str) -> str:
-        g, size = self._g, self.head_size
+        g = self._g
         if not g.has("cosines"):
-            rates = 1 / self._base ** (np.arange(0, size, 2, dtype=np.float32) / size)
-            angles = np.outer(np.arange(self._context, dtype=np.float32), rates)
-            g.weight("cosines", np.hstack([np.cos(angles), np.cos(angles)]))
-            g.weight("sines", np.hstack([-np.sin(angles), np.sin(angles)]))
+            cosines, sines = self._rope.tables(self._context)
+            g.weight("cosines", np.hstack([cosines, cosines]))
+            g.weight("sines", np.hstack([-sines, sines]))
         self._turns = [
             g("Reshape", g("Gather", table, positions), [0, 2, -1]) for table in ("cosines", "sines")
         ]
-        return g("Gather", self._weight("embed_tokens.weight"), tokens)
+        return g("Gather", self._weight(self._embedding), tokens)
 
     def layer(self, number: int, x: str, attend: Attend) -> str:
         g, name = self._g, f"layers.{number}"
         h = self._norm(x, f"{name}.input_layernorm")
         queries, keys, values = (
-            self._by_heads(self._linear(h, f"{name}.self_attn.{n}_proj", True)) for n in "qkv"
+            self._by_heads(self._linear(h, f"{name}.self_attn.{n}_proj", True, self._attention_bias))
+            for n in "qkv"
         )
         attended = attend(self._turned(queries), self._turned(keys), values)
-        x = g("Add", x, self._linear(attended, f"{name}.self_attn.o_proj", True))
+        x = g("Add", x, self._linear(attended, f"{name}.self_attn.o_proj", True, self._attention_bias))
         h = self._norm(x, f"{name}.post_attention_layernorm")
-        gate, up = (self._linear(h, f"{name}.mlp.{part}_proj", True) for part in ("gate", "up"))
-        return g(
-            "Add",
-            x,
-            self._linear(g("Mul", g("Mul", gate, g("Sigmoid", gate)), up), f"{name}.mlp.down_proj", True),
+        gate, up = (
+            self._linear(h, f"{name}.mlp.{part}_proj", True, self._mlp_bias) for part in ("gate", "up")
         )
+        gated = g("Mul", self._activation(g, gate), up)
+        return g("Add", x, self._linear(gated, f"{name}.mlp.down_proj", True, self._mlp_bias))
 
     def logits(self, x: str) -> str:
-        return self._output_layer(self._norm(x, "norm"), "embed_tokens", tied=False)
+        return self._output_layer(self._norm(x, "norm"))
 
     def _norm(self, x: str, name: str) -> str:
         g = self._g
-        spread = g(
-            "Add", g("ReduceMean", g("Mul", x, x), axes=[-1]), float(self._config.get("rms_norm_eps", 1e-6))
-        )
+        spread = g("Add", g("ReduceMean", g("Mul", x, x), axes=[-1]), self._epsilon)
         return g("Mul", g("Div", x, g("Sqrt", spread)), self._weight(f"{name}.weight"))
 
     def _turned(self, x: str) -> str:

@@ -44,6 +44,12 @@ class Graph:
             self._graph.input.append(helper.make_tensor_value_info(name, kind, shape))
         return name
 
+    def counter(self, name: str) -> str:
+        return self.input(name, onnx.TensorProto.INT64, 1)
+
+    def floats(self, name: str, *shape: int) -> str:
+        return self.input(name, onnx.TensorProto.FLOAT, *shape)
+
     def output(self, name: str, value: str) -> str:
         self._graph.node.append(helper.make_node("Identity", [value], [name]))
         self._graph.output.append(onnx.ValueInfoProto(name=name))

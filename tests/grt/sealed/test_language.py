@@ -136,3 +136,18 @@ def test_the_example_chats_and_leaves_nothing_running(tmp_path):
     assert " ".join(map(str, answer)) in done.stdout
     assert "opened the results of request 1" in done.stderr
     wait_until(lambda: not list(started_with(f"MODEL={folder}".encode())), seconds=10)
+
+
+def test_a_window_penalties_and_bans_act_alike_in_the_tee(tmp_path):
+    folder = tiny_checkpoint(tmp_path / "model", "llama", sliding_window=6)
+    generation = {"repetition_penalty": 1.5, "suppress_tokens": [3, 4], "begin_suppress_tokens": [5]}
+    generation |= {"eos_token_id": list(range(30, 50)), "min_new_tokens": 9}
+    (folder / "generation_config.json").write_text(json.dumps(generation))
+    results = bench.measure(str(folder), PROMPTS, 1, say=lambda text: None)
+    assert results.tokens_equal and results.tokens >= 9 * len(PROMPTS)
+
+
+def test_the_benchmark_refuses_a_model_with_an_error_of_grt(tmp_path):
+    folder = tiny_checkpoint(tmp_path / "model", "llama", num_beams=2)
+    with pytest.raises(grt.InputError, match="num_beams"):
+        bench.measure(str(folder), PROMPTS, 1, say=lambda text: None)

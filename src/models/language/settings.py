@@ -1,0 +1,83 @@
+"""The settings in one of a model's JSON files, and the errors that name them."""
+
+import json
+import math
+import textwrap
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+MAX_FILE_SIZE = 16 << 20
+
+
+class Unsupported(Exception):
+    """The folder holds no model that can be built. The message gives the way out."""
+
+
+def shown(value: object) -> str:
+    """A value as JSON spells it. A long one is shortened between words."""
+    return textwrap.shorten(json.dumps(value), 100, placeholder=" ...", break_on_hyphens=False)
+
+
+class Settings:
+    """A setting that is null counts as absent."""
+
+    def __init__(self, values: Mapping[str, Any], file: str) -> None:
+        self.values, self.file = {key: value for key, value in values.items() if value is not None}, file
+
+    @classmethod
+    def read(cls, path: Path) -> "Settings":
+        try:
+            if path.stat().st_size > MAX_FILE_SIZE:
+                raise ValueError(f"it is larger than {MAX_FILE_SIZE >> 20} MiB")
+            if not isinstance(values := json.loads(path.read_bytes()), dict):
+                raise ValueError("it does not hold a JSON object")
+        except (OSError, ValueError, RecursionError) as error:
+            raise Unsupported(f"cannot read {path} ({error}); get a fresh copy") from None
+        return cls(values, path.name)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.values.get(key, default)
+
+    def integer(self, key: str, default: int | None = None, least: int = 1) -> int:
+        if type(value := self.get(key, default)) is not int or not least <= value < 1 << 31:
+            raise self.invalid(key, f"an integer of at least {least}")
+        return value
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        if type(value := self.get(key, default)) not in (int, float) or not 0 < value < math.inf:
+            raise self.invalid(key, "a positive number")
+        return float(value)
+
+    def tokens(self, key: str) -> list[int]:
+        """One token's number, or a list of them."""
+        value = self.get(key, [])
+        tokens = value if isinstance(value, list) else [value]
+        if not all(type(token) is int and abs(token) < 1 << 31 for token in tokens):
+            raise self.invalid(key, "a list of token numbers")
+        return tokens
+
+    def section(self, key: str) -> "Settings":
+        if not isinstance(values := self.get(key, {}), dict):
+            raise self.invalid(key, "a JSON object")
+        return Settings(values, f"{self.file}'s {key}")
+
+    def choice(self, key: str, default: str, choices: Collection[str]) -> str:
+        if (value := self.get(key, default)) not in list(choices):
+            raise self.refusal(key, f"use a model that has one of {', '.join(choices)}")
+        return str(value)
+
+    def require(self, neutral: Mapping[str, object], way_out: str = "use another model") -> None:
+        """Refuses each of these settings unless it is absent, or has the value that does nothing."""
+        for key, value in neutral.items():
+            if self.get(key, value) != value:
+                raise self.refusal(key, way_out)
+
+    def refusal(self, key: str, way_out: str) -> Unsupported:
+        return Unsupported(f"{key}={shown(self.get(key))} in {self.file} is not supported; {way_out}")
+
+    def invalid(self, key: str, wanted: str) -> Unsupported:
+        return Unsupported(
+            f"{key} in {self.file} must be {wanted}, not {shown(self.get(key))}; "
+            "correct it, or get a fresh copy of the model"
+        )

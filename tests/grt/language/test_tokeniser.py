@@ -1,0 +1,155 @@
+"""Prompts against transformers' `apply_chat_template`, and streamed text against whole decoding."""
+
+import json
+from datetime import datetime
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer
+
+import grt
+from grt.sealed.language import Tokeniser
+
+WORDS = ["<unk>", "<s>", "</s>", "▁", "▁a", "b", "<|x|>", *(f"<0x{n:02X}>" for n in range(256))]
+FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+SENTENCEPIECE = [
+    {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+    {"type": "ByteFallback"},
+    {"type": "Fuse"},
+    {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+]
+
+
+def write_tokeniser(folder, words=WORDS, decoders=SENTENCEPIECE, **files):
+    vocabulary = {word: number for number, word in enumerate(words)}
+    definition = {
+        "version": "1.0",
+        "added_tokens": [{"id": n, "content": words[n], "special": True, **FLAGS} for n in range(3)],
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True},
+        "decoder": {"type": "Sequence", "decoders": decoders},
+    }
+    for name, content in ({"tokenizer": definition} | files).items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    return Tokeniser(str(folder))
+
+
+def with_template(folder, template, config=None, **files):
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template} | (config or {})
+    return write_tokeniser(folder, tokenizer_config=config, **files)
+
+
+def byte_tokens(data):
+    return [WORDS.index(f"<0x{byte:02X}>") for byte in data]
+
+
+BOS = "{{ bos_token }}."
+NAMED = [{"name": "tool_use", "template": "T"}, {"name": "default", "template": "D"}]
+
+
+@pytest.mark.parametrize(
+    ("template", "files", "wanted"),
+    [
+        ("{% if tools is not none or documents is not none %}X{% endif %}", {}, ""),
+        ("{{ messages[0].content | tojson }}", {}, '"a<b"'),
+        ("{{ {'z': 'é', 'a': 1} | tojson(separators=(',', ':')) }}", {}, '{"z":"é","a":1}'),
+        (BOS, {"special_tokens_map": {"bos_token": {"content": "<s>"}}}, "<s>."),
+        (BOS, {"config": {"bos_token": "</s>"}, "special_tokens_map": {"bos_token": "<s>"}}, "<s>."),
+        (BOS, {"config": {"added_tokens_decoder": {}}, "special_tokens_map": {"bos_token": "<s>"}}, "."),
+        (BOS, {"config": {"bos_token": None}}, "."),
+        ("{{ add_bos_token }}.", {"config": {"add_bos_token": True}}, "."),
+        ("{{ image_token }}", {"config": {"extra_special_tokens": {"image_token": "<s>"}}}, "<s>"),
+        (BOS, {"config": {"tokenizer_class": "LlamaTokenizerFast", "add_prefix_space": False}}, "<s>."),
+        ("{{ strftime_now('%Y') }}", {}, str(datetime.now().year)),
+        ("{% for n in range(9) %}{{ n }}{% if n == 2 %}{% break %}{% endif %}{% endfor %}", {}, "012"),
+        ("{% generation %}{{ messages[0].role }}{% endgeneration %}", {}, "user"),
+        ("{% set it = namespace(n=1) %}{% set it.n = dict(a=2).a %}{{ it.n }}", {}, "2"),
+        (NAMED, {}, "D"),
+    ],
+    ids=str,
+)
+def test_a_template_gives_the_prompt_that_transformers_does(tmp_path, template, files, wanted):
+    words = with_template(tmp_path, template, **files)
+    tokens = words.encode("a<b")
+    assert tokens == words.encode(wanted, chat=False)
+    oracle = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(tmp_path)
+    messages = [{"role": "user", "content": "a<b"}]
+    assert tokens == oracle.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"eos_token": "<|x|>"},
+        {"additional_special_tokens": ["<|x|>"]},
+        {"added_tokens_decoder": {"6": {"content": "<|x|>", "special": True}}},
+    ],
+    ids=str,
+)
+def test_a_token_that_only_the_settings_call_special_is_matched_whole(tmp_path, config):
+    assert with_template(tmp_path, None, config).encode("b<|x|>") == [5, 6]
+    assert pytest.importorskip("transformers").AutoTokenizer.from_pretrained(tmp_path).encode("b<|x|>") == [
+        5,
+        6,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        ("{{ raise_exception('No users,\\x1b please') }}", "No users, please"),
+        ("{{ 1 / 0 }}", "division by zero"),
+        ("{% if %}", "Expected an expression"),
+        ("{{ ''.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ ('{0.__class__.__mro__}' | attr('format'))('') }}", "unsafe"),
+        ("{{ namespace(__html__=1) }}", "private name"),
+        ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "recursion"),
+        ("{% for n in range(99999) %}{{ 'x' * 999 }}{% endfor %}", "prints more than 4,194,304"),
+        ("{{ ('x' * (messages | length * 10**9)) | length }}", "more than 512 MiB"),
+        ("{% for n in range(99999) %}{% for m in range(99999) %}{% endfor %}{% endfor %}", "CPU time"),
+        (NAMED[:1], 'called "default"'),
+    ],
+    ids=str,
+)
+def test_a_template_that_fails_or_oversteps_is_refused(tmp_path, monkeypatch, template, cause):
+    if cause == "CPU time":
+        monkeypatch.setattr("grt.language.chat_template.MAX_CPU_SECONDS", 1)
+    words = with_template(tmp_path, template)
+    with pytest.raises(grt.InputError, match=f"{cause}.*--raw"):
+        words.encode("b")
+    assert words.encode("b", chat=False) == [5]
+
+
+def test_a_newline_before_a_broken_character_does_not_lose_the_answer(tmp_path):
+    tokens = [4, *byte_tokens(b"\n\xe2"), 5, *byte_tokens("é".encode()), 4, *byte_tokens(b"\xf0")]
+    assert list(write_tokeniser(tmp_path).decode(tokens)) == ["a", "\ufffd\ufffdb", "é a", "\ufffd"]
+
+
+def test_text_comes_before_the_next_token_is_asked_for(tmp_path):
+    tokens = iter([4, 5, 4])
+    assert (next(write_tokeniser(tmp_path).decode(tokens)), list(tokens)) == ("a", [5, 4])
+
+
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+
+
+@pytest.mark.parametrize(
+    ("words", "decoders", "drawn"),
+    [
+        (WORDS, SENTENCEPIECE, [*range(6), *byte_tokens(b"\n \xc3\xa9\xe2\x82")]),
+        ([*WORDS[:3], "Ġ", "Ġa", "Ċ", "Ã", "©", "â", "¤", "aÃ", "©â"], [BYTE_LEVEL], range(12)),
+    ],
+    ids=["byte fallback", "byte level"],
+)
+def test_the_stream_adds_up_to_the_whole_decoding(tmp_path, words, decoders, drawn):
+    streaming = write_tokeniser(tmp_path, words, decoders)
+    whole = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    whole = whole.compile() if hasattr(whole, "compile") else whole
+
+    @settings(derandomize=True, database=None, deadline=None, max_examples=300)
+    @given(st.lists(st.sampled_from(drawn), max_size=12))
+    def check(tokens):
+        assert "".join(streaming.decode(tokens)) == whole.decode(tokens, skip_special_tokens=True)
+
+    check()
