@@ -29,11 +29,10 @@ class Rope:
         if not {"rope_type", "type"} & rope.values.keys() and rope.get("factor", 1) != 1:
             raise rope.refusal("factor", "add the rope_type that it belongs to")
 
-        # Dynamic scaling starts only beyond max_position_embeddings, which no context exceeds.
-        self._rates: Floats = 1 / np.float32(base) ** (
-            np.arange(0, head_size, 2, dtype=np.float32) / head_size
-        )
+        exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
+        self._rates: Floats = (1 / np.float32(base) ** exponents).astype(np.float32)
         self._gain = 1.0
+        # Dynamic scaling starts only beyond max_position_embeddings, which no context exceeds.
         if kind == "linear":
             self._slow_down(rope.positive("factor"), np.ones_like(self._rates))
         elif kind == "llama3":
@@ -44,7 +43,8 @@ class Rope:
     def tables(self, context: int) -> tuple[Floats, Floats]:
         """The cosines and the sines of the angles, with a row for each position."""
         angles = np.outer(np.arange(context, dtype=np.float32), self._rates)
-        return np.cos(angles) * self._gain, np.sin(angles) * self._gain
+        cosines, sines = np.cos(angles) * self._gain, np.sin(angles) * self._gain
+        return cosines.astype(np.float32), sines.astype(np.float32)
 
     def _slow_down(self, factor: float, shares: NDArray[np.floating]) -> None:
         """A pair with a share of 0 keeps its rate, and one with a share of 1 is slowed by the factor."""
