@@ -21,7 +21,7 @@ from grt.errors import GpuError, InputError
 from grt.model import Split
 from replayer.replay import BAD_INDEX
 from simgpu.cores import Cores
-from simgpu.engine import Unavailable
+from simgpu.engine import EngineFailure, Unavailable
 from simgpu.engine.choice import Choice
 from simgpu.gpu import SimulatedGpu
 from simgpu.memory import DEFAULT_SIZE
@@ -39,6 +39,7 @@ class NativeRun:
         engine: Choice,
     ) -> None:
         self.kernel_seconds = 0.0  # of the last run
+        self.fallbacks: Sequence[str] = ()  # the jobs that the cuda engine has left to numpy, and why
         self.engine = engine
         self._cores = cores
         self._split = split
@@ -56,6 +57,7 @@ class NativeRun:
         for index in range(len(self._runtime.submissions)):
             self._runtime.submit(index)
         self.kernel_seconds = self._cores.busy_seconds - busy
+        self.fallbacks = self._cores.engine.fallbacks
         if any(self._read(status)):
             raise InputError(BAD_INDEX)
         return {
@@ -91,6 +93,8 @@ def native(split: Split, sku: Sku, chain: int = 1, engine: str | None = None) ->
         raise InputError(str(error) if memory.size == DEFAULT_SIZE else out_of_memory()) from None
     except (ToolchainError, skeleton.SkeletonError) as error:
         raise InputError(str(error)) from None
+    except EngineFailure as error:
+        raise GpuError(str(error)) from None
     except (JobFault, KernelPanic, ProbeError) as error:
         said = f" (the driver's last words: {kernel_log[-1]})" if kernel_log else ""
         raise GpuError(f"{error}{said}") from None

@@ -1,6 +1,5 @@
 """Each setting of a language model either acts as it does in transformers, or is refused by name."""
 
-import hashlib
 import json
 import re
 
@@ -13,7 +12,6 @@ from grt.sealed.language import chunks
 from models import language
 from support.sealed import tiny_checkpoint
 
-GRAPHS_OF_RELEASE_0_1 = {"gpt2": "a9a0ab99fd2bf40a", "llama": "c83d6bc6c31e5c33"}
 PROMPTS = [[7], [n * 5 % 43 for n in range(1, 41)]]
 EVEN = list(range(0, 50, 2))
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -47,15 +45,6 @@ def assert_as_in_transformers(folder):
 
 def graph(folder):
     return language.build(folder).SerializeToString()
-
-
-@pytest.mark.parametrize("family", GRAPHS_OF_RELEASE_0_1)
-def test_a_model_without_settings_keeps_its_graph_and_so_its_recordings(tmp_path, family):
-    built = language.build(model(tmp_path / "model", family))
-    for tensor in built.graph.initializer:
-        if tensor.name in ("cosines", "sines"):  # their last bit depends on the processor
-            tensor.ClearField("raw_data")
-    assert hashlib.sha256(built.SerializeToString()).hexdigest()[:16] == GRAPHS_OF_RELEASE_0_1[family]
 
 
 @pytest.mark.parametrize(

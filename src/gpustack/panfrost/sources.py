@@ -3,12 +3,12 @@
 import contextlib
 import hashlib
 import re
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from gpustack.kernel.sources import INCLUDE_FOLDER, drm_files
+from gpustack.scratch import scratch_folder
 from gpustack.toolchain import ToolchainError, preprocess
 
 VERSION = "6.1"
@@ -49,8 +49,7 @@ class Source(NamedTuple):
         """The driver, preprocessed, with its glue and the libraries that it uses. Raises ToolchainError."""
         try:
             # A copy, so that it can include no other file of the tree.
-            with tempfile.TemporaryDirectory(prefix="grt-panfrost-") as name:
-                folder = Path(name)
+            with scratch_folder("grt-panfrost-") as folder:
                 for file, data in self.files.items():
                     (folder / file).parent.mkdir(parents=True, exist_ok=True)
                     (folder / file).write_bytes(data)

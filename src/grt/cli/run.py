@@ -148,7 +148,7 @@ def native(
         started = time.perf_counter()
         with native(split, sku, chain, engine) as stack:
             result = time_runs(stack, arrays, repeat, time.perf_counter() - started, progress)
-    _finish(result, output, as_json, {}, [])
+    _finish(result, output, as_json, {}, stack.fallbacks)
 
 
 def _require_recorded_shapes(network: "Model", split: "Split", feeds: "Mapping[str, NDArray[Any]]") -> None:

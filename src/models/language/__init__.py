@@ -7,7 +7,7 @@ state: the caches of keys and values, the position, the next token, and what is 
 
 import json
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +27,7 @@ CHUNK = 32
 DEFAULT_CONTEXT = 256
 
 _LEAST_CONTEXT = 2
+_ENDINGS = ("stop", "length", "context")  # what the values of `done` mean, from 1
 
 
 class _Parts(NamedTuple):
@@ -116,12 +117,18 @@ class _Stages:
         """It gives the token that it takes in, so that prefill gives none."""
         g = self._g
         state = self._forward(self._next, 1, None) | {"left": g("Sub", self._left, 1)}
-        ends = [
-            g("Less", self._left, 2),
-            *(g("Equal", self._next, token) for token in self._decoding.end_tokens),
-        ]
-        token, done = g.output("token", self._next), g.output("done", reduce(partial(g, "Or"), ends))
-        return {"outputs": [token], "state": self._outputs("decode", state), "until": done}
+        stop, length, context = range(1, len(_ENDINGS) + 1)
+        # The budget never exceeds the room in the context, so it runs out in both cases.
+        limit = g("Where", g("Less", self._position, self._context - 1), length, context)
+        ending = g("Where", g("Less", self._left, 2), limit, 0)
+        for end_token in self._decoding.end_tokens:
+            ending = g("Where", g("Equal", self._next, end_token), stop, ending)
+        return {
+            "outputs": [g.output("token", self._next)],
+            "until": g.output("done", ending),
+            "endings": _ENDINGS,
+            "state": self._outputs("decode", state),
+        }
 
     def _outputs(self, stage: str, state: dict[str, str]) -> dict[str, str]:
         return {self._g.output(f"{stage}.{name}", value): name for name, value in state.items()}

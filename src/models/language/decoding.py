@@ -33,7 +33,7 @@ WAY_OUT = "to generate without it, remove it from that file in a folder that hol
 
 
 class Decoding:
-    """A setting that is absent adds nothing to the graph, so that the model's recordings stay valid."""
+    """Applies the generation settings to the logits. A setting that is absent adds nothing to the graph."""
 
     def __init__(self, settings: Settings) -> None:
         settings.require(_NOT_BUILT, WAY_OUT)

@@ -16,8 +16,10 @@ from grt.cli import job_run
 from grt.cli.output import Progress
 from grt.files import draft_file
 from grt.sealed import Job, Party, RequestRefused, describe, new_manifest
+from grt.sealed.language import prompt_records
 from grt.sealed.manifests import parsed
 from grt.sealed.space import results_size
+from models import language
 from support.commands import GRT, Device
 from support.disks import on_small_disk, with_file_limit
 from support.networks import graph_model
@@ -171,6 +173,33 @@ def test_the_receiver_and_not_the_host_learns_why_an_answer_ended(world, host):
         (host.folder / "results").write_bytes(sealed[reason])
         done = host.attempt("job", "open", "job.json", "results", "--tokenizer", words)
         assert done.stdout == "3 2 1\n" and "WAS CUT" in done.stderr and advice in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("end_tokens", "prompt_length", "new_tokens", "answer_length", "reason"),
+    [
+        (list(range(50)), 3, 5, 1, "stop"),
+        (list(range(50)), 3, 1, 1, "stop"),
+        ([], 3, 4, 4, "length"),
+        ([], 3, 5, 5, "context"),
+        ([], 6, 99, 2, "context"),
+    ],
+)
+def test_a_language_model_says_why_its_answer_ended(
+    world, tmp_path, end_tokens, prompt_length, new_tokens, answer_length, reason
+):
+    folder = tiny_checkpoint(tmp_path / "model", "gpt2", eos_token_id=end_tokens)
+    model, recording = world.seal(language.build(folder, context=8), tmp_path.name)
+    manifest = new_manifest(model, recording, [world.bob.public], allow_unconfined=True, home=world.host)
+    parties = (world.owner, world.bob)
+    with Job.attest(manifest, recording, [it.challenge(manifest) for it in parties], home=world.host) as job:
+        for party in parties:
+            job.add(party.approve(manifest, job.attestation, recording))
+        request = world.request(
+            manifest, world.bob, prompt_records(manifest, [7] * prompt_length, new_tokens)
+        )
+        results = world.bob.open(manifest, io.BytesIO(world.run(job, {"bob": request}, model)["bob"]))
+    assert (len(list(results)), results.finish_reason) == (answer_length, reason)
 
 
 def test_no_refusal_of_a_name_shows_a_regular_expression(world, tmp_path):
