@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuspec.shaders import ITEM_SIZES
-from trust.errors import Malformed
-from trust.streams import TAG_SIZE
-from trust.training import DataCard, Storage
+from grt_trust.errors import Malformed
+from grt_trust.streams import TAG_SIZE
+from grt_trust.training import DataCard, Storage
 
 
 class ExampleLayout:

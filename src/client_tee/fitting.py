@@ -2,10 +2,10 @@
 
 import hashlib
 
+from grt_trust.errors import Malformed, Refused
+from grt_trust.manifest import Agreement, Manifest
+from grt_trust.training import fields_of
 from replayer.recording import Recording
-from trust.errors import Malformed, Refused
-from trust.manifest import Agreement, Manifest
-from trust.training import fields_of
 
 MAX_RECORD_SIZE = 32 << 20  # of one step's inputs, and of its results to all receivers
 MAX_EXAMPLE_SIZE = 15 << 20  # so that a sealed one fits in the window

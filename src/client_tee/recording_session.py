@@ -9,9 +9,9 @@ from gpushim.messages import Batch, Blame, Failed, Finished, Hello, Plan, Reques
 from gpushim.stopwatch import Stopwatch
 from gpuspec.hardware import Gpu
 from gpuspec.skus import SKUS
+from grt_trust.errors import Refused
+from grt_trust.identity import Device
 from replayer.verify import open_recording, verify
-from trust.errors import Refused
-from trust.identity import Device
 
 _MAX_REASON = 1000
 _MAX_ANSWER = 16 << 20

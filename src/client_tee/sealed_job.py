@@ -8,13 +8,13 @@ from collections.abc import Generator, Iterable
 
 from client_tee.commands import Stepped
 from client_tee.inference import Crossing, Entry
+from grt_trust.approval import Escrow
+from grt_trust.errors import Refused
+from grt_trust.manifest import ModelCard, Stage
+from grt_trust.streams import Purpose, Reader
 from replayer.recording import Binding
 from replayer.replay import Replayer
 from simgpu.gpu import SimulatedGpu
-from trust.approval import Escrow
-from trust.errors import Refused
-from trust.manifest import ModelCard, Stage
-from trust.streams import Purpose, Reader
 
 Steps = Generator[Stepped, memoryview, None]  # is sent whatever it last needed
 

@@ -17,6 +17,12 @@ from client_tee.sealed_training import SealedTraining
 from gpushim.device import StrayGpuAccess
 from gpushim.messages import Blame, ProtocolError
 from gpuspec.skus import SKUS
+from grt_trust import documents, process_limits
+from grt_trust.approval import JOB_REPORT, Approval, Escrow, claimed_build, read_manifest
+from grt_trust.checkpoints import Resumption
+from grt_trust.errors import ChannelBroken, Malformed, Oversized, Refused
+from grt_trust.identity import Device
+from grt_trust.manifest import Manifest
 from replayer.interpreter import Divergence
 from replayer.recording import Recording
 from replayer.replay import BadIndex, Replayer
@@ -24,12 +30,6 @@ from replayer.verify import open_recording, verify
 from simgpu.engine import Engine, EngineFailure
 from simgpu.gpu import SimulatedGpu
 from simgpu.soc import AccessFault, Soc
-from trust import documents, process_limits
-from trust.approval import JOB_REPORT, Approval, Escrow, claimed_build, read_manifest
-from trust.checkpoints import Resumption
-from trust.errors import ChannelBroken, Malformed, Oversized, Refused
-from trust.identity import Device
-from trust.manifest import Manifest
 
 _HOSTS_DATA = "host"
 

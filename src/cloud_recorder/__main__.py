@@ -13,7 +13,7 @@ from pathlib import Path
 from cloud_recorder.daemon import running
 from cloud_recorder.settings import KERNEL_SOURCE_VARIABLE, Settings
 from gpustack.toolchain import ToolchainError
-from trust.errors import Malformed, Refused
+from grt_trust.errors import Malformed, Refused
 
 # Its one user may emulate a very slow link, and need not be kept from asking too often.
 _SETTINGS = Settings(

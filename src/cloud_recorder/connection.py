@@ -17,10 +17,10 @@ from cloud_recorder.settings import Settings
 from gpushim import messages
 from gpushim.carrier import Inbox
 from gpushim.messages import Failed, Finished
+from grt_trust.container import sign
+from grt_trust.errors import ChannelBroken, Oversized, Refused
+from grt_trust.identity import Recorder
 from replayer.verify import RECORDING
-from trust.container import sign
-from trust.errors import ChannelBroken, Oversized, Refused
-from trust.identity import Recorder
 
 _BACKLOG = 256 << 10  # bytes that a device may send ahead of its worker
 _OUTCOMES = {

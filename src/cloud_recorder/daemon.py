@@ -21,11 +21,11 @@ from cloud_recorder.pool import WorkerLost, WorkerPool
 from cloud_recorder.settings import Settings
 from cloud_recorder.stack import load_stack
 from gpushim.carrier import MAX_CARRIED
-from trust import store
-from trust.authority import endorse_if_development
-from trust.channel import Channel
-from trust.errors import Malformed, Refused
-from trust.identity import Recorder
+from grt_trust import store
+from grt_trust.authority import endorse_if_development
+from grt_trust.channel import Channel
+from grt_trust.errors import Malformed, Refused
+from grt_trust.identity import Recorder
 
 _BACKLOG = 1024
 _SHUTDOWN_SECONDS = 0.1

@@ -18,8 +18,8 @@ from cloud_recorder import worker
 from cloud_recorder.limits import Limits
 from cloud_recorder.pipes import DaemonPipe
 from cloud_recorder.stack import Stack
-from trust.confinement.linux import die_with_parent, prctl
-from trust.framing import read_frame
+from grt_trust.confinement.linux import die_with_parent, prctl
+from grt_trust.framing import read_frame
 
 PID = struct.Struct("<q")
 USAGE = struct.Struct("<dq")  # CPU seconds, and the peak of memory in bytes

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from trust.errors import Malformed
-from trust.text import decode_text
+from grt_trust.errors import Malformed
+from grt_trust.text import decode_text
 
 FORMAT = 1
 MAX_FILE_SIZE = 64 << 10

@@ -19,8 +19,8 @@ from cloud_recorder.stack import Stack
 from drivershim.stream import Log
 from gpushim import messages
 from gpushim.messages import Batch, Commit, Plan, ProtocolError, Report, WriteBack
-from trust.confinement import confine_worker
-from trust.framing import read_frame, write_frame
+from grt_trust.confinement import confine_worker
+from grt_trust.framing import read_frame, write_frame
 
 MAX_RESTARTS = 5000
 RUNNER_SILENCE_SECONDS = 30.0

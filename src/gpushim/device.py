@@ -19,11 +19,11 @@ from gpushim.pages import SentImage, merged, whole_pages, wire_size
 from gpushim.tally import Tally
 from gpuspec.hardware import Gpu
 from gpuspec.skus import Sku
+from grt_trust.errors import Refused
 from replayer.actions import Expect, Poll
 from replayer.expressions import evaluate
 from replayer.interpreter import Interpreter
 from replayer.rules import Rules
-from trust.errors import Refused
 
 MAX_SLOTS = 1 << 22
 _MAX_ORIGINS = 1000

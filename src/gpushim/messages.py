@@ -14,10 +14,10 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 
 from gpushim.tally import CloudTally
+from grt_trust.compression import deflate, inflate
+from grt_trust.framing import MAX_FRAME
 from replayer.actions import Delay, Expect, Poll, Read, WaitForInterrupt, Write
 from replayer.recording import Text
-from trust.compression import deflate, inflate
-from trust.framing import MAX_FRAME
 
 PROTOCOL_VERSION = 1
 DEFAULT_DRIVER = "mali"

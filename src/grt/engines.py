@@ -10,8 +10,8 @@ import simgpu.engine
 from gpustack import toolchain
 from gpustack.toolchain import ToolchainError
 from grt.errors import InputError
+from grt_trust.measurement import measure
 from simgpu.engine.choice import NAMES, Choice
-from trust.measurement import measure
 
 MAX_THREADS = 64
 SLOW_ENGINE = (

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from trust.errors import Malformed, Refused
-from trust.process_limits import unworkable_limit
+from grt_trust.errors import Malformed, Refused
+from grt_trust.process_limits import unworkable_limit
 
 
 class Error(Exception):

@@ -19,13 +19,13 @@ from gpustack.toolchain import ToolchainError
 from grt import engines
 from grt.errors import GpuError, InputError
 from grt.model import Split
+from grt_trust.process_limits import fitting_mapping_size, out_of_memory
 from replayer.replay import BAD_INDEX
 from simgpu.cores import Cores
 from simgpu.engine import EngineFailure, Unavailable
 from simgpu.engine.choice import Choice
 from simgpu.gpu import SimulatedGpu
 from simgpu.memory import DEFAULT_SIZE
-from trust.process_limits import fitting_mapping_size, out_of_memory
 
 
 class NativeRun:

@@ -30,10 +30,10 @@ from grt.errors import (
     require_workable_limits,
 )
 from grt.home import Home
-from trust import process_limits
-from trust.framing import MAX_FRAME, read_frame, write_frame
-from trust.measurement import measure
-from trust.memory_files import Seal, memory_file, seal
+from grt_trust import process_limits
+from grt_trust.framing import MAX_FRAME, read_frame, write_frame
+from grt_trust.measurement import measure
+from grt_trust.memory_files import Seal, memory_file, seal
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

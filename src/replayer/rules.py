@@ -23,6 +23,7 @@ from gpuspec.registers import (
     space_base,
 )
 from gpuspec.skus import Sku
+from grt_trust.errors import Refused
 from replayer.actions import (
     Action,
     Assign,
@@ -38,7 +39,6 @@ from replayer.actions import (
 )
 from replayer.expressions import MAX_NODES, Expr, Op, Slot
 from replayer.tables import Tables
-from trust.errors import Refused
 
 MAX_WAIT_US = 3600 * 10**6
 MAX_POLL_STEPS = 4096

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Iterator
 
 from gpuspec.pagetables import LEVEL_SHIFTS, PAGE_SIZE, VALID, TableFormat
-from trust.errors import Refused
+from grt_trust.errors import Refused
 
 MAX_TABLES = 16_384
 

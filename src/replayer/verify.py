@@ -8,13 +8,13 @@ from gpuspec.hardware import Memory
 from gpuspec.pagetables import PAGE_SIZE
 from gpuspec.shaders import ITEM_SIZES, MAX_RANK
 from gpuspec.skus import Sku
+from grt_trust.certificates import Role
+from grt_trust.container import Kind, open_signed
+from grt_trust.errors import Malformed, Refused
+from grt_trust.policy import Policy
 from replayer.recording import STATUS_SIZE, Binding, Recording
 from replayer.rules import Rules
 from replayer.tables import Tables
-from trust.certificates import Role
-from trust.container import Kind, open_signed
-from trust.errors import Malformed, Refused
-from trust.policy import Policy
 
 RECORDING = Kind(b"GRT-REC\n", version=1, noun="recording", max_size=48 << 20, signer=Role.RECORDER_SIGNING)
 

@@ -9,8 +9,8 @@ import mmap
 from collections.abc import Callable, Set
 
 from gpuspec.faults import Code, Fault
+from grt_trust.process_limits import sparse_mapping
 from simgpu.engine import Buffer
-from trust.process_limits import sparse_mapping
 
 BASE = 0x8000_0000
 DEFAULT_SIZE = 4 << 30

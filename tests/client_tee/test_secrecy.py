@@ -21,15 +21,15 @@ from grt.device import Device
 from grt.home import Home
 from grt.model import Model
 from grt.recording import RecordOptions
+from grt_trust.channel import Channel
+from grt_trust.compression import inflate
+from grt_trust.container import open_signed
+from grt_trust.framing import frame
+from grt_trust.policy import load_policy
 from replayer.verify import RECORDING
 from simgpu.memory import BASE
 from support.commands import wait_until
 from support.networks import graph_model
-from trust.channel import Channel
-from trust.compression import inflate
-from trust.container import open_signed
-from trust.framing import frame
-from trust.policy import load_policy
 
 WEIGHT, INPUT, NAME = b"a secret weight!", b"a private input!", "a_telling_name"
 PINNED = b"told"

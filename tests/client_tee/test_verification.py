@@ -13,6 +13,12 @@ from client_tee.service import Service
 from gpushim import messages
 from gpushim.tally import CloudTally
 from gpuspec.skus import DEFAULT_SKU
+from grt_trust.authority import provision
+from grt_trust.channel import Channel
+from grt_trust.container import sign
+from grt_trust.errors import Refused
+from grt_trust.identity import Device, Recorder
+from grt_trust.measurement import measure
 from replayer.actions import WriteMemory
 from replayer.recording import Segment
 from replayer.verify import RECORDING, parse_verified
@@ -20,12 +26,6 @@ from simgpu.engine.reference import NumpyEngine
 from simgpu.memory import NORMAL_BASE
 from support import hostile
 from support.loopback import TracedGpu
-from trust.authority import provision
-from trust.channel import Channel
-from trust.container import sign
-from trust.errors import Refused
-from trust.identity import Device, Recorder
-from trust.measurement import measure
 
 SKELETON = b"a skeleton"
 UNSAFE = "unsafe in set-up, action 0"

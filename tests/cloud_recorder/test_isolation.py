@@ -11,9 +11,9 @@ import pytest
 from cloud_recorder.metrics import Metrics
 from cloud_recorder.pool import WorkerPool
 from cloud_recorder.settings import Settings
+from grt_trust.confinement import landlock
+from grt_trust.confinement.syscalls import ARCHITECTURES
 from support.loopback import stack
-from trust.confinement import landlock
-from trust.confinement.syscalls import ARCHITECTURES
 
 needs_seccomp = pytest.mark.skipif(
     os.uname().machine not in ARCHITECTURES or not Path("/proc/sys/kernel/seccomp").exists(),

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cloud_recorder.settings import FIELDS, Settings, gather
-from trust.errors import Malformed
+from grt_trust.errors import Malformed
 
 
 def of_file(text, encoding="utf-8"):

@@ -5,7 +5,7 @@ import pytest
 
 from grt.errors import InputError
 from grt.home import MAX_HISTORY_SIZE, Home
-from trust.identity import Device, Recorder
+from grt_trust.identity import Device, Recorder
 
 
 @pytest.fixture
@@ -49,9 +49,9 @@ def test_an_unknown_sku_creates_nothing(home):
 
 def test_racing_processes_agree_on_one_identity(home):
     code = (
-        "import sys, grt.home, trust.identity\n"
+        "import sys, grt.home, grt_trust.identity\n"
         "home = grt.home.Home.locate(); print(flush=True); sys.stdin.read()\n"
-        "print(home.ensure(), trust.identity.Device.load(home.folder).id)"
+        "print(home.ensure(), grt_trust.identity.Device.load(home.folder).id)"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     racers = [subprocess.Popen([sys.executable, "-c", code], **pipes) for _ in range(5)]

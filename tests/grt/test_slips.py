@@ -8,9 +8,9 @@ import grt
 from grt.cli.app import app
 from grt.home import Home
 from grt.model import Model
+from grt_trust.policy import load_policy
 from support.networks import graph_model
 from support.training import node
-from trust.policy import load_policy
 
 
 @pytest.fixture

@@ -20,10 +20,10 @@ from client_tee.commands import Bytes, Seal, Unseal
 from grt.errors import TrustError
 from grt.home import Home
 from grt.tee import Tee
+from grt_trust.confinement import MECHANISMS
+from grt_trust.confinement.syscalls import ARCHITECTURES
 from support.commands import Device, descendants
 from support.parties import edit_policy, next_release, trust
-from trust.confinement import MECHANISMS
-from trust.confinement.syscalls import ARCHITECTURES
 
 RECORD = ("record", "zoo:mnist", "-o", "r.grt")
 FEEDS = {"input": np.random.default_rng(0).random((1, 1, 28, 28), np.float32)}
@@ -205,7 +205,7 @@ def test_the_tees_imports_are_these():
     code = """
 import pkgutil, sys
 before = set(sys.modules)
-import client_tee.__main__, client_tee.service, trust.channel, simgpu
+import client_tee.__main__, client_tee.service, grt_trust.channel, simgpu
 def load(package):
     for module in pkgutil.iter_modules(package.__path__, package.__name__ + "."):
         if module.name != "simgpu.engine.cuda":  # it alone brings PyTorch, and only when it is chosen
@@ -216,13 +216,13 @@ load(simgpu)
 new = [name for name in set(sys.modules) - before if getattr(sys.modules[name], "__file__", None)]
 loaded = {name.partition(".")[0] for name in new}
 print(*(name for name in loaded - sys.stdlib_module_names if not name.startswith("_sysconfigdata")))
-print("trust.authority" in sys.modules)
+print("grt_trust.authority" in sys.modules)
 """
     packages, has_authority = subprocess.check_output(
         [sys.executable, "-P", "-c", code], text=True
     ).splitlines()
     assert set(packages.split()) - {"_cffi_backend", "typing_extensions"} == {
-        *("client_tee", "gpushim", "gpuspec", "replayer", "simgpu", "trust"),
+        *("client_tee", "gpushim", "gpuspec", "replayer", "simgpu", "grt_trust"),
         *("cryptography", "msgspec", "numpy", "zstandard"),
     }
     assert has_authority == "False"

@@ -10,16 +10,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from grt_trust.authority import provision
+from grt_trust.container import sign
+from grt_trust.errors import Malformed, Refused
+from grt_trust.identity import Recorder
+from grt_trust.policy import load_policy
 from replayer.actions import WriteMemory
 from replayer.verify import RECORDING, open_recording, parse_verified, verify
 from simgpu.memory import NORMAL_BASE
 from support import hostile
 from support.loopback import TracedGpu
-from trust.authority import provision
-from trust.container import sign
-from trust.errors import Malformed, Refused
-from trust.identity import Recorder
-from trust.policy import load_policy
 
 
 @pytest.fixture(scope="module")

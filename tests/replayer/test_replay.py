@@ -14,6 +14,11 @@ import replayer
 from gpuspec.registers import Reg
 from gpuspec.skus import SKUS
 from grt.model import Model
+from grt_trust.authority import provision
+from grt_trust.container import sign
+from grt_trust.errors import Malformed, Refused
+from grt_trust.identity import Recorder
+from grt_trust.policy import load_policy
 from replayer import interpreter
 from replayer.actions import Assign, Branch, Leave, Poll, WriteMemory
 from replayer.expressions import OPERATORS, WORD, Op, Slot, evaluate
@@ -22,11 +27,6 @@ from replayer.replay import Replayer
 from replayer.verify import RECORDING, open_recording
 from support.loopback import TracedGpu, record, skeleton_of
 from support.networks import assert_same_outputs, oracle, small_network
-from trust.authority import provision
-from trust.container import sign
-from trust.errors import Malformed, Refused
-from trust.identity import Recorder
-from trust.policy import load_policy
 
 FEEDS = {"x": np.random.default_rng(0).standard_normal((1, 3, 16, 16), np.float32)}
 

@@ -9,6 +9,7 @@ from gpushim.device import GpuShim
 from gpushim.messages import Batch, Pages
 from gpuspec.registers import Reg, SpaceReg, space_base
 from gpuspec.skus import SKUS
+from grt_trust.errors import Malformed, Refused
 from replayer.actions import (
     Assign,
     Branch,
@@ -26,7 +27,6 @@ from replayer.recording import Binding, Segment
 from replayer.verify import verify
 from support.loopback import TracedGpu, record, skeleton_of
 from support.networks import small_network
-from trust.errors import Malformed, Refused
 
 MEMORY = TracedGpu().memory
 END = MEMORY.base + MEMORY.size

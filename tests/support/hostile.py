@@ -17,11 +17,11 @@ from drivershim.stream import Log
 from gpushim import messages
 from gpushim.device import GpuShim, StrayGpuAccess
 from gpushim.messages import Batch, ProtocolError, Report, Request
+from grt_trust.errors import Malformed, Refused
 from replayer.interpreter import Divergence
 from replayer.replay import BadIndex, Replayer
 from replayer.verify import parse_verified, verify
 from support.loopback import Loopback, TracedGpu, hello_for, record, skeleton_of, stack
-from trust.errors import Malformed, Refused
 
 
 class WatchedGpu(TracedGpu):

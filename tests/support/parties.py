@@ -3,16 +3,16 @@
 import shutil
 from pathlib import Path
 
+import trust as trust_package
 from cryptography import x509
 
-import trust as trust_package
 from grt.home import Home
 from grt.policy_editor import add_root
-from trust.boot import Configuration, boot
-from trust.certificates import Credential
-from trust.dice import Mode
-from trust.keys import derive_key
-from trust.measurement import measure
+from grt_trust.boot import Configuration, boot
+from grt_trust.certificates import Credential
+from grt_trust.dice import Mode
+from grt_trust.keys import derive_key
+from grt_trust.measurement import measure
 
 
 def booted(home, party, code=None, mode=Mode.NORMAL, version="1.2"):
@@ -39,9 +39,9 @@ def edit_policy(home, old, new):
 def next_release(folder):
     """A copy of grt in which the boot layer, the TEE and the recorder have changed, for PYTHONPATH."""
     source = Path(trust_package.__file__).parent.parent
-    for package in ("trust", "client_tee", "cloud_recorder"):
+    for package in ("grt_trust", "client_tee", "cloud_recorder"):
         shutil.copytree(source / package, folder / package)
         with (folder / package / "__init__.py").open("a") as file:
             file.write("# changed\n")
-    (folder / "trust/release.py").write_text('VERSION = "99.0.0"\n')
+    (folder / "grt_trust/release.py").write_text('VERSION = "99.0.0"\n')
     return str(folder)

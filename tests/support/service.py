@@ -23,9 +23,9 @@ from gpushim.carrier import MAX_CARRIED
 from gpushim.device import GpuShim
 from gpushim.messages import Batch, Failed, Finished, Request
 from grt.home import Home
+from grt_trust import identity
 from support.commands import descendants, wait_until
 from support.loopback import TracedGpu, hello_for, skeleton_of
-from trust import identity
 
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 PATIENCE = 120  # for what must happen, so that a fault ends the test; nothing is measured by it

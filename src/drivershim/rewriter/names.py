@@ -8,8 +8,8 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 
 from drivershim.rewriter.api import LINUX, KernelApi, Pause, Writer
-from trust.errors import Malformed
-from trust.text import decode_text
+from grt_trust.errors import Malformed
+from grt_trust.text import decode_text
 
 FORMAT = 1
 MAX_FILE_SIZE = 1 << 20

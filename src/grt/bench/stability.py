@@ -14,8 +14,8 @@ from grt.bench.rig import warm_rig, zoo_skeleton
 from grt.debug.describe import first_difference
 from grt.recording import RecordOptions
 from grt.tee import Tee
+from grt_trust.policy import load_policy
 from replayer.verify import open_recording
-from trust.policy import load_policy
 
 _INJECT_EVERY = 4
 _MDS_EVERY = 5

@@ -26,7 +26,7 @@ from grt.cli import (
     serve,
     zoo,
 )
-from trust.release import VERSION
+from grt_trust.release import VERSION
 
 
 class Family(NamedTuple):

@@ -13,7 +13,7 @@ from grt.cli.output import emit, report
 from grt.errors import InputError
 from grt.files import read_file, whole_file
 from grt.home import Home
-from trust import store
+from grt_trust import store
 
 if TYPE_CHECKING:
     from cryptography.x509 import Certificate
@@ -41,7 +41,7 @@ def init(
     as_json: options.Json = False,
 ) -> None:
     """Provision an authority, a recorder and a device in $GRT_HOME. Never overwrites an identity."""
-    from trust.roots import is_development, own_root
+    from grt_trust.roots import is_development, own_root
 
     if production and authority:
         raise InputError("--production makes a new authority, and --authority uses another; choose one")
@@ -67,7 +67,7 @@ def export() -> None:
     """Print this home's root certificate."""
     from cryptography.hazmat.primitives.serialization import Encoding
 
-    from trust.roots import own_root
+    from grt_trust.roots import own_root
 
     home = Home.locate()
     home.ensure()
@@ -81,8 +81,8 @@ def add(
 ) -> None:
     """Trust another authority, or install an update certificate. Trusting both ways enrols a device."""
     from grt import policy_editor
-    from trust.authority import install_endorsement
-    from trust.endorsement import parse_endorsement
+    from grt_trust.authority import install_endorsement
+    from grt_trust.endorsement import parse_endorsement
 
     home = Home.locate()
     data = read_file(file, _MAX_CERTIFICATE_SIZE, "certificate")
@@ -106,8 +106,8 @@ def add(
 
 def list_(as_json: options.Json = False) -> None:
     """Show whom this home trusts, and whom it denies."""
-    from trust.policy import load_policy
-    from trust.roots import own_root
+    from grt_trust.policy import load_policy
+    from grt_trust.roots import own_root
 
     home = Home.locate()
     home.ensure()
@@ -134,8 +134,8 @@ def revoke(
 ) -> None:
     """Stop trusting a device, a recorder, an authority or some code. A running recorder follows at once."""
     from grt import policy_editor
-    from trust.certificates import subject_id
-    from trust.roots import own_root, parse_root
+    from grt_trust.certificates import subject_id
+    from grt_trust.roots import own_root, parse_root
 
     if not re.fullmatch(r"\s*[0-9a-fA-F]+\s*", what) and ("." in what or "/" in what):
         try:
@@ -162,9 +162,9 @@ def endorse(
 ) -> None:
     """On the authority's machine: sign an update certificate, for `grt trust add` on its other homes."""
     from grt import engines
-    from trust import authority
-    from trust.endorsement import MAX_MEASUREMENTS, sign_endorsement
-    from trust.policy import MEASUREMENT
+    from grt_trust import authority
+    from grt_trust.endorsement import MAX_MEASUREMENTS, sign_endorsement
+    from grt_trust.policy import MEASUREMENT
 
     for each in measurements or ():
         if not re.fullmatch(MEASUREMENT, each):
@@ -190,7 +190,7 @@ def endorse(
 def _recorder_with(kernel_source: Path) -> str:
     from gpustack.panfrost.sources import Source
     from gpustack.toolchain import ToolchainError
-    from trust.measurement import measure
+    from grt_trust.measurement import measure
 
     try:
         return measure("recorder", Source.read(kernel_source).digest).measurement
@@ -199,7 +199,7 @@ def _recorder_with(kernel_source: Path) -> str:
 
 
 def _authority(root: "Certificate") -> str:
-    from trust.certificates import subject_id
-    from trust.roots import is_development
+    from grt_trust.certificates import subject_id
+    from grt_trust.roots import is_development
 
     return f"the {'development ' * is_development(root)}authority {subject_id(root)}"

@@ -14,14 +14,14 @@ from grt.debug.image import TooLarge
 from grt.errors import InputError, as_user_errors
 from grt.files import StrPath, read_file
 from grt.home import Home
+from grt_trust.appraisal import Claims
+from grt_trust.container import open_signed
+from grt_trust.policy import load_policy
 from replayer import actions
 from replayer.actions import Action, Step
 from replayer.expressions import Expr, Slot
 from replayer.recording import Binding, Recording, Segment
 from replayer.verify import RECORDING, open_recording
-from trust.appraisal import Claims
-from trust.container import open_signed
-from trust.policy import load_policy
 
 _BYTES_SHOWN = 16
 

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 
 from grt.sealed.manifests import parsed
 from grt.tensors import shape_text
-from trust.appraisal import Claims
-from trust.approval import Offer
-from trust.checkpoints import Build, Resumption
-from trust.manifest import Manifest, Port
-from trust.training import TrainingManifest, fields_of
+from grt_trust.appraisal import Claims
+from grt_trust.approval import Offer
+from grt_trust.checkpoints import Build, Resumption
+from grt_trust.manifest import Manifest, Port
+from grt_trust.training import TrainingManifest, fields_of
 
 
 def describe(manifest: bytes) -> str:

@@ -22,8 +22,8 @@ from grt.sealed.manifests import of_inference, of_training, parsed
 from grt.sealed.model_file import SealedModel
 from grt.sealed.training import Progress, resumption
 from grt.tee import Tee
-from trust import documents
-from trust.approval import Challenge
+from grt_trust import documents
+from grt_trust.approval import Challenge
 
 
 class RequestRefused(TrustError):

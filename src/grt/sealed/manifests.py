@@ -14,13 +14,13 @@ from grt.sealed.data_file import SealedData
 from grt.sealed.model_file import SealedModel
 from grt.tensors import listing
 from grt.training.plain import checked
+from grt_trust import documents
+from grt_trust.approval import read_manifest
+from grt_trust.manifest import Agreement, Manifest, PartyKey
+from grt_trust.policy import load_policy
+from grt_trust.training import Plan, TrainingManifest, fields_of
 from replayer.recording import Recording as Contents
 from replayer.verify import open_recording
-from trust import documents
-from trust.approval import read_manifest
-from trust.manifest import Agreement, Manifest, PartyKey
-from trust.policy import load_policy
-from trust.training import Plan, TrainingManifest, fields_of
 
 DEFAULT_REQUESTS = 100
 DEFAULT_STEPS = 100_000

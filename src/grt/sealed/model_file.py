@@ -14,8 +14,8 @@ from gpustack import skeleton
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import StrPath, reading
 from grt.sources import SEALED_MAGIC
-from trust import documents
-from trust.manifest import ModelCard
+from grt_trust import documents
+from grt_trust.manifest import ModelCard
 
 VERSION = 1
 

@@ -27,19 +27,19 @@ from grt.sealed.results import Results, Trained, open_trained
 from grt.tensors import Array
 from grt.training import TrainingStep
 from grt.training.examples import DataSource, Source, narrow_storage
+from grt_trust import approval, documents, store
+from grt_trust.appraisal import Claims
+from grt_trust.approval import JOB_REPORT, Challenge, Offer, Secret
+from grt_trust.checkpoints import Resumption
+from grt_trust.confinement.shortfall import shortfall
+from grt_trust.container import open_signed
+from grt_trust.documents import VERSION, Document
+from grt_trust.keys import SECRET_SIZE, derive_key, derive_secret
+from grt_trust.manifest import Agreement, ModelCard, PartyKey
+from grt_trust.policy import load_policy
+from grt_trust.streams import FRAME_SIZE, Examples, Purpose, Writer
+from grt_trust.training import DataCard, fields_of
 from replayer.verify import open_recording
-from trust import approval, documents, store
-from trust.appraisal import Claims
-from trust.approval import JOB_REPORT, Challenge, Offer, Secret
-from trust.checkpoints import Resumption
-from trust.confinement.shortfall import shortfall
-from trust.container import open_signed
-from trust.documents import VERSION, Document
-from trust.keys import SECRET_SIZE, derive_key, derive_secret
-from trust.manifest import Agreement, ModelCard, PartyKey
-from trust.policy import load_policy
-from trust.streams import FRAME_SIZE, Examples, Purpose, Writer
-from trust.training import DataCard, fields_of
 
 CHALLENGE_SECONDS = 3600
 

@@ -14,9 +14,9 @@ from grt import model as onnx_model
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.model import Model, Split
 from grt.tensors import Array, conform_ports, listing
-from trust import documents
-from trust.manifest import Manifest, ModelCard, PartyKey, Port, Recipe, Stage, check_stages
-from trust.streams import FILLER
+from grt_trust import documents
+from grt_trust.manifest import Manifest, ModelCard, PartyKey, Port, Recipe, Stage, check_stages
+from grt_trust.streams import FILLER
 
 STAGES_KEY = "grt.stages"  # in a model's metadata
 

@@ -15,10 +15,10 @@ from grt.sealed.data_file import SealedData
 from grt.sealed.manifests import of_training
 from grt.sealed.model_file import SealedModel
 from grt.tee import Tee
-from trust.checkpoints import HEADING_SIZE, Resumption, claimed_heading
-from trust.manifest import Agreement
-from trust.streams import seems_whole
-from trust.training import TrainingManifest
+from grt_trust.checkpoints import HEADING_SIZE, Resumption, claimed_heading
+from grt_trust.manifest import Agreement
+from grt_trust.streams import seems_whole
+from grt_trust.training import TrainingManifest
 
 
 class Progress(NamedTuple):

@@ -17,8 +17,8 @@ from grt.tee import wiring
 from grt.tensors import Array
 from grt.training.examples import DataSource, load_examples
 from grt.training.step import TrainingStep
-from trust.documents import in_plain_words
-from trust.training import Plan
+from grt_trust.documents import in_plain_words
+from grt_trust.training import Plan
 
 
 class Trainer:

@@ -27,8 +27,8 @@ from grt.training.gradients import softmax_axes
 from grt.training.parameters import Parameters, filled
 from grt.training.rules import Node
 from grt.training.symbols import Symbol, joined
-from trust.manifest import Port, Recipe, Stage
-from trust.training import LOSS, SETTING_NAMES, SETTINGS, WEIGHTS
+from grt_trust.manifest import Port, Recipe, Stage
+from grt_trust.training import LOSS, SETTING_NAMES, SETTINGS, WEIGHTS
 
 DEFAULT_BATCH = 32
 MAX_BATCH = 1 << 16

@@ -14,11 +14,11 @@ from gpustack.kernel.sources import kernel_sources
 from gpustack.toolchain import build_library
 from grt.errors import InputError
 from grt.instrument import instrument, write_sources
+from grt_trust.errors import Malformed
 from replayer.actions import Poll
 from simgpu.memory import PhysicalMemory
 from support.paths import ROOT
 from support.ports import BehindPort, DeferringPort, ScriptedRegisters
-from trust.errors import Malformed
 
 GUIDE = (ROOT / "docs/drivers.md").read_text()
 

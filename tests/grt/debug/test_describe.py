@@ -16,6 +16,7 @@ from grt.debug import describe, image
 from grt.debug.contents import Contents, job_lines, table_lines
 from grt.errors import InputError
 from grt.home import Home
+from grt_trust.errors import Malformed
 from replayer.actions import Poll, Read, Write, WriteMemory
 from replayer.expressions import Op
 from replayer.replay import Replayer
@@ -23,7 +24,6 @@ from replayer.verify import parse_verified
 from support.hostile import altered
 from support.loopback import TracedGpu, record, skeleton_of
 from support.paths import ROOT
-from trust.errors import Malformed
 
 
 @cache
@@ -160,7 +160,7 @@ def test_a_malformed_recording_is_described_in_printable_text():
 
 
 def test_a_recording_of_the_first_release_is_described(tmp_path):
-    kept = ROOT / "tests/trust/release_0_1"
+    kept = ROOT / "tests/grt_trust/release_0_1"
     home = Home(shutil.copytree(kept / "home", tmp_path / "home"))
     recording = describe.read_recording(home, kept / "recording").recording
     assert not describe.accesses_by_function(recording)

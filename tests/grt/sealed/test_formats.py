@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trust import documents
-from trust.errors import Malformed, Refused
-from trust.manifest import ModelCard, PartyKey, Port, Stage, check_stages
-from trust.streams import FRAME_SIZE, Purpose, Reader, Writer
+from grt_trust import documents
+from grt_trust.errors import Malformed, Refused
+from grt_trust.manifest import ModelCard, PartyKey, Port, Stage, check_stages
+from grt_trust.streams import FRAME_SIZE, Purpose, Reader, Writer
 
 KEY = bytes(32)
 seeded = settings(derandomize=True, deadline=None, max_examples=200)

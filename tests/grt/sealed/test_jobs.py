@@ -20,12 +20,12 @@ from grt.recording import RecordOptions
 from grt.sealed import Job, Party, SealedModel, describe
 from grt.sealed.manifests import parsed
 from grt.tee import Tee
+from grt_trust import documents
+from grt_trust.approval import Approval
 from simgpu.memory import BASE
 from support.commands import Device, is_running, wait_until
 from support.parties import trust
 from support.sealed import INPUT, WEIGHT, World, opened, tally
-from trust import documents
-from trust.approval import Approval
 
 SIZE = 8 << 20
 

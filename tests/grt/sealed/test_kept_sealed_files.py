@@ -21,10 +21,10 @@ import grt
 from gpustack import skeleton
 from grt.home import Home
 from grt.sealed import Party, SealedModel
+from grt_trust import documents
+from grt_trust.approval import Approval, read_manifest
+from grt_trust.streams import Purpose, Reader
 from support.sealed import WEIGHT, opened
-from trust import documents
-from trust.approval import Approval, read_manifest
-from trust.streams import Purpose, Reader
 
 KEPT = Path(__file__).with_name("release_0_1")
 RECORDS = [np.full(4, n, "<f4").tobytes() + struct.pack("<q", 1) for n in (1, 2)]

@@ -17,12 +17,12 @@ from grt.bench import sealed as bench
 from grt.model import Model
 from grt.sealed.language import Tokeniser, chunks, prompt_records
 from grt.sealed.sealing import stages_of
+from grt_trust.manifest import Port
 from models import language
 from support.commands import wait_until
 from support.networks import compiled
 from support.paths import ROOT
 from support.sealed import tiny_checkpoint
-from trust.manifest import Port
 
 PROMPTS = ["7", " ".join(str(n * n % 47) for n in range(32)), " ".join(str(n * 5 % 43) for n in range(70))]
 

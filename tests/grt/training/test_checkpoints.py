@@ -13,11 +13,11 @@ import grt
 from grt.sealed import BuildChanged, Job, Party, describe_tee
 from grt.sealed.manifests import parsed
 from grt.sealed.training import resumption
+from grt_trust import documents
+from grt_trust.approval import Approval, Secret, claimed_build
+from grt_trust.checkpoints import HEADING_SIZE, Build, claimed_heading
 from support.commands import Device
 from support.training import hash_of, opened
-from trust import documents
-from trust.approval import Approval, Secret, claimed_build
-from trust.checkpoints import HEADING_SIZE, Build, claimed_heading
 
 
 def test_resuming_twice_changes_no_bit_and_reuses_no_key(venture, plain, checkpoint):

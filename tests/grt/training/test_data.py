@@ -17,11 +17,11 @@ from grt.sealed import SealedData, SealedModel, new_training_manifest
 from grt.training import Trainer, TrainingStep
 from grt.training.columns import npy_column, npz_columns
 from grt.training.examples import load_examples
+from grt_trust.errors import Malformed
+from grt_trust.streams import Examples
+from grt_trust.training import Storage, fields_of
 from support.commands import Device
 from support.training import network, node, opened
-from trust.errors import Malformed
-from trust.streams import Examples
-from trust.training import Storage, fields_of
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60)
 

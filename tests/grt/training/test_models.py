@@ -15,6 +15,7 @@ import models
 from client_tee.order import Order
 from grt.training import Plan, TrainingStep
 from grt.training.examples import load_examples
+from grt_trust.manifest import Port
 from support.networks import oracle
 from support.training import (
     assert_gradients,
@@ -26,7 +27,6 @@ from support.training import (
     stored,
     take_steps,
 )
-from trust.manifest import Port
 
 ONES = np.ones(4, np.float32)
 

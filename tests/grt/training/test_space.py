@@ -10,11 +10,11 @@ import pytest
 import grt
 from grt.sealed import space
 from grt.sealed.manifests import parsed
+from grt_trust.checkpoints import claimed_heading
 from support.commands import GRT, Device
 from support.disks import on_small_disk, with_file_limit
 from support.sealed import waiting
 from support.training import opened
-from trust.checkpoints import claimed_heading
 
 # Takes every free byte of the disk after each step, and prints the steps that were saved.
 GREEDY_NEIGHBOUR = """

@@ -1,0 +1,87 @@
+"""What an authority does: certify devices and recorders, and endorse their code. No TEE imports this."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+
+from grt_trust import policy, store
+from grt_trust.certificates import UNUSABLE, Credential, Role, issue, subject_id
+from grt_trust.endorsement import Endorsement, installed_endorsement, sign_endorsement
+from grt_trust.errors import Malformed, Refused
+from grt_trust.keys import SECRET_SIZE, derive_key
+from grt_trust.measurement import measure
+from grt_trust.roots import is_development, own_root
+
+
+def provision(
+    folder: Path,
+    sku: str,
+    production: bool = False,
+    maker: Credential | None = None,
+    measurements: Sequence[str] = (),
+    with_recorder: bool = True,
+) -> bool:
+    """Give `folder` an identity unless it has one, and say whether it had none. Processes may race.
+
+    With a `maker`, that authority certifies it, and it gets none of its own. The code that is installed
+    now is endorsed, as a factory's image would be, along with any other `measurements`.
+    """
+    kind = Role.AUTHORITY if production else Role.DEVELOPMENT_AUTHORITY
+    authority = maker or issue(kind, Ed25519PrivateKey.generate(), None)
+    device = os.urandom(SECRET_SIZE)
+    endorsement = sign_endorsement(authority, installed_measurements(measurements))
+    files = {
+        store.OWN_ROOT: authority.certificate_pem,
+        store.POLICY: policy.TEMPLATE.encode(),
+        store.DEVICE_CERTIFICATE: issue(Role.DEVICE, derive_key(device), authority).certificate_pem,
+        store.FUSED_SECRET: device,
+        store.FUSED_SKU: f"{sku}\n".encode(),
+        **{store.update_certificate(each): endorsement.encode() for each in endorsement.measurements},
+    }
+    if with_recorder:
+        files[store.RECORDER_SECRET] = secret = os.urandom(SECRET_SIZE)
+        files[store.RECORDER_CERTIFICATE] = issue(
+            Role.RECORDER, derive_key(secret), authority
+        ).certificate_pem
+    if not maker:
+        files[store.AUTHORITY_KEY] = authority.key_pem
+    return store.install(folder, files)
+
+
+def installed_measurements(others: Sequence[str] = ()) -> tuple[str, ...]:
+    return tuple(dict.fromkeys((measure("device").measurement, measure("recorder").measurement, *others)))
+
+
+def load_authority(folder: Path) -> Credential:
+    root = own_root(folder)
+    if not (folder / store.AUTHORITY_KEY).exists():
+        raise Malformed(f"{folder} does not hold its authority's key; do this on the authority's machine")
+    try:
+        key = load_pem_private_key(store.read(folder, store.AUTHORITY_KEY), password=None)
+    except UNUSABLE as error:
+        raise store.damaged(folder, f"{store.AUTHORITY_KEY} holds no key") from error
+    if not isinstance(key, Ed25519PrivateKey) or key.public_key() != root.public_key():
+        raise store.damaged(folder, f"{store.AUTHORITY_KEY} and {store.OWN_ROOT} do not match")
+    return Credential(key, (root,))
+
+
+def install_endorsement(folder: Path, endorsement: Endorsement) -> None:
+    root = own_root(folder)
+    if not endorsement.is_signed_by(root):
+        raise Refused(
+            f"the update certificate is not signed by this home's authority, {subject_id(root)}; "
+            "get one from `grt trust endorse` on that authority's machine"
+        )
+    for measurement in endorsement.measurements:
+        store.write(folder, store.update_certificate(measurement), endorsement.encode())
+
+
+def endorse_if_development(folder: Path, measurement: str) -> None:
+    """A development authority endorses whatever is installed beside it. No other acts unasked."""
+    root = own_root(folder)
+    may = is_development(root) and (folder / store.AUTHORITY_KEY).exists()
+    if may and not installed_endorsement(folder, measurement, root):
+        install_endorsement(folder, sign_endorsement(load_authority(folder), (measurement,)))

@@ -1,0 +1,96 @@
+"""Measured boot: from a machine's secret, through the boot layer and its main code, to keys.
+
+The secret and the boot layer's CDIs end here. What is handed on could not be had by other code.
+"""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from cryptography import x509
+
+from grt_trust import dice, endorsement, store
+from grt_trust.certificates import (
+    UNUSABLE,
+    Credential,
+    Role,
+    is_issued_by,
+    issue,
+    public_key,
+    subject_id,
+)
+from grt_trust.dice import Cdis, Inputs, Mode
+from grt_trust.keys import derive_key, derive_secret
+from grt_trust.measurement import Code
+from grt_trust.policy import VERSION
+from grt_trust.roots import own_root
+
+BOOT_CONFIG = b"grt boot layer"
+
+_FILES = {
+    "device": (store.FUSED_SECRET, store.DEVICE_CERTIFICATE),
+    "recorder": (store.RECORDER_SECRET, store.RECORDER_CERTIFICATE),
+}
+_Word = Annotated[str, msgspec.Meta(pattern=r"\A[\w.-]{0,64}\Z")]
+
+
+class Configuration(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The main layer's configuration descriptor. Recordings store it: add fields with defaults."""
+
+    version: Annotated[str, msgspec.Meta(pattern=rf"\A{VERSION}\Z")]
+    sku: _Word = ""
+    engine: _Word = ""
+    policy: _Word = ""
+    confinement: tuple[_Word, ...] = ()
+
+
+@dataclass(frozen=True)
+class Booted:
+    layer: Credential
+    cdis: Cdis
+    endorsement: bytes | None
+
+    @property
+    def id(self) -> str:
+        return subject_id(self.layer.chain[-1])
+
+    def leaf(self, role: Role) -> Credential:
+        """A key for one purpose. A layer's own key signs only certificates."""
+        key = derive_key(derive_secret(self.cdis.attestation, b"", role.title.encode()))
+        carried = x509.UnrecognizedExtension(endorsement.OID, self.endorsement or b"")
+        extensions = [x509.Extension(endorsement.OID, False, carried)] if self.endorsement else []
+        return issue(role, key, self.layer, extensions)
+
+
+def boot(folder: Path, code: Code, configure: Callable[[], Configuration], mode: Mode) -> Booted:
+    """`configure` is called once all files have been read, so it may confine the process."""
+    root = own_root(folder)
+    secret_file, certificate_file = _FILES[code.party]
+    secret = store.read(folder, secret_file)
+    credential = _certified(folder, secret, certificate_file, root)
+    endorsed = endorsement.installed_endorsement(folder, code.measurement, root)
+    # Code that the authority has not endorsed boots under no authority, so it gets another sealing key.
+    authority = hashlib.sha512(public_key(root).public_bytes_raw()).digest() if endorsed else bytes(64)
+    cdis = Cdis(secret, secret)
+    for layer, config in ((code.boot, BOOT_CONFIG), (code.main, msgspec.json.encode(configure()))):
+        inputs = Inputs(layer, config, authority, mode)
+        cdis = dice.next_cdis(cdis, inputs)
+        credential = dice.certify(credential, cdis, inputs)
+    return Booted(credential, cdis, endorsed)
+
+
+def _certified(folder: Path, secret: bytes, name: str, root: x509.Certificate) -> Credential:
+    key = derive_key(secret)
+    try:
+        certificate = x509.load_pem_x509_certificate(store.read(folder, name))
+        matches = certificate.public_key() == key.public_key()
+    except UNUSABLE as error:
+        raise store.damaged(folder, f"{name} holds no certificate") from error
+    if not matches:
+        raise store.damaged(folder, f"{name} and its secret do not match")
+    if not is_issued_by(certificate, root):
+        raise store.damaged(folder, f"{name} is not signed by {store.OWN_ROOT}")
+    return Credential(key, (certificate,))

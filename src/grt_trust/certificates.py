@@ -1,0 +1,158 @@
+"""X.509 certificates over Ed25519: issuing one for a role, and checking one outside TLS.
+
+    authority ─┬─ recorder ── boot layer ── GPU stack ── keys for TLS and for signing recordings
+               └─ device ──── boot layer ── TEE ──────── keys for TLS and for signing reports
+
+The extended key usages of a device's or a recorder's certificate bind all that is issued beneath it, so
+neither can act as the other.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from enum import Enum
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+from cryptography.x509.oid import ExtendedKeyUsageOID as Usage
+from cryptography.x509.oid import NameOID
+
+from grt_trust.keys import key_id
+
+# What the library raises on a certificate that it cannot use. It parses lazily, so any access may.
+UNUSABLE = (
+    ValueError,
+    TypeError,
+    KeyError,
+    UnsupportedAlgorithm,
+    x509.InvalidVersion,
+    x509.DuplicateExtension,
+    x509.UnsupportedGeneralNameType,
+)
+
+# The Open Profile for DICE fixes both, since a device may have no clock. The end is RFC 5280's "never".
+_NOT_BEFORE = datetime(2018, 3, 22, 23, 59, 59, tzinfo=UTC)
+_NOT_AFTER = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC)
+_DOCUMENT_SIGNING = x509.ObjectIdentifier("1.3.6.1.5.5.7.3.36")
+
+
+class Role(Enum):
+    AUTHORITY = "grt authority", True, ()
+    DEVELOPMENT_AUTHORITY = "grt development authority", True, ()
+    RECORDER = "grt recorder", True, (Usage.SERVER_AUTH, Usage.CODE_SIGNING)
+    DEVICE = "grt device", True, (Usage.CLIENT_AUTH, _DOCUMENT_SIGNING)
+    LAYER = "grt layer", True, ()
+    RECORDER_TLS = "grt recorder channel", False, (Usage.SERVER_AUTH,)
+    RECORDER_SIGNING = "grt recording signer", False, (Usage.CODE_SIGNING,)
+    DEVICE_TLS = "grt device channel", False, (Usage.CLIENT_AUTH,)
+    DEVICE_REPORTS = "grt report signer", False, (_DOCUMENT_SIGNING,)
+
+    def __init__(self, title: str, certifies: bool, usages: tuple[x509.ObjectIdentifier, ...]) -> None:
+        self.title = title
+        self.certifies = certifies
+        self.usages = usages
+
+
+@dataclass(frozen=True)
+class Credential:
+    """A private key, its certificate, and those of its issuers below the authority."""
+
+    key: Ed25519PrivateKey
+    chain: tuple[x509.Certificate, ...]
+
+    @property
+    def certificate(self) -> x509.Certificate:
+        return self.chain[0]
+
+    @property
+    def key_pem(self) -> bytes:
+        return self.key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+
+    @property
+    def certificate_pem(self) -> bytes:
+        return self.certificate.public_bytes(Encoding.PEM)
+
+
+def issue(
+    role: Role,
+    key: Ed25519PrivateKey,
+    issuer: Credential | None,
+    extensions: Sequence[x509.Extension[x509.UnrecognizedExtension]] = (),
+) -> Credential:
+    """Certify `key` for `role`. With no issuer, the key certifies itself."""
+    identifier = key_id(key.public_key())
+    subject = x509.Name([x509.NameAttribute(NameOID.SERIAL_NUMBER, identifier)])
+    if role not in (Role.DEVICE, Role.RECORDER, Role.LAYER):  # DICE names these by their ids alone.
+        subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, role.title), *subject])
+    signing_key = issuer.key if issuer else key
+    issuer_id = bytes.fromhex(key_id(signing_key.public_key()))
+    usage = x509.KeyUsage(
+        digital_signature=not role.certifies,
+        key_cert_sign=role.certifies,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        crl_sign=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
+    builder = (
+        x509.CertificateBuilder()
+        .subject_name(subject)
+        .issuer_name(issuer.certificate.subject if issuer else subject)
+        .public_key(key.public_key())
+        .serial_number(int(identifier, 16))
+        .not_valid_before(_NOT_BEFORE)
+        .not_valid_after(_NOT_AFTER)
+        .add_extension(x509.AuthorityKeyIdentifier(issuer_id, None, None), critical=False)
+        .add_extension(x509.SubjectKeyIdentifier(bytes.fromhex(identifier)), critical=False)
+        .add_extension(usage, critical=True)
+        .add_extension(x509.BasicConstraints(ca=role.certifies, path_length=None), critical=True)
+    )
+    if role.usages:
+        builder = builder.add_extension(x509.ExtendedKeyUsage(role.usages), critical=False)
+    for extension in extensions:
+        builder = builder.add_extension(extension.value, extension.critical)
+    above = [link for link in issuer.chain if link.subject != link.issuer] if issuer else []
+    return Credential(key, (builder.sign(signing_key, None), *above))
+
+
+def public_key(certificate: x509.Certificate) -> Ed25519PublicKey:
+    key = certificate.public_key()
+    if not isinstance(key, Ed25519PublicKey):
+        raise ValueError("its key is not an Ed25519 key")
+    return key
+
+
+def subject_id(certificate: x509.Certificate) -> str:
+    """The id of the certified key: computed, since a name is whatever its issuer chose to write."""
+    return key_id(public_key(certificate))
+
+
+def is_issued_by(certificate: x509.Certificate, issuer: x509.Certificate) -> bool:
+    """Names and signature only. Roles and dates are checked apart."""
+    try:
+        certificate.verify_directly_issued_by(issuer)
+    except (InvalidSignature, *UNUSABLE):
+        return False
+    return True
+
+
+def is_current(certificate: x509.Certificate) -> bool:
+    return certificate.not_valid_before_utc <= datetime.now(UTC) <= certificate.not_valid_after_utc
+
+
+def has_role(certificate: x509.Certificate, role: Role) -> bool:
+    try:
+        find = certificate.extensions.get_extension_for_class
+        usage = find(x509.KeyUsage).value
+        return (
+            find(x509.BasicConstraints).value.ca == role.certifies
+            and (usage.key_cert_sign if role.certifies else usage.digital_signature)
+            and (not role.usages or tuple(find(x509.ExtendedKeyUsage).value) == role.usages)
+        )
+    except (x509.ExtensionNotFound, *UNUSABLE):
+        return False

@@ -1,0 +1,216 @@
+"""Mutual TLS 1.3 between a device and a recorder, carrying whole messages, with no I/O.
+
+The caller moves the ciphertext: `feed` what arrives, and after every `feed` or `send`, failed or not,
+carry away what `drain` gives. A failure is final. The end of the stream is not authenticated, so the
+messages themselves must say when a conversation is complete.
+
+The TLS key is the attested key, so the handshake itself proves that the evidence is fresh. No message
+passes in either direction until the policy has accepted the peer.
+"""
+
+import os
+import ssl
+from typing import Any, NoReturn
+
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from grt_trust.appraisal import Claims, appraise
+from grt_trust.certificates import UNUSABLE, Credential, Role
+from grt_trust.errors import ChannelBroken, Oversized, Refused
+from grt_trust.framing import MAX_FRAME, FrameReader, frame
+from grt_trust.memory_files import memory_file
+from grt_trust.policy import Policy
+
+PROTOCOL = "grt/1"
+
+_RECORD_SIZE = 16 << 10
+
+_DEVICE_REFUSED = "the recorder does not trust this device"
+_RECORDER_REFUSED = "the recorder is not trusted by this device"
+_UNKNOWN_AUTHORITY = "its certificate comes from an unknown authority"
+_OUT_OF_DATE = "its certificate has expired or is not valid yet"
+
+# OpenSSL's X509_V_ERR codes, for a certificate that this side refused.
+_VERDICTS = dict.fromkeys((2, 18, 19, 20, 21), _UNKNOWN_AUTHORITY) | dict.fromkeys((9, 10), _OUT_OF_DATE)
+_MISSING_PROOFS = {
+    "PEER_DID_NOT_RETURN_A_CERTIFICATE": "it showed no certificate",
+    "BAD_SIGNATURE": "it does not hold its certificate's key",
+}
+# How the peer says that it refused this side's certificate.
+_ALERTS = {
+    "UNKNOWN_CA": _UNKNOWN_AUTHORITY,
+    "CERTIFICATE_EXPIRED": _OUT_OF_DATE,
+    "CERTIFICATE_REQUIRED": "it showed no certificate",
+    "CERTIFICATE_REVOKED": "its certificate is revoked",
+    "CERTIFICATE_UNKNOWN": "its certificate was rejected",
+    "BAD_CERTIFICATE": "its certificate was rejected",
+    "UNSUPPORTED_CERTIFICATE": "its certificate is for another purpose",
+    "DECRYPT_ERROR": "its certificate's signature is wrong",
+}
+
+
+class Endpoint:
+    """One party's TLS settings, which are costly to prepare and serve any number of channels."""
+
+    def __init__(self, credential: Credential, policy: Policy, *, server: bool) -> None:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+        context.minimum_version = ssl.TLSVersion.TLSv1_3
+        context.check_hostname = False  # A recorder is known by its authority and role, at any address.
+        context.verify_mode = ssl.CERT_REQUIRED
+        context.verify_flags |= ssl.VERIFY_X509_STRICT
+        for root in policy.peers("device" if server else "recorder").roots:
+            context.load_verify_locations(cadata=root.public_bytes(Encoding.DER))
+        context.set_alpn_protocols([PROTOCOL])
+        if server:
+            context.num_tickets = 0  # A resumed session would show no certificates.
+        # The ssl module reads keys only from a path, and this one must never reach a disk.
+        with os.fdopen(memory_file("identity"), "wb") as file:
+            file.write(credential.key_pem)
+            file.writelines(link.public_bytes(Encoding.PEM) for link in credential.chain)
+            file.flush()
+            context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+        self._context = context
+        self._policy = policy
+        self._server = server
+
+    def channel(self, limit: int = MAX_FRAME) -> "Channel":
+        """`limit` is on the size of a message from the peer."""
+        return Channel(self._context, self._policy, server=self._server, limit=limit)
+
+
+class Channel:
+    """One end of one connection, for one thread at a time.
+
+    A client is `established` once it trusts the server, and may learn only from the next `feed` that
+    the server did not trust it.
+    """
+
+    def __init__(
+        self, context: ssl.SSLContext, policy: Policy, *, server: bool, limit: int = MAX_FRAME
+    ) -> None:
+        self._policy = policy
+        self._peer: Claims | None = None
+        self._turned_away = False
+        self._incoming = ssl.MemoryBIO()
+        self._outgoing = ssl.MemoryBIO()
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=server)
+        self._reader = FrameReader(limit)
+        self._unsent: list[bytes] = []
+        self._failure: Refused | ChannelBroken | None = None
+        self.feed(b"")
+
+    @property
+    def established(self) -> bool:
+        return self._peer is not None
+
+    @property
+    def peer(self) -> Claims:
+        if self._peer is None:
+            raise RuntimeError("the peer is unknown until the channel is established")
+        return self._peer
+
+    def feed(self, ciphertext: bytes) -> list[bytes]:
+        """Take bytes from the peer, and return the messages that they complete."""
+        if self._failure:
+            raise self._failure
+        self._incoming.write(ciphertext)
+        messages = []
+        try:
+            if not self.established:
+                self._shake_hands()
+            while self._incoming.pending or self._tls.pending():
+                plaintext = self._tls.read(_RECORD_SIZE)
+                if not plaintext:
+                    self._fail(_broken("the peer closed it"))
+                messages += self._reader.feed(plaintext)
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLError as error:
+            self._fail(_explain(error, self._tls.server_side))
+        except ValueError as error:
+            self._turned_away = True
+            self._fail(Oversized(str(_broken(str(error)))))
+        return messages
+
+    def send(self, message: bytes) -> None:
+        """Queue a message. It leaves with the first `drain` after the peer is authenticated."""
+        if self._failure:
+            raise self._failure
+        try:
+            self._unsent.append(frame(message))
+        except ValueError as error:
+            self._fail(_broken(str(error)))
+
+    def drain(self) -> bytes:
+        """The bytes to carry to the peer; after a failure, the alert that tells it why."""
+        if self.established and self._unsent:
+            # Encrypting only now lets small messages share a record.
+            rest = memoryview(b"".join(self._unsent))
+            self._unsent.clear()
+            while rest:
+                rest = rest[self._tls.write(rest) :]
+        return self._outgoing.read()
+
+    def tell_why(self, message: bytes) -> None:
+        """A last message for any peer that TLS has accepted, even if this side then has not."""
+        if self._turned_away:
+            self._tls.write(frame(message))
+        elif self.established and not self._failure:
+            self.send(message)
+
+    def _peer_chain(self) -> list[bytes]:
+        """The peer's verified certificates in DER, from its own to the trusted root."""
+        tls: Any = self._tls
+        if hasattr(tls, "get_verified_chain"):  # Public from Python 3.13.
+            return list(tls.get_verified_chain())
+        return [ssl.PEM_cert_to_DER_cert(link.public_bytes()) for link in tls._sslobj.get_verified_chain()]
+
+    def _shake_hands(self) -> None:
+        self._tls.do_handshake()
+        if self._tls.selected_alpn_protocol() != PROTOCOL:
+            self._fail(
+                ChannelBroken(f"the peer does not speak {PROTOCOL}; run the same release of grt at both ends")
+            )
+        server = self._tls.server_side
+        try:
+            chain = [x509.load_der_x509_certificate(link) for link in self._peer_chain()[:-1]]
+            self._peer = appraise(chain, Role.DEVICE_TLS if server else Role.RECORDER_TLS, self._policy)
+        except (Refused, *UNUSABLE) as error:
+            self._turned_away = True
+            self._fail(Refused(f"{_DEVICE_REFUSED if server else _RECORDER_REFUSED}: {error}"))
+
+    def _fail(self, failure: Refused | ChannelBroken) -> NoReturn:
+        self._failure = failure
+        self._unsent.clear()
+        raise failure
+
+
+def _explain(error: ssl.SSLError, server: bool) -> Refused | ChannelBroken:
+    reason = error.reason or "TLS_ERROR"
+    if isinstance(error, ssl.SSLCertVerificationError):
+        cause = _VERDICTS.get(error.verify_code, f"its certificate is unfit ({error.verify_message})")
+        return _refusal(cause, of_device=server)
+    if reason in _MISSING_PROOFS:
+        return _refusal(_MISSING_PROOFS[reason], of_device=server)
+    if (alert := reason.partition("_ALERT_")[2]) in _ALERTS:
+        return _refusal(_ALERTS[alert], of_device=not server)
+    return _broken(reason.lower().replace("_", " "))
+
+
+def _refusal(cause: str, *, of_device: bool) -> Refused:
+    if of_device:
+        return Refused(
+            f"{_DEVICE_REFUSED}: {cause}; "
+            "run `grt trust export` on the device and give the result to `grt trust add` on the recorder, "
+            "whose `grt trust list` must show it under devices"
+        )
+    return Refused(
+        f"{_RECORDER_REFUSED}: {cause}; "
+        "run `grt trust export` on the recorder and give the result to `grt trust add` on the device, "
+        "whose `grt trust list` must show it under recorders"
+    )
+
+
+def _broken(cause: str) -> ChannelBroken:
+    return ChannelBroken(f"the secure channel broke: {cause}; check the link and try again")

@@ -1,0 +1,78 @@
+"""A process gives up, for good, whatever its work does not need.
+
+Each mechanism is named as active only after what it forbids has been tried and has failed. One that the
+kernel lacks is left out, and the process goes on. They restrict the process, and all but `not-dumpable`
+do nothing to shield it; nothing here holds against root.
+"""
+
+import contextlib
+import os
+import resource
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from grt_trust.confinement import landlock, seccomp
+from grt_trust.confinement.linux import prctl, refuses_to_open
+from grt_trust.confinement.readable import pin_imports, readable_paths
+from grt_trust.measurement import BOOT_PACKAGES, PACKAGES
+
+MECHANISMS = ("not-dumpable", "no-new-privileges", "landlock", "seccomp")
+
+_TEE_PACKAGES = (*BOOT_PACKAGES, *PACKAGES["device"])
+_WORKER_PACKAGES = (*BOOT_PACKAGES, *PACKAGES["recorder"])
+_LIBRARIES = ("_cffi_backend", "cryptography", "msgspec", "numpy", "typing_extensions", "zstandard")
+
+_GET_DUMPABLE, _SET_DUMPABLE, _SET_NO_NEW_PRIVS, _GET_NO_NEW_PRIVS = 3, 4, 38, 39
+
+
+def confine_tee(home: Path | None = None) -> tuple[str, ...]:
+    """Call it once the secrets in `home` are read, and before any thread starts (numpy starts some).
+
+    Returns those of MECHANISMS that are active. Without `home`, the environment says where it is.
+    """
+    return _confine(_TEE_PACKAGES, home, forks=False)
+
+
+def confine_worker(home: Path | None = None) -> tuple[str, ...]:
+    """As `confine_tee`, but the process may fork, talk to its forks and end them."""
+    return _confine(_WORKER_PACKAGES, home, forks=True)
+
+
+def confine_fork() -> None:
+    """Takes from a confined worker's fork the rights to fork, to signal and to move its limits."""
+    seccomp.restrict(forks=False)
+
+
+def _confine(packages: Iterable[str], home: Path | None, forks: bool) -> tuple[str, ...]:
+    private = (home or _usual_home(), os.path.expanduser("~"))  # noqa: PTH111 (Path.home can raise)
+    readable = readable_paths(pin_imports((*packages, *_LIBRARIES)))
+    sys.dont_write_bytecode = True
+    active = (
+        _stop_dumps(),
+        _stop_new_privileges(),
+        landlock.restrict(readable, private),
+        seccomp.restrict(forks),
+    )
+    return tuple(name for name, holds in zip(MECHANISMS, active, strict=True) if holds)
+
+
+def _usual_home() -> str:
+    data = os.environ.get("XDG_DATA_HOME", "").strip() or "~/.local/share"
+    return os.path.expanduser(os.environ.get("GRT_HOME") or f"{data}/grt")  # noqa: PTH111
+
+
+def _stop_dumps() -> bool:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(OSError):
+        prctl(_SET_DUMPABLE, 0)
+        # The process's own entries in /proc now belong to root, whom nothing stops.
+        return prctl(_GET_DUMPABLE) == 0 and (os.geteuid() == 0 or refuses_to_open("/proc/self/mem"))
+    return False
+
+
+def _stop_new_privileges() -> bool:
+    with contextlib.suppress(OSError):
+        prctl(_SET_NO_NEW_PRIVS, 1)
+        return prctl(_GET_NO_NEW_PRIVS) == 1
+    return False

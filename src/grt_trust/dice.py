@@ -1,0 +1,103 @@
+"""One step of a measured boot, by the Open Profile for DICE, with Ed25519 and X.509."""
+
+import hashlib
+from enum import IntEnum
+from typing import Annotated, NamedTuple
+
+from cryptography import x509
+from cryptography.hazmat import asn1
+
+from grt_trust.certificates import Credential, Role, issue
+from grt_trust.keys import derive_key, derive_secret
+
+HASH_SIZE = 64
+OID = x509.ObjectIdentifier("1.3.6.1.4.1.11129.2.1.24")
+
+_ENUMERATED = b"\x0a"  # as the profile's own certificates encode the mode, though its text says INTEGER
+
+
+class Mode(IntEnum):
+    UNCONFIGURED = 0
+    NORMAL = 1
+    DEBUG = 2
+    RECOVERY = 3
+
+
+class Cdis(NamedTuple):
+    """A layer's secrets. The one for sealing leaves the code out, so that it survives an update."""
+
+    attestation: bytes
+    sealing: bytes
+
+
+class Inputs(NamedTuple):
+    """What a layer says about the next. Without a descriptor, `config` is a value of 64 bytes."""
+
+    code: bytes
+    config: bytes
+    authority: bytes
+    mode: Mode
+    config_is_descriptor: bool = True
+    hidden: bytes = bytes(HASH_SIZE)
+    code_descriptor: bytes | None = None
+    authority_descriptor: bytes | None = None
+
+    @property
+    def config_hash(self) -> bytes:
+        return hashlib.sha512(self.config).digest() if self.config_is_descriptor else self.config
+
+
+@asn1.sequence
+class _Extension:
+    code: Annotated[bytes, asn1.Explicit(0)]
+    code_descriptor: Annotated[bytes | None, asn1.Explicit(1)]
+    config_hash: Annotated[bytes | None, asn1.Explicit(2)]
+    config: Annotated[bytes, asn1.Explicit(3)]
+    authority: Annotated[bytes, asn1.Explicit(4)]
+    authority_descriptor: Annotated[bytes | None, asn1.Explicit(5)]
+    mode: Annotated[asn1.TLV, asn1.Explicit(6)]
+
+
+def next_cdis(current: Cdis, inputs: Inputs) -> Cdis:
+    lasting = inputs.authority + bytes([inputs.mode]) + inputs.hidden
+    everything = inputs.code + inputs.config_hash + lasting
+    return Cdis(
+        derive_secret(current.attestation, hashlib.sha512(everything).digest(), b"CDI_Attest"),
+        derive_secret(current.sealing, hashlib.sha512(lasting).digest(), b"CDI_Seal"),
+    )
+
+
+def certify(issuer: Credential, cdis: Cdis, inputs: Inputs, critical: bool = False) -> Credential:
+    """The profile marks the extension critical, but OpenSSL then refuses the chain in a handshake."""
+    fields = _Extension(
+        code=inputs.code,
+        code_descriptor=inputs.code_descriptor,
+        config_hash=inputs.config_hash if inputs.config_is_descriptor else None,
+        config=inputs.config,
+        authority=inputs.authority,
+        authority_descriptor=inputs.authority_descriptor,
+        mode=asn1.decode_der(asn1.TLV, _ENUMERATED + bytes([1, inputs.mode])),
+    )
+    extension = x509.Extension(OID, critical, x509.UnrecognizedExtension(OID, asn1.encode_der(fields)))
+    return issue(Role.LAYER, derive_key(cdis.attestation), issuer, [extension])
+
+
+def parse(extension: bytes) -> Inputs:
+    """All but the hidden input. Raises ValueError."""
+    fields = asn1.decode_der(_Extension, extension)
+    if fields.mode.tag_bytes != _ENUMERATED:
+        raise ValueError("the mode is not enumerated")
+    inputs = Inputs(
+        fields.code,
+        fields.config,
+        fields.authority,
+        Mode(int.from_bytes(fields.mode.data)),
+        config_is_descriptor=fields.config_hash is not None,
+        code_descriptor=fields.code_descriptor,
+        authority_descriptor=fields.authority_descriptor,
+    )
+    if fields.config_hash not in (None, inputs.config_hash):
+        raise ValueError("the configuration does not match its hash")
+    if {len(inputs.code), len(inputs.config_hash), len(inputs.authority)} != {HASH_SIZE}:
+        raise ValueError("a hash has the wrong size")
+    return inputs

@@ -1,0 +1,131 @@
+"""The small JSON files that parties exchange. Hashes and signatures are of what one means, not its layout."""
+
+import hashlib
+from typing import Annotated, Self, TypeVar
+
+import msgspec
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+from grt_trust.errors import Malformed
+from grt_trust.text import decode_text
+
+VERSION = 1
+MAX_SIZE = 4 << 20
+
+NAME_RULE = "1 to 40 of a-z, 0-9, - and _, starting with a letter or a digit"
+
+_NAME = r"\A[a-z0-9][a-z0-9_-]{0,39}\Z"
+_HEX20 = r"\A[0-9a-f]{40}\Z"
+_HEX32 = r"\A[0-9a-f]{64}\Z"
+_PRINTABLE = r"\A[^\x00-\x1f\x7f-\x9f\u200e\u200f\u2028-\u202e]{1,200}\Z"
+_RULES = {
+    _NAME: NAME_RULE,
+    _HEX20: "40 lower-case hex digits",
+    _HEX32: "64 lower-case hex digits",
+    _PRINTABLE: "1 to 200 printable characters",
+}
+
+Name = Annotated[str, msgspec.Meta(pattern=_NAME)]
+Hex20 = Annotated[str, msgspec.Meta(pattern=_HEX20)]
+Hex32 = Annotated[str, msgspec.Meta(pattern=_HEX32)]
+Printable = Annotated[str, msgspec.Meta(pattern=_PRINTABLE)]
+
+# What msgspec's messages say, and the same in plain words.
+_PHRASES = {
+    **{f"`str` matching regex {pattern!r}": rule for pattern, rule in _RULES.items()},
+    "Expected": "must be",
+    "Object contains unknown field": "has the unknown field",
+    "Object missing required field": "lacks the field",
+    "Invalid enum value": "cannot be",
+    "Invalid value": "cannot be",
+    "`array` of length": "a list whose length is",
+    "`object` of length": "an object whose length is",
+    "`int` >": "a whole number that is >",
+    "`int` <": "a whole number that is <",
+    "`float` >": "a number that is >",
+    "`float` <": "a number that is <",
+    ">=": "at least",
+    "<=": "at most",
+    " > ": " above ",
+    " < ": " below ",
+    ", got": ", not",
+    "`str`": "text",
+    "`int`": "a whole number",
+    "`float`": "a number",
+    "`bool`": "true or false",
+    "`array`": "a list",
+    "`object`": "an object",
+}
+
+
+class Part(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """Defaults are left out, so that a field can be added without changing any hash."""
+
+
+class Document(Part, frozen=True, tag_field="format"):
+    version: Annotated[int, msgspec.Meta(ge=1, le=VERSION)]  # also of one inside another
+
+    def canonical(self) -> bytes:
+        return msgspec.json.encode(self, order="sorted")
+
+    def digest(self) -> str:
+        return hashlib.sha256(self.canonical()).hexdigest()
+
+    def encode(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n"
+
+
+class Signed(Document, frozen=True, kw_only=True):
+    """The signature covers the format's name, so one kind cannot pass for another."""
+
+    signature: bytes = b""
+
+    def signed_by(self, key: Ed25519PrivateKey) -> Self:
+        return msgspec.structs.replace(self, signature=key.sign(self._unsigned()))
+
+    def is_signed_by(self, key: str) -> bool:
+        try:
+            Ed25519PublicKey.from_public_bytes(bytes.fromhex(key)).verify(self.signature, self._unsigned())
+        except InvalidSignature:
+            return False
+        return True
+
+    def _unsigned(self) -> bytes:
+        return msgspec.structs.replace(self, signature=b"").canonical()
+
+
+class _Heading(msgspec.Struct):
+    format: str
+    version: int
+
+
+_Kind = TypeVar("_Kind", bound=Document)
+
+
+def decode(data: bytes, kind: type[_Kind], *others: type[_Kind]) -> _Kind:
+    tag = str(kind.__struct_config__.tag)
+    kinds = {each.__struct_config__.tag: each for each in (kind, *others)}
+    try:
+        if len(data) > MAX_SIZE:
+            raise ValueError(f"it is above {MAX_SIZE:,} bytes")
+        heading = msgspec.json.decode(text := decode_text(data), type=_Heading)
+        if heading.format not in kinds:
+            raise ValueError(f"it is a {heading.format[:40]}")
+        if heading.version > VERSION:
+            raise Malformed(f"the {tag} is from a later release (version {heading.version}); upgrade grt")
+        return msgspec.json.decode(text, type=kinds[heading.format])
+    except (ValueError, RecursionError) as error:
+        raise Malformed(f"this is no {tag} ({in_plain_words(error)}); check the file") from None
+
+
+def in_plain_words(error: Exception) -> str:
+    """Says why a value was refused, without msgspec's regular expressions and names of types."""
+    text = str(error)
+    if isinstance(error, msgspec.ValidationError):
+        problem, _, place = text.partition(" - at ")
+        for phrase, words in _PHRASES.items():
+            problem = problem.replace(phrase, words)
+        subject = place.replace("`key` in", "each key of").replace("`$.", "`").replace("`$", "`") or "it"
+        text = f"{subject} is unusable: {problem}" if problem[:1].isupper() else f"{subject} {problem}"
+    return ascii(text)[1:-1][:200]

@@ -1,0 +1,102 @@
+"""A home's device and recorder, once they have booted.
+
+`grt_trust.channel` is imported on first use, since a replay needs no TLS and should not wait for it to load.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from grt_trust import sealing, store
+from grt_trust.boot import Booted, Configuration, boot
+from grt_trust.certificates import Role
+from grt_trust.container import Kind, sign
+from grt_trust.dice import Mode
+from grt_trust.framing import MAX_FRAME
+from grt_trust.measurement import Code, measure
+from grt_trust.policy import Policy, load_policy
+from grt_trust.release import VERSION
+from grt_trust.report import REPORT, check_nonce
+
+if TYPE_CHECKING:
+    from grt_trust.channel import Channel, Endpoint
+
+
+class Device:
+    """The TEE's identity. Loading it reads all that it will need, and no other party's secret."""
+
+    def __init__(self, booted: Booted, sku: str, policy: Policy) -> None:
+        self._booted = booted
+        self.id = booted.id
+        self.sku = sku
+        self.policy = policy
+
+    @classmethod
+    def load(
+        cls,
+        folder: Path,
+        code: Code | None = None,
+        engine: str = "numpy",
+        confine: Callable[[], tuple[str, ...]] = tuple,
+        mode: Mode = Mode.NORMAL,
+    ) -> Device:
+        """`confine` is called after the last file is read, and names the mechanisms that hold."""
+        policy, sku = load_policy(folder), store.read_sku(folder)
+
+        def configure() -> Configuration:
+            return Configuration(VERSION, sku, engine, policy.digest, confine())
+
+        return cls(boot(folder, code or measure("device"), configure, mode), sku, policy)
+
+    def channel(self) -> Channel:
+        """A new channel to a recorder, with its first flight ready to drain."""
+        return self._endpoint.channel()
+
+    def report(self, nonce: str) -> bytes:
+        return self.sign(REPORT, check_nonce(nonce))
+
+    def sign(self, kind: Kind, body: bytes) -> bytes:
+        return sign(kind, body, self._booted.leaf(Role.DEVICE_REPORTS))
+
+    def seal(self, purpose: str, data: bytes) -> bytes:
+        return sealing.seal(self._booted.cdis.sealing, purpose, data)
+
+    def unseal(self, purpose: str, sealed: bytes) -> bytes:
+        return sealing.unseal(self._booted.cdis.sealing, purpose, sealed)
+
+    @cached_property
+    def _endpoint(self) -> Endpoint:
+        from grt_trust.channel import Endpoint
+
+        return Endpoint(self._booted.leaf(Role.DEVICE_TLS), self.policy, server=False)
+
+
+class Recorder:
+    """The cloud's identity. It follows the home's policy, so enrolling and revoking need no restart."""
+
+    def __init__(self, folder: Path, booted: Booted) -> None:
+        self._folder = folder
+        self._tls = booted.leaf(Role.RECORDER_TLS)
+        self._endpoint: Endpoint | None = None
+        self._reloading = threading.Lock()
+        self.id = booted.id
+        self.policy = load_policy(folder)
+        self.signer = booted.leaf(Role.RECORDER_SIGNING)
+
+    @classmethod
+    def load(cls, folder: Path, code: Code | None = None, mode: Mode = Mode.NORMAL) -> Recorder:
+        return cls(folder, boot(folder, code or measure("recorder"), lambda: Configuration(VERSION), mode))
+
+    def channel(self, limit: int = MAX_FRAME) -> Channel:
+        """A new channel that awaits a device. While the policy is unusable it raises, and so admits none."""
+        from grt_trust.channel import Endpoint
+
+        with self._reloading:
+            policy = load_policy(self._folder)
+            if self._endpoint is None or policy != self.policy:
+                self._endpoint, self.policy = Endpoint(self._tls, policy, server=True), policy
+            return self._endpoint.channel(limit)

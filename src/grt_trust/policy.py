@@ -1,0 +1,178 @@
+"""Whom a home trusts, as its `policy.toml` says.
+
+Every key is required and no other is allowed, so neither a misspelling nor a cut file weakens a policy.
+"""
+
+import hashlib
+import re
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from grt_trust import store
+from grt_trust.certificates import subject_id
+from grt_trust.errors import Malformed, Refused
+from grt_trust.measurement import Party
+from grt_trust.roots import Roots, parse_root
+from grt_trust.text import decode_text
+
+FORMAT = 1
+ENDORSED = "endorsed"
+ID = r"[0-9a-fA-F]{40}"
+MEASUREMENT = r"[0-9a-fA-F]{64}"
+VERSION = r"[0-9]{1,9}(\.[0-9]{1,9}){0,3}"
+
+TEMPLATE = f"""\
+# Whom this home trusts. Edit it here, or with `grt trust add` and `grt trust revoke`.
+format = {FORMAT}
+revision = 1  # raise it, and older copies of this file are refused from then on
+
+[denied]  # whatever else this file says
+devices = []
+keys = []  # of authorities, recorders, or anything that they have certified
+measurements = []
+
+[devices]  # that may use this home's recorder, and whose reports verify here
+roots = ["{store.OWN_ROOT}"]
+minimum_version = "0"
+measurements = ["{ENDORSED}"]  # hashes of code; "{ENDORSED}" is any that the device's authority has endorsed
+
+[recorders]  # that this home's device may talk to, and whose recordings it replays
+roots = ["{store.OWN_ROOT}"]
+minimum_version = "0"
+measurements = ["{ENDORSED}"]
+"""
+
+
+class _Section(msgspec.Struct, forbid_unknown_fields=True):
+    pass
+
+
+class _Denied(_Section):
+    devices: list[str]
+    keys: list[str]
+    measurements: list[str]
+
+
+class _Peers(_Section):
+    roots: list[str]
+    minimum_version: str
+    measurements: list[str]
+
+
+class _File(_Section):
+    format: Annotated[int, msgspec.Meta(ge=1)]
+    revision: Annotated[int, msgspec.Meta(ge=0, lt=10**18)]
+    denied: _Denied
+    devices: _Peers
+    recorders: _Peers
+
+
+@dataclass(frozen=True)
+class Peers:
+    roots: Roots
+    minimum_version: str = "0"
+    measurements: frozenset[str] = frozenset({ENDORSED})
+
+
+@dataclass(frozen=True)
+class Policy:
+    devices: Peers
+    recorders: Peers
+    denied_ids: frozenset[str] = frozenset()  # one set, so that an id under the wrong heading still counts
+    denied_measurements: frozenset[str] = frozenset()
+    revision: int = 1
+
+    def peers(self, party: Party) -> Peers:
+        return self.devices if party == "device" else self.recorders
+
+    def summary(self) -> dict[str, object]:
+        sections: dict[str, object] = {
+            name: {
+                "roots": sorted(map(subject_id, peers.roots)),
+                "minimum_version": peers.minimum_version,
+                "measurements": sorted(peers.measurements),
+            }
+            for name, peers in (("devices", self.devices), ("recorders", self.recorders))
+        }
+        denied = {"ids": sorted(self.denied_ids), "measurements": sorted(self.denied_measurements)}
+        return {"revision": self.revision, **sections, "denied": denied}
+
+    @property
+    def digest(self) -> str:
+        """Of what it means, however the file is laid out."""
+        return hashlib.sha256(msgspec.json.encode(self.summary(), order="sorted")).hexdigest()
+
+
+def version_key(version: str) -> tuple[int, ...]:
+    return (*map(int, version.split(".")), 0, 0, 0)[:4]
+
+
+def load_policy(folder: Path) -> Policy:
+    store.check_version(folder)
+    newest = store.newest_policy_revision(folder)  # read first, since an editor raises it last
+    policy = parse_policy(folder, store.read(folder, store.POLICY, store.MAX_POLICY_SIZE))
+    if policy.revision < newest:
+        raise Refused(
+            f"{folder / store.POLICY} is revision {policy.revision}, but this home has seen revision "
+            f"{newest}, which may have denied more; restore that, or check this one and raise its revision"
+        )
+    if policy.revision > newest:
+        store.note_policy_revision(folder, policy.revision)
+    return policy
+
+
+def parse_policy(folder: Path, data: bytes) -> Policy:
+    try:
+        table = _parse_toml(decode_text(data))
+        if isinstance(written := table.get("format"), int) and written > FORMAT:
+            raise ValueError(f"its format {written} is from a later release of grt")
+        file = msgspec.convert(table, _File)
+        denied = file.denied
+        return Policy(
+            _peers(folder, "devices", file.devices),
+            _peers(folder, "recorders", file.recorders),
+            _each(denied.devices, ID, "denied.devices", "an id of 40 hex digits")
+            | _each(denied.keys, ID, "denied.keys", "an id of 40 hex digits"),
+            _each(denied.measurements, MEASUREMENT, "denied.measurements", "64 hex digits"),
+            file.revision,
+        )
+    except (ValueError, RecursionError) as error:
+        cause = str(error).replace("Object contains unknown field", "there is no key")
+        cause = cause.replace("Object missing required field", "it lacks the key").replace("- at `$.", "in `")
+        raise Malformed(f"{folder / store.POLICY} is no valid policy: {cause[:300]}; correct it") from None
+
+
+def _parse_toml(text: str) -> dict[str, Any]:
+    """An error quotes its line with escapes, since a pasted space or quote can look like the right one."""
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        if not (place := re.search(r"at line (\d+)", str(error))):
+            raise
+        line = text.split("\n")[int(place[1]) - 1]
+        raise ValueError(f"{error} in {line[:80]!a}") from None
+
+
+def _peers(folder: Path, section: str, peers: _Peers) -> Peers:
+    _each([peers.minimum_version], VERSION, f"{section}.minimum_version", "a version like 1.2.0")
+    expected = f'64 hex digits or "{ENDORSED}"'
+    measurements = _each(peers.measurements, f"{MEASUREMENT}|{ENDORSED}", f"{section}.measurements", expected)
+    roots = []
+    for name in dict.fromkeys(peers.roots):
+        try:
+            roots.append(parse_root(store.read(folder, name)))
+        except (ValueError, Malformed) as error:
+            cause = error if isinstance(error, ValueError) else "no such file can be read in the home"
+            raise ValueError(f"{name!a} in `{section}.roots` is no root certificate: {cause}") from None
+    return Peers(tuple(roots), peers.minimum_version, measurements)
+
+
+def _each(values: list[str], pattern: str, key: str, expected: str) -> frozenset[str]:
+    for value in values:
+        if not re.fullmatch(pattern, value):
+            raise ValueError(f"{value[:80]!a} in `{key}` is not {expected}")
+    return frozenset(value.lower() for value in values)

@@ -1,0 +1,42 @@
+"""Authorities' root certificates."""
+
+from pathlib import Path
+
+from cryptography import x509
+
+from grt_trust import store
+from grt_trust.certificates import UNUSABLE, Role, has_role, is_issued_by, public_key
+from grt_trust.text import decode_text
+
+Roots = tuple[x509.Certificate, ...]
+
+
+def own_root(folder: Path) -> x509.Certificate:
+    """Of the authority that certified the home's device and recorder."""
+    store.check_version(folder)
+    try:
+        return parse_root(store.read(folder, store.OWN_ROOT))
+    except ValueError as error:
+        raise store.damaged(folder, f"{store.OWN_ROOT} is no root certificate ({error})") from error
+
+
+def parse_root(pem: bytes) -> x509.Certificate:
+    """Raises ValueError."""
+    try:
+        root, *others = x509.load_pem_x509_certificates(decode_text(pem).encode())
+        public_key(root)
+    except UNUSABLE as error:
+        raise ValueError("it holds no Ed25519 certificate in PEM form") from error
+    if others:
+        raise ValueError(f"it holds {len(others) + 1} certificates instead of one")
+    if not is_issued_by(root, root):
+        raise ValueError("it is not signed by its own key")
+    if not has_role(root, Role.AUTHORITY):
+        raise ValueError("it is not a CA certificate")
+    return root
+
+
+def is_development(root: x509.Certificate) -> bool:
+    """Its name is signed, so it cannot shed it and stay the certificate that others have trusted."""
+    names = root.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
+    return any(name.value == Role.DEVELOPMENT_AUTHORITY.title for name in names)

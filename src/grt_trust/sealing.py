@@ -1,0 +1,45 @@
+"""Data that opens only on one device, under code that its authority has endorsed.
+
+    magic (8) | version (4) | salt (32) | AES-256-GCM of the data, with all before it as associated data
+
+Each salt gives a key of its own, so no counter is kept that a host could rewind.
+"""
+
+import os
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from grt_trust.errors import Malformed, Refused
+from grt_trust.keys import derive_secret
+
+MAGIC = b"GRT-SLD\n"
+VERSION = 1
+
+_SALT_SIZE = 32
+_HEADER_SIZE = len(MAGIC) + 4 + _SALT_SIZE
+_NONCE = bytes(12)
+
+
+def seal(secret: bytes, purpose: str, data: bytes) -> bytes:
+    header = MAGIC + VERSION.to_bytes(4, "little") + os.urandom(_SALT_SIZE)
+    return header + _cipher(secret, purpose, header).encrypt(_NONCE, data, header)
+
+
+def unseal(secret: bytes, purpose: str, sealed: bytes) -> bytes:
+    header = sealed[:_HEADER_SIZE]
+    if len(header) < _HEADER_SIZE or not header.startswith(MAGIC):
+        raise Malformed("this is not sealed data of grt's; check the file's name")
+    if int.from_bytes(header[len(MAGIC) : -_SALT_SIZE], "little") > VERSION:
+        raise Malformed("the data was sealed by a later release; upgrade grt")
+    try:
+        return _cipher(secret, purpose, header).decrypt(_NONCE, sealed[_HEADER_SIZE:], header)
+    except InvalidTag:
+        raise Refused(
+            "the data was altered, or sealed on another device, in another mode or for another purpose; "
+            "if grt was upgraded here, give its update certificate to `grt trust add`"
+        ) from None
+
+
+def _cipher(secret: bytes, purpose: str, header: bytes) -> AESGCM:
+    return AESGCM(derive_secret(secret, header[-_SALT_SIZE:], f"grt sealed data: {purpose}".encode()))

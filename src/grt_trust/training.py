@@ -1,0 +1,147 @@
+"""The manifest of joint training: whose data, in what order, at what rates, and who gets the model."""
+
+import math
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from grt_trust.documents import Hex32, Name, Part, Printable, Signed
+from grt_trust.errors import Malformed, Refused
+from grt_trust.manifest import MAX_PARTIES, Agreement, Count, ModelCard, PartyKey, Port
+
+MAX_EPOCHS = 100_000
+
+# A step takes a batch's fields, then the settings, then its state, which starts with the weights.
+SETTINGS, WEIGHTS, LOSS = "grt.settings", "grt.weights", "grt.loss"
+SETTING_NAMES = ("rate", "momentum", "weight_decay", "beta2", "epsilon", "correction1", "correction2")
+
+_Epoch = Annotated[int, Meta(ge=1, le=MAX_EPOCHS)]
+_Fraction = Annotated[float, Meta(ge=0, lt=1)]
+_Positive = Annotated[float, Meta(ge=1e-30, le=1e6)]
+
+
+class Plan(Part, frozen=True, omit_defaults=False):
+    """The hyperparameters, which mean what PyTorch's do."""
+
+    epochs: _Epoch
+    learning_rate: _Positive
+    schedule: Literal["constant", "cosine", "step"] = "cosine"
+    warmup_steps: Annotated[int, Meta(ge=0, lt=1 << 32)] = 0
+    drops: Annotated[
+        tuple[_Epoch, ...], Meta(max_length=100)
+    ] = ()  # for "step": a tenth, after each of these
+    momentum: _Fraction = 0.9  # Adam's beta1
+    weight_decay: _Fraction = 0.0
+    beta2: _Fraction = 0.999
+    epsilon: _Positive = 1e-8
+    seed: Annotated[int, Meta(ge=0, lt=1 << 53)] = 0  # of the order of the examples
+
+    def check(self) -> None:
+        if bool(self.drops) != (self.schedule == "step"):
+            raise Malformed("the schedule `step`, and no other, needs epochs after which to drop the rate")
+        if max(self.drops, default=0) >= self.epochs:
+            raise Malformed(
+                f"the rate cannot drop after epoch {max(self.drops)} of {self.epochs}; correct it"
+            )
+
+    def settings(self, step: int, epoch_steps: int) -> tuple[float, ...]:
+        """The learning rate at a step, counted from 0, and then the rest of SETTING_NAMES."""
+        rate = self.learning_rate * 0.1 ** sum(step >= epoch * epoch_steps for epoch in self.drops)
+        if step < self.warmup_steps:
+            rate *= (step + 1) / self.warmup_steps
+        elif self.schedule == "cosine":
+            done = (step - self.warmup_steps) / (self.epochs * epoch_steps - self.warmup_steps)
+            rate *= (1 + math.cos(math.pi * done)) / 2
+        corrections = (1 / (1 - beta ** (step + 1)) for beta in (self.momentum, self.beta2))
+        return (rate, self.momentum, self.weight_decay, self.beta2, self.epsilon, *corrections)
+
+
+class Storage(Part, frozen=True):
+    """A field that is stored in a narrower type. The TEE casts it to the model's, and then divides it."""
+
+    field: Printable
+    dtype: Printable
+    divisor: Annotated[int, Meta(ge=1, le=65535)] = 1
+
+
+class DataCard(Signed, frozen=True, tag="grt data card"):
+    """All that is public of a sealed data set."""
+
+    owner: PartyKey
+    salt: Hex32
+    examples: Count
+    fields: tuple[Port, ...]  # of one example
+    classes: Annotated[int, Meta(ge=0)]  # its labels are below this, if it has any
+    stored: tuple[Storage, ...] = ()  # the other fields are stored as the model takes them
+
+    def check(self) -> None:
+        if not self.is_signed_by(self.owner.key):
+            raise Refused(f"the card of {self.owner.name}'s data is not as it was signed; get the data again")
+
+
+class TrainingManifest(Agreement, frozen=True, tag="grt training manifest"):
+    data: Annotated[tuple[DataCard, ...], Meta(min_length=1, max_length=MAX_PARTIES)]
+    receivers: Annotated[tuple[Name, ...], Meta(min_length=1)]  # of the trained model
+    plan: Plan
+    checkpoint_steps: Count  # between one and the next
+    show_loss: bool  # to the host
+
+    @property
+    def batch(self) -> int:
+        return self.model.inputs[0].shape[0]
+
+    @property
+    def epoch_steps(self) -> int:
+        return sum(card.examples for card in self.data) // self.batch
+
+    @property
+    def steps(self) -> int:
+        return self.plan.epochs * self.epoch_steps
+
+    def data_of(self, party: str) -> DataCard | None:
+        return next((card for card in self.data if card.owner.name == party), None)
+
+    def check(self) -> None:
+        super().check()
+        self.plan.check()
+        fields, classes = fields_of(self.model), self.model.recipe.classes if self.model.recipe else 0
+        for card in self.data:
+            card.check()
+            name = card.owner.name
+            if self.parties.get(name) != card.owner.key:
+                raise Refused(f"{name}, who gives data, is not among the parties; make a new manifest")
+            if self.data_of(name) is not card:
+                raise Malformed(f"{name} gives two data sets; give one, sealed from all of its files")
+            if card.fields != fields or card.classes > classes:
+                raise Malformed(
+                    f"{name}'s data was sealed for another kind of model; have it sealed for this"
+                )
+        if strangers := set(self.receivers) - self.parties.keys():
+            raise Malformed(f"the manifest names {min(strangers)}, who is no party; add that party")
+        if not self.epoch_steps:
+            raise Malformed(
+                f"all the data is less than a batch of {self.batch}; seal the model with a smaller"
+            )
+        if self.plan.warmup_steps > self.steps:
+            raise Malformed(f"the warm-up is longer than all {self.steps:,} steps; shorten it")
+
+
+def fields_of(card: ModelCard) -> tuple[Port, ...]:
+    """Of one example, with its label or target last. Refuses a card that is not a training step's."""
+    if not card.recipe:
+        raise Malformed("the model is sealed for inference; have it sealed with `grt seal model --train`")
+    stage, *later = card.stages
+    batches, rest = card.inputs[: len(stage.inputs) - 1], card.inputs[len(stage.inputs) - 1 :]
+    sizes = {port.shape[0] if port.shape else 0 for port in batches}
+    if (
+        later
+        or [port.name for port in card.inputs] != [*stage.inputs, WEIGHTS, *(port.name for port in rest[2:])]
+        or rest[0] != Port(SETTINGS, "float32", (len(SETTING_NAMES),))
+        or stage.outputs != (LOSS,)
+        or Port(LOSS, "float32", ()) not in card.outputs
+        or len(sizes) != 1
+        or min(sizes) < 1
+    ):
+        raise Malformed("the sealed model is no training step; have it sealed again")
+    return tuple(msgspec.structs.replace(port, shape=port.shape[1:]) for port in batches)
