@@ -14,7 +14,7 @@ import pytest
 import typer
 
 import grt
-import models
+import grt_models
 from gpustack.compiler.operators import OPERATORS
 from grt.cli.app import app
 from grt.home import Home
@@ -72,7 +72,7 @@ def bringing_models(reader):
 
 def engines(reader):
     save_model(reader, (1, 16))
-    onnx.save(models.chain(10), "model.onnx")
+    onnx.save(grt_models.chain(10), "model.onnx")
     reader.shell("grt record model.onnx -o model.grt")
     yield
     assert len(reader.names["front"].layers) == 3 and reader.names["back"].outputs

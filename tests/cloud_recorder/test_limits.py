@@ -11,7 +11,7 @@ import pytest
 from msgspec.structs import replace
 from onnx import helper
 
-import models
+import grt_models
 from gpushim import messages
 from gpushim.carrier import MAX_CARRIED
 from gpushim.messages import Finished, Plan, Request
@@ -230,7 +230,7 @@ async def test_the_limit_on_one_devices_recordings_in_a_minute(hasty):
 
 async def test_a_large_model_does_not_hold_up_the_event_loop(device):
     with recorder(device, stopped_clock=True, worker_seconds=2) as running:
-        large = skeleton_of(models.chain(3000))
+        large = skeleton_of(grt_models.chain(3000))
         async with Phone(device, "phone").call(running.url, skeleton=large) as call:
             compiled = asyncio.create_task(call.hear())
             await until(lambda: running.metric("grt_recordings_running"))

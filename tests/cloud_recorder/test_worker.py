@@ -12,7 +12,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-import models
+import grt_models
 from cloud_recorder import notes
 from cloud_recorder.limits import Limits
 from cloud_recorder.settings import Settings
@@ -51,7 +51,7 @@ if os.fork():  # a fork's CPU clock starts at zero, however slow the imports wer
     os._exit(os.wait()[1] and 1)
 worker.serve(DaemonPipe(0, 1), stack, limits)
 """
-SKELETON = skeleton_of(models.chain(4))
+SKELETON = skeleton_of(grt_models.chain(4))
 USUAL_LIMITS = Limits.of(Settings())
 
 
@@ -107,7 +107,9 @@ def test_restarts_leave_no_mark_on_the_recording_the_gpu_or_the_log(mode, histor
 
 
 def test_a_long_catch_up_is_not_taken_for_a_hang(history):
-    request = Request(skeleton_of(models.chain(20)), "pipelined", history=history, injected_mispredictions=1)
+    request = Request(
+        skeleton_of(grt_models.chain(20)), "pipelined", history=history, injected_mispredictions=1
+    )
     slow_after_a_restart = {
         "run": "kept += [0.35] * 10 * self.shim.stream.log.epoch",
         "submit": "kept and time.sleep(kept.pop())",

@@ -2,7 +2,7 @@
 
 import pytest
 
-import models
+import grt_models
 from drivershim.history import History
 from gpushim.modes import MODES
 from gpuspec.registers import Domain, PowerReg
@@ -24,7 +24,7 @@ def history():
     history = b""
     for seed, mode in enumerate(("mds", "mds", "mds", "pipelined"), 100):
         history = record(
-            skeleton_of(models.chain(3)), mode, gpu=TracedGpu(seed=seed), history=history
+            skeleton_of(grt_models.chain(3)), mode, gpu=TracedGpu(seed=seed), history=history
         ).history
     return history
 
@@ -41,7 +41,7 @@ def test_all_modes_give_the_same_recording_under_any_jitter(skeleton, sku, chain
 
 
 def test_each_technique_saves_what_it_should(history):
-    skeleton = skeleton_of(models.chain(30))
+    skeleton = skeleton_of(grt_models.chain(30))
     tallies = {mode: record(skeleton, mode, history=history).tally for mode in MODES}
     waits = {mode: tally.reports for mode, tally in tallies.items()}
     assert waits["naive"] == waits["m"] > tallies["m"].register_accesses > 67 * 30
@@ -53,14 +53,14 @@ def test_each_technique_saves_what_it_should(history):
 
 
 def test_pipelined_waits_once_however_many_jobs_there_are(history):
-    outcome = record(skeleton_of(models.chain(1000)), "pipelined", history=history)
+    outcome = record(skeleton_of(grt_models.chain(1000)), "pipelined", history=history)
     assert (outcome.result.jobs, outcome.tally.reports) == (1001, 1)
     assert outcome.tally.commits > 20 * len(outcome.wire.sent), "many commits should share a message"
 
 
 @pytest.mark.parametrize("sku", SKUS)
 def test_one_cold_recording_teaches_all_that_the_next_model_needs(skeleton, sku):
-    cold = record(skeleton_of(models.chain(2)), "pipelined", gpu=TracedGpu(sku, 1))
+    cold = record(skeleton_of(grt_models.chain(2)), "pipelined", gpu=TracedGpu(sku, 1))
     assert 1 < cold.tally.reports <= 56
     assert record(skeleton, "pipelined", gpu=TracedGpu(sku, 2), history=cold.history).tally.reports <= 4
 

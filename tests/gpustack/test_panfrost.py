@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import models
+import grt_models
 from cloud_recorder.stack import load_stack
 from gpushim.modes import MODES
 from gpuspec import jobs
@@ -97,11 +97,11 @@ def test_all_modes_give_one_recording_that_is_safe_and_computes_the_model(tree, 
 
 
 def test_warm_pipelined_waits_once_and_survives_a_misprediction(tree):
-    history = through_panfrost(tree, models.chain(3), "pipelined").history
-    warm = through_panfrost(tree, models.chain(40), "pipelined", history=history, gpu=TracedGpu(seed=7))
+    history = through_panfrost(tree, grt_models.chain(3), "pipelined").history
+    warm = through_panfrost(tree, grt_models.chain(40), "pipelined", history=history, gpu=TracedGpu(seed=7))
     assert warm.tally.reports == 1
     assert sum(isinstance(action, Poll) for action in warm.result.setup.actions) == 4 + 4
-    spoilt = through_panfrost(tree, models.chain(40), "pipelined", history=history, spoil=[20])
+    spoilt = through_panfrost(tree, grt_models.chain(40), "pipelined", history=history, spoil=[20])
     assert (spoilt.tally.mispredictions, spoilt.result) == (1, warm.result)
 
 

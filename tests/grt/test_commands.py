@@ -12,7 +12,7 @@ import onnx
 import pytest
 from onnx import helper
 
-import models
+import grt_models
 from gpuspec.skus import SKUS
 from support.commands import GRT, Device, descendants, is_running, wait_until
 from support.networks import assert_same_outputs, graph_model, oracle, small_network
@@ -244,7 +244,7 @@ def test_a_recorder_that_dies_is_a_lost_link(device, monkeypatch):
 
 def test_zoo_writes_the_network(device):
     device.run("zoo", "mnist", "-o", "mnist.onnx")
-    assert onnx.load(device.folder / "mnist.onnx") == models.build("mnist")
+    assert onnx.load(device.folder / "mnist.onnx") == grt_models.build("mnist")
 
 
 def test_the_demo_shows_every_mode_and_leaves_the_home_alone(device):

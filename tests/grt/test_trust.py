@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import models
+import grt_models
 from client_tee.commands import Bytes, Seal, Unseal
 from grt.errors import TrustError
 from grt.home import Home
@@ -188,7 +188,7 @@ def test_every_thread_of_the_real_tee_is_confined(served):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GRT_HOME", str(owner.home))
         others = descendants(os.getpid())
-        with grt.Session(models.serialize("mnist"), server=url) as session:
+        with grt.Session(grt_models.serialize("mnist"), server=url) as session:
             session.run(None, FEEDS)
             (tee,) = (
                 pid

@@ -8,7 +8,7 @@ from functools import cache
 
 import msgspec
 
-import models
+import grt_models
 from cloud_recorder import notes
 from cloud_recorder.dry_run import DryRun
 from cloud_recorder.order import BadOrder, accept
@@ -38,7 +38,7 @@ class WatchedGpu(TracedGpu):
 
 @cache
 def _skeleton():
-    return skeleton_of(models.chain(2))
+    return skeleton_of(grt_models.chain(2))
 
 
 @cache

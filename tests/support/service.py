@@ -17,7 +17,7 @@ from pathlib import Path
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-import models
+import grt_models
 from gpushim import messages
 from gpushim.carrier import MAX_CARRIED
 from gpushim.device import GpuShim
@@ -43,7 +43,7 @@ if path := os.environ.get("TEST_CLOCK"):
 
 @cache
 def tiny():
-    return skeleton_of(models.chain(2))
+    return skeleton_of(grt_models.chain(2))
 
 
 def cpu_seconds(pid):

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto, helper
 
-import models
+import grt_models
 from grt import engines
 from grt.bench import runners
 from grt.bench.runners import Case, Timing, apart
@@ -22,7 +22,7 @@ from grt.recording import RecordOptions
 from grt.tensors import Array
 
 MINILM_LENGTHS = {"minilm-128": 128, "minilm-16": 16}
-NETWORKS = (*models.NAMES, *MINILM_LENGTHS)
+NETWORKS = (*grt_models.NAMES, *MINILM_LENGTHS)
 RUNS, FULL_RUNS = 100, 500
 
 NATIVE, REPLAY, CHAINED, ORACLE = "native", "replay", "replay, one chain", "onnxruntime"
@@ -87,7 +87,7 @@ def _source(network: str, scratch: Path) -> tuple[Path, Mapping[str, Array]]:
         ids = random.integers(1000, 30000, (1, MINILM_LENGTHS[network]))
         others = {"attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
         return _minilm(), {"input_ids": ids, **others}
-    scratch.write_bytes(models.serialize(network))
+    scratch.write_bytes(grt_models.serialize(network))
     (port,) = Model.load(scratch).split().inputs
     return scratch, {
         port.name: random.standard_normal([int(size or 1) for size in port.shape or ()], np.float32)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from statistics import geometric_mean
 
-import models
+import grt_models
 from grt.bench import paper
 from grt.bench.replay import CHAINED, NATIVE, ORACLE, REPLAY, Results
 from grt.bench.runners import Timing
@@ -60,7 +60,7 @@ def _ratios(results: Results, runner: str, baseline: str) -> dict[str, float]:
 
 def _mean(ratios: dict[str, float]) -> str:
     """Gives the geometric mean over the paper's networks, so that every table's mean is over one set."""
-    chosen = {name: ratio for name, ratio in ratios.items() if name in models.NAMES}
+    chosen = {name: ratio for name, ratio in ratios.items() if name in grt_models.NAMES}
     if not chosen:
         return "not measured"
     worst = max(chosen, key=chosen.__getitem__)

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import models
+import grt_models
 from grt.home import Home
 from grt.model import Model
 from grt.recording import Recording, RecordOptions, record_skeleton
@@ -49,8 +49,8 @@ def warm_rig() -> Iterator[Rig]:
 
 
 def zoo_skeleton(name: str) -> bytes:
-    return Model.load(models.serialize(name)).split().skeleton
+    return Model.load(grt_models.serialize(name)).split().skeleton
 
 
 def chain_skeleton(jobs: int) -> bytes:
-    return Model.load(models.chain(jobs)).split().skeleton
+    return Model.load(grt_models.chain(jobs)).split().skeleton

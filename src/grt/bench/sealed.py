@@ -26,7 +26,7 @@ from grt.sealed.language import EXTRA, Tokeniser, fetch
 from grt.sealed.sealing import stages_of
 from grt.tee import Tee, wiring
 from grt.tensors import Array
-from models import language
+from grt_models import language
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = (

@@ -9,7 +9,7 @@ import random
 import sys
 from dataclasses import asdict, dataclass
 
-import models
+import grt_models
 from grt.bench.rig import warm_rig, zoo_skeleton
 from grt.debug.describe import first_difference
 from grt.recording import RecordOptions
@@ -55,7 +55,7 @@ def measure(network: str, recordings: int) -> Stability:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--network", choices=models.NAMES, default="mnist")
+    parser.add_argument("--network", choices=grt_models.NAMES, default="mnist")
     parser.add_argument("--recordings", type=int, default=1000)
     arguments = parser.parse_args()
     result = measure(arguments.network, arguments.recordings)

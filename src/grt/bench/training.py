@@ -19,7 +19,7 @@ from typing import cast
 import numpy as np
 import onnx
 
-import models
+import grt_models
 from grt import engines
 from grt.bench.parties import approved, gather
 from grt.bench.table import Table
@@ -77,7 +77,7 @@ class _Venture:
     ) -> None:
         self.host, self._parties = gather(folder, list(_HOLDINGS))
         self.checkpoint, self._data, self._plan = folder / "checkpoint", data, plan
-        self._owner, self._step = self._parties[0], TrainingStep(models.serialize(network), batch=batch)
+        self._owner, self._step = self._parties[0], TrainingStep(grt_models.serialize(network), batch=batch)
         self._owner.seal_step(self._step, folder / "model")
         self._model, self._sets, self._result = SealedModel(folder / "model"), [], io.BytesIO()
         for party, examples in zip(self._parties, data, strict=True):
@@ -184,7 +184,7 @@ def _same(first: onnx.ModelProto, second: onnx.ModelProto) -> bool:
 
 def _time(folder: Path, network: str, batch: int, count: int, results: Results) -> Timing:
     """One epoch, on random images."""
-    generator, model, total = np.random.default_rng(0), models.build(network), count + _WARM_UP_STEPS
+    generator, model, total = np.random.default_rng(0), grt_models.build(network), count + _WARM_UP_STEPS
     shape = [dim.dim_value for dim in model.graph.input[0].type.tensor_type.shape.dim[1:]]
     size = -(-total * batch // len(_HOLDINGS))
     data: _Data = [

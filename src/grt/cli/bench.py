@@ -34,10 +34,10 @@ class _Findings(NamedTuple):
 
 
 def _record(asked: _Asked, say: Callable[[str], None]) -> _Findings:
-    import models
+    import grt_models
     from grt.bench import record, record_tables
 
-    results = record.measure(models.NAMES if asked.full else record.QUICK_NETWORKS, say)
+    results = record.measure(grt_models.NAMES if asked.full else record.QUICK_NETWORKS, say)
     pictures = {}
     if importlib.util.find_spec("matplotlib"):
         from grt.bench.plots import plots

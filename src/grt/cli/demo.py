@@ -52,10 +52,10 @@ def _record_and_replay(home: Home, progress: Progress) -> tuple[dict[str, Record
         import numpy as np
         from onnx.reference import ReferenceEvaluator
 
-        import models
+        import grt_models
         from grt.model import Model
 
-        network = models.build("mnist")
+        network = grt_models.build("mnist")
         split = Model.load(network).split()
         progress.stage("building the driver")
         device.record(split.skeleton, RecordOptions("mds"))  # teaches the history

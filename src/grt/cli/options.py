@@ -85,7 +85,7 @@ def language_model(text: str, context: int | None) -> "ModelProto | None":
             raise InputError("--context is for a language model, given as hf:NAME; leave it out")
         return None
     from grt.sealed.language import EXTRA, fetch
-    from models import language
+    from grt_models import language
 
     try:
         folder = fetch(text.removeprefix(_HUB), language.FILES)
@@ -114,17 +114,17 @@ def model_source(text: str) -> str | bytes:
         if is_sealed(text):
             raise InputError(f"{text} is a sealed model, which only `grt record` and `grt job` take")
         return text
-    import models
+    import grt_models
 
-    return models.serialize(zoo_name(text))
+    return grt_models.serialize(zoo_name(text))
 
 
 def zoo_name(text: str) -> str:
-    import models
+    import grt_models
 
     name = text.removeprefix(_ZOO).lower()
-    if name not in models.ALL_NAMES:
-        raise InputError(f"the zoo has no {name!r}; choose one of {', '.join(models.ALL_NAMES)}")
+    if name not in grt_models.ALL_NAMES:
+        raise InputError(f"the zoo has no {name!r}; choose one of {', '.join(grt_models.ALL_NAMES)}")
     return name
 
 

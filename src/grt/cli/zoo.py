@@ -18,7 +18,7 @@ def zoo(
     context: options.Context = None,
 ) -> None:
     """Write a benchmark network as ONNX, with seeded weights; or a language model, for sealing."""
-    import models
+    import grt_models
 
     if network := options.language_model(name, context):
         with whole_file(output) as file:
@@ -27,4 +27,4 @@ def zoo(
     name = options.zoo_name(name)
     with Progress() as progress, whole_file(output) as file:
         progress.stage(f"building {name}")
-        models.save(name, file)
+        grt_models.save(name, file)

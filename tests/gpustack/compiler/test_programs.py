@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from onnx.helper import make_node
 
-import models
+import grt_models
 from gpuspec import shaders
 from gpustack.compiler.ir import MAX_TERMS
 from gpustack.program import Region
@@ -89,7 +89,7 @@ def test_outputs_may_be_inputs_weights_constants_and_repeats():
 
 
 def test_places_are_aligned_inside_their_regions_and_never_alias_within_a_job():
-    program = compiled(Model.load(models.build("squeezenet")).split())
+    program = compiled(Model.load(grt_models.build("squeezenet")).split())
     for job in program.jobs:
         for place in job.buffers:
             assert place.offset % 64 == 0
@@ -101,7 +101,7 @@ def test_places_are_aligned_inside_their_regions_and_never_alias_within_a_job():
 @pytest.mark.parametrize("layers", [3, 1000])
 def test_a_chain_has_a_job_per_layer_and_reuses_its_arena(layers):
     feeds = {"input": np.linspace(-1, 1, 16, dtype=np.float32).reshape(1, 16)}
-    program = compiled(assert_matches_oracle(models.chain(layers), feeds))
+    program = compiled(assert_matches_oracle(grt_models.chain(layers), feeds))
     assert len(program.jobs) == layers
     assert program.region_sizes[Region.ARENA] == 2 * 64
 

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-import models
+import grt_models
 from gpuspec import jobs
 from gpuspec.faults import Access
 from gpuspec.registers import SpaceReg, space_base
@@ -28,7 +28,7 @@ from support.paths import ROOT
 
 @cache
 def recorded(sku="g71-mp8", mode="pipelined", chain=1):
-    return record(skeleton_of(models.chain(2)), mode, gpu=TracedGpu(sku), chain=chain)
+    return record(skeleton_of(grt_models.chain(2)), mode, gpu=TracedGpu(sku), chain=chain)
 
 
 def after_set_up(recording, *more):

@@ -4,7 +4,7 @@ import json
 import onnx
 import pytest
 
-import models
+import grt_models
 from gpushim import messages, stopwatch
 from gpushim.device import GpuShim
 from gpushim.messages import Batch, Commit
@@ -17,7 +17,7 @@ RTT_US = 40_000
 @pytest.fixture(scope="module")
 def traced(served):
     device, url = served
-    onnx.save(models.chain(4), device.folder / "chain.onnx")
+    onnx.save(grt_models.chain(4), device.folder / "chain.onnx")
     record = ("record", "chain.onnx", "--server", url)
     device.run(*record, "-o", "plain.grt")
     slow = ("--link", f"{RTT_US}us,1gbps", "--inject-mispredictions", 2)

@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from models import language
+from grt_models import language
 from support.sealed import tiny_checkpoint
 
 COMMIT = "c0" * 20

@@ -7,7 +7,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
-import models
+import grt_models
 from grt.errors import InputError
 from grt.model import Model
 from support.networks import assert_matches_oracle, graph_model, small_network
@@ -49,7 +49,7 @@ def test_weights_in_typed_fields_and_listed_as_inputs():
 
 
 def test_weights_are_not_copied_out_of_the_models_bytes():
-    data = models.serialize("mnist")
+    data = grt_models.serialize("mnist")
     weights = Model.load(data).split().weights()
     assert [np.shares_memory(weight, np.frombuffer(data, np.uint8)) for weight in weights] == [True] * 8
 
@@ -86,7 +86,7 @@ def test_a_short_weight_is_refused():
 
 
 def test_a_model_with_a_byte_changed_loads_or_gives_one_line():
-    original, rng, refused = models.chain(1).SerializeToString(), random.Random(0), 0
+    original, rng, refused = grt_models.chain(1).SerializeToString(), random.Random(0), 0
     for _ in range(2000):
         data = bytearray(original)
         data[rng.randrange(300)] = rng.randrange(256)

@@ -17,8 +17,8 @@ from grt.bench import sealed as bench
 from grt.model import Model
 from grt.sealed.language import Tokeniser, chunks, prompt_records
 from grt.sealed.sealing import stages_of
+from grt_models import language
 from grt_trust.manifest import Port
-from models import language
 from support.commands import wait_until
 from support.networks import compiled
 from support.paths import ROOT
@@ -110,7 +110,7 @@ def test_a_model_that_only_poses_as_a_language_model_is_refused(tmp_path, monkey
 
 def test_weights_above_the_limit_are_refused(tmp_path, monkeypatch):
     folder = tiny_checkpoint(tmp_path / "model", "llama")
-    monkeypatch.setattr("models.language.checkpoint.MAX_SIZE", 1000)
+    monkeypatch.setattr("grt_models.language.checkpoint.MAX_SIZE", 1000)
     with pytest.raises(language.Unsupported, match="use a smaller model"):
         language.build(folder)
 

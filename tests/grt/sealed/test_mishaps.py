@@ -19,7 +19,7 @@ from grt.sealed import Job, Party, RequestRefused, describe, new_manifest
 from grt.sealed.language import prompt_records
 from grt.sealed.manifests import parsed
 from grt.sealed.space import results_size
-from models import language
+from grt_models import language
 from support.commands import GRT, Device
 from support.disks import on_small_disk, with_file_limit
 from support.networks import graph_model

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-import models
+import grt_models
 from grt.errors import InputError
 from grt.model import Model
 from grt.training import Plan, TrainingStep
@@ -215,7 +215,7 @@ def test_steps_match_pytorchs(name, optimiser, steps):
     torch = pytest.importorskip("torch", reason="PyTorch is not installed")
     from grt.bench.pytorch import TorchNetwork
 
-    model = models.build(name)
+    model = grt_models.build(name)
     plan = Plan(1, 0.01, "constant", momentum=0.8, weight_decay=0.01, beta2=0.99, epsilon=1e-3)
     step, theirs = TrainingStep(model, optimiser=optimiser, batch=8), TorchNetwork(model, dtype="float64")
     batches = [random_batch(step, seed) for seed in range(steps)]

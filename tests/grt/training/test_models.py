@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
 import grt
-import models
+import grt_models
 from client_tee.order import Order
 from grt.training import Plan, TrainingStep
 from grt.training.examples import load_examples
@@ -195,7 +195,7 @@ def test_the_skeleton_is_the_same_whatever_the_weights():
 
 @pytest.mark.parametrize(("depth", "parameters"), [(20, 272_474), (56, 855_770), (110, 1_730_714)])
 def test_the_resnets_have_their_usual_sizes(depth, parameters):
-    step = TrainingStep(models.serialize(f"resnet{depth}"), batch=2)
+    step = TrainingStep(grt_models.serialize(f"resnet{depth}"), batch=2)
     assert sum(math.prod(step.shapes[name]) for name in step.trained) == parameters
 
 

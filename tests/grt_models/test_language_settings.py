@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from grt.bench import sealed as bench
 from grt.sealed.language import chunks
-from models import language
+from grt_models import language
 from support.sealed import tiny_checkpoint
 
 PROMPTS = [[7], [n * 5 % 43 for n in range(1, 41)]]

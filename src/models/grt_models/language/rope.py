@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from models.language.settings import Settings
+from grt_models.language.settings import Settings
 
 Floats = NDArray[np.float32]
 

@@ -15,11 +15,11 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from models.language.checkpoint import Checkpoint, Find, check_size, weight_files
-from models.language.decoding import WAY_OUT, Decoding
-from models.language.families import FAMILIES, Family
-from models.language.graph import Graph
-from models.language.settings import Settings, Unsupported, shown
+from grt_models.language.checkpoint import Checkpoint, Find, check_size, weight_files
+from grt_models.language.decoding import WAY_OUT, Decoding
+from grt_models.language.families import FAMILIES, Family
+from grt_models.language.graph import Graph
+from grt_models.language.settings import Settings, Unsupported, shown
 
 __all__ = ["CHUNK", "DEFAULT_CONTEXT", "FILES", "Unsupported", "build"]
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from models.language.graph import Graph
+from grt_models.language.graph import Graph
 
 
 def _gelu_by_tanh(g: Graph, x: str) -> str:

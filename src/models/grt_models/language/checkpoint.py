@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from models.language.settings import Settings, Unsupported, shown
+from grt_models.language.settings import Settings, Unsupported, shown
 
 Find = Callable[[str], Path | None]  # from a file's name to its path, if the model has such a file
 

@@ -2,7 +2,7 @@
 
 import math
 
-from models.builder import Builder, Flow
+from grt_models.builder import Builder, Flow
 
 _CLASSES = 1000
 

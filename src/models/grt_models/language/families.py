@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from models.language.activations import ACTIVATIONS
-from models.language.checkpoint import Checkpoint
-from models.language.graph import Graph
-from models.language.rope import Rope
-from models.language.settings import Settings, Unsupported
+from grt_models.language.activations import ACTIVATIONS
+from grt_models.language.checkpoint import Checkpoint
+from grt_models.language.graph import Graph
+from grt_models.language.rope import Rope
+from grt_models.language.settings import Settings, Unsupported
 
 # From queries, keys and values [heads, tokens, size] to [tokens, width].
 Attend = Callable[[str, str, str], str]

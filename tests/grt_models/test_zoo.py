@@ -7,7 +7,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-import models
+import grt_models
 from gpustack import skeleton
 from grt.model import Model
 from support.networks import assert_matches_oracle, oracle
@@ -42,7 +42,7 @@ def scramble(model):
 
 @pytest.mark.parametrize("name", SMALLER)
 def test_network_matches_onnxruntime_and_depends_on_its_input(name):
-    model = models.build(name)
+    model = grt_models.build(name)
     onnx.checker.check_model(model, full_check=True)
     rng, shape = np.random.default_rng(0), Model.load(model).inputs[0].shape
     feeds, others = ({"input": rng.standard_normal(shape, np.float32)} for _ in range(2))
@@ -59,7 +59,10 @@ def test_minilm_matches_onnxruntime(minilm):
 
 @pytest.mark.parametrize("name", SMALLER)
 def test_the_skeleton_is_the_same_after_scrambling(name):
-    before, after = Model.load(models.build(name)).split(), Model.load(scramble(models.build(name))).split()
+    before, after = (
+        Model.load(grt_models.build(name)).split(),
+        Model.load(scramble(grt_models.build(name))).split(),
+    )
     assert before.skeleton == after.skeleton
     assert not any(map(np.array_equal, before.weights(), after.weights()))
 
@@ -72,17 +75,17 @@ def test_minilms_skeleton_is_small_and_the_same_after_scrambling(minilm):
 
 
 def test_batch_normalisation_is_folded_before_the_cloud_sees_it():
-    nodes = skeleton.decode(Model.load(models.build("mobilenet")).split().skeleton).nodes
+    nodes = skeleton.decode(Model.load(grt_models.build("mobilenet")).split().skeleton).nodes
     assert [node.op for node in nodes[:4]] == ["Conv", "Clip", "Conv", "Clip"]
 
 
 def test_a_saved_network_is_what_protobuf_would_write():
     file = io.BytesIO()
-    models.save("mnist", file)
-    assert onnx.load_model_from_string(file.getvalue()) == models.build("mnist")
-    assert len(file.getvalue()) == models.build("mnist").ByteSize()
+    grt_models.save("mnist", file)
+    assert onnx.load_model_from_string(file.getvalue()) == grt_models.build("mnist")
+    assert len(file.getvalue()) == grt_models.build("mnist").ByteSize()
 
 
 def test_an_unknown_network_is_a_key_error():
     with pytest.raises(KeyError):
-        models.build("lenet")
+        grt_models.build("lenet")

@@ -7,8 +7,8 @@ from typing import BinaryIO
 
 import onnx
 
-from models import networks
-from models.builder import Builder
+from grt_models import networks
+from grt_models.builder import Builder
 
 _NETWORKS: dict[str, Callable[[], Builder]] = {
     "mnist": networks.mnist,

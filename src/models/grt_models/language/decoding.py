@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from models.language.graph import Graph
-from models.language.settings import Settings
+from grt_models.language.graph import Graph
+from grt_models.language.settings import Settings
 
 # What would change a greedy answer and is not built, each with the value at which it does nothing.
 _NOT_BUILT: dict[str, object] = {
