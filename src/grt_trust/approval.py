@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 from cryptography.hazmat.primitives.hpke import AEAD, KDF, KEM, Suite
 
 from grt_trust import dice, documents
-from grt_trust.boot import Configuration
+from grt_trust.boot.measured_boot import Configuration
 from grt_trust.certificates import Role
 from grt_trust.checkpoints import Build, Resumption
 from grt_trust.container import Kind, signer_chain

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from grt_trust import sealing, store
-from grt_trust.boot import Booted, Configuration, boot
+from grt_trust.boot.measured_boot import Booted, Configuration, boot
 from grt_trust.certificates import Role
 from grt_trust.container import Kind, sign
 from grt_trust.dice import Mode
