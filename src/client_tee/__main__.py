@@ -14,8 +14,8 @@ from pathlib import Path
 import msgspec
 
 from client_tee.commands import Command, Failure, Settings
+from grt_trust.boot.dice import Mode
 from grt_trust.confinement import confine_tee
-from grt_trust.dice import Mode
 from grt_trust.errors import Malformed, Refused
 from grt_trust.framing import read_frame, write_frame
 from grt_trust.identity import Device

@@ -12,7 +12,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.hpke import AEAD, KDF, KEM, Suite
 
-from grt_trust import dice, documents
+from grt_trust import documents
+from grt_trust.boot import dice
 from grt_trust.boot.measured_boot import Configuration
 from grt_trust.certificates import Role
 from grt_trust.checkpoints import Build, Resumption

@@ -7,12 +7,12 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from grt_trust import dice
 from grt_trust.appraisal import appraise
 from grt_trust.authority import load_authority
+from grt_trust.boot import dice
+from grt_trust.boot.dice import Cdis, Mode
 from grt_trust.boot.measured_boot import Booted
 from grt_trust.certificates import Credential, Role, issue, subject_id
-from grt_trust.dice import Cdis, Mode
 from grt_trust.endorsement import sign_endorsement
 from grt_trust.errors import Refused
 from grt_trust.measurement import measure

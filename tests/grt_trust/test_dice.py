@@ -4,9 +4,9 @@ import hmac
 import pytest
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from grt_trust import dice
+from grt_trust.boot import dice
+from grt_trust.boot.dice import Cdis, Inputs, Mode
 from grt_trust.certificates import Role, issue, subject_id
-from grt_trust.dice import Cdis, Inputs, Mode
 from grt_trust.keys import derive_key
 
 START = Cdis(b"a" * 32, b"s" * 32)

@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives.hashes import SHA512
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from gpuspec.skus import SKUS
-from grt_trust import dice
+from grt_trust.boot import dice
 from grt_trust.container import signer_chain
 from grt_trust.identity import Device
 from grt_trust.measurement import Code

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from grt_trust import authority as authorities
-from grt_trust.dice import Mode
+from grt_trust.boot.dice import Mode
 from grt_trust.endorsement import sign_endorsement
 from grt_trust.errors import Malformed, Refused
 from grt_trust.identity import Device

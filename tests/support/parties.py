@@ -8,9 +8,9 @@ from cryptography import x509
 
 from grt.home import Home
 from grt.policy_editor import add_root
+from grt_trust.boot.dice import Mode
 from grt_trust.boot.measured_boot import Configuration, boot
 from grt_trust.certificates import Credential
-from grt_trust.dice import Mode
 from grt_trust.keys import derive_key
 from grt_trust.measurement import measure
 

@@ -12,7 +12,9 @@ from typing import Annotated
 import msgspec
 from cryptography import x509
 
-from grt_trust import dice, endorsement, store
+from grt_trust import endorsement, store
+from grt_trust.boot import dice
+from grt_trust.boot.dice import Cdis, Inputs, Mode
 from grt_trust.certificates import (
     UNUSABLE,
     Credential,
@@ -22,7 +24,6 @@ from grt_trust.certificates import (
     public_key,
     subject_id,
 )
-from grt_trust.dice import Cdis, Inputs, Mode
 from grt_trust.keys import derive_key, derive_secret
 from grt_trust.measurement import Code
 from grt_trust.policy import VERSION
