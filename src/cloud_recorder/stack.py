@@ -14,7 +14,7 @@ from gpustack import toolchain
 from gpustack.driver.sources import driver_files
 from gpustack.kernel.sources import kernel_sources
 from gpustack.panfrost.sources import Source
-from grt_trust.measurement import Code, hash_packages, measure
+from grt_trust.boot.measurement import Code, hash_packages, measure
 
 PANFROST = "panfrost"
 

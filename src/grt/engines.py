@@ -10,7 +10,7 @@ import simgpu.engine
 from gpustack import toolchain
 from gpustack.toolchain import ToolchainError
 from grt.errors import InputError
-from grt_trust.measurement import measure
+from grt_trust.boot.measurement import measure
 from simgpu.engine.choice import NAMES, Choice
 
 MAX_THREADS = 64

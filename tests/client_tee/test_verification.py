@@ -14,11 +14,11 @@ from gpushim import messages
 from gpushim.tally import CloudTally
 from gpuspec.skus import DEFAULT_SKU
 from grt_trust.authority import provision
+from grt_trust.boot.measurement import measure
 from grt_trust.channel import Channel
 from grt_trust.container import sign
 from grt_trust.errors import Refused
 from grt_trust.identity import Device, Recorder
-from grt_trust.measurement import measure
 from replayer.actions import WriteMemory
 from replayer.recording import Segment
 from replayer.verify import RECORDING, parse_verified

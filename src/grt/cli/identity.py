@@ -190,7 +190,7 @@ def endorse(
 def _recorder_with(kernel_source: Path) -> str:
     from gpustack.panfrost.sources import Source
     from gpustack.toolchain import ToolchainError
-    from grt_trust.measurement import measure
+    from grt_trust.boot.measurement import measure
 
     try:
         return measure("recorder", Source.read(kernel_source).digest).measurement

@@ -12,10 +12,10 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from grt_trust.boot.measurement import BOOT_PACKAGES, PACKAGES
 from grt_trust.confinement import landlock, seccomp
 from grt_trust.confinement.linux import prctl, refuses_to_open
 from grt_trust.confinement.readable import pin_imports, readable_paths
-from grt_trust.measurement import BOOT_PACKAGES, PACKAGES
 
 MECHANISMS = ("not-dumpable", "no-new-privileges", "landlock", "seccomp")
 
