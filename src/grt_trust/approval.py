@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives.hpke import AEAD, KDF, KEM, Suite
 
 from grt_trust import documents
 from grt_trust.boot import dice
+from grt_trust.boot.keys import SECRET_SIZE, derive_secret
 from grt_trust.boot.measured_boot import Configuration
 from grt_trust.boot.measurement import Code
 from grt_trust.certificates import Role
@@ -21,7 +22,6 @@ from grt_trust.checkpoints import Build, Resumption
 from grt_trust.container import Kind, signer_chain
 from grt_trust.documents import VERSION, Document, Hex32, Name, Signed
 from grt_trust.errors import Malformed, Refused
-from grt_trust.keys import SECRET_SIZE, derive_secret
 from grt_trust.manifest import MAX_PARTIES, Agreement, Manifest
 from grt_trust.training import TrainingManifest
 

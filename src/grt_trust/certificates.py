@@ -19,7 +19,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from cryptography.x509.oid import ExtendedKeyUsageOID as Usage
 from cryptography.x509.oid import NameOID
 
-from grt_trust.keys import key_id
+from grt_trust.boot.keys import key_id
 
 # What the library raises on a certificate that it cannot use. It parses lazily, so any access may.
 UNUSABLE = (

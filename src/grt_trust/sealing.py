@@ -10,8 +10,8 @@ import os
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from grt_trust.boot.keys import derive_secret
 from grt_trust.errors import Malformed, Refused
-from grt_trust.keys import derive_secret
 
 MAGIC = b"GRT-SLD\n"
 VERSION = 1

@@ -16,8 +16,8 @@ from enum import Enum
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from grt_trust.boot.keys import SECRET_SIZE, derive_secret
 from grt_trust.errors import Malformed, Refused
-from grt_trust.keys import SECRET_SIZE, derive_secret
 
 MAGIC = b"GRT-STR\n"
 VERSION = 1

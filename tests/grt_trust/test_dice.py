@@ -6,8 +6,8 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from grt_trust.boot import dice
 from grt_trust.boot.dice import Cdis, Inputs, Mode
+from grt_trust.boot.keys import derive_key
 from grt_trust.certificates import Role, issue, subject_id
-from grt_trust.keys import derive_key
 
 START = Cdis(b"a" * 32, b"s" * 32)
 INPUTS = Inputs(b"c" * 64, b"a descriptor", b"u" * 64, Mode.NORMAL, hidden=b"h" * 64)

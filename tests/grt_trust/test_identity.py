@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from grt_trust.authority import load_authority, provision
+from grt_trust.boot.keys import derive_key, key_id
 from grt_trust.errors import Malformed
 from grt_trust.identity import Device, Recorder
-from grt_trust.keys import derive_key, key_id
 
 RECORDER_FILES = ["recorder/secret", "recorder/recorder.pem"]
 DEVICE_FILES = ["version", "device/device.pem", "hardware/secret", "hardware/sku"]

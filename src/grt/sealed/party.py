@@ -30,11 +30,11 @@ from grt.training.examples import DataSource, Source, narrow_storage
 from grt_trust import approval, documents, store
 from grt_trust.appraisal import Claims
 from grt_trust.approval import JOB_REPORT, Challenge, Offer, Secret
+from grt_trust.boot.keys import SECRET_SIZE, derive_key, derive_secret
 from grt_trust.checkpoints import Resumption
 from grt_trust.confinement.shortfall import shortfall
 from grt_trust.container import open_signed
 from grt_trust.documents import VERSION, Document
-from grt_trust.keys import SECRET_SIZE, derive_key, derive_secret
 from grt_trust.manifest import Agreement, ModelCard, PartyKey
 from grt_trust.policy import load_policy
 from grt_trust.streams import FRAME_SIZE, Examples, Purpose, Writer
