@@ -13,7 +13,7 @@ from grt.errors import InputError, TrustError
 from grt.files import whole_file
 from grt.home import Home
 from grt_trust import store
-from grt_trust.certificates import is_current, subject_id
+from grt_trust.boot.certificates import is_current, subject_id
 from grt_trust.policy import ID, MEASUREMENT, load_policy, parse_policy
 from grt_trust.roots import own_root, parse_root
 from grt_trust.text import decode_text

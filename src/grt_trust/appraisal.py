@@ -11,9 +11,9 @@ from cryptography import x509
 
 from grt_trust import endorsement
 from grt_trust.boot import dice
+from grt_trust.boot.certificates import UNUSABLE, Role, has_role, is_current, is_issued_by, subject_id
 from grt_trust.boot.measured_boot import Configuration
 from grt_trust.boot.measurement import Code, Party
-from grt_trust.certificates import UNUSABLE, Role, has_role, is_current, is_issued_by, subject_id
 from grt_trust.errors import Refused
 from grt_trust.policy import ENDORSED, Policy, version_key
 from grt_trust.roots import Roots, is_development

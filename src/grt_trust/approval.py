@@ -14,10 +14,10 @@ from cryptography.hazmat.primitives.hpke import AEAD, KDF, KEM, Suite
 
 from grt_trust import documents
 from grt_trust.boot import dice
+from grt_trust.boot.certificates import Role
 from grt_trust.boot.keys import SECRET_SIZE, derive_secret
 from grt_trust.boot.measured_boot import Configuration
 from grt_trust.boot.measurement import Code
-from grt_trust.certificates import Role
 from grt_trust.checkpoints import Build, Resumption
 from grt_trust.container import Kind, signer_chain
 from grt_trust.documents import VERSION, Document, Hex32, Name, Signed

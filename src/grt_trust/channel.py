@@ -16,7 +16,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from grt_trust.appraisal import Claims, appraise
-from grt_trust.certificates import UNUSABLE, Credential, Role
+from grt_trust.boot.certificates import UNUSABLE, Credential, Role
 from grt_trust.errors import ChannelBroken, Oversized, Refused
 from grt_trust.framing import MAX_FRAME, FrameReader, frame
 from grt_trust.memory_files import memory_file

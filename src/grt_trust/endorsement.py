@@ -8,7 +8,7 @@ from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 
 from grt_trust import store
-from grt_trust.certificates import Credential, public_key, subject_id
+from grt_trust.boot.certificates import Credential, public_key, subject_id
 from grt_trust.errors import Malformed
 from grt_trust.text import decode_text
 

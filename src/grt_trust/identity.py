@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from grt_trust import sealing, store
+from grt_trust.boot.certificates import Role
 from grt_trust.boot.dice import Mode
 from grt_trust.boot.measured_boot import Booted, Configuration, boot
 from grt_trust.boot.measurement import Code, measure
-from grt_trust.certificates import Role
 from grt_trust.container import Kind, sign
 from grt_trust.framing import MAX_FRAME
 from grt_trust.policy import Policy, load_policy

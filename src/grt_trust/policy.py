@@ -13,8 +13,8 @@ from typing import Annotated, Any
 import msgspec
 
 from grt_trust import store
+from grt_trust.boot.certificates import subject_id
 from grt_trust.boot.measurement import Party
-from grt_trust.certificates import subject_id
 from grt_trust.errors import Malformed, Refused
 from grt_trust.roots import Roots, parse_root
 from grt_trust.text import decode_text

@@ -5,7 +5,7 @@ from pathlib import Path
 from cryptography import x509
 
 from grt_trust import store
-from grt_trust.certificates import UNUSABLE, Role, has_role, is_issued_by, public_key
+from grt_trust.boot.certificates import UNUSABLE, Role, has_role, is_issued_by, public_key
 from grt_trust.text import decode_text
 
 Roots = tuple[x509.Certificate, ...]

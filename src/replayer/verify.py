@@ -8,7 +8,7 @@ from gpuspec.hardware import Memory
 from gpuspec.pagetables import PAGE_SIZE
 from gpuspec.shaders import ITEM_SIZES, MAX_RANK
 from gpuspec.skus import Sku
-from grt_trust.certificates import Role
+from grt_trust.boot.certificates import Role
 from grt_trust.container import Kind, open_signed
 from grt_trust.errors import Malformed, Refused
 from grt_trust.policy import Policy

@@ -4,7 +4,7 @@ import pytest
 from cryptography import x509
 
 from grt_trust.authority import load_authority, provision
-from grt_trust.certificates import Credential
+from grt_trust.boot.certificates import Credential
 
 
 @pytest.fixture

@@ -10,10 +10,10 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from grt_trust.appraisal import appraise
 from grt_trust.authority import load_authority
 from grt_trust.boot import dice
+from grt_trust.boot.certificates import Credential, Role, issue, subject_id
 from grt_trust.boot.dice import Cdis, Mode
 from grt_trust.boot.measured_boot import Booted
 from grt_trust.boot.measurement import measure
-from grt_trust.certificates import Credential, Role, issue, subject_id
 from grt_trust.endorsement import sign_endorsement
 from grt_trust.errors import Refused
 from grt_trust.policy import Policy, load_policy

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from grt_trust import container
 from grt_trust.authority import provision
-from grt_trust.certificates import Role
+from grt_trust.boot.certificates import Role
 from grt_trust.container import Kind, open_signed, sign
 from grt_trust.errors import Malformed, Refused
 from grt_trust.identity import Recorder

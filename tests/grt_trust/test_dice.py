@@ -5,9 +5,9 @@ import pytest
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from grt_trust.boot import dice
+from grt_trust.boot.certificates import Role, issue, subject_id
 from grt_trust.boot.dice import Cdis, Inputs, Mode
 from grt_trust.boot.keys import derive_key
-from grt_trust.certificates import Role, issue, subject_id
 
 START = Cdis(b"a" * 32, b"s" * 32)
 INPUTS = Inputs(b"c" * 64, b"a descriptor", b"u" * 64, Mode.NORMAL, hidden=b"h" * 64)

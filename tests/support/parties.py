@@ -8,11 +8,11 @@ from cryptography import x509
 
 from grt.home import Home
 from grt.policy_editor import add_root
+from grt_trust.boot.certificates import Credential
 from grt_trust.boot.dice import Mode
 from grt_trust.boot.keys import derive_key
 from grt_trust.boot.measured_boot import Configuration, boot
 from grt_trust.boot.measurement import measure
-from grt_trust.certificates import Credential
 
 
 def booted(home, party, code=None, mode=Mode.NORMAL, version="1.2"):

@@ -134,7 +134,7 @@ def revoke(
 ) -> None:
     """Stop trusting a device, a recorder, an authority or some code. A running recorder follows at once."""
     from grt import policy_editor
-    from grt_trust.certificates import subject_id
+    from grt_trust.boot.certificates import subject_id
     from grt_trust.roots import own_root, parse_root
 
     if not re.fullmatch(r"\s*[0-9a-fA-F]+\s*", what) and ("." in what or "/" in what):
@@ -199,7 +199,7 @@ def _recorder_with(kernel_source: Path) -> str:
 
 
 def _authority(root: "Certificate") -> str:
-    from grt_trust.certificates import subject_id
+    from grt_trust.boot.certificates import subject_id
     from grt_trust.roots import is_development
 
     return f"the {'development ' * is_development(root)}authority {subject_id(root)}"

@@ -7,8 +7,8 @@ from typing import Annotated, NamedTuple
 from cryptography import x509
 from cryptography.hazmat import asn1
 
+from grt_trust.boot.certificates import Credential, Role, issue
 from grt_trust.boot.keys import derive_key, derive_secret
-from grt_trust.certificates import Credential, Role, issue
 
 HASH_SIZE = 64
 OID = x509.ObjectIdentifier("1.3.6.1.4.1.11129.2.1.24")

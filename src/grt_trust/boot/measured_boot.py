@@ -14,10 +14,7 @@ from cryptography import x509
 
 from grt_trust import endorsement, store
 from grt_trust.boot import dice
-from grt_trust.boot.dice import Cdis, Inputs, Mode
-from grt_trust.boot.keys import derive_key, derive_secret
-from grt_trust.boot.measurement import Code
-from grt_trust.certificates import (
+from grt_trust.boot.certificates import (
     UNUSABLE,
     Credential,
     Role,
@@ -26,6 +23,9 @@ from grt_trust.certificates import (
     public_key,
     subject_id,
 )
+from grt_trust.boot.dice import Cdis, Inputs, Mode
+from grt_trust.boot.keys import derive_key, derive_secret
+from grt_trust.boot.measurement import Code
 from grt_trust.policy import VERSION
 from grt_trust.roots import own_root
 
