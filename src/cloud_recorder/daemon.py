@@ -21,8 +21,8 @@ from cloud_recorder.pool import WorkerLost, WorkerPool
 from cloud_recorder.settings import Settings
 from cloud_recorder.stack import load_stack
 from gpushim.carrier import MAX_CARRIED
-from grt_trust import store
 from grt_trust.authority import endorse_if_development
+from grt_trust.boot import identity_store
 from grt_trust.channel import Channel
 from grt_trust.errors import Malformed, Refused
 from grt_trust.identity import Recorder
@@ -173,7 +173,7 @@ class _Arrival(asyncio.Protocol):
 @contextlib.asynccontextmanager
 async def running(home: Path, listener: socket.socket, settings: Settings) -> AsyncIterator[Daemon]:
     """Serves for as long as the block lasts. Raises ToolchainError, or Malformed or Refused for the home."""
-    if not store.has_recorder(home):
+    if not identity_store.has_recorder(home):
         raise Malformed(
             f"{home} is a device's home, with no recorder's key; record with --server, "
             "or make a recorder's home with `grt init --authority HOME --recorder`"

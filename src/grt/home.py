@@ -13,7 +13,7 @@ from gpushim.messages import DEFAULT_DRIVER
 from gpuspec.skus import DEFAULT_SKU, SKUS
 from grt.errors import InputError, as_user_errors
 from grt.files import read_file, whole_file
-from grt_trust import store
+from grt_trust.boot import identity_store
 
 MAX_HISTORY_SIZE = 4 << 20
 
@@ -49,7 +49,7 @@ class Home:
             raise InputError(f"there is no SKU {sku!r}; choose one of {', '.join(SKUS)}")
         provisioned = False
         with self.reporting():
-            if not store.is_provisioned(self.folder):
+            if not identity_store.is_provisioned(self.folder):
                 from grt import engines
                 from grt_trust.authority import load_authority, provision
 
@@ -59,11 +59,15 @@ class Home:
                 provisioned = provision(
                     self.folder, sku or DEFAULT_SKU, production, authority, others, recorder
                 )
-            store.check_version(self.folder)
-            for name in (store.OWN_ROOT, store.DEVICE_CERTIFICATE, store.FUSED_SECRET):
+            identity_store.check_version(self.folder)
+            for name in (
+                identity_store.OWN_ROOT,
+                identity_store.DEVICE_CERTIFICATE,
+                identity_store.FUSED_SECRET,
+            ):
                 if not (self.folder / name).is_file():
-                    raise store.damaged(self.folder, f"{name} is missing")
-            fused = store.read_sku(self.folder)
+                    raise identity_store.damaged(self.folder, f"{name} is missing")
+            fused = identity_store.read_sku(self.folder)
         if fused not in SKUS:
             raise InputError(
                 f"the device in {self.folder} has a GPU that this release does not know, {fused}; "
@@ -80,7 +84,7 @@ class Home:
     def sku(self) -> str:
         self.ensure()
         with self.reporting():
-            return store.read_sku(self.folder)
+            return identity_store.read_sku(self.folder)
 
     @property
     def recordings(self) -> Path:
@@ -110,7 +114,7 @@ class Home:
 
     def endorse_if_development(self, measurement: str) -> None:
         """If that cannot be stored, replays still work, and recorders say what is missing."""
-        if not (self.folder / store.update_certificate(measurement)).exists():
+        if not (self.folder / identity_store.update_certificate(measurement)).exists():
             from grt_trust.authority import endorse_if_development
 
             with self.reporting(), suppress(OSError):

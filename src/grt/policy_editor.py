@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from grt.errors import InputError, TrustError
 from grt.files import whole_file
 from grt.home import Home
-from grt_trust import store
+from grt_trust.boot import identity_store
 from grt_trust.boot.certificates import is_current, subject_id
 from grt_trust.policy import ID, MEASUREMENT, load_policy, parse_policy
 from grt_trust.roots import own_root, parse_root
@@ -34,12 +34,12 @@ def add_root(home: Home, pem: bytes, sections: Sequence[str] = SECTIONS) -> x509
     identifier = subject_id(root)
     with _editing(home) as document:
         if identifier in load_policy(home.folder).denied_ids:
-            path = home.folder / store.POLICY
+            path = home.folder / identity_store.POLICY
             raise TrustError(f"the authority {identifier} is denied in {path}; remove it there first")
-        name = store.OWN_ROOT
+        name = identity_store.OWN_ROOT
         if root != own_root(home.folder):
-            name = f"{store.ADDED_ROOTS}/{identifier}.pem"
-            store.write(home.folder, name, root.public_bytes(Encoding.PEM))
+            name = f"{identity_store.ADDED_ROOTS}/{identifier}.pem"
+            identity_store.write(home.folder, name, root.public_bytes(Encoding.PEM))
         elif len(sections) < len(SECTIONS):
             raise InputError("that is this home's own root; add the other machine's, or edit the policy")
         for section in sections:
@@ -60,7 +60,7 @@ def revoke(home: Home, identifier: str, is_key: bool = False) -> str:
         if re.fullmatch(MEASUREMENT, identifier):
             _include(document["denied"]["measurements"], identifier)
             return "measurement"
-        was_added = (home.folder / store.ADDED_ROOTS / f"{identifier}.pem").exists()
+        was_added = (home.folder / identity_store.ADDED_ROOTS / f"{identifier}.pem").exists()
         listed = _remove_root(home, document, identifier, SECTIONS) or was_added
         if is_key or not listed:
             _include(document["denied"]["keys" if is_key else "devices"], identifier)
@@ -73,7 +73,7 @@ def _remove_root(home: Home, document: Any, identifier: str, sections: Sequence[
         (roots, name)
         for roots in (document[section]["roots"] for section in sections)
         for name in roots
-        if subject_id(parse_root(store.read(home.folder, name))) == identifier
+        if subject_id(parse_root(identity_store.read(home.folder, name))) == identifier
     ]
     for roots, name in listed:
         roots.remove(name)
@@ -89,20 +89,22 @@ def _include(array: Any, value: str) -> None:
 @contextmanager
 def _editing(home: Home) -> Iterator[Any]:
     home.ensure()
-    with home.reporting(), store.locked(home.folder):
+    with home.reporting(), identity_store.locked(home.folder):
         revision = load_policy(home.folder).revision
-        before = decode_text(store.read(home.folder, store.POLICY, store.MAX_POLICY_SIZE))
+        before = decode_text(
+            identity_store.read(home.folder, identity_store.POLICY, identity_store.MAX_POLICY_SIZE)
+        )
         document = tomlkit.parse(before)
         yield document
         if document.as_string() == before:
             return
         document["revision"] = revision + 1
         after = document.as_string().encode()
-        if len(after) > store.MAX_POLICY_SIZE:
+        if len(after) > identity_store.MAX_POLICY_SIZE:
             raise InputError(
-                f"the policy would pass its limit of {store.MAX_POLICY_SIZE:,} bytes; shorten it"
+                f"the policy would pass its limit of {identity_store.MAX_POLICY_SIZE:,} bytes; shorten it"
             )
         parse_policy(home.folder, after)
-        with whole_file(home.folder / store.POLICY) as file:
+        with whole_file(home.folder / identity_store.POLICY) as file:
             file.write(after)
-        store.note_policy_revision(home.folder, revision + 1)
+        identity_store.note_policy_revision(home.folder, revision + 1)

@@ -7,7 +7,8 @@ from pathlib import Path
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
-from grt_trust import policy, store
+from grt_trust import policy
+from grt_trust.boot import identity_store
 from grt_trust.boot.certificates import UNUSABLE, Credential, Role, issue, subject_id
 from grt_trust.boot.keys import SECRET_SIZE, derive_key
 from grt_trust.boot.measurement import measure
@@ -34,21 +35,23 @@ def provision(
     device = os.urandom(SECRET_SIZE)
     endorsement = sign_endorsement(authority, installed_measurements(measurements))
     files = {
-        store.OWN_ROOT: authority.certificate_pem,
-        store.POLICY: policy.TEMPLATE.encode(),
-        store.DEVICE_CERTIFICATE: issue(Role.DEVICE, derive_key(device), authority).certificate_pem,
-        store.FUSED_SECRET: device,
-        store.FUSED_SKU: f"{sku}\n".encode(),
-        **{store.update_certificate(each): endorsement.encode() for each in endorsement.measurements},
+        identity_store.OWN_ROOT: authority.certificate_pem,
+        identity_store.POLICY: policy.TEMPLATE.encode(),
+        identity_store.DEVICE_CERTIFICATE: issue(Role.DEVICE, derive_key(device), authority).certificate_pem,
+        identity_store.FUSED_SECRET: device,
+        identity_store.FUSED_SKU: f"{sku}\n".encode(),
+        **{
+            identity_store.update_certificate(each): endorsement.encode() for each in endorsement.measurements
+        },
     }
     if with_recorder:
-        files[store.RECORDER_SECRET] = secret = os.urandom(SECRET_SIZE)
-        files[store.RECORDER_CERTIFICATE] = issue(
+        files[identity_store.RECORDER_SECRET] = secret = os.urandom(SECRET_SIZE)
+        files[identity_store.RECORDER_CERTIFICATE] = issue(
             Role.RECORDER, derive_key(secret), authority
         ).certificate_pem
     if not maker:
-        files[store.AUTHORITY_KEY] = authority.key_pem
-    return store.install(folder, files)
+        files[identity_store.AUTHORITY_KEY] = authority.key_pem
+    return identity_store.install(folder, files)
 
 
 def installed_measurements(others: Sequence[str] = ()) -> tuple[str, ...]:
@@ -57,14 +60,16 @@ def installed_measurements(others: Sequence[str] = ()) -> tuple[str, ...]:
 
 def load_authority(folder: Path) -> Credential:
     root = own_root(folder)
-    if not (folder / store.AUTHORITY_KEY).exists():
+    if not (folder / identity_store.AUTHORITY_KEY).exists():
         raise Malformed(f"{folder} does not hold its authority's key; do this on the authority's machine")
     try:
-        key = load_pem_private_key(store.read(folder, store.AUTHORITY_KEY), password=None)
+        key = load_pem_private_key(identity_store.read(folder, identity_store.AUTHORITY_KEY), password=None)
     except UNUSABLE as error:
-        raise store.damaged(folder, f"{store.AUTHORITY_KEY} holds no key") from error
+        raise identity_store.damaged(folder, f"{identity_store.AUTHORITY_KEY} holds no key") from error
     if not isinstance(key, Ed25519PrivateKey) or key.public_key() != root.public_key():
-        raise store.damaged(folder, f"{store.AUTHORITY_KEY} and {store.OWN_ROOT} do not match")
+        raise identity_store.damaged(
+            folder, f"{identity_store.AUTHORITY_KEY} and {identity_store.OWN_ROOT} do not match"
+        )
     return Credential(key, (root,))
 
 
@@ -76,12 +81,12 @@ def install_endorsement(folder: Path, endorsement: Endorsement) -> None:
             "get one from `grt trust endorse` on that authority's machine"
         )
     for measurement in endorsement.measurements:
-        store.write(folder, store.update_certificate(measurement), endorsement.encode())
+        identity_store.write(folder, identity_store.update_certificate(measurement), endorsement.encode())
 
 
 def endorse_if_development(folder: Path, measurement: str) -> None:
     """A development authority endorses whatever is installed beside it. No other acts unasked."""
     root = own_root(folder)
-    may = is_development(root) and (folder / store.AUTHORITY_KEY).exists()
+    may = is_development(root) and (folder / identity_store.AUTHORITY_KEY).exists()
     if may and not installed_endorsement(folder, measurement, root):
         install_endorsement(folder, sign_endorsement(load_authority(folder), (measurement,)))

@@ -7,7 +7,7 @@ import msgspec
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 
-from grt_trust import store
+from grt_trust.boot import identity_store
 from grt_trust.boot.certificates import Credential, public_key, subject_id
 from grt_trust.errors import Malformed
 from grt_trust.text import decode_text
@@ -68,7 +68,7 @@ def endorses(data: bytes, measurement: str, root: x509.Certificate) -> bool:
 
 def installed_endorsement(folder: Path, measurement: str, root: x509.Certificate) -> bytes | None:
     try:
-        data = store.read(folder, store.update_certificate(measurement))
+        data = identity_store.read(folder, identity_store.update_certificate(measurement))
     except Malformed:
         return None
     return data if endorses(data, measurement, root) else None

@@ -11,7 +11,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from grt_trust import sealing, store
+from grt_trust import sealing
+from grt_trust.boot import identity_store
 from grt_trust.boot.certificates import Role
 from grt_trust.boot.dice import Mode
 from grt_trust.boot.measured_boot import Booted, Configuration, boot
@@ -45,7 +46,7 @@ class Device:
         mode: Mode = Mode.NORMAL,
     ) -> Device:
         """`confine` is called after the last file is read, and names the mechanisms that hold."""
-        policy, sku = load_policy(folder), store.read_sku(folder)
+        policy, sku = load_policy(folder), identity_store.read_sku(folder)
 
         def configure() -> Configuration:
             return Configuration(VERSION, sku, engine, policy.digest, confine())

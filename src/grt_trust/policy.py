@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from grt_trust import store
+from grt_trust.boot import identity_store
 from grt_trust.boot.certificates import subject_id
 from grt_trust.boot.measurement import Party
 from grt_trust.errors import Malformed, Refused
@@ -36,12 +36,12 @@ keys = []  # of authorities, recorders, or anything that they have certified
 measurements = []
 
 [devices]  # that may use this home's recorder, and whose reports verify here
-roots = ["{store.OWN_ROOT}"]
+roots = ["{identity_store.OWN_ROOT}"]
 minimum_version = "0"
 measurements = ["{ENDORSED}"]  # hashes of code; "{ENDORSED}" is any that the device's authority has endorsed
 
 [recorders]  # that this home's device may talk to, and whose recordings it replays
-roots = ["{store.OWN_ROOT}"]
+roots = ["{identity_store.OWN_ROOT}"]
 minimum_version = "0"
 measurements = ["{ENDORSED}"]
 """
@@ -112,16 +112,18 @@ def version_key(version: str) -> tuple[int, ...]:
 
 
 def load_policy(folder: Path) -> Policy:
-    store.check_version(folder)
-    newest = store.newest_policy_revision(folder)  # read first, since an editor raises it last
-    policy = parse_policy(folder, store.read(folder, store.POLICY, store.MAX_POLICY_SIZE))
+    identity_store.check_version(folder)
+    newest = identity_store.newest_policy_revision(folder)  # read first, since an editor raises it last
+    policy = parse_policy(
+        folder, identity_store.read(folder, identity_store.POLICY, identity_store.MAX_POLICY_SIZE)
+    )
     if policy.revision < newest:
         raise Refused(
-            f"{folder / store.POLICY} is revision {policy.revision}, but this home has seen revision "
+            f"{folder / identity_store.POLICY} is revision {policy.revision}, but this home has seen revision "
             f"{newest}, which may have denied more; restore that, or check this one and raise its revision"
         )
     if policy.revision > newest:
-        store.note_policy_revision(folder, policy.revision)
+        identity_store.note_policy_revision(folder, policy.revision)
     return policy
 
 
@@ -143,7 +145,9 @@ def parse_policy(folder: Path, data: bytes) -> Policy:
     except (ValueError, RecursionError) as error:
         cause = str(error).replace("Object contains unknown field", "there is no key")
         cause = cause.replace("Object missing required field", "it lacks the key").replace("- at `$.", "in `")
-        raise Malformed(f"{folder / store.POLICY} is no valid policy: {cause[:300]}; correct it") from None
+        raise Malformed(
+            f"{folder / identity_store.POLICY} is no valid policy: {cause[:300]}; correct it"
+        ) from None
 
 
 def _parse_toml(text: str) -> dict[str, Any]:
@@ -164,7 +168,7 @@ def _peers(folder: Path, section: str, peers: _Peers) -> Peers:
     roots = []
     for name in dict.fromkeys(peers.roots):
         try:
-            roots.append(parse_root(store.read(folder, name)))
+            roots.append(parse_root(identity_store.read(folder, name)))
         except (ValueError, Malformed) as error:
             cause = error if isinstance(error, ValueError) else "no such file can be read in the home"
             raise ValueError(f"{name!a} in `{section}.roots` is no root certificate: {cause}") from None

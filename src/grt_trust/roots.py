@@ -4,7 +4,7 @@ from pathlib import Path
 
 from cryptography import x509
 
-from grt_trust import store
+from grt_trust.boot import identity_store
 from grt_trust.boot.certificates import UNUSABLE, Role, has_role, is_issued_by, public_key
 from grt_trust.text import decode_text
 
@@ -13,11 +13,13 @@ Roots = tuple[x509.Certificate, ...]
 
 def own_root(folder: Path) -> x509.Certificate:
     """Of the authority that certified the home's device and recorder."""
-    store.check_version(folder)
+    identity_store.check_version(folder)
     try:
-        return parse_root(store.read(folder, store.OWN_ROOT))
+        return parse_root(identity_store.read(folder, identity_store.OWN_ROOT))
     except ValueError as error:
-        raise store.damaged(folder, f"{store.OWN_ROOT} is no root certificate ({error})") from error
+        raise identity_store.damaged(
+            folder, f"{identity_store.OWN_ROOT} is no root certificate ({error})"
+        ) from error
 
 
 def parse_root(pem: bytes) -> x509.Certificate:

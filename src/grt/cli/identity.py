@@ -13,7 +13,7 @@ from grt.cli.output import emit, report
 from grt.errors import InputError
 from grt.files import read_file, whole_file
 from grt.home import Home
-from grt_trust import store
+from grt_trust.boot import identity_store
 
 if TYPE_CHECKING:
     from cryptography.x509 import Certificate
@@ -45,7 +45,7 @@ def init(
 
     if production and authority:
         raise InputError("--production makes a new authority, and --authority uses another; choose one")
-    if authority and not store.is_provisioned(authority):
+    if authority and not identity_store.is_provisioned(authority):
         raise InputError(f"--authority takes the folder of the authority's home, and {authority} is none")
     home = Home.locate()
     # A recorder's key signs for every device of its authority, so a mere device must not hold one.
@@ -54,7 +54,7 @@ def init(
         root = own_root(home.folder)
         if (production and is_development(root)) or (authority and root != own_root(authority)):
             raise InputError(f"{home.folder} already has another authority; set GRT_HOME to a new folder")
-    if recorder and not store.has_recorder(home.folder):
+    if recorder and not identity_store.has_recorder(home.folder):
         raise InputError(
             f"{home.folder} already holds a device with no recorder; set GRT_HOME to a new folder"
         )
@@ -90,7 +90,7 @@ def add(
         sections = [only.value] if only else policy_editor.SECTIONS
         root = policy_editor.add_root(home, data, sections)
         whom = f"the {only.value}, and only those," if only else "the devices and recorders"
-        emit(f"trusting {whom} of {_authority(root)}, in {home.folder / store.POLICY}")
+        emit(f"trusting {whom} of {_authority(root)}, in {home.folder / identity_store.POLICY}")
         return
     if only:
         raise InputError("--only is for a root certificate, and this file is none; leave it out")
@@ -113,7 +113,7 @@ def list_(as_json: options.Json = False) -> None:
     home.ensure()
     with home.reporting():
         policy, own = load_policy(home.folder), own_root(home.folder)
-    path = home.folder / store.POLICY
+    path = home.folder / identity_store.POLICY
     lines = [f"{path}, revision {policy.revision}"]
     for name, peers in (("devices", policy.devices), ("recorders", policy.recorders)):
         lines.append(f"{name}, from version {peers.minimum_version}:")
@@ -144,11 +144,13 @@ def revoke(
             raise InputError(f"not a root certificate: {error}; give an id from `grt trust list`") from None
     home, what = Home.locate(), what.strip().lower()
     with home.reporting():
-        if not store.is_provisioned(home.folder):  # a new one would protect nobody
+        if not identity_store.is_provisioned(home.folder):  # a new one would protect nobody
             raise InputError(f"{home.folder} is no home, so nothing was revoked; check GRT_HOME")
         if what == subject_id(own_root(home.folder)) and not key:
             raise InputError("that is this home's own authority; revoke it on the others, or here with --key")
-    emit(f"revoked the {policy_editor.revoke(home, what, key)} {what}, in {home.folder / store.POLICY}")
+    emit(
+        f"revoked the {policy_editor.revoke(home, what, key)} {what}, in {home.folder / identity_store.POLICY}"
+    )
 
 
 def endorse(

@@ -27,9 +27,10 @@ from grt.sealed.results import Results, Trained, open_trained
 from grt.tensors import Array
 from grt.training import TrainingStep
 from grt.training.examples import DataSource, Source, narrow_storage
-from grt_trust import approval, documents, store
+from grt_trust import approval, documents
 from grt_trust.appraisal import Claims
 from grt_trust.approval import JOB_REPORT, Challenge, Offer, Secret
+from grt_trust.boot import identity_store
 from grt_trust.boot.keys import SECRET_SIZE, derive_key, derive_secret
 from grt_trust.checkpoints import Resumption
 from grt_trust.confinement.shortfall import shortfall
@@ -68,10 +69,10 @@ class Party:
         if not (home.folder / _OWN).exists():
             raise InputError(f"{home.folder} holds no party; make one with `grt party new NAME`")
         with home.reporting():
-            self._own = documents.decode(store.read(home.folder, _OWN), PartyKey)
-            self._secret = store.read(home.folder, store.PARTY_SECRET)
+            self._own = documents.decode(identity_store.read(home.folder, _OWN), PartyKey)
+            self._secret = identity_store.read(home.folder, identity_store.PARTY_SECRET)
             if _public_key(self._secret) != self._own.key:
-                raise store.damaged(home.folder, f"{_OWN} and its secret do not match")
+                raise identity_store.damaged(home.folder, f"{_OWN} and its secret do not match")
         self.name = self._own.name
         self.public = self._own.encode()
 
@@ -84,13 +85,17 @@ class Party:
         except msgspec.ValidationError:
             raise InputError(f"{name[:60]!a} is no party's name; use {documents.NAME_RULE}") from None
         home.ensure()
-        with home.reporting(), store.locked(home.folder):
+        with home.reporting(), identity_store.locked(home.folder):
             if not (home.folder / _OWN).exists():
-                if (home.folder / store.PARTY_SECRET).exists():  # never replace a secret
-                    own = PartyKey(VERSION, name, _public_key(store.read(home.folder, store.PARTY_SECRET)))
+                if (home.folder / identity_store.PARTY_SECRET).exists():  # never replace a secret
+                    own = PartyKey(
+                        VERSION,
+                        name,
+                        _public_key(identity_store.read(home.folder, identity_store.PARTY_SECRET)),
+                    )
                 else:
-                    store.write(home.folder, store.PARTY_SECRET, secret)
-                store.write(home.folder, _OWN, own.encode())
+                    identity_store.write(home.folder, identity_store.PARTY_SECRET, secret)
+                identity_store.write(home.folder, _OWN, own.encode())
         if (party := cls(home)).name != name:
             raise InputError(
                 f"{home.folder} already holds the party {party.name}; set GRT_HOME to a new folder"
@@ -102,7 +107,8 @@ class Party:
         with self._home.reporting():
             files = sorted((self._home.folder / _KNOWN).glob("*.json"))
             others = [
-                documents.decode(store.read(self._home.folder, f"{_KNOWN}/{f.name}"), PartyKey) for f in files
+                documents.decode(identity_store.read(self._home.folder, f"{_KNOWN}/{f.name}"), PartyKey)
+                for f in files
             ]
         return {party.name: party.key for party in (*others, self._own)}
 
@@ -116,7 +122,7 @@ class Party:
                 raise InputError(
                     f"{other.name} is known here by another key; if that has changed, give --replace"
                 )
-            store.write(self._home.folder, f"{_KNOWN}/{other.name}.json", other.encode())
+            identity_store.write(self._home.folder, f"{_KNOWN}/{other.name}.json", other.encode())
         return other.name
 
     def seal_model(
@@ -186,7 +192,7 @@ class Party:
         job = of_inference(self._as_party(manifest))
         if not job.inputs_of(self.name):
             raise InputError(f"the manifest takes no input from {self.name}; check GRT_HOME")
-        with self._home.reporting(), store.locked(self._home.folder):
+        with self._home.reporting(), identity_store.locked(self._home.folder):
             notes = self._notes(job)
             number = notes.requests + 1 if number is None else number
             if not 0 < number < 1 << 32:
@@ -201,7 +207,7 @@ class Party:
                     raise InputError("a request needs at least one record of inputs")
                 file.write(writer.end())
         except BaseException:  # a lost number would put this party out of step with the others
-            with self._home.reporting(), store.locked(self._home.folder):
+            with self._home.reporting(), identity_store.locked(self._home.folder):
                 if (now := self._notes(job)).requests == number:
                     self._note(job, msgspec.structs.replace(now, requests=notes.requests))
             raise
@@ -210,7 +216,7 @@ class Party:
     def challenge(self, manifest: bytes) -> bytes:
         """A nonce for the host to have attested. It replaces any earlier one for this manifest."""
         job, nonce = self._as_party(manifest), secrets.token_hex(32)
-        with self._home.reporting(), store.locked(self._home.folder):
+        with self._home.reporting(), identity_store.locked(self._home.folder):
             self._note(job, msgspec.structs.replace(self._notes(job), nonce=nonce, asked=time.time()))
         return Challenge(VERSION, job.digest(), self.name, nonce).encode()
 
@@ -299,10 +305,10 @@ class Party:
     def _notes(self, job: Agreement) -> _Notes:
         if not (self._home.folder / _notes_file(job)).exists():
             return _Notes(VERSION)
-        return documents.decode(store.read(self._home.folder, _notes_file(job)), _Notes)
+        return documents.decode(identity_store.read(self._home.folder, _notes_file(job)), _Notes)
 
     def _note(self, job: Agreement, notes: _Notes) -> None:
-        store.write(self._home.folder, _notes_file(job), notes.encode())
+        identity_store.write(self._home.folder, _notes_file(job), notes.encode())
 
 
 def _rows(block: Sequence[Array]) -> Array:

@@ -12,8 +12,8 @@ from typing import Annotated
 import msgspec
 from cryptography import x509
 
-from grt_trust import endorsement, store
-from grt_trust.boot import dice
+from grt_trust import endorsement
+from grt_trust.boot import dice, identity_store
 from grt_trust.boot.certificates import (
     UNUSABLE,
     Credential,
@@ -32,8 +32,8 @@ from grt_trust.roots import own_root
 BOOT_CONFIG = b"grt boot layer"
 
 _FILES = {
-    "device": (store.FUSED_SECRET, store.DEVICE_CERTIFICATE),
-    "recorder": (store.RECORDER_SECRET, store.RECORDER_CERTIFICATE),
+    "device": (identity_store.FUSED_SECRET, identity_store.DEVICE_CERTIFICATE),
+    "recorder": (identity_store.RECORDER_SECRET, identity_store.RECORDER_CERTIFICATE),
 }
 _Word = Annotated[str, msgspec.Meta(pattern=r"\A[\w.-]{0,64}\Z")]
 
@@ -70,7 +70,7 @@ def boot(folder: Path, code: Code, configure: Callable[[], Configuration], mode:
     """`configure` is called once all files have been read, so it may confine the process."""
     root = own_root(folder)
     secret_file, certificate_file = _FILES[code.party]
-    secret = store.read(folder, secret_file)
+    secret = identity_store.read(folder, secret_file)
     credential = _certified(folder, secret, certificate_file, root)
     endorsed = endorsement.installed_endorsement(folder, code.measurement, root)
     # Code that the authority has not endorsed boots under no authority, so it gets another sealing key.
@@ -86,12 +86,12 @@ def boot(folder: Path, code: Code, configure: Callable[[], Configuration], mode:
 def _certified(folder: Path, secret: bytes, name: str, root: x509.Certificate) -> Credential:
     key = derive_key(secret)
     try:
-        certificate = x509.load_pem_x509_certificate(store.read(folder, name))
+        certificate = x509.load_pem_x509_certificate(identity_store.read(folder, name))
         matches = certificate.public_key() == key.public_key()
     except UNUSABLE as error:
-        raise store.damaged(folder, f"{name} holds no certificate") from error
+        raise identity_store.damaged(folder, f"{name} holds no certificate") from error
     if not matches:
-        raise store.damaged(folder, f"{name} and its secret do not match")
+        raise identity_store.damaged(folder, f"{name} and its secret do not match")
     if not is_issued_by(certificate, root):
-        raise store.damaged(folder, f"{name} is not signed by {store.OWN_ROOT}")
+        raise identity_store.damaged(folder, f"{name} is not signed by {identity_store.OWN_ROOT}")
     return Credential(key, (certificate,))
