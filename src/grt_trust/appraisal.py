@@ -9,8 +9,7 @@ from typing import NamedTuple
 import msgspec
 from cryptography import x509
 
-from grt_trust import endorsement
-from grt_trust.boot import dice
+from grt_trust.boot import dice, endorsement
 from grt_trust.boot.certificates import UNUSABLE, Role, has_role, is_current, is_issued_by, subject_id
 from grt_trust.boot.measured_boot import Configuration
 from grt_trust.boot.measurement import Code, Party

@@ -10,9 +10,9 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from grt_trust import policy
 from grt_trust.boot import identity_store
 from grt_trust.boot.certificates import UNUSABLE, Credential, Role, issue, subject_id
+from grt_trust.boot.endorsement import Endorsement, installed_endorsement, sign_endorsement
 from grt_trust.boot.keys import SECRET_SIZE, derive_key
 from grt_trust.boot.measurement import measure
-from grt_trust.endorsement import Endorsement, installed_endorsement, sign_endorsement
 from grt_trust.errors import Malformed, Refused
 from grt_trust.roots import is_development, own_root
 

@@ -30,7 +30,7 @@ from grt_trust import documents
 from grt_trust.approval import Challenge
 from grt_trust.authority import install_endorsement, load_authority
 from grt_trust.boot.certificates import subject_id
-from grt_trust.endorsement import installed_endorsement, parse_endorsement
+from grt_trust.boot.endorsement import installed_endorsement, parse_endorsement
 from grt_trust.identity import Device, Recorder
 from grt_trust.policy import load_policy
 from grt_trust.roots import own_root

@@ -12,9 +12,9 @@ from grt_trust.authority import load_authority
 from grt_trust.boot import dice
 from grt_trust.boot.certificates import Credential, Role, issue, subject_id
 from grt_trust.boot.dice import Cdis, Mode
+from grt_trust.boot.endorsement import sign_endorsement
 from grt_trust.boot.measured_boot import Booted
 from grt_trust.boot.measurement import measure
-from grt_trust.endorsement import sign_endorsement
 from grt_trust.errors import Refused
 from grt_trust.policy import Policy, load_policy
 from support.parties import booted, fused

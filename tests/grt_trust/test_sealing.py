@@ -4,8 +4,8 @@ import pytest
 
 from grt_trust import authority as authorities
 from grt_trust.boot.dice import Mode
+from grt_trust.boot.endorsement import sign_endorsement
 from grt_trust.boot.measurement import measure
-from grt_trust.endorsement import sign_endorsement
 from grt_trust.errors import Malformed, Refused
 from grt_trust.identity import Device
 from support.parties import edit_policy

@@ -82,7 +82,7 @@ def add(
     """Trust another authority, or install an update certificate. Trusting both ways enrols a device."""
     from grt import policy_editor
     from grt_trust.authority import install_endorsement
-    from grt_trust.endorsement import parse_endorsement
+    from grt_trust.boot.endorsement import parse_endorsement
 
     home = Home.locate()
     data = read_file(file, _MAX_CERTIFICATE_SIZE, "certificate")
@@ -165,7 +165,7 @@ def endorse(
     """On the authority's machine: sign an update certificate, for `grt trust add` on its other homes."""
     from grt import engines
     from grt_trust import authority
-    from grt_trust.endorsement import MAX_MEASUREMENTS, sign_endorsement
+    from grt_trust.boot.endorsement import MAX_MEASUREMENTS, sign_endorsement
     from grt_trust.policy import MEASUREMENT
 
     for each in measurements or ():

@@ -12,8 +12,7 @@ from typing import Annotated
 import msgspec
 from cryptography import x509
 
-from grt_trust import endorsement
-from grt_trust.boot import dice, identity_store
+from grt_trust.boot import dice, endorsement, identity_store
 from grt_trust.boot.certificates import (
     UNUSABLE,
     Credential,
