@@ -13,8 +13,8 @@ from grt_trust.boot.certificates import UNUSABLE, Credential, Role, issue, subje
 from grt_trust.boot.endorsement import Endorsement, installed_endorsement, sign_endorsement
 from grt_trust.boot.keys import SECRET_SIZE, derive_key
 from grt_trust.boot.measurement import measure
+from grt_trust.boot.roots import is_development, own_root
 from grt_trust.errors import Malformed, Refused
-from grt_trust.roots import is_development, own_root
 
 
 def provision(

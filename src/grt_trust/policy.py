@@ -15,8 +15,8 @@ import msgspec
 from grt_trust.boot import identity_store
 from grt_trust.boot.certificates import subject_id
 from grt_trust.boot.measurement import Party
+from grt_trust.boot.roots import Roots, parse_root
 from grt_trust.errors import Malformed, Refused
-from grt_trust.roots import Roots, parse_root
 from grt_trust.text import decode_text
 
 FORMAT = 1

@@ -25,8 +25,8 @@ from grt_trust.boot.certificates import (
 from grt_trust.boot.dice import Cdis, Inputs, Mode
 from grt_trust.boot.keys import derive_key, derive_secret
 from grt_trust.boot.measurement import Code
+from grt_trust.boot.roots import own_root
 from grt_trust.policy import VERSION
-from grt_trust.roots import own_root
 
 BOOT_CONFIG = b"grt boot layer"
 
