@@ -10,7 +10,7 @@ from client_tee.commands import Attest, Bytes
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.home import Home
 from grt.tee import Tee
-from grt_trust.appraisal import Claims, examine
+from grt_trust.attestation.appraisal import Claims, examine
 from grt_trust.boot.roots import own_root
 from grt_trust.confinement.shortfall import shortfall
 from grt_trust.container import signer_chain

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from grt_trust.appraisal import Claims, appraise
+from grt_trust.attestation.appraisal import Claims, appraise
 from grt_trust.boot.certificates import UNUSABLE, Credential, Role
 from grt_trust.errors import ChannelBroken, Oversized, Refused
 from grt_trust.framing import MAX_FRAME, FrameReader, frame

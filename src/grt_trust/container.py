@@ -15,7 +15,7 @@ from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from grt_trust.appraisal import Claims, appraise, party_of
+from grt_trust.attestation.appraisal import Claims, appraise, party_of
 from grt_trust.boot.certificates import UNUSABLE, Credential, Role, public_key
 from grt_trust.compression import deflate, inflate
 from grt_trust.errors import Malformed, Refused

@@ -2,7 +2,7 @@
 
 import re
 
-from grt_trust.appraisal import Claims
+from grt_trust.attestation.appraisal import Claims
 from grt_trust.boot.certificates import Role
 from grt_trust.container import Kind, open_signed
 from grt_trust.errors import Malformed, Refused

@@ -28,8 +28,8 @@ from grt.tensors import Array
 from grt.training import TrainingStep
 from grt.training.examples import DataSource, Source, narrow_storage
 from grt_trust import approval, documents
-from grt_trust.appraisal import Claims
 from grt_trust.approval import JOB_REPORT, Challenge, Offer, Secret
+from grt_trust.attestation.appraisal import Claims
 from grt_trust.boot import identity_store
 from grt_trust.boot.keys import SECRET_SIZE, derive_key, derive_secret
 from grt_trust.checkpoints import Resumption

@@ -1,0 +1,1 @@
+"""Deciding whom to trust: policies, the appraisal of certificate chains, reports, and authorities."""
