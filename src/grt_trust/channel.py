@@ -16,11 +16,11 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from grt_trust.attestation.appraisal import Claims, appraise
+from grt_trust.attestation.policy import Policy
 from grt_trust.boot.certificates import UNUSABLE, Credential, Role
 from grt_trust.errors import ChannelBroken, Oversized, Refused
 from grt_trust.framing import MAX_FRAME, FrameReader, frame
 from grt_trust.memory_files import memory_file
-from grt_trust.policy import Policy
 
 PROTOCOL = "grt/1"
 

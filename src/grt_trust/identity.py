@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from grt_trust import sealing
+from grt_trust.attestation.policy import Policy, load_policy
 from grt_trust.boot import identity_store
 from grt_trust.boot.certificates import Role
 from grt_trust.boot.dice import Mode
@@ -19,7 +20,6 @@ from grt_trust.boot.measured_boot import Booted, Configuration, boot
 from grt_trust.boot.measurement import Code, measure
 from grt_trust.container import Kind, sign
 from grt_trust.framing import MAX_FRAME
-from grt_trust.policy import Policy, load_policy
 from grt_trust.release import VERSION
 from grt_trust.report import REPORT, check_nonce
 

@@ -3,10 +3,10 @@
 import re
 
 from grt_trust.attestation.appraisal import Claims
+from grt_trust.attestation.policy import Policy
 from grt_trust.boot.certificates import Role
 from grt_trust.container import Kind, open_signed
 from grt_trust.errors import Malformed, Refused
-from grt_trust.policy import Policy
 
 MAX_NONCE = 256
 REPORT = Kind(b"GRT-ATT\n", 1, "report", MAX_NONCE, Role.DEVICE_REPORTS)

@@ -8,10 +8,10 @@ from gpuspec.hardware import Memory
 from gpuspec.pagetables import PAGE_SIZE
 from gpuspec.shaders import ITEM_SIZES, MAX_RANK
 from gpuspec.skus import Sku
+from grt_trust.attestation.policy import Policy
 from grt_trust.boot.certificates import Role
 from grt_trust.container import Kind, open_signed
 from grt_trust.errors import Malformed, Refused
-from grt_trust.policy import Policy
 from replayer.recording import STATUS_SIZE, Binding, Recording
 from replayer.rules import Rules
 from replayer.tables import Tables

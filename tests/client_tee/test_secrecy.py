@@ -21,11 +21,11 @@ from grt.device import Device
 from grt.home import Home
 from grt.model import Model
 from grt.recording import RecordOptions
+from grt_trust.attestation.policy import load_policy
 from grt_trust.channel import Channel
 from grt_trust.compression import inflate
 from grt_trust.container import open_signed
 from grt_trust.framing import frame
-from grt_trust.policy import load_policy
 from replayer.verify import RECORDING
 from simgpu.memory import BASE
 from support.commands import wait_until

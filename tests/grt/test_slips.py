@@ -8,7 +8,7 @@ import grt
 from grt.cli.app import app
 from grt.home import Home
 from grt.model import Model
-from grt_trust.policy import load_policy
+from grt_trust.attestation.policy import load_policy
 from support.networks import graph_model
 from support.training import node
 

@@ -8,6 +8,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from grt_trust.attestation.appraisal import appraise
+from grt_trust.attestation.policy import Policy, load_policy
 from grt_trust.authority import load_authority
 from grt_trust.boot import dice
 from grt_trust.boot.certificates import Credential, Role, issue, subject_id
@@ -16,7 +17,6 @@ from grt_trust.boot.endorsement import sign_endorsement
 from grt_trust.boot.measured_boot import Booted
 from grt_trust.boot.measurement import measure
 from grt_trust.errors import Refused
-from grt_trust.policy import Policy, load_policy
 from support.parties import booted, fused
 
 ROLES = {"device": Role.DEVICE_TLS, "recorder": Role.RECORDER_SIGNING}

@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from grt_trust import container
+from grt_trust.attestation.policy import load_policy
 from grt_trust.authority import provision
 from grt_trust.boot.certificates import Role
 from grt_trust.container import Kind, open_signed, sign
 from grt_trust.errors import Malformed, Refused
 from grt_trust.identity import Recorder
-from grt_trust.policy import load_policy
 from support.parties import booted, trust
 
 KIND = Kind(b"GRT-TEST", 3, "note", 1 << 16, Role.RECORDER_SIGNING)

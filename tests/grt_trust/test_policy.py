@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from grt.errors import InputError, TrustError
 from grt.home import Home
 from grt.policy_editor import add_root, revoke
+from grt_trust.attestation.policy import TEMPLATE, load_policy, parse_policy
 from grt_trust.boot.certificates import subject_id
 from grt_trust.errors import Malformed, Refused
-from grt_trust.policy import TEMPLATE, load_policy, parse_policy
 from support.parties import edit_policy, trust
 
 STRICT = (

@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from grt_trust.attestation.policy import load_policy
 from grt_trust.authority import provision
 from grt_trust.container import sign
 from grt_trust.errors import Malformed, Refused
 from grt_trust.identity import Recorder
-from grt_trust.policy import load_policy
 from replayer.actions import WriteMemory
 from replayer.verify import RECORDING, open_recording, parse_verified, verify
 from simgpu.memory import NORMAL_BASE

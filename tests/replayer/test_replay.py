@@ -14,11 +14,11 @@ import replayer
 from gpuspec.registers import Reg
 from gpuspec.skus import SKUS
 from grt.model import Model
+from grt_trust.attestation.policy import load_policy
 from grt_trust.authority import provision
 from grt_trust.container import sign
 from grt_trust.errors import Malformed, Refused
 from grt_trust.identity import Recorder
-from grt_trust.policy import load_policy
 from replayer import interpreter
 from replayer.actions import Assign, Branch, Leave, Poll, WriteMemory
 from replayer.expressions import OPERATORS, WORD, Op, Slot, evaluate

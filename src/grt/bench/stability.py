@@ -14,7 +14,7 @@ from grt.bench.rig import warm_rig, zoo_skeleton
 from grt.debug.describe import first_difference
 from grt.recording import RecordOptions
 from grt.tee import Tee
-from grt_trust.policy import load_policy
+from grt_trust.attestation.policy import load_policy
 from replayer.verify import open_recording
 
 _INJECT_EVERY = 4

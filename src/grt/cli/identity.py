@@ -106,8 +106,8 @@ def add(
 
 def list_(as_json: options.Json = False) -> None:
     """Show whom this home trusts, and whom it denies."""
+    from grt_trust.attestation.policy import load_policy
     from grt_trust.boot.roots import own_root
-    from grt_trust.policy import load_policy
 
     home = Home.locate()
     home.ensure()
@@ -165,8 +165,8 @@ def endorse(
     """On the authority's machine: sign an update certificate, for `grt trust add` on its other homes."""
     from grt import engines
     from grt_trust import authority
+    from grt_trust.attestation.policy import MEASUREMENT
     from grt_trust.boot.endorsement import MAX_MEASUREMENTS, sign_endorsement
-    from grt_trust.policy import MEASUREMENT
 
     for each in measurements or ():
         if not re.fullmatch(MEASUREMENT, each):

@@ -15,8 +15,8 @@ from grt.errors import InputError, as_user_errors
 from grt.files import StrPath, read_file
 from grt.home import Home
 from grt_trust.attestation.appraisal import Claims
+from grt_trust.attestation.policy import load_policy
 from grt_trust.container import open_signed
-from grt_trust.policy import load_policy
 from replayer import actions
 from replayer.actions import Action, Step
 from replayer.expressions import Expr, Slot

@@ -30,6 +30,7 @@ from grt.training.examples import DataSource, Source, narrow_storage
 from grt_trust import approval, documents
 from grt_trust.approval import JOB_REPORT, Challenge, Offer, Secret
 from grt_trust.attestation.appraisal import Claims
+from grt_trust.attestation.policy import load_policy
 from grt_trust.boot import identity_store
 from grt_trust.boot.keys import SECRET_SIZE, derive_key, derive_secret
 from grt_trust.checkpoints import Resumption
@@ -37,7 +38,6 @@ from grt_trust.confinement.shortfall import shortfall
 from grt_trust.container import open_signed
 from grt_trust.documents import VERSION, Document
 from grt_trust.manifest import Agreement, ModelCard, PartyKey
-from grt_trust.policy import load_policy
 from grt_trust.streams import FRAME_SIZE, Examples, Purpose, Writer
 from grt_trust.training import DataCard, fields_of
 from replayer.verify import open_recording

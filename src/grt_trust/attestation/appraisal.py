@@ -9,13 +9,13 @@ from typing import NamedTuple
 import msgspec
 from cryptography import x509
 
+from grt_trust.attestation.policy import ENDORSED, Policy, version_key
 from grt_trust.boot import dice, endorsement
 from grt_trust.boot.certificates import UNUSABLE, Role, has_role, is_current, is_issued_by, subject_id
 from grt_trust.boot.measured_boot import Configuration
 from grt_trust.boot.measurement import Code, Party
 from grt_trust.boot.roots import Roots, is_development
 from grt_trust.errors import Refused
-from grt_trust.policy import ENDORSED, Policy, version_key
 
 _ENROL = "if you trust it, run `grt trust export` there, and give the result to `grt trust add` here"
 _OTHER_ROLE = "if you have, see in `grt trust list` for which role"

@@ -12,6 +12,7 @@ from typing import Annotated
 import msgspec
 from cryptography import x509
 
+from grt_trust.attestation.policy import VERSION
 from grt_trust.boot import dice, endorsement, identity_store
 from grt_trust.boot.certificates import (
     UNUSABLE,
@@ -26,7 +27,6 @@ from grt_trust.boot.dice import Cdis, Inputs, Mode
 from grt_trust.boot.keys import derive_key, derive_secret
 from grt_trust.boot.measurement import Code
 from grt_trust.boot.roots import own_root
-from grt_trust.policy import VERSION
 
 BOOT_CONFIG = b"grt boot layer"
 
