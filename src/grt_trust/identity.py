@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from grt_trust import sealing
 from grt_trust.attestation.policy import Policy, load_policy
+from grt_trust.attestation.report import REPORT, check_nonce
 from grt_trust.boot import identity_store
 from grt_trust.boot.certificates import Role
 from grt_trust.boot.dice import Mode
@@ -21,7 +22,6 @@ from grt_trust.boot.measurement import Code, measure
 from grt_trust.container import Kind, sign
 from grt_trust.framing import MAX_FRAME
 from grt_trust.release import VERSION
-from grt_trust.report import REPORT, check_nonce
 
 if TYPE_CHECKING:
     from grt_trust.channel import Channel, Endpoint
