@@ -21,7 +21,7 @@ from cloud_recorder.pool import WorkerLost, WorkerPool
 from cloud_recorder.settings import Settings
 from cloud_recorder.stack import load_stack
 from gpushim.carrier import MAX_CARRIED
-from grt_trust.authority import endorse_if_development
+from grt_trust.attestation.authority import endorse_if_development
 from grt_trust.boot import identity_store
 from grt_trust.channel import Channel
 from grt_trust.errors import Malformed, Refused

@@ -1,6 +1,6 @@
 """The folder that holds all of a user's state: identities, the prediction history and recordings.
 
-`grt_trust.authority` is imported only where it is needed, so that most commands never load cryptography.
+`grt_trust.attestation.authority` is imported only where it is needed, so that most commands never load cryptography.
 """
 
 import os
@@ -51,7 +51,7 @@ class Home:
         with self.reporting():
             if not identity_store.is_provisioned(self.folder):
                 from grt import engines
-                from grt_trust.authority import load_authority, provision
+                from grt_trust.attestation.authority import load_authority, provision
 
                 authority = load_authority(maker) if maker else None
                 # A development authority in the home endorses each engine when it is first used.
@@ -115,7 +115,7 @@ class Home:
     def endorse_if_development(self, measurement: str) -> None:
         """If that cannot be stored, replays still work, and recorders say what is missing."""
         if not (self.folder / identity_store.update_certificate(measurement)).exists():
-            from grt_trust.authority import endorse_if_development
+            from grt_trust.attestation.authority import endorse_if_development
 
             with self.reporting(), suppress(OSError):
                 endorse_if_development(self.folder, measurement)

@@ -13,7 +13,7 @@ from client_tee.service import Service
 from gpushim import messages
 from gpushim.tally import CloudTally
 from gpuspec.skus import DEFAULT_SKU
-from grt_trust.authority import provision
+from grt_trust.attestation.authority import provision
 from grt_trust.boot.measurement import measure
 from grt_trust.channel import Channel
 from grt_trust.container import sign

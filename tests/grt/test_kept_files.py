@@ -28,8 +28,8 @@ from grt.model import Model
 from grt.sealed import Party
 from grt_trust import documents
 from grt_trust.approval import Challenge
+from grt_trust.attestation.authority import install_endorsement, load_authority
 from grt_trust.attestation.policy import load_policy
-from grt_trust.authority import install_endorsement, load_authority
 from grt_trust.boot.certificates import subject_id
 from grt_trust.boot.endorsement import installed_endorsement, parse_endorsement
 from grt_trust.boot.roots import own_root

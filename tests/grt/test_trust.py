@@ -216,7 +216,7 @@ load(simgpu)
 new = [name for name in set(sys.modules) - before if getattr(sys.modules[name], "__file__", None)]
 loaded = {name.partition(".")[0] for name in new}
 print(*(name for name in loaded - sys.stdlib_module_names if not name.startswith("_sysconfigdata")))
-print("grt_trust.authority" in sys.modules)
+print("grt_trust.attestation.authority" in sys.modules)
 """
     packages, has_authority = subprocess.check_output(
         [sys.executable, "-P", "-c", code], text=True

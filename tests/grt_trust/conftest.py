@@ -3,7 +3,7 @@ import itertools
 import pytest
 from cryptography import x509
 
-from grt_trust.authority import load_authority, provision
+from grt_trust.attestation.authority import load_authority, provision
 from grt_trust.boot.certificates import Credential
 
 

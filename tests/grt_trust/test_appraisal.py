@@ -8,8 +8,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from grt_trust.attestation.appraisal import appraise
+from grt_trust.attestation.authority import load_authority
 from grt_trust.attestation.policy import Policy, load_policy
-from grt_trust.authority import load_authority
 from grt_trust.boot import dice
 from grt_trust.boot.certificates import Credential, Role, issue, subject_id
 from grt_trust.boot.dice import Cdis, Mode

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from grt_trust import container
+from grt_trust.attestation.authority import provision
 from grt_trust.attestation.policy import load_policy
-from grt_trust.authority import provision
 from grt_trust.boot.certificates import Role
 from grt_trust.container import Kind, open_signed, sign
 from grt_trust.errors import Malformed, Refused

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from grt_trust.authority import load_authority, provision
+from grt_trust.attestation.authority import load_authority, provision
 from grt_trust.boot.keys import derive_key, key_id
 from grt_trust.errors import Malformed
 from grt_trust.identity import Device, Recorder

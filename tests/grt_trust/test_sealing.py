@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from grt_trust import authority as authorities
+from grt_trust.attestation import authority as authorities
 from grt_trust.boot.dice import Mode
 from grt_trust.boot.endorsement import sign_endorsement
 from grt_trust.boot.measurement import measure

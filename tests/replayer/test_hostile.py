@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from grt_trust.attestation.authority import provision
 from grt_trust.attestation.policy import load_policy
-from grt_trust.authority import provision
 from grt_trust.container import sign
 from grt_trust.errors import Malformed, Refused
 from grt_trust.identity import Recorder

@@ -14,8 +14,8 @@ import replayer
 from gpuspec.registers import Reg
 from gpuspec.skus import SKUS
 from grt.model import Model
+from grt_trust.attestation.authority import provision
 from grt_trust.attestation.policy import load_policy
-from grt_trust.authority import provision
 from grt_trust.container import sign
 from grt_trust.errors import Malformed, Refused
 from grt_trust.identity import Recorder

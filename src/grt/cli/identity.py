@@ -81,7 +81,7 @@ def add(
 ) -> None:
     """Trust another authority, or install an update certificate. Trusting both ways enrols a device."""
     from grt import policy_editor
-    from grt_trust.authority import install_endorsement
+    from grt_trust.attestation.authority import install_endorsement
     from grt_trust.boot.endorsement import parse_endorsement
 
     home = Home.locate()
@@ -164,7 +164,7 @@ def endorse(
 ) -> None:
     """On the authority's machine: sign an update certificate, for `grt trust add` on its other homes."""
     from grt import engines
-    from grt_trust import authority
+    from grt_trust.attestation import authority
     from grt_trust.attestation.policy import MEASUREMENT
     from grt_trust.boot.endorsement import MAX_MEASUREMENTS, sign_endorsement
 
