@@ -3,7 +3,7 @@
 import hashlib
 
 from grt_trust.errors import Malformed, Refused
-from grt_trust.manifest import Agreement, Manifest
+from grt_trust.jobs.manifest import Agreement, Manifest
 from grt_trust.training import fields_of
 from replayer.recording import Recording
 

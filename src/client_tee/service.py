@@ -22,7 +22,7 @@ from grt_trust.approval import JOB_REPORT, Approval, Escrow, claimed_build, read
 from grt_trust.checkpoints import Resumption
 from grt_trust.errors import ChannelBroken, Malformed, Oversized, Refused
 from grt_trust.identity import Device
-from grt_trust.manifest import Manifest
+from grt_trust.jobs.manifest import Manifest
 from replayer.interpreter import Divergence
 from replayer.recording import Recording
 from replayer.replay import BadIndex, Replayer

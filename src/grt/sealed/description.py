@@ -8,7 +8,7 @@ from grt.tensors import shape_text
 from grt_trust.approval import Offer
 from grt_trust.attestation.appraisal import Claims
 from grt_trust.checkpoints import Build, Resumption
-from grt_trust.manifest import Manifest, Port
+from grt_trust.jobs.manifest import Manifest, Port
 from grt_trust.training import TrainingManifest, fields_of
 
 

@@ -17,7 +17,7 @@ from grt.training.plain import checked
 from grt_trust import documents
 from grt_trust.approval import read_manifest
 from grt_trust.attestation.policy import load_policy
-from grt_trust.manifest import Agreement, Manifest, PartyKey
+from grt_trust.jobs.manifest import Agreement, Manifest, PartyKey
 from grt_trust.training import Plan, TrainingManifest, fields_of
 from replayer.recording import Recording as Contents
 from replayer.verify import open_recording

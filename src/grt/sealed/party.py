@@ -37,7 +37,7 @@ from grt_trust.checkpoints import Resumption
 from grt_trust.confinement.shortfall import shortfall
 from grt_trust.container import open_signed
 from grt_trust.documents import VERSION, Document
-from grt_trust.manifest import Agreement, ModelCard, PartyKey
+from grt_trust.jobs.manifest import Agreement, ModelCard, PartyKey
 from grt_trust.streams import FRAME_SIZE, Examples, Purpose, Writer
 from grt_trust.training import DataCard, fields_of
 from replayer.verify import open_recording

@@ -11,7 +11,7 @@ from grt.errors import InputError, TrustError, as_user_errors
 from grt.sealed.sealing import results_in
 from grt.tensors import Array
 from grt.training.parameters import filled
-from grt_trust.manifest import Manifest
+from grt_trust.jobs.manifest import Manifest
 from grt_trust.streams import FRAME_SIZE, WRAPPED_KEY_SIZE, Purpose, Reader, unwrap_key
 from grt_trust.training import WEIGHTS, TrainingManifest
 from replayer.replay import BAD_INDEX

@@ -15,7 +15,7 @@ from grt.errors import InputError, TrustError, as_user_errors
 from grt.model import Model, Split
 from grt.tensors import Array, conform_ports, listing
 from grt_trust import documents
-from grt_trust.manifest import Manifest, ModelCard, PartyKey, Port, Recipe, Stage, check_stages
+from grt_trust.jobs.manifest import Manifest, ModelCard, PartyKey, Port, Recipe, Stage, check_stages
 from grt_trust.streams import FILLER
 
 STAGES_KEY = "grt.stages"  # in a model's metadata

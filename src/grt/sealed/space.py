@@ -7,7 +7,7 @@ from gpuspec.shaders import ITEM_SIZES
 from gpustack import skeleton
 from grt.sealed.model_file import SealedModel
 from grt_trust.checkpoints import HEADING_SIZE
-from grt_trust.manifest import Manifest, Port
+from grt_trust.jobs.manifest import Manifest, Port
 from grt_trust.streams import NOTE_SIZE, WRAPPED_KEY_SIZE, framed_size, stream_size
 from grt_trust.training import TrainingManifest
 

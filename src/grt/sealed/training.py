@@ -16,7 +16,7 @@ from grt.sealed.manifests import of_training
 from grt.sealed.model_file import SealedModel
 from grt.tee import Tee
 from grt_trust.checkpoints import HEADING_SIZE, Resumption, claimed_heading
-from grt_trust.manifest import Agreement
+from grt_trust.jobs.manifest import Agreement
 from grt_trust.streams import seems_whole
 from grt_trust.training import TrainingManifest
 

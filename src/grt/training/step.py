@@ -27,7 +27,7 @@ from grt.training.gradients import softmax_axes
 from grt.training.parameters import Parameters, filled
 from grt.training.rules import Node
 from grt.training.symbols import Symbol, joined
-from grt_trust.manifest import Port, Recipe, Stage
+from grt_trust.jobs.manifest import Port, Recipe, Stage
 from grt_trust.training import LOSS, SETTING_NAMES, SETTINGS, WEIGHTS
 
 DEFAULT_BATCH = 32

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from grt_trust import documents
 from grt_trust.errors import Malformed, Refused
-from grt_trust.manifest import ModelCard, PartyKey, Port, Stage, check_stages
+from grt_trust.jobs.manifest import ModelCard, PartyKey, Port, Stage, check_stages
 from grt_trust.streams import FRAME_SIZE, Purpose, Reader, Writer
 
 KEY = bytes(32)

@@ -18,7 +18,7 @@ from grt.model import Model
 from grt.sealed.language import Tokeniser, chunks, prompt_records
 from grt.sealed.sealing import stages_of
 from grt_models import language
-from grt_trust.manifest import Port
+from grt_trust.jobs.manifest import Port
 from support.commands import wait_until
 from support.networks import compiled
 from support.paths import ROOT

@@ -1,0 +1,1 @@
+"""The formats of sealed jobs: manifests, approvals, encrypted streams and checkpoints."""
