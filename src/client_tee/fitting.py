@@ -4,7 +4,7 @@ import hashlib
 
 from grt_trust.errors import Malformed, Refused
 from grt_trust.jobs.manifest import Agreement, Manifest
-from grt_trust.training import fields_of
+from grt_trust.jobs.training_manifest import fields_of
 from replayer.recording import Recording
 
 MAX_RECORD_SIZE = 32 << 20  # of one step's inputs, and of its results to all receivers

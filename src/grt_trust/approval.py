@@ -23,7 +23,7 @@ from grt_trust.container import Kind, signer_chain
 from grt_trust.documents import VERSION, Document, Hex32, Name, Signed
 from grt_trust.errors import Malformed, Refused
 from grt_trust.jobs.manifest import MAX_PARTIES, Agreement, Manifest
-from grt_trust.training import TrainingManifest
+from grt_trust.jobs.training_manifest import TrainingManifest
 
 JOB_REPORT = Kind(b"GRT-JOB\n", 1, "job attestation", 64 << 10, Role.DEVICE_REPORTS)
 

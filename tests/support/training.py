@@ -15,7 +15,7 @@ from grt.model import Model
 from grt.recording import RecordOptions
 from grt.sealed import Job, SealedData, SealedModel, new_training_manifest
 from grt.training import Plan, TrainingStep
-from grt_trust.training import LOSS, SETTINGS
+from grt_trust.jobs.training_manifest import LOSS, SETTINGS
 from support.networks import graph_model, run_on_engine
 
 

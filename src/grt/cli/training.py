@@ -17,7 +17,7 @@ from grt.files import reading, whole_file
 
 if TYPE_CHECKING:
     from grt.sealed import training
-    from grt_trust.training import Plan
+    from grt_trust.jobs.training_manifest import Plan
 
 Data = Annotated[
     list[Path] | None, Option(metavar="FILE", help="Training: a party's sealed data; one for each.")
@@ -54,7 +54,7 @@ def refuse_options(kind: str, **given: object) -> None:
 
 
 def plan_of(settings: Mapping[str, Any]) -> "Plan":
-    from grt_trust.training import Plan
+    from grt_trust.jobs.training_manifest import Plan
 
     given = {name: value for name, value in settings.items() if value is not None}
     if not {"epochs", "learning_rate"} <= given.keys():

@@ -12,7 +12,7 @@ from client_tee.example_layout import ExampleLayout
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import StrPath, reading
 from grt_trust import documents
-from grt_trust.training import DataCard
+from grt_trust.jobs.training_manifest import DataCard
 
 MAGIC = b"GRT-DAT\n"
 VERSION = 2  # needed only if a field is stored in a narrower type

@@ -9,7 +9,7 @@ from grt_trust.approval import Offer
 from grt_trust.attestation.appraisal import Claims
 from grt_trust.checkpoints import Build, Resumption
 from grt_trust.jobs.manifest import Manifest, Port
-from grt_trust.training import TrainingManifest, fields_of
+from grt_trust.jobs.training_manifest import TrainingManifest, fields_of
 
 
 def describe(manifest: bytes) -> str:

@@ -18,7 +18,7 @@ from grt_trust import documents
 from grt_trust.approval import read_manifest
 from grt_trust.attestation.policy import load_policy
 from grt_trust.jobs.manifest import Agreement, Manifest, PartyKey
-from grt_trust.training import Plan, TrainingManifest, fields_of
+from grt_trust.jobs.training_manifest import Plan, TrainingManifest, fields_of
 from replayer.recording import Recording as Contents
 from replayer.verify import open_recording
 

@@ -38,8 +38,8 @@ from grt_trust.confinement.shortfall import shortfall
 from grt_trust.container import open_signed
 from grt_trust.documents import VERSION, Document
 from grt_trust.jobs.manifest import Agreement, ModelCard, PartyKey
+from grt_trust.jobs.training_manifest import DataCard, fields_of
 from grt_trust.streams import FRAME_SIZE, Examples, Purpose, Writer
-from grt_trust.training import DataCard, fields_of
 from replayer.verify import open_recording
 
 CHALLENGE_SECONDS = 3600

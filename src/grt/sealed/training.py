@@ -17,8 +17,8 @@ from grt.sealed.model_file import SealedModel
 from grt.tee import Tee
 from grt_trust.checkpoints import HEADING_SIZE, Resumption, claimed_heading
 from grt_trust.jobs.manifest import Agreement
+from grt_trust.jobs.training_manifest import TrainingManifest
 from grt_trust.streams import seems_whole
-from grt_trust.training import TrainingManifest
 
 
 class Progress(NamedTuple):

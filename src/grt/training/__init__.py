@@ -2,6 +2,6 @@
 
 from grt.training.plain import Trainer
 from grt.training.step import TrainingStep
-from grt_trust.training import Plan
+from grt_trust.jobs.training_manifest import Plan
 
 __all__ = ["Plan", "Trainer", "TrainingStep"]

@@ -13,7 +13,7 @@ from grt.files import StrPath
 from grt.tensors import Array, as_array, canonical, listing, shape_text
 from grt.training.columns import Column, array_column, cifar_columns, npy_column, npz_columns
 from grt_trust.jobs.manifest import Port
-from grt_trust.training import Storage
+from grt_trust.jobs.training_manifest import Storage
 
 # An .npz or .bin file, or arrays by name, of which each may be the path of an .npy file.
 DataSource = StrPath | Mapping[str, ArrayLike | StrPath]

@@ -28,7 +28,7 @@ from grt.training.parameters import Parameters, filled
 from grt.training.rules import Node
 from grt.training.symbols import Symbol, joined
 from grt_trust.jobs.manifest import Port, Recipe, Stage
-from grt_trust.training import LOSS, SETTING_NAMES, SETTINGS, WEIGHTS
+from grt_trust.jobs.training_manifest import LOSS, SETTING_NAMES, SETTINGS, WEIGHTS
 
 DEFAULT_BATCH = 32
 MAX_BATCH = 1 << 16
