@@ -5,8 +5,8 @@ from collections.abc import Generator, Sequence
 from client_tee.commands import Stepped
 from client_tee.inference import Crossing, Entry
 from client_tee.sealed_job import SealedJob, Steps
-from grt_trust.approval import Escrow
 from grt_trust.errors import Refused
+from grt_trust.jobs.approval import Escrow
 from grt_trust.jobs.manifest import Manifest, Stage
 from grt_trust.streams import FILLER, NOTE_SIZE, Purpose, Reader, Writer
 from replayer.replay import BAD_INDEX, BadIndex, Replayer

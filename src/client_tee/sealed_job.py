@@ -8,8 +8,8 @@ from collections.abc import Generator, Iterable
 
 from client_tee.commands import Stepped
 from client_tee.inference import Crossing, Entry
-from grt_trust.approval import Escrow
 from grt_trust.errors import Refused
+from grt_trust.jobs.approval import Escrow
 from grt_trust.jobs.manifest import ModelCard, Stage
 from grt_trust.streams import Purpose, Reader
 from replayer.recording import Binding

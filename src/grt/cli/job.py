@@ -150,7 +150,7 @@ def attest(
     from grt.sealed.manifests import parsed
     from grt.sealed.training import resumption
     from grt.tee import Tee
-    from grt_trust.approval import claimed_build
+    from grt_trust.jobs.approval import claimed_build
 
     check_output(output, manifest, recording, *challenge or (), *filter(None, [checkpoint]))
     text, challenges = (

@@ -23,7 +23,7 @@ from grt.sealed.model_file import SealedModel
 from grt.sealed.training import Progress, resumption
 from grt.tee import Tee
 from grt_trust import documents
-from grt_trust.approval import Challenge
+from grt_trust.jobs.approval import Challenge
 
 
 class RequestRefused(TrustError):

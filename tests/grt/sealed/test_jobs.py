@@ -21,7 +21,7 @@ from grt.sealed import Job, Party, SealedModel, describe
 from grt.sealed.manifests import parsed
 from grt.tee import Tee
 from grt_trust import documents
-from grt_trust.approval import Approval
+from grt_trust.jobs.approval import Approval
 from simgpu.memory import BASE
 from support.commands import Device, is_running, wait_until
 from support.parties import trust
