@@ -109,7 +109,7 @@ class BeginJob(_Message):
     manifest: bytes
     recording: bytes
     nonces: dict[str, str]
-    resumes: bytes | None = None  # a `grt_trust.checkpoints.Resumption`, in JSON
+    resumes: bytes | None = None  # a `grt_trust.jobs.checkpoints.Resumption`, in JSON
 
 
 class Approve(_Message):

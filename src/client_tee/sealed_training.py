@@ -14,9 +14,9 @@ from client_tee.inference import Crossing
 from client_tee.order import Order
 from client_tee.sealed_job import SealedJob, Steps
 from grt_trust.boot.keys import derive_secret
-from grt_trust.checkpoints import Build, Heading, Resumption
 from grt_trust.errors import Refused
 from grt_trust.jobs.approval import Escrow, Secret
+from grt_trust.jobs.checkpoints import Build, Heading, Resumption
 from grt_trust.jobs.training_manifest import LOSS, SETTINGS, WEIGHTS, TrainingManifest
 from grt_trust.streams import FRAME_SIZE, Examples, Purpose, Reader, Writer, wrap_key
 from replayer.replay import BadIndex, Replayer

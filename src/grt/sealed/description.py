@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from grt.sealed.manifests import parsed
 from grt.tensors import shape_text
 from grt_trust.attestation.appraisal import Claims
-from grt_trust.checkpoints import Build, Resumption
 from grt_trust.jobs.approval import Offer
+from grt_trust.jobs.checkpoints import Build, Resumption
 from grt_trust.jobs.manifest import Manifest, Port
 from grt_trust.jobs.training_manifest import TrainingManifest, fields_of
 

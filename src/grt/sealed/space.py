@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from gpuspec.shaders import ITEM_SIZES
 from gpustack import skeleton
 from grt.sealed.model_file import SealedModel
-from grt_trust.checkpoints import HEADING_SIZE
+from grt_trust.jobs.checkpoints import HEADING_SIZE
 from grt_trust.jobs.manifest import Manifest, Port
 from grt_trust.jobs.training_manifest import TrainingManifest
 from grt_trust.streams import NOTE_SIZE, WRAPPED_KEY_SIZE, framed_size, stream_size

@@ -10,7 +10,7 @@ import pytest
 import grt
 from grt.sealed import space
 from grt.sealed.manifests import parsed
-from grt_trust.checkpoints import claimed_heading
+from grt_trust.jobs.checkpoints import claimed_heading
 from support.commands import GRT, Device
 from support.disks import on_small_disk, with_file_limit
 from support.sealed import waiting
