@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from gpuspec.shaders import ITEM_SIZES
 from grt_trust.errors import Malformed
+from grt_trust.jobs.sealed_streams import TAG_SIZE
 from grt_trust.jobs.training_manifest import DataCard, Storage
-from grt_trust.streams import TAG_SIZE
 
 
 class ExampleLayout:

@@ -8,7 +8,7 @@ from client_tee.sealed_job import SealedJob, Steps
 from grt_trust.errors import Refused
 from grt_trust.jobs.approval import Escrow
 from grt_trust.jobs.manifest import Manifest, Stage
-from grt_trust.streams import FILLER, NOTE_SIZE, Purpose, Reader, Writer
+from grt_trust.jobs.sealed_streams import FILLER, NOTE_SIZE, Purpose, Reader, Writer
 from replayer.replay import BAD_INDEX, BadIndex, Replayer
 from simgpu.gpu import SimulatedGpu
 

@@ -11,7 +11,7 @@ from client_tee.inference import Crossing, Entry
 from grt_trust.errors import Refused
 from grt_trust.jobs.approval import Escrow
 from grt_trust.jobs.manifest import ModelCard, Stage
-from grt_trust.streams import Purpose, Reader
+from grt_trust.jobs.sealed_streams import Purpose, Reader
 from replayer.recording import Binding
 from replayer.replay import Replayer
 from simgpu.gpu import SimulatedGpu

@@ -17,8 +17,8 @@ from grt_trust.boot.keys import derive_secret
 from grt_trust.errors import Refused
 from grt_trust.jobs.approval import Escrow, Secret
 from grt_trust.jobs.checkpoints import Build, Heading, Resumption
+from grt_trust.jobs.sealed_streams import FRAME_SIZE, Examples, Purpose, Reader, Writer, wrap_key
 from grt_trust.jobs.training_manifest import LOSS, SETTINGS, WEIGHTS, TrainingManifest
-from grt_trust.streams import FRAME_SIZE, Examples, Purpose, Reader, Writer, wrap_key
 from replayer.replay import BadIndex, Replayer
 from simgpu.gpu import SimulatedGpu
 

@@ -215,7 +215,7 @@ def _starting(given: _Given, name: str, stack: contextlib.ExitStack) -> "Iterato
 
 def _check_requests(paths: Iterable[Path]) -> None:
     """Names the file at fault. For one that is no request at all, the TEE would end the job."""
-    from grt_trust.streams import claimed_number
+    from grt_trust.jobs.sealed_streams import claimed_number
 
     numbers = {}
     for path in filter(os.path.isfile, paths):  # a pipe can be read only once

@@ -39,8 +39,8 @@ from grt_trust.jobs import approval
 from grt_trust.jobs.approval import JOB_REPORT, Challenge, Offer, Secret
 from grt_trust.jobs.checkpoints import Resumption
 from grt_trust.jobs.manifest import Agreement, ModelCard, PartyKey
+from grt_trust.jobs.sealed_streams import FRAME_SIZE, Examples, Purpose, Writer
 from grt_trust.jobs.training_manifest import DataCard, fields_of
-from grt_trust.streams import FRAME_SIZE, Examples, Purpose, Writer
 from replayer.verify import open_recording
 
 CHALLENGE_SECONDS = 3600

@@ -12,8 +12,8 @@ from grt.sealed.sealing import results_in
 from grt.tensors import Array
 from grt.training.parameters import filled
 from grt_trust.jobs.manifest import Manifest
+from grt_trust.jobs.sealed_streams import FRAME_SIZE, WRAPPED_KEY_SIZE, Purpose, Reader, unwrap_key
 from grt_trust.jobs.training_manifest import WEIGHTS, TrainingManifest
-from grt_trust.streams import FRAME_SIZE, WRAPPED_KEY_SIZE, Purpose, Reader, unwrap_key
 from replayer.replay import BAD_INDEX
 
 

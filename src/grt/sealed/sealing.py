@@ -16,7 +16,7 @@ from grt.model import Model, Split
 from grt.tensors import Array, conform_ports, listing
 from grt_trust import documents
 from grt_trust.jobs.manifest import Manifest, ModelCard, PartyKey, Port, Recipe, Stage, check_stages
-from grt_trust.streams import FILLER
+from grt_trust.jobs.sealed_streams import FILLER
 
 STAGES_KEY = "grt.stages"  # in a model's metadata
 

@@ -8,8 +8,8 @@ from gpustack import skeleton
 from grt.sealed.model_file import SealedModel
 from grt_trust.jobs.checkpoints import HEADING_SIZE
 from grt_trust.jobs.manifest import Manifest, Port
+from grt_trust.jobs.sealed_streams import NOTE_SIZE, WRAPPED_KEY_SIZE, framed_size, stream_size
 from grt_trust.jobs.training_manifest import TrainingManifest
-from grt_trust.streams import NOTE_SIZE, WRAPPED_KEY_SIZE, framed_size, stream_size
 
 # Nobody knows how often a stage will repeat. This holds about 9,000 tokens of a language model.
 REPEATS_SIZE = 256 << 10

@@ -17,8 +17,8 @@ from grt.sealed.model_file import SealedModel
 from grt.tee import Tee
 from grt_trust.jobs.checkpoints import HEADING_SIZE, Resumption, claimed_heading
 from grt_trust.jobs.manifest import Agreement
+from grt_trust.jobs.sealed_streams import seems_whole
 from grt_trust.jobs.training_manifest import TrainingManifest
-from grt_trust.streams import seems_whole
 
 
 class Progress(NamedTuple):

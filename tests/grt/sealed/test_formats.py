@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from grt_trust import documents
 from grt_trust.errors import Malformed, Refused
 from grt_trust.jobs.manifest import ModelCard, PartyKey, Port, Stage, check_stages
-from grt_trust.streams import FRAME_SIZE, Purpose, Reader, Writer
+from grt_trust.jobs.sealed_streams import FRAME_SIZE, Purpose, Reader, Writer
 
 KEY = bytes(32)
 seeded = settings(derandomize=True, deadline=None, max_examples=200)

@@ -23,7 +23,7 @@ from grt.home import Home
 from grt.sealed import Party, SealedModel
 from grt_trust import documents
 from grt_trust.jobs.approval import Approval, read_manifest
-from grt_trust.streams import Purpose, Reader
+from grt_trust.jobs.sealed_streams import Purpose, Reader
 from support.sealed import WEIGHT, opened
 
 KEPT = Path(__file__).with_name("release_0_1")

@@ -18,8 +18,8 @@ from grt.training import Trainer, TrainingStep
 from grt.training.columns import npy_column, npz_columns
 from grt.training.examples import load_examples
 from grt_trust.errors import Malformed
+from grt_trust.jobs.sealed_streams import Examples
 from grt_trust.jobs.training_manifest import Storage, fields_of
-from grt_trust.streams import Examples
 from support.commands import Device
 from support.training import network, node, opened
 
