@@ -26,13 +26,13 @@ from grt.debug.timeline import read_totals
 from grt.home import Home
 from grt.model import Model
 from grt.sealed import Party
-from grt_trust import documents
 from grt_trust.attestation.authority import install_endorsement, load_authority
 from grt_trust.attestation.policy import load_policy
 from grt_trust.boot.certificates import subject_id
 from grt_trust.boot.endorsement import installed_endorsement, parse_endorsement
 from grt_trust.boot.roots import own_root
 from grt_trust.identity import Device, Recorder
+from grt_trust.jobs import documents
 from grt_trust.jobs.approval import Challenge
 
 KEPT = Path(__file__).with_name("release_0_1")

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from client_tee.example_layout import ExampleLayout
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import StrPath, reading
-from grt_trust import documents
+from grt_trust.jobs import documents
 from grt_trust.jobs.training_manifest import DataCard
 
 MAGIC = b"GRT-DAT\n"

@@ -14,8 +14,8 @@ from grt.sealed.data_file import SealedData
 from grt.sealed.model_file import SealedModel
 from grt.tensors import listing
 from grt.training.plain import checked
-from grt_trust import documents
 from grt_trust.attestation.policy import load_policy
+from grt_trust.jobs import documents
 from grt_trust.jobs.approval import read_manifest
 from grt_trust.jobs.manifest import Agreement, Manifest, PartyKey
 from grt_trust.jobs.training_manifest import Plan, TrainingManifest, fields_of

@@ -14,7 +14,7 @@ from gpustack import skeleton
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import StrPath, reading
 from grt.sources import SEALED_MAGIC
-from grt_trust import documents
+from grt_trust.jobs import documents
 from grt_trust.jobs.manifest import ModelCard
 
 VERSION = 1

@@ -27,17 +27,16 @@ from grt.sealed.results import Results, Trained, open_trained
 from grt.tensors import Array
 from grt.training import TrainingStep
 from grt.training.examples import DataSource, Source, narrow_storage
-from grt_trust import documents
 from grt_trust.attestation.appraisal import Claims
 from grt_trust.attestation.policy import load_policy
 from grt_trust.boot import identity_store
 from grt_trust.boot.keys import SECRET_SIZE, derive_key, derive_secret
 from grt_trust.confinement.shortfall import shortfall
 from grt_trust.container import open_signed
-from grt_trust.documents import VERSION, Document
-from grt_trust.jobs import approval
+from grt_trust.jobs import approval, documents
 from grt_trust.jobs.approval import JOB_REPORT, Challenge, Offer, Secret
 from grt_trust.jobs.checkpoints import Resumption
+from grt_trust.jobs.documents import VERSION, Document
 from grt_trust.jobs.manifest import Agreement, ModelCard, PartyKey
 from grt_trust.jobs.sealed_streams import FRAME_SIZE, Examples, Purpose, Writer
 from grt_trust.jobs.training_manifest import DataCard, fields_of

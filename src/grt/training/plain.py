@@ -17,7 +17,7 @@ from grt.tee import wiring
 from grt.tensors import Array
 from grt.training.examples import DataSource, load_examples
 from grt.training.step import TrainingStep
-from grt_trust.documents import in_plain_words
+from grt_trust.jobs.documents import in_plain_words
 from grt_trust.jobs.training_manifest import Plan
 
 

@@ -12,16 +12,16 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.hpke import AEAD, KDF, KEM, Suite
 
-from grt_trust import documents
 from grt_trust.boot import dice
 from grt_trust.boot.certificates import Role
 from grt_trust.boot.keys import SECRET_SIZE, derive_secret
 from grt_trust.boot.measured_boot import Configuration
 from grt_trust.boot.measurement import Code
 from grt_trust.container import Kind, signer_chain
-from grt_trust.documents import VERSION, Document, Hex32, Name, Signed
 from grt_trust.errors import Malformed, Refused
+from grt_trust.jobs import documents
 from grt_trust.jobs.checkpoints import Build, Resumption
+from grt_trust.jobs.documents import VERSION, Document, Hex32, Name, Signed
 from grt_trust.jobs.manifest import MAX_PARTIES, Agreement, Manifest
 from grt_trust.jobs.training_manifest import TrainingManifest
 

@@ -13,8 +13,8 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from grt_trust.boot.keys import derive_secret
-from grt_trust.documents import Hex32, Name, Part
 from grt_trust.errors import Malformed, Refused
+from grt_trust.jobs.documents import Hex32, Name, Part
 
 MAGIC = b"GRT-CKP\n"
 VERSION = 2

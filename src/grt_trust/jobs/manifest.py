@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from grt_trust.documents import Document, Hex20, Hex32, Name, Part, Printable, Signed
 from grt_trust.errors import Malformed, Refused
+from grt_trust.jobs.documents import Document, Hex20, Hex32, Name, Part, Printable, Signed
 
 MAX_PARTIES = 64
 MAX_STAGES = 16

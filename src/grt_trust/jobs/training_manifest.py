@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from grt_trust.documents import Hex32, Name, Part, Printable, Signed
 from grt_trust.errors import Malformed, Refused
+from grt_trust.jobs.documents import Hex32, Name, Part, Printable, Signed
 from grt_trust.jobs.manifest import MAX_PARTIES, Agreement, Count, ModelCard, PartyKey, Port
 
 MAX_EPOCHS = 100_000

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from grt_trust import documents
 from grt_trust.errors import Malformed, Refused
+from grt_trust.jobs import documents
 from grt_trust.jobs.manifest import ModelCard, PartyKey, Port, Stage, check_stages
 from grt_trust.jobs.sealed_streams import FRAME_SIZE, Purpose, Reader, Writer
 

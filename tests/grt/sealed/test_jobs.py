@@ -20,7 +20,7 @@ from grt.recording import RecordOptions
 from grt.sealed import Job, Party, SealedModel, describe
 from grt.sealed.manifests import parsed
 from grt.tee import Tee
-from grt_trust import documents
+from grt_trust.jobs import documents
 from grt_trust.jobs.approval import Approval
 from simgpu.memory import BASE
 from support.commands import Device, is_running, wait_until

@@ -21,7 +21,7 @@ import grt
 from gpustack import skeleton
 from grt.home import Home
 from grt.sealed import Party, SealedModel
-from grt_trust import documents
+from grt_trust.jobs import documents
 from grt_trust.jobs.approval import Approval, read_manifest
 from grt_trust.jobs.sealed_streams import Purpose, Reader
 from support.sealed import WEIGHT, opened
