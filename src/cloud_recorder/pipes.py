@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from cloud_recorder import notes
 from gpushim import messages
 from gpushim.messages import Batch, Report, WriteBack
-from grt_trust.framing import read_frame, write_frame
+from grt_trust.os.framing import read_frame, write_frame
 
 _WORKER_BEAT_SECONDS = 0.5
 _RUNNER_BEAT_SECONDS = 0.1

@@ -20,7 +20,7 @@ from drivershim.stream import Log
 from gpushim import messages
 from gpushim.messages import Batch, Commit, Plan, ProtocolError, Report, WriteBack
 from grt_trust.confinement import confine_worker
-from grt_trust.framing import read_frame, write_frame
+from grt_trust.os.framing import read_frame, write_frame
 
 MAX_RESTARTS = 5000
 RUNNER_SILENCE_SECONDS = 30.0

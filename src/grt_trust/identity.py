@@ -20,7 +20,7 @@ from grt_trust.boot.dice import Mode
 from grt_trust.boot.measured_boot import Booted, Configuration, boot
 from grt_trust.boot.measurement import Code, measure
 from grt_trust.container import Kind, sign
-from grt_trust.framing import MAX_FRAME
+from grt_trust.os.framing import MAX_FRAME
 from grt_trust.release import VERSION
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from grt_trust.boot.certificates import Credential, Role, subject_id
 from grt_trust.boot.dice import Mode
 from grt_trust.channel import Channel, Endpoint
 from grt_trust.errors import ChannelBroken, Refused
-from grt_trust.framing import MAX_FRAME
 from grt_trust.identity import Device, Recorder
+from grt_trust.os.framing import MAX_FRAME
 from support.parties import booted, fused, trust
 
 UNTRUSTED_RECORDER = "the recorder is not trusted by this device: "

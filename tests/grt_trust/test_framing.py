@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from grt_trust.framing import MAX_FRAME, FrameReader, frame, read_frame, write_frame
+from grt_trust.os.framing import MAX_FRAME, FrameReader, frame, read_frame, write_frame
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -65,5 +65,5 @@ def test_a_cut_or_oversized_frame_is_not_a_clean_end(tmp_path, kept, limit, erro
 
 
 def test_framing_loads_no_library():
-    code = "import sys, grt_trust.framing; print({'ssl', 'cryptography', 'zstandard'} & set(sys.modules))"
+    code = "import sys, grt_trust.os.framing; print({'ssl', 'cryptography', 'zstandard'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -1,0 +1,1 @@
+"""What every process needs from the operating system: pipes, memory files, limits and a sandbox."""
