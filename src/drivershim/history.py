@@ -12,7 +12,7 @@ from zlib import crc32
 
 import msgspec
 
-from grt_trust.compression import deflate, inflate
+from grt_trust.os.compression import deflate, inflate
 
 VERSION = 1
 MAX_ENTRIES = 20_000

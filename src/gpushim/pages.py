@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from gpushim.messages import SYNC_CHUNK, Pages, ProtocolError
 from gpuspec.pagetables import PAGE_SIZE
-from grt_trust.compression import deflate, inflate
+from grt_trust.os.compression import deflate, inflate
 
 Range = tuple[int, int]  # address, size
 

@@ -18,8 +18,8 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from grt_trust.attestation.appraisal import Claims, appraise, party_of
 from grt_trust.attestation.policy import Policy
 from grt_trust.boot.certificates import UNUSABLE, Credential, Role, public_key
-from grt_trust.compression import deflate, inflate
 from grt_trust.errors import Malformed, Refused
+from grt_trust.os.compression import deflate, inflate
 
 _MAGIC_SIZE = 8
 _HEADER = struct.Struct(f"<{_MAGIC_SIZE}sII")

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from drivershim import history as history_module
 from drivershim.history import History
-from grt_trust.compression import deflate
+from grt_trust.os.compression import deflate
 
 
 def observe(history, site, value, confidence=1):

@@ -6,7 +6,7 @@ import zstandard
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from grt_trust.compression import deflate, inflate
+from grt_trust.os.compression import deflate, inflate
 
 
 @settings(derandomize=True, deadline=None, database=None)
