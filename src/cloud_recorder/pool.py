@@ -20,8 +20,8 @@ from cloud_recorder.metrics import Metrics
 from cloud_recorder.settings import Settings
 from cloud_recorder.stack import Stack
 from grt_trust.confinement.shortfall import shortfall
-from grt_trust.memory_files import Seal, memory_file, seal
 from grt_trust.os.framing import FrameReader, frame
+from grt_trust.os.memory_files import Seal, memory_file, seal
 
 _READ_SIZE = 1 << 20
 _START_SECONDS = 30.0  # at least; Python may be starting on a crowded machine

@@ -5,7 +5,7 @@ import mmap
 import os
 from importlib import resources
 
-from grt_trust.memory_files import memory_file
+from grt_trust.os.memory_files import memory_file
 
 TRAP_OP = 64  # the host call that `trap.c` makes
 

@@ -19,8 +19,8 @@ from grt_trust.attestation.appraisal import Claims, appraise
 from grt_trust.attestation.policy import Policy
 from grt_trust.boot.certificates import UNUSABLE, Credential, Role
 from grt_trust.errors import ChannelBroken, Oversized, Refused
-from grt_trust.memory_files import memory_file
 from grt_trust.os.framing import MAX_FRAME, FrameReader, frame
+from grt_trust.os.memory_files import memory_file
 
 PROTOCOL = "grt/1"
 

@@ -15,7 +15,7 @@ import pytest
 
 from grt_trust.confinement import MECHANISMS, landlock
 from grt_trust.confinement.syscalls import ARCHITECTURES, CONDITIONAL, SECCOMP
-from grt_trust.memory_files import memory_file
+from grt_trust.os.memory_files import memory_file
 
 ARCHITECTURE = ARCHITECTURES.get(os.uname().machine)
 KERNEL_OFFERS = {
@@ -220,7 +220,7 @@ def test_tls_works_afterwards(outcome):
     dates = datetime.datetime(2000, 1, 1), datetime.datetime(9999, 1, 1)
     builder = x509.CertificateBuilder(name, name, key.public_key(), 1, *dates)
     pem = builder.sign(key, None).public_bytes(s.Encoding.PEM)
-    from grt_trust.memory_files import memory_file
+    from grt_trust.os.memory_files import memory_file
     fd = memory_file("identity")
     os.write(fd, key.private_bytes(s.Encoding.PEM, s.PrivateFormat.PKCS8, s.NoEncryption()) + pem)
     serving, calling = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

@@ -20,7 +20,7 @@ from gpuspec.hardware import Registers
 from gpuspec.registers import WINDOW_SIZE
 from gpustack.kernel.allocator import PhysicalAllocator
 from gpustack.kernel.dma import DmaMemory
-from grt_trust.memory_files import memory_file
+from grt_trust.os.memory_files import memory_file
 
 DeviceTree = Mapping[str, int | str | tuple[str, ...]]
 Handler = Callable[[int, int, int, int, int, int], int | None]
