@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from grt_trust.errors import Malformed
-from grt_trust.text import decode_text
+from grt_trust.os.text import decode_text
 
 FORMAT = 1
 MAX_FILE_SIZE = 64 << 10

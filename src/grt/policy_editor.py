@@ -16,7 +16,7 @@ from grt_trust.attestation.policy import ID, MEASUREMENT, load_policy, parse_pol
 from grt_trust.boot import identity_store
 from grt_trust.boot.certificates import is_current, subject_id
 from grt_trust.boot.roots import own_root, parse_root
-from grt_trust.text import decode_text
+from grt_trust.os.text import decode_text
 
 SECTIONS = ("devices", "recorders")
 

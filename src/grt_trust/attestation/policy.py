@@ -17,7 +17,7 @@ from grt_trust.boot.certificates import subject_id
 from grt_trust.boot.measurement import Party
 from grt_trust.boot.roots import Roots, parse_root
 from grt_trust.errors import Malformed, Refused
-from grt_trust.text import decode_text
+from grt_trust.os.text import decode_text
 
 FORMAT = 1
 ENDORSED = "endorsed"

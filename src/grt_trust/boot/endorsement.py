@@ -10,7 +10,7 @@ from cryptography.exceptions import InvalidSignature
 from grt_trust.boot import identity_store
 from grt_trust.boot.certificates import Credential, public_key, subject_id
 from grt_trust.errors import Malformed
-from grt_trust.text import decode_text
+from grt_trust.os.text import decode_text
 
 VERSION = 1
 MAX_MEASUREMENTS = 32  # it travels in every handshake and recording

@@ -8,7 +8,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from grt_trust.errors import Malformed
-from grt_trust.text import decode_text
+from grt_trust.os.text import decode_text
 
 VERSION = 1
 MAX_SIZE = 4 << 20
