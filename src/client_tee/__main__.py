@@ -21,7 +21,7 @@ from grt_trust.errors import Malformed, Refused
 from grt_trust.identity import Device
 from grt_trust.os.framing import read_frame, write_frame
 from grt_trust.os.memory_files import memory_file
-from grt_trust.process_limits import explain_shortage
+from grt_trust.os.process_limits import explain_shortage
 from simgpu.engine import Engine, Unavailable
 
 

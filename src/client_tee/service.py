@@ -17,13 +17,13 @@ from client_tee.sealed_training import SealedTraining
 from gpushim.device import StrayGpuAccess
 from gpushim.messages import Blame, ProtocolError
 from gpuspec.skus import SKUS
-from grt_trust import process_limits
 from grt_trust.errors import ChannelBroken, Malformed, Oversized, Refused
 from grt_trust.identity import Device
 from grt_trust.jobs import documents
 from grt_trust.jobs.approval import JOB_REPORT, Approval, Escrow, claimed_build, read_manifest
 from grt_trust.jobs.checkpoints import Resumption
 from grt_trust.jobs.manifest import Manifest
+from grt_trust.os import process_limits
 from replayer.interpreter import Divergence
 from replayer.recording import Recording
 from replayer.replay import BadIndex, Replayer

@@ -16,7 +16,7 @@ from gpustack.driver.sources import device_tree
 from gpustack.kernel.machine import Handler, Kernel
 from gpustack.program import Place, Region, Tensor
 from gpustack.runtime import Runtime
-from grt_trust import process_limits
+from grt_trust.os import process_limits
 from replayer.recording import STATUS_SIZE, Binding, Recording
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from grt_trust.errors import Malformed, Refused
-from grt_trust.process_limits import unworkable_limit
+from grt_trust.os.process_limits import unworkable_limit
 
 
 class Error(Exception):

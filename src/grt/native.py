@@ -19,7 +19,7 @@ from gpustack.toolchain import ToolchainError
 from grt import engines
 from grt.errors import GpuError, InputError
 from grt.model import Split
-from grt_trust.process_limits import fitting_mapping_size, out_of_memory
+from grt_trust.os.process_limits import fitting_mapping_size, out_of_memory
 from replayer.replay import BAD_INDEX
 from simgpu.cores import Cores
 from simgpu.engine import EngineFailure, Unavailable

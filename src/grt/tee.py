@@ -30,8 +30,8 @@ from grt.errors import (
     require_workable_limits,
 )
 from grt.home import Home
-from grt_trust import process_limits
 from grt_trust.boot.measurement import measure
+from grt_trust.os import process_limits
 from grt_trust.os.framing import MAX_FRAME, read_frame, write_frame
 from grt_trust.os.memory_files import Seal, memory_file, seal
 

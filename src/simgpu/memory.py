@@ -9,7 +9,7 @@ import mmap
 from collections.abc import Callable, Set
 
 from gpuspec.faults import Code, Fault
-from grt_trust.process_limits import sparse_mapping
+from grt_trust.os.process_limits import sparse_mapping
 from simgpu.engine import Buffer
 
 BASE = 0x8000_0000

@@ -5,7 +5,7 @@ import signal
 import sys
 
 from grt.errors import Error, InputError, require_workable_limits
-from grt_trust.process_limits import explain_shortage
+from grt_trust.os.process_limits import explain_shortage
 
 _INTERRUPTED = 128 + signal.SIGINT
 _COLLECT_EVERY = 100_000  # allocations; the default spends a tenth of a command on collecting its imports
