@@ -16,9 +16,9 @@ import msgspec
 from client_tee.commands import Command, Failure, Settings
 from grt_trust.boot.dice import Mode
 from grt_trust.boot.measurement import measure
-from grt_trust.confinement import confine_tee
 from grt_trust.errors import Malformed, Refused
 from grt_trust.identity import Device
+from grt_trust.os.confinement import confine_tee
 from grt_trust.os.framing import read_frame, write_frame
 from grt_trust.os.memory_files import memory_file
 from grt_trust.os.process_limits import explain_shortage

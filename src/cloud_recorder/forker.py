@@ -18,7 +18,7 @@ from cloud_recorder import worker
 from cloud_recorder.limits import Limits
 from cloud_recorder.pipes import DaemonPipe
 from cloud_recorder.stack import Stack
-from grt_trust.confinement.linux import die_with_parent, prctl
+from grt_trust.os.confinement.linux import die_with_parent, prctl
 from grt_trust.os.framing import read_frame
 
 PID = struct.Struct("<q")

@@ -19,7 +19,7 @@ from cloud_recorder.logs import log
 from cloud_recorder.metrics import Metrics
 from cloud_recorder.settings import Settings
 from cloud_recorder.stack import Stack
-from grt_trust.confinement.shortfall import shortfall
+from grt_trust.os.confinement.shortfall import shortfall
 from grt_trust.os.framing import FrameReader, frame
 from grt_trust.os.memory_files import Seal, memory_file, seal
 

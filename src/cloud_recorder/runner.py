@@ -22,8 +22,8 @@ from gpushim.messages import ProtocolError
 from gpushim.tally import CloudTally
 from gpustack.kernel.machine import KernelPanic, ProbeError
 from gpustack.runtime import JobFault, OutOfMemory, WrongGpu
-from grt_trust.confinement import confine_fork
-from grt_trust.confinement.linux import die_with_parent
+from grt_trust.os.confinement import confine_fork
+from grt_trust.os.confinement.linux import die_with_parent
 
 # A limit can strike in the middle of a note, so a runner tells of it by its exit status.
 _OUT_OF_MEMORY, _OUT_OF_TIME = 3, 4

@@ -19,7 +19,7 @@ from cloud_recorder.stack import Stack
 from drivershim.stream import Log
 from gpushim import messages
 from gpushim.messages import Batch, Commit, Plan, ProtocolError, Report, WriteBack
-from grt_trust.confinement import confine_worker
+from grt_trust.os.confinement import confine_worker
 from grt_trust.os.framing import read_frame, write_frame
 
 MAX_RESTARTS = 5000

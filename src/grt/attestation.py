@@ -14,8 +14,8 @@ from grt_trust.attestation.appraisal import Claims, examine
 from grt_trust.attestation.policy import load_policy
 from grt_trust.attestation.report import REPORT, check_nonce, verify_report
 from grt_trust.boot.roots import own_root
-from grt_trust.confinement.shortfall import shortfall
 from grt_trust.container import signer_chain
+from grt_trust.os.confinement.shortfall import shortfall
 from grt_trust.os.text import decode_text
 
 MAX_REPORT_SIZE = 128 << 10

@@ -11,8 +11,8 @@ import pytest
 from cloud_recorder.metrics import Metrics
 from cloud_recorder.pool import WorkerPool
 from cloud_recorder.settings import Settings
-from grt_trust.confinement import landlock
-from grt_trust.confinement.syscalls import ARCHITECTURES
+from grt_trust.os.confinement import landlock
+from grt_trust.os.confinement.syscalls import ARCHITECTURES
 from support.loopback import stack
 
 needs_seccomp = pytest.mark.skipif(

@@ -23,7 +23,7 @@ from gpushim.device import GpuShim
 from gpushim.messages import Batch, Failed, Report, Request
 from gpustack.driver.sources import driver_files
 from gpustack.toolchain import preprocess
-from grt_trust.confinement.syscalls import ARCHITECTURES
+from grt_trust.os.confinement.syscalls import ARCHITECTURES
 from grt_trust.os.framing import read_frame, write_frame
 from grt_trust.os.memory_files import memory_file
 from replayer.recording import Recording

@@ -20,8 +20,8 @@ from client_tee.commands import Bytes, Seal, Unseal
 from grt.errors import TrustError
 from grt.home import Home
 from grt.tee import Tee
-from grt_trust.confinement import MECHANISMS
-from grt_trust.confinement.syscalls import ARCHITECTURES
+from grt_trust.os.confinement import MECHANISMS
+from grt_trust.os.confinement.syscalls import ARCHITECTURES
 from support.commands import Device, descendants
 from support.parties import edit_policy, next_release, trust
 

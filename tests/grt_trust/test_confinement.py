@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from grt_trust.confinement import MECHANISMS, landlock
-from grt_trust.confinement.syscalls import ARCHITECTURES, CONDITIONAL, SECCOMP
+from grt_trust.os.confinement import MECHANISMS, landlock
+from grt_trust.os.confinement.syscalls import ARCHITECTURES, CONDITIONAL, SECCOMP
 from grt_trust.os.memory_files import memory_file
 
 ARCHITECTURE = ARCHITECTURES.get(os.uname().machine)
@@ -33,8 +33,8 @@ ROLES = ("tee", "worker")
 CHILD = """
 import ctypes, mmap, os, resource, socket, struct, sys, threading
 from pathlib import Path
-from grt_trust import confinement
-from grt_trust.confinement.linux import prctl, syscall
+from grt_trust.os import confinement
+from grt_trust.os.confinement.linux import prctl, syscall
 role, home, before, attempt = sys.argv[1:]
 exec(before)
 active = getattr(confinement, "confine_" + role)(Path(home)) if role != "free" else ()

@@ -19,7 +19,7 @@ from jinja2.runtime import Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from grt_trust.confinement import confine_tee
+from grt_trust.os.confinement import confine_tee
 
 
 class _Generation(Extension):

@@ -13,9 +13,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from grt_trust.boot.measurement import BOOT_PACKAGES, PACKAGES
-from grt_trust.confinement import landlock, seccomp
-from grt_trust.confinement.linux import prctl, refuses_to_open
-from grt_trust.confinement.readable import pin_imports, readable_paths
+from grt_trust.os.confinement import landlock, seccomp
+from grt_trust.os.confinement.linux import prctl, refuses_to_open
+from grt_trust.os.confinement.readable import pin_imports, readable_paths
 
 MECHANISMS = ("not-dumpable", "no-new-privileges", "landlock", "seccomp")
 

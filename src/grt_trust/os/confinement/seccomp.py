@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
-from grt_trust.confinement.linux import syscall
-from grt_trust.confinement.syscalls import (
+from grt_trust.os.confinement.linux import syscall
+from grt_trust.os.confinement.syscalls import (
     ARCHITECTURES,
     CONDITIONAL,
     FIRST_RECENT,

@@ -6,7 +6,7 @@ import stat
 import struct
 from collections.abc import Iterable
 
-from grt_trust.confinement.linux import StrPath, refuses_to_open, syscall
+from grt_trust.os.confinement.linux import StrPath, refuses_to_open, syscall
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _ASK_VERSION = 1
