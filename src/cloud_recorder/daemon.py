@@ -23,9 +23,9 @@ from cloud_recorder.stack import load_stack
 from gpushim.carrier import MAX_CARRIED
 from grt_trust.attestation.authority import endorse_if_development
 from grt_trust.boot import identity_store
-from grt_trust.channel import Channel
 from grt_trust.errors import Malformed, Refused
 from grt_trust.identity import Recorder
+from grt_trust.tls import Channel
 
 _BACKLOG = 1024
 _SHUTDOWN_SECONDS = 0.1

@@ -10,7 +10,7 @@ from aiohttp import WSMsgType, web
 from gpushim import messages
 from gpushim.carrier import Pongs, pieces
 from gpushim.messages import Failed
-from grt_trust.channel import Channel
+from grt_trust.tls import Channel
 
 _STRANGERS_SECONDS = 1.0
 

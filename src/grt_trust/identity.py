@@ -1,6 +1,6 @@
 """A home's device and recorder, once they have booted.
 
-`grt_trust.channel` is imported on first use, since a replay needs no TLS and should not wait for it to load.
+`grt_trust.tls` is imported on first use, since a replay needs no TLS and should not wait for it to load.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from grt_trust.os.framing import MAX_FRAME
 from grt_trust.release import VERSION
 
 if TYPE_CHECKING:
-    from grt_trust.channel import Channel, Endpoint
+    from grt_trust.tls import Channel, Endpoint
 
 
 class Device:
@@ -71,7 +71,7 @@ class Device:
 
     @cached_property
     def _endpoint(self) -> Endpoint:
-        from grt_trust.channel import Endpoint
+        from grt_trust.tls import Endpoint
 
         return Endpoint(self._booted.leaf(Role.DEVICE_TLS), self.policy, server=False)
 
@@ -94,7 +94,7 @@ class Recorder:
 
     def channel(self, limit: int = MAX_FRAME) -> Channel:
         """A new channel that awaits a device. While the policy is unusable it raises, and so admits none."""
-        from grt_trust.channel import Endpoint
+        from grt_trust.tls import Endpoint
 
         with self._reloading:
             policy = load_policy(self._folder)

@@ -205,7 +205,7 @@ def test_the_tees_imports_are_these():
     code = """
 import pkgutil, sys
 before = set(sys.modules)
-import client_tee.__main__, client_tee.service, grt_trust.channel, simgpu
+import client_tee.__main__, client_tee.service, grt_trust.tls, simgpu
 def load(package):
     for module in pkgutil.iter_modules(package.__path__, package.__name__ + "."):
         if module.name != "simgpu.engine.cuda":  # it alone brings PyTorch, and only when it is chosen

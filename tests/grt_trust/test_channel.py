@@ -6,14 +6,14 @@ import pytest
 
 from grt.home import Home
 from grt.policy_editor import revoke
-from grt_trust import channel as channel_module
+from grt_trust import tls as channel_module
 from grt_trust.attestation.policy import load_policy
 from grt_trust.boot.certificates import Credential, Role, subject_id
 from grt_trust.boot.dice import Mode
-from grt_trust.channel import Channel, Endpoint
 from grt_trust.errors import ChannelBroken, Refused
 from grt_trust.identity import Device, Recorder
 from grt_trust.os.framing import MAX_FRAME
+from grt_trust.tls import Channel, Endpoint
 from support.parties import booted, fused, trust
 
 UNTRUSTED_RECORDER = "the recorder is not trusted by this device: "
