@@ -17,9 +17,9 @@ from cloud_recorder.settings import Settings
 from gpushim import messages
 from gpushim.carrier import Inbox
 from gpushim.messages import Failed, Finished
-from grt_trust.container import sign
 from grt_trust.errors import ChannelBroken, Oversized, Refused
 from grt_trust.identity import Recorder
+from grt_trust.signed_file import sign
 from replayer.verify import RECORDING
 
 _BACKLOG = 256 << 10  # bytes that a device may send ahead of its worker

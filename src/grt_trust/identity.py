@@ -19,9 +19,9 @@ from grt_trust.boot.certificates import Role
 from grt_trust.boot.dice import Mode
 from grt_trust.boot.measured_boot import Booted, Configuration, boot
 from grt_trust.boot.measurement import Code, measure
-from grt_trust.container import Kind, sign
 from grt_trust.os.framing import MAX_FRAME
 from grt_trust.release import VERSION
+from grt_trust.signed_file import Kind, sign
 
 if TYPE_CHECKING:
     from grt_trust.tls import Channel, Endpoint

@@ -10,8 +10,8 @@ from gpuspec.shaders import ITEM_SIZES, MAX_RANK
 from gpuspec.skus import Sku
 from grt_trust.attestation.policy import Policy
 from grt_trust.boot.certificates import Role
-from grt_trust.container import Kind, open_signed
 from grt_trust.errors import Malformed, Refused
+from grt_trust.signed_file import Kind, open_signed
 from replayer.recording import STATUS_SIZE, Binding, Recording
 from replayer.rules import Rules
 from replayer.tables import Tables

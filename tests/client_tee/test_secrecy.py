@@ -22,9 +22,9 @@ from grt.home import Home
 from grt.model import Model
 from grt.recording import RecordOptions
 from grt_trust.attestation.policy import load_policy
-from grt_trust.container import open_signed
 from grt_trust.os.compression import inflate
 from grt_trust.os.framing import frame
+from grt_trust.signed_file import open_signed
 from grt_trust.tls import Channel
 from replayer.verify import RECORDING
 from simgpu.memory import BASE

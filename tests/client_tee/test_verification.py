@@ -15,9 +15,9 @@ from gpushim.tally import CloudTally
 from gpuspec.skus import DEFAULT_SKU
 from grt_trust.attestation.authority import provision
 from grt_trust.boot.measurement import measure
-from grt_trust.container import sign
 from grt_trust.errors import Refused
 from grt_trust.identity import Device, Recorder
+from grt_trust.signed_file import sign
 from grt_trust.tls import Channel
 from replayer.actions import WriteMemory
 from replayer.recording import Segment

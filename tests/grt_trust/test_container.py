@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from grt_trust import container
+from grt_trust import signed_file
 from grt_trust.attestation.authority import provision
 from grt_trust.attestation.policy import load_policy
 from grt_trust.boot.certificates import Role
-from grt_trust.container import Kind, open_signed, sign
 from grt_trust.errors import Malformed, Refused
 from grt_trust.identity import Recorder
+from grt_trust.signed_file import Kind, open_signed, sign
 from support.parties import booted, trust
 
 KIND = Kind(b"GRT-TEST", 3, "note", 1 << 16, Role.RECORDER_SIGNING)
@@ -41,7 +41,7 @@ def test_a_signed_body_opens(body):
 
 
 def test_a_flipped_bit_in_any_byte_is_refused_before_decompression(monkeypatch):
-    monkeypatch.setattr(container, "inflate", lambda *_: pytest.fail("unverified bytes were decompressed"))
+    monkeypatch.setattr(signed_file, "inflate", lambda *_: pytest.fail("unverified bytes were decompressed"))
     for bit in range(0, 8 * len(SIGNED), 7):
         data = bytearray(SIGNED)
         data[bit // 8] ^= 1 << bit % 8

@@ -112,7 +112,7 @@ def test_a_home_from_a_later_release_is_not_guessed_at(home, use):
 
 def test_a_device_that_only_replays_loads_no_tls(home):
     code = (
-        "import pathlib, sys, grt_trust.container, grt_trust.identity;"
+        "import pathlib, sys, grt_trust.signed_file, grt_trust.identity;"
         "grt_trust.identity.Device.load(pathlib.Path(sys.argv[1])); print('ssl' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code, home], text=True).strip() == "False"

@@ -22,8 +22,8 @@ from grt_trust.attestation.policy import load_policy
 from grt_trust.attestation.report import REPORT, verify_report
 from grt_trust.boot import dice
 from grt_trust.boot.measurement import Code
-from grt_trust.container import signer_chain
 from grt_trust.identity import Device
+from grt_trust.signed_file import signer_chain
 from replayer.verify import open_recording, verify
 from simgpu.gpu import SimulatedGpu
 

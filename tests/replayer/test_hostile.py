@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from grt_trust.attestation.authority import provision
 from grt_trust.attestation.policy import load_policy
-from grt_trust.container import sign
 from grt_trust.errors import Malformed, Refused
 from grt_trust.identity import Recorder
+from grt_trust.signed_file import sign
 from replayer.actions import WriteMemory
 from replayer.verify import RECORDING, open_recording, parse_verified, verify
 from simgpu.memory import NORMAL_BASE

@@ -16,9 +16,9 @@ from gpuspec.skus import SKUS
 from grt.model import Model
 from grt_trust.attestation.authority import provision
 from grt_trust.attestation.policy import load_policy
-from grt_trust.container import sign
 from grt_trust.errors import Malformed, Refused
 from grt_trust.identity import Recorder
+from grt_trust.signed_file import sign
 from replayer import interpreter
 from replayer.actions import Assign, Branch, Leave, Poll, WriteMemory
 from replayer.expressions import OPERATORS, WORD, Op, Slot, evaluate

@@ -16,7 +16,7 @@ from grt.files import StrPath, read_file
 from grt.home import Home
 from grt_trust.attestation.appraisal import Claims
 from grt_trust.attestation.policy import load_policy
-from grt_trust.container import open_signed
+from grt_trust.signed_file import open_signed
 from replayer import actions
 from replayer.actions import Action, Step
 from replayer.expressions import Expr, Slot

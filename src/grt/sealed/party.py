@@ -31,7 +31,6 @@ from grt_trust.attestation.appraisal import Claims
 from grt_trust.attestation.policy import load_policy
 from grt_trust.boot import identity_store
 from grt_trust.boot.keys import SECRET_SIZE, derive_key, derive_secret
-from grt_trust.container import open_signed
 from grt_trust.jobs import approval, documents
 from grt_trust.jobs.approval import JOB_REPORT, Challenge, Offer, Secret
 from grt_trust.jobs.checkpoints import Resumption
@@ -40,6 +39,7 @@ from grt_trust.jobs.manifest import Agreement, ModelCard, PartyKey
 from grt_trust.jobs.sealed_streams import FRAME_SIZE, Examples, Purpose, Writer
 from grt_trust.jobs.training_manifest import DataCard, fields_of
 from grt_trust.os.confinement.shortfall import shortfall
+from grt_trust.signed_file import open_signed
 from replayer.verify import open_recording
 
 CHALLENGE_SECONDS = 3600

@@ -17,13 +17,13 @@ from grt_trust.boot.certificates import Role
 from grt_trust.boot.keys import SECRET_SIZE, derive_secret
 from grt_trust.boot.measured_boot import Configuration
 from grt_trust.boot.measurement import Code
-from grt_trust.container import Kind, signer_chain
 from grt_trust.errors import Malformed, Refused
 from grt_trust.jobs import documents
 from grt_trust.jobs.checkpoints import Build, Resumption
 from grt_trust.jobs.documents import VERSION, Document, Hex32, Name, Signed
 from grt_trust.jobs.manifest import MAX_PARTIES, Agreement, Manifest
 from grt_trust.jobs.training_manifest import TrainingManifest
+from grt_trust.signed_file import Kind, signer_chain
 
 JOB_REPORT = Kind(b"GRT-JOB\n", 1, "job attestation", 64 << 10, Role.DEVICE_REPORTS)
 
