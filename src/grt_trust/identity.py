@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from grt_trust import sealing
+from grt_trust import device_sealing
 from grt_trust.attestation.policy import Policy, load_policy
 from grt_trust.attestation.report import REPORT, check_nonce
 from grt_trust.boot import identity_store
@@ -64,10 +64,10 @@ class Device:
         return sign(kind, body, self._booted.leaf(Role.DEVICE_REPORTS))
 
     def seal(self, purpose: str, data: bytes) -> bytes:
-        return sealing.seal(self._booted.cdis.sealing, purpose, data)
+        return device_sealing.seal(self._booted.cdis.sealing, purpose, data)
 
     def unseal(self, purpose: str, sealed: bytes) -> bytes:
-        return sealing.unseal(self._booted.cdis.sealing, purpose, sealed)
+        return device_sealing.unseal(self._booted.cdis.sealing, purpose, sealed)
 
     @cached_property
     def _endpoint(self) -> Endpoint:
