@@ -16,7 +16,7 @@ from grt.recording import Recording, RecordOptions, record_skeleton
 from grt.remote.link import Link
 from grt.remote.recorder import Recorder
 from grt.sources import is_sealed, name_of
-from grt.tee import Tee
+from grt.tee.client import Tee
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike

@@ -10,7 +10,7 @@ from grt.files import StrPath
 from grt.model import Model, Split
 from grt.recording import Recording
 from grt.state import State
-from grt.tee import Tee
+from grt.tee.client import Tee
 from grt.tensors import Array, conform, shape_text
 
 RecordingSources = Recording | StrPath | Sequence[Recording | StrPath]

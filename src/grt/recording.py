@@ -17,7 +17,7 @@ from grt.home import Home
 from grt.remote.link import Link
 from grt.remote.recorder import Recorder
 from grt.remote.retries import persist
-from grt.tee import MAX_RECORDING_SIZE, Tee
+from grt.tee.client import MAX_RECORDING_SIZE, Tee
 
 if TYPE_CHECKING:
     from grt.remote.relay import Carried, Progress

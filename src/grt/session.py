@@ -23,7 +23,7 @@ from grt.recording import Recording, RecordOptions
 from grt.remote.link import Link
 from grt.sources import name_of
 from grt.state import State
-from grt.tee import LEFT_TO_NUMPY, Tee
+from grt.tee.client import LEFT_TO_NUMPY, Tee
 from grt.tensors import as_array, conform
 
 _ONNX_TYPE_NAMES = {"float32": "float", "float64": "double"}

@@ -10,7 +10,7 @@ from client_tee.commands import Wiring
 from gpuspec.shaders import Shape
 from grt.errors import GpuError, InputError
 from grt.model import Model, Split
-from grt.tee import Tee, wiring
+from grt.tee.client import Tee, wiring
 from grt.tensors import Array, as_array, conform_ports, listing, shape_text
 
 

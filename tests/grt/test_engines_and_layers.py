@@ -14,7 +14,7 @@ from grt import engines
 from grt.attestation import make_report
 from grt.home import Home
 from grt.model import Model
-from grt.tee import Tee
+from grt.tee.client import Tee
 from simgpu.engine.choice import Choice
 from support.networks import assert_same_outputs, oracle, small_network
 

@@ -19,7 +19,7 @@ import grt_models
 from client_tee.commands import Bytes, Seal, Unseal
 from grt.errors import TrustError
 from grt.home import Home
-from grt.tee import Tee
+from grt.tee.client import Tee
 from grt_trust.os.confinement import MECHANISMS
 from grt_trust.os.confinement.syscalls import ARCHITECTURES
 from support.commands import Device, descendants

@@ -12,7 +12,7 @@ from gpushim.modes import MODES
 from grt.bench.rig import Rig, chain_skeleton, warm_rig, zoo_skeleton
 from grt.recording import RecordOptions
 from grt.remote.link import PRESETS
-from grt.tee import Tee
+from grt.tee.client import Tee
 
 QUICK_NETWORKS = ("mnist",)
 NO_DELAY = "loopback"

@@ -10,7 +10,7 @@ from grt.home import Home
 from grt.model import Model
 from grt.recording import Recording, RecordOptions, record_skeleton
 from grt.remote.recorder import Recorder
-from grt.tee import Tee
+from grt.tee.client import Tee
 
 _TEACHER_JOBS = 8
 _LESSONS = ("mds", "mds", "mds", "pipelined")  # the paper predicts after three equal outcomes

@@ -16,7 +16,7 @@ from grt.errors import GpuError
 from grt.home import Home
 from grt.model import Model
 from grt.native import native
-from grt.tee import Tee
+from grt.tee.client import Tee
 from grt.tensors import Array, conform
 
 _PROFILED_RUNS = 9

@@ -24,7 +24,7 @@ from grt.recording import RecordOptions
 from grt.sealed import SealedModel, new_manifest, prompt_records
 from grt.sealed.language import EXTRA, Tokeniser, fetch
 from grt.sealed.sealing import stages_of
-from grt.tee import Tee, wiring
+from grt.tee.client import Tee, wiring
 from grt.tensors import Array
 from grt_models import language
 

@@ -28,7 +28,7 @@ from grt.errors import InputError, TeeDied
 from grt.model import Model
 from grt.recording import RecordOptions
 from grt.sealed import Job, SealedData, SealedModel, new_training_manifest
-from grt.tee import Tee
+from grt.tee.client import Tee
 from grt.tensors import Array
 from grt.training import Plan, Trainer, TrainingStep
 

@@ -27,7 +27,7 @@ def attest(
 ) -> None:
     """Print a fresh report of what this device's TEE runs, or verify one."""
     from grt import attestation
-    from grt.tee import Tee
+    from grt.tee.client import Tee
 
     home = Home.locate()
     if verify:

@@ -149,7 +149,7 @@ def attest(
     from grt.sealed.description import build_change
     from grt.sealed.manifests import parsed
     from grt.sealed.training import resumption
-    from grt.tee import Tee
+    from grt.tee.client import Tee
     from grt_trust.jobs.approval import claimed_build
 
     check_output(output, manifest, recording, *challenge or (), *filter(None, [checkpoint]))

@@ -20,7 +20,7 @@ from grt.errors import InputError
 from grt.home import Home
 from grt.recording import Recording, RecordOptions
 from grt.remote.link import Link
-from grt.tee import LEFT_TO_NUMPY, Tee
+from grt.tee.client import LEFT_TO_NUMPY, Tee
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from grt.cli.output import Progress
 from grt.engines import SLOW_ENGINE
 from grt.errors import InputError
-from grt.tee import Tee
+from grt.tee.client import Tee
 from simgpu.engine.choice import Choice
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from grt.errors import Transient
 from grt.remote.dialling import dial
 from grt.remote.link import Lane, Link
 from grt.remote.recorder import Route
-from grt.tee import Tee, expect
+from grt.tee.client import Tee, expect
 
 SILENCE_SECONDS = 30.0
 NO_PROGRESS_SECONDS = 1800.0  # with nothing but heartbeats

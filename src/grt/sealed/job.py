@@ -21,7 +21,7 @@ from grt.sealed.data_file import SealedData
 from grt.sealed.manifests import of_inference, of_training, parsed
 from grt.sealed.model_file import SealedModel
 from grt.sealed.training import Progress, resumption
-from grt.tee import Tee
+from grt.tee.client import Tee
 from grt_trust.jobs import documents
 from grt_trust.jobs.approval import Challenge
 

@@ -14,7 +14,7 @@ from grt.sealed import space
 from grt.sealed.data_file import SealedData
 from grt.sealed.manifests import of_training
 from grt.sealed.model_file import SealedModel
-from grt.tee import Tee
+from grt.tee.client import Tee
 from grt_trust.jobs.checkpoints import HEADING_SIZE, Resumption, claimed_heading
 from grt_trust.jobs.manifest import Agreement
 from grt_trust.jobs.sealed_streams import seems_whole

@@ -13,7 +13,7 @@ from grt.device import Device
 from grt.errors import InputError, as_user_errors
 from grt.home import Home
 from grt.recording import Recording, RecordOptions
-from grt.tee import wiring
+from grt.tee.client import wiring
 from grt.tensors import Array
 from grt.training.examples import DataSource, load_examples
 from grt.training.step import TrainingStep

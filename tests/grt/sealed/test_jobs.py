@@ -11,7 +11,7 @@ import pytest
 
 import grt
 import grt.device
-import grt.tee
+import grt.tee.client
 from client_tee import commands
 from client_tee.commands import BusAccess, BusValue, Done
 from grt import keeper
@@ -19,7 +19,7 @@ from grt.home import Home
 from grt.recording import RecordOptions
 from grt.sealed import Job, Party, SealedModel, describe
 from grt.sealed.manifests import parsed
-from grt.tee import Tee
+from grt.tee.client import Tee
 from grt_trust.jobs import documents
 from grt_trust.jobs.approval import Approval
 from simgpu.memory import BASE
@@ -75,14 +75,14 @@ def test_each_party_gets_its_own_outputs_and_state_lasts_for_one_request(quick):
 
 
 def test_no_file_message_or_buffer_of_the_host_holds_a_marker(world, monkeypatch):
-    seen, converse = bytearray(), grt.tee.converse
+    seen, converse = bytearray(), grt.tee.client.converse
 
     def watched(to_tee, from_tee, command):
         answer = converse(to_tee, from_tee, command)
         seen.extend(msgspec.msgpack.encode((command, answer)))
         return answer
 
-    monkeypatch.setattr(grt.tee, "converse", watched)
+    monkeypatch.setattr(grt.tee.client, "converse", watched)
     manifest = world.manifest()
     with world.approved(manifest) as job:
         sent = {name: io.BytesIO(data) for name, data in world.requests(manifest).items()}

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from grt.tee import Tee
+from grt.tee.client import Tee
 from grt.training import Trainer
 from support.training import Venture
 

@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives.hashes import SHA512
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 import grt
-import grt.tee
+import grt.tee.client
 from client_tee.order import Order
 from grt.bench.parties import approved
 from grt.home import Home
@@ -31,7 +31,7 @@ MANIFEST = (KEPT / "job.json").read_bytes()
 
 def test_its_checkpoint_resumes_to_the_model_that_it_gave_then(tmp_path):
     host, parties = Home(shutil.copytree(KEPT / "host", tmp_path / "host")), []
-    with grt.tee.Tee(host):  # the authority endorses today's code
+    with grt.tee.client.Tee(host):  # the authority endorses today's code
         pass
     for name in NAMES:
         Home(tmp_path / name).ensure(maker=host.folder, recorder=False)
