@@ -8,11 +8,11 @@ import numpy as np
 from onnx import helper
 
 import grt.device
-from grt import keeper
 from grt.home import Home
 from grt.recording import RecordOptions
 from grt.sealed import Job, Party, SealedModel, new_manifest
 from grt.sealed.manifests import parsed
+from grt.tee import keepalive
 from support.networks import graph_model
 
 WEIGHT, INPUT = (np.frombuffer(text, np.float32) for text in (b"a secret weight!", b"a secret input!!"))
@@ -102,12 +102,12 @@ def waiting(world, manifest, recording=None):
     with Job.attest(manifest, recording, challenges, home=world.host, detached=True) as job:
         for party in world.parties:
             job.add(party.approve(manifest, job.attestation, recording))
-        keeper.keep(world.host, name, job.tee)
+        keepalive.keep(world.host, name, job.tee)
     try:
         yield
     finally:
         with contextlib.suppress(grt.InputError):
-            keeper.Borrowed(world.host, name).close()
+            keepalive.Borrowed(world.host, name).close()
 
 
 def opened(party, manifest, data, **options):

@@ -144,11 +144,11 @@ def attest(
     engine: options.Engine = None,
 ) -> None:
     """The host: start a TEE for the job, and have it attest. It waits for `grt job run`, for an hour."""
-    from grt import keeper
     from grt.sealed import Job
     from grt.sealed.description import build_change
     from grt.sealed.manifests import parsed
     from grt.sealed.training import resumption
+    from grt.tee import keepalive
     from grt.tee.client import Tee
     from grt_trust.jobs.approval import claimed_build
 
@@ -162,7 +162,7 @@ def attest(
     ) as job:
         _write(output, job.attestation)
         if isinstance(job.tee, Tee):
-            keeper.keep(Home.locate(), parsed(text).digest(), job.tee)
+            keepalive.keep(Home.locate(), parsed(text).digest(), job.tee)
     if checkpoint:
         resumes = resumption(parsed(text), checkpoint)
         emit(f"checkpoint {resumes.checkpoint} is of step {resumes.step:,}; each party must name it")
@@ -199,8 +199,8 @@ def approve(
 
 def end(manifest: ManifestFile) -> None:
     """The host: end the TEE that is waiting for this job, and with it the keys."""
-    from grt.keeper import Borrowed
     from grt.sealed.manifests import parsed
+    from grt.tee.keepalive import Borrowed
 
     Borrowed(Home.locate(), parsed(read_document(manifest, "manifest")).digest()).close()
     emit("the job is over")

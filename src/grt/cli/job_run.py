@@ -17,8 +17,8 @@ from grt.files import Draft, draft_file, reading, reserve, trim, whole_file, wri
 from grt.home import Home
 
 if TYPE_CHECKING:
-    from grt.keeper import Borrowed
     from grt.sealed import Job
+    from grt.tee.keepalive import Borrowed
 
 _Targets = Annotated[
     list[str],
@@ -197,8 +197,8 @@ def _starting(given: _Given, name: str, stack: contextlib.ExitStack) -> "Iterato
 
     After a slip in this block it goes on waiting, so that the right files can follow.
     """
-    from grt.keeper import Borrowed
     from grt.sealed import Job
+    from grt.tee.keepalive import Borrowed
 
     tee = Borrowed(Home.locate(), name)
     job = stack.enter_context(Job(given.text, tee))

@@ -14,7 +14,6 @@ from client_tee.commands import Bytes, Done, Step, Stepped
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import StrPath, check_writable, reserve
 from grt.home import Home
-from grt.keeper import Borrowed
 from grt.recording import Recording
 from grt.sealed import space, training
 from grt.sealed.data_file import SealedData
@@ -22,6 +21,7 @@ from grt.sealed.manifests import of_inference, of_training, parsed
 from grt.sealed.model_file import SealedModel
 from grt.sealed.training import Progress, resumption
 from grt.tee.client import Tee
+from grt.tee.keepalive import Borrowed
 from grt_trust.jobs import documents
 from grt_trust.jobs.approval import Challenge
 

@@ -9,12 +9,12 @@ from typing import BinaryIO, NamedTuple
 from client_tee.commands import Step, Stepped
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import Draft, StrPath, draft_file, reading, reserve, trim, writing
-from grt.keeper import Borrowed
 from grt.sealed import space
 from grt.sealed.data_file import SealedData
 from grt.sealed.manifests import of_training
 from grt.sealed.model_file import SealedModel
 from grt.tee.client import Tee
+from grt.tee.keepalive import Borrowed
 from grt_trust.jobs.checkpoints import HEADING_SIZE, Resumption, claimed_heading
 from grt_trust.jobs.manifest import Agreement
 from grt_trust.jobs.sealed_streams import seems_whole

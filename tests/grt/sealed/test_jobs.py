@@ -14,11 +14,11 @@ import grt.device
 import grt.tee.client
 from client_tee import commands
 from client_tee.commands import BusAccess, BusValue, Done
-from grt import keeper
 from grt.home import Home
 from grt.recording import RecordOptions
 from grt.sealed import Job, Party, SealedModel, describe
 from grt.sealed.manifests import parsed
+from grt.tee import keepalive
 from grt.tee.client import Tee
 from grt_trust.jobs import documents
 from grt_trust.jobs.approval import Approval
@@ -390,9 +390,9 @@ def test_a_kept_tee_serves_each_borrower_until_the_job_is_ended(world):
     with Job.attest(manifest, world.recording, challenges, home=world.host, detached=True) as job:
         for party in world.parties:
             job.add(party.approve(manifest, job.attestation, world.recording))
-        keeper.keep(world.host, name, job.tee)
+        keepalive.keep(world.host, name, job.tee)
     for _ in range(2):
-        borrowed = keeper.Borrowed(world.host, name)
+        borrowed = keepalive.Borrowed(world.host, name)
         assert opened(
             world.bob, manifest, world.run(Job(manifest, borrowed), world.requests(manifest))["bob"]
         )

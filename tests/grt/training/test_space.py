@@ -20,7 +20,7 @@ from support.training import opened
 GREEDY_NEIGHBOUR = """
 import contextlib, pathlib, shutil, sys
 from grt.home import Home
-from grt.keeper import Borrowed
+from grt.tee.keepalive import Borrowed
 from grt.sealed import Job, SealedData, SealedModel
 from grt.sealed.manifests import parsed
 

@@ -1,6 +1,6 @@
 """Keeps a TEE alive from one command to the next, since approvals serve only the TEE that attested.
 
-`python -m grt.keeper SECONDS LISTENER FD...` holds the TEE's pipes and window, and lends them to one
+`python -m grt.tee.keepalive SECONDS LISTENER FD...` holds the TEE's pipes and window, and lends them to one
 process of its own user at a time. It ends when a borrower does not give them back, or when nobody comes. The
 TEE then finds its stdin closed, and ends too.
 """
