@@ -50,12 +50,12 @@ class Home:
         provisioned = False
         with self.reporting():
             if not identity_store.is_provisioned(self.folder):
-                from grt import engines
+                from grt.tee import engine_build
                 from grt_trust.attestation.authority import load_authority, provision
 
                 authority = load_authority(maker) if maker else None
                 # A development authority in the home endorses each engine when it is first used.
-                others = engines.measurements() if production or maker else ()
+                others = engine_build.measurements() if production or maker else ()
                 provisioned = provision(
                     self.folder, sku or DEFAULT_SKU, production, authority, others, recorder
                 )

@@ -16,9 +16,9 @@ from gpustack.kernel.machine import Kernel, KernelPanic, ProbeError
 from gpustack.program import Place, Program, Region, Tensor
 from gpustack.runtime import JobFault, OutOfMemory, Runtime
 from gpustack.toolchain import ToolchainError
-from grt import engines
 from grt.errors import GpuError, InputError
 from grt.model import Split
+from grt.tee import engine_build
 from grt_trust.os.process_limits import fitting_mapping_size, out_of_memory
 from replayer.replay import BAD_INDEX
 from simgpu.cores import Cores
@@ -75,7 +75,7 @@ class NativeRun:
 
 @contextlib.contextmanager
 def native(split: Split, sku: Sku, chain: int = 1, engine: str | None = None) -> Iterator[NativeRun]:
-    choice = engines.choose(engine)
+    choice = engine_build.choose(engine)
     try:
         gpu = SimulatedGpu(sku, engine=choice.start(), memory_size=fitting_mapping_size(DEFAULT_SIZE))
     except Unavailable as error:

@@ -14,7 +14,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from gpushim.modes import DEFAULT_MODE
 from grt.device import Device
-from grt.engines import SLOW_ENGINE
 from grt.errors import InputError, TeeDied
 from grt.given import GivenRecordings, RecordingSources
 from grt.home import Home
@@ -24,6 +23,7 @@ from grt.remote.link import Link
 from grt.sources import name_of
 from grt.state import State
 from grt.tee.client import LEFT_TO_NUMPY, Tee
+from grt.tee.engine_build import SLOW_ENGINE
 from grt.tensors import as_array, conform
 
 _ONNX_TYPE_NAMES = {"float32": "float", "float64": "double"}

@@ -10,7 +10,7 @@ import pytest
 
 from cloud_recorder.stack import load_stack
 from gpustack import toolchain
-from grt import engines
+from grt.tee import engine_build
 from support.commands import descendants, is_running, wait_until
 from support.networks import assert_same_outputs, oracle, small_network
 
@@ -38,7 +38,7 @@ def test_a_recording_that_is_ended_in_a_build_leaves_no_file(device, monkeypatch
 def test_a_machine_whose_compiler_is_gone_records_and_replays_with_its_builds(device, monkeypatch):
     monkeypatch.delenv("CC", raising=False)
     load_stack()
-    engines.build_library()
+    engine_build.build_library()
     onnx.save(small_network(0), device.folder / "model.onnx")
     np.savez(device.folder / "in.npz", **FEEDS)
     monkeypatch.setenv("PATH", str(device.folder))

@@ -10,10 +10,10 @@ import pytest
 
 import grt
 from client_tee.commands import Done, Get, Put, Run
-from grt import engines
 from grt.attestation import make_report
 from grt.home import Home
 from grt.model import Model
+from grt.tee import engine_build
 from grt.tee.client import Tee
 from simgpu.engine.choice import Choice
 from support.networks import assert_same_outputs, oracle, small_network
@@ -51,7 +51,7 @@ def test_without_a_compiler_the_numpy_engine_replays_and_says_so(recorded, recor
 
 def test_a_damaged_library_is_built_again(recording, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    library = engines.build_library()
+    library = engine_build.build_library()
     code = library.read_bytes()
     middle = len(code) // 2
     library.write_bytes(code[:middle] + bytes([code[middle] ^ 1]) + code[middle + 1 :])
@@ -66,9 +66,9 @@ def test_bad_settings_are_named(monkeypatch):
     for text in ("0", "65", "two"):
         monkeypatch.setenv("GRT_THREADS", text)
         with pytest.raises(grt.InputError, match="GRT_THREADS"):
-            engines.choose()
+            engine_build.choose()
     monkeypatch.setenv("GRT_THREADS", "64")
-    assert engines.choose().threads == 64
+    assert engine_build.choose().threads == 64
 
 
 def test_the_engines_library_is_measured(device, tmp_path, monkeypatch):
@@ -77,8 +77,10 @@ def test_the_engines_library_is_measured(device, tmp_path, monkeypatch):
     assert [(each["engine"], each["endorsed"]) for each in (fast, plain)] == [("cpu", True), ("numpy", True)]
     assert fast["measurement"] != plain["measurement"]
 
-    (tmp_path / "other.so").write_bytes(engines.choose().code() + b"\0")
-    monkeypatch.setattr(engines, "choose", lambda name: Choice("cpu", os.fsencode(tmp_path / "other.so")))
+    (tmp_path / "other.so").write_bytes(engine_build.choose().code() + b"\0")
+    monkeypatch.setattr(
+        engine_build, "choose", lambda name: Choice("cpu", os.fsencode(tmp_path / "other.so"))
+    )
     with Tee(Home(device.home)) as tee:
         assert not make_report(Home(device.home), tee, "a nonce")["endorsed"]
 

@@ -8,7 +8,7 @@ import pytest
 
 from gpuspec import shaders
 from gpuspec.packing import FILTER_TRANSFORMS, PANEL, packed_shape
-from grt.engines import build_library
+from grt.tee.engine_build import build_library
 from simgpu.engine import Buffer
 from simgpu.engine.cpu import Batch, CpuEngine
 from simgpu.engine.reference import NumpyEngine

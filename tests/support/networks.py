@@ -12,8 +12,8 @@ from gpuspec import shaders
 from gpustack import skeleton
 from gpustack.compiler import compile_skeleton
 from gpustack.program import Region
-from grt import engines
 from grt.model import Model
+from grt.tee import engine_build
 from grt.tensors import conform
 from simgpu.engine import Buffer
 
@@ -76,7 +76,7 @@ def compiled(split):
 @cache
 def default_engine():
     """Set GRT_ENGINE to hold another against the oracle."""
-    return engines.choose().start()
+    return engine_build.choose().start()
 
 
 def run_job(job, buffers, engine=None):

@@ -12,13 +12,13 @@ import numpy as np
 from onnx import TensorProto, helper
 
 import grt_models
-from grt import engines
 from grt.bench import runners
 from grt.bench.runners import Case, Timing, apart
 from grt.device import Device
 from grt.home import Home
 from grt.model import Model
 from grt.recording import RecordOptions
+from grt.tee import engine_build
 from grt.tensors import Array
 
 MINILM_LENGTHS = {"minilm-128": 128, "minilm-16": 16}
@@ -48,7 +48,7 @@ class Results:
 
 def measure(networks: Sequence[str], runs: int, engine: str | None, say: Callable[[str], None]) -> Results:
     machine = f"{len(os.sched_getaffinity(0))} {platform.machine()} cores"
-    results = Results(machine, engines.choose(engine).name, engines.threads(), runs)
+    results = Results(machine, engine_build.choose(engine).name, engine_build.threads(), runs)
     if not importlib.util.find_spec("onnxruntime"):
         results.skipped[ORACLE] = "it is not installed; the extra `bench` installs it"
     with tempfile.TemporaryDirectory(prefix="grt-bench-") as name:

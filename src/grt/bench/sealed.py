@@ -14,7 +14,6 @@ from pathlib import Path
 
 import numpy as np
 
-from grt import engines
 from grt.bench.parties import approved, gather
 from grt.bench.table import Table
 from grt.device import Device
@@ -24,6 +23,7 @@ from grt.recording import RecordOptions
 from grt.sealed import SealedModel, new_manifest, prompt_records
 from grt.sealed.language import EXTRA, Tokeniser, fetch
 from grt.sealed.sealing import stages_of
+from grt.tee import engine_build
 from grt.tee.client import Tee, wiring
 from grt.tensors import Array
 from grt_models import language
@@ -191,7 +191,7 @@ def by_onnxruntime(checkpoint: Path, requests: Sequence[_Records]) -> tuple[list
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = engines.threads(), 3
+    options.intra_op_num_threads, options.log_severity_level = engine_build.threads(), 3
     prefill, decode = (
         onnxruntime.InferenceSession(language.build(checkpoint, stages=[stage]).SerializeToString(), options)
         for stage in ("prefill", "decode")

@@ -20,7 +20,6 @@ import numpy as np
 import onnx
 
 import grt_models
-from grt import engines
 from grt.bench.parties import approved, gather
 from grt.bench.table import Table
 from grt.device import Device
@@ -28,6 +27,7 @@ from grt.errors import InputError, TeeDied
 from grt.model import Model
 from grt.recording import RecordOptions
 from grt.sealed import Job, SealedData, SealedModel, new_training_manifest
+from grt.tee import engine_build
 from grt.tee.client import Tee
 from grt.tensors import Array
 from grt.training import Plan, Trainer, TrainingStep
@@ -117,7 +117,7 @@ def measure(
 ) -> Results:
     if not find_spec("sklearn"):
         raise InputError("this benchmark needs scikit-learn, which grt's extra `bench` installs")
-    results = Results(f"{engines.threads()} threads on {platform.machine()}")
+    results = Results(f"{engine_build.threads()} threads on {platform.machine()}")
     with tempfile.TemporaryDirectory(prefix="grt-bench-") as folder:
         say("training on the digits")
         _learn_digits(Path(folder, "digits"), results)
@@ -218,7 +218,7 @@ def _pytorch(model: onnx.ModelProto, plan: Plan, images: Array, labels: Array) -
         while True:
             yield network.step(optimiser, images, labels)
 
-    torch.set_num_threads(engines.threads())
+    torch.set_num_threads(engine_build.threads())
     return {
         "default": steps(TorchNetwork(model)),
         "channels last": steps(TorchNetwork(model, channels_last=True)),

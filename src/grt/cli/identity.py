@@ -163,7 +163,7 @@ def endorse(
     ] = None,
 ) -> None:
     """On the authority's machine: sign an update certificate, for `grt trust add` on its other homes."""
-    from grt import engines
+    from grt.tee import engine_build
     from grt_trust.attestation import authority
     from grt_trust.attestation.policy import MEASUREMENT
     from grt_trust.boot.endorsement import MAX_MEASUREMENTS, sign_endorsement
@@ -178,7 +178,7 @@ def endorse(
     with home.reporting():
         signer = authority.load_authority(home.folder)
         chosen = tuple(
-            map(str.lower, measurements or authority.installed_measurements(engines.measurements()))
+            map(str.lower, measurements or authority.installed_measurements(engine_build.measurements()))
         )
         endorsement = sign_endorsement(signer, tuple(dict.fromkeys((*chosen, *with_panfrost))))
         authority.install_endorsement(home.folder, endorsement)

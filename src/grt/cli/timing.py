@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from grt.cli.output import Progress
-from grt.engines import SLOW_ENGINE
 from grt.errors import InputError
 from grt.tee.client import Tee
+from grt.tee.engine_build import SLOW_ENGINE
 from simgpu.engine.choice import Choice
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from client_tee import commands
 from client_tee.commands import WINDOW_SIZE, Answer, Command, Done, Failure, Wiring
 from client_tee.end_to_end import EndToEnd, Piece
 from gpuspec.shaders import ITEM_SIZES, Shape
-from grt import engines, tee_variables
+from grt import tee_variables
 from grt.child import Child
 from grt.errors import (
     Error,
@@ -30,6 +30,7 @@ from grt.errors import (
     require_workable_limits,
 )
 from grt.home import Home
+from grt.tee import engine_build
 from grt_trust.boot.measurement import measure
 from grt_trust.os import process_limits
 from grt_trust.os.framing import MAX_FRAME, read_frame, write_frame
@@ -64,7 +65,7 @@ class Tee:
         secure_mib, debug = tee_variables.secure_memory_mib(), tee_variables.debug()
         require_workable_limits()
         home.ensure()
-        self.engine = engines.choose(engine)
+        self.engine = engine_build.choose(engine)
         home.endorse_if_development(measure("device", self.engine.code()).measurement)
         with os.fdopen(memory_file("grt-window", sealable=True), "r+b") as window:
             window.truncate(process_limits.fitting_file_size(WINDOW_SIZE))
