@@ -17,7 +17,6 @@ from client_tee import commands
 from client_tee.commands import WINDOW_SIZE, Answer, Command, Done, Failure, Wiring
 from client_tee.end_to_end import EndToEnd, Piece
 from gpuspec.shaders import ITEM_SIZES, Shape
-from grt import tee_variables
 from grt.child import Child
 from grt.errors import (
     Error,
@@ -30,7 +29,7 @@ from grt.errors import (
     require_workable_limits,
 )
 from grt.home import Home
-from grt.tee import engine_build
+from grt.tee import engine_build, environment
 from grt_trust.boot.measurement import measure
 from grt_trust.os import process_limits
 from grt_trust.os.framing import MAX_FRAME, read_frame, write_frame
@@ -62,7 +61,7 @@ class Tee:
 
     def __init__(self, home: Home, engine: str | None = None, detached: bool = False) -> None:
         """A `detached` one may outlive this process, so it does not share its stderr."""
-        secure_mib, debug = tee_variables.secure_memory_mib(), tee_variables.debug()
+        secure_mib, debug = environment.secure_memory_mib(), environment.debug()
         require_workable_limits()
         home.ensure()
         self.engine = engine_build.choose(engine)
@@ -72,7 +71,7 @@ class Tee:
             seal(window.fileno(), Seal.SHRINK | Seal.SEAL)
             self.window = memoryview(mmap.mmap(window.fileno(), 0))
             settings = commands.Settings(
-                bytes(home.folder), window.fileno(), secure_mib, self.engine, tee_variables.injection(), debug
+                bytes(home.folder), window.fileno(), secure_mib, self.engine, environment.injection(), debug
             )
             self._child = Child(
                 "client_tee", [msgspec.json.encode(settings).decode()], window.fileno(), quiet=detached
