@@ -8,9 +8,9 @@ from typing import NamedTuple, Self
 from urllib.parse import urlsplit
 
 from gpustack import scratch
-from grt.child import Child
 from grt.errors import InputError
 from grt.home import Home
+from grt.tee.child_process import Child
 
 # Importing aiohttp reads the system's certificates, which is slow and of no use to a recorder.
 _NO_PUBLIC_AUTHORITIES = {"SSL_CERT_FILE": os.devnull}

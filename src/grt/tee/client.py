@@ -17,7 +17,6 @@ from client_tee import commands
 from client_tee.commands import WINDOW_SIZE, Answer, Command, Done, Failure, Wiring
 from client_tee.end_to_end import EndToEnd, Piece
 from gpuspec.shaders import ITEM_SIZES, Shape
-from grt.child import Child
 from grt.errors import (
     Error,
     GpuError,
@@ -30,6 +29,7 @@ from grt.errors import (
 )
 from grt.home import Home
 from grt.tee import engine_build, environment
+from grt.tee.child_process import Child
 from grt_trust.boot.measurement import measure
 from grt_trust.os import process_limits
 from grt_trust.os.framing import MAX_FRAME, read_frame, write_frame
