@@ -17,7 +17,7 @@ import grt
 import grt_models
 from gpustack.compiler.operators import OPERATORS
 from grt.cli.app import app
-from grt.home import Home
+from grt.home.folder import Home
 from grt.model import Model
 from grt.sealed import Party
 from support.commands import GRT

@@ -8,7 +8,7 @@ import msgspec
 
 from client_tee.commands import Attest, Bytes
 from grt.errors import InputError, TrustError, as_user_errors
-from grt.home import Home
+from grt.home.folder import Home
 from grt.tee.client import Tee
 from grt_trust.attestation.appraisal import Claims, examine
 from grt_trust.attestation.policy import load_policy

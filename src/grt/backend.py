@@ -15,7 +15,7 @@ from onnx.backend.base import Backend, BackendRep, namedtupledict
 
 from grt.device import Device
 from grt.errors import InputError
-from grt.home import Home
+from grt.home.folder import Home
 from grt.model import Model, NeedsPins, Split
 from grt.recording import RecordOptions
 from grt.tensors import as_array, conform

@@ -19,7 +19,7 @@ from gpushim.messages import DEFAULT_DRIVER
 from gpuspec.shaders import Shape
 from grt.errors import InputError
 from grt.files import read_file, whole_file
-from grt.home import Home
+from grt.home.folder import Home
 
 if TYPE_CHECKING:
     from grt.model import Model, Split

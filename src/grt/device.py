@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Self
 from gpushim.modes import DEFAULT_MODE
 from grt.cache import Cache, mark_used
 from grt.errors import InputError, LinkError, TrustError
-from grt.home import Home
+from grt.home.folder import Home
 from grt.recording import Recording, RecordOptions, record_skeleton
 from grt.remote.link import Link
 from grt.remote.recorder import Recorder

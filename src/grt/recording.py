@@ -13,7 +13,7 @@ from gpushim.messages import DEFAULT_DRIVER, Request
 from gpushim.modes import DEFAULT_MODE, MAX_INJECTED_MISPREDICTIONS, MODES
 from grt.errors import Error, InputError
 from grt.files import StrPath, read_file, whole_file
-from grt.home import Home
+from grt.home.folder import Home
 from grt.remote.link import Link
 from grt.remote.recorder import Recorder
 from grt.remote.retries import persist

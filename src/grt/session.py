@@ -16,7 +16,7 @@ from gpushim.modes import DEFAULT_MODE
 from grt.device import Device
 from grt.errors import InputError, TeeDied
 from grt.given import GivenRecordings, RecordingSources
-from grt.home import Home
+from grt.home.folder import Home
 from grt.model import Metadata, Model, ModelSource, Port, Split
 from grt.recording import Recording, RecordOptions
 from grt.remote.link import Link

@@ -12,7 +12,7 @@ from gpushim.messages import Request
 from gpuspec.registers import Reg
 from gpuspec.skus import SKUS
 from grt.device import Device
-from grt.home import Home
+from grt.home.folder import Home
 from grt.model import Model
 from grt.recording import RecordOptions
 from simgpu.engine import Engine

@@ -18,7 +18,7 @@ from cloud_recorder.settings import Settings
 from gpushim import messages
 from gpushim.modes import MODES
 from grt.device import Device
-from grt.home import Home
+from grt.home.folder import Home
 from grt.model import Model
 from grt.recording import RecordOptions
 from grt_trust.attestation.policy import load_policy

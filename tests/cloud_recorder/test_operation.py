@@ -17,7 +17,7 @@ import pytest
 
 import grt.device
 from gpushim.messages import Finished
-from grt.home import Home
+from grt.home.folder import Home
 from grt.policy_editor import revoke
 from grt.recording import RecordOptions
 from support.commands import Device, descendants, is_running, wait_until

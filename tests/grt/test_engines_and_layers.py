@@ -11,7 +11,7 @@ import pytest
 import grt
 from client_tee.commands import Done, Get, Put, Run
 from grt.attestation import make_report
-from grt.home import Home
+from grt.home.folder import Home
 from grt.model import Model
 from grt.tee import engine_build
 from grt.tee.client import Tee

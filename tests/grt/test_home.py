@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from grt.errors import InputError
-from grt.home import MAX_HISTORY_SIZE, Home
+from grt.home.folder import MAX_HISTORY_SIZE, Home
 from grt_trust.identity import Device, Recorder
 
 
@@ -49,8 +49,8 @@ def test_an_unknown_sku_creates_nothing(home):
 
 def test_racing_processes_agree_on_one_identity(home):
     code = (
-        "import sys, grt.home, grt_trust.identity\n"
-        "home = grt.home.Home.locate(); print(flush=True); sys.stdin.read()\n"
+        "import sys, grt.home.folder, grt_trust.identity\n"
+        "home = grt.home.folder.Home.locate(); print(flush=True); sys.stdin.read()\n"
         "print(home.ensure(), grt_trust.identity.Device.load(home.folder).id)"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -70,7 +70,9 @@ def test_racing_processes_agree_on_one_identity(home):
 
 def test_a_provisioned_home_loads_no_cryptography(home):
     home.ensure()
-    code = "import sys, grt.home; print(grt.home.Home.locate().sku, 'cryptography' in sys.modules)"
+    code = (
+        "import sys, grt.home.folder; print(grt.home.folder.Home.locate().sku, 'cryptography' in sys.modules)"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["g71-mp8", "False"]
 
 

@@ -24,7 +24,7 @@ from gpushim.modes import MODES
 from gpuspec.skus import SKUS
 from grt import attestation
 from grt.cli.app import app
-from grt.home import Home
+from grt.home.folder import Home
 from grt.remote.link import PRESETS
 from support.json_keys import check_keys
 

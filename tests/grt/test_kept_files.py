@@ -23,7 +23,7 @@ from drivershim.rewriter.names import read_names
 from grt import attestation
 from grt.cache import Cache
 from grt.debug.timeline import read_totals
-from grt.home import Home
+from grt.home.folder import Home
 from grt.model import Model
 from grt.sealed import Party
 from grt_trust.attestation.authority import install_endorsement, load_authority

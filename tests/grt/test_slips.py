@@ -6,7 +6,7 @@ import pytest
 
 import grt
 from grt.cli.app import app
-from grt.home import Home
+from grt.home.folder import Home
 from grt.model import Model
 from grt_trust.attestation.policy import load_policy
 from support.networks import graph_model

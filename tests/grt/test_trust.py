@@ -18,7 +18,7 @@ import pytest
 import grt_models
 from client_tee.commands import Bytes, Seal, Unseal
 from grt.errors import TrustError
-from grt.home import Home
+from grt.home.folder import Home
 from grt.tee.client import Tee
 from grt_trust.os.confinement import MECHANISMS
 from grt_trust.os.confinement.syscalls import ARCHITECTURES

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from grt.errors import InputError, TrustError
-from grt.home import Home
+from grt.home.folder import Home
 from grt.policy_editor import add_root, revoke
 from grt_trust.attestation.policy import TEMPLATE, load_policy, parse_policy
 from grt_trust.boot.certificates import subject_id

@@ -6,7 +6,7 @@ from pathlib import Path
 import trust as trust_package
 from cryptography import x509
 
-from grt.home import Home
+from grt.home.folder import Home
 from grt.policy_editor import add_root
 from grt_trust.boot.certificates import Credential
 from grt_trust.boot.dice import Mode

@@ -8,7 +8,7 @@ import numpy as np
 from onnx import helper
 
 import grt.device
-from grt.home import Home
+from grt.home.folder import Home
 from grt.recording import RecordOptions
 from grt.sealed import Job, Party, SealedModel, new_manifest
 from grt.sealed.manifests import parsed

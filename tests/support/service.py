@@ -22,7 +22,7 @@ from gpushim import messages
 from gpushim.carrier import MAX_CARRIED
 from gpushim.device import GpuShim
 from gpushim.messages import Batch, Failed, Finished, Request
-from grt.home import Home
+from grt.home.folder import Home
 from grt_trust import identity
 from support.commands import descendants, wait_until
 from support.loopback import TracedGpu, hello_for, skeleton_of

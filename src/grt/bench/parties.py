@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from grt.home import Home
+from grt.home.folder import Home
 from grt.recording import Recording
 from grt.sealed import Job, Party
 

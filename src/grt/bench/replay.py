@@ -15,7 +15,7 @@ import grt_models
 from grt.bench import runners
 from grt.bench.runners import Case, Timing, apart
 from grt.device import Device
-from grt.home import Home
+from grt.home.folder import Home
 from grt.model import Model
 from grt.recording import RecordOptions
 from grt.tee import engine_build

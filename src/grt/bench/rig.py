@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import grt_models
-from grt.home import Home
+from grt.home.folder import Home
 from grt.model import Model
 from grt.recording import Recording, RecordOptions, record_skeleton
 from grt.remote.recorder import Recorder

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from gpuspec.skus import SKUS
 from grt.errors import GpuError
-from grt.home import Home
+from grt.home.folder import Home
 from grt.model import Model
 from grt.native import native
 from grt.tee.client import Tee

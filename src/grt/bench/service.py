@@ -23,7 +23,7 @@ from grt.bench.rig import zoo_skeleton
 from grt.bench.table import Table
 from grt.device import Device
 from grt.errors import Error, InputError
-from grt.home import Home
+from grt.home.folder import Home
 from grt.recording import RecordOptions
 
 CLIENTS = 32

@@ -11,7 +11,7 @@ from grt.cli import options
 from grt.cli.output import emit, report
 from grt.errors import InputError
 from grt.files import read_file, whole_file
-from grt.home import Home
+from grt.home.folder import Home
 
 
 def attest(

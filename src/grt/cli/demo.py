@@ -8,7 +8,7 @@ from grt.cli import options
 from grt.cli.output import Progress, emit, print_table, report, size_text
 from grt.device import Device
 from grt.errors import GpuError
-from grt.home import Home
+from grt.home.folder import Home
 from grt.recording import Recording, RecordOptions
 from grt.remote.link import PRESETS
 

@@ -14,7 +14,7 @@ from grt.cli.options import ManifestFile, read_document
 from grt.cli.output import check_output, emit
 from grt.errors import InputError
 from grt.files import reading, whole_file
-from grt.home import Home
+from grt.home.folder import Home
 from grt.recording import Recording
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from grt.cli.options import ManifestFile, SealedModelFile, read_document
 from grt.cli.output import Progress, check_output, report
 from grt.errors import Error, InputError, TeeDied, as_user_errors
 from grt.files import Draft, draft_file, reading, reserve, trim, whole_file, writing
-from grt.home import Home
+from grt.home.folder import Home
 
 if TYPE_CHECKING:
     from grt.sealed import Job

@@ -13,7 +13,7 @@ from grt.cli.output import Progress, check_output, report, size_text
 from grt.device import Device
 from grt.errors import InputError
 from grt.files import whole_file
-from grt.home import Home
+from grt.home.folder import Home
 from grt.recording import RecordOptions
 from grt.remote.link import Link
 from grt.sources import is_sealed

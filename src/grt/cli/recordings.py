@@ -10,7 +10,7 @@ from typer import Argument, Option
 from grt.cli import options
 from grt.cli.output import report, size_text
 from grt.errors import InputError
-from grt.home import Home
+from grt.home.folder import Home
 
 RecordingFile = Annotated[Path, Argument(help="A recording.")]
 

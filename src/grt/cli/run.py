@@ -17,7 +17,7 @@ from grt.cli.output import Progress, check_output, print_table, report
 from grt.cli.timing import LayerProfile, Timed, time_runs
 from grt.device import Device
 from grt.errors import InputError
-from grt.home import Home
+from grt.home.folder import Home
 from grt.recording import Recording, RecordOptions
 from grt.remote.link import Link
 from grt.tee.client import LEFT_TO_NUMPY, Tee

@@ -12,7 +12,7 @@ from cloud_recorder.settings import FIELDS, Settings
 from grt.cli.output import emit
 from grt.errors import InputError, as_user_errors
 from grt.files import read_file
-from grt.home import Home
+from grt.home.folder import Home
 
 _Config = Annotated[Path | None, Option(metavar="FILE", help="A TOML file of the options below.")]
 

@@ -13,7 +13,7 @@ from grt.debug.contents import Contents
 from grt.debug.image import TooLarge
 from grt.errors import InputError, as_user_errors
 from grt.files import StrPath, read_file
-from grt.home import Home
+from grt.home.folder import Home
 from grt_trust.attestation.appraisal import Claims
 from grt_trust.attestation.policy import load_policy
 from grt_trust.signed_file import open_signed

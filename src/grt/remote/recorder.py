@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from gpustack import scratch
 from grt.errors import InputError
-from grt.home import Home
+from grt.home.folder import Home
 from grt.tee.child_process import Child
 
 # Importing aiohttp reads the system's certificates, which is slow and of no use to a recorder.

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from client_tee.fitting import check_fit
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import StrPath, whole_file
-from grt.home import Home
+from grt.home.folder import Home
 from grt.model import Model, ModelSource, Split
 from grt.recording import Recording
 from grt.sealed import data_file, model_file, sealing

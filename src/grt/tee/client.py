@@ -27,7 +27,7 @@ from grt.errors import (
     TrustError,
     require_workable_limits,
 )
-from grt.home import Home
+from grt.home.folder import Home
 from grt.tee import engine_build, environment
 from grt.tee.child_process import Child
 from grt_trust.boot.measurement import measure

@@ -17,7 +17,7 @@ from typing import TypeVar
 
 from client_tee.commands import Answer, Command
 from grt.errors import InputError, TeeDied
-from grt.home import Home
+from grt.home.folder import Home
 from grt.tee.client import Tee, converse, expect
 
 WAIT_SECONDS = 3600

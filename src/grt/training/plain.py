@@ -11,7 +11,7 @@ import onnx
 from client_tee.order import Order
 from grt.device import Device
 from grt.errors import InputError, as_user_errors
-from grt.home import Home
+from grt.home.folder import Home
 from grt.recording import Recording, RecordOptions
 from grt.tee.client import wiring
 from grt.tensors import Array

@@ -15,7 +15,7 @@ from gpuspec.skus import SKUS
 from grt.debug import describe, image
 from grt.debug.contents import Contents, job_lines, table_lines
 from grt.errors import InputError
-from grt.home import Home
+from grt.home.folder import Home
 from grt_trust.errors import Malformed
 from replayer.actions import Poll, Read, Write, WriteMemory
 from replayer.expressions import Op

@@ -14,7 +14,7 @@ import grt.device
 import grt.tee.client
 from client_tee import commands
 from client_tee.commands import BusAccess, BusValue, Done
-from grt.home import Home
+from grt.home.folder import Home
 from grt.recording import RecordOptions
 from grt.sealed import Job, Party, SealedModel, describe
 from grt.sealed.manifests import parsed

@@ -19,7 +19,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 import grt
 from gpustack import skeleton
-from grt.home import Home
+from grt.home.folder import Home
 from grt.sealed import Party, SealedModel
 from grt_trust.jobs import documents
 from grt_trust.jobs.approval import Approval, read_manifest

@@ -20,7 +20,7 @@ import grt
 import grt.tee.client
 from client_tee.order import Order
 from grt.bench.parties import approved
-from grt.home import Home
+from grt.home.folder import Home
 from grt.sealed import Party, SealedData, SealedModel
 from support.training import stored
 

@@ -19,7 +19,7 @@ from support.training import opened
 # Takes every free byte of the disk after each step, and prints the steps that were saved.
 GREEDY_NEIGHBOUR = """
 import contextlib, pathlib, shutil, sys
-from grt.home import Home
+from grt.home.folder import Home
 from grt.tee.keepalive import Borrowed
 from grt.sealed import Job, SealedData, SealedModel
 from grt.sealed.manifests import parsed

@@ -1,0 +1,1 @@
+"""The user's home folder: identities, the trust policy, and attestation reports."""
