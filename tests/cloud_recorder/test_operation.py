@@ -18,7 +18,7 @@ import pytest
 import grt.device
 from gpushim.messages import Finished
 from grt.home.folder import Home
-from grt.policy_editor import revoke
+from grt.home.policy_editor import revoke
 from grt.recording import RecordOptions
 from support.commands import Device, descendants, is_running, wait_until
 from support.paths import ROOT

@@ -5,7 +5,7 @@ from datetime import datetime
 import pytest
 
 from grt.home.folder import Home
-from grt.policy_editor import revoke
+from grt.home.policy_editor import revoke
 from grt_trust import tls as channel_module
 from grt_trust.attestation.policy import load_policy
 from grt_trust.boot.certificates import Credential, Role, subject_id

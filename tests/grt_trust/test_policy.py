@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from grt.errors import InputError, TrustError
 from grt.home.folder import Home
-from grt.policy_editor import add_root, revoke
+from grt.home.policy_editor import add_root, revoke
 from grt_trust.attestation.policy import TEMPLATE, load_policy, parse_policy
 from grt_trust.boot.certificates import subject_id
 from grt_trust.errors import Malformed, Refused

@@ -7,7 +7,7 @@ import trust as trust_package
 from cryptography import x509
 
 from grt.home.folder import Home
-from grt.policy_editor import add_root
+from grt.home.policy_editor import add_root
 from grt_trust.boot.certificates import Credential
 from grt_trust.boot.dice import Mode
 from grt_trust.boot.keys import derive_key

@@ -80,7 +80,7 @@ def add(
     only: Annotated[_Peers | None, Option(help="Trust only its devices, or only its recorders.")] = None,
 ) -> None:
     """Trust another authority, or install an update certificate. Trusting both ways enrols a device."""
-    from grt import policy_editor
+    from grt.home import policy_editor
     from grt_trust.attestation.authority import install_endorsement
     from grt_trust.boot.endorsement import parse_endorsement
 
@@ -133,7 +133,7 @@ def revoke(
     key: Annotated[bool, Option("--key", help="Deny it as a key, even if its root is added.")] = False,
 ) -> None:
     """Stop trusting a device, a recorder, an authority or some code. A running recorder follows at once."""
-    from grt import policy_editor
+    from grt.home import policy_editor
     from grt_trust.boot.certificates import subject_id
     from grt_trust.boot.roots import own_root, parse_root
 
