@@ -10,7 +10,7 @@ import pytest
 
 import grt
 from client_tee.commands import Done, Get, Put, Run
-from grt.attestation import make_report
+from grt.home.attestation_report import make_report
 from grt.home.folder import Home
 from grt.model import Model
 from grt.tee import engine_build

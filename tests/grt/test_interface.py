@@ -22,8 +22,8 @@ import grt
 import grt.cli
 from gpushim.modes import MODES
 from gpuspec.skus import SKUS
-from grt import attestation
 from grt.cli.app import app
+from grt.home import attestation_report
 from grt.home.folder import Home
 from grt.remote.link import PRESETS
 from support.json_keys import check_keys
@@ -224,8 +224,8 @@ def test_a_benchmarks_results_keep_their_keys(suite):
 def test_missing_confinement_keeps_its_key(tmp_path, monkeypatch):
     kept = Path(__file__).with_name("release_0_1")
     home = Home(shutil.copytree(kept / "home", tmp_path / "home"))
-    monkeypatch.setattr(attestation, "shortfall", lambda _: "is unconfined")
-    assert "caution" in attestation.verify(home, (kept / "report.json").read_bytes(), "a nonce")
+    monkeypatch.setattr(attestation_report, "shortfall", lambda _: "is unconfined")
+    assert "caution" in attestation_report.verify(home, (kept / "report.json").read_bytes(), "a nonce")
 
 
 @pytest.mark.parametrize("name", CALLABLES)

@@ -20,9 +20,9 @@ from cloud_recorder.settings import gather
 from drivershim.history import History
 from drivershim.rewriter.api import LINUX, KernelApi, Pause, Writer
 from drivershim.rewriter.names import read_names
-from grt import attestation
 from grt.cache import Cache
 from grt.debug.timeline import read_totals
+from grt.home import attestation_report
 from grt.home.folder import Home
 from grt.model import Model
 from grt.sealed import Party
@@ -105,7 +105,7 @@ def test_an_update_certificate_installs(home):
 
 def test_a_report_proves_all_that_it_spells_out(home):
     stated = json.loads(kept("report.json"))
-    facts = attestation.verify(home, kept("report.json"), "a nonce")
+    facts = attestation_report.verify(home, kept("report.json"), "a nonce")
     proved = stated.keys() - {"evidence", "warning", "format"}
     assert {key: facts[key] for key in proved} == {key: stated[key] for key in proved}
 

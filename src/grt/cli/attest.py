@@ -26,7 +26,7 @@ def attest(
     as_json: options.Json = False,
 ) -> None:
     """Print a fresh report of what this device's TEE runs, or verify one."""
-    from grt import attestation
+    from grt.home import attestation_report
     from grt.tee.client import Tee
 
     home = Home.locate()
@@ -37,13 +37,15 @@ def attest(
             )
         if output:
             raise InputError("verifying writes no file; leave out --output")
-        facts = attestation.verify(home, read_file(verify, attestation.MAX_REPORT_SIZE, "report"), nonce)
+        facts = attestation_report.verify(
+            home, read_file(verify, attestation_report.MAX_REPORT_SIZE, "report"), nonce
+        )
         shown = facts | {"confinement": ", ".join(facts["confinement"]) or "none"}
         lines = (f"{key:<12} {value}" for key, value in shown.items())
         report(as_json, {"verified": True} | facts, "\n".join(("the report is fresh and trusted", *lines)))
         return
     with Tee(home, engine) as tee:
-        facts = attestation.make_report(home, tee, secrets.token_hex(16) if nonce is None else nonce)
+        facts = attestation_report.make_report(home, tee, secrets.token_hex(16) if nonce is None else nonce)
     text = json.dumps(facts, indent=2)
     if output:
         with whole_file(output) as file:
