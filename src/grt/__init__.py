@@ -11,13 +11,13 @@ from grt.errors import Error, GpuError, InputError, LinkError, TrustError
 
 if TYPE_CHECKING:
     from grt.device import record
-    from grt.recording import Recording
+    from grt.recordings.recording import Recording
     from grt.session import Session
 
 __all__ = ["Error", "GpuError", "InputError", "LinkError", "Recording", "Session", "TrustError", "record"]
 
 # Loaded on first use, so that the command line can start its other processes before it imports onnx.
-_HOMES = {"Recording": "grt.recording", "record": "grt.device", "Session": "grt.session"}
+_HOMES = {"Recording": "grt.recordings.recording", "record": "grt.device", "Session": "grt.session"}
 
 
 def __getattr__(name: str) -> object:

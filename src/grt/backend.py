@@ -17,7 +17,7 @@ from grt.device import Device
 from grt.errors import InputError
 from grt.home.folder import Home
 from grt.model import Model, NeedsPins, Split
-from grt.recording import RecordOptions
+from grt.recordings.recording import RecordOptions
 from grt.tensors import as_array, conform
 
 _OPTIONS = RecordOptions(chain=0)

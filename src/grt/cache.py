@@ -23,7 +23,7 @@ from grt.home.folder import Home
 
 if TYPE_CHECKING:
     from grt.model import Model, Split
-    from grt.recording import Recording, RecordOptions
+    from grt.recordings.recording import Recording, RecordOptions
 
 LABEL_VERSION = 1
 

@@ -12,7 +12,7 @@ from gpushim.modes import DEFAULT_MODE
 from grt.cache import Cache, mark_used
 from grt.errors import InputError, LinkError, TrustError
 from grt.home.folder import Home
-from grt.recording import Recording, RecordOptions, record_skeleton
+from grt.recordings.recording import Recording, RecordOptions, record_skeleton
 from grt.remote.link import Link
 from grt.remote.recorder import Recorder
 from grt.sources import is_sealed, name_of

@@ -8,7 +8,7 @@ import numpy as np
 from grt.errors import InputError
 from grt.files import StrPath
 from grt.model import Model, Split
-from grt.recording import Recording
+from grt.recordings.recording import Recording
 from grt.state import State
 from grt.tee.client import Tee
 from grt.tensors import Array, conform, shape_text

@@ -18,7 +18,7 @@ from grt.errors import InputError, TeeDied
 from grt.given import GivenRecordings, RecordingSources
 from grt.home.folder import Home
 from grt.model import Metadata, Model, ModelSource, Port, Split
-from grt.recording import Recording, RecordOptions
+from grt.recordings.recording import Recording, RecordOptions
 from grt.remote.link import Link
 from grt.sources import name_of
 from grt.state import State

@@ -14,7 +14,7 @@ from gpuspec.skus import SKUS
 from grt.device import Device
 from grt.home.folder import Home
 from grt.model import Model
-from grt.recording import RecordOptions
+from grt.recordings.recording import RecordOptions
 from simgpu.engine import Engine
 from simgpu.gpu import SimulatedGpu
 from simgpu.memory import BASE, NORMAL_BASE

@@ -20,7 +20,7 @@ from gpushim.modes import MODES
 from grt.device import Device
 from grt.home.folder import Home
 from grt.model import Model
-from grt.recording import RecordOptions
+from grt.recordings.recording import RecordOptions
 from grt_trust.attestation.policy import load_policy
 from grt_trust.os.compression import inflate
 from grt_trust.os.framing import frame

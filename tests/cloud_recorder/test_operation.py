@@ -19,7 +19,7 @@ import grt.device
 from gpushim.messages import Finished
 from grt.home.folder import Home
 from grt.home.policy_editor import revoke
-from grt.recording import RecordOptions
+from grt.recordings.recording import RecordOptions
 from support.commands import Device, descendants, is_running, wait_until
 from support.paths import ROOT
 from support.service import PATIENCE, Phone, Wire, recorder, tiny, until

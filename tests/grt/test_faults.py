@@ -26,7 +26,7 @@ from client_tee.commands import BusAccess, BusValue
 from gpuspec.registers import Reg
 from grt.device import Device
 from grt.home.folder import Home
-from grt.recording import RecordOptions
+from grt.recordings.recording import RecordOptions
 from grt.remote import relay, retries
 from grt.remote.link import PRESETS
 from support import commands

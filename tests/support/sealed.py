@@ -9,7 +9,7 @@ from onnx import helper
 
 import grt.device
 from grt.home.folder import Home
-from grt.recording import RecordOptions
+from grt.recordings.recording import RecordOptions
 from grt.sealed import Job, Party, SealedModel, new_manifest
 from grt.sealed.manifests import parsed
 from grt.tee import keepalive

@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 from grt.bench.parties import gather
 from grt.device import Device
 from grt.model import Model
-from grt.recording import RecordOptions
+from grt.recordings.recording import RecordOptions
 from grt.sealed import Job, SealedData, SealedModel, new_training_manifest
 from grt.training import Plan, TrainingStep
 from grt_trust.jobs.training_manifest import LOSS, SETTINGS

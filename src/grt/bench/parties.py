@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from grt.home.folder import Home
-from grt.recording import Recording
+from grt.recordings.recording import Recording
 from grt.sealed import Job, Party
 
 

@@ -17,7 +17,7 @@ from grt.bench.runners import Case, Timing, apart
 from grt.device import Device
 from grt.home.folder import Home
 from grt.model import Model
-from grt.recording import RecordOptions
+from grt.recordings.recording import RecordOptions
 from grt.tee import engine_build
 from grt.tensors import Array
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import grt_models
 from grt.home.folder import Home
 from grt.model import Model
-from grt.recording import Recording, RecordOptions, record_skeleton
+from grt.recordings.recording import Recording, RecordOptions, record_skeleton
 from grt.remote.recorder import Recorder
 from grt.tee.client import Tee
 

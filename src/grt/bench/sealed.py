@@ -19,7 +19,7 @@ from grt.bench.table import Table
 from grt.device import Device
 from grt.errors import InputError
 from grt.model import Model
-from grt.recording import RecordOptions
+from grt.recordings.recording import RecordOptions
 from grt.sealed import SealedModel, new_manifest, prompt_records
 from grt.sealed.language import EXTRA, Tokeniser, fetch
 from grt.sealed.sealing import stages_of

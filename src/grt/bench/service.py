@@ -24,7 +24,7 @@ from grt.bench.table import Table
 from grt.device import Device
 from grt.errors import Error, InputError
 from grt.home.folder import Home
-from grt.recording import RecordOptions
+from grt.recordings.recording import RecordOptions
 
 CLIENTS = 32
 ROUNDS = 5

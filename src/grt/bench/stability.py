@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass
 import grt_models
 from grt.bench.rig import warm_rig, zoo_skeleton
 from grt.debug.describe import first_difference
-from grt.recording import RecordOptions
+from grt.recordings.recording import RecordOptions
 from grt.tee.client import Tee
 from grt_trust.attestation.policy import load_policy
 from replayer.verify import open_recording

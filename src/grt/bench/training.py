@@ -25,7 +25,7 @@ from grt.bench.table import Table
 from grt.device import Device
 from grt.errors import InputError, TeeDied
 from grt.model import Model
-from grt.recording import RecordOptions
+from grt.recordings.recording import RecordOptions
 from grt.sealed import Job, SealedData, SealedModel, new_training_manifest
 from grt.tee import engine_build
 from grt.tee.client import Tee

@@ -13,7 +13,7 @@ from grt.cli.output import Progress, emit, print_table, report, size_text
 from grt.device import Device
 from grt.errors import InputError
 from grt.home.folder import Home
-from grt.recording import RecordOptions
+from grt.recordings.recording import RecordOptions
 
 MAX_AT_ONCE = 1000
 

@@ -9,7 +9,7 @@ from grt.cli.output import Progress, emit, print_table, report, size_text
 from grt.device import Device
 from grt.errors import GpuError
 from grt.home.folder import Home
-from grt.recording import Recording, RecordOptions
+from grt.recordings.recording import Recording, RecordOptions
 from grt.remote.link import PRESETS
 
 _TOLERANCE = 1e-4

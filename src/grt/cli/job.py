@@ -15,7 +15,7 @@ from grt.cli.output import check_output, emit
 from grt.errors import InputError
 from grt.files import reading, whole_file
 from grt.home.folder import Home
-from grt.recording import Recording
+from grt.recordings.recording import Recording
 
 if TYPE_CHECKING:
     from grt.tensors import Array

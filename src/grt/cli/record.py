@@ -14,7 +14,7 @@ from grt.device import Device
 from grt.errors import InputError
 from grt.files import whole_file
 from grt.home.folder import Home
-from grt.recording import RecordOptions
+from grt.recordings.recording import RecordOptions
 from grt.remote.link import Link
 from grt.sources import is_sealed
 

@@ -18,7 +18,7 @@ from grt.cli.timing import LayerProfile, Timed, time_runs
 from grt.device import Device
 from grt.errors import InputError
 from grt.home.folder import Home
-from grt.recording import Recording, RecordOptions
+from grt.recordings.recording import Recording, RecordOptions
 from grt.remote.link import Link
 from grt.tee.client import LEFT_TO_NUMPY, Tee
 

@@ -14,7 +14,7 @@ from client_tee.commands import Bytes, Done, Step, Stepped
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import StrPath, check_writable, reserve
 from grt.home.folder import Home
-from grt.recording import Recording
+from grt.recordings.recording import Recording
 from grt.sealed import space, training
 from grt.sealed.data_file import SealedData
 from grt.sealed.manifests import of_inference, of_training, parsed

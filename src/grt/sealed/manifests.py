@@ -9,7 +9,7 @@ import msgspec
 from client_tee.fitting import check_fit
 from grt.errors import InputError, as_user_errors
 from grt.home.folder import Home
-from grt.recording import Recording
+from grt.recordings.recording import Recording
 from grt.sealed.data_file import SealedData
 from grt.sealed.model_file import SealedModel
 from grt.tensors import listing

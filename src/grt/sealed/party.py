@@ -18,7 +18,7 @@ from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import StrPath, whole_file
 from grt.home.folder import Home
 from grt.model import Model, ModelSource, Split
-from grt.recording import Recording
+from grt.recordings.recording import Recording
 from grt.sealed import data_file, model_file, sealing
 from grt.sealed.description import build_change, build_of
 from grt.sealed.manifests import of_inference, of_training, parsed

@@ -12,7 +12,7 @@ from client_tee.order import Order
 from grt.device import Device
 from grt.errors import InputError, as_user_errors
 from grt.home.folder import Home
-from grt.recording import Recording, RecordOptions
+from grt.recordings.recording import Recording, RecordOptions
 from grt.tee.client import wiring
 from grt.tensors import Array
 from grt.training.examples import DataSource, load_examples

@@ -15,7 +15,7 @@ import grt.tee.client
 from client_tee import commands
 from client_tee.commands import BusAccess, BusValue, Done
 from grt.home.folder import Home
-from grt.recording import RecordOptions
+from grt.recordings.recording import RecordOptions
 from grt.sealed import Job, Party, SealedModel, describe
 from grt.sealed.manifests import parsed
 from grt.tee import keepalive
