@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from gpushim.modes import DEFAULT_MODE
-from grt.cache import Cache, mark_used
 from grt.errors import InputError, LinkError, TrustError
 from grt.home.folder import Home
+from grt.recordings.cache import Cache, mark_used
 from grt.recordings.recording import Recording, RecordOptions, record_skeleton
 from grt.remote.link import Link
 from grt.remote.recorder import Recorder

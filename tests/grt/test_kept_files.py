@@ -20,11 +20,11 @@ from cloud_recorder.settings import gather
 from drivershim.history import History
 from drivershim.rewriter.api import LINUX, KernelApi, Pause, Writer
 from drivershim.rewriter.names import read_names
-from grt.cache import Cache
 from grt.debug.timeline import read_totals
 from grt.home import attestation_report
 from grt.home.folder import Home
 from grt.model import Model
+from grt.recordings.cache import Cache
 from grt.sealed import Party
 from grt_trust.attestation.authority import install_endorsement, load_authority
 from grt_trust.attestation.policy import load_policy

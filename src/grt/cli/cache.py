@@ -7,12 +7,12 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from grt.cache import Cache
 from grt.cli import options
 from grt.cli.output import Progress, emit, print_table, report, size_text
 from grt.device import Device
 from grt.errors import InputError
 from grt.home.folder import Home
+from grt.recordings.cache import Cache
 from grt.recordings.recording import RecordOptions
 
 MAX_AT_ONCE = 1000
