@@ -10,14 +10,18 @@ from typing import TYPE_CHECKING
 from grt.errors import Error, GpuError, InputError, LinkError, TrustError
 
 if TYPE_CHECKING:
-    from grt.device import record
+    from grt.recordings.provider import record
     from grt.recordings.recording import Recording
     from grt.session import Session
 
 __all__ = ["Error", "GpuError", "InputError", "LinkError", "Recording", "Session", "TrustError", "record"]
 
 # Loaded on first use, so that the command line can start its other processes before it imports onnx.
-_HOMES = {"Recording": "grt.recordings.recording", "record": "grt.device", "Session": "grt.session"}
+_HOMES = {
+    "Recording": "grt.recordings.recording",
+    "record": "grt.recordings.provider",
+    "Session": "grt.session",
+}
 
 
 def __getattr__(name: str) -> object:

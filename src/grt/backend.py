@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from onnx import helper
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
-from grt.device import Device
 from grt.errors import InputError
 from grt.home.folder import Home
 from grt.model import Model, NeedsPins, Split
+from grt.recordings.provider import Device
 from grt.recordings.recording import RecordOptions
 from grt.tensors import as_array, conform
 

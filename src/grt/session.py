@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from gpushim.modes import DEFAULT_MODE
-from grt.device import Device
 from grt.errors import InputError, TeeDied
 from grt.given import GivenRecordings, RecordingSources
 from grt.home.folder import Home
 from grt.model import Metadata, Model, ModelSource, Port, Split
+from grt.recordings.provider import Device
 from grt.recordings.recording import Recording, RecordOptions
 from grt.remote.link import Link
 from grt.sources import name_of

@@ -11,9 +11,9 @@ from client_tee.commands import BusAccess, BusValue, Done, Exchange, Record, Unl
 from gpushim.messages import Request
 from gpuspec.registers import Reg
 from gpuspec.skus import SKUS
-from grt.device import Device
 from grt.home.folder import Home
 from grt.model import Model
+from grt.recordings.provider import Device
 from grt.recordings.recording import RecordOptions
 from simgpu.engine import Engine
 from simgpu.gpu import SimulatedGpu

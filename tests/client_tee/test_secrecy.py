@@ -17,9 +17,9 @@ from cloud_recorder.line import Line
 from cloud_recorder.settings import Settings
 from gpushim import messages
 from gpushim.modes import MODES
-from grt.device import Device
 from grt.home.folder import Home
 from grt.model import Model
+from grt.recordings.provider import Device
 from grt.recordings.recording import RecordOptions
 from grt_trust.attestation.policy import load_policy
 from grt_trust.os.compression import inflate

@@ -15,7 +15,7 @@ from pathlib import Path
 import aiohttp
 import pytest
 
-import grt.device
+import grt.recordings.provider
 from gpushim.messages import Finished
 from grt.home.folder import Home
 from grt.home.policy_editor import revoke
@@ -198,9 +198,9 @@ def test_behind_haproxy_a_killed_replica_costs_no_recording_and_histories_are_sh
         stack.callback(balancer.kill)
         home, url = Home(device.home), f"ws://127.0.0.1:{listener.getsockname()[1]}"
 
-        with grt.device.Device(home, doomed.url) as first:
+        with grt.recordings.provider.Device(home, doomed.url) as first:
             assert first.record(tiny(), RecordOptions()).report["blocking_round_trips"] > 20
-        clients = [stack.enter_context(grt.device.Device(home, url)) for _ in range(4)]
+        clients = [stack.enter_context(grt.recordings.provider.Device(home, url)) for _ in range(4)]
 
         killed = threading.Event()
 

@@ -24,8 +24,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 import grt
 from client_tee.commands import BusAccess, BusValue
 from gpuspec.registers import Reg
-from grt.device import Device
 from grt.home.folder import Home
+from grt.recordings.provider import Device
 from grt.recordings.recording import RecordOptions
 from grt.remote import relay, retries
 from grt.remote.link import PRESETS

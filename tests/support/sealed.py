@@ -7,7 +7,7 @@ import json
 import numpy as np
 from onnx import helper
 
-import grt.device
+import grt.recordings.provider
 from grt.home.folder import Home
 from grt.recordings.recording import RecordOptions
 from grt.sealed import Job, Party, SealedModel, new_manifest
@@ -34,7 +34,7 @@ class World:
     def __init__(self, folder):
         self.folder, self.maker = folder, Home(folder / "maker")
         self.maker.ensure()
-        self.host, self.recorder = self.home("host"), grt.device.Recorder(self.maker)
+        self.host, self.recorder = self.home("host"), grt.recordings.provider.Recorder(self.maker)
         self.parties = [Party.create(name, self.home(name)) for name in ("owner", "alice", "bob")]
         self.owner, self.alice, self.bob = self.parties
         for party in self.parties:
@@ -51,7 +51,7 @@ class World:
         return (model := SealedModel(self.folder / f"{name}.sealed")), self.record(model)
 
     def record(self, model, home=None, chain=0):
-        with grt.device.Device(home or self.host, self.recorder.url()) as device:
+        with grt.recordings.provider.Device(home or self.host, self.recorder.url()) as device:
             return device.record(model.skeleton, RecordOptions(chain=chain))
 
     def manifest(self, recording=None, **options):

@@ -10,8 +10,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from grt.bench.parties import gather
-from grt.device import Device
 from grt.model import Model
+from grt.recordings.provider import Device
 from grt.recordings.recording import RecordOptions
 from grt.sealed import Job, SealedData, SealedModel, new_training_manifest
 from grt.training import Plan, TrainingStep

@@ -14,9 +14,9 @@ from onnx import TensorProto, helper
 import grt_models
 from grt.bench import runners
 from grt.bench.runners import Case, Timing, apart
-from grt.device import Device
 from grt.home.folder import Home
 from grt.model import Model
+from grt.recordings.provider import Device
 from grt.recordings.recording import RecordOptions
 from grt.tee import engine_build
 from grt.tensors import Array

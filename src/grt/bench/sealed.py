@@ -16,9 +16,9 @@ import numpy as np
 
 from grt.bench.parties import approved, gather
 from grt.bench.table import Table
-from grt.device import Device
 from grt.errors import InputError
 from grt.model import Model
+from grt.recordings.provider import Device
 from grt.recordings.recording import RecordOptions
 from grt.sealed import SealedModel, new_manifest, prompt_records
 from grt.sealed.language import EXTRA, Tokeniser, fetch

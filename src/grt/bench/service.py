@@ -21,9 +21,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from cloud_recorder.settings import PREFIX, Settings
 from grt.bench.rig import zoo_skeleton
 from grt.bench.table import Table
-from grt.device import Device
 from grt.errors import Error, InputError
 from grt.home.folder import Home
+from grt.recordings.provider import Device
 from grt.recordings.recording import RecordOptions
 
 CLIENTS = 32

@@ -22,9 +22,9 @@ import onnx
 import grt_models
 from grt.bench.parties import approved, gather
 from grt.bench.table import Table
-from grt.device import Device
 from grt.errors import InputError, TeeDied
 from grt.model import Model
+from grt.recordings.provider import Device
 from grt.recordings.recording import RecordOptions
 from grt.sealed import Job, SealedData, SealedModel, new_training_manifest
 from grt.tee import engine_build

@@ -9,10 +9,10 @@ from typer import Option
 
 from grt.cli import options
 from grt.cli.output import Progress, emit, print_table, report, size_text
-from grt.device import Device
 from grt.errors import InputError
 from grt.home.folder import Home
 from grt.recordings.cache import Cache
+from grt.recordings.provider import Device
 from grt.recordings.recording import RecordOptions
 
 MAX_AT_ONCE = 1000

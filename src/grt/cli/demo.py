@@ -6,9 +6,9 @@ from pathlib import Path
 from gpushim.modes import MODES
 from grt.cli import options
 from grt.cli.output import Progress, emit, print_table, report, size_text
-from grt.device import Device
 from grt.errors import GpuError
 from grt.home.folder import Home
+from grt.recordings.provider import Device
 from grt.recordings.recording import Recording, RecordOptions
 from grt.remote.link import PRESETS
 

@@ -10,10 +10,10 @@ from gpushim.messages import DEFAULT_DRIVER
 from gpushim.modes import DEFAULT_MODE
 from grt.cli import options
 from grt.cli.output import Progress, check_output, report, size_text
-from grt.device import Device
 from grt.errors import InputError
 from grt.files import whole_file
 from grt.home.folder import Home
+from grt.recordings.provider import Device
 from grt.recordings.recording import RecordOptions
 from grt.remote.link import Link
 from grt.sources import is_sealed

@@ -15,9 +15,9 @@ from gpuspec.skus import SKUS
 from grt.cli import options
 from grt.cli.output import Progress, check_output, print_table, report
 from grt.cli.timing import LayerProfile, Timed, time_runs
-from grt.device import Device
 from grt.errors import InputError
 from grt.home.folder import Home
+from grt.recordings.provider import Device
 from grt.recordings.recording import Recording, RecordOptions
 from grt.remote.link import Link
 from grt.tee.client import LEFT_TO_NUMPY, Tee

@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 
 from client_tee.order import Order
-from grt.device import Device
 from grt.errors import InputError, as_user_errors
 from grt.home.folder import Home
+from grt.recordings.provider import Device
 from grt.recordings.recording import Recording, RecordOptions
 from grt.tee.client import wiring
 from grt.tensors import Array

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import grt
-import grt.device
+import grt.recordings.provider
 import grt.tee.client
 from client_tee import commands
 from client_tee.commands import BusAccess, BusValue, Done
@@ -166,7 +166,10 @@ def test_a_recorder_that_only_the_host_trusts_is_refused(world):
     rogue.ensure()
     trust(host.folder, rogue.folder)
     trust(rogue.folder, world.maker.folder)
-    with grt.device.Recorder(rogue) as recorder, grt.device.Device(host, recorder.url()) as device:
+    with (
+        grt.recordings.provider.Recorder(rogue) as recorder,
+        grt.recordings.provider.Device(host, recorder.url()) as device,
+    ):
         recording = device.record(world.model.skeleton, RecordOptions())
     manifest = world.manifest(recording, home=host)
     with world.attest(manifest, recording, host) as job:
