@@ -17,10 +17,10 @@ from grt.errors import InputError, TeeDied
 from grt.given import GivenRecordings, RecordingSources
 from grt.home.folder import Home
 from grt.model import Metadata, Model, ModelSource, Port, Split
+from grt.recordings.model_source import name_of
 from grt.recordings.provider import Device
 from grt.recordings.recording import Recording, RecordOptions
 from grt.remote.link import Link
-from grt.sources import name_of
 from grt.state import State
 from grt.tee.client import LEFT_TO_NUMPY, Tee
 from grt.tee.engine_build import SLOW_ENGINE

@@ -10,7 +10,7 @@ from typer import Argument, Option
 from gpushim.modes import MODES
 from grt.errors import InputError
 from grt.files import read_file
-from grt.sources import is_sealed
+from grt.recordings.model_source import is_sealed
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

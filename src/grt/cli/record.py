@@ -13,10 +13,10 @@ from grt.cli.output import Progress, check_output, report, size_text
 from grt.errors import InputError
 from grt.files import whole_file
 from grt.home.folder import Home
+from grt.recordings.model_source import is_sealed
 from grt.recordings.provider import Device
 from grt.recordings.recording import RecordOptions
 from grt.remote.link import Link
-from grt.sources import is_sealed
 
 
 def record(

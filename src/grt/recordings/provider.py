@@ -12,10 +12,10 @@ from gpushim.modes import DEFAULT_MODE
 from grt.errors import InputError, LinkError, TrustError
 from grt.home.folder import Home
 from grt.recordings.cache import Cache, mark_used
+from grt.recordings.model_source import is_sealed, name_of
 from grt.recordings.recording import Recording, RecordOptions, record_skeleton
 from grt.remote.link import Link
 from grt.remote.recorder import Recorder
-from grt.sources import is_sealed, name_of
 from grt.tee.client import Tee
 
 if TYPE_CHECKING:

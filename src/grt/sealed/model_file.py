@@ -13,7 +13,7 @@ from io import BufferedIOBase
 from gpustack import skeleton
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import StrPath, reading
-from grt.sources import SEALED_MAGIC
+from grt.recordings.model_source import SEALED_MAGIC
 from grt_trust.jobs import documents
 from grt_trust.jobs.manifest import ModelCard
 
