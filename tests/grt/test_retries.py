@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from grt.errors import LinkError, Transient
-from grt.remote import retries
-from grt.remote.dialling import dial
-from grt.remote.recorder import Route
+from grt.recordings.remote import retries
+from grt.recordings.remote.dialling import dial
+from grt.recordings.remote.recorder import Route
 
 NOW = "Sun, 06 Nov 1994 08:49:37 GMT"
 

@@ -14,15 +14,15 @@ from grt.home.folder import Home
 from grt.recordings.cache import Cache, mark_used
 from grt.recordings.model_source import is_sealed, name_of
 from grt.recordings.recording import Recording, RecordOptions, record_skeleton
-from grt.remote.link import Link
-from grt.remote.recorder import Recorder
+from grt.recordings.remote.link import Link
+from grt.recordings.remote.recorder import Recorder
 from grt.tee.client import Tee
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
     from grt.model import Model, ModelSource, Split
-    from grt.remote.relay import Progress
+    from grt.recordings.remote.relay import Progress
 
 
 class Device:

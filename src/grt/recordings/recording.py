@@ -14,13 +14,13 @@ from gpushim.modes import DEFAULT_MODE, MAX_INJECTED_MISPREDICTIONS, MODES
 from grt.errors import Error, InputError
 from grt.files import StrPath, read_file, whole_file
 from grt.home.folder import Home
-from grt.remote.link import Link
-from grt.remote.recorder import Recorder
-from grt.remote.retries import persist
+from grt.recordings.remote.link import Link
+from grt.recordings.remote.recorder import Recorder
+from grt.recordings.remote.retries import persist
 from grt.tee.client import MAX_RECORDING_SIZE, Tee
 
 if TYPE_CHECKING:
-    from grt.remote.relay import Carried, Progress
+    from grt.recordings.remote.relay import Carried, Progress
 
 MAX_CHAIN = 1 << 20
 
@@ -76,7 +76,7 @@ def record_skeleton(
     options: RecordOptions,
     progress: Progress | None = None,
 ) -> Recording:
-    from grt.remote.relay import relay  # aiohttp is slow to import, and a replay needs none
+    from grt.recordings.remote.relay import relay  # aiohttp is slow to import, and a replay needs none
 
     predicts = MODES[options.mode].speculates
     known = home.read_history(options.driver) if predicts else b""

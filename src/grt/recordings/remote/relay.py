@@ -14,9 +14,9 @@ from client_tee.commands import Deliver, Exchange, Failure, Recorded
 from gpushim.carrier import Inbox, Pongs, pieces
 from grt.debug.timeline import Timeline
 from grt.errors import Transient
-from grt.remote.dialling import dial
-from grt.remote.link import Lane, Link
-from grt.remote.recorder import Route
+from grt.recordings.remote.dialling import dial
+from grt.recordings.remote.link import Lane, Link
+from grt.recordings.remote.recorder import Route
 from grt.tee.client import Tee, expect
 
 SILENCE_SECONDS = 30.0
