@@ -13,7 +13,7 @@ from cloud_recorder.daemon import listen
 from gpushim.carrier import MAX_UNANSWERED_PINGS, Inbox, Pongs
 from gpushim.messages import Finished, Plan
 from grt.errors import Transient
-from grt.recordings.remote.link import Link
+from grt.recordings.remote.link_emulator import Link
 from grt.recordings.remote.recorder import Route
 from grt.recordings.remote.relay import relay
 from support.commands import Device

@@ -28,7 +28,7 @@ from grt.home.folder import Home
 from grt.recordings.provider import Device
 from grt.recordings.recording import RecordOptions
 from grt.recordings.remote import relay, retries
-from grt.recordings.remote.link import PRESETS
+from grt.recordings.remote.link_emulator import PRESETS
 from support import commands
 from support.lookup import lookup_model
 from support.networks import assert_same_outputs, oracle, small_network

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from grt.errors import InputError
-from grt.recordings.remote.link import MAX_BITS_PER_SECOND, MAX_RTT, MIN_BITS_PER_SECOND, Lane, Link
+from grt.recordings.remote.link_emulator import MAX_BITS_PER_SECOND, MAX_RTT, MIN_BITS_PER_SECOND, Lane, Link
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 

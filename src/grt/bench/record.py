@@ -11,7 +11,7 @@ from typing import Any
 from gpushim.modes import MODES
 from grt.bench.rig import Rig, chain_skeleton, warm_rig, zoo_skeleton
 from grt.recordings.recording import RecordOptions
-from grt.recordings.remote.link import PRESETS
+from grt.recordings.remote.link_emulator import PRESETS
 from grt.tee.client import Tee
 
 QUICK_NETWORKS = ("mnist",)

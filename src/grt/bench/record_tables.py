@@ -7,7 +7,7 @@ from gpushim.modes import MODES
 from grt.bench import paper
 from grt.bench.record import AT_ONCE, INJECTED, NO_DELAY, REPEATS, Facts, Results
 from grt.bench.table import Table
-from grt.recordings.remote.link import PRESETS
+from grt.recordings.remote.link_emulator import PRESETS
 
 # Assumptions for a small board with Wi-Fi. Nothing here was measured.
 AWAKE_WATTS = 0.3

@@ -10,7 +10,7 @@ from grt.errors import GpuError
 from grt.home.folder import Home
 from grt.recordings.provider import Device
 from grt.recordings.recording import Recording, RecordOptions
-from grt.recordings.remote.link import PRESETS
+from grt.recordings.remote.link_emulator import PRESETS
 
 _TOLERANCE = 1e-4
 _IMAGE_SHAPE = (1, 1, 28, 28)

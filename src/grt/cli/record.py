@@ -16,7 +16,7 @@ from grt.home.folder import Home
 from grt.recordings.model_source import is_sealed
 from grt.recordings.provider import Device
 from grt.recordings.recording import RecordOptions
-from grt.recordings.remote.link import Link
+from grt.recordings.remote.link_emulator import Link
 
 
 def record(

@@ -19,7 +19,7 @@ from grt.errors import InputError
 from grt.home.folder import Home
 from grt.recordings.provider import Device
 from grt.recordings.recording import Recording, RecordOptions
-from grt.recordings.remote.link import Link
+from grt.recordings.remote.link_emulator import Link
 from grt.tee.client import LEFT_TO_NUMPY, Tee
 
 if TYPE_CHECKING:

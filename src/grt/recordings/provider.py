@@ -14,7 +14,7 @@ from grt.home.folder import Home
 from grt.recordings.cache import Cache, mark_used
 from grt.recordings.model_source import is_sealed, name_of
 from grt.recordings.recording import Recording, RecordOptions, record_skeleton
-from grt.recordings.remote.link import Link
+from grt.recordings.remote.link_emulator import Link
 from grt.recordings.remote.recorder import Recorder
 from grt.tee.client import Tee
 
