@@ -14,7 +14,7 @@ from client_tee.commands import Deliver, Exchange, Failure, Recorded
 from gpushim.carrier import Inbox, Pongs, pieces
 from grt.debug.timeline import Timeline
 from grt.errors import Transient
-from grt.recordings.remote.dialling import dial
+from grt.recordings.remote.connect import dial
 from grt.recordings.remote.link_emulator import Lane, Link
 from grt.recordings.remote.recorder import Route
 from grt.tee.client import Tee, expect
