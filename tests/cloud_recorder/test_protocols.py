@@ -13,8 +13,8 @@ from cloud_recorder.daemon import listen
 from gpushim.carrier import MAX_UNANSWERED_PINGS, Inbox, Pongs
 from gpushim.messages import Finished, Plan
 from grt.errors import Transient
+from grt.recordings.remote.endpoint import Route
 from grt.recordings.remote.link_emulator import Link
-from grt.recordings.remote.recorder import Route
 from grt.recordings.remote.relay import relay
 from support.commands import Device
 from support.service import PATIENCE, Call, Phone, recorder, until

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from grt.errors import LinkError, Transient
 from grt.recordings.remote import retries
 from grt.recordings.remote.connect import dial
-from grt.recordings.remote.recorder import Route
+from grt.recordings.remote.endpoint import Route
 
 NOW = "Sun, 06 Nov 1994 08:49:37 GMT"
 

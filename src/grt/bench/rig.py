@@ -9,7 +9,7 @@ import grt_models
 from grt.home.folder import Home
 from grt.model import Model
 from grt.recordings.recording import Recording, RecordOptions, record_skeleton
-from grt.recordings.remote.recorder import Recorder
+from grt.recordings.remote.endpoint import Recorder
 from grt.tee.client import Tee
 
 _TEACHER_JOBS = 8

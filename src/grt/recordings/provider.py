@@ -14,8 +14,8 @@ from grt.home.folder import Home
 from grt.recordings.cache import Cache, mark_used
 from grt.recordings.model_source import is_sealed, name_of
 from grt.recordings.recording import Recording, RecordOptions, record_skeleton
+from grt.recordings.remote.endpoint import Recorder
 from grt.recordings.remote.link_emulator import Link
-from grt.recordings.remote.recorder import Recorder
 from grt.tee.client import Tee
 
 if TYPE_CHECKING:

@@ -14,8 +14,8 @@ from gpushim.modes import DEFAULT_MODE, MAX_INJECTED_MISPREDICTIONS, MODES
 from grt.errors import Error, InputError
 from grt.files import StrPath, read_file, whole_file
 from grt.home.folder import Home
+from grt.recordings.remote.endpoint import Recorder
 from grt.recordings.remote.link_emulator import Link
-from grt.recordings.remote.recorder import Recorder
 from grt.recordings.remote.retries import persist
 from grt.tee.client import MAX_RECORDING_SIZE, Tee
 

@@ -12,7 +12,7 @@ from aiohttp_socks import ProxyConnectionError, ProxyConnector, ProxyError, Prox
 
 from gpushim.carrier import MAX_CARRIED
 from grt.errors import LinkError, Transient, Unreachable
-from grt.recordings.remote.recorder import Route
+from grt.recordings.remote.endpoint import Route
 from grt.recordings.remote.retries import Dropped, retry_after
 
 CONNECT_SECONDS = 20.0

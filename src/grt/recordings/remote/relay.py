@@ -15,8 +15,8 @@ from gpushim.carrier import Inbox, Pongs, pieces
 from grt.debug.timeline import Timeline
 from grt.errors import Transient
 from grt.recordings.remote.connect import dial
+from grt.recordings.remote.endpoint import Route
 from grt.recordings.remote.link_emulator import Lane, Link
-from grt.recordings.remote.recorder import Route
 from grt.tee.client import Tee, expect
 
 SILENCE_SECONDS = 30.0
