@@ -18,7 +18,7 @@ from grt.home.folder import Home
 from grt.model import Model, NeedsPins, Split
 from grt.recordings.provider import Device
 from grt.recordings.recording import RecordOptions
-from grt.tensors import as_array, conform
+from grt.tensors.arrays import as_array, conform
 
 _OPTIONS = RecordOptions(chain=0)
 

@@ -11,7 +11,7 @@ from grt.model import Model, Split
 from grt.recordings.recording import Recording
 from grt.state import State
 from grt.tee.client import Tee
-from grt.tensors import Array, conform, shape_text
+from grt.tensors.arrays import Array, conform, shape_text
 
 RecordingSources = Recording | StrPath | Sequence[Recording | StrPath]
 

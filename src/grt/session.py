@@ -24,7 +24,7 @@ from grt.recordings.remote.link_emulator import Link
 from grt.state import State
 from grt.tee.client import LEFT_TO_NUMPY, Tee
 from grt.tee.engine_build import SLOW_ENGINE
-from grt.tensors import as_array, conform
+from grt.tensors.arrays import as_array, conform
 
 _ONNX_TYPE_NAMES = {"float32": "float", "float64": "double"}
 _SPLITS_KEPT = 32

@@ -11,7 +11,7 @@ from gpuspec.shaders import Shape
 from grt.errors import GpuError, InputError
 from grt.model import Model, Split
 from grt.tee.client import Tee, wiring
-from grt.tensors import Array, as_array, conform_ports, listing, shape_text
+from grt.tensors.arrays import Array, as_array, conform_ports, listing, shape_text
 
 
 class State:

@@ -14,7 +14,7 @@ import numpy as np
 
 from grt.errors import InputError
 from grt.files import whole_file
-from grt.tensors import Array, as_array, listing
+from grt.tensors.arrays import Array, as_array, listing
 
 _MAGICS = (b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06")
 _UNNAMED = "arr_0"  # what numpy.savez calls an array that it is given no name for

@@ -14,7 +14,7 @@ from gpustack.compiler import compile_skeleton
 from gpustack.program import Region
 from grt.model import Model
 from grt.tee import engine_build
-from grt.tensors import conform
+from grt.tensors.arrays import conform
 from simgpu.engine import Buffer
 
 

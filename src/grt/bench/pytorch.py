@@ -7,7 +7,7 @@ import torch
 from onnx import helper, numpy_helper
 from torch.nn import functional
 
-from grt.tensors import Array
+from grt.tensors.arrays import Array
 
 
 def _layer(op: str, settings: dict[str, Any], x: Any, *others: Any) -> Any:

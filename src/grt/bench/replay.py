@@ -19,7 +19,7 @@ from grt.model import Model
 from grt.recordings.provider import Device
 from grt.recordings.recording import RecordOptions
 from grt.tee import engine_build
-from grt.tensors import Array
+from grt.tensors.arrays import Array
 
 MINILM_LENGTHS = {"minilm-128": 128, "minilm-16": 16}
 NETWORKS = (*grt_models.NAMES, *MINILM_LENGTHS)

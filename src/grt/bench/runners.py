@@ -17,7 +17,7 @@ from grt.home.folder import Home
 from grt.model import Model
 from grt.native import native
 from grt.tee.client import Tee
-from grt.tensors import Array, conform
+from grt.tensors.arrays import Array, conform
 
 _PROFILED_RUNS = 9
 _ECHO = "import os\nwhile byte := os.read(0, 1): os.write(1, byte)"

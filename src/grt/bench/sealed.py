@@ -25,7 +25,7 @@ from grt.sealed.language import EXTRA, Tokeniser, fetch
 from grt.sealed.sealing import stages_of
 from grt.tee import engine_build
 from grt.tee.client import Tee, wiring
-from grt.tensors import Array
+from grt.tensors.arrays import Array
 from grt_models import language
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -29,7 +29,7 @@ from grt.recordings.recording import RecordOptions
 from grt.sealed import Job, SealedData, SealedModel, new_training_manifest
 from grt.tee import engine_build
 from grt.tee.client import Tee
-from grt.tensors import Array
+from grt.tensors.arrays import Array
 from grt.training import Plan, Trainer, TrainingStep
 
 NETWORKS = ("resnet20", "resnet56", "resnet110")

@@ -18,7 +18,7 @@ from grt.home.folder import Home
 from grt.recordings.recording import Recording
 
 if TYPE_CHECKING:
-    from grt.tensors import Array
+    from grt.tensors.arrays import Array
 
 _Recording = Annotated[Path, Option(metavar="FILE", help="The host's recording of the sealed model.")]
 _Files = list[Path] | None

@@ -51,7 +51,7 @@ def replay(
     recording = Recording.load(file)
     with Progress() as progress, Tee(Home.locate(), engine) as tee:
         from grt.tensor_files import check_room, load_inputs
-        from grt.tensors import conform
+        from grt.tensors.arrays import conform
 
         progress.stage("reading the model")
         network = options.load_model(model)
@@ -153,7 +153,7 @@ def native(
 
 def _require_recorded_shapes(network: "Model", split: "Split", feeds: "Mapping[str, NDArray[Any]]") -> None:
     """A shape that the model itself rules out is left to `conform`."""
-    from grt.tensors import shape_text
+    from grt.tensors.arrays import shape_text
 
     recorded = {port.name: port.shape or () for port in split.inputs if port.name in feeds}
     for port in (port for port in network.inputs if port.name in recorded):
@@ -173,7 +173,7 @@ def _split_for(
     pin: list[str] | None,
 ) -> "tuple[Model, Split, list[NDArray[Any]]]":
     from grt.tensor_files import check_room, load_inputs
-    from grt.tensors import conform
+    from grt.tensors.arrays import conform
 
     shapes, dims, pins = options.parse_shapes(shape), options.parse_dims(dim), options.parse_pins(pin)
     network = options.load_model(model)

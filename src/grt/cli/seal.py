@@ -65,7 +65,7 @@ def model(
 ) -> None:
     """Split a model and encrypt its weights. The host can record the result, and read no weight."""
     from grt.sealed import Party
-    from grt.tensors import listing
+    from grt.tensors.arrays import listing
     from grt.training import TrainingStep
 
     shapes, dims, pins = options.parse_shapes(shape), options.parse_dims(dim), options.parse_pins(pin)

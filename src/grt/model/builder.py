@@ -26,7 +26,7 @@ from grt.model import constants
 from grt.model.constants import Constant
 from grt.model.folding import Folder
 from grt.model.values import Edge, Held, Step, Unknowable, edge_of, steps_behind
-from grt.tensors import Array, listing
+from grt.tensors.arrays import Array, listing
 
 _OWN_OPSET = 13  # of the nodes that stand in for sequences and loops
 _BY_MASK = ("NonZero", "Compress")

@@ -12,7 +12,7 @@ import onnx
 from gpuspec.shaders import ITEM_SIZES, Shape
 from gpustack.compiler.dtypes import BY_ONNX_CODE
 from grt.errors import InputError
-from grt.tensors import Array, canonical
+from grt.tensors.arrays import Array, canonical
 
 
 class Constant(NamedTuple):

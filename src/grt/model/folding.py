@@ -13,7 +13,7 @@ from gpustack.compiler.ir import BAD_INDEX, Buffer, Tensor, copy, dependencies_f
 from gpustack.skeleton import MAX_MEMORY, TooLarge
 from grt.errors import InputError
 from grt.model.constants import Constant
-from grt.tensors import Array
+from grt.tensors.arrays import Array
 from simgpu import engine
 from simgpu.engine import reference
 

@@ -12,7 +12,7 @@ from gpuspec.shaders import ITEM_SIZES, Shape
 from gpustack.skeleton import Binding
 from grt.errors import InputError
 from grt.model.constants import dtype_name
-from grt.tensors import Array, listing, pinned_value, shape_text
+from grt.tensors.arrays import Array, listing, pinned_value, shape_text
 
 _NO_NAMES = ("", "?", "*", "-1", "None")  # how exporters spell an open dimension that they did not name
 

@@ -13,7 +13,7 @@ from grt.model.graph import Graph
 from grt.model.ports import Port
 from grt.model.trace import Trace
 from grt.model.values import Edge, Held, Step, steps_behind
-from grt.tensors import Array, listing
+from grt.tensors.arrays import Array, listing
 
 
 class Split:

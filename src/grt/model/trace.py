@@ -16,7 +16,7 @@ from grt.model.graph import Graph
 from grt.model.host import HOST_OPERATORS, Site
 from grt.model.nodes import Body, Operation, check_node_count
 from grt.model.values import Edge, Held
-from grt.tensors import listing
+from grt.tensors.arrays import listing
 
 _CALLERS_SHOWN = 4
 _MAY_IGNORE_DATA = ("Shape", "Size", "EyeLike", "CastLike", "Identity")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from grt.sealed.manifests import parsed
-from grt.tensors import shape_text
+from grt.tensors.arrays import shape_text
 from grt_trust.attestation.appraisal import Claims
 from grt_trust.jobs.approval import Offer
 from grt_trust.jobs.checkpoints import Build, Resumption

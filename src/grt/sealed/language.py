@@ -9,7 +9,7 @@ from grt.errors import InputError
 from grt.language.hub import EXTRA, fetch
 from grt.language.tokeniser import Tokeniser
 from grt.sealed.manifests import parsed
-from grt.tensors import Array
+from grt.tensors.arrays import Array
 
 __all__ = ["EXTRA", "Tokeniser", "chunks", "fetch", "prompt_records"]
 

@@ -12,7 +12,7 @@ from grt.home.folder import Home
 from grt.recordings.recording import Recording
 from grt.sealed.data_file import SealedData
 from grt.sealed.model_file import SealedModel
-from grt.tensors import listing
+from grt.tensors.arrays import listing
 from grt.training.plain import checked
 from grt_trust.attestation.policy import load_policy
 from grt_trust.jobs import documents

@@ -24,7 +24,7 @@ from grt.sealed.description import build_change, build_of
 from grt.sealed.manifests import of_inference, of_training, parsed
 from grt.sealed.model_file import SealedModel
 from grt.sealed.results import Results, Trained, open_trained
-from grt.tensors import Array
+from grt.tensors.arrays import Array
 from grt.training import TrainingStep
 from grt.training.examples import DataSource, Source, narrow_storage
 from grt_trust.attestation.appraisal import Claims

@@ -9,7 +9,7 @@ import onnx
 
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.sealed.sealing import results_in
-from grt.tensors import Array
+from grt.tensors.arrays import Array
 from grt.training.parameters import filled
 from grt_trust.jobs.manifest import Manifest
 from grt_trust.jobs.sealed_streams import FRAME_SIZE, WRAPPED_KEY_SIZE, Purpose, Reader, unwrap_key

@@ -22,7 +22,7 @@ from gpuspec.shaders import ITEM_SIZES
 from grt.errors import InputError
 from grt.model.graph import ModelSource, read_graph
 from grt.model.nodes import all_nodes, domain_of
-from grt.tensors import Array, listing
+from grt.tensors.arrays import Array, listing
 
 MAX_MODEL_SIZE = 1 << 30
 BATCH_NORM = "BatchNormalization"

@@ -21,7 +21,7 @@ from grt.model.ports import settle
 from grt.model.split import Split
 from grt.model.trace import Trace, refuse_oversized, refuse_unsupported
 from grt.model.values import Edge
-from grt.tensors import Array, listing, shape_text
+from grt.tensors.arrays import Array, listing, shape_text
 from grt.training.backward import Tape
 from grt.training.gradients import softmax_axes
 from grt.training.parameters import Parameters, filled

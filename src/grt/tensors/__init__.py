@@ -1,0 +1,1 @@
+"""Users' tensors, as numpy arrays and in .npy and .npz files."""
