@@ -10,8 +10,8 @@ from onnx.helper import make_node
 
 from grt.errors import InputError
 from grt.model import Model
-from grt.tensor_files import load_inputs, parse_pin, write_npz
 from grt.tensors.arrays import conform
+from grt.tensors.npz import load_inputs, parse_pin, write_npz
 from support.networks import graph_model
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)

@@ -248,7 +248,7 @@ def _open_results(
 
     from grt.sealed import Party
     from grt.sealed.language import Tokeniser
-    from grt.tensor_files import save_outputs
+    from grt.tensors.npz import save_outputs
 
     steps: dict[str, list[Array]] = {}
     with reading(results, "results") as file:

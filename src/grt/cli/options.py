@@ -147,7 +147,7 @@ def parse_dim_lists(texts: Sequence[str] | None) -> dict[str, list[int]]:
 
 
 def parse_pins(texts: Sequence[str] | None) -> "dict[str, NDArray[Any]]":
-    from grt.tensor_files import parse_pin
+    from grt.tensors.npz import parse_pin
 
     pins = [parse_pin(text) for text in texts or ()]
     if len(dict(pins)) < len(pins):

@@ -50,8 +50,8 @@ def replay(
         raise InputError("name the file for the outputs with -o, or time layers with --layers")
     recording = Recording.load(file)
     with Progress() as progress, Tee(Home.locate(), engine) as tee:
-        from grt.tensor_files import check_room, load_inputs
         from grt.tensors.arrays import conform
+        from grt.tensors.npz import check_room, load_inputs
 
         progress.stage("reading the model")
         network = options.load_model(model)
@@ -172,8 +172,8 @@ def _split_for(
     dim: list[str] | None,
     pin: list[str] | None,
 ) -> "tuple[Model, Split, list[NDArray[Any]]]":
-    from grt.tensor_files import check_room, load_inputs
     from grt.tensors.arrays import conform
+    from grt.tensors.npz import check_room, load_inputs
 
     shapes, dims, pins = options.parse_shapes(shape), options.parse_dims(dim), options.parse_pins(pin)
     network = options.load_model(model)
@@ -189,7 +189,7 @@ def _split_for(
 def _finish(
     result: Timed, output: Path | None, as_json: bool, more: Mapping[str, Any], fallbacks: Sequence[str]
 ) -> None:
-    from grt.tensor_files import save_outputs
+    from grt.tensors.npz import save_outputs
 
     if fallbacks:
         print(f"note: {LEFT_TO_NUMPY}:", *fallbacks, sep="\n  ", file=sys.stderr)

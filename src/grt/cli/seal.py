@@ -163,7 +163,7 @@ def inputs(
     """Encrypt this party's inputs for one request."""
     from grt.sealed import Party
     from grt.sealed.manifests import of_inference, parsed
-    from grt.tensor_files import load_inputs
+    from grt.tensors.npz import load_inputs
 
     check_output(output, manifest, *inputs or ())
     party, job = Party(), options.read_document(manifest, "manifest")

@@ -14,8 +14,8 @@ import numpy as np
 
 from grt.errors import InputError
 from grt.files import read_file, reading
-from grt.tensor_files import open_arrays
 from grt.tensors.arrays import Array, listing
+from grt.tensors.npz import open_arrays
 
 _NPY = ".npy"
 _SKIP_SIZE = 1 << 20
