@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from grt.errors import Error, GpuError, InputError, LinkError, TrustError
 
 if TYPE_CHECKING:
+    from grt.inference.session import Session
     from grt.recordings.provider import record
     from grt.recordings.recording import Recording
-    from grt.session import Session
 
 __all__ = ["Error", "GpuError", "InputError", "LinkError", "Recording", "Session", "TrustError", "record"]
 
@@ -20,7 +20,7 @@ __all__ = ["Error", "GpuError", "InputError", "LinkError", "Recording", "Session
 _HOMES = {
     "Recording": "grt.recordings.recording",
     "record": "grt.recordings.provider",
-    "Session": "grt.session",
+    "Session": "grt.inference.session",
 }
 
 

@@ -150,9 +150,9 @@ CALLABLES = {
 
 # What those calls return, with the fields of each in order.
 TUPLES = {
-    "grt.session.NodeArg": "name type shape",
-    "grt.session.Layer": "number label seconds",
-    "grt.session.LayerRun": "layers outputs",
+    "grt.inference.session.NodeArg": "name type shape",
+    "grt.inference.session.Layer": "number label seconds",
+    "grt.inference.session.LayerRun": "layers outputs",
     "grt.sealed.results.Trained": "model losses finite",
     "grt.sealed.training.Progress": "step steps loss",
 }

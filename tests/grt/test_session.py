@@ -171,7 +171,7 @@ def test_a_naive_recording_carries_more_than_one_frame_of_write_backs(server):
     [
         ("client_tee.__main__", {"gpustack", "drivershim", "onnx", "aiohttp", "grt"}),
         ("cloud_recorder.worker", {"simgpu", "numpy", "onnx", "clang", "cryptography"}),
-        ("grt.session", {"grt_models", "aiohttp"}),
+        ("grt.inference.session", {"grt_models", "aiohttp"}),
     ],
 )
 def test_each_process_loads_only_what_it_needs(module, absent):

@@ -1,0 +1,1 @@
+"""Running a model in the TEE on the caller's own inputs."""
