@@ -7,9 +7,9 @@ import numpy as np
 
 from grt.errors import InputError
 from grt.files import StrPath
+from grt.inference.state import State
 from grt.model import Model, Split
 from grt.recordings.recording import Recording
-from grt.state import State
 from grt.tee.client import Tee
 from grt.tensors.arrays import Array, conform, shape_text
 

@@ -16,12 +16,12 @@ from gpushim.modes import DEFAULT_MODE
 from grt.errors import InputError, TeeDied
 from grt.given import GivenRecordings, RecordingSources
 from grt.home.folder import Home
+from grt.inference.state import State
 from grt.model import Metadata, Model, ModelSource, Port, Split
 from grt.recordings.model_source import name_of
 from grt.recordings.provider import Device
 from grt.recordings.recording import Recording, RecordOptions
 from grt.recordings.remote.link_emulator import Link
-from grt.state import State
 from grt.tee.client import LEFT_TO_NUMPY, Tee
 from grt.tee.engine_build import SLOW_ENGINE
 from grt.tensors.arrays import as_array, conform
