@@ -14,8 +14,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from gpushim.modes import DEFAULT_MODE
 from grt.errors import InputError, TeeDied
-from grt.given import GivenRecordings, RecordingSources
 from grt.home.folder import Home
+from grt.inference.explicit_recordings import GivenRecordings, RecordingSources
 from grt.inference.state import State
 from grt.model import Metadata, Model, ModelSource, Port, Split
 from grt.recordings.model_source import name_of
