@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuspec.skus import SKUS
+from grt.baselines.native import native
 from grt.errors import GpuError
 from grt.home.folder import Home
 from grt.model import Model
-from grt.native import native
 from grt.tee.client import Tee
 from grt.tensors.arrays import Array, conform
 

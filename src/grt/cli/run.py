@@ -140,7 +140,7 @@ def native(
     check_output(output, model, *inputs or ())
     sku = SKUS[Home.locate().sku]
     with Progress() as progress:
-        from grt.native import native
+        from grt.baselines.native import native
 
         progress.stage("reading the model")
         _, split, arrays = _split_for(model, output, inputs, shape, dim, pin)

@@ -1,0 +1,1 @@
+"""Other ways to run a model, which replay is compared with."""
