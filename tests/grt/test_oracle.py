@@ -5,7 +5,7 @@ import pytest
 from onnx import helper
 
 import grt
-from grt.oracle import compare
+from grt.baselines.oracle import compare
 from support.networks import graph_model
 
 FEEDS = {"x": np.array([4, 100, -1], np.float32)}

@@ -100,7 +100,7 @@ def run(
     check_output(output, model, *inputs or ())
     with Progress() as progress:
         with Device(Home.locate(), server, offline, engine, proxy) as device:
-            from grt import oracle
+            from grt.baselines import oracle
 
             if verify:
                 oracle.require_onnxruntime()
