@@ -44,7 +44,7 @@ def instrument(
     """Rewrite a C driver for recording, and report its register sites and polling loops."""
     from drivershim.rewriter import LINUX
     from drivershim.rewriter.names import MAX_FILE_SIZE, read_names
-    from grt import instrument as tool
+    from grt.debug import instrument as tool
 
     named = list(itertools.takewhile(lambda word: not word.startswith("-"), words))
     files = list(dict.fromkeys(map(Path, named)))

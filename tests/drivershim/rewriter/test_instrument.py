@@ -12,8 +12,8 @@ from gpustack.kernel.local import LocalMemory
 from gpustack.kernel.machine import Kernel
 from gpustack.kernel.sources import kernel_sources
 from gpustack.toolchain import build_library
+from grt.debug.instrument import instrument, write_sources
 from grt.errors import InputError
-from grt.instrument import instrument, write_sources
 from grt_trust.errors import Malformed
 from replayer.actions import Poll
 from simgpu.memory import PhysicalMemory
