@@ -28,7 +28,7 @@ def inspect(
     as_json: options.Json = False,
 ) -> None:
     """Verify a recording and describe it."""
-    from grt.debug import contents, describe
+    from grt.debug import describe, memory_contents
 
     recording, signer, sha256 = describe.read_recording(Home.locate(), file)
     facts = describe.summary(recording, signer)
@@ -51,13 +51,13 @@ def inspect(
             facts["listing"] = list(describe.listing(recording))
             lines += facts["listing"]
         if jobs or tables:
-            decoded = contents.Contents(recording)
+            decoded = memory_contents.Contents(recording)
         if jobs:
             facts["decoded_jobs"] = list(map(vars, decoded.jobs))
-            lines += contents.job_lines(decoded.jobs)
+            lines += memory_contents.job_lines(decoded.jobs)
         if tables:
             facts["page_tables"] = decoded.page_tables()
-            lines += contents.table_lines(facts["page_tables"])
+            lines += memory_contents.table_lines(facts["page_tables"])
     if functions or trace:
         ranked = facts["accesses_by_function"] = _ranked(describe.accesses_by_function(recording))
         lines += _ranking("register accesses", ranked, "this recording does not name its functions")

@@ -13,7 +13,7 @@ from gpuspec.faults import Access
 from gpuspec.registers import SpaceReg, space_base
 from gpuspec.skus import SKUS
 from grt.debug import describe, image
-from grt.debug.contents import Contents, job_lines, table_lines
+from grt.debug.memory_contents import Contents, job_lines, table_lines
 from grt.errors import InputError
 from grt.home.folder import Home
 from grt_trust.errors import Malformed
