@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from gpuspec.registers import register_name
 from gpuspec.shaders import MAX_RANK
-from grt.debug.image import TooLarge
 from grt.debug.memory_contents import Contents
+from grt.debug.memory_image import TooLarge
 from grt.errors import InputError, as_user_errors
 from grt.files import StrPath, read_file
 from grt.home.folder import Home

@@ -10,7 +10,7 @@ from gpuspec.faults import Fault
 from gpuspec.jobs import JobType
 from gpuspec.pagetables import LEVEL_SHIFTS, PAGE_SIZE
 from gpuspec.shaders import Instruction, Shader, View
-from grt.debug.image import ENTRY, Image, Space, Submission, TooLarge
+from grt.debug.memory_image import ENTRY, Image, Space, Submission, TooLarge
 from replayer.recording import STATUS_SIZE, Recording
 
 MAX_FETCHED = 256 << 20  # in decoding all of a recording's jobs

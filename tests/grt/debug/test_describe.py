@@ -12,7 +12,7 @@ from gpuspec import jobs
 from gpuspec.faults import Access
 from gpuspec.registers import SpaceReg, space_base
 from gpuspec.skus import SKUS
-from grt.debug import describe, image
+from grt.debug import describe, memory_image
 from grt.debug.memory_contents import Contents, job_lines, table_lines
 from grt.errors import InputError
 from grt.home.folder import Home
@@ -131,7 +131,7 @@ def test_the_absurd_is_refused():
         deep = Op("add", deep, 1)
     with pytest.raises(InputError, match="nested too deeply"), describe.refusing_the_absurd():
         list(describe.listing(after_set_up(recording, Write(0, deep))))
-    scattered = (WriteMemory(page << 12, b"x") for page in range(image.MAX_PAGES))
+    scattered = (WriteMemory(page << 12, b"x") for page in range(memory_image.MAX_PAGES))
     with pytest.raises(InputError, match="pages"), describe.refusing_the_absurd():
         Contents(after_set_up(recording, *scattered))
 
