@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from grt.errors import GpuError, InputError
-from grt.model.graph import read_graph
+from grt.model.load.graph import read_graph
 
 Tensors = Mapping[str, NDArray[Any]]
 

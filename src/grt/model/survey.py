@@ -11,7 +11,7 @@ from gpustack.skeleton import Binding, SkeletonError, TooLarge, Unsupported
 from grt.errors import InputError
 from grt.model import standard
 from grt.model.builder import Builder, DependsOnData
-from grt.model.graph import Graph, ModelSource, read_graph
+from grt.model.load.graph import Graph, ModelSource, read_graph
 from grt.model.nodes import Operation, all_nodes
 from grt.model.ports import Port, Settled, settle
 from grt.model.split import split_graph

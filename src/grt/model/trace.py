@@ -12,8 +12,8 @@ from grt.errors import InputError
 from grt.model import contrib, control, sequences, standard  # noqa: F401  (all but the last fill the host's table)
 from grt.model.builder import Builder, DependsOnData, check_step_count
 from grt.model.functions import check_nesting
-from grt.model.graph import Graph
 from grt.model.host import HOST_OPERATORS, Site
+from grt.model.load.graph import Graph
 from grt.model.nodes import Body, Operation, check_node_count
 from grt.model.values import Edge, Held
 from grt.tensors.arrays import listing

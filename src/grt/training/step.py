@@ -16,7 +16,7 @@ from gpuspec.shaders import Shape
 from gpustack.skeleton import MAX_LIST, Binding, SkeletonError
 from grt.errors import InputError
 from grt.model.builder import Builder
-from grt.model.graph import Graph, ModelSource, read_graph
+from grt.model.load.graph import Graph, ModelSource, read_graph
 from grt.model.ports import settle
 from grt.model.split import Split
 from grt.model.trace import Trace, refuse_oversized, refuse_unsupported

@@ -1,0 +1,1 @@
+"""Reads an ONNX file into plain Python objects, without copying its weights."""
