@@ -6,7 +6,7 @@ from gpustack.compiler.call import one_axis
 from gpustack.compiler.dtypes import BOOLEANS, INDICES
 from gpustack.skeleton import MAX_LIST, SkeletonError, Unsupported
 from grt.model.host import Site, on_host
-from grt.model.nodes import Body
+from grt.model.load.nodes import Body
 from grt.model.values import Edge, Held, edge_of
 
 MAX_TRIPS = MAX_LIST  # the results of all of them are joined by one node

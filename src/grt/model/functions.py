@@ -6,7 +6,7 @@ import onnx
 from onnx import AttributeProto
 
 from gpustack.skeleton import SkeletonError, TooLarge, Unsupported
-from grt.model.nodes import Body, Operation, Reader, all_nodes, domain_of, read_opsets
+from grt.model.load.nodes import Body, Operation, Reader, all_nodes, domain_of, read_opsets
 
 MAX_NESTING = 64  # of functions, branches and loops in one another
 

@@ -11,7 +11,7 @@ from onnx.shape_inference import InferenceError, infer_node_outputs
 
 from gpustack.skeleton import SkeletonError, Unsupported
 from grt.model.functions import instantiate
-from grt.model.nodes import Body, Operation, Reader, domain_of, read_opsets
+from grt.model.load.nodes import Body, Operation, Reader, domain_of, read_opsets
 from grt.model.ports import Port, read_port, text
 from grt.model.values import Held, Items, edge_of
 

@@ -12,7 +12,7 @@ from grt.errors import InputError
 from grt.model import standard
 from grt.model.builder import Builder, DependsOnData
 from grt.model.load.graph import Graph, ModelSource, read_graph
-from grt.model.nodes import Operation, all_nodes
+from grt.model.load.nodes import Operation, all_nodes
 from grt.model.ports import Port, Settled, settle
 from grt.model.split import split_graph
 from grt.model.trace import Scope, Trace, explain_unsupported, is_supported

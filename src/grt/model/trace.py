@@ -14,7 +14,7 @@ from grt.model.builder import Builder, DependsOnData, check_step_count
 from grt.model.functions import check_nesting
 from grt.model.host import HOST_OPERATORS, Site
 from grt.model.load.graph import Graph
-from grt.model.nodes import Body, Operation, check_node_count
+from grt.model.load.nodes import Body, Operation, check_node_count
 from grt.model.values import Edge, Held
 from grt.tensors.arrays import listing
 

@@ -21,7 +21,7 @@ from onnx import NodeProto, TensorProto
 from gpuspec.shaders import ITEM_SIZES
 from grt.errors import InputError
 from grt.model.load.graph import ModelSource, read_graph
-from grt.model.nodes import all_nodes, domain_of
+from grt.model.load.nodes import all_nodes, domain_of
 from grt.tensors.arrays import Array, listing
 
 MAX_MODEL_SIZE = 1 << 30

@@ -9,7 +9,7 @@ from onnx.helper import make_node
 
 from grt.errors import InputError
 from grt.model import Model, builder
-from grt.model.nodes import MAX_GRAPH_NODES
+from grt.model.load.nodes import MAX_GRAPH_NODES
 from support.networks import graph_model
 
 X = {"x": np.ones(1, np.float32)}

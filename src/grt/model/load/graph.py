@@ -13,7 +13,7 @@ from gpustack.skeleton import OPSETS, SkeletonError
 from grt.errors import InputError
 from grt.model import wire
 from grt.model.functions import Functions
-from grt.model.nodes import Body, Reader, read_opsets
+from grt.model.load.nodes import Body, Reader, read_opsets
 from grt.model.ports import Port, read_port, text
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
