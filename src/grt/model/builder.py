@@ -22,9 +22,9 @@ from gpustack.skeleton import (
     TooLarge,
     Unsupported,
 )
-from grt.model import constants
-from grt.model.constants import Constant
 from grt.model.folding import Folder
+from grt.model.load import initializers
+from grt.model.load.initializers import Constant
 from grt.model.values import Edge, Held, Step, Unknowable, edge_of, steps_behind
 from grt.tensors.arrays import Array, listing
 
@@ -54,7 +54,7 @@ class Builder:
             return self.inputs[-1]
         dtype = np.dtype(binding.dtype).newbyteorder("<")
         self.pins[name] = np.frombuffer(binding.pinned, dtype).reshape(binding.shape)
-        return self.constant(name, constants.from_array(self.pins[name]))
+        return self.constant(name, initializers.from_array(self.pins[name]))
 
     def constant(self, name: str, constant: Constant) -> Edge:
         """One weight, however often the function or the loop that stores it runs."""
@@ -64,7 +64,7 @@ class Builder:
 
     def literal(self, value: float | Sequence[int], dtype: str = "int64") -> Edge:
         with np.errstate(over="ignore"):  # a float that is too large for its type is an infinity
-            return Edge(str(value), self.folder.add(constants.from_array(np.array(value, dtype))))
+            return Edge(str(value), self.folder.add(initializers.from_array(np.array(value, dtype))))
 
     def apply(
         self,

@@ -12,7 +12,7 @@ from gpustack.compiler.emit import Step, schedule
 from gpustack.compiler.ir import BAD_INDEX, Buffer, Tensor, copy, dependencies_first, placeholder
 from gpustack.skeleton import MAX_MEMORY, TooLarge
 from grt.errors import InputError
-from grt.model.constants import Constant
+from grt.model.load.initializers import Constant
 from grt.tensors.arrays import Array
 from simgpu import engine
 from simgpu.engine import reference

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from gpuspec.shaders import ITEM_SIZES, Shape
 from gpustack.skeleton import Binding
 from grt.errors import InputError
-from grt.model.constants import dtype_name
+from grt.model.load.initializers import dtype_name
 from grt.tensors.arrays import Array, listing, pinned_value, shape_text
 
 _NO_NAMES = ("", "?", "*", "-1", "None")  # how exporters spell an open dimension that they did not name

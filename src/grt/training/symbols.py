@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 
 from gpuspec.shaders import Shape
 from gpustack.skeleton import Attribute
-from grt.model import constants
 from grt.model.builder import Builder
+from grt.model.load import initializers
 from grt.model.values import Edge
 
 OPSET = 18
@@ -32,7 +32,7 @@ class Symbol:
     def constant(self, value: ArrayLike, dtype: str = "float32") -> Symbol:
         with np.errstate(over="ignore"):
             array = np.array(value, dtype)
-        return Symbol(self.builder, self.builder.constant("a constant", constants.from_array(array)))
+        return Symbol(self.builder, self.builder.constant("a constant", initializers.from_array(array)))
 
     def _symbol(self, operand: Operand) -> Symbol:
         if isinstance(operand, Symbol):

@@ -13,8 +13,8 @@ from onnx import AttributeProto
 
 from gpustack.compiler.ir import dependencies_first
 from gpustack.skeleton import MAX_NODES, OPSETS, Attribute, SkeletonError, TooLarge, Unsupported
-from grt.model import constants
-from grt.model.constants import Constant
+from grt.model.load import initializers
+from grt.model.load.initializers import Constant
 from grt.model.ports import Port, read_port, text
 
 # With functions expanded and loops unrolled. Most exported nodes only compute shapes, and fold away.
@@ -51,7 +51,7 @@ class Operation:
 class Body:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    constants: dict[str, Constant]  # initializers and Constant nodes alike
+    initializers: dict[str, Constant]  # initializers and Constant nodes alike
     operations: list[Operation]
     annotations: Sequence[onnx.ValueInfoProto]
     _needed: dict[tuple[str, ...], list[Operation]] = field(default_factory=dict)
@@ -115,11 +115,11 @@ class Reader:
         """`lifted` are initializers that were taken out of the graph, each with its raw data."""
         dense = [*lifted, *((tensor, None) for tensor in graph.initializer)]
         stored = [
-            (text(tensor.name), constants.from_proto(tensor.name, tensor, raw, self.path))
+            (text(tensor.name), initializers.from_proto(tensor.name, tensor, raw, self.path))
             for tensor, raw in dense
         ]
         stored += [
-            (text(sparse.values.name), constants.from_sparse(sparse.values.name, sparse, self.path))
+            (text(sparse.values.name), initializers.from_sparse(sparse.values.name, sparse, self.path))
             for sparse in graph.sparse_initializer
         ]
         initialized = {name for name, _ in stored}
@@ -157,11 +157,11 @@ class Reader:
             return None
         attribute = node.attribute[0]
         if (attribute.name, attribute.type) == ("value", AttributeProto.TENSOR):
-            return constants.from_proto(node.output[0], attribute.t, None, self.path)
+            return initializers.from_proto(node.output[0], attribute.t, None, self.path)
         if (attribute.name, attribute.type) == ("sparse_value", AttributeProto.SPARSE_TENSOR):
-            return constants.from_sparse(node.output[0], attribute.sparse_tensor, self.path)
+            return initializers.from_sparse(node.output[0], attribute.sparse_tensor, self.path)
         if dtype := _CONSTANT_TYPES.get((attribute.name, attribute.type)):
-            return constants.from_array(np.array(_attribute(attribute), dtype))
+            return initializers.from_array(np.array(_attribute(attribute), dtype))
         return None
 
     def _operation(self, number: int, node: onnx.NodeProto) -> Operation:
@@ -188,7 +188,7 @@ class Reader:
             operation.graphs[name] = Subgraph(attribute.g, self)
         elif (operation.op, name, attribute.type) == ("ConstantOfShape", "value", AttributeProto.TENSOR):
             # It may be learned, so it must stay out of the skeleton like any weight.
-            operation.literal = constants.from_proto(operation.title, attribute.t, None, self.path)
+            operation.literal = initializers.from_proto(operation.title, attribute.t, None, self.path)
         elif (operation.op, name) != ("Optional", "type"):  # the type of an absent value decides nothing
             operation.obstacle = f"attribute {name!r} is of a kind that is not supported"
 
@@ -243,7 +243,7 @@ def _upgrade(operation: Operation) -> None:
     elif operation.op == "Upsample" and "scales" in attributes:
         scales = attributes.pop("scales")
         if isinstance(scales, tuple) and all(isinstance(scale, float) for scale in scales):
-            operation.literal = constants.from_array(np.array(scales, "float32"))
+            operation.literal = initializers.from_array(np.array(scales, "float32"))
     elif operation.op == "Scan":
         operation.obstacle = "a Scan over batches is not supported; export the model with opset 9 or later"
 
