@@ -11,8 +11,8 @@ from google.protobuf.message import DecodeError
 
 from gpustack.skeleton import OPSETS, SkeletonError
 from grt.errors import InputError
-from grt.model import wire
 from grt.model.functions import Functions
+from grt.model.load import protobuf_scan
 from grt.model.load.nodes import Body, Reader, read_opsets
 from grt.model.ports import Port, read_port, text
 
@@ -89,7 +89,7 @@ def _parse(title: str, data: bytes, path: Path | None) -> Graph:
         if data.startswith(magic):
             raise InputError(f"{title} is not an ONNX model, but {kind}")
     try:
-        lifted = wire.lift(memoryview(data))
+        lifted = protobuf_scan.lift(memoryview(data))
         model, graph = onnx.ModelProto.FromString(lifted.model), onnx.GraphProto.FromString(lifted.graph)
         initializers = [(onnx.TensorProto.FromString(header), raw) for header, raw in lifted.initializers]
     except DecodeError:
