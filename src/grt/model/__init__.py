@@ -10,7 +10,7 @@ from gpustack.skeleton import Binding, SkeletonError
 from grt.errors import InputError
 from grt.model.host import HOST_OPERATORS
 from grt.model.load.graph import Graph, Metadata, ModelSource, read_graph
-from grt.model.ports import Port, settle
+from grt.model.load.io import Port, settle
 from grt.model.split import Split, split_graph
 from grt.model.trace import NeedsPins, refuse_oversized, refuse_unsupported
 

@@ -10,7 +10,7 @@ from grt.errors import InputError
 from grt.model.batch_norm import fold_batch_norms
 from grt.model.builder import Builder
 from grt.model.load.graph import Graph
-from grt.model.ports import Port
+from grt.model.load.io import Port
 from grt.model.trace import Trace
 from grt.model.values import Edge, Held, Step, steps_behind
 from grt.tensors.arrays import Array, listing

@@ -11,8 +11,8 @@ from onnx.shape_inference import InferenceError, infer_node_outputs
 
 from gpustack.skeleton import SkeletonError, Unsupported
 from grt.model.functions import instantiate
+from grt.model.load.io import Port, read_port, text
 from grt.model.load.nodes import Body, Operation, Reader, domain_of, read_opsets
-from grt.model.ports import Port, read_port, text
 from grt.model.values import Held, Items, edge_of
 
 _VERSIONS = range(1, 2**31)  # onnx takes them as C ints

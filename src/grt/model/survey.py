@@ -12,8 +12,8 @@ from grt.errors import InputError
 from grt.model import standard
 from grt.model.builder import Builder, DependsOnData
 from grt.model.load.graph import Graph, ModelSource, read_graph
+from grt.model.load.io import Port, Settled, settle
 from grt.model.load.nodes import Operation, all_nodes
-from grt.model.ports import Port, Settled, settle
 from grt.model.split import split_graph
 from grt.model.trace import Scope, Trace, explain_unsupported, is_supported
 from grt.model.values import Edge, Held, Step, Unknowable, Unknown

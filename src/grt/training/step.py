@@ -17,7 +17,7 @@ from gpustack.skeleton import MAX_LIST, Binding, SkeletonError
 from grt.errors import InputError
 from grt.model.builder import Builder
 from grt.model.load.graph import Graph, ModelSource, read_graph
-from grt.model.ports import settle
+from grt.model.load.io import settle
 from grt.model.split import Split
 from grt.model.trace import Trace, refuse_oversized, refuse_unsupported
 from grt.model.values import Edge

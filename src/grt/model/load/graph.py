@@ -13,8 +13,8 @@ from gpustack.skeleton import OPSETS, SkeletonError
 from grt.errors import InputError
 from grt.model.functions import Functions
 from grt.model.load import protobuf_scan
+from grt.model.load.io import Port, read_port, text
 from grt.model.load.nodes import Body, Reader, read_opsets
-from grt.model.ports import Port, read_port, text
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
 

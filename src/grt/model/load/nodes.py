@@ -15,7 +15,7 @@ from gpustack.compiler.ir import dependencies_first
 from gpustack.skeleton import MAX_NODES, OPSETS, Attribute, SkeletonError, TooLarge, Unsupported
 from grt.model.load import initializers
 from grt.model.load.initializers import Constant
-from grt.model.ports import Port, read_port, text
+from grt.model.load.io import Port, read_port, text
 
 # With functions expanded and loops unrolled. Most exported nodes only compute shapes, and fold away.
 MAX_GRAPH_NODES = 4 * MAX_NODES
