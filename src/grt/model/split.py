@@ -8,7 +8,7 @@ from gpustack.compiler.memory import aligned
 from gpustack.skeleton import Binding, Node, Skeleton, SkeletonError, Slot
 from grt.errors import InputError
 from grt.model.batch_norm import fold_batch_norms
-from grt.model.builder import Builder
+from grt.model.flatten.builder import Builder
 from grt.model.flatten.walk import Trace
 from grt.model.load.graph import Graph
 from grt.model.load.io import Port

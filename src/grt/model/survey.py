@@ -10,7 +10,7 @@ from gpustack.compiler.ir import placeholder
 from gpustack.skeleton import Binding, SkeletonError, TooLarge, Unsupported
 from grt.errors import InputError
 from grt.model import standard
-from grt.model.builder import Builder, DependsOnData
+from grt.model.flatten.builder import Builder, DependsOnData
 from grt.model.flatten.walk import Scope, Trace, explain_unsupported, is_supported
 from grt.model.load.graph import Graph, ModelSource, read_graph
 from grt.model.load.io import Port, Settled, settle

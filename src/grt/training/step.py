@@ -15,7 +15,7 @@ import onnx
 from gpuspec.shaders import Shape
 from gpustack.skeleton import MAX_LIST, Binding, SkeletonError
 from grt.errors import InputError
-from grt.model.builder import Builder
+from grt.model.flatten.builder import Builder
 from grt.model.flatten.walk import Trace, refuse_oversized, refuse_unsupported
 from grt.model.load.graph import Graph, ModelSource, read_graph
 from grt.model.load.io import settle

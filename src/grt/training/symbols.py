@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from gpuspec.shaders import Shape
 from gpustack.skeleton import Attribute
-from grt.model.builder import Builder
+from grt.model.flatten.builder import Builder
 from grt.model.load import initializers
 from grt.model.values import Edge
 

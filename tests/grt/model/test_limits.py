@@ -8,7 +8,8 @@ import pytest
 from onnx.helper import make_node
 
 from grt.errors import InputError
-from grt.model import Model, builder
+from grt.model import Model
+from grt.model.flatten import builder
 from grt.model.load.nodes import MAX_GRAPH_NODES
 from support.networks import graph_model
 

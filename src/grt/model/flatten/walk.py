@@ -10,7 +10,7 @@ from gpustack.compiler.operators import OPERATORS
 from gpustack.skeleton import SkeletonError, Unsupported
 from grt.errors import InputError
 from grt.model import contrib, control, sequences, standard  # noqa: F401  (all but the last fill the host's table)
-from grt.model.builder import Builder, DependsOnData, check_step_count
+from grt.model.flatten.builder import Builder, DependsOnData, check_step_count
 from grt.model.functions import check_nesting
 from grt.model.host import HOST_OPERATORS, Site
 from grt.model.load.graph import Graph
