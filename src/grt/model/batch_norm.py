@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from gpustack.compiler.ir import Tensor, constant, stored
 from gpustack.compiler.lowering import Lowerer
 from gpustack.compiler.views import reshape
-from grt.model.values import Edge, Step, steps_behind
+from grt.model.flatten.values import Edge, Step, steps_behind
 
 
 def fold_batch_norms(outputs: Sequence[Edge], lowerer: Lowerer) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from gpustack.compiler.call import one_axis
 from gpustack.compiler.dtypes import BOOLEANS, INDICES
 from gpustack.skeleton import MAX_LIST, SkeletonError, Unsupported
+from grt.model.flatten.values import Edge, Held, edge_of
 from grt.model.host import Site, on_host
 from grt.model.load.nodes import Body
-from grt.model.values import Edge, Held, edge_of
 
 MAX_TRIPS = MAX_LIST  # the results of all of them are joined by one node
 _TRIPS = "how often the loop runs"

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from gpustack.compiler.call import Call
 from gpustack.skeleton import SkeletonError, Unsupported
 from grt.model.flatten.builder import Builder
+from grt.model.flatten.values import Edge, Held, edge_of
 from grt.model.load.nodes import Body, Operation
-from grt.model.values import Edge, Held, edge_of
 
 
 class Site(NamedTuple):

@@ -9,10 +9,10 @@ from gpustack.skeleton import Binding, Node, Skeleton, SkeletonError, Slot
 from grt.errors import InputError
 from grt.model.batch_norm import fold_batch_norms
 from grt.model.flatten.builder import Builder
+from grt.model.flatten.values import Edge, Held, Step, steps_behind
 from grt.model.flatten.walk import Trace
 from grt.model.load.graph import Graph
 from grt.model.load.io import Port
-from grt.model.values import Edge, Held, Step, steps_behind
 from grt.tensors.arrays import Array, listing
 
 

@@ -11,12 +11,12 @@ from gpustack.skeleton import Binding, SkeletonError, TooLarge, Unsupported
 from grt.errors import InputError
 from grt.model import standard
 from grt.model.flatten.builder import Builder, DependsOnData
+from grt.model.flatten.values import Edge, Held, Step, Unknowable, Unknown
 from grt.model.flatten.walk import Scope, Trace, explain_unsupported, is_supported
 from grt.model.load.graph import Graph, ModelSource, read_graph
 from grt.model.load.io import Port, Settled, settle
 from grt.model.load.nodes import Operation, all_nodes
 from grt.model.split import split_graph
-from grt.model.values import Edge, Held, Step, Unknowable, Unknown
 
 # An open dimension is given a size, so that the nodes' attributes and types can be checked all the same.
 _TRIAL_BATCH, _TRIAL_SIZE = 1, 64

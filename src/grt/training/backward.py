@@ -9,7 +9,7 @@ from gpuspec.shaders import ITEM_SIZES
 from gpustack.compiler.ir import Buffer, Tensor, dependencies_first
 from gpustack.skeleton import SkeletonError
 from grt.errors import InputError
-from grt.model.values import Edge, Step, steps_behind
+from grt.model.flatten.values import Edge, Step, steps_behind
 from grt.tensors.arrays import listing
 from grt.training import gradients, windows  # noqa: F401  (they fill the table)
 from grt.training.batch_norm import BatchNorm

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from gpustack.skeleton import Unsupported
-from grt.model.values import Edge
+from grt.model.flatten.values import Edge
 from grt.training.rules import Node
 from grt.training.symbols import Symbol
 

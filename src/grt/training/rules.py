@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from gpustack.compiler.call import Call
 from grt.model.flatten.builder import Builder
-from grt.model.values import Edge, Step
+from grt.model.flatten.values import Edge, Step
 from grt.training.symbols import Symbol
 
 

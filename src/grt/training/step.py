@@ -16,11 +16,11 @@ from gpuspec.shaders import Shape
 from gpustack.skeleton import MAX_LIST, Binding, SkeletonError
 from grt.errors import InputError
 from grt.model.flatten.builder import Builder
+from grt.model.flatten.values import Edge
 from grt.model.flatten.walk import Trace, refuse_oversized, refuse_unsupported
 from grt.model.load.graph import Graph, ModelSource, read_graph
 from grt.model.load.io import settle
 from grt.model.split import Split
-from grt.model.values import Edge
 from grt.tensors.arrays import Array, listing, shape_text
 from grt.training.backward import Tape
 from grt.training.gradients import softmax_axes

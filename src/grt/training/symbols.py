@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 from gpuspec.shaders import Shape
 from gpustack.skeleton import Attribute
 from grt.model.flatten.builder import Builder
+from grt.model.flatten.values import Edge
 from grt.model.load import initializers
-from grt.model.values import Edge
 
 OPSET = 18
 

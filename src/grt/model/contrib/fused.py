@@ -5,7 +5,7 @@ from functools import partial
 
 from gpustack.skeleton import Unsupported
 from grt.model.contrib.rewrite import Rewrite, rewrites
-from grt.model.values import Edge
+from grt.model.flatten.values import Edge
 
 # With the attributes that each one takes, in the order in which FusedConv lists their values.
 _ACTIVATIONS = {

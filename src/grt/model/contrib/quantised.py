@@ -5,7 +5,7 @@ from functools import partial
 
 from gpustack.skeleton import MAX_LIST, OPSETS, SkeletonError, Unsupported
 from grt.model.contrib.rewrite import Rewrite, rewrites
-from grt.model.values import Edge
+from grt.model.flatten.values import Edge
 
 
 def _real(node: Rewrite, first: int) -> Edge:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from gpustack.skeleton import Attribute, Unsupported
 from grt.model.contrib.quantised import rescaled
 from grt.model.contrib.rewrite import Rewrite, rewrites
-from grt.model.values import Edge
+from grt.model.flatten.values import Edge
 
 
 @rewrites("EmbedLayerNormalization", 9)

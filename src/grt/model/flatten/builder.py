@@ -22,10 +22,10 @@ from gpustack.skeleton import (
     TooLarge,
     Unsupported,
 )
+from grt.model.flatten.values import Edge, Held, Step, Unknowable, edge_of, steps_behind
 from grt.model.folding import Folder
 from grt.model.load import initializers
 from grt.model.load.initializers import Constant
-from grt.model.values import Edge, Held, Step, Unknowable, edge_of, steps_behind
 from grt.tensors.arrays import Array, listing
 
 _OWN_OPSET = 13  # of the nodes that stand in for sequences and loops

@@ -11,11 +11,11 @@ from gpustack.skeleton import SkeletonError, Unsupported
 from grt.errors import InputError
 from grt.model import contrib, control, sequences, standard  # noqa: F401  (all but the last fill the host's table)
 from grt.model.flatten.builder import Builder, DependsOnData, check_step_count
+from grt.model.flatten.values import Edge, Held
 from grt.model.functions import check_nesting
 from grt.model.host import HOST_OPERATORS, Site
 from grt.model.load.graph import Graph
 from grt.model.load.nodes import Body, Operation, check_node_count
-from grt.model.values import Edge, Held
 from grt.tensors.arrays import listing
 
 _CALLERS_SHOWN = 4
