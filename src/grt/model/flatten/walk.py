@@ -9,8 +9,11 @@ from gpustack.compiler.call import Call
 from gpustack.compiler.operators import OPERATORS
 from gpustack.skeleton import SkeletonError, Unsupported
 from grt.errors import InputError
-from grt.model import contrib, sequences, standard
-from grt.model.flatten import control_flow  # noqa: F401  (all but the last fill the host's table)
+from grt.model import contrib, standard
+from grt.model.flatten import (
+    control_flow,  # noqa: F401  (all but the last fill the host's table)
+    sequences,
+)
 from grt.model.flatten.builder import Builder, DependsOnData, check_step_count
 from grt.model.flatten.values import Edge, Held
 from grt.model.functions import check_nesting
