@@ -10,8 +10,8 @@ from onnx.checker import ValidationError
 from onnx.shape_inference import InferenceError, infer_node_outputs
 
 from gpustack.skeleton import SkeletonError, Unsupported
+from grt.model.flatten.functions import instantiate
 from grt.model.flatten.values import Held, Items, edge_of
-from grt.model.functions import instantiate
 from grt.model.load.io import Port, read_port, text
 from grt.model.load.nodes import Body, Operation, Reader, domain_of, read_opsets
 

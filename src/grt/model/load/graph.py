@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from gpustack.skeleton import OPSETS, SkeletonError
 from grt.errors import InputError
-from grt.model.functions import Functions
+from grt.model.flatten.functions import Functions
 from grt.model.load import protobuf_scan
 from grt.model.load.io import Port, read_port, text
 from grt.model.load.nodes import Body, Reader, read_opsets
