@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 from gpustack import skeleton
 from gpustack.skeleton import Binding, SkeletonError
 from grt.errors import InputError
+from grt.model.flatten.host_ops import HOST_OPERATORS
 from grt.model.flatten.walk import NeedsPins, refuse_oversized, refuse_unsupported
-from grt.model.host import HOST_OPERATORS
 from grt.model.load.graph import Graph, Metadata, ModelSource, read_graph
 from grt.model.load.io import Port, settle
 from grt.model.split import Split, split_graph

@@ -6,8 +6,8 @@ import numpy as np
 from onnx import helper
 
 from gpustack.skeleton import Attribute, SkeletonError, Unsupported
+from grt.model.flatten.host_ops import Site, on_host
 from grt.model.flatten.values import Edge
-from grt.model.host import Site, on_host
 
 DOMAIN = "com.microsoft"
 _OPSET = 23

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from gpustack.compiler.call import one_axis
 from gpustack.compiler.dtypes import BOOLEANS, INDICES
 from gpustack.skeleton import MAX_LIST, SkeletonError, Unsupported
+from grt.model.flatten.host_ops import Site, on_host
 from grt.model.flatten.values import Edge, Held, edge_of
-from grt.model.host import Site, on_host
 from grt.model.load.nodes import Body
 
 MAX_TRIPS = MAX_LIST  # the results of all of them are joined by one node

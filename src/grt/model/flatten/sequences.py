@@ -6,8 +6,8 @@ from itertools import accumulate, pairwise
 from gpustack.compiler.call import one_axis
 from gpustack.compiler.dtypes import BY_ONNX_CODE, INDICES
 from gpustack.skeleton import MAX_LIST, SkeletonError, Unsupported
+from grt.model.flatten.host_ops import Site, on_host
 from grt.model.flatten.values import Edge, Held, Items, Unknowable, Unknown, edge_of, items_of
-from grt.model.host import Site, on_host
 from grt.model.load.initializers import dtype_name
 
 

@@ -16,8 +16,8 @@ from grt.model.flatten import (
 )
 from grt.model.flatten.builder import Builder, DependsOnData, check_step_count
 from grt.model.flatten.functions import check_nesting
+from grt.model.flatten.host_ops import HOST_OPERATORS, Site
 from grt.model.flatten.values import Edge, Held
-from grt.model.host import HOST_OPERATORS, Site
 from grt.model.load.graph import Graph
 from grt.model.load.nodes import Body, Operation, check_node_count
 from grt.tensors.arrays import listing
