@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from gpustack.compiler.ir import placeholder
 from gpustack.skeleton import Binding, SkeletonError, TooLarge, Unsupported
 from grt.errors import InputError
-from grt.model import standard
+from grt.model.flatten import onnx_schemas
 from grt.model.flatten.builder import Builder, DependsOnData
 from grt.model.flatten.values import Edge, Held, Step, Unknowable, Unknown
 from grt.model.flatten.walk import Scope, Trace, explain_unsupported, is_supported
@@ -133,7 +133,7 @@ class _Survey(Trace):
         arguments = [self._held(scope, name) for name in operation.inputs]
         inferred: dict[str, Port] = {}
         with suppress(SkeletonError):
-            inferred = standard.inferred_outputs(operation, arguments)
+            inferred = onnx_schemas.inferred_outputs(operation, arguments)
         # The step only lets a later node find the inputs that these outputs depend on.
         step = Step(operation.op, 0, [held for held in arguments if isinstance(held, Edge)], {}, 0)
         for name in operation.outputs:

@@ -9,9 +9,10 @@ from gpustack.compiler.call import Call
 from gpustack.compiler.operators import OPERATORS
 from gpustack.skeleton import SkeletonError, Unsupported
 from grt.errors import InputError
-from grt.model import contrib, standard
+from grt.model import contrib
 from grt.model.flatten import (
     control_flow,  # noqa: F401  (all but the last fill the host's table)
+    onnx_schemas,
     sequences,
 )
 from grt.model.flatten.builder import Builder, DependsOnData, check_step_count
@@ -53,7 +54,7 @@ def is_supported(graph: Graph, operation: Operation) -> bool:
         or operation.op in HOST_OPERATORS
         or operation.op == "Constant"
         or graph.functions.defines(operation)
-        or standard.has_definition(operation)
+        or onnx_schemas.has_definition(operation)
     )
 
 
@@ -164,7 +165,7 @@ class Trace:
         elif self._graph.functions.defines(operation):
             results = self._call(operation, self._graph.functions.body(operation), arguments)
         else:
-            results = self._call(operation, standard.definition(operation, arguments), arguments)
+            results = self._call(operation, onnx_schemas.definition(operation, arguments), arguments)
         if len(results) < len(operation.outputs):
             raise SkeletonError(f"it names {len(operation.outputs)} outputs, and has {len(results)}")
         scope.values.update(zip(operation.outputs, results, strict=False))
