@@ -22,8 +22,8 @@ from gpustack.skeleton import (
     TooLarge,
     Unsupported,
 )
+from grt.model.flatten.constant_folding import Folder
 from grt.model.flatten.values import Edge, Held, Step, Unknowable, edge_of, steps_behind
-from grt.model.folding import Folder
 from grt.model.load import initializers
 from grt.model.load.initializers import Constant
 from grt.tensors.arrays import Array, listing
