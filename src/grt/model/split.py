@@ -7,7 +7,7 @@ from gpustack.compiler import compile_skeleton
 from gpustack.compiler.memory import aligned
 from gpustack.skeleton import Binding, Node, Skeleton, SkeletonError, Slot
 from grt.errors import InputError
-from grt.model.batch_norm import fold_batch_norms
+from grt.model.flatten.batch_norm_folding import fold_batch_norms
 from grt.model.flatten.builder import Builder
 from grt.model.flatten.values import Edge, Held, Step, steps_behind
 from grt.model.flatten.walk import Trace
