@@ -11,7 +11,7 @@ from grt.cli import options
 from grt.cli.output import Progress, report
 
 if TYPE_CHECKING:
-    from grt.model.survey import Findings
+    from grt.model.check import Findings
 
 _Facts = dict[str, Any]
 _WIDTH = 110
@@ -27,8 +27,8 @@ def check(
     as_json: options.Json = False,
 ) -> None:
     """List every obstacle to recording a model, or else show all that the cloud would learn of it."""
+    from grt.model.check import survey
     from grt.model.disclosure import disclosure
-    from grt.model.survey import survey
 
     shapes, dims, pins = options.parse_shapes(shape), options.parse_dims(dim), options.parse_pins(pin)
     with Progress() as progress:

@@ -11,8 +11,8 @@ from onnx.helper import make_node
 
 import grt
 from grt.model import Model
+from grt.model.check import survey
 from grt.model.disclosure import disclosure
-from grt.model.survey import survey
 from support.networks import graph_model, small_network
 
 X = {"x": np.zeros((2, 6), np.float32)}
