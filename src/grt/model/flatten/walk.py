@@ -9,7 +9,7 @@ from gpustack.compiler.call import Call
 from gpustack.compiler.operators import OPERATORS
 from gpustack.skeleton import SkeletonError, Unsupported
 from grt.errors import InputError
-from grt.model import contrib
+from grt.model import ort_ops
 from grt.model.flatten import (
     control_flow,  # noqa: F401  (all but the last fill the host's table)
     onnx_schemas,

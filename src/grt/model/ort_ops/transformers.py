@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from gpustack.skeleton import Attribute, Unsupported
-from grt.model.contrib.quantised import rescaled
-from grt.model.contrib.rewrite import Rewrite, rewrites
 from grt.model.flatten.values import Edge
+from grt.model.ort_ops.quantised import rescaled
+from grt.model.ort_ops.rewrite import Rewrite, rewrites
 
 
 @rewrites("EmbedLayerNormalization", 9)
