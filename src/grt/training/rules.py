@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from gpustack.compiler.call import Call
 from grt.model.flatten.builder import Builder
 from grt.model.flatten.values import Edge, Step
-from grt.training.symbols import Symbol
+from grt.training.autodiff.symbols import Symbol
 
 
 class Node:

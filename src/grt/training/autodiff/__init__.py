@@ -1,0 +1,1 @@
+"""Automatic differentiation that writes the gradients as ONNX operators."""
