@@ -12,10 +12,10 @@ from grt.errors import InputError
 from grt.model.flatten.values import Edge, Step, steps_behind
 from grt.tensors.arrays import listing
 from grt.training import gradients, windows  # noqa: F401  (they fill the table)
+from grt.training.autodiff.rule_table import RULES, Node
 from grt.training.autodiff.symbols import Symbol
 from grt.training.batch_norm import BatchNorm
 from grt.training.parameters import BATCH_NORM, WEIGHTS_AT
-from grt.training.rules import RULES, Node
 
 TRAINABLE = sorted([*RULES, BATCH_NORM])
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from gpustack.skeleton import Unsupported
 from grt.model.flatten.values import Edge
+from grt.training.autodiff.rule_table import Node
 from grt.training.autodiff.symbols import Symbol
-from grt.training.rules import Node
 
 
 class BatchNorm:

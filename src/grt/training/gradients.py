@@ -8,8 +8,8 @@ from gpustack.compiler.call import one_axis, required
 from gpustack.compiler.dtypes import LARGEST_FLOAT
 from gpustack.compiler.operators.indexing import sliced
 from gpustack.skeleton import Unsupported
+from grt.training.autodiff.rule_table import Node, gradient_of
 from grt.training.autodiff.symbols import Symbol
-from grt.training.rules import Node, gradient_of
 
 
 def _unbroadcast(node: Node, *gradients: Symbol) -> list[Symbol]:

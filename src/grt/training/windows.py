@@ -13,8 +13,8 @@ from gpustack.compiler.operators.pools import pool_windows
 from gpustack.compiler.operators.sliding import Axis, read_axes
 from gpustack.compiler.operators.windows import convolution_axes, kept_ranges
 from gpustack.skeleton import Unsupported
+from grt.training.autodiff.rule_table import Node, gradient_of
 from grt.training.autodiff.symbols import Symbol
-from grt.training.rules import Node, gradient_of
 
 MAX_POOL_TAPS = 1024
 
