@@ -11,8 +11,10 @@ from gpustack.skeleton import SkeletonError
 from grt.errors import InputError
 from grt.model.flatten.values import Edge, Step, steps_behind
 from grt.tensors.arrays import listing
-from grt.training import windows
-from grt.training.autodiff import gradients  # noqa: F401  (they fill the table)
+from grt.training.autodiff import (
+    convolution_gradients,
+    gradients,  # noqa: F401  (they fill the table)
+)
 from grt.training.autodiff.rule_table import RULES, Node
 from grt.training.autodiff.symbols import Symbol
 from grt.training.batch_norm import BatchNorm
