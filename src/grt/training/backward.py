@@ -15,9 +15,9 @@ from grt.training.autodiff import (
     convolution_gradients,
     gradients,  # noqa: F401  (they fill the table)
 )
+from grt.training.autodiff.batch_norm import BatchNorm
 from grt.training.autodiff.rule_table import RULES, Node
 from grt.training.autodiff.symbols import Symbol
-from grt.training.batch_norm import BatchNorm
 from grt.training.parameters import BATCH_NORM, WEIGHTS_AT
 
 TRAINABLE = sorted([*RULES, BATCH_NORM])
