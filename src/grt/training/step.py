@@ -22,10 +22,10 @@ from grt.model.load.graph import Graph, ModelSource, read_graph
 from grt.model.load.io import settle
 from grt.model.split import Split
 from grt.tensors.arrays import Array, listing, shape_text
+from grt.training.autodiff.backward import Tape
 from grt.training.autodiff.gradients import softmax_axes
 from grt.training.autodiff.rule_table import Node
 from grt.training.autodiff.symbols import Symbol, joined
-from grt.training.backward import Tape
 from grt.training.parameters import Parameters, filled
 from grt_trust.jobs.manifest import Port, Recipe, Stage
 from grt_trust.jobs.training_manifest import LOSS, SETTING_NAMES, SETTINGS, WEIGHTS

@@ -9,7 +9,7 @@ import grt_models
 from grt.errors import InputError
 from grt.model import Model
 from grt.training import Plan, TrainingStep
-from grt.training.backward import TRAINABLE
+from grt.training.autodiff.backward import TRAINABLE
 from support.training import assert_gradients, by_name, network, node, operators, random_batch, take_steps
 
 IMAGES = (3, 4, 6, 5)
