@@ -13,7 +13,7 @@ from grt.recordings.recording import Recording
 from grt.sealed.data_file import SealedData
 from grt.sealed.model_file import SealedModel
 from grt.tensors.arrays import listing
-from grt.training.plain import checked
+from grt.training.trainer import checked
 from grt_trust.attestation.policy import load_policy
 from grt_trust.jobs import documents
 from grt_trust.jobs.approval import read_manifest
