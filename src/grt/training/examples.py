@@ -11,7 +11,7 @@ from client_tee.example_layout import is_narrower, widened
 from grt.errors import InputError
 from grt.files import StrPath
 from grt.tensors.arrays import Array, as_array, canonical, listing, shape_text
-from grt.training.columns import Column, array_column, cifar_columns, npy_column, npz_columns
+from grt.training.array_streams import Column, array_column, cifar_columns, npy_column, npz_columns
 from grt_trust.jobs.manifest import Port
 from grt_trust.jobs.training_manifest import Storage
 
