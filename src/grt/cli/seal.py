@@ -13,7 +13,7 @@ from grt.cli.training import refuse_options
 from grt.errors import InputError
 
 if TYPE_CHECKING:
-    from grt.training.examples import DataSource
+    from grt.training.datasets import DataSource
 
 _DOUBTS = {
     "fixed": "these stay as they are, unless you give --also-train",

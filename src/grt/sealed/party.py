@@ -26,7 +26,7 @@ from grt.sealed.model_file import SealedModel
 from grt.sealed.results import Results, Trained, open_trained
 from grt.tensors.arrays import Array
 from grt.training import TrainingStep
-from grt.training.examples import DataSource, Source, narrow_storage
+from grt.training.datasets import DataSource, Source, narrow_storage
 from grt_trust.attestation.appraisal import Claims
 from grt_trust.attestation.policy import load_policy
 from grt_trust.boot import identity_store

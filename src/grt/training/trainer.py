@@ -15,7 +15,7 @@ from grt.recordings.provider import Device
 from grt.recordings.recording import Recording, RecordOptions
 from grt.tee.client import wiring
 from grt.tensors.arrays import Array
-from grt.training.examples import DataSource, load_examples
+from grt.training.datasets import DataSource, load_examples
 from grt.training.step import TrainingStep
 from grt_trust.jobs.documents import in_plain_words
 from grt_trust.jobs.training_manifest import Plan

@@ -16,7 +16,7 @@ from client_tee.example_layout import ExampleLayout
 from grt.sealed import SealedData, SealedModel, new_training_manifest
 from grt.training import Trainer, TrainingStep
 from grt.training.array_streams import npy_column, npz_columns
-from grt.training.examples import load_examples
+from grt.training.datasets import load_examples
 from grt_trust.errors import Malformed
 from grt_trust.jobs.sealed_streams import Examples
 from grt_trust.jobs.training_manifest import Storage, fields_of
@@ -55,7 +55,7 @@ def as_the_tee_sees(party, data, position):
 
 @pytest.mark.parametrize("kind", ["npz", "compressed", "fortran", "npy", "bin"])
 def test_bytes_are_sealed_as_bytes_in_a_fraction_of_their_size(world, pictures, tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("grt.training.examples._BLOCK_ELEMENTS", 1 << 16)
+    monkeypatch.setattr("grt.training.datasets._BLOCK_ELEMENTS", 1 << 16)
     monkeypatch.setattr("grt.training.array_streams._PASS_SIZE", 1 << 20)
     x, y = np.resize(np.arange(251, dtype="u1"), (2000, 3, 32, 32)), np.arange(2000) % 10
     source = saved(tmp_path, kind, x, y)

@@ -14,7 +14,7 @@ import grt
 import grt_models
 from client_tee.order import Order
 from grt.training import Plan, TrainingStep
-from grt.training.examples import load_examples
+from grt.training.datasets import load_examples
 from grt_trust.jobs.manifest import Port
 from support.networks import oracle
 from support.training import (
