@@ -22,7 +22,7 @@ from grt.recordings.provider import Device
 from grt.recordings.recording import RecordOptions
 from grt.sealed import SealedModel, new_manifest, prompt_records
 from grt.sealed.language import EXTRA, Tokeniser, fetch
-from grt.sealed.sealing import stages_of
+from grt.sealed.plaintext import stages_of
 from grt.tee import engine_build
 from grt.tee.client import Tee, wiring
 from grt.tensors.arrays import Array

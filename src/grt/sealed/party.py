@@ -19,7 +19,7 @@ from grt.files import StrPath, whole_file
 from grt.home.folder import Home
 from grt.model import Model, ModelSource, Split
 from grt.recordings.recording import Recording
-from grt.sealed import data_file, model_file, sealing
+from grt.sealed import data_file, model_file, plaintext
 from grt.sealed.description import build_change, build_of
 from grt.sealed.manifests import of_inference, of_training, parsed
 from grt.sealed.model_file import SealedModel
@@ -140,13 +140,13 @@ class Party:
         `describe` names the model by the start of the card's `digest()`.
         """
         network = Model.load(model)
-        stages = sealing.stages_of(network, state or {}, pin or {})
+        stages = plaintext.stages_of(network, state or {}, pin or {})
         split = network.split(shapes or {}, dims or {}, pin or {}, [stage.results for stage in stages])
-        return self._seal(sealing.draft_card(self._own, split, stages), split, (), path)
+        return self._seal(plaintext.draft_card(self._own, split, stages), split, (), path)
 
     def seal_step(self, step: TrainingStep, path: StrPath) -> ModelCard:
         """Seals a model for joint training."""
-        card = sealing.draft_card(self._own, step.split, (step.stage,), step.recipe)
+        card = plaintext.draft_card(self._own, step.split, (step.stage,), step.recipe)
         return self._seal(card, step.split, (step.initial, np.frombuffer(step.template, "u1")), path)
 
     def _seal(self, draft: ModelCard, split: Split, rest: Sequence[Array], path: StrPath) -> ModelCard:
@@ -202,7 +202,7 @@ class Party:
         try:
             with whole_file(path) as file:
                 for count, feeds in enumerate(records, 1):  # noqa: B007
-                    file.write(writer.write(sealing.record_bytes(job, self.name, feeds)))
+                    file.write(writer.write(plaintext.record_bytes(job, self.name, feeds)))
                 if not count:
                     raise InputError("a request needs at least one record of inputs")
                 file.write(writer.end())

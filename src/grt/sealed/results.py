@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from grt.errors import InputError, TrustError, as_user_errors
-from grt.sealed.sealing import results_in
+from grt.sealed.plaintext import results_in
 from grt.tensors.arrays import Array
 from grt.training.parameters import filled
 from grt_trust.jobs.manifest import Manifest

@@ -16,7 +16,7 @@ from gpustack.program import Region
 from grt.bench import sealed as bench
 from grt.model import Model
 from grt.sealed.language import Tokeniser, chunks, prompt_records
-from grt.sealed.sealing import stages_of
+from grt.sealed.plaintext import stages_of
 from grt_models import language
 from grt_trust.jobs.manifest import Port
 from support.commands import wait_until
