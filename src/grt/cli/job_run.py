@@ -89,8 +89,8 @@ def resume(
 
 def _serve(given: _Given, request: Sequence[str], keep: bool, as_json: bool) -> None:
     from grt.sealed import RequestRefused, SealedModel
+    from grt.sealed.disk_space import results_size
     from grt.sealed.manifests import of_inference, parsed
-    from grt.sealed.space import results_size
 
     plan, sealed = of_inference(parsed(given.text)), SealedModel(given.model)
     sources = _by_party(request, set(plan.owners.values()), "--request")

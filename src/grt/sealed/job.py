@@ -15,7 +15,7 @@ from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import StrPath, check_writable, reserve
 from grt.home.folder import Home
 from grt.recordings.recording import Recording
-from grt.sealed import space, training
+from grt.sealed import disk_space, training
 from grt.sealed.data_file import SealedData
 from grt.sealed.manifests import of_inference, of_training, parsed
 from grt.sealed.model_file import SealedModel
@@ -132,7 +132,7 @@ class Job:
         resumes = resumption(job, checkpoint) if resume else None
         self._require_ready(model, resumes.checkpoint if resumes else None)
         for file in results.values():
-            reserve(file, space.trained_size(job, model))
+            reserve(file, disk_space.trained_size(job, model))
         self._checkpoints = training.Checkpoints(job, checkpoint, resumes.step if resumes else 0, warn)
         self._half_way = True
         return training.carry(self.tee, job, model, sets, results, self._checkpoints)

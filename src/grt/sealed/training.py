@@ -9,7 +9,7 @@ from typing import BinaryIO, NamedTuple
 from client_tee.commands import Step, Stepped
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import Draft, StrPath, draft_file, reading, reserve, trim, writing
-from grt.sealed import space
+from grt.sealed import disk_space
 from grt.sealed.data_file import SealedData
 from grt.sealed.manifests import of_training
 from grt.sealed.model_file import SealedModel
@@ -67,7 +67,7 @@ class Checkpoints:
     def __init__(self, job: TrainingManifest, path: StrPath, first: int, warn: Callable[[str], None]) -> None:
         """Raises InputError if there is no room. `first` is the number of steps that are already done."""
         self.path, self._warn = path, warn
-        self._size = space.checkpoint_size(job)
+        self._size = disk_space.checkpoint_size(job)
         self._left = (job.steps - 1) // job.checkpoint_steps - first // job.checkpoint_steps
         self._drafts: list[tuple[Draft, contextlib.ExitStack]] = []
         self._begun = False

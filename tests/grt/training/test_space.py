@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import grt
-from grt.sealed import space
+from grt.sealed import disk_space
 from grt.sealed.manifests import parsed
 from grt_trust.jobs.checkpoints import claimed_heading
 from support.commands import GRT, Device
@@ -103,8 +103,8 @@ def test_a_checkpoint_that_cannot_be_stored_is_skipped(venture, plain, tmp_path)
 def test_what_is_reserved_is_what_is_written(venture, checkpoint):
     job = parsed(manifest := venture.manifest())
     _, files = venture.train(manifest, checkpoint)
-    assert space.checkpoint_size(job) == checkpoint.stat().st_size
-    assert space.trained_size(job, venture.model) == len(files["bob"])
+    assert disk_space.checkpoint_size(job) == checkpoint.stat().st_size
+    assert disk_space.trained_size(job, venture.model) == len(files["bob"])
 
 
 def test_a_file_that_is_opened_for_appending_gets_no_padding(venture, plain, checkpoint):
