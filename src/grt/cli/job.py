@@ -145,7 +145,7 @@ def attest(
 ) -> None:
     """The host: start a TEE for the job, and have it attest. It waits for `grt job run`, for an hour."""
     from grt.sealed import Job
-    from grt.sealed.description import build_change
+    from grt.sealed.manifest_summary import build_change
     from grt.sealed.manifests import parsed
     from grt.sealed.training import resumption
     from grt.tee import keepalive

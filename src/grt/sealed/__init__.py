@@ -1,9 +1,9 @@
 """Sealed inference and joint training, among owners and a host who need not trust each other."""
 
 from grt.sealed.data_file import SealedData
-from grt.sealed.description import describe, describe_tee
 from grt.sealed.job import Job, RequestRefused
 from grt.sealed.language import prompt_records
+from grt.sealed.manifest_summary import describe, describe_tee
 from grt.sealed.manifests import new_manifest, new_training_manifest
 from grt.sealed.model_file import SealedModel
 from grt.sealed.party import BuildChanged, Party

@@ -20,7 +20,7 @@ from grt.home.folder import Home
 from grt.model import Model, ModelSource, Split
 from grt.recordings.recording import Recording
 from grt.sealed import data_file, model_file, plaintext
-from grt.sealed.description import build_change, build_of
+from grt.sealed.manifest_summary import build_change, build_of
 from grt.sealed.manifests import of_inference, of_training, parsed
 from grt.sealed.model_file import SealedModel
 from grt.sealed.results import Results, Trained, open_trained
