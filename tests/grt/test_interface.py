@@ -154,7 +154,7 @@ TUPLES = {
     "grt.inference.session.Layer": "number label seconds",
     "grt.inference.session.LayerRun": "layers outputs",
     "grt.sealed.results.Trained": "model losses finite",
-    "grt.sealed.training.Progress": "step steps loss",
+    "grt.sealed.training_host.Progress": "step steps loss",
 }
 
 EXIT_CODES = {"InputError": 2, "TrustError": 3, "LinkError": 4, "GpuError": 5}

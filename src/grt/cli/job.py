@@ -147,7 +147,7 @@ def attest(
     from grt.sealed import Job
     from grt.sealed.manifest_summary import build_change
     from grt.sealed.manifests import parsed
-    from grt.sealed.training import resumption
+    from grt.sealed.training_host import resumption
     from grt.tee import keepalive
     from grt.tee.client import Tee
     from grt_trust.jobs.approval import claimed_build

@@ -16,7 +16,7 @@ from grt.errors import InputError
 from grt.files import reading, whole_file
 
 if TYPE_CHECKING:
-    from grt.sealed import training
+    from grt.sealed import training_host
     from grt_trust.jobs.training_manifest import Plan
 
 Data = Annotated[

@@ -15,11 +15,11 @@ from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import StrPath, check_writable, reserve
 from grt.home.folder import Home
 from grt.recordings.recording import Recording
-from grt.sealed import disk_space, training
+from grt.sealed import disk_space, training_host
 from grt.sealed.data_file import SealedData
 from grt.sealed.manifests import of_inference, of_training, parsed
 from grt.sealed.model_file import SealedModel
-from grt.sealed.training import Progress, resumption
+from grt.sealed.training_host import Progress, resumption
 from grt.tee.client import Tee
 from grt.tee.keepalive import Borrowed
 from grt_trust.jobs import documents
@@ -38,7 +38,7 @@ class Job:
         self.tee = tee
         self._manifest = parsed(manifest)
         self._half_way = False
-        self._checkpoints: training.Checkpoints | None = None
+        self._checkpoints: training_host.Checkpoints | None = None
 
     @classmethod
     def attest(
@@ -118,7 +118,7 @@ class Job:
         If a checkpoint cannot be stored later on, `warn` is told why, and training goes on without it.
         """
         job = of_training(self._manifest)
-        sets = training.in_order(job, data)
+        sets = training_host.in_order(job, data)
         if odd := sorted(set(job.receivers) ^ results.keys()):
             raise InputError(f"each receiver needs a file, and no other does; check {', '.join(odd)}")
         if not resume and os.path.isfile(checkpoint):  # noqa: PTH113  (it never raises)
@@ -133,9 +133,9 @@ class Job:
         self._require_ready(model, resumes.checkpoint if resumes else None)
         for file in results.values():
             reserve(file, disk_space.trained_size(job, model))
-        self._checkpoints = training.Checkpoints(job, checkpoint, resumes.step if resumes else 0, warn)
+        self._checkpoints = training_host.Checkpoints(job, checkpoint, resumes.step if resumes else 0, warn)
         self._half_way = True
-        return training.carry(self.tee, job, model, sets, results, self._checkpoints)
+        return training_host.carry(self.tee, job, model, sets, results, self._checkpoints)
 
     def _require_ready(self, model: SealedModel, checkpoint: str | None) -> None:
         if model.card != self._manifest.model:

@@ -12,7 +12,7 @@ import pytest
 import grt
 from grt.sealed import BuildChanged, Job, Party, describe_tee
 from grt.sealed.manifests import parsed
-from grt.sealed.training import resumption
+from grt.sealed.training_host import resumption
 from grt_trust.jobs import documents
 from grt_trust.jobs.approval import Approval, Secret, claimed_build
 from grt_trust.jobs.checkpoints import HEADING_SIZE, Build, claimed_heading
