@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from grt.bench import sealed as bench
-from grt.sealed.language import chunks
+from grt.sealed.prompts import chunks
 from grt_models import language
 from support.sealed import tiny_checkpoint
 

@@ -21,8 +21,8 @@ from grt.model import Model
 from grt.recordings.provider import Device
 from grt.recordings.recording import RecordOptions
 from grt.sealed import SealedModel, new_manifest, prompt_records
-from grt.sealed.language import EXTRA, Tokeniser, fetch
 from grt.sealed.plaintext import stages_of
+from grt.sealed.prompts import EXTRA, Tokeniser, fetch
 from grt.tee import engine_build
 from grt.tee.client import Tee, wiring
 from grt.tensors.arrays import Array

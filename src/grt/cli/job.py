@@ -247,7 +247,7 @@ def _open_results(
     import numpy as np
 
     from grt.sealed import Party
-    from grt.sealed.language import Tokeniser
+    from grt.sealed.prompts import Tokeniser
     from grt.tensors.npz import save_outputs
 
     steps: dict[str, list[Array]] = {}

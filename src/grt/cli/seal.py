@@ -188,7 +188,7 @@ def prompt(
 ) -> None:
     """Tokenise a prompt for a language model, and encrypt it as one request."""
     from grt.sealed import Party, prompt_records
-    from grt.sealed.language import Tokeniser
+    from grt.sealed.prompts import Tokeniser
 
     check_output(output, manifest)
     party, job = Party(), options.read_document(manifest, "manifest")

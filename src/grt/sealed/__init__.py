@@ -2,11 +2,11 @@
 
 from grt.sealed.data_file import SealedData
 from grt.sealed.job import Job, RequestRefused
-from grt.sealed.language import prompt_records
 from grt.sealed.manifest_summary import describe, describe_tee
 from grt.sealed.manifests import new_manifest, new_training_manifest
 from grt.sealed.model_file import SealedModel
 from grt.sealed.party import BuildChanged, Party
+from grt.sealed.prompts import prompt_records
 
 __all__ = [
     "BuildChanged",

@@ -15,8 +15,8 @@ import grt
 from gpustack.program import Region
 from grt.bench import sealed as bench
 from grt.model import Model
-from grt.sealed.language import Tokeniser, chunks, prompt_records
 from grt.sealed.plaintext import stages_of
+from grt.sealed.prompts import Tokeniser, chunks, prompt_records
 from grt_models import language
 from grt_trust.jobs.manifest import Port
 from support.commands import wait_until
@@ -100,7 +100,7 @@ def test_a_model_that_only_poses_as_a_language_model_is_refused(tmp_path, monkey
     for token in (-1, 1 << 40, 0.5):
         with pytest.raises(grt.InputError, match="no token"):
             list(words.decode([token]))
-    monkeypatch.setattr("grt.sealed.language.parsed", lambda manifest: manifest)
+    monkeypatch.setattr("grt.sealed.prompts.parsed", lambda manifest: manifest)
     for shape in ((), (0,), (1 << 40,)):
         shapes = {"tokens": shape, "count": (1,), "budget": (1,), "key.0": (1, 9, 1)}
         card = SimpleNamespace(inputs=[Port(name, "int64", each) for name, each in shapes.items()])

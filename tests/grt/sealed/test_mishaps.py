@@ -17,8 +17,8 @@ from grt.cli.output import Progress
 from grt.files import draft_file
 from grt.sealed import Job, Party, RequestRefused, describe, new_manifest
 from grt.sealed.disk_space import results_size
-from grt.sealed.language import prompt_records
 from grt.sealed.manifests import parsed
+from grt.sealed.prompts import prompt_records
 from grt_models import language
 from support.commands import GRT, Device
 from support.disks import on_small_disk, with_file_limit
