@@ -14,7 +14,7 @@ from grt.cli import (
     check,
     check_trace,
     demo,
-    identity,
+    init_trust,
     instrument,
     job,
     job_run,
@@ -44,11 +44,11 @@ _TRUST = Family(
     "trust",
     "Say whose devices and recorders this home trusts.",
     {
-        identity.export: "> cloud.pem",
-        identity.add: "cloud.pem --only recorders",
-        identity.list_: "",
-        identity.revoke: "cloud.pem",
-        identity.endorse: "-o update.json",
+        init_trust.export: "> cloud.pem",
+        init_trust.add: "cloud.pem --only recorders",
+        init_trust.list_: "",
+        init_trust.revoke: "cloud.pem",
+        init_trust.endorse: "-o update.json",
     },
 )
 _PARTY = Family(
@@ -92,7 +92,7 @@ TASKS: dict[str, list[tuple[Callable[..., None], str] | Family]] = {
     ],
     "Work with parties who distrust each other": [_PARTY, _SEAL, _JOB],
     "Operate devices and recorders": [
-        (identity.init, "--sku g52-mp2"),
+        (init_trust.init, "--sku g52-mp2"),
         (serve.serve, "--host 0.0.0.0"),
         _TRUST,
         (attest.attest, "--nonce 5f1c9e -o report.json"),
