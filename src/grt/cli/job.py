@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from grt.cli import options, training
+from grt.cli import job_training, options
 from grt.cli.options import ManifestFile, read_document
 from grt.cli.output import check_output, emit
 from grt.errors import InputError
@@ -52,18 +52,18 @@ def new(
         int | None, Option(min=1, max=10**9, metavar="N", help="In one request. [default: 100000]")
     ] = None,
     allow_unconfined: Annotated[bool, Option("--allow-unconfined", help="As the cuda engine needs.")] = False,
-    data: training.Data = None,
-    epochs: training.Epochs = None,
-    learning_rate: training.Rate = None,
-    schedule: training.Schedule = None,
-    warmup_steps: training.Warmup = None,
-    momentum: training.Momentum = None,
-    weight_decay: training.Decay = None,
-    beta2: training.Beta2 = None,
-    epsilon: training.Epsilon = None,
-    seed: training.Seed = None,
-    checkpoint_steps: training.CheckpointSteps = None,
-    show_loss: training.ShowLoss = False,
+    data: job_training.Data = None,
+    epochs: job_training.Epochs = None,
+    learning_rate: job_training.Rate = None,
+    schedule: job_training.Schedule = None,
+    warmup_steps: job_training.Warmup = None,
+    momentum: job_training.Momentum = None,
+    weight_decay: job_training.Decay = None,
+    beta2: job_training.Beta2 = None,
+    epsilon: job_training.Epsilon = None,
+    seed: job_training.Seed = None,
+    checkpoint_steps: job_training.CheckpointSteps = None,
+    show_loss: job_training.ShowLoss = False,
 ) -> None:
     """Anyone: draft a manifest. For inference, one party beside the model's owner gives and gets all."""
     from grt.sealed import SealedData, SealedModel, describe, manifests
@@ -84,14 +84,14 @@ def new(
         "seed": seed,
     }
     if recipe := sealed.card.recipe:
-        training.refuse_options("training", owner=owner, max_requests=max_requests, max_steps=max_steps)
+        job_training.refuse_options("training", owner=owner, max_requests=max_requests, max_steps=max_steps)
         if recipe.optimiser == "sgd":
-            training.refuse_options("a model that is sealed for sgd", beta2=beta2, epsilon=epsilon)
+            job_training.refuse_options("a model that is sealed for sgd", beta2=beta2, epsilon=epsilon)
         manifest = manifests.new_training_manifest(
             sealed,
             Recording.load(recording),
             list(map(SealedData, data or ())),
-            training.plan_of(plan),
+            job_training.plan_of(plan),
             receiver or (),
             parties=parties,
             checkpoint_steps=checkpoint_steps,
@@ -100,7 +100,7 @@ def new(
         )
     else:
         kind = "a model that is sealed without --train"
-        training.refuse_options(
+        job_training.refuse_options(
             kind, data=data, checkpoint_steps=checkpoint_steps, show_loss=show_loss, **plan
         )
         receivers: dict[str, list[str]] = {}
@@ -229,9 +229,9 @@ def open_(
     if output:
         check_output(output, manifest, results)
     if parsed(text := read_document(manifest, "manifest")).model.recipe:
-        training.refuse_options("a trained model", stacked=stacked, tokenizer=tokenizer, number=number)
+        job_training.refuse_options("a trained model", stacked=stacked, tokenizer=tokenizer, number=number)
         if output:
-            training.open_model(text, results, output)
+            job_training.open_model(text, results, output)
     else:
         _open_results(text, results, output, stacked, tokenizer, number)
 

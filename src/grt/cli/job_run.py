@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, BinaryIO, NamedTuple
 
 from typer import Option
 
-from grt.cli import options, training
+from grt.cli import job_training, options
 from grt.cli.options import ManifestFile, SealedModelFile, read_document
 from grt.cli.output import Progress, check_output, report
 from grt.errors import Error, InputError, TeeDied, as_user_errors
@@ -52,7 +52,7 @@ def run(
     ] = None,
     approval: _Approvals = None,
     keep: Annotated[bool, Option("--keep", help="Leave the TEE waiting for another request.")] = False,
-    data: training.Data = None,
+    data: job_training.Data = None,
     checkpoint: Annotated[
         Path | None, Option(metavar="FILE", help="Training: where to keep the latest.")
     ] = None,
@@ -63,9 +63,9 @@ def run(
 
     given = _Given(manifest, read_document(manifest, "manifest"), model, output, approval or ())
     if not parsed(given.text).model.recipe:
-        training.refuse_options("inference", data=data, checkpoint=checkpoint)
+        job_training.refuse_options("inference", data=data, checkpoint=checkpoint)
         return _serve(given, request or (), keep, as_json)
-    training.refuse_options("training", request=request, keep=keep)
+    job_training.refuse_options("training", request=request, keep=keep)
     if not checkpoint:
         raise InputError("training needs a file for its checkpoints; name one with --checkpoint")
     return _train(given, data or (), checkpoint, False, as_json)
@@ -78,7 +78,7 @@ def resume(
     checkpoint: Annotated[
         Path, Option(metavar="FILE", help="The one that was attested. Later ones replace it.")
     ],
-    data: training.Data = None,
+    data: job_training.Data = None,
     approval: _Approvals = None,
     as_json: options.Json = False,
 ) -> None:
@@ -174,7 +174,7 @@ def _train(given: _Given, data: Sequence[Path], checkpoint: Path, resuming: bool
             steps = job.train(sealed, sets, files, checkpoint, resuming, warn=progress.say)
         progress.stage("loading the model")
         begun.enter_context(_advising(checkpoint))
-        facts = training.follow(steps, plan.epoch_steps, progress)
+        facts = job_training.follow(steps, plan.epoch_steps, progress)
     report(as_json, facts, f"trained for {plan.steps:,} steps, and sealed the model for {', '.join(targets)}")
 
 

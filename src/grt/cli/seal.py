@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from grt.cli import options
+from grt.cli.job_training import refuse_options
 from grt.cli.output import Progress, check_output, report
-from grt.cli.training import refuse_options
 from grt.errors import InputError
 
 if TYPE_CHECKING:
