@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from gpushim.modes import MODES
-from grt.bench import paper
+from grt.bench import paper_figures
 from grt.bench.record import Results
 from grt.bench.record_tables import KINDS, LINK_TITLES, commits_by_kind
 
@@ -50,7 +50,7 @@ def _round_trips(results: Results) -> Figure:
     places = _grouped_bars(axes, results.networks, ours)
     theirs = [
         (places[mode][index], count / row.jobs)
-        for index, row in enumerate(paper.TABLE_1[name] for name in results.networks)
+        for index, row in enumerate(paper_figures.TABLE_1[name] for name in results.networks)
         for mode, count in row.round_trips.items()
     ]
     axes.plot(*zip(*theirs, strict=True), "kD", markersize=4, label="the paper")

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from gpushim.modes import MODES
-from grt.bench import paper
+from grt.bench import paper_figures
 from grt.bench.record import AT_ONCE, INJECTED, NO_DELAY, REPEATS, Facts, Results
 from grt.bench.table import Table
 from grt.recordings.remote.link_emulator import PRESETS
@@ -66,7 +66,7 @@ def _on_wifi(results: Results) -> Iterator[tuple[str, Mapping[str, Facts]]]:
 def _round_trips(results: Results) -> Table:
     rows = []
     for name, runs in _on_wifi(results):
-        theirs = paper.TABLE_1[name]
+        theirs = paper_figures.TABLE_1[name]
         trips = [
             f"{runs[mode]['blocking_round_trips']} ({count})" for mode, count in theirs.round_trips.items()
         ]
@@ -80,7 +80,7 @@ def _round_trips(results: Results) -> Table:
 def _round_trips_per_job(results: Results) -> Table:
     rows = []
     for name, runs in _on_wifi(results):
-        theirs = paper.TABLE_1[name]
+        theirs = paper_figures.TABLE_1[name]
         ours = {mode: run["blocking_round_trips"] / run["jobs"] for mode, run in runs.items()}
         both = [f"{ours[mode]:.1f} ({count / theirs.jobs:.1f})" for mode, count in theirs.round_trips.items()]
         rows.append([name, *both, f"{ours['pipelined']:.2f}"])
@@ -91,7 +91,7 @@ def _round_trips_per_job(results: Results) -> Table:
 def _memory_sync(results: Results) -> Table:
     rows = []
     for name, runs in _on_wifi(results):
-        theirs = paper.TABLE_1[name].memory_sync_mb
+        theirs = paper_figures.TABLE_1[name].memory_sync_mb
         naive, meta = (runs[mode]["memory_sync_bytes"] / 1e6 for mode in theirs)
         share = f"{meta / naive:.3%} ({theirs['m'] / theirs['naive']:.1%})"
         rows.append([name, f"{naive:.2f} ({theirs['naive']})", f"{meta:.4f} ({theirs['m']})", share])
@@ -109,7 +109,7 @@ def _recording_time(results: Results, link_name: str) -> Table:
         [name, *(f"{results.runs[name][link_name][mode]['seconds']:.2f}" for mode in MODES)]
         for name in results.networks
     ]
-    rows.append(["the paper", *(paper.RECORDING_SECONDS[link_name].get(mode, "") for mode in MODES)])
+    rows.append(["the paper", *(paper_figures.RECORDING_SECONDS[link_name].get(mode, "") for mode in MODES)])
     note = (
         f"{1000 * link.rtt:.0f} ms and {link.bits_per_second / 1e6:.0f} Mbit/s; from connecting to the "
         f"verified recording. `pipelined` is the median of {REPEATS} runs. `naive`, `m` and `md` mostly "
@@ -154,7 +154,9 @@ def _commit_kinds(results: Results) -> Table:
         ]
         rows.append([name, *(str(kinds[kind]) for kind in KINDS), *shares])
     header = ["network", *KINDS, "speculated in mds", "in pipelined"]
-    note = f"The counts are of mode `mds`. The paper speculates {paper.SPECULATED_SHARE} of its commits."
+    note = (
+        f"The counts are of mode `mds`. The paper speculates {paper_figures.SPECULATED_SHARE} of its commits."
+    )
     return Table("Speculated commits by kind (the paper's Figure 8)", header, rows, note)
 
 
@@ -163,7 +165,7 @@ def _polling(results: Results) -> Table:
     for name, runs in _on_wifi(results):
         waits = [runs[mode]["awaited_commits_by_origin"].get(_POLLING_FUNCTION, 0) for mode in ("md", "mds")]
         rows.append([name, str(runs["mds"]["polls_offloaded"]), *map(str, waits)])
-    rows.append(["the paper", paper.POLLING_LOOPS, paper.POLLING_ROUND_TRIPS, ""])
+    rows.append(["the paper", paper_figures.POLLING_LOOPS, paper_figures.POLLING_ROUND_TRIPS, ""])
     header = ["network", "loops run", "round trips in md", "offloaded and predicted"]
     note = (
         "The driver polls when it flushes the MMU. Our runtime maps a few large regions, so it flushes "
@@ -180,7 +182,7 @@ def _mispredictions(results: Results) -> Table:
         extra = spoilt["mispredictions"] - clean["mispredictions"]
         trips, seconds = ((spoilt[key] - clean[key]) / extra for key in ("blocking_round_trips", "seconds"))
         rows.append([name, str(extra), f"{trips:.1f}", f"{seconds:.3f}"])
-    rows.append(["the paper", "", "", paper.ROLLBACK_SECONDS])
+    rows.append(["the paper", "", "", paper_figures.ROLLBACK_SECONDS])
     header = ["network", "mispredictions", "round trips each", "seconds each"]
     note = (
         f"{INJECTED} are injected, spread over a `pipelined` run on cellular. The paper's is its worst case."
@@ -207,7 +209,9 @@ def _scaling(results: Results) -> Table:
 
 def _energy(results: Results) -> Table:
     rows = [[name, *(f"{joules(runs[mode]):.2f}" for mode in MODES)] for name, runs in _on_wifi(results)]
-    rows.append(["the paper, measured", *(paper.RECORDING_JOULES if mode == "mds" else "" for mode in MODES)])
+    rows.append(
+        ["the paper, measured", *(paper_figures.RECORDING_JOULES if mode == "mds" else "" for mode in MODES)]
+    )
     note = (
         f"An estimate, not a measurement: {AWAKE_WATTS} W for as long as the recording takes on Wi-Fi, plus "
         f"{JOULES_PER_MEGABYTE} J for each MB sent or received. Both constants are assumptions."

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from statistics import geometric_mean
 
 import grt_models
-from grt.bench import paper
+from grt.bench import paper_figures
 from grt.bench.replay import CHAINED, NATIVE, ORACLE, REPLAY, Results
 from grt.bench.runners import Timing
 from grt.bench.table import Table
@@ -70,7 +70,7 @@ def _mean(ratios: dict[str, float]) -> str:
 def _against_native(results: Results) -> Table:
     ratios, rows = _ratios(results, REPLAY, NATIVE), []
     for name, timings in results.timings.items():
-        both, theirs = (timings[NATIVE], timings[REPLAY]), paper.TABLE_2.get(name)
+        both, theirs = (timings[NATIVE], timings[REPLAY]), paper_figures.TABLE_2.get(name)
         compared = (f"{ratios[name]:.2f}", f"{theirs[1] / theirs[0]:.2f}" if theirs else "")
         outside = (_ms(each.outside_kernels) for each in both)
         rows.append([name, *(_ms(each.median) for each in both), *compared, *outside])
