@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpushim.modes import MODES
-from grt.bench.rig import Rig, chain_skeleton, warm_rig, zoo_skeleton
+from grt.bench.scratch_device import Rig, chain_skeleton, warm_rig, zoo_skeleton
 from grt.recordings.recording import RecordOptions
 from grt.recordings.remote.link_emulator import PRESETS
 from grt.tee.client import Tee

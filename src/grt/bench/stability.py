@@ -10,7 +10,7 @@ import sys
 from dataclasses import asdict, dataclass
 
 import grt_models
-from grt.bench.rig import warm_rig, zoo_skeleton
+from grt.bench.scratch_device import warm_rig, zoo_skeleton
 from grt.debug.describe import first_difference
 from grt.recordings.recording import RecordOptions
 from grt.tee.client import Tee
