@@ -3,7 +3,7 @@ import signal
 import pytest
 
 import grt
-from grt.bench import record, record_tables, replay, replay_tables, runners, service, stability
+from grt.bench import record, record_tables, replay, replay_runners, replay_tables, service, stability
 from grt.bench.plots import plots
 from grt.recordings.remote.link_emulator import PRESETS, Link
 
@@ -27,7 +27,7 @@ def test_the_replay_benchmark_fills_every_table():
 
 def test_a_timed_process_that_dies_is_reported():
     with pytest.raises(grt.Error, match="has died"):
-        runners.apart(signal.raise_signal, signal.SIGKILL)
+        replay_runners.apart(signal.raise_signal, signal.SIGKILL)
 
 
 def test_the_service_benchmark_counts_its_crowd():

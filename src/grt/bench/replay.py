@@ -12,8 +12,8 @@ import numpy as np
 from onnx import TensorProto, helper
 
 import grt_models
-from grt.bench import runners
-from grt.bench.runners import Case, Timing, apart
+from grt.bench import replay_runners
+from grt.bench.replay_runners import Case, Timing, apart
 from grt.home.folder import Home
 from grt.model import Model
 from grt.recordings.provider import Device
@@ -68,16 +68,16 @@ def measure(networks: Sequence[str], runs: int, engine: str | None, say: Callabl
                 continue
             layered, chained = record(case, 1, 0)
             say(f"timing {network}")
-            timings = results.timings[network] = {NATIVE: apart(runners.time_native, case)}
-            timings[REPLAY] = apart(runners.time_replay, case, layered)
-            timings[CHAINED] = apart(runners.time_replay, case, chained)
+            timings = results.timings[network] = {NATIVE: apart(replay_runners.time_native, case)}
+            timings[REPLAY] = apart(replay_runners.time_replay, case, layered)
+            timings[CHAINED] = apart(replay_runners.time_replay, case, chained)
             if ORACLE not in results.skipped:
-                timings[ORACLE] = apart(runners.time_onnxruntime, case)
+                timings[ORACLE] = apart(replay_runners.time_onnxruntime, case)
 
         say("timing a call into the TEE")
         case = Case(home, *_one_node(scratch), results.engine, results.threads, runs * _CALLS_PER_RUN)
-        results.call_seconds = apart(runners.time_replay, case, *record(case, 0)).median
-        results.pipe_seconds = runners.time_pipe(case.runs)
+        results.call_seconds = apart(replay_runners.time_replay, case, *record(case, 0)).median
+        results.pipe_seconds = replay_runners.time_pipe(case.runs)
     return results
 
 

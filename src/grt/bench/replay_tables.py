@@ -7,7 +7,7 @@ from statistics import geometric_mean
 import grt_models
 from grt.bench import paper_figures
 from grt.bench.replay import CHAINED, NATIVE, ORACLE, REPLAY, Results
-from grt.bench.runners import Timing
+from grt.bench.replay_runners import Timing
 from grt.bench.table import Table
 
 _COSTLIEST = 4
