@@ -10,7 +10,7 @@ import socket
 import sys
 from pathlib import Path
 
-from cloud_recorder.daemon import running
+from cloud_recorder.server.daemon import running
 from cloud_recorder.settings import KERNEL_SOURCE_VARIABLE, Settings
 from gpustack.toolchain import ToolchainError
 from grt_trust.errors import Malformed, Refused

@@ -9,7 +9,7 @@ import aiohttp
 import pytest
 from aiohttp import WSMsgType, test_utils, web
 
-from cloud_recorder.daemon import listen
+from cloud_recorder.server.daemon import listen
 from gpushim.carrier import MAX_UNANSWERED_PINGS, Inbox, Pongs
 from gpushim.messages import Finished, Plan
 from grt.errors import Transient
