@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import aiohttp
 from aiohttp import test_utils, web
 
-from cloud_recorder.line import Line
+from cloud_recorder.server.tls_socket import Line
 
 
 def test_a_cancelled_flush_loses_nothing_and_all_comes_in_small_pieces():
