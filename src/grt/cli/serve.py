@@ -26,7 +26,7 @@ def serve(config: _Config = None, **flags: str | None) -> None:
 
     from cloud_recorder.logs import json_lines
     from cloud_recorder.server.daemon import listen
-    from cloud_recorder.signals import serve_until_signal
+    from cloud_recorder.server.signals import serve_until_signal
     from gpustack.toolchain import ToolchainError
 
     chosen = _settings(config, {name: value for name, value in flags.items() if value is not None})
