@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from cloud_recorder.metrics import Metrics
+from cloud_recorder.server.metrics import Metrics
 from cloud_recorder.server.worker_pool import WorkerPool
 from cloud_recorder.settings import Settings
 from grt_trust.os.confinement import landlock

@@ -13,9 +13,9 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from cloud_recorder.logs import log
-from cloud_recorder.metrics import Metrics
 from cloud_recorder.server.admission import Admission, Busy, Lobby
 from cloud_recorder.server.connection import Connection, Service
+from cloud_recorder.server.metrics import Metrics
 from cloud_recorder.server.tls_socket import Line
 from cloud_recorder.server.worker_pool import WorkerLost, WorkerPool
 from cloud_recorder.settings import Settings
