@@ -2,7 +2,7 @@
 
 import msgspec
 
-from cloud_recorder.logs import whereabouts
+from cloud_recorder.server.logs import whereabouts
 from gpushim.messages import Blame, Failed, ProtocolError, encode
 from gpushim.tally import CloudTally
 

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 
-from cloud_recorder.logs import json_lines, log
+from cloud_recorder.server.logs import json_lines, log
 from support.commands import wait_until
 
 

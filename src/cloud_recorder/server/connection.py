@@ -8,8 +8,8 @@ from collections.abc import Coroutine
 from typing import Any, NamedTuple, TypeVar, cast
 
 from cloud_recorder import notes
-from cloud_recorder.logs import log, whereabouts
 from cloud_recorder.server.admission import Admission, Busy, Lobby
+from cloud_recorder.server.logs import log, whereabouts
 from cloud_recorder.server.metrics import Metrics
 from cloud_recorder.server.tls_socket import Gone, Line, Silent
 from cloud_recorder.server.worker_pool import Worker, WorkerLost, WorkerPool

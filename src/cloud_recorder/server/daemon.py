@@ -12,9 +12,9 @@ from typing import cast
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from cloud_recorder.logs import log
 from cloud_recorder.server.admission import Admission, Busy, Lobby
 from cloud_recorder.server.connection import Connection, Service
+from cloud_recorder.server.logs import log
 from cloud_recorder.server.metrics import Metrics
 from cloud_recorder.server.tls_socket import Line
 from cloud_recorder.server.worker_pool import WorkerLost, WorkerPool

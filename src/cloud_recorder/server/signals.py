@@ -7,8 +7,8 @@ import socket
 from collections.abc import Callable
 from pathlib import Path
 
-from cloud_recorder.logs import log
 from cloud_recorder.server.daemon import running
+from cloud_recorder.server.logs import log
 from cloud_recorder.settings import Settings
 
 _COLLECT_SECONDS = 2.0

@@ -15,7 +15,7 @@ from pathlib import Path
 from cloud_recorder import notes
 from cloud_recorder.forker import PID, USAGE
 from cloud_recorder.limits import Limits
-from cloud_recorder.logs import log
+from cloud_recorder.server.logs import log
 from cloud_recorder.server.metrics import Metrics
 from cloud_recorder.settings import Settings
 from cloud_recorder.stack import Stack

@@ -24,8 +24,8 @@ def serve(config: _Config = None, **flags: str | None) -> None:
     """
     import asyncio
 
-    from cloud_recorder.logs import json_lines
     from cloud_recorder.server.daemon import listen
+    from cloud_recorder.server.logs import json_lines
     from cloud_recorder.server.signals import serve_until_signal
     from gpustack.toolchain import ToolchainError
 
