@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from cloud_recorder.server.daemon import running
-from cloud_recorder.settings import KERNEL_SOURCE_VARIABLE, Settings
+from cloud_recorder.server.settings import KERNEL_SOURCE_VARIABLE, Settings
 from gpustack.toolchain import ToolchainError
 from grt_trust.errors import Malformed, Refused
 

@@ -13,8 +13,8 @@ from onnx import helper
 import grt
 from client_tee.commands import BusAccess, BusValue
 from cloud_recorder.server.daemon import listen, running
+from cloud_recorder.server.settings import Settings
 from cloud_recorder.server.tls_socket import Line
-from cloud_recorder.settings import Settings
 from gpushim import messages
 from gpushim.modes import MODES
 from grt.home.folder import Home

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from cloud_recorder.server.metrics import Metrics
+from cloud_recorder.server.settings import Settings
 from cloud_recorder.server.worker_pool import WorkerPool
-from cloud_recorder.settings import Settings
 from grt_trust.os.confinement import landlock
 from grt_trust.os.confinement.syscalls import ARCHITECTURES
 from support.loopback import stack

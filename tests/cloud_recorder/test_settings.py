@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cloud_recorder.settings import FIELDS, Settings, gather
+from cloud_recorder.server.settings import FIELDS, Settings, gather
 from grt_trust.errors import Malformed
 
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 import grt_models
 from cloud_recorder import notes
 from cloud_recorder.limits import Limits
-from cloud_recorder.settings import Settings
+from cloud_recorder.server.settings import Settings
 from cloud_recorder.stack import Driver, link
 from drivershim.rewriter import rewrite
 from gpushim import messages

@@ -16,7 +16,7 @@ import pytest
 import zstandard
 
 import grt
-from cloud_recorder.settings import gather
+from cloud_recorder.server.settings import gather
 from drivershim.history import History
 from drivershim.rewriter.api import LINUX, KernelApi, Pause, Writer
 from drivershim.rewriter.names import read_names

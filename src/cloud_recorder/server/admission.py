@@ -6,7 +6,7 @@ import math
 from collections import Counter, deque
 from collections.abc import AsyncIterator
 
-from cloud_recorder.settings import Settings
+from cloud_recorder.server.settings import Settings
 
 _MINUTE = 60.0
 _LONGEST_RETRY = 30

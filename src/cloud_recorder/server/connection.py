@@ -11,9 +11,9 @@ from cloud_recorder import notes
 from cloud_recorder.server.admission import Admission, Busy, Lobby
 from cloud_recorder.server.logs import log, whereabouts
 from cloud_recorder.server.metrics import Metrics
+from cloud_recorder.server.settings import Settings
 from cloud_recorder.server.tls_socket import Gone, Line, Silent
 from cloud_recorder.server.worker_pool import Worker, WorkerLost, WorkerPool
-from cloud_recorder.settings import Settings
 from gpushim import messages
 from gpushim.carrier import Inbox
 from gpushim.messages import Failed, Finished

@@ -16,9 +16,9 @@ from cloud_recorder.server.admission import Admission, Busy, Lobby
 from cloud_recorder.server.connection import Connection, Service
 from cloud_recorder.server.logs import log
 from cloud_recorder.server.metrics import Metrics
+from cloud_recorder.server.settings import Settings
 from cloud_recorder.server.tls_socket import Line
 from cloud_recorder.server.worker_pool import WorkerLost, WorkerPool
-from cloud_recorder.settings import Settings
 from cloud_recorder.stack import load_stack
 from gpushim.carrier import MAX_CARRIED
 from grt_trust.attestation.authority import endorse_if_development

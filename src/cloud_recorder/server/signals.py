@@ -9,7 +9,7 @@ from pathlib import Path
 
 from cloud_recorder.server.daemon import running
 from cloud_recorder.server.logs import log
-from cloud_recorder.settings import Settings
+from cloud_recorder.server.settings import Settings
 
 _COLLECT_SECONDS = 2.0
 

@@ -17,7 +17,7 @@ from cloud_recorder.forker import PID, USAGE
 from cloud_recorder.limits import Limits
 from cloud_recorder.server.logs import log
 from cloud_recorder.server.metrics import Metrics
-from cloud_recorder.settings import Settings
+from cloud_recorder.server.settings import Settings
 from cloud_recorder.stack import Stack
 from grt_trust.os.confinement.shortfall import shortfall
 from grt_trust.os.framing import FrameReader, frame

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from cloud_recorder.settings import PREFIX, Settings
+from cloud_recorder.server.settings import PREFIX, Settings
 from grt.bench.scratch_device import zoo_skeleton
 from grt.bench.table import Table
 from grt.errors import Error, InputError

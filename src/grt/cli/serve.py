@@ -7,8 +7,8 @@ from typing import Annotated
 
 from typer import Option
 
-from cloud_recorder import settings
-from cloud_recorder.settings import FIELDS, Settings
+from cloud_recorder.server import settings
+from cloud_recorder.server.settings import FIELDS, Settings
 from grt.cli.output import emit
 from grt.errors import InputError, as_user_errors
 from grt.files import read_file
