@@ -14,10 +14,10 @@ from typing import NoReturn
 
 import msgspec
 
-from cloud_recorder import worker
 from cloud_recorder.limits import Limits
 from cloud_recorder.pipes import DaemonPipe
 from cloud_recorder.stack import Stack
+from cloud_recorder.worker import supervisor
 from grt_trust.os.confinement.linux import die_with_parent, prctl
 from grt_trust.os.framing import read_frame
 
@@ -33,7 +33,7 @@ def _become_worker(descriptors: list[int], stack: Stack, limits: Limits, unchang
         os.dup2(null := os.open(os.devnull, os.O_RDONLY), 0)
         os.close(null)
         with contextlib.suppress(EOFError, ConnectionError):
-            worker.serve(DaemonPipe(*descriptors), stack, limits, unchanged)
+            supervisor.serve(DaemonPipe(*descriptors), stack, limits, unchanged)
     finally:
         os._exit(0)
 

@@ -31,7 +31,7 @@ from support.loopback import TracedGpu, hello_for, record, skeleton_of, stack
 
 WORKER = """
 import mmap, os, pickle, sys, time
-from cloud_recorder import worker
+from cloud_recorder.worker import supervisor
 from cloud_recorder.dry_run import DryRun
 from cloud_recorder.pipes import DaemonPipe
 from gpustack.runtime import Runtime
@@ -68,12 +68,12 @@ def converse(first_message, gpu, the_stack=None, patience=60, limits=USUAL_LIMIT
     shim, log = GpuShim(gpu, gpu.sku), []
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=[library]
-    ) as worker:
+    ) as supervisor:
         os.close(library)
-        assert isinstance(notes.unpack(read_frame(worker.stdout.fileno())), notes.Confined)
-        write_frame(worker.stdin.fileno(), b"a-device")
-        write_frame(worker.stdin.fileno(), first_message)
-        while not isinstance(note := notes.unpack(read_frame(worker.stdout.fileno())), notes.Unsigned):
+        assert isinstance(notes.unpack(read_frame(supervisor.stdout.fileno())), notes.Confined)
+        write_frame(supervisor.stdin.fileno(), b"a-device")
+        write_frame(supervisor.stdin.fileno(), first_message)
+        while not isinstance(note := notes.unpack(read_frame(supervisor.stdout.fileno())), notes.Unsigned):
             if isinstance(note, notes.Alive):
                 continue
             if isinstance(note, notes.KernelLog):
@@ -83,7 +83,7 @@ def converse(first_message, gpu, the_stack=None, patience=60, limits=USUAL_LIMIT
             elif isinstance(message, Batch):
                 for reply in shim.execute(message):
                     with contextlib.suppress(BrokenPipeError):
-                        write_frame(worker.stdin.fileno(), messages.encode(reply))
+                        write_frame(supervisor.stdin.fileno(), messages.encode(reply))
     return msgspec.msgpack.decode(note.body, type=Recording), log, shim.tally
 
 

@@ -170,7 +170,7 @@ def test_a_naive_recording_carries_more_than_one_frame_of_write_backs(server):
     ("module", "absent"),
     [
         ("client_tee.__main__", {"gpustack", "drivershim", "onnx", "aiohttp", "grt"}),
-        ("cloud_recorder.worker", {"simgpu", "numpy", "onnx", "clang", "cryptography"}),
+        ("cloud_recorder.worker.supervisor", {"simgpu", "numpy", "onnx", "clang", "cryptography"}),
         ("grt.inference.session", {"grt_models", "aiohttp"}),
     ],
 )

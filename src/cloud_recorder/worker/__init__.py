@@ -1,0 +1,1 @@
+"""The confined processes that run the GPU stack for one device. They hold no key."""
