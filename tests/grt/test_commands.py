@@ -212,7 +212,9 @@ def start_slow_recording(device, *options):
 
 def runners(pid):
     """A runner is a fork of a worker, which is a fork of the forker."""
-    forks = [child for child, command in descendants(pid).items() if "cloud_recorder.forker" in command]
+    forks = [
+        child for child, command in descendants(pid).items() if "cloud_recorder.worker.fork_server" in command
+    ]
     return forks and [runner for worker in descendants(forks[0]) for runner in descendants(worker)]
 
 
