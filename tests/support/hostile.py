@@ -12,7 +12,7 @@ import grt_models
 from cloud_recorder import notes
 from cloud_recorder.dry_run import DryRun
 from cloud_recorder.order import BadOrder, accept
-from cloud_recorder.runner import outcome_of
+from cloud_recorder.worker.runner import outcome_of
 from drivershim.stream import Log
 from gpushim import messages
 from gpushim.device import GpuShim, StrayGpuAccess
