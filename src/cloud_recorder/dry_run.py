@@ -5,8 +5,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from cloud_recorder.order import Order
 from cloud_recorder.stack import Stack
+from cloud_recorder.worker.request import Order
 from drivershim.backing import TRAP_OP
 from drivershim.history import History
 from drivershim.shim import DriverShim

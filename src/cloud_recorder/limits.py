@@ -13,8 +13,8 @@ from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 from cloud_recorder import notes
-from cloud_recorder.order import Quota
 from cloud_recorder.server.settings import Settings
+from cloud_recorder.worker.request import Quota
 from grt_trust.os.memory_files import memory_file
 
 _GRACE_SECONDS = 10  # for a process past its time to say so, before the kernel kills it

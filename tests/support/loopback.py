@@ -6,8 +6,8 @@ from functools import cache
 from typing import NamedTuple
 
 from cloud_recorder.dry_run import DryRun, Spoiler
-from cloud_recorder.order import accept
 from cloud_recorder.stack import link, load_stack
+from cloud_recorder.worker.request import accept
 from drivershim.backing import TRAP_OP
 from drivershim.history import History
 from drivershim.rewriter import rewrite

@@ -13,9 +13,9 @@ import msgspec
 from cloud_recorder import notes
 from cloud_recorder.dry_run import DryRun, Spoiler
 from cloud_recorder.limits import Limits, OutOfTime
-from cloud_recorder.order import Order
 from cloud_recorder.pipes import WorkerPipe
 from cloud_recorder.stack import Stack
+from cloud_recorder.worker.request import Order
 from drivershim.memory import StrayAccess
 from drivershim.stream import Log
 from gpushim.messages import ProtocolError
