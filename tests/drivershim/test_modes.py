@@ -85,7 +85,7 @@ class _LyingHistory(History):
 def test_a_bad_history_costs_only_time(skeleton, history, mode, monkeypatch):
     honest = record(skeleton, "m")
     with monkeypatch.context() as patch:
-        patch.setattr("cloud_recorder.dry_run.History", _LyingHistory)
+        patch.setattr("cloud_recorder.worker.dry_run.History", _LyingHistory)
         lies = record(skeleton, "md").history
     foreign = record(skeleton, mode, gpu=TracedGpu("t860-mp4")).history
     for bad in (lies, foreign, history[:-20], b"\xff" * 99, History(stack().measurement).dump()):

@@ -10,7 +10,7 @@ import msgspec
 
 import grt_models
 from cloud_recorder import notes
-from cloud_recorder.dry_run import DryRun
+from cloud_recorder.worker.dry_run import DryRun
 from cloud_recorder.worker.request import BadOrder, accept
 from cloud_recorder.worker.runner import outcome_of
 from drivershim.stream import Log
