@@ -14,9 +14,9 @@ from msgspec.structs import replace
 
 import grt_models
 from cloud_recorder import notes
-from cloud_recorder.limits import Limits
 from cloud_recorder.server.settings import Settings
 from cloud_recorder.stack import Driver, link
+from cloud_recorder.worker.limits import Limits
 from drivershim.rewriter import rewrite
 from gpushim import messages
 from gpushim.device import GpuShim

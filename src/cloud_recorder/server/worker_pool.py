@@ -13,12 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from cloud_recorder import notes
-from cloud_recorder.limits import Limits
 from cloud_recorder.server.logs import log
 from cloud_recorder.server.metrics import Metrics
 from cloud_recorder.server.settings import Settings
 from cloud_recorder.stack import Stack
 from cloud_recorder.worker.fork_server import PID, USAGE
+from cloud_recorder.worker.limits import Limits
 from grt_trust.os.confinement.shortfall import shortfall
 from grt_trust.os.framing import FrameReader, frame
 from grt_trust.os.memory_files import Seal, memory_file, seal

@@ -14,10 +14,10 @@ from typing import NoReturn
 
 import msgspec
 
-from cloud_recorder.limits import Limits
 from cloud_recorder.pipes import DaemonPipe
 from cloud_recorder.stack import Stack
 from cloud_recorder.worker import supervisor
+from cloud_recorder.worker.limits import Limits
 from grt_trust.os.confinement.linux import die_with_parent, prctl
 from grt_trust.os.framing import read_frame
 

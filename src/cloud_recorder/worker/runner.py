@@ -11,10 +11,10 @@ from typing import NamedTuple, NoReturn
 import msgspec
 
 from cloud_recorder import notes
-from cloud_recorder.limits import Limits, OutOfTime
 from cloud_recorder.pipes import WorkerPipe
 from cloud_recorder.stack import Stack
 from cloud_recorder.worker.dry_run import DryRun, Spoiler
+from cloud_recorder.worker.limits import Limits, OutOfTime
 from cloud_recorder.worker.request import Order
 from drivershim.memory import StrayAccess
 from drivershim.stream import Log

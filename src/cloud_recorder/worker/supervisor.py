@@ -11,9 +11,9 @@ import signal
 import time
 
 from cloud_recorder import notes
-from cloud_recorder.limits import Limits, OutOfTime
 from cloud_recorder.pipes import DaemonPipe
 from cloud_recorder.stack import Stack
+from cloud_recorder.worker.limits import Limits, OutOfTime
 from cloud_recorder.worker.request import BadOrder, Order, accept
 from cloud_recorder.worker.runner import Runner, Task
 from drivershim.stream import Log
