@@ -13,7 +13,7 @@ import pytest
 from msgspec.structs import replace
 
 import grt_models
-from cloud_recorder import notes
+from cloud_recorder.ipc import messages
 from cloud_recorder.server.settings import Settings
 from cloud_recorder.stack import Driver, link
 from cloud_recorder.worker.limits import Limits
@@ -70,13 +70,15 @@ def converse(first_message, gpu, the_stack=None, patience=60, limits=USUAL_LIMIT
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=[library]
     ) as supervisor:
         os.close(library)
-        assert isinstance(notes.unpack(read_frame(supervisor.stdout.fileno())), notes.Confined)
+        assert isinstance(messages.unpack(read_frame(supervisor.stdout.fileno())), messages.Confined)
         write_frame(supervisor.stdin.fileno(), b"a-device")
         write_frame(supervisor.stdin.fileno(), first_message)
-        while not isinstance(note := notes.unpack(read_frame(supervisor.stdout.fileno())), notes.Unsigned):
-            if isinstance(note, notes.Alive):
+        while not isinstance(
+            note := messages.unpack(read_frame(supervisor.stdout.fileno())), messages.Unsigned
+        ):
+            if isinstance(note, messages.Alive):
                 continue
-            if isinstance(note, notes.KernelLog):
+            if isinstance(note, messages.KernelLog):
                 log += note.lines
             elif isinstance(message := messages.decode_from_cloud(note.message), Failed):
                 return message, log, shim.tally

@@ -10,7 +10,7 @@ from typing import NamedTuple, NoReturn
 
 import msgspec
 
-from cloud_recorder import notes
+from cloud_recorder.ipc import messages
 from cloud_recorder.pipes import WorkerPipe
 from cloud_recorder.stack import Stack
 from cloud_recorder.worker.dry_run import DryRun, Spoiler
@@ -74,11 +74,11 @@ def _run(pipe: WorkerPipe, task: Task, withheld: Iterable[int]) -> NoReturn:
         gc.disable()  # nearly all that a run allocates, it keeps
         spoiler = None
         if inject_at is not None:
-            spoiler = Spoiler(inject_at, lambda position: pipe.tell(notes.Spoilt(position)))
+            spoiler = Spoiler(inject_at, lambda position: pipe.tell(messages.Spoilt(position)))
         dry_run = DryRun(order, stack, pipe, log, pipe.beat, careful)
         limits.watch_memory(lambda: os._exit(_OUT_OF_MEMORY))
         outcome = outcome_of(dry_run, spoiler)
-        pipe.tell(notes.KernelLog(dry_run.kernel_log))
+        pipe.tell(messages.KernelLog(dry_run.kernel_log))
         pipe.tell(outcome)
     except MemoryError:
         os._exit(_OUT_OF_MEMORY)
@@ -88,18 +88,18 @@ def _run(pipe: WorkerPipe, task: Task, withheld: Iterable[int]) -> NoReturn:
         os._exit(0)
 
 
-def outcome_of(dry_run: DryRun, spoiler: Spoiler | None) -> notes.Note:
+def outcome_of(dry_run: DryRun, spoiler: Spoiler | None) -> messages.Note:
     try:
         body = msgspec.msgpack.encode(dry_run.run(spoiler))
         peak_memory = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return notes.Unsigned(body, dry_run.history.dump(), CloudTally(peak_memory))
+        return messages.Unsigned(body, dry_run.history.dump(), CloudTally(peak_memory))
     except OutOfMemory as error:
-        return notes.failure("input", dry_run.explain_lack_of_memory(error.needed))
+        return messages.failure("input", dry_run.explain_lack_of_memory(error.needed))
     except (JobFault, KernelPanic, ProbeError, StrayAccess, WrongGpu) as error:
-        return notes.failure("gpu", f"the dry run failed: {error}")
+        return messages.failure("gpu", f"the dry run failed: {error}")
     except ProtocolError as error:
-        return notes.violation(error)
+        return messages.violation(error)
     except MemoryError:
         raise
     except Exception as error:
-        return notes.bug(error)
+        return messages.bug(error)

@@ -1,0 +1,1 @@
+"""The messages and pipes between the server and its workers."""
