@@ -33,7 +33,7 @@ WORKER = """
 import mmap, os, pickle, sys, time
 from cloud_recorder.worker import supervisor
 from cloud_recorder.worker.dry_run import DryRun
-from cloud_recorder.pipes import DaemonPipe
+from cloud_recorder.ipc.pipes import DaemonPipe
 from gpustack.runtime import Runtime
 stack, limits, worker.RUNNER_SILENCE_SECONDS, extra_work = pickle.loads(bytes.fromhex(sys.argv[1]))
 kept = []

@@ -14,7 +14,7 @@ from typing import NoReturn
 
 import msgspec
 
-from cloud_recorder.pipes import DaemonPipe
+from cloud_recorder.ipc.pipes import DaemonPipe
 from cloud_recorder.stack import Stack
 from cloud_recorder.worker import supervisor
 from cloud_recorder.worker.limits import Limits

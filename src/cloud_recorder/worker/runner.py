@@ -11,7 +11,7 @@ from typing import NamedTuple, NoReturn
 import msgspec
 
 from cloud_recorder.ipc import messages
-from cloud_recorder.pipes import WorkerPipe
+from cloud_recorder.ipc.pipes import WorkerPipe
 from cloud_recorder.stack import Stack
 from cloud_recorder.worker.dry_run import DryRun, Spoiler
 from cloud_recorder.worker.limits import Limits, OutOfTime

@@ -11,7 +11,7 @@ import signal
 import time
 
 from cloud_recorder.ipc import messages
-from cloud_recorder.pipes import DaemonPipe
+from cloud_recorder.ipc.pipes import DaemonPipe
 from cloud_recorder.stack import Stack
 from cloud_recorder.worker.limits import Limits, OutOfTime
 from cloud_recorder.worker.request import BadOrder, Order, accept
