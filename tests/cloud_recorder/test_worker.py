@@ -13,9 +13,9 @@ import pytest
 from msgspec.structs import replace
 
 import grt_models
+from cloud_recorder.drivers import Driver, link
 from cloud_recorder.ipc import messages
 from cloud_recorder.server.settings import Settings
-from cloud_recorder.stack import Driver, link
 from cloud_recorder.worker.limits import Limits
 from drivershim.rewriter import rewrite
 from gpushim import messages

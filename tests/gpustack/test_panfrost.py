@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import grt_models
-from cloud_recorder.stack import load_stack
+from cloud_recorder.drivers import load_stack
 from gpushim.modes import MODES
 from gpuspec import jobs
 from gpuspec.skus import SKUS

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from cloud_recorder.stack import load_stack
+from cloud_recorder.drivers import load_stack
 from gpustack import toolchain
 from grt.tee import engine_build
 from support.commands import descendants, is_running, wait_until

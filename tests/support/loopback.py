@@ -5,7 +5,7 @@ from contextlib import closing
 from functools import cache
 from typing import NamedTuple
 
-from cloud_recorder.stack import link, load_stack
+from cloud_recorder.drivers import link, load_stack
 from cloud_recorder.worker.dry_run import DryRun, Spoiler
 from cloud_recorder.worker.request import accept
 from drivershim.backing import TRAP_OP

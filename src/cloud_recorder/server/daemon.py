@@ -12,6 +12,7 @@ from typing import cast
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from cloud_recorder.drivers import load_stack
 from cloud_recorder.server.admission import Admission, Busy, Lobby
 from cloud_recorder.server.connection import Connection, Service
 from cloud_recorder.server.logs import log
@@ -19,7 +20,6 @@ from cloud_recorder.server.metrics import Metrics
 from cloud_recorder.server.settings import Settings
 from cloud_recorder.server.tls_socket import Line
 from cloud_recorder.server.worker_pool import WorkerLost, WorkerPool
-from cloud_recorder.stack import load_stack
 from gpushim.carrier import MAX_CARRIED
 from grt_trust.attestation.authority import endorse_if_development
 from grt_trust.boot import identity_store

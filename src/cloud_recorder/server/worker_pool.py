@@ -12,11 +12,11 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from cloud_recorder.drivers import Stack
 from cloud_recorder.ipc import messages
 from cloud_recorder.server.logs import log
 from cloud_recorder.server.metrics import Metrics
 from cloud_recorder.server.settings import Settings
-from cloud_recorder.stack import Stack
 from cloud_recorder.worker.fork_server import PID, USAGE
 from cloud_recorder.worker.limits import Limits
 from grt_trust.os.confinement.shortfall import shortfall

@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from cloud_recorder.stack import Stack
+from cloud_recorder.drivers import Stack
 from cloud_recorder.worker.request import Order
 from drivershim.backing import TRAP_OP
 from drivershim.history import History

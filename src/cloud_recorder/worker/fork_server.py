@@ -14,8 +14,8 @@ from typing import NoReturn
 
 import msgspec
 
+from cloud_recorder.drivers import Stack
 from cloud_recorder.ipc.pipes import DaemonPipe
-from cloud_recorder.stack import Stack
 from cloud_recorder.worker import supervisor
 from cloud_recorder.worker.limits import Limits
 from grt_trust.os.confinement.linux import die_with_parent, prctl

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Collection
 from typing import NamedTuple
 
-from cloud_recorder.stack import PANFROST
+from cloud_recorder.drivers import PANFROST
 from gpushim.messages import DEFAULT_DRIVER, PROTOCOL_VERSION, Hello
 from gpushim.modes import MAX_INJECTED_MISPREDICTIONS, MODES, Mode
 from gpuspec.pagetables import ADDRESS_MASK, PAGE_SIZE

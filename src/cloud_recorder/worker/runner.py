@@ -10,9 +10,9 @@ from typing import NamedTuple, NoReturn
 
 import msgspec
 
+from cloud_recorder.drivers import Stack
 from cloud_recorder.ipc import messages
 from cloud_recorder.ipc.pipes import WorkerPipe
-from cloud_recorder.stack import Stack
 from cloud_recorder.worker.dry_run import DryRun, Spoiler
 from cloud_recorder.worker.limits import Limits, OutOfTime
 from cloud_recorder.worker.request import Order

@@ -10,9 +10,9 @@ import select
 import signal
 import time
 
+from cloud_recorder.drivers import Stack
 from cloud_recorder.ipc import messages
 from cloud_recorder.ipc.pipes import DaemonPipe
-from cloud_recorder.stack import Stack
 from cloud_recorder.worker.limits import Limits, OutOfTime
 from cloud_recorder.worker.request import BadOrder, Order, accept
 from cloud_recorder.worker.runner import Runner, Task
