@@ -13,7 +13,7 @@ from pathlib import Path
 
 import msgspec
 
-from client_tee.commands import Command, Failure, Settings
+from client_tee.protocol.commands import Command, Failure, Settings
 from grt_trust.boot.dice import Mode
 from grt_trust.boot.measurement import measure
 from grt_trust.errors import Malformed, Refused

@@ -1,6 +1,6 @@
 """The normal world's accesses to the GPU. They pass through here because the SoC is simulated here."""
 
-from client_tee.commands import BusAccess, BusValue
+from client_tee.protocol.commands import BusAccess, BusValue
 from simgpu.soc import Soc
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from client_tee.commands import Exchange, Recorded
+from client_tee.protocol.commands import Exchange, Recorded
 from gpushim import messages
 from gpushim.device import GpuShim
 from gpushim.messages import Batch, Blame, Failed, Finished, Hello, Plan, Request

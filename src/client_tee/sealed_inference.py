@@ -2,8 +2,8 @@
 
 from collections.abc import Generator, Sequence
 
-from client_tee.commands import Stepped
 from client_tee.inference import Crossing, Entry
+from client_tee.protocol.commands import Stepped
 from client_tee.sealed_job import SealedJob, Steps
 from grt_trust.errors import Refused
 from grt_trust.jobs.approval import Escrow

@@ -6,8 +6,8 @@ Ciphertext is copied out of the host's window before it is opened, and plaintext
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable
 
-from client_tee.commands import Stepped
 from client_tee.inference import Crossing, Entry
+from client_tee.protocol.commands import Stepped
 from grt_trust.errors import Refused
 from grt_trust.jobs.approval import Escrow
 from grt_trust.jobs.manifest import ModelCard, Stage

@@ -7,7 +7,7 @@ import pytest
 from onnx import helper
 
 import grt
-from client_tee.commands import BusAccess, BusValue, Done, Exchange, Record, Unload
+from client_tee.protocol.commands import BusAccess, BusValue, Done, Exchange, Record, Unload
 from gpushim.messages import Request
 from gpuspec.registers import Reg
 from gpuspec.skus import SKUS

@@ -11,7 +11,7 @@ import pytest
 from onnx import helper
 
 import grt
-from client_tee.commands import BusAccess, BusValue
+from client_tee.protocol.commands import BusAccess, BusValue
 from cloud_recorder.server.daemon import listen, running
 from cloud_recorder.server.settings import Settings
 from cloud_recorder.server.tls_socket import Line

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from client_tee.commands import Failure, Open, Opened
+from client_tee.protocol.commands import Failure, Open, Opened
 from client_tee.recording_session import RecordingSession
 from client_tee.service import Service
 from gpushim import messages

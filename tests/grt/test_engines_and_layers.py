@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import grt
-from client_tee.commands import Done, Get, Put, Run
+from client_tee.protocol.commands import Done, Get, Put, Run
 from grt.home.attestation_report import make_report
 from grt.home.folder import Home
 from grt.model import Model

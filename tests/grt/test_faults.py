@@ -22,7 +22,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 import grt
-from client_tee.commands import BusAccess, BusValue
+from client_tee.protocol.commands import BusAccess, BusValue
 from gpuspec.registers import Reg
 from grt.home.folder import Home
 from grt.recordings.provider import Device

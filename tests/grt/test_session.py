@@ -12,7 +12,7 @@ import pytest
 from onnx import helper
 
 import grt
-from client_tee.commands import WINDOW_SIZE
+from client_tee.protocol.commands import WINDOW_SIZE
 from support.commands import descendants, is_running, wait_until
 from support.lookup import lookup_model
 from support.networks import assert_same_outputs, graph_model, oracle, small_network

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import grt_models
-from client_tee.commands import Bytes, Seal, Unseal
+from client_tee.protocol.commands import Bytes, Seal, Unseal
 from grt.errors import TrustError
 from grt.home.folder import Home
 from grt.tee.client import Tee

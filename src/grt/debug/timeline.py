@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
-from client_tee.commands import Exchange
+from client_tee.protocol.commands import Exchange
 from gpushim.messages import CloudTimes
 from gpushim.stopwatch import MAX_TIMED_BATCHES, BatchRun
 from grt.errors import InputError

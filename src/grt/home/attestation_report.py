@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from client_tee.commands import Attest, Bytes
+from client_tee.protocol.commands import Attest, Bytes
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.home.folder import Home
 from grt.tee.client import Tee

@@ -6,7 +6,7 @@ from typing import cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from client_tee.commands import Wiring
+from client_tee.protocol.commands import Wiring
 from gpuspec.shaders import Shape
 from grt.errors import GpuError, InputError
 from grt.model import Model, Split

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from client_tee.commands import Exchange, Record
+from client_tee.protocol.commands import Exchange, Record
 from gpushim.messages import DEFAULT_DRIVER, Request
 from gpushim.modes import DEFAULT_MODE, MAX_INJECTED_MISPREDICTIONS, MODES
 from grt.errors import Error, InputError

@@ -9,8 +9,8 @@ from typing import BinaryIO, Self
 
 import msgspec
 
-from client_tee import commands
-from client_tee.commands import Bytes, Done, Step, Stepped
+from client_tee.protocol import commands
+from client_tee.protocol.commands import Bytes, Done, Step, Stepped
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import StrPath, check_writable, reserve
 from grt.home.folder import Home

@@ -6,7 +6,7 @@ import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import BinaryIO, NamedTuple
 
-from client_tee.commands import Step, Stepped
+from client_tee.protocol.commands import Step, Stepped
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import Draft, StrPath, draft_file, reading, reserve, trim, writing
 from grt.sealed import disk_space

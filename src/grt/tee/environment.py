@@ -3,7 +3,7 @@
 import os
 import re
 
-from client_tee.commands import SECURE_MEMORY_MIB
+from client_tee.protocol.commands import SECURE_MEMORY_MIB
 from grt.errors import InputError
 from simgpu.injection import Injection
 

@@ -15,7 +15,7 @@ import subprocess
 import sys
 from typing import TypeVar
 
-from client_tee.commands import Answer, Command
+from client_tee.protocol.commands import Answer, Command
 from grt.errors import InputError, TeeDied
 from grt.home.folder import Home
 from grt.tee.client import Tee, converse, expect

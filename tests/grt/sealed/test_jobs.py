@@ -12,8 +12,8 @@ import pytest
 import grt
 import grt.recordings.provider
 import grt.tee.client
-from client_tee import commands
-from client_tee.commands import BusAccess, BusValue, Done
+from client_tee.protocol import commands
+from client_tee.protocol.commands import BusAccess, BusValue, Done
 from grt.home.folder import Home
 from grt.recordings.recording import RecordOptions
 from grt.sealed import Job, Party, SealedModel, describe

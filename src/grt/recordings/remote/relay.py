@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
 
-from client_tee.commands import Deliver, Exchange, Failure, Recorded
+from client_tee.protocol.commands import Deliver, Exchange, Failure, Recorded
 from gpushim.carrier import Inbox, Pongs, pieces
 from grt.debug.timeline import Timeline
 from grt.errors import Transient
