@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from time import perf_counter
 
-from client_tee.end_to_end import EndToEnd
 from client_tee.protocol.commands import Get, Put, Ran, Run, Wiring
+from client_tee.protocol.tensor_layout import EndToEnd
 from replayer.recording import Binding
 from replayer.replay import Replayer
 from simgpu.gpu import SimulatedGpu

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeVar, cast
 
 import msgspec
 
-from client_tee.end_to_end import EndToEnd, Piece
 from client_tee.protocol import commands
 from client_tee.protocol.commands import WINDOW_SIZE, Answer, Command, Done, Failure, Wiring
+from client_tee.protocol.tensor_layout import EndToEnd, Piece
 from gpuspec.shaders import ITEM_SIZES, Shape
 from grt.errors import (
     Error,
