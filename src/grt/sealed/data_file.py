@@ -8,7 +8,7 @@ import os
 import struct
 from collections.abc import Callable, Iterator
 
-from client_tee.example_layout import ExampleLayout
+from client_tee.protocol.example_layout import ExampleLayout
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import StrPath, reading
 from grt_trust.jobs import documents

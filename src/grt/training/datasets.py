@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from client_tee.example_layout import is_narrower, widened
+from client_tee.protocol.example_layout import is_narrower, widened
 from grt.errors import InputError
 from grt.files import StrPath
 from grt.tensors.arrays import Array, as_array, canonical, listing, shape_text

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import grt
-from client_tee.example_layout import ExampleLayout
+from client_tee.protocol.example_layout import ExampleLayout
 from grt.sealed import SealedData, SealedModel, new_training_manifest
 from grt.training import Trainer, TrainingStep
 from grt.training.array_streams import npy_column, npz_columns
