@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import onnx
 
-from client_tee.order import Order
+from client_tee.protocol.shuffle import Order
 from grt.errors import InputError, as_user_errors
 from grt.home.folder import Home
 from grt.recordings.provider import Device

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import grt
-from client_tee.order import Order
 from client_tee.protocol import commands
 from client_tee.protocol.commands import Done, Step, Stepped
+from client_tee.protocol.shuffle import Order
 from grt.sealed import SealedData, describe, new_manifest
 from grt.sealed.manifests import parsed
 from grt.sealed.results import open_trained

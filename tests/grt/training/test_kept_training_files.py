@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 import grt
 import grt.tee.client
-from client_tee.order import Order
+from client_tee.protocol.shuffle import Order
 from grt.bench.parties import approved
 from grt.home.folder import Home
 from grt.sealed import Party, SealedData, SealedModel

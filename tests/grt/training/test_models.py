@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 
 import grt
 import grt_models
-from client_tee.order import Order
+from client_tee.protocol.shuffle import Order
 from grt.training import Plan, TrainingStep
 from grt.training.datasets import load_examples
 from grt_trust.jobs.manifest import Port
