@@ -7,9 +7,9 @@ from collections.abc import Callable
 import msgspec
 
 from client_tee import bus
-from client_tee.fitting import check_fit
 from client_tee.inference import Inference, Loading
 from client_tee.protocol import commands
+from client_tee.protocol.check_recording import check_fit
 from client_tee.protocol.commands import Answer, Command, Done, Failure, Settings
 from client_tee.recording_session import RecorderFailed, RecordingSession
 from client_tee.sealed_inference import SealedInference

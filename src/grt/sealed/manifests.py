@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence, Set
 
 import msgspec
 
-from client_tee.fitting import check_fit
+from client_tee.protocol.check_recording import check_fit
 from grt.errors import InputError, as_user_errors
 from grt.home.folder import Home
 from grt.recordings.recording import Recording

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from client_tee.fitting import MAX_RECORD_SIZE
+from client_tee.protocol.check_recording import MAX_RECORD_SIZE
 from grt.errors import InputError
 from grt.language.hub import EXTRA, fetch
 from grt.language.tokeniser import Tokeniser
