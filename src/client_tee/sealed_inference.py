@@ -3,8 +3,8 @@
 from collections.abc import Generator, Sequence
 
 from client_tee.inference import Crossing, Entry
+from client_tee.jobs.base import SealedJob, Steps
 from client_tee.protocol.commands import Stepped
-from client_tee.sealed_job import SealedJob, Steps
 from grt_trust.errors import Refused
 from grt_trust.jobs.approval import Escrow
 from grt_trust.jobs.manifest import Manifest, Stage

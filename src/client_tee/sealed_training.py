@@ -9,10 +9,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from client_tee.inference import Crossing
+from client_tee.jobs.base import SealedJob, Steps
 from client_tee.protocol.commands import Stepped
 from client_tee.protocol.example_layout import ExampleLayout
 from client_tee.protocol.shuffle import Order
-from client_tee.sealed_job import SealedJob, Steps
 from grt_trust.boot.keys import derive_secret
 from grt_trust.errors import Refused
 from grt_trust.jobs.approval import Escrow, Secret

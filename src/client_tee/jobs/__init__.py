@@ -1,0 +1,1 @@
+"""Sealed jobs, whose models and data the host cannot read."""
