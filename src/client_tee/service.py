@@ -10,11 +10,11 @@ from client_tee import bus
 from client_tee.inference import Inference, Loading
 from client_tee.jobs.base import SealedJob
 from client_tee.jobs.inference import SealedInference
+from client_tee.jobs.training import SealedTraining
 from client_tee.protocol import commands
 from client_tee.protocol.check_recording import check_fit
 from client_tee.protocol.commands import Answer, Command, Done, Failure, Settings
 from client_tee.recording_session import RecorderFailed, RecordingSession
-from client_tee.sealed_training import SealedTraining
 from gpushim.device import StrayGpuAccess
 from gpushim.messages import Blame, ProtocolError
 from gpuspec.skus import SKUS
