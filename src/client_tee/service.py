@@ -7,10 +7,10 @@ from collections.abc import Callable
 import msgspec
 
 from client_tee import bus
-from client_tee.inference import Inference, Loading
 from client_tee.jobs.base import SealedJob
 from client_tee.jobs.inference import SealedInference
 from client_tee.jobs.training import SealedTraining
+from client_tee.loaded_model import Inference, Loading
 from client_tee.protocol import commands
 from client_tee.protocol.check_recording import check_fit
 from client_tee.protocol.commands import Answer, Command, Done, Failure, Settings

@@ -6,7 +6,7 @@ Ciphertext is copied out of the host's window before it is opened, and plaintext
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable
 
-from client_tee.inference import Crossing, Entry
+from client_tee.loaded_model import Crossing, Entry
 from client_tee.protocol.commands import Stepped
 from grt_trust.errors import Refused
 from grt_trust.jobs.approval import Escrow

@@ -2,8 +2,8 @@
 
 from collections.abc import Generator, Sequence
 
-from client_tee.inference import Crossing, Entry
 from client_tee.jobs.base import SealedJob, Steps
+from client_tee.loaded_model import Crossing, Entry
 from client_tee.protocol.commands import Stepped
 from grt_trust.errors import Refused
 from grt_trust.jobs.approval import Escrow

@@ -8,8 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from client_tee.inference import Crossing
 from client_tee.jobs.base import SealedJob, Steps
+from client_tee.loaded_model import Crossing
 from client_tee.protocol.commands import Stepped
 from client_tee.protocol.example_layout import ExampleLayout
 from client_tee.protocol.shuffle import Order
