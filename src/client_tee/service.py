@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from client_tee import bus
+from client_tee import normal_world_bus
 from client_tee.jobs.base import SealedJob
 from client_tee.jobs.inference import SealedInference
 from client_tee.jobs.training import SealedTraining
@@ -145,7 +145,7 @@ class Service:
             case commands.Unseal(sealed=sealed), _:
                 return commands.Bytes(self._device.unseal(_HOSTS_DATA, sealed))
             case commands.BusAccess() as access, _:
-                return bus.perform(self._soc, access, self._window)
+                return normal_world_bus.perform(self._soc, access, self._window)
             case _, SealedJob():
                 raise Refused(
                     f"a sealed job takes no {type(command).__name__}, and is now over; attest again"
