@@ -12,7 +12,7 @@ from gpuspec.registers import Reg, register_name
 from gpuspec.skus import DEFAULT_SKU, SKUS, Sku
 from grt.debug.register_trace import Access
 from grt.errors import InputError
-from simgpu.untimed import TooManyStates, UntimedGpu, is_reset
+from simgpu.trace_model import TooManyStates, UntimedGpu, is_reset
 
 _FLUSH_ID_BITS = 24
 _FIXED = re.compile(r"GPU_ID|THREAD_.*|(?!COHERENCY).*_(FEATURES|PRESENT).*")
