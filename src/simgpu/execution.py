@@ -6,7 +6,7 @@ from gpuspec import jobs, shaders
 from gpuspec.faults import Access, Code, Fault
 from gpuspec.jobs import JobType, ValueKind
 from gpuspec.shaders import Indexing, Shader
-from simgpu.chains import Trace
+from simgpu.chain_cache import Trace
 from simgpu.cores import Cores
 from simgpu.engine import Buffer, operations
 from simgpu.mmu import AddressSpace, PageFault

@@ -14,7 +14,7 @@ from gpuspec.registers import (
     Reg,
 )
 from gpuspec.skus import Sku
-from simgpu.chains import ChainCache
+from simgpu.chain_cache import ChainCache
 from simgpu.clock import Clock
 from simgpu.cores import Cores
 from simgpu.engine import Engine

@@ -8,7 +8,7 @@ from gpuspec.faults import Access, Code, Fault
 from gpuspec.pagetables import ADDRESS_MASK, LEVEL_SHIFTS, Leaf, TableFormat
 from gpuspec.registers import HI, SpaceCommand, SpaceReg, space_base
 from gpuspec.skus import Sku
-from simgpu.chains import ChainCache
+from simgpu.chain_cache import ChainCache
 from simgpu.clock import Clock
 from simgpu.memory import PhysicalMemory
 from simgpu.regfile import Interrupts, RegisterFile

@@ -16,7 +16,7 @@ from gpuspec.registers import (
     slot_base,
 )
 from gpuspec.skus import Sku
-from simgpu.chains import Trace
+from simgpu.chain_cache import Trace
 from simgpu.clock import Clock, Event
 from simgpu.cores import Cores
 from simgpu.execution import Dispatch, run_job
