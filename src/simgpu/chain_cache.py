@@ -9,9 +9,9 @@ from collections.abc import Hashable, Iterable
 
 from gpuspec import jobs
 from gpuspec.faults import Code
-from simgpu.cores import Cores
 from simgpu.engine import Kernel
 from simgpu.memory import PhysicalMemory
+from simgpu.shader_cores import Cores
 
 Extent = tuple[int, int]  # a physical address and a size
 

@@ -7,9 +7,9 @@ from gpuspec.faults import Access, Code, Fault
 from gpuspec.jobs import JobType, ValueKind
 from gpuspec.shaders import Indexing, Shader
 from simgpu.chain_cache import Trace
-from simgpu.cores import Cores
 from simgpu.engine import Buffer, operations
 from simgpu.mmu import AddressSpace, PageFault
+from simgpu.shader_cores import Cores
 
 _OPERATIONS_PER_CORE_US = 10_000
 _IMMEDIATE_SIZES = {

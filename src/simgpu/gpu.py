@@ -16,7 +16,6 @@ from gpuspec.registers import (
 from gpuspec.skus import Sku
 from simgpu.chain_cache import ChainCache
 from simgpu.clock import Clock
-from simgpu.cores import Cores
 from simgpu.engine import Engine
 from simgpu.engine.reference import NumpyEngine
 from simgpu.injection import Injection, Injector
@@ -24,6 +23,7 @@ from simgpu.memory import DEFAULT_SIZE, PhysicalMemory
 from simgpu.mmu import AddressSpace
 from simgpu.power import Power
 from simgpu.regfile import Interrupts, RegisterFile
+from simgpu.shader_cores import Cores
 from simgpu.slots import JobSlot
 
 _ACCESS_US = 0.5

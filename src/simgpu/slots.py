@@ -18,12 +18,12 @@ from gpuspec.registers import (
 from gpuspec.skus import Sku
 from simgpu.chain_cache import Trace
 from simgpu.clock import Clock, Event
-from simgpu.cores import Cores
 from simgpu.execution import Dispatch, run_job
 from simgpu.injection import Injector
 from simgpu.mmu import AddressSpace, PageFault
 from simgpu.power import Power
 from simgpu.regfile import Interrupts, RegisterFile
+from simgpu.shader_cores import Cores
 
 _START_US = 12.0
 _LONGEST_CHAIN = 1 << 16  # a job's index has 16 bits, so a longer chain is a cycle

@@ -21,11 +21,11 @@ from grt.model import Split
 from grt.tee import engine_build
 from grt_trust.os.process_limits import fitting_mapping_size, out_of_memory
 from replayer.replay import BAD_INDEX
-from simgpu.cores import Cores
 from simgpu.engine import EngineFailure, Unavailable
 from simgpu.engine.choice import Choice
 from simgpu.gpu import SimulatedGpu
 from simgpu.memory import DEFAULT_SIZE
+from simgpu.shader_cores import Cores
 
 
 class NativeRun:
