@@ -19,12 +19,12 @@ from simgpu.clock import Clock
 from simgpu.engine import Engine
 from simgpu.engine.reference import NumpyEngine
 from simgpu.injection import Injection, Injector
+from simgpu.job_slots import JobSlot
 from simgpu.memory import DEFAULT_SIZE, PhysicalMemory
 from simgpu.mmu import AddressSpace
 from simgpu.power import Power
 from simgpu.regfile import Interrupts, RegisterFile
 from simgpu.shader_cores import Cores
-from simgpu.slots import JobSlot
 
 _ACCESS_US = 0.5
 _RESET_US = 41.0

@@ -14,7 +14,7 @@ from gpuspec.registers import Domain, GpuCommand, PowerReg, Reg
 from gpuspec.skus import Sku
 from simgpu.clock import Clock, Event
 from simgpu.gpu import SimulatedGpu
-from simgpu.slots import JobSlot
+from simgpu.job_slots import JobSlot
 
 MAX_STATES = 1024
 
