@@ -23,7 +23,7 @@ from simgpu.job_slots import JobSlot
 from simgpu.memory import DEFAULT_SIZE, PhysicalMemory
 from simgpu.mmu import AddressSpace
 from simgpu.power import Power
-from simgpu.regfile import Interrupts, RegisterFile
+from simgpu.register_file import Interrupts, RegisterFile
 from simgpu.shader_cores import Cores
 
 _ACCESS_US = 0.5

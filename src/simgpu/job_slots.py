@@ -22,7 +22,7 @@ from simgpu.execution import Dispatch, run_job
 from simgpu.injection import Injector
 from simgpu.mmu import AddressSpace, PageFault
 from simgpu.power import Power
-from simgpu.regfile import Interrupts, RegisterFile
+from simgpu.register_file import Interrupts, RegisterFile
 from simgpu.shader_cores import Cores
 
 _START_US = 12.0

@@ -11,7 +11,7 @@ from gpuspec.skus import Sku
 from simgpu.chain_cache import ChainCache
 from simgpu.clock import Clock
 from simgpu.memory import PhysicalMemory
-from simgpu.regfile import Interrupts, RegisterFile
+from simgpu.register_file import Interrupts, RegisterFile
 
 Extents = list[tuple[int, int]]
 

@@ -4,7 +4,7 @@ from functools import partial
 
 from gpuspec.registers import Domain, GpuIrq, PowerReg
 from simgpu.clock import Clock
-from simgpu.regfile import Interrupts, RegisterFile
+from simgpu.register_file import Interrupts, RegisterFile
 
 _TRANSITION_US = {Domain.SHADER: 31.0, Domain.TILER: 8.0, Domain.L2: 8.0}
 
