@@ -18,7 +18,7 @@ from simgpu.chain_cache import ChainCache
 from simgpu.clock import Clock
 from simgpu.engine import Engine
 from simgpu.engine.reference import NumpyEngine
-from simgpu.injection import Injection, Injector
+from simgpu.fault_injection import Injection, Injector
 from simgpu.job_slots import JobSlot
 from simgpu.memory import DEFAULT_SIZE, PhysicalMemory
 from simgpu.mmu import AddressSpace

@@ -12,7 +12,7 @@ from gpushim.messages import Blame, Request
 from gpushim.stopwatch import BatchRun
 from gpushim.tally import CloudTally, Tally
 from simgpu.engine.choice import Choice
-from simgpu.injection import Injection
+from simgpu.fault_injection import Injection
 
 WINDOW_SIZE = 16 << 20  # The window is smaller if `ulimit -f` demands it.
 SECURE_MEMORY_MIB = range(1, 16 * 1024 + 1)

@@ -5,7 +5,7 @@ import re
 
 from client_tee.protocol.commands import SECURE_MEMORY_MIB
 from grt.errors import InputError
-from simgpu.injection import Injection
+from simgpu.fault_injection import Injection
 
 
 def debug() -> bool:
