@@ -18,8 +18,8 @@ from gpuspec.registers import (
 from gpuspec.skus import Sku
 from simgpu.chain_cache import Trace
 from simgpu.clock import Clock, Event
-from simgpu.execution import Dispatch, run_job
 from simgpu.fault_injection import Injector
+from simgpu.job_execution import Dispatch, run_job
 from simgpu.mmu import AddressSpace, PageFault
 from simgpu.power import Power
 from simgpu.register_file import Interrupts, RegisterFile
