@@ -15,7 +15,7 @@ from grt.home.folder import Home
 from grt.model import Model
 from grt.tee import engine_build
 from grt.tee.client import Tee
-from simgpu.engine.choice import Choice
+from simgpu.engine.config import Choice
 from support.networks import assert_same_outputs, oracle, small_network
 
 MODEL = small_network(0)

@@ -11,7 +11,7 @@ import msgspec
 from gpushim.messages import Blame, Request
 from gpushim.stopwatch import BatchRun
 from gpushim.tally import CloudTally, Tally
-from simgpu.engine.choice import Choice
+from simgpu.engine.config import Choice
 from simgpu.fault_injection import Injection
 
 WINDOW_SIZE = 16 << 20  # The window is smaller if `ulimit -f` demands it.

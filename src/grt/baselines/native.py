@@ -22,7 +22,7 @@ from grt.tee import engine_build
 from grt_trust.os.process_limits import fitting_mapping_size, out_of_memory
 from replayer.replay import BAD_INDEX
 from simgpu.engine import EngineFailure, Unavailable
-from simgpu.engine.choice import Choice
+from simgpu.engine.config import Choice
 from simgpu.gpu import SimulatedGpu
 from simgpu.memory import DEFAULT_SIZE
 from simgpu.shader_cores import Cores

@@ -11,7 +11,7 @@ from grt.cli.output import Progress
 from grt.errors import InputError
 from grt.tee.client import Tee
 from grt.tee.engine_build import SLOW_ENGINE
-from simgpu.engine.choice import Choice
+from simgpu.engine.config import Choice
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

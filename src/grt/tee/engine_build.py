@@ -11,7 +11,7 @@ from gpustack import toolchain
 from gpustack.toolchain import ToolchainError
 from grt.errors import InputError
 from grt_trust.boot.measurement import measure
-from simgpu.engine.choice import NAMES, Choice
+from simgpu.engine.config import NAMES, Choice
 
 MAX_THREADS = 64
 SLOW_ENGINE = (
