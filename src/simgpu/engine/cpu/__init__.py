@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from gpuspec.faults import Code, Fault
 from gpuspec.shaders import Convolution, Instruction, MatrixProduct, Shader, View, Window
 from simgpu.engine import Buffer, Engine, Kernel, Unavailable, check_views
+from simgpu.engine.cpu.address_spans import Unplanned, require
 from simgpu.engine.cpu.plan import HEAD_ALONE, Plan, plan
-from simgpu.engine.cpu.spans import Unplanned, require
 from simgpu.engine.reference import bind
 
 _MAX_HANDOVER = 1 << 28  # elements

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpuspec.shaders import Instruction
 from simgpu.engine.cpu import abi
-from simgpu.engine.cpu.spans import Unplanned, require
+from simgpu.engine.cpu.address_spans import Unplanned, require
 
 _UNARY = abi.OPS[abi.OPS.index("neg") : abi.OPS.index("from int32")]
 _BINARY = (*abi.OPS[abi.OPS.index("add") : abi.OPS.index("add int32")], "and", "or")

@@ -10,7 +10,7 @@ from gpuspec import shaders
 from gpuspec.packing import FILTER_TRANSFORMS, PANEL, packed_shape
 from gpuspec.shaders import Geometry, Shape
 from simgpu.engine.cpu import abi
-from simgpu.engine.cpu.spans import Span, Unplanned, axes_of, even_step, merged, require
+from simgpu.engine.cpu.address_spans import Span, Unplanned, axes_of, even_step, merged, require
 
 _MAX_SETTING = 1 << 16  # of a window's stride, dilation or padding
 _MAX_TAPS = 1 << 16

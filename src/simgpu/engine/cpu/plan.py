@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from gpuspec.shaders import Gather, Instruction, Pack, Shader
 from simgpu.engine.cpu import abi
+from simgpu.engine.cpu.address_spans import Axis, Span, axes_of, locate, merged, require
 from simgpu.engine.cpu.epilogue import find_shortcut, translate
 from simgpu.engine.cpu.main_ops import describe, describe_packing
-from simgpu.engine.cpu.spans import Axis, Span, axes_of, locate, merged, require
 
 HEAD_ALONE = (Instruction("head", "float32"),)
 
