@@ -9,7 +9,7 @@ from simgpu.engine import Buffer, Engine, Kernel, check_views
 from simgpu.engine.cuda.card import Card, card_failures, find_card
 from simgpu.engine.cuda.chain import Chain
 from simgpu.engine.cuda.job import Job
-from simgpu.engine.cuda.mirror import Mirror
+from simgpu.engine.cuda.memory_mirror import Mirror
 
 
 class CudaEngine(Engine):
