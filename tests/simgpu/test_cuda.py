@@ -22,8 +22,8 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: E402
 
 from simgpu.engine.cuda import CudaEngine  # noqa: E402
+from simgpu.engine.cuda.address_ranges import Ranges  # noqa: E402
 from simgpu.engine.cuda.card import Card, find_card  # noqa: E402
-from simgpu.engine.cuda.ranges import Ranges  # noqa: E402
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BASE = 0x8000_0000

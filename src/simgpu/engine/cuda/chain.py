@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from simgpu.engine import Kernel
+from simgpu.engine.cuda.address_ranges import Ranges
 from simgpu.engine.cuda.card import Card, card_failures
 from simgpu.engine.cuda.job import Job
 from simgpu.engine.cuda.memory_mirror import Mirror
-from simgpu.engine.cuda.ranges import Ranges
 
 
 class Chain:

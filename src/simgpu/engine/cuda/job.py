@@ -8,12 +8,12 @@ from torch import Tensor
 from gpuspec.shaders import Convolution, Indexing, MatrixProduct, Shader, View
 from simgpu.engine import Buffer
 from simgpu.engine.cuda import views
+from simgpu.engine.cuda.address_ranges import Range, Ranges
 from simgpu.engine.cuda.card import Card, card_failures, first_line, is_card_failure
 from simgpu.engine.cuda.elementwise import evaluate
 from simgpu.engine.cuda.main_ops import run_head
 from simgpu.engine.cuda.memory_mirror import Derived, Mirror, on_host
 from simgpu.engine.cuda.products import ready_filters
-from simgpu.engine.cuda.ranges import Range, Ranges
 from simgpu.engine.cuda.values import Value, require
 from simgpu.engine.reference import bind
 
