@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from gpuspec import shaders
 from gpuspec.shaders import Shape
-from simgpu.engine.cuda import indexing, products, windows
+from simgpu.engine.cuda import indexing, products, sliding_windows
 from simgpu.engine.cuda.card import Card
 from simgpu.engine.cuda.values import SIGN, Value, from_ordered, ordered, require, widened, wrapped
 
@@ -53,7 +53,7 @@ def _multiply(
         filters = products.ready_filters(head, tuple(first.tensor.shape), second, shape, card)
     if isinstance(head, shaders.MatrixProduct):
         return products.matrix_product(first, filters.T)
-    windows.check(first.tensor, head.geometry, shape)
+    sliding_windows.check(first.tensor, head.geometry, shape)
     return products.convolve(head, first, filters, shape)
 
 
@@ -80,16 +80,16 @@ def _reduce(head: shaders.Reduction, data: Value) -> Value:
 
 def _pool(head: shaders.Window, images: Value, shape: Shape) -> Value:
     geometry, taps = head.geometry, list(range(2 - len(shape), 0))
-    windows.check(images.tensor, geometry, shape)
+    sliding_windows.check(images.tensor, geometry, shape)
     if head.op == "sum":
-        return wrapped(windows.windows(images.tensor, geometry, shape, 0).sum(taps), images.dtype)
+        return wrapped(sliding_windows.windows(images.tensor, geometry, shape, 0).sum(taps), images.dtype)
     keys, padding = ordered(images), _neutral("max", images.dtype)
     if images.is_float and len(taps) == 2 and keys.numel() and all(shape):
-        keys = windows.channels_last(windows.padded(keys, geometry, shape, padding))
+        keys = sliding_windows.channels_last(sliding_windows.padded(keys, geometry, shape, padding))
         return Value(
             functional.max_pool2d(keys, geometry.size, geometry.strides, 0, geometry.dilations), images.dtype
         )
-    return from_ordered(windows.windows(keys, geometry, shape, padding).amax(taps), images.dtype)
+    return from_ordered(sliding_windows.windows(keys, geometry, shape, padding).amax(taps), images.dtype)
 
 
 def _scan(head: shaders.Scan, data: Value) -> Value:

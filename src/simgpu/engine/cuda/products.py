@@ -18,8 +18,8 @@ from gpuspec.packing import (
 from gpuspec.shaders import Convolution, Head, Pack, Shape
 from simgpu.engine.cuda import integers
 from simgpu.engine.cuda.card import Card
+from simgpu.engine.cuda.sliding_windows import channels_last, padded, pads_itself, windows
 from simgpu.engine.cuda.values import Value, require, widened
-from simgpu.engine.cuda.windows import channels_last, padded, pads_itself, windows
 
 _LIBRARY = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
 
