@@ -9,7 +9,7 @@ from gpuspec.faults import Code, Fault
 from gpuspec.shaders import ITEM_SIZES, Shader, View
 from simgpu.engine import Buffer, Engine, Kernel, check_views
 from simgpu.engine.reference.elementwise import Array, evaluate
-from simgpu.engine.reference.heads import run_head
+from simgpu.engine.reference.main_ops import run_head
 
 
 class NumpyEngine(Engine):
