@@ -22,7 +22,7 @@ int64_t workers_for(const struct engine *, double cycles);
 bool run_tasks(struct engine *, int64_t workers, task_function *, const void *plan, int64_t tasks,
 	       int64_t scratch_floats);
 
-/* tail.c. The block's rows can be read up to a whole number of vectors. */
+/* epilogue.c. The block's rows can be read up to a whole number of vectors. */
 struct block {
 	const float *data;
 	int64_t step, row, rows, column, columns;
