@@ -17,7 +17,7 @@ struct worker {
 struct engine;
 typedef void task_function(const void *plan, int64_t task, struct worker *);
 
-/* pool.c. Kernels return false if there is no memory for their scratch. */
+/* threads.c. Kernels return false if there is no memory for their scratch. */
 int64_t workers_for(const struct engine *, double cycles);
 bool run_tasks(struct engine *, int64_t workers, task_function *, const void *plan, int64_t tasks,
 	       int64_t scratch_floats);
