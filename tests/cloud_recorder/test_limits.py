@@ -13,8 +13,8 @@ from onnx import helper
 
 import grt_models
 from gpushim import messages
-from gpushim.carrier import MAX_CARRIED
 from gpushim.messages import Finished, Plan, Request
+from gpushim.websocket import MAX_CARRIED
 from gpustack import skeleton
 from support.commands import Device, descendants
 from support.loopback import TracedGpu, hello_for, skeleton_of

@@ -10,8 +10,8 @@ import pytest
 from aiohttp import WSMsgType, test_utils, web
 
 from cloud_recorder.server.daemon import listen
-from gpushim.carrier import MAX_UNANSWERED_PINGS, Inbox, Pongs
 from gpushim.messages import Finished, Plan
+from gpushim.websocket import MAX_UNANSWERED_PINGS, Inbox, Pongs
 from grt.errors import Transient
 from grt.recordings.remote.endpoint import Route
 from grt.recordings.remote.link_emulator import Link

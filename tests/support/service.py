@@ -19,9 +19,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import grt_models
 from gpushim import messages
-from gpushim.carrier import MAX_CARRIED
 from gpushim.device import GpuShim
 from gpushim.messages import Batch, Failed, Finished, Request
+from gpushim.websocket import MAX_CARRIED
 from grt.home.folder import Home
 from grt_trust import identity
 from support.commands import descendants, wait_until

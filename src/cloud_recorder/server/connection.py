@@ -15,8 +15,8 @@ from cloud_recorder.server.settings import Settings
 from cloud_recorder.server.tls_socket import Gone, Line, Silent
 from cloud_recorder.server.worker_pool import Worker, WorkerLost, WorkerPool
 from gpushim import messages
-from gpushim.carrier import Inbox
 from gpushim.messages import Failed, Finished
+from gpushim.websocket import Inbox
 from grt_trust.errors import ChannelBroken, Oversized, Refused
 from grt_trust.identity import Recorder
 from grt_trust.signed_file import sign

@@ -20,7 +20,7 @@ from cloud_recorder.server.metrics import Metrics
 from cloud_recorder.server.settings import Settings
 from cloud_recorder.server.tls_socket import Line
 from cloud_recorder.server.worker_pool import WorkerLost, WorkerPool
-from gpushim.carrier import MAX_CARRIED
+from gpushim.websocket import MAX_CARRIED
 from grt_trust.attestation.authority import endorse_if_development
 from grt_trust.boot import identity_store
 from grt_trust.errors import Malformed, Refused

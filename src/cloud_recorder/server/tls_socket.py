@@ -8,8 +8,8 @@ from collections.abc import Awaitable
 from aiohttp import WSMsgType, web
 
 from gpushim import messages
-from gpushim.carrier import Pongs, pieces
 from gpushim.messages import Failed
+from gpushim.websocket import Pongs, pieces
 from grt_trust.tls import Channel
 
 _STRANGERS_SECONDS = 1.0

@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 import aiohttp
 from aiohttp_socks import ProxyConnectionError, ProxyConnector, ProxyError, ProxyType
 
-from gpushim.carrier import MAX_CARRIED
+from gpushim.websocket import MAX_CARRIED
 from grt.errors import LinkError, Transient, Unreachable
 from grt.recordings.remote.endpoint import Route
 from grt.recordings.remote.retries import Dropped, retry_after

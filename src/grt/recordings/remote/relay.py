@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import aiohttp
 
 from client_tee.protocol.commands import Deliver, Exchange, Failure, Recorded
-from gpushim.carrier import Inbox, Pongs, pieces
+from gpushim.websocket import Inbox, Pongs, pieces
 from grt.debug.timeline import Timeline
 from grt.errors import Transient
 from grt.recordings.remote.connect import dial
