@@ -4,8 +4,8 @@ import hashlib
 
 from client_tee.protocol.commands import Exchange, Recorded
 from gpushim import messages
-from gpushim.device import GpuShim
 from gpushim.messages import Batch, Blame, Failed, Finished, Hello, Plan, Request
+from gpushim.shim import GpuShim
 from gpushim.stopwatch import Stopwatch
 from gpuspec.hardware import Gpu
 from gpuspec.skus import SKUS

@@ -15,8 +15,8 @@ from client_tee.protocol import commands
 from client_tee.protocol.check_recording import check_fit
 from client_tee.protocol.commands import Answer, Command, Done, Failure, Settings
 from client_tee.recording_session import RecorderFailed, RecordingSession
-from gpushim.device import StrayGpuAccess
 from gpushim.messages import Blame, ProtocolError
+from gpushim.shim import StrayGpuAccess
 from gpuspec.skus import SKUS
 from grt_trust.errors import ChannelBroken, Malformed, Oversized, Refused
 from grt_trust.identity import Device

@@ -5,8 +5,8 @@ from typing import Literal
 
 import msgspec
 
-from gpushim.device import GpuShim
 from gpushim.messages import Batch, CloudTimes, Report, WriteBack
+from gpushim.shim import GpuShim
 
 MAX_TIMED_BATCHES = 20_000
 

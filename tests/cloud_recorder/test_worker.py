@@ -19,8 +19,8 @@ from cloud_recorder.server.settings import Settings
 from cloud_recorder.worker.limits import Limits
 from drivershim.rewriter import rewrite
 from gpushim import messages
-from gpushim.device import GpuShim
 from gpushim.messages import Batch, Failed, Report, Request
+from gpushim.shim import GpuShim
 from gpustack.driver.sources import driver_files
 from gpustack.toolchain import preprocess
 from grt_trust.os.confinement.syscalls import ARCHITECTURES

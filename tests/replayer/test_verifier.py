@@ -5,8 +5,8 @@ import struct
 import pytest
 from msgspec.structs import replace
 
-from gpushim.device import GpuShim
 from gpushim.messages import Batch, Pages
+from gpushim.shim import GpuShim
 from gpuspec.registers import Reg, SpaceReg, space_base
 from gpuspec.skus import SKUS
 from grt_trust.errors import Malformed, Refused

@@ -15,8 +15,8 @@ from cloud_recorder.worker.request import BadOrder, accept
 from cloud_recorder.worker.runner import outcome_of
 from drivershim.stream import Log
 from gpushim import messages
-from gpushim.device import GpuShim, StrayGpuAccess
 from gpushim.messages import Batch, ProtocolError, Report, Request
+from gpushim.shim import GpuShim, StrayGpuAccess
 from grt_trust.errors import Malformed, Refused
 from replayer.interpreter import Divergence
 from replayer.replay import BadIndex, Replayer

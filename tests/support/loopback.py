@@ -15,9 +15,9 @@ from drivershim.shim import DriverShim
 from drivershim.stream import Log
 from drivershim.symbols.bridge import Bridge
 from gpushim import messages
-from gpushim.device import GpuShim
 from gpushim.messages import PROTOCOL_VERSION, Hello, Report, Request
 from gpushim.modes import MODES
+from gpushim.shim import GpuShim
 from gpuspec.skus import DEFAULT_SKU, SKUS
 from gpustack.kernel.machine import Kernel
 from gpustack.toolchain import preprocess

@@ -19,8 +19,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import grt_models
 from gpushim import messages
-from gpushim.device import GpuShim
 from gpushim.messages import Batch, Failed, Finished, Request
+from gpushim.shim import GpuShim
 from gpushim.websocket import MAX_CARRIED
 from grt.home.folder import Home
 from grt_trust import identity

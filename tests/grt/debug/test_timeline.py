@@ -6,8 +6,8 @@ import pytest
 
 import grt_models
 from gpushim import messages, stopwatch
-from gpushim.device import GpuShim
 from gpushim.messages import Batch, Commit
+from gpushim.shim import GpuShim
 from replayer.actions import Read
 from support.loopback import TracedGpu
 
