@@ -13,7 +13,7 @@ from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
-from gpushim.tally import CloudTally
+from gpushim.recording_stats import CloudTally
 from grt_trust.os.compression import deflate, inflate
 from grt_trust.os.framing import MAX_FRAME
 from replayer.actions import Delay, Expect, Poll, Read, WaitForInterrupt, Write

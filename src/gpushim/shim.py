@@ -16,7 +16,7 @@ from gpushim.messages import (
     WriteBack,
 )
 from gpushim.pages import SentImage, merged, whole_pages, wire_size
-from gpushim.tally import Tally
+from gpushim.recording_stats import Tally
 from gpuspec.hardware import Gpu
 from gpuspec.skus import Sku
 from grt_trust.errors import Refused

@@ -11,7 +11,7 @@ from client_tee.protocol.commands import Failure, Open, Opened
 from client_tee.recording_session import RecordingSession
 from client_tee.service import Service
 from gpushim import messages
-from gpushim.tally import CloudTally
+from gpushim.recording_stats import CloudTally
 from gpuspec.skus import DEFAULT_SKU
 from grt_trust.attestation.authority import provision
 from grt_trust.boot.measurement import measure

@@ -9,8 +9,8 @@ from typing import Literal
 import msgspec
 
 from gpushim.messages import Blame, Request
+from gpushim.recording_stats import CloudTally, Tally
 from gpushim.stopwatch import BatchRun
-from gpushim.tally import CloudTally, Tally
 from simgpu.engine.config import Choice
 from simgpu.fault_injection import Injection
 

@@ -4,7 +4,7 @@ import msgspec
 
 from cloud_recorder.server.logs import whereabouts
 from gpushim.messages import Blame, Failed, ProtocolError, encode
-from gpushim.tally import CloudTally
+from gpushim.recording_stats import CloudTally
 
 
 class _Note(msgspec.Struct, array_like=True, tag=True):

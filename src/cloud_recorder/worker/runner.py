@@ -19,7 +19,7 @@ from cloud_recorder.worker.request import Order
 from drivershim.memory import StrayAccess
 from drivershim.stream import Log
 from gpushim.messages import ProtocolError
-from gpushim.tally import CloudTally
+from gpushim.recording_stats import CloudTally
 from gpustack.kernel.machine import KernelPanic, ProbeError
 from gpustack.runtime import JobFault, OutOfMemory, WrongGpu
 from grt_trust.os.confinement import confine_fork
