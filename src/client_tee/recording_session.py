@@ -4,9 +4,9 @@ import hashlib
 
 from client_tee.protocol.commands import Exchange, Recorded
 from gpushim import messages
+from gpushim.batch_timing import Stopwatch
 from gpushim.messages import Batch, Blame, Failed, Finished, Hello, Plan, Request
 from gpushim.shim import GpuShim
-from gpushim.stopwatch import Stopwatch
 from gpuspec.hardware import Gpu
 from gpuspec.skus import SKUS
 from grt_trust.errors import Refused

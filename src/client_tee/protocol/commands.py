@@ -8,9 +8,9 @@ from typing import Literal
 
 import msgspec
 
+from gpushim.batch_timing import BatchRun
 from gpushim.messages import Blame, Request
 from gpushim.recording_stats import CloudTally, Tally
-from gpushim.stopwatch import BatchRun
 from simgpu.engine.config import Choice
 from simgpu.fault_injection import Injection
 

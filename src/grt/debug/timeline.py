@@ -13,8 +13,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 
 from client_tee.protocol.commands import Exchange
+from gpushim.batch_timing import MAX_TIMED_BATCHES, BatchRun
 from gpushim.messages import CloudTimes
-from gpushim.stopwatch import MAX_TIMED_BATCHES, BatchRun
 from grt.errors import InputError
 from grt.files import StrPath, read_file
 from replayer.recording import Text

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import grt_models
-from gpushim import messages, stopwatch
+from gpushim import batch_timing, messages
 from gpushim.messages import Batch, Commit
 from gpushim.shim import GpuShim
 from replayer.actions import Read
@@ -97,9 +97,9 @@ def test_a_timeline_is_written_whole_or_not_at_all(traced):
 
 
 def test_it_is_bounded_and_costs_no_byte_when_off(monkeypatch):
-    monkeypatch.setattr(stopwatch, "MAX_TIMED_BATCHES", 3)
+    monkeypatch.setattr(batch_timing, "MAX_TIMED_BATCHES", 3)
     gpu, batch = TracedGpu(), Batch(0, [Read(0), Commit("test", awaited=True)])
-    watch = stopwatch.Stopwatch(GpuShim(gpu, gpu.sku))
+    watch = batch_timing.Stopwatch(GpuShim(gpu, gpu.sku))
     assert [len(watch.execute(batch)) for _ in range(5)] == [1] * 5
     assert (len(watch.take()), watch.take()) == (3, [])
     assert b"times" not in messages.encode(batch)
