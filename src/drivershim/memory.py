@@ -12,7 +12,7 @@ from drivershim.stream import Stream
 from drivershim.transcript import Transcript
 from gpushim.messages import Fetch, Ownership
 from gpushim.modes import Mode
-from gpushim.pages import Range, SentImage, merged, whole_pages
+from gpushim.page_deltas import Range, SentImage, merged, whole_pages
 from gpuspec.pagetables import PAGE_SIZE
 from replayer.actions import WriteMemory
 

@@ -15,7 +15,7 @@ from gpushim.messages import (
     Report,
     WriteBack,
 )
-from gpushim.pages import SentImage, merged, whole_pages, wire_size
+from gpushim.page_deltas import SentImage, merged, whole_pages, wire_size
 from gpushim.recording_stats import Tally
 from gpuspec.hardware import Gpu
 from gpuspec.skus import Sku

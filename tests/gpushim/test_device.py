@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from gpushim import messages
 from gpushim.messages import SYNC_CHUNK, Batch, Commit, Ownership, Pages, ProtocolError, Report
-from gpushim.pages import SentImage, merged, whole_pages
+from gpushim.page_deltas import SentImage, merged, whole_pages
 from gpushim.shim import GpuShim, StrayGpuAccess
 from gpuspec.registers import Reg
 from replayer.actions import Expect, Read, Write
