@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from drivershim.backing import trap_sources
 from drivershim.port import Site
 from drivershim.symbols.rewritten import Rewritten
+from drivershim.trapped_memory import trap_sources
 from gpushim.messages import DEFAULT_DRIVER
 from gpustack import toolchain
 from gpustack.driver.sources import driver_files

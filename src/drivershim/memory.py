@@ -6,10 +6,10 @@ next register write; what the GPU has written comes back after its interrupt, or
 
 from collections.abc import Iterator
 
-from drivershim.backing import Backing
 from drivershim.metastate import Allocation, Allocations
 from drivershim.stream import Stream
 from drivershim.transcript import Transcript
+from drivershim.trapped_memory import Backing
 from gpushim.messages import Fetch, Ownership
 from gpushim.modes import Mode
 from gpushim.page_deltas import Range, SentImage, merged, whole_pages

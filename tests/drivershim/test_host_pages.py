@@ -6,7 +6,7 @@ import mmap
 
 import pytest
 
-from drivershim import backing
+from drivershim import trapped_memory
 from support.loopback import Snippet, record, skeleton_of
 from support.networks import small_network
 
@@ -15,7 +15,7 @@ SIZES = [size for size in (16 << 10, 64 << 10) if size > mmap.PAGESIZE]
 
 def use_host_pages(monkeypatch, page_size):
     """Makes `mprotect` as strict as on such a host. The mapping's own start counts as aligned."""
-    real, starts = backing._libc.mprotect, []
+    real, starts = trapped_memory._libc.mprotect, []
 
     def mprotect(address, size, protection):
         if size > page_size:  # the whole mapping
@@ -26,7 +26,7 @@ def use_host_pages(monkeypatch, page_size):
         return real(address, -(-size // page_size) * page_size, protection)
 
     monkeypatch.setattr(mmap, "PAGESIZE", page_size)
-    monkeypatch.setattr(backing._libc, "mprotect", mprotect)
+    monkeypatch.setattr(trapped_memory._libc, "mprotect", mprotect)
 
 
 @pytest.mark.parametrize("page_size", SIZES)

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from cloud_recorder.drivers import Stack
 from cloud_recorder.worker.request import Order
-from drivershim.backing import TRAP_OP
 from drivershim.history import History
 from drivershim.shim import DriverShim
 from drivershim.stream import Log, Wire
 from drivershim.symbols.bridge import Bridge
+from drivershim.trapped_memory import TRAP_OP
 from gpustack.driver.sources import device_tree
 from gpustack.kernel.machine import Handler, Kernel
 from gpustack.program import Place, Region, Tensor
