@@ -3,7 +3,7 @@
 from typing import NoReturn
 
 from drivershim.history import History
-from drivershim.memory import SharedMemory
+from drivershim.memory_sync import SharedMemory
 from drivershim.stream import Log, Stream, Wire
 from drivershim.transcript import Transcript
 from drivershim.tunnel import Tunnel

@@ -11,7 +11,7 @@ from functools import cache
 from typing import NamedTuple
 
 from drivershim.history import History, Situation
-from drivershim.memory import SharedMemory
+from drivershim.memory_sync import SharedMemory
 from drivershim.port import Site
 from drivershim.stream import Stream
 from drivershim.transcript import Transcript, slots_named, substitute

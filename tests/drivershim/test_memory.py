@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 
 from drivershim.history import History
-from drivershim.memory import StrayAccess
+from drivershim.memory_sync import StrayAccess
 from drivershim.shim import DriverShim
 from drivershim.stream import Log
 from gpushim.messages import Fetch

@@ -2,7 +2,7 @@
 
 import pytest
 
-from drivershim.memory import StrayAccess
+from drivershim.memory_sync import StrayAccess
 from gpushim.messages import Commit, Fetch, Pages
 from gpushim.modes import MODES
 from gpuspec.registers import Reg
