@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from drivershim.port import Site
+from drivershim.register_port import Site
 from drivershim.symbols.rewritten import Rewritten
 from drivershim.trapped_memory import trap_sources
 from gpushim.messages import DEFAULT_DRIVER

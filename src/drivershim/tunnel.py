@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from drivershim.history import History, Situation
 from drivershim.memory_sync import SharedMemory
-from drivershim.port import Site
+from drivershim.register_port import Site
 from drivershim.stream import Stream
 from drivershim.transcript import Transcript, slots_named, substitute
 from gpushim.messages import ProtocolError

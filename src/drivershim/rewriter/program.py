@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from drivershim.port import Site
+from drivershim.register_port import Site
 from drivershim.rewriter.api import KernelApi
 from drivershim.rewriter.source import Source
 from drivershim.rewriter.tree import Function, Kind, Node

@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Callable, Sequence
 from typing import get_args
 
-from drivershim.port import Port, Site
+from drivershim.register_port import Port, Site
 from replayer.actions import Assign, Branch, Delay, Leave, Poll, Read, Step
 from replayer.expressions import Expr, Op, Operator, Slot
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from drivershim.port import Site
+from drivershim.register_port import Site
 
 
 class Loop(msgspec.Struct, frozen=True):
