@@ -6,8 +6,8 @@ next register write; what the GPU has written comes back after its interrupt, or
 
 from collections.abc import Iterator
 
+from drivershim.item_stream import Stream
 from drivershim.metastate import Allocation, Allocations
-from drivershim.stream import Stream
 from drivershim.transcript import Transcript
 from drivershim.trapped_memory import Backing
 from gpushim.messages import Fetch, Ownership

@@ -11,9 +11,9 @@ from functools import cache
 from typing import NamedTuple
 
 from drivershim.history import History, Situation
+from drivershim.item_stream import Stream
 from drivershim.memory_sync import SharedMemory
 from drivershim.register_port import Site
-from drivershim.stream import Stream
 from drivershim.transcript import Transcript, slots_named, substitute
 from gpushim.messages import ProtocolError
 from gpushim.modes import Mode

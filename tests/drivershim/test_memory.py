@@ -4,9 +4,9 @@ from contextlib import closing
 import pytest
 
 from drivershim.history import History
+from drivershim.item_stream import Log
 from drivershim.memory_sync import StrayAccess
 from drivershim.shim import DriverShim
-from drivershim.stream import Log
 from gpushim.messages import Fetch
 from gpushim.modes import MODES
 from replayer.actions import WriteMemory

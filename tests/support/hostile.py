@@ -13,7 +13,7 @@ from cloud_recorder.ipc import messages
 from cloud_recorder.worker.dry_run import DryRun
 from cloud_recorder.worker.request import BadOrder, accept
 from cloud_recorder.worker.runner import outcome_of
-from drivershim.stream import Log
+from drivershim.item_stream import Log
 from gpushim import messages
 from gpushim.messages import Batch, ProtocolError, Report, Request
 from gpushim.shim import GpuShim, StrayGpuAccess

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from cloud_recorder.drivers import Stack
 from cloud_recorder.worker.request import Order
 from drivershim.history import History
+from drivershim.item_stream import Log, Wire
 from drivershim.shim import DriverShim
-from drivershim.stream import Log, Wire
 from drivershim.symbols.bridge import Bridge
 from drivershim.trapped_memory import TRAP_OP
 from gpustack.driver.sources import device_tree

@@ -16,8 +16,8 @@ from cloud_recorder.ipc.pipes import WorkerPipe
 from cloud_recorder.worker.dry_run import DryRun, Spoiler
 from cloud_recorder.worker.limits import Limits, OutOfTime
 from cloud_recorder.worker.request import Order
+from drivershim.item_stream import Log
 from drivershim.memory_sync import StrayAccess
-from drivershim.stream import Log
 from gpushim.messages import ProtocolError
 from gpushim.recording_stats import CloudTally
 from gpustack.kernel.machine import KernelPanic, ProbeError

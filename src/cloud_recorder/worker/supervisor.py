@@ -16,7 +16,7 @@ from cloud_recorder.ipc.pipes import DaemonPipe
 from cloud_recorder.worker.limits import Limits, OutOfTime
 from cloud_recorder.worker.request import BadOrder, Order, accept
 from cloud_recorder.worker.runner import Runner, Task
-from drivershim.stream import Log
+from drivershim.item_stream import Log
 from gpushim import messages
 from gpushim.messages import Batch, Commit, Plan, ProtocolError, Report, WriteBack
 from grt_trust.os.confinement import confine_worker
