@@ -2,9 +2,9 @@
 
 from typing import NoReturn
 
-from drivershim.history import History
 from drivershim.item_stream import Log, Stream, Wire
 from drivershim.memory_sync import SharedMemory
+from drivershim.prediction_history import History
 from drivershim.transcript import Transcript
 from drivershim.tunnel import Tunnel
 from gpushim.modes import Mode

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from drivershim.history import History, Situation
 from drivershim.item_stream import Stream
 from drivershim.memory_sync import SharedMemory
+from drivershim.prediction_history import History, Situation
 from drivershim.register_port import Site
 from drivershim.transcript import Transcript, slots_named, substitute
 from gpushim.messages import ProtocolError

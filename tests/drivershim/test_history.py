@@ -2,8 +2,8 @@ import msgspec
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from drivershim import history as history_module
-from drivershim.history import History
+from drivershim import prediction_history as history_module
+from drivershim.prediction_history import History
 from grt_trust.os.compression import deflate
 
 

@@ -3,9 +3,9 @@ from contextlib import closing
 
 import pytest
 
-from drivershim.history import History
 from drivershim.item_stream import Log
 from drivershim.memory_sync import StrayAccess
+from drivershim.prediction_history import History
 from drivershim.shim import DriverShim
 from gpushim.messages import Fetch
 from gpushim.modes import MODES

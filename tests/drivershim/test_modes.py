@@ -3,7 +3,7 @@
 import pytest
 
 import grt_models
-from drivershim.history import History
+from drivershim.prediction_history import History
 from gpushim.modes import MODES
 from gpuspec.registers import Domain, PowerReg
 from gpuspec.skus import SKUS

@@ -17,7 +17,7 @@ import zstandard
 
 import grt
 from cloud_recorder.server.settings import gather
-from drivershim.history import History
+from drivershim.prediction_history import History
 from drivershim.rewriter.api import LINUX, KernelApi, Pause, Writer
 from drivershim.rewriter.names import read_names
 from grt.debug.timeline import read_totals

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from cloud_recorder.drivers import link, load_stack
 from cloud_recorder.worker.dry_run import DryRun, Spoiler
 from cloud_recorder.worker.request import accept
-from drivershim.history import History
 from drivershim.item_stream import Log
+from drivershim.prediction_history import History
 from drivershim.rewriter import rewrite
 from drivershim.shim import DriverShim
 from drivershim.symbols.bridge import Bridge

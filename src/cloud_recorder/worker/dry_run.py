@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from cloud_recorder.drivers import Stack
 from cloud_recorder.worker.request import Order
-from drivershim.history import History
 from drivershim.item_stream import Log, Wire
+from drivershim.prediction_history import History
 from drivershim.shim import DriverShim
 from drivershim.symbols.bridge import Bridge
 from drivershim.trapped_memory import TRAP_OP
