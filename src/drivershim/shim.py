@@ -2,11 +2,11 @@
 
 from typing import NoReturn
 
+from drivershim.deferral_and_speculation import Tunnel
 from drivershim.item_stream import Log, Stream, Wire
 from drivershim.memory_sync import SharedMemory
 from drivershim.prediction_history import History
 from drivershim.transcript import Transcript
-from drivershim.tunnel import Tunnel
 from gpushim.modes import Mode
 
 
