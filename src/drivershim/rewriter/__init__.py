@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
-from drivershim.rewriter.api import LINUX, KernelApi
+from drivershim.rewriter.kernel_api import LINUX, KernelApi
 from drivershim.rewriter.loops import find_loops
 from drivershim.rewriter.parse import parse
 from drivershim.rewriter.program import Program

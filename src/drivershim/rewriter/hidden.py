@@ -2,7 +2,7 @@
 
 import re
 
-from drivershim.rewriter.api import KernelApi
+from drivershim.rewriter.kernel_api import KernelApi
 from drivershim.rewriter.source import Source
 
 _DEFINITION = re.compile(r"^#define ([\w$]+)(?:\([^)]*\))?(.*)$", re.MULTILINE)

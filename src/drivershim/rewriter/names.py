@@ -7,7 +7,7 @@ from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
-from drivershim.rewriter.api import LINUX, KernelApi, Pause, Writer
+from drivershim.rewriter.kernel_api import LINUX, KernelApi, Pause, Writer
 from grt_trust.errors import Malformed
 from grt_trust.os.text import decode_text
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from drivershim.rewriter import libclang
-from drivershim.rewriter.api import KernelApi
 from drivershim.rewriter.bit_fields import as_assigned
+from drivershim.rewriter.kernel_api import KernelApi
 from drivershim.rewriter.libclang import Cursor, extent, kind_of, operands
 from drivershim.rewriter.parse_expressions import VARIABLE_ARRAYS, ExpressionParser, decayed
 from drivershim.rewriter.source import Source

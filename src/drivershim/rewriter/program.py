@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from drivershim.register_port import Site
-from drivershim.rewriter.api import KernelApi
+from drivershim.rewriter.kernel_api import KernelApi
 from drivershim.rewriter.source import Source
 from drivershim.rewriter.tree import Function, Kind, Node
 from drivershim.symbols.rewritten import Access
