@@ -19,7 +19,7 @@ import grt
 from cloud_recorder.server.settings import gather
 from drivershim.prediction_history import History
 from drivershim.rewriter.kernel_api import LINUX, KernelApi, Pause, Writer
-from drivershim.rewriter.names import read_names
+from drivershim.rewriter.names_file import read_names
 from grt.debug.timeline import read_totals
 from grt.home import attestation_report
 from grt.home.folder import Home

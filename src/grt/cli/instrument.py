@@ -43,7 +43,7 @@ def instrument(
 ) -> None:
     """Rewrite a C driver for recording, and report its register sites and polling loops."""
     from drivershim.rewriter import LINUX
-    from drivershim.rewriter.names import MAX_FILE_SIZE, read_names
+    from drivershim.rewriter.names_file import MAX_FILE_SIZE, read_names
     from grt.debug import instrument as tool
 
     named = list(itertools.takewhile(lambda word: not word.startswith("-"), words))

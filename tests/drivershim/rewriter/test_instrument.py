@@ -6,7 +6,7 @@ import json
 import pytest
 
 from drivershim.rewriter import LINUX
-from drivershim.rewriter.names import read_names
+from drivershim.rewriter.names_file import read_names
 from drivershim.symbols.bridge import Bridge
 from gpustack.kernel.local import LocalMemory
 from gpustack.kernel.machine import Kernel
