@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from drivershim.rewriter import KernelApi, RewriteError, rewrite
-from drivershim.rewriter.hidden import refuse_hidden_accessors
+from drivershim.rewriter.erased_accessors import refuse_hidden_accessors
 from drivershim.rewriter.source import Source
 from drivershim.symbols.rewritten import Rewritten
 from gpustack import toolchain
