@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from drivershim.rewriter.frame import Frame, sequence
+from drivershim.rewriter.function_context import Frame, sequence
 from drivershim.rewriter.kernel_api import MemoryUse, Span
 from drivershim.rewriter.parse_expressions import POINTER
 from drivershim.rewriter.tree import Category, Kind, Node
