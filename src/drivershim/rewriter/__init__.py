@@ -14,7 +14,7 @@ from drivershim.rewriter.parse import parse
 from drivershim.rewriter.program import Program
 from drivershim.rewriter.source import RewriteError, Source
 from drivershim.rewriter.statements import rewrite_body
-from drivershim.rewriter.tree import MAX_NESTING, Function
+from drivershim.rewriter.syntax_tree import MAX_NESTING, Function
 from drivershim.symbols.rewritten import Loop, Rewritten
 from drivershim.symbols.sources import driver_header, runtime_sources
 

@@ -6,7 +6,7 @@ cases. Such an expression's type therefore carries a sample: C of the same form,
 Rewritten code takes the type from the sample, and so matches whichever compiler builds it.
 """
 
-from drivershim.rewriter.tree import INT, Kind, Node, Type
+from drivershim.rewriter.syntax_tree import INT, Kind, Node, Type
 
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 SHIFTS = ("<<", ">>")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from drivershim.rewriter.function_context import Frame, sequence
 from drivershim.rewriter.kernel_api import MemoryUse, Span
 from drivershim.rewriter.parse_expressions import POINTER
-from drivershim.rewriter.tree import Category, Kind, Node
+from drivershim.rewriter.syntax_tree import Category, Kind, Node
 
 _SCALARS = (Category.INTEGER, Category.POINTER, Category.ARRAY, Category.FUNCTION)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from drivershim.rewriter.bit_fields import SHIFTS
 from drivershim.rewriter.calls import CallWriter
 from drivershim.rewriter.function_context import Frame, pair_name, sequence
-from drivershim.rewriter.tree import INT, Category, Kind, Node, Type
+from drivershim.rewriter.syntax_tree import INT, Category, Kind, Node, Type
 
 _ZERO, _ONE = "grt_concrete(0)", "grt_concrete(1)"
 _OPERATORS = {"+": "GRT_ADD", "-": "GRT_SUB", "*": "GRT_MUL", "&": "GRT_AND", "|": "GRT_OR", "^": "GRT_XOR"}

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from drivershim.rewriter.program import Program
-from drivershim.rewriter.tree import Function, Node, Variable
+from drivershim.rewriter.syntax_tree import Function, Node, Variable
 
 
 def pair_name(variable: Variable) -> str:

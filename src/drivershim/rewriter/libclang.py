@@ -9,7 +9,7 @@ from typing import Any
 from clang import cindex
 
 from drivershim.rewriter.source import Source
-from drivershim.rewriter.tree import Category, Type
+from drivershim.rewriter.syntax_tree import Category, Type
 
 Cursor = Any
 ClangType = Any

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from drivershim.rewriter.program import Program
 from drivershim.rewriter.source import Source
-from drivershim.rewriter.tree import LOOPS, Function, Kind, Node, Variable
+from drivershim.rewriter.syntax_tree import LOOPS, Function, Kind, Node, Variable
 from drivershim.symbols.rewritten import Loop
 from drivershim.symbols.sources import MAX_LOOP_VARIABLES
 

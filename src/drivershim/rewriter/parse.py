@@ -9,7 +9,7 @@ from drivershim.rewriter.kernel_api import KernelApi
 from drivershim.rewriter.libclang import Cursor, extent, kind_of, operands
 from drivershim.rewriter.parse_expressions import VARIABLE_ARRAYS, ExpressionParser, decayed
 from drivershim.rewriter.source import Source
-from drivershim.rewriter.tree import Category, Function, Kind, Node, Variable
+from drivershim.rewriter.syntax_tree import Category, Function, Kind, Node, Variable
 from drivershim.symbols.sources import runtime_sources
 
 _TOKEN = re.compile(r"""\"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[\w$\x80-\xff]+|[(){};]""")

@@ -8,7 +8,7 @@ from drivershim.rewriter import libclang
 from drivershim.rewriter.bit_fields import COMPARISONS, as_assigned, retype
 from drivershim.rewriter.libclang import Cursor, extent, kind_of, operands
 from drivershim.rewriter.source import RewriteError, Source
-from drivershim.rewriter.tree import MAX_NESTING, BitField, Category, Kind, Node, Type, Variable
+from drivershim.rewriter.syntax_tree import MAX_NESTING, BitField, Category, Kind, Node, Type, Variable
 
 POINTER = Type(Category.POINTER, ctypes.sizeof(ctypes.c_void_p))
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from drivershim.register_port import Site
 from drivershim.rewriter.kernel_api import KernelApi
 from drivershim.rewriter.source import Source
-from drivershim.rewriter.tree import Function, Kind, Node
+from drivershim.rewriter.syntax_tree import Function, Kind, Node
 from drivershim.symbols.rewritten import Access
 
 _PURE_BUILTIN = re.compile(r"__builtin_((ffs|clz|ctz|clrsb|popcount|parity)l{0,2}|l{0,2}abs|bswap\d+)")

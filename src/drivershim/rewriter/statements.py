@@ -7,7 +7,7 @@ from drivershim.rewriter.function_context import Frame, pair_name
 from drivershim.rewriter.loops import SimplePoll
 from drivershim.rewriter.program import Program
 from drivershim.rewriter.source import Source
-from drivershim.rewriter.tree import Function, Kind, Node, Variable
+from drivershim.rewriter.syntax_tree import Function, Kind, Node, Variable
 
 
 def rewrite_body(program: Program, function: Function, polls: Mapping[Node, SimplePoll]) -> str:
