@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 from drivershim.rewriter.kernel_api import LINUX, KernelApi
-from drivershim.rewriter.loops import find_loops
 from drivershim.rewriter.parse import parse
+from drivershim.rewriter.polling_loops import find_loops
 from drivershim.rewriter.program import Program
 from drivershim.rewriter.source import RewriteError, Source
 from drivershim.rewriter.statements import rewrite_body

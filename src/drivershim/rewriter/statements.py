@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from drivershim.rewriter.expressions import ExpressionWriter
 from drivershim.rewriter.function_context import Frame, pair_name
-from drivershim.rewriter.loops import SimplePoll
+from drivershim.rewriter.polling_loops import SimplePoll
 from drivershim.rewriter.program import Program
 from drivershim.rewriter.source import Source
 from drivershim.rewriter.syntax_tree import Function, Kind, Node, Variable
