@@ -8,10 +8,10 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
+from drivershim.rewriter.driver_index import Program
 from drivershim.rewriter.kernel_api import LINUX, KernelApi
 from drivershim.rewriter.parse import parse
 from drivershim.rewriter.polling_loops import find_loops
-from drivershim.rewriter.program import Program
 from drivershim.rewriter.source import RewriteError, Source
 from drivershim.rewriter.statements import rewrite_body
 from drivershim.rewriter.syntax_tree import MAX_NESTING, Function

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from drivershim.rewriter.program import Program
+from drivershim.rewriter.driver_index import Program
 from drivershim.rewriter.syntax_tree import Function, Node, Variable
 
 

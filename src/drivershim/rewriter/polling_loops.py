@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from enum import Flag, auto
 from typing import NamedTuple
 
-from drivershim.rewriter.program import Program
+from drivershim.rewriter.driver_index import Program
 from drivershim.rewriter.source import Source
 from drivershim.rewriter.syntax_tree import LOOPS, Function, Kind, Node, Variable
 from drivershim.symbols.rewritten import Loop
