@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from drivershim.rewriter.bit_fields import SHIFTS
-from drivershim.rewriter.calls import CallWriter
+from drivershim.rewriter.emit_calls import CallWriter
 from drivershim.rewriter.function_context import Frame, pair_name, sequence
 from drivershim.rewriter.syntax_tree import INT, Category, Kind, Node, Type
 
