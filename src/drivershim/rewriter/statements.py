@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from drivershim.rewriter.driver_index import Program
-from drivershim.rewriter.expressions import ExpressionWriter
+from drivershim.rewriter.emit_expressions import ExpressionWriter
 from drivershim.rewriter.function_context import Frame, pair_name
 from drivershim.rewriter.polling_loops import SimplePoll
 from drivershim.rewriter.source import Source
