@@ -9,11 +9,11 @@ from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 from drivershim.rewriter.driver_index import Program
+from drivershim.rewriter.emit_statements import rewrite_body
 from drivershim.rewriter.kernel_api import LINUX, KernelApi
 from drivershim.rewriter.parse import parse
 from drivershim.rewriter.polling_loops import find_loops
 from drivershim.rewriter.source import RewriteError, Source
-from drivershim.rewriter.statements import rewrite_body
 from drivershim.rewriter.syntax_tree import MAX_NESTING, Function
 from drivershim.symbols.rewritten import Loop, Rewritten
 from drivershim.symbols.sources import driver_header, runtime_sources
