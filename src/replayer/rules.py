@@ -38,7 +38,7 @@ from replayer.actions import (
     Write,
 )
 from replayer.expressions import MAX_NODES, Expr, Op, Slot
-from replayer.tables import Tables
+from replayer.page_table_rules import Tables
 
 MAX_WAIT_US = 3600 * 10**6
 MAX_POLL_STEPS = 4096

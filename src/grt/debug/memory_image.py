@@ -25,7 +25,7 @@ from gpuspec.registers import (
     space_base,
 )
 from replayer.actions import Action, Write, WriteMemory
-from replayer.tables import MAX_TABLES
+from replayer.page_table_rules import MAX_TABLES
 
 MAX_PAGES = 1 << 16
 
