@@ -23,7 +23,7 @@ from grt_trust.errors import Refused
 from replayer.actions import Expect, Poll
 from replayer.expressions import evaluate
 from replayer.interpreter import Interpreter
-from replayer.rules import Rules
+from replayer.safety_rules import Rules
 
 MAX_SLOTS = 1 << 22
 _MAX_ORIGINS = 1000

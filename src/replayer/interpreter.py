@@ -45,7 +45,7 @@ class Interpreter:
         self.decode(action)()
 
     def decode(self, action: Action | Step) -> Decoded:
-        """A function that carries the action out. The action must have passed `replayer.rules`."""
+        """A function that carries the action out. The action must have passed `replayer.safety_rules`."""
         value = partial(decode_expression, slots=self.slots)
         if isinstance(action, Read):
             return partial(self._read, action.register, action.slot, action.expect)

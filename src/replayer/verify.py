@@ -14,7 +14,7 @@ from grt_trust.errors import Malformed, Refused
 from grt_trust.signed_file import Kind, open_signed
 from replayer.page_table_rules import Tables
 from replayer.recording import STATUS_SIZE, Binding, Recording
-from replayer.rules import Rules
+from replayer.safety_rules import Rules
 
 RECORDING = Kind(b"GRT-REC\n", version=1, noun="recording", max_size=48 << 20, signer=Role.RECORDER_SIGNING)
 
