@@ -131,7 +131,7 @@ class Sort(_Encoded, tag=9, frozen=True):
 
 
 class Pack(_Encoded, tag=10, frozen=True):
-    """Operand: filters [M, C, ...]. See `gpuspec.packing`."""
+    """Operand: filters [M, C, ...]. See `gpuspec.filter_packing`."""
 
     groups: int = 1
     tile: int = 0

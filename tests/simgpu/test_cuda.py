@@ -8,7 +8,7 @@ import pytest
 
 import grt
 from gpuspec import shaders
-from gpuspec.packing import packed_shape
+from gpuspec.filter_packing import packed_shape
 from gpuspec.shaders import Instruction, Shader, View
 from simgpu.engine import Buffer, Unavailable
 from simgpu.engine.reference import NumpyEngine

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gpuspec import shaders
-from gpuspec.packing import FILTER_TRANSFORMS, PANEL, packed_shape
+from gpuspec.filter_packing import FILTER_TRANSFORMS, PANEL, packed_shape
 from grt.tee.engine_build import build_library
 from simgpu.engine import Buffer
 from simgpu.engine.cpu import Batch, CpuEngine

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuspec import shaders
-from gpuspec.packing import packed_shape
+from gpuspec.filter_packing import packed_shape
 from gpuspec.shaders import Geometry
 from simgpu.engine.reference.packing import pack
 from support.random_shaders_memory import DTYPES

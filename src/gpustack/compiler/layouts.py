@@ -6,7 +6,7 @@ Only single precision is worth it. What is made from weights alone is made once,
 import math
 from collections.abc import Callable, Hashable
 
-from gpuspec.packing import PANEL, packed_shape
+from gpuspec.filter_packing import PANEL, packed_shape
 from gpuspec.shaders import MAX_RANK, Geometry, Pack, Shape
 from gpustack.compiler.ir import Tensor, Value, channels_last_strides, copy, dense_strides, head
 from gpustack.compiler.views import transpose

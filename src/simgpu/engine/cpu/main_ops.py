@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuspec import shaders
-from gpuspec.packing import FILTER_TRANSFORMS, PANEL, packed_shape
+from gpuspec.filter_packing import FILTER_TRANSFORMS, PANEL, packed_shape
 from gpuspec.shaders import Geometry, Shape
 from simgpu.engine.cpu import abi
 from simgpu.engine.cpu.address_spans import Span, Unplanned, axes_of, even_step, merged, require

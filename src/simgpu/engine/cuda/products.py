@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gpuspec.packing import (
+from gpuspec.filter_packing import (
     FILTER_TRANSFORMS,
     HUGE_WEIGHT,
     ORDINARY_WEIGHT,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpuspec.packing import (
+from gpuspec.filter_packing import (
     FILTER_TRANSFORMS,
     HUGE_WEIGHT,
     ORDINARY_WEIGHT,

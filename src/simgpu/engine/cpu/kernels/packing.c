@@ -1,4 +1,4 @@
-/* Lays filters out in panels, as `gpuspec.packing` defines. */
+/* Lays filters out in panels, as `gpuspec.filter_packing` defines. */
 #include "kernels.h"
 
 void pack_panel(float *panel, const float *from, int64_t depth, int64_t depth_step, int64_t filters,
@@ -15,7 +15,7 @@ void pack_panel(float *panel, const float *from, int64_t depth, int64_t depth_st
 			copy_floats(panel + k * PANEL, from + k * depth_step, filter_step, filters);
 }
 
-/* The limits of `gpuspec.packing`. */
+/* The limits of `gpuspec.filter_packing`. */
 #define ORDINARY_WEIGHT 32.f
 #define HUGE_WEIGHT 0x1p48f
 #define OUTLIER_RATIO 256.f

@@ -6,7 +6,7 @@
  * largest of them. A tile or a filter that holds an outlier is therefore convolved directly. */
 #include "kernels.h"
 
-/* The points of `gpuspec.packing`. */
+/* The points of `gpuspec.filter_packing`. */
 #define NEAR 0.625f
 #define FAR 1.5f
 
@@ -241,7 +241,7 @@ static void convolve_directly(const struct plan *plan, const struct strip *strip
 	}
 }
 
-/* A bit for each panel of the strip in which the packing has marked a filter, as `gpuspec.packing` says. */
+/* A bit for each panel of the strip in which the packing has marked a filter, as `gpuspec.filter_packing` says. */
 static unsigned marked_panels(const struct panels *panels, const struct strip *strip)
 {
 	unsigned marked = 0;
