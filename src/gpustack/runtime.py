@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpuspec import faults, jobs
 from gpuspec.faults import Access, Code
 from gpuspec.pagetables import PAGE_SIZE
-from gpustack.commands import NULL_JOB_OFFSET, Commands
+from gpustack.command_buffers import NULL_JOB_OFFSET, Commands
 from gpustack.driver import uapi
 from gpustack.driver.uapi import Allocation, MemoryFlag
 from gpustack.kernel.allocator import BLOCK_SIZE

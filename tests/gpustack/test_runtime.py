@@ -6,7 +6,7 @@ import pytest
 from gpuspec import jobs
 from gpuspec.faults import Code
 from gpuspec.skus import SKUS
-from gpustack.commands import Commands
+from gpustack.command_buffers import Commands
 from gpustack.kernel.local import LocalMemory
 from gpustack.program import Place, Region
 from gpustack.runtime import JobFault, OutOfMemory, Runtime, WrongGpu

@@ -10,7 +10,7 @@ from gpushim.modes import MAX_INJECTED_MISPREDICTIONS, MODES, Mode
 from gpuspec.pagetables import ADDRESS_MASK, PAGE_SIZE
 from gpuspec.skus import SKUS, Sku
 from gpustack import skeleton
-from gpustack.commands import Chains
+from gpustack.command_buffers import Chains
 from gpustack.compiler import compile_skeleton
 from gpustack.program import Program
 
