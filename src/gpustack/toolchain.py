@@ -11,8 +11,8 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
+from gpustack.build_folders import cache_folder, exclusive_folder, remove_abandoned, scratch_folder
 from gpustack.kernel.sources import INCLUDE_FOLDER
-from gpustack.scratch import cache_folder, exclusive_folder, remove_abandoned, scratch_folder
 from grt_trust.os.memory_files import memory_file
 
 BUILDER_PATIENCE = 120.0  # Another's build that takes longer may have been stopped, so we make our own.

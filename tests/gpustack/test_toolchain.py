@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gpustack import scratch, toolchain
+from gpustack import build_folders, toolchain
 from gpustack.toolchain import ToolchainError, build_library, cached, preprocess
 from support.commands import wait_until
 
@@ -235,7 +235,7 @@ def test_a_full_cache_leaves_the_work_to_the_temporary_folder(temporary, monkeyp
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "posix_fallocate", full)
-    with scratch.scratch_folder("grt-build-") as folder:
+    with build_folders.scratch_folder("grt-build-") as folder:
         assert folder.parent == temporary
 
 
@@ -244,7 +244,7 @@ def test_another_users_lock_file_removes_nothing(temporary, monkeypatch):
     (temporary / "grt-mine.grt-lock").touch()
     with monkeypatch.context() as patch:
         patch.setattr(os, "geteuid", lambda: os.getuid() + 1)
-        scratch.remove_abandoned(temporary)
+        build_folders.remove_abandoned(temporary)
     assert ours.exists()
-    scratch.remove_abandoned(temporary)
+    build_folders.remove_abandoned(temporary)
     assert not list(temporary.iterdir())

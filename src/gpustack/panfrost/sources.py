@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from gpustack.build_folders import scratch_folder
 from gpustack.kernel.sources import INCLUDE_FOLDER, drm_files
-from gpustack.scratch import scratch_folder
 from gpustack.toolchain import ToolchainError, preprocess
 
 VERSION = "6.1"

@@ -10,8 +10,8 @@ from drivershim.rewriter.erased_accessors import refuse_hidden_accessors
 from drivershim.rewriter.source import Source
 from drivershim.symbols.rewritten import Rewritten
 from gpustack import toolchain
+from gpustack.build_folders import scratch_folder
 from gpustack.kernel.sources import INCLUDE_FOLDER
-from gpustack.scratch import scratch_folder
 from grt.errors import InputError
 from grt.files import read_file, whole_file
 

@@ -7,7 +7,7 @@ import threading
 from typing import NamedTuple, Self
 from urllib.parse import urlsplit
 
-from gpustack import scratch
+from gpustack import build_folders
 from grt.errors import InputError
 from grt.home.folder import Home
 from grt.tee.child_process import Child
@@ -102,7 +102,7 @@ class _LocalRecorder:
     def stop(self) -> None:
         if not self._ready:  # it has no workers to end yet, and may be in the middle of a long build
             self._child.kill()
-            scratch.remove_abandoned(scratch.cache_folder())
+            build_folders.remove_abandoned(build_folders.cache_folder())
         self._child.close()
 
 
