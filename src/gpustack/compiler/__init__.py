@@ -5,7 +5,7 @@ from gpustack import program
 from gpustack.compiler.emit import Step, schedule, split_off_setup
 from gpustack.compiler.ir import Buffer, Tensor, copy, placeholder
 from gpustack.compiler.lowering import Lowerer
-from gpustack.compiler.memory import Layout
+from gpustack.compiler.memory_plan import Layout
 from gpustack.program import Job, Program, Region
 from gpustack.skeleton import Skeleton, SkeletonError, check, check_memory
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from gpustack import skeleton
 from gpustack.compiler import compile_skeleton
-from gpustack.compiler.memory import aligned
+from gpustack.compiler.memory_plan import aligned
 from gpustack.skeleton import Binding, Node, Skeleton, SkeletonError, Slot
 from grt.errors import InputError
 from grt.model.flatten.batch_norm_folding import fold_batch_norms
