@@ -10,10 +10,10 @@ from gpuspec.shaders import Shape
 from gpustack.compiler.call import Call, one_axis
 from gpustack.compiler.dtypes import FLOATS, from_onnx, integer_range
 from gpustack.compiler.ir import Tensor, Value, apply, cast, compare, same_type, stored, where, widened
+from gpustack.compiler.operators.convolution import convolve
 from gpustack.compiler.operators.elementwise import skip_small_float_settings
 from gpustack.compiler.operators.linear import matrix_product
 from gpustack.compiler.operators.reduction import reduce
-from gpustack.compiler.operators.windows import convolve
 from gpustack.compiler.table import operator
 from gpustack.compiler.views import per_channel, reshape, select
 from gpustack.skeleton import SkeletonError

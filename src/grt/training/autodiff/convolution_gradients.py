@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from gpustack.compiler.operators.convolution import convolution_axes, kept_ranges
 from gpustack.compiler.operators.pools import pool_windows
 from gpustack.compiler.operators.sliding import Axis, read_axes
-from gpustack.compiler.operators.windows import convolution_axes, kept_ranges
 from gpustack.skeleton import Unsupported
 from grt.training.autodiff.rule_table import Node, gradient_of
 from grt.training.autodiff.symbols import Symbol
