@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpustack.compiler.operators.convolution import convolution_axes, kept_ranges
-from gpustack.compiler.operators.pools import pool_windows
+from gpustack.compiler.operators.pooling import pool_windows
 from gpustack.compiler.operators.sliding import Axis, read_axes
 from gpustack.skeleton import Unsupported
 from grt.training.autodiff.rule_table import Node, gradient_of
