@@ -21,7 +21,7 @@ from gpustack.compiler.ir import (
 from gpustack.compiler.operators.padding import filled
 from gpustack.compiler.operators.phases import Phases, interleave, phase_sets
 from gpustack.compiler.operators.reduction import reduce
-from gpustack.compiler.operators.sliding import Axis, place_windows, read_axes, settings, slide
+from gpustack.compiler.operators.sliding_window import Axis, place_windows, read_axes, settings, slide
 from gpustack.compiler.table import operator
 from gpustack.compiler.views import flip, per_channel, reshape, select, transpose
 from gpustack.skeleton import SkeletonError, Unsupported

@@ -21,7 +21,7 @@ from gpustack.compiler.ir import (
     constant,
     dense_strides,
 )
-from gpustack.compiler.operators.sliding import Axis
+from gpustack.compiler.operators.sliding_window import Axis
 from gpustack.compiler.views import select
 
 

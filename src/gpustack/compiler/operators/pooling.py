@@ -26,7 +26,7 @@ from gpustack.compiler.ir import (
 )
 from gpustack.compiler.layouts import for_windows
 from gpustack.compiler.operators.reduction import reduce
-from gpustack.compiler.operators.sliding import Axis, Sliding, place_windows, settings, slide
+from gpustack.compiler.operators.sliding_window import Axis, Sliding, place_windows, settings, slide
 from gpustack.compiler.table import operator
 from gpustack.compiler.views import reshape
 from gpustack.skeleton import SkeletonError

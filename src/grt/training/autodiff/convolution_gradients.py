@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from gpustack.compiler.operators.convolution import convolution_axes, kept_ranges
 from gpustack.compiler.operators.pooling import pool_windows
-from gpustack.compiler.operators.sliding import Axis, read_axes
+from gpustack.compiler.operators.sliding_window import Axis, read_axes
 from gpustack.skeleton import Unsupported
 from grt.training.autodiff.rule_table import Node, gradient_of
 from grt.training.autodiff.symbols import Symbol
