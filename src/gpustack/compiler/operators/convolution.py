@@ -18,8 +18,8 @@ from gpustack.compiler.ir import (
     stored,
     widened,
 )
+from gpustack.compiler.operators.conv_transpose_phases import Phases, interleave, phase_sets
 from gpustack.compiler.operators.padding import filled
-from gpustack.compiler.operators.phases import Phases, interleave, phase_sets
 from gpustack.compiler.operators.reduction import reduce
 from gpustack.compiler.operators.sliding_window import Axis, place_windows, read_axes, settings, slide
 from gpustack.compiler.table import operator
