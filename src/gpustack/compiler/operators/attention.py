@@ -24,7 +24,7 @@ from gpustack.compiler.ir import (
     where,
     widened,
 )
-from gpustack.compiler.operators.linear import product, swapped
+from gpustack.compiler.operators.matmul import product, swapped
 from gpustack.compiler.operators.reduction import reduce
 from gpustack.compiler.table import operator
 from gpustack.compiler.views import concatenate, flip, reshape, select, transpose

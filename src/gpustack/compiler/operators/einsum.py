@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gpustack.compiler.call import Call
 from gpustack.compiler.dtypes import NUMBERS
 from gpustack.compiler.ir import Tensor, Value, cast, same_type, widened
-from gpustack.compiler.operators.linear import product
+from gpustack.compiler.operators.matmul import product
 from gpustack.compiler.operators.reduction import reduce
 from gpustack.compiler.table import operator
 from gpustack.compiler.views import reshape, transpose

@@ -8,7 +8,7 @@ import math
 from gpustack.compiler.call import Call, one_axis
 from gpustack.compiler.dtypes import FLOATS
 from gpustack.compiler.ir import Tensor, Value, apply, cast, compare, index, remainder, stored, where
-from gpustack.compiler.operators.linear import product
+from gpustack.compiler.operators.matmul import product
 from gpustack.compiler.table import operator
 from gpustack.compiler.views import reshape, select, transpose
 from gpustack.skeleton import SkeletonError, Unsupported, tensor_size

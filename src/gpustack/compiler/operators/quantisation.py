@@ -12,7 +12,7 @@ from gpustack.compiler.dtypes import FLOATS, from_onnx, integer_range
 from gpustack.compiler.ir import Tensor, Value, apply, cast, compare, same_type, stored, where, widened
 from gpustack.compiler.operators.convolution import convolve
 from gpustack.compiler.operators.elementwise import skip_small_float_settings
-from gpustack.compiler.operators.linear import matrix_product
+from gpustack.compiler.operators.matmul import matrix_product
 from gpustack.compiler.operators.reduction import reduce
 from gpustack.compiler.table import operator
 from gpustack.compiler.views import per_channel, reshape, select
