@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 import grt_models
 from cloud_recorder.drivers import Driver, link
-from cloud_recorder.ipc import messages
+from cloud_recorder.ipc import worker_messages
 from cloud_recorder.server.settings import Settings
 from cloud_recorder.worker.limits import Limits
 from drivershim.rewriter import rewrite
@@ -70,15 +70,17 @@ def converse(first_message, gpu, the_stack=None, patience=60, limits=USUAL_LIMIT
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=[library]
     ) as supervisor:
         os.close(library)
-        assert isinstance(messages.unpack(read_frame(supervisor.stdout.fileno())), messages.Confined)
+        assert isinstance(
+            worker_messages.unpack(read_frame(supervisor.stdout.fileno())), worker_messages.Confined
+        )
         write_frame(supervisor.stdin.fileno(), b"a-device")
         write_frame(supervisor.stdin.fileno(), first_message)
         while not isinstance(
-            note := messages.unpack(read_frame(supervisor.stdout.fileno())), messages.Unsigned
+            note := worker_messages.unpack(read_frame(supervisor.stdout.fileno())), worker_messages.Unsigned
         ):
-            if isinstance(note, messages.Alive):
+            if isinstance(note, worker_messages.Alive):
                 continue
-            if isinstance(note, messages.KernelLog):
+            if isinstance(note, worker_messages.KernelLog):
                 log += note.lines
             elif isinstance(message := messages.decode_from_cloud(note.message), Failed):
                 return message, log, shim.tally

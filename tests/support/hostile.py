@@ -9,7 +9,7 @@ from functools import cache
 import msgspec
 
 import grt_models
-from cloud_recorder.ipc import messages
+from cloud_recorder.ipc import worker_messages
 from cloud_recorder.worker.dry_run import DryRun
 from cloud_recorder.worker.request import BadOrder, accept
 from cloud_recorder.worker.runner import outcome_of
@@ -132,7 +132,7 @@ def obey_device(first, *replies):
     except (ProtocolError, BadOrder):
         return "refused"
     outcome = outcome_of(DryRun(order, stack(), _Script(replies), Log(), lambda: None), None)
-    if isinstance(outcome, messages.Unsigned):
+    if isinstance(outcome, worker_messages.Unsigned):
         return "ran"
     failed = messages.decode_from_cloud(outcome.message)
     assert failed.blame != "bug", failed.reason

@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import Iterator
 
-from cloud_recorder.ipc import messages
+from cloud_recorder.ipc import worker_messages
 from gpushim import messages
 from gpushim.messages import Batch, Report, WriteBack
 from grt_trust.os.framing import read_frame, write_frame
@@ -33,7 +33,7 @@ class DaemonPipe:
     def beat(self) -> None:
         """The daemon takes a long silence for a hang."""
         if time.monotonic() - self._last_word > _WORKER_BEAT_SECONDS:
-            self.tell(messages.Alive())
+            self.tell(worker_messages.Alive())
 
     @contextlib.contextmanager
     def beating_while_computing(self) -> Iterator[None]:
@@ -45,11 +45,11 @@ class DaemonPipe:
         finally:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
-    def tell(self, note: messages.Note) -> None:
+    def tell(self, note: worker_messages.Note) -> None:
         self._last_word = time.monotonic()
         try:
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGXCPU])  # half a note would garble the next
-            write_frame(self._outgoing, messages.pack(note))
+            write_frame(self._outgoing, worker_messages.pack(note))
         finally:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGXCPU])
 
@@ -62,16 +62,18 @@ class WorkerPipe:
         self._compress = compress
         self._last_beat = time.monotonic()
 
-    def tell(self, note: messages.Note) -> None:
-        write_frame(self._fd, messages.pack(note))
+    def tell(self, note: worker_messages.Note) -> None:
+        write_frame(self._fd, worker_messages.pack(note))
 
     def beat(self) -> None:
         if (now := time.monotonic()) - self._last_beat > _RUNNER_BEAT_SECONDS:
             self._last_beat = now
-            self.tell(messages.Alive())
+            self.tell(worker_messages.Alive())
 
     def send(self, batch: Batch) -> None:
-        self.tell(messages.Relay(messages.encode(batch, self._compress), awaited=batch.awaited is not None))
+        self.tell(
+            worker_messages.Relay(messages.encode(batch, self._compress), awaited=batch.awaited is not None)
+        )
 
     def receive(self) -> Report | WriteBack:
         if (data := read_frame(self._fd)) is None:

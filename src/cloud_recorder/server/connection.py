@@ -7,7 +7,7 @@ import time
 from collections.abc import Coroutine
 from typing import Any, NamedTuple, TypeVar, cast
 
-from cloud_recorder.ipc import messages
+from cloud_recorder.ipc import worker_messages
 from cloud_recorder.server.admission import Admission, Busy, Lobby
 from cloud_recorder.server.logs import log, whereabouts
 from cloud_recorder.server.metrics import Metrics
@@ -137,23 +137,23 @@ class Connection:
         while True:
             for note in await worker.hear():
                 match note:
-                    case messages.Unsigned():
+                    case worker_messages.Unsigned():
                         outcome, message = await asyncio.to_thread(self._signed, note)
                         channel.send(message)
                         return outcome
-                    case messages.Relay():
+                    case worker_messages.Relay():
                         channel.send(note.message)
-                    case messages.Failure():
+                    case worker_messages.Failure():
                         channel.send(note.message)
                         if note.where:
                             self._log("bug", logging.ERROR, where=note.where)
                         return _OUTCOMES[note.blame]
-                    case messages.KernelLog():
+                    case worker_messages.KernelLog():
                         for line in note.lines:
                             self._log("kernel", line=line)
             await self._line.flush()
 
-    def _signed(self, unsigned: messages.Unsigned) -> tuple[str, bytes]:
+    def _signed(self, unsigned: worker_messages.Unsigned) -> tuple[str, bytes]:
         try:
             recording = sign(RECORDING, unsigned.body, self._service.recorder.signer)
         except ValueError as error:

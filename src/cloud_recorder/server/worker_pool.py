@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from cloud_recorder.drivers import Stack
-from cloud_recorder.ipc import messages
+from cloud_recorder.ipc import worker_messages
 from cloud_recorder.server.logs import log
 from cloud_recorder.server.metrics import Metrics
 from cloud_recorder.server.settings import Settings
@@ -54,7 +54,7 @@ class _Forker:
                 env={name: os.environ[name] for name in _INHERITED if name in os.environ},
             )
         self._socket.settimeout(patience)
-        self._unsent = frame(messages.pack((stack.loading_from(library_fds), limits)))
+        self._unsent = frame(worker_messages.pack((stack.loading_from(library_fds), limits)))
 
     @property
     def alive(self) -> bool:
@@ -90,7 +90,7 @@ class Worker:
         self._ends = ends
         self._frames = FrameReader()
         self._patience = patience
-        self._unread: list[messages.Note] = []
+        self._unread: list[worker_messages.Note] = []
 
     @property
     def alive(self) -> bool:
@@ -98,7 +98,7 @@ class Worker:
 
     async def confinement(self) -> tuple[str, ...]:
         first, *self._unread = await self.hear()
-        if not isinstance(first, messages.Confined):
+        if not isinstance(first, worker_messages.Confined):
             raise WorkerLost("did not start")
         return first.mechanisms
 
@@ -107,14 +107,14 @@ class Worker:
             self._ends[0].write(frame(message))
             await self._ends[0].drain()
 
-    async def hear(self) -> list[messages.Note]:
+    async def hear(self) -> list[worker_messages.Note]:
         heard, self._unread = self._unread, []
         try:
             while not heard:
                 async with asyncio.timeout(self._patience):
                     if not (data := await self._reader.read(_READ_SIZE)):
                         raise WorkerLost("died")
-                heard = [messages.unpack(each) for each in self._frames.feed(data)]
+                heard = [worker_messages.unpack(each) for each in self._frames.feed(data)]
         except TimeoutError:
             raise WorkerLost("hung") from None
         except (ConnectionError, ValueError):

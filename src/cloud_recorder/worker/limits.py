@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
-from cloud_recorder.ipc import messages
+from cloud_recorder.ipc import worker_messages
 from cloud_recorder.server.settings import Settings
 from cloud_recorder.worker.request import Quota
 from grt_trust.os.memory_files import memory_file
@@ -64,16 +64,16 @@ class Limits(NamedTuple):
         signal.signal(signal.SIGPROF, check)
         signal.setitimer(signal.ITIMER_PROF, _WATCH_SECONDS, _WATCH_SECONDS)
 
-    def out_of_time(self) -> messages.Failure:
+    def out_of_time(self) -> worker_messages.Failure:
         return _refusal(f"{self.cpu_seconds} s of CPU time")
 
-    def out_of_memory(self) -> messages.Failure:
+    def out_of_memory(self) -> worker_messages.Failure:
         return _refusal(f"{self.memory >> 20} MiB of memory")
 
 
-def _refusal(limit: str) -> messages.Failure:
+def _refusal(limit: str) -> worker_messages.Failure:
     way_out = "record a smaller model, or use --mode pipelined"
-    return messages.failure(
+    return worker_messages.failure(
         "input", f"the recording needs more than the recorder's limit of {limit}; {way_out}"
     )
 

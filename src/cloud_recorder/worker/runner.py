@@ -11,7 +11,7 @@ from typing import NamedTuple, NoReturn
 import msgspec
 
 from cloud_recorder.drivers import Stack
-from cloud_recorder.ipc import messages
+from cloud_recorder.ipc import worker_messages
 from cloud_recorder.ipc.pipes import WorkerPipe
 from cloud_recorder.worker.dry_run import DryRun, Spoiler
 from cloud_recorder.worker.limits import Limits, OutOfTime
@@ -74,11 +74,11 @@ def _run(pipe: WorkerPipe, task: Task, withheld: Iterable[int]) -> NoReturn:
         gc.disable()  # nearly all that a run allocates, it keeps
         spoiler = None
         if inject_at is not None:
-            spoiler = Spoiler(inject_at, lambda position: pipe.tell(messages.Spoilt(position)))
+            spoiler = Spoiler(inject_at, lambda position: pipe.tell(worker_messages.Spoilt(position)))
         dry_run = DryRun(order, stack, pipe, log, pipe.beat, careful)
         limits.watch_memory(lambda: os._exit(_OUT_OF_MEMORY))
         outcome = outcome_of(dry_run, spoiler)
-        pipe.tell(messages.KernelLog(dry_run.kernel_log))
+        pipe.tell(worker_messages.KernelLog(dry_run.kernel_log))
         pipe.tell(outcome)
     except MemoryError:
         os._exit(_OUT_OF_MEMORY)
@@ -88,18 +88,18 @@ def _run(pipe: WorkerPipe, task: Task, withheld: Iterable[int]) -> NoReturn:
         os._exit(0)
 
 
-def outcome_of(dry_run: DryRun, spoiler: Spoiler | None) -> messages.Note:
+def outcome_of(dry_run: DryRun, spoiler: Spoiler | None) -> worker_messages.Note:
     try:
         body = msgspec.msgpack.encode(dry_run.run(spoiler))
         peak_memory = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return messages.Unsigned(body, dry_run.history.dump(), CloudTally(peak_memory))
+        return worker_messages.Unsigned(body, dry_run.history.dump(), CloudTally(peak_memory))
     except OutOfMemory as error:
-        return messages.failure("input", dry_run.explain_lack_of_memory(error.needed))
+        return worker_messages.failure("input", dry_run.explain_lack_of_memory(error.needed))
     except (JobFault, KernelPanic, ProbeError, StrayAccess, WrongGpu) as error:
-        return messages.failure("gpu", f"the dry run failed: {error}")
+        return worker_messages.failure("gpu", f"the dry run failed: {error}")
     except ProtocolError as error:
-        return messages.violation(error)
+        return worker_messages.violation(error)
     except MemoryError:
         raise
     except Exception as error:
-        return messages.bug(error)
+        return worker_messages.bug(error)

@@ -11,7 +11,7 @@ import signal
 import time
 
 from cloud_recorder.drivers import Stack
-from cloud_recorder.ipc import messages
+from cloud_recorder.ipc import worker_messages
 from cloud_recorder.ipc.pipes import DaemonPipe
 from cloud_recorder.worker.limits import Limits, OutOfTime
 from cloud_recorder.worker.request import BadOrder, Order, accept
@@ -39,9 +39,9 @@ class Supervisor:
         self._awaiting = False
         self._careful = False
 
-    def record(self) -> messages.Note:
+    def record(self) -> worker_messages.Note:
         plan = Plan(len(self._order.chains.setup) + len(self._order.chains.inference))
-        self._daemon.tell(messages.Relay(messages.encode(plan)))
+        self._daemon.tell(worker_messages.Relay(messages.encode(plan)))
         for _ in range(MAX_RESTARTS):
             task = Task(
                 self._order, self._stack, self._limits, self._log, self._next_injection(), self._careful
@@ -52,7 +52,7 @@ class Supervisor:
                     return outcome
             finally:
                 runner.stop()
-        return messages.failure("gpu", f"the GPU's answers forced more than {MAX_RESTARTS} restarts")
+        return worker_messages.failure("gpu", f"the GPU's answers forced more than {MAX_RESTARTS} restarts")
 
     def _next_injection(self) -> int | None:
         wanted = self._order.hello.request.injected_mispredictions
@@ -60,7 +60,7 @@ class Supervisor:
             return None
         return (self._injected + 1) * len(self._order.chains.inference) // (wanted + 1)
 
-    def _follow(self, runner: Runner) -> messages.Note | None:
+    def _follow(self, runner: Runner) -> worker_messages.Note | None:
         """Relays for one runner. None calls for a restart."""
         spoilt_at = None
         while True:
@@ -77,17 +77,17 @@ class Supervisor:
                 case None:
                     runner.stop()
                     return self._after_crash(spoilt_at)
-                case messages.Spoilt():
+                case worker_messages.Spoilt():
                     spoilt_at = note.position
-                case messages.Unsigned():
+                case worker_messages.Unsigned():
                     note.tally.injected_mispredictions = self._injected
                     return note
-                case messages.Failure():
+                case worker_messages.Failure():
                     return note
-                case messages.Relay():
+                case worker_messages.Relay():
                     self._awaiting |= note.awaited
                     self._daemon.tell(note)
-                case messages.KernelLog():
+                case worker_messages.KernelLog():
                     self._daemon.tell(note)
 
     def _wait(self, runner: Runner) -> list[int]:
@@ -111,28 +111,28 @@ class Supervisor:
             self._log.add(message)
         return data, message
 
-    def _after_crash(self, spoilt_at: int | None) -> messages.Note | None:
+    def _after_crash(self, spoilt_at: int | None) -> worker_messages.Note | None:
         """Only the device can say whether a wrong prediction was to blame."""
         if not self._awaiting:
             question = Batch(self._log.epoch, [Commit("kernel:crash", awaited=True)])
-            self._daemon.tell(messages.Relay(messages.encode(question)))
+            self._daemon.tell(worker_messages.Relay(messages.encode(question)))
         while not isinstance(report := self._hear_device()[1], Report):
             pass
         if report.mispredicted:
             self._injected += report.position == spoilt_at
         elif self._careful or not self._order.mode.runs_ahead:
-            return messages.failure("gpu", "the driver crashed or hung in the dry run")
+            return worker_messages.failure("gpu", "the driver crashed or hung in the dry run")
         else:
             self._careful = True
         return None
 
 
-def _hear_runner(runner: Runner) -> messages.Note | None:
+def _hear_runner(runner: Runner) -> worker_messages.Note | None:
     try:
         data = read_frame(runner.fd)
     except (EOFError, ConnectionError):
         return None
-    return messages.unpack(data) if data else None
+    return worker_messages.unpack(data) if data else None
 
 
 def serve(daemon: DaemonPipe, stack: Stack, limits: Limits, unchanged: bool = True) -> None:
@@ -142,11 +142,13 @@ def serve(daemon: DaemonPipe, stack: Stack, limits: Limits, unchanged: bool = Tr
     """
     limits = limits.impose()
     out_of_time, out_of_memory = limits.out_of_time(), limits.out_of_memory()
-    daemon.tell(messages.Confined(confine_worker()))
+    daemon.tell(worker_messages.Confined(confine_worker()))
     try:
         device = daemon.receive().decode()
         if not unchanged:
-            daemon.tell(messages.failure("trust", "grt was changed under the recorder; restart `grt serve`"))
+            daemon.tell(
+                worker_messages.failure("trust", "grt was changed under the recorder; restart `grt serve`")
+            )
             return
         hello = messages.decode_hello(daemon.receive())
         with daemon.beating_while_computing():
@@ -157,12 +159,12 @@ def serve(daemon: DaemonPipe, stack: Stack, limits: Limits, unchanged: bool = Tr
     except MemoryError:
         outcome = out_of_memory
     except BadOrder as error:
-        outcome = messages.failure("input", str(error))
+        outcome = worker_messages.failure("input", str(error))
     except ProtocolError as error:
-        outcome = messages.violation(error)
+        outcome = worker_messages.violation(error)
     except (EOFError, ConnectionError):
         raise
     except Exception as error:
-        outcome = messages.bug(error)
+        outcome = worker_messages.bug(error)
     signal.signal(signal.SIGXCPU, signal.SIG_IGN)
     daemon.tell(outcome)
