@@ -104,7 +104,7 @@ class Report(_Message, frozen=True):
     mispredicted: bool
 
 
-class Plan(_Message, frozen=True):
+class Plan(_Message, frozen=True, tag="Plan"):
     submissions: int
 
 

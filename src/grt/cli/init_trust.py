@@ -149,7 +149,8 @@ def revoke(
         if what == subject_id(own_root(home.folder)) and not key:
             raise InputError("that is this home's own authority; revoke it on the others, or here with --key")
     emit(
-        f"revoked the {policy_editor.revoke(home, what, key)} {what}, in {home.folder / identity_store.POLICY}"
+        f"revoked the {policy_editor.revoke(home, what, key)} {what}, "
+        f"in {home.folder / identity_store.POLICY}"
     )
 
 

@@ -1,6 +1,6 @@
 """The folder that holds all of a user's state: identities, the prediction history and recordings.
 
-`grt_trust.attestation.authority` is imported only where it is needed, so that most commands never load cryptography.
+The authority's module is imported only where it is needed, so that most commands never load cryptography.
 """
 
 import os

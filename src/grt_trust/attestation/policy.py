@@ -119,7 +119,8 @@ def load_policy(folder: Path) -> Policy:
     )
     if policy.revision < newest:
         raise Refused(
-            f"{folder / identity_store.POLICY} is revision {policy.revision}, but this home has seen revision "
+            f"{folder / identity_store.POLICY} is revision {policy.revision}, but this home has seen "
+            f"revision "
             f"{newest}, which may have denied more; restore that, or check this one and raise its revision"
         )
     if policy.revision > newest:

@@ -9,12 +9,8 @@ from gpustack.compiler.call import Call
 from gpustack.compiler.operators import OPERATORS
 from gpustack.skeleton import SkeletonError, Unsupported
 from grt.errors import InputError
-from grt.model import ort_ops
-from grt.model.flatten import (
-    control_flow,  # noqa: F401  (all but the last fill the host's table)
-    onnx_schemas,
-    sequences,
-)
+from grt.model import ort_ops  # noqa: F401  (it fills the host's table)
+from grt.model.flatten import control_flow, onnx_schemas, sequences  # noqa: F401  (two fill that table)
 from grt.model.flatten.builder import Builder, DependsOnData, check_step_count
 from grt.model.flatten.functions import check_nesting
 from grt.model.flatten.host_ops import HOST_OPERATORS, Site

@@ -51,7 +51,7 @@ class Operation:
 class Body:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    initializers: dict[str, Constant]  # initializers and Constant nodes alike
+    constants: dict[str, Constant]  # initializers and Constant nodes alike
     operations: list[Operation]
     annotations: Sequence[onnx.ValueInfoProto]
     _needed: dict[tuple[str, ...], list[Operation]] = field(default_factory=dict)

@@ -11,10 +11,7 @@ from gpustack.skeleton import SkeletonError
 from grt.errors import InputError
 from grt.model.flatten.values import Edge, Step, steps_behind
 from grt.tensors.arrays import listing
-from grt.training.autodiff import (
-    convolution_gradients,
-    gradients,  # noqa: F401  (they fill the table)
-)
+from grt.training.autodiff import convolution_gradients, gradients  # noqa: F401  (they fill the table)
 from grt.training.autodiff.batch_norm import BatchNorm
 from grt.training.autodiff.rule_table import RULES, Node
 from grt.training.autodiff.symbols import Symbol
