@@ -13,19 +13,19 @@ from pathlib import Path
 
 import msgspec
 
-from client_tee.protocol.commands import Command, Failure, Settings
-from grt_trust.boot.dice import Mode
+from client_tee.protocol.commands import Command, Failure, TeeSettings
+from grt_trust.boot.dice import BootMode
 from grt_trust.boot.measurement import measure
 from grt_trust.errors import Malformed, Refused
-from grt_trust.identity import Device
+from grt_trust.identity import DeviceIdentity
 from grt_trust.os.confinement import confine_tee
 from grt_trust.os.framing import read_frame, write_frame
 from grt_trust.os.memory_files import memory_file
 from grt_trust.os.process_limits import explain_shortage
-from simgpu.engine import Engine, Unavailable
+from simgpu.engine import Engine, EngineUnavailable
 
 
-def _boot(settings: Settings) -> tuple[Device, Engine]:
+def _boot(settings: TeeSettings) -> tuple[DeviceIdentity, Engine]:
     home, choice = Path(os.fsdecode(settings.home)), settings.engine
     try:
         code = choice.code()
@@ -37,22 +37,24 @@ def _boot(settings: Settings) -> tuple[Device, Engine]:
             file.write(code)
         choice = msgspec.structs.replace(choice, library=b"/proc/self/fd/%d" % copy)
     confine = partial(confine_tee, home) if choice.confinable and not settings.debug else tuple
-    mode = Mode.DEBUG if settings.debug else Mode.NORMAL
-    return Device.load(home, measure("device", code), choice.name, confine, mode), choice.start()
+    mode = BootMode.DEBUG if settings.debug else BootMode.NORMAL
+    return DeviceIdentity.load(home, measure("device", code), choice.name, confine, mode), choice.start()
 
 
-def _serve(settings: Settings, answers: int) -> None:
+def _serve(settings: TeeSettings, answers: int) -> None:
     encode = msgspec.msgpack.Encoder().encode
     decoder: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
     try:
         window = memoryview(mmap.mmap(settings.window_fd, 0))
         device, engine = _boot(settings)
-        from client_tee.service import Service
+        from client_tee.service import TeeService
 
-        service = Service(device, window, settings, engine)
+        service = TeeService(device, window, settings, engine)
     except Exception as error:
         reason = (
-            str(error) if isinstance(error, Malformed | Refused | Unavailable) else explain_shortage(error)
+            str(error)
+            if isinstance(error, Malformed | Refused | EngineUnavailable)
+            else explain_shortage(error)
         )
         if reason is None:
             raise
@@ -70,7 +72,7 @@ def main(settings: str) -> None:
     answers = os.dup(1)
     os.dup2(2, 1)  # nothing that is printed may corrupt the answers
     with contextlib.suppress(EOFError, BrokenPipeError):  # the host has gone
-        _serve(msgspec.json.decode(settings, type=Settings), answers)
+        _serve(msgspec.json.decode(settings, type=TeeSettings), answers)
     os._exit(0)  # the host waits for this, and Python's own clean-up is slow
 
 

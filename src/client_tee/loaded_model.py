@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from functools import lru_cache
 from time import perf_counter
 
-from client_tee.protocol.commands import Get, Put, Ran, Run, Wiring
-from client_tee.protocol.tensor_layout import EndToEnd
-from replayer.recording import Binding
+from client_tee.protocol.commands import Get, IoMap, Put, Ran, Run
+from client_tee.protocol.tensor_layout import TensorLayout
+from replayer.recording import TensorBinding
 from replayer.replay import Replayer
 from simgpu.gpu import SimulatedGpu
 
 
-class Crossing:
+class TensorGroup:
     """Some tensors, as if they lay end to end."""
 
-    def __init__(self, bindings: Sequence[Binding], gpu: SimulatedGpu) -> None:
-        tensors = EndToEnd(binding.size for binding in bindings)
+    def __init__(self, bindings: Sequence[TensorBinding], gpu: SimulatedGpu) -> None:
+        tensors = TensorLayout(binding.size for binding in bindings)
         self.size = tensors.size
         self._pieces = lru_cache(1)(tensors.pieces)
         self._extents = [(binding.address, binding.size) for binding in bindings]
@@ -33,11 +33,15 @@ class Crossing:
         return b"".join([self._view(*extent) for extent in self._extents])
 
 
-class Entry:
+class EntryPoint:
     """One part of a recording's layers, after which some outputs become inputs."""
 
     def __init__(
-        self, replayer: Replayer, gpu: SimulatedGpu, number: int, feedback: Sequence[tuple[Binding, Binding]]
+        self,
+        replayer: Replayer,
+        gpu: SimulatedGpu,
+        number: int,
+        feedback: Sequence[tuple[TensorBinding, TensorBinding]],
     ) -> None:
         if any(output.size != target.size for output, target in feedback):
             raise ValueError("an output cannot become an input of another size")
@@ -54,33 +58,33 @@ class Entry:
                 self._view(target, size)[:] = self._view(source, size)
 
 
-class Loading:
+class LoadingModel:
     def __init__(self, replayer: Replayer, gpu: SimulatedGpu) -> None:
         self.replayer = replayer
-        self.weights = Crossing(replayer.recording.weights, gpu)
+        self.weights = TensorGroup(replayer.recording.weights, gpu)
 
 
-class Inference:
+class LoadedModel:
     """On the host's own tensors, which cross through its window."""
 
     def __init__(
-        self, replayer: Replayer, gpu: SimulatedGpu, window: memoryview, wirings: Sequence[Wiring]
+        self, replayer: Replayer, gpu: SimulatedGpu, window: memoryview, wirings: Sequence[IoMap]
     ) -> None:
         self.replayer = replayer
         inputs, outputs = replayer.recording.inputs, replayer.recording.outputs
         self._entries = [
             (
-                Entry(
+                EntryPoint(
                     replayer, gpu, number, [(outputs[source], inputs[target]) for source, target in it.state]
                 ),
-                Crossing([inputs[each] for each in it.inputs], gpu),
-                Crossing([outputs[each] for each in it.outputs], gpu),
+                TensorGroup([inputs[each] for each in it.inputs], gpu),
+                TensorGroup([outputs[each] for each in it.outputs], gpu),
             )
             for number, it in enumerate(wirings)
         ]
         state = sorted({target for wiring in wirings for _, target in wiring.state})
-        self._state = Crossing([inputs[each] for each in state], gpu)
-        self._results: Crossing | None = None
+        self._state = TensorGroup([inputs[each] for each in state], gpu)
+        self._results: TensorGroup | None = None
         self._window = window
         self._cores = gpu.cores
 

@@ -5,12 +5,12 @@ import hashlib
 from client_tee.protocol.commands import Exchange, Recorded
 from gpushim import messages
 from gpushim.batch_timing import Stopwatch
-from gpushim.messages import Batch, Blame, Failed, Finished, Hello, Plan, Request
+from gpushim.messages import Batch, Blame, Failed, Finished, Hello, RecordingPlan, Request
 from gpushim.shim import GpuShim
 from gpuspec.hardware import Gpu
 from gpuspec.skus import SKUS
 from grt_trust.errors import Refused
-from grt_trust.identity import Device
+from grt_trust.identity import DeviceIdentity
 from replayer.verify import open_recording, verify
 
 _MAX_REASON = 1000
@@ -26,7 +26,7 @@ class RecorderFailed(Exception):
 
 
 class RecordingSession:
-    def __init__(self, device: Device, gpu: Gpu, request: Request) -> None:
+    def __init__(self, device: DeviceIdentity, gpu: Gpu, request: Request) -> None:
         self.channel = device.channel()
         self._device = device
         self._memory = gpu.memory
@@ -45,7 +45,7 @@ class RecordingSession:
                 case Batch() as batch:
                     for reply in (self._stopwatch or self._shim).execute(batch):
                         self.channel.send(messages.encode(reply, compress=isinstance(reply, messages.Report)))
-                case Plan(submissions=submissions):
+                case RecordingPlan(submissions=submissions):
                     self._submissions = submissions
                 case Finished() as finished:
                     recorded = self._accept(finished)

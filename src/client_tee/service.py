@@ -10,23 +10,23 @@ from client_tee import normal_world_bus
 from client_tee.jobs.base import SealedJob
 from client_tee.jobs.inference import SealedInference
 from client_tee.jobs.training import SealedTraining
-from client_tee.loaded_model import Inference, Loading
+from client_tee.loaded_model import LoadedModel, LoadingModel
 from client_tee.protocol import commands
-from client_tee.protocol.check_recording import check_fit
-from client_tee.protocol.commands import Answer, Command, Done, Failure, Settings
+from client_tee.protocol.check_recording import check_recording
+from client_tee.protocol.commands import Answer, Command, Done, Failure, TeeSettings
 from client_tee.recording_session import RecorderFailed, RecordingSession
 from gpushim.messages import Blame, ProtocolError
 from gpushim.shim import StrayGpuAccess
 from gpuspec.skus import SKUS
 from grt_trust.errors import ChannelBroken, Malformed, Oversized, Refused
-from grt_trust.identity import Device
+from grt_trust.identity import DeviceIdentity
 from grt_trust.jobs import documents
-from grt_trust.jobs.approval import JOB_REPORT, Approval, Escrow, claimed_build, read_manifest
+from grt_trust.jobs.approval import JOB_REPORT, Approval, KeyEscrow, claimed_build, read_manifest
 from grt_trust.jobs.checkpoints import Resumption
 from grt_trust.jobs.manifest import Manifest
 from grt_trust.os import process_limits
 from replayer.interpreter import Divergence
-from replayer.recording import Recording
+from replayer.recording import RecordingBody
 from replayer.replay import BadIndex, Replayer
 from replayer.verify import open_recording, verify
 from simgpu.engine import Engine, EngineFailure
@@ -52,8 +52,10 @@ _BLAME: dict[type[Exception], Blame] = {
 }
 
 
-class Service:
-    def __init__(self, device: Device, window: memoryview, settings: Settings, engine: Engine) -> None:
+class TeeService:
+    def __init__(
+        self, device: DeviceIdentity, window: memoryview, settings: TeeSettings, engine: Engine
+    ) -> None:
         self._device = device
         self._window = window
         self._gpu = SimulatedGpu(
@@ -63,7 +65,7 @@ class Service:
             injection=settings.injection,
         )
         self._soc = Soc(self._gpu)
-        self._state: RecordingSession | Recording | Loading | Inference | SealedJob | None = None
+        self._state: RecordingSession | RecordingBody | LoadingModel | LoadedModel | SealedJob | None = None
 
     def answer(self, command: Command) -> Answer:
         """A failure leaves the GPU reset, scrubbed and unlocked, unless it is a bad index or the bus's."""
@@ -84,7 +86,7 @@ class Service:
             return Failure(blame, reason, alert, _retry_after(error))
 
     def unload(self) -> None:
-        if isinstance(self._state, Inference):
+        if isinstance(self._state, LoadedModel):
             with contextlib.suppress(Divergence, EngineFailure):  # the power cycle ends whatever is left
                 self._state.replayer.tear_down()
         self._reset()
@@ -97,21 +99,21 @@ class Service:
 
     def _obey(self, command: Command) -> Answer | None:
         match command, self._state:
-            case commands.Run() as run, Inference() as inference:
+            case commands.Run() as run, LoadedModel() as inference:
                 return inference.run(run)
             case commands.Step(size=size), SealedJob() as job:
                 stepped = job.step(self._window[:size])
                 stepped.fallbacks = len(self._gpu.cores.engine.fallbacks)
                 return stepped
-            case commands.Put(part="inputs" | "state") as put, Inference() as inference:
+            case commands.Put(part="inputs" | "state") as put, LoadedModel() as inference:
                 inference.put(put)
-            case commands.Get() as get, Inference() as inference:
+            case commands.Get() as get, LoadedModel() as inference:
                 inference.get(get)
-            case commands.Put(part="weights", offset=offset, size=size), Loading() as loading:
+            case commands.Put(part="weights", offset=offset, size=size), LoadingModel() as loading:
                 loading.weights.put(offset, self._window[:size])
-            case commands.SetUp(wirings=wirings), Loading() as loading:
+            case commands.SetUp(wirings=wirings), LoadingModel() as loading:
                 loading.replayer.set_up()
-                self._state = Inference(loading.replayer, self._gpu, self._window, wirings)
+                self._state = LoadedModel(loading.replayer, self._gpu, self._window, wirings)
             case commands.Deliver(ciphertext=ciphertext), RecordingSession() as session:
                 exchange = session.deliver(ciphertext)
                 if exchange.recorded:
@@ -125,10 +127,10 @@ class Service:
             case commands.Open(recording=data), _:
                 self._state = opened = self._open(data)
                 return commands.Opened(opened.signature, [layer.label for layer in opened.layers])
-            case commands.Load(skeleton_hash=skeleton_hash), Recording() as recording:
+            case commands.Load(skeleton_hash=skeleton_hash), RecordingBody() as recording:
                 if skeleton_hash != recording.skeleton_hash:
                     raise _WrongModel("the recording was made for another model; record this one")
-                self._state = Loading(Replayer(self._gpu, recording), self._gpu)
+                self._state = LoadingModel(Replayer(self._gpu, recording), self._gpu)
             case commands.BeginJob() as begin, _:
                 self._state = begun = self._begin(begin)
                 return commands.Bytes(self._device.sign(JOB_REPORT, begun.escrow.offer.canonical()))
@@ -158,9 +160,9 @@ class Service:
 
     def _begin(self, begin: commands.BeginJob) -> SealedJob:
         manifest, opened = read_manifest(begin.manifest), self._open(begin.recording)
-        check_fit(manifest, begin.recording, opened)
+        check_recording(manifest, begin.recording, opened)
         resumes = msgspec.json.decode(begin.resumes, type=Resumption) if begin.resumes else None
-        escrow = Escrow(manifest, begin.nonces, resumes)
+        escrow = KeyEscrow(manifest, begin.nonces, resumes)
         if isinstance(manifest, Manifest):
             return SealedInference(manifest, escrow, Replayer(self._gpu, opened), self._gpu)
         build = claimed_build(self._device.sign(JOB_REPORT, escrow.offer.canonical()))
@@ -168,7 +170,7 @@ class Service:
             manifest, escrow, Replayer(self._gpu, opened), self._gpu, build, len(self._window)
         )
 
-    def _open(self, data: bytes) -> Recording:
+    def _open(self, data: bytes) -> RecordingBody:
         self.unload()
         self._soc.lock()
         opened = open_recording(data, self._device.policy)

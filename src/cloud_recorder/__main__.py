@@ -11,12 +11,12 @@ import sys
 from pathlib import Path
 
 from cloud_recorder.server.daemon import running
-from cloud_recorder.server.settings import KERNEL_SOURCE_VARIABLE, Settings
+from cloud_recorder.server.settings import KERNEL_SOURCE_VARIABLE, RecorderSettings
 from gpustack.toolchain import ToolchainError
 from grt_trust.errors import Malformed, Refused
 
 # Its one user may emulate a very slow link, and need not be kept from asking too often.
-_SETTINGS = Settings(
+_SETTINGS = RecorderSettings(
     warm_workers=1,
     per_device=16,
     per_device_minute=10**6,

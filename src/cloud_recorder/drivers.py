@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import msgspec
 
-from drivershim.register_port import Site
-from drivershim.symbols.rewritten import Rewritten
+from drivershim.register_port import AccessSite
+from drivershim.symbols.rewritten import RewrittenDriver
 from drivershim.trapped_memory import trap_sources
 from gpushim.messages import DEFAULT_DRIVER
 from gpustack import toolchain
 from gpustack.driver.sources import driver_files
 from gpustack.kernel.sources import kernel_sources
-from gpustack.panfrost.sources import Source
-from grt_trust.boot.measurement import Code, hash_packages, measure
+from gpustack.panfrost.sources import PanfrostSource
+from grt_trust.boot.measurement import CodeHashes, hash_packages, measure
 
 PANFROST = "panfrost"
 
@@ -23,13 +23,13 @@ _REWRITE_DEPENDS_ON = ("gpuspec", "gpustack", "drivershim")
 
 class Driver(NamedTuple):
     library: str
-    sites: Sequence[Site]
+    sites: Sequence[AccessSite]
     version: str  # owns a history, and is the same whatever other drivers are offered beside it
 
 
 class Stack(NamedTuple):
     drivers: dict[str, Driver]
-    code: Code
+    code: CodeHashes
     outside_source: bytes = b""  # the digest of what it runs that is no part of grt
 
     @property
@@ -49,7 +49,7 @@ class Stack(NamedTuple):
 
 def load_stack(kernel_source: str = "") -> Stack:
     """Builds what is not cached yet. Raises ToolchainError."""
-    source = Source.read(Path(kernel_source)) if kernel_source else None
+    source = PanfrostSource.read(Path(kernel_source)) if kernel_source else None
     code = measure("recorder")
     drivers = {DEFAULT_DRIVER: _load(code, _own_units)}
     if not source:
@@ -62,7 +62,7 @@ def load_stack(kernel_source: str = "") -> Stack:
     return Stack(drivers, code, source.digest)
 
 
-def link(rewritten: Rewritten) -> Path:
+def link(rewritten: RewrittenDriver) -> Path:
     return toolchain.build_library(kernel_sources() | trap_sources() | rewritten.sources)
 
 
@@ -70,10 +70,10 @@ def _own_units() -> dict[str, str]:
     return {path.name: toolchain.preprocess(path) for path in driver_files()}
 
 
-def _load(code: Code, units: Callable[[], Mapping[str, str]], outside_source: bytes = b"") -> Driver:
+def _load(code: CodeHashes, units: Callable[[], Mapping[str, str]], outside_source: bytes = b"") -> Driver:
     key = [hash_packages(_REWRITE_DEPENDS_ON), outside_source]
     path = toolchain.cached(key, ".rewritten", lambda: _rewrite(units()))
-    rewritten = msgspec.msgpack.decode(path.read_bytes(), type=Rewritten)
+    rewritten = msgspec.msgpack.decode(path.read_bytes(), type=RewrittenDriver)
     return Driver(str(link(rewritten)), rewritten.sites, code.measurement)
 
 

@@ -13,10 +13,10 @@ from typing import NamedTuple
 from drivershim.item_stream import Stream
 from drivershim.memory_sync import SharedMemory
 from drivershim.prediction_history import History, Situation
-from drivershim.register_port import Site
+from drivershim.register_port import AccessSite
 from drivershim.transcript import Transcript, slots_named, substitute
 from gpushim.messages import ProtocolError
-from gpushim.modes import Mode
+from gpushim.modes import RecordingMode
 from replayer.actions import Delay, Expect, Poll, Read, WaitForInterrupt, Write
 from replayer.expressions import Expr, Op, Slot, evaluate, slots_in
 from replayer.interpreter import Interpreter
@@ -38,7 +38,12 @@ class Tunnel:
     """A `Port` for the rewritten driver."""
 
     def __init__(
-        self, mode: Mode, stream: Stream, history: History, transcript: Transcript, memory: SharedMemory
+        self,
+        mode: RecordingMode,
+        stream: Stream,
+        history: History,
+        transcript: Transcript,
+        memory: SharedMemory,
     ) -> None:
         self.spoil_next_prediction: Callable[[int], None] | None = None  # is told the guard's position
         self._mode = mode
@@ -55,7 +60,7 @@ class Tunnel:
         self._queued_reads: dict[int, None] = {}  # the paper predicts a commit whole, needed or not
         self._settled: dict[Expr, int] = {}  # by report or by prediction
 
-    def read(self, site: Site, register: int) -> Slot:
+    def read(self, site: AccessSite, register: int) -> Slot:
         number = next(self._numbers)
         self._unsettled[number] = self._history.note(_READ, site.number, register)
         if self._mode.speculates and not self._mode.runs_ahead:
@@ -65,7 +70,7 @@ class Tunnel:
         self._queue(site, action)
         return Slot(number)
 
-    def write(self, site: Site, register: int, value: Expr) -> None:
+    def write(self, site: AccessSite, register: int, value: Expr) -> None:
         self._memory.sync()  # any write may be the one that makes the GPU look at memory
         self._history.note(_WRITE, site.number, register)
         value = substitute(value, self._transcript.pinned)
@@ -78,7 +83,7 @@ class Tunnel:
         self._slots_of_next_loop.add(number)
         return Slot(number)
 
-    def poll(self, site: Site, loop: Poll) -> None:
+    def poll(self, site: AccessSite, loop: Poll) -> None:
         self._history.note(_POLL, site.number)
         self._transcript.add(loop, _origin(site))
         primed = set(slots_named([loop])) - self._slots_of_next_loop
@@ -90,10 +95,10 @@ class Tunnel:
         else:
             self._poll_from_the_cloud(_origin(site), loop, primed)
 
-    def force(self, site: Site, value: Expr) -> int:
+    def force(self, site: AccessSite, value: Expr) -> int:
         return self._force(_origin(site), site.number, value)
 
-    def barrier(self, site: Site) -> None:
+    def barrier(self, site: AccessSite) -> None:
         if self._stream.uncommitted:
             self._settle(_origin(site), [])
 
@@ -120,7 +125,7 @@ class Tunnel:
         """Returns once the device has confirmed every prediction."""
         self._stream.commit_and_wait(FINAL_ORIGIN)
 
-    def _queue(self, site: Site, action: Read | Write) -> None:
+    def _queue(self, site: AccessSite, action: Read | Write) -> None:
         self._stream.add(action)
         if not self._mode.defers:
             self._settle(_origin(site), [])
@@ -247,5 +252,5 @@ def _require(value: int | None) -> int:
 
 
 @cache
-def _origin(site: Site) -> str:
+def _origin(site: AccessSite) -> str:
     return f"{site.file}:{site.function}".encode("unicode_escape").decode()[-MAX_TEXT:]

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from drivershim.item_stream import Stream
 from drivershim.metastate import Allocation, Allocations
 from drivershim.transcript import Transcript
-from drivershim.trapped_memory import Backing
+from drivershim.trapped_memory import TrappedMemory
 from gpushim.messages import Fetch, Ownership
-from gpushim.modes import Mode
+from gpushim.modes import RecordingMode
 from gpushim.page_deltas import Range, SentImage, merged, whole_pages
 from gpuspec.pagetables import PAGE_SIZE
 from replayer.actions import WriteMemory
@@ -28,10 +28,12 @@ class StrayAccess(Exception):
 class SharedMemory:
     """The kernel's DMA memory."""
 
-    def __init__(self, base: int, size: int, mode: Mode, stream: Stream, transcript: Transcript) -> None:
+    def __init__(
+        self, base: int, size: int, mode: RecordingMode, stream: Stream, transcript: Transcript
+    ) -> None:
         self.base = base
         self.size = size
-        self.backing = Backing(base, size)
+        self.backing = TrappedMemory(base, size)
         self.cpu_address = self.backing.cpu_address
         self.high_water = 0  # how far from the base anything has been allocated
         self._raw = not mode.metastate_only

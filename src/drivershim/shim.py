@@ -7,7 +7,7 @@ from drivershim.item_stream import Log, Stream, Wire
 from drivershim.memory_sync import SharedMemory
 from drivershim.prediction_history import History
 from drivershim.transcript import Transcript
-from gpushim.modes import Mode
+from gpushim.modes import RecordingMode
 
 
 class UnrewrittenAccess(Exception):
@@ -19,7 +19,7 @@ class DriverShim:
 
     def __init__(
         self,
-        mode: Mode,
+        mode: RecordingMode,
         wire: Wire,
         log: Log,
         history: History,

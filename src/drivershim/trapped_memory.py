@@ -22,7 +22,7 @@ def trap_sources() -> dict[str, str]:
     return {"trap.c": resources.files("drivershim").joinpath("trap.c").read_text()}
 
 
-class Backing:
+class TrappedMemory:
     """A sparse file: untouched memory, such as a model's weights, costs nothing."""
 
     def __init__(self, base: int, size: int) -> None:

@@ -13,7 +13,7 @@ from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
-from gpushim.recording_stats import CloudTally
+from gpushim.recording_stats import CloudStats
 from grt_trust.os.compression import deflate, inflate
 from grt_trust.os.framing import MAX_FRAME
 from replayer.actions import Delay, Expect, Poll, Read, WaitForInterrupt, Write
@@ -104,7 +104,7 @@ class Report(_Message, frozen=True):
     mispredicted: bool
 
 
-class Plan(_Message, frozen=True, tag="Plan"):
+class RecordingPlan(_Message, frozen=True, tag="Plan"):
     submissions: int
 
 
@@ -131,7 +131,7 @@ class Batch(_Message, frozen=True, omit_defaults=True):
 class Finished(_Message, frozen=True):
     recording: bytes
     history: bytes
-    tally: CloudTally
+    tally: CloudStats
 
 
 class Failed(_Message, frozen=True):
@@ -143,7 +143,7 @@ class Failed(_Message, frozen=True):
 
 
 FromDevice = Hello | WriteBack | Report
-FromCloud = Plan | Batch | Finished | Failed
+FromCloud = RecordingPlan | Batch | Finished | Failed
 
 
 class ProtocolError(Exception):

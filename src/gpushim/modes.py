@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Mode(NamedTuple):
+class RecordingMode(NamedTuple):
     name: str
     metastate_only: bool = True
     defers: bool = True
@@ -19,11 +19,11 @@ class Mode(NamedTuple):
 MODES = {
     mode.name: mode
     for mode in (
-        Mode("naive", metastate_only=False, defers=False),
-        Mode("m", defers=False),
-        Mode("md"),
-        Mode("mds", confidence=3),
-        Mode("pipelined", confidence=1, runs_ahead=True),
+        RecordingMode("naive", metastate_only=False, defers=False),
+        RecordingMode("m", defers=False),
+        RecordingMode("md"),
+        RecordingMode("mds", confidence=3),
+        RecordingMode("pipelined", confidence=1, runs_ahead=True),
     )
 }
 DEFAULT_MODE = "pipelined"

@@ -3,7 +3,7 @@
 import msgspec
 
 
-class Tally(msgspec.Struct):
+class RecordingStats(msgspec.Struct):
     """What the device has seen of a recording. Items of a dropped epoch do not count."""
 
     register_accesses: int = 0
@@ -19,7 +19,7 @@ class Tally(msgspec.Struct):
     awaited_by_origin: dict[str, int] = {}
 
 
-class CloudTally(msgspec.Struct):
+class CloudStats(msgspec.Struct):
     """What only the cloud knows."""
 
     peak_memory: int  # of the process that ran the stack

@@ -16,14 +16,14 @@ from gpushim.messages import (
     WriteBack,
 )
 from gpushim.page_deltas import SentImage, merged, whole_pages, wire_size
-from gpushim.recording_stats import Tally
+from gpushim.recording_stats import RecordingStats
 from gpuspec.hardware import Gpu
 from gpuspec.skus import Sku
 from grt_trust.errors import Refused
 from replayer.actions import Expect, Poll
 from replayer.expressions import evaluate
 from replayer.interpreter import Interpreter
-from replayer.safety_rules import Rules
+from replayer.safety_rules import SafetyRules
 
 MAX_SLOTS = 1 << 22
 _MAX_ORIGINS = 1000
@@ -36,12 +36,12 @@ class StrayGpuAccess(Exception):
 class GpuShim:
     def __init__(self, gpu: Gpu, sku: Sku) -> None:
         """The GPU must be reset and its memory scrubbed, so that there is no secret to fetch."""
-        self.tally = Tally()
+        self.tally = RecordingStats()
         self._memory = gpu.memory
         self._memory.open_to_gpu = False
         self._interpreter = Interpreter(gpu)
         self._image = SentImage(gpu.memory.base, gpu.memory.size)
-        self._rules = Rules(sku, range(gpu.memory.base, gpu.memory.base + gpu.memory.size))
+        self._rules = SafetyRules(sku, range(gpu.memory.base, gpu.memory.base + gpu.memory.size))
         self._epoch = 0
         self._position = 0
         self._slots_reported = 0

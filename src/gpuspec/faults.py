@@ -3,7 +3,7 @@
 from enum import IntEnum
 
 
-class Code(IntEnum):
+class ExceptionCode(IntEnum):
     IDLE = 0x00
     DONE = 0x01
     SOFT_STOPPED = 0x03
@@ -26,7 +26,7 @@ class Code(IntEnum):
     INPUT_ADDRESS_SIZE = 0xE0
 
 
-class Access(IntEnum):
+class AccessType(IntEnum):
     """The kind of access that faulted: bits 9:8 of the MMU's fault status."""
 
     EXECUTE = 1
@@ -44,8 +44,8 @@ class Fault(Exception):
 
 
 def describe(code: int) -> str:
-    base = code & ~3 if code >= Code.TRANSLATION_FAULT else code
+    base = code & ~3 if code >= ExceptionCode.TRANSLATION_FAULT else code
     try:
-        return f"{Code(base).name.lower().replace('_', ' ')} ({code:#04x})"
+        return f"{ExceptionCode(base).name.lower().replace('_', ' ')} ({code:#04x})"
     except ValueError:
         return f"exception {code:#04x}"

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from enum import Enum
 from typing import NamedTuple
 
-from gpuspec.faults import Code, Fault
+from gpuspec.faults import ExceptionCode, Fault
 
 PAGE_SIZE = 0x1000
 LEVEL_SHIFTS = (39, 30, 21, 12)
@@ -35,12 +35,12 @@ class Leaf(NamedTuple):
 def walk(read_entry: Callable[[int], int | None], form: TableFormat, root: int, virtual: int) -> Leaf:
     """Finds the leaf that maps `virtual`. `read_entry` gives None for an address outside memory."""
     if virtual >> VIRTUAL_BITS:
-        raise Fault(Code.INPUT_ADDRESS_SIZE, virtual)
+        raise Fault(ExceptionCode.INPUT_ADDRESS_SIZE, virtual)
     table = root
     for level, shift in enumerate(LEVEL_SHIFTS):
         entry = read_entry(table + 8 * ((virtual >> shift) & 511))
         if entry is None:
-            raise Fault(Code.WALK_BUS_FAULT + level, virtual)
+            raise Fault(ExceptionCode.WALK_BUS_FAULT + level, virtual)
         kind = entry & _TYPE_MASK
         if kind == _TABLE and level < 3:
             table = entry & ADDRESS_MASK
@@ -55,7 +55,7 @@ def walk(read_entry: Callable[[int], int | None], form: TableFormat, root: int, 
             readable = bool(entry & _AARCH64_ACCESSIBLE)
             writable = readable and not entry & _AARCH64_READ_ONLY
         else:
-            raise Fault(Code.ACCESS_FLAG_FAULT + level, virtual)
+            raise Fault(ExceptionCode.ACCESS_FLAG_FAULT + level, virtual)
         address = (entry & ADDRESS_MASK) >> shift << shift
         return Leaf(address, level, readable, writable, readable and not entry & EXECUTE_NEVER)
-    raise Fault(Code.TRANSLATION_FAULT + level, virtual)
+    raise Fault(ExceptionCode.TRANSLATION_FAULT + level, virtual)

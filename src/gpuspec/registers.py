@@ -57,7 +57,7 @@ class Reg(IntEnum):
     JOB_IRQ_THROTTLE = 0x1014
 
 
-class Line(IntFlag):
+class IrqLine(IntFlag):
     """The three level-triggered interrupt lines."""
 
     JOB = 1
@@ -65,7 +65,7 @@ class Line(IntFlag):
     GPU = 4
 
 
-LINE_BASE = {Line.JOB: 0x1000, Line.MMU: 0x2000, Line.GPU: 0x020}
+LINE_BASE = {IrqLine.JOB: 0x1000, IrqLine.MMU: 0x2000, IrqLine.GPU: 0x020}
 
 
 class IrqReg(IntEnum):

@@ -139,7 +139,7 @@ class Pack(_Encoded, tag=10, frozen=True):
 
 
 Indexing = Gather | Pick | Scatter  # these write to their third operand
-Head = Convolution | MatrixProduct | Reduction | Window | Indexing | Scan | Sort | Pack
+MainOp = Convolution | MatrixProduct | Reduction | Window | Indexing | Scan | Sort | Pack
 
 
 class Instruction(_Encoded, frozen=True):
@@ -158,7 +158,7 @@ class Instruction(_Encoded, frozen=True):
 class Shader(_Encoded, frozen=True):
     gpu_id: int
     cores: int  # the work is divided among exactly this many
-    head: Head | None
+    head: MainOp | None
     operands: tuple[View, ...]
     inputs: tuple[View, ...]
     program: tuple[Instruction, ...]

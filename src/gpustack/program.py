@@ -20,7 +20,7 @@ class Place(NamedTuple):
     size: int
 
 
-class Tensor(NamedTuple):
+class PlacedTensor(NamedTuple):
     """A weight, an input or an output: little-endian and contiguous in C order."""
 
     place: Place
@@ -28,7 +28,7 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Job(NamedTuple):
+class GpuJob(NamedTuple):
     label: str  # the operators that it computes, such as "Conv+Relu"
     code: bytes  # an encoded `gpuspec.shaders.Shader`
     buffers: tuple[Place, ...]  # its buffer table
@@ -38,9 +38,9 @@ class Program(NamedTuple):
     gpu_id: int
     cores: int
     region_sizes: dict[Region, int]  # of every region; a size may be 0
-    weights: tuple[Tensor, ...]
-    inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
-    jobs: tuple[Job, ...]  # for each inference
-    setup_jobs: tuple[Job, ...] = ()  # once, on the weights, whose places they may reuse
+    weights: tuple[PlacedTensor, ...]
+    inputs: tuple[PlacedTensor, ...]
+    outputs: tuple[PlacedTensor, ...]
+    jobs: tuple[GpuJob, ...]  # for each inference
+    setup_jobs: tuple[GpuJob, ...] = ()  # once, on the weights, whose places they may reuse
     entries: tuple[int, ...] = ()  # the first job of each entry but the first

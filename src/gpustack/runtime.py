@@ -5,20 +5,24 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gpuspec import faults, jobs
-from gpuspec.faults import Access, Code
+from gpuspec.faults import AccessType, ExceptionCode
 from gpuspec.pagetables import PAGE_SIZE
 from gpustack.command_buffers import NULL_JOB_OFFSET, Commands
 from gpustack.driver import uapi
-from gpustack.driver.uapi import Allocation, MemoryFlag
+from gpustack.driver.uapi import AllocateRequest, MemoryFlag
 from gpustack.kernel.allocator import BLOCK_SIZE
 from gpustack.kernel.dma import DmaMemory
-from gpustack.kernel.machine import Kernel
+from gpustack.kernel.machine import MiniKernel
 from gpustack.program import Place, Program, Region
 
 _NO_OUTCOME = bytes(jobs.OUTCOME.size)
 _TABLE_ALLOWANCE = 16 * PAGE_SIZE  # for each region; blocks map the bulk of a large one
 _LARGEST_REQUEST = (1 << 64) - 1
-_ACCESS_VERBS = {int(Access.EXECUTE): "executing", int(Access.READ): "reading", int(Access.WRITE): "writing"}
+_ACCESS_VERBS = {
+    int(AccessType.EXECUTE): "executing",
+    int(AccessType.READ): "reading",
+    int(AccessType.WRITE): "writing",
+}
 
 
 class WrongGpu(Exception):
@@ -55,16 +59,16 @@ class Runtime:
     submissions may run any number of times: each leaves the GPU as it found it.
     """
 
-    def __init__(self, kernel: Kernel, memory: DmaMemory, program: Program, chain: int = 1) -> None:
+    def __init__(self, kernel: MiniKernel, memory: DmaMemory, program: Program, chain: int = 1) -> None:
         if chain < 0:
             raise ValueError(f"a submission cannot have {chain} jobs: give a positive number, or 0 for all")
         self._kernel = kernel
         self._memory = memory
         self._program = program
         self._commands = Commands(program, chain)
-        self._allocations: list[Allocation] = []
-        self._regions: dict[Region, Allocation] = {}
-        self._command_memory = Allocation()
+        self._allocations: list[AllocateRequest] = []
+        self._regions: dict[Region, AllocateRequest] = {}
+        self._command_memory = AllocateRequest()
         self.entries = self._commands.chains.entries  # the first submission of each but the first
         self.submissions: Sequence[Submission] = [
             Submission(self._label(numbers), len(numbers)) for numbers in self._commands.chains.inference
@@ -77,7 +81,7 @@ class Runtime:
         for region in Region:
             if size := self._program.region_sizes[region]:
                 self._regions[region] = self._allocate(region.value, size, MemoryFlag.DATA)
-        code = Allocation()
+        code = AllocateRequest()
         if self._commands.code:
             code = self._allocate("shader code", len(self._commands.code), MemoryFlag.CODE)
             self._memory.write(code.dma_address, bytes(self._commands.code))
@@ -104,9 +108,9 @@ class Runtime:
     def tear_down(self) -> None:
         """Frees everything and unloads the driver. It may follow a `set_up` that failed."""
         self._regions.clear()
-        self._command_memory = Allocation()
+        self._command_memory = AllocateRequest()
         while self._allocations:
-            self._kernel.ioctl(uapi.MEM_FREE, uapi.Release(self._allocations.pop().gpu_address))
+            self._kernel.ioctl(uapi.MEM_FREE, uapi.ReleaseRequest(self._allocations.pop().gpu_address))
         self._kernel.remove()
 
     def _submit(self, numbers: range, label: str) -> None:
@@ -137,8 +141,8 @@ class Runtime:
         if not self._command_memory.size:
             raise ValueError("the runtime is not set up")
 
-    def _allocate(self, purpose: str, size: int, flags: MemoryFlag) -> Allocation:
-        allocation = Allocation(min(size, _LARGEST_REQUEST), flags)
+    def _allocate(self, purpose: str, size: int, flags: MemoryFlag) -> AllocateRequest:
+        allocation = AllocateRequest(min(size, _LARGEST_REQUEST), flags)
         try:
             self._kernel.ioctl(uapi.MEM_ALLOC, allocation)
         except OSError as error:
@@ -157,7 +161,7 @@ class Runtime:
             needed,
         )
 
-    def _find(self, place: Place) -> tuple[Allocation, int]:
+    def _find(self, place: Place) -> tuple[AllocateRequest, int]:
         self._check_set_up()
         if not place.size:
             return self._command_memory, 0  # its own region may not exist
@@ -173,22 +177,26 @@ class Runtime:
         """`chain` has each job's label, and the offset of its descriptor."""
         for _, offset in chain:
             self._memory.write(self._command_memory.dma_address + offset, _NO_OUTCOME)
-        request = uapi.Submit(self._command_memory.gpu_address + chain[0][1])
+        request = uapi.SubmitRequest(self._command_memory.gpu_address + chain[0][1])
         try:
             self._kernel.ioctl(uapi.SUBMIT, request)
         except TimeoutError:
-            raise JobFault(label, "it timed out, and the GPU was reset", Code.HARD_STOPPED) from None
+            raise JobFault(label, "it timed out, and the GPU was reset", ExceptionCode.HARD_STOPPED) from None
         except OSError as error:
-            raise JobFault(label, f"the driver cannot run it ({error.strerror})", Code.IDLE) from None
-        if request.status != Code.DONE:
+            raise JobFault(
+                label, f"the driver cannot run it ({error.strerror})", ExceptionCode.IDLE
+            ) from None
+        if request.status != ExceptionCode.DONE:
             raise self._diagnose(chain, label, request)
 
-    def _diagnose(self, chain: Sequence[tuple[str, int]], label: str, request: uapi.Submit) -> JobFault:
+    def _diagnose(
+        self, chain: Sequence[tuple[str, int]], label: str, request: uapi.SubmitRequest
+    ) -> JobFault:
         address = 0
         for job_label, offset in chain:
             outcome = self._memory.read(self._command_memory.dma_address + offset, jobs.OUTCOME.size)
             status, _, address = jobs.OUTCOME.unpack(outcome)
-            if status != Code.DONE:
+            if status != ExceptionCode.DONE:
                 label = job_label
                 break
         code, place = request.status, f" at {address:#x}" if address else ""

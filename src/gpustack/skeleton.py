@@ -35,11 +35,11 @@ class SkeletonError(Exception):
     """A skeleton is malformed, passes a limit, or asks for what the compiler does not implement."""
 
 
-class Unsupported(SkeletonError):
+class UnsupportedOperator(SkeletonError):
     """An operator, an attribute or a type is refused, so no other shapes would do better."""
 
 
-class TooLarge(SkeletonError):
+class SkeletonTooLarge(SkeletonError):
     """The model as a whole has passed a limit, so no later node can be compiled either."""
 
 
@@ -47,7 +47,7 @@ class _Encoded(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fiel
     pass
 
 
-class Slot(_Encoded, frozen=True):
+class TensorSlot(_Encoded, frozen=True):
     """A tensor whose contents the cloud never sees."""
 
     dtype: _Word
@@ -75,15 +75,15 @@ class Node(_Encoded, frozen=True):
 class Skeleton(_Encoded, frozen=True, omit_defaults=True):
     signature: bytes  # see `encode_signature`; opaque to the cloud
     opset: int
-    inputs: _Slots[Slot]
-    weights: _Slots[Slot]
+    inputs: _Slots[TensorSlot]
+    weights: _Slots[TensorSlot]
     nodes: Annotated[tuple[Node, ...], msgspec.Meta(max_length=MAX_NODES)]
     outputs: _Slots[int]
     # If there are several: the positions among the outputs that each computes. They share the weights.
     entries: Annotated[tuple[_Slots[int], ...], msgspec.Meta(max_length=MAX_ENTRIES)] = ()
 
 
-class Binding(_Encoded, frozen=True):
+class FixedInput(_Encoded, frozen=True):
     """What one of the model's inputs was fixed to."""
 
     dtype: _Word
@@ -106,14 +106,14 @@ def decode(data: bytes) -> Skeleton:
     return skeleton
 
 
-def encode_signature(bindings: tuple[Binding, ...]) -> bytes:
+def encode_signature(bindings: tuple[FixedInput, ...]) -> bytes:
     """With the model, a signature is enough to make the same skeleton again."""
     return _HEADER + msgspec.msgpack.encode(bindings)
 
 
-def decode_signature(signature: bytes) -> tuple[Binding, ...]:
+def decode_signature(signature: bytes) -> tuple[FixedInput, ...]:
     _check_count("bytes of signature", len(signature), MAX_SIGNATURE)
-    bindings = _decode(signature, tuple[Binding, ...], "signature")
+    bindings = _decode(signature, tuple[FixedInput, ...], "signature")
     for binding in bindings:
         size = tensor_size(binding.dtype, binding.shape)
         if binding.pinned is not None and len(binding.pinned) != size:
@@ -143,7 +143,7 @@ def check(skeleton: Skeleton) -> None:
 
 def check_opset(opset: int) -> None:
     if opset not in OPSETS:
-        raise Unsupported(
+        raise UnsupportedOperator(
             f"opset {opset} is not supported; export the model with one from {OPSETS[0]} to {OPSETS[-1]}"
         )
 
@@ -159,7 +159,7 @@ def check_memory(size: int) -> None:
 def tensor_size(dtype: str, shape: Shape) -> int:
     """In bytes. Refuses a tensor that cannot exist."""
     if dtype not in ITEM_SIZES:
-        raise Unsupported(f"tensors of type {dtype} are not supported")
+        raise UnsupportedOperator(f"tensors of type {dtype} are not supported")
     _check_count("axes in a tensor", len(shape), MAX_RANK)
     if shape and min(shape) < 0:
         raise SkeletonError(f"shape {list(shape)} has a negative size")

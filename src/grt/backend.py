@@ -16,14 +16,14 @@ from onnx.backend.base import Backend, BackendRep, namedtupledict
 from grt.errors import InputError
 from grt.home.folder import Home
 from grt.model import Model, NeedsPins, Split
-from grt.recordings.provider import Device
+from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
 from grt.tensors.arrays import as_array, conform
 
 _OPTIONS = RecordOptions(chain=0)
 
 _lock = threading.Lock()
-_devices: dict[Home, Device] = {}
+_devices: dict[Home, RecordingProvider] = {}
 
 
 class Prepared(BackendRep):
@@ -111,13 +111,13 @@ class GrtBackend(Backend):
         return device.partition(":")[0] == "CPU"
 
 
-def _device() -> Device:
+def _device() -> RecordingProvider:
     """Its processes end with ours."""
     home = Home.locate()
     if home not in _devices:
         while _devices:
             _devices.popitem()[1].close()
-        _devices[home] = Device(home)
+        _devices[home] = RecordingProvider(home)
     return _devices[home]
 
 

@@ -16,21 +16,21 @@ from grt_trust.attestation.policy import Policy, load_policy
 from grt_trust.attestation.report import REPORT, check_nonce
 from grt_trust.boot import identity_store
 from grt_trust.boot.certificates import Role
-from grt_trust.boot.dice import Mode
-from grt_trust.boot.measured_boot import Booted, Configuration, boot
-from grt_trust.boot.measurement import Code, measure
+from grt_trust.boot.dice import BootMode
+from grt_trust.boot.measured_boot import BootResult, Configuration, boot
+from grt_trust.boot.measurement import CodeHashes, measure
 from grt_trust.os.framing import MAX_FRAME
 from grt_trust.release import VERSION
-from grt_trust.signed_file import Kind, sign
+from grt_trust.signed_file import SignedFileKind, sign
 
 if TYPE_CHECKING:
     from grt_trust.tls import Channel, Endpoint
 
 
-class Device:
+class DeviceIdentity:
     """The TEE's identity. Loading it reads all that it will need, and no other party's secret."""
 
-    def __init__(self, booted: Booted, sku: str, policy: Policy) -> None:
+    def __init__(self, booted: BootResult, sku: str, policy: Policy) -> None:
         self._booted = booted
         self.id = booted.id
         self.sku = sku
@@ -40,11 +40,11 @@ class Device:
     def load(
         cls,
         folder: Path,
-        code: Code | None = None,
+        code: CodeHashes | None = None,
         engine: str = "numpy",
         confine: Callable[[], tuple[str, ...]] = tuple,
-        mode: Mode = Mode.NORMAL,
-    ) -> Device:
+        mode: BootMode = BootMode.NORMAL,
+    ) -> DeviceIdentity:
         """`confine` is called after the last file is read, and names the mechanisms that hold."""
         policy, sku = load_policy(folder), identity_store.read_sku(folder)
 
@@ -60,7 +60,7 @@ class Device:
     def report(self, nonce: str) -> bytes:
         return self.sign(REPORT, check_nonce(nonce))
 
-    def sign(self, kind: Kind, body: bytes) -> bytes:
+    def sign(self, kind: SignedFileKind, body: bytes) -> bytes:
         return sign(kind, body, self._booted.leaf(Role.DEVICE_REPORTS))
 
     def seal(self, purpose: str, data: bytes) -> bytes:
@@ -76,10 +76,10 @@ class Device:
         return Endpoint(self._booted.leaf(Role.DEVICE_TLS), self.policy, server=False)
 
 
-class Recorder:
+class RecorderIdentity:
     """The cloud's identity. It follows the home's policy, so enrolling and revoking need no restart."""
 
-    def __init__(self, folder: Path, booted: Booted) -> None:
+    def __init__(self, folder: Path, booted: BootResult) -> None:
         self._folder = folder
         self._tls = booted.leaf(Role.RECORDER_TLS)
         self._endpoint: Endpoint | None = None
@@ -89,7 +89,9 @@ class Recorder:
         self.signer = booted.leaf(Role.RECORDER_SIGNING)
 
     @classmethod
-    def load(cls, folder: Path, code: Code | None = None, mode: Mode = Mode.NORMAL) -> Recorder:
+    def load(
+        cls, folder: Path, code: CodeHashes | None = None, mode: BootMode = BootMode.NORMAL
+    ) -> RecorderIdentity:
         return cls(folder, boot(folder, code or measure("recorder"), lambda: Configuration(VERSION), mode))
 
     def channel(self, limit: int = MAX_FRAME) -> Channel:

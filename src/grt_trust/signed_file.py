@@ -27,7 +27,7 @@ _SIGNATURE_SIZE = 64
 _MAX_CHAIN_SIZE = 16 << 10
 
 
-class Kind(NamedTuple):
+class SignedFileKind(NamedTuple):
     """A kind of signed file. `version` is the one written and the latest read; `max_size` bounds the body."""
 
     magic: bytes
@@ -42,13 +42,13 @@ class Kind(NamedTuple):
         return _HEADER.size + _MAX_CHAIN_SIZE + incompressible + _SIGNATURE_SIZE
 
 
-class Opened(NamedTuple):
+class VerifiedFile(NamedTuple):
     version: int
     body: bytes
     signer: Claims
 
 
-def sign(kind: Kind, body: bytes, signer: Credential) -> bytes:
+def sign(kind: SignedFileKind, body: bytes, signer: Credential) -> bytes:
     """Raises ValueError rather than write a file that could not be opened."""
     if len(kind.magic) != _MAGIC_SIZE:
         raise ValueError(f"a magic has {_MAGIC_SIZE} bytes, unlike {kind.magic!r}")
@@ -60,7 +60,7 @@ def sign(kind: Kind, body: bytes, signer: Credential) -> bytes:
     return signed + signer.key.sign(signed)
 
 
-def open_signed(kind: Kind, data: bytes, policy: Policy) -> Opened:
+def open_signed(kind: SignedFileKind, data: bytes, policy: Policy) -> VerifiedFile:
     """The body of a file that a trusted signer wrote, in this version of its kind or an earlier one."""
     # The library warns of some damage, such as a negative serial number. The signatures catch it all.
     with warnings.catch_warnings(action="ignore"):
@@ -73,17 +73,17 @@ def open_signed(kind: Kind, data: bytes, policy: Policy) -> Opened:
                 f"the {kind.noun} is signed by a {party} that is not trusted here: {error}"
             ) from None
     try:
-        return Opened(version, inflate(packed, kind.max_size), signer)
+        return VerifiedFile(version, inflate(packed, kind.max_size), signer)
     except ValueError as error:
         raise Refused(f"the {kind.noun} is signed but unusable: {error}; get a new one") from error
 
 
-def signer_chain(kind: Kind, data: bytes) -> list[x509.Certificate]:
+def signer_chain(kind: SignedFileKind, data: bytes) -> list[x509.Certificate]:
     """Whose key signed the file. Whether to trust it is not judged."""
     return _intact(kind, data)[1]
 
 
-def _intact(kind: Kind, data: bytes) -> tuple[int, list[x509.Certificate], memoryview]:
+def _intact(kind: SignedFileKind, data: bytes) -> tuple[int, list[x509.Certificate], memoryview]:
     if data[:_MAGIC_SIZE] != kind.magic:
         raise Malformed(f"this is not a grt {kind.noun}; check the file's name")
     if not _HEADER.size + _SIGNATURE_SIZE <= len(data) <= kind.max_file_size:
@@ -112,5 +112,5 @@ def _intact(kind: Kind, data: bytes) -> tuple[int, list[x509.Certificate], memor
     return version, chain, signed[body_start:]
 
 
-def _altered(kind: Kind, evidence: str) -> Refused:
+def _altered(kind: SignedFileKind, evidence: str) -> Refused:
     return Refused(f"the {kind.noun} was altered or cut short: {evidence}; get a fresh copy, or a new one")

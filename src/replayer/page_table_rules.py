@@ -20,7 +20,7 @@ _WRITE_PERMISSION = 1 << 7  # set to allow in the legacy format, and to forbid i
 _ZEROS = bytes(PAGE_SIZE)
 
 
-class Tables:
+class PageTableRules:
     def __init__(self, secure: range) -> None:
         self.frozen = False  # no page may become a table any more
         self._secure = secure

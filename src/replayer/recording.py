@@ -19,7 +19,7 @@ MAX_TEXT = 200
 Text = Annotated[str, msgspec.Meta(max_length=MAX_TEXT, pattern=r"\A[ -~]*\Z")]  # it may reach a terminal
 
 
-class Binding(msgspec.Struct, array_like=True, frozen=True):
+class TensorBinding(msgspec.Struct, array_like=True, frozen=True):
     """Where a weight, an input or an output lies in physical memory."""
 
     address: int
@@ -42,7 +42,7 @@ class Segment(msgspec.Struct, array_like=True, frozen=True):
     function_numbers: tuple[int, ...] = ()
 
 
-class Recording(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+class RecordingBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     device: Text
     sku: Text
     driver: Text
@@ -50,9 +50,9 @@ class Recording(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_de
     skeleton_hash: Text
     memory_needed: int  # how much of the secure memory the stack allocated, from its start
     signature: bytes  # the model's input shapes and pins; only the host reads it
-    weights: tuple[Binding, ...]
-    inputs: tuple[Binding, ...]
-    outputs: tuple[Binding, ...]
+    weights: tuple[TensorBinding, ...]
+    inputs: tuple[TensorBinding, ...]
+    outputs: tuple[TensorBinding, ...]
     status_address: int | None  # of the flag that a kernel sets when it has clamped a bad index
     setup: Segment  # once per load, with the weights in place
     layers: tuple[Segment, ...]  # once per inference

@@ -2,7 +2,7 @@
 
 from gpuspec.hardware import Gpu
 from replayer.interpreter import Decoded, Divergence, Interpreter
-from replayer.recording import STATUS_SIZE, Recording, Segment
+from replayer.recording import STATUS_SIZE, RecordingBody, Segment
 
 BAD_INDEX = "an index is out of range; check the inputs that the model looks up, such as token ids"
 
@@ -14,7 +14,7 @@ class BadIndex(Exception):
 class Replayer:
     """Fill the weights and call `set_up`; then for each inference fill the inputs, `run`, and read."""
 
-    def __init__(self, gpu: Gpu, recording: Recording) -> None:
+    def __init__(self, gpu: Gpu, recording: RecordingBody) -> None:
         self.recording = recording
         self.layers_done = 0  # of the current inference
         self._memory = gpu.memory

@@ -38,7 +38,7 @@ from replayer.actions import (
     Write,
 )
 from replayer.expressions import MAX_NODES, Expr, Op, Slot
-from replayer.page_table_rules import Tables
+from replayer.page_table_rules import PageTableRules
 
 MAX_WAIT_US = 3600 * 10**6
 MAX_POLL_STEPS = 4096
@@ -69,11 +69,11 @@ _MODE_LEGACY, _MODE_UNMAPPED, _MODE_AARCH64 = 0, 1, 6
 _LEGACY_UNMAPPED, _LEGACY_WALK = 0, 3
 
 
-class Rules:
+class SafetyRules:
     """Give it the actions in order, each before it runs. The GPU must start reset, on scrubbed memory."""
 
     def __init__(self, sku: Sku, secure: range) -> None:
-        self.tables = Tables(secure)
+        self.tables = PageTableRules(secure)
         self.repeatable = False  # what follows may run any number of times, so it must keep the MMU's setting
         self._settings = _ROOTS | _TABLE_MODES if sku.has_aarch64_tables else _ROOTS
         self._staged: dict[int, int] = {}  # the MMU's settings, until an update latches them

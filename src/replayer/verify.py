@@ -11,17 +11,19 @@ from gpuspec.skus import Sku
 from grt_trust.attestation.policy import Policy
 from grt_trust.boot.certificates import Role
 from grt_trust.errors import Malformed, Refused
-from grt_trust.signed_file import Kind, open_signed
-from replayer.page_table_rules import Tables
-from replayer.recording import STATUS_SIZE, Binding, Recording
-from replayer.safety_rules import Rules
+from grt_trust.signed_file import SignedFileKind, open_signed
+from replayer.page_table_rules import PageTableRules
+from replayer.recording import STATUS_SIZE, RecordingBody, TensorBinding
+from replayer.safety_rules import SafetyRules
 
-RECORDING = Kind(b"GRT-REC\n", version=1, noun="recording", max_size=48 << 20, signer=Role.RECORDER_SIGNING)
+RECORDING = SignedFileKind(
+    b"GRT-REC\n", version=1, noun="recording", max_size=48 << 20, signer=Role.RECORDER_SIGNING
+)
 
-_decoder = msgspec.msgpack.Decoder(Recording)
+_decoder = msgspec.msgpack.Decoder(RecordingBody)
 
 
-def open_recording(data: bytes, policy: Policy) -> Recording:
+def open_recording(data: bytes, policy: Policy) -> RecordingBody:
     opened = open_signed(RECORDING, data, policy)
     recording = parse_verified(opened.body)
     if recording.stack_measurement != opened.signer.measurement:
@@ -31,7 +33,7 @@ def open_recording(data: bytes, policy: Policy) -> Recording:
     return recording
 
 
-def parse_verified(body: bytes) -> Recording:
+def parse_verified(body: bytes) -> RecordingBody:
     try:
         recording = _decoder.decode(body)
         for binding in (*recording.weights, *recording.inputs, *recording.outputs):
@@ -44,7 +46,7 @@ def parse_verified(body: bytes) -> Recording:
         raise Malformed(f"the recording is signed but unreadable ({error}); record it again") from None
 
 
-def verify(recording: Recording, device: str, sku: Sku, memory: Memory) -> None:
+def verify(recording: RecordingBody, device: str, sku: Sku, memory: Memory) -> None:
     """Refuses, before any of it runs, a recording that is not for this GPU or could leave secure memory."""
     if recording.sku != sku.name:
         raise Refused(f"the recording is for a {recording.sku} GPU, not a {sku.name}; record it here")
@@ -55,7 +57,7 @@ def verify(recording: Recording, device: str, sku: Sku, memory: Memory) -> None:
             f"the recording needs {-(-recording.memory_needed >> 20)} MiB of secure memory, and this "
             f"device has {memory.size >> 20}; set GRT_SECURE_MEMORY to that"
         )
-    rules = Rules(sku, range(memory.base, memory.base + memory.size))
+    rules = SafetyRules(sku, range(memory.base, memory.base + memory.size))
     where: tuple[str, int] | None = None
     try:
         spans = _spans(recording, rules.tables)
@@ -75,11 +77,11 @@ def verify(recording: Recording, device: str, sku: Sku, memory: Memory) -> None:
         raise Refused(f"the recording is unsafe in {place}: {error}; do not trust its recorder") from None
 
 
-def _spans(recording: Recording, tables: Tables) -> list[tuple[int, int]]:
+def _spans(recording: RecordingBody, tables: PageTableRules) -> list[tuple[int, int]]:
     """Where the host's data goes."""
     bindings = [*recording.weights, *recording.inputs, *recording.outputs]
     if recording.status_address is not None:
-        bindings.append(Binding(recording.status_address, "uint8", (STATUS_SIZE,)))
+        bindings.append(TensorBinding(recording.status_address, "uint8", (STATUS_SIZE,)))
     for binding in bindings:
         if binding.dtype not in ITEM_SIZES or len(binding.shape) > MAX_RANK or min((0, *binding.shape)) < 0:
             raise Refused("one has an unknown type or an impossible shape")

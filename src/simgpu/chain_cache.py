@@ -8,19 +8,19 @@ import bisect
 from collections.abc import Hashable, Iterable
 
 from gpuspec import jobs
-from gpuspec.faults import Code
+from gpuspec.faults import ExceptionCode
 from simgpu.engine import Kernel
 from simgpu.memory import PhysicalMemory
-from simgpu.shader_cores import Cores
+from simgpu.shader_cores import ShaderCores
 
 Extent = tuple[int, int]  # a physical address and a size
 
 _MAX_JOBS = 1 << 16  # in one cache
 _MAX_GAP = 128  # descriptors and shaders are aligned, and one comparison is cheaper than two
-_DONE = jobs.OUTCOME.pack(Code.DONE, 0, 0)
+_DONE = jobs.OUTCOME.pack(ExceptionCode.DONE, 0, 0)
 
 
-class Trace:
+class ChainTrace:
     """What the jobs of a running chain have fetched and done so far."""
 
     def __init__(self) -> None:
@@ -33,8 +33,10 @@ class Trace:
         self.microseconds = 0.0
 
 
-class Chain:
-    def __init__(self, trace: Trace, images: list[tuple[int, bytes]], memory: PhysicalMemory, cores: Cores):
+class CachedChain:
+    def __init__(
+        self, trace: ChainTrace, images: list[tuple[int, bytes]], memory: PhysicalMemory, cores: ShaderCores
+    ):
         self.microseconds = trace.microseconds
         self._images = images
         self._memory = memory
@@ -58,23 +60,23 @@ class Chain:
 class ChainCache:
     """One for each address space."""
 
-    def __init__(self, memory: PhysicalMemory, cores: Cores) -> None:
-        self.chains: dict[Hashable, Chain] = {}
+    def __init__(self, memory: PhysicalMemory, cores: ShaderCores) -> None:
+        self.chains: dict[Hashable, CachedChain] = {}
         self._memory = memory
         self._cores = cores
-        self._running: dict[int, Trace] = {}
+        self._running: dict[int, ChainTrace] = {}
         self._jobs = 0
 
-    def begin(self, slot: int) -> Trace:
-        trace = self._running[slot] = Trace()
+    def begin(self, slot: int) -> ChainTrace:
+        trace = self._running[slot] = ChainTrace()
         return trace
 
-    def keep(self, key: Hashable, trace: Trace) -> None:
+    def keep(self, key: Hashable, trace: ChainTrace) -> None:
         if not trace.repeatable or self._jobs + len(trace.kernels) > _MAX_JOBS:
             return
         images = self._images(trace.fetched)
         if images and not _overlap(images, trace.read | trace.written):
-            self.chains[key] = Chain(trace, images, self._memory, self._cores)
+            self.chains[key] = CachedChain(trace, images, self._memory, self._cores)
             self._jobs += len(trace.kernels)
 
     def invalidate(self) -> None:

@@ -18,7 +18,7 @@ class Event:
         self.action = None
 
 
-class Clock:
+class VirtualClock:
     """Counts microseconds."""
 
     def __init__(self, seed: int | None) -> None:

@@ -5,15 +5,15 @@ from typing import Literal, NamedTuple
 Kind = Literal["fault", "hang"]
 
 
-class Injection(NamedTuple):
+class InjectedFault(NamedTuple):
     """One chain of jobs fails, or never ends. Chains are counted from 1, across resets."""
 
     kind: Kind
     chain: int
 
 
-class Injector:
-    def __init__(self, injection: Injection | None) -> None:
+class FaultInjector:
+    def __init__(self, injection: InjectedFault | None) -> None:
         self._injection = injection
         self._chains = 0
 

@@ -9,22 +9,22 @@ from gpuspec.registers import (
     LINE_BASE,
     GpuCommand,
     GpuIrq,
+    IrqLine,
     IrqReg,
-    Line,
     Reg,
 )
 from gpuspec.skus import Sku
 from simgpu.chain_cache import ChainCache
-from simgpu.clock import Clock
+from simgpu.clock import VirtualClock
 from simgpu.engine import Engine
 from simgpu.engine.reference import NumpyEngine
-from simgpu.fault_injection import Injection, Injector
+from simgpu.fault_injection import FaultInjector, InjectedFault
 from simgpu.job_slots import JobSlot
 from simgpu.memory import DEFAULT_SIZE, PhysicalMemory
 from simgpu.mmu import AddressSpace
 from simgpu.power import Power
 from simgpu.register_file import Interrupts, RegisterFile
-from simgpu.shader_cores import Cores
+from simgpu.shader_cores import ShaderCores
 
 _ACCESS_US = 0.5
 _RESET_US = 41.0
@@ -63,13 +63,13 @@ class SimulatedGpu:
         memory_size: int = DEFAULT_SIZE,
         seed: int | None = None,
         engine: Engine | None = None,
-        injection: Injection | None = None,
+        injection: InjectedFault | None = None,
     ) -> None:
         self.sku = sku
-        self.cores = Cores(engine or NumpyEngine())
+        self.cores = ShaderCores(engine or NumpyEngine())
         self.memory = PhysicalMemory(memory_size, self.cores.engine.release)
-        self._injector = Injector(injection)
-        self.clock = Clock(seed)
+        self._injector = FaultInjector(injection)
+        self.clock = VirtualClock(seed)
         self._reset()
 
     def read(self, register: int) -> int:
@@ -117,8 +117,11 @@ class SimulatedGpu:
         registers.make_writable(*_PLAIN_STORAGE)
         registers.on_write[Reg.GPU_COMMAND] = self._command
         registers.on_write[Reg.JM_CONFIG] = self._configure_job_manager
-        self._interrupts = Interrupts(registers, Line.GPU)
-        job_interrupts, mmu_interrupts = Interrupts(registers, Line.JOB), Interrupts(registers, Line.MMU)
+        self._interrupts = Interrupts(registers, IrqLine.GPU)
+        job_interrupts, mmu_interrupts = (
+            Interrupts(registers, IrqLine.JOB),
+            Interrupts(registers, IrqLine.MMU),
+        )
         power = Power(registers, clock, self._interrupts)
         spaces = [
             AddressSpace(

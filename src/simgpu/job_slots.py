@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from gpuspec.faults import Code, Fault
+from gpuspec.faults import ExceptionCode, Fault
 from gpuspec.registers import (
     CONFIG_CHAIN_FLAG,
     CONFIG_NO_WRITE_BACK,
@@ -16,19 +16,19 @@ from gpuspec.registers import (
     slot_base,
 )
 from gpuspec.skus import Sku
-from simgpu.chain_cache import Trace
-from simgpu.clock import Clock, Event
-from simgpu.fault_injection import Injector
+from simgpu.chain_cache import ChainTrace
+from simgpu.clock import Event, VirtualClock
+from simgpu.fault_injection import FaultInjector
 from simgpu.job_execution import Dispatch, run_job
 from simgpu.mmu import AddressSpace, PageFault
 from simgpu.power import Power
 from simgpu.register_file import Interrupts, RegisterFile
-from simgpu.shader_cores import Cores
+from simgpu.shader_cores import ShaderCores
 
 _START_US = 12.0
 _LONGEST_CHAIN = 1 << 16  # a job's index has 16 bits, so a longer chain is a cycle
 _NEXT = SlotReg.HEAD_NEXT_LO - SlotReg.HEAD_LO
-_START, _RUNNING, _DONE = int(SlotCommand.START), int(Code.RUNNING), int(Code.DONE)
+_START, _RUNNING, _DONE = int(SlotCommand.START), int(ExceptionCode.RUNNING), int(ExceptionCode.DONE)
 _LATCHED = (
     SlotReg.HEAD_LO,
     SlotReg.HEAD_LO + HI,
@@ -45,12 +45,12 @@ class JobSlot:
         number: int,
         sku: Sku,
         registers: RegisterFile,
-        clock: Clock,
+        clock: VirtualClock,
         interrupts: Interrupts,
         power: Power,
         spaces: Sequence[AddressSpace],
-        cores: Cores,
-        injector: Injector,
+        cores: ShaderCores,
+        injector: FaultInjector,
     ) -> None:
         self._number = number
         self._base = slot_base(number)
@@ -68,7 +68,7 @@ class JobSlot:
         self._spaces = spaces
         self._cores = cores
         self._injector = injector
-        self._trace = Trace()
+        self._trace = ChainTrace()
         self._event: Event | None = None
         self._jobs_run = 0
         self._failed = False  # until its interrupt is cleared, a failure holds the next chain back
@@ -109,7 +109,7 @@ class JobSlot:
         registers[self._status] = _RUNNING
         self._jobs_run = 0
         if (injected := self._injector.next_chain()) != "hang":
-            first = partial(self._finish, Code.BUS_FAULT) if injected else self._run_next_job
+            first = partial(self._finish, ExceptionCode.BUS_FAULT) if injected else self._run_next_job
             self._event = self._clock.after(self._clock.jittered(_START_US), first)
 
     def _run_next_job(self) -> None:
@@ -141,11 +141,11 @@ class JobSlot:
 
     def _check_settings(self, config: int, cores: int) -> AddressSpace:
         if config & CONFIG_SPACE_MASK >= len(self._spaces):
-            raise Fault(Code.BAD_CONFIGURATION)
+            raise Fault(ExceptionCode.BAD_CONFIGURATION)
         if not cores or cores & ~self._sku.core_mask:
-            raise Fault(Code.AFFINITY_FAULT)
+            raise Fault(ExceptionCode.AFFINITY_FAULT)
         if cores & ~self._power.usable(Domain.SHADER) or not self._power.usable(Domain.L2):
-            raise Fault(Code.POWER_FAULT)
+            raise Fault(ExceptionCode.POWER_FAULT)
         return self._spaces[config & CONFIG_SPACE_MASK]
 
     def _decode_and_run(self, space: AddressSpace, config: int, cores: int) -> tuple[int, float]:
@@ -153,7 +153,7 @@ class JobSlot:
             self._trace = space.cache.begin(self._number)
         self._jobs_run += 1
         if self._jobs_run > _LONGEST_CHAIN:
-            raise Fault(Code.BAD_CONFIGURATION)
+            raise Fault(ExceptionCode.BAD_CONFIGURATION)
         dispatch = Dispatch(
             space=space,
             gpu_id=self._sku.gpu_id,
@@ -171,7 +171,7 @@ class JobSlot:
             return
         flag = bool(self._registers[self._config] & CONFIG_CHAIN_FLAG)
         if command <= SlotCommand.HARD_STOP or flag == (command >= SlotCommand.SOFT_STOP_IF_FLAG_1):
-            self._halt(Code.HARD_STOPPED if command & 1 else Code.SOFT_STOPPED)
+            self._halt(ExceptionCode.HARD_STOPPED if command & 1 else ExceptionCode.SOFT_STOPPED)
 
     def _halt(self, code: int) -> None:
         self._finish(code)

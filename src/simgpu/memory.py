@@ -8,9 +8,9 @@ import contextlib
 import mmap
 from collections.abc import Callable, Set
 
-from gpuspec.faults import Code, Fault
+from gpuspec.faults import ExceptionCode, Fault
 from grt_trust.os.process_limits import sparse_mapping
-from simgpu.engine import Buffer
+from simgpu.engine import JobBuffer
 
 BASE = 0x8000_0000
 DEFAULT_SIZE = 4 << 30
@@ -60,20 +60,20 @@ class PhysicalMemory:
         self._admit_gpu(address, size, writing)
         return self.bus_view(address, size) if writing else self.bus_view(address, size).toreadonly()
 
-    def kernel_buffer(self, address: int, size: int, writing: bool) -> Buffer:
+    def kernel_buffer(self, address: int, size: int, writing: bool) -> JobBuffer:
         """As `gpu_view`, but for the engine, which may keep what it has of the range."""
         if not self.is_secure(address, size):
-            return Buffer(self.gpu_view(address, size, writing))
+            return JobBuffer(self.gpu_view(address, size, writing))
         self._admit_gpu(address, size, writing)
         data = self._bytes[address - self.base : address - self.base + size]
-        return Buffer(data if writing else data.toreadonly(), address)
+        return JobBuffer(data if writing else data.toreadonly(), address)
 
     def _admit_gpu(self, address: int, size: int, writing: bool) -> None:
         """The GPU's side of the access controller."""
         if not self.open_to_gpu and self.stray_access is None:
             self.stray_access = address
         if not (self.open_to_gpu and self.holds(address, size)):
-            raise Fault(Code.BUS_FAULT, address)
+            raise Fault(ExceptionCode.BUS_FAULT, address)
         if writing:
             self._written.add((address, size))
 

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import partial
 
 from gpuspec import pagetables
-from gpuspec.faults import Access, Code, Fault
+from gpuspec.faults import AccessType, ExceptionCode, Fault
 from gpuspec.pagetables import ADDRESS_MASK, LEVEL_SHIFTS, Leaf, TableFormat
 from gpuspec.registers import HI, SpaceCommand, SpaceReg, space_base
 from gpuspec.skus import Sku
 from simgpu.chain_cache import ChainCache
-from simgpu.clock import Clock
+from simgpu.clock import VirtualClock
 from simgpu.memory import PhysicalMemory
 from simgpu.register_file import Interrupts, RegisterFile
 
@@ -31,7 +31,7 @@ class AddressSpace:
         number: int,
         sku: Sku,
         registers: RegisterFile,
-        clock: Clock,
+        clock: VirtualClock,
         interrupts: Interrupts,
         memory: PhysicalMemory,
         cache: ChainCache,
@@ -49,14 +49,14 @@ class AddressSpace:
         self._root = 0
         self._locked = range(0)
         self._tlb: dict[tuple[int, int], Leaf] = {}  # by level and virtual page number at that level
-        self._ranges: dict[tuple[int, int, Access], Extents] = {}
+        self._ranges: dict[tuple[int, int, AccessType], Extents] = {}
         settings = [SpaceReg.TRANSTAB_LO, SpaceReg.MEMATTR_LO, SpaceReg.LOCKADDR_LO]
         if sku.has_aarch64_tables:
             settings.append(SpaceReg.TRANSCFG_LO)
         registers.make_writable(*(self._base + low + half for low in settings for half in (0, HI)))
         registers.on_write[self._base + SpaceReg.COMMAND] = self._command
 
-    def translate(self, virtual: int, size: int, access: Access) -> Extents:
+    def translate(self, virtual: int, size: int, access: AccessType) -> Extents:
         """The physical (address, size) runs behind a virtual range."""
         if self._identity:
             return [(virtual, size)]
@@ -64,16 +64,16 @@ class AddressSpace:
             extents = self._ranges[virtual, size, access] = self._translate_pages(virtual, size, access)
         return extents
 
-    def read(self, virtual: int, size: int, access: Access = Access.READ) -> bytes:
+    def read(self, virtual: int, size: int, access: AccessType = AccessType.READ) -> bytes:
         return b"".join(self.memory.gpu_view(*extent) for extent in self.translate(virtual, size, access))
 
     def write(self, virtual: int, data: bytes | bytearray) -> None:
         done = 0
-        for address, size in self.translate(virtual, len(data), Access.WRITE):
+        for address, size in self.translate(virtual, len(data), AccessType.WRITE):
             self.memory.gpu_view(address, size, writing=True)[:] = data[done : done + size]
             done += size
 
-    def _translate_pages(self, virtual: int, size: int, access: Access) -> Extents:
+    def _translate_pages(self, virtual: int, size: int, access: AccessType) -> Extents:
         extents: Extents = []
         end = virtual + size
         while virtual < end:
@@ -87,9 +87,9 @@ class AddressSpace:
             virtual += length
         return extents
 
-    def _leaf(self, virtual: int, access: Access) -> Leaf:
+    def _leaf(self, virtual: int, access: AccessType) -> Leaf:
         if self._format is None:
-            raise Fault(Code.BUS_FAULT, virtual)
+            raise Fault(ExceptionCode.BUS_FAULT, virtual)
         for level in (3, 2, 1):
             if leaf := self._tlb.get((level, virtual >> LEVEL_SHIFTS[level])):
                 break
@@ -97,13 +97,17 @@ class AddressSpace:
             try:
                 leaf = pagetables.walk(self._read_entry, self._format, self._root, virtual)
             except Fault as fault:
-                if fault.code < Code.TRANSLATION_FAULT:
+                if fault.code < ExceptionCode.TRANSLATION_FAULT:
                     raise
                 raise self._report(fault.code, virtual, access) from None
             self._tlb[leaf.level, virtual >> LEVEL_SHIFTS[leaf.level]] = leaf
-        allowed = {Access.READ: leaf.readable, Access.WRITE: leaf.writable, Access.EXECUTE: leaf.executable}
+        allowed = {
+            AccessType.READ: leaf.readable,
+            AccessType.WRITE: leaf.writable,
+            AccessType.EXECUTE: leaf.executable,
+        }
         if not allowed[access]:
-            raise self._report(Code.PERMISSION_FAULT + leaf.level, virtual, access)
+            raise self._report(ExceptionCode.PERMISSION_FAULT + leaf.level, virtual, access)
         return leaf
 
     def _read_entry(self, address: int) -> int | None:
@@ -111,10 +115,10 @@ class AddressSpace:
             return None
         return int.from_bytes(self.memory.gpu_view(address, 8), "little")
 
-    def _report(self, code: int, virtual: int, access: Access) -> PageFault:
+    def _report(self, code: int, virtual: int, access: AccessType) -> PageFault:
         self._registers[self._base + SpaceReg.FAULTSTATUS] = code | access << 8
         self._registers.set_wide(self._base + SpaceReg.FAULTADDRESS_LO, virtual)
-        bus_error = code & ~3 == Code.WALK_BUS_FAULT
+        bus_error = code & ~3 == ExceptionCode.WALK_BUS_FAULT
         self._interrupts.signal(1 << (self._number + (16 if bus_error else 0)))
         return PageFault(code, virtual)
 

@@ -3,14 +3,14 @@
 from functools import partial
 
 from gpuspec.registers import Domain, GpuIrq, PowerReg
-from simgpu.clock import Clock
+from simgpu.clock import VirtualClock
 from simgpu.register_file import Interrupts, RegisterFile
 
 _TRANSITION_US = {Domain.SHADER: 31.0, Domain.TILER: 8.0, Domain.L2: 8.0}
 
 
 class Power:
-    def __init__(self, registers: RegisterFile, clock: Clock, interrupts: Interrupts) -> None:
+    def __init__(self, registers: RegisterFile, clock: VirtualClock, interrupts: Interrupts) -> None:
         self._registers = registers
         self._clock = clock
         self._interrupts = interrupts

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 
-from gpuspec.registers import HI, LINE_BASE, IrqReg, Line
+from gpuspec.registers import HI, LINE_BASE, IrqLine, IrqReg
 
 
 class RegisterFile(defaultdict[int, int]):
@@ -26,7 +26,7 @@ class RegisterFile(defaultdict[int, int]):
 
 
 class Interrupts:
-    def __init__(self, registers: RegisterFile, line: Line) -> None:
+    def __init__(self, registers: RegisterFile, line: IrqLine) -> None:
         self._registers = registers
         base = LINE_BASE[line]
         self._raw, self._mask, self._status = base + IrqReg.RAWSTAT, base + IrqReg.MASK, base + IrqReg.STATUS

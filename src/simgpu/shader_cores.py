@@ -5,7 +5,7 @@ from time import perf_counter
 from simgpu.engine import Engine, Kernel
 
 
-class Cores:
+class ShaderCores:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.busy_seconds = 0.0  # of real time, in kernels

@@ -8,11 +8,11 @@ from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
-from gpuspec.faults import Code, Fault
+from gpuspec.faults import ExceptionCode, Fault
 from gpuspec.pagetables import PAGE_SIZE
 from gpuspec.registers import Domain, GpuCommand, PowerReg, Reg
 from gpuspec.skus import Sku
-from simgpu.clock import Clock, Event
+from simgpu.clock import Event, VirtualClock
 from simgpu.gpu import SimulatedGpu
 from simgpu.job_slots import JobSlot
 
@@ -33,7 +33,7 @@ def is_reset(register: int, value: int) -> bool:
     return register == Reg.GPU_COMMAND and value in (GpuCommand.SOFT_RESET, GpuCommand.HARD_RESET)
 
 
-class _StoppedClock(Clock):
+class _StoppedClock(VirtualClock):
     """No event happens by itself."""
 
     def __init__(self) -> None:
@@ -65,7 +65,7 @@ class _DrySlot(JobSlot):
         except Fault as fault:
             self._finish(fault.code)
         else:
-            self._finish(Code.DONE)
+            self._finish(ExceptionCode.DONE)
 
     def _halt(self, code: int) -> None:
         if self._halting:

@@ -13,7 +13,7 @@ from gpuspec.registers import Reg
 from gpuspec.skus import SKUS
 from grt.home.folder import Home
 from grt.model import Model
-from grt.recordings.provider import Device
+from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
 from simgpu.engine import Engine
 from simgpu.gpu import SimulatedGpu
@@ -37,7 +37,7 @@ ACCESSES = [
 
 @pytest.fixture
 def device(served):
-    with Device(Home(served[0].home), served[1]) as device:
+    with RecordingProvider(Home(served[0].home), served[1]) as device:
         yield device
 
 

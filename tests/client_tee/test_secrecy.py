@@ -13,13 +13,13 @@ from onnx import helper
 import grt
 from client_tee.protocol.commands import BusAccess, BusValue
 from cloud_recorder.server.daemon import listen, running
-from cloud_recorder.server.settings import Settings
-from cloud_recorder.server.tls_socket import Line
+from cloud_recorder.server.settings import RecorderSettings
+from cloud_recorder.server.tls_socket import TlsSocket
 from gpushim import messages
 from gpushim.modes import MODES
 from grt.home.folder import Home
 from grt.model import Model
-from grt.recordings.provider import Device
+from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
 from grt_trust.attestation.policy import load_policy
 from grt_trust.os.compression import inflate
@@ -55,7 +55,7 @@ def cloud(tmp_path, monkeypatch, caplog):
     home = Home(tmp_path / "home")
     home.ensure()
     seen = SimpleNamespace(home=home, relayed=bytearray(), heard=[], link_lasts=None)
-    feed, drain, receive = Channel.feed, Channel.drain, Line.receive
+    feed, drain, receive = Channel.feed, Channel.drain, TlsSocket.receive
 
     def watched_feed(channel, ciphertext):
         seen.relayed += ciphertext
@@ -73,11 +73,11 @@ def cloud(tmp_path, monkeypatch, caplog):
 
     monkeypatch.setattr(Channel, "feed", watched_feed)
     monkeypatch.setattr(Channel, "drain", watched_drain)
-    monkeypatch.setattr(Line, "receive", fragile_receive)
+    monkeypatch.setattr(TlsSocket, "receive", fragile_receive)
     done = threading.Event()
 
     async def serve(listener):
-        async with running(home.folder, listener, Settings()):
+        async with running(home.folder, listener, RecorderSettings()):
             await asyncio.to_thread(done.wait)
 
     with listen("127.0.0.1", 0) as listener:
@@ -112,7 +112,7 @@ def body_of(recording, home):
 
 def test_no_mode_lets_a_weight_an_input_or_a_name_out(cloud, capfd, caplog):
     (large, x), (small, _) = marked(50_000), marked(3)
-    with Device(cloud.home, cloud.url) as device:
+    with RecordingProvider(cloud.home, cloud.url) as device:
         recordings = [device.record(large.skeleton, RecordOptions())]
         for mode in MODES:
             device.tee.open(recordings[0].data)
@@ -136,7 +136,7 @@ def test_no_mode_lets_a_weight_an_input_or_a_name_out(cloud, capfd, caplog):
 def test_a_pinned_value_reaches_the_recorder_but_not_the_link(cloud):
     feeds = {"x": np.zeros(4, np.float32), "limit": np.frombuffer(PINNED, np.float32).reshape(())}
     model = graph_model([helper.make_node("Min", ["x", "limit"], ["y"])], feeds)
-    with Device(cloud.home, cloud.url) as device:
+    with RecordingProvider(cloud.home, cloud.url) as device:
         split = Model.load(model).split({}, {}, {"limit": feeds["limit"]})
         recording = device.record(split.skeleton, RecordOptions())
     assert PINNED in expanded(cloud.heard) and PINNED in body_of(recording, cloud.home)
@@ -146,7 +146,7 @@ def test_a_pinned_value_reaches_the_recorder_but_not_the_link(cloud):
 def test_a_lost_link_yields_nothing_signed_and_harms_no_later_recording(cloud, caplog, monkeypatch):
     monkeypatch.setenv("GRT_RETRY_SECONDS", "1")
     split, x = marked(3)
-    with Device(cloud.home, cloud.url) as device:
+    with RecordingProvider(cloud.home, cloud.url) as device:
         cloud.link_lasts = 100
         with pytest.raises(grt.LinkError, match="was lost"):
             device.record(split.skeleton, RecordOptions("naive"))
@@ -161,7 +161,7 @@ def test_a_lost_link_yields_nothing_signed_and_harms_no_later_recording(cloud, c
 def test_a_lost_link_leaves_the_gpu_scrubbed_and_unlocked(cloud, monkeypatch):
     monkeypatch.setenv("GRT_RETRY_SECONDS", "1")
     cloud.link_lasts = 100
-    with Device(cloud.home, cloud.url) as device:
+    with RecordingProvider(cloud.home, cloud.url) as device:
         with pytest.raises(grt.LinkError, match="was lost"):
             device.record(marked(3)[0].skeleton, RecordOptions("naive"))
         device.tee.invoke(BusAccess("read memory", BASE, SIZE), BusValue)
@@ -180,6 +180,6 @@ def test_a_request_outside_tls_is_not_heard(cloud):
 
     assert len(asyncio.run(answers())) <= 7, "at most a TLS alert"
     assert not cloud.heard
-    with Device(cloud.home, cloud.url) as device:
+    with RecordingProvider(cloud.home, cloud.url) as device:
         device.record(split.skeleton, RecordOptions())
     assert cloud.heard

@@ -9,14 +9,14 @@ from msgspec.structs import replace
 
 from client_tee.protocol.commands import Failure, Open, Opened
 from client_tee.recording_session import RecordingSession
-from client_tee.service import Service
+from client_tee.service import TeeService
 from gpushim import messages
-from gpushim.recording_stats import CloudTally
+from gpushim.recording_stats import CloudStats
 from gpuspec.skus import DEFAULT_SKU
 from grt_trust.attestation.authority import provision
 from grt_trust.boot.measurement import measure
 from grt_trust.errors import Refused
-from grt_trust.identity import Device, Recorder
+from grt_trust.identity import DeviceIdentity, RecorderIdentity
 from grt_trust.signed_file import sign
 from grt_trust.tls import Channel
 from replayer.actions import WriteMemory
@@ -35,7 +35,7 @@ UNSAFE = "unsafe in set-up, action 0"
 def signed(tmp_path_factory):
     """A device, and from its own recorder an honest recording and one that writes normal memory."""
     provision(folder := tmp_path_factory.mktemp("home"), DEFAULT_SKU)
-    device, signer = Device.load(folder), Recorder.load(folder).signer
+    device, signer = DeviceIdentity.load(folder), RecorderIdentity.load(folder).signer
     honest = replace(
         parse_verified(hostile.honest_recording()),
         device=device.id,
@@ -50,7 +50,7 @@ def signed(tmp_path_factory):
 def test_an_unsafe_recording_is_not_opened(signed):
     device, honest, unsafe = signed
     settings = SimpleNamespace(secure_mib=4096, injection=None)
-    service = Service(device, memoryview(bytearray()), settings, NumpyEngine())
+    service = TeeService(device, memoryview(bytearray()), settings, NumpyEngine())
     assert isinstance(service.answer(Open(honest)), Opened)
     refusal = service.answer(Open(unsafe))
     assert isinstance(refusal, Failure) and refusal.blame == "trust" and UNSAFE in refusal.reason
@@ -62,7 +62,7 @@ def test_an_unsafe_recording_is_not_accepted_from_a_recorder(signed, monkeypatch
     monkeypatch.setattr(Channel, "feed", lambda _, message: [message])
 
     def finish(recording):
-        return session.deliver(messages.encode(messages.Finished(recording, b"", CloudTally(0))))
+        return session.deliver(messages.encode(messages.Finished(recording, b"", CloudStats(0))))
 
     assert finish(honest).recorded.recording == honest
     with pytest.raises(Refused, match=UNSAFE):

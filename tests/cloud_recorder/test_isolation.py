@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from cloud_recorder.server.metrics import Metrics
-from cloud_recorder.server.settings import Settings
+from cloud_recorder.server.settings import RecorderSettings
 from cloud_recorder.server.worker_pool import WorkerPool
 from grt_trust.os.confinement import landlock
 from grt_trust.os.confinement.syscalls import ARCHITECTURES
@@ -41,7 +41,7 @@ sys.setprofile(again)
 
 
 async def _confinement_of_a_used_worker():
-    workers = WorkerPool(stack(), Settings(warm_workers=0), Metrics())
+    workers = WorkerPool(stack(), RecorderSettings(warm_workers=0), Metrics())
     async with workers.one() as worker:
         await worker.send(b"a-device")
         await worker.send(b"no hello")

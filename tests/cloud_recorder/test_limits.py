@@ -13,7 +13,7 @@ from onnx import helper
 
 import grt_models
 from gpushim import messages
-from gpushim.messages import Finished, Plan, Request
+from gpushim.messages import Finished, RecordingPlan, Request
 from gpushim.websocket import MAX_CARRIED
 from gpustack import skeleton
 from support.commands import Device, descendants
@@ -108,7 +108,7 @@ def test_workers_and_the_queue(small):
     async def crowd(first, second, third, fourth):
         await until(lambda: not small.metric("grt_recordings_running"))
         async with first.call(small.url) as running, second.call(small.url) as silent:
-            assert [type(await call.hear()) for call in (running, silent)] == [Plan, Plan]
+            assert [type(await call.hear()) for call in (running, silent)] == [RecordingPlan, RecordingPlan]
             async with third.call(small.url) as waiting:
                 await until(lambda: small.metric("grt_recordings_queued") == 1)
                 with small.capped(), pytest.raises(aiohttp.WSServerHandshakeError) as busy:
@@ -131,7 +131,7 @@ def test_one_devices_recordings_at_once(small):
     async def greedy(phone):
         await until(lambda: not small.metric("grt_recordings_running"))
         async with phone.call(small.url) as first, phone.call(small.url) as second:
-            assert [type(await call.hear()) for call in (first, second)] == [Plan, Plan]
+            assert [type(await call.hear()) for call in (first, second)] == [RecordingPlan, RecordingPlan]
             with small.capped():
                 third = await phone.record(small.url)
             assert "2 recordings under way" in third.reason and third.retry_after >= 1
@@ -241,4 +241,4 @@ async def test_a_large_model_does_not_hold_up_the_event_loop(device):
             while not (await asyncio.wait([compiled], timeout=0.1))[0]:
                 before, spent = spent, sum(map(cpu_seconds, workers))
                 running.advance(min(spent - before, 1))
-            assert isinstance(await compiled, Plan), "compiling is no hang"
+            assert isinstance(await compiled, RecordingPlan), "compiling is no hang"

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import aiohttp
 from aiohttp import test_utils, web
 
-from cloud_recorder.server.tls_socket import Line
+from cloud_recorder.server.tls_socket import TlsSocket
 
 
 def test_a_cancelled_flush_loses_nothing_and_all_comes_in_small_pieces():
@@ -18,7 +18,7 @@ def test_a_cancelled_flush_loses_nothing_and_all_comes_in_small_pieces():
     async def speak(request):
         request.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
         await (websocket := web.WebSocketResponse(compress=False)).prepare(request)
-        line = Line(websocket, SimpleNamespace(drain=lambda: ciphertexts.pop(0)))
+        line = TlsSocket(websocket, SimpleNamespace(drain=lambda: ciphertexts.pop(0)))
         _, stuck = await asyncio.wait([asyncio.create_task(line.flush())], timeout=0.3)
         for task in stuck:
             task.cancel()

@@ -198,9 +198,11 @@ def test_behind_haproxy_a_killed_replica_costs_no_recording_and_histories_are_sh
         stack.callback(balancer.kill)
         home, url = Home(device.home), f"ws://127.0.0.1:{listener.getsockname()[1]}"
 
-        with grt.recordings.provider.Device(home, doomed.url) as first:
+        with grt.recordings.provider.RecordingProvider(home, doomed.url) as first:
             assert first.record(tiny(), RecordOptions()).report["blocking_round_trips"] > 20
-        clients = [stack.enter_context(grt.recordings.provider.Device(home, url)) for _ in range(4)]
+        clients = [
+            stack.enter_context(grt.recordings.provider.RecordingProvider(home, url)) for _ in range(4)
+        ]
 
         killed = threading.Event()
 

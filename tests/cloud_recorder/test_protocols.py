@@ -10,7 +10,7 @@ import pytest
 from aiohttp import WSMsgType, test_utils, web
 
 from cloud_recorder.server.daemon import listen
-from gpushim.messages import Finished, Plan
+from gpushim.messages import Finished, RecordingPlan
 from gpushim.websocket import MAX_UNANSWERED_PINGS, Inbox, Pongs
 from grt.errors import Transient
 from grt.recordings.remote.endpoint import Route
@@ -42,7 +42,7 @@ async def test_the_recorder_answers_pings_at_every_stage(running):
     async with aiohttp.ClientSession() as http:
         await assert_answers_pings(Call(await http.ws_connect(running.url, autoping=False), None))
     async with first.call(running.url) as recording:
-        assert isinstance(await recording.hear(), Plan)
+        assert isinstance(await recording.hear(), RecordingPlan)
         await assert_answers_pings(recording)
         async with second.call(running.url) as queued:
             await until(lambda: running.metric("grt_recordings_queued"))

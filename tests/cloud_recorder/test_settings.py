@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cloud_recorder.server.settings import FIELDS, Settings, gather
+from cloud_recorder.server.settings import FIELDS, RecorderSettings, gather
 from grt_trust.errors import Malformed
 
 
@@ -14,12 +14,14 @@ def of_file(text, encoding="utf-8"):
 def test_a_flag_beats_the_environment_which_beats_the_file():
     file = ("serve.toml", b"format = 1\nworkers = 1\nqueue = 1\nport = 1\n")
     environment = {"GRT_SERVE_WORKERS": "2", "GRT_SERVE_QUEUE": " 2 ", "GRT_SERVE_NODES": "", "PORT": "9"}
-    assert gather(file, environment, {"workers": "3"}) == Settings(workers=3, queue=2, port=1)
+    assert gather(file, environment, {"workers": "3"}) == RecorderSettings(workers=3, queue=2, port=1)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_reads_the_same_however_it_was_saved(encoding):
-    assert of_file('host = "::"\r\nidle_seconds = 7.5\r\n', encoding) == Settings(host="::", idle_seconds=7.5)
+    assert of_file('host = "::"\r\nidle_seconds = 7.5\r\n', encoding) == RecorderSettings(
+        host="::", idle_seconds=7.5
+    )
 
 
 @pytest.mark.parametrize(
@@ -56,4 +58,4 @@ def test_any_text_gives_valid_settings_or_a_refusal(name, text):
         except Malformed as error:
             assert str(error).isprintable()
         else:
-            assert msgspec.convert(msgspec.to_builtins(chosen), Settings) == chosen
+            assert msgspec.convert(msgspec.to_builtins(chosen), RecorderSettings) == chosen

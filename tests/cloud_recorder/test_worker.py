@@ -15,7 +15,7 @@ from msgspec.structs import replace
 import grt_models
 from cloud_recorder.drivers import Driver, link
 from cloud_recorder.ipc import worker_messages
-from cloud_recorder.server.settings import Settings
+from cloud_recorder.server.settings import RecorderSettings
 from cloud_recorder.worker.limits import Limits
 from drivershim.rewriter import rewrite
 from gpushim import messages
@@ -26,7 +26,7 @@ from gpustack.toolchain import preprocess
 from grt_trust.os.confinement.syscalls import ARCHITECTURES
 from grt_trust.os.framing import read_frame, write_frame
 from grt_trust.os.memory_files import memory_file
-from replayer.recording import Recording
+from replayer.recording import RecordingBody
 from support.loopback import TracedGpu, hello_for, record, skeleton_of, stack
 
 WORKER = """
@@ -52,7 +52,7 @@ if os.fork():  # a fork's CPU clock starts at zero, however slow the imports wer
 worker.serve(DaemonPipe(0, 1), stack, limits)
 """
 SKELETON = skeleton_of(grt_models.chain(4))
-USUAL_LIMITS = Limits.of(Settings())
+USUAL_LIMITS = Limits.of(RecorderSettings())
 
 
 def converse(first_message, gpu, the_stack=None, patience=60, limits=USUAL_LIMITS, **extra_work):
@@ -76,9 +76,10 @@ def converse(first_message, gpu, the_stack=None, patience=60, limits=USUAL_LIMIT
         write_frame(supervisor.stdin.fileno(), b"a-device")
         write_frame(supervisor.stdin.fileno(), first_message)
         while not isinstance(
-            note := worker_messages.unpack(read_frame(supervisor.stdout.fileno())), worker_messages.Unsigned
+            note := worker_messages.unpack(read_frame(supervisor.stdout.fileno())),
+            worker_messages.UnsignedRecording,
         ):
-            if isinstance(note, worker_messages.Alive):
+            if isinstance(note, worker_messages.Heartbeat):
                 continue
             if isinstance(note, worker_messages.KernelLog):
                 log += note.lines
@@ -88,7 +89,7 @@ def converse(first_message, gpu, the_stack=None, patience=60, limits=USUAL_LIMIT
                 for reply in shim.execute(message):
                     with contextlib.suppress(BrokenPipeError):
                         write_frame(supervisor.stdin.fileno(), messages.encode(reply))
-    return msgspec.msgpack.decode(note.body, type=Recording), log, shim.tally
+    return msgspec.msgpack.decode(note.body, type=RecordingBody), log, shim.tally
 
 
 def ask(request, gpu=None, **options):
@@ -142,7 +143,7 @@ def test_a_driver_that_dies_of_a_wrong_prediction_is_restarted(misbehaviour):
     clean, *_ = ask(Request(SKELETON, "md"), the_stack=fragile)
     request = Request(SKELETON, "pipelined", injected_mispredictions=2)
     recording, _, tally = ask(request, the_stack=fragile, patience=3)
-    assert isinstance(recording, Recording)
+    assert isinstance(recording, RecordingBody)
     assert recording == clean
     assert "kernel:crash" in tally.awaited_by_origin
 
@@ -195,7 +196,7 @@ def test_a_device_that_does_not_say_hello_is_refused(message):
 def outcome_under(limits, request=None, gpu=None, **extra_work):
     """None for a recording, or else the reason for the refusal."""
     outcome, *_ = ask(request or Request(SKELETON, "pipelined"), gpu, limits=limits, **extra_work)
-    if isinstance(outcome, Recording):
+    if isinstance(outcome, RecordingBody):
         return None
     assert (outcome.blame, outcome.reason.count("\n")) == ("input", 0)
     return outcome.reason

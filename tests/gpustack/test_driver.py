@@ -4,7 +4,7 @@ import itertools
 import pytest
 
 from gpuspec import jobs, pagetables
-from gpuspec.faults import Access, Code, Fault
+from gpuspec.faults import AccessType, ExceptionCode, Fault
 from gpuspec.jobs import JobType, ValueKind
 from gpuspec.pagetables import ADDRESS_MASK, TableFormat
 from gpuspec.registers import Domain, PowerReg, Reg, SlotReg, SpaceReg, register_name, slot_base, space_base
@@ -87,16 +87,16 @@ class Client:
         self.commands = self.allocate(4096, MemoryFlag.COMMANDS)
 
     def allocate(self, size, flags=MemoryFlag.DATA):
-        allocation = uapi.Allocation(size, flags)
+        allocation = uapi.AllocateRequest(size, flags)
         self.stack.kernel.ioctl(uapi.MEM_ALLOC, allocation)
         return allocation
 
     def free(self, allocation):
-        self.stack.kernel.ioctl(uapi.MEM_FREE, uapi.Release(allocation.gpu_address))
+        self.stack.kernel.ioctl(uapi.MEM_FREE, uapi.ReleaseRequest(allocation.gpu_address))
 
     def run(self, descriptor=None):
         self.stack.memory.write(self.commands.dma_address, descriptor or jobs.pack_header(JobType.NULL))
-        request = uapi.Submit(self.commands.gpu_address)
+        request = uapi.SubmitRequest(self.commands.gpu_address)
         self.stack.kernel.ioctl(uapi.SUBMIT, request)
         return request
 
@@ -158,7 +158,7 @@ def test_closing_the_file_frees_all_that_is_left():
         for _ in range(3):
             client = Client(stack)
             assert client.allocate(5 << 20).dma_address == stack.memory.base + (2 << 20)
-            assert client.run().status == Code.DONE
+            assert client.run().status == ExceptionCode.DONE
             stack.registers.take()
             stack.kernel.remove()
             assert written(stack.registers.trace, "AS0_LOCKADDR_LO")[2:] == [0x2B]
@@ -216,7 +216,7 @@ def test_a_block_can_replace_pages_and_reused_memory_is_zero(sku):
             region = client.allocate(size)
             offset = last * (size - 1)
             assert stack.memory.read(region.dma_address, size) == bytes(size)
-            assert client.poke(region.gpu_address + offset, 9).status == Code.DONE
+            assert client.poke(region.gpu_address + offset, 9).status == ExceptionCode.DONE
             assert stack.memory.read(region.dma_address + offset, 1) == b"\x09"
             client.free(region)
 
@@ -227,14 +227,14 @@ def test_an_mmu_fault_fails_the_job_and_the_next_one_runs(sku):
         client = Client(stack)
         code, data = client.allocate(1, MemoryFlag.CODE), client.allocate(1)
         for address, fault in (
-            (0x5000, Code.TRANSLATION_FAULT + 1),
-            (code.gpu_address, Code.PERMISSION_FAULT + 3),
+            (0x5000, ExceptionCode.TRANSLATION_FAULT + 1),
+            (code.gpu_address, ExceptionCode.PERMISSION_FAULT + 3),
         ):
             result = client.poke(address, 1)
-            assert (result.status, result.fault_address) == (Code.BUS_FAULT, address)
-            assert result.fault_status == fault | Access.WRITE << 8
+            assert (result.status, result.fault_address) == (ExceptionCode.BUS_FAULT, address)
+            assert result.fault_status == fault | AccessType.WRITE << 8
         result = client.poke(data.gpu_address, 1)
-        assert (result.status, result.fault_status) == (Code.DONE, 0)
+        assert (result.status, result.fault_status) == (ExceptionCode.DONE, 0)
 
 
 @pytest.mark.parametrize("flushes", [True, False])
@@ -248,14 +248,14 @@ def test_a_driver_that_skips_the_tlb_flush_writes_to_freed_memory(flushes):
         client.poke(region.gpu_address, 1)
         client.free(region)
         outcome = client.poke(region.gpu_address, 2).status, stack.memory.read(region.dma_address, 1)
-    assert outcome == ((Code.BUS_FAULT, b"\1") if flushes else (Code.DONE, b"\2"))
+    assert outcome == ((ExceptionCode.BUS_FAULT, b"\1") if flushes else (ExceptionCode.DONE, b"\2"))
 
 
 @pytest.mark.parametrize("powers_up", [True, False])
 def test_a_driver_that_skips_the_power_up_runs_no_job(powers_up):
     library = None if powers_up else edited("gpu.c", "return mali_power_up(mali);", "return 0;")
     with native_stack(G71, library=library) as stack:
-        assert Client(stack).run().status == (Code.DONE if powers_up else Code.POWER_FAULT)
+        assert Client(stack).run().status == (ExceptionCode.DONE if powers_up else ExceptionCode.POWER_FAULT)
 
 
 def test_a_job_that_ignores_the_hard_stop_still_ends_in_a_reset():
@@ -267,12 +267,12 @@ def test_a_job_that_ignores_the_hard_stop_still_ends_in_a_reset():
         assert stack.kernel.call("host_clock_ns") == 600_100 * 10**6
         assert "ignores a hard stop" in stack.log[-1]
         lost.clear()
-        assert client.run().status == Code.DONE
+        assert client.run().status == ExceptionCode.DONE
 
 
 def test_a_soft_reset_that_hangs_becomes_a_hard_one():
     with native_stack(G71, registers=faulty(dropped=lambda *write: write == (Reg.GPU_COMMAND, 1))) as stack:
-        assert Client(stack).run().status == Code.DONE
+        assert Client(stack).run().status == ExceptionCode.DONE
     assert written(stack.registers.trace, "GPU_COMMAND") == [2]
 
 
@@ -314,12 +314,12 @@ def test_the_wait_for_the_mmu_is_bounded():
 @pytest.mark.parametrize(
     ("request_number", "argument", "error"),
     [
-        (uapi.MEM_ALLOC, uapi.Allocation(0), errno.EINVAL),
-        (uapi.MEM_ALLOC, uapi.Allocation(1, MemoryFlag.CODE | MemoryFlag.COMMANDS), errno.EINVAL),
-        (uapi.MEM_ALLOC, uapi.Allocation(1 << 30), errno.ENOMEM),
-        (uapi.MEM_ALLOC, uapi.Allocation(2**64 - 1), errno.ENOMEM),
-        (uapi.MEM_FREE, uapi.Release(0x1000), errno.EINVAL),
-        (0, uapi.Release(), errno.ENOTTY),
+        (uapi.MEM_ALLOC, uapi.AllocateRequest(0), errno.EINVAL),
+        (uapi.MEM_ALLOC, uapi.AllocateRequest(1, MemoryFlag.CODE | MemoryFlag.COMMANDS), errno.EINVAL),
+        (uapi.MEM_ALLOC, uapi.AllocateRequest(1 << 30), errno.ENOMEM),
+        (uapi.MEM_ALLOC, uapi.AllocateRequest(2**64 - 1), errno.ENOMEM),
+        (uapi.MEM_FREE, uapi.ReleaseRequest(0x1000), errno.EINVAL),
+        (0, uapi.ReleaseRequest(), errno.ENOTTY),
     ],
 )
 def test_a_bad_request_is_refused_and_does_no_harm(request_number, argument, error):
@@ -328,7 +328,7 @@ def test_a_bad_request_is_refused_and_does_no_harm(request_number, argument, err
         with pytest.raises(OSError) as caught:
             stack.kernel.ioctl(request_number, argument)
         assert caught.value.errno == error
-        assert client.run().status == Code.DONE
+        assert client.run().status == ExceptionCode.DONE
 
 
 def test_a_region_with_no_room_for_its_tables_is_given_back():
@@ -338,4 +338,7 @@ def test_a_region_with_no_room_for_its_tables_is_given_back():
         rest = (3 << 19) - 5 * 4096  # the commands and four tables take a page each
         with pytest.raises(OSError, match="Cannot allocate"):
             client.allocate(rest)  # it would reach into a second table of pages
-        assert client.poke(client.allocate(rest - 4096).gpu_address + rest - 4097, 1).status == Code.DONE
+        assert (
+            client.poke(client.allocate(rest - 4096).gpu_address + rest - 4097, 1).status
+            == ExceptionCode.DONE
+        )

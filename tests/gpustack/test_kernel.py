@@ -6,7 +6,7 @@ import pytest
 
 from gpuspec.skus import SKUS
 from gpustack.kernel.local import LocalMemory
-from gpustack.kernel.machine import Kernel, KernelPanic
+from gpustack.kernel.machine import KernelPanic, MiniKernel
 from gpustack.kernel.sources import kernel_sources
 from gpustack.toolchain import build_library
 from simgpu.gpu import SimulatedGpu
@@ -30,7 +30,7 @@ def stack(library):
 
 def extended(library, extensions):
     gpu = SimulatedGpu(G71, 1 << 20)
-    return Kernel(library, {}, gpu, LocalMemory(gpu.memory), print, extensions)
+    return MiniKernel(library, {}, gpu, LocalMemory(gpu.memory), print, extensions)
 
 
 def signed(value):

@@ -14,7 +14,7 @@ from gpushim.modes import MODES
 from gpuspec import jobs
 from gpuspec.skus import SKUS
 from gpustack.kernel.sources import kernel_sources
-from gpustack.panfrost.sources import Source
+from gpustack.panfrost.sources import PanfrostSource
 from gpustack.program import Region
 from gpustack.runtime import JobFault, OutOfMemory, Runtime
 from gpustack.toolchain import ToolchainError, build_library
@@ -43,7 +43,7 @@ def tree():
 @pytest.fixture(scope="module")
 def library(tree):
     """Not rewritten."""
-    return build_library(kernel_sources() | Source.read(tree).units())
+    return build_library(kernel_sources() | PanfrostSource.read(tree).units())
 
 
 def through_panfrost(tree, model, mode, **options):
@@ -51,7 +51,7 @@ def through_panfrost(tree, model, mode, **options):
 
 
 def altered(tree, folder, name, change):
-    for each in Source.read(tree).files:
+    for each in PanfrostSource.read(tree).files:
         (folder / each).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(tree / each, folder / each)
     path = folder / DRIVER / name
@@ -136,7 +136,7 @@ def as_in_earlier_releases(text):
 
 @pytest.mark.parametrize("release", [str, as_in_earlier_releases], ids=["given", "earlier"])
 def test_an_mmu_fault_names_its_address_and_the_next_job_runs(tree, tmp_path, release):
-    source = Source.read(altered(tree, tmp_path, "panfrost_mmu.c", release))
+    source = PanfrostSource.read(altered(tree, tmp_path, "panfrost_mmu.c", release))
     library = build_library(kernel_sources() | source.units())
     program = tiny_program(G71, 2)
     with native_stack(G71, library=library) as machine:
@@ -195,9 +195,12 @@ def test_the_measurement_covers_the_source_and_no_history_is_lost_to_it(tree, tm
     with_panfrost = stack(str(tree))
     assert with_panfrost.measurement != stack().measurement
     assert with_panfrost.drivers["mali"] == stack().drivers["mali"]
-    assert Source.read(altered(tree, tmp_path, "panfrost_regs.h", str)).digest == with_panfrost.outside_source
+    assert (
+        PanfrostSource.read(altered(tree, tmp_path, "panfrost_regs.h", str)).digest
+        == with_panfrost.outside_source
+    )
     changed = altered(tree, tmp_path, "panfrost_regs.h", lambda text: text + "\n")
-    assert Source.read(changed).digest != with_panfrost.outside_source
+    assert PanfrostSource.read(changed).digest != with_panfrost.outside_source
 
 
 @pytest.mark.parametrize(
@@ -256,4 +259,4 @@ def test_a_folder_that_is_no_such_tree_is_refused(tmp_path, files, cause):
 
 def test_a_path_that_cannot_be_looked_at_is_refused():
     with pytest.raises(ToolchainError, match="cannot be read"):
-        Source.read(Path("a" * 5000))
+        PanfrostSource.read(Path("a" * 5000))

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from gpuspec import jobs
-from gpuspec.faults import Code
+from gpuspec.faults import ExceptionCode
 from gpuspec.skus import SKUS
 from gpustack.command_buffers import Commands
 from gpustack.kernel.local import LocalMemory
@@ -152,7 +152,7 @@ def test_a_fault_names_its_job(chain):
         runtime = started(stack, program, chain)
         with pytest.raises(JobFault, match=r"in Add2: bad encoding \(0x51\) at 0x1") as caught:
             infer(stack, runtime, program, WEIGHT)
-    assert (caught.value.label, caught.value.code) == ("Add2", Code.BAD_ENCODING)
+    assert (caught.value.label, caught.value.code) == ("Add2", ExceptionCode.BAD_ENCODING)
 
 
 def test_an_mmu_fault_names_its_job_and_its_address():
@@ -179,7 +179,7 @@ def test_a_job_that_takes_too_long_is_stopped_and_the_gpu_recovers():
         stop = trace.index(("W", "JS1_COMMAND", 3))
         assert (
             stop
-            < trace.index(("R", "JS1_STATUS", Code.HARD_STOPPED))
+            < trace.index(("R", "JS1_STATUS", ExceptionCode.HARD_STOPPED))
             < trace.index(("W", "GPU_COMMAND", 1), stop)
         )
         stack.memory.write(runtime.address(program.weights[0].place), floats(WEIGHT))

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from gpustack import skeleton
 from gpustack.compiler import compile_skeleton
 from gpustack.compiler.operators import OPERATORS
-from gpustack.skeleton import Node, Skeleton, SkeletonError, Slot, Structural
+from gpustack.skeleton import Node, Skeleton, SkeletonError, Structural, TensorSlot
 from grt.model import Model
 from support.networks import run_job, small_network
 
 RELU = Node("Relu", (0,), 1, {})
-GOOD = Skeleton(b"", 17, (Slot("float32", (2, 3)),), (), (RELU,), (1,))
-GIB = Slot("float32", (1 << 28,))
+GOOD = Skeleton(b"", 17, (TensorSlot("float32", (2, 3)),), (), (RELU,), (1,))
+GIB = TensorSlot("float32", (1 << 28,))
 
 
 def test_a_skeleton_survives_encoding():
@@ -47,10 +47,10 @@ def test_bad_bytes_are_refused(data, cause):
         ({"nodes": (Node("Relu", (0,), 1, {}, 0),)}, "opset 0"),
         ({"outputs": (2,)}, "names no tensor"),
         ({"outputs": (-1,)}, "names no tensor"),
-        ({"inputs": (Slot("complex64", (1,)),)}, "complex64"),
-        ({"inputs": (Slot("float32", (-1,)),)}, "negative"),
-        ({"inputs": (Slot("float32", (1,) * 13),)}, "13 axes"),
-        ({"inputs": (Slot("float32", (0, 2**62)),)}, "limit"),
+        ({"inputs": (TensorSlot("complex64", (1,)),)}, "complex64"),
+        ({"inputs": (TensorSlot("float32", (-1,)),)}, "negative"),
+        ({"inputs": (TensorSlot("float32", (1,) * 13),)}, "13 axes"),
+        ({"inputs": (TensorSlot("float32", (0, 2**62)),)}, "limit"),
         ({"weights": (GIB,) * 4}, "GPU memory"),
         ({"inputs": (GIB,), "outputs": (1, 1, 1)}, "GPU memory"),
         ({"nodes": (RELU,) * (skeleton.MAX_NODES + 1)}, "nodes"),
@@ -103,7 +103,7 @@ def test_whatever_compiles_runs_without_a_fault():
     for _ in range(20_000):
         dtypes = rng.choices(["float32", "float32", "float32", "float16", "int64", "uint8", "bool"], k=2)
         slots = tuple(
-            Slot(dtype, tuple(rng.choices([0, 1, 2, 2, 2], k=rng.randrange(4))))
+            TensorSlot(dtype, tuple(rng.choices([0, 1, 2, 2, 2], k=rng.randrange(4))))
             for dtype in (dtypes[0], *dtypes)
         )
         node = random_node(rng)

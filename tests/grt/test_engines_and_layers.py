@@ -15,7 +15,7 @@ from grt.home.folder import Home
 from grt.model import Model
 from grt.tee import engine_build
 from grt.tee.client import Tee
-from simgpu.engine.config import Choice
+from simgpu.engine.config import EngineConfig
 from support.networks import assert_same_outputs, oracle, small_network
 
 MODEL = small_network(0)
@@ -79,7 +79,7 @@ def test_the_engines_library_is_measured(device, tmp_path, monkeypatch):
 
     (tmp_path / "other.so").write_bytes(engine_build.choose().code() + b"\0")
     monkeypatch.setattr(
-        engine_build, "choose", lambda name: Choice("cpu", os.fsencode(tmp_path / "other.so"))
+        engine_build, "choose", lambda name: EngineConfig("cpu", os.fsencode(tmp_path / "other.so"))
     )
     with Tee(Home(device.home)) as tee:
         assert not make_report(Home(device.home), tee, "a nonce")["endorsed"]

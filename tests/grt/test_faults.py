@@ -25,7 +25,7 @@ import grt
 from client_tee.protocol.commands import BusAccess, BusValue
 from gpuspec.registers import Reg
 from grt.home.folder import Home
-from grt.recordings.provider import Device
+from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
 from grt.recordings.remote import relay, retries
 from grt.recordings.remote.link_emulator import PRESETS
@@ -57,7 +57,7 @@ def home(running, monkeypatch):
 
 def record(url, **options):
     def blocking():
-        with Device(Home.locate(), url, **options) as device:
+        with RecordingProvider(Home.locate(), url, **options) as device:
             return device.record(tiny(), RecordOptions()).report
 
     return asyncio.to_thread(blocking)
@@ -242,7 +242,7 @@ def test_a_useless_proxy_setting_is_named(home):
         ("ws://host", "socks5://host", "like http://"),
     ):
         with pytest.raises(grt.InputError, match=cause):
-            Device(home, server, proxy=proxy)
+            RecordingProvider(home, server, proxy=proxy)
 
 
 def is_unlocked(tee):
@@ -253,7 +253,7 @@ def is_unlocked(tee):
 def test_a_failing_gpu_ends_a_recording_unsigned_and_unlocked(running, home, monkeypatch, kind, cause):
     monkeypatch.setenv("GRT_GPU_FAULT", f"{kind}:2")
     signed = running.count("signed")
-    with Device(home, running.url) as device:
+    with RecordingProvider(home, running.url) as device:
         with pytest.raises(grt.GpuError, match=f"(?i){cause}"):
             device.record(tiny(), RecordOptions())
         assert is_unlocked(device.tee) and running.count("signed") == signed
@@ -294,7 +294,7 @@ def test_a_tee_killed_while_recording_is_an_error_and_frees_its_worker(running, 
             await slow
         await until(lambda: not running.busy_workers())
 
-    with Device(home, running.url) as device:
+    with RecordingProvider(home, running.url) as device:
         asyncio.run(kill_midway(device))
 
 

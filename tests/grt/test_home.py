@@ -5,7 +5,7 @@ import pytest
 
 from grt.errors import InputError
 from grt.home.folder import MAX_HISTORY_SIZE, Home
-from grt_trust.identity import Device, Recorder
+from grt_trust.identity import DeviceIdentity, RecorderIdentity
 
 
 @pytest.fixture
@@ -26,12 +26,12 @@ def test_where_the_home_is(tmp_path, monkeypatch):
 
 def test_only_the_first_use_provisions(home):
     assert home.ensure("t860-mp4")
-    device = Device.load(home.folder)
+    device = DeviceIdentity.load(home.folder)
     assert not home.ensure()
     assert not home.ensure("t860-mp4")
     with pytest.raises(InputError, match="is a t860-mp4 and cannot become a g52-mp2"):
         home.ensure("g52-mp2")
-    assert (home.sku, Device.load(home.folder).id) == ("t860-mp4", device.id)
+    assert (home.sku, DeviceIdentity.load(home.folder).id) == ("t860-mp4", device.id)
 
 
 def test_a_folder_that_holds_other_things_can_be_a_home(tmp_path):
@@ -51,7 +51,7 @@ def test_racing_processes_agree_on_one_identity(home):
     code = (
         "import sys, grt.home.folder, grt_trust.identity\n"
         "home = grt.home.folder.Home.locate(); print(flush=True); sys.stdin.read()\n"
-        "print(home.ensure(), grt_trust.identity.Device.load(home.folder).id)"
+        "print(home.ensure(), grt_trust.identity.DeviceIdentity.load(home.folder).id)"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     racers = [subprocess.Popen([sys.executable, "-c", code], **pipes) for _ in range(5)]
@@ -63,9 +63,9 @@ def test_racing_processes_agree_on_one_identity(home):
     for racer in racers:
         with racer:
             answers.append(racer.stdout.read().split())
-    device = Device.load(home.folder)
+    device = DeviceIdentity.load(home.folder)
     assert sorted(answers) == [["False", device.id]] * 4 + [["True", device.id]]
-    assert Recorder.load(home.folder).policy == device.policy
+    assert RecorderIdentity.load(home.folder).policy == device.policy
 
 
 def test_a_provisioned_home_loads_no_cryptography(home):

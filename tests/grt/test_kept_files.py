@@ -18,20 +18,20 @@ import zstandard
 import grt
 from cloud_recorder.server.settings import gather
 from drivershim.prediction_history import History
-from drivershim.rewriter.kernel_api import LINUX, KernelApi, Pause, Writer
+from drivershim.rewriter.kernel_api import LINUX, KernelApi, Pause, WriteAccessor
 from drivershim.rewriter.names_file import read_names
 from grt.debug.timeline import read_totals
 from grt.home import attestation_report
 from grt.home.folder import Home
 from grt.model import Model
-from grt.recordings.cache import Cache
+from grt.recordings.cache import RecordingCache
 from grt.sealed import Party
 from grt_trust.attestation.authority import install_endorsement, load_authority
 from grt_trust.attestation.policy import load_policy
 from grt_trust.boot.certificates import subject_id
 from grt_trust.boot.endorsement import installed_endorsement, parse_endorsement
 from grt_trust.boot.roots import own_root
-from grt_trust.identity import Device, Recorder
+from grt_trust.identity import DeviceIdentity, RecorderIdentity
 from grt_trust.jobs import documents
 from grt_trust.jobs.approval import Challenge
 
@@ -54,9 +54,9 @@ def home(tmp_path, monkeypatch):
 
 
 def test_the_home_keeps_its_identities(home):
-    assert (home.ensure(), home.sku, Device.load(home.folder).id) == (False, "g71-mp8", DEVICE)
+    assert (home.ensure(), home.sku, DeviceIdentity.load(home.folder).id) == (False, "g71-mp8", DEVICE)
     assert subject_id(load_authority(home.folder).certificate) == AUTHORITY
-    assert Recorder.load(home.folder).id == "7dae8ffc853ee66a9d0e35f1fc57056aee9ddd1f"
+    assert RecorderIdentity.load(home.folder).id == "7dae8ffc853ee66a9d0e35f1fc57056aee9ddd1f"
 
 
 def test_an_edited_policy_says_the_same(home):
@@ -81,7 +81,7 @@ def test_a_cached_recording_is_found_again_and_replays(home):
 
 
 def test_a_label_still_ties_its_recording_to_the_model(home):
-    (entry,) = Cache(home).entries_for(Model.load(KEPT / "model.onnx"))
+    (entry,) = RecordingCache(home).entries_for(Model.load(KEPT / "model.onnx"))
     assert (entry.label.model, entry.label.shapes, entry.label.pins) == (
         "model.onnx",
         {"x": X.shape},
@@ -142,7 +142,7 @@ def test_each_of_a_recorders_settings_is_taken_from_its_file_or_its_variable():
 def test_a_names_file_means_the_same():
     assert read_names("names.toml", kept("names.toml")) == KernelApi(
         readers={"peek": 0, "reg_read": 1},
-        writers={"poke": Writer(value=0, address=1), "reg_write": Writer(value=2, address=1)},
+        writers={"poke": WriteAccessor(value=0, address=1), "reg_write": WriteAccessor(value=2, address=1)},
         by_offset=frozenset({"reg_read", "reg_write"}),
         delays={"pause_ns": Pause(0, 1), "pause_us": Pause(1, 10**3), "pause_ms": Pause(2, 10**6)},
         clocks={"now_ns": LINUX.clocks["ktime_get"]},

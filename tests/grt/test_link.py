@@ -6,7 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from grt.errors import InputError
-from grt.recordings.remote.link_emulator import MAX_BITS_PER_SECOND, MAX_RTT, MIN_BITS_PER_SECOND, Lane, Link
+from grt.recordings.remote.link_emulator import (
+    MAX_BITS_PER_SECOND,
+    MAX_RTT,
+    MIN_BITS_PER_SECOND,
+    Link,
+    LinkDirection,
+)
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 
@@ -30,7 +36,7 @@ def arrivals(link, sent, handling=0.0):
         times.append(clock.time)
         clock.time += handling
 
-    lane = Lane(link, deliver, clock)
+    lane = LinkDirection(link, deliver, clock)
     for clock.time, size in sent:
         lane.put(bytes(size))
     lane.close()
@@ -118,7 +124,7 @@ def test_a_real_round_trip_is_never_short(rtt):
         await again(bytes(1000))
         await asyncio.gather(there.run(), back.run())
 
-    there, back = Lane(Link(rtt, 8e6), echo), Lane(Link(rtt, 8e6), again)
+    there, back = LinkDirection(Link(rtt, 8e6), echo), LinkDirection(Link(rtt, 8e6), again)
     asyncio.run(play())
     assert len(times) == 11
     assert times[-1] - times[0] >= 10 * (rtt + 0.002)
@@ -130,7 +136,7 @@ def test_closing_delivers_what_is_in_flight_in_order():
     async def deliver(data):
         received.append(data)
 
-    lane = Lane(Link(0.002, 1e9), deliver)
+    lane = LinkDirection(Link(0.002, 1e9), deliver)
     sent = [b"", *(b"%d" % number for number in range(1000))]
     for data in sent:
         lane.put(data)

@@ -48,7 +48,7 @@ def test_a_busy_recorder_and_a_bad_link_get_the_whole_patience(spent, failures, 
             raise Transient("no", asked)
 
     with contextlib.nullcontext() if succeeds else pytest.raises(LinkError, match="attempts"):
-        assert retries.persist(attempt) == (None, len(failures) + 1)
+        assert retries.with_retries(attempt) == (None, len(failures) + 1)
     assert all(pause > asked for pause, (_, asked) in zip(spent[1::2], failures, strict=False))
 
 
@@ -57,7 +57,7 @@ def test_the_last_attempt_comes_at_the_end_of_the_patience(spent):
         raise Transient("no")
 
     with pytest.raises(LinkError):
-        retries.persist(attempt)
+        retries.with_retries(attempt)
     assert sum(spent) == pytest.approx(retries.DEFAULT_PATIENCE)
 
 

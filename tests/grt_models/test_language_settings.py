@@ -144,12 +144,12 @@ def test_end_tokens_come_from_the_generation_settings_alone(tmp_path):
     ids=str,
 )
 def test_other_settings_are_refused_by_name(tmp_path, settings, name):
-    with pytest.raises(language.Unsupported, match=re.escape(name)):
+    with pytest.raises(language.UnsupportedModel, match=re.escape(name)):
         language.build(model(tmp_path / "model", **settings))
 
 
 def test_a_long_value_is_shortened_between_words(tmp_path):
-    with pytest.raises(language.Unsupported, match=r'stop_strings=\[("unabridged", )+\.\.\. in'):
+    with pytest.raises(language.UnsupportedModel, match=r'stop_strings=\[("unabridged", )+\.\.\. in'):
         language.build(model(tmp_path / "model", stop_strings=["unabridged"] * 40))
 
 
@@ -171,7 +171,7 @@ def test_every_generation_setting_of_transformers_has_been_considered(tmp_path):
         vars(transformers.GenerationConfig()).keys() - f"{built} {sampling} {beams} {speed} {others}".split()
     ):
         (folder / "generation_config.json").write_text(json.dumps({key: 3}))
-        with pytest.raises(language.Unsupported, match=key):
+        with pytest.raises(language.UnsupportedModel, match=key):
             language.build(folder)
 
 
@@ -180,7 +180,7 @@ def test_an_omitted_n_positions_is_1024(tmp_path):
     change_weights(
         folder, lambda it: it | {"transformer.wpe.weight": np.tile(it["transformer.wpe.weight"], (4, 1))}
     )
-    with pytest.raises(language.Unsupported, match="from 2 to 1024"):
+    with pytest.raises(language.UnsupportedModel, match="from 2 to 1024"):
         language.build(folder, 1025)
     assert_as_in_transformers(folder)
 
@@ -250,11 +250,11 @@ def test_a_broken_index_is_refused(tmp_path, files, cause):
     save_file(stale(load_file(folder / "model.safetensors")), folder / "b.safetensors")
     (folder / "model.safetensors").rename(folder / "a.safetensors")
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict(enumerate(files))}))
-    with pytest.raises(language.Unsupported, match=cause):
+    with pytest.raises(language.UnsupportedModel, match=cause):
         language.build(folder)
 
 
 def test_an_adapter_is_not_passed_over(tmp_path):
     (model(tmp_path / "model") / "adapter_config.json").write_text("{}")
-    with pytest.raises(language.Unsupported, match="merge it"):
+    with pytest.raises(language.UnsupportedModel, match="merge it"):
         language.build(tmp_path / "model")

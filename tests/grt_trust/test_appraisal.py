@@ -12,9 +12,9 @@ from grt_trust.attestation.authority import load_authority
 from grt_trust.attestation.policy import Policy, load_policy
 from grt_trust.boot import dice
 from grt_trust.boot.certificates import Credential, Role, issue, subject_id
-from grt_trust.boot.dice import Cdis, Mode
+from grt_trust.boot.dice import BootMode, Cdis
 from grt_trust.boot.endorsement import sign_endorsement
-from grt_trust.boot.measured_boot import Booted
+from grt_trust.boot.measured_boot import BootResult
 from grt_trust.boot.measurement import measure
 from grt_trust.errors import Refused
 from support.parties import booted, fused
@@ -47,7 +47,7 @@ def rebuilt(home, party, layers):
     credential, cdis = fused(home, party), Cdis(bytes(32), bytes(32))
     for number, layer in enumerate(layers):
         cdis = Cdis(bytes([number]) * 32, cdis.sealing)
-        if isinstance(layer, dice.Inputs):
+        if isinstance(layer, dice.DiceInputs):
             credential = dice.certify(credential, cdis, layer)
         else:
             raw = (
@@ -56,7 +56,7 @@ def rebuilt(home, party, layers):
                 else []
             )
             credential = issue(Role.LAYER, Ed25519PrivateKey.generate(), credential, raw)
-    return Booted(credential, cdis, booted(home, party).endorsement)
+    return BootResult(credential, cdis, booted(home, party).endorsement)
 
 
 def test_an_honest_boot_is_accepted_for_what_it_is(home, party, judge, authority):
@@ -96,9 +96,9 @@ def test_one_machine_cannot_pass_for_another_of_the_same_maker(home, party, judg
         (lambda inputs: b"\x30\x03\xa0\x01\x04", "missing or unreadable"),
         (lambda inputs: inputs._replace(code=inputs.code[:-1]), "missing or unreadable"),
         (lambda inputs: inputs._replace(code=bytes(64)), "no update certificate"),
-        (lambda inputs: inputs._replace(mode=Mode.DEBUG), "debug mode"),
-        (lambda inputs: inputs._replace(mode=Mode.UNCONFIGURED), "unconfigured mode"),
-        (lambda inputs: inputs._replace(mode=Mode.RECOVERY), "recovery mode"),
+        (lambda inputs: inputs._replace(mode=BootMode.DEBUG), "debug mode"),
+        (lambda inputs: inputs._replace(mode=BootMode.UNCONFIGURED), "unconfigured mode"),
+        (lambda inputs: inputs._replace(mode=BootMode.RECOVERY), "recovery mode"),
     ],
 )
 def test_every_layer_is_examined(home, party, judge, layer, change, cause):

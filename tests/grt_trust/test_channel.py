@@ -9,9 +9,9 @@ from grt.home.policy_editor import revoke
 from grt_trust import tls as channel_module
 from grt_trust.attestation.policy import load_policy
 from grt_trust.boot.certificates import Credential, Role, subject_id
-from grt_trust.boot.dice import Mode
+from grt_trust.boot.dice import BootMode
 from grt_trust.errors import ChannelBroken, Refused
-from grt_trust.identity import Device, Recorder
+from grt_trust.identity import DeviceIdentity, RecorderIdentity
 from grt_trust.os.framing import MAX_FRAME
 from grt_trust.tls import Channel, Endpoint
 from support.parties import booted, fused, trust
@@ -59,14 +59,14 @@ def bare_client(home):
 
 @pytest.fixture
 def pair(home):
-    client, server = Device.load(home).channel(), Recorder.load(home).channel()
+    client, server = DeviceIdentity.load(home).channel(), RecorderIdentity.load(home).channel()
     assert converse(client, server) == ([], [])
     assert client.established and server.established
     return client, server
 
 
 def test_the_first_message_leaves_with_the_handshakes_last_flight(home):
-    client, server = Device.load(home).channel(), Recorder.load(home).channel()
+    client, server = DeviceIdentity.load(home).channel(), RecorderIdentity.load(home).channel()
     client.send(b"a private marker")
     hello = client.drain()
     assert server.feed(hello) == []
@@ -75,7 +75,7 @@ def test_the_first_message_leaves_with_the_handshakes_last_flight(home):
     assert server.feed(finished) == [b"a private marker"]
     assert b"marker" not in hello + finished
     assert server.drain() == b"", "a session ticket was sent"
-    assert server.peer.id == Device.load(home).id
+    assert server.peer.id == DeviceIdentity.load(home).id
 
 
 def test_messages_of_any_size_arrive_whole_and_in_order(pair):
@@ -88,7 +88,7 @@ def test_messages_of_any_size_arrive_whole_and_in_order(pair):
 
 
 def test_ciphertext_may_arrive_a_byte_at_a_time(home):
-    client, server = Device.load(home).channel(), Recorder.load(home).channel()
+    client, server = DeviceIdentity.load(home).channel(), RecorderIdentity.load(home).channel()
     client.send(b"up")
     server.send(b"down")
     heard = []
@@ -99,19 +99,19 @@ def test_ciphertext_may_arrive_a_byte_at_a_time(home):
 
 
 def test_enrolment_takes_trust_in_both_directions_and_no_restart(home, new_home):
-    guest, recorder = new_home(), Recorder.load(home)
-    assert_both_refuse(Device.load(guest).channel(), recorder.channel(), UNTRUSTED_RECORDER)
+    guest, recorder = new_home(), RecorderIdentity.load(home)
+    assert_both_refuse(DeviceIdentity.load(guest).channel(), recorder.channel(), UNTRUSTED_RECORDER)
     trust(guest, home)
-    assert_both_refuse(Device.load(guest).channel(), recorder.channel(), UNTRUSTED_DEVICE)
+    assert_both_refuse(DeviceIdentity.load(guest).channel(), recorder.channel(), UNTRUSTED_DEVICE)
     trust(home, guest)
-    client, server = Device.load(guest).channel(), recorder.channel()
+    client, server = DeviceIdentity.load(guest).channel(), recorder.channel()
     client.send(b"hello")
     assert converse(client, server) == ([], [b"hello"])
-    assert server.peer.id == Device.load(guest).id
+    assert server.peer.id == DeviceIdentity.load(guest).id
 
 
 def test_nothing_is_sent_to_an_untrusted_recorder(home, new_home):
-    client, server = Device.load(new_home()).channel(), Recorder.load(home).channel()
+    client, server = DeviceIdentity.load(new_home()).channel(), RecorderIdentity.load(home).channel()
     client.send(bytes(1000))
     server.feed(client.drain())
     with pytest.raises(Refused):
@@ -122,24 +122,30 @@ def test_nothing_is_sent_to_an_untrusted_recorder(home, new_home):
 @pytest.mark.parametrize("role", [Role.RECORDER_TLS, Role.DEVICE_TLS])
 def test_a_device_cannot_certify_itself_a_recorder(home, role):
     server = posing(home, booted(home, "device").leaf(role), server=True)
-    assert_both_refuse(Device.load(home).channel(), server, UNTRUSTED_RECORDER)
+    assert_both_refuse(DeviceIdentity.load(home).channel(), server, UNTRUSTED_RECORDER)
 
 
 def test_a_recorders_keys_serve_one_role_each(home):
     tls, signer = map(booted(home, "recorder").leaf, (Role.RECORDER_TLS, Role.RECORDER_SIGNING))
-    assert converse(Device.load(home).channel(), posing(home, tls, server=True)) == ([], [])
-    assert_both_refuse(Device.load(home).channel(), posing(home, signer, server=True), UNTRUSTED_RECORDER)
+    assert converse(DeviceIdentity.load(home).channel(), posing(home, tls, server=True)) == ([], [])
+    assert_both_refuse(
+        DeviceIdentity.load(home).channel(), posing(home, signer, server=True), UNTRUSTED_RECORDER
+    )
     for key in (tls, signer, booted(home, "recorder").leaf(Role.DEVICE_TLS)):
-        assert_both_refuse(posing(home, key, server=False), Recorder.load(home).channel(), UNTRUSTED_DEVICE)
+        assert_both_refuse(
+            posing(home, key, server=False), RecorderIdentity.load(home).channel(), UNTRUSTED_DEVICE
+        )
 
 
 def test_a_chain_is_of_no_use_without_its_key(home, new_home):
     own, other = (booted(each, "device").leaf(Role.DEVICE_TLS) for each in (home, new_home()))
-    assert converse(posing(home, own, server=False), Recorder.load(home).channel()) == ([], [])
+    assert converse(posing(home, own, server=False), RecorderIdentity.load(home).channel()) == ([], [])
     with pytest.raises(ssl.SSLError, match="KEY_VALUES_MISMATCH"):
         posing(home, Credential(other.key, own.chain), server=False)
     grafted = Credential(other.key, (other.certificate, *own.chain[1:]))
-    assert_both_refuse(posing(home, grafted, server=False), Recorder.load(home).channel(), UNTRUSTED_DEVICE)
+    assert_both_refuse(
+        posing(home, grafted, server=False), RecorderIdentity.load(home).channel(), UNTRUSTED_DEVICE
+    )
 
 
 @pytest.mark.parametrize("years", [(2001, 2002), (9001, 9002)])
@@ -147,11 +153,14 @@ def test_a_certificate_out_of_its_dates_is_refused(home, authority, redate, year
     leaf = booted(home, "device").leaf(Role.DEVICE_TLS)
     stale = redate(fused(home, "device"), authority, *(datetime(year, 1, 1) for year in years))
     client = posing(home, Credential(leaf.key, (*leaf.chain[:-1], stale.certificate)), server=False)
-    assert_both_refuse(client, Recorder.load(home).channel(), UNTRUSTED_DEVICE)
+    assert_both_refuse(client, RecorderIdentity.load(home).channel(), UNTRUSTED_DEVICE)
 
 
 def test_a_device_that_the_policy_refuses_is_not_heard_but_is_told_why(home):
-    client, server = Device.load(home, mode=Mode.DEBUG).channel(), Recorder.load(home).channel()
+    client, server = (
+        DeviceIdentity.load(home, mode=BootMode.DEBUG).channel(),
+        RecorderIdentity.load(home).channel(),
+    )
     client.send(b"hello")
     _, refusal = converse(client, server)
     assert str(refusal).startswith(UNTRUSTED_DEVICE + "it booted in debug mode")
@@ -161,7 +170,10 @@ def test_a_device_that_the_policy_refuses_is_not_heard_but_is_told_why(home):
 
 
 def test_nothing_is_sent_to_a_recorder_that_the_policy_refuses(home):
-    client, server = Device.load(home).channel(), Recorder.load(home, mode=Mode.DEBUG).channel()
+    client, server = (
+        DeviceIdentity.load(home).channel(),
+        RecorderIdentity.load(home, mode=BootMode.DEBUG).channel(),
+    )
     client.send(b"private")
     refusal, heard = converse(client, server)
     assert str(refusal).startswith(UNTRUSTED_RECORDER + "it booted in debug mode")
@@ -169,46 +181,48 @@ def test_nothing_is_sent_to_a_recorder_that_the_policy_refuses(home):
 
 
 def test_no_session_is_resumed(home):
-    device, recorder = Device.load(home), Recorder.load(home)
+    device, recorder = DeviceIdentity.load(home), RecorderIdentity.load(home)
     first = device.channel()
     assert converse(first, recorder.channel()) == ([], [])
     assert not first._tls.session.has_ticket
 
 
 def test_a_policy_with_no_roots_admits_nobody(home, authority):
-    recorder, device = Recorder.load(home), Device.load(home)
+    recorder, device = RecorderIdentity.load(home), DeviceIdentity.load(home)
     revoke(Home(home), subject_id(authority.certificate))
     assert_both_refuse(device.channel(), recorder.channel(), UNTRUSTED_DEVICE)
 
 
 def test_a_client_with_no_certificate_is_refused(home):
     client = bare_channel(home, bare_client(home))
-    assert_both_refuse(client, Recorder.load(home).channel(), UNTRUSTED_DEVICE + "it showed no certificate")
+    assert_both_refuse(
+        client, RecorderIdentity.load(home).channel(), UNTRUSTED_DEVICE + "it showed no certificate"
+    )
 
 
 def test_tls_1_2_is_not_spoken(home):
     context = bare_client(home)
     context.maximum_version = ssl.TLSVersion.TLSv1_2
-    results = converse(bare_channel(home, context), Recorder.load(home).channel())
+    results = converse(bare_channel(home, context), RecorderIdentity.load(home).channel())
     assert all(isinstance(result, ChannelBroken) and "protocol" in str(result) for result in results)
 
 
 def test_another_version_of_the_protocol_is_not_spoken(home, monkeypatch):
-    server = Recorder.load(home).channel()
+    server = RecorderIdentity.load(home).channel()
     monkeypatch.setattr(channel_module, "PROTOCOL", "grt/2")
-    for result in converse(Device.load(home).channel(), server):
+    for result in converse(DeviceIdentity.load(home).channel(), server):
         assert isinstance(result, ChannelBroken) and "same release" in str(result)
 
 
-@pytest.mark.parametrize("party", [Device, Recorder])
+@pytest.mark.parametrize("party", [DeviceIdentity, RecorderIdentity])
 def test_garbage_breaks_the_channel(home, party):
     with pytest.raises(ChannelBroken):
         party.load(home).channel().feed(b"HTTP/1.1 400 Bad Request\r\n\r\n")
 
 
 def test_a_recorded_handshake_cannot_be_played_again(home):
-    recorder = Recorder.load(home)
-    client, server = Device.load(home).channel(), recorder.channel()
+    recorder = RecorderIdentity.load(home)
+    client, server = DeviceIdentity.load(home).channel(), recorder.channel()
     server.feed(hello := client.drain())
     client.feed(server.drain())
     server.feed(finished := client.drain())
@@ -226,8 +240,8 @@ def test_a_record_out_of_place_breaks_the_channel_for_good(home, pair, fault):
         return sender.drain()
 
     def second_of_another_stream():
-        other = Device.load(home).channel()
-        converse(other, Recorder.load(home).channel())
+        other = DeviceIdentity.load(home).channel()
+        converse(other, RecorderIdentity.load(home).channel())
         record(other, b"1")
         return record(other, b"2")
 
@@ -253,7 +267,7 @@ def test_a_message_above_the_limit_is_not_sent(pair):
 
 
 def test_a_message_above_the_limit_is_not_received(home):
-    client, server = Device.load(home).channel(), Recorder.load(home).channel(limit=100)
+    client, server = DeviceIdentity.load(home).channel(), RecorderIdentity.load(home).channel(limit=100)
     client.send(bytes(100))
     assert converse(client, server) == ([], [bytes(100)])
     client.send(bytes(101))
@@ -263,4 +277,4 @@ def test_a_message_above_the_limit_is_not_received(home):
 
 def test_an_unauthenticated_peer_has_no_id(home):
     with pytest.raises(RuntimeError, match="established"):
-        _ = Recorder.load(home).channel().peer
+        _ = RecorderIdentity.load(home).channel().peer

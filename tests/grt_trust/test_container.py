@@ -12,14 +12,14 @@ from grt_trust.attestation.authority import provision
 from grt_trust.attestation.policy import load_policy
 from grt_trust.boot.certificates import Role
 from grt_trust.errors import Malformed, Refused
-from grt_trust.identity import Recorder
-from grt_trust.signed_file import Kind, open_signed, sign
+from grt_trust.identity import RecorderIdentity
+from grt_trust.signed_file import SignedFileKind, open_signed, sign
 from support.parties import booted, trust
 
-KIND = Kind(b"GRT-TEST", 3, "note", 1 << 16, Role.RECORDER_SIGNING)
+KIND = SignedFileKind(b"GRT-TEST", 3, "note", 1 << 16, Role.RECORDER_SIGNING)
 with tempfile.TemporaryDirectory() as folder:
     provision(Path(folder), "g71-mp8")
-    RECORDER = Recorder.load(Path(folder))
+    RECORDER = RecorderIdentity.load(Path(folder))
 SIGNER, POLICY = RECORDER.signer, RECORDER.policy
 SIGNED = sign(KIND, b"a body " * 10, SIGNER)
 
@@ -95,7 +95,7 @@ def test_the_size_limit_binds_a_trusted_signer_too():
 
 def test_another_homes_file_opens_once_its_root_is_added(home, new_home):
     other = new_home()
-    data = sign(KIND, b"body", Recorder.load(other).signer)
+    data = sign(KIND, b"body", RecorderIdentity.load(other).signer)
     with pytest.raises(Refused, match="grt trust add"):
         open_signed(KIND, data, load_policy(home))
     trust(home, other)

@@ -6,11 +6,11 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from grt_trust.boot import dice
 from grt_trust.boot.certificates import Role, issue, subject_id
-from grt_trust.boot.dice import Cdis, Inputs, Mode
+from grt_trust.boot.dice import BootMode, Cdis, DiceInputs
 from grt_trust.boot.keys import derive_key
 
 START = Cdis(b"a" * 32, b"s" * 32)
-INPUTS = Inputs(b"c" * 64, b"a descriptor", b"u" * 64, Mode.NORMAL, hidden=b"h" * 64)
+INPUTS = DiceInputs(b"c" * 64, b"a descriptor", b"u" * 64, BootMode.NORMAL, hidden=b"h" * 64)
 
 
 def seeded(seed, size):
@@ -28,7 +28,7 @@ CODE, AUTHORITY = seeded("code_hash", 64), seeded("authority_hash", 64)
 KNOWN_ANSWERS = {
     "zeros": (
         Cdis(bytes(32), bytes(32)),
-        Inputs(ZEROS, ZEROS, ZEROS, Mode(0), False),
+        DiceInputs(ZEROS, ZEROS, ZEROS, BootMode(0), False),
         [
             "fbfc679771342eeacb908659ce49d6b63b4535da2c51433d7f04efa6319e0c19",
             "8ff8b22571325e7defefbfea8df1c9f34bf4d9ee03b75b788219c6b1ef49bdc5",
@@ -39,7 +39,7 @@ KNOWN_ANSWERS = {
     ),
     "hashes": (
         SEEDED,
-        Inputs(CODE, seeded("inline_config", 64), AUTHORITY, Mode(0), False),
+        DiceInputs(CODE, seeded("inline_config", 64), AUTHORITY, BootMode(0), False),
         [
             "084ef406c69ba74b1e24d062f9ab8a8d89da6e03e4c6b122857cf74fd6a4bee5",
             "90c9a2865df4fa5830643d6caef07c76aeaa15619828f1bda7f74482e2f0ae1e",
@@ -50,11 +50,11 @@ KNOWN_ANSWERS = {
     ),
     "descriptors": (
         SEEDED,
-        Inputs(
+        DiceInputs(
             CODE,
             seeded("config_desc", 40),
             AUTHORITY,
-            Mode(0),
+            BootMode(0),
             True,
             ZEROS,
             seeded("code_desc", 100),

@@ -21,8 +21,8 @@ from gpuspec.skus import SKUS
 from grt_trust.attestation.policy import load_policy
 from grt_trust.attestation.report import REPORT, verify_report
 from grt_trust.boot import dice
-from grt_trust.boot.measurement import Code
-from grt_trust.identity import Device
+from grt_trust.boot.measurement import CodeHashes
+from grt_trust.identity import DeviceIdentity
 from grt_trust.signed_file import signer_chain
 from replayer.verify import open_recording, verify
 from simgpu.gpu import SimulatedGpu
@@ -50,15 +50,15 @@ def old_home(tmp_path):
 
 def test_a_home_a_report_a_recording_and_sealed_data_still_open(old_home):
     policy = load_policy(old_home)
-    assert Device.load(old_home).id == verify_report(kept("report"), "a nonce", policy).id == DEVICE
+    assert DeviceIdentity.load(old_home).id == verify_report(kept("report"), "a nonce", policy).id == DEVICE
     verify(
         open_recording(kept("recording"), policy),
         DEVICE,
         SKUS["g71-mp8"],
         SimulatedGpu(SKUS["g71-mp8"]).memory,
     )
-    endorsed = Code("device", *code_hashes(signer_chain(REPORT, kept("report"))))
-    assert Device.load(old_home, endorsed).unseal("notes", kept("sealed")) == b"kept"
+    endorsed = CodeHashes("device", *code_hashes(signer_chain(REPORT, kept("report"))))
+    assert DeviceIdentity.load(old_home, endorsed).unseal("notes", kept("sealed")) == b"kept"
 
 
 def test_a_signed_file_can_be_checked_by_the_manual_alone():

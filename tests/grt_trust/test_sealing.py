@@ -3,11 +3,11 @@ import shutil
 import pytest
 
 from grt_trust.attestation import authority as authorities
-from grt_trust.boot.dice import Mode
+from grt_trust.boot.dice import BootMode
 from grt_trust.boot.endorsement import sign_endorsement
 from grt_trust.boot.measurement import measure
 from grt_trust.errors import Malformed, Refused
-from grt_trust.identity import Device
+from grt_trust.identity import DeviceIdentity
 from support.parties import edit_policy
 
 MARKER = b"a private marker"
@@ -15,17 +15,17 @@ MARKER = b"a private marker"
 
 @pytest.fixture
 def sealed(home):
-    sealed = Device.load(home).seal("notes", MARKER)
+    sealed = DeviceIdentity.load(home).seal("notes", MARKER)
     assert MARKER not in sealed
-    assert Device.load(home).unseal("notes", sealed) == MARKER
+    assert DeviceIdentity.load(home).unseal("notes", sealed) == MARKER
     return sealed
 
 
 def test_it_opens_nowhere_else_and_for_nothing_else(home, sealed, new_home, authority):
     for device, purpose in [
-        (Device.load(new_home(maker=authority)), "notes"),
-        (Device.load(home, mode=Mode.DEBUG), "notes"),
-        (Device.load(home), "keys"),
+        (DeviceIdentity.load(new_home(maker=authority)), "notes"),
+        (DeviceIdentity.load(home, mode=BootMode.DEBUG), "notes"),
+        (DeviceIdentity.load(home), "keys"),
     ]:
         with pytest.raises(Refused, match="another device, in another mode or for another purpose"):
             device.unseal(purpose, sealed)
@@ -33,20 +33,20 @@ def test_it_opens_nowhere_else_and_for_nothing_else(home, sealed, new_home, auth
 
 def test_it_outlives_a_change_of_configuration(home, sealed):
     edit_policy(home, 'minimum_version = "0"', 'minimum_version = "0.1"')
-    assert Device.load(home, engine="other").unseal("notes", sealed) == MARKER
+    assert DeviceIdentity.load(home, engine="other").unseal("notes", sealed) == MARKER
 
 
 @pytest.mark.parametrize("layer", ["boot", "main"])
 def test_changed_code_opens_it_only_once_endorsed(home, sealed, authority, layer):
     code = measure("device")._replace(**{layer: bytes(64)})
     with pytest.raises(Refused, match="update certificate"):
-        Device.load(home, code).unseal("notes", sealed)
+        DeviceIdentity.load(home, code).unseal("notes", sealed)
     authorities.install_endorsement(home, sign_endorsement(authority, (code.measurement,)))
-    assert Device.load(home, code).unseal("notes", sealed) == MARKER
+    assert DeviceIdentity.load(home, code).unseal("notes", sealed) == MARKER
 
 
 def test_every_change_and_every_cut_is_refused(home, sealed):
-    device = Device.load(home)
+    device = DeviceIdentity.load(home)
     for at in range(len(sealed)):
         for wrong in (sealed[:at], sealed[:at] + bytes([sealed[at] ^ 1]) + sealed[at + 1 :]):
             with pytest.raises((Refused, Malformed)):
@@ -57,5 +57,7 @@ def test_every_change_and_every_cut_is_refused(home, sealed):
 
 def test_a_restored_home_repeats_no_key_stream(home, tmp_path):
     copy = shutil.copytree(home, tmp_path / "copy")
-    streams = {Device.load(each).seal("notes", bytes(16))[-32:-16] for each in (home, copy, home, copy)}
+    streams = {
+        DeviceIdentity.load(each).seal("notes", bytes(16))[-32:-16] for each in (home, copy, home, copy)
+    }
     assert len(streams) == 4

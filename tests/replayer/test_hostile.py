@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from grt_trust.attestation.authority import provision
 from grt_trust.attestation.policy import load_policy
 from grt_trust.errors import Malformed, Refused
-from grt_trust.identity import Recorder
+from grt_trust.identity import RecorderIdentity
 from grt_trust.signed_file import sign
 from replayer.actions import WriteMemory
 from replayer.verify import RECORDING, open_recording, parse_verified, verify
@@ -26,7 +26,7 @@ from support.loopback import TracedGpu
 def signing(tmp_path_factory):
     folder = tmp_path_factory.mktemp("recorder")
     provision(folder, "g71-mp8")
-    return Recorder.load(folder).signer, load_policy(folder)
+    return RecorderIdentity.load(folder).signer, load_policy(folder)
 
 
 def explore(attempt, examples):

@@ -17,7 +17,7 @@ from grt.model import Model
 from grt_trust.attestation.authority import provision
 from grt_trust.attestation.policy import load_policy
 from grt_trust.errors import Malformed, Refused
-from grt_trust.identity import Recorder
+from grt_trust.identity import RecorderIdentity
 from grt_trust.signed_file import sign
 from replayer import interpreter
 from replayer.actions import Assign, Branch, Leave, Poll, WriteMemory
@@ -95,7 +95,7 @@ def test_polls_that_never_end_or_hardly_ever_are_cut_off(monkeypatch):
 
 def test_a_signed_recording_opens_whole_and_signed_garbage_does_not(recording, tmp_path):
     provision(tmp_path, "g71-mp8")
-    recorder = Recorder.load(tmp_path)
+    recorder = RecorderIdentity.load(tmp_path)
     body = msgspec.msgpack.encode(recording)
     assert open_recording(sign(RECORDING, body, recorder.signer), load_policy(tmp_path)) == recording
     with pytest.raises(Malformed, match="signed but unreadable"):

@@ -23,7 +23,7 @@ from replayer.actions import (
     WriteMemory,
 )
 from replayer.expressions import Op, Slot
-from replayer.recording import Binding, Segment
+from replayer.recording import Segment, TensorBinding
 from replayer.verify import verify
 from support.loopback import TracedGpu, record, skeleton_of
 from support.networks import small_network
@@ -198,7 +198,7 @@ def test_a_midgard_has_no_register_that_could_switch_its_tables_off():
 
 def test_tensors_and_images_stay_in_bounds_and_apart(recording):
     def with_input(address, dtype="uint8", shape=(16,)):
-        return replace(with_setup(recording, tables()), inputs=(Binding(address, dtype, shape),))
+        return replace(with_setup(recording, tables()), inputs=(TensorBinding(address, dtype, shape),))
 
     check(with_input(END - 16))
     check(with_setup(recording, [WriteMemory(END - 1, b"x")]))

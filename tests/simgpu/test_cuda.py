@@ -10,7 +10,7 @@ import grt
 from gpuspec import shaders
 from gpuspec.filter_packing import packed_shape
 from gpuspec.shaders import Instruction, Shader, View
-from simgpu.engine import Buffer, Unavailable
+from simgpu.engine import EngineUnavailable, JobBuffer
 from simgpu.engine.reference import NumpyEngine
 from support.lookup import lookup_model
 from support.networks import assert_same_outputs, oracle, small_network
@@ -88,7 +88,7 @@ class Machine:
             strides = strides[0] if strides else tuple(n // 4 for n in np.empty(shape, np.float32).strides)
             data = self.memory[start : start + np.dot(np.subtract(shape, 1), strides) + 1].view(np.uint8).data
             views.append(View(len(buffers), "float32", 0, shape, strides))
-            buffers.append(Buffer(data.toreadonly() if buffers else data, BASE + 4 * start))
+            buffers.append(JobBuffer(data.toreadonly() if buffers else data, BASE + 4 * start))
         steps = tuple(Instruction(op, "float32", *rest) for op, *rest in program)
         operands, inputs = tuple(views[1 : 1 + len(operands)]), tuple(views[1 + len(operands) :])
         kernel = self.engine.prepare(Shader(0, 1, head, operands, inputs, steps, views[0]), buffers)
@@ -272,7 +272,7 @@ def test_ranges_are_sets_of_numbers():
 @pytest.mark.parametrize("name", ["gpu", "0", "cuda:", "cuda:-1", "cuda:4096"])
 def test_a_device_that_is_not_there_is_refused(monkeypatch, name):
     monkeypatch.setenv("GRT_CUDA_DEVICE", name)
-    with pytest.raises(Unavailable, match="GRT_CUDA_DEVICE"):
+    with pytest.raises(EngineUnavailable, match="GRT_CUDA_DEVICE"):
         find_card()
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import grt
 from gpuspec.shaders import Instruction, MatrixProduct, Shader, View
-from simgpu.engine import Buffer, EngineFailure
+from simgpu.engine import EngineFailure, JobBuffer
 from support.networks import assert_same_outputs, oracle, small_network
 
 torch = pytest.importorskip("torch", reason="the cuda engine needs PyTorch")
@@ -36,7 +36,7 @@ def squaring(engine):
     memory = np.ones(8, np.float32)
     matrix, result = (View(0, "float32", offset, (2, 2), (2, 1)) for offset in (0, 4))
     shader = Shader(0, 1, MatrixProduct(), (matrix, matrix), (), (Instruction("head", "float32"),), result)
-    return engine.prepare(shader, [Buffer(memory.view("u1").data, BASE)]), memory
+    return engine.prepare(shader, [JobBuffer(memory.view("u1").data, BASE)]), memory
 
 
 @pytest.fixture

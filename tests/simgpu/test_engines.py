@@ -9,8 +9,8 @@ import pytest
 from gpuspec import shaders
 from gpuspec.filter_packing import FILTER_TRANSFORMS, PANEL, packed_shape
 from grt.tee.engine_build import build_library
-from simgpu.engine import Buffer
-from simgpu.engine.cpu import Batch, CpuEngine
+from simgpu.engine import JobBuffer
+from simgpu.engine.cpu import CpuEngine, JobBatch
 from simgpu.engine.reference import NumpyEngine
 from simgpu.engine.reference.elementwise import OPERATIONS
 from simgpu.engine.reference.packing import pack
@@ -32,7 +32,7 @@ def test_the_cpu_engine_agrees_and_uses_its_c(family):
 @pytest.mark.parametrize("family", IN_C)
 def test_the_number_of_threads_changes_no_bit(family):
     for case in cases(family, 10, LARGE):
-        if isinstance(check(cpu_engine(5), case), Batch):
+        if isinstance(check(cpu_engine(5), case), JobBatch):
             one, *others = (run(cpu_engine(threads), case)[1] for threads in (1, 2, 5))
             assert all(all(map(np.array_equal, one, other)) for other in others), case
 
@@ -57,7 +57,7 @@ def run_program(engine, head, operands, program, result):
         for number, it in enumerate(arrays)
     )
     code = tuple(shaders.Instruction(*each) for each in program)
-    buffers = [Buffer(each.ravel("K").view("u1").data) for each in arrays]
+    buffers = [JobBuffer(each.ravel("K").view("u1").data) for each in arrays]
     engine.prepare(shaders.Shader(0, 1, head, tuple(views), (), code, output), buffers)()
     return result
 

@@ -3,7 +3,7 @@
 import pytest
 
 from gpuspec import jobs
-from gpuspec.faults import Access, Code
+from gpuspec.faults import AccessType, ExceptionCode
 from gpuspec.jobs import JobType, ValueKind
 from gpuspec.registers import (
     CONFIG_CHAIN_FLAG,
@@ -12,8 +12,8 @@ from gpuspec.registers import (
     Domain,
     GpuCommand,
     GpuIrq,
+    IrqLine,
     IrqReg,
-    Line,
     PowerReg,
     Reg,
     SlotCommand,
@@ -69,7 +69,7 @@ def test_a_reset_wipes_at_once_and_interrupts_later():
     board.start(NULL)
     gpu.write(Reg.GPU_COMMAND, GpuCommand.SOFT_RESET)
     gpu.write(GPU + IrqReg.MASK, GpuIrq.RESET_DONE)
-    assert (gpu.wait_for_interrupt(30), gpu.wait_for_interrupt(100)) == (0, Line.GPU)
+    assert (gpu.wait_for_interrupt(30), gpu.wait_for_interrupt(100)) == (0, IrqLine.GPU)
     wiped = (
         Domain.SHADER + PowerReg.READY_LO,
         JOB + IrqReg.MASK,
@@ -93,7 +93,7 @@ def test_the_l2_comes_up_with_the_tiler_and_takes_it_down():
     gpu.write(GPU + IrqReg.MASK, GpuIrq.POWER_CHANGED_ALL)
     gpu.write(Domain.TILER + PowerReg.PWRON_LO, 0xFF)
     assert state() == [1, 1, 0, 0]
-    assert gpu.wait_for_interrupt(100) == Line.GPU
+    assert gpu.wait_for_interrupt(100) == IrqLine.GPU
     assert state() == [0, 0, 1, 1]
     gpu.write(Domain.L2 + PowerReg.PWROFF_LO, 1)
     gpu.delay(100)
@@ -112,7 +112,7 @@ def test_pages_and_blocks_translate(sku, form):
     page = board.map(DATA)
     block = board.map(1 << 40, board.bits["block"], board.gpu.memory.base + (4 << 20), level=2)
     board.put(board.commands + 64, poke((1 << 40) + 0x12_3450, 8))
-    assert board.run(poke(DATA + 16, 7, next_job=COMMANDS + 64)) == Code.DONE
+    assert board.run(poke(DATA + 16, 7, next_job=COMMANDS + 64)) == ExceptionCode.DONE
     assert (board.word(page + 16), board.word(block + 0x12_3450), board.word(board.commands + 64)) == (
         7,
         8,
@@ -124,40 +124,43 @@ def test_pages_and_blocks_translate(sku, form):
 @pytest.mark.parametrize(
     ("form", "bits", "code"),
     [
-        ("aarch64", 0x002, Code.TRANSLATION_FAULT),
-        ("aarch64", 0x2C1, Code.TRANSLATION_FAULT),
-        ("aarch64", 0x343, Code.ACCESS_FLAG_FAULT),
-        ("aarch64", 0x4C3, Code.PERMISSION_FAULT),
-        ("legacy", 0x743, Code.TRANSLATION_FAULT),
-        ("legacy", 0x241, Code.PERMISSION_FAULT),
+        ("aarch64", 0x002, ExceptionCode.TRANSLATION_FAULT),
+        ("aarch64", 0x2C1, ExceptionCode.TRANSLATION_FAULT),
+        ("aarch64", 0x343, ExceptionCode.ACCESS_FLAG_FAULT),
+        ("aarch64", 0x4C3, ExceptionCode.PERMISSION_FAULT),
+        ("legacy", 0x743, ExceptionCode.TRANSLATION_FAULT),
+        ("legacy", 0x241, ExceptionCode.PERMISSION_FAULT),
     ],
 )
 def test_a_bad_entry_stalls_the_job(form, bits, code):
     board = Board(G71, form)
     page = board.map(DATA, bits)
-    assert board.run(poke(DATA, 1)) == Code.RUNNING
-    assert board.gpu.wait_for_interrupt(0) == Line.MMU
-    assert (board.fault(), board.word(page)) == ((code + 3, Access.WRITE, DATA), 0)
+    assert board.run(poke(DATA, 1)) == ExceptionCode.RUNNING
+    assert board.gpu.wait_for_interrupt(0) == IrqLine.MMU
+    assert (board.fault(), board.word(page)) == ((code + 3, AccessType.WRITE, DATA), 0)
 
 
 def test_midgard_cannot_walk_aarch64_tables():
-    assert Board(T860, "aarch64").run(NULL) == Code.BUS_FAULT
+    assert Board(T860, "aarch64").run(NULL) == ExceptionCode.BUS_FAULT
 
 
 def test_a_table_outside_memory_is_a_bus_error():
     board = Board()
     board.map(DATA, 0x403, 0x1000, level=2)
     board.run(poke(DATA, 1))
-    assert (board.fault()[0], board.gpu.read(MMU + IrqReg.STATUS)) == (Code.WALK_BUS_FAULT + 3, 1 << 16)
+    assert (board.fault()[0], board.gpu.read(MMU + IrqReg.STATUS)) == (
+        ExceptionCode.WALK_BUS_FAULT + 3,
+        1 << 16,
+    )
 
 
 def test_a_stalled_job_goes_on_once_its_page_is_mapped_and_flushed():
     board = Board()
     board.run(poke(DATA, 5))
     page = board.map(DATA)
-    assert board.status() == Code.RUNNING
+    assert board.status() == ExceptionCode.RUNNING
     board.flush(DATA)
-    assert (board.status(), board.word(page)) == (Code.DONE, 5)
+    assert (board.status(), board.word(page)) == (ExceptionCode.DONE, 5)
 
 
 @every_format
@@ -178,7 +181,7 @@ def test_a_shader_computes_across_scattered_pages(sku, form):
     board = Board(sku, form)
     second, first = board.map(DATA + 4096), board.map(DATA)
     board.put(first, floats([1, 2, 10, 20]))
-    assert board.run(board.addition(add_shader(sku, 2))) == Code.DONE
+    assert board.run(board.addition(add_shader(sku, 2))) == ExceptionCode.DONE
     memory = board.gpu.memory
     assert bytes(memory.view(first + 4092, 4)) + memory.view(second, 4) == floats([11, 22])
     assert memory.take_written() == [(board.commands, 16), (second, 4), (first + 4092, 4)]
@@ -187,17 +190,17 @@ def test_a_shader_computes_across_scattered_pages(sku, form):
 @every_format
 def test_code_must_be_executable(sku, form):
     board = Board(sku, form)
-    assert board.run(board.addition(add_shader(sku, 2), board.bits["page"])) == Code.RUNNING
-    assert board.fault() == (Code.PERMISSION_FAULT + 3, Access.EXECUTE, CODE)
+    assert board.run(board.addition(add_shader(sku, 2), board.bits["page"])) == ExceptionCode.RUNNING
+    assert board.fault() == (ExceptionCode.PERMISSION_FAULT + 3, AccessType.EXECUTE, CODE)
 
 
 @pytest.mark.parametrize(
     ("code", "groups", "status"),
     [
-        (add_shader(T860, 2), 8, Code.BAD_ENCODING),
-        (add_shader(G71, 2)[:-3], 8, Code.BAD_ENCODING),
-        (add_shader(G71, 2), 4, Code.AFFINITY_FAULT),
-        (add_shader(G71, 3), 8, Code.ADDRESS_RANGE),
+        (add_shader(T860, 2), 8, ExceptionCode.BAD_ENCODING),
+        (add_shader(G71, 2)[:-3], 8, ExceptionCode.BAD_ENCODING),
+        (add_shader(G71, 2), 4, ExceptionCode.AFFINITY_FAULT),
+        (add_shader(G71, 3), 8, ExceptionCode.ADDRESS_RANGE),
     ],
     ids=["another GPU's", "cut short", "too few groups", "past its buffer"],
 )
@@ -212,14 +215,14 @@ def test_a_bad_shader_fails_its_job(code, groups, status):
 @pytest.mark.parametrize(
     ("descriptor", "options", "status"),
     [
-        (NULL, {"offset": 32}, Code.BAD_CONFIGURATION),
-        (NULL, {"config": 8}, Code.BAD_CONFIGURATION),
-        (NULL, {"config": 1}, Code.BUS_FAULT),
-        (NULL, {"affinity": 0}, Code.AFFINITY_FAULT),
-        (NULL, {"affinity": 0x100}, Code.AFFINITY_FAULT),
-        (jobs.pack_header(9), {}, Code.BAD_CONFIGURATION),
-        (b"\1" + NULL[1:], {}, Code.INVALID_DATA),
-        (poke(COMMANDS + 64, 0, kind=9), {}, Code.INVALID_DATA),
+        (NULL, {"offset": 32}, ExceptionCode.BAD_CONFIGURATION),
+        (NULL, {"config": 8}, ExceptionCode.BAD_CONFIGURATION),
+        (NULL, {"config": 1}, ExceptionCode.BUS_FAULT),
+        (NULL, {"affinity": 0}, ExceptionCode.AFFINITY_FAULT),
+        (NULL, {"affinity": 0x100}, ExceptionCode.AFFINITY_FAULT),
+        (jobs.pack_header(9), {}, ExceptionCode.BAD_CONFIGURATION),
+        (b"\1" + NULL[1:], {}, ExceptionCode.INVALID_DATA),
+        (poke(COMMANDS + 64, 0, kind=9), {}, ExceptionCode.INVALID_DATA),
     ],
 )
 def test_a_bad_job_fails(descriptor, options, status):
@@ -230,18 +233,24 @@ def test_a_job_needs_all_its_cores_powered():
     board = Board()
     board.gpu.write(Domain.SHADER + PowerReg.PWROFF_LO, 0x80)
     board.gpu.delay(100)
-    assert (board.run(NULL), board.run(NULL, affinity=0x7F)) == (Code.POWER_FAULT, Code.DONE)
+    assert (board.run(NULL), board.run(NULL, affinity=0x7F)) == (
+        ExceptionCode.POWER_FAULT,
+        ExceptionCode.DONE,
+    )
 
 
 def test_a_job_fails_on_cores_that_are_going_down():
     board = Board()
     board.gpu.write(Domain.SHADER + PowerReg.PWROFF_LO, 0x80)
-    assert board.run(NULL) == Code.POWER_FAULT
+    assert board.run(NULL) == ExceptionCode.POWER_FAULT
 
 
 def test_write_back_can_be_switched_off():
     board = Board()
-    assert (board.run(NULL, config=CONFIG_NO_WRITE_BACK), board.word(board.commands)) == (Code.DONE, 0)
+    assert (board.run(NULL, config=CONFIG_NO_WRITE_BACK), board.word(board.commands)) == (
+        ExceptionCode.DONE,
+        0,
+    )
 
 
 def test_a_queued_chain_follows_a_success_but_waits_after_a_failure():
@@ -250,22 +259,22 @@ def test_a_queued_chain_follows_a_success_but_waits_after_a_failure():
     board.start(NULL, 64)
     board.gpu.write(JOB + IrqReg.CLEAR, 2)
     assert board.gpu.read(Reg.JOB_IRQ_JS_STATE) == 0x2_0002
-    assert (board.status(), board.word(board.commands + 64)) == (Code.DONE, Code.DONE)
+    assert (board.status(), board.word(board.commands + 64)) == (ExceptionCode.DONE, ExceptionCode.DONE)
     assert board.gpu.read(Reg.JOB_IRQ_JS_STATE) == 0x2_0002  # a snapshot
     board.start(NULL, affinity=0)
     board.start(NULL, 64)
-    assert (board.status(), board.word(board.commands + 64)) == (Code.AFFINITY_FAULT, 0)
+    assert (board.status(), board.word(board.commands + 64)) == (ExceptionCode.AFFINITY_FAULT, 0)
     board.gpu.write(JOB + IrqReg.CLEAR, 1 << 17)
-    assert board.status() == Code.DONE
+    assert board.status() == ExceptionCode.DONE
 
 
 @pytest.mark.parametrize(
     ("command", "status"),
     [
-        (SlotCommand.SOFT_STOP, Code.SOFT_STOPPED),
-        (SlotCommand.HARD_STOP, Code.HARD_STOPPED),
-        (SlotCommand.HARD_STOP_IF_FLAG_0, Code.DONE),
-        (SlotCommand.HARD_STOP_IF_FLAG_1, Code.HARD_STOPPED),
+        (SlotCommand.SOFT_STOP, ExceptionCode.SOFT_STOPPED),
+        (SlotCommand.HARD_STOP, ExceptionCode.HARD_STOPPED),
+        (SlotCommand.HARD_STOP_IF_FLAG_0, ExceptionCode.DONE),
+        (SlotCommand.HARD_STOP_IF_FLAG_1, ExceptionCode.HARD_STOPPED),
     ],
 )
 def test_stopping_a_chain(command, status):
@@ -278,7 +287,7 @@ def test_stopping_a_chain(command, status):
 def test_memory_that_is_closed_to_the_gpu_reports_the_stray_access():
     board = Board()
     board.gpu.memory.open_to_gpu = False
-    assert (board.run(NULL), board.gpu.memory.stray_access) == (Code.BUS_FAULT, board.root)
+    assert (board.run(NULL), board.gpu.memory.stray_access) == (ExceptionCode.BUS_FAULT, board.root)
 
 
 def test_a_power_cycle_leaves_nothing_behind():

@@ -4,8 +4,8 @@ from gpuspec import jobs
 from gpuspec.registers import (
     LINE_BASE,
     Domain,
+    IrqLine,
     IrqReg,
-    Line,
     PowerReg,
     SlotCommand,
     SlotReg,
@@ -19,7 +19,7 @@ from simgpu.gpu import SimulatedGpu
 
 G71, T860 = SKUS["g71-mp8"], SKUS["t860-mp4"]
 SLOT, SPACE = slot_base(1), space_base(0)
-GPU, JOB, MMU = (LINE_BASE[line] for line in (Line.GPU, Line.JOB, Line.MMU))
+GPU, JOB, MMU = (LINE_BASE[line] for line in (IrqLine.GPU, IrqLine.JOB, IrqLine.MMU))
 COMMANDS, DATA, CODE = 0x10_0000, 0x40_0000, 0x20_0000
 EXECUTE_NEVER = 1 << 54
 LEAF_BITS = {

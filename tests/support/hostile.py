@@ -11,7 +11,7 @@ import msgspec
 import grt_models
 from cloud_recorder.ipc import worker_messages
 from cloud_recorder.worker.dry_run import DryRun
-from cloud_recorder.worker.request import BadOrder, accept
+from cloud_recorder.worker.request import BadRequest, accept
 from cloud_recorder.worker.runner import outcome_of
 from drivershim.item_stream import Log
 from gpushim import messages
@@ -129,10 +129,10 @@ class _Script:
 def obey_device(first, *replies):
     try:
         order = accept("a-device", messages.decode_hello(first))
-    except (ProtocolError, BadOrder):
+    except (ProtocolError, BadRequest):
         return "refused"
     outcome = outcome_of(DryRun(order, stack(), _Script(replies), Log(), lambda: None), None)
-    if isinstance(outcome, worker_messages.Unsigned):
+    if isinstance(outcome, worker_messages.UnsignedRecording):
         return "ran"
     failed = messages.decode_from_cloud(outcome.message)
     assert failed.blame != "bug", failed.reason

@@ -6,7 +6,7 @@ from functools import cache
 from typing import NamedTuple
 
 from cloud_recorder.drivers import link, load_stack
-from cloud_recorder.worker.dry_run import DryRun, Spoiler
+from cloud_recorder.worker.dry_run import DryRun, InjectedMisprediction
 from cloud_recorder.worker.request import accept
 from drivershim.item_stream import Log
 from drivershim.prediction_history import History
@@ -19,7 +19,7 @@ from gpushim.messages import PROTOCOL_VERSION, Hello, Report, Request
 from gpushim.modes import MODES
 from gpushim.shim import GpuShim
 from gpuspec.skus import DEFAULT_SKU, SKUS
-from gpustack.kernel.machine import Kernel
+from gpustack.kernel.machine import MiniKernel
 from gpustack.toolchain import preprocess
 from grt.model import Model
 from simgpu.gpu import SimulatedGpu
@@ -106,7 +106,7 @@ def record(skeleton, mode, *, gpu=None, history=b"", chain=1, spoil=(), driver="
 
     def run(log):
         dry_run = DryRun(order, the_stack, wire, log, on_progress=lambda: None)
-        spoiler = Spoiler(to_spoil[0], lambda _: to_spoil.popleft()) if to_spoil else None
+        spoiler = InjectedMisprediction(to_spoil[0], lambda _: to_spoil.popleft()) if to_spoil else None
         return Outcome(dry_run.run(spoiler), dry_run.history.dump(), wire)
 
     return wire.until_done(run)
@@ -132,7 +132,7 @@ class Snippet:
                 TRAP_OP: shim.memory.trapped
             }
             with (
-                Kernel(self._library, {}, shim, shim.memory, lines.append, extensions) as kernel,
+                MiniKernel(self._library, {}, shim, shim.memory, lines.append, extensions) as kernel,
                 closing(shim.memory.backing) as backing,
             ):
                 backing.trap_accesses_of(kernel.library)

@@ -15,7 +15,7 @@ from gpustack.program import Region
 from grt.model import Model
 from grt.tee import engine_build
 from grt.tensors.arrays import conform
-from simgpu.engine import Buffer
+from simgpu.engine import JobBuffer
 
 
 def small_network(seed):
@@ -80,7 +80,7 @@ def default_engine():
 
 
 def run_job(job, buffers, engine=None):
-    (engine or default_engine()).prepare(shaders.decode(job.code), list(map(Buffer, buffers)))()
+    (engine or default_engine()).prepare(shaders.decode(job.code), list(map(JobBuffer, buffers)))()
 
 
 def run_on_engine(split, feeds, engine=None):

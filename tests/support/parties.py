@@ -9,13 +9,13 @@ from cryptography import x509
 from grt.home.folder import Home
 from grt.home.policy_editor import add_root
 from grt_trust.boot.certificates import Credential
-from grt_trust.boot.dice import Mode
+from grt_trust.boot.dice import BootMode
 from grt_trust.boot.keys import derive_key
 from grt_trust.boot.measured_boot import Configuration, boot
 from grt_trust.boot.measurement import measure
 
 
-def booted(home, party, code=None, mode=Mode.NORMAL, version="1.2"):
+def booted(home, party, code=None, mode=BootMode.NORMAL, version="1.2"):
     return boot(home, code or measure(party), lambda: Configuration(version), mode)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from drivershim.rewriter import rewrite
 from drivershim.symbols.bridge import Bridge
 from gpustack.kernel.local import LocalMemory
-from gpustack.kernel.machine import Kernel
+from gpustack.kernel.machine import MiniKernel
 from gpustack.kernel.sources import kernel_sources
 from gpustack.toolchain import build_library, preprocess
 from replayer.actions import Delay, Read, Write
@@ -173,10 +173,10 @@ class Bench:
     def boot(self, registers, port, log):
         memory = LocalMemory(PhysicalMemory(1 << 20, lambda *_: None))
         if port is None:
-            kernel = Kernel(self._native, {}, registers, memory, log.append)
+            kernel = MiniKernel(self._native, {}, registers, memory, log.append)
         else:
             bridge = Bridge(self.rewritten.sites, port)
-            kernel = Kernel(self._library, {}, BehindPort(port), memory, log.append, bridge.extensions)
+            kernel = MiniKernel(self._library, {}, BehindPort(port), memory, log.append, bridge.extensions)
         with kernel:
             yield kernel
 

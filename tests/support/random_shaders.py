@@ -13,7 +13,7 @@ import numpy as np
 from gpuspec import shaders
 from gpuspec.faults import Fault
 from gpuspec.shaders import Shader
-from simgpu.engine import Buffer
+from simgpu.engine import JobBuffer
 from simgpu.engine.reference import NumpyEngine
 from support.random_shaders_heads import HEADS, any_shape, sizes
 from support.random_shaders_memory import DTYPES, Draft, array_of
@@ -92,7 +92,7 @@ def prepared(engine, case, addressed=True):
     if isinstance(case.shader.head, shaders.Indexing):
         written |= {flag.buffer for flag in case.shader.operands[2:3]}
     buffers = [
-        Buffer(
+        JobBuffer(
             each.data if n in written else each.data.toreadonly(), (n + 1) * _SPACING if addressed else None
         )
         for n, each in enumerate(memory)

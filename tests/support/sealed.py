@@ -11,7 +11,7 @@ import grt.recordings.provider
 from grt.home.folder import Home
 from grt.recordings.recording import RecordOptions
 from grt.sealed import Job, Party, SealedModel, new_manifest
-from grt.sealed.manifests import parsed
+from grt.sealed.manifests import parse_manifest
 from grt.tee import keepalive
 from support.networks import graph_model
 
@@ -51,7 +51,7 @@ class World:
         return (model := SealedModel(self.folder / f"{name}.sealed")), self.record(model)
 
     def record(self, model, home=None, chain=0):
-        with grt.recordings.provider.Device(home or self.host, self.recorder.url()) as device:
+        with grt.recordings.provider.RecordingProvider(home or self.host, self.recorder.url()) as device:
             return device.record(model.skeleton, RecordOptions(chain=chain))
 
     def manifest(self, recording=None, **options):
@@ -97,7 +97,7 @@ class World:
 @contextlib.contextmanager
 def waiting(world, manifest, recording=None):
     """Leaves a TEE waiting for `grt job run`, with the approval of each of the world's parties."""
-    recording, name = recording or world.recording, parsed(manifest).digest()
+    recording, name = recording or world.recording, parse_manifest(manifest).digest()
     challenges = [party.challenge(manifest) for party in world.parties]
     with Job.attest(manifest, recording, challenges, home=world.host, detached=True) as job:
         for party in world.parties:
@@ -107,7 +107,7 @@ def waiting(world, manifest, recording=None):
         yield
     finally:
         with contextlib.suppress(grt.InputError):
-            keepalive.Borrowed(world.host, name).close()
+            keepalive.AttachedTee(world.host, name).close()
 
 
 def opened(party, manifest, data, **options):

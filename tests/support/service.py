@@ -162,7 +162,7 @@ class Phone:
     def __init__(self, device, name):
         home = Home(device.folder / name)
         home.ensure(maker=device.home, recorder=False)
-        self.identity = identity.Device.load(home.folder)
+        self.identity = identity.DeviceIdentity.load(home.folder)
         self.history = b""
 
     @contextlib.asynccontextmanager

@@ -10,8 +10,8 @@ from gpuspec.shaders import Instruction, Shader, View
 from gpuspec.skus import Sku
 from gpustack.driver.sources import device_tree, native_library
 from gpustack.kernel.local import LocalMemory
-from gpustack.kernel.machine import Kernel
-from gpustack.program import Job, Place, Program, Region, Tensor
+from gpustack.kernel.machine import MiniKernel
+from gpustack.program import GpuJob, Place, PlacedTensor, Program, Region
 from simgpu.gpu import SimulatedGpu
 
 TINY_LENGTH = 16
@@ -40,8 +40,8 @@ def tiny_program(sku: Sku, jobs: int, length: int = TINY_LENGTH) -> Program:
         sku.gpu_id,
         sku.cores,
         sizes,
-        *((Tensor(place, "float32", (length,)),) for place in (weight, first, last)),
-        tuple(Job(f"Add{step}", code, (values[step], weight, values[step + 1])) for step in range(jobs)),
+        *((PlacedTensor(place, "float32", (length,)),) for place in (weight, first, last)),
+        tuple(GpuJob(f"Add{step}", code, (values[step], weight, values[step + 1])) for step in range(jobs)),
     )
 
 
@@ -81,7 +81,7 @@ class Stack:
     gpu: SimulatedGpu
     registers: Tracer
     memory: LocalMemory
-    kernel: Kernel
+    kernel: MiniKernel
     log: list[str]
 
 
@@ -92,7 +92,7 @@ def native_stack(
     """A kernel on a new GPU, not yet probed. `tree` adds to the SKU's device tree."""
     gpu = SimulatedGpu(sku, memory_size, seed)
     tracer, dma, log = registers(gpu), memory(gpu.memory), []
-    with Kernel(
+    with MiniKernel(
         library or native_library(), device_tree(sku) | (tree or {}), tracer, dma, log.append
     ) as kernel:
         yield Stack(gpu, tracer, dma, kernel, log)

@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 from grt.bench.parties import gather
 from grt.model import Model
-from grt.recordings.provider import Device
+from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
 from grt.sealed import Job, SealedData, SealedModel, new_training_manifest
 from grt.training import Plan, TrainingStep
@@ -144,7 +144,7 @@ class Venture:
         self.data = [
             self.seal(party, it, party.name) for party, it in zip(self.parties, self.examples, strict=True)
         ]
-        with Device(self.host) as device:
+        with RecordingProvider(self.host) as device:
             self.recording = device.record(self.model.skeleton, RecordOptions(chain=0))
         self.recording.save(folder / "model.grt")
 

@@ -6,13 +6,13 @@ Ciphertext is copied out of the host's window before it is opened, and plaintext
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable
 
-from client_tee.loaded_model import Crossing, Entry
+from client_tee.loaded_model import EntryPoint, TensorGroup
 from client_tee.protocol.commands import Stepped
 from grt_trust.errors import Refused
-from grt_trust.jobs.approval import Escrow
+from grt_trust.jobs.approval import KeyEscrow
 from grt_trust.jobs.manifest import ModelCard, Stage
-from grt_trust.jobs.sealed_streams import Purpose, Reader
-from replayer.recording import Binding
+from grt_trust.jobs.sealed_streams import Purpose, StreamReader
+from replayer.recording import TensorBinding
 from replayer.replay import Replayer
 from simgpu.gpu import SimulatedGpu
 
@@ -20,7 +20,7 @@ Steps = Generator[Stepped, memoryview, None]  # is sent whatever it last needed
 
 
 class SealedJob(ABC):
-    def __init__(self, card: ModelCard, escrow: Escrow, replayer: Replayer, gpu: SimulatedGpu) -> None:
+    def __init__(self, card: ModelCard, escrow: KeyEscrow, replayer: Replayer, gpu: SimulatedGpu) -> None:
         self.escrow = escrow
         self.replayer = replayer
         self._gpu = gpu
@@ -42,8 +42,8 @@ class SealedJob(ABC):
 
     def _load(self, rest: bytearray | None = None) -> Steps:
         """Sets the model up. If its stream may hold more than the weights, that goes to `rest`."""
-        reader = Reader(self.escrow.model_key(), Purpose.WEIGHTS, "the sealed model")
-        weights, done = Crossing(self.replayer.recording.weights, self._gpu), 0
+        reader = StreamReader(self.escrow.model_key(), Purpose.WEIGHTS, "the sealed model")
+        weights, done = TensorGroup(self.replayer.recording.weights, self._gpu), 0
         while reader.note is None:
             for piece in reader.feed((yield Stepped(needs_weights=True))):
                 room = max(0, weights.size - done)
@@ -55,12 +55,12 @@ class SealedJob(ABC):
             raise Refused("the sealed model's weights do not fit its recording; have it sealed again")
         self.replayer.set_up()
 
-    def _entry(self, number: int, stage: Stage) -> Entry:
+    def _entry(self, number: int, stage: Stage) -> EntryPoint:
         feedback = [(self._outputs[source], self._inputs[target]) for source, target in stage.state.items()]
-        return Entry(self.replayer, self._gpu, number, feedback)
+        return EntryPoint(self.replayer, self._gpu, number, feedback)
 
-    def _tensors(self, bindings: dict[str, Binding], names: Iterable[str]) -> Crossing:
-        return Crossing([bindings[name] for name in names], self._gpu)
+    def _tensors(self, bindings: dict[str, TensorBinding], names: Iterable[str]) -> TensorGroup:
+        return TensorGroup([bindings[name] for name in names], self._gpu)
 
     def _zero(self) -> None:
         for binding in (*self._inputs.values(), *self._outputs.values()):

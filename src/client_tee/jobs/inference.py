@@ -3,12 +3,12 @@
 from collections.abc import Generator, Sequence
 
 from client_tee.jobs.base import SealedJob, Steps
-from client_tee.loaded_model import Crossing, Entry
+from client_tee.loaded_model import EntryPoint, TensorGroup
 from client_tee.protocol.commands import Stepped
 from grt_trust.errors import Refused
-from grt_trust.jobs.approval import Escrow
+from grt_trust.jobs.approval import KeyEscrow
 from grt_trust.jobs.manifest import Manifest, Stage
-from grt_trust.jobs.sealed_streams import FILLER, NOTE_SIZE, Purpose, Reader, Writer
+from grt_trust.jobs.sealed_streams import FILLER, NOTE_SIZE, Purpose, StreamReader, StreamWriter
 from replayer.replay import BAD_INDEX, BadIndex, Replayer
 from simgpu.gpu import SimulatedGpu
 
@@ -16,9 +16,9 @@ from simgpu.gpu import SimulatedGpu
 class _Source:
     """One party's inputs for one request."""
 
-    def __init__(self, party: str, key: bytes, tensors: Crossing) -> None:
+    def __init__(self, party: str, key: bytes, tensors: TensorGroup) -> None:
         self.party, self.tensors = party, tensors
-        self.reader = Reader(key, Purpose.INPUTS, f"{party}'s request")
+        self.reader = StreamReader(key, Purpose.INPUTS, f"{party}'s request")
         self.plain = bytearray()
 
     def fill(self) -> Steps:
@@ -32,7 +32,7 @@ class _Source:
 
 
 class SealedInference(SealedJob):
-    def __init__(self, manifest: Manifest, escrow: Escrow, replayer: Replayer, gpu: SimulatedGpu) -> None:
+    def __init__(self, manifest: Manifest, escrow: KeyEscrow, replayer: Replayer, gpu: SimulatedGpu) -> None:
         super().__init__(manifest.model, escrow, replayer, gpu)
         self._manifest = manifest
         self._last_number = 0
@@ -67,7 +67,9 @@ class SealedInference(SealedJob):
             return
         number = self._last_number = sources[0].reader.number
         self._served += 1
-        writers = {party: Writer(key(party), Purpose.RESULTS, number) for party in manifest.all_receivers()}
+        writers = {
+            party: StreamWriter(key(party), Purpose.RESULTS, number) for party in manifest.all_receivers()
+        }
         note, ending = b"", ""
         for steps, stage in enumerate(schedule := _Schedule(stages, sources)):
             if steps == manifest.max_steps:
@@ -100,9 +102,9 @@ class _Stage:
     def __init__(
         self,
         number: int,
-        entry: Entry,
-        deliveries: dict[str, Crossing],
-        flag: Crossing | None,
+        entry: EntryPoint,
+        deliveries: dict[str, TensorGroup],
+        flag: TensorGroup | None,
         endings: Sequence[str],
     ) -> None:
         self._label = bytes([number])
@@ -119,7 +121,7 @@ class _Stage:
         except BadIndex:
             self.failed = True
 
-    def deliver(self, writers: dict[str, Writer], filler: bool) -> dict[str, bytes]:
+    def deliver(self, writers: dict[str, StreamWriter], filler: bool) -> dict[str, bytes]:
         return {
             party: writers[party].write(FILLER * (1 + each.size) if filler else self._label + each.read())
             for party, each in self._deliveries.items()

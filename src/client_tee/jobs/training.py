@@ -9,15 +9,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from client_tee.jobs.base import SealedJob, Steps
-from client_tee.loaded_model import Crossing
+from client_tee.loaded_model import TensorGroup
 from client_tee.protocol.commands import Stepped
 from client_tee.protocol.example_layout import ExampleLayout
-from client_tee.protocol.shuffle import Order
+from client_tee.protocol.shuffle import Shuffle
 from grt_trust.boot.keys import derive_secret
 from grt_trust.errors import Refused
-from grt_trust.jobs.approval import Escrow, Secret
-from grt_trust.jobs.checkpoints import Build, Heading, Resumption
-from grt_trust.jobs.sealed_streams import FRAME_SIZE, Examples, Purpose, Reader, Writer, wrap_key
+from grt_trust.jobs.approval import KeyEscrow, Secret
+from grt_trust.jobs.checkpoints import Build, CheckpointHeader, Resumption
+from grt_trust.jobs.sealed_streams import FRAME_SIZE, Examples, Purpose, StreamReader, StreamWriter, wrap_key
 from grt_trust.jobs.training_manifest import LOSS, SETTINGS, WEIGHTS, TrainingManifest
 from replayer.replay import BadIndex, Replayer
 from simgpu.gpu import SimulatedGpu
@@ -29,7 +29,7 @@ class SealedTraining(SealedJob):
     def __init__(
         self,
         manifest: TrainingManifest,
-        escrow: Escrow,
+        escrow: KeyEscrow,
         replayer: Replayer,
         gpu: SimulatedGpu,
         build: Build,
@@ -40,7 +40,7 @@ class SealedTraining(SealedJob):
         self._build = build
         self._window_size = window_size
         self._stage = stage = manifest.model.stages[0]
-        self._order = Order([card.examples for card in manifest.data], manifest.batch, manifest.plan.seed)
+        self._order = Shuffle([card.examples for card in manifest.data], manifest.batch, manifest.plan.seed)
         self._layouts = [ExampleLayout(card) for card in manifest.data]
         self._state = self._tensors(self._inputs, list(self._inputs)[len(stage.inputs) :])
         # Each epoch's sum of losses, and then a count of the steps that met a bad index.
@@ -116,12 +116,14 @@ class SealedTraining(SealedJob):
             examples.append(self._layouts[number].fields(example))
         return b"".join(itertools.chain.from_iterable(zip(*examples, strict=True)))
 
-    def _heading(self, run: str, step: int, build: Build | None) -> Heading:
-        return Heading(self.escrow.offer.manifest, run, step // self._manifest.epoch_steps, step, build)
+    def _heading(self, run: str, step: int, build: Build | None) -> CheckpointHeader:
+        return CheckpointHeader(
+            self.escrow.offer.manifest, run, step // self._manifest.epoch_steps, step, build
+        )
 
     def _save(self, step: int) -> Steps:
         heading = self._heading(self.escrow.offer.digest(), step, self._build)
-        writer = Writer(heading.key(self.escrow.joint_key(Secret.NONCE)), Purpose.CHECKPOINT)
+        writer = StreamWriter(heading.key(self.escrow.joint_key(Secret.NONCE)), Purpose.CHECKPOINT)
         yield Stepped(checkpoint=heading.encode() + writer.write(self._history.tobytes()))
         for piece in _pieces(self._state):
             yield Stepped(checkpoint=writer.write(piece))
@@ -129,7 +131,7 @@ class SealedTraining(SealedJob):
 
     def _restore(self, approved: Resumption) -> Steps:
         heading, digest = self._heading(approved.run, approved.step, approved.build), hashlib.sha256()
-        reader = Reader(
+        reader = StreamReader(
             heading.key(self.escrow.joint_key(Secret.EARLIER_NONCE)), Purpose.CHECKPOINT, "the checkpoint"
         )
         plain, skip = bytearray(), len(heading.encode())
@@ -143,11 +145,11 @@ class SealedTraining(SealedJob):
         self._history[:] = np.frombuffer(plain, "<f8", len(self._history))
         self._state.put(0, memoryview(plain)[self._history.nbytes :])
 
-    def _deliver(self, weights: Crossing, template: bytearray) -> Steps:
+    def _deliver(self, weights: TensorGroup, template: bytearray) -> Steps:
         """Each receiver has a key of its own, so that none can forge another's model."""
         for party in sorted(set(self._manifest.receivers)):
             key = derive_secret(self.escrow.joint_key(Secret.NONCE), party.encode(), b"grt trained model")
-            writer = Writer(key, Purpose.TRAINED)
+            writer = StreamWriter(key, Purpose.TRAINED)
             yield Stepped(
                 {party: wrap_key(self.escrow.key(party), key) + writer.write(self._history.tobytes())}
             )
@@ -157,7 +159,7 @@ class SealedTraining(SealedJob):
             yield Stepped({party: writer.end()})
 
 
-def _pieces(tensors: Crossing) -> Iterator[memoryview]:
+def _pieces(tensors: TensorGroup) -> Iterator[memoryview]:
     for offset in range(0, tensors.size, FRAME_SIZE):
         tensors.get(offset, piece := memoryview(bytearray(min(FRAME_SIZE, tensors.size - offset))))
         yield piece

@@ -5,13 +5,13 @@ import hashlib
 from grt_trust.errors import Malformed, Refused
 from grt_trust.jobs.manifest import Agreement, Manifest
 from grt_trust.jobs.training_manifest import fields_of
-from replayer.recording import Recording
+from replayer.recording import RecordingBody
 
 MAX_RECORD_SIZE = 32 << 20  # of one step's inputs, and of its results to all receivers
 MAX_EXAMPLE_SIZE = 15 << 20  # so that a sealed one fits in the window
 
 
-def check_fit(manifest: Agreement, file: bytes, recording: Recording) -> None:
+def check_recording(manifest: Agreement, file: bytes, recording: RecordingBody) -> None:
     """`recording` is what `file` holds. Its hash covers every shader, and the order of the jobs."""
     card = manifest.model
     if hashlib.sha256(file).hexdigest() != manifest.recording:
@@ -35,7 +35,7 @@ def check_fit(manifest: Agreement, file: bytes, recording: Recording) -> None:
         raise Malformed(f"one example is above {MAX_EXAMPLE_SIZE >> 20} MiB; use smaller shapes")
 
 
-def _check_sizes(manifest: Manifest, recording: Recording) -> None:
+def _check_sizes(manifest: Manifest, recording: RecordingBody) -> None:
     card = manifest.model
     taken = {port.name: binding.size for port, binding in zip(card.inputs, recording.inputs, strict=True)}
     given = {port.name: binding.size for port, binding in zip(card.outputs, recording.outputs, strict=True)}

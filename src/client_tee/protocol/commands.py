@@ -10,23 +10,23 @@ import msgspec
 
 from gpushim.batch_timing import BatchRun
 from gpushim.messages import Blame, Request
-from gpushim.recording_stats import CloudTally, Tally
-from simgpu.engine.config import Choice
-from simgpu.fault_injection import Injection
+from gpushim.recording_stats import CloudStats, RecordingStats
+from simgpu.engine.config import EngineConfig
+from simgpu.fault_injection import InjectedFault
 
 WINDOW_SIZE = 16 << 20  # The window is smaller if `ulimit -f` demands it.
 SECURE_MEMORY_MIB = range(1, 16 * 1024 + 1)
 DEFAULT_SECURE_MEMORY_MIB = 4096
 
 
-class Settings(msgspec.Struct):
+class TeeSettings(msgspec.Struct):
     """How the host starts a TEE."""
 
     home: bytes
     window_fd: int
     secure_mib: int | None  # None asks for the default, or for as much of it as `ulimit` allows.
-    engine: Choice
-    injection: Injection | None
+    engine: EngineConfig
+    injection: InjectedFault | None
     debug: bool  # unconfined, so that a debugger or profiler can attach; no policy accepts it
 
 
@@ -69,7 +69,7 @@ class Put(_Message):
     entry: int = 0
 
 
-class Wiring(msgspec.Struct, array_like=True):
+class IoMap(msgspec.Struct, array_like=True):
     """Of one entry, by the recording's numbers: what crosses each way, and what is fed back."""
 
     inputs: list[int]
@@ -80,7 +80,7 @@ class Wiring(msgspec.Struct, array_like=True):
 class SetUp(_Message):
     """Replays the set-up, which may rearrange the weights; none can be put after it."""
 
-    wirings: list[Wiring]
+    wirings: list[IoMap]
 
 
 class Run(_Message):
@@ -179,8 +179,8 @@ class Recorded(msgspec.Struct, array_like=True):
     history: bytes
     sku: str
     jobs: int
-    tally: Tally
-    cloud_tally: CloudTally
+    tally: RecordingStats
+    cloud_tally: CloudStats
 
 
 class Exchange(_Message):

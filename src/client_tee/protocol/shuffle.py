@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 _Numbers = NDArray[np.uint64]
 
 
-class Order:
+class Shuffle:
     """The examples that do not fill a last batch are left out; they are others in each epoch."""
 
     def __init__(self, sizes: Sequence[int], batch: int, seed: int) -> None:

@@ -15,7 +15,7 @@ class Piece(NamedTuple):
     window: slice
 
 
-class EndToEnd:
+class TensorLayout:
     """Several tensors, addressed as one."""
 
     def __init__(self, sizes: Iterable[int]) -> None:

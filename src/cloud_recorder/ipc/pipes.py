@@ -33,7 +33,7 @@ class DaemonPipe:
     def beat(self) -> None:
         """The daemon takes a long silence for a hang."""
         if time.monotonic() - self._last_word > _WORKER_BEAT_SECONDS:
-            self.tell(worker_messages.Alive())
+            self.tell(worker_messages.Heartbeat())
 
     @contextlib.contextmanager
     def beating_while_computing(self) -> Iterator[None]:
@@ -45,7 +45,7 @@ class DaemonPipe:
         finally:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
-    def tell(self, note: worker_messages.Note) -> None:
+    def tell(self, note: worker_messages.WorkerMessage) -> None:
         self._last_word = time.monotonic()
         try:
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGXCPU])  # half a note would garble the next
@@ -62,13 +62,13 @@ class WorkerPipe:
         self._compress = compress
         self._last_beat = time.monotonic()
 
-    def tell(self, note: worker_messages.Note) -> None:
+    def tell(self, note: worker_messages.WorkerMessage) -> None:
         write_frame(self._fd, worker_messages.pack(note))
 
     def beat(self) -> None:
         if (now := time.monotonic()) - self._last_beat > _RUNNER_BEAT_SECONDS:
             self._last_beat = now
-            self.tell(worker_messages.Alive())
+            self.tell(worker_messages.Heartbeat())
 
     def send(self, batch: Batch) -> None:
         self.tell(

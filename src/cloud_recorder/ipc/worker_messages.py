@@ -4,7 +4,7 @@ import msgspec
 
 from cloud_recorder.server.logs import whereabouts
 from gpushim.messages import Blame, Failed, ProtocolError, encode
-from gpushim.recording_stats import CloudTally
+from gpushim.recording_stats import CloudStats
 
 
 class _Note(msgspec.Struct, array_like=True, tag=True):
@@ -18,7 +18,7 @@ class Relay(_Note):
     awaited: bool = False
 
 
-class Failure(_Note):
+class WorkerFailure(_Note):
     """An encoded `Failed` for the device. Nothing follows it."""
 
     message: bytes
@@ -26,13 +26,13 @@ class Failure(_Note):
     where: list[str] = []  # of a bug, for the log
 
 
-class Spoilt(_Note):
+class MispredictionInjected(_Note):
     """The guard at this position was made wrong on purpose."""
 
     position: int
 
 
-class Alive(_Note):
+class Heartbeat(_Note):
     """A runner or a worker is making progress or waiting, though it has nothing to send."""
 
 
@@ -42,12 +42,12 @@ class KernelLog(_Note):
     lines: list[str]
 
 
-class Unsigned(_Note):
+class UnsignedRecording(_Note):
     """A recording's body, every prediction in it confirmed."""
 
     body: bytes
     history: bytes
-    tally: CloudTally
+    tally: CloudStats
 
 
 class Confined(_Note):
@@ -56,20 +56,22 @@ class Confined(_Note):
     mechanisms: tuple[str, ...]
 
 
-Note = Relay | Failure | Spoilt | Alive | KernelLog | Unsigned | Confined
+WorkerMessage = (
+    Relay | WorkerFailure | MispredictionInjected | Heartbeat | KernelLog | UnsignedRecording | Confined
+)
 
 pack = msgspec.msgpack.Encoder().encode
-_decoder: msgspec.msgpack.Decoder[Note] = msgspec.msgpack.Decoder(Note)
+_decoder: msgspec.msgpack.Decoder[WorkerMessage] = msgspec.msgpack.Decoder(WorkerMessage)
 unpack = _decoder.decode
 
 
-def failure(blame: Blame, reason: str) -> Failure:
-    return Failure(encode(Failed(blame, reason)), blame)
+def failure(blame: Blame, reason: str) -> WorkerFailure:
+    return WorkerFailure(encode(Failed(blame, reason)), blame)
 
 
-def violation(error: ProtocolError) -> Failure:
+def violation(error: ProtocolError) -> WorkerFailure:
     return failure("link", f"the recorder received {error}")
 
 
-def bug(error: Exception) -> Failure:
-    return Failure(encode(Failed("bug", repr(error))), "bug", whereabouts(error))
+def bug(error: Exception) -> WorkerFailure:
+    return WorkerFailure(encode(Failed("bug", repr(error))), "bug", whereabouts(error))

@@ -6,7 +6,7 @@ import math
 from collections import Counter, deque
 from collections.abc import AsyncIterator
 
-from cloud_recorder.server.settings import Settings
+from cloud_recorder.server.settings import RecorderSettings
 
 _MINUTE = 60.0
 _LONGEST_RETRY = 30
@@ -25,7 +25,7 @@ class Lobby:
     When it is full the oldest goes, so that silent strangers cannot keep a device out.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: RecorderSettings) -> None:
         self._settings = settings
         self._timers: dict[asyncio.Transport, asyncio.TimerHandle] = {}
 
@@ -52,7 +52,7 @@ class Lobby:
 class Admission:
     """First come, first served."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: RecorderSettings) -> None:
         self.running = self.queued = 0
         self.draining = False
         self._settings = settings

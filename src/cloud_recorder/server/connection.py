@@ -11,14 +11,14 @@ from cloud_recorder.ipc import worker_messages
 from cloud_recorder.server.admission import Admission, Busy, Lobby
 from cloud_recorder.server.logs import log, whereabouts
 from cloud_recorder.server.metrics import Metrics
-from cloud_recorder.server.settings import Settings
-from cloud_recorder.server.tls_socket import Gone, Line, Silent
+from cloud_recorder.server.settings import RecorderSettings
+from cloud_recorder.server.tls_socket import PeerGone, PeerSilent, TlsSocket
 from cloud_recorder.server.worker_pool import Worker, WorkerLost, WorkerPool
 from gpushim import messages
 from gpushim.messages import Failed, Finished
 from gpushim.websocket import Inbox
 from grt_trust.errors import ChannelBroken, Oversized, Refused
-from grt_trust.identity import Recorder
+from grt_trust.identity import RecorderIdentity
 from grt_trust.signed_file import sign
 from replayer.verify import RECORDING
 
@@ -34,11 +34,11 @@ _LEVELS = {"signed": logging.INFO, "worker_lost": logging.ERROR, "bug": logging.
 _Result = TypeVar("_Result")
 
 
-class Service(NamedTuple):
+class ServerContext(NamedTuple):
     """What all connections share."""
 
-    settings: Settings
-    recorder: Recorder
+    settings: RecorderSettings
+    recorder: RecorderIdentity
     lobby: Lobby
     admission: Admission
     workers: WorkerPool
@@ -51,7 +51,7 @@ class _Ending(NamedTuple):
 
 
 class Connection:
-    def __init__(self, line: Line, transport: asyncio.Transport, service: Service) -> None:
+    def __init__(self, line: TlsSocket, transport: asyncio.Transport, service: ServerContext) -> None:
         self._line = line
         self._transport = transport
         self._service = service
@@ -99,7 +99,7 @@ class Connection:
             return _Ending("untrusted", Failed("trust", str(error)))
         except ChannelBroken as error:
             return _Ending("bad_request", Failed("link", str(error), 0))
-        except Silent:
+        except PeerSilent:
             silence = f"the recorder heard nothing for {settings.idle_seconds:g} s"
             return _Ending("timed_out", Failed("link", f"{silence}; {again}", 0))
         except TimeoutError:
@@ -107,7 +107,7 @@ class Connection:
             return _Ending(
                 "timed_out", Failed("link", f"the recording passed {limit}; use a faster mode or link")
             )
-        except (Gone, ConnectionError):
+        except (PeerGone, ConnectionError):
             return _Ending("link_lost")
         except Exception as error:
             self._log("bug", logging.ERROR, where=whereabouts(error))
@@ -137,13 +137,13 @@ class Connection:
         while True:
             for note in await worker.hear():
                 match note:
-                    case worker_messages.Unsigned():
+                    case worker_messages.UnsignedRecording():
                         outcome, message = await asyncio.to_thread(self._signed, note)
                         channel.send(message)
                         return outcome
                     case worker_messages.Relay():
                         channel.send(note.message)
-                    case worker_messages.Failure():
+                    case worker_messages.WorkerFailure():
                         channel.send(note.message)
                         if note.where:
                             self._log("bug", logging.ERROR, where=note.where)
@@ -153,7 +153,7 @@ class Connection:
                             self._log("kernel", line=line)
             await self._line.flush()
 
-    def _signed(self, unsigned: worker_messages.Unsigned) -> tuple[str, bytes]:
+    def _signed(self, unsigned: worker_messages.UnsignedRecording) -> tuple[str, bytes]:
         try:
             recording = sign(RECORDING, unsigned.body, self._service.recorder.signer)
         except ValueError as error:

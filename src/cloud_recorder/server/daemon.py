@@ -14,17 +14,17 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from cloud_recorder.drivers import load_stack
 from cloud_recorder.server.admission import Admission, Busy, Lobby
-from cloud_recorder.server.connection import Connection, Service
+from cloud_recorder.server.connection import Connection, ServerContext
 from cloud_recorder.server.logs import log
 from cloud_recorder.server.metrics import Metrics
-from cloud_recorder.server.settings import Settings
-from cloud_recorder.server.tls_socket import Line
+from cloud_recorder.server.settings import RecorderSettings
+from cloud_recorder.server.tls_socket import TlsSocket
 from cloud_recorder.server.worker_pool import WorkerLost, WorkerPool
 from gpushim.websocket import MAX_CARRIED
 from grt_trust.attestation.authority import endorse_if_development
 from grt_trust.boot import identity_store
 from grt_trust.errors import Malformed, Refused
-from grt_trust.identity import Recorder
+from grt_trust.identity import RecorderIdentity
 from grt_trust.tls import Channel
 
 _BACKLOG = 1024
@@ -45,7 +45,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class Daemon:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: ServerContext) -> None:
         self._service = service
         self._recordings: set[asyncio.Transport] = set()
         self._quiet = asyncio.Event()
@@ -93,7 +93,7 @@ class Daemon:
         self._quiet.clear()
         try:
             await websocket.prepare(request)
-            await Connection(Line(websocket, channel), transport, self._service).serve()
+            await Connection(TlsSocket(websocket, channel), transport, self._service).serve()
         except ConnectionError:
             return _text("gone", 400)
         finally:
@@ -171,7 +171,7 @@ class _Arrival(asyncio.Protocol):
 
 
 @contextlib.asynccontextmanager
-async def running(home: Path, listener: socket.socket, settings: Settings) -> AsyncIterator[Daemon]:
+async def running(home: Path, listener: socket.socket, settings: RecorderSettings) -> AsyncIterator[Daemon]:
     """Serves for as long as the block lasts. Raises ToolchainError, or Malformed or Refused for the home."""
     if not identity_store.has_recorder(home):
         raise Malformed(
@@ -187,13 +187,13 @@ async def running(home: Path, listener: socket.socket, settings: Settings) -> As
         await asyncio.sleep(0.001)  # lets the forker start while the keys are derived
         with contextlib.suppress(OSError):  # devices will say that the stack is not endorsed
             endorse_if_development(home, stack.measurement)
-        recorder = Recorder.load(home, stack.code)
+        recorder = RecorderIdentity.load(home, stack.code)
         try:
             await workers.try_one()
         except WorkerLost:
             raise Malformed("no worker can start; check the limits on memory and processes") from None
 
-        daemon = Daemon(Service(settings, recorder, lobby, Admission(settings), workers, metrics))
+        daemon = Daemon(ServerContext(settings, recorder, lobby, Admission(settings), workers, metrics))
         runner = web.AppRunner(daemon.app, access_log=None, shutdown_timeout=_SHUTDOWN_SECONDS)
         await runner.setup()
         undo.push_async_callback(runner.cleanup)

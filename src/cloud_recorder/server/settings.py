@@ -24,7 +24,7 @@ def _range(least: float, most: float, text: str) -> Meta:
     return Meta(ge=least, le=most, description=text)
 
 
-class Settings(msgspec.Struct, frozen=True):
+class RecorderSettings(msgspec.Struct, frozen=True):
     host: Annotated[str, Meta(min_length=1, description="The address to listen on")] = "127.0.0.1"
     port: Annotated[int, _range(0, 65535, "0 picks a free port")] = 8470
     workers: Annotated[int, _range(1, 1024, "Recordings at once")] = 16
@@ -53,7 +53,7 @@ class Settings(msgspec.Struct, frozen=True):
     ] = ""
 
 
-FIELDS = {field.name: field for field in msgspec.structs.fields(Settings)}
+FIELDS = {field.name: field for field in msgspec.structs.fields(RecorderSettings)}
 
 
 def description(name: str) -> str:
@@ -62,7 +62,7 @@ def description(name: str) -> str:
 
 def gather(
     file: tuple[str, bytes] | None, environment: Mapping[str, str], flags: Mapping[str, object]
-) -> Settings:
+) -> RecorderSettings:
     """`file` is a name and its contents. Raises Malformed, naming the source of a bad value."""
     given: list[tuple[str, str, object]] = []
     if file:
@@ -72,7 +72,7 @@ def gather(
             given.append((variable, variable.removeprefix(PREFIX).lower(), _Text(text.strip())))
     for name, value in flags.items():
         given.append((f"--{name.replace('_', '-')}", name, _Text(value)))
-    return Settings(**{name: _checked(source, name, value) for source, name, value in given})
+    return RecorderSettings(**{name: _checked(source, name, value) for source, name, value in given})
 
 
 class _Text(str):

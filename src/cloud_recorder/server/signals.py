@@ -9,7 +9,7 @@ from pathlib import Path
 
 from cloud_recorder.server.daemon import running
 from cloud_recorder.server.logs import log
-from cloud_recorder.server.settings import Settings
+from cloud_recorder.server.settings import RecorderSettings
 
 _COLLECT_SECONDS = 2.0
 
@@ -21,7 +21,7 @@ def _keep_collecting() -> None:
 
 
 async def serve_until_signal(
-    home: Path, listener: socket.socket, settings: Settings, on_ready: Callable[[], None]
+    home: Path, listener: socket.socket, settings: RecorderSettings, on_ready: Callable[[], None]
 ) -> None:
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):

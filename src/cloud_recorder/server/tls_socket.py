@@ -15,15 +15,15 @@ from grt_trust.tls import Channel
 _STRANGERS_SECONDS = 1.0
 
 
-class Gone(Exception):
+class PeerGone(Exception):
     """The device has closed the connection."""
 
 
-class Silent(Exception):
+class PeerSilent(Exception):
     pass
 
 
-class Line:
+class TlsSocket:
     def __init__(self, socket: web.WebSocketResponse, channel: Channel) -> None:
         self.channel = channel
         self._socket = socket
@@ -59,7 +59,7 @@ class Line:
             self.channel.tell_why(messages.encode(failure))
         senders = [asyncio.create_task(self.flush()), asyncio.create_task(self.beat())]
         try:
-            with contextlib.suppress(Gone, Silent, TimeoutError, ConnectionError):
+            with contextlib.suppress(PeerGone, PeerSilent, TimeoutError, ConnectionError):
                 async with asyncio.timeout(None if self.channel.established else _STRANGERS_SECONDS):
                     while True:
                         await self._frame(patience)
@@ -73,13 +73,13 @@ class Line:
             async with asyncio.timeout(patience):
                 message = await self._socket.receive()
         except TimeoutError:
-            raise Silent from None
+            raise PeerSilent from None
         if message.type is WSMsgType.PING:
             self._pongs.answer(message.data)
         if message.type in (WSMsgType.PING, WSMsgType.PONG):
             return None
         if message.type is not WSMsgType.BINARY:
-            raise Gone
+            raise PeerGone
         return bytes(message.data)
 
 

@@ -16,12 +16,12 @@ from cloud_recorder.drivers import Stack
 from cloud_recorder.ipc import worker_messages
 from cloud_recorder.server.logs import log
 from cloud_recorder.server.metrics import Metrics
-from cloud_recorder.server.settings import Settings
+from cloud_recorder.server.settings import RecorderSettings
 from cloud_recorder.worker.fork_server import PID, USAGE
 from cloud_recorder.worker.limits import Limits
 from grt_trust.os.confinement.shortfall import shortfall
 from grt_trust.os.framing import FrameReader, frame
-from grt_trust.os.memory_files import Seal, memory_file, seal
+from grt_trust.os.memory_files import FileSeal, memory_file, seal
 
 _READ_SIZE = 1 << 20
 _START_SECONDS = 30.0  # at least; Python may be starting on a crowded machine
@@ -90,7 +90,7 @@ class Worker:
         self._ends = ends
         self._frames = FrameReader()
         self._patience = patience
-        self._unread: list[worker_messages.Note] = []
+        self._unread: list[worker_messages.WorkerMessage] = []
 
     @property
     def alive(self) -> bool:
@@ -107,7 +107,7 @@ class Worker:
             self._ends[0].write(frame(message))
             await self._ends[0].drain()
 
-    async def hear(self) -> list[worker_messages.Note]:
+    async def hear(self) -> list[worker_messages.WorkerMessage]:
         heard, self._unread = self._unread, []
         try:
             while not heard:
@@ -129,7 +129,7 @@ class Worker:
 class WorkerPool:
     """Keeps a few ready, so that a device waits for none to start."""
 
-    def __init__(self, stack: Stack, settings: Settings, metrics: Metrics) -> None:
+    def __init__(self, stack: Stack, settings: RecorderSettings, metrics: Metrics) -> None:
         self.mechanisms: tuple[str, ...] | None = None  # that confine the latest worker
         self._stack = stack
         self._settings = settings
@@ -247,5 +247,5 @@ def _sealed_copy(library: Path) -> int:
     fd = memory_file("grt-stack", sealable=True)
     with os.fdopen(fd, "wb", closefd=False) as file:
         file.write(library.read_bytes())
-    seal(fd, Seal.WRITE | Seal.GROW | Seal.SHRINK)
+    seal(fd, FileSeal.WRITE | FileSeal.GROW | FileSeal.SHRINK)
     return fd

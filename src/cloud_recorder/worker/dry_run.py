@@ -6,21 +6,21 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cloud_recorder.drivers import Stack
-from cloud_recorder.worker.request import Order
+from cloud_recorder.worker.request import CompiledRequest
 from drivershim.item_stream import Log, Wire
 from drivershim.prediction_history import History
 from drivershim.shim import DriverShim
 from drivershim.symbols.bridge import Bridge
 from drivershim.trapped_memory import TRAP_OP
 from gpustack.driver.sources import device_tree
-from gpustack.kernel.machine import Handler, Kernel
-from gpustack.program import Place, Region, Tensor
+from gpustack.kernel.machine import Handler, MiniKernel
+from gpustack.program import Place, PlacedTensor, Region
 from gpustack.runtime import Runtime
 from grt_trust.os import process_limits
-from replayer.recording import STATUS_SIZE, Binding, Recording
+from replayer.recording import STATUS_SIZE, RecordingBody, TensorBinding
 
 
-class Spoiler(NamedTuple):
+class InjectedMisprediction(NamedTuple):
     """The first prediction from this submission on is made wrong on purpose."""
 
     submission: int
@@ -30,7 +30,7 @@ class Spoiler(NamedTuple):
 class DryRun:
     def __init__(
         self,
-        order: Order,
+        order: CompiledRequest,
         stack: Stack,
         wire: Wire,
         log: Log,
@@ -57,14 +57,14 @@ class DryRun:
         self._stack = stack
         self._on_progress = on_progress
 
-    def run(self, spoiler: Spoiler | None = None) -> Recording:
+    def run(self, spoiler: InjectedMisprediction | None = None) -> RecordingBody:
         """Neither returns nor raises until the device has confirmed every prediction."""
         shim = self.shim
         extensions: dict[int, Handler] = {**Bridge(self._driver.sites, shim.tunnel).extensions}
         extensions[TRAP_OP] = shim.memory.trapped
         tree = device_tree(self._order.sku)
         with (
-            Kernel(
+            MiniKernel(
                 Path(self._driver.library), tree, shim, shim.memory, self.kernel_log.append, extensions
             ) as kernel,
             closing(shim.memory.backing) as backing,
@@ -91,11 +91,13 @@ class DryRun:
             limit = process_limits.address_space_limit()
         return f"{reason}, and the recorder cannot mirror that much under {limit}; raise the recorder's limit"
 
-    def _record(self, runtime: Runtime, spoiler: Spoiler | None) -> Recording:
+    def _record(self, runtime: Runtime, spoiler: InjectedMisprediction | None) -> RecordingBody:
         order, tunnel, program = self._order, self.shim.tunnel, self._order.program
 
-        def bind(tensors: Sequence[Tensor]) -> tuple[Binding, ...]:
-            return tuple(Binding(runtime.address(each.place), each.dtype, each.shape) for each in tensors)
+        def bind(tensors: Sequence[PlacedTensor]) -> tuple[TensorBinding, ...]:
+            return tuple(
+                TensorBinding(runtime.address(each.place), each.dtype, each.shape) for each in tensors
+            )
 
         runtime.set_up()
         weights, inputs, outputs = bind(program.weights), bind(program.inputs), bind(program.outputs)
@@ -116,7 +118,7 @@ class DryRun:
         tunnel.end_segment("teardown", jobs=0)
 
         setup, *layers, teardown = self.shim.transcript.segments()
-        return Recording(
+        return RecordingBody(
             device=order.device,
             sku=order.sku.name,
             driver=order.hello.request.driver,

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 from cloud_recorder.ipc import worker_messages
-from cloud_recorder.server.settings import Settings
+from cloud_recorder.server.settings import RecorderSettings
 from cloud_recorder.worker.request import Quota
 from grt_trust.os.memory_files import memory_file
 
@@ -33,7 +33,7 @@ class Limits(NamedTuple):
     quota: Quota
 
     @classmethod
-    def of(cls, settings: Settings) -> "Limits":
+    def of(cls, settings: RecorderSettings) -> "Limits":
         quota = Quota(settings.skeleton_kib << 10, settings.nodes, settings.gpu_memory_mib << 20)
         return cls(settings.cpu_seconds, settings.memory_mib << 20, quota)
 
@@ -64,14 +64,14 @@ class Limits(NamedTuple):
         signal.signal(signal.SIGPROF, check)
         signal.setitimer(signal.ITIMER_PROF, _WATCH_SECONDS, _WATCH_SECONDS)
 
-    def out_of_time(self) -> worker_messages.Failure:
+    def out_of_time(self) -> worker_messages.WorkerFailure:
         return _refusal(f"{self.cpu_seconds} s of CPU time")
 
-    def out_of_memory(self) -> worker_messages.Failure:
+    def out_of_memory(self) -> worker_messages.WorkerFailure:
         return _refusal(f"{self.memory >> 20} MiB of memory")
 
 
-def _refusal(limit: str) -> worker_messages.Failure:
+def _refusal(limit: str) -> worker_messages.WorkerFailure:
     way_out = "record a smaller model, or use --mode pipelined"
     return worker_messages.failure(
         "input", f"the recording needs more than the recorder's limit of {limit}; {way_out}"

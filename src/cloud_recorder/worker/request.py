@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cloud_recorder.drivers import PANFROST
 from gpushim.messages import DEFAULT_DRIVER, PROTOCOL_VERSION, Hello
-from gpushim.modes import MAX_INJECTED_MISPREDICTIONS, MODES, Mode
+from gpushim.modes import MAX_INJECTED_MISPREDICTIONS, MODES, RecordingMode
 from gpuspec.pagetables import ADDRESS_MASK, PAGE_SIZE
 from gpuspec.skus import SKUS, Sku
 from gpustack import skeleton
@@ -17,7 +17,7 @@ from gpustack.program import Program
 MAX_MEMORY_SIZE = 16 << 30
 
 
-class BadOrder(Exception):
+class BadRequest(Exception):
     """The recorder cannot do what the device asks."""
 
 
@@ -29,11 +29,11 @@ class Quota(NamedTuple):
     gpu_memory: int = skeleton.MAX_MEMORY
 
 
-class Order(NamedTuple):
+class CompiledRequest(NamedTuple):
     device: str
     hello: Hello
     sku: Sku
-    mode: Mode
+    mode: RecordingMode
     program: Program
     chains: Chains
     skeleton_hash: str
@@ -45,15 +45,15 @@ _COMPILERS_OWN = Quota()
 
 def accept(
     device: str, hello: Hello, quota: Quota = _COMPILERS_OWN, drivers: Collection[str] = (DEFAULT_DRIVER,)
-) -> Order:
+) -> CompiledRequest:
     request = hello.request
     if hello.protocol != PROTOCOL_VERSION:
-        raise BadOrder(
+        raise BadRequest(
             f"the recorder speaks protocol {PROTOCOL_VERSION} and the device {hello.protocol}; "
             "upgrade the older one"
         )
     if request.driver == PANFROST and PANFROST not in drivers:
-        raise BadOrder(
+        raise BadRequest(
             f"the recorder has no driver {PANFROST!r} until it is given a Linux tree; "
             "start it with --kernel-source DIR, or for a local one set GRT_SERVE_KERNEL_SOURCE"
         )
@@ -63,12 +63,12 @@ def accept(
         ("driver", request.driver, drivers),
     ):
         if name not in offered:
-            raise BadOrder(f"the recorder has no {noun} {name[:40]!r}; it offers {', '.join(offered)}")
+            raise BadRequest(f"the recorder has no {noun} {name[:40]!r}; it offers {', '.join(offered)}")
     if request.chain < 0 or not 0 <= request.injected_mispredictions <= MAX_INJECTED_MISPREDICTIONS:
-        raise BadOrder("the length of a chain or the number of mispredictions to inject is out of range")
+        raise BadRequest("the length of a chain or the number of mispredictions to inject is out of range")
     base, size = hello.memory_base, hello.memory_size
     if (base | size) % PAGE_SIZE or not (0 < size <= MAX_MEMORY_SIZE and 0 < base <= ADDRESS_MASK - size):
-        raise BadOrder(f"the recorder cannot use {size} bytes of GPU memory at {base:#x}")
+        raise BadRequest(f"the recorder cannot use {size} bytes of GPU memory at {base:#x}")
 
     sku = SKUS[hello.sku]
     try:
@@ -78,13 +78,15 @@ def accept(
         program = compile_skeleton(decoded, sku.gpu_id, sku.cores)
         _within("bytes of tensors", sum(program.region_sizes.values()), quota.gpu_memory)
     except skeleton.SkeletonError as error:
-        raise BadOrder(f"the recorder cannot compile the model: {error}") from None
+        raise BadRequest(f"the recorder cannot compile the model: {error}") from None
     digest = hashlib.sha256(request.skeleton).hexdigest()
     chains = Chains.of(program, request.chain)
-    return Order(device, hello, sku, MODES[request.mode], program, chains, digest, decoded.signature)
+    return CompiledRequest(
+        device, hello, sku, MODES[request.mode], program, chains, digest, decoded.signature
+    )
 
 
 def _within(what: str, amount: int, limit: int) -> None:
     if amount > limit:
         way_out = "record a smaller model, or ask its operator"
-        raise BadOrder(f"the model has {amount:,} {what}, and the recorder's limit is {limit:,}; {way_out}")
+        raise BadRequest(f"the model has {amount:,} {what}, and the recorder's limit is {limit:,}; {way_out}")

@@ -13,13 +13,13 @@ import msgspec
 from cloud_recorder.drivers import Stack
 from cloud_recorder.ipc import worker_messages
 from cloud_recorder.ipc.pipes import WorkerPipe
-from cloud_recorder.worker.dry_run import DryRun, Spoiler
+from cloud_recorder.worker.dry_run import DryRun, InjectedMisprediction
 from cloud_recorder.worker.limits import Limits, OutOfTime
-from cloud_recorder.worker.request import Order
+from cloud_recorder.worker.request import CompiledRequest
 from drivershim.item_stream import Log
 from drivershim.memory_sync import StrayAccess
 from gpushim.messages import ProtocolError
-from gpushim.recording_stats import CloudTally
+from gpushim.recording_stats import CloudStats
 from gpustack.kernel.machine import KernelPanic, ProbeError
 from gpustack.runtime import JobFault, OutOfMemory, WrongGpu
 from grt_trust.os.confinement import confine_fork
@@ -29,8 +29,8 @@ from grt_trust.os.confinement.linux import die_with_parent
 _OUT_OF_MEMORY, _OUT_OF_TIME = 3, 4
 
 
-class Task(NamedTuple):
-    order: Order
+class EpochTask(NamedTuple):
+    order: CompiledRequest
     stack: Stack
     limits: Limits
     log: Log
@@ -38,10 +38,10 @@ class Task(NamedTuple):
     careful: bool
 
 
-class Runner:
+class EpochRunner:
     """The worker's handle on it. Notes come out of `fd`, and the device's messages go in."""
 
-    def __init__(self, task: Task, withheld: Iterable[int]) -> None:
+    def __init__(self, task: EpochTask, withheld: Iterable[int]) -> None:
         ours, theirs = (each.detach() for each in socket.socketpair())
         self.pid = os.fork()
         if not self.pid:
@@ -64,7 +64,7 @@ class Runner:
             raise OutOfTime
 
 
-def _run(pipe: WorkerPipe, task: Task, withheld: Iterable[int]) -> NoReturn:
+def _run(pipe: WorkerPipe, task: EpochTask, withheld: Iterable[int]) -> NoReturn:
     order, stack, limits, log, inject_at, careful = task
     try:
         for fd in withheld:
@@ -74,7 +74,9 @@ def _run(pipe: WorkerPipe, task: Task, withheld: Iterable[int]) -> NoReturn:
         gc.disable()  # nearly all that a run allocates, it keeps
         spoiler = None
         if inject_at is not None:
-            spoiler = Spoiler(inject_at, lambda position: pipe.tell(worker_messages.Spoilt(position)))
+            spoiler = InjectedMisprediction(
+                inject_at, lambda position: pipe.tell(worker_messages.MispredictionInjected(position))
+            )
         dry_run = DryRun(order, stack, pipe, log, pipe.beat, careful)
         limits.watch_memory(lambda: os._exit(_OUT_OF_MEMORY))
         outcome = outcome_of(dry_run, spoiler)
@@ -88,11 +90,11 @@ def _run(pipe: WorkerPipe, task: Task, withheld: Iterable[int]) -> NoReturn:
         os._exit(0)
 
 
-def outcome_of(dry_run: DryRun, spoiler: Spoiler | None) -> worker_messages.Note:
+def outcome_of(dry_run: DryRun, spoiler: InjectedMisprediction | None) -> worker_messages.WorkerMessage:
     try:
         body = msgspec.msgpack.encode(dry_run.run(spoiler))
         peak_memory = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return worker_messages.Unsigned(body, dry_run.history.dump(), CloudTally(peak_memory))
+        return worker_messages.UnsignedRecording(body, dry_run.history.dump(), CloudStats(peak_memory))
     except OutOfMemory as error:
         return worker_messages.failure("input", dry_run.explain_lack_of_memory(error.needed))
     except (JobFault, KernelPanic, ProbeError, StrayAccess, WrongGpu) as error:

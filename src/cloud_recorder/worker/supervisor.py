@@ -14,11 +14,11 @@ from cloud_recorder.drivers import Stack
 from cloud_recorder.ipc import worker_messages
 from cloud_recorder.ipc.pipes import DaemonPipe
 from cloud_recorder.worker.limits import Limits, OutOfTime
-from cloud_recorder.worker.request import BadOrder, Order, accept
-from cloud_recorder.worker.runner import Runner, Task
+from cloud_recorder.worker.request import BadRequest, CompiledRequest, accept
+from cloud_recorder.worker.runner import EpochRunner, EpochTask
 from drivershim.item_stream import Log
 from gpushim import messages
-from gpushim.messages import Batch, Commit, Plan, ProtocolError, Report, WriteBack
+from gpushim.messages import Batch, Commit, ProtocolError, RecordingPlan, Report, WriteBack
 from grt_trust.os.confinement import confine_worker
 from grt_trust.os.framing import read_frame, write_frame
 
@@ -29,7 +29,7 @@ _CHECK_SECONDS = 0.25
 
 
 class Supervisor:
-    def __init__(self, daemon: DaemonPipe, order: Order, stack: Stack, limits: Limits) -> None:
+    def __init__(self, daemon: DaemonPipe, order: CompiledRequest, stack: Stack, limits: Limits) -> None:
         self._daemon = daemon
         self._order = order
         self._stack = stack
@@ -39,14 +39,14 @@ class Supervisor:
         self._awaiting = False
         self._careful = False
 
-    def record(self) -> worker_messages.Note:
-        plan = Plan(len(self._order.chains.setup) + len(self._order.chains.inference))
+    def record(self) -> worker_messages.WorkerMessage:
+        plan = RecordingPlan(len(self._order.chains.setup) + len(self._order.chains.inference))
         self._daemon.tell(worker_messages.Relay(messages.encode(plan)))
         for _ in range(MAX_RESTARTS):
-            task = Task(
+            task = EpochTask(
                 self._order, self._stack, self._limits, self._log, self._next_injection(), self._careful
             )
-            runner = Runner(task, withheld=self._daemon.descriptors)
+            runner = EpochRunner(task, withheld=self._daemon.descriptors)
             try:
                 if outcome := self._follow(runner):
                     return outcome
@@ -60,7 +60,7 @@ class Supervisor:
             return None
         return (self._injected + 1) * len(self._order.chains.inference) // (wanted + 1)
 
-    def _follow(self, runner: Runner) -> worker_messages.Note | None:
+    def _follow(self, runner: EpochRunner) -> worker_messages.WorkerMessage | None:
         """Relays for one runner. None calls for a restart."""
         spoilt_at = None
         while True:
@@ -77,12 +77,12 @@ class Supervisor:
                 case None:
                     runner.stop()
                     return self._after_crash(spoilt_at)
-                case worker_messages.Spoilt():
+                case worker_messages.MispredictionInjected():
                     spoilt_at = note.position
-                case worker_messages.Unsigned():
+                case worker_messages.UnsignedRecording():
                     note.tally.injected_mispredictions = self._injected
                     return note
-                case worker_messages.Failure():
+                case worker_messages.WorkerFailure():
                     return note
                 case worker_messages.Relay():
                     self._awaiting |= note.awaited
@@ -90,7 +90,7 @@ class Supervisor:
                 case worker_messages.KernelLog():
                     self._daemon.tell(note)
 
-    def _wait(self, runner: Runner) -> list[int]:
+    def _wait(self, runner: EpochRunner) -> list[int]:
         """The descriptors that can be read, or none if the runner has been silent for too long."""
         deadline = time.monotonic() + RUNNER_SILENCE_SECONDS
         while True:
@@ -111,7 +111,7 @@ class Supervisor:
             self._log.add(message)
         return data, message
 
-    def _after_crash(self, spoilt_at: int | None) -> worker_messages.Note | None:
+    def _after_crash(self, spoilt_at: int | None) -> worker_messages.WorkerMessage | None:
         """Only the device can say whether a wrong prediction was to blame."""
         if not self._awaiting:
             question = Batch(self._log.epoch, [Commit("kernel:crash", awaited=True)])
@@ -127,7 +127,7 @@ class Supervisor:
         return None
 
 
-def _hear_runner(runner: Runner) -> worker_messages.Note | None:
+def _hear_runner(runner: EpochRunner) -> worker_messages.WorkerMessage | None:
     try:
         data = read_frame(runner.fd)
     except (EOFError, ConnectionError):
@@ -158,7 +158,7 @@ def serve(daemon: DaemonPipe, stack: Stack, limits: Limits, unchanged: bool = Tr
         outcome = out_of_time
     except MemoryError:
         outcome = out_of_memory
-    except BadOrder as error:
+    except BadRequest as error:
         outcome = worker_messages.failure("input", str(error))
     except ProtocolError as error:
         outcome = worker_messages.violation(error)

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Mapping
 
-from drivershim.register_port import Site
+from drivershim.register_port import AccessSite
 from drivershim.rewriter.kernel_api import KernelApi
-from drivershim.rewriter.source import Source
-from drivershim.rewriter.syntax_tree import Function, Kind, Node
-from drivershim.symbols.rewritten import Access
+from drivershim.rewriter.source import PreprocessedUnit
+from drivershim.rewriter.syntax_tree import Function, NodeKind, SyntaxNode
+from drivershim.symbols.rewritten import AccessorCall
 
 _PURE_BUILTIN = re.compile(r"__builtin_((ffs|clz|ctz|clrsb|popcount|parity)l{0,2}|l{0,2}abs|bswap\d+)")
 _UNCALLED_NAME = re.compile(r"\b\w+\b(?!\s*\()")
@@ -16,10 +16,10 @@ _UNCALLED_NAME = re.compile(r"\b\w+\b(?!\s*\()")
 _Callee = Function | tuple[bool, ...]
 
 
-class Program:
-    def __init__(self, units: Mapping[Source, list[Function]], api: KernelApi) -> None:
+class DriverIndex:
+    def __init__(self, units: Mapping[PreprocessedUnit, list[Function]], api: KernelApi) -> None:
         self.api = api
-        self.sites: list[Site] = []
+        self.sites: list[AccessSite] = []
         functions = [function for unit in units.values() for function in unit]
         self.numbers = {function: number for number, function in enumerate(functions, 1)}
         self._units = {
@@ -28,39 +28,41 @@ class Program:
         self._exported = {function.name: function for function in functions if not function.is_static}
         self._readers = self._find_readers(functions)
 
-    def functions_in(self, source: Source) -> list[Function]:
+    def functions_in(self, source: PreprocessedUnit) -> list[Function]:
         return list(self._units[source].values())
 
-    def target(self, caller: Function, call: Node) -> Function | None:
+    def target(self, caller: Function, call: SyntaxNode) -> Function | None:
         """The rewritten function that a direct call calls."""
         return self._units[caller.source].get(call.callee) or self._exported.get(call.callee)
 
     def is_pure(self, name: str) -> bool:
         return name in self.api.pure or bool(_PURE_BUILTIN.fullmatch(name))
 
-    def reads_registers(self, function: Function, node: Node) -> bool:
+    def reads_registers(self, function: Function, node: SyntaxNode) -> bool:
         """A call through a pointer counts if a function that reads one could be behind it."""
         return any(
             call.callee in self.api.readers or self._reached_by(function, call) in self._readers
             for call in _calls(node)
         )
 
-    def accesses_in(self, source: Source) -> list[Access]:
+    def accesses_in(self, source: PreprocessedUnit) -> list[AccessorCall]:
         accesses = []
         for function in self.functions_in(source):
             for call in _calls(function.body):
                 if self.api.accesses_registers(call.callee):
                     file, line = source.place(call.start)
-                    name, is_read = Source.decode(function.name), call.callee in self.api.readers
-                    accesses.append(Access(file, name, line, "read" if is_read else "write", call.callee))
+                    name, is_read = PreprocessedUnit.decode(function.name), call.callee in self.api.readers
+                    accesses.append(
+                        AccessorCall(file, name, line, "read" if is_read else "write", call.callee)
+                    )
         return accesses
 
-    def new_site(self, function: Function, node: Node) -> int:
+    def new_site(self, function: Function, node: SyntaxNode) -> int:
         file, line = function.source.place(node.start)
-        self.sites.append(Site(len(self.sites), file, Source.decode(function.name), line))
+        self.sites.append(AccessSite(len(self.sites), file, PreprocessedUnit.decode(function.name), line))
         return len(self.sites) - 1
 
-    def _reached_by(self, caller: Function, call: Node) -> _Callee | None:
+    def _reached_by(self, caller: Function, call: SyntaxNode) -> _Callee | None:
         if call.callee:
             return self.target(caller, call)
         return tuple(argument.type.is_integer for argument in call.children[1:])
@@ -85,5 +87,5 @@ class Program:
         return readers
 
 
-def _calls(node: Node) -> list[Node]:
-    return [part for part in node.walk() if part.kind is Kind.CALL]
+def _calls(node: SyntaxNode) -> list[SyntaxNode]:
+    return [part for part in node.walk() if part.kind is NodeKind.CALL]

@@ -2,27 +2,29 @@
 
 from collections.abc import Callable
 
-from drivershim.rewriter.function_context import Frame, sequence
-from drivershim.rewriter.kernel_api import MemoryUse, Span
+from drivershim.rewriter.function_context import FunctionContext, sequence
+from drivershim.rewriter.kernel_api import ArgumentSpan, MemoryUse
 from drivershim.rewriter.parse_expressions import POINTER
-from drivershim.rewriter.syntax_tree import Category, Kind, Node
+from drivershim.rewriter.syntax_tree import Category, NodeKind, SyntaxNode
 
 _SCALARS = (Category.INTEGER, Category.POINTER, Category.ARRAY, Category.FUNCTION)
 
 
 class CallWriter:
-    def __init__(self, frame: Frame, pair: Callable[[Node], str], plain: Callable[[Node], str]) -> None:
+    def __init__(
+        self, frame: FunctionContext, pair: Callable[[SyntaxNode], str], plain: Callable[[SyntaxNode], str]
+    ) -> None:
         self.frame = frame
         self.pair = pair
         self.plain = plain
 
-    def write(self, node: Node) -> str:
+    def write(self, node: SyntaxNode) -> str:
         """A pair if the result is an integer, and otherwise plain C."""
         return _Call(self, node).write()
 
 
 class _Call:
-    def __init__(self, writer: CallWriter, node: Node) -> None:
+    def __init__(self, writer: CallWriter, node: SyntaxNode) -> None:
         self._writer = writer
         self._frame = writer.frame
         self._node = node
@@ -38,7 +40,7 @@ class _Call:
         # Only a declaration can hold a structure, and the block around it ends a compound literal's life.
         for argument in self._arguments:
             if argument.type.category is not Category.OTHER and any(
-                part.kind is Kind.LITERAL for part in argument.walk()
+                part.kind is NodeKind.LITERAL for part in argument.walk()
             ):
                 cause = "a compound literal cannot be kept alive beside a structure argument: name it"
                 raise self._frame.function.source.refusal(argument.start, cause)
@@ -108,7 +110,7 @@ class _Call:
 
     def _force_arguments(self, first: int) -> None:
         for argument, name in zip(self._arguments[first:], self._held[first:], strict=True):
-            if argument.type.is_integer and argument.kind is not Kind.CONSTANT:
+            if argument.type.is_integer and argument.kind is not NodeKind.CONSTANT:
                 self._steps.append(f"{name}.word = grt_force({self._frame.site(argument)}, {name})")
 
     def _with_tags(self, callee: str, number: str) -> str:
@@ -123,7 +125,7 @@ class _Call:
     def _invocation(self, callee: str) -> str:
         words = []
         for argument, name in zip(self._arguments, self._held, strict=True):
-            if argument.kind is Kind.CONSTANT:  # some builtins take nothing else
+            if argument.kind is NodeKind.CONSTANT:  # some builtins take nothing else
                 words.append(self._writer.plain(argument))
             elif argument.type.is_integer:
                 words.append(f"({argument.type.spelling}){name}.word")
@@ -142,7 +144,7 @@ class _Call:
             self._steps.append(f"grt_barrier({self._site})")
         return f"grt_allocated({call}, {self._product(use.allocates, 1)})" if use.allocates else call
 
-    def _span(self, span: Span) -> str:
+    def _span(self, span: ArgumentSpan) -> str:
         return f"{self._argument(span.pointer, integer=False)}, {self._product(span.counts, span.unit)}"
 
     def _product(self, positions: tuple[int, ...], unit: int) -> str:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from drivershim.rewriter.bit_fields import SHIFTS
 from drivershim.rewriter.emit_calls import CallWriter
-from drivershim.rewriter.function_context import Frame, pair_name, sequence
-from drivershim.rewriter.syntax_tree import INT, Category, Kind, Node, Type
+from drivershim.rewriter.function_context import FunctionContext, pair_name, sequence
+from drivershim.rewriter.syntax_tree import INT, Category, CType, NodeKind, SyntaxNode
 
 _ZERO, _ONE = "grt_concrete(0)", "grt_concrete(1)"
 _OPERATORS = {"+": "GRT_ADD", "-": "GRT_SUB", "*": "GRT_MUL", "&": "GRT_AND", "|": "GRT_OR", "^": "GRT_XOR"}
@@ -24,20 +24,20 @@ class _Place(NamedTuple):
     store: Callable[[str], str]
 
 
-def is_inert(node: Node) -> bool:
+def is_inert(node: SyntaxNode) -> bool:
     """Whether it makes no difference when the expression is evaluated."""
-    if node.kind is Kind.CAST:
+    if node.kind is NodeKind.CAST:
         return is_inert(node.children[0])
-    return node.kind is Kind.CONSTANT or node.paired is not None
+    return node.kind is NodeKind.CONSTANT or node.paired is not None
 
 
-def _by_sign(operands: Type, signed: str, unsigned: str) -> str:
+def _by_sign(operands: CType, signed: str, unsigned: str) -> str:
     if operands.sample:
         return f"({operands.code} < 0 ? {signed} : {unsigned})"
     return signed if operands.bits < 0 else unsigned
 
 
-def _as_inspected(name: Node) -> str:
+def _as_inspected(name: SyntaxNode) -> str:
     """A variable as a builtin must see it. Only its pair follows changes, and that is never a constant."""
     if not name.paired or name.paired.keeps_first_value:
         return name.name
@@ -45,12 +45,12 @@ def _as_inspected(name: Node) -> str:
 
 
 class ExpressionWriter:
-    def __init__(self, frame: Frame, statements: Callable[[list[Node]], str]) -> None:
+    def __init__(self, frame: FunctionContext, statements: Callable[[list[SyntaxNode]], str]) -> None:
         self._frame = frame
         self._statements = statements
         self._calls = CallWriter(frame, self.pair, self.plain)
 
-    def pair(self, node: Node) -> str:
+    def pair(self, node: SyntaxNode) -> str:
         """The node's type must be an integer."""
         if self._is_native(node):
             return f"grt_concrete({self._native(node)})"
@@ -59,111 +59,111 @@ class ExpressionWriter:
             return sequence(place.locate, place.load)
         first = node.children[0]
         match node.kind:
-            case Kind.CAST:
+            case NodeKind.CAST:
                 return self.converted(first, node.type)
-            case Kind.UNARY:
+            case NodeKind.UNARY:
                 return self._unary(node.operator, node.type, self.pair(first))
-            case Kind.BINARY:
+            case NodeKind.BINARY:
                 return self._binary(node)
-            case Kind.LOGICAL:
+            case NodeKind.LOGICAL:
                 rest = self._nonzero(node.children[1])
                 arms = f"{rest} : {_ZERO}" if node.operator == "&&" else f"{_ONE} : {rest}"
                 return f"({self.truth(first)} ? {arms})"
-            case Kind.ASSIGN:
+            case NodeKind.ASSIGN:
                 return self._assign(node)
-            case Kind.PREFIX | Kind.POSTFIX:
+            case NodeKind.PREFIX | NodeKind.POSTFIX:
                 return self._step(node)
-            case Kind.CALL:
+            case NodeKind.CALL:
                 return self._calls.write(node)
         return self._choice(node, lambda part: self.converted(part, node.type))
 
-    def plain(self, node: Node) -> str:
-        if node.kind is Kind.INITIALISER or not node.type.is_integer or self._is_native(node):
+    def plain(self, node: SyntaxNode) -> str:
+        if node.kind is NodeKind.INITIALISER or not node.type.is_integer or self._is_native(node):
             return self._native(node)
         return self._forced(node, node.type, self.pair(node))
 
-    def truth(self, node: Node) -> str:
-        if node.kind is Kind.LOGICAL:
+    def truth(self, node: SyntaxNode) -> str:
+        if node.kind is NodeKind.LOGICAL:
             return f"({self.truth(node.children[0])} {node.operator} {self.truth(node.children[1])})"
-        if node.kind is Kind.UNARY and node.operator == "!":
+        if node.kind is NodeKind.UNARY and node.operator == "!":
             return f"(!{self.truth(node.children[0])})"
         if not node.type.is_integer or self._is_native(node):
             return self._native(node)
         return f"grt_truth({self._frame.site(node)}, {self.pair(node)})"
 
-    def effects(self, node: Node) -> str:
+    def effects(self, node: SyntaxNode) -> str:
         return f"(void){self.pair(node) if node.type.is_integer else self.plain(node)}"
 
-    def converted(self, node: Node, target: Type) -> str:
+    def converted(self, node: SyntaxNode, target: CType) -> str:
         if not node.type.is_integer:
             return f"grt_concrete(({target.spelling}){self.plain(node)})"
         return self._cast(self.pair(node), node.type, target)
 
-    def _forced(self, node: Node, target: Type, pair: str) -> str:
+    def _forced(self, node: SyntaxNode, target: CType, pair: str) -> str:
         return f"(({target.spelling})grt_force({self._frame.site(node)}, {pair}))"
 
-    def _cast(self, pair: str, source: Type, target: Type) -> str:
+    def _cast(self, pair: str, source: CType, target: CType) -> str:
         widens = abs(source.bits) < abs(target.bits) and (source.bits > 0 or target.bits < 0)
         if (widens or source.bits == target.bits) and not (source.sample or target.sample):
             return pair
         return f"grt_cast({self._frame.arithmetic_site}, {target.code}, {pair})"
 
-    def _nonzero(self, node: Node) -> str:
-        return self.converted(node, Type(Category.INTEGER, 1, 1))
+    def _nonzero(self, node: SyntaxNode) -> str:
+        return self.converted(node, CType(Category.INTEGER, 1, 1))
 
-    def _is_native(self, node: Node) -> bool:
+    def _is_native(self, node: SyntaxNode) -> bool:
         """Whether an integer is left for C to compute."""
-        if node.kind in (Kind.CAST, Kind.UNARY, Kind.BINARY):
+        if node.kind in (NodeKind.CAST, NodeKind.UNARY, NodeKind.BINARY):
             return not all(child.type.is_integer for child in node.children)
-        if node.kind is Kind.MEMBER:
+        if node.kind is NodeKind.MEMBER:
             return not node.is_lvalue
-        return node.kind in (Kind.CONSTANT, Kind.VERBATIM, Kind.INSPECTION)
+        return node.kind in (NodeKind.CONSTANT, NodeKind.VERBATIM, NodeKind.INSPECTION)
 
-    def _native(self, node: Node) -> str:
+    def _native(self, node: SyntaxNode) -> str:
         frame = self._frame
         if node.is_lvalue:
             return self._settled(node)
         match node.kind:
-            case Kind.CONSTANT if node.children:
+            case NodeKind.CONSTANT if node.children:
                 return f"(({node.type.spelling}){self._native(node.children[0])})"
-            case Kind.CONSTANT:
+            case NodeKind.CONSTANT:
                 return f"({frame.text(node)})"
-            case Kind.VERBATIM:
+            case NodeKind.VERBATIM:
                 return frame.text(node)
-            case Kind.INSPECTION:
+            case NodeKind.INSPECTION:
                 return frame.spliced(node, [(name, _as_inspected(name)) for name in node.children])
-            case Kind.INITIALISER:
+            case NodeKind.INITIALISER:
                 return self._spliced(node)
-            case Kind.MEMBER:
+            case NodeKind.MEMBER:
                 return f"{self.plain(node.children[0])}.{node.name}"
-            case Kind.ADDRESS:
+            case NodeKind.ADDRESS:
                 return f"(&{self._lvalue(node.children[0])})"
-            case Kind.CAST if node.type.is_integer:
+            case NodeKind.CAST if node.type.is_integer:
                 return f"(({node.type.spelling}){self.plain(node.children[0])})"
-            case Kind.CAST if node.type.category is Category.VOID:
+            case NodeKind.CAST if node.type.category is Category.VOID:
                 return f"({self.effects(node.children[0])})"
-            case Kind.CAST if not node.operator:
+            case NodeKind.CAST if not node.operator:
                 return self.plain(node.children[0])
-            case Kind.CAST | Kind.UNARY | Kind.BINARY:
+            case NodeKind.CAST | NodeKind.UNARY | NodeKind.BINARY:
                 return f"({self._spliced(node)})"
-            case Kind.ASSIGN | Kind.PREFIX | Kind.POSTFIX:
+            case NodeKind.ASSIGN | NodeKind.PREFIX | NodeKind.POSTFIX:
                 return self._update_natively(node)
-            case Kind.CALL:
+            case NodeKind.CALL:
                 return self._calls.write(node)
         return self._choice(node, self.effects if node.type.category is Category.VOID else self.plain)
 
-    def _spliced(self, node: Node) -> str:
+    def _spliced(self, node: SyntaxNode) -> str:
         return self._frame.spliced(node, [(child, self.plain(child)) for child in node.children])
 
-    def _choice(self, node: Node, write: Callable[[Node], str]) -> str:
+    def _choice(self, node: SyntaxNode, write: Callable[[SyntaxNode], str]) -> str:
         """The expressions whose value is that of one of their parts."""
-        *before, last = node.children or [Node(Kind.EMPTY, node.start, node.start)]
-        if node.kind is Kind.COMMA:
+        *before, last = node.children or [SyntaxNode(NodeKind.EMPTY, node.start, node.start)]
+        if node.kind is NodeKind.COMMA:
             return sequence(self.effects(before[0]), write(last))
-        if node.kind is Kind.STATEMENTS:
+        if node.kind is NodeKind.STATEMENTS:
             if node.type.category is Category.VOID:
                 return f"({{\n{self._statements(node.children)}\n;}})"
-            if last.kind in (Kind.LABEL, Kind.EMPTY):
+            if last.kind in (NodeKind.LABEL, NodeKind.EMPTY):
                 cause = "a statement expression must end in its value: remove what surrounds that"
                 raise self._frame.function.source.refusal(last.start, cause)
             return f"({{\n{self._statements(before)}\n{write(last)};}})"
@@ -177,34 +177,34 @@ class ExpressionWriter:
         test = f"grt_truth({self._frame.site(first)}, {kept} = {self.pair(first)})"
         return f"({test} ? {self._cast(kept, first.type, node.type)} : {write(last)})"
 
-    def _lvalue(self, node: Node) -> str:
+    def _lvalue(self, node: SyntaxNode) -> str:
         match node.kind:
-            case Kind.NAME:
+            case NodeKind.NAME:
                 return node.name
-            case Kind.MEMBER if node.operator == "." and node.is_lvalue:
+            case NodeKind.MEMBER if node.operator == "." and node.is_lvalue:
                 return f"{self._lvalue(node.children[0])}.{node.name}"
-            case Kind.MEMBER:
+            case NodeKind.MEMBER:
                 return f"{self.plain(node.children[0])}{node.operator}{node.name}"
-            case Kind.INDEX:
+            case NodeKind.INDEX:
                 return f"{self.plain(node.children[0])}[{self.plain(node.children[1])}]"
-            case Kind.DEREFERENCE:
+            case NodeKind.DEREFERENCE:
                 return f"(*{self.plain(node.children[0])})"
-            case Kind.LITERAL:
+            case NodeKind.LITERAL:
                 return f"({self._spliced(node)})"
         return self._native(node)
 
-    def _settled(self, node: Node) -> str:
+    def _settled(self, node: SyntaxNode) -> str:
         """An lvalue that is no integer, with any symbols that lie beneath it written back."""
-        if node.type.size <= 0 or node.is_in_frame or node.kind is Kind.LITERAL:
+        if node.type.size <= 0 or node.is_in_frame or node.kind is NodeKind.LITERAL:
             return self._lvalue(node)
         settle = f"grt_settle({self._frame.site(node)}, &{self._lvalue(node)}, {node.type.size})"
         return f"(*({self._frame.pointer_type(node)}){settle})"
 
-    def _update_natively(self, node: Node) -> str:
+    def _update_natively(self, node: SyntaxNode) -> str:
         frame, target = self._frame, node.children[0]
-        if node.kind is not Kind.ASSIGN:
+        if node.kind is not NodeKind.ASSIGN:
             step, lvalue = node.operator * 2, self._settled(target)
-            return f"({step}{lvalue})" if node.kind is Kind.PREFIX else f"({lvalue}{step})"
+            return f"({step}{lvalue})" if node.kind is NodeKind.PREFIX else f"({lvalue}{step})"
         if node.operator or target.is_in_frame:
             return f"({self._settled(target)} {node.operator}= {self.plain(node.children[1])})"
         address, pointer_type = frame.new_pointer(), frame.pointer_type(target)
@@ -214,7 +214,7 @@ class ExpressionWriter:
             f"*({pointer_type})grt_forget({frame.site(node)}, {address}, {target.type.size})",
         )
 
-    def _place(self, node: Node) -> _Place:
+    def _place(self, node: SyntaxNode) -> _Place:
         if variable := node.paired:
             name = pair_name(variable)
             return _Place("", name, lambda pair: f"({name} = {pair})")
@@ -225,7 +225,7 @@ class ExpressionWriter:
         locate = f"{address} = (void *)&{self._lvalue(node)}"
         return _Place(locate, f"grt_load({where})", lambda pair: f"grt_store({where}, {pair})")
 
-    def _bit_field(self, node: Node, span: range) -> _Place:
+    def _bit_field(self, node: SyntaxNode, span: range) -> _Place:
         """It has no address to keep a symbol under, so it is always concrete."""
         frame, base = self._frame, node.children[0]
         address = frame.new_pointer()
@@ -243,7 +243,7 @@ class ExpressionWriter:
 
         return _Place(f"{address} = (void *){pointer}", sequence(settle, f"grt_concrete({lvalue})"), store)
 
-    def _assign(self, node: Node) -> str:
+    def _assign(self, node: SyntaxNode) -> str:
         target, source = node.children
         place = self._place(target)
         if not node.operator:
@@ -262,16 +262,16 @@ class ExpressionWriter:
         store = place.store(self._cast(result, common, target.type))
         return sequence(place.locate, f"{right} = {self.pair(source)}", store)
 
-    def _step(self, node: Node) -> str:
+    def _step(self, node: SyntaxNode) -> str:
         target = node.children[0]
         place, common, old = self._place(target), target.type.promoted, self._frame.new_pair()
         result = self._apply(_OPERATORS[node.operator], common, old, _ONE)
         store = place.store(self._cast(result, common, target.type))
         return sequence(
-            place.locate, f"{old} = {place.load}", store, old if node.kind is Kind.POSTFIX else ""
+            place.locate, f"{old} = {place.load}", store, old if node.kind is NodeKind.POSTFIX else ""
         )
 
-    def _unary(self, operator: str, result: Type, operand: str) -> str:
+    def _unary(self, operator: str, result: CType, operand: str) -> str:
         match operator:
             case "-":
                 return self._apply("GRT_SUB", result, _ZERO, operand)
@@ -281,7 +281,7 @@ class ExpressionWriter:
                 return self._apply("GRT_EQ", result, operand, _ZERO)
         return operand
 
-    def _binary(self, node: Node) -> str:
+    def _binary(self, node: SyntaxNode) -> str:
         left, right = node.children
         if is_inert(left) or is_inert(right):
             return self._operate(node, node.operator, left.type, self.pair(left), self.pair(right))
@@ -289,7 +289,7 @@ class ExpressionWriter:
         first = f"{kept} = {self.pair(left)}"
         return sequence(first, self._operate(node, node.operator, left.type, kept, self.pair(right)))
 
-    def _operate(self, node: Node, operator: str, operands: Type, left: str, right: str) -> str:
+    def _operate(self, node: SyntaxNode, operator: str, operands: CType, left: str, right: str) -> str:
         less = _by_sign(operands, "GRT_LTS", "GRT_LTU")
         match operator:
             case "/" | "%":
@@ -307,5 +307,5 @@ class ExpressionWriter:
                 return self._unary("!", INT, self._apply(less, INT, right, left))
         return self._apply(_OPERATORS[operator], operands, left, right)
 
-    def _apply(self, operator: str, result: Type, left: str, right: str) -> str:
+    def _apply(self, operator: str, result: CType, left: str, right: str) -> str:
         return f"grt_apply({self._frame.arithmetic_site}, {result.code}, {operator}, {left}, {right})"

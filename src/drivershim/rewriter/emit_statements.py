@@ -2,24 +2,24 @@
 
 from collections.abc import Mapping
 
-from drivershim.rewriter.driver_index import Program
+from drivershim.rewriter.driver_index import DriverIndex
 from drivershim.rewriter.emit_expressions import ExpressionWriter
-from drivershim.rewriter.function_context import Frame, pair_name
+from drivershim.rewriter.function_context import FunctionContext, pair_name
 from drivershim.rewriter.polling_loops import SimplePoll
-from drivershim.rewriter.source import Source
-from drivershim.rewriter.syntax_tree import Function, Kind, Node, Variable
+from drivershim.rewriter.source import PreprocessedUnit
+from drivershim.rewriter.syntax_tree import Function, NodeKind, SyntaxNode, Variable
 
 
-def rewrite_body(program: Program, function: Function, polls: Mapping[Node, SimplePoll]) -> str:
-    return _BodyWriter(Frame(program, function), polls).write()
+def rewrite_body(program: DriverIndex, function: Function, polls: Mapping[SyntaxNode, SimplePoll]) -> str:
+    return _BodyWriter(FunctionContext(program, function), polls).write()
 
 
 class _BodyWriter:
-    def __init__(self, frame: Frame, polls: Mapping[Node, SimplePoll]) -> None:
+    def __init__(self, frame: FunctionContext, polls: Mapping[SyntaxNode, SimplePoll]) -> None:
         self._frame = frame
         self._polls = polls
         self._expressions = ExpressionWriter(frame, self._statements)
-        self._before: dict[Node, str] = {}  # what precedes a statement that is a poll's exit
+        self._before: dict[SyntaxNode, str] = {}  # what precedes a statement that is a poll's exit
 
     def write(self) -> str:
         frame, function = self._frame, self._frame.function
@@ -35,69 +35,69 @@ class _BodyWriter:
         body = self._statement(function.body)
         return "\n".join(["{", *frame.declarations(), *entry, body, "}"])
 
-    def _statements(self, nodes: list[Node]) -> str:
+    def _statements(self, nodes: list[SyntaxNode]) -> str:
         return "\n".join(
             self._origin(node) + self._before.get(node, "") + self._statement(node) for node in nodes
         )
 
-    def _origin(self, node: Node) -> str:
+    def _origin(self, node: SyntaxNode) -> str:
         """So that a compiler or a debugger names the driver's own line."""
         file, line = self._frame.function.source.place(node.start)
-        return f'#line {max(line, 1)} "{Source.encode(file)}"\n'
+        return f'#line {max(line, 1)} "{PreprocessedUnit.encode(file)}"\n'
 
-    def _statement(self, node: Node) -> str:
+    def _statement(self, node: SyntaxNode) -> str:
         parts, write = node.children, self._expressions
         match node.kind:
-            case Kind.EMPTY:
+            case NodeKind.EMPTY:
                 return ";"
-            case Kind.ASSEMBLY | Kind.GOTO | Kind.BREAK | Kind.CONTINUE:
+            case NodeKind.ASSEMBLY | NodeKind.GOTO | NodeKind.BREAK | NodeKind.CONTINUE:
                 return f"{self._frame.text(node)};"
-            case Kind.BLOCK:
+            case NodeKind.BLOCK:
                 return f"{{\n{self._statements(parts)}\n}}"
-            case Kind.DECLARATION:
+            case NodeKind.DECLARATION:
                 values = [(part.variable, part.children[0]) for part in parts if part.children]
                 return self._frame.spliced(node, [(value, self._initial(v, value)) for v, value in values])
-            case Kind.IF:
+            case NodeKind.IF:
                 return f"if ({write.truth(parts[0])}) {' else '.join(map(self._statement, parts[1:]))}"
-            case Kind.SWITCH:
+            case NodeKind.SWITCH:
                 return f"switch ({write.plain(parts[0])}) {self._statement(parts[1])}"
-            case Kind.CASE:
+            case NodeKind.CASE:
                 return f"{node.name} {self._statement(parts[0])}"
-            case Kind.LABEL:
+            case NodeKind.LABEL:
                 return f"{node.name}: {self._statement(parts[0])}"
-            case Kind.ONCE:
+            case NodeKind.ONCE:
                 return f"do {self._statement(parts[0])} while (0);"
-            case Kind.WHILE | Kind.DO:
+            case NodeKind.WHILE | NodeKind.DO:
                 return self._poll(node, self._polls[node]) if node in self._polls else self._loop(node)
-            case Kind.RETURN if parts and parts[0].type.is_integer:
+            case NodeKind.RETURN if parts and parts[0].type.is_integer:
                 return f"return grt_return({self._frame.site(node)}, grt_tagged, {write.pair(parts[0])});"
-            case Kind.RETURN:
+            case NodeKind.RETURN:
                 return f"return {write.plain(parts[0]) if parts else ''};"
         return f"{write.effects(node)};"
 
-    def _initial(self, variable: Variable | None, value: Node) -> str:
+    def _initial(self, variable: Variable | None, value: SyntaxNode) -> str:
         if not (variable and variable.is_paired):
             return self._expressions.plain(value)
-        while value.kind is Kind.INITIALISER and value.children:
+        while value.kind is NodeKind.INITIALISER and value.children:
             value = value.children[0]
-        is_empty = value.kind is Kind.INITIALISER
+        is_empty = value.kind is NodeKind.INITIALISER
         pair = "grt_concrete(0)" if is_empty else self._expressions.converted(value, variable.type)
         # The driver's own variable is never read, but a builtin may ask whether it is a constant.
         own = self._expressions.plain(value) if variable.keeps_first_value else "0"
         return f"({pair_name(variable)} = {pair}, ({variable.type.spelling}){own})"
 
-    def _condition(self, node: Node) -> str:
-        return "1" if node.kind is Kind.EMPTY else self._expressions.truth(node)
+    def _condition(self, node: SyntaxNode) -> str:
+        return "1" if node.kind is NodeKind.EMPTY else self._expressions.truth(node)
 
-    def _loop(self, node: Node) -> str:
+    def _loop(self, node: SyntaxNode) -> str:
         first, condition, last, body = node.children
-        if node.kind is Kind.DO:
+        if node.kind is NodeKind.DO:
             return f"do {self._statement(body)} while ({self._condition(condition)});"
         start, test = self._statement(first), self._condition(condition)
-        step = "" if last.kind is Kind.EMPTY else self._expressions.effects(last)
+        step = "" if last.kind is NodeKind.EMPTY else self._expressions.effects(last)
         return f"for ({start} {test}; {step}) {self._statement(body)}"
 
-    def _poll(self, node: Node, poll: SimplePoll) -> str:
+    def _poll(self, node: SyntaxNode, poll: SimplePoll) -> str:
         """One copy of the loop serves both to describe it and, should that fail, to run it.
 
         While it is described, each path through an iteration ends at `ended`, and the run time jumps back
@@ -118,7 +118,7 @@ class _BodyWriter:
         variables = "".join(f"{{ &{pair_name(v)}, {v.type.bits} }}, " for v in poll.variables)
         start = self._statement(first)
         test = f"if (!{self._condition(condition)}) break;"
-        between = test if node.kind is Kind.DO else self._statement(last)
+        between = test if node.kind is NodeKind.DO else self._statement(last)
         resume = f"switch (grt_end_path({way_out})) {{ {' '.join(resumptions)} }}"
         lines = [
             f"{{ {start}",
@@ -128,7 +128,7 @@ class _BodyWriter:
             "grt_setjmp(grt_iteration_start);",
             f"for ({again} = 0;; {again} = 1) {{",
             f"if ({again}) {{ {between} {end_path('GRT_REPEAT')} }}",
-            test if node.kind is Kind.WHILE else "",
+            test if node.kind is NodeKind.WHILE else "",
             self._statement(body),
             "}",
             f"{way_out} = 0;",

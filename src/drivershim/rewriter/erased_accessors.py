@@ -3,13 +3,13 @@
 import re
 
 from drivershim.rewriter.kernel_api import KernelApi
-from drivershim.rewriter.source import Source
+from drivershim.rewriter.source import PreprocessedUnit
 
 _DEFINITION = re.compile(r"^#define ([\w$]+)(?:\([^)]*\))?(.*)$", re.MULTILINE)
 _NAME = re.compile(r"[\w$]+")
 
 
-def refuse_hidden_accessors(source: Source, api: KernelApi) -> None:
+def refuse_hidden_accessors(source: PreprocessedUnit, api: KernelApi) -> None:
     """`source` has kept its macros' definitions. An accessor may be a macro only if it leads to another."""
     definitions = list(_DEFINITION.finditer(source.text))
     bodies = {each[1]: _NAME.findall(each[2]) for each in definitions}

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from drivershim.rewriter.driver_index import Program
-from drivershim.rewriter.syntax_tree import Function, Node, Variable
+from drivershim.rewriter.driver_index import DriverIndex
+from drivershim.rewriter.syntax_tree import Function, SyntaxNode, Variable
 
 
 def pair_name(variable: Variable) -> str:
@@ -15,16 +15,16 @@ def sequence(*steps: str) -> str:
     return f"({', '.join(step for step in steps if step)})"
 
 
-class Frame:
+class FunctionContext:
     """New variables all live at the top of the function, where no jump can pass their declaration.
 
     The driver's own declarations stay in place, unused, so `sizeof` and `typeof` keep their meaning.
     """
 
-    def __init__(self, program: Program, function: Function) -> None:
+    def __init__(self, program: DriverIndex, function: Function) -> None:
         self.program = program
         self.function = function
-        self._sites: dict[Node, int] = {}
+        self._sites: dict[SyntaxNode, int] = {}
         self._temporaries: Counter[str] = Counter()
         self._declarations = [
             f"grt_value {pair_name(variable)} = {{ 0 }};"
@@ -34,19 +34,19 @@ class Frame:
         # Arithmetic forces only when an expression grows too large, so one site serves all of it.
         self.arithmetic_site = self.site(function.body)
 
-    def site(self, node: Node) -> int:
+    def site(self, node: SyntaxNode) -> int:
         if node not in self._sites:
             self._sites[node] = self.program.new_site(self.function, node)
         return self._sites[node]
 
-    def text(self, node: Node) -> str:
+    def text(self, node: SyntaxNode) -> str:
         return self.function.source.text[node.start : node.end]
 
-    def spliced(self, node: Node, parts: Iterable[tuple[Node, str]]) -> str:
+    def spliced(self, node: SyntaxNode, parts: Iterable[tuple[SyntaxNode, str]]) -> str:
         ranges = ((part.start, part.end, text) for part, text in parts)
         return self.function.source.spliced(node.start, node.end, ranges)
 
-    def pointer_type(self, lvalue: Node) -> str:
+    def pointer_type(self, lvalue: SyntaxNode) -> str:
         return f"__typeof__(&({self.text(lvalue)}))"
 
     def new_name(self, stem: str) -> str:

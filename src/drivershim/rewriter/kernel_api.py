@@ -5,7 +5,7 @@ from collections.abc import Container
 import msgspec
 
 
-class Writer(msgspec.Struct, frozen=True):
+class WriteAccessor(msgspec.Struct, frozen=True):
     value: int
     address: int
 
@@ -15,7 +15,7 @@ class Pause(msgspec.Struct, frozen=True):
     nanoseconds_per_unit: int
 
 
-class Span(msgspec.Struct, frozen=True):
+class ArgumentSpan(msgspec.Struct, frozen=True):
     """The memory behind one argument. Its size is `unit` times the product of the `counts` arguments."""
 
     pointer: int
@@ -26,8 +26,8 @@ class Span(msgspec.Struct, frozen=True):
 class MemoryUse(msgspec.Struct, frozen=True):
     """All that a function does to the driver's memory."""
 
-    reads: tuple[Span, ...] = ()  # or may write
-    overwrites: tuple[Span, ...] = ()
+    reads: tuple[ArgumentSpan, ...] = ()  # or may write
+    overwrites: tuple[ArgumentSpan, ...] = ()
     allocates: tuple[int, ...] = ()  # the factors of the result's size
     frees: int | None = None
     enters_kernel: bool = True
@@ -37,7 +37,7 @@ class KernelApi(msgspec.Struct, frozen=True):
     """A call to a function that is neither named here nor in the driver forces every symbol in memory."""
 
     readers: dict[str, int] = {}  # of 32-bit registers, with the address's position
-    writers: dict[str, Writer] = {}
+    writers: dict[str, WriteAccessor] = {}
     by_offset: frozenset[str] = frozenset()  # accessors that take an offset in the window, not an address
     other_widths: frozenset[str] = frozenset()  # accessors that a recording has no action for
     delays: dict[str, Pause] = {}
@@ -68,12 +68,12 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_FIRST, _SECOND = Span(0, (2,)), Span(1, (2,))
+_FIRST, _SECOND = ArgumentSpan(0, (2,)), ArgumentSpan(1, (2,))
 
 LINUX = KernelApi(
     readers=dict.fromkeys(("readl", "readl_relaxed", "__raw_readl", "ioread32"), 0),
     writers=dict.fromkeys(
-        ("writel", "writel_relaxed", "__raw_writel", "iowrite32"), Writer(value=0, address=1)
+        ("writel", "writel_relaxed", "__raw_writel", "iowrite32"), WriteAccessor(value=0, address=1)
     ),
     other_widths=_names("""
         readb readw readq readb_relaxed readw_relaxed readq_relaxed __raw_readb __raw_readw __raw_readq
@@ -103,8 +103,10 @@ LINUX = KernelApi(
         **dict.fromkeys(("devm_kmalloc", "devm_kzalloc"), MemoryUse(allocates=(1,))),
         "devm_kcalloc": MemoryUse(allocates=(1, 2)),
         **dict.fromkeys(("kfree", "kvfree", "vfree"), MemoryUse(frees=0)),
-        **dict.fromkeys(("dma_alloc_attrs", "dma_alloc_coherent"), MemoryUse(reads=(Span(2, unit=8),))),
-        "of_property_read_u32": MemoryUse(reads=(Span(2, unit=4),)),
+        **dict.fromkeys(
+            ("dma_alloc_attrs", "dma_alloc_coherent"), MemoryUse(reads=(ArgumentSpan(2, unit=8),))
+        ),
+        "of_property_read_u32": MemoryUse(reads=(ArgumentSpan(2, unit=4),)),
     },
     quiet=_names("""
         spin_lock_init spin_lock spin_unlock spin_lock_irq spin_unlock_irq

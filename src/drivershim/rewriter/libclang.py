@@ -8,8 +8,8 @@ from typing import Any
 
 from clang import cindex
 
-from drivershim.rewriter.source import Source
-from drivershim.rewriter.syntax_tree import Category, Type
+from drivershim.rewriter.source import PreprocessedUnit
+from drivershim.rewriter.syntax_tree import Category, CType
 
 Cursor = Any
 ClangType = Any
@@ -53,8 +53,8 @@ def _function(name: str) -> Any:
     return function
 
 
-def translate(source: Source) -> Cursor:
-    contents = [("unit.c", Source.decode(source.text))]
+def translate(source: PreprocessedUnit) -> Cursor:
+    contents = [("unit.c", PreprocessedUnit.decode(source.text))]
     declared = re.findall(r"\btypedef [\w ]+ (_Float\w+);", source.text)
     floats = [f"-D{name}={meaning}" for name, meaning in _GCC_FLOATS.items() if name not in declared]
     unit = cindex.Index.create().parse("unit.c", [*_OPTIONS, _GCC_ATTRIBUTE, *floats], contents)
@@ -139,17 +139,17 @@ def is_variably_sized(declared: ClangType) -> bool:
     return kind == "VARIABLEARRAY"
 
 
-def classify(declared: ClangType) -> Type:
+def classify(declared: ClangType) -> CType:
     canonical = declared.get_canonical()
     volatile = canonical.is_volatile_qualified()
     if kind_of(canonical) == "ENUM":
         canonical = canonical.get_declaration().enum_type.get_canonical()
     kind = kind_of(canonical)
     if kind == "BOOL":
-        return Type(Category.INTEGER, 1, 1, volatile)
+        return CType(Category.INTEGER, 1, 1, volatile)
     if kind in _UNSIGNED or kind in _SIGNED:
         size = canonical.get_size()
-        return Type(Category.INTEGER, size, size * (8 if kind in _UNSIGNED else -8), volatile)
+        return CType(Category.INTEGER, size, size * (8 if kind in _UNSIGNED else -8), volatile)
     category = _CATEGORIES.get(kind, Category.OTHER)
     is_loadable = category in (Category.POINTER, Category.OTHER) and kind not in ("UNEXPOSED", "INVALID")
-    return Type(category, canonical.get_size() if is_loadable else 0, 0, volatile)
+    return CType(category, canonical.get_size() if is_loadable else 0, 0, volatile)

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
-from drivershim.rewriter.kernel_api import LINUX, KernelApi, Pause, Writer
+from drivershim.rewriter.kernel_api import LINUX, KernelApi, Pause, WriteAccessor
 from grt_trust.errors import Malformed
 from grt_trust.os.text import decode_text
 
@@ -97,7 +97,8 @@ def _api(names: _Names) -> KernelApi:
     return msgspec.structs.replace(
         base,
         readers=base.readers | {name: each.register for name, each in readers.items()},
-        writers=base.writers | {name: Writer(each.value, each.register) for name, each in writers.items()},
+        writers=base.writers
+        | {name: WriteAccessor(each.value, each.register) for name, each in writers.items()},
         by_offset=frozenset(name for name, each in {**readers, **writers}.items() if each.address is None),
         delays=base.delays
         | {name: Pause(each.length, _NANOSECONDS[each.unit]) for name, each in delays.items()},

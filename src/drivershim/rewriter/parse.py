@@ -8,8 +8,8 @@ from drivershim.rewriter.bit_fields import as_assigned
 from drivershim.rewriter.kernel_api import KernelApi
 from drivershim.rewriter.libclang import Cursor, extent, kind_of, operands
 from drivershim.rewriter.parse_expressions import VARIABLE_ARRAYS, ExpressionParser, decayed
-from drivershim.rewriter.source import Source
-from drivershim.rewriter.syntax_tree import Category, Function, Kind, Node, Variable
+from drivershim.rewriter.source import PreprocessedUnit
+from drivershim.rewriter.syntax_tree import Category, Function, NodeKind, SyntaxNode, Variable
 from drivershim.symbols.sources import runtime_sources
 
 _TOKEN = re.compile(r"""\"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[\w$\x80-\xff]+|[(){};]""")
@@ -18,10 +18,10 @@ _PACKING = re.compile(r"^\s*#\s*pragma\s+pack\b", re.MULTILINE)
 _BORROWED_TYPE = re.compile(r"\b(?:(?:__)?typeof(?:__)?|__auto_type)\b\s*")
 _NUMBERED_NAME = re.compile(r"grt_\w*\d")
 _ACCESSOR_POINTER = "a pointer to a register accessor cannot be followed: call it from a small function"
-_JUMPS = {"BREAK_STMT": Kind.BREAK, "CONTINUE_STMT": Kind.CONTINUE, "NULL_STMT": Kind.EMPTY}
+_JUMPS = {"BREAK_STMT": NodeKind.BREAK, "CONTINUE_STMT": NodeKind.CONTINUE, "NULL_STMT": NodeKind.EMPTY}
 
 
-def parse(source: Source, api: KernelApi) -> list[Function]:
+def parse(source: PreprocessedUnit, api: KernelApi) -> list[Function]:
     """Inline functions that nothing uses are left out, so headers may hold any C."""
     _refuse_our_names(source)
     definitions: dict[str, Cursor] = {}
@@ -52,7 +52,7 @@ def parse(source: Source, api: KernelApi) -> list[Function]:
     return [functions[name] for name in definitions if name in functions]
 
 
-def _refuse_our_names(source: Source) -> None:
+def _refuse_our_names(source: PreprocessedUnit) -> None:
     if "grt_" not in source.text.lower():
         return
     ours = {
@@ -69,11 +69,11 @@ def _is_static(function: Cursor) -> bool:
     return bool(function.linkage.name == "INTERNAL")
 
 
-def _tokens(source: Source, cursor: Cursor) -> list[str]:
+def _tokens(source: PreprocessedUnit, cursor: Cursor) -> list[str]:
     return _TOKEN.findall(source.text, *extent(cursor))
 
 
-def _refuse_accesses_in_kernel_call(source: Source, api: KernelApi, function: Cursor) -> None:
+def _refuse_accesses_in_kernel_call(source: PreprocessedUnit, api: KernelApi, function: Cursor) -> None:
     """Its body is not rewritten, so they would pass the shim by."""
     name = function.spelling
     if not api.accesses_registers(name) and any(map(api.accesses_registers, _tokens(source, function))):
@@ -81,14 +81,14 @@ def _refuse_accesses_in_kernel_call(source: Source, api: KernelApi, function: Cu
         raise source.refusal(extent(function)[0], cause)
 
 
-def _refuse_accessors_in_data(source: Source, api: KernelApi, declaration: Cursor) -> None:
+def _refuse_accessors_in_data(source: PreprocessedUnit, api: KernelApi, declaration: Cursor) -> None:
     value = libclang.initialiser(declaration)
     for part in value.walk_preorder() if value else ():
         if kind_of(part) == "DECL_REF_EXPR" and api.accesses_registers(part.spelling):
             raise source.refusal(extent(part)[0], _ACCESSOR_POINTER)
 
 
-def _refuse_disputed_types(source: Source, api: KernelApi, declaration: Cursor) -> None:
+def _refuse_disputed_types(source: PreprocessedUnit, api: KernelApi, declaration: Cursor) -> None:
     """Variables and casts get their types from libclang, so none may borrow one on which compilers differ."""
     operand_starts = {keyword.end() for keyword in _BORROWED_TYPE.finditer(source.text, *extent(declaration))}
     if not operand_starts:
@@ -111,7 +111,7 @@ def _refuse_disputed_types(source: Source, api: KernelApi, declaration: Cursor) 
 
 
 class _FunctionParser:
-    def __init__(self, source: Source, api: KernelApi) -> None:
+    def __init__(self, source: PreprocessedUnit, api: KernelApi) -> None:
         self._source = source
         self._api = api
         self._expressions = ExpressionParser(source, self._statement)
@@ -132,8 +132,8 @@ class _FunctionParser:
         node = self._expressions.parse(expression)
         return bool(node.type.sample or node.bit_field)
 
-    def _refuse_lost_accesses(self, body: Node) -> None:
-        callees = {node.children[0] for node in body.walk() if node.kind is Kind.CALL}
+    def _refuse_lost_accesses(self, body: SyntaxNode) -> None:
+        callees = {node.children[0] for node in body.walk() if node.kind is NodeKind.CALL}
         for node in body.walk():
             if node.type.category is not Category.FUNCTION:
                 continue
@@ -150,61 +150,69 @@ class _FunctionParser:
         variables[cursor.location.offset] = variable
         return variable
 
-    def _statement(self, cursor: Cursor) -> Node:
+    def _statement(self, cursor: Cursor) -> SyntaxNode:
         return self._expressions.nested(self._convert, cursor)
 
-    def _convert(self, cursor: Cursor) -> Node:
+    def _convert(self, cursor: Cursor) -> SyntaxNode:
         kind, span = kind_of(cursor), extent(cursor)
         if kind in _JUMPS:
-            return Node(_JUMPS[kind], *span)
+            return SyntaxNode(_JUMPS[kind], *span)
         if kind == "DECL_STMT":
-            return Node(Kind.DECLARATION, *span, children=list(self._definitions(cursor)))
+            return SyntaxNode(NodeKind.DECLARATION, *span, children=list(self._definitions(cursor)))
         if kind != "UNKNOWN" and cursor.kind.is_expression():
             return self._expressions.parse(cursor)
         parts = operands(cursor)
         match kind:
             case "COMPOUND_STMT":
-                return Node(Kind.BLOCK, *span, children=[self._statement(part) for part in parts])
+                return SyntaxNode(NodeKind.BLOCK, *span, children=[self._statement(part) for part in parts])
             case "IF_STMT" | "SWITCH_STMT":
                 children = [self._expressions.parse(parts[0]), *map(self._block, parts[1:])]
-                return Node(Kind.IF if kind == "IF_STMT" else Kind.SWITCH, *span, children=children)
+                return SyntaxNode(
+                    NodeKind.IF if kind == "IF_STMT" else NodeKind.SWITCH, *span, children=children
+                )
             case "CASE_STMT" | "DEFAULT_STMT":
                 head = self._source.text[span[0] : extent(parts[-1])[0]]
-                return Node(Kind.CASE, *span, children=[self._statement(parts[-1])], name=head)
+                return SyntaxNode(NodeKind.CASE, *span, children=[self._statement(parts[-1])], name=head)
             case "LABEL_STMT":
                 label = _tokens(self._source, cursor)[0]
-                return Node(Kind.LABEL, *span, children=[self._statement(parts[-1])], name=label)
+                return SyntaxNode(NodeKind.LABEL, *span, children=[self._statement(parts[-1])], name=label)
             case "GOTO_STMT":
-                return Node(Kind.GOTO, *span, name=_tokens(self._source, cursor)[1])
+                return SyntaxNode(NodeKind.GOTO, *span, name=_tokens(self._source, cursor)[1])
             case "RETURN_STMT":
                 results = [as_assigned(self._expressions.parse(part)) for part in parts]
-                return Node(Kind.RETURN, *span, children=results)
+                return SyntaxNode(NodeKind.RETURN, *span, children=results)
             case "WHILE_STMT":
-                return self._loop(Kind.WHILE, cursor, [None, parts[0], None], parts[1])
+                return self._loop(NodeKind.WHILE, cursor, [None, parts[0], None], parts[1])
             case "FOR_STMT":
-                return self._loop(Kind.WHILE, cursor, self._clauses(cursor, parts[:-1]), parts[-1])
+                return self._loop(NodeKind.WHILE, cursor, self._clauses(cursor, parts[:-1]), parts[-1])
             case "DO_STMT":
                 if self._source.text[slice(*extent(parts[1]))] == "0":
-                    return Node(Kind.ONCE, *span, children=[self._block(parts[0])])
-                return self._loop(Kind.DO, cursor, [None, parts[1], None], parts[0])
+                    return SyntaxNode(NodeKind.ONCE, *span, children=[self._block(parts[0])])
+                return self._loop(NodeKind.DO, cursor, [None, parts[1], None], parts[0])
             case "ASM_STMT":
                 if parts:
                     raise self._refusal(cursor, "assembly with operands cannot be rewritten: say it in C")
-                return Node(Kind.ASSEMBLY, *span)
+                return SyntaxNode(NodeKind.ASSEMBLY, *span)
             case "UNEXPOSED_STMT" if len(parts) == 1:  # with an attribute, such as fallthrough
                 return self._statement(parts[0])
             case "INDIRECT_GOTO_STMT":
                 raise self._refusal(cursor, "a computed goto cannot be rewritten: use a switch")
         raise self._refusal(cursor, "this statement cannot be rewritten: say it in standard C")
 
-    def _block(self, cursor: Cursor) -> Node:
+    def _block(self, cursor: Cursor) -> SyntaxNode:
         node = self._statement(cursor)
-        return node if node.kind is Kind.BLOCK else Node(Kind.BLOCK, node.start, node.end, children=[node])
+        return (
+            node
+            if node.kind is NodeKind.BLOCK
+            else SyntaxNode(NodeKind.BLOCK, node.start, node.end, children=[node])
+        )
 
-    def _loop(self, kind: Kind, cursor: Cursor, clauses: list[Cursor | None], body: Cursor) -> Node:
+    def _loop(self, kind: NodeKind, cursor: Cursor, clauses: list[Cursor | None], body: Cursor) -> SyntaxNode:
         start, end = extent(cursor)
-        children = [Node(Kind.EMPTY, start, start) if c is None else self._statement(c) for c in clauses]
-        return Node(kind, start, end, children=[*children, self._block(body)])
+        children = [
+            SyntaxNode(NodeKind.EMPTY, start, start) if c is None else self._statement(c) for c in clauses
+        ]
+        return SyntaxNode(kind, start, end, children=[*children, self._block(body)])
 
     def _clauses(self, loop: Cursor, present: list[Cursor]) -> list[Cursor | None]:
         """libclang leaves out absent clauses, so only the semicolons tell which are there."""
@@ -220,7 +228,7 @@ class _FunctionParser:
             clauses[sum(semicolon < extent(clause)[0] for semicolon in semicolons)] = clause
         return clauses
 
-    def _definitions(self, statement: Cursor) -> Iterator[Node]:
+    def _definitions(self, statement: Cursor) -> Iterator[SyntaxNode]:
         if _CLEANUP.search(self._source.text, *extent(statement)):
             raise self._refusal(statement, "the cleanup attribute cannot be rewritten: make the call plainly")
         for cursor in statement.get_children():
@@ -232,8 +240,8 @@ class _FunctionParser:
                 _refuse_accessors_in_data(self._source, self._api, cursor)
                 continue
             variable = self._declare(cursor)
-            node = Node(Kind.DEFINITION, *extent(cursor), variable=variable)
+            node = SyntaxNode(NodeKind.DEFINITION, *extent(cursor), variable=variable)
             if (value := libclang.initialiser(cursor)) is not None:
                 node.children.append(self._expressions.parse(value))
-            variable.keeps_first_value &= [part.kind for part in node.children] == [Kind.CONSTANT]
+            variable.keeps_first_value &= [part.kind for part in node.children] == [NodeKind.CONSTANT]
             yield node

@@ -7,12 +7,20 @@ from dataclasses import replace
 from drivershim.rewriter import libclang
 from drivershim.rewriter.bit_fields import COMPARISONS, as_assigned, retype
 from drivershim.rewriter.libclang import Cursor, extent, kind_of, operands
-from drivershim.rewriter.source import RewriteError, Source
-from drivershim.rewriter.syntax_tree import MAX_NESTING, BitField, Category, Kind, Node, Type, Variable
+from drivershim.rewriter.source import PreprocessedUnit, RewriteError
+from drivershim.rewriter.syntax_tree import (
+    MAX_NESTING,
+    BitField,
+    Category,
+    CType,
+    NodeKind,
+    SyntaxNode,
+    Variable,
+)
 
-POINTER = Type(Category.POINTER, ctypes.sizeof(ctypes.c_void_p))
+POINTER = CType(Category.POINTER, ctypes.sizeof(ctypes.c_void_p))
 
-_FOLDABLE = (Kind.CAST, Kind.UNARY, Kind.BINARY, Kind.LOGICAL, Kind.CONDITIONAL)
+_FOLDABLE = (NodeKind.CAST, NodeKind.UNARY, NodeKind.BINARY, NodeKind.LOGICAL, NodeKind.CONDITIONAL)
 _INSPECTING_BUILTINS = ("__builtin_constant_p", "__builtin_object_size", "__builtin_classify_type")
 # These take an argument as it is written, and rewritten code would hand them a copy of its value.
 _REFUSED_BUILTINS = {
@@ -31,7 +39,7 @@ VARIABLE_ARRAYS = "arrays of variable length cannot be rewritten: give a fixed s
 
 
 class ExpressionParser:
-    def __init__(self, source: Source, statement: Callable[[Cursor], Node]) -> None:
+    def __init__(self, source: PreprocessedUnit, statement: Callable[[Cursor], SyntaxNode]) -> None:
         self.variables: dict[int, Variable] = {}  # by where they are declared
         self._source = source
         self._statement = statement
@@ -40,12 +48,12 @@ class ExpressionParser:
     def refusal(self, cursor: Cursor, cause: str) -> RewriteError:
         return self._source.refusal(extent(cursor)[0], cause)
 
-    def type_of(self, cursor: Cursor) -> Type:
+    def type_of(self, cursor: Cursor) -> CType:
         if kind_of(cursor.type.get_canonical()) == "ATOMIC":
             raise self.refusal(cursor, _ATOMICS)
         return libclang.classify(cursor.type)
 
-    def nested(self, convert: Callable[[Cursor], Node], cursor: Cursor) -> Node:
+    def nested(self, convert: Callable[[Cursor], SyntaxNode], cursor: Cursor) -> SyntaxNode:
         """Python's own limit must not be met here: libclang's callbacks would swallow the error."""
         if self._depth == MAX_NESTING:
             raise self.refusal(cursor, f"this is nested more than {MAX_NESTING} deep: split it")
@@ -54,48 +62,48 @@ class ExpressionParser:
         self._depth -= 1
         return node
 
-    def parse(self, cursor: Cursor) -> Node:
+    def parse(self, cursor: Cursor) -> SyntaxNode:
         return self.nested(self._convert, cursor)
 
-    def _convert(self, cursor: Cursor) -> Node:
+    def _convert(self, cursor: Cursor) -> SyntaxNode:
         match kind_of(cursor):
             case "PAREN_EXPR":
                 return self.parse(operands(cursor)[0])
             case "INTEGER_LITERAL" | "CHARACTER_LITERAL":
-                return self._node(Kind.CONSTANT, cursor)
+                return self._node(NodeKind.CONSTANT, cursor)
             case "CXX_UNARY_EXPR":
                 if libclang.evaluate(cursor) is None:
                     raise self.refusal(cursor, VARIABLE_ARRAYS)
-                return self._node(Kind.CONSTANT, cursor)
+                return self._node(NodeKind.CONSTANT, cursor)
             case "FLOATING_LITERAL" | "STRING_LITERAL":
-                return self._node(Kind.VERBATIM, cursor)
+                return self._node(NodeKind.VERBATIM, cursor)
             case "DECL_REF_EXPR":
                 return self._name(cursor)
             case "MEMBER_REF_EXPR":
                 return self._member(cursor)
             case "ARRAY_SUBSCRIPT_EXPR":
-                return self._node(Kind.INDEX, cursor, operands(cursor))
+                return self._node(NodeKind.INDEX, cursor, operands(cursor))
             case "CSTYLE_CAST_EXPR":
                 if libclang.is_variably_sized(cursor.type):
                     raise self.refusal(cursor, VARIABLE_ARRAYS)
-                return self._node(Kind.CAST, cursor, operands(cursor)[-1:], "()")
+                return self._node(NodeKind.CAST, cursor, operands(cursor)[-1:], "()")
             case "UNARY_OPERATOR":
                 return self._unary(cursor)
             case "BINARY_OPERATOR" | "COMPOUND_ASSIGNMENT_OPERATOR":
                 return self._binary(cursor)
             case "CONDITIONAL_OPERATOR":
-                return self._node(Kind.CONDITIONAL, cursor, operands(cursor))
+                return self._node(NodeKind.CONDITIONAL, cursor, operands(cursor))
             case "CALL_EXPR":
                 return self._call(cursor)
             case "StmtExpr":
                 block = self._statement(operands(cursor)[0])
-                node = replace(self._node(Kind.STATEMENTS, cursor), children=block.children)
+                node = replace(self._node(NodeKind.STATEMENTS, cursor), children=block.children)
                 retype(node)
                 return node
             case "INIT_LIST_EXPR":
                 return self._initialiser(cursor)
             case "COMPOUND_LITERAL_EXPR":
-                return self._node(Kind.LITERAL, cursor, operands(cursor)[-1:])
+                return self._node(NodeKind.LITERAL, cursor, operands(cursor)[-1:])
             case "UNEXPOSED_EXPR":
                 return self._unexposed(cursor)
             case "GENERIC_SELECTION_EXPR":
@@ -111,24 +119,28 @@ class ExpressionParser:
         return self.refusal(cursor, f"`{text}` cannot be rewritten: say it in standard C")
 
     def _node(
-        self, kind: Kind, cursor: Cursor, children: list[Cursor] | None = None, operator: str = ""
-    ) -> Node:
+        self, kind: NodeKind, cursor: Cursor, children: list[Cursor] | None = None, operator: str = ""
+    ) -> SyntaxNode:
         parts = [self.parse(child) for child in children or ()]
-        node = Node(kind, *extent(cursor), self.type_of(cursor), parts, operator)
-        if kind in _FOLDABLE and node.type.is_integer and all(part.kind is Kind.CONSTANT for part in parts):
-            return Node(Kind.CONSTANT, node.start, node.end, node.type)
-        if not node.is_lvalue and kind not in (Kind.MEMBER, Kind.VERBATIM, Kind.INITIALISER):
+        node = SyntaxNode(kind, *extent(cursor), self.type_of(cursor), parts, operator)
+        if (
+            kind in _FOLDABLE
+            and node.type.is_integer
+            and all(part.kind is NodeKind.CONSTANT for part in parts)
+        ):
+            return SyntaxNode(NodeKind.CONSTANT, node.start, node.end, node.type)
+        if not node.is_lvalue and kind not in (NodeKind.MEMBER, NodeKind.VERBATIM, NodeKind.INITIALISER):
             node.type = decayed(node.type)
-        if kind in (Kind.ASSIGN, Kind.PREFIX, Kind.POSTFIX) and parts[0].variable:
+        if kind in (NodeKind.ASSIGN, NodeKind.PREFIX, NodeKind.POSTFIX) and parts[0].variable:
             parts[0].variable.keeps_first_value = False
         retype(node)
         return node
 
-    def _name(self, cursor: Cursor) -> Node:
+    def _name(self, cursor: Cursor) -> SyntaxNode:
         declaration = cursor.referenced
         if kind_of(declaration) == "ENUM_CONSTANT_DECL":
-            return self._node(Kind.CONSTANT, cursor)
-        node = self._node(Kind.NAME, cursor)
+            return self._node(NodeKind.CONSTANT, cursor)
+        node = self._node(NodeKind.NAME, cursor)
         node.name = self._text(cursor)
         if kind_of(declaration) != "FUNCTION_DECL":
             node.variable = self.variables.get(declaration.location.offset)
@@ -136,11 +148,11 @@ class ExpressionParser:
             node.type = node.variable.type
         return node
 
-    def _member(self, cursor: Cursor) -> Node:
+    def _member(self, cursor: Cursor) -> SyntaxNode:
         (base,) = operands(cursor)
         record = base.type.get_canonical()
         arrow = kind_of(record) != "RECORD"
-        node = self._node(Kind.MEMBER, cursor, [base], "->" if arrow else ".")
+        node = self._node(NodeKind.MEMBER, cursor, [base], "->" if arrow else ".")
         member = cursor.referenced
         node.name = member.spelling.encode().decode("latin-1")
         if member.is_bitfield():
@@ -153,35 +165,37 @@ class ExpressionParser:
             retype(node)
         return node
 
-    def _unary(self, cursor: Cursor) -> Node:
+    def _unary(self, cursor: Cursor) -> SyntaxNode:
         operator = libclang.unary_operator(cursor)
         children = operands(cursor)
         match operator:
             case "__extension__":
                 return self.parse(children[0])
             case "*":
-                return self._node(Kind.DEREFERENCE, cursor, children)
+                return self._node(NodeKind.DEREFERENCE, cursor, children)
             case "&":
-                node = self._node(Kind.ADDRESS, cursor, children)
+                node = self._node(NodeKind.ADDRESS, cursor, children)
                 if variable := node.children[0].variable:
                     variable.address_taken = True
                 return node
             case "++x" | "--x":
-                return self._node(Kind.PREFIX, cursor, children, operator[1])
+                return self._node(NodeKind.PREFIX, cursor, children, operator[1])
             case "x++" | "x--":
-                return self._node(Kind.POSTFIX, cursor, children, operator[1])
+                return self._node(NodeKind.POSTFIX, cursor, children, operator[1])
             case "+" | "-" | "~" | "!":
-                return self._node(Kind.UNARY, cursor, children, operator)
+                return self._node(NodeKind.UNARY, cursor, children, operator)
         raise self._unknown(cursor)
 
-    def _binary(self, cursor: Cursor) -> Node:
+    def _binary(self, cursor: Cursor) -> SyntaxNode:
         operator = libclang.binary_operator(cursor)
         if operator.endswith("=") and operator not in COMPARISONS:
-            return self._node(Kind.ASSIGN, cursor, operands(cursor), operator[:-1])
-        kind = {"&&": Kind.LOGICAL, "||": Kind.LOGICAL, ",": Kind.COMMA}.get(operator, Kind.BINARY)
+            return self._node(NodeKind.ASSIGN, cursor, operands(cursor), operator[:-1])
+        kind = {"&&": NodeKind.LOGICAL, "||": NodeKind.LOGICAL, ",": NodeKind.COMMA}.get(
+            operator, NodeKind.BINARY
+        )
         return self._node(kind, cursor, operands(cursor), operator)
 
-    def _call(self, cursor: Cursor) -> Node:
+    def _call(self, cursor: Cursor) -> SyntaxNode:
         callee, *arguments = operands(cursor)
         name = self._callee_name(cursor)
         if name.startswith(_ATOMIC_BUILTINS):
@@ -192,11 +206,11 @@ class ExpressionParser:
             return self._inspection(cursor)
         if name in ("__builtin_va_start", "__builtin_va_end", "__builtin_va_copy"):
             return self._on_argument_lists(cursor, arguments if name.endswith("copy") else arguments[:1])
-        if name == "__builtin_expect" and self.parse(arguments[1]).kind is Kind.CONSTANT:
-            return self._node(Kind.CAST, cursor, arguments[:1], "()")
-        node = self._node(Kind.CALL, cursor, [callee, *arguments])
+        if name == "__builtin_expect" and self.parse(arguments[1]).kind is NodeKind.CONSTANT:
+            return self._node(NodeKind.CAST, cursor, arguments[:1], "()")
+        node = self._node(NodeKind.CALL, cursor, [callee, *arguments])
         if name.startswith("__builtin_"):
-            node.children[0].type = Type(Category.FUNCTION)
+            node.children[0].type = CType(Category.FUNCTION)
         signature = callee.type.get_canonical()
         if kind_of(signature) == "POINTER":
             signature = signature.get_pointee()
@@ -209,16 +223,16 @@ class ExpressionParser:
     def _callee_name(self, call: Cursor) -> str:
         return self._text(operands(call)[0]).strip("() \t\n")
 
-    def _inspection(self, cursor: Cursor) -> Node:
+    def _inspection(self, cursor: Cursor) -> SyntaxNode:
         """Its operand is not evaluated, so it may hold any C. Only the integer variables in it matter."""
         references = {extent(part): part for part in libclang.find(cursor, "DECL_REF_EXPR")}
         names = (self._name(references[place]) for place in sorted(references))
         variables = [name for name in names if name.paired]
         return replace(
-            self._node(Kind.INSPECTION if variables else Kind.CONSTANT, cursor), children=variables
+            self._node(NodeKind.INSPECTION if variables else NodeKind.CONSTANT, cursor), children=variables
         )
 
-    def _chosen(self, condition: Cursor, first: Cursor, second: Cursor) -> Node:
+    def _chosen(self, condition: Cursor, first: Cursor, second: Cursor) -> SyntaxNode:
         """libclang chooses, so the condition must be one on which all compilers agree."""
         calls = libclang.find(condition, "CALL_EXPR")
         asked = [part for call in calls for part in operands(call)[1:] if self._asks_the_optimiser(call)]
@@ -233,25 +247,25 @@ class ExpressionParser:
     def _asks_the_optimiser(self, call: Cursor) -> bool:
         return self._callee_name(call) in ("__builtin_constant_p", "__builtin_object_size")
 
-    def _on_argument_lists(self, cursor: Cursor, lists: list[Cursor]) -> Node:
+    def _on_argument_lists(self, cursor: Cursor, lists: list[Cursor]) -> SyntaxNode:
         parts = (part for operand in lists for part in self.parse(operand).walk())
         if any(part.type.is_integer or not part.is_lvalue for part in parts):
             raise self._unknown(cursor)
-        return replace(self._node(Kind.VERBATIM, cursor), operator="va_list")
+        return replace(self._node(NodeKind.VERBATIM, cursor), operator="va_list")
 
-    def _initialiser(self, cursor: Cursor) -> Node:
+    def _initialiser(self, cursor: Cursor) -> SyntaxNode:
         values = []
         for element in operands(cursor):
             is_designated = kind_of(element) == "UNEXPOSED_EXPR" and kind_of(element.type) == "VOID"
             values.append(operands(element)[-1] if is_designated else element)
-        return self._node(Kind.INITIALISER, cursor, values)
+        return self._node(NodeKind.INITIALISER, cursor, values)
 
-    def _unexposed(self, cursor: Cursor) -> Node:
+    def _unexposed(self, cursor: Cursor) -> SyntaxNode:
         children = operands(cursor)
         if len(children) == 1 and extent(children[0]) == extent(cursor):
             return self._conversion(cursor, children[0])
         if len(children) == 4 and extent(children[0]) == extent(children[1]):
-            return self._node(Kind.CONDITIONAL, cursor, [children[0], children[3]])
+            return self._node(NodeKind.CONDITIONAL, cursor, [children[0], children[3]])
         text = self._text(cursor)
         if text.startswith(_ATOMIC_BUILTINS):
             raise self.refusal(cursor, _ATOMICS)
@@ -260,28 +274,28 @@ class ExpressionParser:
         if text.startswith("__builtin_va_arg"):
             return self._on_argument_lists(cursor, children[-1:])
         if text.startswith("__builtin_types_compatible_p"):
-            return self._node(Kind.CONSTANT, cursor)
+            return self._node(NodeKind.CONSTANT, cursor)
         if text.startswith("__builtin_offsetof"):
             # The other operands are inside a `typeof`.
             indices = [child for child in children if self._follows_bracket(child)]
-            if all(self.parse(index).kind is Kind.CONSTANT for index in indices):
-                return self._node(Kind.CONSTANT, cursor)
+            if all(self.parse(index).kind is NodeKind.CONSTANT for index in indices):
+                return self._node(NodeKind.CONSTANT, cursor)
         raise self._unknown(cursor)
 
     def _follows_bracket(self, cursor: Cursor) -> bool:
         return self._source.text[: extent(cursor)[0]].rstrip().endswith("[")
 
-    def _conversion(self, cursor: Cursor, operand: Cursor) -> Node:
+    def _conversion(self, cursor: Cursor, operand: Cursor) -> SyntaxNode:
         node, target = self.parse(operand), self.type_of(cursor)
         if target.category is Category.ARRAY and node.is_lvalue:
             node.type = POINTER
         if target.bits == node.type.bits:
             return node
-        if node.kind is Kind.CONSTANT and target.is_integer:
-            return Node(Kind.CONSTANT, node.start, node.end, target, [node])
-        return Node(Kind.CAST, node.start, node.end, decayed(target), [node])
+        if node.kind is NodeKind.CONSTANT and target.is_integer:
+            return SyntaxNode(NodeKind.CONSTANT, node.start, node.end, target, [node])
+        return SyntaxNode(NodeKind.CAST, node.start, node.end, decayed(target), [node])
 
 
-def decayed(declared: Type) -> Type:
+def decayed(declared: CType) -> CType:
     """libclang reports a parameter, and all that is computed from it, with its type as written."""
     return POINTER if declared.category in (Category.ARRAY, Category.FUNCTION) else declared

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from enum import Flag, auto
 from typing import NamedTuple
 
-from drivershim.rewriter.driver_index import Program
-from drivershim.rewriter.source import Source
-from drivershim.rewriter.syntax_tree import LOOPS, Function, Kind, Node, Variable
-from drivershim.symbols.rewritten import Loop
+from drivershim.rewriter.driver_index import DriverIndex
+from drivershim.rewriter.source import PreprocessedUnit
+from drivershim.rewriter.syntax_tree import LOOPS, Function, NodeKind, SyntaxNode, Variable
+from drivershim.symbols.rewritten import PollingLoop
 from drivershim.symbols.sources import MAX_LOOP_VARIABLES
 
 _IDEMPOTENT = "condition 1, idempotent accesses"
@@ -25,7 +25,7 @@ _MAX_HELPER_DEPTH = 8
 class SimplePoll(NamedTuple):
     variables: list[Variable]  # those that an iteration hands on
     declared_inside: list[Variable]
-    exits: list[Node]  # statements from which on the loop is sure to be left
+    exits: list[SyntaxNode]  # statements from which on the loop is sure to be left
 
 
 class _Origin(Flag):
@@ -38,7 +38,9 @@ class _NotSimple(Exception):
     pass
 
 
-def find_loops(program: Program, function: Function) -> tuple[list[Loop], dict[Node, SimplePoll]]:
+def find_loops(
+    program: DriverIndex, function: Function
+) -> tuple[list[PollingLoop], dict[SyntaxNode, SimplePoll]]:
     """A verdict on every loop that reads a register, and those of them that are simple."""
     verdicts, polls = [], {}
     for node in function.body.walk():
@@ -47,13 +49,15 @@ def find_loops(program: Program, function: Function) -> tuple[list[Loop], dict[N
             try:
                 polls[node] = _examine(program, function, node)
             except _NotSimple as obstacle:
-                reason = Source.decode(str(obstacle))
+                reason = PreprocessedUnit.decode(str(obstacle))
             file, line = function.source.place(node.start)
-            verdicts.append(Loop(file, Source.decode(function.name), line, not reason, reason))
+            verdicts.append(
+                PollingLoop(file, PreprocessedUnit.decode(function.name), line, not reason, reason)
+            )
     return verdicts, polls
 
 
-def _examine(program: Program, function: Function, loop: Node) -> SimplePoll:
+def _examine(program: DriverIndex, function: Function, loop: SyntaxNode) -> SimplePoll:
     _, condition, last, body = loop.children
     exits = list(_exits(program, function, body, breaks_loop=True))
     iteration = _Iteration(program, function, exits)
@@ -81,53 +85,56 @@ def _examine(program: Program, function: Function, loop: Node) -> SimplePoll:
     return SimplePoll(variables, inside, exits)
 
 
-def _is_entered_midway(function: Function, loop: Node) -> bool:
+def _is_entered_midway(function: Function, loop: SyntaxNode) -> bool:
     inside = set(loop.walk())
-    labels = {node.name for node in inside if node.kind is Kind.LABEL}
-    switched = {part for node in inside if node.kind is Kind.SWITCH for part in node.walk()}
-    return any(node.kind is Kind.CASE for node in inside - switched) or any(
-        node.kind is Kind.GOTO and node.name in labels and node not in inside for node in function.body.walk()
+    labels = {node.name for node in inside if node.kind is NodeKind.LABEL}
+    switched = {part for node in inside if node.kind is NodeKind.SWITCH for part in node.walk()}
+    return any(node.kind is NodeKind.CASE for node in inside - switched) or any(
+        node.kind is NodeKind.GOTO and node.name in labels and node not in inside
+        for node in function.body.walk()
     )
 
 
-def _jumps_out(clause: Node) -> bool:
-    return any(node.kind in (Kind.BREAK, Kind.CONTINUE) for node in clause.walk())
+def _jumps_out(clause: SyntaxNode) -> bool:
+    return any(node.kind in (NodeKind.BREAK, NodeKind.CONTINUE) for node in clause.walk())
 
 
-def _last_jumps(node: Node) -> set[Kind | None]:
+def _last_jumps(node: SyntaxNode) -> set[NodeKind | None]:
     """How a statement can end. None stands for reaching the next one."""
-    if node.kind in (Kind.RETURN, Kind.GOTO, Kind.BREAK):
+    if node.kind in (NodeKind.RETURN, NodeKind.GOTO, NodeKind.BREAK):
         return {node.kind}
-    if node.kind is Kind.BLOCK and node.children:
+    if node.kind is NodeKind.BLOCK and node.children:
         return _last_jumps(node.children[-1])
-    if node.kind is Kind.IF and len(node.children) == 3:
+    if node.kind is NodeKind.IF and len(node.children) == 3:
         return _last_jumps(node.children[1]) | _last_jumps(node.children[2])
     return {None}
 
 
-def _exits(program: Program, function: Function, block: Node, *, breaks_loop: bool) -> Iterator[Node]:
+def _exits(
+    program: DriverIndex, function: Function, block: SyntaxNode, *, breaks_loop: bool
+) -> Iterator[SyntaxNode]:
     """The driver resumes at an exit as ordinary code, so a poor choice here can only cost time."""
     statements, found = block.children, None
     jumps = _last_jumps(block)
-    if None not in jumps and (breaks_loop or Kind.BREAK not in jumps):
-        continuing = [any(n.kind is Kind.CONTINUE for n in statement.walk()) for statement in statements]
+    if None not in jumps and (breaks_loop or NodeKind.BREAK not in jumps):
+        continuing = [any(n.kind is NodeKind.CONTINUE for n in statement.walk()) for statement in statements]
         first = max((index + 1 for index, continues in enumerate(continuing) if continues), default=0)
         tail = statements[first:]
         # A simple way to a `break` is best kept inside: with one way out, no one need ask which was taken.
-        if tail and not (jumps == {Kind.BREAK} and _is_simple(program, function, tail)):
+        if tail and not (jumps == {NodeKind.BREAK} and _is_simple(program, function, tail)):
             statements, found = statements[:first], tail[0]
     for statement in statements:
-        if statement.kind in (Kind.BLOCK, Kind.IF, Kind.ONCE):
-            inner = [statement] if statement.kind is Kind.BLOCK else statement.children
+        if statement.kind in (NodeKind.BLOCK, NodeKind.IF, NodeKind.ONCE):
+            inner = [statement] if statement.kind is NodeKind.BLOCK else statement.children
             for part in inner:
-                if part.kind is Kind.BLOCK:
-                    nested_breaks = breaks_loop and statement.kind is not Kind.ONCE
+                if part.kind is NodeKind.BLOCK:
+                    nested_breaks = breaks_loop and statement.kind is not NodeKind.ONCE
                     yield from _exits(program, function, part, breaks_loop=nested_breaks)
     if found:
         yield found
 
 
-def _is_simple(program: Program, function: Function, statements: list[Node]) -> bool:
+def _is_simple(program: DriverIndex, function: Function, statements: list[SyntaxNode]) -> bool:
     iteration = _Iteration(program, function, [])
     try:
         for statement in statements:
@@ -141,7 +148,11 @@ class _Iteration:
     """Follows one iteration, into helpers too, and notes where each integer comes from."""
 
     def __init__(
-        self, program: Program, function: Function, exits: list[Node], callers: tuple[Function, ...] = ()
+        self,
+        program: DriverIndex,
+        function: Function,
+        exits: list[SyntaxNode],
+        callers: tuple[Function, ...] = (),
     ) -> None:
         self.origins: dict[Variable, _Origin] = {}  # of the variables that it sets
         self.declared: dict[Variable, None] = {}
@@ -154,80 +165,80 @@ class _Iteration:
         self._labels: set[str] = set()
         self._returned = _Origin.FIXED
 
-    def test(self, condition: Node) -> _Origin:
+    def test(self, condition: SyntaxNode) -> _Origin:
         origin = self.visit(condition)
         self.tests_register |= _Origin.REGISTER in origin
         return origin
 
-    def visit(self, node: Node) -> _Origin:
+    def visit(self, node: SyntaxNode) -> _Origin:
         parts = node.children
         if node.is_lvalue:
             return self._load(node)
         match node.kind:
-            case Kind.BLOCK:
+            case NodeKind.BLOCK:
                 for statement in parts:
                     if statement in self._exits:
                         break
                     self.visit(statement)
                 return _Origin.FIXED
-            case Kind.IF | Kind.CONDITIONAL | Kind.LOGICAL:
+            case NodeKind.IF | NodeKind.CONDITIONAL | NodeKind.LOGICAL:
                 return self.test(parts[0]) | self._all(parts[1:])
-            case Kind.SWITCH:
+            case NodeKind.SWITCH:
                 if self.visit(parts[0]):
                     raise self._obstacle(_LOCAL, node, "switches on a value that changes")
                 return self.visit(parts[1])
-            case Kind.WHILE | Kind.DO:
+            case NodeKind.WHILE | NodeKind.DO:
                 self.inner_loop = self.inner_loop or self._obstacle(_SHAPE, node, "holds another loop")
-            case Kind.LABEL:
+            case NodeKind.LABEL:
                 self._labels.add(node.name)
-            case Kind.GOTO if node.name in self._labels:
+            case NodeKind.GOTO if node.name in self._labels:
                 raise self._obstacle(_SHAPE, node, "holds another loop")
-            case Kind.GOTO | Kind.RETURN if not self._callers:
+            case NodeKind.GOTO | NodeKind.RETURN if not self._callers:
                 raise self._obstacle(_SHAPE, node, "jumps from inside a switch or an expression")
-            case Kind.RETURN:
+            case NodeKind.RETURN:
                 self._returned |= self._all(parts)
                 return _Origin.FIXED
-            case Kind.DEFINITION if node.variable:
+            case NodeKind.DEFINITION if node.variable:
                 self.declared[node.variable] = None
                 return self._set(node, node.variable, self._all(parts))
-            case Kind.ASSIGN | Kind.PREFIX | Kind.POSTFIX:
+            case NodeKind.ASSIGN | NodeKind.PREFIX | NodeKind.POSTFIX:
                 return self._update(node)
-            case Kind.BINARY:
+            case NodeKind.BINARY:
                 return self._arithmetic(node, self._all(parts))
-            case Kind.ADDRESS:
+            case NodeKind.ADDRESS:
                 return self._address(parts[0])
-            case Kind.CALL:
+            case NodeKind.CALL:
                 return self._call(node)
-            case Kind.INSPECTION:
+            case NodeKind.INSPECTION:
                 return _Origin.FIXED
-            case Kind.VERBATIM if node.operator:
+            case NodeKind.VERBATIM if node.operator:
                 raise self._obstacle(_LOCAL, node, "moves through a list of arguments")
         return self._all(parts)
 
-    def _obstacle(self, condition: str, node: Node, deed: str) -> _NotSimple:
+    def _obstacle(self, condition: str, node: SyntaxNode, deed: str) -> _NotSimple:
         file, line = self._function.source.place(node.start)
-        return _NotSimple(f"{condition}: it {deed} at {Source.encode(file)}:{line}")
+        return _NotSimple(f"{condition}: it {deed} at {PreprocessedUnit.encode(file)}:{line}")
 
-    def _all(self, nodes: list[Node]) -> _Origin:
+    def _all(self, nodes: list[SyntaxNode]) -> _Origin:
         origin = _Origin.FIXED
         for node in nodes:
             origin |= self.visit(node)
         return origin
 
-    def _arithmetic(self, node: Node, origin: _Origin) -> _Origin:
+    def _arithmetic(self, node: SyntaxNode, origin: _Origin) -> _Origin:
         if origin and node.operator in ("/", "%"):
             raise self._obstacle(_LOCAL, node, "divides with a value that changes")
         return origin
 
-    def _address(self, lvalue: Node) -> _Origin:
-        if lvalue.kind is Kind.MEMBER and lvalue.operator == ".":
+    def _address(self, lvalue: SyntaxNode) -> _Origin:
+        if lvalue.kind is NodeKind.MEMBER and lvalue.operator == ".":
             return self._address(lvalue.children[0])
         return self._all(lvalue.children)
 
-    def _load(self, node: Node) -> _Origin:
+    def _load(self, node: SyntaxNode) -> _Origin:
         if node.variable:
             return self.origins.get(node.variable, _Origin.FIXED)
-        if node.kind is Kind.LITERAL:
+        if node.kind is NodeKind.LITERAL:
             return self._all(node.children)
         if self._address(node):
             raise self._obstacle(_ADDRESSES, node, "reads memory at an address that changes")
@@ -235,7 +246,7 @@ class _Iteration:
             raise self._obstacle(_LOCAL, node, "watches volatile memory")
         return _Origin.FIXED
 
-    def _update(self, node: Node) -> _Origin:
+    def _update(self, node: SyntaxNode) -> _Origin:
         target = node.children[0]
         origin = self._all(node.children[1:])
         if not target.variable:
@@ -247,7 +258,7 @@ class _Iteration:
         origin = self._set(node, target.variable, origin)
         return self._arithmetic(node, origin)
 
-    def _set(self, node: Node, variable: Variable, origin: _Origin) -> _Origin:
+    def _set(self, node: SyntaxNode, variable: Variable, origin: _Origin) -> _Origin:
         """A helper's variables die with its call, so they may be of any type."""
         if not variable.is_paired and not self._callers:
             if variable.type.is_integer:
@@ -256,7 +267,7 @@ class _Iteration:
         self.origins[variable] = self.origins.get(variable, _Origin.FIXED) | origin
         return self.origins[variable]
 
-    def _call(self, node: Node) -> _Origin:
+    def _call(self, node: SyntaxNode) -> _Origin:
         api, name = self._program.api, node.callee
         arguments = [self.visit(argument) for argument in node.children[1:]]
         if name not in api.quiet and (helper := self._program.target(self._function, node)):
@@ -275,7 +286,7 @@ class _Iteration:
             return _Origin.FIXED
         raise self._obstacle(_NO_KERNEL, node, f"calls {name or 'through a pointer'}")
 
-    def _call_helper(self, node: Node, helper: Function, arguments: list[_Origin]) -> _Origin:
+    def _call_helper(self, node: SyntaxNode, helper: Function, arguments: list[_Origin]) -> _Origin:
         callers = (*self._callers, self._function)
         if helper in callers:
             raise self._obstacle(_SHAPE, node, "recurses")

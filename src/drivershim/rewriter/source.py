@@ -17,7 +17,7 @@ class RewriteError(Exception):
         self.line = line
 
 
-class Source:
+class PreprocessedUnit:
     """`text` has one character for each byte, since libclang counts bytes, and names no folder."""
 
     def __init__(self, name: str, text: str) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from drivershim.rewriter.source import Source
+from drivershim.rewriter.source import PreprocessedUnit
 
 MAX_NESTING = 400  # of statements, operators and parentheses together
 
@@ -19,7 +19,7 @@ class Category(Enum):
     OTHER = auto()  # structures, unions, floats and wider integers
 
 
-class Type(NamedTuple):
+class CType(NamedTuple):
     category: Category
     size: int = 0
     bits: int = 0  # of an integer: negated if it is signed, and 1 for _Bool
@@ -32,7 +32,7 @@ class Type(NamedTuple):
         return self.category is Category.INTEGER
 
     @property
-    def promoted(self) -> "Type":
+    def promoted(self) -> "CType":
         return INT if abs(self.bits) < 32 else self
 
     @property
@@ -50,11 +50,11 @@ class Type(NamedTuple):
         return f"signed {name}" if self.bits < 0 else f"unsigned {name}"
 
 
-VOID = Type(Category.VOID)
-INT = Type(Category.INTEGER, 4, -32)
+VOID = CType(Category.VOID)
+INT = CType(Category.INTEGER, 4, -32)
 
 
-class Kind(Enum):
+class NodeKind(Enum):
     """The comments list the children."""
 
     CONSTANT = auto()  # an integer constant expression; if it is converted implicitly, what it was before
@@ -97,7 +97,7 @@ class Kind(Enum):
     RETURN = auto()
 
 
-LOOPS = (Kind.WHILE, Kind.DO)
+LOOPS = (NodeKind.WHILE, NodeKind.DO)
 
 
 @dataclass(eq=False)
@@ -105,7 +105,7 @@ class Variable:
     """A parameter or an automatic variable."""
 
     name: str
-    type: Type
+    type: CType
     number: int
     address_taken: bool = False
     keeps_first_value: bool = True  # which is an argument or a constant
@@ -127,19 +127,19 @@ class BitField(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Node:
-    kind: Kind
+class SyntaxNode:
+    kind: NodeKind
     start: int
     end: int
-    type: Type = VOID
-    children: list["Node"] = field(default_factory=list)
+    type: CType = VOID
+    children: list["SyntaxNode"] = field(default_factory=list)
     operator: str = ""
     name: str = ""
     variable: Variable | None = None
     bit_field: BitField | None = None
     prototyped: int = 0  # how many of a call's arguments have parameters
 
-    def walk(self) -> Iterator["Node"]:
+    def walk(self) -> Iterator["SyntaxNode"]:
         pending = [self]
         while pending:
             node = pending.pop()
@@ -152,16 +152,22 @@ class Node:
 
     @property
     def is_lvalue(self) -> bool:
-        if self.kind is Kind.MEMBER and self.operator == ".":
+        if self.kind is NodeKind.MEMBER and self.operator == ".":
             return self.children[0].is_lvalue
-        return self.kind in (Kind.NAME, Kind.MEMBER, Kind.INDEX, Kind.DEREFERENCE, Kind.LITERAL)
+        return self.kind in (
+            NodeKind.NAME,
+            NodeKind.MEMBER,
+            NodeKind.INDEX,
+            NodeKind.DEREFERENCE,
+            NodeKind.LITERAL,
+        )
 
     @property
     def is_in_frame(self) -> bool:
         """Whether this lvalue is plainly an automatic variable, or a part of one."""
-        if self.kind is Kind.MEMBER and self.operator == ".":
+        if self.kind is NodeKind.MEMBER and self.operator == ".":
             return self.children[0].is_in_frame
-        if self.kind is Kind.INDEX:
+        if self.kind is NodeKind.INDEX:
             return any(part.type.category is Category.ARRAY and part.is_in_frame for part in self.children)
         return self.variable is not None
 
@@ -169,14 +175,16 @@ class Node:
     def callee(self) -> str:
         """The name of the function that a call calls. Empty if it goes through a pointer."""
         target = self.children[0]
-        return target.name if target.kind is Kind.NAME and target.type.category is Category.FUNCTION else ""
+        return (
+            target.name if target.kind is NodeKind.NAME and target.type.category is Category.FUNCTION else ""
+        )
 
 
 @dataclass(eq=False)
 class Function:
-    source: Source
+    source: PreprocessedUnit
     name: str
     is_static: bool
     parameters: list[Variable]
     variables: list[Variable]  # parameters too
-    body: Node
+    body: SyntaxNode

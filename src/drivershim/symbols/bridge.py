@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Callable, Sequence
 from typing import get_args
 
-from drivershim.register_port import Port, Site
+from drivershim.register_port import AccessSite, RegisterPort
 from replayer.actions import Assign, Branch, Delay, Leave, Poll, Read, Step
 from replayer.expressions import Expr, Op, Operator, Slot
 
@@ -22,7 +22,7 @@ def _words(address: int, count: int) -> "ctypes.Array[ctypes.c_uint64]":
 
 
 class _Message:
-    def __init__(self, port: Port, address: int, count: int) -> None:
+    def __init__(self, port: RegisterPort, address: int, count: int) -> None:
         self._port = port
         self._words: list[int] = _words(address, count)[:]
         self._position = 0
@@ -78,7 +78,7 @@ class _Message:
 class Bridge:
     """`extensions` is for the kernel that hosts the rewritten driver."""
 
-    def __init__(self, sites: Sequence[Site], port: Port) -> None:
+    def __init__(self, sites: Sequence[AccessSite], port: RegisterPort) -> None:
         self._sites = sites
         self._port = port
         requests = (self._read, self._write_word, self._write, self._force, self._barrier, self._poll)

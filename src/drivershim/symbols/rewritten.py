@@ -4,10 +4,10 @@ from typing import Literal
 
 import msgspec
 
-from drivershim.register_port import Site
+from drivershim.register_port import AccessSite
 
 
-class Loop(msgspec.Struct, frozen=True):
+class PollingLoop(msgspec.Struct, frozen=True):
     """A loop that reads a register. `reason` says why it is not offloaded, and is empty if it is."""
 
     file: str
@@ -17,7 +17,7 @@ class Loop(msgspec.Struct, frozen=True):
     reason: str
 
 
-class Access(msgspec.Struct, frozen=True):
+class AccessorCall(msgspec.Struct, frozen=True):
     """A call of a register accessor."""
 
     file: str
@@ -27,8 +27,8 @@ class Access(msgspec.Struct, frozen=True):
     accessor: str
 
 
-class Rewritten(msgspec.Struct, frozen=True):
+class RewrittenDriver(msgspec.Struct, frozen=True):
     sources: dict[str, str]  # the driver's units and the run time's, to be linked with a kernel
-    sites: tuple[Site, ...]  # indexed by their numbers
-    loops: tuple[Loop, ...]
-    accesses: tuple[Access, ...]
+    sites: tuple[AccessSite, ...]  # indexed by their numbers
+    loops: tuple[PollingLoop, ...]
+    accesses: tuple[AccessorCall, ...]

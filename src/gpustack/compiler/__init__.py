@@ -2,11 +2,11 @@
 
 from gpuspec import shaders
 from gpustack import program
-from gpustack.compiler.emit import Step, schedule, split_off_setup
+from gpustack.compiler.emit import UnplacedJob, schedule, split_off_setup
 from gpustack.compiler.ir import Buffer, Tensor, copy, placeholder
 from gpustack.compiler.lowering import Lowerer
 from gpustack.compiler.memory_plan import Layout
-from gpustack.program import Job, Program, Region
+from gpustack.program import GpuJob, Program, Region
 from gpustack.skeleton import Skeleton, SkeletonError, check, check_memory
 
 __all__ = ["compile_skeleton", "lower_skeleton"]
@@ -20,8 +20,8 @@ def compile_skeleton(skeleton: Skeleton, gpu_id: int, cores: int) -> Program:
     weights = numbered[len(inputs) : len(inputs) + len(skeleton.weights)]
     outputs = _in_own_buffers([numbered[output] for output in skeleton.outputs])
     results = [output.buffer for output in outputs]
-    setup: list[Step] = []
-    steps: list[Step] = []
+    setup: list[UnplacedJob] = []
+    steps: list[UnplacedJob] = []
     starts = []
     for entry in skeleton.entries or [range(len(results))]:
         once, each_time = split_off_setup(schedule([results[n] for n in entry], gpu_id, cores), results)
@@ -37,12 +37,16 @@ def compile_skeleton(skeleton: Skeleton, gpu_id: int, cores: int) -> Program:
     layout.share_arena(steps)
     check_memory(sum(layout.sizes.values()))
 
-    def placed(tensors: list[Tensor]) -> tuple[program.Tensor, ...]:
-        return tuple(program.Tensor(layout.places[each.buffer], each.dtype, each.shape) for each in tensors)
-
-    def jobs(part: list[Step]) -> tuple[Job, ...]:
+    def placed(tensors: list[Tensor]) -> tuple[program.PlacedTensor, ...]:
         return tuple(
-            Job(step.label, shaders.encode(step.shader), tuple(layout.places[each] for each in step.buffers))
+            program.PlacedTensor(layout.places[each.buffer], each.dtype, each.shape) for each in tensors
+        )
+
+    def jobs(part: list[UnplacedJob]) -> tuple[GpuJob, ...]:
+        return tuple(
+            GpuJob(
+                step.label, shaders.encode(step.shader), tuple(layout.places[each] for each in step.buffers)
+            )
             for step in part
         )
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence, Set
 from gpuspec.shaders import Shape
 from gpustack.compiler.dtypes import ANY, INDICES
 from gpustack.compiler.ir import Tensor
-from gpustack.skeleton import Attribute, SkeletonError, Structural, Unsupported
+from gpustack.skeleton import Attribute, SkeletonError, Structural, UnsupportedOperator
 
 Argument = Tensor | Structural | None
 
@@ -61,27 +61,27 @@ class Call:
     def integer(self, name: str, default: int | None = None) -> int:
         given = self._take_attribute(name, default)
         if not isinstance(given, int):
-            raise Unsupported(f"attribute {name} must be an integer")
+            raise UnsupportedOperator(f"attribute {name} must be an integer")
         return given
 
     def number(self, name: str, default: float | None = None) -> float:
         given = self._take_attribute(name, default)
         if not isinstance(given, int | float):
-            raise Unsupported(f"attribute {name} must be a number")
+            raise UnsupportedOperator(f"attribute {name} must be a number")
         return given
 
     def flag(self, name: str, default: bool = False, since: int = 0) -> bool:
         """Before opset `since` there is no such attribute, and the default holds."""
         given = self.integer(name, default) if self.opset >= since else default
         if given not in (0, 1):
-            raise Unsupported(f"attribute {name} must be 0 or 1, not {given}")
+            raise UnsupportedOperator(f"attribute {name} must be 0 or 1, not {given}")
         return bool(given)
 
     def choice(self, name: str, *choices: str) -> str:
         """The first choice is the default."""
         given = self._take_attribute(name, choices[0])
         if not isinstance(given, str) or given not in choices:
-            raise Unsupported(f"{name}={given!r:.60} is not supported, only {', '.join(choices)}")
+            raise UnsupportedOperator(f"{name}={given!r:.60} is not supported, only {', '.join(choices)}")
         return given
 
     def text(self, name: str) -> str:
@@ -109,20 +109,24 @@ class Call:
 
     def finish(self) -> None:
         if self._attributes:
-            raise Unsupported(f"attribute {min(self._attributes)!r} is not supported in opset {self.opset}")
+            raise UnsupportedOperator(
+                f"attribute {min(self._attributes)!r} is not supported in opset {self.opset}"
+            )
         if self._inputs:
-            raise Unsupported(f"input {min(self._inputs)} is not supported in opset {self.opset}")
+            raise UnsupportedOperator(f"input {min(self._inputs)} is not supported in opset {self.opset}")
 
     def _take_input(self, position: int, types: Set[str]) -> Argument:
         given = self._inputs.pop(position, None)
         if given is not None and given.dtype not in types:
-            raise Unsupported(f"input {position} is {given.dtype}, not one of {', '.join(sorted(types))}")
+            raise UnsupportedOperator(
+                f"input {position} is {given.dtype}, not one of {', '.join(sorted(types))}"
+            )
         return given
 
     def _take_attribute(self, name: str, default: Attribute | None) -> Attribute:
         given = self._attributes.pop(name, default)
         if given is None:
-            raise Unsupported(f"attribute {name} is missing")
+            raise UnsupportedOperator(f"attribute {name} is missing")
         return given
 
 

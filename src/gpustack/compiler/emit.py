@@ -10,7 +10,7 @@ from gpustack.compiler.ir import BAD_INDEX, Buffer, Tensor, Term
 from gpustack.compiler.views import broadcast_strides
 
 
-class Step(NamedTuple):
+class UnplacedJob(NamedTuple):
     """A job whose buffers have no place yet. It writes to the first."""
 
     label: str
@@ -18,16 +18,18 @@ class Step(NamedTuple):
     buffers: tuple[Buffer, ...]
 
 
-def schedule(results: Sequence[Buffer], gpu_id: int, cores: int) -> list[Step]:
+def schedule(results: Sequence[Buffer], gpu_id: int, cores: int) -> list[UnplacedJob]:
     """The steps that fill the given buffers, in order."""
     return [_Emitter(group).step(gpu_id, cores) for group in fuse(results)]
 
 
-def split_off_setup(steps: Sequence[Step], results: Sequence[Buffer]) -> tuple[list[Step], list[Step]]:
+def split_off_setup(
+    steps: Sequence[UnplacedJob], results: Sequence[Buffer]
+) -> tuple[list[UnplacedJob], list[UnplacedJob]]:
     """The steps that depend only on the weights, and the rest. Bad indices are flagged in each inference."""
     each_time = {BAD_INDEX.buffer, *results}
-    setup: list[Step] = []
-    rest: list[Step] = []
+    setup: list[UnplacedJob] = []
+    rest: list[UnplacedJob] = []
     for target, group in itertools.groupby(steps, key=lambda step: step.buffers[0]):
         filling = list(group)
         if target.known and all(each_time.isdisjoint(step.buffers) for step in filling):
@@ -47,14 +49,14 @@ class _Emitter:
         self._program: list[Instruction] = []
         self._numbers: dict[Term | Instruction, int] = {}
 
-    def step(self, gpu_id: int, cores: int) -> Step:
+    def step(self, gpu_id: int, cores: int) -> UnplacedJob:
         kernel, call = self._group.kernel, self._group.call
         operands = tuple(self._view(each, each.shape) for each in call.operands) if call else ()
         self._number(kernel.term)
         output = View(0, kernel.term.dtype, kernel.offset, self._shape, kernel.strides)
         head = call.head if call else None
         shader = Shader(gpu_id, cores, head, operands, tuple(self._inputs), tuple(self._program), output)
-        return Step(self._group.label, shader, tuple(self._buffers))
+        return UnplacedJob(self._group.label, shader, tuple(self._buffers))
 
     def _view(self, tensor: Tensor, shape: Shape) -> View:
         # An empty view is never fetched, and its buffer may have no address.

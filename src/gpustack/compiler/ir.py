@@ -14,7 +14,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
-from gpuspec.shaders import ITEM_SIZES, Convolution, Head, Reduction, Shape, Window
+from gpuspec.shaders import ITEM_SIZES, Convolution, MainOp, Reduction, Shape, Window
 from gpustack.skeleton import SkeletonError, tensor_size
 
 MAX_TERMS = 64  # in one shader
@@ -85,8 +85,8 @@ class Tensor(Value):
         return self.buffer.known or 0 in self.shape
 
 
-class HeadCall(NamedTuple):
-    head: Head
+class MainOpCall(NamedTuple):
+    head: MainOp
     operands: tuple[Tensor, ...]
 
 
@@ -102,7 +102,7 @@ class Term(Value):
         shape: Shape,
         args: tuple[Term, ...] = (),
         immediate: float = 0,
-        call: HeadCall | None = None,
+        call: MainOpCall | None = None,
         loads: tuple[Tensor, ...] = (),
     ) -> None:
         self.op, self.dtype, self.shape, self.args, self.immediate = op, dtype, shape, args, immediate
@@ -209,8 +209,8 @@ def index(shape: Shape, axis: int) -> Term:
     return Term("index", "int64", shape, immediate=axis - len(shape))
 
 
-def head(kind: Head, operands: Sequence[Value], dtype: str, shape: Shape) -> Term:
-    return Term("head", dtype, shape, call=HeadCall(kind, tuple(map(stored, operands))))
+def head(kind: MainOp, operands: Sequence[Value], dtype: str, shape: Shape) -> Term:
+    return Term("head", dtype, shape, call=MainOpCall(kind, tuple(map(stored, operands))))
 
 
 def cast(value: Value, dtype: str) -> Value:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from gpustack.compiler.call import Argument, Call
 from gpustack.compiler.ir import Buffer, Tensor, Value, dependencies_first, stored
 from gpustack.compiler.operators import OPERATORS
-from gpustack.skeleton import Attribute, TooLarge, Unsupported
+from gpustack.skeleton import Attribute, SkeletonTooLarge, UnsupportedOperator
 
 MAX_KERNELS = 200_000  # before fusion
 
@@ -25,20 +25,20 @@ class Lowerer:
         opset: int | None = None,
     ) -> list[Tensor]:
         if op not in OPERATORS:
-            raise Unsupported("the operator is not supported")
+            raise UnsupportedOperator("the operator is not supported")
         call = Call(opset or self._opset, inputs, attributes, outputs)
         made = OPERATORS[op].lowering(call)
         call.finish()
         values = [made] if isinstance(made, Value) else made
         if outputs > len(values):
-            raise Unsupported(f"output {len(values)} is not supported")
+            raise UnsupportedOperator(f"output {len(values)} is not supported")
         results = [stored(value) for value in values[:outputs]]
         for buffer in dependencies_first(_new([result.buffer for result in results]), _new_sources):
             buffer.label = buffer.role or op
             self._kernels += len(buffer.kernels)
             self.stored_bytes += buffer.size
         if self._kernels > MAX_KERNELS:
-            raise TooLarge(f"the model passes the limit of {MAX_KERNELS:,} kernels here")
+            raise SkeletonTooLarge(f"the model passes the limit of {MAX_KERNELS:,} kernels here")
         return results
 
 

@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Iterable, Sequence, Set
 
-from gpustack.compiler.emit import Step
+from gpustack.compiler.emit import UnplacedJob
 from gpustack.compiler.ir import BAD_INDEX, Buffer
 from gpustack.program import Place, Region
 
@@ -26,7 +26,9 @@ class Layout:
             self.places[buffer] = Place(region, self.sizes[region], buffer.size)
             self.sizes[region] += aligned(buffer.size)
 
-    def share_weights(self, weights: Sequence[Buffer], setup: Sequence[Step], steps: Sequence[Step]) -> None:
+    def share_weights(
+        self, weights: Sequence[Buffer], setup: Sequence[UnplacedJob], steps: Sequence[UnplacedJob]
+    ) -> None:
         """What the set-up makes takes the room of the weights that it has used up."""
         lasting = {buffer for step in steps for buffer in step.buffers}
         arena = _Arena()
@@ -35,10 +37,12 @@ class Layout:
             self.places[buffer] = Place(Region.WEIGHTS, arena.take(aligned(buffer.size)), buffer.size)
         self._share(Region.WEIGHTS, arena, setup, lasting)
 
-    def share_arena(self, steps: Sequence[Step]) -> None:
+    def share_arena(self, steps: Sequence[UnplacedJob]) -> None:
         self._share(Region.ARENA, _Arena(), steps, set(self.places))
 
-    def _share(self, region: Region, arena: "_Arena", steps: Sequence[Step], lasting: Set[Buffer]) -> None:
+    def _share(
+        self, region: Region, arena: "_Arena", steps: Sequence[UnplacedJob], lasting: Set[Buffer]
+    ) -> None:
         """A buffer with no place gets one at its first step. Unless it lasts, it gives it up at its last."""
         last_step = {buffer: step for step in steps for buffer in step.buffers if buffer not in lasting}
         for step in steps:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from gpuspec.registers import Line
+from gpuspec.registers import IrqLine
 from gpuspec.skus import Sku
 from gpustack.kernel.sources import kernel_sources
 from gpustack.toolchain import build_library
@@ -28,6 +28,6 @@ def native_library() -> Path:
 def device_tree(sku: Sku) -> dict[str, int | str | tuple[str, ...]]:
     return {
         "compatible": f"arm,mali-{sku.family}",
-        "interrupt-names": tuple(name.lower() for name in Line.__members__),
+        "interrupt-names": tuple(name.lower() for name in IrqLine.__members__),
         "job-timeout-ms": JOB_TIMEOUT_MS,
     }

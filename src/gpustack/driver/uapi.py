@@ -14,15 +14,15 @@ class Properties(Structure):
     _fields_ = (("shader_present", c_uint64), ("gpu_id", c_uint32), ("mmu_features", c_uint32))
 
 
-class Allocation(Structure):
+class AllocateRequest(Structure):
     _fields_ = (("size", c_uint64), ("flags", c_uint64), ("gpu_address", c_uint64), ("dma_address", c_uint64))
 
 
-class Release(Structure):
+class ReleaseRequest(Structure):
     _fields_ = (("gpu_address", c_uint64),)
 
 
-class Submit(Structure):
+class SubmitRequest(Structure):
     _fields_ = (
         ("first_job", c_uint64),
         ("fault_address", c_uint64),
@@ -39,6 +39,6 @@ def _request(direction: int, number: int, argument: type[Structure]) -> int:
 
 
 GET_PROPS = _request(_READ, 0, Properties)
-MEM_ALLOC = _request(_READ | _WRITE, 1, Allocation)
-MEM_FREE = _request(_WRITE, 2, Release)
-SUBMIT = _request(_READ | _WRITE, 3, Submit)
+MEM_ALLOC = _request(_READ | _WRITE, 1, AllocateRequest)
+MEM_FREE = _request(_WRITE, 2, ReleaseRequest)
+SUBMIT = _request(_READ | _WRITE, 3, SubmitRequest)

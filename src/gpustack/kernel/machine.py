@@ -56,7 +56,7 @@ class _Op(IntEnum):
     DMA_TO_CPU = 11
 
 
-class Kernel:
+class MiniKernel:
     """Boots its own copy of `library`, so instances share no state. Use it from one thread at a time."""
 
     def __init__(

@@ -26,14 +26,14 @@ _MAX_FILE_SIZE = 1 << 20
 _WAY_OUT = f"give the top folder of an unpacked Linux {VERSION}, such as Debian's linux-source-{VERSION}"
 
 
-class Source(NamedTuple):
+class PanfrostSource(NamedTuple):
     """Read once, so that what is measured is what is built."""
 
     tree: Path
     files: Mapping[str, bytes]
 
     @classmethod
-    def read(cls, tree: Path) -> "Source":
+    def read(cls, tree: Path) -> "PanfrostSource":
         """Raises ToolchainError."""
         with contextlib.suppress(OSError):  # the files alone will do
             stated = re.search(rb"^VERSION *= *(\d+)\s+PATCHLEVEL *= *(\d+)", _makefile(tree), re.M)

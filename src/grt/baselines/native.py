@@ -12,8 +12,8 @@ from gpustack import skeleton
 from gpustack.compiler import compile_skeleton
 from gpustack.driver.sources import device_tree, native_library
 from gpustack.kernel.local import LocalMemory
-from gpustack.kernel.machine import Kernel, KernelPanic, ProbeError
-from gpustack.program import Place, Program, Region, Tensor
+from gpustack.kernel.machine import KernelPanic, MiniKernel, ProbeError
+from gpustack.program import Place, PlacedTensor, Program, Region
 from gpustack.runtime import JobFault, OutOfMemory, Runtime
 from gpustack.toolchain import ToolchainError
 from grt.errors import GpuError, InputError
@@ -21,11 +21,11 @@ from grt.model import Split
 from grt.tee import engine_build
 from grt_trust.os.process_limits import fitting_mapping_size, out_of_memory
 from replayer.replay import BAD_INDEX
-from simgpu.engine import EngineFailure, Unavailable
-from simgpu.engine.config import Choice
+from simgpu.engine import EngineFailure, EngineUnavailable
+from simgpu.engine.config import EngineConfig
 from simgpu.gpu import SimulatedGpu
 from simgpu.memory import DEFAULT_SIZE
-from simgpu.shader_cores import Cores
+from simgpu.shader_cores import ShaderCores
 
 
 class NativeRun:
@@ -35,8 +35,8 @@ class NativeRun:
         program: Program,
         runtime: Runtime,
         memory: LocalMemory,
-        cores: Cores,
-        engine: Choice,
+        cores: ShaderCores,
+        engine: EngineConfig,
     ) -> None:
         self.kernel_seconds = 0.0  # of the last run
         self.fallbacks: Sequence[str] = ()  # the jobs that the cuda engine has left to numpy, and why
@@ -68,7 +68,7 @@ class NativeRun:
     def _read(self, place: Place) -> bytes:
         return self._memory.read(self._runtime.address(place), place.size)
 
-    def _write(self, tensors: Sequence[Tensor], values: Iterable[NDArray[Any]]) -> None:
+    def _write(self, tensors: Sequence[PlacedTensor], values: Iterable[NDArray[Any]]) -> None:
         for tensor, value in zip(tensors, values, strict=True):
             self._memory.write(self._runtime.address(tensor.place), value.reshape(-1).view("u1").data)
 
@@ -78,13 +78,13 @@ def native(split: Split, sku: Sku, chain: int = 1, engine: str | None = None) ->
     choice = engine_build.choose(engine)
     try:
         gpu = SimulatedGpu(sku, engine=choice.start(), memory_size=fitting_mapping_size(DEFAULT_SIZE))
-    except Unavailable as error:
+    except EngineUnavailable as error:
         raise InputError(str(error)) from None
     memory = LocalMemory(gpu.memory)
     kernel_log: list[str] = []
     try:
         program = compile_skeleton(skeleton.decode(split.skeleton), sku.gpu_id, sku.cores)
-        with Kernel(native_library(), device_tree(sku), gpu, memory, kernel_log.append) as kernel:
+        with MiniKernel(native_library(), device_tree(sku), gpu, memory, kernel_log.append) as kernel:
             runtime = Runtime(kernel, memory, program, chain)
             runtime.set_up()
             yield NativeRun(split, program, runtime, memory, gpu.cores, choice)

@@ -8,13 +8,13 @@ from matplotlib.figure import Figure
 
 from gpushim.modes import MODES
 from grt.bench import paper_figures
-from grt.bench.record import Results
+from grt.bench.record import RecordResults
 from grt.bench.record_tables import KINDS, LINK_TITLES, commits_by_kind
 
 _COLOURS = dict(zip(MODES, ("#999999", "#56b4e9", "#0072b2", "#009e73", "#d55e00"), strict=True))
 
 
-def plots(results: Results) -> dict[str, bytes]:
+def plots(results: RecordResults) -> dict[str, bytes]:
     """PNG images by file name."""
     figures = {
         "recording-time.png": _recording_time(results),
@@ -29,7 +29,7 @@ def plots(results: Results) -> dict[str, bytes]:
     return images
 
 
-def _recording_time(results: Results) -> Figure:
+def _recording_time(results: RecordResults) -> Figure:
     figure = Figure(figsize=(14, 3.8), layout="constrained")
     for axes, (link, title) in zip(figure.subplots(1, 2, sharey=True), LINK_TITLES.items(), strict=True):
         seconds = {
@@ -41,7 +41,7 @@ def _recording_time(results: Results) -> Figure:
     return figure
 
 
-def _round_trips(results: Results) -> Figure:
+def _round_trips(results: RecordResults) -> Figure:
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     axes = figure.subplots()
     runs = [results.runs[name]["wifi"] for name in results.networks]
@@ -59,7 +59,7 @@ def _round_trips(results: Results) -> Figure:
     return figure
 
 
-def _commit_kinds(results: Results) -> Figure:
+def _commit_kinds(results: RecordResults) -> Figure:
     figure = Figure(figsize=(9, 3.2), layout="constrained")
     axes = figure.subplots()
     counts = [

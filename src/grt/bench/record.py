@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpushim.modes import MODES
-from grt.bench.scratch_device import Rig, chain_skeleton, warm_rig, zoo_skeleton
+from grt.bench.scratch_device import ScratchDevice, chain_skeleton, warm_rig, zoo_skeleton
 from grt.recordings.recording import RecordOptions
 from grt.recordings.remote.link_emulator import PRESETS
 from grt.tee.client import Tee
@@ -27,7 +27,7 @@ Facts = Mapping[str, Any]  # as `grt record --json` prints them
 
 
 @dataclass
-class Results:
+class RecordResults:
     machine: str
     networks: Sequence[str]
     runs: dict[str, dict[str, dict[str, Facts]]] = field(default_factory=dict)  # by network, link and mode
@@ -36,8 +36,8 @@ class Results:
     scaling: dict[int, Facts] = field(default_factory=dict)  # pipelined with no delay, by number of jobs
 
 
-def measure(networks: Sequence[str], say: Callable[[str], None]) -> Results:
-    results = Results(f"{len(os.sched_getaffinity(0))} {platform.machine()} cores", networks)
+def measure(networks: Sequence[str], say: Callable[[str], None]) -> RecordResults:
+    results = RecordResults(f"{len(os.sched_getaffinity(0))} {platform.machine()} cores", networks)
     say("building the networks")
     skeletons = {name: zoo_skeleton(name) for name in networks}
     results.runs = {name: {link: {} for link in (*PRESETS, NO_DELAY)} for name in networks}
@@ -70,7 +70,7 @@ def measure(networks: Sequence[str], say: Callable[[str], None]) -> Results:
 
 
 def _measure_blocking_modes(
-    rig: Rig, skeletons: Mapping[str, bytes], results: Results, say: Callable[[str], None]
+    rig: ScratchDevice, skeletons: Mapping[str, bytes], results: RecordResults, say: Callable[[str], None]
 ) -> None:
     """Each takes minutes, nearly all of them spent waiting for the link, so they run side by side."""
     blocking = [name for name, mode in MODES.items() if not mode.speculates]

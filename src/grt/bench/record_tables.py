@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 
 from gpushim.modes import MODES
 from grt.bench import paper_figures
-from grt.bench.record import AT_ONCE, INJECTED, NO_DELAY, REPEATS, Facts, Results
-from grt.bench.table import Table
+from grt.bench.record import AT_ONCE, INJECTED, NO_DELAY, REPEATS, Facts, RecordResults
+from grt.bench.table import ResultTable
 from grt.recordings.remote.link_emulator import PRESETS
 
 # Assumptions for a small board with Wi-Fi. Nothing here was measured.
@@ -19,7 +19,7 @@ LINK_TITLES = {"wifi": "Wi-Fi", "cellular": "cellular"}
 _POLLING_FUNCTION = "mmu.c:wait_ready"
 
 
-def preamble(results: Results) -> str:
+def preamble(results: RecordResults) -> str:
     return (
         f"Measured on {results.machine}, which the device, the link emulator and the recorder share. The GPU "
         "is simulated. Our job counts, driver and hardware differ from the paper's, so round trips per job "
@@ -27,7 +27,7 @@ def preamble(results: Results) -> str:
     )
 
 
-def tables(results: Results) -> Iterator[Table]:
+def tables(results: RecordResults) -> Iterator[ResultTable]:
     yield _round_trips(results)
     yield _round_trips_per_job(results)
     yield _memory_sync(results)
@@ -59,11 +59,11 @@ def _kind(origin: str) -> str:
     return "submit" if file == "job.c" else "init"
 
 
-def _on_wifi(results: Results) -> Iterator[tuple[str, Mapping[str, Facts]]]:
+def _on_wifi(results: RecordResults) -> Iterator[tuple[str, Mapping[str, Facts]]]:
     return ((name, results.runs[name]["wifi"]) for name in results.networks)
 
 
-def _round_trips(results: Results) -> Table:
+def _round_trips(results: RecordResults) -> ResultTable:
     rows = []
     for name, runs in _on_wifi(results):
         theirs = paper_figures.TABLE_1[name]
@@ -74,10 +74,10 @@ def _round_trips(results: Results) -> Table:
         rows.append([name, f"{runs['m']['jobs']} ({theirs.jobs})", *trips, *ours])
     header = ["network", "jobs", "m", "md", "mds", "pipelined", "pipelined, no history"]
     note = "The paper's figures are in brackets. Ours include four round trips to connect and ask."
-    return Table("Blocking round trips (the paper's Table 1)", header, rows, note)
+    return ResultTable("Blocking round trips (the paper's Table 1)", header, rows, note)
 
 
-def _round_trips_per_job(results: Results) -> Table:
+def _round_trips_per_job(results: RecordResults) -> ResultTable:
     rows = []
     for name, runs in _on_wifi(results):
         theirs = paper_figures.TABLE_1[name]
@@ -85,10 +85,10 @@ def _round_trips_per_job(results: Results) -> Table:
         both = [f"{ours[mode]:.1f} ({count / theirs.jobs:.1f})" for mode, count in theirs.round_trips.items()]
         rows.append([name, *both, f"{ours['pipelined']:.2f}"])
     note = "The paper's figures are in brackets. Loading and unloading the driver weigh more on fewer jobs."
-    return Table("Round trips per job", ["network", "m", "md", "mds", "pipelined"], rows, note)
+    return ResultTable("Round trips per job", ["network", "m", "md", "mds", "pipelined"], rows, note)
 
 
-def _memory_sync(results: Results) -> Table:
+def _memory_sync(results: RecordResults) -> ResultTable:
     rows = []
     for name, runs in _on_wifi(results):
         theirs = paper_figures.TABLE_1[name].memory_sync_mb
@@ -100,10 +100,10 @@ def _memory_sync(results: Results) -> Table:
         "far smaller than a Mali's machine code."
     )
     header = ["network", "naive", "metastate only", "share"]
-    return Table("Memory sync in MB (the paper's Table 1)", header, rows, note)
+    return ResultTable("Memory sync in MB (the paper's Table 1)", header, rows, note)
 
 
-def _recording_time(results: Results, link_name: str) -> Table:
+def _recording_time(results: RecordResults, link_name: str) -> ResultTable:
     link = PRESETS[link_name]
     rows = [
         [name, *(f"{results.runs[name][link_name][mode]['seconds']:.2f}" for mode in MODES)]
@@ -116,10 +116,10 @@ def _recording_time(results: Results, link_name: str) -> Table:
         f"wait, so up to {AT_ONCE} of their runs share the machine."
     )
     title = f"Seconds to record on {LINK_TITLES[link_name]} (the paper's Figure 7)"
-    return Table(title, ["network", *MODES], rows, note)
+    return ResultTable(title, ["network", *MODES], rows, note)
 
 
-def _pipelined_time(results: Results) -> Table:
+def _pipelined_time(results: RecordResults) -> ResultTable:
     rows = []
     for name in results.networks:
         cellular = {mode: run["seconds"] for mode, run in results.runs[name]["cellular"].items()}
@@ -142,10 +142,10 @@ def _pipelined_time(results: Results) -> Table:
         "In seconds. The simulated GPU really computes the dry run, on zeros. Gains are on cellular; the "
         "last charges `naive` nothing for bytes or for computing."
     )
-    return Table("What remains in pipelined", header, rows, note)
+    return ResultTable("What remains in pipelined", header, rows, note)
 
 
-def _commit_kinds(results: Results) -> Table:
+def _commit_kinds(results: RecordResults) -> ResultTable:
     rows = []
     for name, runs in _on_wifi(results):
         kinds = commits_by_kind(runs["mds"]["speculated_commits_by_origin"])
@@ -157,10 +157,10 @@ def _commit_kinds(results: Results) -> Table:
     note = (
         f"The counts are of mode `mds`. The paper speculates {paper_figures.SPECULATED_SHARE} of its commits."
     )
-    return Table("Speculated commits by kind (the paper's Figure 8)", header, rows, note)
+    return ResultTable("Speculated commits by kind (the paper's Figure 8)", header, rows, note)
 
 
-def _polling(results: Results) -> Table:
+def _polling(results: RecordResults) -> ResultTable:
     rows = []
     for name, runs in _on_wifi(results):
         waits = [runs[mode]["awaited_commits_by_origin"].get(_POLLING_FUNCTION, 0) for mode in ("md", "mds")]
@@ -172,10 +172,10 @@ def _polling(results: Results) -> Table:
         "less often than the paper's. The simulated GPU's clock stands still between accesses, so a loop "
         "takes as many reads over a network as it does locally."
     )
-    return Table("Polling offload", header, rows, note)
+    return ResultTable("Polling offload", header, rows, note)
 
 
-def _mispredictions(results: Results) -> Table:
+def _mispredictions(results: RecordResults) -> ResultTable:
     rows = []
     for name in results.networks:
         clean, spoilt = results.runs[name]["cellular"]["pipelined"], results.injected[name]
@@ -187,10 +187,10 @@ def _mispredictions(results: Results) -> Table:
     note = (
         f"{INJECTED} are injected, spread over a `pipelined` run on cellular. The paper's is its worst case."
     )
-    return Table("The cost of a misprediction", header, rows, note)
+    return ResultTable("The cost of a misprediction", header, rows, note)
 
 
-def _scaling(results: Results) -> Table:
+def _scaling(results: RecordResults) -> ResultTable:
     rows = [
         [
             str(jobs),
@@ -202,12 +202,12 @@ def _scaling(results: Results) -> Table:
         for jobs, run in results.scaling.items()
     ]
     header = ["jobs", "round trips", "seconds", "cloud's peak MB", "kB received"]
-    return Table(
+    return ResultTable(
         "Growth with the network", header, rows, "`pipelined` with no delay, one job per submission."
     )
 
 
-def _energy(results: Results) -> Table:
+def _energy(results: RecordResults) -> ResultTable:
     rows = [[name, *(f"{joules(runs[mode]):.2f}" for mode in MODES)] for name, runs in _on_wifi(results)]
     rows.append(
         ["the paper, measured", *(paper_figures.RECORDING_JOULES if mode == "mds" else "" for mode in MODES)]
@@ -216,7 +216,7 @@ def _energy(results: Results) -> Table:
         f"An estimate, not a measurement: {AWAKE_WATTS} W for as long as the recording takes on Wi-Fi, plus "
         f"{JOULES_PER_MEGABYTE} J for each MB sent or received. Both constants are assumptions."
     )
-    return Table("The device's energy in joules (estimate)", ["network", *MODES], rows, note)
+    return ResultTable("The device's energy in joules (estimate)", ["network", *MODES], rows, note)
 
 
 def joules(run: Facts) -> float:

@@ -16,7 +16,7 @@ from grt.bench import replay_runners
 from grt.bench.replay_runners import Case, Timing, apart
 from grt.home.folder import Home
 from grt.model import Model
-from grt.recordings.provider import Device
+from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
 from grt.tee import engine_build
 from grt.tensors.arrays import Array
@@ -35,7 +35,7 @@ class _Absent(Exception):
 
 
 @dataclass
-class Results:
+class ReplayResults:
     machine: str
     engine: str
     threads: int
@@ -46,9 +46,11 @@ class Results:
     skipped: dict[str, str] = field(default_factory=dict)  # with the reason
 
 
-def measure(networks: Sequence[str], runs: int, engine: str | None, say: Callable[[str], None]) -> Results:
+def measure(
+    networks: Sequence[str], runs: int, engine: str | None, say: Callable[[str], None]
+) -> ReplayResults:
     machine = f"{len(os.sched_getaffinity(0))} {platform.machine()} cores"
-    results = Results(machine, engine_build.choose(engine).name, engine_build.threads(), runs)
+    results = ReplayResults(machine, engine_build.choose(engine).name, engine_build.threads(), runs)
     if not importlib.util.find_spec("onnxruntime"):
         results.skipped[ORACLE] = "it is not installed; the extra `bench` installs it"
     with tempfile.TemporaryDirectory(prefix="grt-bench-") as name:
@@ -56,7 +58,7 @@ def measure(networks: Sequence[str], runs: int, engine: str | None, say: Callabl
 
         def record(case: Case, *chains: int) -> list[bytes]:
             split = Model.load(case.model).split({name: feed.shape for name, feed in case.feeds.items()})
-            with Device(home, engine=case.engine) as device:
+            with RecordingProvider(home, engine=case.engine) as device:
                 return [device.record(split.skeleton, RecordOptions(chain=chain)).data for chain in chains]
 
         for network in networks:

@@ -6,9 +6,9 @@ from statistics import geometric_mean
 
 import grt_models
 from grt.bench import paper_figures
-from grt.bench.replay import CHAINED, NATIVE, ORACLE, REPLAY, Results
+from grt.bench.replay import CHAINED, NATIVE, ORACLE, REPLAY, ReplayResults
 from grt.bench.replay_runners import Timing
-from grt.bench.table import Table
+from grt.bench.table import ResultTable
 
 _COSTLIEST = 4
 _START_NOTE = "Seconds to load the file, which for a replay includes starting the TEE; then milliseconds."
@@ -18,7 +18,7 @@ _MEMORY_NOTE = (
 )
 
 
-def preamble(results: Results) -> str:
+def preamble(results: ReplayResults) -> str:
     skipped = "".join(f" Skipped {name}: {reason}." for name, reason in results.skipped.items())
     return (
         f"Measured on {results.machine} with the {results.engine} engine and {results.threads} threads, as "
@@ -28,7 +28,7 @@ def preamble(results: Results) -> str:
     )
 
 
-def tables(results: Results) -> Iterator[Table]:
+def tables(results: ReplayResults) -> Iterator[ResultTable]:
     if results.timings:
         yield _against_native(results)
         if ORACLE not in results.skipped:
@@ -36,7 +36,7 @@ def tables(results: Results) -> Iterator[Table]:
         yield _costs(results, "Loading, and the first run", _start, _START_NOTE)
         yield _costs(results, "Peak memory", _memory, _MEMORY_NOTE)
         yield _by_layer(results)
-    yield Table(
+    yield ResultTable(
         "A call into the TEE",
         ["", "Microseconds", "Pipe round trips"],
         [
@@ -54,7 +54,7 @@ def _ms(seconds: float | None) -> str:
     return "" if seconds is None else f"{seconds * 1e3:.2f}" if seconds < 0.01 else f"{seconds * 1e3:.1f}"
 
 
-def _ratios(results: Results, runner: str, baseline: str) -> dict[str, float]:
+def _ratios(results: ReplayResults, runner: str, baseline: str) -> dict[str, float]:
     return {name: each[runner].median / each[baseline].median for name, each in results.timings.items()}
 
 
@@ -67,14 +67,14 @@ def _mean(ratios: dict[str, float]) -> str:
     return f"{geometric_mean(chosen.values()):.2f} ({', '.join(chosen)}), and the worst is {worst}'s"
 
 
-def _against_native(results: Results) -> Table:
+def _against_native(results: ReplayResults) -> ResultTable:
     ratios, rows = _ratios(results, REPLAY, NATIVE), []
     for name, timings in results.timings.items():
         both, theirs = (timings[NATIVE], timings[REPLAY]), paper_figures.TABLE_2.get(name)
         compared = (f"{ratios[name]:.2f}", f"{theirs[1] / theirs[0]:.2f}" if theirs else "")
         outside = (_ms(each.outside_kernels) for each in both)
         rows.append([name, *(_ms(each.median) for each in both), *compared, *outside])
-    return Table(
+    return ResultTable(
         "Replay and native (the paper's Table 2)",
         [
             "Network",
@@ -92,13 +92,13 @@ def _against_native(results: Results) -> Table:
     )
 
 
-def _against_oracle(results: Results) -> Table:
+def _against_oracle(results: ReplayResults) -> ResultTable:
     ratios, rows = _ratios(results, CHAINED, ORACLE), []
     for name, timings in results.timings.items():
         theirs, ours = timings[ORACLE], timings[CHAINED]
         medians = (_ms(theirs.median), _ms(ours.median), f"{ratios[name]:.2f}")
         rows.append([name, *medians, _ms(theirs.p99), _ms(ours.p99), _ms(ours.outside_kernels)])
-    return Table(
+    return ResultTable(
         "Replay and onnxruntime",
         [
             "Network",
@@ -123,13 +123,13 @@ def _memory(timing: Timing) -> str:
     return f"{timing.peak_memory_bytes / 1e6:.0f}"
 
 
-def _costs(results: Results, title: str, cell: Callable[[Timing], str], note: str) -> Table:
+def _costs(results: ReplayResults, title: str, cell: Callable[[Timing], str], note: str) -> ResultTable:
     runners = next(iter(results.timings.values()))
     rows = [[name, *map(cell, timings.values())] for name, timings in results.timings.items()]
-    return Table(title, ["Network", *runners], rows, note)
+    return ResultTable(title, ["Network", *runners], rows, note)
 
 
-def _by_layer(results: Results) -> Table:
+def _by_layer(results: ReplayResults) -> ResultTable:
     rows = []
     for name, timings in results.timings.items():
         layers, by_label = timings[REPLAY].layers, Counter[str]()
@@ -139,4 +139,4 @@ def _by_layer(results: Results) -> Table:
         shares = [f"{label} {spent / 1e9 / total:.0%}" for label, spent in by_label.most_common(_COSTLIEST)]
         rows.append([name, str(len(layers)), ", ".join(shares)])
     note = "With a job in each submission. `--json` has every layer's time."
-    return Table("Time by layer", ["Network", "Layers", "Costliest kinds"], rows, note)
+    return ResultTable("Time by layer", ["Network", "Layers", "Costliest kinds"], rows, note)

@@ -9,7 +9,7 @@ import grt_models
 from grt.home.folder import Home
 from grt.model import Model
 from grt.recordings.recording import Recording, RecordOptions, record_skeleton
-from grt.recordings.remote.endpoint import Recorder
+from grt.recordings.remote.endpoint import RecorderEndpoint
 from grt.tee.client import Tee
 
 _TEACHER_JOBS = 8
@@ -23,8 +23,8 @@ class _ForgetfulHome(Home):
         pass
 
 
-class Rig:
-    def __init__(self, home: Home, recorder: Recorder) -> None:
+class ScratchDevice:
+    def __init__(self, home: Home, recorder: RecorderEndpoint) -> None:
         self.home = home
         self._recorder = recorder
 
@@ -35,13 +35,13 @@ class Rig:
 
 
 @contextlib.contextmanager
-def warm_rig() -> Iterator[Rig]:
+def warm_rig() -> Iterator[ScratchDevice]:
     """Its history comes from a tiny network that is none of the benchmarks."""
     with tempfile.TemporaryDirectory(prefix="grt-bench-") as folder:
         home = Home(Path(folder, "home"))
-        with Recorder(home) as recorder:
+        with RecorderEndpoint(home) as recorder:
             recorder.warm_up()
-            rig = Rig(home, recorder)
+            rig = ScratchDevice(home, recorder)
             with Tee(home) as tee:
                 for mode in _LESSONS:
                     rig.record(tee, chain_skeleton(_TEACHER_JOBS), RecordOptions(mode), learn=True)

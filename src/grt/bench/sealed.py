@@ -15,16 +15,16 @@ from pathlib import Path
 import numpy as np
 
 from grt.bench.parties import approved, gather
-from grt.bench.table import Table
+from grt.bench.table import ResultTable
 from grt.errors import InputError
 from grt.model import Model
-from grt.recordings.provider import Device
+from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
 from grt.sealed import SealedModel, new_manifest, prompt_records
 from grt.sealed.plaintext import stages_of
 from grt.sealed.prompts import EXTRA, Tokeniser, fetch
 from grt.tee import engine_build
-from grt.tee.client import Tee, wiring
+from grt.tee.client import Tee, io_map
 from grt.tensors.arrays import Array
 from grt_models import language
 
@@ -43,7 +43,7 @@ _PAUSE_SECONDS = 0.002  # for the other TEE's threads to stop spinning
 
 
 @dataclass
-class Results:
+class SealedResults:
     machine: str
     model: str
     tokens: int = 0
@@ -62,15 +62,15 @@ class Results:
         self.setup_seconds[what] = time.perf_counter() - started
 
 
-def measure(source: str, prompts: Sequence[str], rounds: int, say: Callable[[str], None]) -> Results:
+def measure(source: str, prompts: Sequence[str], rounds: int, say: Callable[[str], None]) -> SealedResults:
     if not find_spec("safetensors"):
         raise InputError(EXTRA)
-    results = Results(f"{len(os.sched_getaffinity(0))} {platform.machine()} cores", source)
+    results = SealedResults(f"{len(os.sched_getaffinity(0))} {platform.machine()} cores", source)
     say("building the model")
     try:
         checkpoint = fetch(source, language.FILES)
         network = language.build(checkpoint)
-    except language.Unsupported as error:
+    except language.UnsupportedModel as error:
         raise InputError(str(error)) from None
     encoded = list(map(Tokeniser(source).encode, prompts))
     with contextlib.ExitStack() as stack:
@@ -80,7 +80,7 @@ def measure(source: str, prompts: Sequence[str], rounds: int, say: Callable[[str
         with results.timing("The owner seals the model, once"):
             owner.seal_model(network, folder / "model")
         model = SealedModel(folder / "model")
-        with Device(host) as device, results.timing("The host records it, once"):
+        with RecordingProvider(host) as device, results.timing("The host records it, once"):
             recording = device.record(model.skeleton, RecordOptions(chain=0))
         manifest = new_manifest(
             model, recording, [user.public], max_requests=10**6, allow_unconfined=True, home=host
@@ -150,7 +150,7 @@ class _Plain:
 
     def load(self) -> None:
         wirings = [
-            wiring(self._split, it.inputs, [*it.outputs, *filter(None, [it.until])], it.state)
+            io_map(self._split, it.inputs, [*it.outputs, *filter(None, [it.until])], it.state)
             for it in self._stages
         ]
         self.tee.load(self._split, wirings)
@@ -232,7 +232,7 @@ def by_transformers(checkpoint: Path, prompts: Sequence[Sequence[int]]) -> list[
     return answers
 
 
-def preamble(results: Results) -> str:
+def preamble(results: SealedResults) -> str:
     verdict = "the same" if results.tokens_equal else "NOT THE SAME"
     return (
         f"Measured on {results.machine}, with {results.model} in single precision and a context of "
@@ -241,7 +241,7 @@ def preamble(results: Results) -> str:
     )
 
 
-def tables(results: Results) -> Iterator[Table]:
+def tables(results: SealedResults) -> Iterator[ResultTable]:
     rows = [["Plain replay", f"{results.plain_seconds * 1e3:.2f}", ""]]
     rows.append(["Sealed", f"{results.sealed_seconds * 1e3:.2f}", f"{results.overhead:+.2%} over plain"])
     if oracle := results.onnxruntime_seconds:
@@ -257,6 +257,6 @@ def tables(results: Results) -> Iterator[Table]:
         "within a turn; it includes the receiver's decryption. onnxruntime runs the same graph afterwards. "
         "Ascend-CC reports 16% for a model of this size on short inputs, and 0.9% on long ones."
     )
-    yield Table("A generated token", ["", "Milliseconds", ""], rows, note)
+    yield ResultTable("A generated token", ["", "Milliseconds", ""], rows, note)
     costs = [[what, f"{seconds:.2f}"] for what, seconds in results.setup_seconds.items()]
-    yield Table("Setting up", ["", "Seconds"], costs, "One approval serves any number of tokens.")
+    yield ResultTable("Setting up", ["", "Seconds"], costs, "One approval serves any number of tokens.")

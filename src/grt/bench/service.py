@@ -18,12 +18,12 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from cloud_recorder.server.settings import PREFIX, Settings
+from cloud_recorder.server.settings import PREFIX, RecorderSettings
 from grt.bench.scratch_device import zoo_skeleton
-from grt.bench.table import Table
+from grt.bench.table import ResultTable
 from grt.errors import Error, InputError
 from grt.home.folder import Home
-from grt.recordings.provider import Device
+from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
 
 CLIENTS = 32
@@ -34,7 +34,7 @@ _TARGET_LOAD = 0.7
 
 
 @dataclass
-class Results:
+class ServiceResults:
     machine: str
     network: str
     clients: int
@@ -50,14 +50,14 @@ class Results:
     errors: list[str]
 
 
-def measure(network: str, clients: int, rounds: int, say: Callable[[str], None]) -> Results:
+def measure(network: str, clients: int, rounds: int, say: Callable[[str], None]) -> ServiceResults:
     skeleton, options = zoo_skeleton(network), RecordOptions()
     times: list[float] = []
     attempts: list[int] = []
     errors: list[str] = []
     interrupted = threading.Event()
 
-    def keep_recording(device: Device) -> None:
+    def keep_recording(device: RecordingProvider) -> None:
         for _ in range(rounds):
             if interrupted.is_set():
                 return
@@ -74,12 +74,12 @@ def measure(network: str, clients: int, rounds: int, say: Callable[[str], None])
         cloud.ensure()
         url = stack.enter_context(_serving(cloud))
         pool = stack.enter_context(ThreadPoolExecutor(clients))
-        devices: list[Device] = []
+        devices: list[RecordingProvider] = []
         for number in range(clients):
             say(f"starting device {number + 1} of {clients}")
             home = Home(folder / str(number))
             home.ensure(maker=cloud.folder, recorder=False)
-            devices.append(stack.enter_context(Device(home, url, proxy="")))
+            devices.append(stack.enter_context(RecordingProvider(home, url, proxy="")))
             if number:
                 shutil.copy(folder / "0" / "history", home.folder)
             devices[-1].record(skeleton, options)  # so that each TEE has booted, and has a history
@@ -98,7 +98,7 @@ def measure(network: str, clients: int, rounds: int, say: Callable[[str], None])
     def each(name: str) -> float:
         return (after[name] - before[name]) / len(times)
 
-    return Results(
+    return ServiceResults(
         machine=f"{len(os.sched_getaffinity(0))} {platform.machine()} cores",
         network=network,
         clients=clients,
@@ -115,7 +115,7 @@ def measure(network: str, clients: int, rounds: int, say: Callable[[str], None])
     )
 
 
-def preamble(results: Results) -> str:
+def preamble(results: ServiceResults) -> str:
     return (
         f"Measured on {results.machine}. {results.clients} devices each record {results.network} again and "
         "again, with a warm history, on loopback. They and their simulated GPUs share the cores with the "
@@ -123,7 +123,7 @@ def preamble(results: Results) -> str:
     )
 
 
-def tables(results: Results) -> Iterator[Table]:
+def tables(results: ServiceResults) -> Iterator[ResultTable]:
     rows = {
         "Recordings; failed; retried": f"{results.recordings}; {results.failed}; {results.retries}",
         "Recordings a second": f"{results.recordings_per_second:.1f}",
@@ -132,11 +132,13 @@ def tables(results: Results) -> Iterator[Table]:
         "Peak MB of a worker's larger process": f"{results.memory_bytes_per_recording / 1e6:.0f}",
         "The daemon's MB": f"{results.daemon_memory_bytes / 1e6:.0f}",
     }
-    yield Table("A crowd of devices", ["", results.network], [*map(list, rows.items())], _advice(results))
+    yield ResultTable(
+        "A crowd of devices", ["", results.network], [*map(list, rows.items())], _advice(results)
+    )
 
 
-def _advice(results: Results) -> str:
-    rate, workers = _TARGET_LOAD / results.cpu_seconds_per_recording, Settings().workers
+def _advice(results: ServiceResults) -> str:
+    rate, workers = _TARGET_LOAD / results.cpu_seconds_per_recording, RecorderSettings().workers
     memory = results.daemon_memory_bytes + 2 * workers * results.memory_bytes_per_recording
     return (
         f"Sizing, as an estimate from these figures: at {_TARGET_LOAD:.0%} load, a core serves about "

@@ -21,10 +21,10 @@ import onnx
 
 import grt_models
 from grt.bench.parties import approved, gather
-from grt.bench.table import Table
+from grt.bench.table import ResultTable
 from grt.errors import InputError, TeeDied
 from grt.model import Model
-from grt.recordings.provider import Device
+from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
 from grt.sealed import Job, SealedData, SealedModel, new_training_manifest
 from grt.tee import engine_build
@@ -45,7 +45,7 @@ _Data = Sequence[Mapping[str, Array]]
 
 
 @dataclass
-class Timing:
+class StepTiming:
     """Seconds are the medians for one step."""
 
     network: str
@@ -57,7 +57,7 @@ class Timing:
 
 
 @dataclass
-class Results:
+class TrainingResults:
     machine: str
     accuracy: float = 0
     bitwise_equal: bool = True
@@ -66,7 +66,7 @@ class Results:
     killed_after: int = 0
     resumed_after: int = 0
     overhead: float = 0  # on the first network
-    timings: list[Timing] = field(default_factory=list)
+    timings: list[StepTiming] = field(default_factory=list)
 
 
 class _Venture:
@@ -83,7 +83,7 @@ class _Venture:
         for party, examples in zip(self._parties, data, strict=True):
             party.seal_data(self._model, [examples], folder / f"{party.name}.data")
             self._sets.append(SealedData(folder / f"{party.name}.data"))
-        with Device(self.host) as device:
+        with RecordingProvider(self.host) as device:
             self._recording = device.record(self._model.skeleton, RecordOptions(chain=0))
         self._manifest = new_training_manifest(
             *(self._model, self._recording, self._sets, plan, [self._owner.name]),
@@ -114,10 +114,10 @@ class _Venture:
 
 def measure(
     networks: Sequence[str], say: Callable[[str], None], batch: int = BATCH, timed_steps: int = TIMED_STEPS
-) -> Results:
+) -> TrainingResults:
     if not find_spec("sklearn"):
         raise InputError("this benchmark needs scikit-learn, which grt's extra `bench` installs")
-    results = Results(f"{engine_build.threads()} threads on {platform.machine()}")
+    results = TrainingResults(f"{engine_build.threads()} threads on {platform.machine()}")
     with tempfile.TemporaryDirectory(prefix="grt-bench-") as folder:
         say("training on the digits")
         _learn_digits(Path(folder, "digits"), results)
@@ -141,7 +141,7 @@ def split_digits() -> tuple[list[dict[str, Array]], dict[str, Array]]:
     return [{"x": images[it], "y": labels[it]} for it in own], {"x": images[held_out], "y": labels[held_out]}
 
 
-def _learn_digits(folder: Path, results: Results) -> None:
+def _learn_digits(folder: Path, results: TrainingResults) -> None:
     data, held_out = split_digits()
     venture = _Venture(folder, "digits", 32, data, DIGITS_PLAN, checkpoint_steps=25)
     with venture.sealed() as (_, steps):
@@ -165,7 +165,7 @@ def _learn_digits(folder: Path, results: Results) -> None:
     results.resume_equal = _same(venture.trained(), model)
 
     split = Model.load(_for_any_batch(model)).split({"input": held_out["x"].shape})
-    with Device(venture.host) as device:
+    with RecordingProvider(venture.host) as device:
         device.tee.open(device.record(split.skeleton, RecordOptions(chain=0)).data)
         device.tee.load(split)
         results.accuracy = float(
@@ -182,7 +182,7 @@ def _same(first: onnx.ModelProto, second: onnx.ModelProto) -> bool:
     return bool(first.SerializeToString() == second.SerializeToString())
 
 
-def _time(folder: Path, network: str, batch: int, count: int, results: Results) -> Timing:
+def _time(folder: Path, network: str, batch: int, count: int, results: TrainingResults) -> StepTiming:
     """One epoch, on random images."""
     generator, model, total = np.random.default_rng(0), grt_models.build(network), count + _WARM_UP_STEPS
     shape = [dim.dim_value for dim in model.graph.input[0].type.tensor_type.shape.dim[1:]]
@@ -203,7 +203,9 @@ def _time(folder: Path, network: str, batch: int, count: int, results: Results) 
     by_layout = {
         name: statistics.median(it[_WARM_UP_STEPS:]) for name, it in zip(rivals, others, strict=True)
     }
-    return Timing(network, count, statistics.median(sealed), statistics.median(plain), overhead, by_layout)
+    return StepTiming(
+        network, count, statistics.median(sealed), statistics.median(plain), overhead, by_layout
+    )
 
 
 def _pytorch(model: onnx.ModelProto, plan: Plan, images: Array, labels: Array) -> dict[str, Iterator[float]]:
@@ -237,7 +239,7 @@ def _by_turns(runners: Sequence[Iterator[object]], count: int) -> list[list[floa
     return times
 
 
-def preamble(results: Results) -> str:
+def preamble(results: TrainingResults) -> str:
     def verdict(equal: bool) -> str:
         return "the same, bit for bit," if equal else "NOT THE SAME"
 
@@ -251,7 +253,7 @@ def preamble(results: Results) -> str:
     )
 
 
-def tables(results: Results) -> Iterator[Table]:
+def tables(results: TrainingResults) -> Iterator[ResultTable]:
     header = [
         "",
         "Steps",
@@ -274,4 +276,4 @@ def tables(results: Results) -> Iterator[Table]:
         "batch, but no checkpoint. PyTorch is eager, if it is installed, and is given a ready batch. "
         "ITX reports overheads of 3% to 58%."
     )
-    yield Table("Milliseconds for a step", header, rows, note)
+    yield ResultTable("Milliseconds for a step", header, rows, note)

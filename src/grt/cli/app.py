@@ -29,18 +29,18 @@ from grt.cli import (
 from grt_trust.release import VERSION
 
 
-class Family(NamedTuple):
+class CommandGroup(NamedTuple):
     name: str
     help: str
     members: dict[Callable[..., None], str]
 
 
-_CACHE = Family(
+_CACHE = CommandGroup(
     "cache",
     "The recordings that `grt run` and `Session` keep.",
     {cache.list_: "", cache.add: "model.onnx --dim batch=1,8", cache.prune: "--older-than 30"},
 )
-_TRUST = Family(
+_TRUST = CommandGroup(
     "trust",
     "Say whose devices and recorders this home trusts.",
     {
@@ -51,12 +51,12 @@ _TRUST = Family(
         init_trust.endorse: "-o update.json",
     },
 )
-_PARTY = Family(
+_PARTY = CommandGroup(
     "party",
     "The keys of those who take part in sealed jobs.",
     {party.new: "alice > alice.party", party.add: "bob.party", party.list_: ""},
 )
-_SEAL = Family(
+_SEAL = CommandGroup(
     "seal",
     "Encrypt a model, a data set or a request, at home.",
     {
@@ -66,7 +66,7 @@ _SEAL = Family(
         seal.prompt: "job.json 'Why is the sky blue?' --tokenizer openai-community/gpt2 -o request.sealed",
     },
 )
-_JOB = Family(
+_JOB = CommandGroup(
     "job",
     "A sealed job: draft, attest, approve, run and open it.",
     {
@@ -81,7 +81,7 @@ _JOB = Family(
         job.open_: "job.json results -o out.npz",
     },
 )
-TASKS: dict[str, list[tuple[Callable[..., None], str] | Family]] = {
+TASKS: dict[str, list[tuple[Callable[..., None], str] | CommandGroup]] = {
     "Run a model": [
         (demo.demo, ""),
         (check.check, "model.onnx --dim batch=1"),
@@ -111,8 +111,8 @@ TASKS: dict[str, list[tuple[Callable[..., None], str] | Family]] = {
 }
 
 
-def name_of(entry: tuple[Callable[..., None], str] | Family) -> str:
-    return entry.name if isinstance(entry, Family) else entry[0].__name__.rstrip("_").replace("_", "-")
+def name_of(entry: tuple[Callable[..., None], str] | CommandGroup) -> str:
+    return entry.name if isinstance(entry, CommandGroup) else entry[0].__name__.rstrip("_").replace("_", "-")
 
 
 class _Listing(TyperGroup):
@@ -164,9 +164,11 @@ def _options(
     pass
 
 
-def _register(parent: typer.Typer, entry: tuple[Callable[..., None], str] | Family, prefix: str = "") -> None:
+def _register(
+    parent: typer.Typer, entry: tuple[Callable[..., None], str] | CommandGroup, prefix: str = ""
+) -> None:
     name = name_of(entry)
-    if isinstance(entry, Family):
+    if isinstance(entry, CommandGroup):
         group = typer.Typer(cls=_Listing, help=entry.help, no_args_is_help=True)
         for member in entry.members.items():
             _register(group, member, f"{name} ")

@@ -10,9 +10,9 @@ from typing import Annotated, Any, NamedTuple
 
 from typer import Argument, Option
 
-from grt.bench.table import Table
+from grt.bench.table import ResultTable
 from grt.cli import options
-from grt.cli.output import Progress, emit, print_table, report
+from grt.cli.output import ProgressDisplay, emit, print_table, report
 from grt.errors import InputError
 from grt.files import check_writable, whole_file
 
@@ -29,7 +29,7 @@ class _Asked(NamedTuple):
 class _Findings(NamedTuple):
     facts: dict[str, Any]
     preamble: str
-    tables: list[Table]
+    tables: list[ResultTable]
     plots: dict[str, bytes]
 
 
@@ -122,7 +122,7 @@ def bench(
         ) from None
     check_writable(output / f"{suite}.md")
 
-    with Progress() as progress:
+    with ProgressDisplay() as progress:
         facts, preamble, tables, plots = _SUITES[suite](_Asked(full, engine, clients), progress.stage)
     files = {
         f"{suite}.md": "\n".join([preamble + "\n", *(table.markdown() for table in tables)]).encode(),

@@ -8,11 +8,11 @@ from typing import Annotated, Any
 from typer import Option
 
 from grt.cli import options
-from grt.cli.output import Progress, emit, print_table, report, size_text
+from grt.cli.output import ProgressDisplay, emit, print_table, report, size_text
 from grt.errors import InputError
 from grt.home.folder import Home
-from grt.recordings.cache import Cache
-from grt.recordings.provider import Device
+from grt.recordings.cache import RecordingCache
+from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
 
 MAX_AT_ONCE = 1000
@@ -38,7 +38,7 @@ def add(
         raise InputError(f"that makes {total} combinations; ask for at most {MAX_AT_ONCE} at once")
     how = RecordOptions(chain=chain)
     made = 0
-    with Progress() as progress, Device(Home.locate(), server, proxy=proxy) as device:
+    with ProgressDisplay() as progress, RecordingProvider(Home.locate(), server, proxy=proxy) as device:
         network = options.load_model(model)
         for number, values in enumerate(itertools.product(*choices.values()), 1):
             progress.stage(f"recording {number} of {total}")
@@ -62,7 +62,7 @@ def list_(as_json: options.Json = False) -> None:
             "last_used": time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used)),
             "file": str(entry.path),
         }
-        for entry in Cache(Home.locate()).entries()
+        for entry in RecordingCache(Home.locate()).entries()
     ]
     if as_json:
         report(as_json, {"recordings": entries}, "")
@@ -84,7 +84,7 @@ def prune(
     as_json: options.Json = False,
 ) -> None:
     """Remove cached recordings: all of them, unless an option narrows it down."""
-    cache = Cache(Home.locate())
+    cache = RecordingCache(Home.locate())
     entries = cache.entries() if model is None else cache.entries_for(options.load_model(model))
     latest = time.time() - older_than * _SECONDS_PER_DAY
     removed = [entry for entry in entries if not older_than or entry.last_used <= latest]

@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from grt.cli import options
-from grt.cli.output import Progress, report
+from grt.cli.output import ProgressDisplay, report
 
 if TYPE_CHECKING:
     from grt.model.check import Findings
@@ -31,7 +31,7 @@ def check(
     from grt.model.disclosure import disclosure
 
     shapes, dims, pins = options.parse_shapes(shape), options.parse_dims(dim), options.parse_pins(pin)
-    with Progress() as progress:
+    with ProgressDisplay() as progress:
         progress.stage("checking the model")
         findings = survey(options.model_source(model), shapes, dims, pins)
         sent = disclosure(findings.skeleton) if findings.skeleton else None

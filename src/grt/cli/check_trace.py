@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from gpuspec.skus import SKUS
 from grt.cli import options
-from grt.cli.output import Progress, report
+from grt.cli.output import ProgressDisplay, report
 from grt.errors import InputError
 from grt.files import read_file
 
@@ -31,7 +31,7 @@ def check_trace(
     if sku is not None and sku.lower() not in SKUS:
         raise InputError(f"there is no SKU {sku!r}; choose one of {', '.join(SKUS)}")
     data = read_file(file, MAX_TRACE_SIZE, "trace")
-    with Progress() as progress:
+    with ProgressDisplay() as progress:
         progress.stage("playing the trace")
         try:
             accesses = parse_trace(data)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from gpushim.modes import MODES
 from grt.cli import options
-from grt.cli.output import Progress, emit, print_table, report, size_text
+from grt.cli.output import ProgressDisplay, emit, print_table, report, size_text
 from grt.errors import GpuError
 from grt.home.folder import Home
-from grt.recordings.provider import Device
+from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import Recording, RecordOptions
 from grt.recordings.remote.link_emulator import PRESETS
 
@@ -18,7 +18,7 @@ _IMAGE_SHAPE = (1, 1, 28, 28)
 
 def demo(as_json: options.Json = False) -> None:
     """Record and replay a small network on this machine, and show what each mode costs."""
-    with tempfile.TemporaryDirectory(prefix="grt-demo-") as folder, Progress() as progress:
+    with tempfile.TemporaryDirectory(prefix="grt-demo-") as folder, ProgressDisplay() as progress:
         recordings, error = _record_and_replay(Home(Path(folder, "home")), progress)
     if not error <= _TOLERANCE:
         raise GpuError(f"the replay's output is off by {error:.1e} from ONNX's reference; please report this")
@@ -46,8 +46,8 @@ def demo(as_json: options.Json = False) -> None:
     )
 
 
-def _record_and_replay(home: Home, progress: Progress) -> tuple[dict[str, Recording], float]:
-    with Device(home) as device:
+def _record_and_replay(home: Home, progress: ProgressDisplay) -> tuple[dict[str, Recording], float]:
+    with RecordingProvider(home) as device:
         device.recorder.warm_up()
         import numpy as np
         from onnx.reference import ReferenceEvaluator

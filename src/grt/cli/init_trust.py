@@ -191,12 +191,12 @@ def endorse(
 
 
 def _recorder_with(kernel_source: Path) -> str:
-    from gpustack.panfrost.sources import Source
+    from gpustack.panfrost.sources import PanfrostSource
     from gpustack.toolchain import ToolchainError
     from grt_trust.boot.measurement import measure
 
     try:
-        return measure("recorder", Source.read(kernel_source).digest).measurement
+        return measure("recorder", PanfrostSource.read(kernel_source).digest).measurement
     except ToolchainError as error:
         raise InputError(str(error)) from None
 

@@ -51,7 +51,7 @@ def inspect(
             facts["listing"] = list(describe.listing(recording))
             lines += facts["listing"]
         if jobs or tables:
-            decoded = memory_contents.Contents(recording)
+            decoded = memory_contents.MemoryContents(recording)
         if jobs:
             facts["decoded_jobs"] = list(map(vars, decoded.jobs))
             lines += memory_contents.job_lines(decoded.jobs)

@@ -10,12 +10,12 @@ import msgspec
 from typer import Argument, Option
 
 from grt.cli import options
-from grt.cli.output import Progress, check_output, report
+from grt.cli.output import ProgressDisplay, check_output, report
 from grt.errors import InputError, as_user_errors
 from grt.files import read_file
 
 if TYPE_CHECKING:
-    from drivershim.symbols.rewritten import Rewritten
+    from drivershim.symbols.rewritten import RewrittenDriver
 
 _Words = Annotated[
     list[str],
@@ -54,7 +54,7 @@ def instrument(
         raise InputError(f"{others[0]} is no C file; headers come by #include, and a names file by --names")
     with as_user_errors():
         api = read_names(str(names), read_file(names, MAX_FILE_SIZE, "names file")) if names else LINUX
-    with Progress() as progress:
+    with ProgressDisplay() as progress:
         progress.stage("rewriting")
         flags = [*(f"-I{it}" for it in include or ()), *(f"-D{it}" for it in define or ())]
         rewritten = tool.instrument(files, flags + words[len(named) :], api)
@@ -76,7 +76,7 @@ def instrument(
     report(as_json, facts, "\n".join(lines))
 
 
-def _findings(rewritten: "Rewritten") -> Iterator[str]:
+def _findings(rewritten: "RewrittenDriver") -> Iterator[str]:
     if not rewritten.accesses:
         yield "No register access was found. If the driver has accessors of its own, name them with --names."
         return

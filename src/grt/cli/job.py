@@ -146,7 +146,7 @@ def attest(
     """The host: start a TEE for the job, and have it attest. It waits for `grt job run`, for an hour."""
     from grt.sealed import Job
     from grt.sealed.manifest_summary import build_change
-    from grt.sealed.manifests import parsed
+    from grt.sealed.manifests import parse_manifest
     from grt.sealed.training_host import resumption
     from grt.tee import keepalive
     from grt.tee.client import Tee
@@ -162,9 +162,9 @@ def attest(
     ) as job:
         _write(output, job.attestation)
         if isinstance(job.tee, Tee):
-            keepalive.keep(Home.locate(), parsed(text).digest(), job.tee)
+            keepalive.keep(Home.locate(), parse_manifest(text).digest(), job.tee)
     if checkpoint:
-        resumes = resumption(parsed(text), checkpoint)
+        resumes = resumption(parse_manifest(text), checkpoint)
         emit(f"checkpoint {resumes.checkpoint} is of step {resumes.step:,}; each party must name it")
         if change := build_change(resumes, claimed_build(job.attestation)):
             emit(change)
@@ -199,10 +199,10 @@ def approve(
 
 def end(manifest: ManifestFile) -> None:
     """The host: end the TEE that is waiting for this job, and with it the keys."""
-    from grt.sealed.manifests import parsed
-    from grt.tee.keepalive import Borrowed
+    from grt.sealed.manifests import parse_manifest
+    from grt.tee.keepalive import AttachedTee
 
-    Borrowed(Home.locate(), parsed(read_document(manifest, "manifest")).digest()).close()
+    AttachedTee(Home.locate(), parse_manifest(read_document(manifest, "manifest")).digest()).close()
     emit("the job is over")
 
 
@@ -222,13 +222,13 @@ def open_(
     ] = None,
 ) -> None:
     """A receiver: decrypt its results."""
-    from grt.sealed.manifests import parsed
+    from grt.sealed.manifests import parse_manifest
 
     if not (output or tokenizer):
         raise InputError("name a file for the outputs with -o, or a --tokenizer for text")
     if output:
         check_output(output, manifest, results)
-    if parsed(text := read_document(manifest, "manifest")).model.recipe:
+    if parse_manifest(text := read_document(manifest, "manifest")).model.recipe:
         job_training.refuse_options("a trained model", stacked=stacked, tokenizer=tokenizer, number=number)
         if output:
             job_training.open_model(text, results, output)

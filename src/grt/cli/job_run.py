@@ -11,14 +11,14 @@ from typer import Option
 
 from grt.cli import job_training, options
 from grt.cli.options import ManifestFile, SealedModelFile, read_document
-from grt.cli.output import Progress, check_output, report
+from grt.cli.output import ProgressDisplay, check_output, report
 from grt.errors import Error, InputError, TeeDied, as_user_errors
 from grt.files import Draft, draft_file, reading, reserve, trim, whole_file, writing
 from grt.home.folder import Home
 
 if TYPE_CHECKING:
     from grt.sealed import Job
-    from grt.tee.keepalive import Borrowed
+    from grt.tee.keepalive import AttachedTee
 
 _Targets = Annotated[
     list[str],
@@ -59,10 +59,10 @@ def run(
     as_json: options.Json = False,
 ) -> None:
     """The host: serve one request, or train, in the TEE that has attested, once every party has approved."""
-    from grt.sealed.manifests import parsed
+    from grt.sealed.manifests import parse_manifest
 
     given = _Given(manifest, read_document(manifest, "manifest"), model, output, approval or ())
-    if not parsed(given.text).model.recipe:
+    if not parse_manifest(given.text).model.recipe:
         job_training.refuse_options("inference", data=data, checkpoint=checkpoint)
         return _serve(given, request or (), keep, as_json)
     job_training.refuse_options("training", request=request, keep=keep)
@@ -90,9 +90,9 @@ def resume(
 def _serve(given: _Given, request: Sequence[str], keep: bool, as_json: bool) -> None:
     from grt.sealed import RequestRefused, SealedModel
     from grt.sealed.disk_space import results_size
-    from grt.sealed.manifests import of_inference, parsed
+    from grt.sealed.manifests import of_inference, parse_manifest
 
-    plan, sealed = of_inference(parsed(given.text)), SealedModel(given.model)
+    plan, sealed = of_inference(parse_manifest(given.text)), SealedModel(given.model)
     sources = _by_party(request, set(plan.owners.values()), "--request")
     targets = given.targets(plan.all_receivers(), *sources.values())
     _check_requests(sources.values())
@@ -103,7 +103,7 @@ def _serve(given: _Given, request: Sequence[str], keep: bool, as_json: bool) -> 
         sizes = {party: path.stat().st_size for party, path in sources.items() if path.is_file()}
         for party, draft in drafts.items():
             reserve(draft.file, results_size(plan, party, sizes))
-        progress = stack.enter_context(Progress())
+        progress = stack.enter_context(ProgressDisplay())
         with _starting(given, plan.digest(), stack) as (job, tee):
             steps = job.run(sealed, requests)
         progress.stage("loading the weights")
@@ -124,7 +124,10 @@ class _Undelivered(InputError):
 
 
 def _deliver(
-    steps: Iterable[Mapping[str, bytes]], drafts: Mapping[str, Draft], progress: Progress, streaming: bool
+    steps: Iterable[Mapping[str, bytes]],
+    drafts: Mapping[str, Draft],
+    progress: ProgressDisplay,
+    streaming: bool,
 ) -> int:
     """Writes each receiver's results, and returns the number of steps.
 
@@ -160,16 +163,16 @@ def _deliver(
 
 def _train(given: _Given, data: Sequence[Path], checkpoint: Path, resuming: bool, as_json: bool) -> None:
     from grt.sealed import SealedData, SealedModel
-    from grt.sealed.manifests import of_training, parsed
+    from grt.sealed.manifests import of_training, parse_manifest
 
-    plan, sealed = of_training(parsed(given.text)), SealedModel(given.model)
+    plan, sealed = of_training(parse_manifest(given.text)), SealedModel(given.model)
     sets, targets = list(map(SealedData, data)), given.targets(plan.receivers, *data)
     if checkpoint.resolve() in {target.resolve() for target in targets.values()}:
         raise InputError("the checkpoint and a result cannot share a file; name another")
     check_output(checkpoint, given.manifest, given.model, *given.approvals, *data)
     with contextlib.ExitStack() as begun, contextlib.ExitStack() as stack:
         files = {party: stack.enter_context(whole_file(path)) for party, path in targets.items()}
-        progress = stack.enter_context(Progress())
+        progress = stack.enter_context(ProgressDisplay())
         with _starting(given, plan.digest(), stack) as (job, _):
             steps = job.train(sealed, sets, files, checkpoint, resuming, warn=progress.say)
         progress.stage("loading the model")
@@ -192,15 +195,15 @@ def _advising(checkpoint: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _starting(given: _Given, name: str, stack: contextlib.ExitStack) -> "Iterator[tuple[Job, Borrowed]]":
+def _starting(given: _Given, name: str, stack: contextlib.ExitStack) -> "Iterator[tuple[Job, AttachedTee]]":
     """The waiting TEE, with the approvals, until `stack` closes.
 
     After a slip in this block it goes on waiting, so that the right files can follow.
     """
     from grt.sealed import Job
-    from grt.tee.keepalive import Borrowed
+    from grt.tee.keepalive import AttachedTee
 
-    tee = Borrowed(Home.locate(), name)
+    tee = AttachedTee(Home.locate(), name)
     job = stack.enter_context(Job(given.text, tee))
     try:
         for file in given.approvals:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from grt.cli.output import Progress, emit
+from grt.cli.output import ProgressDisplay, emit
 from grt.errors import InputError
 from grt.files import reading, whole_file
 
@@ -66,7 +66,9 @@ def plan_of(settings: Mapping[str, Any]) -> "Plan":
     raise InputError("--schedule is cosine, constant, or like step:30,60")
 
 
-def follow(steps: "Iterator[training_host.Progress]", epoch_steps: int, progress: Progress) -> dict[str, Any]:
+def follow(
+    steps: "Iterator[training_host.Progress]", epoch_steps: int, progress: ProgressDisplay
+) -> dict[str, Any]:
     """Prints a line for each epoch, and returns what `--json` reports."""
     started, first, recent, losses, facts = time.monotonic(), 0, None, [], {}
     for step, total, loss, _ in steps:

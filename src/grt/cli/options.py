@@ -92,7 +92,7 @@ def language_model(text: str, context: int | None) -> "ModelProto | None":
         return language.build(folder, language.DEFAULT_CONTEXT if context is None else context)
     except ImportError:
         raise InputError(EXTRA) from None
-    except language.Unsupported as error:
+    except language.UnsupportedModel as error:
         raise InputError(str(error)) from None
 
 

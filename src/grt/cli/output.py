@@ -19,7 +19,7 @@ _LOG_INTERVAL = 10.0
 _ERASE_LINE = "\r\x1b[K"
 
 
-class Progress:
+class ProgressDisplay:
     """One line that a terminal redraws. Elsewhere it is printed now and then."""
 
     def __init__(self) -> None:

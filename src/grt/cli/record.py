@@ -9,12 +9,12 @@ from typer import Option
 from gpushim.messages import DEFAULT_DRIVER
 from gpushim.modes import DEFAULT_MODE
 from grt.cli import options
-from grt.cli.output import Progress, check_output, report, size_text
+from grt.cli.output import ProgressDisplay, check_output, report, size_text
 from grt.errors import InputError
 from grt.files import whole_file
 from grt.home.folder import Home
 from grt.recordings.model_source import is_sealed
-from grt.recordings.provider import Device
+from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
 from grt.recordings.remote.link_emulator import Link
 
@@ -48,7 +48,7 @@ def record(
         check_output(trace, model)
         if os.path.realpath(trace) == os.path.realpath(output) and not output.is_char_device():
             raise InputError("the timeline would replace the recording; give --trace and -o different files")
-    with Progress() as progress, Device(Home.locate(), server, proxy=proxy) as device:
+    with ProgressDisplay() as progress, RecordingProvider(Home.locate(), server, proxy=proxy) as device:
         device.recorder.warm_up()
         progress.stage("reading the model")
         if is_sealed(model):

@@ -13,11 +13,11 @@ from gpushim.messages import DEFAULT_DRIVER
 from gpushim.modes import DEFAULT_MODE
 from gpuspec.skus import SKUS
 from grt.cli import options
-from grt.cli.output import Progress, check_output, print_table, report
+from grt.cli.output import ProgressDisplay, check_output, print_table, report
 from grt.cli.timing import LayerProfile, Timed, time_runs
 from grt.errors import InputError
 from grt.home.folder import Home
-from grt.recordings.provider import Device
+from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import Recording, RecordOptions
 from grt.recordings.remote.link_emulator import Link
 from grt.tee.client import LEFT_TO_NUMPY, Tee
@@ -49,7 +49,7 @@ def replay(
     elif layers is None:
         raise InputError("name the file for the outputs with -o, or time layers with --layers")
     recording = Recording.load(file)
-    with Progress() as progress, Tee(Home.locate(), engine) as tee:
+    with ProgressDisplay() as progress, Tee(Home.locate(), engine) as tee:
         from grt.tensors.arrays import conform
         from grt.tensors.npz import check_room, load_inputs
 
@@ -98,8 +98,8 @@ def run(
     """Record a model for these inputs' shapes, unless that is cached, and replay it."""
     how = RecordOptions(mode, Link.parse(link) if link else None, chain, cold, inject, driver)
     check_output(output, model, *inputs or ())
-    with Progress() as progress:
-        with Device(Home.locate(), server, offline, engine, proxy) as device:
+    with ProgressDisplay() as progress:
+        with RecordingProvider(Home.locate(), server, offline, engine, proxy) as device:
             from grt.baselines import oracle
 
             if verify:
@@ -139,7 +139,7 @@ def native(
     """Run the whole GPU stack on a local GPU, with no TEE."""
     check_output(output, model, *inputs or ())
     sku = SKUS[Home.locate().sku]
-    with Progress() as progress:
+    with ProgressDisplay() as progress:
         from grt.baselines.native import native
 
         progress.stage("reading the model")

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from grt.cli import options
 from grt.cli.job_training import refuse_options
-from grt.cli.output import Progress, check_output, report
+from grt.cli.output import ProgressDisplay, check_output, report
 from grt.errors import InputError
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ def model(
             also_train=also_train,
         )
     party, more, text = Party(), {}, ""
-    with Progress() as progress:
+    with ProgressDisplay() as progress:
         progress.stage("sealing the model")
         network = options.language_model(source, context) or options.model_source(source)
         if train:
@@ -139,7 +139,7 @@ def data(
         sources.append(arrays)
     check_output(output, model, *files, *arrays.values())
     party = Party()
-    with Progress() as progress:
+    with ProgressDisplay() as progress:
         progress.stage("sealing the data")
         card = party.seal_data(SealedModel(model), sources, output)
     facts = {"owner": party.name, "data": card.digest(), "examples": card.examples}
@@ -162,12 +162,12 @@ def inputs(
 ) -> None:
     """Encrypt this party's inputs for one request."""
     from grt.sealed import Party
-    from grt.sealed.manifests import of_inference, parsed
+    from grt.sealed.manifests import of_inference, parse_manifest
     from grt.tensors.npz import load_inputs
 
     check_output(output, manifest, *inputs or ())
     party, job = Party(), options.read_document(manifest, "manifest")
-    records = [feeds := load_inputs(inputs or (), of_inference(parsed(job)).inputs_of(party.name))]
+    records = [feeds := load_inputs(inputs or (), of_inference(parse_manifest(job)).inputs_of(party.name))]
     if stacked:
         if len(lengths := {array.shape[:1] for array in feeds.values()}) != 1 or lengths == {()}:
             raise InputError("with --stacked, all the arrays need a first axis of one length")

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from cloud_recorder.server import settings
-from cloud_recorder.server.settings import FIELDS, Settings
+from cloud_recorder.server.settings import FIELDS, RecorderSettings
 from grt.cli.output import emit
 from grt.errors import InputError, as_user_errors
 from grt.files import read_file
@@ -51,7 +51,7 @@ def serve(config: _Config = None, **flags: str | None) -> None:
         raise InputError(str(error)) from None
 
 
-def _settings(config: Path | None, flags: dict[str, str]) -> Settings:
+def _settings(config: Path | None, flags: dict[str, str]) -> RecorderSettings:
     path = config or os.environ.get(settings.FILE_VARIABLE)
     file = (str(path), read_file(path, settings.MAX_FILE_SIZE, "settings file")) if path else None
     with as_user_errors():

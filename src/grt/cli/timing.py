@@ -7,11 +7,11 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from grt.cli.output import Progress
+from grt.cli.output import ProgressDisplay
 from grt.errors import InputError
 from grt.tee.client import Tee
 from grt.tee.engine_build import SLOW_ENGINE
-from simgpu.engine.config import Choice
+from simgpu.engine.config import EngineConfig
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -26,7 +26,7 @@ class Timed(NamedTuple):
 
 
 class Runner(Protocol):
-    engine: Choice
+    engine: EngineConfig
     kernel_seconds: float
 
     def run(self, inputs: "Sequence[NDArray[Any]]") -> "Mapping[str, NDArray[Any]]": ...
@@ -67,7 +67,11 @@ class LayerProfile:
 
 
 def time_runs(
-    runner: Runner, arrays: "Sequence[NDArray[Any]]", repeat: int, load_seconds: float, progress: Progress
+    runner: Runner,
+    arrays: "Sequence[NDArray[Any]]",
+    repeat: int,
+    load_seconds: float,
+    progress: ProgressDisplay,
 ) -> Timed:
     times, kernel_times = [], []
     for number in range(repeat):

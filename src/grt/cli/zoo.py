@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument
 
 from grt.cli import options
-from grt.cli.output import Progress
+from grt.cli.output import ProgressDisplay
 from grt.files import whole_file
 
 
@@ -25,6 +25,6 @@ def zoo(
             file.write(network.SerializeToString())
         return
     name = options.zoo_name(name)
-    with Progress() as progress, whole_file(output) as file:
+    with ProgressDisplay() as progress, whole_file(output) as file:
         progress.stage(f"building {name}")
         grt_models.save(name, file)

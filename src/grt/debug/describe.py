@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from gpuspec.registers import register_name
 from gpuspec.shaders import MAX_RANK
-from grt.debug.memory_contents import Contents
-from grt.debug.memory_image import TooLarge
+from grt.debug.memory_contents import MemoryContents
+from grt.debug.memory_image import ImageTooLarge
 from grt.errors import InputError, as_user_errors
 from grt.files import StrPath, read_file
 from grt.home.folder import Home
@@ -20,19 +20,19 @@ from grt_trust.signed_file import open_signed
 from replayer import actions
 from replayer.actions import Action, Step
 from replayer.expressions import Expr, Slot
-from replayer.recording import Binding, Recording, Segment
+from replayer.recording import RecordingBody, Segment, TensorBinding
 from replayer.verify import RECORDING, open_recording
 
 _BYTES_SHOWN = 16
 
 
-class Opened(NamedTuple):
-    recording: Recording
+class InspectedRecording(NamedTuple):
+    recording: RecordingBody
     signer: Claims
     sha256: str
 
 
-def read_recording(home: Home, path: StrPath) -> Opened:
+def read_recording(home: Home, path: StrPath) -> InspectedRecording:
     """Any device's recording, if a recorder that this home trusts has signed it. It may be unsafe to run."""
     data = read_file(path, RECORDING.max_file_size, "recording")
     home.ensure()
@@ -44,7 +44,7 @@ def read_recording(home: Home, path: StrPath) -> Opened:
         len(each.shape) > MAX_RANK for each in (*recording.weights, *recording.inputs, *recording.outputs)
     ):
         raise InputError(f"{path}: a tensor in it has more than {MAX_RANK} axes; record it again")
-    return Opened(recording, signer, hashlib.sha256(data).hexdigest())
+    return InspectedRecording(recording, signer, hashlib.sha256(data).hexdigest())
 
 
 @contextlib.contextmanager
@@ -52,12 +52,12 @@ def refusing_the_absurd() -> Iterator[None]:
     """Around whatever describes a recording."""
     try:
         yield
-    except (TooLarge, RecursionError) as error:
-        cause = error if isinstance(error, TooLarge) else "its actions are nested too deeply"
+    except (ImageTooLarge, RecursionError) as error:
+        cause = error if isinstance(error, ImageTooLarge) else "its actions are nested too deeply"
         raise InputError(f"the recording cannot be described: {cause}; do not trust its recorder") from None
 
 
-def summary(recording: Recording, signer: Claims) -> dict[str, Any]:
+def summary(recording: RecordingBody, signer: Claims) -> dict[str, Any]:
     everything = [action for _, segment in recording.segments() for action in segment.actions]
     return {
         "device": recording.device,
@@ -79,7 +79,7 @@ def summary(recording: Recording, signer: Claims) -> dict[str, Any]:
     }
 
 
-def listing(recording: Recording) -> Iterator[str]:
+def listing(recording: RecordingBody) -> Iterator[str]:
     width = max(
         (len(each) + 2 for _, segment in recording.segments() for each in segment.functions), default=0
     )
@@ -89,7 +89,7 @@ def listing(recording: Recording) -> Iterator[str]:
             yield f"{number:6}  {_function(segment, number):{width}}{show(action)}"
 
 
-def accesses_by_function(recording: Recording) -> Counter[str]:
+def accesses_by_function(recording: RecordingBody) -> Counter[str]:
     """A polling loop counts once, since its length differs from run to run."""
     return Counter(
         function
@@ -100,7 +100,7 @@ def accesses_by_function(recording: Recording) -> Counter[str]:
     )
 
 
-def first_difference(first: Recording, second: Recording) -> str | None:
+def first_difference(first: RecordingBody, second: RecordingBody) -> str | None:
     """In what a replay does. Who signed the two, and for which device, plays no part."""
     for (name, ours), (_, theirs) in zip(first.segments(), second.segments(), strict=False):
         for number, (a, b) in enumerate(itertools.zip_longest(ours.actions, theirs.actions)):
@@ -147,20 +147,22 @@ def _function(segment: Segment, action: int) -> str:
     return segment.functions[number - 1] if 0 < number <= len(segment.functions) else ""
 
 
-def _contrast(a: Action | None, b: Action | None, first: Recording, second: Recording) -> str:
+def _contrast(a: Action | None, b: Action | None, first: RecordingBody, second: RecordingBody) -> str:
     if isinstance(a, actions.WriteMemory) and isinstance(b, actions.WriteMemory) and a.address == b.address:
         pairs = enumerate(itertools.zip_longest(a.data, b.data))
         offset, pair = next((offset, pair) for offset, pair in pairs if pair[0] != pair[1])
         values = ["not written" if byte is None else f"{byte:#04x}" for byte in pair]
-        places = dict.fromkeys(Contents(each).what_lies_at(a.address + offset) for each in (first, second))
+        places = dict.fromkeys(
+            MemoryContents(each).what_lies_at(a.address + offset) for each in (first, second)
+        )
         there = " against ".join(places)
         return f"the memory at {a.address + offset:#x} is {' against '.join(values)}; it is {there}"
     return f"{_in_context(a, first)} against {_in_context(b, second)}"
 
 
-def _in_context(action: Action | None, recording: Recording) -> str:
+def _in_context(action: Action | None, recording: RecordingBody) -> str:
     if isinstance(action, actions.WriteMemory):
-        return f"`{show(action)}` (from {Contents(recording).what_lies_at(action.address)})"
+        return f"`{show(action)}` (from {MemoryContents(recording).what_lies_at(action.address)})"
     return f"`{show(action)}`" if action else "nothing"
 
 
@@ -180,5 +182,5 @@ def _expression(expr: Expr) -> str:
     return f"{expr.operator}({_expression(expr.left)}, {_expression(expr.right)})"
 
 
-def _tensor(binding: Binding) -> dict[str, Any]:
+def _tensor(binding: TensorBinding) -> dict[str, Any]:
     return {"dtype": binding.dtype, "shape": list(binding.shape), "address": binding.address}

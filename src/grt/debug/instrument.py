@@ -7,8 +7,8 @@ from pathlib import Path
 
 from drivershim.rewriter import KernelApi, RewriteError, rewrite
 from drivershim.rewriter.erased_accessors import refuse_hidden_accessors
-from drivershim.rewriter.source import Source
-from drivershim.symbols.rewritten import Rewritten
+from drivershim.rewriter.source import PreprocessedUnit
+from drivershim.symbols.rewritten import RewrittenDriver
 from gpustack import toolchain
 from gpustack.build_folders import scratch_folder
 from gpustack.kernel.sources import INCLUDE_FOLDER
@@ -32,7 +32,7 @@ _WAYS_OUT = {
 }
 
 
-def instrument(files: Sequence[Path], flags: Sequence[str], api: KernelApi) -> Rewritten:
+def instrument(files: Sequence[Path], flags: Sequence[str], api: KernelApi) -> RewrittenDriver:
     """The result is known to compile."""
     for flag in flags:
         if _CHANGES_TYPES.fullmatch(flag):
@@ -82,8 +82,8 @@ def _unit(file: Path, flags: Sequence[str], api: KernelApi) -> str:
     with _own_uapi(file) as search:
         text = toolchain.preprocess_hosted(file, [*flags, *search])
         with_macros = toolchain.preprocess_hosted(file, [*flags, *search, "-dD"])
-    refuse_hidden_accessors(Source(file.name, with_macros), api)
-    source = Source(file.name, text)
+    refuse_hidden_accessors(PreprocessedUnit(file.name, with_macros), api)
+    source = PreprocessedUnit(file.name, text)
     if (offset := source.text.find("\N{REPLACEMENT CHARACTER}".encode().decode("latin-1"))) >= 0:
         raise source.refusal(offset, "this is not text in UTF-8: save it so, or use an escape")
     return text

@@ -10,8 +10,8 @@ from gpuspec.faults import Fault
 from gpuspec.jobs import JobType
 from gpuspec.pagetables import LEVEL_SHIFTS, PAGE_SIZE
 from gpuspec.shaders import Instruction, Shader, View
-from grt.debug.memory_image import ENTRY, Image, Space, Submission, TooLarge
-from replayer.recording import STATUS_SIZE, Recording
+from grt.debug.memory_image import ENTRY, ImageTooLarge, MemoryImage, Space, SubmittedChain
+from replayer.recording import STATUS_SIZE, RecordingBody
 
 MAX_FETCHED = 256 << 20  # in decoding all of a recording's jobs
 
@@ -20,7 +20,7 @@ _TYPE_NAMES = {int(each): each.name for each in JobType}
 
 
 @dataclass
-class Job:
+class DecodedJob:
     segment: str
     action: int  # the one that submits its chain
     slot: int
@@ -34,18 +34,18 @@ class Job:
     problem: str | None = None  # why it could not be decoded any further
 
 
-class Contents:
-    """Raises `TooLarge`, and nothing else, whatever the recording holds."""
+class MemoryContents:
+    """Raises `ImageTooLarge`, and nothing else, whatever the recording holds."""
 
-    def __init__(self, recording: Recording) -> None:
-        self.jobs: list[Job] = []
+    def __init__(self, recording: RecordingBody) -> None:
+        self.jobs: list[DecodedJob] = []
         self._parts: dict[
             tuple[int, int], tuple[str, int]
         ] = {}  # by physical extent: a name, an offset in it
         self._tensors = _tensors(recording)
         self._tensor_starts = {start: name for name, start, size in self._tensors if size}
         self._fetched = 0
-        self._image = Image()
+        self._image = MemoryImage()
         for name, segment in recording.segments():
             if segment is recording.teardown:
                 break
@@ -84,11 +84,11 @@ class Contents:
                     return f"{each.permissions} memory at {where} that no job names"
         return "memory that is not mapped"
 
-    def _follow_chain(self, segment: str, action: int, submission: Submission) -> None:
+    def _follow_chain(self, segment: str, action: int, submission: SubmittedChain) -> None:
         address, seen = submission.head, set()
         space = self._image.spaces.get(submission.space)
         while True:
-            self.jobs.append(job := Job(segment, action, submission.slot, submission.space, address))
+            self.jobs.append(job := DecodedJob(segment, action, submission.slot, submission.space, address))
             if address is None:
                 job.problem = "where it lies depends on a register's value"
             elif space is None:
@@ -106,7 +106,7 @@ class Contents:
             if not (address := job.next_job):
                 return
 
-    def _decode(self, job: Job, space: Space, address: int) -> None:
+    def _decode(self, job: DecodedJob, space: Space, address: int) -> None:
         whose = f"of job {len(self.jobs) - 1} in {job.segment}"
         header = jobs.unpack_header(self._fetch(space, address, jobs.HEADER.size, f"the descriptor {whose}"))
         job.type, job.next_job = _TYPE_NAMES.get(header.job_type, f"type {header.job_type}"), header.next_job
@@ -136,7 +136,7 @@ class Contents:
     def _fetch(self, space: Space, virtual: int, size: int, name: str) -> bytes:
         self._fetched += max(size, _FETCH_COST)
         if self._fetched > MAX_FETCHED:
-            raise TooLarge(f"its jobs fetch more than {MAX_FETCHED >> 20} MiB of commands")
+            raise ImageTooLarge(f"its jobs fetch more than {MAX_FETCHED >> 20} MiB of commands")
         offset = 0
         for extent in space.extents(virtual, size):
             self._parts.setdefault(extent, (name, offset))
@@ -144,7 +144,7 @@ class Contents:
         return space.read(virtual, size)
 
 
-def job_lines(decoded: list[Job]) -> Iterator[str]:
+def job_lines(decoded: list[DecodedJob]) -> Iterator[str]:
     for number, job in enumerate(decoded):
         place = "" if job.address is None else f" at {job.address:#x}"
         more = f", {job.groups} groups" * bool(job.groups) + f", next {job.next_job:#x}" * bool(job.next_job)
@@ -174,7 +174,7 @@ def table_lines(spaces: list[dict[str, Any]]) -> Iterator[str]:
             yield f"  {virtual} {each['permissions']} {each['size'] >> 10:8} KiB at {each['physical']:#x}"
 
 
-def _tensors(recording: Recording) -> list[tuple[str, int, int]]:
+def _tensors(recording: RecordingBody) -> list[tuple[str, int, int]]:
     kinds = {"weight": recording.weights, "input": recording.inputs, "output": recording.outputs}
     tensors = [
         (f"{kind} {number}", binding.address, binding.size)

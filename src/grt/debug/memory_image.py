@@ -37,17 +37,17 @@ _UPDATES = {space_base(number) + SpaceReg.COMMAND: number for number in range(AD
 _STARTS = {slot_base(number) + SlotReg.COMMAND_NEXT: number for number in range(JOB_SLOTS)}
 
 
-class TooLarge(Exception):
+class ImageTooLarge(Exception):
     """No recorder of ours makes so much."""
 
 
-class Submission(NamedTuple):
+class SubmittedChain(NamedTuple):
     slot: int
     space: int
     head: int | None  # None if the driver computes it from a read
 
 
-class Table(NamedTuple):
+class PageTable(NamedTuple):
     physical: int
     level: int
     virtual: int  # the first address that it covers
@@ -81,16 +81,16 @@ class Space:
     def read(self, virtual: int, size: int) -> bytes:
         return b"".join(self._within_page(*extent) for extent in self.extents(virtual, size))
 
-    def tables(self) -> list[Table]:
+    def tables(self) -> list[PageTable]:
         """A page that serves as several tables is listed once."""
-        tables, seen = [Table(self.root, 0, 0)], {self.root}
+        tables, seen = [PageTable(self.root, 0, 0)], {self.root}
         for table in tables:
             for virtual, entry in self._entries(table):
                 if _is_table(entry, table.level) and (page := entry & ADDRESS_MASK) not in seen:
                     seen.add(page)
-                    tables.append(Table(page, table.level + 1, virtual))
+                    tables.append(PageTable(page, table.level + 1, virtual))
             if len(tables) > MAX_TABLES:
-                raise TooLarge(f"it has more than {MAX_TABLES} page tables")
+                raise ImageTooLarge(f"it has more than {MAX_TABLES} page tables")
         return tables
 
     def ranges(self) -> list[MappedRange]:
@@ -116,7 +116,7 @@ class Space:
                 permissions = "-r"[leaf.readable] + "-w"[leaf.writable] + "-x"[leaf.executable]
                 yield MappedRange(virtual, 1 << LEVEL_SHIFTS[leaf.level], leaf.address, permissions)
 
-    def _entries(self, table: Table) -> Iterator[tuple[int, int]]:
+    def _entries(self, table: PageTable) -> Iterator[tuple[int, int]]:
         for index, (entry,) in enumerate(ENTRY.iter_unpack(self._pages.get(table.physical, b""))):
             if entry & VALID:
                 yield table.virtual + (index << LEVEL_SHIFTS[table.level]), entry
@@ -132,13 +132,13 @@ class Space:
         return bytes(self._pages.get(address - offset, _ZEROS)[offset : offset + size])
 
 
-class Image:
+class MemoryImage:
     def __init__(self) -> None:
         self.spaces: dict[int, Space] = {}  # those that have page tables now
         self._pages: dict[int, bytearray] = {}
         self._registers: dict[int, int | None] = {}
 
-    def apply(self, action: Action) -> Submission | None:
+    def apply(self, action: Action) -> SubmittedChain | None:
         """Gives the chain of jobs that the action starts, if it starts one."""
         if isinstance(action, WriteMemory):
             self._store(action.address, action.data)
@@ -154,7 +154,7 @@ class Image:
                 base = slot_base(_STARTS[register])
                 config = self._registers.get(base + SlotReg.CONFIG_NEXT, 0)
                 head = None if config is None else self._wide(base + SlotReg.HEAD_NEXT_LO)
-                return Submission(_STARTS[register], (config or 0) & CONFIG_SPACE_MASK, head)
+                return SubmittedChain(_STARTS[register], (config or 0) & CONFIG_SPACE_MASK, head)
         return None
 
     def _store(self, address: int, data: bytes) -> None:
@@ -163,7 +163,7 @@ class Image:
             piece = data[start - address : page + PAGE_SIZE - address]
             if page not in self._pages:
                 if len(self._pages) == MAX_PAGES:
-                    raise TooLarge(f"it writes to more than {MAX_PAGES} pages")
+                    raise ImageTooLarge(f"it writes to more than {MAX_PAGES} pages")
                 self._pages[page] = bytearray(PAGE_SIZE)
             self._pages[page][start - page : start - page + len(piece)] = piece
 

@@ -19,19 +19,19 @@ _WRITES = {"r": False, "read": False, "w": True, "write": True}
 _SHOWN = 24
 
 
-class Access(NamedTuple):
+class TracedAccess(NamedTuple):
     line: int
     is_write: bool
     register: int
     value: int
 
 
-def parse_trace(data: bytes) -> list[Access]:
-    accesses: list[Access] = []
+def parse_trace(data: bytes) -> list[TracedAccess]:
+    accesses: list[TracedAccess] = []
     may_be_header = True
     for line, cells in _rows(data):
         try:
-            accesses.append(Access(line, *_access(cells)))
+            accesses.append(TracedAccess(line, *_access(cells)))
         except ValueError as error:
             # A row with any mark of an access is a damaged access, and must not vanish as a header.
             if not may_be_header or any(cell in ("r", "w") or cell[:1].isdigit() for cell in cells):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gpuspec.registers import Reg, register_name
 from gpuspec.skus import DEFAULT_SKU, SKUS, Sku
-from grt.debug.register_trace import Access
+from grt.debug.register_trace import TracedAccess
 from grt.errors import InputError
 from simgpu.trace_model import TooManyStates, UntimedGpu, is_reset
 
@@ -56,7 +56,7 @@ class Verdict:
     stopped_at: int | None = None  # the line at which mismatches left the GPU's state too uncertain
 
 
-def sku_of(accesses: Iterable[Access]) -> Sku:
+def sku_of(accesses: Iterable[TracedAccess]) -> Sku:
     """The one whose id the trace reads first, or the default if it reads none."""
     ids = (each.value for each in accesses if each.register == Reg.GPU_ID and not each.is_write)
     known, first = {sku.gpu_id: sku for sku in SKUS.values()}, next(ids, SKUS[DEFAULT_SKU].gpu_id)
@@ -65,7 +65,7 @@ def sku_of(accesses: Iterable[Access]) -> Sku:
     return known[first]
 
 
-def check(accesses: Sequence[Access], sku: Sku) -> Verdict:
+def check(accesses: Sequence[TracedAccess], sku: Sku) -> Verdict:
     gpu, verdict, was_reset = UntimedGpu(sku), Verdict(), False
     for access in accesses:
         try:
@@ -92,7 +92,7 @@ def check(accesses: Sequence[Access], sku: Sku) -> Verdict:
     return verdict
 
 
-def _judge(gpu: UntimedGpu, read: Access, was_reset: bool) -> Skip | Mismatch | None:
+def _judge(gpu: UntimedGpu, read: TracedAccess, was_reset: bool) -> Skip | Mismatch | None:
     name = register_name(read.register)
     if not was_reset and not _FIXED.fullmatch(name):
         return Skip.EARLIER_BOOT

@@ -16,7 +16,7 @@ from grt.tensors.arrays import Array, conform, shape_text
 RecordingSources = Recording | StrPath | Sequence[Recording | StrPath]
 
 
-class GivenRecordings:
+class ExplicitRecordings:
     def __init__(
         self, sources: RecordingSources, model: Model, pins: Mapping[str, Array], state: State, tee: Tee
     ) -> None:

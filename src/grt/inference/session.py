@@ -15,11 +15,11 @@ from numpy.typing import ArrayLike, NDArray
 from gpushim.modes import DEFAULT_MODE
 from grt.errors import InputError, TeeDied
 from grt.home.folder import Home
-from grt.inference.explicit_recordings import GivenRecordings, RecordingSources
+from grt.inference.explicit_recordings import ExplicitRecordings, RecordingSources
 from grt.inference.state import State
-from grt.model import Metadata, Model, ModelSource, Port, Split
+from grt.model import Metadata, Model, ModelSource, Split, ValueInfo
 from grt.recordings.model_source import name_of
-from grt.recordings.provider import Device
+from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import Recording, RecordOptions
 from grt.recordings.remote.link_emulator import Link
 from grt.tee.client import LEFT_TO_NUMPY, Tee
@@ -92,7 +92,9 @@ class Session:
         self._closed = False
         self.fallbacks: list[str] = []  # the jobs that the cuda engine has left to numpy so far, and why
         with contextlib.ExitStack() as on_failure:
-            self._device = on_failure.enter_context(Device(Home.locate(), server, offline, engine, proxy))
+            self._device = on_failure.enter_context(
+                RecordingProvider(Home.locate(), server, offline, engine, proxy)
+            )
             if self._device.tee.engine.fallback:
                 warnings.warn(SLOW_ENGINE, RuntimeWarning, stacklevel=2)
             self._model = Model.load(model)
@@ -103,7 +105,7 @@ class Session:
             )
             self._given = None
             if recording is not None:
-                self._given = GivenRecordings(
+                self._given = ExplicitRecordings(
                     recording, self._model, self._pins, self._state, self._device.tee
                 )
             on_failure.pop_all()
@@ -263,6 +265,6 @@ def _split(model: Model, pins: Mapping[str, NDArray[Any]], held: Set[str], shape
     return model.split(given, {}, pins)
 
 
-def _describe(port: Port) -> NodeArg:
+def _describe(port: ValueInfo) -> NodeArg:
     kind = _ONNX_TYPE_NAMES.get(port.dtype, port.dtype)
     return NodeArg(port.name, f"tensor({kind})", list(port.shape or ()))

@@ -6,11 +6,11 @@ from typing import cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from client_tee.protocol.commands import Wiring
+from client_tee.protocol.commands import IoMap
 from gpuspec.shaders import Shape
 from grt.errors import GpuError, InputError
 from grt.model import Model, Split
-from grt.tee.client import Tee, wiring
+from grt.tee.client import Tee, io_map
 from grt.tensors.arrays import Array, as_array, conform_ports, listing, shape_text
 
 
@@ -36,7 +36,7 @@ class State:
         self.initial = {name: as_array(name, value).copy() for name, value in values.items()}
         self._live = None
 
-    def wirings(self, split: Split) -> list[Wiring]:
+    def wirings(self, split: Split) -> list[IoMap]:
         inputs, outputs = ({port.name: port for port in ports} for ports in (split.inputs, split.outputs))
         for source, target in self.feedback.items():
             if target not in inputs:
@@ -50,7 +50,7 @@ class State:
                     f"output {source!r} is {given}, and cannot become {target!r}, {taken}; {way_out}"
                 )
         visible = [name for name in outputs if name not in self.feedback]
-        return [wiring(split, [name for name in inputs if name not in self.inputs], visible, self.feedback)]
+        return [io_map(split, [name for name in inputs if name not in self.inputs], visible, self.feedback)]
 
     def require_intact(self, split: Split, tee: Tee) -> None:
         if self._live and tee.loaded is not self._live:

@@ -6,24 +6,24 @@ from types import MappingProxyType
 from numpy.typing import ArrayLike
 
 from gpustack import skeleton
-from gpustack.skeleton import Binding, SkeletonError
+from gpustack.skeleton import FixedInput, SkeletonError
 from grt.errors import InputError
 from grt.model.flatten.host_ops import HOST_OPERATORS
 from grt.model.flatten.walk import NeedsPins, refuse_oversized, refuse_unsupported
-from grt.model.load.graph import Graph, Metadata, ModelSource, read_graph
-from grt.model.load.io import Port, settle
+from grt.model.load.graph import Metadata, ModelSource, OnnxGraph, read_graph
+from grt.model.load.io import ValueInfo, resolve_inputs
 from grt.model.split import Split, split_graph
 
-__all__ = ["HOST_OPERATORS", "Metadata", "Model", "ModelSource", "NeedsPins", "Port", "Split"]
+__all__ = ["HOST_OPERATORS", "Metadata", "Model", "ModelSource", "NeedsPins", "Split", "ValueInfo"]
 
 
 class Model:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: OnnxGraph) -> None:
         if graph.obstacles:
             raise InputError(graph.obstacles[0])
         self._graph = graph
-        self.inputs: tuple[Port, ...] = graph.inputs
-        self.outputs: tuple[Port, ...] = graph.outputs
+        self.inputs: tuple[ValueInfo, ...] = graph.inputs
+        self.outputs: tuple[ValueInfo, ...] = graph.outputs
         self.metadata: Metadata = graph.metadata
 
     @classmethod
@@ -51,7 +51,7 @@ class Model:
         """
         refuse_oversized(self._graph, pins)
         refuse_unsupported(self._graph)
-        settled = settle(self.inputs, shapes, dims, pins)
+        settled = resolve_inputs(self.inputs, shapes, dims, pins)
         try:
             return self._split(tuple(map(settled.binding, self.inputs)), entries)
         except InputError as error:
@@ -77,7 +77,7 @@ class Model:
         except InputError as error:
             raise InputError(f"the recording was made for another model: {error}") from None
 
-    def _split(self, bindings: tuple[Binding, ...], entries: Sequence[Sequence[str]] = ()) -> Split:
+    def _split(self, bindings: tuple[FixedInput, ...], entries: Sequence[Sequence[str]] = ()) -> Split:
         try:
             return split_graph(self._graph, bindings, entries)
         except SkeletonError as error:

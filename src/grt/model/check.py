@@ -7,14 +7,14 @@ from typing import NamedTuple
 from numpy.typing import ArrayLike
 
 from gpustack.compiler.ir import placeholder
-from gpustack.skeleton import Binding, SkeletonError, TooLarge, Unsupported
+from gpustack.skeleton import FixedInput, SkeletonError, SkeletonTooLarge, UnsupportedOperator
 from grt.errors import InputError
 from grt.model.flatten import onnx_schemas
-from grt.model.flatten.builder import Builder, DependsOnData
-from grt.model.flatten.values import Edge, Held, Step, Unknowable, Unknown
-from grt.model.flatten.walk import Scope, Trace, explain_unsupported, is_supported
-from grt.model.load.graph import Graph, ModelSource, read_graph
-from grt.model.load.io import Port, Settled, settle
+from grt.model.flatten.builder import DependsOnData, FlatGraphBuilder
+from grt.model.flatten.values import Edge, FlatNode, Held, Unknowable, Unknown
+from grt.model.flatten.walk import GraphWalker, Scope, explain_unsupported, is_supported
+from grt.model.load.graph import ModelSource, OnnxGraph, read_graph
+from grt.model.load.io import ResolvedInputs, ValueInfo, resolve_inputs
 from grt.model.load.nodes import Operation, all_nodes
 from grt.model.split import split_graph
 
@@ -43,7 +43,7 @@ def survey(
 ) -> Findings:
     """Raises InputError only for a file that cannot be read, or for arguments that do not fit it."""
     graph = read_graph(source)
-    settled = settle(graph.inputs, shapes, dims, pins)
+    settled = resolve_inputs(graph.inputs, shapes, dims, pins)
     obstacles = [Obstacle(None, None, message) for message in graph.obstacles]
     try:
         graph.opset()
@@ -58,7 +58,7 @@ def survey(
         return Findings([Obstacle(None, None, str(error))], 0, None)
 
 
-def _without_opset(graph: Graph, obstacles: list[Obstacle]) -> Findings:
+def _without_opset(graph: OnnxGraph, obstacles: list[Obstacle]) -> Findings:
     """With no opset to give the nodes a meaning, only their operators' names can be checked."""
     needed = graph.body.needed(graph.body.outputs)
     refused = [
@@ -69,9 +69,9 @@ def _without_opset(graph: Graph, obstacles: list[Obstacle]) -> Findings:
     return Findings(obstacles + refused, len(needed) - len(refused), None)
 
 
-class _Survey(Trace):
-    def __init__(self, graph: Graph, settled: Settled, obstacles: Sequence[Obstacle]) -> None:
-        super().__init__(graph, Builder())
+class _Survey(GraphWalker):
+    def __init__(self, graph: OnnxGraph, settled: ResolvedInputs, obstacles: Sequence[Obstacle]) -> None:
+        super().__init__(graph, FlatGraphBuilder())
         self.obstacles = dict.fromkeys(obstacles)
         self.unchecked: dict[Operation, int] = {}
         self._sizes = dict(settled.sizes)
@@ -86,7 +86,7 @@ class _Survey(Trace):
             if operation not in self._reached:
                 self.unchecked[operation] = _count(operation)
 
-    def _input(self, port: Port, settled: Settled) -> Held:
+    def _input(self, port: ValueInfo, settled: ResolvedInputs) -> Held:
         if not port.supported:
             return Unknown()
         try:
@@ -97,7 +97,7 @@ class _Survey(Trace):
                 return Unknown()
             self._on_trial = True
             shape = tuple(self._trial_size(axis, size) for axis, size in enumerate(port.shape))
-            binding = Binding(port.dtype, shape, None)
+            binding = FixedInput(port.dtype, shape, None)
         try:
             return self._builder.input(port.name, binding)
         except SkeletonError as error:
@@ -116,9 +116,9 @@ class _Survey(Trace):
         super()._visit(operation, scope)
 
     def _failed(self, operation: Operation, scope: Scope, error: SkeletonError) -> None:
-        if isinstance(error, TooLarge):
+        if isinstance(error, SkeletonTooLarge):
             super()._failed(operation, scope, error)
-        for_any_shape = isinstance(error, Unsupported | DependsOnData)
+        for_any_shape = isinstance(error, UnsupportedOperator | DependsOnData)
         if isinstance(error, Unknowable) or (self._on_trial and not for_any_shape):
             self.unchecked[operation] = _count(operation)
         elif (path := tuple(self._path)) not in self._refused:  # once, however often a loop comes by
@@ -131,11 +131,11 @@ class _Survey(Trace):
     def _guess_outputs(self, operation: Operation, scope: Scope) -> None:
         """From ONNX's shape inference, or else from the exporter's notes."""
         arguments = [self._held(scope, name) for name in operation.inputs]
-        inferred: dict[str, Port] = {}
+        inferred: dict[str, ValueInfo] = {}
         with suppress(SkeletonError):
             inferred = onnx_schemas.inferred_outputs(operation, arguments)
         # The step only lets a later node find the inputs that these outputs depend on.
-        step = Step(operation.op, 0, [held for held in arguments if isinstance(held, Edge)], {}, 0)
+        step = FlatNode(operation.op, 0, [held for held in arguments if isinstance(held, Edge)], {}, 0)
         for name in operation.outputs:
             guesses = (self._guess(name, ports.get(name), step) for ports in (inferred, scope.body.declared))
             scope.values[name] = next(filter(None, guesses), Unknown())
@@ -146,7 +146,7 @@ class _Survey(Trace):
         except SkeletonError:
             return Unknown()
 
-    def _guess(self, name: str, port: Port | None, step: Step) -> Edge | None:
+    def _guess(self, name: str, port: ValueInfo | None, step: FlatNode) -> Edge | None:
         if port is None or port.shape is None:
             return None
         sizes = [self._sizes.get(size) if isinstance(size, str) else size for size in port.shape]

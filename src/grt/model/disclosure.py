@@ -11,7 +11,7 @@ import numpy as np
 from gpustack import skeleton
 from gpustack.compiler import lower_skeleton
 from gpustack.compiler.ir import Tensor
-from gpustack.skeleton import Binding, Node, Structural
+from gpustack.skeleton import FixedInput, Node, Structural
 
 
 def disclosure(data: bytes) -> dict[str, Any]:
@@ -40,7 +40,7 @@ def _tensor(number: int, tensor: Tensor) -> dict[str, Any]:
     return {"tensor": number, "dtype": tensor.dtype, "shape": list(tensor.shape)}
 
 
-def _pins(bindings: Sequence[Binding]) -> list[dict[str, Any]]:
+def _pins(bindings: Sequence[FixedInput]) -> list[dict[str, Any]]:
     pins = []
     for position, binding in enumerate(bindings):
         if binding.pinned is not None:

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from gpustack import skeleton
 from gpustack.compiler import compile_skeleton
 from gpustack.compiler.memory_plan import aligned
-from gpustack.skeleton import Binding, Node, Skeleton, SkeletonError, Slot
+from gpustack.skeleton import FixedInput, Node, Skeleton, SkeletonError, TensorSlot
 from grt.errors import InputError
 from grt.model.flatten.batch_norm_folding import fold_batch_norms
-from grt.model.flatten.builder import Builder
-from grt.model.flatten.values import Edge, Held, Step, steps_behind
-from grt.model.flatten.walk import Trace
-from grt.model.load.graph import Graph
-from grt.model.load.io import Port
+from grt.model.flatten.builder import FlatGraphBuilder
+from grt.model.flatten.values import Edge, FlatNode, Held, steps_behind
+from grt.model.flatten.walk import GraphWalker
+from grt.model.load.graph import OnnxGraph
+from grt.model.load.io import ValueInfo
 from grt.tensors.arrays import Array, listing
 
 
@@ -21,9 +21,9 @@ class Split:
 
     def __init__(
         self,
-        builder: Builder,
+        builder: FlatGraphBuilder,
         opset: int,
-        bindings: tuple[Binding, ...],
+        bindings: tuple[FixedInput, ...],
         results: Sequence[tuple[str, Edge]],
         entries: Sequence[Sequence[str]] = (),
     ) -> None:
@@ -62,21 +62,23 @@ class Split:
             yield self._folder.evaluate(edge.tensor, repr(edge.name))
 
 
-def split_graph(graph: Graph, bindings: tuple[Binding, ...], entries: Sequence[Sequence[str]] = ()) -> Split:
-    opset, builder = graph.opset(), Builder()
+def split_graph(
+    graph: OnnxGraph, bindings: tuple[FixedInput, ...], entries: Sequence[Sequence[str]] = ()
+) -> Split:
+    opset, builder = graph.opset(), FlatGraphBuilder()
     given = [_input(builder, port, each) for port, each in zip(graph.inputs, bindings, strict=True)]
-    results = zip(graph.outputs, Trace(graph, builder).run(given), strict=True)
+    results = zip(graph.outputs, GraphWalker(graph, builder).run(given), strict=True)
     return Split(builder, opset, bindings, [(port.name, _output(port, it)) for port, it in results], entries)
 
 
-def _input(builder: Builder, port: Port, binding: Binding) -> Edge:
+def _input(builder: FlatGraphBuilder, port: ValueInfo, binding: FixedInput) -> Edge:
     try:
         return builder.input(port.name, binding)
     except SkeletonError as error:
         raise InputError(f"input {port.name!r}: {error}") from None
 
 
-def _output(declared: Port, computed: Held) -> Edge:
+def _output(declared: ValueInfo, computed: Held) -> Edge:
     if not isinstance(computed, Edge):
         raise InputError(f"output {declared.name!r} is not a plain tensor; export the model with one")
     if declared.dtype not in (computed.tensor.dtype, "undefined"):
@@ -87,27 +89,27 @@ def _output(declared: Port, computed: Held) -> Edge:
     return computed
 
 
-def _port(name: str, edge: Edge) -> Port:
-    return Port(name, edge.tensor.dtype, edge.tensor.shape)
+def _port(name: str, edge: Edge) -> ValueInfo:
+    return ValueInfo(name, edge.tensor.dtype, edge.tensor.shape)
 
 
-def _positions(entries: Sequence[Sequence[str]], outputs: Sequence[Port]) -> tuple[tuple[int, ...], ...]:
+def _positions(entries: Sequence[Sequence[str]], outputs: Sequence[ValueInfo]) -> tuple[tuple[int, ...], ...]:
     positions = {port.name: number for number, port in enumerate(outputs)}
     if unknown := [name for entry in entries for name in entry if name not in positions]:
         raise InputError(f"the model has no output {unknown[0]!r}; it has {listing(positions)}")
     return tuple(tuple(positions[name] for name in entry) for entry in entries) if len(entries) > 1 else ()
 
 
-def _slots(edges: Sequence[Edge]) -> tuple[Slot, ...]:
-    return tuple(Slot(edge.tensor.dtype, edge.tensor.shape) for edge in edges)
+def _slots(edges: Sequence[Edge]) -> tuple[TensorSlot, ...]:
+    return tuple(TensorSlot(edge.tensor.dtype, edge.tensor.shape) for edge in edges)
 
 
 def _number(
-    opset: int, given: list[Edge], steps: list[Step], outputs: list[Edge]
+    opset: int, given: list[Edge], steps: list[FlatNode], outputs: list[Edge]
 ) -> tuple[tuple[Node, ...], tuple[int, ...]]:
     """Replaces every tensor by its number."""
     leaves = {edge: number for number, edge in enumerate(given)}
-    first_output: dict[Step, int] = {}
+    first_output: dict[FlatNode, int] = {}
 
     def number(edge: Edge) -> int:
         return first_output[edge.step] + edge.position if edge.step else leaves[edge]
@@ -123,7 +125,7 @@ def _number(
     return tuple(nodes), tuple(map(number, outputs))
 
 
-def _check_memory(plan: Skeleton, outputs: tuple[Slot, ...], stored_bytes: int) -> None:
+def _check_memory(plan: Skeleton, outputs: tuple[TensorSlot, ...], stored_bytes: int) -> None:
     """Refuses here what the cloud would. Only a model that may be near the limit is planned to find out."""
     slots = plan.inputs + plan.weights + outputs
     fixed = sum(aligned(skeleton.tensor_size(slot.dtype, slot.shape)) for slot in slots)

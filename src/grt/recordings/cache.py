@@ -31,7 +31,7 @@ _MAX_LABEL_SIZE = 4 << 20
 _MAX_NAMED = 12
 
 
-class Label(msgspec.Struct, frozen=True):
+class CacheLabel(msgspec.Struct, frozen=True):
     """Says what a recording is for. A recording works without it."""
 
     version: int
@@ -45,11 +45,11 @@ class Label(msgspec.Struct, frozen=True):
         return " ".join([*shapes, *(f"{name} pinned" for name in self.pins)]) or "no inputs"
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     path: Path
     size: int
     last_used: float
-    label: Label | None
+    label: CacheLabel | None
 
     def remove(self) -> None:
         try:
@@ -59,7 +59,7 @@ class Entry(NamedTuple):
             raise InputError(f"cannot remove {self.path}: {error.strerror}; check its folder") from None
 
 
-class Cache:
+class RecordingCache:
     def __init__(self, home: Home) -> None:
         self._home = home
 
@@ -78,21 +78,21 @@ class Cache:
         path = self.path(split.skeleton, options)
         shapes = {port.name: cast(Shape, port.shape) for port in split.inputs}
         name = model_name.encode(errors="backslashreplace").decode()
-        label = Label(LABEL_VERSION, name, shapes, tuple(split.pins), decode(split.skeleton).signature)
+        label = CacheLabel(LABEL_VERSION, name, shapes, tuple(split.pins), decode(split.skeleton).signature)
         with whole_file(path.with_suffix(".json")) as file:
             file.write(msgspec.json.encode(label))
         recording.save(path)
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[CacheEntry]:
         """The most recently used come first."""
         entries = []
         for path in self._home.recordings.glob("*.grt"):
             with contextlib.suppress(FileNotFoundError):  # another process may be pruning
                 status = path.stat()
-                entries.append(Entry(path, status.st_size, status.st_mtime, _label(path)))
+                entries.append(CacheEntry(path, status.st_size, status.st_mtime, _label(path)))
         return sorted(entries, key=lambda entry: -entry.last_used)
 
-    def entries_for(self, model: Model) -> Iterator[Entry]:
+    def entries_for(self, model: Model) -> Iterator[CacheEntry]:
         names = {port.name for port in model.inputs}
         for entry in self.entries():
             if entry.label and {*entry.label.shapes, *entry.label.pins} == names:
@@ -120,10 +120,10 @@ def _key(skeleton: bytes) -> str:
     return hashlib.sha256(skeleton).hexdigest()[:32]
 
 
-def _label(path: Path) -> Label | None:
+def _label(path: Path) -> CacheLabel | None:
     try:
         label = msgspec.json.decode(
-            read_file(path.with_suffix(".json"), _MAX_LABEL_SIZE, "label"), type=Label
+            read_file(path.with_suffix(".json"), _MAX_LABEL_SIZE, "label"), type=CacheLabel
         )
     except (InputError, ValueError):
         return None

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Self
 from gpushim.modes import DEFAULT_MODE
 from grt.errors import InputError, LinkError, TrustError
 from grt.home.folder import Home
-from grt.recordings.cache import Cache, mark_used
+from grt.recordings.cache import RecordingCache, mark_used
 from grt.recordings.model_source import is_sealed, name_of
 from grt.recordings.recording import Recording, RecordOptions, record_skeleton
-from grt.recordings.remote.endpoint import Recorder
+from grt.recordings.remote.endpoint import RecorderEndpoint
 from grt.recordings.remote.link_emulator import Link
 from grt.tee.client import Tee
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from grt.recordings.remote.relay import Progress
 
 
-class Device:
+class RecordingProvider:
     """Its TEE boots in the background. Use it from one thread at a time."""
 
     def __init__(
@@ -37,8 +37,8 @@ class Device:
         proxy: str | None = None,
     ) -> None:
         self.home = home
-        self.recorder = Recorder(home, server, proxy)
-        self.cache = Cache(home)
+        self.recorder = RecorderEndpoint(home, server, proxy)
+        self.cache = RecordingCache(home)
         self._offline = offline
         self._tee = Tee(home, engine)
 
@@ -131,7 +131,7 @@ def record(
     depends. With no `server`, a recorder is started on loopback. The home keeps a copy, for `Session`.
     """
     options = RecordOptions(mode, Link.parse(link) if link else None, chain)
-    with Device(Home.locate(), server, proxy=proxy) as device:
+    with RecordingProvider(Home.locate(), server, proxy=proxy) as device:
         device.recorder.warm_up()
         if isinstance(model, str | os.PathLike) and is_sealed(os.fspath(model)):
             from grt.sealed import SealedModel

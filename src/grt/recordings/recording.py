@@ -14,13 +14,13 @@ from gpushim.modes import DEFAULT_MODE, MAX_INJECTED_MISPREDICTIONS, MODES
 from grt.errors import Error, InputError
 from grt.files import StrPath, read_file, whole_file
 from grt.home.folder import Home
-from grt.recordings.remote.endpoint import Recorder
+from grt.recordings.remote.endpoint import RecorderEndpoint
 from grt.recordings.remote.link_emulator import Link
-from grt.recordings.remote.retries import persist
+from grt.recordings.remote.retries import with_retries
 from grt.tee.client import MAX_RECORDING_SIZE, Tee
 
 if TYPE_CHECKING:
-    from grt.recordings.remote.relay import Carried, Progress
+    from grt.recordings.remote.relay import Progress, RelayResult
 
 MAX_CHAIN = 1 << 20
 
@@ -71,7 +71,7 @@ class RecordOptions:
 def record_skeleton(
     home: Home,
     tee: Tee,
-    recorder: Recorder,
+    recorder: RecorderEndpoint,
     skeleton: bytes,
     options: RecordOptions,
     progress: Progress | None = None,
@@ -91,7 +91,7 @@ def record_skeleton(
         options.timed,
     )
 
-    def attempt() -> Carried:
+    def attempt() -> RelayResult:
         greeting = tee.invoke(Record(request), Exchange).ciphertext
         try:
             return relay(tee, greeting, recorder.route(), options.link, progress, options.timed)
@@ -99,14 +99,14 @@ def record_skeleton(
             tee.abandon()
             raise
 
-    carried, attempts = persist(attempt)
+    carried, attempts = with_retries(attempt)
     if predicts and history == known:  # a cold run must not erase what earlier runs have taught
         home.write_history(carried.recorded.history, options.driver)
     data, report = carried.recorded.recording, _report(options, carried) | {"attempts": attempts}
     return Recording(data, report, carried.timeline.encode(data, report) if carried.timeline else None)
 
 
-def _report(options: RecordOptions, carried: Carried) -> dict[str, Any]:
+def _report(options: RecordOptions, carried: RelayResult) -> dict[str, Any]:
     recorded, tally = carried.recorded, carried.recorded.tally
     return {
         "mode": options.mode,

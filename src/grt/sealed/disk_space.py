@@ -7,7 +7,7 @@ from gpuspec.shaders import ITEM_SIZES
 from gpustack import skeleton
 from grt.sealed.model_file import SealedModel
 from grt_trust.jobs.checkpoints import HEADING_SIZE
-from grt_trust.jobs.manifest import Manifest, Port
+from grt_trust.jobs.manifest import Manifest, NamedTensor
 from grt_trust.jobs.sealed_streams import NOTE_SIZE, WRAPPED_KEY_SIZE, framed_size, stream_size
 from grt_trust.jobs.training_manifest import TrainingManifest
 
@@ -53,5 +53,5 @@ def _history_size(job: TrainingManifest) -> int:
     return 8 * (job.plan.epochs + 1)
 
 
-def _size(ports: Iterable[Port]) -> int:
+def _size(ports: Iterable[NamedTensor]) -> int:
     return sum(math.prod(port.shape) * ITEM_SIZES.get(port.dtype, 0) for port in ports)

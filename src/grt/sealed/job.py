@@ -17,11 +17,11 @@ from grt.home.folder import Home
 from grt.recordings.recording import Recording
 from grt.sealed import disk_space, training_host
 from grt.sealed.data_file import SealedData
-from grt.sealed.manifests import of_inference, of_training, parsed
+from grt.sealed.manifests import of_inference, of_training, parse_manifest
 from grt.sealed.model_file import SealedModel
 from grt.sealed.training_host import Progress, resumption
 from grt.tee.client import Tee
-from grt.tee.keepalive import Borrowed
+from grt.tee.keepalive import AttachedTee
 from grt_trust.jobs import documents
 from grt_trust.jobs.approval import Challenge
 
@@ -33,10 +33,10 @@ class RequestRefused(TrustError):
 class Job:
     """A TEE that has attested a manifest. Approvals answer its `attestation`, and serve no other TEE."""
 
-    def __init__(self, manifest: bytes, tee: Tee | Borrowed, attestation: bytes = b"") -> None:
+    def __init__(self, manifest: bytes, tee: Tee | AttachedTee, attestation: bytes = b"") -> None:
         self.attestation = attestation
         self.tee = tee
-        self._manifest = parsed(manifest)
+        self._manifest = parse_manifest(manifest)
         self._half_way = False
         self._checkpoints: training_host.Checkpoints | None = None
 
@@ -53,7 +53,7 @@ class Job:
         checkpoint: StrPath | None = None,
     ) -> Self:
         """With a `checkpoint`, the TEE will resume training from that one, and do nothing else."""
-        job, nonces = parsed(manifest), {}
+        job, nonces = parse_manifest(manifest), {}
         resumes = msgspec.json.encode(resumption(job, checkpoint)) if checkpoint else None
         with as_user_errors():
             for challenge in (documents.decode(each, Challenge) for each in challenges):

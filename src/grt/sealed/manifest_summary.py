@@ -3,17 +3,17 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from grt.sealed.manifests import parsed
+from grt.sealed.manifests import parse_manifest
 from grt.tensors.arrays import shape_text
 from grt_trust.attestation.appraisal import Claims
 from grt_trust.jobs.approval import Offer
 from grt_trust.jobs.checkpoints import Build, Resumption
-from grt_trust.jobs.manifest import Manifest, Port
+from grt_trust.jobs.manifest import Manifest, NamedTensor
 from grt_trust.jobs.training_manifest import TrainingManifest, fields_of
 
 
 def describe(manifest: bytes) -> str:
-    job = parsed(manifest)
+    job = parse_manifest(manifest)
     card = job.model
     lines = [
         f"manifest {job.digest()}",
@@ -110,7 +110,7 @@ def _training(job: TrainingManifest) -> Iterator[str]:
     )
 
 
-def _in_words(ports: Iterable[Port]) -> dict[str, str]:
+def _in_words(ports: Iterable[NamedTensor]) -> dict[str, str]:
     return {port.name: f"{_word(port.name)} ({_word(port.dtype)} {shape_text(port.shape)})" for port in ports}
 
 

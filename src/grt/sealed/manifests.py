@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence, Set
 
 import msgspec
 
-from client_tee.protocol.check_recording import check_fit
+from client_tee.protocol.check_recording import check_recording
 from grt.errors import InputError, as_user_errors
 from grt.home.folder import Home
 from grt.recordings.recording import Recording
@@ -19,7 +19,7 @@ from grt_trust.jobs import documents
 from grt_trust.jobs.approval import read_manifest
 from grt_trust.jobs.manifest import Agreement, Manifest, PartyKey
 from grt_trust.jobs.training_manifest import Plan, TrainingManifest, fields_of
-from replayer.recording import Recording as Contents
+from replayer.recording import RecordingBody as Contents
 from replayer.verify import open_recording
 
 DEFAULT_REQUESTS = 100
@@ -155,11 +155,11 @@ def _require_tensors(noun: str, names: Set[str], known: Sequence[str]) -> None:
 
 def _checked(draft: Agreement, recording: Recording, opened: Contents) -> bytes:
     with as_user_errors():
-        check_fit(read_manifest(text := draft.encode()), recording.data, opened)
+        check_recording(read_manifest(text := draft.encode()), recording.data, opened)
     return text
 
 
-def parsed(manifest: bytes) -> Manifest | TrainingManifest:
+def parse_manifest(manifest: bytes) -> Manifest | TrainingManifest:
     with as_user_errors():
         return read_manifest(manifest)
 

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from client_tee.protocol.check_recording import check_fit
+from client_tee.protocol.check_recording import check_recording
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import StrPath, whole_file
 from grt.home.folder import Home
@@ -21,12 +21,12 @@ from grt.model import Model, ModelSource, Split
 from grt.recordings.recording import Recording
 from grt.sealed import data_file, model_file, plaintext
 from grt.sealed.manifest_summary import build_change, build_of
-from grt.sealed.manifests import of_inference, of_training, parsed
+from grt.sealed.manifests import of_inference, of_training, parse_manifest
 from grt.sealed.model_file import SealedModel
 from grt.sealed.results import Results, Trained, open_trained
 from grt.tensors.arrays import Array
 from grt.training import TrainingStep
-from grt.training.datasets import DataSource, Source, narrow_storage
+from grt.training.datasets import DataSource, narrow_storage
 from grt_trust.attestation.appraisal import Claims
 from grt_trust.attestation.policy import load_policy
 from grt_trust.boot import identity_store
@@ -36,7 +36,7 @@ from grt_trust.jobs.approval import JOB_REPORT, Challenge, Offer, Secret
 from grt_trust.jobs.checkpoints import Resumption
 from grt_trust.jobs.documents import VERSION, Document
 from grt_trust.jobs.manifest import Agreement, ModelCard, PartyKey
-from grt_trust.jobs.sealed_streams import FRAME_SIZE, Examples, Purpose, Writer
+from grt_trust.jobs.sealed_streams import FRAME_SIZE, Examples, Purpose, StreamWriter
 from grt_trust.jobs.training_manifest import DataCard, fields_of
 from grt_trust.os.confinement.shortfall import shortfall
 from grt_trust.signed_file import open_signed
@@ -151,7 +151,7 @@ class Party:
 
     def _seal(self, draft: ModelCard, split: Split, rest: Sequence[Array], path: StrPath) -> ModelCard:
         card = draft.signed_by(derive_key(self._secret))
-        writer = Writer(self._model_key(card), Purpose.WEIGHTS)
+        writer = StreamWriter(self._model_key(card), Purpose.WEIGHTS)
         with whole_file(path) as file:
             file.write(model_file.heading(card, split.skeleton))
             for weight in itertools.chain(split.weights(), rest):
@@ -166,7 +166,7 @@ class Party:
         with as_user_errors():
             fields = fields_of(model.card)
         classes = model.card.recipe.classes if model.card.recipe else 0
-        if not (parts := [Source(source, fields, classes) for source in sources]):
+        if not (parts := [DataSource(source, fields, classes) for source in sources]):
             raise InputError("there is no data to seal; name at least one file")
         count, stored = sum(part.count for part in parts), narrow_storage(parts, fields)
         if count >= 1 << 32:
@@ -198,7 +198,7 @@ class Party:
             if not 0 < number < 1 << 32:
                 raise InputError(f"a request's number is from 1 to {(1 << 32) - 1:,}, unlike {number}")
             self._note(job, msgspec.structs.replace(notes, requests=max(number, notes.requests)))
-        writer, count = Writer(self._job_key(job), Purpose.INPUTS, number), 0
+        writer, count = StreamWriter(self._job_key(job), Purpose.INPUTS, number), 0
         try:
             with whole_file(path) as file:
                 for count, feeds in enumerate(records, 1):  # noqa: B007
@@ -230,7 +230,7 @@ class Party:
             raise TrustError(f"the manifest's key for {strangers[0]} is not known here; {way_out}")
         with self._home.reporting():
             policy, notes = load_policy(self._home.folder), self._notes(job)
-            check_fit(job, recording.data, open_recording(recording.data, policy))
+            check_recording(job, recording.data, open_recording(recording.data, policy))
             opened = open_signed(JOB_REPORT, attestation, policy)
             tee, offer = opened.signer, documents.decode(opened.body, Offer)
         if tee.id != job.device:
@@ -258,7 +258,10 @@ class Party:
         If training is to resume, `checkpoint` must be the hash of the one to resume from. If another engine
         or build wrote that, this issues a `BuildChanged` warning before it releases anything.
         """
-        job, (tee, offer) = parsed(manifest), self.examine(manifest, attestation, recording, checkpoint)
+        job, (tee, offer) = (
+            parse_manifest(manifest),
+            self.examine(manifest, attestation, recording, checkpoint),
+        )
         if offer.resumes and offer.resumes.build and (change := build_change(offer.resumes, build_of(tee))):
             warnings.warn(change, BuildChanged, stacklevel=2)
         keys = b"".join(self._release(each, job, offer) for each in approval.owed(job, offer, self.name))
@@ -289,7 +292,7 @@ class Party:
         return open_trained(job, self._job_key(job), result)
 
     def _as_party(self, manifest: bytes) -> Agreement:
-        if (job := parsed(manifest)).parties.get(self.name) != self._own.key:
+        if (job := parse_manifest(manifest)).parties.get(self.name) != self._own.key:
             raise TrustError(f"the manifest does not have this home's party, {self.name}; check GRT_HOME")
         return job
 

@@ -15,7 +15,7 @@ from grt.errors import InputError, TrustError, as_user_errors
 from grt.model import Model, Split
 from grt.tensors.arrays import Array, conform_ports, listing
 from grt_trust.jobs import documents
-from grt_trust.jobs.manifest import Manifest, ModelCard, PartyKey, Port, Recipe, Stage, check_stages
+from grt_trust.jobs.manifest import Manifest, ModelCard, NamedTensor, PartyKey, Recipe, Stage, check_stages
 from grt_trust.jobs.sealed_streams import FILLER
 
 STAGES_KEY = "grt.stages"  # in a model's metadata
@@ -46,7 +46,8 @@ def draft_card(
 ) -> ModelCard:
     inputs, outputs = (
         tuple(
-            Port(port.name, port.dtype, tuple(int(size or 0) for size in port.shape or ())) for port in ports
+            NamedTensor(port.name, port.dtype, tuple(int(size or 0) for size in port.shape or ()))
+            for port in ports
         )
         for ports in (split.inputs, split.outputs)
     )
@@ -67,7 +68,7 @@ def draft_card(
 
 def record_bytes(manifest: Manifest, party: str, feeds: Mapping[str, ArrayLike]) -> bytes:
     ports = _named(manifest.model.inputs, manifest.inputs_of(party))
-    arrays = conform_ports(feeds, [onnx_model.Port(port.name, port.dtype, port.shape) for port in ports])
+    arrays = conform_ports(feeds, [onnx_model.ValueInfo(port.name, port.dtype, port.shape) for port in ports])
     return b"".join(array.tobytes() for array in arrays)
 
 
@@ -95,12 +96,12 @@ def results_in(manifest: Manifest, party: str, plaintext: Iterable[bytes]) -> It
         )
 
 
-def _named(ports: Sequence[Port], names: Sequence[str]) -> list[Port]:
+def _named(ports: Sequence[NamedTensor], names: Sequence[str]) -> list[NamedTensor]:
     by_name = {port.name: port for port in ports}
     if odd := [name for name in names if by_name[name].dtype not in ITEM_SIZES]:
         raise InputError(f"the manifest gives {odd[0]!r} an unknown type; get a new one")
     return [by_name[name] for name in names]
 
 
-def _size(port: Port) -> int:
+def _size(port: NamedTensor) -> int:
     return math.prod(port.shape) * ITEM_SIZES[port.dtype]

@@ -8,7 +8,7 @@ from client_tee.protocol.check_recording import MAX_RECORD_SIZE
 from grt.errors import InputError
 from grt.language.hub import EXTRA, fetch
 from grt.language.tokeniser import Tokeniser
-from grt.sealed.manifests import parsed
+from grt.sealed.manifests import parse_manifest
 from grt.tensors.arrays import Array
 
 __all__ = ["EXTRA", "Tokeniser", "chunks", "fetch", "prompt_records"]
@@ -17,7 +17,7 @@ _MAX_CHUNK = MAX_RECORD_SIZE // 8
 
 
 def prompt_records(manifest: bytes, tokens: Sequence[int], max_new_tokens: int) -> list[dict[str, Array]]:
-    shapes = {port.name: port.shape for port in parsed(manifest).model.inputs}
+    shapes = {port.name: port.shape for port in parse_manifest(manifest).model.inputs}
     match shapes:
         case {"tokens": (chunk,), "count": _, "budget": _, "key.0": (_, context, _)} if (
             0 < chunk <= _MAX_CHUNK

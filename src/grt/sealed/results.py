@@ -12,7 +12,7 @@ from grt.sealed.plaintext import results_in
 from grt.tensors.arrays import Array
 from grt.training.parameters import filled
 from grt_trust.jobs.manifest import Manifest
-from grt_trust.jobs.sealed_streams import FRAME_SIZE, WRAPPED_KEY_SIZE, Purpose, Reader, unwrap_key
+from grt_trust.jobs.sealed_streams import FRAME_SIZE, WRAPPED_KEY_SIZE, Purpose, StreamReader, unwrap_key
 from grt_trust.jobs.training_manifest import WEIGHTS, TrainingManifest
 from replayer.replay import BAD_INDEX
 
@@ -30,7 +30,7 @@ class Results(Iterator[dict[str, Array]]):
     ) -> None:
         self.number: int | None = None  # once it is authenticated, before the first step is given
         self.finish_reason: str | None = None
-        self._reader = Reader(key, Purpose.RESULTS, "the result")
+        self._reader = StreamReader(key, Purpose.RESULTS, "the result")
         self._steps = results_in(job, party, self._plaintext(file, wanted))
 
     def __next__(self) -> dict[str, Array]:
@@ -65,7 +65,7 @@ class Trained(NamedTuple):
 def open_trained(job: TrainingManifest, job_key: bytes, file: BufferedIOBase) -> Trained:
     noun, plain = "the trained model", bytearray()
     with as_user_errors():
-        reader = Reader(unwrap_key(job_key, file.read(WRAPPED_KEY_SIZE), noun), Purpose.TRAINED, noun)
+        reader = StreamReader(unwrap_key(job_key, file.read(WRAPPED_KEY_SIZE), noun), Purpose.TRAINED, noun)
         while True:
             plain += b"".join(reader.feed(ciphertext := file.read1(FRAME_SIZE)))
             if not ciphertext:

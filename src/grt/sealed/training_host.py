@@ -14,8 +14,8 @@ from grt.sealed.data_file import SealedData
 from grt.sealed.manifests import of_training
 from grt.sealed.model_file import SealedModel
 from grt.tee.client import Tee
-from grt.tee.keepalive import Borrowed
-from grt_trust.jobs.checkpoints import HEADING_SIZE, Resumption, claimed_heading
+from grt.tee.keepalive import AttachedTee
+from grt_trust.jobs.checkpoints import HEADING_SIZE, Resumption, claimed_header
 from grt_trust.jobs.manifest import Agreement
 from grt_trust.jobs.sealed_streams import seems_whole
 from grt_trust.jobs.training_manifest import TrainingManifest
@@ -31,7 +31,7 @@ class Progress(NamedTuple):
 def resumption(manifest: Agreement, checkpoint: StrPath) -> Resumption:
     job = of_training(manifest)
     with reading(checkpoint, "checkpoint") as file, as_user_errors():
-        heading = claimed_heading(start := file.read(HEADING_SIZE), str(checkpoint))
+        heading = claimed_header(start := file.read(HEADING_SIZE), str(checkpoint))
         digest = hashlib.sha256(start)
         read_ahead = io.BytesIO(start[len(heading.encode()) :])  # an earlier version's heading is shorter
 
@@ -133,7 +133,7 @@ class Checkpoints:
 
 
 def carry(
-    tee: Tee | Borrowed,
+    tee: Tee | AttachedTee,
     job: TrainingManifest,
     model: SealedModel,
     data: Sequence[SealedData],

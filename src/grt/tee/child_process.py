@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 _CLOSE_SECONDS = 5.0
 
 
-class Child:
+class ChildProcess:
     def __init__(
         self,
         module: str,
@@ -80,5 +80,5 @@ def _disown_all() -> None:
         child.disown()
 
 
-_children: weakref.WeakSet[Child] = weakref.WeakSet()
+_children: weakref.WeakSet[ChildProcess] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_disown_all)

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeVar, cast
 import msgspec
 
 from client_tee.protocol import commands
-from client_tee.protocol.commands import WINDOW_SIZE, Answer, Command, Done, Failure, Wiring
-from client_tee.protocol.tensor_layout import EndToEnd, Piece
+from client_tee.protocol.commands import WINDOW_SIZE, Answer, Command, Done, Failure, IoMap
+from client_tee.protocol.tensor_layout import Piece, TensorLayout
 from gpuspec.shaders import ITEM_SIZES, Shape
 from grt.errors import (
     Error,
@@ -29,16 +29,16 @@ from grt.errors import (
 )
 from grt.home.folder import Home
 from grt.tee import engine_build, environment
-from grt.tee.child_process import Child
+from grt.tee.child_process import ChildProcess
 from grt_trust.boot.measurement import measure
 from grt_trust.os import process_limits
 from grt_trust.os.framing import MAX_FRAME, read_frame, write_frame
-from grt_trust.os.memory_files import Seal, memory_file, seal
+from grt_trust.os.memory_files import FileSeal, memory_file, seal
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from grt.model import Port, Split
+    from grt.model import Split, ValueInfo
 
 MAX_RECORDING_SIZE = MAX_FRAME - 64
 LEFT_TO_NUMPY = "PyTorch refused some jobs, so they ran slowly on numpy instead of the card"
@@ -68,12 +68,12 @@ class Tee:
         home.endorse_if_development(measure("device", self.engine.code()).measurement)
         with os.fdopen(memory_file("grt-window", sealable=True), "r+b") as window:
             window.truncate(process_limits.fitting_file_size(WINDOW_SIZE))
-            seal(window.fileno(), Seal.SHRINK | Seal.SEAL)
+            seal(window.fileno(), FileSeal.SHRINK | FileSeal.SEAL)
             self.window = memoryview(mmap.mmap(window.fileno(), 0))
-            settings = commands.Settings(
+            settings = commands.TeeSettings(
                 bytes(home.folder), window.fileno(), secure_mib, self.engine, environment.injection(), debug
             )
-            self._child = Child(
+            self._child = ChildProcess(
                 "client_tee", [msgspec.json.encode(settings).decode()], window.fileno(), quiet=detached
             )
             self._window_file = os.fdopen(os.dup(window.fileno()), "rb") if detached else None
@@ -142,9 +142,9 @@ class Tee:
         self.layers = opened.layers
         return opened.signature
 
-    def load(self, split: Split, wirings: Sequence[Wiring] = ()) -> None:
+    def load(self, split: Split, wirings: Sequence[IoMap] = ()) -> None:
         """Gives the GPU the weights, and sets it up. By default all tensors cross, in one entry."""
-        wirings = list(wirings) or [Wiring([*range(len(split.inputs))], [*range(len(split.outputs))], [])]
+        wirings = list(wirings) or [IoMap([*range(len(split.inputs))], [*range(len(split.outputs))], [])]
         self.invoke(commands.Load(hashlib.sha256(split.skeleton).hexdigest()), Done)
         self.invoke(commands.Put("weights", *self._put_most("weights", split.weights())), Done)
         self.invoke(commands.SetUp(wirings), Done)
@@ -229,10 +229,10 @@ def converse(to_tee: int, from_tee: int, command: Command) -> Answer | None:
     return None if data is None else _decoder.decode(data)
 
 
-def wiring(split: Split, inputs: Iterable[str], outputs: Iterable[str], state: Mapping[str, str]) -> Wiring:
+def io_map(split: Split, inputs: Iterable[str], outputs: Iterable[str], state: Mapping[str, str]) -> IoMap:
     taken, given = ({port.name: n for n, port in enumerate(ports)} for ports in (split.inputs, split.outputs))
     feedback = [(given[source], taken[target]) for source, target in state.items()]
-    return Wiring([taken[name] for name in inputs], [given[name] for name in outputs], feedback)
+    return IoMap([taken[name] for name in inputs], [given[name] for name in outputs], feedback)
 
 
 def expect(answer: Answer, expected: type[_Expected]) -> _Expected:
@@ -252,12 +252,12 @@ def expect(answer: Answer, expected: type[_Expected]) -> _Expected:
 
 
 class _Results(NamedTuple):
-    ports: Sequence[Port]
+    ports: Sequence[ValueInfo]
     fetches: list[tuple[int, int, list[Piece]]]  # the offset, size and contents of each window of them
 
 
-def _plan_results(ports: Sequence[Port], window_size: int) -> _Results:
-    outputs = EndToEnd(math.prod(cast(Shape, port.shape)) * ITEM_SIZES[port.dtype] for port in ports)
+def _plan_results(ports: Sequence[ValueInfo], window_size: int) -> _Results:
+    outputs = TensorLayout(math.prod(cast(Shape, port.shape)) * ITEM_SIZES[port.dtype] for port in ports)
     windows = [(at, min(window_size, outputs.size - at)) for at in range(0, outputs.size, window_size)]
     return _Results(ports, [(*window, outputs.pieces(*window)) for window in windows])
 

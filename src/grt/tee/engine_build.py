@@ -11,7 +11,7 @@ from gpustack import toolchain
 from gpustack.toolchain import ToolchainError
 from grt.errors import InputError
 from grt_trust.boot.measurement import measure
-from simgpu.engine.config import NAMES, Choice
+from simgpu.engine.config import NAMES, EngineConfig
 
 MAX_THREADS = 64
 SLOW_ENGINE = (
@@ -27,23 +27,23 @@ _FLAGS = (
 _EXTENSIONS = (("avx2", "fma", "avx512f", "avx512dq", "avx512vl"), ("avx2", "fma"))
 
 
-def choose(name: str | None = None) -> Choice:
+def choose(name: str | None = None) -> EngineConfig:
     """Without a name or $GRT_ENGINE: the cpu engine, or numpy if that neither is nor can be built."""
     name = name or os.environ.get("GRT_ENGINE", "").strip().lower()
     if name == "numpy":
-        return Choice("numpy")
+        return EngineConfig("numpy")
     if name == "cuda":
         if not importlib.util.find_spec("torch"):
             raise InputError("the cuda engine needs PyTorch, which grt's extra `cuda` installs")
-        return Choice("cuda")
+        return EngineConfig("cuda")
     if name not in ("", "cpu"):
         raise InputError(f"there is no engine {name!r}; choose one of {', '.join(NAMES)}")
     try:
-        return Choice("cpu", bytes(build_library()), threads())
+        return EngineConfig("cpu", bytes(build_library()), threads())
     except ToolchainError as error:
         if name:
             raise InputError(f"the cpu engine cannot be built: {error}; or use the numpy engine") from None
-        return Choice("numpy", fallback=True)
+        return EngineConfig("numpy", fallback=True)
 
 
 def threads() -> int:
@@ -57,9 +57,9 @@ def threads() -> int:
 
 def measurements() -> list[str]:
     """Of the TEE that is installed here, with each engine."""
-    choices = [Choice("numpy"), Choice("cuda")]
+    choices = [EngineConfig("numpy"), EngineConfig("cuda")]
     with suppress(ToolchainError):
-        choices.append(Choice("cpu", bytes(build_library())))
+        choices.append(EngineConfig("cpu", bytes(build_library())))
     return [measure("device", choice.code()).measurement for choice in choices]
 
 

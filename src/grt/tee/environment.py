@@ -5,7 +5,7 @@ import re
 
 from client_tee.protocol.commands import SECURE_MEMORY_MIB
 from grt.errors import InputError
-from simgpu.fault_injection import Injection
+from simgpu.fault_injection import InjectedFault
 
 
 def debug() -> bool:
@@ -22,9 +22,9 @@ def secure_memory_mib() -> int | None:
     return mib
 
 
-def injection() -> Injection | None:
+def injection() -> InjectedFault | None:
     if not (text := os.environ.get("GRT_GPU_FAULT", "").strip()):
         return None
     if not (match := re.fullmatch(r"(fault|hang):([1-9]\d{0,8})", text, re.ASCII)):
         raise InputError(f"GRT_GPU_FAULT={text!r} is not like fault:3 or hang:3; mend or unset it")
-    return Injection("hang" if match[1] == "hang" else "fault", int(match[2]))
+    return InjectedFault("hang" if match[1] == "hang" else "fault", int(match[2]))

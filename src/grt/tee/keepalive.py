@@ -40,7 +40,7 @@ def _is_own_user(connection: socket.socket) -> bool:
 def keep(home: Home, name: str, tee: Tee) -> None:
     """Takes over a detached TEE, in place of any that is kept under this name."""
     with contextlib.suppress(InputError):
-        Borrowed(home, name).close()
+        AttachedTee(home, name).close()
     with socket.socket(socket.AF_UNIX) as listener:
         try:
             listener.bind(_address(home, name))
@@ -54,7 +54,7 @@ def keep(home: Home, name: str, tee: Tee) -> None:
     tee.disown()
 
 
-class Borrowed:
+class AttachedTee:
     def __init__(self, home: Home, name: str) -> None:
         self._keeper = socket.socket(socket.AF_UNIX)
         descriptors: list[int] = []

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from grt.errors import InputError
 
 if TYPE_CHECKING:
-    from grt.model import Port, Split
+    from grt.model import Split, ValueInfo
 
 Array = NDArray[Any]
 
@@ -53,7 +53,7 @@ def _stored_as(dtype: str) -> np.dtype[Any]:
     return np.dtype(dtype).newbyteorder("<")
 
 
-def pinned_value(port: Port, value: ArrayLike) -> Array:
+def pinned_value(port: ValueInfo, value: ArrayLike) -> Array:
     """Pins are typed by hand, so any type will do that holds the value, and a number fills a list of one."""
     array = as_array(port.name, value)
     converted = canonical(array, port.dtype)
@@ -77,7 +77,7 @@ def conform(feeds: Mapping[str, ArrayLike], split: Split, held: Set[str] = froze
     return [_conform_one(port, feeds) for port in split.inputs if port.name not in held]
 
 
-def conform_ports(feeds: Mapping[str, ArrayLike], ports: Sequence[Port]) -> list[Array]:
+def conform_ports(feeds: Mapping[str, ArrayLike], ports: Sequence[ValueInfo]) -> list[Array]:
     if unknown := feeds.keys() - (names := [port.name for port in ports]):
         raise InputError(f"input {listing(unknown)} is not wanted here; give only {listing(names)}")
     return [_conform_one(port, feeds) for port in ports]
@@ -91,13 +91,13 @@ def _repeats(given: Array, pinned: Array) -> bool:
     return np.array_equal(given, pinned, equal_nan=True)
 
 
-def _conform_one(port: Port, feeds: Mapping[str, ArrayLike]) -> Array:
+def _conform_one(port: ValueInfo, feeds: Mapping[str, ArrayLike]) -> Array:
     array = feeds.get(port.name)
     usual = type(array) is np.ndarray and (array.shape, array.dtype) == (port.shape, _stored_as(port.dtype))
     return np.asarray(array, order="C") if usual else _convert(port, feeds)
 
 
-def _convert(port: Port, feeds: Mapping[str, ArrayLike]) -> Array:
+def _convert(port: ValueInfo, feeds: Mapping[str, ArrayLike]) -> Array:
     expected = f"{port.dtype} of shape {shape_text(port.shape or ())}"
     if port.name not in feeds:
         raise InputError(f"input {port.name!r} is missing; expected {expected}")

@@ -12,7 +12,7 @@ from grt.errors import InputError
 from grt.files import StrPath
 from grt.tensors.arrays import Array, as_array, canonical, listing, shape_text
 from grt.training.array_streams import Column, array_column, cifar_columns, npy_column, npz_columns
-from grt_trust.jobs.manifest import Port
+from grt_trust.jobs.manifest import NamedTensor
 from grt_trust.jobs.training_manifest import Storage
 
 # An .npz or .bin file, or arrays by name, of which each may be the path of an .npy file.
@@ -21,10 +21,10 @@ DataSource = StrPath | Mapping[str, ArrayLike | StrPath]
 _BLOCK_ELEMENTS = 1 << 20
 
 
-class Source:
+class DataSource:
     """One source's examples. Names and shapes are checked at once, and values as they are read."""
 
-    def __init__(self, source: DataSource, fields: Sequence[Port], classes: int) -> None:
+    def __init__(self, source: DataSource, fields: Sequence[NamedTensor], classes: int) -> None:
         """Labels must be below `classes`."""
         self._fields, self._classes = fields, classes
         if isinstance(source, Mapping):
@@ -63,7 +63,7 @@ class Source:
             self._check_labels(block[-1])
             yield block
 
-    def _converted(self, array: Array, field: Port, storage: Storage | None) -> Array:
+    def _converted(self, array: Array, field: NamedTensor, storage: Storage | None) -> Array:
         if storage is None and (divisor := self.columns[field.name].divisor) != 1:
             array = widened(array, "float32", divisor)
         converted = canonical(array, storage.dtype if storage else field.dtype)
@@ -85,18 +85,18 @@ class Source:
                 f"number the model's {self._classes} classes from 0 to {self._classes - 1}"
             )
 
-    def _title_of(self, field: Port) -> str:
+    def _title_of(self, field: NamedTensor) -> str:
         return f"{field.name!r} in {self._title}"
 
 
-def load_examples(source: DataSource, fields: Sequence[Port], classes: int) -> list[Array]:
+def load_examples(source: DataSource, fields: Sequence[NamedTensor], classes: int) -> list[Array]:
     """An array for each field, in the model's type, with all the examples along its first axis."""
-    opened = Source(source, fields, classes)
+    opened = DataSource(source, fields, classes)
     (arrays,) = opened.blocks((), opened.count)
     return arrays
 
 
-def narrow_storage(sources: Sequence[Source], fields: Sequence[Port]) -> tuple[Storage, ...]:
+def narrow_storage(sources: Sequence[DataSource], fields: Sequence[NamedTensor]) -> tuple[Storage, ...]:
     """The fields that all the sources give in a narrower type than the model's, and how to store each.
 
     The choice is public, so it depends on the sources' types and never on their values.
@@ -117,7 +117,7 @@ def _column(name: str, value: ArrayLike | StrPath) -> Column:
     return array_column(as_array(name, value))
 
 
-def _check_kind(title: str, column: Column, field: Port) -> None:
+def _check_kind(title: str, column: Column, field: NamedTensor) -> None:
     """Axes of size 1 may be missing or extra."""
     if column.dtype.kind not in "biuf":
         raise InputError(f"{title} holds {column.dtype.name}; save it as numbers")

@@ -13,21 +13,21 @@ import numpy as np
 import onnx
 
 from gpuspec.shaders import Shape
-from gpustack.skeleton import MAX_LIST, Binding, SkeletonError
+from gpustack.skeleton import MAX_LIST, FixedInput, SkeletonError
 from grt.errors import InputError
-from grt.model.flatten.builder import Builder
+from grt.model.flatten.builder import FlatGraphBuilder
 from grt.model.flatten.values import Edge
-from grt.model.flatten.walk import Trace, refuse_oversized, refuse_unsupported
-from grt.model.load.graph import Graph, ModelSource, read_graph
-from grt.model.load.io import settle
+from grt.model.flatten.walk import GraphWalker, refuse_oversized, refuse_unsupported
+from grt.model.load.graph import ModelSource, OnnxGraph, read_graph
+from grt.model.load.io import resolve_inputs
 from grt.model.split import Split
 from grt.tensors.arrays import Array, listing, shape_text
 from grt.training.autodiff.backward import Tape
 from grt.training.autodiff.gradients import softmax_axes
-from grt.training.autodiff.rule_table import Node
+from grt.training.autodiff.rule_table import ForwardNode
 from grt.training.autodiff.symbols import Symbol, joined
 from grt.training.parameters import Parameters, filled
-from grt_trust.jobs.manifest import Port, Recipe, Stage
+from grt_trust.jobs.manifest import NamedTensor, Recipe, Stage
 from grt_trust.jobs.training_manifest import LOSS, SETTING_NAMES, SETTINGS, WEIGHTS
 
 DEFAULT_BATCH = 32
@@ -67,8 +67,8 @@ class TrainingStep:
         self.template = parameters.template()
         graph = read_graph(parameters.model)
         self.initial = np.concatenate([graph.body.constants[name].read().ravel() for name in self.shapes])
-        bindings, self._builder = _bind(graph, batch, shapes or {}, dims or {}), Builder()
-        self._bindings: list[Binding] = []
+        bindings, self._builder = _bind(graph, batch, shapes or {}, dims or {}), FlatGraphBuilder()
+        self._bindings: list[FixedInput] = []
         try:
             self.recipe, results = self._derive(graph, bindings, parameters, recipe)
             self.split = Split(self._builder, graph.opset(), tuple(self._bindings), results)
@@ -78,14 +78,16 @@ class TrainingStep:
         self.stage = Stage(tuple(names[: -len(state)]), (LOSS,), {f"{name}.next": name for name in state})
         self.batch = self._bindings[0].shape[0]
         fields = zip(self.stage.inputs[:-1], self._bindings, strict=False)
-        self.fields = tuple(Port(name, it.dtype, it.shape[1:]) for name, it in fields)  # of one example
+        self.fields = tuple(
+            NamedTensor(name, it.dtype, it.shape[1:]) for name, it in fields
+        )  # of one example
 
     def model(self, weights: Array) -> onnx.ModelProto:
         """For inference, with these values in place of `initial`."""
         return filled(self.template, weights)
 
     def _derive(
-        self, graph: Graph, bindings: Sequence[Binding], parameters: Parameters, recipe: Recipe
+        self, graph: OnnxGraph, bindings: Sequence[FixedInput], parameters: Parameters, recipe: Recipe
     ) -> tuple[Recipe, list[tuple[str, Edge]]]:
         fields = [
             self._input(port.name, it.dtype, it.shape)
@@ -124,7 +126,7 @@ class TrainingStep:
     def _input(self, name: str, dtype: str, shape: Shape) -> Symbol:
         if any(edge.name == name for edge in self._builder.inputs):
             raise InputError(f"training needs the name {name!r} for itself; rename the model's input")
-        self._bindings.append(Binding(dtype, shape, None))
+        self._bindings.append(FixedInput(dtype, shape, None))
         return Symbol(self._builder, self._builder.input(name, self._bindings[-1]))
 
     def _move_last(self, given: Symbol) -> None:
@@ -134,8 +136,8 @@ class TrainingStep:
 
 
 def _bind(
-    graph: Graph, batch: int | None, shapes: Mapping[str, Sequence[int]], dims: Mapping[str, int]
-) -> list[Binding]:
+    graph: OnnxGraph, batch: int | None, shapes: Mapping[str, Sequence[int]], dims: Mapping[str, int]
+) -> list[FixedInput]:
     """A model that was exported for one size of batch is tried with another."""
     if graph.obstacles:
         raise InputError(graph.obstacles[0])
@@ -157,11 +159,13 @@ def _bind(
     if not isinstance(batch, int) or not 1 <= batch <= MAX_BATCH:
         raise InputError(f"a batch has from 1 to {MAX_BATCH:,} examples, unlike {batch}")
     ports = [port._replace(shape=port.shape and (batch, *port.shape[1:])) for port in ports]
-    settled = settle(ports, shapes, {name: size for name, size in dims.items() if name not in firsts}, {})
+    settled = resolve_inputs(
+        ports, shapes, {name: size for name, size in dims.items() if name not in firsts}, {}
+    )
     return list(map(settled.binding, ports))
 
 
-def _forward(graph: Graph, changing: Mapping[str, Shape], given: Sequence[Symbol]) -> Symbol:
+def _forward(graph: OnnxGraph, changing: Mapping[str, Shape], given: Sequence[Symbol]) -> Symbol:
     refuse_oversized(graph, ())
     refuse_unsupported(graph)
     if any(each.op == "Dropout" and each.inputs[2:] for each in graph.body.needed(graph.body.outputs)):
@@ -177,7 +181,7 @@ def _forward(graph: Graph, changing: Mapping[str, Shape], given: Sequence[Symbol
     )
     body = dataclasses.replace(graph.body, inputs=(*graph.body.inputs, *changing))
     try:
-        (result,) = Trace(graph._replace(body=body), builder).run([each.edge for each in given])
+        (result,) = GraphWalker(graph._replace(body=body), builder).run([each.edge for each in given])
     except InputError as error:
         raise InputError(f"{error}{way_out}") from None
     if not isinstance(result, Edge) or result.tensor.dtype != "float32":
@@ -201,7 +205,7 @@ def _logits(output: Symbol) -> Symbol:
         edge = edge.step.edges()[0]
     if not edge.step or edge.step.op not in ("Softmax", "LogSoftmax"):
         return output
-    node = Node(output.builder, edge.step, edge)
+    node = ForwardNode(output.builder, edge.step, edge)
     axes = softmax_axes(node)
     before, over = math.prod(node.x.shape[: axes[0]]), math.prod(node.x.shape[axis] for axis in axes)
     if (before, over) != output.shape[:2]:

@@ -8,12 +8,12 @@ import msgspec
 import numpy as np
 import onnx
 
-from client_tee.protocol.shuffle import Order
+from client_tee.protocol.shuffle import Shuffle
 from grt.errors import InputError, as_user_errors
 from grt.home.folder import Home
-from grt.recordings.provider import Device
+from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import Recording, RecordOptions
-from grt.tee.client import wiring
+from grt.tee.client import io_map
 from grt.tensors.arrays import Array
 from grt.training.datasets import DataSource, load_examples
 from grt.training.step import TrainingStep
@@ -39,15 +39,17 @@ class Trainer:
         self._data = [load_examples(source, step.fields, step.recipe.classes) for source in data]
         if sum(sizes := [len(columns[0]) for columns in self._data]) < step.batch:
             raise InputError(f"all the data is less than a batch of {step.batch}; choose a smaller")
-        self._order = Order(sizes, step.batch, plan.seed)
+        self._order = Shuffle(sizes, step.batch, plan.seed)
         self.steps, self.done = plan.epochs * self._order.epoch_steps, 0
         with contextlib.ExitStack() as on_failure:
-            self._device = on_failure.enter_context(Device(home or Home.locate(), server, engine=engine))
+            self._device = on_failure.enter_context(
+                RecordingProvider(home or Home.locate(), server, engine=engine)
+            )
             self._tee, stage = self._device.tee, step.stage
             self._tee.open(
                 (recording or self._device.record(step.split.skeleton, RecordOptions(chain=0))).data
             )
-            self._tee.load(step.split, [wiring(step.split, stage.inputs, stage.outputs, stage.state)])
+            self._tee.load(step.split, [io_map(step.split, stage.inputs, stage.outputs, stage.state)])
             self._tee.put_state([step.initial])  # the moments follow it, and start as zeros
             on_failure.pop_all()
 

@@ -13,7 +13,7 @@ from grt_trust.attestation.policy import ENDORSED, Policy, version_key
 from grt_trust.boot import dice, endorsement
 from grt_trust.boot.certificates import UNUSABLE, Role, has_role, is_current, is_issued_by, subject_id
 from grt_trust.boot.measured_boot import Configuration
-from grt_trust.boot.measurement import Code, Party
+from grt_trust.boot.measurement import CodeHashes, Party
 from grt_trust.boot.roots import Roots, is_development
 from grt_trust.errors import Refused
 
@@ -28,7 +28,7 @@ class Claims(NamedTuple):
     development: bool
     measurement: str
     endorsed: bool
-    mode: dice.Mode
+    mode: dice.BootMode
     configuration: Configuration
     keys: tuple[str, ...]  # the ids of all in the chain, from the leaf's to the authority's
 
@@ -59,9 +59,9 @@ def examine(chain: Sequence[x509.Certificate], role: Role, roots: Roots) -> Clai
         keys = tuple(map(subject_id, (*chain, root)))
     except (RecursionError, *UNUSABLE):
         raise Refused("a layer's measurement is missing or unreadable") from None
-    measurement = Code(party, boot.code, main.code).measurement
+    measurement = CodeHashes(party, boot.code, main.code).measurement
     endorsed = endorsement.endorses(_extension(chain[0], endorsement.OID), measurement, root)
-    mode = main.mode if boot.mode is dice.Mode.NORMAL else boot.mode
+    mode = main.mode if boot.mode is dice.BootMode.NORMAL else boot.mode
     return Claims(keys[-2], keys[-1], is_development(root), measurement, endorsed, mode, configuration, keys)
 
 
@@ -75,7 +75,7 @@ def appraise(chain: Sequence[x509.Certificate], role: Role, policy: Policy) -> C
             raise Refused(f"its {'id' if key == claims.id else 'key'} {key} is revoked; {_SEE_POLICY}")
     if measurement in policy.denied_measurements:
         raise Refused(f"its code, {measurement}, is revoked; upgrade grt there")
-    if claims.mode is not dice.Mode.NORMAL:
+    if claims.mode is not dice.BootMode.NORMAL:
         raise Refused(f"it booted in {claims.mode.name.lower()} mode; start it without GRT_TEE_DEBUG")
     if measurement not in peers.measurements:
         if ENDORSED not in peers.measurements:

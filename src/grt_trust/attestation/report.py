@@ -6,10 +6,10 @@ from grt_trust.attestation.appraisal import Claims
 from grt_trust.attestation.policy import Policy
 from grt_trust.boot.certificates import Role
 from grt_trust.errors import Malformed, Refused
-from grt_trust.signed_file import Kind, open_signed
+from grt_trust.signed_file import SignedFileKind, open_signed
 
 MAX_NONCE = 256
-REPORT = Kind(b"GRT-ATT\n", 1, "report", MAX_NONCE, Role.DEVICE_REPORTS)
+REPORT = SignedFileKind(b"GRT-ATT\n", 1, "report", MAX_NONCE, Role.DEVICE_REPORTS)
 
 
 def check_nonce(nonce: str) -> bytes:

@@ -16,7 +16,7 @@ OID = x509.ObjectIdentifier("1.3.6.1.4.1.11129.2.1.24")
 _ENUMERATED = b"\x0a"  # as the profile's own certificates encode the mode, though its text says INTEGER
 
 
-class Mode(IntEnum):
+class BootMode(IntEnum):
     UNCONFIGURED = 0
     NORMAL = 1
     DEBUG = 2
@@ -30,13 +30,13 @@ class Cdis(NamedTuple):
     sealing: bytes
 
 
-class Inputs(NamedTuple):
+class DiceInputs(NamedTuple):
     """What a layer says about the next. Without a descriptor, `config` is a value of 64 bytes."""
 
     code: bytes
     config: bytes
     authority: bytes
-    mode: Mode
+    mode: BootMode
     config_is_descriptor: bool = True
     hidden: bytes = bytes(HASH_SIZE)
     code_descriptor: bytes | None = None
@@ -58,7 +58,7 @@ class _Extension:
     mode: Annotated[asn1.TLV, asn1.Explicit(6)]
 
 
-def next_cdis(current: Cdis, inputs: Inputs) -> Cdis:
+def next_cdis(current: Cdis, inputs: DiceInputs) -> Cdis:
     lasting = inputs.authority + bytes([inputs.mode]) + inputs.hidden
     everything = inputs.code + inputs.config_hash + lasting
     return Cdis(
@@ -67,7 +67,7 @@ def next_cdis(current: Cdis, inputs: Inputs) -> Cdis:
     )
 
 
-def certify(issuer: Credential, cdis: Cdis, inputs: Inputs, critical: bool = False) -> Credential:
+def certify(issuer: Credential, cdis: Cdis, inputs: DiceInputs, critical: bool = False) -> Credential:
     """The profile marks the extension critical, but OpenSSL then refuses the chain in a handshake."""
     fields = _Extension(
         code=inputs.code,
@@ -82,16 +82,16 @@ def certify(issuer: Credential, cdis: Cdis, inputs: Inputs, critical: bool = Fal
     return issue(Role.LAYER, derive_key(cdis.attestation), issuer, [extension])
 
 
-def parse(extension: bytes) -> Inputs:
+def parse(extension: bytes) -> DiceInputs:
     """All but the hidden input. Raises ValueError."""
     fields = asn1.decode_der(_Extension, extension)
     if fields.mode.tag_bytes != _ENUMERATED:
         raise ValueError("the mode is not enumerated")
-    inputs = Inputs(
+    inputs = DiceInputs(
         fields.code,
         fields.config,
         fields.authority,
-        Mode(int.from_bytes(fields.mode.data)),
+        BootMode(int.from_bytes(fields.mode.data)),
         config_is_descriptor=fields.config_hash is not None,
         code_descriptor=fields.code_descriptor,
         authority_descriptor=fields.authority_descriptor,

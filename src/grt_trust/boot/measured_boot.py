@@ -23,9 +23,9 @@ from grt_trust.boot.certificates import (
     public_key,
     subject_id,
 )
-from grt_trust.boot.dice import Cdis, Inputs, Mode
+from grt_trust.boot.dice import BootMode, Cdis, DiceInputs
 from grt_trust.boot.keys import derive_key, derive_secret
-from grt_trust.boot.measurement import Code
+from grt_trust.boot.measurement import CodeHashes
 from grt_trust.boot.roots import own_root
 
 BOOT_CONFIG = b"grt boot layer"
@@ -48,7 +48,7 @@ class Configuration(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 @dataclass(frozen=True)
-class Booted:
+class BootResult:
     layer: Credential
     cdis: Cdis
     endorsement: bytes | None
@@ -65,7 +65,9 @@ class Booted:
         return issue(role, key, self.layer, extensions)
 
 
-def boot(folder: Path, code: Code, configure: Callable[[], Configuration], mode: Mode) -> Booted:
+def boot(
+    folder: Path, code: CodeHashes, configure: Callable[[], Configuration], mode: BootMode
+) -> BootResult:
     """`configure` is called once all files have been read, so it may confine the process."""
     root = own_root(folder)
     secret_file, certificate_file = _FILES[code.party]
@@ -76,10 +78,10 @@ def boot(folder: Path, code: Code, configure: Callable[[], Configuration], mode:
     authority = hashlib.sha512(public_key(root).public_bytes_raw()).digest() if endorsed else bytes(64)
     cdis = Cdis(secret, secret)
     for layer, config in ((code.boot, BOOT_CONFIG), (code.main, msgspec.json.encode(configure()))):
-        inputs = Inputs(layer, config, authority, mode)
+        inputs = DiceInputs(layer, config, authority, mode)
         cdis = dice.next_cdis(cdis, inputs)
         credential = dice.certify(credential, cdis, inputs)
-    return Booted(credential, cdis, endorsed)
+    return BootResult(credential, cdis, endorsed)
 
 
 def _certified(folder: Path, secret: bytes, name: str, root: x509.Certificate) -> Credential:

@@ -17,7 +17,7 @@ PACKAGES: dict[Party, tuple[str, ...]] = {
 _SUFFIXES = (".py", ".c", ".h")
 
 
-class Code(NamedTuple):
+class CodeHashes(NamedTuple):
     """SHA-512 of the boot layer, and of what that starts."""
 
     party: Party
@@ -30,10 +30,10 @@ class Code(NamedTuple):
         return hashlib.sha256(self.party.encode() + b"\0" + self.boot + self.main).hexdigest()
 
 
-def measure(party: Party, library: bytes = b"") -> Code:
+def measure(party: Party, library: bytes = b"") -> CodeHashes:
     """`library` is the machine code that the party will load, if any."""
     main = hashlib.sha512(hash_packages(PACKAGES[party]) + library).digest()
-    return Code(party, hash_packages(BOOT_PACKAGES), main)
+    return CodeHashes(party, hash_packages(BOOT_PACKAGES), main)
 
 
 def hash_packages(names: Iterable[str]) -> bytes:

@@ -16,16 +16,16 @@ from grt_trust.boot import dice
 from grt_trust.boot.certificates import Role
 from grt_trust.boot.keys import SECRET_SIZE, derive_secret
 from grt_trust.boot.measured_boot import Configuration
-from grt_trust.boot.measurement import Code
+from grt_trust.boot.measurement import CodeHashes
 from grt_trust.errors import Malformed, Refused
 from grt_trust.jobs import documents
 from grt_trust.jobs.checkpoints import Build, Resumption
 from grt_trust.jobs.documents import VERSION, Document, Hex32, Name, Signed
 from grt_trust.jobs.manifest import MAX_PARTIES, Agreement, Manifest
 from grt_trust.jobs.training_manifest import TrainingManifest
-from grt_trust.signed_file import Kind, signer_chain
+from grt_trust.signed_file import SignedFileKind, signer_chain
 
-JOB_REPORT = Kind(b"GRT-JOB\n", 1, "job attestation", 64 << 10, Role.DEVICE_REPORTS)
+JOB_REPORT = SignedFileKind(b"GRT-JOB\n", 1, "job attestation", 64 << 10, Role.DEVICE_REPORTS)
 
 _SUITE = Suite(KEM.X25519, KDF.HKDF_SHA256, AEAD.AES_256_GCM)
 
@@ -74,7 +74,7 @@ def claimed_build(attestation: bytes) -> Build:
         dice.parse(it.extensions.get_extension_for_oid(dice.OID).value.public_bytes()) for it in layers
     )
     engine = msgspec.json.decode(main.config, type=Configuration).engine
-    return Build(engine, Code("device", boot.code, main.code).measurement)
+    return Build(engine, CodeHashes("device", boot.code, main.code).measurement)
 
 
 def owed(manifest: Agreement, offer: Offer, party: str) -> list[Secret]:
@@ -92,7 +92,7 @@ def approve(offer: Offer, party: str, signer: Ed25519PrivateKey, keys: bytes) ->
     return Approval(VERSION, offer.manifest, offer.digest(), party, box, checkpoint).signed_by(signer)
 
 
-class Escrow:
+class KeyEscrow:
     """The TEE's side."""
 
     def __init__(

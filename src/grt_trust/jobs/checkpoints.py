@@ -40,7 +40,7 @@ class Resumption(Part, frozen=True):
     build: Build | None = None  # that wrote it; release 0.1 did not say
 
 
-class Heading(NamedTuple):
+class CheckpointHeader(NamedTuple):
     manifest: str
     run: str
     epoch: int  # how many are done, like the steps
@@ -58,7 +58,7 @@ class Heading(NamedTuple):
         return derive_secret(joint_key, self.encode(), b"grt checkpoint")
 
 
-def claimed_heading(start: bytes, noun: str) -> Heading:
+def claimed_header(start: bytes, noun: str) -> CheckpointHeader:
     """What a checkpoint's first bytes say, which only its key can confirm."""
     if len(start) < HEADING_SIZE or not start.startswith(MAGIC):
         raise Malformed(f"{noun} is not a checkpoint; check the file's name")
@@ -73,4 +73,4 @@ def claimed_heading(start: bytes, noun: str) -> Heading:
             build = msgspec.convert(claim, Build)
         except msgspec.ValidationError:
             raise Refused(f"{noun} was altered: it names no engine; get a fresh copy") from None
-    return Heading(manifest.hex(), run.hex(), epoch, step, build)
+    return CheckpointHeader(manifest.hex(), run.hex(), epoch, step, build)

@@ -19,7 +19,7 @@ class PartyKey(Document, frozen=True, tag="grt party"):
     key: Hex32  # Ed25519
 
 
-class Port(Part, frozen=True):
+class NamedTensor(Part, frozen=True):
     name: Printable
     dtype: Printable
     shape: tuple[int, ...]
@@ -58,8 +58,8 @@ class ModelCard(Signed, frozen=True, tag="grt model card"):
     owner: PartyKey
     salt: Hex32
     skeleton_hash: Hex32
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
+    inputs: tuple[NamedTensor, ...]
+    outputs: tuple[NamedTensor, ...]
     stages: Annotated[tuple[Stage, ...], msgspec.Meta(min_length=1, max_length=MAX_STAGES)]
     recipe: Recipe | None = None  # if it is sealed for training
 
@@ -121,7 +121,9 @@ class Manifest(Agreement, frozen=True, tag="grt manifest"):
         return [name for name in stage.outputs if party in self.receivers[name]]
 
 
-def check_stages(stages: tuple[Stage, ...], inputs: tuple[Port, ...], outputs: tuple[Port, ...]) -> None:
+def check_stages(
+    stages: tuple[Stage, ...], inputs: tuple[NamedTensor, ...], outputs: tuple[NamedTensor, ...]
+) -> None:
     taken, given = ({port.name: port for port in ports} for ports in (inputs, outputs))
     if (len(taken), len(given)) != (len(inputs), len(outputs)):
         raise Malformed("two of the model's inputs, or two of its outputs, have one name; rename one")

@@ -80,7 +80,7 @@ def seems_whole(read: Callable[[int], bytes]) -> bool:
     return False
 
 
-class Writer:
+class StreamWriter:
     def __init__(self, key: bytes, purpose: Purpose, number: int = 0) -> None:
         self._unsent = _HEADER.pack(MAGIC, VERSION, number, os.urandom(32))
         self._cipher = _cipher(key, purpose, self._unsent)
@@ -102,7 +102,7 @@ class Writer:
         return header + size + self._cipher.encrypt(nonce, data, size)
 
 
-class Reader:
+class StreamReader:
     """Gives only what it has authenticated. `noun` names the stream in a refusal, which is final."""
 
     def __init__(self, key: bytes, purpose: Purpose, noun: str) -> None:
@@ -153,12 +153,12 @@ class Reader:
 
 
 def wrap_key(key: bytes, wrapped: bytes) -> bytes:
-    writer = Writer(key, Purpose.KEY)
+    writer = StreamWriter(key, Purpose.KEY)
     return writer.write(wrapped) + writer.end()
 
 
 def unwrap_key(key: bytes, ciphertext: bytes, noun: str) -> bytes:
-    reader = Reader(key, Purpose.KEY, noun)
+    reader = StreamReader(key, Purpose.KEY, noun)
     return b"".join([*reader.feed(ciphertext), *reader.feed(b"")])
 
 

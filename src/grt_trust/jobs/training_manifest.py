@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from grt_trust.errors import Malformed, Refused
 from grt_trust.jobs.documents import Hex32, Name, Part, Printable, Signed
-from grt_trust.jobs.manifest import MAX_PARTIES, Agreement, Count, ModelCard, PartyKey, Port
+from grt_trust.jobs.manifest import MAX_PARTIES, Agreement, Count, ModelCard, NamedTensor, PartyKey
 
 MAX_EPOCHS = 100_000
 
@@ -71,7 +71,7 @@ class DataCard(Signed, frozen=True, tag="grt data card"):
     owner: PartyKey
     salt: Hex32
     examples: Count
-    fields: tuple[Port, ...]  # of one example
+    fields: tuple[NamedTensor, ...]  # of one example
     classes: Annotated[int, Meta(ge=0)]  # its labels are below this, if it has any
     stored: tuple[Storage, ...] = ()  # the other fields are stored as the model takes them
 
@@ -127,7 +127,7 @@ class TrainingManifest(Agreement, frozen=True, tag="grt training manifest"):
             raise Malformed(f"the warm-up is longer than all {self.steps:,} steps; shorten it")
 
 
-def fields_of(card: ModelCard) -> tuple[Port, ...]:
+def fields_of(card: ModelCard) -> tuple[NamedTensor, ...]:
     """Of one example, with its label or target last. Refuses a card that is not a training step's."""
     if not card.recipe:
         raise Malformed("the model is sealed for inference; have it sealed with `grt seal model --train`")
@@ -137,9 +137,9 @@ def fields_of(card: ModelCard) -> tuple[Port, ...]:
     if (
         later
         or [port.name for port in card.inputs] != [*stage.inputs, WEIGHTS, *(port.name for port in rest[2:])]
-        or rest[0] != Port(SETTINGS, "float32", (len(SETTING_NAMES),))
+        or rest[0] != NamedTensor(SETTINGS, "float32", (len(SETTING_NAMES),))
         or stage.outputs != (LOSS,)
-        or Port(LOSS, "float32", ()) not in card.outputs
+        or NamedTensor(LOSS, "float32", ()) not in card.outputs
         or len(sizes) != 1
         or min(sizes) < 1
     ):

@@ -11,7 +11,7 @@ _ADD_SEALS = 1033
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-class Seal(IntFlag):
+class FileSeal(IntFlag):
     """What can no longer be done to a file."""
 
     SEAL = 1
@@ -28,5 +28,5 @@ def memory_file(name: str, sealable: bool = False) -> int:
     return descriptor
 
 
-def seal(descriptor: int, seals: Seal) -> None:
+def seal(descriptor: int, seals: FileSeal) -> None:
     fcntl.fcntl(descriptor, _ADD_SEALS, int(seals))

@@ -8,9 +8,9 @@ from typing import BinaryIO
 import onnx
 
 from grt_models import networks
-from grt_models.builder import Builder
+from grt_models.builder import NetworkBuilder
 
-_NETWORKS: dict[str, Callable[[], Builder]] = {
+_NETWORKS: dict[str, Callable[[], NetworkBuilder]] = {
     "mnist": networks.mnist,
     "alexnet": networks.alexnet,
     "mobilenet": networks.mobilenet,
@@ -43,7 +43,7 @@ def chain(layers: int) -> onnx.ModelProto:
     return onnx.load_model_from_string(_serialized(networks.chain(layers)))
 
 
-def _serialized(network: Builder) -> bytes:
+def _serialized(network: NetworkBuilder) -> bytes:
     file = io.BytesIO()
     network.write(file)
     return file.getvalue()

@@ -21,7 +21,7 @@ _BLOCK = 1 << 20  # elements drawn at once
 _RELU_GAIN = math.sqrt(2 / (1 - 1 / math.pi))
 
 
-class Flow(NamedTuple):
+class FeatureMap(NamedTuple):
     """A tensor between layers."""
 
     name: str
@@ -34,38 +34,38 @@ class _Weight(NamedTuple):
     shape_block: Callable[[Floats], Floats]  # makes rows of it out of uniform draws from 0 to 1
 
 
-class Builder:
+class NetworkBuilder:
     def __init__(self, name: str, input_shape: Shape) -> None:
         self._name = name
         self._nodes: list[onnx.NodeProto] = []
         self._weights: list[_Weight] = []
-        self.input = self._last = Flow("input", input_shape)
+        self.input = self._last = FeatureMap("input", input_shape)
 
-    def node(self, op: str, *inputs: Flow, shape: Shape | None = None, **attributes: Any) -> Flow:
+    def node(self, op: str, *inputs: FeatureMap, shape: Shape | None = None, **attributes: Any) -> FeatureMap:
         """The result has the first input's shape, unless another is given. The last one is the output."""
         name = f"{op.lower()}{len(self._nodes)}"
         self._nodes.append(helper.make_node(op, [each.name for each in inputs], [name], name, **attributes))
-        self._last = Flow(name, shape or inputs[0].shape)
+        self._last = FeatureMap(name, shape or inputs[0].shape)
         return self._last
 
-    def uniform(self, shape: Shape, low: float, high: float) -> Flow:
+    def uniform(self, shape: Shape, low: float, high: float) -> FeatureMap:
         return self._weight(shape, lambda draws: draws * np.float32(high - low) + np.float32(low))
 
-    def filters(self, shape: Shape, gain: float) -> Flow:
+    def filters(self, shape: Shape, gain: float) -> FeatureMap:
         """Each sums to zero. Otherwise a deep network with random weights gives all inputs one answer."""
         scale = np.float32(gain * math.sqrt(12 / math.prod(shape[1:])))
         return self._weight(shape, lambda draws: (draws - draws.mean(axis=1, keepdims=True)) * scale)
 
     def conv(
         self,
-        x: Flow,
+        x: FeatureMap,
         channels: int,
         size: int,
         stride: int = 1,
         pad: int = 0,
         groups: int = 1,
         bias: bool = True,
-    ) -> Flow:
+    ) -> FeatureMap:
         weights = [self.filters((channels, x.shape[1] // groups, size, size), _RELU_GAIN)]
         if bias:
             weights.append(self.uniform((channels,), -0.05, 0.05))
@@ -73,26 +73,26 @@ class Builder:
         window = {"kernel_shape": [size] * 2, "strides": [stride] * 2, "pads": [pad] * 4}
         return self.node("Conv", x, *weights, shape=shape, group=groups, **window)
 
-    def batch_norm(self, x: Flow) -> Flow:
+    def batch_norm(self, x: FeatureMap) -> FeatureMap:
         ranges = ((0.9, 1.1), (-0.05, 0.05), (-0.05, 0.05), (0.9, 1.1))  # scale, bias, mean, variance
         return self.node("BatchNormalization", x, *(self.uniform(x.shape[1:2], *each) for each in ranges))
 
-    def relu(self, x: Flow) -> Flow:
+    def relu(self, x: FeatureMap) -> FeatureMap:
         return self.node("Relu", x)
 
-    def max_pool(self, x: Flow, size: int, stride: int, ceil: bool = False) -> Flow:
+    def max_pool(self, x: FeatureMap, size: int, stride: int, ceil: bool = False) -> FeatureMap:
         rounded = math.ceil if ceil else math.floor
         shape = (*x.shape[:2], *(rounded((length - size) / stride) + 1 for length in x.shape[2:]))
         window = {"kernel_shape": [size] * 2, "strides": [stride] * 2}
         return self.node("MaxPool", x, shape=shape, ceil_mode=int(ceil), **window)
 
-    def global_pool(self, x: Flow) -> Flow:
+    def global_pool(self, x: FeatureMap) -> FeatureMap:
         return self.node("GlobalAveragePool", x, shape=(*x.shape[:2], 1, 1))
 
-    def flatten(self, x: Flow) -> Flow:
+    def flatten(self, x: FeatureMap) -> FeatureMap:
         return self.node("Flatten", x, shape=(x.shape[0], math.prod(x.shape[1:])))
 
-    def dense(self, x: Flow, width: int, gain: float = _RELU_GAIN) -> Flow:
+    def dense(self, x: FeatureMap, width: int, gain: float = _RELU_GAIN) -> FeatureMap:
         weights = self.filters((width, x.shape[1]), gain), self.uniform((width,), -0.05 * gain, 0.05 * gain)
         return self.node("Gemm", x, *weights, shape=(x.shape[0], width), transB=1)
 
@@ -121,9 +121,9 @@ class Builder:
             for block in _blocks(weight, generator):
                 file.write(block.astype("<f4", copy=False).data)
 
-    def _weight(self, shape: Shape, shape_block: Callable[[Floats], Floats]) -> Flow:
+    def _weight(self, shape: Shape, shape_block: Callable[[Floats], Floats]) -> FeatureMap:
         self._weights.append(_Weight(f"weight{len(self._weights)}", shape, shape_block))
-        return Flow(self._weights[-1].name, shape)
+        return FeatureMap(self._weights[-1].name, shape)
 
 
 def _blocks(weight: _Weight, generator: np.random.Generator) -> Iterator[Floats]:

@@ -8,13 +8,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from gpuspec.faults import Code, Fault
+from gpuspec.faults import ExceptionCode, Fault
 from gpuspec.shaders import ITEM_SIZES, MAX_RANK, Convolution, MatrixProduct, Reduction, Shader, Window
 
 Kernel = Callable[[], None]
 
 
-class Unavailable(Exception):
+class EngineUnavailable(Exception):
     """The engine cannot start on this machine."""
 
 
@@ -22,7 +22,7 @@ class EngineFailure(Exception):
     """The hardware behind the engine has failed. Unlike a `Fault`, it is nothing that a driver could mend."""
 
 
-class Buffer(NamedTuple):
+class JobBuffer(NamedTuple):
     """Without an address in secure memory, `data` is read at every run, and written before that returns."""
 
     data: memoryview
@@ -38,7 +38,7 @@ class Engine(ABC):
         return []
 
     @abstractmethod
-    def prepare(self, shader: Shader, buffers: Sequence[Buffer]) -> Kernel:
+    def prepare(self, shader: Shader, buffers: Sequence[JobBuffer]) -> Kernel:
         """Does all that need not be repeated. The kernel may run any number of times, until `scrub`."""
 
     def join(self, kernels: Sequence[Kernel]) -> Kernel:
@@ -62,16 +62,16 @@ def check_views(shader: Shader, buffers: Sequence[memoryview]) -> None:
     for view in (*shader.operands, *shader.inputs, shader.output):
         shaped = len(view.shape) == len(view.strides) <= 2 * MAX_RANK and min(view.shape, default=0) >= 0
         if not shaped or view.dtype not in ITEM_SIZES:
-            raise Fault(Code.BAD_OPERAND)
+            raise Fault(ExceptionCode.BAD_OPERAND)
         if 0 in view.shape:
             continue
         if not 0 <= view.buffer < len(buffers):
-            raise Fault(Code.BAD_OPERAND)
+            raise Fault(ExceptionCode.BAD_OPERAND)
         reach = [(size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)]
         first = view.offset + sum(step for step in reach if step < 0)
         last = view.offset + sum(step for step in reach if step > 0)
         if first < 0 or (last + 1) * ITEM_SIZES[view.dtype] > len(buffers[view.buffer]):
-            raise Fault(Code.ADDRESS_RANGE)
+            raise Fault(ExceptionCode.ADDRESS_RANGE)
 
 
 def operations(shader: Shader) -> int:

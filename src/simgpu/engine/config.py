@@ -10,7 +10,7 @@ Name = Literal["cpu", "numpy", "cuda"]
 NAMES: tuple[Name, ...] = get_args(Name)
 
 
-class Choice(msgspec.Struct, frozen=True):
+class EngineConfig(msgspec.Struct, frozen=True):
     name: Name
     library: bytes = b""  # the path of the cpu engine's machine code
     threads: int = 1

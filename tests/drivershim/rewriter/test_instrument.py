@@ -9,7 +9,7 @@ from drivershim.rewriter import LINUX
 from drivershim.rewriter.names_file import read_names
 from drivershim.symbols.bridge import Bridge
 from gpustack.kernel.local import LocalMemory
-from gpustack.kernel.machine import Kernel
+from gpustack.kernel.machine import MiniKernel
 from gpustack.kernel.sources import kernel_sources
 from gpustack.toolchain import build_library
 from grt.debug.instrument import instrument, write_sources
@@ -111,7 +111,7 @@ def run(rewritten, function, script, properties=None):
     registers = ScriptedRegisters(script)
     port, memory = DeferringPort(registers), LocalMemory(PhysicalMemory(1 << 20, lambda *_: None))
     library = build_library(kernel_sources() | rewritten.sources)
-    with Kernel(
+    with MiniKernel(
         library, properties or {}, BehindPort(port), memory, print, Bridge(rewritten.sites, port).extensions
     ) as kernel:
         result = kernel.call(function)

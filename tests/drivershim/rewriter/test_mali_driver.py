@@ -9,12 +9,12 @@ import pytest
 
 from drivershim.rewriter import rewrite
 from drivershim.symbols.bridge import Bridge
-from drivershim.symbols.rewritten import Rewritten
+from drivershim.symbols.rewritten import RewrittenDriver
 from gpuspec.registers import Reg
 from gpuspec.skus import SKUS
 from gpustack.driver.sources import device_tree, driver_files, native_library
 from gpustack.kernel.local import LocalMemory
-from gpustack.kernel.machine import Kernel
+from gpustack.kernel.machine import MiniKernel
 from gpustack.kernel.sources import INCLUDE_FOLDER, kernel_sources
 from gpustack.runtime import Runtime
 from gpustack.toolchain import build_library, preprocess
@@ -46,7 +46,7 @@ def run(rewritten, sku, port_type, seed):
         library, registers = build_library(kernel_sources() | rewritten.sources), BehindPort(port)
         extensions = Bridge(rewritten.sites, port).extensions
     program = tiny_program(sku, JOBS)
-    with Kernel(library, device_tree(sku), registers, memory, log.append, extensions) as kernel:
+    with MiniKernel(library, device_tree(sku), registers, memory, log.append, extensions) as kernel:
         runtime = Runtime(kernel, memory, program)
         runtime.set_up()
         memory.write(runtime.address(program.weights[0].place), floats([2.0] * TINY_LENGTH))
@@ -94,7 +94,7 @@ def test_the_result_names_no_folder_and_ignores_the_order_of_units(units, rewrit
     stored = msgspec.msgpack.encode(rewritten)
     assert bytes(INCLUDE_FOLDER) not in stored
     assert bytes(driver_files()[0].parent) not in stored
-    assert msgspec.msgpack.decode(stored, type=Rewritten) == rewritten
+    assert msgspec.msgpack.decode(stored, type=RewrittenDriver) == rewritten
     assert rewrite({Path(name).name: units[name] for name in reversed(units)}) == rewritten
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from gpuspec.registers import WINDOW_SIZE, register_name
 from gpuspec.skus import SKUS
 from gpustack.runtime import Runtime
-from grt.debug.register_trace import MAX_TRACE_SIZE, Access, parse_trace
+from grt.debug.register_trace import MAX_TRACE_SIZE, TracedAccess, parse_trace
 from grt.debug.trace_check import Skip, check, sku_of
 from grt.errors import InputError
 from support.stack import native_stack, tiny_program
@@ -195,7 +195,7 @@ def test_any_accesses_survive_the_file_and_the_check(rows):
     rows = [(False, 0, G71.gpu_id), (True, OFFSETS["GPU_COMMAND"], 1), *rows]
     text = "".join(f"0,{'RW'[write]},{offset:x},{value:#x}\n" for write, offset, value in rows)
     accesses = parse_trace(text.encode())
-    assert accesses == [Access(line, *row) for line, row in enumerate(rows, 1)]
+    assert accesses == [TracedAccess(line, *row) for line, row in enumerate(rows, 1)]
     verdict = check(accesses, G71)
     assert verdict.compared + verdict.skipped.total() == sum(not write for write, _, _ in rows)
 

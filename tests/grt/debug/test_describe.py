@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 import grt_models
 from gpuspec import jobs
-from gpuspec.faults import Access
+from gpuspec.faults import AccessType
 from gpuspec.registers import SpaceReg, space_base
 from gpuspec.skus import SKUS
 from grt.debug import describe, memory_image
-from grt.debug.memory_contents import Contents, job_lines, table_lines
+from grt.debug.memory_contents import MemoryContents, job_lines, table_lines
 from grt.errors import InputError
 from grt.home.folder import Home
 from grt_trust.errors import Malformed
@@ -50,7 +50,7 @@ def flipped(recording, address):
 
 
 def physical(recording, virtual):
-    (space,) = Contents(recording).page_tables()
+    (space,) = MemoryContents(recording).page_tables()
     (found,) = (each for each in space["ranges"] if 0 <= virtual - each["virtual"] < each["size"])
     return found["physical"] + virtual - found["virtual"]
 
@@ -58,13 +58,13 @@ def physical(recording, virtual):
 @pytest.mark.parametrize(("sku", "form"), [("g71-mp8", "aarch64"), ("t860-mp4", "legacy")])
 def test_jobs_and_tables_are_those_that_the_gpu_sees(sku, form):
     recording = recorded(sku, chain=0).result
-    contents, gpu = Contents(recording), TracedGpu(sku)
+    contents, gpu = MemoryContents(recording), TracedGpu(sku)
     Replayer(gpu, recording).set_up()
     mmu = gpu._slots[0]._spaces[0]
     (space,) = contents.page_tables()
     assert space["format"] == form
     for each in space["ranges"]:
-        access = {"rw-": Access.WRITE, "r-x": Access.EXECUTE}[each["permissions"]]
+        access = {"rw-": AccessType.WRITE, "r-x": AccessType.EXECUTE}[each["permissions"]]
         assert mmu.translate(each["virtual"], each["size"], access) == [(each["physical"], each["size"])]
 
     null, *computing = contents.jobs
@@ -72,7 +72,7 @@ def test_jobs_and_tables_are_those_that_the_gpu_sees(sku, form):
     assert not any(job.problem for job in contents.jobs)
     for job in computing:
         assert (job.type, job.groups) == ("COMPUTE", SKUS[sku].cores)
-        assert mmu.read(job.shader["address"], 3, Access.EXECUTE) == b"SHD"
+        assert mmu.read(job.shader["address"], 3, AccessType.EXECUTE) == b"SHD"
     assert computing[-2].next_job == computing[-1].address
     assert {"input 0", "output 0"} <= {each["tensor"] for job in computing for each in job.buffers}
 
@@ -92,7 +92,7 @@ def test_functions_account_for_every_access_alike_in_all_modes():
 
 def test_a_difference_in_memory_is_named():
     recording = recorded().result
-    job, (space,) = Contents(recording).jobs[-1], Contents(recording).page_tables()
+    job, (space,) = MemoryContents(recording).jobs[-1], MemoryContents(recording).page_tables()
     last = f"job {recording.jobs - 1} in layer"
     for address, what in {
         physical(recording, job.address) + 0x12: f"byte 0x12 of the descriptor of {last}",
@@ -115,14 +115,14 @@ def test_a_difference_in_registers_names_the_function():
 
 def test_loops_in_chains_and_tables_end():
     recording = recorded().result
-    job, (space,) = Contents(recording).jobs[-1], Contents(recording).page_tables()
+    job, (space,) = MemoryContents(recording).jobs[-1], MemoryContents(recording).page_tables()
     loop = WriteMemory(physical(recording, job.address) + 0x18, jobs.POINTER.pack(job.address))
-    assert Contents(after_set_up(recording, loop)).jobs[-1].problem == "the chain loops back to it"
+    assert MemoryContents(after_set_up(recording, loop)).jobs[-1].problem == "the chain loops back to it"
     everywhere = WriteMemory(space["root"], jobs.POINTER.pack(space["root"] | 0x403) * 512)
-    assert Contents(after_set_up(recording, everywhere)).page_tables()[0]["tables"] == 1
+    assert MemoryContents(after_set_up(recording, everywhere)).page_tables()[0]["tables"] == 1
     base = space_base(0)
     off = after_set_up(recording, Write(base + SpaceReg.TRANSCFG_LO, 1), Write(base + SpaceReg.COMMAND, 1))
-    assert Contents(off).jobs[-1].problem == "its address space has no page tables"
+    assert MemoryContents(off).jobs[-1].problem == "its address space has no page tables"
 
 
 def test_the_absurd_is_refused():
@@ -133,7 +133,7 @@ def test_the_absurd_is_refused():
         list(describe.listing(after_set_up(recording, Write(0, deep))))
     scattered = (WriteMemory(page << 12, b"x") for page in range(memory_image.MAX_PAGES))
     with pytest.raises(InputError, match="pages"), describe.refusing_the_absurd():
-        Contents(after_set_up(recording, *scattered))
+        MemoryContents(after_set_up(recording, *scattered))
 
 
 def test_a_malformed_recording_is_described_in_printable_text():
@@ -144,7 +144,7 @@ def test_a_malformed_recording_is_described_in_printable_text():
             recording = parse_verified(altered(body, rng, 4))
         except Malformed:
             continue
-        contents = Contents(recording)
+        contents = MemoryContents(recording)
         lines = [
             *describe.listing(recording),
             *job_lines(contents.jobs),
@@ -165,4 +165,4 @@ def test_a_recording_of_the_first_release_is_described(tmp_path):
     recording = describe.read_recording(home, kept / "recording").recording
     assert not describe.accesses_by_function(recording)
     assert "     0  read GPU_ID, expect 0x60a00002" in describe.listing(recording)
-    assert [job.problem for job in Contents(recording).jobs] == [None] * recording.jobs
+    assert [job.problem for job in MemoryContents(recording).jobs] == [None] * recording.jobs

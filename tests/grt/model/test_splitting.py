@@ -7,7 +7,7 @@ from onnx.helper import make_node
 
 from gpustack import skeleton
 from grt.errors import InputError
-from grt.model import Model, NeedsPins, Port
+from grt.model import Model, NeedsPins, ValueInfo
 from support.networks import assert_matches_oracle, graph_model, run_on_engine, small_network
 
 X = {"x": np.arange(36, dtype=np.float32).reshape(1, 4, 3, 3)}
@@ -27,8 +27,8 @@ def reshaper():
 
 def test_dynamic_dimensions_are_read_in_every_spelling():
     assert adder(["n", -1, "?", None, 0], None).inputs == (
-        Port("a", "float32", ("n", None, None, None, 0)),
-        Port("b", "float32", None),
+        ValueInfo("a", "float32", ("n", None, None, None, 0)),
+        ValueInfo("b", "float32", None),
     )
 
 

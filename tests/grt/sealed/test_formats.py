@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from grt_trust.errors import Malformed, Refused
 from grt_trust.jobs import documents
-from grt_trust.jobs.manifest import ModelCard, PartyKey, Port, Stage, check_stages
-from grt_trust.jobs.sealed_streams import FRAME_SIZE, Purpose, Reader, Writer
+from grt_trust.jobs.manifest import ModelCard, NamedTensor, PartyKey, Stage, check_stages
+from grt_trust.jobs.sealed_streams import FRAME_SIZE, Purpose, StreamReader, StreamWriter
 
 KEY = bytes(32)
 seeded = settings(derandomize=True, deadline=None, max_examples=200)
@@ -17,12 +17,12 @@ pieces = st.lists(st.binary(min_size=1, max_size=20), max_size=4)
 
 
 def sealed(parts):
-    writer = Writer(KEY, Purpose.INPUTS, 3)
+    writer = StreamWriter(KEY, Purpose.INPUTS, 3)
     return b"".join(map(writer.write, parts)) + writer.end(b"note")
 
 
 def read(data, step=1 << 30, purpose=Purpose.INPUTS):
-    reader = Reader(KEY, purpose, "it")
+    reader = StreamReader(KEY, purpose, "it")
     parts = [part for at in range(0, len(data), step) for part in reader.feed(data[at : at + step])]
     return parts + reader.feed(b""), reader.number, reader.note
 
@@ -81,7 +81,7 @@ def test_a_bad_document_is_refused_with_its_cause(change, cause):
 
 
 def test_a_card_has_no_name_twice_no_float_that_ends_a_stage_and_nothing_from_a_later_release():
-    x, y = Port("x", "float32", (1,)), Port("y", "float32", (1,))
+    x, y = NamedTensor("x", "float32", (1,)), NamedTensor("y", "float32", (1,))
     with pytest.raises(Malformed, match="have one name"):
         check_stages((Stage(("x",), ("y",), {"y": "x"}),), (x, x), (y, y))
     with pytest.raises(Malformed, match="a bool or an integer"):

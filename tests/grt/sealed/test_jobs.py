@@ -17,7 +17,7 @@ from client_tee.protocol.commands import BusAccess, BusValue, Done
 from grt.home.folder import Home
 from grt.recordings.recording import RecordOptions
 from grt.sealed import Job, Party, SealedModel, describe
-from grt.sealed.manifests import parsed
+from grt.sealed.manifests import parse_manifest
 from grt.tee import keepalive
 from grt.tee.client import Tee
 from grt_trust.jobs import documents
@@ -168,7 +168,7 @@ def test_a_recorder_that_only_the_host_trusts_is_refused(world):
     trust(rogue.folder, world.maker.folder)
     with (
         grt.recordings.provider.Recorder(rogue) as recorder,
-        grt.recordings.provider.Device(host, recorder.url()) as device,
+        grt.recordings.provider.RecordingProvider(host, recorder.url()) as device,
     ):
         recording = device.record(world.model.skeleton, RecordOptions())
     manifest = world.manifest(recording, home=host)
@@ -388,14 +388,14 @@ def test_a_misspelt_party_or_state_is_named(world):
 
 def test_a_kept_tee_serves_each_borrower_until_the_job_is_ended(world):
     manifest, host = world.manifest(), Device(world.folder)
-    name, host.home = parsed(manifest).digest(), world.host.folder
+    name, host.home = parse_manifest(manifest).digest(), world.host.folder
     challenges = [party.challenge(manifest) for party in world.parties]
     with Job.attest(manifest, world.recording, challenges, home=world.host, detached=True) as job:
         for party in world.parties:
             job.add(party.approve(manifest, job.attestation, world.recording))
         keepalive.keep(world.host, name, job.tee)
     for _ in range(2):
-        borrowed = keepalive.Borrowed(world.host, name)
+        borrowed = keepalive.AttachedTee(world.host, name)
         assert opened(
             world.bob, manifest, world.run(Job(manifest, borrowed), world.requests(manifest))["bob"]
         )

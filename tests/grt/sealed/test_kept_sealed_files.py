@@ -23,7 +23,7 @@ from grt.home.folder import Home
 from grt.sealed import Party, SealedModel
 from grt_trust.jobs import documents
 from grt_trust.jobs.approval import Approval, read_manifest
-from grt_trust.jobs.sealed_streams import Purpose, Reader
+from grt_trust.jobs.sealed_streams import Purpose, StreamReader
 from support.sealed import WEIGHT, opened
 
 KEPT = Path(__file__).with_name("release_0_1")
@@ -45,10 +45,10 @@ def test_a_party_a_model_a_manifest_a_request_and_results_still_open(tmp_path):
     model = SealedModel(KEPT / "model.sealed")
     assert model.card == job.model and len(skeleton.decode(model.skeleton).outputs) == 4
     with model.weights() as file:
-        assert Reader(owner._model_key(job.model), Purpose.WEIGHTS, "it").feed(file.read()) == [
+        assert StreamReader(owner._model_key(job.model), Purpose.WEIGHTS, "it").feed(file.read()) == [
             WEIGHT.tobytes()
         ]
-    assert Reader(alice._job_key(job), Purpose.INPUTS, "it").feed(kept("request.sealed")) == RECORDS
+    assert StreamReader(alice._job_key(job), Purpose.INPUTS, "it").feed(kept("request.sealed")) == RECORDS
     assert documents.decode(kept("alice.approval"), Approval).is_signed_by(job.parties["alice"])
     results = opened(alice, kept("job.json"), kept("results.sealed"), number=1)
     assert [record["total"].tolist() for record in results] == [[11] * 4, [23] * 4]

@@ -18,7 +18,7 @@ from grt.model import Model
 from grt.sealed.plaintext import stages_of
 from grt.sealed.prompts import Tokeniser, chunks, prompt_records
 from grt_models import language
-from grt_trust.jobs.manifest import Port
+from grt_trust.jobs.manifest import NamedTensor
 from support.commands import wait_until
 from support.networks import compiled
 from support.paths import ROOT
@@ -66,7 +66,7 @@ def test_the_answer_ends_with_the_budget_or_the_context(checkpoint):
     ],
 )
 def test_what_is_not_built_is_refused_by_name(tmp_path, change, cause):
-    with pytest.raises(language.Unsupported, match=cause):
+    with pytest.raises(language.UnsupportedModel, match=cause):
         language.build(tiny_checkpoint(tmp_path / "model", "llama", **change))
 
 
@@ -103,7 +103,7 @@ def test_a_model_that_only_poses_as_a_language_model_is_refused(tmp_path, monkey
     monkeypatch.setattr("grt.sealed.prompts.parsed", lambda manifest: manifest)
     for shape in ((), (0,), (1 << 40,)):
         shapes = {"tokens": shape, "count": (1,), "budget": (1,), "key.0": (1, 9, 1)}
-        card = SimpleNamespace(inputs=[Port(name, "int64", each) for name, each in shapes.items()])
+        card = SimpleNamespace(inputs=[NamedTensor(name, "int64", each) for name, each in shapes.items()])
         with pytest.raises(grt.InputError, match="not a language model"):
             prompt_records(SimpleNamespace(model=card), [1], 1)
 
@@ -111,7 +111,7 @@ def test_a_model_that_only_poses_as_a_language_model_is_refused(tmp_path, monkey
 def test_weights_above_the_limit_are_refused(tmp_path, monkeypatch):
     folder = tiny_checkpoint(tmp_path / "model", "llama")
     monkeypatch.setattr("grt_models.language.checkpoint.MAX_SIZE", 1000)
-    with pytest.raises(language.Unsupported, match="use a smaller model"):
+    with pytest.raises(language.UnsupportedModel, match="use a smaller model"):
         language.build(folder)
 
 

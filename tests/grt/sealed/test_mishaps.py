@@ -13,11 +13,11 @@ from onnx import helper
 
 import grt
 from grt.cli import job_run
-from grt.cli.output import Progress
+from grt.cli.output import ProgressDisplay
 from grt.files import draft_file
 from grt.sealed import Job, Party, RequestRefused, describe, new_manifest
 from grt.sealed.disk_space import results_size
-from grt.sealed.manifests import parsed
+from grt.sealed.manifests import parse_manifest
 from grt.sealed.prompts import prompt_records
 from grt_models import language
 from support.commands import GRT, Device
@@ -86,7 +86,9 @@ def test_results_with_no_room_spend_neither_the_approvals_nor_the_request(world,
         host.run(*run, "-o", "bob=his")
     his = (host.folder / "his").read_bytes()
     assert len(opened(world.bob, manifest, his, number=1)) == 200
-    assert len(his) == results_size(parsed(manifest), "bob", {"bob": (host.folder / "bob").stat().st_size})
+    assert len(his) == results_size(
+        parse_manifest(manifest), "bob", {"bob": (host.folder / "bob").stat().st_size}
+    )
 
 
 def test_a_reader_that_leaves_costs_neither_the_job_nor_the_other_receivers_results(world, host):
@@ -109,7 +111,7 @@ def test_progress_is_silent_from_the_first_streamed_result_on(tmp_path, monkeypa
         capfd.readouterr()
         yield {"user": b"another"}
 
-    with draft_file(tmp_path / "results") as draft, Progress() as progress:
+    with draft_file(tmp_path / "results") as draft, ProgressDisplay() as progress:
         assert job_run._deliver(steps(), {"user": draft}, progress, streaming=True) == 2
     assert capfd.readouterr().err == ""
 

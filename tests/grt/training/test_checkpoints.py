@@ -11,11 +11,11 @@ import pytest
 
 import grt
 from grt.sealed import BuildChanged, Job, Party, describe_tee
-from grt.sealed.manifests import parsed
+from grt.sealed.manifests import parse_manifest
 from grt.sealed.training_host import resumption
 from grt_trust.jobs import documents
 from grt_trust.jobs.approval import Approval, Secret, claimed_build
-from grt_trust.jobs.checkpoints import HEADING_SIZE, Build, claimed_heading
+from grt_trust.jobs.checkpoints import HEADING_SIZE, Build, claimed_header
 from support.commands import Device
 from support.training import hash_of, opened
 
@@ -27,7 +27,7 @@ def test_resuming_twice_changes_no_bit_and_reuses_no_key(venture, plain, checkpo
     checkpoint.unlink()
     venture.train(manifest, checkpoint, until=7)
     assert [each.step for each in venture.train(manifest, checkpoint, True, until=5)[0]] == [5, 6, 7, 8, 9]
-    first, second = (claimed_heading(data, "it") for data in (straight, checkpoint.read_bytes()))
+    first, second = (claimed_header(data, "it") for data in (straight, checkpoint.read_bytes()))
     assert first[2:] == second[2:] == (1, 8, claimed_build(venture.attest(manifest).attestation))
     assert first.run != second.run
     assert sum(a == b for a, b in zip(straight, checkpoint.read_bytes(), strict=True)) < 150
@@ -85,7 +85,9 @@ def test_the_tee_takes_no_checkpoint_but_the_approved_one(venture, rewound, chec
     monkeypatch.setattr("grt.sealed.job.Job._require_ready", lambda *_: None)
     with pytest.raises(grt.TrustError, match="checkpoint cannot be opened"):
         venture.train(manifest, earlier, True, job=venture.approved(manifest, checkpoint))
-    lie = msgspec.structs.replace(resumption(parsed(manifest), earlier), checkpoint=hash_of(checkpoint))
+    lie = msgspec.structs.replace(
+        resumption(parse_manifest(manifest), earlier), checkpoint=hash_of(checkpoint)
+    )
     monkeypatch.setattr("grt.sealed.job.resumption", lambda *_: lie)
     with pytest.raises(grt.TrustError, match="not the one that the parties approved"):
         venture.train(manifest, earlier, True, job=venture.approved(manifest, checkpoint))
@@ -100,9 +102,9 @@ def test_a_checkpoint_is_bound_to_its_manifest_and_step_even_if_approved(venture
         earlier.write_bytes(cut)
         with pytest.raises(grt.TrustError, match="altered or cut short"):
             venture.attest(manifest, earlier)
-    heading, rest = claimed_heading(data, "it"), data[HEADING_SIZE:]
+    heading, rest = claimed_header(data, "it"), data[HEADING_SIZE:]
     for job, forged in (
-        (other, heading._replace(manifest=parsed(other).digest()).encode() + rest),
+        (other, heading._replace(manifest=parse_manifest(other).digest()).encode() + rest),
         (manifest, heading._replace(epoch=1, step=8).encode() + rest),
         (manifest, data[:-1] + bytes([data[-1] ^ 1])),
     ):
@@ -143,7 +145,7 @@ def test_resuming_on_another_engine_is_said_before_anyone_approves(world, checkp
 
 def test_a_host_cannot_misstate_or_hide_the_build_of_a_checkpoint(venture, rewound):
     manifest, earlier = rewound
-    heading, rest = claimed_heading(data := earlier.read_bytes(), "it"), data[HEADING_SIZE:]
+    heading, rest = claimed_header(data := earlier.read_bytes(), "it"), data[HEADING_SIZE:]
     for build, words in (
         (Build(heading.build.engine, "0" * 64), "THE BUILD CHANGES"),
         (None, "does not name"),
@@ -188,7 +190,7 @@ def test_a_tee_that_dies_while_saving_leaves_the_last_checkpoint(world, checkpoi
         with pytest.raises(grt.GpuError):
             world.train(manifest, checkpoint, job=job)
     assert list(checkpoint.parent.iterdir()) == [checkpoint]
-    assert claimed_heading(checkpoint.read_bytes(), "it").step == 4
+    assert claimed_header(checkpoint.read_bytes(), "it").step == 4
 
 
 def test_the_commands_resume_a_job(world, plain, tmp_path):

@@ -9,9 +9,9 @@ import pytest
 import grt
 from client_tee.protocol import commands
 from client_tee.protocol.commands import Done, Step, Stepped
-from client_tee.protocol.shuffle import Order
+from client_tee.protocol.shuffle import Shuffle
 from grt.sealed import SealedData, describe, new_manifest
-from grt.sealed.manifests import parsed
+from grt.sealed.manifests import parse_manifest
 from grt.sealed.results import open_trained
 from grt.training import Plan
 from support.networks import oracle
@@ -60,7 +60,9 @@ def test_a_receiver_who_is_not_in_the_manifest_gets_nothing(venture, checkpoint)
             opened(party, manifest, files["bob"])
     for party in (venture.alice, venture.carol):  # nor do their keys open it
         with pytest.raises(grt.TrustError, match="cannot be opened"):
-            open_trained(parsed(manifest), party._job_key(parsed(manifest)), io.BytesIO(files["bob"]))
+            open_trained(
+                parse_manifest(manifest), party._job_key(parse_manifest(manifest)), io.BytesIO(files["bob"])
+            )
     with pytest.raises(grt.InputError, match="'dave' is no party"):
         venture.manifest(receivers=["dave"])
 
@@ -132,8 +134,8 @@ def drive(venture, manifest, forge):
 
 
 def order_of(manifest):
-    job = parsed(manifest)
-    return Order([card.examples for card in job.data], job.batch, job.plan.seed)
+    job = parse_manifest(manifest)
+    return Shuffle([card.examples for card in job.data], job.batch, job.plan.seed)
 
 
 FORGERIES = {

@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 import grt
 import grt.tee.client
-from client_tee.protocol.shuffle import Order
+from client_tee.protocol.shuffle import Shuffle
 from grt.bench.parties import approved
 from grt.home.folder import Home
 from grt.sealed import Party, SealedData, SealedModel
@@ -56,8 +56,13 @@ def test_its_checkpoint_resumes_to_the_model_that_it_gave_then(tmp_path):
 
 
 def test_the_order_stays():
-    assert Order([9, 11, 6], 4, 0).examples(7) == [(1, 2), (2, 3), (0, 1), (0, 2)]
-    assert [position for _, position in Order([50000], 4, 3).examples(12345)] == [21844, 19062, 22173, 47172]
+    assert Shuffle([9, 11, 6], 4, 0).examples(7) == [(1, 2), (2, 3), (0, 1), (0, 2)]
+    assert [position for _, position in Shuffle([50000], 4, 3).examples(12345)] == [
+        21844,
+        19062,
+        22173,
+        47172,
+    ]
 
 
 def derive(secret, salt, info):

@@ -12,10 +12,10 @@ from onnx import helper, numpy_helper
 
 import grt
 import grt_models
-from client_tee.protocol.shuffle import Order
+from client_tee.protocol.shuffle import Shuffle
 from grt.training import Plan, TrainingStep
 from grt.training.datasets import load_examples
-from grt_trust.jobs.manifest import Port
+from grt_trust.jobs.manifest import NamedTensor
 from support.networks import oracle
 from support.training import (
     assert_gradients,
@@ -211,19 +211,19 @@ def test_schedules():
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.integers(1, 90), min_size=1, max_size=4), st.integers(1, 20), st.integers(0, 2**53 - 1))
 def test_an_epoch_takes_no_example_twice_and_leaves_out_less_than_a_batch(sizes, batch, seed):
-    order = Order(sizes, batch := min(batch, sum(sizes)), seed)
+    order = Shuffle(sizes, batch := min(batch, sum(sizes)), seed)
     taken = [each for step in range(order.epoch_steps) for each in order.examples(order.epoch_steps + step)]
     assert sum(sizes) - batch < len(taken) == len(set(taken))
     assert all(0 <= position < sizes[number] for number, position in taken)
 
 
 def test_batches_mix_the_parties_and_epochs_differ_even_for_billions():
-    order = Order([2**32 - 1] * 3, 3000, 0)
+    order = Shuffle([2**32 - 1] * 3, 3000, 0)
     assert all(900 < count < 1100 for count in Counter(number for number, _ in order.examples(5)).values())
     assert set(order.examples(0)).isdisjoint(order.examples(order.epoch_steps))
 
 
-FIELDS = (Port("input", "float32", (3, 32, 32)), Port("labels", "int64", ()))
+FIELDS = (NamedTensor("input", "float32", (3, 32, 32)), NamedTensor("labels", "int64", ()))
 X, Y = np.zeros((2, 3, 32, 32)), np.array([0, 9])
 
 

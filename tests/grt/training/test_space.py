@@ -9,8 +9,8 @@ import pytest
 
 import grt
 from grt.sealed import disk_space
-from grt.sealed.manifests import parsed
-from grt_trust.jobs.checkpoints import claimed_heading
+from grt.sealed.manifests import parse_manifest
+from grt_trust.jobs.checkpoints import claimed_header
 from support.commands import GRT, Device
 from support.disks import on_small_disk, with_file_limit
 from support.sealed import waiting
@@ -94,14 +94,14 @@ def test_a_checkpoint_that_cannot_be_stored_is_skipped(venture, plain, tmp_path)
             folder.rename(tmp_path / "away")
         elif progress.step == 13:
             (tmp_path / "away").rename(folder)
-            assert claimed_heading((folder / "it").read_bytes(), "it").step == 4
+            assert claimed_header((folder / "it").read_bytes(), "it").step == 4
     assert saved == [4, 16] and [path.name for path in folder.iterdir()] == ["it"]
     assert ["step 8: cannot write" in warnings[0], "step 12: cannot write" in warnings[1]] == [True, True]
     assert opened(venture.bob, manifest, result.getvalue()).model == plain[1]
 
 
 def test_what_is_reserved_is_what_is_written(venture, checkpoint):
-    job = parsed(manifest := venture.manifest())
+    job = parse_manifest(manifest := venture.manifest())
     _, files = venture.train(manifest, checkpoint)
     assert disk_space.checkpoint_size(job) == checkpoint.stat().st_size
     assert disk_space.trained_size(job, venture.model) == len(files["bob"])

@@ -21,7 +21,7 @@ from gpustack.compiler.ir import (
     constant,
     dense_strides,
 )
-from gpustack.compiler.operators.sliding_window import Axis
+from gpustack.compiler.operators.sliding_window import SlidingAxis
 from gpustack.compiler.views import select
 
 
@@ -34,15 +34,15 @@ class Phases(NamedTuple):
     first_taps: range
     period: int  # between the taps of one phase
     positions: range  # those that the pads do not remove from every phase
-    window: Axis  # of the convolution that gives those positions, with each phase's taps backward
+    window: SlidingAxis  # of the convolution that gives those positions, with each phase's taps backward
 
 
-def phase_sets(axes: Sequence[Axis], kept: Sequence[range]) -> Iterator[tuple[Phases, ...]]:
+def phase_sets(axes: Sequence[SlidingAxis], kept: Sequence[range]) -> Iterator[tuple[Phases, ...]]:
     """Each set can be computed at once. `kept` is the part of the full result that is wanted."""
     return itertools.product(*map(_phases, axes, kept))
 
 
-def _phases(axis: Axis, kept: range) -> Iterator[Phases]:
+def _phases(axis: SlidingAxis, kept: range) -> Iterator[Phases]:
     common = math.gcd(axis.stride, axis.dilation)
     period, dilation = axis.stride // common, axis.dilation // common
     fewest, fuller = divmod(axis.size, period)
@@ -53,7 +53,7 @@ def _phases(axis: Axis, kept: range) -> Iterator[Phases]:
         start = max(0, -((first_taps[-1] * axis.dilation - kept.start) // axis.stride))
         stop = min(axis.length + padding, (kept[-1] - first_taps[0] * axis.dilation) // axis.stride + 1)
         if start < stop:
-            window = Axis(axis.length, taps, 1, dilation, padding - start, 0)
+            window = SlidingAxis(axis.length, taps, 1, dilation, padding - start, 0)
             yield Phases(first_taps, period, range(start, stop), window)
 
 
@@ -61,7 +61,7 @@ def interleave(
     parts: Sequence[tuple[Sequence[Phases], Value]],
     dtype: str,
     leading: Shape,
-    axes: Sequence[Axis],
+    axes: Sequence[SlidingAxis],
     kept: Sequence[range],
 ) -> Tensor:
     """Joins parts [N, groups, C / groups, *phases, *positions] into images. `leading` is (N, C)."""
@@ -89,7 +89,7 @@ def interleave(
     return images
 
 
-def _places(phases: Phases, axis: Axis) -> range:
+def _places(phases: Phases, axis: SlidingAxis) -> range:
     """From the first place in the full result that the phases reach to the last."""
     first, last = (
         phases.positions[end] * axis.stride + phases.first_taps[end] * axis.dilation for end in (0, -1)
@@ -97,7 +97,7 @@ def _places(phases: Phases, axis: Axis) -> range:
     return range(first, last + 1)
 
 
-def _has_gaps(axis: Axis, kept: range) -> bool:
+def _has_gaps(axis: SlidingAxis, kept: range) -> bool:
     """Whether some wanted place may belong to no phase, and so is zero."""
     dense = axis.stride == 1 or (axis.dilation == 1 and axis.size >= axis.stride)
     return not dense or kept.stop > (axis.length - 1) * axis.stride + axis.span

@@ -21,10 +21,10 @@ from gpustack.compiler.ir import (
 from gpustack.compiler.operators.conv_transpose_phases import Phases, interleave, phase_sets
 from gpustack.compiler.operators.padding import filled
 from gpustack.compiler.operators.reduction import reduce
-from gpustack.compiler.operators.sliding_window import Axis, place_windows, read_axes, settings, slide
+from gpustack.compiler.operators.sliding_window import SlidingAxis, place_windows, read_axes, settings, slide
 from gpustack.compiler.table import operator
 from gpustack.compiler.views import flip, per_channel, reshape, select, transpose
-from gpustack.skeleton import SkeletonError, Unsupported
+from gpustack.skeleton import SkeletonError, UnsupportedOperator
 
 
 def convolve(call: Call, x: Value, filters: Value) -> Value:
@@ -34,7 +34,7 @@ def convolve(call: Call, x: Value, filters: Value) -> Value:
     return _convolution(x, filters, groups, axes, tuple(axis.positions(ceil=False) for axis in axes))
 
 
-def convolution_axes(call: Call, x: Value, filters: Shape) -> list[Axis]:
+def convolution_axes(call: Call, x: Value, filters: Shape) -> list[SlidingAxis]:
     return place_windows(call, x, filters[2:], call.integers("dilations"), spare=1)  # as onnxruntime
 
 
@@ -65,7 +65,7 @@ def columns_to_image(call: Call) -> Value:
         raise SkeletonError(f"shape {list(x.shape)} cannot be folded into images of {list(image)}")
     axes, padding = read_axes(call, constant(x.dtype, 0, (1, 1, *image)), block, call.integers("dilations"))
     if padding != "NOTSET":
-        raise Unsupported("attribute 'auto_pad' is not supported")
+        raise UnsupportedOperator("attribute 'auto_pad' is not supported")
     counts, size = [axis.positions(ceil=False) for axis in axes], math.prod(block)
     if min(counts) < 1 or math.prod(counts) != x.shape[2] or x.shape[1] % size:
         raise SkeletonError(
@@ -97,7 +97,9 @@ def _summed_blocks(blocks: Tensor, phases: Sequence[Phases]) -> Value:
     return reshape(reduce("sum", terms, tuple(range(len(sums), len(shape)))), (*sums[:2], 1, *sums[2:]))
 
 
-def _transposed(x: Tensor, filters: Tensor, groups: int, axes: Sequence[Axis], kept: list[range]) -> Value:
+def _transposed(
+    x: Tensor, filters: Tensor, groups: int, axes: Sequence[SlidingAxis], kept: list[range]
+) -> Value:
     """An ordinary convolution gives each phase of the strides as a channel, and those are interleaved."""
     rank, each_group = len(axes), filters.shape[1]
     parts = []
@@ -128,7 +130,7 @@ def _groups(call: Call, x: Value, filters: Value, transposed: bool) -> int:
     return groups
 
 
-def _convolution(x: Value, filters: Value, groups: int, axes: list[Axis], positions: Shape) -> Value:
+def _convolution(x: Value, filters: Value, groups: int, axes: list[SlidingAxis], positions: Shape) -> Value:
     sliding = slide(x, axes, positions)
     dtype, shape = accumulator(same_type(x, filters)), (x.shape[0], filters.shape[0], *positions)
     kind, images, weights = Convolution(sliding.geometry, groups), sliding.crop(x), stored(filters)
@@ -151,7 +153,7 @@ def _with_bias(call: Call, x: Value, y: Value) -> Value:
     return cast(y, x.dtype)
 
 
-def kept_ranges(call: Call, axes: Sequence[Axis], padding: str) -> list[range]:
+def kept_ranges(call: Call, axes: Sequence[SlidingAxis], padding: str) -> list[range]:
     """The part of a transposed convolution's full result that the pads leave, along each axis."""
     extras = settings("output_padding", call.integers("output_padding"), len(axes), least=0)
     given = call.integers("output_shape")

@@ -11,7 +11,7 @@ from gpustack.compiler.ir import Tensor, Value, apply, cast, compare, index, rem
 from gpustack.compiler.operators.matmul import product
 from gpustack.compiler.table import operator
 from gpustack.compiler.views import reshape, select, transpose
-from gpustack.skeleton import SkeletonError, Unsupported, tensor_size
+from gpustack.skeleton import SkeletonError, UnsupportedOperator, tensor_size
 
 MAX_LENGTH = 8192  # the matrix grows with its square
 
@@ -24,7 +24,7 @@ def fourier(call: Call) -> Value:
     if axis == x.rank - 1:
         raise SkeletonError("the last axis holds real and imaginary parts, and cannot be transformed")
     if onesided and x.shape[-1] != 1 + inverse:
-        raise Unsupported("with onesided=1, the signal must be real and its spectrum complex")
+        raise UnsupportedOperator("with onesided=1, the signal must be real and its spectrum complex")
     size = x.shape[axis]
     length = _setting(call, "dft_length", 1, 2 * (size - 1) if inverse and onesided else size)
     order = [*range(axis), *range(axis + 1, x.rank - 1), axis, x.rank - 1]

@@ -26,7 +26,13 @@ from gpustack.compiler.ir import (
 )
 from gpustack.compiler.layouts import for_windows
 from gpustack.compiler.operators.reduction import reduce
-from gpustack.compiler.operators.sliding_window import Axis, Sliding, place_windows, settings, slide
+from gpustack.compiler.operators.sliding_window import (
+    SlidingAxis,
+    SlidingWindow,
+    place_windows,
+    settings,
+    slide,
+)
 from gpustack.compiler.table import operator
 from gpustack.compiler.views import reshape
 from gpustack.skeleton import SkeletonError
@@ -35,7 +41,7 @@ from gpustack.skeleton import SkeletonError
 _SINCE = {"MaxPool": (10, 10, math.inf), "LpPool": (18, 18, 0), "AveragePool": (10, 19, 19)}
 
 
-def pool_windows(call: Call, op: str, x: Value) -> Sliding:
+def pool_windows(call: Call, op: str, x: Value) -> SlidingWindow:
     """With auto_pad, onnxruntime centres windows that leave elements over, where it takes them at all.
 
     In MaxPool and older AveragePool it does not, so those start at the edge, as in TensorFlow.
@@ -53,7 +59,7 @@ def pool_windows(call: Call, op: str, x: Value) -> Sliding:
     return slide(x, axes, tuple(axis.positions(ceil or axis.slack < 0) for axis in axes))
 
 
-def _pool(op: Literal["sum", "max"], x: Value, sliding: Sliding) -> Value:
+def _pool(op: Literal["sum", "max"], x: Value, sliding: SlidingWindow) -> Value:
     shape = x.shape[:2] + sliding.positions
     return head(Window(op, sliding.geometry), (for_windows(sliding.crop(x)),), accumulator(x.dtype), shape)
 
@@ -67,7 +73,7 @@ def max_pool(call: Call) -> Sequence[Value]:
     return [y, _positions_of_maxima(x, sliding, column_major)] if call.outputs > 1 else [y]
 
 
-def _positions_of_maxima(x: Tensor, sliding: Sliding, column_major: bool) -> Value:
+def _positions_of_maxima(x: Tensor, sliding: SlidingWindow, column_major: bool) -> Value:
     """Counted through the whole of `x`. Of equal maxima the first in the window wins."""
     # Padding becomes minus infinity, so the data must stay above that.
     dtype = "float64" if x.dtype == "float64" else "float32"
@@ -84,7 +90,7 @@ def _positions_of_maxima(x: Tensor, sliding: Sliding, column_major: bool) -> Val
     return position
 
 
-def _unfolded(x: Value, sliding: Sliding) -> Tensor:
+def _unfolded(x: Value, sliding: SlidingWindow) -> Tensor:
     """A view [N, C, *positions, *window] of the images, padded with minus infinity."""
     geometry, ones = sliding.geometry, (1,) * len(sliding.axes)
     padding = Window("max", Geometry(ones, ones, ones, geometry.pads_before))
@@ -136,7 +142,7 @@ def average_pool(call: Call) -> Value:
     return cast(sums / (stored(divisor) if isinstance(divisor, Value) else divisor), x.dtype)
 
 
-def _taps(axis: Axis, shape: Shape, count_pads: bool) -> Value | int:
+def _taps(axis: SlidingAxis, shape: Shape, count_pads: bool) -> Value | int:
     """How many of a window's taps count, at each of its positions along the first axis of `shape`."""
     low, high = axis.before, axis.before + axis.length
     if count_pads:

@@ -29,7 +29,7 @@ from gpustack.compiler.ir import (
     widened,
 )
 from gpustack.compiler.operators.matmul import product, swapped
-from gpustack.compiler.operators.recurrent_activations import Activation, read_activations
+from gpustack.compiler.operators.recurrent_activations import GateActivation, read_activations
 from gpustack.compiler.table import operator
 from gpustack.compiler.views import concatenate, flip, reshape, select, transpose
 from gpustack.skeleton import SkeletonError
@@ -42,7 +42,7 @@ class _Weights(NamedTuple):
 
     recurrence: Tensor
     extra: Tensor | None  # an LSTM's peepholes, or the bias of a GRU's recurrence
-    activations: tuple[Activation, ...]
+    activations: tuple[GateActivation, ...]
 
     def gates(self, x: Value, first: int, count: int = 1) -> Tensor:
         hidden = self.recurrence.shape[1]

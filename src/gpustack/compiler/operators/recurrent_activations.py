@@ -28,7 +28,7 @@ _FUNCTIONS: Mapping[str, tuple[Callable[..., Value], tuple[float | None, ...]]] 
 }
 
 
-class Activation(NamedTuple):
+class GateActivation(NamedTuple):
     name: str
     parameters: tuple[float, ...]
     clip: float | None
@@ -42,7 +42,9 @@ class Activation(NamedTuple):
         return _FUNCTIONS[self.name][0](x, *self.parameters)
 
 
-def read_activations(call: Call, defaults: Sequence[str], directions: int) -> list[tuple[Activation, ...]]:
+def read_activations(
+    call: Call, defaults: Sequence[str], directions: int
+) -> list[tuple[GateActivation, ...]]:
     """Those of each direction."""
     count = len(defaults)
     names = [name.lower() for name in call.words("activations")] or list(defaults) * directions
@@ -63,5 +65,5 @@ def read_activations(call: Call, defaults: Sequence[str], directions: int) -> li
         parameters = tuple(each for each in wanted if each is not None)
         if len(parameters) < len(wanted):
             raise SkeletonError(f"activation {name} needs activation_alpha and activation_beta")
-        found.append(Activation(name, parameters, None if clip == float("inf") else clip))
+        found.append(GateActivation(name, parameters, None if clip == float("inf") else clip))
     return [tuple(found[first : first + count]) for first in range(0, count * directions, count)]

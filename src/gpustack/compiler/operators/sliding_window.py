@@ -11,7 +11,7 @@ from gpustack.skeleton import SkeletonError, tensor_size
 _MAX_SETTING = 1 << 30  # of a window's size, stride, dilation or padding
 
 
-class Axis(NamedTuple):
+class SlidingAxis(NamedTuple):
     """How a window slides along one axis. A negative `before` skips elements."""
 
     length: int
@@ -36,7 +36,7 @@ class Axis(NamedTuple):
         last = -(-self.slack // self.stride)
         return last + 1 if last * self.stride < self.before + self.length else last
 
-    def padded_to_same(self, extra_before: bool, spare: int | None) -> "Axis":
+    def padded_to_same(self, extra_before: bool, spare: int | None) -> "SlidingAxis":
         """Strides that pass the window leave elements over, and the specification does not say where.
 
         Beyond the first `spare`, they are shared between the two ends. With None, all are at the far end.
@@ -49,8 +49,8 @@ class Axis(NamedTuple):
         return self._replace(before=before, after=max(0, total - before))
 
 
-class Sliding(NamedTuple):
-    axes: list[Axis]
+class SlidingWindow(NamedTuple):
+    axes: list[SlidingAxis]
     positions: Shape
 
     @property
@@ -82,7 +82,7 @@ def settings(name: str, given: Shape | None, count: int, least: int) -> Shape:
     return given
 
 
-def read_axes(call: Call, x: Value, size: Shape, dilations: Shape | None) -> tuple[list[Axis], str]:
+def read_axes(call: Call, x: Value, size: Shape, dilations: Shape | None) -> tuple[list[SlidingAxis], str]:
     """The axes with their explicit pads, and the value of auto_pad."""
     rank = x.rank - 2
     size = settings("kernel_shape", size, rank, least=1)
@@ -92,23 +92,23 @@ def read_axes(call: Call, x: Value, size: Shape, dilations: Shape | None) -> tup
     padding = call.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", "") or "NOTSET"
     if padding != "NOTSET":  # old converters wrote both, and auto_pad wins
         pads = (0,) * len(pads)
-    return list(map(Axis, x.shape[2:], size, strides, dilations, pads[:rank], pads[rank:])), padding
+    return list(map(SlidingAxis, x.shape[2:], size, strides, dilations, pads[:rank], pads[rank:])), padding
 
 
 def place_windows(
     call: Call, x: Value, size: Shape, dilations: Shape | None, spare: int | None
-) -> list[Axis]:
+) -> list[SlidingAxis]:
     axes, padding = read_axes(call, x, size, dilations)
     if padding.startswith("SAME"):
         return [axis.padded_to_same(padding == "SAME_LOWER", spare) for axis in axes]
     return axes
 
 
-def slide(x: Value, axes: list[Axis], positions: Shape) -> Sliding:
+def slide(x: Value, axes: list[SlidingAxis], positions: Shape) -> SlidingWindow:
     """Refuses windows that do not fit, or whose padded images could not exist."""
     if min(positions) < 1:
         size = [axis.size for axis in axes]
         raise SkeletonError(f"a window of {size} does not fit in shape {list(x.shape)}")
-    sliding = Sliding(axes, positions)
+    sliding = SlidingWindow(axes, positions)
     tensor_size(x.dtype, x.shape[:2] + sliding.reach)
     return sliding

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from gpustack.compiler.ir import Tensor, constant, stored
 from gpustack.compiler.lowering import Lowerer
 from gpustack.compiler.views import reshape
-from grt.model.flatten.values import Edge, Step, steps_behind
+from grt.model.flatten.values import Edge, FlatNode, steps_behind
 
 
 def fold_batch_norms(outputs: Sequence[Edge], lowerer: Lowerer) -> None:
@@ -18,7 +18,7 @@ def fold_batch_norms(outputs: Sequence[Edge], lowerer: Lowerer) -> None:
             _fold(step, lowerer)
 
 
-def _fold(norm: Step, lowerer: Lowerer) -> None:
+def _fold(norm: FlatNode, lowerer: Lowerer) -> None:
     """Turns the normalisation into the convolution that has its result, if there is one."""
     convolved, *statistics = norm.edges()
     conv = convolved.step

@@ -16,14 +16,14 @@ from gpustack.skeleton import (
     MAX_NODES,
     OPSETS,
     Attribute,
-    Binding,
+    FixedInput,
     SkeletonError,
+    SkeletonTooLarge,
     Structural,
-    TooLarge,
-    Unsupported,
+    UnsupportedOperator,
 )
-from grt.model.flatten.constant_folding import Folder
-from grt.model.flatten.values import Edge, Held, Step, Unknowable, edge_of, steps_behind
+from grt.model.flatten.constant_folding import ConstantFolder
+from grt.model.flatten.values import Edge, FlatNode, Held, Unknowable, edge_of, steps_behind
 from grt.model.load import initializers
 from grt.model.load.initializers import Constant
 from grt.tensors.arrays import Array, listing
@@ -39,16 +39,16 @@ class DependsOnData(SkeletonError):
         self.inputs = inputs
 
 
-class Builder:
+class FlatGraphBuilder:
     def __init__(self) -> None:
-        self.folder = Folder()
+        self.folder = ConstantFolder()
         self.lowerer = Lowerer(OPSETS[-1])
         self.inputs: list[Edge] = []
         self.pins: dict[str, Array] = {}
         self._constants: dict[Constant, Edge] = {}
         self._steps = 0
 
-    def input(self, name: str, binding: Binding) -> Edge:
+    def input(self, name: str, binding: FixedInput) -> Edge:
         if binding.pinned is None:
             self.inputs.append(Edge(name, placeholder(binding.dtype, binding.shape, known=False)))
             return self.inputs[-1]
@@ -83,7 +83,7 @@ class Builder:
             self._structural(edge) if edge and position in structural else edge
             for position, edge in enumerate(edges)
         ]
-        step = Step(op, opset, sources, dict(attributes), len(outputs))
+        step = FlatNode(op, opset, sources, dict(attributes), len(outputs))
         arguments = [source.tensor if isinstance(source, Edge) else source for source in sources]
         results = self.lowerer.lower(op, arguments, attributes, len(outputs), opset)
         self._steps += not all(tensor.known for tensor in results)
@@ -133,7 +133,9 @@ class Builder:
 
     def integers(self, edge: Edge, types: Set[str], decides: str) -> list[int]:
         if edge.tensor.dtype not in types:
-            raise Unsupported(f"{edge.name!r} is {edge.tensor.dtype}, not {' or '.join(sorted(types))}")
+            raise UnsupportedOperator(
+                f"{edge.name!r} is {edge.tensor.dtype}, not {' or '.join(sorted(types))}"
+            )
         self._require_known([edge], decides)
         return [int(item) for item in self._structural(edge).items]
 
@@ -145,7 +147,7 @@ class Builder:
 
 def check_step_count(steps: int) -> None:
     if steps > MAX_NODES:
-        raise TooLarge(
+        raise SkeletonTooLarge(
             f"the model has over {MAX_NODES:,} nodes that depend on its inputs, which is the limit; "
             "split it into smaller models"
         )

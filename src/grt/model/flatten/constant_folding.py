@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from gpuspec.faults import Code, Fault
-from gpustack.compiler.emit import Step, schedule
+from gpuspec.faults import ExceptionCode, Fault
+from gpustack.compiler.emit import UnplacedJob, schedule
 from gpustack.compiler.ir import BAD_INDEX, Buffer, Tensor, copy, dependencies_first, placeholder
-from gpustack.skeleton import MAX_MEMORY, TooLarge
+from gpustack.skeleton import MAX_MEMORY, SkeletonTooLarge
 from grt.errors import InputError
 from grt.model.load.initializers import Constant
 from grt.tensors.arrays import Array
@@ -21,7 +21,7 @@ MAX_OPERATIONS = 50 * 10**9  # for a model's shapes, and again for its weights
 _REMEMBERED_SIZE = 1024  # in bytes: shapes and counters, which build on one another in long chains
 
 
-class Folder:
+class ConstantFolder:
     def __init__(self) -> None:
         self._constants: dict[Buffer, Constant] = {}
         self._operations = 0
@@ -62,16 +62,16 @@ class Folder:
             return np.empty(tensor.shape, np.dtype(tensor.dtype).newbyteorder("<"))
         return self._read(tensor, *_plan(tensor), title)
 
-    def _read(self, tensor: Tensor, result: Buffer, steps: Sequence[Step], title: str) -> Array:
+    def _read(self, tensor: Tensor, result: Buffer, steps: Sequence[UnplacedJob], title: str) -> Array:
         try:
             contents = self._compute(result, steps, title) if steps else self._fetch(result)
         except (Fault, MemoryError) as error:
-            if isinstance(error, Fault) and error.code != Code.OUT_OF_MEMORY:
+            if isinstance(error, Fault) and error.code != ExceptionCode.OUT_OF_MEMORY:
                 raise
             raise InputError(f"there is not enough memory to compute {title}") from None
         return np.frombuffer(contents, np.dtype(tensor.dtype).newbyteorder("<")).reshape(tensor.shape)
 
-    def _compute(self, result: Buffer, steps: Sequence[Step], title: str) -> memoryview:
+    def _compute(self, result: Buffer, steps: Sequence[UnplacedJob], title: str) -> memoryview:
         last_step = {buffer: step for step in steps for buffer in step.buffers}
         flag = memoryview(bytearray(BAD_INDEX.buffer.size))
         memory = {BAD_INDEX.buffer: flag}
@@ -106,7 +106,7 @@ def _is_remembered(buffer: Buffer) -> bool:
     return bool(buffer.kernels) and buffer.size <= _REMEMBERED_SIZE
 
 
-def _plan(tensor: Tensor) -> tuple[Buffer, list[Step]]:
+def _plan(tensor: Tensor) -> tuple[Buffer, list[UnplacedJob]]:
     """A buffer that is exactly the tensor, and the steps that fill it."""
     result = tensor.buffer if tensor.whole else copy(tensor).buffer
     if not result.kernels:
@@ -115,14 +115,14 @@ def _plan(tensor: Tensor) -> tuple[Buffer, list[Step]]:
     return result, schedule([*remembered, result], gpu_id=0, cores=1)
 
 
-def _operations(steps: Sequence[Step]) -> int:
+def _operations(steps: Sequence[UnplacedJob]) -> int:
     return sum(engine.operations(step.shader) for step in steps)
 
 
-def _check_cost(title: str, operations: int, steps: Sequence[Step]) -> None:
+def _check_cost(title: str, operations: int, steps: Sequence[UnplacedJob]) -> None:
     way_out = "store the result in the model instead"
     if operations > MAX_OPERATIONS:
-        raise TooLarge(
+        raise SkeletonTooLarge(
             f"computing {title} from constants takes {operations:.1e} operations, "
             f"and the limit is {MAX_OPERATIONS:.0e}; {way_out}"
         )
@@ -132,7 +132,7 @@ def _check_cost(title: str, operations: int, steps: Sequence[Step]) -> None:
     for step in steps:
         size += sum(buffer.size for buffer in step.buffers if buffer not in live)
         if size > MAX_MEMORY:
-            raise TooLarge(
+            raise SkeletonTooLarge(
                 f"computing {title} from constants takes over {MAX_MEMORY / 2**30} GiB of memory, "
                 f"which is the limit; {way_out}"
             )

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from gpustack.compiler.call import one_axis
 from gpustack.compiler.dtypes import BOOLEANS, INDICES
-from gpustack.skeleton import MAX_LIST, SkeletonError, Unsupported
-from grt.model.flatten.host_ops import Site, on_host
+from gpustack.skeleton import MAX_LIST, SkeletonError, UnsupportedOperator
+from grt.model.flatten.host_ops import HostCall, on_host
 from grt.model.flatten.values import Edge, Held, edge_of
 from grt.model.load.nodes import Body
 
@@ -14,13 +14,13 @@ _TRIPS = "how often the loop runs"
 
 
 @on_host("If", most_inputs=1)
-def branch(site: Site) -> Sequence[Held]:
+def branch(site: HostCall) -> Sequence[Held]:
     taken = site.builder.integer(edge_of(site.input(0)), BOOLEANS, "the branch")
     return site.run(site.body("then_branch" if taken else "else_branch", 0), ())
 
 
 @on_host("Loop")
-def loop(site: Site) -> Sequence[Held]:
+def loop(site: HostCall) -> Sequence[Held]:
     builder, count, first = site.builder, site.optional(0), site.optional(1)
     state = list(site.inputs[2:])
     body = site.body("body", 2 + len(state))
@@ -37,7 +37,7 @@ def loop(site: Site) -> Sequence[Held]:
             _check_trips(most)
             site.expect((most - trips) * len(body.needed(body.outputs)))
     if not first and (most is None or trips < most):
-        raise Unsupported(
+        raise UnsupportedOperator(
             "its body asks to stop, but it has no condition, and runtimes differ on that; give it one"
         )
     named = zip(site.operation.outputs[len(state) :], scanned, strict=False)
@@ -45,7 +45,7 @@ def loop(site: Site) -> Sequence[Held]:
 
 
 @on_host("Scan")
-def scan(site: Site) -> Sequence[Held]:
+def scan(site: HostCall) -> Sequence[Held]:
     count = site.attributes.integer("num_scan_inputs")
     if not 0 < count <= len(site.inputs):
         raise SkeletonError(f"num_scan_inputs is {count}, and it has {len(site.inputs)} inputs")
@@ -75,12 +75,14 @@ def scan(site: Site) -> Sequence[Held]:
     return [*state, *stacks]
 
 
-def _courses(site: Site, side: str, count: int) -> list[tuple[int, bool]]:
+def _courses(site: HostCall, side: str, count: int) -> list[tuple[int, bool]]:
     """For each tensor, the axis that it is scanned along, and whether backward."""
     axes = site.attributes.integers(f"scan_{side}_axes") or (0,) * count
     directions = site.attributes.integers(f"scan_{side}_directions") or (0,) * count
     if len(axes) != count or len(directions) != count or not set(directions) <= {0, 1}:
-        raise Unsupported(f"each of its {count} scanned {side}s needs one axis, and a direction of 0 or 1")
+        raise UnsupportedOperator(
+            f"each of its {count} scanned {side}s needs one axis, and a direction of 0 or 1"
+        )
     return list(zip(axes, map(bool, directions), strict=True))
 
 
@@ -98,7 +100,7 @@ def _keep(results: list[Held], scanned: list[list[Edge]]) -> list[Held]:
     return results[:carried]
 
 
-def _stack(site: Site, edges: Sequence[Edge], axis: int) -> Edge:
+def _stack(site: HostCall, edges: Sequence[Edge], axis: int) -> Edge:
     if not edges:
         raise SkeletonError("it never runs, so what it collects has no shape; let it run at least once")
     return site.builder.join(edges, one_axis(axis, edges[0].tensor.rank + 1), new_axis=True)

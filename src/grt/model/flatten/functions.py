@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 import onnx
 from onnx import AttributeProto
 
-from gpustack.skeleton import SkeletonError, TooLarge, Unsupported
-from grt.model.load.nodes import Body, Operation, Reader, all_nodes, domain_of, read_opsets
+from gpustack.skeleton import SkeletonError, SkeletonTooLarge, UnsupportedOperator
+from grt.model.load.nodes import Body, NodeReader, Operation, all_nodes, domain_of, read_opsets
 
 MAX_NESTING = 64  # of functions, branches and loops in one another
 
@@ -14,7 +14,7 @@ _Key = tuple[str, str, str]
 
 
 class Functions:
-    def __init__(self, functions: Iterable[onnx.FunctionProto], model: Reader) -> None:
+    def __init__(self, functions: Iterable[onnx.FunctionProto], model: NodeReader) -> None:
         self._model = model
         self._protos: dict[_Key, onnx.FunctionProto] = {}
         self._sizes: dict[_Key, int] = {}
@@ -37,14 +37,18 @@ class Functions:
         shared = call if call.proto.attribute else key
         if shared not in self._bodies:
             function = self._protos[key]
-            reader = Reader({**self._model.opsets, **read_opsets(function.opset_import)}, self._model.path)
+            reader = NodeReader(
+                {**self._model.opsets, **read_opsets(function.opset_import)}, self._model.path
+            )
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
             self._bodies[shared] = reader.function(instantiate(function, call, defaults))
         return self._bodies[shared]
 
     def _size(self, key: _Key, callers: tuple[_Key, ...]) -> int:
         if key in callers:
-            raise TooLarge(f"function {key[1]!r} calls itself, which ONNX forbids; export the model again")
+            raise SkeletonTooLarge(
+                f"function {key[1]!r} calls itself, which ONNX forbids; export the model again"
+            )
         check_nesting(len(callers) + 1)
         if key not in self._sizes:
             called = [_key(node) for node in self._protos[key].node if node.op_type != "Constant"]
@@ -55,7 +59,7 @@ class Functions:
 
 def check_nesting(depth: int) -> None:
     if depth > MAX_NESTING:
-        raise TooLarge(
+        raise SkeletonTooLarge(
             f"functions, branches and loops are nested past the limit of {MAX_NESTING}; flatten the model"
         )
 
@@ -66,7 +70,7 @@ def instantiate(
     """The function with each reference to an attribute replaced by its value, or dropped if it has none."""
     for name, graph in call.graphs.items():
         if graph.captures:
-            raise Unsupported(
+            raise UnsupportedOperator(
                 f"attribute {name!r} reads {graph.captures[0]!r} from outside; pass it as an input"
             )
     given = {**defaults, **{attribute.name: attribute for attribute in call.proto.attribute}}

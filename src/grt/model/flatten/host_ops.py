@@ -4,19 +4,19 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gpustack.compiler.call import Call
-from gpustack.skeleton import SkeletonError, Unsupported
-from grt.model.flatten.builder import Builder
+from gpustack.skeleton import SkeletonError, UnsupportedOperator
+from grt.model.flatten.builder import FlatGraphBuilder
 from grt.model.flatten.values import Edge, Held, edge_of
 from grt.model.load.nodes import Body, Operation
 
 
-class Site(NamedTuple):
+class HostCall(NamedTuple):
     """One node, as its handler sees it."""
 
     operation: Operation
     inputs: Sequence[Held]
     attributes: Call  # whichever is not taken is refused
-    builder: Builder
+    builder: FlatGraphBuilder
     run: Callable[[Body, Sequence[Held]], list[Held]]  # one of its graphs, within the node's scope
     expect: Callable[[int], None]  # refuses now if that many more nodes would pass the limit
 
@@ -28,14 +28,14 @@ class Site(NamedTuple):
 
     def body(self, name: str, inputs: int) -> Body:
         if name not in self.operation.graphs:
-            raise Unsupported(f"attribute {name} is missing")
+            raise UnsupportedOperator(f"attribute {name} is missing")
         body = self.operation.graphs[name].body
         if len(body.inputs) != inputs:
             raise SkeletonError(f"its {name} takes {len(body.inputs)} inputs, and is given {inputs}")
         return body
 
 
-Handler = Callable[[Site], Sequence[Held]]
+Handler = Callable[[HostCall], Sequence[Held]]
 
 
 class HostOperator(NamedTuple):

@@ -9,11 +9,11 @@ from onnx import defs, helper
 from onnx.checker import ValidationError
 from onnx.shape_inference import InferenceError, infer_node_outputs
 
-from gpustack.skeleton import SkeletonError, Unsupported
+from gpustack.skeleton import SkeletonError, UnsupportedOperator
 from grt.model.flatten.functions import instantiate
-from grt.model.flatten.values import Held, Items, edge_of
-from grt.model.load.io import Port, read_port, text
-from grt.model.load.nodes import Body, Operation, Reader, domain_of, read_opsets
+from grt.model.flatten.values import Held, TensorSequence, edge_of
+from grt.model.load.io import ValueInfo, read_port, text
+from grt.model.load.nodes import Body, NodeReader, Operation, domain_of, read_opsets
 
 _VERSIONS = range(1, 2**31)  # onnx takes them as C ints
 _REJECTIONS = (InferenceError, ValidationError, defs.SchemaError, ValueError, RuntimeError, IndexError)
@@ -28,7 +28,7 @@ def definition(operation: Operation, arguments: Sequence[Held]) -> Body:
     """The operator's function body. It may be written for another opset than the model's, and keeps that."""
     schema, types = _schema(operation), _types(arguments)
     if schema is None or not _body_versions(schema):
-        raise Unsupported(f"operator {operation.op} is not supported")
+        raise UnsupportedOperator(f"operator {operation.op} is not supported")
     imported = operation.reader.opsets[schema.domain]
     versions = _body_versions(schema)
     version = max((each for each in versions if each <= imported), default=min(versions))
@@ -48,15 +48,15 @@ def definition(operation: Operation, arguments: Sequence[Held]) -> Body:
         raise SkeletonError(_reason(error)) from None
     function = onnx.FunctionProto.FromString(data)
     if not function.node:
-        raise Unsupported("ONNX does not define it for these attributes and types")
+        raise UnsupportedOperator("ONNX does not define it for these attributes and types")
     defaults = {
         name: each.default_value for name, each in schema.attributes.items() if each.default_value.type
     }
     opsets = {**operation.reader.opsets, **read_opsets(function.opset_import)}
-    return Reader(opsets, None, standard=True).function(instantiate(function, operation, defaults))
+    return NodeReader(opsets, None, standard=True).function(instantiate(function, operation, defaults))
 
 
-def inferred_outputs(operation: Operation, arguments: Sequence[Held]) -> dict[str, Port]:
+def inferred_outputs(operation: Operation, arguments: Sequence[Held]) -> dict[str, ValueInfo]:
     """What ONNX's shape inference can tell of an operator's outputs, by name."""
     schema = _schema(operation)
     if schema is None:
@@ -77,7 +77,7 @@ def _check_modes(schema: defs.OpSchema, operation: Operation) -> None:
     for name, attribute in schema.attributes.items():
         mode, words = operation.attributes.get(name), re.findall(r"\w+", attribute.description)
         if isinstance(mode, str) and words and mode not in words:
-            raise Unsupported(f"{name}={mode!r:.60} is not a mode that ONNX describes")
+            raise UnsupportedOperator(f"{name}={mode!r:.60} is not a mode that ONNX describes")
 
 
 def _schema(operation: Operation) -> defs.OpSchema | None:
@@ -114,7 +114,7 @@ def _types(arguments: Sequence[Held]) -> dict[str, onnx.TypeProto]:
 
 
 def _type(held: Held) -> onnx.TypeProto:
-    if isinstance(held, Items):
+    if isinstance(held, TensorSequence):
         return helper.make_sequence_type_proto(helper.make_tensor_type_proto(_code(held.dtype), None))
     edge = edge_of(held)
     return helper.make_tensor_type_proto(_code(edge.tensor.dtype), edge.tensor.shape)
@@ -125,7 +125,7 @@ def _code(dtype: str) -> int:
 
 
 def _infer(
-    schema: defs.OpSchema, node: onnx.NodeProto, types: Mapping[str, onnx.TypeProto], reader: Reader
+    schema: defs.OpSchema, node: onnx.NodeProto, types: Mapping[str, onnx.TypeProto], reader: NodeReader
 ) -> dict[str, onnx.TypeProto]:
     """Also holds the node to its schema."""
     imports = [helper.make_opsetid(*each) for each in reader.opsets.items() if each[1] in _VERSIONS]

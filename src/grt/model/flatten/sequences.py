@@ -5,52 +5,52 @@ from itertools import accumulate, pairwise
 
 from gpustack.compiler.call import one_axis
 from gpustack.compiler.dtypes import BY_ONNX_CODE, INDICES
-from gpustack.skeleton import MAX_LIST, SkeletonError, Unsupported
-from grt.model.flatten.host_ops import Site, on_host
-from grt.model.flatten.values import Edge, Held, Items, Unknowable, Unknown, edge_of, items_of
+from gpustack.skeleton import MAX_LIST, SkeletonError, UnsupportedOperator
+from grt.model.flatten.host_ops import HostCall, on_host
+from grt.model.flatten.values import Edge, Held, TensorSequence, Unknowable, Unknown, edge_of, items_of
 from grt.model.load.initializers import dtype_name
 
 
 @on_host("SequenceEmpty", most_inputs=0)
-def empty(site: Site) -> Sequence[Held]:
+def empty(site: HostCall) -> Sequence[Held]:
     code = site.attributes.integer("dtype", 1)
     if code not in BY_ONNX_CODE:
-        raise Unsupported(f"tensors of type {dtype_name(code)} are not supported")
-    return [Items(BY_ONNX_CODE[code], ())]
+        raise UnsupportedOperator(f"tensors of type {dtype_name(code)} are not supported")
+    return [TensorSequence(BY_ONNX_CODE[code], ())]
 
 
 @on_host("SequenceConstruct")
-def construct(site: Site) -> Sequence[Held]:
+def construct(site: HostCall) -> Sequence[Held]:
     return [_sequence(edge_of(site.input(0)).tensor.dtype, map(edge_of, site.inputs))]
 
 
 @on_host("SequenceLength", most_inputs=1)
-def length(site: Site) -> Sequence[Held]:
+def length(site: HostCall) -> Sequence[Held]:
     return [site.builder.literal(len(items_of(site.input(0)).edges))]
 
 
 @on_host("SequenceAt", most_inputs=2)
-def at(site: Site) -> Sequence[Held]:
+def at(site: HostCall) -> Sequence[Held]:
     edges = items_of(site.input(0)).edges
     return [edges[_position(site, edge_of(site.input(1)), len(edges), len(edges) - 1)]]
 
 
 @on_host("SequenceInsert", most_inputs=3)
-def insert(site: Site) -> Sequence[Held]:
+def insert(site: HostCall) -> Sequence[Held]:
     dtype, edges = items_of(site.input(0))
     position = _position(site, site.optional(2), len(edges), len(edges))
     return [_sequence(dtype, (*edges[:position], edge_of(site.input(1)), *edges[position:]))]
 
 
 @on_host("SequenceErase", most_inputs=2)
-def erase(site: Site) -> Sequence[Held]:
+def erase(site: HostCall) -> Sequence[Held]:
     dtype, edges = items_of(site.input(0))
     position = _position(site, site.optional(1), len(edges), len(edges) - 1)
-    return [Items(dtype, edges[:position] + edges[position + 1 :])]
+    return [TensorSequence(dtype, edges[:position] + edges[position + 1 :])]
 
 
 @on_host("SplitToSequence", most_inputs=2)
-def split(site: Site) -> Sequence[Held]:
+def split(site: HostCall) -> Sequence[Held]:
     whole, given = edge_of(site.input(0)), site.optional(1)
     axis = one_axis(site.attributes.integer("axis", 0), whole.tensor.rank)
     keep_axis = site.attributes.flag("keepdims", True) or given is not None
@@ -71,7 +71,7 @@ def split(site: Site) -> Sequence[Held]:
 
 
 @on_host("ConcatFromSequence", most_inputs=1)
-def concatenate(site: Site) -> Sequence[Held]:
+def concatenate(site: HostCall) -> Sequence[Held]:
     edges, new_axis = items_of(site.input(0)).edges, site.attributes.flag("new_axis")
     if not edges:
         raise SkeletonError("the sequence is empty, so the result has no shape")
@@ -81,7 +81,7 @@ def concatenate(site: Site) -> Sequence[Held]:
 
 @on_host("Identity", most_inputs=1)
 @on_host("OptionalGetElement", most_inputs=1)
-def same(site: Site) -> Sequence[Held]:
+def same(site: HostCall) -> Sequence[Held]:
     """Identity also passes on an optional that has no value."""
     if site.input(0) is None and (site.operation.op != "Identity" or not site.inputs):
         raise SkeletonError("its input has no value")
@@ -89,24 +89,24 @@ def same(site: Site) -> Sequence[Held]:
 
 
 @on_host("Optional", most_inputs=1)
-def optional(site: Site) -> Sequence[Held]:
+def optional(site: HostCall) -> Sequence[Held]:
     return [site.input(0)]
 
 
 @on_host("OptionalHasElement", most_inputs=1)
-def has_element(site: Site) -> Sequence[Held]:
+def has_element(site: HostCall) -> Sequence[Held]:
     if isinstance(site.input(0), Unknown):
         raise Unknowable()
     return [site.builder.literal(site.input(0) is not None, "bool")]
 
 
-def _sequence(dtype: str, items: Iterable[Edge]) -> Items:
+def _sequence(dtype: str, items: Iterable[Edge]) -> TensorSequence:
     edges = tuple(items)
     _check_length(len(edges))
     for edge in edges:
         if edge.tensor.dtype != dtype:
-            raise Unsupported(f"a sequence of {dtype} cannot hold {edge.tensor.dtype}")
-    return Items(dtype, edges)
+            raise UnsupportedOperator(f"a sequence of {dtype} cannot hold {edge.tensor.dtype}")
+    return TensorSequence(dtype, edges)
 
 
 def _check_length(count: int) -> None:
@@ -114,7 +114,7 @@ def _check_length(count: int) -> None:
         raise SkeletonError(f"a sequence of {count:,} tensors passes the limit of {MAX_LIST:,}")
 
 
-def _position(site: Site, given: Edge | None, count: int, last: int) -> int:
+def _position(site: HostCall, given: Edge | None, count: int, last: int) -> int:
     """Counted from the front. If none is given, it is the last that is allowed."""
     position = site.builder.integer(given, INDICES, "a position in a sequence") if given else last
     if not -count <= position <= last:

@@ -16,12 +16,12 @@ class Edge:
 
     name: str
     tensor: Tensor
-    step: Step | None = None
+    step: FlatNode | None = None
     position: int = 0  # among its step's outputs
 
 
 @dataclass(eq=False, slots=True)
-class Step:
+class FlatNode:
     op: str
     opset: int
     inputs: Sequence[Edge | Structural | None]
@@ -32,7 +32,7 @@ class Step:
         return [source for source in self.inputs if isinstance(source, Edge)]
 
 
-class Items(NamedTuple):
+class TensorSequence(NamedTuple):
     """A sequence. Only the host knows of it: the skeleton has just its tensors."""
 
     dtype: str
@@ -47,7 +47,9 @@ class Unknowable(SkeletonError):
     """A node cannot be checked until an obstacle before it is gone."""
 
 
-Held = Edge | Items | Unknown | None  # None is an input that is left out, or an optional with no value
+Held = (
+    Edge | TensorSequence | Unknown | None
+)  # None is an input that is left out, or an optional with no value
 
 
 def edge_of(held: Held) -> Edge:
@@ -56,8 +58,8 @@ def edge_of(held: Held) -> Edge:
     raise _mismatch(held, "a tensor")
 
 
-def items_of(held: Held) -> Items:
-    if isinstance(held, Items):
+def items_of(held: Held) -> TensorSequence:
+    if isinstance(held, TensorSequence):
         return held
     raise _mismatch(held, "a sequence")
 
@@ -69,10 +71,10 @@ def _mismatch(held: Held, wanted: str) -> SkeletonError:
     return SkeletonError(f"it is given {found} where it needs {wanted}")
 
 
-def steps_behind(edges: Iterable[Edge]) -> list[Step]:
+def steps_behind(edges: Iterable[Edge]) -> list[FlatNode]:
     """Those that compute these tensors, each after its inputs."""
 
-    def steps(of: Iterable[Edge]) -> list[Step]:
+    def steps(of: Iterable[Edge]) -> list[FlatNode]:
         return [edge.step for edge in of if edge.step]
 
     return list(dependencies_first(steps(edges), lambda step: steps(step.edges())))

@@ -7,15 +7,15 @@ from functools import partial
 
 from gpustack.compiler.call import Call
 from gpustack.compiler.operators import OPERATORS
-from gpustack.skeleton import SkeletonError, Unsupported
+from gpustack.skeleton import SkeletonError, UnsupportedOperator
 from grt.errors import InputError
 from grt.model import ort_ops  # noqa: F401  (it fills the host's table)
 from grt.model.flatten import control_flow, onnx_schemas, sequences  # noqa: F401  (two fill that table)
-from grt.model.flatten.builder import Builder, DependsOnData, check_step_count
+from grt.model.flatten.builder import DependsOnData, FlatGraphBuilder, check_step_count
 from grt.model.flatten.functions import check_nesting
-from grt.model.flatten.host_ops import HOST_OPERATORS, Site
+from grt.model.flatten.host_ops import HOST_OPERATORS, HostCall
 from grt.model.flatten.values import Edge, Held
-from grt.model.load.graph import Graph
+from grt.model.load.graph import OnnxGraph
 from grt.model.load.nodes import Body, Operation, check_node_count
 from grt.tensors.arrays import listing
 
@@ -44,7 +44,7 @@ class Scope:
         self.values.update(zip(body.inputs, arguments, strict=False))
 
 
-def is_supported(graph: Graph, operation: Operation) -> bool:
+def is_supported(graph: OnnxGraph, operation: Operation) -> bool:
     return (
         operation.op in OPERATORS
         or operation.op in HOST_OPERATORS
@@ -54,7 +54,7 @@ def is_supported(graph: Graph, operation: Operation) -> bool:
     )
 
 
-def refuse_unsupported(graph: Graph) -> None:
+def refuse_unsupported(graph: OnnxGraph) -> None:
     """Names at once the operators of the main graph that no shape would mend."""
     needed = graph.body.needed(graph.body.outputs)
     if refused := [operation for operation in needed if not is_supported(graph, operation)]:
@@ -63,7 +63,7 @@ def refuse_unsupported(graph: Graph) -> None:
         raise InputError(f"{first.title}: {explain_unsupported(graph, first.op, others)}")
 
 
-def explain_unsupported(graph: Graph, op: str, others: Sequence[str] = ()) -> str:
+def explain_unsupported(graph: OnnxGraph, op: str, others: Sequence[str] = ()) -> str:
     """Says that `op` and the `others` are not supported, and whether the model is of use without them."""
     needed = graph.body.needed(graph.body.outputs)
     refusal = f"operator {op} is not supported" + (f", nor is {listing(others)}" if others else "")
@@ -72,7 +72,7 @@ def explain_unsupported(graph: Graph, op: str, others: Sequence[str] = ()) -> st
     return f"{refusal}, and the model computes nothing else; convert it to the operators in docs/models.md"
 
 
-def refuse_oversized(graph: Graph, pinned: Container[str]) -> None:
+def refuse_oversized(graph: OnnxGraph, pinned: Container[str]) -> None:
     """Counts the nodes that are sure to be left for the GPU, which is much quicker than walking them."""
     varying = {port.name for port in graph.inputs if port.name not in pinned}
     steps = 0
@@ -87,8 +87,8 @@ def refuse_oversized(graph: Graph, pinned: Container[str]) -> None:
         raise InputError(str(error)) from None
 
 
-class Trace:
-    def __init__(self, graph: Graph, builder: Builder) -> None:
+class GraphWalker:
+    def __init__(self, graph: OnnxGraph, builder: FlatGraphBuilder) -> None:
         self._graph, self._builder = graph, builder
         self._path: list[Operation] = []  # the node being visited, after those that it is inside
         self._visited = 0
@@ -147,11 +147,11 @@ class Trace:
             if name in scope.body.constants:
                 return self._builder.constant(name, scope.body.constants[name])
             scope = None if name in scope.body.makers else scope.outer
-        raise Unsupported(f"tensor {name!r} is never computed, or is computed from itself")
+        raise UnsupportedOperator(f"tensor {name!r} is never computed, or is computed from itself")
 
     def _visit(self, operation: Operation, scope: Scope) -> None:
         if not is_supported(self._graph, operation):
-            raise Unsupported(explain_unsupported(self._graph, operation.op))
+            raise UnsupportedOperator(explain_unsupported(self._graph, operation.op))
         arguments = [self._look_up(scope, name) for name in operation.inputs]
         results: Sequence[Held]
         if operation.op in HOST_OPERATORS:
@@ -169,20 +169,22 @@ class Trace:
     def _on_host(self, operation: Operation, arguments: list[Held], scope: Scope) -> Sequence[Held]:
         handler, most_inputs = HOST_OPERATORS[operation.op]
         if operation.obstacle:
-            raise Unsupported(operation.obstacle)
+            raise UnsupportedOperator(operation.obstacle)
         if most_inputs is not None and len(arguments) > most_inputs:
-            raise Unsupported(f"input {most_inputs} is not supported")
+            raise UnsupportedOperator(f"input {most_inputs} is not supported")
         attributes = Call(operation.reader.opset, (), operation.attributes)
         run = partial(self._run, outer=scope)
-        results = handler(Site(operation, arguments, attributes, self._builder, run, self._expect))
+        results = handler(HostCall(operation, arguments, attributes, self._builder, run, self._expect))
         attributes.finish()
         return results
 
     def _lower(self, operation: Operation, arguments: list[Held]) -> list[Edge]:
         if operation.obstacle:
-            raise Unsupported(operation.obstacle)
+            raise UnsupportedOperator(operation.obstacle)
         if operation.graphs:
-            raise Unsupported(f"attribute {min(operation.graphs)!r} is of a kind that is not supported")
+            raise UnsupportedOperator(
+                f"attribute {min(operation.graphs)!r} is of a kind that is not supported"
+            )
         opset, key = operation.reader.opset, (operation, tuple(arguments))
         if key in self._folded:  # a weight that a loop computes is stored once, not once for each trip
             return self._folded[key]

@@ -13,8 +13,8 @@ from gpustack.skeleton import OPSETS, SkeletonError
 from grt.errors import InputError
 from grt.model.flatten.functions import Functions
 from grt.model.load import protobuf_scan
-from grt.model.load.io import Port, read_port, text
-from grt.model.load.nodes import Body, Reader, read_opsets
+from grt.model.load.io import ValueInfo, read_port, text
+from grt.model.load.nodes import Body, NodeReader, read_opsets
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
 
@@ -39,12 +39,12 @@ class Metadata(NamedTuple):
     custom_metadata_map: dict[str, str]
 
 
-class Graph(NamedTuple):
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
+class OnnxGraph(NamedTuple):
+    inputs: tuple[ValueInfo, ...]
+    outputs: tuple[ValueInfo, ...]
     body: Body
     functions: Functions
-    reader: Reader
+    reader: NodeReader
     obstacles: list[str]  # among its inputs and outputs
     metadata: Metadata
 
@@ -56,7 +56,7 @@ class Graph(NamedTuple):
 _Initializers = Iterable[tuple[onnx.TensorProto, memoryview | None]]
 
 
-def read_graph(source: ModelSource) -> Graph:
+def read_graph(source: ModelSource) -> OnnxGraph:
     if isinstance(source, onnx.ModelProto):
         return _convert("the model", source, source.graph, (), None)
     if isinstance(source, bytes):
@@ -82,7 +82,7 @@ def _read_file(title: str, path: Path) -> bytes:
         raise InputError(f"{title} is not a valid path") from None
 
 
-def _parse(title: str, data: bytes, path: Path | None) -> Graph:
+def _parse(title: str, data: bytes, path: Path | None) -> OnnxGraph:
     if not data:
         raise InputError(f"{title} is empty; export or download it again")
     for magic, kind in _OTHER_FILES.items():
@@ -101,11 +101,11 @@ def _parse(title: str, data: bytes, path: Path | None) -> Graph:
 
 def _convert(
     title: str, model: onnx.ModelProto, graph: onnx.GraphProto, initializers: _Initializers, path: Path | None
-) -> Graph:
+) -> OnnxGraph:
     if not graph.output or not model.opset_import:
         lack = "imports no opset" if graph.output else "has no outputs"
         raise InputError(f"{title} is not a whole ONNX model: it {lack}")
-    reader = Reader(read_opsets(model.opset_import), path)
+    reader = NodeReader(read_opsets(model.opset_import), path)
     try:
         body, functions = reader.graph(graph, initializers), Functions(model.functions, reader)
     except SkeletonError as error:
@@ -116,7 +116,7 @@ def _convert(
     obstacles += [
         _obstacle("output", port) for port in outputs if not port.supported and port.dtype != "undefined"
     ]
-    return Graph(inputs, outputs, body, functions, reader, obstacles, _metadata(model, graph))
+    return OnnxGraph(inputs, outputs, body, functions, reader, obstacles, _metadata(model, graph))
 
 
 def _metadata(model: onnx.ModelProto, graph: onnx.GraphProto) -> Metadata:
@@ -131,7 +131,7 @@ def _metadata(model: onnx.ModelProto, graph: onnx.GraphProto) -> Metadata:
     )
 
 
-def _obstacle(role: str, port: Port) -> str:
+def _obstacle(role: str, port: ValueInfo) -> str:
     return (
         f"{role} {port.name!r} is of type {port.dtype}, which is not supported; "
         "export the model with plain tensors of float16, float32, float64, integers or bool"

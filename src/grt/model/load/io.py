@@ -9,7 +9,7 @@ import onnx
 from numpy.typing import ArrayLike
 
 from gpuspec.shaders import ITEM_SIZES, Shape
-from gpustack.skeleton import Binding
+from gpustack.skeleton import FixedInput
 from grt.errors import InputError
 from grt.model.load.initializers import dtype_name
 from grt.tensors.arrays import Array, listing, pinned_value, shape_text
@@ -17,7 +17,7 @@ from grt.tensors.arrays import Array, listing, pinned_value, shape_text
 _NO_NAMES = ("", "?", "*", "-1", "None")  # how exporters spell an open dimension that they did not name
 
 
-class Port(NamedTuple):
+class ValueInfo(NamedTuple):
     """A size is a number, a name, or None if it is open and has no name. A shape of None has any rank."""
 
     name: str
@@ -37,7 +37,7 @@ class Port(NamedTuple):
         )
 
 
-class Settled(NamedTuple):
+class ResolvedInputs(NamedTuple):
     """What the user has fixed."""
 
     shapes: Mapping[str, Shape]
@@ -45,10 +45,10 @@ class Settled(NamedTuple):
     values: Mapping[str, Array]
     disputed: Mapping[str, list[int]]  # the sizes of named dimensions on which the inputs differ
 
-    def binding(self, port: Port) -> Binding:
+    def binding(self, port: ValueInfo) -> FixedInput:
         """Refuses an input whose shape is still open."""
         shape = self.shapes[port.name] if port.name in self.shapes else _resolve(port, self.sizes)
-        return Binding(
+        return FixedInput(
             port.dtype, shape, self.values[port.name].tobytes() if port.name in self.values else None
         )
 
@@ -58,13 +58,13 @@ def text(field: str | bytes) -> str:
     return field if isinstance(field, str) else field.decode(errors="backslashreplace")
 
 
-def read_port(value: onnx.ValueInfoProto) -> Port:
+def read_port(value: onnx.ValueInfoProto) -> ValueInfo:
     """What is no plain tensor has its kind, such as "sequence", for a type."""
     name, tensor, kind = text(value.name), value.type.tensor_type, value.type.WhichOneof("value")
     if kind not in ("tensor_type", None):
-        return Port(name, kind.removesuffix("_type").replace("_", " "), None)
+        return ValueInfo(name, kind.removesuffix("_type").replace("_", " "), None)
     shape = tuple(map(_declared_size, tensor.shape.dim)) if tensor.HasField("shape") else None
-    return Port(name, dtype_name(tensor.elem_type), shape)
+    return ValueInfo(name, dtype_name(tensor.elem_type), shape)
 
 
 def _declared_size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
@@ -73,12 +73,12 @@ def _declared_size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
     return None if dim.dim_param in _NO_NAMES else text(dim.dim_param)
 
 
-def settle(
-    ports: Sequence[Port],
+def resolve_inputs(
+    ports: Sequence[ValueInfo],
     shapes: Mapping[str, Sequence[int]],
     dims: Mapping[str, int],
     pins: Mapping[str, ArrayLike],
-) -> Settled:
+) -> ResolvedInputs:
     """A named dimension that one input's shape settles is settled for the other inputs too."""
     by_name = {port.name: port for port in ports}
     if unknown := [name for name in (*shapes, *pins) if name not in by_name]:
@@ -109,7 +109,7 @@ def settle(
     # Some exporters give unrelated dimensions one name, so disagreement only leaves the name unsettled.
     disputed = {name: sorted(sizes) for name, sizes in seen.items() if len(sizes) > 1}
     agreed = {name: min(sizes) for name, sizes in seen.items() if name not in disputed}
-    return Settled(given, agreed, values, disputed)
+    return ResolvedInputs(given, agreed, values, disputed)
 
 
 def _sizes(what: str, sizes: Sequence[object]) -> Shape:
@@ -119,7 +119,7 @@ def _sizes(what: str, sizes: Sequence[object]) -> Shape:
     return whole
 
 
-def _check_shape(port: Port, shape: Shape, dims: Mapping[str, int]) -> None:
+def _check_shape(port: ValueInfo, shape: Shape, dims: Mapping[str, int]) -> None:
     if not port.admits(shape):
         raise InputError(
             f"input {port.name!r} cannot have shape {shape_text(shape)}; "
@@ -133,7 +133,7 @@ def _check_shape(port: Port, shape: Shape, dims: Mapping[str, int]) -> None:
             )
 
 
-def _resolve(port: Port, settled: Mapping[str, int]) -> Shape:
+def _resolve(port: ValueInfo, settled: Mapping[str, int]) -> Shape:
     if port.shape is None:
         raise InputError(f"the model gives input {port.name!r} no shape; fix it with --shape NAME=AxBxC")
     sizes = [settled.get(size, size) if isinstance(size, str) else size for size in port.shape]

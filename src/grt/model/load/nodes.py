@@ -12,10 +12,17 @@ import onnx
 from onnx import AttributeProto
 
 from gpustack.compiler.ir import dependencies_first
-from gpustack.skeleton import MAX_NODES, OPSETS, Attribute, SkeletonError, TooLarge, Unsupported
+from gpustack.skeleton import (
+    MAX_NODES,
+    OPSETS,
+    Attribute,
+    SkeletonError,
+    SkeletonTooLarge,
+    UnsupportedOperator,
+)
 from grt.model.load import initializers
 from grt.model.load.initializers import Constant
-from grt.model.load.io import Port, read_port, text
+from grt.model.load.io import ValueInfo, read_port, text
 
 # With functions expanded and loops unrolled. Most exported nodes only compute shapes, and fold away.
 MAX_GRAPH_NODES = 4 * MAX_NODES
@@ -37,7 +44,7 @@ class Operation:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     proto: onnx.NodeProto
-    reader: Reader
+    reader: NodeReader
     attributes: dict[str, Attribute] = field(default_factory=dict)
     graphs: dict[str, Subgraph] = field(default_factory=dict)
     literal: Constant | None = None  # a last input, which the node holds as an attribute
@@ -61,7 +68,7 @@ class Body:
         return {name: each for each in self.operations for name in each.outputs if name}
 
     @cached_property
-    def declared(self) -> dict[str, Port]:
+    def declared(self) -> dict[str, ValueInfo]:
         """What the exporter noted of its tensors. It may be stale, so no result rests on it."""
         return {port.name: port for port in map(read_port, self.annotations)}
 
@@ -79,7 +86,7 @@ class Body:
 class Subgraph:
     """A branch or a loop's body. It is read only if it runs, so one that never does may hold anything."""
 
-    def __init__(self, proto: onnx.GraphProto, reader: Reader) -> None:
+    def __init__(self, proto: onnx.GraphProto, reader: NodeReader) -> None:
         self._proto, self._reader = proto, reader
         self.captures = _captures(proto)
 
@@ -88,7 +95,7 @@ class Subgraph:
         return self._reader.graph(self._proto)
 
 
-class Reader:
+class NodeReader:
     """Reads nodes that share their opsets. `path` is the model's file, if it has one."""
 
     def __init__(self, opsets: Mapping[str, int], path: Path | None, standard: bool = False) -> None:
@@ -99,9 +106,9 @@ class Reader:
     def opset(self) -> int:
         """The opset that lowers ONNX's own operators. `_upgrade` mends what the oldest two did otherwise."""
         if "" not in self.opsets:
-            raise Unsupported("the model imports no ONNX opset; export it again")
+            raise UnsupportedOperator("the model imports no ONNX opset; export it again")
         if not OLDEST_OPSET <= self.opsets[""] <= OPSETS[-1]:
-            raise Unsupported(
+            raise UnsupportedOperator(
                 f"opset {self.opsets['']} is not supported; "
                 f"export the model with one from {OLDEST_OPSET} to {OPSETS[-1]}"
             )
@@ -195,7 +202,7 @@ class Reader:
 
 def check_node_count(count: int) -> None:
     if count > MAX_GRAPH_NODES:
-        raise TooLarge(
+        raise SkeletonTooLarge(
             f"the model has over {MAX_GRAPH_NODES:,} nodes, the limit with its functions expanded and its "
             "loops unrolled; split it into smaller models"
         )

@@ -14,13 +14,13 @@ _VARINT, _DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
 
 
-class Lifted(NamedTuple):
+class ScannedModel(NamedTuple):
     model: bytes  # a ModelProto without its graph
     graph: bytes  # a GraphProto without its initializers
     initializers: list[tuple[bytes, memoryview | None]]  # each a TensorProto, and its raw_data
 
 
-def lift(data: memoryview) -> Lifted:
+def lift(data: memoryview) -> ScannedModel:
     """Raises DecodeError for bytes that are no protobuf message."""
     model, graphs = _without(data, _MODEL_GRAPH)
     graph, initializers = [], []
@@ -30,7 +30,7 @@ def lift(data: memoryview) -> Lifted:
         for tensor in tensors:
             header, contents = _without(tensor, _TENSOR_RAW_DATA)
             initializers.append((header, contents[-1] if contents else None))
-    return Lifted(model, b"".join(graph), initializers)
+    return ScannedModel(model, b"".join(graph), initializers)
 
 
 def _without(message: memoryview, number: int) -> tuple[bytes, list[memoryview]]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from gpustack.skeleton import Unsupported
+from gpustack.skeleton import UnsupportedOperator
 from grt.model.flatten.values import Edge
 from grt.model.ort_ops.rewrite import Rewrite, rewrites
 
@@ -29,7 +29,7 @@ def fused_conv(node: Rewrite) -> Edge:
     activation = node.attributes.choice("activation", "Identity", *_ACTIVATIONS)
     names, values = _ACTIVATIONS.get(activation, ()), node.attributes.numbers("activation_params")
     if len(names) != len(values):
-        raise Unsupported(f"{activation} takes {len(names)} activation_params, not {len(values)}")
+        raise UnsupportedOperator(f"{activation} takes {len(names)} activation_params, not {len(values)}")
     y = node("Conv", node.input(0), node.input(1), node.optional(2), **node.attributes.rest())
     inputs = [node.plus(y, node.optional(3))]
     return node.several(activation, 1, inputs, dict(zip(names, values, strict=True)), _BOUNDS_AS_ATTRIBUTES)[

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from gpustack.skeleton import MAX_LIST, OPSETS, SkeletonError, Unsupported
+from gpustack.skeleton import MAX_LIST, OPSETS, SkeletonError, UnsupportedOperator
 from grt.model.flatten.values import Edge
 from grt.model.ort_ops.rewrite import Rewrite, rewrites
 
@@ -100,9 +100,9 @@ def matmul_packed(node: Rewrite) -> Edge:
     node.require(weight_prepacked=0)
     node.attributes.integer("accuracy_level", 0)  # it permits a coarser product, and demands none
     if bits not in (2, 4, 8) or min(depth, columns, block) < 1:
-        raise Unsupported("bits must be 2, 4 or 8, and K, N and block_size positive")
+        raise UnsupportedOperator("bits must be 2, 4 or 8, and K, N and block_size positive")
     if node.optional(4):
-        raise Unsupported("g_idx is not supported; quantise the model without reordering")
+        raise UnsupportedOperator("g_idx is not supported; quantise the model without reordering")
     scales, zeros, blocks = node.input(2), node.optional(3), -(-depth // block)
 
     def unpacked(packed: Edge) -> Edge:
@@ -127,14 +127,16 @@ def dynamic_lstm(node: Rewrite) -> Sequence[Edge]:
     x, cut, join = _rounded(node, node.input(0, 3)), node.builder.cut, node.builder.join
     steps = x.tensor.shape[0]
     if node.optional(4):
-        raise Unsupported("sequence_lens is not supported; leave this LSTM out when quantising")
+        raise UnsupportedOperator("sequence_lens is not supported; leave this LSTM out when quantising")
     if not 1 <= steps <= MAX_LIST:
         raise SkeletonError(f"a sequence must have from 1 to {MAX_LIST:,} steps, not {steps:,}")
     direction = node.attributes.choice("direction", "forward", "reverse", "bidirectional")
     backward = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
     settings = node.attributes.rest()
     if len(backward) > 1 and any(name.startswith("activation") for name in settings):
-        raise Unsupported("activations are not supported both ways; leave this LSTM out when quantising")
+        raise UnsupportedOperator(
+            "activations are not supported both ways; leave this LSTM out when quantising"
+        )
     given = [_lstm_weights(node, 1, 8), _lstm_weights(node, 2, 10), *map(node.optional, (3, 5, 6, 7))]
     if any(each and each.tensor.shape[:1] != (len(backward),) for each in given):
         raise SkeletonError(f"its weights and states do not fit direction={direction}")

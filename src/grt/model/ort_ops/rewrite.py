@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from onnx import helper
 
-from gpustack.skeleton import Attribute, SkeletonError, Unsupported
-from grt.model.flatten.host_ops import Site, on_host
+from gpustack.skeleton import Attribute, SkeletonError, UnsupportedOperator
+from grt.model.flatten.host_ops import HostCall, on_host
 from grt.model.flatten.values import Edge
 
 DOMAIN = "com.microsoft"
@@ -16,7 +16,7 @@ _OPSET = 23
 class Rewrite:
     """Calling it applies an operator."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: HostCall) -> None:
         self._site = site
         self.builder, self.attributes, self.arity = site.builder, site.attributes, len(site.inputs)
         self.optional = site.optional
@@ -45,14 +45,18 @@ class Rewrite:
         if edge is None:
             raise SkeletonError(f"input {position} is missing")
         if rank not in (None, edge.tensor.rank):
-            raise Unsupported(f"input {position} must have {rank} axes, not shape {list(edge.tensor.shape)}")
+            raise UnsupportedOperator(
+                f"input {position} must have {rank} axes, not shape {list(edge.tensor.shape)}"
+            )
         return edge
 
     def require(self, **settings: int) -> None:
         """Attributes that are implemented for one value only, which is their default."""
         for name, value in settings.items():
             if (given := self.attributes.integer(name, value)) != value:
-                raise Unsupported(f"{name}={given} is not supported; use the model as it was exported")
+                raise UnsupportedOperator(
+                    f"{name}={given} is not supported; use the model as it was exported"
+                )
 
     def number(self, value: float, like: Edge) -> Edge:
         return self.builder.literal(value, like.tensor.dtype)
@@ -83,12 +87,12 @@ def rewrites(name: str, most_inputs: int | None, domain: str = DOMAIN) -> Callab
 
     def register(rule: Rule) -> Rule:
         @on_host(f"{domain}.{name}" if domain else name, most_inputs)
-        def handler(site: Site) -> Sequence[Edge | None]:
+        def handler(site: HostCall) -> Sequence[Edge | None]:
             made = rule(Rewrite(site))
             results = [made] if isinstance(made, Edge) else made
             for position, (wanted, result) in enumerate(zip(site.operation.outputs, results, strict=False)):
                 if wanted and result is None:
-                    raise Unsupported(f"output {position} is not supported")
+                    raise UnsupportedOperator(f"output {position} is not supported")
             return results
 
         return rule

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from gpustack.skeleton import Attribute, Unsupported
+from gpustack.skeleton import Attribute, UnsupportedOperator
 from grt.model.flatten.values import Edge
 from grt.model.ort_ops.quantised import rescaled
 from grt.model.ort_ops.rewrite import Rewrite, rewrites
@@ -71,7 +71,9 @@ def _self_attention(
     sizes = node.attributes.integers("qkv_hidden_sizes") or (projected.tensor.shape[2] // 3,) * 3
     parts = node.several("Split", 3, [projected, node.builder.literal(sizes)], {"axis": 2})
     if past and (past.tensor.rank != 5 or past.tensor.shape[0] != 2):
-        raise Unsupported(f"the past must stack keys and values, and has shape {list(past.tensor.shape)}")
+        raise UnsupportedOperator(
+            f"the past must stack keys and values, and has shape {list(past.tensor.shape)}"
+        )
     earlier = [node.builder.cut(past, 0, at, at + 1, keep_axis=False) for at in (0, 1)] if past else []
     y, *present = _attend(node, parts, mask, bias, earlier)
     return [y, node.builder.join(present, 0, new_axis=True)] if sizes[1] == sizes[2] else [y]
@@ -87,7 +89,7 @@ def _attend(
         settings["scale"] = scale
     (batch, queries, _), keys = parts[0].tensor.shape, parts[1].tensor.shape[1]
     if causal and queries != keys:
-        raise Unsupported("unidirectional=1 needs as many keys as queries")
+        raise UnsupportedOperator("unidirectional=1 needs as many keys as queries")
     penalty = node.attributes.number("mask_filter_value", -10000.0)
     if mask:
         visible = _visible(node, mask, batch, keys + (past[0].tensor.shape[2] if past else 0))
@@ -103,5 +105,7 @@ def _visible(node: Rewrite, mask: Edge, batch: int, keys: int) -> Edge:
     if shape == (batch,):
         return node("Less", node.count(keys), node.reshape(node.cast(mask, "int64"), batch, 1, 1, 1))
     if len(shape) not in (2, 3) or shape[-1] != keys:
-        raise Unsupported(f"a mask of shape {list(shape)} is not supported; use the model as it was exported")
+        raise UnsupportedOperator(
+            f"a mask of shape {list(shape)} is not supported; use the model as it was exported"
+        )
     return node("Greater", node.reshape(mask, shape[0], 1, -1, keys), node.number(0, mask))

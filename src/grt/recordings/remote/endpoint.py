@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from gpustack import build_folders
 from grt.errors import InputError
 from grt.home.folder import Home
-from grt.tee.child_process import Child
+from grt.tee.child_process import ChildProcess
 
 # Importing aiohttp reads the system's certificates, which is slow and of no use to a recorder.
 _NO_PUBLIC_AUTHORITIES = {"SSL_CERT_FILE": os.devnull}
@@ -31,7 +31,7 @@ class Route(NamedTuple):
         return 2 + bool(self.proxy) + (urlsplit(self.url).scheme == "wss")
 
 
-class Recorder:
+class RecorderEndpoint:
     """With no `server`, a local one starts on first need and stays until `close`."""
 
     def __init__(self, home: Home, server: str | None = None, proxy: str | None = None) -> None:
@@ -81,7 +81,7 @@ class _LocalRecorder:
         with socket.create_server(("127.0.0.1", 0)) as listener:
             self._port = listener.getsockname()[1]
             fd = listener.fileno()
-            self._child = Child("cloud_recorder", (home.folder, fd), fd, _NO_PUBLIC_AUTHORITIES)
+            self._child = ChildProcess("cloud_recorder", (home.folder, fd), fd, _NO_PUBLIC_AUTHORITIES)
 
     @property
     def spent(self) -> bool:

@@ -64,7 +64,7 @@ class Link:
 PRESETS = {"wifi": Link(0.020, 80e6), "cellular": Link(0.050, 40e6)}
 
 
-class Clock(Protocol):
+class LinkClock(Protocol):
     def now(self) -> float: ...
 
     async def sleep_until(self, deadline: float) -> None: ...
@@ -90,14 +90,14 @@ class PreciseClock:
         time.sleep(max(0.0, deadline - self.now()))
 
 
-class Lane:
+class LinkDirection:
     """One direction of a link. Bytes take turns on the wire, then travel for half the round trip.
 
     A message's arrival is fixed when it is put, so one late delivery does not delay those after it.
     """
 
     def __init__(
-        self, link: Link, deliver: Callable[[bytes], Awaitable[object]], clock: Clock | None = None
+        self, link: Link, deliver: Callable[[bytes], Awaitable[object]], clock: LinkClock | None = None
     ) -> None:
         self._link = link
         self._deliver = deliver

@@ -16,7 +16,7 @@ from grt.debug.timeline import Timeline
 from grt.errors import Transient
 from grt.recordings.remote.connect import dial
 from grt.recordings.remote.endpoint import Route
-from grt.recordings.remote.link_emulator import Lane, Link
+from grt.recordings.remote.link_emulator import Link, LinkDirection
 from grt.tee.client import Tee, expect
 
 SILENCE_SECONDS = 30.0
@@ -29,7 +29,7 @@ _SIGNS_OF_LIFE = (aiohttp.WSMsgType.BINARY, aiohttp.WSMsgType.PING, aiohttp.WSMs
 _Result = TypeVar("_Result")
 
 
-class Carried(NamedTuple):
+class RelayResult(NamedTuple):
     recorded: Recorded
     bytes_sent: int
     bytes_received: int
@@ -40,7 +40,7 @@ class Carried(NamedTuple):
 
 def relay(
     tee: Tee, greeting: bytes, route: Route, link: Link | None, progress: Progress | None, timed: bool
-) -> Carried:
+) -> RelayResult:
     """Works inside a running event loop too, since it has a loop and a thread of its own."""
     return _run_apart(_Relay(tee, route, link, progress, timed).run(greeting), on_interrupt=tee.kill)
 
@@ -57,17 +57,17 @@ class _Relay:
         self._timeline = Timeline() if timed else None
         self._inbox = Inbox(_BACKLOG)  # empty bytes mark the end
         self._pongs = Pongs()
-        self._uplink: Lane | None = None
+        self._uplink: LinkDirection | None = None
         self._sent = self._received = 0
 
-    async def run(self, greeting: bytes) -> Carried:
+    async def run(self, greeting: bytes) -> RelayResult:
         started = time.perf_counter()
         if self._link:
             await asyncio.sleep(self._route.round_trips * self._link.rtt)
         async with dial(self._route) as self._socket:
             tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._beat())]
             if self._link:
-                self._uplink = Lane(self._link, self._transmit)
+                self._uplink = LinkDirection(self._link, self._transmit)
                 tasks.append(asyncio.create_task(self._uplink.run()))
             try:
                 if self._timeline:
@@ -75,7 +75,7 @@ class _Relay:
                 await self._send(greeting)
                 recorded = await self._converse()
                 seconds, trips = time.perf_counter() - started, self._route.round_trips
-                return Carried(recorded, self._sent, self._received, seconds, trips, self._timeline)
+                return RelayResult(recorded, self._sent, self._received, seconds, trips, self._timeline)
             finally:
                 for task in tasks:
                     task.cancel()
@@ -136,7 +136,7 @@ class _Relay:
         return 8 * (self._sent + self._received) / self._link.bits_per_second if self._link else 0.0
 
     async def _listen(self) -> None:
-        downlink = Lane(self._link, self._arrive) if self._link else None
+        downlink = LinkDirection(self._link, self._arrive) if self._link else None
         async with asyncio.TaskGroup() as group:
             if downlink:
                 group.create_task(downlink.run())

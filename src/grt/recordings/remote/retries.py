@@ -23,7 +23,7 @@ class Dropped(Transient):
     """Something took the connection and gave it up, at an address where no recorder has answered yet."""
 
 
-def persist(attempt: Callable[[], _Result]) -> tuple[_Result, int]:
+def with_retries(attempt: Callable[[], _Result]) -> tuple[_Result, int]:
     """Tries for $GRT_RETRY_SECONDS from the first failure. Returns the result, and the number of attempts."""
     patience, deadline = _patience(), None
     attempts = 0

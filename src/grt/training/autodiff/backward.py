@@ -9,11 +9,11 @@ from gpuspec.shaders import ITEM_SIZES
 from gpustack.compiler.ir import Buffer, Tensor, dependencies_first
 from gpustack.skeleton import SkeletonError
 from grt.errors import InputError
-from grt.model.flatten.values import Edge, Step, steps_behind
+from grt.model.flatten.values import Edge, FlatNode, steps_behind
 from grt.tensors.arrays import listing
 from grt.training.autodiff import convolution_gradients, gradients  # noqa: F401  (they fill the table)
 from grt.training.autodiff.batch_norm import BatchNorm
-from grt.training.autodiff.rule_table import RULES, Node
+from grt.training.autodiff.rule_table import RULES, ForwardNode
 from grt.training.autodiff.symbols import Symbol
 from grt.training.parameters import BATCH_NORM, WEIGHTS_AT
 
@@ -77,18 +77,18 @@ class Tape:
                             "dense or convolutional layer; to keep them as they are, name them with --freeze"
                         )
 
-    def _normalise(self, step: Step) -> BatchNorm:
+    def _normalise(self, step: FlatNode) -> BatchNorm:
         with self._blaming(step):
             norm, result = BatchNorm(self._node(step), self.statistics), self._results[step]
         result.step = norm.y.edge.step  # whatever read the node's result now reads this
         self.statistics.update(zip(step.edges()[3:], norm.statistics, strict=False))
         return norm
 
-    def _node(self, step: Step) -> Node:
-        return Node(self._output.builder, step, self._results[step])
+    def _node(self, step: FlatNode) -> ForwardNode:
+        return ForwardNode(self._output.builder, step, self._results[step])
 
     @contextlib.contextmanager
-    def _blaming(self, step: Step) -> Iterator[None]:
+    def _blaming(self, step: FlatNode) -> Iterator[None]:
         try:
             yield
         except SkeletonError as error:

@@ -2,20 +2,20 @@
 
 from collections.abc import Mapping
 
-from gpustack.skeleton import Unsupported
+from gpustack.skeleton import UnsupportedOperator
 from grt.model.flatten.values import Edge
-from grt.training.autodiff.rule_table import Node
+from grt.training.autodiff.rule_table import ForwardNode
 from grt.training.autodiff.symbols import Symbol
 
 
 class BatchNorm:
     """With running statistics that are frozen, it normalises by those, and not by the batch's."""
 
-    def __init__(self, node: Node, updated: Mapping[Edge, Symbol]) -> None:
+    def __init__(self, node: ForwardNode, updated: Mapping[Edge, Symbol]) -> None:
         """`updated` has the running statistics that an earlier use of the same layer has changed."""
         self._x = x = node.x
         if x.rank < 2:
-            raise Unsupported("an input with one axis cannot be trained")
+            raise UnsupportedOperator("an input with one axis cannot be trained")
         scale, bias, mean, variance = (
             node.input(n).reshape(x.shape[1], *[1] * (x.rank - 2)) for n in range(1, 5)
         )
@@ -24,7 +24,7 @@ class BatchNorm:
         self.statistics: list[Symbol] = []  # the running ones, after this batch
         if not self._frozen:
             if self._count < 2:
-                raise Unsupported("it has one value for each channel; use a larger batch")
+                raise UnsupportedOperator("it has one value for each channel; use a larger batch")
             momentum = node.call.number("momentum", 0.9)
             running = [updated.get(node.input(3).edge, mean), updated.get(node.input(4).edge, variance)]
             mean = x.sum(self._axes) / self._count

@@ -11,16 +11,16 @@ from numpy.typing import NDArray
 
 from gpustack.compiler.operators.convolution import convolution_axes, kept_ranges
 from gpustack.compiler.operators.pooling import pool_windows
-from gpustack.compiler.operators.sliding_window import Axis, read_axes
-from gpustack.skeleton import Unsupported
-from grt.training.autodiff.rule_table import Node, gradient_of
+from gpustack.compiler.operators.sliding_window import SlidingAxis, read_axes
+from gpustack.skeleton import UnsupportedOperator
+from grt.training.autodiff.rule_table import ForwardNode, gradient_of
 from grt.training.autodiff.symbols import Symbol
 
 MAX_POOL_TAPS = 1024
 
 
 @gradient_of("Conv")
-def convolution(node: Node, g: Symbol) -> list[Symbol]:
+def convolution(node: ForwardNode, g: Symbol) -> list[Symbol]:
     x, filters, groups = node.x, node.input(1), node.call.integer("group", 1)
     axes = convolution_axes(node.call, x.edge.tensor, filters.shape)
     # The pads hide what lies before the images and after them. Where no window reached, zeros are added.
@@ -40,7 +40,7 @@ def convolution(node: Node, g: Symbol) -> list[Symbol]:
 
 
 @gradient_of("ConvTranspose")
-def transposed_convolution(node: Node, g: Symbol) -> list[Symbol]:
+def transposed_convolution(node: ForwardNode, g: Symbol) -> list[Symbol]:
     x, filters, groups = node.x, node.input(1), node.call.integer("group", 1)
     given, padding = read_axes(node.call, x.edge.tensor, filters.shape[2:], node.call.integers("dilations"))
     kept = kept_ranges(node.call, given, padding)
@@ -54,7 +54,7 @@ def transposed_convolution(node: Node, g: Symbol) -> list[Symbol]:
     ]
 
 
-def _reach(axis: Axis, positions: int) -> int:
+def _reach(axis: SlidingAxis, positions: int) -> int:
     return (positions - 1) * axis.stride + axis.span
 
 
@@ -63,7 +63,7 @@ def _bias_gradient(g: Symbol) -> Symbol:
 
 
 def _convolve(
-    x: Symbol, filters: Symbol, axes: Sequence[Axis], groups: int, positions: Sequence[int]
+    x: Symbol, filters: Symbol, axes: Sequence[SlidingAxis], groups: int, positions: Sequence[int]
 ) -> Symbol:
     """At exactly so many positions, whatever padding that takes after the images."""
     used = [
@@ -85,7 +85,7 @@ def _convolve(
     return y.select(dict(enumerate(map(range, positions), 2)))
 
 
-def _filter_gradient(x: Symbol, g: Symbol, axes: Sequence[Axis], groups: int) -> Symbol:
+def _filter_gradient(x: Symbol, g: Symbol, axes: Sequence[SlidingAxis], groups: int) -> Symbol:
     """A convolution in which examples and channels change places, and so do strides and dilations."""
     batch, channels, *lengths = x.shape
     images = x.reshape(batch, groups, channels // groups, *lengths).swap(0, 2) if groups > 1 else x.swap(0, 1)
@@ -98,12 +98,12 @@ def _filter_gradient(x: Symbol, g: Symbol, axes: Sequence[Axis], groups: int) ->
 
 
 @gradient_of("GlobalAveragePool")
-def global_average(node: Node, g: Symbol) -> list[Symbol]:
+def global_average(node: ForwardNode, g: Symbol) -> list[Symbol]:
     return [(g / math.prod(node.x.shape[2:])).expand(node.x.shape)]
 
 
 @gradient_of("GlobalMaxPool")
-def global_maximum(node: Node, g: Symbol) -> list[Symbol]:
+def global_maximum(node: ForwardNode, g: Symbol) -> list[Symbol]:
     """Of equal maxima the first gets it all, as in `maximum`."""
     lengths = node.x.shape[2:]
     places = g.constant(np.arange(math.prod(lengths)).reshape(lengths))
@@ -111,10 +111,12 @@ def global_maximum(node: Node, g: Symbol) -> list[Symbol]:
     return [places.op("Equal", first).choose(g)]
 
 
-def _pool_axes(node: Node) -> list[Axis]:
+def _pool_axes(node: ForwardNode) -> list[SlidingAxis]:
     axes = pool_windows(node.call, node.op, node.x.edge.tensor).axes
     if math.prod(axis.size for axis in axes) > MAX_POOL_TAPS:
-        raise Unsupported(f"a window of over {MAX_POOL_TAPS} elements cannot be trained; use a global pool")
+        raise UnsupportedOperator(
+            f"a window of over {MAX_POOL_TAPS} elements cannot be trained; use a global pool"
+        )
     return [
         axis._replace(stride=axis.span) if count == 1 else axis
         for axis, count in zip(axes, node.y.shape[2:], strict=True)
@@ -122,7 +124,7 @@ def _pool_axes(node: Node) -> list[Axis]:
 
 
 @gradient_of("MaxPool")
-def maximum(node: Node, g: Symbol) -> list[Symbol]:
+def maximum(node: ForwardNode, g: Symbol) -> list[Symbol]:
     axes, positions = _pool_axes(node), g.shape[2:]
     padded = node.x.framed([axis.before for axis in axes], list(map(_reach, axes, positions)), -math.inf)
     winner = g.constant(-1)  # the number of the first tap that holds the maximum
@@ -138,7 +140,7 @@ def maximum(node: Node, g: Symbol) -> list[Symbol]:
 
 
 @gradient_of("AveragePool")
-def average(node: Node, g: Symbol) -> list[Symbol]:
+def average(node: ForwardNode, g: Symbol) -> list[Symbol]:
     axes, counts_pads = _pool_axes(node), node.call.flag("count_include_pad")
     divisors = np.ones(())
     for axis, count in zip(axes, g.shape[2:], strict=True):
@@ -149,7 +151,7 @@ def average(node: Node, g: Symbol) -> list[Symbol]:
     return [_spread(axes, [g / g.constant(divisors)], lambda taps, share: share * g.constant(taps >= 0))]
 
 
-def _spread(axes: Sequence[Axis], given: Sequence[Symbol], share: Callable[..., Symbol]) -> Symbol:
+def _spread(axes: Sequence[SlidingAxis], given: Sequence[Symbol], share: Callable[..., Symbol]) -> Symbol:
     """Adds up, for each element of a pool's input, its share of every window that holds it.
 
     The input is seen as blocks of one stride, and a window covers a few neighbouring blocks. `share` gets
@@ -176,7 +178,7 @@ def _spread(axes: Sequence[Axis], given: Sequence[Symbol], share: Callable[..., 
     return images.framed([-axis.before for axis in axes], [axis.length for axis in axes])
 
 
-def _tap_numbers(axes: Sequence[Axis], offsets: Sequence[int]) -> NDArray[np.float64]:
+def _tap_numbers(axes: Sequence[SlidingAxis], offsets: Sequence[int]) -> NDArray[np.float64]:
     """In the block that lies so far after a window's first. Where the window has no tap, it is NaN."""
     numbers = np.zeros(())
     for axis, offset in zip(axes, offsets, strict=True):

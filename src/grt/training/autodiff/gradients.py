@@ -7,42 +7,42 @@ from collections.abc import Callable
 from gpustack.compiler.call import one_axis, required
 from gpustack.compiler.dtypes import LARGEST_FLOAT
 from gpustack.compiler.operators.indexing import sliced
-from gpustack.skeleton import Unsupported
-from grt.training.autodiff.rule_table import Node, gradient_of
+from gpustack.skeleton import UnsupportedOperator
+from grt.training.autodiff.rule_table import ForwardNode, gradient_of
 from grt.training.autodiff.symbols import Symbol
 
 
-def _unbroadcast(node: Node, *gradients: Symbol) -> list[Symbol]:
+def _unbroadcast(node: ForwardNode, *gradients: Symbol) -> list[Symbol]:
     return [each.summed_to(node.input(number).shape) for number, each in enumerate(gradients)]
 
 
 @gradient_of("Add", "Sum")
-def add(node: Node, g: Symbol) -> list[Symbol]:
+def add(node: ForwardNode, g: Symbol) -> list[Symbol]:
     return _unbroadcast(node, *[g] * len(node.inputs))
 
 
 @gradient_of("Sub")
-def subtract(node: Node, g: Symbol) -> list[Symbol]:
+def subtract(node: ForwardNode, g: Symbol) -> list[Symbol]:
     return _unbroadcast(node, g, -g)
 
 
 @gradient_of("Mul")
-def multiply(node: Node, g: Symbol) -> list[Symbol]:
+def multiply(node: ForwardNode, g: Symbol) -> list[Symbol]:
     return _unbroadcast(node, g * node.input(1), g * node.x)
 
 
 @gradient_of("Div")
-def divide(node: Node, g: Symbol) -> list[Symbol]:
+def divide(node: ForwardNode, g: Symbol) -> list[Symbol]:
     return _unbroadcast(node, g / node.input(1), -g * node.y / node.input(1))
 
 
 @gradient_of("PRelu")
-def parametric_relu(node: Node, g: Symbol) -> list[Symbol]:
+def parametric_relu(node: ForwardNode, g: Symbol) -> list[Symbol]:
     return _unbroadcast(node, (node.x > 0).choose(g, g * node.input(1)), (node.x < 0).choose(g * node.x))
 
 
 @gradient_of("Where")
-def choose(node: Node, g: Symbol) -> list[Symbol]:
+def choose(node: ForwardNode, g: Symbol) -> list[Symbol]:
     return _unbroadcast(node, g, node.x.choose(g), node.x.choose(0, g))
 
 
@@ -50,17 +50,17 @@ def _between(x: Symbol, low: Symbol | float, high: Symbol | float) -> Symbol:
     return (x > low).op("And", x < high)
 
 
-def _clip(node: Node, g: Symbol) -> Symbol:
+def _clip(node: ForwardNode, g: Symbol) -> Symbol:
     largest = LARGEST_FLOAT["float32"]
     low = node.optional(1) or node.call.number("min", -largest)
     return _between(node.x, low, node.optional(2) or node.call.number("max", largest)).choose(g)
 
 
-def _hard_swish(node: Node, g: Symbol) -> Symbol:
+def _hard_swish(node: ForwardNode, g: Symbol) -> Symbol:
     return (node.x < 3).choose((node.x > -3).choose(g * (node.x / 3 + 0.5)), g)
 
 
-def _gelu(node: Node, g: Symbol) -> Symbol:
+def _gelu(node: ForwardNode, g: Symbol) -> Symbol:
     x = node.x
     if node.call.choice("approximate", "none", "tanh") == "none":
         curve, slope = (x * math.sqrt(0.5)).op("Erf"), (x * x * -0.5).op("Exp")
@@ -70,18 +70,18 @@ def _gelu(node: Node, g: Symbol) -> Symbol:
     return g * (curve + 1 + x * slope * math.sqrt(2 / math.pi)) * 0.5
 
 
-def _swish(node: Node, g: Symbol) -> Symbol:
+def _swish(node: ForwardNode, g: Symbol) -> Symbol:
     alpha = node.call.number("alpha", 1.0)
     gate = (node.x * alpha).op("Sigmoid")
     return g * (gate + node.y * alpha * (1 - gate))
 
 
-def softmax_axes(node: Node) -> list[int]:
+def softmax_axes(node: ForwardNode) -> list[int]:
     axis = one_axis(node.call.integer("axis", -1 if node.opset >= 13 else 1), node.x.rank)
     return [axis] if node.opset >= 13 else list(range(axis, node.x.rank))
 
 
-def _reduction(node: Node, g: Symbol) -> Symbol:
+def _reduction(node: ForwardNode, g: Symbol) -> Symbol:
     x, since = node.x, 13 if node.op == "ReduceSum" else 18
     listed = node.call.integer_list("axes", 1, since)
     default = () if node.call.flag("noop_with_empty_axes", since=since) else range(x.rank)
@@ -94,12 +94,12 @@ def _reduction(node: Node, g: Symbol) -> Symbol:
     return (g.reshape(*kept) * share).expand(x.shape)
 
 
-def _transpose(node: Node, g: Symbol) -> Symbol:
+def _transpose(node: ForwardNode, g: Symbol) -> Symbol:
     order = node.call.integers("perm") or tuple(reversed(range(g.rank)))
     return g.transpose(*map(order.index, range(g.rank)))
 
 
-def _slice(node: Node, g: Symbol) -> Symbol:
+def _slice(node: ForwardNode, g: Symbol) -> Symbol:
     for axis, taken in sliced(node.call, node.x.shape).items():
         if taken.step < 0:
             g, taken = g.op("Slice", [-1], [-len(taken) - 1], [axis], [-1]), taken[::-1]
@@ -111,16 +111,16 @@ def _slice(node: Node, g: Symbol) -> Symbol:
     return g
 
 
-def _pad(node: Node, g: Symbol) -> Symbol:
+def _pad(node: ForwardNode, g: Symbol) -> Symbol:
     if (mode := node.call.choice("mode", "constant", "reflect", "edge", "wrap")) != "constant":
-        raise Unsupported(f"mode {mode} cannot be trained, only constant")
+        raise UnsupportedOperator(f"mode {mode} cannot be trained, only constant")
     amounts = required("pads", node.call.integer_list("pads", 1, since=11))
     listed = node.call.integer_list("axes", 3) if node.opset >= 18 else None
     before = dict(zip((axis % g.rank for axis in listed or range(g.rank)), amounts, strict=False))
     return g.framed([-before.get(axis, 0) for axis in range(g.rank)], node.x.shape)
 
 
-_OF_FIRST_INPUT: dict[str, Callable[[Node, Symbol], Symbol]] = {
+_OF_FIRST_INPUT: dict[str, Callable[[ForwardNode, Symbol], Symbol]] = {
     "Neg": lambda node, g: -g,
     "Relu": lambda node, g: (node.y > 0).choose(g),
     "LeakyRelu": lambda node, g: (node.x > 0).choose(g, g * node.call.number("alpha", 0.01)),
@@ -147,12 +147,12 @@ _OF_FIRST_INPUT: dict[str, Callable[[Node, Symbol], Symbol]] = {
 
 
 @gradient_of(*_OF_FIRST_INPUT)
-def of_first_input(node: Node, g: Symbol) -> list[Symbol]:
+def of_first_input(node: ForwardNode, g: Symbol) -> list[Symbol]:
     return [_OF_FIRST_INPUT[node.op](node, g)]
 
 
 @gradient_of("Concat")
-def concatenate(node: Node, g: Symbol) -> list[Symbol]:
+def concatenate(node: ForwardNode, g: Symbol) -> list[Symbol]:
     axis = one_axis(node.call.integer("axis"), g.rank)
     ends = itertools.accumulate(node.input(number).shape[axis] for number in range(len(node.inputs)))
     return [g.select({axis: range(start, stop)}) for start, stop in itertools.pairwise([0, *ends])]
@@ -173,12 +173,12 @@ def _product(a: Symbol, b: Symbol, g: Symbol) -> tuple[Symbol, Symbol]:
 
 
 @gradient_of("MatMul")
-def matmul(node: Node, g: Symbol) -> tuple[Symbol, Symbol]:
+def matmul(node: ForwardNode, g: Symbol) -> tuple[Symbol, Symbol]:
     return _product(node.x, node.input(1), g)
 
 
 @gradient_of("Gemm")
-def gemm(node: Node, g: Symbol) -> list[Symbol]:
+def gemm(node: ForwardNode, g: Symbol) -> list[Symbol]:
     flags = [node.call.flag(name) for name in ("transA", "transB")]
 
     def turned(*pair: Symbol) -> list[Symbol]:

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Sequence
 
 from gpustack.compiler.call import Call
-from grt.model.flatten.builder import Builder
-from grt.model.flatten.values import Edge, Step
+from grt.model.flatten.builder import FlatGraphBuilder
+from grt.model.flatten.values import Edge, FlatNode
 from grt.training.autodiff.symbols import Symbol
 
 
-class Node:
+class ForwardNode:
     """One operator of the forward pass, which the compiler has accepted."""
 
-    def __init__(self, builder: Builder, step: Step, result: Edge) -> None:
+    def __init__(self, builder: FlatGraphBuilder, step: FlatNode, result: Edge) -> None:
         self.op, self.opset = step.op, step.opset
         self.inputs = [Symbol(builder, each) if isinstance(each, Edge) else None for each in step.inputs]
         self.x, self.y = self.input(0), Symbol(builder, result)
@@ -28,7 +28,7 @@ class Node:
 
 
 # From the gradient of a node's result to those of its first inputs.
-Rule = Callable[[Node, Symbol], Sequence[Symbol]]
+Rule = Callable[[ForwardNode, Symbol], Sequence[Symbol]]
 
 RULES: dict[str, Rule] = {}
 

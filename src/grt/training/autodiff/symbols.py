@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from gpuspec.shaders import Shape
 from gpustack.skeleton import Attribute
-from grt.model.flatten.builder import Builder
+from grt.model.flatten.builder import FlatGraphBuilder
 from grt.model.flatten.values import Edge
 from grt.model.load import initializers
 
@@ -20,7 +20,7 @@ OPSET = 18
 class Symbol:
     """A number that meets one is a float32, and a list is of integers."""
 
-    def __init__(self, builder: Builder, edge: Edge) -> None:
+    def __init__(self, builder: FlatGraphBuilder, edge: Edge) -> None:
         self.builder, self.edge = builder, edge
         self.shape: Shape = edge.tensor.shape
         self.rank, self.count = len(self.shape), math.prod(self.shape)

@@ -19,9 +19,9 @@ from grt_models.language.checkpoint import Checkpoint, Find, check_size, weight_
 from grt_models.language.decoding import WAY_OUT, Decoding
 from grt_models.language.families import FAMILIES, Family
 from grt_models.language.graph import Graph
-from grt_models.language.settings import Settings, Unsupported, shown
+from grt_models.language.settings import ModelSettings, UnsupportedModel, shown
 
-__all__ = ["CHUNK", "DEFAULT_CONTEXT", "FILES", "Unsupported", "build"]
+__all__ = ["CHUNK", "DEFAULT_CONTEXT", "FILES", "UnsupportedModel", "build"]
 
 CHUNK = 32
 DEFAULT_CONTEXT = 256
@@ -40,17 +40,19 @@ class _Parts(NamedTuple):
 def _gather(find: Find, context: int = _LEAST_CONTEXT) -> _Parts:
     """Asks for the weights last, so that a model which cannot be built is refused before they download."""
     if not (path := find("config.json")):
-        raise Unsupported("the model has no config.json; check its name or its folder")
-    config = Settings.read(path)
+        raise UnsupportedModel("the model has no config.json; check its name or its folder")
+    config = ModelSettings.read(path)
     if (kind := config.get("model_type")) not in tuple(FAMILIES):
-        raise Unsupported(f"models of type {shown(kind)} are not supported, only {' and '.join(FAMILIES)}")
+        raise UnsupportedModel(
+            f"models of type {shown(kind)} are not supported, only {' and '.join(FAMILIES)}"
+        )
     family = FAMILIES[kind](config)
     check_size(4 * family.least_weights())
     # transformers takes all generation settings from one file, and never mixes the two.
-    generation = Settings.read(path) if (path := find("generation_config.json")) else config
+    generation = ModelSettings.read(path) if (path := find("generation_config.json")) else config
     decoding, window = Decoding(generation), _window(config, generation, context)
     if find("adapter_config.json"):
-        raise Unsupported(
+        raise UnsupportedModel(
             "the model has an adapter (adapter_config.json), which is not supported; "
             "merge it into the weights, and save the result in a new folder"
         )
@@ -60,7 +62,7 @@ def _gather(find: Find, context: int = _LEAST_CONTEXT) -> _Parts:
 FILES = _gather  # for a downloader: it asks for each file that `build` will read, and raises Unsupported
 
 
-def _window(config: Settings, generation: Settings, context: int) -> int:
+def _window(config: ModelSettings, generation: ModelSettings, context: int) -> int:
     """How many of the latest tokens a new one attends to.
 
     In these families transformers applies a sliding window through its cache, and so not within the prompt.
@@ -90,7 +92,7 @@ def build(
     )
     parts.family.load(graph, Checkpoint(parts.weights), context)
     if not _LEAST_CONTEXT <= context <= parts.family.longest:
-        raise Unsupported(
+        raise UnsupportedModel(
             f"this model's context is from {_LEAST_CONTEXT} to {parts.family.longest} tokens, not {context}"
         )
     builder = _Stages(graph, parts, context)

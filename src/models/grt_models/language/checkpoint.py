@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from grt_models.language.settings import Settings, Unsupported, shown
+from grt_models.language.settings import ModelSettings, UnsupportedModel, shown
 
 Find = Callable[[str], Path | None]  # from a file's name to its path, if the model has such a file
 
@@ -20,25 +20,25 @@ _INDEX_SUFFIX = ".safetensors.index.json"
 
 def check_size(size: int) -> None:
     if size > MAX_SIZE:
-        raise Unsupported(
+        raise UnsupportedModel(
             f"the weights are above {MAX_SIZE >> 20} MiB in single precision; use a smaller model"
         )
 
 
-def weight_files(find: Find, config: Settings) -> list[Path]:
+def weight_files(find: Find, config: ModelSettings) -> list[Path]:
     """The files that transformers would read: a single one if there is one, or else those in the index."""
     if chosen := config.get("transformers_weights"):
         path = _named_file(find, chosen, config.file)
     elif usual := find("model.safetensors") or find(f"model{_INDEX_SUFFIX}"):
         path = usual
     else:
-        raise Unsupported(
+        raise UnsupportedModel(
             f"the model has neither model.safetensors nor model{_INDEX_SUFFIX}; "
             "save its weights in that format with transformers' save_pretrained"
         )
     if not path.name.endswith(_INDEX_SUFFIX):
         return [path]
-    index = Settings.read(path)
+    index = ModelSettings.read(path)
     names = sorted(set(map(str, index.section("weight_map").values.values())))
     if not 0 < len(names) <= MAX_SHARDS:
         raise index.invalid("weight_map", f"a map from weights to at most {MAX_SHARDS} files")
@@ -48,12 +48,12 @@ def weight_files(find: Find, config: Settings) -> list[Path]:
 def _named_file(find: Find, name: object, named_by: str) -> Path:
     path = PurePosixPath(str(name))
     if path.is_absolute() or ".." in path.parts or not path.name.endswith((".safetensors", _INDEX_SUFFIX)):
-        raise Unsupported(
+        raise UnsupportedModel(
             f"{named_by} names {shown(name)}, which is not a safetensors file in the model's folder; "
             "get a fresh copy"
         )
     if not (found := find(str(path))):
-        raise Unsupported(f"{named_by} names {shown(name)}, which is missing; get a fresh copy")
+        raise UnsupportedModel(f"{named_by} names {shown(name)}, which is missing; get a fresh copy")
     return found
 
 
@@ -67,10 +67,12 @@ class Checkpoint:
             try:
                 tensors = safetensors.deserialize(file.read_bytes())
             except (OSError, safetensors.SafetensorError) as error:
-                raise Unsupported(f"cannot read {file} ({error}); get a fresh copy") from None
+                raise UnsupportedModel(f"cannot read {file} ({error}); get a fresh copy") from None
             for name, tensor in tensors:
                 if self._tensors.setdefault(name, tensor) != tensor:
-                    raise Unsupported(f"two shards hold different values of {shown(name)}; get a fresh copy")
+                    raise UnsupportedModel(
+                        f"two shards hold different values of {shown(name)}; get a fresh copy"
+                    )
         check_size(4 * sum(math.prod(tensor["shape"]) for tensor in self._tensors.values()))
 
     def find(self, name: str) -> str | None:
@@ -86,7 +88,7 @@ class Checkpoint:
                 np.float32
             )
         else:
-            raise Unsupported(f"{name} is of type {tensor['dtype']}; use a model that is not quantised")
+            raise UnsupportedModel(f"{name} is of type {tensor['dtype']}; use a model that is not quantised")
         return values.reshape(tensor["shape"])
 
     def shape(self, name: str) -> tuple[int, ...]:
@@ -97,5 +99,5 @@ class Checkpoint:
 
     def _tensor(self, name: str) -> Any:
         if (key := self.find(name)) is None:
-            raise Unsupported(f"the model has no weight {name}; get a fresh copy")
+            raise UnsupportedModel(f"the model has no weight {name}; get a fresh copy")
         return self._tensors[key]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from grt_models.language.graph import Graph
-from grt_models.language.settings import Settings
+from grt_models.language.settings import ModelSettings
 
 # What would change a greedy answer and is not built, each with the value at which it does nothing.
 _NOT_BUILT: dict[str, object] = {
@@ -35,7 +35,7 @@ WAY_OUT = "to generate without it, remove it from that file in a folder that hol
 class Decoding:
     """Applies the generation settings to the logits. A setting that is absent adds nothing to the graph."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ModelSettings) -> None:
         settings.require(_NOT_BUILT, WAY_OUT)
         if settings.get("cache_implementation") == "quantized":
             raise settings.refusal("cache_implementation", WAY_OUT)
@@ -84,7 +84,7 @@ class Decoding:
             logits = g("Where", g("Less", state["given"], self._least_new), without(self.end_tokens), logits)
         return logits, state
 
-    def _bad_words(self, settings: Settings) -> list[int]:
+    def _bad_words(self, settings: ModelSettings) -> list[int]:
         words = settings.get("bad_words_ids", [])
         if not isinstance(words, list):
             raise settings.invalid("bad_words_ids", "a list of lists of token numbers")

@@ -9,7 +9,7 @@ from grt_models.language.activations import ACTIVATIONS
 from grt_models.language.checkpoint import Checkpoint
 from grt_models.language.graph import Graph
 from grt_models.language.rope import Rope
-from grt_models.language.settings import Settings, Unsupported
+from grt_models.language.settings import ModelSettings, UnsupportedModel
 
 # From queries, keys and values [heads, tokens, size] to [tokens, width].
 Attend = Callable[[str, str, str], str]
@@ -44,7 +44,7 @@ class Family(ABC):
     _embedding: str
     _tied_by_default: bool
 
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: ModelSettings) -> None:
         config.require(_NOT_BUILT)
         self._config = config
 
@@ -62,7 +62,7 @@ class Family(ABC):
         self.words = checkpoint.rows(self._head)
         for name, shape in self._shapes().items():
             if (found := checkpoint.shape(name)) != shape:
-                raise Unsupported(
+                raise UnsupportedModel(
                     f"{name} has the shape {list(found)}, but config.json implies {list(shape)}; "
                     "get a fresh copy"
                 )
@@ -109,7 +109,7 @@ class Family(ABC):
 class Gpt2(Family):
     _embedding, _tied_by_default = "wte.weight", True
 
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: ModelSettings) -> None:
         super().__init__(config)
         # transformers takes the other families' names too, and prefers them.
         self.layers = config.integer("num_hidden_layers", config.integer("n_layer", 12))
@@ -162,7 +162,7 @@ class Gpt2(Family):
 class Llama(Family):
     _embedding, _tied_by_default = "embed_tokens.weight", False
 
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: ModelSettings) -> None:
         super().__init__(config)
         self.layers = config.integer("num_hidden_layers", 32)
         self.width = config.integer("hidden_size", 4096)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from grt_models.language.settings import Settings
+from grt_models.language.settings import ModelSettings
 
 Floats = NDArray[np.float32]
 
@@ -13,7 +13,7 @@ _KINDS = ("default", "linear", "dynamic", "llama3", "yarn")
 
 
 class Rope:
-    def __init__(self, config: Settings, head_size: int, longest: int) -> None:
+    def __init__(self, config: ModelSettings, head_size: int, longest: int) -> None:
         # Each of these has an older and a newer name or place. The precedence is that of transformers.
         rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
         kind = rope.choice("rope_type" if "rope_type" in rope.values else "type", "default", _KINDS)
@@ -51,7 +51,7 @@ class Rope:
         shares = np.clip(shares, 0, 1)
         self._rates = (self._rates * (1 - shares) + self._rates / factor * shares).astype(np.float32)
 
-    def _scale_as_llama3(self, rope: Settings, trained_length: int) -> None:
+    def _scale_as_llama3(self, rope: ModelSettings, trained_length: int) -> None:
         """Pairs that turned few times over the length of training are slowed, and the others are kept."""
         few, many = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
         if many <= few:
@@ -59,7 +59,7 @@ class Rope:
         turns = self._rates * trained_length / math.tau
         self._slow_down(rope.positive("factor"), (many - turns) / (many - few))
 
-    def _scale_as_yarn(self, rope: Settings, base: float, trained_length: int, factor: float) -> None:
+    def _scale_as_yarn(self, rope: ModelSettings, base: float, trained_length: int, factor: float) -> None:
         """Peng et al., "YaRN", 2023. The share rises with the pair's number, and attention is sharpened."""
         pairs = len(self._rates)
 

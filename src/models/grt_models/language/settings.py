@@ -10,7 +10,7 @@ from typing import Any
 MAX_FILE_SIZE = 16 << 20
 
 
-class Unsupported(Exception):
+class UnsupportedModel(Exception):
     """The folder holds no model that can be built. The message gives the way out."""
 
 
@@ -19,21 +19,21 @@ def shown(value: object) -> str:
     return textwrap.shorten(json.dumps(value), 100, placeholder=" ...", break_on_hyphens=False)
 
 
-class Settings:
+class ModelSettings:
     """A setting that is null counts as absent."""
 
     def __init__(self, values: Mapping[str, Any], file: str) -> None:
         self.values, self.file = {key: value for key, value in values.items() if value is not None}, file
 
     @classmethod
-    def read(cls, path: Path) -> "Settings":
+    def read(cls, path: Path) -> "ModelSettings":
         try:
             if path.stat().st_size > MAX_FILE_SIZE:
                 raise ValueError(f"it is larger than {MAX_FILE_SIZE >> 20} MiB")
             if not isinstance(values := json.loads(path.read_bytes()), dict):
                 raise ValueError("it does not hold a JSON object")
         except (OSError, ValueError, RecursionError) as error:
-            raise Unsupported(f"cannot read {path} ({error}); get a fresh copy") from None
+            raise UnsupportedModel(f"cannot read {path} ({error}); get a fresh copy") from None
         return cls(values, path.name)
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -57,10 +57,10 @@ class Settings:
             raise self.invalid(key, "a list of token numbers")
         return tokens
 
-    def section(self, key: str) -> "Settings":
+    def section(self, key: str) -> "ModelSettings":
         if not isinstance(values := self.get(key, {}), dict):
             raise self.invalid(key, "a JSON object")
-        return Settings(values, f"{self.file}'s {key}")
+        return ModelSettings(values, f"{self.file}'s {key}")
 
     def choice(self, key: str, default: str, choices: Collection[str]) -> str:
         if (value := self.get(key, default)) not in list(choices):
@@ -73,11 +73,11 @@ class Settings:
             if self.get(key, value) != value:
                 raise self.refusal(key, way_out)
 
-    def refusal(self, key: str, way_out: str) -> Unsupported:
-        return Unsupported(f"{key}={shown(self.get(key))} in {self.file} is not supported; {way_out}")
+    def refusal(self, key: str, way_out: str) -> UnsupportedModel:
+        return UnsupportedModel(f"{key}={shown(self.get(key))} in {self.file} is not supported; {way_out}")
 
-    def invalid(self, key: str, wanted: str) -> Unsupported:
-        return Unsupported(
+    def invalid(self, key: str, wanted: str) -> UnsupportedModel:
+        return UnsupportedModel(
             f"{key} in {self.file} must be {wanted}, not {shown(self.get(key))}; "
             "correct it, or get a fresh copy of the model"
         )

@@ -12,11 +12,11 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from gpuspec.faults import Code, Fault
+from gpuspec.faults import ExceptionCode, Fault
 from gpuspec.shaders import Convolution, Instruction, MatrixProduct, Shader, View, Window
-from simgpu.engine import Buffer, Engine, Kernel, Unavailable, check_views
+from simgpu.engine import Engine, EngineUnavailable, JobBuffer, Kernel, check_views
 from simgpu.engine.cpu.address_spans import Unplanned, require
-from simgpu.engine.cpu.plan import HEAD_ALONE, Plan, plan
+from simgpu.engine.cpu.plan import HEAD_ALONE, JobPlan, plan
 from simgpu.engine.reference import bind
 
 _MAX_HANDOVER = 1 << 28  # elements
@@ -27,7 +27,9 @@ class _Threads:
         try:
             self.library = library = ctypes.CDLL(os.fsdecode(path))
         except OSError as error:
-            raise Unavailable(f"the cpu engine cannot be loaded ({error}); use the numpy engine") from None
+            raise EngineUnavailable(
+                f"the cpu engine cannot be loaded ({error}); use the numpy engine"
+            ) from None
         library.engine_create.argtypes, library.engine_create.restype = [c_int64], c_void_p
         library.engine_run.argtypes, library.engine_run.restype = [c_void_p, c_void_p, c_int64], c_bool
         self.handle = c_void_p(library.engine_create(count))
@@ -36,17 +38,17 @@ class _Threads:
         weakref.finalize(self, library.engine_destroy, self.handle)
 
 
-class Batch:
+class JobBatch:
     """Jobs that one call into the C runs."""
 
-    def __init__(self, threads: _Threads, plans: Sequence[Plan]) -> None:
+    def __init__(self, threads: _Threads, plans: Sequence[JobPlan]) -> None:
         self.plans = plans
         self._threads = threads
         self._jobs = (c_void_p * len(plans))(*(ctypes.addressof(each.job) for each in plans))
 
     def __call__(self) -> None:
         if not self._threads.library.engine_run(self._threads.handle, self._jobs, len(self.plans)):
-            raise Fault(Code.OUT_OF_MEMORY)
+            raise Fault(ExceptionCode.OUT_OF_MEMORY)
 
 
 class CpuEngine(Engine):
@@ -54,21 +56,21 @@ class CpuEngine(Engine):
         self._threads = _Threads(library, threads)
         self._handovers: list[NDArray[np.uint8]] = []  # each larger than the last
 
-    def prepare(self, shader: Shader, buffers: Sequence[Buffer]) -> Kernel:
+    def prepare(self, shader: Shader, buffers: Sequence[JobBuffer]) -> Kernel:
         memory = [buffer.data for buffer in buffers]
         check_views(shader, memory)
         with contextlib.suppress(Unplanned):
-            return Batch(self._threads, [plan(shader, memory)])
+            return JobBatch(self._threads, [plan(shader, memory)])
         with contextlib.suppress(Unplanned):
             return self._head_then_reference(shader, memory)
         return bind(shader, memory)
 
     def join(self, kernels: Sequence[Kernel]) -> Kernel:
         joined: list[Kernel] = []
-        for native, group in itertools.groupby(kernels, key=lambda kernel: isinstance(kernel, Batch)):
+        for native, group in itertools.groupby(kernels, key=lambda kernel: isinstance(kernel, JobBatch)):
             if native:
-                plans = [each for kernel in group if isinstance(kernel, Batch) for each in kernel.plans]
-                joined.append(Batch(self._threads, plans))
+                plans = [each for kernel in group if isinstance(kernel, JobBatch) for each in kernel.plans]
+                joined.append(JobBatch(self._threads, plans))
             else:
                 joined += group
         return joined[0] if len(joined) == 1 else super().join(joined)
@@ -100,4 +102,4 @@ class CpuEngine(Engine):
             for it in shader.program
         )
         second = replace(shader, head=None, operands=(), inputs=(*shader.inputs, between), program=rest)
-        return super().join([Batch(self._threads, [first]), bind(second, memory)])
+        return super().join([JobBatch(self._threads, [first]), bind(second, memory)])

@@ -24,7 +24,7 @@ def _integers(names: str) -> list[tuple[str, Any]]:
     return [(name, c_int64) for name in names.split()]
 
 
-class Kind(IntEnum):
+class CKind(IntEnum):
     ELEMENTWISE = 0
     WINDOW = 1
     CONVOLUTION = 2
@@ -35,76 +35,76 @@ class Kind(IntEnum):
     CORRELATION = 7
 
 
-class View(Structure):
+class CView(Structure):
     _fields_ = (("data", c_void_p), *_integers("type column_step"), ("row_steps", _ByAxis))
 
 
-class Instruction(Structure):
+class CInstruction(Structure):
     _fields_ = (("op", c_int32), ("target", c_int32), ("args", c_int32 * 3), ("constant", c_float))
 
 
-class Shortcut(Structure):
+class CShortcut(Structure):
     _fields_ = (("applies", c_int64), *((name, c_void_p) for name in ("bias", "residual", "low", "high")))
 
 
-class Tail(Structure):
+class CEpilogue(Structure):
     _fields_ = (
         *_integers("rows columns axes"),
         ("sizes", _ByAxis),
-        ("output", View),
-        ("inputs", POINTER(View)),
+        ("output", CView),
+        ("inputs", POINTER(CView)),
         ("length", c_int64),
-        ("program", POINTER(Instruction)),
-        ("shortcut", Shortcut),
+        ("program", POINTER(CInstruction)),
+        ("shortcut", CShortcut),
     )
 
 
-class Axis(Structure):
+class CAxis(Structure):
     _fields_ = _integers("length step positions size stride dilation before")
 
 
-class Images(Structure):
+class CImages(Structure):
     _fields_ = (
         ("data", c_void_p),
         *_integers("count image_step channels channel_step"),
-        ("axes", Axis * SPATIAL),
+        ("axes", CAxis * SPATIAL),
     )
 
 
-class Window(Structure):
-    _fields_ = (("images", Images), ("combine", c_int64), ("filters", c_void_p))
+class CWindow(Structure):
+    _fields_ = (("images", CImages), ("combine", c_int64), ("filters", c_void_p))
 
 
-class Panels(Structure):
+class CPanels(Structure):
     _fields_ = (
         ("data", c_void_p),
         *_integers("groups filters tile keeps_taps group_step panel_step position_step"),
     )
 
 
-class Convolution(Structure):
-    _fields_ = (("images", Images), ("panels", Panels))
+class CConvolution(Structure):
+    _fields_ = (("images", CImages), ("panels", CPanels))
 
 
-class Correlation(Structure):
+class CCorrelation(Structure):
     _fields_ = (
-        ("images", Images),
+        ("images", CImages),
         ("data", c_void_p),
         *_integers("groups filters filter_step channel_step"),
         ("tap_steps", c_int64 * SPATIAL),
     )
 
 
-class Packing(Structure):
+class CPacking(Structure):
     _fields_ = (
         ("data", c_void_p),
         *_integers("channels taps filter_step channel_step tap_step"),
         ("transform", c_float * 3 * 6),
-        ("panels", Panels),
+        ("panels", CPanels),
     )
 
 
-class Product(Structure):
+class CProduct(Structure):
     _fields_ = (
         ("a", c_void_p),
         ("b", c_void_p),
@@ -113,16 +113,16 @@ class Product(Structure):
     )
 
 
-class Reduction(Structure):
-    _fields_ = (("data", View), *_integers("combine runs run_step length step"))
+class CReduction(Structure):
+    _fields_ = (("data", CView), *_integers("combine runs run_step length step"))
 
 
-class Lookup(Structure):
+class CLookup(Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("data", "indices", "flag")),
         *_integers("wide count index_step length table_step row_step column_step"),
     )
 
 
-class Job(Structure):
-    _fields_ = (("kind", c_int64), ("head", c_void_p), ("tail", Tail))
+class CJob(Structure):
+    _fields_ = (("kind", c_int64), ("head", c_void_p), ("tail", CEpilogue))

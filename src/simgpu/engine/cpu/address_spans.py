@@ -15,14 +15,14 @@ class Unplanned(Exception):
     """The C cannot run this, or cannot be sure that it is well formed. The reference engine decides."""
 
 
-class Span(NamedTuple):
+class AddressSpan(NamedTuple):
     address: int
     dtype: str
     shape: Shape
     strides: Shape  # 0 along an axis of size 1
 
 
-class Axis(NamedTuple):
+class MergedAxis(NamedTuple):
     size: int
     steps: Shape  # in each of several spans
 
@@ -32,28 +32,28 @@ def require(condition: object) -> None:
         raise Unplanned
 
 
-def locate(view: View, buffers: Sequence[memoryview]) -> Span:
+def locate(view: View, buffers: Sequence[memoryview]) -> AddressSpan:
     """The view must lie inside its buffer."""
     require(0 < math.prod(view.shape) <= MAX_COUNT)
     item = ITEM_SIZES[view.dtype]
     address = np.frombuffer(buffers[view.buffer], np.uint8).ctypes.data + view.offset * item
     require(address % item == 0)
     strides = tuple(stride * (size > 1) for size, stride in zip(view.shape, view.strides, strict=True))
-    return Span(address, view.dtype, view.shape, strides)
+    return AddressSpan(address, view.dtype, view.shape, strides)
 
 
-def axes_of(shape: Shape, strides: Iterable[Shape]) -> list[Axis]:
-    return list(map(Axis, shape, zip(*strides, strict=True)))
+def axes_of(shape: Shape, strides: Iterable[Shape]) -> list[MergedAxis]:
+    return list(map(MergedAxis, shape, zip(*strides, strict=True)))
 
 
-def merged(axes: Iterable[Axis]) -> list[Axis]:
+def merged(axes: Iterable[MergedAxis]) -> list[MergedAxis]:
     """The fewest axes that visit the same elements in the same order."""
-    result: list[Axis] = []
+    result: list[MergedAxis] = []
     for axis in axes:
         if axis.size == 1:
             continue
         if result and result[-1].steps == tuple(step * axis.size for step in axis.steps):
-            result[-1] = Axis(result[-1].size * axis.size, axis.steps)
+            result[-1] = MergedAxis(result[-1].size * axis.size, axis.steps)
         else:
             result.append(axis)
     return result

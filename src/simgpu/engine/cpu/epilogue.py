@@ -18,20 +18,20 @@ _LOGIC = {"and": "min", "or": "max"}
 _EXACT = ("float32", "bool", "int8", "uint8")  # a float holds any value of these
 
 
-class Step(NamedTuple):
+class EpilogueStep(NamedTuple):
     op: str
     args: tuple[int, ...] = ()
     immediate: float = 0
 
 
-class Program(NamedTuple):
-    steps: tuple[Step, ...]  # the last gives the result
-    code: ctypes.Array[abi.Instruction]
+class Epilogue(NamedTuple):
+    steps: tuple[EpilogueStep, ...]  # the last gives the result
+    code: ctypes.Array[abi.CInstruction]
 
 
 def translate(
     program: tuple[Instruction, ...], inputs: tuple[str, ...], output: str, headed: bool
-) -> Program:
+) -> Epilogue:
     """`inputs` and `output` are types. Whatever would not give the reference's result is unplanned."""
     return _translate(
         program, inputs, output, headed, tuple(math.copysign(1, it.immediate) for it in program)
@@ -41,14 +41,14 @@ def translate(
 @lru_cache(1024)
 def _translate(
     program: tuple[Instruction, ...], inputs: tuple[str, ...], output: str, headed: bool, _signs: object
-) -> Program:
+) -> Epilogue:
     """The signs are for the cache, to which 0.0 and -0.0 are equal."""
     require(program and program[-1].dtype == output)
-    steps: list[Step] = []
+    steps: list[EpilogueStep] = []
     numbers: list[int] = []
 
     def emit(op: str, *args: int, immediate: float = 0) -> int:
-        steps.append(Step(op, args, immediate))
+        steps.append(EpilogueStep(op, args, immediate))
         return len(steps) - 1
 
     def cast(value: int, source: str, target: str) -> int:
@@ -75,21 +75,21 @@ def _translate(
             step = _step(it, args, types, inputs, headed)
             numbers.append(emit(step.op, *step.args, immediate=step.immediate))
     require(numbers[-1] == len(steps) - 1 and len(steps) <= abi.MAX_VALUES and output in (*_EXACT, "int32"))
-    return Program(tuple(steps), _encode(steps))
+    return Epilogue(tuple(steps), _encode(steps))
 
 
 def _step(
     it: Instruction, args: tuple[int, ...], types: list[str], inputs: tuple[str, ...], headed: bool
-) -> Step:
+) -> EpilogueStep:
     if it.op == "head":
         require(headed and it.dtype == "float32")
-        return Step("head")
+        return EpilogueStep("head")
     if it.op == "load":
         require(it.immediate in range(len(inputs)) and inputs[int(it.immediate)] == it.dtype in abi.TYPES)
-        return Step("load", immediate=int(it.immediate))
+        return EpilogueStep("load", immediate=int(it.immediate))
     if it.op == "constant":
         require(it.dtype == "float32" or (it.dtype in _EXACT and it.immediate in (0, 1)))
-        return Step("constant", immediate=it.immediate)
+        return EpilogueStep("constant", immediate=it.immediate)
     require(len(args) == _ARITIES.get(it.op))
     if it.op in _LOGIC:
         require({*types, it.dtype} == {"bool"})
@@ -98,24 +98,24 @@ def _step(
     elif it.op == "where":
         require(types == ["bool", it.dtype, it.dtype] and it.dtype in (*_EXACT, "int32"))
     elif {*types, it.dtype} == {"int32"} and it.op in ("add", "sub", "mul"):
-        return Step(f"{it.op} int32", args)
+        return EpilogueStep(f"{it.op} int32", args)
     elif {*types, it.dtype} != {"float32"}:
         raise Unplanned
-    return Step(_LOGIC.get(it.op, it.op), args)
+    return EpilogueStep(_LOGIC.get(it.op, it.op), args)
 
 
-def _encode(steps: Sequence[Step]) -> ctypes.Array[abi.Instruction]:
+def _encode(steps: Sequence[EpilogueStep]) -> ctypes.Array[abi.CInstruction]:
     """Values that are no longer needed lend their room to later ones, which keeps all in the cache."""
     last_use = {arg: position for position, step in enumerate(steps) for arg in step.args}
     free = list(reversed(range(abi.MAX_VALUES)))
-    code = (abi.Instruction * len(steps))()
+    code = (abi.CInstruction * len(steps))()
     for position, step in enumerate(steps):
         args = (
             (*step.args, *step.args[:1] * 2)[:3]
             if step.args
             else (int(step.op == "load" and step.immediate),)
         )
-        code[position] = abi.Instruction(abi.OPS.index(step.op), free.pop(), args, step.immediate)
+        code[position] = abi.CInstruction(abi.OPS.index(step.op), free.pop(), args, step.immediate)
         free += [code[arg].target for arg in set(step.args) if last_use[arg] == position]
     return code
 
@@ -123,19 +123,19 @@ def _encode(steps: Sequence[Step]) -> ctypes.Array[abi.Instruction]:
 _UNBOUNDED = (ctypes.c_float * 2)(-math.inf, math.inf)
 
 
-def find_shortcut(program: Program, views: ctypes.Array[abi.View]) -> abi.Shortcut:
+def find_shortcut(program: Epilogue, views: ctypes.Array[abi.CView]) -> abi.CShortcut:
     """Matches head + bias + residual, clamped from below and then from above, backward from the result."""
     steps = program.steps
-    shortcut = abi.Shortcut(low=ctypes.addressof(_UNBOUNDED), high=ctypes.addressof(_UNBOUNDED) + 4)
+    shortcut = abi.CShortcut(low=ctypes.addressof(_UNBOUNDED), high=ctypes.addressof(_UNBOUNDED) + 4)
     parts = ["bias", "residual", "low", "high"]
     step = steps[-1]
     while step.op != "head":
         if step.op not in ("add", "max", "min"):
-            return abi.Shortcut()
+            return abi.CShortcut()
         inner, other = sorted(step.args, key=lambda arg: steps[arg].op in ("load", "constant"))
         part, address = _role(step.op, program, other, views)
         if part not in parts:
-            return abi.Shortcut()
+            return abi.CShortcut()
         setattr(shortcut, part, address)
         del parts[parts.index(part) :]
         step = steps[inner]
@@ -143,10 +143,10 @@ def find_shortcut(program: Program, views: ctypes.Array[abi.View]) -> abi.Shortc
     return shortcut
 
 
-def _role(op: str, program: Program, number: int, views: ctypes.Array[abi.View]) -> tuple[str, int]:
+def _role(op: str, program: Epilogue, number: int, views: ctypes.Array[abi.CView]) -> tuple[str, int]:
     step, bound = program.steps[number], {"max": "low", "min": "high"}.get(op, "")
     if step.op == "constant":
-        return bound, ctypes.addressof(program.code[number]) + abi.Instruction.constant.offset
+        return bound, ctypes.addressof(program.code[number]) + abi.CInstruction.constant.offset
     if step.op != "load" or (view := views[int(step.immediate)]).type != abi.TYPES["float32"]:
         return "", 0
     if view.column_step != (not bound):

@@ -10,68 +10,68 @@ from gpuspec import shaders
 from gpuspec.filter_packing import FILTER_TRANSFORMS, PANEL, packed_shape
 from gpuspec.shaders import Geometry, Shape
 from simgpu.engine.cpu import abi
-from simgpu.engine.cpu.address_spans import Span, Unplanned, axes_of, even_step, merged, require
+from simgpu.engine.cpu.address_spans import AddressSpan, Unplanned, axes_of, even_step, merged, require
 
 _MAX_SETTING = 1 << 16  # of a window's stride, dilation or padding
 _MAX_TAPS = 1 << 16
 _MAX_DEPTH = 1 << 20  # of a product's sums; scratch grows with it
 
 
-class Head(NamedTuple):
-    kind: abi.Kind
+class MainOpPlan(NamedTuple):
+    kind: abi.CKind
     fields: ctypes.Structure
     column_axis: int | None  # None leaves the order of the results to the caller
 
 
-def describe(head: shaders.Head, operands: Sequence[Span], shape: Shape) -> Head:
+def describe(head: shaders.MainOp, operands: Sequence[AddressSpan], shape: Shape) -> MainOpPlan:
     """`shape` is the result's."""
     if isinstance(head, shaders.Gather):
-        return Head(abi.Kind.LOOKUP, _lookup(head.axis, *operands, shape=shape), len(shape) - 1)
+        return MainOpPlan(abi.CKind.LOOKUP, _lookup(head.axis, *operands, shape=shape), len(shape) - 1)
     require(all(operand.dtype == "float32" for operand in operands))
     match head, operands:
         case shaders.Convolution(packed=True), [images, filters]:
-            return Head(abi.Kind.CONVOLUTION, _convolution(head, images, filters, shape), 1)
+            return MainOpPlan(abi.CKind.CONVOLUTION, _convolution(head, images, filters, shape), 1)
         case shaders.Convolution(), [images, filters]:
             with contextlib.suppress(Unplanned):
-                return Head(abi.Kind.WINDOW, _depthwise(head, images, filters, shape), 1)
-            return Head(abi.Kind.CORRELATION, _correlation(head, images, filters, shape), 1)
+                return MainOpPlan(abi.CKind.WINDOW, _depthwise(head, images, filters, shape), 1)
+            return MainOpPlan(abi.CKind.CORRELATION, _correlation(head, images, filters, shape), 1)
         case shaders.Window(), [images]:
-            window = abi.Window(_images(images, head.geometry, shape), abi.COMBINATIONS.index(head.op))
+            window = abi.CWindow(_images(images, head.geometry, shape), abi.COMBINATIONS.index(head.op))
             require(images.shape[1] == shape[1])
-            return Head(abi.Kind.WINDOW, window, 1)
+            return MainOpPlan(abi.CKind.WINDOW, window, 1)
         case shaders.MatrixProduct(), [a, b]:
-            return Head(abi.Kind.PRODUCT, _product(head, a, b, shape), len(shape) - 1)
+            return MainOpPlan(abi.CKind.PRODUCT, _product(head, a, b, shape), len(shape) - 1)
         case shaders.Reduction(op="sum" | "max" | "min"), [data]:
-            return Head(abi.Kind.REDUCTION, _reduction(head, data, shape), None)
+            return MainOpPlan(abi.CKind.REDUCTION, _reduction(head, data, shape), None)
     raise Unplanned
 
 
-def describe_packing(head: shaders.Pack, filters: Span, result: Span) -> abi.Packing:
+def describe_packing(head: shaders.Pack, filters: AddressSpan, result: AddressSpan) -> abi.CPacking:
     require(filters.dtype == result.dtype == "float32" and len(filters.shape) >= 2)
     panels = _panels(result, filters.shape, head)
     tap_step = even_step(filters.shape[2:], filters.strides[2:], 0)
     taps, transform = math.prod(filters.shape[2:]), FILTER_TRANSFORMS.get(head.tile, ())
-    return abi.Packing(
+    return abi.CPacking(
         filters.address, filters.shape[1], taps, *filters.strides[:2], tap_step, transform, panels
     )
 
 
-def _images(images: Span, geometry: Geometry, shape: Shape, most_taps: int = _MAX_TAPS) -> abi.Images:
+def _images(images: AddressSpan, geometry: Geometry, shape: Shape, most_taps: int = _MAX_TAPS) -> abi.CImages:
     rank = len(shape) - 2
     settings = (geometry.size, geometry.strides, geometry.dilations, geometry.pads_before)
     require(1 <= rank <= abi.SPATIAL and len(images.shape) == len(shape) and images.shape[0] == shape[0])
     for values, least in zip(settings, (1, 1, 1, 0), strict=True):
         require(len(values) == rank and all(least <= value <= _MAX_SETTING for value in values))
     require(math.prod(geometry.size) <= most_taps)
-    axes = map(abi.Axis, images.shape[2:], images.strides[2:], shape[2:], *settings)
-    absent = [abi.Axis(1, 0, 1, 1, 1, 1, 0)] * (abi.SPATIAL - rank)
+    axes = map(abi.CAxis, images.shape[2:], images.strides[2:], shape[2:], *settings)
+    absent = [abi.CAxis(1, 0, 1, 1, 1, 1, 0)] * (abi.SPATIAL - rank)
     channel_step = images.strides[1] if images.shape[1] > 1 else 1
-    return abi.Images(
+    return abi.CImages(
         images.address, shape[0], images.strides[0], images.shape[1], channel_step, (*absent, *axes)
     )
 
 
-def _panels(packed: Span, filters: Shape, head: shaders.Pack | shaders.Convolution) -> abi.Panels:
+def _panels(packed: AddressSpan, filters: Shape, head: shaders.Pack | shaders.Convolution) -> abi.CPanels:
     groups, tile, keeps_taps = head.groups, head.tile, head.keeps_taps
     try:
         require(packed.shape == packed_shape(filters, groups, tile, keeps_taps))
@@ -80,12 +80,14 @@ def _panels(packed: Span, filters: Shape, head: shaders.Pack | shaders.Convoluti
     dense = len(packed.shape) - 2 if tile else 2
     require(even_step(packed.shape[dense:], packed.strides[dense:], 1) == 1)
     position_step = even_step(packed.shape[2:dense], packed.strides[2:dense], 0)
-    return abi.Panels(
+    return abi.CPanels(
         packed.address, groups, filters[0] // groups, tile, keeps_taps, *packed.strides[:2], position_step
     )
 
 
-def _convolution(head: shaders.Convolution, images: Span, filters: Span, shape: Shape) -> abi.Convolution:
+def _convolution(
+    head: shaders.Convolution, images: AddressSpan, filters: AddressSpan, shape: Shape
+) -> abi.CConvolution:
     geometry, described = head.geometry, _images(images, head.geometry, shape)
     require(head.groups > 0 and described.channels % head.groups == 0)
     plain = (shape[1], described.channels // head.groups, *geometry.size)
@@ -93,38 +95,42 @@ def _convolution(head: shaders.Convolution, images: Span, filters: Span, shape: 
     if head.tile:
         require(geometry.strides == geometry.dilations == (1, 1))
         require(described.channel_step == 1 and plain[1] >= PANEL)
-    return abi.Convolution(described, _panels(filters, plain, head))
+    return abi.CConvolution(described, _panels(filters, plain, head))
 
 
-def _correlation(head: shaders.Convolution, images: Span, filters: Span, shape: Shape) -> abi.Correlation:
+def _correlation(
+    head: shaders.Convolution, images: AddressSpan, filters: AddressSpan, shape: Shape
+) -> abi.CCorrelation:
     described = _images(images, head.geometry, shape, most_taps=1 << 30)  # it keeps no window in scratch
     require(head.geometry.is_wide(shape[2:]))
     require(head.groups > 0 and described.channels % head.groups == shape[1] % head.groups == 0)
     require(filters.shape == (shape[1], described.channels // head.groups, *head.geometry.size))
     tap_steps = (0, 0, *filters.strides[2:])[-abi.SPATIAL :]
-    return abi.Correlation(
+    return abi.CCorrelation(
         described, filters.address, head.groups, shape[1] // head.groups, *filters.strides[:2], tap_steps
     )
 
 
-def _depthwise(head: shaders.Convolution, images: Span, filters: Span, shape: Shape) -> abi.Window:
+def _depthwise(
+    head: shaders.Convolution, images: AddressSpan, filters: AddressSpan, shape: Shape
+) -> abi.CWindow:
     described = _images(images, head.geometry, shape)
     require(
         head.groups == described.channels == shape[1] and filters.shape == (shape[1], 1, *head.geometry.size)
     )
     require(even_step((*filters.shape[1:], shape[1]), (*filters.strides[1:], filters.strides[0]), 1) == 1)
-    return abi.Window(described, abi.COMBINATIONS.index("weighted sum"), filters.address)
+    return abi.CWindow(described, abi.COMBINATIONS.index("weighted sum"), filters.address)
 
 
-def _product(head: shaders.MatrixProduct, a: Span, b: Span, shape: Shape) -> abi.Product:
+def _product(head: shaders.MatrixProduct, a: AddressSpan, b: AddressSpan, shape: Shape) -> abi.CProduct:
     require(2 <= len(a.shape) <= len(shape) and a.shape[-2] == shape[-2] and a.shape[-1] <= _MAX_DEPTH)
     depth, columns = a.shape[-1], shape[-1]
     if head.packed:
         require(b.shape == packed_shape((columns, depth)) and even_step(b.shape, b.strides, 1) == 1)
-        b = Span(b.address, b.dtype, (depth, columns), (0, 0))
+        b = AddressSpan(b.address, b.dtype, (depth, columns), (0, 0))
     require(2 <= len(b.shape) <= len(shape) and b.shape[-2:] == (depth, columns))
 
-    def stack_strides(matrices: Span) -> Shape:
+    def stack_strides(matrices: AddressSpan) -> Shape:
         missing = len(shape) - len(matrices.shape)
         require(
             all(size in (1, wanted) for size, wanted in zip(matrices.shape, shape[missing:-2], strict=False))
@@ -135,27 +141,29 @@ def _product(head: shaders.MatrixProduct, a: Span, b: Span, shape: Shape) -> abi
     stack = merged(axes_of(shape[:-1], [(*stack_strides(a), a.strides[-2]), (*stack_strides(b), 0)]))
     height, (row_step, _) = stack.pop() if stack and not stack[-1].steps[1] else (1, (0, 0))
     a_depth_step, b_depth_step = (a.strides[-1], b.strides[-2]) if depth > 1 else (1, 0)
-    return abi.Product(
+    return abi.CProduct(
         *(a.address, b.address, head.packed, height, depth, row_step, a_depth_step, b_depth_step),
         *(b.strides[-1] if columns > 1 else 1, len(stack), tuple(axis.size for axis in stack)),
         *(tuple(axis.steps[side] for axis in stack) for side in (0, 1)),
     )
 
 
-def _lookup(axis: int, data: Span, indices: Span, flag: Span, *, shape: Shape) -> abi.Lookup:
+def _lookup(
+    axis: int, data: AddressSpan, indices: AddressSpan, flag: AddressSpan, *, shape: Shape
+) -> abi.CLookup:
     require(
         data.dtype == "float32" and indices.dtype in ("int32", "int64") and 0 <= axis == len(data.shape) - 2
     )
     require((flag.dtype, flag.shape) == ("uint32", ()))
     require(shape == (*data.shape[:axis], *indices.shape, data.shape[-1]))
-    return abi.Lookup(
+    return abi.CLookup(
         *(data.address, indices.address, flag.address, indices.dtype == "int64", math.prod(indices.shape)),
         *(even_step(indices.shape, indices.strides, 0), data.shape[axis]),
         *(even_step(data.shape[:axis], data.strides[:axis], 0), *data.strides[axis:]),
     )
 
 
-def _reduction(head: shaders.Reduction, data: Span, shape: Shape) -> abi.Reduction:
+def _reduction(head: shaders.Reduction, data: AddressSpan, shape: Shape) -> abi.CReduction:
     """The caller fills in `data`, once it has put the results in order."""
     require(
         len(set(head.axes)) == len(head.axes) and all(axis in range(len(data.shape)) for axis in head.axes)
@@ -165,4 +173,4 @@ def _reduction(head: shaders.Reduction, data: Span, shape: Shape) -> abi.Reducti
     axes = merged(sorted((every[axis] for axis in head.axes), key=lambda axis: -abs(axis.steps[0])))
     require(len(axes) <= 2)
     (runs, (run_step,)), (length, (step,)) = [(1, (0,)), (1, (0,)), *axes][-2:]
-    return abi.Reduction(abi.View(), abi.COMBINATIONS.index(head.op), runs, run_step, length, step)
+    return abi.CReduction(abi.CView(), abi.COMBINATIONS.index(head.op), runs, run_step, length, step)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpuspec.shaders import Gather, Instruction, Pack, Shader
 from simgpu.engine.cpu import abi
-from simgpu.engine.cpu.address_spans import Axis, Span, axes_of, locate, merged, require
+from simgpu.engine.cpu.address_spans import AddressSpan, MergedAxis, axes_of, locate, merged, require
 from simgpu.engine.cpu.epilogue import find_shortcut, translate
 from simgpu.engine.cpu.main_ops import describe, describe_packing
 
@@ -16,12 +16,12 @@ HEAD_ALONE = (Instruction("head", "float32"),)
 _SHORT = 8  # fewer columns leave most of a vector idle
 
 
-class Plan(NamedTuple):
-    job: abi.Job
+class JobPlan(NamedTuple):
+    job: abi.CJob
     referents: object  # all that the job points to, which must live as long
 
 
-def plan(shader: Shader, buffers: Sequence[memoryview]) -> Plan:
+def plan(shader: Shader, buffers: Sequence[memoryview]) -> JobPlan:
     """The views must lie inside their buffers. Raises Unplanned."""
     output = locate(shader.output, buffers)
     require(len(output.shape) <= abi.MAX_AXES and not buffers[shader.output.buffer].readonly)
@@ -31,38 +31,38 @@ def plan(shader: Shader, buffers: Sequence[memoryview]) -> Plan:
     if isinstance(shader.head, Pack):
         require(shader.program == HEAD_ALONE and len(operands) == 1)
         packing = describe_packing(shader.head, operands[0], output)
-        return Plan(abi.Job(abi.Kind.PACKING, ctypes.addressof(packing)), (packing, buffers))
+        return JobPlan(abi.CJob(abi.CKind.PACKING, ctypes.addressof(packing)), (packing, buffers))
 
     inputs = [locate(view, buffers) for view in shader.inputs]
     require(all(each.shape == output.shape for each in inputs))
     program = translate(shader.program, tuple(each.dtype for each in inputs), output.dtype, bool(shader.head))
     head = describe(shader.head, operands, output.shape) if shader.head else None
-    spans = [output, *inputs, *(operands if head and head.kind is abi.Kind.REDUCTION else ())]
+    spans = [output, *inputs, *(operands if head and head.kind is abi.CKind.REDUCTION else ())]
     rows, column = _arrange(
         axes_of(output.shape, [each.strides for each in spans]), head and head.column_axis
     )
-    rows = rows or [Axis(1, (0,) * len(spans))]
-    column = column or Axis(1, (0,) * len(spans))
+    rows = rows or [MergedAxis(1, (0,) * len(spans))]
+    column = column or MergedAxis(1, (0,) * len(spans))
 
-    def view(number: int, span: Span) -> abi.View:
+    def view(number: int, span: AddressSpan) -> abi.CView:
         require(span.dtype in abi.TYPES)
         row_steps = tuple(axis.steps[number] for axis in rows)
-        return abi.View(span.address, abi.TYPES[span.dtype], column.steps[number], row_steps)
+        return abi.CView(span.address, abi.TYPES[span.dtype], column.steps[number], row_steps)
 
     result, *others = (view(*each) for each in enumerate(spans))
-    if head and head.kind is abi.Kind.REDUCTION:
+    if head and head.kind is abi.CKind.REDUCTION:
         head.fields.data = others.pop()
-    views, sizes = (abi.View * len(others))(*others), tuple(axis.size for axis in rows)
-    tail = abi.Tail(
+    views, sizes = (abi.CView * len(others))(*others), tuple(axis.size for axis in rows)
+    tail = abi.CEpilogue(
         math.prod(sizes), column.size, len(rows), sizes, result, views, len(program.code), program.code
     )
     if head and output.dtype == "float32" and result.column_step == 1:
         tail.shortcut = find_shortcut(program, views)
-    job = abi.Job(head.kind, ctypes.addressof(head.fields), tail) if head else abi.Job(tail=tail)
-    return Plan(job, (head, program, views, buffers))
+    job = abi.CJob(head.kind, ctypes.addressof(head.fields), tail) if head else abi.CJob(tail=tail)
+    return JobPlan(job, (head, program, views, buffers))
 
 
-def _arrange(axes: list[Axis], column_axis: int | None) -> tuple[list[Axis], Axis | None]:
+def _arrange(axes: list[MergedAxis], column_axis: int | None) -> tuple[list[MergedAxis], MergedAxis | None]:
     """The axes of the rows, and that of the columns. If the order is free, it is the output's in memory."""
     if column_axis is not None:
         column = axes.pop(column_axis)

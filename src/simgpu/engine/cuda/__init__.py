@@ -5,10 +5,10 @@ import weakref
 from collections.abc import Sequence
 
 from gpuspec.shaders import Shader
-from simgpu.engine import Buffer, Engine, Kernel, check_views
+from simgpu.engine import Engine, JobBuffer, Kernel, check_views
 from simgpu.engine.cuda.card import Card, card_failures, find_card
-from simgpu.engine.cuda.chain import Chain
-from simgpu.engine.cuda.job import Job
+from simgpu.engine.cuda.chain import CudaChain
+from simgpu.engine.cuda.job import CudaJob
 from simgpu.engine.cuda.memory_mirror import Mirror
 
 
@@ -16,25 +16,27 @@ class CudaEngine(Engine):
     def __init__(self, card: Card | None = None) -> None:
         self._card = card or find_card()
         self._mirror = Mirror(self._card.device)
-        self._chains: weakref.WeakSet[Chain] = weakref.WeakSet()
+        self._chains: weakref.WeakSet[CudaChain] = weakref.WeakSet()
         self._fallbacks: dict[str, None] = {}  # in the order of their first runs
 
     @property
     def fallbacks(self) -> list[str]:
         return list(self._fallbacks)
 
-    def prepare(self, shader: Shader, buffers: Sequence[Buffer]) -> Kernel:
+    def prepare(self, shader: Shader, buffers: Sequence[JobBuffer]) -> Kernel:
         check_views(shader, [buffer.data for buffer in buffers])
         with card_failures():
-            return Job(shader, buffers, self._card, self._mirror, self._fallbacks.setdefault)
+            return CudaJob(shader, buffers, self._card, self._mirror, self._fallbacks.setdefault)
 
     def join(self, kernels: Sequence[Kernel]) -> Kernel:
         joined: list[Kernel] = []
         for resident, group in itertools.groupby(
-            kernels, lambda each: isinstance(each, Job) and each.resident
+            kernels, lambda each: isinstance(each, CudaJob) and each.resident
         ):
             if resident:
-                chain = Chain([job for job in group if isinstance(job, Job)], self._card, self._mirror)
+                chain = CudaChain(
+                    [job for job in group if isinstance(job, CudaJob)], self._card, self._mirror
+                )
                 self._chains.add(chain)
                 joined.append(chain)
             else:

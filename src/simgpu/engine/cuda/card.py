@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from simgpu.engine import EngineFailure, Kernel, Unavailable
+from simgpu.engine import EngineFailure, EngineUnavailable, Kernel
 
 _WAY_OUT = "use the cpu engine, or set GRT_CUDA_DEVICE=cpu to try the cuda engine's code without a card"
 
@@ -137,14 +137,16 @@ def find_card() -> Card:
         return Card(torch.device("cpu"))
     number = "0" if name == "cuda" else name.removeprefix("cuda:")
     if number == name or not (number.isascii() and number.isdigit()):
-        raise Unavailable(f"GRT_CUDA_DEVICE={name!r} is no device; write it like cuda:0 or cpu, or unset it")
+        raise EngineUnavailable(
+            f"GRT_CUDA_DEVICE={name!r} is no device; write it like cuda:0 or cpu, or unset it"
+        )
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if not count:
         cause = "finds no CUDA card" if torch.version.cuda else "was built without CUDA"
-        raise Unavailable(f"the cuda engine cannot start: PyTorch {cause}; {_WAY_OUT}")
+        raise EngineUnavailable(f"the cuda engine cannot start: PyTorch {cause}; {_WAY_OUT}")
     if int(number) >= count:
-        raise Unavailable(f"there is no card {name}; set GRT_CUDA_DEVICE to one up to cuda:{count - 1}")
+        raise EngineUnavailable(f"there is no card {name}; set GRT_CUDA_DEVICE to one up to cuda:{count - 1}")
     try:
         return CudaCard(torch.device("cuda", int(number)))
     except RuntimeError as error:
-        raise Unavailable(f"the card cannot be used ({first_line(error)}); {_WAY_OUT}") from None
+        raise EngineUnavailable(f"the card cannot be used ({first_line(error)}); {_WAY_OUT}") from None

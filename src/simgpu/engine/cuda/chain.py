@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from simgpu.engine import Kernel
 from simgpu.engine.cuda.address_ranges import Ranges
 from simgpu.engine.cuda.card import Card, card_failures
-from simgpu.engine.cuda.job import Job
+from simgpu.engine.cuda.job import CudaJob
 from simgpu.engine.cuda.memory_mirror import Mirror
 
 
-class Chain:
-    def __init__(self, jobs: Sequence[Job], card: Card, mirror: Mirror) -> None:
+class CudaChain:
+    def __init__(self, jobs: Sequence[CudaJob], card: Card, mirror: Mirror) -> None:
         self._card, self._mirror = card, mirror
         self._needed, self._written = Ranges(), Ranges()
         for job in reversed(jobs):

@@ -10,7 +10,7 @@ from torch import Tensor
 from gpuspec.shaders import ITEM_SIZES, Instruction, Shape
 from simgpu.engine.cuda import integers
 from simgpu.engine.cuda.card import Card
-from simgpu.engine.cuda.values import Value, bitcast, cast, from_stored, ordered, require
+from simgpu.engine.cuda.values import CudaValue, bitcast, cast, from_stored, ordered, require
 from simgpu.engine.reference.elementwise import OPERATIONS
 
 _SAME_NAME = (
@@ -54,15 +54,15 @@ _IN_DOUBLE = {"mod": _mod, "fmod": _fmod, "sinh": torch.sinh, "cosh": torch.cosh
 
 def evaluate(
     program: Sequence[Instruction],
-    head: Value | None,
-    inputs: Sequence[Value],
+    head: CudaValue | None,
+    inputs: Sequence[CudaValue],
     shape: Shape,
     card: Card,
     room: Tensor | None,
-) -> Value:
+) -> CudaValue:
     """The program's last value, which may have been computed into `room`. It broadcasts to `shape`."""
     last_use = {arg: position for position, step in enumerate(program) for arg in step.args}
-    values: dict[int, Value] = {}
+    values: dict[int, CudaValue] = {}
     for position, step in enumerate(program):
         require(step.dtype in ITEM_SIZES)
         args = [values[arg] for arg in step.args]
@@ -75,7 +75,7 @@ def evaluate(
         elif step.op == "index":
             axis = int(step.immediate)
             counts = torch.arange(shape[axis], device=card.device)
-            value = Value(counts.reshape(shape[axis], *[1] * (len(shape) - axis - 1)), "int64")
+            value = CudaValue(counts.reshape(shape[axis], *[1] * (len(shape) - axis - 1)), "int64")
         elif step.op == "bitcast":
             value = bitcast(args[0], step.dtype)
         elif step.op == "cast":
@@ -89,11 +89,11 @@ def evaluate(
     return values[len(program) - 1]
 
 
-def _constant(step: Instruction, card: Card) -> Value:
+def _constant(step: Instruction, card: Card) -> CudaValue:
     with np.errstate(all="ignore"):
         number = np.asarray(step.immediate).astype(step.dtype)
     if step.dtype == "bool":
-        return Value(card.constant(number), step.dtype)
+        return CudaValue(card.constant(number), step.dtype)
     if step.dtype in ("uint16", "uint32", "uint64"):
         number = number.view(step.dtype[1:])
     return from_stored(card.constant(number), step.dtype)
@@ -110,24 +110,24 @@ def _working_type(op: str, dtypes: tuple[str, ...]) -> str:
     return str(np.asarray(operation(*(np.zeros(0, each) for each in dtypes))).dtype)
 
 
-def _apply(op: str, args: Sequence[Value], room: Tensor | None) -> Value:
+def _apply(op: str, args: Sequence[CudaValue], room: Tensor | None) -> CudaValue:
     dtype = _working_type(op, tuple(arg.dtype for arg in args))
     if op == "where":
         condition, yes, no = map(cast, args, ("bool", dtype, dtype))
-        return Value(torch.where(condition.tensor, yes.tensor, no.tensor), dtype)
+        return CudaValue(torch.where(condition.tensor, yes.tensor, no.tensor), dtype)
     if op == "pow" and not dtype.startswith("float"):
         return integers.power(*args)
     args = [cast(arg, dtype) for arg in args]
     if op in _COMPARISONS:
-        return Value(_COMPARISONS[op](*map(ordered, args)), "bool")
+        return CudaValue(_COMPARISONS[op](*map(ordered, args)), "bool")
     if not dtype.startswith("float"):
         return integers.apply(op, *args)
     tensors = [arg.tensor for arg in args]
     if op in _IN_DOUBLE:
-        return cast(Value(_IN_DOUBLE[op](*(each.double() for each in tensors)), "float64"), dtype)
+        return cast(CudaValue(_IN_DOUBLE[op](*(each.double() for each in tensors)), "float64"), dtype)
     if op == "pow" and tensors[1].numel() == 1 and dtype != "float16":  # a root differs at -0 and -inf
         base, exponent = tensors
-        return Value(torch.where(exponent == 0.5, base.sqrt(), base.pow(exponent)), dtype)
+        return CudaValue(torch.where(exponent == 0.5, base.sqrt(), base.pow(exponent)), dtype)
     if room is not None and dtype == "float32":
-        return Value(_ON_FLOATS[op](*(each.expand(room.shape) for each in tensors), out=room), dtype)
-    return Value(_ON_FLOATS[op](*tensors), dtype)
+        return CudaValue(_ON_FLOATS[op](*(each.expand(room.shape) for each in tensors), out=room), dtype)
+    return CudaValue(_ON_FLOATS[op](*tensors), dtype)

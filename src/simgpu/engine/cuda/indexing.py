@@ -4,10 +4,12 @@ import torch
 from torch import Tensor
 
 from gpuspec.shaders import Gather, Indexing, Pick, Scatter, Sort
-from simgpu.engine.cuda.values import Value, cast, from_ordered, ordered, require, widened, wrapped
+from simgpu.engine.cuda.values import CudaValue, cast, from_ordered, ordered, require, widened, wrapped
 
 
-def look_up(head: Indexing, data: Value, indices: Value, *updates: Value) -> tuple[Value, Tensor]:
+def look_up(
+    head: Indexing, data: CudaValue, indices: CudaValue, *updates: CudaValue
+) -> tuple[CudaValue, Tensor]:
     """The result, and whether an index was bad."""
     tensor = data.tensor
     axis = range(tensor.ndim)[head.axis]
@@ -18,9 +20,9 @@ def look_up(head: Indexing, data: Value, indices: Value, *updates: Value) -> tup
     match head, updates:
         case Gather(), []:
             shape = (*tensor.shape[:axis], *clamped.shape, *tensor.shape[axis + 1 :])
-            result = Value(tensor.index_select(axis, clamped.flatten()).reshape(shape), data.dtype)
+            result = CudaValue(tensor.index_select(axis, clamped.flatten()).reshape(shape), data.dtype)
         case Pick(), []:
-            result = Value(tensor.gather(axis, clamped), data.dtype)
+            result = CudaValue(tensor.gather(axis, clamped), data.dtype)
         case Scatter(op=op), [update] if update.dtype == data.dtype:
             result = _scatter(op, axis, data, clamped, update)
         case _:
@@ -28,15 +30,15 @@ def look_up(head: Indexing, data: Value, indices: Value, *updates: Value) -> tup
     return result, (clamped != given).any()
 
 
-def sort(head: Sort, data: Value, count: int) -> Value:
+def sort(head: Sort, data: CudaValue, count: int) -> CudaValue:
     keys = ordered(widened(data))
     if data.is_float:  # a card may sort by the bits, in which zeros and NaNs have signs
         keys = keys.masked_fill(keys.isnan(), torch.nan) + 0.0
     order = keys.argsort(dim=head.axis, descending=head.descending, stable=True)
-    return Value(order.narrow(head.axis, 0, count), "int64")
+    return CudaValue(order.narrow(head.axis, 0, count), "int64")
 
 
-def _scatter(op: str, axis: int, data: Value, indices: Tensor, updates: Value) -> Value:
+def _scatter(op: str, axis: int, data: CudaValue, indices: Tensor, updates: CudaValue) -> CudaValue:
     require(updates.tensor.shape == indices.shape)
     if not indices.numel():
         return data
@@ -44,7 +46,7 @@ def _scatter(op: str, axis: int, data: Value, indices: Tensor, updates: Value) -
         turns = torch.arange(indices.numel(), device=indices.device).reshape(indices.shape)
         last = indices.new_full(data.tensor.shape, -1).scatter_reduce_(axis, indices, turns, "amax")
         chosen = updates.tensor.flatten().index_select(0, last.clamp(min=0).flatten()).reshape(last.shape)
-        return Value(torch.where(last < 0, data.tensor, chosen), data.dtype)
+        return CudaValue(torch.where(last < 0, data.tensor, chosen), data.dtype)
     choosing = op in ("max", "min")
     base, others = (ordered(each) if choosing else each.tensor for each in (data, updates))
     if not data.is_float:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gpuspec.shaders import ITEM_SIZES
-from simgpu.engine.cuda.values import SIGN, Value, cast, from_ordered, halved, ordered, wrapped
+from simgpu.engine.cuda.values import SIGN, CudaValue, cast, from_ordered, halved, ordered, wrapped
 
 _WRAPPING = {
     "add": torch.add,
@@ -21,13 +21,13 @@ _LIMB_BITS = 16
 _EXACT_DEPTH = 1 << 20  # a double holds a sum of this many products of limbs
 
 
-def apply(op: str, *args: Value) -> Value:
+def apply(op: str, *args: CudaValue) -> CudaValue:
     """The arguments have one type."""
     first, dtype, tensors = args[0], args[0].dtype, [arg.tensor for arg in args]
     if op in _CHOOSING:
         return from_ordered(_CHOOSING[op](*map(ordered, args)), dtype)
     if op in ("floor", "ceil", "round", "abs"):
-        return Value(first.tensor.abs(), dtype) if op == "abs" and dtype.startswith("int") else first
+        return CudaValue(first.tensor.abs(), dtype) if op == "abs" and dtype.startswith("int") else first
     if op in ("div", "mod", "fmod"):
         return wrapped(_divide(op, dtype, *tensors), dtype)
     if op in ("shift_left", "shift_right"):
@@ -35,7 +35,7 @@ def apply(op: str, *args: Value) -> Value:
     return wrapped(_WRAPPING[op](*tensors), dtype)
 
 
-def power(base: Value, exponent: Value) -> Value:
+def power(base: CudaValue, exponent: CudaValue) -> CudaValue:
     """A negative power is zero unless the base is 1 or -1."""
     number, count = base.tensor.long(), cast(apply("abs", exponent), base.dtype).tensor.long()
     # Modulo 2^64, the powers of an odd number repeat within 2^62, and those of an even one have vanished.
@@ -46,7 +46,7 @@ def power(base: Value, exponent: Value) -> Value:
     return wrapped(result, base.dtype)
 
 
-def matrix_product(a: Tensor, b: Tensor, dtype: str) -> Value:
+def matrix_product(a: Tensor, b: Tensor, dtype: str) -> CudaValue:
     """A card multiplies only floats, so the integers are cut into limbs whose products those hold exactly."""
     shifts = range(0, 8 * ITEM_SIZES[dtype], _LIMB_BITS)
 

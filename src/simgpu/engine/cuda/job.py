@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gpuspec.shaders import Convolution, Indexing, MatrixProduct, Shader, View
-from simgpu.engine import Buffer
+from simgpu.engine import JobBuffer
 from simgpu.engine.cuda import views
 from simgpu.engine.cuda.address_ranges import Range, Ranges
 from simgpu.engine.cuda.card import Card, card_failures, first_line, is_card_failure
@@ -14,13 +14,13 @@ from simgpu.engine.cuda.elementwise import evaluate
 from simgpu.engine.cuda.main_ops import run_head
 from simgpu.engine.cuda.memory_mirror import Derived, Mirror, on_host
 from simgpu.engine.cuda.products import ready_filters
-from simgpu.engine.cuda.values import Value, require
+from simgpu.engine.cuda.values import CudaValue, require
 from simgpu.engine.reference import bind
 
 _REFUSALS = (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError)
 
 
-class Job:
+class CudaJob:
     """If PyTorch refuses it, the reference engine runs it or faults, and `report` is told.
 
     A refusal never depends on the data, so only the first run can meet one. Later errors are the card's.
@@ -29,7 +29,7 @@ class Job:
     def __init__(
         self,
         shader: Shader,
-        buffers: Sequence[Buffer],
+        buffers: Sequence[JobBuffer],
         card: Card,
         mirror: Mirror,
         report: Callable[[str], object],
@@ -150,5 +150,5 @@ class Job:
             return self._copies[view.buffer]
         return self._mirror.on_card(address, address + len(data))
 
-    def _load(self, view: View) -> Value:
+    def _load(self, view: View) -> CudaValue:
         return views.load(view, self._bytes(view))

@@ -11,12 +11,12 @@ from gpuspec import shaders
 from gpuspec.shaders import Shape
 from simgpu.engine.cuda import indexing, products, sliding_windows
 from simgpu.engine.cuda.card import Card
-from simgpu.engine.cuda.values import SIGN, Value, from_ordered, ordered, require, widened, wrapped
+from simgpu.engine.cuda.values import SIGN, CudaValue, from_ordered, ordered, require, widened, wrapped
 
 
 def run_head(
-    head: shaders.Head, operands: Sequence[Value], shape: Shape, card: Card, filters: Tensor | None
-) -> tuple[Value, Tensor | None]:
+    head: shaders.MainOp, operands: Sequence[CudaValue], shape: Shape, card: Card, filters: Tensor | None
+) -> tuple[CudaValue, Tensor | None]:
     """The result, and for a head with indices, whether one was bad. `filters` may have been made ready."""
     if isinstance(head, shaders.Indexing):
         data, indices, _, *updates = operands
@@ -39,11 +39,11 @@ def run_head(
 
 def _multiply(
     head: shaders.Convolution | shaders.MatrixProduct,
-    operands: Sequence[Value],
+    operands: Sequence[CudaValue],
     shape: Shape,
     card: Card,
     filters: Tensor | None,
-) -> Value:
+) -> CudaValue:
     first, second = operands
     require(first.dtype == second.dtype)
     first = widened(first)
@@ -57,12 +57,12 @@ def _multiply(
     return products.convolve(head, first, filters, shape)
 
 
-def _reduce(head: shaders.Reduction, data: Value) -> Value:
+def _reduce(head: shaders.Reduction, data: CudaValue) -> CudaValue:
     tensor = data.tensor
     axes = [range(tensor.ndim)[axis] for axis in head.axes]
     if head.op in ("argmax", "argmin"):
         (axis,) = axes
-        return Value(getattr(ordered(data), head.op)(axis, keepdim=True), "int64")
+        return CudaValue(getattr(ordered(data), head.op)(axis, keepdim=True), "int64")
     if not axes:  # PyTorch would take that for all
         return data
     if head.op in ("max", "min"):
@@ -78,7 +78,7 @@ def _reduce(head: shaders.Reduction, data: Value) -> Value:
     return wrapped(tensor, data.dtype)
 
 
-def _pool(head: shaders.Window, images: Value, shape: Shape) -> Value:
+def _pool(head: shaders.Window, images: CudaValue, shape: Shape) -> CudaValue:
     geometry, taps = head.geometry, list(range(2 - len(shape), 0))
     sliding_windows.check(images.tensor, geometry, shape)
     if head.op == "sum":
@@ -86,13 +86,13 @@ def _pool(head: shaders.Window, images: Value, shape: Shape) -> Value:
     keys, padding = ordered(images), _neutral("max", images.dtype)
     if images.is_float and len(taps) == 2 and keys.numel() and all(shape):
         keys = sliding_windows.channels_last(sliding_windows.padded(keys, geometry, shape, padding))
-        return Value(
+        return CudaValue(
             functional.max_pool2d(keys, geometry.size, geometry.strides, 0, geometry.dilations), images.dtype
         )
     return from_ordered(sliding_windows.windows(keys, geometry, shape, padding).amax(taps), images.dtype)
 
 
-def _scan(head: shaders.Scan, data: Value) -> Value:
+def _scan(head: shaders.Scan, data: CudaValue) -> CudaValue:
     return wrapped((torch.cumsum if head.op == "sum" else torch.cumprod)(data.tensor, head.axis), data.dtype)
 
 

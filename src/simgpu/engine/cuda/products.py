@@ -15,16 +15,16 @@ from gpuspec.filter_packing import (
     PANEL,
     packed_shape,
 )
-from gpuspec.shaders import Convolution, Head, Pack, Shape
+from gpuspec.shaders import Convolution, MainOp, Pack, Shape
 from simgpu.engine.cuda import integers
 from simgpu.engine.cuda.card import Card
 from simgpu.engine.cuda.sliding_windows import channels_last, padded, pads_itself, windows
-from simgpu.engine.cuda.values import Value, require, widened
+from simgpu.engine.cuda.values import CudaValue, require, widened
 
 _LIBRARY = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
 
 
-def pack(head: Pack, filters: Value, card: Card) -> Value:
+def pack(head: Pack, filters: CudaValue, card: Card) -> CudaValue:
     tensor, groups = filters.tensor, head.groups
     _, panels, *taps, channels, _ = packed_shape(tuple(tensor.shape), groups, head.tile, head.keeps_taps)
     if head.tile:
@@ -36,12 +36,12 @@ def pack(head: Pack, filters: Value, card: Card) -> Value:
     each = len(tensor) // groups
     filled = tensor.new_zeros((groups, panels * PANEL, channels, *taps))
     filled[:, :each].copy_(tensor.reshape(groups, each, channels, *taps))
-    return Value(
+    return CudaValue(
         filled.reshape(groups, panels, PANEL, channels, *taps).movedim((2, 3), (-1, -2)), filters.dtype
     )
 
 
-def ready_filters(head: Head | None, first: Shape, second: Value, shape: Shape, card: Card) -> Tensor:
+def ready_filters(head: MainOp | None, first: Shape, second: CudaValue, shape: Shape, card: Card) -> Tensor:
     """A convolution's filters [M, C, ...] with the channels last, or a packed product's [N, K].
 
     `first` is the other operand's shape, and `shape` the result's.
@@ -56,12 +56,12 @@ def ready_filters(head: Head | None, first: Shape, second: Value, shape: Shape, 
     return channels_last(filters)
 
 
-def matrix_product(a: Value, b: Tensor) -> Value:
+def matrix_product(a: CudaValue, b: Tensor) -> CudaValue:
     require(a.tensor.ndim >= 2 and b.ndim >= 2 and a.tensor.shape[-1] == b.shape[-2])
-    return Value(a.tensor @ b, a.dtype) if a.is_float else integers.matrix_product(a.tensor, b, a.dtype)
+    return CudaValue(a.tensor @ b, a.dtype) if a.is_float else integers.matrix_product(a.tensor, b, a.dtype)
 
 
-def convolve(head: Convolution, images: Value, filters: Tensor, shape: Shape) -> Value:
+def convolve(head: Convolution, images: CudaValue, filters: Tensor, shape: Shape) -> CudaValue:
     tensor, geometry, groups, rank = images.tensor, head.geometry, head.groups, len(shape) - 2
     require(tensor.shape[1] == groups * filters.shape[1] and shape[1] % groups == 0)
     # With strides of 1, cuDNN may choose Winograd's or Fourier's transform, which would round the sums of
@@ -74,15 +74,15 @@ def convolve(head: Convolution, images: Value, filters: Tensor, shape: Shape) ->
             tensor, pads = padded(tensor, geometry, shape, 0), (0,) * rank
         tensor, filters = channels_last(tensor), channels_last(filters)
         result = _LIBRARY[rank](tensor, filters, None, geometry.strides, pads, geometry.dilations, groups)
-        return Value(result, images.dtype)
+        return CudaValue(result, images.dtype)
 
     each, depth = shape[1] // groups, math.prod(filters.shape[1:])
     patches = windows(tensor, geometry, shape, 0).unflatten(1, (groups, filters.shape[1]))
     rows = patches.movedim((1, 2), (0, -1)).reshape(groups, shape[0] * math.prod(shape[2:]), depth)
     columns = filters.movedim(1, -1).reshape(groups, each, depth).mT
-    product = matrix_product(Value(rows, images.dtype), columns).tensor
+    product = matrix_product(CudaValue(rows, images.dtype), columns).tensor
     result = product.transpose(0, 1).reshape(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
-    return Value(result, images.dtype)
+    return CudaValue(result, images.dtype)
 
 
 def _unpack(packed: Tensor, shape: Shape, packing: Pack, card: Card) -> Tensor:

@@ -15,7 +15,7 @@ HELD = _SAME | {"bool": torch.bool, "uint16": torch.int32, "uint32": torch.int64
 _MASKS = {"uint16": 0xFFFF, "uint32": 0xFFFF_FFFF}
 
 
-class Value(NamedTuple):
+class CudaValue(NamedTuple):
     tensor: Tensor
     dtype: str
 
@@ -29,17 +29,17 @@ def require(condition: object) -> None:
         raise ValueError("the card cannot run this shader")
 
 
-def from_stored(tensor: Tensor, dtype: str) -> Value:
-    return Value(tensor, dtype) if dtype in _SAME else wrapped(tensor, dtype)
+def from_stored(tensor: Tensor, dtype: str) -> CudaValue:
+    return CudaValue(tensor, dtype) if dtype in _SAME else wrapped(tensor, dtype)
 
 
-def wrapped(tensor: Tensor, dtype: str) -> Value:
+def wrapped(tensor: Tensor, dtype: str) -> CudaValue:
     """Integers keep their low bits."""
     tensor = tensor.to(HELD[dtype])
-    return Value(tensor & _MASKS[dtype] if dtype in _MASKS else tensor, dtype)
+    return CudaValue(tensor & _MASKS[dtype] if dtype in _MASKS else tensor, dtype)
 
 
-def cast(value: Value, dtype: str) -> Value:
+def cast(value: CudaValue, dtype: str) -> CudaValue:
     tensor = value.tensor
     if value.dtype == dtype:
         return value
@@ -54,12 +54,12 @@ def cast(value: Value, dtype: str) -> Value:
     return wrapped(tensor, dtype)
 
 
-def bitcast(value: Value, dtype: str) -> Value:
+def bitcast(value: CudaValue, dtype: str) -> CudaValue:
     require(STORED[dtype].itemsize == STORED[value.dtype].itemsize)
     return from_stored(value.tensor.to(STORED[value.dtype]).view(STORED[dtype]), dtype)
 
 
-def widened(value: Value) -> Value:
+def widened(value: CudaValue) -> CudaValue:
     """Half-precision sums are kept in single precision."""
     return cast(value, "float32") if value.dtype == "float16" else value
 
@@ -69,15 +69,15 @@ def halved(bits: Tensor) -> Tensor:
     return (bits >> 1) & ~SIGN
 
 
-def ordered(value: Value) -> Tensor:
+def ordered(value: CudaValue) -> Tensor:
     """Numbers that PyTorch orders as the value's are. `from_ordered` undoes it."""
     if value.dtype == "bool":
         return value.tensor.to(torch.uint8)
     return value.tensor ^ SIGN if value.dtype == "uint64" else value.tensor
 
 
-def from_ordered(tensor: Tensor, dtype: str) -> Value:
-    return Value(tensor ^ SIGN if dtype == "uint64" else tensor.to(HELD[dtype]), dtype)
+def from_ordered(tensor: Tensor, dtype: str) -> CudaValue:
+    return CudaValue(tensor ^ SIGN if dtype == "uint64" else tensor.to(HELD[dtype]), dtype)
 
 
 def _rounded_to_odd(doubles: Tensor) -> Tensor:

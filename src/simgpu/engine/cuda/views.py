@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from gpuspec.shaders import ITEM_SIZES, View
-from simgpu.engine.cuda.values import STORED, Value, from_stored, require
+from simgpu.engine.cuda.values import STORED, CudaValue, from_stored, require
 
 
 def reach(view: View) -> tuple[int, int]:
@@ -33,7 +33,7 @@ def unbroadcast(view: View) -> View:
     return replace(view, shape=tuple(size if stride else min(size, 1) for size, stride in sizes))
 
 
-def load(view: View, memory: Tensor) -> Value:
+def load(view: View, memory: Tensor) -> CudaValue:
     tensor, backward = _forward(view, memory), _backward_axes(view)
     return from_stored(tensor.flip(backward) if backward else tensor, view.dtype)
 

@@ -5,15 +5,15 @@ from functools import partial
 
 import numpy as np
 
-from gpuspec.faults import Code, Fault
+from gpuspec.faults import ExceptionCode, Fault
 from gpuspec.shaders import ITEM_SIZES, Shader, View
-from simgpu.engine import Buffer, Engine, Kernel, check_views
+from simgpu.engine import Engine, JobBuffer, Kernel, check_views
 from simgpu.engine.reference.elementwise import Array, evaluate
 from simgpu.engine.reference.main_ops import run_head
 
 
 class NumpyEngine(Engine):
-    def prepare(self, shader: Shader, buffers: Sequence[Buffer]) -> Kernel:
+    def prepare(self, shader: Shader, buffers: Sequence[JobBuffer]) -> Kernel:
         return bind(shader, [buffer.data for buffer in buffers])
 
 
@@ -24,7 +24,7 @@ def bind(shader: Shader, buffers: Sequence[memoryview]) -> Kernel:
         inputs = [_array(view, buffers) for view in shader.inputs]
         return partial(_run, shader, operands, inputs, _array(shader.output, buffers))
     except (ValueError, ArithmeticError) as error:
-        raise Fault(Code.BAD_OPERAND) from error
+        raise Fault(ExceptionCode.BAD_OPERAND) from error
 
 
 def _run(shader: Shader, operands: Sequence[Array], inputs: Sequence[Array], output: Array) -> None:
@@ -33,9 +33,9 @@ def _run(shader: Shader, operands: Sequence[Array], inputs: Sequence[Array], out
             head = run_head(shader.head, operands, output.shape) if shader.head else None
             np.copyto(output, evaluate(shader.program, head, inputs, output.shape), casting="no")
     except (ValueError, TypeError, LookupError, ArithmeticError) as error:
-        raise Fault(Code.BAD_OPERAND) from error
+        raise Fault(ExceptionCode.BAD_OPERAND) from error
     except MemoryError as error:
-        raise Fault(Code.OUT_OF_MEMORY) from error
+        raise Fault(ExceptionCode.OUT_OF_MEMORY) from error
 
 
 def _array(view: View, buffers: Sequence[memoryview]) -> Array:

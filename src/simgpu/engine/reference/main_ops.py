@@ -11,7 +11,7 @@ from gpuspec.shaders import (
     Convolution,
     Gather,
     Geometry,
-    Head,
+    MainOp,
     MatrixProduct,
     Pack,
     Pick,
@@ -31,7 +31,7 @@ _MAX_LOOPED_TAPS = 64  # numpy reduces along a short axis more slowly than Pytho
 _UNFOLD_BYTES = 8 << 20  # a convolution unfolds its image in bands of about this size
 
 
-def run_head(head: Head, operands: Sequence[Array], shape: Shape) -> Array:
+def run_head(head: MainOp, operands: Sequence[Array], shape: Shape) -> Array:
     match head:
         case Convolution():
             images, filters = _widened(operands[0]), _widened(operands[1])
