@@ -217,7 +217,8 @@ def test_each_ending_keeps_its_exit_code(exit_code, monkeypatch):
 
 @pytest.mark.parametrize("suite", ["service", "sealed", "training"])
 def test_a_benchmarks_results_keep_their_keys(suite):
-    fields = dataclasses.fields(importlib.import_module(f"grt.bench.{suite}").Results)
+    results = getattr(importlib.import_module(f"grt.bench.{suite}"), f"{suite.title()}Results")
+    fields = dataclasses.fields(results)
     check_keys(["bench", suite], {field.name: None for field in fields})
 
 

@@ -1,4 +1,4 @@
-"""The process that has the GPU stack's code loaded, and forks a worker from it on request."""
+"""The process that has the GPU stack's code loaded, and forks a worker from it on request.
 
 That costs milliseconds, where starting Python costs a third of a second. It holds no key and never hears
 from a device. Its stdin is a socket: a process id asks it to end that worker, and 0 with two descriptors to

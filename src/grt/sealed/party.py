@@ -26,7 +26,7 @@ from grt.sealed.model_file import SealedModel
 from grt.sealed.results import Results, Trained, open_trained
 from grt.tensors.arrays import Array
 from grt.training import TrainingStep
-from grt.training.datasets import DataSource, narrow_storage
+from grt.training.datasets import Dataset, DataSource, narrow_storage
 from grt_trust.attestation.appraisal import Claims
 from grt_trust.attestation.policy import load_policy
 from grt_trust.boot import identity_store
@@ -166,7 +166,7 @@ class Party:
         with as_user_errors():
             fields = fields_of(model.card)
         classes = model.card.recipe.classes if model.card.recipe else 0
-        if not (parts := [DataSource(source, fields, classes) for source in sources]):
+        if not (parts := [Dataset(source, fields, classes) for source in sources]):
             raise InputError("there is no data to seal; name at least one file")
         count, stored = sum(part.count for part in parts), narrow_storage(parts, fields)
         if count >= 1 << 32:

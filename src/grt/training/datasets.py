@@ -21,7 +21,7 @@ DataSource = StrPath | Mapping[str, ArrayLike | StrPath]
 _BLOCK_ELEMENTS = 1 << 20
 
 
-class DataSource:
+class Dataset:
     """One source's examples. Names and shapes are checked at once, and values as they are read."""
 
     def __init__(self, source: DataSource, fields: Sequence[NamedTensor], classes: int) -> None:
@@ -91,12 +91,12 @@ class DataSource:
 
 def load_examples(source: DataSource, fields: Sequence[NamedTensor], classes: int) -> list[Array]:
     """An array for each field, in the model's type, with all the examples along its first axis."""
-    opened = DataSource(source, fields, classes)
+    opened = Dataset(source, fields, classes)
     (arrays,) = opened.blocks((), opened.count)
     return arrays
 
 
-def narrow_storage(sources: Sequence[DataSource], fields: Sequence[NamedTensor]) -> tuple[Storage, ...]:
+def narrow_storage(sources: Sequence[Dataset], fields: Sequence[NamedTensor]) -> tuple[Storage, ...]:
     """The fields that all the sources give in a narrower type than the model's, and how to store each.
 
     The choice is public, so it depends on the sources' types and never on their values.
