@@ -158,7 +158,7 @@ class Instruction(_Encoded, frozen=True):
 class Shader(_Encoded, frozen=True):
     gpu_id: int
     cores: int  # the work is divided among exactly this many
-    head: MainOp | None
+    main_op: MainOp | None
     operands: tuple[View, ...]
     inputs: tuple[View, ...]
     program: tuple[Instruction, ...]

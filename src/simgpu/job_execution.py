@@ -96,7 +96,7 @@ def _compute(dispatch: Dispatch, job: jobs.Compute) -> float:
         raise Fault(ExceptionCode.AFFINITY_FAULT, job.shader_state)
 
     written = {shader.output.buffer}
-    if isinstance(shader.head, Indexing):
+    if isinstance(shader.main_op, Indexing):
         written |= {flag.buffer for flag in shader.operands[2:3]}
     buffers: list[JobBuffer] = []
     scattered: list[tuple[int, bytearray]] = []

@@ -81,7 +81,7 @@ class Machine:
         self.engine.release(BASE + 4 * start, 4 * count)
         return self.memory[start : start + count]
 
-    def job(self, head, operands, inputs, program, output):
+    def job(self, main_op, operands, inputs, program, output):
         """Each tensor is a start and a shape, or those and strides. The job runs once."""
         buffers, views = [], []
         for start, shape, *strides in (output, *operands, *inputs):
@@ -91,7 +91,7 @@ class Machine:
             buffers.append(JobBuffer(data.toreadonly() if buffers else data, BASE + 4 * start))
         steps = tuple(Instruction(op, "float32", *rest) for op, *rest in program)
         operands, inputs = tuple(views[1 : 1 + len(operands)]), tuple(views[1 + len(operands) :])
-        kernel = self.engine.prepare(Shader(0, 1, head, operands, inputs, steps, views[0]), buffers)
+        kernel = self.engine.prepare(Shader(0, 1, main_op, operands, inputs, steps, views[0]), buffers)
         kernel()
         return kernel
 
@@ -247,11 +247,11 @@ def test_scrubbing_zeroes_the_mirror_and_the_filters(card):
 
 def test_a_convolution_of_one_column_is_right(engine):
     """PyTorch gets this one wrong on a processor, unless the strides along that axis are the usual ones."""
-    head = shaders.Convolution(shaders.Geometry((5, 1), (2, 2), (2, 1), (2, 0)), 3)
+    main_op = shaders.Convolution(shaders.Geometry((5, 1), (2, 2), (2, 1), (2, 0)), 3)
     operands, results = [(0, (3, 72, 7, 2), (1008, 1, 144, 72)), (4000, (51, 24, 5, 1), (120, 1, 24, 24))], []
     for machine in (Machine(engine), Machine(NumpyEngine())):
         machine.touch(0, 11000)[:] = np.random.default_rng(0).integers(-4, 5, 11000)
-        machine.job(head, operands, (), [("head",)], (11000, (3, 51, 1, 1)))
+        machine.job(main_op, operands, (), [("head",)], (11000, (3, 51, 1, 1)))
         results.append(machine.touch(11000, 153))
     np.testing.assert_array_equal(*results)
 

@@ -49,7 +49,7 @@ def test_a_malformed_shader_faults_or_runs(start):
     assert tried / 20 < sum(check_mutants(start(), family, 15) for family in FAMILIES) < tried / 2
 
 
-def run_program(engine, head, operands, program, result):
+def run_program(engine, main_op, operands, program, result):
     """All the arrays are dense, with their axes in any order."""
     arrays = (*operands, result)
     *views, output = (
@@ -58,18 +58,18 @@ def run_program(engine, head, operands, program, result):
     )
     code = tuple(shaders.Instruction(*each) for each in program)
     buffers = [JobBuffer(each.ravel("K").view("u1").data) for each in arrays]
-    engine.prepare(shaders.Shader(0, 1, head, tuple(views), (), code, output), buffers)()
+    engine.prepare(shaders.Shader(0, 1, main_op, tuple(views), (), code, output), buffers)()
     return result
 
 
 def convolved(engine, images, filters, tile=0, keeps_taps=False):
     """With a padding of 1. `images` have their channels last, and `filters` are packed if there is a tile."""
     geometry = shaders.Geometry((3, 3), (1, 1), (1, 1), (1, 1))
-    head = shaders.Convolution(geometry, 1, bool(tile), tile, keeps_taps)
+    main_op = shaders.Convolution(geometry, 1, bool(tile), tile, keeps_taps)
     count = filters.shape[1] * PANEL if tile else len(filters)
     result = np.empty((len(images), count, *images.shape[1:3]), np.float32)
     operands = (images.transpose(0, 3, 1, 2), np.ascontiguousarray(filters))
-    return run_program(engine, head, operands, [("head", "float32")], result)
+    return run_program(engine, main_op, operands, [("head", "float32")], result)
 
 
 def images_and_filters():
@@ -163,9 +163,9 @@ def test_the_numpy_engine_does_what_the_definitions_say(family):
         want = np.empty(have.shape, have.dtype)
         with np.errstate(all="ignore"):
             for at in np.ndindex(have.shape):
-                want[at] = as_type(element(shader.head, at, have, operands, bad), have.dtype)
+                want[at] = as_type(element(shader.main_op, at, have, operands, bad), have.dtype)
         assert_close(case, have, want)
-        if isinstance(shader.head, shaders.Indexing) and have.size:
+        if isinstance(shader.main_op, shaders.Indexing) and have.size:
             assert array_of(shader.operands[2], memory) == (any(bad) or operands[2]), case
 
 
@@ -202,7 +202,7 @@ def taps(geometry, positions, lengths):
             yield tap, pixel
 
 
-def element(head, at, result, operands, bad):
+def element(main_op, at, result, operands, bad):
     """One element of a head's result. `bad` collects whether each index was."""
     data, second = operands[0], operands[1:] and operands[1]
 
@@ -210,11 +210,11 @@ def element(head, at, result, operands, bad):
         return (*at[:axis], position, *at[axis + 1 :])
 
     def clamped(index):
-        size = data.shape[head.axis]
+        size = data.shape[main_op.axis]
         bad.append(not -size <= index < size)
         return min(max(index + size * (index < 0), 0), size - 1)
 
-    match head:
+    match main_op:
         case shaders.Convolution(geometry, groups):
             first = at[1] // (result.shape[1] // groups) * second.shape[1]
             return sum(

@@ -72,8 +72,8 @@ def make_case(family, number, budget=None, alone=False):
                 program.wander(value, draft.chance(0.7))
     dtype = program.steps[-1].dtype
     output = draft.view(dtype, shape, "real", draft.layout(layout, written=True))
-    head, operands, plain = (headed.head, headed.operands, headed.plain) if headed else (None, (), None)
-    shader = Shader(0, 1, head, operands, tuple(program.inputs), tuple(program.steps), output)
+    main_op, operands, plain = (headed.main_op, headed.operands, headed.plain) if headed else (None, (), None)
+    shader = Shader(0, 1, main_op, operands, tuple(program.inputs), tuple(program.steps), output)
     if not (error or program.rounded) or "float" not in dtype:
         return Case(name, shader, draft.buffers, plain=plain)
     limits = np.finfo(dtype)
@@ -89,7 +89,7 @@ def prepared(engine, case, addressed=True):
     engine.scrub()
     memory = [buffer.copy() for buffer in case.buffers]
     written = {case.shader.output.buffer}
-    if isinstance(case.shader.head, shaders.Indexing):
+    if isinstance(case.shader.main_op, shaders.Indexing):
         written |= {flag.buffer for flag in case.shader.operands[2:3]}
     buffers = [
         JobBuffer(
@@ -128,7 +128,7 @@ def assert_as_reference(case, memory):
         assert np.array_equal(np.signbit(have[want == 0]), np.signbit(want[want == 0])), case
     expected = [buffer.copy() for buffer in case.buffers]
     array_of(output, expected)[...] = array_of(output, memory)
-    if isinstance(case.shader.head, shaders.Indexing):
+    if isinstance(case.shader.main_op, shaders.Indexing):
         flag = case.shader.operands[2]
         array_of(flag, expected)[...] = array_of(flag, wanted)
     assert all(map(np.array_equal, memory, expected)), f"stray bytes, or a wrong flag, in {case}"

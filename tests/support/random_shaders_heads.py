@@ -17,7 +17,7 @@ _FAR_EDGES = (191, 193, 255, 256, 257, 511, 513, 1023, 1025, 2047, 2049, 4100, 8
 
 
 class Headed(NamedTuple):
-    head: object
+    main_op: object
     operands: tuple
     dtype: str
     shape: tuple
@@ -106,11 +106,11 @@ def convolution(draft, budget, kind, tile=0):
         filters = draft.view(dtype, shape, second, "dense", order=(*range(1, len(shape)), 0))
     else:
         filters = draft.view(dtype, shape, second)
-    head, result = (
+    main_op, result = (
         shaders.Convolution(geometry, groups, kind == "packed", tile, keeps_taps),
         (count, shape[0], *positions),
     )
-    return Headed(head, (images, filters), dtype, result, "channels last", 1, error, plain)
+    return Headed(main_op, (images, filters), dtype, result, "channels last", 1, error, plain)
 
 
 def product(draft, budget, kind):
@@ -131,8 +131,8 @@ def product(draft, budget, kind):
         b = _packed(draft, plain)
     else:
         b = draft.view(dtype, (*stacks[1], depth, columns), second)
-    head = shaders.MatrixProduct(kind == "packed")
-    return Headed(head, (a, b), dtype, (*stack, rows, columns), "dense", -1, error, plain)
+    main_op = shaders.MatrixProduct(kind == "packed")
+    return Headed(main_op, (a, b), dtype, (*stack, rows, columns), "dense", -1, error, plain)
 
 
 def packing(draft, budget):

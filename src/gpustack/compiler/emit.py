@@ -54,8 +54,8 @@ class _Emitter:
         operands = tuple(self._view(each, each.shape) for each in call.operands) if call else ()
         self._number(kernel.term)
         output = View(0, kernel.term.dtype, kernel.offset, self._shape, kernel.strides)
-        head = call.head if call else None
-        shader = Shader(gpu_id, cores, head, operands, tuple(self._inputs), tuple(self._program), output)
+        main_op = call.main_op if call else None
+        shader = Shader(gpu_id, cores, main_op, operands, tuple(self._inputs), tuple(self._program), output)
         return UnplacedJob(self._group.label, shader, tuple(self._buffers))
 
     def _view(self, tensor: Tensor, shape: Shape) -> View:

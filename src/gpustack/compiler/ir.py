@@ -86,7 +86,7 @@ class Tensor(Value):
 
 
 class MainOpCall(NamedTuple):
-    head: MainOp
+    main_op: MainOp
     operands: tuple[Tensor, ...]
 
 
@@ -161,10 +161,10 @@ def has_channels_last(value: Value) -> bool:
     if isinstance(value, Tensor):
         return value.strides[1] == 1 and all(value.strides[2:])
     term = _term(value)
-    if term.call and isinstance(term.call.head, Convolution):
+    if term.call and isinstance(term.call.main_op, Convolution):
         return term.dtype == "float32" or has_channels_last(term.call.operands[0])
     if term.call:
-        return isinstance(term.call.head, Window | Reduction) and has_channels_last(term.call.operands[0])
+        return isinstance(term.call.main_op, Window | Reduction) and has_channels_last(term.call.operands[0])
     return any(load.shape == term.shape and has_channels_last(load) for load in term.loads)
 
 
@@ -209,7 +209,7 @@ def index(shape: Shape, axis: int) -> Term:
     return Term("index", "int64", shape, immediate=axis - len(shape))
 
 
-def head(kind: MainOp, operands: Sequence[Value], dtype: str, shape: Shape) -> Term:
+def main_op(kind: MainOp, operands: Sequence[Value], dtype: str, shape: Shape) -> Term:
     return Term("head", dtype, shape, call=MainOpCall(kind, tuple(map(stored, operands))))
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 
 from gpuspec.filter_packing import PANEL, packed_shape
 from gpuspec.shaders import MAX_RANK, Geometry, Pack, Shape
-from gpustack.compiler.ir import Tensor, Value, channels_last_strides, copy, dense_strides, head
+from gpustack.compiler.ir import Tensor, Value, channels_last_strides, copy, dense_strides, main_op
 from gpustack.compiler.views import transpose
 
 THIN = 4  # a product with no more rows is bound by reading its weights, in whatever layout
@@ -46,7 +46,7 @@ def worth_packing(filters: Tensor, groups: int = 1) -> bool:
 def packed(filters: Tensor, groups: int = 1, tile: int = 0) -> Tensor:
     def pack() -> Tensor:
         shape = packed_shape(filters.shape, groups, tile, keeps_taps=bool(tile))
-        term = head(Pack(groups, tile, keeps_taps=bool(tile)), (filters,), filters.dtype, shape)
+        term = main_op(Pack(groups, tile, keeps_taps=bool(tile)), (filters,), filters.dtype, shape)
         if not tile:
             return copy(term)
         # Each of the transform's positions is a product of its own, so its panels lie together.

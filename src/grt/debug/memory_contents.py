@@ -188,7 +188,7 @@ def _tensors(recording: RecordingBody) -> list[tuple[str, int, int]]:
 
 def _shader_facts(shader: Shader) -> dict[str, Any]:
     return {
-        "head": shader.head and repr(shader.head),
+        "head": shader.main_op and repr(shader.main_op),
         "operands": list(map(_view, shader.operands)),
         "inputs": list(map(_view, shader.inputs)),
         "program": [f"v{number} = {_instruction(each)}" for number, each in enumerate(shader.program)],

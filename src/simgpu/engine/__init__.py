@@ -77,7 +77,7 @@ def check_views(shader: Shader, buffers: Sequence[memoryview]) -> None:
 def operations(shader: Shader) -> int:
     """Roughly how much arithmetic a shader that has run does, for the GPU's virtual clock."""
     per_output = len(shader.program)
-    match shader.head:
+    match shader.main_op:
         case Convolution(geometry=geometry, groups=groups):
             per_output += 2 * math.prod(geometry.size) * shader.operands[0].shape[1] // groups
         case MatrixProduct():

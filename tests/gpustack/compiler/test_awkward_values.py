@@ -186,8 +186,8 @@ def convolution(x, w, tile, **attributes):
     model = graph_model(
         [helper.make_node("Conv", ["x", "w"], ["y"], **attributes)], {"x": x}, weights={"w": w}
     )
-    heads = [shaders.decode(job.code).head for job in compiled(Model.load(model).split()).jobs]
-    assert [head.tile for head in heads if head] == [tile]
+    main_ops = [shaders.decode(job.code).main_op for job in compiled(Model.load(model).split()).jobs]
+    assert [main_op.tile for main_op in main_ops if main_op] == [tile]
     return model, {"x": x}
 
 

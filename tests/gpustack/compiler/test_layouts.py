@@ -20,26 +20,26 @@ def checked(nodes, x, **weights):
     return compiled(assert_matches_oracle(graph_model(nodes, {"x": x}, weights=weights), {"x": x}))
 
 
-def heads(jobs):
-    return [shaders.decode(job.code).head for job in jobs]
+def main_ops(jobs):
+    return [shaders.decode(job.code).main_op for job in jobs]
 
 
 @pytest.mark.parametrize(("side", "stride", "tile"), [(30, 1, 4), (9, 1, 2), (2, 1, 0), (30, 2, 0)])
 def test_winograd_is_used_where_it_pays(side, stride, tile):
     conv = make_node("Conv", ["x", "w"], ["y"], pads=[1] * 4, strides=[stride] * 2)
     program = checked([conv], real(1, 24, side, side), w=real(20, 24, 3, 3))
-    assert heads(program.setup_jobs) == [shaders.Pack(1, tile, keeps_taps=bool(tile))]
-    assert heads(program.jobs)[-1].tile == tile
+    assert main_ops(program.setup_jobs) == [shaders.Pack(1, tile, keeps_taps=bool(tile))]
+    assert main_ops(program.jobs)[-1].tile == tile
 
 
 def test_integer_convolutions_stay_exact():
     x, w = (RNG.integers(0, 256, shape, np.uint8) for shape in ((1, 16, 30, 30), (16, 16, 3, 3)))
-    assert heads(checked([make_node("ConvInteger", ["x", "w"], ["y"])], x, w=w).jobs)[-1].tile == 0
+    assert main_ops(checked([make_node("ConvInteger", ["x", "w"], ["y"])], x, w=w).jobs)[-1].tile == 0
 
 
 def test_a_weight_is_packed_once_for_all_its_readers_and_not_for_a_single_row():
     nodes = [make_node("MatMul", ["x", "w"], ["h"]), make_node("MatMul", ["h", "w"], ["y"])]
-    assert heads(checked(nodes, real(9, 32), w=real(32, 32)).setup_jobs) == [shaders.Pack()]
+    assert main_ops(checked(nodes, real(9, 32), w=real(32, 32)).setup_jobs) == [shaders.Pack()]
     assert not checked(nodes, real(1, 32), w=real(32, 32)).setup_jobs
 
 

@@ -17,8 +17,8 @@ from gpustack.compiler.ir import (
     cast,
     compare,
     constant,
-    head,
     index,
+    main_op,
     same_type,
     stored,
     where,
@@ -204,7 +204,7 @@ def _angles(cache: Value, positions: Value | None, x: Value, pairs: int) -> Tens
         rows = where(
             compare("less", positions, 0), cache.shape[0], positions
         )  # flagged, and not wrapped round
-        cache = head(Gather(0), (cache, rows, BAD_INDEX), x.dtype, positions.shape + cache.shape[1:])
+        cache = main_op(Gather(0), (cache, rows, BAD_INDEX), x.dtype, positions.shape + cache.shape[1:])
     wanted = (x.shape[0], x.shape[2], pairs)
     if cache.rank != 3 or cache.shape[2] != pairs or broadcast_shapes(wanted, cache.shape) != wanted:
         raise SkeletonError(f"the angles have shape {list(cache.shape)}, and should have {list(wanted)}")

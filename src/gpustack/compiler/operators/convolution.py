@@ -13,7 +13,7 @@ from gpustack.compiler.ir import (
     accumulator,
     cast,
     constant,
-    head,
+    main_op,
     same_type,
     stored,
     widened,
@@ -142,7 +142,7 @@ def _convolution(x: Value, filters: Value, groups: int, axes: list[SlidingAxis],
         tile = layouts.winograd_tile(weights, sliding.geometry, groups, shape)
         kind = Convolution(sliding.geometry, groups, packed=True, tile=tile, keeps_taps=bool(tile))
         images, weights = layouts.channels_last(images), layouts.packed(weights, groups, tile)
-    return head(kind, (images, weights), dtype, shape)
+    return main_op(kind, (images, weights), dtype, shape)
 
 
 def _with_bias(call: Call, x: Value, y: Value) -> Value:

@@ -17,8 +17,8 @@ from gpustack.compiler.ir import (
     compare,
     constant,
     dense_strides,
-    head,
     index,
+    main_op,
     remainder,
     spread,
     stored,
@@ -141,4 +141,4 @@ def _true_positions(mask: Sequence[float]) -> Value:
     numbers = [sum(1 << place for place, item in enumerate(piece) if item) for piece in pieces]
     words = views.concatenate([constant("int64", number, (1, 1)) for number in numbers], 0)
     bits = cast(apply("and", words, apply("pow", 2, index((_MASK_BITS,), 0))), "bool")
-    return stored(head(Sort(0, descending=True), (views.reshape(bits, (bits.count,)),), "int64", (count,)))
+    return stored(main_op(Sort(0, descending=True), (views.reshape(bits, (bits.count,)),), "int64", (count,)))

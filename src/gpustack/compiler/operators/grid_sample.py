@@ -12,8 +12,8 @@ from gpustack.compiler.ir import (
     apply,
     cast,
     constant,
-    head,
     index,
+    main_op,
     stored,
     where,
 )
@@ -61,7 +61,7 @@ def grid_sample(call: Call) -> Value:
     flat, picked_shape = reshape(offsets, (batch, 1, count * points)), (batch, channels, count * points)
     indices = broadcast(flat, picked_shape)
     images = reshape(x, (batch, channels, math.prod(x.shape[2:])))
-    picked = head(Pick(2), (images, indices, BAD_INDEX), x.dtype, picked_shape)
+    picked = main_op(Pick(2), (images, indices, BAD_INDEX), x.dtype, picked_shape)
     weighted = weighed(cast(picked, dtype), reshape(weights, flat.shape))
     y = reduce("sum", reshape(weighted, (batch, channels, count, points)), (2,))
     return reshape(cast(y, x.dtype), (batch, channels, *sizes))

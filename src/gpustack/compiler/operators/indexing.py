@@ -8,7 +8,7 @@ from gpuspec.shaders import Shape
 from gpustack.compiler import views
 from gpustack.compiler.call import Call, distinct_axes, one_axis, required
 from gpustack.compiler.dtypes import INDICES
-from gpustack.compiler.ir import BAD_INDEX, Value, apply, cast, compare, constant, head, index, where
+from gpustack.compiler.ir import BAD_INDEX, Value, apply, cast, compare, constant, index, main_op, where
 from gpustack.compiler.table import operator
 from gpustack.skeleton import SkeletonError
 
@@ -19,13 +19,13 @@ def gather(data: Value, indices: Value, axis: int) -> Value:
     """Whole slices along an axis. Here and below, a negative index counts from the end."""
     shape = data.shape[:axis] + indices.shape + data.shape[axis + 1 :]
     _check_not_empty(data, indices, axis)
-    return head(shaders.Gather(axis), (data, indices, BAD_INDEX), data.dtype, shape)
+    return main_op(shaders.Gather(axis), (data, indices, BAD_INDEX), data.dtype, shape)
 
 
 def pick(data: Value, indices: Value, axis: int) -> Value:
     """Single elements: each index replaces one coordinate of its own position."""
     check_positions(data, indices, axis)
-    return head(shaders.Pick(axis), (data, indices, BAD_INDEX), data.dtype, indices.shape)
+    return main_op(shaders.Pick(axis), (data, indices, BAD_INDEX), data.dtype, indices.shape)
 
 
 def check_positions(data: Value, indices: Value, axis: int) -> None:

@@ -3,7 +3,7 @@
 from gpuspec.shaders import MatrixProduct
 from gpustack.compiler.call import Call
 from gpustack.compiler.dtypes import FLOATS, NUMBERS, integer_range
-from gpustack.compiler.ir import Value, accumulator, broadcast_shapes, cast, head, same_type, widened
+from gpustack.compiler.ir import Value, accumulator, broadcast_shapes, cast, main_op, same_type, widened
 from gpustack.compiler.layouts import packed_matrix
 from gpustack.compiler.table import operator
 from gpustack.compiler.views import reshape, transpose
@@ -16,7 +16,7 @@ def product(a: Value, b: Value) -> Value:
         raise SkeletonError(f"shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied")
     shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     dtype, packed = accumulator(same_type(a, b)), packed_matrix(a, b)
-    return head(MatrixProduct(packed=bool(packed)), (a, packed or b), dtype, shape)
+    return main_op(MatrixProduct(packed=bool(packed)), (a, packed or b), dtype, shape)
 
 
 def matrix_product(a: Value, b: Value) -> Value:

@@ -15,7 +15,7 @@ from gpustack.compiler.ir import (
     cast,
     compare,
     constant,
-    head,
+    main_op,
     stored,
     where,
     widened,
@@ -180,4 +180,4 @@ def _over_channels(x: Value, size: int) -> Value:
     # Seen as an image with a row for each channel, so that a window can slide over the channels.
     rows = reshape(x, (x.shape[0], 1, channels, math.prod(x.shape[2:])))
     window = Window("sum", Geometry((size, 1), (1, 1), (1, 1), (before, 0)))
-    return reshape(head(window, (rows,), x.dtype, rows.shape), x.shape)
+    return reshape(main_op(window, (rows,), x.dtype, rows.shape), x.shape)

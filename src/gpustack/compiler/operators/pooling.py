@@ -17,8 +17,8 @@ from gpustack.compiler.ir import (
     compare,
     constant,
     dense_strides,
-    head,
     index,
+    main_op,
     remainder,
     stored,
     where,
@@ -61,7 +61,7 @@ def pool_windows(call: Call, op: str, x: Value) -> SlidingWindow:
 
 def _pool(op: Literal["sum", "max"], x: Value, sliding: SlidingWindow) -> Value:
     shape = x.shape[:2] + sliding.positions
-    return head(Window(op, sliding.geometry), (for_windows(sliding.crop(x)),), accumulator(x.dtype), shape)
+    return main_op(Window(op, sliding.geometry), (for_windows(sliding.crop(x)),), accumulator(x.dtype), shape)
 
 
 @operator("MaxPool")
@@ -94,7 +94,7 @@ def _unfolded(x: Value, sliding: SlidingWindow) -> Tensor:
     """A view [N, C, *positions, *window] of the images, padded with minus infinity."""
     geometry, ones = sliding.geometry, (1,) * len(sliding.axes)
     padding = Window("max", Geometry(ones, ones, ones, geometry.pads_before))
-    padded = stored(head(padding, (x,), x.dtype, x.shape[:2] + sliding.reach))
+    padded = stored(main_op(padding, (x,), x.dtype, x.shape[:2] + sliding.reach))
     moves = map(math.prod, zip(padded.strides[2:] * 2, geometry.strides + geometry.dilations, strict=True))
     shape = x.shape[:2] + sliding.positions + geometry.size
     return Tensor(padded.buffer, x.dtype, shape, (*padded.strides[:2], *moves))
@@ -116,7 +116,7 @@ def max_unpool(call: Call) -> Value:
     count, flat = math.prod(shape), reshape(indices, (x.count,))
     targets = where(compare("less", flat, 0), count, flat)  # a negative one is bad, and must not wrap round
     operands = (constant(x.dtype, 0, (count,)), targets, BAD_INDEX, reshape(x, flat.shape))
-    return reshape(head(Scatter("set", 0), operands, x.dtype, (count,)), shape)
+    return reshape(main_op(Scatter("set", 0), operands, x.dtype, (count,)), shape)
 
 
 @operator("LpPool")

@@ -22,8 +22,8 @@ from gpustack.compiler.ir import (
     compare,
     constant,
     dense_strides,
-    head,
     index,
+    main_op,
     stored,
     where,
     widened,
@@ -173,7 +173,7 @@ class _Layer:
             )
         possible = index((self._steps + 1,), 0)
         operands = (possible, where(compare("less", given, 0), possible.count, given), BAD_INDEX)
-        return reshape(head(Gather(0), operands, "int64", given.shape), (batch, 1))
+        return reshape(main_op(Gather(0), operands, "int64", given.shape), (batch, 1))
 
 
 def _item(x: Value, position: int) -> Tensor:

@@ -16,8 +16,8 @@ from gpustack.compiler.ir import (
     cast,
     compare,
     constant,
-    head,
     index,
+    main_op,
     stored,
     where,
     widened,
@@ -34,7 +34,9 @@ def reduce(op: ReductionOp, x: Value, axes: Shape) -> Value:
     if not axes:
         return widened(x)
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-    return head(Reduction(op, axes), (x,), "int64" if op.startswith("arg") else accumulator(x.dtype), shape)
+    return main_op(
+        Reduction(op, axes), (x,), "int64" if op.startswith("arg") else accumulator(x.dtype), shape
+    )
 
 
 def mean(x: Value, axes: Shape) -> Value:
@@ -145,7 +147,7 @@ def _running(op: Literal["sum", "prod"], call: Call) -> Value:
         x = views.flip(x, axis)
     if exclusive:
         x = views.select(x, axis, range(x.shape[axis] - 1))
-    y = cast(head(Scan(op, axis), (x,), accumulator(x.dtype), x.shape), x.dtype)
+    y = cast(main_op(Scan(op, axis), (x,), accumulator(x.dtype), x.shape), x.dtype)
     if exclusive:
         y = views.concatenate(
             [constant(x.dtype, int(op == "prod"), views.resized(x.shape, axis, 1)), y], axis
@@ -162,7 +164,7 @@ def top_k(call: Call) -> list[Value]:
         raise SkeletonError(f"k is {k}, and the axis has {x.shape[axis]} elements")
     call.flag("sorted", True, since=11)  # an unsorted result may come in any order, so also in this one
     order = Sort(axis, descending=call.flag("largest", True, since=11))
-    positions = stored(head(order, (x,), "int64", views.resized(x.shape, axis, k)))
+    positions = stored(main_op(order, (x,), "int64", views.resized(x.shape, axis, k)))
     return [pick(x, positions, axis), positions]
 
 

@@ -20,8 +20,8 @@ from gpustack.compiler.ir import (
     cast,
     compare,
     constant,
-    head,
     index,
+    main_op,
     stored,
     where,
 )
@@ -187,7 +187,7 @@ def _take(x: Value, axis: _Axis, positions: Value) -> Value:
     """Positions past an edge give the element at that edge."""
     shape = x.shape[: axis.number] + positions.shape + x.shape[axis.number + 1 :]
     indices = clamp(cast(positions, "int64"), 0, axis.length - 1)
-    return head(Gather(axis.number), (x, indices, BAD_INDEX), x.dtype, shape)
+    return main_op(Gather(axis.number), (x, indices, BAD_INDEX), x.dtype, shape)
 
 
 def _rounding(axis: _Axis, method: _Method) -> str:

@@ -13,8 +13,8 @@ from gpustack.compiler.ir import (
     cast,
     compare,
     constant,
-    head,
     index,
+    main_op,
     remainder,
     same_type,
     stored,
@@ -43,7 +43,7 @@ def _scatter(op: _Reduction, data: Value, indices: Value, updates: Value, axis: 
         return data
     if op == "mean":
         return cast(_mean(data, stored(indices), updates, axis), dtype)
-    return head(shaders.Scatter(op, axis), (data, indices, BAD_INDEX, updates), dtype, data.shape)
+    return main_op(shaders.Scatter(op, axis), (data, indices, BAD_INDEX, updates), dtype, data.shape)
 
 
 def _check_updates(updates: Value, shape: shaders.Shape) -> None:

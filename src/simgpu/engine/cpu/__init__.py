@@ -82,7 +82,7 @@ class CpuEngine(Engine):
 
     def _head_then_reference(self, shader: Shader, memory: list[memoryview]) -> Kernel:
         """For a costly head whose program works in other types, as a quantised model's do."""
-        require(isinstance(shader.head, Convolution | MatrixProduct | Window))
+        require(isinstance(shader.main_op, Convolution | MatrixProduct | Window))
         output = shader.output
         order = sorted(range(len(output.shape)), key=lambda axis: abs(output.strides[axis]))
         strides, count = [0] * len(order), 1
@@ -101,5 +101,5 @@ class CpuEngine(Engine):
             Instruction("load", it.dtype, (), len(shader.inputs)) if it.op == "head" else it
             for it in shader.program
         )
-        second = replace(shader, head=None, operands=(), inputs=(*shader.inputs, between), program=rest)
+        second = replace(shader, main_op=None, operands=(), inputs=(*shader.inputs, between), program=rest)
         return super().join([JobBatch(self._threads, [first]), bind(second, memory)])

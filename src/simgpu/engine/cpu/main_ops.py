@@ -23,34 +23,34 @@ class MainOpPlan(NamedTuple):
     column_axis: int | None  # None leaves the order of the results to the caller
 
 
-def describe(head: shaders.MainOp, operands: Sequence[AddressSpan], shape: Shape) -> MainOpPlan:
+def describe(main_op: shaders.MainOp, operands: Sequence[AddressSpan], shape: Shape) -> MainOpPlan:
     """`shape` is the result's."""
-    if isinstance(head, shaders.Gather):
-        return MainOpPlan(abi.CKind.LOOKUP, _lookup(head.axis, *operands, shape=shape), len(shape) - 1)
+    if isinstance(main_op, shaders.Gather):
+        return MainOpPlan(abi.CKind.LOOKUP, _lookup(main_op.axis, *operands, shape=shape), len(shape) - 1)
     require(all(operand.dtype == "float32" for operand in operands))
-    match head, operands:
+    match main_op, operands:
         case shaders.Convolution(packed=True), [images, filters]:
-            return MainOpPlan(abi.CKind.CONVOLUTION, _convolution(head, images, filters, shape), 1)
+            return MainOpPlan(abi.CKind.CONVOLUTION, _convolution(main_op, images, filters, shape), 1)
         case shaders.Convolution(), [images, filters]:
             with contextlib.suppress(Unplanned):
-                return MainOpPlan(abi.CKind.WINDOW, _depthwise(head, images, filters, shape), 1)
-            return MainOpPlan(abi.CKind.CORRELATION, _correlation(head, images, filters, shape), 1)
+                return MainOpPlan(abi.CKind.WINDOW, _depthwise(main_op, images, filters, shape), 1)
+            return MainOpPlan(abi.CKind.CORRELATION, _correlation(main_op, images, filters, shape), 1)
         case shaders.Window(), [images]:
-            window = abi.CWindow(_images(images, head.geometry, shape), abi.COMBINATIONS.index(head.op))
+            window = abi.CWindow(_images(images, main_op.geometry, shape), abi.COMBINATIONS.index(main_op.op))
             require(images.shape[1] == shape[1])
             return MainOpPlan(abi.CKind.WINDOW, window, 1)
         case shaders.MatrixProduct(), [a, b]:
-            return MainOpPlan(abi.CKind.PRODUCT, _product(head, a, b, shape), len(shape) - 1)
+            return MainOpPlan(abi.CKind.PRODUCT, _product(main_op, a, b, shape), len(shape) - 1)
         case shaders.Reduction(op="sum" | "max" | "min"), [data]:
-            return MainOpPlan(abi.CKind.REDUCTION, _reduction(head, data, shape), None)
+            return MainOpPlan(abi.CKind.REDUCTION, _reduction(main_op, data, shape), None)
     raise Unplanned
 
 
-def describe_packing(head: shaders.Pack, filters: AddressSpan, result: AddressSpan) -> abi.CPacking:
+def describe_packing(main_op: shaders.Pack, filters: AddressSpan, result: AddressSpan) -> abi.CPacking:
     require(filters.dtype == result.dtype == "float32" and len(filters.shape) >= 2)
-    panels = _panels(result, filters.shape, head)
+    panels = _panels(result, filters.shape, main_op)
     tap_step = even_step(filters.shape[2:], filters.strides[2:], 0)
-    taps, transform = math.prod(filters.shape[2:]), FILTER_TRANSFORMS.get(head.tile, ())
+    taps, transform = math.prod(filters.shape[2:]), FILTER_TRANSFORMS.get(main_op.tile, ())
     return abi.CPacking(
         filters.address, filters.shape[1], taps, *filters.strides[:2], tap_step, transform, panels
     )
@@ -71,8 +71,8 @@ def _images(images: AddressSpan, geometry: Geometry, shape: Shape, most_taps: in
     )
 
 
-def _panels(packed: AddressSpan, filters: Shape, head: shaders.Pack | shaders.Convolution) -> abi.CPanels:
-    groups, tile, keeps_taps = head.groups, head.tile, head.keeps_taps
+def _panels(packed: AddressSpan, filters: Shape, main_op: shaders.Pack | shaders.Convolution) -> abi.CPanels:
+    groups, tile, keeps_taps = main_op.groups, main_op.tile, main_op.keeps_taps
     try:
         require(packed.shape == packed_shape(filters, groups, tile, keeps_taps))
     except ValueError:
@@ -86,46 +86,52 @@ def _panels(packed: AddressSpan, filters: Shape, head: shaders.Pack | shaders.Co
 
 
 def _convolution(
-    head: shaders.Convolution, images: AddressSpan, filters: AddressSpan, shape: Shape
+    main_op: shaders.Convolution, images: AddressSpan, filters: AddressSpan, shape: Shape
 ) -> abi.CConvolution:
-    geometry, described = head.geometry, _images(images, head.geometry, shape)
-    require(head.groups > 0 and described.channels % head.groups == 0)
-    plain = (shape[1], described.channels // head.groups, *geometry.size)
+    geometry, described = main_op.geometry, _images(images, main_op.geometry, shape)
+    require(main_op.groups > 0 and described.channels % main_op.groups == 0)
+    plain = (shape[1], described.channels // main_op.groups, *geometry.size)
     require(math.prod(plain[1:]) <= _MAX_DEPTH)
-    if head.tile:
+    if main_op.tile:
         require(geometry.strides == geometry.dilations == (1, 1))
         require(described.channel_step == 1 and plain[1] >= PANEL)
-    return abi.CConvolution(described, _panels(filters, plain, head))
+    return abi.CConvolution(described, _panels(filters, plain, main_op))
 
 
 def _correlation(
-    head: shaders.Convolution, images: AddressSpan, filters: AddressSpan, shape: Shape
+    main_op: shaders.Convolution, images: AddressSpan, filters: AddressSpan, shape: Shape
 ) -> abi.CCorrelation:
-    described = _images(images, head.geometry, shape, most_taps=1 << 30)  # it keeps no window in scratch
-    require(head.geometry.is_wide(shape[2:]))
-    require(head.groups > 0 and described.channels % head.groups == shape[1] % head.groups == 0)
-    require(filters.shape == (shape[1], described.channels // head.groups, *head.geometry.size))
+    described = _images(images, main_op.geometry, shape, most_taps=1 << 30)  # it keeps no window in scratch
+    require(main_op.geometry.is_wide(shape[2:]))
+    require(main_op.groups > 0 and described.channels % main_op.groups == shape[1] % main_op.groups == 0)
+    require(filters.shape == (shape[1], described.channels // main_op.groups, *main_op.geometry.size))
     tap_steps = (0, 0, *filters.strides[2:])[-abi.SPATIAL :]
     return abi.CCorrelation(
-        described, filters.address, head.groups, shape[1] // head.groups, *filters.strides[:2], tap_steps
+        described,
+        filters.address,
+        main_op.groups,
+        shape[1] // main_op.groups,
+        *filters.strides[:2],
+        tap_steps,
     )
 
 
 def _depthwise(
-    head: shaders.Convolution, images: AddressSpan, filters: AddressSpan, shape: Shape
+    main_op: shaders.Convolution, images: AddressSpan, filters: AddressSpan, shape: Shape
 ) -> abi.CWindow:
-    described = _images(images, head.geometry, shape)
+    described = _images(images, main_op.geometry, shape)
     require(
-        head.groups == described.channels == shape[1] and filters.shape == (shape[1], 1, *head.geometry.size)
+        main_op.groups == described.channels == shape[1]
+        and filters.shape == (shape[1], 1, *main_op.geometry.size)
     )
     require(even_step((*filters.shape[1:], shape[1]), (*filters.strides[1:], filters.strides[0]), 1) == 1)
     return abi.CWindow(described, abi.COMBINATIONS.index("weighted sum"), filters.address)
 
 
-def _product(head: shaders.MatrixProduct, a: AddressSpan, b: AddressSpan, shape: Shape) -> abi.CProduct:
+def _product(main_op: shaders.MatrixProduct, a: AddressSpan, b: AddressSpan, shape: Shape) -> abi.CProduct:
     require(2 <= len(a.shape) <= len(shape) and a.shape[-2] == shape[-2] and a.shape[-1] <= _MAX_DEPTH)
     depth, columns = a.shape[-1], shape[-1]
-    if head.packed:
+    if main_op.packed:
         require(b.shape == packed_shape((columns, depth)) and even_step(b.shape, b.strides, 1) == 1)
         b = AddressSpan(b.address, b.dtype, (depth, columns), (0, 0))
     require(2 <= len(b.shape) <= len(shape) and b.shape[-2:] == (depth, columns))
@@ -142,7 +148,7 @@ def _product(head: shaders.MatrixProduct, a: AddressSpan, b: AddressSpan, shape:
     height, (row_step, _) = stack.pop() if stack and not stack[-1].steps[1] else (1, (0, 0))
     a_depth_step, b_depth_step = (a.strides[-1], b.strides[-2]) if depth > 1 else (1, 0)
     return abi.CProduct(
-        *(a.address, b.address, head.packed, height, depth, row_step, a_depth_step, b_depth_step),
+        *(a.address, b.address, main_op.packed, height, depth, row_step, a_depth_step, b_depth_step),
         *(b.strides[-1] if columns > 1 else 1, len(stack), tuple(axis.size for axis in stack)),
         *(tuple(axis.steps[side] for axis in stack) for side in (0, 1)),
     )
@@ -163,14 +169,15 @@ def _lookup(
     )
 
 
-def _reduction(head: shaders.Reduction, data: AddressSpan, shape: Shape) -> abi.CReduction:
+def _reduction(main_op: shaders.Reduction, data: AddressSpan, shape: Shape) -> abi.CReduction:
     """The caller fills in `data`, once it has put the results in order."""
     require(
-        len(set(head.axes)) == len(head.axes) and all(axis in range(len(data.shape)) for axis in head.axes)
+        len(set(main_op.axes)) == len(main_op.axes)
+        and all(axis in range(len(data.shape)) for axis in main_op.axes)
     )
-    require(shape == tuple(1 if axis in head.axes else size for axis, size in enumerate(data.shape)))
+    require(shape == tuple(1 if axis in main_op.axes else size for axis, size in enumerate(data.shape)))
     every = axes_of(data.shape, [data.strides])
-    axes = merged(sorted((every[axis] for axis in head.axes), key=lambda axis: -abs(axis.steps[0])))
+    axes = merged(sorted((every[axis] for axis in main_op.axes), key=lambda axis: -abs(axis.steps[0])))
     require(len(axes) <= 2)
     (runs, (run_step,)), (length, (step,)) = [(1, (0,)), (1, (0,)), *axes][-2:]
-    return abi.CReduction(abi.CView(), abi.COMBINATIONS.index(head.op), runs, run_step, length, step)
+    return abi.CReduction(abi.CView(), abi.COMBINATIONS.index(main_op.op), runs, run_step, length, step)

@@ -25,21 +25,23 @@ def plan(shader: Shader, buffers: Sequence[memoryview]) -> JobPlan:
     """The views must lie inside their buffers. Raises Unplanned."""
     output = locate(shader.output, buffers)
     require(len(output.shape) <= abi.MAX_AXES and not buffers[shader.output.buffer].readonly)
-    operands = [locate(view, buffers) for view in shader.operands] if shader.head else []
-    if isinstance(shader.head, Gather):
+    operands = [locate(view, buffers) for view in shader.operands] if shader.main_op else []
+    if isinstance(shader.main_op, Gather):
         require(len(operands) == 3 and not buffers[shader.operands[2].buffer].readonly)
-    if isinstance(shader.head, Pack):
+    if isinstance(shader.main_op, Pack):
         require(shader.program == HEAD_ALONE and len(operands) == 1)
-        packing = describe_packing(shader.head, operands[0], output)
+        packing = describe_packing(shader.main_op, operands[0], output)
         return JobPlan(abi.CJob(abi.CKind.PACKING, ctypes.addressof(packing)), (packing, buffers))
 
     inputs = [locate(view, buffers) for view in shader.inputs]
     require(all(each.shape == output.shape for each in inputs))
-    program = translate(shader.program, tuple(each.dtype for each in inputs), output.dtype, bool(shader.head))
-    head = describe(shader.head, operands, output.shape) if shader.head else None
-    spans = [output, *inputs, *(operands if head and head.kind is abi.CKind.REDUCTION else ())]
+    program = translate(
+        shader.program, tuple(each.dtype for each in inputs), output.dtype, bool(shader.main_op)
+    )
+    main_op = describe(shader.main_op, operands, output.shape) if shader.main_op else None
+    spans = [output, *inputs, *(operands if main_op and main_op.kind is abi.CKind.REDUCTION else ())]
     rows, column = _arrange(
-        axes_of(output.shape, [each.strides for each in spans]), head and head.column_axis
+        axes_of(output.shape, [each.strides for each in spans]), main_op and main_op.column_axis
     )
     rows = rows or [MergedAxis(1, (0,) * len(spans))]
     column = column or MergedAxis(1, (0,) * len(spans))
@@ -50,16 +52,16 @@ def plan(shader: Shader, buffers: Sequence[memoryview]) -> JobPlan:
         return abi.CView(span.address, abi.TYPES[span.dtype], column.steps[number], row_steps)
 
     result, *others = (view(*each) for each in enumerate(spans))
-    if head and head.kind is abi.CKind.REDUCTION:
-        head.fields.data = others.pop()
+    if main_op and main_op.kind is abi.CKind.REDUCTION:
+        main_op.fields.data = others.pop()
     views, sizes = (abi.CView * len(others))(*others), tuple(axis.size for axis in rows)
     tail = abi.CEpilogue(
         math.prod(sizes), column.size, len(rows), sizes, result, views, len(program.code), program.code
     )
-    if head and output.dtype == "float32" and result.column_step == 1:
+    if main_op and output.dtype == "float32" and result.column_step == 1:
         tail.shortcut = find_shortcut(program, views)
-    job = abi.CJob(head.kind, ctypes.addressof(head.fields), tail) if head else abi.CJob(tail=tail)
-    return JobPlan(job, (head, program, views, buffers))
+    job = abi.CJob(main_op.kind, ctypes.addressof(main_op.fields), tail) if main_op else abi.CJob(tail=tail)
+    return JobPlan(job, (main_op, program, views, buffers))
 
 
 def _arrange(axes: list[MergedAxis], column_axis: int | None) -> tuple[list[MergedAxis], MergedAxis | None]:

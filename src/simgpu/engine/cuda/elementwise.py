@@ -54,7 +54,7 @@ _IN_DOUBLE = {"mod": _mod, "fmod": _fmod, "sinh": torch.sinh, "cosh": torch.cosh
 
 def evaluate(
     program: Sequence[Instruction],
-    head: CudaValue | None,
+    main_op: CudaValue | None,
     inputs: Sequence[CudaValue],
     shape: Shape,
     card: Card,
@@ -66,8 +66,8 @@ def evaluate(
     for position, step in enumerate(program):
         require(step.dtype in ITEM_SIZES)
         args = [values[arg] for arg in step.args]
-        if step.op == "head" and head:
-            value = head
+        if step.op == "head" and main_op:
+            value = main_op
         elif step.op == "load":
             value = inputs[int(step.immediate)]
         elif step.op == "constant":

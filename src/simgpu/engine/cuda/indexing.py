@@ -8,16 +8,16 @@ from simgpu.engine.cuda.values import CudaValue, cast, from_ordered, ordered, re
 
 
 def look_up(
-    head: Indexing, data: CudaValue, indices: CudaValue, *updates: CudaValue
+    main_op: Indexing, data: CudaValue, indices: CudaValue, *updates: CudaValue
 ) -> tuple[CudaValue, Tensor]:
     """The result, and whether an index was bad."""
     tensor = data.tensor
-    axis = range(tensor.ndim)[head.axis]
+    axis = range(tensor.ndim)[main_op.axis]
     size, given = tensor.shape[axis], cast(indices, "int64").tensor
     require(size or not given.numel())
     given = torch.where(given < 0, given + size, given)
     clamped = given.clamp(0, max(size - 1, 0))
-    match head, updates:
+    match main_op, updates:
         case Gather(), []:
             shape = (*tensor.shape[:axis], *clamped.shape, *tensor.shape[axis + 1 :])
             result = CudaValue(tensor.index_select(axis, clamped.flatten()).reshape(shape), data.dtype)
@@ -30,12 +30,12 @@ def look_up(
     return result, (clamped != given).any()
 
 
-def sort(head: Sort, data: CudaValue, count: int) -> CudaValue:
+def sort(main_op: Sort, data: CudaValue, count: int) -> CudaValue:
     keys = ordered(widened(data))
     if data.is_float:  # a card may sort by the bits, in which zeros and NaNs have signs
         keys = keys.masked_fill(keys.isnan(), torch.nan) + 0.0
-    order = keys.argsort(dim=head.axis, descending=head.descending, stable=True)
-    return CudaValue(order.narrow(head.axis, 0, count), "int64")
+    order = keys.argsort(dim=main_op.axis, descending=main_op.descending, stable=True)
+    return CudaValue(order.narrow(main_op.axis, 0, count), "int64")
 
 
 def _scatter(op: str, axis: int, data: CudaValue, indices: Tensor, updates: CudaValue) -> CudaValue:

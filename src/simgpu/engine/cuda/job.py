@@ -39,7 +39,7 @@ class CudaJob:
         self._report = report
         self._shader, self._buffers, self._card, self._mirror = shader, buffers, card, mirror
         read = [view for view in (*shader.operands, *shader.inputs) if 0 not in view.shape]
-        flags = shader.operands[2:3] if isinstance(shader.head, Indexing) else ()
+        flags = shader.operands[2:3] if isinstance(shader.main_op, Indexing) else ()
         self._targets = [view for view in (shader.output, *flags) if 0 not in view.shape]
         self._passing: list[int] = []  # buffers without an address cross at every run
         self._copies: dict[int, Tensor] = {}
@@ -56,11 +56,18 @@ class CudaJob:
         self._apart = not (empty or self._passing or sources.overlaps(*self._range(shader.output)))
         self.needed = Ranges([*sources, *(self._range(it) for it in self._targets if not views.is_dense(it))])
         self.filters: Derived | None = None
-        head = shader.head
-        weighted = isinstance(head, Convolution) or (isinstance(head, MatrixProduct) and head.packed)
+        main_op = shader.main_op
+        weighted = isinstance(main_op, Convolution) or (isinstance(main_op, MatrixProduct) and main_op.packed)
         if weighted and len(shader.operands) == 2 and not self._passing:
             images, filters = shader.operands
-            recipe = (head, filters.dtype, filters.shape, filters.strides, images.shape, shader.output.shape)
+            recipe = (
+                main_op,
+                filters.dtype,
+                filters.shape,
+                filters.strides,
+                images.shape,
+                shader.output.shape,
+            )
             if 0 not in filters.shape:
                 self.filters = mirror.derived(self._range(filters), recipe)
 
@@ -79,8 +86,8 @@ class CudaJob:
                 if address is not None:
                     self._mirror.release(address, address + len(data))
         bind(self._shader, [buffer.data for buffer in self._buffers])()
-        head, output = self._shader.head, self._shader.output
-        kind = type(head).__name__ if head else "Elementwise"
+        main_op, output = self._shader.main_op, self._shader.output
+        kind = type(main_op).__name__ if main_op else "Elementwise"
         self._report(f"{kind} to {output.dtype} {list(output.shape)}: {first_line(self.refusal)}")
 
     def refresh_filters(self) -> None:
@@ -90,14 +97,14 @@ class CudaJob:
     def compute(self, kept_filters: bool) -> None:
         """Only launches work on the card, so it can be captured."""
         shader, output = self._shader, self._shader.output
-        head = bad_index = None
-        if shader.head:
+        main_op = bad_index = None
+        if shader.main_op:
             filters = self.filters.tensor if self.filters and kept_filters else None
             operands = [self._load(view) for view in shader.operands]
-            head, bad_index = run_head(shader.head, operands, output.shape, self._card, filters)
+            main_op, bad_index = run_head(shader.main_op, operands, output.shape, self._card, filters)
         inputs = [self._load(views.unbroadcast(view)) for view in shader.inputs]
         room = views.room(output, self._bytes(output)) if self._apart else None
-        result = evaluate(shader.program, head, inputs, output.shape, self._card, room)
+        result = evaluate(shader.program, main_op, inputs, output.shape, self._card, room)
         require(result.dtype == output.dtype)
         if result.tensor is not room:
             views.store(output, self._bytes(output), result.tensor if self._apart else result.tensor.clone())
@@ -135,7 +142,9 @@ class CudaJob:
     def _ready_filters(self) -> Tensor:
         shader = self._shader
         images, filters = shader.operands
-        return ready_filters(shader.head, images.shape, self._load(filters), shader.output.shape, self._card)
+        return ready_filters(
+            shader.main_op, images.shape, self._load(filters), shader.output.shape, self._card
+        )
 
     def _range(self, view: View) -> Range:
         """Empty for a buffer without an address."""

@@ -15,30 +15,30 @@ from simgpu.engine.cuda.values import SIGN, CudaValue, from_ordered, ordered, re
 
 
 def run_head(
-    head: shaders.MainOp, operands: Sequence[CudaValue], shape: Shape, card: Card, filters: Tensor | None
+    main_op: shaders.MainOp, operands: Sequence[CudaValue], shape: Shape, card: Card, filters: Tensor | None
 ) -> tuple[CudaValue, Tensor | None]:
     """The result, and for a head with indices, whether one was bad. `filters` may have been made ready."""
-    if isinstance(head, shaders.Indexing):
+    if isinstance(main_op, shaders.Indexing):
         data, indices, _, *updates = operands
-        return indexing.look_up(head, data, indices, *updates)
-    if isinstance(head, shaders.Convolution | shaders.MatrixProduct):
-        return _multiply(head, operands, shape, card, filters), None
+        return indexing.look_up(main_op, data, indices, *updates)
+    if isinstance(main_op, shaders.Convolution | shaders.MatrixProduct):
+        return _multiply(main_op, operands, shape, card, filters), None
     (data,) = operands
-    match head:
+    match main_op:
         case shaders.Pack():
-            return products.pack(head, data, card), None
+            return products.pack(main_op, data, card), None
         case shaders.Reduction():
-            return _reduce(head, widened(data)), None
+            return _reduce(main_op, widened(data)), None
         case shaders.Window():
-            return _pool(head, widened(data), shape), None
+            return _pool(main_op, widened(data), shape), None
         case shaders.Scan():
-            return _scan(head, widened(data)), None
+            return _scan(main_op, widened(data)), None
         case shaders.Sort():
-            return indexing.sort(head, data, shape[head.axis]), None
+            return indexing.sort(main_op, data, shape[main_op.axis]), None
 
 
 def _multiply(
-    head: shaders.Convolution | shaders.MatrixProduct,
+    main_op: shaders.Convolution | shaders.MatrixProduct,
     operands: Sequence[CudaValue],
     shape: Shape,
     card: Card,
@@ -47,41 +47,41 @@ def _multiply(
     first, second = operands
     require(first.dtype == second.dtype)
     first = widened(first)
-    if isinstance(head, shaders.MatrixProduct) and not head.packed:
+    if isinstance(main_op, shaders.MatrixProduct) and not main_op.packed:
         return products.matrix_product(first, widened(second).tensor)
     if filters is None:
-        filters = products.ready_filters(head, tuple(first.tensor.shape), second, shape, card)
-    if isinstance(head, shaders.MatrixProduct):
+        filters = products.ready_filters(main_op, tuple(first.tensor.shape), second, shape, card)
+    if isinstance(main_op, shaders.MatrixProduct):
         return products.matrix_product(first, filters.T)
-    sliding_windows.check(first.tensor, head.geometry, shape)
-    return products.convolve(head, first, filters, shape)
+    sliding_windows.check(first.tensor, main_op.geometry, shape)
+    return products.convolve(main_op, first, filters, shape)
 
 
-def _reduce(head: shaders.Reduction, data: CudaValue) -> CudaValue:
+def _reduce(main_op: shaders.Reduction, data: CudaValue) -> CudaValue:
     tensor = data.tensor
-    axes = [range(tensor.ndim)[axis] for axis in head.axes]
-    if head.op in ("argmax", "argmin"):
+    axes = [range(tensor.ndim)[axis] for axis in main_op.axes]
+    if main_op.op in ("argmax", "argmin"):
         (axis,) = axes
-        return CudaValue(getattr(ordered(data), head.op)(axis, keepdim=True), "int64")
+        return CudaValue(getattr(ordered(data), main_op.op)(axis, keepdim=True), "int64")
     if not axes:  # PyTorch would take that for all
         return data
-    if head.op in ("max", "min"):
+    if main_op.op in ("max", "min"):
         keys = ordered(data)
         if not tensor.numel():
             shape = [1 if axis in axes else size for axis, size in enumerate(tensor.shape)]
-            return from_ordered(keys.new_full(shape, _neutral(head.op, data.dtype)), data.dtype)
-        return from_ordered(getattr(keys, "a" + head.op)(axes, keepdim=True), data.dtype)
-    if head.op == "sum":
+            return from_ordered(keys.new_full(shape, _neutral(main_op.op, data.dtype)), data.dtype)
+        return from_ordered(getattr(keys, "a" + main_op.op)(axes, keepdim=True), data.dtype)
+    if main_op.op == "sum":
         return wrapped(tensor.sum(axes, keepdim=True), data.dtype)
     for axis in axes:
         tensor = tensor.prod(axis, keepdim=True)
     return wrapped(tensor, data.dtype)
 
 
-def _pool(head: shaders.Window, images: CudaValue, shape: Shape) -> CudaValue:
-    geometry, taps = head.geometry, list(range(2 - len(shape), 0))
+def _pool(main_op: shaders.Window, images: CudaValue, shape: Shape) -> CudaValue:
+    geometry, taps = main_op.geometry, list(range(2 - len(shape), 0))
     sliding_windows.check(images.tensor, geometry, shape)
-    if head.op == "sum":
+    if main_op.op == "sum":
         return wrapped(sliding_windows.windows(images.tensor, geometry, shape, 0).sum(taps), images.dtype)
     keys, padding = ordered(images), _neutral("max", images.dtype)
     if images.is_float and len(taps) == 2 and keys.numel() and all(shape):
@@ -92,8 +92,10 @@ def _pool(head: shaders.Window, images: CudaValue, shape: Shape) -> CudaValue:
     return from_ordered(sliding_windows.windows(keys, geometry, shape, padding).amax(taps), images.dtype)
 
 
-def _scan(head: shaders.Scan, data: CudaValue) -> CudaValue:
-    return wrapped((torch.cumsum if head.op == "sum" else torch.cumprod)(data.tensor, head.axis), data.dtype)
+def _scan(main_op: shaders.Scan, data: CudaValue) -> CudaValue:
+    return wrapped(
+        (torch.cumsum if main_op.op == "sum" else torch.cumprod)(data.tensor, main_op.axis), data.dtype
+    )
 
 
 def _neutral(op: str, dtype: str) -> float:

@@ -24,13 +24,15 @@ from simgpu.engine.cuda.values import CudaValue, require, widened
 _LIBRARY = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
 
 
-def pack(head: Pack, filters: CudaValue, card: Card) -> CudaValue:
-    tensor, groups = filters.tensor, head.groups
-    _, panels, *taps, channels, _ = packed_shape(tuple(tensor.shape), groups, head.tile, head.keeps_taps)
-    if head.tile:
+def pack(main_op: Pack, filters: CudaValue, card: Card) -> CudaValue:
+    tensor, groups = filters.tensor, main_op.groups
+    _, panels, *taps, channels, _ = packed_shape(
+        tuple(tensor.shape), groups, main_op.tile, main_op.keeps_taps
+    )
+    if main_op.tile:
         require(filters.is_float)
-        tensor = _transformed(card.constant(np.array(FILTER_TRANSFORMS[head.tile])), tensor)
-    if head.keeps_taps:
+        tensor = _transformed(card.constant(np.array(FILTER_TRANSFORMS[main_op.tile])), tensor)
+    if main_op.keeps_taps:
         tensor[:, :1, 0, 0].masked_fill_(_has_outlier(filters.tensor)[:, None], math.nan)
         tensor = torch.cat([tensor.flatten(2), filters.tensor.flatten(2)], -1)
     each = len(tensor) // groups
@@ -41,17 +43,19 @@ def pack(head: Pack, filters: CudaValue, card: Card) -> CudaValue:
     )
 
 
-def ready_filters(head: MainOp | None, first: Shape, second: CudaValue, shape: Shape, card: Card) -> Tensor:
+def ready_filters(
+    main_op: MainOp | None, first: Shape, second: CudaValue, shape: Shape, card: Card
+) -> Tensor:
     """A convolution's filters [M, C, ...] with the channels last, or a packed product's [N, K].
 
     `first` is the other operand's shape, and `shape` the result's.
     """
     filters = widened(second).tensor
-    if not isinstance(head, Convolution):
+    if not isinstance(main_op, Convolution):
         return _unpack(filters, (shape[-1], first[-1]), Pack(), card).contiguous()
-    plain = (shape[1], first[1] // head.groups, *head.geometry.size)
-    if head.packed:
-        filters = _unpack(filters, plain, Pack(head.groups, head.tile, head.keeps_taps), card)
+    plain = (shape[1], first[1] // main_op.groups, *main_op.geometry.size)
+    if main_op.packed:
+        filters = _unpack(filters, plain, Pack(main_op.groups, main_op.tile, main_op.keeps_taps), card)
     require(filters.shape == plain)
     return channels_last(filters)
 
@@ -61,8 +65,8 @@ def matrix_product(a: CudaValue, b: Tensor) -> CudaValue:
     return CudaValue(a.tensor @ b, a.dtype) if a.is_float else integers.matrix_product(a.tensor, b, a.dtype)
 
 
-def convolve(head: Convolution, images: CudaValue, filters: Tensor, shape: Shape) -> CudaValue:
-    tensor, geometry, groups, rank = images.tensor, head.geometry, head.groups, len(shape) - 2
+def convolve(main_op: Convolution, images: CudaValue, filters: Tensor, shape: Shape) -> CudaValue:
+    tensor, geometry, groups, rank = images.tensor, main_op.geometry, main_op.groups, len(shape) - 2
     require(tensor.shape[1] == groups * filters.shape[1] and shape[1] % groups == 0)
     # With strides of 1, cuDNN may choose Winograd's or Fourier's transform, which would round the sums of
     # integers that a quantised model keeps in floats, and spread one outlier over a tile or a whole image.

@@ -30,8 +30,8 @@ def bind(shader: Shader, buffers: Sequence[memoryview]) -> Kernel:
 def _run(shader: Shader, operands: Sequence[Array], inputs: Sequence[Array], output: Array) -> None:
     try:
         with np.errstate(all="ignore"):
-            head = run_head(shader.head, operands, output.shape) if shader.head else None
-            np.copyto(output, evaluate(shader.program, head, inputs, output.shape), casting="no")
+            main_op = run_head(shader.main_op, operands, output.shape) if shader.main_op else None
+            np.copyto(output, evaluate(shader.program, main_op, inputs, output.shape), casting="no")
     except (ValueError, TypeError, LookupError, ArithmeticError) as error:
         raise Fault(ExceptionCode.BAD_OPERAND) from error
     except MemoryError as error:

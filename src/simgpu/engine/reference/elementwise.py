@@ -105,7 +105,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 def evaluate(
-    program: Sequence[Instruction], head: Array | None, inputs: Sequence[Array], shape: Shape
+    program: Sequence[Instruction], main_op: Array | None, inputs: Sequence[Array], shape: Shape
 ) -> Array:
     """The program's last value; it broadcasts to `shape`."""
     last_use = {arg: position for position, step in enumerate(program) for arg in step.args}
@@ -113,8 +113,8 @@ def evaluate(
     for position, step in enumerate(program):
         if step.dtype not in ITEM_SIZES:
             raise ValueError(f"no such type: {step.dtype}")
-        if step.op == "head" and head is not None:
-            value = head
+        if step.op == "head" and main_op is not None:
+            value = main_op
         elif step.op == "load":
             value = _unbroadcast(inputs[int(step.immediate)])
         elif step.op == "constant":

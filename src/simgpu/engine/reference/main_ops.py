@@ -31,34 +31,34 @@ _MAX_LOOPED_TAPS = 64  # numpy reduces along a short axis more slowly than Pytho
 _UNFOLD_BYTES = 8 << 20  # a convolution unfolds its image in bands of about this size
 
 
-def run_head(head: MainOp, operands: Sequence[Array], shape: Shape) -> Array:
-    match head:
+def run_head(main_op: MainOp, operands: Sequence[Array], shape: Shape) -> Array:
+    match main_op:
         case Convolution():
             images, filters = _widened(operands[0]), _widened(operands[1])
-            if head.packed:
-                plain = (shape[1], images.shape[1] // head.groups, *head.geometry.size)
-                filters = packing.unpack(filters, plain, head.groups, head.tile, head.keeps_taps)
-            return _convolve(head, images, filters, shape)
+            if main_op.packed:
+                plain = (shape[1], images.shape[1] // main_op.groups, *main_op.geometry.size)
+                filters = packing.unpack(filters, plain, main_op.groups, main_op.tile, main_op.keeps_taps)
+            return _convolve(main_op, images, filters, shape)
         case MatrixProduct():
             a, b = _widened(operands[0]), _widened(operands[1])
-            return _matrix_product(a, packing.unpack(b, (shape[-1], a.shape[-1])).T if head.packed else b)
+            return _matrix_product(a, packing.unpack(b, (shape[-1], a.shape[-1])).T if main_op.packed else b)
         case Pack():
-            return packing.pack(operands[0], head.groups, head.tile, head.keeps_taps)
+            return packing.pack(operands[0], main_op.groups, main_op.tile, main_op.keeps_taps)
         case Reduction():
-            return _reduce(head, _widened(operands[0]))
+            return _reduce(main_op, _widened(operands[0]))
         case Window():
-            return _pool(head, _widened(operands[0]), shape)
+            return _pool(main_op, _widened(operands[0]), shape)
         case Gather():
-            return indexing.gather(head.axis, *operands)
+            return indexing.gather(main_op.axis, *operands)
         case Pick():
-            return indexing.pick(head.axis, *operands)
+            return indexing.pick(main_op.axis, *operands)
         case Scatter():
-            return indexing.scatter(_COMBINERS.get(head.op), head.axis, *operands)
+            return indexing.scatter(_COMBINERS.get(main_op.op), main_op.axis, *operands)
         case Scan():
             data = _widened(operands[0])
-            return np.asarray(_COMBINERS[head.op].accumulate(data, head.axis, data.dtype))
+            return np.asarray(_COMBINERS[main_op.op].accumulate(data, main_op.axis, data.dtype))
         case Sort():
-            return indexing.sort(operands[0], head.axis, head.descending, shape[head.axis])
+            return indexing.sort(operands[0], main_op.axis, main_op.descending, shape[main_op.axis])
 
 
 def _widened(array: Array) -> Array:
@@ -74,12 +74,14 @@ def _neutral(op: str, dtype: np.dtype[Any]) -> float:
     return int(np.iinfo(dtype).min if op == "max" else np.iinfo(dtype).max)
 
 
-def _reduce(head: Reduction, data: Array) -> Array:
-    if head.op in ("argmax", "argmin"):
-        (axis,) = head.axes
-        return np.asarray((np.argmax if head.op == "argmax" else np.argmin)(data, axis, keepdims=True))
-    neutral = _neutral(head.op, data.dtype)
-    return np.asarray(_COMBINERS[head.op].reduce(data, head.axes, data.dtype, keepdims=True, initial=neutral))
+def _reduce(main_op: Reduction, data: Array) -> Array:
+    if main_op.op in ("argmax", "argmin"):
+        (axis,) = main_op.axes
+        return np.asarray((np.argmax if main_op.op == "argmax" else np.argmin)(data, axis, keepdims=True))
+    neutral = _neutral(main_op.op, data.dtype)
+    return np.asarray(
+        _COMBINERS[main_op.op].reduce(data, main_op.axes, data.dtype, keepdims=True, initial=neutral)
+    )
 
 
 def _matrix_product(a: Array, b: Array) -> Array:
@@ -118,9 +120,9 @@ def _windows(images: Array, geometry: Geometry, positions: Shape) -> Array:
     return np.asarray(every[(_ALL, _ALL, *starts, *taps)])
 
 
-def _pool(head: Window, images: Array, shape: Shape) -> Array:
+def _pool(main_op: Window, images: Array, shape: Shape) -> Array:
     """One axis after another, so that a window costs the sum of its sides and not their product."""
-    combine, neutral, geometry = _COMBINERS[head.op], _neutral(head.op, images.dtype), head.geometry
+    combine, neutral, geometry = _COMBINERS[main_op.op], _neutral(main_op.op, images.dtype), main_op.geometry
     result = _padded(images, geometry, shape[2:], neutral)
     steps = zip(shape[2:], geometry.size, geometry.strides, geometry.dilations, strict=True)
     for axis, (count, size, stride, dilation) in enumerate(steps, 2):
@@ -135,20 +137,20 @@ def _pool(head: Window, images: Array, shape: Shape) -> Array:
     return result
 
 
-def _convolve(head: Convolution, images: Array, filters: Array, shape: Shape) -> Array:
+def _convolve(main_op: Convolution, images: Array, filters: Array, shape: Shape) -> Array:
     rank = images.ndim - 2
-    windows = _windows(images, head.geometry, shape[2:])
+    windows = _windows(images, main_op.geometry, shape[2:])
     # [N, C, *window, *positions]: a band of it, copied, is the right-hand side of a matrix product.
     unfolded = windows.transpose(0, 1, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank))
     depth = math.prod(filters.shape[1:])
-    matrices = filters.reshape(head.groups, shape[1] // head.groups, depth)
+    matrices = filters.reshape(main_op.groups, shape[1] // main_op.groups, depth)
     row = math.prod(shape[3:])
     result = np.empty((shape[0], *matrices.shape[:2], shape[2] * row), images.dtype)
-    band = max(1, _UNFOLD_BYTES // max(1, head.groups * depth * row * images.itemsize))
+    band = max(1, _UNFOLD_BYTES // max(1, main_op.groups * depth * row * images.itemsize))
     for image in range(shape[0]):
         for first in range(0, shape[2], band):
             last = min(first + band, shape[2])
             columns = unfolded[image][(*[_ALL] * (rank + 1), slice(first, last))]
-            columns = columns.reshape(head.groups, depth, (last - first) * row)
+            columns = columns.reshape(main_op.groups, depth, (last - first) * row)
             np.matmul(matrices, columns, out=result[image, :, :, first * row : last * row])
     return result.reshape(shape)
