@@ -68,7 +68,7 @@ class LoadedModel:
     """On the host's own tensors, which cross through its window."""
 
     def __init__(
-        self, replayer: Replayer, gpu: SimulatedGpu, window: memoryview, wirings: Sequence[IoMap]
+        self, replayer: Replayer, gpu: SimulatedGpu, window: memoryview, io_maps: Sequence[IoMap]
     ) -> None:
         self.replayer = replayer
         inputs, outputs = replayer.recording.inputs, replayer.recording.outputs
@@ -80,9 +80,9 @@ class LoadedModel:
                 TensorGroup([inputs[each] for each in it.inputs], gpu),
                 TensorGroup([outputs[each] for each in it.outputs], gpu),
             )
-            for number, it in enumerate(wirings)
+            for number, it in enumerate(io_maps)
         ]
-        state = sorted({target for wiring in wirings for _, target in wiring.state})
+        state = sorted({target for io_map in io_maps for _, target in io_map.state})
         self._state = TensorGroup([inputs[each] for each in state], gpu)
         self._results: TensorGroup | None = None
         self._window = window

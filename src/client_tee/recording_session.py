@@ -52,7 +52,7 @@ class RecordingSession:
                     break
                 case Failed(blame=blame, reason=reason, retry_after=retry_after):
                     raise RecorderFailed(blame, reason, retry_after)
-        done = max(self._shim.tally.submissions - 1, 0)  # the first is the NULL job
+        done = max(self._shim.stats.submissions - 1, 0)  # the first is the NULL job
         self._unsent += self.channel.drain()
         ciphertext = bytes(self._unsent[:_MAX_ANSWER])
         del self._unsent[:_MAX_ANSWER]
@@ -69,6 +69,6 @@ class RecordingSession:
             finished.history,
             recording.sku,
             recording.jobs,
-            self._shim.tally,
-            finished.tally,
+            self._shim.stats,
+            finished.stats,
         )

@@ -111,9 +111,9 @@ class TeeService:
                 inference.get(get)
             case commands.Put(part="weights", offset=offset, size=size), LoadingModel() as loading:
                 loading.weights.put(offset, self._window[:size])
-            case commands.SetUp(wirings=wirings), LoadingModel() as loading:
+            case commands.SetUp(io_maps=io_maps), LoadingModel() as loading:
                 loading.replayer.set_up()
-                self._state = LoadedModel(loading.replayer, self._gpu, self._window, wirings)
+                self._state = LoadedModel(loading.replayer, self._gpu, self._window, io_maps)
             case commands.Deliver(ciphertext=ciphertext), RecordingSession() as session:
                 exchange = session.deliver(ciphertext)
                 if exchange.recorded:
@@ -126,7 +126,7 @@ class TeeService:
                 return self._state.deliver(b"")
             case commands.Open(recording=data), _:
                 self._state = opened = self._open(data)
-                return commands.Opened(opened.signature, [layer.label for layer in opened.layers])
+                return commands.Opened(opened.input_spec, [layer.label for layer in opened.layers])
             case commands.Load(skeleton_hash=skeleton_hash), RecordingBody() as recording:
                 if skeleton_hash != recording.skeleton_hash:
                     raise _WrongModel("the recording was made for another model; record this one")

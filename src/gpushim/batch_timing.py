@@ -33,18 +33,18 @@ class Stopwatch:
         if not self._room:
             return self._shim.execute(batch)
         self._room -= 1
-        tally = self._shim.tally
-        accesses, submissions, epoch = tally.register_accesses, tally.submissions, tally.mispredictions
+        stats = self._shim.stats
+        accesses, submissions, epoch = stats.register_accesses, stats.submissions, stats.mispredictions
         started = time.monotonic()
         replies = self._shim.execute(batch)
-        outcome: Outcome = "ran" if tally.mispredictions == epoch else "mispredicted"
+        outcome: Outcome = "ran" if stats.mispredictions == epoch else "mispredicted"
         self._runs.append(
             BatchRun(
                 started,
                 time.monotonic(),
                 "dropped" if batch.epoch < epoch else outcome,
-                tally.register_accesses - accesses,
-                tally.submissions - submissions,
+                stats.register_accesses - accesses,
+                stats.submissions - submissions,
                 batch.awaited.origin if batch.awaited else None,
                 batch.times,
             )

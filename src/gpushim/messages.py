@@ -131,7 +131,7 @@ class Batch(_Message, frozen=True, omit_defaults=True):
 class Finished(_Message, frozen=True):
     recording: bytes
     history: bytes
-    tally: CloudStats
+    stats: CloudStats = msgspec.field(name="tally")
 
 
 class Failed(_Message, frozen=True):

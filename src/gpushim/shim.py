@@ -36,7 +36,7 @@ class StrayGpuAccess(Exception):
 class GpuShim:
     def __init__(self, gpu: Gpu, sku: Sku) -> None:
         """The GPU must be reset and its memory scrubbed, so that there is no secret to fetch."""
-        self.tally = RecordingStats()
+        self.stats = RecordingStats()
         self._memory = gpu.memory
         self._memory.open_to_gpu = False
         self._interpreter = Interpreter(gpu)
@@ -60,8 +60,8 @@ class GpuShim:
             raise ProtocolError(f"more than {MAX_SLOTS} values to keep")
         if (address := self._memory.stray_access) is not None:
             raise StrayGpuAccess(f"the GPU accessed {address:#x} while the CPU owned the memory")
-        self.tally.register_accesses = self._interpreter.accesses
-        self.tally.busy_seconds += time.perf_counter() - started
+        self.stats.register_accesses = self._interpreter.accesses
+        self.stats.busy_seconds += time.perf_counter() - started
         return replies
 
     def _execute(self, items: list[Item]) -> Iterator[WriteBack | Report]:
@@ -70,7 +70,7 @@ class GpuShim:
                 self._rules.check(item)
                 if evaluate(item.expr, self._interpreter.slots) != item.value:
                     self._epoch += 1
-                    self.tally.mispredictions += 1
+                    self.stats.mispredictions += 1
                     yield self._report(mispredicted=True)
                     return
                 continue
@@ -85,18 +85,18 @@ class GpuShim:
                 yield from self._write_backs(item)
             elif isinstance(item, Ownership):
                 self._memory.open_to_gpu = item.gpu
-                self.tally.submissions += item.gpu
+                self.stats.submissions += item.gpu
             else:
                 self._rules.check(item)
                 self._interpreter.run(item)
-                self.tally.polls_offloaded += isinstance(item, Poll)
+                self.stats.polls_offloaded += isinstance(item, Poll)
             self._position += 1
 
     def _count(self, commit: Commit) -> None:
-        tally = self.tally
-        tally.commits += 1
-        tally.speculated_commits += not commit.awaited
-        by_origin = tally.awaited_by_origin if commit.awaited else tally.speculated_by_origin
+        stats = self.stats
+        stats.commits += 1
+        stats.speculated_commits += not commit.awaited
+        by_origin = stats.awaited_by_origin if commit.awaited else stats.speculated_by_origin
         origin = commit.origin if commit.origin in by_origin or len(by_origin) < _MAX_ORIGINS else "others"
         by_origin[origin] = by_origin.get(origin, 0) + 1
 
@@ -105,11 +105,11 @@ class GpuShim:
         slots = self._interpreter.slots
         fresh = dict(itertools.islice(reversed(slots.items()), len(slots) - self._slots_reported))
         self._slots_reported = len(slots)
-        self.tally.reports += 1
+        self.stats.reports += 1
         return Report(self._position, fresh, mispredicted)
 
     def _store(self, pages: Pages) -> None:
-        self.tally.memory_sync_bytes += wire_size(pages)
+        self.stats.memory_sync_bytes += wire_size(pages)
         for address, data in self._image.unpack(pages, to_device=True):
             self._rules.tables.write(address, data)
             self._memory.view(address, len(data))[:] = data
@@ -123,7 +123,7 @@ class GpuShim:
         )
         wanted = merged((start, end - start) for start, end in overlaps if start < end)
         for pages in self._image.pack(wanted, self._read, raw=fetch.raw, to_device=False):
-            self.tally.memory_sync_bytes += wire_size(pages)
+            self.stats.memory_sync_bytes += wire_size(pages)
             yield WriteBack(self._position, pages)
 
     def _read(self, address: int, size: int) -> bytes:

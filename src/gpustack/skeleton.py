@@ -20,7 +20,7 @@ MAX_NODES = 50_000
 MAX_SLOTS = 100_000  # of inputs, of weights and of outputs
 MAX_LIST = 4096  # a node's inputs or outputs, an attribute's items, a structural value's items
 MAX_MEMORY = 3584 << 20  # of one tensor, and of all that the GPU holds at once
-MAX_SIGNATURE = 1 << 20
+MAX_INPUT_SPEC = 1 << 20
 MAX_ENTRIES = 16
 OPSETS = range(9, 30)
 
@@ -73,7 +73,7 @@ class Node(_Encoded, frozen=True):
 
 
 class Skeleton(_Encoded, frozen=True, omit_defaults=True):
-    signature: bytes  # see `encode_signature`; opaque to the cloud
+    input_spec: bytes  # see `encode_signature`; opaque to the cloud
     opset: int
     inputs: _Slots[TensorSlot]
     weights: _Slots[TensorSlot]
@@ -106,14 +106,14 @@ def decode(data: bytes) -> Skeleton:
     return skeleton
 
 
-def encode_signature(bindings: tuple[FixedInput, ...]) -> bytes:
+def encode_input_spec(bindings: tuple[FixedInput, ...]) -> bytes:
     """With the model, a signature is enough to make the same skeleton again."""
     return _HEADER + msgspec.msgpack.encode(bindings)
 
 
-def decode_signature(signature: bytes) -> tuple[FixedInput, ...]:
-    _check_count("bytes of signature", len(signature), MAX_SIGNATURE)
-    bindings = _decode(signature, tuple[FixedInput, ...], "signature")
+def decode_input_spec(input_spec: bytes) -> tuple[FixedInput, ...]:
+    _check_count("bytes of signature", len(input_spec), MAX_INPUT_SPEC)
+    bindings = _decode(input_spec, tuple[FixedInput, ...], "signature")
     for binding in bindings:
         size = tensor_size(binding.dtype, binding.shape)
         if binding.pinned is not None and len(binding.pinned) != size:
@@ -124,7 +124,7 @@ def decode_signature(signature: bytes) -> tuple[FixedInput, ...]:
 def check(skeleton: Skeleton) -> None:
     """Holds a skeleton to the limits, and to its numbering."""
     check_opset(skeleton.opset)
-    _check_count("bytes of input shapes and pinned values", len(skeleton.signature), MAX_SIGNATURE)
+    _check_count("bytes of input shapes and pinned values", len(skeleton.input_spec), MAX_INPUT_SPEC)
     _check_count("nodes", len(skeleton.nodes), MAX_NODES)
     for slots in (skeleton.inputs, skeleton.weights, skeleton.outputs):
         _check_count("inputs, weights or outputs", len(slots), MAX_SLOTS)

@@ -49,7 +49,9 @@ class RecordingBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omi
     stack_measurement: Text
     skeleton_hash: Text
     memory_needed: int  # how much of the secure memory the stack allocated, from its start
-    signature: bytes  # the model's input shapes and pins; only the host reads it
+    input_spec: bytes = msgspec.field(
+        name="signature"
+    )  # the model's input shapes and pins; only the host reads it
     weights: tuple[TensorBinding, ...]
     inputs: tuple[TensorBinding, ...]
     outputs: tuple[TensorBinding, ...]

@@ -51,7 +51,7 @@ def relus(count, width=4):
 
 def skeleton_of_size(size):
     plan = skeleton.decode(tiny())
-    padded = (skeleton.encode(replace(plan, signature=bytes(extra))) for extra in range(size))
+    padded = (skeleton.encode(replace(plan, input_spec=bytes(extra))) for extra in range(size))
     return next(each for each in padded if len(each) == size)
 
 

@@ -84,12 +84,12 @@ def converse(first_message, gpu, the_stack=None, patience=60, limits=USUAL_LIMIT
             if isinstance(note, worker_messages.KernelLog):
                 log += note.lines
             elif isinstance(message := messages.decode_from_cloud(note.message), Failed):
-                return message, log, shim.tally
+                return message, log, shim.stats
             elif isinstance(message, Batch):
                 for reply in shim.execute(message):
                     with contextlib.suppress(BrokenPipeError):
                         write_frame(supervisor.stdin.fileno(), messages.encode(reply))
-    return msgspec.msgpack.decode(note.body, type=RecordingBody), log, shim.tally
+    return msgspec.msgpack.decode(note.body, type=RecordingBody), log, shim.stats
 
 
 def ask(request, gpu=None, **options):
@@ -105,8 +105,8 @@ def history():
 @pytest.mark.parametrize("mode", ["mds", "pipelined"])
 def test_restarts_leave_no_mark_on_the_recording_the_gpu_or_the_log(mode, history):
     clean, gpu = record(SKELETON, "m"), TracedGpu()
-    recording, log, tally = ask(Request(SKELETON, mode, history=history, injected_mispredictions=7), gpu)
-    assert tally.mispredictions >= 7
+    recording, log, stats = ask(Request(SKELETON, mode, history=history, injected_mispredictions=7), gpu)
+    assert stats.mispredictions >= 7
     assert (recording, gpu.trace) == (clean.result, clean.wire.gpu.trace)
     assert log == ["Mali-G71, id 0x60a00002, shader cores 0xff"]
 
@@ -119,9 +119,9 @@ def test_a_long_catch_up_is_not_taken_for_a_hang(history):
         "run": "kept += [0.35] * 10 * self.shim.stream.log.epoch",
         "submit": "kept and time.sleep(kept.pop())",
     }
-    recording, _, tally = ask(request, patience=3, **slow_after_a_restart)
-    assert (recording.jobs, tally.mispredictions) == (21, 1)
-    assert "kernel:crash" not in tally.awaited_by_origin
+    recording, _, stats = ask(request, patience=3, **slow_after_a_restart)
+    assert (recording.jobs, stats.mispredictions) == (21, 1)
+    assert "kernel:crash" not in stats.awaited_by_origin
 
 
 def stack_that(misbehaves, when):
@@ -142,10 +142,10 @@ def test_a_driver_that_dies_of_a_wrong_prediction_is_restarted(misbehaviour):
     fragile = stack_that(misbehaviour, when="mali->power.l2 == POWER_ON && !up")
     clean, *_ = ask(Request(SKELETON, "md"), the_stack=fragile)
     request = Request(SKELETON, "pipelined", injected_mispredictions=2)
-    recording, _, tally = ask(request, the_stack=fragile, patience=3)
+    recording, _, stats = ask(request, the_stack=fragile, patience=3)
     assert isinstance(recording, RecordingBody)
     assert recording == clean
-    assert "kernel:crash" in tally.awaited_by_origin
+    assert "kernel:crash" in stats.awaited_by_origin
 
 
 def test_a_driver_that_dies_of_a_true_value_is_reported():

@@ -42,8 +42,8 @@ def test_all_modes_give_the_same_recording_under_any_jitter(skeleton, sku, chain
 
 def test_each_technique_saves_what_it_should(history):
     skeleton = skeleton_of(grt_models.chain(30))
-    tallies = {mode: record(skeleton, mode, history=history).tally for mode in MODES}
-    waits = {mode: tally.reports for mode, tally in tallies.items()}
+    tallies = {mode: record(skeleton, mode, history=history).stats for mode in MODES}
+    waits = {mode: stats.reports for mode, stats in tallies.items()}
     assert waits["naive"] == waits["m"] > tallies["m"].register_accesses > 67 * 30
     assert waits["md"] <= 0.3 * waits["m"]
     assert 30 < waits["mds"] <= 3.3 * 30
@@ -54,15 +54,15 @@ def test_each_technique_saves_what_it_should(history):
 
 def test_pipelined_waits_once_however_many_jobs_there_are(history):
     outcome = record(skeleton_of(grt_models.chain(1000)), "pipelined", history=history)
-    assert (outcome.result.jobs, outcome.tally.reports) == (1001, 1)
-    assert outcome.tally.commits > 20 * len(outcome.wire.sent), "many commits should share a message"
+    assert (outcome.result.jobs, outcome.stats.reports) == (1001, 1)
+    assert outcome.stats.commits > 20 * len(outcome.wire.sent), "many commits should share a message"
 
 
 @pytest.mark.parametrize("sku", SKUS)
 def test_one_cold_recording_teaches_all_that_the_next_model_needs(skeleton, sku):
     cold = record(skeleton_of(grt_models.chain(2)), "pipelined", gpu=TracedGpu(sku, 1))
-    assert 1 < cold.tally.reports <= 56
-    assert record(skeleton, "pipelined", gpu=TracedGpu(sku, 2), history=cold.history).tally.reports <= 4
+    assert 1 < cold.stats.reports <= 56
+    assert record(skeleton, "pipelined", gpu=TracedGpu(sku, 2), history=cold.history).stats.reports <= 4
 
 
 @pytest.mark.parametrize("mode", SPECULATING)
@@ -70,10 +70,10 @@ def test_a_wrong_prediction_never_reaches_the_gpu(skeleton, history, mode):
     blocking = record(skeleton, "m")
     clean = record(skeleton, mode, history=history)
     spoilt = record(skeleton, mode, history=history, spoil=[0, 0, 1, 1, 1, 1, 1, 1, 1, 1, 2, 3])
-    assert spoilt.tally.mispredictions == 12
+    assert spoilt.stats.mispredictions == 12
     assert spoilt.wire.gpu.trace == blocking.wire.gpu.trace
     assert spoilt.result == blocking.result
-    assert spoilt.tally.reports <= clean.tally.reports + 12, "each costs one round trip"
+    assert spoilt.stats.reports <= clean.stats.reports + 12, "each costs one round trip"
 
 
 class _LyingHistory(History):
@@ -91,7 +91,7 @@ def test_a_bad_history_costs_only_time(skeleton, history, mode, monkeypatch):
     for bad in (lies, foreign, history[:-20], b"\xff" * 99, History(stack().measurement).dump()):
         outcome = record(skeleton, mode, history=bad)
         assert (outcome.result, outcome.wire.gpu.trace) == (honest.result, honest.wire.gpu.trace)
-        assert outcome.tally.reports > record(skeleton, mode, history=history).tally.reports
+        assert outcome.stats.reports > record(skeleton, mode, history=history).stats.reports
 
 
 class _NoisyGpu(TracedGpu):
@@ -106,5 +106,5 @@ class _NoisyGpu(TracedGpu):
 
 def test_a_gpu_that_answers_differently_is_recorded_as_it_answers(skeleton, history):
     noisy = record(skeleton, "pipelined", gpu=_NoisyGpu(), history=history)
-    assert noisy.tally.mispredictions >= 1
+    assert noisy.stats.mispredictions >= 1
     assert noisy.result == record(skeleton, "m", gpu=_NoisyGpu()).result != record(skeleton, "m").result

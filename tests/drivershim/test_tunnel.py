@@ -131,7 +131,7 @@ def test_listing_1a_is_one_commit_with_symbolic_writes(driver):
     assert len(sent(outcome, Commit)) == 1
     assert sent(outcome, Write)[0] == Write(Reg.JM_CONFIG, Op("or", Slot(0), 0x10))
     assert outcome.wire.gpu.trace[-1] == ("write", Reg.SHADER_CONFIG, 0x60A0001)
-    assert driver.run("data_dependency", "m").tally.reports == 4
+    assert driver.run("data_dependency", "m").stats.reports == 4
 
 
 def test_listing_1b_commits_at_its_branch_until_it_can_be_predicted(driver):
@@ -139,7 +139,7 @@ def test_listing_1b_commits_at_its_branch_until_it_can_be_predicted(driver):
     for _ in range(4):
         outcome = driver.run("control_dependency", "mds", history=history)
         history = outcome.history
-        waits.append(outcome.tally.reports)
+        waits.append(outcome.stats.reports)
         assert outcome.result[1] == (Read(Reg.GPU_ID, expect=0x60A00002), Write(Reg.JM_CONFIG, 1))
     assert waits == [2, 2, 2, 1], "three equal outcomes make a prediction"
 
@@ -153,16 +153,16 @@ def test_after_a_wrong_prediction_only_the_right_branch_shows(driver):
 
 
 def test_a_value_that_is_only_passed_on_never_comes_back_in_pipelined(driver):
-    assert driver.run("pass_on", "pipelined").tally.reports == 1
-    assert driver.run("pass_on", "md").tally.reports == 20
+    assert driver.run("pass_on", "pipelined").stats.reports == 1
+    assert driver.run("pass_on", "md").stats.reports == 20
 
 
 def test_listing_2_is_offloaded_and_its_predicate_predicted(driver):
     history = driver.run("reset", "pipelined", gpu=TracedGpu(seed=1)).history
     offloaded = driver.run("reset", "pipelined", gpu=TracedGpu(seed=2), history=history)
     blocking = driver.run("reset", "md", gpu=TracedGpu(seed=2))
-    assert (offloaded.tally.reports, offloaded.tally.mispredictions) == (1, 0)
-    assert blocking.tally.reports > 80
+    assert (offloaded.stats.reports, offloaded.stats.mispredictions) == (1, 0)
+    assert blocking.stats.reports > 80
     assert offloaded.wire.gpu.trace == blocking.wire.gpu.trace
     assert offloaded.result == blocking.result
     assert [type(action) for action in offloaded.result[1]] == [Write, Poll, Write, Expect]
@@ -176,8 +176,8 @@ def test_a_site_that_keeps_mispredicting_stops_being_predicted(driver, chance):
 
     first = driver.run("unpredictable", "pipelined", gpu=Coin(seed=1))
     second = driver.run("unpredictable", "pipelined", gpu=Coin(seed=2), history=first.history)
-    assert 1 <= first.tally.mispredictions <= 7
-    assert second.tally.mispredictions == 0
+    assert 1 <= first.stats.mispredictions <= 7
+    assert second.stats.mispredictions == 0
     assert 0 < first.result[0] == driver.run("unpredictable", "m", gpu=Coin(seed=1)).result[0] < 300
 
 

@@ -99,10 +99,10 @@ def test_all_modes_give_one_recording_that_is_safe_and_computes_the_model(tree, 
 def test_warm_pipelined_waits_once_and_survives_a_misprediction(tree):
     history = through_panfrost(tree, grt_models.chain(3), "pipelined").history
     warm = through_panfrost(tree, grt_models.chain(40), "pipelined", history=history, gpu=TracedGpu(seed=7))
-    assert warm.tally.reports == 1
+    assert warm.stats.reports == 1
     assert sum(isinstance(action, Poll) for action in warm.result.setup.actions) == 4 + 4
     spoilt = through_panfrost(tree, grt_models.chain(40), "pipelined", history=history, spoil=[20])
-    assert (spoilt.tally.mispredictions, spoilt.result) == (1, warm.result)
+    assert (spoilt.stats.mispredictions, spoilt.result) == (1, warm.result)
 
 
 def test_eight_loops_are_offloaded_and_none_that_drains_interrupts(tree, device):

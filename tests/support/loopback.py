@@ -84,8 +84,8 @@ class Outcome(NamedTuple):
     wire: Loopback
 
     @property
-    def tally(self):
-        return self.wire.shim.tally
+    def stats(self):
+        return self.wire.shim.stats
 
 
 def skeleton_of(model):

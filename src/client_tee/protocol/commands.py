@@ -80,7 +80,7 @@ class IoMap(msgspec.Struct, array_like=True):
 class SetUp(_Message):
     """Replays the set-up, which may rearrange the weights; none can be put after it."""
 
-    wirings: list[IoMap]
+    io_maps: list[IoMap]
 
 
 class Run(_Message):
@@ -179,8 +179,8 @@ class Recorded(msgspec.Struct, array_like=True):
     history: bytes
     sku: str
     jobs: int
-    tally: RecordingStats
-    cloud_tally: CloudStats
+    stats: RecordingStats
+    cloud_stats: CloudStats
 
 
 class Exchange(_Message):
@@ -193,7 +193,7 @@ class Exchange(_Message):
 
 
 class Opened(_Message):
-    signature: bytes
+    input_spec: bytes
     layers: list[str]
 
 

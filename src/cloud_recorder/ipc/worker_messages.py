@@ -47,7 +47,7 @@ class UnsignedRecording(_Note):
 
     body: bytes
     history: bytes
-    tally: CloudStats
+    stats: CloudStats
 
 
 class Confined(_Note):

@@ -160,7 +160,7 @@ class Connection:
             way_out = "put more jobs in a submission with --chain"
             return "bad_request", messages.encode(Failed("input", f"{error}; {way_out}"))
         return "signed", messages.encode(
-            Finished(recording, unsigned.history, unsigned.tally), compress=False
+            Finished(recording, unsigned.history, unsigned.stats), compress=False
         )
 
     def _log(self, event: str, level: int = logging.INFO, **fields: object) -> None:

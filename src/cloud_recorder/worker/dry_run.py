@@ -125,7 +125,7 @@ class DryRun:
             stack_measurement=self._stack.measurement,
             skeleton_hash=order.skeleton_hash,
             memory_needed=self.shim.memory.high_water,
-            signature=order.signature,
+            input_spec=order.input_spec,
             weights=weights,
             inputs=inputs,
             outputs=outputs,

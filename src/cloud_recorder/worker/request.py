@@ -37,7 +37,7 @@ class CompiledRequest(NamedTuple):
     program: Program
     chains: Chains
     skeleton_hash: str
-    signature: bytes
+    input_spec: bytes
 
 
 _COMPILERS_OWN = Quota()
@@ -82,7 +82,7 @@ def accept(
     digest = hashlib.sha256(request.skeleton).hexdigest()
     chains = Chains.of(program, request.chain)
     return CompiledRequest(
-        device, hello, sku, MODES[request.mode], program, chains, digest, decoded.signature
+        device, hello, sku, MODES[request.mode], program, chains, digest, decoded.input_spec
     )
 
 

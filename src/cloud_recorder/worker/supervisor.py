@@ -80,7 +80,7 @@ class Supervisor:
                 case worker_messages.MispredictionInjected():
                     spoilt_at = note.position
                 case worker_messages.UnsignedRecording():
-                    note.tally.injected_mispredictions = self._injected
+                    note.stats.injected_mispredictions = self._injected
                     return note
                 case worker_messages.WorkerFailure():
                     return note

@@ -149,11 +149,11 @@ class _Plain:
         self._split = model.split(entries=[stage.results for stage in self._stages])
 
     def load(self) -> None:
-        wirings = [
+        io_maps = [
             io_map(self._split, it.inputs, [*it.outputs, *filter(None, [it.until])], it.state)
             for it in self._stages
         ]
-        self.tee.load(self._split, wirings)
+        self.tee.load(self._split, io_maps)
 
     def generate(self, records: _Records) -> Iterator[int]:
         state = [port for port in self._split.inputs if port.name not in self._stages[0].inputs]

@@ -26,7 +26,7 @@ class ExplicitRecordings:
         for recording in _read(sources):
             split = model.split_as(tee.open(recording.data))
             _require_pins(split, pins)
-            tee.load(split, state.wirings(split))
+            tee.load(split, state.io_maps(split))
             self._splits.append((recording, split))
 
     def choose(self, feeds: Mapping[str, Array]) -> tuple[Recording, Split, list[Array]]:

@@ -239,12 +239,12 @@ class Session:
             recording, split, inputs = self._given.choose(feeds)
         state.require_intact(split, tee)
         if tee.loaded is not split:
-            wirings = state.wirings(split)
+            io_maps = state.io_maps(split)
             if recording:
                 tee.open(recording.data)
             else:
                 self._open_or_record(split)
-            tee.load(split, wirings)
+            tee.load(split, io_maps)
         state.start(split, tee)
         return inputs
 

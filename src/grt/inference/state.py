@@ -36,7 +36,7 @@ class State:
         self.initial = {name: as_array(name, value).copy() for name, value in values.items()}
         self._live = None
 
-    def wirings(self, split: Split) -> list[IoMap]:
+    def io_maps(self, split: Split) -> list[IoMap]:
         inputs, outputs = ({port.name: port for port in ports} for ports in (split.inputs, split.outputs))
         for source, target in self.feedback.items():
             if target not in inputs:

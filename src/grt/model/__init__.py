@@ -61,10 +61,10 @@ class Model:
             error.args = (f"{error}{''.join(notes)}",)
             raise
 
-    def split_as(self, signature: bytes) -> Split:
+    def split_as(self, input_spec: bytes) -> Split:
         """With the shapes and pins of the skeleton that `signature` came from."""
         try:
-            bindings = skeleton.decode_signature(signature)
+            bindings = skeleton.decode_input_spec(input_spec)
         except SkeletonError as error:
             raise InputError(f"the recording cannot be used: {error}; record the model again") from None
         try:

@@ -27,7 +27,7 @@ def disclosure(data: bytes) -> dict[str, Any]:
         "inputs": tensors[: len(plan.inputs)],
         "weights": tensors[len(plan.inputs) : defined],
         "outputs": [tensors[number] for number in plan.outputs],
-        "pins": _pins(skeleton.decode_signature(plan.signature)),
+        "pins": _pins(skeleton.decode_input_spec(plan.input_spec)),
     }
     nodes = []
     for node in plan.nodes:

@@ -41,9 +41,9 @@ class Split:
         self._weights = list(dict.fromkeys(edge for edge in used if not edge.step and edge not in inputs))
 
         nodes, numbers = _number(opset, builder.inputs + self._weights, steps, outputs)
-        signature = skeleton.encode_signature(bindings)
+        input_spec = skeleton.encode_input_spec(bindings)
         plan = Skeleton(
-            signature,
+            input_spec,
             opset,
             _slots(builder.inputs),
             _slots(self._weights),

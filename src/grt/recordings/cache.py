@@ -38,7 +38,7 @@ class CacheLabel(msgspec.Struct, frozen=True):
     model: str
     shapes: dict[str, tuple[int, ...]]
     pins: tuple[str, ...]
-    signature: bytes
+    input_spec: bytes = msgspec.field(name="signature")
 
     def inputs(self) -> str:
         shapes = (f"{name}={'x'.join(map(str, shape))}" for name, shape in self.shapes.items())
@@ -78,7 +78,7 @@ class RecordingCache:
         path = self.path(split.skeleton, options)
         shapes = {port.name: cast(Shape, port.shape) for port in split.inputs}
         name = model_name.encode(errors="backslashreplace").decode()
-        label = CacheLabel(LABEL_VERSION, name, shapes, tuple(split.pins), decode(split.skeleton).signature)
+        label = CacheLabel(LABEL_VERSION, name, shapes, tuple(split.pins), decode(split.skeleton).input_spec)
         with whole_file(path.with_suffix(".json")) as file:
             file.write(msgspec.json.encode(label))
         recording.save(path)
@@ -97,7 +97,7 @@ class RecordingCache:
         for entry in self.entries():
             if entry.label and {*entry.label.shapes, *entry.label.pins} == names:
                 with contextlib.suppress(InputError):
-                    if entry.path.name.startswith(_key(model.split_as(entry.label.signature).skeleton)):
+                    if entry.path.name.startswith(_key(model.split_as(entry.label.input_spec).skeleton)):
                         yield entry
 
     def describe(self, model: Model) -> str:

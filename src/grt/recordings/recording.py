@@ -107,25 +107,25 @@ def record_skeleton(
 
 
 def _report(options: RecordOptions, carried: RelayResult) -> dict[str, Any]:
-    recorded, tally = carried.recorded, carried.recorded.tally
+    recorded, stats = carried.recorded, carried.recorded.stats
     return {
         "mode": options.mode,
         "sku": recorded.sku,
         "jobs": recorded.jobs,
-        "register_accesses": tally.register_accesses,
-        "commits": tally.commits,
-        "speculated_commits": tally.speculated_commits,
-        "mispredictions": tally.mispredictions,
-        "injected_mispredictions": recorded.cloud_tally.injected_mispredictions,
-        "polls_offloaded": tally.polls_offloaded,
-        "blocking_round_trips": carried.socket_round_trips + _CHANNEL_ROUND_TRIPS + tally.reports,
-        "memory_sync_bytes": tally.memory_sync_bytes,
+        "register_accesses": stats.register_accesses,
+        "commits": stats.commits,
+        "speculated_commits": stats.speculated_commits,
+        "mispredictions": stats.mispredictions,
+        "injected_mispredictions": recorded.cloud_stats.injected_mispredictions,
+        "polls_offloaded": stats.polls_offloaded,
+        "blocking_round_trips": carried.socket_round_trips + _CHANNEL_ROUND_TRIPS + stats.reports,
+        "memory_sync_bytes": stats.memory_sync_bytes,
         "bytes_sent": carried.bytes_sent,
         "bytes_received": carried.bytes_received,
         "seconds": carried.seconds,
-        "cloud_peak_memory_bytes": recorded.cloud_tally.peak_memory,
-        "device_busy_seconds": tally.busy_seconds,
+        "cloud_peak_memory_bytes": recorded.cloud_stats.peak_memory,
+        "device_busy_seconds": stats.busy_seconds,
         "recording_bytes": len(recorded.recording),
-        "speculated_commits_by_origin": tally.speculated_by_origin,
-        "awaited_commits_by_origin": tally.awaited_by_origin,
+        "speculated_commits_by_origin": stats.speculated_by_origin,
+        "awaited_commits_by_origin": stats.awaited_by_origin,
     }

@@ -140,16 +140,16 @@ class Tee:
         """Has the recording verified, and returns the signature by which to split its model."""
         opened = self.invoke(commands.Open(recording), commands.Opened)
         self.layers = opened.layers
-        return opened.signature
+        return opened.input_spec
 
-    def load(self, split: Split, wirings: Sequence[IoMap] = ()) -> None:
+    def load(self, split: Split, io_maps: Sequence[IoMap] = ()) -> None:
         """Gives the GPU the weights, and sets it up. By default all tensors cross, in one entry."""
-        wirings = list(wirings) or [IoMap([*range(len(split.inputs))], [*range(len(split.outputs))], [])]
+        io_maps = list(io_maps) or [IoMap([*range(len(split.inputs))], [*range(len(split.outputs))], [])]
         self.invoke(commands.Load(hashlib.sha256(split.skeleton).hexdigest()), Done)
         self.invoke(commands.Put("weights", *self._put_most("weights", split.weights())), Done)
-        self.invoke(commands.SetUp(wirings), Done)
+        self.invoke(commands.SetUp(io_maps), Done)
         self._results = [
-            _plan_results([split.outputs[each] for each in it.outputs], len(self.window)) for it in wirings
+            _plan_results([split.outputs[each] for each in it.outputs], len(self.window)) for it in io_maps
         ]
         self._split = split
 

@@ -49,7 +49,7 @@ class Approval(Signed, frozen=True, tag="grt approval"):
     manifest: Hex32
     offer: Hex32
     party: Name
-    box: bytes  # what the party owes, end to end
+    encrypted_keys: bytes = msgspec.field(name="box")  # its job key, and then any model or data key
     checkpoint: Hex32 | None = None
 
 
@@ -87,9 +87,11 @@ def owed(manifest: Agreement, offer: Offer, party: str) -> list[Secret]:
 
 def approve(offer: Offer, party: str, signer: Ed25519PrivateKey, keys: bytes) -> Approval:
     recipient = X25519PublicKey.from_public_bytes(bytes.fromhex(offer.key))
-    box = _SUITE.encrypt(keys, recipient, info=_context(offer, party))
+    encrypted_keys = _SUITE.encrypt(keys, recipient, info=_context(offer, party))
     checkpoint = offer.resumes.checkpoint if offer.resumes else None
-    return Approval(VERSION, offer.manifest, offer.digest(), party, box, checkpoint).signed_by(signer)
+    return Approval(VERSION, offer.manifest, offer.digest(), party, encrypted_keys, checkpoint).signed_by(
+        signer
+    )
 
 
 class KeyEscrow:
@@ -124,7 +126,7 @@ class KeyEscrow:
         if approval.offer != self.offer.digest():
             raise Refused(f"{party}'s approval answers an earlier attestation; {again}")
         try:
-            keys = _SUITE.decrypt(approval.box, self._private, info=_context(self.offer, party))
+            keys = _SUITE.decrypt(approval.encrypted_keys, self._private, info=_context(self.offer, party))
         except InvalidTag:
             keys = b""
         wanted = owed(self._manifest, self.offer, party)

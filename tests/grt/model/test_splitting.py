@@ -73,18 +73,18 @@ def test_a_shape_that_depends_on_data_needs_a_pin():
 
 def test_a_signature_brings_back_the_same_split():
     first = reshaper().split(pins={"to": [4, 9]})
-    again = reshaper().split_as(skeleton.decode(first.skeleton).signature)
+    again = reshaper().split_as(skeleton.decode(first.skeleton).input_spec)
     assert again.skeleton == first.skeleton
     assert again.pins["to"].tolist() == [4, 9]
 
 
 def test_another_models_signature_is_refused():
-    signature = skeleton.decode(Model.load(small_network(0)).split().skeleton).signature
+    input_spec = skeleton.decode(Model.load(small_network(0)).split().skeleton).input_spec
     for model in (reshaper(), Model.load(graph_model([make_node("Relu", ["x"], ["y"])], X))):
         with pytest.raises(InputError, match="made for another model"):
-            model.split_as(signature)
+            model.split_as(input_spec)
     with pytest.raises(InputError, match="record the model again"):
-        Model.load(small_network(0)).split_as(signature[:-1])
+        Model.load(small_network(0)).split_as(input_spec[:-1])
 
 
 @pytest.mark.parametrize(
