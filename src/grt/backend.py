@@ -16,9 +16,10 @@ from onnx.backend.base import Backend, BackendRep, namedtupledict
 from grt.errors import InputError
 from grt.home.folder import Home
 from grt.model import Model, NeedsPins, Split
+from grt.model.inputs import conform
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
-from grt.tensors.arrays import as_array, conform
+from grt.tensors.arrays import as_array
 
 _OPTIONS = RecordOptions(chain=0)
 

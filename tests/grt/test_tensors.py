@@ -10,7 +10,7 @@ from onnx.helper import make_node
 
 from grt.errors import InputError
 from grt.model import Model
-from grt.tensors.arrays import conform
+from grt.model.inputs import conform
 from grt.tensors.npz import load_inputs, parse_pin, write_npz
 from support.networks import graph_model
 

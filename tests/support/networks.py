@@ -13,8 +13,8 @@ from gpustack import skeleton
 from gpustack.compiler import compile_skeleton
 from gpustack.program import Region
 from grt.model import Model
+from grt.model.inputs import conform
 from grt.tee import engine_build
-from grt.tensors.arrays import conform
 from simgpu.engine import JobBuffer
 
 

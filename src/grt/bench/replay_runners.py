@@ -16,8 +16,9 @@ from grt.baselines.native import native
 from grt.errors import GpuError
 from grt.home.folder import Home
 from grt.model import Model
+from grt.model.inputs import conform
 from grt.tee.client import Tee
-from grt.tensors.arrays import Array, conform
+from grt.tensors.arrays import Array
 
 _PROFILED_RUNS = 9
 _ECHO = "import os\nwhile byte := os.read(0, 1): os.write(1, byte)"

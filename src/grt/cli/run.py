@@ -50,7 +50,7 @@ def replay(
         raise InputError("name the file for the outputs with -o, or time layers with --layers")
     recording = Recording.load(file)
     with ProgressDisplay() as progress, Tee(Home.locate(), engine) as tee:
-        from grt.tensors.arrays import conform
+        from grt.model.inputs import conform
         from grt.tensors.npz import check_room, load_inputs
 
         progress.stage("reading the model")
@@ -172,7 +172,7 @@ def _split_for(
     dim: list[str] | None,
     pin: list[str] | None,
 ) -> "tuple[Model, Split, list[NDArray[Any]]]":
-    from grt.tensors.arrays import conform
+    from grt.model.inputs import conform
     from grt.tensors.npz import check_room, load_inputs
 
     shapes, dims, pins = options.parse_shapes(shape), options.parse_dims(dim), options.parse_pins(pin)

@@ -9,9 +9,10 @@ from grt.errors import InputError
 from grt.files import StrPath
 from grt.inference.state import State
 from grt.model import Model, Split
+from grt.model.inputs import conform
 from grt.recordings.recording import Recording
 from grt.tee.client import Tee
-from grt.tensors.arrays import Array, conform, shape_text
+from grt.tensors.arrays import Array, shape_text
 
 RecordingSources = Recording | StrPath | Sequence[Recording | StrPath]
 

@@ -18,13 +18,14 @@ from grt.home.folder import Home
 from grt.inference.explicit_recordings import ExplicitRecordings, RecordingSources
 from grt.inference.state import State
 from grt.model import Metadata, Model, ModelSource, Split, ValueInfo
+from grt.model.inputs import conform
 from grt.recordings.model_source import name_of
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import Recording, RecordOptions
 from grt.recordings.remote.link_emulator import Link
 from grt.tee.client import LEFT_TO_NUMPY, Tee
 from grt.tee.engine_build import SLOW_ENGINE
-from grt.tensors.arrays import as_array, conform
+from grt.tensors.arrays import as_array
 
 _ONNX_TYPE_NAMES = {"float32": "float", "float64": "double"}
 _SPLITS_KEPT = 32

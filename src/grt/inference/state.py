@@ -10,8 +10,9 @@ from client_tee.protocol.commands import IoMap
 from gpuspec.shaders import Shape
 from grt.errors import GpuError, InputError
 from grt.model import Model, Split
+from grt.model.inputs import conform_ports
 from grt.tee.client import Tee, io_map
-from grt.tensors.arrays import Array, as_array, conform_ports, listing, shape_text
+from grt.tensors.arrays import Array, as_array, listing, shape_text
 
 
 class State:

@@ -13,7 +13,8 @@ from gpuspec.shaders import ITEM_SIZES
 from grt import model as onnx_model
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.model import Model, Split
-from grt.tensors.arrays import Array, conform_ports, listing
+from grt.model.inputs import conform_ports
+from grt.tensors.arrays import Array, listing
 from grt_trust.jobs import documents
 from grt_trust.jobs.manifest import Manifest, ModelCard, NamedTensor, PartyKey, Recipe, Stage, check_stages
 from grt_trust.jobs.sealed_streams import FILLER

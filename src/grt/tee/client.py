@@ -167,7 +167,7 @@ class Tee:
     def run(
         self, inputs: Sequence[NDArray[Any]], layers: range | None = None, entry: int = 0
     ) -> dict[str, NDArray[Any]]:
-        """`inputs` are as `grt.tensors.arrays.conform` gives them.
+        """`inputs` are as `grt.model.inputs.conform` gives them.
 
         `layers` start at 0, or take no inputs and go on from the last call's. They are timed in
         `layer_seconds`, and there are no outputs before the last.

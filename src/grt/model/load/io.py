@@ -12,7 +12,7 @@ from gpuspec.shaders import ITEM_SIZES, Shape
 from gpustack.skeleton import FixedInput
 from grt.errors import InputError
 from grt.model.load.initializers import dtype_name
-from grt.tensors.arrays import Array, listing, pinned_value, shape_text
+from grt.tensors.arrays import Array, as_array, canonical, listing, shape_text
 
 _NO_NAMES = ("", "?", "*", "-1", "None")  # how exporters spell an open dimension that they did not name
 
@@ -149,3 +149,12 @@ def _resolve(port: ValueInfo, settled: Mapping[str, int]) -> Shape:
             "fix it (in Python, by shapes= or dims=) with " + " ".join(ways.splitlines())
         )
     return shape
+
+
+def pinned_value(port: ValueInfo, value: ArrayLike) -> Array:
+    """Pins are typed by hand, so any type will do that holds the value, and a number fills a list of one."""
+    array = as_array(port.name, value)
+    converted = canonical(array, port.dtype)
+    if converted.dtype.kind != "f" and not np.array_equal(converted, array):
+        raise InputError(f"input {port.name!r} is {port.dtype}, which cannot hold the value pinned to it")
+    return converted.reshape((1,) * len(port.shape)) if port.shape and not array.ndim else converted

@@ -125,4 +125,4 @@ class CLookup(Structure):
 
 
 class CJob(Structure):
-    _fields_ = (("kind", c_int64), ("head", c_void_p), ("tail", CEpilogue))
+    _fields_ = (("kind", c_int64), ("main_op", c_void_p), ("tail", CEpilogue))
