@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from grt.errors import Error, GpuError, InputError, LinkError, TrustError
 
 if TYPE_CHECKING:
+    from grt.inference.record import record
     from grt.inference.session import Session
-    from grt.recordings.provider import record
     from grt.recordings.recording import Recording
 
 __all__ = ["Error", "GpuError", "InputError", "LinkError", "Recording", "Session", "TrustError", "record"]
@@ -19,7 +19,7 @@ __all__ = ["Error", "GpuError", "InputError", "LinkError", "Recording", "Session
 # Loaded on first use, so that the command line can start its other processes before it imports onnx.
 _HOMES = {
     "Recording": "grt.recordings.recording",
-    "record": "grt.recordings.provider",
+    "record": "grt.inference.record",
     "Session": "grt.inference.session",
 }
 

@@ -10,6 +10,7 @@ from onnx import helper
 import grt.recordings.provider
 from grt.home.folder import Home
 from grt.recordings.recording import RecordOptions
+from grt.recordings.remote.endpoint import RecorderEndpoint
 from grt.sealed import Job, Party, SealedModel, new_manifest
 from grt.sealed.manifests import parse_manifest
 from grt.tee import keepalive
@@ -34,7 +35,7 @@ class World:
     def __init__(self, folder):
         self.folder, self.maker = folder, Home(folder / "maker")
         self.maker.ensure()
-        self.host, self.recorder = self.home("host"), grt.recordings.provider.Recorder(self.maker)
+        self.host, self.recorder = self.home("host"), RecorderEndpoint(self.maker)
         self.parties = [Party.create(name, self.home(name)) for name in ("owner", "alice", "bob")]
         self.owner, self.alice, self.bob = self.parties
         for party in self.parties:

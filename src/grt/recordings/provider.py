@@ -3,25 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from gpushim.modes import DEFAULT_MODE
 from grt.errors import InputError, LinkError, TrustError
 from grt.home.folder import Home
 from grt.recordings.cache import RecordingCache, mark_used
-from grt.recordings.model_source import is_sealed, name_of
 from grt.recordings.recording import Recording, RecordOptions, record_skeleton
 from grt.recordings.remote.endpoint import RecorderEndpoint
-from grt.recordings.remote.link_emulator import Link
 from grt.tee.client import Tee
 
 if TYPE_CHECKING:
-    from numpy.typing import ArrayLike
-
-    from grt.model import Model, ModelSource, Split
+    from grt.model import Model, Split
     from grt.recordings.remote.relay import Progress
 
 
@@ -111,35 +105,3 @@ class RecordingProvider:
                 return True
             self.tee.abandon()  # which fails too if the fault was the TEE's, and not the file's
         return False
-
-
-def record(
-    model: ModelSource,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-    *,
-    dims: Mapping[str, int] | None = None,
-    pin: Mapping[str, ArrayLike] | None = None,
-    server: str | None = None,
-    mode: str = DEFAULT_MODE,
-    link: str | None = None,
-    chain: int = 1,
-    proxy: str | None = None,
-) -> Recording:
-    """Records `model` for these input shapes. Only its skeleton leaves the device.
-
-    `dims` gives values to named dimensions, and `pin` fixes inputs on which the model's structure
-    depends. With no `server`, a recorder is started on loopback. The home keeps a copy, for `Session`.
-    """
-    options = RecordOptions(mode, Link.parse(link) if link else None, chain)
-    with RecordingProvider(Home.locate(), server, proxy=proxy) as device:
-        device.recorder.warm_up()
-        if isinstance(model, str | os.PathLike) and is_sealed(os.fspath(model)):
-            from grt.sealed import SealedModel
-
-            if shapes or dims or pin:
-                raise InputError("a sealed model's shapes are fixed; give them when it is sealed")
-            return device.record(SealedModel(model).skeleton, options)
-        from grt.model import Model
-
-        split = Model.load(model).split(shapes or {}, dims or {}, pin or {})
-        return device.record_and_keep(name_of(model), split, options)

@@ -16,6 +16,7 @@ from client_tee.protocol import commands
 from client_tee.protocol.commands import BusAccess, BusValue, Done
 from grt.home.folder import Home
 from grt.recordings.recording import RecordOptions
+from grt.recordings.remote.endpoint import RecorderEndpoint
 from grt.sealed import Job, Party, SealedModel, describe
 from grt.sealed.manifests import parse_manifest
 from grt.tee import keepalive
@@ -167,7 +168,7 @@ def test_a_recorder_that_only_the_host_trusts_is_refused(world):
     trust(host.folder, rogue.folder)
     trust(rogue.folder, world.maker.folder)
     with (
-        grt.recordings.provider.Recorder(rogue) as recorder,
+        RecorderEndpoint(rogue) as recorder,
         grt.recordings.provider.RecordingProvider(host, recorder.url()) as device,
     ):
         recording = device.record(world.model.skeleton, RecordOptions())

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import NamedTuple
 
+import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 
