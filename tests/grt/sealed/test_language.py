@@ -100,7 +100,7 @@ def test_a_model_that_only_poses_as_a_language_model_is_refused(tmp_path, monkey
     for token in (-1, 1 << 40, 0.5):
         with pytest.raises(grt.InputError, match="no token"):
             list(words.decode([token]))
-    monkeypatch.setattr("grt.sealed.prompts.parsed", lambda manifest: manifest)
+    monkeypatch.setattr("grt.sealed.prompts.parse_manifest", lambda manifest: manifest)
     for shape in ((), (0,), (1 << 40,)):
         shapes = {"tokens": shape, "count": (1,), "budget": (1,), "key.0": (1, 9, 1)}
         card = SimpleNamespace(inputs=[NamedTensor(name, "int64", each) for name, each in shapes.items()])
