@@ -16,6 +16,12 @@ from support.disks import on_small_disk, with_file_limit
 from support.sealed import waiting
 from support.training import opened
 
+# The result here is smaller than the lowest limit that grt starts under, so this skips that check.
+UNDER_ANY_LIMIT = """
+import grt.cli
+grt.cli.require_workable_limits = lambda: None
+grt.cli.main()
+"""
 # Takes every free byte of the disk after each step, and prints the steps that were saved.
 GREEDY_NEIGHBOUR = """
 import contextlib, pathlib, shutil, sys
@@ -64,6 +70,10 @@ def command(world, checkpoint, result):
 
 def test_a_limit_or_a_full_device_leaves_the_tee_waiting(world, plain, host):
     done = with_file_limit(host, 600, *GRT, *command(world, "checkpoint", "result"))
+    assert done.returncode == 2 and "`ulimit -f`) is too low" in done.stderr
+    done = with_file_limit(
+        host, 600, sys.executable, "-c", UNDER_ANY_LIMIT, *command(world, "checkpoint", "result")
+    )
     assert done.returncode == 2 and "bytes for result: file too large" in done.stderr
     assert "/dev/full: no space" in host.refusal(2, *command(world, "/dev/full", "result"))
     assert [path.name for path in host.folder.iterdir()] == ["job.json"]
