@@ -1,1 +1,1 @@
-"""The TEE process: boots, owns the GPU, keeps secrets and serves the host's commands."""
+"""The TEE process, which boots, owns the GPU, keeps secrets and serves the host's commands."""

@@ -1,79 +1,62 @@
-"""`python -m client_tee SETTINGS`: commands come on stdin, and answers go to stdout.
+"""The TEE process, started as `python -m client_tee SETTINGS`.
 
-It boots in this order: measure the code, read the home, give up all access, derive the keys. Only then is
-the GPU loaded with its engine, since numpy starts threads, which confinement would miss.
+It boots its platform, and then reads commands from stdin and writes answers to stdout until the host closes
+the pipe. This is the one place that chooses and builds the platform.
 """
 
 import contextlib
 import mmap
 import os
 import sys
-from functools import partial
-from pathlib import Path
 
 import msgspec
 
+from client_tee.platforms import simulated
 from client_tee.protocol.commands import Command, Failure, TeeSettings
-from grt_trust.boot.dice import BootMode
-from grt_trust.boot.measurement import measure
+from gpushim.messages import Failed
 from grt_trust.errors import Malformed, Refused
-from grt_trust.identity import DeviceIdentity
-from grt_trust.os.confinement import confine_tee
 from grt_trust.os.framing import read_frame, write_frame
-from grt_trust.os.memory_files import memory_file
 from grt_trust.os.process_limits import explain_shortage
-from simgpu.engine import Engine, EngineUnavailable
+
+_STDIN, _STDOUT, _STDERR = range(3)
+
+_encode = msgspec.msgpack.Encoder().encode
 
 
-def _boot(settings: TeeSettings) -> tuple[DeviceIdentity, Engine]:
-    home, choice = Path(os.fsdecode(settings.home)), settings.engine
-    try:
-        code = choice.code()
-    except OSError as error:
-        raise Malformed(f"the TEE cannot read its engine: {error}; try again") from None
-    if choice.library:  # a private copy, so that what is loaded is what was measured
-        copy = memory_file("engine")
-        with open(copy, "wb", closefd=False) as file:
-            file.write(code)
-        choice = msgspec.structs.replace(choice, library=b"/proc/self/fd/%d" % copy)
-    confine = partial(confine_tee, home) if choice.confinable and not settings.debug else tuple
-    mode = BootMode.DEBUG if settings.debug else BootMode.NORMAL
-    return DeviceIdentity.load(home, measure("device", code), choice.name, confine, mode), choice.start()
-
-
-def _serve(settings: TeeSettings, answers: int) -> None:
-    encode = msgspec.msgpack.Encoder().encode
+def _serve(settings: TeeSettings, answers_fd: int) -> None:
     decoder: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
     try:
         window = memoryview(mmap.mmap(settings.window_fd, 0))
-        device, engine = _boot(settings)
+        platform = simulated.boot(settings)
+        # This imports numpy, which starts threads, so it must wait until the process is confined.
         from client_tee.service import TeeService
 
-        service = TeeService(device, window, settings, engine)
+        service = TeeService(platform, window)
     except Exception as error:
-        reason = (
-            str(error)
-            if isinstance(error, Malformed | Refused | EngineUnavailable)
-            else explain_shortage(error)
-        )
+        reason = str(error) if isinstance(error, Malformed | Refused) else explain_shortage(error)
         if reason is None:
             raise
-        while read_frame(0) is not None:
-            write_frame(answers, encode(Failure("trust" if isinstance(error, Refused) else "input", reason)))
+        _refuse_every_command(Failed("trust" if isinstance(error, Refused) else "input", reason), answers_fd)
         return
     try:
-        while (data := read_frame(0)) is not None:
-            write_frame(answers, encode(service.answer(decoder.decode(data))))
+        while (data := read_frame(_STDIN)) is not None:
+            write_frame(answers_fd, _encode(service.answer(decoder.decode(data))))
     finally:
         service.unload()
 
 
+def _refuse_every_command(cause: Failed, answers_fd: int) -> None:
+    """Reports a failed boot. The host does not wait for the boot, so it learns from its first command."""
+    while read_frame(_STDIN) is not None:
+        write_frame(answers_fd, _encode(Failure(cause)))
+
+
 def main(settings: str) -> None:
-    answers = os.dup(1)
-    os.dup2(2, 1)  # nothing that is printed may corrupt the answers
-    with contextlib.suppress(EOFError, BrokenPipeError):  # the host has gone
-        _serve(msgspec.json.decode(settings, type=TeeSettings), answers)
-    os._exit(0)  # the host waits for this, and Python's own clean-up is slow
+    answers_fd = os.dup(_STDOUT)
+    os.dup2(_STDERR, _STDOUT)  # Anything that a library prints would corrupt the answers.
+    with contextlib.suppress(EOFError, BrokenPipeError):  # The host has gone.
+        _serve(msgspec.json.decode(settings, type=TeeSettings), answers_fd)
+    os._exit(0)  # The host waits for this exit, and Python's own clean-up is slow.
 
 
 if __name__ == "__main__":

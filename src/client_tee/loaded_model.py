@@ -1,25 +1,27 @@
-"""A model in the GPU's memory, and the tensors that cross into and out of it."""
+"""A model whose weights are in the GPU's memory, and the copying of tensors into and out of that memory."""
 
 from collections.abc import Sequence
 from functools import lru_cache
 from time import perf_counter
+from typing import NamedTuple
 
+from client_tee.platforms.interface import Platform
 from client_tee.protocol.commands import Get, IoMap, Put, Ran, Run
 from client_tee.protocol.tensor_layout import TensorLayout
+from gpuspec.hardware import Memory
 from replayer.recording import TensorBinding
 from replayer.replay import Replayer
-from simgpu.gpu import SimulatedGpu
 
 
 class TensorGroup:
-    """Some tensors, as if they lay end to end."""
+    """Tensors in the GPU's memory that are read and written as one run of bytes, in their order."""
 
-    def __init__(self, bindings: Sequence[TensorBinding], gpu: SimulatedGpu) -> None:
-        tensors = TensorLayout(binding.size for binding in bindings)
-        self.size = tensors.size
-        self._pieces = lru_cache(1)(tensors.pieces)
+    def __init__(self, bindings: Sequence[TensorBinding], memory: Memory) -> None:
+        layout = TensorLayout(binding.size for binding in bindings)
+        self.size = layout.size
+        self._pieces = lru_cache(1)(layout.pieces)  # Each inference asks for the same range.
         self._extents = [(binding.address, binding.size) for binding in bindings]
-        self._view = gpu.memory.view
+        self._view = memory.view
 
     def put(self, offset: int, source: memoryview) -> None:
         for tensor, start, length, place in self._pieces(offset, len(source)):
@@ -34,23 +36,27 @@ class TensorGroup:
 
 
 class EntryPoint:
-    """One part of a recording's layers, after which some outputs become inputs."""
+    """A range of a recording's layers that runs alone.
+
+    After its last layer, each (output, input) pair of `state` is copied, ready for the next run.
+    """
 
     def __init__(
         self,
         replayer: Replayer,
-        gpu: SimulatedGpu,
+        memory: Memory,
         number: int,
-        feedback: Sequence[tuple[TensorBinding, TensorBinding]],
+        state: Sequence[tuple[TensorBinding, TensorBinding]],
     ) -> None:
-        if any(output.size != target.size for output, target in feedback):
+        if any(output.size != target.size for output, target in state):
             raise ValueError("an output cannot become an input of another size")
         self.layers = replayer.recording.parts[number]
         self._replayer = replayer
-        self._view = gpu.memory.view
-        self._copies = [(output.address, target.address, output.size) for output, target in feedback]
+        self._view = memory.view
+        self._copies = [(output.address, target.address, output.size) for output, target in state]
 
     def run(self, layers: range | None = None) -> None:
+        """Replays these layers, or all of the entry point's."""
         layers = self.layers if layers is None else layers
         self._replayer.run(layers)
         if layers.stop == self.layers.stop:
@@ -59,58 +65,71 @@ class EntryPoint:
 
 
 class LoadingModel:
-    def __init__(self, replayer: Replayer, gpu: SimulatedGpu) -> None:
+    """A verified recording whose weights are still arriving from the host."""
+
+    def __init__(self, replayer: Replayer, memory: Memory) -> None:
         self.replayer = replayer
-        self.weights = TensorGroup(replayer.recording.weights, gpu)
+        self.weights = TensorGroup(replayer.recording.weights, memory)
+
+
+class _MappedEntryPoint(NamedTuple):
+    entry_point: EntryPoint
+    inputs: TensorGroup
+    outputs: TensorGroup
 
 
 class LoadedModel:
-    """On the host's own tensors, which cross through its window."""
+    """A model that is set up, and runs on plain tensors that the host passes through the window."""
 
     def __init__(
-        self, replayer: Replayer, gpu: SimulatedGpu, window: memoryview, io_maps: Sequence[IoMap]
+        self, replayer: Replayer, platform: Platform, window: memoryview, io_maps: Sequence[IoMap]
     ) -> None:
         self.replayer = replayer
+        memory = platform.gpu.memory
         inputs, outputs = replayer.recording.inputs, replayer.recording.outputs
-        self._entries = [
-            (
-                EntryPoint(
-                    replayer, gpu, number, [(outputs[source], inputs[target]) for source, target in it.state]
-                ),
-                TensorGroup([inputs[each] for each in it.inputs], gpu),
-                TensorGroup([outputs[each] for each in it.outputs], gpu),
+        self._entry_points: list[_MappedEntryPoint] = []
+        for number, io_map in enumerate(io_maps):
+            state = [(outputs[source], inputs[target]) for source, target in io_map.state]
+            self._entry_points.append(
+                _MappedEntryPoint(
+                    EntryPoint(replayer, memory, number, state),
+                    TensorGroup([inputs[index] for index in io_map.inputs], memory),
+                    TensorGroup([outputs[index] for index in io_map.outputs], memory),
+                )
             )
-            for number, it in enumerate(io_maps)
-        ]
-        state = sorted({target for io_map in io_maps for _, target in io_map.state})
-        self._state = TensorGroup([inputs[each] for each in state], gpu)
-        self._results: TensorGroup | None = None
+        state_inputs = sorted({target for io_map in io_maps for _, target in io_map.state})
+        self._state = TensorGroup([inputs[index] for index in state_inputs], memory)
+        self._last_outputs: TensorGroup | None = None
         self._window = window
-        self._cores = gpu.cores
+        self._kernel_stats = platform.kernel_stats
 
     def put(self, command: Put) -> None:
-        tensors = self._state if command.part == "state" else self._entries[command.entry][1]
+        tensors = self._state if command.part == "state" else self._entry_points[command.entry].inputs
         tensors.put(command.offset, self._window[: command.size])
 
     def run(self, command: Run) -> Ran:
-        entry, inputs, outputs = self._entries[command.entry]
-        self._results = None
+        entry_point, inputs, outputs = self._entry_points[command.entry]
+        self._last_outputs = None
         inputs.put(command.offset, self._window[: command.size])
-        busy, times = self._cores.busy_seconds, []
+        stats = self._kernel_stats
+        busy_before = stats.busy_seconds if stats else 0.0
+        layer_seconds = []
         if command.layers is None:
-            entry.run()
+            entry_point.run()
         else:
             for number in range(*command.layers):
                 started = perf_counter()
-                entry.run(range(number, number + 1))
-                times.append(perf_counter() - started)
-        if self.replayer.layers_done == entry.layers.stop:
-            self._results = outputs
+                entry_point.run(range(number, number + 1))
+                layer_seconds.append(perf_counter() - started)
+        if self.replayer.layers_done == entry_point.layers.stop:
+            self._last_outputs = outputs
             outputs.get(0, self._window[: outputs.size])
-        return Ran(self._cores.busy_seconds - busy, times, self._cores.engine.fallbacks)
+        if stats is None:
+            return Ran(0.0, layer_seconds)
+        return Ran(stats.busy_seconds - busy_before, layer_seconds, stats.fallbacks)
 
     def get(self, command: Get) -> None:
-        tensors = self._state if command.part == "state" else self._results
+        tensors = self._state if command.part == "state" else self._last_outputs
         if tensors is None:
             raise ValueError("there are no outputs before the last layer has run")
         tensors.get(command.offset, self._window[: command.size])

@@ -1,11 +1,15 @@
-"""A recording in progress: the TEE's end of the TLS channel, with the GPU shim behind it."""
+"""The TEE's side of a recording in progress.
+
+The host relays ciphertext between the recorder and the TEE. This module ends the TLS channel, passes the
+recorder's batches of register accesses to the GPU shim, and verifies the signed recording at the end.
+"""
 
 import hashlib
 
 from client_tee.protocol.commands import Exchange, Recorded
 from gpushim import messages
 from gpushim.batch_timing import Stopwatch
-from gpushim.messages import Batch, Blame, Failed, Finished, Hello, RecordingPlan, Request
+from gpushim.messages import Batch, Failed, Finished, Hello, RecordingPlan, Request
 from gpushim.shim import GpuShim
 from gpuspec.hardware import Gpu
 from gpuspec.skus import SKUS
@@ -13,16 +17,8 @@ from grt_trust.errors import Refused
 from grt_trust.identity import DeviceIdentity
 from replayer.verify import open_recording, verify
 
-_MAX_REASON = 1000
-_MAX_ANSWER = 16 << 20
-
-
-class RecorderFailed(Exception):
-    def __init__(self, blame: Blame, reason: str, retry_after: int | None) -> None:
-        # The words are a remote party's, and will reach a terminal.
-        super().__init__("".join(each if each.isprintable() else " " for each in reason[:_MAX_REASON]))
-        self.blame = blame
-        self.retry_after = retry_after
+_MAX_REASON_LENGTH = 1000
+_MAX_CIPHERTEXT_PER_ANSWER = 16 << 20
 
 
 class RecordingSession:
@@ -38,7 +34,8 @@ class RecordingSession:
         hello = Hello(messages.PROTOCOL_VERSION, device.sku, gpu.memory.base, gpu.memory.size, request)
         self.channel.send(messages.encode(hello))
 
-    def deliver(self, ciphertext: bytes) -> Exchange:
+    def deliver(self, ciphertext: bytes) -> Exchange | Failed:
+        """Handles bytes from the recorder. Returns the bytes to send back, or the recorder's failure."""
         recorded = None
         for data in self.channel.feed(ciphertext):
             match messages.decode_from_cloud(data):
@@ -48,18 +45,18 @@ class RecordingSession:
                 case RecordingPlan(submissions=submissions):
                     self._submissions = submissions
                 case Finished() as finished:
-                    recorded = self._accept(finished)
+                    recorded = self._verify(finished)
                     break
-                case Failed(blame=blame, reason=reason, retry_after=retry_after):
-                    raise RecorderFailed(blame, reason, retry_after)
-        done = max(self._shim.stats.submissions - 1, 0)  # the first is the NULL job
+                case Failed() as failed:
+                    return Failed(failed.blame, _safe_for_a_terminal(failed.reason), failed.retry_after)
+        done = max(self._shim.stats.submissions - 1, 0)  # The driver's first submission is only a NULL job.
         self._unsent += self.channel.drain()
-        ciphertext = bytes(self._unsent[:_MAX_ANSWER])
-        del self._unsent[:_MAX_ANSWER]
+        reply_bytes = bytes(self._unsent[:_MAX_CIPHERTEXT_PER_ANSWER])
+        del self._unsent[:_MAX_CIPHERTEXT_PER_ANSWER]
         batches = self._stopwatch.take() if self._stopwatch else []
-        return Exchange(ciphertext, bool(self._unsent), done, self._submissions, recorded, batches)
+        return Exchange(reply_bytes, bool(self._unsent), done, self._submissions, recorded, batches)
 
-    def _accept(self, finished: Finished) -> Recorded:
+    def _verify(self, finished: Finished) -> Recorded:
         recording = open_recording(finished.recording, self._device.policy)
         verify(recording, self._device.id, SKUS[self._device.sku], self._memory)
         if recording.skeleton_hash != self._skeleton_hash:
@@ -72,3 +69,7 @@ class RecordingSession:
             self._shim.stats,
             finished.stats,
         )
+
+
+def _safe_for_a_terminal(text: str) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in text[:_MAX_REASON_LENGTH])

@@ -1,14 +1,14 @@
-"""Faults on purpose, for testing what recovers from them."""
+"""Makes a chosen job chain fault or hang on purpose, to test the code that recovers from that."""
 
 from typing import Literal, NamedTuple
 
-Kind = Literal["fault", "hang"]
+FaultKind = Literal["fault", "hang"]
 
 
 class InjectedFault(NamedTuple):
-    """One chain of jobs fails, or never ends. Chains are counted from 1, across resets."""
+    """A job chain that is to fault, or never end. Chains are counted from 1, across resets."""
 
-    kind: Kind
+    kind: FaultKind
     chain: int
 
 
@@ -17,6 +17,7 @@ class FaultInjector:
         self._injection = injection
         self._chains = 0
 
-    def next_chain(self) -> Kind | None:
+    def next_chain(self) -> FaultKind | None:
+        """Counts a chain that is starting, and returns how it is to fail, if it is."""
         self._chains += 1
         return self._injection.kind if self._injection and self._injection.chain == self._chains else None

@@ -1,4 +1,7 @@
-"""The whole GPU, as the CPU sees it."""
+"""Defines `SimulatedGpu`, which joins the simulator's blocks behind one window of registers.
+
+Time is virtual. Each access advances the clock a little, and commands complete as events on that clock.
+"""
 
 from functools import partial
 
@@ -30,7 +33,8 @@ _ACCESS_US = 0.5
 _RESET_US = 41.0
 _CACHE_COMMAND_US = 10.0
 _CYCLES_PER_US = 1000
-_FORCE_ACE_LITE, _ACE_LITE = 1 << 2, 1 << 0  # of JM_CONFIG, and of COHERENCY_FEATURES
+_FORCE_ACE_LITE = 1 << 2  # A bit of JM_CONFIG.
+_ACE_LITE = 1 << 0  # A bit of COHERENCY_FEATURES.
 _COUNTERS = frozenset(low + half for low in (Reg.CYCLE_COUNT_LO, Reg.TIMESTAMP_LO) for half in (0, HI))
 _LINE_STATUS = [(int(line), base + IrqReg.STATUS) for line, base in LINE_BASE.items()]
 _PLAIN_STORAGE = (
@@ -70,11 +74,11 @@ class SimulatedGpu:
         self.memory = PhysicalMemory(memory_size, self.cores.engine.release)
         self._injector = FaultInjector(injection)
         self.clock = VirtualClock(seed)
-        self._reset()
+        self.reset()
 
     def read(self, register: int) -> int:
         clock = self.clock
-        clock.now += _ACCESS_US  # with no call unless something is due, since a replay is mostly reads
+        clock.now += _ACCESS_US  # A replay is mostly reads, so this avoids a call unless an event is due.
         if clock.next_due <= clock.now:
             clock.advance_to(clock.now)
         if register in _COUNTERS:
@@ -102,14 +106,19 @@ class SimulatedGpu:
             self.clock.advance_to(min(self.clock.next_due, deadline))
 
     def power_cycle(self) -> None:
-        """What the SoC does between owners: nothing of the last one stays in registers or memory."""
-        self._reset()
+        """Turns the GPU off and on, which leaves nothing in its registers or memory."""
+        self.reset()
+        self.scrub()
+
+    def scrub(self) -> None:
+        """Zeroes the memory, and whatever copies of it the engine keeps."""
         try:
             self.cores.engine.scrub()
-        finally:  # even if the engine's card has failed
+        finally:  # The memory is zeroed even if the engine's card has failed.
             self.memory.scrub()
 
-    def _reset(self) -> None:
+    def reset(self) -> None:
+        """Cancels whatever is running, and rebuilds every block in its power-on state."""
         self.clock.cancel_all()
         sku, clock = self.sku, self.clock
         registers = self._registers = RegisterFile(sku.id_registers())
@@ -118,10 +127,8 @@ class SimulatedGpu:
         registers.on_write[Reg.GPU_COMMAND] = self._command
         registers.on_write[Reg.JM_CONFIG] = self._configure_job_manager
         self._interrupts = Interrupts(registers, IrqLine.GPU)
-        job_interrupts, mmu_interrupts = (
-            Interrupts(registers, IrqLine.JOB),
-            Interrupts(registers, IrqLine.MMU),
-        )
+        job_interrupts = Interrupts(registers, IrqLine.JOB)
+        mmu_interrupts = Interrupts(registers, IrqLine.MMU)
         power = Power(registers, clock, self._interrupts)
         spaces = [
             AddressSpace(
@@ -144,7 +151,7 @@ class SimulatedGpu:
         job_interrupts.on_clear = self._job_interrupt_cleared
 
     def _configure_job_manager(self, config: int) -> None:
-        """A real G71 that a driver has set up before offers ACE-Lite as well, until it is reset."""
+        """Stores JM_CONFIG. As on a real G71, forcing ACE-Lite makes the GPU offer it until a reset."""
         self._registers[Reg.JM_CONFIG] = config
         if offered := self.sku.coherency_features:
             self._registers[Reg.COHERENCY_FEATURES] = offered | (_ACE_LITE if config & _FORCE_ACE_LITE else 0)
@@ -156,8 +163,8 @@ class SimulatedGpu:
 
     def _command(self, command: int) -> None:
         if command in (GpuCommand.SOFT_RESET, GpuCommand.HARD_RESET):
-            # At once, not on completion: drivers unmask the interrupt just after this command.
-            self._reset()
+            # The reset happens at once, not on completion, since drivers unmask its interrupt next.
+            self.reset()
             self._signal_after(_RESET_US, GpuIrq.RESET_DONE)
         elif command in (GpuCommand.CLEAN_CACHES, GpuCommand.CLEAN_AND_INVALIDATE):
             self._signal_after(_CACHE_COMMAND_US, GpuIrq.CLEAN_DONE)

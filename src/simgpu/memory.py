@@ -1,5 +1,6 @@
-"""Physical memory. The secure part is one lazily backed mapping, so an untouched page costs nothing.
+"""The simulated SoC's physical memory: a secure part for the GPU, and a little of the normal world's.
 
+The secure part is one lazily backed mapping, so an untouched page costs nothing.
 As on a real SoC, a GPU that the TEE holds can still reach the normal world's memory. Only its page
 tables keep a secret from being written there, which is why the replayer verifies them.
 """
@@ -11,15 +12,19 @@ from collections.abc import Callable, Set
 from gpuspec.faults import ExceptionCode, Fault
 from grt_trust.os.process_limits import sparse_mapping
 from simgpu.engine import JobBuffer
+from simgpu.settings import DEFAULT_MEMORY_MIB
 
 BASE = 0x8000_0000
-DEFAULT_SIZE = 4 << 30
+DEFAULT_SIZE = DEFAULT_MEMORY_MIB << 20
 NORMAL_BASE = 0x4000_0000
 NORMAL_SIZE = 1 << 20
 
 
 class PhysicalMemory:
-    """`base`, `size` and `view` are of the secure part. `release` is the engine's."""
+    """Implements `gpuspec.hardware.TrackedMemory` for the secure part.
+
+    `release` is called before the CPU touches a range, so that an engine with its own copy can write it back.
+    """
 
     def __init__(self, size: int, release: Callable[[int, int], None]) -> None:
         self.base = BASE
@@ -27,7 +32,7 @@ class PhysicalMemory:
         self.open_to_gpu = True
         self.stray_access: int | None = None
         self.mapping = sparse_mapping(size)
-        with contextlib.suppress(OSError):  # kernels sweep over megabytes, and small pages slow them
+        with contextlib.suppress(OSError):  # Kernels sweep over megabytes, and small pages slow them.
             self.mapping.madvise(mmap.MADV_HUGEPAGE)
         self._release = release
         self.normal = memoryview(bytearray(NORMAL_SIZE))
@@ -51,17 +56,18 @@ class PhysicalMemory:
         return self._bytes[start : start + size]
 
     def bus_view(self, address: int, size: int) -> memoryview:
-        """Of either part."""
+        """Maps a range of either the secure or the normal memory."""
         if self.is_normal(address, size):
             return self.normal[address - NORMAL_BASE : address - NORMAL_BASE + size]
         return self.view(address, size)
 
     def gpu_view(self, address: int, size: int, writing: bool = False) -> memoryview:
+        """Maps a range for the GPU itself, which faults if it may not reach it."""
         self._admit_gpu(address, size, writing)
         return self.bus_view(address, size) if writing else self.bus_view(address, size).toreadonly()
 
     def kernel_buffer(self, address: int, size: int, writing: bool) -> JobBuffer:
-        """As `gpu_view`, but for the engine, which may keep what it has of the range."""
+        """Maps a range for a shader. Unlike `gpu_view`, it lets the engine keep its copy of the range."""
         if not self.is_secure(address, size):
             return JobBuffer(self.gpu_view(address, size, writing))
         self._admit_gpu(address, size, writing)
@@ -69,7 +75,7 @@ class PhysicalMemory:
         return JobBuffer(data if writing else data.toreadonly(), address)
 
     def _admit_gpu(self, address: int, size: int, writing: bool) -> None:
-        """The GPU's side of the access controller."""
+        """Faults unless the GPU may access this range now, and records a write to it."""
         if not self.open_to_gpu and self.stray_access is None:
             self.stray_access = address
         if not (self.open_to_gpu and self.holds(address, size)):
@@ -86,7 +92,7 @@ class PhysicalMemory:
         return written
 
     def scrub(self) -> None:
-        """Private anonymous pages read as zeros once they are given back."""
+        """Zeroes the secure memory by returning its pages to Linux, after which they read as zeros."""
         self.mapping.madvise(mmap.MADV_DONTNEED)
         self._written.clear()
         self.open_to_gpu = True

@@ -1,17 +1,24 @@
-"""The GPU's lock, after TrustZone's address-space controller, and the normal world's side of it."""
+"""Simulates the part of the SoC that can lock the normal world out of the GPU.
 
+It is modelled on TrustZone's address-space controller. While the TEE holds the lock, the host's accesses to
+the GPU's registers, secure memory, power and clock raise `AccessFault`.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from gpuspec.hardware import AccessFault
 from gpuspec.registers import WINDOW_SIZE
-from simgpu.gpu import SimulatedGpu
+
+if TYPE_CHECKING:  # That module loads numpy, and the TEE imports this one before it confines itself.
+    from simgpu.gpu import SimulatedGpu
 
 NOMINAL_MHZ = 1000
 
 
-class AccessFault(Exception):
-    """The bus has refused the normal world. Whoever holds the GPU notices nothing."""
-
-
 class Soc:
-    """`gpu`, `lock` and `unlock` are the secure world's. The other methods are the normal world's.
+    """The secure world calls `lock` and `unlock`. The other methods are the normal world's accesses.
 
     Power and clock are under the lock too, since glitching either is a way to corrupt a computation.
     """
@@ -23,12 +30,11 @@ class Soc:
         self.clock_mhz = NOMINAL_MHZ
 
     def lock(self) -> None:
-        """Nothing that the last owner set up or left running survives, whoever that was."""
-        self.locked, self.powered, self.clock_mhz = True, True, NOMINAL_MHZ
-        self.gpu.power_cycle()
+        self.locked = True
+        self.powered = True
+        self.clock_mhz = NOMINAL_MHZ
 
     def unlock(self) -> None:
-        self.gpu.power_cycle()
         self.locked = False
 
     def read_register(self, register: int) -> int:

@@ -110,7 +110,7 @@ class _RewindableGpu(SimulatedGpu):
     def __init__(self, sku: Sku) -> None:
         super().__init__(sku, PAGE_SIZE)
         self.clock = _StoppedClock()
-        self._reset()
+        self.reset()
 
     def save(self) -> _State:
         self._registers[Reg.LATEST_FLUSH] = 0  # it is random, and would keep equal states apart

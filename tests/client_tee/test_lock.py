@@ -7,6 +7,8 @@ import pytest
 from onnx import helper
 
 import grt
+from client_tee.platforms.interface import acquire_gpu, release_gpu
+from client_tee.platforms.simulated import SimulatedPlatform
 from client_tee.protocol.commands import BusAccess, BusValue, Done, Exchange, Record, Unload
 from gpushim.messages import Request
 from gpuspec.registers import Reg
@@ -18,7 +20,6 @@ from grt.recordings.recording import RecordOptions
 from simgpu.engine import Engine
 from simgpu.gpu import SimulatedGpu
 from simgpu.memory import BASE, NORMAL_BASE
-from simgpu.soc import Soc
 from support.networks import graph_model
 
 SIZE = 8 << 20
@@ -79,14 +80,16 @@ def test_the_gpu_is_reset_and_scrubbed_before_the_tee_uses_it(device):
     assert device.tee.run([FEEDS["x"]])["y"].tobytes() == MARKER.tobytes()
 
 
-@pytest.mark.parametrize("change", [Soc.lock, Soc.unlock])
+@pytest.mark.parametrize("change", [acquire_gpu, release_gpu])
 def test_each_change_of_owner_scrubs_by_itself(change):
     """The TEE often makes both in a row, so that either would hide the other's lapse."""
     gpu = SimulatedGpu(SKUS["g71-mp8"], SIZE, engine=Mock(Engine))
     gpu.memory.view(BASE + SIZE - 16, 16)[:] = MARKER.tobytes()
+    gpu.write(Reg.JM_CONFIG, 0xABCD)
     gpu.cores.engine.reset_mock()
-    change(Soc(gpu))
+    change(SimulatedPlatform(Mock(), gpu))
     assert gpu.memory.view(BASE + SIZE - 16, 16) == bytes(16)
+    assert gpu.read(Reg.JM_CONFIG) == 0
     gpu.cores.engine.scrub.assert_called()
 
 
@@ -121,7 +124,11 @@ def test_a_model_that_does_not_fit_is_told_how_much_it_needs(served, monkeypatch
     recording = grt.record(model, server=served[1])
     with grt.Session(model, recording=recording) as session:
         assert (session.run(None, feeds)[0] == 2).all()
-    for size, cause in (("8", "the recording needs .* MiB"), ("lots", "no size"), ("17GiB", "no size")):
+    for size, cause in (
+        ("8", "the recording needs .* MiB"),
+        ("lots", "must be a size"),
+        ("17GiB", "must be a size"),
+    ):
         monkeypatch.setenv("GRT_SECURE_MEMORY", size)
         with pytest.raises(grt.InputError, match=cause):
             grt.Session(model, recording=recording)

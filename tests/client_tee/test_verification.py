@@ -1,12 +1,12 @@
 """The TEE runs the static verifier wherever a recording comes in, even under a trusted signature."""
 
 import hashlib
-from types import SimpleNamespace
 
 import msgspec
 import pytest
 from msgspec.structs import replace
 
+from client_tee.platforms.simulated import SimulatedPlatform
 from client_tee.protocol.commands import Failure, Open, Opened
 from client_tee.recording_session import RecordingSession
 from client_tee.service import TeeService
@@ -22,7 +22,6 @@ from grt_trust.tls import Channel
 from replayer.actions import WriteMemory
 from replayer.recording import Segment
 from replayer.verify import RECORDING, parse_verified
-from simgpu.engine.reference import NumpyEngine
 from simgpu.memory import NORMAL_BASE
 from support import hostile
 from support.loopback import TracedGpu
@@ -49,11 +48,10 @@ def signed(tmp_path_factory):
 
 def test_an_unsafe_recording_is_not_opened(signed):
     device, honest, unsafe = signed
-    settings = SimpleNamespace(secure_mib=4096, injection=None)
-    service = TeeService(device, memoryview(bytearray()), settings, NumpyEngine())
+    service = TeeService(SimulatedPlatform(device, TracedGpu()), memoryview(bytearray()))
     assert isinstance(service.answer(Open(honest)), Opened)
     refusal = service.answer(Open(unsafe))
-    assert isinstance(refusal, Failure) and refusal.blame == "trust" and UNSAFE in refusal.reason
+    assert isinstance(refusal, Failure) and refusal.cause.blame == "trust" and UNSAFE in refusal.cause.reason
 
 
 def test_an_unsafe_recording_is_not_accepted_from_a_recorder(signed, monkeypatch):

@@ -3,9 +3,9 @@
 import shutil
 from pathlib import Path
 
-import trust as trust_package
 from cryptography import x509
 
+import grt_trust as trust_package
 from grt.home.folder import Home
 from grt.home.policy_editor import add_root
 from grt_trust.boot.certificates import Credential

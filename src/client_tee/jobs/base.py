@@ -1,67 +1,78 @@
-"""A job on data that the host cannot read. The manifest alone says what runs: the host can only ask for more.
+"""What sealed inference and sealed training share: loading a sealed model, and stepping through the job.
 
-Ciphertext is copied out of the host's window before it is opened, and plaintext goes only to locked memory.
+A sealed job runs on data that the host cannot read, and its manifest alone says what runs. The job is a
+generator that yields an event whenever it needs or has ciphertext, and the host can only let it go on.
+Ciphertext is copied out of the host's window before it is decrypted, and plaintext stays in locked memory.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable
 
 from client_tee.loaded_model import EntryPoint, TensorGroup
-from client_tee.protocol.commands import Stepped
+from client_tee.protocol.job_events import JobEvent, NeedsWeights
+from gpuspec.hardware import Memory
 from grt_trust.errors import Refused
 from grt_trust.jobs.approval import KeyEscrow
 from grt_trust.jobs.manifest import ModelCard, Stage
 from grt_trust.jobs.sealed_streams import Purpose, StreamReader
 from replayer.recording import TensorBinding
 from replayer.replay import Replayer
-from simgpu.gpu import SimulatedGpu
 
-Steps = Generator[Stepped, memoryview, None]  # is sent whatever it last needed
+Events = Generator[
+    JobEvent, memoryview, None
+]  # Each `yield` returns the ciphertext that its event asked for.
+
+WEIGHTS_DO_NOT_FIT = "the sealed model's weights do not fit its recording; have it sealed again"
 
 
 class SealedJob(ABC):
-    def __init__(self, card: ModelCard, escrow: KeyEscrow, replayer: Replayer, gpu: SimulatedGpu) -> None:
+    def __init__(self, card: ModelCard, escrow: KeyEscrow, replayer: Replayer, memory: Memory) -> None:
         self.escrow = escrow
         self.replayer = replayer
-        self._gpu = gpu
-        self._inputs = dict(zip((port.name for port in card.inputs), replayer.recording.inputs, strict=True))
-        self._outputs = dict(
-            zip((port.name for port in card.outputs), replayer.recording.outputs, strict=True)
-        )
-        self._steps: Steps | None = None
+        self._memory = memory
+        recording = replayer.recording
+        self._inputs = dict(zip((tensor.name for tensor in card.inputs), recording.inputs, strict=True))
+        self._outputs = dict(zip((tensor.name for tensor in card.outputs), recording.outputs, strict=True))
+        self._events: Events | None = None
 
-    def step(self, ciphertext: memoryview) -> Stepped:
-        if self._steps is None:
-            self._steps = self._job()
-            return next(self._steps)
-        return self._steps.send(ciphertext)
+    def step(self, ciphertext: memoryview) -> JobEvent:
+        """Gives the job what its last event asked for, and runs it up to its next event."""
+        if self._events is None:
+            self._events = self._run()
+            return next(self._events)
+        return self._events.send(ciphertext)
 
     @abstractmethod
-    def _job(self) -> Steps:
-        """Never ends, but by raising."""
+    def _run(self) -> Events:
+        """Runs the whole job. It never returns: once the manifest allows no more, it raises Refused."""
 
-    def _load(self, rest: bytearray | None = None) -> Steps:
-        """Sets the model up. If its stream may hold more than the weights, that goes to `rest`."""
+    def _load_model(self, surplus: bytearray | None = None) -> Events:
+        """Decrypts the weights into the GPU's memory, and replays the set-up.
+
+        Whatever follows the weights in the sealed stream is added to `surplus`, or refused if that is None.
+        """
         reader = StreamReader(self.escrow.model_key(), Purpose.WEIGHTS, "the sealed model")
-        weights, done = TensorGroup(self.replayer.recording.weights, self._gpu), 0
+        weights = TensorGroup(self.replayer.recording.weights, self._memory)
+        received = 0
         while reader.note is None:
-            for piece in reader.feed((yield Stepped(needs_weights=True))):
-                room = max(0, weights.size - done)
+            ciphertext = yield NeedsWeights()
+            for piece in reader.feed(ciphertext):
+                room = max(0, weights.size - received)
                 weights.put(weights.size - room, memoryview(piece)[:room])
-                if rest is not None:
-                    rest += piece[room:]
-                done += len(piece)
-        if done - len(rest or b"") != weights.size:
-            raise Refused("the sealed model's weights do not fit its recording; have it sealed again")
+                if surplus is not None:
+                    surplus += piece[room:]
+                received += len(piece)
+        if received - len(surplus or b"") != weights.size:
+            raise Refused(WEIGHTS_DO_NOT_FIT)
         self.replayer.set_up()
 
-    def _entry(self, number: int, stage: Stage) -> EntryPoint:
-        feedback = [(self._outputs[source], self._inputs[target]) for source, target in stage.state.items()]
-        return EntryPoint(self.replayer, self._gpu, number, feedback)
+    def _entry_point(self, number: int, stage: Stage) -> EntryPoint:
+        state = [(self._outputs[source], self._inputs[target]) for source, target in stage.state.items()]
+        return EntryPoint(self.replayer, self._memory, number, state)
 
-    def _tensors(self, bindings: dict[str, TensorBinding], names: Iterable[str]) -> TensorGroup:
-        return TensorGroup([bindings[name] for name in names], self._gpu)
+    def _group(self, bindings: dict[str, TensorBinding], names: Iterable[str]) -> TensorGroup:
+        return TensorGroup([bindings[name] for name in names], self._memory)
 
-    def _zero(self) -> None:
+    def _zero_inputs_and_outputs(self) -> None:
         for binding in (*self._inputs.values(), *self._outputs.values()):
-            self._gpu.memory.view(binding.address, binding.size)[:] = bytes(binding.size)
+            self._memory.view(binding.address, binding.size)[:] = bytes(binding.size)

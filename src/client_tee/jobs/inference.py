@@ -1,163 +1,175 @@
-"""Serves requests on a sealed model, and seals each receiver's results."""
+"""Sealed inference inside the TEE: decrypts requests, runs the model, and encrypts each receiver's results.
 
-from collections.abc import Generator, Sequence
+A request holds one or more records of inputs from each party that owns inputs. The model's first stage runs
+once for each record. Each later stage then runs once, or repeats until its `until` output is not zero.
+"""
 
-from client_tee.jobs.base import SealedJob, Steps
+from collections.abc import Iterator, Sequence
+
+from client_tee.jobs.base import Events, SealedJob
 from client_tee.loaded_model import EntryPoint, TensorGroup
-from client_tee.protocol.commands import Stepped
+from client_tee.protocol.job_events import Completed, NeedsInputs, RequestRejected, ResultBytes
+from gpuspec.hardware import Memory
 from grt_trust.errors import Refused
 from grt_trust.jobs.approval import KeyEscrow
 from grt_trust.jobs.manifest import Manifest, Stage
 from grt_trust.jobs.sealed_streams import FILLER, NOTE_SIZE, Purpose, StreamReader, StreamWriter
 from replayer.replay import BAD_INDEX, BadIndex, Replayer
-from simgpu.gpu import SimulatedGpu
 
 
-class _Source:
-    """One party's inputs for one request."""
+class _PartyInputs:
+    """One party's part of a request, decrypted as the records are needed."""
 
     def __init__(self, party: str, key: bytes, tensors: TensorGroup) -> None:
-        self.party, self.tensors = party, tensors
+        self.party = party
+        self.tensors = tensors
         self.reader = StreamReader(key, Purpose.INPUTS, f"{party}'s request")
-        self.plain = bytearray()
+        self.plaintext = bytearray()
 
-    def fill(self) -> Steps:
-        while len(self.plain) < self.tensors.size and self.reader.note is None:
-            for piece in self.reader.feed((yield Stepped(needs=self.party))):
-                self.plain += piece
+    def fetch_record(self) -> Events:
+        """Asks the host for ciphertext until a whole record is decrypted, or the stream has ended."""
+        while len(self.plaintext) < self.tensors.size and self.reader.note is None:
+            ciphertext = yield NeedsInputs(self.party)
+            for piece in self.reader.feed(ciphertext):
+                self.plaintext += piece
 
-    def place(self) -> None:
-        self.tensors.put(0, memoryview(self.plain[: self.tensors.size]))
-        del self.plain[: self.tensors.size]
-
-
-class SealedInference(SealedJob):
-    def __init__(self, manifest: Manifest, escrow: KeyEscrow, replayer: Replayer, gpu: SimulatedGpu) -> None:
-        super().__init__(manifest.model, escrow, replayer, gpu)
-        self._manifest = manifest
-        self._last_number = 0
-        self._served = 0
-
-    def _job(self) -> Steps:
-        yield from self._load()
-        stages = [self._stage(number, stage) for number, stage in enumerate(self._manifest.model.stages)]
-        while self._served < self._manifest.max_requests:
-            yield from self._request(stages)
-        raise Refused(f"the manifest allows {self._manifest.max_requests} requests; have it approved again")
-
-    def _stage(self, number: int, stage: Stage) -> "_Stage":
-        deliveries = {
-            party: self._tensors(self._outputs, names)
-            for party in self._manifest.all_receivers()
-            if (names := self._manifest.outputs_for(party, stage))
-        }
-        flag = self._tensors(self._outputs, [stage.until]) if stage.until else None
-        return _Stage(number, self._entry(number, stage), deliveries, flag, stage.endings)
-
-    def _request(self, stages: Sequence["_Stage"]) -> Steps:
-        manifest, key = self._manifest, self.escrow.key
-        sources = [
-            _Source(party, key(party), self._tensors(self._inputs, manifest.inputs_of(party)))
-            for party in sorted(set(manifest.owners.values()))
-        ]
-        for source in sources:
-            yield from source.fill()
-        if refusal := self._refusal(sources):  # nothing of it has reached the GPU, so the job can go on
-            yield Stepped(refusal=refusal)
-            return
-        number = self._last_number = sources[0].reader.number
-        self._served += 1
-        writers = {
-            party: StreamWriter(key(party), Purpose.RESULTS, number) for party in manifest.all_receivers()
-        }
-        note, ending = b"", ""
-        for steps, stage in enumerate(schedule := _Schedule(stages, sources)):
-            if steps == manifest.max_steps:
-                note = note or b"the request has reached the manifest's limit of %d steps" % steps
-                break
-            stage.run()
-            if stage.failed:  # that depends on the data, so the host must see the request go on as usual
-                note = BAD_INDEX.encode()
-            ending = stage.ending or ending
-            yield Stepped(stage.deliver(writers, filler=bool(note)))
-            yield from schedule.prepare()
-        note = (note or b"\0" + ending.encode()).ljust(NOTE_SIZE, b"\0")
-        self._zero()
-        yield Stepped({party: writer.end(note) for party, writer in writers.items()}, finished=True)
-
-    def _refusal(self, sources: Sequence[_Source]) -> str:
-        """Why a request with these authenticated numbers cannot be served, or nothing if it can."""
-        number, *others = {source.reader.number for source in sources}
-        if others:
-            return "the parties' inputs are of different requests; give those with one number"
-        if number <= self._last_number:
-            return (
-                f"request {number} comes after {self._last_number}, and requests are served once and in "
-                f"rising order; give one with a number above {self._last_number}"
-            )
-        return ""
+    def move_record_to_gpu(self) -> None:
+        self.tensors.put(0, memoryview(self.plaintext[: self.tensors.size]))
+        del self.plaintext[: self.tensors.size]
 
 
-class _Stage:
+class _LoadedStage:
+    """A stage's entry point, with the outputs that each receiver gets from it."""
+
     def __init__(
         self,
         number: int,
-        entry: EntryPoint,
-        deliveries: dict[str, TensorGroup],
-        flag: TensorGroup | None,
+        entry_point: EntryPoint,
+        outputs_by_receiver: dict[str, TensorGroup],
+        until: TensorGroup | None,
         endings: Sequence[str],
     ) -> None:
         self._label = bytes([number])
-        self._entry = entry
-        self._deliveries = deliveries
-        self._flag = flag
+        self._entry_point = entry_point
+        self._outputs_by_receiver = outputs_by_receiver
+        self._until = until
         self._endings = dict(enumerate(endings, 1))
-        self.failed = False  # in its last run
+        self.met_bad_index = False  # This is about its last run.
 
     def run(self) -> None:
         try:
-            self._entry.run()
-            self.failed = False
+            self._entry_point.run()
+            self.met_bad_index = False
         except BadIndex:
-            self.failed = True
+            self.met_bad_index = True
 
-    def deliver(self, writers: dict[str, StreamWriter], filler: bool) -> dict[str, bytes]:
+    def encrypt_outputs(self, writers: dict[str, StreamWriter], filler: bool) -> dict[str, bytes]:
+        """Returns each receiver's ciphertext: of the outputs, or of as many bytes of filler."""
         return {
-            party: writers[party].write(FILLER * (1 + each.size) if filler else self._label + each.read())
-            for party, each in self._deliveries.items()
+            party: writers[party].write(
+                FILLER * (1 + outputs.size) if filler else self._label + outputs.read()
+            )
+            for party, outputs in self._outputs_by_receiver.items()
         }
 
     @property
     def repeats(self) -> bool:
-        return self._flag is not None and not self.failed and not any(self._flag.read())
+        return self._until is not None and not self.met_bad_index and not any(self._until.read())
 
     @property
     def ending(self) -> str:
-        """The card's name for the value with which the last run ended this stage, or nothing."""
-        if self._flag is None or not self._endings:
+        """The card's name for the value with which the last run ended this stage, or an empty string."""
+        if self._until is None or not self._endings:
             return ""
-        return self._endings.get(int.from_bytes(self._flag.read(), "little"), "")
+        return self._endings.get(int.from_bytes(self._until.read(), "little"), "")
 
 
-class _Schedule:
-    """The stages in the order that they run. After each, `prepare` gets the inputs that the next may need."""
+class SealedInference(SealedJob):
+    def __init__(self, manifest: Manifest, escrow: KeyEscrow, replayer: Replayer, memory: Memory) -> None:
+        super().__init__(manifest.model, escrow, replayer, memory)
+        self._manifest = manifest
+        self._last_request_number = 0
+        self._requests_served = 0
 
-    def __init__(self, stages: Sequence[_Stage], sources: Sequence[_Source]) -> None:
-        self._stages = stages
-        self._sources = sources
+    def _run(self) -> Events:
+        yield from self._load_model()
+        stages = [self._load_stage(number, stage) for number, stage in enumerate(self._manifest.model.stages)]
+        while self._requests_served < self._manifest.max_requests:
+            yield from self._serve_request(stages)
+        raise Refused(f"the manifest allows {self._manifest.max_requests} requests; have it approved again")
 
-    def prepare(self) -> Steps:
-        for source in self._sources:
-            yield from source.fill()
+    def _load_stage(self, number: int, stage: Stage) -> _LoadedStage:
+        outputs_by_receiver = {
+            party: self._group(self._outputs, names)
+            for party in self._manifest.all_receivers()
+            if (names := self._manifest.outputs_for(party, stage))
+        }
+        until = self._group(self._outputs, [stage.until]) if stage.until else None
+        return _LoadedStage(
+            number, self._entry_point(number, stage), outputs_by_receiver, until, stage.endings
+        )
 
-    def __iter__(self) -> Generator[_Stage, None, None]:
-        while any(source.plain for source in self._sources):
-            if any(len(source.plain) < source.tensors.size for source in self._sources):
-                raise Refused("a party's request has fewer records than the others need; seal it again")
-            for source in self._sources:
-                source.place()
-            yield self._stages[0]
-        for stage in self._stages[1:]:
+    def _serve_request(self, stages: Sequence[_LoadedStage]) -> Events:
+        manifest = self._manifest
+        inputs = [
+            _PartyInputs(party, self.escrow.key(party), self._group(self._inputs, manifest.inputs_of(party)))
+            for party in sorted(set(manifest.owners.values()))
+        ]
+        yield from _fetch_records(inputs)
+        if reason := self._reason_to_reject(inputs):  # Nothing has reached the GPU, so the job can go on.
+            yield RequestRejected(reason)
+            return
+        self._last_request_number = inputs[0].reader.number
+        self._requests_served += 1
+        writers = {
+            party: StreamWriter(self.escrow.key(party), Purpose.RESULTS, self._last_request_number)
+            for party in manifest.all_receivers()
+        }
+        failure = ending = ""
+        for steps_done, stage in enumerate(_stages_in_order(stages, inputs)):
+            if steps_done == manifest.max_steps:
+                failure = failure or f"the request has reached the manifest's limit of {steps_done} steps"
+                break
+            stage.run()
+            if stage.met_bad_index:  # That depends on the data, so the host must see the request go on.
+                failure = BAD_INDEX
+            ending = stage.ending or ending
+            yield ResultBytes(stage.encrypt_outputs(writers, filler=bool(failure)))
+            yield from _fetch_records(inputs)
+        # The padding hides from the host which failure or ending the receivers are told of.
+        closing_text = (failure or f"\0{ending}").encode().ljust(NOTE_SIZE, b"\0")
+        self._zero_inputs_and_outputs()
+        yield Completed({party: writer.end(closing_text) for party, writer in writers.items()})
+
+    def _reason_to_reject(self, inputs: Sequence[_PartyInputs]) -> str:
+        """Says why a request with these authenticated numbers cannot be served, or returns "" if it can."""
+        number, *other_numbers = {part.reader.number for part in inputs}
+        if other_numbers:
+            return "the parties' inputs are of different requests; give those with one number"
+        if number <= (last := self._last_request_number):
+            return (
+                f"request {number} comes after {last}, and requests are served once and in "
+                f"rising order; give one with a number above {last}"
+            )
+        return ""
+
+
+def _fetch_records(inputs: Sequence[_PartyInputs]) -> Events:
+    for part in inputs:
+        yield from part.fetch_record()
+
+
+def _stages_in_order(
+    stages: Sequence[_LoadedStage], inputs: Sequence[_PartyInputs]
+) -> Iterator[_LoadedStage]:
+    """Yields each stage when it is to run, with its inputs in place. The caller fetches the records."""
+    while any(part.plaintext for part in inputs):
+        if any(len(part.plaintext) < part.tensors.size for part in inputs):
+            raise Refused("a party's request has fewer records than the others need; seal it again")
+        for part in inputs:
+            part.move_record_to_gpu()
+        yield stages[0]
+    for stage in stages[1:]:
+        yield stage
+        while stage.repeats:
             yield stage
-            while stage.repeats:
-                yield stage

@@ -1,4 +1,8 @@
-"""Trains on the parties' sealed data. The TEE says which examples it needs, and takes no others."""
+"""Joint training inside the TEE, on several parties' sealed data.
+
+The TEE tells the host which examples each step needs, and refuses any others. It writes encrypted
+checkpoints on the way, and at the end encrypts the trained model for each receiver.
+"""
 
 import hashlib
 import itertools
@@ -8,11 +12,20 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from client_tee.jobs.base import SealedJob, Steps
+from client_tee.jobs.base import WEIGHTS_DO_NOT_FIT, Events, SealedJob
 from client_tee.loaded_model import TensorGroup
-from client_tee.protocol.commands import Stepped
 from client_tee.protocol.example_layout import ExampleLayout
-from client_tee.protocol.shuffle import Shuffle
+from client_tee.protocol.job_events import (
+    CheckpointBytes,
+    Completed,
+    JobEvent,
+    NeedsCheckpoint,
+    NeedsExamples,
+    ResultBytes,
+    StepTrained,
+)
+from client_tee.protocol.training_loop import PlannedStep, TrainingLoop
+from gpuspec.hardware import Memory
 from grt_trust.boot.keys import derive_secret
 from grt_trust.errors import Refused
 from grt_trust.jobs.approval import KeyEscrow, Secret
@@ -20,9 +33,6 @@ from grt_trust.jobs.checkpoints import Build, CheckpointHeader, Resumption
 from grt_trust.jobs.sealed_streams import FRAME_SIZE, Examples, Purpose, StreamReader, StreamWriter, wrap_key
 from grt_trust.jobs.training_manifest import LOSS, SETTINGS, WEIGHTS, TrainingManifest
 from replayer.replay import BadIndex, Replayer
-from simgpu.gpu import SimulatedGpu
-
-_Wanted = Sequence[tuple[int, int]]
 
 
 class SealedTraining(SealedJob):
@@ -31,135 +41,155 @@ class SealedTraining(SealedJob):
         manifest: TrainingManifest,
         escrow: KeyEscrow,
         replayer: Replayer,
-        gpu: SimulatedGpu,
+        memory: Memory,
         build: Build,
         window_size: int,
     ) -> None:
-        super().__init__(manifest.model, escrow, replayer, gpu)
+        super().__init__(manifest.model, escrow, replayer, memory)
         self._manifest = manifest
         self._build = build
         self._window_size = window_size
-        self._stage = stage = manifest.model.stages[0]
-        self._order = Shuffle([card.examples for card in manifest.data], manifest.batch, manifest.plan.seed)
+        self._stage = manifest.model.stages[0]
+        self._loop = TrainingLoop(manifest.plan, [card.examples for card in manifest.data], manifest.batch)
         self._layouts = [ExampleLayout(card) for card in manifest.data]
-        self._state = self._tensors(self._inputs, list(self._inputs)[len(stage.inputs) :])
-        # Each epoch's sum of losses, and then a count of the steps that met a bad index.
-        self._history = np.zeros(manifest.plan.epochs + 1, "<f8")
+        # The inputs after the stage's own are the weights and the optimiser's moments.
+        self._state = self._group(self._inputs, list(self._inputs)[len(self._stage.inputs) :])
+        # This holds each epoch's sum of losses, and then the number of steps that met a bad index.
+        self._totals = np.zeros(manifest.plan.epochs + 1, "<f8")
 
-    def _job(self) -> Steps:
-        weights, template = self._tensors(self._inputs, [WEIGHTS]), bytearray()
-        yield from self._load(template)
+    def _run(self) -> Events:
+        # After the fixed weights, the sealed stream holds the initial values of the trained ones, and then
+        # the template: the ONNX model into which a receiver puts the result.
+        weights = self._group(self._inputs, [WEIGHTS])
+        template = bytearray()
+        yield from self._load_model(template)
         if len(template) < weights.size:
-            raise Refused("the sealed model's weights do not fit its recording; have it sealed again")
-        self._zero()
+            raise Refused(WEIGHTS_DO_NOT_FIT)
+        self._zero_inputs_and_outputs()
         weights.put(0, memoryview(template[: weights.size]))
         del template[: weights.size]
         if resumes := self.escrow.offer.resumes:
-            yield from self._restore(resumes)
+            yield from self._restore_checkpoint(resumes)
         yield from self._train(resumes.step if resumes else 0)
-        yield from self._deliver(weights, template)
-        self._zero()
-        yield Stepped(finished=True)
+        yield from self._deliver_model(weights, template)
+        self._zero_inputs_and_outputs()
+        yield Completed()
         raise Refused("the training is over; attest again to repeat it")
 
-    def _train(self, first: int) -> Steps:
-        manifest, entry = self._manifest, self._entry(0, self._stage)
-        steps, epoch_steps = manifest.steps, manifest.epoch_steps
+    def _train(self, first: int) -> Events:
+        manifest = self._manifest
+        entry_point = self._entry_point(0, self._stage)
         ciphers = [Examples(self.escrow.key(card.owner.name, Secret.DATA)) for card in manifest.data]
-        batch, settings = (self._tensors(self._inputs, it) for it in (self._stage.inputs[:-1], [SETTINGS]))
-        result = self._tensors(self._outputs, [LOSS])
+        batch = self._group(self._inputs, self._stage.inputs[:-1])
+        settings = self._group(self._inputs, [SETTINGS])
+        loss_output = self._group(self._outputs, [LOSS])
         with ThreadPoolExecutor(1) as decryptor:
 
-            def fetch(step: int) -> Generator[Stepped, memoryview, Future[bytes]]:
-                wanted = self._order.examples(step)
-                frames = yield from self._frames(wanted)
-                return decryptor.submit(self._open, ciphers, wanted, frames, step)
+            def prefetch(step: PlannedStep) -> Generator[JobEvent, memoryview, Future[bytes]]:
+                frames = yield from self._fetch_frames(step.examples)
+                return decryptor.submit(self._decrypt_batch, ciphers, step, frames)
 
-            ahead = yield from fetch(first)
-            for step in range(first, steps):
-                batch.put(0, memoryview(ahead.result()))
-                settings.put(0, np.array(manifest.plan.settings(step, epoch_steps), "<f4").view("u1").data)
-                if step + 1 < steps:  # it is opened while the GPU works on this one
-                    ahead = yield from fetch(step + 1)
+            steps = self._loop.steps_from(first)
+            first_step = next(steps)
+            next_batch = yield from prefetch(first_step)
+            step: PlannedStep | None = first_step
+            while step:
+                batch.put(0, memoryview(next_batch.result()))
+                settings.put(0, step.settings.view("u1").data)
+                if next_step := next(steps, None):  # Its batch is decrypted while the GPU works on this one.
+                    next_batch = yield from prefetch(next_step)
                 try:
-                    entry.run()
-                except BadIndex:  # that depends on the data, so only the receivers learn of it
-                    self._history[-1] += 1
-                (loss,) = struct.unpack("<f", result.read())
-                self._history[step // epoch_steps] = float(self._history[step // epoch_steps]) + loss
-                if (step + 1) % manifest.checkpoint_steps == 0 and step + 1 < steps:
-                    yield from self._save(step + 1)
-                yield Stepped(trained=step + 1, loss=loss if manifest.show_loss else None)
+                    entry_point.run()
+                except BadIndex:  # That depends on the data, so only the receivers learn of it.
+                    self._totals[-1] += 1
+                (loss,) = struct.unpack("<f", loss_output.read())
+                self._totals[step.epoch] = float(self._totals[step.epoch]) + loss
+                steps_done = step.number + 1
+                if next_step and steps_done % manifest.checkpoint_steps == 0:
+                    yield from self._save_checkpoint(steps_done)
+                yield StepTrained(steps_done, loss if manifest.show_loss else None)
+                step = next_step
 
-    def _frames(self, wanted: _Wanted) -> Generator[Stepped, memoryview, list[memoryview]]:
-        frames, at_once = [], self._window_size // max(layout.frame_size for layout in self._layouts)
-        for start in range(0, len(wanted), at_once):
-            asked = list(wanted[start : start + at_once])
-            bounds = [0, *itertools.accumulate(self._layouts[number].frame_size for number, _ in asked)]
-            given = memoryview(bytes((yield Stepped(needs_examples=asked))))
-            if len(given) != bounds[-1]:
+    def _fetch_frames(
+        self, examples: Sequence[tuple[int, int]]
+    ) -> Generator[JobEvent, memoryview, list[memoryview]]:
+        """Asks the host for the sealed examples, a window at a time, and returns private copies of them."""
+        frames = []
+        per_window = self._window_size // max(layout.frame_size for layout in self._layouts)
+        for start in range(0, len(examples), per_window):
+            wanted = list(examples[start : start + per_window])
+            bounds = [0, *itertools.accumulate(self._layouts[dataset].frame_size for dataset, _ in wanted)]
+            window = yield NeedsExamples(wanted)
+            ciphertext = memoryview(bytes(window))
+            if len(ciphertext) != bounds[-1]:
                 raise Refused("a batch is not of the size that was asked for; get fresh copies of the data")
-            frames += [given[begin:end] for begin, end in itertools.pairwise(bounds)]
+            frames += [ciphertext[begin:end] for begin, end in itertools.pairwise(bounds)]
         return frames
 
-    def _open(
-        self, ciphers: Sequence[Examples], wanted: _Wanted, frames: Sequence[memoryview], step: int
+    def _decrypt_batch(
+        self, ciphers: Sequence[Examples], step: PlannedStep, frames: Sequence[memoryview]
     ) -> bytes:
-        """Gives each field of the batch in turn."""
+        """Returns the batch as the model takes it: the first field of every example, then the second."""
         examples = []
-        for (number, position), frame in zip(wanted, frames, strict=True):
-            if (example := ciphers[number].open(position, frame)) is None:
+        for (dataset, position), frame in zip(step.examples, frames, strict=True):
+            example = ciphers[dataset].open(position, frame)
+            if example is None:
+                owner = self._manifest.data[dataset].owner.name
                 raise Refused(
-                    f"step {step + 1} needs example {position} of {self._manifest.data[number].owner.name}'s "
-                    "data, and was given an altered one or another; get a fresh copy"
+                    f"step {step.number + 1} needs example {position} of {owner}'s data, "
+                    "and was given an altered one or another; get a fresh copy"
                 )
-            examples.append(self._layouts[number].fields(example))
+            examples.append(self._layouts[dataset].fields(example))
         return b"".join(itertools.chain.from_iterable(zip(*examples, strict=True)))
 
-    def _heading(self, run: str, step: int, build: Build | None) -> CheckpointHeader:
-        return CheckpointHeader(
-            self.escrow.offer.manifest, run, step // self._manifest.epoch_steps, step, build
-        )
+    def _checkpoint_header(self, run: str, steps_done: int, build: Build | None) -> CheckpointHeader:
+        epoch = steps_done // self._manifest.epoch_steps
+        return CheckpointHeader(self.escrow.offer.manifest, run, epoch, steps_done, build)
 
-    def _save(self, step: int) -> Steps:
-        heading = self._heading(self.escrow.offer.digest(), step, self._build)
-        writer = StreamWriter(heading.key(self.escrow.joint_key(Secret.NONCE)), Purpose.CHECKPOINT)
-        yield Stepped(checkpoint=heading.encode() + writer.write(self._history.tobytes()))
-        for piece in _pieces(self._state):
-            yield Stepped(checkpoint=writer.write(piece))
-        yield Stepped(checkpoint=writer.end())
+    def _save_checkpoint(self, steps_done: int) -> Events:
+        header = self._checkpoint_header(self.escrow.offer.digest(), steps_done, self._build)
+        writer = StreamWriter(header.key(self.escrow.joint_key(Secret.NONCE)), Purpose.CHECKPOINT)
+        yield CheckpointBytes(header.encode() + writer.write(self._totals.tobytes()))
+        for chunk in _chunks(self._state):
+            yield CheckpointBytes(writer.write(chunk))
+        yield CheckpointBytes(writer.end())
 
-    def _restore(self, approved: Resumption) -> Steps:
-        heading, digest = self._heading(approved.run, approved.step, approved.build), hashlib.sha256()
-        reader = StreamReader(
-            heading.key(self.escrow.joint_key(Secret.EARLIER_NONCE)), Purpose.CHECKPOINT, "the checkpoint"
-        )
-        plain, skip = bytearray(), len(heading.encode())
+    def _restore_checkpoint(self, approved: Resumption) -> Events:
+        # The key comes from the header that the parties approved, so the file's own header is only hashed.
+        header = self._checkpoint_header(approved.run, approved.step, approved.build)
+        key = header.key(self.escrow.joint_key(Secret.EARLIER_NONCE))
+        reader = StreamReader(key, Purpose.CHECKPOINT, "the checkpoint")
+        digest = hashlib.sha256()
+        plaintext = bytearray()
+        header_left = len(header.encode())
         while reader.note is None:
-            digest.update(given := bytes((yield Stepped(needs_checkpoint=True))))
-            if len(given) > skip or not given:
-                plain += b"".join(reader.feed(given[skip:]))
-            skip = max(0, skip - len(given))
+            window = yield NeedsCheckpoint()
+            data = bytes(window)
+            digest.update(data)
+            if len(data) > header_left or not data:  # No data tells the reader that the file has ended.
+                plaintext += b"".join(reader.feed(data[header_left:]))
+            header_left = max(0, header_left - len(data))
         if digest.hexdigest() != approved.checkpoint:
             raise Refused("the checkpoint is not the one that the parties approved; attest again")
-        self._history[:] = np.frombuffer(plain, "<f8", len(self._history))
-        self._state.put(0, memoryview(plain)[self._history.nbytes :])
+        self._totals[:] = np.frombuffer(plaintext, "<f8", len(self._totals))
+        self._state.put(0, memoryview(plaintext)[self._totals.nbytes :])
 
-    def _deliver(self, weights: TensorGroup, template: bytearray) -> Steps:
-        """Each receiver has a key of its own, so that none can forge another's model."""
+    def _deliver_model(self, weights: TensorGroup, template: bytearray) -> Events:
+        """Encrypts the result under a separate key for each receiver, so that none can forge another's."""
         for party in sorted(set(self._manifest.receivers)):
             key = derive_secret(self.escrow.joint_key(Secret.NONCE), party.encode(), b"grt trained model")
             writer = StreamWriter(key, Purpose.TRAINED)
-            yield Stepped(
-                {party: wrap_key(self.escrow.key(party), key) + writer.write(self._history.tobytes())}
-            )
-            rest = (template[at : at + FRAME_SIZE] for at in range(0, len(template), FRAME_SIZE))
-            for piece in itertools.chain(_pieces(weights), map(memoryview, rest)):
-                yield Stepped({party: writer.write(piece)})
-            yield Stepped({party: writer.end()})
+            wrapped_key = wrap_key(self.escrow.key(party), key)
+            yield ResultBytes({party: wrapped_key + writer.write(self._totals.tobytes())})
+            for chunk in _chunks(weights):
+                yield ResultBytes({party: writer.write(chunk)})
+            for offset in range(0, len(template), FRAME_SIZE):
+                yield ResultBytes({party: writer.write(memoryview(template[offset : offset + FRAME_SIZE]))})
+            yield ResultBytes({party: writer.end()})
 
 
-def _pieces(tensors: TensorGroup) -> Iterator[memoryview]:
+def _chunks(tensors: TensorGroup) -> Iterator[memoryview]:
     for offset in range(0, tensors.size, FRAME_SIZE):
-        tensors.get(offset, piece := memoryview(bytearray(min(FRAME_SIZE, tensors.size - offset))))
-        yield piece
+        chunk = memoryview(bytearray(min(FRAME_SIZE, tensors.size - offset)))
+        tensors.get(offset, chunk)
+        yield chunk

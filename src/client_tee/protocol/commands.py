@@ -1,33 +1,29 @@
-"""All that the host can ask of the TEE. Each command gets one answer, or a `Failure`.
+"""The commands that the host can send to the TEE, and their answers.
 
-Tensors cross through one window of shared memory. The weights, the inputs and the outputs are each
-addressed as if their tensors lay end to end.
+Each command gets one answer: the one that its docstring names, or else `Done`, or a `Failure`. Tensors travel
+through the window, a block of memory that both processes share. The weights, the inputs, the outputs and the
+state are each addressed by byte offsets, as if their tensors lay end to end.
 """
 
 from typing import Literal
 
 import msgspec
 
+from client_tee.protocol.job_events import JobEvent
 from gpushim.batch_timing import BatchRun
-from gpushim.messages import Blame, Request
+from gpushim.messages import Failed, Request
 from gpushim.recording_stats import CloudStats, RecordingStats
-from simgpu.engine.config import EngineConfig
-from simgpu.fault_injection import InjectedFault
 
 WINDOW_SIZE = 16 << 20  # The window is smaller if `ulimit -f` demands it.
-SECURE_MEMORY_MIB = range(1, 16 * 1024 + 1)
-DEFAULT_SECURE_MEMORY_MIB = 4096
 
 
 class TeeSettings(msgspec.Struct):
-    """How the host starts a TEE."""
+    """What the host passes to a TEE process when it starts one."""
 
-    home: bytes
+    home: bytes  # The path of the folder with the device's identity and policy.
     window_fd: int
-    secure_mib: int | None  # None asks for the default, or for as much of it as `ulimit` allows.
-    engine: EngineConfig
-    injection: InjectedFault | None
-    debug: bool  # unconfined, so that a debugger or profiler can attach; no policy accepts it
+    debug: bool  # This leaves the TEE unconfined, so that a debugger can attach. No policy accepts it.
+    platform: msgspec.Raw  # JSON that only the platform reads.
 
 
 class _Message(msgspec.Struct, array_like=True, tag=True):
@@ -35,25 +31,25 @@ class _Message(msgspec.Struct, array_like=True, tag=True):
 
 
 class Record(_Message):
-    """Unloads and scrubs, and opens a channel to a recorder. Answered by `Exchange`."""
+    """Unloads any model, and opens a TLS channel to a recorder. The answer is `Exchange`."""
 
     request: Request
 
 
 class Deliver(_Message):
-    """Bytes from the recorder. Answered by `Exchange`."""
+    """Hands the TEE bytes from the recorder. The answer is `Exchange`."""
 
     ciphertext: bytes
 
 
 class Open(_Message):
-    """Unloads and scrubs, and verifies a recording. Answered by `Opened`."""
+    """Unloads any model, locks the GPU and verifies a recording. The answer is `Opened`."""
 
     recording: bytes
 
 
 class Load(_Message):
-    """Makes ready for the weights, if the open recording was made from this skeleton."""
+    """Prepares to receive weights, if the open recording was made from the skeleton with this hash."""
 
     skeleton_hash: str
 
@@ -63,14 +59,16 @@ class Unload(_Message):
 
 
 class Put(_Message):
+    """Copies the first `size` bytes of the window to `offset` in the weights, the inputs or the state."""
+
     part: Literal["weights", "inputs", "state"]
     offset: int
     size: int
-    entry: int = 0
+    entry: int = 0  # The entry point whose inputs are meant.
 
 
 class IoMap(msgspec.Struct, array_like=True):
-    """Of one entry, by the recording's numbers: what crosses each way, and what is fed back."""
+    """Indices of one entry point's inputs and outputs, and the (output, input) pairs kept as state."""
 
     inputs: list[int]
     outputs: list[int]
@@ -78,25 +76,25 @@ class IoMap(msgspec.Struct, array_like=True):
 
 
 class SetUp(_Message):
-    """Replays the set-up, which may rearrange the weights; none can be put after it."""
+    """Replays the recording's set-up. That may rearrange the weights, so none can be put afterwards."""
 
-    io_maps: list[IoMap]
+    io_maps: list[IoMap]  # One for each entry point.
 
 
 class Run(_Message):
-    """Puts the last of the inputs, and replays. Answered by `Ran`.
+    """Copies the last chunk of the inputs as `Put` does, and replays an entry point. The answer is `Ran`.
 
-    If that ends the inference, the window holds the start of the outputs.
+    If the entry point's last layer has run, the window then holds the first chunk of its outputs.
     """
 
     offset: int
     size: int
-    layers: tuple[int, int] | None = None  # a start and a stop; each layer between them is timed
+    layers: tuple[int, int] | None = None  # A start and a stop: only these layers run, and each is timed.
     entry: int = 0
 
 
 class Get(_Message):
-    """Fills the window from the outputs, or from the state."""
+    """Copies `size` bytes from `offset` in the outputs or the state to the window."""
 
     offset: int
     size: int
@@ -104,51 +102,56 @@ class Get(_Message):
 
 
 class BeginJob(_Message):
-    """Unloads and scrubs, and opens a sealed job. Answered by `Bytes`: its attestation."""
+    """Unloads any model, and starts a sealed job. The answer is `Bytes`, with the job's attestation."""
 
     manifest: bytes
     recording: bytes
-    nonces: dict[str, str]
-    resumes: bytes | None = None  # a `grt_trust.jobs.checkpoints.Resumption`, in JSON
+    nonces: dict[str, str]  # Each party's, by its name.
+    resumes: bytes | None = None  # A `grt_trust.jobs.checkpoints.Resumption`, in JSON.
 
 
 class Approve(_Message):
-    """Without one, asks whether all have approved, and this checkpoint. A refusal changes nothing."""
+    """Gives a sealed job one party's approval. A refusal leaves the job as it was.
+
+    With no approval, it checks that all parties have approved, and that they approved this checkpoint.
+    """
 
     approval: bytes | None
     checkpoint: str | None = None
 
 
 class Step(_Message):
-    """The window holds this much of what the last `Stepped` needed; 0 if there is no more."""
+    """Lets a sealed job go on until its next event. The answer is `Stepped`."""
 
-    size: int
+    size: (
+        int  # The window holds this many bytes of what the last event asked for. 0 means that none are left.
+    )
 
 
 class Attest(_Message):
-    """Answered by `Bytes`: a report."""
+    """Asks for an attestation report with this nonce. The answer is `Bytes`."""
 
     nonce: str
 
 
 class Seal(_Message):
-    """Binds the host's data to this device. Answered by `Bytes`."""
+    """Encrypts the host's data so that only this device can open it. The answer is `Bytes`."""
 
     data: bytes
 
 
 class Unseal(_Message):
-    """Opens only what `Seal` made, and nothing that the TEE has sealed for itself."""
+    """Decrypts what `Seal` made, and nothing that the TEE encrypted for itself. The answer is `Bytes`."""
 
     sealed: bytes
 
 
 class BusAccess(_Message):
-    """Not a command to the TEE, but the host's own access to the GPU. Answered by `BusValue`."""
+    """Stands for the host's own access to the GPU, on a simulated platform. The answer is `BusValue`."""
 
     kind: Literal["read register", "write register", "read memory", "write memory", "power", "clock"]
     address: int = 0
-    value: int = 0  # for memory, how much of the window
+    value: int = 0  # For memory, this is the number of bytes to copy to or from the window.
 
 
 JobCommand = BeginJob | Approve | Step
@@ -175,7 +178,9 @@ class Done(_Message):
 
 
 class Recorded(msgspec.Struct, array_like=True):
-    recording: bytes  # verified
+    """A finished recording that the TEE has verified, with the updated history and the statistics."""
+
+    recording: bytes
     history: bytes
     sku: str
     jobs: int
@@ -184,37 +189,32 @@ class Recorded(msgspec.Struct, array_like=True):
 
 
 class Exchange(_Message):
-    ciphertext: bytes  # for the recorder
-    more: bool  # an empty `Deliver` fetches it
+    """The TEE's next bytes for the recorder, and how far the recording has come."""
+
+    ciphertext: bytes
+    more: bool  # More bytes are waiting, and an empty `Deliver` fetches them.
     submissions_done: int
     submissions: int
     recorded: Recorded | None
-    batches: list[BatchRun]  # if the request is timed
+    batches: list[BatchRun]  # It is empty unless the request asked for a timeline.
 
 
 class Opened(_Message):
+    """What the host needs to know of a verified recording: its input shapes and pins, and its layers."""
+
     input_spec: bytes
     layers: list[str]
 
 
 class Ran(_Message):
-    kernel_seconds: float
+    kernel_seconds: float  # It is 0 on a platform that cannot time its kernels.
     layer_seconds: list[float]
-    fallbacks: list[str] = []  # the loaded model's jobs that the cuda engine has left to numpy, and why
+    fallbacks: list[str] = []  # The jobs that the cuda engine has left to numpy, each with the reason.
 
 
 class Stepped(_Message):
-    results: dict[str, bytes] = {}  # more of each receiver's stream
-    needs: str = ""  # more of this party's request
-    needs_weights: bool = False
-    finished: bool = False  # with the request, or with training
-    needs_checkpoint: bool = False
-    needs_examples: list[tuple[int, int]] = []  # each by its data set and its position there
-    checkpoint: bytes = b""  # more of a new one, which ends with the next `trained`
-    trained: int = 0  # steps in all, if one has just ended
-    loss: float | None = None  # of that step, if the manifest shows it
-    refusal: str = ""  # why the request was turned away; the job waits for another
-    fallbacks: int = 0  # how many jobs the cuda engine has left to numpy; its reasons could quote a secret
+    event: JobEvent
+    fallbacks: int = 0  # As in `Ran`, but only their number, since a reason could quote a secret.
 
 
 class Bytes(_Message):
@@ -226,10 +226,10 @@ class BusValue(_Message):
 
 
 class Failure(_Message):
-    blame: Blame
-    reason: str
-    ciphertext: bytes = b""  # an alert for the recorder
-    retry_after: int | None = None
+    """The answer to a command that has failed, in the TEE or at the recorder."""
+
+    cause: Failed
+    ciphertext: bytes = b""  # A TLS alert for the recorder, if a recording was under way.
 
 
 Answer = Done | Exchange | Opened | Ran | Stepped | Bytes | BusValue | Failure

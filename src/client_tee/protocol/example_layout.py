@@ -1,4 +1,7 @@
-"""How an example's fields lie in a sealed data set, and how they become the types that the model takes."""
+"""Locates the fields of a training example, such as its image and its label, in a sealed data set.
+
+A field may be stored in a narrower type than the model takes, such as uint8 for float32, and is widened here.
+"""
 
 import math
 from typing import Any
@@ -13,11 +16,12 @@ from grt_trust.jobs.training_manifest import DataCard, Storage
 
 
 class ExampleLayout:
-    """The fields lie end to end, each as the model takes it unless the card gives it another `Storage`."""
+    """The fields lie end to end, each in the model's type unless the data set's card gives it a `Storage`."""
 
     def __init__(self, card: DataCard) -> None:
         self._fields: list[tuple[slice, str, Storage | None]] = []
-        size, stored = 0, {storage.field: storage for storage in card.stored}
+        stored = {storage.field: storage for storage in card.stored}
+        size = 0
         for field in card.fields:
             storage = stored.get(field.name)
             if field.dtype not in ITEM_SIZES or (storage and not _widens(storage, field.dtype)):
@@ -31,7 +35,7 @@ class ExampleLayout:
         self.frame_size = size + TAG_SIZE
 
     def fields(self, example: bytes) -> list[memoryview]:
-        """The bytes of each field, as the model takes them."""
+        """Returns the bytes of each field, as the model takes them."""
         view = memoryview(example)
         return [
             widened(np.frombuffer(view[place], storage.dtype), dtype, storage.divisor).data
@@ -42,13 +46,13 @@ class ExampleLayout:
 
 
 def widened(stored: NDArray[Any], dtype: str, divisor: int) -> NDArray[Any]:
-    """Unsealed training converts with this too, so that it gives the same bits."""
+    """Casts to `dtype` and divides. Training on plain data uses this too, so that it gives the same bits."""
     array = stored.astype(dtype, copy=False)
     return array if divisor == 1 else array / array.dtype.type(divisor)
 
 
 def is_narrower(stored: str, dtype: str) -> bool:
-    """Whether `stored` takes less room than `dtype`, which can hold each of its values."""
+    """Returns whether `stored` takes less room than `dtype`, and `dtype` can hold each of its values."""
     return stored in ITEM_SIZES and ITEM_SIZES[stored] < ITEM_SIZES[dtype] and np.can_cast(stored, dtype)
 
 

@@ -2,13 +2,13 @@
 
 import ctypes
 
-from gpuspec.hardware import Memory
+from gpuspec.hardware import TrackedMemory
 
 
 class LocalMemory:
     """A `DmaMemory` straight on a GPU's memory, which is closed to the GPU while the CPU owns it."""
 
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: TrackedMemory) -> None:
         self._memory = memory
         self.base = memory.base
         self.size = memory.size

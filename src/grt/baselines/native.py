@@ -1,4 +1,7 @@
-"""The whole stack on a local GPU, with no TEE and no recording: the baseline for replay."""
+"""Runs a model through the whole GPU stack on a local simulated GPU, with no TEE and no recording.
+
+This is `grt native`, the baseline against which the speed of replay is measured.
+"""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -29,6 +32,8 @@ from simgpu.shader_cores import ShaderCores
 
 
 class NativeRun:
+    """A compiled model with its weights in the GPU's memory, ready to run through the driver."""
+
     def __init__(
         self,
         split: Split,
@@ -38,8 +43,8 @@ class NativeRun:
         cores: ShaderCores,
         engine: EngineConfig,
     ) -> None:
-        self.kernel_seconds = 0.0  # of the last run
-        self.fallbacks: Sequence[str] = ()  # the jobs that the cuda engine has left to numpy, and why
+        self.kernel_seconds = 0.0  # The time that the last run spent in the engine's kernels.
+        self.fallbacks: Sequence[str] = ()  # The jobs that the cuda engine has left to numpy, and why.
         self.engine = engine
         self._cores = cores
         self._split = split
@@ -57,12 +62,12 @@ class NativeRun:
         for index in range(len(self._runtime.submissions)):
             self._runtime.submit(index)
         self.kernel_seconds = self._cores.busy_seconds - busy
-        self.fallbacks = self._cores.engine.fallbacks
+        self.fallbacks = self._cores.fallbacks
         if any(self._read(status)):
             raise InputError(BAD_INDEX)
         return {
-            port.name: np.frombuffer(self._read(tensor.place), tensor.dtype).reshape(tensor.shape)
-            for port, tensor in zip(self._split.outputs, self._program.outputs, strict=True)
+            info.name: np.frombuffer(self._read(tensor.place), tensor.dtype).reshape(tensor.shape)
+            for info, tensor in zip(self._split.outputs, self._program.outputs, strict=True)
         }
 
     def _read(self, place: Place) -> bytes:
@@ -75,9 +80,10 @@ class NativeRun:
 
 @contextlib.contextmanager
 def native(split: Split, sku: Sku, chain: int = 1, engine: str | None = None) -> Iterator[NativeRun]:
-    choice = engine_build.choose(engine)
+    """Compiles the model and loads the driver. `chain` is the number of jobs in each submission."""
+    config = engine_build.choose(engine)
     try:
-        gpu = SimulatedGpu(sku, engine=choice.start(), memory_size=fitting_mapping_size(DEFAULT_SIZE))
+        gpu = SimulatedGpu(sku, engine=config.start(), memory_size=fitting_mapping_size(DEFAULT_SIZE))
     except EngineUnavailable as error:
         raise InputError(str(error)) from None
     memory = LocalMemory(gpu.memory)
@@ -87,7 +93,7 @@ def native(split: Split, sku: Sku, chain: int = 1, engine: str | None = None) ->
         with MiniKernel(native_library(), device_tree(sku), gpu, memory, kernel_log.append) as kernel:
             runtime = Runtime(kernel, memory, program, chain)
             runtime.set_up()
-            yield NativeRun(split, program, runtime, memory, gpu.cores, choice)
+            yield NativeRun(split, program, runtime, memory, gpu.cores, config)
             runtime.tear_down()
     except OutOfMemory as error:
         raise InputError(str(error) if memory.size == DEFAULT_SIZE else out_of_memory()) from None
@@ -96,5 +102,5 @@ def native(split: Split, sku: Sku, chain: int = 1, engine: str | None = None) ->
     except EngineFailure as error:
         raise GpuError(str(error)) from None
     except (JobFault, KernelPanic, ProbeError) as error:
-        said = f" (the driver's last words: {kernel_log[-1]})" if kernel_log else ""
-        raise GpuError(f"{error}{said}") from None
+        detail = f" (the driver's last message: {kernel_log[-1]})" if kernel_log else ""
+        raise GpuError(f"{error}{detail}") from None

@@ -1,7 +1,12 @@
-"""Joint training: whether it learns, whether sealing and resuming change a bit, and what they cost."""
+"""The benchmark of joint training, which `grt bench training` runs.
+
+It checks that three parties learn handwritten digits, and that sealing, or killing and resuming a run, leaves
+the weights the same bit for bit. It then times sealed steps beside plain ones and beside PyTorch.
+"""
 
 import contextlib
 import io
+import math
 import os
 import platform
 import random
@@ -36,24 +41,24 @@ NETWORKS = ("resnet20", "resnet56", "resnet110")
 BATCH, TIMED_STEPS = 64, 120
 DIGITS_PLAN = Plan(epochs=12, learning_rate=0.05, weight_decay=5e-4)
 
-_HOLDINGS = {"alice": (0, 1, 2), "bob": (3, 4, 5), "carol": (6, 7, 8, 9)}  # the first owns the model too
+_CLASSES_BY_PARTY = {"alice": (0, 1, 2), "bob": (3, 4, 5), "carol": (6, 7, 8, 9)}  # Alice owns the model too.
 _HELD_OUT = 360
 _WARM_UP_STEPS = 3
-_PAUSE_SECONDS = 0.02  # for the last runner's threads to stop spinning
+_PAUSE_SECONDS = 0.02  # This lets the last runner's threads stop spinning.
 
 _Data = Sequence[Mapping[str, Array]]
 
 
 @dataclass
 class StepTiming:
-    """Seconds are the medians for one step."""
+    """The median times of one training step on one network."""
 
     network: str
     steps: int
     sealed_seconds: float
     plain_seconds: float
     overhead: float
-    pytorch_seconds: dict[str, float]  # by layout
+    pytorch_seconds: dict[str, float]  # By memory layout.
 
 
 @dataclass
@@ -65,17 +70,17 @@ class TrainingResults:
     steps: int = 0
     killed_after: int = 0
     resumed_after: int = 0
-    overhead: float = 0  # on the first network
+    overhead: float = 0  # This is measured on the first network.
     timings: list[StepTiming] = field(default_factory=list)
 
 
-class _Venture:
+class _TrainingJob:
     """Three parties, with their model and data sealed and recorded."""
 
     def __init__(
         self, folder: Path, network: str, batch: int, data: _Data, plan: Plan, checkpoint_steps: int
     ) -> None:
-        self.host, self._parties = gather(folder, list(_HOLDINGS))
+        self.host, self._parties = gather(folder, list(_CLASSES_BY_PARTY))
         self.checkpoint, self._data, self._plan = folder / "checkpoint", data, plan
         self._owner, self._step = self._parties[0], TrainingStep(grt_models.serialize(network), batch=batch)
         self._owner.seal_step(self._step, folder / "model")
@@ -86,7 +91,11 @@ class _Venture:
         with RecordingProvider(self.host) as device:
             self._recording = device.record(self._model.skeleton, RecordOptions(chain=0))
         self._manifest = new_training_manifest(
-            *(self._model, self._recording, self._sets, plan, [self._owner.name]),
+            self._model,
+            self._recording,
+            self._sets,
+            plan,
+            [self._owner.name],
             checkpoint_steps=checkpoint_steps,
             allow_unconfined=True,
             home=self.host,
@@ -106,7 +115,7 @@ class _Venture:
             steps = job.train(
                 self._model, self._sets, {self._owner.name: self._result}, self.checkpoint, resume
             )
-            yield job, (each.step for each in steps)
+            yield job, (progress.step for progress in steps)
 
     def trained(self) -> onnx.ModelProto:
         return self._owner.open_model(self._manifest, io.BytesIO(self._result.getvalue())).model
@@ -123,49 +132,52 @@ def measure(
         _learn_digits(Path(folder, "digits"), results)
         for number, network in enumerate(networks):
             say(f"timing {network}")
-            count = timed_steps // 4 if number else timed_steps  # the later ones are deeper
+            count = timed_steps // 4 if number else timed_steps  # The later ones are deeper.
             results.timings.append(_time(Path(folder, str(number)), network, batch, count, results))
     results.overhead = results.timings[0].overhead
     return results
 
 
 def split_digits() -> tuple[list[dict[str, Array]], dict[str, Array]]:
-    """Each party's, and those that are held out."""
+    """Returns each party's digits, and those that are held out to measure accuracy."""
     from sklearn.datasets import load_digits
 
     images, labels = load_digits(return_X_y=True)
     order = np.random.default_rng(0).permutation(len(labels))
     images, labels = (images[order] / 16).astype("f4").reshape(-1, 1, 8, 8), labels[order]
     kept = np.arange(len(labels)) >= _HELD_OUT
-    *own, held_out = [*(kept & np.isin(labels, classes) for classes in _HOLDINGS.values()), ~kept]
-    return [{"x": images[it], "y": labels[it]} for it in own], {"x": images[held_out], "y": labels[held_out]}
+    *own, held_out = [*(kept & np.isin(labels, classes) for classes in _CLASSES_BY_PARTY.values()), ~kept]
+    return [{"x": images[mask], "y": labels[mask]} for mask in own], {
+        "x": images[held_out],
+        "y": labels[held_out],
+    }
 
 
 def _learn_digits(folder: Path, results: TrainingResults) -> None:
     data, held_out = split_digits()
-    venture = _Venture(folder, "digits", 32, data, DIGITS_PLAN, checkpoint_steps=25)
-    with venture.sealed() as (_, steps):
+    job_setup = _TrainingJob(folder, "digits", 32, data, DIGITS_PLAN, checkpoint_steps=25)
+    with job_setup.sealed() as (_, steps):
         times = [time.perf_counter() for _ in steps]
-    model, results.steps = venture.trained(), len(times)
-    with venture.plain() as trainer:
+    model, results.steps = job_setup.trained(), len(times)
+    with job_setup.plain() as trainer:
         list(trainer.run())
         results.bitwise_equal &= _same(trainer.model(), model)
 
-    with venture.sealed() as (job, steps), contextlib.suppress(TeeDied):
+    with job_setup.sealed() as (job, steps), contextlib.suppress(TeeDied):
         # A timer ends the TEE, so that it can be in the middle of a step or of a checkpoint.
         delay, last = random.uniform(0, times[len(times) // 2] - times[0]), results.steps * 9 // 10
         killer = threading.Timer(delay, os.kill, (cast(Tee, job.tee).pid, signal.SIGKILL))
         for results.killed_after in steps:
-            if venture.checkpoint.exists() and not killer.ident:
+            if job_setup.checkpoint.exists() and not killer.ident:
                 killer.start()
             if results.killed_after == last:
                 killer.join()
-    with venture.sealed(resume=True) as (_, steps):
+    with job_setup.sealed(resume=True) as (_, steps):
         results.resumed_after = min(steps) - 1
-    results.resume_equal = _same(venture.trained(), model)
+    results.resume_equal = _same(job_setup.trained(), model)
 
     split = Model.load(_for_any_batch(model)).split({"input": held_out["x"].shape})
-    with RecordingProvider(venture.host) as device:
+    with RecordingProvider(job_setup.host) as device:
         device.tee.open(device.record(split.skeleton, RecordOptions(chain=0)).data)
         device.tee.load(split)
         results.accuracy = float(
@@ -183,25 +195,25 @@ def _same(first: onnx.ModelProto, second: onnx.ModelProto) -> bool:
 
 
 def _time(folder: Path, network: str, batch: int, count: int, results: TrainingResults) -> StepTiming:
-    """One epoch, on random images."""
+    """Times one epoch on random images."""
     generator, model, total = np.random.default_rng(0), grt_models.build(network), count + _WARM_UP_STEPS
     shape = [dim.dim_value for dim in model.graph.input[0].type.tensor_type.shape.dim[1:]]
-    size = -(-total * batch // len(_HOLDINGS))
+    size = math.ceil(total * batch / len(_CLASSES_BY_PARTY))
     data: _Data = [
-        {"x": generator.random((size, *shape), "f4"), "y": generator.choice(it, size)}
-        for it in _HOLDINGS.values()
+        {"x": generator.random((size, *shape), "f4"), "y": generator.choice(classes, size)}
+        for classes in _CLASSES_BY_PARTY.values()
     ]
     plan = Plan(epochs=1, learning_rate=0.02)
-    venture = _Venture(folder, network, batch, data, plan, checkpoint_steps=total)
-    with venture.plain() as trainer, venture.sealed() as (_, steps):
-        rivals = _pytorch(model, plan, data[0]["x"][:batch], data[0]["y"][:batch])
-        sealed, plain, *others = _by_turns([steps, trainer.run(), *rivals.values()], total)
+    job_setup = _TrainingJob(folder, network, batch, data, plan, checkpoint_steps=total)
+    with job_setup.plain() as trainer, job_setup.sealed() as (_, steps):
+        baselines = _pytorch(model, plan, data[0]["x"][:batch], data[0]["y"][:batch])
+        sealed, plain, *others = _time_in_turns([steps, trainer.run(), *baselines.values()], total)
         list(steps)
-        results.bitwise_equal &= _same(trainer.model(), venture.trained())
+        results.bitwise_equal &= _same(trainer.model(), job_setup.trained())
     sealed, plain = sealed[_WARM_UP_STEPS:], plain[_WARM_UP_STEPS:]
     overhead = statistics.median(ours / theirs for ours, theirs in zip(sealed, plain, strict=True)) - 1
     by_layout = {
-        name: statistics.median(it[_WARM_UP_STEPS:]) for name, it in zip(rivals, others, strict=True)
+        name: statistics.median(times[_WARM_UP_STEPS:]) for name, times in zip(baselines, others, strict=True)
     }
     return StepTiming(
         network, count, statistics.median(sealed), statistics.median(plain), overhead, by_layout
@@ -227,8 +239,8 @@ def _pytorch(model: onnx.ModelProto, plan: Plan, images: Array, labels: Array) -
     }
 
 
-def _by_turns(runners: Sequence[Iterator[object]], count: int) -> list[list[float]]:
-    """A step of each in turn. The first two change places, so that neither always follows the other."""
+def _time_in_turns(runners: Sequence[Iterator[object]], count: int) -> list[list[float]]:
+    """Times a step of each runner in turn. The first two swap places, so that neither is always second."""
     times: list[list[float]] = [[] for _ in runners]
     for turn in range(count):
         for number in (turn % 2, 1 - turn % 2, *range(2, len(runners))):
@@ -265,11 +277,13 @@ def tables(results: TrainingResults) -> Iterator[ResultTable]:
         "Sealed / faster PyTorch",
     ]
     rows = []
-    for it in results.timings:
-        ours = [f"{seconds * 1e3:.0f}" for seconds in (it.plain_seconds, it.sealed_seconds)]
-        theirs = [f"{seconds * 1e3:.0f}" for seconds in it.pytorch_seconds.values()]
-        ratio = [f"{it.sealed_seconds / min(it.pytorch_seconds.values()):.2f}"] if theirs else ["-"] * 3
-        rows.append([it.network, str(it.steps), *ours, f"{it.overhead:+.1%}", *theirs, *ratio])
+    for timing in results.timings:
+        ours = [f"{seconds * 1e3:.0f}" for seconds in (timing.plain_seconds, timing.sealed_seconds)]
+        theirs = [f"{seconds * 1e3:.0f}" for seconds in timing.pytorch_seconds.values()]
+        ratio = (
+            [f"{timing.sealed_seconds / min(timing.pytorch_seconds.values()):.2f}"] if theirs else ["-"] * 3
+        )
+        rows.append([timing.network, str(timing.steps), *ours, f"{timing.overhead:+.1%}", *theirs, *ratio])
     note = (
         f"Medians of steps of SGD on {BATCH} random images of CIFAR's shape. The runners take "
         "turns, and the overhead is the median ratio within a turn: it covers reading and decrypting a "

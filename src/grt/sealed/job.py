@@ -1,4 +1,8 @@
-"""The host's part in a sealed job. It only carries ciphertext."""
+"""Defines `Job`, the host's side of a sealed job.
+
+The host starts a TEE, passes on the parties' approvals, and then moves ciphertext between files and the TEE
+as the TEE asks for it. It never holds a key or any plaintext.
+"""
 
 import contextlib
 import os
@@ -10,7 +14,8 @@ from typing import BinaryIO, Self
 import msgspec
 
 from client_tee.protocol import commands
-from client_tee.protocol.commands import Bytes, Done, Step, Stepped
+from client_tee.protocol.commands import Bytes, Done
+from client_tee.protocol.job_events import Completed, NeedsInputs, NeedsWeights, RequestRejected, ResultBytes
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import StrPath, check_writable, reserve
 from grt.home.folder import Home
@@ -21,7 +26,8 @@ from grt.sealed.manifests import of_inference, of_training, parse_manifest
 from grt.sealed.model_file import SealedModel
 from grt.sealed.training_host import Progress, resumption
 from grt.tee.client import Tee
-from grt.tee.keepalive import AttachedTee
+from grt.tee.connection import TeeConnection
+from grt.tee.job_steps import next_event
 from grt_trust.jobs import documents
 from grt_trust.jobs.approval import Challenge
 
@@ -33,11 +39,11 @@ class RequestRefused(TrustError):
 class Job:
     """A TEE that has attested a manifest. Approvals answer its `attestation`, and serve no other TEE."""
 
-    def __init__(self, manifest: bytes, tee: Tee | AttachedTee, attestation: bytes = b"") -> None:
+    def __init__(self, manifest: bytes, tee: TeeConnection, attestation: bytes = b"") -> None:
         self.attestation = attestation
         self.tee = tee
         self._manifest = parse_manifest(manifest)
-        self._half_way = False
+        self._used_or_interrupted = False
         self._checkpoints: training_host.Checkpoints | None = None
 
     @classmethod
@@ -52,19 +58,24 @@ class Job:
         detached: bool = False,
         checkpoint: StrPath | None = None,
     ) -> Self:
-        """With a `checkpoint`, the TEE will resume training from that one, and do nothing else."""
-        job, nonces = parse_manifest(manifest), {}
+        """Starts a TEE, and has it attest the manifest in answer to every party's challenge.
+
+        With a `checkpoint`, the TEE will resume training from that one, and do nothing else. A `detached` TEE
+        may outlive this process.
+        """
+        job = parse_manifest(manifest)
+        nonces = {}
         resumes = msgspec.json.encode(resumption(job, checkpoint)) if checkpoint else None
         with as_user_errors():
-            for challenge in (documents.decode(each, Challenge) for each in challenges):
+            for challenge in (documents.decode(data, Challenge) for data in challenges):
                 if challenge.manifest != job.digest():
                     raise InputError(
                         f"{challenge.party}'s challenge is for another manifest; ask for a new one"
                     )
                 nonces[challenge.party] = challenge.nonce
-        if odd := sorted(job.parties.keys() ^ nonces.keys()):
+        if mismatched := sorted(job.parties.keys() ^ nonces.keys()):
             raise InputError(
-                f"each party's challenge is needed, and no other; check that of {', '.join(odd)}"
+                f"each party's challenge is needed, and no other; check that of {', '.join(mismatched)}"
             )
         with contextlib.ExitStack() as on_failure:
             tee = on_failure.enter_context(Tee(home or Home.locate(), engine, detached))
@@ -85,21 +96,22 @@ class Job:
             self._checkpoints.close()
 
     def add(self, approval: bytes) -> None:
-        """A refusal leaves the job as it was."""
+        """Gives the TEE one party's approval. If the TEE refuses it, the job stays as it was."""
         self.tee.invoke(commands.Approve(approval), Done)
 
     def run(self, model: SealedModel, requests: Mapping[str, BufferedIOBase]) -> Iterator[dict[str, bytes]]:
-        """Serves one request, given by the owner of each part. Yields more of each receiver's results.
+        """Serves one request, and yields the next bytes of each receiver's sealed results as they come.
 
-        The first call loads the weights. After `RequestRefused` the job takes another request. If the TEE
-        finds a stream altered, the job is over.
+        `requests` has the sealed inputs of each party that owns any. The first call loads the
+        weights. After `RequestRefused` the job takes another request. If the TEE finds a stream altered,
+        the job is over.
         """
-        if odd := sorted(set(of_inference(self._manifest).owners.values()) ^ requests.keys()):
+        if mismatched := sorted(set(of_inference(self._manifest).owners.values()) ^ requests.keys()):
             raise InputError(
-                f"each input owner's request is needed, and no other; check that of {', '.join(odd)}"
+                f"each input owner's request is needed, and no other; check that of {', '.join(mismatched)}"
             )
         self._require_ready(model, None)
-        return self._steps(model, requests)
+        return self._serve_request(model, requests)
 
     def train(
         self,
@@ -111,19 +123,19 @@ class Job:
         *,
         warn: Callable[[str], None] = warnings.warn,
     ) -> Iterator[Progress]:
-        """Yields after each step, and at last writes the trained model to each receiver's file.
+        """Trains, yielding after each step, and at the end writes the trained model to each receiver's file.
 
         Each new checkpoint replaces the file `checkpoint`, whole. With `resume`, that is read first.
         Space for the results and the checkpoints is reserved now; if there is none, the job stays as it was.
         If a checkpoint cannot be stored later on, `warn` is told why, and training goes on without it.
         """
         job = of_training(self._manifest)
-        sets = training_host.in_order(job, data)
-        if odd := sorted(set(job.receivers) ^ results.keys()):
-            raise InputError(f"each receiver needs a file, and no other does; check {', '.join(odd)}")
+        datasets = training_host.in_manifest_order(job, data)
+        if mismatched := sorted(set(job.receivers) ^ results.keys()):
+            raise InputError(f"each receiver needs a file, and no other does; check {', '.join(mismatched)}")
         if not resume and os.path.isfile(checkpoint):  # noqa: PTH113  (it never raises)
             raise InputError(f"{checkpoint} exists; resume from it, remove it, or name another checkpoint")
-        if (largest := max(each.frame_size for each in sets)) > len(self.tee.window):
+        if (largest := max(dataset.frame_size for dataset in datasets)) > len(self.tee.window):
             raise InputError(
                 f"an example of {largest:,} bytes does not fit the TEE's window, which `ulimit -f` limited "
                 f"to {len(self.tee.window):,}; raise that limit, and attest again"
@@ -134,28 +146,34 @@ class Job:
         for file in results.values():
             reserve(file, disk_space.trained_size(job, model))
         self._checkpoints = training_host.Checkpoints(job, checkpoint, resumes.step if resumes else 0, warn)
-        self._half_way = True
-        return training_host.carry(self.tee, job, model, sets, results, self._checkpoints)
+        self._used_or_interrupted = True
+        return training_host.feed_training(self.tee, job, model, datasets, results, self._checkpoints)
 
     def _require_ready(self, model: SealedModel, checkpoint: str | None) -> None:
         if model.card != self._manifest.model:
             raise InputError("the sealed model is not the one that the manifest names; give that one")
-        if self._half_way:
+        if self._used_or_interrupted:
             raise InputError("this TEE has trained, or was left half way through a request; attest again")
         self.tee.invoke(commands.Approve(None, checkpoint), Done)
 
-    def _steps(
+    def _serve_request(
         self, model: SealedModel, requests: Mapping[str, BufferedIOBase]
     ) -> Iterator[dict[str, bytes]]:
-        tee, size = self.tee, 0
+        size = 0
         with model.weights() as weights:
-            while not (stepped := tee.invoke(Step(size), Stepped)).finished:
-                self._half_way = not stepped.refusal
-                if stepped.refusal:
-                    raise RequestRefused(stepped.refusal)
-                source = weights if stepped.needs_weights else requests.get(stepped.needs)
-                size = source.readinto1(tee.window) if source else 0
-                if stepped.results or not source:
-                    yield stepped.results
-        self._half_way = False
-        yield stepped.results
+            while True:
+                event = next_event(self.tee, size)
+                size = 0
+                self._used_or_interrupted = not isinstance(event, Completed | RequestRejected)
+                match event:
+                    case NeedsWeights():
+                        size = weights.readinto1(self.tee.window)
+                    case NeedsInputs(party):
+                        size = requests[party].readinto1(self.tee.window)
+                    case ResultBytes(by_receiver):
+                        yield by_receiver
+                    case RequestRejected(reason):
+                        raise RequestRefused(reason)
+                    case Completed(by_receiver):
+                        break
+        yield by_receiver

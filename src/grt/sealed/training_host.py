@@ -1,4 +1,8 @@
-"""What the host does while a TEE trains: it hands over what is asked for, and stores what comes back."""
+"""The host's work while a TEE trains.
+
+It supplies the sealed weights, examples and checkpoint that the TEE asks for, and stores the encrypted
+checkpoints and trained models that come back.
+"""
 
 import contextlib
 import hashlib
@@ -6,15 +10,23 @@ import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import BinaryIO, NamedTuple
 
-from client_tee.protocol.commands import Step, Stepped
+from client_tee.protocol.job_events import (
+    CheckpointBytes,
+    Completed,
+    NeedsCheckpoint,
+    NeedsExamples,
+    NeedsWeights,
+    ResultBytes,
+    StepTrained,
+)
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import Draft, StrPath, draft_file, reading, reserve, trim, writing
 from grt.sealed import disk_space
 from grt.sealed.data_file import SealedData
 from grt.sealed.manifests import of_training
 from grt.sealed.model_file import SealedModel
-from grt.tee.client import Tee
-from grt.tee.keepalive import AttachedTee
+from grt.tee.connection import TeeConnection
+from grt.tee.job_steps import next_event
 from grt_trust.jobs.checkpoints import HEADING_SIZE, Resumption, claimed_header
 from grt_trust.jobs.manifest import Agreement
 from grt_trust.jobs.sealed_streams import seems_whole
@@ -22,37 +34,41 @@ from grt_trust.jobs.training_manifest import TrainingManifest
 
 
 class Progress(NamedTuple):
-    step: int  # how many are done, those before a checkpoint included
-    steps: int
-    loss: float | None  # of that step, if the manifest shows it
-    saved: bool  # whether it ended with a checkpoint
+    """How far training has come, after one step."""
+
+    step: int  # The number of steps that are done, including any before the checkpoint that was resumed.
+    steps: int  # The number of steps in the whole job.
+    loss: float | None  # This step's loss, if the manifest lets the host see it.
+    saved: bool  # Whether this step ended with a checkpoint.
 
 
 def resumption(manifest: Agreement, checkpoint: StrPath) -> Resumption:
+    """Checks a checkpoint as far as can be done without its key, and describes it for the parties."""
     job = of_training(manifest)
     with reading(checkpoint, "checkpoint") as file, as_user_errors():
-        heading = claimed_header(start := file.read(HEADING_SIZE), str(checkpoint))
+        header = claimed_header(start := file.read(HEADING_SIZE), str(checkpoint))
         digest = hashlib.sha256(start)
-        read_ahead = io.BytesIO(start[len(heading.encode()) :])  # an earlier version's heading is shorter
+        read_ahead = io.BytesIO(start[len(header.encode()) :])  # Version 1 has a shorter header.
 
         def read(size: int) -> bytes:
             piece = read_ahead.read(size)
             digest.update(more := file.read(size - len(piece)))
             return piece + more
 
-        if not seems_whole(read):  # the TEE would find that out only after all had approved
+        if not seems_whole(read):  # The TEE would find that out only after all had approved.
             raise TrustError(f"{checkpoint} was altered or cut short; get a fresh copy")
-    if heading.manifest != job.digest():
+    if header.manifest != job.digest():
         raise TrustError(f"{checkpoint} is a checkpoint of another manifest; give one of this job")
-    if not 0 < heading.step < job.steps or heading.epoch != heading.step // job.epoch_steps:
+    if not 0 < header.step < job.steps or header.epoch != header.step // job.epoch_steps:
         raise TrustError(f"{checkpoint} was altered: the job has no such step; get a fresh copy")
-    return Resumption(digest.hexdigest(), heading.run, heading.step, heading.build)
+    return Resumption(digest.hexdigest(), header.run, header.step, header.build)
 
 
-def in_order(job: TrainingManifest, data: Sequence[SealedData]) -> list[SealedData]:
-    given = {each.card: each for each in data}
-    if strangers := [each for each in data if each.card not in job.data]:
-        raise TrustError(f"{strangers[0].path} is not a data set that the manifest names; leave it out")
+def in_manifest_order(job: TrainingManifest, data: Sequence[SealedData]) -> list[SealedData]:
+    """Sorts the data sets as the manifest lists them, and refuses any that is missing or not listed."""
+    given = {dataset.card: dataset for dataset in data}
+    if unlisted := [dataset for dataset in data if dataset.card not in job.data]:
+        raise TrustError(f"{unlisted[0].path} is not a data set that the manifest names; leave it out")
     if missing := [card.owner.name for card in job.data if card not in given]:
         raise InputError(f"the job needs the sealed data of {', '.join(missing)} too; give it with --data")
     return [given[card] for card in job.data]
@@ -65,13 +81,14 @@ class Checkpoints:
     """
 
     def __init__(self, job: TrainingManifest, path: StrPath, first: int, warn: Callable[[str], None]) -> None:
-        """Raises InputError if there is no room. `first` is the number of steps that are already done."""
-        self.path, self._warn = path, warn
+        """Reserves the space, or raises InputError. `first` is the number of steps that are already done."""
+        self.path = path
+        self._warn = warn
         self._size = disk_space.checkpoint_size(job)
         self._left = (job.steps - 1) // job.checkpoint_steps - first // job.checkpoint_steps
         self._drafts: list[tuple[Draft, contextlib.ExitStack]] = []
         self._begun = False
-        self._failure: InputError | None = None  # of the checkpoint that has begun
+        self._failure: InputError | None = None  # Why the checkpoint that has begun cannot be stored.
         try:
             # The last checkpoint stays until the next is whole. A resumed run has the first of the two.
             for _ in range(min(self._left, 1 if first else 2)):
@@ -101,11 +118,13 @@ class Checkpoints:
         if not self._begun:
             return False
         failure = self._failure or self._publish()
-        self._begun, self._failure, self._left = False, None, self._left - 1
+        self._begun = False
+        self._failure = None
+        self._left -= 1
         if self._drafts:
             self._discard()
         if self._left > 0 and not self._drafts:
-            with contextlib.suppress(InputError):  # `write` tries again, and its failure is reported
+            with contextlib.suppress(InputError):  # `write` tries again, and reports its failure.
                 self._reserve()
         if failure:
             self._warn(f"training goes on without the checkpoint of step {step:,}: {failure}")
@@ -132,37 +151,46 @@ class Checkpoints:
         stack.close()
 
 
-def carry(
-    tee: Tee | AttachedTee,
+def feed_training(
+    tee: TeeConnection,
     job: TrainingManifest,
     model: SealedModel,
     data: Sequence[SealedData],
     results: Mapping[str, BinaryIO],
     checkpoints: Checkpoints,
 ) -> Iterator[Progress]:
+    """Serves the TEE's events until the training is complete, and yields after each step."""
     steps = job.steps
     with contextlib.ExitStack() as files:
         files.callback(checkpoints.close)
         weights = files.enter_context(model.weights())
-        readers = [files.enter_context(each.frames()) for each in data]
-        old, size = None, 0
-        while not (asked := tee.invoke(Step(size), Stepped)).finished:
+        frame_readers = [files.enter_context(dataset.frames()) for dataset in data]
+        resumed_file = None
+        size = 0
+        while not isinstance(event := next_event(tee, size), Completed):
             size = 0
-            for number, position in asked.needs_examples:
-                readers[number](position, tee.window[size : (size := size + data[number].frame_size)])
-            if old and not asked.needs_checkpoint:
-                old.close()  # an open file would keep its space after the next checkpoint has replaced it
-            if asked.needs_weights:
-                size = weights.readinto1(tee.window)
-            elif asked.needs_checkpoint:
-                old = old or files.enter_context(reading(checkpoints.path, "checkpoint"))
-                size = old.readinto1(tee.window)
-            elif asked.checkpoint:
-                checkpoints.write(asked.checkpoint)
-            elif asked.trained:
-                yield Progress(asked.trained, steps, asked.loss, checkpoints.end_step(asked.trained))
-            for party, ciphertext in asked.results.items():
-                with writing(results[party]):
-                    results[party].write(ciphertext)
+            if resumed_file and not isinstance(event, NeedsCheckpoint):
+                resumed_file.close()  # While open, it would keep its space after being replaced.
+            match event:
+                case NeedsExamples(examples):
+                    for dataset, position in examples:
+                        end = size + data[dataset].frame_size
+                        frame_readers[dataset](position, tee.window[size:end])
+                        size = end
+                case NeedsWeights():
+                    size = weights.readinto1(tee.window)
+                case NeedsCheckpoint():
+                    resumed_file = resumed_file or files.enter_context(
+                        reading(checkpoints.path, "checkpoint")
+                    )
+                    size = resumed_file.readinto1(tee.window)
+                case CheckpointBytes(piece):
+                    checkpoints.write(piece)
+                case StepTrained(steps_done, loss):
+                    yield Progress(steps_done, steps, loss, checkpoints.end_step(steps_done))
+                case ResultBytes(by_receiver):
+                    for party, ciphertext in by_receiver.items():
+                        with writing(results[party]):
+                            results[party].write(ciphertext)
     for file in results.values():
         trim(file)

@@ -1,4 +1,7 @@
-"""A helper process that cannot outlive us: it ends when its stdin closes."""
+"""Starts the TEE or a local recorder as a child process that cannot outlive its parent.
+
+The child is a Python module that exits when its stdin closes, which happens however the parent ends.
+"""
 
 import contextlib
 import os
@@ -8,10 +11,12 @@ import sys
 import weakref
 from collections.abc import Mapping, Sequence
 
-_CLOSE_SECONDS = 5.0
+_EXIT_TIMEOUT_SECONDS = 5.0
 
 
 class ChildProcess:
+    """A running `python -m MODULE ARGUMENTS` that inherits one file descriptor, `shared_fd`."""
+
     def __init__(
         self,
         module: str,
@@ -45,15 +50,18 @@ class ChildProcess:
         return self._process.wait()
 
     def close(self) -> None:
-        """Gives it a moment to end by itself."""
+        """Closes the child's stdin, and kills it if it has not exited within a few seconds."""
         self._end()
 
     def kill(self) -> None:
-        """Another thread may be waiting on its pipes, so those stay open until `close`."""
+        """Kills the child. Its pipes stay open until `close`, since another thread may be reading them."""
         _kill(self._process)
 
     def disown(self) -> None:
-        """In a fork of this process, whose copies of the pipes would steal the parent's answers."""
+        """Closes this process's ends of the pipes, and leaves the child running.
+
+        A fork of this process does so for all children, or it would read answers meant for its parent.
+        """
         self._end.detach()
         self._process.returncode = 0
         self.stdin.close()
@@ -70,7 +78,7 @@ def _kill(process: subprocess.Popen[bytes]) -> None:
 def _end(process: subprocess.Popen[bytes]) -> None:
     try:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            process.communicate(timeout=_CLOSE_SECONDS)
+            process.communicate(timeout=_EXIT_TIMEOUT_SECONDS)
     finally:
         _kill(process)
 

@@ -1,4 +1,8 @@
-"""The host's handle on a TEE process: open, invoke and close, with shared memory for tensors."""
+"""Defines `Tee`, which starts a TEE process and loads and runs models in it.
+
+Commands travel over the process's stdin and stdout. Tensors travel through the window, a block of shared
+memory, in as many chunks as they need.
+"""
 
 from __future__ import annotations
 
@@ -7,82 +11,71 @@ import hashlib
 import math
 import mmap
 import os
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, cast
 
 import msgspec
 
 from client_tee.protocol import commands
-from client_tee.protocol.commands import WINDOW_SIZE, Answer, Command, Done, Failure, IoMap
+from client_tee.protocol.commands import WINDOW_SIZE, Answer, Command, Done, IoMap
 from client_tee.protocol.tensor_layout import Piece, TensorLayout
 from gpuspec.shaders import ITEM_SIZES, Shape
-from grt.errors import (
-    Error,
-    GpuError,
-    InputError,
-    LinkError,
-    TeeDied,
-    Transient,
-    TrustError,
-    require_workable_limits,
-)
+from grt.errors import GpuError, TeeDied, require_workable_limits
 from grt.home.folder import Home
 from grt.tee import engine_build, environment
 from grt.tee.child_process import ChildProcess
+from grt.tee.connection import ExpectedAnswer, expect, round_trip
 from grt_trust.boot.measurement import measure
 from grt_trust.os import process_limits
-from grt_trust.os.framing import MAX_FRAME, read_frame, write_frame
+from grt_trust.os.framing import MAX_FRAME
 from grt_trust.os.memory_files import FileSeal, memory_file, seal
+from simgpu.settings import SimulatorSettings
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from grt.model import Split, ValueInfo
 
-MAX_RECORDING_SIZE = MAX_FRAME - 64
+MAX_RECORDING_SIZE = MAX_FRAME - 64  # The rest of a frame holds the command that carries the recording.
 LEFT_TO_NUMPY = "PyTorch refused some jobs, so they ran slowly on numpy instead of the card"
 
-_ERRORS: dict[str, type[Error]] = {
-    "input": InputError,
-    "trust": TrustError,
-    "link": LinkError,
-    "gpu": GpuError,
-}
-_KEEP_THE_MODEL = (commands.Run, commands.Put, commands.Get, commands.BusAccess)
-_Expected = TypeVar("_Expected", bound=Answer)
-
-_encode = msgspec.msgpack.Encoder().encode
-_decoder: msgspec.msgpack.Decoder[Answer] = msgspec.msgpack.Decoder(Answer)
+_COMMANDS_THAT_KEEP_THE_MODEL = (commands.Run, commands.Put, commands.Get, commands.BusAccess)
 
 
 class Tee:
-    """One process with one GPU. It boots in the background; use it from one thread at a time."""
+    """A TEE process with one GPU. It boots in the background. Use it from one thread at a time."""
 
     def __init__(self, home: Home, engine: str | None = None, detached: bool = False) -> None:
-        """A `detached` one may outlive this process, so it does not share its stderr."""
-        secure_mib, debug = environment.secure_memory_mib(), environment.debug()
+        """Starts the process. A `detached` TEE may outlive this one, so it does not share its stderr."""
+        memory_mib = environment.secure_memory_mib()
         require_workable_limits()
         home.ensure()
         self.engine = engine_build.choose(engine)
         home.endorse_if_development(measure("device", self.engine.code()).measurement)
+        simulator = SimulatorSettings(self.engine, memory_mib, environment.injected_fault())
         with os.fdopen(memory_file("grt-window", sealable=True), "r+b") as window:
             window.truncate(process_limits.fitting_file_size(WINDOW_SIZE))
             seal(window.fileno(), FileSeal.SHRINK | FileSeal.SEAL)
             self.window = memoryview(mmap.mmap(window.fileno(), 0))
             settings = commands.TeeSettings(
-                bytes(home.folder), window.fileno(), secure_mib, self.engine, environment.injection(), debug
+                home=bytes(home.folder),
+                window_fd=window.fileno(),
+                debug=environment.debug(),
+                platform=msgspec.Raw(msgspec.json.encode(simulator)),
             )
             self._child = ChildProcess(
                 "client_tee", [msgspec.json.encode(settings).decode()], window.fileno(), quiet=detached
             )
             self._window_file = os.fdopen(os.dup(window.fileno()), "rb") if detached else None
         self._split: Split | None = None
-        self._results: list[_Results] = []  # of each entry
-        self.layers: Sequence[str] = ()  # of the open recording: the operators in each submission
-        self.kernel_seconds = 0.0  # of the last run
+        self._output_plans: list[_OutputPlan] = []  # One for each entry point of the loaded model.
+        self.layers: Sequence[
+            str
+        ] = ()  # Each layer's label in the open recording, which names its operators.
+        # These three describe the last run.
+        self.kernel_seconds = 0.0
         self.layer_seconds: Sequence[float] = ()
-        self.fallbacks: list[str] = []  # the jobs of the last run that the cuda engine left to numpy, and why
+        self.fallbacks: list[str] = []  # The jobs that the cuda engine left to numpy, each with the reason.
 
     def __enter__(self) -> Self:
         return self
@@ -102,15 +95,16 @@ class Tee:
 
     @property
     def loaded(self) -> Split | None:
+        """The model that is ready to run, if there is one."""
         return self._split if self.alive else None
 
     @property
     def descriptors(self) -> list[int]:
-        """Of a detached one: the pipes to it and from it, and the window."""
-        return [each.fileno() for each in (self._child.stdin, self._child.stdout, self._window_file) if each]
+        """The file descriptors that another process needs to take over a detached TEE: pipes, then window."""
+        return [file.fileno() for file in (self._child.stdin, self._child.stdout, self._window_file) if file]
 
     def disown(self) -> None:
-        """Leaves it to whoever else has its descriptors."""
+        """Leaves the TEE running for another process that holds its descriptors."""
         self._child.disown()
 
     def close(self) -> None:
@@ -122,151 +116,150 @@ class Tee:
         self._child.kill()
 
     def exchange(self, command: Command) -> Answer:
+        """Sends a command and returns its answer, even if that is a `Failure`."""
         try:
-            answer = converse(self._child.stdin.fileno(), self._child.stdout.fileno(), command)
+            answer = round_trip(self._child.stdin.fileno(), self._child.stdout.fileno(), command)
         except BaseException:
-            self.kill()  # its answer would be taken for the next command's
+            self.kill()  # Otherwise this command's answer would be taken for the next one's.
             raise
         if answer is None:
-            raise _death(self._child.exit_status())
+            raise _error_for_exit(self._child.exit_status())
         return answer
 
-    def invoke(self, command: Command, expected: type[_Expected]) -> _Expected:
-        if not isinstance(command, _KEEP_THE_MODEL):
+    def invoke(self, command: Command, expected: type[ExpectedAnswer]) -> ExpectedAnswer:
+        """Sends a command and returns its answer. A failure in the TEE is raised as a `grt.Error`."""
+        if not isinstance(command, _COMMANDS_THAT_KEEP_THE_MODEL):
             self._split = None
         return expect(self.exchange(command), expected)
 
     def open(self, recording: bytes) -> bytes:
-        """Has the recording verified, and returns the signature by which to split its model."""
+        """Has the TEE verify a recording. Returns its input spec, which `Model.split_as` takes."""
         opened = self.invoke(commands.Open(recording), commands.Opened)
         self.layers = opened.layers
         return opened.input_spec
 
     def load(self, split: Split, io_maps: Sequence[IoMap] = ()) -> None:
-        """Gives the GPU the weights, and sets it up. By default all tensors cross, in one entry."""
-        io_maps = list(io_maps) or [IoMap([*range(len(split.inputs))], [*range(len(split.outputs))], [])]
+        """Sends the weights for the open recording, and replays its set-up.
+
+        Without `io_maps`, the model has one entry point, which takes all inputs and gives all outputs.
+        """
+        if not io_maps:
+            io_maps = [IoMap(list(range(len(split.inputs))), list(range(len(split.outputs))), state=[])]
         self.invoke(commands.Load(hashlib.sha256(split.skeleton).hexdigest()), Done)
-        self.invoke(commands.Put("weights", *self._put_most("weights", split.weights())), Done)
-        self.invoke(commands.SetUp(io_maps), Done)
-        self._results = [
-            _plan_results([split.outputs[each] for each in it.outputs], len(self.window)) for it in io_maps
+        self.invoke(commands.Put("weights", *self._stream_tensors("weights", split.weights())), Done)
+        self.invoke(commands.SetUp(list(io_maps)), Done)
+        self._output_plans = [
+            _plan_outputs([split.outputs[index] for index in entry.outputs], len(self.window))
+            for entry in io_maps
         ]
         self._split = split
 
     def put_state(self, tensors: Sequence[NDArray[Any]]) -> None:
-        self.invoke(commands.Put("state", *self._put_most("state", tensors)), Done)
+        """Overwrites the first state inputs with these tensors."""
+        self.invoke(commands.Put("state", *self._stream_tensors("state", tensors)), Done)
 
     def get_state(self, size: int) -> bytes:
-        """The first bytes of it."""
-        pieces = []
+        """Returns the first `size` bytes of the state inputs."""
+        chunks = []
         for offset in range(0, size, len(self.window)):
-            self.invoke(commands.Get(offset, taken := min(len(self.window), size - offset), "state"), Done)
-            pieces.append(bytes(self.window[:taken]))
-        return b"".join(pieces)
+            chunk_size = min(len(self.window), size - offset)
+            self.invoke(commands.Get(offset, chunk_size, "state"), Done)
+            chunks.append(bytes(self.window[:chunk_size]))
+        return b"".join(chunks)
 
     def run(
         self, inputs: Sequence[NDArray[Any]], layers: range | None = None, entry: int = 0
     ) -> dict[str, NDArray[Any]]:
-        """`inputs` are as `grt.model.inputs.conform` gives them.
+        """Replays an entry point on inputs from `grt.model.inputs.conform`, and returns its outputs.
 
-        `layers` start at 0, or take no inputs and go on from the last call's. They are timed in
-        `layer_seconds`, and there are no outputs before the last.
+        With `layers`, only those run, and each is timed in `layer_seconds`. They either start at 0, or take
+        no inputs and go on where the last call stopped. There are no outputs until the last layer has run.
         """
         import numpy as np
 
         if self._split is None:
             raise RuntimeError("no model is loaded")
-        ports, fetches = self._results[entry]
-        offset, size = self._put_most("inputs", inputs, entry)
+        described, chunks = self._output_plans[entry]
+        offset, size = self._stream_tensors("inputs", inputs, entry)
         run = commands.Run(offset, size, (layers.start, layers.stop) if layers else None, entry)
         try:
             ran = self.invoke(run, commands.Ran)
         except GpuError:
-            self._split = None  # the TEE has reset its GPU
+            self._split = None  # The TEE has reset its GPU.
             raise
-        self.kernel_seconds, self.layer_seconds = ran.kernel_seconds, ran.layer_seconds
+        self.kernel_seconds = ran.kernel_seconds
+        self.layer_seconds = ran.layer_seconds
         self.fallbacks = ran.fallbacks
         if layers and layers.stop < len(self.layers):
             return {}
-        outputs = [np.empty(cast(Shape, port.shape), port.dtype) for port in ports]
-        for offset, size, pieces in fetches:
-            if offset:
+        outputs = [np.empty(cast(Shape, info.shape), info.dtype) for info in described]
+        for offset, size, pieces in chunks:
+            if offset:  # `Run` has left the first chunk in the window.
                 self.invoke(commands.Get(offset, size), Done)
             for tensor, start, length, place in pieces:
                 _bytes_of(outputs[tensor])[start : start + length] = self.window[place]
-        return {port.name: output for port, output in zip(ports, outputs, strict=True)}
+        return {info.name: output for info, output in zip(described, outputs, strict=True)}
 
     def abandon(self) -> None:
-        """Ends a recording or a load half way, and has the GPU scrubbed and unlocked."""
+        """Ends an unfinished recording or load, and has the GPU scrubbed and unlocked."""
         with contextlib.suppress(TeeDied):
             if self.alive:
                 self.invoke(commands.Unload(), Done)
 
-    def _put_most(
+    def _stream_tensors(
         self, part: Literal["weights", "inputs", "state"], tensors: Iterable[NDArray[Any]], entry: int = 0
     ) -> tuple[int, int]:
-        """Leaves the last piece in the window, and returns its offset and size."""
+        """Sends tensors in chunks of the window's size.
+
+        The last chunk stays in the window for the caller's next command. Its offset and size are returned.
+        """
         sent = filled = 0
         for tensor in tensors:
             rest = _bytes_of(tensor)
             while rest:
                 if filled == len(self.window):
                     self.invoke(commands.Put(part, sent, filled, entry), Done)
-                    sent, filled = sent + filled, 0
+                    sent += filled
+                    filled = 0
                 taken = min(len(rest), len(self.window) - filled)
                 self.window[filled : filled + taken] = rest[:taken]
-                rest, filled = rest[taken:], filled + taken
+                rest = rest[taken:]
+                filled += taken
         return sent, filled
 
 
-def converse(to_tee: int, from_tee: int, command: Command) -> Answer | None:
-    """None if the TEE has ended."""
-    try:
-        write_frame(to_tee, _encode(command))
-        data = read_frame(from_tee)
-    except (BrokenPipeError, EOFError):
-        return None
-    return None if data is None else _decoder.decode(data)
-
-
 def io_map(split: Split, inputs: Iterable[str], outputs: Iterable[str], state: Mapping[str, str]) -> IoMap:
-    taken, given = ({port.name: n for n, port in enumerate(ports)} for ports in (split.inputs, split.outputs))
-    feedback = [(given[source], taken[target]) for source, target in state.items()]
-    return IoMap([taken[name] for name in inputs], [given[name] for name in outputs], feedback)
+    """Turns an entry point's tensors from names into indices. `state` maps outputs to inputs."""
+    input_index = {info.name: index for index, info in enumerate(split.inputs)}
+    output_index = {info.name: index for index, info in enumerate(split.outputs)}
+    return IoMap(
+        [input_index[name] for name in inputs],
+        [output_index[name] for name in outputs],
+        [(output_index[source], input_index[target]) for source, target in state.items()],
+    )
 
 
-def expect(answer: Answer, expected: type[_Expected]) -> _Expected:
-    if isinstance(answer, Failure):
-        if answer.blame == "bug":
-            raise RuntimeError(f"a bug in grt's TEE or recorder: {answer.reason}")
-        if answer.blame == "link" and answer.retry_after is not None:
-            raise Transient(answer.reason, answer.retry_after)
-        raise _ERRORS[answer.blame](answer.reason)
-    if not isinstance(answer, expected):
-        raise RuntimeError(f"the TEE answered with {type(answer).__name__}, not {expected.__name__}")
-    if isinstance(answer, commands.Stepped) and answer.fallbacks:
-        warnings.warn(
-            f"{LEFT_TO_NUMPY}: {answer.fallbacks} of the sealed job's", RuntimeWarning, stacklevel=1
-        )
-    return answer
+class _OutputPlan(NamedTuple):
+    """How an entry point's outputs arrive through the window. It is worked out once, at loading."""
+
+    outputs: Sequence[ValueInfo]
+    chunks: list[tuple[int, int, list[Piece]]]  # Each chunk's offset, size and pieces of tensors.
 
 
-class _Results(NamedTuple):
-    ports: Sequence[ValueInfo]
-    fetches: list[tuple[int, int, list[Piece]]]  # the offset, size and contents of each window of them
-
-
-def _plan_results(ports: Sequence[ValueInfo], window_size: int) -> _Results:
-    outputs = TensorLayout(math.prod(cast(Shape, port.shape)) * ITEM_SIZES[port.dtype] for port in ports)
-    windows = [(at, min(window_size, outputs.size - at)) for at in range(0, outputs.size, window_size)]
-    return _Results(ports, [(*window, outputs.pieces(*window)) for window in windows])
+def _plan_outputs(outputs: Sequence[ValueInfo], window_size: int) -> _OutputPlan:
+    layout = TensorLayout(math.prod(cast(Shape, info.shape)) * ITEM_SIZES[info.dtype] for info in outputs)
+    chunks = []
+    for offset in range(0, layout.size, window_size):
+        size = min(window_size, layout.size - offset)
+        chunks.append((offset, size, layout.pieces(offset, size)))
+    return _OutputPlan(outputs, chunks)
 
 
 def _bytes_of(tensor: NDArray[Any]) -> memoryview:
     return tensor.reshape(-1).view("u1").data
 
 
-def _death(status: int) -> Exception:
+def _error_for_exit(status: int) -> Exception:
     if limits := process_limits.memory_limits():  # Native libraries abort when an allocation fails.
         return TeeDied(f"the TEE has ended, probably for lack of memory under {limits}; raise the limit")
     if status < 0:

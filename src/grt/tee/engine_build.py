@@ -1,4 +1,7 @@
-"""Chooses the GPU's engine, and builds the C library that the cpu engine needs."""
+"""Chooses the engine that computes the simulated GPU's shaders, and compiles the cpu engine's C library.
+
+The host does this, since the TEE has no compiler. The TEE measures the library before it loads it.
+"""
 
 import importlib.util
 import os
@@ -23,12 +26,15 @@ _FLAGS = (
     *("-std=gnu11", "-O2", "-ftree-vectorize", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread"),
     *("-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-Wno-psabi"),
 )
-# A few fixed instruction sets and not -march=native, so that an authority has few builds to endorse.
+# These few fixed instruction sets are used instead of -march=native, so that there are few builds to endorse.
 _EXTENSIONS = (("avx2", "fma", "avx512f", "avx512dq", "avx512vl"), ("avx2", "fma"))
 
 
 def choose(name: str | None = None) -> EngineConfig:
-    """Without a name or $GRT_ENGINE: the cpu engine, or numpy if that neither is nor can be built."""
+    """Returns the named engine, or the one in $GRT_ENGINE.
+
+    The default is the cpu engine, or the numpy engine if the cpu engine's library cannot be built.
+    """
     name = name or os.environ.get("GRT_ENGINE", "").strip().lower()
     if name == "numpy":
         return EngineConfig("numpy")
@@ -47,31 +53,33 @@ def choose(name: str | None = None) -> EngineConfig:
 
 
 def threads() -> int:
+    """Returns how many threads the cpu engine uses: $GRT_THREADS, or one for each usable core."""
     text = os.environ.get("GRT_THREADS", "").strip()
     if not text:
         return min(len(os.sched_getaffinity(0)), MAX_THREADS)
     if text not in map(str, range(1, MAX_THREADS + 1)):
-        raise InputError(f"GRT_THREADS={text!r} is no number from 1 to {MAX_THREADS}; mend or unset it")
+        raise InputError(f"GRT_THREADS must be an integer from 1 to {MAX_THREADS}, not {text!r}")
     return int(text)
 
 
 def measurements() -> list[str]:
-    """Of the TEE that is installed here, with each engine."""
-    choices = [EngineConfig("numpy"), EngineConfig("cuda")]
+    """Returns the installed TEE's measurement with each engine, for an authority to endorse."""
+    configs = [EngineConfig("numpy"), EngineConfig("cuda")]
     with suppress(ToolchainError):
-        choices.append(EngineConfig("cpu", bytes(build_library())))
-    return [measure("device", choice.code()).measurement for choice in choices]
+        configs.append(EngineConfig("cpu", bytes(build_library())))
+    return [measure("device", config.code()).measurement for config in configs]
 
 
 def build_library(more_flags: Sequence[str] = ()) -> Path:
+    """Compiles the cpu engine's kernels, unless that build is cached, and returns the library's path."""
     sources = {path.name: path.read_text("utf-8") for path in _SOURCES.glob("[a-z]*.[ch]")}
-    return toolchain.build_library(sources, (*_FLAGS, *_instruction_set(), *more_flags), ("-lm",))
+    return toolchain.build_library(sources, (*_FLAGS, *_instruction_set_flags(), *more_flags), ("-lm",))
 
 
-def _instruction_set() -> list[str]:
+def _instruction_set_flags() -> list[str]:
     with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
         offered = set(next((line for line in lines if line.startswith("flags")), "").split())
         for extensions in _EXTENSIONS:
             if offered.issuperset(extensions):
-                return [f"-m{each}" for each in extensions]
+                return [f"-m{extension}" for extension in extensions]
     return []

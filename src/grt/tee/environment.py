@@ -1,30 +1,39 @@
-"""The environment variables that set up a TEE."""
+"""Reads the environment variables that configure a TEE and its simulated GPU."""
 
 import os
 import re
 
-from client_tee.protocol.commands import SECURE_MEMORY_MIB
 from grt.errors import InputError
 from simgpu.fault_injection import InjectedFault
+from simgpu.settings import MAX_MEMORY_MIB
 
 
 def debug() -> bool:
+    """Returns whether $GRT_TEE_DEBUG asks for an unconfined TEE, to which a debugger can attach."""
     return os.environ.get("GRT_TEE_DEBUG", "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
 def secure_memory_mib() -> int | None:
-    if not (text := os.environ.get("GRT_SECURE_MEMORY", "").strip()):
+    """Returns the size that $GRT_SECURE_MEMORY gives, or None if it is unset. A bare number means MiB."""
+    text = os.environ.get("GRT_SECURE_MEMORY", "").strip()
+    if not text:
         return None
-    match = re.fullmatch(r"(\d{1,9}) *(?:([MG])(?:iB)?)?", text, re.ASCII | re.IGNORECASE)
-    mib = int(match[1]) << 10 * (match[2] in ("G", "g")) if match else 0
-    if mib not in SECURE_MEMORY_MIB:
-        raise InputError(f"GRT_SECURE_MEMORY={text!r} is no size from 1MiB to 16GiB; write it like 512MiB")
-    return mib
+    if match := re.fullmatch(r"(\d{1,9}) *(?:([MG])(?:iB)?)?", text, re.ASCII | re.IGNORECASE):
+        mib = int(match[1]) * (1024 if match[2] in ("G", "g") else 1)
+        if 1 <= mib <= MAX_MEMORY_MIB:
+            return mib
+    raise InputError(
+        f"GRT_SECURE_MEMORY must be a size from 1MiB to {MAX_MEMORY_MIB >> 10}GiB, such as 512MiB, "
+        f"not {text!r}"
+    )
 
 
-def injection() -> InjectedFault | None:
-    if not (text := os.environ.get("GRT_GPU_FAULT", "").strip()):
+def injected_fault() -> InjectedFault | None:
+    """Returns the fault that $GRT_GPU_FAULT asks the simulator to inject, if any."""
+    text = os.environ.get("GRT_GPU_FAULT", "").strip()
+    if not text:
         return None
-    if not (match := re.fullmatch(r"(fault|hang):([1-9]\d{0,8})", text, re.ASCII)):
-        raise InputError(f"GRT_GPU_FAULT={text!r} is not like fault:3 or hang:3; mend or unset it")
+    match = re.fullmatch(r"(fault|hang):([1-9]\d{0,8})", text, re.ASCII)
+    if not match:
+        raise InputError(f"GRT_GPU_FAULT must be fault:N or hang:N, where N counts job chains, not {text!r}")
     return InjectedFault("hang" if match[1] == "hang" else "fault", int(match[2]))

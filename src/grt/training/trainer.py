@@ -1,4 +1,4 @@
-"""Training on data that this machine may read: for trying a plan out before all the parties are asked."""
+"""Defines `Trainer`, which trains on plain data, so that a plan can be tried before the parties are asked."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import onnx
 
-from client_tee.protocol.shuffle import Shuffle
+from client_tee.protocol.training_loop import TrainingLoop
 from grt.errors import InputError, as_user_errors
 from grt.home.folder import Home
 from grt.recordings.provider import RecordingProvider
@@ -22,7 +22,10 @@ from grt_trust.jobs.training_manifest import Plan
 
 
 class Trainer:
-    """Gives what a sealed job would, bit for bit, if `data` has each party's in the manifest's order."""
+    """Trains a model in the TEE on data that this machine can read.
+
+    If `data` has each party's data set in the manifest's order, the result is a sealed job's, bit for bit.
+    """
 
     def __init__(
         self,
@@ -35,22 +38,25 @@ class Trainer:
         engine: str | None = None,
         home: Home | None = None,
     ) -> None:
-        self._step, self._plan = step, checked(plan)
+        plan = checked(plan)
+        self._step = step
         self._data = [load_examples(source, step.fields, step.recipe.classes) for source in data]
-        if sum(sizes := [len(columns[0]) for columns in self._data]) < step.batch:
-            raise InputError(f"all the data is less than a batch of {step.batch}; choose a smaller")
-        self._order = Shuffle(sizes, step.batch, plan.seed)
-        self.steps, self.done = plan.epochs * self._order.epoch_steps, 0
+        sizes = [len(fields[0]) for fields in self._data]
+        if sum(sizes) < step.batch:
+            raise InputError(f"only {sum(sizes)} examples for a batch size of {step.batch}; lower `batch`")
+        self._loop = TrainingLoop(plan, sizes, step.batch)
+        self.steps = self._loop.steps
+        self.done = 0
         with contextlib.ExitStack() as on_failure:
-            self._device = on_failure.enter_context(
+            self._provider = on_failure.enter_context(
                 RecordingProvider(home or Home.locate(), server, engine=engine)
             )
-            self._tee, stage = self._device.tee, step.stage
-            self._tee.open(
-                (recording or self._device.record(step.split.skeleton, RecordOptions(chain=0))).data
-            )
+            self._tee = self._provider.tee
+            recording = recording or self._provider.record(step.split.skeleton, RecordOptions(chain=0))
+            self._tee.open(recording.data)
+            stage = step.stage
             self._tee.load(step.split, [io_map(step.split, stage.inputs, stage.outputs, stage.state)])
-            self._tee.put_state([step.initial])  # the moments follow it, and start as zeros
+            self._tee.put_state([step.initial])  # The optimiser's moments follow it, and start as zeros.
             on_failure.pop_all()
 
     def __enter__(self) -> Self:
@@ -60,30 +66,30 @@ class Trainer:
         self.close()
 
     def close(self) -> None:
-        self._device.close()
+        self._provider.close()
 
     def run(self) -> Iterator[float]:
         """Takes the steps that are left, and yields the loss of each."""
-        while self.done < self.steps:
-            wanted = self._order.examples(self.done)
+        for step in self._loop.steps_from(self.done):
             batch = [
-                np.stack([self._data[number][field][position] for number, position in wanted])
+                np.stack([self._data[dataset][field][position] for dataset, position in step.examples])
                 for field in range(len(self._step.fields))
             ]
-            settings = np.array(self._plan.settings(self.done, self._order.epoch_steps), "<f4")
-            (loss,) = self._tee.run([*batch, settings]).values()
+            (loss,) = self._tee.run([*batch, step.settings]).values()
             self.done += 1
             yield float(loss)
 
     def weights(self) -> Array:
-        """Laid out as the step's `initial`."""
+        """Returns the trained weights so far, as one flat array laid out like the step's `initial`."""
         return np.frombuffer(self._tee.get_state(self._step.initial.nbytes), "<f4")
 
     def model(self) -> onnx.ModelProto:
+        """Returns the model with the weights that have been trained so far."""
         return self._step.model(self.weights())
 
 
 def checked(plan: Plan) -> Plan:
+    """Returns the plan with its types and ranges validated, which its constructor does not do."""
     try:
         plan = msgspec.convert(msgspec.structs.asdict(plan), Plan)
     except msgspec.ValidationError as error:

@@ -1,6 +1,7 @@
-"""What stands for the shader cores: an engine runs shaders on the buffers that their jobs name.
+"""The interface of an engine, which computes the simulated GPU's shaders on the buffers of their jobs.
 
-An engine raises `Fault` for a malformed shader, but never for data: a dry run computes on zeros.
+There are three engines: `cpu` in C, `reference` in numpy, and `cuda` in PyTorch. An engine raises `Fault` for
+a malformed shader, but never because of the data, since a dry run computes on zeros.
 """
 
 import math
@@ -9,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gpuspec.faults import ExceptionCode, Fault
+from gpuspec.hardware import HardwareFailure
 from gpuspec.shaders import ITEM_SIZES, MAX_RANK, Convolution, MatrixProduct, Reduction, Shader, Window
 
 Kernel = Callable[[], None]
@@ -18,19 +20,23 @@ class EngineUnavailable(Exception):
     """The engine cannot start on this machine."""
 
 
-class EngineFailure(Exception):
-    """The hardware behind the engine has failed. Unlike a `Fault`, it is nothing that a driver could mend."""
+class EngineFailure(HardwareFailure):
+    """The CUDA card behind the engine has failed, or has run out of memory."""
 
 
 class JobBuffer(NamedTuple):
-    """Without an address in secure memory, `data` is read at every run, and written before that returns."""
+    """One of a job's buffers.
+
+    If it has an `address` in secure memory, the engine may keep a copy until `Engine.release`. Otherwise the
+    engine reads `data` in every run, and writes it before the run returns.
+    """
 
     data: memoryview
     address: int | None = None
 
 
 class Engine(ABC):
-    """It serves one GPU, from one thread at a time."""
+    """An engine serves one GPU, from one thread at a time."""
 
     @property
     def fallbacks(self) -> list[str]:
@@ -39,10 +45,10 @@ class Engine(ABC):
 
     @abstractmethod
     def prepare(self, shader: Shader, buffers: Sequence[JobBuffer]) -> Kernel:
-        """Does all that need not be repeated. The kernel may run any number of times, until `scrub`."""
+        """Compiles a shader for its buffers. The kernel may then run any number of times, until `scrub`."""
 
     def join(self, kernels: Sequence[Kernel]) -> Kernel:
-        """One kernel for a whole chain, whose kernels have each run once."""
+        """Returns one kernel that runs a whole job chain. Each of these kernels has run once already."""
 
         def run_all() -> None:
             for kernel in kernels:
@@ -51,10 +57,10 @@ class Engine(ABC):
         return run_all
 
     def release(self, address: int, size: int) -> None:  # noqa: B027 (most engines work in place)
-        """Something else is about to read or write this memory, so no copy of it may stay ahead or behind."""
+        """Writes back and drops any copy of this range, since something else is about to access it."""
 
     def scrub(self) -> None:  # noqa: B027
-        """Erases whatever it keeps of the data that it has worked on."""
+        """Erases every copy of data that the engine holds."""
 
 
 def check_views(shader: Shader, buffers: Sequence[memoryview]) -> None:
@@ -75,7 +81,7 @@ def check_views(shader: Shader, buffers: Sequence[memoryview]) -> None:
 
 
 def operations(shader: Shader) -> int:
-    """Roughly how much arithmetic a shader that has run does, for the GPU's virtual clock."""
+    """Estimates how many arithmetic operations a valid shader does, for the GPU's virtual clock."""
     per_output = len(shader.program)
     match shader.main_op:
         case Convolution(geometry=geometry, groups=groups):

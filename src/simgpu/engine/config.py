@@ -1,4 +1,7 @@
-"""The engines by name. Naming one loads nothing, so that the TEE can measure it and confine itself first."""
+"""Says which engine the simulated GPU is to use, and starts it.
+
+Importing this module loads no engine, so the TEE can measure the choice and confine itself first.
+"""
 
 from typing import Literal, get_args
 
@@ -12,17 +15,17 @@ NAMES: tuple[Name, ...] = get_args(Name)
 
 class EngineConfig(msgspec.Struct, frozen=True):
     name: Name
-    library: bytes = b""  # the path of the cpu engine's machine code
+    library: bytes = b""  # The path of the cpu engine's shared library.
     threads: int = 1
-    fallback: bool = False  # the default could not be built
+    fallback: bool = False  # The numpy engine was chosen only because the cpu engine could not be built.
 
     @property
     def confinable(self) -> bool:
-        """CUDA's driver needs devices, files and system calls that confinement denies."""
+        """This is false for CUDA, whose driver needs files and system calls that confinement denies."""
         return self.name != "cuda"
 
     def code(self) -> bytes:
-        """What the engine adds to the TEE's measurement."""
+        """Returns the bytes that the engine adds to the TEE's measurement."""
         if self.name == "cpu":
             with open(self.library, "rb") as file:  # noqa: PTH123
                 return file.read()

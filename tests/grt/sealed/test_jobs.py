@@ -76,14 +76,14 @@ def test_each_party_gets_its_own_outputs_and_state_lasts_for_one_request(quick):
 
 
 def test_no_file_message_or_buffer_of_the_host_holds_a_marker(world, monkeypatch):
-    seen, converse = bytearray(), grt.tee.client.converse
+    seen, round_trip = bytearray(), grt.tee.client.round_trip
 
     def watched(to_tee, from_tee, command):
-        answer = converse(to_tee, from_tee, command)
+        answer = round_trip(to_tee, from_tee, command)
         seen.extend(msgspec.msgpack.encode((command, answer)))
         return answer
 
-    monkeypatch.setattr(grt.tee.client, "converse", watched)
+    monkeypatch.setattr(grt.tee.client, "round_trip", watched)
     manifest = world.manifest()
     with world.approved(manifest) as job:
         sent = {name: io.BytesIO(data) for name, data in world.requests(manifest).items()}

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import grt
+from client_tee.protocol.job_events import CheckpointBytes
 from grt.sealed import BuildChanged, Job, Party, describe_tee
 from grt.sealed.manifests import parse_manifest
 from grt.sealed.training_host import resumption
@@ -182,7 +183,7 @@ def test_a_tee_that_dies_while_saving_leaves_the_last_checkpoint(world, checkpoi
 
         def dying(*arguments):
             answer = invoke(*arguments)
-            if getattr(answer, "checkpoint", None) and checkpoint.exists():
+            if isinstance(getattr(answer, "event", None), CheckpointBytes) and checkpoint.exists():
                 job.tee.kill()
             return answer
 

@@ -9,6 +9,7 @@ import pytest
 import grt
 from client_tee.protocol import commands
 from client_tee.protocol.commands import Done, Step, Stepped
+from client_tee.protocol.job_events import Completed, NeedsExamples, NeedsWeights, StepTrained
 from client_tee.protocol.shuffle import Shuffle
 from grt.sealed import SealedData, describe, new_manifest
 from grt.sealed.manifests import parse_manifest
@@ -118,13 +119,12 @@ def drive(venture, manifest, forge):
 
     with venture.model.weights() as weights:
         try:
-            while not (asked := tee.invoke(Step(size), Stepped)).finished:
-                size, trained = (
-                    weights.readinto1(tee.window) if asked.needs_weights else 0,
-                    asked.trained or trained,
-                )
-                if asked.needs_examples:
-                    assert asked.needs_examples == order.examples(len(asks))
+            while not isinstance(asked := tee.invoke(Step(size), Stepped).event, Completed):
+                size = weights.readinto1(tee.window) if isinstance(asked, NeedsWeights) else 0
+                if isinstance(asked, StepTrained):
+                    trained = asked.steps_done
+                if isinstance(asked, NeedsExamples):
+                    assert asked.examples == order.examples(len(asks))
                     given = b"".join(forge(len(asks), frames))
                     tee.window[: (size := len(given))] = given
                     asks.append(asked)

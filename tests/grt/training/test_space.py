@@ -26,13 +26,13 @@ grt.cli.main()
 GREEDY_NEIGHBOUR = """
 import contextlib, pathlib, shutil, sys
 from grt.home.folder import Home
-from grt.tee.keepalive import Borrowed
+from grt.tee.keepalive import AttachedTee
 from grt.sealed import Job, SealedData, SealedModel
 from grt.sealed.manifests import parsed
 
 manifest, (model, *data) = pathlib.Path("job.json").read_bytes(), sys.argv[1:]
 with (
-    Job(manifest, Borrowed(Home.locate(), parsed(manifest).digest())) as job,
+    Job(manifest, AttachedTee(Home.locate(), parsed(manifest).digest())) as job,
     open("small/result", "wb") as result,
     open("small/junk", "wb", buffering=0) as junk,
 ):

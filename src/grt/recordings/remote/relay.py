@@ -17,7 +17,8 @@ from grt.errors import Transient
 from grt.recordings.remote.connect import dial
 from grt.recordings.remote.endpoint import Route
 from grt.recordings.remote.link_emulator import Link, LinkDirection
-from grt.tee.client import Tee, expect
+from grt.tee.client import Tee
+from grt.tee.connection import expect
 
 SILENCE_SECONDS = 30.0
 NO_PROGRESS_SECONDS = 1800.0  # with nothing but heartbeats

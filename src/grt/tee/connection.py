@@ -1,0 +1,59 @@
+"""How the host talks to a TEE process: a command down one pipe, and its answer back up another.
+
+`TeeConnection` is what `Tee`, which starts its own process, and `AttachedTee`, which takes over one that an
+earlier command left waiting, have in common.
+"""
+
+from typing import Protocol, TypeVar
+
+import msgspec
+
+from client_tee.protocol.commands import Answer, Command, Failure
+from grt.errors import Error, GpuError, InputError, LinkError, Transient, TrustError
+from grt_trust.os.framing import read_frame, write_frame
+
+ExpectedAnswer = TypeVar("ExpectedAnswer", bound=Answer)
+
+_ERRORS: dict[str, type[Error]] = {
+    "input": InputError,
+    "trust": TrustError,
+    "link": LinkError,
+    "gpu": GpuError,
+}
+
+_encode = msgspec.msgpack.Encoder().encode
+_decoder: msgspec.msgpack.Decoder[Answer] = msgspec.msgpack.Decoder(Answer)
+
+
+class TeeConnection(Protocol):
+    window: memoryview  # The memory that the host shares with the TEE.
+
+    def invoke(self, command: Command, expected: type[ExpectedAnswer]) -> ExpectedAnswer:
+        """Sends a command and returns its answer. A failure in the TEE is raised as a `grt.Error`."""
+
+    def close(self) -> None:
+        """Ends the TEE, which scrubs its GPU and forgets its keys."""
+
+
+def round_trip(to_tee: int, from_tee: int, command: Command) -> Answer | None:
+    """Sends a command over these pipes and returns the answer, or None if the TEE has ended."""
+    try:
+        write_frame(to_tee, _encode(command))
+        data = read_frame(from_tee)
+    except (BrokenPipeError, EOFError):
+        return None
+    return None if data is None else _decoder.decode(data)
+
+
+def expect(answer: Answer, expected: type[ExpectedAnswer]) -> ExpectedAnswer:
+    """Returns the answer if it has the expected type, and raises the matching error if it is a failure."""
+    if isinstance(answer, Failure):
+        cause = answer.cause
+        if cause.blame == "bug":
+            raise RuntimeError(f"a bug in grt's TEE or recorder: {cause.reason}")
+        if cause.blame == "link" and cause.retry_after is not None:
+            raise Transient(cause.reason, cause.retry_after)
+        raise _ERRORS[cause.blame](cause.reason)
+    if not isinstance(answer, expected):
+        raise RuntimeError(f"the TEE answered with {type(answer).__name__}, not {expected.__name__}")
+    return answer
