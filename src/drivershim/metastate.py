@@ -5,13 +5,9 @@ so the flags of each allocation count too.
 """
 
 import bisect
-import struct
 from dataclasses import dataclass
 
-from gpuspec.pagetables import ADDRESS_MASK, EXECUTE_NEVER, VALID
-
-_ENTRY = struct.Struct("<Q")
-_LEAF = VALID | 1 << 6  # in both formats, only an entry that maps memory grants access to it
+from gpuspec.pagetables import ADDRESS_MASK, ENTRY, EXECUTE_NEVER, grants_access
 
 
 @dataclass
@@ -56,7 +52,7 @@ class Allocations:
         return tuple((each.address, each.size) for each in self._by_start.values() if each.takes_write_backs)
 
     def note_page_table_entries(self, entries: bytes) -> None:
-        for (entry,) in _ENTRY.iter_unpack(entries):
-            if entry & _LEAF == _LEAF and (target := self.holding(entry & ADDRESS_MASK)):
+        for (entry,) in ENTRY.iter_unpack(entries):
+            if grants_access(entry) and (target := self.holding(entry & ADDRESS_MASK)):
                 target.gpu_mapped = True
                 target.executable |= not entry & EXECUTE_NEVER

@@ -1,5 +1,6 @@
 """Both page-table formats: four levels of 512 entries, with leaves of 4 KiB, 2 MiB or 1 GiB."""
 
+import struct
 from collections.abc import Callable
 from enum import Enum
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 from gpuspec.faults import ExceptionCode, Fault
 
 PAGE_SIZE = 0x1000
+ENTRY = struct.Struct("<Q")
 LEVEL_SHIFTS = (39, 30, 21, 12)
 VIRTUAL_BITS = 48
 ADDRESS_MASK = 0xFF_FFFF_F000
@@ -14,9 +16,12 @@ VALID = 1 << 0
 ACCESS_FLAG = 1 << 10
 EXECUTE_NEVER = 1 << 54
 
-_TYPE_MASK, _BLOCK, _TABLE = 3, 1, 3
-_LEGACY_READABLE, _LEGACY_WRITABLE = 1 << 6, 1 << 7
-_AARCH64_ACCESSIBLE, _AARCH64_READ_ONLY = 1 << 6, 1 << 7
+_LAST_LEVEL = len(LEVEL_SHIFTS) - 1
+_TYPE_MASK = 3
+_BLOCK = 1
+_TABLE = 3
+_READABLE = 1 << 6
+_WRITE_PERMISSION = 1 << 7  # set to allow writes in the legacy format, and to forbid them in AArch64
 
 
 class TableFormat(Enum):
@@ -32,30 +37,47 @@ class Leaf(NamedTuple):
     executable: bool
 
 
+def points_to_table(entry: int, level: int) -> bool:
+    """Returns whether an entry of a table at `level` leads to another table, and not to memory."""
+    return (entry & _TYPE_MASK) == _TABLE and level < _LAST_LEVEL
+
+
+def grants_access(entry: int) -> bool:
+    """Returns whether an entry is valid and readable, for a caller that knows neither level nor format.
+
+    In both formats, drivers set the read permission only in entries that map memory.
+    """
+    return bool(entry & VALID and entry & _READABLE)
+
+
+def may_allow_writes(entry: int, form: TableFormat) -> bool:
+    """Returns whether a leaf's write-permission bit allows writes. Its other bits may still forbid them."""
+    is_set = bool(entry & _WRITE_PERMISSION)
+    return is_set if form is TableFormat.LEGACY else not is_set
+
+
 def walk(read_entry: Callable[[int], int | None], form: TableFormat, root: int, virtual: int) -> Leaf:
     """Finds the leaf that maps `virtual`. `read_entry` gives None for an address outside memory."""
     if virtual >> VIRTUAL_BITS:
         raise Fault(ExceptionCode.INPUT_ADDRESS_SIZE, virtual)
     table = root
     for level, shift in enumerate(LEVEL_SHIFTS):
-        entry = read_entry(table + 8 * ((virtual >> shift) & 511))
+        entry = read_entry(table + ENTRY.size * ((virtual >> shift) & 511))
         if entry is None:
             raise Fault(ExceptionCode.WALK_BUS_FAULT + level, virtual)
-        kind = entry & _TYPE_MASK
-        if kind == _TABLE and level < 3:
+        if points_to_table(entry, level):
             table = entry & ADDRESS_MASK
             continue
         # Only AArch64 marks a page like a table; the legacy format marks every leaf as a block.
-        leaf_kind = _TABLE if form is TableFormat.AARCH64 and level == 3 else _BLOCK
-        if kind != leaf_kind or level == 0:
+        leaf_kind = _TABLE if form is TableFormat.AARCH64 and level == _LAST_LEVEL else _BLOCK
+        if (entry & _TYPE_MASK) != leaf_kind or level == 0:
             break
-        if form is TableFormat.LEGACY:
-            readable, writable = bool(entry & _LEGACY_READABLE), bool(entry & _LEGACY_WRITABLE)
-        elif entry & ACCESS_FLAG:
-            readable = bool(entry & _AARCH64_ACCESSIBLE)
-            writable = readable and not entry & _AARCH64_READ_ONLY
-        else:
-            raise Fault(ExceptionCode.ACCESS_FLAG_FAULT + level, virtual)
-        address = (entry & ADDRESS_MASK) >> shift << shift
+        readable = bool(entry & _READABLE)
+        writable = may_allow_writes(entry, form)
+        if form is TableFormat.AARCH64:
+            if not entry & ACCESS_FLAG:
+                raise Fault(ExceptionCode.ACCESS_FLAG_FAULT + level, virtual)
+            writable = writable and readable  # this format has no write-only memory
+        address = ((entry & ADDRESS_MASK) >> shift) << shift
         return Leaf(address, level, readable, writable, readable and not entry & EXECUTE_NEVER)
     raise Fault(ExceptionCode.TRANSLATION_FAULT + level, virtual)

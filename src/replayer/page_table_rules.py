@@ -5,18 +5,22 @@ tables and what they map lie in secure memory, and a page that is ever a table i
 the GPU or filled by the host. So the actions alone decide every table's contents.
 """
 
-import struct
 from collections.abc import Iterator
 
-from gpuspec.pagetables import LEVEL_SHIFTS, PAGE_SIZE, VALID, TableFormat
+from gpuspec.pagetables import (
+    ENTRY,
+    LEVEL_SHIFTS,
+    PAGE_SIZE,
+    VALID,
+    TableFormat,
+    may_allow_writes,
+    points_to_table,
+)
 from grt_trust.errors import Refused
 
 MAX_TABLES = 16_384
 
-_ENTRY = struct.Struct("<Q")
 _OUTPUT_ADDRESS = (1 << 48) - PAGE_SIZE  # wider than any SKU's, so that no stray bit goes unseen
-_TABLE_TYPE = 3
-_WRITE_PERMISSION = 1 << 7  # set to allow in the legacy format, and to forbid in AArch64
 _ZEROS = bytes(PAGE_SIZE)
 
 
@@ -47,7 +51,7 @@ class PageTableRules:
                 contents[start - page : start - page + len(piece)] = piece
             if page in self._roles:
                 # Each entry is then valid or not by itself, in whatever order the layers run.
-                if (start | len(piece)) % _ENTRY.size:
+                if (start | len(piece)) % ENTRY.size:
                     raise Refused(f"a write at {start:#x} changes part of a page-table entry")
                 for form, level in list(self._roles[page]):
                     self._check_entries(piece, form, level)
@@ -67,15 +71,15 @@ class PageTableRules:
 
     def _check_entries(self, entries: bytes | bytearray, form: TableFormat, level: int) -> None:
         shift = LEVEL_SHIFTS[level]
-        for (entry,) in _ENTRY.iter_unpack(entries):
+        for (entry,) in ENTRY.iter_unpack(entries):
             if not entry & VALID:
                 continue
             address = entry & _OUTPUT_ADDRESS
-            if entry & _TABLE_TYPE == _TABLE_TYPE and level < len(LEVEL_SHIFTS) - 1:
+            if points_to_table(entry, level):
                 self.add(address, form, level + 1)
                 continue
             self.require_secure("mapped memory", address >> shift << shift, 1 << shift)
-            if bool(entry & _WRITE_PERMISSION) == (form is TableFormat.LEGACY):
+            if may_allow_writes(entry, form):
                 if (block := (shift, address >> shift)) in self._holding_tables:
                     raise Refused(f"a page table near {address:#x} is writable by the GPU")
                 self._writable.add(block)

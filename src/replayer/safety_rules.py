@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import product
 
+from gpuspec.address_spaces import NoTables, translation_mode
 from gpuspec.pagetables import PAGE_SIZE, TableFormat
 from gpuspec.registers import (
     ADDRESS_SPACES,
@@ -65,8 +66,6 @@ _TABLE_MODES = _each(_SPACES, wide=(SpaceReg.TRANSCFG_LO,))
 _SPACE_COMMANDS = _each(_SPACES, (SpaceReg.COMMAND,))
 _RESETS = (GpuCommand.SOFT_RESET, GpuCommand.HARD_RESET)
 _CLEANS = (GpuCommand.CLEAN_CACHES, GpuCommand.CLEAN_AND_INVALIDATE)
-_MODE_LEGACY, _MODE_UNMAPPED, _MODE_AARCH64 = 0, 1, 6
-_LEGACY_UNMAPPED, _LEGACY_WALK = 0, 3
 
 
 class SafetyRules:
@@ -111,14 +110,14 @@ class SafetyRules:
             raise Refused(f"{register_name(register)} may not be written with {value:#x} here")
 
     def _latch(self, space: int) -> None:
-        staged = self._staged.get
-        root = staged(space + SpaceReg.TRANSTAB_LO, 0) | staged(space + SpaceReg.TRANSTAB_LO + HI, 0) << 32
-        mode = staged(space + SpaceReg.TRANSCFG_LO, 0) & 0xF
-        if mode == _MODE_AARCH64:
-            self.tables.add(root // PAGE_SIZE * PAGE_SIZE, TableFormat.AARCH64)
-        elif (mode, root & 3) == (_MODE_LEGACY, _LEGACY_WALK):
-            self.tables.add(root // PAGE_SIZE * PAGE_SIZE, TableFormat.LEGACY)
-        elif mode != _MODE_UNMAPPED and (mode, root & 3) != (_MODE_LEGACY, _LEGACY_UNMAPPED):
+        low = self._staged.get(space + SpaceReg.TRANSTAB_LO, 0)
+        high = self._staged.get(space + SpaceReg.TRANSTAB_LO + HI, 0)
+        transtab = low | (high << 32)
+        mode = translation_mode(transcfg=self._staged.get(space + SpaceReg.TRANSCFG_LO, 0), transtab=transtab)
+        if isinstance(mode, TableFormat):
+            # The simulator ignores the highest bits. They count here, since other hardware might use them.
+            self.tables.add(transtab - transtab % PAGE_SIZE, mode)
+        elif mode is not NoTables.UNMAPPED:
             raise Refused("an address space would reach memory without page tables")
 
     def _check_steps(self, steps: Sequence[Step], slots: "set[int] | _Scope", depth: int) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from gpuspec import pagetables
+from gpuspec.address_spaces import NoTables, translation_mode
 from gpuspec.faults import AccessType, ExceptionCode, Fault
 from gpuspec.pagetables import ADDRESS_MASK, LEVEL_SHIFTS, Leaf, TableFormat
 from gpuspec.registers import HI, SpaceCommand, SpaceReg, space_base
@@ -17,8 +18,6 @@ Extents = list[tuple[int, int]]
 
 _FLUSH_US = 3.0
 _SMALLEST_LOCK_BITS = 15
-_CONFIG_LEGACY, _CONFIG_IDENTITY, _CONFIG_AARCH64 = 0, 2, 6
-_LEGACY_IDENTITY, _LEGACY_WALK = 2, 3
 
 
 class PageFault(Fault):
@@ -150,15 +149,12 @@ class AddressSpace:
             self._invalidate(flushed)
 
     def _latch_tables(self) -> None:
-        table = self._registers.get_wide(self._base + SpaceReg.TRANSTAB_LO)
-        mode = self._registers[self._base + SpaceReg.TRANSCFG_LO] & 0xF
-        legacy_mode = table & 3 if mode == _CONFIG_LEGACY else None
-        self._root = table & ADDRESS_MASK
-        self._identity = mode == _CONFIG_IDENTITY or legacy_mode == _LEGACY_IDENTITY
-        if mode == _CONFIG_AARCH64:
-            self._format = TableFormat.AARCH64
-        else:
-            self._format = TableFormat.LEGACY if legacy_mode == _LEGACY_WALK else None
+        transtab = self._registers.get_wide(self._base + SpaceReg.TRANSTAB_LO)
+        transcfg = self._registers[self._base + SpaceReg.TRANSCFG_LO]
+        mode = translation_mode(transcfg=transcfg, transtab=transtab)
+        self._root = transtab & ADDRESS_MASK
+        self._identity = mode is NoTables.IDENTITY
+        self._format = mode if isinstance(mode, TableFormat) else None
 
     def _invalidate(self, region: range) -> None:
         for level, number in list(self._tlb):

@@ -8,9 +8,9 @@ from typing import Any
 from gpuspec import jobs, shaders
 from gpuspec.faults import Fault
 from gpuspec.jobs import JobType
-from gpuspec.pagetables import LEVEL_SHIFTS, PAGE_SIZE
+from gpuspec.pagetables import ENTRY, LEVEL_SHIFTS, PAGE_SIZE
 from gpuspec.shaders import Instruction, Shader, View
-from grt.debug.memory_image import ENTRY, ImageTooLarge, MemoryImage, Space, SubmittedChain
+from grt.debug.memory_image import ImageTooLarge, MemoryImage, Space, SubmittedChain
 from replayer.recording import STATUS_SIZE, RecordingBody
 
 MAX_FETCHED = 256 << 20  # in decoding all of a recording's jobs

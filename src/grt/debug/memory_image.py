@@ -3,13 +3,13 @@
 A recording may be signed and yet malformed, so every walk here is bounded.
 """
 
-import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpuspec import pagetables
+from gpuspec.address_spaces import translation_mode
 from gpuspec.faults import Fault
-from gpuspec.pagetables import ADDRESS_MASK, LEVEL_SHIFTS, PAGE_SIZE, VALID, Leaf, TableFormat
+from gpuspec.pagetables import ADDRESS_MASK, ENTRY, LEVEL_SHIFTS, PAGE_SIZE, VALID, Leaf, TableFormat
 from gpuspec.registers import (
     ADDRESS_SPACES,
     CONFIG_SPACE_MASK,
@@ -29,10 +29,7 @@ from replayer.page_table_rules import MAX_TABLES
 
 MAX_PAGES = 1 << 16
 
-ENTRY = struct.Struct("<Q")
 _ZEROS = bytes(PAGE_SIZE)
-_TABLE_TYPE = 3
-_CONFIG_LEGACY, _CONFIG_AARCH64, _LEGACY_WALK = 0, 6, 3
 _UPDATES = {space_base(number) + SpaceReg.COMMAND: number for number in range(ADDRESS_SPACES)}
 _STARTS = {slot_base(number) + SlotReg.COMMAND_NEXT: number for number in range(JOB_SLOTS)}
 
@@ -86,7 +83,10 @@ class Space:
         tables, seen = [PageTable(self.root, 0, 0)], {self.root}
         for table in tables:
             for virtual, entry in self._entries(table):
-                if _is_table(entry, table.level) and (page := entry & ADDRESS_MASK) not in seen:
+                if (
+                    pagetables.points_to_table(entry, table.level)
+                    and (page := entry & ADDRESS_MASK) not in seen
+                ):
                     seen.add(page)
                     tables.append(PageTable(page, table.level + 1, virtual))
             if len(tables) > MAX_TABLES:
@@ -107,7 +107,7 @@ class Space:
     def _leaves(self) -> Iterator[MappedRange]:
         for table in self.tables():
             for virtual, entry in self._entries(table):
-                if _is_table(entry, table.level):
+                if pagetables.points_to_table(entry, table.level):
                     continue
                 try:
                     leaf = self._leaf(virtual)
@@ -172,14 +172,10 @@ class MemoryImage:
         return None if low is None or high is None else low | high << 32
 
     def _latch(self, number: int) -> None:
-        table = self._wide(space_base(number) + SpaceReg.TRANSTAB_LO) or 0
-        mode = (self._registers.get(space_base(number) + SpaceReg.TRANSCFG_LO) or 0) & 0xF
-        if mode == _CONFIG_AARCH64 or (mode, table & 3) == (_CONFIG_LEGACY, _LEGACY_WALK):
-            form = TableFormat.AARCH64 if mode == _CONFIG_AARCH64 else TableFormat.LEGACY
-            self.spaces[number] = Space(self._pages, form, table & ADDRESS_MASK)
+        transtab = self._wide(space_base(number) + SpaceReg.TRANSTAB_LO) or 0
+        transcfg = self._registers.get(space_base(number) + SpaceReg.TRANSCFG_LO) or 0
+        mode = translation_mode(transcfg=transcfg, transtab=transtab)
+        if isinstance(mode, TableFormat):
+            self.spaces[number] = Space(self._pages, mode, transtab & ADDRESS_MASK)
         else:
             self.spaces.pop(number, None)
-
-
-def _is_table(entry: int, level: int) -> bool:
-    return entry & _TABLE_TYPE == _TABLE_TYPE and level < len(LEVEL_SHIFTS) - 1
