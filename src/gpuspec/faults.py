@@ -1,9 +1,16 @@
-"""Exception codes, as they appear in a slot's status, a descriptor and the MMU's fault status."""
+"""The GPU's exception codes, and the Python exception that carries one.
+
+The codes appear in a job slot's status register, in a job's descriptor and in the MMU's fault status.
+"""
 
 from enum import IntEnum
 
+LEVEL_MASK = 0x3  # the bits of an MMU fault's code that hold the level of the table
+
 
 class ExceptionCode(IntEnum):
+    """The state in which a job is or has ended, or the reason for an MMU fault."""
+
     IDLE = 0x00
     DONE = 0x01
     SOFT_STOPPED = 0x03
@@ -35,7 +42,7 @@ class AccessType(IntEnum):
 
 
 class Fault(Exception):
-    """The GPU cannot go on with a job."""
+    """An error that stops a GPU job, with its exception code and the address at fault."""
 
     def __init__(self, code: int, address: int = 0) -> None:
         super().__init__(describe(code))
@@ -44,7 +51,8 @@ class Fault(Exception):
 
 
 def describe(code: int) -> str:
-    base = code & ~3 if code >= ExceptionCode.TRANSLATION_FAULT else code
+    """Returns an exception code in words, such as "translation fault (0xc3)"."""
+    base = (code & ~LEVEL_MASK) if code >= ExceptionCode.TRANSLATION_FAULT else code
     try:
         return f"{ExceptionCode(base).name.lower().replace('_', ' ')} ({code:#04x})"
     except ValueError:

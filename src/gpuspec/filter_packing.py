@@ -1,31 +1,39 @@
-"""Filters as the `Pack` head lays them out, for a product that reads them in one sweep.
+"""Defines the layout in which the `Pack` main op stores filters, so that they can be read in one sweep.
 
-Each group's filters are cut into panels of `PANEL`, and the last is filled with zeros. With a `tile`,
-every 3 x 3 filter g is first replaced by G g G', for Winograd's F(tile x tile, 3 x 3). Either way, packed
-filters stand for those that they were made from, and an engine may compute with them as it likes.
+The compiler uses it to size buffers, and the engines to pack and read them. A *tap* is one position in a
+filter's window.
+
+Each group's filters are cut into panels of `PANEL` filters, and the last panel is padded with zeros. With a
+`tile`, every 3 x 3 filter g is first replaced by G g G', for Winograd's F(tile x tile, 3 x 3). Either way,
+packed filters stand for the original ones, and an engine may compute with them as it likes.
 
 The transform mixes a filter's taps, so one huge weight erases its neighbours. With `keeps_taps`, the nine
-taps therefore follow the positions of the transform, and a filter that holds an outlier is marked: its
-transform starts with a NaN, at position 0 of channel 0. Release 0.1 packed without them.
+original taps are therefore stored after the transformed values, and a filter that holds an outlier is marked:
+its transform starts with a NaN, at position 0 of channel 0. Release 0.1 packed without the taps.
 """
 
 PANEL = 16
 
 # A filter holds an outlier if its largest magnitude is a NaN or above HUGE_WEIGHT, or else if that is above
 # ORDINARY_WEIGHT and over OUTLIER_RATIO times most of the filter's weights that are not zero.
-ORDINARY_WEIGHT, HUGE_WEIGHT, OUTLIER_RATIO = 32.0, 2.0**48, 256.0
+ORDINARY_WEIGHT = 32.0
+HUGE_WEIGHT = 2.0**48
+OUTLIER_RATIO = 256.0
 
-# F(4 x 4, 3 x 3) interpolates at 0, these and their negatives, and infinity. They round less than 1 and 2.
+# F(4 x 4, 3 x 3) interpolates at 0, at these two points and their negatives, and at infinity.
+# They cause smaller rounding errors than the usual points, 1 and 2.
 NEAR_POINT, FAR_POINT = 0.625, 1.5
 
 Matrix = tuple[tuple[float, ...], ...]
 
 
 def _rows_for(point: float, other: float) -> Matrix:
+    """Returns the two rows of G for the interpolation points `point` and `-point`."""
     scale = 2 * point**2 * (point**2 - other**2)
     return tuple((1 / scale, x / scale, x * x / scale) for x in (point, -point))
 
 
+# The matrix G for each size of tile.
 FILTER_TRANSFORMS: dict[int, Matrix] = {
     2: ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1)),
     4: (
@@ -40,11 +48,21 @@ FILTER_TRANSFORMS: dict[int, Matrix] = {
 def packed_shape(
     filters: tuple[int, ...], groups: int = 1, tile: int = 0, keeps_taps: bool = False
 ) -> tuple[int, ...]:
-    """From [M, C, *window] to [groups, panels, *taps, C, PANEL]. Raises ValueError if they do not fit."""
+    """Returns the shape [groups, panels, *taps, C, PANEL] of packed filters of shape [M, C, *window].
+
+    Raises ValueError if the filters cannot be packed with these options.
+    """
     count, channels, *window = filters
-    if groups < 1 or count % groups or (tile and (tile not in FILTER_TRANSFORMS or window != [3, 3])):
-        raise ValueError(f"filters of shape {filters} cannot be packed so")
+    bad_tile = tile and (tile not in FILTER_TRANSFORMS or window != [3, 3])
+    if groups < 1 or count % groups or bad_tile:
+        raise ValueError(f"filters of shape {filters} cannot be packed with groups={groups} and tile={tile}")
     if keeps_taps and not tile:
-        raise ValueError("only a packing with a tile keeps the taps apart")
-    taps = [(tile + 2) ** 2 + 9] if keeps_taps else [tile + 2, tile + 2] if tile else window
-    return (groups, -(-(count // groups) // PANEL), *taps, channels, PANEL)
+        raise ValueError("keeps_taps needs a Winograd tile, but tile is 0")
+    if keeps_taps:
+        taps = [(tile + 2) ** 2 + 9]
+    elif tile:
+        taps = [tile + 2, tile + 2]
+    else:
+        taps = window
+    panels = (count // groups + PANEL - 1) // PANEL
+    return (groups, panels, *taps, channels, PANEL)

@@ -1,4 +1,9 @@
-"""Both page-table formats: four levels of 512 entries, with leaves of 4 KiB, 2 MiB or 1 GiB."""
+"""Defines the GPU's page tables, and translates a virtual address through them.
+
+There are two formats: Mali's legacy one, and AArch64. Both have four levels of 512 entries, numbered from 0
+at the root. A *leaf* is an entry that maps memory: 4 KiB, 2 MiB or 1 GiB, by its level. The simulator's MMU,
+the verifier, the driver shim and the debugging tools all read entries through this module.
+"""
 
 import struct
 from collections.abc import Callable
@@ -25,11 +30,15 @@ _WRITE_PERMISSION = 1 << 7  # set to allow writes in the legacy format, and to f
 
 
 class TableFormat(Enum):
+    """The layout of the permission bits in a page-table entry."""
+
     LEGACY = "legacy"
     AARCH64 = "aarch64"
 
 
 class Leaf(NamedTuple):
+    """A decoded entry that maps memory. `address` is the physical start of all that it maps."""
+
     address: int
     level: int
     readable: bool
@@ -57,7 +66,10 @@ def may_allow_writes(entry: int, form: TableFormat) -> bool:
 
 
 def walk(read_entry: Callable[[int], int | None], form: TableFormat, root: int, virtual: int) -> Leaf:
-    """Finds the leaf that maps `virtual`. `read_entry` gives None for an address outside memory."""
+    """Returns the leaf that maps `virtual`, or raises the `Fault` that the MMU would report.
+
+    `read_entry` returns the entry at a physical address, or None if that address is outside memory.
+    """
     if virtual >> VIRTUAL_BITS:
         raise Fault(ExceptionCode.INPUT_ADDRESS_SIZE, virtual)
     table = root

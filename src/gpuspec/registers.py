@@ -1,4 +1,8 @@
-"""The register window of a Mali job-manager GPU. All registers are 32 bits; `_HI` follows `_LO`."""
+"""Names the registers of a Mali job-manager GPU, and the commands and interrupts that they carry.
+
+A register is identified by its offset in the GPU's register window. All registers have 32 bits. A 64-bit
+value takes two: only the `_LO` half is listed, and the `_HI` half follows it.
+"""
 
 from enum import IntEnum, IntFlag
 from functools import cache
@@ -10,6 +14,8 @@ HI = 4  # from the low half of a 64-bit value to its high half
 
 
 class Reg(IntEnum):
+    """Offsets of the registers that exist once for the whole GPU."""
+
     GPU_ID = 0x000
     L2_FEATURES = 0x004
     CORE_FEATURES = 0x008
@@ -69,7 +75,7 @@ LINE_BASE = {IrqLine.JOB: 0x1000, IrqLine.MMU: 0x2000, IrqLine.GPU: 0x020}
 
 
 class IrqReg(IntEnum):
-    """Offsets from a line's base."""
+    """Offsets of an interrupt line's registers, from its entry in `LINE_BASE`."""
 
     RAWSTAT = 0x0
     CLEAR = 0x4
@@ -78,7 +84,7 @@ class IrqReg(IntEnum):
 
 
 class Domain(IntEnum):
-    """Power domains; add one to a `PowerReg`."""
+    """The power domains. A domain plus a `PowerReg` is the offset of that domain's register."""
 
     SHADER = 0x00
     TILER = 0x10
@@ -86,6 +92,8 @@ class Domain(IntEnum):
 
 
 class PowerReg(IntEnum):
+    """Offsets of the power registers, to which a `Domain` is added. Each has one bit for each core."""
+
     PRESENT_LO = 0x100
     READY_LO = 0x140
     PWRON_LO = 0x180
@@ -95,7 +103,7 @@ class PowerReg(IntEnum):
 
 
 class SlotReg(IntEnum):
-    """Offsets from `slot_base`."""
+    """Offsets of a job slot's registers, from `slot_base`. A job slot runs one job chain at a time."""
 
     HEAD_LO = 0x00
     TAIL_LO = 0x08
@@ -113,7 +121,7 @@ class SlotReg(IntEnum):
 
 
 class SpaceReg(IntEnum):
-    """Offsets from `space_base`."""
+    """Offsets of the registers of one of the MMU's address spaces, from `space_base`."""
 
     TRANSTAB_LO = 0x00
     MEMATTR_LO = 0x08
@@ -127,6 +135,8 @@ class SpaceReg(IntEnum):
 
 
 class GpuCommand(IntEnum):
+    """Values that a driver writes to `Reg.GPU_COMMAND`."""
+
     SOFT_RESET = 1
     HARD_RESET = 2
     SAMPLE_COUNTERS = 4
@@ -135,6 +145,8 @@ class GpuCommand(IntEnum):
 
 
 class GpuIrq(IntEnum):
+    """Bits in the registers of the `GPU` interrupt line."""
+
     RESET_DONE = 1 << 8
     POWER_CHANGED = 1 << 9
     POWER_CHANGED_ALL = 1 << 10
@@ -143,6 +155,8 @@ class GpuIrq(IntEnum):
 
 
 class SlotCommand(IntEnum):
+    """Values that a driver writes to a job slot's `COMMAND` or `COMMAND_NEXT`."""
+
     START = 1
     SOFT_STOP = 2
     HARD_STOP = 3
@@ -153,6 +167,8 @@ class SlotCommand(IntEnum):
 
 
 class SpaceCommand(IntEnum):
+    """Values that a driver writes to an address space's `COMMAND`."""
+
     UPDATE = 1
     LOCK = 2
     UNLOCK = 3
@@ -160,7 +176,8 @@ class SpaceCommand(IntEnum):
     FLUSH_MEM = 5
 
 
-CONFIG_SPACE_MASK = 0xF
+# Fields of a job slot's CONFIG register.
+CONFIG_SPACE_MASK = 0xF  # the address space in which the chain runs
 CONFIG_CHAIN_FLAG = 1 << 11
 CONFIG_NO_WRITE_BACK = 1 << 15
 
@@ -185,4 +202,5 @@ def _names() -> dict[int, str]:
 
 
 def register_name(offset: int) -> str:
+    """Returns a register's name, such as `JS0_HEAD_LO`, or "register 0x1234" if it has none."""
     return _names().get(offset, f"register {offset:#06x}")

@@ -1,4 +1,7 @@
-"""The GPU models, as data. The G71's ID values are a real part's; the others' are partly inferred."""
+"""Lists the GPU models (SKUs) that grt can simulate and record for.
+
+The G71's ID values are those of a real part. The others' are partly inferred.
+"""
 
 from dataclasses import dataclass
 
@@ -7,6 +10,8 @@ from gpuspec.registers import Domain, PowerReg, Reg
 
 @dataclass(frozen=True)
 class Sku:
+    """A GPU model: its family, its number of cores, and the values of its ID and feature registers."""
+
     name: str
     family: str
     gpu_id: int
@@ -27,6 +32,7 @@ class Sku:
         return (1 << self.cores) - 1
 
     def id_registers(self) -> dict[int, int]:
+        """Returns the value of each ID and feature register, by offset."""
         values: dict[int, int] = {
             Reg.GPU_ID: self.gpu_id,
             Reg.L2_FEATURES: self.l2_features,
@@ -40,12 +46,12 @@ class Sku:
             Domain.TILER + PowerReg.PRESENT_LO: 1,
             Domain.L2 + PowerReg.PRESENT_LO: 1,
         }
-        for first, run in (
+        for first, features in (
             (Reg.JS0_FEATURES, self.slot_features),
             (Reg.THREAD_MAX_THREADS, self.thread_features),
             (Reg.TEXTURE_FEATURES_0, self.texture_features),
         ):
-            values |= {first + 4 * index: value for index, value in enumerate(run)}
+            values |= {first + 4 * index: value for index, value in enumerate(features)}
         return values
 
 

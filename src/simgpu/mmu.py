@@ -1,11 +1,15 @@
-"""One address space of the MMU. Its TLB keeps whatever it has seen until the driver flushes it."""
+"""Simulates one address space of the GPU's MMU, through which a job reaches memory.
+
+The driver points it at page tables and sends it commands through its registers. As on real hardware, its TLB
+keeps every translation that it has seen until the driver flushes it, so a driver that forgets a flush fails.
+"""
 
 from collections.abc import Callable
 from functools import partial
 
 from gpuspec import pagetables
 from gpuspec.address_spaces import NoTables, translation_mode
-from gpuspec.faults import AccessType, ExceptionCode, Fault
+from gpuspec.faults import LEVEL_MASK, AccessType, ExceptionCode, Fault
 from gpuspec.pagetables import ADDRESS_MASK, LEVEL_SHIFTS, Leaf, TableFormat
 from gpuspec.registers import HI, SpaceCommand, SpaceReg, space_base
 from gpuspec.skus import Sku
@@ -14,17 +18,19 @@ from simgpu.clock import VirtualClock
 from simgpu.memory import PhysicalMemory
 from simgpu.register_file import Interrupts, RegisterFile
 
-Extents = list[tuple[int, int]]
+Extents = list[tuple[int, int]]  # physical ranges, as (address, size)
 
 _FLUSH_US = 3.0
 _SMALLEST_LOCK_BITS = 15
 
 
 class PageFault(Fault):
-    """Unlike other faults, this one only stalls the job: the driver may map the page and flush."""
+    """A fault that only stalls the job, unlike the others: the driver may map the page and flush."""
 
 
 class AddressSpace:
+    """One address space: its registers, its TLB, and the jobs that are stalled on its page faults."""
+
     def __init__(
         self,
         number: int,
@@ -53,10 +59,10 @@ class AddressSpace:
         if sku.has_aarch64_tables:
             settings.append(SpaceReg.TRANSCFG_LO)
         registers.make_writable(*(self._base + low + half for low in settings for half in (0, HI)))
-        registers.on_write[self._base + SpaceReg.COMMAND] = self._command
+        registers.on_write[self._base + SpaceReg.COMMAND] = self._run_command
 
     def translate(self, virtual: int, size: int, access: AccessType) -> Extents:
-        """The physical (address, size) runs behind a virtual range."""
+        """Returns the physical ranges behind a virtual one. Raises `Fault` if the access is not allowed."""
         if self._identity:
             return [(virtual, size)]
         if (extents := self._ranges.get((virtual, size, access))) is None:
@@ -76,9 +82,11 @@ class AddressSpace:
         extents: Extents = []
         end = virtual + size
         while virtual < end:
-            leaf = self._leaf(virtual, access)
+            leaf = self._find_leaf(virtual, access)
             span = 1 << LEVEL_SHIFTS[leaf.level]
-            address, length = leaf.address + virtual % span, min(span - virtual % span, end - virtual)
+            offset = virtual % span
+            address = leaf.address + offset
+            length = min(span - offset, end - virtual)
             if extents and sum(extents[-1]) == address:
                 extents[-1] = (extents[-1][0], extents[-1][1] + length)
             else:
@@ -86,7 +94,7 @@ class AddressSpace:
             virtual += length
         return extents
 
-    def _leaf(self, virtual: int, access: AccessType) -> Leaf:
+    def _find_leaf(self, virtual: int, access: AccessType) -> Leaf:
         if self._format is None:
             raise Fault(ExceptionCode.BUS_FAULT, virtual)
         for level in (3, 2, 1):
@@ -98,7 +106,7 @@ class AddressSpace:
             except Fault as fault:
                 if fault.code < ExceptionCode.TRANSLATION_FAULT:
                     raise
-                raise self._report(fault.code, virtual, access) from None
+                raise self._signal_fault(fault.code, virtual, access) from None
             self._tlb[leaf.level, virtual >> LEVEL_SHIFTS[leaf.level]] = leaf
         allowed = {
             AccessType.READ: leaf.readable,
@@ -106,7 +114,7 @@ class AddressSpace:
             AccessType.EXECUTE: leaf.executable,
         }
         if not allowed[access]:
-            raise self._report(ExceptionCode.PERMISSION_FAULT + leaf.level, virtual, access)
+            raise self._signal_fault(ExceptionCode.PERMISSION_FAULT + leaf.level, virtual, access)
         return leaf
 
     def _read_entry(self, address: int) -> int | None:
@@ -114,23 +122,25 @@ class AddressSpace:
             return None
         return int.from_bytes(self.memory.gpu_view(address, 8), "little")
 
-    def _report(self, code: int, virtual: int, access: AccessType) -> PageFault:
-        self._registers[self._base + SpaceReg.FAULTSTATUS] = code | access << 8
+    def _signal_fault(self, code: int, virtual: int, access: AccessType) -> PageFault:
+        """Sets the fault registers, raises the MMU's interrupt, and returns the exception for the job."""
+        self._registers[self._base + SpaceReg.FAULTSTATUS] = code | (access << 8)
         self._registers.set_wide(self._base + SpaceReg.FAULTADDRESS_LO, virtual)
-        bus_error = code & ~3 == ExceptionCode.WALK_BUS_FAULT
+        bus_error = (code & ~LEVEL_MASK) == ExceptionCode.WALK_BUS_FAULT
         self._interrupts.signal(1 << (self._number + (16 if bus_error else 0)))
         return PageFault(code, virtual)
 
-    def _command(self, command: int) -> None:
+    def _run_command(self, command: int) -> None:
         if self._registers[self._base + SpaceReg.STATUS]:
-            return  # lost: the driver must wait for the last command to end
+            return  # the command is lost: the driver must wait for the last command to end
         if command == SpaceCommand.UPDATE:
             self._latch_tables()
             self._invalidate(range(1 << 64))
         elif command == SpaceCommand.LOCK:
             region = self._registers.get_wide(self._base + SpaceReg.LOCKADDR_LO)
             bits = max((region & 0x3F) + 1, _SMALLEST_LOCK_BITS)
-            self._locked = range(region >> bits << bits, ((region >> bits) + 1) << bits)
+            start = (region >> bits) << bits
+            self._locked = range(start, start + (1 << bits))
             if self._clock.happens(0.1):
                 self._stay_busy(1.0, range(0))
         elif command == SpaceCommand.UNLOCK:
@@ -140,6 +150,7 @@ class AddressSpace:
             self._locked = range(0)
 
     def _stay_busy(self, microseconds: float, flushed: range) -> None:
+        """Reads as busy for about this long, and then drops the translations of the `flushed` addresses."""
         self._registers[self._base + SpaceReg.STATUS] = 1
         self._clock.after(self._clock.jittered(microseconds, 1.5), partial(self._finish_command, flushed))
 
@@ -149,6 +160,7 @@ class AddressSpace:
             self._invalidate(flushed)
 
     def _latch_tables(self) -> None:
+        """Puts the mode and the root table that the driver has written into effect."""
         transtab = self._registers.get_wide(self._base + SpaceReg.TRANSTAB_LO)
         transcfg = self._registers[self._base + SpaceReg.TRANSCFG_LO]
         mode = translation_mode(transcfg=transcfg, transtab=transtab)
@@ -157,9 +169,10 @@ class AddressSpace:
         self._format = mode if isinstance(mode, TableFormat) else None
 
     def _invalidate(self, region: range) -> None:
+        """Drops the cached translations that overlap `region`, and retries the stalled jobs."""
         for level, number in list(self._tlb):
             shift = LEVEL_SHIFTS[level]
-            if number << shift < region.stop and (number + 1) << shift > region.start:
+            if (number << shift) < region.stop and ((number + 1) << shift) > region.start:
                 del self._tlb[level, number]
         self._ranges.clear()
         self.cache.invalidate()
