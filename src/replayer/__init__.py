@@ -1,1 +1,1 @@
-"""Recordings, and the small loop that replays them."""
+"""The format of recordings, their verifier, and the small loop that replays them in the TEE."""

@@ -1,4 +1,7 @@
-"""What can be done to a GPU. Recordings and the tunnel's commits are both made of these.
+"""Defines the actions: everything that can be done to a GPU, as data.
+
+A recording is a list of actions, and so is each commit that the cloud sends to the device while recording. A
+*slot* is a numbered variable on the device. A read can keep its value in one, for later expressions to use.
 
 Recordings store actions: add kinds and fields with defaults, and never change a tag or a meaning.
 """
@@ -9,11 +12,14 @@ from replayer.expressions import Expr
 
 
 class _Encoded(msgspec.Struct, array_like=True, frozen=True, omit_defaults=True):
-    pass
+    """A struct that is stored as an array, so the order of its fields is part of the format."""
 
 
 class Read(_Encoded, tag=2, frozen=True):
-    """Keeps the value in `slot` if there is one, and stops unless it is `expect` if there is one."""
+    """A register read.
+
+    If `slot` is set, it keeps the value. If `expect` is set, any other value stops the run.
+    """
 
     register: int
     slot: int | None = None
@@ -21,16 +27,23 @@ class Read(_Encoded, tag=2, frozen=True):
 
 
 class Write(_Encoded, tag=3, frozen=True):
+    """A register write, of the low 32 bits of an expression."""
+
     register: int
     value: Expr
 
 
 class Delay(_Encoded, tag=4, frozen=True):
+    """A pause of a fixed length."""
+
     microseconds: int
 
 
 class WaitForInterrupt(_Encoded, tag=5, frozen=True):
-    """Its value, kept and checked like a read's, is the mask of lines that rose; 0 on a time-out."""
+    """A wait for any interrupt line to rise.
+
+    Its value is the mask of the lines that rose, or 0 on a timeout. It is kept and checked like a `Read`'s.
+    """
 
     timeout_us: int
     slot: int | None = None
@@ -38,30 +51,32 @@ class WaitForInterrupt(_Encoded, tag=5, frozen=True):
 
 
 class Expect(_Encoded, tag=6, frozen=True):
-    """A guard: nothing after it runs unless it holds."""
+    """A guard: nothing after it runs unless `expr` equals `value`."""
 
     expr: Expr
     value: int
 
 
 class Assign(_Encoded, tag=7, frozen=True):
-    """Evaluates all the values, and only then stores them."""
+    """An assignment to slots. It evaluates all the values before it stores any."""
 
     slots: tuple[int, ...]
     values: tuple[Expr, ...]
 
 
 class Leave(_Encoded, tag=8, frozen=True):
-    """Ends the polling loop."""
+    """A step that ends the polling loop."""
 
 
 class Branch(_Encoded, tag=9, frozen=True):
+    """An `if` in a polling loop: it runs `taken` if the condition is not zero, and `otherwise` if it is."""
+
     condition: Expr
     taken: "tuple[Step, ...]"
     otherwise: "tuple[Step, ...]"
 
 
-Step = Read | Delay | Assign | Branch | Leave
+Step = Read | Delay | Assign | Branch | Leave  # what the body of a polling loop may hold
 
 
 class Poll(_Encoded, tag=10, frozen=True):
@@ -72,6 +87,8 @@ class Poll(_Encoded, tag=10, frozen=True):
 
 
 class WriteMemory(_Encoded, tag=11, frozen=True):
+    """A write to physical memory, such as of page tables, job descriptors or shaders."""
+
     address: int
     data: bytes
 

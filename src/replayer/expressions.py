@@ -1,7 +1,8 @@
-"""The one expression language of deferred writes, poll conditions, guards and recordings.
+"""Defines and evaluates expressions over register values that only the device knows.
 
-Every value is a 64-bit word, held unsigned. A narrower C value is kept zero- or sign-extended, so a
-cast is an `and` or a `sext`. No operation can fail, which is why there is no division.
+They appear in writes, in the conditions of polling loops and in guards, both while recording and in
+recordings. Every value is a 64-bit word, held unsigned. A narrower C value is kept zero- or sign-extended, so
+a cast is an `and` or a `sext`. No operation can fail, which is why there is no division.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -19,12 +20,14 @@ Operator = Literal[
 
 
 class Slot(msgspec.Struct, array_like=True, frozen=True, tag=0):
-    """A value that the device holds: what a read gave, or a polling loop's variable."""
+    """A value that the device holds: the result of a read, or a polling loop's variable."""
 
     number: int
 
 
 class Op(msgspec.Struct, array_like=True, frozen=True, tag=1):
+    """An operator applied to two expressions. `OPERATORS` defines each one."""
+
     operator: Operator
     left: "Expr"
     right: "Expr"
@@ -34,6 +37,7 @@ Expr = int | Slot | Op
 
 
 def _signed(value: int, bits: int = 64) -> int:
+    """Returns the low `bits` bits of `value`, read as a two's complement number."""
     sign = 1 << (bits - 1)
     return (value & (sign - 1)) - (value & sign)
 
@@ -57,7 +61,7 @@ OPERATORS: dict[str, Callable[[int, int], int]] = {
 
 
 def evaluate(expr: Expr, slots: Mapping[int, int]) -> int:
-    """Raises KeyError if a slot has no value."""
+    """Returns the expression's value. Raises KeyError if it names a slot that has no value."""
     if isinstance(expr, int):
         return expr & WORD
     if isinstance(expr, Slot):
@@ -66,17 +70,19 @@ def evaluate(expr: Expr, slots: Mapping[int, int]) -> int:
 
 
 def decode_expression(expr: Expr, slots: Mapping[int, int]) -> Callable[[], int]:
-    """A function that evaluates it, with whatever the slots hold by then."""
+    """Returns a function that evaluates the expression with whatever `slots` holds when it is called."""
     if isinstance(expr, int):
-        return (expr & WORD).__index__
+        return (expr & WORD).__index__  # returns the constant, and is faster to call than a lambda
     if isinstance(expr, Slot):
         return partial(slots.__getitem__, expr.number)
     combine = OPERATORS[expr.operator]
-    left, right = decode_expression(expr.left, slots), decode_expression(expr.right, slots)
+    left = decode_expression(expr.left, slots)
+    right = decode_expression(expr.right, slots)
     return lambda: combine(left(), right())
 
 
 def slots_in(expr: Expr) -> Iterator[int]:
+    """Yields the number of each slot that the expression names, once for each use."""
     if isinstance(expr, Slot):
         yield expr.number
     elif isinstance(expr, Op):

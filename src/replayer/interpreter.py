@@ -1,4 +1,8 @@
-"""Carries out actions on a GPU. The tunnel and the replayer share it, so they cannot disagree."""
+"""Carries out actions on a GPU.
+
+The device uses this one interpreter both for the cloud's commits while recording and for replay, so the two
+cannot disagree.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -21,7 +25,8 @@ from replayer.actions import (
 )
 from replayer.expressions import decode_expression
 
-# Polls share a store of steps, which each poll tops up a little. So no list of actions runs for ever.
+# All polling loops share a budget of POLL_STEPS steps, to which each loop adds back STEPS_PER_POLL.
+# So no list of actions runs for ever, however many loops it has.
 POLL_STEPS = 1 << 19
 STEPS_PER_POLL = 1 << 8
 
@@ -30,10 +35,16 @@ class Divergence(Exception):
     """The GPU did not answer as the actions expect."""
 
 
-Decoded = Callable[[], bool | None]  # only a poll's steps give a value: whether they leave it
+# A function that carries out one action. A step of a polling loop returns True to end the loop.
+Decoded = Callable[[], bool | None]
 
 
 class Interpreter:
+    """A runner of actions on one GPU. It holds the values of the slots, and counts register accesses.
+
+    Without `memory`, it can run every action but `WriteMemory`.
+    """
+
     def __init__(self, registers: Registers, memory: Memory | None = None) -> None:
         self.slots: dict[int, int] = {}
         self.accesses = 0
@@ -45,26 +56,30 @@ class Interpreter:
         self.decode(action)()
 
     def decode(self, action: Action | Step) -> Decoded:
-        """A function that carries the action out. The action must have passed `replayer.safety_rules`."""
-        value = partial(decode_expression, slots=self.slots)
+        """Returns a function that carries the action out, and that can be called any number of times.
+
+        The action must have passed `replayer.safety_rules`.
+        """
+        decode_value = partial(decode_expression, slots=self.slots)
         if isinstance(action, Read):
             return partial(self._read, action.register, action.slot, action.expect)
         if isinstance(action, Write):
-            return partial(self._write, action.register, value(action.value))
+            return partial(self._write, action.register, decode_value(action.value))
         if isinstance(action, Expect):
-            return partial(_expect, value(action.expr), action.value)
+            return partial(_expect, decode_value(action.expr), action.value)
         if isinstance(action, WaitForInterrupt):
             return partial(self._wait, action)
         if isinstance(action, Delay):
             return partial(self._registers.delay, action.microseconds)
         if isinstance(action, Assign):
-            return partial(self._assign, action.slots, [value(each) for each in action.values])
+            return partial(self._assign, action.slots, [decode_value(expr) for expr in action.values])
         if isinstance(action, Poll):
             return partial(self._poll, self.decode(action.start), list(map(self.decode, action.body)))
         if isinstance(action, Branch):
-            ways = [list(map(self.decode, steps)) for steps in (action.otherwise, action.taken)]
-            condition = value(action.condition)
-            return lambda: self._leaves(ways[condition() != 0])
+            taken = list(map(self.decode, action.taken))
+            otherwise = list(map(self.decode, action.otherwise))
+            condition = decode_value(action.condition)
+            return lambda: self._run_steps(taken if condition() else otherwise)
         if isinstance(action, Leave):
             return lambda: True
         return partial(self._write_memory, action)
@@ -87,8 +102,8 @@ class Interpreter:
     def _wait(self, action: WaitForInterrupt) -> None:
         lines = self._registers.wait_for_interrupt(action.timeout_us)
         if action.expect is not None and lines != action.expect:
-            came = f"interrupt lines {lines:#x} rose" if lines else "no interrupt came"
-            raise Divergence(f"{came}, but lines {action.expect:#x} were recorded")
+            outcome = f"interrupt lines {lines:#x} rose" if lines else "no interrupt came"
+            raise Divergence(f"{outcome}, but lines {action.expect:#x} were recorded")
         if action.slot is not None:
             self.slots[action.slot] = lines
 
@@ -100,11 +115,12 @@ class Interpreter:
     def _poll(self, start: Decoded, body: Sequence[Decoded]) -> None:
         start()
         self._steps_left = min(self._steps_left + STEPS_PER_POLL, POLL_STEPS)
-        while not self._leaves(body):
+        while not self._run_steps(body):
             if self._steps_left <= 0:
                 raise Divergence("a polling loop has not ended in time")
 
-    def _leaves(self, steps: Sequence[Decoded]) -> bool:
+    def _run_steps(self, steps: Sequence[Decoded]) -> bool:
+        """Runs steps of a polling loop, and returns whether one of them ended the loop."""
         self._steps_left -= len(steps) + 1
         for step in steps:  # noqa: SIM110 (a generator would double the cost of a poll)
             if step():

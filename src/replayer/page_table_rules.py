@@ -1,8 +1,9 @@
-"""Keeps the GPU's page tables honest, since all that the GPU can reach follows from them.
+"""Checks that a GPU's page tables keep it inside secure memory, since they decide all that it can reach.
 
-The rules hold over all time, not just now, because a TLB may keep any entry that it has once seen:
-tables and what they map lie in secure memory, and a page that is ever a table is never writable by
-the GPU or filled by the host. So the actions alone decide every table's contents.
+`replayer.safety_rules` reports every write to memory and every root table here. Tables, and all that they
+map, must lie in secure memory. A page that is ever a table must never be writable by the GPU or filled by the
+host, so the actions alone decide every table's contents. These rules hold over all time, not just for the
+current tables, because a TLB may keep any entry that it has once seen.
 """
 
 from collections.abc import Iterator
@@ -20,17 +21,23 @@ from grt_trust.errors import Refused
 
 MAX_TABLES = 16_384
 
-_OUTPUT_ADDRESS = (1 << 48) - PAGE_SIZE  # wider than any SKU's, so that no stray bit goes unseen
+# The address bits of an entry. This is wider than any SKU's, so that no stray bit goes unseen.
+_OUTPUT_ADDRESS = (1 << 48) - PAGE_SIZE
 _ZEROS = bytes(PAGE_SIZE)
 
 
 class PageTableRules:
+    """A model of memory and its page tables, which raises `Refused` at the first unsafe change.
+
+    Iterating over it yields the address of every page that has been a table.
+    """
+
     def __init__(self, secure: range) -> None:
-        self.frozen = False  # no page may become a table any more
+        self.frozen = False  # once set, no further page may become a table
         self._secure = secure
-        self._contents: dict[int, bytearray] = {}  # of the pages that are not all zeros
+        self._contents: dict[int, bytearray] = {}  # by page; pages of zeros are left out
         self._roles: dict[int, set[tuple[TableFormat, int]]] = {}  # each table's formats and levels
-        # Blocks of any size, as (shift, number).
+        # These hold aligned blocks of every size that an entry can map, as (shift, address >> shift).
         self._writable: set[tuple[int, int]] = set()
         self._holding_tables: set[tuple[int, int]] = set()
 
@@ -38,25 +45,28 @@ class PageTableRules:
         return iter(self._roles)
 
     def require_secure(self, what: str, address: int, size: int) -> None:
+        """Refuses a range that is not wholly in secure memory. `what` names it in the error."""
         if not self._secure.start <= address <= address + size <= self._secure.stop:
             raise Refused(f"{what} at {address:#x} lies outside secure memory")
 
     def write(self, address: int, data: bytes) -> None:
+        """Applies a write to memory, and checks any page-table entries that it sets."""
         self.require_secure("a write", address, len(data))
-        for page in range(address // PAGE_SIZE * PAGE_SIZE, address + len(data), PAGE_SIZE):
+        for page in range(address - address % PAGE_SIZE, address + len(data), PAGE_SIZE):
             start = max(address, page)
             piece = data[start - address : page + PAGE_SIZE - address]
             if page in self._contents or not _ZEROS.startswith(piece):
                 contents = self._contents.setdefault(page, bytearray(PAGE_SIZE))
                 contents[start - page : start - page + len(piece)] = piece
             if page in self._roles:
-                # Each entry is then valid or not by itself, in whatever order the layers run.
-                if (start | len(piece)) % ENTRY.size:
+                # With whole entries only, each is safe or not by itself, in whatever order the layers run.
+                if start % ENTRY.size or len(piece) % ENTRY.size:
                     raise Refused(f"a write at {start:#x} changes part of a page-table entry")
                 for form, level in list(self._roles[page]):
                     self._check_entries(piece, form, level)
 
     def add(self, page: int, form: TableFormat, level: int = 0) -> None:
+        """Marks a page as a table at `level`, and checks its entries and all the tables beneath it."""
         if (form, level) in self._roles.get(page, ()):
             return
         self.require_secure("a page table", page, PAGE_SIZE)
@@ -78,8 +88,9 @@ class PageTableRules:
             if points_to_table(entry, level):
                 self.add(address, form, level + 1)
                 continue
-            self.require_secure("mapped memory", address >> shift << shift, 1 << shift)
+            self.require_secure("mapped memory", (address >> shift) << shift, 1 << shift)
             if may_allow_writes(entry, form):
-                if (block := (shift, address >> shift)) in self._holding_tables:
+                block = (shift, address >> shift)
+                if block in self._holding_tables:
                     raise Refused(f"a page table near {address:#x} is writable by the GPU")
                 self._writable.add(block)

@@ -1,4 +1,7 @@
-"""The body of a recording. It holds no weights, so retrained weights need no new recording.
+"""Defines the body of a recording: what the recorder signs, and what the TEE replays.
+
+The body holds the GPU's actions and the addresses of the tensors. It holds no weights, so retrained weights
+need no new recording.
 
 Users keep recordings: add fields with defaults, and never change one's meaning.
 """
@@ -13,14 +16,15 @@ import msgspec
 from gpuspec.shaders import ITEM_SIZES
 from replayer.actions import Action
 
-STATUS_SIZE = 4
+STATUS_SIZE = 4  # bytes in the flag at `RecordingBody.status_address`
 MAX_TEXT = 200
 
-Text = Annotated[str, msgspec.Meta(max_length=MAX_TEXT, pattern=r"\A[ -~]*\Z")]  # it may reach a terminal
+# Only printable ASCII is allowed, because this text may reach a terminal.
+Text = Annotated[str, msgspec.Meta(max_length=MAX_TEXT, pattern=r"\A[ -~]*\Z")]
 
 
 class TensorBinding(msgspec.Struct, array_like=True, frozen=True):
-    """Where a weight, an input or an output lies in physical memory."""
+    """The physical address, type and shape of a weight, an input or an output."""
 
     address: int
     dtype: Text
@@ -28,45 +32,52 @@ class TensorBinding(msgspec.Struct, array_like=True, frozen=True):
 
     @property
     def size(self) -> int:
+        """The tensor's size in bytes."""
         return math.prod(self.shape) * ITEM_SIZES[self.dtype]
 
 
 class Segment(msgspec.Struct, array_like=True, frozen=True):
-    """One submission. It leaves the GPU as it found it."""
+    """A recording's actions for one submission, or for its set-up or teardown.
+
+    A layer's segment leaves the GPU as it found it.
+    """
 
     label: Text
     jobs: int
     actions: tuple[Action, ...]
-    # For people only: the driver's functions, and for each action one's number from 1, or 0 for none.
+    # These two serve only debugging. For each action, `function_numbers` says which of the driver's
+    # `functions` made it, counting from 1, or holds 0 if none did.
     functions: tuple[Text, ...] = ()
     function_numbers: tuple[int, ...] = ()
 
 
 class RecordingBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """A recording of one model for one device, without its signature."""
+
     device: Text
     sku: Text
     driver: Text
     stack_measurement: Text
     skeleton_hash: Text
     memory_needed: int  # how much of the secure memory the stack allocated, from its start
-    input_spec: bytes = msgspec.field(
-        name="signature"
-    )  # the model's input shapes and pins; only the host reads it
+    input_spec: bytes = msgspec.field(name="signature")  # input shapes and pins; only the host reads it
     weights: tuple[TensorBinding, ...]
     inputs: tuple[TensorBinding, ...]
     outputs: tuple[TensorBinding, ...]
-    status_address: int | None  # of the flag that a kernel sets when it has clamped a bad index
-    setup: Segment  # once per load, with the weights in place
-    layers: tuple[Segment, ...]  # once per inference
+    status_address: int | None  # where a shader sets a flag when it has clamped a bad index
+    setup: Segment  # runs once per load, with the weights in place
+    layers: tuple[Segment, ...]  # these run once per inference
     teardown: Segment
-    entries: tuple[int, ...] = ()  # layers at which a part starts that runs without those before it
+    entries: tuple[int, ...] = ()  # the first layer of each entry point; entry point 0 is omitted
 
     @property
     def parts(self) -> list[range]:
-        return list(itertools.starmap(range, itertools.pairwise((0, *self.entries, len(self.layers)))))
+        """The range of layers of each entry point. An entry point runs without the layers before it."""
+        bounds = (0, *self.entries, len(self.layers))
+        return [range(start, stop) for start, stop in itertools.pairwise(bounds)]
 
     def segments(self) -> Iterator[tuple[str, Segment]]:
-        """Every segment in order, with the name by which messages point to it."""
+        """Yields every segment in order, with the name that messages use for it."""
         yield "set-up", self.setup
         for number, layer in enumerate(self.layers):
             yield f"layer {number} ({layer.label})", layer

@@ -1,4 +1,7 @@
-"""Drives a GPU from a verified recording, and stops at the first divergence."""
+"""Replays a verified recording on a GPU, and stops as soon as the GPU answers differently than recorded.
+
+The TEE runs this for every inference. No driver, runtime or compiler takes part.
+"""
 
 from gpuspec.hardware import Gpu
 from replayer.interpreter import Decoded, Divergence, Interpreter
@@ -12,24 +15,32 @@ class BadIndex(Exception):
 
 
 class Replayer:
-    """Fill the weights and call `set_up`; then for each inference fill the inputs, `run`, and read."""
+    """A recording that is ready to run on one GPU.
+
+    Copy the weights into memory and call `set_up`. Then, for each inference, copy the inputs in, call `run`,
+    and read the outputs.
+    """
 
     def __init__(self, gpu: Gpu, recording: RecordingBody) -> None:
         self.recording = recording
-        self.layers_done = 0  # of the current inference
+        self.layers_done = 0  # the layer at which the last `run` stopped
         self._memory = gpu.memory
         self._interpreter = Interpreter(gpu, gpu.memory)
         self._setup, *layers, self._teardown = recording.segments()
-        self._bounds = {0, *recording.entries, len(layers)}
+        self._bounds = {0, *recording.entries, len(layers)}  # where entry points start and end
         self._layers = [self._decode(*layer) for layer in layers]
 
     def set_up(self) -> None:
         _play(*self._decode(*self._setup))
 
     def run(self, layers: range | None = None) -> None:
-        """A range must start a part of the recording, or go on from where the last one stopped."""
+        """Runs a range of layers, or all of them. Raises `Divergence` or `BadIndex`.
+
+        The range must begin at an entry point, or where the last range stopped.
+        """
         start, stop = (0, len(self._layers)) if layers is None else (layers.start, layers.stop)
-        if not (start in self._bounds or start == self.layers_done) or not start <= stop <= len(self._layers):
+        may_start = start in self._bounds or start == self.layers_done
+        if not (may_start and start <= stop <= len(self._layers)):
             raise ValueError(f"layers {start} to {stop} cannot follow layer {self.layers_done}")
         if start in self._bounds:
             self._status()[:] = bytes(STATUS_SIZE)
@@ -44,10 +55,11 @@ class Replayer:
         _play(*self._decode(*self._teardown))
 
     def _status(self) -> memoryview:
+        """Returns a view of the bad-index flag, or of spare zeros if the recording has no such flag."""
         address = self.recording.status_address
-        return (
-            memoryview(bytearray(STATUS_SIZE)) if address is None else self._memory.view(address, STATUS_SIZE)
-        )
+        if address is None:
+            return memoryview(bytearray(STATUS_SIZE))
+        return self._memory.view(address, STATUS_SIZE)
 
     def _decode(self, name: str, segment: Segment) -> tuple[str, list[Decoded]]:
         return name, list(map(self._interpreter.decode, segment.actions))

@@ -1,4 +1,9 @@
-"""The only way from bytes to a recording: nothing is parsed before its signature has been checked."""
+"""Opens a signed recording, and checks that it is safe to replay on this device.
+
+This is the only way from bytes to a recording, and nothing is parsed before its signature has been checked.
+`open_recording` establishes who made it. `verify` then puts every action through `replayer.safety_rules`, so
+that even a trusted recorder cannot make the GPU leave secure memory.
+"""
 
 import itertools
 
@@ -20,10 +25,12 @@ RECORDING = SignedFileKind(
     b"GRT-REC\n", version=1, noun="recording", max_size=48 << 20, signer=Role.RECORDER_SIGNING
 )
 
+_MIB = 1 << 20
 _decoder = msgspec.msgpack.Decoder(RecordingBody)
 
 
 def open_recording(data: bytes, policy: Policy) -> RecordingBody:
+    """Returns the body of a recording file, if a recorder that `policy` trusts has signed it."""
     opened = open_signed(RECORDING, data, policy)
     recording = parse_verified(opened.body)
     if recording.stack_measurement != opened.signer.measurement:
@@ -34,13 +41,14 @@ def open_recording(data: bytes, policy: Policy) -> RecordingBody:
 
 
 def parse_verified(body: bytes) -> RecordingBody:
+    """Decodes a body whose signature the caller has checked. Raises `Malformed` if it is unreadable."""
     try:
         recording = _decoder.decode(body)
         for binding in (*recording.weights, *recording.inputs, *recording.outputs):
             if binding.dtype not in ITEM_SIZES:
-                raise ValueError(f"no type is called {binding.dtype}")
+                raise ValueError(f"a tensor has the unknown type {binding.dtype}")
         if any(part.start > part.stop for part in recording.parts):
-            raise ValueError("its entries are out of order")
+            raise ValueError("its entry points are out of order")
         return recording
     except (ValueError, RecursionError) as error:
         raise Malformed(f"the recording is signed but unreadable ({error}); record it again") from None
@@ -53,14 +61,15 @@ def verify(recording: RecordingBody, device: str, sku: Sku, memory: Memory) -> N
     if recording.device != device:
         raise Refused(f"the recording is for device {recording.device}, not this one; record it here")
     if recording.memory_needed > memory.size:
+        needed_mib = (recording.memory_needed + _MIB - 1) // _MIB
         raise Malformed(
-            f"the recording needs {-(-recording.memory_needed >> 20)} MiB of secure memory, and this "
-            f"device has {memory.size >> 20}; set GRT_SECURE_MEMORY to that"
+            f"the recording needs {needed_mib} MiB of secure memory, and this "
+            f"device has {memory.size // _MIB}; set GRT_SECURE_MEMORY to that"
         )
     rules = SafetyRules(sku, range(memory.base, memory.base + memory.size))
     where: tuple[str, int] | None = None
     try:
-        spans = _spans(recording, rules.tables)
+        spans = _check_bindings(recording, rules.tables)
         for name, segment in recording.segments():
             rules.tables.frozen = segment is not recording.setup
             rules.repeatable = rules.tables.frozen and segment is not recording.teardown
@@ -71,19 +80,20 @@ def verify(recording: RecordingBody, device: str, sku: Sku, memory: Memory) -> N
         ordered = sorted([*spans, *((page, page + PAGE_SIZE) for page in rules.tables)])
         for (_, end), (start, _) in itertools.pairwise(ordered):
             if start < end:
-                raise Refused(f"the one at {start:#x} overlaps another, or a page table")
+                raise Refused(f"the tensor at {start:#x} overlaps another, or a page table")
     except Refused as error:
         place = f"{where[0]}, action {where[1]}" if where else "its tensors"
         raise Refused(f"the recording is unsafe in {place}: {error}; do not trust its recorder") from None
 
 
-def _spans(recording: RecordingBody, tables: PageTableRules) -> list[tuple[int, int]]:
-    """Where the host's data goes."""
+def _check_bindings(recording: RecordingBody, tables: PageTableRules) -> list[tuple[int, int]]:
+    """Checks the tensors that the host fills or reads, and returns the (start, end) address of each."""
     bindings = [*recording.weights, *recording.inputs, *recording.outputs]
     if recording.status_address is not None:
         bindings.append(TensorBinding(recording.status_address, "uint8", (STATUS_SIZE,)))
     for binding in bindings:
-        if binding.dtype not in ITEM_SIZES or len(binding.shape) > MAX_RANK or min((0, *binding.shape)) < 0:
-            raise Refused("one has an unknown type or an impossible shape")
-        tables.require_secure("one", binding.address, binding.size)
+        bad_shape = len(binding.shape) > MAX_RANK or any(length < 0 for length in binding.shape)
+        if binding.dtype not in ITEM_SIZES or bad_shape:
+            raise Refused("a tensor has an unknown type or an impossible shape")
+        tables.require_secure("a tensor", binding.address, binding.size)
     return [(binding.address, binding.address + binding.size) for binding in bindings if binding.size]

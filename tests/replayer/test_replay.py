@@ -73,10 +73,10 @@ def test_another_gpu_diverges_before_any_write(recording, sku):
 
 def test_a_failed_job_stops_the_replay_in_its_layer(recording):
     layer = recording.layers[1]
-    spoilt = [
+    corrupted = [
         replace(a, data=b"\1" * len(a.data)) if isinstance(a, WriteMemory) else a for a in layer.actions
     ]
-    layers = (recording.layers[0], replace(layer, actions=tuple(spoilt)), *recording.layers[2:])
+    layers = (recording.layers[0], replace(layer, actions=tuple(corrupted)), *recording.layers[2:])
     with pytest.raises(Divergence, match=r"layer 1 \(Conv\+Relu\), action \d+: JOB_IRQ_STATUS read 0x20000"):
         replay(replace(recording, layers=layers), TracedGpu(), small_network(0))
 

@@ -125,7 +125,7 @@ CASES = {
         [poll(Read(0, 9000), Assign((9001,), (Slot(9000),)), Leave())],
     ),
     "a huge expression": ("too large", [Expect(sum_of(64), 0)], [Expect(sum_of(63), 0)]),
-    "an endless poll": ("no way out", [poll(Read(0))], [poll(Read(0), Leave())]),
+    "an endless poll": ("no exit", [poll(Read(0))], [poll(Read(0), Leave())]),
     "a deep poll": ("too large", [poll(*nested(33))], [poll(*nested(32))]),
     "a long poll": ("too large", [poll(*[Read(0)] * 4095, Leave())], [poll(*[Read(0)] * 4094, Leave())]),
     "a lopsided assignment": ("differ in number", [poll(Assign((1,), ()), Leave())], [poll(Leave())]),
