@@ -1,1 +1,6 @@
-"""The cloud's half of the tunnel: the driver rewriter, deferral, prediction and memory sync."""
+"""The cloud's half of the tunnel, which lets a GPU driver in the cloud drive the GPU of a remote device.
+
+The `rewriter` makes the driver's register reads symbolic. The other modules defer and predict its accesses,
+keep memory in step with the device, and collect the actions that become the recording. "The paper" in this
+package is "Safe and Practical GPU Computation in TrustZone".
+"""

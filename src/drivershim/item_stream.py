@@ -1,7 +1,10 @@
-"""The cloud's end of the stream of items, for one epoch.
+"""Batches the items that the cloud sends to the device, and logs the device's answers.
 
-A run is a pure function of the GPU's answers. So after a misprediction the stack simply runs again:
-the items that the device has already carried out are not sent, and the log answers for them.
+An *item* is an action, a piece of memory, or a message such as a change of the memory's owner. A *commit*
+ends a run of items, and may wait for the device's report. An *epoch* is one run of the GPU stack.
+
+A run is a pure function of the GPU's answers. So after a misprediction the stack simply runs again, in a new
+epoch: the items that the device has already carried out are not sent, and the log answers for them.
 """
 
 import time
@@ -23,20 +26,21 @@ from replayer.actions import Delay, Expect
 
 _BATCH_ITEMS = 600
 _BATCH_BYTES = 1 << 14
-_RIDERS = (Pages, Ownership, Delay)  # they go with the next commit, and never cause one
+_PASSIVE_ITEMS = (Pages, Ownership, Delay)  # these go with the next commit, and never cause one
 
 
 @dataclass
 class Log:
-    """All that the device has reported, which is therefore true."""
+    """Everything that the device has reported. It holds no prediction, so it is kept from epoch to epoch."""
 
     epoch: int = 0
-    position: int = 0
+    position: int = 0  # how many items the device has carried out
     slots: dict[int, int] = field(default_factory=dict)
-    write_backs: dict[int, list[Pages]] = field(default_factory=dict)
+    write_backs: dict[int, list[Pages]] = field(default_factory=dict)  # by the position of their `Fetch`
     opened: float = field(default_factory=time.monotonic)
 
     def age_us(self) -> int:
+        """Returns the microseconds since the log was opened. Timelines use this as the cloud's clock."""
         return int(1e6 * (time.monotonic() - self.opened))
 
     def add(self, message: Report | WriteBack) -> None:
@@ -49,13 +53,24 @@ class Log:
 
 
 class Wire(Protocol):
+    """The connection to the device, as one run of the stack sees it."""
+
     def send(self, batch: Batch) -> None: ...
 
     def receive(self) -> Report | WriteBack:
-        """Never yields a misprediction: that ends the epoch, and this run of the stack with it."""
+        """Waits for the device's next message.
+
+        It never returns a misprediction: that ends the epoch, and this run of the stack with it.
+        """
 
 
-class Stream:
+class ItemStream:
+    """The cloud's end of the stream of items, for one epoch.
+
+    With `batches_commits`, commits that nobody waits for share a message. With `timed`, each batch carries
+    the cloud's times, for a timeline.
+    """
+
     def __init__(self, wire: Wire, log: Log, *, batches_commits: bool, timed: bool) -> None:
         self.log = log
         self.position = 0
@@ -68,24 +83,29 @@ class Stream:
 
     @property
     def caught_up(self) -> bool:
-        """Whether the device is known to have carried out every item so far."""
+        """True if the device is known to have carried out every item so far."""
         return self.position <= self.log.position
 
     def add(self, item: Item) -> None:
+        """Queues an item, unless the device has carried it out in an earlier epoch."""
         self.position += 1
         if self.position > self.log.position:
             self._unsent.append(item)
-            if not isinstance(item, _RIDERS):
+            if not isinstance(item, _PASSIVE_ITEMS):
                 self.uncommitted = True
             elif isinstance(item, Pages) and len(item.data) >= _BATCH_BYTES:
                 self._flush()
 
     def guard(self, guard: Expect) -> None:
+        """Queues a prediction for the device to check.
+
+        It takes no position, since a later epoch may not need it.
+        """
         self._unsent.append(guard)
         self.uncommitted = True
 
     def commit(self, origin: str) -> None:
-        """Sends without waiting."""
+        """Commits the queued items without waiting. `origin` names the driver function that causes it."""
         if self.uncommitted:
             self._unsent.append(Commit(origin, awaited=False))
             self.uncommitted = False
@@ -93,6 +113,7 @@ class Stream:
                 self._flush()
 
     def commit_and_wait(self, origin: str) -> None:
+        """Sends the queued items, and waits until the log holds the device's report on all of them."""
         if self.caught_up and not self.uncommitted:
             return
         self._unsent.append(Commit(origin, awaited=True))

@@ -1,12 +1,17 @@
-"""Keeps the cloud's and the device's GPU memory in step: section 5 of the paper.
+"""Keeps the cloud's copy of the GPU's memory in step with the device's.
 
-The CPU and the GPU own the memory in turns. What the CPU has written goes to the device before the
-next register write; what the GPU has written comes back after its interrupt, or when it is read.
+This is section 5 of "Safe and Practical GPU Computation in TrustZone". The CPU and the GPU own the memory in
+turns. What the CPU has written goes to the device before the next register write. What the GPU has written,
+its *write-backs*, comes back after its interrupt, or when it is read. In every mode but `naive`, only
+*metastate* is transferred: page tables, job descriptors and shaders.
+
+Python code writes through `SharedMemory.write`. The C driver writes through pointers, so its first touch of
+each page is trapped, and the page is later compared with a snapshot.
 """
 
 from collections.abc import Iterator
 
-from drivershim.item_stream import Stream
+from drivershim.item_stream import ItemStream
 from drivershim.metastate import Allocation, Allocations
 from drivershim.transcript import Transcript
 from drivershim.trapped_memory import TrappedMemory
@@ -18,7 +23,7 @@ from replayer.actions import WriteMemory
 
 READ_ORIGIN = "kernel:read_memory"
 
-_WORD = 8
+_WORD_SIZE = 8
 
 
 class StrayAccess(Exception):
@@ -26,10 +31,10 @@ class StrayAccess(Exception):
 
 
 class SharedMemory:
-    """The kernel's DMA memory."""
+    """The DMA memory that the stack's kernel uses while recording. It tracks every write."""
 
     def __init__(
-        self, base: int, size: int, mode: RecordingMode, stream: Stream, transcript: Transcript
+        self, base: int, size: int, mode: RecordingMode, stream: ItemStream, transcript: Transcript
     ) -> None:
         self.base = base
         self.size = size
@@ -43,9 +48,10 @@ class SharedMemory:
         self._allocations = Allocations()
         self._gpu_owns = False
         self._stale = False  # the GPU may have written what we have not fetched
-        self._twins: dict[int, bytearray] = {}  # the host pages open to C code, without its changes
+        # For each host page that C code can now touch without a trap: its contents without C's changes.
+        self._snapshots: dict[int, bytearray] = {}
         self._written: list[Range] = []
-        self._written_data: list[Range] = []  # not metastate, unless it is mapped executable before use
+        self._written_data: list[Range] = []  # program data, unless it is mapped executable before use
 
     def allocated(self, address: int, size: int, *, kernel_mapped: bool, write_combined: bool) -> None:
         self._allocations.add(Allocation(address, size, kernel_mapped, write_combined))
@@ -53,7 +59,9 @@ class SharedMemory:
 
     def freed(self, address: int, size: int) -> None:
         self.sync()
-        self._written_data = [each for each in self._written_data if not 0 <= each[0] - address < size]
+        self._written_data = [
+            (start, length) for start, length in self._written_data if not address <= start < address + size
+        ]
         self._allocations.remove(address)
 
     def read(self, address: int, size: int) -> bytes:
@@ -63,15 +71,18 @@ class SharedMemory:
     def write(self, address: int, data: bytes | memoryview) -> None:
         self._require_ownership(address)
         self.backing.write(address, data)
-        self._note_written(address, len(data))
+        self._mark_written(address, len(data))
 
     def zero(self, address: int, size: int) -> None:
         self._require_ownership(address)
         self.backing.zero(address, size)
-        self._note_written(address, size)
+        self._mark_written(address, size)
 
     def trapped(self, offset: int, *_: int) -> None:
-        """C code has touched a host page for the first time since the last sync."""
+        """Takes a snapshot of a host page that C code touches for the first time since the last sync.
+
+        The page then stops trapping until the next sync. `trap.c` makes this call.
+        """
         self._before_reading(self.base + offset)
         start, size = self.backing.host_page(self.base + offset)
         # The other GPU pages in it will not trap any more, so those that C code can reach must be fresh.
@@ -79,10 +90,15 @@ class SharedMemory:
             allocation = self._allocations.holding(page)
             if allocation and allocation.kernel_mapped:
                 self._before_reading(page)
-        self._twins[start] = bytearray(self.backing.read(start, size))
+        self._snapshots[start] = bytearray(self.backing.read(start, size))
         self.backing.set_trapping(start, False)
 
     def give_to_device(self) -> None:
+        """Syncs, and makes the GPU the memory's owner.
+
+        Raises `StrayAccess` if the stack has written program data other than zeros, which a recording would
+        lose.
+        """
         self.sync()
         for address, size in self._written_data:
             if self.backing.holds_data(address, size):
@@ -96,15 +112,19 @@ class SharedMemory:
         self._stream.add(Ownership(gpu=False))
 
     def sync(self) -> None:
-        if not (self._written or self._twins):
+        """Sends what the CPU has written since the last sync, and adds its metastate to the transcript."""
+        if not (self._written or self._snapshots):
             return
         written = [*self._written, *self._close_pages()]
         self._written.clear()
         metastate: list[Range] = []
         data: list[Range] = []
-        for each in (*self._written_data, *written):
-            allocation = self._allocations.holding(each[0])
-            (metastate if allocation and allocation.is_metastate else data).append(each)
+        for address, size in (*self._written_data, *written):
+            allocation = self._allocations.holding(address)
+            if allocation and allocation.is_metastate:
+                metastate.append((address, size))
+            else:
+                data.append((address, size))
         self._written_data = data
 
         metastate = merged(metastate)
@@ -115,9 +135,10 @@ class SharedMemory:
             self._stream.add(pages)
 
     def wait_for_write_backs(self, origin: str) -> None:
+        """Fetches what the GPU may have written since the last fetch. That costs a round trip."""
         if not self._stale:
             return
-        self.sync()  # or the answer would undo our own later writes
+        self.sync()  # otherwise the answer would undo our own later writes
         ranges = ((self.base, self.size),) if self._raw else self._allocations.write_back_ranges()
         position = self._stream.position
         self._stream.add(Fetch(ranges, self._raw))
@@ -127,13 +148,17 @@ class SharedMemory:
                 self.backing.write(address, data)
         self._stale = self._gpu_owns
 
-    def _note_written(self, address: int, size: int) -> None:
-        """The twins take the write too. Otherwise it would pass for C code's, or hide one of those."""
+    def _mark_written(self, address: int, size: int) -> None:
+        """Remembers a write by Python code for the next sync.
+
+        The snapshots take the write too. Otherwise it would pass for a write by C code, or hide one.
+        """
         self._written.append((address, size))
-        for start, twin in self._twins.items():
-            first, end = max(address, start), min(address + size, start + len(twin))
+        for start, snapshot in self._snapshots.items():
+            first = max(address, start)
+            end = min(address + size, start + len(snapshot))
             if first < end:
-                twin[first - start : end - start] = self.backing.read(first, end - first)
+                snapshot[first - start : end - start] = self.backing.read(first, end - first)
 
     def _require_ownership(self, address: int) -> None:
         if self._gpu_owns:
@@ -146,22 +171,27 @@ class SharedMemory:
             self.wait_for_write_backs(READ_ORIGIN)
 
     def _close_pages(self) -> Iterator[Range]:
-        """Yields what C code has changed."""
-        twins, self._twins = self._twins, {}
-        for start, twin in twins.items():
+        """Makes the touched host pages trap again, and yields the ranges that C code has changed in them."""
+        snapshots, self._snapshots = self._snapshots, {}
+        for start, snapshot in snapshots.items():
             self.backing.set_trapping(start, True)
-            for offset in range(0, len(twin), PAGE_SIZE):
-                yield from self._changes(start + offset, twin[offset : offset + PAGE_SIZE])
+            for offset in range(0, len(snapshot), PAGE_SIZE):
+                yield from self._changes(start + offset, snapshot[offset : offset + PAGE_SIZE])
 
     def _changes(self, page: int, before: bytearray) -> Iterator[Range]:
-        """Yields how one GPU page has changed, and learns from that if it is a page table."""
+        """Yields the changed ranges of one GPU page.
+
+        If it may be a page table, its new entries are examined.
+        """
         now = self.backing.read(page, PAGE_SIZE)
         if now == before:
             return
         words = zip(memoryview(before).cast("Q"), memoryview(now).cast("Q"), strict=True)
-        changes = merged((_WORD * index, _WORD) for index, (old, new) in enumerate(words) if old != new)
+        changes = merged(
+            (_WORD_SIZE * index, _WORD_SIZE) for index, (old, new) in enumerate(words) if old != new
+        )
         allocation = self._allocations.holding(page)
         for offset, size in changes:
             if allocation and allocation.kernel_mapped:
-                self._allocations.note_page_table_entries(now[offset : offset + size])
+                self._allocations.learn_from_page_table(now[offset : offset + size])
             yield page + offset, size

@@ -1,7 +1,10 @@
-"""Tells the GPU's metastate (page tables, commands, shaders) from program data, which is never synced.
+"""Sorts the driver's allocations into metastate and program data, for `drivershim.memory_sync`.
 
-The paper finds metastate by the executable bit. On a real Mali the job descriptors are not executable,
-so the flags of each allocation count too.
+*Metastate* is what controls the GPU: page tables, job descriptors and shaders. It is sent to the device and
+recorded. Program data, such as weights and activations, is not.
+
+"Safe and Practical GPU Computation in TrustZone" finds metastate by the executable bit of its page-table
+entry. On a real Mali the job descriptors are not executable, so the flags of each allocation count too.
 """
 
 import bisect
@@ -12,6 +15,8 @@ from gpuspec.pagetables import ADDRESS_MASK, ENTRY, EXECUTE_NEVER, grants_access
 
 @dataclass
 class Allocation:
+    """A block of DMA memory, with the flags that it was allocated with and how the GPU has it mapped."""
+
     address: int
     size: int
     kernel_mapped: bool
@@ -25,10 +30,13 @@ class Allocation:
 
     @property
     def takes_write_backs(self) -> bool:
+        """True for metastate that the GPU may write to, such as a job descriptor's status."""
         return self.is_metastate and self.gpu_mapped and not self.executable
 
 
 class Allocations:
+    """The driver's live allocations, which can be looked up by any address inside them."""
+
     def __init__(self) -> None:
         self._starts: list[int] = []
         self._by_start: dict[int, Allocation] = {}
@@ -42,6 +50,7 @@ class Allocations:
         del self._by_start[address]
 
     def holding(self, address: int) -> Allocation | None:
+        """Returns the allocation that contains `address`, or None."""
         if index := bisect.bisect_right(self._starts, address):
             allocation = self._by_start[self._starts[index - 1]]
             if address < allocation.address + allocation.size:
@@ -49,9 +58,15 @@ class Allocations:
         return None
 
     def write_back_ranges(self) -> tuple[tuple[int, int], ...]:
-        return tuple((each.address, each.size) for each in self._by_start.values() if each.takes_write_backs)
+        """Returns the (address, size) of every allocation that takes write-backs."""
+        return tuple(
+            (allocation.address, allocation.size)
+            for allocation in self._by_start.values()
+            if allocation.takes_write_backs
+        )
 
-    def note_page_table_entries(self, entries: bytes) -> None:
+    def learn_from_page_table(self, entries: bytes) -> None:
+        """Marks the allocations that these page-table entries map, and those that they make executable."""
         for (entry,) in ENTRY.iter_unpack(entries):
             if grants_access(entry) and (target := self.holding(entry & ADDRESS_MASK)):
                 target.gpu_mapped = True

@@ -1,10 +1,11 @@
-"""What the GPU answered before in the same situation.
+"""Predicts what the GPU will answer, from what it answered before in the same situation.
 
-One helper function reads different registers in different states, so a situation is a source site
-*and* the accesses and outcomes that led to it. Written values, addresses and models play no part,
-which is why what one model teaches serves the next.
+One helper function reads different registers in different states, so a *situation* is a place in the driver's
+source together with its *context*: the accesses and outcomes that led there. Written values, addresses and
+models play no part, which is why what one model teaches serves the next.
 
-The history travels with the device and is only a hint: every prediction is checked there.
+The device stores the history and sends it with each request to record. It is only a hint: the device checks
+every prediction.
 """
 
 from array import array
@@ -29,10 +30,12 @@ Situation = tuple[int, ...]  # a key for each length of context
 
 
 class _Entry(msgspec.Struct, array_like=True):
+    """The last outcome in one context, and how far it can be trusted."""
+
     value: int
-    streak: int = 1
+    streak: int = 1  # how often in a row the outcome was `value`
     doubt: int = 0  # each change of value doubles the streak that a prediction needs
-    noise: int = 0  # kept for the empty context only, which stands for the site as a whole
+    noise: int = 0  # rises with surprises; kept only for the empty context, which stands for the whole site
 
 
 class _Stored(msgspec.Struct, array_like=True):
@@ -42,24 +45,35 @@ class _Stored(msgspec.Struct, array_like=True):
 
 
 class History:
+    """The outcomes seen in earlier situations, and the events of the current run."""
+
     def __init__(self, owner: str, stored: bytes = b"") -> None:
-        """`owner` names the stack and the GPU. A corrupt history, or another owner's, is left unused."""
+        """Loads `stored`, unless it is corrupt or another owner's. `owner` names the stack and the GPU."""
         self._owner = owner
         self._entries = _load(owner, stored)
         self._events = array("q")
 
-    def note(self, *event: int) -> int:
-        """Adds an event to the context, and returns its moment."""
-        self._events.append(hash(event))  # that of integers is the same in every process
+    def add_event(self, *event: int) -> int:
+        """Appends an event, such as an access or its outcome, and returns its index for `situation`."""
+        self._events.append(hash(event))  # a hash of integers is the same in every process
         return len(self._events) - 1
 
-    def situation(self, moment: int) -> Situation:
-        """Two situations may share a key by chance, which costs at most a misprediction."""
-        events, end = self._events, moment + 1
-        return tuple([crc32(events[max(moment - length, 0) : end], length) for length in CONTEXT_LENGTHS])
+    def situation(self, event_index: int) -> Situation:
+        """Returns the keys of an event: a checksum of it and the events before it, for each length of
+        context.
+
+        Two situations may share a key by chance, which costs at most a misprediction.
+        """
+        end = event_index + 1
+        return tuple(
+            [crc32(self._events[max(event_index - length, 0) : end], length) for length in CONTEXT_LENGTHS]
+        )
 
     def predict(self, situation: Situation, confidence: int) -> int | None:
-        """The longest known context names the value. Shorter ones that agree may vouch for it."""
+        """Returns the likely value, or None unless it has been seen at least `confidence` times in a row.
+
+        The longest known context chooses the value. A shorter one that agrees may supply the confidence.
+        """
         site = self._entries.get(situation[-1])
         if site and site.noise > _TOLERATED_NOISE:
             return None
@@ -77,6 +91,7 @@ class History:
         return None
 
     def learn(self, situation: Situation, value: int) -> None:
+        """Updates every context of the situation with its outcome."""
         expected = None
         for key in situation:
             entry = self._entries.pop(key, None)  # put back last: the least recently used come first
@@ -87,7 +102,9 @@ class History:
             if expected is None:
                 expected = entry.value
             if entry.value != value:
-                entry.value, entry.streak, entry.doubt = value, 1, min(entry.doubt + 1, _MAX_DOUBT)
+                entry.value = value
+                entry.streak = 1
+                entry.doubt = min(entry.doubt + 1, _MAX_DOUBT)
             elif entry.streak < _MAX_STREAK:
                 entry.streak += 1
             else:
@@ -100,11 +117,13 @@ class History:
             site.noise -= 1
 
     def dump(self) -> bytes:
+        """Returns the most recently used entries, compressed, to be passed as `stored` next time."""
         recent = dict(list(self._entries.items())[-MAX_ENTRIES:])
         return deflate(msgspec.msgpack.encode(_Stored(VERSION, self._owner, recent)))
 
 
 def _load(owner: str, data: bytes) -> dict[int, _Entry]:
+    """Returns the valid entries of a stored history. It comes from the device, so it may hold anything."""
     try:
         stored = msgspec.msgpack.decode(inflate(data, _MAX_SIZE), type=_Stored)
     except (ValueError, RecursionError):

@@ -1,9 +1,13 @@
-"""Everything that goes beneath a GPU stack for one run of it."""
+"""Assembles the driver shim for one run of a GPU stack in the cloud.
+
+The shim takes the place of a local GPU. Its `tunnel` carries register accesses to the device, its `memory`
+keeps the GPU's memory in step, both send through its `stream`, and its `transcript` collects the recording.
+"""
 
 from typing import NoReturn
 
 from drivershim.deferral_and_speculation import Tunnel
-from drivershim.item_stream import Log, Stream, Wire
+from drivershim.item_stream import ItemStream, Log, Wire
 from drivershim.memory_sync import SharedMemory
 from drivershim.prediction_history import History
 from drivershim.transcript import Transcript
@@ -15,7 +19,10 @@ class UnrewrittenAccess(Exception):
 
 
 class DriverShim:
-    """Stands where a local GPU's registers would. The rewritten driver itself talks to `tunnel`."""
+    """A stand-in for a local GPU's registers, which the stack's kernel uses to delay and to wait.
+
+    The rewritten driver accesses registers through `tunnel`, so `read` and `write` here are errors.
+    """
 
     def __init__(
         self,
@@ -29,8 +36,12 @@ class DriverShim:
         careful: bool = False,
         timed: bool = False,
     ) -> None:
-        """A `careful` one sends each guard before the driver acts on it, so a crash loses none."""
-        self.stream = Stream(wire, log, batches_commits=mode.runs_ahead and not careful, timed=timed)
+        """Builds a shim that sends over `wire`, and that skips whatever `log` has already answered.
+
+        With `careful`, each guard is sent before the driver acts on its prediction, so a crash loses none.
+        With `timed`, batches carry the cloud's times, for a timeline.
+        """
+        self.stream = ItemStream(wire, log, batches_commits=mode.runs_ahead and not careful, timed=timed)
         self.transcript = Transcript()
         self.memory = SharedMemory(memory_base, memory_size, mode, self.stream, self.transcript)
         self.tunnel = Tunnel(mode, self.stream, history, self.transcript, self.memory)
@@ -42,7 +53,7 @@ class DriverShim:
         return self.tunnel.wait_for_interrupt(timeout_us)
 
     def read(self, register: int) -> NoReturn:
-        raise UnrewrittenAccess(f"register {register:#x} was read behind the shim's back")
+        raise UnrewrittenAccess(f"register {register:#x} was read by code that was not rewritten")
 
     def write(self, register: int, value: int) -> NoReturn:
-        raise UnrewrittenAccess(f"register {register:#x} was written behind the shim's back")
+        raise UnrewrittenAccess(f"register {register:#x} was written by code that was not rewritten")

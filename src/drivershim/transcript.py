@@ -1,4 +1,7 @@
-"""The actions that become the recording. Nothing here depends on the mode."""
+"""Collects the actions that become the recording, while the stack runs in the cloud.
+
+Nothing here depends on the recording mode, which is why all modes give the same recording.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -10,25 +13,34 @@ from replayer.recording import MAX_TEXT, Segment
 
 
 class Transcript:
+    """The actions of one run of the stack, divided into segments."""
+
     def __init__(self) -> None:
-        self.pinned: dict[int, int] = {}  # reads that the driver acted on: a replay must see the same
+        self.pinned: dict[int, int] = {}  # by slot, the values that the driver acted on and a replay must see
         self._segments: list[Segment] = []
         self._actions: list[Action] = []
         self._origins: list[str] = []
 
     def add(self, action: Action, origin: str = "") -> None:
-        """`origin` is the driver's file and function."""
+        """Appends an action. `origin` is the file and function of the driver that made it."""
         self._actions.append(action)
         self._origins.append(origin)
 
     def end_segment(self, label: str, jobs: int) -> None:
+        """Makes a segment of the actions that were added since the last one."""
         numbers = {origin: number for number, origin in enumerate(dict.fromkeys(("", *self._origins)))}
-        functions, by_action = tuple(numbers)[1:], tuple(map(numbers.__getitem__, self._origins))
+        functions = tuple(numbers)[1:]  # number 0 is the empty origin
+        by_action = tuple(numbers[origin] for origin in self._origins)
         self._segments.append(Segment(label[:MAX_TEXT], jobs, tuple(self._actions), functions, by_action))
-        self._actions, self._origins = [], []
+        self._actions = []
+        self._origins = []
 
     def segments(self) -> list[Segment]:
-        """Each read expects its pinned value, and keeps its slot only if something names it."""
+        """Returns the segments as a recording stores them.
+
+        A read expects the value that the driver acted on, if any, and keeps its slot only if an action uses
+        that.
+        """
         named = {slot for segment in self._segments for slot in slots_named(segment.actions)}
 
         def finished(action: Action) -> Action:
@@ -37,10 +49,11 @@ class Transcript:
             kept = action.slot if action.slot in named else None
             return replace(action, slot=kept, expect=self.pinned.get(action.slot))
 
-        return [replace(each, actions=tuple(map(finished, each.actions))) for each in self._segments]
+        return [replace(segment, actions=tuple(map(finished, segment.actions))) for segment in self._segments]
 
 
 def substitute(expr: Expr, values: Mapping[int, int]) -> Expr:
+    """Returns the expression with the slots in `values` replaced, and its constant parts folded."""
     if isinstance(expr, int):
         return expr
     if isinstance(expr, Slot):
@@ -52,7 +65,7 @@ def substitute(expr: Expr, values: Mapping[int, int]) -> Expr:
 
 
 def slots_named(actions: Iterable[Action | Step]) -> Iterator[int]:
-    """The slots whose values these actions use."""
+    """Yields the slots whose values these actions use."""
     for action in actions:
         if isinstance(action, Write):
             yield from slots_in(action.value)

@@ -1,4 +1,7 @@
-/* Reports the driver's first touch of each host page of GPU memory to the shim, which may then open it. */
+/*
+ * A SIGSEGV handler that tells the shim when the driver touches a protected page of GPU memory. The shim
+ * then unprotects the page, and the access is retried. trapped_memory.py sets the protection.
+ */
 #define _GNU_SOURCE
 #include <signal.h>
 #include <stddef.h>
@@ -26,7 +29,7 @@ static void on_fault(int number, siginfo_t *info, void *context)
 	if (offset < watched_size)
 		host_call(TRAP_OP, offset, 0, 0, 0, 0, 0);
 	else
-		grt_trap_remove(); /* a real crash: the access faults again, without us */
+		grt_trap_remove(); /* a real crash: the access faults again, without this handler */
 }
 
 void grt_trap_install(uintptr_t address, size_t size)

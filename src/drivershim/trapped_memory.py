@@ -1,4 +1,9 @@
-"""The cloud's copy of the GPU's memory. C code sees it through a mapping whose first touches trap."""
+"""Holds the cloud's copy of the GPU's memory, and reports when C code touches it.
+
+Python code reads and writes the memory as a file. The C driver sees it through a mapping whose pages are
+protected, so that an access traps into `trap.c`. That is how `drivershim.memory_sync` learns which pages the
+driver may have changed. A *host page* is a page of the machine that runs this code.
+"""
 
 import ctypes
 import mmap
@@ -18,12 +23,12 @@ _libc.fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c
 
 
 def trap_sources() -> dict[str, str]:
-    """To be linked with the driver."""
+    """Returns the C source of the trap handler, by file name. It must be linked with the driver."""
     return {"trap.c": resources.files("drivershim").joinpath("trap.c").read_text()}
 
 
 class TrappedMemory:
-    """A sparse file: untouched memory, such as a model's weights, costs nothing."""
+    """GPU memory in a sparse file, so that untouched parts, such as a model's weights, cost nothing."""
 
     def __init__(self, base: int, size: int) -> None:
         self._base = base
@@ -34,9 +39,10 @@ class TrappedMemory:
         self._mapping = mmap.mmap(self._file, size)
         self.cpu_address = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping))
         self._library: ctypes.CDLL | None = None
-        _check(_libc.mprotect(self.cpu_address, size, _PROT_NONE))
+        _raise_on_error(_libc.mprotect(self.cpu_address, size, _PROT_NONE))
 
     def trap_accesses_of(self, library: ctypes.CDLL) -> None:
+        """Installs the trap handler that is linked into the driver's `library`."""
         self._library = library
         library.grt_trap_install(ctypes.c_size_t(self.cpu_address), ctypes.c_size_t(self._size))
 
@@ -48,10 +54,10 @@ class TrappedMemory:
 
     def zero(self, address: int, size: int) -> None:
         if size:
-            _check(_libc.fallocate(self._file, _PUNCH_HOLE_KEEPING_SIZE, address - self._base, size))
+            _raise_on_error(_libc.fallocate(self._file, _PUNCH_HOLE_KEEPING_SIZE, address - self._base, size))
 
     def holds_data(self, address: int, size: int) -> bool:
-        """Whether any byte of the range is not zero. Holes are skipped unread."""
+        """Returns whether any byte of the range is not zero. The file's holes are skipped unread."""
         offset = address - self._base
         end = offset + size
         while offset < end:
@@ -59,28 +65,35 @@ class TrappedMemory:
                 offset = os.lseek(self._file, offset, os.SEEK_DATA)
             except OSError:  # only a hole follows
                 return False
-            if offset < end and os.pread(self._file, min(_SCAN_SIZE, end - offset), offset).strip(b"\0"):
+            if offset >= end:
+                return False
+            if os.pread(self._file, min(_SCAN_SIZE, end - offset), offset).strip(b"\0"):
                 return True
             offset += _SCAN_SIZE
         return False
 
     def host_page(self, address: int) -> tuple[int, int]:
-        """The address and size of the least that can be protected. It may hold several of the GPU's pages."""
+        """Returns the address and size of the host page around `address`.
+
+        That is the least that can be protected, and it may hold several of the GPU's pages.
+        """
         offset = (address - self._base) // self._host_page_size * self._host_page_size
         return self._base + offset, min(self._host_page_size, self._size - offset)
 
     def set_trapping(self, host_page: int, trapping: bool) -> None:
         protection = _PROT_NONE if trapping else mmap.PROT_READ | mmap.PROT_WRITE
-        _check(_libc.mprotect(self.cpu_address + host_page - self._base, self._host_page_size, protection))
+        _raise_on_error(
+            _libc.mprotect(self.cpu_address + host_page - self._base, self._host_page_size, protection)
+        )
 
     def close(self) -> None:
-        """Call it before the library is unloaded."""
+        """Removes the trap handler and frees the memory. Call it before the library is unloaded."""
         if self._library:
             self._library.grt_trap_remove()
         self._mapping.close()
         os.close(self._file)
 
 
-def _check(result: int) -> None:
+def _raise_on_error(result: int) -> None:
     if result:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -8,10 +8,10 @@ from grt_trust.os.compression import deflate
 
 
 def observe(history, site, value, confidence=1):
-    situation = history.situation(history.note(site))
+    situation = history.situation(history.add_event(site))
     prediction = history.predict(situation, confidence)
     history.learn(situation, value)
-    history.note(value)
+    history.add_event(value)
     return prediction
 
 
@@ -46,7 +46,7 @@ def test_the_least_recently_used_entries_are_dropped(monkeypatch):
 @given(st.binary(max_size=40), st.lists(st.integers(-(2**63), 2**64 - 1), min_size=3, max_size=3))
 def test_any_stored_bytes_give_a_working_history(noise, entry):
     blank = History("owner")
-    forged = msgspec.msgpack.encode([1, "owner", dict.fromkeys(blank.situation(blank.note(1)), entry)])
+    forged = msgspec.msgpack.encode([1, "owner", dict.fromkeys(blank.situation(blank.add_event(1)), entry)])
     for stored in (noise, deflate(noise), deflate(forged)):
         history = History("owner", stored)
         assert [observe(history, 1, 7) for _ in range(80)][-1] == 7

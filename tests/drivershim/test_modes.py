@@ -69,11 +69,11 @@ def test_one_cold_recording_teaches_all_that_the_next_model_needs(skeleton, sku)
 def test_a_wrong_prediction_never_reaches_the_gpu(skeleton, history, mode):
     blocking = record(skeleton, "m")
     clean = record(skeleton, mode, history=history)
-    spoilt = record(skeleton, mode, history=history, spoil=[0, 0, 1, 1, 1, 1, 1, 1, 1, 1, 2, 3])
-    assert spoilt.stats.mispredictions == 12
-    assert spoilt.wire.gpu.trace == blocking.wire.gpu.trace
-    assert spoilt.result == blocking.result
-    assert spoilt.stats.reports <= clean.stats.reports + 12, "each costs one round trip"
+    mispredicted = record(skeleton, mode, history=history, spoil=[0, 0, 1, 1, 1, 1, 1, 1, 1, 1, 2, 3])
+    assert mispredicted.stats.mispredictions == 12
+    assert mispredicted.wire.gpu.trace == blocking.wire.gpu.trace
+    assert mispredicted.result == blocking.result
+    assert mispredicted.stats.reports <= clean.stats.reports + 12, "each costs one round trip"
 
 
 class _LyingHistory(History):

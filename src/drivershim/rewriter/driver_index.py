@@ -1,4 +1,8 @@
-"""The whole driver: which function a name means, and the numbering of functions and sites."""
+"""Indexes the functions of a whole driver, so that the rewriter can follow calls from one file into another.
+
+It also numbers the functions and the *sites*, the places in the source at which rewritten code may access a
+register or force a value. The run time identifies both by these numbers.
+"""
 
 import re
 from collections.abc import Mapping
@@ -12,11 +16,13 @@ from drivershim.symbols.rewritten import AccessorCall
 _PURE_BUILTIN = re.compile(r"__builtin_((ffs|clz|ctz|clrsb|popcount|parity)l{0,2}|l{0,2}abs|bswap\d+)")
 _UNCALLED_NAME = re.compile(r"\b\w+\b(?!\s*\()")
 
-# Of what lies behind a pointer, it is known only which of its parameters are integers.
+# A function that is called through a pointer is known only by which of its parameters are integers.
 _Callee = Function | tuple[bool, ...]
 
 
 class DriverIndex:
+    """All the parsed functions of a driver, and the sites that have been numbered so far."""
+
     def __init__(self, units: Mapping[PreprocessedUnit, list[Function]], api: KernelApi) -> None:
         self.api = api
         self.sites: list[AccessSite] = []
@@ -32,32 +38,39 @@ class DriverIndex:
         return list(self._units[source].values())
 
     def target(self, caller: Function, call: SyntaxNode) -> Function | None:
-        """The rewritten function that a direct call calls."""
+        """Returns the function that a direct call calls, or None if the driver does not define it."""
         return self._units[caller.source].get(call.callee) or self._exported.get(call.callee)
 
     def is_pure(self, name: str) -> bool:
+        """Returns whether the result of this kernel function or builtin depends on its arguments alone."""
         return name in self.api.pure or bool(_PURE_BUILTIN.fullmatch(name))
 
     def reads_registers(self, function: Function, node: SyntaxNode) -> bool:
-        """A call through a pointer counts if a function that reads one could be behind it."""
+        """Returns whether the code at `node` may read a register, directly or through the functions it calls.
+
+        A call through a pointer counts if a function that reads one could be behind it.
+        """
         return any(
             call.callee in self.api.readers or self._reached_by(function, call) in self._readers
             for call in _calls(node)
         )
 
     def accesses_in(self, source: PreprocessedUnit) -> list[AccessorCall]:
+        """Returns every call of a register accessor in the unit's functions."""
         accesses = []
         for function in self.functions_in(source):
             for call in _calls(function.body):
                 if self.api.accesses_registers(call.callee):
                     file, line = source.place(call.start)
-                    name, is_read = PreprocessedUnit.decode(function.name), call.callee in self.api.readers
+                    name = PreprocessedUnit.decode(function.name)
+                    is_read = call.callee in self.api.readers
                     accesses.append(
                         AccessorCall(file, name, line, "read" if is_read else "write", call.callee)
                     )
         return accesses
 
     def new_site(self, function: Function, node: SyntaxNode) -> int:
+        """Adds a site for the node's place in the source, and returns its number."""
         file, line = function.source.place(node.start)
         self.sites.append(AccessSite(len(self.sites), file, PreprocessedUnit.decode(function.name), line))
         return len(self.sites) - 1
@@ -68,6 +81,7 @@ class DriverIndex:
         return tuple(argument.type.is_integer for argument in call.children[1:])
 
     def _find_readers(self, functions: list[Function]) -> set[_Callee]:
+        """Returns the functions, and the kinds of function pointer, whose calls may read a register."""
         callers: dict[_Callee | None, list[Function]] = {}
         pending: list[_Callee] = []
         for function in functions:

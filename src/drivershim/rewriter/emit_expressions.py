@@ -1,6 +1,9 @@
-"""Writes an expression either as a pair of value and tag, or as plain C with its integers forced.
+"""Emits the C for an expression in a rewritten driver.
 
-What has no symbolic rule forces its operands, so a missing rule costs a round trip and is never wrong.
+An integer can be emitted as a *pair*, a `grt_value` whose tag lets it stand for register values that are not
+known yet. Or it can be *plain* C, which *forces* it: the run time obtains its number, perhaps by a round trip
+to the device. An operation with no symbolic rule forces its operands, so a missing rule costs time and is
+never wrong.
 """
 
 from collections.abc import Callable
@@ -11,13 +14,27 @@ from drivershim.rewriter.emit_calls import CallWriter
 from drivershim.rewriter.function_context import FunctionContext, pair_name, sequence
 from drivershim.rewriter.syntax_tree import INT, Category, CType, NodeKind, SyntaxNode
 
-_ZERO, _ONE = "grt_concrete(0)", "grt_concrete(1)"
-_OPERATORS = {"+": "GRT_ADD", "-": "GRT_SUB", "*": "GRT_MUL", "&": "GRT_AND", "|": "GRT_OR", "^": "GRT_XOR"}
-_OPERATORS |= {"<<": "GRT_SHL", "==": "GRT_EQ", "!=": "GRT_NE"}
+_ZERO = "grt_concrete(0)"
+_ONE = "grt_concrete(1)"
+_OPERATORS = {
+    "+": "GRT_ADD",
+    "-": "GRT_SUB",
+    "*": "GRT_MUL",
+    "&": "GRT_AND",
+    "|": "GRT_OR",
+    "^": "GRT_XOR",
+    "<<": "GRT_SHL",
+    "==": "GRT_EQ",
+    "!=": "GRT_NE",
+}
 
 
 class _Place(NamedTuple):
-    """An integer lvalue. `locate` runs once, first; `store` takes a pair and yields the stored one."""
+    """The C that accesses an integer lvalue.
+
+    `locate` runs once, first. `load` yields its pair. `store` takes a pair, and yields the pair that was
+    stored.
+    """
 
     locate: str
     load: str
@@ -25,33 +42,39 @@ class _Place(NamedTuple):
 
 
 def is_inert(node: SyntaxNode) -> bool:
-    """Whether it makes no difference when the expression is evaluated."""
+    """Returns whether the expression is a constant or a paired variable, whose evaluation has no effect."""
     if node.kind is NodeKind.CAST:
         return is_inert(node.children[0])
     return node.kind is NodeKind.CONSTANT or node.paired is not None
 
 
 def _by_sign(operands: CType, signed: str, unsigned: str) -> str:
+    """Returns C that picks the signed or the unsigned operator, by the type of the operands."""
     if operands.sample:
         return f"({operands.code} < 0 ? {signed} : {unsigned})"
     return signed if operands.bits < 0 else unsigned
 
 
 def _as_inspected(name: SyntaxNode) -> str:
-    """A variable as a builtin must see it. Only its pair follows changes, and that is never a constant."""
+    """Returns a variable as a builtin such as `__builtin_constant_p` must see it.
+
+    Only its pair follows assignments, so a variable that changes is shown as that, which is never a constant.
+    """
     if not name.paired or name.paired.keeps_first_value:
         return name.name
     return f"(*(__typeof__(&{name.name}))&{pair_name(name.paired)}.word)"
 
 
 class ExpressionWriter:
-    def __init__(self, frame: FunctionContext, statements: Callable[[list[SyntaxNode]], str]) -> None:
-        self._frame = frame
+    """An emitter of the expressions in one function. `statements` emits the body of a `({ ... })`."""
+
+    def __init__(self, context: FunctionContext, statements: Callable[[list[SyntaxNode]], str]) -> None:
+        self._context = context
         self._statements = statements
-        self._calls = CallWriter(frame, self.pair, self.plain)
+        self._calls = CallWriter(context, self.pair, self.plain)
 
     def pair(self, node: SyntaxNode) -> str:
-        """The node's type must be an integer."""
+        """Returns C that yields an integer expression as a pair, and forces as little as it can."""
         if self._is_native(node):
             return f"grt_concrete({self._native(node)})"
         if node.is_lvalue:
@@ -72,47 +95,51 @@ class ExpressionWriter:
             case NodeKind.ASSIGN:
                 return self._assign(node)
             case NodeKind.PREFIX | NodeKind.POSTFIX:
-                return self._step(node)
+                return self._increment(node)
             case NodeKind.CALL:
                 return self._calls.write(node)
-        return self._choice(node, lambda part: self.converted(part, node.type))
+        return self._pass_through(node, lambda part: self.converted(part, node.type))
 
     def plain(self, node: SyntaxNode) -> str:
+        """Returns C that yields the expression in its own type. An integer is forced."""
         if node.kind is NodeKind.INITIALISER or not node.type.is_integer or self._is_native(node):
             return self._native(node)
         return self._forced(node, node.type, self.pair(node))
 
     def truth(self, node: SyntaxNode) -> str:
+        """Returns C that tests the expression. Only whether it is zero is forced, and not its value."""
         if node.kind is NodeKind.LOGICAL:
             return f"({self.truth(node.children[0])} {node.operator} {self.truth(node.children[1])})"
         if node.kind is NodeKind.UNARY and node.operator == "!":
             return f"(!{self.truth(node.children[0])})"
         if not node.type.is_integer or self._is_native(node):
             return self._native(node)
-        return f"grt_truth({self._frame.site(node)}, {self.pair(node)})"
+        return f"grt_truth({self._context.site(node)}, {self.pair(node)})"
 
     def effects(self, node: SyntaxNode) -> str:
+        """Returns C that evaluates the expression for its side effects, and does not force its result."""
         return f"(void){self.pair(node) if node.type.is_integer else self.plain(node)}"
 
     def converted(self, node: SyntaxNode, target: CType) -> str:
+        """Returns C that yields the expression as a pair of the integer type `target`."""
         if not node.type.is_integer:
             return f"grt_concrete(({target.spelling}){self.plain(node)})"
         return self._cast(self.pair(node), node.type, target)
 
     def _forced(self, node: SyntaxNode, target: CType, pair: str) -> str:
-        return f"(({target.spelling})grt_force({self._frame.site(node)}, {pair}))"
+        return f"(({target.spelling})grt_force({self._context.site(node)}, {pair}))"
 
     def _cast(self, pair: str, source: CType, target: CType) -> str:
         widens = abs(source.bits) < abs(target.bits) and (source.bits > 0 or target.bits < 0)
         if (widens or source.bits == target.bits) and not (source.sample or target.sample):
             return pair
-        return f"grt_cast({self._frame.arithmetic_site}, {target.code}, {pair})"
+        return f"grt_cast({self._context.arithmetic_site}, {target.code}, {pair})"
 
     def _nonzero(self, node: SyntaxNode) -> str:
         return self.converted(node, CType(Category.INTEGER, 1, 1))
 
     def _is_native(self, node: SyntaxNode) -> bool:
-        """Whether an integer is left for C to compute."""
+        """Returns whether this integer has no symbolic rule, and is left for C to compute."""
         if node.kind in (NodeKind.CAST, NodeKind.UNARY, NodeKind.BINARY):
             return not all(child.type.is_integer for child in node.children)
         if node.kind is NodeKind.MEMBER:
@@ -120,18 +147,19 @@ class ExpressionWriter:
         return node.kind in (NodeKind.CONSTANT, NodeKind.VERBATIM, NodeKind.INSPECTION)
 
     def _native(self, node: SyntaxNode) -> str:
-        frame = self._frame
+        """Returns the expression as ordinary C, with its integer operands forced."""
+        context = self._context
         if node.is_lvalue:
             return self._settled(node)
         match node.kind:
             case NodeKind.CONSTANT if node.children:
                 return f"(({node.type.spelling}){self._native(node.children[0])})"
             case NodeKind.CONSTANT:
-                return f"({frame.text(node)})"
+                return f"({context.text(node)})"
             case NodeKind.VERBATIM:
-                return frame.text(node)
+                return context.text(node)
             case NodeKind.INSPECTION:
-                return frame.spliced(node, [(name, _as_inspected(name)) for name in node.children])
+                return context.spliced(node, [(name, _as_inspected(name)) for name in node.children])
             case NodeKind.INITIALISER:
                 return self._spliced(node)
             case NodeKind.MEMBER:
@@ -150,13 +178,13 @@ class ExpressionWriter:
                 return self._update_natively(node)
             case NodeKind.CALL:
                 return self._calls.write(node)
-        return self._choice(node, self.effects if node.type.category is Category.VOID else self.plain)
+        return self._pass_through(node, self.effects if node.type.category is Category.VOID else self.plain)
 
     def _spliced(self, node: SyntaxNode) -> str:
-        return self._frame.spliced(node, [(child, self.plain(child)) for child in node.children])
+        return self._context.spliced(node, [(child, self.plain(child)) for child in node.children])
 
-    def _choice(self, node: SyntaxNode, write: Callable[[SyntaxNode], str]) -> str:
-        """The expressions whose value is that of one of their parts."""
+    def _pass_through(self, node: SyntaxNode, write: Callable[[SyntaxNode], str]) -> str:
+        """Emits a comma, `?:` or statement expression. `write` emits the part that gives its value."""
         *before, last = node.children or [SyntaxNode(NodeKind.EMPTY, node.start, node.start)]
         if node.kind is NodeKind.COMMA:
             return sequence(self.effects(before[0]), write(last))
@@ -164,8 +192,8 @@ class ExpressionWriter:
             if node.type.category is Category.VOID:
                 return f"({{\n{self._statements(node.children)}\n;}})"
             if last.kind in (NodeKind.LABEL, NodeKind.EMPTY):
-                cause = "a statement expression must end in its value: remove what surrounds that"
-                raise self._frame.function.source.refusal(last.start, cause)
+                cause = "a statement expression must end in its value: remove the label or extra semicolon"
+                raise self._context.function.source.refusal(last.start, cause)
             return f"({{\n{self._statements(before)}\n{write(last)};}})"
         if len(before) == 2:
             return f"({self.truth(before[0])} ? {write(before[1])} : {write(last)})"
@@ -173,8 +201,8 @@ class ExpressionWriter:
         if not (first.type.is_integer and node.type.is_integer):
             either = f"({self.plain(first)} ?: {self.plain(last)})"
             return f"grt_concrete({either})" if node.type.is_integer else either
-        kept = self._frame.new_pair()
-        test = f"grt_truth({self._frame.site(first)}, {kept} = {self.pair(first)})"
+        kept = self._context.new_pair()
+        test = f"grt_truth({self._context.site(first)}, {kept} = {self.pair(first)})"
         return f"({test} ? {self._cast(kept, first.type, node.type)} : {write(last)})"
 
     def _lvalue(self, node: SyntaxNode) -> str:
@@ -194,24 +222,28 @@ class ExpressionWriter:
         return self._native(node)
 
     def _settled(self, node: SyntaxNode) -> str:
-        """An lvalue that is no integer, with any symbols that lie beneath it written back."""
+        """Returns an lvalue that is not an integer, after any symbols in its memory are forced and stored."""
         if node.type.size <= 0 or node.is_in_frame or node.kind is NodeKind.LITERAL:
             return self._lvalue(node)
-        settle = f"grt_settle({self._frame.site(node)}, &{self._lvalue(node)}, {node.type.size})"
-        return f"(*({self._frame.pointer_type(node)}){settle})"
+        settle = f"grt_settle({self._context.site(node)}, &{self._lvalue(node)}, {node.type.size})"
+        return f"(*({self._context.pointer_type(node)}){settle})"
 
     def _update_natively(self, node: SyntaxNode) -> str:
-        frame, target = self._frame, node.children[0]
+        """Emits an assignment, `++` or `--` whose target is not an integer."""
+        context = self._context
+        target = node.children[0]
         if node.kind is not NodeKind.ASSIGN:
-            step, lvalue = node.operator * 2, self._settled(target)
+            step = node.operator * 2  # ++ or --
+            lvalue = self._settled(target)
             return f"({step}{lvalue})" if node.kind is NodeKind.PREFIX else f"({lvalue}{step})"
         if node.operator or target.is_in_frame:
             return f"({self._settled(target)} {node.operator}= {self.plain(node.children[1])})"
-        address, pointer_type = frame.new_pointer(), frame.pointer_type(target)
+        address = context.new_pointer()
+        pointer_type = context.pointer_type(target)
         return sequence(
             f"{address} = (void *)&{self._lvalue(target)}",
             f"*({pointer_type}){address} = {self.plain(node.children[1])}",
-            f"*({pointer_type})grt_forget({frame.site(node)}, {address}, {target.type.size})",
+            f"*({pointer_type})grt_forget({context.site(node)}, {address}, {target.type.size})",
         )
 
     def _place(self, node: SyntaxNode) -> _Place:
@@ -220,25 +252,29 @@ class ExpressionWriter:
             return _Place("", name, lambda pair: f"({name} = {pair})")
         if node.bit_field:
             return self._bit_field(node, node.bit_field.span)
-        address = self._frame.new_pointer()
-        where = f"{self._frame.site(node)}, {node.type.bits}, {address}"
+        address = self._context.new_pointer()
+        where = f"{self._context.site(node)}, {node.type.bits}, {address}"
         locate = f"{address} = (void *)&{self._lvalue(node)}"
         return _Place(locate, f"grt_load({where})", lambda pair: f"grt_store({where}, {pair})")
 
     def _bit_field(self, node: SyntaxNode, span: range) -> _Place:
-        """It has no address to keep a symbol under, so it is always concrete."""
-        frame, base = self._frame, node.children[0]
-        address = frame.new_pointer()
+        """Returns the place of a bit-field.
+
+        It has no address to keep a symbol under, so stores are forced.
+        """
+        context = self._context
+        base = node.children[0]
+        address = context.new_pointer()
         if node.operator == "->":
-            pointer, pointer_type = self.plain(base), f"__typeof__(&*({frame.text(base)}))"
+            pointer, pointer_type = self.plain(base), f"__typeof__(&*({context.text(base)}))"
         else:
-            pointer, pointer_type = f"&{self._lvalue(base)}", frame.pointer_type(base)
+            pointer, pointer_type = f"&{self._lvalue(base)}", context.pointer_type(base)
         lvalue = f"(({pointer_type}){address})->{node.name}"
-        settle = f"grt_settle({frame.site(node)}, (char *){address} + {span.start}, {len(span)})"
+        settle = f"grt_settle({context.site(node)}, (char *){address} + {span.start}, {len(span)})"
 
         def store(pair: str) -> str:
-            kept = frame.new_pair()
-            force = f"{kept}.word = grt_force({frame.site(node)}, {pair})"
+            kept = context.new_pair()
+            force = f"{kept}.word = grt_force({context.site(node)}, {pair})"
             return sequence(force, settle, f"grt_concrete({lvalue} = {kept}.word)")
 
         return _Place(f"{address} = (void *){pointer}", sequence(settle, f"grt_concrete({lvalue})"), store)
@@ -249,22 +285,25 @@ class ExpressionWriter:
         if not node.operator:
             return sequence(place.locate, place.store(self.converted(source, target.type)))
         if not source.type.is_integer:
-            name = self._frame.new_name("operand")
+            name = self._context.new_name("operand")
             result = f"{self._forced(target, target.type, place.load)} {node.operator} {name}"
             store = place.store(f"grt_concrete(({target.type.spelling})({result}))")
             return f"({{ __auto_type {name} = {self.plain(source)}; {sequence(place.locate, store)}; }})"
         # Outside shifts, the right operand has already been converted to the common type.
         common = target.type.promoted if node.operator in SHIFTS else source.type
-        right = self._frame.new_pair()
+        right = self._context.new_pair()
         result = self._operate(
             node, node.operator, common, self._cast(place.load, target.type, common), right
         )
         store = place.store(self._cast(result, common, target.type))
         return sequence(place.locate, f"{right} = {self.pair(source)}", store)
 
-    def _step(self, node: SyntaxNode) -> str:
+    def _increment(self, node: SyntaxNode) -> str:
+        """Emits `++` or `--` of an integer."""
         target = node.children[0]
-        place, common, old = self._place(target), target.type.promoted, self._frame.new_pair()
+        place = self._place(target)
+        common = target.type.promoted
+        old = self._context.new_pair()
         result = self._apply(_OPERATORS[node.operator], common, old, _ONE)
         store = place.store(self._cast(result, common, target.type))
         return sequence(
@@ -285,7 +324,7 @@ class ExpressionWriter:
         left, right = node.children
         if is_inert(left) or is_inert(right):
             return self._operate(node, node.operator, left.type, self.pair(left), self.pair(right))
-        kept = self._frame.new_pair()
+        kept = self._context.new_pair()
         first = f"{kept} = {self.pair(left)}"
         return sequence(first, self._operate(node, node.operator, left.type, kept, self.pair(right)))
 
@@ -294,7 +333,9 @@ class ExpressionWriter:
         match operator:
             case "/" | "%":
                 remainder = int(operator == "%")
-                return f"grt_divide({self._frame.site(node)}, {operands.code}, {remainder}, {left}, {right})"
+                return (
+                    f"grt_divide({self._context.site(node)}, {operands.code}, {remainder}, {left}, {right})"
+                )
             case ">>":
                 return self._apply(_by_sign(operands, "GRT_SAR", "GRT_SHR"), operands, left, right)
             case "<":
@@ -308,4 +349,4 @@ class ExpressionWriter:
         return self._apply(_OPERATORS[operator], operands, left, right)
 
     def _apply(self, operator: str, result: CType, left: str, right: str) -> str:
-        return f"grt_apply({self._frame.arithmetic_site}, {result.code}, {operator}, {left}, {right})"
+        return f"grt_apply({self._context.arithmetic_site}, {result.code}, {operator}, {left}, {right})"

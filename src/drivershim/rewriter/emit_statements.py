@@ -1,4 +1,8 @@
-"""Writes a function's new body."""
+"""Emits the new body of a function in a rewritten driver.
+
+Statements keep their form, and `emit_expressions` rewrites the expressions in them. A simple polling loop is
+wrapped in code that lets the run time describe it to the device; see symbols/runtime/polls.c.
+"""
 
 from collections.abc import Mapping
 
@@ -10,53 +14,58 @@ from drivershim.rewriter.source import PreprocessedUnit
 from drivershim.rewriter.syntax_tree import Function, NodeKind, SyntaxNode, Variable
 
 
-def rewrite_body(program: DriverIndex, function: Function, polls: Mapping[SyntaxNode, SimplePoll]) -> str:
-    return _BodyWriter(FunctionContext(program, function), polls).write()
+def rewrite_body(driver: DriverIndex, function: Function, polls: Mapping[SyntaxNode, SimplePoll]) -> str:
+    """Returns the C of the function's new body. `polls` holds those of its loops that can be offloaded."""
+    return _BodyWriter(FunctionContext(driver, function), polls).write()
 
 
 class _BodyWriter:
-    def __init__(self, frame: FunctionContext, polls: Mapping[SyntaxNode, SimplePoll]) -> None:
-        self._frame = frame
+    def __init__(self, context: FunctionContext, polls: Mapping[SyntaxNode, SimplePoll]) -> None:
+        self._context = context
         self._polls = polls
-        self._expressions = ExpressionWriter(frame, self._statements)
-        self._before: dict[SyntaxNode, str] = {}  # what precedes a statement that is a poll's exit
+        self._expressions = ExpressionWriter(context, self._statements)
+        self._before: dict[SyntaxNode, str] = {}  # C to insert before each exit of a polling loop
 
     def write(self) -> str:
-        frame, function = self._frame, self._frame.function
-        entry = [f"_Bool grt_tagged = grt_enter({frame.program.numbers[function]});"]
+        context = self._context
+        function = context.function
+        entry = [f"_Bool grt_tagged = grt_enter({context.driver.numbers[function]});"]
         for position, parameter in enumerate(function.parameters):
             if parameter.type.is_integer and parameter.name:
                 pair = f"grt_parameter(grt_tagged, {position}, {parameter.name})"
                 if parameter.is_paired:
                     entry.append(f"{pair_name(parameter)} = {pair};")
                 else:
-                    where = f"{frame.site(function.body)}, {parameter.type.bits}, &{parameter.name}"
+                    where = f"{context.site(function.body)}, {parameter.type.bits}, &{parameter.name}"
                     entry.append(f"grt_store({where}, {pair});")
         body = self._statement(function.body)
-        return "\n".join(["{", *frame.declarations(), *entry, body, "}"])
+        return "\n".join(["{", *context.declarations(), *entry, body, "}"])
 
     def _statements(self, nodes: list[SyntaxNode]) -> str:
         return "\n".join(
-            self._origin(node) + self._before.get(node, "") + self._statement(node) for node in nodes
+            self._line_directive(node) + self._before.get(node, "") + self._statement(node) for node in nodes
         )
 
-    def _origin(self, node: SyntaxNode) -> str:
-        """So that a compiler or a debugger names the driver's own line."""
-        file, line = self._frame.function.source.place(node.start)
+    def _line_directive(self, node: SyntaxNode) -> str:
+        """Returns a `#line`, so that a compiler or a debugger names the driver's own file and line."""
+        file, line = self._context.function.source.place(node.start)
         return f'#line {max(line, 1)} "{PreprocessedUnit.encode(file)}"\n'
 
     def _statement(self, node: SyntaxNode) -> str:
-        parts, write = node.children, self._expressions
+        parts = node.children
+        write = self._expressions
         match node.kind:
             case NodeKind.EMPTY:
                 return ";"
             case NodeKind.ASSEMBLY | NodeKind.GOTO | NodeKind.BREAK | NodeKind.CONTINUE:
-                return f"{self._frame.text(node)};"
+                return f"{self._context.text(node)};"
             case NodeKind.BLOCK:
                 return f"{{\n{self._statements(parts)}\n}}"
             case NodeKind.DECLARATION:
                 values = [(part.variable, part.children[0]) for part in parts if part.children]
-                return self._frame.spliced(node, [(value, self._initial(v, value)) for v, value in values])
+                return self._context.spliced(
+                    node, [(value, self._initialiser(variable, value)) for variable, value in values]
+                )
             case NodeKind.IF:
                 return f"if ({write.truth(parts[0])}) {' else '.join(map(self._statement, parts[1:]))}"
             case NodeKind.SWITCH:
@@ -70,12 +79,13 @@ class _BodyWriter:
             case NodeKind.WHILE | NodeKind.DO:
                 return self._poll(node, self._polls[node]) if node in self._polls else self._loop(node)
             case NodeKind.RETURN if parts and parts[0].type.is_integer:
-                return f"return grt_return({self._frame.site(node)}, grt_tagged, {write.pair(parts[0])});"
+                return f"return grt_return({self._context.site(node)}, grt_tagged, {write.pair(parts[0])});"
             case NodeKind.RETURN:
                 return f"return {write.plain(parts[0]) if parts else ''};"
         return f"{write.effects(node)};"
 
-    def _initial(self, variable: Variable | None, value: SyntaxNode) -> str:
+    def _initialiser(self, variable: Variable | None, value: SyntaxNode) -> str:
+        """Returns a variable's new initialiser, which also sets its pair of value and tag if it has one."""
         if not (variable and variable.is_paired):
             return self._expressions.plain(value)
         while value.kind is NodeKind.INITIALISER and value.children:
@@ -93,37 +103,42 @@ class _BodyWriter:
         first, condition, last, body = node.children
         if node.kind is NodeKind.DO:
             return f"do {self._statement(body)} while ({self._condition(condition)});"
-        start, test = self._statement(first), self._condition(condition)
+        start = self._statement(first)
+        test = self._condition(condition)
         step = "" if last.kind is NodeKind.EMPTY else self._expressions.effects(last)
         return f"for ({start} {test}; {step}) {self._statement(body)}"
 
     def _poll(self, node: SyntaxNode, poll: SimplePoll) -> str:
-        """One copy of the loop serves both to describe it and, should that fail, to run it.
+        """Emits a simple polling loop. One copy of it serves to describe it and, should that fail, to run it.
 
-        While it is described, each path through an iteration ends at `ended`, and the run time jumps back
-        to the top for the next. After the last, the driver goes on from the exit that the poll takes.
+        While it is described, each path through an iteration ends at `ended`, and the run time jumps back to
+        the top for the next. After the last, the driver goes on from the exit that the poll takes.
         """
-        frame = self._frame
+        context = self._context
         first, condition, last, body = node.children
-        again, way_out, ended = frame.new_int("again"), frame.new_int("exit"), frame.new_name("ended")
+        again = context.new_int("again")
+        exit_taken = context.new_int("exit")
+        ended = context.new_name("ended")
 
         def end_path(number: int | str) -> str:
-            return f"if (grt_exploring) {{ {way_out} = {number}; goto {ended}; }}"
+            return f"if (grt_exploring) {{ {exit_taken} = {number}; goto {ended}; }}"
 
         resumptions = []
         for number, statement in enumerate(poll.exits, 1):
-            label = frame.new_name("resume")
+            label = context.new_name("resume")
             self._before[statement] = f"{end_path(number)} {label}:;\n"
             resumptions.append(f"case {number}: goto {label};")
-        variables = "".join(f"{{ &{pair_name(v)}, {v.type.bits} }}, " for v in poll.variables)
+        variables = "".join(
+            f"{{ &{pair_name(variable)}, {variable.type.bits} }}, " for variable in poll.variables
+        )
         start = self._statement(first)
         test = f"if (!{self._condition(condition)}) break;"
         between = test if node.kind is NodeKind.DO else self._statement(last)
-        resume = f"switch (grt_end_path({way_out})) {{ {' '.join(resumptions)} }}"
+        resume = f"switch (grt_end_path({exit_taken})) {{ {' '.join(resumptions)} }}"
         lines = [
             f"{{ {start}",
             *(f"{pair_name(variable)} = grt_concrete(0);" for variable in poll.declared_inside),
-            f"grt_begin_poll({frame.site(node)}, (struct grt_variable[]){{ {variables}{{ 0 }} }}, "
+            f"grt_begin_poll({context.site(node)}, (struct grt_variable[]){{ {variables}{{ 0 }} }}, "
             f"{len(poll.variables)});",
             "grt_setjmp(grt_iteration_start);",
             f"for ({again} = 0;; {again} = 1) {{",
@@ -131,7 +146,7 @@ class _BodyWriter:
             test if node.kind is NodeKind.WHILE else "",
             self._statement(body),
             "}",
-            f"{way_out} = 0;",
+            f"{exit_taken} = 0;",
             f"if (grt_exploring) {{ {ended}: {resume} }}",
             "}",
         ]

@@ -1,4 +1,8 @@
-"""Finds accessors that preprocessing would erase, and whose accesses would therefore go unseen."""
+"""Refuses a driver whose register accessor, such as `readl`, is a macro for a plain load or store.
+
+The rewriter finds accesses by the accessor's name in preprocessed text. Preprocessing would erase such a
+macro, and its accesses would go unrecorded. `grt instrument` makes this check.
+"""
 
 import re
 
@@ -10,14 +14,18 @@ _NAME = re.compile(r"[\w$]+")
 
 
 def refuse_hidden_accessors(source: PreprocessedUnit, api: KernelApi) -> None:
-    """`source` has kept its macros' definitions. An accessor may be a macro only if it leads to another."""
+    """Raises `RewriteError` if an accessor is a macro that does not expand to an accessor function.
+
+    `source` must have been preprocessed with its `#define` lines kept.
+    """
     definitions = list(_DEFINITION.finditer(source.text))
-    bodies = {each[1]: _NAME.findall(each[2]) for each in definitions}
+    bodies = {definition[1]: _NAME.findall(definition[2]) for definition in definitions}
     accessors = {*api.readers, *api.writers}
     for definition in definitions:
         if definition[1] not in accessors:
             continue
-        seen, pending = set(), _NAME.findall(definition[2])
+        seen = set()
+        pending = _NAME.findall(definition[2])
         while pending:
             name = pending.pop()
             if name in accessors and name in bodies.get(name, [name]):  # a macro may stand for itself

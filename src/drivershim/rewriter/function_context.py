@@ -1,4 +1,8 @@
-"""What the C for one function is built from: its source text, its sites, and its new variables."""
+"""Holds what the `emit_*` modules share while they rewrite one function.
+
+That is the function's source text, the numbers of its sites (the places that the run time reports), and the
+variables that the new code needs. A *pair* is a `grt_value`: an integer with the tag that makes it symbolic.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -8,21 +12,24 @@ from drivershim.rewriter.syntax_tree import Function, SyntaxNode, Variable
 
 
 def pair_name(variable: Variable) -> str:
+    """Returns the name of the pair that replaces one of the driver's integer variables."""
     return f"grt_{variable.name}_{variable.number}"
 
 
 def sequence(*steps: str) -> str:
+    """Returns a C comma expression of the steps that are not empty."""
     return f"({', '.join(step for step in steps if step)})"
 
 
 class FunctionContext:
-    """New variables all live at the top of the function, where no jump can pass their declaration.
+    """The source, sites and new variables of one function that is being rewritten.
 
-    The driver's own declarations stay in place, unused, so `sizeof` and `typeof` keep their meaning.
+    New variables are all declared at the top of the function, where no jump can pass their declaration. The
+    driver's own declarations stay in place, unused, so `sizeof` and `typeof` keep their meaning.
     """
 
-    def __init__(self, program: DriverIndex, function: Function) -> None:
-        self.program = program
+    def __init__(self, driver: DriverIndex, function: Function) -> None:
+        self.driver = driver
         self.function = function
         self._sites: dict[SyntaxNode, int] = {}
         self._temporaries: Counter[str] = Counter()
@@ -35,14 +42,16 @@ class FunctionContext:
         self.arithmetic_site = self.site(function.body)
 
     def site(self, node: SyntaxNode) -> int:
+        """Returns the number of the node's site, which is assigned on first use."""
         if node not in self._sites:
-            self._sites[node] = self.program.new_site(self.function, node)
+            self._sites[node] = self.driver.new_site(self.function, node)
         return self._sites[node]
 
     def text(self, node: SyntaxNode) -> str:
         return self.function.source.text[node.start : node.end]
 
     def spliced(self, node: SyntaxNode, parts: Iterable[tuple[SyntaxNode, str]]) -> str:
+        """Returns the node's source text, with each of the given parts replaced by its new text."""
         ranges = ((part.start, part.end, text) for part, text in parts)
         return self.function.source.spliced(node.start, node.end, ranges)
 
@@ -50,6 +59,7 @@ class FunctionContext:
         return f"__typeof__(&({self.text(lvalue)}))"
 
     def new_name(self, stem: str) -> str:
+        """Returns an unused name, and declares nothing. The other `new_` methods declare a variable too."""
         self._temporaries[stem] += 1
         return f"grt_{stem}{self._temporaries[stem]}"
 

@@ -1,4 +1,8 @@
-"""What the rewriter must know about the kernel, as plain data. Numbers are positions of arguments."""
+"""Describes, as plain data, the kernel functions that a driver calls.
+
+The rewriter must know which of them access registers, wait, or use the driver's memory. `LINUX` describes
+Linux's, and a names file can add others. Arguments are identified by their positions, from 0.
+"""
 
 from collections.abc import Container
 
@@ -6,11 +10,15 @@ import msgspec
 
 
 class WriteAccessor(msgspec.Struct, frozen=True):
+    """The positions of the value and the address in a function that writes a register."""
+
     value: int
     address: int
 
 
 class Pause(msgspec.Struct, frozen=True):
+    """A function that waits: the position of its length, and the unit of that length."""
+
     length: int
     nanoseconds_per_unit: int
 
@@ -24,30 +32,34 @@ class ArgumentSpan(msgspec.Struct, frozen=True):
 
 
 class MemoryUse(msgspec.Struct, frozen=True):
-    """All that a function does to the driver's memory."""
+    """Everything that a kernel function does to the driver's memory."""
 
-    reads: tuple[ArgumentSpan, ...] = ()  # or may write
+    reads: tuple[ArgumentSpan, ...] = ()  # it reads these, and may write them too
     overwrites: tuple[ArgumentSpan, ...] = ()
-    allocates: tuple[int, ...] = ()  # the factors of the result's size
+    allocates: tuple[int, ...] = ()  # the arguments whose product is the size of the new block
     frees: int | None = None
     enters_kernel: bool = True
 
 
 class KernelApi(msgspec.Struct, frozen=True):
-    """A call to a function that is neither named here nor in the driver forces every symbol in memory."""
+    """The kernel's functions by role, each under its name.
 
-    readers: dict[str, int] = {}  # of 32-bit registers, with the address's position
+    A function that is neither named here nor defined in the driver might read anything, so a call to it first
+    forces every symbolic value in memory to a number.
+    """
+
+    readers: dict[str, int] = {}  # accessors that read 32 bits, with the position of the address
     writers: dict[str, WriteAccessor] = {}
     by_offset: frozenset[str] = frozenset()  # accessors that take an offset in the window, not an address
     other_widths: frozenset[str] = frozenset()  # accessors that a recording has no action for
     delays: dict[str, Pause] = {}
-    clocks: dict[str, int] = {}  # in nanoseconds, with how far a call moves the clock
+    clocks: dict[str, int] = {}  # these return nanoseconds; with how far one call moves the clock
     memory: dict[str, MemoryUse] = {}
     quiet: frozenset[str] = frozenset()  # these touch no integer in the driver's memory but bytes
     pure: frozenset[str] = frozenset()  # the result depends on the arguments alone
 
     def replaces(self, name: str) -> bool:
-        """Whether this description holds even where a header defines the function."""
+        """Returns whether the function is treated as described here, even if a header defines its body."""
         tables = (self.readers, self.writers, self.other_widths, self.delays, self.clocks, self.memory)
         return any(name in table for table in tables)
 
@@ -55,6 +67,7 @@ class KernelApi(msgspec.Struct, frozen=True):
         return name in self.readers or name in self.writers or name in self.other_widths
 
     def without(self, names: Container[str]) -> "KernelApi":
+        """Returns a copy in which these names have no role."""
         tables = msgspec.structs.asdict(self)
         for field, table in tables.items():
             kept = [name for name in table if name not in names]
@@ -68,7 +81,9 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_FIRST, _SECOND = ArgumentSpan(0, (2,)), ArgumentSpan(1, (2,))
+# The two buffers of a function like memcpy, whose third argument is their size.
+_FIRST = ArgumentSpan(0, (2,))
+_SECOND = ArgumentSpan(1, (2,))
 
 LINUX = KernelApi(
     readers=dict.fromkeys(("readl", "readl_relaxed", "__raw_readl", "ioread32"), 0),

@@ -1,4 +1,7 @@
-"""What the rewriter needs of libclang and its Python binding leaves out."""
+"""Wraps libclang for the rewriter's parser, and adds the calls that its Python binding leaves out.
+
+A *cursor* is libclang's name for a node of its syntax tree.
+"""
 
 import ctypes
 import re
@@ -19,6 +22,7 @@ _OPTIONS = ["-x", "c", "-std=gnu11", "-nostdinc", "-ffreestanding", "-undef", "-
 _GCC_FLOATS = {"_Float32": "float", "_Float64": "double", "_Float32x": "double"}
 _GCC_FLOATS |= dict.fromkeys(("_Float64x", "_Float128"), "long double")
 _GCC_ATTRIBUTE = "-D__malloc__(...)=__malloc__"
+# The operators, in the order of libclang's numbers for them.
 _BINARY = "? .* ->* * / % + - << >> <=> < > <= >= == != & ^ | && || = *= /= %= += -= <<= >>= &= ^= |= ,"
 _UNARY = "? x++ x-- ++x --x & * + - ~ ! __real__ __imag__ __extension__"
 _INTEGER_RESULT = 1
@@ -48,12 +52,14 @@ _SIGNATURES: dict[str, tuple[Any, Any]] = {
 @cache
 def _function(name: str) -> Any:
     function = cindex.conf.lib[name]
-    argument, function.restype = _SIGNATURES[name]
+    argument, result = _SIGNATURES[name]
     function.argtypes = [argument]
+    function.restype = result
     return function
 
 
 def translate(source: PreprocessedUnit) -> Cursor:
+    """Parses a unit, and returns its root cursor. Raises `RewriteError` at the first error in the C."""
     contents = [("unit.c", PreprocessedUnit.decode(source.text))]
     declared = re.findall(r"\btypedef [\w ]+ (_Float\w+);", source.text)
     floats = [f"-D{name}={meaning}" for name, meaning in _GCC_FLOATS.items() if name not in declared]
@@ -66,6 +72,7 @@ def translate(source: PreprocessedUnit) -> Cursor:
 
 
 def kind_of(item: Cursor | ClangType) -> str:
+    """Returns the name of a cursor's or a type's kind, such as "CALL_EXPR"."""
     try:
         return str(item.kind.name)
     except ValueError:  # newer than the binding
@@ -73,12 +80,13 @@ def kind_of(item: Cursor | ClangType) -> str:
 
 
 def extent(cursor: Cursor) -> tuple[int, int]:
+    """Returns the offsets at which the cursor's text starts and ends."""
     span = cursor.extent
     return span.start.offset, span.end.offset
 
 
 def operands(cursor: Cursor) -> list[Cursor]:
-    """The children that are expressions or statements."""
+    """Returns the children that are expressions or statements."""
     return [
         child
         for child in cursor.get_children()
@@ -87,10 +95,11 @@ def operands(cursor: Cursor) -> list[Cursor]:
 
 
 def walk(cursor: Cursor) -> Iterator[Cursor]:
-    """The cursor and all beneath it. It does not recurse, so no nesting is too deep."""
+    """Yields the cursor and all beneath it. It does not recurse, so no nesting is too deep."""
     pending = [cursor]
     while pending:
-        yield (part := pending.pop())
+        part = pending.pop()
+        yield part
         pending += part.get_children()
 
 
@@ -120,6 +129,7 @@ def is_inline(function: Cursor) -> bool:
 
 
 def evaluate(cursor: Cursor) -> int | None:
+    """Returns the value of an integer constant expression, or None if the cursor is not one."""
     result = _function("clang_Cursor_Evaluate")(cursor)
     if not result:
         return None
@@ -130,6 +140,7 @@ def evaluate(cursor: Cursor) -> int | None:
 
 
 def is_variably_sized(declared: ClangType) -> bool:
+    """Returns whether the type is, holds or points to an array of variable length."""
     canonical = declared.get_canonical()
     kind = kind_of(canonical)
     if kind == "POINTER":
@@ -140,6 +151,7 @@ def is_variably_sized(declared: ClangType) -> bool:
 
 
 def classify(declared: ClangType) -> CType:
+    """Returns the rewriter's own description of a libclang type."""
     canonical = declared.get_canonical()
     volatile = canonical.is_volatile_qualified()
     if kind_of(canonical) == "ENUM":

@@ -1,4 +1,8 @@
-"""The file in which a user names a driver's accessors, kernel calls and locks."""
+"""Reads a names file: the TOML file that `grt instrument --names` takes.
+
+In it, a user tells the rewriter which of a driver's functions are register accessors, delays, clocks, locks
+and kernel calls. docs/drivers.md describes the format.
+"""
 
 import re
 import tomllib
@@ -29,6 +33,7 @@ class _Reader(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
 
     @property
     def register(self) -> int:
+        """The position of the argument that names the register."""
         return self.address or self.offset or 0
 
 
@@ -58,24 +63,27 @@ class _Names(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def read_names(file: str, data: bytes) -> KernelApi:
-    """Raises Malformed. A name in the file loses whatever it means in Linux."""
+    """Returns the kernel API that a names file describes. Raises `Malformed`, which names it as `file`.
+
+    A name in the file loses whatever meaning it has in Linux.
+    """
     try:
         table = tomllib.loads(decode_text(data))
     except (ValueError, RecursionError) as error:
         raise Malformed(f"{file} is not TOML ({str(error)[:200]}); correct it") from None
-    if type(written := table.pop("format", None)) is not int:
-        raise Malformed(f"{file} has no number for its format; start it with the line `format = {FORMAT}`")
+    written = table.pop("format", None)
+    if type(written) is not int:
+        raise Malformed(f"{file} does not state its format; start it with the line `format = {FORMAT}`")
     if written != FORMAT:
         raise Malformed(f"{file} has format {written!s:.40}, and this release reads {FORMAT}; upgrade grt")
     try:
-        return _api(msgspec.convert(table, _Names))
+        return _build_api(msgspec.convert(table, _Names))
     except ValueError as error:
-        raise Malformed(
-            f"{file} is no names file ({ascii(str(error))[1:-1]:.200}); see docs/drivers.md"
-        ) from None
+        cause = ascii(str(error))[1:-1]  # escaped for a terminal, and without the quotes
+        raise Malformed(f"{file} is not a valid names file ({cause:.200}); see docs/drivers.md") from None
 
 
-def _api(names: _Names) -> KernelApi:
+def _build_api(names: _Names) -> KernelApi:
     lists = (
         names.readers,
         names.writers,
@@ -85,31 +93,33 @@ def _api(names: _Names) -> KernelApi:
         names.kernel_calls,
         names.pure,
     )
-    given = Counter(name for each in lists for name in set(each))
+    given = Counter(name for role in lists for name in set(role))
     for name, roles in given.items():
         if not re.fullmatch(r"(?!\d)[\w$]+", name):
-            raise ValueError(f"`{name}` is no name of a function")
+            raise ValueError(f"`{name}` is not a valid function name")
         if roles > 1:
             raise ValueError(f"`{name}` has two roles")
-    readers, writers = _entries(names.readers, _Reader), _entries(names.writers, _Writer)
-    delays = _entries(names.delays, _Delay)
+    readers = _convert_entries(names.readers, _Reader)
+    writers = _convert_entries(names.writers, _Writer)
+    accessors = {**readers, **writers}
+    delays = _convert_entries(names.delays, _Delay)
     base = (LINUX if names.linux else KernelApi()).without(given)
     return msgspec.structs.replace(
         base,
-        readers=base.readers | {name: each.register for name, each in readers.items()},
+        readers=base.readers | {name: reader.register for name, reader in readers.items()},
         writers=base.writers
-        | {name: WriteAccessor(each.value, each.register) for name, each in writers.items()},
-        by_offset=frozenset(name for name, each in {**readers, **writers}.items() if each.address is None),
+        | {name: WriteAccessor(writer.value, writer.register) for name, writer in writers.items()},
+        by_offset=frozenset(name for name, accessor in accessors.items() if accessor.address is None),
         delays=base.delays
-        | {name: Pause(each.length, _NANOSECONDS[each.unit]) for name, each in delays.items()},
+        | {name: Pause(delay.length, _NANOSECONDS[delay.unit]) for name, delay in delays.items()},
         clocks=base.clocks | dict.fromkeys(names.clocks, LINUX.clocks["ktime_get"]),
         quiet=base.quiet | {*names.locks, *names.kernel_calls},
         pure=base.pure | set(names.pure),
     )
 
 
-def _entries(table: dict[str, object], kind: type[_Entry]) -> dict[str, _Entry]:
-    """One by one, since msgspec would not say which key is at fault."""
+def _convert_entries(table: dict[str, object], kind: type[_Entry]) -> dict[str, _Entry]:
+    """Converts a table's entries one by one, since msgspec would not say which key is at fault."""
     entries = {}
     for name, entry in table.items():
         try:

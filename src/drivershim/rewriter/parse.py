@@ -1,4 +1,8 @@
-"""From a preprocessed unit to the functions in it that must be rewritten."""
+"""Parses a preprocessed C file of a driver into the rewriter's syntax tree, one function at a time.
+
+This module converts libclang's declarations and statements, and `parse_expressions` its expressions. C that
+could not be rewritten faithfully raises `RewriteError`, with its file and line.
+"""
 
 import re
 from collections.abc import Iterator
@@ -15,15 +19,18 @@ from drivershim.symbols.sources import runtime_sources
 _TOKEN = re.compile(r"""\"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[\w$\x80-\xff]+|[(){};]""")
 _CLEANUP = re.compile(r"__attribute__\s*\(\([^;{]*\b(__)?cleanup(__)?\s*\(")
 _PACKING = re.compile(r"^\s*#\s*pragma\s+pack\b", re.MULTILINE)
-_BORROWED_TYPE = re.compile(r"\b(?:(?:__)?typeof(?:__)?|__auto_type)\b\s*")
+_INFERRED_TYPE = re.compile(r"\b(?:(?:__)?typeof(?:__)?|__auto_type)\b\s*")
 _NUMBERED_NAME = re.compile(r"grt_\w*\d")
 _ACCESSOR_POINTER = "a pointer to a register accessor cannot be followed: call it from a small function"
 _JUMPS = {"BREAK_STMT": NodeKind.BREAK, "CONTINUE_STMT": NodeKind.CONTINUE, "NULL_STMT": NodeKind.EMPTY}
 
 
 def parse(source: PreprocessedUnit, api: KernelApi) -> list[Function]:
-    """Inline functions that nothing uses are left out, so headers may hold any C."""
-    _refuse_our_names(source)
+    """Returns the unit's functions that must be rewritten, in the order of the source.
+
+    Inline functions that nothing uses are left out, so headers may hold any C.
+    """
+    _refuse_reserved_names(source)
     definitions: dict[str, Cursor] = {}
     wanted: list[str] = []
     for cursor in libclang.translate(source).get_children():
@@ -52,16 +59,17 @@ def parse(source: PreprocessedUnit, api: KernelApi) -> list[Function]:
     return [functions[name] for name in definitions if name in functions]
 
 
-def _refuse_our_names(source: PreprocessedUnit) -> None:
+def _refuse_reserved_names(source: PreprocessedUnit) -> None:
+    """Refuses a driver that uses one of the `grt_` names of rewritten code."""
     if "grt_" not in source.text.lower():
         return
-    ours = {
+    reserved = {
         "grt_tagged",
         "grt_functions_here",
         *re.findall(r"\b(?i:grt)_\w+", "".join(runtime_sources().values())),
     }
     for token in _TOKEN.finditer(source.text):
-        if token[0] in ours or _NUMBERED_NAME.fullmatch(token[0]):
+        if token[0] in reserved or _NUMBERED_NAME.fullmatch(token[0]):
             raise source.refusal(token.start(), f"rewritten code needs the name {token[0]}: rename it")
 
 
@@ -74,7 +82,10 @@ def _tokens(source: PreprocessedUnit, cursor: Cursor) -> list[str]:
 
 
 def _refuse_accesses_in_kernel_call(source: PreprocessedUnit, api: KernelApi, function: Cursor) -> None:
-    """Its body is not rewritten, so they would pass the shim by."""
+    """Refuses register accesses in a function that the kernel API describes.
+
+    Its body is not rewritten, so they would bypass the shim.
+    """
     name = function.spelling
     if not api.accesses_registers(name) and any(map(api.accesses_registers, _tokens(source, function))):
         cause = f"{name} has the name of a kernel call, but accesses registers: rename it"
@@ -89,25 +100,28 @@ def _refuse_accessors_in_data(source: PreprocessedUnit, api: KernelApi, declarat
 
 
 def _refuse_disputed_types(source: PreprocessedUnit, api: KernelApi, declaration: Cursor) -> None:
-    """Variables and casts get their types from libclang, so none may borrow one on which compilers differ."""
-    operand_starts = {keyword.end() for keyword in _BORROWED_TYPE.finditer(source.text, *extent(declaration))}
+    """Refuses a `typeof` or `__auto_type` of an expression to which gcc and clang give different types.
+
+    Variables and casts get their types from libclang, which may not be the compiler that builds the result.
+    """
+    operand_starts = {keyword.end() for keyword in _INFERRED_TYPE.finditer(source.text, *extent(declaration))}
     if not operand_starts:
         return
     for part in libclang.walk(declaration):
-        lender = None
+        operand = None
         if kind_of(part) == "PAREN_EXPR" and extent(part)[0] in operand_starts:
-            lender = part
+            operand = part
         elif kind_of(part) == "VAR_DECL" and kind_of(part.type) == "AUTO":
-            lender = libclang.initialiser(part)
+            operand = libclang.initialiser(part)
         if (
-            lender
-            and libclang.mentions_bit_field(lender)
-            and _FunctionParser(source, api).is_disputed(lender)
+            operand
+            and libclang.mentions_bit_field(operand)
+            and _FunctionParser(source, api).is_disputed(operand)
         ):
             cause = (
                 "compilers differ on the type of this expression of a bit-field: cast it, or name the type"
             )
-            raise source.refusal(extent(lender)[0], cause)
+            raise source.refusal(extent(operand)[0], cause)
 
 
 class _FunctionParser:
@@ -129,16 +143,18 @@ class _FunctionParser:
         return Function(self._source, name, _is_static(cursor), parameters, variables, body)
 
     def is_disputed(self, expression: Cursor) -> bool:
+        """Returns whether compilers may differ on the expression's type; see `bit_fields`."""
         node = self._expressions.parse(expression)
         return bool(node.type.sample or node.bit_field)
 
     def _refuse_lost_accesses(self, body: SyntaxNode) -> None:
+        """Refuses accesses that a recording would miss: those of other widths or through a pointer."""
         callees = {node.children[0] for node in body.walk() if node.kind is NodeKind.CALL}
         for node in body.walk():
             if node.type.category is not Category.FUNCTION:
                 continue
             if node.name in self._api.other_widths:
-                cause = f"{node.name} is no plain access of 32 bits, and only those are recorded: use them"
+                cause = f"{node.name} is not a plain 32-bit access, and only those are recorded: use one"
                 raise self._source.refusal(node.start, cause)
             if self._api.accesses_registers(node.name) and node not in callees:
                 raise self._source.refusal(node.start, _ACCESSOR_POINTER)
@@ -154,7 +170,8 @@ class _FunctionParser:
         return self._expressions.nested(self._convert, cursor)
 
     def _convert(self, cursor: Cursor) -> SyntaxNode:
-        kind, span = kind_of(cursor), extent(cursor)
+        kind = kind_of(cursor)
+        span = extent(cursor)
         if kind in _JUMPS:
             return SyntaxNode(_JUMPS[kind], *span)
         if kind == "DECL_STMT":
@@ -171,8 +188,10 @@ class _FunctionParser:
                     NodeKind.IF if kind == "IF_STMT" else NodeKind.SWITCH, *span, children=children
                 )
             case "CASE_STMT" | "DEFAULT_STMT":
-                head = self._source.text[span[0] : extent(parts[-1])[0]]
-                return SyntaxNode(NodeKind.CASE, *span, children=[self._statement(parts[-1])], name=head)
+                case_label = self._source.text[span[0] : extent(parts[-1])[0]]
+                return SyntaxNode(
+                    NodeKind.CASE, *span, children=[self._statement(parts[-1])], name=case_label
+                )
             case "LABEL_STMT":
                 label = _tokens(self._source, cursor)[0]
                 return SyntaxNode(NodeKind.LABEL, *span, children=[self._statement(parts[-1])], name=label)
@@ -191,46 +210,54 @@ class _FunctionParser:
                 return self._loop(NodeKind.DO, cursor, [None, parts[1], None], parts[0])
             case "ASM_STMT":
                 if parts:
-                    raise self._refusal(cursor, "assembly with operands cannot be rewritten: say it in C")
+                    raise self._refusal(cursor, "assembly with operands cannot be rewritten: write it in C")
                 return SyntaxNode(NodeKind.ASSEMBLY, *span)
             case "UNEXPOSED_STMT" if len(parts) == 1:  # with an attribute, such as fallthrough
                 return self._statement(parts[0])
             case "INDIRECT_GOTO_STMT":
                 raise self._refusal(cursor, "a computed goto cannot be rewritten: use a switch")
-        raise self._refusal(cursor, "this statement cannot be rewritten: say it in standard C")
+        raise self._refusal(cursor, "this statement cannot be rewritten: write it in standard C")
 
     def _block(self, cursor: Cursor) -> SyntaxNode:
         node = self._statement(cursor)
-        return (
-            node
-            if node.kind is NodeKind.BLOCK
-            else SyntaxNode(NodeKind.BLOCK, node.start, node.end, children=[node])
-        )
+        if node.kind is NodeKind.BLOCK:
+            return node
+        return SyntaxNode(NodeKind.BLOCK, node.start, node.end, children=[node])
 
     def _loop(self, kind: NodeKind, cursor: Cursor, clauses: list[Cursor | None], body: Cursor) -> SyntaxNode:
         start, end = extent(cursor)
         children = [
-            SyntaxNode(NodeKind.EMPTY, start, start) if c is None else self._statement(c) for c in clauses
+            SyntaxNode(NodeKind.EMPTY, start, start) if clause is None else self._statement(clause)
+            for clause in clauses
         ]
         return SyntaxNode(kind, start, end, children=[*children, self._block(body)])
 
     def _clauses(self, loop: Cursor, present: list[Cursor]) -> list[Cursor | None]:
-        """libclang leaves out absent clauses, so only the semicolons tell which are there."""
-        semicolons, depth = [], 0
+        """Returns the three clauses of a `for` loop, with None for an absent one.
+
+        libclang leaves absent clauses out, so only the semicolons show which are there.
+        """
+        semicolons = []
+        depth = 0
         for token in _TOKEN.finditer(self._source.text, *extent(loop)):
-            depth += (token[0] in ("(", "{")) - (token[0] in (")", "}"))
-            if token[0] == ";" and depth == 1:
+            if token[0] in ("(", "{"):
+                depth += 1
+            elif token[0] in (")", "}"):
+                depth -= 1
+            elif token[0] == ";" and depth == 1:
                 semicolons.append(token.start())
             if len(semicolons) == 2:
                 break
         clauses: list[Cursor | None] = [None] * 3
         for clause in present:
-            clauses[sum(semicolon < extent(clause)[0] for semicolon in semicolons)] = clause
+            semicolons_before = sum(semicolon < extent(clause)[0] for semicolon in semicolons)
+            clauses[semicolons_before] = clause
         return clauses
 
     def _definitions(self, statement: Cursor) -> Iterator[SyntaxNode]:
+        """Yields a node for each automatic variable that a declaration defines."""
         if _CLEANUP.search(self._source.text, *extent(statement)):
-            raise self._refusal(statement, "the cleanup attribute cannot be rewritten: make the call plainly")
+            raise self._refusal(statement, "the cleanup attribute cannot be rewritten: call the function")
         for cursor in statement.get_children():
             if kind_of(cursor) in ("VAR_DECL", "TYPEDEF_DECL") and libclang.is_variably_sized(cursor.type):
                 raise self._refusal(cursor, VARIABLE_ARRAYS)
@@ -243,5 +270,6 @@ class _FunctionParser:
             node = SyntaxNode(NodeKind.DEFINITION, *extent(cursor), variable=variable)
             if (value := libclang.initialiser(cursor)) is not None:
                 node.children.append(self._expressions.parse(value))
-            variable.keeps_first_value &= [part.kind for part in node.children] == [NodeKind.CONSTANT]
+            if not node.children or node.children[0].kind is not NodeKind.CONSTANT:
+                variable.keeps_first_value = False
             yield node

@@ -1,4 +1,8 @@
-"""From libclang's expressions to the light tree. What is not understood is refused."""
+"""Converts libclang's expressions into the rewriter's syntax tree, for `drivershim.rewriter.parse`.
+
+Constant expressions become single nodes, and implicit conversions become casts. An expression that is not
+understood raises `RewriteError`, so that nothing is rewritten wrongly.
+"""
 
 import ctypes
 from collections.abc import Callable
@@ -21,6 +25,7 @@ from drivershim.rewriter.syntax_tree import (
 POINTER = CType(Category.POINTER, ctypes.sizeof(ctypes.c_void_p))
 
 _FOLDABLE = (NodeKind.CAST, NodeKind.UNARY, NodeKind.BINARY, NodeKind.LOGICAL, NodeKind.CONDITIONAL)
+_SEQUENCING_OPERATORS = {"&&": NodeKind.LOGICAL, "||": NodeKind.LOGICAL, ",": NodeKind.COMMA}
 _INSPECTING_BUILTINS = ("__builtin_constant_p", "__builtin_object_size", "__builtin_classify_type")
 # These take an argument as it is written, and rewritten code would hand them a copy of its value.
 _REFUSED_BUILTINS = {
@@ -39,8 +44,10 @@ VARIABLE_ARRAYS = "arrays of variable length cannot be rewritten: give a fixed s
 
 
 class ExpressionParser:
+    """A parser of the expressions in one function. `statement` parses the body of a `({ ... })`."""
+
     def __init__(self, source: PreprocessedUnit, statement: Callable[[Cursor], SyntaxNode]) -> None:
-        self.variables: dict[int, Variable] = {}  # by where they are declared
+        self.variables: dict[int, Variable] = {}  # by the offset of their declaration
         self._source = source
         self._statement = statement
         self._depth = 0
@@ -54,7 +61,11 @@ class ExpressionParser:
         return libclang.classify(cursor.type)
 
     def nested(self, convert: Callable[[Cursor], SyntaxNode], cursor: Cursor) -> SyntaxNode:
-        """Python's own limit must not be met here: libclang's callbacks would swallow the error."""
+        """Calls `convert` one level deeper, and refuses code that is nested too deeply.
+
+        Python's own recursion limit must not be reached, because libclang's callbacks would swallow the
+        error.
+        """
         if self._depth == MAX_NESTING:
             raise self.refusal(cursor, f"this is nested more than {MAX_NESTING} deep: split it")
         self._depth += 1
@@ -116,11 +127,12 @@ class ExpressionParser:
 
     def _unknown(self, cursor: Cursor) -> RewriteError:
         text = " ".join(self._text(cursor).split())[:40]
-        return self.refusal(cursor, f"`{text}` cannot be rewritten: say it in standard C")
+        return self.refusal(cursor, f"`{text}` cannot be rewritten: write it in standard C")
 
     def _node(
         self, kind: NodeKind, cursor: Cursor, children: list[Cursor] | None = None, operator: str = ""
     ) -> SyntaxNode:
+        """Builds a node and parses its children. An operation on integer constants becomes a constant."""
         parts = [self.parse(child) for child in children or ()]
         node = SyntaxNode(kind, *extent(cursor), self.type_of(cursor), parts, operator)
         if (
@@ -190,9 +202,7 @@ class ExpressionParser:
         operator = libclang.binary_operator(cursor)
         if operator.endswith("=") and operator not in COMPARISONS:
             return self._node(NodeKind.ASSIGN, cursor, operands(cursor), operator[:-1])
-        kind = {"&&": NodeKind.LOGICAL, "||": NodeKind.LOGICAL, ",": NodeKind.COMMA}.get(
-            operator, NodeKind.BINARY
-        )
+        kind = _SEQUENCING_OPERATORS.get(operator, NodeKind.BINARY)
         return self._node(kind, cursor, operands(cursor), operator)
 
     def _call(self, cursor: Cursor) -> SyntaxNode:
@@ -205,7 +215,7 @@ class ExpressionParser:
         if name in _INSPECTING_BUILTINS:
             return self._inspection(cursor)
         if name in ("__builtin_va_start", "__builtin_va_end", "__builtin_va_copy"):
-            return self._on_argument_lists(cursor, arguments if name.endswith("copy") else arguments[:1])
+            return self._va_list_operation(cursor, arguments if name.endswith("copy") else arguments[:1])
         if name == "__builtin_expect" and self.parse(arguments[1]).kind is NodeKind.CONSTANT:
             return self._node(NodeKind.CAST, cursor, arguments[:1], "()")
         node = self._node(NodeKind.CALL, cursor, [callee, *arguments])
@@ -224,7 +234,10 @@ class ExpressionParser:
         return self._text(operands(call)[0]).strip("() \t\n")
 
     def _inspection(self, cursor: Cursor) -> SyntaxNode:
-        """Its operand is not evaluated, so it may hold any C. Only the integer variables in it matter."""
+        """Parses a builtin that asks what the compiler knows, such as `__builtin_constant_p`.
+
+        Its operand is not evaluated, so it may hold any C. Only the integer variables in it matter.
+        """
         references = {extent(part): part for part in libclang.find(cursor, "DECL_REF_EXPR")}
         names = (self._name(references[place]) for place in sorted(references))
         variables = [name for name in names if name.paired]
@@ -232,8 +245,11 @@ class ExpressionParser:
             self._node(NodeKind.INSPECTION if variables else NodeKind.CONSTANT, cursor), children=variables
         )
 
-    def _chosen(self, condition: Cursor, first: Cursor, second: Cursor) -> SyntaxNode:
-        """libclang chooses, so the condition must be one on which all compilers agree."""
+    def _choose_expr(self, condition: Cursor, first: Cursor, second: Cursor) -> SyntaxNode:
+        """Parses the operand that a `__builtin_choose_expr` selects.
+
+        libclang makes the choice, so the condition must be one on which all compilers agree.
+        """
         calls = libclang.find(condition, "CALL_EXPR")
         asked = [part for call in calls for part in operands(call)[1:] if self._asks_the_optimiser(call)]
         names = (name for part in asked for name in libclang.find(part, "DECL_REF_EXPR"))
@@ -247,7 +263,8 @@ class ExpressionParser:
     def _asks_the_optimiser(self, call: Cursor) -> bool:
         return self._callee_name(call) in ("__builtin_constant_p", "__builtin_object_size")
 
-    def _on_argument_lists(self, cursor: Cursor, lists: list[Cursor]) -> SyntaxNode:
+    def _va_list_operation(self, cursor: Cursor, lists: list[Cursor]) -> SyntaxNode:
+        """Keeps `va_start` and the like as written, provided that their `lists` involve no integer."""
         parts = (part for operand in lists for part in self.parse(operand).walk())
         if any(part.type.is_integer or not part.is_lvalue for part in parts):
             raise self._unknown(cursor)
@@ -261,6 +278,7 @@ class ExpressionParser:
         return self._node(NodeKind.INITIALISER, cursor, values)
 
     def _unexposed(self, cursor: Cursor) -> SyntaxNode:
+        """Parses an expression that libclang has no kind for, by the shape of its children or by its text."""
         children = operands(cursor)
         if len(children) == 1 and extent(children[0]) == extent(cursor):
             return self._conversion(cursor, children[0])
@@ -270,9 +288,9 @@ class ExpressionParser:
         if text.startswith(_ATOMIC_BUILTINS):
             raise self.refusal(cursor, _ATOMICS)
         if text.startswith("__builtin_choose_expr"):
-            return self._chosen(*children)
+            return self._choose_expr(*children)
         if text.startswith("__builtin_va_arg"):
-            return self._on_argument_lists(cursor, children[-1:])
+            return self._va_list_operation(cursor, children[-1:])
         if text.startswith("__builtin_types_compatible_p"):
             return self._node(NodeKind.CONSTANT, cursor)
         if text.startswith("__builtin_offsetof"):
@@ -286,7 +304,9 @@ class ExpressionParser:
         return self._source.text[: extent(cursor)[0]].rstrip().endswith("[")
 
     def _conversion(self, cursor: Cursor, operand: Cursor) -> SyntaxNode:
-        node, target = self.parse(operand), self.type_of(cursor)
+        """Parses an implicit conversion of `operand`."""
+        node = self.parse(operand)
+        target = self.type_of(cursor)
         if target.category is Category.ARRAY and node.is_lvalue:
             node.type = POINTER
         if target.bits == node.type.bits:
@@ -297,5 +317,8 @@ class ExpressionParser:
 
 
 def decayed(declared: CType) -> CType:
-    """libclang reports a parameter, and all that is computed from it, with its type as written."""
+    """Returns a pointer type for an array or a function, and any other type unchanged.
+
+    libclang reports a parameter, and all that is computed from it, with its type as written.
+    """
     return POINTER if declared.category in (Category.ARRAY, Category.FUNCTION) else declared

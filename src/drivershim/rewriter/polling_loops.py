@@ -1,7 +1,9 @@
-"""Finds simple polling loops, by the four conditions of the paper's section 4.3.
+"""Finds the simple polling loops of a driver: those that the device can run alone, with no round trips.
 
-What passes here can be run again and again with no effect but on its own integer variables, which is what
-lets the run time describe it. Code that is sure to leave the loop is no part of it, and may do anything.
+The four conditions are those of section 4.3 of "Safe and Practical GPU Computation in TrustZone". A simple
+loop writes no register, changes only its own integer variables, uses fixed addresses, and calls no kernel
+function other than delays, clocks and pure ones. So an iteration can be run again and again, which is how the
+run time describes it. Code that is sure to leave the loop is not part of it, and may do anything.
 """
 
 from collections.abc import Iterator
@@ -23,31 +25,36 @@ _MAX_HELPER_DEPTH = 8
 
 
 class SimplePoll(NamedTuple):
-    variables: list[Variable]  # those that an iteration hands on
+    """A simple polling loop, with what `emit_statements` must know to rewrite it."""
+
+    variables: list[Variable]  # those whose values outlast an iteration
     declared_inside: list[Variable]
-    exits: list[SyntaxNode]  # statements from which on the loop is sure to be left
+    exits: list[SyntaxNode]  # once one of these statements is reached, the loop is sure to end
 
 
 class _Origin(Flag):
+    """What a value depends on: nothing that changes in the loop, a counter or clock, or a register read."""
+
     FIXED = 0
     VARIES = auto()
     REGISTER = auto()
 
 
 class _NotSimple(Exception):
-    pass
+    """The reason why a loop cannot be offloaded, as it is shown to the user."""
 
 
 def find_loops(
-    program: DriverIndex, function: Function
+    driver: DriverIndex, function: Function
 ) -> tuple[list[PollingLoop], dict[SyntaxNode, SimplePoll]]:
-    """A verdict on every loop that reads a register, and those of them that are simple."""
-    verdicts, polls = [], {}
+    """Returns a verdict on each loop that reads a register, and the simple polls among them by node."""
+    verdicts = []
+    polls = {}
     for node in function.body.walk():
-        if node.kind in LOOPS and any(program.reads_registers(function, part) for part in node.children[1:]):
+        if node.kind in LOOPS and any(driver.reads_registers(function, part) for part in node.children[1:]):
             reason = ""
             try:
-                polls[node] = _examine(program, function, node)
+                polls[node] = _examine(driver, function, node)
             except _NotSimple as obstacle:
                 reason = PreprocessedUnit.decode(str(obstacle))
             file, line = function.source.place(node.start)
@@ -57,11 +64,12 @@ def find_loops(
     return verdicts, polls
 
 
-def _examine(program: DriverIndex, function: Function, loop: SyntaxNode) -> SimplePoll:
+def _examine(driver: DriverIndex, function: Function, loop: SyntaxNode) -> SimplePoll:
+    """Returns the loop as a simple poll, or raises `_NotSimple`."""
     _, condition, last, body = loop.children
-    exits = list(_exits(program, function, body, breaks_loop=True))
-    iteration = _Iteration(program, function, exits)
-    # A second pass sees what the first handed on, and so on until nothing new is learnt.
+    exits = list(_exits(driver, function, body, breaks_loop=True))
+    iteration = _Iteration(driver, function, exits)
+    # Each pass sees the variables as the last one left them. Repeat until no origin changes.
     while True:
         before = dict(iteration.origins)
         iteration.test(condition)
@@ -78,7 +86,7 @@ def _examine(program: DriverIndex, function: Function, loop: SyntaxNode) -> Simp
     if not iteration.tests_register:
         raise _NotSimple(f"{_SHAPE}: no branch depends on what it reads")
     # Variables declared inside matter afterwards only to the code at an exit.
-    inside = [variable for variable in iteration.declared if exits]
+    inside = list(iteration.declared) if exits else []
     variables = [variable for variable in iteration.origins if variable not in iteration.declared] + inside
     if len(variables) > MAX_LOOP_VARIABLES:
         raise _NotSimple(f"{_SHAPE}: it has more than {MAX_LOOP_VARIABLES} variables")
@@ -100,7 +108,10 @@ def _jumps_out(clause: SyntaxNode) -> bool:
 
 
 def _last_jumps(node: SyntaxNode) -> set[NodeKind | None]:
-    """How a statement can end. None stands for reaching the next one."""
+    """Returns the kinds of jump with which a statement can end.
+
+    None stands for reaching the next statement.
+    """
     if node.kind in (NodeKind.RETURN, NodeKind.GOTO, NodeKind.BREAK):
         return {node.kind}
     if node.kind is NodeKind.BLOCK and node.children:
@@ -111,31 +122,39 @@ def _last_jumps(node: SyntaxNode) -> set[NodeKind | None]:
 
 
 def _exits(
-    program: DriverIndex, function: Function, block: SyntaxNode, *, breaks_loop: bool
+    driver: DriverIndex, function: Function, block: SyntaxNode, *, breaks_loop: bool
 ) -> Iterator[SyntaxNode]:
-    """The driver resumes at an exit as ordinary code, so a poor choice here can only cost time."""
-    statements, found = block.children, None
+    """Yields the statements in `block` from which the loop is sure to be left.
+
+    `breaks_loop` says whether a `break` here leaves the polling loop. The driver resumes at an exit as
+    ordinary code, so a poor choice here can only cost time.
+    """
+    statements = block.children
+    found = None
     jumps = _last_jumps(block)
     if None not in jumps and (breaks_loop or NodeKind.BREAK not in jumps):
-        continuing = [any(n.kind is NodeKind.CONTINUE for n in statement.walk()) for statement in statements]
+        continuing = [
+            any(part.kind is NodeKind.CONTINUE for part in statement.walk()) for statement in statements
+        ]
         first = max((index + 1 for index, continues in enumerate(continuing) if continues), default=0)
-        tail = statements[first:]
-        # A simple way to a `break` is best kept inside: with one way out, no one need ask which was taken.
-        if tail and not (jumps == {NodeKind.BREAK} and _is_simple(program, function, tail)):
-            statements, found = statements[:first], tail[0]
+        ending = statements[first:]
+        # Simple code before a `break` stays in the loop: with one exit, nobody must ask which was taken.
+        if ending and not (jumps == {NodeKind.BREAK} and _is_simple(driver, function, ending)):
+            statements = statements[:first]
+            found = ending[0]
     for statement in statements:
         if statement.kind in (NodeKind.BLOCK, NodeKind.IF, NodeKind.ONCE):
             inner = [statement] if statement.kind is NodeKind.BLOCK else statement.children
             for part in inner:
                 if part.kind is NodeKind.BLOCK:
                     nested_breaks = breaks_loop and statement.kind is not NodeKind.ONCE
-                    yield from _exits(program, function, part, breaks_loop=nested_breaks)
+                    yield from _exits(driver, function, part, breaks_loop=nested_breaks)
     if found:
         yield found
 
 
-def _is_simple(program: DriverIndex, function: Function, statements: list[SyntaxNode]) -> bool:
-    iteration = _Iteration(program, function, [])
+def _is_simple(driver: DriverIndex, function: Function, statements: list[SyntaxNode]) -> bool:
+    iteration = _Iteration(driver, function, [])
     try:
         for statement in statements:
             iteration.visit(statement)
@@ -145,20 +164,20 @@ def _is_simple(program: DriverIndex, function: Function, statements: list[Syntax
 
 
 class _Iteration:
-    """Follows one iteration, into helpers too, and notes where each integer comes from."""
+    """An analysis of one iteration, and of the helpers that it calls, which finds each integer's origin."""
 
     def __init__(
         self,
-        program: DriverIndex,
+        driver: DriverIndex,
         function: Function,
         exits: list[SyntaxNode],
         callers: tuple[Function, ...] = (),
     ) -> None:
-        self.origins: dict[Variable, _Origin] = {}  # of the variables that it sets
+        self.origins: dict[Variable, _Origin] = {}  # for each variable that the iteration sets
         self.declared: dict[Variable, None] = {}
         self.tests_register = False
-        self.inner_loop: _NotSimple | None = None  # is told only if none of the four conditions fails
-        self._program = program
+        self.inner_loop: _NotSimple | None = None  # reported only if none of the four conditions fails
+        self._driver = driver
         self._function = function
         self._exits = exits
         self._callers = callers
@@ -166,11 +185,13 @@ class _Iteration:
         self._returned = _Origin.FIXED
 
     def test(self, condition: SyntaxNode) -> _Origin:
+        """Visits the condition of a branch, and remembers whether it depends on a register."""
         origin = self.visit(condition)
         self.tests_register |= _Origin.REGISTER in origin
         return origin
 
     def visit(self, node: SyntaxNode) -> _Origin:
+        """Returns the origin of the node's value. Raises `_NotSimple` if the node breaks a condition."""
         parts = node.children
         if node.is_lvalue:
             return self._load(node)
@@ -182,7 +203,7 @@ class _Iteration:
                     self.visit(statement)
                 return _Origin.FIXED
             case NodeKind.IF | NodeKind.CONDITIONAL | NodeKind.LOGICAL:
-                return self.test(parts[0]) | self._all(parts[1:])
+                return self.test(parts[0]) | self._visit_all(parts[1:])
             case NodeKind.SWITCH:
                 if self.visit(parts[0]):
                     raise self._obstacle(_LOCAL, node, "switches on a value that changes")
@@ -196,15 +217,15 @@ class _Iteration:
             case NodeKind.GOTO | NodeKind.RETURN if not self._callers:
                 raise self._obstacle(_SHAPE, node, "jumps from inside a switch or an expression")
             case NodeKind.RETURN:
-                self._returned |= self._all(parts)
+                self._returned |= self._visit_all(parts)
                 return _Origin.FIXED
             case NodeKind.DEFINITION if node.variable:
                 self.declared[node.variable] = None
-                return self._set(node, node.variable, self._all(parts))
+                return self._set(node, node.variable, self._visit_all(parts))
             case NodeKind.ASSIGN | NodeKind.PREFIX | NodeKind.POSTFIX:
                 return self._update(node)
             case NodeKind.BINARY:
-                return self._arithmetic(node, self._all(parts))
+                return self._arithmetic(node, self._visit_all(parts))
             case NodeKind.ADDRESS:
                 return self._address(parts[0])
             case NodeKind.CALL:
@@ -213,13 +234,13 @@ class _Iteration:
                 return _Origin.FIXED
             case NodeKind.VERBATIM if node.operator:
                 raise self._obstacle(_LOCAL, node, "moves through a list of arguments")
-        return self._all(parts)
+        return self._visit_all(parts)
 
-    def _obstacle(self, condition: str, node: SyntaxNode, deed: str) -> _NotSimple:
+    def _obstacle(self, condition: str, node: SyntaxNode, behaviour: str) -> _NotSimple:
         file, line = self._function.source.place(node.start)
-        return _NotSimple(f"{condition}: it {deed} at {PreprocessedUnit.encode(file)}:{line}")
+        return _NotSimple(f"{condition}: it {behaviour} at {PreprocessedUnit.encode(file)}:{line}")
 
-    def _all(self, nodes: list[SyntaxNode]) -> _Origin:
+    def _visit_all(self, nodes: list[SyntaxNode]) -> _Origin:
         origin = _Origin.FIXED
         for node in nodes:
             origin |= self.visit(node)
@@ -231,15 +252,16 @@ class _Iteration:
         return origin
 
     def _address(self, lvalue: SyntaxNode) -> _Origin:
+        """Returns the origin of an lvalue's address."""
         if lvalue.kind is NodeKind.MEMBER and lvalue.operator == ".":
             return self._address(lvalue.children[0])
-        return self._all(lvalue.children)
+        return self._visit_all(lvalue.children)
 
     def _load(self, node: SyntaxNode) -> _Origin:
         if node.variable:
             return self.origins.get(node.variable, _Origin.FIXED)
         if node.kind is NodeKind.LITERAL:
-            return self._all(node.children)
+            return self._visit_all(node.children)
         if self._address(node):
             raise self._obstacle(_ADDRESSES, node, "reads memory at an address that changes")
         if node.type.volatile:
@@ -248,7 +270,7 @@ class _Iteration:
 
     def _update(self, node: SyntaxNode) -> _Origin:
         target = node.children[0]
-        origin = self._all(node.children[1:])
+        origin = self._visit_all(node.children[1:])
         if not target.variable:
             if self._address(target):
                 raise self._obstacle(_ADDRESSES, node, "stores at an address that changes")
@@ -259,18 +281,19 @@ class _Iteration:
         return self._arithmetic(node, origin)
 
     def _set(self, node: SyntaxNode, variable: Variable, origin: _Origin) -> _Origin:
-        """A helper's variables die with its call, so they may be of any type."""
+        """Adds to a variable's origin. A helper's variables end with its call, so they may be of any type."""
         if not variable.is_paired and not self._callers:
             if variable.type.is_integer:
                 raise self._obstacle(_LOCAL, node, f"sets {variable.name}, which can be seen from outside,")
-            raise self._obstacle(_ADDRESSES, node, f"sets {variable.name}, which is no integer,")
+            raise self._obstacle(_ADDRESSES, node, f"sets {variable.name}, which is not an integer,")
         self.origins[variable] = self.origins.get(variable, _Origin.FIXED) | origin
         return self.origins[variable]
 
     def _call(self, node: SyntaxNode) -> _Origin:
-        api, name = self._program.api, node.callee
+        api = self._driver.api
+        name = node.callee
         arguments = [self.visit(argument) for argument in node.children[1:]]
-        if name not in api.quiet and (helper := self._program.target(self._function, node)):
+        if name not in api.quiet and (helper := self._driver.target(self._function, node)):
             return self._call_helper(node, helper, arguments)
         if name in api.writers:
             raise self._obstacle(_IDEMPOTENT, node, "writes a register")
@@ -280,7 +303,7 @@ class _Iteration:
             return _Origin.REGISTER
         if name in api.clocks:
             return _Origin.VARIES
-        if name in api.delays or self._program.is_pure(name):
+        if name in api.delays or self._driver.is_pure(name):
             if any(arguments):
                 raise self._obstacle(_LOCAL, node, f"passes a value that changes to {name}")
             return _Origin.FIXED
@@ -292,7 +315,7 @@ class _Iteration:
             raise self._obstacle(_SHAPE, node, "recurses")
         if len(callers) > _MAX_HELPER_DEPTH:
             raise self._obstacle(_SHAPE, node, f"is more than {_MAX_HELPER_DEPTH} calls deep")
-        call = _Iteration(self._program, helper, [], callers)
+        call = _Iteration(self._driver, helper, [], callers)
         call.origins.update(zip(helper.parameters, arguments, strict=False))
         call.visit(helper.body)
         self.tests_register |= call.tests_register

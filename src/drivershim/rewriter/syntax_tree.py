@@ -1,4 +1,8 @@
-"""The light syntax tree that the rewriter works on. It has no parentheses, and no conversion is implicit."""
+"""Defines the small syntax tree that the rewriter parses C into, analyses, and emits new C from.
+
+Unlike libclang's tree, it has no nodes for parentheses, and no conversion is implicit. Each node keeps its
+offsets in the preprocessed text, so that parts which need no rewriting can be copied.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -7,11 +11,13 @@ from typing import NamedTuple
 
 from drivershim.rewriter.source import PreprocessedUnit
 
-MAX_NESTING = 400  # of statements, operators and parentheses together
+MAX_NESTING = 400  # counts statements, operators and parentheses together
 
 
 class Category(Enum):
-    INTEGER = auto()  # of 64 bits at most
+    """The kinds of C type that the rewriter tells apart. Only integers can be symbolic."""
+
+    INTEGER = auto()  # at most 64 bits wide
     POINTER = auto()
     ARRAY = auto()
     FUNCTION = auto()
@@ -20,9 +26,11 @@ class Category(Enum):
 
 
 class CType(NamedTuple):
+    """What the rewriter must know of a C type."""
+
     category: Category
     size: int = 0
-    bits: int = 0  # of an integer: negated if it is signed, and 1 for _Bool
+    bits: int = 0  # an integer's width: negated if it is signed, and 1 for _Bool
     volatile: bool = False
     # Where compilers disagree on a type, a C expression that has it. `bits` is then libclang's view.
     sample: str = ""
@@ -33,15 +41,17 @@ class CType(NamedTuple):
 
     @property
     def promoted(self) -> "CType":
+        """The type after C's integer promotions."""
         return INT if abs(self.bits) < 32 else self
 
     @property
     def code(self) -> str:
-        """C for an integer's `grt_type`."""
+        """The C expression for this integer type's `grt_type`, by which the run time knows it."""
         return f"grt_type_of({self.sample})" if self.sample else str(self.bits)
 
     @property
     def spelling(self) -> str:
+        """The name of this integer type in C."""
         if self.sample:
             return f"__typeof__(+{self.sample})"
         if self.bits == 1:
@@ -55,7 +65,7 @@ INT = CType(Category.INTEGER, 4, -32)
 
 
 class NodeKind(Enum):
-    """The comments list the children."""
+    """The kinds of expression, and then of statement. The comments list each kind's children."""
 
     CONSTANT = auto()  # an integer constant expression; if it is converted implicitly, what it was before
     VERBATIM = auto()  # an expression that reads no integer of the driver's
@@ -83,13 +93,13 @@ class NodeKind(Enum):
     ASSEMBLY = auto()
     BLOCK = auto()
     DECLARATION = auto()  # definitions
-    DEFINITION = auto()  # of an automatic variable: its initialiser, if any
+    DEFINITION = auto()  # an automatic variable's initialiser, if it has one
     IF = auto()  # condition, one or two blocks
     SWITCH = auto()  # value, block
     CASE = auto()  # statement
     LABEL = auto()  # statement
     WHILE = auto()  # first clause, condition, last clause, block; `for` loops too
-    DO = auto()  # as WHILE, with empty clauses
+    DO = auto()  # the same as WHILE, with empty first and last clauses
     ONCE = auto()  # the block of do { } while (0)
     GOTO = auto()
     BREAK = auto()
@@ -108,15 +118,17 @@ class Variable:
     type: CType
     number: int
     address_taken: bool = False
-    keeps_first_value: bool = True  # which is an argument or a constant
+    keeps_first_value: bool = True  # it starts as an argument or a constant, and is never assigned
 
     @property
     def is_paired(self) -> bool:
-        """Whether it becomes a pair of value and tag. No pointer can then reach it, or dangle."""
+        """True if it becomes a pair of value and tag, which requires that no pointer can reach it."""
         return self.type.is_integer and not self.address_taken and not self.type.volatile
 
 
 class BitField(NamedTuple):
+    """The position and width of a bit-field."""
+
     first: int  # in bits from the start of its structure
     width: int
 
@@ -128,6 +140,8 @@ class BitField(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class SyntaxNode:
+    """An expression or a statement, which spans the preprocessed text from `start` to `end`."""
+
     kind: NodeKind
     start: int
     end: int
@@ -140,6 +154,7 @@ class SyntaxNode:
     prototyped: int = 0  # how many of a call's arguments have parameters
 
     def walk(self) -> Iterator["SyntaxNode"]:
+        """Yields this node and all beneath it, in the order of the source."""
         pending = [self]
         while pending:
             node = pending.pop()
@@ -148,6 +163,7 @@ class SyntaxNode:
 
     @property
     def paired(self) -> Variable | None:
+        """The variable that this node names, if that becomes a pair of value and tag."""
         return self.variable if self.variable and self.variable.is_paired else None
 
     @property
@@ -164,7 +180,7 @@ class SyntaxNode:
 
     @property
     def is_in_frame(self) -> bool:
-        """Whether this lvalue is plainly an automatic variable, or a part of one."""
+        """True if this lvalue is plainly an automatic variable, or a part of one."""
         if self.kind is NodeKind.MEMBER and self.operator == ".":
             return self.children[0].is_in_frame
         if self.kind is NodeKind.INDEX:
@@ -173,7 +189,7 @@ class SyntaxNode:
 
     @property
     def callee(self) -> str:
-        """The name of the function that a call calls. Empty if it goes through a pointer."""
+        """The name of the function that this call calls, or "" if it goes through a pointer."""
         target = self.children[0]
         return (
             target.name if target.kind is NodeKind.NAME and target.type.category is Category.FUNCTION else ""
@@ -182,9 +198,11 @@ class SyntaxNode:
 
 @dataclass(eq=False)
 class Function:
+    """A parsed function of the driver."""
+
     source: PreprocessedUnit
     name: str
     is_static: bool
     parameters: list[Variable]
-    variables: list[Variable]  # parameters too
+    variables: list[Variable]  # these include the parameters
     body: SyntaxNode

@@ -1,4 +1,8 @@
-"""Turns the run time's requests into calls on a port. The encodings are those of runtime/internal.h."""
+"""Turns the requests of a rewritten driver's C run time into calls on a `RegisterPort`.
+
+A request is a `host_call` with integer arguments. Expressions and polling loops come as arrays of 64-bit
+words, which are decoded here. runtime/internal.h and runtime/polls.c define the encodings.
+"""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -12,16 +16,18 @@ _OPERATORS: tuple[Operator, ...] = get_args(Operator)
 _CONSTANT, _SLOT, _LOOP_SLOT = range(len(_OPERATORS), len(_OPERATORS) + 3)
 _READ, _DELAY, _BRANCH, _REPEAT, _LEAVE = range(5)
 _FIRST_REQUEST = 32
-_OWN_VARIABLES = 2  # of every poll: the time that has passed, and the exit that was taken
+_OWN_VARIABLES = 2  # every poll has these too: the time that has passed, and the exit that was taken
 
-Extension = Callable[[int, int, int, int, int, int], int]
+Extension = Callable[[int, int, int, int, int, int], int]  # serves one kind of `host_call` from C
 
 
 def _words(address: int, count: int) -> "ctypes.Array[ctypes.c_uint64]":
     return (ctypes.c_uint64 * count).from_address(address)
 
 
-class _Message:
+class _RequestReader:
+    """A cursor over the array of 64-bit words that comes with a request."""
+
     def __init__(self, port: RegisterPort, address: int, count: int) -> None:
         self._port = port
         self._words: list[int] = _words(address, count)[:]
@@ -33,6 +39,7 @@ class _Message:
         return self._words[self._position - 1]
 
     def loop_slot(self, index: int) -> Slot:
+        """Returns the port's slot for the loop variable or read that C numbers `index`."""
         if index not in self._loop_slots:
             self._loop_slots[index] = self._port.new_loop_slot()
         return self._loop_slots[index]
@@ -41,6 +48,7 @@ class _Message:
         self._position += 1 + self._words[self._position]
 
     def expression(self) -> Expr:
+        """Reads an expression: its length, and then its nodes in postfix order."""
         start = self._position + 1
         self.skip_expression()
         words = iter(self._words[start : self._position])
@@ -56,6 +64,10 @@ class _Message:
         return stack[0]
 
     def steps(self, variables: Sequence[Slot | None]) -> tuple[Step, ...]:
+        """Reads the steps of a polling loop up to the end of each path.
+
+        A variable that is None is dropped.
+        """
         steps: list[Step] = []
         while (kind := self.word()) in (_READ, _DELAY):
             if kind == _READ:
@@ -68,7 +80,9 @@ class _Message:
         for slot in variables:
             if slot is None:
                 self.skip_expression()
-            elif (value := self.expression()) != slot:
+                continue
+            value = self.expression()
+            if value != slot:
                 changes[slot.number] = value
         if changes:
             steps.append(Assign(tuple(changes), tuple(changes.values())))
@@ -76,7 +90,10 @@ class _Message:
 
 
 class Bridge:
-    """`extensions` is for the kernel that hosts the rewritten driver."""
+    """The handlers for a rewritten driver's requests.
+
+    Pass `extensions` to the kernel that hosts the driver, which calls them by request number.
+    """
 
     def __init__(self, sites: Sequence[AccessSite], port: RegisterPort) -> None:
         self._sites = sites
@@ -92,26 +109,27 @@ class Bridge:
         return 0
 
     def _write(self, site: int, address: int, count: int, register: int, *_: int) -> int:
-        self._port.write(self._sites[site], register, _Message(self._port, address, count).expression())
+        self._port.write(self._sites[site], register, _RequestReader(self._port, address, count).expression())
         return 0
 
     def _force(self, site: int, address: int, count: int, *_: int) -> int:
-        return self._port.force(self._sites[site], _Message(self._port, address, count).expression())
+        return self._port.force(self._sites[site], _RequestReader(self._port, address, count).expression())
 
     def _barrier(self, site: int, *_: int) -> int:
         self._port.barrier(self._sites[site])
         return 0
 
     def _poll(self, site: int, address: int, count: int, slots_address: int, *_: int) -> int:
-        message = _Message(self._port, address, count)
-        first_values = [message.expression() for _ in range(message.word())] + [0] * _OWN_VARIABLES
+        reader = _RequestReader(self._port, address, count)
+        first_values = [reader.expression() for _ in range(reader.word())] + [0] * _OWN_VARIABLES
+        # C passes in which variables it needs, and gets their slots back in the same array.
         slots = _words(slots_address, len(first_values))
-        variables = [message.loop_slot(index) if needed else None for index, needed in enumerate(slots)]
+        variables = [reader.loop_slot(index) if needed else None for index, needed in enumerate(slots)]
         start: dict[int, Expr] = {}
         for index, slot in enumerate(variables):
             if slot is not None:
                 slots[index] = slot.number
                 start[slot.number] = first_values[index]
-        loop = Poll(Assign(tuple(start), tuple(start.values())), message.steps(variables))
+        loop = Poll(Assign(tuple(start), tuple(start.values())), reader.steps(variables))
         self._port.poll(self._sites[site], loop)
         return 0

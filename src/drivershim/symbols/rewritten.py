@@ -1,4 +1,8 @@
-"""What the rewriter makes of a driver. It can be stored, and loaded again without libclang."""
+"""Defines the rewriter's result: the new C sources, and what it found in the driver.
+
+The result can be stored, and loaded again without libclang. The recorder builds the sources, and `grt
+instrument` reports the findings.
+"""
 
 from typing import Literal
 
@@ -8,7 +12,10 @@ from drivershim.register_port import AccessSite
 
 
 class PollingLoop(msgspec.Struct, frozen=True):
-    """A loop that reads a register. `reason` says why it is not offloaded, and is empty if it is."""
+    """A loop that reads a register.
+
+    An *offloaded* loop is sent to the device whole. `reason` says why this one is not, and is empty if it is.
+    """
 
     file: str
     function: str
@@ -18,7 +25,7 @@ class PollingLoop(msgspec.Struct, frozen=True):
 
 
 class AccessorCall(msgspec.Struct, frozen=True):
-    """A call of a register accessor."""
+    """A call of a register accessor, such as `readl`."""
 
     file: str
     function: str
@@ -28,6 +35,8 @@ class AccessorCall(msgspec.Struct, frozen=True):
 
 
 class RewrittenDriver(msgspec.Struct, frozen=True):
+    """A driver's rewritten sources, with the sites, loops and register accesses found in it."""
+
     sources: dict[str, str]  # the driver's units and the run time's, to be linked with a kernel
     sites: tuple[AccessSite, ...]  # indexed by their numbers
     loops: tuple[PollingLoop, ...]

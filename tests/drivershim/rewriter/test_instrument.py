@@ -155,7 +155,9 @@ def test_no_file_appears_unless_all_can(tmp_path):
 
 def test_the_system_s_headers_and_the_user_s_flags_are_used(tmp_path):
     result = instrumented(tmp_path, HOSTED, "-DOFFSET=4")
-    assert [(each.function, each.line, each.kind) for each in result.accesses] == [("status", 11, "read")]
+    assert [(access.function, access.line, access.kind) for access in result.accesses] == [
+        ("status", 11, "read")
+    ]
     assert [(loop.line, loop.reason[:11]) for loop in result.loops] == [(12, ""), (13, "condition 4")]
 
 
@@ -209,7 +211,7 @@ void unrelated(void *p) { while (ops.other(p)); }
     ]
 
 
-def test_a_failed_condition_is_told_before_an_inner_loop(tmp_path):
+def test_a_failed_condition_is_reported_before_an_inner_loop(tmp_path):
     text = (
         "#include <linux/io.h>\nvoid f(void *p) { while (readl(p)) { for (int i = 3; i--;); writel(1, p); } }"
     )
@@ -222,7 +224,7 @@ def test_a_failed_condition_is_told_before_an_inner_loop(tmp_path):
         ("#include <linux/unheard-of.h>", "unheard-of.h.*-IDIR"),
         ("#error stop", "stop"),
         ("int f(void *p) { return unknown(p); }", "undeclared function.*-include FILE"),
-        ("int f(void *p) { return readw(p); }", "readw is no plain access of 32 bits"),
+        ("int f(void *p) { return readw(p); }", "readw is not a plain 32-bit access"),
         ("void *ops[] = { writeb };", "pointer to a register accessor"),
         ("#define readl_relaxed(p) (*(volatile u32 *)(p))", "readl_relaxed is a macro"),
         ("void udelay(unsigned long n) { while (n--) readl(0); }", "name of a kernel call"),
@@ -241,7 +243,7 @@ def test_an_accessor_may_be_a_macro_for_another_and_comments_may_be_anything(tmp
         "\xef\xbb\xbf/* caf\xe9 */ unsigned __raw_readl(void *);\r\n#define __raw_readl __raw_readl\r\n"
         "#define raw __raw_readl\r\n#define readl(p) raw(p)\r\nint f(void *p) { return readl(p); }\r\n"
     )
-    assert [(each.line, each.accessor) for each in instrumented(tmp_path, text).accesses] == [
+    assert [(access.line, access.accessor) for access in instrumented(tmp_path, text).accesses] == [
         (5, "__raw_readl")
     ]
 
@@ -270,7 +272,7 @@ def test_names_add_to_linux_s_or_replace_them():
         ("locks = [", "not TOML"),
         ("lock = []", "unknown field `lock`"),
         ("locks = 'one'", "locks"),
-        ("locks = ['f()']", "no name of a function"),
+        ("locks = ['f()']", "not a valid function name"),
         ("locks = ['f']\npure = ['f']", "`f` has two roles"),
         ("[readers]\nf = {}", "f: .*either `address` or `offset`"),
         ("[readers]\nf = { address = -1 }", "f: .*>= 0"),

@@ -66,7 +66,7 @@ def test_the_gpu_sees_the_same_accesses(rewritten, sku, port_type):
     assert run(rewritten, sku, port_type, seed=5)[0] == run(rewritten, sku, None, seed=5)[0]
 
 
-def test_the_port_hears_the_same_under_any_jitter(rewritten):
+def test_the_port_receives_the_same_under_any_jitter(rewritten):
     (first, port), (second, other) = (run(rewritten, SKUS["g71-mp8"], DeferringPort, seed) for seed in (1, 2))
     assert first != second
     assert port.events == other.events

@@ -1,7 +1,10 @@
 /*
- * Tags cross calls beside the arguments, so signatures stay as they are. The caller names the function
- * that the tags are meant for; a function that the kernel called finds none, and forces its result.
- * Threads switch only inside kernel calls, and none lies between leaving tags here and taking them.
+ * Passes symbolic integers to and from a rewritten driver's functions.
+ *
+ * An integer's tag, which names the expression that it stands for, travels in the variables below, so
+ * function signatures stay as they are. The caller names the function that the tags are meant for. A
+ * function that the kernel called finds no tags, and forces its result to a number. Threads switch only
+ * inside kernel calls, and no such call lies between storing tags here and taking them.
  *
  * Rewritten functions are numbered from 1, and 0 stands for any other.
  */
@@ -16,6 +19,7 @@ static struct grt_function no_function __attribute__((section("grt_functions"), 
 extern struct grt_function __start_grt_functions[] __attribute__((visibility("hidden")));
 extern struct grt_function __stop_grt_functions[] __attribute__((visibility("hidden")));
 
+/* Returns the number of the function that a pointer points to. */
 unsigned int grt_function_at(const void *address)
 {
 	for (const struct grt_function *entry = __start_grt_functions; entry < __stop_grt_functions; entry++)
@@ -32,6 +36,7 @@ grt_value grt_pass(grt_site site, unsigned int callee, unsigned int position, gr
 	return value;
 }
 
+/* Announces a call. A callee that was not rewritten may read any memory, so no symbol may stay there. */
 void grt_call(grt_site site, unsigned int callee)
 {
 	if (!callee) {
@@ -41,6 +46,7 @@ void grt_call(grt_site site, unsigned int callee)
 	expected_callee = callee;
 }
 
+/* Returns whether the caller was rewritten too, and so has left tags for this function. */
 _Bool grt_enter(unsigned int function)
 {
 	_Bool tagged = expected_callee == function;

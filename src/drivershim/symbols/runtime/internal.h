@@ -1,4 +1,4 @@
-/* What the run time's own files share, and what they need from the kernel and the C library. */
+/* Declares what the run time's own files share, and what they need from the kernel and the C library. */
 
 typedef __SIZE_TYPE__ grt_size;
 typedef __UINTPTR_TYPE__ grt_address;

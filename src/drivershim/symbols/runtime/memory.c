@@ -1,7 +1,10 @@
 /*
- * The shadow table: which integers in memory are symbolic. Their bytes there mean nothing until they
- * are settled, so only memory whose every use is seen may hold one: the driver's globals, and what it
- * has allocated. A stack frame dies unseen, and the GPU and the host read their memory unseen.
+ * Tracks which integers in a rewritten driver's memory are symbolic, that is, depend on register reads
+ * whose values are not known yet.
+ *
+ * Such an integer's bytes mean nothing until it is settled: its value is forced and written to them. So
+ * only memory whose every use is seen may hold one: the driver's globals, and what it has allocated. A
+ * stack frame dies unseen, and the GPU and the host read their memory unseen.
  *
  * Host addresses differ from run to run, so the order of forces never depends on them.
  */
@@ -13,7 +16,7 @@ struct range {
 	grt_tag tag;
 };
 
-/* Sorted and disjoint. */
+/* The ranges are sorted and disjoint. */
 struct table {
 	struct range *ranges;
 	grt_size count, capacity;
@@ -69,7 +72,7 @@ static void drop(struct table *table, struct range *range)
 	__builtin_memmove(range, range + 1, (&table->ranges[--table->count] - range) * sizeof(*range));
 }
 
-/* Leaves the bytes from `keep_start` to `keep_end` as they are. */
+/* Forces a symbol and writes its value to memory, except for the bytes from `keep_start` to `keep_end`. */
 static void write_back(grt_site site, const struct range *symbol, grt_address keep_start, grt_address keep_end)
 {
 	grt_word word = grt_force(site, (grt_value){ .tag = symbol->tag });
@@ -79,6 +82,7 @@ static void write_back(grt_site site, const struct range *symbol, grt_address ke
 			*(unsigned char *)at = word;
 }
 
+/* Settles every symbol in a range, so that ordinary C can read it. Returns the address. */
 void *grt_settle(grt_site site, const volatile void *address, grt_word size)
 {
 	grt_address start = (grt_address)address;
@@ -94,7 +98,7 @@ void *grt_settle(grt_site site, const volatile void *address, grt_word size)
 	return (void *)start;
 }
 
-/* The range is overwritten, just before or just after this call. */
+/* Drops the symbols in a range that is overwritten just before or just after this call. */
 void *grt_forget(grt_site site, const volatile void *address, grt_word size)
 {
 	grt_address start = (grt_address)address, end = start + size;
@@ -115,6 +119,7 @@ static int by_age(const void *a, const void *b)
 	return (first > second) - (first < second);
 }
 
+/* Settles every symbol in memory, the oldest first. */
 void grt_settle_all(grt_site site)
 {
 	if (!symbols.count)
@@ -165,6 +170,7 @@ grt_value grt_store(grt_site site, grt_type type, const volatile void *address, 
 	return value;
 }
 
+/* Registers a new block of the driver's heap, which may then hold symbols. Returns the address. */
 void *grt_allocated(void *address, grt_word size)
 {
 	grt_address start = (grt_address)address;

@@ -1,5 +1,7 @@
 /*
- * Describes a simple polling loop by running one iteration with its variables symbolic, once along
+ * Turns a simple polling loop into a description that the device can run with no round trips.
+ *
+ * It explores the loop by running one iteration with its variables symbolic, once along
  * each path. The rewriter has shown that an iteration changes nothing but those variables, so it can
  * be run again, or given up at any point, and the loop then runs as ordinary code.
  *
@@ -94,12 +96,14 @@ void grt_begin_poll(grt_site site, const struct grt_variable *variables, unsigne
 	start_exploring();
 }
 
+/* Discards the description so far, and explores the loop again from its first path. */
 void grt_restart_poll(void)
 {
 	start_exploring();
 	grt_longjmp(grt_iteration_start, 1);
 }
 
+/* Gives up describing the loop, restores its variables, and runs it as ordinary code. */
 void grt_abandon_poll(void)
 {
 	grt_exploring = 0;
@@ -142,6 +146,7 @@ grt_value grt_poll_clock(grt_word nanoseconds_per_call)
 	return elapsed_plus(host_clock_ns());
 }
 
+/* Returns which way the current path goes at a symbolic condition. A new branch is first taken. */
 _Bool grt_poll_branch(grt_value condition)
 {
 	for (unsigned int depth = 0; depth < path.depth; depth++)
@@ -172,13 +177,14 @@ static void add_ending(int exit)
 	}
 }
 
+/* Sends the finished description, makes the variables stand for its results, and returns the exit taken. */
 static int offload(void)
 {
 	grt_word slots[GRT_MAX_LOOP_VARIABLES + OWN_VARIABLES];
 
 	if (!loop.reads || loop.exit == GRT_REPEAT)
 		grt_abandon_poll();
-	/* Going in, `slots` says which variables are needed. */
+	/* `slots` tells the bridge which variables are needed, and comes back with their slot numbers. */
 	for (unsigned int index = 0; index < loop.count; index++)
 		slots[index] = 1;
 	slots[loop.count + ELAPSED_NS] = loop.uses_clock;
@@ -192,7 +198,7 @@ static int offload(void)
 	return grt_force(loop.site, grt_slot(slots[loop.count + EXIT_TAKEN], 32));
 }
 
-/* Returns only after the last path, with the exit that the offloaded loop takes. */
+/* Ends a path and jumps back to explore the next. After the last, returns the exit that the loop takes. */
 int grt_end_path(int exit)
 {
 	add_ending(exit);

@@ -1,4 +1,7 @@
-/* Everything that leaves the driver for the port. */
+/*
+ * Sends a rewritten driver's register accesses, polling loops, barriers and demands for a value out of C.
+ * bridge.py receives them, and passes them to a RegisterPort.
+ */
 
 static _Bool queued_since_barrier;
 
@@ -7,6 +10,7 @@ static grt_word ask(enum request request, grt_site site, grt_word a, grt_word b,
 	return host_call(request, site, a, b, c, 0, 0);
 }
 
+/* Sends a request that carries an encoded expression. */
 static grt_word ask_about(enum request request, grt_site site, grt_value value, grt_word offset)
 {
 	static grt_word encoded[MAX_ENCODED_WORDS];

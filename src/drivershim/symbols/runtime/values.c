@@ -1,17 +1,20 @@
 /*
- * Symbolic integers. A tag indexes a table of expression nodes that only grows. Equal expressions
- * share a node, and a node remembers the value that it was forced to, so nothing is asked twice.
+ * Computes with symbolic integers: those of a rewritten driver that depend on register reads whose values
+ * are not known yet. To force one is to ask the shim for its value.
+ *
+ * A tag indexes a table of expression nodes that only grows. Equal expressions share a node, and a node
+ * remembers the value that it was forced to, so nothing is asked twice.
  */
 
 #define ALL_BITS (~(grt_word)0)
 
 struct node {
 	grt_word left, right; /* the operands' tags; a leaf's number and type */
-	grt_word bits; /* those that can be set; once the node is known, its value */
-	unsigned short size; /* as a tree */
+	grt_word bits; /* the bits that can be set; once the node is known, its value */
+	unsigned short size; /* the number of nodes, counted as a tree */
 	unsigned char kind;
 	_Bool known;
-	_Bool varies; /* between the iterations of the loop that is being described */
+	_Bool varies; /* it differs between iterations of the loop that is being described */
 };
 
 static struct node *nodes;
@@ -58,6 +61,7 @@ __attribute__((destructor)) static void release_nodes(void)
 	free(buckets);
 }
 
+/* Returns the value that stands for this node, and adds the node unless an equal one exists. */
 static grt_value intern(struct node node)
 {
 	grt_tag *bucket;
@@ -100,6 +104,7 @@ grt_value grt_concrete(grt_word word)
 	return (grt_value){ .word = word };
 }
 
+/* Returns the value as a number if it has been forced since it was made, and otherwise unchanged. */
 grt_value grt_current(grt_value value)
 {
 	return value.tag && nodes[value.tag].known ? grt_concrete(nodes[value.tag].bits) : value;
@@ -164,7 +169,7 @@ static grt_word possible_bits(enum grt_operator op, grt_value left, grt_value ri
 	return ALL_BITS;
 }
 
-/* C converts at every step, and most conversions change nothing. */
+/* Returns whether `left op right` is just `left`. C converts at every step, mostly to no effect. */
 static _Bool leaves_unchanged(enum grt_operator op, grt_value left, grt_word right)
 {
 	const struct node *node = &nodes[left.tag];
@@ -287,6 +292,7 @@ static grt_word *encode_node(grt_word *out, grt_tag tag)
 	return out;
 }
 
+/* Writes a value's expression as internal.h describes, and returns the end of what it wrote. */
 grt_word *grt_encode(grt_word *out, grt_value value)
 {
 	grt_word *end = encode_node(out + 1, tag_of(value));
