@@ -1,4 +1,7 @@
-"""`grt check-trace`."""
+"""The command `grt check-trace`, which compares a real GPU's register trace with the simulator.
+
+This module parses the arguments and prints the verdict. `grt.debug.trace_check` does the work.
+"""
 
 from pathlib import Path
 from typing import Annotated
@@ -24,7 +27,7 @@ def check_trace(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Hold a real GPU's register trace against the simulator. Exits with 1 on a mismatch."""
+    """Check a real GPU's register trace against the simulator. Exits with 1 on a mismatch."""
     from grt.debug import trace_check
     from grt.debug.register_trace import MAX_TRACE_SIZE, parse_trace
 
@@ -40,30 +43,37 @@ def check_trace(
         except InputError as error:
             raise InputError(f"{file}: {error}") from None
 
-    wrong, skipped = verdict.mismatches, verdict.skipped.most_common()
-    reads = sum(not each.is_write for each in accesses)
+    wrong = verdict.mismatches
+    skipped = verdict.skipped.most_common()
+    reads = sum(not access.is_write for access in accesses)
     facts = {
         "sku": model.name,
         "accesses": len(accesses),
         "reads": reads,
         "compared": verdict.compared,
         "mismatches": len(wrong),
-        "skipped": [{"kind": kind.name.lower(), "reads": n, "reason": kind.value} for kind, n in skipped],
+        "skipped": [
+            {"kind": kind.name.lower(), "reads": count, "reason": kind.value} for kind, count in skipped
+        ],
         "stopped_at_line": verdict.stopped_at,
-        "first_mismatches": [each._asdict() for each in wrong[:_MISMATCHES_IN_JSON]],
+        "first_mismatches": [mismatch._asdict() for mismatch in wrong[:_MISMATCHES_IN_JSON]],
     }
     lines = [
         f"{len(accesses)} accesses on a {model.name}: {verdict.compared} of {reads} reads compared, "
         f"{len(wrong)} differ",
-        *(f"{n:7} skipped, {kind.name.lower().replace('_', ' ')}: {kind.value}" for kind, n in skipped),
         *(
-            f"line {each.line}: {each.register} read {each.real:#010x}; the simulator gives {each.simulated}"
-            for each in wrong[:_MISMATCHES_SHOWN]
+            f"{count:7} skipped, {kind.name.lower().replace('_', ' ')}: {kind.value}"
+            for kind, count in skipped
+        ),
+        *(
+            f"line {mismatch.line}: {mismatch.register} read {mismatch.real:#010x}; "
+            f"the simulator gives {mismatch.simulated}"
+            for mismatch in wrong[:_MISMATCHES_SHOWN]
         ),
     ]
     if len(wrong) > _MISMATCHES_SHOWN:
         lines.append(f"and {len(wrong) - _MISMATCHES_SHOWN} more")
     if verdict.stopped_at:
         lines.append(f"stopped at line {verdict.stopped_at}: the mismatches leave the GPU's state unknown")
-    report(as_json, facts, "\n".join(lines))
+    report(as_json, facts, r"\count".join(lines))
     raise typer.Exit(1 if wrong else 0)

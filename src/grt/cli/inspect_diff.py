@@ -1,4 +1,8 @@
-"""The commands that look into recordings: `grt inspect` and `grt diff`."""
+"""The commands `grt inspect`, which describes a recording, and `grt diff`, which compares two.
+
+This module parses the arguments and lays out the reports. `grt.debug.describe` and
+`grt.debug.memory_contents` do the work.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -32,9 +36,10 @@ def inspect(
 
     recording, signer, sha256 = describe.read_recording(Home.locate(), file)
     facts = describe.summary(recording, signer)
+    development = " (development)" if signer.development else ""
     rows = {
         "device": f"{facts['device']} ({facts['sku']})",
-        "recorder": f"{signer.id}, under {signer.authority}{' (development)' * signer.development}",
+        "recorder": f"{signer.id}, under {signer.authority}{development}",
         "stack": f"{facts['stack_measurement']} (driver {facts['driver']})",
         "skeleton": facts["skeleton_hash"],
         "inputs": _tensors(facts["inputs"]),
@@ -46,7 +51,7 @@ def inspect(
         "memory": f"{size_text(facts['memory_bytes'])} of page tables, commands and shaders",
     }
     lines = [f"{title:9} {text}" for title, text in rows.items()]
-    with describe.refusing_the_absurd():
+    with describe.refusing_oversized():
         if actions:
             facts["listing"] = list(describe.listing(recording))
             lines += facts["listing"]
@@ -59,12 +64,15 @@ def inspect(
             facts["page_tables"] = decoded.page_tables()
             lines += memory_contents.table_lines(facts["page_tables"])
     if functions or trace:
-        ranked = facts["accesses_by_function"] = _ranked(describe.accesses_by_function(recording))
+        ranked = _ranked(describe.accesses_by_function(recording))
+        facts["accesses_by_function"] = ranked
         lines += _ranking("register accesses", ranked, "this recording does not name its functions")
-        ranked, title = {}, "blocking round trips"
+        ranked = {}
+        title = "blocking round trips"
         if trace:
             ranked, mode = _round_trips(trace, sha256)
-            facts["round_trips_by_function"], title = ranked, f"{title} in mode {mode}"
+            facts["round_trips_by_function"] = ranked
+            title += f" in mode {mode}"
         lines += _ranking(
             title, ranked, "they depend on the mode: pass --trace FILE here and to `grt record`"
         )
@@ -77,7 +85,7 @@ def diff(first: RecordingFile, second: RecordingFile, as_json: options.Json = Fa
 
     home = Home.locate()
     recordings = [describe.read_recording(home, path).recording for path in (first, second)]
-    with describe.refusing_the_absurd():
+    with describe.refusing_oversized():
         difference = describe.first_difference(*recordings)
     text = f"they differ first in {difference}" if difference else "the actions and memory are the same"
     report(as_json, {"same": difference is None, "first_difference": difference}, text)
@@ -85,19 +93,22 @@ def diff(first: RecordingFile, second: RecordingFile, as_json: options.Json = Fa
 
 
 def _round_trips(trace: Path, recording_sha256: str) -> tuple[dict[str, int], str]:
+    """Returns a timeline's blocking round trips by driver function, and the mode that it was recorded in."""
     from grt.debug.timeline import read_totals
 
     totals = read_totals(trace)
     if totals.recording_sha256 != recording_sha256:
-        raise InputError(f"{trace} is the timeline of another recording; give the one made with this")
+        raise InputError(f"{trace} is the timeline of another recording; pass the one made with this one")
     return _ranked(totals.round_trips), totals.mode
 
 
 def _ranked(counts: Mapping[str, int]) -> dict[str, int]:
+    """Returns the counts that are not zero, largest first."""
     return {name: counts[name] for name in sorted(counts, key=lambda name: -counts[name]) if counts[name]}
 
 
 def _ranking(title: str, ranked: Mapping[str, int], if_empty: str) -> list[str]:
+    """Returns the lines of a table of counts and their shares."""
     total = sum(ranked.values())
     rows = [f"{count:8} {count / total:6.1%}  {name}" for name, count in ranked.items()]
     return [f"{title}, by function:", *(rows or [f"  {if_empty}"])]

@@ -1,4 +1,7 @@
-"""`grt instrument`."""
+"""The command `grt instrument`, which runs the driver rewriter on a user's C files.
+
+This module parses the arguments and prints the findings. `grt.debug.instrument` does the work.
+"""
 
 import itertools
 import sys
@@ -17,7 +20,7 @@ from grt.files import read_file
 if TYPE_CHECKING:
     from drivershim.symbols.rewritten import RewrittenDriver
 
-_Words = Annotated[
+_Arguments = Annotated[
     list[str],
     Argument(metavar="FILE.c... [-- CFLAGS]", help="The driver's files; then flags such as -I and -D."),
 ]
@@ -29,7 +32,7 @@ _Folder = Annotated[Path, Option("--output", "-o", metavar="DIR", help="Where to
 
 
 def instrument(
-    words: _Words,
+    arguments: _Arguments,
     names: _Names = None,
     output: _Folder = Path("instrumented"),
     include: Annotated[
@@ -46,18 +49,20 @@ def instrument(
     from drivershim.rewriter.names_file import MAX_FILE_SIZE, read_names
     from grt.debug import instrument as tool
 
-    named = list(itertools.takewhile(lambda word: not word.startswith("-"), words))
+    named = list(itertools.takewhile(lambda argument: not argument.startswith("-"), arguments))
     files = list(dict.fromkeys(map(Path, named)))
     if not files:
         raise InputError("no C file is named; write it like `grt instrument gpu.c -- -Iinclude`")
     if others := [file for file in files if file.suffix in (".h", ".toml")]:
-        raise InputError(f"{others[0]} is no C file; headers come by #include, and a names file by --names")
+        raise InputError(
+            f"{others[0]} is not a C file; include headers with #include, and pass a names file with --names"
+        )
     with as_user_errors():
         api = read_names(str(names), read_file(names, MAX_FILE_SIZE, "names file")) if names else LINUX
     with ProgressDisplay() as progress:
         progress.stage("rewriting")
-        flags = [*(f"-I{it}" for it in include or ()), *(f"-D{it}" for it in define or ())]
-        rewritten = tool.instrument(files, flags + words[len(named) :], api)
+        flags = [*(f"-I{folder}" for folder in include or ()), *(f"-D{macro}" for macro in define or ())]
+        rewritten = tool.instrument(files, flags + arguments[len(named) :], api)
     written = [] if dry_run else [output / name for name in sorted(rewritten.sources)]
     if written:
         if output.is_dir():
@@ -66,17 +71,23 @@ def instrument(
         tool.write_sources(output, rewritten.sources)
     own = {*api.readers, *api.writers} - {*LINUX.readers, *LINUX.writers}
     if unused := sorted(own - {site.accessor for site in rewritten.accesses}):
-        print(f"note: {names} names {', '.join(unused)}, which nothing calls; check that", file=sys.stderr)
+        print(
+            f"note: {names} names {', '.join(unused)}, which nothing calls; check the spelling",
+            file=sys.stderr,
+        )
     facts = {
         "register_sites": msgspec.to_builtins(rewritten.accesses),
         "polling_loops": msgspec.to_builtins(rewritten.loops),
         "files": list(map(str, written)),
     }
-    lines = [*_findings(rewritten), *([f"Wrote {len(written)} files to {output}."] if written else [])]
+    lines = list(_findings(rewritten))
+    if written:
+        lines.append(f"Wrote {len(written)} files to {output}.")
     report(as_json, facts, "\n".join(lines))
 
 
 def _findings(rewritten: "RewrittenDriver") -> Iterator[str]:
+    """Yields the report's lines: each register access, and whether each polling loop is offloaded."""
     if not rewritten.accesses:
         yield "No register access was found. If the driver has accessors of its own, name them with --names."
         return

@@ -1,4 +1,8 @@
-"""Recordings, for people: what one holds, and where two differ."""
+"""Describes a recording in words, and finds where two recordings differ.
+
+`grt inspect` and `grt diff` print these descriptions. Nothing is run on a GPU. In a listing, `s3` is slot 3:
+a variable on the device that holds the result of a read.
+"""
 
 import contextlib
 import hashlib
@@ -27,29 +31,34 @@ _BYTES_SHOWN = 16
 
 
 class InspectedRecording(NamedTuple):
+    """A recording, the recorder that signed it, and the SHA-256 of its file."""
+
     recording: RecordingBody
     signer: Claims
     sha256: str
 
 
 def read_recording(home: Home, path: StrPath) -> InspectedRecording:
-    """Any device's recording, if a recorder that this home trusts has signed it. It may be unsafe to run."""
+    """Reads a recording for any device, provided that a recorder which this home trusts has signed it.
+
+    The safety rules are not applied, so the result may be unsafe to run.
+    """
     data = read_file(path, RECORDING.max_file_size, "recording")
     home.ensure()
     with home.reporting():
         policy = load_policy(home.folder)
     with as_user_errors(f"{path}: "):
-        recording, signer = open_recording(data, policy), open_signed(RECORDING, data, policy).signer
-    if any(
-        len(each.shape) > MAX_RANK for each in (*recording.weights, *recording.inputs, *recording.outputs)
-    ):
+        recording = open_recording(data, policy)
+        signer = open_signed(RECORDING, data, policy).signer
+    bindings = (*recording.weights, *recording.inputs, *recording.outputs)
+    if any(len(binding.shape) > MAX_RANK for binding in bindings):
         raise InputError(f"{path}: a tensor in it has more than {MAX_RANK} axes; record it again")
     return InspectedRecording(recording, signer, hashlib.sha256(data).hexdigest())
 
 
 @contextlib.contextmanager
-def refusing_the_absurd() -> Iterator[None]:
-    """Around whatever describes a recording."""
+def refusing_oversized() -> Iterator[None]:
+    """Raises `InputError` if the block finds a recording too large or too deeply nested to describe."""
     try:
         yield
     except (ImageTooLarge, RecursionError) as error:
@@ -58,6 +67,7 @@ def refusing_the_absurd() -> Iterator[None]:
 
 
 def summary(recording: RecordingBody, signer: Claims) -> dict[str, Any]:
+    """Returns the facts that `grt inspect --json` always prints."""
     everything = [action for _, segment in recording.segments() for action in segment.actions]
     return {
         "device": recording.device,
@@ -75,37 +85,49 @@ def summary(recording: RecordingBody, signer: Claims) -> dict[str, Any]:
         "jobs": recording.jobs,
         "layers": [layer.label for layer in recording.layers],
         "actions": dict(Counter(type(action).__name__ for action in everything)),
-        "memory_bytes": sum(len(each.data) for each in everything if isinstance(each, actions.WriteMemory)),
+        "memory_bytes": sum(
+            len(action.data) for action in everything if isinstance(action, actions.WriteMemory)
+        ),
     }
 
 
 def listing(recording: RecordingBody) -> Iterator[str]:
+    """Yields a line for each segment and each action, with the driver function that made the action."""
     width = max(
-        (len(each) + 2 for _, segment in recording.segments() for each in segment.functions), default=0
+        (len(function) + 2 for _, segment in recording.segments() for function in segment.functions),
+        default=0,
     )
     for name, segment in recording.segments():
         yield f"{name}:"
         for number, action in enumerate(segment.actions):
-            yield f"{number:6}  {_function(segment, number):{width}}{show(action)}"
+            yield f"{number:6}  {_function_name(segment, number):{width}}{show(action)}"
 
 
 def accesses_by_function(recording: RecordingBody) -> Counter[str]:
-    """A polling loop counts once, since its length differs from run to run."""
+    """Counts the register accesses of each driver function.
+
+    A polling loop counts once, since its length differs from run to run.
+    """
     return Counter(
         function
         for _, segment in recording.segments()
         for number, action in enumerate(segment.actions)
         if isinstance(action, actions.Read | actions.Write | actions.Poll)
-        and (function := _function(segment, number))
+        and (function := _function_name(segment, number))
     )
 
 
 def first_difference(first: RecordingBody, second: RecordingBody) -> str | None:
-    """In what a replay does. Who signed the two, and for which device, plays no part."""
+    """Describes the first difference in what two recordings do on replay, or returns None if there is none.
+
+    Who signed them, and for which device, plays no part.
+    """
     for (name, ours), (_, theirs) in zip(first.segments(), second.segments(), strict=False):
         for number, (a, b) in enumerate(itertools.zip_longest(ours.actions, theirs.actions)):
             if a != b:
-                functions = dict.fromkeys(filter(None, (_function(ours, number), _function(theirs, number))))
+                functions = dict.fromkeys(
+                    filter(None, (_function_name(ours, number), _function_name(theirs, number)))
+                )
                 where = f" in {' against '.join(functions)}" if functions else ""
                 return f"{name}, action {number}{where}: {_contrast(a, b, first, second)}"
     if len(first.layers) != len(second.layers):
@@ -117,6 +139,7 @@ def first_difference(first: RecordingBody, second: RecordingBody) -> str | None:
 
 
 def show(action: Action | Step) -> str:
+    """Returns an action as one line of text."""
     match action:
         case actions.Read(register=register, slot=slot, expect=expect):
             return f"read {register_name(register)}{_outcome(slot, expect)}"
@@ -141,19 +164,20 @@ def show(action: Action | Step) -> str:
             return f"write {len(data)} bytes at {address:#x}: {data[:_BYTES_SHOWN].hex()}{more}"
 
 
-def _function(segment: Segment, action: int) -> str:
-    """Empty if no function of the driver's made the action, or the recording does not say."""
+def _function_name(segment: Segment, action: int) -> str:
+    """Returns the driver function that made an action, or "" if none did or the recording does not say."""
     number = segment.function_numbers[action] if action < len(segment.function_numbers) else 0
     return segment.functions[number - 1] if 0 < number <= len(segment.functions) else ""
 
 
 def _contrast(a: Action | None, b: Action | None, first: RecordingBody, second: RecordingBody) -> str:
+    """Describes how two actions differ. For writes to the same address, it names the first byte that does."""
     if isinstance(a, actions.WriteMemory) and isinstance(b, actions.WriteMemory) and a.address == b.address:
         pairs = enumerate(itertools.zip_longest(a.data, b.data))
         offset, pair = next((offset, pair) for offset, pair in pairs if pair[0] != pair[1])
         values = ["not written" if byte is None else f"{byte:#04x}" for byte in pair]
         places = dict.fromkeys(
-            MemoryContents(each).what_lies_at(a.address + offset) for each in (first, second)
+            MemoryContents(recording).what_lies_at(a.address + offset) for recording in (first, second)
         )
         there = " against ".join(places)
         return f"the memory at {a.address + offset:#x} is {' against '.join(values)}; it is {there}"

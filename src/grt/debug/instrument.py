@@ -1,4 +1,8 @@
-"""The rewriter, on a user's own C."""
+"""Runs the driver rewriter on a user's own C files, for `grt instrument`.
+
+It preprocesses the files with the user's flags, rewrites them with `drivershim.rewriter`, and checks that the
+result compiles. Every failure becomes an `InputError`, with a hint where one is known.
+"""
 
 import contextlib
 import re
@@ -23,9 +27,10 @@ _CHANGES_TYPES = re.compile(
 _CHANGES_OUTPUT = re.compile(
     r"-([ox].*|M.*|d[A-Z]+|[PCSc]|CC|Wp,.*|traditional.*|f(directives-only|preprocessed))|@.*"
 )
-_WAYS_OUT = {
+# Advice to append to an error, by a pattern that its message matches.
+_HINTS = {
     r"\.h: No such file|\.h' file not found": (
-        "; name its folder with `-- -IDIR`, and if it is Linux's, of which grt has a part, write it first"
+        "; name its folder with `-- -IDIR`. grt has only some of Linux's headers, so you may have to write it"
     ),
     "as the kernel API describes it": "; a names file counts an accessor's arguments from 0",
     "undeclared function": "; declare it in a header of your own, and add that with `-- -include FILE`",
@@ -33,7 +38,7 @@ _WAYS_OUT = {
 
 
 def instrument(files: Sequence[Path], flags: Sequence[str], api: KernelApi) -> RewrittenDriver:
-    """The result is known to compile."""
+    """Returns the rewritten driver, which is known to compile. `flags` go to the preprocessor."""
     for flag in flags:
         if _CHANGES_TYPES.fullmatch(flag):
             raise InputError(
@@ -42,17 +47,17 @@ def instrument(files: Sequence[Path], flags: Sequence[str], api: KernelApi) -> R
         if _CHANGES_OUTPUT.fullmatch(flag):
             raise InputError(f"{flag} changes what the preprocessor writes; leave it out")
     try:
-        rewritten = rewrite({str(file): _unit(file, flags, api) for file in files}, api)
+        rewritten = rewrite({str(file): _preprocess(file, flags, api) for file in files}, api)
         for file in files:
-            _check(rewritten.sources[f"{file.stem}.c"])
+            _check_syntax(rewritten.sources[f"{file.stem}.c"])
         return rewritten
     except (RewriteError, toolchain.ToolchainError) as error:
-        way_out = next((text for sign, text in _WAYS_OUT.items() if re.search(sign, str(error))), "")
-        raise InputError(f"{error}{way_out}") from None
+        hint = next((text for pattern, text in _HINTS.items() if re.search(pattern, str(error))), "")
+        raise InputError(f"{error}{hint}") from None
 
 
 def write_sources(folder: Path, sources: Mapping[str, str]) -> None:
-    """None of them appears until all are written."""
+    """Writes the files into `folder`, which is made if need be. None appears until all are written."""
     is_new = not folder.exists()
     try:
         folder.mkdir(exist_ok=True)
@@ -73,27 +78,33 @@ def write_sources(folder: Path, sources: Mapping[str, str]) -> None:
         raise
 
 
-def _unit(file: Path, flags: Sequence[str], api: KernelApi) -> str:
+def _preprocess(file: Path, flags: Sequence[str], api: KernelApi) -> str:
+    """Returns a file's preprocessed text, after refusing input that would be rewritten wrongly."""
     if file.exists() and not file.is_file():  # a pipe could not be read twice
         raise InputError(f"{file} is not a regular file; name the driver's .c files")
-    if b"\0" in (data := read_file(file, _MAX_FILE_SIZE, "C file")):  # the compiler would skip them
+    data = read_file(file, _MAX_FILE_SIZE, "C file")
+    if b"\0" in data:  # the compiler would silently skip null bytes
         line = data.count(b"\n", 0, data.index(b"\0")) + 1
-        raise InputError(f"{file}:{line}: this is not text in UTF-8: save it so")
-    with _own_uapi(file) as search:
+        raise InputError(f"{file}:{line}: this is not UTF-8 text: save the file as UTF-8")
+    with _uapi_flags(file) as search:
         text = toolchain.preprocess_hosted(file, [*flags, *search])
         with_macros = toolchain.preprocess_hosted(file, [*flags, *search, "-dD"])
     refuse_hidden_accessors(PreprocessedUnit(file.name, with_macros), api)
     source = PreprocessedUnit(file.name, text)
-    if (offset := source.text.find("\N{REPLACEMENT CHARACTER}".encode().decode("latin-1"))) >= 0:
-        raise source.refusal(offset, "this is not text in UTF-8: save it so, or use an escape")
+    offset = source.text.find(PreprocessedUnit.encode("\N{REPLACEMENT CHARACTER}"))
+    if offset >= 0:
+        raise source.refusal(offset, "this is not UTF-8 text: save the file as UTF-8, or use an escape")
     return text
 
 
 @contextlib.contextmanager
-def _own_uapi(file: Path) -> Iterator[list[str]]:
-    """For a file in a Linux tree, flags that find DRM's uapi headers there, and none of its others."""
+def _uapi_flags(file: Path) -> Iterator[list[str]]:
+    """Yields the flags by which a file in a Linux tree finds that tree's DRM uapi headers, and no others of
+    it.
+    """
     folders = (parent / "include/uapi/drm" for parent in file.resolve().parents)
-    if not (found := next(filter(Path.is_dir, folders), None)):
+    found = next(filter(Path.is_dir, folders), None)
+    if found is None:
         yield []
         return
     with scratch_folder("grt-uapi-") as links:
@@ -103,8 +114,8 @@ def _own_uapi(file: Path) -> Iterator[list[str]]:
         yield [f"-I{links}", "-idirafter", str(INCLUDE_FOLDER / "drm")]
 
 
-def _check(text: str) -> None:
+def _check_syntax(text: str) -> None:
     try:
         toolchain.check_syntax(text)
     except toolchain.ToolchainError as error:
-        raise InputError(f"the rewritten C is refused: {error}; say that part in plainer C") from None
+        raise InputError(f"the rewritten C does not compile: {error}; write that part in plainer C") from None

@@ -1,6 +1,7 @@
-"""The GPU's memory and address spaces as a recording's actions leave them, with nothing run.
+"""Reconstructs the GPU's memory and address spaces from a recording's actions, without running anything.
 
-A recording may be signed and yet malformed, so every walk here is bounded.
+`grt.debug.memory_contents` reads jobs and page tables from this image. A recording may be signed and yet
+malformed, so every walk here is bounded.
 """
 
 from collections.abc import Iterator
@@ -35,22 +36,28 @@ _STARTS = {slot_base(number) + SlotReg.COMMAND_NEXT: number for number in range(
 
 
 class ImageTooLarge(Exception):
-    """No recorder of ours makes so much."""
+    """The recording holds more pages, tables or jobs than any that grt's recorder makes."""
 
 
 class SubmittedChain(NamedTuple):
+    """A job chain that an action starts: its job slot, its address space and its first descriptor."""
+
     slot: int
     space: int
-    head: int | None  # None if the driver computes it from a read
+    first_job: int | None  # a virtual address, or None if the driver computes it from a read
 
 
 class PageTable(NamedTuple):
+    """A page that serves as a page table."""
+
     physical: int
     level: int
     virtual: int  # the first address that it covers
 
 
 class MappedRange(NamedTuple):
+    """A range of virtual addresses that maps contiguous memory, with permissions such as "rw-"."""
+
     virtual: int
     size: int
     physical: int
@@ -58,13 +65,15 @@ class MappedRange(NamedTuple):
 
 
 class Space:
+    """An address space of the image, which translates through the page tables at `root`."""
+
     def __init__(self, pages: dict[int, bytearray], form: TableFormat, root: int) -> None:
         self.form = form
         self.root = root
         self._pages = pages
 
     def extents(self, virtual: int, size: int) -> Iterator[tuple[int, int]]:
-        """The physical address and size of each page's part. Raises Fault where nothing is mapped."""
+        """Yields the physical (address, size) of each page's part of a range. Raises `Fault` at a gap."""
         end = virtual + size
         while virtual < end:
             length = min(PAGE_SIZE - virtual % PAGE_SIZE, end - virtual)
@@ -79,14 +88,13 @@ class Space:
         return b"".join(self._within_page(*extent) for extent in self.extents(virtual, size))
 
     def tables(self) -> list[PageTable]:
-        """A page that serves as several tables is listed once."""
-        tables, seen = [PageTable(self.root, 0, 0)], {self.root}
-        for table in tables:
+        """Returns the page tables that the root leads to. A page that serves as several is listed once."""
+        tables = [PageTable(self.root, 0, 0)]
+        seen = {self.root}
+        for table in tables:  # the list grows as it is walked
             for virtual, entry in self._entries(table):
-                if (
-                    pagetables.points_to_table(entry, table.level)
-                    and (page := entry & ADDRESS_MASK) not in seen
-                ):
+                page = entry & ADDRESS_MASK
+                if pagetables.points_to_table(entry, table.level) and page not in seen:
                     seen.add(page)
                     tables.append(PageTable(page, table.level + 1, virtual))
             if len(tables) > MAX_TABLES:
@@ -94,14 +102,13 @@ class Space:
         return tables
 
     def ranges(self) -> list[MappedRange]:
-        """Neighbours with the same permissions are merged if they are neighbours physically too."""
+        """Returns what is mapped. Neighbours merge if they have equal permissions and adjoin physically."""
         merged: list[MappedRange] = []
-        for each in sorted(self._leaves()):
-            last = merged[-1] if merged else MappedRange(0, 0, 0, "")
-            if each == (last.virtual + last.size, each.size, last.physical + last.size, last.permissions):
-                merged[-1] = last._replace(size=last.size + each.size)
+        for leaf in sorted(self._leaves()):
+            if merged and _continues(merged[-1], leaf):
+                merged[-1] = merged[-1]._replace(size=merged[-1].size + leaf.size)
             else:
-                merged.append(each)
+                merged.append(leaf)
         return merged
 
     def _leaves(self) -> Iterator[MappedRange]:
@@ -113,8 +120,7 @@ class Space:
                     leaf = self._leaf(virtual)
                 except Fault:
                     continue
-                permissions = "-r"[leaf.readable] + "-w"[leaf.writable] + "-x"[leaf.executable]
-                yield MappedRange(virtual, 1 << LEVEL_SHIFTS[leaf.level], leaf.address, permissions)
+                yield MappedRange(virtual, 1 << LEVEL_SHIFTS[leaf.level], leaf.address, _permissions(leaf))
 
     def _entries(self, table: PageTable) -> Iterator[tuple[int, int]]:
         for index, (entry,) in enumerate(ENTRY.iter_unpack(self._pages.get(table.physical, b""))):
@@ -133,13 +139,15 @@ class Space:
 
 
 class MemoryImage:
+    """The GPU's memory and MMU settings after the actions that have been applied so far."""
+
     def __init__(self) -> None:
         self.spaces: dict[int, Space] = {}  # those that have page tables now
         self._pages: dict[int, bytearray] = {}
-        self._registers: dict[int, int | None] = {}
+        self._registers: dict[int, int | None] = {}  # None for a value that is computed from a read
 
     def apply(self, action: Action) -> SubmittedChain | None:
-        """Gives the chain of jobs that the action starts, if it starts one."""
+        """Applies one action, and returns the job chain that it starts, if it starts one."""
         if isinstance(action, WriteMemory):
             self._store(action.address, action.data)
         elif isinstance(action, Write):
@@ -153,8 +161,8 @@ class MemoryImage:
             elif register in _STARTS and value == SlotCommand.START:
                 base = slot_base(_STARTS[register])
                 config = self._registers.get(base + SlotReg.CONFIG_NEXT, 0)
-                head = None if config is None else self._wide(base + SlotReg.HEAD_NEXT_LO)
-                return SubmittedChain(_STARTS[register], (config or 0) & CONFIG_SPACE_MASK, head)
+                first_job = None if config is None else self._wide(base + SlotReg.HEAD_NEXT_LO)
+                return SubmittedChain(_STARTS[register], (config or 0) & CONFIG_SPACE_MASK, first_job)
         return None
 
     def _store(self, address: int, data: bytes) -> None:
@@ -168,10 +176,12 @@ class MemoryImage:
             self._pages[page][start - page : start - page + len(piece)] = piece
 
     def _wide(self, register: int) -> int | None:
+        """Returns the 64-bit value of a pair of registers, or None if it is computed from a read."""
         low, high = self._registers.get(register, 0), self._registers.get(register + HI, 0)
-        return None if low is None or high is None else low | high << 32
+        return None if low is None or high is None else low | (high << 32)
 
     def _latch(self, number: int) -> None:
+        """Puts an address space's settings into effect, as its `UPDATE` command does."""
         transtab = self._wide(space_base(number) + SpaceReg.TRANSTAB_LO) or 0
         transcfg = self._registers.get(space_base(number) + SpaceReg.TRANSCFG_LO) or 0
         mode = translation_mode(transcfg=transcfg, transtab=transtab)
@@ -179,3 +189,16 @@ class MemoryImage:
             self.spaces[number] = Space(self._pages, mode, transtab & ADDRESS_MASK)
         else:
             self.spaces.pop(number, None)
+
+
+def _continues(first: MappedRange, second: MappedRange) -> bool:
+    return (
+        second.virtual == first.virtual + first.size
+        and second.physical == first.physical + first.size
+        and second.permissions == first.permissions
+    )
+
+
+def _permissions(leaf: Leaf) -> str:
+    flags = {"r": leaf.readable, "w": leaf.writable, "x": leaf.executable}
+    return "".join(letter if allowed else "-" for letter, allowed in flags.items())

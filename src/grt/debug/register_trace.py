@@ -1,4 +1,7 @@
-"""Reads a real GPU's register trace: a CSV file of nanoseconds, R or W, offset and value."""
+"""Reads a trace of a real GPU's register accesses, for `grt check-trace`.
+
+A trace is a CSV file whose columns are nanoseconds, R or W, the register's offset, and the value.
+"""
 
 import codecs
 import re
@@ -16,10 +19,12 @@ _SEPARATOR = re.compile(r"[,;\t]")
 _TIME = re.compile(r"[0-9]{1,20}(\.[0-9]{0,20})?(e\+?[0-9]{1,2})?")
 _HEX = re.compile(r"(0x)?[0-9a-f]{1,16}")
 _WRITES = {"r": False, "read": False, "w": True, "write": True}
-_SHOWN = 24
+_CHARACTERS_SHOWN = 24  # of a bad cell, in an error
 
 
 class TracedAccess(NamedTuple):
+    """One register access, and the line of the trace that it is on."""
+
     line: int
     is_write: bool
     register: int
@@ -27,11 +32,12 @@ class TracedAccess(NamedTuple):
 
 
 def parse_trace(data: bytes) -> list[TracedAccess]:
+    """Returns a trace's accesses. The first row may be a header; any other bad row raises `InputError`."""
     accesses: list[TracedAccess] = []
     may_be_header = True
     for line, cells in _rows(data):
         try:
-            accesses.append(TracedAccess(line, *_access(cells)))
+            accesses.append(TracedAccess(line, *_parse_access(cells)))
         except ValueError as error:
             # A row with any mark of an access is a damaged access, and must not vanish as a header.
             if not may_be_header or any(cell in ("r", "w") or cell[:1].isdigit() for cell in cells):
@@ -43,7 +49,7 @@ def parse_trace(data: bytes) -> list[TracedAccess]:
 
 
 def _rows(data: bytes) -> Iterator[tuple[int, list[str]]]:
-    """Each line that is not empty, with its number."""
+    """Yields the number and the cells, in lower case, of each line that is not empty."""
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
     for number, line in enumerate(re.split(r"\r*\n|\r", text.lower()), 1):
@@ -55,15 +61,17 @@ def _rows(data: bytes) -> Iterator[tuple[int, list[str]]]:
             yield number, cells
 
 
-def _access(cells: list[str]) -> tuple[bool, int, int]:
+def _parse_access(cells: list[str]) -> tuple[bool, int, int]:
+    """Returns whether a row is a write, its register and its value. Raises ValueError for a bad row."""
     if len(cells) != _COLUMNS:
         raise ValueError(f"there must be {_COLUMNS} columns, not {len(cells)}")
     time, kind, offset, value = cells
     if not _TIME.fullmatch(time):
-        raise ValueError(f"the time {time[:_SHOWN]!a} is not a count of nanoseconds")
+        raise ValueError(f"the time {time[:_CHARACTERS_SHOWN]!a} is not a count of nanoseconds")
     if kind not in _WRITES:
-        raise ValueError(f"{kind[:_SHOWN]!a} is neither R nor W")
-    register, word = _number("offset", offset), _number("value", value)
+        raise ValueError(f"{kind[:_CHARACTERS_SHOWN]!a} is neither R nor W")
+    register = _parse_hex("offset", offset)
+    word = _parse_hex("value", value)
     if register % 4 or register >= WINDOW_SIZE:
         raise ValueError(f"no register has the offset {register:#x}")
     if word >> 32:
@@ -71,7 +79,7 @@ def _access(cells: list[str]) -> tuple[bool, int, int]:
     return _WRITES[kind], register, word
 
 
-def _number(noun: str, text: str) -> int:
+def _parse_hex(noun: str, text: str) -> int:
     if not _HEX.fullmatch(text):
-        raise ValueError(f"the {noun} {text[:_SHOWN]!a} is not a hexadecimal number")
+        raise ValueError(f"the {noun} {text[:_CHARACTERS_SHOWN]!a} is not a hexadecimal number")
     return int(text, 16)

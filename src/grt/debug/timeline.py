@@ -1,6 +1,7 @@
-"""A recording's timeline, in the Trace Event Format that Perfetto and Chrome read.
+"""Builds the timeline of `grt record --trace`, in the Trace Event Format that Perfetto and Chrome read.
 
-It holds times, counts and the names of driver functions: nothing of the model, the keys or the server.
+It has a track each for the cloud, the link and the GPU, and shows where the time to record went. It holds
+times, counts and the names of driver functions: nothing of the model, the keys or the server.
 """
 
 import hashlib
@@ -23,13 +24,15 @@ MAX_TIMELINE_SIZE = 64 << 20
 
 _CLOUD, _LINK, _GPU = 1, 2, 3
 _TRACKS = {_CLOUD: "cloud", _LINK: "link", _GPU: "GPU"}
-_CONNECTING, _MISPREDICTED = "(connecting)", "(mispredictions)"
+# Round trips that no driver function causes are counted under these names.
+_CONNECTING = "(connecting)"
+_MISPREDICTED = "(mispredictions)"
 
 _Event = dict[str, Any]
 
 
 class Totals(msgspec.Struct):
-    """Of the whole recording, even where the events stop early."""
+    """The summary in a timeline file. It covers the whole recording, even if the events stop early."""
 
     recording_sha256: Text
     mode: Text
@@ -42,7 +45,7 @@ class _File(msgspec.Struct, rename="camel"):
 
 
 class _Batch(NamedTuple):
-    """Times are the device's, in microseconds from the start."""
+    """One batch of the cloud's actions, with its times on the device, in microseconds from the start."""
 
     arrived: int
     started: int
@@ -52,27 +55,32 @@ class _Batch(NamedTuple):
 
 
 class Timeline:
-    """The relay tells it what happens, as it happens."""
+    """A collector of one recording's events. The host's relay calls its methods as things happen."""
 
     def __init__(self) -> None:
         self._origin = time.monotonic()
-        self._arrivals: deque[int] = deque()  # of the messages that the TEE has yet to see
+        self._arrivals: deque[int] = deque()  # when each message came that the TEE has yet to see
         self._batches: list[_Batch] = []
         self._connected = self._arrived = self._delivered = self._ended = 0
         self._first_answer: int | None = None
 
     def connected(self) -> None:
+        """Marks that the connection to the recorder is open."""
         self._connected = self._now()
 
     def arrived(self) -> None:
+        """Marks that a message has arrived from the recorder."""
         self._arrivals.append(self._now())
 
     def delivering(self) -> None:
-        self._arrived, self._delivered = self._arrivals.popleft(), self._now()
+        """Marks that the oldest message that has arrived is being passed to the TEE."""
+        self._arrived = self._arrivals.popleft()
+        self._delivered = self._now()
         if self._first_answer is None:
             self._first_answer = self._arrived
 
     def exchanged(self, exchange: Exchange) -> None:
+        """Marks that the TEE has answered that message, and keeps the times of the batches that it ran."""
         self._ended = self._now()
         self._batches += [
             _Batch(self._arrived, self._since(run.started), self._since(run.ended), self._ended, run)
@@ -80,11 +88,12 @@ class Timeline:
         ]
 
     def encode(self, recording: bytes, report: Mapping[str, Any]) -> bytes:
+        """Returns the timeline file, given the finished recording's bytes and the report on making it."""
         trips = {**report["awaited_commits_by_origin"], _MISPREDICTED: report["mispredictions"]}
         trips[_CONNECTING] = report["blocking_round_trips"] - sum(trips.values())
         totals = Totals(hashlib.sha256(recording).hexdigest(), report["mode"], trips)
         timed = itertools.chain(self._gpu_events(), self._remote_events())
-        events = [*_track_names(), *(each for each in timed if each.get("dur") != 0)]
+        events = [*_track_names(), *(event for event in timed if event.get("dur") != 0)]
         return msgspec.json.encode({"otherData": totals, "displayTimeUnit": "ms", "traceEvents": events})
 
     def _now(self) -> int:
@@ -109,28 +118,31 @@ class Timeline:
         yield _slice(_GPU, "verify the recording", max(last, self._delivered), self._ended)
 
     def _remote_events(self) -> Iterator[_Event]:
-        """The link's and the cloud's. A recorder that sends no times leaves them nearly empty."""
+        """Yields the link's and the cloud's events. There are few if the recorder sends no times."""
         yield _slice(_LINK, "connect", 0, self._connected)
         yield _slice(_LINK, "TLS handshake", self._connected, self._first_answer or 0)
         timed = [(batch, batch.run.cloud) for batch in self._batches if batch.run.cloud]
         if not timed:
             return
         one_way = self._shortest_round_trip(timed) // 2
+        # Adding `offset` turns one of the cloud's times into the device's.
         offset = min(batch.arrived - times.sent for batch, times in timed) - one_way
         transfers = itertools.count(1)
         now = max(min((self._first_answer or 0) + one_way, timed[0][1].began + offset), 0)
 
         def cloud(name: str, until: int) -> _Event:
-            """Its slices follow one another, whatever the recorder claims."""
+            """Returns the cloud's next slice. Slices never overlap, whatever times the recorder claims."""
             nonlocal now
-            start, now = now, max(now, until)
+            start = now
+            now = max(now, until)
             return _slice(_CLOUD, name, start, now)
 
         yield cloud("compile the model", timed[0][1].began + offset)
         for (batch, times), following in itertools.zip_longest(timed, [times for _, times in timed[1:]]):
             yield cloud("run the stack", times.sent + offset)
             yield from _transfer(next(transfers), "to the device", now, batch.arrived)
-            run, answer_in = batch.run, batch.answered + one_way
+            run = batch.run
+            answer_in = batch.answered + one_way
             restarts = following is not None and following.began != times.began
             if run.outcome == "mispredicted":
                 yield from _transfer(next(transfers), "misprediction", batch.answered, answer_in)
@@ -148,7 +160,10 @@ class Timeline:
             yield from _transfer(next(transfers), "the recording", now, self._arrived)
 
     def _shortest_round_trip(self, timed: list[tuple[_Batch, CloudTimes]]) -> int:
-        """As NTP finds it: from an answer to the next arrival, less the time that the cloud took."""
+        """Estimates the link's round-trip time, in microseconds.
+
+        As in NTP, a trip lasts from an answer to the next arrival, less the time that the cloud took.
+        """
         trips = [
             later.arrived - batch.answered - (times.sent - times.resumed)
             for (batch, before), (later, times) in itertools.pairwise(timed)
@@ -158,12 +173,13 @@ class Timeline:
 
 
 def read_totals(path: StrPath) -> Totals:
+    """Returns the totals of a timeline file, for `grt inspect --trace`."""
     data = read_file(path, MAX_TIMELINE_SIZE, "timeline")
     try:
         return msgspec.json.decode(data, type=_File).other_data
     except (ValueError, RecursionError):
         raise InputError(
-            f"{path} is no timeline that this grt reads; make one with `grt record --trace`"
+            f"{path} is not a timeline that this grt can read; make one with `grt record --trace`"
         ) from None
 
 
@@ -187,6 +203,9 @@ def _instant(track: int, name: str, at: int) -> _Event:
 
 
 def _transfer(number: int, name: str, start: int, end: int) -> Iterator[_Event]:
-    """Several may be on the link at once, which only asynchronous events can show."""
+    """Yields the start and the end of a message on the link.
+
+    Several may be in flight at once, which only asynchronous events can show.
+    """
     yield _event("b", _LINK, name, start, cat="link", id2={"local": hex(number)})
     yield _event("e", _LINK, name, max(start, end), cat="link", id2={"local": hex(number)})

@@ -1,4 +1,9 @@
-"""Holds a real GPU's register trace against the simulator."""
+"""Checks a real GPU's register trace against the simulator, for `grt check-trace`.
+
+The trace's writes are applied to a simulator without a clock, in which an operation that has started may end
+at any moment. A read is *compared* if the simulator allows only one value for it. Otherwise it is *skipped*,
+though most skipped reads must still give one of the values that the simulator allows.
+"""
 
 import re
 from collections import Counter
@@ -15,11 +20,12 @@ from grt.errors import InputError
 from simgpu.trace_model import TooManyStates, UntimedGpu, is_reset
 
 _FLUSH_ID_BITS = 24
+# The registers whose values no earlier boot can have changed.
 _FIXED = re.compile(r"GPU_ID|THREAD_.*|(?!COHERENCY).*_(FEATURES|PRESENT).*")
 
 
 class Skip(Enum):
-    """Why a read has no single right value."""
+    """The reasons why a read has no single right value."""
 
     EARLIER_BOOT = "read before the first reset, so an earlier boot has left the value"
     FLUSH_ID = "counts the cache flushes that have ended by then; it must fit in 24 bits"
@@ -28,7 +34,7 @@ class Skip(Enum):
     MMU_BUSY = "an MMU command may or may not have ended; it must read as one or the other"
     POWER_CHANGING = "a power change may or may not have ended; only its cores may differ"
     JOB_RUNNING = "a job may or may not have ended; it must read as one or the other"
-    INTERRUPT_DUE = "a reset, power change or cache clean may or may not have ended; likewise"
+    INTERRUPT_DUE = "a reset, power change or cache clean may or may not have ended; only its bit may differ"
 
 
 _ALWAYS_SKIPPED = {
@@ -36,10 +42,13 @@ _ALWAYS_SKIPPED = {
     "(CYCLE_COUNT|TIMESTAMP)_(LO|HI)": Skip.COUNTER,
     r"JS\d_(HEAD|TAIL)_(LO|HI)": Skip.CHAIN_POSITION,
 }
+# Why a register may have several right values, by the start of its name.
 _UNDER_WAY = {"AS": Skip.MMU_BUSY, "J": Skip.JOB_RUNNING, "GPU": Skip.INTERRUPT_DUE}
 
 
 class Mismatch(NamedTuple):
+    """A read whose real value the simulator cannot give."""
+
     line: int
     register: str
     real: int
@@ -48,7 +57,7 @@ class Mismatch(NamedTuple):
 
 @dataclass
 class Verdict:
-    """Each read is either compared or skipped. A mismatch counts as compared."""
+    """The result of a check. Each read is either compared or skipped, and a mismatch counts as compared."""
 
     compared: int = 0
     skipped: Counter[Skip] = field(default_factory=Counter)
@@ -57,27 +66,34 @@ class Verdict:
 
 
 def sku_of(accesses: Iterable[TracedAccess]) -> Sku:
-    """The one whose id the trace reads first, or the default if it reads none."""
-    ids = (each.value for each in accesses if each.register == Reg.GPU_ID and not each.is_write)
-    known, first = {sku.gpu_id: sku for sku in SKUS.values()}, next(ids, SKUS[DEFAULT_SKU].gpu_id)
+    """Returns the SKU whose id the trace reads first, or the default one if it reads no id."""
+    ids = (access.value for access in accesses if access.register == Reg.GPU_ID and not access.is_write)
+    known = {sku.gpu_id: sku for sku in SKUS.values()}
+    first = next(ids, SKUS[DEFAULT_SKU].gpu_id)
     if first not in known:
         raise InputError(f"its GPU, {first:#010x}, is not simulated; try --sku with one of {', '.join(SKUS)}")
     return known[first]
 
 
 def check(accesses: Sequence[TracedAccess], sku: Sku) -> Verdict:
-    gpu, verdict, was_reset = UntimedGpu(sku), Verdict(), False
+    """Plays a trace against the simulator. Raises `InputError` if the trace cannot prove anything."""
+    gpu = UntimedGpu(sku)
+    verdict = Verdict()
+    was_reset = False
     for access in accesses:
         try:
             if access.is_write:
                 was_reset |= is_reset(access.register, access.value)
                 if was_reset:
                     gpu.write(access.register, access.value)
-            elif not isinstance(outcome := _judge(gpu, access, was_reset), Skip):
-                verdict.compared += 1
-                verdict.mismatches += [outcome] if outcome else []
-            else:
+                continue
+            outcome = _judge(gpu, access, was_reset)
+            if isinstance(outcome, Skip):
                 verdict.skipped[outcome] += 1
+            else:
+                verdict.compared += 1
+                if outcome:
+                    verdict.mismatches.append(outcome)
         except TooManyStates:
             if verdict.mismatches:  # the reads that would have narrowed the states down were wrong
                 verdict.stopped_at = access.line
@@ -93,6 +109,7 @@ def check(accesses: Sequence[TracedAccess], sku: Sku) -> Verdict:
 
 
 def _judge(gpu: UntimedGpu, read: TracedAccess, was_reset: bool) -> Skip | Mismatch | None:
+    """Returns why a read is skipped, or its mismatch, or None if it has the one right value."""
     name = register_name(read.register)
     if not was_reset and not _FIXED.fullmatch(name):
         return Skip.EARLIER_BOOT

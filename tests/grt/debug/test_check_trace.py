@@ -42,7 +42,7 @@ def play(script):
     rows = [(kind, name, int(value, 16)) for kind, (name, value) in zip(kinds, words, strict=True)]
     verdict = check(parse_trace(csv(rows).encode()), G71)
     wrong = [line for line, word in enumerate(script.split(), 1) if "!" in word]
-    assert [each.line for each in verdict.mismatches] == wrong
+    assert [mismatch.line for mismatch in verdict.mismatches] == wrong
     return verdict
 
 
@@ -55,26 +55,26 @@ def submit(slot):
 def test_whatever_the_timed_simulator_does_is_allowed(sku, seed):
     accesses = parse_trace(driver_trace(sku, seed).encode())
     verdict = check(accesses, sku_of(accesses))
-    reads = sum(not each.is_write for each in accesses)
+    reads = sum(not access.is_write for access in accesses)
     assert (verdict.mismatches, verdict.compared + verdict.skipped.total()) == ([], reads)
     assert verdict.compared > 0.7 * reads
 
 
 def test_a_wrong_value_shows_in_every_read_but_the_one_from_an_earlier_boot():
     accesses = parse_trace(driver_trace().encode())
-    reads = [each for each in accesses if not each.is_write]
+    reads = [access for access in accesses if not access.is_write]
     wrong = [
         copy
-        for each in accesses
-        for copy in ([each] if each.is_write else [each._replace(value=each.value ^ 1 << 30), each])
+        for access in accesses
+        for copy in ([access] if access.is_write else [access._replace(value=access.value ^ 1 << 30), access])
     ]
-    missed = {each.line for each in reads} - {each.line for each in check(wrong, G71).mismatches}
+    missed = {access.line for access in reads} - {mismatch.line for mismatch in check(wrong, G71).mismatches}
     assert [register_name(accesses[line - 1].register) for line in missed] == ["COHERENCY_FEATURES"]
 
 
 def test_the_last_read_of_each_register_has_one_right_value():
     accesses = parse_trace(driver_trace().encode())
-    last = {each.register: each for each in accesses if not each.is_write}
+    last = {access.register: access for access in accesses if not access.is_write}
     for name in ("LATEST_FLUSH", "AS0_STATUS"):
         del last[OFFSETS[name]]
     for read in last.values():
@@ -154,7 +154,7 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_how_a_file_was_saved_changes_nothing(form):
-    assert [each[1:] for each in parse_trace(FORMS[form])] == [(False, 0, 0x60A00002), (True, 0x30, 1)]
+    assert [access[1:] for access in parse_trace(FORMS[form])] == [(False, 0, 0x60A00002), (True, 0x30, 1)]
 
 
 @pytest.mark.parametrize(
@@ -181,7 +181,7 @@ def test_a_bad_row_is_named_even_where_a_header_could_be(row, cause):
 @given(st.lists(st.binary(max_size=4) | st.sampled_from([b",", b"\n", b"R", b"0x", b"8", PLAIN.encode()])))
 def test_any_bytes_are_read_or_refused_in_one_line(pieces):
     try:
-        assert all(each.register < WINDOW_SIZE for each in parse_trace(b"".join(pieces)))
+        assert all(access.register < WINDOW_SIZE for access in parse_trace(b"".join(pieces)))
     except InputError as error:
         assert str(error).isprintable()
 
@@ -205,7 +205,7 @@ def test_the_command(device):
     trace.write_text(driver_trace("t860-mp4"))
     facts = device.report("check-trace", trace)
     assert (facts["sku"], facts["mismatches"]) == ("t860-mp4", 0)
-    assert facts["compared"] + sum(each["reads"] for each in facts["skipped"]) == facts["reads"]
+    assert facts["compared"] + sum(kind["reads"] for kind in facts["skipped"]) == facts["reads"]
     done = device.attempt("check-trace", trace, "--sku", "g71-mp8")
     assert done.returncode == 1
     assert "line 1: GPU_ID read 0x08602000; the simulator gives 0x60a00002" in done.stdout

@@ -51,7 +51,7 @@ def flipped(recording, address):
 
 def physical(recording, virtual):
     (space,) = MemoryContents(recording).page_tables()
-    (found,) = (each for each in space["ranges"] if 0 <= virtual - each["virtual"] < each["size"])
+    (found,) = (entry for entry in space["ranges"] if 0 <= virtual - entry["virtual"] < entry["size"])
     return found["physical"] + virtual - found["virtual"]
 
 
@@ -63,9 +63,9 @@ def test_jobs_and_tables_are_those_that_the_gpu_sees(sku, form):
     mmu = gpu._slots[0]._spaces[0]
     (space,) = contents.page_tables()
     assert space["format"] == form
-    for each in space["ranges"]:
-        access = {"rw-": AccessType.WRITE, "r-x": AccessType.EXECUTE}[each["permissions"]]
-        assert mmu.translate(each["virtual"], each["size"], access) == [(each["physical"], each["size"])]
+    for entry in space["ranges"]:
+        access = {"rw-": AccessType.WRITE, "r-x": AccessType.EXECUTE}[entry["permissions"]]
+        assert mmu.translate(entry["virtual"], entry["size"], access) == [(entry["physical"], entry["size"])]
 
     null, *computing = contents.jobs
     assert (len(contents.jobs), null.type) == (recording.jobs, "NULL")
@@ -74,7 +74,7 @@ def test_jobs_and_tables_are_those_that_the_gpu_sees(sku, form):
         assert (job.type, job.groups) == ("COMPUTE", SKUS[sku].cores)
         assert mmu.read(job.shader["address"], 3, AccessType.EXECUTE) == b"SHD"
     assert computing[-2].next_job == computing[-1].address
-    assert {"input 0", "output 0"} <= {each["tensor"] for job in computing for each in job.buffers}
+    assert {"input 0", "output 0"} <= {entry["tensor"] for job in computing for entry in job.buffers}
 
 
 def test_functions_account_for_every_access_alike_in_all_modes():
@@ -87,7 +87,7 @@ def test_functions_account_for_every_access_alike_in_all_modes():
     assert naive.result == recording
     # With no deferral each access is a commit, so the device has counted the same by itself.
     for function in ("gpu.c:read_features", "job.c:write_slot"):
-        assert counts[function] == naive.tally.awaited_by_origin[function]
+        assert counts[function] == naive.stats.awaited_by_origin[function]
 
 
 def test_a_difference_in_memory_is_named():
@@ -125,14 +125,14 @@ def test_loops_in_chains_and_tables_end():
     assert MemoryContents(off).jobs[-1].problem == "its address space has no page tables"
 
 
-def test_the_absurd_is_refused():
+def test_an_oversized_recording_is_refused():
     recording, deep = recorded().result, 0
     for _ in range(1200):
         deep = Op("add", deep, 1)
-    with pytest.raises(InputError, match="nested too deeply"), describe.refusing_the_absurd():
+    with pytest.raises(InputError, match="nested too deeply"), describe.refusing_oversized():
         list(describe.listing(after_set_up(recording, Write(0, deep))))
     scattered = (WriteMemory(page << 12, b"x") for page in range(memory_image.MAX_PAGES))
-    with pytest.raises(InputError, match="pages"), describe.refusing_the_absurd():
+    with pytest.raises(InputError, match="pages"), describe.refusing_oversized():
         MemoryContents(after_set_up(recording, *scattered))
 
 

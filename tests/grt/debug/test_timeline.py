@@ -27,22 +27,22 @@ def traced(served):
 
 def track(events, name):
     (pid,) = (
-        each["pid"] for each in events if each["name"] == "process_name" and each["args"]["name"] == name
+        event["pid"] for event in events if event["name"] == "process_name" and event["args"]["name"] == name
     )
-    return [each for each in events if each["pid"] == pid and each["ph"] != "M"]
+    return [event for event in events if event["pid"] == pid and event["ph"] != "M"]
 
 
 def named(events, prefix):
-    return [each for each in events if each["name"].startswith(prefix)]
+    return [event for event in events if event["name"].startswith(prefix)]
 
 
 def test_the_timeline_agrees_with_the_report(traced):
     _, facts, events = traced
     cloud, gpu = track(events, "cloud"), track(events, "GPU")
     assert len(named(cloud, "rollback")) == len(named(gpu, "misprediction")) == facts["mispredictions"] == 2
-    assert sum(each["args"]["accesses"] for each in gpu if "args" in each) == facts["register_accesses"]
+    assert sum(event["args"]["accesses"] for event in gpu if "args" in event) == facts["register_accesses"]
     assert named(cloud, "stall: kernel:exit")[-1]["dur"] >= RTT_US
-    assert max(each["ts"] + each.get("dur", 0) for each in events) == pytest.approx(
+    assert max(event["ts"] + event.get("dur", 0) for event in events) == pytest.approx(
         1e6 * facts["seconds"], rel=0.2
     )
 
@@ -50,7 +50,7 @@ def test_the_timeline_agrees_with_the_report(traced):
 def test_slices_never_overlap_and_messages_take_the_links_time(traced):
     events = traced[2]
     for name in ("cloud", "link", "GPU"):
-        slices = [each for each in track(events, name) if each["ph"] == "X"]
+        slices = [event for event in track(events, name) if event["ph"] == "X"]
         assert all(0 <= a["ts"] < a["ts"] + a["dur"] <= b["ts"] for a, b in itertools.pairwise(slices))
     down = named(track(events, "link"), "to the device")
     assert down
@@ -61,7 +61,7 @@ def test_slices_never_overlap_and_messages_take_the_links_time(traced):
 
 def test_the_timeline_holds_nothing_of_the_model(traced):
     device, _, events = traced
-    assert {key for each in events for key in each.get("args", ())} == {
+    assert {key for event in events for key in event.get("args", ())} == {
         "name",
         "sort_index",
         "accesses",
@@ -69,7 +69,9 @@ def test_the_timeline_holds_nothing_of_the_model(traced):
     }
     text = (device.folder / "t.json").read_text()
     facts = device.report("inspect", "traced.grt")
-    assert not any(each in text for each in (*facts["layers"], facts["device"], "chain.onnx", "127.0.0.1"))
+    assert not any(
+        secret in text for secret in (*facts["layers"], facts["device"], "chain.onnx", "127.0.0.1")
+    )
 
 
 def test_inspect_ranks_functions_with_it(traced):
@@ -86,7 +88,7 @@ def test_inspect_ranks_functions_with_it(traced):
     other["otherData"]["recording_sha256"] = "0" * 64
     (device.folder / "other.json").write_text(json.dumps(other))
     assert "another recording" in device.refusal(2, "inspect", "traced.grt", "--trace", "other.json")
-    assert "no timeline" in device.refusal(2, "inspect", "traced.grt", "--trace", "plain.grt")
+    assert "not a timeline" in device.refusal(2, "inspect", "traced.grt", "--trace", "plain.grt")
 
 
 def test_a_timeline_is_written_whole_or_not_at_all(traced):
