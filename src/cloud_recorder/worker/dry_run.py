@@ -110,7 +110,7 @@ class DryRun:
 
         for index, submission in enumerate(runtime.submissions):
             if spoiler and index == spoiler.submission:
-                tunnel.spoil_next_prediction = spoiler.announce
+                tunnel.corrupt_next_prediction = spoiler.announce
             runtime.submit(index)
             tunnel.end_segment(submission.label, submission.jobs)
             self._on_progress()
