@@ -39,10 +39,11 @@ COMMANDS = {
         --nodes= --gpu-memory-mib= --drain-seconds= --kernel-source=""",
     "grt record": """MODEL! --output|-o=! --server= --proxy= --mode= --link= --shape=... --dim=... --pin=...
         --chain= --cold --inject-mispredictions= --driver= --trace= --json""",
-    "grt replay": "FILE! --model=! --output|-o= --input=... --repeat= --engine= --layers= --json",
+    "grt replay": """FILE! --model=! --output|-o= --input=... --state=... --repeat= --engine= --layers=
+        --json""",
     "grt run": """MODEL! --output|-o=! --input=... --server= --proxy= --mode= --link= --shape=... --dim=...
         --pin=... --chain= --cold --inject-mispredictions= --driver= --offline --verify --tolerance= --repeat=
-        --engine= --json""",
+        --state=... --engine= --layers= --json""",
     "grt native": """MODEL! --output|-o=! --input=... --shape=... --dim=... --pin=... --chain= --repeat=
         --engine= --json""",
     "grt check": "MODEL! --shape=... --dim=... --pin=... --verbose|-v --json",
@@ -75,7 +76,8 @@ COMMANDS = {
     "grt job end": "MANIFEST!",
     "grt job open": "MANIFEST! RESULTS! --output|-o= --stacked --tokenizer= --number=",
     "grt cache list": "--json",
-    "grt cache add": "MODEL! --server= --proxy= --shape=... --dim=... --pin=... --chain= --json",
+    "grt cache add": """MODEL! --server= --proxy= --mode= --link= --shape=... --dim=... --pin=... --chain=
+        --cold --inject-mispredictions= --driver= --json""",
     "grt cache prune": "--older-than= --model= --json",
     "grt trust export": "",
     "grt trust add": "FILE! --only=",
@@ -90,7 +92,7 @@ CALLABLES = {
     "grt.Recording.load": "path",
     "grt.Recording.save": "path",
     "grt.Session": """model sess_options? providers? provider_options? * server? recording? pin? offline?
-        mode? link? chain? engine? proxy? state?""",
+        mode? link? chain? engine? proxy? state? cold? inject_mispredictions? driver?""",
     "grt.Session.get_inputs": "",
     "grt.Session.get_outputs": "",
     "grt.Session.get_modelmeta": "",
@@ -100,7 +102,8 @@ CALLABLES = {
     "grt.Session.reset_state": "values?",
     "grt.Session.run_layers": "input_feed? stop?",
     "grt.Session.close": "",
-    "grt.record": "model shapes? * dims? pin? server? mode? link? chain? proxy?",
+    "grt.record": """model shapes? * dims? pin? server? mode? link? chain? proxy? cold? inject_mispredictions?
+        driver? trace?""",
     "grt.backend.prepare": "model device?",
     "grt.backend.run_model": "model inputs device?",
     "grt.backend.run_node": "node inputs device? outputs_info?",
@@ -153,6 +156,7 @@ TUPLES = {
     "grt.inference.session.NodeArg": "name type shape",
     "grt.inference.session.Layer": "number label seconds",
     "grt.inference.session.LayerRun": "layers outputs",
+    "grt.inference.session.Timings": "load_seconds run_seconds kernel_seconds engine",
     "grt.sealed.results.Trained": "model losses finite",
     "grt.sealed.training_host.Progress": "step steps loss",
 }
@@ -170,8 +174,8 @@ def test_a_command_takes_what_it_took_and_requires_no_more(root, name):
     command = root
     for word in name.split()[1:]:
         command = command.commands[word]
-    options = {flag: each for each in command.params for flag in each.opts if flag.startswith("-")}
-    arguments = (each for each in command.params if not each.opts[0].startswith("-"))
+    options = {flag: param for param in command.params for flag in param.opts if flag.startswith("-")}
+    arguments = (param for param in command.params if not param.opts[0].startswith("-"))
     required = set()
     for pinned in COMMANDS[name].split():
         for flag in pinned.rstrip("=.!").split("|"):
@@ -181,7 +185,7 @@ def test_a_command_takes_what_it_took_and_requires_no_more(root, name):
             assert "..." not in pinned or parameter.multiple or parameter.nargs == -1, pinned
             if pinned.endswith("!"):
                 required.add(parameter.name)
-    assert {each.name for each in command.params if each.required} <= required
+    assert {param.name for param in command.params if param.required} <= required
 
 
 def test_the_names_that_options_take_stay():
@@ -192,7 +196,7 @@ def test_the_names_that_options_take_stay():
 
 @pytest.fixture
 def exit_code(monkeypatch):
-    """Of the real entry point, which here may not change this process."""
+    """Runs the real entry point, without letting it change this process, and returns its exit code."""
     for module, name in ((signal, "signal"), (gc, "set_threshold"), (gc, "freeze")):
         monkeypatch.setattr(module, name, lambda *_: None)
 
@@ -235,11 +239,11 @@ def test_a_call_takes_what_it_took_and_requires_no_more(name):
     parameters.pop("self", None)
     pinned = CALLABLES[name]
     in_order, by_name = (part.replace("?", "").split() for part in pinned.partition("*")[::2])
-    either_way = [key for key, each in parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
+    either_way = [key for key, param in parameters.items() if param.kind is param.POSITIONAL_OR_KEYWORD]
     assert either_way[: len(in_order)] == in_order
     assert parameters.keys() >= set(by_name)
-    for key, each in parameters.items():
-        if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+    for key, param in parameters.items():
+        if param.default is param.empty and param.kind not in (param.VAR_POSITIONAL, param.VAR_KEYWORD):
             assert key in pinned.split(), f"{key} has become required"
 
 

@@ -8,13 +8,15 @@ _RECORD = """mode sku jobs register_accesses commits speculated_commits mispredi
     device_busy_seconds cloud_peak_memory_bytes recording_bytes speculated_commits_by_origin
     awaited_commits_by_origin"""
 _REPLAY = "load_seconds run_seconds engine kernel_seconds fallbacks"
+_LAYERS = "layers.number layers.label layers.seconds"
 
 # By command, and any option that brings them. `a.b` is a key of each item of the list `a`.
 KEYS = {
     "record": _RECORD,
     "replay": _REPLAY,
-    "replay --layers": "layers.number layers.label layers.seconds",
+    "replay --layers": _LAYERS,
     "run": f"{_REPLAY} cached",
+    "run --layers": _LAYERS,
     "run --verify": "errors",
     "native": _REPLAY,
     "check": """recordable unchecked_nodes skeleton
@@ -49,7 +51,9 @@ KEYS = {
 
 
 def check_keys(words, facts):
-    words, wanted = list(map(str, words)), []
+    """Asserts that the JSON `facts` of the command line `words` have every promised key."""
+    words = list(map(str, words))
+    wanted = []
     for form, keys in KEYS.items():
         command, _, option = form.partition(" --")
         if words[: len(command.split())] == command.split() and (not option or f"--{option}" in words):
@@ -57,9 +61,11 @@ def check_keys(words, facts):
     if words[0] == "run" and not facts.get("cached"):
         wanted += _RECORD.split()
     if words[0] == "attest":
-        wanted += ["evidence", "format"] * ("--verify" not in words) + ["warning"] * bool(
-            facts.get("development")
-        )
-    for key, _, inner in (each.partition(".") for each in wanted):
+        if "--verify" not in words:
+            wanted += ["evidence", "format"]
+        if facts.get("development"):
+            wanted.append("warning")
+    for path in wanted:
+        key, _, inner = path.partition(".")
         assert key in facts, f"`grt {' '.join(words)}` has lost the key {key}"
         assert not inner or all(inner in item for item in facts[key]), f"{key} has lost the key {inner}"

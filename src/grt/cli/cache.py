@@ -1,4 +1,4 @@
-"""`grt cache`: the recordings that `grt run` and `Session` keep."""
+"""Defines `grt cache add`, `list` and `prune`, which manage the recordings kept in the home's cache."""
 
 import itertools
 import math
@@ -7,13 +7,15 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from gpushim.messages import DEFAULT_DRIVER
+from gpushim.modes import DEFAULT_MODE
 from grt.cli import options
 from grt.cli.output import ProgressDisplay, emit, print_table, report, size_text
 from grt.errors import InputError
 from grt.home.folder import Home
+from grt.inference.record import record_options
 from grt.recordings.cache import RecordingCache
 from grt.recordings.provider import RecordingProvider
-from grt.recordings.recording import RecordOptions
 
 MAX_AT_ONCE = 1000
 
@@ -24,29 +26,36 @@ def add(
     model: options.ModelArgument,
     server: options.Server = None,
     proxy: options.Proxy = None,
+    mode: options.Mode = DEFAULT_MODE,
+    link: options.LinkText = None,
     shape: options.Shapes = None,
     dim: Annotated[
-        list[str] | None, Option("--dim", metavar="NAME=N,N,...", help="Each value of a named dimension.")
+        list[str] | None, Option("--dim", metavar="NAME=N,N,...", help="The sizes of a named dimension.")
     ] = None,
     pin: options.Pins = None,
     chain: options.Chain = 1,
+    cold: options.Cold = False,
+    inject_mispredictions: options.Inject = 0,
+    driver: options.Driver = DEFAULT_DRIVER,
     as_json: options.Json = False,
 ) -> None:
     """Record a model ahead, for every combination of the given dimensions, so that it runs offline."""
-    shapes, choices, pins = options.parse_shapes(shape), options.parse_dim_lists(dim), options.parse_pins(pin)
-    if (total := math.prod(map(len, choices.values()))) > MAX_AT_ONCE:
-        raise InputError(f"that makes {total} combinations; ask for at most {MAX_AT_ONCE} at once")
-    how = RecordOptions(chain=chain)
+    shapes = options.parse_shapes(shape)
+    choices = options.parse_dim_lists(dim)
+    pins = options.parse_pins(pin)
+    total = math.prod(map(len, choices.values()))
+    if total > MAX_AT_ONCE:
+        raise InputError(f"--dim makes {total} combinations; ask for at most {MAX_AT_ONCE} at once")
+    settings = record_options(mode, link, chain, cold, inject_mispredictions, driver)
     made = 0
-    with ProgressDisplay() as progress, RecordingProvider(Home.locate(), server, proxy=proxy) as device:
-        network = options.load_model(model)
+    with ProgressDisplay() as progress, RecordingProvider(Home.locate(), server, proxy=proxy) as provider:
+        from grt.inference.model_runner import ModelRunner
+
+        runner = ModelRunner(provider, options.load_model(model), model, settings, pins=pins)
         for number, values in enumerate(itertools.product(*choices.values()), 1):
             progress.stage(f"recording {number} of {total}")
-            split = network.split(shapes, dict(zip(choices, values, strict=True)), pins)
-            if recording := device.open_or_record(network, model, split, how):
+            if runner.prepare(shapes, dict(zip(choices, values, strict=True)), must_cache=True):
                 made += 1
-                if not device.cache.path(split.skeleton, how).exists():  # this time, failing to matters
-                    device.cache.store(recording, model, split, how)
     report(
         as_json, {"recorded": made, "cached": total - made}, f"recorded {made}; {total - made} were cached"
     )
@@ -70,24 +79,26 @@ def list_(as_json: options.Json = False) -> None:
         emit("no recording is cached")
     else:
         rows = (
-            (each["model"] or "?", each["inputs"] or "?", size_text(each["bytes"]), each["last_used"])
-            for each in entries
+            (entry["model"] or "?", entry["inputs"] or "?", size_text(entry["bytes"]), entry["last_used"])
+            for entry in entries
         )
         print_table(("model", "inputs", "size", "last used"), rows)
 
 
 def prune(
     older_than: Annotated[
-        float, Option(min=0, metavar="DAYS", help="Only those that have not been used for this long.")
+        float, Option(min=0, metavar="DAYS", help="Remove only those unused for this many days.")
     ] = 0,
-    model: Annotated[str | None, Option("--model", metavar="MODEL", help="Only this model's.")] = None,
+    model: Annotated[
+        str | None, Option("--model", metavar="MODEL", help="Remove only this model's recordings.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Remove cached recordings: all of them, unless an option narrows it down."""
+    """Remove cached recordings: all of them, or those that the options select."""
     cache = RecordingCache(Home.locate())
     entries = cache.entries() if model is None else cache.entries_for(options.load_model(model))
-    latest = time.time() - older_than * _SECONDS_PER_DAY
-    removed = [entry for entry in entries if not older_than or entry.last_used <= latest]
+    cutoff = time.time() - older_than * _SECONDS_PER_DAY
+    removed = [entry for entry in entries if not older_than or entry.last_used <= cutoff]
     for entry in removed:
         entry.remove()
     freed = sum(entry.size for entry in removed)

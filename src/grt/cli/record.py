@@ -1,4 +1,4 @@
-"""`grt record`."""
+"""Defines the command `grt record`, which records a model as `grt.record` does and writes the result."""
 
 import os
 from pathlib import Path
@@ -13,10 +13,9 @@ from grt.cli.output import ProgressDisplay, check_output, report, size_text
 from grt.errors import InputError
 from grt.files import whole_file
 from grt.home.folder import Home
+from grt.inference.record import record_model, record_options
 from grt.recordings.model_source import is_sealed
 from grt.recordings.provider import RecordingProvider
-from grt.recordings.recording import RecordOptions
-from grt.recordings.remote.link_emulator import Link
 
 
 def record(
@@ -31,36 +30,28 @@ def record(
     pin: options.Pins = None,
     chain: options.Chain = 1,
     cold: options.Cold = False,
-    inject: options.Inject = 0,
+    inject_mispredictions: options.Inject = 0,
     driver: options.Driver = DEFAULT_DRIVER,
     trace: Annotated[
-        Path | None, Option(metavar="FILE", help="Write a timeline for Perfetto and `grt inspect` too.")
+        Path | None, Option(metavar="FILE", help="Also write a timeline, for Perfetto and `grt inspect`.")
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Record a model through the cloud. Its weights stay on the device."""
-    how = RecordOptions(
-        mode, Link.parse(link) if link else None, chain, cold, inject, driver, timed=bool(trace)
-    )
-    shapes, dims = options.parse_shapes(shape), options.parse_dims(dim)
+    """Record a model with the help of a recorder. Its weights stay on the device."""
+    settings = record_options(mode, link, chain, cold, inject_mispredictions, driver, trace is not None)
+    shapes = options.parse_shapes(shape)
+    dims = options.parse_dims(dim)
     check_output(output, model)
     if trace:
         check_output(trace, model)
         if os.path.realpath(trace) == os.path.realpath(output) and not output.is_char_device():
             raise InputError("the timeline would replace the recording; give --trace and -o different files")
-    with ProgressDisplay() as progress, RecordingProvider(Home.locate(), server, proxy=proxy) as device:
-        device.recorder.warm_up()
+    with ProgressDisplay() as progress, RecordingProvider(Home.locate(), server, proxy=proxy) as provider:
+        provider.recorder.warm_up()
         progress.stage("reading the model")
-        if is_sealed(model):
-            from grt.sealed import SealedModel
-
-            if shapes or dims or pin:
-                raise InputError("a sealed model's shapes are fixed; give them to `grt seal model`")
-            recording = device.record(SealedModel(model).skeleton, how, progress.recorded)
-        else:
-            split = options.load_model(model).split(shapes, dims, options.parse_pins(pin))
-            progress.stage("waiting for the recorder")
-            recording = device.record_and_keep(model, split, how, progress.recorded)
+        source = model if is_sealed(model) else options.model_source(model)
+        pins = options.parse_pins(pin)
+        recording = record_model(provider, source, model, shapes, dims, pins, settings, progress)
     recording.save(output)
     if trace and recording.timeline:
         with whole_file(trace) as file:

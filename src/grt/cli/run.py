@@ -1,4 +1,8 @@
-"""The commands that compute: `grt replay`, `grt run` and `grt native`."""
+"""Defines the commands that run a model on input files: `grt replay`, `grt run` and `grt native`.
+
+The first two work through `ModelRunner`, as `grt.Session` does. Each starts its TEE before it imports numpy
+and onnx, so that the TEE boots meanwhile. `grt native` runs the GPU stack itself, as a baseline.
+"""
 
 import statistics
 import sys
@@ -14,18 +18,28 @@ from gpushim.modes import DEFAULT_MODE
 from gpuspec.skus import SKUS
 from grt.cli import options
 from grt.cli.output import ProgressDisplay, check_output, print_table, report
-from grt.cli.timing import LayerProfile, Timed, time_runs
+from grt.cli.timing import LayerProfile, TimedRuns, time_runs
 from grt.errors import InputError
 from grt.home.folder import Home
+from grt.inference.record import record_options
 from grt.recordings.provider import RecordingProvider
-from grt.recordings.recording import Recording, RecordOptions
-from grt.recordings.remote.link_emulator import Link
-from grt.tee.client import LEFT_TO_NUMPY, Tee
+from grt.recordings.recording import Recording
+from grt.tee.client import LEFT_TO_NUMPY
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
+    from grt.inference.model_runner import ModelRunner
+    from grt.model import Split, ValueInfo
+    from grt.tensors.arrays import Array
 
-    from grt.model import Model, Split
+_State = Annotated[
+    list[str] | None,
+    Option(
+        "--state",
+        metavar="OUTPUT=INPUT",
+        help="Feed an output back as an input of the next --repeat, inside the TEE, and do not write it. "
+        "The input starts as zeros, unless --input gives it.",
+    ),
+]
 
 
 def replay(
@@ -35,11 +49,12 @@ def replay(
         Path | None, Option("--output", "-o", metavar="FILE", help="Where to write the result.")
     ] = None,
     inputs: options.Inputs = None,
+    state: _State = None,
     repeat: options.Repeat = 1,
     engine: options.Engine = None,
     layers: Annotated[
         str | None,
-        Option(metavar="A:B", help="Time layers A up to B, or with : all. Without -o, stop after them."),
+        Option(metavar="A:B", help="Time layers A to B-1, or all with `:`. Without -o, stop after them."),
     ] = None,
     as_json: options.Json = False,
 ) -> None:
@@ -48,29 +63,23 @@ def replay(
         check_output(output, model, file, *inputs or ())
     elif layers is None:
         raise InputError("name the file for the outputs with -o, or time layers with --layers")
+    feedback = _parse_state(state)
     recording = Recording.load(file)
-    with ProgressDisplay() as progress, Tee(Home.locate(), engine) as tee:
-        from grt.model.inputs import conform
-        from grt.tensors.npz import check_room, load_inputs
+    with ProgressDisplay() as progress, RecordingProvider(Home.locate(), engine=engine) as provider:
+        from grt.inference.model_runner import ModelRunner
 
         progress.stage("reading the model")
-        network = options.load_model(model)
-        started = time.perf_counter()
-        split = network.split_as(tee.open(recording.data))
-        if output:
-            check_room(output, [port.name for port in split.outputs])
-        profile = None if layers is None else LayerProfile(tee, layers, to_the_end=bool(output))
-        progress.stage("loading the weights")
-        tee.load(split)
-        load_seconds = time.perf_counter() - started
-        feeds = load_inputs(inputs or (), [port.name for port in split.inputs])
-        _require_recorded_shapes(network, split, feeds)
-        arrays = conform(feeds, split)
-        result = time_runs(profile or tee, arrays, repeat, load_seconds, progress)
-    if profile and not as_json:
-        rows = [[f"{it['number']} {it['label']}", f"{1000 * it['seconds']:.3f}"] for it in profile.medians()]
-        print_table(["Layer", "Milliseconds"], rows)
-    _finish(result, output, as_json, {"layers": profile.medians()} if profile else {}, tee.fallbacks)
+        runner = ModelRunner(
+            provider,
+            options.load_model(model),
+            model,
+            recordings=recording,
+            state=feedback,
+            progress=progress,
+        )
+        _, arrays = _load_input_files(runner, inputs, output)
+        result, facts = _time_in_tee(runner, arrays, repeat, layers, bool(output), progress)
+    _write_and_report(result, output, as_json, facts, runner.tee.fallbacks)
 
 
 def run(
@@ -86,42 +95,58 @@ def run(
     pin: options.Pins = None,
     chain: options.Chain = 1,
     cold: options.Cold = False,
-    inject: options.Inject = 0,
+    inject_mispredictions: options.Inject = 0,
     driver: options.Driver = DEFAULT_DRIVER,
     offline: options.Offline = False,
     verify: options.Verify = False,
     tolerance: options.Tolerance = 1e-3,
+    state: _State = None,
     repeat: options.Repeat = 1,
     engine: options.Engine = None,
+    layers: Annotated[
+        str | None, Option(metavar="A:B", help="Time layers A to B-1, or all with `:`.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Record a model for these inputs' shapes, unless that is cached, and replay it."""
-    how = RecordOptions(mode, Link.parse(link) if link else None, chain, cold, inject, driver)
+    settings = record_options(mode, link, chain, cold, inject_mispredictions, driver)
+    shapes = options.parse_shapes(shape)
+    dims = options.parse_dims(dim)
+    feedback = _parse_state(state)
     check_output(output, model, *inputs or ())
     with ProgressDisplay() as progress:
-        with RecordingProvider(Home.locate(), server, offline, engine, proxy) as device:
+        with RecordingProvider(Home.locate(), server, offline, engine, proxy) as provider:
             from grt.baselines import oracle
+            from grt.inference.model_runner import ModelRunner
 
             if verify:
                 oracle.require_onnxruntime()
             progress.stage("reading the model")
-            network, split, arrays = _split_for(model, output, inputs, shape, dim, pin)
-            progress.stage("waiting for the recorder")
-            made = device.open_or_record(network, model, split, how, progress.recorded)
-            progress.stage("loading the weights")
-            started = time.perf_counter()
-            device.tee.load(split)
-            result = time_runs(device.tee, arrays, repeat, time.perf_counter() - started, progress)
-            fallbacks = device.tee.fallbacks
-        facts = {"cached": made is None, **(made.report if made else {})}
+            pins = options.parse_pins(pin)
+            runner = ModelRunner(
+                provider,
+                options.load_model(model),
+                model,
+                settings,
+                pins=pins,
+                shapes=shapes,
+                dims=dims,
+                state=feedback,
+                progress=progress,
+            )
+            split, arrays = _load_input_files(runner, inputs, output)
+            result, facts = _time_in_tee(runner, arrays, repeat, layers, True, progress)
+        facts["cached"] = runner.last_report is None
+        facts.update(runner.last_report or {})
         if verify:
             progress.stage("running onnxruntime")
-            feeds = {
-                **split.pins,
-                **{port.name: each for port, each in zip(split.inputs, arrays, strict=True)},
-            }
-            facts["errors"] = oracle.compare(options.model_source(model), feeds, result.outputs, tolerance)
-    _finish(result, output, as_json, facts, fallbacks)
+            names = [info.name for info in split.inputs if info.name not in runner.state.inputs]
+            feeds = dict(zip(names, arrays, strict=True))
+            feeds.update(split.pins)
+            feeds.update(runner.state.initial_values(split))
+            source = options.model_source(model)
+            facts["errors"] = oracle.compare(source, feeds, result.outputs, tolerance, feedback, repeat)
+    _write_and_report(result, output, as_json, facts, runner.tee.fallbacks)
 
 
 def native(
@@ -137,71 +162,101 @@ def native(
     as_json: options.Json = False,
 ) -> None:
     """Run the whole GPU stack on a local GPU, with no TEE."""
+    shapes = options.parse_shapes(shape)
+    dims = options.parse_dims(dim)
     check_output(output, model, *inputs or ())
     sku = SKUS[Home.locate().sku]
     with ProgressDisplay() as progress:
         from grt.baselines.native import native
+        from grt.inference.model_runner import split_for_inputs
+        from grt.model.inputs import conform
 
         progress.stage("reading the model")
-        _, split, arrays = _split_for(model, output, inputs, shape, dim, pin)
+        pins = options.parse_pins(pin)
+        network = options.load_model(model)
+        required = [info.name for info in network.inputs if info.name not in pins]
+        feeds = _read_input_files(inputs, required, output, network.outputs)
+        input_shapes = [(name, feed.shape) for name, feed in feeds.items()]
+        split = split_for_inputs(network, input_shapes, pins=pins, shapes=shapes, dims=dims)
+        arrays = conform(feeds, split)
         progress.stage("loading the driver and the weights")
         started = time.perf_counter()
         with native(split, sku, chain, engine) as stack:
             result = time_runs(stack, arrays, repeat, time.perf_counter() - started, progress)
-    _finish(result, output, as_json, {}, stack.fallbacks)
+    _write_and_report(result, output, as_json, {}, stack.fallbacks)
 
 
-def _require_recorded_shapes(network: "Model", split: "Split", feeds: "Mapping[str, NDArray[Any]]") -> None:
-    """A shape that the model itself rules out is left to `conform`."""
-    from grt.tensors.arrays import shape_text
-
-    recorded = {port.name: port.shape or () for port in split.inputs if port.name in feeds}
-    for port in (port for port in network.inputs if port.name in recorded):
-        if (shape := feeds[port.name].shape) != recorded[port.name] and port.admits(shape):
-            raise InputError(
-                f"input {port.name!r} is {shape_text(shape)}, and the recording is for "
-                f"{shape_text(recorded[port.name])}; record for that shape too, or use `grt run`"
-            )
+def _parse_state(texts: Sequence[str] | None) -> dict[str, str]:
+    return dict(options.parse_pairs(texts, "--state OUTPUT=INPUT"))
 
 
-def _split_for(
-    model: str,
-    output: Path,
-    inputs: list[str] | None,
-    shape: list[str] | None,
-    dim: list[str] | None,
-    pin: list[str] | None,
-) -> "tuple[Model, Split, list[NDArray[Any]]]":
-    from grt.model.inputs import conform
+def _read_input_files(
+    inputs: Sequence[str] | None,
+    required: Sequence[str],
+    output: Path | None,
+    outputs: "Sequence[ValueInfo]",
+) -> "dict[str, Array]":
+    """Returns the arrays in the input files, after checking that the output file can hold the outputs."""
     from grt.tensors.npz import check_room, load_inputs
 
-    shapes, dims, pins = options.parse_shapes(shape), options.parse_dims(dim), options.parse_pins(pin)
-    network = options.load_model(model)
-    check_room(output, [port.name for port in network.outputs])
-    free = [port.name for port in network.inputs if port.name not in pins]
-    feeds = load_inputs(inputs or (), free)
-    seen = {name: feed.shape for name, feed in feeds.items() if name not in pins}
-    network.require_inputs(seen.keys() | pins.keys())
-    split = network.split(seen | shapes, dims, pins)
-    return network, split, conform(feeds, split)
+    if output:
+        check_room(output, [info.name for info in outputs])
+    return load_inputs(inputs or (), required)
 
 
-def _finish(
-    result: Timed, output: Path | None, as_json: bool, more: Mapping[str, Any], fallbacks: Sequence[str]
+def _load_input_files(
+    runner: "ModelRunner", inputs: Sequence[str] | None, output: Path | None
+) -> "tuple[Split, list[Array]]":
+    """Reads the input files, takes any initial state from them, and returns what `ModelRunner.load` does."""
+    if output and not runner.outputs:
+        raise InputError("--state keeps every output in the TEE, so there is none to write; leave one out")
+    feeds = _read_input_files(inputs, runner.required_inputs(), output, runner.outputs)
+    state_inputs = runner.state.inputs
+    runner.state.reset({name: feed for name, feed in feeds.items() if name in state_inputs})
+    return runner.load({name: feed for name, feed in feeds.items() if name not in state_inputs})
+
+
+def _time_in_tee(
+    runner: "ModelRunner",
+    arrays: "Sequence[Array]",
+    repeat: int,
+    layers: str | None,
+    to_the_end: bool,
+    progress: ProgressDisplay,
+) -> tuple[TimedRuns, dict[str, Any]]:
+    """Runs the loaded model `repeat` times. Returns the result, and the JSON key that `--layers` adds."""
+    if layers is None:
+        return time_runs(runner, arrays, repeat, runner.load_seconds, progress), {}
+    profile = LayerProfile(runner, layers, to_the_end)
+    result = time_runs(profile, arrays, repeat, runner.load_seconds, progress)
+    return result, {"layers": profile.medians()}
+
+
+def _write_and_report(
+    result: TimedRuns,
+    output: Path | None,
+    as_json: bool,
+    extra_facts: Mapping[str, Any],
+    fallbacks: Sequence[str],
 ) -> None:
+    """Writes the outputs to their file, and prints the times and `extra_facts` as text or as JSON."""
     from grt.tensors.npz import save_outputs
 
+    if "layers" in extra_facts and not as_json:
+        rows = [
+            [f"{layer['number']} {layer['label']}", f"{1000 * layer['seconds']:.3f}"]
+            for layer in extra_facts["layers"]
+        ]
+        print_table(["Layer", "Milliseconds"], rows)
     if fallbacks:
         print(f"note: {LEFT_TO_NUMPY}:", *fallbacks, sep="\n  ", file=sys.stderr)
-    facts = result._asdict()
-    outputs, wrote = facts.pop("outputs"), ""
+    milliseconds = 1000 * statistics.median(result.run_seconds)
+    text = f"loaded in {result.load_seconds:.2f} s, ran in {milliseconds:.1f} ms"
     if output:
-        save_outputs(output, outputs)
-        wrote = f"wrote {', '.join(outputs)} to {output}: "
-    verdict = f"; within {max(more['errors'].values()):.1e} of onnxruntime" if "errors" in more else ""
-    report(
-        as_json,
-        {**facts, **more, "fallbacks": fallbacks},
-        f"{wrote}loaded in {result.load_seconds:.2f} s, "
-        f"ran in {1000 * statistics.median(result.run_seconds):.1f} ms{verdict}",
-    )
+        save_outputs(output, result.outputs)
+        text = f"wrote {', '.join(result.outputs)} to {output}: {text}"
+    if "errors" in extra_facts:
+        text += f"; within {max(extra_facts['errors'].values()):.1e} of onnxruntime"
+    facts = result._asdict()
+    del facts["outputs"]
+    report(as_json, {**facts, **extra_facts, "fallbacks": fallbacks}, text)

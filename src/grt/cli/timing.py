@@ -1,4 +1,4 @@
-"""Times the runs of `grt replay`, `grt run` and `grt native`."""
+"""Repeats and times the runs of `grt replay`, `grt run` and `grt native`, whole or layer by layer."""
 
 import re
 import statistics
@@ -9,77 +9,97 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from grt.cli.output import ProgressDisplay
 from grt.errors import InputError
-from grt.tee.client import Tee
 from grt.tee.engine_build import SLOW_ENGINE
 from simgpu.engine.config import EngineConfig
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
+    from grt.inference.model_runner import ModelRunner
+    from grt.tensors.arrays import Array
 
 
-class Timed(NamedTuple):
-    outputs: "Mapping[str, NDArray[Any]]"
+class TimedRuns(NamedTuple):
+    """The outputs of the last run, and the times of all the runs under their names in `--json`."""
+
+    outputs: "Mapping[str, Array]"
     load_seconds: float
     run_seconds: list[float]
-    kernel_seconds: list[float]
+    kernel_seconds: list[float]  # the part of each run that was spent in the engine
     engine: str
 
 
-class Runner(Protocol):
-    engine: EngineConfig
-    kernel_seconds: float
+class Runnable(Protocol):
+    """A loaded model that `time_runs` can run, in the TEE or natively."""
 
-    def run(self, inputs: "Sequence[NDArray[Any]]") -> "Mapping[str, NDArray[Any]]": ...
+    @property
+    def engine(self) -> EngineConfig: ...
+
+    @property
+    def kernel_seconds(self) -> float:
+        """Returns the part of the last run that was spent in the engine."""
+
+    def run(self, inputs: "Sequence[Array]") -> "Mapping[str, Array]": ...
 
 
 class LayerProfile:
-    """Runs up to the end of some layers, or on to the outputs, and keeps those layers' times."""
+    """A `Runnable` that also keeps the times of the layers that `--layers A:B` chooses.
 
-    def __init__(self, tee: Tee, text: str, to_the_end: bool) -> None:
-        count, match = len(tee.layers), re.fullmatch(r"(\d{0,9}):(\d{0,9})", text.strip(), re.ASCII)
-        self._chosen = range(int(match[1] or 0), int(match[2] or count)) if match else range(0)
-        if not self._chosen or self._chosen.stop > count:
-            raise InputError(
-                f"--layers {text[:40]!r} is not a range within 0:{count}, as this recording's layers are; "
-                "a layer is a submission, so record with --chain 1 to have one for each job"
-            )
-        self.engine = tee.engine
+    Each run starts at the first layer. It stops after the last chosen one, unless `to_the_end` is set.
+    """
+
+    def __init__(self, runner: "ModelRunner", text: str, to_the_end: bool) -> None:
+        count = len(runner.tee.layers)
+        self.engine = runner.engine
         self.kernel_seconds = 0.0
-        self._tee = tee
+        self._runner = runner
+        self._chosen = _parse_layers(text, count)
         self._needed = range(count if to_the_end else self._chosen.stop)
-        self._times: list[Sequence[float]] = []
+        self._times: list[Sequence[float]] = []  # of each layer, in each run
 
-    def run(self, inputs: "Sequence[NDArray[Any]]") -> "Mapping[str, NDArray[Any]]":
-        outputs = self._tee.run(inputs, self._needed)
-        self.kernel_seconds = self._tee.kernel_seconds
-        self._times.append(self._tee.layer_seconds)
+    def run(self, inputs: "Sequence[Array]") -> "Mapping[str, Array]":
+        outputs = self._runner.run(inputs, self._needed)
+        self.kernel_seconds = self._runner.kernel_seconds
+        self._times.append(self._runner.tee.layer_seconds)
         return outputs
 
     def medians(self) -> list[dict[str, Any]]:
+        """Returns the number, label and median time of each chosen layer."""
         return [
             {
-                "number": n,
-                "label": self._tee.layers[n],
-                "seconds": statistics.median(run[n] for run in self._times),
+                "number": number,
+                "label": self._runner.tee.layers[number],
+                "seconds": statistics.median(run[number] for run in self._times),
             }
-            for n in self._chosen
+            for number in self._chosen
         ]
 
 
+def _parse_layers(text: str, count: int) -> range:
+    match = re.fullmatch(r"(\d{0,9}):(\d{0,9})", text.strip(), re.ASCII)
+    chosen = range(int(match[1] or 0), int(match[2] or count)) if match else range(0)
+    if not chosen or chosen.stop > count:
+        raise InputError(
+            f"--layers must be a range within 0:{count} for this recording, not {text[:40]!r}; "
+            "a layer is a submission, so record with --chain 1 to have one for each job"
+        )
+    return chosen
+
+
 def time_runs(
-    runner: Runner,
-    arrays: "Sequence[NDArray[Any]]",
+    model: Runnable,
+    arrays: "Sequence[Array]",
     repeat: int,
     load_seconds: float,
     progress: ProgressDisplay,
-) -> Timed:
-    times, kernel_times = [], []
+) -> TimedRuns:
+    """Runs the model `repeat` times on the same inputs, and warns if it has fallen back to a slow engine."""
+    run_seconds = []
+    kernel_seconds = []
     for number in range(repeat):
         progress.stage(f"run {number + 1} of {repeat}")
         started = time.perf_counter()
-        outputs = runner.run(arrays)
-        times.append(time.perf_counter() - started)
-        kernel_times.append(runner.kernel_seconds)
-    if runner.engine.fallback:
+        outputs = model.run(arrays)
+        run_seconds.append(time.perf_counter() - started)
+        kernel_seconds.append(model.kernel_seconds)
+    if model.engine.fallback:
         print(f"note: {SLOW_ENGINE}", file=sys.stderr)
-    return Timed(outputs, load_seconds, times, kernel_times, runner.engine.name)
+    return TimedRuns(outputs, load_seconds, run_seconds, kernel_seconds, model.engine.name)

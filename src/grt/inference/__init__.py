@@ -1,1 +1,1 @@
-"""Running a model in the TEE on the caller's own inputs."""
+"""Runs models in the TEE on the caller's own inputs, for both the Python API and the command line."""

@@ -1,61 +1,85 @@
-"""The recordings that a user gives a session, in place of the cache and a recorder."""
+"""Holds the recordings that a user names, with `Session(recording=...)` or `grt replay`.
+
+They take the place of the cache and the recorder: inputs that fit none of them are refused.
+"""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
 
 from grt.errors import InputError
 from grt.files import StrPath
-from grt.inference.state import State
 from grt.model import Model, Split
 from grt.model.inputs import conform
 from grt.recordings.recording import Recording
-from grt.tee.client import Tee
 from grt.tensors.arrays import Array, shape_text
 
 RecordingSources = Recording | StrPath | Sequence[Recording | StrPath]
 
 
+def read_recordings(sources: RecordingSources) -> list[Recording]:
+    """Returns one or several recordings as a list, and reads those that are given as paths."""
+    listed = [sources] if isinstance(sources, Recording | str | os.PathLike) else list(sources)
+    if not listed:
+        raise InputError("the list of recordings is empty; give at least one, or None")
+    return [source if isinstance(source, Recording) else Recording.load(source) for source in listed]
+
+
 class ExplicitRecordings:
-    def __init__(
-        self, sources: RecordingSources, model: Model, pins: Mapping[str, Array], state: State, tee: Tee
-    ) -> None:
-        """Loads each in turn, so that one which does not fit the model is refused now."""
-        self._held = state.inputs
+    """Recordings of one model, each with the model split for that recording's input shapes and pins."""
+
+    def __init__(self, model: Model, pins: Mapping[str, Array], state_inputs: Set[str]) -> None:
+        self._model = model
+        self._pins = pins
+        self._state_inputs = state_inputs
         self._splits: list[tuple[Recording, Split]] = []
-        for recording in _read(sources):
-            split = model.split_as(tee.open(recording.data))
-            _require_pins(split, pins)
-            tee.load(split, state.io_maps(split))
-            self._splits.append((recording, split))
+
+    def add(self, recording: Recording, input_spec: bytes) -> Split:
+        """Adds a recording whose input spec the TEE has verified, and returns the model split to match."""
+        split = self._model.split_as(input_spec)
+        _require_pins(split, self._pins)
+        self._splits.append((recording, split))
+        return split
+
+    def pinned_inputs(self) -> set[str]:
+        """Returns the names of the inputs that any of the recordings pins."""
+        return {name for _, split in self._splits for name in split.pins}
 
     def choose(self, feeds: Mapping[str, Array]) -> tuple[Recording, Split, list[Array]]:
-        """The first that fits, and the inputs as it takes them."""
+        """Returns the first recording that fits `feeds`, its split, and the inputs as the GPU takes them."""
         for recording, split in self._splits:
             try:
-                return recording, split, conform(feeds, split, self._held)
+                return recording, split, conform(feeds, split, self._state_inputs)
             except InputError as error:
                 if len(self._splits) == 1:
+                    self._require_recorded_shapes(split, feeds)
                     raise
                 reason = str(error)
-        shapes = "; ".join(_shapes(split) for _, split in self._splits)
+        shapes = "; ".join(_describe_shapes(split) for _, split in self._splits)
         raise InputError(f"no recording fits: {reason} (the recordings are for: {shapes})")
 
-
-def _read(sources: RecordingSources) -> list[Recording]:
-    several = [sources] if isinstance(sources, Recording | str | os.PathLike) else list(sources)
-    if not several:
-        raise InputError("the list of recordings is empty; give at least one, or None")
-    return [each if isinstance(each, Recording) else Recording.load(each) for each in several]
+    def _require_recorded_shapes(self, split: Split, feeds: Mapping[str, Array]) -> None:
+        """Refuses a shape that the model allows but the recording lacks, since recording again would help."""
+        declared = {info.name: info for info in self._model.inputs}
+        for recorded in split.inputs:
+            if recorded.name not in feeds or recorded.name in self._state_inputs:
+                continue
+            shape = feeds[recorded.name].shape
+            if shape != recorded.shape and declared[recorded.name].admits(shape):
+                raise InputError(
+                    f"the shape of input {recorded.name!r} is {shape_text(shape)}, and the recording is for "
+                    f"{shape_text(recorded.shape or ())}; record for that shape too, "
+                    "or use `grt run` or a Session without recording="
+                ) from None
 
 
 def _require_pins(split: Split, pins: Mapping[str, Array]) -> None:
-    """A recording has its pins built in."""
+    """Refuses pins that differ from those built into the recording."""
     for name, value in pins.items():
         if name not in split.pins or not np.array_equal(value.ravel(), split.pins[name].ravel()):
             raise InputError(f"the recording does not pin {name!r} to that value; record the model with it")
 
 
-def _shapes(split: Split) -> str:
-    return " ".join(f"{port.name}={shape_text(port.shape or ())}" for port in split.inputs)
+def _describe_shapes(split: Split) -> str:
+    return " ".join(f"{info.name}={shape_text(info.shape or ())}" for info in split.inputs)

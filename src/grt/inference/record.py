@@ -1,14 +1,20 @@
-"""Defines `grt.record`, which records a model ahead of its use."""
+"""Records a model ahead of its use, for `grt.record` and for the command `grt record`.
+
+This module imports onnx only once the TEE and the recorder are starting, so that the three overlap.
+"""
 
 from __future__ import annotations
 
+import operator
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from gpushim.messages import DEFAULT_DRIVER
 from gpushim.modes import DEFAULT_MODE
 from grt.errors import InputError
 from grt.home.folder import Home
+from grt.inference.progress import SILENT, ProgressListener
 from grt.recordings.model_source import is_sealed, name_of
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import Recording, RecordOptions
@@ -31,22 +37,79 @@ def record(
     link: str | None = None,
     chain: int = 1,
     proxy: str | None = None,
+    cold: bool = False,
+    inject_mispredictions: int = 0,
+    driver: str = DEFAULT_DRIVER,
+    trace: bool = False,
 ) -> Recording:
-    """Records `model` for these input shapes. Only its skeleton leaves the device.
+    """Records a model anew, and returns the signed recording.
 
-    `dims` gives values to named dimensions, and `pin` fixes inputs on which the model's structure
-    depends. With no `server`, a recorder is started on loopback. The home keeps a copy, for `Session`.
+    Only the skeleton (the model without weights or names) leaves the device. The home's cache keeps a copy
+    of the recording, which a `Session` will find. `model` may also be the path of a sealed model, whose
+    shapes are already fixed and whose recording is not cached.
+
+    - `shapes` fixes the shapes of inputs, and `dims` the sizes of named dimensions.
+    - `pin` fixes the values of inputs on which the model's structure depends. The recorder sees them.
+    - `server` is the recorder's address. Without it, a recorder is started on loopback.
+    - `proxy` is an HTTP proxy on the way to the recorder. The default is `$GRT_PROXY`.
+    - `mode` is "pipelined", or for comparison one of the slower "naive", "m", "md" and "mds".
+    - `link` emulates a network: "wifi", "cellular", or a round trip and a bandwidth such as "20ms,80mbps".
+    - `chain` is the number of GPU jobs in each submission, or 0 for all of them.
+    - `cold` ignores the history, from which the recorder predicts the GPU's answers.
+    - `inject_mispredictions` makes that many predictions wrong, to test the recovery from them.
+    - `driver` names the recorder's GPU driver.
+    - `trace` adds a timeline for Perfetto to the result.
     """
-    options = RecordOptions(mode, Link.parse(link) if link else None, chain)
-    with RecordingProvider(Home.locate(), server, proxy=proxy) as device:
-        device.recorder.warm_up()
-        if isinstance(model, str | os.PathLike) and is_sealed(os.fspath(model)):
-            from grt.sealed import SealedModel
+    options = record_options(mode, link, chain, cold, inject_mispredictions, driver, trace)
+    with RecordingProvider(Home.locate(), server, proxy=proxy) as provider:
+        provider.recorder.warm_up()
+        return record_model(provider, model, name_of(model), shapes or {}, dims or {}, pin or {}, options)
 
-            if shapes or dims or pin:
-                raise InputError("a sealed model's shapes are fixed; give them when it is sealed")
-            return device.record(SealedModel(model).skeleton, options)
-        from grt.model import Model
 
-        split = Model.load(model).split(shapes or {}, dims or {}, pin or {})
-        return device.record_and_keep(name_of(model), split, options)
+def record_options(
+    mode: str,
+    link: str | None,
+    chain: int,
+    cold: bool,
+    inject_mispredictions: int,
+    driver: str,
+    trace: bool = False,
+) -> RecordOptions:
+    """Checks the options for recording as users give them, in Python or on the command line."""
+    return RecordOptions(
+        mode,
+        Link.parse(link) if link else None,
+        operator.index(chain),
+        bool(cold),
+        operator.index(inject_mispredictions),
+        driver,
+        bool(trace),
+    )
+
+
+def record_model(
+    provider: RecordingProvider,
+    source: ModelSource,
+    name: str,
+    shapes: Mapping[str, Sequence[int]],
+    dims: Mapping[str, int],
+    pins: Mapping[str, ArrayLike],
+    options: RecordOptions,
+    progress: ProgressListener = SILENT,
+) -> Recording:
+    """Records a plain or a sealed model. A plain one's recording is cached, and listed under `name`."""
+    if isinstance(source, str | os.PathLike) and is_sealed(os.fspath(source)):
+        from grt.sealed import SealedModel
+
+        if shapes or dims or pins:
+            raise InputError(
+                "a sealed model's shapes and pins were fixed when it was sealed; "
+                "leave them out, or seal it again with `grt seal model`"
+            )
+        return provider.record(SealedModel(source).skeleton, options, progress.recorded)
+
+    from grt.model import Model
+
+    split = Model.load(source).split(shapes, dims, pins)
+    progress.stage("waiting for the recorder")
+    return provider.record_and_keep(name, split, options, progress.recorded)

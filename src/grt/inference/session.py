@@ -1,65 +1,88 @@
-"""Inference inside the TEE, behind the interface of `onnxruntime.InferenceSession`."""
+"""Defines `grt.Session`, which offers inference in the TEE through onnxruntime's interface.
+
+`ModelRunner` does the recording, loading and running, as it does for the command line. A session adds
+what a long-lived program needs: a lock for threads, a new TEE if one dies, and warnings.
+"""
 
 import contextlib
-import functools
 import os
 import threading
+import time
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from gpushim.messages import DEFAULT_DRIVER
 from gpushim.modes import DEFAULT_MODE
 from grt.errors import InputError, TeeDied
 from grt.home.folder import Home
-from grt.inference.explicit_recordings import ExplicitRecordings, RecordingSources
-from grt.inference.state import State
-from grt.model import Metadata, Model, ModelSource, Split, ValueInfo
-from grt.model.inputs import conform
+from grt.inference.explicit_recordings import RecordingSources
+from grt.inference.model_runner import ModelRunner
+from grt.inference.record import record_options
+from grt.model import Metadata, Model, ModelSource, ValueInfo
 from grt.recordings.model_source import name_of
 from grt.recordings.provider import RecordingProvider
-from grt.recordings.recording import Recording, RecordOptions
-from grt.recordings.remote.link_emulator import Link
-from grt.tee.client import LEFT_TO_NUMPY, Tee
+from grt.recordings.recording import Recording
+from grt.tee.client import LEFT_TO_NUMPY
 from grt.tee.engine_build import SLOW_ENGINE
-from grt.tensors.arrays import as_array
+from grt.tensors.arrays import Array, as_array
 
 _ONNX_TYPE_NAMES = {"float32": "float", "float64": "double"}
-_SPLITS_KEPT = 32
-
-_Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 
 
 class NodeArg(NamedTuple):
-    """An input or an output, described as onnxruntime does."""
+    """A model's input or output, described as onnxruntime describes it."""
 
     name: str
-    type: str
-    shape: list[int | str | None]
+    type: str  # such as "tensor(float)"
+    shape: list[int | str | None]  # each size is a number, a dimension's name, or None if it is unknown
 
 
 class Layer(NamedTuple):
-    number: int
+    """A layer that has run. A layer is one submission of jobs to the GPU."""
+
+    number: int  # counted from 0
     label: str  # the operators that it computes
     seconds: float
 
 
 class LayerRun(NamedTuple):
-    layers: list[Layer]
-    outputs: list[NDArray[Any]] | None  # once the last layer has run
+    """The result of `Session.run_layers`."""
+
+    layers: list[Layer]  # those that ran in this call
+    outputs: list[Array] | None  # None until the last layer has run
+
+
+class Timings(NamedTuple):
+    """The times of a session's last load and last run, as `grt run --json` reports them."""
+
+    load_seconds: float  # loading the weights, and verifying the recording if it was given as `recording`
+    run_seconds: float  # from the inputs going in to the outputs coming out
+    kernel_seconds: float  # the part of the run that was spent in the engine
+    engine: str  # "cpu", "numpy" or "cuda"
 
 
 class Session:
-    """A model in a TEE of its own. Threads may share it, and take turns.
+    """A model in a TEE of its own, with the interface of `onnxruntime.InferenceSession`.
 
-    Each new set of input shapes is recorded at `server` and kept in the home; if `offline`, only what is
-    kept there can run. With `recording`, one or several, the session uses just those. `pin` fixes inputs
-    on which the model's structure depends. Without `chain`, any kept recording serves, and a new one has all
-    its jobs in one submission, which is fastest. `state` maps outputs to the inputs that they become for the
-    next run; those stay in the TEE, and start as zeros. onnxruntime's options and providers are ignored.
+    The first run with each set of input shapes records the model, and the home's cache keeps the recording.
+    Threads may share a session, and take turns. Use it in a `with` block, or call `close`.
+
+    - `sess_options`, `providers` and `provider_options` are onnxruntime's, and are ignored.
+    - `recording` gives one or several recordings. The session then runs only those.
+    - `offline` forbids recording, so only shapes that are already cached can run.
+    - `pin` fixes the values of inputs on which the model's structure depends. The recorder sees them.
+    - `state` maps outputs to the inputs that they become in the next run. Those tensors stay in the TEE,
+      and start as zeros or as `reset_state` says.
+    - `engine` chooses what computes for the GPU: "cpu", "numpy" or "cuda".
+    - `chain` is the number of GPU jobs in each submission, or 0 for all of them. Without it, any cached
+      recording serves, and a new one has all its jobs in one submission, which is fastest.
+    - `server`, `proxy`, `mode`, `link`, `cold`, `inject_mispredictions` and `driver` say how to record, as
+      they do for `grt.record`.
     """
 
     def __init__(
@@ -79,36 +102,37 @@ class Session:
         engine: str | None = None,
         proxy: str | None = None,
         state: Mapping[str, str] | None = None,
+        cold: bool = False,
+        inject_mispredictions: int = 0,
+        driver: str = DEFAULT_DRIVER,
     ) -> None:
         if isinstance(sess_options, Recording | str | os.PathLike):
             raise InputError("the second argument is onnxruntime's options; give a recording as recording=")
-        self._options = RecordOptions(mode, Link.parse(link) if link else None, chain or 0)
-        self._any_chain = chain is None
-        self._next_layer = 0  # of an inference that `run_layers` has left half way
-        self._starter: threading.Thread | None = None  # of that inference
-        self._name = name_of(model)
-        self._pins = {name: as_array(name, value).copy() for name, value in (pin or {}).items()}
+        options = record_options(mode, link, chain or 0, cold, inject_mispredictions, driver)
+        pins = {name: as_array(name, value).copy() for name, value in (pin or {}).items()}
+        self.fallbacks: list[str] = []  # the jobs that the cuda engine has left to numpy so far, and why
+        self.timings: Timings | None = None  # None until `run` or `run_layers` has been called
+        self._next_layer = 0  # of an inference that `run_layers` has left unfinished
+        self._starter: threading.Thread | None = None  # the thread that started that inference
+        self._closed = False
         self._lock = threading.Lock()
         _sessions.add(self)
-        self._closed = False
-        self.fallbacks: list[str] = []  # the jobs that the cuda engine has left to numpy so far, and why
         with contextlib.ExitStack() as on_failure:
-            self._device = on_failure.enter_context(
+            self._provider = on_failure.enter_context(
                 RecordingProvider(Home.locate(), server, offline, engine, proxy)
             )
-            if self._device.tee.engine.fallback:
+            if self._provider.tee.engine.fallback:
                 warnings.warn(SLOW_ENGINE, RuntimeWarning, stacklevel=2)
-            self._model = Model.load(model)
-            self._state = State(self._model, state or {})
-            self._outputs = [port for port in self._model.outputs if port.name not in self._state.feedback]
-            self._split_for = functools.lru_cache(_SPLITS_KEPT)(
-                functools.partial(_split, self._model, self._pins, self._state.inputs)
+            self._runner = ModelRunner(
+                self._provider,
+                Model.load(model),
+                name_of(model),
+                options,
+                any_chain=chain is None,
+                recordings=recording,
+                pins=pins,
+                state=state or {},
             )
-            self._given = None
-            if recording is not None:
-                self._given = ExplicitRecordings(
-                    recording, self._model, self._pins, self._state, self._device.tee
-                )
             on_failure.pop_all()
 
     def __enter__(self) -> Self:
@@ -117,35 +141,46 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def last_report(self) -> Mapping[str, Any] | None:
+        """Returns the keys of `grt record --json` for the last recording that this session made, if any."""
+        return self._runner.last_report
+
     def get_inputs(self) -> list[NodeArg]:
-        return [_describe(port) for port in self._model.inputs if port.name not in self._state.inputs]
+        """Describes the model's inputs, except those that are state."""
+        runner = self._runner
+        return [_describe(info) for info in runner.model.inputs if info.name not in runner.state.inputs]
 
     def get_outputs(self) -> list[NodeArg]:
-        return [_describe(port) for port in self._outputs]
+        """Describes the model's outputs, except those that are state."""
+        return [_describe(info) for info in self._runner.outputs]
 
     def get_modelmeta(self) -> Metadata:
-        return self._model.metadata
+        """Returns the model's producer, description and other metadata."""
+        return self._runner.model.metadata
 
     def get_providers(self) -> list[str]:
-        """Code that is written for onnxruntime looks for this one before it feeds arrays from the host."""
+        """Returns `["CPUExecutionProvider"]`, so that code written for onnxruntime feeds ordinary arrays."""
         return ["CPUExecutionProvider"]
 
     def prepare(
         self, shapes: Mapping[str, Sequence[int]] | None = None, *, dims: Mapping[str, int] | None = None
     ) -> None:
-        """Records for these shapes ahead of need, unless that is cached."""
-        split = self._model.split(shapes or {}, dims or {}, self._pins)
+        """Records the model ahead for these input shapes and named dimensions, unless that is cached."""
         with self._turn():
-            self._open_or_record(split)
+            self._runner.prepare(shapes or {}, dims or {})
 
     def run(
         self,
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, ArrayLike],
         run_options: object = None,
-    ) -> list[NDArray[Any]]:
-        """The named outputs, or all of them."""
-        known = [port.name for port in self._outputs]
+    ) -> list[Array]:
+        """Runs the model, and returns the named outputs in that order, or with None all of `get_outputs`.
+
+        `run_options` is onnxruntime's, and is ignored.
+        """
+        known = [info.name for info in self._runner.outputs]
         if isinstance(output_names, str):
             raise InputError(
                 f"give the outputs' names as a list, such as [{output_names!r}], or None for all"
@@ -155,57 +190,63 @@ class Session:
                 raise InputError(f"the model has no output {name!r}; it has {', '.join(known)}")
         with self._turn():
             try:
-                outputs = self._infer(input_feed)
-            except TeeDied:  # perhaps before this call, unnoticed
-                outputs = self._infer(input_feed)
+                outputs = self._timed_run(self._load(input_feed))
+            except TeeDied:  # It may have died unnoticed before this call, so a new one gets a try.
+                outputs = self._timed_run(self._load(input_feed))
             self._warn_of_new_fallbacks()
         return [outputs[name] for name in output_names or known]
 
     def reset_state(self, values: Mapping[str, ArrayLike] | None = None) -> None:
-        """The next run starts from these values, by input name, and from zeros for the rest."""
+        """Makes the next run start from these values, by input name, and from zeros for other state."""
         with self._turn():
-            self._state.reset(values or {})
+            self._runner.state.reset(values or {})
 
     def run_layers(
         self, input_feed: Mapping[str, ArrayLike] | None = None, stop: int | None = None
     ) -> LayerRun:
-        """Runs and times the layers before `stop`, or all that are left.
+        """Runs and times the layers before layer `stop`, or all the layers that are left.
 
-        With inputs it starts at the first, and without them it goes on from where the last call stopped.
-        A layer is a submission, so open the session with `chain=1` to have one for each job.
-        Only the thread that started an inference can go on with it, and only until another one starts.
+        With inputs, it starts at the first layer. Without them, it continues where the last call stopped.
+        A layer is a submission, so open the session with `chain=1` to have a layer for each job.
+        Only the thread that started an inference can continue it, and only until another inference starts.
         """
+        runner = self._runner
         with self._turn(resuming=input_feed is None):
-            tee = self._device.tee
             inputs = []
             if input_feed is not None:
-                inputs, self._starter = self._load_for(input_feed, tee), threading.current_thread()
-            elif not (self._next_layer and tee.loaded):
+                inputs = self._load(input_feed)
+                self._starter = threading.current_thread()
+            elif not (self._next_layer and runner.tee.loaded):
                 raise InputError("no inference is half way; give the inputs to start one")
             elif self._starter is not threading.current_thread():
-                raise InputError("the inference that is half way is another thread's; give each a session")
-            start, count = self._next_layer, len(tee.layers)
+                raise InputError("the unfinished inference is another thread's; give each thread a session")
+            tee = runner.tee
+            start = self._next_layer
+            count = len(tee.layers)
             if stop is not None and not (isinstance(stop, int | np.integer) and start < stop <= count):
-                raise InputError(
-                    f"stop={stop!r} is not from {start + 1} to {count}, the layers that are left"
-                )
-            numbers, self._next_layer = range(start, stop or count), 0
-            outputs = tee.run(inputs, numbers)
+                raise InputError(f"stop must be an integer from {start + 1} to {count}, not {stop!r}")
+            numbers = range(start, stop or count)
+            self._next_layer = 0  # A run that fails cannot be continued.
+            outputs = self._timed_run(inputs, numbers)
             self._warn_of_new_fallbacks()
-            layers = list(map(Layer, numbers, tee.layers[start:], tee.layer_seconds))
+            layers = [
+                Layer(number, tee.layers[number], seconds)
+                for number, seconds in zip(numbers, tee.layer_seconds, strict=True)
+            ]
             if numbers.stop < count:
                 self._next_layer = numbers.stop
                 return LayerRun(layers, None)
-        return LayerRun(layers, [outputs[port.name] for port in self._outputs])
+        return LayerRun(layers, [outputs[info.name] for info in runner.outputs])
 
     def close(self) -> None:
         """Ends the TEE, which resets and scrubs its GPU."""
         with self._lock:
             self._closed = True
-            self._device.close()
+            self._provider.close()
 
     @contextlib.contextmanager
     def _turn(self, resuming: bool = False) -> Iterator[None]:
+        """Holds the session's lock, and drops any unfinished inference unless the caller is resuming it."""
         with self._lock:
             if self._closed:
                 raise InputError("the session is closed; open a new one")
@@ -213,59 +254,37 @@ class Session:
                 self._next_layer = 0
             yield
 
-    def _infer(self, input_feed: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
-        tee = self._device.tee
-        return tee.run(self._load_for(input_feed, tee))
+    def _load(self, input_feed: Mapping[str, ArrayLike]) -> list[Array]:
+        """Makes the TEE ready for these inputs, and returns them as the GPU takes them."""
+        if not isinstance(input_feed, Mapping):
+            raise InputError("give the inputs as a dictionary of arrays by name")
+        _, inputs = self._runner.load(input_feed)
+        return inputs
+
+    def _timed_run(self, inputs: Sequence[Array], layers: range | None = None) -> dict[str, Array]:
+        runner = self._runner
+        started = time.perf_counter()
+        outputs = runner.run(inputs, layers)
+        seconds = time.perf_counter() - started
+        self.timings = Timings(runner.load_seconds, seconds, runner.kernel_seconds, runner.engine.name)
+        return outputs
 
     def _warn_of_new_fallbacks(self) -> None:
-        if new := [job for job in self._device.tee.fallbacks if job not in self.fallbacks]:
+        if new := [job for job in self._runner.tee.fallbacks if job not in self.fallbacks]:
             self.fallbacks += new
             warnings.warn(f"{LEFT_TO_NUMPY}: {'; '.join(new)}", RuntimeWarning, stacklevel=3)
 
-    def _open_or_record(self, split: Split) -> None:
-        self._device.open_or_record(self._model, self._name, split, self._options, any_chain=self._any_chain)
 
-    def _load_for(self, input_feed: Mapping[str, ArrayLike], tee: Tee) -> list[NDArray[Any]]:
-        """Returns the inputs as the loaded model takes them."""
-        if not isinstance(input_feed, Mapping):
-            raise InputError("give the inputs as a dictionary of arrays by name")
-        feeds = {name: as_array(name, value) for name, value in input_feed.items()}
-        state = self._state
-        if self._given is None:
-            recording = None
-            shapes = ((name, array.shape) for name, array in (feeds | state.initial).items())
-            split = self._split_for(tuple(sorted(shapes)))
-            inputs = conform(feeds, split, state.inputs)
-        else:
-            recording, split, inputs = self._given.choose(feeds)
-        state.require_intact(split, tee)
-        if tee.loaded is not split:
-            io_maps = state.io_maps(split)
-            if recording:
-                tee.open(recording.data)
-            else:
-                self._open_or_record(split)
-            tee.load(split, io_maps)
-        state.start(split, tee)
-        return inputs
-
-
-def _unlock_all() -> None:
-    """A fork has only the thread that made it, so no other would ever end its turn."""
+def _replace_locks() -> None:
+    """Gives each session a new lock in a forked child, where the thread that held the old one is gone."""
     for session in _sessions:
         session._lock = threading.Lock()
 
 
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_unlock_all)
+os.register_at_fork(after_in_child=_replace_locks)
 
 
-def _split(model: Model, pins: Mapping[str, NDArray[Any]], held: Set[str], shapes: _Shapes) -> Split:
-    given = {name: shape for name, shape in shapes if name not in pins}
-    model.require_inputs(given.keys() | pins.keys() | held)
-    return model.split(given, {}, pins)
-
-
-def _describe(port: ValueInfo) -> NodeArg:
-    kind = _ONNX_TYPE_NAMES.get(port.dtype, port.dtype)
-    return NodeArg(port.name, f"tensor({kind})", list(port.shape or ()))
+def _describe(info: ValueInfo) -> NodeArg:
+    element_type = _ONNX_TYPE_NAMES.get(info.dtype, info.dtype)
+    return NodeArg(info.name, f"tensor({element_type})", list(info.shape or ()))

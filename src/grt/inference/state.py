@@ -1,6 +1,10 @@
-"""Outputs that become inputs of the next run, and stay in the TEE meanwhile."""
+"""Manages state: outputs that the TEE feeds back as inputs of the next run, such as an RNN's hidden state.
 
-from collections.abc import Mapping
+The values stay in the TEE. For `ModelRunner`, this module checks which outputs feed which inputs, uploads
+the initial values, and notices when the TEE no longer holds them.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
 from typing import cast
 
 import numpy as np
@@ -9,64 +13,81 @@ from numpy.typing import ArrayLike
 from client_tee.protocol.commands import IoMap
 from gpuspec.shaders import Shape
 from grt.errors import GpuError, InputError
-from grt.model import Model, Split
+from grt.model import Model, Split, ValueInfo
 from grt.model.inputs import conform_ports
 from grt.tee.client import Tee, io_map
 from grt.tensors.arrays import Array, as_array, listing, shape_text
 
 
 class State:
-    """`feedback` maps outputs to inputs. State is never lost silently: a run after its loss is refused."""
+    """The host's view of a model's state. It is never lost silently: a run after its loss is refused."""
 
     def __init__(self, model: Model, feedback: Mapping[str, str]) -> None:
-        self.feedback = dict(feedback)
+        self.feedback = dict(feedback)  # the input that each output becomes
         self.inputs = set(feedback.values())
-        self.initial: dict[str, Array] = {}
-        self._live: Split | None = None
-        for names, ports, noun in ((feedback, model.outputs, "output"), (self.inputs, model.inputs, "input")):
-            if unknown := set(names) - (known := {port.name for port in ports}):
-                raise InputError(
-                    f"the model has no {noun} {listing(unknown)}; it has {listing(sorted(known))}"
-                )
+        self.initial: dict[str, Array] = {}  # by input name; the other inputs start as zeros
+        self._live: Split | None = None  # the split whose state is in the TEE, once it has been uploaded
+        _require_known(self.feedback, model.outputs, "output")
+        _require_known(self.inputs, model.inputs, "input")
         if len(self.inputs) < len(feedback):
             raise InputError("two outputs cannot become the same input; name each input once")
 
     def reset(self, values: Mapping[str, ArrayLike]) -> None:
+        """Makes the next run start from these values, and from zeros for the other state inputs."""
         if unknown := values.keys() - self.inputs:
-            raise InputError(f"{listing(unknown)} is not among the inputs that this session keeps as state")
+            raise InputError(
+                f"input {listing(unknown)} is not state; the state inputs are {listing(sorted(self.inputs))}"
+            )
         self.initial = {name: as_array(name, value).copy() for name, value in values.items()}
         self._live = None
 
     def io_maps(self, split: Split) -> list[IoMap]:
-        inputs, outputs = ({port.name: port for port in ports} for ports in (split.inputs, split.outputs))
+        """Checks that each output fits its input, and returns what the TEE is to transfer and feed back."""
+        inputs = {info.name: info for info in split.inputs}
+        outputs = {info.name: info for info in split.outputs}
         for source, target in self.feedback.items():
             if target not in inputs:
-                raise InputError(f"input {target!r} is pinned, so it cannot be state; choose one")
-            given, taken = (
-                f"{it.dtype} {shape_text(it.shape or ())}" for it in (outputs[source], inputs[target])
-            )
-            if given != taken:
-                way_out = "export the model with a state of fixed size"
+                raise InputError(f"input {target!r} cannot be both pinned and state; choose one")
+            produced, expected = _describe_type(outputs[source]), _describe_type(inputs[target])
+            if produced != expected:
                 raise InputError(
-                    f"output {source!r} is {given}, and cannot become {target!r}, {taken}; {way_out}"
+                    f"output {source!r} ({produced}) cannot become input {target!r} ({expected}); "
+                    "export the model with a state of fixed size"
                 )
-        visible = [name for name in outputs if name not in self.feedback]
-        return [io_map(split, [name for name in inputs if name not in self.inputs], visible, self.feedback)]
+        sent = [name for name in inputs if name not in self.inputs]
+        returned = [name for name in outputs if name not in self.feedback]
+        return [io_map(split, sent, returned, self.feedback)]
 
     def require_intact(self, split: Split, tee: Tee) -> None:
+        """Refuses a run of `split` if the state has been lost, or if that run would lose it."""
         if self._live and tee.loaded is not self._live:
             raise GpuError(
-                "the session's state was lost with its TEE's model; call reset_state, and start again"
+                "the session's state was lost, since its TEE no longer holds the model; "
+                "call reset_state, and start again"
             )
         if self._live and split is not self._live:
             raise InputError(
                 "the inputs' shapes have changed, which would lose the state; call reset_state first"
             )
 
+    def initial_values(self, split: Split) -> dict[str, Array]:
+        """Returns the first value of each state input, in the model's order and as the GPU takes it."""
+        infos = [info for info in split.inputs if info.name in self.inputs]
+        zeros = {info.name: np.zeros(cast(Shape, info.shape), info.dtype) for info in infos}
+        return dict(zip(zeros, conform_ports(zeros | self.initial, infos), strict=True))
+
     def start(self, split: Split, tee: Tee) -> None:
-        """Unless it is under way already."""
+        """Uploads the initial state, unless the TEE already holds live state."""
         if self.inputs and not self._live:
-            ports = [port for port in split.inputs if port.name in self.inputs]
-            zeros = {port.name: np.zeros(cast(Shape, port.shape), port.dtype) for port in ports}
-            tee.put_state(conform_ports(zeros | self.initial, ports))
+            tee.put_state(list(self.initial_values(split).values()))
             self._live = split
+
+
+def _require_known(names: Iterable[str], declared: Sequence[ValueInfo], noun: str) -> None:
+    known = {info.name for info in declared}
+    if unknown := set(names) - known:
+        raise InputError(f"the model has no {noun} {listing(unknown)}; it has {listing(sorted(known))}")
+
+
+def _describe_type(info: ValueInfo) -> str:
+    return f"{info.dtype} {shape_text(info.shape or ())}"

@@ -41,7 +41,7 @@ def test_it_records_each_shape_once_and_then_works_offline(server):
         session.run(None, {"ids": np.arange(7)})
 
 
-def test_it_describes_its_ports_as_onnxruntime_does(server):
+def test_it_describes_its_inputs_and_outputs_as_onnxruntime_does(server):
     with grt.Session(small_network(0).SerializeToString()) as session:
         (x,), (y,) = session.get_inputs(), session.get_outputs()
     assert (x.name, x.type, x.shape, y.name) == ("x", "tensor(float)", [1, 3, 16, 16], "y")
@@ -75,7 +75,7 @@ def test_a_saved_recording_serves_retrained_weights(server, tmp_path):
         grt.Session(lookup_model(), recording=recording)
 
 
-def test_tensors_larger_than_the_window_cross_whole(server):
+def test_tensors_larger_than_the_window_are_transferred_whole(server):
     feeds = {"x": RNG.standard_normal(WINDOW_SIZE // 4 + 1000, np.float32)}
     weights = {"w": RNG.standard_normal(feeds["x"].size, np.float32)}
     with grt.Session(
@@ -120,7 +120,7 @@ def test_a_damaged_cache_and_a_dead_tee_are_replaced(server, served):
         (tee,) = descendants(os.getpid()).keys() - before.keys()
         os.kill(tee, signal.SIGKILL)
         wait_until(lambda: not is_running(tee))
-        wait_until(lambda: not session._device._tee.alive)
+        wait_until(lambda: not session._provider._tee.alive)
         assert np.array_equal(session.run(None, FEEDS)[0], first)
 
 

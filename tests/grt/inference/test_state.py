@@ -1,9 +1,10 @@
-"""State that stays in the TEE of a plain session."""
+"""State that stays in the TEE, in a plain session and on the command line."""
 
 import os
 import signal
 
 import numpy as np
+import onnx
 import pytest
 from onnx import helper
 
@@ -49,14 +50,65 @@ def test_state_is_never_lost_silently(session):
     with pytest.raises(grt.InputError, match="would lose the state"):
         step(session, np.ones((3, 2), np.float32))
     assert step(session) == 2
-    os.kill(session._device.tee.pid, signal.SIGKILL)
+    os.kill(session._provider.tee.pid, signal.SIGKILL)
     with pytest.raises(grt.GpuError, match="state was lost"):
         step(session)
     session.reset_state()
     assert step(session, np.ones((3, 2), np.float32)) == 1
 
 
-def test_state_must_name_the_models_ports(served, monkeypatch):
+def test_state_must_name_the_models_inputs_and_outputs(served, monkeypatch):
     monkeypatch.setenv("GRT_HOME", str(served[0].home))
     with pytest.raises(grt.InputError, match="no input 'c'"):
         grt.Session(counter(), state={"next": "c"})
+
+
+@pytest.fixture(scope="module")
+def commands(served, tmp_path_factory):
+    """The device, and the start of a `grt run` and of a `grt replay` of the counter."""
+    device, url = served
+    folder = tmp_path_factory.mktemp("counter")
+    model, recording = folder / "counter.onnx", folder / "counter.grt"
+    onnx.save(counter(), model)
+    device.run("record", model, "--dim", "batch=1", "-o", recording, "--server", url)
+    return device, {"run": ("run", model, "--server", url), "replay": ("replay", recording, "--model", model)}
+
+
+@pytest.mark.parametrize("command", ["run", "replay"])
+@pytest.mark.parametrize(("initial", "last"), [({}, 3), ({"h": 10 * ONES}, 13)], ids=["zeros", "given"])
+def test_a_command_carries_state_between_repeats_and_writes_the_rest(commands, command, initial, last):
+    device, starts = commands
+    outputs = device.outputs(
+        *starts[command], "--state", "next=h", "--repeat", 3, feeds={"x": ONES} | initial
+    )
+    assert {name: array.tolist() for name, array in outputs.items()} == {"y": [[-last, -last]]}
+
+
+def test_state_needs_no_room_in_an_npy_and_is_verified_over_all_repeats(commands, tmp_path):
+    device, starts = commands
+    np.save(tmp_path / "x.npy", ONES)
+    np.save(tmp_path / "h.npy", 5 * ONES)
+    files = ("--input", tmp_path / "x.npy", "--input", f"h={tmp_path / 'h.npy'}", "-o", tmp_path / "y.npy")
+    facts = device.report(
+        *starts["run"], *files, "--state", "next=h", "--repeat", 4, "--verify", "--layers", ":"
+    )
+    assert facts["errors"] == {"y": 0} and facts["layers"]
+    assert np.load(tmp_path / "y.npy").tolist() == [[-9, -9]]
+
+
+@pytest.mark.parametrize(
+    ("pairs", "initial", "cause"),
+    [
+        (["next"], ONES, "--state OUTPUT=INPUT"),
+        (["next=c"], ONES, "no input 'c'"),
+        (["next=h", "y=x"], ONES, "none to write"),
+        (["next=h"], np.ones(5, np.float32), "input 'h'"),
+    ],
+    ids=["syntax", "name", "all", "shape"],
+)
+def test_a_command_refuses_bad_state(commands, tmp_path, pairs, initial, cause):
+    device, starts = commands
+    np.savez(tmp_path / "in.npz", x=ONES, h=initial)
+    words = ("--input", tmp_path / "in.npz", "-o", "never.npz", *(f"--state={pair}" for pair in pairs))
+    for start in starts.values():
+        assert cause in device.refusal(2, *start, *words)
