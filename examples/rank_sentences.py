@@ -1,4 +1,4 @@
-"""Embeds sentences with MiniLM inside the TEE, and ranks them by their likeness to a query.
+"""Embeds sentences with MiniLM inside the TEE, and ranks them by their similarity to a query.
 
 pip install huggingface_hub tokenizers
 python examples/rank_sentences.py ["a query" "a sentence" "another sentence" ...]
@@ -23,14 +23,16 @@ DEFAULT_TEXTS = (
 
 
 def embed(texts: list[str]) -> np.ndarray:
+    """Returns a unit vector for each text: the normalised sum of its tokens' embeddings."""
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    # It pads to 128 tokens. That suits grt, which makes a recording for each shape.
-    compiled = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from release 1
+    # The tokenizer pads to 128 tokens. That suits grt, which makes a recording for each shape.
+    # From release 1 of `tokenizers`, it must be compiled before use.
+    compiled = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
     encoded = compiled.encode_batch(texts)
     feeds = {
-        "input_ids": np.array([each.ids for each in encoded]),
-        "attention_mask": np.array([each.attention_mask for each in encoded]),
-        "token_type_ids": np.array([each.type_ids for each in encoded]),
+        "input_ids": np.array([encoding.ids for encoding in encoded]),
+        "attention_mask": np.array([encoding.attention_mask for encoding in encoded]),
+        "token_type_ids": np.array([encoding.type_ids for encoding in encoded]),
     }
     with grt.Session(hf_hub_download(REPOSITORY, "onnx/model.onnx")) as session:
         (tokens,) = session.run(["last_hidden_state"], feeds)

@@ -1,7 +1,10 @@
-"""Private machine learning on a GPU inside a TEE.
+"""grt runs private machine learning on a (simulated) GPU inside a (simulated) trusted execution environment.
 
-with grt.Session("model.onnx") as session:
-    outputs = session.run(None, {"input": x})
+A recorder in the cloud runs the GPU stack once, without the model's weights or inputs, and records what it
+does to the GPU. The device's TEE then replays that recording on the real data. A `Session` does both:
+
+    with grt.Session("model.onnx") as session:
+        outputs = session.run(None, {"input": x})
 """
 
 import importlib
@@ -16,8 +19,8 @@ if TYPE_CHECKING:
 
 __all__ = ["Error", "GpuError", "InputError", "LinkError", "Recording", "Session", "TrustError", "record"]
 
-# Loaded on first use, so that the command line can start its other processes before it imports onnx.
-_HOMES = {
+# These are imported on first use, so that the command line can start its TEE before it imports onnx.
+_LAZY_MODULES = {
     "Recording": "grt.recordings.recording",
     "record": "grt.inference.record",
     "Session": "grt.inference.session",
@@ -25,9 +28,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _LAZY_MODULES:
         raise AttributeError(f"module 'grt' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_LAZY_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -1,3 +1,5 @@
+"""Runs the command line, as `python -m grt`."""
+
 from grt.cli import main
 
 main()

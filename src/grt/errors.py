@@ -1,4 +1,7 @@
-"""What can go wrong for a user. Each message names the cause and the way out, in one line."""
+"""Defines the errors that grt raises for its users, with the command line's exit code for each.
+
+Every message is one line that says what is wrong, and then what to do.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +17,7 @@ class Error(Exception):
 
 
 class InputError(Error):
-    """Bad usage, or a model, tensor, file or setting that cannot be used."""
+    """The usage is wrong, or a model, tensor, file or setting cannot be used."""
 
     exit_code = 2
 
@@ -32,7 +35,10 @@ class LinkError(Error):
 
 
 class Transient(LinkError):
-    """Another attempt may work: soon, or after `retry_after` seconds if the recorder is busy."""
+    """The link failed, but another attempt may work: soon, or after `retry_after` seconds if given.
+
+    A recorder that is busy sets `retry_after`.
+    """
 
     def __init__(self, message: str, retry_after: float = 0) -> None:
         super().__init__(message)
@@ -40,7 +46,10 @@ class Transient(LinkError):
 
 
 class Unreachable(LinkError):
-    """A wrong address is likelier than a restart, unless the recorder has just been there."""
+    """No connection to the recorder could be made.
+
+    A wrong address is likelier than a restart, unless the recorder has answered there before.
+    """
 
 
 class GpuError(Error):
@@ -50,12 +59,12 @@ class GpuError(Error):
 
 
 class TeeDied(GpuError):
-    """Its process was killed."""
+    """The TEE's process was killed, or ran out of memory."""
 
 
 @contextmanager
 def as_user_errors(prefix: str = "") -> Iterator[None]:
-    """Turns the failures of `trust` into ours."""
+    """Raises `grt_trust`'s Malformed as InputError and its Refused as TrustError, with `prefix` in front."""
     try:
         yield
     except Malformed as error:

@@ -1,4 +1,9 @@
-"""The user's files: read within a limit, and written whole or not at all."""
+"""Reads and writes the user's files, and turns every failure into an InputError that names the file.
+
+Reading stops at a size limit. Writing goes to a draft, which is a temporary file in the same folder, and
+the draft takes the file's place only once it is complete. So an output appears whole or not at all.
+Pipes and devices cannot be replaced, and are written directly.
+"""
 
 import errno
 import fcntl
@@ -15,7 +20,7 @@ from grt.errors import InputError
 StrPath = str | os.PathLike[str]
 
 _READ_SIZE = 1 << 20
-_WAYS_OUT = {
+_ADVICE = {
     errno.ENOENT: "create its folder, or choose another path",
     errno.ENOSPC: "free some space, or choose another path",
     errno.EDQUOT: "free some space, or choose another path",
@@ -25,14 +30,17 @@ _WAYS_OUT = {
 
 
 def read_file(path: StrPath, limit: int, noun: str) -> bytes:
-    """All of a file or pipe of at most `limit` bytes. `noun` says in an error what it was to be."""
+    """Returns the contents of a file or pipe of at most `limit` bytes. Errors call the file a `noun`."""
     pieces = []
     room = limit
     try:
         with Path(path).open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             # A pipe or a device has no size, and a file may grow.
-            while size <= limit and (piece := file.read(min(room + 1, max(size, _READ_SIZE)))):
+            while size <= limit:
+                piece = file.read(min(room + 1, max(size, _READ_SIZE)))
+                if not piece:
+                    break
                 pieces.append(piece)
                 room -= len(piece)
     except OSError as error:
@@ -46,16 +54,18 @@ def read_file(path: StrPath, limit: int, noun: str) -> bytes:
 
 @contextmanager
 def reading(path: StrPath, noun: str) -> Iterator[io.BufferedIOBase]:
-    """For a file or pipe that is too large or too slow to read at once."""
+    """Opens a file or pipe that is too large or too slow to read at once. Errors call it a `noun`."""
     try:
-        raw = _Source(path, noun)
+        raw = _ReportingReader(path, noun)
     except OSError as error:
         raise InputError(f"cannot read the {noun} {_show(path)}: {_cause(error)}; check the path") from error
     with io.BufferedReader(raw) as file:
         yield file
 
 
-class _Source(io.FileIO):
+class _ReportingReader(io.FileIO):
+    """A file whose failed reads raise InputError."""
+
     def __init__(self, path: StrPath, noun: str) -> None:
         super().__init__(path)
         self._failure = f"cannot read the {noun} {_show(path)}"
@@ -68,48 +78,50 @@ class _Source(io.FileIO):
 
 
 def check_writable(path: StrPath) -> None:
-    """Raise now what `whole_file` would raise on opening `path`, and leave nothing behind."""
-    with _reporting(path):
-        if target := _replaceable(Path(path)):
-            with _draft(target):
+    """Checks that `whole_file` can open `path`, raising the same errors, and leaves nothing behind."""
+    with _reporting_errors(path):
+        if target := _replaceable_path(Path(path)):
+            with _create_temporary(target):
                 pass
 
 
 @contextmanager
 def whole_file(path: StrPath) -> Iterator[BinaryIO]:
-    """A binary file that appears at `path` when the block ends well, and otherwise not at all.
+    """Opens a binary file that appears at `path` only if the block ends without an exception.
 
     A file that it replaces keeps its permissions. A pipe or a device is written directly.
     """
-    with _reporting(path), draft_file(path) as draft:
+    with _reporting_errors(path), draft_file(path) as draft:
         yield draft.file
         draft.publish()
 
 
 class Draft(NamedTuple):
+    """An output file that is being written, and is not yet at its path."""
+
     file: BinaryIO
     publish: Callable[[], None]  # puts what was written at the path
 
 
 @contextmanager
 def draft_file(path: StrPath) -> Iterator[Draft]:
-    """Like `whole_file`, but the file appears only when it is published, and is otherwise discarded."""
-    with _reporting(path):
-        target = _replaceable(Path(path))
-        with _direct(path) if target is None else _replacing(path, target) as draft:
+    """Opens a file as `whole_file` does, but discards it unless the caller publishes it."""
+    with _reporting_errors(path):
+        target = _replaceable_path(Path(path))
+        with _write_directly(path) if target is None else _write_and_replace(path, target) as draft:
             yield draft
 
 
 @contextmanager
-def _direct(path: StrPath) -> Iterator[Draft]:
-    with Path(path).open("wb", buffering=0) as raw, _buffered(_Stream(raw)) as file:
-        raw.write(b"")  # a device that takes nothing, such as /dev/full, refuses even this
+def _write_directly(path: StrPath) -> Iterator[Draft]:
+    with Path(path).open("wb", buffering=0) as raw, _buffered(_UnseekableWriter(raw)) as file:
+        raw.write(b"")  # This fails early on a device that takes nothing, such as /dev/full.
         yield Draft(file, file.flush)
 
 
 @contextmanager
-def _replacing(path: StrPath, target: Path) -> Iterator[Draft]:
-    with _draft(target) as (descriptor, name):
+def _write_and_replace(path: StrPath, target: Path) -> Iterator[Draft]:
+    with _create_temporary(target) as (descriptor, name):
         if target.exists():
             os.fchmod(descriptor, target.stat().st_mode & 0o777)
         raw = io.FileIO(descriptor, "wb", closefd=False)
@@ -129,6 +141,7 @@ def _replacing(path: StrPath, target: Path) -> Iterator[Draft]:
 
 @contextmanager
 def _buffered(raw: io.RawIOBase) -> Iterator[BinaryIO]:
+    """Buffers the writes to `raw`, and ignores any failure to close it."""
     file = io.BufferedWriter(raw)
     try:
         yield file
@@ -141,7 +154,7 @@ def _buffered(raw: io.RawIOBase) -> Iterator[BinaryIO]:
 def writing(file: BinaryIO, action: str = "write") -> AbstractContextManager[None]:
     """Reports a failure to write under this file's own name, which matters when several are open."""
     name = getattr(file, "name", None)
-    return _reporting(name if isinstance(name, str | os.PathLike) else "the output", action)
+    return _reporting_errors(name if isinstance(name, str | os.PathLike) else "the output", action)
 
 
 def reserve(file: BinaryIO, size: int) -> None:
@@ -163,14 +176,16 @@ def trim(file: BinaryIO) -> None:
 
 
 def _can_grow_ahead(file: BinaryIO) -> bool:
-    """Whether it is a plain file, whose writes land at its position and not at its end."""
-    if not isinstance(raw := getattr(file, "raw", file), io.FileIO):
+    """Returns whether `file` is a regular file whose writes go to its position, and not to its end."""
+    raw = getattr(file, "raw", file)
+    if not isinstance(raw, io.FileIO):
         return False
-    return stat.S_ISREG(os.fstat(raw.fileno()).st_mode) and not fcntl.fcntl(raw, fcntl.F_GETFL) & os.O_APPEND
+    appends = fcntl.fcntl(raw, fcntl.F_GETFL) & os.O_APPEND
+    return stat.S_ISREG(os.fstat(raw.fileno()).st_mode) and not appends
 
 
-class _Stream(io.RawIOBase):
-    """Hides a file's position, which pipes lack and /dev/null fakes: numpy and zipfile trip on both."""
+class _UnseekableWriter(io.RawIOBase):
+    """A writer with no position. Pipes lack one and /dev/null fakes it, and both break numpy and zipfile."""
 
     def __init__(self, file: io.FileIO) -> None:
         self._file = file
@@ -183,8 +198,8 @@ class _Stream(io.RawIOBase):
         return self._file.write(data)
 
 
-def _replaceable(path: Path) -> Path | None:
-    """The directory entry that `path` leads to, or None if it can only be written in place."""
+def _replaceable_path(path: Path) -> Path | None:
+    """Returns the real path that `path` leads to, or None if it can only be written in place."""
     target = Path(os.path.realpath(path))
     try:
         mode = path.stat().st_mode
@@ -199,10 +214,11 @@ def _replaceable(path: Path) -> Path | None:
 
 
 @contextmanager
-def _draft(target: Path) -> Iterator[tuple[int, Path]]:
-    """A new file beside `target`, and a spare name that it bears only if it cannot go without one.
+def _create_temporary(target: Path) -> Iterator[tuple[int, Path]]:
+    """Creates a temporary file beside `target`, and yields its descriptor and a spare name.
 
-    The kernel removes a nameless file however the process ends.
+    The file has that name only on a file system without nameless files. Those are better, because the
+    kernel removes them however the process ends.
     """
     name = target.with_name(f".grt-{os.urandom(8).hex()}.tmp")
     try:
@@ -219,6 +235,7 @@ def _draft(target: Path) -> Iterator[tuple[int, Path]]:
 
 
 def _link_over(descriptor: int, target: Path, spare: Path) -> None:
+    """Gives a nameless file the name `target`. A link cannot replace a file, so that goes by `spare`."""
     # Python follows the link in /proc only when it is given a directory descriptor.
     open_files = os.open("/proc/self/fd", os.O_RDONLY | os.O_DIRECTORY)
     try:
@@ -231,12 +248,12 @@ def _link_over(descriptor: int, target: Path, spare: Path) -> None:
 
 
 @contextmanager
-def _reporting(path: StrPath, action: str = "write") -> Iterator[None]:
+def _reporting_errors(path: StrPath, action: str = "write") -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        way_out = _WAYS_OUT.get(error.errno or 0, "choose another path")
-        raise InputError(f"cannot {action} {_show(path)}: {_cause(error)}; {way_out}") from error
+        advice = _ADVICE.get(error.errno or 0, "choose another path")
+        raise InputError(f"cannot {action} {_show(path)}: {_cause(error)}; {advice}") from error
 
 
 def _cause(error: OSError) -> str:
@@ -245,5 +262,6 @@ def _cause(error: OSError) -> str:
 
 
 def _show(path: StrPath) -> str:
+    """Returns a path for a one-line message, quoted if it is empty or not printable."""
     name = os.fspath(path)
     return name if name and name.isprintable() else repr(name)

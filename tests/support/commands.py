@@ -17,6 +17,8 @@ GRT = (sys.executable, "-P", "-m", "grt")
 
 
 class Device:
+    """A folder with a home of its own, in which commands run."""
+
     program = GRT
 
     def __init__(self, folder):
@@ -51,7 +53,7 @@ class Device:
         return json.loads(self.run(*words, "--json"))
 
     def refusal(self, code, *words, **env):
-        """The one line that a failing command prints. It must leave no file behind."""
+        """Returns the one line that a failing command prints, and checks that it leaves no file behind."""
         before = set(self.folder.iterdir()) | {self.home}
         done = self.attempt(*words, **env)
         assert (done.returncode, done.stdout) == (code, ""), done.stderr
@@ -78,7 +80,7 @@ class Device:
 
 
 def descendants(pid):
-    """The live processes below `pid`, with their command lines."""
+    """Returns the live processes below `pid`, with their command lines."""
     found = {}
     for listing in Path(f"/proc/{pid}/task").glob("*/children"):
         with contextlib.suppress(OSError):

@@ -1,4 +1,7 @@
-"""The command line. Commands import what is heavy only once they run, and after starting the TEE."""
+"""Implements the `grt` command. `app` lists the subcommands, and most other modules define one or a few.
+
+To start quickly, a command imports heavy packages such as onnx only when it runs, after starting its TEE.
+"""
 
 import gc
 import signal
@@ -8,12 +11,14 @@ from grt.errors import Error, InputError, require_workable_limits
 from grt_trust.os.process_limits import explain_shortage
 
 _INTERRUPTED = 128 + signal.SIGINT
-_COLLECT_EVERY = 100_000  # allocations; the default spends a tenth of a command on collecting its imports
+# With Python's default, a command spends a tenth of its time on garbage collection during imports.
+_ALLOCATIONS_PER_COLLECTION = 100_000
 
 
 def main() -> None:
+    """Runs the command in `sys.argv`, and turns grt's errors into one line on stderr and an exit code."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    gc.set_threshold(_COLLECT_EVERY)
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     try:
         require_workable_limits()
         from grt.cli.app import app
@@ -21,14 +26,15 @@ def main() -> None:
         try:
             app(prog_name="grt")
         finally:
-            gc.freeze()  # or Python's exit would walk every object once more
+            gc.freeze()  # Otherwise Python would scan every object once more as it exits.
     except Error as error:
         print(f"grt: {' '.join(str(error).splitlines())}", file=sys.stderr)
         sys.exit(error.exit_code)
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
     except Exception as error:
-        if not (reason := explain_shortage(error)):
+        reason = explain_shortage(error)
+        if not reason:
             raise
         print(f"grt: {reason}", file=sys.stderr)
         sys.exit(InputError.exit_code)

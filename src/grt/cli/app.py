@@ -1,6 +1,9 @@
-"""The table of commands, by task, each with an example."""
+"""Builds the command line from `TASKS`, the table of all commands.
 
-import inspect
+The table groups the commands by task, as `grt --help` and docs/reference.md list them. Beside each command's
+function are the arguments of the example that its help shows.
+"""
+
 from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
@@ -30,19 +33,24 @@ from grt_trust.release import VERSION
 
 
 class CommandGroup(NamedTuple):
+    """A command that only holds subcommands, such as `grt cache`."""
+
     name: str
     help: str
-    members: dict[Callable[..., None], str]
+    members: dict[Callable[..., None], str]  # each subcommand's function, and its example
+
+
+_Entry = tuple[Callable[..., None], str] | CommandGroup
 
 
 _CACHE = CommandGroup(
     "cache",
-    "The recordings that `grt run` and `Session` keep.",
+    "Manage the recordings that `grt run` and `Session` keep.",
     {cache.list_: "", cache.add: "model.onnx --dim batch=1,8", cache.prune: "--older-than 30"},
 )
 _TRUST = CommandGroup(
     "trust",
-    "Say whose devices and recorders this home trusts.",
+    "Choose whose devices and recorders this home trusts.",
     {
         init_trust.export: "> cloud.pem",
         init_trust.add: "cloud.pem --only recorders",
@@ -53,12 +61,12 @@ _TRUST = CommandGroup(
 )
 _PARTY = CommandGroup(
     "party",
-    "The keys of those who take part in sealed jobs.",
+    "Manage the keys of the parties to sealed jobs.",
     {party.new: "alice > alice.party", party.add: "bob.party", party.list_: ""},
 )
 _SEAL = CommandGroup(
     "seal",
-    "Encrypt a model, a data set or a request, at home.",
+    "Encrypt a model, a data set or a request, on its owner's machine.",
     {
         seal.model: "model.onnx -o model.sealed",
         seal.data: "own.npz --model model.sealed -o alice.data",
@@ -68,7 +76,7 @@ _SEAL = CommandGroup(
 )
 _JOB = CommandGroup(
     "job",
-    "A sealed job: draft, attest, approve, run and open it.",
+    "Draft, attest, approve and run a sealed job, and open its results.",
     {
         job.new: "--model model.sealed --recording model.grt --party bob.party -o job.json",
         job.show: "job.json",
@@ -81,7 +89,7 @@ _JOB = CommandGroup(
         job.open_: "job.json results -o out.npz",
     },
 )
-TASKS: dict[str, list[tuple[Callable[..., None], str] | CommandGroup]] = {
+TASKS: dict[str, list[_Entry]] = {
     "Run a model": [
         (demo.demo, ""),
         (check.check, "model.onnx --dim batch=1"),
@@ -111,37 +119,42 @@ TASKS: dict[str, list[tuple[Callable[..., None], str] | CommandGroup]] = {
 }
 
 
-def name_of(entry: tuple[Callable[..., None], str] | CommandGroup) -> str:
-    return entry.name if isinstance(entry, CommandGroup) else entry[0].__name__.rstrip("_").replace("_", "-")
+def name_of(entry: _Entry) -> str:
+    """Returns a group's name, or a command's, which follows from the name of its function."""
+    if isinstance(entry, CommandGroup):
+        return entry.name
+    function, _ = entry
+    return function.__name__.rstrip("_").replace("_", "-")
 
 
-class _Listing(TyperGroup):
-    """Lists the top commands by task, and cuts no summary short."""
+class _GroupedHelp(TyperGroup):
+    """A group whose help lists the top-level commands by task, and cuts no summary short."""
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
-        tasks = {task: list(map(name_of, entries)) for task, entries in TASKS.items()}
-        for title, names in ({"Commands": list(self.commands)} if ctx.parent else tasks).items():
+        if ctx.parent:
+            sections = {"Commands": list(self.commands)}
+        else:
+            sections = {task: list(map(name_of, entries)) for task, entries in TASKS.items()}
+        for title, names in sections.items():
             with formatter.section(title):
-                summaries = (inspect.cleandoc(self.commands[name].help or "") for name in names)
-                formatter.write_dl(
-                    [
-                        (name, it.partition(". ")[0].rstrip("."))
-                        for name, it in zip(names, summaries, strict=True)
-                    ]
-                )
+                formatter.write_dl([(name, _first_sentence(self.commands[name].help)) for name in names])
 
 
-def _examples(*lines: str) -> str:
-    """A backspace keeps the lines from being filled."""
-    return "\n".join(
-        ["\b", f"Example{'s' * (len(lines) > 1)}:", *(f"  grt {line}".rstrip() for line in lines)]
-    )
+def _first_sentence(text: str | None) -> str:
+    sentence, _, _ = " ".join((text or "").split()).partition(". ")
+    return sentence.rstrip(".")
+
+
+def _format_examples(*lines: str) -> str:
+    """Returns the examples that end a command's help. The leading backspace stops Click rewrapping them."""
+    title = "Examples:" if len(lines) > 1 else "Example:"
+    return "\n".join(["\b", title, *(f"  grt {line}".rstrip() for line in lines)])
 
 
 app = typer.Typer(
-    cls=_Listing,
+    cls=_GroupedHelp,
     help="Private machine learning on a (simulated) GPU inside a (simulated) TEE.",
-    epilog=_examples("demo", "run model.onnx --input in.npz -o out.npz", "record --help"),
+    epilog=_format_examples("demo", "run model.onnx --input in.npz -o out.npz", "record --help"),
     no_args_is_help=True,
     pretty_exceptions_enable=False,  # they would print local variables, which may be secret
     rich_markup_mode=None,
@@ -164,17 +177,16 @@ def _options(
     pass
 
 
-def _register(
-    parent: typer.Typer, entry: tuple[Callable[..., None], str] | CommandGroup, prefix: str = ""
-) -> None:
+def _register(parent: typer.Typer, entry: _Entry, prefix: str = "") -> None:
     name = name_of(entry)
     if isinstance(entry, CommandGroup):
-        group = typer.Typer(cls=_Listing, help=entry.help, no_args_is_help=True)
+        group = typer.Typer(cls=_GroupedHelp, help=entry.help, no_args_is_help=True)
         for member in entry.members.items():
             _register(group, member, f"{name} ")
         parent.add_typer(group, name=name)
     else:
-        parent.command(name, epilog=_examples(f"{prefix}{name} {entry[1]}"))(entry[0])
+        function, example = entry
+        parent.command(name, epilog=_format_examples(f"{prefix}{name} {example}"))(function)
 
 
 for _entries in TASKS.values():

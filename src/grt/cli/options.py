@@ -1,4 +1,4 @@
-"""Arguments that several commands share, and how their text is read."""
+"""Declares the arguments and options that several commands share, and parses their values."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 MAX_REPEAT = 1_000_000
 
-_ZOO, _HUB = "zoo:", "hf:"
+_ZOO = "zoo:"
+_HUB = "hf:"
 _MAX_DOCUMENT_SIZE = 4 << 20
 _MODEL_HELP = "An ONNX file, or zoo:NAME for a benchmark network."
 _Value = TypeVar("_Value")
@@ -32,54 +33,66 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing
 Inputs = Annotated[
     list[str] | None,
     Option(
-        "--input", metavar="IN", help="An .npz by input name, an .npy, or NAME=FILE.npy; may be repeated."
+        "--input", metavar="IN", help="An .npz by input name, an .npy, or NAME=FILE.npy. May be repeated."
     ),
 ]
 Repeat = Annotated[int, Option(min=1, max=MAX_REPEAT, metavar="N", help="Run and time it N times.")]
 Server = Annotated[
-    str | None, Option(metavar="URL", help="The recorder. Without it, one starts on loopback.")
+    str | None,
+    Option(metavar="URL", help="The recorder's address. Without it, a recorder starts on loopback."),
 ]
 Proxy = Annotated[
     str | None, Option(metavar="URL", help="An HTTP proxy on the way to the recorder. [default: $GRT_PROXY]")
 ]
-Mode = Annotated[str, Option("--mode", metavar="MODE", help=f"One of {', '.join(MODES)}.")]
+Mode = Annotated[str, Option("--mode", metavar="MODE", help=f"How to record: one of {', '.join(MODES)}.")]
 LinkText = Annotated[
-    str | None, Option("--link", metavar="LINK", help="Emulate a link: wifi, cellular, or like 20ms,80mbps.")
+    str | None,
+    Option("--link", metavar="LINK", help="Emulate a network: wifi, cellular, or figures like 20ms,80mbps."),
 ]
 Shapes = Annotated[
     list[str] | None, Option("--shape", metavar="NAME=1x3x224x224", help="Fix an input's shape.")
 ]
-Dims = Annotated[list[str] | None, Option("--dim", metavar="NAME=N", help="Fix a named dimension.")]
+Dims = Annotated[
+    list[str] | None, Option("--dim", metavar="NAME=N", help="Fix the size of a named dimension.")
+]
 Pins = Annotated[
     list[str] | None,
     Option("--pin", metavar="NAME=VALUE", help="Fix an input's value, which the recorder then sees."),
 ]
-Chain = Annotated[int, Option(min=0, metavar="N", help="Jobs per submission; 0 for all.")]
-Cold = Annotated[bool, Option("--cold", help="Ignore the history of earlier recordings.")]
-Inject = Annotated[int, Option("--inject-mispredictions", metavar="N", help="Make N predictions wrong.")]
+Chain = Annotated[int, Option(min=0, metavar="N", help="GPU jobs in each submission, or 0 for all of them.")]
+Cold = Annotated[bool, Option("--cold", help="Predict nothing from the history of earlier recordings.")]
+Inject = Annotated[
+    int,
+    Option("--inject-mispredictions", metavar="N", help="Make N predictions wrong, to test the recovery."),
+]
 Offline = Annotated[bool, Option("--offline", help="Use only cached recordings.")]
 Verify = Annotated[bool, Option("--verify", help="Compare with onnxruntime, which runs outside the TEE.")]
 Tolerance = Annotated[
-    float, Option(min=0, metavar="T", help="For --verify, relative to each output's largest value.")
+    float,
+    Option(min=0, metavar="T", help="The error that --verify allows, relative to an output's largest value."),
 ]
 Engine = Annotated[
     str | None,
     Option("--engine", metavar="ENGINE", help="What computes for the GPU: cpu (default), numpy or cuda."),
 ]
 Driver = Annotated[str, Option(metavar="NAME", help="The recorder's GPU driver.")]
-ManifestFile = Annotated[Path, Argument(metavar="MANIFEST", help="From `grt job new`.")]
+ManifestFile = Annotated[Path, Argument(metavar="MANIFEST", help="The manifest, from `grt job new`.")]
 SealedModelFile = Annotated[Path, Option("--model", metavar="FILE", help="The sealed model.")]
 Context = Annotated[
-    int | None, Option(metavar="N", help="A language model's room for prompt and answer. [default: 256]")
+    int | None,
+    Option(
+        metavar="N", help="A language model's limit on tokens, for prompt and answer together. [default: 256]"
+    ),
 ]
 
 
 def read_document(path: Path, noun: str) -> bytes:
+    """Returns the contents of a small file, such as a manifest. Errors call it a `noun`."""
     return read_file(path, _MAX_DOCUMENT_SIZE, noun)
 
 
 def language_model(text: str, context: int | None) -> "ModelProto | None":
-    """None unless it is spelt hf:NAME."""
+    """Downloads and builds the language model that hf:NAME names. Returns None for any other MODEL."""
     if not text.startswith(_HUB):
         if context is not None:
             raise InputError("--context is for a language model, given as hf:NAME; leave it out")
@@ -97,19 +110,27 @@ def language_model(text: str, context: int | None) -> "ModelProto | None":
 
 
 def parse_pairs(texts: Sequence[str] | None, example: str, unique: bool = True) -> list[tuple[str, str]]:
-    pairs = [(name, value) for name, _, value in (text.rpartition("=") for text in texts or ())]
-    if not all(map(all, pairs)) or (unique and len(dict(pairs)) < len(pairs)):
-        raise InputError(f"write it as {example}{', and give each name once' * unique}")
+    """Splits each NAME=VALUE of a repeated option. With `unique`, no name may come twice."""
+    pairs: list[tuple[str, str]] = []
+    for text in texts or ():
+        name, _, value = text.rpartition("=")
+        if not name or not value:
+            raise InputError(f"cannot understand {text!r}; write it as {example}")
+        if unique and name in dict(pairs):
+            raise InputError(f"{name!r} is given twice; give each name once in {example}")
+        pairs.append((name, value))
     return pairs
 
 
 def load_model(text: str) -> "Model":
+    """Loads the model that a MODEL argument names."""
     from grt.model import Model
 
     return Model.load(model_source(text))
 
 
 def model_source(text: str) -> str | bytes:
+    """Returns a MODEL argument's path, or for zoo:NAME the network's bytes. A sealed model is refused."""
     if not text.startswith(_ZOO):
         if is_sealed(text):
             raise InputError(f"{text} is a sealed model, which only `grt record` and `grt job` take")
@@ -120,6 +141,7 @@ def model_source(text: str) -> str | bytes:
 
 
 def zoo_name(text: str) -> str:
+    """Returns the benchmark network's name in NAME or zoo:NAME, and refuses an unknown one."""
     import grt_models
 
     name = text.removeprefix(_ZOO).lower()
@@ -130,18 +152,18 @@ def zoo_name(text: str) -> str:
 
 def parse_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
     pattern = r"(\d{1,12}([x,]\d{1,12})*)?"
-    return _assignments(
+    return _parse_assignments(
         texts, pattern, "--shape NAME=1x3x224x224", lambda text: tuple(map(int, re.findall(r"\d+", text)))
     )
 
 
 def parse_dims(texts: Sequence[str] | None) -> dict[str, int]:
-    return _assignments(texts, r"\d{1,12}", "--dim NAME=4", int)
+    return _parse_assignments(texts, r"\d{1,12}", "--dim NAME=4", int)
 
 
 def parse_dim_lists(texts: Sequence[str] | None) -> dict[str, list[int]]:
     pattern = r"\d{1,12}(,\d{1,12})*"
-    return _assignments(
+    return _parse_assignments(
         texts, pattern, "--dim NAME=16,32", lambda text: sorted(set(map(int, text.split(","))))
     )
 
@@ -155,9 +177,10 @@ def parse_pins(texts: Sequence[str] | None) -> "dict[str, NDArray[Any]]":
     return dict(pins)
 
 
-def _assignments(
+def _parse_assignments(
     texts: Sequence[str] | None, pattern: str, example: str, convert: Callable[[str], _Value]
 ) -> dict[str, _Value]:
+    """Parses each NAME=VALUE whose value matches `pattern`. A name may be repeated with the same value."""
     values: dict[str, _Value] = {}
     for text in texts or ():
         name, _, value = text.rpartition("=")

@@ -1,1 +1,1 @@
-"""Getting a recording: from the home's cache, or from a recorder."""
+"""Obtains recordings, from the home's cache or from a recorder."""

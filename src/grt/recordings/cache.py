@@ -1,4 +1,7 @@
-"""The recordings that the home keeps, one for each skeleton and way of submitting its jobs.
+"""Keeps recordings in the home, so that `grt run` and `Session` record each set of shapes only once.
+
+A file's name holds the hash of the skeleton (the model without weights or names), the driver, and the
+number of jobs in each submission. A JSON label beside the file describes it for users.
 
 Each file appears whole or not at all, and the TEE verifies what it is given. So processes need no lock:
 at worst two of them make the same recording.
@@ -28,11 +31,11 @@ if TYPE_CHECKING:
 LABEL_VERSION = 1
 
 _MAX_LABEL_SIZE = 4 << 20
-_MAX_NAMED = 12
+_MAX_DESCRIBED = 12
 
 
 class CacheLabel(msgspec.Struct, frozen=True):
-    """Says what a recording is for. A recording works without it."""
+    """A description of what a cached recording is for. The recording works without it."""
 
     version: int
     model: str
@@ -41,11 +44,14 @@ class CacheLabel(msgspec.Struct, frozen=True):
     input_spec: bytes = msgspec.field(name="signature")
 
     def inputs(self) -> str:
+        """Returns the shapes and pins as text, such as "x=1x3 size pinned"."""
         shapes = (f"{name}={'x'.join(map(str, shape))}" for name, shape in self.shapes.items())
         return " ".join([*shapes, *(f"{name} pinned" for name in self.pins)]) or "no inputs"
 
 
 class CacheEntry(NamedTuple):
+    """A cached recording's file, with its label if that can be read."""
+
     path: Path
     size: int
     last_used: float
@@ -60,23 +66,30 @@ class CacheEntry(NamedTuple):
 
 
 class RecordingCache:
+    """The recordings in one home's cache folder."""
+
     def __init__(self, home: Home) -> None:
         self._home = home
 
     def path(self, skeleton: bytes, options: RecordOptions) -> Path:
-        """All modes give the same recording, so the mode is no part of the name."""
-        return self._home.recordings / f"{_key(skeleton)}-{options.driver}-{options.chain}.grt"
+        """Returns the path of this skeleton's recording. All modes give the same one, so they share it."""
+        return self._home.recordings / f"{_skeleton_key(skeleton)}-{options.driver}-{options.chain}.grt"
 
     def any_for(self, skeleton: bytes, driver: str) -> list[Path]:
-        """All drivers compute the same, but whoever asks for another than the default means that one."""
+        """Returns the paths of this skeleton's recordings, with any number of jobs in a submission.
+
+        All drivers compute the same results, so for the default driver any driver's recording is included.
+        A user who names another driver gets only that one's.
+        """
         pattern = "*" if driver == DEFAULT_DRIVER else f"{driver}-[0-9]*"
-        return sorted(self._home.recordings.glob(f"{_key(skeleton)}-{pattern}.grt"))
+        return sorted(self._home.recordings.glob(f"{_skeleton_key(skeleton)}-{pattern}.grt"))
 
     def store(self, recording: Recording, model_name: str, split: Split, options: RecordOptions) -> None:
+        """Writes a recording and its label, and raises InputError if it cannot."""
         from gpustack.skeleton import decode
 
         path = self.path(split.skeleton, options)
-        shapes = {port.name: cast(Shape, port.shape) for port in split.inputs}
+        shapes = {info.name: cast(Shape, info.shape) for info in split.inputs}
         name = model_name.encode(errors="backslashreplace").decode()
         label = CacheLabel(LABEL_VERSION, name, shapes, tuple(split.pins), decode(split.skeleton).input_spec)
         with whole_file(path.with_suffix(".json")) as file:
@@ -84,27 +97,30 @@ class RecordingCache:
         recording.save(path)
 
     def entries(self) -> list[CacheEntry]:
-        """The most recently used come first."""
+        """Returns all the cached recordings, the most recently used first."""
         entries = []
         for path in self._home.recordings.glob("*.grt"):
             with contextlib.suppress(FileNotFoundError):  # another process may be pruning
                 status = path.stat()
-                entries.append(CacheEntry(path, status.st_size, status.st_mtime, _label(path)))
+                entries.append(CacheEntry(path, status.st_size, status.st_mtime, _read_label(path)))
         return sorted(entries, key=lambda entry: -entry.last_used)
 
     def entries_for(self, model: Model) -> Iterator[CacheEntry]:
-        names = {port.name for port in model.inputs}
+        """Yields the cached recordings of this model, for any shapes and pins."""
+        names = {info.name for info in model.inputs}
         for entry in self.entries():
             if entry.label and {*entry.label.shapes, *entry.label.pins} == names:
                 with contextlib.suppress(InputError):
-                    if entry.path.name.startswith(_key(model.split_as(entry.label.input_spec).skeleton)):
+                    if entry.path.name.startswith(
+                        _skeleton_key(model.split_as(entry.label.input_spec).skeleton)
+                    ):
                         yield entry
 
     def describe(self, model: Model) -> str:
-        """For a user whose shapes are not among them."""
+        """Returns text for an error that lists the shapes for which a model is cached, or "" if none."""
         found: dict[str, None] = {}
         for entry in self.entries_for(model):
-            if len(found) == _MAX_NAMED:
+            if len(found) == _MAX_DESCRIBED:
                 found["and more"] = None
                 break
             found[entry.label.inputs() if entry.label else ""] = None
@@ -112,15 +128,16 @@ class RecordingCache:
 
 
 def mark_used(path: Path) -> None:
+    """Sets a recording's modification time, which the cache takes as the time of its last use."""
     with contextlib.suppress(OSError):
         os.utime(path)
 
 
-def _key(skeleton: bytes) -> str:
+def _skeleton_key(skeleton: bytes) -> str:
     return hashlib.sha256(skeleton).hexdigest()[:32]
 
 
-def _label(path: Path) -> CacheLabel | None:
+def _read_label(path: Path) -> CacheLabel | None:
     try:
         label = msgspec.json.decode(
             read_file(path.with_suffix(".json"), _MAX_LABEL_SIZE, "label"), type=CacheLabel

@@ -1,4 +1,8 @@
-"""This machine as a user of recordings: its TEE, its cache, and its way to a recorder."""
+"""Provides recordings to the host: from the home's cache if possible, and otherwise from a recorder.
+
+The device's TEE takes part in every recording and verifies every cached one, so the provider owns a TEE too.
+Sessions, commands, trainers and benchmarks each hold one provider.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,10 @@ if TYPE_CHECKING:
 
 
 class RecordingProvider:
-    """Its TEE boots in the background. Use it from one thread at a time."""
+    """A TEE, the home's cache and a route to a recorder.
+
+    The TEE starts to boot at once, in the background. Use a provider from one thread at a time.
+    """
 
     def __init__(
         self,
@@ -46,7 +53,7 @@ class RecordingProvider:
 
     @property
     def tee(self) -> Tee:
-        """One that has died is replaced."""
+        """Returns the TEE, after starting a new one if the last has died."""
         if not self._tee.alive:
             self._tee.close()
             self._tee = Tee(self.home, self._tee.engine.name)
@@ -59,6 +66,7 @@ class RecordingProvider:
             self.recorder.close()
 
     def record(self, skeleton: bytes, options: RecordOptions, progress: Progress | None = None) -> Recording:
+        """Records a skeleton anew, without reading or writing the cache."""
         if self._offline:
             raise LinkError("no recording is cached for these shapes; record them while online")
         self.recorder.warm_up()
@@ -67,8 +75,9 @@ class RecordingProvider:
     def record_and_keep(
         self, model_name: str, split: Split, options: RecordOptions, progress: Progress | None = None
     ) -> Recording:
+        """Records `split` anew, and caches the recording if it can."""
         recording = self.record(split.skeleton, options, progress)
-        with contextlib.suppress(InputError):  # a full or read-only home costs only time
+        with contextlib.suppress(InputError):  # A full or read-only home only means recording again.
             self.cache.store(recording, model_name, split, options)
         return recording
 
@@ -81,16 +90,20 @@ class RecordingProvider:
         progress: Progress | None = None,
         any_chain: bool = False,
     ) -> Recording | None:
-        """Leaves a recording of `split` open in the TEE, and returns it if it had to be made."""
+        """Opens a recording of `split` in the TEE. Returns it if it is new, and None if it was cached.
+
+        A cached recording with another number of jobs in each submission is used if `any_chain` is set, or
+        if recording fails.
+        """
         if self._open_any([self.cache.path(split.skeleton, options)]):
             return None
         if any_chain and self._open_any(self.cache.any_for(split.skeleton, options.driver)):
             return None
         try:
             recording = self.record_and_keep(model_name, split, options, progress)
-        except (LinkError, InputError) as error:  # the second, if there is no compiler for a local recorder
+        except (LinkError, InputError) as error:  # InputError: a local recorder may lack a C compiler.
             if self._open_any(self.cache.any_for(split.skeleton, options.driver)):
-                return None  # another chain computes the same
+                return None  # Any chain length computes the same results.
             if cached := self.cache.describe(model):
                 raise type(error)(f"{error} ({cached})") from None
             raise
@@ -98,10 +111,11 @@ class RecordingProvider:
         return recording
 
     def _open_any(self, paths: Iterable[Path]) -> bool:
+        """Opens the first of these files that the TEE accepts, and returns whether there was one."""
         for path in paths:
-            with contextlib.suppress(InputError, TrustError):  # missing or damaged: it is only a cache
+            with contextlib.suppress(InputError, TrustError):  # A missing or damaged file is a cache miss.
                 self.tee.open(Recording.load(path).data)
                 mark_used(path)
                 return True
-            self.tee.abandon()  # which fails too if the fault was the TEE's, and not the file's
+            self.tee.abandon()  # This raises if the fault was the TEE's, and not the file's.
         return False

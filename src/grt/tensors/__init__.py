@@ -1,1 +1,1 @@
-"""Users' tensors, as numpy arrays and in .npy and .npz files."""
+"""Handles users' tensors, as numpy arrays and in .npy and .npz files."""

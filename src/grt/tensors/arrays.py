@@ -15,19 +15,25 @@ _NAMES_SHOWN = 12
 
 
 def listing(names: Iterable[str]) -> str:
-    """Names for a one-line message."""
+    """Returns the names, quoted and separated by commas, and cut short to fit a one-line message."""
     quoted = [repr(name) for name in names]
     more = f" and {len(quoted) - _NAMES_SHOWN} more" if len(quoted) > _NAMES_SHOWN else ""
     return (", ".join(quoted[:_NAMES_SHOWN]) or "none") + more
 
 
 def shape_text(shape: Sequence[int | str | None]) -> str:
-    """As `--shape` spells it."""
-    sizes = ("?" if size is None else repr(size) if isinstance(size, str) else str(size) for size in shape)
-    return "x".join(sizes) or "scalar"
+    """Returns a shape as `--shape` spells it, such as 1x3x224x224. An unknown size is a question mark."""
+    return "x".join(map(_size_text, shape)) or "scalar"
+
+
+def _size_text(size: int | str | None) -> str:
+    if size is None:
+        return "?"
+    return repr(size) if isinstance(size, str) else str(size)
 
 
 def as_array(name: str, value: ArrayLike) -> Array:
+    """Returns the value of the input `name` as an array, and refuses anything but numbers and booleans."""
     try:
         array = np.asarray(value)
     except (ValueError, TypeError):
@@ -38,7 +44,7 @@ def as_array(name: str, value: ArrayLike) -> Array:
 
 
 def canonical(array: Array, dtype: str) -> Array:
-    """As the GPU takes it: little-endian, in C order."""
+    """Returns the array as the GPU takes it: of type `dtype`, little-endian and in C order."""
     with np.errstate(all="ignore"):
         return np.asarray(array, little_endian(dtype), order="C")
 

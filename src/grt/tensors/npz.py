@@ -1,4 +1,4 @@
-"""Tensors as users bring them and take them away: .npy and .npz files."""
+"""Reads the commands' inputs and pins from .npy and .npz files, and writes their outputs to such files."""
 
 import json
 import zipfile
@@ -18,8 +18,8 @@ from grt.tensors.arrays import Array, as_array, listing
 
 _MAGICS = (b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06")
 _UNNAMED = "arr_0"  # what numpy.savez calls an array that it is given no name for
-# What numpy and zipfile raise between them for a damaged file.
-_DAMAGE = (
+# numpy and zipfile raise all of these for damaged files.
+_DAMAGED_FILE_ERRORS = (
     ValueError,
     EOFError,
     OverflowError,
@@ -33,7 +33,11 @@ _DAMAGE = (
 
 
 def load_inputs(specs: Sequence[str], names: Sequence[str]) -> dict[str, Array]:
-    """Each spec is an .npz by input name, NAME=FILE.npy, or one unnamed array if `names` has only one."""
+    """Reads the values of `--input`, and returns the arrays by input name.
+
+    Each spec is an .npz by input name, NAME=FILE.npy, or a file with one unnamed array. The last is allowed
+    only if `names`, the inputs that the model needs, has a single entry.
+    """
     feeds: dict[str, Array] = {}
     for spec in specs:
         for name, array in _load_spec(spec, names).items():
@@ -100,13 +104,13 @@ def open_arrays(path: str) -> Iterator[BufferedReader]:
         raise InputError(f"cannot read {path!r}: {error.strerror or error}") from None
     except MemoryError:
         raise InputError(f"{path!r} declares an array that does not fit in memory") from None
-    except _DAMAGE as error:
+    except _DAMAGED_FILE_ERRORS as error:
         cause = "holds Python objects, which are never unpickled" if "pickle" in str(error) else "is damaged"
         raise InputError(f"{path!r} {cause}; save plain arrays with numpy.save or savez") from None
 
 
 def parse_pin(text: str) -> tuple[str, Array]:
-    """NAME=VALUE, where VALUE is a number, true or false, a JSON list, or the path of an .npy file."""
+    """Parses NAME=VALUE, where VALUE is a number, true or false, a JSON list, or an .npy file's path."""
     name, _, value = text.partition("=")
     if not name or not value:
         raise InputError(f"--pin takes NAME=VALUE, not {text!r}")
@@ -125,12 +129,13 @@ def _is_npy(path: Path) -> bool:
 
 
 def check_room(path: Path, names: Collection[str]) -> None:
+    """Refuses an .npy file as the place for these outputs, unless there is exactly one."""
     if _is_npy(path) and len(set(names)) != 1:
         raise InputError(f"an .npy cannot hold the outputs {listing(names)}; name an .npz")
 
 
 def save_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
-    """As an .npz by name, unless the path asks for an .npy."""
+    """Writes the outputs as an .npz by name, or the only output as an .npy if the path ends in that."""
     check_room(path, outputs)
     with whole_file(path) as file:
         if _is_npy(path):
@@ -140,7 +145,7 @@ def save_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
 
 
 def write_npz(file: BinaryIO, outputs: Mapping[str, Array]) -> None:
-    """numpy.savez takes names as keyword arguments, so it cannot write every name."""
+    """Writes an .npz with any names. numpy.savez takes them as keyword arguments, which rules some out."""
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in outputs.items():
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:

@@ -211,7 +211,7 @@ def start_slow_recording(device, *options):
 
 
 def runners(pid):
-    """A runner is a fork of a worker, which is a fork of the forker."""
+    """A runner is a fork of a worker, which is a fork of the fork server."""
     forks = [
         child for child, command in descendants(pid).items() if "cloud_recorder.worker.fork_server" in command
     ]

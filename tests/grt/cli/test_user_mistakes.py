@@ -1,4 +1,4 @@
-"""Slips that newcomers make get an answer that names the cause and the way out."""
+"""A newcomer's mistake gets an error that names the cause and says what to do."""
 
 import numpy as np
 import onnx
