@@ -5,7 +5,7 @@ from pathlib import Path
 
 from cryptography import x509
 
-import grt_trust as trust_package
+import grt_trust
 from grt.home.folder import Home
 from grt.home.policy_editor import add_root
 from grt_trust.boot.certificates import Credential
@@ -38,7 +38,7 @@ def edit_policy(home, old, new):
 
 def next_release(folder):
     """A copy of grt in which the boot layer, the TEE and the recorder have changed, for PYTHONPATH."""
-    source = Path(trust_package.__file__).parent.parent
+    source = Path(grt_trust.__file__).parent.parent
     for package in ("grt_trust", "client_tee", "cloud_recorder"):
         shutil.copytree(source / package, folder / package)
         with (folder / package / "__init__.py").open("a") as file:
