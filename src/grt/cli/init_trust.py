@@ -41,7 +41,7 @@ def init(
     as_json: options.Json = False,
 ) -> None:
     """Provision an authority, a recorder and a device in $GRT_HOME. Never overwrites an identity."""
-    from grt_trust.boot.roots import is_development, own_root
+    from grt_trust.attestation.roots import is_development, own_root
 
     if production and authority:
         raise InputError("--production makes a new authority, and --authority uses another; choose one")
@@ -67,7 +67,7 @@ def export() -> None:
     """Print this home's root certificate."""
     from cryptography.hazmat.primitives.serialization import Encoding
 
-    from grt_trust.boot.roots import own_root
+    from grt_trust.attestation.roots import own_root
 
     home = Home.locate()
     home.ensure()
@@ -107,7 +107,7 @@ def add(
 def list_(as_json: options.Json = False) -> None:
     """Show whom this home trusts, and whom it denies."""
     from grt_trust.attestation.policy import load_policy
-    from grt_trust.boot.roots import own_root
+    from grt_trust.attestation.roots import own_root
 
     home = Home.locate()
     home.ensure()
@@ -134,8 +134,8 @@ def revoke(
 ) -> None:
     """Stop trusting a device, a recorder, an authority or some code. A running recorder follows at once."""
     from grt.home import policy_editor
+    from grt_trust.attestation.roots import own_root, parse_root
     from grt_trust.boot.certificates import subject_id
-    from grt_trust.boot.roots import own_root, parse_root
 
     if not re.fullmatch(r"\s*[0-9a-fA-F]+\s*", what) and ("." in what or "/" in what):
         try:
@@ -202,7 +202,7 @@ def _recorder_with(kernel_source: Path) -> str:
 
 
 def _authority(root: "Certificate") -> str:
+    from grt_trust.attestation.roots import is_development
     from grt_trust.boot.certificates import subject_id
-    from grt_trust.boot.roots import is_development
 
     return f"the {'development ' * is_development(root)}authority {subject_id(root)}"

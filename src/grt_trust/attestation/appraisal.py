@@ -10,11 +10,11 @@ import msgspec
 from cryptography import x509
 
 from grt_trust.attestation.policy import ENDORSED, Policy, version_key
+from grt_trust.attestation.roots import Roots, is_development
 from grt_trust.boot import dice, endorsement
 from grt_trust.boot.certificates import UNUSABLE, Role, has_role, is_current, is_issued_by, subject_id
 from grt_trust.boot.measured_boot import Configuration
 from grt_trust.boot.measurement import CodeHashes, Party
-from grt_trust.boot.roots import Roots, is_development
 from grt_trust.errors import Refused
 
 _ENROL = "if you trust it, run `grt trust export` there, and give the result to `grt trust add` here"

@@ -12,10 +12,10 @@ from typing import Annotated, Any
 
 import msgspec
 
+from grt_trust.attestation.roots import Roots, parse_root
 from grt_trust.boot import identity_store
 from grt_trust.boot.certificates import subject_id
 from grt_trust.boot.measurement import Party
-from grt_trust.boot.roots import Roots, parse_root
 from grt_trust.errors import Malformed, Refused
 from grt_trust.os.text import decode_text
 

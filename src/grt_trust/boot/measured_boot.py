@@ -13,6 +13,7 @@ import msgspec
 from cryptography import x509
 
 from grt_trust.attestation.policy import VERSION
+from grt_trust.attestation.roots import own_root
 from grt_trust.boot import dice, endorsement, identity_store
 from grt_trust.boot.certificates import (
     UNUSABLE,
@@ -26,7 +27,6 @@ from grt_trust.boot.certificates import (
 from grt_trust.boot.dice import BootMode, Cdis, DiceInputs
 from grt_trust.boot.keys import derive_key, derive_secret
 from grt_trust.boot.measurement import CodeHashes
-from grt_trust.boot.roots import own_root
 
 BOOT_CONFIG = b"grt boot layer"
 
