@@ -11,10 +11,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from grt_trust import device_sealing
+from grt_trust import device_sealing, identity_store
 from grt_trust.attestation.policy import Policy, load_policy
 from grt_trust.attestation.report import REPORT, check_nonce
-from grt_trust.boot import identity_store
 from grt_trust.boot.certificates import Role
 from grt_trust.boot.dice import BootMode
 from grt_trust.boot.measured_boot import BootResult, Configuration, boot

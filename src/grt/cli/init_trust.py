@@ -13,7 +13,7 @@ from grt.cli.output import emit, report
 from grt.errors import InputError
 from grt.files import read_file, whole_file
 from grt.home.folder import Home
-from grt_trust.boot import identity_store
+from grt_trust import identity_store
 
 if TYPE_CHECKING:
     from cryptography.x509 import Certificate

@@ -13,7 +13,7 @@ from gpushim.messages import DEFAULT_DRIVER
 from gpuspec.skus import DEFAULT_SKU, SKUS
 from grt.errors import InputError, as_user_errors
 from grt.files import read_file, whole_file
-from grt_trust.boot import identity_store
+from grt_trust import identity_store
 
 MAX_HISTORY_SIZE = 4 << 20
 

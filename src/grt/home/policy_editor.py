@@ -12,9 +12,9 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from grt.errors import InputError, TrustError
 from grt.files import whole_file
 from grt.home.folder import Home
+from grt_trust import identity_store
 from grt_trust.attestation.policy import ID, MEASUREMENT, load_policy, parse_policy
 from grt_trust.attestation.roots import own_root, parse_root
-from grt_trust.boot import identity_store
 from grt_trust.boot.certificates import is_current, subject_id
 from grt_trust.os.text import decode_text
 

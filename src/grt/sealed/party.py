@@ -27,9 +27,9 @@ from grt.sealed.results import Results, Trained, open_trained
 from grt.tensors.arrays import Array
 from grt.training import TrainingStep
 from grt.training.datasets import Dataset, DataSource, narrow_storage
+from grt_trust import identity_store
 from grt_trust.attestation.appraisal import Claims
 from grt_trust.attestation.policy import load_policy
-from grt_trust.boot import identity_store
 from grt_trust.boot.keys import SECRET_SIZE, derive_key, derive_secret
 from grt_trust.jobs import approval, documents
 from grt_trust.jobs.approval import JOB_REPORT, Challenge, Offer, Secret

@@ -7,9 +7,9 @@ from pathlib import Path
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
+from grt_trust import identity_store
 from grt_trust.attestation import policy
 from grt_trust.attestation.roots import is_development, own_root
-from grt_trust.boot import identity_store
 from grt_trust.boot.certificates import UNUSABLE, Credential, Role, issue, subject_id
 from grt_trust.boot.endorsement import Endorsement, installed_endorsement, sign_endorsement
 from grt_trust.boot.keys import SECRET_SIZE, derive_key

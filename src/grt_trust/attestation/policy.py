@@ -12,8 +12,8 @@ from typing import Annotated, Any
 
 import msgspec
 
+from grt_trust import identity_store
 from grt_trust.attestation.roots import Roots, parse_root
-from grt_trust.boot import identity_store
 from grt_trust.boot.certificates import subject_id
 from grt_trust.boot.measurement import Party
 from grt_trust.errors import Malformed, Refused

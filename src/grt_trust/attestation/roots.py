@@ -4,7 +4,7 @@ from pathlib import Path
 
 from cryptography import x509
 
-from grt_trust.boot import identity_store
+from grt_trust import identity_store
 from grt_trust.boot.certificates import UNUSABLE, Role, has_role, is_issued_by, public_key
 from grt_trust.os.text import decode_text
 

@@ -7,7 +7,7 @@ import msgspec
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 
-from grt_trust.boot import identity_store
+from grt_trust import identity_store
 from grt_trust.boot.certificates import Credential, public_key, subject_id
 from grt_trust.errors import Malformed
 from grt_trust.os.text import decode_text

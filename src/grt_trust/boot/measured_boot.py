@@ -12,9 +12,10 @@ from typing import Annotated
 import msgspec
 from cryptography import x509
 
+from grt_trust import identity_store
 from grt_trust.attestation.policy import VERSION
 from grt_trust.attestation.roots import own_root
-from grt_trust.boot import dice, endorsement, identity_store
+from grt_trust.boot import dice, endorsement
 from grt_trust.boot.certificates import (
     UNUSABLE,
     Credential,
