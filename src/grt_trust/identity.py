@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from grt_trust import device_sealing, identity_store
+from grt_trust.attestation.endorsement_files import installed_endorsement
 from grt_trust.attestation.policy import Policy, load_policy
 from grt_trust.attestation.report import REPORT, check_nonce
+from grt_trust.attestation.roots import own_root
 from grt_trust.boot.certificates import Role
 from grt_trust.boot.dice import BootMode
 from grt_trust.boot.measured_boot import BootResult, Configuration, boot
@@ -24,6 +26,17 @@ from grt_trust.signed_file import SignedFileKind, sign
 
 if TYPE_CHECKING:
     from grt_trust.tls import Channel, Endpoint
+
+
+def boot_from_home(
+    folder: Path, code: CodeHashes, configure: Callable[[], Configuration], mode: BootMode
+) -> BootResult:
+    """Boots with the home's root certificate and its endorsement of `code`, if it has one.
+
+    People copy and save those two files in any encoding, so they are decoded here, outside the boot layer.
+    """
+    root = own_root(folder)
+    return boot(folder, root, installed_endorsement(folder, code.measurement, root), code, configure, mode)
 
 
 class DeviceIdentity:
@@ -41,16 +54,20 @@ class DeviceIdentity:
         folder: Path,
         code: CodeHashes | None = None,
         engine: str = "numpy",
-        confine: Callable[[], tuple[str, ...]] = tuple,
+        confine: Callable[[], tuple[str, ...]] | None = None,
         mode: BootMode = BootMode.NORMAL,
     ) -> DeviceIdentity:
-        """`confine` is called after the last file is read, and names the mechanisms that hold."""
+        """Boots the home's device. `code` is by default the measurement of what is installed.
+
+        `confine` is called after the last file is read, and returns the names of the mechanisms that it has
+        activated. Without it the process stays unconfined, and its certificate says so.
+        """
         policy, sku = load_policy(folder), identity_store.read_sku(folder)
 
         def configure() -> Configuration:
-            return Configuration(VERSION, sku, engine, policy.digest, confine())
+            return Configuration(VERSION, sku, engine, policy.digest, confine() if confine else ())
 
-        return cls(boot(folder, code or measure("device"), configure, mode), sku, policy)
+        return cls(boot_from_home(folder, code or measure("device"), configure, mode), sku, policy)
 
     def channel(self) -> Channel:
         """A new channel to a recorder, with its first flight ready to drain."""
@@ -91,7 +108,8 @@ class RecorderIdentity:
     def load(
         cls, folder: Path, code: CodeHashes | None = None, mode: BootMode = BootMode.NORMAL
     ) -> RecorderIdentity:
-        return cls(folder, boot(folder, code or measure("recorder"), lambda: Configuration(VERSION), mode))
+        booted = boot_from_home(folder, code or measure("recorder"), lambda: Configuration(VERSION), mode)
+        return cls(folder, booted)
 
     def channel(self, limit: int = MAX_FRAME) -> Channel:
         """A new channel that awaits a device. While the policy is unusable it raises, and so admits none."""

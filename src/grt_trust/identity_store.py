@@ -11,52 +11,24 @@ import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from grt_trust.boot.identity_files import FUSED_SECRET, RECORDER_SECRET, damaged, read
 from grt_trust.errors import Malformed
 
 VERSION = 1
 
 VERSION_FILE = "version"
-OWN_ROOT = "root.pem"
 ADDED_ROOTS = "roots"
 POLICY = "policy.toml"
 AUTHORITY_KEY = "authority/root.key"
-RECORDER_SECRET = "recorder/secret"
-RECORDER_CERTIFICATE = "recorder/recorder.pem"
-DEVICE_CERTIFICATE = "device/device.pem"
-FUSED_SECRET = "hardware/secret"
 PARTY_SECRET = "party/secret"
 FUSED_SKU = "hardware/sku"
 
 MAX_POLICY_SIZE = 4 << 20
 
-_POLICY_REVISIONS = "hardware/policy-revisions"
 _SECRETS = {AUTHORITY_KEY, RECORDER_SECRET, FUSED_SECRET, PARTY_SECRET}
-_MAX_FILE_SIZE = 64 << 10
 _LOCK = ".lock"
 _DRAFT = ".identity-draft"
 _FINISHED = ".identity-finished"
-
-
-def damaged(folder: Path, cause: str) -> Malformed:
-    return Malformed(
-        f"the identity in {folder} is damaged: {cause}; "
-        "restore it from a copy, or set GRT_HOME to a new folder"
-    )
-
-
-def read(folder: Path, name: str, limit: int = _MAX_FILE_SIZE) -> bytes:
-    try:
-        with (folder / name).open("rb") as file:
-            data = file.read(limit + 1)
-    except FileNotFoundError as error:
-        raise damaged(folder, f"{name} is missing") from error
-    except OSError as error:
-        raise Malformed(
-            f"cannot read {folder / name}: {error.strerror}; repair it, or set GRT_HOME to a new folder"
-        ) from error
-    if len(data) > limit:
-        raise damaged(folder, f"{name} is too large")
-    return data
 
 
 def is_provisioned(folder: Path) -> bool:
@@ -89,23 +61,6 @@ def read_sku(folder: Path) -> str:
 
 def update_certificate(measurement: str) -> str:
     return f"updates/{measurement}.json"
-
-
-def newest_policy_revision(folder: Path) -> int:
-    try:
-        names = [path.name for path in (folder / _POLICY_REVISIONS).iterdir()]
-    except FileNotFoundError:
-        return 0
-    except OSError as error:
-        raise damaged(folder, f"{_POLICY_REVISIONS} cannot be listed ({error.strerror})") from error
-    return max((int(name) for name in names if re.fullmatch(r"[0-9]{1,18}", name)), default=0)
-
-
-def note_policy_revision(folder: Path, revision: int) -> None:
-    """A file for each, like a fuse, so that racing processes can only raise the newest."""
-    with contextlib.suppress(OSError):  # a read-only home has no newer policy to be robbed of
-        (folder / _POLICY_REVISIONS).mkdir(parents=True, exist_ok=True)
-        (folder / _POLICY_REVISIONS / str(revision)).touch()
 
 
 @contextlib.contextmanager

@@ -8,12 +8,11 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from grt_trust.attestation.appraisal import appraise
-from grt_trust.attestation.authority import load_authority
+from grt_trust.attestation.authority import load_authority, sign_endorsement
 from grt_trust.attestation.policy import Policy, load_policy
 from grt_trust.boot import dice
 from grt_trust.boot.certificates import Credential, Role, issue, subject_id
 from grt_trust.boot.dice import BootMode, Cdis
-from grt_trust.boot.endorsement import sign_endorsement
 from grt_trust.boot.measured_boot import BootResult
 from grt_trust.boot.measurement import measure
 from grt_trust.errors import Refused

@@ -3,8 +3,8 @@ import shutil
 import pytest
 
 from grt_trust.attestation import authority as authorities
+from grt_trust.attestation.authority import sign_endorsement
 from grt_trust.boot.dice import BootMode
-from grt_trust.boot.endorsement import sign_endorsement
 from grt_trust.boot.measurement import measure
 from grt_trust.errors import Malformed, Refused
 from grt_trust.identity import DeviceIdentity

@@ -11,12 +11,13 @@ from grt.home.policy_editor import add_root
 from grt_trust.boot.certificates import Credential
 from grt_trust.boot.dice import BootMode
 from grt_trust.boot.keys import derive_key
-from grt_trust.boot.measured_boot import Configuration, boot
+from grt_trust.boot.measured_boot import Configuration
 from grt_trust.boot.measurement import measure
+from grt_trust.identity import boot_from_home
 
 
 def booted(home, party, code=None, mode=BootMode.NORMAL, version="1.2"):
-    return boot(home, code or measure(party), lambda: Configuration(version), mode)
+    return boot_from_home(home, code or measure(party), lambda: Configuration(version), mode)
 
 
 def fused(home, party):

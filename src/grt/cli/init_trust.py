@@ -82,7 +82,7 @@ def add(
     """Trust another authority, or install an update certificate. Trusting both ways enrols a device."""
     from grt.home import policy_editor
     from grt_trust.attestation.authority import install_endorsement
-    from grt_trust.boot.endorsement import parse_endorsement
+    from grt_trust.attestation.endorsement_files import parse_endorsement
 
     home = Home.locate()
     data = read_file(file, _MAX_CERTIFICATE_SIZE, "certificate")
@@ -167,7 +167,7 @@ def endorse(
     from grt.tee import engine_build
     from grt_trust.attestation import authority
     from grt_trust.attestation.policy import MEASUREMENT
-    from grt_trust.boot.endorsement import MAX_MEASUREMENTS, sign_endorsement
+    from grt_trust.boot.endorsement import MAX_MEASUREMENTS
 
     for each in measurements or ():
         if not re.fullmatch(MEASUREMENT, each):
@@ -181,7 +181,7 @@ def endorse(
         chosen = tuple(
             map(str.lower, measurements or authority.installed_measurements(engine_build.measurements()))
         )
-        endorsement = sign_endorsement(signer, tuple(dict.fromkeys((*chosen, *with_panfrost))))
+        endorsement = authority.sign_endorsement(signer, tuple(dict.fromkeys((*chosen, *with_panfrost))))
         authority.install_endorsement(home.folder, endorsement)
     if output:
         with whole_file(output) as file:

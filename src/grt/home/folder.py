@@ -14,6 +14,7 @@ from gpuspec.skus import DEFAULT_SKU, SKUS
 from grt.errors import InputError, as_user_errors
 from grt.files import read_file, whole_file
 from grt_trust import identity_store
+from grt_trust.boot import identity_files
 
 MAX_HISTORY_SIZE = 4 << 20
 
@@ -61,12 +62,12 @@ class Home:
                 )
             identity_store.check_version(self.folder)
             for name in (
-                identity_store.OWN_ROOT,
-                identity_store.DEVICE_CERTIFICATE,
-                identity_store.FUSED_SECRET,
+                identity_files.OWN_ROOT,
+                identity_files.DEVICE_CERTIFICATE,
+                identity_files.FUSED_SECRET,
             ):
                 if not (self.folder / name).is_file():
-                    raise identity_store.damaged(self.folder, f"{name} is missing")
+                    raise identity_files.damaged(self.folder, f"{name} is missing")
             fused = identity_store.read_sku(self.folder)
         if fused not in SKUS:
             raise InputError(

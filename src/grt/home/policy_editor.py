@@ -13,9 +13,11 @@ from grt.errors import InputError, TrustError
 from grt.files import whole_file
 from grt.home.folder import Home
 from grt_trust import identity_store
-from grt_trust.attestation.policy import ID, MEASUREMENT, load_policy, parse_policy
+from grt_trust.attestation.certificate_checks import is_current
+from grt_trust.attestation.policy import ID, MEASUREMENT, load_policy, parse_policy, remember_revision
 from grt_trust.attestation.roots import own_root, parse_root
-from grt_trust.boot.certificates import is_current, subject_id
+from grt_trust.boot import identity_files
+from grt_trust.boot.certificates import subject_id
 from grt_trust.os.text import decode_text
 
 SECTIONS = ("devices", "recorders")
@@ -36,7 +38,7 @@ def add_root(home: Home, pem: bytes, sections: Sequence[str] = SECTIONS) -> x509
         if identifier in load_policy(home.folder).denied_ids:
             path = home.folder / identity_store.POLICY
             raise TrustError(f"the authority {identifier} is denied in {path}; remove it there first")
-        name = identity_store.OWN_ROOT
+        name = identity_files.OWN_ROOT
         if root != own_root(home.folder):
             name = f"{identity_store.ADDED_ROOTS}/{identifier}.pem"
             identity_store.write(home.folder, name, root.public_bytes(Encoding.PEM))
@@ -73,7 +75,7 @@ def _remove_root(home: Home, document: Any, identifier: str, sections: Sequence[
         (roots, name)
         for roots in (document[section]["roots"] for section in sections)
         for name in roots
-        if subject_id(parse_root(identity_store.read(home.folder, name))) == identifier
+        if subject_id(parse_root(identity_files.read(home.folder, name))) == identifier
     ]
     for roots, name in listed:
         roots.remove(name)
@@ -92,7 +94,7 @@ def _editing(home: Home) -> Iterator[Any]:
     with home.reporting(), identity_store.locked(home.folder):
         revision = load_policy(home.folder).revision
         before = decode_text(
-            identity_store.read(home.folder, identity_store.POLICY, identity_store.MAX_POLICY_SIZE)
+            identity_files.read(home.folder, identity_store.POLICY, identity_store.MAX_POLICY_SIZE)
         )
         document = tomlkit.parse(before)
         yield document
@@ -107,4 +109,4 @@ def _editing(home: Home) -> Iterator[Any]:
         parse_policy(home.folder, after)
         with whole_file(home.folder / identity_store.POLICY) as file:
             file.write(after)
-        identity_store.note_policy_revision(home.folder, revision + 1)
+        remember_revision(home.folder, revision + 1)

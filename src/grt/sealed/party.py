@@ -30,6 +30,7 @@ from grt.training.datasets import Dataset, DataSource, narrow_storage
 from grt_trust import identity_store
 from grt_trust.attestation.appraisal import Claims
 from grt_trust.attestation.policy import load_policy
+from grt_trust.boot import identity_files
 from grt_trust.boot.keys import SECRET_SIZE, derive_key, derive_secret
 from grt_trust.jobs import approval, documents
 from grt_trust.jobs.approval import JOB_REPORT, Challenge, Offer, Secret
@@ -69,10 +70,10 @@ class Party:
         if not (home.folder / _OWN).exists():
             raise InputError(f"{home.folder} holds no party; make one with `grt party new NAME`")
         with home.reporting():
-            self._own = documents.decode(identity_store.read(home.folder, _OWN), PartyKey)
-            self._secret = identity_store.read(home.folder, identity_store.PARTY_SECRET)
+            self._own = documents.decode(identity_files.read(home.folder, _OWN), PartyKey)
+            self._secret = identity_files.read(home.folder, identity_store.PARTY_SECRET)
             if _public_key(self._secret) != self._own.key:
-                raise identity_store.damaged(home.folder, f"{_OWN} and its secret do not match")
+                raise identity_files.damaged(home.folder, f"{_OWN} and its secret do not match")
         self.name = self._own.name
         self.public = self._own.encode()
 
@@ -91,7 +92,7 @@ class Party:
                     own = PartyKey(
                         VERSION,
                         name,
-                        _public_key(identity_store.read(home.folder, identity_store.PARTY_SECRET)),
+                        _public_key(identity_files.read(home.folder, identity_store.PARTY_SECRET)),
                     )
                 else:
                     identity_store.write(home.folder, identity_store.PARTY_SECRET, secret)
@@ -107,7 +108,7 @@ class Party:
         with self._home.reporting():
             files = sorted((self._home.folder / _KNOWN).glob("*.json"))
             others = [
-                documents.decode(identity_store.read(self._home.folder, f"{_KNOWN}/{f.name}"), PartyKey)
+                documents.decode(identity_files.read(self._home.folder, f"{_KNOWN}/{f.name}"), PartyKey)
                 for f in files
             ]
         return {party.name: party.key for party in (*others, self._own)}
@@ -308,7 +309,7 @@ class Party:
     def _notes(self, job: Agreement) -> _Notes:
         if not (self._home.folder / _notes_file(job)).exists():
             return _Notes(VERSION)
-        return documents.decode(identity_store.read(self._home.folder, _notes_file(job)), _Notes)
+        return documents.decode(identity_files.read(self._home.folder, _notes_file(job)), _Notes)
 
     def _note(self, job: Agreement, notes: _Notes) -> None:
         identity_store.write(self._home.folder, _notes_file(job), notes.encode())

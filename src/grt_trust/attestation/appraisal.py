@@ -9,10 +9,12 @@ from typing import NamedTuple
 import msgspec
 from cryptography import x509
 
+from grt_trust.attestation.certificate_checks import has_role, is_current
+from grt_trust.attestation.endorsement_files import endorses
 from grt_trust.attestation.policy import ENDORSED, Policy, version_key
 from grt_trust.attestation.roots import Roots, is_development
 from grt_trust.boot import dice, endorsement
-from grt_trust.boot.certificates import UNUSABLE, Role, has_role, is_current, is_issued_by, subject_id
+from grt_trust.boot.certificates import UNUSABLE, Role, is_issued_by, subject_id
 from grt_trust.boot.measured_boot import Configuration
 from grt_trust.boot.measurement import CodeHashes, Party
 from grt_trust.errors import Refused
@@ -60,7 +62,7 @@ def examine(chain: Sequence[x509.Certificate], role: Role, roots: Roots) -> Clai
     except (RecursionError, *UNUSABLE):
         raise Refused("a layer's measurement is missing or unreadable") from None
     measurement = CodeHashes(party, boot.code, main.code).measurement
-    endorsed = endorsement.endorses(_extension(chain[0], endorsement.OID), measurement, root)
+    endorsed = endorses(_extension(chain[0], endorsement.OID), measurement, root)
     mode = main.mode if boot.mode is dice.BootMode.NORMAL else boot.mode
     return Claims(keys[-2], keys[-1], is_development(root), measurement, endorsed, mode, configuration, keys)
 

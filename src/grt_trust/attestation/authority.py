@@ -4,14 +4,17 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from grt_trust import identity_store
 from grt_trust.attestation import policy
+from grt_trust.attestation.endorsement_files import installed_endorsement
 from grt_trust.attestation.roots import is_development, own_root
+from grt_trust.boot import identity_files
 from grt_trust.boot.certificates import UNUSABLE, Credential, Role, issue, subject_id
-from grt_trust.boot.endorsement import Endorsement, installed_endorsement, sign_endorsement
+from grt_trust.boot.endorsement import VERSION, Endorsement
 from grt_trust.boot.keys import SECRET_SIZE, derive_key
 from grt_trust.boot.measurement import measure
 from grt_trust.errors import Malformed, Refused
@@ -35,18 +38,18 @@ def provision(
     device = os.urandom(SECRET_SIZE)
     endorsement = sign_endorsement(authority, installed_measurements(measurements))
     files = {
-        identity_store.OWN_ROOT: authority.certificate_pem,
+        identity_files.OWN_ROOT: authority.certificate_pem,
         identity_store.POLICY: policy.TEMPLATE.encode(),
-        identity_store.DEVICE_CERTIFICATE: issue(Role.DEVICE, derive_key(device), authority).certificate_pem,
-        identity_store.FUSED_SECRET: device,
+        identity_files.DEVICE_CERTIFICATE: issue(Role.DEVICE, derive_key(device), authority).certificate_pem,
+        identity_files.FUSED_SECRET: device,
         identity_store.FUSED_SKU: f"{sku}\n".encode(),
         **{
             identity_store.update_certificate(each): endorsement.encode() for each in endorsement.measurements
         },
     }
     if with_recorder:
-        files[identity_store.RECORDER_SECRET] = secret = os.urandom(SECRET_SIZE)
-        files[identity_store.RECORDER_CERTIFICATE] = issue(
+        files[identity_files.RECORDER_SECRET] = secret = os.urandom(SECRET_SIZE)
+        files[identity_files.RECORDER_CERTIFICATE] = issue(
             Role.RECORDER, derive_key(secret), authority
         ).certificate_pem
     if not maker:
@@ -63,14 +66,20 @@ def load_authority(folder: Path) -> Credential:
     if not (folder / identity_store.AUTHORITY_KEY).exists():
         raise Malformed(f"{folder} does not hold its authority's key; do this on the authority's machine")
     try:
-        key = load_pem_private_key(identity_store.read(folder, identity_store.AUTHORITY_KEY), password=None)
+        key = load_pem_private_key(identity_files.read(folder, identity_store.AUTHORITY_KEY), password=None)
     except UNUSABLE as error:
-        raise identity_store.damaged(folder, f"{identity_store.AUTHORITY_KEY} holds no key") from error
+        raise identity_files.damaged(folder, f"{identity_store.AUTHORITY_KEY} holds no key") from error
     if not isinstance(key, Ed25519PrivateKey) or key.public_key() != root.public_key():
-        raise identity_store.damaged(
-            folder, f"{identity_store.AUTHORITY_KEY} and {identity_store.OWN_ROOT} do not match"
+        raise identity_files.damaged(
+            folder, f"{identity_store.AUTHORITY_KEY} and {identity_files.OWN_ROOT} do not match"
         )
     return Credential(key, (root,))
+
+
+def sign_endorsement(authority: Credential, measurements: tuple[str, ...]) -> Endorsement:
+    authority_id = subject_id(authority.certificate)
+    unsigned = Endorsement("grt update certificate", VERSION, authority_id, measurements, b"")
+    return msgspec.structs.replace(unsigned, signature=authority.key.sign(unsigned.statement()))
 
 
 def install_endorsement(folder: Path, endorsement: Endorsement) -> None:

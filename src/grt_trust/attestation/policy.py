@@ -3,6 +3,7 @@
 Every key is required and no other is allowed, so neither a misspelling nor a cut file weakens a policy.
 """
 
+import contextlib
 import hashlib
 import re
 import tomllib
@@ -14,7 +15,9 @@ import msgspec
 
 from grt_trust import identity_store
 from grt_trust.attestation.roots import Roots, parse_root
+from grt_trust.boot import identity_files
 from grt_trust.boot.certificates import subject_id
+from grt_trust.boot.measured_boot import VERSION_PATTERN
 from grt_trust.boot.measurement import Party
 from grt_trust.errors import Malformed, Refused
 from grt_trust.os.text import decode_text
@@ -23,7 +26,8 @@ FORMAT = 1
 ENDORSED = "endorsed"
 ID = r"[0-9a-fA-F]{40}"
 MEASUREMENT = r"[0-9a-fA-F]{64}"
-VERSION = r"[0-9]{1,9}(\.[0-9]{1,9}){0,3}"
+
+_REVISIONS = "hardware/policy-revisions"  # holds an empty file for each revision that the home has seen
 
 TEMPLATE = f"""\
 # Whom this home trusts. Edit it here, or with `grt trust add` and `grt trust revoke`.
@@ -36,12 +40,12 @@ keys = []  # of authorities, recorders, or anything that they have certified
 measurements = []
 
 [devices]  # that may use this home's recorder, and whose reports verify here
-roots = ["{identity_store.OWN_ROOT}"]
+roots = ["{identity_files.OWN_ROOT}"]
 minimum_version = "0"
 measurements = ["{ENDORSED}"]  # hashes of code; "{ENDORSED}" is any that the device's authority has endorsed
 
 [recorders]  # that this home's device may talk to, and whose recordings it replays
-roots = ["{identity_store.OWN_ROOT}"]
+roots = ["{identity_files.OWN_ROOT}"]
 minimum_version = "0"
 measurements = ["{ENDORSED}"]
 """
@@ -113,9 +117,9 @@ def version_key(version: str) -> tuple[int, ...]:
 
 def load_policy(folder: Path) -> Policy:
     identity_store.check_version(folder)
-    newest = identity_store.newest_policy_revision(folder)  # read first, since an editor raises it last
+    newest = _newest_revision(folder)  # read first, since an editor raises it last
     policy = parse_policy(
-        folder, identity_store.read(folder, identity_store.POLICY, identity_store.MAX_POLICY_SIZE)
+        folder, identity_files.read(folder, identity_store.POLICY, identity_store.MAX_POLICY_SIZE)
     )
     if policy.revision < newest:
         raise Refused(
@@ -124,7 +128,7 @@ def load_policy(folder: Path) -> Policy:
             f"{newest}, which may have denied more; restore that, or check this one and raise its revision"
         )
     if policy.revision > newest:
-        identity_store.note_policy_revision(folder, policy.revision)
+        remember_revision(folder, policy.revision)
     return policy
 
 
@@ -151,6 +155,23 @@ def parse_policy(folder: Path, data: bytes) -> Policy:
         ) from None
 
 
+def _newest_revision(folder: Path) -> int:
+    try:
+        names = [path.name for path in (folder / _REVISIONS).iterdir()]
+    except FileNotFoundError:
+        return 0
+    except OSError as error:
+        raise identity_files.damaged(folder, f"{_REVISIONS} cannot be listed ({error.strerror})") from error
+    return max((int(name) for name in names if re.fullmatch(r"[0-9]{1,18}", name)), default=0)
+
+
+def remember_revision(folder: Path, revision: int) -> None:
+    """A file for each, like a fuse, so that racing processes can only raise the newest."""
+    with contextlib.suppress(OSError):  # a read-only home has no newer policy to be robbed of
+        (folder / _REVISIONS).mkdir(parents=True, exist_ok=True)
+        (folder / _REVISIONS / str(revision)).touch()
+
+
 def _parse_toml(text: str) -> dict[str, Any]:
     """An error quotes its line with escapes, since a pasted space or quote can look like the right one."""
     try:
@@ -163,13 +184,13 @@ def _parse_toml(text: str) -> dict[str, Any]:
 
 
 def _peers(folder: Path, section: str, peers: _Peers) -> Peers:
-    _each([peers.minimum_version], VERSION, f"{section}.minimum_version", "a version like 1.2.0")
+    _each([peers.minimum_version], VERSION_PATTERN, f"{section}.minimum_version", "a version like 1.2.0")
     expected = f'64 hex digits or "{ENDORSED}"'
     measurements = _each(peers.measurements, f"{MEASUREMENT}|{ENDORSED}", f"{section}.measurements", expected)
     roots = []
     for name in dict.fromkeys(peers.roots):
         try:
-            roots.append(parse_root(identity_store.read(folder, name)))
+            roots.append(parse_root(identity_files.read(folder, name)))
         except (ValueError, Malformed) as error:
             cause = error if isinstance(error, ValueError) else "no such file can be read in the home"
             raise ValueError(f"{name!a} in `{section}.roots` is no root certificate: {cause}") from None

@@ -5,7 +5,9 @@ from pathlib import Path
 from cryptography import x509
 
 from grt_trust import identity_store
-from grt_trust.boot.certificates import UNUSABLE, Role, has_role, is_issued_by, public_key
+from grt_trust.attestation.certificate_checks import has_role
+from grt_trust.boot import identity_files
+from grt_trust.boot.certificates import UNUSABLE, Role, is_issued_by, public_key
 from grt_trust.os.text import decode_text
 
 Roots = tuple[x509.Certificate, ...]
@@ -15,10 +17,10 @@ def own_root(folder: Path) -> x509.Certificate:
     """Of the authority that certified the home's device and recorder."""
     identity_store.check_version(folder)
     try:
-        return parse_root(identity_store.read(folder, identity_store.OWN_ROOT))
+        return parse_root(identity_files.read(folder, identity_files.OWN_ROOT))
     except ValueError as error:
-        raise identity_store.damaged(
-            folder, f"{identity_store.OWN_ROOT} is no root certificate ({error})"
+        raise identity_files.damaged(
+            folder, f"{identity_files.OWN_ROOT} is no root certificate ({error})"
         ) from error
 
 

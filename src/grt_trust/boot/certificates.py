@@ -139,20 +139,3 @@ def is_issued_by(certificate: x509.Certificate, issuer: x509.Certificate) -> boo
     except (InvalidSignature, *UNUSABLE):
         return False
     return True
-
-
-def is_current(certificate: x509.Certificate) -> bool:
-    return certificate.not_valid_before_utc <= datetime.now(UTC) <= certificate.not_valid_after_utc
-
-
-def has_role(certificate: x509.Certificate, role: Role) -> bool:
-    try:
-        find = certificate.extensions.get_extension_for_class
-        usage = find(x509.KeyUsage).value
-        return (
-            find(x509.BasicConstraints).value.ca == role.certifies
-            and (usage.key_cert_sign if role.certifies else usage.digital_signature)
-            and (not role.usages or tuple(find(x509.ExtendedKeyUsage).value) == role.usages)
-        )
-    except (x509.ExtensionNotFound, *UNUSABLE):
-        return False

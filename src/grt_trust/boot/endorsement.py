@@ -1,16 +1,12 @@
 """Update certificates: an authority's word that code with certain measurements is its own."""
 
-from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 
-from grt_trust import identity_store
-from grt_trust.boot.certificates import Credential, public_key, subject_id
-from grt_trust.errors import Malformed
-from grt_trust.os.text import decode_text
+from grt_trust.boot.certificates import public_key
 
 VERSION = 1
 MAX_MEASUREMENTS = 32  # it travels in every handshake and recording
@@ -30,45 +26,18 @@ class Endorsement(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     def is_signed_by(self, root: x509.Certificate) -> bool:
         try:
-            public_key(root).verify(self.signature, self._statement())
+            public_key(root).verify(self.signature, self.statement())
         except InvalidSignature:
             return False
         return True
 
+    def covers(self, measurement: str, root: x509.Certificate) -> bool:
+        """Returns whether this proves that the authority `root` has endorsed the code."""
+        return self.version <= VERSION and measurement in self.measurements and self.is_signed_by(root)
+
     def encode(self) -> bytes:
         return msgspec.json.encode(self)
 
-    def _statement(self) -> bytes:
+    def statement(self) -> bytes:
         # A certificate, the only other thing that an authority signs, starts with another byte.
         return "\n".join((self.format, str(self.version), self.authority, *self.measurements)).encode()
-
-
-def sign_endorsement(authority: Credential, measurements: tuple[str, ...]) -> Endorsement:
-    draft = Endorsement(
-        "grt update certificate", VERSION, subject_id(authority.certificate), measurements, b""
-    )
-    return msgspec.structs.replace(draft, signature=authority.key.sign(draft._statement()))
-
-
-def parse_endorsement(data: bytes) -> Endorsement:
-    """Raises ValueError."""
-    endorsement = msgspec.json.decode(decode_text(data), type=Endorsement)
-    if endorsement.version > VERSION:
-        raise ValueError("it is from a later release of grt")
-    return endorsement
-
-
-def endorses(data: bytes, measurement: str, root: x509.Certificate) -> bool:
-    try:
-        endorsement = parse_endorsement(data)
-    except ValueError:
-        return False
-    return measurement in endorsement.measurements and endorsement.is_signed_by(root)
-
-
-def installed_endorsement(folder: Path, measurement: str, root: x509.Certificate) -> bytes | None:
-    try:
-        data = identity_store.read(folder, identity_store.update_certificate(measurement))
-    except Malformed:
-        return None
-    return data if endorses(data, measurement, root) else None

@@ -12,10 +12,7 @@ from typing import Annotated
 import msgspec
 from cryptography import x509
 
-from grt_trust import identity_store
-from grt_trust.attestation.policy import VERSION
-from grt_trust.attestation.roots import own_root
-from grt_trust.boot import dice, endorsement
+from grt_trust.boot import dice, identity_files
 from grt_trust.boot.certificates import (
     UNUSABLE,
     Credential,
@@ -26,14 +23,16 @@ from grt_trust.boot.certificates import (
     subject_id,
 )
 from grt_trust.boot.dice import BootMode, Cdis, DiceInputs
+from grt_trust.boot.endorsement import OID, Endorsement
 from grt_trust.boot.keys import derive_key, derive_secret
 from grt_trust.boot.measurement import CodeHashes
 
 BOOT_CONFIG = b"grt boot layer"
+VERSION_PATTERN = r"[0-9]{1,9}(\.[0-9]{1,9}){0,3}"  # of a release
 
 _FILES = {
-    "device": (identity_store.FUSED_SECRET, identity_store.DEVICE_CERTIFICATE),
-    "recorder": (identity_store.RECORDER_SECRET, identity_store.RECORDER_CERTIFICATE),
+    "device": (identity_files.FUSED_SECRET, identity_files.DEVICE_CERTIFICATE),
+    "recorder": (identity_files.RECORDER_SECRET, identity_files.RECORDER_CERTIFICATE),
 }
 _Word = Annotated[str, msgspec.Meta(pattern=r"\A[\w.-]{0,64}\Z")]
 
@@ -41,7 +40,7 @@ _Word = Annotated[str, msgspec.Meta(pattern=r"\A[\w.-]{0,64}\Z")]
 class Configuration(msgspec.Struct, frozen=True, omit_defaults=True):
     """The main layer's configuration descriptor. Recordings store it: add fields with defaults."""
 
-    version: Annotated[str, msgspec.Meta(pattern=rf"\A{VERSION}\Z")]
+    version: Annotated[str, msgspec.Meta(pattern=rf"\A{VERSION_PATTERN}\Z")]
     sku: _Word = ""
     engine: _Word = ""
     policy: _Word = ""
@@ -61,39 +60,51 @@ class BootResult:
     def leaf(self, role: Role) -> Credential:
         """A key for one purpose. A layer's own key signs only certificates."""
         key = derive_key(derive_secret(self.cdis.attestation, b"", role.title.encode()))
-        carried = x509.UnrecognizedExtension(endorsement.OID, self.endorsement or b"")
-        extensions = [x509.Extension(endorsement.OID, False, carried)] if self.endorsement else []
+        carried = x509.UnrecognizedExtension(OID, self.endorsement or b"")
+        extensions = [x509.Extension(OID, False, carried)] if self.endorsement else []
         return issue(role, key, self.layer, extensions)
 
 
 def boot(
-    folder: Path, code: CodeHashes, configure: Callable[[], Configuration], mode: BootMode
+    folder: Path,
+    root: x509.Certificate,
+    endorsement: Endorsement | None,
+    code: CodeHashes,
+    configure: Callable[[], Configuration],
+    mode: BootMode,
 ) -> BootResult:
-    """`configure` is called once all files have been read, so it may confine the process."""
-    root = own_root(folder)
+    """Reads the machine's secret from the home, and derives and certifies the keys of both layers.
+
+    The caller loads `root` and `endorsement`, which are public, and neither is taken on trust: the root must
+    have issued the machine's certificate, and an endorsement counts only if that root signed it for `code`.
+    `configure` is called once all files have been read, so it may confine the process.
+    """
     secret_file, certificate_file = _FILES[code.party]
-    secret = identity_store.read(folder, secret_file)
+    secret = identity_files.read(folder, secret_file)
     credential = _certified(folder, secret, certificate_file, root)
-    endorsed = endorsement.installed_endorsement(folder, code.measurement, root)
-    # Code that the authority has not endorsed boots under no authority, so it gets another sealing key.
-    authority = hashlib.sha512(public_key(root).public_bytes_raw()).digest() if endorsed else bytes(64)
+    if endorsement is not None and endorsement.covers(code.measurement, root):
+        authority = hashlib.sha512(public_key(root).public_bytes_raw()).digest()
+        update_certificate = endorsement.encode()
+    else:  # unendorsed code boots under no authority, so it gets another sealing key
+        authority = bytes(dice.HASH_SIZE)
+        update_certificate = None
     cdis = Cdis(secret, secret)
     for layer, config in ((code.boot, BOOT_CONFIG), (code.main, msgspec.json.encode(configure()))):
         inputs = DiceInputs(layer, config, authority, mode)
         cdis = dice.next_cdis(cdis, inputs)
         credential = dice.certify(credential, cdis, inputs)
-    return BootResult(credential, cdis, endorsed)
+    return BootResult(credential, cdis, update_certificate)
 
 
 def _certified(folder: Path, secret: bytes, name: str, root: x509.Certificate) -> Credential:
     key = derive_key(secret)
     try:
-        certificate = x509.load_pem_x509_certificate(identity_store.read(folder, name))
+        certificate = x509.load_pem_x509_certificate(identity_files.read(folder, name))
         matches = certificate.public_key() == key.public_key()
     except UNUSABLE as error:
-        raise identity_store.damaged(folder, f"{name} holds no certificate") from error
+        raise identity_files.damaged(folder, f"{name} holds no certificate") from error
     if not matches:
-        raise identity_store.damaged(folder, f"{name} and its secret do not match")
+        raise identity_files.damaged(folder, f"{name} and its secret do not match")
     if not is_issued_by(certificate, root):
-        raise identity_store.damaged(folder, f"{name} is not signed by {identity_store.OWN_ROOT}")
+        raise identity_files.damaged(folder, f"{name} is not signed by {identity_files.OWN_ROOT}")
     return Credential(key, (certificate,))

@@ -1,4 +1,9 @@
-"""Hashes of the code that a TEE or a recorder runs. It loads no cryptography, and none of that code."""
+"""Measures the code that a device's TEE or a recorder runs, by hashing its source files.
+
+The code has two layers. The boot layer is `grt_trust.boot` and the two files that it imports. The main
+layer is every other source file of the party's packages, the rest of `grt_trust` included. This module
+loads no cryptography library, and imports none of the code that it measures.
+"""
 
 import hashlib
 from collections.abc import Iterable
@@ -8,17 +13,17 @@ from typing import Literal, NamedTuple
 
 Party = Literal["device", "recorder"]
 
-BOOT_PACKAGES = ("grt_trust",)
 PACKAGES: dict[Party, tuple[str, ...]] = {
-    "device": ("client_tee", "gpushim", "gpuspec", "replayer", "simgpu"),
-    "recorder": ("cloud_recorder", "drivershim", "gpushim", "gpuspec", "gpustack", "replayer"),
+    "device": ("grt_trust", "client_tee", "gpushim", "gpuspec", "replayer", "simgpu"),
+    "recorder": ("grt_trust", "cloud_recorder", "drivershim", "gpushim", "gpuspec", "gpustack", "replayer"),
 }
 
+_BOOT_LAYER = (b"grt_trust/boot/", b"grt_trust/__init__.py", b"grt_trust/errors.py")  # prefixes of names
 _SUFFIXES = (".py", ".c", ".h")
 
 
 class CodeHashes(NamedTuple):
-    """SHA-512 of the boot layer, and of what that starts."""
+    """The SHA-512 hashes of a party's boot layer and of its main layer."""
 
     party: Party
     boot: bytes
@@ -26,25 +31,39 @@ class CodeHashes(NamedTuple):
 
     @property
     def measurement(self) -> str:
-        """One name for both layers, as policies and update certificates give it."""
+        """The one hash, in hex, by which policies and update certificates name both layers."""
         return hashlib.sha256(self.party.encode() + b"\0" + self.boot + self.main).hexdigest()
 
 
 def measure(party: Party, library: bytes = b"") -> CodeHashes:
-    """`library` is the machine code that the party will load, if any."""
-    main = hashlib.sha512(hash_packages(PACKAGES[party]) + library).digest()
-    return CodeHashes(party, hash_packages(BOOT_PACKAGES), main)
+    """Hashes the party's installed code. `library` is the machine code that it will load, if any."""
+    files = _source_files(PACKAGES[party])
+    boot = {name: path for name, path in files.items() if name.startswith(_BOOT_LAYER)}
+    main = {name: path for name, path in files.items() if name not in boot}
+    return CodeHashes(party, _hash_files(boot), hashlib.sha512(_hash_files(main) + library).digest())
 
 
 def hash_packages(names: Iterable[str]) -> bytes:
-    digest = hashlib.sha512()
-    for name in names:
-        spec = find_spec(name)
+    """Returns one SHA-512 hash of the names and contents of the packages' source files."""
+    return _hash_files(_source_files(names))
+
+
+def _source_files(packages: Iterable[str]) -> dict[bytes, Path]:
+    """Maps names like b"replayer/verify.py" to their files, in the order in which they are hashed."""
+    files = {}
+    for package in packages:
+        spec = find_spec(package)
         if not (spec and spec.origin):
-            raise ModuleNotFoundError(f"grt's package {name} is missing")
+            raise ModuleNotFoundError(f"grt's package {package} is missing")
         folder = Path(spec.origin).parent
         for path in sorted(folder.rglob("*")):
-            if path.suffix in _SUFFIXES and not path.name.startswith("."):  # editors leave such files
-                digest.update(bytes(path.relative_to(folder.parent)) + b"\0")
-                digest.update(hashlib.sha512(path.read_bytes()).digest())
+            if path.suffix in _SUFFIXES and not path.name.startswith("."):  # editors leave hidden files
+                files[bytes(path.relative_to(folder.parent))] = path
+    return files
+
+
+def _hash_files(files: dict[bytes, Path]) -> bytes:
+    digest = hashlib.sha512()
+    for name, path in files.items():
+        digest.update(name + b"\0" + hashlib.sha512(path.read_bytes()).digest())
     return digest.digest()

@@ -12,15 +12,13 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from grt_trust.boot.measurement import BOOT_PACKAGES, PACKAGES
+from grt_trust.boot.measurement import PACKAGES
 from grt_trust.os.confinement import landlock, seccomp
 from grt_trust.os.confinement.linux import prctl, refuses_to_open
 from grt_trust.os.confinement.readable import pin_imports, readable_paths
 
 MECHANISMS = ("not-dumpable", "no-new-privileges", "landlock", "seccomp")
 
-_TEE_PACKAGES = (*BOOT_PACKAGES, *PACKAGES["device"])
-_WORKER_PACKAGES = (*BOOT_PACKAGES, *PACKAGES["recorder"])
 _LIBRARIES = ("_cffi_backend", "cryptography", "msgspec", "numpy", "typing_extensions", "zstandard")
 
 _GET_DUMPABLE, _SET_DUMPABLE, _SET_NO_NEW_PRIVS, _GET_NO_NEW_PRIVS = 3, 4, 38, 39
@@ -31,12 +29,12 @@ def confine_tee(home: Path | None = None) -> tuple[str, ...]:
 
     Returns those of MECHANISMS that are active. Without `home`, the environment says where it is.
     """
-    return _confine(_TEE_PACKAGES, home, forks=False)
+    return _confine(PACKAGES["device"], home, forks=False)
 
 
 def confine_worker(home: Path | None = None) -> tuple[str, ...]:
     """As `confine_tee`, but the process may fork, talk to its forks and end them."""
-    return _confine(_WORKER_PACKAGES, home, forks=True)
+    return _confine(PACKAGES["recorder"], home, forks=True)
 
 
 def confine_fork() -> None:

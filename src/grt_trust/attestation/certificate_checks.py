@@ -1,0 +1,24 @@
+"""Checks of one certificate's dates and role, which a verifier makes and booting does not need."""
+
+from datetime import UTC, datetime
+
+from cryptography import x509
+
+from grt_trust.boot.certificates import UNUSABLE, Role
+
+
+def is_current(certificate: x509.Certificate) -> bool:
+    return certificate.not_valid_before_utc <= datetime.now(UTC) <= certificate.not_valid_after_utc
+
+
+def has_role(certificate: x509.Certificate, role: Role) -> bool:
+    try:
+        find = certificate.extensions.get_extension_for_class
+        usage = find(x509.KeyUsage).value
+        return (
+            find(x509.BasicConstraints).value.ca == role.certifies
+            and (usage.key_cert_sign if role.certifies else usage.digital_signature)
+            and (not role.usages or tuple(find(x509.ExtendedKeyUsage).value) == role.usages)
+        )
+    except (x509.ExtensionNotFound, *UNUSABLE):
+        return False

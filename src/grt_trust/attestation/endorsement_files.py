@@ -1,0 +1,42 @@
+"""Reads update certificates from text, in whatever encoding an editor or a shell has saved them.
+
+An update certificate is the JSON form of an `Endorsement`: an authority's signed list of the code that it
+vouches for. A home keeps one for each measurement, and a leaf certificate carries a copy.
+"""
+
+from pathlib import Path
+
+import msgspec
+from cryptography import x509
+
+from grt_trust import identity_store
+from grt_trust.boot import identity_files
+from grt_trust.boot.endorsement import VERSION, Endorsement
+from grt_trust.errors import Malformed
+from grt_trust.os.text import decode_text
+
+
+def parse_endorsement(data: bytes) -> Endorsement:
+    """Decodes an update certificate without checking its signature. Raises ValueError."""
+    endorsement = msgspec.json.decode(decode_text(data), type=Endorsement)
+    if endorsement.version > VERSION:
+        raise ValueError("it is from a later release of grt")
+    return endorsement
+
+
+def endorses(data: bytes, measurement: str, root: x509.Certificate) -> bool:
+    """Returns whether `data` is an update certificate in which `root` endorses the measurement."""
+    try:
+        return parse_endorsement(data).covers(measurement, root)
+    except ValueError:
+        return False
+
+
+def installed_endorsement(folder: Path, measurement: str, root: x509.Certificate) -> Endorsement | None:
+    """Returns the home's endorsement of the measurement by `root`, or None if it has no valid one."""
+    try:
+        data = identity_files.read(folder, identity_store.update_certificate(measurement))
+        endorsement = parse_endorsement(data)
+    except (Malformed, ValueError):
+        return None
+    return endorsement if endorsement.covers(measurement, root) else None
