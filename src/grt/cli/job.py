@@ -246,8 +246,8 @@ def _open_results(
 ) -> None:
     import numpy as np
 
+    from grt.language.tokeniser import Tokeniser
     from grt.sealed import Party
-    from grt.sealed.prompts import Tokeniser
     from grt.tensors.npz import save_outputs
 
     steps: dict[str, list[Array]] = {}

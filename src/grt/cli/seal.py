@@ -187,8 +187,8 @@ def prompt(
     as_json: options.Json = False,
 ) -> None:
     """Tokenise a prompt for a language model, and encrypt it as one request."""
+    from grt.language.tokeniser import Tokeniser
     from grt.sealed import Party, prompt_records
-    from grt.sealed.prompts import Tokeniser
 
     check_output(output, manifest)
     party, job = Party(), options.read_document(manifest, "manifest")

@@ -6,12 +6,8 @@ import numpy as np
 
 from client_tee.protocol.check_recording import MAX_RECORD_SIZE
 from grt.errors import InputError
-from grt.language.hub import EXTRA, fetch
-from grt.language.tokeniser import Tokeniser
 from grt.sealed.manifests import parse_manifest
 from grt.tensors.arrays import Array
-
-__all__ = ["EXTRA", "Tokeniser", "chunks", "fetch", "prompt_records"]
 
 _MAX_CHUNK = MAX_RECORD_SIZE // 8
 

@@ -14,9 +14,10 @@ import pytest
 import grt
 from gpustack.program import Region
 from grt.bench import sealed as bench
+from grt.language.tokeniser import Tokeniser
 from grt.model import Model
 from grt.sealed.plaintext import stages_of
-from grt.sealed.prompts import Tokeniser, chunks, prompt_records
+from grt.sealed.prompts import chunks, prompt_records
 from grt_models import language
 from grt_trust.jobs.manifest import NamedTensor
 from support.commands import wait_until
