@@ -1,8 +1,10 @@
-"""Data that opens only on one device, under code that its authority has endorsed.
+"""Encrypts device-bound data, which opens only on one device, under code that its authority has endorsed.
 
     magic (8) | version (4) | salt (32) | AES-256-GCM of the data, with all before it as associated data
 
-Each salt gives a key of its own, so no counter is kept that a host could rewind.
+The key derives from the TEE's sealing secret, which measured boot provides, and from the random salt. Each
+salt gives a key of its own, so no counter is kept that a host could rewind. This has nothing to do with the
+files of sealed jobs, which parties encrypt under their own keys.
 """
 
 import os
@@ -22,21 +24,23 @@ _NONCE = bytes(12)
 
 
 def seal(secret: bytes, purpose: str, data: bytes) -> bytes:
+    """Encrypts `data` under a key that derives from the sealing secret and from `purpose`."""
     header = MAGIC + VERSION.to_bytes(4, "little") + os.urandom(_SALT_SIZE)
     return header + _cipher(secret, purpose, header).encrypt(_NONCE, data, header)
 
 
-def unseal(secret: bytes, purpose: str, sealed: bytes) -> bytes:
-    header = sealed[:_HEADER_SIZE]
+def unseal(secret: bytes, purpose: str, encrypted: bytes) -> bytes:
+    """Decrypts what `seal` returned for the same secret and purpose. Raises Malformed or Refused."""
+    header = encrypted[:_HEADER_SIZE]
     if len(header) < _HEADER_SIZE or not header.startswith(MAGIC):
-        raise Malformed("this is not sealed data of grt's; check the file's name")
+        raise Malformed("this is not device-bound data from grt; check the file's name")
     if int.from_bytes(header[len(MAGIC) : -_SALT_SIZE], "little") > VERSION:
-        raise Malformed("the data was sealed by a later release; upgrade grt")
+        raise Malformed("the data was encrypted by a later release; upgrade grt")
     try:
-        return _cipher(secret, purpose, header).decrypt(_NONCE, sealed[_HEADER_SIZE:], header)
+        return _cipher(secret, purpose, header).decrypt(_NONCE, encrypted[_HEADER_SIZE:], header)
     except InvalidTag:
         raise Refused(
-            "the data was altered, or sealed on another device, in another mode or for another purpose; "
+            "the data was altered, or encrypted on another device, in another mode or for another purpose; "
             "if grt was upgraded here, give its update certificate to `grt trust add`"
         ) from None
 

@@ -1,12 +1,12 @@
-"""How a trust operation fails. Each message names the cause and the way out, in one line."""
+"""The errors that grt_trust raises. Each message gives the cause and what to do about it, in one line."""
 
 
 class Refused(Exception):
-    """A trust check failed."""
+    """A trust check failed: something was altered, or comes from a signer or peer that is not trusted."""
 
 
 class Malformed(Exception):
-    """Not such a file at all, an unreadable or damaged identity, or a version from a later release."""
+    """A file is of the wrong kind or from a later release, or an identity is unreadable or damaged."""
 
 
 class ChannelBroken(Exception):

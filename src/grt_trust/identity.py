@@ -1,6 +1,7 @@
-"""A home's device and recorder, once they have booted.
+"""Boots a home's device or recorder, and offers what it can then do with its keys.
 
-`grt_trust.tls` is imported on first use, since a replay needs no TLS and should not wait for it to load.
+The TEE holds a `DeviceIdentity`, and the recorder's daemon a `RecorderIdentity`. `grt_trust.tls` is imported
+on first use, since a replay needs no TLS and should not wait for it to load.
 """
 
 from __future__ import annotations
@@ -40,7 +41,7 @@ def boot_from_home(
 
 
 class DeviceIdentity:
-    """The TEE's identity. Loading it reads all that it will need, and no other party's secret."""
+    """The TEE's keys and policy. Loading reads every file that it will need, and no other party's secret."""
 
     def __init__(self, booted: BootResult, sku: str, policy: Policy) -> None:
         self._booted = booted
@@ -62,7 +63,8 @@ class DeviceIdentity:
         `confine` is called after the last file is read, and returns the names of the mechanisms that it has
         activated. Without it the process stays unconfined, and its certificate says so.
         """
-        policy, sku = load_policy(folder), identity_store.read_sku(folder)
+        policy = load_policy(folder)
+        sku = identity_store.read_sku(folder)
 
         def configure() -> Configuration:
             return Configuration(VERSION, sku, engine, policy.digest, confine() if confine else ())
@@ -70,20 +72,24 @@ class DeviceIdentity:
         return cls(boot_from_home(folder, code or measure("device"), configure, mode), sku, policy)
 
     def channel(self) -> Channel:
-        """A new channel to a recorder, with its first flight ready to drain."""
+        """Returns a new TLS channel to a recorder, with its first handshake message ready to drain."""
         return self._endpoint.channel()
 
     def report(self, nonce: str) -> bytes:
+        """Returns a signed attestation report that answers a verifier's nonce."""
         return self.sign(REPORT, check_nonce(nonce))
 
     def sign(self, kind: SignedFileKind, body: bytes) -> bytes:
+        """Returns a signed file of this kind, under the device's key for reports."""
         return sign(kind, body, self._booted.leaf(Role.DEVICE_REPORTS))
 
     def seal(self, purpose: str, data: bytes) -> bytes:
+        """Encrypts data so that only this device can decrypt it, and only for the same `purpose`."""
         return device_sealing.seal(self._booted.cdis.sealing, purpose, data)
 
-    def unseal(self, purpose: str, sealed: bytes) -> bytes:
-        return device_sealing.unseal(self._booted.cdis.sealing, purpose, sealed)
+    def unseal(self, purpose: str, encrypted: bytes) -> bytes:
+        """Decrypts the device-bound data that `seal` returned."""
+        return device_sealing.unseal(self._booted.cdis.sealing, purpose, encrypted)
 
     @cached_property
     def _endpoint(self) -> Endpoint:
@@ -93,7 +99,7 @@ class DeviceIdentity:
 
 
 class RecorderIdentity:
-    """The cloud's identity. It follows the home's policy, so enrolling and revoking need no restart."""
+    """The recorder's keys. It rereads the policy for each channel, so a change needs no restart."""
 
     def __init__(self, folder: Path, booted: BootResult) -> None:
         self._folder = folder
@@ -108,15 +114,20 @@ class RecorderIdentity:
     def load(
         cls, folder: Path, code: CodeHashes | None = None, mode: BootMode = BootMode.NORMAL
     ) -> RecorderIdentity:
+        """Boots the home's recorder. `code` is by default the measurement of what is installed."""
         booted = boot_from_home(folder, code or measure("recorder"), lambda: Configuration(VERSION), mode)
         return cls(folder, booted)
 
     def channel(self, limit: int = MAX_FRAME) -> Channel:
-        """A new channel that awaits a device. While the policy is unusable it raises, and so admits none."""
+        """Returns a new TLS channel that awaits a device, and takes messages of up to `limit` bytes.
+
+        While the policy is unusable this raises, so no device is admitted.
+        """
         from grt_trust.tls import Endpoint
 
         with self._reloading:
             policy = load_policy(self._folder)
             if self._endpoint is None or policy != self.policy:
-                self._endpoint, self.policy = Endpoint(self._tls, policy, server=True), policy
+                self._endpoint = Endpoint(self._tls, policy, server=True)
+                self.policy = policy
             return self._endpoint.channel(limit)

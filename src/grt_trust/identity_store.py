@@ -1,6 +1,8 @@
-"""Where a home keeps its identities, and how they get there. It loads no cryptography.
+"""Names the files of a home's identity, and writes them atomically.
 
-The version file arrives last, so whoever sees it sees a whole identity, with no need for a lock.
+A home is the $GRT_HOME folder, and its identity is its secrets, certificates and policy. The files that
+booting reads are named in `grt_trust.boot.identity_files`. Provisioning writes the version file last, so a
+process that sees it sees a complete identity, and needs no lock. This module loads no cryptography.
 """
 
 import contextlib
@@ -40,6 +42,7 @@ def has_recorder(folder: Path) -> bool:
 
 
 def check_version(folder: Path) -> None:
+    """Checks that the folder holds an identity in a format that this release reads. Raises Malformed."""
     if not is_provisioned(folder):
         raise Malformed(f"{folder} holds no identity; run `grt init`")
     match = re.fullmatch(rb"grt home ([1-9][0-9]{0,8})\s*", read(folder, VERSION_FILE))
@@ -53,6 +56,7 @@ def check_version(folder: Path) -> None:
 
 
 def read_sku(folder: Path) -> str:
+    """Returns the name of the device's GPU model."""
     match = re.fullmatch(rb"([\w.-]{1,64})\s*", read(folder, FUSED_SKU))
     if not match:
         raise damaged(folder, f"{FUSED_SKU} names no GPU")
@@ -60,22 +64,25 @@ def read_sku(folder: Path) -> str:
 
 
 def update_certificate(measurement: str) -> str:
+    """Returns the name of the file in which a home keeps the endorsement of this measurement."""
     return f"updates/{measurement}.json"
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
+    """Holds the home's exclusive lock, which keeps processes from changing it at the same time."""
     with (folder / _LOCK).open("ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
 
 def write(folder: Path, name: str, data: bytes) -> None:
-    """Put one file in place, whole and on disk. A secret is its owner's alone from the first byte."""
+    """Writes one file atomically, and syncs it. A secret is readable only by its owner from the start."""
     path = folder / name
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{os.urandom(8).hex()}.tmp")
-    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if name in _SECRETS else 0o644)
+    permissions = 0o600 if name in _SECRETS else 0o644
+    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, permissions)
     try:
         with os.fdopen(descriptor, "wb") as file:
             file.write(data)
@@ -87,10 +94,10 @@ def write(folder: Path, name: str, data: bytes) -> None:
 
 
 def install(folder: Path, files: Mapping[str, bytes]) -> bool:
-    """Make `files` the folder's identity unless it has one, and say whether it had none.
+    """Makes `files` the folder's identity unless it has one, and returns whether it had none.
 
-    The folder may hold other things or be a mount point, so it cannot be renamed into place. The
-    identity is finished in a subfolder and moved up; if a process dies on the way, the next goes on.
+    The folder may hold other things or be a mount point, so it cannot be renamed into place. The identity is
+    completed in a subfolder and then moved up. If a process dies on the way, the next one finishes the move.
     """
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with locked(folder):
@@ -98,19 +105,20 @@ def install(folder: Path, files: Mapping[str, bytes]) -> bool:
             return False
         finished = folder / _FINISHED
         if not (finished / VERSION_FILE).exists():
-            _draft(folder, files).replace(finished)
+            _write_draft(folder, files).replace(finished)
         for entry in sorted(finished.iterdir(), key=lambda entry: entry.name == VERSION_FILE):
             entry.rename(folder / entry.name)
         finished.rmdir()
         return True
 
 
-def _draft(folder: Path, files: Mapping[str, bytes]) -> Path:
+def _write_draft(folder: Path, files: Mapping[str, bytes]) -> Path:
+    """Writes the whole identity into a subfolder, which it returns."""
     for entry in sorted({Path(name).parts[0] for name in files}):
         if os.path.lexists(folder / entry):
             raise damaged(folder, f"it has {entry} but no version file")
     draft = folder / _DRAFT
-    shutil.rmtree(draft, ignore_errors=True)  # it may hold the key of an authority that is not to be
+    shutil.rmtree(draft, ignore_errors=True)  # an abandoned draft may hold an authority's private key
     draft.mkdir(mode=0o700)
     for name, data in files.items():
         write(draft, name, data)

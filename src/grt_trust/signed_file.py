@@ -1,4 +1,4 @@
-"""Signed files.
+"""Writes and verifies signed files, the container of recordings and attestation reports.
 
     magic (8) | version (4) | chain size (4) | chain | zstd(body) | signature (64)
 
@@ -32,9 +32,9 @@ class SignedFileKind(NamedTuple):
 
     magic: bytes
     version: int
-    noun: str
+    noun: str  # what error messages call it
     max_size: int
-    signer: Role
+    signer: Role  # that the signing key's certificate must have
 
     @property
     def max_file_size(self) -> int:
@@ -43,28 +43,36 @@ class SignedFileKind(NamedTuple):
 
 
 class VerifiedFile(NamedTuple):
+    """A signed file's decompressed body, with what its certificates prove about the signer."""
+
     version: int
     body: bytes
     signer: Claims
 
 
 def sign(kind: SignedFileKind, body: bytes, signer: Credential) -> bytes:
-    """Raises ValueError rather than write a file that could not be opened."""
+    """Returns the signed file. Raises ValueError rather than write one that could not be opened."""
     if len(kind.magic) != _MAGIC_SIZE:
-        raise ValueError(f"a magic has {_MAGIC_SIZE} bytes, unlike {kind.magic!r}")
+        raise ValueError(f"the magic must have {_MAGIC_SIZE} bytes, but is {kind.magic!r}")
     if len(body) > kind.max_size:
         raise ValueError(f"the {kind.noun} has {len(body):,} bytes, above the limit of {kind.max_size:,}")
-    links = (link.public_bytes(Encoding.DER) for link in signer.chain)
-    chain = b"".join(len(link).to_bytes(2, "little") + link for link in links)
+    encoded = (certificate.public_bytes(Encoding.DER) for certificate in signer.chain)
+    chain = b"".join(len(der).to_bytes(2, "little") + der for der in encoded)
     signed = _HEADER.pack(kind.magic, kind.version, len(chain)) + chain + deflate(body)
     return signed + signer.key.sign(signed)
 
 
 def open_signed(kind: SignedFileKind, data: bytes, policy: Policy) -> VerifiedFile:
-    """The body of a file that a trusted signer wrote, in this version of its kind or an earlier one."""
+    """Verifies a file of this kind, in its present version or an earlier one, and decompresses its body.
+
+    Raises Refused if it was altered or the policy does not trust its signer, and Malformed if it is of
+    another kind or from a later release.
+    """
     # The library warns of some damage, such as a negative serial number. The signatures catch it all.
     with warnings.catch_warnings(action="ignore"):
-        version, chain, packed = _intact(kind, bytes(data))  # a caller's buffer could change meanwhile
+        version, chain, packed = _verify_signature(
+            kind, bytes(data)
+        )  # a caller's buffer could change meanwhile
         try:
             signer = appraise(chain, kind.signer, policy)
         except Refused as error:
@@ -79,11 +87,12 @@ def open_signed(kind: SignedFileKind, data: bytes, policy: Policy) -> VerifiedFi
 
 
 def signer_chain(kind: SignedFileKind, data: bytes) -> list[x509.Certificate]:
-    """Whose key signed the file. Whether to trust it is not judged."""
-    return _intact(kind, data)[1]
+    """Returns the certificates of the key that signed the file, without judging whether to trust them."""
+    return _verify_signature(kind, data)[1]
 
 
-def _intact(kind: SignedFileKind, data: bytes) -> tuple[int, list[x509.Certificate], memoryview]:
+def _verify_signature(kind: SignedFileKind, data: bytes) -> tuple[int, list[x509.Certificate], memoryview]:
+    """Checks the signature by the file's own leaf. Returns the version, the chain and the compressed body."""
     if data[:_MAGIC_SIZE] != kind.magic:
         raise Malformed(f"this is not a grt {kind.noun}; check the file's name")
     if not _HEADER.size + _SIGNATURE_SIZE <= len(data) <= kind.max_file_size:
@@ -98,7 +107,8 @@ def _intact(kind: SignedFileKind, data: bytes) -> tuple[int, list[x509.Certifica
     body_start = _HEADER.size + chain_size
     if not 0 < chain_size <= _MAX_CHAIN_SIZE or body_start > len(signed):
         raise _altered(kind, "its signer's certificates are cut off")
-    chain, rest = [], data[_HEADER.size : body_start]
+    chain = []
+    rest = data[_HEADER.size : body_start]
     try:
         while rest:
             end = 2 + int.from_bytes(rest[:2], "little")

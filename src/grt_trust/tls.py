@@ -1,7 +1,7 @@
-"""Mutual TLS 1.3 between a device and a recorder, carrying whole messages, with no I/O.
+"""Carries whole messages between a device and a recorder over mutual TLS 1.3, and does no I/O itself.
 
 The caller moves the ciphertext: `feed` what arrives, and after every `feed` or `send`, failed or not,
-carry away what `drain` gives. A failure is final. The end of the stream is not authenticated, so the
+transmit what `drain` returns. A failure is final. The end of the stream is not authenticated, so the
 messages themselves must say when a conversation is complete.
 
 The TLS key is the attested key, so the handshake itself proves that the evidence is fresh. No message
@@ -32,7 +32,7 @@ _UNKNOWN_AUTHORITY = "its certificate comes from an unknown authority"
 _OUT_OF_DATE = "its certificate has expired or is not valid yet"
 
 # OpenSSL's X509_V_ERR codes, for a certificate that this side refused.
-_VERDICTS = dict.fromkeys((2, 18, 19, 20, 21), _UNKNOWN_AUTHORITY) | dict.fromkeys((9, 10), _OUT_OF_DATE)
+_VERIFY_ERRORS = dict.fromkeys((2, 18, 19, 20, 21), _UNKNOWN_AUTHORITY) | dict.fromkeys((9, 10), _OUT_OF_DATE)
 _MISSING_PROOFS = {
     "PEER_DID_NOT_RETURN_A_CERTIFICATE": "it showed no certificate",
     "BAD_SIGNATURE": "it does not hold its certificate's key",
@@ -67,7 +67,7 @@ class Endpoint:
         # The ssl module reads keys only from a path, and this one must never reach a disk.
         with os.fdopen(memory_file("identity"), "wb") as file:
             file.write(credential.key_pem)
-            file.writelines(link.public_bytes(Encoding.PEM) for link in credential.chain)
+            file.writelines(certificate.public_bytes(Encoding.PEM) for certificate in credential.chain)
             file.flush()
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         self._context = context
@@ -75,7 +75,7 @@ class Endpoint:
         self._server = server
 
     def channel(self, limit: int = MAX_FRAME) -> "Channel":
-        """`limit` is on the size of a message from the peer."""
+        """Returns a new channel, which takes messages of up to `limit` bytes from the peer."""
         return Channel(self._context, self._policy, server=self._server, limit=limit)
 
 
@@ -91,7 +91,7 @@ class Channel:
     ) -> None:
         self._policy = policy
         self._peer: Claims | None = None
-        self._turned_away = False
+        self._rejected_peer = False  # by our own checks, so TLS itself can still send
         self._incoming = ssl.MemoryBIO()
         self._outgoing = ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=server)
@@ -106,19 +106,20 @@ class Channel:
 
     @property
     def peer(self) -> Claims:
+        """What the peer's certificates prove about it."""
         if self._peer is None:
             raise RuntimeError("the peer is unknown until the channel is established")
         return self._peer
 
     def feed(self, ciphertext: bytes) -> list[bytes]:
-        """Take bytes from the peer, and return the messages that they complete."""
+        """Takes bytes from the peer, and returns the messages that they complete."""
         if self._failure:
             raise self._failure
         self._incoming.write(ciphertext)
         messages = []
         try:
             if not self.established:
-                self._shake_hands()
+                self._handshake()
             while self._incoming.pending or self._tls.pending():
                 plaintext = self._tls.read(_RECORD_SIZE)
                 if not plaintext:
@@ -127,14 +128,14 @@ class Channel:
         except ssl.SSLWantReadError:
             pass
         except ssl.SSLError as error:
-            self._fail(_explain(error, self._tls.server_side))
-        except ValueError as error:
-            self._turned_away = True
+            self._fail(_translate_error(error, self._tls.server_side))
+        except ValueError as error:  # the frame is above the limit
+            self._rejected_peer = True
             self._fail(Oversized(str(_broken(str(error)))))
         return messages
 
     def send(self, message: bytes) -> None:
-        """Queue a message. It leaves with the first `drain` after the peer is authenticated."""
+        """Queues a message. It leaves with the first `drain` after the peer is authenticated."""
         if self._failure:
             raise self._failure
         try:
@@ -143,7 +144,7 @@ class Channel:
             self._fail(_broken(str(error)))
 
     def drain(self) -> bytes:
-        """The bytes to carry to the peer; after a failure, the alert that tells it why."""
+        """Returns the bytes to transmit to the peer. After a failure, that is the alert which says why."""
         if self.established and self._unsent:
             # Encrypting only now lets small messages share a record.
             rest = memoryview(b"".join(self._unsent))
@@ -152,21 +153,28 @@ class Channel:
                 rest = rest[self._tls.write(rest) :]
         return self._outgoing.read()
 
-    def tell_why(self, message: bytes) -> None:
-        """A last message for any peer that TLS has accepted, even if this side then has not."""
-        if self._turned_away:
+    def send_last(self, message: bytes) -> None:
+        """Sends a final message, such as the reason for a refusal, if TLS has accepted the peer.
+
+        Unlike `send`, it works after this side has rejected the peer by its policy or for an oversized
+        message.
+        """
+        if self._rejected_peer:
             self._tls.write(frame(message))
         elif self.established and not self._failure:
             self.send(message)
 
     def _peer_chain(self) -> list[bytes]:
-        """The peer's verified certificates in DER, from its own to the trusted root."""
+        """Returns the peer's verified certificates in DER, from its own to the trusted root."""
         tls: Any = self._tls
         if hasattr(tls, "get_verified_chain"):  # Public from Python 3.13.
             return list(tls.get_verified_chain())
-        return [ssl.PEM_cert_to_DER_cert(link.public_bytes()) for link in tls._sslobj.get_verified_chain()]
+        return [
+            ssl.PEM_cert_to_DER_cert(certificate.public_bytes())
+            for certificate in tls._sslobj.get_verified_chain()
+        ]
 
-    def _shake_hands(self) -> None:
+    def _handshake(self) -> None:
         self._tls.do_handshake()
         if self._tls.selected_alpn_protocol() != PROTOCOL:
             self._fail(
@@ -174,10 +182,10 @@ class Channel:
             )
         server = self._tls.server_side
         try:
-            chain = [x509.load_der_x509_certificate(link) for link in self._peer_chain()[:-1]]
+            chain = [x509.load_der_x509_certificate(certificate) for certificate in self._peer_chain()[:-1]]
             self._peer = appraise(chain, Role.DEVICE_TLS if server else Role.RECORDER_TLS, self._policy)
         except (Refused, *UNUSABLE) as error:
-            self._turned_away = True
+            self._rejected_peer = True
             self._fail(Refused(f"{_DEVICE_REFUSED if server else _RECORDER_REFUSED}: {error}"))
 
     def _fail(self, failure: Refused | ChannelBroken) -> NoReturn:
@@ -186,10 +194,11 @@ class Channel:
         raise failure
 
 
-def _explain(error: ssl.SSLError, server: bool) -> Refused | ChannelBroken:
+def _translate_error(error: ssl.SSLError, server: bool) -> Refused | ChannelBroken:
+    """Turns an OpenSSL error into one that says which side refused which, and what to do."""
     reason = error.reason or "TLS_ERROR"
     if isinstance(error, ssl.SSLCertVerificationError):
-        cause = _VERDICTS.get(error.verify_code, f"its certificate is unfit ({error.verify_message})")
+        cause = _VERIFY_ERRORS.get(error.verify_code, f"its certificate is invalid ({error.verify_message})")
         return _refusal(cause, of_device=server)
     if reason in _MISSING_PROOFS:
         return _refusal(_MISSING_PROOFS[reason], of_device=server)

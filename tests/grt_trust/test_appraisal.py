@@ -117,12 +117,12 @@ def test_other_code_cannot_certify_the_right_code_beneath_itself(home, party, ju
 
 def test_an_update_needs_its_own_authoritys_certificate(home, party, judge, authority, new_home):
     code = measure(party)._replace(main=bytes(64))
-    updated, stranger = booted(home, party, code), load_authority(new_home())
-    roots = (authority.certificate, stranger.certificate)
+    updated, outsider = booted(home, party, code), load_authority(new_home())
+    roots = (authority.certificate, outsider.certificate)
     assert judge(replace(updated, endorsement=sign_endorsement(authority, (code.measurement,)).encode()))
     older = booted(home, party).endorsement
     stretched = older.replace(measure(party).measurement.encode(), code.measurement.encode())
-    for wrong in (None, b"{", older, stretched, sign_endorsement(stranger, (code.measurement,)).encode()):
+    for wrong in (None, b"{", older, stretched, sign_endorsement(outsider, (code.measurement,)).encode()):
         with pytest.raises(Refused, match="grt trust endorse"):
             judge(replace(updated, endorsement=wrong), roots=roots)
 

@@ -159,16 +159,16 @@ def as_a_user(outcome):
 
 
 START_A_PEER = """
-(wait, go), (verdict, tell), target = os.pipe(), os.pipe(), os.getpid()
+(wait, go), (verdict, report), target = os.pipe(), os.pipe(), os.getpid()
 if not os.fork():
     os.close(go), os.read(wait, 1)
     try:
         Path(f"/proc/{target}/environ").read_bytes()  # guarded as its memory is, but Yama leaves it open
-        os.write(tell, b"done")
+        os.write(report, b"done")
     except PermissionError:
-        os.write(tell, b"denied")
+        os.write(report, b"denied")
     os._exit(0)
-os.close(tell)
+os.close(report)
 """
 
 

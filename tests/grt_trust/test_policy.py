@@ -38,7 +38,7 @@ def test_a_misspelt_or_missing_key_is_an_error(home):
         misspelt = STRICT[: key.end()] + "s" + STRICT[key.end() :]
         with pytest.raises(Malformed, match=f"there is no key `{key[1]}s`"):
             parse_policy(home, misspelt.encode())
-        with pytest.raises(Malformed, match="no valid policy"):
+        with pytest.raises(Malformed, match="not a valid policy"):
             parse_policy(home, (STRICT[: key.start()] + "#" + STRICT[key.start() :]).encode())
 
 
@@ -62,7 +62,7 @@ def test_a_cut_file_is_an_error(home):
         ("format = 1", "format = 2", "later release"),
         ("keys = []", "keys = []\nkeys = []", "line"),
         ("keys = []", "keys =\xa0[]", r"line 7.* in 'keys =\\xa0\[\]"),
-        ("keys = []", "keys = " + "[" * 5000, "no valid policy"),
+        ("keys = []", "keys = " + "[" * 5000, "not a valid policy"),
     ],
 )
 def test_a_wrong_value_is_named(home, old, new, cause):

@@ -6,7 +6,7 @@ import pytest
 
 from grt.home.folder import Home
 from grt.home.policy_editor import revoke
-from grt_trust import tls as channel_module
+from grt_trust import tls
 from grt_trust.attestation.policy import load_policy
 from grt_trust.boot.certificates import Credential, Role, subject_id
 from grt_trust.boot.dice import BootMode
@@ -53,7 +53,7 @@ def bare_client(home):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     context.load_verify_locations(home / "root.pem")
-    context.set_alpn_protocols([channel_module.PROTOCOL])
+    context.set_alpn_protocols([tls.PROTOCOL])
     return context
 
 
@@ -91,11 +91,11 @@ def test_ciphertext_may_arrive_a_byte_at_a_time(home):
     client, server = DeviceIdentity.load(home).channel(), RecorderIdentity.load(home).channel()
     client.send(b"up")
     server.send(b"down")
-    heard = []
+    received = []
     for source, sink in [(client, server), (server, client)] * 2:
         for byte in source.drain():
-            heard += sink.feed(bytes([byte]))
-    assert heard == [b"up", b"down"]
+            received += sink.feed(bytes([byte]))
+    assert received == [b"up", b"down"]
 
 
 def test_enrolment_takes_trust_in_both_directions_and_no_restart(home, new_home):
@@ -138,7 +138,7 @@ def test_a_recorders_keys_serve_one_role_each(home):
 
 
 def test_a_chain_is_of_no_use_without_its_key(home, new_home):
-    own, other = (booted(each, "device").leaf(Role.DEVICE_TLS) for each in (home, new_home()))
+    own, other = (booted(folder, "device").leaf(Role.DEVICE_TLS) for folder in (home, new_home()))
     assert converse(posing(home, own, server=False), RecorderIdentity.load(home).channel()) == ([], [])
     with pytest.raises(ssl.SSLError, match="KEY_VALUES_MISMATCH"):
         posing(home, Credential(other.key, own.chain), server=False)
@@ -156,7 +156,7 @@ def test_a_certificate_out_of_its_dates_is_refused(home, authority, redate, year
     assert_both_refuse(client, RecorderIdentity.load(home).channel(), UNTRUSTED_DEVICE)
 
 
-def test_a_device_that_the_policy_refuses_is_not_heard_but_is_told_why(home):
+def test_a_device_that_the_policy_refuses_can_send_nothing_but_receives_the_reason(home):
     client, server = (
         DeviceIdentity.load(home, mode=BootMode.DEBUG).channel(),
         RecorderIdentity.load(home).channel(),
@@ -165,7 +165,7 @@ def test_a_device_that_the_policy_refuses_is_not_heard_but_is_told_why(home):
     _, refusal = converse(client, server)
     assert str(refusal).startswith(UNTRUSTED_DEVICE + "it booted in debug mode")
     assert not server.established
-    server.tell_why(b"debug")
+    server.send_last(b"debug")
     assert client.feed(server.drain()) == [b"debug"]
 
 
@@ -175,9 +175,9 @@ def test_nothing_is_sent_to_a_recorder_that_the_policy_refuses(home):
         RecorderIdentity.load(home, mode=BootMode.DEBUG).channel(),
     )
     client.send(b"private")
-    refusal, heard = converse(client, server)
+    refusal, received = converse(client, server)
     assert str(refusal).startswith(UNTRUSTED_RECORDER + "it booted in debug mode")
-    assert heard == []
+    assert received == []
 
 
 def test_no_session_is_resumed(home):
@@ -209,7 +209,7 @@ def test_tls_1_2_is_not_spoken(home):
 
 def test_another_version_of_the_protocol_is_not_spoken(home, monkeypatch):
     server = RecorderIdentity.load(home).channel()
-    monkeypatch.setattr(channel_module, "PROTOCOL", "grt/2")
+    monkeypatch.setattr(tls, "PROTOCOL", "grt/2")
     for result in converse(DeviceIdentity.load(home).channel(), server):
         assert isinstance(result, ChannelBroken) and "same release" in str(result)
 

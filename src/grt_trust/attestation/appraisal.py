@@ -1,6 +1,8 @@
-"""What a chain of certificates proves about a device or a recorder, and whether a policy accepts that.
+"""Works out what a chain of certificates proves about a device or a recorder, and applies a policy to that.
 
-Any layer can certify whatever it likes beneath it, so the chain's length is fixed, and each is examined.
+TLS handshakes, recordings and attestation reports are all judged here. A chain has four certificates: a leaf,
+the main layer, the boot layer and the machine. Any layer can certify whatever it likes beneath it, so that
+length is fixed, and every certificate is examined.
 """
 
 from collections.abc import Sequence
@@ -20,27 +22,33 @@ from grt_trust.boot.measurement import CodeHashes, Party
 from grt_trust.errors import Refused
 
 _ENROL = "if you trust it, run `grt trust export` there, and give the result to `grt trust add` here"
-_OTHER_ROLE = "if you have, see in `grt trust list` for which role"
+_OTHER_ROLE = "if you already have, check in `grt trust list` for which role it is trusted"
 _SEE_POLICY = "see `grt trust list` on the side that refused"
 
 
 class Claims(NamedTuple):
-    id: str
-    authority: str
-    development: bool
+    """What a verified chain proves about a device or a recorder, and about the code that it booted."""
+
+    id: str  # of the device or the recorder
+    authority: str  # the id of its root
+    development: bool  # whether that is a development authority
     measurement: str
-    endorsed: bool
+    endorsed: bool  # whether that authority has endorsed the measurement
     mode: dice.BootMode
     configuration: Configuration
-    keys: tuple[str, ...]  # the ids of all in the chain, from the leaf's to the authority's
+    keys: tuple[str, ...]  # the id of every key in the chain, from the leaf's to the authority's
 
 
 def party_of(role: Role) -> Party:
+    """Returns which kind of machine holds a leaf certificate with this role."""
     return "device" if role in (Role.DEVICE_TLS, Role.DEVICE_REPORTS) else "recorder"
 
 
 def examine(chain: Sequence[x509.Certificate], role: Role, roots: Roots) -> Claims:
-    """`chain` runs from a leaf that must have `role` to just below a root."""
+    """Verifies a chain against `roots` and returns its claims, without a policy. Raises Refused.
+
+    `chain` runs from a leaf, which must have `role`, to the certificate just below a root.
+    """
     party = party_of(role)
     roles = (role, Role.LAYER, Role.LAYER, Role.DEVICE if party == "device" else Role.RECORDER)
     if len(chain) != len(roles):
@@ -48,7 +56,7 @@ def examine(chain: Sequence[x509.Certificate], role: Role, roots: Roots) -> Clai
     issuers = [root for root in roots if has_role(root, Role.AUTHORITY) and is_issued_by(chain[-1], root)]
     if not issuers:
         raise Refused(f"its certificate comes from an unknown authority; {_ENROL}; {_OTHER_ROLE}")
-    root = max(issuers, key=is_current)
+    root = max(issuers, key=is_current)  # an authority may have an expired root beside a current one
     if not all(map(is_issued_by, chain, chain[1:])):
         raise Refused("a certificate in its chain is not signed by the next")
     if not all(map(has_role, chain, roles)):
@@ -56,7 +64,8 @@ def examine(chain: Sequence[x509.Certificate], role: Role, roots: Roots) -> Clai
     if not all(map(is_current, (*chain, root))):
         raise Refused("a certificate in its chain has expired or is not valid yet; check the clock")
     try:
-        main, boot = (dice.parse(_extension(layer, dice.OID)) for layer in chain[1:3])
+        main = dice.parse(_extension(chain[1], dice.OID))
+        boot = dice.parse(_extension(chain[2], dice.OID))
         configuration = msgspec.json.decode(main.config, type=Configuration)
         keys = tuple(map(subject_id, (*chain, root)))
     except (RecursionError, *UNUSABLE):
@@ -64,14 +73,20 @@ def examine(chain: Sequence[x509.Certificate], role: Role, roots: Roots) -> Clai
     measurement = CodeHashes(party, boot.code, main.code).measurement
     endorsed = endorses(_extension(chain[0], endorsement.OID), measurement, root)
     mode = main.mode if boot.mode is dice.BootMode.NORMAL else boot.mode
-    return Claims(keys[-2], keys[-1], is_development(root), measurement, endorsed, mode, configuration, keys)
+    machine, authority = keys[-2:]
+    return Claims(machine, authority, is_development(root), measurement, endorsed, mode, configuration, keys)
 
 
 def appraise(chain: Sequence[x509.Certificate], role: Role, policy: Policy) -> Claims:
-    """A refusal's words continue a sentence such as "the recorder is not trusted: "."""
+    """Verifies a chain, and returns its claims if the policy accepts them.
+
+    Otherwise it raises Refused, with a message that continues a sentence such as "the recorder is not
+    trusted: ".
+    """
     peers = policy.peers(party_of(role))
     claims = examine(chain, role, peers.roots)
-    measurement, version = claims.measurement, claims.configuration.version
+    measurement = claims.measurement
+    version = claims.configuration.version
     for key in claims.keys:
         if key in policy.denied_ids:
             raise Refused(f"its {'id' if key == claims.id else 'key'} {key} is revoked; {_SEE_POLICY}")
@@ -96,4 +111,8 @@ def appraise(chain: Sequence[x509.Certificate], role: Role, policy: Policy) -> C
 
 
 def _extension(certificate: x509.Certificate, oid: x509.ObjectIdentifier) -> bytes:
-    return next((each.value.public_bytes() for each in certificate.extensions if each.oid == oid), b"")
+    """Returns the value of the extension, or no bytes if the certificate lacks it."""
+    for extension in certificate.extensions:
+        if extension.oid == oid:
+            return bytes(extension.value.public_bytes())
+    return b""

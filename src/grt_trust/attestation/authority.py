@@ -1,4 +1,8 @@
-"""What an authority does: certify devices and recorders, and endorse their code. No TEE imports this."""
+"""Does an authority's work: certifies devices and recorders, and endorses their code.
+
+An authority is the holder of a root key, such as a device's maker. `grt init`, `grt trust` and the recorder's
+daemon use this module. The TEE never imports it.
+"""
 
 import os
 from collections.abc import Sequence
@@ -28,40 +32,43 @@ def provision(
     measurements: Sequence[str] = (),
     with_recorder: bool = True,
 ) -> bool:
-    """Give `folder` an identity unless it has one, and say whether it had none. Processes may race.
+    """Gives `folder` an identity unless it has one, and returns whether it had none. Processes may race.
 
-    With a `maker`, that authority certifies it, and it gets none of its own. The code that is installed
-    now is endorsed, as a factory's image would be, along with any other `measurements`.
+    `maker` is an existing authority that is to certify the home; without one, the home gets a new authority
+    of its own. The code that is installed now is endorsed, as a factory's image would be, along with any
+    other `measurements`.
     """
     kind = Role.AUTHORITY if production else Role.DEVELOPMENT_AUTHORITY
     authority = maker or issue(kind, Ed25519PrivateKey.generate(), None)
-    device = os.urandom(SECRET_SIZE)
-    endorsement = sign_endorsement(authority, installed_measurements(measurements))
+    device_secret = os.urandom(SECRET_SIZE)
+    device = issue(Role.DEVICE, derive_key(device_secret), authority)
     files = {
         identity_files.OWN_ROOT: authority.certificate_pem,
         identity_store.POLICY: policy.TEMPLATE.encode(),
-        identity_files.DEVICE_CERTIFICATE: issue(Role.DEVICE, derive_key(device), authority).certificate_pem,
-        identity_files.FUSED_SECRET: device,
+        identity_files.DEVICE_CERTIFICATE: device.certificate_pem,
+        identity_files.FUSED_SECRET: device_secret,
         identity_store.FUSED_SKU: f"{sku}\n".encode(),
-        **{
-            identity_store.update_certificate(each): endorsement.encode() for each in endorsement.measurements
-        },
     }
+    endorsement = sign_endorsement(authority, installed_measurements(measurements))
+    for measurement in endorsement.measurements:
+        files[identity_store.update_certificate(measurement)] = endorsement.encode()
     if with_recorder:
-        files[identity_files.RECORDER_SECRET] = secret = os.urandom(SECRET_SIZE)
-        files[identity_files.RECORDER_CERTIFICATE] = issue(
-            Role.RECORDER, derive_key(secret), authority
-        ).certificate_pem
+        recorder_secret = os.urandom(SECRET_SIZE)
+        recorder = issue(Role.RECORDER, derive_key(recorder_secret), authority)
+        files[identity_files.RECORDER_SECRET] = recorder_secret
+        files[identity_files.RECORDER_CERTIFICATE] = recorder.certificate_pem
     if not maker:
         files[identity_store.AUTHORITY_KEY] = authority.key_pem
     return identity_store.install(folder, files)
 
 
 def installed_measurements(others: Sequence[str] = ()) -> tuple[str, ...]:
+    """Returns the measurements of the installed TEE and recorder, then `others`, without duplicates."""
     return tuple(dict.fromkeys((measure("device").measurement, measure("recorder").measurement, *others)))
 
 
 def load_authority(folder: Path) -> Credential:
+    """Returns the authority's private key and root, from the home that holds them."""
     root = own_root(folder)
     if not (folder / identity_store.AUTHORITY_KEY).exists():
         raise Malformed(f"{folder} does not hold its authority's key; do this on the authority's machine")
@@ -83,6 +90,7 @@ def sign_endorsement(authority: Credential, measurements: tuple[str, ...]) -> En
 
 
 def install_endorsement(folder: Path, endorsement: Endorsement) -> None:
+    """Stores an endorsement in the home. Raises Refused unless the home's own authority signed it."""
     root = own_root(folder)
     if not endorsement.is_signed_by(root):
         raise Refused(
@@ -94,8 +102,8 @@ def install_endorsement(folder: Path, endorsement: Endorsement) -> None:
 
 
 def endorse_if_development(folder: Path, measurement: str) -> None:
-    """A development authority endorses whatever is installed beside it. No other acts unasked."""
+    """Endorses the code if the home holds a development authority's key. Other authorities must be asked."""
     root = own_root(folder)
-    may = is_development(root) and (folder / identity_store.AUTHORITY_KEY).exists()
-    if may and not installed_endorsement(folder, measurement, root):
+    can_endorse = is_development(root) and (folder / identity_store.AUTHORITY_KEY).exists()
+    if can_endorse and not installed_endorsement(folder, measurement, root):
         install_endorsement(folder, sign_endorsement(load_authority(folder), (measurement,)))

@@ -1,4 +1,4 @@
-"""Checks of one certificate's dates and role, which a verifier makes and booting does not need."""
+"""Checks one certificate's dates and role. A verifier needs these checks, and booting does not."""
 
 from datetime import UTC, datetime
 
@@ -8,16 +8,18 @@ from grt_trust.boot.certificates import UNUSABLE, Role
 
 
 def is_current(certificate: x509.Certificate) -> bool:
+    """Returns whether the present time is within the certificate's period of validity."""
     return certificate.not_valid_before_utc <= datetime.now(UTC) <= certificate.not_valid_after_utc
 
 
 def has_role(certificate: x509.Certificate, role: Role) -> bool:
+    """Returns whether the certificate's constraints and key usages are those of `role`."""
     try:
         find = certificate.extensions.get_extension_for_class
         usage = find(x509.KeyUsage).value
         return (
-            find(x509.BasicConstraints).value.ca == role.certifies
-            and (usage.key_cert_sign if role.certifies else usage.digital_signature)
+            find(x509.BasicConstraints).value.ca == role.is_ca
+            and (usage.key_cert_sign if role.is_ca else usage.digital_signature)
             and (not role.usages or tuple(find(x509.ExtendedKeyUsage).value) == role.usages)
         )
     except (x509.ExtensionNotFound, *UNUSABLE):

@@ -1,6 +1,8 @@
-"""Whom a home trusts, as its `policy.toml` says.
+"""Reads a home's `policy.toml`, which says which devices and recorders the home trusts.
 
-Every key is required and no other is allowed, so neither a misspelling nor a cut file weakens a policy.
+Every key is required and no other is allowed, so neither a misspelling nor a truncated file weakens a policy.
+The home remembers the highest revision that it has seen, and refuses an older file. `appraisal` applies the
+policy, and `grt.home.policy_editor` changes it.
 """
 
 import contextlib
@@ -52,31 +54,33 @@ measurements = ["{ENDORSED}"]
 
 
 class _Section(msgspec.Struct, forbid_unknown_fields=True):
-    pass
+    """A table of the file, which refuses unknown keys."""
 
 
-class _Denied(_Section):
+class _DeniedSection(_Section):
     devices: list[str]
     keys: list[str]
     measurements: list[str]
 
 
-class _Peers(_Section):
+class _PeersSection(_Section):
     roots: list[str]
     minimum_version: str
     measurements: list[str]
 
 
-class _File(_Section):
+class _PolicyFile(_Section):
     format: Annotated[int, msgspec.Meta(ge=1)]
     revision: Annotated[int, msgspec.Meta(ge=0, lt=10**18)]
-    denied: _Denied
-    devices: _Peers
-    recorders: _Peers
+    denied: _DeniedSection
+    devices: _PeersSection
+    recorders: _PeersSection
 
 
 @dataclass(frozen=True)
 class Peers:
+    """What a policy requires of devices, or of recorders: an authority, a release and accepted code."""
+
     roots: Roots
     minimum_version: str = "0"
     measurements: frozenset[str] = frozenset({ENDORSED})
@@ -84,9 +88,11 @@ class Peers:
 
 @dataclass(frozen=True)
 class Policy:
+    """A parsed policy: whom a home accepts as devices and as recorders, and what it denies in any case."""
+
     devices: Peers
     recorders: Peers
-    denied_ids: frozenset[str] = frozenset()  # one set, so that an id under the wrong heading still counts
+    denied_ids: frozenset[str] = frozenset()  # one set, so that an id under the wrong key still counts
     denied_measurements: frozenset[str] = frozenset()
     revision: int = 1
 
@@ -94,6 +100,7 @@ class Policy:
         return self.devices if party == "device" else self.recorders
 
     def summary(self) -> dict[str, object]:
+        """Returns the policy as plain data, as `grt trust list --json` prints it."""
         sections: dict[str, object] = {
             name: {
                 "roots": sorted(map(subject_id, peers.roots)),
@@ -107,15 +114,17 @@ class Policy:
 
     @property
     def digest(self) -> str:
-        """Of what it means, however the file is laid out."""
+        """The SHA-256 of the policy's meaning, which does not depend on the file's layout or comments."""
         return hashlib.sha256(msgspec.json.encode(self.summary(), order="sorted")).hexdigest()
 
 
 def version_key(version: str) -> tuple[int, ...]:
+    """Returns a version like "1.2" as four numbers, for comparing."""
     return (*map(int, version.split(".")), 0, 0, 0)[:4]
 
 
 def load_policy(folder: Path) -> Policy:
+    """Reads the home's policy, and remembers its revision. Raises Refused if it has seen a newer one."""
     identity_store.check_version(folder)
     newest = _newest_revision(folder)  # read first, since an editor raises it last
     policy = parse_policy(
@@ -124,8 +133,8 @@ def load_policy(folder: Path) -> Policy:
     if policy.revision < newest:
         raise Refused(
             f"{folder / identity_store.POLICY} is revision {policy.revision}, but this home has seen "
-            f"revision "
-            f"{newest}, which may have denied more; restore that, or check this one and raise its revision"
+            f"revision {newest}, which may have denied more; "
+            "restore that, or check this one and raise its revision"
         )
     if policy.revision > newest:
         remember_revision(folder, policy.revision)
@@ -133,25 +142,27 @@ def load_policy(folder: Path) -> Policy:
 
 
 def parse_policy(folder: Path, data: bytes) -> Policy:
+    """Decodes a policy's text, and loads the roots that it names from the home. Raises Malformed."""
     try:
         table = _parse_toml(decode_text(data))
-        if isinstance(written := table.get("format"), int) and written > FORMAT:
+        written = table.get("format")
+        if isinstance(written, int) and written > FORMAT:
             raise ValueError(f"its format {written} is from a later release of grt")
-        file = msgspec.convert(table, _File)
+        file = msgspec.convert(table, _PolicyFile)
         denied = file.denied
         return Policy(
-            _peers(folder, "devices", file.devices),
-            _peers(folder, "recorders", file.recorders),
-            _each(denied.devices, ID, "denied.devices", "an id of 40 hex digits")
-            | _each(denied.keys, ID, "denied.keys", "an id of 40 hex digits"),
-            _each(denied.measurements, MEASUREMENT, "denied.measurements", "64 hex digits"),
+            _load_peers(folder, "devices", file.devices),
+            _load_peers(folder, "recorders", file.recorders),
+            _validated(denied.devices, ID, "denied.devices", "an id of 40 hex digits")
+            | _validated(denied.keys, ID, "denied.keys", "an id of 40 hex digits"),
+            _validated(denied.measurements, MEASUREMENT, "denied.measurements", "64 hex digits"),
             file.revision,
         )
     except (ValueError, RecursionError) as error:
         cause = str(error).replace("Object contains unknown field", "there is no key")
         cause = cause.replace("Object missing required field", "it lacks the key").replace("- at `$.", "in `")
         raise Malformed(
-            f"{folder / identity_store.POLICY} is no valid policy: {cause[:300]}; correct it"
+            f"{folder / identity_store.POLICY} is not a valid policy: {cause[:300]}; correct it"
         ) from None
 
 
@@ -166,38 +177,45 @@ def _newest_revision(folder: Path) -> int:
 
 
 def remember_revision(folder: Path, revision: int) -> None:
-    """A file for each, like a fuse, so that racing processes can only raise the newest."""
-    with contextlib.suppress(OSError):  # a read-only home has no newer policy to be robbed of
+    """Stores that the home has seen this revision.
+
+    Each revision gets a file of its own, like a fuse, so racing processes can only raise the newest.
+    """
+    with contextlib.suppress(OSError):  # a read-only home cannot have been given a newer policy
         (folder / _REVISIONS).mkdir(parents=True, exist_ok=True)
         (folder / _REVISIONS / str(revision)).touch()
 
 
 def _parse_toml(text: str) -> dict[str, Any]:
-    """An error quotes its line with escapes, since a pasted space or quote can look like the right one."""
+    """Parses TOML. An error quotes its line with escapes, since a pasted space or quote can look right."""
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        if not (place := re.search(r"at line (\d+)", str(error))):
+        place = re.search(r"at line (\d+)", str(error))
+        if not place:
             raise
         line = text.split("\n")[int(place[1]) - 1]
         raise ValueError(f"{error} in {line[:80]!a}") from None
 
 
-def _peers(folder: Path, section: str, peers: _Peers) -> Peers:
-    _each([peers.minimum_version], VERSION_PATTERN, f"{section}.minimum_version", "a version like 1.2.0")
+def _load_peers(folder: Path, section: str, peers: _PeersSection) -> Peers:
+    _validated([peers.minimum_version], VERSION_PATTERN, f"{section}.minimum_version", "a version like 1.2.0")
     expected = f'64 hex digits or "{ENDORSED}"'
-    measurements = _each(peers.measurements, f"{MEASUREMENT}|{ENDORSED}", f"{section}.measurements", expected)
+    measurements = _validated(
+        peers.measurements, f"{MEASUREMENT}|{ENDORSED}", f"{section}.measurements", expected
+    )
     roots = []
     for name in dict.fromkeys(peers.roots):
         try:
             roots.append(parse_root(identity_files.read(folder, name)))
         except (ValueError, Malformed) as error:
             cause = error if isinstance(error, ValueError) else "no such file can be read in the home"
-            raise ValueError(f"{name!a} in `{section}.roots` is no root certificate: {cause}") from None
+            raise ValueError(f"{name!a} in `{section}.roots` is not a root certificate: {cause}") from None
     return Peers(tuple(roots), peers.minimum_version, measurements)
 
 
-def _each(values: list[str], pattern: str, key: str, expected: str) -> frozenset[str]:
+def _validated(values: list[str], pattern: str, key: str, expected: str) -> frozenset[str]:
+    """Returns the values in lower case. Raises ValueError for one that does not match the pattern."""
     for value in values:
         if not re.fullmatch(pattern, value):
             raise ValueError(f"{value[:80]!a} in `{key}` is not {expected}")

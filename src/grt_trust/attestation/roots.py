@@ -1,4 +1,4 @@
-"""Authorities' root certificates."""
+"""Reads root certificates: the self-signed certificates of authorities, in which every chain ends."""
 
 from pathlib import Path
 
@@ -14,18 +14,18 @@ Roots = tuple[x509.Certificate, ...]
 
 
 def own_root(folder: Path) -> x509.Certificate:
-    """Of the authority that certified the home's device and recorder."""
+    """Returns the root of the authority that certified the home's device and recorder."""
     identity_store.check_version(folder)
     try:
         return parse_root(identity_files.read(folder, identity_files.OWN_ROOT))
     except ValueError as error:
         raise identity_files.damaged(
-            folder, f"{identity_files.OWN_ROOT} is no root certificate ({error})"
+            folder, f"{identity_files.OWN_ROOT} is not a root certificate ({error})"
         ) from error
 
 
 def parse_root(pem: bytes) -> x509.Certificate:
-    """Raises ValueError."""
+    """Decodes exactly one root from PEM, however an editor has saved it. Raises ValueError."""
     try:
         root, *others = x509.load_pem_x509_certificates(decode_text(pem).encode())
         public_key(root)
@@ -41,6 +41,9 @@ def parse_root(pem: bytes) -> x509.Certificate:
 
 
 def is_development(root: x509.Certificate) -> bool:
-    """Its name is signed, so it cannot shed it and stay the certificate that others have trusted."""
+    """Returns whether this is a development authority, which endorses any code that is installed beside it.
+
+    The name that says so is signed, so removing it gives a certificate that nobody has trusted.
+    """
     names = root.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
     return any(name.value == Role.DEVELOPMENT_AUTHORITY.title for name in names)

@@ -1,4 +1,4 @@
-"""X.509 certificates over Ed25519: issuing one for a role, and checking one outside TLS.
+"""Issues X.509 certificates with Ed25519 keys, each for one role in this hierarchy.
 
     authority ─┬─ recorder ── boot layer ── GPU stack ── keys for TLS and for signing recordings
                └─ device ──── boot layer ── TEE ──────── keys for TLS and for signing reports
@@ -32,13 +32,16 @@ UNUSABLE = (
     x509.UnsupportedGeneralNameType,
 )
 
-# The Open Profile for DICE fixes both, since a device may have no clock. The end is RFC 5280's "never".
+# The Open Profile for DICE fixes both dates, since a device may have no clock.
+# The end is RFC 5280's value for a certificate that never expires.
 _NOT_BEFORE = datetime(2018, 3, 22, 23, 59, 59, tzinfo=UTC)
 _NOT_AFTER = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC)
 _DOCUMENT_SIGNING = x509.ObjectIdentifier("1.3.6.1.5.5.7.3.36")
 
 
 class Role(Enum):
+    """What a certificate is for: its common name, whether it is a CA, and its extended key usages."""
+
     AUTHORITY = "grt authority", True, ()
     DEVELOPMENT_AUTHORITY = "grt development authority", True, ()
     RECORDER = "grt recorder", True, (Usage.SERVER_AUTH, Usage.CODE_SIGNING)
@@ -49,15 +52,15 @@ class Role(Enum):
     DEVICE_TLS = "grt device channel", False, (Usage.CLIENT_AUTH,)
     DEVICE_REPORTS = "grt report signer", False, (_DOCUMENT_SIGNING,)
 
-    def __init__(self, title: str, certifies: bool, usages: tuple[x509.ObjectIdentifier, ...]) -> None:
+    def __init__(self, title: str, is_ca: bool, usages: tuple[x509.ObjectIdentifier, ...]) -> None:
         self.title = title
-        self.certifies = certifies
+        self.is_ca = is_ca
         self.usages = usages
 
 
 @dataclass(frozen=True)
 class Credential:
-    """A private key, its certificate, and those of its issuers below the authority."""
+    """A private key with its chain: its own certificate, then its issuers' up to just below the root."""
 
     key: Ed25519PrivateKey
     chain: tuple[x509.Certificate, ...]
@@ -81,7 +84,7 @@ def issue(
     issuer: Credential | None,
     extensions: Sequence[x509.Extension[x509.UnrecognizedExtension]] = (),
 ) -> Credential:
-    """Certify `key` for `role`. With no issuer, the key certifies itself."""
+    """Certifies `key` for `role`. With no issuer, the certificate is self-signed."""
     identifier = key_id(key.public_key())
     subject = x509.Name([x509.NameAttribute(NameOID.SERIAL_NUMBER, identifier)])
     if role not in (Role.DEVICE, Role.RECORDER, Role.LAYER):  # DICE names these by their ids alone.
@@ -89,8 +92,8 @@ def issue(
     signing_key = issuer.key if issuer else key
     issuer_id = bytes.fromhex(key_id(signing_key.public_key()))
     usage = x509.KeyUsage(
-        digital_signature=not role.certifies,
-        key_cert_sign=role.certifies,
+        digital_signature=not role.is_ca,
+        key_cert_sign=role.is_ca,
         content_commitment=False,
         key_encipherment=False,
         data_encipherment=False,
@@ -110,17 +113,19 @@ def issue(
         .add_extension(x509.AuthorityKeyIdentifier(issuer_id, None, None), critical=False)
         .add_extension(x509.SubjectKeyIdentifier(bytes.fromhex(identifier)), critical=False)
         .add_extension(usage, critical=True)
-        .add_extension(x509.BasicConstraints(ca=role.certifies, path_length=None), critical=True)
+        .add_extension(x509.BasicConstraints(ca=role.is_ca, path_length=None), critical=True)
     )
     if role.usages:
         builder = builder.add_extension(x509.ExtendedKeyUsage(role.usages), critical=False)
     for extension in extensions:
         builder = builder.add_extension(extension.value, extension.critical)
-    above = [link for link in issuer.chain if link.subject != link.issuer] if issuer else []
-    return Credential(key, (builder.sign(signing_key, None), *above))
+    issuers = issuer.chain if issuer else ()
+    below_root = [certificate for certificate in issuers if certificate.subject != certificate.issuer]
+    return Credential(key, (builder.sign(signing_key, None), *below_root))
 
 
 def public_key(certificate: x509.Certificate) -> Ed25519PublicKey:
+    """Returns the certified key. Raises ValueError if it is not an Ed25519 key."""
     key = certificate.public_key()
     if not isinstance(key, Ed25519PublicKey):
         raise ValueError("its key is not an Ed25519 key")
@@ -128,12 +133,12 @@ def public_key(certificate: x509.Certificate) -> Ed25519PublicKey:
 
 
 def subject_id(certificate: x509.Certificate) -> str:
-    """The id of the certified key: computed, since a name is whatever its issuer chose to write."""
+    """Returns the id of the certified key. It is computed, since an issuer can write any name it likes."""
     return key_id(public_key(certificate))
 
 
 def is_issued_by(certificate: x509.Certificate, issuer: x509.Certificate) -> bool:
-    """Names and signature only. Roles and dates are checked apart."""
+    """Returns whether the names and the signature match. Roles and dates are checked separately."""
     try:
         certificate.verify_directly_issued_by(issuer)
     except (InvalidSignature, *UNUSABLE):

@@ -1,4 +1,10 @@
-"""One step of a measured boot, by the Open Profile for DICE, with Ed25519 and X.509."""
+"""Performs one step of a measured boot, by the Open Profile for DICE, with Ed25519 and X.509.
+
+In DICE (Device Identifier Composition Engine), each layer of code hashes the next, and derives the next
+layer's secrets from its own and from that hash. Those secrets are called CDIs (Compound Device Identifiers).
+The layer also certifies the next one's key, with the hash in an extension of the certificate. `measured_boot`
+takes these steps, and a verifier reads the extension back with `parse`.
+"""
 
 import hashlib
 from enum import IntEnum
@@ -13,10 +19,12 @@ from grt_trust.boot.keys import derive_key, derive_secret
 HASH_SIZE = 64
 OID = x509.ObjectIdentifier("1.3.6.1.4.1.11129.2.1.24")
 
-_ENUMERATED = b"\x0a"  # as the profile's own certificates encode the mode, though its text says INTEGER
+_ENUMERATED = b"\x0a"  # ASN.1 tag of the mode in the profile's own certificates; its text says INTEGER
 
 
 class BootMode(IntEnum):
+    """The mode in which a layer was started. It enters both CDIs, so each mode has its own keys."""
+
     UNCONFIGURED = 0
     NORMAL = 1
     DEBUG = 2
@@ -24,14 +32,17 @@ class BootMode(IntEnum):
 
 
 class Cdis(NamedTuple):
-    """A layer's secrets. The one for sealing leaves the code out, so that it survives an update."""
+    """A layer's two secrets. The sealing CDI does not depend on the code, so it survives an update."""
 
     attestation: bytes
     sealing: bytes
 
 
 class DiceInputs(NamedTuple):
-    """What a layer says about the next. Without a descriptor, `config` is a value of 64 bytes."""
+    """What a layer has measured of the next: its code's hash, its configuration, its authority and its mode.
+
+    `config` is a descriptor of any length, or a value of 64 bytes if `config_is_descriptor` is false.
+    """
 
     code: bytes
     config: bytes
@@ -49,6 +60,8 @@ class DiceInputs(NamedTuple):
 
 @asn1.sequence
 class _Extension:
+    """The ASN.1 layout of the profile's certificate extension."""
+
     code: Annotated[bytes, asn1.Explicit(0)]
     code_descriptor: Annotated[bytes | None, asn1.Explicit(1)]
     config_hash: Annotated[bytes | None, asn1.Explicit(2)]
@@ -59,16 +72,20 @@ class _Extension:
 
 
 def next_cdis(current: Cdis, inputs: DiceInputs) -> Cdis:
-    lasting = inputs.authority + bytes([inputs.mode]) + inputs.hidden
-    everything = inputs.code + inputs.config_hash + lasting
+    """Derives the next layer's secrets from this layer's."""
+    sealing_inputs = inputs.authority + bytes([inputs.mode]) + inputs.hidden
+    all_inputs = inputs.code + inputs.config_hash + sealing_inputs
     return Cdis(
-        derive_secret(current.attestation, hashlib.sha512(everything).digest(), b"CDI_Attest"),
-        derive_secret(current.sealing, hashlib.sha512(lasting).digest(), b"CDI_Seal"),
+        derive_secret(current.attestation, hashlib.sha512(all_inputs).digest(), b"CDI_Attest"),
+        derive_secret(current.sealing, hashlib.sha512(sealing_inputs).digest(), b"CDI_Seal"),
     )
 
 
 def certify(issuer: Credential, cdis: Cdis, inputs: DiceInputs, critical: bool = False) -> Credential:
-    """The profile marks the extension critical, but OpenSSL then refuses the chain in a handshake."""
+    """Returns the key and certificate of the layer that has `cdis`, with `inputs` in an extension.
+
+    The profile marks that extension critical, but OpenSSL would then refuse the chain in a handshake.
+    """
     fields = _Extension(
         code=inputs.code,
         code_descriptor=inputs.code_descriptor,
@@ -83,7 +100,7 @@ def certify(issuer: Credential, cdis: Cdis, inputs: DiceInputs, critical: bool =
 
 
 def parse(extension: bytes) -> DiceInputs:
-    """All but the hidden input. Raises ValueError."""
+    """Decodes a certificate's DICE extension, which holds every input but `hidden`. Raises ValueError."""
     fields = asn1.decode_der(_Extension, extension)
     if fields.mode.tag_bytes != _ENUMERATED:
         raise ValueError("the mode is not enumerated")

@@ -1,6 +1,6 @@
-"""Keys derived from secrets, and their ids, as in the Open Profile for DICE.
+"""Derives secrets, Ed25519 keys and key ids, as the Open Profile for DICE specifies.
 
-A device's id therefore depends on its fused secret alone, whatever is certified beneath it.
+A device's id is that of the key derived from its fused secret, so it stays the same whatever code it runs.
 """
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
@@ -21,6 +21,7 @@ _ID_SALT = bytes.fromhex(
 
 
 def derive_secret(secret: bytes, salt: bytes, purpose: bytes) -> bytes:
+    """Returns 32 bytes of HKDF-SHA-512, with `purpose` as the info string."""
     return HKDF(SHA512(), SECRET_SIZE, salt, purpose).derive(secret)
 
 
@@ -29,6 +30,6 @@ def derive_key(secret: bytes) -> Ed25519PrivateKey:
 
 
 def key_id(key: Ed25519PublicKey) -> str:
-    """Forty hex digits. The top bit is clear, so that an id is also a valid serial number."""
+    """Returns the key's id as 40 hex digits. The top bit is clear, so it is also a valid serial number."""
     digest = HKDF(SHA512(), 20, _ID_SALT, b"ID").derive(key.public_bytes_raw())
     return (bytes([digest[0] & 0x7F]) + digest[1:]).hex()

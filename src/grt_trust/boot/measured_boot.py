@@ -1,6 +1,9 @@
-"""Measured boot: from a machine's secret, through the boot layer and its main code, to keys.
+"""Boots a device or a recorder: derives keys from the machine's secret and the hashes of its code.
 
-The secret and the boot layer's CDIs end here. What is handed on could not be had by other code.
+There are two DICE steps, one for the boot layer and one for the main layer, which is the TEE or the recorder
+itself. The machine's secret and the boot layer's own secrets (its CDIs) never leave this module. The main
+layer gets keys that different code would not get, and certificates that say which code it is.
+`grt_trust.identity` calls this.
 """
 
 import hashlib
@@ -30,39 +33,46 @@ from grt_trust.boot.measurement import CodeHashes
 BOOT_CONFIG = b"grt boot layer"
 VERSION_PATTERN = r"[0-9]{1,9}(\.[0-9]{1,9}){0,3}"  # of a release
 
-_FILES = {
+_SECRET_AND_CERTIFICATE = {
     "device": (identity_files.FUSED_SECRET, identity_files.DEVICE_CERTIFICATE),
     "recorder": (identity_files.RECORDER_SECRET, identity_files.RECORDER_CERTIFICATE),
 }
-_Word = Annotated[str, msgspec.Meta(pattern=r"\A[\w.-]{0,64}\Z")]
+_Label = Annotated[str, msgspec.Meta(pattern=r"\A[\w.-]{0,64}\Z")]
 
 
 class Configuration(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The main layer's configuration descriptor. Recordings store it: add fields with defaults."""
+    """The settings that the main layer's certificate attests. A recorder states only its version.
+
+    Recordings store it, so a new field needs a default.
+    """
 
     version: Annotated[str, msgspec.Meta(pattern=rf"\A{VERSION_PATTERN}\Z")]
-    sku: _Word = ""
-    engine: _Word = ""
-    policy: _Word = ""
-    confinement: tuple[_Word, ...] = ()
+    sku: _Label = ""
+    engine: _Label = ""
+    policy: _Label = ""  # its digest
+    confinement: tuple[_Label, ...] = ()  # the mechanisms that are active
 
 
 @dataclass(frozen=True)
 class BootResult:
+    """What the main layer receives: its certified key, its secrets, and its update certificate if any."""
+
     layer: Credential
     cdis: Cdis
     endorsement: bytes | None
 
     @property
     def id(self) -> str:
+        """The id of the device or the recorder."""
         return subject_id(self.layer.chain[-1])
 
     def leaf(self, role: Role) -> Credential:
-        """A key for one purpose. A layer's own key signs only certificates."""
+        """Derives and certifies a key for one role, since the layer's own key signs only certificates."""
         key = derive_key(derive_secret(self.cdis.attestation, b"", role.title.encode()))
-        carried = x509.UnrecognizedExtension(OID, self.endorsement or b"")
-        extensions = [x509.Extension(OID, False, carried)] if self.endorsement else []
-        return issue(role, key, self.layer, extensions)
+        if not self.endorsement:
+            return issue(role, key, self.layer)
+        extension = x509.Extension(OID, False, x509.UnrecognizedExtension(OID, self.endorsement))
+        return issue(role, key, self.layer, [extension])
 
 
 def boot(
@@ -79,9 +89,9 @@ def boot(
     have issued the machine's certificate, and an endorsement counts only if that root signed it for `code`.
     `configure` is called once all files have been read, so it may confine the process.
     """
-    secret_file, certificate_file = _FILES[code.party]
+    secret_file, certificate_file = _SECRET_AND_CERTIFICATE[code.party]
     secret = identity_files.read(folder, secret_file)
-    credential = _certified(folder, secret, certificate_file, root)
+    credential = _load_machine_credential(folder, secret, certificate_file, root)
     if endorsement is not None and endorsement.covers(code.measurement, root):
         authority = hashlib.sha512(public_key(root).public_bytes_raw()).digest()
         update_certificate = endorsement.encode()
@@ -96,7 +106,8 @@ def boot(
     return BootResult(credential, cdis, update_certificate)
 
 
-def _certified(folder: Path, secret: bytes, name: str, root: x509.Certificate) -> Credential:
+def _load_machine_credential(folder: Path, secret: bytes, name: str, root: x509.Certificate) -> Credential:
+    """Returns the machine's key with its certificate, the file `name`, which `root` must have issued."""
     key = derive_key(secret)
     try:
         certificate = x509.load_pem_x509_certificate(identity_files.read(folder, name))

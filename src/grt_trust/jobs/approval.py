@@ -1,12 +1,16 @@
-"""Key release. A TEE attests a manifest and a key that lives only in its memory, and each party answers.
+"""Defines how the parties of a sealed job release their keys to a TEE.
 
-An approval is sealed to that key, so it serves one TEE once: the host cannot keep it for another run.
+Each party sends a `Challenge`. The TEE attests an `Offer`, which holds those nonces, the manifest's digest,
+and a public key whose private half lives only in its memory. Each party checks the attestation and answers
+with an `Approval`, which has its keys encrypted to that public key. An approval therefore serves one TEE
+once, and the host cannot keep it for another run.
 """
 
 from enum import Enum, auto
 from typing import Annotated, cast
 
 import msgspec
+from cryptography import x509
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
@@ -31,13 +35,15 @@ _SUITE = Suite(KEM.X25519, KDF.HKDF_SHA256, AEAD.AES_256_GCM)
 
 
 class Challenge(Document, frozen=True, tag="grt challenge"):
+    """A party's fresh nonce, which the TEE's attestation of this manifest must repeat."""
+
     manifest: Hex32
     party: Name
     nonce: Hex32
 
 
 class Offer(Document, frozen=True, tag="grt offer"):
-    """The body of a job's attestation."""
+    """The body of a sealed job's attestation: the manifest, the TEE's key, and each party's nonce."""
 
     manifest: Hex32
     key: Hex32  # X25519
@@ -46,56 +52,73 @@ class Offer(Document, frozen=True, tag="grt offer"):
 
 
 class Approval(Signed, frozen=True, tag="grt approval"):
+    """A party's signed consent to one offer, with its keys encrypted to that TEE."""
+
     manifest: Hex32
     offer: Hex32
     party: Name
-    encrypted_keys: bytes = msgspec.field(name="box")  # its job key, and then any model or data key
-    checkpoint: Hex32 | None = None
+    encrypted_keys: bytes = msgspec.field(name="box")  # in the order of `required_secrets`
+    checkpoint: Hex32 | None = None  # the hash of the one from which training may resume
 
 
 class Secret(Enum):
-    JOB = auto()
-    MODEL = auto()
-    DATA = auto()
-    NONCE = auto()  # for this run
-    EARLIER_NONCE = auto()  # for the run that wrote the checkpoint
+    """A kind of secret that a party releases in its approval."""
+
+    JOB = auto()  # the key to its inputs and results
+    MODEL = auto()  # the key to the weights, from the model's owner
+    DATA = auto()  # the key to its data set
+    NONCE = auto()  # its share of this training run's joint key
+    EARLIER_NONCE = auto()  # its share of the joint key of the run that wrote the checkpoint
 
 
 def read_manifest(data: bytes) -> Manifest | TrainingManifest:
+    """Decodes a manifest of either kind, and checks that it is consistent. Raises Malformed or Refused."""
     manifest = cast(Manifest | TrainingManifest, documents.decode(data, Manifest, TrainingManifest))
     manifest.check()
     return manifest
 
 
 def claimed_build(attestation: bytes) -> Build:
-    """What a job's attestation says of its TEE, unchecked: for that TEE and its host, and not for a party."""
-    layers = signer_chain(JOB_REPORT, attestation)[1:3]
-    main, boot = (
-        dice.parse(it.extensions.get_extension_for_oid(dice.OID).value.public_bytes()) for it in layers
-    )
+    """Returns the engine and the measurement that an attestation states, without appraising its signer.
+
+    That is enough for the TEE itself and for its host. A party must not rely on it.
+    """
+    chain = signer_chain(JOB_REPORT, attestation)
+    main = _dice_inputs(chain[1])
+    boot = _dice_inputs(chain[2])
     engine = msgspec.json.decode(main.config, type=Configuration).engine
     return Build(engine, CodeHashes("device", boot.code, main.code).measurement)
 
 
-def owed(manifest: Agreement, offer: Offer, party: str) -> list[Secret]:
-    secrets = [Secret.JOB, *[Secret.MODEL] * (party == manifest.model.owner.name)]
+def _dice_inputs(layer: x509.Certificate) -> dice.DiceInputs:
+    return dice.parse(layer.extensions.get_extension_for_oid(dice.OID).value.public_bytes())
+
+
+def required_secrets(manifest: Agreement, offer: Offer, party: str) -> list[Secret]:
+    """Returns the secrets that the party must supply, in the order in which its approval holds them."""
+    secrets = [Secret.JOB]
+    if party == manifest.model.owner.name:
+        secrets.append(Secret.MODEL)
     if isinstance(manifest, TrainingManifest):
-        secrets += [Secret.DATA] * (manifest.data_of(party) is not None)
-        secrets += [Secret.NONCE, *[Secret.EARLIER_NONCE] * (offer.resumes is not None)]
+        if manifest.data_of(party) is not None:
+            secrets.append(Secret.DATA)
+        secrets.append(Secret.NONCE)
+        if offer.resumes is not None:
+            secrets.append(Secret.EARLIER_NONCE)
     return secrets
 
 
 def approve(offer: Offer, party: str, signer: Ed25519PrivateKey, keys: bytes) -> Approval:
+    """Encrypts `keys`, the party's required secrets end to end, to the TEE, and signs the approval."""
     recipient = X25519PublicKey.from_public_bytes(bytes.fromhex(offer.key))
-    encrypted_keys = _SUITE.encrypt(keys, recipient, info=_context(offer, party))
+    encrypted_keys = _SUITE.encrypt(keys, recipient, info=_hpke_context(offer, party))
     checkpoint = offer.resumes.checkpoint if offer.resumes else None
-    return Approval(VERSION, offer.manifest, offer.digest(), party, encrypted_keys, checkpoint).signed_by(
-        signer
-    )
+    unsigned = Approval(VERSION, offer.manifest, offer.digest(), party, encrypted_keys, checkpoint)
+    return unsigned.signed_by(signer)
 
 
 class KeyEscrow:
-    """The TEE's side."""
+    """The TEE's store of released keys. It makes the offer, and gives out no key until all have approved."""
 
     def __init__(
         self, manifest: Agreement, nonces: dict[str, str], resumes: Resumption | None = None
@@ -111,28 +134,36 @@ class KeyEscrow:
 
     @property
     def missing(self) -> list[str]:
+        """The parties that have not approved yet."""
         return sorted(self._manifest.parties.keys() - self._released.keys())
 
     def accept(self, approval: Approval) -> None:
-        party, again = approval.party, "ask for a new one"
+        """Verifies an approval and keeps its keys. Raises Refused, which changes nothing."""
+        party = approval.party
+        advice = "ask for a new one"
         if approval.manifest != self.offer.manifest:
-            raise Refused(f"{party}'s approval is of another manifest; {again}")
+            raise Refused(f"{party}'s approval is of another manifest; {advice}")
         if party not in self._manifest.parties or not approval.is_signed_by(self._manifest.parties[party]):
-            raise Refused(f"the approval is not signed by the manifest's {party}; {again}")
+            raise Refused(f"the approval is not signed by the manifest's {party}; {advice}")
         if approval.checkpoint != self._checkpoint:
             raise Refused(
-                f"{party}'s approval does not name the checkpoint that was attested, if any; {again}"
+                f"{party}'s approval does not name the checkpoint that was attested, if any; {advice}"
             )
         if approval.offer != self.offer.digest():
-            raise Refused(f"{party}'s approval answers an earlier attestation; {again}")
+            raise Refused(f"{party}'s approval answers an earlier attestation; {advice}")
         try:
-            keys = _SUITE.decrypt(approval.encrypted_keys, self._private, info=_context(self.offer, party))
+            keys = _SUITE.decrypt(
+                approval.encrypted_keys, self._private, info=_hpke_context(self.offer, party)
+            )
         except InvalidTag:
             keys = b""
-        wanted = owed(self._manifest, self.offer, party)
+        wanted = required_secrets(self._manifest, self.offer, party)
         if len(keys) != SECRET_SIZE * len(wanted):
-            raise Refused(f"{party}'s approval holds no usable key; {again}")
-        self._released[party] = {it: keys[n * SECRET_SIZE :][:SECRET_SIZE] for n, it in enumerate(wanted)}
+            raise Refused(f"{party}'s approval holds no usable key; {advice}")
+        self._released[party] = {
+            secret: keys[index * SECRET_SIZE : (index + 1) * SECRET_SIZE]
+            for index, secret in enumerate(wanted)
+        }
 
     def key(self, party: str, secret: Secret = Secret.JOB) -> bytes:
         self._require_all()
@@ -142,12 +173,15 @@ class KeyEscrow:
         return self.key(self._manifest.model.owner.name, Secret.MODEL)
 
     def joint_key(self, nonce: Secret) -> bytes:
-        """Of one run. It is fresh and secret if any one party's nonce is."""
+        """Derives a training run's key from all parties' nonces. It is fresh and secret if any one is."""
         nonces = b"".join(self.key(party, nonce) for party in sorted(self._manifest.parties))
         return derive_secret(nonces, bytes.fromhex(self.offer.manifest), b"grt run")
 
     def require_ready(self, checkpoint: str | None) -> None:
-        """`checkpoint` is the hash of the one that the host is about to give."""
+        """Checks that every party has approved, and has approved this starting point. Raises Refused.
+
+        `checkpoint` is the hash of the checkpoint that the host is about to supply, or None for a new start.
+        """
         self._require_all()
         if checkpoint != self._checkpoint:
             approved = f"resuming from checkpoint {self._checkpoint}" if self._checkpoint else "a new start"
@@ -158,5 +192,5 @@ class KeyEscrow:
             raise Refused(f"the job lacks the approval of {', '.join(self.missing)}; get it, and run again")
 
 
-def _context(offer: Offer, party: str) -> bytes:
+def _hpke_context(offer: Offer, party: str) -> bytes:
     return f"grt key release: {offer.digest()} {party}".encode()

@@ -1,10 +1,11 @@
-"""A checkpoint's heading, which anyone can read, and its key.
+"""Defines the public header of a sealed training job's checkpoint, and derives the checkpoint's key.
 
     magic (8) | version (4) | manifest (32) | run (32) | epoch (4) | step (8) | build (48) | stream
     build = engine (16) | measurement (32), which version 1 lacks
 
-A run is named by the digest of its offer, and has a key of its own, so a resumed run shares no nonce with
-an earlier one. The stream's key derives from that and from the whole heading.
+A run is one TEE's part of the training. It is named by the digest of the offer that this TEE attested, and
+has a joint key of its own, so a resumed run shares no nonce with an earlier one. The key of the encrypted
+stream derives from the joint key and from the whole header.
 """
 
 import struct
@@ -14,60 +15,66 @@ import msgspec
 
 from grt_trust.boot.keys import derive_secret
 from grt_trust.errors import Malformed, Refused
-from grt_trust.jobs.documents import Hex32, Name, Part
+from grt_trust.jobs.documents import DocumentPart, Hex32, Name
 
 MAGIC = b"GRT-CKP\n"
 VERSION = 2
 
-_HEADING = struct.Struct("<8sI32s32sIQ")
+_HEADER = struct.Struct("<8sI32s32sIQ")
 _BUILD = struct.Struct("<16s32s")
-HEADING_SIZE = _HEADING.size + _BUILD.size  # of the present version, which is the longest
+HEADING_SIZE = _HEADER.size + _BUILD.size  # of the present version, which is the longest
 
 
-class Build(Part, frozen=True):
-    """What a TEE computes with. Another engine, or other code, may round differently."""
+class Build(DocumentPart, frozen=True):
+    """The engine and the code with which a TEE computes. Another build may round differently."""
 
     engine: Name
     measurement: Hex32
 
 
-class Resumption(Part, frozen=True):
-    """What a TEE attests of the one checkpoint that it will take."""
+class Resumption(DocumentPart, frozen=True):
+    """The one checkpoint from which a TEE will resume, as it attests that to the parties."""
 
     checkpoint: Hex32  # the SHA-256 of its file
-    run: Hex32  # that wrote it
+    run: Hex32  # the run that wrote it
     step: Annotated[int, msgspec.Meta(ge=1, le=1 << 62)]
-    build: Build | None = None  # that wrote it; release 0.1 did not say
+    build: Build | None = None  # the build that wrote it; release 0.1 did not say
 
 
 class CheckpointHeader(NamedTuple):
+    """The unencrypted start of a checkpoint, which says where in which job it was written."""
+
     manifest: str
     run: str
-    epoch: int  # how many are done, like the steps
-    step: int
+    epoch: int  # how many epochs are done
+    step: int  # how many steps are done
     build: Build | None  # None in version 1
 
     def encode(self) -> bytes:
-        digests = map(bytes.fromhex, (self.manifest, self.run))
+        digests = (bytes.fromhex(self.manifest), bytes.fromhex(self.run))
         if self.build is None:
-            return _HEADING.pack(MAGIC, 1, *digests, self.epoch, self.step)
+            return _HEADER.pack(MAGIC, 1, *digests, self.epoch, self.step)
         build = _BUILD.pack(self.build.engine.encode(), bytes.fromhex(self.build.measurement))
-        return _HEADING.pack(MAGIC, VERSION, *digests, self.epoch, self.step) + build
+        return _HEADER.pack(MAGIC, VERSION, *digests, self.epoch, self.step) + build
 
     def key(self, joint_key: bytes) -> bytes:
+        """Derives the key of the stream that follows, so that a change to the header makes it unreadable."""
         return derive_secret(joint_key, self.encode(), b"grt checkpoint")
 
 
 def claimed_header(start: bytes, noun: str) -> CheckpointHeader:
-    """What a checkpoint's first bytes say, which only its key can confirm."""
+    """Parses a checkpoint's first bytes. They stay unauthenticated until its stream is decrypted.
+
+    `noun` names the file in an error.
+    """
     if len(start) < HEADING_SIZE or not start.startswith(MAGIC):
         raise Malformed(f"{noun} is not a checkpoint; check the file's name")
-    _, version, manifest, run, epoch, step = _HEADING.unpack_from(start)
+    _, version, manifest, run, epoch, step = _HEADER.unpack_from(start)
     if version > VERSION:
         raise Malformed(f"{noun} was written by a later release; upgrade grt")
     build = None
     if version > 1:
-        engine, measurement = _BUILD.unpack_from(start, _HEADING.size)
+        engine, measurement = _BUILD.unpack_from(start, _HEADER.size)
         claim = {"engine": engine.rstrip(b"\0").decode("latin-1"), "measurement": measurement.hex()}
         try:
             build = msgspec.convert(claim, Build)

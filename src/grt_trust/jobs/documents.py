@@ -1,4 +1,8 @@
-"""The small JSON files that parties exchange. Hashes and signatures are of what one means, not its layout."""
+"""Defines the base classes of documents, the small JSON files that the parties of a sealed job exchange.
+
+Manifests, cards, challenges and approvals are all documents. Digests and signatures cover a canonical form,
+so reformatting a file changes neither.
+"""
 
 import hashlib
 from typing import Annotated, Self, TypeVar
@@ -59,32 +63,39 @@ _PHRASES = {
 }
 
 
-class Part(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """Defaults are left out, so that a field can be added without changing any hash."""
+class DocumentPart(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """A JSON object in a document. Defaults are left out, so adding a field changes no digest."""
 
 
-class Document(Part, frozen=True, tag_field="format"):
-    version: Annotated[int, msgspec.Meta(ge=1, le=VERSION)]  # also of one inside another
+class Document(DocumentPart, frozen=True, tag_field="format"):
+    """A whole JSON file, whose `format` key names its kind."""
+
+    version: Annotated[int, msgspec.Meta(ge=1, le=VERSION)]  # so a nested document is checked too
 
     def canonical(self) -> bytes:
+        """Returns the form that is hashed and signed, which has sorted keys and no spaces."""
         return msgspec.json.encode(self, order="sorted")
 
     def digest(self) -> str:
+        """Returns the SHA-256 of the canonical form, in hex."""
         return hashlib.sha256(self.canonical()).hexdigest()
 
     def encode(self) -> bytes:
+        """Returns the document as indented JSON, for a file that people may read."""
         return msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n"
 
 
 class Signed(Document, frozen=True, kw_only=True):
-    """The signature covers the format's name, so one kind cannot pass for another."""
+    """A document with an Ed25519 signature, which covers `format` so that no kind can pass for another."""
 
     signature: bytes = b""
 
     def signed_by(self, key: Ed25519PrivateKey) -> Self:
+        """Returns a copy that is signed with this key."""
         return msgspec.structs.replace(self, signature=key.sign(self._unsigned()))
 
     def is_signed_by(self, key: str) -> bool:
+        """Returns whether the signature is by this public key, which is given in hex."""
         try:
             Ed25519PublicKey.from_public_bytes(bytes.fromhex(key)).verify(self.signature, self._unsigned())
         except InvalidSignature:
@@ -95,7 +106,7 @@ class Signed(Document, frozen=True, kw_only=True):
         return msgspec.structs.replace(self, signature=b"").canonical()
 
 
-class _Heading(msgspec.Struct):
+class _FormatAndVersion(msgspec.Struct):
     format: str
     version: int
 
@@ -104,28 +115,30 @@ _Kind = TypeVar("_Kind", bound=Document)
 
 
 def decode(data: bytes, kind: type[_Kind], *others: type[_Kind]) -> _Kind:
+    """Decodes a document of any of these kinds, without checking a signature. Raises Malformed."""
     tag = str(kind.__struct_config__.tag)
-    kinds = {each.__struct_config__.tag: each for each in (kind, *others)}
+    kinds = {candidate.__struct_config__.tag: candidate for candidate in (kind, *others)}
     try:
         if len(data) > MAX_SIZE:
             raise ValueError(f"it is above {MAX_SIZE:,} bytes")
-        heading = msgspec.json.decode(text := decode_text(data), type=_Heading)
-        if heading.format not in kinds:
-            raise ValueError(f"it is a {heading.format[:40]}")
-        if heading.version > VERSION:
-            raise Malformed(f"the {tag} is from a later release (version {heading.version}); upgrade grt")
-        return msgspec.json.decode(text, type=kinds[heading.format])
+        text = decode_text(data)
+        header = msgspec.json.decode(text, type=_FormatAndVersion)
+        if header.format not in kinds:
+            raise ValueError(f"it is a {header.format[:40]}")
+        if header.version > VERSION:
+            raise Malformed(f"the {tag} is from a later release (version {header.version}); upgrade grt")
+        return msgspec.json.decode(text, type=kinds[header.format])
     except (ValueError, RecursionError) as error:
-        raise Malformed(f"this is no {tag} ({in_plain_words(error)}); check the file") from None
+        raise Malformed(f"this is not a valid {tag} ({in_plain_words(error)}); check the file") from None
 
 
 def in_plain_words(error: Exception) -> str:
-    """Says why a value was refused, without msgspec's regular expressions and names of types."""
+    """Returns why a value was refused, without msgspec's regular expressions and names of types."""
     text = str(error)
     if isinstance(error, msgspec.ValidationError):
         problem, _, place = text.partition(" - at ")
-        for phrase, words in _PHRASES.items():
-            problem = problem.replace(phrase, words)
+        for phrase, plain in _PHRASES.items():
+            problem = problem.replace(phrase, plain)
         subject = place.replace("`key` in", "each key of").replace("`$.", "`").replace("`$", "`") or "it"
         text = f"{subject} is unusable: {problem}" if problem[:1].isupper() else f"{subject} {problem}"
-    return ascii(text)[1:-1][:200]
+    return ascii(text)[1:-1][:200]  # escaped, without the quotes, and short

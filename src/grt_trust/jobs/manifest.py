@@ -1,11 +1,16 @@
-"""What a sealed job is, down to the last shader, and who gives and gets what. Each party approves it."""
+"""Defines a sealed job's manifest, and the model card inside it.
+
+The manifest is what every party approves. It names the device, the exact recording that will run, who
+supplies each input and who receives each output. The card is the public description of an encrypted model,
+signed by its owner. `training_manifest` has the manifest of joint training.
+"""
 
 from typing import Annotated, Literal
 
 import msgspec
 
 from grt_trust.errors import Malformed, Refused
-from grt_trust.jobs.documents import Document, Hex20, Hex32, Name, Part, Printable, Signed
+from grt_trust.jobs.documents import Document, DocumentPart, Hex20, Hex32, Name, Printable, Signed
 
 MAX_PARTIES = 64
 MAX_STAGES = 16
@@ -15,22 +20,27 @@ Count = Annotated[int, msgspec.Meta(ge=1, lt=1 << 32)]
 
 
 class PartyKey(Document, frozen=True, tag="grt party"):
+    """A party's name and public key, as `grt party new` prints them."""
+
     name: Name
     key: Hex32  # Ed25519
 
 
-class NamedTensor(Part, frozen=True):
+class NamedTensor(DocumentPart, frozen=True):
+    """The name, type and shape of a model's input or output, or of a field of an example."""
+
     name: Printable
     dtype: Printable
     shape: tuple[int, ...]
 
 
-class Stage(Part, frozen=True):
-    """One entry of the recording. The first runs once for each record of the inputs, and the others after it.
+class Stage(DocumentPart, frozen=True):
+    """A sealed model's use of one entry point of its recording, with the tensors given by name.
 
-    `state` maps outputs to the inputs that they become. Those start as zeros, and never leave the TEE.
-    A stage with `until` repeats until that output is not zero. `endings` name that output's values from 1
-    upwards, and the receivers are told the name of the one that ended the stage.
+    The first stage runs once for each record of the inputs, and the others run after it. `state` maps outputs
+    to the inputs that they become. Those start as zeros, and never leave the TEE. A stage with `until`
+    repeats until that output is not zero. `endings` name that output's values from 1 upwards, and the
+    receivers get the name of the one that ended the stage.
     """
 
     inputs: tuple[str, ...] = ()
@@ -41,11 +51,13 @@ class Stage(Part, frozen=True):
 
     @property
     def results(self) -> tuple[str, ...]:
-        return (*self.outputs, *self.state, *filter(None, [self.until]))
+        """The names of all the model's outputs that this stage computes."""
+        names = (*self.outputs, *self.state)
+        return (*names, self.until) if self.until else names
 
 
-class Recipe(Part, frozen=True):
-    """How a training step was derived from a model."""
+class Recipe(DocumentPart, frozen=True):
+    """The loss and the optimiser with which a training step was derived from a model."""
 
     loss: Literal["cross-entropy", "squared-error"]
     optimiser: Literal["sgd", "adam"]
@@ -53,10 +65,10 @@ class Recipe(Part, frozen=True):
 
 
 class ModelCard(Signed, frozen=True, tag="grt model card"):
-    """All that is public of a sealed model, in its owner's own words."""
+    """The public description of a sealed model, signed by its owner."""
 
     owner: PartyKey
-    salt: Hex32
+    salt: Hex32  # random, so that each sealing has its own digest and key
     skeleton_hash: Hex32
     inputs: tuple[NamedTensor, ...]
     outputs: tuple[NamedTensor, ...]
@@ -64,13 +76,14 @@ class ModelCard(Signed, frozen=True, tag="grt model card"):
     recipe: Recipe | None = None  # if it is sealed for training
 
     def check(self) -> None:
+        """Checks the owner's signature, and that the stages fit the tensors. Raises Refused or Malformed."""
         if not self.is_signed_by(self.owner.key):
-            raise Refused("the model's card is not as its owner signed it; get the sealed model again")
+            raise Refused("the model's card does not match its owner's signature; get the sealed model again")
         check_stages(self.stages, self.inputs, self.outputs)
 
 
 class Agreement(Document, frozen=True):
-    """What the manifest of every kind of job has."""
+    """The fields that the manifests of inference and of training share."""
 
     id: Hex32  # random, so that no two jobs share keys
     device: Hex20
@@ -80,6 +93,7 @@ class Agreement(Document, frozen=True):
     model: ModelCard
 
     def check(self) -> None:
+        """Checks that the manifest is consistent and its cards are intact. Raises Malformed or Refused."""
         self.model.check()
         owner = self.model.owner
         if self.parties.get(owner.name) != owner.key:
@@ -87,11 +101,11 @@ class Agreement(Document, frozen=True):
 
 
 class Manifest(Agreement, frozen=True, tag="grt manifest"):
-    """Of inference."""
+    """The manifest of sealed inference, which says who supplies each input and who receives each output."""
 
     owners: dict[str, Name]  # of each input
     receivers: dict[str, tuple[Name, ...]]  # of each output
-    max_requests: Count
+    max_requests: Count  # that one approval serves
     max_steps: Count  # in one request
 
     def check(self) -> None:
@@ -104,45 +118,52 @@ class Manifest(Agreement, frozen=True, tag="grt manifest"):
             ("owner", self.owners, stages[0].inputs),
             ("receiver", self.receivers, outputs),
         ):
-            if odd := set(listed) ^ set(wanted):
+            if mismatched := set(listed) ^ set(wanted):
                 raise Malformed(
-                    f"the manifest has a missing or needless {noun} for {min(odd)!a:.200}; correct it"
+                    f"the manifest has a missing or extra {noun} for {min(mismatched)!a:.200}; correct it"
                 )
-        if strangers := {*self.owners.values(), *self.all_receivers()} - self.parties.keys():
-            raise Malformed(f"the manifest names {min(strangers)}, who is no party; add that party")
+        named = {*self.owners.values(), *self.all_receivers()}
+        if unknown := named - self.parties.keys():
+            raise Malformed(f"the manifest names {min(unknown)}, who is not a party; add that party")
 
     def all_receivers(self) -> list[str]:
         return sorted({party for parties in self.receivers.values() for party in parties})
 
     def inputs_of(self, party: str) -> list[str]:
+        """Returns the names of the inputs that the party supplies, in the model's order."""
         return [name for name in self.model.stages[0].inputs if self.owners[name] == party]
 
     def outputs_for(self, party: str, stage: Stage) -> list[str]:
+        """Returns the names of the stage's outputs that the party receives, in the stage's order."""
         return [name for name in stage.outputs if party in self.receivers[name]]
 
 
 def check_stages(
     stages: tuple[Stage, ...], inputs: tuple[NamedTensor, ...], outputs: tuple[NamedTensor, ...]
 ) -> None:
-    taken, given = ({port.name: port for port in ports} for ports in (inputs, outputs))
-    if (len(taken), len(given)) != (len(inputs), len(outputs)):
-        raise Malformed("two of the model's inputs, or two of its outputs, have one name; rename one")
+    """Checks that the stages cover every input and output, in a way that a TEE can run. Raises Malformed."""
+    input_named = {tensor.name: tensor for tensor in inputs}
+    output_named = {tensor.name: tensor for tensor in outputs}
+    if len(input_named) != len(inputs) or len(output_named) != len(outputs):
+        raise Malformed("two of the model's inputs, or two of its outputs, have the same name; rename one")
     state = {name for stage in stages for name in stage.state.values()}
-    if sorted(name for stage in stages for name in stage.results) != sorted(port.name for port in outputs):
+    if sorted(name for stage in stages for name in stage.results) != sorted(output_named):
         raise Malformed("each of the model's outputs must be one stage's result or state; check their names")
-    if sorted([*stages[0].inputs, *state]) != sorted(port.name for port in inputs):
+    if sorted([*stages[0].inputs, *state]) != sorted(input_named):
         raise Malformed("each of the model's inputs must be the first stage's, or state; check their names")
     if not stages[0].inputs or stages[0].until or any(stage.inputs for stage in stages[1:]):
         raise Malformed("the first stage, and no other, must take inputs, and it cannot repeat")
     for stage in stages:
-        if stage.until and "float" in given[stage.until].dtype:  # the TEE looks at bytes, and -0.0 has some
+        # The TEE tests for a non-zero byte, which -0.0 has.
+        if stage.until and "float" in output_named[stage.until].dtype:
             raise Malformed(f"output {stage.until!r} ends a stage, so make it a bool or an integer")
-        if stage.endings and not (stage.until and set(given[stage.until].shape) <= {1}):
+        if stage.endings and not (stage.until and set(output_named[stage.until].shape) <= {1}):
             raise Malformed("a stage with `endings` needs an `until` that is a single number")
         for source, target in stage.state.items():
-            if (given[source].dtype, given[source].shape) != (taken[target].dtype, taken[target].shape):
+            produced, expected = output_named[source], input_named[target]
+            if (produced.dtype, produced.shape) != (expected.dtype, expected.shape):
                 raise Malformed(
-                    f"output {source!r} cannot become input {target!r}; choose two of one type and shape"
+                    f"output {source!r} cannot become input {target!r}; their types and shapes must be equal"
                 )
         if len(set(stage.state.values())) < len(stage.state):
             raise Malformed("two outputs of one stage cannot become the same input; name each input once")

@@ -1,11 +1,12 @@
-"""Sealed streams.
+"""Encrypts and decrypts the streams of a sealed job: weights, requests, results and checkpoints.
 
     magic (8) | version (4) | number (4) | salt (32) | frames
     frame = size, with the top bit set on the last (4) | AES-256-GCM of at most 1 MiB
 
 The key derives from the whole header, whose salt is fresh, so no nonce can repeat. A nonce is the stream's
 number and the frame's position, which the reader counts for itself. The size is associated data, so the
-end is authenticated. The last frame carries no data, only a note.
+end is authenticated. The last frame carries no data, only a closing message called the note, such as the
+reason for a failure. The number is that of the request, for inputs and results, and otherwise 0.
 """
 
 import os
@@ -35,6 +36,8 @@ WRAPPED_KEY_SIZE = _HEADER.size + 2 * (_SIZE.size + TAG_SIZE) + SECRET_SIZE
 
 
 class Purpose(Enum):
+    """What a stream holds. It enters the key, so a stream of one kind cannot pass for another."""
+
     WEIGHTS = "weights"
     INPUTS = "inputs"
     RESULTS = "results"
@@ -49,17 +52,21 @@ def _cipher(key: bytes, purpose: Purpose, header: bytes) -> AESGCM:
 
 
 def framed_size(size: int) -> int:
-    """What one write of this many bytes adds to a stream."""
-    return size + -(-size // FRAME_SIZE) * (_SIZE.size + TAG_SIZE)
+    """Returns how many bytes one write of `size` bytes adds to a stream."""
+    frames = (size + FRAME_SIZE - 1) // FRAME_SIZE
+    return size + frames * (_SIZE.size + TAG_SIZE)
 
 
 def stream_size(writes: Iterable[int]) -> int:
-    """Of a whole stream with writes of these sizes, and an empty note."""
+    """Returns the size of a whole stream with writes of these sizes, and an empty note."""
     return _HEADER.size + sum(map(framed_size, writes)) + _SIZE.size + TAG_SIZE
 
 
 def claimed_number(start: bytes, noun: str) -> int:
-    """What a stream's first bytes say, which only its key can confirm."""
+    """Returns the number in a stream's header, which is unauthenticated until a frame is decrypted.
+
+    `noun` names the stream in an error.
+    """
     if len(start) < _HEADER.size or not start.startswith(MAGIC):
         raise Malformed(f"{noun} is not a sealed stream; check the file's name")
     _, version, number, _ = _HEADER.unpack_from(start)
@@ -69,18 +76,24 @@ def claimed_number(start: bytes, noun: str) -> int:
 
 
 def seems_whole(read: Callable[[int], bytes]) -> bool:
-    """Whether the frames' sizes lead to a last one, and nothing follows. With no key, it proves nothing."""
+    """Returns whether the frames' sizes lead to a last frame with nothing after it.
+
+    That catches a truncated file without its key, but authenticates nothing.
+    """
     read(_HEADER.size)
-    while len(word := read(_SIZE.size)) == _SIZE.size:
-        size, last = (value := _SIZE.unpack(word)[0]) & ~_LAST, value & _LAST
+    while len(size_field := read(_SIZE.size)) == _SIZE.size:
+        (value,) = _SIZE.unpack(size_field)
+        size = value & ~_LAST
         if size > FRAME_SIZE or len(read(size + TAG_SIZE)) < size + TAG_SIZE:
             break
-        if last:
+        if value & _LAST:
             return not read(1)
     return False
 
 
 class StreamWriter:
+    """Encrypts one stream. It does no I/O: the caller stores what each method returns, in order."""
+
     def __init__(self, key: bytes, purpose: Purpose, number: int = 0) -> None:
         self._unsent = _HEADER.pack(MAGIC, VERSION, number, os.urandom(32))
         self._cipher = _cipher(key, purpose, self._unsent)
@@ -88,33 +101,43 @@ class StreamWriter:
         self._position = 0
 
     def write(self, data: bytes | memoryview) -> bytes:
+        """Returns `data` as encrypted frames, after the stream's header if they are the first."""
         rest = memoryview(data)
         return b"".join(
             [self._frame(rest[at : at + FRAME_SIZE], 0) for at in range(0, len(rest), FRAME_SIZE)]
         )
 
     def end(self, note: bytes = b"") -> bytes:
+        """Returns the last frame, which carries the closing message."""
         return self._frame(note, _LAST)
 
-    def _frame(self, data: bytes | memoryview, mark: int) -> bytes:
-        size, nonce = _SIZE.pack(len(data) | mark), _NONCE.pack(self._number, self._position)
-        header, self._unsent, self._position = self._unsent, b"", self._position + 1
+    def _frame(self, data: bytes | memoryview, flag: int) -> bytes:
+        size = _SIZE.pack(len(data) | flag)
+        nonce = _NONCE.pack(self._number, self._position)
+        self._position += 1
+        header = self._unsent  # which goes out with the first frame
+        self._unsent = b""
         return header + size + self._cipher.encrypt(nonce, data, size)
 
 
 class StreamReader:
-    """Gives only what it has authenticated. `noun` names the stream in a refusal, which is final."""
+    """Decrypts one stream, and returns only what it has authenticated.
+
+    `noun` names the stream in a refusal, which is final.
+    """
 
     def __init__(self, key: bytes, purpose: Purpose, noun: str) -> None:
         self.number = 0  # known once any frame has been opened
-        self.note: bytes | None = None  # once it has ended
-        self._key, self._purpose, self._noun = key, purpose, noun
+        self.note: bytes | None = None  # the closing message, once the stream has ended
+        self._key = key
+        self._purpose = purpose
+        self._noun = noun
         self._cipher: AESGCM | None = None
         self._position = 0
         self._unread = bytearray()
 
     def feed(self, ciphertext: bytes | memoryview) -> list[bytes]:
-        """Nothing means that the source has run dry."""
+        """Returns the plaintext of the frames that `ciphertext` completes. Empty input means end of file."""
         if not ciphertext and self.note is None:
             raise self._refusal("it is cut short")
         self._unread += ciphertext  # a private copy, which the host cannot change while it is being opened
@@ -122,20 +145,22 @@ class StreamReader:
             self._start(bytes(self._unread[: _HEADER.size]))
         opened = []
         while self._cipher and self.note is None and len(self._unread) >= _SIZE.size:
-            (word,) = _SIZE.unpack_from(self._unread)
-            if (size := word & ~_LAST) > FRAME_SIZE:
+            (size_field,) = _SIZE.unpack_from(self._unread)
+            size = size_field & ~_LAST
+            if size > FRAME_SIZE:
                 raise self._refusal("a frame's size is impossible")
-            if len(self._unread) < (end := _SIZE.size + size + TAG_SIZE):
+            end = _SIZE.size + size + TAG_SIZE
+            if len(self._unread) < end:
                 break
             nonce = _NONCE.pack(self.number, self._position)
             try:
-                data = self._cipher.decrypt(nonce, self._unread[_SIZE.size : end], _SIZE.pack(word))
+                data = self._cipher.decrypt(nonce, self._unread[_SIZE.size : end], _SIZE.pack(size_field))
             except InvalidTag:
                 whose = "" if self._position else ", or is another party's or another job's"
                 raise self._refusal(f"frame {self._position} was altered or moved{whose}") from None
             del self._unread[:end]
             self._position += 1
-            if word & _LAST:
+            if size_field & _LAST:
                 self.note = data
             else:
                 opened.append(data)
@@ -153,19 +178,21 @@ class StreamReader:
 
 
 def wrap_key(key: bytes, wrapped: bytes) -> bytes:
+    """Encrypts the key `wrapped` under `key`, as a stream of WRAPPED_KEY_SIZE bytes."""
     writer = StreamWriter(key, Purpose.KEY)
     return writer.write(wrapped) + writer.end()
 
 
 def unwrap_key(key: bytes, ciphertext: bytes, noun: str) -> bytes:
+    """Decrypts what `wrap_key` returned. `noun` names the file in a refusal."""
     reader = StreamReader(key, Purpose.KEY, noun)
     return b"".join([*reader.feed(ciphertext), *reader.feed(b"")])
 
 
 class Examples:
-    """A data set's frames: one for each example, so that they can be read in any order.
+    """The cipher of a data set, which has a frame for each example so that they can be read in any order.
 
-    The key must be of this one data set, whose card has a fresh salt and says where it ends.
+    The key must belong to this one data set. Its card has a fresh salt, and says how many examples there are.
     """
 
     def __init__(self, key: bytes) -> None:
@@ -175,7 +202,7 @@ class Examples:
         return self._cipher.encrypt(_NONCE.pack(0, position), example, None)
 
     def open(self, position: int, frame: bytes | memoryview) -> bytes | None:
-        """None unless it is the example at that very position."""
+        """Decrypts a frame. Returns None unless it is the unaltered example at that very position."""
         try:
             return self._cipher.decrypt(_NONCE.pack(0, position), frame, None)
         except InvalidTag:

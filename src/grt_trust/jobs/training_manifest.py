@@ -1,4 +1,9 @@
-"""The manifest of joint training: whose data, in what order, at what rates, and who gets the model."""
+"""Defines the manifest of joint training, a sealed job in which several parties' data trains one model.
+
+The manifest says whose data is used, in what order, with which hyperparameters, and who receives the trained
+model. Every party approves it, and the TEE follows it. A data card is the public, signed description of one
+party's encrypted data set.
+"""
 
 import math
 from typing import Annotated, Literal
@@ -7,12 +12,12 @@ import msgspec
 from msgspec import Meta
 
 from grt_trust.errors import Malformed, Refused
-from grt_trust.jobs.documents import Hex32, Name, Part, Printable, Signed
+from grt_trust.jobs.documents import DocumentPart, Hex32, Name, Printable, Signed
 from grt_trust.jobs.manifest import MAX_PARTIES, Agreement, Count, ModelCard, NamedTensor, PartyKey
 
 MAX_EPOCHS = 100_000
 
-# A step takes a batch's fields, then the settings, then its state, which starts with the weights.
+# A training step's inputs are a batch's fields, then the settings, then its state, weights first.
 SETTINGS, WEIGHTS, LOSS = "grt.settings", "grt.weights", "grt.loss"
 SETTING_NAMES = ("rate", "momentum", "weight_decay", "beta2", "epsilon", "correction1", "correction2")
 
@@ -21,16 +26,14 @@ _Fraction = Annotated[float, Meta(ge=0, lt=1)]
 _Positive = Annotated[float, Meta(ge=1e-30, le=1e6)]
 
 
-class Plan(Part, frozen=True, omit_defaults=False):
-    """The hyperparameters, which mean what PyTorch's do."""
+class Plan(DocumentPart, frozen=True, omit_defaults=False):
+    """The hyperparameters of training, which have the same meanings as in PyTorch."""
 
     epochs: _Epoch
     learning_rate: _Positive
     schedule: Literal["constant", "cosine", "step"] = "cosine"
     warmup_steps: Annotated[int, Meta(ge=0, lt=1 << 32)] = 0
-    drops: Annotated[
-        tuple[_Epoch, ...], Meta(max_length=100)
-    ] = ()  # for "step": a tenth, after each of these
+    drops: Annotated[tuple[_Epoch, ...], Meta(max_length=100)] = ()  # "step" divides by 10 after these epochs
     momentum: _Fraction = 0.9  # Adam's beta1
     weight_decay: _Fraction = 0.0
     beta2: _Fraction = 0.999
@@ -38,6 +41,7 @@ class Plan(Part, frozen=True, omit_defaults=False):
     seed: Annotated[int, Meta(ge=0, lt=1 << 53)] = 0  # of the order of the examples
 
     def check(self) -> None:
+        """Checks that `drops` fits the schedule and the number of epochs."""
         if bool(self.drops) != (self.schedule == "step"):
             raise Malformed("the schedule `step`, and no other, needs epochs after which to drop the rate")
         if max(self.drops, default=0) >= self.epochs:
@@ -46,8 +50,9 @@ class Plan(Part, frozen=True, omit_defaults=False):
             )
 
     def settings(self, step: int, epoch_steps: int) -> tuple[float, ...]:
-        """The learning rate at a step, counted from 0, and then the rest of SETTING_NAMES."""
-        rate = self.learning_rate * 0.1 ** sum(step >= epoch * epoch_steps for epoch in self.drops)
+        """Returns the values of SETTING_NAMES at a step, counted from 0. The first is the learning rate."""
+        drops_passed = sum(step >= epoch * epoch_steps for epoch in self.drops)
+        rate = self.learning_rate * 0.1**drops_passed
         if step < self.warmup_steps:
             rate *= (step + 1) / self.warmup_steps
         elif self.schedule == "cosine":
@@ -57,7 +62,7 @@ class Plan(Part, frozen=True, omit_defaults=False):
         return (rate, self.momentum, self.weight_decay, self.beta2, self.epsilon, *corrections)
 
 
-class Storage(Part, frozen=True):
+class Storage(DocumentPart, frozen=True):
     """A field that is stored in a narrower type. The TEE casts it to the model's, and then divides it."""
 
     field: Printable
@@ -66,26 +71,31 @@ class Storage(Part, frozen=True):
 
 
 class DataCard(Signed, frozen=True, tag="grt data card"):
-    """All that is public of a sealed data set."""
+    """The public description of a sealed data set, signed by its owner."""
 
     owner: PartyKey
-    salt: Hex32
+    salt: Hex32  # random, so that each sealing has its own digest and key
     examples: Count
     fields: tuple[NamedTensor, ...]  # of one example
     classes: Annotated[int, Meta(ge=0)]  # its labels are below this, if it has any
     stored: tuple[Storage, ...] = ()  # the other fields are stored as the model takes them
 
     def check(self) -> None:
+        """Checks the owner's signature. Raises Refused."""
         if not self.is_signed_by(self.owner.key):
-            raise Refused(f"the card of {self.owner.name}'s data is not as it was signed; get the data again")
+            raise Refused(
+                f"the card of {self.owner.name}'s data does not match its signature; get the data again"
+            )
 
 
 class TrainingManifest(Agreement, frozen=True, tag="grt training manifest"):
+    """The manifest of joint training, which names the data sets, the plan and the receivers."""
+
     data: Annotated[tuple[DataCard, ...], Meta(min_length=1, max_length=MAX_PARTIES)]
     receivers: Annotated[tuple[Name, ...], Meta(min_length=1)]  # of the trained model
     plan: Plan
-    checkpoint_steps: Count  # between one and the next
-    show_loss: bool  # to the host
+    checkpoint_steps: Count  # the steps from one checkpoint to the next
+    show_loss: bool  # whether the host sees each step's loss
 
     @property
     def batch(self) -> int:
@@ -93,6 +103,7 @@ class TrainingManifest(Agreement, frozen=True, tag="grt training manifest"):
 
     @property
     def epoch_steps(self) -> int:
+        """The number of steps in an epoch, which counts only whole batches."""
         return sum(card.examples for card in self.data) // self.batch
 
     @property
@@ -105,7 +116,8 @@ class TrainingManifest(Agreement, frozen=True, tag="grt training manifest"):
     def check(self) -> None:
         super().check()
         self.plan.check()
-        fields, classes = fields_of(self.model), self.model.recipe.classes if self.model.recipe else 0
+        fields = fields_of(self.model)
+        classes = self.model.recipe.classes if self.model.recipe else 0
         for card in self.data:
             card.check()
             name = card.owner.name
@@ -115,33 +127,41 @@ class TrainingManifest(Agreement, frozen=True, tag="grt training manifest"):
                 raise Malformed(f"{name} gives two data sets; give one, sealed from all of its files")
             if card.fields != fields or card.classes > classes:
                 raise Malformed(
-                    f"{name}'s data was sealed for another kind of model; have it sealed for this"
+                    f"{name}'s data was sealed for another kind of model; have it sealed for this one"
                 )
-        if strangers := set(self.receivers) - self.parties.keys():
-            raise Malformed(f"the manifest names {min(strangers)}, who is no party; add that party")
+        if unknown := set(self.receivers) - self.parties.keys():
+            raise Malformed(f"the manifest names {min(unknown)}, who is not a party; add that party")
         if not self.epoch_steps:
+            examples = sum(card.examples for card in self.data)
             raise Malformed(
-                f"all the data is less than a batch of {self.batch}; seal the model with a smaller"
+                f"there are only {examples:,} examples for a batch size of {self.batch}; "
+                "seal the model with a lower --batch"
             )
         if self.plan.warmup_steps > self.steps:
             raise Malformed(f"the warm-up is longer than all {self.steps:,} steps; shorten it")
 
 
 def fields_of(card: ModelCard) -> tuple[NamedTensor, ...]:
-    """Of one example, with its label or target last. Refuses a card that is not a training step's."""
+    """Returns the tensors of one example, with its label or target last.
+
+    Raises Malformed if the card is not that of a training step.
+    """
     if not card.recipe:
         raise Malformed("the model is sealed for inference; have it sealed with `grt seal model --train`")
-    stage, *later = card.stages
-    batches, rest = card.inputs[: len(stage.inputs) - 1], card.inputs[len(stage.inputs) - 1 :]
-    sizes = {port.shape[0] if port.shape else 0 for port in batches}
+    stage, *later_stages = card.stages
+    field_count = len(stage.inputs) - 1  # the stage's last input is the settings
+    batches = card.inputs[:field_count]
+    rest = card.inputs[field_count:]  # the settings, the weights, and the other state
+    batch_sizes = {tensor.shape[0] if tensor.shape else 0 for tensor in batches}
     if (
-        later
-        or [port.name for port in card.inputs] != [*stage.inputs, WEIGHTS, *(port.name for port in rest[2:])]
+        later_stages
+        or [tensor.name for tensor in card.inputs]
+        != [*stage.inputs, WEIGHTS, *(tensor.name for tensor in rest[2:])]
         or rest[0] != NamedTensor(SETTINGS, "float32", (len(SETTING_NAMES),))
         or stage.outputs != (LOSS,)
         or NamedTensor(LOSS, "float32", ()) not in card.outputs
-        or len(sizes) != 1
-        or min(sizes) < 1
+        or len(batch_sizes) != 1
+        or min(batch_sizes) < 1
     ):
-        raise Malformed("the sealed model is no training step; have it sealed again")
-    return tuple(msgspec.structs.replace(port, shape=port.shape[1:]) for port in batches)
+        raise Malformed("the sealed model is not a training step; have it sealed again")
+    return tuple(msgspec.structs.replace(tensor, shape=tensor.shape[1:]) for tensor in batches)

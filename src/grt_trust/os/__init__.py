@@ -1,1 +1,4 @@
-"""What every process needs from the operating system: pipes, memory files, limits and a sandbox."""
+"""Low-level helpers that all of grt's processes share.
+
+They cover message framing, compression, text encodings, memory files, resource limits and the sandbox.
+"""

@@ -1,4 +1,4 @@
-"""zstd, with a bound on what a frame from outside may expand to."""
+"""Compresses with zstd, and limits the size to which untrusted data may expand."""
 
 import threading
 
@@ -6,7 +6,7 @@ import zstandard
 
 
 class _Contexts(threading.local):
-    """A context is costly to make, and only one thread at a time may use it."""
+    """Each thread's own zstd contexts, which are costly to make and cannot be shared between threads."""
 
     def __init__(self) -> None:
         self.compressor = zstandard.ZstdCompressor(level=3)
@@ -17,11 +17,12 @@ _contexts = _Contexts()
 
 
 def deflate(data: bytes | bytearray | memoryview) -> bytes:
+    """Compresses data into one zstd frame that declares its size."""
     return _contexts.compressor.compress(data)
 
 
 def inflate(frame: bytes | memoryview, limit: int) -> bytes:
-    """Expand exactly one whole frame, to at most `limit` bytes, or raise ValueError."""
+    """Expands exactly one whole zstd frame, to at most `limit` bytes. Raises ValueError for anything else."""
     try:
         # The library's own max_output_size is ignored whenever a frame declares its size.
         size = zstandard.frame_content_size(frame)

@@ -1,4 +1,7 @@
-"""Messages on a byte stream: each is its length, in 32 little-endian bits, and then its bytes."""
+"""Sends messages over a byte stream. Each frame is a 32-bit little-endian length and then the payload.
+
+The pipes between grt's processes and the TLS channel all use it.
+"""
 
 import os
 
@@ -9,6 +12,7 @@ _READ_SIZE = 1 << 20
 
 
 def frame(payload: bytes) -> bytes:
+    """Returns the payload with its length in front. Raises ValueError if it is above MAX_FRAME."""
     _check_size(len(payload), MAX_FRAME)
     return len(payload).to_bytes(_HEADER_SIZE, "little") + payload
 
@@ -23,10 +27,10 @@ class FrameReader:
         self._in_payload = False
 
     def feed(self, data: bytes) -> list[bytes]:
-        """Return the payloads that `data` completes.
+        """Returns the payloads that `data` completes.
 
-        A length past the limit raises ValueError before its payload is buffered, and so does every
-        later call: nothing after it can be told to be a frame.
+        A length above the limit raises ValueError before its payload is buffered. So does every later call,
+        since the start of the next frame can no longer be found.
         """
         payloads = []
         start = 0
@@ -49,7 +53,10 @@ class FrameReader:
 
 
 def read_frame(fd: int, limit: int = MAX_FRAME) -> bytes | None:
-    """Block for one frame. None means that the stream ended between frames, EOFError inside one."""
+    """Blocks for one frame, and returns its payload, or None if the stream ended between frames.
+
+    Raises EOFError if it ended inside one.
+    """
     header = os.read(fd, _HEADER_SIZE)
     if not header:
         return None
@@ -59,7 +66,7 @@ def read_frame(fd: int, limit: int = MAX_FRAME) -> bytes | None:
 
 
 def write_frame(fd: int, payload: bytes) -> None:
-    """Block until the whole frame is written."""
+    """Blocks until the whole frame is written."""
     rest = memoryview(frame(payload))
     while rest:
         rest = rest[os.write(fd, rest) :]

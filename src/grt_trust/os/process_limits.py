@@ -1,4 +1,8 @@
-"""The limits that `ulimit` or a service manager puts on a process: fitting within them, and naming them."""
+"""Deals with the resource limits that `ulimit` or a service manager puts on a process.
+
+Some functions choose sizes that fit within the limits. The others word error messages that name the limit
+which is in the way.
+"""
 
 import bisect
 import errno
@@ -24,6 +28,7 @@ def sparse_mapping(size: int, shared: bool = False) -> mmap.mmap:
 
 
 def can_map(size: int, shared: bool = False) -> bool:
+    """Returns whether the address space has room for a mapping of this size."""
     try:
         sparse_mapping(size, shared).close()
     except OSError:
@@ -49,34 +54,38 @@ def fitting_file_size(wanted: int) -> int:
 
 
 def unworkable_limit() -> str | None:
-    """Says which limit is too low for any model, if one is."""
+    """Returns an error message if a limit is too low for any model, and None otherwise."""
     for kind, least in _LEAST.items():
-        if (limit := _limit(kind)) is not None and limit < least:
+        limit = _limit(kind)
+        if limit is not None and limit < least:
             return f"{_describe(kind)} is too low for grt; raise it to at least {least // MIB} MiB"
     return None
 
 
 def memory_limits() -> str:
-    """Names the limits on memory that are in force. It is empty if there are none."""
+    """Returns a phrase that names the limits on memory that are in force, or "" if there are none."""
     return " and ".join(_describe(kind) for kind in _MEMORY if _limit(kind) is not None)
 
 
 def address_space_limit() -> str:
+    """Returns a phrase that names the limit on address space."""
     return _describe(resource.RLIMIT_AS)
 
 
 def file_size_limit() -> str:
+    """Returns a phrase that names the limit on a file's size."""
     return _describe(resource.RLIMIT_FSIZE)
 
 
 def out_of_memory() -> str:
+    """Returns the error message for running out of memory, which names any limit that is in force."""
     if limits := memory_limits():
         return f"memory ran out under {limits}; raise the limit"
     return "memory ran out; free some, and try again"
 
 
 def explain_shortage(error: BaseException) -> str | None:
-    """Gives the cause and the way out if `error` says that a resource ran out, and None for any other."""
+    """Returns a message with the cause and advice if `error` means that a resource ran out, or else None."""
     code = error.errno if isinstance(error, OSError) else None
     if isinstance(error, MemoryError) or code == errno.ENOMEM:
         return out_of_memory()
@@ -86,7 +95,7 @@ def explain_shortage(error: BaseException) -> str | None:
         return (
             f"the limit of {_limit(resource.RLIMIT_NOFILE)} open files is too low; raise it with `ulimit -n`"
         )
-    # The dynamic loader and Python's threads report a lack of memory only in words.
+    # The dynamic loader and Python's threads report a lack of memory only in their messages.
     if isinstance(error, ImportError | OSError) and "failed to map segment" in str(error) and memory_limits():
         return out_of_memory()
     if isinstance(error, RuntimeError) and "can't start new thread" in str(error):

@@ -1,9 +1,12 @@
-"""Text files as editors and shells save them."""
+"""Decodes text files that users supply, however their editor or shell has saved them."""
 
 import codecs
 
 
 def decode_text(data: bytes) -> str:
-    """Raises UnicodeDecodeError. Windows PowerShell redirects to UTF-16, and Notepad adds a BOM."""
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if is_wide else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+    """Decodes UTF-8, or UTF-16 with a byte-order mark, and normalises line ends. Raises UnicodeDecodeError.
+
+    Windows PowerShell redirects output as UTF-16, and Notepad adds a byte-order mark to UTF-8.
+    """
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")

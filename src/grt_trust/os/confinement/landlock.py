@@ -1,4 +1,7 @@
-"""Landlock: a list of what may be read. All else that the kernel's version of it covers is denied."""
+"""Restricts a process to reading a list of paths, with Linux's Landlock.
+
+Everything else that the kernel's version of Landlock can control is denied.
+"""
 
 import contextlib
 import os
@@ -13,12 +16,13 @@ _ASK_VERSION = 1
 _PATH_BENEATH = 1
 _READ_FILE, _READ_FOLDER = 1 << 2, 1 << 3
 
-# How many rights each version knows: over files, over TCP, and over other processes. Naming more is an error.
+# How many rights each ABI version has: over files, over TCP, and over other processes.
+# The kernel refuses a ruleset that names more.
 _RIGHTS = {1: (13, 0, 0), 2: (14, 0, 0), 3: (15, 0, 0), 4: (15, 2, 0), 5: (16, 2, 0), 6: (16, 2, 2)}
 
 
 def version() -> int:
-    """0 if the kernel has no Landlock."""
+    """Returns the kernel's Landlock ABI version, or 0 if it has no Landlock."""
     try:
         return syscall(_CREATE_RULESET, 0, 0, _ASK_VERSION)
     except OSError:
@@ -26,15 +30,20 @@ def version() -> int:
 
 
 def restrict(readable: Iterable[StrPath], private: Iterable[StrPath]) -> bool:
-    """Says whether it holds for the whole process, and keeps it out of every `private` folder."""
-    if not (known := version()):
+    """Allows only reading, and only of `readable`.
+
+    Returns whether that now binds the whole process, and keeps it out of every `private` folder.
+    """
+    abi = version()
+    if not abi:
         return False
     try:
-        alone = len(os.listdir("/proc/self/task")) == 1  # noqa: PTH208 (other threads would stay free)
-        _enforce(readable, _RIGHTS[min(known, max(_RIGHTS))])
+        # Landlock binds only the calling thread, so any other would stay free.
+        single_threaded = len(os.listdir("/proc/self/task")) == 1  # noqa: PTH208
+        _enforce(readable, _RIGHTS[min(abi, max(_RIGHTS))])
     except OSError:
         return False
-    return alone and all(map(refuses_to_open, ("/proc/self/status", "/", *private)))
+    return single_threaded and all(map(refuses_to_open, ("/proc/self/status", "/", *private)))
 
 
 def _enforce(readable: Iterable[StrPath], rights: tuple[int, int, int]) -> None:

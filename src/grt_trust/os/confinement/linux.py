@@ -1,4 +1,4 @@
-"""The system calls that Python does not offer. A failure raises OSError."""
+"""Wraps the Linux system calls that confinement needs and Python does not offer. A failure raises OSError."""
 
 import ctypes
 import os
@@ -13,9 +13,9 @@ _libc.syscall.restype = ctypes.c_long
 
 
 def syscall(number: int, *arguments: int | bytes) -> int:
-    """Bytes are passed by address."""
-    words = (each if isinstance(each, bytes) else ctypes.c_long(each) for each in (number, *arguments))
-    return _checked(_libc.syscall(*words))
+    """Makes a system call by its number, and returns its result. Bytes are passed by address."""
+    values = (value if isinstance(value, bytes) else ctypes.c_long(value) for value in (number, *arguments))
+    return _checked(_libc.syscall(*values))
 
 
 def prctl(option: int, first: int = 0, second: int | bytes = 0) -> int:
@@ -24,10 +24,12 @@ def prctl(option: int, first: int = 0, second: int | bytes = 0) -> int:
 
 
 def die_with_parent() -> None:
+    """Has the kernel kill this process when its parent ends."""
     prctl(_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def refuses_to_open(path: StrPath) -> bool:
+    """Returns whether opening the path for reading fails."""
     try:
         os.close(os.open(path, os.O_RDONLY))
     except OSError:

@@ -1,7 +1,7 @@
-"""What a confined process must still read: the Python installation, its packages, and system libraries.
+"""Lists what a confined process must still read: Python, its packages, and the system's libraries.
 
-Any other folder on `sys.path` (PYTHONPATH, an editable install, the working folder) may be full of the
-user's files, so only the named packages inside it become readable.
+Any other folder on `sys.path` (PYTHONPATH, an editable install, the working folder) may be full of the user's
+files, so only the named packages inside it become readable.
 """
 
 import contextlib
@@ -24,8 +24,8 @@ _SYSTEM = (
 )
 
 
-class _Pinned:
-    """Finds packages in folders that can no longer be listed."""
+class _PinnedFinder:
+    """An import finder for packages whose parent folders can no longer be listed."""
 
     def __init__(self, specs: Iterable[ModuleSpec]) -> None:
         self._specs = {spec.name: spec for spec in specs}
@@ -35,22 +35,25 @@ class _Pinned:
 
 
 def pin_imports(names: Iterable[str]) -> list[ModuleSpec]:
-    """From now on only these packages, where they are now, and the installation's can be imported."""
+    """Limits imports to these packages, where they are now, and the Python installation's.
+
+    Returns the specs of those that were found.
+    """
     specs = [spec for spec in map(find_spec, names) if spec]
-    sys.meta_path.insert(0, _Pinned(specs))
-    installation = tuple(f"{folder}/" for folder in _installation())
+    sys.meta_path.insert(0, _PinnedFinder(specs))
+    installation = tuple(f"{folder}/" for folder in _installation_folders())
     sys.path[:] = [entry for entry in sys.path if f"{entry}/".startswith(installation)]
     return specs
 
 
 def readable_paths(packages: Iterable[ModuleSpec]) -> set[str]:
-    """Files and whole folders, not all of which exist."""
-    code = {*_installation(), *(path for spec in packages for path in _files_of(spec))}
+    """Returns the files and whole folders to keep readable. Some may not exist."""
+    code = {*_installation_folders(), *(path for spec in packages for path in _files_of(spec))}
     bytecode = {sys.pycache_prefix + path for path in code} if sys.pycache_prefix else set()
     return {*code, *bytecode, *_SYSTEM, *_loader_folders(), *_libraries_on_the_loaders_path()}
 
 
-def _installation() -> list[str]:
+def _installation_folders() -> list[str]:
     prefixes = (sys.base_prefix, sys.base_exec_prefix, sys.prefix)
     libraries = [f"{prefix}/{name}" for prefix in prefixes for name in ("lib", sys.platlibdir)]
     own_site = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
@@ -69,18 +72,18 @@ def _files_of(spec: ModuleSpec) -> Iterator[str]:
 
 
 def _loader_folders() -> set[str]:
-    """Wherever the administrator has told the dynamic loader to look."""
+    """Returns the folders in which the administrator has told the dynamic loader to look."""
     try:
         strings = Path(_LOADER_CACHE).read_bytes().split(b"\0/")[1:]
     except OSError:
         return set()
-    paths = (each.partition(b"\0")[0].rpartition(b"/") for each in strings)
+    paths = (string.partition(b"\0")[0].rpartition(b"/") for string in strings)
     folders = {folder for folder, _, name in paths if folder and b".so" in name}
     return {f"/{os.fsdecode(folder)}" for folder in folders}
 
 
 def _libraries_on_the_loaders_path() -> Iterator[str]:
-    """One by one, since LD_LIBRARY_PATH often names the working folder."""
+    """Yields each library on LD_LIBRARY_PATH, and not its folders, which often include the working one."""
     for folder in filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":")):
         with contextlib.suppress(OSError), os.scandir(folder) as entries:
             for entry in entries:

@@ -1,4 +1,7 @@
-"""A seccomp filter that lists the system calls a process may make, so a kernel's new ones are denied too."""
+"""Builds and installs the seccomp filter that limits a confined process's system calls.
+
+The filter lists the calls that are allowed, so those that a later kernel adds are denied too.
+"""
 
 import ctypes
 import errno
@@ -32,34 +35,41 @@ _NO_SUCH_PID = 0x7FFF_FFFF
 # Left out: typing into a terminal, signals on I/O, and becoming dumpable again.
 _IOCTLS = (0x5401, 0x5413, 0x5421, 0x5450, 0x5451)  # TCGETS, TIOCGWINSZ, FIONBIO, FIONCLEX, FIOCLEX
 _FCNTLS = (0, 1, 2, 3, 4, 1030, 1033, 1034)  # duplicates, flags and seals
-_PRCTLS = (1, 3, 15, 16, 39)  # the signal at the parent's death, threads' names, and questions
+_PRCTLS = (1, 3, 15, 16, 39)  # the signal at the parent's death, threads' names, and queries
 
 
-class _Word(NamedTuple):
-    """A condition on 32 bits of an argument. Both architectures are little-endian."""
+class _Condition(NamedTuple):
+    """A test that 32 bits of an argument, under a mask, have one of the allowed values.
+
+    Both supported architectures are little-endian.
+    """
 
     argument: int
-    among: tuple[int, ...]
+    allowed: tuple[int, ...]
     mask: int = 0xFFFF_FFFF
-    high: bool = False
+    high: bool = False  # whether to test the upper half
 
 
 def restrict(forks: bool) -> bool:
-    """Says whether it holds."""
+    """Installs the filter on every thread, and returns whether it is in force. `forks` allows forking."""
     architecture = ARCHITECTURES.get(os.uname().machine)
-    if architecture is None or sys.maxsize < 1 << 32:
+    if architecture is None or sys.maxsize < (1 << 32):
         return False
-    code = ctypes.create_string_buffer(instructions := program(architecture, os.getpid(), forks))
+    instructions = program(architecture, os.getpid(), forks)
+    code = ctypes.create_string_buffer(instructions)
     header = struct.pack("HP", len(instructions) // 8, ctypes.addressof(code))
     try:
-        stubborn_thread = syscall(SECCOMP[architecture.column], _SET_FILTER, _ALL_THREADS, header)
+        unfiltered_thread = syscall(SECCOMP[architecture.column], _SET_FILTER, _ALL_THREADS, header)
     except OSError:
         return False
-    return not stubborn_thread and all(map(_is_denied, _probes(architecture, forks)))
+    return not unfiltered_thread and all(map(_is_denied, _probes(architecture, forks)))
 
 
 def program(architecture: Architecture, pid: int, forks: bool) -> bytes:
-    """Classic BPF. A call that is not listed fails, and one made as another architecture is fatal."""
+    """Returns the filter as classic BPF.
+
+    A call that is not listed fails, and one that is made as another architecture kills the process.
+    """
     code = [
         _op(_LOAD, _ARCHITECTURE_AT),
         _op(_IF_EQUAL, architecture.audit_id, 1, 0),
@@ -70,55 +80,64 @@ def program(architecture: Architecture, pid: int, forks: bool) -> bytes:
         _op(_RETURN, _FAIL_WITH | errno.ENOSYS),
     ]
     rules = [(numbers, ()) for numbers in HARMLESS.values()]
-    conditional = [(CONDITIONAL[name], words) for name, words in _conditions(pid, forks).items()]
-    for numbers, words in (*rules, *conditional):
-        if (number := numbers[architecture.column]) is not None:
-            body = [*(op for word in words for op in _require(word)), _op(_RETURN, _ALLOW)]
+    conditional = [(CONDITIONAL[name], conditions) for name, conditions in _conditions(pid, forks).items()]
+    for numbers, conditions in (*rules, *conditional):
+        number = numbers[architecture.column]
+        if number is not None:
+            body = [*(op for condition in conditions for op in _require(condition)), _op(_RETURN, _ALLOW)]
             code += [_op(_IF_EQUAL, number, 0, len(body)), *body]
     return b"".join((*code, _op(_RETURN, _FAIL_WITH | errno.EPERM)))
 
 
-def _conditions(pid: int, forks: bool) -> dict[str, tuple[_Word, ...]]:
+def _conditions(pid: int, forks: bool) -> dict[str, tuple[_Condition, ...]]:
+    """Returns the system calls that are allowed only with certain arguments, with the tests of those."""
     common = {
-        "open": (_Word(1, (0,), _WRITING),),
-        "openat": (_Word(2, (0,), _WRITING),),
-        "ioctl": (_Word(1, _IOCTLS),),
-        "fcntl": (_Word(1, _FCNTLS),),
-        "prctl": (_Word(0, _PRCTLS),),
+        "open": (_Condition(1, (0,), _WRITING),),
+        "openat": (_Condition(2, (0,), _WRITING),),
+        "ioctl": (_Condition(1, _IOCTLS),),
+        "fcntl": (_Condition(1, _FCNTLS),),
+        "prctl": (_Condition(0, _PRCTLS),),
     }
-    itself = _Word(0, (0,))
+    own_process = _Condition(0, (0,))
     if not forks:
-        thread = _Word(0, (_CLONE_THREAD,), _CLONE_THREAD | _CLONE_NAMESPACES)
+        thread = _Condition(0, (_CLONE_THREAD,), _CLONE_THREAD | _CLONE_NAMESPACES)
         return common | {
             "clone": (thread,),
-            "prlimit64": (itself, _Word(2, (0,)), _Word(2, (0,), high=True)),  # only to read its limits
-            **dict.fromkeys(("kill", "tgkill"), (_Word(0, (pid,)),)),
+            # It may only read its limits: both halves of the pointer to new ones must be zero.
+            "prlimit64": (own_process, _Condition(2, (0,)), _Condition(2, (0,), high=True)),
+            **dict.fromkeys(("kill", "tgkill"), (_Condition(0, (pid,)),)),
         }
     return common | {
-        "clone": (_Word(0, (0,), _CLONE_PARENT | _CLONE_NAMESPACES),),
-        "prlimit64": (itself,),
+        "clone": (_Condition(0, (0,), _CLONE_PARENT | _CLONE_NAMESPACES),),
+        "prlimit64": (own_process,),
         # A connected stream, unlike a datagram socket, can never reach a third party.
-        "socketpair": (_Word(0, (_AF_UNIX,)), _Word(1, (_SOCK_STREAM,), _SOCKET_TYPE)),
+        "socketpair": (_Condition(0, (_AF_UNIX,)), _Condition(1, (_SOCK_STREAM,), _SOCKET_TYPE)),
         # A filter cannot know the forks' ids. From version 6, Landlock keeps signals among them.
         **dict.fromkeys(("fork", "wait4", "kill", "tgkill"), ()),
     }
 
 
-def _require(word: _Word) -> list[bytes]:
+def _require(condition: _Condition) -> list[bytes]:
+    """Returns the instructions that fail the call unless the condition holds."""
+    offset = _ARGUMENTS_AT + 8 * condition.argument + (4 if condition.high else 0)
     return [
-        _op(_LOAD, _ARGUMENTS_AT + 8 * word.argument + 4 * word.high),
-        _op(_AND, word.mask),
-        *(_op(_IF_EQUAL, value, len(word.among) - index, 0) for index, value in enumerate(word.among)),
+        _op(_LOAD, offset),
+        _op(_AND, condition.mask),
+        *(
+            _op(_IF_EQUAL, value, len(condition.allowed) - index, 0)
+            for index, value in enumerate(condition.allowed)
+        ),
         _op(_RETURN, _FAIL_WITH | errno.EPERM),
     ]
 
 
 def _op(code: int, value: int, skip_if_true: int = 0, skip_if_false: int = 0) -> bytes:
+    """Encodes one BPF instruction."""
     return struct.pack("=HBBI", code, skip_if_true, skip_if_false, value)
 
 
 def _probes(architecture: Architecture, forks: bool) -> list[Callable[[], object]]:
-    """Without the filter, each would do nothing, or fail with another error."""
+    """Returns calls that the filter must deny. Without it, each does nothing or fails with another error."""
     socket, trace = (PROBED[name][architecture.column] for name in ("socket", "process_vm_readv"))
     probes: list[Callable[[], object]] = [
         lambda: os.close(syscall(socket, _AF_UNIX, _SOCK_STREAM, 0)),

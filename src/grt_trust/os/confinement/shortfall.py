@@ -1,4 +1,4 @@
-"""What a process can still do when a mechanism of confinement is not active."""
+"""Words the warning about what a process can still do when it is not fully confined."""
 
 from collections.abc import Collection
 
@@ -11,6 +11,11 @@ _WITHOUT = {
 
 
 def shortfall(active: Collection[str]) -> str:
-    """Continues a sentence such as "the TEE ". It is empty if nothing is missing."""
+    """Describes the mechanisms that are not in `active`, or returns "" if none is missing.
+
+    The text continues a sentence such as "the TEE ".
+    """
     missing = {name: result for name, result in _WITHOUT.items() if name not in active}
-    return f"runs without {', '.join(missing)}, so {'; '.join(missing.values())}" if missing else ""
+    if not missing:
+        return ""
+    return f"runs without {', '.join(missing)}, so {'; '.join(missing.values())}"

@@ -1,19 +1,25 @@
-"""System calls by their numbers on x86-64 and on aarch64, which lacks the oldest ones."""
+"""The system calls that the seccomp filter names, each with its numbers on x86-64 and on aarch64.
+
+None stands for an old call that aarch64 lacks.
+"""
 
 from typing import NamedTuple
 
 
 class Architecture(NamedTuple):
+    """A CPU architecture: the id by which seccomp knows it, and which number of each pair is its own."""
+
     audit_id: int
     column: int  # in the tables below
 
 
 ARCHITECTURES = {"x86_64": Architecture(0xC000_003E, 0), "aarch64": Architecture(0xC000_00B7, 1)}
 
-FIRST_RECENT = 424  # Linux 5.1's first. Nothing from here on is needed.
+FIRST_RECENT = 424  # the first call that Linux 5.1 added; none from here on is needed
 
 SECCOMP = (317, 277)
 
+# Always allowed.
 HARMLESS: dict[str, tuple[int, int | None]] = {
     # Descriptors that the process already holds
     "read": (0, 63),
@@ -79,7 +85,7 @@ HARMLESS: dict[str, tuple[int, int | None]] = {
     "clock_nanosleep": (230, 115),
     "setitimer": (38, 103),
     "getrusage": (98, 165),
-    # Questions
+    # Queries
     "getpid": (39, 172),
     "getppid": (110, 173),
     "gettid": (186, 178),
@@ -92,10 +98,11 @@ HARMLESS: dict[str, tuple[int, int | None]] = {
     "getrlimit": (97, 163),
     "uname": (63, 160),
     "sysinfo": (99, 179),
-    # More filters, which can only take away
+    # More filters, which can only restrict further
     "seccomp": SECCOMP,
 }
 
+# Allowed only with certain arguments, or only to a process that may fork.
 CONDITIONAL: dict[str, tuple[int, int | None]] = {
     "open": (2, None),
     "openat": (257, 56),
@@ -111,6 +118,7 @@ CONDITIONAL: dict[str, tuple[int, int | None]] = {
     "socketpair": (53, 199),
 }
 
+# Never allowed. They are tried, to prove that the filter works.
 PROBED = {
     "socket": (41, 198),
     "process_vm_readv": (310, 270),
