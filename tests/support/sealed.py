@@ -52,8 +52,8 @@ class World:
         return (model := SealedModel(self.folder / f"{name}.sealed")), self.record(model)
 
     def record(self, model, home=None, chain=0):
-        with grt.recordings.provider.RecordingProvider(home or self.host, self.recorder.url()) as device:
-            return device.record(model.skeleton, RecordOptions(chain=chain))
+        with grt.recordings.provider.RecordingProvider(home or self.host, self.recorder.url()) as provider:
+            return provider.record(model.skeleton, RecordOptions(chain=chain))
 
     def manifest(self, recording=None, **options):
         options = {
@@ -81,10 +81,11 @@ class World:
         return (self.folder / "request").read_bytes()
 
     def requests(self, manifest, xs=(INPUT,), index=0, number=None):
-        mine = [{"x": x, "i": [index]} for x in xs]
-        his = [{"z": np.full(4, 10.0)}] * len(xs)
+        alices = [{"x": x, "i": [index]} for x in xs]
+        bobs = [{"z": np.full(4, 10.0)}] * len(xs)
         return {
-            p.name: self.request(manifest, p, it, number) for p, it in ((self.alice, mine), (self.bob, his))
+            "alice": self.request(manifest, self.alice, alices, number),
+            "bob": self.request(manifest, self.bob, bobs, number),
         }
 
     def run(self, job, requests, model=None):

@@ -1,4 +1,4 @@
-"""`grt attest`."""
+"""Implements `grt attest`, which prints a signed report of what this device's TEE runs, or verifies one."""
 
 import json
 import secrets

@@ -1,4 +1,8 @@
-"""The commands about who a home is and whom it trusts: `grt init` and `grt trust`."""
+"""Implements `grt init`, which gives a home its identity, and `grt trust`, which says whom it trusts.
+
+Each public function is one command, and its docstring is the help text. Cryptography is imported inside them,
+so that other commands start quickly.
+"""
 
 import re
 from enum import StrEnum
@@ -22,7 +26,7 @@ _SKU_HELP = f"The device's GPU: {', '.join(SKUS)}. [default: {DEFAULT_SKU}]"
 _MAX_CERTIFICATE_SIZE = 64 << 10
 
 
-class _Peers(StrEnum):
+class _PolicySection(StrEnum):
     DEVICES = "devices"
     RECORDERS = "recorders"
 
@@ -46,9 +50,11 @@ def init(
     if production and authority:
         raise InputError("--production makes a new authority, and --authority uses another; choose one")
     if authority and not identity_store.is_provisioned(authority):
-        raise InputError(f"--authority takes the folder of the authority's home, and {authority} is none")
+        raise InputError(
+            f"--authority takes the folder of the authority's home, but {authority} is not a home"
+        )
     home = Home.locate()
-    # A recorder's key signs for every device of its authority, so a mere device must not hold one.
+    # A recorder's key signs for every device of its authority, so an ordinary device must not hold one.
     created = home.ensure(sku, production, authority, recorder or not authority)
     with home.reporting():
         root = own_root(home.folder)
@@ -77,7 +83,9 @@ def export() -> None:
 
 def add(
     file: Annotated[Path, Argument(help="What `grt trust export` or `grt trust endorse` printed.")],
-    only: Annotated[_Peers | None, Option(help="Trust only its devices, or only its recorders.")] = None,
+    only: Annotated[
+        _PolicySection | None, Option(help="Trust only its devices, or only its recorders.")
+    ] = None,
 ) -> None:
     """Trust another authority, or install an update certificate. Trusting both ways enrols a device."""
     from grt.home import policy_editor
@@ -86,14 +94,15 @@ def add(
 
     home = Home.locate()
     data = read_file(file, _MAX_CERTIFICATE_SIZE, "certificate")
-    if b"{" not in data[:8]:
+    is_json = b"{" in data[:8]  # a byte-order mark may come first
+    if not is_json:
         sections = [only.value] if only else policy_editor.SECTIONS
         root = policy_editor.add_root(home, data, sections)
         whom = f"the {only.value}, and only those," if only else "the devices and recorders"
-        emit(f"trusting {whom} of {_authority(root)}, in {home.folder / identity_store.POLICY}")
+        emit(f"trusting {whom} of {_describe_authority(root)}, in {home.folder / identity_store.POLICY}")
         return
     if only:
-        raise InputError("--only is for a root certificate, and this file is none; leave it out")
+        raise InputError("--only is for a root certificate, and this file is not one; leave it out")
     try:
         endorsement = parse_endorsement(data)
     except ValueError as error:
@@ -101,7 +110,8 @@ def add(
     home.ensure()
     with home.reporting():
         install_endorsement(home.folder, endorsement)
-    emit("\n".join(f"installed the endorsement of {each}" for each in endorsement.measurements))
+    for measurement in endorsement.measurements:
+        emit(f"installed the endorsement of {measurement}")
 
 
 def list_(as_json: options.Json = False) -> None:
@@ -112,16 +122,19 @@ def list_(as_json: options.Json = False) -> None:
     home = Home.locate()
     home.ensure()
     with home.reporting():
-        policy, own = load_policy(home.folder), own_root(home.folder)
+        policy = load_policy(home.folder)
+        own = own_root(home.folder)
     path = home.folder / identity_store.POLICY
     lines = [f"{path}, revision {policy.revision}"]
     for name, peers in (("devices", policy.devices), ("recorders", policy.recorders)):
         lines.append(f"{name}, from version {peers.minimum_version}:")
-        lines += [f"  under {_authority(root)}{' (this home)' * (root == own)}" for root in peers.roots]
-        lines += [f"  with code: {each}" for each in sorted(peers.measurements)]
-        lines += [] if peers.roots and peers.measurements else ["  none is accepted"]
+        for root in peers.roots:
+            lines.append(f"  under {_describe_authority(root)}{' (this home)' if root == own else ''}")
+        lines += [f"  with code: {measurement}" for measurement in sorted(peers.measurements)]
+        if not (peers.roots and peers.measurements):
+            lines.append("  none is accepted")
     denied = [*sorted(policy.denied_ids), *sorted(policy.denied_measurements)]
-    lines += ["denied:", *(f"  {each}" for each in denied or ["nothing"])]
+    lines += ["denied:", *(f"  {entry}" for entry in denied or ["nothing"])]
     report(as_json, {"file": str(path), "policy": policy.digest, **policy.summary()}, "\n".join(lines))
 
 
@@ -142,16 +155,15 @@ def revoke(
             what = subject_id(parse_root(read_file(what, _MAX_CERTIFICATE_SIZE, "certificate")))
         except ValueError as error:
             raise InputError(f"not a root certificate: {error}; give an id from `grt trust list`") from None
-    home, what = Home.locate(), what.strip().lower()
+    home = Home.locate()
+    what = what.strip().lower()
     with home.reporting():
-        if not identity_store.is_provisioned(home.folder):  # a new one would protect nobody
+        if not identity_store.is_provisioned(home.folder):  # revoking in a new home would protect nobody
             raise InputError(f"{home.folder} is no home, so nothing was revoked; check GRT_HOME")
         if what == subject_id(own_root(home.folder)) and not key:
             raise InputError("that is this home's own authority; revoke it on the others, or here with --key")
-    emit(
-        f"revoked the {policy_editor.revoke(home, what, key)} {what}, "
-        f"in {home.folder / identity_store.POLICY}"
-    )
+    kind = policy_editor.revoke(home, what, key)
+    emit(f"revoked the {kind} {what}, in {home.folder / identity_store.POLICY}")
 
 
 def endorse(
@@ -169,10 +181,10 @@ def endorse(
     from grt_trust.attestation.policy import MEASUREMENT
     from grt_trust.boot.endorsement import MAX_MEASUREMENTS
 
-    for each in measurements or ():
-        if not re.fullmatch(MEASUREMENT, each):
-            raise InputError(f"{each[:80]!a} is not 64 hex digits; `grt attest` shows a TEE's measurement")
-    with_panfrost = [_recorder_with(kernel_source)] if kernel_source else []
+    for text in measurements or ():
+        if not re.fullmatch(MEASUREMENT, text):
+            raise InputError(f"{text[:80]!a} is not 64 hex digits; `grt attest` shows a TEE's measurement")
+    with_panfrost = [_measure_recorder(kernel_source)] if kernel_source else []
     if len(measurements or ()) + len(with_panfrost) > MAX_MEASUREMENTS:
         raise InputError(f"a certificate holds up to {MAX_MEASUREMENTS} measurements; make several")
     home = Home.locate()
@@ -190,7 +202,8 @@ def endorse(
         emit(endorsement.encode().decode())
 
 
-def _recorder_with(kernel_source: Path) -> str:
+def _measure_recorder(kernel_source: Path) -> str:
+    """Returns the measurement of the installed recorder when it serves panfrost from this Linux tree."""
     from gpustack.panfrost.sources import PanfrostSource
     from gpustack.toolchain import ToolchainError
     from grt_trust.boot.measurement import measure
@@ -201,8 +214,9 @@ def _recorder_with(kernel_source: Path) -> str:
         raise InputError(str(error)) from None
 
 
-def _authority(root: "Certificate") -> str:
+def _describe_authority(root: "Certificate") -> str:
     from grt_trust.attestation.roots import is_development
     from grt_trust.boot.certificates import subject_id
 
-    return f"the {'development ' * is_development(root)}authority {subject_id(root)}"
+    kind = "development authority" if is_development(root) else "authority"
+    return f"the {kind} {subject_id(root)}"

@@ -1,4 +1,9 @@
-"""`grt job`: a sealed job, from its manifest to its results. `job_run` has the commands that run it."""
+"""Implements the `grt job` commands that set up a sealed job and open its results.
+
+In order of use they are `new`, `show`, `challenge`, `attest`, `approve` and `open`, and `end` stops a waiting
+TEE. `job_run` has `run` and `resume`. Each public function is one command. Its docstring is the help text,
+and begins with who runs it.
+"""
 
 import sys
 import warnings
@@ -22,7 +27,7 @@ if TYPE_CHECKING:
 
 _Recording = Annotated[Path, Option(metavar="FILE", help="The host's recording of the sealed model.")]
 _Files = list[Path] | None
-_ENDINGS = {  # of a language model's answer
+_ENDINGS = {  # what to print for each `finish_reason` of a language model
     "stop": "the answer is complete",
     "length": "THE ANSWER WAS CUT at its limit of new tokens; seal the prompt with a higher --max-new-tokens",
     "context": "THE ANSWER WAS CUT because the context is full; shorten the prompt, or have the model "
@@ -68,15 +73,14 @@ def new(
     """Anyone: draft a manifest. For inference, one party beside the model's owner gives and gets all."""
     from grt.sealed import SealedData, SealedModel, describe, manifests
 
-    check_output(output, model, recording, *party or (), *data or ())
-    sealed, parties = SealedModel(model), [read_document(file, "party file") for file in party or ()]
+    check_output(output, model, recording, *(party or ()), *(data or ()))
+    sealed = SealedModel(model)
+    parties = [read_document(file, "party file") for file in party or ()]
     plan = {
         "epochs": epochs,
         "learning_rate": learning_rate,
         "schedule": schedule,
         "warmup_steps": warmup_steps,
-    }
-    plan |= {
         "momentum": momentum,
         "weight_decay": weight_decay,
         "beta2": beta2,
@@ -91,7 +95,7 @@ def new(
             sealed,
             Recording.load(recording),
             list(map(SealedData, data or ())),
-            job_training.plan_of(plan),
+            job_training.parse_plan(plan),
             receiver or (),
             parties=parties,
             checkpoint_steps=checkpoint_steps,
@@ -104,8 +108,8 @@ def new(
             kind, data=data, checkpoint_steps=checkpoint_steps, show_loss=show_loss, **plan
         )
         receivers: dict[str, list[str]] = {}
-        for name, whom in options.parse_pairs(receiver, "--receiver OUTPUT=PARTY", unique=False):
-            receivers.setdefault(name, []).append(whom)
+        for name, party_name in options.parse_pairs(receiver, "--receiver OUTPUT=PARTY", unique=False):
+            receivers.setdefault(name, []).append(party_name)
         manifest = manifests.new_manifest(
             sealed,
             Recording.load(recording),
@@ -152,11 +156,12 @@ def attest(
     from grt.tee.client import Tee
     from grt_trust.jobs.approval import claimed_build
 
-    check_output(output, manifest, recording, *challenge or (), *filter(None, [checkpoint]))
-    text, challenges = (
-        read_document(manifest, "manifest"),
-        [read_document(f, "challenge") for f in challenge or ()],
-    )
+    sources = [manifest, recording, *(challenge or ())]
+    if checkpoint:
+        sources.append(checkpoint)
+    check_output(output, *sources)
+    text = read_document(manifest, "manifest")
+    challenges = [read_document(file, "challenge") for file in challenge or ()]
     with Job.attest(
         text, Recording.load(recording), challenges, engine=engine, detached=True, checkpoint=checkpoint
     ) as job:
@@ -186,14 +191,15 @@ def approve(
     from grt.sealed import BuildChanged, Party, describe, describe_tee
 
     check_output(output, manifest, attestation, recording)
-    party, text = Party(), read_document(manifest, "manifest")
+    party = Party()
+    text = read_document(manifest, "manifest")
     evidence = (text, read_document(attestation, "attestation"), Recording.load(recording), checkpoint)
     tee, offer = party.examine(*evidence)
     emit(describe(text))
     emit(describe_tee(tee, offer))
     if not (yes or (sys.stdin.isatty() and typer.confirm(f"Approve this as {party.name}?", err=True))):
         raise InputError("nothing was approved; if you agree to all the above, confirm it, or give --yes")
-    with warnings.catch_warnings(action="ignore", category=BuildChanged):  # it was said above
+    with warnings.catch_warnings(action="ignore", category=BuildChanged):  # describe_tee has printed it
         _write(output, party.approve(*evidence))
 
 
@@ -228,7 +234,8 @@ def open_(
         raise InputError("name a file for the outputs with -o, or a --tokenizer for text")
     if output:
         check_output(output, manifest, results)
-    if parse_manifest(text := read_document(manifest, "manifest")).model.recipe:
+    text = read_document(manifest, "manifest")
+    if parse_manifest(text).model.recipe:
         job_training.refuse_options("a trained model", stacked=stacked, tokenizer=tokenizer, number=number)
         if output:
             job_training.open_model(text, results, output)
@@ -244,6 +251,7 @@ def _open_results(
     tokenizer: str | None,
     number: int | None,
 ) -> None:
+    """Decrypts the results of inference: prints their text with a tokeniser, and saves them to `output`."""
     import numpy as np
 
     from grt.language.tokeniser import Tokeniser
@@ -253,35 +261,47 @@ def _open_results(
     steps: dict[str, list[Array]] = {}
     with reading(results, "results") as file:
         party = Party()
-        words = Tokeniser(tokenizer.removeprefix("hf:")) if tokenizer else None
+        tokeniser = Tokeniser(tokenizer.removeprefix("hf:")) if tokenizer else None
         records = party.open(manifest, file, number)
+
+        def collect(record: "dict[str, Array]") -> None:
+            for name, array in record.items():
+                steps.setdefault(name, []).append(array)
 
         def tokens() -> Iterator[int]:
             for record in records:
-                for name, array in record.items():
-                    steps.setdefault(name, []).append(array)
-                if words:
-                    if "token" not in record:
-                        raise InputError(
-                            "these results are not a language model's; use -o, and no --tokenizer"
-                        )
-                    yield from record["token"].ravel().tolist()
+                collect(record)
+                if "token" not in record:
+                    raise InputError("these results are not a language model's; use -o, and no --tokenizer")
+                yield from record["token"].ravel().tolist()
 
         try:
-            for piece in words.decode(tokens()) if words else map(str, tokens()):
-                # The text is the model's, and must not be able to command a terminal.
-                emit("".join(it if it.isprintable() or it in "\n\t" else "\ufffd" for it in piece), end="")
+            if tokeniser:
+                for piece in tokeniser.decode(tokens()):
+                    emit(_printable(piece), end="")
+            else:
+                for record in records:
+                    collect(record)
         finally:
-            if words and steps:  # so that whatever follows, even an error, starts on a line of its own
+            if tokeniser and steps:  # so that whatever follows, even an error, starts on a line of its own
                 emit("")
     if output:
-        save_outputs(output, {k: np.stack(v) if stacked or len(v) > 1 else v[0] for k, v in steps.items()})
-    # The host could have handed over an earlier request's, which opens just as well.
+        outputs = {
+            name: np.stack(arrays) if stacked or len(arrays) > 1 else arrays[0]
+            for name, arrays in steps.items()
+        }
+        save_outputs(output, outputs)
+    # The host could have handed over an earlier request's results, which open just as well.
     print(f"opened the results of request {records.number}", file=sys.stderr)
     reason = records.finish_reason
     if "token" in steps and reason in _ENDINGS:
         print(_ENDINGS[reason], file=sys.stderr)
     elif reason:
         print(f"the model's reason for ending was {reason!r}", file=sys.stderr)
-    elif words:
+    elif tokeniser:
         print("the model does not say whether its answer was cut; seal it again for that", file=sys.stderr)
+
+
+def _printable(text: str) -> str:
+    """Replaces control characters, so that a model's text cannot send commands to a terminal."""
+    return "".join(char if char.isprintable() or char in "\n\t" else "\ufffd" for char in text)

@@ -1,4 +1,9 @@
-"""`grt job run` and `grt job resume`: the host drives the TEE that has attested."""
+"""Implements `grt job run` and `grt job resume`, by which the host runs a sealed job.
+
+`grt job attest` has left a TEE waiting. These commands attach to it, give it the parties' approvals, and then
+pass it encrypted requests or training data and store its encrypted results. A mistake in the files leaves the
+TEE waiting where possible, since a new one would need every party's approval again.
+"""
 
 import contextlib
 import os
@@ -29,15 +34,18 @@ _Approvals = Annotated[
 ]
 
 
-class _Given(NamedTuple):
+class _JobFiles(NamedTuple):
+    """The files that `run` and `resume` take for any kind of sealed job."""
+
     manifest: Path
-    text: bytes
+    text: bytes  # of the manifest
     model: Path
     outputs: Sequence[str]
     approvals: Sequence[Path]
 
     def targets(self, receivers: Collection[str], *sources: Path) -> dict[str, Path]:
-        targets = _by_party(self.outputs, receivers, "--output")
+        """Returns each receiver's output file, after checking that it can be written and is no input."""
+        targets = _files_by_party(self.outputs, receivers, "--output")
         for target in targets.values():
             check_output(target, self.manifest, self.model, *self.approvals, *sources)
         return targets
@@ -61,14 +69,14 @@ def run(
     """The host: serve one request, or train, in the TEE that has attested, once every party has approved."""
     from grt.sealed.manifests import parse_manifest
 
-    given = _Given(manifest, read_document(manifest, "manifest"), model, output, approval or ())
-    if not parse_manifest(given.text).model.recipe:
+    job_files = _JobFiles(manifest, read_document(manifest, "manifest"), model, output, approval or ())
+    if not parse_manifest(job_files.text).model.recipe:
         job_training.refuse_options("inference", data=data, checkpoint=checkpoint)
-        return _serve(given, request or (), keep, as_json)
+        return _serve(job_files, request or (), keep, as_json)
     job_training.refuse_options("training", request=request, keep=keep)
     if not checkpoint:
         raise InputError("training needs a file for its checkpoints; name one with --checkpoint")
-    return _train(given, data or (), checkpoint, False, as_json)
+    return _train(job_files, data or (), checkpoint, resuming=False, as_json=as_json)
 
 
 def resume(
@@ -83,18 +91,20 @@ def resume(
     as_json: options.Json = False,
 ) -> None:
     """The host: go on training, once every party has approved that very checkpoint."""
-    given = _Given(manifest, read_document(manifest, "manifest"), model, output, approval or ())
-    _train(given, data or (), checkpoint, True, as_json)
+    job_files = _JobFiles(manifest, read_document(manifest, "manifest"), model, output, approval or ())
+    _train(job_files, data or (), checkpoint, resuming=True, as_json=as_json)
 
 
-def _serve(given: _Given, request: Sequence[str], keep: bool, as_json: bool) -> None:
+def _serve(job_files: _JobFiles, request: Sequence[str], keep: bool, as_json: bool) -> None:
+    """Serves one request of sealed inference."""
     from grt.sealed import RequestRefused, SealedModel
     from grt.sealed.disk_space import results_size
     from grt.sealed.manifests import of_inference, parse_manifest
 
-    plan, sealed = of_inference(parse_manifest(given.text)), SealedModel(given.model)
-    sources = _by_party(request, set(plan.owners.values()), "--request")
-    targets = given.targets(plan.all_receivers(), *sources.values())
+    manifest = of_inference(parse_manifest(job_files.text))
+    sealed = SealedModel(job_files.model)
+    sources = _files_by_party(request, set(manifest.owners.values()), "--request")
+    targets = job_files.targets(manifest.all_receivers(), *sources.values())
     _check_requests(sources.values())
     streaming = any(path.is_fifo() for path in targets.values())
     with contextlib.ExitStack() as stack:
@@ -102,9 +112,9 @@ def _serve(given: _Given, request: Sequence[str], keep: bool, as_json: bool) -> 
         drafts = {party: stack.enter_context(draft_file(path)) for party, path in targets.items()}
         sizes = {party: path.stat().st_size for party, path in sources.items() if path.is_file()}
         for party, draft in drafts.items():
-            reserve(draft.file, results_size(plan, party, sizes))
+            reserve(draft.file, results_size(manifest, party, sizes))
         progress = stack.enter_context(ProgressDisplay())
-        with _starting(given, plan.digest(), stack) as (job, tee):
+        with _attach_to_tee(job_files, manifest.digest(), stack) as (job, tee):
             steps = job.run(sealed, requests)
         progress.stage("loading the weights")
         try:
@@ -120,7 +130,7 @@ def _serve(given: _Given, request: Sequence[str], keep: bool, as_json: bool) -> 
 
 
 class _Undelivered(InputError):
-    """A receiver's file failed, and the TEE has finished the request all the same."""
+    """A receiver's file could not be written, but the TEE has finished the request and can serve another."""
 
 
 def _deliver(
@@ -137,7 +147,7 @@ def _deliver(
     failures: dict[str, InputError] = {}
 
     @contextlib.contextmanager
-    def noting_failure(party: str) -> Iterator[BinaryIO]:
+    def catching_failure(party: str) -> Iterator[BinaryIO]:
         try:
             with writing(drafts[party].file):
                 yield drafts[party].file
@@ -149,11 +159,11 @@ def _deliver(
         if streaming and results:  # from here on, progress would land inside the reader's answer
             progress.stop()
         for party in results.keys() - failures.keys():
-            with noting_failure(party) as file:
+            with catching_failure(party) as file:
                 file.write(results[party])
                 file.flush()
     for party in drafts.keys() - failures.keys():
-        with noting_failure(party) as file:
+        with catching_failure(party) as file:
             trim(file)
             drafts[party].publish()
     if failures:
@@ -161,32 +171,42 @@ def _deliver(
     return count
 
 
-def _train(given: _Given, data: Sequence[Path], checkpoint: Path, resuming: bool, as_json: bool) -> None:
+def _train(
+    job_files: _JobFiles, data: Sequence[Path], checkpoint: Path, resuming: bool, as_json: bool
+) -> None:
+    """Runs joint training to its end, from the start or from the checkpoint."""
     from grt.sealed import SealedData, SealedModel
     from grt.sealed.manifests import of_training, parse_manifest
 
-    plan, sealed = of_training(parse_manifest(given.text)), SealedModel(given.model)
-    sets, targets = list(map(SealedData, data)), given.targets(plan.receivers, *data)
+    manifest = of_training(parse_manifest(job_files.text))
+    sealed = SealedModel(job_files.model)
+    data_sets = [SealedData(path) for path in data]
+    targets = job_files.targets(manifest.receivers, *data)
     if checkpoint.resolve() in {target.resolve() for target in targets.values()}:
         raise InputError("the checkpoint and a result cannot share a file; name another")
-    check_output(checkpoint, given.manifest, given.model, *given.approvals, *data)
-    with contextlib.ExitStack() as begun, contextlib.ExitStack() as stack:
+    check_output(checkpoint, job_files.manifest, job_files.model, *job_files.approvals, *data)
+    with contextlib.ExitStack() as after_cleanup, contextlib.ExitStack() as stack:
         files = {party: stack.enter_context(whole_file(path)) for party, path in targets.items()}
         progress = stack.enter_context(ProgressDisplay())
-        with _starting(given, plan.digest(), stack) as (job, _):
-            steps = job.train(sealed, sets, files, checkpoint, resuming, warn=progress.say)
+        with _attach_to_tee(job_files, manifest.digest(), stack) as (job, _):
+            steps = job.train(sealed, data_sets, files, checkpoint, resuming, warn=progress.say)
         progress.stage("loading the model")
-        begun.enter_context(_advising(checkpoint))
-        facts = job_training.follow(steps, plan.epoch_steps, progress)
-    report(as_json, facts, f"trained for {plan.steps:,} steps, and sealed the model for {', '.join(targets)}")
+        # On the outer stack, the advice is printed once the progress display has closed.
+        after_cleanup.enter_context(_advise_resuming(checkpoint))
+        facts = job_training.show_progress(steps, manifest.epoch_steps, progress)
+    report(
+        as_json, facts, f"trained for {manifest.steps:,} steps, and sealed the model for {', '.join(targets)}"
+    )
 
 
 @contextlib.contextmanager
-def _advising(checkpoint: Path) -> Iterator[None]:
+def _advise_resuming(checkpoint: Path) -> Iterator[None]:
+    """Prints how to resume from the checkpoint, if the block fails or is interrupted."""
     try:
         yield
     except (Error, KeyboardInterrupt) as error:
-        if checkpoint.is_file() and not str(error).startswith("the checkpoint"):  # unless that is at fault
+        checkpoint_at_fault = str(error).startswith("the checkpoint")
+        if checkpoint.is_file() and not checkpoint_at_fault:
             print(
                 f"to go on from {checkpoint}, attest with --checkpoint, and then `grt job resume`",
                 file=sys.stderr,
@@ -195,18 +215,20 @@ def _advising(checkpoint: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _starting(given: _Given, name: str, stack: contextlib.ExitStack) -> "Iterator[tuple[Job, AttachedTee]]":
-    """The waiting TEE, with the approvals, until `stack` closes.
+def _attach_to_tee(
+    job_files: _JobFiles, name: str, stack: contextlib.ExitStack
+) -> "Iterator[tuple[Job, AttachedTee]]":
+    """Attaches to the waiting TEE until `stack` closes, and gives it the approvals.
 
-    After a slip in this block it goes on waiting, so that the right files can follow.
+    If this block fails with a user's error, the TEE goes on waiting, so that the right files can follow.
     """
     from grt.sealed import Job
     from grt.tee.keepalive import AttachedTee
 
     tee = AttachedTee(Home.locate(), name)
-    job = stack.enter_context(Job(given.text, tee))
+    job = stack.enter_context(Job(job_files.text, tee))
     try:
-        for file in given.approvals:
+        for file in job_files.approvals:
             job.add(read_document(file, "approval"))
         yield job, tee
     except TeeDied:
@@ -217,7 +239,10 @@ def _starting(given: _Given, name: str, stack: contextlib.ExitStack) -> "Iterato
 
 
 def _check_requests(paths: Iterable[Path]) -> None:
-    """Names the file at fault. For one that is no request at all, the TEE would end the job."""
+    """Checks that the files are requests with the same number, and names any that is at fault.
+
+    The TEE would end the job on a file that is not a request at all.
+    """
     from grt_trust.jobs.sealed_streams import claimed_number
 
     numbers = {}
@@ -229,12 +254,14 @@ def _check_requests(paths: Iterable[Path]) -> None:
         raise InputError(f"{found}; give files with one number, which `grt seal inputs --number` can set")
 
 
-def _by_party(texts: Sequence[str], parties: Collection[str], option: str) -> dict[str, Path]:
+def _files_by_party(texts: Sequence[str], parties: Collection[str], option: str) -> dict[str, Path]:
+    """Parses an option's PARTY=FILE values, one for each party. A sole party's name may be left out."""
     files = {}
     for text in texts:
-        party, named, path = text.partition("=")
-        if not (named and party in parties):
-            party, path = (next(iter(parties)) if len(parties) == 1 else ""), text
+        party, separator, path = text.partition("=")
+        if not (separator and party in parties):
+            party = next(iter(parties)) if len(parties) == 1 else ""
+            path = text
         files[party] = Path(path)
     if set(files) != set(parties) or len({path.resolve() for path in files.values()}) != len(texts):
         raise InputError(

@@ -1,4 +1,8 @@
-"""What `grt job` does for joint training."""
+"""Holds the parts of the `grt job` commands that concern joint training.
+
+These are the training options of `grt job new`, the progress that `grt job run` and `grt job resume` show,
+and the opening of a trained model.
+"""
 
 import contextlib
 import math
@@ -44,68 +48,84 @@ CheckpointSteps = Annotated[
 ]
 ShowLoss = Annotated[bool, Option("--show-loss", help="Training: let the host see each step's loss.")]
 
-_SMOOTHING = 0.1  # of the loss that is shown
+_SMOOTHING = 0.1  # the weight of a new step in the moving average of the loss that is shown
 
 
 def refuse_options(kind: str, **given: object) -> None:
-    """Those of the other kind of job, which would be ignored."""
+    """Refuses any of these options that was given, since this `kind` of job would ignore it."""
     if used := [name for name, value in given.items() if value is not None and value is not False]:
         raise InputError(f"--{used[0].replace('_', '-')} is not for {kind}; leave it out")
 
 
-def plan_of(settings: Mapping[str, Any]) -> "Plan":
+def parse_plan(settings: Mapping[str, Any]) -> "Plan":
+    """Returns the training plan that the options describe. A setting of None takes its default."""
     from grt_trust.jobs.training_manifest import Plan
 
     given = {name: value for name, value in settings.items() if value is not None}
     if not {"epochs", "learning_rate"} <= given.keys():
         raise InputError("the model is sealed for training; give --epochs and --learning-rate")
-    kind, _, drops = given.pop("schedule", "cosine").partition(":")
+    schedule = given.pop("schedule", "cosine")
+    kind, _, drops = schedule.partition(":")
     with contextlib.suppress(ValueError):
         if kind in ("cosine", "constant", "step") and bool(drops) == (kind == "step"):
             return Plan(schedule=kind, drops=tuple(map(int, drops.split(","))) if drops else (), **given)
-    raise InputError("--schedule is cosine, constant, or like step:30,60")
+    raise InputError(f"--schedule must be cosine, constant, or like step:30,60, not {schedule[:60]!a}")
 
 
-def follow(
+def show_progress(
     steps: "Iterator[training_host.Progress]", epoch_steps: int, progress: ProgressDisplay
 ) -> dict[str, Any]:
-    """Prints a line for each epoch, and returns what `--json` reports."""
-    started, first, recent, losses, facts = time.monotonic(), 0, None, [], {}
+    """Runs the steps, showing progress and a line for each epoch. Returns what `--json` reports."""
+    started = time.monotonic()
+    first_step = 0
+    smoothed_loss: float | None = None
+    epoch_losses: list[float] = []
+    facts: dict[str, Any] = {}
     for step, total, loss, _ in steps:
-        if not first:  # loading is no guide to the time that is left
-            started, first = time.monotonic(), step
-        text = f"epoch {-(-step // epoch_steps)} of {total // epoch_steps}, step {step:,} of {total:,}"
-        left = (time.monotonic() - started) / max(1, step - first) * (total - step)
-        wait = f", {timedelta(seconds=round(left))} left" * (first < step < total)
+        if not first_step:  # loading is no guide to the time that is left
+            started = time.monotonic()
+            first_step = step
+        epoch = (step + epoch_steps - 1) // epoch_steps
+        position = f"epoch {epoch} of {total // epoch_steps}, step {step:,} of {total:,}"
+        time_left = ""
+        if first_step < step < total:
+            seconds = (time.monotonic() - started) / (step - first_step) * (total - step)
+            time_left = f", {timedelta(seconds=round(seconds))} left"
         if loss is not None:
-            recent = loss if recent is None else recent + _SMOOTHING * (loss - recent)
-            losses.append(loss)
-        progress.stage(text + (f", loss {recent:.4g}" if losses else "") + wait)
+            if smoothed_loss is None:
+                smoothed_loss = loss
+            else:
+                smoothed_loss += _SMOOTHING * (loss - smoothed_loss)
+            epoch_losses.append(loss)
+        progress.stage(position + (f", loss {smoothed_loss:.4g}" if epoch_losses else "") + time_left)
         if step % epoch_steps == 0:
-            mean = sum(losses) / len(losses) if losses else None
-            progress.say(text + (f", mean loss {mean:.4g}" if losses else "") + wait)
-            facts, losses = {"steps": total, "resumed_after": first - 1, "loss": _finite(mean)}, []
+            mean = sum(epoch_losses) / len(epoch_losses) if epoch_losses else None
+            progress.say(position + (f", mean loss {mean:.4g}" if epoch_losses else "") + time_left)
+            facts = {"steps": total, "resumed_after": first_step - 1, "loss": _finite_or_none(mean)}
+            epoch_losses = []
     return facts
 
 
 def open_model(manifest: bytes, result: Path, output: Path) -> None:
+    """Decrypts a trained model into the ONNX file `output`, and prints how the loss changed."""
     from grt.sealed import Party
 
     with reading(result, "trained model") as file:
         trained = Party().open_model(manifest, file)
     with whole_file(output) as target:
         target.write(trained.model.SerializeToString())
-    emit(f"wrote {output}; the mean loss was {_course(trained.losses)}")
+    emit(f"wrote {output}; the mean loss was {_first_and_last_loss(trained.losses)}")
     if not trained.finite:
         print(
             "THE TRAINING DIVERGED: some weights are not finite; try a lower learning rate", file=sys.stderr
         )
 
 
-def _course(losses: Sequence[float]) -> str:
-    return ", and ".join(f"{losses[n - 1]:.4g} in epoch {n}" for n in sorted({1, len(losses)}))
+def _first_and_last_loss(losses: Sequence[float]) -> str:
+    epochs = sorted({1, len(losses)})
+    return ", and ".join(f"{losses[epoch - 1]:.4g} in epoch {epoch}" for epoch in epochs)
 
 
-def _finite(number: float | None) -> float | None:
-    """JSON has no NaN."""
+def _finite_or_none(number: float | None) -> float | None:
+    """Replaces NaN and infinity, which JSON lacks, by None."""
     return number if number is not None and math.isfinite(number) else None

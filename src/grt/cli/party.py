@@ -1,4 +1,4 @@
-"""`grt party`: who takes part in sealed jobs."""
+"""Implements `grt party`, which makes a home's key for sealed jobs, and keeps the other parties' keys."""
 
 from pathlib import Path
 from typing import Annotated
@@ -20,7 +20,7 @@ def add(
     files: Annotated[list[Path], Argument(metavar="FILE...", help="What `grt party new` printed there.")],
     replace: Annotated[bool, Option("--replace", help="Even if the name is known by another key.")] = False,
 ) -> None:
-    """Believe other parties' keys. Get each file from that party itself, and not from the host."""
+    """Trust other parties' keys. Get each file from that party itself, and not from the host."""
     from grt.sealed import Party
 
     party = Party()
@@ -34,5 +34,5 @@ def list_(as_json: options.Json = False) -> None:
 
     party = Party()
     known = party.known()
-    lines = (f"{key} {name}{' (this home)' * (name == party.name)}" for name, key in known.items())
+    lines = (f"{key} {name}{' (this home)' if name == party.name else ''}" for name, key in known.items())
     report(as_json, {"name": party.name, "known": known}, "\n".join(lines))

@@ -1,4 +1,8 @@
-"""`grt seal`: what a party does at home before anything reaches the host."""
+"""Implements `grt seal`, which encrypts a party's model, data set, inputs or prompt for a sealed job.
+
+It runs on the party's own machine, before anything reaches the host. Each public function is one command, and
+its docstring is the help text.
+"""
 
 import math
 import os
@@ -13,9 +17,11 @@ from grt.cli.output import ProgressDisplay, check_output, report
 from grt.errors import InputError
 
 if TYPE_CHECKING:
+    from grt.training import TrainingStep
     from grt.training.datasets import DataSource
 
-_DOUBTS = {
+# What to tell the user about the tensors in each of these attributes of a TrainingStep.
+_TENSOR_CAVEATS = {
     "fixed": "these stay as they are, unless you give --also-train",
     "tied": "several layers share each of these; if they were only equal, export without optimising",
     "parted": "each layer that uses one of these gets its own copy",
@@ -65,10 +71,11 @@ def model(
 ) -> None:
     """Split a model and encrypt its weights. The host can record the result, and read no weight."""
     from grt.sealed import Party
-    from grt.tensors.arrays import listing
     from grt.training import TrainingStep
 
-    shapes, dims, pins = options.parse_shapes(shape), options.parse_dims(dim), options.parse_pins(pin)
+    shapes = options.parse_shapes(shape)
+    dims = options.parse_dims(dim)
+    pins = options.parse_pins(pin)
     feedback = dict(options.parse_pairs(state, "--state OUTPUT=INPUT"))
     check_output(output, source)
     if train:
@@ -82,7 +89,9 @@ def model(
             freeze=freeze,
             also_train=also_train,
         )
-    party, more, text = Party(), {}, ""
+    party = Party()
+    training_facts: dict[str, object] = {}
+    text = ""
     with ProgressDisplay() as progress:
         progress.stage("sealing the model")
         network = options.language_model(source, context) or options.model_source(source)
@@ -97,21 +106,29 @@ def model(
                 shapes=shapes,
                 dims=dims,
             )
-            card, count = (
-                party.seal_step(step, output),
-                sum(math.prod(step.shapes[it]) for it in step.trained),
-            )
-            more = {"batch": step.batch, "parameters": count, "trained": step.trained}
-            text = (
-                f", to train {count:,} parameters in {len(step.trained)} tensors on batches of {step.batch}"
-            )
-            for key, meaning in _DOUBTS.items():
-                more[key] = names = getattr(step, key)
-                text += f"\n{meaning}: {listing(names)}" * bool(names)
+            card = party.seal_step(step, output)
+            training_facts, text = _summarise_training(step)
         else:
             card = party.seal_model(network, output, shapes, dims=dims, pin=pins, state=feedback)
     facts = {"owner": party.name, "model": card.digest(), "skeleton_hash": card.skeleton_hash}
-    report(as_json, facts | more, f"sealed {party.name}'s model {card.digest()[:16]} in {output}{text}")
+    report(
+        as_json, facts | training_facts, f"sealed {party.name}'s model {card.digest()[:16]} in {output}{text}"
+    )
+
+
+def _summarise_training(step: "TrainingStep") -> tuple[dict[str, object], str]:
+    """Returns what will be trained, as keys for `--json` and as the end of the command's message."""
+    from grt.tensors.arrays import listing
+
+    count = sum(math.prod(step.shapes[name]) for name in step.trained)
+    facts: dict[str, object] = {"batch": step.batch, "parameters": count, "trained": step.trained}
+    text = f", to train {count:,} parameters in {len(step.trained)} tensors on batches of {step.batch}"
+    for key, caveat in _TENSOR_CAVEATS.items():
+        names = getattr(step, key)
+        facts[key] = names
+        if names:
+            text += f"\n{caveat}: {listing(names)}"
+    return facts, text
 
 
 def data(
@@ -166,11 +183,14 @@ def inputs(
     from grt.tensors.npz import load_inputs
 
     check_output(output, manifest, *inputs or ())
-    party, job = Party(), options.read_document(manifest, "manifest")
-    records = [feeds := load_inputs(inputs or (), of_inference(parse_manifest(job)).inputs_of(party.name))]
+    party = Party()
+    job = options.read_document(manifest, "manifest")
+    feeds = load_inputs(inputs or (), of_inference(parse_manifest(job)).inputs_of(party.name))
+    records = [feeds]
     if stacked:
-        if len(lengths := {array.shape[:1] for array in feeds.values()}) != 1 or lengths == {()}:
-            raise InputError("with --stacked, all the arrays need a first axis of one length")
+        lengths = {array.shape[:1] for array in feeds.values()}
+        if len(lengths) != 1 or lengths == {()}:
+            raise InputError("with --stacked, all the arrays need a first axis of the same length")
         records = [dict(zip(feeds, arrays, strict=True)) for arrays in zip(*feeds.values(), strict=True)]
     number = party.seal_inputs(job, records, output, number)
     report(as_json, {"number": number, "records": len(records)}, f"sealed request {number} in {output}")
@@ -191,7 +211,8 @@ def prompt(
     from grt.sealed import Party, prompt_records
 
     check_output(output, manifest)
-    party, job = Party(), options.read_document(manifest, "manifest")
+    party = Party()
+    job = options.read_document(manifest, "manifest")
     tokens = Tokeniser(tokenizer.removeprefix("hf:")).encode(text, chat=not raw)
     number = party.seal_inputs(job, prompt_records(job, tokens, max_new_tokens), output, number)
     report(as_json, {"number": number, "tokens": len(tokens)}, f"sealed request {number} in {output}")

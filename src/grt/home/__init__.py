@@ -1,1 +1,1 @@
-"""The user's home folder: identities, the trust policy, and attestation reports."""
+"""Manages the home, the $GRT_HOME folder: its identities, its trust policy and attestation reports."""

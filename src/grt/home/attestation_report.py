@@ -1,4 +1,8 @@
-"""Attestation reports as people pass them around: JSON that spells out what its signed evidence says."""
+"""Makes and verifies the JSON attestation reports of `grt attest`.
+
+A report's `evidence` is a file that the TEE has signed, and is the only part that proves anything. The other
+keys spell out for people what the evidence says, and verifying checks that they agree with it.
+"""
 
 import base64
 import json
@@ -20,16 +24,19 @@ from grt_trust.signed_file import signer_chain
 
 MAX_REPORT_SIZE = 128 << 10
 
-_DEVELOPMENT = "a development authority endorses any code by itself, so this vouches for no release of grt"
-_ADVICE = ("warning", "caution")  # a verifier words these itself, and may be of another release
+_DEVELOPMENT_WARNING = (
+    "a development authority endorses any code by itself, so this vouches for no release of grt"
+)
+_ADVICE_KEYS = ("warning", "caution")  # not compared, since another release may word them differently
 
 
 class _Report(msgspec.Struct):
     evidence: bytes
-    format: Literal[1] = 1  # `version` is the release's
+    format: Literal[1] = 1  # not `version`, which holds the TEE's release
 
 
 def make_report(home: Home, tee: Tee, nonce: str) -> dict[str, Any]:
+    """Has the TEE sign the nonce, and returns the report as a JSON object."""
     with home.reporting():
         check_nonce(nonce)
         evidence = tee.invoke(Attest(nonce), Bytes).data
@@ -38,7 +45,7 @@ def make_report(home: Home, tee: Tee, nonce: str) -> dict[str, Any]:
 
 
 def verify(home: Home, report: bytes, nonce: str) -> dict[str, Any]:
-    """What the report proves, if this home's policy accepts it."""
+    """Returns the facts that a report proves, if it answers the nonce and this home's policy accepts it."""
     try:
         stated = json.loads(decode_text(report))
         evidence = msgspec.convert(stated, _Report).evidence
@@ -48,14 +55,13 @@ def verify(home: Home, report: bytes, nonce: str) -> dict[str, Any]:
     with as_user_errors():
         facts = _facts(verify_report(evidence, nonce, load_policy(home.folder)), nonce)
     for key, value in facts.items():
-        if key not in _ADVICE and stated.get(key, value) != value:
-            raise TrustError(
-                f"the report was altered: its {key} is not that of its evidence; get a fresh one"
-            )
+        if key not in _ADVICE_KEYS and stated.get(key, value) != value:
+            raise TrustError(f"the report was altered: its {key} differs from its evidence; get a fresh one")
     return facts
 
 
 def _facts(claims: Claims, nonce: str) -> dict[str, Any]:
+    """Returns a report's readable keys, which are all but `format` and `evidence`."""
     configuration = claims.configuration
     missing = shortfall(configuration.confinement)
     return {
@@ -63,7 +69,7 @@ def _facts(claims: Claims, nonce: str) -> dict[str, Any]:
         "sku": configuration.sku,
         "authority": claims.authority,
         "development": claims.development,
-        **({"warning": _DEVELOPMENT} if claims.development else {}),
+        **({"warning": _DEVELOPMENT_WARNING} if claims.development else {}),
         "measurement": claims.measurement,
         "endorsed": claims.endorsed,
         "version": configuration.version,

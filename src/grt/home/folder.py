@@ -1,4 +1,4 @@
-"""The folder that holds all of a user's state: identities, the prediction history and recordings.
+"""Locates and provisions the home: the folder that holds a user's identities, history and recordings.
 
 The authority's module is imported only where it is needed, so that most commands never load cryptography.
 """
@@ -21,16 +21,18 @@ MAX_HISTORY_SIZE = 4 << 20
 
 @dataclass(frozen=True)
 class Home:
+    """A home folder, which need not exist until it is first used."""
+
     folder: Path
 
     @classmethod
     def locate(cls) -> "Home":
-        """$GRT_HOME, or else the user's data folder. Nothing is created yet."""
+        """Returns the home at $GRT_HOME, or else in the user's data folder. Nothing is created yet."""
         if chosen := os.environ.get("GRT_HOME"):
             try:
                 return cls(Path(chosen).expanduser().absolute())
             except (RuntimeError, OSError) as error:
-                raise InputError(f"GRT_HOME={chosen!r} leads nowhere; set it to an absolute path") from error
+                raise InputError(f"cannot resolve GRT_HOME={chosen!r}; set it to an absolute path") from error
         import platformdirs
 
         return cls(platformdirs.user_data_path("grt"))
@@ -42,9 +44,11 @@ class Home:
         maker: Path | None = None,
         recorder: bool = True,
     ) -> bool:
-        """Provision on first use, and say whether this call did. An identity is never replaced.
+        """Provisions the home on first use, checks it, and returns whether this call provisioned it.
 
-        `maker` is the home of the authority that is to certify this one.
+        An identity is never replaced. `maker` is the home of an authority that is to certify this one;
+        without it, the home gets its own, which is a development authority unless `production` is set.
+        `recorder` says whether the home gets a recorder's key beside the device's.
         """
         if sku is not None and sku not in SKUS:
             raise InputError(f"there is no SKU {sku!r}; choose one of {', '.join(SKUS)}")
@@ -56,9 +60,9 @@ class Home:
 
                 authority = load_authority(maker) if maker else None
                 # A development authority in the home endorses each engine when it is first used.
-                others = engine_build.measurements() if production or maker else ()
+                engine_measurements = engine_build.measurements() if production or maker else ()
                 provisioned = provision(
-                    self.folder, sku or DEFAULT_SKU, production, authority, others, recorder
+                    self.folder, sku or DEFAULT_SKU, production, authority, engine_measurements, recorder
                 )
             identity_store.check_version(self.folder)
             for name in (
@@ -68,21 +72,22 @@ class Home:
             ):
                 if not (self.folder / name).is_file():
                     raise identity_files.damaged(self.folder, f"{name} is missing")
-            fused = identity_store.read_sku(self.folder)
-        if fused not in SKUS:
+            fused_sku = identity_store.read_sku(self.folder)
+        if fused_sku not in SKUS:
             raise InputError(
-                f"the device in {self.folder} has a GPU that this release does not know, {fused}; "
+                f"the device in {self.folder} has a GPU that this release does not know, {fused_sku}; "
                 "upgrade grt, or set GRT_HOME to a new folder"
             )
-        if sku not in (None, fused):
+        if sku not in (None, fused_sku):
             raise InputError(
-                f"the device in {self.folder} is a {fused} and cannot become a {sku}; "
+                f"the device in {self.folder} is a {fused_sku} and cannot become a {sku}; "
                 "set GRT_HOME to a new folder for another device"
             )
         return provisioned
 
     @property
     def sku(self) -> str:
+        """The name of the device's GPU model."""
         self.ensure()
         with self.reporting():
             return identity_store.read_sku(self.folder)
@@ -97,24 +102,27 @@ class Home:
         return folder
 
     def read_history(self, driver: str = DEFAULT_DRIVER) -> bytes:
-        """What earlier recordings taught the predictor. It is only a hint, so any failure means none."""
+        """Returns what earlier recordings taught the predictor. It is only a hint, so a failure gives b""."""
         try:
-            return read_file(self._history(driver), MAX_HISTORY_SIZE, "history")
+            return read_file(self._history_file(driver), MAX_HISTORY_SIZE, "history")
         except InputError:
             return b""
 
     def write_history(self, data: bytes, driver: str = DEFAULT_DRIVER) -> None:
-        """Keep `data` if possible, and otherwise the history that was there: a loss only costs time."""
+        """Stores the history if it can, and otherwise keeps the old one, since a loss only costs time."""
         if len(data) <= MAX_HISTORY_SIZE:
-            with suppress(InputError), whole_file(self._history(driver)) as file:
+            with suppress(InputError), whole_file(self._history_file(driver)) as file:
                 file.write(data)
 
-    def _history(self, driver: str) -> Path:
-        """One for each driver, since a recorder replaces a history that is not its driver's."""
+    def _history_file(self, driver: str) -> Path:
+        """Returns the driver's own history file, since a recorder replaces another driver's history."""
         return self.folder / ("history" if driver == DEFAULT_DRIVER else f"history-{driver}")
 
     def endorse_if_development(self, measurement: str) -> None:
-        """If that cannot be stored, replays still work, and recorders say what is missing."""
+        """Endorses this code, if the home holds a development authority that has not yet done so.
+
+        A failure to store the endorsement is ignored: replays still work, and recorders say what is missing.
+        """
         if not (self.folder / identity_store.update_certificate(measurement)).exists():
             from grt_trust.attestation.authority import endorse_if_development
 
@@ -123,6 +131,7 @@ class Home:
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
+        """Turns grt_trust's errors and OSError, within the block, into grt's errors for users."""
         try:
             with as_user_errors():
                 yield

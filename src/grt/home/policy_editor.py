@@ -1,4 +1,7 @@
-"""Changes to a home's policy file. People edit it too, so its comments and layout are kept."""
+"""Changes a home's `policy.toml` for `grt trust add` and `grt trust revoke`.
+
+People edit the file too, so its comments and layout are kept. Every change raises its revision.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -24,7 +27,10 @@ SECTIONS = ("devices", "recorders")
 
 
 def add_root(home: Home, pem: bytes, sections: Sequence[str] = SECTIONS) -> x509.Certificate:
-    """Afterwards it is trusted in `sections`, and in no other."""
+    """Trusts the authority whose root is `pem` in these sections of the policy, and in no other.
+
+    Returns the root certificate.
+    """
     try:
         root = parse_root(pem)
         if not is_current(root):
@@ -45,13 +51,19 @@ def add_root(home: Home, pem: bytes, sections: Sequence[str] = SECTIONS) -> x509
         elif len(sections) < len(SECTIONS):
             raise InputError("that is this home's own root; add the other machine's, or edit the policy")
         for section in sections:
-            _include(document[section]["roots"], name)
-        _remove_root(home, document, identifier, [each for each in SECTIONS if each not in sections])
+            _append_once(document[section]["roots"], name)
+        other_sections = [section for section in SECTIONS if section not in sections]
+        _remove_root(home, document, identifier, other_sections)
     return root
 
 
 def revoke(home: Home, identifier: str, is_key: bool = False) -> str:
-    """Returns the kind of thing that `identifier` was taken for."""
+    """Stops trusting an id or a measurement.
+
+    An added authority is removed from the trusted roots, and anything else is put on a deny list. With
+    `is_key` the id is denied as a key in either case. Returns what `identifier` was taken for: "measurement",
+    "authority", "key" or "id".
+    """
     identifier = identifier.strip().lower()
     if not re.fullmatch(f"{ID}|{MEASUREMENT}", identifier):
         raise InputError(
@@ -60,17 +72,19 @@ def revoke(home: Home, identifier: str, is_key: bool = False) -> str:
         )
     with _editing(home) as document:
         if re.fullmatch(MEASUREMENT, identifier):
-            _include(document["denied"]["measurements"], identifier)
+            _append_once(document["denied"]["measurements"], identifier)
             return "measurement"
         was_added = (home.folder / identity_store.ADDED_ROOTS / f"{identifier}.pem").exists()
         listed = _remove_root(home, document, identifier, SECTIONS) or was_added
         if is_key or not listed:
-            _include(document["denied"]["keys" if is_key else "devices"], identifier)
-        return "authority" if listed else "key" if is_key else "id"
+            _append_once(document["denied"]["keys" if is_key else "devices"], identifier)
+        if listed:
+            return "authority"
+        return "key" if is_key else "id"
 
 
 def _remove_root(home: Home, document: Any, identifier: str, sections: Sequence[str]) -> bool:
-    """Under whatever names it is listed. Says whether it was."""
+    """Removes a root from these sections, under whatever names it has. Returns whether it was listed."""
     listed = [
         (roots, name)
         for roots in (document[section]["roots"] for section in sections)
@@ -82,7 +96,7 @@ def _remove_root(home: Home, document: Any, identifier: str, sections: Sequence[
     return bool(listed)
 
 
-def _include(array: Any, value: str) -> None:
+def _append_once(array: Any, value: str) -> None:
     if value not in array:
         array.append(value)
         array.multiline(len(array) > 1)
@@ -90,6 +104,7 @@ def _include(array: Any, value: str) -> None:
 
 @contextmanager
 def _editing(home: Home) -> Iterator[Any]:
+    """Yields the policy as a TOML document under the home's lock, then validates and stores any change."""
     home.ensure()
     with home.reporting(), identity_store.locked(home.folder):
         revision = load_policy(home.folder).revision

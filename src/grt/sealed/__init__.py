@@ -1,4 +1,8 @@
-"""Sealed inference and joint training, among owners and a host who need not trust each other."""
+"""Runs sealed inference and joint training, among owners and a host who need not trust each other.
+
+Each `Party` encrypts its model or data at home, and releases its keys only to a TEE that has attested a
+manifest which it approves. The host drives that TEE through a `Job`, and sees only ciphertext.
+"""
 
 from grt.sealed.data_file import SealedData
 from grt.sealed.job import Job, RequestRefused

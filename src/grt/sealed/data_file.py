@@ -1,6 +1,9 @@
-"""A sealed data set's file.
+"""Defines the file of a sealed data set, which a party makes for joint training and the host reads.
 
-magic (8) | version (4) | card size (4) | card | a frame for each example
+    magic (8) | version (4) | card size (4) | card | a frame for each example
+
+The card is the data set's public description, signed by its owner. Each frame is one encrypted example. All
+have the same size, so the host can fetch any that the TEE asks for.
 """
 
 import contextlib
@@ -15,20 +18,21 @@ from grt_trust.jobs import documents
 from grt_trust.jobs.training_manifest import DataCard
 
 MAGIC = b"GRT-DAT\n"
-VERSION = 2  # needed only if a field is stored in a narrower type
+VERSION = 2  # written only if a field is stored in a narrower type; other files stay at version 1
 
 _HEADER = struct.Struct("<8sII")
 
-FrameReader = Callable[[int, memoryview], None]  # fills the view with the frame at a position
+ExampleReader = Callable[[int, memoryview], None]  # fills the view with the encrypted example at a position
 
 
-def heading(card: DataCard) -> bytes:
+def file_header(card: DataCard) -> bytes:
+    """Returns all that precedes the examples in the file."""
     encoded = card.canonical()
     return _HEADER.pack(MAGIC, VERSION if card.stored else 1, len(encoded)) + encoded
 
 
 class SealedData:
-    """What anyone can read of one: its owner's card."""
+    """A sealed data set's file. Anyone can read its `card`, which its owner signed; the rest is encrypted."""
 
     def __init__(self, path: StrPath) -> None:
         self.path = path
@@ -50,15 +54,16 @@ class SealedData:
             )
 
     @contextlib.contextmanager
-    def frames(self) -> Iterator[FrameReader]:
+    def frames(self) -> Iterator[ExampleReader]:
+        """Opens the file, and yields a function that copies one encrypted example into a buffer."""
         with reading(self.path, "sealed data") as file:
 
             def read(position: int, into: memoryview) -> None:
                 try:
-                    got = os.preadv(file.fileno(), [into], self._start + position * self.frame_size)
+                    size = os.preadv(file.fileno(), [into], self._start + position * self.frame_size)
                 except OSError as error:
                     raise InputError(f"cannot read {self.path}: {error.strerror}; check the file") from None
-                if got != len(into):
+                if size != len(into):
                     raise TrustError(f"{self.path} was cut short; get a fresh copy")
 
             yield read

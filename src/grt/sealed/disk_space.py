@@ -1,4 +1,4 @@
-"""How much room a job's results and checkpoints need, so that the host can reserve it before it starts."""
+"""Estimates the disk space of a sealed job's results and checkpoints, for the host to reserve beforehand."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -16,42 +16,57 @@ REPEATS_SIZE = 256 << 10
 
 
 def results_size(job: Manifest, party: str, request_sizes: Mapping[str, int]) -> int:
-    """Of one receiver's results, given the size of each owner's request, as far as those are known.
+    """Returns the bytes to reserve for one receiver's results of one request.
 
-    It is exact for one record and stages that run once. It counts one record if no size is known.
+    `request_sizes` has the size of each input owner's sealed request, as far as those are known; if none is,
+    one record is assumed. The result is exact for one record and stages that run once.
     """
-    records = min((_records(job, owner, size) for owner, size in request_sizes.items()), default=1)
+    records = min((_record_count(job, owner, size) for owner, size in request_sizes.items()), default=1)
     total = stream_size([]) + NOTE_SIZE
     for number, stage in enumerate(job.model.stages):
         if names := job.outputs_for(party, stage):
-            step = framed_size(1 + _size(port for port in job.model.outputs if port.name in names))
-            runs = records if number == 0 else REPEATS_SIZE // step if stage.until else 1
+            outputs = [tensor for tensor in job.model.outputs if tensor.name in names]
+            step = framed_size(1 + _total_size(outputs))  # the first byte is the stage's number
+            if number == 0:
+                runs = records
+            elif stage.until:
+                runs = REPEATS_SIZE // step
+            else:
+                runs = 1
             total += step * max(1, min(runs, job.max_steps))
     return total
 
 
-def _records(job: Manifest, owner: str, request_size: int) -> int:
+def _record_count(job: Manifest, owner: str, request_size: int) -> int:
+    """Returns how many records of inputs a sealed request of this size holds."""
     names = job.inputs_of(owner)
-    record = framed_size(_size(port for port in job.model.inputs if port.name in names))
+    record = framed_size(_total_size(tensor for tensor in job.model.inputs if tensor.name in names))
     return (request_size - stream_size([])) // max(1, record)
 
 
 def checkpoint_size(job: TrainingManifest) -> int:
+    """Returns the size of one checkpoint of this training job, in bytes."""
     state = job.model.inputs[len(job.model.stages[0].inputs) :]
-    return HEADING_SIZE + stream_size([_history_size(job), _size(state)])
+    return HEADING_SIZE + stream_size([_losses_size(job), _total_size(state)])
 
 
 def trained_size(job: TrainingManifest, model: SealedModel) -> int:
-    """The model's stream holds the skeleton's weights, and then all that a receiver gets but the history."""
+    """Returns the bytes to reserve for one receiver's copy of the trained model.
+
+    A receiver gets the losses, and all of the sealed model's stream that follows the skeleton's weights.
+    """
     slots = skeleton.decode(model.skeleton).weights
-    kept_back = sum(framed_size(math.prod(slot.shape) * ITEM_SIZES.get(slot.dtype, 0)) for slot in slots)
-    rest = max(0, model.stream_size() - kept_back)
-    return WRAPPED_KEY_SIZE + framed_size(_history_size(job)) + rest
+    skeleton_weights = sum(
+        framed_size(math.prod(slot.shape) * ITEM_SIZES.get(slot.dtype, 0)) for slot in slots
+    )
+    rest = max(0, model.stream_size() - skeleton_weights)
+    return WRAPPED_KEY_SIZE + framed_size(_losses_size(job)) + rest
 
 
-def _history_size(job: TrainingManifest) -> int:
+def _losses_size(job: TrainingManifest) -> int:
+    """Returns the size of each epoch's sum of losses, plus the count of steps that met a bad index."""
     return 8 * (job.plan.epochs + 1)
 
 
-def _size(ports: Iterable[NamedTensor]) -> int:
-    return sum(math.prod(port.shape) * ITEM_SIZES.get(port.dtype, 0) for port in ports)
+def _total_size(tensors: Iterable[NamedTensor]) -> int:
+    return sum(math.prod(tensor.shape) * ITEM_SIZES.get(tensor.dtype, 0) for tensor in tensors)

@@ -1,4 +1,7 @@
-"""Puts a manifest into words, which are all the consent there is."""
+"""Describes a sealed job's manifest and its TEE in sentences, for a party to read before it approves.
+
+That text is all that the party's consent rests on, so it must be complete, and what is risky is in capitals.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -13,6 +16,7 @@ from grt_trust.jobs.training_manifest import TrainingManifest, fields_of
 
 
 def describe(manifest: bytes) -> str:
+    """Returns what a manifest would allow, with one statement on each line. Read it before approving."""
     job = parse_manifest(manifest)
     card = job.model
     lines = [
@@ -20,14 +24,15 @@ def describe(manifest: bytes) -> str:
         f"device {job.device} runs recording {job.recording[:16]} of skeleton {card.skeleton_hash[:16]}",
         *(f"party {name} has the key {key}" for name, key in sorted(job.parties.items())),
         f"{card.owner.name} gives the weights of model {card.digest()[:16]}",
-        *(_inference(job) if isinstance(job, Manifest) else _training(job)),
-        *(["THE TEE MAY BE UNCONFINED"] * job.allow_unconfined),
+        *(_inference_lines(job) if isinstance(job, Manifest) else _training_lines(job)),
     ]
+    if job.allow_unconfined:
+        lines.append("THE TEE MAY BE UNCONFINED")
     return "\n".join(lines)
 
 
 def describe_tee(tee: Claims, offer: Offer) -> str:
-    """Puts into words what `Party.examine` returns: the TEE, and any checkpoint that it would resume from."""
+    """Describes what `Party.examine` returns: the TEE, and any checkpoint that it would resume from."""
     lines = []
     if resumes := offer.resumes:
         lines.append(f"IT RESUMES after step {resumes.step:,}; the host could be hiding a later checkpoint")
@@ -45,8 +50,9 @@ def build_of(tee: Claims) -> Build:
 
 
 def build_change(resumes: Resumption, now: Build) -> str:
-    """Why resuming here may not give the bits of an unbroken run, or nothing if the build is the same."""
-    then, outcome = resumes.build, "the model may not be bit for bit what an unbroken run would give"
+    """Returns a warning if resuming on the build `now` may not match an unbroken run, or else ""."""
+    then = resumes.build
+    outcome = "the model may not be bit for bit what an unbroken run would give"
     if then is None:
         return (
             f"the checkpoint does not name its engine; unless that was this build of {now.engine}, {outcome}"
@@ -64,13 +70,14 @@ def build_change(resumes: Resumption, now: Build) -> str:
     return ""
 
 
-def _inference(job: Manifest) -> Iterator[str]:
+def _inference_lines(job: Manifest) -> Iterator[str]:
     card = job.model
-    inputs, outputs = _in_words(card.inputs), _in_words(card.outputs)
+    inputs = _describe_tensors(card.inputs)
+    outputs = _describe_tensors(card.outputs)
     for name, party in sorted(job.owners.items()):
         yield f"{party} gives {inputs[name]}"
-    for name, to in sorted(job.receivers.items()):
-        yield f"{outputs[name]} goes to {', '.join(to) or 'nobody'}"
+    for name, receivers in sorted(job.receivers.items()):
+        yield f"{outputs[name]} goes to {', '.join(receivers) or 'nobody'}"
     yield f"in all, results go to {', '.join(job.all_receivers()) or 'nobody'}"
     if card.owner.name in job.all_receivers() and set(job.owners.values()) != {card.owner.name}:
         yield "THE MODEL'S OWNER GETS RESULTS, which can hold the others' inputs"
@@ -81,24 +88,27 @@ def _inference(job: Manifest) -> Iterator[str]:
         yield f"every receiver learns why it ended: {', '.join(endings)}"
 
 
-def _training(job: TrainingManifest) -> Iterator[str]:
-    owner, plan, recipe = job.model.owner.name, job.plan, job.model.recipe
+def _training_lines(job: TrainingManifest) -> Iterator[str]:
+    owner = job.model.owner.name
+    plan = job.plan
+    recipe = job.model.recipe
     for card in job.data:
         yield f"{card.owner.name} gives data set {card.digest()[:16]}, of {card.examples:,} examples"
-    yield f"an example is {', '.join(_in_words(fields_of(job.model)).values())}"
+    yield f"an example is {', '.join(_describe_tensors(fields_of(job.model)).values())}"
     yield f"{plan.epochs:,} epochs of {job.epoch_steps:,} steps, on batches of {job.batch}"
     yield f"all the examples are shuffled together, by seed {plan.seed}"
     if recipe:
-        adam = f", beta2 {plan.beta2}, epsilon {plan.epsilon}" * (recipe.optimiser == "adam")
-        settings = f"momentum {plan.momentum}, weight decay {plan.weight_decay}{adam}"
+        settings = f"momentum {plan.momentum}, weight decay {plan.weight_decay}"
+        if recipe.optimiser == "adam":
+            settings += f", beta2 {plan.beta2}, epsilon {plan.epsilon}"
         yield f"{recipe.loss} by {recipe.optimiser}, with {settings}"
-    course = {
+    schedule = {
         "constant": "stays so",
         "cosine": "falls to 0 along a cosine",
         "step": f"drops to a tenth after epoch {', '.join(map(str, plan.drops))}",
     }[plan.schedule]
-    warm_up = f" after a warm-up of {plan.warmup_steps:,} steps" * bool(plan.warmup_steps)
-    yield f"the learning rate is {plan.learning_rate}{warm_up}, and {course}"
+    warm_up = f" after a warm-up of {plan.warmup_steps:,} steps" if plan.warmup_steps else ""
+    yield f"the learning rate is {plan.learning_rate}{warm_up}, and {schedule}"
     yield f"a checkpoint comes every {job.checkpoint_steps:,} steps; resuming takes every party's approval"
     yield f"the trained model and each epoch's loss go to {', '.join(job.receivers)}"
     if owner in job.receivers and any(card.owner.name != owner for card in job.data):
@@ -110,10 +120,16 @@ def _training(job: TrainingManifest) -> Iterator[str]:
     )
 
 
-def _in_words(ports: Iterable[NamedTensor]) -> dict[str, str]:
-    return {port.name: f"{_word(port.name)} ({_word(port.dtype)} {shape_text(port.shape)})" for port in ports}
+def _describe_tensors(tensors: Iterable[NamedTensor]) -> dict[str, str]:
+    """Maps each tensor's name to a phrase with that name, its type and its shape."""
+    phrases = {}
+    for tensor in tensors:
+        name = _quote_if_unusual(tensor.name)
+        dtype = _quote_if_unusual(tensor.dtype)
+        phrases[tensor.name] = f"{name} ({dtype} {shape_text(tensor.shape)})"
+    return phrases
 
 
-def _word(text: str) -> str:
-    """The model's owner chooses these, and could make one read as the rest of a sentence."""
+def _quote_if_unusual(text: str) -> str:
+    """Escapes an unusual name, which the model's owner could choose to read as the rest of a sentence."""
     return text if re.fullmatch(r"[\w./:-]+", text, re.ASCII) else ascii(text).replace(" ", r"\x20")

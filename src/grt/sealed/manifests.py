@@ -1,4 +1,8 @@
-"""Drafting a manifest, which anyone may do, and reading one."""
+"""Drafts and parses the manifests of sealed jobs.
+
+A manifest says which recording runs on which device, and who supplies and receives what. Anyone may draft
+one, since it has no effect until every party approves it. `grt_trust.jobs` defines the format.
+"""
 
 import hashlib
 import secrets
@@ -19,7 +23,7 @@ from grt_trust.jobs import documents
 from grt_trust.jobs.approval import read_manifest
 from grt_trust.jobs.manifest import Agreement, Manifest, PartyKey
 from grt_trust.jobs.training_manifest import Plan, TrainingManifest, fields_of
-from replayer.recording import RecordingBody as Contents
+from replayer.recording import RecordingBody
 from replayer.verify import open_recording
 
 DEFAULT_REQUESTS = 100
@@ -38,14 +42,17 @@ def new_manifest(
     allow_unconfined: bool = False,
     home: Home | None = None,
 ) -> bytes:
-    """`parties` are their public files; the model's owner need not be among them.
+    """Drafts the manifest of sealed inference with this model and recording, and returns it as JSON.
 
-    If there is one other party, it owns each input and receives each output that is not listed.
+    `parties` are the parties' public files; the model's owner need not be among them. `owners` says who
+    supplies each input, and `receivers` who gets each output. If there is only one party beside the model's
+    owner, it owns each input and receives each output that is not listed.
     """
     card = model.card
     if card.recipe:
         raise InputError("the model is sealed for training; give each party's sealed data set, with --data")
-    opened, keys = _opened(recording, home), _keys([card.owner], parties)
+    body = _verify_recording(recording, home)
+    keys = _party_keys([card.owner], parties)
     others = [name for name in keys if name != card.owner.name]
 
     def only_other(option: str, tensor: str) -> str:
@@ -55,30 +62,29 @@ def new_manifest(
             )
         return others[0]
 
-    owners, receivers = (
-        dict(owners or {}),
-        {name: tuple(dict.fromkeys(to)) for name, to in (receivers or {}).items()},
-    )
-    _require_tensors("input", owners.keys(), card.stages[0].inputs)
-    _require_tensors("output", receivers.keys(), [name for stage in card.stages for name in stage.outputs])
-    owners |= {name: only_other("--owner", name) for name in card.stages[0].inputs if name not in owners}
-    outputs = [name for stage in card.stages for name in stage.outputs if name not in receivers]
-    _require_parties({*owners.values(), *(party for to in receivers.values() for party in to)}, keys)
+    inputs = card.stages[0].inputs
+    outputs = [name for stage in card.stages for name in stage.outputs]
+    owner_of = dict(owners or {})
+    receivers_of = {name: tuple(dict.fromkeys(listed)) for name, listed in (receivers or {}).items()}
+    _require_tensors("input", owner_of.keys(), inputs)
+    _require_tensors("output", receivers_of.keys(), outputs)
+    owner_of |= {name: only_other("--owner", name) for name in inputs if name not in owner_of}
+    _require_parties(set(owner_of.values()).union(*receivers_of.values()), keys)
+    receivers_of |= {name: (only_other("--receiver", name),) for name in outputs if name not in receivers_of}
     draft = Manifest(
         documents.VERSION,
         id=secrets.token_hex(32),
-        device=opened.device,
+        device=body.device,
         recording=hashlib.sha256(recording.data).hexdigest(),
         parties=keys,
-        owners=owners,
-        receivers={name: tuple(to) for name, to in receivers.items()}
-        | {name: (only_other("--receiver", name),) for name in outputs},
+        owners=owner_of,
+        receivers=receivers_of,
         max_requests=max_requests,
         max_steps=max_steps,
         allow_unconfined=allow_unconfined,
         model=card,
     )
-    return _checked(draft, recording, opened)
+    return _check_and_encode(draft, recording, body)
 
 
 def new_training_manifest(
@@ -94,57 +100,62 @@ def new_training_manifest(
     allow_unconfined: bool = False,
     home: Home | None = None,
 ) -> bytes:
-    """`parties` are the public files of any who give neither the model nor data.
+    """Drafts the manifest of joint training on these data sets, and returns it as JSON.
 
-    By default there is a checkpoint after each epoch.
+    `receivers` name the parties that get the trained model. `parties` are the public files of any who supply
+    neither the model nor data. By default there is a checkpoint after each epoch.
     """
-    card, cards = model.card, tuple(each.card for each in data)
+    card = model.card
+    data_cards = tuple(data_set.card for data_set in data)
     with as_user_errors():
-        fields_of(card)
-    opened, keys = _opened(recording, home), _keys([card.owner, *(each.owner for each in cards)], parties)
-    if not (cards and receivers):
+        fields_of(card)  # refuses a model that is not sealed for training
+    body = _verify_recording(recording, home)
+    keys = _party_keys([card.owner, *(data_card.owner for data_card in data_cards)], parties)
+    if not (data_cards and receivers):
         raise InputError("training needs sealed data, with --data, and a --receiver of the trained model")
-    if checkpoint_steps is not None and not 0 < checkpoint_steps < 1 << 32:
+    if checkpoint_steps is not None and not 0 < checkpoint_steps < (1 << 32):
         raise InputError(f"checkpoints cannot come every {checkpoint_steps} steps; give 1 or more")
     _require_parties(set(receivers), keys)
     draft = TrainingManifest(
         documents.VERSION,
         id=secrets.token_hex(32),
-        device=opened.device,
+        device=body.device,
         recording=hashlib.sha256(recording.data).hexdigest(),
         parties=keys,
         allow_unconfined=allow_unconfined,
         model=card,
-        data=cards,
+        data=data_cards,
         receivers=tuple(sorted(set(receivers))),
         plan=checked(plan),
-        checkpoint_steps=1,
+        checkpoint_steps=1,  # replaced below, since the default needs the draft's `epoch_steps`
         show_loss=show_loss,
     )
     draft = msgspec.structs.replace(draft, checkpoint_steps=checkpoint_steps or max(1, draft.epoch_steps))
-    return _checked(draft, recording, opened)
+    return _check_and_encode(draft, recording, body)
 
 
-def _opened(recording: Recording, home: Home | None) -> Contents:
+def _verify_recording(recording: Recording, home: Home | None) -> RecordingBody:
+    """Returns the recording's body, if the home's policy trusts its signer."""
     home = home or Home.locate()
     home.ensure()
     with home.reporting():
         return open_recording(recording.data, load_policy(home.folder))
 
 
-def _keys(owners: Sequence[PartyKey], files: Sequence[bytes]) -> dict[str, str]:
+def _party_keys(owners: Sequence[PartyKey], files: Sequence[bytes]) -> dict[str, str]:
+    """Returns the public key of each party by name, from the cards' owners and the parties' files."""
     keys: dict[str, str] = {}
     with as_user_errors():
-        for party in (*owners, *(documents.decode(each, PartyKey) for each in files)):
+        for party in (*owners, *(documents.decode(file, PartyKey) for file in files)):
             if keys.setdefault(party.name, party.key) != party.key:
                 raise InputError(f"two parties are called {party.name}; one must choose another name")
     return keys
 
 
 def _require_parties(names: Set[str], keys: Mapping[str, str]) -> None:
-    if strangers := names - keys.keys():
+    if unknown := names - keys.keys():
         raise InputError(
-            f"{min(strangers)!a} is no party; name one of {', '.join(keys)}, or add it with --party"
+            f"{min(unknown)!a} is no party; name one of {', '.join(keys)}, or add it with --party"
         )
 
 
@@ -153,24 +164,29 @@ def _require_tensors(noun: str, names: Set[str], known: Sequence[str]) -> None:
         raise InputError(f"the model has no {noun} {min(unknown)!a:.200}; name one of {listing(known)}")
 
 
-def _checked(draft: Agreement, recording: Recording, opened: Contents) -> bytes:
+def _check_and_encode(draft: Agreement, recording: Recording, body: RecordingBody) -> bytes:
+    """Returns the manifest as JSON, after making the checks that the parties and the TEE will make."""
+    text = draft.encode()
     with as_user_errors():
-        check_recording(read_manifest(text := draft.encode()), recording.data, opened)
+        check_recording(read_manifest(text), recording.data, body)
     return text
 
 
 def parse_manifest(manifest: bytes) -> Manifest | TrainingManifest:
+    """Decodes a manifest of either kind, and checks that it is consistent."""
     with as_user_errors():
         return read_manifest(manifest)
 
 
 def of_inference(job: Agreement) -> Manifest:
+    """Returns the manifest if it is for inference, and raises InputError otherwise."""
     if not isinstance(job, Manifest):
         raise InputError("the manifest is of training, which takes sealed data sets, and no requests")
     return job
 
 
 def of_training(job: Agreement) -> TrainingManifest:
+    """Returns the manifest if it is for training, and raises InputError otherwise."""
     if not isinstance(job, TrainingManifest):
         raise InputError("the manifest is of inference, which has no data sets, checkpoints or trained model")
     return job

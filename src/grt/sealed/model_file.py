@@ -1,6 +1,9 @@
-"""A sealed model's file.
+"""Defines the file of a sealed model, which its owner makes and the host records and runs.
 
-magic (8) | version (4) | card size (4) | skeleton size (4) | card | skeleton | the stream of its weights
+    magic (8) | version (4) | card size (4) | skeleton size (4) | card | skeleton | the stream of its weights
+
+The card is the model's public description, signed by its owner. The skeleton is the model without weights or
+names, which is all that a recorder needs. Only the weights are encrypted.
 """
 
 import contextlib
@@ -22,13 +25,16 @@ VERSION = 1
 _HEADER = struct.Struct("<8sIII")
 
 
-def heading(card: ModelCard, plan: bytes) -> bytes:
+def file_header(card: ModelCard, encoded_skeleton: bytes) -> bytes:
+    """Returns all that precedes the weights in the file."""
     encoded = card.canonical()
-    return _HEADER.pack(SEALED_MAGIC, VERSION, len(encoded), len(plan)) + encoded + plan
+    return (
+        _HEADER.pack(SEALED_MAGIC, VERSION, len(encoded), len(encoded_skeleton)) + encoded + encoded_skeleton
+    )
 
 
 class SealedModel:
-    """What anyone can read of one: its owner's card, and the anonymous skeleton."""
+    """A sealed model's file. Anyone can read its signed `card` and its `skeleton`, but no weight."""
 
     def __init__(self, path: StrPath) -> None:
         self._path = path
@@ -47,11 +53,13 @@ class SealedModel:
         self._weights_start = _HEADER.size + card_size + skeleton_size
 
     def stream_size(self) -> int:
+        """Returns the size of the encrypted weights, in bytes."""
         with self.weights() as file:
             return int(file.seek(0, os.SEEK_END) - self._weights_start)
 
     @contextlib.contextmanager
     def weights(self) -> Iterator[BufferedIOBase]:
+        """Opens the file, and yields it positioned at the start of the encrypted weights."""
         with reading(self._path, "sealed model") as file:
             file.seek(self._weights_start)
             yield file

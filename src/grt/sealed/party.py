@@ -1,4 +1,9 @@
-"""One party to sealed jobs, on its own machine. It believes nothing that the host says."""
+"""Implements one party's side of sealed jobs, which runs on that party's own machine.
+
+A party owns a model or data, or receives results. It seals (encrypts) what it supplies, checks a TEE's
+attestation by its own policy, releases its keys to that TEE, and opens its results. All its keys derive from
+one secret in its home. It takes nothing that the host says on trust.
+"""
 
 import itertools
 import os
@@ -45,85 +50,90 @@ from replayer.verify import open_recording
 
 CHALLENGE_SECONDS = 3600
 
-_OWN = "party/own.json"
-_KNOWN = "party/known"
+_OWN_FILE = "party/own.json"
+_KNOWN_FOLDER = "party/known"
+_MAX_COUNT = (1 << 32) - 1  # of examples, and of requests
 
 
 class BuildChanged(UserWarning):
-    """Training resumes on another engine or build, so its result may differ from an unbroken run's."""
+    """A warning that training resumes on another engine or build, and may not match an unbroken run."""
 
 
-class _Notes(Document, frozen=True, tag="grt job notes"):
-    """What a party remembers of one manifest."""
+class _JobLedger(Document, frozen=True, tag="grt job notes"):
+    """What a party remembers about one manifest, between commands."""
 
-    requests: int = 0
-    nonce: str = ""
-    asked: float = 0
+    requests: int = 0  # the highest number that it has given a request
+    nonce: str = ""  # of its latest challenge
+    asked: float = 0  # when it made that challenge, as a Unix time
 
 
 class Party:
-    """The party of `home`, by default $GRT_HOME. Files that others need are given and taken as bytes."""
+    """One party to sealed jobs, whose secret is in `home`, by default $GRT_HOME.
+
+    `name` is its name, and `public` is the file that other parties give to `add`. Manifests, challenges,
+    attestations and approvals are passed as bytes.
+    """
 
     def __init__(self, home: Home | StrPath | None = None) -> None:
-        self._home = home = _located(home)
+        home = _locate_home(home)
+        self._home = home
         home.ensure()
-        if not (home.folder / _OWN).exists():
+        if not (home.folder / _OWN_FILE).exists():
             raise InputError(f"{home.folder} holds no party; make one with `grt party new NAME`")
         with home.reporting():
-            self._own = documents.decode(identity_files.read(home.folder, _OWN), PartyKey)
+            self._own = documents.decode(identity_files.read(home.folder, _OWN_FILE), PartyKey)
             self._secret = identity_files.read(home.folder, identity_store.PARTY_SECRET)
             if _public_key(self._secret) != self._own.key:
-                raise identity_files.damaged(home.folder, f"{_OWN} and its secret do not match")
+                raise identity_files.damaged(home.folder, f"{_OWN_FILE} and its secret do not match")
         self.name = self._own.name
         self.public = self._own.encode()
 
     @classmethod
     def create(cls, name: str, home: Home | StrPath | None = None) -> "Party":
-        """A party that is already there under this name is kept."""
-        home, secret = _located(home), os.urandom(SECRET_SIZE)
+        """Gives the home a party with this name, and returns it. An existing one of that name is kept."""
+        home = _locate_home(home)
         try:
-            own = PartyKey(VERSION, msgspec.convert(name, documents.Name), _public_key(secret))
+            msgspec.convert(name, documents.Name)
         except msgspec.ValidationError:
-            raise InputError(f"{name[:60]!a} is no party's name; use {documents.NAME_RULE}") from None
+            raise InputError(f"a party's name must be {documents.NAME_RULE}, not {name[:60]!a}") from None
         home.ensure()
         with home.reporting(), identity_store.locked(home.folder):
-            if not (home.folder / _OWN).exists():
+            if not (home.folder / _OWN_FILE).exists():
                 if (home.folder / identity_store.PARTY_SECRET).exists():  # never replace a secret
-                    own = PartyKey(
-                        VERSION,
-                        name,
-                        _public_key(identity_files.read(home.folder, identity_store.PARTY_SECRET)),
-                    )
+                    secret = identity_files.read(home.folder, identity_store.PARTY_SECRET)
                 else:
+                    secret = os.urandom(SECRET_SIZE)
                     identity_store.write(home.folder, identity_store.PARTY_SECRET, secret)
-                identity_store.write(home.folder, _OWN, own.encode())
-        if (party := cls(home)).name != name:
+                own = PartyKey(VERSION, name, _public_key(secret))
+                identity_store.write(home.folder, _OWN_FILE, own.encode())
+        party = cls(home)
+        if party.name != name:
             raise InputError(
                 f"{home.folder} already holds the party {party.name}; set GRT_HOME to a new folder"
             )
         return party
 
     def known(self) -> dict[str, str]:
-        """Keys by name, its own among them."""
+        """Returns the public key of each known party by name, its own among them."""
+        folder = self._home.folder
         with self._home.reporting():
-            files = sorted((self._home.folder / _KNOWN).glob("*.json"))
-            others = [
-                documents.decode(identity_files.read(self._home.folder, f"{_KNOWN}/{f.name}"), PartyKey)
-                for f in files
-            ]
+            names = sorted(f"{_KNOWN_FOLDER}/{file.name}" for file in (folder / _KNOWN_FOLDER).glob("*.json"))
+            others = [documents.decode(identity_files.read(folder, name), PartyKey) for name in names]
         return {party.name: party.key for party in (*others, self._own)}
 
     def add(self, public: bytes, replace: bool = False) -> str:
-        """Believes that this is the key of the party that it names, and returns the name."""
+        """Trusts the key in another party's public file, and returns that party's name.
+
+        A name that is already known by another key is refused, unless `replace` is set.
+        """
         with self._home.reporting():
             other = documents.decode(public, PartyKey)
-            if self.known().get(other.name, other.key) != other.key and (
-                other.name == self.name or not replace
-            ):
+            key_changes = self.known().get(other.name, other.key) != other.key
+            if key_changes and (other.name == self.name or not replace):
                 raise InputError(
                     f"{other.name} is known here by another key; if that has changed, give --replace"
                 )
-            identity_store.write(self._home.folder, f"{_KNOWN}/{other.name}.json", other.encode())
+            identity_store.write(self._home.folder, f"{_KNOWN_FOLDER}/{other.name}.json", other.encode())
         return other.name
 
     def seal_model(
@@ -136,8 +146,9 @@ class Party:
         pin: Mapping[str, ArrayLike] | None = None,
         state: Mapping[str, str] | None = None,
     ) -> ModelCard:
-        """`state` maps outputs to the inputs that they become from one record of a request to the next.
+        """Writes the model to `path` with its weights encrypted, for inference, and returns its public card.
 
+        `state` maps outputs to the inputs that they become from one record of a request to the next.
         `describe` names the model by the start of the card's `digest()`.
         """
         network = Model.load(model)
@@ -146,15 +157,16 @@ class Party:
         return self._seal(plaintext.draft_card(self._own, split, stages), split, (), path)
 
     def seal_step(self, step: TrainingStep, path: StrPath) -> ModelCard:
-        """Seals a model for joint training."""
+        """Writes a training step to `path` as a sealed model for joint training, and returns its card."""
         card = plaintext.draft_card(self._own, step.split, (step.stage,), step.recipe)
         return self._seal(card, step.split, (step.initial, np.frombuffer(step.template, "u1")), path)
 
     def _seal(self, draft: ModelCard, split: Split, rest: Sequence[Array], path: StrPath) -> ModelCard:
+        """Signs the card and writes the model's file, whose stream holds the weights and then `rest`."""
         card = draft.signed_by(derive_key(self._secret))
         writer = StreamWriter(self._model_key(card), Purpose.WEIGHTS)
         with whole_file(path) as file:
-            file.write(model_file.heading(card, split.skeleton))
+            file.write(model_file.file_header(card, split.skeleton))
             for weight in itertools.chain(split.weights(), rest):
                 data = weight.reshape(-1).view("u1").data
                 for start in range(0, len(data), FRAME_SIZE):
@@ -163,21 +175,28 @@ class Party:
         return card
 
     def seal_data(self, model: SealedModel, sources: Sequence[DataSource], path: StrPath) -> DataCard:
-        """One data set, from all the sources. It serves any job whose model takes the same examples."""
+        """Encrypts all the sources as one data set in `path`, and returns its public card.
+
+        The data set serves any job whose model takes the same kind of examples as `model`.
+        """
         with as_user_errors():
             fields = fields_of(model.card)
         classes = model.card.recipe.classes if model.card.recipe else 0
-        if not (parts := [Dataset(source, fields, classes) for source in sources]):
+        parts = [Dataset(source, fields, classes) for source in sources]
+        if not parts:
             raise InputError("there is no data to seal; name at least one file")
-        count, stored = sum(part.count for part in parts), narrow_storage(parts, fields)
-        if count >= 1 << 32:
-            raise InputError(f"a data set holds up to {(1 << 32) - 1:,} examples, not {count:,}; use fewer")
+        count = sum(part.count for part in parts)
+        stored = narrow_storage(parts, fields)
+        if count > _MAX_COUNT:
+            raise InputError(f"a data set holds up to {_MAX_COUNT:,} examples, not {count:,}; use fewer")
         draft = DataCard(VERSION, self._own, secrets.token_hex(32), count, fields, classes, stored)
         card = draft.signed_by(derive_key(self._secret))
-        examples = (example for part in parts for block in part.blocks(stored) for example in _rows(block))
+        examples = (
+            example for part in parts for block in part.blocks(stored) for example in _example_rows(block)
+        )
         cipher = Examples(self._data_key(card))
         with whole_file(path) as file:
-            file.write(data_file.heading(card))
+            file.write(data_file.file_header(card))
             for position, example in enumerate(examples):
                 file.write(cipher.seal(position, example.tobytes()))
         return card
@@ -189,86 +208,104 @@ class Party:
         path: StrPath,
         number: int | None = None,
     ) -> int:
-        """Seals one request, and returns its number: by default, one more than the last."""
-        job = of_inference(self._as_party(manifest))
+        """Encrypts records of this party's inputs as one request in `path`, and returns its number.
+
+        By default the number is one more than the last.
+        """
+        job = of_inference(self._own_manifest(manifest))
         if not job.inputs_of(self.name):
             raise InputError(f"the manifest takes no input from {self.name}; check GRT_HOME")
         with self._home.reporting(), identity_store.locked(self._home.folder):
-            notes = self._notes(job)
-            number = notes.requests + 1 if number is None else number
-            if not 0 < number < 1 << 32:
-                raise InputError(f"a request's number is from 1 to {(1 << 32) - 1:,}, unlike {number}")
-            self._note(job, msgspec.structs.replace(notes, requests=max(number, notes.requests)))
-        writer, count = StreamWriter(self._job_key(job), Purpose.INPUTS, number), 0
+            ledger = self._read_ledger(job)
+            number = ledger.requests + 1 if number is None else number
+            if not 0 < number <= _MAX_COUNT:
+                raise InputError(f"a request's number must be from 1 to {_MAX_COUNT:,}, not {number}")
+            self._write_ledger(job, msgspec.structs.replace(ledger, requests=max(number, ledger.requests)))
+        writer = StreamWriter(self._job_key(job), Purpose.INPUTS, number)
+        count = 0
         try:
             with whole_file(path) as file:
-                for count, feeds in enumerate(records, 1):  # noqa: B007
+                for feeds in records:
                     file.write(writer.write(plaintext.record_bytes(job, self.name, feeds)))
+                    count += 1
                 if not count:
                     raise InputError("a request needs at least one record of inputs")
                 file.write(writer.end())
         except BaseException:  # a lost number would put this party out of step with the others
             with self._home.reporting(), identity_store.locked(self._home.folder):
-                if (now := self._notes(job)).requests == number:
-                    self._note(job, msgspec.structs.replace(now, requests=notes.requests))
+                now = self._read_ledger(job)
+                if now.requests == number:
+                    self._write_ledger(job, msgspec.structs.replace(now, requests=ledger.requests))
             raise
         return number
 
     def challenge(self, manifest: bytes) -> bytes:
-        """A nonce for the host to have attested. It replaces any earlier one for this manifest."""
-        job, nonce = self._as_party(manifest), secrets.token_hex(32)
+        """Returns a fresh nonce for the TEE to attest. It replaces any earlier one for this manifest."""
+        job = self._own_manifest(manifest)
+        nonce = secrets.token_hex(32)
         with self._home.reporting(), identity_store.locked(self._home.folder):
-            self._note(job, msgspec.structs.replace(self._notes(job), nonce=nonce, asked=time.time()))
+            ledger = self._read_ledger(job)
+            self._write_ledger(job, msgspec.structs.replace(ledger, nonce=nonce, asked=time.time()))
         return Challenge(VERSION, job.digest(), self.name, nonce).encode()
 
     def examine(
         self, manifest: bytes, attestation: bytes, recording: Recording, checkpoint: str | None = None
     ) -> tuple[Claims, Offer]:
-        """All the checks of `approve`, by this home's own policy. It releases nothing."""
-        job, known = self._as_party(manifest), self.known()
-        if strangers := [name for name, key in job.parties.items() if known.get(name) != key]:
-            way_out = "get that party's file from itself, and give it to `grt party add`"
-            raise TrustError(f"the manifest's key for {strangers[0]} is not known here; {way_out}")
+        """Makes all the checks of `approve`, by this home's own policy, and releases nothing.
+
+        Returns what the attestation proves about the TEE, and the TEE's offer. `describe_tee` takes both.
+        """
+        job = self._own_manifest(manifest)
+        known = self.known()
+        if unknown := [name for name, key in job.parties.items() if known.get(name) != key]:
+            advice = "get the file directly from that party, and give it to `grt party add`"
+            raise TrustError(f"the manifest's key for {unknown[0]} is not known here; {advice}")
         with self._home.reporting():
-            policy, notes = load_policy(self._home.folder), self._notes(job)
+            policy = load_policy(self._home.folder)
+            ledger = self._read_ledger(job)
             check_recording(job, recording.data, open_recording(recording.data, policy))
             opened = open_signed(JOB_REPORT, attestation, policy)
-            tee, offer = opened.signer, documents.decode(opened.body, Offer)
+            offer = documents.decode(opened.body, Offer)
+        tee = opened.signer
         if tee.id != job.device:
             raise TrustError(f"the attestation is from device {tee.id}, and not the manifest's; do not go on")
         if offer.manifest != job.digest():
             raise TrustError("the attestation is of another manifest; compare yours with the host's")
         if (
-            offer.nonces.get(self.name) != notes.nonce
-            or not 0 <= time.time() - notes.asked < CHALLENGE_SECONDS
+            offer.nonces.get(self.name) != ledger.nonce
+            or not 0 <= time.time() - ledger.asked < CHALLENGE_SECONDS
         ):
-            way_out = "run `grt job challenge`, and have the host attest again"
+            advice = "run `grt job challenge`, and have the host attest again"
             raise TrustError(
-                f"the attestation is stale: it answers no open challenge of {self.name}'s; {way_out}"
+                f"the attestation is stale: it answers no open challenge of {self.name}'s; {advice}"
             )
-        if (missing := shortfall(tee.configuration.confinement)) and not job.allow_unconfined:
+        missing = shortfall(tee.configuration.confinement)
+        if missing and not job.allow_unconfined:
             raise TrustError(f"the TEE {missing}; the manifest must allow that, with --allow-unconfined")
-        _require_named(offer.resumes, checkpoint)
+        _require_same_checkpoint(offer.resumes, checkpoint)
         return tee, offer
 
     def approve(
         self, manifest: bytes, attestation: bytes, recording: Recording, checkpoint: str | None = None
     ) -> bytes:
-        """Releases this party's keys to that one TEE, for that one manifest. Read `describe` first.
+        """Returns an approval, which releases this party's keys to that one TEE for that one manifest.
 
-        If training is to resume, `checkpoint` must be the hash of the one to resume from. If another engine
-        or build wrote that, this issues a `BuildChanged` warning before it releases anything.
+        Read `describe` first. If training is to resume, `checkpoint` must be the hash of the one to resume
+        from. If another engine or build wrote that, this issues a `BuildChanged` warning before it releases
+        anything.
         """
-        job, (tee, offer) = (
-            parse_manifest(manifest),
-            self.examine(manifest, attestation, recording, checkpoint),
-        )
-        if offer.resumes and offer.resumes.build and (change := build_change(offer.resumes, build_of(tee))):
-            warnings.warn(change, BuildChanged, stacklevel=2)
-        keys = b"".join(self._release(each, job, offer) for each in approval.owed(job, offer, self.name))
+        job = parse_manifest(manifest)
+        tee, offer = self.examine(manifest, attestation, recording, checkpoint)
+        if offer.resumes and offer.resumes.build:
+            change = build_change(offer.resumes, build_of(tee))
+            if change:
+                warnings.warn(change, BuildChanged, stacklevel=2)
+        required = approval.required_secrets(job, offer, self.name)
+        keys = b"".join(self._release(secret, job, offer) for secret in required)
         return approval.approve(offer, self.name, derive_key(self._secret), keys).encode()
 
     def _release(self, secret: Secret, job: Agreement, offer: Offer) -> bytes:
+        """Derives one of the secrets that this party's approval holds."""
         if secret is Secret.JOB:
             return self._job_key(job)
         if secret is Secret.MODEL:
@@ -279,21 +316,29 @@ class Party:
         return derive_secret(self._secret, bytes.fromhex(job.digest() + run), b"grt nonce")
 
     def open(self, manifest: bytes, results: BufferedIOBase, number: int | None = None) -> Results:
-        """Each step's outputs, as they arrive. They are complete only if this ends without an error."""
-        job = of_inference(self._as_party(manifest))
+        """Returns an iterator that decrypts each step's outputs, by name, as they arrive.
+
+        They are complete only if it ends without an error. With `number`, any other request's are refused.
+        """
+        job = of_inference(self._own_manifest(manifest))
         if self.name not in job.all_receivers():
             raise TrustError(f"the manifest gives no output to {self.name}; check GRT_HOME")
         return Results(job, self.name, self._job_key(job), results, number)
 
     def open_model(self, manifest: bytes, result: BufferedIOBase) -> Trained:
-        """Gives the ONNX `model`, each epoch's mean of the `losses`, and whether its weights are `finite`."""
-        job = of_training(self._as_party(manifest))
+        """Decrypts the result of joint training.
+
+        Returns the ONNX `model`, each epoch's mean of the `losses`, and whether its weights are `finite`.
+        """
+        job = of_training(self._own_manifest(manifest))
         if self.name not in job.receivers:
             raise TrustError(f"the manifest does not give the trained model to {self.name}; check GRT_HOME")
         return open_trained(job, self._job_key(job), result)
 
-    def _as_party(self, manifest: bytes) -> Agreement:
-        if (job := parse_manifest(manifest)).parties.get(self.name) != self._own.key:
+    def _own_manifest(self, manifest: bytes) -> Agreement:
+        """Parses a manifest, and raises TrustError unless it lists this party with its true key."""
+        job = parse_manifest(manifest)
+        if job.parties.get(self.name) != self._own.key:
             raise TrustError(f"the manifest does not have this home's party, {self.name}; check GRT_HOME")
         return job
 
@@ -306,21 +351,22 @@ class Party:
     def _data_key(self, card: DataCard) -> bytes:
         return derive_secret(self._secret, bytes.fromhex(card.digest()), b"grt data")
 
-    def _notes(self, job: Agreement) -> _Notes:
-        if not (self._home.folder / _notes_file(job)).exists():
-            return _Notes(VERSION)
-        return documents.decode(identity_files.read(self._home.folder, _notes_file(job)), _Notes)
+    def _read_ledger(self, job: Agreement) -> _JobLedger:
+        if not (self._home.folder / _ledger_file(job)).exists():
+            return _JobLedger(VERSION)
+        return documents.decode(identity_files.read(self._home.folder, _ledger_file(job)), _JobLedger)
 
-    def _note(self, job: Agreement, notes: _Notes) -> None:
-        identity_store.write(self._home.folder, _notes_file(job), notes.encode())
+    def _write_ledger(self, job: Agreement, ledger: _JobLedger) -> None:
+        identity_store.write(self._home.folder, _ledger_file(job), ledger.encode())
 
 
-def _rows(block: Sequence[Array]) -> Array:
-    """A row of bytes for each example, with its fields end to end."""
+def _example_rows(block: Sequence[Array]) -> Array:
+    """Returns a row of bytes for each example, with its fields end to end."""
     return np.hstack([array.reshape(len(array), -1).view(np.uint8) for array in block])
 
 
-def _require_named(resumes: Resumption | None, checkpoint: str | None) -> None:
+def _require_same_checkpoint(resumes: Resumption | None, checkpoint: str | None) -> None:
+    """Checks that the TEE would resume from the checkpoint that the party named, or from none."""
     named = checkpoint.strip().lower() if checkpoint is not None else None
     if resumes and named != resumes.checkpoint:
         raise TrustError(
@@ -331,13 +377,13 @@ def _require_named(resumes: Resumption | None, checkpoint: str | None) -> None:
         raise TrustError("the TEE would start anew, and not from a checkpoint; have the host attest with it")
 
 
-def _located(home: Home | StrPath | None) -> Home:
+def _locate_home(home: Home | StrPath | None) -> Home:
     if home is None:
         return Home.locate()
     return home if isinstance(home, Home) else Home(Path(home).absolute())
 
 
-def _notes_file(job: Agreement) -> str:
+def _ledger_file(job: Agreement) -> str:
     return f"party/jobs/{job.digest()}.json"
 
 

@@ -1,4 +1,7 @@
-"""What a receiver gets from one request, or from training."""
+"""Decrypts what a receiver gets from a sealed job: one request's outputs, or a trained model.
+
+`Party.open` and `Party.open_model` call this with the party's key.
+"""
 
 from collections.abc import Iterator
 from io import BufferedIOBase
@@ -8,7 +11,7 @@ import numpy as np
 import onnx
 
 from grt.errors import InputError, TrustError, as_user_errors
-from grt.sealed.plaintext import results_in
+from grt.sealed.plaintext import parse_results
 from grt.tensors.arrays import Array
 from grt.training.parameters import filled
 from grt_trust.jobs.manifest import Manifest
@@ -18,11 +21,12 @@ from replayer.replay import BAD_INDEX
 
 
 class Results(Iterator[dict[str, Array]]):
-    """Each step's outputs. The host chooses which request's it hands over, so check `number`.
+    """An iterator over each step's outputs, by name, which decrypts them as they arrive.
 
-    After the last step, `finish_reason` says why a stage that repeats has ended. For a language model it is
-    "stop" at an end token, "length" at the limit on new tokens, and "context" when the context is full.
-    It stays None if the model does not name its endings, as those sealed by release 0.1 do not.
+    The host chooses which request's results it hands over, so check `number`. After the last step,
+    `finish_reason` says why a stage that repeats has ended. For a language model it is "stop" at an end
+    token, "length" at the limit on new tokens, and "context" when the context is full. It stays None if the
+    model does not name its endings, as those sealed by release 0.1 do not.
     """
 
     def __init__(
@@ -31,16 +35,17 @@ class Results(Iterator[dict[str, Array]]):
         self.number: int | None = None  # once it is authenticated, before the first step is given
         self.finish_reason: str | None = None
         self._reader = StreamReader(key, Purpose.RESULTS, "the result")
-        self._steps = results_in(job, party, self._plaintext(file, wanted))
+        self._steps = parse_results(job, party, self._decrypt(file, wanted))
 
     def __next__(self) -> dict[str, Array]:
         return next(self._steps)
 
-    def _plaintext(self, file: BufferedIOBase, wanted: int | None) -> Iterator[bytes]:
+    def _decrypt(self, file: BufferedIOBase, wanted: int | None) -> Iterator[bytes]:
         reader = self._reader
         while True:
             with as_user_errors():
-                pieces = reader.feed(ciphertext := file.read1(FRAME_SIZE))
+                ciphertext = file.read1(FRAME_SIZE)
+                pieces = reader.feed(ciphertext)
             if pieces or reader.note is not None:
                 self.number = reader.number
                 if wanted not in (None, self.number):
@@ -50,6 +55,7 @@ class Results(Iterator[dict[str, Array]]):
             if not ciphertext:
                 break
             yield from pieces
+        # The closing message is a reason for failure, a zero byte, the name of an ending, and padding.
         failure, _, ending = (reader.note or b"").rstrip(b"\0").decode(errors="replace").partition("\0")
         if failure:
             raise InputError(f"the TEE stopped early: {failure}")
@@ -57,26 +63,37 @@ class Results(Iterator[dict[str, Array]]):
 
 
 class Trained(NamedTuple):
+    """The decrypted result of joint training."""
+
     model: onnx.ModelProto
-    losses: list[float]  # each epoch's mean
-    finite: bool  # if not, the training diverged
+    losses: list[float]  # each epoch's mean loss
+    finite: bool  # whether all weights are finite; if not, the training diverged
 
 
 def open_trained(job: TrainingManifest, job_key: bytes, file: BufferedIOBase) -> Trained:
-    noun, plain = "the trained model", bytearray()
+    """Decrypts a receiver's trained model.
+
+    The stream holds each epoch's sum of losses, the number of steps that met a bad index, the trained
+    weights, and the ONNX model into which they are filled.
+    """
+    noun = "the trained model"
+    plain = bytearray()
     with as_user_errors():
         reader = StreamReader(unwrap_key(job_key, file.read(WRAPPED_KEY_SIZE), noun), Purpose.TRAINED, noun)
         while True:
-            plain += b"".join(reader.feed(ciphertext := file.read1(FRAME_SIZE)))
+            ciphertext = file.read1(FRAME_SIZE)
+            plain += b"".join(reader.feed(ciphertext))
             if not ciphertext:
                 break
-    *sums, bad_steps = history = np.frombuffer(plain, "<f8", job.plan.epochs + 1)
+    totals = np.frombuffer(plain, "<f8", job.plan.epochs + 1)
+    *loss_sums, bad_steps = totals
     if bad_steps:
         raise InputError(f"in {bad_steps:.0f} steps of the training, {BAD_INDEX}")
-    (shape,) = (port.shape for port in job.model.inputs if port.name == WEIGHTS)
+    shape = next(tensor.shape for tensor in job.model.inputs if tensor.name == WEIGHTS)
     try:
-        weights = np.frombuffer(plain, "<f4", shape[0], history.nbytes)
-        model = filled(bytes(plain[history.nbytes + weights.nbytes :]), weights)
+        weights = np.frombuffer(plain, "<f4", shape[0], totals.nbytes)
+        model = filled(bytes(plain[totals.nbytes + weights.nbytes :]), weights)
     except ValueError as error:
         raise InputError(f"{noun} cannot be rebuilt: {error}; ask its owner what was sealed") from None
-    return Trained(model, [float(each) / job.epoch_steps for each in sums], bool(np.isfinite(weights).all()))
+    losses = [float(loss_sum) / job.epoch_steps for loss_sum in loss_sums]
+    return Trained(model, losses, bool(np.isfinite(weights).all()))

@@ -119,7 +119,7 @@ def test_after_an_upgrade_a_development_home_just_works(device, tmp_path, monkey
     device.run(*RECORD)
 
 
-def test_after_an_upgrade_a_production_home_needs_its_authoritys_word(device, tmp_path, monkeypatch):
+def test_after_an_upgrade_a_production_home_needs_its_authoritys_endorsement(device, tmp_path, monkeypatch):
     maker = Device(tmp_path / "maker")
     maker.run("init", "--production")
     device.run("init", "--authority", maker.home, "--recorder")
@@ -136,9 +136,9 @@ def test_after_an_upgrade_a_production_home_needs_its_authoritys_word(device, tm
         in_tee(device, Unseal(sealed))
     assert "authority's machine" in device.refusal(2, "trust", "endorse")
 
-    stranger = Device(tmp_path / "stranger")
-    stranger.run("init")
-    stranger.run("trust", "endorse", "-o", device.folder / "update.json")
+    outsider = Device(tmp_path / "outsider")
+    outsider.run("init")
+    outsider.run("trust", "endorse", "-o", device.folder / "update.json")
     assert "not signed by this home's authority" in device.refusal(3, "trust", "add", "update.json")
     (device.folder / "update.json").write_text(maker.run("trust", "endorse"), encoding="utf-16")
     device.run("trust", "add", "update.json")
@@ -175,7 +175,7 @@ def test_a_recorder_signs_nothing_once_its_code_has_changed(device, tmp_path, mo
     monkeypatch.setenv("PYTHONPATH", next_release(tmp_path / "next"))
     with device.serving() as (url, daemon):
         (tmp_path / "next/cloud_recorder/added.py").touch()
-        device.run(*RECORD, "--server", url)  # the forker has the attested code loaded
+        device.run(*RECORD, "--server", url)  # the fork server has the attested code loaded
         os.kill(next(iter(descendants(daemon.pid))), signal.SIGKILL)
         assert "restart `grt serve`" in device.refusal(3, *RECORD, "--server", url)
 

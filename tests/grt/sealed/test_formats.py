@@ -39,9 +39,9 @@ def test_any_flip_cut_or_addition_is_refused(parts, data):
     stream = bytearray(sealed(parts))
     at = data.draw(st.integers(0, len(stream) - 1))
     flipped = stream[:at] + bytes([stream[at] ^ 1 << data.draw(st.integers(0, 7))]) + stream[at + 1 :]
-    for spoilt in (flipped, stream[:at], stream + b"\0"):
+    for corrupt in (flipped, stream[:at], stream + b"\0"):
         with pytest.raises((Refused, Malformed)):
-            read(bytes(spoilt))
+            read(bytes(corrupt))
 
 
 def test_large_data_is_framed_and_no_stream_repeats_or_serves_another_purpose():
@@ -82,7 +82,7 @@ def test_a_bad_document_is_refused_with_its_cause(change, cause):
 
 def test_a_card_has_no_name_twice_no_float_that_ends_a_stage_and_nothing_from_a_later_release():
     x, y = NamedTensor("x", "float32", (1,)), NamedTensor("y", "float32", (1,))
-    with pytest.raises(Malformed, match="have one name"):
+    with pytest.raises(Malformed, match="have the same name"):
         check_stages((Stage(("x",), ("y",), {"y": "x"}),), (x, x), (y, y))
     with pytest.raises(Malformed, match="a bool or an integer"):
         check_stages((Stage(("x",)), Stage(until="y")), (x,), (y,))

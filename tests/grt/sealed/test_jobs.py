@@ -192,7 +192,7 @@ def test_other_jobs_or_another_order_of_them_are_refused(quick):
         quick.manifest(leaky)
     card = json.loads(manifest)["model"]
     card["stages"][0]["outputs"].append(card["stages"][0].pop("state").popitem()[0])
-    with pytest.raises(grt.TrustError, match="not as its owner signed it"):
+    with pytest.raises(grt.TrustError, match="does not match its owner's signature"):
         quick.attest(edited(manifest, model=card))
 
 
@@ -209,7 +209,7 @@ def test_a_party_refuses_a_key_that_it_does_not_know(quick):
         )
 
 
-def test_an_unconfined_tee_needs_the_manifests_leave(world, monkeypatch):
+def test_an_unconfined_tee_needs_the_manifests_permission(world, monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.setenv("GRT_ENGINE", "cuda")
     monkeypatch.setenv("GRT_CUDA_DEVICE", "cpu")
@@ -225,7 +225,7 @@ def test_an_unconfined_tee_needs_the_manifests_leave(world, monkeypatch):
 
 
 HEADER, FRAME = 48, 4 + 24 + 16
-SPOILS = {
+CORRUPTIONS = {
     "swapped": lambda d: (
         d[:HEADER] + d[HEADER + FRAME :][:FRAME] + d[HEADER:][:FRAME] + d[HEADER + 2 * FRAME :]
     ),
@@ -236,12 +236,12 @@ SPOILS = {
 }
 
 
-@pytest.mark.parametrize("how", SPOILS)
-def test_a_spoilt_request_ends_the_job_scrubbed(quick, how):
+@pytest.mark.parametrize("how", CORRUPTIONS)
+def test_a_corrupt_request_ends_the_job_scrubbed(quick, how):
     manifest = quick.manifest()
     job, requests = quick.approved(manifest), quick.requests(manifest, [INPUT, INPUT])
     with pytest.raises(grt.TrustError, match="alice's request cannot be opened"):
-        quick.run(job, requests | {"alice": SPOILS[how](requests["alice"])})
+        quick.run(job, requests | {"alice": CORRUPTIONS[how](requests["alice"])})
     job.tee.invoke(BusAccess("read memory", BASE, SIZE), BusValue)
     assert job.tee.window[:SIZE] == bytes(SIZE)
     with pytest.raises(grt.TrustError, match="job is over"):
@@ -362,31 +362,6 @@ def test_the_description_tells_two_sets_of_weights_apart_and_names_cannot_pose_a
     assert "OWNER GETS RESULTS" in words and "OWNER GETS RESULTS" not in usual
 
 
-def test_a_request_that_is_refused_uses_up_no_number(world):
-    manifest, path = world.manifest(), world.folder / "numbered"
-    with pytest.raises(grt.InputError):
-        world.bob.seal_inputs(manifest, [{"z": INPUT}, {"z": np.zeros(5)}], path)
-    assert not path.exists()
-    assert [world.bob.seal_inputs(manifest, [{"z": INPUT}], path) for _ in range(2)] == [1, 2]
-
-
-def test_a_wrong_file_as_a_request_is_refused_before_the_tee_would_end_the_job(world, tmp_path):
-    manifest, host = world.manifest(), Device(tmp_path)
-    files = {"job": manifest, "a": world.requests(manifest)["alice"], "b": world.requests(manifest)["bob"]}
-    for name, data in files.items():
-        (tmp_path / name).write_bytes(data)
-    run = ("job", "run", "job", "--model", world.folder / "model.sealed", "-o", "alice=x", "-o", "bob=y")
-    for bobs, cause in (("job", "job is not a sealed stream"), ("b", "a is request 1, b is request 2")):
-        assert cause in host.refusal(2, *run, "--request", "alice=a", "--request", f"bob={bobs}")
-
-
-def test_a_misspelt_party_or_state_is_named(world):
-    with pytest.raises(grt.InputError, match="'Bob' is no party; name one of owner, alice, bob"):
-        world.manifest(owners={"x": "alice", "i": "alice", "z": "Bob"})
-    with pytest.raises(grt.InputError, match="no input 'sun'; it has"):
-        world.seal(tally(), "misspelt", state={"next": "sun"})
-
-
 def test_a_kept_tee_serves_each_borrower_until_the_job_is_ended(world):
     manifest, host = world.manifest(), Device(world.folder)
     name, host.home = parse_manifest(manifest).digest(), world.host.folder
@@ -396,11 +371,11 @@ def test_a_kept_tee_serves_each_borrower_until_the_job_is_ended(world):
             job.add(party.approve(manifest, job.attestation, world.recording))
         keepalive.keep(world.host, name, job.tee)
     for _ in range(2):
-        borrowed = keepalive.AttachedTee(world.host, name)
+        attached = keepalive.AttachedTee(world.host, name)
         assert opened(
-            world.bob, manifest, world.run(Job(manifest, borrowed), world.requests(manifest))["bob"]
+            world.bob, manifest, world.run(Job(manifest, attached), world.requests(manifest))["bob"]
         )
-        borrowed.give_back()
+        attached.give_back()
     (world.folder / "job.json").write_bytes(manifest)
     host.run("job", "end", "job.json")
     wait_until(lambda: not is_running(job.tee.pid), seconds=10)

@@ -1,4 +1,4 @@
-"""Slips at the host that must not cost a job its approvals, and what a receiver is told of an ending."""
+"""Mistakes at the host that must not cost a job its approvals, and what a receiver is told of an ending."""
 
 import io
 import json
@@ -158,7 +158,9 @@ def test_the_receiver_and_not_the_host_learns_why_an_answer_ended(world, host):
     manifest = new_manifest(model, recording, [world.bob.public], allow_unconfined=True, home=world.host)
     assert "every receiver learns why it ended: stop, length, context" in describe(manifest)
     parties, sealed = (world.owner, world.bob), {}
-    with Job.attest(manifest, recording, [it.challenge(manifest) for it in parties], home=world.host) as job:
+    with Job.attest(
+        manifest, recording, [party.challenge(manifest) for party in parties], home=world.host
+    ) as job:
         for party in parties:
             job.add(party.approve(manifest, job.attestation, recording))
         for why, reason in {1: "stop", 2: "length", 3: "context", 4: None, -1: None}.items():
@@ -194,7 +196,9 @@ def test_a_language_model_says_why_its_answer_ended(
     model, recording = world.seal(language.build(folder, context=8), tmp_path.name)
     manifest = new_manifest(model, recording, [world.bob.public], allow_unconfined=True, home=world.host)
     parties = (world.owner, world.bob)
-    with Job.attest(manifest, recording, [it.challenge(manifest) for it in parties], home=world.host) as job:
+    with Job.attest(
+        manifest, recording, [party.challenge(manifest) for party in parties], home=world.host
+    ) as job:
         for party in parties:
             job.add(party.approve(manifest, job.attestation, recording))
         request = world.request(
@@ -209,7 +213,7 @@ def test_no_refusal_of_a_name_shows_a_regular_expression(world, tmp_path):
     long_named.graph.output[2].name = long_named.graph.node[2].output[0] = "y" * 201
     helper.set_model_props(staged, {"grt.stages": '[{"endings": ["Too long"]}]'})
     rule = "1 to 40 of a-z, 0-9, - and _, starting with a letter or a digit"
-    for slip, words in (
+    for mistake, words in (
         (lambda: Party.create("_bob", tmp_path), rule),
         (lambda: world.alice.add(world.bob.public.replace(b"bob", b"Bob")), f"`name` must be {rule}"),
         (
@@ -222,6 +226,31 @@ def test_no_refusal_of_a_name_shows_a_regular_expression(world, tmp_path):
         (lambda: world.seal(staged, "staged"), rule),
     ):
         with pytest.raises(grt.InputError) as refusal:
-            slip()
+            mistake()
         assert words in str(refusal.value)
         assert not any(raw in str(refusal.value) for raw in ("regex", "Expected", "$"))
+
+
+def test_a_request_that_is_refused_uses_up_no_number(world):
+    manifest, path = world.manifest(), world.folder / "numbered"
+    with pytest.raises(grt.InputError):
+        world.bob.seal_inputs(manifest, [{"z": INPUT}, {"z": np.zeros(5)}], path)
+    assert not path.exists()
+    assert [world.bob.seal_inputs(manifest, [{"z": INPUT}], path) for _ in range(2)] == [1, 2]
+
+
+def test_a_wrong_file_as_a_request_is_refused_before_the_tee_would_end_the_job(world, tmp_path):
+    manifest, host = world.manifest(), Device(tmp_path)
+    files = {"job": manifest, "a": world.requests(manifest)["alice"], "b": world.requests(manifest)["bob"]}
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    run = ("job", "run", "job", "--model", world.folder / "model.sealed", "-o", "alice=x", "-o", "bob=y")
+    for bobs, cause in (("job", "job is not a sealed stream"), ("b", "a is request 1, b is request 2")):
+        assert cause in host.refusal(2, *run, "--request", "alice=a", "--request", f"bob={bobs}")
+
+
+def test_a_misspelt_party_or_state_is_named(world):
+    with pytest.raises(grt.InputError, match="'Bob' is no party; name one of owner, alice, bob"):
+        world.manifest(owners={"x": "alice", "i": "alice", "z": "Bob"})
+    with pytest.raises(grt.InputError, match="no input 'sun'; it has"):
+        world.seal(tally(), "misspelt", state={"next": "sun"})
