@@ -27,10 +27,10 @@ from grt.model import Model
 from grt.recordings.cache import RecordingCache
 from grt.sealed import Party
 from grt_trust.attestation.authority import install_endorsement, load_authority
+from grt_trust.attestation.endorsement_files import installed_endorsement, parse_endorsement
 from grt_trust.attestation.policy import load_policy
+from grt_trust.attestation.roots import own_root
 from grt_trust.boot.certificates import subject_id
-from grt_trust.boot.endorsement import installed_endorsement, parse_endorsement
-from grt_trust.boot.roots import own_root
 from grt_trust.identity import DeviceIdentity, RecorderIdentity
 from grt_trust.jobs import documents
 from grt_trust.jobs.approval import Challenge

@@ -21,8 +21,8 @@ from cloud_recorder.server.settings import RecorderSettings
 from cloud_recorder.server.tls_socket import TlsSocket
 from cloud_recorder.server.worker_pool import WorkerLost, WorkerPool
 from gpushim.websocket import MAX_CARRIED
+from grt_trust import identity_store
 from grt_trust.attestation.authority import endorse_if_development
-from grt_trust.boot import identity_store
 from grt_trust.errors import Malformed, Refused
 from grt_trust.identity import RecorderIdentity
 from grt_trust.tls import Channel

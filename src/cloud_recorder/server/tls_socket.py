@@ -56,7 +56,7 @@ class TlsSocket:
     async def part(self, failure: Failed | None, patience: float) -> None:
         """Sends what is left, and waits: closing first could reset the link before the device has read it."""
         if failure:  # as far as the channel's state allows; TLS may already have an alert to send
-            self.channel.tell_why(messages.encode(failure))
+            self.channel.send_last(messages.encode(failure))
         senders = [asyncio.create_task(self.flush()), asyncio.create_task(self.beat())]
         try:
             with contextlib.suppress(PeerGone, PeerSilent, TimeoutError, ConnectionError):

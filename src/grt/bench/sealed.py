@@ -17,12 +17,13 @@ import numpy as np
 from grt.bench.parties import approved, gather
 from grt.bench.table import ResultTable
 from grt.errors import InputError
+from grt.language.hub import EXTRA, fetch
+from grt.language.tokeniser import Tokeniser
 from grt.model import Model
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
 from grt.sealed import SealedModel, new_manifest, prompt_records
 from grt.sealed.plaintext import stages_of
-from grt.sealed.prompts import EXTRA, Tokeniser, fetch
 from grt.tee import engine_build
 from grt.tee.client import Tee, io_map
 from grt.tensors.arrays import Array

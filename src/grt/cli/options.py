@@ -97,7 +97,7 @@ def language_model(text: str, context: int | None) -> "ModelProto | None":
         if context is not None:
             raise InputError("--context is for a language model, given as hf:NAME; leave it out")
         return None
-    from grt.sealed.prompts import EXTRA, fetch
+    from grt.language.hub import EXTRA, fetch
     from grt_models import language
 
     try:

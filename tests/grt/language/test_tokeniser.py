@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 import grt
-from grt.sealed.prompts import Tokeniser
+from grt.language.tokeniser import Tokeniser
 
 WORDS = ["<unk>", "<s>", "</s>", "▁", "▁a", "b", "<|x|>", *(f"<0x{n:02X}>" for n in range(256))]
 FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
