@@ -17,7 +17,7 @@ from simgpu.engine.reference.packing import pack
 from support.engines import ENGINES, cpu_engine, cuda_engine
 from support.random_shaders import FAMILIES, LARGE, ROUNDS, assert_close, cases, check, check_mutants, run
 from support.random_shaders_c import IN_C, check_c
-from support.random_shaders_heads import HEADS
+from support.random_shaders_main_ops import HEADS
 from support.random_shaders_memory import array_of
 from support.random_shaders_programs import every_operation
 

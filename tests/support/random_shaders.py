@@ -15,7 +15,7 @@ from gpuspec.faults import Fault
 from gpuspec.shaders import Shader
 from simgpu.engine import JobBuffer
 from simgpu.engine.reference import NumpyEngine
-from support.random_shaders_heads import HEADS, any_shape, sizes
+from support.random_shaders_main_ops import HEADS, any_shape, sizes
 from support.random_shaders_memory import DTYPES, Draft, array_of
 from support.random_shaders_programs import Program, every_operation
 
