@@ -17,7 +17,7 @@ from simgpu.engine.reference.packing import pack
 from support.engines import ENGINES, cpu_engine, cuda_engine
 from support.random_shaders import FAMILIES, LARGE, ROUNDS, assert_close, cases, check, check_mutants, run
 from support.random_shaders_c import IN_C, check_c
-from support.random_shaders_main_ops import HEADS
+from support.random_shaders_main_ops import MAIN_OPS
 from support.random_shaders_memory import array_of
 from support.random_shaders_programs import every_operation
 
@@ -81,7 +81,7 @@ def images_and_filters():
 @pytest.mark.parametrize("tile", FILTER_TRANSFORMS)
 @pytest.mark.parametrize("data", ["normal", "large", "tiny", "rectified", "sparse", "half zero", "zero"])
 def test_ordinary_data_stays_with_winograd(tile, data):
-    """Only the direct way reads the kept taps, so spoiling them shows wherever it is taken."""
+    """Only direct convolution reads the kept taps, so corrupting them shows wherever it is taken."""
     images, filters = images_and_filters()
     images = {
         "normal": images,
@@ -131,7 +131,7 @@ def test_a_scrub_erases_what_the_c_has_handed_to_numpy():
     for side in (4, 8):
         ones = np.ones((side, side), np.float32)
         run_program(engine, shaders.MatrixProduct(), (ones, ones), program, np.empty(ones.shape))
-    kept = list(engine._handovers)
+    kept = list(engine._intermediates)
     assert [set(each.view(np.float32)) for each in kept] == [{4}, {8}]
     engine.scrub()
     assert not any(each.any() for each in kept)
@@ -151,7 +151,7 @@ def test_no_operation_is_left_out():
     assert {op for op, *_ in every_operation()} == {*OPERATIONS, "bitcast", "index", "constant"}
 
 
-@pytest.mark.parametrize("family", HEADS)
+@pytest.mark.parametrize("family", MAIN_OPS)
 def test_the_numpy_engine_does_what_the_definitions_say(family):
     for case in cases(family, 25, budget=40, alone=True):
         shader, (_, memory) = case.shader, run(NumpyEngine(), case)
@@ -203,7 +203,7 @@ def taps(geometry, positions, lengths):
 
 
 def element(main_op, at, result, operands, bad):
-    """One element of a head's result. `bad` collects whether each index was."""
+    """One element of a main op's result. `bad` collects whether each index was."""
     data, second = operands[0], operands[1:] and operands[1]
 
     def along(axis, position):

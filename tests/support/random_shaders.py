@@ -15,13 +15,13 @@ from gpuspec.faults import Fault
 from gpuspec.shaders import Shader
 from simgpu.engine import JobBuffer
 from simgpu.engine.reference import NumpyEngine
-from support.random_shaders_main_ops import HEADS, any_shape, sizes
+from support.random_shaders_main_ops import MAIN_OPS, any_shape, sizes
 from support.random_shaders_memory import DTYPES, Draft, array_of
 from support.random_shaders_programs import Program, every_operation
 
 ROUNDS = int(os.environ.get("GRT_TEST_ROUNDS", "1"))
 SEED = os.environ.get("GRT_TEST_SEED", "")
-FAMILIES = (*HEADS, "program", "operation")
+FAMILIES = (*MAIN_OPS, "program", "operation")
 LARGE = 60_000  # elements: enough work for several threads
 
 _OPERATIONS = list(every_operation())
@@ -42,7 +42,7 @@ class Case(NamedTuple):
 
 
 def cases(family, count=1, budget=None, alone=False):
-    """With `alone`, no program follows the head. `operation` has every operation and type in each round."""
+    """With `alone`, main ops have no epilogue. `operation` has every operation and type in each round."""
     count = len(_OPERATIONS) if family == "operation" and not budget else count
     return (make_case(family, number, budget, alone) for number in range(count * ROUNDS))
 
@@ -50,7 +50,7 @@ def cases(family, count=1, budget=None, alone=False):
 def make_case(family, number, budget=None, alone=False):
     name = f"{family} {SEED}#{number} of size {budget or 'any'}"
     draft = Draft(name)
-    budget, error, headed = budget or draft.choice(_BUDGETS), 0, None
+    budget, error, chosen = budget or draft.choice(_BUDGETS), 0, None
     if family == "operation":
         shape, layout = tuple(sizes(draft, draft.randint(1, 3), 600, least=3)), "dense"
         program, (op, dtype, other) = Program(draft, shape, layout), _OPERATIONS[number % len(_OPERATIONS)]
@@ -61,10 +61,10 @@ def make_case(family, number, budget=None, alone=False):
         program = Program(draft, shape, layout)
         program.wander(program.load(draft.choice(dtypes)), common)
     else:
-        headed = HEADS[family](draft, budget)
-        shape, layout, error = headed.shape, headed.layout, headed.error
-        program = Program(draft, shape, layout, headed.column)
-        value = program.emit("head", headed.dtype)
+        chosen = MAIN_OPS[family](draft, budget)
+        shape, layout, error = chosen.shape, chosen.layout, chosen.error
+        program = Program(draft, shape, layout, chosen.column)
+        value = program.emit("head", chosen.dtype)
         if not (alone or draft.chance(0.9 if family == "packing" else 0.15)):
             if error or draft.chance(0.5):
                 program.bias_residual_clamp(value, "real" if error else draft.choice(("real", "special")))
@@ -72,7 +72,7 @@ def make_case(family, number, budget=None, alone=False):
                 program.wander(value, draft.chance(0.7))
     dtype = program.steps[-1].dtype
     output = draft.view(dtype, shape, "real", draft.layout(layout, written=True))
-    main_op, operands, plain = (headed.main_op, headed.operands, headed.plain) if headed else (None, (), None)
+    main_op, operands, plain = (chosen.main_op, chosen.operands, chosen.plain) if chosen else (None, (), None)
     shader = Shader(0, 1, main_op, operands, tuple(program.inputs), tuple(program.steps), output)
     if not (error or program.rounded) or "float" not in dtype:
         return Case(name, shader, draft.buffers, plain=plain)

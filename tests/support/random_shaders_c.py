@@ -26,7 +26,7 @@ def check_c(engine, family, count):
     if family in IN_C:
         assert sum(job.kind == IN_C[family] for job in jobs) >= len(kernels) / 5, family
     if IN_C.get(family) in (CKind.WINDOW, CKind.CONVOLUTION, CKind.PRODUCT):
-        assert {bool(job.tail.shortcut.applies) for job in jobs} == {False, True}, family
+        assert {bool(job.epilogue.fast_path.applies) for job in jobs} == {False, True}, family
 
 
 def check_all(engine):
@@ -46,7 +46,7 @@ def overrun(engine):
         kernel, memory = prepared(engine, case)
         if isinstance(kernel, JobBatch) and case.shader.output.dtype == "float32" and len(memory[-1]) > 4:
             short = memory[-1][:-4].copy()
-            kernel.plans[0].job.tail.output.data += short.ctypes.data - memory[-1].ctypes.data
+            kernel.plans[0].job.epilogue.output.data += short.ctypes.data - memory[-1].ctypes.data
             return kernel()
     raise LookupError("no case reached the C")
 

@@ -1,4 +1,4 @@
-"""Random heads. Sizes gather around the widths of vectors, panels, strips and blocks."""
+"""Random main ops. Sizes gather around the widths of vectors, panels, strips and blocks."""
 
 import math
 from functools import partial
@@ -16,7 +16,7 @@ _EDGES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 13, 15, 16, 17, 24, 31, 32, 33, 48, 63,
 _FAR_EDGES = (191, 193, 255, 256, 257, 511, 513, 1023, 1025, 2047, 2049, 4100, 8193)
 
 
-class Headed(NamedTuple):
+class RandomMainOp(NamedTuple):
     main_op: object
     operands: tuple
     dtype: str
@@ -110,7 +110,7 @@ def convolution(draft, budget, kind, tile=0):
         shaders.Convolution(geometry, groups, kind == "packed", tile, keeps_taps),
         (count, shape[0], *positions),
     )
-    return Headed(main_op, (images, filters), dtype, result, "channels last", 1, error, plain)
+    return RandomMainOp(main_op, (images, filters), dtype, result, "channels last", 1, error, plain)
 
 
 def product(draft, budget, kind):
@@ -132,7 +132,7 @@ def product(draft, budget, kind):
     else:
         b = draft.view(dtype, (*stacks[1], depth, columns), second)
     main_op = shaders.MatrixProduct(kind == "packed")
-    return Headed(main_op, (a, b), dtype, (*stack, rows, columns), "dense", -1, error, plain)
+    return RandomMainOp(main_op, (a, b), dtype, (*stack, rows, columns), "dense", -1, error, plain)
 
 
 def packing(draft, budget):
@@ -142,7 +142,9 @@ def packing(draft, budget):
     shape = (groups * each, channels, *((3, 3) if tile else sizes(draft, draft.randint(0, 3), 12)))
     filters = draft.view(dtype, shape, "real" if tile else "special", draft.layout("dense"))
     settings = (groups, tile, bool(tile) and draft.chance(0.5))
-    return Headed(shaders.Pack(*settings), (filters,), dtype, packed_shape(shape, *settings), error=20 * tile)
+    return RandomMainOp(
+        shaders.Pack(*settings), (filters,), dtype, packed_shape(shape, *settings), error=20 * tile
+    )
 
 
 def window(draft, budget):
@@ -153,7 +155,7 @@ def window(draft, budget):
     values, _, error = _values(draft, dtype, math.prod(geometry.size)) if op == "sum" else ("special", "", 0)
     images = draft.view(dtype, (count, channels, *lengths), values, draft.layout("channels last"))
     shape = (count, channels, *positions)
-    return Headed(shaders.Window(op, geometry), (images,), dtype, shape, "channels last", 1, error)
+    return RandomMainOp(shaders.Window(op, geometry), (images,), dtype, shape, "channels last", 1, error)
 
 
 def reduction(draft, budget, ops):
@@ -172,7 +174,7 @@ def reduction(draft, budget, ops):
     result = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
     layout = draft.layout("dense", written=op == "prod" or bool(error))  # errors of repeats do not cancel
     data, dtype = draft.view(dtype, shape, values, layout), "int64" if op.startswith("arg") else dtype
-    return Headed(shaders.Reduction(op, tuple(axes)), (data,), dtype, result, error=error)
+    return RandomMainOp(shaders.Reduction(op, tuple(axes)), (data,), dtype, result, error=error)
 
 
 def indexing(draft, budget, kind):
@@ -196,24 +198,24 @@ def indexing(draft, budget, kind):
     flag = draft.holding(np.array(draft.chance(0.2), draft.choice(("int32", "uint32", "uint8"))))
     operands = (draft.view(dtype, shape, values), draft.holding(indices), flag)
     if kind is shaders.Scatter:
-        return Headed(kind(op, axis), (*operands, draft.view(dtype, positions, values)), dtype, result)
-    return Headed(kind(axis), operands, dtype, result)
+        return RandomMainOp(kind(op, axis), (*operands, draft.view(dtype, positions, values)), dtype, result)
+    return RandomMainOp(kind(axis), operands, dtype, result)
 
 
 def scan(draft, budget):
     dtype, shape, op = _dtype(draft, 0.3), any_shape(draft, budget, 1), draft.choice(("sum", "prod"))
     data = draft.view(dtype, shape, "spiked" if op == "sum" else "units", draft.layout(written=op == "prod"))
-    return Headed(shaders.Scan(op, draft.randrange(len(shape))), (data,), dtype, shape)
+    return RandomMainOp(shaders.Scan(op, draft.randrange(len(shape))), (data,), dtype, shape)
 
 
 def sort(draft, budget):
     shape = any_shape(draft, budget, 1)
     axis, data = draft.randrange(len(shape)), draft.view(_dtype(draft, 0.3), shape, "special")
     result = (*shape[:axis], draft.randint(min(1, shape[axis]), shape[axis]), *shape[axis + 1 :])
-    return Headed(shaders.Sort(axis, draft.chance(0.5)), (data,), "int64", result)
+    return RandomMainOp(shaders.Sort(axis, draft.chance(0.5)), (data,), "int64", result)
 
 
-HEADS = {
+MAIN_OPS = {
     "plain convolution": partial(convolution, kind="plain"),
     "depthwise convolution": partial(convolution, kind="depthwise"),
     "packed convolution": partial(convolution, kind="packed"),

@@ -1,4 +1,8 @@
-"""The cpu engine: vectorised, threaded C for single precision, and the reference engine for the rest."""
+"""The cpu engine, which is the default: it runs shaders in vectorised, threaded C.
+
+`plan` describes a shader to the C in `kernels/`, which the host has built into a library. The C computes in
+single precision. A shader that it does not support runs on the numpy engine, in whole or in part.
+"""
 
 import contextlib
 import ctypes
@@ -15,23 +19,28 @@ from numpy.typing import NDArray
 from gpuspec.faults import ExceptionCode, Fault
 from gpuspec.shaders import Convolution, Instruction, MatrixProduct, Shader, View, Window
 from simgpu.engine import Engine, EngineUnavailable, JobBuffer, Kernel, check_views
-from simgpu.engine.cpu.address_spans import Unplanned, require
-from simgpu.engine.cpu.plan import HEAD_ALONE, JobPlan, plan
+from simgpu.engine.cpu.address_spans import UnsupportedInC, require
+from simgpu.engine.cpu.plan import MAIN_OP_ONLY, JobPlan, plan
 from simgpu.engine.reference import bind
 
-_MAX_HANDOVER = 1 << 28  # elements
+_MAX_INTERMEDIATE = 1 << 28  # elements
 
 
-class _Threads:
+class _ThreadPool:
+    """The loaded library, and the worker threads that it has started."""
+
     def __init__(self, path: bytes, count: int) -> None:
         try:
-            self.library = library = ctypes.CDLL(os.fsdecode(path))
+            library = ctypes.CDLL(os.fsdecode(path))
         except OSError as error:
             raise EngineUnavailable(
                 f"the cpu engine cannot be loaded ({error}); use the numpy engine"
             ) from None
-        library.engine_create.argtypes, library.engine_create.restype = [c_int64], c_void_p
-        library.engine_run.argtypes, library.engine_run.restype = [c_void_p, c_void_p, c_int64], c_bool
+        library.engine_create.argtypes = [c_int64]
+        library.engine_create.restype = c_void_p
+        library.engine_run.argtypes = [c_void_p, c_void_p, c_int64]
+        library.engine_run.restype = c_bool
+        self.library = library
         self.handle = c_void_p(library.engine_create(count))
         if not self.handle:
             raise MemoryError
@@ -39,67 +48,81 @@ class _Threads:
 
 
 class JobBatch:
-    """Jobs that one call into the C runs."""
+    """A kernel that runs one or more planned jobs in a single call into the C."""
 
-    def __init__(self, threads: _Threads, plans: Sequence[JobPlan]) -> None:
+    def __init__(self, pool: _ThreadPool, plans: Sequence[JobPlan]) -> None:
         self.plans = plans
-        self._threads = threads
-        self._jobs = (c_void_p * len(plans))(*(ctypes.addressof(each.job) for each in plans))
+        self._pool = pool
+        self._jobs = (c_void_p * len(plans))(*(ctypes.addressof(job_plan.job) for job_plan in plans))
 
     def __call__(self) -> None:
-        if not self._threads.library.engine_run(self._threads.handle, self._jobs, len(self.plans)):
+        if not self._pool.library.engine_run(self._pool.handle, self._jobs, len(self.plans)):
             raise Fault(ExceptionCode.OUT_OF_MEMORY)
 
 
 class CpuEngine(Engine):
+    """An engine that runs shaders in the C library at the path `library`, on this many threads."""
+
     def __init__(self, library: bytes, threads: int) -> None:
-        self._threads = _Threads(library, threads)
-        self._handovers: list[NDArray[np.uint8]] = []  # each larger than the last
+        self._pool = _ThreadPool(library, threads)
+        self._intermediates: list[NDArray[np.uint8]] = []  # buffers from the C to numpy, in order of size
 
     def prepare(self, shader: Shader, buffers: Sequence[JobBuffer]) -> Kernel:
         memory = [buffer.data for buffer in buffers]
         check_views(shader, memory)
-        with contextlib.suppress(Unplanned):
-            return JobBatch(self._threads, [plan(shader, memory)])
-        with contextlib.suppress(Unplanned):
-            return self._head_then_reference(shader, memory)
+        with contextlib.suppress(UnsupportedInC):
+            return JobBatch(self._pool, [plan(shader, memory)])
+        with contextlib.suppress(UnsupportedInC):
+            return self._split_between_c_and_numpy(shader, memory)
         return bind(shader, memory)
 
     def join(self, kernels: Sequence[Kernel]) -> Kernel:
+        """Returns one kernel for a chain. Consecutive jobs in C become one batch."""
         joined: list[Kernel] = []
         for native, group in itertools.groupby(kernels, key=lambda kernel: isinstance(kernel, JobBatch)):
             if native:
-                plans = [each for kernel in group if isinstance(kernel, JobBatch) for each in kernel.plans]
-                joined.append(JobBatch(self._threads, plans))
+                plans = [
+                    job_plan for kernel in group if isinstance(kernel, JobBatch) for job_plan in kernel.plans
+                ]
+                joined.append(JobBatch(self._pool, plans))
             else:
                 joined += group
         return joined[0] if len(joined) == 1 else super().join(joined)
 
     def scrub(self) -> None:
-        self._threads.library.engine_scrub(self._threads.handle)
-        while self._handovers:
-            self._handovers.pop().fill(0)
+        self._pool.library.engine_scrub(self._pool.handle)
+        while self._intermediates:
+            self._intermediates.pop().fill(0)
 
-    def _head_then_reference(self, shader: Shader, memory: list[memoryview]) -> Kernel:
-        """For a costly head whose program works in other types, as a quantised model's do."""
+    def _split_between_c_and_numpy(self, shader: Shader, memory: list[memoryview]) -> Kernel:
+        """Returns a kernel that runs a costly main op in C, and its epilogue in numpy.
+
+        This serves epilogues that work in types that the C lacks, as a quantised model's do.
+        """
         require(isinstance(shader.main_op, Convolution | MatrixProduct | Window))
         output = shader.output
         order = sorted(range(len(output.shape)), key=lambda axis: abs(output.strides[axis]))
-        strides, count = [0] * len(order), 1
+        strides = [0] * len(order)
+        count = 1
         for axis in order:
-            strides[axis], count = count, count * output.shape[axis]
-        require(0 < count <= _MAX_HANDOVER)
-        if not self._handovers or len(self._handovers[-1]) < 4 * count:  # jobs run in turn, so they share it
-            self._handovers.append(np.empty(4 * count, np.uint8))
-        between, memory = (
-            View(len(memory), "float32", 0, output.shape, tuple(strides)),
-            [*memory, self._handovers[-1].data],
+            strides[axis] = count
+            count *= output.shape[axis]
+        require(0 < count <= _MAX_INTERMEDIATE)
+        # Jobs run one at a time, so they can share a buffer.
+        if not self._intermediates or len(self._intermediates[-1]) < 4 * count:
+            self._intermediates.append(np.empty(4 * count, np.uint8))
+        intermediate = View(len(memory), "float32", 0, output.shape, tuple(strides))
+        memory = [*memory, self._intermediates[-1].data]
+        in_c = plan(replace(shader, inputs=(), program=MAIN_OP_ONLY, output=intermediate), memory)
+
+        # The epilogue loads the main op's result as one more input, which no other load may name.
+        input_count = len(shader.inputs)
+        require(all(step.op != "load" or step.immediate in range(input_count) for step in shader.program))
+        program = tuple(
+            Instruction("load", step.dtype, (), input_count) if step.op == "head" else step
+            for step in shader.program
         )
-        first = plan(replace(shader, inputs=(), program=HEAD_ALONE, output=between), memory)
-        require(all(it.op != "load" or it.immediate in range(len(shader.inputs)) for it in shader.program))
-        rest = tuple(
-            Instruction("load", it.dtype, (), len(shader.inputs)) if it.op == "head" else it
-            for it in shader.program
+        in_numpy = replace(
+            shader, main_op=None, operands=(), inputs=(*shader.inputs, intermediate), program=program
         )
-        second = replace(shader, main_op=None, operands=(), inputs=(*shader.inputs, between), program=rest)
-        return super().join([JobBatch(self._threads, [first]), bind(second, memory)])
+        return super().join([JobBatch(self._pool, [in_c]), bind(in_numpy, memory)])

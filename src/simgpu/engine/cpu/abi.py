@@ -1,4 +1,7 @@
-"""The structures of `kernels/job.h`, field for field."""
+"""The ctypes mirrors of the structures and enumerations in `kernels/job.h`, which explains their fields.
+
+The cpu engine's planner fills these in, and the C reads them. The two files must agree field for field.
+"""
 
 from ctypes import POINTER, Structure, c_float, c_int32, c_int64, c_void_p
 from enum import IntEnum
@@ -7,6 +10,7 @@ from typing import Any
 MAX_AXES = 12
 MAX_VALUES = 64
 SPATIAL = 3
+# `enum type`, `enum op` and `enum combine`. Shaders store the op MAIN_OP under the name "head".
 TYPES = {"float32": 0, "int32": 0, "bool": 1, "int8": 2, "uint8": 3, "int64": 4}
 OPS = (
     *("head", "load", "constant"),
@@ -20,11 +24,14 @@ COMBINATIONS = ("sum", "max", "min", "weighted sum")
 _ByAxis = c_int64 * MAX_AXES
 
 
-def _integers(names: str) -> list[tuple[str, Any]]:
+def _int64_fields(names: str) -> list[tuple[str, Any]]:
+    """Returns a ctypes field of type int64 for each of the space-separated names."""
     return [(name, c_int64) for name in names.split()]
 
 
 class CKind(IntEnum):
+    """The kernel that runs a job."""
+
     ELEMENTWISE = 0
     WINDOW = 1
     CONVOLUTION = 2
@@ -36,93 +43,123 @@ class CKind(IntEnum):
 
 
 class CView(Structure):
-    _fields_ = (("data", c_void_p), *_integers("type column_step"), ("row_steps", _ByAxis))
+    """A strided tensor with the shape of a job's results."""
+
+    _fields_ = (("data", c_void_p), *_int64_fields("type column_step"), ("row_steps", _ByAxis))
 
 
 class CInstruction(Structure):
+    """One operation of an epilogue."""
+
     _fields_ = (("op", c_int32), ("target", c_int32), ("args", c_int32 * 3), ("constant", c_float))
 
 
-class CShortcut(Structure):
+class CFastPath(Structure):
+    """The parts of an epilogue that only adds a bias and a residual, and clamps."""
+
     _fields_ = (("applies", c_int64), *((name, c_void_p) for name in ("bias", "residual", "low", "high")))
 
 
 class CEpilogue(Structure):
+    """The shape of a job's results, its elementwise program, and the views that this reads and writes."""
+
     _fields_ = (
-        *_integers("rows columns axes"),
+        *_int64_fields("rows columns axes"),
         ("sizes", _ByAxis),
         ("output", CView),
         ("inputs", POINTER(CView)),
         ("length", c_int64),
         ("program", POINTER(CInstruction)),
-        ("shortcut", CShortcut),
+        ("fast_path", CFastPath),
     )
 
 
 class CAxis(Structure):
-    _fields_ = _integers("length step positions size stride dilation before")
+    """One spatial axis of a sliding window."""
+
+    _fields_ = _int64_fields("length step positions size stride dilation before")
 
 
 class CImages(Structure):
+    """A batch of images, and the window that slides over them."""
+
     _fields_ = (
         ("data", c_void_p),
-        *_integers("count image_step channels channel_step"),
+        *_int64_fields("count image_step channels channel_step"),
         ("axes", CAxis * SPATIAL),
     )
 
 
 class CWindow(Structure):
+    """A pool or a depthwise convolution."""
+
     _fields_ = (("images", CImages), ("combine", c_int64), ("filters", c_void_p))
 
 
 class CPanels(Structure):
+    """Filters that are packed in panels."""
+
     _fields_ = (
         ("data", c_void_p),
-        *_integers("groups filters tile keeps_taps group_step panel_step position_step"),
+        *_int64_fields("groups filters tile keeps_taps group_step panel_step position_step"),
     )
 
 
 class CConvolution(Structure):
+    """A convolution with packed filters."""
+
     _fields_ = (("images", CImages), ("panels", CPanels))
 
 
 class CCorrelation(Structure):
+    """A convolution with unpacked filters, a wide window and few positions."""
+
     _fields_ = (
         ("images", CImages),
         ("data", c_void_p),
-        *_integers("groups filters filter_step channel_step"),
+        *_int64_fields("groups filters filter_step channel_step"),
         ("tap_steps", c_int64 * SPATIAL),
     )
 
 
 class CPacking(Structure):
+    """The packing of filters into panels."""
+
     _fields_ = (
         ("data", c_void_p),
-        *_integers("channels taps filter_step channel_step tap_step"),
+        *_int64_fields("channels taps filter_step channel_step tap_step"),
         ("transform", c_float * 3 * 6),
         ("panels", CPanels),
     )
 
 
 class CProduct(Structure):
+    """A stack of matrix products."""
+
     _fields_ = (
         ("a", c_void_p),
         ("b", c_void_p),
-        *_integers("packed height depth a_row_step a_depth_step b_depth_step b_column_step axes"),
+        *_int64_fields("packed height depth a_row_step a_depth_step b_depth_step b_column_step axes"),
         *((name, _ByAxis) for name in ("sizes", "a_steps", "b_steps")),
     )
 
 
 class CReduction(Structure):
-    _fields_ = (("data", CView), *_integers("combine runs run_step length step"))
+    """A sum, maximum or minimum over some axes."""
+
+    _fields_ = (("data", CView), *_int64_fields("combine runs run_step length step"))
 
 
 class CLookup(Structure):
+    """A gathering of rows from tables."""
+
     _fields_ = (
         *((name, c_void_p) for name in ("data", "indices", "flag")),
-        *_integers("wide count index_step length table_step row_step column_step"),
+        *_int64_fields("wide count index_step length table_step row_step column_step"),
     )
 
 
 class CJob(Structure):
-    _fields_ = (("kind", c_int64), ("main_op", c_void_p), ("tail", CEpilogue))
+    """A whole job. `main_op` points to the structure that `kind` selects."""
+
+    _fields_ = (("kind", c_int64), ("main_op", c_void_p), ("epilogue", CEpilogue))

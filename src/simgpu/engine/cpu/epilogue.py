@@ -1,4 +1,9 @@
-"""Translates a shader's elementwise program for the C, which computes in floats and int32s."""
+"""Translates a shader's epilogue (its elementwise program) into code for `kernels/epilogue.c`.
+
+A shader's instructions have many types, but the C computes only in floats and int32s. A program is translated
+only if that gives the numpy engine's result. The planner also asks here whether a program fits the C's fast
+path.
+"""
 
 import ctypes
 import math
@@ -8,44 +13,47 @@ from typing import NamedTuple
 
 from gpuspec.shaders import Instruction
 from simgpu.engine.cpu import abi
-from simgpu.engine.cpu.address_spans import Unplanned, require
+from simgpu.engine.cpu.address_spans import UnsupportedInC, require
 
 _UNARY = abi.OPS[abi.OPS.index("neg") : abi.OPS.index("from int32")]
 _BINARY = (*abi.OPS[abi.OPS.index("add") : abi.OPS.index("add int32")], "and", "or")
 _ARITIES = dict.fromkeys(_UNARY, 1) | dict.fromkeys(_BINARY, 2) | {"where": 3}
 _COMPARISONS = ("equal", "less", "less_equal")
-_LOGIC = {"and": "min", "or": "max"}
+_LOGIC = {"and": "min", "or": "max"}  # the C holds booleans as the floats 0 and 1
 _EXACT = ("float32", "bool", "int8", "uint8")  # a float holds any value of these
 
 
 class EpilogueStep(NamedTuple):
+    """One operation of the C. `op` is from `abi.OPS`, and `args` are the numbers of earlier steps."""
+
     op: str
     args: tuple[int, ...] = ()
     immediate: float = 0
 
 
 class Epilogue(NamedTuple):
+    """A translated program, as steps for the planner to inspect and as code for the C."""
+
     steps: tuple[EpilogueStep, ...]  # the last gives the result
     code: ctypes.Array[abi.CInstruction]
 
 
 def translate(
-    program: tuple[Instruction, ...], inputs: tuple[str, ...], output: str, headed: bool
+    program: tuple[Instruction, ...], inputs: tuple[str, ...], output: str, has_main_op: bool
 ) -> Epilogue:
-    """`inputs` and `output` are types. Whatever would not give the reference's result is unplanned."""
-    return _translate(
-        program, inputs, output, headed, tuple(math.copysign(1, it.immediate) for it in program)
-    )
+    """Returns the program for the C, or raises `UnsupportedInC`. `inputs` and `output` are dtypes."""
+    signs = tuple(math.copysign(1, instruction.immediate) for instruction in program)
+    return _translate(program, inputs, output, has_main_op, signs)
 
 
 @lru_cache(1024)
 def _translate(
-    program: tuple[Instruction, ...], inputs: tuple[str, ...], output: str, headed: bool, _signs: object
+    program: tuple[Instruction, ...], inputs: tuple[str, ...], output: str, has_main_op: bool, _signs: object
 ) -> Epilogue:
-    """The signs are for the cache, to which 0.0 and -0.0 are equal."""
+    """Does the work of `translate`. `_signs` only extends the cache's key, in which 0.0 equals -0.0."""
     require(program and program[-1].dtype == output)
     steps: list[EpilogueStep] = []
-    numbers: list[int] = []
+    step_numbers: list[int] = []  # the step that gives each instruction's value
 
     def emit(op: str, *args: int, immediate: float = 0) -> int:
         steps.append(EpilogueStep(op, args, immediate))
@@ -59,62 +67,76 @@ def _translate(
         if source == "int32":
             return emit("from int32", value)
         if target == "bool":
-            return emit("equal", emit("equal", value, zero := emit("constant")), zero)
+            zero = emit("constant")
+            return emit("equal", emit("equal", value, zero), zero)
         return value if target == "float32" else emit(f"to {target}", value)
 
-    for position, it in enumerate(program):
-        require(all(0 <= arg < position for arg in it.args))
-        args, types = tuple(numbers[arg] for arg in it.args), [program[arg].dtype for arg in it.args]
-        if it.op == "cast":
+    for position, instruction in enumerate(program):
+        require(all(0 <= arg < position for arg in instruction.args))
+        args = tuple(step_numbers[arg] for arg in instruction.args)
+        types = [program[arg].dtype for arg in instruction.args]
+        if instruction.op == "cast":
             require(len(args) == 1)
-            numbers.append(cast(args[0], types[0], it.dtype))
-        elif it.op == "not":
-            require(types == ["bool"] and it.dtype == "bool")
-            numbers.append(emit("equal", args[0], emit("constant")))
+            step_numbers.append(cast(args[0], types[0], instruction.dtype))
+        elif instruction.op == "not":
+            require(types == ["bool"] and instruction.dtype == "bool")
+            step_numbers.append(emit("equal", args[0], emit("constant")))
         else:
-            step = _step(it, args, types, inputs, headed)
-            numbers.append(emit(step.op, *step.args, immediate=step.immediate))
-    require(numbers[-1] == len(steps) - 1 and len(steps) <= abi.MAX_VALUES and output in (*_EXACT, "int32"))
+            step = _translate_instruction(instruction, args, types, inputs, has_main_op)
+            step_numbers.append(emit(step.op, *step.args, immediate=step.immediate))
+    require(
+        step_numbers[-1] == len(steps) - 1 and len(steps) <= abi.MAX_VALUES and output in (*_EXACT, "int32")
+    )
     return Epilogue(tuple(steps), _encode(steps))
 
 
-def _step(
-    it: Instruction, args: tuple[int, ...], types: list[str], inputs: tuple[str, ...], headed: bool
+def _translate_instruction(
+    instruction: Instruction,
+    args: tuple[int, ...],
+    types: list[str],
+    inputs: tuple[str, ...],
+    has_main_op: bool,
 ) -> EpilogueStep:
-    if it.op == "head":
-        require(headed and it.dtype == "float32")
+    """Returns the one step that does what the instruction does, given its arguments' steps and dtypes."""
+    op, dtype, immediate = instruction.op, instruction.dtype, instruction.immediate
+    if op == "head":  # the stored name for the main op's result
+        require(has_main_op and dtype == "float32")
         return EpilogueStep("head")
-    if it.op == "load":
-        require(it.immediate in range(len(inputs)) and inputs[int(it.immediate)] == it.dtype in abi.TYPES)
-        return EpilogueStep("load", immediate=int(it.immediate))
-    if it.op == "constant":
-        require(it.dtype == "float32" or (it.dtype in _EXACT and it.immediate in (0, 1)))
-        return EpilogueStep("constant", immediate=it.immediate)
-    require(len(args) == _ARITIES.get(it.op))
-    if it.op in _LOGIC:
-        require({*types, it.dtype} == {"bool"})
-    elif it.op in _COMPARISONS:
-        require(it.dtype == "bool" and set(types) <= set(_EXACT))
-    elif it.op == "where":
-        require(types == ["bool", it.dtype, it.dtype] and it.dtype in (*_EXACT, "int32"))
-    elif {*types, it.dtype} == {"int32"} and it.op in ("add", "sub", "mul"):
-        return EpilogueStep(f"{it.op} int32", args)
-    elif {*types, it.dtype} != {"float32"}:
-        raise Unplanned
-    return EpilogueStep(_LOGIC.get(it.op, it.op), args)
+    if op == "load":
+        require(immediate in range(len(inputs)) and inputs[int(immediate)] == dtype and dtype in abi.TYPES)
+        return EpilogueStep("load", immediate=int(immediate))
+    if op == "constant":
+        require(dtype == "float32" or (dtype in _EXACT and immediate in (0, 1)))
+        return EpilogueStep("constant", immediate=immediate)
+    require(len(args) == _ARITIES.get(op))
+    if op in _LOGIC:
+        require({*types, dtype} == {"bool"})
+    elif op in _COMPARISONS:
+        require(dtype == "bool" and set(types) <= set(_EXACT))
+    elif op == "where":
+        require(types == ["bool", dtype, dtype] and dtype in (*_EXACT, "int32"))
+    elif {*types, dtype} == {"int32"} and op in ("add", "sub", "mul"):
+        return EpilogueStep(f"{op} int32", args)
+    elif {*types, dtype} != {"float32"}:
+        raise UnsupportedInC
+    return EpilogueStep(_LOGIC.get(op, op), args)
 
 
 def _encode(steps: Sequence[EpilogueStep]) -> ctypes.Array[abi.CInstruction]:
-    """Values that are no longer needed lend their room to later ones, which keeps all in the cache."""
+    """Returns the steps as C instructions, each with a buffer for its value.
+
+    A buffer is reused once its value is no longer needed, which keeps them all in the cache.
+    """
     last_use = {arg: position for position, step in enumerate(steps) for arg in step.args}
     free = list(reversed(range(abi.MAX_VALUES)))
     code = (abi.CInstruction * len(steps))()
     for position, step in enumerate(steps):
-        args = (
-            (*step.args, *step.args[:1] * 2)[:3]
-            if step.args
-            else (int(step.op == "load" and step.immediate),)
-        )
+        if step.args:  # the C always reads three, so the first fills the unused places
+            args = (*step.args, step.args[0], step.args[0])[:3]
+        elif step.op == "load":
+            args = (int(step.immediate),)
+        else:
+            args = (0,)
         code[position] = abi.CInstruction(abi.OPS.index(step.op), free.pop(), args, step.immediate)
         free += [code[arg].target for arg in set(step.args) if last_use[arg] == position]
     return code
@@ -123,34 +145,50 @@ def _encode(steps: Sequence[EpilogueStep]) -> ctypes.Array[abi.CInstruction]:
 _UNBOUNDED = (ctypes.c_float * 2)(-math.inf, math.inf)
 
 
-def find_shortcut(program: Epilogue, views: ctypes.Array[abi.CView]) -> abi.CShortcut:
-    """Matches head + bias + residual, clamped from below and then from above, backward from the result."""
+def find_fast_path(program: Epilogue, views: ctypes.Array[abi.CView]) -> abi.CFastPath:
+    """Returns the parts of a program that is min(max(main op + bias + residual, low), high).
+
+    Any of the four parts may be absent. The match runs backward from the last step. For a program of another
+    form, the result's `applies` is false.
+    """
     steps = program.steps
-    shortcut = abi.CShortcut(low=ctypes.addressof(_UNBOUNDED), high=ctypes.addressof(_UNBOUNDED) + 4)
+    unbounded = ctypes.addressof(_UNBOUNDED)
+    fast_path = abi.CFastPath(low=unbounded, high=unbounded + ctypes.sizeof(ctypes.c_float))
     parts = ["bias", "residual", "low", "high"]
     step = steps[-1]
     while step.op != "head":
         if step.op not in ("add", "max", "min"):
-            return abi.CShortcut()
+            return abi.CFastPath()
         inner, other = sorted(step.args, key=lambda arg: steps[arg].op in ("load", "constant"))
-        part, address = _role(step.op, program, other, views)
+        part, address = _fast_path_part(step.op, program, other, views)
         if part not in parts:
-            return abi.CShortcut()
-        setattr(shortcut, part, address)
-        del parts[parts.index(part) :]
+            return abi.CFastPath()
+        setattr(fast_path, part, address)
+        del parts[parts.index(part) :]  # only earlier parts may come before this one
         step = steps[inner]
-    shortcut.applies = True
-    return shortcut
+    fast_path.applies = True
+    return fast_path
 
 
-def _role(op: str, program: Epilogue, number: int, views: ctypes.Array[abi.CView]) -> tuple[str, int]:
-    step, bound = program.steps[number], {"max": "low", "min": "high"}.get(op, "")
+def _fast_path_part(
+    op: str, program: Epilogue, number: int, views: ctypes.Array[abi.CView]
+) -> tuple[str, int]:
+    """Returns which field of the fast path step `number` fills as an argument of `op`, and its pointer.
+
+    The field's name is empty if it can fill none.
+    """
+    step = program.steps[number]
+    bound = {"max": "low", "min": "high"}.get(op, "")
     if step.op == "constant":
         return bound, ctypes.addressof(program.code[number]) + abi.CInstruction.constant.offset
-    if step.op != "load" or (view := views[int(step.immediate)]).type != abi.TYPES["float32"]:
+    if step.op != "load":
         return "", 0
-    if view.column_step != (not bound):
+    view = views[int(step.immediate)]
+    needed_step = 0 if bound else 1  # a bound is a single number, and an addend has dense rows
+    if view.type != abi.TYPES["float32"] or view.column_step != needed_step:
         return "", 0
     if not any(view.row_steps):
         return bound or "bias", view.data
-    return "" if bound else "residual", ctypes.addressof(view)
+    if bound:
+        return "", 0
+    return "residual", ctypes.addressof(view)

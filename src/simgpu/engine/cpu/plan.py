@@ -1,77 +1,96 @@
-"""Turns a shader into a job for the C."""
+"""The cpu engine's planner, which turns a shader and its buffers into a job that the C can run.
+
+A shader is an optional main op and an elementwise epilogue. `main_ops` describes the first, and `epilogue`
+translates the second. This module joins them, and arranges the result's axes as the rows and columns that
+every kernel works on (see `kernels/job.h`).
+"""
 
 import ctypes
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpuspec.shaders import Gather, Instruction, Pack, Shader
+from gpuspec.shaders import Gather, Instruction, Pack, Reduction, Shader
 from simgpu.engine.cpu import abi
-from simgpu.engine.cpu.address_spans import AddressSpan, MergedAxis, axes_of, locate, merged, require
-from simgpu.engine.cpu.epilogue import find_shortcut, translate
+from simgpu.engine.cpu.address_spans import AddressSpan, MergedAxis, axes_of, locate, merge_axes, require
+from simgpu.engine.cpu.epilogue import find_fast_path, translate
 from simgpu.engine.cpu.main_ops import describe, describe_packing
 
-HEAD_ALONE = (Instruction("head", "float32"),)
+MAIN_OP_ONLY = (Instruction("head", "float32"),)  # the epilogue that just stores the main op's result
 
-_SHORT = 8  # fewer columns leave most of a vector idle
+_MIN_COLUMNS = 8  # fewer columns leave most of a vector idle
 
 
 class JobPlan(NamedTuple):
+    """A job for the C. It holds raw pointers, so it is valid only while this tuple lives."""
+
     job: abi.CJob
-    referents: object  # all that the job points to, which must live as long
+    keep_alive: object  # all that the job points to, which must live as long
 
 
 def plan(shader: Shader, buffers: Sequence[memoryview]) -> JobPlan:
-    """The views must lie inside their buffers. Raises Unplanned."""
+    """Returns the shader's job, or raises `UnsupportedInC`. The views must lie inside their buffers."""
     output = locate(shader.output, buffers)
     require(len(output.shape) <= abi.MAX_AXES and not buffers[shader.output.buffer].readonly)
     operands = [locate(view, buffers) for view in shader.operands] if shader.main_op else []
     if isinstance(shader.main_op, Gather):
         require(len(operands) == 3 and not buffers[shader.operands[2].buffer].readonly)
     if isinstance(shader.main_op, Pack):
-        require(shader.program == HEAD_ALONE and len(operands) == 1)
+        require(shader.program == MAIN_OP_ONLY and len(operands) == 1)
         packing = describe_packing(shader.main_op, operands[0], output)
         return JobPlan(abi.CJob(abi.CKind.PACKING, ctypes.addressof(packing)), (packing, buffers))
 
     inputs = [locate(view, buffers) for view in shader.inputs]
-    require(all(each.shape == output.shape for each in inputs))
+    require(all(span.shape == output.shape for span in inputs))
     program = translate(
-        shader.program, tuple(each.dtype for each in inputs), output.dtype, bool(shader.main_op)
+        shader.program, tuple(span.dtype for span in inputs), output.dtype, bool(shader.main_op)
     )
     main_op = describe(shader.main_op, operands, output.shape) if shader.main_op else None
-    spans = [output, *inputs, *(operands if main_op and main_op.kind is abi.CKind.REDUCTION else ())]
-    rows, column = _arrange(
-        axes_of(output.shape, [each.strides for each in spans]), main_op and main_op.column_axis
-    )
+    # A reduction's operand is walked along the same rows and columns as the output and the inputs.
+    reduces = isinstance(shader.main_op, Reduction)
+    spans = [output, *inputs, *operands] if reduces else [output, *inputs]
+    axes = axes_of(output.shape, [span.strides for span in spans])
+    rows, column = _split_rows_and_columns(axes, main_op.column_axis if main_op else None)
     rows = rows or [MergedAxis(1, (0,) * len(spans))]
     column = column or MergedAxis(1, (0,) * len(spans))
 
-    def view(number: int, span: AddressSpan) -> abi.CView:
+    def c_view(number: int, span: AddressSpan) -> abi.CView:
         require(span.dtype in abi.TYPES)
         row_steps = tuple(axis.steps[number] for axis in rows)
         return abi.CView(span.address, abi.TYPES[span.dtype], column.steps[number], row_steps)
 
-    result, *others = (view(*each) for each in enumerate(spans))
-    if main_op and main_op.kind is abi.CKind.REDUCTION:
-        main_op.fields.data = others.pop()
-    views, sizes = (abi.CView * len(others))(*others), tuple(axis.size for axis in rows)
-    tail = abi.CEpilogue(
+    c_views = [c_view(number, span) for number, span in enumerate(spans)]
+    if main_op and reduces:
+        main_op.fields.data = c_views.pop()
+    result, *input_views = c_views
+    views = (abi.CView * len(input_views))(*input_views)
+    sizes = tuple(axis.size for axis in rows)
+    epilogue = abi.CEpilogue(
         math.prod(sizes), column.size, len(rows), sizes, result, views, len(program.code), program.code
     )
     if main_op and output.dtype == "float32" and result.column_step == 1:
-        tail.shortcut = find_shortcut(program, views)
-    job = abi.CJob(main_op.kind, ctypes.addressof(main_op.fields), tail) if main_op else abi.CJob(tail=tail)
+        epilogue.fast_path = find_fast_path(program, views)
+    job = abi.CJob(abi.CKind.ELEMENTWISE, None, epilogue)
+    if main_op:
+        job.kind = main_op.kind
+        job.main_op = ctypes.addressof(main_op.fields)
     return JobPlan(job, (main_op, program, views, buffers))
 
 
-def _arrange(axes: list[MergedAxis], column_axis: int | None) -> tuple[list[MergedAxis], MergedAxis | None]:
-    """The axes of the rows, and that of the columns. If the order is free, it is the output's in memory."""
+def _split_rows_and_columns(
+    axes: list[MergedAxis], column_axis: int | None
+) -> tuple[list[MergedAxis], MergedAxis | None]:
+    """Returns the axes of the rows, and the axis of the columns, which vectors run along.
+
+    Without a `column_axis`, the axes take the order that they have in the output's memory, and the innermost
+    that is long enough gives the columns.
+    """
     if column_axis is not None:
         column = axes.pop(column_axis)
-        return merged(axes), column
-    axes = merged(sorted(axes, key=lambda axis: -abs(axis.steps[0])))
+        return merge_axes(axes), column
+    axes = merge_axes(sorted(axes, key=lambda axis: -abs(axis.steps[0])))
     if not axes:
         return [], None
-    long_enough = [number for number, axis in enumerate(axes) if axis.size >= _SHORT]
+    long_enough = [number for number, axis in enumerate(axes) if axis.size >= _MIN_COLUMNS]
     column = axes.pop(long_enough[-1] if long_enough else -1)
     return axes, column

@@ -1,16 +1,22 @@
-/* Convolution as a product: each task unfolds the windows of a few positions into rows. */
+/* Convolution with packed filters, computed as a matrix product (im2col). Filters that were packed for
+ * Winograd's method go to winograd.c.
+ *
+ * Each result position is a row, and each filter a column. A task copies the windows of a few positions into
+ * scratch, each as one row [taps][channels of the group] with zeros for the padding. That is the order of the
+ * weights in a panel, so multiply.c does the rest. Only a cache's worth of rows is unfolded at a time. A 1 x
+ * 1 convolution of images whose channels are last needs no copy, since its pixels already are such rows. */
 #include "kernels.h"
 
-enum { MOST_ROWS = 96, FEWEST_ROWS = 12, CACHED_FLOATS = 64 << 10 };
+enum { MAX_ROWS = 96, MIN_ROWS = 12, CACHED_FLOATS = 64 << 10 };
 
 struct plan {
-	const struct convolution *head;
-	const struct tail *tail;
+	const struct convolution *main_op;
+	const struct epilogue *epilogue;
 	struct tiling tiling;
 	int64_t channels, depth, row_step; /* the step is 0 unless the images already are the rows */
 };
 
-/* The step between pixels, if they are evenly spaced and each is its own window. */
+/* Returns the step between pixels if they are evenly spaced and each is its own window, and otherwise 0. */
 static int64_t pointwise_step(const struct images *images)
 {
 	int64_t step = 0, span = 0;
@@ -29,12 +35,13 @@ static int64_t pointwise_step(const struct images *images)
 	return step ? step : images->image_step;
 }
 
+/* Copies the windows of `rows` positions, starting with number `row`, into dense rows at `to`. */
 static void unfold(const struct plan *plan, int64_t group, int64_t row, int64_t rows, float *to)
 {
-	const struct images *images = &plan->head->images;
+	const struct images *images = &plan->main_op->images;
 	const struct axis *zs = &images->axes[0], *ys = zs + 1, *xs = zs + 2;
 	const int64_t channels = plan->channels, step = images->channel_step, size = window_size(images);
-	const bool joined = xs->step * xs->dilation == channels * step;
+	const bool taps_adjoin = xs->step * xs->dilation == channels * step;
 	int64_t number = row / xs->positions, position = row % xs->positions;
 	for (; rows; number++, position = 0) {
 		struct line line = line_at(images, number);
@@ -48,9 +55,10 @@ static void unfold(const struct plan *plan, int64_t group, int64_t row, int64_t 
 				continue;
 			for (int64_t z = line.z.first; z < line.z.end; z++)
 				for (int64_t y = line.y.first; y < line.y.end; y++) {
-					const float *from = image + tap_offset(zs, line.z, z) + tap_offset(ys, line.y, y);
+					const float *from =
+						image + tap_offset(zs, line.z, z) + tap_offset(ys, line.y, y);
 					float *taps = to + (z * ys->size + y) * xs->size * channels;
-					int64_t run = joined ? x.end - x.first : 1;
+					int64_t run = taps_adjoin ? x.end - x.first : 1;
 					for (int64_t tap = x.first; tap < x.end; tap += run)
 						copy_floats(taps + tap * channels, from + tap_offset(xs, x, tap), step,
 							    run * channels);
@@ -62,31 +70,37 @@ static void unfold(const struct plan *plan, int64_t group, int64_t row, int64_t 
 static void convolution_task(const void *argument, int64_t task, struct worker *worker)
 {
 	const struct plan *plan = argument;
-	const struct panels *panels = &plan->head->panels;
+	const struct panels *panels = &plan->main_op->panels;
 	const struct tiling *t = &plan->tiling;
 	int64_t row = task % t->row_blocks * t->rows, rest = task / t->row_blocks;
 	int64_t column = rest % t->column_blocks * t->columns, group = rest / t->column_blocks;
 	float *strip = worker->scratch, *unfolded = strip + t->rows * STRIP;
-	struct factors f = {unfolded, panels->data + group * panels->group_step + column / PANEL * panels->panel_step,
-			    plan->depth, panels->panel_step, least(t->rows, plan->tail->rows - row),
-			    plan->depth, least(t->columns, panels->filters - column)};
-	if (plan->row_step)
-		f.a = plan->head->images.data + row * plan->row_step + group * plan->channels, f.a_step = plan->row_step;
-	else
+	struct factors f = {unfolded,
+			    panels->data + group * panels->group_step + column / PANEL * panels->panel_step,
+			    plan->depth,
+			    panels->panel_step,
+			    min_of(t->rows, plan->epilogue->rows - row),
+			    plan->depth,
+			    min_of(t->columns, panels->filters - column)};
+	if (plan->row_step) {
+		f.a = plan->main_op->images.data + row * plan->row_step + group * plan->channels;
+		f.a_step = plan->row_step;
+	} else {
 		unfold(plan, group, row, f.rows, unfolded);
-	multiply_and_finish(f, plan->tail, worker, strip, row, group * panels->filters + column);
+	}
+	multiply_with_epilogue(f, plan->epilogue, worker, strip, row, group * panels->filters + column);
 }
 
 bool run_convolution(struct engine *engine, const struct job *job)
 {
-	const struct convolution *head = job->head;
-	if (head->panels.tile)
+	const struct convolution *main_op = job->main_op;
+	if (main_op->panels.tile)
 		return run_winograd(engine, job);
-	int64_t groups = head->panels.groups, channels = head->images.channels / groups;
-	int64_t depth = channels * window_size(&head->images);
-	int64_t most_rows = most(FEWEST_ROWS, least(CACHED_FLOATS / depth, MOST_ROWS));
-	struct tiling t = tile_product(engine, groups, job->tail.rows, depth, head->panels.filters, most_rows);
-	struct plan plan = {head, &job->tail, t, channels, depth, pointwise_step(&head->images)};
+	int64_t groups = main_op->panels.groups, channels = main_op->images.channels / groups;
+	int64_t depth = channels * window_size(&main_op->images);
+	int64_t max_rows = max_of(MIN_ROWS, min_of(CACHED_FLOATS / depth, MAX_ROWS));
+	struct tiling t = tile_product(engine, groups, job->epilogue.rows, depth, main_op->panels.filters, max_rows);
+	struct plan plan = {main_op, &job->epilogue, t, channels, depth, pointwise_step(&main_op->images)};
 	return run_tasks(engine, t.workers, convolution_task, &plan, groups * t.row_blocks * t.column_blocks,
 			 t.rows * (STRIP + (plan.row_step ? 0 : depth)));
 }

@@ -1,4 +1,8 @@
-/* Transcendental functions on vectors, each within a few units in the last place. */
+/* The epilogue's mathematical functions on vectors. Each is within a few units in the last place.
+ *
+ * exp and log reduce their argument to a small range, and evaluate a short series there. expm1, tanh, erf and
+ * log1p are built on those two. The others apply libm's function to each lane, in loops that the compiler may
+ * vectorise. */
 #pragma once
 #include <math.h>
 
@@ -22,11 +26,14 @@ LANEWISE(vceil, ceilf)
 LANEWISE(vround, nearbyintf)
 
 INLINE vec magnitude(vec x) { return (vec)((ivec)x & ~SIGN_BIT); }
-INLINE vec truth(ivec mask) { return (vec)(mask & (ivec)splat(1)); }
-INLINE vec at_most(vec x, float limit) { return below_or(splat(limit), x); }
+INLINE vec mask_to_float(ivec mask) { return (vec)(mask & (ivec)splat(1)); }
+INLINE vec at_most(vec x, float limit) { return raw_min(splat(limit), x); }
 INLINE vec from_integers(ivec x) { return __builtin_convertvector(x, vec); }
-INLINE ivec truncated(vec x) { return __builtin_convertvector(choose(magnitude(x) < 0x1p31f, x, splat(-0x1p31f)), ivec); }
-INLINE vec two_to(ivec power) { return (vec)(((power + 127) & 255) << 23); }
+INLINE ivec truncated(vec x)
+{
+	return __builtin_convertvector(blend(magnitude(x) < 0x1p31f, x, splat(-0x1p31f)), ivec);
+}
+INLINE vec exp2_int(ivec power) { return (vec)(((power + 127) & 255) << 23); }
 
 /* Writes x as n ln 2 + r, and returns e^r - 1 by Taylor's series. */
 INLINE vec reduced_expm1(vec x, ivec *n)
@@ -43,18 +50,19 @@ INLINE vec reduced_expm1(vec x, ivec *n)
 INLINE vec vexp(vec x)
 {
 	ivec n, vanishes = x < -104; /* masked attention is full of these, and underflow is slow */
-	vec fraction = reduced_expm1(at_most(choose(vanishes, splat(0), x), 89), &n) + 1;
-	return choose(vanishes, splat(0), fraction * two_to(n >> 1) * two_to(n - (n >> 1)));
+	vec fraction = reduced_expm1(at_most(blend(vanishes, splat(0), x), 89), &n) + 1;
+	return blend(vanishes, splat(0), fraction * exp2_int(n >> 1) * exp2_int(n - (n >> 1)));
 }
 
+/* Returns e^x - 1, for an x small enough that 2^n neither overflows nor underflows. */
 INLINE vec moderate_expm1(vec x)
 {
 	ivec n;
-	vec fraction = reduced_expm1(x, &n), scale = two_to(n);
+	vec fraction = reduced_expm1(x, &n), scale = exp2_int(n);
 	return fraction * scale + (scale - 1);
 }
 
-INLINE vec vexpm1(vec x) { return choose(magnitude(x) > 20, vexp(x) - 1, moderate_expm1(x)); }
+INLINE vec vexpm1(vec x) { return blend(magnitude(x) > 20, vexp(x) - 1, moderate_expm1(x)); }
 
 INLINE vec vtanh(vec x)
 {
@@ -62,7 +70,7 @@ INLINE vec vtanh(vec x)
 	return (vec)((ivec)(grown / (grown + 2)) | ((ivec)x & SIGN_BIT));
 }
 
-/* The reference engine's formula. */
+/* Returns erf(x) as tanh(x P(x^2)), with the numpy engine's polynomial P (reference/elementwise.py). */
 INLINE vec verf(vec x)
 {
 	vec s = x * x;
@@ -75,19 +83,19 @@ INLINE vec verf(vec x)
 INLINE vec vlog(vec x)
 {
 	ivec tiny = x < 0x1p-126f, base = (ivec)splat((float)M_SQRT1_2);
-	ivec bits = (ivec)magnitude(choose(tiny, x * 0x1p24f, x)) - base;
+	ivec bits = (ivec)magnitude(blend(tiny, x * 0x1p24f, x)) - base;
 	vec n = from_integers((bits >> 23) - (tiny & 24)), m = (vec)((bits & 0x7fffff) + base);
 	vec t = (m - 1) / (m + 1), s = t * t;
 	vec series = (((s * (2.f / 9) + 2.f / 7) * s + 2.f / 5) * s + 2.f / 3) * s + 2;
-	vec unusual = choose(x == 0, splat(-INFINITY), choose(x < 0, splat(NAN), x));
-	return choose((x > 0) & (x < INFINITY), n * LN2_HIGH + (n * LN2_LOW + series * t), unusual);
+	vec unusual = blend(x == 0, splat(-INFINITY), blend(x < 0, splat(NAN), x));
+	return blend((x > 0) & (x < INFINITY), n * LN2_HIGH + (n * LN2_LOW + series * t), unusual);
 }
 
-/* The factor undoes the rounding of 1 + x. */
+/* Returns ln(1 + x). The last factor undoes the rounding of 1 + x. */
 INLINE vec vlog1p(vec x)
 {
 	vec sum = x + 1;
-	return choose((sum == 1) | (x == INFINITY), x, vlog(sum) * (x / (sum - 1)));
+	return blend((sum == 1) | (x == INFINITY), x, vlog(sum) * (x / (sum - 1)));
 }
 
 INLINE vec vpow(vec x, vec power)
@@ -97,8 +105,9 @@ INLINE vec vpow(vec x, vec power)
 	return x;
 }
 
-INLINE vec three_quarters(vec x)
+/* Returns x^0.75, the usual power in local response normalisation. */
+INLINE vec pow_three_quarters(vec x)
 {
 	vec root = vsqrt(x);
-	return choose(x == -INFINITY, -x, root * vsqrt(root));
+	return blend(x == -INFINITY, -x, root * vsqrt(root));
 }

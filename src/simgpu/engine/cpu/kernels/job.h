@@ -1,55 +1,74 @@
-/* A job, as `abi.py` mirrors it. The planner has checked that all it describes lies inside its buffers.
- * Sizes are at least 1, and steps count elements. */
+/* The description of one job, which the Python planner (plan.py) fills in. abi.py mirrors every structure and
+ * enumeration here, so change both together.
+ *
+ * A job runs one shader: an optional main op, such as a convolution, and then an epilogue, which is a short
+ * elementwise program whose last value is stored. Every kernel treats its results as a matrix of rows by
+ * columns. The columns are one axis of the output, normally the one that vectors run along, and a row's
+ * number counts through all the other axes in C order.
+ *
+ * The planner has checked that all it describes lies inside the job's buffers, so the kernels do not check
+ * again. Sizes are at least 1. A step is the distance between neighbours along an axis, in elements and not
+ * in bytes. */
 #pragma once
 #include <stdint.h>
 
 enum { MAX_AXES = 12, MAX_VALUES = 64, SPATIAL = 3, PANEL = 16, MAX_SIDE = 6 };
 
-/* How a view's elements become values, and back. A word is a float or an int32, and is copied as it is. */
+/* How a view's elements are converted to values, and back. A WORD is a float or an int32, and is copied as it
+ * is. */
 enum type { WORD, BOOL, INT8, UINT8, INT64 };
 
-/* Results are rows by columns, and a row's number counts through several axes in C order. */
+/* A strided tensor with the shape of the results. Its row axes are those of the epilogue's `sizes`. */
 struct view {
 	char *data;
 	int64_t type, column_step, row_steps[MAX_AXES];
 };
 
 enum op {
-	HEAD, LOAD, CONSTANT,
+	MAIN_OP, LOAD, CONSTANT,
 	ADD, SUB, MUL, DIV, MAX, MIN, FMAX, POW, EQUAL, LESS, LESS_EQUAL, ADD_INT32, SUB_INT32, MUL_INT32, WHERE,
 	NEG, ABS, SQRT, FLOOR, CEIL, ROUND, EXP, EXPM1, LOG, LOG1P, TANH, ERF,
 	FROM_INT32, TO_INT32, TO_INT8, TO_UINT8,
 };
 
-/* A value is a float, but for an int32, whose bits it holds. A truth is 0 or 1. A load's view is args[0]. */
+/* One operation of the epilogue. Every value has 32 bits: it is a float, or the bits of an int32, and a
+ * boolean is the float 0 or 1. `args` are the numbers of earlier instructions, except that a LOAD's args[0]
+ * is the number of an input view. `target` is the number of the buffer that receives the value. */
 struct instruction {
 	int32_t op, target, args[3];
 	float constant;
 };
 
-/* The commonest program after a head: add a bias, add a residual, clamp. Any part may be absent. */
-struct shortcut {
+/* The commonest epilogue, which has a loop of its own: add a bias (one value for each column), add a
+ * residual, clamp. An absent bias or residual is NULL, and an absent bound is infinite. */
+struct fast_path {
 	int64_t applies;
 	const float *bias;
 	const struct view *residual;
 	const float *low, *high;
 };
 
-/* The elementwise program, and where its result goes. */
-struct tail {
+/* The shape of the results, the elementwise program of `length` instructions, and the views that it reads and
+ * writes. `rows` is the product of the first `axes` of `sizes`. */
+struct epilogue {
 	int64_t rows, columns, axes, sizes[MAX_AXES];
 	struct view output;
 	const struct view *inputs;
 	int64_t length;
 	const struct instruction *program;
-	struct shortcut shortcut;
+	struct fast_path fast_path;
 };
 
+/* One spatial axis of a sliding window. The image has `length` pixels, `step` apart, with `before` pixels of
+ * padding ahead of them. The window has `size` taps, and stops at `positions` places, each of which gives a
+ * result. */
 struct axis {
 	int64_t length, step, positions, size, stride, dilation, before;
 };
 
-/* Rows are images by positions, and columns are channels or filters. */
+/* A batch of `count` images, and the window that slides over them. Images with fewer than three spatial axes
+ * have leading axes of length 1. The results' rows are images by positions, and their columns are channels or
+ * filters. */
 struct images {
 	const float *data;
 	int64_t count, image_step, channels, channel_step;
@@ -58,31 +77,37 @@ struct images {
 
 enum combine { SUM, LARGEST, SMALLEST, WEIGHTED_SUM };
 
+/* The main op of pooling.c: a pool, or a depthwise convolution. */
 struct window {
 	struct images images;
 	int64_t combine;
 	const float *filters; /* for a weighted sum: by tap, then by channel */
 };
 
-/* Within a panel, the taps (unless tiled), the channels and the filters are dense. With `keeps_taps`, the nine
- * taps follow the positions of the transform. */
+/* Filters that packing.c has laid out in panels of PANEL filters each. With a `tile` of 0, a panel is a dense
+ * array [taps][channels][PANEL]. With a `tile` of 2 or 4, it holds the filters' Winograd transform: a dense
+ * [channels][PANEL] for each of the (tile + 2)^2 positions, `position_step` apart. With `keeps_taps`, the
+ * nine original taps follow those positions in the same form. */
 struct panels {
 	float *data;
 	int64_t groups, filters, tile, keeps_taps, group_step, panel_step, position_step; /* `filters` in each group */
 };
 
+/* The main op of convolution.c and winograd.c: a convolution with packed filters. */
 struct convolution {
 	struct images images;
 	struct panels panels;
 };
 
-/* The filters are [groups * filters, channels of a group, window]. */
+/* The main op of correlation.c. `data` holds unpacked filters [groups * filters, channels of a group,
+ * window]. */
 struct correlation {
 	struct images images;
 	const float *data;
 	int64_t groups, filters, filter_step, channel_step, tap_steps[SPATIAL];
 };
 
+/* The main op of packing.c. It reads the filters at `data` and writes `panels`. `transform` is Winograd's G. */
 struct packing {
 	const float *data;
 	int64_t channels, taps, filter_step, channel_step, tap_step;
@@ -90,20 +115,23 @@ struct packing {
 	struct panels panels;
 };
 
-/* Rows are a stack of matrices of `height` rows each. A packed `b` is one matrix in dense panels. */
+/* The main op of product.c: a stack of products of `a` [height, depth] and `b` [depth, columns]. The stack
+ * has `axes` axes of `sizes`. A packed `b` is one matrix in dense panels. */
 struct product {
 	const float *a, *b;
 	int64_t packed, height, depth, a_row_step, a_depth_step, b_depth_step, b_column_step;
 	int64_t axes, sizes[MAX_AXES], a_steps[MAX_AXES], b_steps[MAX_AXES];
 };
 
-/* Each result combines `runs` runs of `length` elements. */
+/* The main op of reduction.c. `data` gives each result's first element. From there, the result combines
+ * `runs` runs, `run_step` apart, of `length` elements that are `step` apart. */
 struct reduction {
 	struct view data;
 	int64_t combine, runs, run_step, length, step;
 };
 
-/* Rows are tables by indices. */
+/* The main op of lookup.c: each of `count` indices picks one of the `length` rows of each table. The indices
+ * are int64 if `wide`, and otherwise int32. The results' rows are tables by indices. */
 struct lookup {
 	const float *data;
 	const void *indices;
@@ -115,6 +143,6 @@ enum kind { ELEMENTWISE, WINDOW, CONVOLUTION, PACKING, PRODUCT, REDUCTION, LOOKU
 
 struct job {
 	int64_t kind;
-	const void *head;
-	struct tail tail;
+	const void *main_op; /* the structure above that `kind` selects; NULL for ELEMENTWISE */
+	struct epilogue epilogue;
 };

@@ -1,6 +1,10 @@
-/* What the kernels share. A head computes a block of results in its worker's scratch, and `finish` runs the
- * elementwise program on that while it is in the cache. No sum is split among workers, so a result does not
- * depend on their number. */
+/* The declarations that the cpu engine's kernels share. job.h describes their input.
+ *
+ * Every kernel has the same form. Its run_* function cuts the matrix of results into tasks, and has
+ * `run_tasks` spread those over the worker threads. A task computes a block of the main op's results in its
+ * worker's scratch memory, and calls `run_epilogue`, which applies the elementwise program and stores the
+ * outcome while the block is still in the cache. No sum is split among workers, so a result does not depend
+ * on their number. */
 #pragma once
 #include <stdbool.h>
 #include <string.h>
@@ -8,8 +12,9 @@
 #include "job.h"
 #include "vector.h"
 
-enum { VALUE_SIZE = 1024 }; /* how many elements of each value the elementwise program holds at a time */
+enum { VALUE_SIZE = 1024 }; /* how many elements of each value the epilogue holds at a time */
 
+/* One thread's private memory: `scratch` for the main op, and `values` for the epilogue. */
 struct worker {
 	float *scratch, *values;
 };
@@ -17,40 +22,45 @@ struct worker {
 struct engine;
 typedef void task_function(const void *plan, int64_t task, struct worker *);
 
-/* threads.c. Kernels return false if there is no memory for their scratch. */
+/* threads.c. `workers_for` returns how many threads are worth using for about this many cycles of work.
+ * `run_tasks` calls the function for each task's number, and gives every worker at least `scratch_floats` of
+ * scratch. It returns false, as the kernels then do, if there is no memory for that. */
 int64_t workers_for(const struct engine *, double cycles);
 bool run_tasks(struct engine *, int64_t workers, task_function *, const void *plan, int64_t tasks,
 	       int64_t scratch_floats);
 
-/* epilogue.c. The block's rows can be read up to a whole number of vectors. */
+/* epilogue.c. A block is `rows` by `columns` of the main op's results, starting at (`row`, `column`). Its
+ * rows are `step` floats apart, and must be readable up to a whole number of vectors. */
 struct block {
 	const float *data;
 	int64_t step, row, rows, column, columns;
 };
-void finish(const struct tail *, struct worker *, struct block);
-int64_t row_offset(const struct tail *, const struct view *, int64_t row);
+void run_epilogue(const struct epilogue *, struct worker *, struct block);
+int64_t row_offset(const struct epilogue *, const struct view *, int64_t row);
 
-/* multiply.c. c = a b, where b is in panels, and c's rows are filled up to a whole number of those. */
+/* multiply.c. These compute c = a b. `a` has dense rows, `a_step` apart, and `b` is in panels, `panel_step`
+ * apart. Each row of c is written up to a whole number of panels. */
 struct factors {
 	const float *a, *b;
 	int64_t a_step, panel_step, rows, depth, columns;
 };
-enum { STRIP = 64 }; /* columns to finish at a time */
+enum { STRIP = 64 }; /* how many columns are multiplied before the epilogue runs on them */
 void multiply(struct factors, float *c, int64_t c_step);
-void multiply_and_finish(struct factors, const struct tail *, struct worker *, float *strip, int64_t row,
-			 int64_t column);
+void multiply_with_epilogue(struct factors, const struct epilogue *, struct worker *, float *strip, int64_t row,
+			    int64_t column);
 
-/* How a product is cut into tasks. */
+/* How a product is cut into tasks: each has at most `rows` by `columns` results. */
 struct tiling {
 	int64_t workers, rows, columns, row_blocks, column_blocks;
 };
 struct tiling tile_product(const struct engine *, int64_t products, int64_t rows, int64_t depth,
-			   int64_t columns, int64_t most_rows);
+			   int64_t columns, int64_t max_rows);
 
 /* packing.c */
 void pack_panel(float *panel, const float *from, int64_t depth, int64_t depth_step, int64_t filters,
 		int64_t filter_step);
 
+/* The kernels, which engine_run picks by the job's kind. run_convolution calls run_winograd. */
 bool run_elementwise(struct engine *, const struct job *);
 bool run_window(struct engine *, const struct job *);
 bool run_convolution(struct engine *, const struct job *);
@@ -61,7 +71,8 @@ bool run_product(struct engine *, const struct job *);
 bool run_lookup(struct engine *, const struct job *);
 bool run_reduction(struct engine *, const struct job *);
 
-/* The taps of a window that fall inside the image; tap 0 would be at `start`. */
+/* Along one axis, the taps from `first` to before `end` fall inside the image, and the others in the padding.
+ * Tap 0 is at pixel `start`, which may be negative. */
 struct taps {
 	int64_t start, first, end;
 };
@@ -70,9 +81,9 @@ INLINE struct taps taps_at(const struct axis *axis, int64_t position)
 {
 	int64_t start = position * axis->stride - axis->before, first = -start, end = axis->length - start;
 	if (axis->dilation > 1)
-		first = pieces(first, axis->dilation), end = pieces(end, axis->dilation);
-	first = least(most(first, 0), axis->size);
-	return (struct taps){start, first, most(first, least(end, axis->size))};
+		first = ceil_div(first, axis->dilation), end = ceil_div(end, axis->dilation);
+	first = min_of(max_of(first, 0), axis->size);
+	return (struct taps){start, first, max_of(first, min_of(end, axis->size))};
 }
 
 INLINE int64_t tap_offset(const struct axis *axis, struct taps taps, int64_t tap)
@@ -80,7 +91,7 @@ INLINE int64_t tap_offset(const struct axis *axis, struct taps taps, int64_t tap
 	return (taps.start + tap * axis->dilation) * axis->step;
 }
 
-/* A line of positions along the last axis. */
+/* A line of window positions along the last axis, x: its image, and the taps along z and y that they share. */
 struct line {
 	const float *image;
 	struct taps z, y;
@@ -100,6 +111,7 @@ INLINE int64_t window_size(const struct images *images)
 	return images->axes[0].size * images->axes[1].size * images->axes[2].size;
 }
 
+/* Returns the identity of a sum, a maximum or a minimum. */
 INLINE vec neutral(int64_t combine)
 {
 	return splat(combine == LARGEST ? -__builtin_inff() : combine == SMALLEST ? __builtin_inff() : 0);
@@ -107,5 +119,5 @@ INLINE vec neutral(int64_t combine)
 
 INLINE vec combined(int64_t combine, vec a, vec b)
 {
-	return combine == LARGEST ? larger(a, b) : combine == SMALLEST ? smaller(a, b) : a + b;
+	return combine == LARGEST ? nan_max(a, b) : combine == SMALLEST ? nan_min(a, b) : a + b;
 }

@@ -1,6 +1,13 @@
-/* Lays filters out in panels, as `gpuspec.filter_packing` defines. */
+/* The Pack main op, which lays filters out for multiply.c. It normally runs once, when a model is loaded.
+ * `gpuspec.filter_packing` defines the layout, and `struct panels` in job.h summarises it.
+ *
+ * A task writes one panel: PANEL (16) filters, interleaved so that the filter's number is the fastest axis,
+ * with zeros for those that are missing from the last. For Winograd's method, each 3 x 3 filter g is first
+ * replaced by G g G', with one filter in each lane. If the original taps are kept too, a filter that holds an
+ * outlier is marked by a NaN as its first element, which makes winograd.c convolve that panel directly. */
 #include "kernels.h"
 
+/* Copies up to PANEL strided filters of `depth` weights into a dense [depth][PANEL], padded with zeros. */
 void pack_panel(float *panel, const float *from, int64_t depth, int64_t depth_step, int64_t filters,
 		int64_t filter_step)
 {
@@ -20,29 +27,31 @@ void pack_panel(float *panel, const float *from, int64_t depth, int64_t depth_st
 #define HUGE_WEIGHT 0x1p48f
 #define OUTLIER_RATIO 256.f
 
+/* Returns where one of the nine original taps lies in a transformed panel. */
 INLINE float *kept_taps(const struct panels *panels, float *panel, int64_t tap)
 {
 	return panel + ((panels->tile + 2) * (panels->tile + 2) + tap) * panels->position_step;
 }
 
-/* `filter` points at its lane of a panel, and `peak` is its largest magnitude. */
+/* Returns whether a filter's largest magnitude, `peak`, is an outlier. `filter` points at its lane of a
+ * panel. */
 static bool has_outlier(const struct packing *p, float *filter, float peak)
 {
 	if (peak <= ORDINARY_WEIGHT)
 		return false;
 	if (!(peak <= HUGE_WEIGHT))
 		return true;
-	int64_t nonzero = 0, dwarfed = 0;
+	int64_t nonzero = 0, far_smaller = 0;
 	for (int tap = 0; tap < 9; tap++)
 		for (int64_t channel = 0; channel < p->channels; channel++) {
 			float size = __builtin_fabsf(kept_taps(&p->panels, filter, tap)[channel * PANEL]);
 			nonzero += size > 0;
-			dwarfed += size > 0 && size * OUTLIER_RATIO < peak;
+			far_smaller += size > 0 && size * OUTLIER_RATIO < peak;
 		}
-	return 2 * dwarfed > nonzero;
+	return 2 * far_smaller > nonzero;
 }
 
-/* `peaks` holds each filter's largest magnitude so far. */
+/* Transforms one channel of a panel's filters, and updates each filter's largest magnitude in `peaks`. */
 static void transform_channel(const struct packing *p, const float *from, int64_t filters, float *to, float *peaks)
 {
 	int64_t side = p->panels.tile + 2;
@@ -54,7 +63,7 @@ static void transform_channel(const struct packing *p, const float *from, int64_
 			UNROLLED for (int tap = 0; tap < 9; tap++) {
 				vec weights = load(taps[tap / 3][tap % 3] + lane);
 				store(kept_taps(&p->panels, to, tap) + lane, weights);
-				peak = larger((vec)((ivec)weights & INT32_MAX), peak);
+				peak = nan_max((vec)((ivec)weights & INT32_MAX), peak);
 			}
 			store(peaks + lane, peak);
 		}
@@ -88,10 +97,11 @@ static void packing_task(const void *argument, int64_t task, struct worker *work
 	(void)worker;
 	const struct packing *p = argument;
 	const struct panels *panels = &p->panels;
-	int64_t each = pieces(panels->filters, PANEL), group = task / each, first = task % each * PANEL;
-	int64_t filters = least(PANEL, panels->filters - first);
+	int64_t group_panels = ceil_div(panels->filters, PANEL), group = task / group_panels,
+		first = task % group_panels * PANEL;
+	int64_t filters = min_of(PANEL, panels->filters - first);
 	const float *from = p->data + (group * panels->filters + first) * p->filter_step;
-	float *to = panels->data + group * panels->group_step + task % each * panels->panel_step;
+	float *to = panels->data + group * panels->group_step + task % group_panels * panels->panel_step;
 	if (panels->tile)
 		transform_panel(p, from, filters, to);
 	else
@@ -102,8 +112,8 @@ static void packing_task(const void *argument, int64_t task, struct worker *work
 
 bool run_packing(struct engine *engine, const struct job *job)
 {
-	const struct packing *p = job->head;
-	int64_t tasks = p->panels.groups * pieces(p->panels.filters, PANEL);
+	const struct packing *p = job->main_op;
+	int64_t tasks = p->panels.groups * ceil_div(p->panels.filters, PANEL);
 	return run_tasks(engine, workers_for(engine, (double)tasks * p->channels * p->taps * PANEL), packing_task, p,
 			 tasks, 0);
 }

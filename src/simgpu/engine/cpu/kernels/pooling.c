@@ -1,19 +1,29 @@
-/* Pools and depthwise convolutions: a vector holds neighbouring channels of one position. */
+/* Sum pools, max pools and depthwise convolutions: the main ops in which each channel has its own sliding
+ * window.
+ *
+ * A vector holds neighbouring channels of one position, so the fast loops need images with their channels
+ * last. Other layouts, and the channels after the last whole vector, go one at a time. A depthwise
+ * convolution's filters are a dense [taps][channels].
+ *
+ * A task takes some lines of positions along the last axis. It lists the offsets of the taps that fall inside
+ * the image, so the inner loop never tests for padding, and lists them again only where an edge changes them.
+ * The results collect in scratch as [positions][channels], and the epilogue runs on each block of them. */
 #include "kernels.h"
 
-enum { BLOCK_FLOATS = 4096, MOST_CHANNELS = 1024, WIDE = 8, TASK_CYCLES = 20000 };
+enum { BLOCK_FLOATS = 4096, MAX_CHANNELS = 1024, WIDE = 8, TASK_CYCLES = 20000 };
 
 struct plan {
-	const struct window *head;
-	const struct tail *tail;
-	int64_t lines, lines_each;
+	const struct window *main_op;
+	const struct epilogue *epilogue;
+	int64_t lines, lines_per_task;
 };
 
-/* Where a tap lies, from the window's start in the image and in the filters. */
+/* The offsets of one tap: in the image, from `sweep.image`, and in the filters. */
 struct tap {
 	int64_t pixel, filter;
 };
 
+/* Fills `taps` with those of a window that fall inside the image, and returns their number. */
 static int64_t list_taps(const struct images *images, struct line line, struct taps x, struct tap *taps)
 {
 	const struct axis *zs = &images->axes[0], *ys = zs + 1, *xs = zs + 2;
@@ -21,12 +31,13 @@ static int64_t list_taps(const struct images *images, struct line line, struct t
 	for (int64_t k = line.z.first; k < line.z.end; k++)
 		for (int64_t i = line.y.first; i < line.y.end; i++)
 			for (int64_t j = x.first; j < x.end; j++)
-				*tap++ = (struct tap){
-					tap_offset(zs, line.z, k) + tap_offset(ys, line.y, i) + (j - x.first) * xs->dilation * xs->step,
-					((k * ys->size + i) * xs->size + j) * images->channels};
+				*tap++ = (struct tap){tap_offset(zs, line.z, k) + tap_offset(ys, line.y, i) +
+							      (j - x.first) * xs->dilation * xs->step,
+						      ((k * ys->size + i) * xs->size + j) * images->channels};
 	return tap - taps;
 }
 
+/* The window at one position, as `count` listed taps. */
 struct sweep {
 	const float *image, *filters;
 	const struct tap *taps;
@@ -50,15 +61,16 @@ INLINE void combine_vectors(struct sweep s, int64_t channel, float *to, const in
 		store(to + i * LANES, results[i]);
 }
 
+/* Computes one position's results from `channel` to before `end`, with as many vectors at once as fit. */
 INLINE void combine_position(struct sweep s, int64_t channel, int64_t end, int64_t step, float *to, const int combine)
 {
-#define WHILE_THERE_ARE(vectors)                                                                              \
+#define COMBINE_IN_GROUPS_OF(vectors)                                                                            \
 	for (; step == 1 && channel + vectors * LANES <= end; channel += vectors * LANES, to += vectors * LANES) \
 	combine_vectors(s, channel, to, combine, vectors)
-	WHILE_THERE_ARE(WIDE);
-	WHILE_THERE_ARE(4);
-	WHILE_THERE_ARE(2);
-	WHILE_THERE_ARE(1);
+	COMBINE_IN_GROUPS_OF(WIDE);
+	COMBINE_IN_GROUPS_OF(4);
+	COMBINE_IN_GROUPS_OF(2);
+	COMBINE_IN_GROUPS_OF(1);
 	for (; channel < end; channel++) {
 		vec result = neutral(combine);
 		for (const struct tap *tap = s.taps; tap < s.taps + s.count; tap++) {
@@ -72,18 +84,20 @@ INLINE void combine_position(struct sweep s, int64_t channel, int64_t end, int64
 
 INLINE void window_task(const struct plan *plan, int64_t task, struct worker *worker, const int combine)
 {
-	const struct images *images = &plan->head->images;
+	const struct images *images = &plan->main_op->images;
 	const struct axis *xs = &images->axes[2];
 	float *block = worker->scratch;
 	struct tap *taps = (struct tap *)(block + BLOCK_FLOATS);
-	for (int64_t number = task * plan->lines_each; number < least((task + 1) * plan->lines_each, plan->lines); number++) {
+	for (int64_t number = task * plan->lines_per_task;
+	     number < min_of((task + 1) * plan->lines_per_task, plan->lines); number++) {
 		struct line line = line_at(images, number);
 		struct taps listed = {0, -1, -1};
-		struct sweep sweep = {NULL, plan->head->filters, taps, 0};
-		for (int64_t channel = 0; channel < images->channels; channel += MOST_CHANNELS) {
-			int64_t channels = least(MOST_CHANNELS, images->channels - channel), width = round_up(channels, LANES);
+		struct sweep sweep = {NULL, plan->main_op->filters, taps, 0};
+		for (int64_t channel = 0; channel < images->channels; channel += MAX_CHANNELS) {
+			int64_t channels = min_of(MAX_CHANNELS, images->channels - channel),
+				width = round_up(channels, LANES);
 			for (int64_t first = 0, rows; first < xs->positions; first += rows) {
-				rows = least(BLOCK_FLOATS / width, xs->positions - first);
+				rows = min_of(BLOCK_FLOATS / width, xs->positions - first);
 				for (int64_t row = 0; row < rows; row++) {
 					struct taps x = taps_at(xs, first + row);
 					if (x.first != listed.first || x.end != listed.end)
@@ -92,24 +106,32 @@ INLINE void window_task(const struct plan *plan, int64_t task, struct worker *wo
 					combine_position(sweep, channel, channel + channels, images->channel_step,
 							 block + row * width, combine);
 				}
-				finish(plan->tail, worker,
-				       (struct block){block, width, number * xs->positions + first, rows, channel, channels});
+				run_epilogue(plan->epilogue, worker,
+					     (struct block){block, width, number * xs->positions + first, rows, channel,
+							    channels});
 			}
 		}
 	}
 }
 
-static void sums(const void *plan, int64_t task, struct worker *w) { window_task(plan, task, w, SUM); }
-static void maxima(const void *plan, int64_t task, struct worker *w) { window_task(plan, task, w, LARGEST); }
-static void weighted(const void *plan, int64_t task, struct worker *w) { window_task(plan, task, w, WEIGHTED_SUM); }
+static void sum_task(const void *plan, int64_t task, struct worker *w) { window_task(plan, task, w, SUM); }
+static void max_task(const void *plan, int64_t task, struct worker *w) { window_task(plan, task, w, LARGEST); }
+static void weighted_sum_task(const void *plan, int64_t task, struct worker *w)
+{
+	window_task(plan, task, w, WEIGHTED_SUM);
+}
 
 bool run_window(struct engine *engine, const struct job *job)
 {
-	const struct window *head = job->head;
-	int64_t positions = head->images.axes[2].positions, size = window_size(&head->images);
-	double line_cycles = (double)positions * pieces(job->tail.columns, LANES) * (size + 4);
-	struct plan plan = {head, &job->tail, job->tail.rows / positions, most(1, TASK_CYCLES / line_cycles)};
-	task_function *task = head->combine == SUM ? sums : head->combine == LARGEST ? maxima : weighted;
+	const struct window *main_op = job->main_op;
+	int64_t positions = main_op->images.axes[2].positions, size = window_size(&main_op->images);
+	double line_cycles = (double)positions * ceil_div(job->epilogue.columns, LANES) * (size + 4);
+	struct plan plan = {main_op, &job->epilogue, job->epilogue.rows / positions,
+			    max_of(1, TASK_CYCLES / line_cycles)};
+	task_function *task = main_op->combine == SUM	    ? sum_task
+			      : main_op->combine == LARGEST ? max_task
+							    : weighted_sum_task;
 	return run_tasks(engine, workers_for(engine, line_cycles * plan.lines), task, &plan,
-			 pieces(plan.lines, plan.lines_each), BLOCK_FLOATS + size * sizeof(struct tap) / sizeof(float));
+			 ceil_div(plan.lines, plan.lines_per_task),
+			 BLOCK_FLOATS + size * sizeof(struct tap) / sizeof(float));
 }

@@ -1,11 +1,19 @@
-/* Stacks of matrix products. */
+/* The MatrixProduct main op: a stack of products of a [height, depth] and b [depth, columns], with any
+ * strides.
+ *
+ * A task computes a block of rows and columns of one product, in one of three ways:
+ *
+ *   - If b is a weight that was packed ahead, multiply.c reads its panels where they are.
+ *   - Otherwise the task packs STRIP columns of b at a time into scratch, and multiplies by those.
+ *   - A thin product, of at most THIN rows, would not repay the packing. It reads b where it is: as dot
+ *     products if b's columns are dense, or as a weighted sum of b's rows if those are. */
 #include "kernels.h"
 
-enum { THIN = 4, MOST_ROWS = 96, FEWEST_ROWS = 12, CACHED_FLOATS = 64 << 10, THIN_COLUMNS = 2048, STREAMS = 8 };
+enum { THIN = 4, MAX_ROWS = 96, MIN_ROWS = 12, CACHED_FLOATS = 64 << 10, THIN_COLUMNS = 2048, STREAMS = 8 };
 
 struct plan {
 	const struct product *product;
-	const struct tail *tail;
+	const struct epilogue *epilogue;
 	struct tiling tiling;
 };
 
@@ -20,9 +28,12 @@ static struct task task_at(const struct plan *plan, int64_t number)
 	const struct tiling *t = &plan->tiling;
 	int64_t row = number % t->row_blocks * t->rows, rest = number / t->row_blocks;
 	int64_t column = rest % t->column_blocks * t->columns, matrix = rest / t->column_blocks;
-	struct task task = {p->a + row * p->a_row_step, p->b + column * (p->packed ? p->depth : p->b_column_step),
-			    matrix * p->height + row, least(t->rows, p->height - row),
-			    column, least(t->columns, plan->tail->columns - column)};
+	struct task task = {p->a + row * p->a_row_step,
+			    p->b + column * (p->packed ? p->depth : p->b_column_step),
+			    matrix * p->height + row,
+			    min_of(t->rows, p->height - row),
+			    column,
+			    min_of(t->columns, plan->epilogue->columns - column)};
 	for (int64_t axis = p->axes - 1; axis >= 0; matrix /= p->sizes[axis--]) {
 		task.a += matrix % p->sizes[axis] * p->a_steps[axis];
 		task.b += matrix % p->sizes[axis] * p->b_steps[axis];
@@ -30,14 +41,14 @@ static struct task task_at(const struct plan *plan, int64_t number)
 	return task;
 }
 
-/* The rows of `a`, each dense: where they are, or else copied to `room`. */
-static struct factors left_factor(const struct product *p, struct task task, float *room)
+/* Returns the task's factors, after copying the rows of `a` to `buffer` if they are not dense. */
+static struct factors left_factor(const struct product *p, struct task task, float *buffer)
 {
 	struct factors f = {task.a, task.b, p->a_row_step, p->depth * PANEL, task.rows, p->depth, task.columns};
 	if (p->a_depth_step != 1) {
 		for (int64_t row = 0; row < task.rows; row++)
-			copy_floats(room + row * p->depth, task.a + row * p->a_row_step, p->a_depth_step, p->depth);
-		f.a = room, f.a_step = p->depth;
+			copy_floats(buffer + row * p->depth, task.a + row * p->a_row_step, p->a_depth_step, p->depth);
+		f.a = buffer, f.a_step = p->depth;
 	}
 	return f;
 }
@@ -50,17 +61,18 @@ static void product_task(const void *argument, int64_t number, struct worker *wo
 	float *strip = worker->scratch, *panels = strip + task.rows * STRIP;
 	struct factors f = left_factor(p, task, panels + (p->packed ? 0 : p->depth * STRIP));
 	if (p->packed)
-		return multiply_and_finish(f, plan->tail, worker, strip, task.row, task.column);
+		return multiply_with_epilogue(f, plan->epilogue, worker, strip, task.row, task.column);
 	for (int64_t done = 0; done < task.columns; done += STRIP) {
-		f.b = panels, f.columns = least(STRIP, task.columns - done);
+		f.b = panels, f.columns = min_of(STRIP, task.columns - done);
 		for (int64_t i = 0; i < f.columns; i += PANEL)
 			pack_panel(panels + i * p->depth, task.b + (done + i) * p->b_column_step, p->depth,
-				   p->b_depth_step, least(PANEL, f.columns - i), p->b_column_step);
-		multiply_and_finish(f, plan->tail, worker, strip, task.row, task.column + done);
+				   p->b_depth_step, min_of(PANEL, f.columns - i), p->b_column_step);
+		multiply_with_epilogue(f, plan->epilogue, worker, strip, task.row, task.column + done);
 	}
 }
 
-/* With few rows, all the time goes into reading `b`. These read it once, where it is, in several streams. */
+/* With few rows, all the time goes into reading `b`. The next two functions read it once, where it is, in
+ * `count` streams. This one stores the dot products of a row of `a` with `count` dense columns of `b`. */
 INLINE void dot_columns(const float *a, const float *b, int64_t b_step, int64_t depth, float *c, const int count)
 {
 	vec sums[STREAMS] = {0};
@@ -69,13 +81,14 @@ INLINE void dot_columns(const float *a, const float *b, int64_t b_step, int64_t 
 		UNROLLED for (int j = 0; j < count; j++)
 			sums[j] += load(a + k) * load(b + j * b_step + k);
 	UNROLLED for (int j = 0; j < count; j++) {
-		float sum = total(sums[j]);
+		float sum = sum_lanes(sums[j]);
 		for (int64_t rest = k; rest < depth; rest++)
 			sum += a[rest] * b[j * b_step + rest];
 		c[j] = sum;
 	}
 }
 
+/* Adds `count` dense rows of `b` to c, each times its element of `a`. */
 INLINE void add_rows(const float *a, const float *b, int64_t b_step, int64_t columns, float *c, const int count)
 {
 	for (int64_t i = 0; i < columns; i += LANES) {
@@ -114,26 +127,29 @@ static void thin_task(const void *argument, int64_t number, struct worker *worke
 				add_rows(a + line, b, step, f.columns, c + row * width, 1);
 		}
 	}
-	finish(plan->tail, worker, (struct block){c, width, task.row, task.rows, task.column, task.columns});
+	run_epilogue(plan->epilogue, worker, (struct block){c, width, task.row, task.rows, task.column, task.columns});
 }
 
 bool run_product(struct engine *engine, const struct job *job)
 {
-	const struct product *p = job->head;
-	int64_t matrices = job->tail.rows / p->height, columns = job->tail.columns;
-	struct plan plan = {p, &job->tail, {0}};
+	const struct product *p = job->main_op;
+	int64_t matrices = job->epilogue.rows / p->height, columns = job->epilogue.columns;
+	struct plan plan = {p, &job->epilogue, {0}};
 	struct tiling *t = &plan.tiling;
 	bool thin = !p->packed && p->height <= THIN && (p->b_depth_step == 1 || p->b_column_step == 1);
 	if (thin) {
 		t->workers = workers_for(engine, (double)matrices * p->depth * columns / 2);
-		int64_t cuts = round_up(pieces(columns, p->b_depth_step == 1 ? STRIP : THIN_COLUMNS), pieces(t->workers, matrices));
+		int64_t cuts = round_up(ceil_div(columns, p->b_depth_step == 1 ? STRIP : THIN_COLUMNS),
+					ceil_div(t->workers, matrices));
 		t->rows = p->height, t->row_blocks = 1;
-		t->columns = round_up(pieces(columns, cuts), PANEL), t->column_blocks = pieces(columns, t->columns);
+		t->columns = round_up(ceil_div(columns, cuts), PANEL), t->column_blocks = ceil_div(columns, t->columns);
 	} else {
-		int64_t most_rows = most(FEWEST_ROWS, least(CACHED_FLOATS / p->depth, p->packed ? MOST_ROWS : 2 * MOST_ROWS));
-		*t = tile_product(engine, matrices, p->height, p->depth, columns, most_rows);
+		int64_t max_rows =
+			max_of(MIN_ROWS, min_of(CACHED_FLOATS / p->depth, p->packed ? MAX_ROWS : 2 * MAX_ROWS));
+		*t = tile_product(engine, matrices, p->height, p->depth, columns, max_rows);
 	}
 	int64_t scratch = thin ? t->rows * t->columns : (t->rows + (p->packed ? 0 : p->depth)) * STRIP;
 	return run_tasks(engine, t->workers, thin ? thin_task : product_task, &plan,
-			 matrices * t->row_blocks * t->column_blocks, scratch + (p->a_depth_step != 1) * t->rows * p->depth);
+			 matrices * t->row_blocks * t->column_blocks,
+			 scratch + (p->a_depth_step != 1) * t->rows * p->depth);
 }

@@ -1,30 +1,35 @@
-/* Sums, maxima and minima over some axes. Long sums go in stretches, whose totals are kept in double. */
+/* The Reduction main op: sums, maxima and minima over some axes. The planner has merged the reduced axes into
+ * at most two, so each result combines `runs` runs of `length` elements.
+ *
+ * If the runs are dense and at least a vector long, vectors run along them, and one result is computed at a
+ * time. Otherwise each lane computes a result of its own, from neighbouring columns. To limit rounding, a
+ * lane adds at most CHUNK elements in single precision, and those partial sums are added in double precision. */
 #include "kernels.h"
 
-enum { STRETCH = 128, CHAINS = 4, TASK_SIZE = 8192, MOST_COLUMNS = 256 };
+enum { CHUNK = 128, ACCUMULATORS = 4, TASK_SIZE = 8192, MAX_COLUMNS = 256 };
 
 typedef double wide_vec __attribute__((vector_size(8 * LANES)));
 
 struct plan {
-	const struct reduction *head;
-	const struct tail *tail;
+	const struct reduction *main_op;
+	const struct epilogue *epilogue;
 	int64_t rows, columns, column_blocks;
 };
 
-/* One result, from runs that are dense. */
-INLINE float along(const struct reduction *r, const float *data, const int combine)
+/* Returns one result, from runs that are dense. Several accumulators hide the latency of the additions. */
+INLINE float reduce_along(const struct reduction *r, const float *data, const int combine)
 {
 	double sum = 0;
 	vec best = neutral(combine);
 	for (int64_t run = 0; run < r->runs; run++)
-		for (int64_t start = 0; start < r->length; start += STRETCH * LANES) {
+		for (int64_t start = 0; start < r->length; start += CHUNK * LANES) {
 			const float *from = data + run * r->run_step + start;
-			int64_t left = least(r->length - start, STRETCH * LANES);
-			vec parts[CHAINS];
-			UNROLLED for (int i = 0; i < CHAINS; i++)
+			int64_t left = min_of(r->length - start, CHUNK * LANES);
+			vec parts[ACCUMULATORS];
+			UNROLLED for (int i = 0; i < ACCUMULATORS; i++)
 				parts[i] = neutral(combine);
-			for (; left >= CHAINS * LANES; left -= CHAINS * LANES, from += CHAINS * LANES)
-				UNROLLED for (int i = 0; i < CHAINS; i++)
+			for (; left >= ACCUMULATORS * LANES; left -= ACCUMULATORS * LANES, from += ACCUMULATORS * LANES)
+				UNROLLED for (int i = 0; i < ACCUMULATORS; i++)
 					parts[i] = combined(combine, load(from + i * LANES), parts[i]);
 			for (; left >= LANES; left -= LANES, from += LANES)
 				parts[0] = combined(combine, load(from), parts[0]);
@@ -32,12 +37,13 @@ INLINE float along(const struct reduction *r, const float *data, const int combi
 				ivec lane;
 				UNROLLED for (int i = 0; i < LANES; i++)
 					lane[i] = LANES - i;
-				vec rest = choose(lane <= (int32_t)left, load(from + left - LANES), neutral(combine));
+				vec rest = blend(lane <= (int32_t)left, load(from + left - LANES), neutral(combine));
 				parts[1] = combined(combine, rest, parts[1]);
 			}
-			vec part = combined(combine, combined(combine, parts[0], parts[1]), combined(combine, parts[2], parts[3]));
+			vec part = combined(combine, combined(combine, parts[0], parts[1]),
+					    combined(combine, parts[2], parts[3]));
 			if (combine == SUM)
-				sum += total(part);
+				sum += sum_lanes(part);
 			else
 				best = combined(combine, part, best);
 		}
@@ -49,52 +55,57 @@ INLINE float along(const struct reduction *r, const float *data, const int combi
 	return result[0];
 }
 
-/* A vector of neighbouring results. */
-INLINE vec across(const struct reduction *r, const float *data, int64_t count, const int combine)
+/* Returns the results of up to `count` neighbouring columns, one in each lane. */
+INLINE vec reduce_across(const struct reduction *r, const float *data, int64_t count, const int combine)
 {
-	wide_vec sums = {0};
+	wide_vec totals = {0};
 	vec part = neutral(combine);
 	for (int64_t run = 0, taken = 0; run < r->runs; run++)
 		for (int64_t i = 0; i < r->length; i++) {
-			part = combined(combine, gather(data + run * r->run_step + i * r->step, r->data.column_step, count), part);
-			if (combine == SUM && ++taken % STRETCH == 0)
-				sums += __builtin_convertvector(part, wide_vec), part = splat(0);
+			part = combined(combine,
+					gather(data + run * r->run_step + i * r->step, r->data.column_step, count),
+					part);
+			if (combine == SUM && ++taken % CHUNK == 0)
+				totals += __builtin_convertvector(part, wide_vec), part = splat(0);
 		}
-	return combine == SUM ? __builtin_convertvector(sums + __builtin_convertvector(part, wide_vec), vec) : part;
+	return combine == SUM ? __builtin_convertvector(totals + __builtin_convertvector(part, wide_vec), vec) : part;
 }
 
 INLINE void reduction_task(const struct plan *plan, int64_t task, struct worker *worker, const int combine)
 {
-	const struct reduction *r = plan->head;
-	const struct tail *tail = plan->tail;
+	const struct reduction *r = plan->main_op;
+	const struct epilogue *epilogue = plan->epilogue;
 	int64_t first = task / plan->column_blocks * plan->rows, column = task % plan->column_blocks * plan->columns;
-	int64_t rows = least(plan->rows, tail->rows - first), columns = least(plan->columns, tail->columns - column);
+	int64_t rows = min_of(plan->rows, epilogue->rows - first),
+		columns = min_of(plan->columns, epilogue->columns - column);
 	int64_t width = round_up(columns, LANES), step = r->data.column_step;
 	for (int64_t row = 0; row < rows; row++) {
-		const float *data = (const float *)r->data.data + row_offset(tail, &r->data, first + row) + column * step;
+		const float *data =
+			(const float *)r->data.data + row_offset(epilogue, &r->data, first + row) + column * step;
 		float *to = worker->scratch + row * width;
 		if (r->step == 1 && r->length >= LANES)
 			for (int64_t i = 0; i < columns; i++)
-				to[i] = along(r, data + i * step, combine);
+				to[i] = reduce_along(r, data + i * step, combine);
 		else
 			for (int64_t i = 0; i < columns; i += LANES)
-				store(to + i, across(r, data + i * step, columns - i, combine));
+				store(to + i, reduce_across(r, data + i * step, columns - i, combine));
 	}
-	finish(tail, worker, (struct block){worker->scratch, width, first, rows, column, columns});
+	run_epilogue(epilogue, worker, (struct block){worker->scratch, width, first, rows, column, columns});
 }
 
-static void sums(const void *plan, int64_t task, struct worker *w) { reduction_task(plan, task, w, SUM); }
-static void maxima(const void *plan, int64_t task, struct worker *w) { reduction_task(plan, task, w, LARGEST); }
-static void minima(const void *plan, int64_t task, struct worker *w) { reduction_task(plan, task, w, SMALLEST); }
+static void sum_task(const void *plan, int64_t task, struct worker *w) { reduction_task(plan, task, w, SUM); }
+static void max_task(const void *plan, int64_t task, struct worker *w) { reduction_task(plan, task, w, LARGEST); }
+static void min_task(const void *plan, int64_t task, struct worker *w) { reduction_task(plan, task, w, SMALLEST); }
 
 bool run_reduction(struct engine *engine, const struct job *job)
 {
-	const struct reduction *r = job->head;
-	const struct tail *tail = &job->tail;
-	int64_t each = r->runs * r->length, results = most(1, TASK_SIZE / each);
-	int64_t columns = least(tail->columns, least(round_up(results, r->step == 1 ? 1 : PANEL), MOST_COLUMNS));
-	struct plan plan = {r, tail, most(1, results / columns), columns, pieces(tail->columns, columns)};
-	task_function *task = r->combine == SUM ? sums : r->combine == LARGEST ? maxima : minima;
-	return run_tasks(engine, workers_for(engine, (double)tail->rows * tail->columns * each * 2 / LANES), task, &plan,
-			 pieces(tail->rows, plan.rows) * plan.column_blocks, plan.rows * round_up(columns, LANES));
+	const struct reduction *r = job->main_op;
+	const struct epilogue *epilogue = &job->epilogue;
+	int64_t per_result = r->runs * r->length, results = max_of(1, TASK_SIZE / per_result);
+	int64_t columns = min_of(epilogue->columns, min_of(round_up(results, r->step == 1 ? 1 : PANEL), MAX_COLUMNS));
+	struct plan plan = {r, epilogue, max_of(1, results / columns), columns, ceil_div(epilogue->columns, columns)};
+	task_function *task = r->combine == SUM ? sum_task : r->combine == LARGEST ? max_task : min_task;
+	return run_tasks(
+		engine, workers_for(engine, (double)epilogue->rows * epilogue->columns * per_result * 2 / LANES), task,
+		&plan, ceil_div(epilogue->rows, plan.rows) * plan.column_blocks, plan.rows * round_up(columns, LANES));
 }

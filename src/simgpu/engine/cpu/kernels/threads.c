@@ -1,5 +1,10 @@
-/* The engine's threads, and its entry points. The caller is worker 0, and never waits for a helper to wake:
- * it takes over the tasks of whoever is late. */
+/* The cpu engine's thread pool, and the library's four entry points (engine_*), which Python calls by ctypes.
+ *
+ * Each call of `run_tasks` that uses several workers is a round. The tasks are dealt out in equal contiguous
+ * shares, each with an atomic counter. A worker runs its own share, and then steals from the others. The
+ * calling thread is worker 0, and never waits for a helper thread to wake: it takes over the tasks of any
+ * that is late, and waits only for those that are busy. Between rounds a helper spins for a millisecond, and
+ * then sleeps on a futex. */
 #define _GNU_SOURCE
 #include <limits.h>
 #include <linux/futex.h>
@@ -25,6 +30,7 @@ enum {
 	VALUES_BYTES = (MAX_VALUES + 1) * VALUE_SIZE * sizeof(float),
 };
 
+/* One worker of the pool. It has cache lines of its own, since other workers update `next`. */
 struct member {
 	_Alignas(CACHE_LINE) _Atomic int64_t next; /* its own share of the tasks, which others may steal from */
 	int64_t end, scratch_bytes;
@@ -40,10 +46,10 @@ struct engine {
 	task_function *function;
 	const void *plan;
 	_Alignas(CACHE_LINE) _Atomic uint32_t round;
-	_Atomic int open, inside, sleepers, ending;
+	_Atomic int open, busy_helpers, sleepers, ending; /* helpers may join a round only while it is `open` */
 };
 
-static void relax(int64_t spins)
+static void spin_pause(int64_t spins)
 {
 	if (spins % PAUSES_PER_YIELD == 0)
 		sched_yield();
@@ -59,7 +65,7 @@ static int64_t nanoseconds(void)
 	return now.tv_sec * 1000000000LL + now.tv_nsec;
 }
 
-static void work(struct engine *engine, int64_t number)
+static void run_and_steal_tasks(struct engine *engine, int64_t number)
 {
 	for (int64_t i = 0; i < engine->workers; i++) {
 		struct member *victim = &engine->members[(number + i) % engine->workers];
@@ -68,11 +74,12 @@ static void work(struct engine *engine, int64_t number)
 	}
 }
 
+/* Waits until the round's number differs from `last`, and returns the new one. */
 static uint32_t await_round(struct engine *engine, uint32_t last)
 {
 	int64_t deadline = nanoseconds() + SPIN_NANOSECONDS;
 	for (int64_t spins = 1; engine->round == last; spins++) {
-		relax(spins);
+		spin_pause(spins);
 		if (spins % PAUSES_PER_YIELD == 0 && nanoseconds() > deadline) {
 			engine->sleepers++;
 			syscall(SYS_futex, &engine->round, FUTEX_WAIT_PRIVATE, last, NULL, NULL, 0);
@@ -89,20 +96,20 @@ static void start_round(struct engine *engine)
 		syscall(SYS_futex, &engine->round, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
 }
 
-static void *help(void *argument)
+static void *helper_main(void *argument)
 {
 	struct member *member = argument;
 	struct engine *engine = member->engine;
 	for (uint32_t round = 0; round = await_round(engine, round), !engine->ending;) {
-		engine->inside++; /* before looking, so that the caller cannot move on unaware */
+		engine->busy_helpers++; /* before looking, so that the caller cannot move on unaware */
 		if (engine->open && member - engine->members < engine->workers)
-			work(engine, member - engine->members);
-		engine->inside--;
+			run_and_steal_tasks(engine, member - engine->members);
+		engine->busy_helpers--;
 	}
 	return NULL;
 }
 
-static void erase(float **memory, int64_t bytes)
+static void wipe_and_free(float **memory, int64_t bytes)
 {
 	if (*memory)
 		explicit_bzero(*memory, bytes);
@@ -110,7 +117,7 @@ static void erase(float **memory, int64_t bytes)
 	*memory = NULL;
 }
 
-static bool reserve(float **memory, int64_t bytes)
+static bool allocate_once(float **memory, int64_t bytes)
 {
 	if (!*memory && !posix_memalign((void **)memory, CACHE_LINE, bytes))
 		memset(*memory, 0, bytes); /* idle lanes compute on it, and stray denormals would be slow */
@@ -120,22 +127,22 @@ static bool reserve(float **memory, int64_t bytes)
 int64_t workers_for(const struct engine *engine, double cycles)
 {
 	double worthwhile = cycles / CYCLES_PER_WORKER;
-	return worthwhile >= engine->threads ? engine->threads : most(1, (int64_t)worthwhile);
+	return worthwhile >= engine->threads ? engine->threads : max_of(1, (int64_t)worthwhile);
 }
 
 bool run_tasks(struct engine *engine, int64_t workers, task_function *function, const void *plan,
 	       int64_t tasks, int64_t scratch_floats)
 {
-	int64_t bytes = most(scratch_floats, 1) * sizeof(float);
-	workers = least(workers, tasks);
+	int64_t bytes = max_of(scratch_floats, 1) * sizeof(float);
+	workers = min_of(workers, tasks);
 	for (int64_t i = 0; i < workers; i++) {
 		struct member *member = &engine->members[i];
 		if (member->scratch_bytes < bytes) {
-			erase(&member->worker.scratch, member->scratch_bytes);
+			wipe_and_free(&member->worker.scratch, member->scratch_bytes);
 			member->scratch_bytes = bytes;
 		}
-		if (!reserve(&member->worker.scratch, member->scratch_bytes) ||
-		    !reserve(&member->worker.values, VALUES_BYTES)) {
+		if (!allocate_once(&member->worker.scratch, member->scratch_bytes) ||
+		    !allocate_once(&member->worker.values, VALUES_BYTES)) {
 			member->scratch_bytes = member->worker.scratch ? member->scratch_bytes : 0;
 			return false;
 		}
@@ -147,14 +154,14 @@ bool run_tasks(struct engine *engine, int64_t workers, task_function *function, 
 		engine->open = true;
 		start_round(engine);
 	}
-	work(engine, 0);
+	run_and_steal_tasks(engine, 0);
 	engine->open = false;
-	for (int64_t spins = 1; workers > 1 && engine->inside; spins++)
-		relax(spins);
+	for (int64_t spins = 1; workers > 1 && engine->busy_helpers; spins++)
+		spin_pause(spins);
 	return true;
 }
 
-/* It makes do with fewer threads if the system has no more. */
+/* Starts a pool, with fewer threads if the system has no more. Returns NULL if there is no memory. */
 EXPORT struct engine *engine_create(int64_t threads)
 {
 	struct engine *engine = aligned_alloc(CACHE_LINE, sizeof *engine);
@@ -165,21 +172,22 @@ EXPORT struct engine *engine_create(int64_t threads)
 	sigset_t all, before; /* signals are for Python's thread */
 	sigfillset(&all);
 	pthread_sigmask(SIG_SETMASK, &all, &before);
-	for (engine->threads = 1; engine->threads < least(threads, MAX_WORKERS); engine->threads++) {
+	for (engine->threads = 1; engine->threads < min_of(threads, MAX_WORKERS); engine->threads++) {
 		struct member *member = &engine->members[engine->threads];
 		member->engine = engine;
-		if (pthread_create(&member->thread, NULL, help, member))
+		if (pthread_create(&member->thread, NULL, helper_main, member))
 			break;
 	}
 	pthread_sigmask(SIG_SETMASK, &before, NULL);
 	return engine;
 }
 
+/* Zeroes and frees every worker's memory, which may hold secrets. */
 EXPORT void engine_scrub(struct engine *engine)
 {
 	for (struct member *member = engine->members; member < engine->members + engine->threads; member++) {
-		erase(&member->worker.scratch, member->scratch_bytes);
-		erase(&member->worker.values, VALUES_BYTES);
+		wipe_and_free(&member->worker.scratch, member->scratch_bytes);
+		wipe_and_free(&member->worker.values, VALUES_BYTES);
 		member->scratch_bytes = 0;
 	}
 }
@@ -194,6 +202,7 @@ EXPORT void engine_destroy(struct engine *engine)
 	free(engine);
 }
 
+/* Runs the jobs in order. Returns false at the first for which there is not enough scratch memory. */
 EXPORT bool engine_run(struct engine *engine, const struct job *const *jobs, int64_t count)
 {
 	static bool (*const kernels[])(struct engine *, const struct job *) = {

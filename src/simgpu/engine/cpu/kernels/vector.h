@@ -1,4 +1,6 @@
-/* Vectors of floats, as wide as the instruction set that the library is built for. */
+/* The SIMD layer of the cpu engine, written with GCC's vector extensions. A `vec` holds LANES floats: 16 with
+ * AVX-512, 8 with AVX2, and otherwise 4. A comparison gives an `ivec` mask, whose true lanes are all ones.
+ * Loads and stores need no alignment. The tests define LANES themselves, to run every width on one machine. */
 #pragma once
 #include <stdint.h>
 #ifdef __AVX512F__ /* this header is slow to compile, so AVX2 makes do with builtins */
@@ -23,46 +25,47 @@ typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 typedef vec unaligned_vec __attribute__((aligned(4), may_alias));
 
-INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
-INLINE int64_t pieces(int64_t size, int64_t piece) { return (size + piece - 1) / piece; }
-INLINE int64_t round_up(int64_t size, int64_t unit) { return pieces(size, unit) * unit; }
+INLINE int64_t min_of(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t max_of(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int64_t ceil_div(int64_t size, int64_t piece) { return (size + piece - 1) / piece; }
+INLINE int64_t round_up(int64_t size, int64_t unit) { return ceil_div(size, unit) * unit; }
 
 INLINE vec load(const float *from) { return *(const unaligned_vec *)from; }
 INLINE void store(float *to, vec value) { *(unaligned_vec *)to = value; }
 INLINE vec splat(float value) { return value - (vec){0}; }
-INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+INLINE vec blend(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
 
-/* These give `b` if either is a NaN, as x86 does in one instruction. */
+/* raw_max and raw_min return `b` if either argument is a NaN, as x86 does in one instruction. */
 #if LANES == 16 && defined(__AVX512F__)
-#define above_or _mm512_max_ps
-#define below_or _mm512_min_ps
+#define raw_max _mm512_max_ps
+#define raw_min _mm512_min_ps
 #elif LANES == 8 && defined(__AVX2__)
-#define above_or __builtin_ia32_maxps256
-#define below_or __builtin_ia32_minps256
+#define raw_max __builtin_ia32_maxps256
+#define raw_min __builtin_ia32_minps256
 #else
-INLINE vec above_or(vec a, vec b) { return choose(a > b, a, b); }
-INLINE vec below_or(vec a, vec b) { return choose(a < b, a, b); }
+INLINE vec raw_max(vec a, vec b) { return blend(a > b, a, b); }
+INLINE vec raw_min(vec a, vec b) { return blend(a < b, a, b); }
 #endif
 
-/* As in numpy, a NaN on either side wins: all ones is a NaN. */
-INLINE vec larger(vec a, vec b) { return (vec)((ivec)above_or(a, b) | (a != a)); }
-INLINE vec smaller(vec a, vec b) { return (vec)((ivec)below_or(a, b) | (a != a)); }
+/* These return a NaN if either argument is one, as numpy does. A true mask is itself a NaN. */
+INLINE vec nan_max(vec a, vec b) { return (vec)((ivec)raw_max(a, b) | (a != a)); }
+INLINE vec nan_min(vec a, vec b) { return (vec)((ivec)raw_min(a, b) | (a != a)); }
 
-/* The bounds must be no NaN. */
-INLINE vec clamped(vec x, vec low, vec high) { return below_or(high, above_or(low, x)); }
+/* Limits x to the bounds, which must not be NaNs. A NaN in x stays. */
+INLINE vec clamped(vec x, vec low, vec high) { return raw_min(high, raw_max(low, x)); }
 
-/* The lanes past `count` are zero. */
+/* Loads up to `count` floats that are `step` apart. The lanes past `count` are zero. */
 INLINE vec gather(const float *from, int64_t step, int64_t count)
 {
 	if (step == 1 && count >= LANES)
 		return load(from);
 	vec value = {0};
-	for (int64_t lane = 0; lane < least(count, LANES); lane++)
+	for (int64_t lane = 0; lane < min_of(count, LANES); lane++)
 		value[lane] = from[lane * step];
 	return value;
 }
 
+/* Copies `count` floats that are `step` apart into a dense array. The last vector may overlap the one before. */
 INLINE void copy_floats(float *to, const float *from, int64_t step, int64_t count)
 {
 	if (step == 1 && count >= LANES) {
@@ -75,8 +78,8 @@ INLINE void copy_floats(float *to, const float *from, int64_t step, int64_t coun
 	}
 }
 
-/* It adds halves, and does so four lanes at a time while it can. */
-INLINE float total(vec value)
+/* Returns the sum of the lanes. It adds halves, four lanes at a time while it can. */
+INLINE float sum_lanes(vec value)
 {
 	typedef float quad __attribute__((vector_size(16)));
 	union {

@@ -1,33 +1,42 @@
-/* 3 x 3 convolution by Winograd's F(2 x 2) or F(4 x 4), which take 2.25 or 4 times fewer products.
- * Tiles of the images are transformed, multiplied by the filters at each position of the transform, and
- * transformed back. The channels are dense, and there are at least PANEL of them in a group.
+/* 3 x 3 convolution by Winograd's F(2 x 2) or F(4 x 4), which take 2.25 or 4 times fewer multiplications.
+ *
+ * The results are cut into tiles of `tile` x `tile` (2 or 4), each of which depends on (tile + 2)^2 pixels.
+ * The filters were transformed by packing.c. The images' channels are dense, and a group has at least PANEL
+ * of them, so vectors run along the channels, and later along the filters. A task takes some tiles through
+ * three stages:
+ *
+ *   1. Transform each tile's pixels into its spectrum. Scratch holds these as [position][tile][channel].
+ *   2. At each of the (tile + 2)^2 positions, multiply the spectra by a strip of filters (multiply.c), which
+ *      gives [position][tile][filter].
+ *   3. Transform the products back into results, and run the epilogue on them.
  *
  * The transforms add and subtract pixels from all over a tile, so each result is rounded as coarsely as the
  * largest of them. A tile or a filter that holds an outlier is therefore convolved directly. */
 #include "kernels.h"
 
-/* The points of `gpuspec.filter_packing`. */
+/* The interpolation points, which must be those of `gpuspec.filter_packing`. */
 #define NEAR 0.625f
 #define FAR 1.5f
 
 /* A tile's energy is the sum of its squares. It may be this many times that of its quietest block of 2 x 2
- * pixels, where even data gives 4 or 9. A block counts as having at least QUIET_ENERGY, so that zeros beside
+ * pixels, where uniform data gives 4 or 9. A block counts as having at least QUIET_ENERGY, so that zeros beside
  * values of ordinary size do not cost the speed. */
 #define ENERGY_RATIO 2048.f
 #define QUIET_ENERGY 16.f
 
 enum { MAX_TILE = MAX_SIDE - 2, MAX_BLOCKS = MAX_SIDE / 2, ALL_PANELS = (1 << STRIP / PANEL) - 1 };
 enum { LINE = 2 * MAX_TILE * STRIP + PANEL }; /* floats in a line of results */
-enum { FEWEST_TILES = 24, MOST_TILES = 64, CACHED_FLOATS = 64 << 10 };
+enum { MIN_TILES = 24, MAX_TILES = 64, CACHED_FLOATS = 64 << 10 };
 
 struct plan {
-	const struct convolution *head;
-	const struct tail *tail;
+	const struct convolution *main_op;
+	const struct epilogue *epilogue;
 	struct tiling tiling;
 	int64_t channels, across, down, tiles;
 	int64_t spectrum_step, product_step; /* between positions; never a multiple of the cache's size */
 };
 
+/* Applies the input transform along one axis: tile + 2 pixels d give as many positions t. */
 INLINE void transform(const vec *d, vec *t, const int tile)
 {
 	if (tile == 2) {
@@ -43,6 +52,7 @@ INLINE void transform(const vec *d, vec *t, const int tile)
 	t[5] = d[5] + both * d[1] - either * d[3];
 }
 
+/* Applies the output transform along one axis: tile + 2 products m give `tile` results y. */
 INLINE void transform_back(const vec *m, vec *y, const int tile)
 {
 	if (tile == 2) {
@@ -56,6 +66,7 @@ INLINE void transform_back(const vec *m, vec *y, const int tile)
 	y[3] = m[5] + NEAR * NEAR * NEAR * near_odd + FAR * FAR * FAR * far_odd;
 }
 
+/* The coordinates of a tile's first result. */
 struct place {
 	int64_t image, y, x;
 };
@@ -75,7 +86,7 @@ INLINE struct place next_place(const struct plan *plan, struct place at, const i
 	return (struct place){at.image + 1, 0, 0};
 }
 
-/* What the tiles of one task share. */
+/* What the tiles of one task share while they meet one strip of at most STRIP filters. */
 struct strip {
 	const float *images, *filters; /* the group's channels, and the first panel of the strip */
 	const float *zeros;            /* a pixel of padding */
@@ -83,10 +94,11 @@ struct strip {
 	int64_t column, columns;
 };
 
+/* Points at the first `side` x `side` pixels of a tile, or at zeros for those in the padding. */
 INLINE void find_pixels(const struct plan *plan, const struct strip *strip, struct place at,
 			const float *pixels[MAX_SIDE][MAX_SIDE], const int side)
 {
-	const struct images *images = &plan->head->images;
+	const struct images *images = &plan->main_op->images;
 	const struct axis *ys = &images->axes[1], *xs = &images->axes[2];
 	const float *image = strip->images + at.image * images->image_step;
 	const int64_t top = at.y - ys->before, left = at.x - xs->before;
@@ -104,7 +116,7 @@ INLINE void find_pixels(const struct plan *plan, const struct strip *strip, stru
 		}
 }
 
-/* Whether each pixel of a tile's first block that lies in the image has more than this energy. */
+/* Returns whether each pixel of a tile's first block that lies in the image has more than this energy. */
 static bool first_pixels_exceed(const struct plan *plan, const struct strip *strip, struct place at, float energy)
 {
 	const float *pixels[MAX_SIDE][MAX_SIDE];
@@ -116,38 +128,39 @@ static bool first_pixels_exceed(const struct plan *plan, const struct strip *str
 			vec values = gather(pixel + channel, 1, plan->channels - channel);
 			squares += values * values;
 		}
-		if (pixel != strip->zeros && !(energy < total(squares)))
+		if (pixel != strip->zeros && !(energy < sum_lanes(squares)))
 			return false;
 	}
 	return true;
 }
 
-/* The window of a tile's result number n covers the whole of block (n + 1) / 2, along each axis. So if no such
- * block is dwarfed, no result is. An infinity, a NaN or a square that overflows fails the comparisons. */
-INLINE bool is_even(const struct plan *plan, const struct strip *strip, struct place at,
-		    vec energies[MAX_BLOCKS][MAX_BLOCKS], const int tile)
+/* Returns whether no block that a result depends on is far quieter than its tile. The window of result number
+ * n covers the whole of block (n + 1) / 2, along each axis. So if no such block is swamped by rounding, no
+ * result is. An infinity, a NaN or a square that overflows fails the comparisons. */
+INLINE bool is_free_of_outliers(const struct plan *plan, const struct strip *strip, struct place at,
+				vec energies[MAX_BLOCKS][MAX_BLOCKS], const int tile)
 {
 	vec all = {0}, lowest = energies[0][0];
 	UNROLLED for (int i = 0; i <= tile / 2; i++)
 		UNROLLED for (int j = 0; j <= tile / 2; j++)
-			all += energies[i][j], lowest = below_or(lowest, energies[i][j]);
-	const float needed = total(all) / ENERGY_RATIO;
-	if (needed < QUIET_ENERGY || needed < total(lowest)) /* this settles nearly every tile */
+			all += energies[i][j], lowest = raw_min(lowest, energies[i][j]);
+	const float needed = sum_lanes(all) / ENERGY_RATIO;
+	if (needed < QUIET_ENERGY || needed < sum_lanes(lowest)) /* this settles nearly every tile */
 		return true;
-	const struct axis *axes = plan->head->images.axes;
-	const int64_t rows = least(tile, axes[1].positions - at.y), columns = least(tile, axes[2].positions - at.x);
+	const struct axis *axes = plan->main_op->images.axes;
+	const int64_t rows = min_of(tile, axes[1].positions - at.y), columns = min_of(tile, axes[2].positions - at.x);
 	if (rows == 1 && columns == 1) /* a corner's one block has no other to be compared with */
 		return first_pixels_exceed(plan, strip, at, needed);
 	for (int64_t i = 0; i <= rows / 2; i++)
 		for (int64_t j = 0; j <= columns / 2; j++)
-			if (!(needed < total(energies[i][j])))
+			if (!(needed < sum_lanes(energies[i][j])))
 				return false;
 	return true;
 }
 
-/* Returns whether the tile is even enough for its spectrum to be used. */
-INLINE bool take_tile(const struct plan *plan, const struct strip *strip, struct place at, float *spectrum,
-		      const int tile)
+/* Stores a tile's spectrum. Returns whether the tile is free of outliers, so that the spectrum can be used. */
+INLINE bool transform_input_tile(const struct plan *plan, const struct strip *strip, struct place at, float *spectrum,
+				 const int tile)
 {
 	const int side = tile + 2;
 	const int64_t channels = plan->channels, step = plan->spectrum_step;
@@ -158,7 +171,7 @@ INLINE bool take_tile(const struct plan *plan, const struct strip *strip, struct
 		UNROLLED for (int j = 0; j < side / 2; j++)
 			energies[i][j] = splat(0);
 	for (int64_t next = 0; next < channels; next += LANES) {
-		int64_t channel = least(next, channels - LANES);
+		int64_t channel = min_of(next, channels - LANES);
 		vec half[MAX_SIDE][MAX_SIDE], in[MAX_SIDE], out[MAX_SIDE];
 		for (int i = 0; i < side; i++) {
 			UNROLLED for (int j = 0; j < side; j++)
@@ -175,7 +188,7 @@ INLINE bool take_tile(const struct plan *plan, const struct strip *strip, struct
 				store(spectrum + (i * side + j) * step + channel, out[i]);
 		}
 	}
-	return is_even(plan, strip, at, energies, tile);
+	return is_free_of_outliers(plan, strip, at, energies, tile);
 }
 
 /* Along one axis, a tap is the sum of two positions of its filter's transform, times these factors. */
@@ -193,22 +206,22 @@ static struct recovery recovery_of(int tap, int tile)
 	return tap ? (struct recovery){{tile + 1, tile + 1}, {1, 0}} : (struct recovery){{0, 0}, {first, 0}};
 }
 
-/* One tap of a panel, by channel. If the packing has not kept it, it is worked out in `room`. */
-static const float *tap_of(const struct plan *plan, const float *panel, int tap, float *room)
+/* Returns one tap of a panel, by channel. If the packing has not kept it, it is recovered into `buffer`. */
+static const float *panel_tap(const struct plan *plan, const float *panel, int tap, float *buffer)
 {
-	const struct panels *panels = &plan->head->panels;
+	const struct panels *panels = &plan->main_op->panels;
 	const int64_t side = panels->tile + 2, count = plan->channels * PANEL;
 	if (panels->keeps_taps)
 		return panel + (side * side + tap) * panels->position_step;
 	struct recovery y = recovery_of(tap / 3, panels->tile), x = recovery_of(tap % 3, panels->tile);
-	memset(room, 0, count * sizeof *room);
+	memset(buffer, 0, count * sizeof *buffer);
 	for (int i = 0; i < 2; i++)
 		for (int j = 0; j < 2; j++) {
 			const float *from = panel + (y.positions[i] * side + x.positions[j]) * panels->position_step;
 			for (int64_t k = 0; k < count; k += LANES)
-				store(room + k, load(room + k) + y.factors[i] * x.factors[j] * load(from + k));
+				store(buffer + k, load(buffer + k) + y.factors[i] * x.factors[j] * load(from + k));
 		}
-	return room;
+	return buffer;
 }
 
 /* Replaces the results of the panels whose bits are set in `chosen`. With the tile's pixels copied end to end,
@@ -216,7 +229,7 @@ static const float *tap_of(const struct plan *plan, const float *panel, int tap,
 static void convolve_directly(const struct plan *plan, const struct strip *strip, struct place at, unsigned chosen,
 			      float *results, int64_t width)
 {
-	const int64_t tile = plan->head->panels.tile, side = tile + 2, channels = plan->channels;
+	const int64_t tile = plan->main_op->panels.tile, side = tile + 2, channels = plan->channels;
 	const float *pixels[MAX_SIDE][MAX_SIDE];
 	find_pixels(plan, strip, at, pixels, side);
 	for (int64_t i = 0; i < side * side; i++)
@@ -224,24 +237,29 @@ static void convolve_directly(const struct plan *plan, const struct strip *strip
 	for (int64_t panel = 0; panel * PANEL < strip->columns; panel++) {
 		if (!(chosen >> panel & 1))
 			continue;
-		const float *filters = strip->filters + panel * plan->head->panels.panel_step;
+		const float *filters = strip->filters + panel * plan->main_op->panels.panel_step;
 		for (int tap = 0; tap < 9; tap++) {
 			float products[MAX_TILE * MAX_SIDE][PANEL];
 			struct factors f = {strip->spare + (tap / 3 * side + tap % 3) * channels,
-					    tap_of(plan, filters, tap, strip->spare + side * side * channels),
-					    channels, 0, (tile - 1) * side + tile, channels, PANEL};
+					    panel_tap(plan, filters, tap, strip->spare + side * side * channels),
+					    channels,
+					    0,
+					    (tile - 1) * side + tile,
+					    channels,
+					    PANEL};
 			multiply(f, products[0], PANEL);
 			for (int64_t i = 0; i < tile; i++)
 				for (int64_t j = 0; j < tile; j++)
 					for (int lane = 0; lane < PANEL; lane += LANES) {
 						float *to = results + i * LINE + j * width + panel * PANEL + lane;
-						store(to, (tap ? load(to) : splat(0)) + load(products[i * side + j] + lane));
+						store(to, (tap ? load(to) : splat(0)) +
+								  load(products[i * side + j] + lane));
 					}
 		}
 	}
 }
 
-/* A bit for each panel of the strip in which the packing has marked a filter, as `gpuspec.filter_packing` says. */
+/* Returns a bit for each panel of the strip in which packing.c has marked a filter with a NaN. */
 static unsigned marked_panels(const struct panels *panels, const struct strip *strip)
 {
 	unsigned marked = 0;
@@ -249,13 +267,15 @@ static unsigned marked_panels(const struct panels *panels, const struct strip *s
 		vec sum = {0};
 		for (int lane = 0; lane < PANEL; lane += LANES)
 			sum += load(strip->filters + panel * panels->panel_step + lane);
-		marked |= (unsigned)!!__builtin_isnan(total(sum)) << panel;
+		marked |= (unsigned)!!__builtin_isnan(sum_lanes(sum)) << panel;
 	}
 	return marked;
 }
 
-/* `results` is the tile's corner in lines of LINE floats, whose pixels are `width` apart. */
-INLINE void give_tile(const struct plan *plan, const float *products, float *results, int64_t width, const int tile)
+/* Turns one tile's products into results. `results` is the tile's corner in lines of LINE floats, whose
+ * pixels are `width` apart. */
+INLINE void transform_output_tile(const struct plan *plan, const float *products, float *results, int64_t width,
+				  const int tile)
 {
 	const int side = tile + 2;
 	const int64_t step = plan->product_step;
@@ -276,59 +296,62 @@ INLINE void give_tile(const struct plan *plan, const float *products, float *res
 	}
 }
 
-/* Tiles that lie side by side are finished together, since each call of `finish` has a fixed cost. */
-INLINE void give_tiles(const struct plan *plan, const struct strip *strip, struct worker *worker,
-		       const float *products, struct place at, const bool *even, int64_t tiles, const int tile)
+/* Does stage 3. Tiles that lie side by side share the calls of `run_epilogue`, since each has a fixed cost. */
+INLINE void output_tiles(const struct plan *plan, const struct strip *strip, struct worker *worker,
+			 const float *products, struct place at, const bool *clean, int64_t tiles, const int tile)
 {
-	const struct axis *ys = &plan->head->images.axes[1], *xs = ys + 1;
+	const struct axis *ys = &plan->main_op->images.axes[1], *xs = ys + 1;
 	const int64_t width = round_up(strip->columns, PANEL);
-	const unsigned marked = marked_panels(&plan->head->panels, strip);
+	const unsigned marked = marked_panels(&plan->main_op->panels, strip);
 	_Alignas(vec) float lines[MAX_TILE * LINE];
 	for (int64_t i = 0; i < tiles;) {
 		const struct place first = at;
 		int64_t pixels = 0;
 		do {
-			give_tile(plan, products + i * STRIP, lines + pixels * width, width, tile);
-			if (marked || !even[i])
-				convolve_directly(plan, strip, at, even[i] ? marked : ALL_PANELS, lines + pixels * width, width);
+			transform_output_tile(plan, products + i * STRIP, lines + pixels * width, width, tile);
+			if (marked || !clean[i])
+				convolve_directly(plan, strip, at, clean[i] ? marked : ALL_PANELS,
+						  lines + pixels * width, width);
 			pixels += tile, at = next_place(plan, at, tile);
 		} while (++i < tiles && at.x && (pixels + tile) * width <= LINE);
-		for (int64_t y = first.y; y < least(first.y + tile, ys->positions); y++)
-			finish(plan->tail, worker,
-			       (struct block){lines + (y - first.y) * LINE, width,
-					      (first.image * ys->positions + y) * xs->positions + first.x,
-					      least(pixels, xs->positions - first.x), strip->column, strip->columns});
+		for (int64_t y = first.y; y < min_of(first.y + tile, ys->positions); y++)
+			run_epilogue(plan->epilogue, worker,
+				     (struct block){lines + (y - first.y) * LINE, width,
+						    (first.image * ys->positions + y) * xs->positions + first.x,
+						    min_of(pixels, xs->positions - first.x), strip->column,
+						    strip->columns});
 	}
 }
 
 INLINE void winograd_task(const struct plan *plan, int64_t task, struct worker *worker, const int tile)
 {
 	const int positions = (tile + 2) * (tile + 2);
-	const struct panels *panels = &plan->head->panels;
+	const struct panels *panels = &plan->main_op->panels;
 	const struct tiling *t = &plan->tiling;
 	int64_t first = task % t->row_blocks * t->rows, rest = task / t->row_blocks;
 	int64_t column = rest % t->column_blocks * t->columns, group = rest / t->column_blocks;
-	int64_t tiles = least(t->rows, plan->tiles - first), end = least(column + t->columns, panels->filters);
+	int64_t tiles = min_of(t->rows, plan->tiles - first), end = min_of(column + t->columns, panels->filters);
 	float *spectra = worker->scratch, *products = spectra + positions * plan->spectrum_step;
 	float *zeros = memset(products + positions * plan->product_step, 0, plan->channels * sizeof(float));
 
-	struct strip strip = {.images = plan->head->images.data + group * plan->channels, .zeros = zeros,
+	struct strip strip = {.images = plan->main_op->images.data + group * plan->channels,
+			      .zeros = zeros,
 			      .spare = zeros + plan->channels};
-	bool *even = (bool *)(strip.spare + (positions + PANEL) * plan->channels);
+	bool *clean = (bool *)(strip.spare + (positions + PANEL) * plan->channels);
 	const struct place start = place_of(plan, first, tile);
 	struct place at = start;
 	for (int64_t i = 0; i < tiles; i++, at = next_place(plan, at, tile))
-		even[i] = take_tile(plan, &strip, at, spectra + i * plan->channels, tile);
+		clean[i] = transform_input_tile(plan, &strip, at, spectra + i * plan->channels, tile);
 	for (; column < end; column += STRIP) {
 		strip.filters = panels->data + group * panels->group_step + column / PANEL * panels->panel_step;
-		strip.column = group * panels->filters + column, strip.columns = least(STRIP, end - column);
+		strip.column = group * panels->filters + column, strip.columns = min_of(STRIP, end - column);
 		struct factors f = {spectra, strip.filters, plan->channels, panels->panel_step, tiles, plan->channels,
 				    strip.columns};
 		for (int position = 0; position < positions; position++) {
 			multiply(f, products + position * plan->product_step, STRIP);
 			f.a += plan->spectrum_step, f.b += panels->position_step;
 		}
-		give_tiles(plan, &strip, worker, products, start, even, tiles, tile);
+		output_tiles(plan, &strip, worker, products, start, clean, tiles, tile);
 	}
 }
 
@@ -337,20 +360,21 @@ static void task_by_4(const void *plan, int64_t task, struct worker *worker) { w
 
 bool run_winograd(struct engine *engine, const struct job *job)
 {
-	const struct convolution *head = job->head;
-	const struct panels *panels = &head->panels;
+	const struct convolution *main_op = job->main_op;
+	const struct panels *panels = &main_op->panels;
 	int64_t tile = panels->tile, positions = (tile + 2) * (tile + 2);
-	struct plan plan = {.head = head, .tail = &job->tail, .channels = head->images.channels / panels->groups};
-	plan.down = pieces(head->images.axes[1].positions, tile);
-	plan.across = pieces(head->images.axes[2].positions, tile);
-	plan.tiles = head->images.count * plan.down * plan.across;
+	struct plan plan = {
+		.main_op = main_op, .epilogue = &job->epilogue, .channels = main_op->images.channels / panels->groups};
+	plan.down = ceil_div(main_op->images.axes[1].positions, tile);
+	plan.across = ceil_div(main_op->images.axes[2].positions, tile);
+	plan.tiles = main_op->images.count * plan.down * plan.across;
 	/* Filters that do not stay in the cache are shared by more tiles, even if those then do not either. */
-	int64_t most_tiles = plan.channels * panels->filters > CACHED_FLOATS / 2 ? MOST_TILES : FEWEST_TILES;
+	int64_t max_tiles = plan.channels * panels->filters > CACHED_FLOATS / 2 ? MAX_TILES : MIN_TILES;
 	struct tiling t = plan.tiling =
-		tile_product(engine, panels->groups, plan.tiles, positions * plan.channels, panels->filters, most_tiles);
+		tile_product(engine, panels->groups, plan.tiles, positions * plan.channels, panels->filters, max_tiles);
 	plan.spectrum_step = round_up(t.rows * plan.channels, 2 * PANEL) + PANEL;
 	plan.product_step = t.rows * STRIP + PANEL;
-	int64_t spare = (positions + PANEL) * plan.channels, flags = pieces(t.rows * sizeof(bool), sizeof(float));
+	int64_t spare = (positions + PANEL) * plan.channels, flags = ceil_div(t.rows * sizeof(bool), sizeof(float));
 	return run_tasks(engine, t.workers, tile == 2 ? task_by_2 : task_by_4, &plan,
 			 panels->groups * t.row_blocks * t.column_blocks,
 			 positions * (plan.spectrum_step + plan.product_step) + plan.channels + spare + flags);
