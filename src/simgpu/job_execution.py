@@ -1,4 +1,9 @@
-"""Runs one job. Descriptors, code and tensors are all fetched through the MMU."""
+"""Decodes and runs one GPU job, for a job slot.
+
+A compute job's descriptor points to a shader and to a table of buffers. The descriptor, the table, the shader
+and the buffers are all reached through the MMU, and the engine then does the arithmetic. A malformed job
+raises `Fault`. An unmapped or forbidden page raises `PageFault`, which only stalls the job.
+"""
 
 from typing import NamedTuple
 
@@ -21,25 +26,25 @@ _IMMEDIATE_SIZES = {
 
 
 class Dispatch(NamedTuple):
-    """What a slot's registers say about the chain that it runs."""
+    """The settings and the parts of the GPU with which a job slot runs a job of its chain."""
 
     space: AddressSpace
     gpu_id: int
     core_count: int
-    accepted_types: int
-    write_back: bool
-    now: int
+    accepted_types: int  # a bit for each job type that the slot can run
+    write_back: bool  # whether each job's status is written to its descriptor
+    now: int  # in virtual microseconds
     cores: ShaderCores
     trace: ChainTrace
 
 
 def run_job(dispatch: Dispatch, address: int) -> tuple[int, float]:
-    """Returns the next job's address, and how many microseconds this one takes."""
+    """Runs the job at `address`. Returns the next job's address, or 0, and this one's microseconds."""
     if address % jobs.ALIGNMENT:
         raise Fault(ExceptionCode.BAD_CONFIGURATION, address)
     header = jobs.unpack_header(_fetch(dispatch, address, jobs.HEADER.size))
     if dispatch.write_back:
-        # Before any effect, since it may stall.
+        # This translation may stall the job, which is then run again, so it comes before any effect.
         dispatch.trace.outcomes += dispatch.space.translate(address, jobs.OUTCOME.size, AccessType.WRITE)
     try:
         duration = _run_body(dispatch, address, header)
@@ -54,6 +59,7 @@ def run_job(dispatch: Dispatch, address: int) -> tuple[int, float]:
 
 
 def _fetch(dispatch: Dispatch, virtual: int, size: int, access: AccessType = AccessType.READ) -> bytes:
+    """Reads a descriptor, a table or code, and logs the bytes for the chain cache."""
     space = dispatch.space
     extents = space.translate(virtual, size, access)
     pieces = [(address, bytes(space.memory.gpu_view(address, length))) for address, length in extents]
@@ -67,12 +73,14 @@ def _write_outcome(dispatch: Dispatch, descriptor: int, code: int, fault_address
 
 
 def _run_body(dispatch: Dispatch, address: int, header: jobs.Header) -> float:
+    """Does what the job's type asks for, and returns how many microseconds that takes."""
     if header.status:
         raise Fault(ExceptionCode.INVALID_DATA, address)
-    if not dispatch.accepted_types >> header.job_type & 1 or header.job_type > JobType.COMPUTE:
+    accepted = (dispatch.accepted_types >> header.job_type) & 1
+    if not accepted or header.job_type > JobType.COMPUTE:
         raise Fault(ExceptionCode.BAD_CONFIGURATION, address)
     if header.job_type == JobType.COMPUTE:
-        return _compute(dispatch, jobs.unpack_compute(_fetch(dispatch, address, jobs.COMPUTE_SIZE)))
+        return _run_compute_job(dispatch, jobs.unpack_compute(_fetch(dispatch, address, jobs.COMPUTE_SIZE)))
     dispatch.trace.repeatable = False
     if header.job_type == JobType.WRITE_VALUE:
         payload = dispatch.space.read(address + jobs.HEADER.size, jobs.WRITE_VALUE.size)
@@ -83,11 +91,17 @@ def _run_body(dispatch: Dispatch, address: int, header: jobs.Header) -> float:
 def _write_value(dispatch: Dispatch, target: int, kind: ValueKind, immediate: int) -> None:
     if not ValueKind.CYCLE_COUNT <= kind <= ValueKind.IMMEDIATE_64:
         raise Fault(ExceptionCode.INVALID_DATA, target)
-    value = immediate if kind in _IMMEDIATE_SIZES else 0 if kind == ValueKind.ZERO else dispatch.now
+    if kind in _IMMEDIATE_SIZES:
+        value = immediate
+    elif kind == ValueKind.ZERO:
+        value = 0
+    else:
+        value = dispatch.now
     dispatch.space.write(target, value.to_bytes(8, "little")[: _IMMEDIATE_SIZES.get(kind, 8)])
 
 
-def _compute(dispatch: Dispatch, job: jobs.Compute) -> float:
+def _run_compute_job(dispatch: Dispatch, job: jobs.Compute) -> float:
+    """Runs the job's shader on its buffers, and returns how many microseconds that takes."""
     space, trace = dispatch.space, dispatch.trace
     shader = _fetch_shader(dispatch, job.shader_state)
     if shader.gpu_id != dispatch.gpu_id:
@@ -102,13 +116,15 @@ def _compute(dispatch: Dispatch, job: jobs.Compute) -> float:
     scattered: list[tuple[int, bytearray]] = []
     for index, (virtual, size) in enumerate(_fetch_buffer_table(dispatch, job.buffer_table)):
         extents = space.translate(virtual, size, AccessType.WRITE if index in written else AccessType.READ)
-        (trace.written if index in written else trace.read).update(extents)
+        accessed = trace.written if index in written else trace.read
+        accessed.update(extents)
         if len(extents) == 1:
             buffers.append(space.memory.kernel_buffer(*extents[0], writing=index in written))
-        else:
+        else:  # an engine needs contiguous memory, so it works on a copy
             copy = bytearray(space.read(virtual, size))
             buffers.append(JobBuffer(memoryview(copy)))
-            trace.repeatable &= not size
+            if size:
+                trace.repeatable = False
             if index in written:
                 scattered.append((virtual, copy))
 
@@ -132,6 +148,7 @@ def _fetch_shader(dispatch: Dispatch, state: int) -> Shader:
 
 
 def _fetch_buffer_table(dispatch: Dispatch, table: int) -> list[tuple[int, int]]:
+    """Returns each buffer's virtual address and size. An address of 0 ends the table."""
     entries: list[tuple[int, int]] = []
     for index in range(jobs.MAX_BUFFERS + 1):
         entry = _fetch(dispatch, table + index * jobs.BUFFER.size, jobs.BUFFER.size)

@@ -1,7 +1,9 @@
-"""The simulator with shader execution off and its timing left open, to hold against a real GPU's trace.
+"""A model of the GPU for checking a real GPU's register trace against the simulator (`grt check-trace`).
 
-Whatever a write sets going may end at any later moment. So the GPU is in one of several states, one for
-each order of events that the reads so far allow. The blocks are the simulator's own: only time differs.
+It uses the simulator's own blocks, but runs no shaders and assumes nothing about timing: an operation that a
+write starts may end at any later moment. So the model tracks a set of possible states, one for each order of
+events that the reads so far allow. A write is applied to every state, and a read rules out those that
+contradict it.
 """
 
 from collections.abc import Callable, Hashable, Iterable
@@ -18,6 +20,7 @@ from simgpu.job_slots import JobSlot
 
 MAX_STATES = 1024
 
+# The PWRTRANS register that says which bits of each power register are changing.
 _TRANSITIONS = {
     domain + register: domain + PowerReg.PWRTRANS_LO
     for domain in Domain
@@ -26,22 +29,24 @@ _TRANSITIONS = {
 
 
 class TooManyStates(Exception):
-    """Too many operations were started whose end no read has shown."""
+    """The trace has started too many operations whose end no read has shown."""
 
 
 def is_reset(register: int, value: int) -> bool:
+    """Returns whether writing this value to this register resets the GPU."""
     return register == Reg.GPU_COMMAND and value in (GpuCommand.SOFT_RESET, GpuCommand.HARD_RESET)
 
 
-class _StoppedClock(VirtualClock):
-    """No event happens by itself."""
+class _ManualClock(VirtualClock):
+    """A clock that only collects events, so that the model can run them in every order."""
 
     def __init__(self) -> None:
         super().__init__(seed=0)
         self.pending: list[Event] = []
 
     def after(self, microseconds: float, action: Callable[[], None]) -> Event:
-        self.pending.append(event := Event(0, 0, action))
+        event = Event(0, 0, action)
+        self.pending.append(event)
         return event
 
     def promptly(self, action: Callable[[], None]) -> None:
@@ -54,8 +59,11 @@ class _StoppedClock(VirtualClock):
         self.pending.clear()
 
 
-class _DrySlot(JobSlot):
-    """A trace holds no memory, so a chain succeeds unless its registers forbid it, or it is stopped."""
+class _MemorylessSlot(JobSlot):
+    """A job slot that runs no jobs, since a trace holds no memory.
+
+    A chain succeeds unless its registers forbid it, or it is stopped.
+    """
 
     _halting: Event | None = None
 
@@ -80,36 +88,40 @@ class _DrySlot(JobSlot):
 
 
 class _State(NamedTuple):
+    """A snapshot of the GPU: its registers, its unfinished operations and its job slots' attributes."""
+
     registers: dict[int, int]  # those that are not 0
     pending: list[tuple[Event, Callable[[], None]]]
     slots: list[dict[str, Any]]
 
     def identity(self) -> Hashable:
-        operations = tuple(sorted(_operation(action) for _, action in self.pending))
+        """Returns a key that is equal for states that will behave alike."""
+        operations = tuple(sorted(_operation_key(action) for _, action in self.pending))
         return frozenset(self.registers.items()), operations, tuple(slot["_failed"] for slot in self.slots)
 
     def can_read(self, register: int, value: int) -> bool:
+        """Returns whether a read of the register could give this value in this state."""
         differing = value ^ self.registers.get(register, 0)
         changing = self.registers.get(_TRANSITIONS[register], 0) if register in _TRANSITIONS else 0
-        # Cores switch one by one, so some of those that are changing may be through already.
-        return not differing or (differing != changing and not differing & ~changing)
+        # Cores switch one by one, so some of those that are changing may have finished already.
+        return not differing or (differing != changing and not (differing & ~changing))
 
 
-def _operation(action: Any) -> tuple[int, str, str]:
-    """Equal for the events that do the same thing to the same block."""
+def _operation_key(action: Any) -> tuple[int, str, str]:
+    """Returns a key that is equal for events that do the same thing to the same block."""
     method = getattr(action, "func", action)
     return id(method.__self__), method.__name__, repr(getattr(action, "args", ()))
 
 
 class _RewindableGpu(SimulatedGpu):
-    """Its states are good until the next reset, which builds new blocks."""
+    """A GPU whose state can be saved and restored, but not across a reset, which builds new blocks."""
 
-    _slot_type = _DrySlot
-    clock: _StoppedClock
+    _slot_type = _MemorylessSlot
+    clock: _ManualClock
 
     def __init__(self, sku: Sku) -> None:
         super().__init__(sku, PAGE_SIZE)
-        self.clock = _StoppedClock()
+        self.clock = _ManualClock()
         self.reset()
 
     def save(self) -> _State:
@@ -131,35 +143,42 @@ class _RewindableGpu(SimulatedGpu):
 
 
 class UntimedGpu:
-    """It starts as after a reset. `write` and `observe` raise `TooManyStates` past `MAX_STATES`."""
+    """The set of states that a GPU may be in, given the accesses so far.
+
+    It starts as a GPU is after a reset. `write` and `observe` raise `TooManyStates` if the set outgrows
+    `MAX_STATES`.
+    """
 
     def __init__(self, sku: Sku) -> None:
         self._gpu = _RewindableGpu(sku)
         self._states = [self._gpu.save()]
 
     def values(self, register: int) -> list[int]:
-        """What a read could give now, leaving aside cores caught in mid-change."""
+        """Returns the values that a read could give now, leaving aside half-finished power changes."""
         return sorted({state.registers.get(register, 0) for state in self._states})
 
     def observe(self, register: int, value: int) -> bool:
-        """Whether a read can give this value. If so, the states that cannot are ruled out."""
-        left = [state for state in self._states if state.can_read(register, value)]
-        if 0 < len(left) < len(self._states):
-            self._let_time_pass(left)
-        return bool(left)
+        """Returns whether a read can give this value. If so, it rules out the states that cannot."""
+        matching = [state for state in self._states if state.can_read(register, value)]
+        if 0 < len(matching) < len(self._states):
+            self._explore_from(matching)
+        return bool(matching)
 
     def write(self, register: int, value: int) -> None:
         written = []
-        for state in self._states[:1] if is_reset(register, value) else self._states:
+        # A reset has the same result in every state.
+        states = self._states[:1] if is_reset(register, value) else self._states
+        for state in states:
             self._gpu.restore(state)
             self._gpu.write(register, value)
             written.append(self._gpu.save())
-        self._let_time_pass(written)
+        self._explore_from(written)
 
-    def _let_time_pass(self, states: Iterable[_State]) -> None:
+    def _explore_from(self, states: Iterable[_State]) -> None:
+        """Makes the set these states, and all that their pending events can lead to."""
         found = {state.identity(): state for state in states}
         self._states = list(found.values())
-        for state in self._states:  # it grows meanwhile
+        for state in self._states:  # the list grows during the loop, so this is a breadth-first search
             for event, action in state.pending:
                 self._gpu.restore(state)
                 event.cancel()

@@ -182,7 +182,7 @@ def exercise(machine, chance):
     yield machine.touch(0, 2000).copy()
 
 
-def test_a_chain_is_captured_once_and_only_what_the_host_touches_crosses(card):
+def test_a_chain_is_captured_once_and_only_what_the_host_touches_is_transferred(card):
     machine = Machine(CudaEngine(card))
     inputs, weights, packed, between, outputs = range(0, 500, 100)
     machine.touch(weights, 16)[:] = 2 * np.eye(4).ravel()
@@ -276,7 +276,7 @@ def test_a_device_that_is_not_there_is_refused(monkeypatch, name):
         find_card()
 
 
-def test_without_a_card_the_tee_refuses_and_says_the_way_out(device):
+def test_without_a_card_the_tee_refuses_and_gives_advice(device):
     line = device.refusal(
         2, "attest", "--nonce", "n", GRT_ENGINE="cuda", GRT_CUDA_DEVICE="", CUDA_VISIBLE_DEVICES=""
     )

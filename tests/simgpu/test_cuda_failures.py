@@ -70,7 +70,7 @@ def test_a_failure_is_an_error_and_the_job_stays_on_the_card(card, monkeypatch, 
 
 
 @pytest.mark.parametrize("sign", ["the job has run before", "it runs in a chain", "the card is dead"])
-def test_an_error_in_unknown_words_is_a_failure_if(sign, card, monkeypatch):
+def test_an_error_with_an_unknown_message_is_a_failure_if(sign, card, monkeypatch):
     engine = CudaEngine(card)
     job, _ = squaring(engine)
     if sign == "the card is dead":

@@ -1,4 +1,10 @@
-"""The cuda engine: PyTorch on a card that mirrors secure memory, with each chain replayed as a graph."""
+"""The cuda engine, which runs shaders with PyTorch on an NVIDIA card.
+
+The card holds a copy of the secure memory that jobs use (`memory_mirror`). A job first runs alone (`job`).
+When its chain runs again, the jobs are captured together as a CUDA graph, which later runs replay (`chain`).
+A job that PyTorch refuses runs on the numpy engine. In this package, "host" has CUDA's meaning: the CPU's
+side of the process.
+"""
 
 import itertools
 import weakref
@@ -13,11 +19,13 @@ from simgpu.engine.cuda.memory_mirror import Mirror
 
 
 class CudaEngine(Engine):
+    """An engine that runs on `card`, or by default on the device that $GRT_CUDA_DEVICE names."""
+
     def __init__(self, card: Card | None = None) -> None:
         self._card = card or find_card()
         self._mirror = Mirror(self._card.device)
         self._chains: weakref.WeakSet[CudaChain] = weakref.WeakSet()
-        self._fallbacks: dict[str, None] = {}  # in the order of their first runs
+        self._fallbacks: dict[str, None] = {}  # an ordered set: each job once, as it first runs
 
     @property
     def fallbacks(self) -> list[str]:
@@ -29,9 +37,10 @@ class CudaEngine(Engine):
             return CudaJob(shader, buffers, self._card, self._mirror, self._fallbacks.setdefault)
 
     def join(self, kernels: Sequence[Kernel]) -> Kernel:
+        """Returns one kernel for a chain. Consecutive jobs that stay on the card become one graph."""
         joined: list[Kernel] = []
         for resident, group in itertools.groupby(
-            kernels, lambda each: isinstance(each, CudaJob) and each.resident
+            kernels, lambda kernel: isinstance(kernel, CudaJob) and kernel.resident
         ):
             if resident:
                 chain = CudaChain(

@@ -1,4 +1,9 @@
-"""A shader's elementwise program. numpy says in which type each operation works, and PyTorch does it."""
+"""Evaluates a shader's epilogue, the elementwise program that follows its main op, for the cuda engine.
+
+Each instruction is one or more PyTorch operations. The results must be the numpy engine's, so numpy's rules
+of promotion decide the type in which an operation works. Operations on integers and booleans are in
+`integers`.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -13,24 +18,11 @@ from simgpu.engine.cuda.card import Card
 from simgpu.engine.cuda.values import CudaValue, bitcast, cast, from_stored, ordered, require
 from simgpu.engine.reference.elementwise import OPERATIONS
 
+# PyTorch has these operations under the names that shaders give them.
 _SAME_NAME = (
     *("exp", "expm1", "log", "log1p", "sqrt", "erf", "pow", "abs", "neg", "floor", "ceil", "round", "fmax"),
-    *(
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "tanh",
-        "asinh",
-        "acosh",
-        "atanh",
-        "add",
-        "sub",
-        "mul",
-        "div",
-    ),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "tanh", "asinh", "acosh", "atanh"),
+    *("add", "sub", "mul", "div"),
 )
 _ON_FLOATS: dict[str, Callable[..., Tensor]] = {name: getattr(torch, name) for name in _SAME_NAME}
 _ON_FLOATS |= {"max": torch.maximum, "min": torch.minimum}
@@ -38,7 +30,7 @@ _COMPARISONS = {"equal": torch.eq, "less": torch.lt, "less_equal": torch.le}
 
 
 def _fmod(a: Tensor, b: Tensor) -> Tensor:
-    """In stages, since PyTorch gives up on a processor if the quotient overflows."""
+    """Returns fmod(a, b), in stages, since PyTorch's CPU kernel fails if the quotient overflows."""
     multiple = b * 2.0**700
     return a.fmod(multiple * 2.0**700).fmod(multiple).fmod(b)
 
@@ -54,20 +46,23 @@ _IN_DOUBLE = {"mod": _mod, "fmod": _fmod, "sinh": torch.sinh, "cosh": torch.cosh
 
 def evaluate(
     program: Sequence[Instruction],
-    main_op: CudaValue | None,
+    main_result: CudaValue | None,
     inputs: Sequence[CudaValue],
     shape: Shape,
     card: Card,
-    room: Tensor | None,
+    out: Tensor | None,
 ) -> CudaValue:
-    """The program's last value, which may have been computed into `room`. It broadcasts to `shape`."""
+    """Runs the program and returns its last value, which broadcasts to `shape`.
+
+    If `out` is given, the last operation may write straight into it.
+    """
     last_use = {arg: position for position, step in enumerate(program) for arg in step.args}
     values: dict[int, CudaValue] = {}
     for position, step in enumerate(program):
         require(step.dtype in ITEM_SIZES)
         args = [values[arg] for arg in step.args]
-        if step.op == "head" and main_op:
-            value = main_op
+        if step.op == "head" and main_result:  # the stored name for the main op's result
+            value = main_result
         elif step.op == "load":
             value = inputs[int(step.immediate)]
         elif step.op == "constant":
@@ -81,7 +76,7 @@ def evaluate(
         elif step.op == "cast":
             (value,) = args
         else:
-            value = _apply(step.op, args, room if position == len(program) - 1 else None)
+            value = _apply(step.op, args, out if position == len(program) - 1 else None)
         values[position] = cast(value, step.dtype)
         for arg in step.args:
             if last_use[arg] == position:
@@ -95,22 +90,24 @@ def _constant(step: Instruction, card: Card) -> CudaValue:
     if step.dtype == "bool":
         return CudaValue(card.constant(number), step.dtype)
     if step.dtype in ("uint16", "uint32", "uint64"):
-        number = number.view(step.dtype[1:])
+        number = number.view(step.dtype.removeprefix("u"))
     return from_stored(card.constant(number), step.dtype)
 
 
 @lru_cache(1024)
 def _working_type(op: str, dtypes: tuple[str, ...]) -> str:
+    """Returns the dtype in which numpy would compute this operation on arguments of these dtypes."""
     if op in _COMPARISONS:
         common = np.result_type(*dtypes)
-        require(common.kind != "f" or any("float" in each for each in dtypes))  # not for int64 with uint64
+        # int64 with uint64 promotes to a float, in which a comparison would not be exact.
+        require(common.kind != "f" or any("float" in dtype for dtype in dtypes))
         return str(common)
     operation = OPERATIONS[op]
     require(len(dtypes) == getattr(operation, "nin", len(dtypes)))
-    return str(np.asarray(operation(*(np.zeros(0, each) for each in dtypes))).dtype)
+    return str(np.asarray(operation(*(np.zeros(0, dtype) for dtype in dtypes))).dtype)
 
 
-def _apply(op: str, args: Sequence[CudaValue], room: Tensor | None) -> CudaValue:
+def _apply(op: str, args: Sequence[CudaValue], out: Tensor | None) -> CudaValue:
     dtype = _working_type(op, tuple(arg.dtype for arg in args))
     if op == "where":
         condition, yes, no = map(cast, args, ("bool", dtype, dtype))
@@ -124,10 +121,11 @@ def _apply(op: str, args: Sequence[CudaValue], room: Tensor | None) -> CudaValue
         return integers.apply(op, *args)
     tensors = [arg.tensor for arg in args]
     if op in _IN_DOUBLE:
-        return cast(CudaValue(_IN_DOUBLE[op](*(each.double() for each in tensors)), "float64"), dtype)
-    if op == "pow" and tensors[1].numel() == 1 and dtype != "float16":  # a root differs at -0 and -inf
+        return cast(CudaValue(_IN_DOUBLE[op](*(tensor.double() for tensor in tensors)), "float64"), dtype)
+    if op == "pow" and tensors[1].numel() == 1 and dtype != "float16":
+        # numpy takes a power of 0.5 as a square root, which differs from pow at -0 and -inf.
         base, exponent = tensors
         return CudaValue(torch.where(exponent == 0.5, base.sqrt(), base.pow(exponent)), dtype)
-    if room is not None and dtype == "float32":
-        return CudaValue(_ON_FLOATS[op](*(each.expand(room.shape) for each in tensors), out=room), dtype)
+    if out is not None and dtype == "float32":
+        return CudaValue(_ON_FLOATS[op](*(tensor.expand(out.shape) for tensor in tensors), out=out), dtype)
     return CudaValue(_ON_FLOATS[op](*tensors), dtype)

@@ -1,4 +1,8 @@
-"""The kernels whose addresses depend on data. Indices are clamped first: a bad one would halt the card."""
+"""The cuda engine's main ops that work with indices: gather, pick, scatter and sort.
+
+An index that is out of range would halt the card. So indices are clamped first, and the job then sets its
+flag, as on the numpy engine. A negative index counts from the end.
+"""
 
 import torch
 from torch import Tensor
@@ -7,13 +11,14 @@ from gpuspec.shaders import Gather, Indexing, Pick, Scatter, Sort
 from simgpu.engine.cuda.values import CudaValue, cast, from_ordered, ordered, require, widened, wrapped
 
 
-def look_up(
+def run_indexing_op(
     main_op: Indexing, data: CudaValue, indices: CudaValue, *updates: CudaValue
 ) -> tuple[CudaValue, Tensor]:
-    """The result, and whether an index was bad."""
+    """Returns the result of a gather, pick or scatter, and a tensor that is true if an index was clamped."""
     tensor = data.tensor
     axis = range(tensor.ndim)[main_op.axis]
-    size, given = tensor.shape[axis], cast(indices, "int64").tensor
+    size = tensor.shape[axis]
+    given = cast(indices, "int64").tensor
     require(size or not given.numel())
     given = torch.where(given < 0, given + size, given)
     clamped = given.clamp(0, max(size - 1, 0))
@@ -26,11 +31,12 @@ def look_up(
         case Scatter(op=op), [update] if update.dtype == data.dtype:
             result = _scatter(op, axis, data, clamped, update)
         case _:
-            raise ValueError("the head has other operands")
+            raise ValueError("the main op has the wrong number or types of operands")
     return result, (clamped != given).any()
 
 
 def sort(main_op: Sort, data: CudaValue, count: int) -> CudaValue:
+    """Returns the positions of the first `count` elements in sorted order. Ties keep their order."""
     keys = ordered(widened(data))
     if data.is_float:  # a card may sort by the bits, in which zeros and NaNs have signs
         keys = keys.masked_fill(keys.isnan(), torch.nan) + 0.0
@@ -43,15 +49,17 @@ def _scatter(op: str, axis: int, data: CudaValue, indices: Tensor, updates: Cuda
     if not indices.numel():
         return data
     if op == "set":  # of several that replace one element, the last must stay
-        turns = torch.arange(indices.numel(), device=indices.device).reshape(indices.shape)
-        last = indices.new_full(data.tensor.shape, -1).scatter_reduce_(axis, indices, turns, "amax")
+        update_numbers = torch.arange(indices.numel(), device=indices.device).reshape(indices.shape)
+        last = indices.new_full(data.tensor.shape, -1).scatter_reduce_(axis, indices, update_numbers, "amax")
         chosen = updates.tensor.flatten().index_select(0, last.clamp(min=0).flatten()).reshape(last.shape)
         return CudaValue(torch.where(last < 0, data.tensor, chosen), data.dtype)
-    choosing = op in ("max", "min")
-    base, others = (ordered(each) if choosing else each.tensor for each in (data, updates))
+    compares = op in ("max", "min")
+    base = ordered(data) if compares else data.tensor
+    others = ordered(updates) if compares else updates.tensor
     if not data.is_float:
         base, others = base.long(), others.long()
-    if data.dtype == "bool":
-        op, choosing = "max" if op in ("max", "sum") else "min", True
-    result = base.contiguous().scatter_reduce(axis, indices, others, "a" * choosing + op)
-    return from_ordered(result, data.dtype) if choosing else wrapped(result, data.dtype)
+    if data.dtype == "bool":  # a sum of booleans is their maximum, and a product their minimum
+        op = "max" if op in ("max", "sum") else "min"
+        compares = True
+    result = base.contiguous().scatter_reduce(axis, indices, others, f"a{op}" if compares else op)
+    return from_ordered(result, data.dtype) if compares else wrapped(result, data.dtype)

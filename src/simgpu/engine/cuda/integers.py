@@ -1,4 +1,8 @@
-"""Integers and truths, with numpy's results where C has none: overflow, division by zero, long shifts."""
+"""The cuda engine's arithmetic on integers and booleans.
+
+PyTorch follows C, which leaves overflow, division by zero and over-long shifts undefined. These functions
+give the numpy engine's results in those cases too. `values` says how unsigned types are held.
+"""
 
 import torch
 from torch import Tensor
@@ -16,16 +20,19 @@ _WRAPPING = {
     "xor": torch.bitwise_xor,
     "not": torch.bitwise_not,
 }
-_CHOOSING = {"max": torch.maximum, "fmax": torch.maximum, "min": torch.minimum}
+_EXTREMA = {"max": torch.maximum, "fmax": torch.maximum, "min": torch.minimum}
 _LIMB_BITS = 16
+_LIMB_MASK = (1 << _LIMB_BITS) - 1
 _EXACT_DEPTH = 1 << 20  # a double holds a sum of this many products of limbs
 
 
 def apply(op: str, *args: CudaValue) -> CudaValue:
-    """The arguments have one type."""
-    first, dtype, tensors = args[0], args[0].dtype, [arg.tensor for arg in args]
-    if op in _CHOOSING:
-        return from_ordered(_CHOOSING[op](*map(ordered, args)), dtype)
+    """Returns the result of an elementwise operation. The arguments must all have the same dtype."""
+    first = args[0]
+    dtype = first.dtype
+    tensors = [arg.tensor for arg in args]
+    if op in _EXTREMA:
+        return from_ordered(_EXTREMA[op](*map(ordered, args)), dtype)
     if op in ("floor", "ceil", "round", "abs"):
         return CudaValue(first.tensor.abs(), dtype) if op == "abs" and dtype.startswith("int") else first
     if op in ("div", "mod", "fmod"):
@@ -36,10 +43,11 @@ def apply(op: str, *args: CudaValue) -> CudaValue:
 
 
 def power(base: CudaValue, exponent: CudaValue) -> CudaValue:
-    """A negative power is zero unless the base is 1 or -1."""
-    number, count = base.tensor.long(), cast(apply("abs", exponent), base.dtype).tensor.long()
+    """Returns base ** exponent, wrapped to the base's dtype. A negative power is 0 unless the base is ±1."""
+    number = base.tensor.long()
+    count = cast(apply("abs", exponent), base.dtype).tensor.long()
     # Modulo 2^64, the powers of an odd number repeat within 2^62, and those of an even one have vanished.
-    count = torch.where(count < 0, (count & ~SIGN) | 1 << 62, count)
+    count = torch.where(count < 0, (count & ~SIGN) | (1 << 62), count)
     result = torch.pow(number, count)
     if exponent.dtype.startswith("int"):
         result = result.masked_fill((exponent.tensor < 0) & (apply("abs", base).tensor != 1), 0)
@@ -47,11 +55,15 @@ def power(base: CudaValue, exponent: CudaValue) -> CudaValue:
 
 
 def matrix_product(a: Tensor, b: Tensor, dtype: str) -> CudaValue:
-    """A card multiplies only floats, so the integers are cut into limbs whose products those hold exactly."""
+    """Returns the exact product of integer matrices, wrapped to `dtype`.
+
+    A card multiplies only matrices of floats. So the integers are cut into limbs of 16 bits, whose products a
+    double holds exactly.
+    """
     shifts = range(0, 8 * ITEM_SIZES[dtype], _LIMB_BITS)
 
     def limbs(tensor: Tensor) -> list[Tensor]:
-        return [((tensor.long() >> shift) & (1 << _LIMB_BITS) - 1).double() for shift in shifts]
+        return [((tensor.long() >> shift) & _LIMB_MASK).double() for shift in shifts]
 
     total = torch.zeros((), dtype=torch.int64, device=a.device)
     for left, right in zip(a.split(_EXACT_DEPTH, -1), b.split(_EXACT_DEPTH, -2), strict=True):
@@ -63,29 +75,32 @@ def matrix_product(a: Tensor, b: Tensor, dtype: str) -> CudaValue:
 
 
 def _divide(op: str, dtype: str, a: Tensor, b: Tensor) -> Tensor:
+    """Returns the quotient for "div", or the remainder for "mod" and "fmod". A divisor of 0 gives 0."""
     a, b = a.long(), b.long()
     if dtype == "uint64":
         quotient = _unsigned_quotient(a, b.masked_fill(b == 0, 1))
         return (quotient if op == "div" else a - quotient * b).masked_fill(b == 0, 0)
-    awkward = (b == 0) | (b == -1)  # a processor may trap on either
-    divisor = b.masked_fill(awkward, 1)
+    special = (b == 0) | (b == -1)  # a processor may trap on either
+    divisor = b.masked_fill(special, 1)
     if op == "div":
-        return torch.where(awkward, a * b, torch.div(a, divisor, rounding_mode="trunc"))
+        return torch.where(special, a * b, torch.div(a, divisor, rounding_mode="trunc"))
     return torch.remainder(a, divisor) if op == "mod" else torch.fmod(a, divisor)
 
 
 def _unsigned_quotient(a: Tensor, b: Tensor) -> Tensor:
-    """Half of `a` fits a signed division, whose doubled result is at most one short."""
-    rough = (torch.div(halved(a), b.clamp(min=1), rounding_mode="trunc") * 2).masked_fill(b < 0, 0)
-    return rough + (((a - rough * b) ^ SIGN) >= (b ^ SIGN))
+    """Divides uint64s. Half of `a` fits a signed division, whose doubled result is at most one short."""
+    estimate = (torch.div(halved(a), b.clamp(min=1), rounding_mode="trunc") * 2).masked_fill(b < 0, 0)
+    return estimate + (((a - estimate * b) ^ SIGN) >= (b ^ SIGN))
 
 
 def _shift(op: str, dtype: str, a: Tensor, count: Tensor) -> Tensor:
     a, count = a.long(), count.long()
-    gone = (count < 0) | (count >= 8 * ITEM_SIZES[dtype])
-    count = count.masked_fill(gone, 63)
+    shifts_all_out = (count < 0) | (count >= 8 * ITEM_SIZES[dtype])
+    count = count.masked_fill(shifts_all_out, 63)
     if op == "shift_left":
-        return (a << count).masked_fill(gone, 0)
+        return (a << count).masked_fill(shifts_all_out, 0)
     if dtype == "uint64":
-        return torch.where(count == 0, a, halved(a) >> (count - 1).clamp(min=0)).masked_fill(gone, 0)
+        return torch.where(count == 0, a, halved(a) >> (count - 1).clamp(min=0)).masked_fill(
+            shifts_all_out, 0
+        )
     return a >> count

@@ -1,4 +1,8 @@
-"""One shader on its buffers."""
+"""Runs one GPU job, a shader on its buffers, for the cuda engine.
+
+The job uploads the memory that it needs to the card's mirror, runs the main op and the epilogue there, and
+marks what it wrote. `chain` uses the same jobs to build a CUDA graph.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -11,9 +15,9 @@ from simgpu.engine.cuda import views
 from simgpu.engine.cuda.address_ranges import Range, Ranges
 from simgpu.engine.cuda.card import Card, card_failures, first_line, is_card_failure
 from simgpu.engine.cuda.elementwise import evaluate
-from simgpu.engine.cuda.main_ops import run_head
-from simgpu.engine.cuda.memory_mirror import Derived, Mirror, on_host
-from simgpu.engine.cuda.products import ready_filters
+from simgpu.engine.cuda.main_ops import run_main_op
+from simgpu.engine.cuda.memory_mirror import DerivedTensor, Mirror, on_host
+from simgpu.engine.cuda.products import unpack_filters
 from simgpu.engine.cuda.values import CudaValue, require
 from simgpu.engine.reference import bind
 
@@ -21,9 +25,13 @@ _REFUSALS = (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError)
 
 
 class CudaJob:
-    """If PyTorch refuses it, the reference engine runs it or faults, and `report` is told.
+    """A kernel that runs one shader on the card.
 
+    If PyTorch refuses the shader, the numpy engine runs it or faults, and `report` is called with the reason.
     A refusal never depends on the data, so only the first run can meet one. Later errors are the card's.
+
+    `needed` and `written` are the addresses that must be current on the card before a run, and those that it
+    changes. `filters` caches the unpacked filters of a convolution or a packed product.
     """
 
     def __init__(
@@ -34,31 +42,41 @@ class CudaJob:
         mirror: Mirror,
         report: Callable[[str], object],
     ) -> None:
-        self.refusal: Exception | None = None
+        self.refusal: Exception | None = None  # why PyTorch cannot run it
         self._accepted = False
         self._report = report
-        self._shader, self._buffers, self._card, self._mirror = shader, buffers, card, mirror
+        self._shader = shader
+        self._buffers = buffers
+        self._card = card
+        self._mirror = mirror
         read = [view for view in (*shader.operands, *shader.inputs) if 0 not in view.shape]
         flags = shader.operands[2:3] if isinstance(shader.main_op, Indexing) else ()
         self._targets = [view for view in (shader.output, *flags) if 0 not in view.shape]
-        self._passing: list[int] = []  # buffers without an address cross at every run
+        self._unmirrored: list[int] = []  # buffers without an address are transferred at every run
         self._copies: dict[int, Tensor] = {}
         for number in {view.buffer for view in (*read, *self._targets)}:
             data, address = buffers[number]
             if address is None:
-                self._passing.append(number)
+                self._unmirrored.append(number)
             else:
                 mirror.place(address, data)
 
         sources = Ranges(map(self._range, read))
         self.written = Ranges(map(self._range, self._targets))
         empty = 0 in shader.output.shape
-        self._apart = not (empty or self._passing or sources.overlaps(*self._range(shader.output)))
-        self.needed = Ranges([*sources, *(self._range(it) for it in self._targets if not views.is_dense(it))])
-        self.filters: Derived | None = None
+        # If the output overlaps no operand or input, the result needs no temporary copy.
+        self._writes_directly = not (
+            empty or self._unmirrored or sources.overlaps(*self._range(shader.output))
+        )
+        # A target with gaps must be uploaded too, since its whole range will count as written.
+        with_gaps = [self._range(view) for view in self._targets if not views.is_dense(view)]
+        self.needed = Ranges([*sources, *with_gaps])
+        self.filters: DerivedTensor | None = None
         main_op = shader.main_op
-        weighted = isinstance(main_op, Convolution) or (isinstance(main_op, MatrixProduct) and main_op.packed)
-        if weighted and len(shader.operands) == 2 and not self._passing:
+        has_filters = isinstance(main_op, Convolution) or (
+            isinstance(main_op, MatrixProduct) and main_op.packed
+        )
+        if has_filters and len(shader.operands) == 2 and not self._unmirrored:
             images, filters = shader.operands
             recipe = (
                 main_op,
@@ -73,8 +91,8 @@ class CudaJob:
 
     @property
     def resident(self) -> bool:
-        """Whether it needs nothing of the host, once it has run."""
-        return not (self.refusal or self._passing)
+        """Returns whether the job runs wholly on the card, as a graph needs. Ask only after a run."""
+        return not (self.refusal or self._unmirrored)
 
     def __call__(self) -> None:
         with card_failures():
@@ -91,34 +109,38 @@ class CudaJob:
         self._report(f"{kind} to {output.dtype} {list(output.shape)}: {first_line(self.refusal)}")
 
     def refresh_filters(self) -> None:
+        """Unpacks the filters again if their source has changed."""
         if self.filters and not self.filters.fresh:
-            self._mirror.refresh(self.filters, self._ready_filters())
+            self._mirror.refresh(self.filters, self._unpack_filters())
 
-    def compute(self, kept_filters: bool) -> None:
-        """Only launches work on the card, so it can be captured."""
+    def compute(self, use_cached_filters: bool) -> None:
+        """Launches the shader's work on the card. It transfers nothing, so a graph can capture it."""
         shader, output = self._shader, self._shader.output
-        main_op = bad_index = None
+        main_result = bad_index = None
         if shader.main_op:
-            filters = self.filters.tensor if self.filters and kept_filters else None
+            filters = self.filters.tensor if self.filters and use_cached_filters else None
             operands = [self._load(view) for view in shader.operands]
-            main_op, bad_index = run_head(shader.main_op, operands, output.shape, self._card, filters)
+            main_result, bad_index = run_main_op(shader.main_op, operands, output.shape, self._card, filters)
         inputs = [self._load(views.unbroadcast(view)) for view in shader.inputs]
-        room = views.room(output, self._bytes(output)) if self._apart else None
-        result = evaluate(shader.program, main_op, inputs, output.shape, self._card, room)
+        out = views.as_output(output, self._bytes(output)) if self._writes_directly else None
+        result = evaluate(shader.program, main_result, inputs, output.shape, self._card, out)
         require(result.dtype == output.dtype)
-        if result.tensor is not room:
-            views.store(output, self._bytes(output), result.tensor if self._apart else result.tensor.clone())
+        if result.tensor is not out:
+            views.store(
+                output, self._bytes(output), result.tensor if self._writes_directly else result.tensor.clone()
+            )
         if bad_index is not None:
             flag = shader.operands[2]
             views.store(flag, self._bytes(flag), self._load(flag).tensor.masked_fill(bad_index, 1))
 
     def _try_on_card(self) -> None:
+        """Runs the job on the card, or sets `refusal` if PyTorch does not support it."""
         try:
             self._run_on_card()
         except _REFUSALS as error:
             if self._accepted or is_card_failure(error):
                 raise
-            self._card.wait()  # a card that has failed raises here, whatever PyTorch's words were
+            self._card.wait()  # a card that has failed raises here, whatever the error's message was
             self.refusal = error.with_traceback(None)
         else:
             self._accepted = True
@@ -126,32 +148,34 @@ class CudaJob:
     def _run_on_card(self) -> None:
         require(not any(self._buffers[view.buffer].data.readonly for view in self._targets))
         try:
-            for number in self._passing:
+            for number in self._unmirrored:
                 self._copies[number] = on_host(self._buffers[number].data).to(self._card.device, copy=True)
             self._mirror.upload(self.needed)
             self.refresh_filters()
-            self.compute(kept_filters=True)
-            self._mirror.note_written(self.written)
+            self.compute(use_cached_filters=True)
+            self._mirror.mark_written(self.written)
             for view in self._targets:
-                if view.buffer in self._passing:
-                    part = slice(*views.reach(view))
+                if view.buffer in self._unmirrored:
+                    part = slice(*views.byte_range(view))
                     on_host(self._buffers[view.buffer].data)[part].copy_(self._bytes(view)[part])
         finally:
             self._copies.clear()
 
-    def _ready_filters(self) -> Tensor:
+    def _unpack_filters(self) -> Tensor:
         shader = self._shader
         images, filters = shader.operands
-        return ready_filters(
+        return unpack_filters(
             shader.main_op, images.shape, self._load(filters), shader.output.shape, self._card
         )
 
     def _range(self, view: View) -> Range:
-        """Empty for a buffer without an address."""
-        address, (start, end) = self._buffers[view.buffer].address, views.reach(view)
+        """Returns the addresses that a view spans, which are none if its buffer has no address."""
+        address = self._buffers[view.buffer].address
+        start, end = views.byte_range(view)
         return (0, 0) if address is None else (address + start, address + end)
 
     def _bytes(self, view: View) -> Tensor:
+        """Returns the card's copy of the whole buffer that the view lies in."""
         if 0 in view.shape:
             return torch.empty(0, dtype=torch.uint8, device=self._card.device)
         data, address = self._buffers[view.buffer]

@@ -1,4 +1,8 @@
-"""The general kernels that may come before a shader's elementwise program."""
+"""The cuda engine's main ops: the convolution, product, reduction or other kernel that starts a shader.
+
+This module picks the PyTorch code for each op, and holds the reductions, pools and scans. The others are in
+`products` and `indexing`. `shape` is always that of the result.
+"""
 
 import math
 from collections.abc import Sequence
@@ -14,13 +18,16 @@ from simgpu.engine.cuda.card import Card
 from simgpu.engine.cuda.values import SIGN, CudaValue, from_ordered, ordered, require, widened, wrapped
 
 
-def run_head(
+def run_main_op(
     main_op: shaders.MainOp, operands: Sequence[CudaValue], shape: Shape, card: Card, filters: Tensor | None
 ) -> tuple[CudaValue, Tensor | None]:
-    """The result, and for a head with indices, whether one was bad. `filters` may have been made ready."""
+    """Returns the main op's result and, for an op with indices, a tensor that is true if one was clamped.
+
+    `filters` are the op's filters if the caller has them unpacked already.
+    """
     if isinstance(main_op, shaders.Indexing):
         data, indices, _, *updates = operands
-        return indexing.look_up(main_op, data, indices, *updates)
+        return indexing.run_indexing_op(main_op, data, indices, *updates)
     if isinstance(main_op, shaders.Convolution | shaders.MatrixProduct):
         return _multiply(main_op, operands, shape, card, filters), None
     (data,) = operands
@@ -50,10 +57,10 @@ def _multiply(
     if isinstance(main_op, shaders.MatrixProduct) and not main_op.packed:
         return products.matrix_product(first, widened(second).tensor)
     if filters is None:
-        filters = products.ready_filters(main_op, tuple(first.tensor.shape), second, shape, card)
+        filters = products.unpack_filters(main_op, tuple(first.tensor.shape), second, shape, card)
     if isinstance(main_op, shaders.MatrixProduct):
         return products.matrix_product(first, filters.T)
-    sliding_windows.check(first.tensor, main_op.geometry, shape)
+    sliding_windows.check_geometry(first.tensor, main_op.geometry, shape)
     return products.convolve(main_op, first, filters, shape)
 
 
@@ -63,13 +70,13 @@ def _reduce(main_op: shaders.Reduction, data: CudaValue) -> CudaValue:
     if main_op.op in ("argmax", "argmin"):
         (axis,) = axes
         return CudaValue(getattr(ordered(data), main_op.op)(axis, keepdim=True), "int64")
-    if not axes:  # PyTorch would take that for all
+    if not axes:  # PyTorch would take an empty list to mean every axis
         return data
     if main_op.op in ("max", "min"):
         keys = ordered(data)
         if not tensor.numel():
             shape = [1 if axis in axes else size for axis, size in enumerate(tensor.shape)]
-            return from_ordered(keys.new_full(shape, _neutral(main_op.op, data.dtype)), data.dtype)
+            return from_ordered(keys.new_full(shape, _identity(main_op.op, data.dtype)), data.dtype)
         return from_ordered(getattr(keys, "a" + main_op.op)(axes, keepdim=True), data.dtype)
     if main_op.op == "sum":
         return wrapped(tensor.sum(axes, keepdim=True), data.dtype)
@@ -79,11 +86,13 @@ def _reduce(main_op: shaders.Reduction, data: CudaValue) -> CudaValue:
 
 
 def _pool(main_op: shaders.Window, images: CudaValue, shape: Shape) -> CudaValue:
-    geometry, taps = main_op.geometry, list(range(2 - len(shape), 0))
-    sliding_windows.check(images.tensor, geometry, shape)
+    geometry = main_op.geometry
+    taps = list(range(2 - len(shape), 0))  # the window's axes, which come last
+    sliding_windows.check_geometry(images.tensor, geometry, shape)
     if main_op.op == "sum":
         return wrapped(sliding_windows.windows(images.tensor, geometry, shape, 0).sum(taps), images.dtype)
-    keys, padding = ordered(images), _neutral("max", images.dtype)
+    keys = ordered(images)
+    padding = _identity("max", images.dtype)
     if images.is_float and len(taps) == 2 and keys.numel() and all(shape):
         keys = sliding_windows.channels_last(sliding_windows.padded(keys, geometry, shape, padding))
         return CudaValue(
@@ -93,13 +102,12 @@ def _pool(main_op: shaders.Window, images: CudaValue, shape: Shape) -> CudaValue
 
 
 def _scan(main_op: shaders.Scan, data: CudaValue) -> CudaValue:
-    return wrapped(
-        (torch.cumsum if main_op.op == "sum" else torch.cumprod)(data.tensor, main_op.axis), data.dtype
-    )
+    accumulate = torch.cumsum if main_op.op == "sum" else torch.cumprod
+    return wrapped(accumulate(data.tensor, main_op.axis), data.dtype)
 
 
-def _neutral(op: str, dtype: str) -> float:
-    """Of a maximum or a minimum, among `ordered` numbers."""
+def _identity(op: str, dtype: str) -> float:
+    """Returns the identity of a maximum or a minimum, in the form that `ordered` gives to this dtype."""
     if dtype.startswith("float"):
         return -math.inf if op == "max" else math.inf
     if dtype == "uint64":

@@ -1,4 +1,10 @@
-"""The card's copy of the secure memory that jobs have named, and which side is newer, byte by byte."""
+"""Keeps the CUDA card's copy of the simulated GPU's secure memory coherent with the original.
+
+The original is on the host, which here means the CPU's side of this process. Only the buffers that jobs have
+named are mirrored, and the mirror knows for each byte which side is newer. Data is transferred lazily: up
+when a job needs it, and down when anything else is about to use it. So weights and intermediate results stay
+on the card.
+"""
 
 import warnings
 from bisect import bisect_left, bisect_right
@@ -16,13 +22,13 @@ _START, _END = attrgetter("start"), attrgetter("end")
 
 
 @dataclass
-class _Segment:
-    """Buffers that overlap lie in one allocation."""
+class _Allocation:
+    """One block of the card's memory. Buffers that overlap lie in the same one."""
 
     start: int
     end: int
     storage: Tensor
-    hosts: dict[tuple[int, int, bool], Tensor] = field(default_factory=dict)  # by range and writability
+    hosts: dict[tuple[int, int, bool], Tensor] = field(default_factory=dict)  # by start, end and writability
 
     def part(self, start: int, end: int) -> Tensor:
         origin = self.start - self.start % _ALIGNMENT
@@ -30,8 +36,12 @@ class _Segment:
 
 
 @dataclass
-class Derived:
-    """Something made from a range. It keeps its address on the card when it is made again."""
+class DerivedTensor:
+    """A tensor that is computed from a range of memory and cached, as unpacked filters are.
+
+    It is `fresh` until its source changes. It keeps its address on the card when it is computed again, as
+    graphs need.
+    """
 
     source: Range
     tensor: Tensor | None = None
@@ -39,106 +49,131 @@ class Derived:
 
 
 def on_host(data: memoryview) -> Tensor:
+    """Returns a CPU tensor of bytes that shares the memory of `data`."""
     with warnings.catch_warnings(action="ignore"):  # PyTorch has no read-only tensors, and says so
         return torch.frombuffer(data, dtype=torch.uint8)
 
 
 class Mirror:
+    """The card's copies of the jobs' buffers, by their addresses in secure memory."""
+
     def __init__(self, device: torch.device) -> None:
-        self.moves = 0  # a graph that was captured at another count may hold dead addresses
+        # How often an allocation has moved. A graph that was captured at another count may use freed memory.
+        self.moves = 0
         self._device = device
-        self._segments: list[_Segment] = []
+        self._allocations: list[_Allocation] = []
         self._placed = Ranges()
-        self._behind = Ranges()
-        self._ahead = Ranges()
-        self._derived: dict[Hashable, Derived] = {}
-        self._watched = Ranges()  # at least the sources of all that is derived and fresh
+        self._stale_on_card = Ranges()
+        self._newer_on_card = Ranges()
+        self._derived: dict[Hashable, DerivedTensor] = {}
+        self._derived_sources = Ranges()  # covers the source of every derived tensor that is fresh
 
     def place(self, start: int, data: memoryview) -> None:
+        """Makes room on the card for the buffer at `start`, merging the allocations that it overlaps."""
         end = start + len(data)
-        met = self._met(start, end)
-        old = self._segments[met]
+        overlapping = self._overlapping(start, end)
+        old = self._allocations[overlapping]
         if len(old) != 1 or start < old[0].start or old[0].end < end:
-            first, last = min([start, *map(_START, old)]), max([end, *map(_END, old)])
+            first = min([start, *map(_START, old)])
+            last = max([end, *map(_END, old)])
             storage = torch.zeros(last - first + first % _ALIGNMENT, dtype=torch.uint8, device=self._device)
-            merged = _Segment(first, last, storage)
+            merged = _Allocation(first, last, storage)
             self._absorb(merged, old)
-            self._segments[met] = [merged]
+            self._allocations[overlapping] = [merged]
             self._placed.add(first, last)
-        self._segments[met.start].hosts[start, end, not data.readonly] = on_host(data)
+        self._allocations[overlapping.start].hosts[start, end, not data.readonly] = on_host(data)
 
     def on_card(self, start: int, end: int) -> Tensor:
-        """Of a buffer that has been placed."""
-        return self._segments[bisect_right(self._segments, start, key=_END)].part(start, end)
+        """Returns the card's bytes for a buffer that has been placed."""
+        return self._allocations[bisect_right(self._allocations, start, key=_END)].part(start, end)
 
     def upload(self, needed: Ranges) -> None:
-        for stale in self._behind.shared_with(needed):
-            for card, host in self._pairs(*stale, writing=False):
+        """Copies to the card those of the needed addresses that are stale there."""
+        for stale in self._stale_on_card.shared_with(needed):
+            for card, host in self._card_and_host_pieces(*stale, writing=False):
                 card.copy_(host)
-            self._behind.remove(*stale)
+            self._stale_on_card.remove(*stale)
 
-    def note_written(self, written: Ranges) -> None:
-        for each in written:
-            self._ahead.add(*each)
-            self._behind.remove(*each)
-            self._outdate(*each)
+    def mark_written(self, written: Ranges) -> None:
+        """Records that the card has written these addresses, so that its copy is the newer."""
+        for addresses in written:
+            self._newer_on_card.add(*addresses)
+            self._stale_on_card.remove(*addresses)
+            self._invalidate_derived(*addresses)
 
     def release(self, start: int, end: int) -> None:
+        """Hands a range to the host: downloads what is newer on the card, and marks the card's copy stale."""
         if not self._placed.overlaps(start, end):
             return
-        for newer in self._ahead.within(start, end):
-            for card, host in self._pairs(*newer, writing=True):
+        for newer in self._newer_on_card.within(start, end):
+            for card, host in self._card_and_host_pieces(*newer, writing=True):
                 host.copy_(card)
-        self._ahead.remove(start, end)
-        for each in self._placed.within(start, end):
-            self._behind.add(*each)
-        self._outdate(start, end)
+        self._newer_on_card.remove(start, end)
+        for addresses in self._placed.within(start, end):
+            self._stale_on_card.add(*addresses)
+        self._invalidate_derived(start, end)
 
-    def derived(self, source: Range, recipe: Hashable) -> Derived:
-        return self._derived.setdefault((source, recipe), Derived(source))
+    def derived(self, source: Range, recipe: Hashable) -> DerivedTensor:
+        """Returns the cache's entry for what `recipe` makes from `source`. A new entry is empty."""
+        return self._derived.setdefault((source, recipe), DerivedTensor(source))
 
-    def refresh(self, derived: Derived, tensor: Tensor) -> None:
+    def refresh(self, derived: DerivedTensor, tensor: Tensor) -> None:
+        """Stores a newly computed value in a derived tensor."""
         derived.tensor = tensor.clone() if derived.tensor is None else derived.tensor.copy_(tensor)
         derived.fresh = True
-        self._watched.add(*derived.source)
+        self._derived_sources.add(*derived.source)
 
     def scrub(self) -> None:
-        for segment in self._segments:
-            segment.storage.zero_()
+        """Zeroes and forgets all that is mirrored or derived."""
+        for allocation in self._allocations:
+            allocation.storage.zero_()
         for derived in self._derived.values():
             if derived.tensor is not None:
                 derived.tensor.zero_()
-            derived.tensor, derived.fresh = None, False
-        self._segments, self._derived = [], {}
-        self._placed, self._behind, self._ahead, self._watched = Ranges(), Ranges(), Ranges(), Ranges()
+            derived.tensor = None
+            derived.fresh = False
+        self._allocations = []
+        self._derived = {}
+        self._placed = Ranges()
+        self._stale_on_card = Ranges()
+        self._newer_on_card = Ranges()
+        self._derived_sources = Ranges()
 
-    def _met(self, start: int, end: int) -> slice:
+    def _overlapping(self, start: int, end: int) -> slice:
+        """Returns the slice of the allocations that overlap the range."""
         return slice(
-            bisect_right(self._segments, start, key=_END), bisect_left(self._segments, end, key=_START)
+            bisect_right(self._allocations, start, key=_END), bisect_left(self._allocations, end, key=_START)
         )
 
-    def _absorb(self, merged: _Segment, old: list[_Segment]) -> None:
+    def _absorb(self, merged: _Allocation, old: list[_Allocation]) -> None:
+        """Moves old allocations into the one that replaces them, and zeroes them."""
         position = merged.start
-        for segment in old:
-            self._behind.add(position, segment.start)
-            merged.part(segment.start, segment.end).copy_(segment.part(segment.start, segment.end))
-            segment.storage.zero_()
-            merged.hosts |= segment.hosts
-            position = segment.end
-        self._behind.add(position, merged.end)
+        for allocation in old:
+            self._stale_on_card.add(position, allocation.start)
+            merged.part(allocation.start, allocation.end).copy_(
+                allocation.part(allocation.start, allocation.end)
+            )
+            allocation.storage.zero_()
+            merged.hosts |= allocation.hosts
+            position = allocation.end
+        self._stale_on_card.add(position, merged.end)
         self.moves += len(old)
 
-    def _pairs(self, start: int, end: int, writing: bool) -> Iterator[tuple[Tensor, Tensor]]:
-        """The range in pieces, each on the card and on the host."""
-        left = Ranges([(start, end)])
-        for segment in self._segments[self._met(start, end)]:
-            for (origin, limit, writable), host in segment.hosts.items():
-                for first, last in left.within(origin, limit) if writable or not writing else ():
-                    yield segment.part(first, last), host[first - origin : last - origin]
-                    left.remove(first, last)
+    def _card_and_host_pieces(self, start: int, end: int, writing: bool) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yields the range in pieces, each as its bytes on the card and on the host."""
+        remaining = Ranges([(start, end)])
+        for allocation in self._allocations[self._overlapping(start, end)]:
+            for (origin, limit, writable), host in allocation.hosts.items():
+                if writing and not writable:
+                    continue
+                for first, last in remaining.within(origin, limit):
+                    yield allocation.part(first, last), host[first - origin : last - origin]
+                    remaining.remove(first, last)
 
-    def _outdate(self, start: int, end: int) -> None:
-        if self._watched.overlaps(start, end):
-            self._watched.remove(start, end)
+    def _invalidate_derived(self, start: int, end: int) -> None:
+        if self._derived_sources.overlaps(start, end):
+            self._derived_sources.remove(start, end)
             for derived in self._derived.values():
-                derived.fresh &= derived.source[1] <= start or end <= derived.source[0]
+                source_start, source_end = derived.source
+                if start < source_end and source_start < end:
+                    derived.fresh = False

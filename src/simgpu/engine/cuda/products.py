@@ -1,4 +1,9 @@
-"""Convolutions and matrix products, and their filters. cuDNN and cuBLAS see only plain ones."""
+"""The cuda engine's convolutions and matrix products, and the packing of their filters.
+
+A recording packs filters into panels that suit the cpu engine (see `gpuspec.filter_packing`). This engine
+must write the same layout to memory, but cuDNN and cuBLAS cannot read it, so filters are unpacked before use.
+`shape` is always that of the result, except in `_unpack`.
+"""
 
 import math
 
@@ -18,14 +23,16 @@ from gpuspec.filter_packing import (
 from gpuspec.shaders import Convolution, MainOp, Pack, Shape
 from simgpu.engine.cuda import integers
 from simgpu.engine.cuda.card import Card
-from simgpu.engine.cuda.sliding_windows import channels_last, padded, pads_itself, windows
+from simgpu.engine.cuda.sliding_windows import channels_last, fits_symmetric_padding, padded, windows
 from simgpu.engine.cuda.values import CudaValue, require, widened
 
-_LIBRARY = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
+_CONVOLUTIONS = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
 
 
 def pack(main_op: Pack, filters: CudaValue, card: Card) -> CudaValue:
-    tensor, groups = filters.tensor, main_op.groups
+    """Returns the result of the `Pack` main op: the filters in panels."""
+    tensor = filters.tensor
+    groups = main_op.groups
     _, panels, *taps, channels, _ = packed_shape(
         tuple(tensor.shape), groups, main_op.tile, main_op.keeps_taps
     )
@@ -35,28 +42,30 @@ def pack(main_op: Pack, filters: CudaValue, card: Card) -> CudaValue:
     if main_op.keeps_taps:
         tensor[:, :1, 0, 0].masked_fill_(_has_outlier(filters.tensor)[:, None], math.nan)
         tensor = torch.cat([tensor.flatten(2), filters.tensor.flatten(2)], -1)
-    each = len(tensor) // groups
+    per_group = len(tensor) // groups
     filled = tensor.new_zeros((groups, panels * PANEL, channels, *taps))
-    filled[:, :each].copy_(tensor.reshape(groups, each, channels, *taps))
+    filled[:, :per_group].copy_(tensor.reshape(groups, per_group, channels, *taps))
     return CudaValue(
         filled.reshape(groups, panels, PANEL, channels, *taps).movedim((2, 3), (-1, -2)), filters.dtype
     )
 
 
-def ready_filters(
-    main_op: MainOp | None, first: Shape, second: CudaValue, shape: Shape, card: Card
+def unpack_filters(
+    main_op: MainOp | None, other_shape: Shape, operand: CudaValue, shape: Shape, card: Card
 ) -> Tensor:
-    """A convolution's filters [M, C, ...] with the channels last, or a packed product's [N, K].
+    """Returns a convolution's filters [M, C, ...] with the channels last, or a packed product's [N, K].
 
-    `first` is the other operand's shape, and `shape` the result's.
+    `operand` holds the filters, packed or not, and `other_shape` is the shape of the op's other operand.
     """
-    filters = widened(second).tensor
+    filters = widened(operand).tensor
     if not isinstance(main_op, Convolution):
-        return _unpack(filters, (shape[-1], first[-1]), Pack(), card).contiguous()
-    plain = (shape[1], first[1] // main_op.groups, *main_op.geometry.size)
+        return _unpack(filters, (shape[-1], other_shape[-1]), Pack(), card).contiguous()
+    unpacked_shape = (shape[1], other_shape[1] // main_op.groups, *main_op.geometry.size)
     if main_op.packed:
-        filters = _unpack(filters, plain, Pack(main_op.groups, main_op.tile, main_op.keeps_taps), card)
-    require(filters.shape == plain)
+        filters = _unpack(
+            filters, unpacked_shape, Pack(main_op.groups, main_op.tile, main_op.keeps_taps), card
+        )
+    require(filters.shape == unpacked_shape)
     return channels_last(filters)
 
 
@@ -66,30 +75,39 @@ def matrix_product(a: CudaValue, b: Tensor) -> CudaValue:
 
 
 def convolve(main_op: Convolution, images: CudaValue, filters: Tensor, shape: Shape) -> CudaValue:
-    tensor, geometry, groups, rank = images.tensor, main_op.geometry, main_op.groups, len(shape) - 2
+    """Convolves with unpacked filters: by cuDNN where that is exact enough, and else as a matrix product."""
+    tensor = images.tensor
+    geometry, groups = main_op.geometry, main_op.groups
+    rank = len(shape) - 2
     require(tensor.shape[1] == groups * filters.shape[1] and shape[1] % groups == 0)
     # With strides of 1, cuDNN may choose Winograd's or Fourier's transform, which would round the sums of
     # integers that a quantised model keeps in floats, and spread one outlier over a tile or a whole image.
-    exact_enough = max(geometry.strides) > 1 or 1 == filters.shape[1] < groups
-    if images.is_float and exact_enough and rank in _LIBRARY and tensor.numel() and filters.numel():
-        if pads_itself(tensor, geometry, shape):
+    depthwise = filters.shape[1] == 1 and groups > 1
+    exact_enough = max(geometry.strides) > 1 or depthwise
+    if images.is_float and exact_enough and rank in _CONVOLUTIONS and tensor.numel() and filters.numel():
+        if fits_symmetric_padding(tensor, geometry, shape):
             pads = geometry.pads_before
         else:
-            tensor, pads = padded(tensor, geometry, shape, 0), (0,) * rank
+            tensor = padded(tensor, geometry, shape, 0)
+            pads = (0,) * rank
         tensor, filters = channels_last(tensor), channels_last(filters)
-        result = _LIBRARY[rank](tensor, filters, None, geometry.strides, pads, geometry.dilations, groups)
+        result = _CONVOLUTIONS[rank](
+            tensor, filters, None, geometry.strides, pads, geometry.dilations, groups
+        )
         return CudaValue(result, images.dtype)
 
-    each, depth = shape[1] // groups, math.prod(filters.shape[1:])
+    per_group = shape[1] // groups
+    depth = math.prod(filters.shape[1:])
     patches = windows(tensor, geometry, shape, 0).unflatten(1, (groups, filters.shape[1]))
     rows = patches.movedim((1, 2), (0, -1)).reshape(groups, shape[0] * math.prod(shape[2:]), depth)
-    columns = filters.movedim(1, -1).reshape(groups, each, depth).mT
+    columns = filters.movedim(1, -1).reshape(groups, per_group, depth).mT
     product = matrix_product(CudaValue(rows, images.dtype), columns).tensor
     result = product.transpose(0, 1).reshape(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
     return CudaValue(result, images.dtype)
 
 
 def _unpack(packed: Tensor, shape: Shape, packing: Pack, card: Card) -> Tensor:
+    """Returns the filters of this `shape` that were packed with these settings."""
     groups, tile = packing.groups, packing.tile
     require(packed.shape == packed_shape(shape, groups, tile, packing.keeps_taps))
     filters = packed.movedim((-1, -2), (2, 3))
@@ -103,14 +121,15 @@ def _unpack(packed: Tensor, shape: Shape, packing: Pack, card: Card) -> Tensor:
 
 
 def _has_outlier(filters: Tensor) -> Tensor:
-    sizes = functional.pad(filters.flatten(1).float().abs(), (0, 1))  # a filter may have no channels
-    peaks = sizes.amax(1)
-    dwarfed = (sizes > 0) & (sizes * OUTLIER_RATIO < peaks[:, None])
-    uneven = 2 * dwarfed.sum(1) > (sizes > 0).sum(1)
+    """Returns whether each filter has a weight so large that Winograd's transform would erase the others."""
+    magnitudes = functional.pad(filters.flatten(1).float().abs(), (0, 1))  # a filter may have no channels
+    peaks = magnitudes.amax(1)
+    far_smaller = (magnitudes > 0) & (magnitudes * OUTLIER_RATIO < peaks[:, None])
+    uneven = 2 * far_smaller.sum(1) > (magnitudes > 0).sum(1)
     return ~(peaks <= HUGE_WEIGHT) | ((peaks > ORDINARY_WEIGHT) & uneven)
 
 
 def _transformed(matrix: Tensor, squares: Tensor) -> Tensor:
-    """`matrix @ square @ matrix.T`, as one large product."""
+    """Returns `matrix @ square @ matrix.T` for every square, computed as one large product."""
     both = torch.kron(matrix, matrix).to(squares.dtype)
     return (squares.flatten(-2) @ both.T).unflatten(-1, (len(matrix), len(matrix)))

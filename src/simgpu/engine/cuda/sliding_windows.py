@@ -1,4 +1,8 @@
-"""Sliding windows over images [N, C, ...]. `shape` is that of a result, with one element for each window."""
+"""Pads images and slides windows over them, for the cuda engine's convolutions and pools.
+
+Images are [N, C, *spatial axes]. `shape` is that of the result, which has one element for each window. A
+shader gives only the padding before each axis, and the padding after it follows from that shape.
+"""
 
 from torch import Tensor
 
@@ -8,29 +12,30 @@ from simgpu.engine.cuda.values import require
 _MAX_SETTING = 1 << 30  # the libraries hold these in 32 bits
 
 
-def pads_itself(images: Tensor, geometry: Geometry, shape: Shape) -> bool:
-    """Whether equal padding on both sides, which is all that PyTorch offers, gives this many windows."""
+def fits_symmetric_padding(images: Tensor, geometry: Geometry, shape: Shape) -> bool:
+    """Returns whether equal padding on both sides, which is all that PyTorch offers, gives this shape."""
     axes = zip(images.shape[2:], geometry.pads_before, _spans(geometry), geometry.strides, strict=True)
     return shape[2:] == tuple((length + 2 * pad - span) // stride + 1 for length, pad, span, stride in axes)
 
 
 def padded(images: Tensor, geometry: Geometry, shape: Shape, padding: float) -> Tensor:
-    """Exactly what the windows reach."""
+    """Returns the images, padded or cropped to exactly what the windows reach."""
     axes = zip(shape[2:], geometry.strides, _spans(geometry), strict=True)
     lengths = [max(count - 1, 0) * stride + span for count, stride, span in axes]
-    kept = images[
-        (..., *(slice(max(n - pad, 0)) for n, pad in zip(lengths, geometry.pads_before, strict=True)))
-    ]
+    reached = [slice(max(length - pad, 0)) for length, pad in zip(lengths, geometry.pads_before, strict=True)]
+    kept = images[(..., *reached)]
     if list(kept.shape[2:]) == lengths:
         return kept
     result = images.new_full((len(images), *lengths, images.shape[1]), padding).movedim(-1, 1)
-    inside = (slice(pad, pad + n) for pad, n in zip(geometry.pads_before, kept.shape[2:], strict=True))
+    inside = (
+        slice(pad, pad + length) for pad, length in zip(geometry.pads_before, kept.shape[2:], strict=True)
+    )
     result[(..., *inside)].copy_(kept)
     return result
 
 
 def windows(images: Tensor, geometry: Geometry, shape: Shape, padding: float) -> Tensor:
-    """A view [N, C, *positions, *window] of the padded images."""
+    """Returns a view [N, C, *positions, *window] of the padded images."""
     result = padded(images, geometry, shape, padding)
     steps = zip(_spans(geometry), geometry.strides, geometry.dilations, strict=True)
     for axis, (span, stride, dilation) in enumerate(steps, 2):
@@ -39,17 +44,22 @@ def windows(images: Tensor, geometry: Geometry, shape: Shape, padding: float) ->
 
 
 def channels_last(tensor: Tensor) -> Tensor:
-    """Dense, and with the usual strides even along axes of size 1: others can make a convolution wrong."""
+    """Returns the tensor with a dense, channels-last layout.
+
+    Even axes of size 1 get the usual strides, since others can make PyTorch's convolution wrong.
+    """
     moved = tensor.movedim(1, -1)
     return moved.contiguous().view(-1).view(moved.shape).movedim(-1, 1)
 
 
-def check(images: Tensor, geometry: Geometry, shape: Shape) -> None:
+def check_geometry(images: Tensor, geometry: Geometry, shape: Shape) -> None:
+    """Raises ValueError unless the window's settings fit the images and are within the libraries' limits."""
     require(images.ndim == len(shape) > 2 and len(images) == shape[0])
     settings = (geometry.size, geometry.strides, geometry.dilations, geometry.pads_before)
-    for values, least in zip(settings, (1, 1, 1, 0), strict=True):
-        require(len(values) == len(shape) - 2 and all(least <= value <= _MAX_SETTING for value in values))
+    for values, minimum in zip(settings, (1, 1, 1, 0), strict=True):
+        require(len(values) == len(shape) - 2 and all(minimum <= value <= _MAX_SETTING for value in values))
 
 
 def _spans(geometry: Geometry) -> list[int]:
+    """Returns how many pixels a window covers along each axis, with the gaps of its dilation."""
     return [(size - 1) * step + 1 for size, step in zip(geometry.size, geometry.dilations, strict=True)]

@@ -1,21 +1,27 @@
-"""Tensors of the shader's types. PyTorch cannot compute with wide unsigned integers, so uint16 and uint32
-are held in the next larger signed type, and uint64 as the int64 with the same bits."""
+"""Represents a shader's dtypes as PyTorch tensors, and converts between them as numpy does.
+
+Every part of the cuda engine computes on these values. PyTorch cannot compute with wide unsigned integers, so
+uint16 and uint32 are held in the next larger signed type, and uint64 as the int64 with the same bits.
+"""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-SIGN = -(1 << 63)
+SIGN = -(1 << 63)  # the sign bit of an int64
 
 _NATIVE = ("int8", "uint8", "int16", "int32", "int64", "float16", "float32", "float64")
 _SAME = {name: getattr(torch, name) for name in _NATIVE} | {"uint64": torch.int64}
+# Each dtype's PyTorch type in memory, where it must have the same size, and while it is computed with.
 STORED = _SAME | {"bool": torch.uint8, "uint16": torch.int16, "uint32": torch.int32}
 HELD = _SAME | {"bool": torch.bool, "uint16": torch.int32, "uint32": torch.int64}
 _MASKS = {"uint16": 0xFFFF, "uint32": 0xFFFF_FFFF}
 
 
 class CudaValue(NamedTuple):
+    """A tensor, and the shader's dtype that it stands for. The tensor's own type is `HELD[dtype]`."""
+
     tensor: Tensor
     dtype: str
 
@@ -25,21 +31,24 @@ class CudaValue(NamedTuple):
 
 
 def require(condition: object) -> None:
+    """Raises ValueError unless the condition holds, which leaves the job to the numpy engine."""
     if not condition:
         raise ValueError("the card cannot run this shader")
 
 
 def from_stored(tensor: Tensor, dtype: str) -> CudaValue:
+    """Returns the value of a tensor that has the type `STORED[dtype]`, as memory does."""
     return CudaValue(tensor, dtype) if dtype in _SAME else wrapped(tensor, dtype)
 
 
 def wrapped(tensor: Tensor, dtype: str) -> CudaValue:
-    """Integers keep their low bits."""
+    """Converts a tensor to a value of `dtype`. Integers that do not fit keep their low bits."""
     tensor = tensor.to(HELD[dtype])
     return CudaValue(tensor & _MASKS[dtype] if dtype in _MASKS else tensor, dtype)
 
 
 def cast(value: CudaValue, dtype: str) -> CudaValue:
+    """Converts a value to `dtype`, with the rounding and overflow of numpy's `astype` on x86."""
     tensor = value.tensor
     if value.dtype == dtype:
         return value
@@ -55,40 +64,48 @@ def cast(value: CudaValue, dtype: str) -> CudaValue:
 
 
 def bitcast(value: CudaValue, dtype: str) -> CudaValue:
+    """Reinterprets a value's bits as another dtype of the same size."""
     require(STORED[dtype].itemsize == STORED[value.dtype].itemsize)
     return from_stored(value.tensor.to(STORED[value.dtype]).view(STORED[dtype]), dtype)
 
 
 def widened(value: CudaValue) -> CudaValue:
-    """Half-precision sums are kept in single precision."""
+    """Converts half precision to single, in which its sums are kept. Other types stay as they are."""
     return cast(value, "float32") if value.dtype == "float16" else value
 
 
 def halved(bits: Tensor) -> Tensor:
-    """Of a uint64."""
+    """Returns half of a uint64, by a logical shift of the int64 that holds it."""
     return (bits >> 1) & ~SIGN
 
 
 def ordered(value: CudaValue) -> Tensor:
-    """Numbers that PyTorch orders as the value's are. `from_ordered` undoes it."""
+    """Returns a tensor whose elements PyTorch orders as the value's own dtype would order them."""
     if value.dtype == "bool":
         return value.tensor.to(torch.uint8)
     return value.tensor ^ SIGN if value.dtype == "uint64" else value.tensor
 
 
 def from_ordered(tensor: Tensor, dtype: str) -> CudaValue:
+    """Undoes `ordered`."""
     return CudaValue(tensor ^ SIGN if dtype == "uint64" else tensor.to(HELD[dtype]), dtype)
 
 
 def _rounded_to_odd(doubles: Tensor) -> Tensor:
-    """To single precision, through which PyTorch goes, in such a way that rounding again does no harm."""
+    """Rounds doubles to single precision, to odd, so that rounding them again to half does no harm.
+
+    PyTorch goes through single precision on its way from double to half.
+    """
     single = doubles.float()
     bits = single.view(torch.int32) - (single.abs() > doubles.abs()).int()
     return (bits | (single != doubles).int()).view(torch.float32)
 
 
 def _truncated(floats: Tensor, dtype: str) -> Tensor:
-    """What does not fit becomes the least integer, as on x86. A card would saturate."""
+    """Truncates floats to integers. One that does not fit becomes the most negative, as on x86.
+
+    A card would saturate instead.
+    """
     floats = floats.float() if floats.dtype == torch.float16 else floats
     if dtype == "uint64":
         floats = torch.where(floats >= 2.0**63, floats - 2.0**64, floats)

@@ -1,4 +1,8 @@
-"""Views of a buffer's bytes on the card. PyTorch has no negative strides, so those axes are flipped."""
+"""Reads and writes a shader's views on the card, for the cuda engine.
+
+A view is a strided tensor at an offset in one of a job's buffers, and `memory` is the card's copy of that
+buffer's bytes. PyTorch has no negative strides, so such axes are walked forward and then flipped.
+"""
 
 import math
 
@@ -10,8 +14,8 @@ from gpuspec.shaders import ITEM_SIZES, View
 from simgpu.engine.cuda.values import STORED, CudaValue, from_stored, require
 
 
-def reach(view: View) -> tuple[int, int]:
-    """From its first byte to the end of its last. It must not be empty."""
+def byte_range(view: View) -> tuple[int, int]:
+    """Returns the offsets of a view's first byte and of the end of its last. It must not be empty."""
     steps = [(size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)]
     first = view.offset + sum(step for step in steps if step < 0)
     last = view.offset + sum(step for step in steps if step > 0)
@@ -19,7 +23,7 @@ def reach(view: View) -> tuple[int, int]:
 
 
 def is_dense(view: View) -> bool:
-    """Whether it covers all that it reaches."""
+    """Returns whether the view covers its whole byte range, with no gaps and no repeats."""
     covered = 1
     for stride, size in sorted(zip(map(abs, view.strides), view.shape, strict=True)):
         if size > 1 and stride != covered:
@@ -29,33 +33,40 @@ def is_dense(view: View) -> bool:
 
 
 def unbroadcast(view: View) -> View:
+    """Returns the view with each axis that only repeats its elements shrunk to size 1."""
     sizes = zip(view.shape, view.strides, strict=True)
     return replace(view, shape=tuple(size if stride else min(size, 1) for size, stride in sizes))
 
 
 def load(view: View, memory: Tensor) -> CudaValue:
-    tensor, backward = _forward(view, memory), _backward_axes(view)
+    """Returns the view's elements, without a copy where possible."""
+    tensor = _with_positive_strides(view, memory)
+    backward = _backward_axes(view)
     return from_stored(tensor.flip(backward) if backward else tensor, view.dtype)
 
 
 def store(view: View, memory: Tensor, tensor: Tensor) -> None:
-    tensor, backward = tensor.expand(view.shape), _backward_axes(view)
+    """Writes a tensor, broadcast to the view's shape. A view that repeats its elements is refused."""
+    tensor = tensor.expand(view.shape)
+    backward = _backward_axes(view)
     require(unbroadcast(view) == view or not math.prod(view.shape))
-    _forward(view, memory).copy_(tensor.flip(backward) if backward else tensor)
+    _with_positive_strides(view, memory).copy_(tensor.flip(backward) if backward else tensor)
 
 
-def room(view: View, memory: Tensor) -> Tensor | None:
-    """The view itself, if a result can be computed straight into it."""
-    return _forward(view, memory) if view.dtype == "float32" and not _backward_axes(view) else None
+def as_output(view: View, memory: Tensor) -> Tensor | None:
+    """Returns the view as a tensor that a result can be computed straight into, or None if it cannot."""
+    return (
+        _with_positive_strides(view, memory) if view.dtype == "float32" and not _backward_axes(view) else None
+    )
 
 
 def _backward_axes(view: View) -> list[int]:
     return [axis for axis, size in enumerate(view.shape) if size > 1 and view.strides[axis] < 0]
 
 
-def _forward(view: View, memory: Tensor) -> Tensor:
+def _with_positive_strides(view: View, memory: Tensor) -> Tensor:
     if 0 in view.shape:
         return torch.empty(view.shape, dtype=STORED[view.dtype], device=memory.device)
-    items = memory[slice(*reach(view))].view(STORED[view.dtype])
+    items = memory[slice(*byte_range(view))].view(STORED[view.dtype])
     axes = zip(view.shape, view.strides, strict=True)
     return items.as_strided(view.shape, [abs(stride) if size > 1 else 1 for size, stride in axes])

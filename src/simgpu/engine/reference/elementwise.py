@@ -1,4 +1,8 @@
-"""A shader's elementwise program."""
+"""Evaluates a shader's epilogue, the elementwise program that follows its main op, for the numpy engine.
+
+Each instruction is one numpy operation on whole arrays, whose result is cast to the instruction's dtype.
+`OPERATIONS` defines what the operations mean, for every engine.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -39,7 +43,7 @@ def _erf(x: Array) -> Array:
 
 
 def _divide(a: Array, b: Array) -> Array:
-    """Integers round toward zero, and dividing one by zero gives zero."""
+    """Returns a / b. Integers round toward zero, and an integer divided by zero gives zero."""
     return np.asarray(a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b)
 
 
@@ -51,7 +55,7 @@ def _power(base: Array, exponent: Array) -> Array:
     if exponent.dtype.kind == "f":
         return np.asarray(base**exponent)
     # numpy refuses an integer to a negative power, which is zero unless the base is 1 or -1.
-    # Unsigned words wrap round as any narrower type would, and hold the least exponent's magnitude too.
+    # uint64 wraps as any narrower type would, and also holds the magnitude of the most negative exponent.
     magnitude = (base.astype(np.uint64) ** np.abs(exponent).astype(np.uint64)).astype(base.dtype)
     return np.where((exponent < 0) & (np.abs(base) != 1), 0, magnitude)
 
@@ -85,9 +89,9 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "xor": np.bitwise_xor,
     "shift_left": np.left_shift,  # a negative or too large count shifts every bit out
     "shift_right": np.right_shift,
-    "fmax": np.fmax,  # unlike `max`, it passes over a NaN
+    "fmax": np.fmax,  # unlike `max`, it ignores a NaN
     "mod": np.mod,  # has the divisor's sign
-    "fmod": np.fmod,  # has the dividend's
+    "fmod": np.fmod,  # has the dividend's sign
     "expm1": np.expm1,
     "log1p": np.log1p,
     "sin": np.sin,
@@ -105,16 +109,16 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 def evaluate(
-    program: Sequence[Instruction], main_op: Array | None, inputs: Sequence[Array], shape: Shape
+    program: Sequence[Instruction], main_result: Array | None, inputs: Sequence[Array], shape: Shape
 ) -> Array:
-    """The program's last value; it broadcasts to `shape`."""
+    """Runs the program and returns its last value, which broadcasts to `shape`."""
     last_use = {arg: position for position, step in enumerate(program) for arg in step.args}
     values: dict[int, Array] = {}
     for position, step in enumerate(program):
         if step.dtype not in ITEM_SIZES:
             raise ValueError(f"no such type: {step.dtype}")
-        if step.op == "head" and main_op is not None:
-            value = main_op
+        if step.op == "head" and main_result is not None:  # the stored name for the main op's result
+            value = main_result
         elif step.op == "load":
             value = _unbroadcast(inputs[int(step.immediate)])
         elif step.op == "constant":
@@ -126,7 +130,8 @@ def evaluate(
             value = values[step.args[0]].view(step.dtype)
         else:
             operation = OPERATIONS[step.op]
-            if len(step.args) > getattr(operation, "nin", len(step.args)):  # numpy would write to the extra
+            # A ufunc would take an extra argument for its output, and write to it.
+            if len(step.args) > getattr(operation, "nin", len(step.args)):
                 raise ValueError(f"too many arguments for {step.op}")
             value = operation(*(values[arg] for arg in step.args))
         values[position] = np.asarray(value).astype(step.dtype, copy=False)
@@ -138,4 +143,5 @@ def evaluate(
 
 def _unbroadcast(array: Array) -> Array:
     """Shrinks repeated axes to size 1, so that work on a bias is done once per channel."""
-    return array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
+    slices = [slice(None) if stride else slice(1) for stride in array.strides]
+    return array[(*slices, ...)]  # the ellipsis keeps a result of rank 0 an array

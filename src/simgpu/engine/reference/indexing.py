@@ -1,4 +1,8 @@
-"""The kernels whose addresses depend on data. A bad index is clamped and flagged, and never followed."""
+"""The numpy engine's main ops that work with indices: gather, pick, scatter and sort.
+
+Indices are data, and data must never cause a fault. So an index that is out of range is clamped, and the
+job's `flag` is set to 1, which the TEE checks after the run.
+"""
 
 import numpy as np
 
@@ -6,17 +10,23 @@ from simgpu.engine.reference.elementwise import Array
 
 
 def gather(axis: int, data: Array, indices: Array, flag: Array) -> Array:
+    """Returns the slices of `data` along the axis that the indices name, as ONNX's Gather does."""
     return np.asarray(np.take(data, _clamped(indices, data.shape[axis], flag), axis))
 
 
 def pick(axis: int, data: Array, indices: Array, flag: Array) -> Array:
+    """Returns one element of `data` for each index, as ONNX's GatherElements does."""
     return np.asarray(data[_coordinates(axis, data, indices, flag)])
 
 
 def scatter(
     combine: np.ufunc | None, axis: int, data: Array, indices: Array, flag: Array, updates: Array
 ) -> Array:
-    """Updates apply in C order, so of several that replace one element, the last stays."""
+    """Returns a copy of `data` with the updates combined into it, as ONNX's ScatterElements does.
+
+    Without `combine` they replace its elements. They apply in C order, so the last of several for one element
+    stays.
+    """
     result = data.flatten()
     coordinates = _coordinates(axis, data, indices, flag)
     positions = np.ravel_multi_index(coordinates, data.shape).ravel()
@@ -28,6 +38,7 @@ def scatter(
 
 
 def sort(data: Array, axis: int, descending: bool, count: int) -> Array:
+    """Returns the positions of the first `count` elements in sorted order. Ties keep their order."""
     if descending:  # negating would break unsigned values, and reversing the result would reverse ties
         order = data.shape[axis] - 1 - np.flip(np.argsort(np.flip(data, axis), axis, kind="stable"), axis)
     else:
@@ -36,13 +47,14 @@ def sort(data: Array, axis: int, descending: bool, count: int) -> Array:
 
 
 def _coordinates(axis: int, data: Array, indices: Array, flag: Array) -> tuple[Array, ...]:
+    """Returns each index's own coordinates, with the one along the axis replaced by its value."""
     coordinates: list[Array] = list(np.indices(indices.shape, sparse=True))
     coordinates[axis] = _clamped(indices, data.shape[axis], flag)
     return tuple(coordinates)
 
 
 def _clamped(indices: Array, size: int, flag: Array) -> Array:
-    """A negative index counts from the end."""
+    """Returns the indices within range, and flags any that was not. A negative one counts from the end."""
     indices = indices.astype(np.int64)
     indices = np.where(indices < 0, indices + size, indices)
     if ((indices < 0) | (indices >= size)).any():

@@ -1,4 +1,8 @@
-"""The general kernels that may come before a shader's elementwise program."""
+"""The numpy engine's main ops: the convolution, product, reduction or other kernel that starts a shader.
+
+`gpuspec.shaders` defines each op's operands. Images are [N, C, *spatial axes]. A window stops at *positions*,
+and its elements are *taps*. `shape` is always that of the result.
+"""
 
 import math
 from collections.abc import Sequence
@@ -31,17 +35,22 @@ _MAX_LOOPED_TAPS = 64  # numpy reduces along a short axis more slowly than Pytho
 _UNFOLD_BYTES = 8 << 20  # a convolution unfolds its image in bands of about this size
 
 
-def run_head(main_op: MainOp, operands: Sequence[Array], shape: Shape) -> Array:
+def run_main_op(main_op: MainOp, operands: Sequence[Array], shape: Shape) -> Array:
+    """Returns the main op's result, on which the shader's epilogue then runs."""
     match main_op:
         case Convolution():
             images, filters = _widened(operands[0]), _widened(operands[1])
             if main_op.packed:
-                plain = (shape[1], images.shape[1] // main_op.groups, *main_op.geometry.size)
-                filters = packing.unpack(filters, plain, main_op.groups, main_op.tile, main_op.keeps_taps)
+                unpacked_shape = (shape[1], images.shape[1] // main_op.groups, *main_op.geometry.size)
+                filters = packing.unpack(
+                    filters, unpacked_shape, main_op.groups, main_op.tile, main_op.keeps_taps
+                )
             return _convolve(main_op, images, filters, shape)
         case MatrixProduct():
             a, b = _widened(operands[0]), _widened(operands[1])
-            return _matrix_product(a, packing.unpack(b, (shape[-1], a.shape[-1])).T if main_op.packed else b)
+            if main_op.packed:
+                b = packing.unpack(b, (shape[-1], a.shape[-1])).T
+            return _matrix_product(a, b)
         case Pack():
             return packing.pack(operands[0], main_op.groups, main_op.tile, main_op.keeps_taps)
         case Reduction():
@@ -62,13 +71,14 @@ def run_head(main_op: MainOp, operands: Sequence[Array], shape: Shape) -> Array:
 
 
 def _widened(array: Array) -> Array:
-    """Half-precision sums are kept in single precision."""
+    """Converts half precision to single, in which its sums are kept. Other types stay as they are."""
     return array.astype(np.float32) if array.dtype == np.float16 else array
 
 
-def _neutral(op: str, dtype: np.dtype[Any]) -> float:
+def _identity(op: str, dtype: np.dtype[Any]) -> float:
+    """Returns the value that leaves the result of this kind of reduction unchanged."""
     if op in ("sum", "prod") or dtype.kind == "b":
-        return op in ("prod", "min")
+        return op in ("prod", "min")  # True serves as 1 and False as 0, in any dtype
     if dtype.kind == "f":
         return -np.inf if op == "max" else np.inf
     return int(np.iinfo(dtype).min if op == "max" else np.iinfo(dtype).max)
@@ -78,9 +88,9 @@ def _reduce(main_op: Reduction, data: Array) -> Array:
     if main_op.op in ("argmax", "argmin"):
         (axis,) = main_op.axes
         return np.asarray((np.argmax if main_op.op == "argmax" else np.argmin)(data, axis, keepdims=True))
-    neutral = _neutral(main_op.op, data.dtype)
+    identity = _identity(main_op.op, data.dtype)
     return np.asarray(
-        _COMBINERS[main_op.op].reduce(data, main_op.axes, data.dtype, keepdims=True, initial=neutral)
+        _COMBINERS[main_op.op].reduce(data, main_op.axes, data.dtype, keepdims=True, initial=identity)
     )
 
 
@@ -92,11 +102,14 @@ def _matrix_product(a: Array, b: Array) -> Array:
 
 
 def _spans(geometry: Geometry) -> list[int]:
+    """Returns how many pixels a window covers along each axis, with the gaps of its dilation."""
     return [(size - 1) * step + 1 for size, step in zip(geometry.size, geometry.dilations, strict=True)]
 
 
 def _padded(images: Array, geometry: Geometry, positions: Shape, padding: float) -> Array:
-    padded_shape, inside = list(images.shape[:2]), [_ALL, _ALL]
+    """Returns the images with enough padding for every window."""
+    padded_shape = list(images.shape[:2])
+    inside = [_ALL, _ALL]
     for length, before, count, stride, span in zip(
         images.shape[2:], geometry.pads_before, positions, geometry.strides, _spans(geometry), strict=True
     ):
@@ -110,24 +123,26 @@ def _padded(images: Array, geometry: Geometry, positions: Shape, padding: float)
 
 
 def _windows(images: Array, geometry: Geometry, positions: Shape) -> Array:
-    """A view [N, C, *positions, *window] of the images, padded with zeros."""
+    """Returns a view [N, C, *positions, *window] of the images, padded with zeros."""
     padded = _padded(images, geometry, positions, 0)
-    every = sliding_window_view(padded, _spans(geometry), axis=tuple(range(2, images.ndim)))
+    all_windows = sliding_window_view(padded, _spans(geometry), axis=tuple(range(2, images.ndim)))
     starts = [
         slice(0, count * stride, stride) for count, stride in zip(positions, geometry.strides, strict=True)
     ]
     taps = [slice(None, None, step) for step in geometry.dilations]
-    return np.asarray(every[(_ALL, _ALL, *starts, *taps)])
+    return np.asarray(all_windows[(_ALL, _ALL, *starts, *taps)])
 
 
 def _pool(main_op: Window, images: Array, shape: Shape) -> Array:
-    """One axis after another, so that a window costs the sum of its sides and not their product."""
-    combine, neutral, geometry = _COMBINERS[main_op.op], _neutral(main_op.op, images.dtype), main_op.geometry
-    result = _padded(images, geometry, shape[2:], neutral)
+    """Pools one axis after another, so that a window costs the sum of its sides and not their product."""
+    combine = _COMBINERS[main_op.op]
+    identity = _identity(main_op.op, images.dtype)
+    geometry = main_op.geometry
+    result = _padded(images, geometry, shape[2:], identity)
     steps = zip(shape[2:], geometry.size, geometry.strides, geometry.dilations, strict=True)
     for axis, (count, size, stride, dilation) in enumerate(steps, 2):
-        every = sliding_window_view(result, (size - 1) * dilation + 1, axis)
-        taps = every[(*[_ALL] * axis, slice(0, count * stride, stride))][..., ::dilation]
+        all_windows = sliding_window_view(result, (size - 1) * dilation + 1, axis)
+        taps = all_windows[(*[_ALL] * axis, slice(0, count * stride, stride))][..., ::dilation]
         if size > _MAX_LOOPED_TAPS:
             result = combine.reduce(taps, -1, images.dtype)
             continue
@@ -138,6 +153,7 @@ def _pool(main_op: Window, images: Array, shape: Shape) -> Array:
 
 
 def _convolve(main_op: Convolution, images: Array, filters: Array, shape: Shape) -> Array:
+    """Convolves by unfolding bands of windows into matrices (im2col), which the filters multiply."""
     rank = images.ndim - 2
     windows = _windows(images, main_op.geometry, shape[2:])
     # [N, C, *window, *positions]: a band of it, copied, is the right-hand side of a matrix product.

@@ -1,4 +1,8 @@
-"""Packs filters, and recovers them. The reference computes only with plain ones."""
+"""The numpy engine's `Pack` main op, which lays filters out in panels, and its inverse.
+
+`gpuspec.filter_packing` defines the layout, which suits the cpu engine. The numpy engine gains nothing from
+it, so it unpacks filters before it computes with them.
+"""
 
 import numpy as np
 
@@ -15,6 +19,7 @@ from simgpu.engine.reference.elementwise import Array
 
 
 def pack(filters: Array, groups: int, tile: int, keeps_taps: bool = False) -> Array:
+    """Returns filters [M, C, *window] in panels. A `tile` first applies Winograd's transform to them."""
     _, panels, *taps, channels, _ = packed_shape(filters.shape, groups, tile, keeps_taps)
     if keeps_taps:
         transformed = _transformed(np.array(FILTER_TRANSFORMS[tile]), filters)
@@ -23,15 +28,16 @@ def pack(filters: Array, groups: int, tile: int, keeps_taps: bool = False) -> Ar
         filters = np.concatenate([flat, filters.reshape(len(filters), channels, 9)], -1)
     elif tile:
         filters = _transformed(np.array(FILTER_TRANSFORMS[tile]), filters)
-    each = len(filters) // groups
+    per_group = len(filters) // groups
     filled = np.zeros((groups, panels * PANEL, channels, *taps), filters.dtype)
-    filled[:, :each] = filters.reshape(groups, each, channels, *taps)
+    filled[:, :per_group] = filters.reshape(groups, per_group, channels, *taps)
     return np.moveaxis(filled.reshape(groups, panels, PANEL, channels, *taps), (2, 3), (-1, -2))
 
 
 def unpack(packed: Array, shape: Shape, groups: int = 1, tile: int = 0, keeps_taps: bool = False) -> Array:
+    """Returns the filters of this `shape` that were packed with these settings."""
     if packed.shape != packed_shape(shape, groups, tile, keeps_taps):
-        raise ValueError("the packed filters have another shape")
+        raise ValueError(f"an array of shape {packed.shape} is not a packing of filters of shape {shape}")
     filters = np.moveaxis(packed, (-1, -2), (2, 3))
     if keeps_taps:
         filters = filters[..., -9:]
@@ -42,15 +48,17 @@ def unpack(packed: Array, shape: Shape, groups: int = 1, tile: int = 0, keeps_ta
 
 
 def _has_outlier(filters: Array) -> Array:
-    sizes, axes = np.abs(filters.astype(np.float32, copy=False)), (1, 2, 3)
-    peaks = sizes.max(axes, initial=0)
-    dwarfed = (sizes > 0) & (sizes * OUTLIER_RATIO < peaks[:, None, None, None])
-    uneven = 2 * dwarfed.sum(axes) > (sizes > 0).sum(axes)
+    """Returns whether each filter has a weight so large that Winograd's transform would erase the others."""
+    magnitudes = np.abs(filters.astype(np.float32, copy=False))
+    axes = (1, 2, 3)
+    peaks = magnitudes.max(axes, initial=0)
+    far_smaller = (magnitudes > 0) & (magnitudes * OUTLIER_RATIO < peaks[:, None, None, None])
+    uneven = 2 * far_smaller.sum(axes) > (magnitudes > 0).sum(axes)
     return np.asarray(~(peaks <= HUGE_WEIGHT) | ((peaks > ORDINARY_WEIGHT) & uneven))
 
 
 def _transformed(matrix: Array, squares: Array) -> Array:
-    """`matrix @ square @ matrix.T`, as one large product."""
+    """Returns `matrix @ square @ matrix.T` for every square, computed as one large product."""
     both = np.kron(matrix, matrix).astype(squares.dtype)
     flat = squares.reshape(-1, both.shape[1]) @ both.T
     return np.asarray(flat).reshape(*squares.shape[:-2], len(matrix), len(matrix))
