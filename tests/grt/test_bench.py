@@ -21,16 +21,16 @@ def test_the_replay_benchmark_fills_every_table():
     assert all("(mnist), and the worst is mnist's" in table.note for table in made[:2])
     timings = results.timings["mnist"]
     assert (len(timings[replay.REPLAY].layers), len(timings[replay.CHAINED].layers)) == (10, 1)
-    assert all(0 < each.median <= each.p99 and each.peak_memory_bytes > 1e7 for each in timings.values())
+    assert all(0 < run.median <= run.p99 and run.peak_memory_bytes > 1e7 for run in timings.values())
     assert 0 < timings[replay.NATIVE].outside_kernels < timings[replay.NATIVE].median
 
 
 def test_a_timed_process_that_dies_is_reported():
     with pytest.raises(grt.Error, match="has died"):
-        replay_runners.apart(signal.raise_signal, signal.SIGKILL)
+        replay_runners.time_in_subprocess(signal.raise_signal, signal.SIGKILL)
 
 
-def test_the_service_benchmark_counts_its_crowd():
+def test_the_service_benchmark_counts_its_devices():
     results = service.measure("mnist", 2, 2, say=lambda text: None)
     assert (results.clients, results.recordings, results.failed) == (2, 4, 0)
     assert results.cpu_seconds_per_recording > 0.01 and results.memory_bytes_per_recording > 1e7

@@ -1,16 +1,22 @@
-"""The figures of "Safe and Practical GPU Computation in TrustZone", section 7."""
+"""The results that "Safe and Practical GPU Computation in TrustZone" reports in its section 7.
+
+The recording and replay benchmarks print them beside grt's own. They are copied from the paper, not measured
+here.
+"""
 
 from typing import NamedTuple
 
 
-class Row(NamedTuple):
+class PaperRow(NamedTuple):
+    """One network's row of the paper's Table 1: its GPU jobs, and what recording it costs."""
+
     jobs: int
-    round_trips: dict[str, int]
+    round_trips: dict[str, int]  # by recording mode, like the next
     memory_sync_mb: dict[str, float]
 
 
-def _row(jobs: int, m: int, md: int, mds: int, naive_mb: float, m_mb: float) -> Row:
-    return Row(jobs, {"m": m, "md": md, "mds": mds}, {"naive": naive_mb, "m": m_mb})
+def _row(jobs: int, m: int, md: int, mds: int, naive_mb: float, m_mb: float) -> PaperRow:
+    return PaperRow(jobs, {"m": m, "md": md, "mds": mds}, {"naive": naive_mb, "m": m_mb})
 
 
 TABLE_1 = {
@@ -31,7 +37,7 @@ TABLE_2 = {  # milliseconds: native, and replay
     "vgg16": (372.2, 364.8),
 }
 
-# Of Figures 7 to 9, the text gives only these.
+# The paper's text gives only these numbers for its Figures 7 to 9.
 RECORDING_SECONDS = {
     "wifi": {"naive": "52 to 423", "mds": "18 on average"},
     "cellular": {"naive": "116 to 795", "mds": "30 on average"},

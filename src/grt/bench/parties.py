@@ -1,4 +1,8 @@
-"""A host and some parties on one machine, each with a home."""
+"""Sets up sealed jobs on one machine, for the benchmarks and tests of sealed inference and training.
+
+In real use the host, which runs the TEE, and the parties, who own the model and the data, are on different
+machines. Here each only has a home folder of its own, and one process acts for them all.
+"""
 
 import contextlib
 import hashlib
@@ -11,11 +15,16 @@ from grt.sealed import Job, Party
 
 
 def gather(folder: Path, names: Sequence[str]) -> tuple[Home, list[Party]]:
-    """They all trust the host's authority, and know each other."""
-    (host := Home(folder / "host")).ensure()
+    """Creates a host's home and a party for each name, under `folder`, and returns them.
+
+    The parties all trust the host's authority, and have each other's cards.
+    """
+    host = Home(folder / "host")
+    host.ensure()
     parties = []
     for name in names:
-        (home := Home(folder / name)).ensure(maker=host.folder, recorder=False)
+        home = Home(folder / name)
+        home.ensure(maker=host.folder, recorder=False)
         parties.append(Party.create(name, home))
     for party in parties:
         for other in parties:
@@ -31,6 +40,7 @@ def approved(
     parties: Sequence[Party],
     checkpoint: Path | None = None,
 ) -> Iterator[Job]:
+    """Starts a sealed job on the host, has every party attest and approve it, and yields it."""
     challenges = [party.challenge(manifest) for party in parties]
     digest = hashlib.sha256(checkpoint.read_bytes()).hexdigest() if checkpoint else None
     with Job.attest(manifest, recording, challenges, home=host, checkpoint=checkpoint) as job:

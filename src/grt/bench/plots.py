@@ -1,4 +1,7 @@
-"""The recording benchmark's plots. This module needs matplotlib."""
+"""Draws the plots of `grt bench record`: recording time, round trips, and speculated commits by kind.
+
+This module needs matplotlib, which is optional, so the command imports it only if that is installed.
+"""
 
 import io
 from collections.abc import Mapping, Sequence
@@ -15,11 +18,11 @@ _COLOURS = dict(zip(MODES, ("#999999", "#56b4e9", "#0072b2", "#009e73", "#d55e00
 
 
 def plots(results: RecordResults) -> dict[str, bytes]:
-    """PNG images by file name."""
+    """Returns each plot as a PNG image, by file name."""
     figures = {
-        "recording-time.png": _recording_time(results),
-        "round-trips.png": _round_trips(results),
-        "commit-kinds.png": _commit_kinds(results),
+        "recording-time.png": _plot_recording_time(results),
+        "round-trips.png": _plot_round_trips(results),
+        "commit-kinds.png": _plot_commit_kinds(results),
     }
     images = {}
     for name, figure in figures.items():
@@ -29,37 +32,39 @@ def plots(results: RecordResults) -> dict[str, bytes]:
     return images
 
 
-def _recording_time(results: RecordResults) -> Figure:
+def _plot_recording_time(results: RecordResults) -> Figure:
     figure = Figure(figsize=(14, 3.8), layout="constrained")
     for axes, (link, title) in zip(figure.subplots(1, 2, sharey=True), LINK_TITLES.items(), strict=True):
         seconds = {
             mode: [results.runs[name][link][mode]["seconds"] for name in results.networks] for mode in MODES
         }
-        _grouped_bars(axes, results.networks, seconds)
+        _draw_grouped_bars(axes, results.networks, seconds)
         axes.set(title=f"Recording time on {title}", ylabel="seconds")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside right upper")
     return figure
 
 
-def _round_trips(results: RecordResults) -> Figure:
+def _plot_round_trips(results: RecordResults) -> Figure:
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     axes = figure.subplots()
     runs = [results.runs[name]["wifi"] for name in results.networks]
-    modes = [mode for mode in MODES if mode != "naive"]  # which has as many as m
-    ours = {mode: [run[mode]["blocking_round_trips"] / run[mode]["jobs"] for run in runs] for mode in modes}
-    places = _grouped_bars(axes, results.networks, ours)
-    theirs = [
-        (places[mode][index], count / row.jobs)
+    modes = [mode for mode in MODES if mode != "naive"]  # naive has as many round trips as m
+    per_job = {
+        mode: [run[mode]["blocking_round_trips"] / run[mode]["jobs"] for run in runs] for mode in modes
+    }
+    bar_positions = _draw_grouped_bars(axes, results.networks, per_job)
+    paper_points = [
+        (bar_positions[mode][index], count / row.jobs)
         for index, row in enumerate(paper_figures.TABLE_1[name] for name in results.networks)
         for mode, count in row.round_trips.items()
     ]
-    axes.plot(*zip(*theirs, strict=True), "kD", markersize=4, label="the paper")
+    axes.plot(*zip(*paper_points, strict=True), "kD", markersize=4, label="the paper")
     axes.set(title="Blocking round trips per job", ylabel="round trips per job")
     figure.legend(loc="outside right upper")
     return figure
 
 
-def _commit_kinds(results: RecordResults) -> Figure:
+def _plot_commit_kinds(results: RecordResults) -> Figure:
     figure = Figure(figsize=(9, 3.2), layout="constrained")
     axes = figure.subplots()
     counts = [
@@ -78,16 +83,16 @@ def _commit_kinds(results: RecordResults) -> Figure:
     return figure
 
 
-def _grouped_bars(
+def _draw_grouped_bars(
     axes: Axes, groups: Sequence[str], series: Mapping[str, Sequence[float]]
 ) -> dict[str, list[float]]:
-    """Returns where each series' bars stand."""
+    """Draws a bar for each mode in each group, and returns the x positions of each mode's bars."""
     width = 0.8 / len(series)
-    places = {}
+    bar_positions = {}
     for index, (mode, values) in enumerate(series.items()):
-        places[mode] = [group - 0.4 + (index + 0.5) * width for group in range(len(groups))]
-        axes.bar(places[mode], values, width, label=mode, color=_COLOURS[mode], log=True)
+        bar_positions[mode] = [group - 0.4 + (index + 0.5) * width for group in range(len(groups))]
+        axes.bar(bar_positions[mode], values, width, label=mode, color=_COLOURS[mode], log=True)
     axes.set_xticks(range(len(groups)), groups)
     axes.grid(axis="y", alpha=0.3)
     axes.set_axisbelow(True)
-    return places
+    return bar_positions

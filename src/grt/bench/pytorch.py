@@ -1,4 +1,8 @@
-"""One of the zoo's convolutional classifiers, trained by PyTorch, to compare with."""
+"""Trains one of the benchmark networks with PyTorch, as a baseline for grt's own training.
+
+The training benchmark compares speeds with it, and the tests compare gradients. It interprets the ONNX graph
+in eager mode, and supports only the operators of the convolutional classifiers in `grt_models`.
+"""
 
 from typing import Any
 
@@ -10,10 +14,10 @@ from torch.nn import functional
 from grt.tensors.arrays import Array
 
 
-def _layer(op: str, settings: dict[str, Any], x: Any, *others: Any) -> Any:
+def _run_node(op: str, attributes: dict[str, Any], x: Any, *others: Any) -> Any:
     match op:
         case "Conv":
-            return functional.conv2d(x, *others, stride=settings["strides"], padding=settings["pads"][:2])
+            return functional.conv2d(x, *others, stride=attributes["strides"], padding=attributes["pads"][:2])
         case "BatchNormalization":
             return functional.batch_norm(x, *others[2:], *others[:2], training=True)
         case "Relu":
@@ -21,36 +25,44 @@ def _layer(op: str, settings: dict[str, Any], x: Any, *others: Any) -> Any:
         case "Add":
             return x + others[0]
         case "MaxPool":
-            return functional.max_pool2d(x, settings["kernel_shape"], settings["strides"])
+            return functional.max_pool2d(x, attributes["kernel_shape"], attributes["strides"])
         case "GlobalAveragePool":
             return functional.adaptive_avg_pool2d(x, 1)
         case "Flatten":
             return x.flatten(1)
         case "Gemm":
             return functional.linear(x, *others)
-        case "Softmax":  # the loss has its own
+        case "Softmax":  # the cross-entropy loss applies its own
             return x
-    raise ValueError(f"no network that is trained here has a {op}")
+    raise ValueError(f"the PyTorch baseline does not support the operator {op}")
 
 
 class TorchNetwork:
+    """An ONNX classifier with its weights as PyTorch tensors. `parameters` are the trainable ones."""
+
     def __init__(self, model: onnx.ModelProto, channels_last: bool = False, dtype: str = "float32") -> None:
         self._layout = torch.channels_last if channels_last else torch.contiguous_format
         self._dtype = dtype
         self._nodes = [
-            (node, {it.name: helper.get_attribute_value(it) for it in node.attribute})
+            (node, {field.name: helper.get_attribute_value(field) for field in node.attribute})
             for node in model.graph.node
         ]
-        self.tensors = {it.name: self._tensor(numpy_helper.to_array(it)) for it in model.graph.initializer}
-        running = {name for node in model.graph.node for name in node.input[3:]}
+        self.tensors = {
+            weight.name: self._tensor(numpy_helper.to_array(weight)) for weight in model.graph.initializer
+        }
+        # Only a batch normalisation has inputs past the third: its mean and variance, which are not trained.
+        running_statistics = {name for node in model.graph.node for name in node.input[3:]}
         self.parameters = [
-            each.requires_grad_() for name, each in self.tensors.items() if name not in running
+            tensor.requires_grad_() for name, tensor in self.tensors.items() if name not in running_statistics
         ]
 
     def step(self, optimiser: Any, images: Array, labels: Array) -> float:
+        """Takes one step of the optimiser on a batch, and returns the cross-entropy loss before it."""
         values = self.tensors | {"input": self._tensor(images)}
         for node, attributes in self._nodes:
-            values[node.output[0]] = _layer(node.op_type, attributes, *(values[name] for name in node.input))
+            values[node.output[0]] = _run_node(
+                node.op_type, attributes, *(values[name] for name in node.input)
+            )
         loss = functional.cross_entropy(values["output"], torch.from_numpy(labels))
         del values  # as in a module's forward pass, only what the gradients need stays alive
         optimiser.zero_grad()

@@ -1,4 +1,9 @@
-"""Measures recording: every mode on both of the paper's links, through the real link emulator."""
+"""The measurements of `grt bench record`: what it costs to record networks in each mode, on slow links.
+
+A scratch device records against a real recorder on loopback, through the link emulator at the paper's Wi-Fi
+and cellular settings. Further runs have no history of predictions, injected mispredictions, or more and more
+jobs. `record_tables` and `plots` present the results.
+"""
 
 import os
 import platform
@@ -9,46 +14,52 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpushim.modes import MODES
-from grt.bench.scratch_device import ScratchDevice, chain_skeleton, warm_rig, zoo_skeleton
+from grt.bench.scratch_device import ScratchDevice, chain_skeleton, warm_device, zoo_skeleton
 from grt.recordings.recording import RecordOptions
 from grt.recordings.remote.link_emulator import PRESETS
 from grt.tee.client import Tee
 
 QUICK_NETWORKS = ("mnist",)
-NO_DELAY = "loopback"
-INJECTED = 5
+NO_DELAY = "loopback"  # the name of the link that is not emulated
+INJECTED_MISPREDICTIONS = 5
 SCALING_JOBS = (10, 250, 500, 1000)
-REPEATS = 3  # of the pipelined runs; the median counts
-AT_ONCE = 4  # more would compete for the CPU, and so flatter the modes that predict
+REPEATS = 3  # how often each pipelined run is made; the median counts
+PARALLEL_RUNS = 4  # more would compete for the CPU, and so flatter the modes that predict
 
 _SETTLE_SECONDS = 0.25  # the recorder starts its next worker as each recording ends
 
-Facts = Mapping[str, Any]  # as `grt record --json` prints them
+ReportDict = Mapping[str, Any]  # one recording's statistics, as `grt record --json` prints them
 
 
 @dataclass
 class RecordResults:
+    """The reports of all the runs. Its fields are the keys of `grt bench record --json`."""
+
     machine: str
     networks: Sequence[str]
-    runs: dict[str, dict[str, dict[str, Facts]]] = field(default_factory=dict)  # by network, link and mode
-    cold: dict[str, Facts] = field(default_factory=dict)  # pipelined, on the cellular link
-    injected: dict[str, Facts] = field(default_factory=dict)  # the same, with INJECTED mispredictions
-    scaling: dict[int, Facts] = field(default_factory=dict)  # pipelined with no delay, by number of jobs
+    # These are by network, link and mode.
+    runs: dict[str, dict[str, dict[str, ReportDict]]] = field(default_factory=dict)
+    cold: dict[str, ReportDict] = field(default_factory=dict)  # pipelined on cellular, with no history
+    injected: dict[str, ReportDict] = field(
+        default_factory=dict
+    )  # pipelined on cellular, with mispredictions
+    scaling: dict[int, ReportDict] = field(default_factory=dict)  # pipelined with no delay, by job count
 
 
 def measure(networks: Sequence[str], say: Callable[[str], None]) -> RecordResults:
+    """Records each of the named benchmark networks in every mode on every link, and returns the reports."""
     results = RecordResults(f"{len(os.sched_getaffinity(0))} {platform.machine()} cores", networks)
     say("building the networks")
     skeletons = {name: zoo_skeleton(name) for name in networks}
     results.runs = {name: {link: {} for link in (*PRESETS, NO_DELAY)} for name in networks}
-    with warm_rig() as rig:
-        with Tee(rig.home) as tee:
+    with warm_device() as device:
+        with Tee(device.home) as tee:
 
-            def median_run(skeleton: bytes, options: RecordOptions, repeats: int = REPEATS) -> Facts:
+            def median_run(skeleton: bytes, options: RecordOptions, repeats: int = REPEATS) -> ReportDict:
                 runs = []
                 for _ in range(repeats):
                     time.sleep(_SETTLE_SECONDS)
-                    runs.append(rig.record(tee, skeleton, options).report)
+                    runs.append(device.record(tee, skeleton, options).report)
                 return sorted(runs, key=lambda run: run["seconds"])[repeats // 2]
 
             for name, skeleton in skeletons.items():
@@ -60,28 +71,33 @@ def measure(networks: Sequence[str], say: Callable[[str], None]) -> RecordResult
                     runs[link_name]["pipelined"] = median_run(skeleton, RecordOptions(link=link))
                 cellular = PRESETS["cellular"]
                 results.cold[name] = median_run(skeleton, RecordOptions(link=cellular, cold=True), repeats=1)
-                spoilt = RecordOptions(link=cellular, injected_mispredictions=INJECTED)
-                results.injected[name] = median_run(skeleton, spoilt)
+                with_injections = RecordOptions(
+                    link=cellular, injected_mispredictions=INJECTED_MISPREDICTIONS
+                )
+                results.injected[name] = median_run(skeleton, with_injections)
             for jobs in SCALING_JOBS:
                 say(f"recording a network of {jobs} jobs")
                 results.scaling[jobs] = median_run(chain_skeleton(jobs), RecordOptions())
-        _measure_blocking_modes(rig, skeletons, results, say)
+        _measure_blocking_modes(device, skeletons, results, say)
     return results
 
 
 def _measure_blocking_modes(
-    rig: ScratchDevice, skeletons: Mapping[str, bytes], results: RecordResults, say: Callable[[str], None]
+    device: ScratchDevice, skeletons: Mapping[str, bytes], results: RecordResults, say: Callable[[str], None]
 ) -> None:
-    """Each takes minutes, nearly all of them spent waiting for the link, so they run side by side."""
+    """Adds the runs of the modes that do not predict to `results`.
+
+    Each takes minutes, nearly all of them spent waiting for the link, so they run side by side.
+    """
     blocking = [name for name, mode in MODES.items() if not mode.speculates]
     cases = [(name, link, mode) for mode in blocking for link in reversed(PRESETS) for name in skeletons]
-    pool = ThreadPoolExecutor(AT_ONCE)
+    pool = ThreadPoolExecutor(PARALLEL_RUNS)
     tees: list[Tee] = []
 
-    def record(name: str, link: str, mode: str) -> Facts:
-        with Tee(rig.home) as tee:
+    def record(name: str, link: str, mode: str) -> ReportDict:
+        with Tee(device.home) as tee:
             tees.append(tee)
-            return rig.record(tee, skeletons[name], RecordOptions(mode, PRESETS[link])).report
+            return device.record(tee, skeletons[name], RecordOptions(mode, PRESETS[link])).report
 
     try:
         futures = [pool.submit(record, *case) for case in cases]
@@ -90,5 +106,5 @@ def _measure_blocking_modes(
             results.runs[name][link][mode] = future.result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-        for tee in tees:  # after a Ctrl-C, this is what ends the threads
+        for tee in tees:  # after a Ctrl-C, killing their TEEs is what ends the threads
             tee.kill()

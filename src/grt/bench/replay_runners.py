@@ -1,4 +1,8 @@
-"""The ways to run a model that the replay benchmark compares. Each is timed in a process of its own."""
+"""Times the ways of running a model that `grt bench replay` compares: replay, native and onnxruntime.
+
+Each `time_*` runner loads the model, runs it many times, and returns a `Timing`. `grt.bench.replay` calls
+each in a process of its own.
+"""
 
 import multiprocessing
 import statistics
@@ -24,7 +28,9 @@ _PROFILED_RUNS = 9
 _ECHO = "import os\nwhile byte := os.read(0, 1): os.write(1, byte)"
 
 
-class Case(NamedTuple):
+class ReplayCase(NamedTuple):
+    """A model and its inputs, with the settings under which every runner times it."""
+
     home: Home
     model: Path
     feeds: Mapping[str, Array]
@@ -35,19 +41,25 @@ class Case(NamedTuple):
 
 @dataclass
 class Timing:
-    """In seconds. Loading starts from the model's file, and a run is from host array to host array."""
+    """One runner's times in seconds, and its peak memory.
+
+    Loading starts from the model's file. A run lasts from input arrays to output arrays on the host.
+    """
 
     load: float
-    first: float
+    first: float  # the first run, which the figures below leave out
     median: float
     p99: float
-    outside_kernels: float | None  # the median
+    outside_kernels: float | None  # the median time that a run spends outside the engine's kernels
     peak_memory_bytes: int
-    layers: list[tuple[str, float]] = field(default_factory=list)
+    layers: list[tuple[str, float]] = field(default_factory=list)  # for a replay, each one's label and median
 
 
-def apart(runner: Callable[..., Timing], *arguments: object) -> Timing:
-    """So that its peak memory is its own, and no other runner's threads are still spinning."""
+def time_in_subprocess(runner: Callable[..., Timing], *arguments: object) -> Timing:
+    """Calls a runner in a new process, and returns its result.
+
+    Its peak memory is then its own, and no other runner's threads are still spinning.
+    """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
             return pool.submit(runner, *arguments).result()
@@ -55,44 +67,48 @@ def apart(runner: Callable[..., Timing], *arguments: object) -> Timing:
             raise GpuError("a timed process has died; if memory ran out, free some and try again") from None
 
 
-def time_replay(case: Case, recording: bytes) -> Timing:
+def time_replay(case: ReplayCase, recording: bytes) -> Timing:
+    """Times the replay of a recording in a new TEE, and then each of its layers. The memory is the TEE's."""
     started = time.perf_counter()
     with Tee(case.home, case.engine) as tee:
         split = Model.load(case.model).split_as(tee.open(recording))
         tee.load(split)
-        timing = _time(case, started, lambda: tee.run(conform(case.feeds, split)), lambda: tee.kernel_seconds)
+        timing = _time_runs(
+            case, started, lambda: tee.run(conform(case.feeds, split)), lambda: tee.kernel_seconds
+        )
         timing.peak_memory_bytes = _peak_memory(tee.pid)
         profiles = []
         for _ in range(_PROFILED_RUNS):
             tee.run(conform(case.feeds, split), range(len(tee.layers)))
             profiles.append(tee.layer_seconds)
-        timing.layers = list(
-            zip(tee.layers, map(statistics.median, zip(*profiles, strict=True)), strict=True)
-        )
+        medians = [statistics.median(seconds) for seconds in zip(*profiles, strict=True)]
+        timing.layers = list(zip(tee.layers, medians, strict=True))
         return timing
 
 
-def time_native(case: Case) -> Timing:
+def time_native(case: ReplayCase) -> Timing:
+    """Times the GPU stack as it drives the simulated GPU directly, with no TEE and no recording."""
     started = time.perf_counter()
     split = Model.load(case.model).split({name: feed.shape for name, feed in case.feeds.items()})
     with native(split, SKUS[case.home.sku], engine=case.engine) as stack:
-        return _time(
+        return _time_runs(
             case, started, lambda: stack.run(conform(case.feeds, split)), lambda: stack.kernel_seconds
         )
 
 
-def time_onnxruntime(case: Case) -> Timing:
+def time_onnxruntime(case: ReplayCase) -> Timing:
+    """Times onnxruntime on the CPU, with as many threads as the engine has."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = case.threads
     started = time.perf_counter()
     session = onnxruntime.InferenceSession(case.model, options, providers=["CPUExecutionProvider"])
-    return _time(case, started, lambda: session.run(None, case.feeds), None)
+    return _time_runs(case, started, lambda: session.run(None, case.feeds), None)
 
 
 def time_pipe(trips: int) -> float:
-    """The median of a bare round trip to a Python child process."""
+    """Returns the median seconds of a bare round trip over pipes to a Python child process."""
     times: list[float] = []
     with subprocess.Popen(
         [sys.executable, "-c", _ECHO], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
@@ -105,9 +121,13 @@ def time_pipe(trips: int) -> float:
     return statistics.median(times)
 
 
-def _time(
-    case: Case, started: float, run: Callable[[], object], kernels: Callable[[], float] | None
+def _time_runs(
+    case: ReplayCase, started: float, run: Callable[[], object], kernel_seconds: Callable[[], float] | None
 ) -> Timing:
+    """Times the calls of `run`, for a model whose loading began at `started` and has just ended.
+
+    `kernel_seconds` returns how long the last run spent in the engine's kernels.
+    """
     load = time.perf_counter() - started
     times: list[float] = []
     outside: list[float] = []
@@ -115,8 +135,8 @@ def _time(
         started = time.perf_counter()
         run()
         times.append(time.perf_counter() - started)
-        if kernels:
-            outside.append(times[-1] - kernels())
+        if kernel_seconds:
+            outside.append(times[-1] - kernel_seconds())
     first, *later = times
     p99 = statistics.quantiles(later, n=100, method="inclusive")[-1]
     overhead = statistics.median(outside[1:]) if outside else None

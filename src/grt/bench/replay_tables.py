@@ -1,4 +1,8 @@
-"""The replay benchmark's results as tables, with the paper's figures beside them."""
+"""Turns the results of `grt bench replay` into tables, with the paper's figures beside grt's own.
+
+`replay` makes the measurements. The tables compare replay with the native GPU stack and with onnxruntime, and
+show loading time, peak memory, the costliest layers, and the cost of a call into the TEE.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -6,11 +10,11 @@ from statistics import geometric_mean
 
 import grt_models
 from grt.bench import paper_figures
-from grt.bench.replay import CHAINED, NATIVE, ORACLE, REPLAY, ReplayResults
+from grt.bench.replay import CHAINED, NATIVE, ONNXRUNTIME, REPLAY, ReplayResults
 from grt.bench.replay_runners import Timing
 from grt.bench.table import ResultTable
 
-_COSTLIEST = 4
+_COSTLIEST = 4  # how many kinds of layer are named for each network
 _START_NOTE = "Seconds to load the file, which for a replay includes starting the TEE; then milliseconds."
 _MEMORY_NOTE = (
     "Megabytes, of the process that computes. For a replay that is the TEE, and not the host. This favours "
@@ -19,6 +23,7 @@ _MEMORY_NOTE = (
 
 
 def preamble(results: ReplayResults) -> str:
+    """Returns the paragraph before the tables, which says how they were measured and what was skipped."""
     skipped = "".join(f" Skipped {name}: {reason}." for name, reason in results.skipped.items())
     return (
         f"Measured on {results.machine} with the {results.engine} engine and {results.threads} threads, as "
@@ -29,13 +34,14 @@ def preamble(results: ReplayResults) -> str:
 
 
 def tables(results: ReplayResults) -> Iterator[ResultTable]:
+    """Yields every table for which there are results, in the order of printing."""
     if results.timings:
-        yield _against_native(results)
-        if ORACLE not in results.skipped:
-            yield _against_oracle(results)
-        yield _costs(results, "Loading, and the first run", _start, _START_NOTE)
-        yield _costs(results, "Peak memory", _memory, _MEMORY_NOTE)
-        yield _by_layer(results)
+        yield _native_table(results)
+        if ONNXRUNTIME not in results.skipped:
+            yield _onnxruntime_table(results)
+        yield _table_by_runner(results, "Loading, and the first run", _start_cell, _START_NOTE)
+        yield _table_by_runner(results, "Peak memory", _memory_cell, _MEMORY_NOTE)
+        yield _layer_table(results)
     yield ResultTable(
         "A call into the TEE",
         ["", "Microseconds", "Pipe round trips"],
@@ -51,15 +57,21 @@ def tables(results: ReplayResults) -> Iterator[ResultTable]:
 
 
 def _ms(seconds: float | None) -> str:
-    return "" if seconds is None else f"{seconds * 1e3:.2f}" if seconds < 0.01 else f"{seconds * 1e3:.1f}"
+    if seconds is None:
+        return ""
+    decimals = 2 if seconds < 0.01 else 1
+    return f"{seconds * 1e3:.{decimals}f}"
 
 
 def _ratios(results: ReplayResults, runner: str, baseline: str) -> dict[str, float]:
-    return {name: each[runner].median / each[baseline].median for name, each in results.timings.items()}
+    """Returns the runner's median time divided by the baseline's, by network."""
+    return {
+        name: timings[runner].median / timings[baseline].median for name, timings in results.timings.items()
+    }
 
 
-def _mean(ratios: dict[str, float]) -> str:
-    """Gives the geometric mean over the paper's networks, so that every table's mean is over one set."""
+def _describe_mean(ratios: dict[str, float]) -> str:
+    """Describes the geometric mean over the paper's networks, so that every table's mean is over one set."""
     chosen = {name: ratio for name, ratio in ratios.items() if name in grt_models.NAMES}
     if not chosen:
         return "not measured"
@@ -67,13 +79,15 @@ def _mean(ratios: dict[str, float]) -> str:
     return f"{geometric_mean(chosen.values()):.2f} ({', '.join(chosen)}), and the worst is {worst}'s"
 
 
-def _against_native(results: ReplayResults) -> ResultTable:
-    ratios, rows = _ratios(results, REPLAY, NATIVE), []
+def _native_table(results: ReplayResults) -> ResultTable:
+    ratios = _ratios(results, REPLAY, NATIVE)
+    rows = []
     for name, timings in results.timings.items():
-        both, theirs = (timings[NATIVE], timings[REPLAY]), paper_figures.TABLE_2.get(name)
-        compared = (f"{ratios[name]:.2f}", f"{theirs[1] / theirs[0]:.2f}" if theirs else "")
-        outside = (_ms(each.outside_kernels) for each in both)
-        rows.append([name, *(_ms(each.median) for each in both), *compared, *outside])
+        both = (timings[NATIVE], timings[REPLAY])
+        paper = paper_figures.TABLE_2.get(name)
+        compared = (f"{ratios[name]:.2f}", f"{paper[1] / paper[0]:.2f}" if paper else "")
+        outside = (_ms(timing.outside_kernels) for timing in both)
+        rows.append([name, *(_ms(timing.median) for timing in both), *compared, *outside])
     return ResultTable(
         "Replay and native (the paper's Table 2)",
         [
@@ -87,17 +101,18 @@ def _against_native(results: ReplayResults) -> ResultTable:
         ],
         rows,
         "Median milliseconds, with a job in each submission. The geometric mean of the ratio over the "
-        f"paper's networks is {_mean(ratios)}. Both run the same kernels; only replay crosses "
+        f"paper's networks is {_describe_mean(ratios)}. Both run the same kernels; only replay crosses "
         "into the TEE.",
     )
 
 
-def _against_oracle(results: ReplayResults) -> ResultTable:
-    ratios, rows = _ratios(results, CHAINED, ORACLE), []
+def _onnxruntime_table(results: ReplayResults) -> ResultTable:
+    ratios = _ratios(results, CHAINED, ONNXRUNTIME)
+    rows = []
     for name, timings in results.timings.items():
-        theirs, ours = timings[ORACLE], timings[CHAINED]
-        medians = (_ms(theirs.median), _ms(ours.median), f"{ratios[name]:.2f}")
-        rows.append([name, *medians, _ms(theirs.p99), _ms(ours.p99), _ms(ours.outside_kernels)])
+        baseline, replay = timings[ONNXRUNTIME], timings[CHAINED]
+        medians = (_ms(baseline.median), _ms(replay.median), f"{ratios[name]:.2f}")
+        rows.append([name, *medians, _ms(baseline.p99), _ms(replay.p99), _ms(replay.outside_kernels)])
     return ResultTable(
         "Replay and onnxruntime",
         [
@@ -111,28 +126,31 @@ def _against_oracle(results: ReplayResults) -> ResultTable:
         ],
         rows,
         "Milliseconds, with all jobs in one submission (`--chain 0`); medians but for p99. The "
-        f"geometric mean of the ratio over the paper's networks is {_mean(ratios)}.",
+        f"geometric mean of the ratio over the paper's networks is {_describe_mean(ratios)}.",
     )
 
 
-def _start(timing: Timing) -> str:
+def _start_cell(timing: Timing) -> str:
     return f"{timing.load:.2f}, {_ms(timing.first)}"
 
 
-def _memory(timing: Timing) -> str:
+def _memory_cell(timing: Timing) -> str:
     return f"{timing.peak_memory_bytes / 1e6:.0f}"
 
 
-def _costs(results: ReplayResults, title: str, cell: Callable[[Timing], str], note: str) -> ResultTable:
+def _table_by_runner(
+    results: ReplayResults, title: str, cell: Callable[[Timing], str], note: str
+) -> ResultTable:
     runners = next(iter(results.timings.values()))
     rows = [[name, *map(cell, timings.values())] for name, timings in results.timings.items()]
     return ResultTable(title, ["Network", *runners], rows, note)
 
 
-def _by_layer(results: ReplayResults) -> ResultTable:
+def _layer_table(results: ReplayResults) -> ResultTable:
     rows = []
     for name, timings in results.timings.items():
-        layers, by_label = timings[REPLAY].layers, Counter[str]()
+        layers = timings[REPLAY].layers
+        by_label: Counter[str] = Counter()  # in nanoseconds, since a Counter holds integers
         total = sum(seconds for _, seconds in layers)
         for label, seconds in layers:
             by_label[label] += round(seconds * 1e9)

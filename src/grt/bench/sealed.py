@@ -1,4 +1,10 @@
-"""Measures what sealing costs a language model, for each token and to set up, beside onnxruntime."""
+"""The benchmark `grt bench sealed`: what sealing costs a language model, for each token and to set up.
+
+In a sealed job, the model's owner and its user encrypt the weights and the prompts for the TEE, and the host
+sees neither. The benchmark generates the same answers sealed and plain, from one recording in two TEEs, and
+compares their times. onnxruntime and transformers, if installed, serve as oracles for the tokens, and
+onnxruntime is timed too.
+"""
 
 import contextlib
 import io
@@ -45,25 +51,29 @@ _PAUSE_SECONDS = 0.002  # for the other TEE's threads to stop spinning
 
 @dataclass
 class SealedResults:
+    """The measurements. Its fields are the keys of `grt bench sealed --json`."""
+
     machine: str
     model: str
     tokens: int = 0
-    tokens_equal: bool = True  # sealed, plain, and each oracle that is installed
-    oracles: list[str] = field(default_factory=list)
-    overhead: float = 0
-    sealed_seconds: float = 0  # for a token, like the next two
+    tokens_equal: bool = True  # whether sealed, plain and every oracle gave the same tokens
+    oracles: list[str] = field(default_factory=list)  # the installed libraries that checked the tokens
+    overhead: float = 0  # the median of sealed time / plain time - 1
+    sealed_seconds: float = 0  # the median for one token, like the next two
     plain_seconds: float = 0
     onnxruntime_seconds: float | None = None
     setup_seconds: dict[str, float] = field(default_factory=dict)
 
     @contextlib.contextmanager
     def timing(self, what: str) -> Iterator[None]:
+        """Stores the duration of the `with` block in `setup_seconds`, under `what`."""
         started = time.perf_counter()
         yield
         self.setup_seconds[what] = time.perf_counter() - started
 
 
 def measure(source: str, prompts: Sequence[str], rounds: int, say: Callable[[str], None]) -> SealedResults:
+    """Answers each prompt `rounds` times with the checkpoint that `source` names, sealed and plain."""
     if not find_spec("safetensors"):
         raise InputError(EXTRA)
     results = SealedResults(f"{len(os.sched_getaffinity(0))} {platform.machine()} cores", source)
@@ -81,8 +91,8 @@ def measure(source: str, prompts: Sequence[str], rounds: int, say: Callable[[str
         with results.timing("The owner seals the model, once"):
             owner.seal_model(network, folder / "model")
         model = SealedModel(folder / "model")
-        with RecordingProvider(host) as device, results.timing("The host records it, once"):
-            recording = device.record(model.skeleton, RecordOptions(chain=0))
+        with RecordingProvider(host) as provider, results.timing("The host records it, once"):
+            recording = provider.record(model.skeleton, RecordOptions(chain=0))
         manifest = new_manifest(
             model, recording, [user.public], max_requests=10**6, allow_unconfined=True, home=host
         )
@@ -91,15 +101,16 @@ def measure(source: str, prompts: Sequence[str], rounds: int, say: Callable[[str
         requests = [prompt_records(manifest, tokens, NEW_TOKENS) for tokens in encoded]
 
         def sealed(records: _Records) -> Iterator[int]:
-            """The user's opening of each token is timed too."""
+            """Returns the sealed job's tokens as the user decrypts them, so that is timed too."""
             user.seal_inputs(manifest, records, folder / "request")
             steps = job.run(model, {user.name: io.BytesIO((folder / "request").read_bytes())})
-            stream = io.BufferedReader(_Arriving(filter(None, (each.get(user.name) for each in steps))))
+            pieces = (step.get(user.name) for step in steps)
+            stream = io.BufferedReader(_GeneratorReader(piece for piece in pieces if piece))
             return (int(record["token"][0]) for record in user.open(manifest, stream))
 
         with results.timing("Loading the sealed weights, and one token"):
             list(sealed(prompt_records(manifest, encoded[0], 1)))
-        plain = _Plain(Model.load(network), stack.enter_context(Tee(host)))
+        plain = _PlainGenerator(Model.load(network), stack.enter_context(Tee(host)))
         plain.tee.open(recording.data)
         with results.timing("The same with plain weights"):
             plain.load()
@@ -107,27 +118,33 @@ def measure(source: str, prompts: Sequence[str], rounds: int, say: Callable[[str
 
         say("generating, sealed and plain by turns")
         times: list[list[float]] = []
-        answers = [_by_turns((sealed(each), plain.generate(each)), times) for each in requests * rounds]
-        results.tokens_equal = all(ours == theirs for ours, theirs in answers)
+        answers = [
+            _generate_in_turns((sealed(request), plain.generate(request)), times)
+            for request in requests * rounds
+        ]
+        results.tokens_equal = all(sealed_tokens == plain_tokens for sealed_tokens, plain_tokens in answers)
         results.tokens = len(times)
-        results.sealed_seconds, results.plain_seconds = map(statistics.median, zip(*times, strict=True))
-        results.overhead = statistics.median(ours / theirs for ours, theirs in times) - 1
+        results.sealed_seconds = statistics.median(sealed_time for sealed_time, _ in times)
+        results.plain_seconds = statistics.median(plain_time for _, plain_time in times)
+        results.overhead = (
+            statistics.median(sealed_time / plain_time for sealed_time, plain_time in times) - 1
+        )
 
-    wanted = [ours for ours, _ in answers[: len(prompts)]]
+    sealed_answers = [tokens for tokens, _ in answers[: len(prompts)]]
     if find_spec("onnxruntime"):
         say("generating with onnxruntime")
-        found, results.onnxruntime_seconds = by_onnxruntime(checkpoint, requests)
-        results.tokens_equal &= found == wanted
+        oracle_answers, results.onnxruntime_seconds = by_onnxruntime(checkpoint, requests)
+        results.tokens_equal &= oracle_answers == sealed_answers
         results.oracles.append("onnxruntime")
     if find_spec("transformers") and find_spec("torch"):
         say("generating with transformers")
-        results.tokens_equal &= by_transformers(checkpoint, encoded) == wanted
+        results.tokens_equal &= by_transformers(checkpoint, encoded) == sealed_answers
         results.oracles.append("transformers")
     return results
 
 
-class _Arriving(io.RawIOBase):
-    """Reads what a generator yields."""
+class _GeneratorReader(io.RawIOBase):
+    """A readable stream of the pieces that a generator yields. Each must be non-empty and fit one read."""
 
     def __init__(self, pieces: Iterator[bytes]) -> None:
         self._pieces = pieces
@@ -141,8 +158,8 @@ class _Arriving(io.RawIOBase):
         return len(piece)
 
 
-class _Plain:
-    """The same recording, with the same state in the TEE, on tensors that the host can read."""
+class _PlainGenerator:
+    """The unsealed baseline: the same recording and state in a TEE, on tensors that the host can read."""
 
     def __init__(self, model: Model, tee: Tee) -> None:
         self.tee = tee
@@ -150,16 +167,17 @@ class _Plain:
         self._split = model.split(entries=[stage.results for stage in self._stages])
 
     def load(self) -> None:
-        io_maps = [
-            io_map(self._split, it.inputs, [*it.outputs, *filter(None, [it.until])], it.state)
-            for it in self._stages
-        ]
+        io_maps = []
+        for stage in self._stages:
+            outputs = [*stage.outputs, stage.until] if stage.until else list(stage.outputs)
+            io_maps.append(io_map(self._split, stage.inputs, outputs, stage.state))
         self.tee.load(self._split, io_maps)
 
     def generate(self, records: _Records) -> Iterator[int]:
-        state = [port for port in self._split.inputs if port.name not in self._stages[0].inputs]
+        """Feeds in a prompt's records, and yields the answer's tokens."""
+        state = [tensor for tensor in self._split.inputs if tensor.name not in self._stages[0].inputs]
         self.tee.put_state(
-            [np.zeros([int(size or 0) for size in port.shape or ()], port.dtype) for port in state]
+            [np.zeros([int(size or 0) for size in tensor.shape or ()], tensor.dtype) for tensor in state]
         )
         for record in records:
             self.tee.run([record[name] for name in self._stages[0].inputs])
@@ -170,55 +188,69 @@ class _Plain:
                 return
 
 
-def _by_turns(runners: Sequence[Iterator[int]], times: list[list[float]]) -> list[list[int]]:
-    """A token from each, in alternating order. The first, which includes the prompt, is not timed."""
+def _generate_in_turns(runners: Sequence[Iterator[int]], times: list[list[float]]) -> list[list[int]]:
+    """Takes a token from each runner in turn until all have ended, and returns their answers.
+
+    The order alternates. Each turn's seconds are appended to `times`, except the first's, which include the
+    prompt.
+    """
     answers: list[list[int]] = [[] for _ in runners]
     while True:
-        spent, before = [0.0] * len(runners), sum(map(len, answers))
-        for number in sorted(range(len(runners)), reverse=bool(len(times) % 2)):
+        seconds = [0.0] * len(runners)
+        tokens_before = sum(map(len, answers))
+        for number in sorted(range(len(runners)), reverse=len(times) % 2 == 1):
             time.sleep(_PAUSE_SECONDS)
             started = time.perf_counter()
             token = next(runners[number], None)
-            spent[number] = time.perf_counter() - started
-            answers[number] += [] if token is None else [token]
-        if sum(map(len, answers)) == before:
+            seconds[number] = time.perf_counter() - started
+            if token is not None:
+                answers[number].append(token)
+        if sum(map(len, answers)) == tokens_before:
             return answers
-        if before:
-            times.append(spent)
+        if tokens_before:
+            times.append(seconds)
 
 
 def by_onnxruntime(checkpoint: Path, requests: Sequence[_Records]) -> tuple[list[list[int]], float]:
-    """The answers, and the median seconds for a token. Each stage's graph is a session of its own."""
+    """Returns onnxruntime's answers, and its median seconds for a token. Each stage has its own session."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = engine_build.threads(), 3
-    prefill, decode = (
-        onnxruntime.InferenceSession(language.build(checkpoint, stages=[stage]).SerializeToString(), options)
-        for stage in ("prefill", "decode")
-    )
+    options.intra_op_num_threads = engine_build.threads()
+    options.log_severity_level = 3  # errors only
+
+    def load(stage: str) -> onnxruntime.InferenceSession:
+        graph = language.build(checkpoint, stages=[stage])
+        return onnxruntime.InferenceSession(graph.SerializeToString(), options)
+
+    prefill, decode = load("prefill"), load("decode")
 
     def step(session: onnxruntime.InferenceSession, values: dict[str, Array]) -> None:
-        outputs = session.run(None, {port.name: values[port.name] for port in session.get_inputs()})
-        names = (port.name.removeprefix("prefill.").removeprefix("decode.") for port in session.get_outputs())
+        outputs = session.run(None, {arg.name: values[arg.name] for arg in session.get_inputs()})
+        names = (arg.name.removeprefix("prefill.").removeprefix("decode.") for arg in session.get_outputs())
         values.update(zip(names, outputs, strict=True))
 
     answers, times = [], []
     for records in requests:
-        ports = [*prefill.get_inputs(), *decode.get_inputs()]
-        values = {it.name: np.zeros(it.shape, "i8" if "int" in it.type else "f4") for it in ports}
+        inputs = [*prefill.get_inputs(), *decode.get_inputs()]
+        values = {
+            arg.name: np.zeros(arg.shape, "int64" if "int" in arg.type else "float32") for arg in inputs
+        }
         for record in records:
-            step(prefill, values := values | record)
-        answers.append(answer := list[int]())
+            values.update(record)
+            step(prefill, values)
+        answer = []
         while not values.get("done", False):
             started = time.perf_counter()
             step(decode, values)
             times.append(time.perf_counter() - started)
             answer.append(int(values["token"][0]))
+        answers.append(answer)
     return answers, statistics.median(times)
 
 
 def by_transformers(checkpoint: Path, prompts: Sequence[Sequence[int]]) -> list[list[int]]:
+    """Returns the tokens with which transformers answers each prompt, by greedy decoding."""
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -234,6 +266,7 @@ def by_transformers(checkpoint: Path, prompts: Sequence[Sequence[int]]) -> list[
 
 
 def preamble(results: SealedResults) -> str:
+    """Returns the paragraph before the tables, which says what was measured and whether the tokens agreed."""
     verdict = "the same" if results.tokens_equal else "NOT THE SAME"
     return (
         f"Measured on {results.machine}, with {results.model} in single precision and a context of "
@@ -243,6 +276,7 @@ def preamble(results: SealedResults) -> str:
 
 
 def tables(results: SealedResults) -> Iterator[ResultTable]:
+    """Yields the table of the time for a token, and that of the time to set up."""
     rows = [["Plain replay", f"{results.plain_seconds * 1e3:.2f}", ""]]
     rows.append(["Sealed", f"{results.sealed_seconds * 1e3:.2f}", f"{results.overhead:+.2%} over plain"])
     if oracle := results.onnxruntime_seconds:

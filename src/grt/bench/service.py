@@ -1,4 +1,8 @@
-"""Measures the recorder under a crowd: a real `grt serve`, and a home and a TEE for each device."""
+"""The benchmark `grt bench service`: the recorder's throughput, latency and cost under many devices.
+
+It starts a real `grt serve` on loopback, and gives each simulated device a home and a TEE of its own. The
+devices all record at once. The recorder's CPU time and memory come from its Prometheus metrics.
+"""
 
 import contextlib
 import os
@@ -30,11 +34,13 @@ CLIENTS = 32
 ROUNDS = 5
 
 _SETTLE_SECONDS = 0.5  # a worker's cost is counted once it has been reaped
-_TARGET_LOAD = 0.7
+_TARGET_LOAD = 0.7  # the share of a core that the advice on sizing plans to use
 
 
 @dataclass
 class ServiceResults:
+    """The measurements. Its fields are the keys of `grt bench service --json`."""
+
     machine: str
     network: str
     clients: int
@@ -44,14 +50,16 @@ class ServiceResults:
     recordings_per_second: float
     p50_seconds: float
     p99_seconds: float
-    cpu_seconds_per_recording: float  # of the daemon and the worker
+    cpu_seconds_per_recording: float  # the daemon's and the worker's together
     memory_bytes_per_recording: float  # the peak of a worker's larger process
     daemon_memory_bytes: float
     errors: list[str]
 
 
 def measure(network: str, clients: int, rounds: int, say: Callable[[str], None]) -> ServiceResults:
-    skeleton, options = zoo_skeleton(network), RecordOptions()
+    """Has `clients` devices each record the network `rounds` times, all at once, after one warm-up each."""
+    skeleton = zoo_skeleton(network)
+    options = RecordOptions()
     times: list[float] = []
     attempts: list[int] = []
     errors: list[str] = []
@@ -70,15 +78,15 @@ def measure(network: str, clients: int, rounds: int, say: Callable[[str], None])
 
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="grt-bench-")))
-        cloud = Home(folder / "cloud")
-        cloud.ensure()
-        url = stack.enter_context(_serving(cloud))
+        recorder_home = Home(folder / "cloud")
+        recorder_home.ensure()
+        url = stack.enter_context(_run_recorder(recorder_home))
         pool = stack.enter_context(ThreadPoolExecutor(clients))
         devices: list[RecordingProvider] = []
         for number in range(clients):
             say(f"starting device {number + 1} of {clients}")
             home = Home(folder / str(number))
-            home.ensure(maker=cloud.folder, recorder=False)
+            home.ensure(maker=recorder_home.folder, recorder=False)
             devices.append(stack.enter_context(RecordingProvider(home, url, proxy="")))
             if number:
                 shutil.copy(folder / "0" / "history", home.folder)
@@ -86,16 +94,17 @@ def measure(network: str, clients: int, rounds: int, say: Callable[[str], None])
         stack.callback(interrupted.set)
         time.sleep(_SETTLE_SECONDS)
         say(f"recording {network} on all of them")
-        before, started = _metrics(url), time.perf_counter()
+        before = _fetch_metrics(url)
+        started = time.perf_counter()
         list(pool.map(keep_recording, devices))
         elapsed = time.perf_counter() - started
         time.sleep(_SETTLE_SECONDS)
-        after = _metrics(url)
+        after = _fetch_metrics(url)
 
     if len(times) < 2:
         raise InputError(f"too few recordings to measure: {errors[0] if errors else 'use more clients'}")
 
-    def each(name: str) -> float:
+    def per_recording(name: str) -> float:
         return (after[name] - before[name]) / len(times)
 
     return ServiceResults(
@@ -108,14 +117,16 @@ def measure(network: str, clients: int, rounds: int, say: Callable[[str], None])
         recordings_per_second=len(times) / elapsed,
         p50_seconds=statistics.median(times),
         p99_seconds=statistics.quantiles(times, n=100, method="inclusive")[-1],
-        cpu_seconds_per_recording=each("grt_worker_cpu_seconds_sum") + each("process_cpu_seconds_total"),
-        memory_bytes_per_recording=each("grt_worker_peak_memory_bytes_sum"),
+        cpu_seconds_per_recording=per_recording("grt_worker_cpu_seconds_sum")
+        + per_recording("process_cpu_seconds_total"),
+        memory_bytes_per_recording=per_recording("grt_worker_peak_memory_bytes_sum"),
         daemon_memory_bytes=after["process_resident_memory_bytes"],
         errors=sorted(set(errors)),
     )
 
 
 def preamble(results: ServiceResults) -> str:
+    """Returns the paragraph before the table, which says how it was measured."""
     return (
         f"Measured on {results.machine}. {results.clients} devices each record {results.network} again and "
         "again, with a warm history, on loopback. They and their simulated GPUs share the cores with the "
@@ -124,6 +135,7 @@ def preamble(results: ServiceResults) -> str:
 
 
 def tables(results: ServiceResults) -> Iterator[ResultTable]:
+    """Yields the one table of results, with advice on sizing as its note."""
     rows = {
         "Recordings; failed; retried": f"{results.recordings}; {results.failed}; {results.retries}",
         "Recordings a second": f"{results.recordings_per_second:.1f}",
@@ -133,12 +145,16 @@ def tables(results: ServiceResults) -> Iterator[ResultTable]:
         "The daemon's MB": f"{results.daemon_memory_bytes / 1e6:.0f}",
     }
     yield ResultTable(
-        "A crowd of devices", ["", results.network], [*map(list, rows.items())], _advice(results)
+        "A crowd of devices",
+        ["", results.network],
+        [[label, value] for label, value in rows.items()],
+        _sizing_advice(results),
     )
 
 
-def _advice(results: ServiceResults) -> str:
-    rate, workers = _TARGET_LOAD / results.cpu_seconds_per_recording, RecorderSettings().workers
+def _sizing_advice(results: ServiceResults) -> str:
+    rate = _TARGET_LOAD / results.cpu_seconds_per_recording
+    workers = RecorderSettings().workers
     memory = results.daemon_memory_bytes + 2 * workers * results.memory_bytes_per_recording
     return (
         f"Sizing, as an estimate from these figures: at {_TARGET_LOAD:.0%} load, a core serves about "
@@ -150,7 +166,8 @@ def _advice(results: ServiceResults) -> str:
 
 
 @contextlib.contextmanager
-def _serving(home: Home) -> Iterator[str]:
+def _run_recorder(home: Home) -> Iterator[str]:
+    """Runs `grt serve` on a free port with default settings, and yields its URL."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith(PREFIX)}
     command = (sys.executable, "-P", "-m", "grt", "serve", "--port", "0", "--drain-seconds", "0")
     with tempfile.TemporaryFile() as log:
@@ -159,7 +176,8 @@ def _serving(home: Home) -> Iterator[str]:
             command, env=environment, stdout=subprocess.PIPE, stderr=log, text=True
         ) as daemon:
             try:
-                if not (daemon.stdout and (line := daemon.stdout.readline())):
+                line = daemon.stdout.readline() if daemon.stdout else ""
+                if not line:
                     daemon.wait()
                     log.seek(0)
                     raise InputError(
@@ -170,8 +188,9 @@ def _serving(home: Home) -> Iterator[str]:
                 daemon.terminate()
 
 
-def _metrics(url: str) -> dict[str, float]:
+def _fetch_metrics(url: str) -> dict[str, float]:
+    """Returns the recorder's metrics by name, fetched without any proxy."""
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http{url.removeprefix('ws')}/metrics") as answer:
-        families = text_string_to_metric_families(answer.read().decode())
+    with direct.open(f"http{url.removeprefix('ws')}/metrics") as response:
+        families = text_string_to_metric_families(response.read().decode())
     return {sample.name: sample.value for family in families for sample in family.samples}

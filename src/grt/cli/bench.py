@@ -1,4 +1,8 @@
-"""`grt bench`."""
+"""The command `grt bench`, which runs one suite from `grt.bench`, prints its tables and saves them.
+
+A suite is imported only when it runs, since each needs heavy or optional packages that would slow every
+command.
+"""
 
 import importlib.util
 import sys
@@ -20,73 +24,80 @@ _TEXT_WIDTH = 100
 _MAX_CLIENTS = 256
 
 
-class _Asked(NamedTuple):
+class _SuiteOptions(NamedTuple):
+    """The command's options that a suite may use."""
+
     full: bool
     engine: str | None
     clients: int | None
 
 
-class _Findings(NamedTuple):
-    facts: dict[str, Any]
+class _SuiteOutput(NamedTuple):
+    """What a suite gives the command to print and to save."""
+
+    fields: dict[str, Any]  # what --json prints
     preamble: str
     tables: list[ResultTable]
-    plots: dict[str, bytes]
+    plots: dict[str, bytes]  # PNG images by file name
 
 
-def _record(asked: _Asked, say: Callable[[str], None]) -> _Findings:
+def _run_record(chosen: _SuiteOptions, say: Callable[[str], None]) -> _SuiteOutput:
     import grt_models
     from grt.bench import record, record_tables
 
-    results = record.measure(grt_models.NAMES if asked.full else record.QUICK_NETWORKS, say)
-    pictures = {}
+    results = record.measure(grt_models.NAMES if chosen.full else record.QUICK_NETWORKS, say)
+    images = {}
     if importlib.util.find_spec("matplotlib"):
         from grt.bench.plots import plots
 
-        pictures = plots(results)
+        images = plots(results)
     else:
         print("no plots: they need matplotlib, which the extra `bench` installs", file=sys.stderr)
-    return _Findings(
-        asdict(results), record_tables.preamble(results), [*record_tables.tables(results)], pictures
+    return _SuiteOutput(
+        asdict(results), record_tables.preamble(results), [*record_tables.tables(results)], images
     )
 
 
-def _replay(asked: _Asked, say: Callable[[str], None]) -> _Findings:
+def _run_replay(chosen: _SuiteOptions, say: Callable[[str], None]) -> _SuiteOutput:
     from grt.bench import replay, replay_tables
 
     results = replay.measure(
-        replay.NETWORKS, replay.FULL_RUNS if asked.full else replay.RUNS, asked.engine, say
+        replay.NETWORKS, replay.FULL_RUNS if chosen.full else replay.RUNS, chosen.engine, say
     )
-    return _Findings(asdict(results), replay_tables.preamble(results), [*replay_tables.tables(results)], {})
+    return _SuiteOutput(
+        asdict(results), replay_tables.preamble(results), [*replay_tables.tables(results)], {}
+    )
 
 
-def _service(asked: _Asked, say: Callable[[str], None]) -> _Findings:
+def _run_service(chosen: _SuiteOptions, say: Callable[[str], None]) -> _SuiteOutput:
     from grt.bench import service
 
-    network = "mobilenet" if asked.full else "mnist"
-    results = service.measure(network, asked.clients or service.CLIENTS, service.ROUNDS, say)
-    return _Findings(asdict(results), service.preamble(results), [*service.tables(results)], {})
+    network = "mobilenet" if chosen.full else "mnist"
+    results = service.measure(network, chosen.clients or service.CLIENTS, service.ROUNDS, say)
+    return _SuiteOutput(asdict(results), service.preamble(results), [*service.tables(results)], {})
 
 
-def _sealed(asked: _Asked, say: Callable[[str], None]) -> _Findings:
+def _run_sealed(chosen: _SuiteOptions, say: Callable[[str], None]) -> _SuiteOutput:
     from grt.bench import sealed
 
-    results = sealed.measure(sealed.MODEL, sealed.PROMPTS, 10 if asked.full else 3, say)
-    return _Findings(asdict(results), sealed.preamble(results), [*sealed.tables(results)], {})
+    rounds = 10 if chosen.full else 3
+    results = sealed.measure(sealed.MODEL, sealed.PROMPTS, rounds, say)
+    return _SuiteOutput(asdict(results), sealed.preamble(results), [*sealed.tables(results)], {})
 
 
-def _training(asked: _Asked, say: Callable[[str], None]) -> _Findings:
+def _run_training(chosen: _SuiteOptions, say: Callable[[str], None]) -> _SuiteOutput:
     from grt.bench import training
 
-    results = training.measure(training.NETWORKS if asked.full else training.NETWORKS[:1], say)
-    return _Findings(asdict(results), training.preamble(results), [*training.tables(results)], {})
+    results = training.measure(training.NETWORKS if chosen.full else training.NETWORKS[:1], say)
+    return _SuiteOutput(asdict(results), training.preamble(results), [*training.tables(results)], {})
 
 
 _SUITES = {
-    "record": _record,
-    "replay": _replay,
-    "service": _service,
-    "sealed": _sealed,
-    "training": _training,
+    "record": _run_record,
+    "replay": _run_replay,
+    "service": _run_service,
+    "sealed": _run_sealed,
+    "training": _run_training,
 }
 
 
@@ -111,9 +122,9 @@ def bench(
     """Measure recording on slow links, replay beside onnxruntime, the service, sealing, or training."""
     if suite not in _SUITES:
         raise InputError(f"there is no benchmark {suite!r}; choose one of: {', '.join(_SUITES)}")
-    for option, given, owner in (("--engine", engine, "replay"), ("--clients", clients, "service")):
-        if given and suite != owner:
-            raise InputError(f"only the benchmark {owner} takes {option}; leave it out")
+    for option, given, its_suite in (("--engine", engine, "replay"), ("--clients", clients, "service")):
+        if given and suite != its_suite:
+            raise InputError(f"only the benchmark {its_suite} takes {option}; leave it out")
     try:
         output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -123,7 +134,7 @@ def bench(
     check_writable(output / f"{suite}.md")
 
     with ProgressDisplay() as progress:
-        facts, preamble, tables, plots = _SUITES[suite](_Asked(full, engine, clients), progress.stage)
+        fields, preamble, tables, plots = _SUITES[suite](_SuiteOptions(full, engine, clients), progress.stage)
     files = {
         f"{suite}.md": "\n".join([preamble + "\n", *(table.markdown() for table in tables)]).encode(),
         **plots,
@@ -138,4 +149,4 @@ def bench(
             emit(f"\n{table.title}\n")
             print_table(table.header, table.rows)
             emit(f"\n{textwrap.fill(table.note, _TEXT_WIDTH)}")
-    report(as_json, facts, f"\nwrote {', '.join(files)} to {output}")
+    report(as_json, fields, f"\nwrote {', '.join(files)} to {output}")

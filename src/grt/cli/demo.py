@@ -1,4 +1,8 @@
-"""`grt demo`."""
+"""The command `grt demo`, a first tour that needs no files and leaves the user's home alone.
+
+In a temporary home, it records LeNet in every mode with a local recorder. It then stops the recorder, replays
+the last recording in the TEE, and checks the output against ONNX's reference implementation.
+"""
 
 import tempfile
 from pathlib import Path
@@ -20,7 +24,7 @@ def demo(as_json: options.Json = False) -> None:
     """Record and replay a small network on this machine, and show what each mode costs."""
     with tempfile.TemporaryDirectory(prefix="grt-demo-") as folder, ProgressDisplay() as progress:
         recordings, error = _record_and_replay(Home(Path(folder, "home")), progress)
-    if not error <= _TOLERANCE:
+    if not error <= _TOLERANCE:  # a NaN fails too
         raise GpuError(f"the replay's output is off by {error:.1e} from ONNX's reference; please report this")
     reports = {mode: recording.report for mode, recording in recordings.items()}
     if as_json:
@@ -29,14 +33,15 @@ def demo(as_json: options.Json = False) -> None:
 
     link = PRESETS["cellular"]
     rows = []
-    for mode, facts in reports.items():
-        traffic = 8 * (facts["bytes_sent"] + facts["bytes_received"]) / link.bits_per_second
-        estimate = facts["seconds"] + facts["blocking_round_trips"] * link.rtt + traffic
-        trips, synced = str(facts["blocking_round_trips"]), size_text(facts["memory_sync_bytes"])
-        rows.append((mode, trips, synced, f"{facts['seconds']:.2f} s", f"{estimate:.1f} s"))
+    for mode, stats in reports.items():
+        transfer_seconds = 8 * (stats["bytes_sent"] + stats["bytes_received"]) / link.bits_per_second
+        estimate = stats["seconds"] + stats["blocking_round_trips"] * link.rtt + transfer_seconds
+        trips = str(stats["blocking_round_trips"])
+        synced = size_text(stats["memory_sync_bytes"])
+        rows.append((mode, trips, synced, f"{stats['seconds']:.2f} s", f"{estimate:.1f} s"))
     emit(
-        f"A recorder with no GPU ran its driver on a simulated {facts['sku']} in a simulated TEE, and\n"
-        f"recorded LeNet ({facts['jobs']} jobs) in each mode, without seeing its weights:\n"
+        f"A recorder with no GPU ran its driver on a simulated {stats['sku']} in a simulated TEE, and\n"
+        f"recorded LeNet ({stats['jobs']} jobs) in each mode, without seeing its weights:\n"
     )
     print_table(("mode", "round trips", "memory sync", "on loopback", "on cellular (estimate)"), rows)
     emit(
@@ -47,8 +52,9 @@ def demo(as_json: options.Json = False) -> None:
 
 
 def _record_and_replay(home: Home, progress: ProgressDisplay) -> tuple[dict[str, Recording], float]:
-    with RecordingProvider(home) as device:
-        device.recorder.warm_up()
+    """Returns a recording for each mode, and the relative error of the last one's replay."""
+    with RecordingProvider(home) as provider:
+        provider.recorder.warm_up()  # the recorder starts while the slow imports below run
         import numpy as np
         from onnx.reference import ReferenceEvaluator
 
@@ -58,16 +64,16 @@ def _record_and_replay(home: Home, progress: ProgressDisplay) -> tuple[dict[str,
         network = grt_models.build("mnist")
         split = Model.load(network).split()
         progress.stage("building the driver")
-        device.record(split.skeleton, RecordOptions("mds"))  # teaches the history
+        provider.record(split.skeleton, RecordOptions("mds"))  # warms up the history of predictions
         recordings = {}
         for mode in MODES:
             progress.stage(f"recording in mode {mode}")
-            recordings[mode] = device.record(split.skeleton, RecordOptions(mode))
-        device.recorder.close()
-        device.tee.open(recordings[mode].data)
-        device.tee.load(split)
-        (port,) = split.inputs
+            recordings[mode] = provider.record(split.skeleton, RecordOptions(mode))
+        provider.recorder.close()
+        provider.tee.open(recordings[mode].data)
+        provider.tee.load(split)
+        (model_input,) = split.inputs
         image = np.random.default_rng().standard_normal(_IMAGE_SHAPE, np.float32)
-        (output,) = device.tee.run([image]).values()
-    (reference,) = ReferenceEvaluator(network).run(None, {port.name: image})
+        (output,) = provider.tee.run([image]).values()
+    (reference,) = ReferenceEvaluator(network).run(None, {model_input.name: image})
     return recordings, float(np.abs(output - reference).max() / np.abs(reference).max())
