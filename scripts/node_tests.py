@@ -1,6 +1,7 @@
-"""Counts ONNX's own node tests that pass through record and replay: `python scripts/node_tests.py`.
+"""Runs ONNX's own node tests through record and replay, and counts the outcomes.
 
-It exits with 1 if any answer is wrong. A refusal is counted, and is no failure.
+Run it as `python scripts/node_tests.py`. It exits with 1 if any answer is wrong. A model that grt refuses is
+counted, but is not a failure.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from onnx.backend.test.loader import load_model_tests
 import grt
 import grt.backend
 
-# These have no one right answer: random draws, and a pooling divisor that onnxruntime disputes.
+# These have no single right answer: random draws, and a pooling divisor that onnxruntime disputes.
 _UNDECIDED = re.compile(
     r"test_bernoulli.*|test_training_dropout(_default)?(_mask)?"
     r"|test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
@@ -26,6 +27,7 @@ _UNDECIDED = re.compile(
 
 
 def decidable_cases() -> list[TestCase]:
+    """Returns ONNX's node tests that have a single right answer, sorted by name."""
     with warnings.catch_warnings(action="ignore"):  # onnx's code overflows on purpose while it makes them.
         cases = load_model_tests(kind="node")
     return sorted((case for case in cases if not _UNDECIDED.fullmatch(case.name)), key=lambda case: case.name)
@@ -36,20 +38,21 @@ def as_array(value: Any) -> Any:
 
 
 def assert_right_outputs(case: TestCase, outputs: Any) -> None:
-    """Integers must be equal, and floats equal to their type's precision."""
+    """Asserts that integer outputs equal the expected ones, and floats do so to their type's precision."""
     for have, expected in zip(outputs, case.data_sets[0][1], strict=True):
         want = np.asarray(as_array(expected))
         assert (have.dtype, have.shape) == (want.dtype, want.shape), case.name
         if want.dtype.kind != "f":
             np.testing.assert_array_equal(have, want, err_msg=case.name)
             continue
-        slack = 1e-2 if want.dtype == np.float16 else 1e-5
+        absolute_tolerance = 1e-2 if want.dtype == np.float16 else 1e-5
         if case.name.startswith(("test_dft", "test_stft")):  # Their large terms cancel to zero.
-            slack = 1e-3
-        np.testing.assert_allclose(have, want, max(case.rtol, 1e-3), slack, err_msg=case.name)
+            absolute_tolerance = 1e-3
+        np.testing.assert_allclose(have, want, max(case.rtol, 1e-3), absolute_tolerance, err_msg=case.name)
 
 
 def outcome_of(case: TestCase) -> str:
+    """Runs one test, and returns "passed", "refused" or "wrong"."""
     try:
         outputs = grt.backend.run_model(case.model, [as_array(value) for value in case.data_sets[0][0]])
     except grt.Error:

@@ -1,7 +1,8 @@
-"""Working folders for builds. If their process is killed, the next user of the cache removes them.
+"""Provides temporary folders for C builds, which are cleaned up even if their process is killed.
 
-Each has a lock file beside it. The kernel releases the lock however its holder ends, so a lock file
-that nobody holds marks a folder as abandoned. Their names start with `grt-`.
+Each folder's name starts with `grt-`, and it has a lock file beside it. The operating system releases the
+lock however its holder ends, so a lock file that nobody holds marks a folder as abandoned. The next user of
+the cache removes such folders. `gpustack.toolchain` is the main user.
 """
 
 import errno
@@ -19,7 +20,7 @@ import platformdirs
 
 _LOCK_SUFFIX = ".grt-lock"
 _POLL_SECONDS = 0.05
-_ROOM_FOR_A_BUILD = 4 << 20
+_MIN_FREE_BYTES = 4 << 20
 
 
 def cache_folder() -> Path:
@@ -28,42 +29,49 @@ def cache_folder() -> Path:
 
 @contextmanager
 def scratch_folder(prefix: str) -> Iterator[Path]:
-    """A new folder in the cache, or in $TMPDIR if the cache is read-only or full. Raises OSError."""
+    """Yields a new folder, and removes it afterwards.
+
+    The folder is in the cache, or in $TMPDIR if the cache is read-only or full. Raises OSError if neither
+    works.
+    """
     name = prefix + secrets.token_hex(8)
     with ExitStack() as stack:
         try:
             folder = stack.enter_context(exclusive_folder(cache_folder() / name))
             with tempfile.TemporaryFile(dir=folder) as trial:
-                os.posix_fallocate(trial.fileno(), 0, _ROOM_FOR_A_BUILD)
+                os.posix_fallocate(trial.fileno(), 0, _MIN_FREE_BYTES)
         except OSError:
-            remove_abandoned(temporary := Path(tempfile.gettempdir()))
+            temporary = Path(tempfile.gettempdir())
+            remove_abandoned(temporary)
             folder = stack.enter_context(exclusive_folder(temporary / name))
         yield folder
 
 
 @contextmanager
-def exclusive_folder(folder: Path, patience: float = 0) -> Iterator[Path]:
-    """Makes `folder` for the length of the block, once no other thread or process has it.
+def exclusive_folder(folder: Path, timeout: float = 0) -> Iterator[Path]:
+    """Creates `folder` once no other thread or process holds it, and removes it after the block.
 
-    Raises BlockingIOError if another still has it after `patience` seconds, and otherwise OSError.
+    Raises BlockingIOError if another still holds it after `timeout` seconds, and OSError for other failures.
     """
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with _owning(folder, patience):
+    with _hold_lock(folder, timeout):
         folder.mkdir(mode=0o700, exist_ok=True)
         yield folder
 
 
 def remove_abandoned(parent: Path) -> None:
+    """Removes the folders in `parent` whose lock nobody holds."""
     with suppress(OSError):
         for lock in parent.glob(f"grt-*{_LOCK_SUFFIX}"):
-            with suppress(OSError), _owning(lock.with_suffix(""), patience=0):
-                pass
+            with suppress(OSError), _hold_lock(lock.with_suffix(""), timeout=0):
+                pass  # Releasing the lock removes the folder.
 
 
 @contextmanager
-def _owning(folder: Path, patience: float) -> Iterator[None]:
-    """Holds the folder's lock, and at the end removes both."""
-    lock, deadline = folder.with_name(folder.name + _LOCK_SUFFIX), time.monotonic() + patience
+def _hold_lock(folder: Path, timeout: float) -> Iterator[None]:
+    """Holds the folder's lock during the block, and then removes the folder and its lock file."""
+    lock = folder.with_name(folder.name + _LOCK_SUFFIX)
+    deadline = time.monotonic() + timeout
     while (descriptor := _try_to_lock(lock)) is None:
         if time.monotonic() >= deadline:
             raise BlockingIOError(f"{folder} is in use")
@@ -79,10 +87,11 @@ def _owning(folder: Path, patience: float) -> Iterator[None]:
 
 
 def _try_to_lock(path: Path) -> int | None:
+    """Returns a descriptor that holds the lock, or None if the caller must try again."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     with ExitStack() as undo, suppress(BlockingIOError, FileNotFoundError):
         undo.callback(os.close, descriptor)
-        # Or another user could plant a lock file in $TMPDIR, to have a folder of ours removed.
+        # Without this check, another user could plant a lock file in $TMPDIR to have our folder removed.
         if os.fstat(descriptor).st_uid != os.geteuid():
             raise PermissionError(errno.EACCES, "it belongs to another user", str(path))
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,4 +1,8 @@
-"""Lays out what the GPU fetches besides tensors: shader code, and the descriptors that lead to it."""
+"""Lays out a program's shader code and job descriptors as the GPU fetches them from memory.
+
+A job chain is the linked list of descriptors that one submission starts. `gpustack.runtime` copies the
+results into GPU memory.
+"""
 
 import itertools
 from collections.abc import Callable
@@ -15,24 +19,36 @@ _CODE_ALIGNMENT = 128
 
 
 class Chains(NamedTuple):
-    """The jobs of each submission, by number. The set-up's are numbered first."""
+    """A program's jobs, divided into job chains.
+
+    Each chain is a range of job numbers. The set-up jobs are numbered first, and then the inference jobs.
+    """
 
     setup: list[range]
     inference: list[range]
-    entries: tuple[int, ...]  # the first of `inference` in each entry but the first
+    # The index in `inference` at which each entry point starts. Entry point 0 starts at 0 and is omitted.
+    entries: tuple[int, ...]
 
     @classmethod
     def of(cls, program: Program, chain: int) -> "Chains":
+        """Divides the jobs into chains of at most `chain` jobs, or of `MAX_CHAIN` if that is 0.
+
+        No chain spans two entry points.
+        """
         length = min(chain or MAX_CHAIN, MAX_CHAIN)
         first = len(program.setup_jobs)
         bounds = itertools.pairwise((0, *program.entries, len(program.jobs)))
-        parts = [_cut(range(first + start, first + stop), length) for start, stop in bounds]
+        parts = [_split_range(range(first + start, first + stop), length) for start, stop in bounds]
         entries = tuple(itertools.accumulate(map(len, parts[:-1])))
-        return cls(_cut(range(first), length), [each for part in parts for each in part], entries)
+        return cls(_split_range(range(first), length), list(itertools.chain.from_iterable(parts)), entries)
 
 
-class Commands:
-    """The command image holds a NULL job, then each job's descriptor, shader state and buffer table."""
+class CommandLayout:
+    """The layout of a program's shader code and of its command buffer.
+
+    The command buffer holds a NULL job, and then each job's descriptor, shader state and buffer table.
+    `offsets` gives each descriptor's position in it. `code` holds each distinct shader once.
+    """
 
     def __init__(self, program: Program, chain: int) -> None:
         self.jobs = (*program.setup_jobs, *program.jobs)
@@ -51,7 +67,10 @@ class Commands:
             self.size += round_up(jobs.COMPUTE_SIZE + jobs.SHADER_STATE.size + table_size, jobs.ALIGNMENT)
 
     def image(self, base: int, code_base: int, locate: Callable[[Place], int]) -> bytes:
-        """The commands for when the GPU sees them at `base`. `locate` gives a place's GPU address."""
+        """Returns the command buffer's bytes, for the GPU address `base`.
+
+        `code_base` is the GPU address of `code`, and `locate` returns the GPU address of a tensor's place.
+        """
         image = bytearray(self.size)
 
         def put(offset: int, data: bytes) -> None:
@@ -60,7 +79,8 @@ class Commands:
         put(NULL_JOB_OFFSET, jobs.pack_header(JobType.NULL))
         for chain in (*self.chains.setup, *self.chains.inference):
             for index, number in enumerate(chain, 1):
-                job, descriptor = self.jobs[number], self.offsets[number]
+                job = self.jobs[number]
+                descriptor = self.offsets[number]
                 state = descriptor + jobs.COMPUTE_SIZE
                 table = state + jobs.SHADER_STATE.size
                 following = base + self.offsets[number + 1] if number + 1 in chain else 0
@@ -71,5 +91,5 @@ class Commands:
         return bytes(image)
 
 
-def _cut(numbers: range, length: int) -> list[range]:
+def _split_range(numbers: range, length: int) -> list[range]:
     return [numbers[first : first + length] for first in range(0, len(numbers), length)]

@@ -1,27 +1,29 @@
-"""What the compiler hands to the runtime: shaders, and where their tensors lie."""
+"""The compiled program, which the compiler hands to the runtime: GPU jobs, and where their tensors lie."""
 
 from enum import Enum
 from typing import NamedTuple
 
 
 class Region(Enum):
-    """Each is one GPU allocation."""
+    """A part of a program's memory. The runtime makes one GPU allocation for each."""
 
-    WEIGHTS = "weights"  # and what the set-up makes of them
+    WEIGHTS = "weights"  # and what the set-up jobs compute from them
     INPUTS = "inputs"
     OUTPUTS = "outputs"
     ARENA = "arena"  # intermediate tensors
-    STATUS = "status"  # one 32-bit flag, which a kernel sets when it has clamped a bad index
+    STATUS = "status"  # one 32-bit flag, which a shader sets when it has clamped a bad index
 
 
 class Place(NamedTuple):
+    """A range of bytes in a region."""
+
     region: Region
     offset: int
     size: int
 
 
 class PlacedTensor(NamedTuple):
-    """A weight, an input or an output: little-endian and contiguous in C order."""
+    """A weight, an input or an output. Its bytes are little-endian and contiguous in C order."""
 
     place: Place
     dtype: str
@@ -29,18 +31,23 @@ class PlacedTensor(NamedTuple):
 
 
 class GpuJob(NamedTuple):
+    """One run of a shader, with the places of the buffers that it reads and writes."""
+
     label: str  # the operators that it computes, such as "Conv+Relu"
     code: bytes  # an encoded `gpuspec.shaders.Shader`
     buffers: tuple[Place, ...]  # its buffer table
 
 
 class Program(NamedTuple):
+    """A model compiled for a GPU with one particular id and number of cores."""
+
     gpu_id: int
     cores: int
     region_sizes: dict[Region, int]  # of every region; a size may be 0
     weights: tuple[PlacedTensor, ...]
     inputs: tuple[PlacedTensor, ...]
     outputs: tuple[PlacedTensor, ...]
-    jobs: tuple[GpuJob, ...]  # for each inference
-    setup_jobs: tuple[GpuJob, ...] = ()  # once, on the weights, whose places they may reuse
-    entries: tuple[int, ...] = ()  # the first job of each entry but the first
+    jobs: tuple[GpuJob, ...]  # run in each inference
+    setup_jobs: tuple[GpuJob, ...] = ()  # run once, on the weights, whose places they may reuse
+    # The job at which each entry point starts. Entry point 0 starts at 0 and is omitted.
+    entries: tuple[int, ...] = ()

@@ -1,4 +1,7 @@
-"""The user-space half of the stack: puts a program into GPU memory, and submits its jobs to the driver."""
+"""The user-space half of the GPU stack, which puts a program into GPU memory and submits its jobs.
+
+It reaches the driver through ioctls. The recorder uses it for a dry run, and `grt native` for a real one.
+"""
 
 import errno
 from collections.abc import Callable, Sequence
@@ -7,7 +10,7 @@ from typing import NamedTuple
 from gpuspec import faults, jobs
 from gpuspec.faults import AccessType, ExceptionCode
 from gpuspec.pagetables import PAGE_SIZE
-from gpustack.command_buffers import NULL_JOB_OFFSET, Commands
+from gpustack.command_buffers import NULL_JOB_OFFSET, CommandLayout
 from gpustack.driver import uapi
 from gpustack.driver.uapi import AllocateRequest, MemoryFlag
 from gpustack.kernel.allocator import BLOCK_SIZE
@@ -16,7 +19,7 @@ from gpustack.kernel.machine import MiniKernel
 from gpustack.program import Place, Program, Region
 
 _NO_OUTCOME = bytes(jobs.OUTCOME.size)
-_TABLE_ALLOWANCE = 16 * PAGE_SIZE  # for each region; blocks map the bulk of a large one
+_TABLE_ALLOWANCE = 16 * PAGE_SIZE  # for a region's page tables; blocks map the bulk of a large one
 _LARGEST_REQUEST = (1 << 64) - 1
 _ACCESS_VERBS = {
     int(AccessType.EXECUTE): "executing",
@@ -48,15 +51,18 @@ class JobFault(Exception):
 
 
 class Submission(NamedTuple):
+    """One start of a job chain, with the operators that it computes and its number of jobs."""
+
     label: str
     jobs: int
 
 
 class Runtime:
-    """`chain` is the number of jobs per submission; 0 means as many as the hardware takes.
+    """Runs one compiled program on a kernel's driver.
 
-    Weights and inputs are the caller's to write, at `address`. After `set_up` and `pack_weights`,
-    submissions may run any number of times: each leaves the GPU as it found it.
+    `chain` is the number of jobs per submission; 0 means as many as the hardware takes. The caller writes the
+    weights and inputs, at the locations that `address` gives. After `set_up` and `pack_weights`, submissions
+    may run any number of times: each leaves the GPU as it found it.
     """
 
     def __init__(self, kernel: MiniKernel, memory: DmaMemory, program: Program, chain: int = 1) -> None:
@@ -65,17 +71,18 @@ class Runtime:
         self._kernel = kernel
         self._memory = memory
         self._program = program
-        self._commands = Commands(program, chain)
+        self._commands = CommandLayout(program, chain)
         self._allocations: list[AllocateRequest] = []
         self._regions: dict[Region, AllocateRequest] = {}
         self._command_memory = AllocateRequest()
-        self.entries = self._commands.chains.entries  # the first submission of each but the first
+        # The submission at which each entry point starts. Entry point 0 starts at 0 and is omitted.
+        self.entries = self._commands.chains.entries
         self.submissions: Sequence[Submission] = [
             Submission(self._label(numbers), len(numbers)) for numbers in self._commands.chains.inference
         ]
 
     def set_up(self) -> None:
-        """Loads the driver and maps everything. The NULL job at the end makes the address space live."""
+        """Loads the driver and maps all memory, and then runs a NULL job to activate the address space."""
         self._kernel.probe()
         self._check_gpu()
         for region in Region:
@@ -85,24 +92,29 @@ class Runtime:
         if self._commands.code:
             code = self._allocate("shader code", len(self._commands.code), MemoryFlag.CODE)
             self._memory.write(code.dma_address, bytes(self._commands.code))
-        commands = self._command_memory = self._allocate("commands", self._commands.size, MemoryFlag.COMMANDS)
+        commands = self._allocate("commands", self._commands.size, MemoryFlag.COMMANDS)
+        self._command_memory = commands
         image = self._commands.image(commands.gpu_address, code.gpu_address, self._gpu_address)
         self._memory.write(commands.dma_address, image)
-        self._run([("the set-up job", NULL_JOB_OFFSET)], "the set-up job")
+        self._run_chain([("the set-up job", NULL_JOB_OFFSET)], "the set-up job")
 
     def address(self, place: Place) -> int:
-        """Where a place lies in physical memory."""
-        allocation, offset = self._find(place)
+        """Returns the physical address of a place."""
+        allocation, offset = self._locate(place)
         return int(allocation.dma_address + offset)
 
-    def pack_weights(self, on_progress: Callable[[], object] = tuple) -> None:
-        """Runs the program's set-up jobs. The weights must be in place, and are not there afterwards."""
+    def pack_weights(self, on_progress: Callable[[], object] | None = None) -> None:
+        """Runs the program's set-up jobs, and calls `on_progress` after each submission.
+
+        The weights must be in place beforehand, and may be overwritten.
+        """
         for numbers in self._commands.chains.setup:
             self._submit(numbers, self._label(numbers))
-            on_progress()
+            if on_progress:
+                on_progress()
 
     def submit(self, index: int) -> None:
-        """Blocks until the submission's jobs are done."""
+        """Runs `submissions[index]`, and blocks until its jobs are done. Raises JobFault if one fails."""
         self._submit(self._commands.chains.inference[index], self.submissions[index].label)
 
     def tear_down(self) -> None:
@@ -116,14 +128,18 @@ class Runtime:
     def _submit(self, numbers: range, label: str) -> None:
         self._check_set_up()
         commands = self._commands
-        self._run([(commands.jobs[number].label, commands.offsets[number]) for number in numbers], label)
+        self._run_chain(
+            [(commands.jobs[number].label, commands.offsets[number]) for number in numbers], label
+        )
 
     def _label(self, numbers: range) -> str:
-        first, last = self._commands.jobs[numbers[0]].label, self._commands.jobs[numbers[-1]].label
+        first = self._commands.jobs[numbers[0]].label
+        last = self._commands.jobs[numbers[-1]].label
         return first if len(numbers) == 1 else f"{first} to {last}"
 
     def _check_gpu(self) -> None:
-        gpu, program = uapi.Properties(), self._program
+        gpu = uapi.Properties()
+        program = self._program
         try:
             self._kernel.ioctl(uapi.GET_PROPS, gpu)
         except OSError as error:
@@ -154,14 +170,16 @@ class Runtime:
 
     def _out_of_memory(self, what: str) -> OutOfMemory:
         sizes = (*self._program.region_sizes.values(), len(self._commands.code), self._commands.size)
-        needed = sum(size + _TABLE_ALLOWANCE + BLOCK_SIZE * (size > BLOCK_SIZE - PAGE_SIZE) for size in sizes)
+        # Aligning a large allocation can waste up to a block.
+        alignment = sum(BLOCK_SIZE for size in sizes if size > BLOCK_SIZE - PAGE_SIZE)
+        needed = sum(sizes) + len(sizes) * _TABLE_ALLOWANCE + alignment
         return OutOfMemory(
             f"the GPU's {self._memory.size:,} bytes of memory have no room for the {what}; the program "
             f"needs {needed:,}: use a smaller model or smaller inputs",
             needed,
         )
 
-    def _find(self, place: Place) -> tuple[AllocateRequest, int]:
+    def _locate(self, place: Place) -> tuple[AllocateRequest, int]:
         self._check_set_up()
         if not place.size:
             return self._command_memory, 0  # its own region may not exist
@@ -170,11 +188,11 @@ class Runtime:
         return self._regions[place.region], place.offset
 
     def _gpu_address(self, place: Place) -> int:
-        allocation, offset = self._find(place)
+        allocation, offset = self._locate(place)
         return int(allocation.gpu_address + offset)
 
-    def _run(self, chain: Sequence[tuple[str, int]], label: str) -> None:
-        """`chain` has each job's label, and the offset of its descriptor."""
+    def _run_chain(self, chain: Sequence[tuple[str, int]], label: str) -> None:
+        """Submits a job chain and waits for it. `chain` has each job's label and its descriptor's offset."""
         for _, offset in chain:
             self._memory.write(self._command_memory.dma_address + offset, _NO_OUTCOME)
         request = uapi.SubmitRequest(self._command_memory.gpu_address + chain[0][1])
@@ -192,6 +210,7 @@ class Runtime:
     def _diagnose(
         self, chain: Sequence[tuple[str, int]], label: str, request: uapi.SubmitRequest
     ) -> JobFault:
+        """Returns the error for a failed job chain, which names its first unfinished job."""
         address = 0
         for job_label, offset in chain:
             outcome = self._memory.read(self._command_memory.dma_address + offset, jobs.OUTCOME.size)
@@ -199,8 +218,11 @@ class Runtime:
             if status != ExceptionCode.DONE:
                 label = job_label
                 break
-        code, place = request.status, f" at {address:#x}" if address else ""
+        code = request.status
+        place = f" at {address:#x}" if address else ""
         if request.fault_status:
-            code, address = request.fault_status & 0xFF, request.fault_address
-            place = f" {_ACCESS_VERBS.get(request.fault_status >> 8 & 3, 'at')} {address:#x}"
+            code = request.fault_status & 0xFF
+            access_type = (request.fault_status >> 8) & 3
+            address = request.fault_address
+            place = f" {_ACCESS_VERBS.get(access_type, 'at')} {address:#x}"
         return JobFault(label, faults.describe(code) + place, code, address)

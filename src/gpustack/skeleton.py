@@ -1,8 +1,10 @@
-"""The skeleton: all that the cloud learns of a model.
+"""Defines, encodes and checks the skeleton, which is all that the recorder learns of a model.
 
-It holds operators, their attributes, the types and shapes of tensors, and the few values that decide a
-shape. It holds no name and no weight. Tensors are numbered: first the inputs, then the weights, then
-each node's outputs in turn.
+The host makes it from an ONNX model, and the recorder compiles it. It holds operators, their attributes, the
+types and shapes of tensors, and the few values that decide a shape. It holds no name and no weight. Tensors
+are numbered: first the inputs, then the weights, then each node's outputs in turn.
+
+A skeleton also carries an input spec: the shapes and pinned values of the inputs for which it was made.
 """
 
 import math
@@ -27,20 +29,20 @@ OPSETS = range(9, 30)
 _T = TypeVar("_T")
 _List = Annotated[tuple[_T, ...], msgspec.Meta(max_length=MAX_LIST)]
 _Slots = Annotated[tuple[_T, ...], msgspec.Meta(max_length=MAX_SLOTS)]
-_Word = Annotated[str, msgspec.Meta(max_length=64, pattern=r"\A\w+\Z")]
+_Identifier = Annotated[str, msgspec.Meta(max_length=64, pattern=r"\A\w+\Z")]
 Attribute = int | float | str | tuple[int | float | str, ...]
 
 
 class SkeletonError(Exception):
-    """A skeleton is malformed, passes a limit, or asks for what the compiler does not implement."""
+    """A skeleton is malformed, exceeds a limit, or asks for what the compiler does not implement."""
 
 
 class UnsupportedOperator(SkeletonError):
-    """An operator, an attribute or a type is refused, so no other shapes would do better."""
+    """An operator, an attribute or a type is unsupported, whatever the shapes of the inputs are."""
 
 
 class SkeletonTooLarge(SkeletonError):
-    """The model as a whole has passed a limit, so no later node can be compiled either."""
+    """The model as a whole has exceeded a limit, so no later node can be compiled either."""
 
 
 class _Encoded(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=True):
@@ -48,16 +50,16 @@ class _Encoded(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fiel
 
 
 class TensorSlot(_Encoded, frozen=True):
-    """A tensor whose contents the cloud never sees."""
+    """The type and shape of a tensor whose contents the recorder never sees."""
 
-    dtype: _Word
+    dtype: _Identifier
     shape: _List[int]
 
 
 class Structural(_Encoded, frozen=True):
     """A tensor whose contents the compiler needs, such as a Reshape's shape. Items are in C order."""
 
-    dtype: _Word
+    dtype: _Identifier
     shape: _List[int]
     items: _List[bool | int | float]
 
@@ -65,28 +67,31 @@ class Structural(_Encoded, frozen=True):
 class Node(_Encoded, frozen=True):
     """An ONNX node. An input is a tensor's number, a structural value, or None if it is left out."""
 
-    op: _Word
+    op: _Identifier
     inputs: _List[int | Structural | None]
     outputs: int
-    attributes: dict[_Word, Attribute]
-    opset: int | None = None  # if not the skeleton's: a function's body is written for its own
+    attributes: dict[_Identifier, Attribute]
+    opset: int | None = None  # overrides the skeleton's, since a function's body has its own opset
 
 
 class Skeleton(_Encoded, frozen=True, omit_defaults=True):
-    input_spec: bytes  # see `encode_signature`; opaque to the cloud
+    """A model without its weights or names, for fixed input shapes. `outputs` are numbers of tensors."""
+
+    input_spec: bytes  # see `encode_input_spec`; opaque to the recorder
     opset: int
     inputs: _Slots[TensorSlot]
     weights: _Slots[TensorSlot]
     nodes: Annotated[tuple[Node, ...], msgspec.Meta(max_length=MAX_NODES)]
     outputs: _Slots[int]
-    # If there are several: the positions among the outputs that each computes. They share the weights.
+    # For each entry point, the positions in `outputs` that it computes. Entry points share the weights.
+    # This is empty if there is only one.
     entries: Annotated[tuple[_Slots[int], ...], msgspec.Meta(max_length=MAX_ENTRIES)] = ()
 
 
 class FixedInput(_Encoded, frozen=True):
-    """What one of the model's inputs was fixed to."""
+    """One item of an input spec: an input's type and shape, and its value if it is pinned."""
 
-    dtype: _Word
+    dtype: _Identifier
     shape: _List[int]
     pinned: bytes | None  # little-endian, in C order
 
@@ -99,30 +104,34 @@ def encode(skeleton: Skeleton) -> bytes:
 
 
 def decode(data: bytes) -> Skeleton:
-    """Safe on untrusted bytes. What the nodes mean is checked by the compiler."""
+    """Decodes and checks a skeleton, and is safe on untrusted bytes.
+
+    The compiler later checks each node against its operator.
+    """
     _check_count("bytes of skeleton", len(data), MAX_BYTES)
     skeleton = _decode(data, Skeleton, "skeleton")
     check(skeleton)
     return skeleton
 
 
-def encode_input_spec(bindings: tuple[FixedInput, ...]) -> bytes:
-    """With the model, a signature is enough to make the same skeleton again."""
-    return _HEADER + msgspec.msgpack.encode(bindings)
+def encode_input_spec(inputs: tuple[FixedInput, ...]) -> bytes:
+    """Encodes an input spec. With the model, that is enough to make the same skeleton again."""
+    return _HEADER + msgspec.msgpack.encode(inputs)
 
 
 def decode_input_spec(input_spec: bytes) -> tuple[FixedInput, ...]:
-    _check_count("bytes of signature", len(input_spec), MAX_INPUT_SPEC)
-    bindings = _decode(input_spec, tuple[FixedInput, ...], "signature")
-    for binding in bindings:
-        size = tensor_size(binding.dtype, binding.shape)
-        if binding.pinned is not None and len(binding.pinned) != size:
+    """Decodes and checks an input spec. Raises SkeletonError if it is malformed."""
+    _check_count("bytes of input spec", len(input_spec), MAX_INPUT_SPEC)
+    inputs = _decode(input_spec, tuple[FixedInput, ...], "input spec")
+    for fixed in inputs:
+        size = tensor_size(fixed.dtype, fixed.shape)
+        if fixed.pinned is not None and len(fixed.pinned) != size:
             raise SkeletonError("a pinned value does not fill its shape")
-    return bindings
+    return inputs
 
 
 def check(skeleton: Skeleton) -> None:
-    """Holds a skeleton to the limits, and to its numbering."""
+    """Checks that a skeleton is within the limits, and refers only to tensors that it has defined."""
     check_opset(skeleton.opset)
     _check_count("bytes of input shapes and pinned values", len(skeleton.input_spec), MAX_INPUT_SPEC)
     _check_count("nodes", len(skeleton.nodes), MAX_NODES)
@@ -135,10 +144,10 @@ def check(skeleton: Skeleton) -> None:
         defined += node.outputs
     if not all(0 <= output < defined for output in skeleton.outputs):
         raise SkeletonError("an output names no tensor")
-    _check_count("entries", len(skeleton.entries), MAX_ENTRIES)
+    _check_count("entry points", len(skeleton.entries), MAX_ENTRIES)
     positions = sorted(position for entry in skeleton.entries for position in entry)
     if skeleton.entries and positions != list(range(len(skeleton.outputs))):
-        raise SkeletonError("each output must belong to one entry")
+        raise SkeletonError("each output must belong to exactly one entry point")
 
 
 def check_opset(opset: int) -> None:
@@ -157,7 +166,7 @@ def check_memory(size: int) -> None:
 
 
 def tensor_size(dtype: str, shape: Shape) -> int:
-    """In bytes. Refuses a tensor that cannot exist."""
+    """Returns a tensor's size in bytes. Raises SkeletonError if its type or shape is not allowed."""
     if dtype not in ITEM_SIZES:
         raise UnsupportedOperator(f"tensors of type {dtype} are not supported")
     _check_count("axes in a tensor", len(shape), MAX_RANK)
@@ -167,7 +176,7 @@ def tensor_size(dtype: str, shape: Shape) -> int:
     # The other axes of an empty tensor still make strides, so they are bounded too.
     if (size or math.prod(filter(None, shape)) * ITEM_SIZES[dtype]) > MAX_MEMORY:
         raise SkeletonError(
-            f"a {dtype} tensor of shape {list(shape)} passes the limit of {MAX_MEMORY / 2**30} GiB"
+            f"a {dtype} tensor of shape {list(shape)} exceeds the limit of {MAX_MEMORY / 2**30} GiB"
         )
     return size
 
@@ -191,12 +200,12 @@ def _check_node(node: Node, defined: int) -> None:
 
 def _check_count(what: str, count: int, limit: int) -> None:
     if count > limit:
-        raise SkeletonError(f"{count:,} {what} pass the limit of {limit:,}")
+        raise SkeletonError(f"{count:,} {what} exceed the limit of {limit:,}")
 
 
 def _decode(data: bytes, kind: type[_T], what: str) -> _T:
     if not data.startswith(_HEADER[:-1]) or len(data) < len(_HEADER):
-        raise SkeletonError(f"not a {what}")
+        raise SkeletonError(f"not a valid {what}")
     if not data.startswith(_HEADER):
         raise SkeletonError(
             f"the {what} is of version {data[len(_HEADER) - 1]}, and this release reads version {VERSION}"

@@ -1,4 +1,8 @@
-"""The C compiler, and a cache of what it builds. Nothing is ever stale: entries are named by content."""
+"""Runs the C compiler, and caches what it builds in the user's cache folder.
+
+The kernel, the drivers and the cpu engine are built through this module. A cached file is named by a hash of
+all that went into it, so it is never stale.
+"""
 
 import hashlib
 import os
@@ -15,7 +19,8 @@ from gpustack.build_folders import cache_folder, exclusive_folder, remove_abando
 from gpustack.kernel.sources import INCLUDE_FOLDER
 from grt_trust.os.memory_files import memory_file
 
-BUILDER_PATIENCE = 120.0  # Another's build that takes longer may have been stopped, so we make our own.
+# How long to wait for another process's build. After that it may be suspended, so we build for ourselves.
+BUILD_LOCK_TIMEOUT = 120.0
 
 _USUAL_COMPILERS = ("cc", "gcc", "clang")
 _DIALECT = "-std=gnu11"
@@ -26,7 +31,7 @@ _BUILD_FLAGS = (
     "-fno-strict-aliasing",
     "-shared",
     "-fPIC",
-    "-Wl,-Bsymbolic",  # or the host process's own symbols would stand in for the kernel's
+    "-Wl,-Bsymbolic",  # without it, the loading process's own symbols would override the kernel's
     "-Wl,-z,defs",
 )
 
@@ -36,27 +41,34 @@ class ToolchainError(Exception):
 
 
 def preprocess(path: Path, flags: Sequence[str] = ()) -> str:
-    """A C file with the kernel's headers expanded, and line markers kept."""
-    return _compile(
+    """Returns a C file preprocessed against the kernel's headers only, with line markers kept."""
+    return _run_compiler(
         ["-E", _DIALECT, f"-I{INCLUDE_FOLDER}", "-nostdinc", "-ffreestanding", *flags, str(path.absolute())]
     )
 
 
 def preprocess_hosted(path: Path, flags: Sequence[str]) -> str:
-    """A user's file. Headers are sought where `flags` say, then in the kernel, and then in the system."""
-    return _compile(
+    """Returns a user's C file preprocessed, with the system's headers available too.
+
+    Headers are sought where `flags` say, then in the kernel, and then in the system.
+    """
+    return _run_compiler(
         ["-E", "-w", _DIALECT, *flags, "-isystem", str(INCLUDE_FOLDER), "-x", "c", str(path.absolute())]
     )
 
 
 def check_syntax(text: str) -> None:
-    _compile(["-fsyntax-only", "-w", _DIALECT, "-x", "c", "-"], given=text)
+    """Checks that `text` is valid C, and raises ToolchainError if it is not."""
+    _run_compiler(["-fsyntax-only", "-w", _DIALECT, "-x", "c", "-"], stdin=text)
 
 
 def build_library(
     sources: Mapping[str, str], flags: Sequence[str] = _BUILD_FLAGS, libraries: Sequence[str] = ()
 ) -> Path:
-    """Links the `.c` files among `sources`, which maps relative file names to text. The rest are headers."""
+    """Builds a shared library, or finds it in the cache, and returns its path.
+
+    `sources` maps relative file names to text. The `.c` files are compiled, and the rest are headers.
+    """
     texts = [part.encode() for name in sorted(sources) for part in (name, sources[name])]
     units = sorted(name for name in sources if name.endswith(".c"))
     arguments = [*flags, *units, *libraries]
@@ -64,10 +76,11 @@ def build_library(
 
 
 def cached(key_parts: Iterable[bytes], suffix: str, make: Callable[[], bytes]) -> Path:
-    """A file that holds what `make` gave for this key, with this compiler and these kernel headers.
+    """Returns a file that holds the result of `make` for this key, this compiler and these kernel headers.
 
-    Of those who ask at once, one makes it and the others wait. If the compiler is gone, what it made
-    is still used. If the cache is unwritable, the file lasts until exit.
+    If several callers ask at once, one runs `make` and the others wait. If the compiler has been removed,
+    what it built is still used. If the cache is unwritable, the file is kept in memory until this process
+    exits.
     """
     key = _digest([*_build_context(), suffix.encode(), *key_parts])[:40]
     folder = cache_folder()
@@ -77,19 +90,19 @@ def cached(key_parts: Iterable[bytes], suffix: str, make: Callable[[], bytes]) -
     except ToolchainError:
         named = _named_compiler()
         tags = f"{_name_tag(named[0])}.*" if named else "*"
-        if found := _newest(folder, f"{key}-{tags}", suffix):
+        if found := _find_newest(folder, f"{key}-{tags}", suffix):
             return found
         raise
-    if found := _newest(folder, stem, suffix) or _in_memory(stem):
+    if found := _find_newest(folder, stem, suffix) or _find_in_memory(stem):
         return found
-    with ExitStack() as turn:
+    with ExitStack() as lock:
         with suppress(OSError):  # Without the lock, a build is only repeated.
-            turn.enter_context(exclusive_folder(folder / f"grt-turn-{stem}", BUILDER_PATIENCE))
-        return _newest(folder, stem, suffix) or _store(folder, stem, suffix, make())
+            lock.enter_context(exclusive_folder(folder / f"grt-turn-{stem}", BUILD_LOCK_TIMEOUT))
+        return _find_newest(folder, stem, suffix) or _store(folder, stem, suffix, make())
 
 
 def _build_context() -> list[bytes]:
-    """What a build depends on besides its sources and the compiler's program: flags, and the headers."""
+    """Returns what a build depends on besides its sources and the compiler: the CPU, flags and headers."""
     parts = [repr((os.uname().machine, _named_compiler()[1:], _BUILD_FLAGS)).encode()]
     for header in sorted(INCLUDE_FOLDER.rglob("*.h")):
         parts += [bytes(header.relative_to(INCLUDE_FOLDER)), header.read_bytes()]
@@ -97,8 +110,11 @@ def _build_context() -> list[bytes]:
 
 
 def _compiler_tag() -> str:
-    """Its name and its version apart, since only the name can be known once it is gone."""
-    program = _compiler()[0]
+    """Returns hashes of the compiler's name and of its version.
+
+    They are separate because only the name can be known once the compiler has been removed.
+    """
+    program = _find_compiler()[0]
     binary = Path(program).resolve()
     status = binary.stat()
     version = repr((program, binary, status.st_size, status.st_mtime_ns))
@@ -116,26 +132,29 @@ def _digest(parts: Iterable[bytes]) -> str:
     return digest.hexdigest()
 
 
-def _ending(content: bytes, suffix: str) -> str:
-    """A name ends in its content's digest, so that a damaged file is built again, and never loaded."""
+def _name_ending(content: bytes, suffix: str) -> str:
+    """Returns the end of a cached file's name: its content's digest, by which a corrupt file is detected."""
     return f"-{_digest([content])[:16]}{suffix}"
 
 
-def _newest(folder: Path, stems: str, suffix: str) -> Path | None:
+def _find_newest(folder: Path, stems: str, suffix: str) -> Path | None:
+    """Returns the newest intact file whose name starts with the pattern `stems`, if there is one."""
     with suppress(OSError):
         for path in sorted(folder.glob(f"{stems}-*{suffix}"), key=os.path.getmtime, reverse=True):
-            if path.name.endswith(_ending(path.read_bytes(), suffix)):
+            if path.name.endswith(_name_ending(path.read_bytes(), suffix)):
                 return path
     return None
 
 
 def _store(folder: Path, stem: str, suffix: str, content: bytes) -> Path:
+    """Saves a build to the cache atomically, or in memory if that fails, and returns its path."""
     with suppress(OSError), exclusive_folder(folder / f"grt-draft-{secrets.token_hex(8)}") as drafts:
-        with (draft := drafts / stem).open("wb") as file:
+        draft = drafts / stem
+        with draft.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        return draft.replace(folder / (stem + _ending(content, suffix)))
+        return draft.replace(folder / (stem + _name_ending(content, suffix)))
     try:
         descriptor = memory_file("grt-build")
         with os.fdopen(descriptor, "wb", closefd=False) as file:
@@ -152,12 +171,12 @@ def _store(folder: Path, stem: str, suffix: str, content: bytes) -> Path:
 _memory_files: dict[str, int] = {}  # The descriptors of the builds that the cache could not take.
 
 
-def _in_memory(stem: str) -> Path | None:
+def _find_in_memory(stem: str) -> Path | None:
     return _path_of(_memory_files[stem]) if stem in _memory_files else None
 
 
 def _path_of(descriptor: int) -> Path:
-    """It names this process by its id, so that a child such as the TEE can open it too."""
+    """Returns a descriptor's path under this process's id, so that a child such as the TEE can open it."""
     return Path("/proc/self").resolve() / "fd" / str(descriptor)
 
 
@@ -168,24 +187,28 @@ def _link(sources: Mapping[str, str], arguments: Sequence[str]) -> bytes:
                 path = folder / name
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_text(text, encoding="utf-8")
-            _compile([f"-I{INCLUDE_FOLDER}", *arguments, "-o", "library.so"], folder)
+            _run_compiler([f"-I{INCLUDE_FOLDER}", *arguments, "-o", "library.so"], folder)
             return (folder / "library.so").read_bytes()
     except OSError as error:
         raise ToolchainError(f"cannot build in a temporary folder ({error}): check TMPDIR and CC") from error
 
 
 def _named_compiler() -> list[str]:
-    """The words of $CC, which are none if it is unset."""
+    """Returns $CC split into a program and its options, or an empty list if it is unset."""
     chosen = os.environ.get("CC", "").strip()
     try:
         return shlex.split(chosen)
     except ValueError as error:
-        raise ToolchainError(f"CC={chosen} is no command line ({error}): mend or unset it") from None
+        raise ToolchainError(
+            f"CC must be a valid command line, not {chosen!r} ({error}); fix or unset it"
+        ) from None
 
 
-def _compiler() -> list[str]:
+def _find_compiler() -> list[str]:
+    """Returns the compiler's command line, with the program as an absolute path."""
     named = _named_compiler()
-    for program, *options in [named] if named else [[name] for name in _USUAL_COMPILERS]:
+    candidates = [named] if named else [[name] for name in _USUAL_COMPILERS]
+    for program, *options in candidates:
         if found := shutil.which(program):
             return [str(Path(found).absolute()), *options]
     if named:
@@ -195,8 +218,9 @@ def _compiler() -> list[str]:
     raise ToolchainError("no C compiler found: install gcc or clang, or name one in CC")
 
 
-def _compile(arguments: list[str], folder: Path | None = None, given: str = "") -> str:
-    command = [*_compiler(), *arguments]
+def _run_compiler(arguments: list[str], folder: Path | None = None, stdin: str = "") -> str:
+    """Runs the compiler in `folder`, and returns its output. Raises ToolchainError with its first error."""
+    command = [*_find_compiler(), *arguments]
     environment = os.environ | {"LC_ALL": "C"}
     if folder:  # A killed compiler leaves its own temporary files behind.
         environment["TMPDIR"] = str(folder)
@@ -205,7 +229,7 @@ def _compile(arguments: list[str], folder: Path | None = None, given: str = "") 
             command,
             cwd=folder,
             env=environment,
-            input=given,
+            input=stdin,
             capture_output=True,
             encoding="utf-8",
             errors="replace",

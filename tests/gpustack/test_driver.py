@@ -177,7 +177,7 @@ def test_jitter_changes_only_poll_counts_and_the_flush_id():
     runs = [run(seed) for seed in range(25)]
     assert len({len(trace) for trace, _ in runs}) > 3
     steady = [([a for a in without_busy_reads(trace) if "FLUSH" not in a[1]], image) for trace, image in runs]
-    assert all(each == steady[0] for each in steady)
+    assert all(trace == steady[0] for trace in steady)
 
 
 def test_quirks_keep_unknown_bits_and_follow_the_device_tree():

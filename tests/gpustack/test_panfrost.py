@@ -51,9 +51,9 @@ def through_panfrost(tree, model, mode, **options):
 
 
 def altered(tree, folder, name, change):
-    for each in PanfrostSource.read(tree).files:
-        (folder / each).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(tree / each, folder / each)
+    for file_name in PanfrostSource.read(tree).files:
+        (folder / file_name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(tree / file_name, folder / file_name)
     path = folder / DRIVER / name
     path.write_text(change(path.read_text()))
     return folder

@@ -6,7 +6,7 @@ import pytest
 from gpuspec import jobs
 from gpuspec.faults import ExceptionCode
 from gpuspec.skus import SKUS
-from gpustack.command_buffers import Commands
+from gpustack.command_buffers import CommandLayout
 from gpustack.kernel.local import LocalMemory
 from gpustack.program import Place, Region
 from gpustack.runtime import JobFault, OutOfMemory, Runtime, WrongGpu
@@ -86,7 +86,7 @@ def test_submissions_are_labelled():
 
 def test_a_chain_is_cut_where_its_job_index_would_overflow():
     program = tiny_program(G71, 1)
-    commands = Commands(program._replace(jobs=program.jobs * 65_537), 0)
+    commands = CommandLayout(program._replace(jobs=program.jobs * 65_537), 0)
     assert [len(chain) for chain in commands.chains.inference] == [65_535, 2]
     image = commands.image(1 << 32, 1 << 33, lambda place: 1 << 34)
     links = [jobs.HEADER.unpack_from(image, offset)[5::3] for offset in commands.offsets[-3:]]

@@ -25,7 +25,7 @@ def test_a_skeleton_survives_encoding():
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (b"", "not a skeleton"),
+        (b"", "not a valid skeleton"),
         (b"SKL\x63" + skeleton.encode(GOOD)[4:], "version 99"),
         (skeleton.encode(GOOD)[:-1], "malformed"),
         (skeleton.encode(GOOD) + b"\0", "malformed"),

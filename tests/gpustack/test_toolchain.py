@@ -66,7 +66,11 @@ def test_no_compiler_on_the_path(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(
     ("cc", "cause"),
-    [("no-such-cc", "no C compiler found at CC=no-such-cc"), ("'", "no command line"), ("false", "status 1")],
+    [
+        ("no-such-cc", "no C compiler found at CC=no-such-cc"),
+        ("'", "must be a valid command line"),
+        ("false", "status 1"),
+    ],
 )
 def test_a_bad_cc_is_named(monkeypatch, cc, cause):
     monkeypatch.setenv("CC", cc)
@@ -187,7 +191,8 @@ def test_first_users_share_one_build(compiler, cache_folder):
         processes = [stack.enter_context(builder()) for _ in range(4)]
         threads = [pool.submit(build_library, ANSWER) for _ in range(4)]
         compiler.let_through()
-        paths = {each.communicate()[0].strip() for each in processes} | {str(it.result()) for it in threads}
+        paths = {process.communicate()[0].strip() for process in processes}
+        paths |= {str(thread.result()) for thread in threads}
     assert compiler.runs == 1 and paths == set(map(str, cache_folder.iterdir()))
 
 
@@ -197,7 +202,7 @@ def test_a_killed_builder_blocks_nobody_and_leaves_nothing(compiler, temporary, 
         wait_until(lambda: compiler.runs == 1)
         with builder() as waiting:
             kill(doomed.pid, signal.SIGKILL)
-            wait_until(lambda: compiler.runs == 2, toolchain.BUILDER_PATIENCE / 2)
+            wait_until(lambda: compiler.runs == 2, toolchain.BUILD_LOCK_TIMEOUT / 2)
             if kill is os.kill:
                 os.killpg(doomed.pid, signal.SIGKILL)
             compiler.let_through()
@@ -207,7 +212,7 @@ def test_a_killed_builder_blocks_nobody_and_leaves_nothing(compiler, temporary, 
 
 
 def test_a_stopped_builder_is_not_waited_for_for_ever(compiler, monkeypatch):
-    monkeypatch.setattr(toolchain, "BUILDER_PATIENCE", 0.1)
+    monkeypatch.setattr(toolchain, "BUILD_LOCK_TIMEOUT", 0.1)
     with builder() as stopped:
         wait_until(lambda: compiler.runs == 1)
         os.killpg(stopped.pid, signal.SIGSTOP)

@@ -1,7 +1,9 @@
-"""One node, as its lowering sees it.
+"""Gives an operator's lowering checked access to the inputs and attributes of one ONNX node.
 
-Inputs and attributes are taken through methods that check them. Whatever a lowering leaves untaken is
-refused afterwards, so nothing that a model asks for can be ignored by accident.
+A lowering is the function that translates an operator into the compiler's values. It takes each input and
+attribute through a method of `Call`. Whatever it has not taken is refused afterwards, so nothing that a model
+asks for can be ignored by accident. A structural input is one whose contents the compiler needs, such as the
+shape of a Reshape.
 """
 
 from collections.abc import Mapping, Sequence, Set
@@ -15,16 +17,23 @@ Argument = Tensor | Structural | None
 
 
 class Call:
+    """One node's inputs and attributes, each of which can be taken once.
+
+    The methods raise SkeletonError for a value that is missing or of the wrong type. An attribute is required
+    if its method takes a `default` and that is None.
+    """
+
     def __init__(
         self, opset: int, inputs: Sequence[Argument], attributes: Mapping[str, Attribute], outputs: int = 1
     ) -> None:
         self.opset = opset
-        self.outputs = outputs  # how many the node names
-        self.arity = len(inputs)
+        self.outputs = outputs  # the number of outputs that the node has
+        self.arity = len(inputs)  # omitted inputs count too
         self._inputs = {position: given for position, given in enumerate(inputs) if given is not None}
         self._attributes = dict(attributes)
 
     def input(self, position: int, types: Set[str] = ANY, min_rank: int = 0) -> Tensor:
+        """Takes a required input, which must have one of `types` and at least `min_rank` axes."""
         tensor = self.optional(position, types)
         if tensor is None:
             raise SkeletonError(f"input {position} is missing")
@@ -33,30 +42,38 @@ class Call:
         return tensor
 
     def optional(self, position: int, types: Set[str] = ANY) -> Tensor | None:
+        """Takes an input, or returns None if the node omits it."""
         given = self._take_input(position, types)
         if isinstance(given, Structural):
             raise SkeletonError(f"input {position} is not structural")
         return given
 
     def structural(self, position: int, types: Set[str]) -> Structural | None:
-        """The contents of an input that the operator declares structural."""
+        """Takes the contents of an input that the operator declares structural, or returns None if it is
+        omitted.
+        """
         given = self._take_input(position, types)
         if isinstance(given, Tensor):
             raise SkeletonError(f"input {position} must be a structural value")
         return given
 
     def integer_list(self, name: str, position: int, since: int = 0) -> Shape | None:
-        """An attribute that became a structural input in opset `since`."""
+        """Takes a list of integers, or returns None if it is omitted.
+
+        The list is the attribute `name` before opset `since`, and from then on the structural input at
+        `position`.
+        """
         if self.opset < since:
             return self.integers(name)
         given = self.structural(position, INDICES)
         if given is not None and len(given.shape) > 1:
             raise SkeletonError(f"{name} must be a list, and has shape {list(given.shape)}")
-        return None if given is None else _integers(name, given.items)
+        return None if given is None else _check_integers(name, given.items)
 
     def integers(self, name: str) -> Shape | None:
+        """Takes an attribute that is a list of integers, or returns None if it is omitted."""
         given = self._attributes.pop(name, None)
-        return None if given is None else _integers(name, given)
+        return None if given is None else _check_integers(name, given)
 
     def integer(self, name: str, default: int | None = None) -> int:
         given = self._take_attribute(name, default)
@@ -71,43 +88,51 @@ class Call:
         return given
 
     def flag(self, name: str, default: bool = False, since: int = 0) -> bool:
-        """Before opset `since` there is no such attribute, and the default holds."""
+        """Takes an attribute that is 0 or 1.
+
+        Before opset `since` it does not exist, and the default holds.
+        """
         given = self.integer(name, default) if self.opset >= since else default
         if given not in (0, 1):
             raise UnsupportedOperator(f"attribute {name} must be 0 or 1, not {given}")
         return bool(given)
 
     def choice(self, name: str, *choices: str) -> str:
-        """The first choice is the default."""
+        """Takes an attribute that must be one of `choices`. The first choice is the default."""
         given = self._take_attribute(name, choices[0])
         if not isinstance(given, str) or given not in choices:
             raise UnsupportedOperator(f"{name}={given!r:.60} is not supported, only {', '.join(choices)}")
         return given
 
     def text(self, name: str) -> str:
+        """Takes a required string attribute."""
         given = self._take_attribute(name, None)
         if not isinstance(given, str):
             raise SkeletonError(f"attribute {name} must be a string")
         return given
 
-    def words(self, name: str) -> list[str]:
+    def strings(self, name: str) -> list[str]:
+        """Takes an attribute that is a list of strings, and is empty if omitted."""
         given = self._take_attribute(name, ())
         if not isinstance(given, tuple) or not all(isinstance(item, str) for item in given):
             raise SkeletonError(f"attribute {name} must be a list of strings")
         return list(map(str, given))
 
     def numbers(self, name: str) -> list[float]:
+        """Takes an attribute that is a list of numbers, and is empty if omitted."""
         given = self._take_attribute(name, ())
         if not isinstance(given, tuple) or any(isinstance(item, str) for item in given):
             raise SkeletonError(f"attribute {name} must be a list of numbers")
         return list(map(float, given))
 
     def rest(self) -> dict[str, Attribute]:
-        """The attributes not taken so far, to hand to another operator, which must take them."""
-        rest, self._attributes = self._attributes, {}
+        """Takes all remaining attributes, for the caller to pass to another operator that checks them."""
+        rest = self._attributes
+        self._attributes = {}
         return rest
 
     def finish(self) -> None:
+        """Refuses the node if any of its inputs or attributes has not been taken."""
         if self._attributes:
             raise UnsupportedOperator(
                 f"attribute {min(self._attributes)!r} is not supported in opset {self.opset}"
@@ -130,26 +155,28 @@ class Call:
         return given
 
 
-def _integers(name: str, given: Attribute) -> Shape:
+def _check_integers(name: str, given: Attribute) -> Shape:
     if not isinstance(given, tuple) or any(type(item) is not int for item in given):
         raise SkeletonError(f"{name} must be a list of integers")
     return tuple(map(int, given))
 
 
 def required(name: str, given: Shape | None) -> Shape:
+    """Returns `given`, and refuses the node if it is None."""
     if given is None:
         raise SkeletonError(f"{name} is missing")
     return given
 
 
 def one_axis(axis: int, rank: int) -> int:
-    """Counted from the front."""
+    """Checks an axis, which may be negative, and returns it counted from the front."""
     if not -rank <= axis < rank:
         raise SkeletonError(f"axis {axis} does not exist in a tensor of rank {rank}")
     return axis % rank
 
 
 def distinct_axes(axes: Sequence[int], rank: int) -> Shape:
+    """Checks that the axes exist and differ, and returns them counted from the front."""
     counted = tuple(one_axis(axis, rank) for axis in axes)
     if len(set(counted)) < len(counted):
         raise SkeletonError("an axis is listed twice")

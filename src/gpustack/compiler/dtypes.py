@@ -1,4 +1,4 @@
-"""The element types, by numpy's names, and the sets of them that operators accept."""
+"""Defines the element types of tensors, by numpy's names, and the sets of them that operators accept."""
 
 from gpuspec.shaders import ITEM_SIZES
 from gpustack.skeleton import SkeletonError
@@ -29,6 +29,7 @@ BY_ONNX_CODE = {
 
 
 def from_onnx(code: int) -> str:
+    """Returns the name of the type with this `TensorProto.DataType` code, and refuses an unsupported one."""
     if code not in BY_ONNX_CODE:
         raise SkeletonError(
             f"ONNX type {code} is not supported, only bool, float16 to float64, and integers of 8 to 64 bits"
@@ -37,7 +38,7 @@ def from_onnx(code: int) -> str:
 
 
 def integer_range(dtype: str) -> tuple[int, int]:
-    """The least and the greatest value."""
-    count = 1 << 8 * ITEM_SIZES[dtype]
+    """Returns the least and the greatest value of an integer type."""
+    count = 1 << (8 * ITEM_SIZES[dtype])
     least = 0 if dtype.startswith("u") else -count // 2
     return least, least + count - 1

@@ -1,25 +1,33 @@
-"""Orders the kernels that the results need, and merges producers into their elementwise consumers."""
+"""Merges kernels into their elementwise consumers, so that fewer jobs run and fewer results are stored.
+
+A kernel (see `ir`) stores one expression to a buffer. This compiler pass groups the kernels that the results
+need and orders the groups. `emit` then turns each group into one job.
+"""
 
 from collections.abc import Sequence
 
 from gpustack.compiler.ir import MAX_TERMS, Buffer, Kernel, dependencies_first
 
 
-class Group:
-    """One job: a kernel, and the buffers that it computes on the way instead of loading them."""
+class FusedGroup:
+    """The work of one job: a kernel, and the buffers that it computes inline instead of loading them."""
 
     __slots__ = ("call", "inlined", "kernel", "size", "target")
 
     def __init__(self, target: Buffer, kernel: Kernel) -> None:
-        self.target, self.kernel = target, kernel
-        self.call, self.size = kernel.term.call, kernel.term.size
+        self.target = target
+        self.kernel = kernel
+        self.call = kernel.term.call  # the job's one main op, if it has any
+        self.size = kernel.term.size  # an upper bound on its instructions
         self.inlined: list[Buffer] = []  # the latest first
 
     @property
     def label(self) -> str:
+        """Returns the names of the operators that the job computes, such as "Conv+Relu"."""
         return "+".join(dict.fromkeys(buffer.label for buffer in (*reversed(self.inlined), self.target)))
 
     def absorb(self, buffer: Buffer) -> bool:
+        """Inlines the kernel that fills `buffer` if one shader can hold both, and returns whether it did."""
         term = buffer.kernels[0].term
         if (
             len(buffer.kernels) > 1
@@ -34,18 +42,22 @@ class Group:
         return True
 
 
-def fuse(results: Sequence[Buffer]) -> list[Group]:
-    """Works backward, so that a value used twice is still inlined if both uses end up in one job."""
-    # The one group that reads a buffer, element for element; None if the buffer has to be stored.
-    reader: dict[Buffer, Group | None] = dict.fromkeys(results)
-    groups: list[Group] = []
+def fuse(results: Sequence[Buffer]) -> list[FusedGroup]:
+    """Returns the groups that compute `results`, in the order in which they must run.
 
-    def note_reads(kernel: Kernel, group: Group) -> None:
+    It works backward from the results, so that a value used twice is still inlined if both uses end up in one
+    job.
+    """
+    # Maps a buffer to the one group that reads it, element for element, or to None if it has to be stored.
+    reader: dict[Buffer, FusedGroup | None] = dict.fromkeys(results)
+    groups: list[FusedGroup] = []
+
+    def register_reads(kernel: Kernel, group: FusedGroup) -> None:
         term = kernel.term
         for tensor in term.loads:
-            alone = reader.get(tensor.buffer, group) is group
-            in_step = tensor.shape == term.shape and tensor.as_written
-            reader[tensor.buffer] = group if alone and in_step else None
+            only_reader = reader.get(tensor.buffer, group) is group
+            elementwise = tensor.shape == term.shape and tensor.as_written
+            reader[tensor.buffer] = group if only_reader and elementwise else None
         for tensor in term.call.operands if term.call else ():
             reader[tensor.buffer] = None
 
@@ -54,9 +66,9 @@ def fuse(results: Sequence[Buffer]) -> list[Group]:
             continue
         consumer = reader[buffer]
         if consumer and consumer.absorb(buffer):
-            note_reads(buffer.kernels[0], consumer)
+            register_reads(buffer.kernels[0], consumer)
             continue
         for kernel in reversed(buffer.kernels):
-            groups.append(Group(buffer, kernel))
-            note_reads(kernel, groups[-1])
+            groups.append(FusedGroup(buffer, kernel))
+            register_reads(kernel, groups[-1])
     return groups[::-1]

@@ -1,11 +1,12 @@
-"""What operators are lowered to.
+"""The compiler's intermediate representation, to which ONNX operators are lowered.
 
 A `Tensor` is a strided view of a `Buffer`. A `Term` is a value that is not stored yet: an elementwise
-expression over tensors and at most one head. Storing a term makes a buffer, which remembers the `Kernel`
-that fills it. A buffer is written once, so the program is just what its outputs can reach.
+expression over tensors and at most one main op, such as a convolution or a reduction. Storing a term creates
+a buffer, which remembers the `Kernel` that fills it. A buffer is written once, so the program is just the
+kernels that its outputs depend on.
 
-Lowerings write arithmetic on values and need not think of jobs: `apply` stores what one shader could
-not hold, and fusion later removes the stores that were not needed.
+An operator's lowering writes arithmetic on values and need not think of jobs: `apply` stores what one shader
+could not hold, and fusion later removes the stores that were not needed.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ MAX_TERMS = 64  # in one shader
 
 
 class Value:
-    """Python numbers that meet a value take its type."""
+    """A tensor or a term. Arithmetic on values builds terms, and a Python number takes the value's type."""
 
     __slots__ = ("dtype", "shape")
     dtype: str
@@ -33,6 +34,7 @@ class Value:
 
     @property
     def count(self) -> int:
+        """Returns the number of elements."""
         return math.prod(self.shape)
 
     def __add__(self, other: Value | float) -> Term:
@@ -52,46 +54,57 @@ class Value:
 
 
 class Tensor(Value):
-    """The offset and strides count elements."""
+    """A strided view of a buffer. The offset and strides count elements."""
 
     __slots__ = ("buffer", "offset", "strides")
 
     def __init__(self, buffer: Buffer, dtype: str, shape: Shape, strides: Shape, offset: int = 0) -> None:
-        self.buffer, self.dtype, self.shape, self.strides, self.offset = buffer, dtype, shape, strides, offset
+        self.buffer = buffer
+        self.dtype = dtype
+        self.shape = shape
+        self.strides = strides
+        self.offset = offset
 
     @property
     def whole(self) -> bool:
-        """Whether it is all of its buffer, in C order."""
-        filling = self.count * ITEM_SIZES[self.dtype] == self.buffer.size
-        return filling and self.lies_at(dense_strides(self.shape))
+        """Returns whether the tensor covers all of its buffer, in C order."""
+        same_size = self.count * ITEM_SIZES[self.dtype] == self.buffer.size
+        return same_size and self.has_strides(dense_strides(self.shape))
 
-    def lies_at(self, strides: Shape) -> bool:
+    def has_strides(self, strides: Shape) -> bool:
+        """Returns whether the tensor has these strides, ignoring axes of size 1."""
         axes = zip(self.shape, self.strides, strides, strict=True)
         return all(size == 1 or stride == wanted for size, stride, wanted in axes)
 
     @property
     def as_written(self) -> bool:
-        """Whether it is the very view through which one kernel fills its buffer."""
+        """Returns whether a single kernel fills the buffer, and does so through exactly this view."""
         if len(self.buffer.kernels) != 1:
             return False
         kernel = self.buffer.kernels[0]
-        return (self.shape, self.offset) == (kernel.term.shape, kernel.offset) and self.lies_at(
-            kernel.strides
-        )
+        same_extent = self.shape == kernel.term.shape and self.offset == kernel.offset
+        return same_extent and self.has_strides(kernel.strides)
 
     @property
     def known(self) -> bool:
-        """Whether it can be computed without the model's inputs."""
+        """Returns whether the tensor can be computed without the model's inputs."""
         return self.buffer.known or 0 in self.shape
 
 
 class MainOpCall(NamedTuple):
+    """A shader's main op, with the tensors that it reads."""
+
     main_op: MainOp
     operands: tuple[Tensor, ...]
 
 
 class Term(Value):
-    """Knows the head and the tensors beneath it, and a bound on the instructions that it takes."""
+    """A node of an elementwise expression that has not been stored.
+
+    `op`, `args` and `immediate` become a `gpuspec.shaders.Instruction`. The other fields sum up the whole
+    expression: `call` is its main op, `loads` are the tensors that it reads, and `size` is an upper bound on
+    its instructions.
+    """
 
     __slots__ = ("args", "call", "immediate", "loads", "op", "size")
 
@@ -105,8 +118,14 @@ class Term(Value):
         call: MainOpCall | None = None,
         loads: tuple[Tensor, ...] = (),
     ) -> None:
-        self.op, self.dtype, self.shape, self.args, self.immediate = op, dtype, shape, args, immediate
-        self.call, self.loads, self.size = call, loads, 1
+        self.op = op
+        self.dtype = dtype
+        self.shape = shape
+        self.args = args
+        self.immediate = immediate
+        self.call = call
+        self.loads = loads
+        self.size: int = 1
         for arg in args:
             self.call = self.call or arg.call
             self.loads += arg.loads
@@ -114,34 +133,44 @@ class Term(Value):
 
 
 class Kernel:
-    """Stores a term to the part of a buffer that the offset and strides select."""
+    """The work of storing a term to the part of a buffer that the offset and strides select."""
 
     __slots__ = ("offset", "reads", "strides", "term")
 
     def __init__(self, value: Value, strides: Shape, offset: int = 0) -> None:
-        self.term, self.strides, self.offset = _term(value), strides, offset
+        self.term = _as_term(value)
+        self.strides = strides
+        self.offset = offset
         operands = self.term.call.operands if self.term.call else ()
         self.reads = [tensor.buffer for tensor in operands + self.term.loads if 0 not in tensor.shape]
 
 
 class Buffer:
-    """Either its kernels fill it between them, in order, or it has none and is filled from outside."""
+    """A block of GPU memory that has no address yet.
+
+    Its kernels together fill it, in order. An input or a weight has no kernels, and is filled from outside. A
+    buffer is `known` if it can be computed without the model's inputs.
+    """
 
     __slots__ = ("kernels", "known", "label", "rearranged", "role", "size")
 
     def __init__(self, size: int, kernels: Sequence[Kernel] = (), known: bool = True) -> None:
-        self.size, self.kernels = size, kernels
+        self.size = size  # in bytes
+        self.kernels = kernels
         self.known: bool = known and all(source.known for source in self.sources())
         self.label = ""  # the operator that it was made for
-        self.role = ""  # stands for that, if it is only a rearrangement
+        self.role = ""  # replaces the operator as the label, if the buffer only changes a layout
         self.rearranged: dict[Hashable, Tensor] = {}  # copies in other layouts, for their readers to share
 
     def sources(self) -> list[Buffer]:
+        """Returns the buffers that this one's kernels read."""
         return [source for kernel in self.kernels for source in kernel.reads]
 
 
 def dense_strides(shape: Shape) -> Shape:
-    strides, step = [], 1
+    """Returns the strides of a contiguous tensor in C order."""
+    strides = []
+    step = 1
     for size in reversed(shape):
         strides.append(step)
         step *= size
@@ -149,18 +178,25 @@ def dense_strides(shape: Shape) -> Shape:
 
 
 def channels_last_strides(shape: Shape) -> Shape:
-    """With axis 1 innermost. Vector code wants images so, since it can then ignore their edges."""
+    """Returns contiguous strides with axis 1 innermost.
+
+    Vector code prefers images in this layout, since it can then ignore their edges.
+    """
     batch, *spatial, channel = dense_strides((shape[0], *shape[2:], shape[1]))
     return (batch, channel, *spatial)
 
 
 def has_channels_last(value: Value) -> bool:
-    """Whether it lies so, or for a term, whether what it is made from does."""
+    """Returns whether a tensor has axis 1 innermost, or whether a term should be stored that way.
+
+    A term follows the tensors that it is computed from, but a float32 convolution always has its channels
+    last.
+    """
     if value.rank < 3 or value.shape[1] < 2 or math.prod(value.shape[2:]) < 2:
         return False
     if isinstance(value, Tensor):
         return value.strides[1] == 1 and all(value.strides[2:])
-    term = _term(value)
+    term = _as_term(value)
     if term.call and isinstance(term.call.main_op, Convolution):
         return term.dtype == "float32" or has_channels_last(term.call.operands[0])
     if term.call:
@@ -169,32 +205,33 @@ def has_channels_last(value: Value) -> bool:
 
 
 def placeholder(dtype: str, shape: Shape, known: bool) -> Tensor:
-    """An input, or if `known` a weight."""
+    """Returns a tensor that is filled from outside: a weight if `known`, and otherwise an input."""
     return Tensor(Buffer(tensor_size(dtype, shape), known=known), dtype, shape, dense_strides(shape))
 
 
-# The operand through which a head reports an index that it had to clamp.
+# The flag through which a main op reports that an index was out of range, and had to be clamped.
 BAD_INDEX = placeholder("uint32", (), known=True)
 
 
 def assemble(dtype: str, shape: Shape, kernels: Iterable[Kernel], strides: Shape | None = None) -> Tensor:
-    """A new tensor, of which each kernel writes a part. Where parts overlap, the later wins."""
+    """Returns a new tensor, of which each kernel writes a part. Where parts overlap, the later wins."""
     needed = [kernel for kernel in kernels if 0 not in kernel.term.shape]
     return Tensor(Buffer(tensor_size(dtype, shape), needed), dtype, shape, strides or dense_strides(shape))
 
 
 def copy(value: Value, strides: Shape | None = None) -> Tensor:
-    """In C order, unless other strides are given that leave no gap."""
+    """Stores a value to a new buffer, in C order or with the given strides, which must leave no gaps."""
     strides = strides or dense_strides(value.shape)
     return assemble(value.dtype, value.shape, [Kernel(value, strides)], strides)
 
 
 def strides_like(value: Value, shape: Shape) -> Shape:
+    """Returns contiguous strides for `shape`, with the channels last if `value` has them last."""
     return channels_last_strides(shape) if has_channels_last(value) else dense_strides(shape)
 
 
 def stored(value: Value) -> Tensor:
-    """A term keeps the layout of what it is made from."""
+    """Returns a value as a tensor. A term is stored in the layout of the tensors that it is computed from."""
     return value if isinstance(value, Tensor) else copy(value, strides_like(value, value.shape))
 
 
@@ -203,13 +240,15 @@ def constant(dtype: str, number: float, shape: Shape = ()) -> Term:
 
 
 def index(shape: Shape, axis: int) -> Term:
-    """Each element's position along `axis`."""
+    """Returns an int64 term that gives each element's position along `axis`."""
     if shape[axis] == 1:  # it must stay 0 if that axis is broadcast
         return constant("int64", 0, shape)
     return Term("index", "int64", shape, immediate=axis - len(shape))
 
 
 def main_op(kind: MainOp, operands: Sequence[Value], dtype: str, shape: Shape) -> Term:
+    """Returns the result of a main op as a term. Its operands are stored first."""
+    # "head" is the shader format's stored name for the main op's result.
     return Term("head", dtype, shape, call=MainOpCall(kind, tuple(map(stored, operands))))
 
 
@@ -218,15 +257,17 @@ def cast(value: Value, dtype: str) -> Value:
 
 
 def accumulator(dtype: str) -> str:
-    """The type in which to work on values of `dtype` before rounding to it."""
+    """Returns the type in which to compute on values of `dtype` before rounding back to it."""
     return "float32" if dtype == "float16" else dtype
 
 
 def widened(value: Value) -> Value:
+    """Casts a value to its `accumulator` type."""
     return cast(value, accumulator(value.dtype))
 
 
 def same_type(*values: Value) -> str:
+    """Returns the type that the values share, and refuses the node if their types differ."""
     for value in values:
         if value.dtype != values[0].dtype:
             raise SkeletonError(f"its inputs are of different types, {values[0].dtype} and {value.dtype}")
@@ -244,19 +285,25 @@ def broadcast_shapes(first: Shape, second: Shape) -> Shape:
 
 
 def apply(op: str, *args: Value | float, dtype: str | None = None) -> Term:
-    """One of the engine's elementwise operations. Without `dtype`, the arguments must share the result's."""
+    """Returns a term that applies one of the engine's elementwise operations, with broadcasting.
+
+    Without `dtype`, the arguments must share one type, which is also the result's. An argument is stored
+    first if it would give the shader a second main op, broadcast a main op's result, or exceed `MAX_TERMS`.
+    """
     values = [arg for arg in args if isinstance(arg, Value)]
     dtype = dtype or same_type(*values)
     shape = values[0].shape
     for value in values[1:]:
         shape = broadcast_shapes(shape, value.shape)
 
-    terms, call, room = [], None, MAX_TERMS - 1 - len(args)
+    terms = []
+    call = None
+    room = MAX_TERMS - 1 - len(args)
     for arg in args:
-        term = _term(arg) if isinstance(arg, Value) else constant(values[-1].dtype, arg)
-        misplaced_head = term.call and (term.shape != shape or (call and call is not term.call))
-        if misplaced_head or term.size - 1 > room:
-            term = _term(stored(term))
+        term = _as_term(arg) if isinstance(arg, Value) else constant(values[-1].dtype, arg)
+        misplaced_main_op = term.call and (term.shape != shape or (call and call is not term.call))
+        if misplaced_main_op or term.size - 1 > room:
+            term = _as_term(stored(term))
         call = call or term.call
         room -= term.size - 1
         terms.append(term)
@@ -264,41 +311,47 @@ def apply(op: str, *args: Value | float, dtype: str | None = None) -> Term:
 
 
 def compare(op: Literal["equal", "less", "less_equal"], a: Value | float, b: Value | float) -> Term:
-    same_type(*(each for each in (a, b) if isinstance(each, Value)))
+    same_type(*(arg for arg in (a, b) if isinstance(arg, Value)))
     return apply(op, a, b, dtype="bool")
 
 
 def where(condition: Value, a: Value | float, b: Value | float) -> Term:
-    """At least one of the two choices must be a value, which gives the type."""
-    dtype = same_type(*(each for each in (a, b) if isinstance(each, Value)))
+    """Selects `a` where `condition` holds and `b` elsewhere.
+
+    At least one must be a value, to give the type.
+    """
+    dtype = same_type(*(arg for arg in (a, b) if isinstance(arg, Value)))
     return apply("where", condition, a, b, dtype=dtype)
 
 
 def spread(value: Value, shape: Shape) -> Term:
-    """Repeats a value to fill a shape that it broadcasts to, without storing it first."""
-    tensor_size(value.dtype, shape)
-    term = _term(value)
+    """Broadcasts a value to `shape` as a term, so that it need not be stored first."""
+    tensor_size(value.dtype, shape)  # refuses a shape that is too large
+    term = _as_term(value)
     if term.call or term.size == MAX_TERMS:
-        term = _term(stored(term))
+        term = _as_term(stored(term))
     return Term("cast", value.dtype, shape, (term,))
 
 
 def remainder(value: Value, divisor: Value | int) -> Term:
-    """Of integers. It has the sign of `value`."""
+    """Returns the remainder of an integer division, which has the sign of `value`."""
     return value - value / divisor * divisor
 
 
-def _term(value: Value) -> Term:
-    return (
-        value if isinstance(value, Term) else Term("load", value.dtype, value.shape, loads=(stored(value),))
-    )
+def _as_term(value: Value) -> Term:
+    if isinstance(value, Term):
+        return value
+    return Term("load", value.dtype, value.shape, loads=(stored(value),))
 
 
 _Item = TypeVar("_Item", bound=Hashable)
 
 
 def dependencies_first(roots: Iterable[_Item], needs: Callable[[_Item], Iterable[_Item]]) -> Iterator[_Item]:
-    """All that the roots reach, once each. There is no recursion, since a network can be very deep."""
+    """Yields the roots and all that they need, once each, with every item after those that it needs.
+
+    It does not recurse, since a network can be very deep.
+    """
     seen: set[_Item] = set()
     path: list[_Item] = []
     pending = [iter(roots)]

@@ -1,6 +1,8 @@
-"""Lays out the operands of products and windows as the GPU reads them fastest.
+"""Chooses the memory layouts in which convolutions, pools and matrix products read their operands fastest.
 
-Only single precision is worth it. What is made from weights alone is made once, in the set-up.
+Images get their channels innermost, and weights are packed as `gpuspec.filter_packing` describes. Only
+float32 is worth this. A copy that is made from weights alone is computed once, by the set-up jobs, and all of
+its readers share it.
 """
 
 import math
@@ -11,7 +13,7 @@ from gpuspec.shaders import MAX_RANK, Geometry, Pack, Shape
 from gpustack.compiler.ir import Tensor, Value, channels_last_strides, copy, dense_strides, main_op
 from gpustack.compiler.views import transpose
 
-THIN = 4  # a product with no more rows is bound by reading its weights, in whatever layout
+THIN = 4  # up to this many rows, a product's speed is limited by reading its weights, in whatever layout
 
 _FEW_CHANNELS = 4  # too few to fill a vector
 _MAX_PADDING = 1 << 22  # elements
@@ -19,31 +21,41 @@ _FETCH_COST = 12  # fetching a filter from memory takes about as long as using i
 
 
 def channels_last(images: Value) -> Value:
+    """Returns float32 images with their channels innermost, copying them if needed.
+
+    Others stay as they are.
+    """
     if images.dtype != "float32" or images.shape[1] < 2 or not images.count:
         return images
     strides = channels_last_strides(images.shape)
     if not isinstance(images, Tensor):
         return copy(images, strides)
-    return images if images.strides[1] == 1 else _shared(images, "channels", lambda: copy(images, strides))
+    return (
+        images if images.strides[1] == 1 else _shared_copy(images, "channels", lambda: copy(images, strides))
+    )
 
 
 def for_windows(images: Value) -> Value:
+    """Lays out images for a pool or a depthwise convolution: channels last, unless there are very few."""
     return channels_last(images) if images.shape[1] > _FEW_CHANNELS else images
 
 
 def depthwise_filters(filters: Tensor) -> Tensor:
-    """With the filters innermost, as the channels of the images are."""
+    """Returns a depthwise convolution's filters with axis 0 innermost, to match the images' channels."""
     *window, count = dense_strides((*filters.shape[1:], filters.shape[0]))
-    return _shared(filters, "depthwise", lambda: copy(filters, (count, *window)))
+    return _shared_copy(filters, "depthwise", lambda: copy(filters, (count, *window)))
 
 
 def worth_packing(filters: Tensor, groups: int = 1) -> bool:
+    """Returns whether the filters can be packed, without too much padding."""
     if filters.dtype != "float32" or not filters.count or filters.rank + 2 > MAX_RANK:
         return False
     return math.prod(packed_shape(filters.shape, groups)) - filters.count <= _MAX_PADDING
 
 
 def packed(filters: Tensor, groups: int = 1, tile: int = 0) -> Tensor:
+    """Returns the filters packed into panels, after Winograd's transform if `tile` is not 0."""
+
     def pack() -> Tensor:
         shape = packed_shape(filters.shape, groups, tile, keeps_taps=bool(tile))
         term = main_op(Pack(groups, tile, keeps_taps=bool(tile)), (filters,), filters.dtype, shape)
@@ -53,26 +65,27 @@ def packed(filters: Tensor, groups: int = 1, tile: int = 0) -> Tensor:
         group, position, panel, *inner = dense_strides((shape[0], shape[2], shape[1], *shape[3:]))
         return copy(term, (group, panel, position, *inner))
 
-    return _shared(filters, (groups, tile), pack)
+    return _shared_copy(filters, (groups, tile), pack)
 
 
 def packed_matrix(a: Value, b: Value) -> Tensor | None:
-    """The right-hand side of a product, if it is a weight and packing pays.
+    """Returns `b` packed for the product of `a` and `b`, or None unless it is a weight and packing pays.
 
-    A thin product joins one that has packed the weight already, so that the set-up keeps a single copy.
+    A product of at most `THIN` rows uses a packed copy only if another product has made one already, so that
+    the set-up keeps a single copy of the weight.
     """
     if b.rank != 2:
         return None
     filters = transpose(b, (1, 0))
     if math.prod(a.shape[:-1]) <= THIN:
-        return filters.buffer.rearranged.get(_key(filters, (1, 0)))
+        return filters.buffer.rearranged.get(_copy_key(filters, (1, 0)))
     return packed(filters) if filters.known and worth_packing(filters) else None
 
 
 def winograd_tile(filters: Tensor, geometry: Geometry, groups: int, shape: Shape) -> int:
-    """The cheapest for a convolution whose result has this shape; 0 for none.
+    """Returns the cheapest Winograd tile size for a convolution whose result has `shape`, or 0 for none.
 
-    Computed filters get none, since they may hold integers, whose sums must stay exact.
+    Filters that a job computes never use Winograd, since they may hold integers, whose sums must stay exact.
     """
     plain = geometry.size == (3, 3) and geometry.strides == geometry.dilations == (1, 1)
     if not plain or filters.buffer.kernels or min(filters.shape[1], shape[1] // groups) < PANEL:
@@ -85,13 +98,15 @@ def winograd_tile(filters: Tensor, geometry: Geometry, groups: int, shape: Shape
     return min((0, 2, 4), key=cost)
 
 
-def _key(tensor: Tensor, layout: Hashable) -> Hashable:
+def _copy_key(tensor: Tensor, layout: Hashable) -> Hashable:
     return layout, tensor.offset, tensor.shape, tensor.strides
 
 
-def _shared(tensor: Tensor, layout: Hashable, make: Callable[[], Tensor]) -> Tensor:
-    key = _key(tensor, layout)
+def _shared_copy(tensor: Tensor, layout: Hashable, make: Callable[[], Tensor]) -> Tensor:
+    """Returns the copy of `tensor` in `layout`, and calls `make` only if there is none yet."""
+    key = _copy_key(tensor, layout)
     if key not in tensor.buffer.rearranged:
-        tensor.buffer.rearranged[key] = made = make()
+        made = make()
         made.buffer.role = "Layout"
+        tensor.buffer.rearranged[key] = made
     return tensor.buffer.rearranged[key]

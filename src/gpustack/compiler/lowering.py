@@ -1,4 +1,8 @@
-"""Applies the table of operators, node by node. The host infers shapes with the same code."""
+"""Translates ONNX nodes, one at a time, into the compiler's intermediate representation.
+
+Each node goes to its operator's function in the table of operators. The recorder uses this to compile a
+skeleton, and the host uses the same code to infer shapes.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,6 +15,8 @@ MAX_KERNELS = 200_000  # before fusion
 
 
 class Lowerer:
+    """Lowers the nodes of one model, and refuses it once they need too many kernels."""
+
     def __init__(self, opset: int) -> None:
         self._opset = opset
         self._kernels = 0
@@ -24,6 +30,11 @@ class Lowerer:
         outputs: int,
         opset: int | None = None,
     ) -> list[Tensor]:
+        """Returns the node's first `outputs` results, and labels the buffers that it creates with `op`.
+
+        `opset` overrides the model's for this node. Raises SkeletonError if the node is invalid or
+        unsupported.
+        """
         if op not in OPERATORS:
             raise UnsupportedOperator("the operator is not supported")
         call = Call(opset or self._opset, inputs, attributes, outputs)
@@ -33,18 +44,20 @@ class Lowerer:
         if outputs > len(values):
             raise UnsupportedOperator(f"output {len(values)} is not supported")
         results = [stored(value) for value in values[:outputs]]
-        for buffer in dependencies_first(_new([result.buffer for result in results]), _new_sources):
+        for buffer in dependencies_first(
+            _unlabelled([result.buffer for result in results]), _unlabelled_sources
+        ):
             buffer.label = buffer.role or op
             self._kernels += len(buffer.kernels)
             self.stored_bytes += buffer.size
         if self._kernels > MAX_KERNELS:
-            raise SkeletonTooLarge(f"the model passes the limit of {MAX_KERNELS:,} kernels here")
+            raise SkeletonTooLarge(f"the model exceeds the limit of {MAX_KERNELS:,} kernels at this node")
         return results
 
 
-def _new(buffers: list[Buffer]) -> list[Buffer]:
+def _unlabelled(buffers: list[Buffer]) -> list[Buffer]:
     return [buffer for buffer in buffers if buffer.kernels and not buffer.label]
 
 
-def _new_sources(buffer: Buffer) -> list[Buffer]:
-    return _new(buffer.sources())
+def _unlabelled_sources(buffer: Buffer) -> list[Buffer]:
+    return _unlabelled(buffer.sources())

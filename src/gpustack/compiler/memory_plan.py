@@ -1,4 +1,7 @@
-"""Gives every buffer its place."""
+"""Gives every buffer a place in GPU memory, and reuses the space of buffers that are no longer needed.
+
+This is the compiler's last pass. A place is an offset in one of the regions of `gpustack.program`.
+"""
 
 import bisect
 from collections.abc import Iterable, Sequence, Set
@@ -15,48 +18,54 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-class Layout:
+class MemoryPlan:
+    """The places of the buffers so far, and the size in bytes that each region needs."""
+
     def __init__(self) -> None:
         self.places = {BAD_INDEX.buffer: Place(Region.STATUS, 0, BAD_INDEX.buffer.size)}
         self.sizes = dict.fromkeys(Region, 0) | {Region.STATUS: BAD_INDEX.buffer.size}
 
     def pack(self, region: Region, buffers: Iterable[Buffer]) -> None:
-        """One after another, for good."""
+        """Places the buffers one after another in `region`. Their space is never reused."""
         for buffer in buffers:
             self.places[buffer] = Place(region, self.sizes[region], buffer.size)
             self.sizes[region] += aligned(buffer.size)
 
-    def share_weights(
-        self, weights: Sequence[Buffer], setup: Sequence[UnplacedJob], steps: Sequence[UnplacedJob]
+    def place_weights(
+        self, weights: Sequence[Buffer], setup: Sequence[UnplacedJob], inference: Sequence[UnplacedJob]
     ) -> None:
-        """What the set-up makes takes the room of the weights that it has used up."""
-        lasting = {buffer for step in steps for buffer in step.buffers}
+        """Places the weights, and the buffers that the set-up jobs compute from them.
+
+        The latter reuse the space of weights that no later job reads.
+        """
+        lasting = {buffer for job in inference for buffer in job.buffers}
         arena = _Arena()
-        # Those that will go lie together, so that their holes join.
+        # The weights that will be freed lie together, so that their holes join.
         for buffer in sorted(weights, key=lambda weight: weight not in lasting):
             self.places[buffer] = Place(Region.WEIGHTS, arena.take(aligned(buffer.size)), buffer.size)
-        self._share(Region.WEIGHTS, arena, setup, lasting)
+        self._place_with_reuse(Region.WEIGHTS, arena, setup, lasting)
 
-    def share_arena(self, steps: Sequence[UnplacedJob]) -> None:
-        self._share(Region.ARENA, _Arena(), steps, set(self.places))
+    def place_intermediates(self, inference: Sequence[UnplacedJob]) -> None:
+        """Places the intermediate results of the inference jobs in the arena."""
+        self._place_with_reuse(Region.ARENA, _Arena(), inference, set(self.places))
 
-    def _share(
-        self, region: Region, arena: "_Arena", steps: Sequence[UnplacedJob], lasting: Set[Buffer]
+    def _place_with_reuse(
+        self, region: Region, arena: "_Arena", jobs: Sequence[UnplacedJob], lasting: Set[Buffer]
     ) -> None:
-        """A buffer with no place gets one at its first step. Unless it lasts, it gives it up at its last."""
-        last_step = {buffer: step for step in steps for buffer in step.buffers if buffer not in lasting}
-        for step in steps:
-            for buffer in step.buffers:
+        """Places each new buffer at its first job, and frees it after its last unless it is in `lasting`."""
+        last_job = {buffer: job for job in jobs for buffer in job.buffers if buffer not in lasting}
+        for job in jobs:
+            for buffer in job.buffers:
                 if buffer not in self.places:
                     self.places[buffer] = Place(region, arena.take(aligned(buffer.size)), buffer.size)
-            for buffer in step.buffers:
-                if last_step.get(buffer) is step:
+            for buffer in job.buffers:
+                if last_job.get(buffer) is job:
                     arena.release(self.places[buffer].offset, aligned(buffer.size))
         self.sizes[region] = arena.size
 
 
 class _Arena:
-    """First fit."""
+    """A first-fit allocator of offsets, which grows when no hole is large enough."""
 
     def __init__(self) -> None:
         self.size = 0

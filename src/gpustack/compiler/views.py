@@ -1,4 +1,8 @@
-"""Rearranging tensors. Only `concatenate`, and a reshape that strides cannot express, cost a job."""
+"""Reshapes, transposes, slices, broadcasts and joins tensors, for the operators' lowerings.
+
+Most of these only change a tensor's strides. Only `concatenate`, and a reshape that strides cannot express,
+cost a job.
+"""
 
 import math
 from collections.abc import Sequence
@@ -22,6 +26,7 @@ from gpustack.skeleton import SkeletonError, tensor_size
 
 
 def reshape(value: Value, shape: Shape) -> Tensor:
+    """Returns a view of the value with another shape, or a copy if no strides can express that view."""
     tensor_size(value.dtype, shape)
     if math.prod(shape) != value.count:
         raise SkeletonError(f"shape {list(value.shape)} cannot be reshaped to {list(shape)}")
@@ -30,12 +35,14 @@ def reshape(value: Value, shape: Shape) -> Tensor:
     if strides is None:
         strides = channels_last_strides(shape) if _stays_an_image(tensor, shape) else dense_strides(shape)
         written = _restride(Tensor(tensor.buffer, tensor.dtype, shape, strides), tensor.shape)
-        tensor, strides = copy(tensor, written), strides if written else dense_strides(shape)
+        tensor = copy(tensor, written)
+        if not written:
+            strides = dense_strides(shape)
     return Tensor(tensor.buffer, tensor.dtype, shape, strides, tensor.offset)
 
 
 def _stays_an_image(tensor: Tensor, shape: Shape) -> bool:
-    """Whether images with their channels last are being rearranged into others, as by a shuffle."""
+    """Returns whether channels-last images are being rearranged into other images, as by a shuffle."""
     kernels = tensor.buffer.kernels
     if not kernels or not 3 < kernels[0].term.rank == len(shape) < tensor.rank:
         return False
@@ -43,14 +50,18 @@ def _stays_an_image(tensor: Tensor, shape: Shape) -> bool:
 
 
 def _restride(tensor: Tensor, shape: Shape) -> Shape | None:
-    """Merges the axes into evenly spaced runs, innermost first, and cuts the new axes out of those."""
+    """Returns the strides that view `tensor` with another shape, or None if there are none.
+
+    It merges the axes into evenly spaced runs, and cuts the new axes out of those, innermost first.
+    """
     runs: list[tuple[int, int]] = []
     for size, stride in zip(tensor.shape, tensor.strides, strict=True):
         if runs and runs[-1][1] == size * stride:
             runs[-1] = (runs[-1][0] * size, stride)
         elif size > 1:
             runs.append((size, stride))
-    strides, left, stride = [], 1, 1
+    strides = []
+    left, stride = 1, 1  # what remains of the current run
     for size in reversed(shape):
         if left == 1 and size > 1:
             left, stride = runs.pop()
@@ -69,9 +80,10 @@ def transpose(value: Value, order: Sequence[int]) -> Tensor:
 
 
 def select(value: Value, axis: int, positions: range) -> Tensor:
-    """Keeps the given positions along an axis. They must all exist."""
+    """Returns a view of the given positions along an axis. They must all exist."""
     tensor = stored(value)
-    shape, strides = list(tensor.shape), list(tensor.strides)
+    shape = list(tensor.shape)
+    strides = list(tensor.strides)
     shape[axis] = len(positions)
     offset = tensor.offset + (positions[0] * strides[axis] if positions else 0)
     if len(positions) > 1:
@@ -84,7 +96,7 @@ def flip(value: Value, axis: int) -> Tensor:
 
 
 def broadcast(value: Value, shape: Shape) -> Tensor:
-    """Repeats a value to fill exactly `shape`."""
+    """Returns a view that repeats a value to fill exactly `shape`."""
     tensor_size(value.dtype, shape)
     if broadcast_shapes(shape, value.shape) != shape:
         raise SkeletonError(f"shape {list(value.shape)} does not broadcast to {list(shape)}")
@@ -93,23 +105,24 @@ def broadcast(value: Value, shape: Shape) -> Tensor:
 
 
 def scalar(value: Value, name: str) -> Tensor:
-    """Exporters write a single value with any rank."""
+    """Returns a value of one element with rank 0, since exporters write a single value with any rank."""
     if value.count != 1:
         raise SkeletonError(f"{name} must be a single value, and has shape {list(value.shape)}")
     return reshape(value, ())
 
 
 def resized(shape: Shape, axis: int, size: int) -> Shape:
+    """Returns `shape` with another size on one axis."""
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 def along(vector: Value, axis: int, rank: int) -> Tensor:
-    """Lines a vector up with one axis of a tensor."""
+    """Reshapes a vector so that it broadcasts along `axis` of a tensor of this rank."""
     return reshape(vector, resized((1,) * rank, axis, vector.count))
 
 
 def broadcast_strides(tensor: Tensor, shape: Shape) -> Shape:
-    """The strides with which a tensor repeats to fill a shape that it broadcasts to."""
+    """Returns the strides with which a tensor repeats to fill a shape that it broadcasts to."""
     if tensor.shape == shape:
         return tensor.strides
     own = (stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.strides, strict=True))
@@ -117,7 +130,7 @@ def broadcast_strides(tensor: Tensor, shape: Shape) -> Shape:
 
 
 def per_channel(values: Tensor, shape: Shape) -> Tensor:
-    """Lines a vector up with axis 1 of `shape`."""
+    """Checks that a vector has one value per channel, and reshapes it to broadcast along axis 1."""
     if values.shape != shape[1:2]:
         raise SkeletonError(f"an input of shape {list(values.shape)} should have one value per channel")
     return reshape(values, values.shape + (1,) * (len(shape) - 2))
@@ -132,7 +145,8 @@ def concatenate(parts: Sequence[Value], axis: int) -> Tensor:
             )
     shape = resized(first, axis, sum(part.shape[axis] for part in parts))
     strides = strides_like(max(parts, key=lambda part: part.count), shape)
-    kernels, position = [], 0
+    kernels = []
+    position = 0
     for part in parts:
         kernels.append(Kernel(part, strides, position * strides[axis]))
         position += part.shape[axis]

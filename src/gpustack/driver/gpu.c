@@ -106,7 +106,7 @@ static int reset(struct mali_device *mali)
 	return -EIO;
 }
 
-/* Bits that the driver knows nothing of keep their values. */
+/* Sets the bits that work around errata. Bits that the driver does not know keep their values. */
 static void apply_quirks(struct mali_device *mali)
 {
 	u32 job_manager = mali_read(mali, JM_CONFIG);

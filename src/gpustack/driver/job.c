@@ -1,4 +1,4 @@
-/* Runs one chain of jobs at a time on the compute slot. */
+/* Submits job chains to the GPU's compute slot, one at a time, and handles their interrupts and timeouts. */
 #include "mali.h"
 
 #define SLOT MALI_COMPUTE_SLOT
@@ -6,7 +6,7 @@
 #define STOP_TIMEOUT_MS 100
 #define MAX_IRQ_ROUNDS 8
 
-/* With one chain in flight there is no other to tell it from, so the chain flag stays clear. */
+/* Starts a job chain. The chain flag stays clear, since it only distinguishes two chains in flight. */
 static void write_slot(struct mali_device *mali, u64 first_job, u32 flush_id)
 {
 	bool reduce_flushes = mali->traits & MALI_FLUSH_REDUCTION;
@@ -19,7 +19,7 @@ static void write_slot(struct mali_device *mali, u64 first_job, u32 flush_id)
 	mali_write(mali, JS_COMMAND_NEXT(SLOT), JS_COMMAND_START);
 }
 
-/* On success the GPU owns the memory. */
+/* Prepares the GPU and submits a job chain. On success the GPU owns the memory. */
 static int start(struct mali_device *mali, u64 first_job)
 {
 	unsigned long flags;
@@ -27,7 +27,7 @@ static int start(struct mali_device *mali, u64 first_job)
 	int error;
 
 	mali_power_update(mali);
-	/* The chain's memory is final now, so any later flush spares it the one at its start. */
+	/* The chain's memory is final now, so the GPU may skip its first flush if another follows this read. */
 	if (mali->traits & MALI_FLUSH_REDUCTION)
 		flush_id = mali_read(mali, LATEST_FLUSH);
 	error = mali_power_wait(mali);
@@ -52,7 +52,7 @@ static bool wait_for_end(struct mali_device *mali, u32 timeout_ms)
 	return wait_event_timeout(mali->events, !mali->job_running, msecs_to_jiffies(timeout_ms)) > 0;
 }
 
-/* Nothing is known of a GPU that has hung, so it is reset even if the chain does stop. */
+/* Stops a hung chain. The GPU's state is then unknown, so it is reset even if the chain does stop. */
 static int recover(struct mali_device *mali)
 {
 	int error;

@@ -21,11 +21,11 @@
 
 #define MALI_COMPUTE_SLOT 1
 #define MALI_SPACE 0
-#define MALI_SPACE_BITS 44 /* the driver hands out no address beyond */
+#define MALI_SPACE_BITS 44 /* the driver hands out no wider GPU address */
 #define MALI_BLOCK_SIZE (2ull << 20)
 #define MALI_IRQ_COUNT 3
 
-/* What a model can do, or needs done. */
+/* The traits of a GPU model: its features, and the workarounds that it needs. */
 #define MALI_AARCH64_TABLES BIT(0)
 #define MALI_FLUSH_REDUCTION BIT(1)
 #define MALI_QUIRK_FORCE_COHERENCY BIT(2)

@@ -1,4 +1,4 @@
-/* Regions: contiguous DMA memory, each mapped at a GPU address of its own. */
+/* Allocates and frees regions. A region is contiguous DMA memory, mapped at a GPU address of its own. */
 #include <linux/slab.h>
 
 #include "mali.h"
@@ -12,7 +12,7 @@ static u64 address_limit(const struct mali_device *mali)
 	return BIT_ULL(bits < MALI_SPACE_BITS ? bits : MALI_SPACE_BITS);
 }
 
-/* First fit, with an unmapped page after each region. Gives the link to put the region at. */
+/* Picks the first address that fits, with a guard page after it. Returns the link to insert at, or NULL. */
 static struct mali_region **place(struct mali_device *mali, struct mali_region *region)
 {
 	u64 alignment = region->size >= MALI_BLOCK_SIZE ? MALI_BLOCK_SIZE : PAGE_SIZE;

@@ -1,4 +1,4 @@
-/* The hardware's address space: pointing it at the tables, flushing its TLB, and its faults. */
+/* Drives the GPU's MMU: points it at the page tables, flushes its TLB, and handles its faults. */
 #include "mali.h"
 
 #define MAX_POLLS 100000

@@ -1,5 +1,5 @@
 /*
- * Page tables in both formats: four levels of 512 entries, with 2 MiB blocks where a region allows.
+ * Builds legacy and AArch64 page tables: four levels of 512 entries, with 2 MiB blocks where possible.
  * The tree is mirrored in kernel memory, so the driver never has to read what the GPU can reach.
  */
 #include <linux/slab.h>
@@ -44,7 +44,7 @@ struct mali_table *mali_table_create(struct mali_device *mali)
 	return table;
 }
 
-/* The table must be empty. */
+/* Frees a table, which must be empty. */
 void mali_table_destroy(struct mali_device *mali, struct mali_table *table)
 {
 	dma_free_attrs(mali->dev, PAGE_SIZE, table->entries, table->address, 0);
@@ -74,7 +74,7 @@ static u64 leaf_bits(const struct mali_device *mali, u64 flags, int level)
 	return bits | (is_code ? ENTRY_AARCH64_READ_ONLY : ENTRY_AARCH64_READ_WRITE);
 }
 
-/* The table of that level on the way to `address`, made if it is missing. */
+/* Returns the table of that level on the way to `address`, and creates it if it is missing. */
 static struct mali_table *table_for(struct mali_device *mali, u64 address, int wanted_level)
 {
 	u64 link_bits = ENTRY_TABLE | (mali->traits & MALI_AARCH64_TABLES ? ENTRY_ACCESSED : 0);
@@ -98,7 +98,7 @@ static struct mali_table *table_for(struct mali_device *mali, u64 address, int w
 	return table;
 }
 
-/* On failure part of the region may be mapped, and the caller must unmap it. */
+/* Maps a region. On failure part of the region may be mapped, and the caller must unmap it. */
 int mali_table_map(struct mali_device *mali, const struct mali_region *region, u64 flags)
 {
 	u64 offset = 0;
@@ -121,7 +121,7 @@ int mali_table_map(struct mali_device *mali, const struct mali_region *region, u
 	return 0;
 }
 
-/* A table goes as soon as it is empty, so that a block can later take its place. */
+/* Unmaps a range. A table is freed as soon as it is empty, so that a block can later take its place. */
 static void unmap_range(struct mali_device *mali, struct mali_table *table, int level, u64 address, u64 end)
 {
 	while (address < end) {

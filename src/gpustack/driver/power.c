@@ -1,7 +1,7 @@
 /*
- * Two state machines: one for the L2 cache and the tiler, one for the shader cores. A step looks at the
- * hardware and moves on by at most one state. An update repeats steps until neither machine moves, and
- * the interrupt that ends a power change brings the next update.
+ * Powers the GPU up with two state machines: one for the L2 cache and the tiler, one for the shader cores.
+ * A step reads the hardware and advances by at most one state. An update repeats steps until neither
+ * machine moves, and the interrupt that ends a power change triggers the next update.
  */
 #include "mali.h"
 
@@ -36,7 +36,7 @@ static enum mali_power_state l2_step(struct mali_device *mali)
 		return POWER_RISING;
 	case POWER_RISING:
 		return up ? POWER_RISEN : POWER_RISING;
-	case POWER_RISEN: /* the cores hang on the L2, so it must be seen up twice before they start */
+	case POWER_RISEN: /* the cores depend on the L2, so it must be seen up twice before they start */
 	case POWER_ON:
 		return up ? POWER_ON : POWER_LOST;
 	default:
@@ -94,7 +94,7 @@ void mali_power_update_locked(struct mali_device *mali)
 	}
 }
 
-/* Sets off whatever change is due, so that it can go on while the caller prepares its work. */
+/* Starts any power change that is due, so that it can proceed while the caller prepares its work. */
 void mali_power_update(struct mali_device *mali)
 {
 	unsigned long flags;
@@ -104,7 +104,7 @@ void mali_power_update(struct mali_device *mali)
 	spin_unlock_irqrestore(&mali->hw_lock, flags);
 }
 
-/* The last word before the hardware is used. */
+/* Waits until the power is as wanted. This is the last check before the hardware is used. */
 int mali_power_wait(struct mali_device *mali)
 {
 	struct mali_power *power = &mali->power;
@@ -117,7 +117,7 @@ int mali_power_wait(struct mali_device *mali)
 	return -EIO;
 }
 
-/* After a reset, which leaves everything off. */
+/* Powers the GPU up after a reset, which leaves everything off. */
 int mali_power_up(struct mali_device *mali)
 {
 	struct mali_power *power = &mali->power;

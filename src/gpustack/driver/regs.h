@@ -1,4 +1,4 @@
-/* The registers of a Mali job-manager GPU. Those marked 64 have their high half 4 bytes on. */
+/* The registers of a Mali job-manager GPU. Those marked 64 have their high half 4 bytes later. */
 #pragma once
 
 #define GPU_ID 0x000

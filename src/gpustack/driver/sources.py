@@ -1,4 +1,4 @@
-"""Where the driver's C lies, and how it is configured."""
+"""Finds the C source of grt's own Mali driver, builds it for native runs, and gives its device tree."""
 
 from pathlib import Path
 
@@ -16,16 +16,17 @@ def driver_files() -> list[Path]:
 
 
 def driver_sources() -> dict[str, str]:
-    """The text of those files, and of their own headers."""
+    """Returns the text of the driver's C files and headers, by file name."""
     return {path.name: path.read_text(encoding="utf-8") for path in sorted(_FOLDER.glob("*.[ch]"))}
 
 
 def native_library() -> Path:
-    """The kernel with the driver as it is written."""
+    """Builds the kernel with the driver, not rewritten for recording, and returns the library's path."""
     return build_library(kernel_sources() | driver_sources())
 
 
 def device_tree(sku: Sku) -> dict[str, int | str | tuple[str, ...]]:
+    """Returns the properties of the GPU's device-tree node, which the driver reads when it probes."""
     return {
         "compatible": f"arm,mali-{sku.family}",
         "interrupt-names": tuple(name.lower() for name in IrqLine.__members__),

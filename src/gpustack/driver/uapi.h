@@ -36,5 +36,5 @@ struct mali_submit {
 #define MALI_IOCTL_MEM_ALLOC _IOWR('M', 1, struct mali_allocation)
 #define MALI_IOCTL_MEM_FREE _IOW('M', 2, struct mali_release)
 
-/* Blocks until the chain has ended. -ETIMEDOUT if the driver had to stop it and reset the GPU. */
+/* Blocks until the chain has ended. Returns -ETIMEDOUT if the driver had to stop it and reset the GPU. */
 #define MALI_IOCTL_SUBMIT _IOWR('M', 3, struct mali_submit)

@@ -1,4 +1,7 @@
-"""Physical memory for DMA. Addresses depend only on the order of requests."""
+"""Allocates the physical memory that the driver requests for DMA.
+
+Addresses depend only on the order of requests, so every run of the stack gets the same ones.
+"""
 
 from bisect import bisect
 
@@ -19,7 +22,7 @@ class _Ranges:
         self.pairs: list[tuple[int, int]] = []
 
     def add(self, start: int, end: int) -> None:
-        """The range must not be in the set yet."""
+        """Adds a range, which must not be in the set yet."""
         index = bisect(self.pairs, (start, end))
         if index < len(self.pairs) and self.pairs[index][0] == end:
             end = self.pairs.pop(index)[1]
@@ -31,23 +34,28 @@ class _Ranges:
     def take(self, start: int, end: int) -> list[tuple[int, int]]:
         """Removes a range, and returns those parts of it that were in the set."""
         taken = [(max(low, start), min(high, end)) for low, high in self.pairs if low < end and high > start]
-        rests = (((low, min(high, start)), (max(low, end), high)) for low, high in self.pairs)
-        self.pairs = [(low, high) for both in rests for low, high in both if low < high]
+        below = [(low, min(high, start)) for low, high in self.pairs if low < start]
+        above = [(max(low, end), high) for low, high in self.pairs if high > end]
+        self.pairs = below + above
         return taken
 
 
 class PhysicalAllocator:
-    """First fit. An allocation is contiguous and zeroed; a large one can be mapped with blocks."""
+    """A first-fit allocator of contiguous, zeroed pages.
+
+    An allocation of at least `BLOCK_SIZE` is aligned to that, so that the GPU's page tables can map it with
+    blocks.
+    """
 
     def __init__(self, memory: DmaMemory) -> None:
         self._memory = memory
         self._free = _Ranges()
         self._free.add(memory.base, memory.base + memory.size)
-        self._dirty = _Ranges()
+        self._dirty = _Ranges()  # freed memory, which must be zeroed before it is reused
         self._sizes: dict[int, int] = {}
 
     def allocate(self, size: int, *, kernel_mapped: bool, write_combined: bool) -> int | None:
-        """None if no free range is large enough."""
+        """Returns the allocation's physical address, or None if no free range is large enough."""
         size = round_up(max(size, 1), PAGE_SIZE)
         alignment = BLOCK_SIZE if size >= BLOCK_SIZE else PAGE_SIZE
         for start, end in self._free.pairs:
@@ -64,7 +72,7 @@ class PhysicalAllocator:
         return address
 
     def free(self, address: int) -> bool:
-        """False if nothing is allocated there."""
+        """Frees the allocation that starts at `address`, and returns False if there is none."""
         size = self._sizes.pop(address, None)
         if size is None:
             return False

@@ -1,4 +1,4 @@
-"""DMA memory for a GPU in the same process."""
+"""Gives the kernel direct access to the memory of a GPU in the same process, for runs with no recording."""
 
 import ctypes
 
@@ -6,7 +6,7 @@ from gpuspec.hardware import TrackedMemory
 
 
 class LocalMemory:
-    """A `DmaMemory` straight on a GPU's memory, which is closed to the GPU while the CPU owns it."""
+    """A `DmaMemory` that is the GPU's own memory. The GPU cannot access it while the CPU owns it."""
 
     def __init__(self, memory: TrackedMemory) -> None:
         self._memory = memory
@@ -16,10 +16,10 @@ class LocalMemory:
         self.give_to_cpu()
 
     def allocated(self, address: int, size: int, *, kernel_mapped: bool, write_combined: bool) -> None:
-        """Both sides see the same pages, so nothing needs tracking."""
+        """Does nothing: both sides see the same pages, so nothing needs tracking."""
 
     def freed(self, address: int, size: int) -> None:
-        """As for `allocated`."""
+        """Does nothing, since allocations are not tracked."""
 
     def read(self, address: int, size: int) -> bytes:
         return bytes(self._memory.view(address, size))

@@ -1,7 +1,9 @@
-"""The machine beneath the kernel.
+"""Loads the C kernel and its driver into this process, and acts as the machine beneath them.
 
-C never calls Python. It fills a mailbox and switches back to the stack that resumed it, and the loop here
-answers. So an exception in any handler unwinds only Python, and leaves the kernel frozen where it was.
+The machine serves the kernel's register accesses, delays, interrupts, log and DMA allocations. C never calls
+Python. To make a request (`host_call` in C), it fills a mailbox and switches back to the stack that resumed
+it, and the loop in `MiniKernel.call` answers. So an exception in any handler unwinds only Python, and leaves
+the kernel frozen where it was.
 """
 
 import _ctypes
@@ -40,7 +42,7 @@ class ProbeError(Exception):
 
 
 class _Op(IntEnum):
-    """As `enum host_op` in core/internal.h."""
+    """The kernel's requests to the machine. The numbers must match `enum host_op` in core/internal.h."""
 
     RETURN = 0
     READ = 1
@@ -57,7 +59,11 @@ class _Op(IntEnum):
 
 
 class MiniKernel:
-    """Boots its own copy of `library`, so instances share no state. Use it from one thread at a time."""
+    """A running kernel with its driver. Use it from one thread at a time.
+
+    Each instance boots its own copy of `library`, so instances share no state. `extensions` handle further
+    requests that C code makes through `host_call`, by their numbers, which start at `FIRST_EXTENSION`.
+    """
 
     def __init__(
         self,
@@ -70,7 +76,7 @@ class MiniKernel:
     ) -> None:
         if min(extensions, default=FIRST_EXTENSION) < FIRST_EXTENSION:
             raise ValueError(f"operations below {FIRST_EXTENSION} are the kernel's own")
-        self._properties = {name.encode(): _encode(value) for name, value in device_tree.items()}
+        self._properties = {name.encode(): _encode_property(value) for name, value in device_tree.items()}
         self._allocator = PhysicalAllocator(memory)
         self._log = log
         self._last_message = ""
@@ -103,13 +109,13 @@ class MiniKernel:
 
     @property
     def library(self) -> ctypes.CDLL:
-        """Functions that reach `host_call` must be run with `call`, not straight from here."""
+        """Returns the loaded library. Run any function that can reach `host_call` through `call` instead."""
         if self._library is None:
             raise ValueError("the kernel is closed")
         return self._library
 
     def call(self, symbol: str, *args: int) -> int:
-        """Runs an exported function of integers and pointers on the caller thread.
+        """Runs an exported function of integers and pointers on the kernel's caller thread.
 
         The result is the whole return register, unsigned: mask it if the function's type is narrower.
         """
@@ -120,7 +126,11 @@ class MiniKernel:
             raise KernelPanic("the kernel was stopped in the middle of a call: boot a new one")
         self._in_call = True
         self.library.kernel_prepare_call(function, (ctypes.c_uint64 * MAX_ARGUMENTS)(*args))
-        resume, handlers, mailbox, unpack = self._resume, self._handlers, self._mailbox, _MAILBOX.unpack
+        # The loop runs once for each register access, so its look-ups are hoisted.
+        resume = self._resume
+        handlers = self._handlers
+        mailbox = self._mailbox
+        unpack = _MAILBOX.unpack
         answer = 0
         while op := resume(answer):
             handler = handlers.get(op)
@@ -147,26 +157,28 @@ class MiniKernel:
         self.call("cleanup_module")
 
     def close(self) -> None:
-        """Pulls the plug: no driver code runs, and the GPU is left as it is."""
+        """Unloads the kernel at once: no driver code runs, and the GPU is left as it is."""
         self._library = None
         self._cleanup.close()
 
     def _boot(self, memory: DmaMemory) -> None:
         self._resume = self.library.kernel_resume
-        self._resume.argtypes, self._resume.restype = [ctypes.c_uint64], ctypes.c_uint32
+        self._resume.argtypes = [ctypes.c_uint64]
+        self._resume.restype = ctypes.c_uint32
         self._mailbox = (ctypes.c_char * _MAILBOX.size).in_dll(self.library, "kernel_mailbox")
         layout = (WINDOW_SIZE, memory.base, memory.size, memory.cpu_address)
         if not self.library.kernel_boot(*map(ctypes.c_uint64, layout)):
             raise OSError(errno.ENOMEM, "cannot set up the kernel's stacks")
 
     def _print(self, text: int, *_: int) -> None:
-        self._last_message = _string(text)
+        self._last_message = _read_string(text)
         self._log(self._last_message)
 
     def _panic(self, text: int, *_: int) -> NoReturn:
-        raise KernelPanic(_string(text))
+        raise KernelPanic(_read_string(text))
 
     def _copy_property(self, name: int, buffer: int, capacity: int, *_: int) -> int:
+        """Copies as much of a device-tree property as fits into `buffer`, and returns its whole length."""
         value = self._properties.get(ctypes.string_at(name))
         if value is None:
             return _FAILED
@@ -181,7 +193,7 @@ class MiniKernel:
 
 
 def _load_copy(path: Path, cleanup: ExitStack) -> ctypes.CDLL:
-    # The loader knows a library by its path, so the descriptor must stay taken until it is unloaded.
+    # The loader knows a library by its path, so the descriptor must stay open until it is unloaded.
     file = cleanup.enter_context(os.fdopen(memory_file("grt-kernel"), "wb"))
     file.write(path.read_bytes())
     file.flush()
@@ -190,12 +202,13 @@ def _load_copy(path: Path, cleanup: ExitStack) -> ctypes.CDLL:
     return library
 
 
-def _string(address: int) -> str:
+def _read_string(address: int) -> str:
     return ctypes.string_at(address).decode(errors="replace").rstrip("\n")
 
 
-def _encode(value: int | str | tuple[str, ...]) -> bytes:
-    """A number is one cell, in the host's byte order. Strings each end with a NUL."""
+def _encode_property(value: int | str | tuple[str, ...]) -> bytes:
+    """Encodes a device-tree property: a number as one native-endian cell, and strings NUL-terminated."""
     if isinstance(value, int):
         return struct.pack("I", value)
-    return b"".join(text.encode() + b"\0" for text in ([value] if isinstance(value, str) else value))
+    texts = [value] if isinstance(value, str) else value
+    return b"".join(text.encode() + b"\0" for text in texts)

@@ -1,5 +1,5 @@
 /*
- * Stands for the parts of panfrost that face DRM's core and the board, and gives its GPU, job and MMU code
+ * Replaces the parts of panfrost that face DRM's core and the board, and gives its GPU, job and MMU code
  * the requests of our own driver. So the runtime cannot tell the two apart.
  */
 #pragma once

@@ -78,7 +78,7 @@ static struct platform_driver driver = {
 };
 module_platform_driver(driver)
 
-/* The rest is what panfrost's three files call in its others. */
+/* The functions below replace those that panfrost's GPU, job and MMU code calls in its other files. */
 
 void panfrost_device_reset(struct panfrost_device *gpu)
 {
@@ -89,13 +89,13 @@ void panfrost_device_reset(struct panfrost_device *gpu)
 	panfrost_mmu_reset(gpu);
 }
 
-/* For the log only. The runtime gets the code itself, and names it. */
+/* This serves only the log. The runtime gets the code itself, and names it. */
 const char *panfrost_exception_name(u32 code)
 {
 	return panfrost_exception_is_fault(code) ? "a fault" : "no fault";
 }
 
-/* No fault leaves a Midgard or a Bifrost in need of one. */
+/* Midgard and Bifrost GPUs need no reset after any fault. */
 bool panfrost_exception_needs_reset(const struct panfrost_device *gpu, u32 code)
 {
 	return false;

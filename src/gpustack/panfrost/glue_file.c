@@ -28,7 +28,7 @@ static int close_file(struct inode *inode, struct file *file)
 	return 0;
 }
 
-/* panfrost only logs why a job failed, but the registers still tell. */
+/* panfrost only logs why a job failed, so this reads the cause from the registers. */
 static void explain_failure(struct glue *glue, int slot, struct mali_submit *request)
 {
 	struct panfrost_device *gpu = &glue->gpu;

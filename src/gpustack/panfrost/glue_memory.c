@@ -1,4 +1,4 @@
-/* Buffers: contiguous DMA memory, which panfrost maps. */
+/* Allocates and frees buffers of contiguous DMA memory, and has panfrost map them. */
 #include <linux/sizes.h>
 
 #include "glue.h"

@@ -1,4 +1,7 @@
-"""panfrost's files in a user's Linux tree. They are GPL, and are read from there each time."""
+"""Reads the source of Linux's panfrost driver from a user's Linux tree, and preprocesses it for a build.
+
+The files are under the GPL, so grt does not ship them, and reads them from the tree each time.
+"""
 
 import contextlib
 import hashlib
@@ -23,22 +26,26 @@ _FILES = (
     "include/uapi/drm/panfrost_drm.h",
 )
 _MAX_FILE_SIZE = 1 << 20
-_WAY_OUT = f"give the top folder of an unpacked Linux {VERSION}, such as Debian's linux-source-{VERSION}"
+_ADVICE = f"give the top folder of an unpacked Linux {VERSION}, such as Debian's linux-source-{VERSION}"
 
 
 class PanfrostSource(NamedTuple):
-    """Read once, so that what is measured is what is built."""
+    """The contents of panfrost's files. They are read once, so that what is measured is what is built."""
 
     tree: Path
     files: Mapping[str, bytes]
 
     @classmethod
     def read(cls, tree: Path) -> "PanfrostSource":
-        """Raises ToolchainError."""
-        with contextlib.suppress(OSError):  # the files alone will do
-            stated = re.search(rb"^VERSION *= *(\d+)\s+PATCHLEVEL *= *(\d+)", _makefile(tree), re.M)
-            if stated and (version := b".".join(stated.groups()).decode()) != VERSION:
-                raise ToolchainError(f"the kernel source {str(tree)!a} is Linux {version:.20}; {_WAY_OUT}")
+        """Reads the files from a Linux tree.
+
+        Raises ToolchainError if one is missing or the version is wrong.
+        """
+        with contextlib.suppress(OSError):  # A tree with only the driver's files and no Makefile is fine.
+            stated = re.search(rb"^VERSION *= *(\d+)\s+PATCHLEVEL *= *(\d+)", _read_makefile(tree), re.M)
+            version = b".".join(stated.groups()).decode() if stated else VERSION
+            if version != VERSION:
+                raise ToolchainError(f"the kernel source {str(tree)!a} is Linux {version:.20}; {_ADVICE}")
         return cls(tree, {name: _read(tree, name) for name in _FILES})
 
     @property
@@ -46,9 +53,12 @@ class PanfrostSource(NamedTuple):
         return hashlib.sha512(b"".join(hashlib.sha512(self.files[name]).digest() for name in _FILES)).digest()
 
     def units(self) -> dict[str, str]:
-        """The driver, preprocessed, with its glue and the libraries that it uses. Raises ToolchainError."""
+        """Returns the preprocessed C of the driver, its glue and the DRM libraries, by file name.
+
+        Raises ToolchainError if preprocessing fails.
+        """
         try:
-            # A copy, so that it can include no other file of the tree.
+            # The driver is preprocessed in a copy, so that it can include no other file of the tree.
             with scratch_folder("grt-panfrost-") as folder:
                 for file, data in self.files.items():
                     (folder / file).parent.mkdir(parents=True, exist_ok=True)
@@ -59,18 +69,19 @@ class PanfrostSource(NamedTuple):
                     folder / "include/uapi",
                     INCLUDE_FOLDER / "drm",
                 )
-                flags = ['-DKBUILD_MODNAME="panfrost"', *(f"-I{each}" for each in searched)]
+                flags = ['-DKBUILD_MODNAME="panfrost"', *(f"-I{directory}" for directory in searched)]
                 paths = [*(folder / unit for unit in _UNITS), *sorted(_FOLDER.glob("*.c")), *drm_files()]
                 return {path.name: preprocess(path, flags) for path in paths}
         except OSError as error:
             raise ToolchainError(f"cannot build in a temporary folder ({error}): check TMPDIR") from error
 
     def refusal(self, cause: Exception) -> ToolchainError:
+        """Returns the error to raise for a failed build, without the paths of the temporary folder."""
         text = re.sub(r"/\S*/grt-panfrost-\w+/", "", str(cause))
-        return ToolchainError(f"cannot build panfrost from {str(self.tree)!a} ({text}); {_WAY_OUT}")
+        return ToolchainError(f"cannot build panfrost from {str(self.tree)!a} ({text}); {_ADVICE}")
 
 
-def _makefile(tree: Path) -> bytes:
+def _read_makefile(tree: Path) -> bytes:
     return _read(tree, "Makefile") if (tree / "Makefile").is_file() else b""
 
 
@@ -84,4 +95,4 @@ def _read(tree: Path, name: str) -> bytes:
         cause = f"has no {name}" if tree.is_dir() else "is not a folder"
     except OSError as error:
         cause = f"cannot be read ({error.strerror})"
-    raise ToolchainError(f"the kernel source {str(tree)!a} {cause}; {_WAY_OUT}")
+    raise ToolchainError(f"the kernel source {str(tree)!a} {cause}; {_ADVICE}")

@@ -39,7 +39,7 @@ def with_value(feeds, name, place, value):
 def assert_contained(model, feeds, name, place, value):
     """An output that no value at this place changes in onnxruntime must be right."""
     ordinary = oracle(model, feeds)
-    probes = [oracle(model, with_value(feeds, name, place, each)) for each in (value, 1e30, -1e30)]
+    probes = [oracle(model, with_value(feeds, name, place, probe)) for probe in (value, 1e30, -1e30)]
     # onnxruntime too gives a NaN where it multiplies by a weight of zero, which is no dependence.
     if model.graph.node[0].op_type in ("Resize", "GridSample"):
         del probes[0]
@@ -64,14 +64,14 @@ def assert_as_onnxruntime(model, feeds):
 
 def case(op, *inputs, opset=20, **attributes):
     """Arrays are inputs, into which the awkward value goes. Lists are stored."""
-    given = {f"in{number}": each for number, each in enumerate(inputs) if each is not None}
-    feeds = {name: each for name, each in given.items() if isinstance(each, np.ndarray)}
+    given = {f"in{number}": operand for number, operand in enumerate(inputs) if operand is not None}
+    feeds = {name: operand for name, operand in given.items() if isinstance(operand, np.ndarray)}
     weights = {
-        name: np.array(each, np.float32 if isinstance(each[0], float) else np.int64)
-        for name, each in given.items()
+        name: np.array(operand, np.float32 if isinstance(operand[0], float) else np.int64)
+        for name, operand in given.items()
         if name not in feeds
     }
-    names = ["" if each is None else f"in{number}" for number, each in enumerate(inputs)]
+    names = ["" if operand is None else f"in{number}" for number, operand in enumerate(inputs)]
     return graph_model(
         [helper.make_node(op, names, ["y"], **attributes)], feeds, ["y"], weights, opset
     ), feeds

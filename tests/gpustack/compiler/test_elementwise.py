@@ -98,7 +98,7 @@ def test_other_attributes(op, attributes):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_small_results_keep_their_precision(op, exact, dtype):
     x = np.concatenate([np.geomspace(1e-30, 1, 300), np.linspace(-0.99, 8, 5000)]).astype(dtype)
-    want = [exact(each) for each in x.tolist()]
+    want = [exact(number) for number in x.tolist()]
     np.testing.assert_allclose(run(op, x, opset=29), want, rtol=5 * np.finfo(dtype).eps)
 
 

@@ -35,7 +35,7 @@ def run_watched(model, feeds):
 
     flag = regions[Region.STATUS][:4]
     flag[:] = 0
-    values = [*split.weights(), *(feeds[port.name] for port in split.inputs)]
+    values = [*split.weights(), *(feeds[info.name] for info in split.inputs)]
     for tensor, value in zip(program.weights + program.inputs, values, strict=True):
         memory(tensor.place).view(tensor.dtype)[:] = value.ravel()
     for job in program.setup_jobs + program.jobs:

@@ -18,7 +18,7 @@ SAMPLE = 300
 def outputs_of(case):
     model, pins = Model.load(case.model), {}
     inputs = zip(model.inputs, case.data_sets[0][0], strict=True)
-    feeds = {port.name: np.asarray(node_tests.as_array(value)) for port, value in inputs}
+    feeds = {info.name: np.asarray(node_tests.as_array(value)) for info, value in inputs}
     while True:
         try:
             split = model.split({name: feed.shape for name, feed in feeds.items()}, {}, pins)

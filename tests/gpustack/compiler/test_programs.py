@@ -82,7 +82,7 @@ def test_outputs_may_be_inputs_weights_constants_and_repeats():
     for name, value in zip(outputs, wanted, strict=True):
         assert np.array_equal(got[name], value), name
     program = compiled(split)
-    assert [port.name for port in split.outputs] == outputs
+    assert [info.name for info in split.outputs] == outputs
     assert len(program.inputs) == 3
     assert {tensor.place.region for tensor in program.outputs} == {Region.OUTPUTS}
     assert len({tensor.place for tensor in program.outputs[:7]}) == 7

@@ -59,9 +59,9 @@ def test_both_directions_at_every_granularity(rng, shape, dtype, granularity, bl
     axis = int(rng.integers(-len(shape), len(shape)))
     blocked = list(shape)
     blocked[axis] = -(-shape[axis] // block)
-    each = {"tensor": (), "axis": (shape[axis],), "block": blocked}[granularity]
+    setting_shape = {"tensor": (), "axis": (shape[axis],), "block": blocked}[granularity]
     attributes = {"axis": axis, "block_size": block if granularity == "block" and max(blocked) > 1 else 0}
-    scale, zero = scales(rng, each), None if symmetric else integers(rng, dtype, each)
+    scale, zero = scales(rng, setting_shape), None if symmetric else integers(rng, dtype, setting_shape)
     x = rng.standard_normal(shape, np.float32) * np.iinfo(dtype).max / 30
     code = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     check("QuantizeLinear", x, scale, zero, output_dtype=code, **attributes)
@@ -176,9 +176,9 @@ def test_convolutions(rng, rank, groups, channels, by_channel, biased):
     x_zero, filter_zero, y_zero = (integers(rng, "uint8") for _ in range(3))
     check("ConvInteger", x, filters, x_zero if biased else None, filter_zero, opset=10, **window)
 
-    each = (2 * groups,) if by_channel else ()
+    setting_shape = (2 * groups,) if by_channel else ()
     bias = rng.integers(-9999, 9999, 2 * groups, np.int32) if biased else None
-    inputs = x, scales(rng), x_zero, filters, scales(rng, each), np.full(each, filter_zero)
+    inputs = x, scales(rng), x_zero, filters, scales(rng, setting_shape), np.full(setting_shape, filter_zero)
     check("QLinearConv", *inputs, np.float32(channels / 2), y_zero, bias, opset=10, **window)
 
 

@@ -57,15 +57,17 @@ def test_batch_first_layout(op):
     inputs = inputs_of(op, directions=2)
     options = {"direction": "bidirectional", "hidden_size": 5, "outputs": 2 + (op == "LSTM")}
     y, *states = Node(op, *inputs, **options).expected()
-    swapped = [each.swapaxes(0, 1) if position in (0, 5, 6) else each for position, each in enumerate(inputs)]
-    wanted = [y.transpose(2, 0, 1, 3), *(each.swapaxes(0, 1) for each in states)]
+    swapped = [
+        array.swapaxes(0, 1) if position in (0, 5, 6) else array for position, array in enumerate(inputs)
+    ]
+    wanted = [y.transpose(2, 0, 1, 3), *(array.swapaxes(0, 1) for array in states)]
     Node(op, *swapped, layout=1, **options).check(wanted)
 
 
 @pytest.mark.parametrize("op", GATES)
 def test_half_precision(op):
-    inputs = [each.astype(np.float16) for each in inputs_of(op)[:4]]
-    (wanted,) = Node(op, *(each.astype(np.float32) for each in inputs), hidden_size=5).expected()
+    inputs = [array.astype(np.float16) for array in inputs_of(op)[:4]]
+    (wanted,) = Node(op, *(array.astype(np.float32) for array in inputs), hidden_size=5).expected()
     Node(op, *inputs).check([wanted.astype(np.float16)])
 
 

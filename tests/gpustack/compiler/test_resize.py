@@ -111,7 +111,7 @@ def test_nearest_by_a_whole_factor_is_one_copy(attributes):
         (([1.0, 2.0], [2, 4]), "exactly one"),
         (([2.0],), "2 positive numbers"),
         (([1.0, float("nan")],), "2 positive numbers"),
-        (([1e6, 1e6],), "passes the limit"),
+        (([1e6, 1e6],), "exceeds the limit"),
         ((None, [2, -1]), "none negative"),
     ],
 )

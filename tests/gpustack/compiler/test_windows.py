@@ -22,8 +22,9 @@ def windows(draw, dilated=True):
     if dilated and not padding.startswith("SAME"):  # there, onnxruntime refuses or forgets them
         gaps = attributes["dilations"] = [draw(st.integers(1, 3)) for _ in size]
     if padding == "NOTSET":
-        attributes["pads"] = [draw(st.integers(0, each - 1)) for each in size * 2]
-    return [each * gap + draw(st.integers(0, 4)) for each, gap in zip(size, gaps, strict=True)], attributes
+        attributes["pads"] = [draw(st.integers(0, length - 1)) for length in size * 2]
+    lengths = [length * gap + draw(st.integers(0, 4)) for length, gap in zip(size, gaps, strict=True)]
+    return lengths, attributes
 
 
 @examples(80)
@@ -61,7 +62,7 @@ def test_same_with_strides_that_pass_the_window(padding, stride):
 def test_conv_transpose_in_half_precision():
     inputs = [real(*shape, dtype=np.float16) for shape in ((1, 2, 4, 4), (2, 3, 3, 3), (3,))]
     (wanted,) = Node(
-        "ConvTranspose", *(each.astype(np.float32) for each in inputs), strides=[2, 2]
+        "ConvTranspose", *(array.astype(np.float32) for array in inputs), strides=[2, 2]
     ).expected()
     Node("ConvTranspose", *inputs, strides=[2, 2]).check([wanted.astype(np.float16)])
 
@@ -137,7 +138,7 @@ def test_max_unpool_flags_a_bad_index(bad):
     [
         ((3, 1, 2), {}, "do not fit"),
         ((2, 1, 2), {"pads": [3, 3]}, "leave nothing"),
-        ((2, 1, 2), {"strides": [2**30]}, "passes the limit"),
+        ((2, 1, 2), {"strides": [2**30]}, "exceeds the limit"),
     ],
 )
 def test_conv_transpose_refuses(filters, attributes, message):

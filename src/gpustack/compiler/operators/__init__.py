@@ -1,7 +1,8 @@
-"""ONNX's operators, a module for each family.
+"""Lowers ONNX's operators to the compiler's intermediate representation, with a module for each family.
 
-To add one, write a function from a `Call` to its output or outputs, and mark it with `@operator`. That one
-definition gives the host its shape inference and constant folding, and the cloud its shaders.
+Importing this package imports every module in it, which fills `OPERATORS`. To add an operator, write a
+function from a `Call` to its output or outputs, and mark it with `@operator`. That one definition gives the
+host its shape inference and constant folding, and the recorder its shaders.
 """
 
 import importlib

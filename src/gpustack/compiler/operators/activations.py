@@ -1,7 +1,7 @@
-"""Activation functions.
+"""Lowers ONNX's activation operators, such as Relu, Sigmoid and Gelu, to elementwise expressions.
 
-The functions work in their argument's type, and no intermediate value overflows where the result would
-not. The operators compute half precision in single, and round once.
+The functions on values compute in their argument's type, and no intermediate value overflows where the result
+would not. The operators compute float16 in float32, and round once at the end.
 """
 
 import math
@@ -37,7 +37,7 @@ def hard_swish(x: Value) -> Value:
 
 
 def leaky_relu(x: Value, alpha: float | Value) -> Value:
-    if not isinstance(alpha, Value) and 0 < alpha <= 1:  # cheaper than a choice
+    if not isinstance(alpha, Value) and 0 < alpha <= 1:  # `max` is cheaper than `where`
         return apply("max", x, x * alpha)
     return where(compare("less", x, 0), x * alpha, x)
 
@@ -75,6 +75,8 @@ def swish(x: Value, alpha: float) -> Value:
 
 
 class Activation(NamedTuple):
+    """An activation function, with the names and defaults of its operator's attributes."""
+
     function: Callable[..., Value]
     defaults: Mapping[str, float]  # of the arguments after the first, in order
 
@@ -96,14 +98,14 @@ ACTIVATIONS = {
 }
 
 
-def _activate(activation: Activation, call: Call) -> Value:
+def _lower_activation(activation: Activation, call: Call) -> Value:
     x = call.input(0, FLOATS)
     settings = (call.number(name, default) for name, default in activation.defaults.items())
     return cast(activation.function(widened(x), *settings), x.dtype)
 
 
 for _name, _activation in ACTIVATIONS.items():
-    operator(_name)(partial(_activate, _activation))
+    operator(_name)(partial(_lower_activation, _activation))
 
 
 @operator("Relu")
@@ -113,7 +115,8 @@ def rectify(call: Call) -> Value:
 
 @operator("PRelu")
 def parametric_relu(call: Call) -> Value:
-    x, slope = call.input(0, NUMBERS), call.input(1)
+    x = call.input(0, NUMBERS)
+    slope = call.input(1)
     if broadcast_shapes(x.shape, slope.shape) != x.shape:
         raise SkeletonError(f"a slope of shape {list(slope.shape)} does not fit shape {list(x.shape)}")
     return leaky_relu(x, slope)
@@ -123,12 +126,14 @@ def parametric_relu(call: Call) -> Value:
 def shrink(call: Call) -> Value:
     given = call.input(0, NUMBERS)
     x = widened(given) if given.dtype in FLOATS else cast(given, "float64")
-    bias, threshold = call.number("bias", 0.0), call.number("lambd", 0.5)
+    bias = call.number("bias", 0.0)
+    threshold = call.number("lambd", 0.5)
     above = where(compare("less", threshold, x), x - bias, 0)
     return cast(where(compare("less", x, -threshold), x + bias, above), given.dtype)
 
 
 def _gelu(call: Call, x: Value) -> Value:
+    """Returns GELU of `x`, in the exact or the approximate form as the node's attribute says."""
     if call.choice("approximate", "none", "tanh") == "none":
         curve: Value = apply("erf", x * math.sqrt(0.5))
     else:
@@ -142,8 +147,10 @@ def gelu(call: Call) -> Value:
     return cast(_gelu(call, widened(x)), x.dtype)
 
 
-def _gated(call: Call, activate: Callable[[Value], Value]) -> Value:
-    gate, linear = call.input(0, FLOATS), call.input(1)
+def _lower_gated_unit(call: Call, activate: Callable[[Value], Value]) -> Value:
+    """Lowers a gated linear unit: the activation of input 0, times input 1."""
+    gate = call.input(0, FLOATS)
+    linear = call.input(1)
     if gate.shape != linear.shape:
         raise SkeletonError(f"its inputs differ in shape, {list(gate.shape)} and {list(linear.shape)}")
     return cast(activate(widened(gate)) * widened(linear), same_type(gate, linear))
@@ -151,9 +158,9 @@ def _gated(call: Call, activate: Callable[[Value], Value]) -> Value:
 
 @operator("GeGLU")
 def gelu_gate(call: Call) -> Value:
-    return _gated(call, partial(_gelu, call))
+    return _lower_gated_unit(call, partial(_gelu, call))
 
 
 @operator("SwiGLU")
 def swish_gate(call: Call) -> Value:
-    return _gated(call, partial(swish, alpha=call.number("alpha", 1.0)))
+    return _lower_gated_unit(call, partial(swish, alpha=call.number("alpha", 1.0)))

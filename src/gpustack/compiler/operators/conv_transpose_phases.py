@@ -1,9 +1,11 @@
-"""Where a transposed convolution puts its results.
+"""Splits a transposed convolution into ordinary convolutions, and interleaves their results.
 
-Along an axis, tap k of element i lands at i * stride + k * dilation. Taps that land on the same places,
-modulo the stride, form a *phase*, and each phase is an ordinary convolution. Phases differ in their number of
-taps by at most one. Those that differ are computed apart, because a filler tap of zero would turn an infinity
-into a NaN in a result that does not depend on it.
+`convolution` uses this to lower ConvTranspose and Col2Im. A tap is one position of a filter. Along an axis,
+tap k of element i lands at i * stride + k * dilation. Taps that land on the same places, modulo the stride,
+form a *phase*, and each phase is an ordinary convolution.
+
+Phases differ in their number of taps by at most one. Those that differ are computed apart, because a filler
+tap of zero would turn an infinity into a NaN in a result that does not depend on it.
 """
 
 import itertools
@@ -26,7 +28,7 @@ from gpustack.compiler.views import select
 
 
 class Phases(NamedTuple):
-    """Those along one axis that have equally many taps.
+    """The phases along one axis that have equally many taps.
 
     Position t of the phase whose first tap is k lands at t * stride + k * dilation.
     """
@@ -38,13 +40,17 @@ class Phases(NamedTuple):
 
 
 def phase_sets(axes: Sequence[SlidingAxis], kept: Sequence[range]) -> Iterator[tuple[Phases, ...]]:
-    """Each set can be computed at once. `kept` is the part of the full result that is wanted."""
-    return itertools.product(*map(_phases, axes, kept))
+    """Yields each combination of one `Phases` per axis, which a single convolution can compute.
+
+    `kept` is the wanted part of the full result, along each axis.
+    """
+    return itertools.product(*map(_axis_phases, axes, kept))
 
 
-def _phases(axis: SlidingAxis, kept: range) -> Iterator[Phases]:
+def _axis_phases(axis: SlidingAxis, kept: range) -> Iterator[Phases]:
     common = math.gcd(axis.stride, axis.dilation)
-    period, dilation = axis.stride // common, axis.dilation // common
+    period = axis.stride // common
+    dilation = axis.dilation // common
     fewest, fuller = divmod(axis.size, period)
     for first_taps, taps in ((range(fuller), fewest + 1), (range(fuller, period), fewest)):
         if not (first_taps and taps):
@@ -65,9 +71,9 @@ def interleave(
     kept: Sequence[range],
 ) -> Tensor:
     """Joins parts [N, groups, C / groups, *phases, *positions] into images. `leading` is (N, C)."""
-    places = [list(map(_places, phases, axes)) for phases, _ in parts]
+    places = [list(map(_reached_range, phases, axes)) for phases, _ in parts]
     extents = [
-        range(min(each.start for each in along), max(each.stop for each in along))
+        range(min(span.start for span in along), max(span.stop for span in along))
         for along in zip(kept, *places, strict=True)
     ]
     shape = (*leading, *map(len, extents))
@@ -79,7 +85,7 @@ def interleave(
     kernels = [Kernel(constant(dtype, 0, shape), strides)] if any(map(_has_gaps, axes, kept)) else []
     for (_, part), own in zip(parts, places, strict=True):
         offset = sum(
-            (it.start - whole.start) * step for it, whole, step in zip(own, extents, steps, strict=True)
+            (span.start - whole.start) * step for span, whole, step in zip(own, extents, steps, strict=True)
         )
         written = (image_step, part.shape[2] * channel_step, channel_step, *phase_steps, *position_steps)
         kernels.append(Kernel(part, written, offset))
@@ -89,15 +95,14 @@ def interleave(
     return images
 
 
-def _places(phases: Phases, axis: SlidingAxis) -> range:
-    """From the first place in the full result that the phases reach to the last."""
-    first, last = (
-        phases.positions[end] * axis.stride + phases.first_taps[end] * axis.dilation for end in (0, -1)
-    )
+def _reached_range(phases: Phases, axis: SlidingAxis) -> range:
+    """Returns the range from the first to the last place in the full result that the phases reach."""
+    first = phases.positions[0] * axis.stride + phases.first_taps[0] * axis.dilation
+    last = phases.positions[-1] * axis.stride + phases.first_taps[-1] * axis.dilation
     return range(first, last + 1)
 
 
 def _has_gaps(axis: SlidingAxis, kept: range) -> bool:
-    """Whether some wanted place may belong to no phase, and so is zero."""
+    """Returns whether some wanted place may belong to no phase, and so must be filled with zero."""
     dense = axis.stride == 1 or (axis.dilation == 1 and axis.size >= axis.stride)
     return not dense or kept.stop > (axis.length - 1) * axis.stride + axis.span

@@ -1,4 +1,7 @@
-"""Convolution and its transpose, over any number of axes."""
+"""Lowers ONNX's Conv, ConvTranspose and Col2Im operators, over any number of spatial axes.
+
+The last two are computed phase by phase, as `conv_transpose_phases` explains.
+"""
 
 import math
 from collections.abc import Sequence
@@ -19,102 +22,120 @@ from gpustack.compiler.ir import (
     widened,
 )
 from gpustack.compiler.operators.conv_transpose_phases import Phases, interleave, phase_sets
-from gpustack.compiler.operators.padding import filled
+from gpustack.compiler.operators.padding import pad_with_constant
 from gpustack.compiler.operators.reduction import reduce
-from gpustack.compiler.operators.sliding_window import SlidingAxis, place_windows, read_axes, settings, slide
+from gpustack.compiler.operators.sliding_window import (
+    SlidingAxis,
+    check_window_attribute,
+    place_windows,
+    read_axes,
+    slide,
+)
 from gpustack.compiler.table import operator
 from gpustack.compiler.views import flip, per_channel, reshape, select, transpose
 from gpustack.skeleton import SkeletonError, UnsupportedOperator
 
 
 def convolve(call: Call, x: Value, filters: Value) -> Value:
-    """Takes Conv's attributes from the call. The result has the accumulator's type."""
-    groups = _groups(call, x, filters, transposed=False)
+    """Convolves `x` with `filters`, using Conv's attributes from `call`.
+
+    The result is in the accumulator's type, and has no bias.
+    """
+    groups = _read_groups(call, x, filters, transposed=False)
     axes = convolution_axes(call, x, filters.shape)
     return _convolution(x, filters, groups, axes, tuple(axis.positions(ceil=False) for axis in axes))
 
 
 def convolution_axes(call: Call, x: Value, filters: Shape) -> list[SlidingAxis]:
+    """Takes Conv's attributes from `call`, and returns how filters of this shape slide along each axis."""
     return place_windows(call, x, filters[2:], call.integers("dilations"), spare=1)  # as onnxruntime
 
 
 @operator("Conv")
 def conv(call: Call) -> Value:
     x = call.input(0, FLOATS, min_rank=3)
-    return _with_bias(call, x, convolve(call, x, call.input(1)))
+    return _add_bias(call, x, convolve(call, x, call.input(1)))
 
 
 @operator("ConvTranspose")
 def conv_transpose(call: Call) -> Value:
-    x, filters = call.input(0, FLOATS, min_rank=3), call.input(1)
+    x = call.input(0, FLOATS, min_rank=3)
+    filters = call.input(1)
     same_type(x, filters)
-    groups = _groups(call, x, filters, transposed=True)
+    groups = _read_groups(call, x, filters, transposed=True)
     axes, padding = read_axes(call, x, filters.shape[2:], call.integers("dilations"))
-    return _with_bias(call, x, _transposed(x, filters, groups, axes, kept_ranges(call, axes, padding)))
+    return _add_bias(
+        call, x, _convolve_transposed(x, filters, groups, axes, kept_ranges(call, axes, padding))
+    )
 
 
 @operator("Col2Im", structural=(1, 2))
 def columns_to_image(call: Call) -> Value:
-    """Each element of a block lands where a transposed convolution would put that tap's product."""
+    """Adds each element of a block where a transposed convolution would put that tap's product."""
     x = call.input(0, FLOATS)
-    image, block = (
-        required(name, call.integer_list(name, position))
-        for position, name in ((1, "image_shape"), (2, "block_shape"))
-    )
+    image = required("image_shape", call.integer_list("image_shape", 1))
+    block = required("block_shape", call.integer_list("block_shape", 2))
     if x.rank != 3 or not image or min(image) < 1:
         raise SkeletonError(f"shape {list(x.shape)} cannot be folded into images of {list(image)}")
     axes, padding = read_axes(call, constant(x.dtype, 0, (1, 1, *image)), block, call.integers("dilations"))
     if padding != "NOTSET":
         raise UnsupportedOperator("attribute 'auto_pad' is not supported")
-    counts, size = [axis.positions(ceil=False) for axis in axes], math.prod(block)
+    counts = [axis.positions(ceil=False) for axis in axes]
+    size = math.prod(block)
     if min(counts) < 1 or math.prod(counts) != x.shape[2] or x.shape[1] % size:
         raise SkeletonError(
-            f"shape {list(x.shape)} is not blocks of {list(block)} of images of {list(image)}"
+            f"shape {list(x.shape)} does not hold the {list(block)} blocks of images of {list(image)}"
         )
     leading = (x.shape[0], x.shape[1] // size)
     blocks = reshape(x, (*leading, *block, *counts))
     kept = [range(axis.before, axis.before + axis.length) for axis in axes]
     axes = [axis._replace(length=count) for axis, count in zip(axes, counts, strict=True)]
-    parts = [(phases, _summed_blocks(blocks, phases)) for phases in phase_sets(axes, kept)]
+    parts = [(phases, _sum_blocks(blocks, phases)) for phases in phase_sets(axes, kept)]
     return cast(interleave(parts, accumulator(x.dtype), leading, axes, kept), x.dtype)
 
 
-def _summed_blocks(blocks: Tensor, phases: Sequence[Phases]) -> Value:
-    """From [N, C, *block, *counts] to [N, C, 1, *phases, *positions], by sums along diagonals."""
+def _sum_blocks(blocks: Tensor, phases: Sequence[Phases]) -> Value:
+    """Sums blocks [N, C, *block, *counts] along their diagonals, to give [N, C, 1, *phases, *positions]."""
     rank = len(phases)
-    margins = {2 + rank + number: (each.window.span - 1,) * 2 for number, each in enumerate(phases)}
-    padded = stored(filled(blocks, margins, constant(blocks.dtype, 0)))
-    for number, each in enumerate(phases):
-        padded = select(padded, 2 + number, each.first_taps)
-    tap_steps, steps = padded.strides[2 : 2 + rank], padded.strides[2 + rank :]
-    offset, diagonals = padded.offset, []
-    for each, tap_step, step in zip(phases, tap_steps, steps, strict=True):
-        offset += (each.window.span - 1 + each.positions.start) * step
-        diagonals.append(each.period * tap_step - each.window.dilation * step)
-    sums = (*padded.shape[: 2 + rank], *(len(each.positions) for each in phases))
-    shape = (*sums, *(each.window.size for each in phases))
+    margins = {2 + rank + number: (phase.window.span - 1,) * 2 for number, phase in enumerate(phases)}
+    padded = stored(pad_with_constant(blocks, margins, constant(blocks.dtype, 0)))
+    for number, phase in enumerate(phases):
+        padded = select(padded, 2 + number, phase.first_taps)
+    tap_steps = padded.strides[2 : 2 + rank]
+    steps = padded.strides[2 + rank :]
+    offset = padded.offset
+    diagonals = []
+    for phase, tap_step, step in zip(phases, tap_steps, steps, strict=True):
+        offset += (phase.window.span - 1 + phase.positions.start) * step
+        diagonals.append(phase.period * tap_step - phase.window.dilation * step)
+    sums = (*padded.shape[: 2 + rank], *(len(phase.positions) for phase in phases))
+    shape = (*sums, *(phase.window.size for phase in phases))
     terms = Tensor(padded.buffer, padded.dtype, shape, (*padded.strides, *diagonals), offset)
     return reshape(reduce("sum", terms, tuple(range(len(sums), len(shape)))), (*sums[:2], 1, *sums[2:]))
 
 
-def _transposed(
+def _convolve_transposed(
     x: Tensor, filters: Tensor, groups: int, axes: Sequence[SlidingAxis], kept: list[range]
 ) -> Value:
-    """An ordinary convolution gives each phase of the strides as a channel, and those are interleaved."""
-    rank, each_group = len(axes), filters.shape[1]
+    """Computes each phase as a channel of an ordinary convolution, and interleaves those channels."""
+    rank = len(axes)
+    group_channels = filters.shape[1]
     parts = []
     for phases in phase_sets(axes, kept):
-        counts = tuple(len(each.positions) for each in phases)
-        windows = [each.window for each in phases]
+        counts = tuple(len(phase.positions) for phase in phases)
+        windows = [phase.window for phase in phases]
         y = _convolution(x, _phase_filters(filters, groups, phases), groups, windows, counts)
         if all(axis.stride == 1 for axis in axes) and counts == tuple(map(len, kept)):
             return y
-        y = reshape(y, (x.shape[0], groups, *(len(each.first_taps) for each in phases), each_group, *counts))
+        y = reshape(
+            y, (x.shape[0], groups, *(len(phase.first_taps) for phase in phases), group_channels, *counts)
+        )
         parts.append((phases, transpose(y, (0, 1, 2 + rank, *range(2, 2 + rank), *range(3 + rank, y.rank)))))
-    return interleave(parts, accumulator(x.dtype), (x.shape[0], groups * each_group), axes, kept)
+    return interleave(parts, accumulator(x.dtype), (x.shape[0], groups * group_channels), axes, kept)
 
 
-def _groups(call: Call, x: Value, filters: Value, transposed: bool) -> int:
+def _read_groups(call: Call, x: Value, filters: Value, transposed: bool) -> int:
+    """Takes the number of groups, and checks it and kernel_shape against the shapes of the operands."""
     groups = call.integer("group", 1)
     if not (
         filters.rank == x.rank >= 3
@@ -131,21 +152,27 @@ def _groups(call: Call, x: Value, filters: Value, transposed: bool) -> int:
 
 
 def _convolution(x: Value, filters: Value, groups: int, axes: list[SlidingAxis], positions: Shape) -> Value:
+    """Returns the convolution as a main op, with its operands in the layouts that suit it."""
     sliding = slide(x, axes, positions)
-    dtype, shape = accumulator(same_type(x, filters)), (x.shape[0], filters.shape[0], *positions)
-    kind, images, weights = Convolution(sliding.geometry, groups), sliding.crop(x), stored(filters)
+    dtype = accumulator(same_type(x, filters))
+    shape = (x.shape[0], filters.shape[0], *positions)
+    kind = Convolution(sliding.geometry, groups)
+    images = sliding.crop(x)
+    weights = stored(filters)
     if groups == x.shape[1] == shape[1] > 1:
-        images, weights = layouts.for_windows(images), layouts.depthwise_filters(weights)
+        images = layouts.for_windows(images)
+        weights = layouts.depthwise_filters(weights)
     elif not weights.known and sliding.geometry.is_wide(positions):
         pass  # packing would cost more than the few times that each element is used
     elif layouts.worth_packing(weights, groups):
         tile = layouts.winograd_tile(weights, sliding.geometry, groups, shape)
         kind = Convolution(sliding.geometry, groups, packed=True, tile=tile, keeps_taps=bool(tile))
-        images, weights = layouts.channels_last(images), layouts.packed(weights, groups, tile)
+        images = layouts.channels_last(images)
+        weights = layouts.packed(weights, groups, tile)
     return main_op(kind, (images, weights), dtype, shape)
 
 
-def _with_bias(call: Call, x: Value, y: Value) -> Value:
+def _add_bias(call: Call, x: Value, y: Value) -> Value:
     bias = call.optional(2)
     if bias is not None:
         same_type(x, bias)
@@ -154,16 +181,16 @@ def _with_bias(call: Call, x: Value, y: Value) -> Value:
 
 
 def kept_ranges(call: Call, axes: Sequence[SlidingAxis], padding: str) -> list[range]:
-    """The part of a transposed convolution's full result that the pads leave, along each axis."""
-    extras = settings("output_padding", call.integers("output_padding"), len(axes), least=0)
+    """Returns the part of a transposed convolution's full result that the pads leave, along each axis."""
+    extras = check_window_attribute("output_padding", call.integers("output_padding"), len(axes), least=0)
     given = call.integers("output_shape")
-    wanted = given and settings("output_shape", given, len(axes), least=1)
+    wanted = given and check_window_attribute("output_shape", given, len(axes), least=1)
     kept = []
     for number, (axis, extra) in enumerate(zip(axes, extras, strict=True)):
         full = (axis.length - 1) * axis.stride + axis.span + extra
         if wanted or padding.startswith("SAME"):
             size = wanted[number] if wanted else min(full, axis.length * axis.stride)
-            start = (max(0, full - size) + (padding != "SAME_UPPER")) // 2
+            start = (max(0, full - size) + (0 if padding == "SAME_UPPER" else 1)) // 2
             kept.append(range(start, start + size))
         else:
             kept.append(range(axis.before, full - axis.after))
@@ -173,16 +200,17 @@ def kept_ranges(call: Call, axes: Sequence[SlidingAxis], padding: str) -> list[r
 
 
 def _phase_filters(filters: Tensor, groups: int, phases: Sequence[Phases]) -> Tensor:
-    """From [C, M / groups, ...] to [M * phases, C / groups, ...]: each phase's taps, backward."""
-    (inputs, outputs), rank = filters.shape[:2], len(phases)
+    """Rearranges filters [C, M / groups, ...] to [M * phases, C / groups, ...], with the taps reversed."""
+    inputs, outputs = filters.shape[:2]
+    rank = len(phases)
     cut = reshape(filters, (groups, inputs // groups, *filters.shape[1:]))
-    for number, each in enumerate(phases, 3):
-        cut = select(cut, number, each.first_taps)
-    taps = [each.window.size for each in phases]
-    steps = [each.period * step for each, step in zip(phases, cut.strides[3:], strict=True)]
+    for number, phase in enumerate(phases, 3):
+        cut = select(cut, number, phase.first_taps)
+    taps = [phase.window.size for phase in phases]
+    steps = [phase.period * step for phase, step in zip(phases, cut.strides[3:], strict=True)]
     cut = Tensor(cut.buffer, cut.dtype, (*cut.shape, *taps), (*cut.strides, *steps), cut.offset)
     for number in range(3 + rank, cut.rank):
         cut = flip(cut, number)
     arranged = transpose(cut, (0, *range(3, 3 + rank), 2, 1, *range(3 + rank, cut.rank)))
-    count = groups * outputs * math.prod(len(each.first_taps) for each in phases)
+    count = groups * outputs * math.prod(len(phase.first_taps) for phase in phases)
     return reshape(arranged, (count, inputs // groups, *taps))

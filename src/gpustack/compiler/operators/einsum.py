@@ -1,4 +1,8 @@
-"""Einsum, as a chain of matrix products over views of the operands."""
+"""Lowers ONNX's Einsum operator to a sequence of matrix products over views of its operands.
+
+A label is one subscript of the equation. Operands are contracted in pairs, and a label is summed away as soon
+as neither the output nor a remaining operand needs it.
+"""
 
 import math
 import re
@@ -23,7 +27,7 @@ _Label = str | int
 
 
 class _Factor(NamedTuple):
-    """Its labels are distinct, and none of its axes has size 1."""
+    """An operand or a partial result, with a distinct label for each axis. No axis has size 1."""
 
     value: Value
     labels: list[_Label]
@@ -32,11 +36,12 @@ class _Factor(NamedTuple):
         return tuple(self.value.shape[self.labels.index(label)] for label in labels)
 
     def grouped(self, *groups: Sequence[_Label]) -> Tensor:
-        """With an axis for each group of labels."""
+        """Returns the value transposed and reshaped to have one axis for each group of labels."""
         order = [self.labels.index(label) for group in groups for label in group]
         return reshape(transpose(self.value, order), tuple(math.prod(self.size(group)) for group in groups))
 
     def summed_to(self, needed: Container[_Label]) -> "_Factor":
+        """Sums over the axes whose labels are not `needed`."""
         axes = tuple(axis for axis, label in enumerate(self.labels) if label not in needed)
         if not axes:
             return self
@@ -47,50 +52,56 @@ class _Factor(NamedTuple):
 @operator("Einsum")
 def einsum(call: Call) -> Value:
     if call.arity > MAX_OPERANDS:
-        raise SkeletonError(f"{call.arity:,} operands pass the limit of {MAX_OPERANDS}")
+        raise SkeletonError(f"{call.arity:,} operands exceed the limit of {MAX_OPERANDS}")
     operands = [call.input(position, NUMBERS) for position in range(max(call.arity, 1))]
     dtype = same_type(*operands)
     subscripts, output = _parse(call.text("equation"), operands)
-    sizes = _sizes(operands, subscripts)
-    result, *rest = map(_factor, operands, subscripts)
+    sizes = _label_sizes(operands, subscripts)
+    result, *rest = map(_make_factor, operands, subscripts)
     while rest:
-        # The partner that shares most goes first, which keeps outer products out of a chain.
-        shared = [len(set(result.labels).intersection(each.labels)) for each in rest]
+        # The factor that shares the most labels goes first, which keeps outer products out of a chain.
+        shared = [len(set(result.labels).intersection(factor.labels)) for factor in rest]
         partner = rest.pop(shared.index(max(shared)))
-        result = _contract(result, partner, set(output).union(*(each.labels for each in rest)))
+        result = _contract(result, partner, set(output).union(*(factor.labels for factor in rest)))
     result = result.summed_to(output)
     y = result.grouped(*([label] if sizes[label] != 1 else [] for label in output))
     return cast(y, dtype)
 
 
 def _parse(equation: str, operands: Sequence[Value]) -> tuple[list[list[_Label]], list[_Label]]:
+    """Returns the labels of each operand, and those of the output."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     terms = left.split(",")
     if len(terms) != len(operands):
         raise SkeletonError(f"the equation has {len(terms)} operands, and the node has {len(operands)}")
     subscripts = []
     for term, operand in zip(terms, operands, strict=True):
-        subscripts.append(_labels(term, operand.rank - len(term.replace("...", ""))))
+        subscripts.append(_parse_labels(term, operand.rank - len(term.replace("...", ""))))
         if len(subscripts[-1]) != operand.rank:
             raise SkeletonError(f"subscripts {term!r:.60} do not fit shape {list(operand.shape)}")
     uses = Counter(label for labels in subscripts for label in labels)
     if not arrow:
-        right = "..." + "".join(sorted(each for each in uses if isinstance(each, str) and uses[each] == 1))
-    output = _labels(right, sum(isinstance(label, int) for label in uses))
+        right = "..." + "".join(
+            sorted(label for label in uses if isinstance(label, str) and uses[label] == 1)
+        )
+    output = _parse_labels(right, sum(isinstance(label, int) for label in uses))
     if len(set(output)) < len(output) or not uses.keys() >= set(output):
-        raise SkeletonError(f"the output's subscripts {right!r:.60} must differ, and each be an operand's")
+        raise SkeletonError(
+            f"the output's subscripts {right!r:.60} must differ, and each must appear in an operand"
+        )
     return subscripts, output
 
 
-def _labels(term: str, unnamed: int) -> list[_Label]:
+def _parse_labels(term: str, unnamed: int) -> list[_Label]:
+    """Returns the labels of one term of the equation, whose ellipsis stands for `unnamed` axes."""
     match = _SUBSCRIPTS.fullmatch(term)
     if not match:
         raise SkeletonError(f"subscripts {term!r:.60} must be letters, with at most one ellipsis")
     return [*match[1], *range(unnamed if match[2] else 0, 0, -1), *match[3]]
 
 
-def _sizes(operands: Sequence[Value], subscripts: Sequence[list[_Label]]) -> dict[_Label, int]:
-    """Between operands, a size of 1 broadcasts."""
+def _label_sizes(operands: Sequence[Value], subscripts: Sequence[list[_Label]]) -> dict[_Label, int]:
+    """Returns the size of each label. Between operands, a size of 1 broadcasts."""
     sizes: dict[_Label, int] = {}
     for operand, labels in zip(operands, subscripts, strict=True):
         for label, size in zip(labels, operand.shape, strict=True):
@@ -102,20 +113,23 @@ def _sizes(operands: Sequence[Value], subscripts: Sequence[list[_Label]]) -> dic
     return sizes
 
 
-def _factor(operand: Tensor, labels: Sequence[_Label]) -> _Factor:
-    """A repeated label walks a diagonal, whose stride is the sum of its axes' strides."""
+def _make_factor(operand: Tensor, labels: Sequence[_Label]) -> _Factor:
+    """Returns an operand as a factor. A repeated label selects a diagonal, by adding up its axes' strides."""
     axes: dict[_Label, tuple[int, int]] = {}
     for label, size, stride in zip(labels, operand.shape, operand.strides, strict=True):
         if size != 1:
             axes[label] = (size, axes.get(label, (size, 0))[1] + stride)
-    shape, strides = tuple(size for size, _ in axes.values()), tuple(step for _, step in axes.values())
+    shape = tuple(size for size, _ in axes.values())
+    strides = tuple(step for _, step in axes.values())
     return _Factor(Tensor(operand.buffer, operand.dtype, shape, strides, operand.offset), list(axes))
 
 
 def _contract(a: _Factor, b: _Factor, needed: set[_Label]) -> _Factor:
+    """Multiplies two factors, and sums over the labels that are not `needed` later."""
     a, b = a.summed_to(needed.union(b.labels)), b.summed_to(needed.union(a.labels))
     if a.value.dtype != b.value.dtype:  # one is already a sum
-        a, b = _Factor(widened(a.value), a.labels), _Factor(widened(b.value), b.labels)
+        a = _Factor(widened(a.value), a.labels)
+        b = _Factor(widened(b.value), b.labels)
     batch = [label for label in a.labels if label in b.labels and label in needed]
     inner = [label for label in a.labels if label not in needed]
     rows = [label for label in a.labels if label not in b.labels]

@@ -1,4 +1,4 @@
-"""Arithmetic and casts."""
+"""Lowers ONNX's elementwise arithmetic and casts, along with Clip, Identity and Dropout."""
 
 from collections.abc import Set
 from functools import partial, reduce
@@ -20,14 +20,14 @@ _DIRECT = (
 )
 
 
-def direct(op: str, arity: int, types: Set[str], call: Call) -> Value:
+def lower_directly(op: str, arity: int, types: Set[str], call: Call) -> Value:
     """Lowers an operator that is one operation of the engine."""
     return apply(op, *(call.input(position, types) for position in range(arity)))
 
 
 for _arity, _types, _names in _DIRECT:
     for _name in _names:
-        operator(_name)(partial(direct, _name.lower(), _arity, _types))
+        operator(_name)(partial(lower_directly, _name.lower(), _arity, _types))
 
 
 @operator("Pow")
@@ -39,7 +39,7 @@ def power(call: Call) -> Value:
 
 @operator("Mod")
 def modulo(call: Call) -> Value:
-    return direct("fmod" if call.flag("fmod") else "mod", 2, NUMBERS, call)
+    return lower_directly("fmod" if call.flag("fmod") else "mod", 2, NUMBERS, call)
 
 
 @operator("Reciprocal")
@@ -53,16 +53,17 @@ def sign_of(call: Call) -> Value:
     return where(compare("less", 0, x), 1, where(compare("less", x, 0), -1, x))
 
 
-def _combined(op: str, types: Set[str], call: Call, average: bool = False) -> Value:
+def _lower_variadic(op: str, types: Set[str], call: Call, average: bool = False) -> Value:
+    """Lowers an operator that folds any number of inputs with `op`."""
     inputs = [call.input(position, types) for position in range(max(call.arity, 1))]
     result = reduce(partial(apply, op), map(widened, inputs))
     return cast(result / len(inputs) if average else result, same_type(*inputs))
 
 
-operator("Max")(partial(_combined, "max", NUMBERS))
-operator("Min")(partial(_combined, "min", NUMBERS))
-operator("Sum")(partial(_combined, "add", FLOATS))
-operator("Mean")(partial(_combined, "add", FLOATS, average=True))
+operator("Max")(partial(_lower_variadic, "max", NUMBERS))
+operator("Min")(partial(_lower_variadic, "min", NUMBERS))
+operator("Sum")(partial(_lower_variadic, "add", FLOATS))
+operator("Mean")(partial(_lower_variadic, "add", FLOATS, average=True))
 
 
 @operator("Clip")
@@ -79,7 +80,7 @@ def clip(call: Call) -> Value:
 
 
 def skip_small_float_settings(call: Call, rounding: bool) -> None:
-    """They apply only to floats of 8 bits or fewer, which are refused."""
+    """Takes and ignores the attributes that apply only to floats of 8 bits or fewer, which are refused."""
     call.flag("saturate", True, since=19)
     if rounding and call.opset >= 24:
         call.choice("round_mode", "up", "down", "nearest")
@@ -99,10 +100,11 @@ def cast_like(call: Call) -> Value:
 
 @operator("BitCast")
 def bit_cast(call: Call) -> Value:
-    x, dtype = call.input(0), from_onnx(call.integer("to"))
+    x = call.input(0)
+    dtype = from_onnx(call.integer("to"))
     if ITEM_SIZES[x.dtype] != ITEM_SIZES[dtype]:
         raise SkeletonError(f"{x.dtype} and {dtype} differ in width")
-    # A stored truth value must be 0 or 1.
+    # A stored boolean must be 0 or 1.
     return cast(x, dtype) if dtype == "bool" else apply("bitcast", x, dtype=dtype)
 
 
@@ -113,7 +115,7 @@ def identity(call: Call) -> Value:
 
 @operator("Dropout", structural=(2,))
 def dropout(call: Call) -> tuple[Value, Value]:
-    """Outside training nothing is dropped, whatever the ratio and the seed."""
+    """Returns the input and a mask of ones: in inference nothing is dropped, whatever the ratio and seed."""
     x = call.input(0, FLOATS)
     if call.opset < 12:
         call.number("ratio", 0.5)

@@ -1,6 +1,6 @@
-"""Fourier transforms, as products with a matrix of sines and cosines.
+"""Lowers ONNX's DFT and STFT operators to products with a matrix of sines and cosines.
 
-The sums are in double precision, since they have many more terms than a fast transform's.
+The sums are in double precision, since they have many more terms than a fast Fourier transform's.
 """
 
 import math
@@ -19,33 +19,38 @@ MAX_LENGTH = 8192  # the matrix grows with its square
 @operator("DFT", structural=(1, 2))
 def fourier(call: Call) -> Value:
     x = call.input(0, FLOATS, min_rank=2)
-    inverse, onesided = call.flag("inverse"), call.flag("onesided")
-    axis = one_axis(_setting(call, "axis", 2, -2) if call.opset >= 20 else call.integer("axis", 1), x.rank)
+    inverse = call.flag("inverse")
+    onesided = call.flag("onesided")
+    axis = one_axis(
+        _read_integer(call, "axis", 2, -2) if call.opset >= 20 else call.integer("axis", 1), x.rank
+    )
     if axis == x.rank - 1:
         raise SkeletonError("the last axis holds real and imaginary parts, and cannot be transformed")
-    if onesided and x.shape[-1] != 1 + inverse:
+    if onesided and x.shape[-1] != (2 if inverse else 1):
         raise UnsupportedOperator("with onesided=1, the signal must be real and its spectrum complex")
     size = x.shape[axis]
-    length = _setting(call, "dft_length", 1, 2 * (size - 1) if inverse and onesided else size)
+    length = _read_integer(call, "dft_length", 1, 2 * (size - 1) if inverse and onesided else size)
     order = [*range(axis), *range(axis + 1, x.rank - 1), axis, x.rank - 1]
     y = _transform(transpose(x, order), length, inverse, onesided)
-    return transpose(cast(y, x.dtype), [order.index(each) for each in range(x.rank)])
+    return transpose(cast(y, x.dtype), [order.index(number) for number in range(x.rank)])
 
 
 @operator("STFT", structural=(1, 3))
 def short_time_fourier(call: Call) -> Value:
-    x, window = call.input(0, FLOATS, min_rank=2), call.optional(2, FLOATS)
+    x = call.input(0, FLOATS, min_rank=2)
+    window = call.optional(2, FLOATS)
     onesided = call.flag("onesided", True)
     if x.rank == 2:  # PyTorch leaves out the last axis of a real signal
         x = reshape(x, (*x.shape, 1))
     if x.rank != 3 or (onesided and x.shape[2] != 1):
         raise SkeletonError(f"a signal of shape {list(x.shape)} does not fit onesided={int(onesided)}")
-    (batch, samples, parts), step = x.shape, _setting(call, "frame_step", 1, 0)
-    length = _setting(call, "frame_length", 3, window.count if window else samples)
+    batch, samples, parts = x.shape
+    step = _read_integer(call, "frame_step", 1, 0)
+    length = _read_integer(call, "frame_length", 3, window.count if window else samples)
     if step < 1 or not 1 <= length <= samples or (window and window.shape != (length,)):
         raise SkeletonError(f"frames of {length}, {step} apart, do not fit the window or {samples} samples")
     shape = (batch, (samples - length) // step + 1, length, parts)
-    tensor_size("float64", shape)
+    tensor_size("float64", shape)  # refuses frames that are too large
     strides = (x.strides[0], x.strides[1] * min(step, samples), *x.strides[1:])
     frames = cast(Tensor(x.buffer, x.dtype, shape, strides, x.offset), "float64")
     if window:
@@ -53,7 +58,8 @@ def short_time_fourier(call: Call) -> Value:
     return cast(_transform(frames, length, inverse=False, onesided=onesided), x.dtype)
 
 
-def _setting(call: Call, name: str, position: int, default: int) -> int:
+def _read_integer(call: Call, name: str, position: int, default: int) -> int:
+    """Takes a structural input that holds one integer."""
     given = call.integer_list(name, position) or (default,)
     if len(given) != 1:
         raise SkeletonError(f"{name} must be one number")
@@ -61,22 +67,26 @@ def _setting(call: Call, name: str, position: int, default: int) -> int:
 
 
 def _transform(x: Value, length: int, inverse: bool, onesided: bool) -> Value:
-    """Along the last axis but one. The last holds a real part, and perhaps an imaginary one."""
+    """Returns the Fourier transform of `length` points along the second-last axis.
+
+    The last axis holds a real part, and for a complex signal an imaginary one.
+    """
     if x.shape[-1] not in (1, 2) or not x.shape[-2]:
         raise SkeletonError(f"shape {list(x.shape)} is not that of a real or a complex signal")
     if not 1 <= length <= MAX_LENGTH:
         raise SkeletonError(f"a transform must have from 1 to {MAX_LENGTH:,} points, not {length:,}")
-    half, to_real = length // 2 + 1, inverse and onesided
+    half = length // 2 + 1
+    to_real = inverse and onesided
     taken = min(x.shape[-2], half if to_real else length)
-    given = (half if onesided and not inverse else length, 1 if to_real else 2)
-    shape = (taken, x.shape[-1], *given)
+    result_shape = (half if onesided and not inverse else length, 1 if to_real else 2)
+    shape = (taken, x.shape[-1], *result_shape)
     source, source_part, target, target_part = (index(shape, axis) for axis in range(4))
     turns = cast(remainder(source * target, length), "float64") * ((1 if inverse else -1) / length)
-    # Each of the four real factors of a complex product is a cosine, some quarter turns on.
+    # Each of the four real factors of a complex product is a cosine, shifted by some quarter turns.
     matrix = apply("cos", (turns + cast(source_part - target_part, "float64") / 4) * math.tau)
     if to_real:  # a bin stands for its mirror image too, unless it is its own
         matrix = where(compare("equal", remainder(source * 2, length), 0), matrix, matrix * 2)
     rows = cast(select(x, x.rank - 2, range(taken)), "float64")
     flat = reshape(rows, (math.prod(x.shape[:-2]), taken * x.shape[-1]))
-    y = product(flat, reshape(stored(matrix), (flat.shape[1], math.prod(given))))
-    return reshape(y / length if inverse else y, (*x.shape[:-2], *given))
+    y = product(flat, reshape(stored(matrix), (flat.shape[1], math.prod(result_shape))))
+    return reshape(y / length if inverse else y, (*x.shape[:-2], *result_shape))

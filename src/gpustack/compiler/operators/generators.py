@@ -1,6 +1,7 @@
-"""Operators whose results follow from each element's position: fills, ranges and masks.
+"""Lowers ONNX operators whose results follow from each element's position: fills, ranges and masks.
 
-Those that depend on no input are folded by the host, and reach the device as weights.
+The host computes a node that depends on no model input as a constant, so its result reaches the TEE as a
+weight.
 """
 
 import math
@@ -28,27 +29,31 @@ from gpustack.compiler.operators.indexing import gather
 from gpustack.compiler.table import operator
 from gpustack.skeleton import MAX_MEMORY, SkeletonError, Structural
 
-_MASK_BITS = 62  # of a mask that one constant carries
+_MASK_BITS = 62  # how many items of a mask one int64 constant carries
 
 
 @operator("ConstantOfShape", structural=(0,))
 def constant_of_shape(call: Call) -> Value:
-    """The host passes the `value` attribute as a second input, since it is a weight."""
-    shape, given = required("the shape", call.integer_list("the shape", 0)), call.optional(1)
+    """Fills a shape with one value.
+
+    The host passes the `value` attribute as input 1, since it is a weight.
+    """
+    shape = required("the shape", call.integer_list("the shape", 0))
+    given = call.optional(1)
     return spread(views.scalar(given, "value") if given else constant("float32", 0), shape)
 
 
 @operator("Range", structural=(0, 1, 2))
 def number_range(call: Call) -> Value:
-    first = _contents(call, 0, FLOATS | INDICES | {"int16"})
+    first = _read_structural(call, 0, FLOATS | INDICES | {"int16"})
     start = _one_number(first, "start")
-    limit = _one_number(_contents(call, 1, {first.dtype}), "limit")
-    delta = _one_number(_contents(call, 2, {first.dtype}), "delta")
+    limit = _one_number(_read_structural(call, 1, {first.dtype}), "limit")
+    delta = _one_number(_read_structural(call, 2, {first.dtype}), "delta")
     stash = call.integer("stash_type", 1) if call.opset >= 27 else 1
     if first.dtype == "float16" and BY_ONNX_CODE.get(stash) not in ("float32", "float64"):
         raise SkeletonError(f"stash_type={stash} is not supported, only float and double")
     if delta == 0:
-        raise SkeletonError("delta is 0")
+        raise SkeletonError("delta must not be 0")
     real = first.dtype in FLOATS
     steps = max((limit - start) / delta if real else -((start - limit) // delta), 0)
     if steps > MAX_MEMORY:
@@ -57,7 +62,8 @@ def number_range(call: Call) -> Value:
     return cast(position * delta + start, first.dtype)
 
 
-def _contents(call: Call, position: int, types: Set[str]) -> Structural:
+def _read_structural(call: Call, position: int, types: Set[str]) -> Structural:
+    """Takes a required structural input."""
     given = call.structural(position, types)
     if given is None:
         raise SkeletonError(f"input {position} is missing")
@@ -72,31 +78,34 @@ def _one_number(given: Structural, name: str) -> float:
 
 @operator("EyeLike")
 def eye_like(call: Call) -> Value:
-    x, code = call.input(0), call.integer("dtype", 0)
+    x = call.input(0)
+    code = call.integer("dtype", 0)
     if x.rank != 2:
         raise SkeletonError(f"the input must have 2 axes, and has shape {list(x.shape)}")
     if code and code not in BY_ONNX_CODE:
         raise SkeletonError(f"dtype={code} is not a supported type")
-    return cast(compare("equal", _diagonal(x), call.integer("k", 0)), BY_ONNX_CODE.get(code, x.dtype))
+    return cast(compare("equal", _diagonal_offset(x), call.integer("k", 0)), BY_ONNX_CODE.get(code, x.dtype))
 
 
 @operator("Trilu")
 def trilu(call: Call) -> Value:
-    x, given = call.input(0, min_rank=2), call.optional(1, INDICES)
+    x = call.input(0, min_rank=2)
+    given = call.optional(1, INDICES)
     k = cast(views.scalar(given, "k"), "int64") if given else 0
-    low, high = (k, _diagonal(x)) if call.flag("upper", True) else (_diagonal(x), k)
+    low, high = (k, _diagonal_offset(x)) if call.flag("upper", True) else (_diagonal_offset(x), k)
     return where(compare("less_equal", low, high), x, 0)
 
 
-def _diagonal(x: Value) -> Value:
-    """How far above the main diagonal of its matrix each element lies."""
+def _diagonal_offset(x: Value) -> Value:
+    """Returns how far above the main diagonal of its matrix each element lies."""
     return index(x.shape[-2:], 1) - index(x.shape[-2:], 0)
 
 
 @operator("OneHot", structural=(1,))
 def one_hot(call: Call) -> Value:
-    indices, values = call.input(0, NUMBERS), call.input(2)
-    depth = int(_one_number(_contents(call, 1, NUMBERS), "depth"))
+    indices = call.input(0, NUMBERS)
+    values = call.input(2)
+    depth = int(_one_number(_read_structural(call, 1, NUMBERS), "depth"))
     axis = one_axis(call.integer("axis", -1), indices.rank + 1)
     if not 0 < depth <= MAX_MEMORY:
         raise SkeletonError(f"depth must be from 1 to {MAX_MEMORY:,}")
@@ -111,7 +120,7 @@ def one_hot(call: Call) -> Value:
 
 @operator("NonZero", structural=(0,))
 def non_zero(call: Call) -> Value:
-    x = _contents(call, 0, ANY)
+    x = _read_structural(call, 0, ANY)
     if not x.shape:  # the specification and onnxruntime disagree on the result's shape
         raise SkeletonError("the input must have at least one axis")
     positions = views.along(_true_positions(x.items), 1, 2)
@@ -121,19 +130,25 @@ def non_zero(call: Call) -> Value:
 
 @operator("Compress", structural=(1,))
 def compress(call: Call) -> Value:
-    x, condition = call.input(0, min_rank=1), _contents(call, 1, BOOLEANS)
+    x = call.input(0, min_rank=1)
+    condition = _read_structural(call, 1, BOOLEANS)
     if len(condition.shape) != 1:
         raise SkeletonError(f"the condition must be a list, and has shape {list(condition.shape)}")
     unset = -(x.rank + 1)
     axis = call.integer("axis", unset)
     if axis == unset:
-        x, axis = views.reshape(x, (x.count,)), 0
+        x = views.reshape(x, (x.count,))
+        axis = 0
     axis = one_axis(axis, x.rank)
     return gather(x, _true_positions(condition.items[: x.shape[axis]]), axis)
 
 
 def _true_positions(mask: Sequence[float]) -> Value:
-    """A shader has no tables, so the mask is spelt in the bits of constants, and sorted."""
+    """Returns the positions of a constant mask's non-zero items, in order.
+
+    A shader cannot hold a table, so the mask is packed into the bits of constants. The shader unpacks the
+    bits, and a stable sort brings the positions of the set ones to the front.
+    """
     count = sum(map(bool, mask))
     if not count:
         return constant("int64", 0, (0,))

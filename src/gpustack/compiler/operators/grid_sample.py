@@ -1,4 +1,8 @@
-"""GridSample: sampling images at positions that are data."""
+"""Lowers ONNX's GridSample operator, which samples images at coordinates that another tensor gives.
+
+Each sample is a weighted sum of neighbouring elements, called taps. Shaders compute the taps' positions and
+weights, pick those elements, and add them up.
+"""
 
 import math
 
@@ -17,18 +21,19 @@ from gpustack.compiler.ir import (
     stored,
     where,
 )
-from gpustack.compiler.operators.interpolation import RADII, clamp, filter_weight, weighed, within
+from gpustack.compiler.operators.interpolation import RADII, apply_weights, clamp, filter_weight, within
 from gpustack.compiler.operators.reduction import reduce
 from gpustack.compiler.table import operator
 from gpustack.compiler.views import broadcast, reshape, select
 from gpustack.skeleton import SkeletonError
 
-_SHARPNESS = -0.75
+_SHARPNESS = -0.75  # the coefficient `a` of the cubic filter
 
 
 @operator("GridSample")
 def grid_sample(call: Call) -> Value:
-    x, grid = call.input(0, FLOATS, min_rank=3), call.input(1, FLOATS)
+    x = call.input(0, FLOATS, min_rank=3)
+    grid = call.input(1, FLOATS)
     rank = x.rank - 2
     if grid.rank != x.rank or (grid.shape[0], grid.shape[-1]) != (x.shape[0], rank) or 0 in x.shape[2:]:
         raise SkeletonError(f"a grid of shape {list(grid.shape)} cannot sample shape {list(x.shape)}")
@@ -37,9 +42,11 @@ def grid_sample(call: Call) -> Value:
     padding = call.choice("padding_mode", "zeros", "border", "reflection")
     corners = call.flag("align_corners")
 
-    (batch, channels), sizes = x.shape[:2], grid.shape[1:-1]
+    batch, channels = x.shape[:2]
+    sizes = grid.shape[1:-1]
     points = math.prod(sizes)
-    taps, dtype = 2 * RADII[mode] if mode in RADII else 1, accumulator(x.dtype)
+    taps = 2 * RADII[mode] if mode in RADII else 1
+    dtype = accumulator(x.dtype)
     # The tables have the shape [N, *taps, points], with an axis of taps for each axis of the image.
     grid = reshape(grid, (batch, *[1] * rank, points, rank))
     offsets: Value = constant("int64", 0)
@@ -52,23 +59,25 @@ def grid_sample(call: Call) -> Value:
         if padding == "zeros":
             own_weights = where(within(positions, 0, length - 1), own_weights, 0)
         elif padding == "reflection":
-            positions = _reflected(positions, *((0, length - 1) if corners else (-0.5, length - 0.5)))
-        # Clamped before the cast for the sake of huge values, and after it for that of NaNs.
+            low, high = (0, length - 1) if corners else (-0.5, length - 0.5)
+            positions = _reflect(positions, low, high)
+        # The clamp before the cast handles huge values, and the one after it handles NaNs.
         offsets = offsets * length + clamp(cast(clamp(positions, 0, length), "int64"), 0, length - 1)
         weights *= own_weights
 
     count = taps**rank
-    flat, picked_shape = reshape(offsets, (batch, 1, count * points)), (batch, channels, count * points)
+    flat = reshape(offsets, (batch, 1, count * points))
+    picked_shape = (batch, channels, count * points)
     indices = broadcast(flat, picked_shape)
     images = reshape(x, (batch, channels, math.prod(x.shape[2:])))
     picked = main_op(Pick(2), (images, indices, BAD_INDEX), x.dtype, picked_shape)
-    weighted = weighed(cast(picked, dtype), reshape(weights, flat.shape))
+    weighted = apply_weights(cast(picked, dtype), reshape(weights, flat.shape))
     y = reduce("sum", reshape(weighted, (batch, channels, count, points)), (2,))
     return reshape(cast(y, x.dtype), (batch, channels, *sizes))
 
 
 def _neighbours(coordinates: Value, mode: str, taps: Shape) -> tuple[Value, Value]:
-    """Their positions and their weights, along the first axis of `taps`."""
+    """Returns the positions and the weights of each coordinate's taps, along the first axis of `taps`."""
     if mode == "nearest":
         return stored(apply("round", coordinates)), constant(coordinates.dtype, 1, coordinates.shape)
     positions = stored(
@@ -77,7 +86,8 @@ def _neighbours(coordinates: Value, mode: str, taps: Shape) -> tuple[Value, Valu
     return positions, filter_weight(mode, positions - coordinates, _SHARPNESS)
 
 
-def _reflected(x: Value, low: float, high: float) -> Value:
+def _reflect(x: Value, low: float, high: float) -> Value:
+    """Reflects positions at `low` and `high` until they lie between the two."""
     if low == high:
         return x * 0
     period = 2 * (high - low)

@@ -1,4 +1,8 @@
-"""Operators that pick elements, or put tensors together."""
+"""Lowers ONNX operators that select elements or join tensors, such as Gather, Slice and Concat.
+
+A negative index counts from the end. One that is out of range is clamped and sets the `BAD_INDEX` flag, since
+a shader must never fault on its data.
+"""
 
 import itertools
 import math
@@ -12,26 +16,26 @@ from gpustack.compiler.ir import BAD_INDEX, Value, apply, cast, compare, constan
 from gpustack.compiler.table import operator
 from gpustack.skeleton import SkeletonError
 
-_OPEN_ENDS = (2**31 - 1, 2**63 - 1)
+_OPEN_ENDS = (2**31 - 1, 2**63 - 1)  # what exporters write for a slice with no end
 
 
 def gather(data: Value, indices: Value, axis: int) -> Value:
-    """Whole slices along an axis. Here and below, a negative index counts from the end."""
+    """Selects whole slices along an axis, as ONNX's Gather does."""
     shape = data.shape[:axis] + indices.shape + data.shape[axis + 1 :]
     _check_not_empty(data, indices, axis)
     return main_op(shaders.Gather(axis), (data, indices, BAD_INDEX), data.dtype, shape)
 
 
 def pick(data: Value, indices: Value, axis: int) -> Value:
-    """Single elements: each index replaces one coordinate of its own position."""
+    """Selects single elements, as GatherElements does: each index replaces one coordinate of its position."""
     check_positions(data, indices, axis)
     return main_op(shaders.Pick(axis), (data, indices, BAD_INDEX), data.dtype, indices.shape)
 
 
 def check_positions(data: Value, indices: Value, axis: int) -> None:
-    """The indices' own coordinates are not checked by the kernels, so they must all exist in the data."""
+    """Checks that on the other axes the indices are no larger than the data, since shaders do not."""
     sizes = enumerate(zip(indices.shape, data.shape, strict=False))
-    if indices.rank != data.rank or any(own > size for each, (own, size) in sizes if each != axis):
+    if indices.rank != data.rank or any(own > size for number, (own, size) in sizes if number != axis):
         raise SkeletonError(
             f"indices of shape {list(indices.shape)} do not fit data of shape {list(data.shape)}"
         )
@@ -44,10 +48,10 @@ def _check_not_empty(data: Value, indices: Value, axis: int) -> None:
 
 
 def flat_positions(tuples: Value, sizes: Shape, batches: int = 1) -> Value:
-    """Turns coordinates into a vector of positions in the C order of [batches, *sizes].
+    """Turns tuples of coordinates into a vector of positions in the C order of [batches, *sizes].
 
-    The tuples lie along the last axis, in `batches` equal groups. If one of its coordinates is out of
-    range, so is a tuple's position, which would otherwise just name some other element.
+    The tuples lie along the last axis, in `batches` equal groups. A tuple with a coordinate out of range gets
+    a position out of range, since it would otherwise select some other element.
     """
     count = math.prod(tuples.shape[:-1])
     if len(sizes) == 1 and batches == 1:
@@ -74,7 +78,8 @@ def concat(call: Call) -> Value:
 def split(call: Call) -> list[Value]:
     x = call.input(0)
     axis = one_axis(call.integer("axis", 0), x.rank)
-    length, parts = x.shape[axis], call.outputs
+    length = x.shape[axis]
+    parts = call.outputs
     sizes = call.integer_list("split", 1, since=13)
     if not sizes:
         if call.opset >= 18 and call.integer("num_outputs", parts) != parts:
@@ -98,7 +103,7 @@ def take_slice(call: Call) -> Value:
 
 
 def sliced(call: Call, shape: Shape) -> dict[int, range]:
-    """The positions that a Slice takes, by axis."""
+    """Takes a Slice node's bounds from `call`, and returns the positions that it selects, by axis."""
     starts = required("starts", call.integer_list("starts", 1, since=10))
     ends = required("ends", call.integer_list("ends", 2, since=10))
     axes = call.integer_list("axes", 3, since=10) or range(len(starts))
@@ -106,16 +111,19 @@ def sliced(call: Call, shape: Shape) -> dict[int, range]:
     if not len(starts) == len(ends) == len(axes) == len(steps):
         raise SkeletonError("starts, ends, axes and steps differ in length")
     listed = zip(distinct_axes(axes, len(shape)), starts, ends, steps, strict=True)
-    return {axis: _positions(shape[axis], *bounds) for axis, *bounds in listed}
+    return {axis: _axis_positions(shape[axis], *bounds) for axis, *bounds in listed}
 
 
-def _positions(size: int, start: int, end: int, step: int) -> range:
+def _axis_positions(size: int, start: int, end: int, step: int) -> range:
     if step == 0:
-        raise SkeletonError("a step is 0")
-    start, end = (bound + size if bound < 0 else bound for bound in (start, end))
+        raise SkeletonError("a step is 0, which is not allowed")
+    if start < 0:
+        start += size
+    if end < 0:
+        end += size
     if step > 0:
         return range(max(start, 0), min(end, size), step)
-    # By the specification such an end selects nothing, but exporters and onnxruntime mean "all the way".
+    # By the specification an open end selects nothing, but exporters and onnxruntime mean "to the start".
     return range(min(max(start, 0), size - 1), -1 if end in _OPEN_ENDS else max(end, -1), step)
 
 
@@ -133,7 +141,8 @@ def gather_elements(call: Call) -> Value:
 
 @operator("GatherND")
 def gather_nd(call: Call) -> Value:
-    data, indices = call.input(0, min_rank=1), call.input(1, INDICES, min_rank=1)
+    data = call.input(0, min_rank=1)
+    indices = call.input(1, INDICES, min_rank=1)
     shared = call.integer("batch_dims", 0) if call.opset >= 12 else 0
     if not 0 <= shared < min(data.rank, indices.rank) or data.shape[:shared] != indices.shape[:shared]:
         raise SkeletonError(
@@ -149,8 +158,10 @@ def gather_nd(call: Call) -> Value:
 
 @operator("ReverseSequence")
 def reverse_sequence(call: Call) -> Value:
-    x, lengths = call.input(0, min_rank=2), call.input(1, INDICES)
-    batch_axis, time_axis = call.integer("batch_axis", 1), call.integer("time_axis", 0)
+    x = call.input(0, min_rank=2)
+    lengths = call.input(1, INDICES)
+    batch_axis = call.integer("batch_axis", 1)
+    time_axis = call.integer("time_axis", 0)
     if {batch_axis, time_axis} != {0, 1}:
         raise SkeletonError("one of batch_axis and time_axis must be 0, and the other 1")
     if lengths.shape != (x.shape[batch_axis],):
@@ -158,6 +169,6 @@ def reverse_sequence(call: Call) -> Value:
     length = cast(views.along(lengths, batch_axis, x.rank), "int64")
     time = index(x.shape[:2] + (1,) * (x.rank - 2), time_axis)
     source = where(compare("less", time, length), length - 1 - time, time)
-    # A length that is too great points past the end by itself, and a negative one is made to.
+    # A length that is too great gives an index out of range. A negative one must be flagged too.
     source = where(compare("less", length, 0), x.shape[time_axis], source)
     return pick(x, views.broadcast(source, x.shape), time_axis)

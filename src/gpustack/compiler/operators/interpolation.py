@@ -1,8 +1,8 @@
-"""The filters with which images are sampled between their elements."""
+"""The linear and cubic filters with which Resize and GridSample sample an image between its elements."""
 
 from gpustack.compiler.ir import Value, apply, compare, stored, where
 
-RADII = {"linear": 1, "cubic": 2}
+RADII = {"linear": 1, "cubic": 2}  # how many elements each filter reaches on either side
 
 
 def clamp(x: Value, low: float, high: float) -> Value:
@@ -10,16 +10,20 @@ def clamp(x: Value, low: float, high: float) -> Value:
 
 
 def within(x: Value, low: float, high: float) -> Value:
+    """Returns whether each element lies from `low` to `high`, both included."""
     return apply("and", compare("less_equal", low, x), compare("less_equal", x, high))
 
 
-def weighed(x: Value, weights: Value) -> Value:
-    """An element whose weight is zero contributes nothing, even if it is infinite or a NaN."""
+def apply_weights(x: Value, weights: Value) -> Value:
+    """Multiplies `x` by `weights`. A weight of zero gives zero, even for an infinity or a NaN."""
     return where(compare("equal", weights, 0), 0, x * weights)
 
 
 def filter_weight(mode: str, offset: Value, sharpness: float) -> Value:
-    """Of an element at `offset` from the sample. Cubic is Keys's filter, whose `a` is `sharpness`."""
+    """Returns the weight of an element at `offset` from the sample.
+
+    The cubic mode is Keys's filter, whose coefficient `a` is `sharpness`.
+    """
     if mode == "linear":
         return apply("max", 1 - apply("abs", offset), 0)
     distance = stored(apply("min", apply("abs", offset), RADII[mode]))

@@ -1,4 +1,4 @@
-"""Operators that grow or crop a tensor at its edges."""
+"""Lowers ONNX's Pad and CenterCropPad operators, which grow or crop a tensor at its edges."""
 
 from collections.abc import Mapping
 
@@ -25,18 +25,20 @@ Margins = Mapping[int, tuple[int, int]]  # by axis, what to add before and after
 
 @operator("Pad", structural=(1, 3))
 def pad(call: Call) -> Value:
-    x, mode = call.input(0), call.choice("mode", "constant", "reflect", "edge", "wrap")
+    x = call.input(0)
+    mode = call.choice("mode", "constant", "reflect", "edge", "wrap")
     amounts = required("pads", call.integer_list("pads", 1, since=11))
     listed = call.integer_list("axes", 3) if call.opset >= 18 else None
     axes = distinct_axes(range(x.rank) if listed is None else listed, x.rank)
     if len(amounts) != 2 * len(axes):
         raise SkeletonError(f"pads must hold {2 * len(axes)} amounts, and holds {len(amounts)}")
     margins = {axis: (amounts[place], amounts[len(axes) + place]) for place, axis in enumerate(axes)}
-    filler = _filler(call, x.dtype)
-    return filled(x, margins, filler) if mode == "constant" else _continued(x, margins, mode)
+    filler = _read_filler(call, x.dtype)
+    return pad_with_constant(x, margins, filler) if mode == "constant" else _pad_from_data(x, margins, mode)
 
 
-def _filler(call: Call, dtype: str) -> Value:
+def _read_filler(call: Call, dtype: str) -> Value:
+    """Takes the value with which Pad's constant mode fills the margins."""
     if call.opset < 11:
         return constant(dtype, call.number("value", 0))
     given = call.optional(2)
@@ -45,7 +47,8 @@ def _filler(call: Call, dtype: str) -> Value:
 
 @operator("CenterCropPad", structural=(1,))
 def center_crop_pad(call: Call) -> Value:
-    x, sizes = call.input(0), required("shape", call.integer_list("shape", 1))
+    x = call.input(0)
+    sizes = required("shape", call.integer_list("shape", 1))
     axes = distinct_axes(call.integers("axes") or range(x.rank), x.rank)
     if len(sizes) != len(axes):
         raise SkeletonError(f"shape must hold {len(axes)} sizes, and holds {len(sizes)}")
@@ -54,31 +57,34 @@ def center_crop_pad(call: Call) -> Value:
         growth = size - x.shape[axis]
         before = growth // 2 if growth > 0 else -(-growth // 2)  # an odd element falls at the end
         margins[axis] = (before, growth - before)
-    return filled(x, margins, constant(x.dtype, 0))
+    return pad_with_constant(x, margins, constant(x.dtype, 0))
 
 
-def filled(x: Value, margins: Margins, filler: Value) -> Value:
-    """Surrounds a value with a scalar. It takes two jobs, whatever the rank."""
-    dtype, inside = same_type(x, filler), _cropped(x, margins)
+def pad_with_constant(x: Value, margins: Margins, filler: Value) -> Value:
+    """Pads a value with the scalar `filler`, in two jobs whatever the rank."""
+    dtype = same_type(x, filler)
+    inside = _crop(x, margins)
     shape = tuple(size + sum(margins.get(axis, ())) for axis, size in enumerate(x.shape))
     if shape == inside.shape:
         return inside
     strides = strides_like(x, shape)
     start = sum(max(before, 0) * strides[axis] for axis, (before, _) in margins.items())
-    ground = spread(filler, shape)
-    return assemble(dtype, shape, [Kernel(ground, strides), Kernel(inside, strides, start)], strides)
+    background = spread(filler, shape)
+    return assemble(dtype, shape, [Kernel(background, strides), Kernel(inside, strides, start)], strides)
 
 
-def _continued(x: Value, margins: Margins, mode: str) -> Value:
-    """The margins repeat what is left after cropping."""
-    x = _cropped(x, margins)
+def _pad_from_data(x: Value, margins: Margins, mode: str) -> Value:
+    """Pads in the mode reflect, edge or wrap, from the elements that are left after cropping."""
+    x = _crop(x, margins)
     for axis, amounts in margins.items():
-        size, (before, after) = x.shape[axis], (max(amount, 0) for amount in amounts)
+        size = x.shape[axis]
+        before, after = max(amounts[0], 0), max(amounts[1], 0)
         if not before + after:
             continue
         if not size:
             raise SkeletonError(f"axis {axis} is empty, so mode {mode} has nothing to pad it with")
-        place, last = index((before + size + after,), 0) - before, size - 1
+        place = index((before + size + after,), 0) - before
+        last = size - 1
         if mode == "wrap":
             source = remainder(place, size)
         elif mode == "reflect" and last:
@@ -89,7 +95,8 @@ def _continued(x: Value, margins: Margins, mode: str) -> Value:
     return x
 
 
-def _cropped(x: Value, margins: Margins) -> Value:
+def _crop(x: Value, margins: Margins) -> Value:
+    """Returns a view without the elements that negative margins remove."""
     for axis, (before, after) in margins.items():
         size = x.shape[axis]
         if size + before + after < 0:

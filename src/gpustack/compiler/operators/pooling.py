@@ -1,4 +1,7 @@
-"""Pooling over a sliding window, and its inverse."""
+"""Lowers ONNX's MaxPool, AveragePool and LpPool operators, and MaxUnpool, which reverses MaxPool.
+
+A tap is one position within a window.
+"""
 
 import math
 from collections.abc import Sequence
@@ -29,8 +32,8 @@ from gpustack.compiler.operators.reduction import reduce
 from gpustack.compiler.operators.sliding_window import (
     SlidingAxis,
     SlidingWindow,
+    check_window_attribute,
     place_windows,
-    settings,
     slide,
 )
 from gpustack.compiler.table import operator
@@ -42,9 +45,10 @@ _SINCE = {"MaxPool": (10, 10, math.inf), "LpPool": (18, 18, 0), "AveragePool": (
 
 
 def pool_windows(call: Call, op: str, x: Value) -> SlidingWindow:
-    """With auto_pad, onnxruntime centres windows that leave elements over, where it takes them at all.
+    """Takes the attributes of the pooling operator `op`, and returns how its window slides over `x`.
 
-    In MaxPool and older AveragePool it does not, so those start at the edge, as in TensorFlow.
+    With auto_pad, long strides can leave elements over. Where onnxruntime accepts that, it centres the
+    windows. In MaxPool and older AveragePool it does not, so there they start at the edge, as in TensorFlow.
     """
     ceil_since, dilations_since, centred_since = _SINCE[op]
     size = required("kernel_shape", call.integers("kernel_shape"))
@@ -74,11 +78,12 @@ def max_pool(call: Call) -> Sequence[Value]:
 
 
 def _positions_of_maxima(x: Tensor, sliding: SlidingWindow, column_major: bool) -> Value:
-    """Counted through the whole of `x`. Of equal maxima the first in the window wins."""
+    """Returns MaxPool's indices, which count through the whole of `x`. The first of equal maxima wins."""
     # Padding becomes minus infinity, so the data must stay above that.
     dtype = "float64" if x.dtype == "float64" else "float32"
-    windows = _unfolded(apply("max", cast(x, dtype), -LARGEST_FLOAT[dtype]), sliding)
-    shape, size = windows.shape[: x.rank], sliding.geometry.size
+    windows = _unfold(apply("max", cast(x, dtype), -LARGEST_FLOAT[dtype]), sliding)
+    shape = windows.shape[: x.rank]
+    size = sliding.geometry.size
     tap = reshape(reduce("argmax", reshape(windows, (*shape, math.prod(size))), (x.rank,)), shape)
 
     lengths = x.shape[2:]
@@ -90,9 +95,10 @@ def _positions_of_maxima(x: Tensor, sliding: SlidingWindow, column_major: bool) 
     return position
 
 
-def _unfolded(x: Value, sliding: SlidingWindow) -> Tensor:
-    """A view [N, C, *positions, *window] of the images, padded with minus infinity."""
-    geometry, ones = sliding.geometry, (1,) * len(sliding.axes)
+def _unfold(x: Value, sliding: SlidingWindow) -> Tensor:
+    """Returns a view [N, C, *positions, *window] of the images, padded with minus infinity."""
+    geometry = sliding.geometry
+    ones = (1,) * len(sliding.axes)
     padding = Window("max", Geometry(ones, ones, ones, geometry.pads_before))
     padded = stored(main_op(padding, (x,), x.dtype, x.shape[:2] + sliding.reach))
     moves = map(math.prod, zip(padded.strides[2:] * 2, geometry.strides + geometry.dilations, strict=True))
@@ -102,26 +108,32 @@ def _unfolded(x: Value, sliding: SlidingWindow) -> Tensor:
 
 @operator("MaxUnpool", structural=(2,))
 def max_unpool(call: Call) -> Value:
-    x, indices = call.input(0, FLOATS, min_rank=3), call.input(1, {"int64"})
+    x = call.input(0, FLOATS, min_rank=3)
+    indices = call.input(1, {"int64"})
     if indices.shape != x.shape:
         raise SkeletonError(f"indices of shape {list(indices.shape)} do not fit shape {list(x.shape)}")
     rank = x.rank - 2
-    size = settings("kernel_shape", required("kernel_shape", call.integers("kernel_shape")), rank, least=1)
-    strides = settings("strides", call.integers("strides"), rank, least=1)
-    pads = settings("pads", call.integers("pads"), 2 * rank, least=0)
+    size = check_window_attribute(
+        "kernel_shape", required("kernel_shape", call.integers("kernel_shape")), rank, least=1
+    )
+    strides = check_window_attribute("strides", call.integers("strides"), rank, least=1)
+    pads = check_window_attribute("pads", call.integers("pads"), 2 * rank, least=0)
     lengths = ((x.shape[2 + i] - 1) * strides[i] + size[i] - pads[i] - pads[rank + i] for i in range(rank))
     shape = call.integer_list("output_shape", 2) or (*x.shape[:2], *lengths)
     if len(shape) != x.rank or shape[:2] != x.shape[:2] or min(shape[2:]) < 1:
         raise SkeletonError(f"shape {list(x.shape)} cannot be unpooled to {list(shape)}")
-    count, flat = math.prod(shape), reshape(indices, (x.count,))
-    targets = where(compare("less", flat, 0), count, flat)  # a negative one is bad, and must not wrap round
+    count = math.prod(shape)
+    flat = reshape(indices, (x.count,))
+    # A negative index is moved out of range, so that it is flagged and does not count from the end.
+    targets = where(compare("less", flat, 0), count, flat)
     operands = (constant(x.dtype, 0, (count,)), targets, BAD_INDEX, reshape(x, flat.shape))
     return reshape(main_op(Scatter("set", 0), operands, x.dtype, (count,)), shape)
 
 
 @operator("LpPool")
 def lp_pool(call: Call) -> Value:
-    x, p = call.input(0, FLOATS, min_rank=3), call.integer("p", 2)
+    x = call.input(0, FLOATS, min_rank=3)
+    p = call.integer("p", 2)
     if p < 1:
         raise SkeletonError(f"p must be at least 1, not {p}")
     sliding = pool_windows(call, "LpPool", x)
@@ -137,13 +149,13 @@ def average_pool(call: Call) -> Value:
     sums = _pool("sum", x, sliding)
     divisor: Value | float = 1.0
     for number, axis in enumerate(sliding.axes):
-        taps = _taps(axis, (sliding.positions[number], *[1] * (x.rank - number - 3)), count_pads)
+        taps = _count_taps(axis, (sliding.positions[number], *[1] * (x.rank - number - 3)), count_pads)
         divisor = cast(taps, sums.dtype) * divisor if isinstance(taps, Value) else divisor * taps
     return cast(sums / (stored(divisor) if isinstance(divisor, Value) else divisor), x.dtype)
 
 
-def _taps(axis: SlidingAxis, shape: Shape, count_pads: bool) -> Value | int:
-    """How many of a window's taps count, at each of its positions along the first axis of `shape`."""
+def _count_taps(axis: SlidingAxis, shape: Shape, count_pads: bool) -> Value | int:
+    """Returns how many taps count toward the average, at each position along the first axis of `shape`."""
     low, high = axis.before, axis.before + axis.length
     if count_pads:
         low, high = 0, high + axis.after

@@ -1,7 +1,8 @@
-"""Quantised tensors, and their products.
+"""Lowers ONNX's quantisation operators, and its products and convolutions of quantised tensors.
 
-Products of integers are exact, but are computed on floats, which engines multiply many times faster: a
-float holds every integer up to a bound, and the type is chosen so that no partial sum can pass it.
+Products of integers are exact, but are computed on floats, which engines multiply many times faster. A float
+holds every integer up to a bound, and the type is chosen so that no partial sum can exceed it. In this
+module, a setting is a scale or a zero point.
 """
 
 from collections.abc import Set
@@ -26,8 +27,8 @@ _SINGLE_DEPTH = 2**24 // 255**2
 _MAX_BLOCKS = 16  # of that depth in one matrix product, each a job
 
 
-def _quantised(scaled: Value, zero: Value | None, dtype: str) -> Value:
-    """Ties go to even, and a NaN becomes the least value."""
+def _round_and_saturate(scaled: Value, zero: Value | None, dtype: str) -> Value:
+    """Rounds, adds the zero point and saturates to `dtype`. Ties go to even, and NaN to the least value."""
     rounded: Value = apply("round", widened(scaled))
     if zero is not None:
         rounded += cast(zero, rounded.dtype)
@@ -35,30 +36,33 @@ def _quantised(scaled: Value, zero: Value | None, dtype: str) -> Value:
     return cast(apply("min", apply("fmax", rounded, least), greatest), dtype)
 
 
-def _centred(x: Value, zero: Value | None, dtype: str) -> Value:
+def _subtract_zero_point(x: Value, zero: Value | None, dtype: str) -> Value:
+    """Returns `x` minus its zero point, in `dtype`."""
     if zero is None:
         return cast(x, dtype)
     same_type(x, zero)
     return cast(x, dtype) - cast(zero, dtype)
 
 
-def _along(setting: Tensor, shape: Shape, axis: int) -> Tensor:
-    """Lines up a scale or zero point that is either one number, or one for each position along an axis."""
+def _per_axis(setting: Tensor, shape: Shape, axis: int) -> Tensor:
+    """Reshapes a setting to broadcast over `shape`. It is one number, or one for each position on `axis`."""
     if setting.count == 1:
         return reshape(setting, ())
     axis = one_axis(axis, len(shape))
     if setting.shape != (shape[axis],):
-        raise _misfit(setting, shape, f"on axis {axis}")
+        raise _shape_error(setting, shape, f"on axis {axis}")
     return reshape(setting, setting.shape + (1,) * (len(shape) - axis - 1))
 
 
-def _in_blocks(setting: Tensor, shape: Shape, axis: int, block: int) -> Tensor:
+def _per_block(setting: Tensor, shape: Shape, axis: int, block: int) -> Tensor:
     """Repeats each scale or zero point over its block. The last block may be short."""
     axis = one_axis(axis, len(shape))
-    before, length, after = shape[:axis], shape[axis], shape[axis + 1 :]
+    before = shape[:axis]
+    length = shape[axis]
+    after = shape[axis + 1 :]
     blocks = -(-length // block)
     if setting.shape != (*before, blocks, *after):
-        raise _misfit(setting, shape, f"in blocks of {block} on axis {axis}")
+        raise _shape_error(setting, shape, f"in blocks of {block} on axis {axis}")
     block = min(block, length)
     strides = (*setting.strides[: axis + 1], 0, *setting.strides[axis + 1 :])
     repeated = Tensor(
@@ -67,14 +71,14 @@ def _in_blocks(setting: Tensor, shape: Shape, axis: int, block: int) -> Tensor:
     return select(reshape(repeated, (*before, blocks * block, *after)), axis, range(length))
 
 
-def _misfit(setting: Tensor, shape: Shape, how: str) -> SkeletonError:
+def _shape_error(setting: Tensor, shape: Shape, how: str) -> SkeletonError:
     return SkeletonError(
         f"a scale or zero point of shape {list(setting.shape)} does not fit shape {list(shape)} {how}"
     )
 
 
 def _scale_and_zero(call: Call, shape: Shape, zero_types: Set[str]) -> tuple[Tensor, Tensor | None]:
-    """Inputs 1 and 2, broadcasting to `shape`."""
+    """Takes the scale and the zero point from inputs 1 and 2, ready to broadcast to `shape`."""
     axis = call.integer("axis", 1) if call.opset >= 13 else 1
     block = call.integer("block_size", 0) if call.opset >= 21 else 0
     if block < 0:
@@ -82,14 +86,15 @@ def _scale_and_zero(call: Call, shape: Shape, zero_types: Set[str]) -> tuple[Ten
 
     def spread(setting: Tensor) -> Tensor:
         if block and setting.count != 1:
-            return _in_blocks(setting, shape, axis, block)
-        return _along(setting, shape, axis)
+            return _per_block(setting, shape, axis, block)
+        return _per_axis(setting, shape, axis)
 
     zero = call.optional(2, zero_types)
     return spread(call.input(1, FLOATS)), None if zero is None else spread(zero)
 
 
-def _type_setting(call: Call, name: str, since: int, types: Set[str]) -> str | None:
+def _read_type(call: Call, name: str, since: int, types: Set[str]) -> str | None:
+    """Takes an attribute that names one of `types` from opset `since` on, or returns None if it is unset."""
     code = call.integer(name, 0) if call.opset >= since else 0
     if code and from_onnx(code) not in types:
         raise SkeletonError(f"{name} is {from_onnx(code)}, not one of {', '.join(sorted(types))}")
@@ -99,23 +104,23 @@ def _type_setting(call: Call, name: str, since: int, types: Set[str]) -> str | N
 @operator("QuantizeLinear")
 def quantize(call: Call) -> Value:
     x = call.input(0, FLOATS | {"int32"})
-    declared = _type_setting(call, "output_dtype", 21, _QUANTISED)
+    declared = _read_type(call, "output_dtype", 21, _QUANTISED)
     scale, zero = _scale_and_zero(call, x.shape, {declared} if declared else _QUANTISED)
     skip_small_float_settings(call, rounding=False)
     # Only since opset 23 is a half-precision scale said to make the division one of half precision.
     unstated = scale.dtype if call.opset >= 23 else widened(scale).dtype
-    precision = _type_setting(call, "precision", 23, FLOATS) or unstated
+    precision = _read_type(call, "precision", 23, FLOATS) or unstated
     dtype = zero.dtype if zero is not None else declared or "uint8"
-    return _quantised(cast(x, precision) / cast(scale, precision), zero, dtype)
+    return _round_and_saturate(cast(x, precision) / cast(scale, precision), zero, dtype)
 
 
 @operator("DequantizeLinear")
 def dequantize(call: Call) -> Value:
     x = call.input(0, _QUANTISED | {"int32"})
     scale, zero = _scale_and_zero(call, x.shape, {x.dtype})
-    dtype = _type_setting(call, "output_dtype", 23, FLOATS) or scale.dtype
+    dtype = _read_type(call, "output_dtype", 23, FLOATS) or scale.dtype
     working = "float64" if dtype == "float64" else "float32"
-    steps = _centred(x, zero, working if x.dtype in _QUANTISED else "int64")
+    steps = _subtract_zero_point(x, zero, working if x.dtype in _QUANTISED else "int64")
     return cast(cast(steps, working) * cast(scale, working), dtype)
 
 
@@ -126,98 +131,107 @@ def quantize_dynamically(call: Call) -> tuple[Value, Value, Value]:
     least = stored(apply("min", reduce("min", x, axes), 0))
     span = apply("max", reduce("max", x, axes), 0) - least
     scale = stored(where(compare("equal", span, 0), 1, span / 255))
-    zero = stored(_quantised(apply("neg", least) / scale, None, "uint8"))
-    return _quantised(x / scale, zero, "uint8"), reshape(scale, ()), reshape(zero, ())
+    zero = stored(_round_and_saturate(apply("neg", least) / scale, None, "uint8"))
+    return _round_and_saturate(x / scale, zero, "uint8"), reshape(scale, ()), reshape(zero, ())
 
 
 def _per_line(setting: Tensor, matrices: Tensor, axis: int) -> Tensor:
-    """Lines up a scale or zero point for each row (axis -2) or each column (axis -1) of some matrices."""
+    """Reshapes a setting with a value for each row (axis -2) or column (axis -1) of some matrices."""
     if setting.rank < 2 or setting.count == 1:
         if matrices.rank < 2 and setting.count != 1:
-            raise _misfit(setting, matrices.shape, "as a whole")
-        return _along(setting, matrices.shape, axis)
+            raise _shape_error(setting, matrices.shape, "as a whole")
+        return _per_axis(setting, matrices.shape, axis)
     sizes = zip(reversed(setting.shape), reversed(matrices.shape), strict=False)
     summed = -1 if axis == -2 else -2
     if setting.rank > matrices.rank or setting.shape[summed] != 1 or any(a not in (1, b) for a, b in sizes):
-        raise _misfit(setting, matrices.shape, "by row" if axis == -2 else "by column")
+        raise _shape_error(setting, matrices.shape, "by row" if axis == -2 else "by column")
     return setting
 
 
 def _integer_product(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor | None) -> Value:
-    """Of two stacks of matrices, less their zero points."""
-    depth, b_axis = a.shape[-1], max(b.rank - 2, 0)
+    """Returns the exact int32 product of two stacks of matrices, after subtracting their zero points."""
+    depth = a.shape[-1]
+    b_axis = max(b.rank - 2, 0)
     if depth != b.shape[b_axis]:
         raise SkeletonError(f"shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied")
     blocks = max(1, -(-depth // _SINGLE_DEPTH))
     blocks, dtype = (blocks, "float32") if blocks <= _MAX_BLOCKS else (1, "float64")
-    left = stored(_centred(a, a_zero and _per_line(a_zero, a, -2), dtype))
-    right = stored(_centred(b, b_zero and _per_line(b_zero, b, -1), dtype))
+    left = stored(_subtract_zero_point(a, a_zero and _per_line(a_zero, a, -2), dtype))
+    right = stored(_subtract_zero_point(b, b_zero and _per_line(b_zero, b, -1), dtype))
 
     def part(block: int) -> Value:
         positions = range(block * depth // blocks, (block + 1) * depth // blocks)
-        return _wrapped(matrix_product(select(left, a.rank - 1, positions), select(right, b_axis, positions)))
+        return _wrap_to_int32(
+            matrix_product(select(left, a.rank - 1, positions), select(right, b_axis, positions))
+        )
 
     return sum(map(part, range(1, blocks)), part(0))
 
 
-def _wrapped(total: Value) -> Value:
-    """A whole number as int32. Only in double precision can it be too large, and then it wraps around."""
+def _wrap_to_int32(total: Value) -> Value:
+    """Casts a whole number to int32. Only a float64 can be too large, and then it wraps around."""
     return cast(cast(total, "int64") if total.dtype == "float64" else total, "int32")
 
 
 def _integer_convolution(
     call: Call, x: Tensor, x_zero: Tensor | None, filters: Tensor, filter_zero: Tensor | None
 ) -> Value:
-    """The zero point goes first, so that padding stands for a real zero."""
+    """Returns the exact int32 convolution. Zero points are subtracted first, so padding is a real zero."""
     dtype = "float32" if filters.count <= _SINGLE_DEPTH * filters.shape[0] else "float64"
-    images = _centred(x, x_zero and _single(x_zero), dtype)
-    weights = _centred(filters, filter_zero and _along(filter_zero, filters.shape, 0), dtype)
-    return _wrapped(convolve(call, images, weights))
+    images = _subtract_zero_point(x, x_zero and _per_tensor(x_zero), dtype)
+    weights = _subtract_zero_point(filters, filter_zero and _per_axis(filter_zero, filters.shape, 0), dtype)
+    return _wrap_to_int32(convolve(call, images, weights))
 
 
-def _single(setting: Tensor) -> Tensor:
+def _per_tensor(setting: Tensor) -> Tensor:
     if setting.count != 1:
         raise SkeletonError(f"a scale or zero point of shape {list(setting.shape)} should be one number")
     return reshape(setting, ())
 
 
-def _requantised(call: Call, total: Value, left_scale: Value, right_scale: Value) -> Value:
-    """To the scale and zero point of inputs 6 and 7."""
-    scale, zero = _single(call.input(6, FLOATS)), _single(call.input(7, _BYTES))
+def _requantise(call: Call, total: Value, left_scale: Value, right_scale: Value) -> Value:
+    """Quantises an int32 product to the scale and zero point of inputs 6 and 7."""
+    scale = _per_tensor(call.input(6, FLOATS))
+    zero = _per_tensor(call.input(7, _BYTES))
     factor = widened(left_scale) * widened(right_scale) / widened(scale)
-    return _quantised(cast(total, factor.dtype) * factor, zero, zero.dtype)
+    return _round_and_saturate(cast(total, factor.dtype) * factor, zero, zero.dtype)
 
 
 @operator("MatMulInteger")
 def matmul_integer(call: Call) -> Value:
-    a, b = call.input(0, _BYTES, min_rank=1), call.input(1, _BYTES, min_rank=1)
+    a = call.input(0, _BYTES, min_rank=1)
+    b = call.input(1, _BYTES, min_rank=1)
     return _integer_product(a, call.optional(2), b, call.optional(3))
 
 
 @operator("QLinearMatMul")
 def matmul_quantised(call: Call) -> Value:
-    a, b = call.input(0, _BYTES, min_rank=1), call.input(3, _BYTES, min_rank=1)
+    a = call.input(0, _BYTES, min_rank=1)
+    b = call.input(3, _BYTES, min_rank=1)
     total = _integer_product(a, call.input(2), b, call.input(5))
-    a_scale, b_scale = _per_line(call.input(1, FLOATS), a, -2), _per_line(call.input(4, FLOATS), b, -1)
+    a_scale = _per_line(call.input(1, FLOATS), a, -2)
+    b_scale = _per_line(call.input(4, FLOATS), b, -1)
     # The product with a vector lacks that vector's axis.
     if b.rank == 1:
         a_scale = reshape(a_scale, a_scale.shape[:-1])
     if a.rank == 1:
         b_scale = reshape(b_scale, b_scale.shape[:-2] + b_scale.shape[-1:])
-    return _requantised(call, total, a_scale, b_scale)
+    return _requantise(call, total, a_scale, b_scale)
 
 
 @operator("ConvInteger")
 def conv_integer(call: Call) -> Value:
-    x, filters = call.input(0, _BYTES, min_rank=3), call.input(1, _BYTES, min_rank=3)
+    x = call.input(0, _BYTES, min_rank=3)
+    filters = call.input(1, _BYTES, min_rank=3)
     return _integer_convolution(call, x, call.optional(2), filters, call.optional(3))
 
 
 @operator("QLinearConv")
 def conv_quantised(call: Call) -> Value:
-    x, filters = call.input(0, _BYTES, min_rank=3), call.input(3, _BYTES, min_rank=3)
+    x = call.input(0, _BYTES, min_rank=3)
+    filters = call.input(3, _BYTES, min_rank=3)
     total = _integer_convolution(call, x, call.input(2), filters, call.input(5))
     if (bias := call.optional(8, {"int32"})) is not None:
         total += per_channel(bias, total.shape)
-    filter_scale = _along(call.input(4, FLOATS), total.shape, 1)
-    return _requantised(call, total, _single(call.input(1, FLOATS)), filter_scale)
+    filter_scale = _per_axis(call.input(4, FLOATS), total.shape, 1)
+    return _requantise(call, total, _per_tensor(call.input(1, FLOATS)), filter_scale)

@@ -1,4 +1,4 @@
-"""The activation functions that recurrent layers name in their attributes."""
+"""Reads the activation functions that an RNN, GRU or LSTM node names in its attributes, for `recurrent`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -29,14 +29,16 @@ _FUNCTIONS: Mapping[str, tuple[Callable[..., Value], tuple[float | None, ...]]] 
 
 
 class GateActivation(NamedTuple):
+    """An activation function with its alpha and beta. A call first clips its argument to ±`clip`, if set."""
+
     name: str
     parameters: tuple[float, ...]
     clip: float | None
 
     def __call__(self, x: Value) -> Value:
-        return self.unclipped(
-            x if self.clip is None else apply("min", apply("max", x, -self.clip), self.clip)
-        )
+        if self.clip is not None:
+            x = apply("min", apply("max", x, -self.clip), self.clip)
+        return self.unclipped(x)
 
     def unclipped(self, x: Value) -> Value:
         return _FUNCTIONS[self.name][0](x, *self.parameters)
@@ -45,15 +47,19 @@ class GateActivation(NamedTuple):
 def read_activations(
     call: Call, defaults: Sequence[str], directions: int
 ) -> list[tuple[GateActivation, ...]]:
-    """Those of each direction."""
+    """Takes the node's activation attributes, and returns the functions of each direction.
+
+    `defaults` names one direction's functions, for a node that lists none.
+    """
     count = len(defaults)
-    names = [name.lower() for name in call.words("activations")] or list(defaults) * directions
+    names = [name.lower() for name in call.strings("activations")] or list(defaults) * directions
     # RNN's own default lists two, whatever the direction.
     if len(names) != count * directions and (count, len(names)) != (1, 2):
         raise SkeletonError(f"activations must list {count * directions} functions, not {len(names)}")
     clip = call.number("clip", float("inf"))
     if not clip > 0:
         raise SkeletonError(f"clip must be positive, not {clip}")
+    # Each function consumes the next alpha and the next beta, if it takes them.
     supplies = iter(call.numbers("activation_alpha")), iter(call.numbers("activation_beta"))
     found = []
     for name in names:
@@ -62,7 +68,7 @@ def read_activations(
         wanted = [
             next(supply, default) for supply, default in zip(supplies, _FUNCTIONS[name][1], strict=False)
         ]
-        parameters = tuple(each for each in wanted if each is not None)
+        parameters = tuple(parameter for parameter in wanted if parameter is not None)
         if len(parameters) < len(wanted):
             raise SkeletonError(f"activation {name} needs activation_alpha and activation_beta")
         found.append(GateActivation(name, parameters, None if clip == float("inf") else clip))

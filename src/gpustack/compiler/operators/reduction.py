@@ -1,4 +1,8 @@
-"""Operators that combine or order the elements along some axes."""
+"""Lowers ONNX operators that combine or order the elements along some axes.
+
+They are the Reduce family, global pools, the softmaxes, ArgMax and ArgMin, running totals and TopK. Other
+lowerings build on `reduce`.
+"""
 
 import math
 from collections.abc import Callable, Set
@@ -30,13 +34,15 @@ _Combination = Callable[[Value, Shape], Value]
 
 
 def reduce(op: ReductionOp, x: Value, axes: Shape) -> Value:
-    """In the accumulator's type. The axes stay, with size 1."""
+    """Reduces `x` over `axes`, which stay with size 1.
+
+    The result is in the accumulator's type, or is int64 for argmax and argmin.
+    """
     if not axes:
         return widened(x)
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-    return main_op(
-        Reduction(op, axes), (x,), "int64" if op.startswith("arg") else accumulator(x.dtype), shape
-    )
+    dtype = "int64" if op.startswith("arg") else accumulator(x.dtype)
+    return main_op(Reduction(op, axes), (x,), dtype, shape)
 
 
 def mean(x: Value, axes: Shape) -> Value:
@@ -55,13 +61,15 @@ def _log_softmax(x: Value, axes: Shape) -> Value:
 
 
 def _hardmax(x: Value, axes: Shape) -> Value:
-    first, last = axes[0], axes[-1] + 1
+    first = axes[0]
+    last = axes[-1] + 1
     rows = views.reshape(x, (*x.shape[:first], math.prod(x.shape[first:last]), *x.shape[last:]))
     best = compare("equal", index(rows.shape, first), reduce("argmax", rows, (first,)))
     return views.reshape(cast(best, x.dtype), x.shape)
 
 
-def _real(x: Value) -> Value:
+def _as_float(x: Value) -> Value:
+    """Casts `x` to a float type of at least single precision. Integers become float64."""
     return widened(x) if x.dtype in FLOATS else cast(x, "float64")
 
 
@@ -74,26 +82,28 @@ def _norm(p: int, x: Value, axes: Shape) -> Value:
     if p == 1:
         return reduce("sum", apply("abs", x), axes)
     if p == 2:
-        return apply("sqrt", _sum_of_squares(_real(x), axes))
-    return apply("pow", reduce("sum", apply("pow", apply("abs", _real(x)), p), axes), 1 / p)
+        return apply("sqrt", _sum_of_squares(_as_float(x), axes))
+    return apply("pow", reduce("sum", apply("pow", apply("abs", _as_float(x)), p), axes), 1 / p)
 
 
 def _log_sum(x: Value, axes: Shape) -> Value:
-    return apply("log", reduce("sum", _real(x), axes))
+    return apply("log", reduce("sum", _as_float(x), axes))
 
 
 def _log_sum_exp(x: Value, axes: Shape) -> Value:
-    peak = _real(reduce("max", x, axes))
-    # Taking an infinite peak from itself would give NaN.
+    peak = _as_float(reduce("max", x, axes))
+    # Subtracting an infinite peak from itself would give NaN.
     shift = stored(where(compare("less", apply("abs", peak), math.inf), peak, 0))
-    return _log_sum(apply("exp", _real(x) - shift), axes) + shift
+    return _log_sum(apply("exp", _as_float(x) - shift), axes) + shift
 
 
-def _without(y: Value, axes: Shape) -> Value:
+def _drop_axes(y: Value, axes: Shape) -> Value:
+    """Removes the reduced axes, which have size 1."""
     return views.reshape(y, tuple(size for axis, size in enumerate(y.shape) if axis not in axes))
 
 
-def _reduction(combine: _Combination, types: Set[str], axes_input_since: int, call: Call) -> Value:
+def _lower_reduce(combine: _Combination, types: Set[str], axes_input_since: int, call: Call) -> Value:
+    """Lowers a Reduce operator, whose axes are an attribute before opset `axes_input_since`."""
     x = call.input(0, types)
     listed = call.integer_list("axes", 1, since=axes_input_since)
     keep = call.flag("keepdims", True)
@@ -101,10 +111,10 @@ def _reduction(combine: _Combination, types: Set[str], axes_input_since: int, ca
     default = () if call.flag("noop_with_empty_axes", since=axes_input_since) else range(x.rank)
     axes = tuple(sorted({one_axis(axis, x.rank) for axis in listed or default}))
     y = cast(combine(x, axes), x.dtype)
-    return y if keep else _without(y, axes)
+    return y if keep else _drop_axes(y, axes)
 
 
-def _global_pool(combine: _Combination, call: Call) -> Value:
+def _lower_global_pool(combine: _Combination, call: Call) -> Value:
     x = call.input(0, FLOATS, min_rank=3)
     return cast(combine(x, tuple(range(2, x.rank))), x.dtype)
 
@@ -114,33 +124,36 @@ def global_lp_pool(call: Call) -> Value:
     p = call.integer("p", 2)
     if p < 1:
         raise SkeletonError(f"p must be positive, not {p}")
-    return _global_pool(partial(_norm, p), call)
+    return _lower_global_pool(partial(_norm, p), call)
 
 
-def _over_rows(function: _Combination, call: Call) -> Value:
+def _lower_softmax_family(function: _Combination, call: Call) -> Value:
+    """Lowers Softmax, LogSoftmax or Hardmax."""
     x = call.input(0, FLOATS)
     if call.opset >= 13:
         return function(x, (one_axis(call.integer("axis", -1), x.rank),))
-    # The input was seen as a matrix, cut before the axis.
+    # Older opsets view the input as a matrix, whose rows span the axis and all that follow it.
     return function(x, tuple(range(one_axis(call.integer("axis", 1), x.rank), x.rank)))
 
 
-def _position_of_best(op: Literal["argmax", "argmin"], call: Call) -> Value:
+def _lower_arg_extreme(op: Literal["argmax", "argmin"], call: Call) -> Value:
     x = call.input(0, NUMBERS)
     axis = one_axis(call.integer("axis", 0), x.rank)
     if not x.shape[axis]:
-        raise SkeletonError(f"axis {axis} is empty, so it has no best element")
+        raise SkeletonError(f"axis {axis} is empty, so it has no greatest or least element")
     if call.flag("select_last_index", since=12):
         y: Value = (x.shape[axis] - 1) - reduce(op, views.flip(x, axis), (axis,))
     else:
         y = reduce(op, x, (axis,))
-    return y if call.flag("keepdims", True) else _without(y, (axis,))
+    return y if call.flag("keepdims", True) else _drop_axes(y, (axis,))
 
 
-def _running(op: Literal["sum", "prod"], call: Call) -> Value:
+def _lower_cumulative(op: Literal["sum", "prod"], call: Call) -> Value:
+    """Lowers CumSum or CumProd."""
     x = call.input(0, NUMBERS)
     axis = one_axis(_one_integer(call, "axis"), x.rank)
-    exclusive, backward = call.flag("exclusive"), call.flag("reverse")
+    exclusive = call.flag("exclusive")
+    backward = call.flag("reverse")
     if not x.count:
         return x
     if backward:
@@ -149,9 +162,8 @@ def _running(op: Literal["sum", "prod"], call: Call) -> Value:
         x = views.select(x, axis, range(x.shape[axis] - 1))
     y = cast(main_op(Scan(op, axis), (x,), accumulator(x.dtype), x.shape), x.dtype)
     if exclusive:
-        y = views.concatenate(
-            [constant(x.dtype, int(op == "prod"), views.resized(x.shape, axis, 1)), y], axis
-        )
+        neutral = constant(x.dtype, 1 if op == "prod" else 0, views.resized(x.shape, axis, 1))
+        y = views.concatenate([neutral, y], axis)
     return views.flip(y, axis) if backward else y
 
 
@@ -175,6 +187,7 @@ def _one_integer(call: Call, name: str) -> int:
     return given[0]
 
 
+# Each operator's formula, the types that it accepts, and the opset in which its axes became an input.
 _REDUCTIONS: dict[str, tuple[_Combination, Set[str], int]] = {
     "ReduceSum": (partial(reduce, "sum"), NUMBERS, 13),
     "ReduceProd": (partial(reduce, "prod"), NUMBERS, 18),
@@ -188,14 +201,14 @@ _REDUCTIONS: dict[str, tuple[_Combination, Set[str], int]] = {
     "ReduceLogSumExp": (_log_sum_exp, NUMBERS, 18),
 }
 for _name, _definition in _REDUCTIONS.items():
-    operator(_name, structural=(1,))(partial(_reduction, *_definition))
+    operator(_name, structural=(1,))(partial(_lower_reduce, *_definition))
 
-operator("GlobalAveragePool")(partial(_global_pool, mean))
-operator("GlobalMaxPool")(partial(_global_pool, partial(reduce, "max")))
-operator("Softmax")(partial(_over_rows, softmax))
-operator("LogSoftmax")(partial(_over_rows, _log_softmax))
-operator("Hardmax")(partial(_over_rows, _hardmax))
-operator("ArgMax")(partial(_position_of_best, "argmax"))
-operator("ArgMin")(partial(_position_of_best, "argmin"))
-operator("CumSum", structural=(1,))(partial(_running, "sum"))
-operator("CumProd", structural=(1,))(partial(_running, "prod"))
+operator("GlobalAveragePool")(partial(_lower_global_pool, mean))
+operator("GlobalMaxPool")(partial(_lower_global_pool, partial(reduce, "max")))
+operator("Softmax")(partial(_lower_softmax_family, softmax))
+operator("LogSoftmax")(partial(_lower_softmax_family, _log_softmax))
+operator("Hardmax")(partial(_lower_softmax_family, _hardmax))
+operator("ArgMax")(partial(_lower_arg_extreme, "argmax"))
+operator("ArgMin")(partial(_lower_arg_extreme, "argmin"))
+operator("CumSum", structural=(1,))(partial(_lower_cumulative, "sum"))
+operator("CumProd", structural=(1,))(partial(_lower_cumulative, "prod"))

@@ -1,4 +1,4 @@
-"""Operators that copy a tensor with some of its elements updated."""
+"""Lowers ONNX's scatter operators, which return a copy of a tensor with some of its elements updated."""
 
 import math
 from typing import Literal
@@ -25,7 +25,8 @@ from gpustack.compiler.table import operator
 from gpustack.skeleton import SkeletonError
 
 _Reduction = shaders.ScatterOp | Literal["mean"]
-_REDUCTIONS: dict[str, tuple[_Reduction, int]] = {  # and the opset that brought each
+# Maps each value of the `reduction` attribute to its operation, and the opset that introduced it.
+_REDUCTIONS: dict[str, tuple[_Reduction, int]] = {
     "none": ("set", 0),
     "add": ("sum", 16),
     "mul": ("prod", 16),
@@ -36,13 +37,14 @@ _REDUCTIONS: dict[str, tuple[_Reduction, int]] = {  # and the opset that brought
 
 
 def _scatter(op: _Reduction, data: Value, indices: Value, updates: Value, axis: int) -> Value:
+    """Returns `data` with `updates` combined into it by `op`, where `indices` point along `axis`."""
     dtype = same_type(data, updates)
     check_positions(data, indices, axis)
     _check_updates(updates, indices.shape)
     if not updates.count:
         return data
     if op == "mean":
-        return cast(_mean(data, stored(indices), updates, axis), dtype)
+        return cast(_scatter_mean(data, stored(indices), updates, axis), dtype)
     return main_op(shaders.Scatter(op, axis), (data, indices, BAD_INDEX, updates), dtype, data.shape)
 
 
@@ -51,12 +53,16 @@ def _check_updates(updates: Value, shape: shaders.Shape) -> None:
         raise SkeletonError(f"updates must have shape {list(shape)}, not {list(updates.shape)}")
 
 
-def _mean(data: Value, indices: Value, updates: Value, axis: int) -> Value:
-    """Of each element and its updates. Dividing comes before adding, so that no sum overflows."""
+def _scatter_mean(data: Value, indices: Value, updates: Value, axis: int) -> Value:
+    """Returns the mean of each element and its updates.
+
+    It divides before adding, so that no sum overflows.
+    """
     if data.dtype == "bool":
         raise SkeletonError("booleans have no mean")
     wide = "float64" if data.dtype in FLOATS else "uint64" if data.dtype == "uint64" else "int64"
-    data, updates = cast(data, wide), cast(updates, wide)
+    data = cast(data, wide)
+    updates = cast(updates, wide)
 
     def total(own: Value, others: Value) -> Value:
         return stored(_scatter("sum", own, indices, others, axis))
@@ -67,11 +73,11 @@ def _mean(data: Value, indices: Value, updates: Value, axis: int) -> Value:
     if wide == "float64":
         return quotients
     left = total(remainder(data, counts), remainder(updates, divisors))
-    # The mean of integers rounds down, and their division toward zero.
+    # The mean of integers must round down, but integer division rounds toward zero.
     return quotients + left / counts - cast(compare("less", remainder(left, counts), 0), wide)
 
 
-def _reduction(call: Call) -> _Reduction:
+def _read_reduction(call: Call) -> _Reduction:
     known = [name for name, (_, since) in _REDUCTIONS.items() if call.opset >= since]
     return _REDUCTIONS[call.choice("reduction", *known)][0]
 
@@ -79,13 +85,19 @@ def _reduction(call: Call) -> _Reduction:
 @operator("Scatter")
 @operator("ScatterElements")
 def scatter_elements(call: Call) -> Value:
-    data, indices, updates = call.input(0), call.input(1, INDICES), call.input(2)
-    return _scatter(_reduction(call), data, indices, updates, one_axis(call.integer("axis", 0), data.rank))
+    data = call.input(0)
+    indices = call.input(1, INDICES)
+    updates = call.input(2)
+    return _scatter(
+        _read_reduction(call), data, indices, updates, one_axis(call.integer("axis", 0), data.rank)
+    )
 
 
 @operator("ScatterND")
 def scatter_nd(call: Call) -> Value:
-    data, indices, updates = call.input(0, min_rank=1), call.input(1, INDICES, min_rank=1), call.input(2)
+    data = call.input(0, min_rank=1)
+    indices = call.input(1, INDICES, min_rank=1)
+    updates = call.input(2)
     indexed = indices.shape[-1]
     if indexed > data.rank:
         raise SkeletonError(f"the indices name {indexed} axes, and the data has {data.rank}")
@@ -94,16 +106,18 @@ def scatter_nd(call: Call) -> Value:
     rows = views.reshape(data, (math.prod(data.shape[:indexed]), *row))
     positions = views.along(flat_positions(indices, data.shape[:indexed]), 0, rows.rank)
     updates = views.reshape(updates, (positions.count, *row))
-    result = _scatter(_reduction(call), rows, views.broadcast(positions, updates.shape), updates, 0)
+    result = _scatter(_read_reduction(call), rows, views.broadcast(positions, updates.shape), updates, 0)
     return views.reshape(result, data.shape)
 
 
 @operator("TensorScatter")
 def tensor_scatter(call: Call) -> Value:
-    cache, update, given = call.input(0, min_rank=2), call.input(1), call.optional(2, INDICES)
+    cache = call.input(0, min_rank=2)
+    update = call.input(1)
+    given = call.optional(2, INDICES)
     axis = one_axis(call.integer("axis", -2), cache.rank)
     if axis == 0:
-        raise SkeletonError("the axis cannot be that of the batch")
+        raise SkeletonError("axis must not be 0, which is the batch axis")
     room = cache.shape[axis]
     if update.rank != cache.rank or update.shape[axis] > room:
         raise SkeletonError(f"an update of shape {list(update.shape)} does not fit {list(cache.shape)}")

@@ -1,4 +1,7 @@
-"""Operators that read or change a shape, and compute nothing."""
+"""Lowers ONNX operators that read a shape or rearrange elements, such as Reshape, Transpose and Tile.
+
+They do no arithmetic, and most become strided views that cost no job.
+"""
 
 import math
 
@@ -45,7 +48,8 @@ def reshape(call: Call) -> Value:
 
 @operator("Flatten")
 def flatten(call: Call) -> Value:
-    x, axis = call.input(0), call.integer("axis", 1)
+    x = call.input(0)
+    axis = call.integer("axis", 1)
     if axis != x.rank:
         axis = one_axis(axis, x.rank)
     return views.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
@@ -88,7 +92,8 @@ def expand(call: Call) -> Value:
 
 @operator("Tile", structural=(1,))
 def tile(call: Call) -> Value:
-    x, repeats = call.input(0), required("repeats", call.integer_list("repeats", 1))
+    x = call.input(0)
+    repeats = required("repeats", call.integer_list("repeats", 1))
     if len(repeats) != x.rank or any(times < 0 for times in repeats):
         raise SkeletonError(f"repeats must give a count of 0 or more for each of the {x.rank} axes")
     shape = tuple(times * size for times, size in zip(repeats, x.shape, strict=True))
@@ -102,31 +107,34 @@ def tile(call: Call) -> Value:
 
 @operator("DepthToSpace")
 def depth_to_space(call: Call) -> Value:
-    x, block, depth_first = _blocks(call, modes_since=11)
+    x, block, depth_first = _read_blocks(call, modes_since=11)
     batch, channels, height, width = x.shape
     depth, extra = divmod(channels, block * block)
     if extra:
         raise SkeletonError(f"{channels} channels do not divide into blocks of {block} by {block}")
     shape = (batch, depth, height * block, width * block)
     if depth_first:
-        return _rearranged(x, (batch, block, block, depth, height, width), (0, 3, 4, 1, 5, 2), shape)
-    return _rearranged(x, (batch, depth, block, block, height, width), (0, 1, 4, 2, 5, 3), shape)
+        return _rearrange(x, (batch, block, block, depth, height, width), (0, 3, 4, 1, 5, 2), shape)
+    return _rearrange(x, (batch, depth, block, block, height, width), (0, 1, 4, 2, 5, 3), shape)
 
 
 @operator("SpaceToDepth")
 def space_to_depth(call: Call) -> Value:
-    x, block, depth_first = _blocks(call, modes_since=28)
+    x, block, depth_first = _read_blocks(call, modes_since=28)
     batch, channels, height, width = x.shape
     if height % block or width % block:
         raise SkeletonError(f"an image of {height} by {width} does not divide into blocks of {block}")
-    rows, columns = height // block, width // block
+    rows = height // block
+    columns = width // block
     order = (0, 3, 5, 1, 2, 4) if depth_first else (0, 1, 3, 5, 2, 4)
     shape = (batch, channels * block * block, rows, columns)
-    return _rearranged(x, (batch, channels, rows, block, columns, block), order, shape)
+    return _rearrange(x, (batch, channels, rows, block, columns, block), order, shape)
 
 
-def _blocks(call: Call, modes_since: int) -> tuple[Value, int, bool]:
-    x, block = call.input(0), call.integer("blocksize")
+def _read_blocks(call: Call, modes_since: int) -> tuple[Value, int, bool]:
+    """Takes the input and the block size, and returns them with whether the mode is DCR (depth first)."""
+    x = call.input(0)
+    block = call.integer("blocksize")
     if x.rank != 4:
         raise SkeletonError(f"the input must have 4 axes, and has shape {list(x.shape)}")
     if block < 1:
@@ -134,5 +142,6 @@ def _blocks(call: Call, modes_since: int) -> tuple[Value, int, bool]:
     return x, block, call.opset < modes_since or call.choice("mode", "DCR", "CRD") == "DCR"
 
 
-def _rearranged(x: Value, cut: Shape, order: Shape, shape: Shape) -> Value:
+def _rearrange(x: Value, cut: Shape, order: Shape, shape: Shape) -> Value:
+    """Reshapes `x` to `cut`, transposes it by `order`, and reshapes the result to `shape`."""
     return views.reshape(views.transpose(views.reshape(x, cut), order), shape)

@@ -1,4 +1,7 @@
-"""How the window of a convolution or a pool slides, over any number of axes."""
+"""Works out how the window of a convolution or a pool slides, from a node's strides, pads and dilations.
+
+`convolution` and `pooling` use it. Images have the shape [N, C, ...], with any number of spatial axes.
+"""
 
 from typing import NamedTuple
 
@@ -12,7 +15,10 @@ _MAX_SETTING = 1 << 30  # of a window's size, stride, dilation or padding
 
 
 class SlidingAxis(NamedTuple):
-    """How a window slides along one axis. A negative `before` skips elements."""
+    """How a window of `size` elements slides along one axis of `length` elements.
+
+    `before` and `after` are the padding at the two ends. A negative `before` skips elements.
+    """
 
     length: int
     size: int
@@ -23,23 +29,26 @@ class SlidingAxis(NamedTuple):
 
     @property
     def span(self) -> int:
+        """Returns the distance that the dilated window covers."""
         return (self.size - 1) * self.dilation + 1
 
     @property
     def slack(self) -> int:
-        """How far the window can move within the padding."""
+        """Returns how far the window can move within the padded axis."""
         return self.before + self.length + self.after - self.span
 
     def positions(self, ceil: bool) -> int:
+        """Returns the number of places at which the window stops. With `ceil`, the last may overhang."""
         if not ceil:
             return self.slack // self.stride + 1
         last = -(-self.slack // self.stride)
         return last + 1 if last * self.stride < self.before + self.length else last
 
     def padded_to_same(self, extra_before: bool, spare: int | None) -> "SlidingAxis":
-        """Strides that pass the window leave elements over, and the specification does not say where.
+        """Returns the axis with auto_pad's SAME padding. With `extra_before`, an odd element goes first.
 
-        Beyond the first `spare`, they are shared between the two ends. With None, all are at the far end.
+        A stride longer than the window leaves elements over, and the specification does not say where. Beyond
+        the first `spare`, they are shared between the two ends. If `spare` is None, all are at the far end.
         """
         total = (-(-self.length // self.stride) - 1) * self.stride - self.slack
         if total >= 0:
@@ -50,31 +59,35 @@ class SlidingAxis(NamedTuple):
 
 
 class SlidingWindow(NamedTuple):
+    """How a window slides along every spatial axis, and the number of its positions on each."""
+
     axes: list[SlidingAxis]
     positions: Shape
 
     @property
     def geometry(self) -> Geometry:
-        """For the images that `crop` gives."""
+        """Returns the shader's description of the window, which applies to the images that `crop` returns."""
         _, size, strides, dilations, before, _ = zip(*self.axes, strict=True)
         return Geometry(size, strides, dilations, tuple(max(0, pad) for pad in before))
 
     @property
     def reach(self) -> Shape:
-        """The lengths of the images with all the padding that the windows touch."""
+        """Returns the lengths of the images with all the padding that the windows touch."""
         return tuple(
             max(axis.before + axis.length, (count - 1) * axis.stride + axis.span)
             for axis, count in zip(self.axes, self.positions, strict=True)
         )
 
     def crop(self, images: Value) -> Value:
+        """Returns a view of the images without the elements that a negative `before` skips."""
         for number, axis in enumerate(self.axes, 2):
             if axis.before < 0:
                 images = select(images, number, range(-axis.before, axis.length))
         return images
 
 
-def settings(name: str, given: Shape | None, count: int, least: int) -> Shape:
+def check_window_attribute(name: str, given: Shape | None, count: int, least: int) -> Shape:
+    """Checks an attribute that lists `count` integers, and returns it. If omitted, each is `least`."""
     if given is None:
         return (least,) * count
     if len(given) != count or not all(least <= item <= _MAX_SETTING for item in given):
@@ -83,12 +96,12 @@ def settings(name: str, given: Shape | None, count: int, least: int) -> Shape:
 
 
 def read_axes(call: Call, x: Value, size: Shape, dilations: Shape | None) -> tuple[list[SlidingAxis], str]:
-    """The axes with their explicit pads, and the value of auto_pad."""
+    """Takes a node's strides and padding, and returns the axes with their explicit pads, and auto_pad."""
     rank = x.rank - 2
-    size = settings("kernel_shape", size, rank, least=1)
-    strides = settings("strides", call.integers("strides"), rank, least=1)
-    dilations = settings("dilations", dilations, rank, least=1)
-    pads = settings("pads", call.integers("pads"), 2 * rank, least=0)
+    size = check_window_attribute("kernel_shape", size, rank, least=1)
+    strides = check_window_attribute("strides", call.integers("strides"), rank, least=1)
+    dilations = check_window_attribute("dilations", dilations, rank, least=1)
+    pads = check_window_attribute("pads", call.integers("pads"), 2 * rank, least=0)
     padding = call.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", "") or "NOTSET"
     if padding != "NOTSET":  # old converters wrote both, and auto_pad wins
         pads = (0,) * len(pads)
@@ -98,6 +111,7 @@ def read_axes(call: Call, x: Value, size: Shape, dilations: Shape | None) -> tup
 def place_windows(
     call: Call, x: Value, size: Shape, dilations: Shape | None, spare: int | None
 ) -> list[SlidingAxis]:
+    """Returns the axes as `read_axes` does, with auto_pad applied. `padded_to_same` explains `spare`."""
     axes, padding = read_axes(call, x, size, dilations)
     if padding.startswith("SAME"):
         return [axis.padded_to_same(padding == "SAME_LOWER", spare) for axis in axes]
@@ -105,7 +119,7 @@ def place_windows(
 
 
 def slide(x: Value, axes: list[SlidingAxis], positions: Shape) -> SlidingWindow:
-    """Refuses windows that do not fit, or whose padded images could not exist."""
+    """Returns the sliding window, and refuses one that does not fit or whose padded images are too large."""
     if min(positions) < 1:
         size = [axis.size for axis in axes]
         raise SkeletonError(f"a window of {size} does not fit in shape {list(x.shape)}")

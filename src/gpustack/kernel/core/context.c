@@ -1,4 +1,4 @@
-/* The threads' stacks, and the switches among them and to the host. The kernel_* functions are the host's. */
+/* Switches among the threads' stacks, and to the machine (machine.py), which calls the kernel_* functions. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -40,7 +40,7 @@ uint64_t host_call(uint32_t op, uint64_t a, uint64_t b, uint64_t c, uint64_t d, 
 	return host_answer;
 }
 
-/* Runs the kernel until its next host call, and gives that call's operation. */
+/* Runs the kernel until its next host call, and returns that call's operation. */
 uint32_t kernel_resume(uint64_t answer)
 {
 	host_answer = answer;

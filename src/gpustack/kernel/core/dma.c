@@ -1,4 +1,4 @@
-/* Memory that the GPU can reach. The host allocates it. */
+/* Linux's DMA API, for memory that the GPU can reach. The machine (machine.py) does the allocating. */
 #include <linux/dma-mapping.h>
 
 #include "internal.h"

@@ -1,4 +1,4 @@
-/* The driver's device file. The host is its one user, and shares the kernel's address space. */
+/* The driver's device file. The runtime is its one user, and shares the kernel's address space. */
 #include <linux/miscdevice.h>
 #include <linux/string.h>
 #include <linux/uaccess.h>

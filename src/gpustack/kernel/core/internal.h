@@ -4,7 +4,7 @@
 #include <host.h>
 #include <linux/kernel.h>
 
-/* As `_Op` in machine.py. */
+/* The kernel's requests to the machine. The numbers must match `_Op` in machine.py. */
 enum host_op {
 	HOST_RETURN,
 	HOST_READ,

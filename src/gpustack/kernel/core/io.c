@@ -1,11 +1,11 @@
-/* The GPU's register window. */
+/* Maps the GPU's registers for the driver, and passes each access on to the machine (machine.py). */
 #include <linux/err.h>
 #include <linux/io.h>
 #include <linux/platform_device.h>
 
 #include "internal.h"
 
-/* The same in every run, and beyond user space, so that only the accessors can reach a register. */
+/* This is the same in every run, and beyond user space, so that only the accessors can reach a register. */
 #define WINDOW_ADDRESS 0xffff800010000000UL
 
 static u64 window_size;

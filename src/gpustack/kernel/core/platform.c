@@ -1,4 +1,4 @@
-/* The one device, its node in the device tree, and the driver that binds to it. */
+/* Linux's platform bus, with the GPU as its one device: reads the device tree, and binds the driver. */
 #include <linux/of.h>
 #include <linux/platform_device.h>
 #include <linux/string.h>
@@ -11,7 +11,7 @@ static struct platform_device device = { .name = __DEVICE_NAME };
 static struct platform_driver *bound_driver;
 static const struct of_device_id *match;
 
-/* Gives the property's whole length, even if less of it fits. */
+/* Returns the property's whole length, even if less of it fits. */
 static int read_property(const char *name, void *buffer, size_t capacity)
 {
 	u64 length = host_request(HOST_PROPERTY, name, buffer, capacity);

@@ -1,4 +1,4 @@
-/* The log, and the last line in it. */
+/* Implements printk and panic, which format a line and send it to the machine (machine.py). */
 #include <ctype.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -9,7 +9,7 @@
 #define LONGEST_LINE 512
 #define HIDDEN_POINTER "%.0s(pointer)" /* takes the argument, and reads nothing through it */
 
-/* Host addresses differ from run to run, and the C library does not know the letters that may follow %p. */
+/* Replaces each %p, since addresses differ between runs and the C library does not know Linux's suffixes. */
 static void hide_pointers(char *out, size_t room, const char *format)
 {
 	while (*format) {
@@ -62,5 +62,5 @@ void panic(const char *format, ...)
 	va_start(arguments, format);
 	emit(HOST_PANIC, format, arguments);
 	va_end(arguments);
-	__builtin_trap(); /* the host never answers a panic */
+	__builtin_trap(); /* the machine never answers a panic */
 }

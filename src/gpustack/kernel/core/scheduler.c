@@ -1,6 +1,6 @@
 /*
- * A thread runs until it blocks, and the GPU is asked for interrupts only when all have. So the order of
- * events follows from the GPU's answers alone.
+ * The cooperative scheduler. A thread runs until it blocks, and the GPU is asked for interrupts only when
+ * all have blocked. So the order of events follows from the GPU's answers alone.
  */
 #include <linux/ktime.h>
 #include <linux/wait.h>
@@ -114,7 +114,7 @@ long __wait_sleep(wait_queue_head_t *queue, long timeout)
 
 void __wait_finish(void)
 {
-	might_sleep(); /* even a wait that did not have to */
+	might_sleep(); /* checked even for a wait that did not have to sleep */
 	if (current_id == CALLER_THREAD)
 		interrupts_note_progress();
 }

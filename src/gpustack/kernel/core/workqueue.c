@@ -1,4 +1,4 @@
-/* Work that drivers put off until it may sleep. */
+/* Linux's work queues, through which a driver defers work to a thread that may sleep. */
 #include <linux/printk.h>
 #include <linux/slab.h>
 #include <linux/wait.h>
@@ -6,7 +6,7 @@
 
 #include "internal.h"
 
-/* After so many items in a row the thread rests, or work that keeps queueing itself would starve the rest. */
+/* The thread sleeps after this many items in a row, so that work which requeues itself starves no thread. */
 #define LONGEST_RUN 64
 
 struct workqueue_struct {
@@ -63,7 +63,7 @@ static void make_delayed(struct workqueue_struct *queue, struct work_struct *wor
 	wake_the_thread();
 }
 
-/* Gives the queue that the work was pending on. */
+/* Removes a pending work, and returns the queue that it was on. */
 static struct workqueue_struct *dequeue(struct work_struct *work)
 {
 	struct work_struct **link = work->ticket ? &ready : &delayed_list;
@@ -136,7 +136,7 @@ static bool is_running(const struct run *wanted)
 	return run;
 }
 
-/* Waits for all that is queued by now of one work, or on one queue. False if there is none. */
+/* Waits for what is already queued of one work, or on one queue. Returns false if there is nothing. */
 static bool wait_for(const struct work_struct *work, const struct workqueue_struct *queue)
 {
 	struct run wanted = { work, queue };

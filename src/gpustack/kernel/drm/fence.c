@@ -1,4 +1,4 @@
-/* Fences. */
+/* Linux's DMA fences: one-time events, through which a DRM driver signals that a job has ended. */
 #include <linux/dma-fence.h>
 #include <linux/slab.h>
 

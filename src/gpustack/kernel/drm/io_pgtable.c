@@ -112,7 +112,7 @@ static int map_pages(struct io_pgtable_ops *ops, unsigned long address, phys_add
 	return 0;
 }
 
-/* Only whole entries go. So does a table that is left empty, so that a block can later take its place. */
+/* Unmaps whole entries only. A table left empty is freed, so that a block can later take its place. */
 static size_t unmap_range(struct space *space, struct table *table, int shift, u64 address, u64 end)
 {
 	size_t span = BIT_ULL(shift), unmapped = 0;

@@ -1,4 +1,4 @@
-/* DRM's allocator of ranges. */
+/* DRM's range allocator (drm_mm), with which a driver hands out GPU addresses. */
 #include <drm/drm_mm.h>
 
 void drm_mm_init(struct drm_mm *mm, u64 start, u64 size)

@@ -3,7 +3,7 @@
 #define likely(condition) (!!(condition))
 #define unlikely(condition) (!!(condition))
 
-/* As a statement it does nothing. A macro would spoil the attribute of the same name. */
+/* As a statement it does nothing. A macro would break the attribute of the same name. */
 enum { fallthrough };
 
 #define __stringify_as_is(...) #__VA_ARGS__

@@ -32,7 +32,7 @@ struct device_driver {
 #define dev_driver_string(dev) ((void)(dev), KBUILD_MODNAME)
 #define dev_of_node(dev) ((dev)->of_node)
 
-/* The result of asking for what holds anyway, such as a running clock. */
+/* Returns success for a request that is always satisfied here, such as enabling a clock. */
 static inline int __already_so(const void *subject)
 {
 	return 0;

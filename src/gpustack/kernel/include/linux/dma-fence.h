@@ -4,7 +4,7 @@
 #include <linux/spinlock.h>
 #include <linux/wait.h>
 
-/* An event that happens once. It heads the allocation that holds it, which goes with its last holder. */
+/* An event that happens once. It must come first in its allocation, which its last reference frees. */
 struct dma_fence {
 	struct kref refcount;
 	wait_queue_head_t waiters;
@@ -24,7 +24,7 @@ struct dma_fence *dma_fence_get(struct dma_fence *fence);
 void dma_fence_put(struct dma_fence *fence);
 int dma_fence_signal_locked(struct dma_fence *fence);
 
-/* 0 on a time-out. */
+/* Returns 0 on a timeout. */
 long dma_fence_wait_timeout(struct dma_fence *fence, bool interruptible, long timeout);
 
 #define dma_fence_is_signaled(fence) ((fence)->happened)

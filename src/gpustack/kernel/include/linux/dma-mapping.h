@@ -14,8 +14,8 @@
 enum dma_data_direction { DMA_BIDIRECTIONAL, DMA_TO_DEVICE, DMA_FROM_DEVICE };
 
 /*
- * Zeroed and physically contiguous; aligned to 2 MiB if it is that large. With DMA_ATTR_NO_KERNEL_MAPPING
- * the result is only a cookie for dma_free_attrs. NULL if there is no room.
+ * Returns zeroed, physically contiguous memory, aligned to 2 MiB if it is that large, or NULL if there is
+ * no room. With DMA_ATTR_NO_KERNEL_MAPPING the result is only a cookie for dma_free_attrs.
  */
 void *dma_alloc_attrs(struct device *dev, size_t size, dma_addr_t *handle, gfp_t flags, unsigned long attrs);
 void dma_free_attrs(struct device *dev, size_t size, void *cpu_address, dma_addr_t handle,

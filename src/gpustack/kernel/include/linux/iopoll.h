@@ -6,7 +6,7 @@
 #include <linux/ktime.h>
 
 /*
- * Reads into `value` until `condition` holds, and gives 0; or -ETIMEDOUT once `timeout_us` have passed,
+ * Reads into `value` until `condition` holds, and returns 0; or -ETIMEDOUT once `timeout_us` have passed,
  * unless that is 0. The last read comes after the deadline, so a late thread reports no false time-out.
  */
 #define __poll_timeout(reading, value, condition, pause, timeout_us, pause_first) \

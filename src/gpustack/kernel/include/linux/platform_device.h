@@ -19,7 +19,7 @@ struct platform_driver {
 	struct device_driver driver;
 };
 
-/* Probes at once, and gives the probe's result. */
+/* Probes at once, and returns the probe's result. */
 int platform_driver_register(struct platform_driver *driver);
 void platform_driver_unregister(struct platform_driver *driver);
 

@@ -6,7 +6,7 @@
 #define GFP_ATOMIC 1u
 #define __GFP_ZERO 2u
 
-/* All memory comes zeroed, so that no run depends on what the host left in it. */
+/* All memory comes zeroed, so that no run depends on what the process left in it. */
 void *kmalloc(size_t size, gfp_t flags);
 void *kzalloc(size_t size, gfp_t flags);
 void *kcalloc(size_t count, size_t size, gfp_t flags);

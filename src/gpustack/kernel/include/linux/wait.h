@@ -16,7 +16,7 @@ void wake_up(wait_queue_head_t *queue);
 long __wait_sleep(wait_queue_head_t *queue, long timeout);
 void __wait_finish(void);
 
-/* 0 if the condition is still false after `timeout` jiffies; otherwise those that are left, at least 1. */
+/* Returns 0 if the condition is still false after `timeout` jiffies, or else the jiffies left, at least 1. */
 #define wait_event_timeout(queue, condition, timeout)            \
 	({                                                       \
 		long __left = (timeout);                         \

@@ -47,13 +47,13 @@ struct workqueue_struct *__alloc_workqueue(void);
 #define alloc_ordered_workqueue(...) __alloc_workqueue()
 #define create_singlethread_workqueue(name) __alloc_workqueue()
 
-/* These give false if the work was pending already, or is being cancelled. A delay is in jiffies. */
+/* These return false if the work was pending already, or is being cancelled. A delay is in jiffies. */
 bool queue_work(struct workqueue_struct *queue, struct work_struct *work);
 bool queue_delayed_work(struct workqueue_struct *queue, struct delayed_work *delayed, unsigned long delay);
 #define schedule_work(work) queue_work(system_wq, work)
 #define schedule_delayed_work(delayed, delay) queue_delayed_work(system_wq, delayed, delay)
 
-/* These give true if the work was pending. */
+/* These return true if the work was pending. */
 bool work_pending(const struct work_struct *work);
 bool mod_delayed_work(struct workqueue_struct *queue, struct delayed_work *delayed, unsigned long delay);
 bool cancel_work(struct work_struct *work);
@@ -62,7 +62,7 @@ bool cancel_work_sync(struct work_struct *work);
 #define cancel_delayed_work(delayed) cancel_work(&(delayed)->work)
 #define cancel_delayed_work_sync(delayed) cancel_work_sync(&(delayed)->work)
 
-/* A flush waits only for what was queued before it. These two give true if they had to wait. */
+/* A flush waits only for what was queued before it. These two return true if they had to wait. */
 bool flush_work(struct work_struct *work);
 bool flush_delayed_work(struct delayed_work *delayed);
 void flush_workqueue(struct workqueue_struct *queue);
