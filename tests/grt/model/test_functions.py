@@ -11,7 +11,7 @@ from onnx.helper import make_node
 from gpustack import skeleton
 from grt.errors import InputError
 from grt.model import Model
-from grt.model.flatten.functions import MAX_NESTING
+from grt.model.load.functions import MAX_NESTING
 from support.networks import assert_matches_oracle, assert_same_outputs, graph_model, oracle, run_on_engine
 
 X = {"x": np.linspace(-2, 2, 24, dtype=np.float32).reshape(2, 3, 4)}

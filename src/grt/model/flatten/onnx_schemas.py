@@ -10,8 +10,8 @@ from onnx.checker import ValidationError
 from onnx.shape_inference import InferenceError, infer_node_outputs
 
 from gpustack.skeleton import SkeletonError, UnsupportedOperator
-from grt.model.flatten.functions import instantiate
 from grt.model.flatten.values import Held, TensorSequence, edge_of
+from grt.model.load.functions import instantiate
 from grt.model.load.io import ValueInfo, read_port, text
 from grt.model.load.nodes import Body, NodeReader, Operation, domain_of, read_opsets
 

@@ -12,9 +12,9 @@ from grt.errors import InputError
 from grt.model import ort_ops  # noqa: F401  (it fills the host's table)
 from grt.model.flatten import control_flow, onnx_schemas, sequences  # noqa: F401  (two fill that table)
 from grt.model.flatten.builder import DependsOnData, FlatGraphBuilder, check_step_count
-from grt.model.flatten.functions import check_nesting
 from grt.model.flatten.host_ops import HOST_OPERATORS, HostCall
 from grt.model.flatten.values import Edge, Held
+from grt.model.load.functions import check_nesting
 from grt.model.load.graph import OnnxGraph
 from grt.model.load.nodes import Body, Operation, check_node_count
 from grt.tensors.arrays import listing

@@ -11,8 +11,8 @@ from google.protobuf.message import DecodeError
 
 from gpustack.skeleton import OPSETS, SkeletonError
 from grt.errors import InputError
-from grt.model.flatten.functions import Functions
 from grt.model.load import protobuf_scan
+from grt.model.load.functions import Functions
 from grt.model.load.io import ValueInfo, read_port, text
 from grt.model.load.nodes import Body, NodeReader, read_opsets
 
