@@ -9,8 +9,12 @@ from gpustack.compiler.call import Call
 from gpustack.compiler.operators import OPERATORS
 from gpustack.skeleton import SkeletonError, UnsupportedOperator
 from grt.errors import InputError
-from grt.model import ort_ops  # noqa: F401  (it fills the host's table)
-from grt.model.flatten import control_flow, onnx_schemas, sequences  # noqa: F401  (two fill that table)
+from grt.model.flatten import (  # noqa: F401  (two fill that table)
+    control_flow,
+    onnx_schemas,
+    ort_ops,  # noqa: F401  (it fills the host's table)
+    sequences,
+)
 from grt.model.flatten.builder import DependsOnData, FlatGraphBuilder, check_step_count
 from grt.model.flatten.host_ops import HOST_OPERATORS, HostCall
 from grt.model.flatten.values import Edge, Held

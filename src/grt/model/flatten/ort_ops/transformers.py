@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from gpustack.skeleton import Attribute, UnsupportedOperator
+from grt.model.flatten.ort_ops.quantised import rescaled
+from grt.model.flatten.ort_ops.rewrite import Rewrite, rewrites
 from grt.model.flatten.values import Edge
-from grt.model.ort_ops.quantised import rescaled
-from grt.model.ort_ops.rewrite import Rewrite, rewrites
 
 
 @rewrites("EmbedLayerNormalization", 9)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from gpustack.skeleton import UnsupportedOperator
+from grt.model.flatten.ort_ops.rewrite import Rewrite, rewrites
 from grt.model.flatten.values import Edge
-from grt.model.ort_ops.rewrite import Rewrite, rewrites
 
 # With the attributes that each one takes, in the order in which FusedConv lists their values.
 _ACTIVATIONS = {

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from gpustack.skeleton import MAX_LIST, OPSETS, SkeletonError, UnsupportedOperator
+from grt.model.flatten.ort_ops.rewrite import Rewrite, rewrites
 from grt.model.flatten.values import Edge
-from grt.model.ort_ops.rewrite import Rewrite, rewrites
 
 
 def _real(node: Rewrite, first: int) -> Edge:

@@ -3,4 +3,4 @@
 The host respells each in ONNX's operators, so the cloud and the skeleton know nothing of them.
 """
 
-from grt.model.ort_ops import fused, quantised, transformers  # noqa: F401  (they fill the host's table)
+from grt.model.flatten.ort_ops import fused, quantised, transformers  # noqa: F401  (they fill the host's table)
