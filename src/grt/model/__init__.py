@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from gpustack import skeleton
 from gpustack.skeleton import FixedInput, SkeletonError
 from grt.errors import InputError
-from grt.model.flatten.host_ops import HOST_OPERATORS
+from grt.model.flatten.host_call import HOST_OPERATORS
 from grt.model.flatten.walk import NeedsPins, refuse_oversized, refuse_unsupported
 from grt.model.load.graph import Metadata, ModelSource, OnnxGraph, read_graph
 from grt.model.load.io import ValueInfo, resolve_inputs

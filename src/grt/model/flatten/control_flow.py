@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gpustack.compiler.call import one_axis
 from gpustack.compiler.dtypes import BOOLEANS, INDICES
 from gpustack.skeleton import MAX_LIST, SkeletonError, UnsupportedOperator
-from grt.model.flatten.host_ops import HostCall, on_host
+from grt.model.flatten.host_call import HostCall, on_host
 from grt.model.flatten.values import Edge, Held, edge_of
 from grt.model.load.nodes import Body
 

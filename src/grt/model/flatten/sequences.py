@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 from gpustack.compiler.call import one_axis
 from gpustack.compiler.dtypes import BY_ONNX_CODE, INDICES
 from gpustack.skeleton import MAX_LIST, SkeletonError, UnsupportedOperator
-from grt.model.flatten.host_ops import HostCall, on_host
+from grt.model.flatten.host_call import HostCall, on_host
 from grt.model.flatten.values import Edge, Held, TensorSequence, Unknowable, Unknown, edge_of, items_of
 from grt.model.load.initializers import dtype_name
 

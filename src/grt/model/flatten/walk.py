@@ -16,7 +16,7 @@ from grt.model.flatten import (  # noqa: F401  (two fill that table)
     sequences,
 )
 from grt.model.flatten.builder import DependsOnData, FlatGraphBuilder, check_step_count
-from grt.model.flatten.host_ops import HOST_OPERATORS, HostCall
+from grt.model.flatten.host_call import HOST_OPERATORS, HostCall
 from grt.model.flatten.values import Edge, Held
 from grt.model.load.functions import check_nesting
 from grt.model.load.graph import OnnxGraph

@@ -6,7 +6,7 @@ import numpy as np
 from onnx import helper
 
 from gpustack.skeleton import Attribute, SkeletonError, UnsupportedOperator
-from grt.model.flatten.host_ops import HostCall, on_host
+from grt.model.flatten.host_call import HostCall, on_host
 from grt.model.flatten.values import Edge
 
 DOMAIN = "com.microsoft"
