@@ -23,8 +23,8 @@ from grt.model.load.io import resolve_inputs
 from grt.model.split import Split
 from grt.tensors.arrays import Array, listing, shape_text
 from grt.training.autodiff.backward import Tape
+from grt.training.autodiff.forward_node import ForwardNode
 from grt.training.autodiff.gradients import softmax_axes
-from grt.training.autodiff.rule_table import ForwardNode
 from grt.training.autodiff.symbols import Symbol, joined
 from grt.training.parameters import Parameters, filled
 from grt_trust.jobs.manifest import NamedTensor, Recipe, Stage

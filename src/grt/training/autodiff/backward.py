@@ -13,7 +13,7 @@ from grt.model.flatten.values import Edge, FlatNode, steps_behind
 from grt.tensors.arrays import listing
 from grt.training.autodiff import convolution_gradients, gradients  # noqa: F401  (they fill the table)
 from grt.training.autodiff.batch_norm import BatchNorm
-from grt.training.autodiff.rule_table import RULES, ForwardNode
+from grt.training.autodiff.forward_node import RULES, ForwardNode
 from grt.training.autodiff.symbols import Symbol
 from grt.training.parameters import BATCH_NORM, WEIGHTS_AT
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from gpustack.skeleton import UnsupportedOperator
 from grt.model.flatten.values import Edge
-from grt.training.autodiff.rule_table import ForwardNode
+from grt.training.autodiff.forward_node import ForwardNode
 from grt.training.autodiff.symbols import Symbol
 
 

@@ -13,7 +13,7 @@ from gpustack.compiler.operators.convolution import convolution_axes, kept_range
 from gpustack.compiler.operators.pooling import pool_windows
 from gpustack.compiler.operators.sliding_window import SlidingAxis, read_axes
 from gpustack.skeleton import UnsupportedOperator
-from grt.training.autodiff.rule_table import ForwardNode, gradient_of
+from grt.training.autodiff.forward_node import ForwardNode, gradient_of
 from grt.training.autodiff.symbols import Symbol
 
 MAX_POOL_TAPS = 1024

@@ -8,7 +8,7 @@ from gpustack.compiler.call import one_axis, required
 from gpustack.compiler.dtypes import LARGEST_FLOAT
 from gpustack.compiler.operators.indexing import sliced
 from gpustack.skeleton import UnsupportedOperator
-from grt.training.autodiff.rule_table import ForwardNode, gradient_of
+from grt.training.autodiff.forward_node import ForwardNode, gradient_of
 from grt.training.autodiff.symbols import Symbol
 
 
