@@ -8,7 +8,7 @@ from typing import BinaryIO
 import onnx
 
 from grt_models import networks
-from grt_models.builder import NetworkBuilder
+from grt_models.layers import NetworkBuilder
 
 _NETWORKS: dict[str, Callable[[], NetworkBuilder]] = {
     "mnist": networks.mnist,

@@ -2,7 +2,7 @@
 
 import math
 
-from grt_models.builder import FeatureMap, NetworkBuilder
+from grt_models.layers import FeatureMap, NetworkBuilder
 
 _CLASSES = 1000
 
