@@ -12,7 +12,7 @@ from grt.errors import InputError
 from grt.model.flatten import (  # noqa: F401  (two fill that table)
     control_flow,
     onnx_schemas,
-    ort_ops,  # noqa: F401  (it fills the host's table)
+    ort_ops,
     sequences,
 )
 from grt.model.flatten.builder import DependsOnData, FlatGraphBuilder, check_step_count
