@@ -79,7 +79,7 @@ def measure(source: str, prompts: Sequence[str], rounds: int, say: Callable[[str
     results = SealedResults(f"{len(os.sched_getaffinity(0))} {platform.machine()} cores", source)
     say("building the model")
     try:
-        checkpoint = fetch(source, language.FILES)
+        checkpoint = fetch(source, language.find_files)
         network = language.build(checkpoint)
     except language.UnsupportedModel as error:
         raise InputError(str(error)) from None

@@ -101,7 +101,7 @@ def language_model(text: str, context: int | None) -> "ModelProto | None":
     from grt_models import language
 
     try:
-        folder = fetch(text.removeprefix(_HUB), language.FILES)
+        folder = fetch(text.removeprefix(_HUB), language.find_files)
         return language.build(folder, language.DEFAULT_CONTEXT if context is None else context)
     except ImportError:
         raise InputError(EXTRA) from None

@@ -4,7 +4,7 @@
 skeleton of that list. Anything that is wrong with a model raises `grt.errors.InputError`.
 """
 
-from grt.model.flatten.host_call import HOST_OPERATORS
+from grt.model.flatten.host_ops import HOST_OPERATORS
 from grt.model.flatten.walk import NeedsPins
 from grt.model.load.graph import Metadata, ModelSource
 from grt.model.load.io import ValueInfo

@@ -11,7 +11,7 @@ from gpustack.skeleton import FixedInput, SkeletonError, SkeletonTooLarge, Unsup
 from grt.errors import InputError
 from grt.model.flatten import onnx_schemas
 from grt.model.flatten.builder import DependsOnData, FlatGraphBuilder
-from grt.model.flatten.values import Edge, FlatNode, Held, Unknowable, Unknown
+from grt.model.flatten.values import Edge, FlatNode, GraphValue, UncheckableNode, Unknown
 from grt.model.flatten.walk import GraphWalker, Scope, explain_unsupported, is_supported
 from grt.model.load.graph import ModelSource, OnnxGraph, read_graph
 from grt.model.load.io import ResolvedInputs, ValueInfo, resolve_inputs
@@ -86,7 +86,7 @@ class _Survey(GraphWalker):
             if operation not in self._reached:
                 self.unchecked[operation] = _count(operation)
 
-    def _input(self, port: ValueInfo, settled: ResolvedInputs) -> Held:
+    def _input(self, port: ValueInfo, settled: ResolvedInputs) -> GraphValue:
         if not port.supported:
             return Unknown()
         try:
@@ -119,7 +119,7 @@ class _Survey(GraphWalker):
         if isinstance(error, SkeletonTooLarge):
             super()._failed(operation, scope, error)
         for_any_shape = isinstance(error, UnsupportedOperator | DependsOnData)
-        if isinstance(error, Unknowable) or (self._on_trial and not for_any_shape):
+        if isinstance(error, UncheckableNode) or (self._on_trial and not for_any_shape):
             self.unchecked[operation] = _count(operation)
         elif (path := tuple(self._path)) not in self._refused:  # once, however often a loop comes by
             self._refused.add(path)
@@ -140,7 +140,7 @@ class _Survey(GraphWalker):
             guesses = (self._guess(name, ports.get(name), step) for ports in (inferred, scope.body.declared))
             scope.values[name] = next(filter(None, guesses), Unknown())
 
-    def _held(self, scope: Scope, name: str) -> Held:
+    def _held(self, scope: Scope, name: str) -> GraphValue:
         try:
             return self._look_up(scope, name)
         except SkeletonError:

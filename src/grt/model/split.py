@@ -9,7 +9,7 @@ from gpustack.skeleton import FixedInput, Node, Skeleton, SkeletonError, TensorS
 from grt.errors import InputError
 from grt.model.flatten.batch_norm_folding import fold_batch_norms
 from grt.model.flatten.builder import FlatGraphBuilder
-from grt.model.flatten.values import Edge, FlatNode, Held, steps_behind
+from grt.model.flatten.values import Edge, FlatNode, GraphValue, nodes_behind
 from grt.model.flatten.walk import GraphWalker
 from grt.model.load.graph import OnnxGraph
 from grt.model.load.io import ValueInfo
@@ -35,10 +35,10 @@ class Split:
         self.inputs = tuple(_port(edge.name, edge) for edge in builder.inputs)
         self.outputs = tuple(_port(name, edge) for name, edge in results)
 
-        steps = steps_behind(outputs)
+        steps = nodes_behind(outputs)
         used = [edge for step in steps for edge in step.edges()] + outputs
         inputs = set(builder.inputs)
-        self._weights = list(dict.fromkeys(edge for edge in used if not edge.step and edge not in inputs))
+        self._weights = list(dict.fromkeys(edge for edge in used if not edge.node and edge not in inputs))
 
         nodes, numbers = _number(opset, builder.inputs + self._weights, steps, outputs)
         input_spec = skeleton.encode_input_spec(bindings)
@@ -78,7 +78,7 @@ def _input(builder: FlatGraphBuilder, port: ValueInfo, binding: FixedInput) -> E
         raise InputError(f"input {port.name!r}: {error}") from None
 
 
-def _output(declared: ValueInfo, computed: Held) -> Edge:
+def _output(declared: ValueInfo, computed: GraphValue) -> Edge:
     if not isinstance(computed, Edge):
         raise InputError(f"output {declared.name!r} is not a plain tensor; export the model with one")
     if declared.dtype not in (computed.tensor.dtype, "undefined"):
@@ -112,7 +112,7 @@ def _number(
     first_output: dict[FlatNode, int] = {}
 
     def number(edge: Edge) -> int:
-        return first_output[edge.step] + edge.position if edge.step else leaves[edge]
+        return first_output[edge.node] + edge.position if edge.node else leaves[edge]
 
     nodes, defined = [], len(leaves)
     for step in steps:

@@ -25,7 +25,7 @@ from grt.tensors.arrays import Array, listing, shape_text
 from grt.training.autodiff.backward import Tape
 from grt.training.autodiff.forward_node import ForwardNode
 from grt.training.autodiff.gradients import softmax_axes
-from grt.training.autodiff.symbols import Symbol, joined
+from grt.training.autodiff.symbols import OPSET, Symbol, joined
 from grt.training.parameters import Parameters, filled
 from grt_trust.jobs.manifest import NamedTensor, Recipe, Stage
 from grt_trust.jobs.training_manifest import LOSS, SETTING_NAMES, SETTINGS, WEIGHTS
@@ -67,7 +67,8 @@ class TrainingStep:
         self.template = parameters.template()
         graph = read_graph(parameters.model)
         self.initial = np.concatenate([graph.body.constants[name].read().ravel() for name in self.shapes])
-        bindings, self._builder = _bind(graph, batch, shapes or {}, dims or {}), FlatGraphBuilder()
+        bindings = _bind(graph, batch, shapes or {}, dims or {})
+        self._builder = FlatGraphBuilder(OPSET)
         self._bindings: list[FixedInput] = []
         try:
             self.recipe, results = self._derive(graph, bindings, parameters, recipe)
@@ -201,11 +202,11 @@ def _logits(output: Symbol) -> Symbol:
             "give it two or more, or use squared-error"
         )
     edge = output.edge
-    while edge.step and edge.step.op in ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"):
-        edge = edge.step.edges()[0]
-    if not edge.step or edge.step.op not in ("Softmax", "LogSoftmax"):
+    while edge.node and edge.node.op in ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"):
+        edge = edge.node.edges()[0]
+    if not edge.node or edge.node.op not in ("Softmax", "LogSoftmax"):
         return output
-    node = ForwardNode(output.builder, edge.step, edge)
+    node = ForwardNode(output.builder, edge.node, edge)
     axes = softmax_axes(node)
     before, over = math.prod(node.x.shape[: axes[0]]), math.prod(node.x.shape[axis] for axis in axes)
     if (before, over) != output.shape[:2]:

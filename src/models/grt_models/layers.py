@@ -1,58 +1,56 @@
-"""Builds a network layer by layer, and writes it as ONNX with one weight in memory at a time."""
+"""Provides the layers from which the zoo's networks are built, with random weights and tracked shapes."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
 from numpy.typing import NDArray
-from onnx import helper
 
-OPSET = 17
-IR_VERSION = 8
+from grt_models.onnx_writer import OnnxWriter, tensor_info
 
 Shape = tuple[int, ...]
 Floats = NDArray[np.float32]
 
-_MODEL_GRAPH, _GRAPH_INITIALIZER, _TENSOR_RAW_DATA = 7, 5, 9  # field numbers in onnx.proto
 _BLOCK = 1 << 20  # elements drawn at once
 # Keeps the variance through a ReLU, for filters of zero mean (Brock, De and Smith, 2021).
 _RELU_GAIN = math.sqrt(2 / (1 - 1 / math.pi))
 
 
 class FeatureMap(NamedTuple):
-    """A tensor between layers."""
+    """The name and shape of a tensor between layers, or of a weight."""
 
     name: str
     shape: Shape
 
 
-class _Weight(NamedTuple):
-    name: str
-    shape: Shape
-    shape_block: Callable[[Floats], Floats]  # makes rows of it out of uniform draws from 0 to 1
+class ZooNetwork:
+    """A network that grows layer by layer. Its name seeds its weights, so they are the same every time."""
 
-
-class NetworkBuilder:
     def __init__(self, name: str, input_shape: Shape) -> None:
-        self._name = name
-        self._nodes: list[onnx.NodeProto] = []
-        self._weights: list[_Weight] = []
-        self.input = self._last = FeatureMap("input", input_shape)
+        self._writer = OnnxWriter(name)
+        self._generator = np.random.default_rng(list(name.encode()))
+        self._weight_numbers = itertools.count()
+        self.input = FeatureMap(self._writer.input("input", np.float32, *input_shape), input_shape)
+        self._last = self.input
 
     def node(self, op: str, *inputs: FeatureMap, shape: Shape | None = None, **attributes: Any) -> FeatureMap:
-        """The result has the first input's shape, unless another is given. The last one is the output."""
-        name = f"{op.lower()}{len(self._nodes)}"
-        self._nodes.append(helper.make_node(op, [each.name for each in inputs], [name], name, **attributes))
+        """Adds any operator. The result has the first input's shape, unless another is given."""
+        name = f"{op.lower()}{len(self._writer.nodes)}"
+        self._writer.add_node(op, [tensor.name for tensor in inputs], name, name, **attributes)
         self._last = FeatureMap(name, shape or inputs[0].shape)
         return self._last
 
     def uniform(self, shape: Shape, low: float, high: float) -> FeatureMap:
+        """Adds a weight that is drawn uniformly from `low` to `high`."""
         return self._weight(shape, lambda draws: draws * np.float32(high - low) + np.float32(low))
 
     def filters(self, shape: Shape, gain: float) -> FeatureMap:
-        """Each sums to zero. Otherwise a deep network with random weights gives all inputs one answer."""
+        """Adds random filters, each of which sums to zero.
+
+        Otherwise a deep network with random weights would give the same answer for all inputs.
+        """
         scale = np.float32(gain * math.sqrt(12 / math.prod(shape[1:])))
         return self._weight(shape, lambda draws: (draws - draws.mean(axis=1, keepdims=True)) * scale)
 
@@ -75,7 +73,7 @@ class NetworkBuilder:
 
     def batch_norm(self, x: FeatureMap) -> FeatureMap:
         ranges = ((0.9, 1.1), (-0.05, 0.05), (-0.05, 0.05), (0.9, 1.1))  # scale, bias, mean, variance
-        return self.node("BatchNormalization", x, *(self.uniform(x.shape[1:2], *each) for each in ranges))
+        return self.node("BatchNormalization", x, *(self.uniform(x.shape[1:2], *bounds) for bounds in ranges))
 
     def relu(self, x: FeatureMap) -> FeatureMap:
         return self.node("Relu", x)
@@ -96,47 +94,19 @@ class NetworkBuilder:
         weights = self.filters((width, x.shape[1]), gain), self.uniform((width,), -0.05 * gain, 0.05 * gain)
         return self.node("Gemm", x, *weights, shape=(x.shape[0], width), transB=1)
 
-    def write(self, file: BinaryIO) -> None:
-        """Protobuf would hold the weights three times over, so their fields are framed here."""
-        self._nodes[-1].output[0] = "output"
-        ports = [
-            [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, flow.shape)]
-            for name, flow in (("input", self.input), ("output", self._last))
-        ]
-        graph = helper.make_graph(self._nodes, self._name, ports[0], ports[1]).SerializeToString()
-        model = onnx.ModelProto(ir_version=IR_VERSION, opset_import=[helper.make_opsetid("", OPSET)])
+    def finish(self) -> OnnxWriter:
+        """Makes the last node's result the output, and returns the model, ready to be written."""
+        self._writer.nodes[-1].output[0] = "output"
+        self._writer.outputs.append(tensor_info("output", np.float32, self._last.shape))
+        return self._writer
 
-        headers, total = [], len(graph)
-        for weight in self._weights:
-            size = 4 * math.prod(weight.shape)
-            tensor = onnx.TensorProto(name=weight.name, dims=weight.shape, data_type=onnx.TensorProto.FLOAT)
-            header = tensor.SerializeToString() + _field_header(_TENSOR_RAW_DATA, size)
-            headers.append(_field_header(_GRAPH_INITIALIZER, len(header) + size) + header)
-            total += len(headers[-1]) + size
+    def _weight(self, shape: Shape, transform: Callable[[Floats], Floats]) -> FeatureMap:
+        """Adds a weight. `transform` makes some of its rows out of uniform draws from 0 to 1."""
+        name = f"weight{next(self._weight_numbers)}"
+        return FeatureMap(self._writer.weight(name, shape, map(transform, self._draw_rows(shape))), shape)
 
-        file.write(model.SerializeToString() + _field_header(_MODEL_GRAPH, total) + graph)
-        generator = np.random.default_rng(list(self._name.encode()))
-        for header, weight in zip(headers, self._weights, strict=True):
-            file.write(header)
-            for block in _blocks(weight, generator):
-                file.write(block.astype("<f4", copy=False).data)
-
-    def _weight(self, shape: Shape, shape_block: Callable[[Floats], Floats]) -> FeatureMap:
-        self._weights.append(_Weight(f"weight{len(self._weights)}", shape, shape_block))
-        return FeatureMap(self._weights[-1].name, shape)
-
-
-def _blocks(weight: _Weight, generator: np.random.Generator) -> Iterator[Floats]:
-    rows, width = math.prod(weight.shape[:1]), math.prod(weight.shape[1:])
-    step = max(1, _BLOCK // width)
-    for first in range(0, rows, step):
-        yield weight.shape_block(generator.random((min(step, rows - first), width), np.float32))
-
-
-def _field_header(number: int, size: int) -> bytes:
-    """What comes before `size` bytes of a length-delimited protobuf field."""
-    header = bytearray([number << 3 | 2])
-    while size >= 0x80:
-        header.append(size & 0x7F | 0x80)
-        size >>= 7
-    return bytes([*header, size])
+    def _draw_rows(self, shape: Shape) -> Iterator[Floats]:
+        rows, width = math.prod(shape[:1]), math.prod(shape[1:])
+        step = max(1, _BLOCK // width)
+        for first in range(0, rows, step):
+            yield self._generator.random((min(step, rows - first), width), np.float32)

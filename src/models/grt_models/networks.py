@@ -2,14 +2,12 @@
 
 import math
 
-from grt_models.layers import FeatureMap, NetworkBuilder
+from grt_models.layers import FeatureMap, ZooNetwork
 
 _CLASSES = 1000
 
 
-def _classify(
-    net: NetworkBuilder, features: FeatureMap, *hidden: int, classes: int = _CLASSES
-) -> NetworkBuilder:
+def _classify(net: ZooNetwork, features: FeatureMap, *hidden: int, classes: int = _CLASSES) -> ZooNetwork:
     x = net.flatten(features)
     for width in hidden:
         x = net.relu(net.dense(x, width))
@@ -18,17 +16,17 @@ def _classify(
     return net
 
 
-def mnist() -> NetworkBuilder:
+def mnist() -> ZooNetwork:
     """LeNet, as Caffe has it."""
-    net = NetworkBuilder("mnist", (1, 1, 28, 28))
+    net = ZooNetwork("mnist", (1, 1, 28, 28))
     x = net.input
     for channels in (20, 50):
         x = net.max_pool(net.conv(x, channels, 5), 2, 2)
     return _classify(net, x, 500, classes=10)
 
 
-def alexnet() -> NetworkBuilder:
-    net = NetworkBuilder("alexnet", (1, 3, 227, 227))
+def alexnet() -> ZooNetwork:
+    net = ZooNetwork("alexnet", (1, 3, 227, 227))
     x = net.relu(net.conv(net.input, 96, 11, stride=4))
     x = net.max_pool(net.node("LRN", x, size=5), 3, 2)
     x = net.relu(net.conv(x, 256, 5, pad=2, groups=2))
@@ -38,9 +36,9 @@ def alexnet() -> NetworkBuilder:
     return _classify(net, net.max_pool(x, 3, 2), 4096, 4096)
 
 
-def mobilenet() -> NetworkBuilder:
+def mobilenet() -> ZooNetwork:
     """Version 1, at width 1.0."""
-    net = NetworkBuilder("mobilenet", (1, 3, 224, 224))
+    net = ZooNetwork("mobilenet", (1, 3, 224, 224))
     bounds = net.uniform((), 0, 0), net.uniform((), 6, 6)
 
     def layer(x: FeatureMap, channels: int, size: int, stride: int = 1, groups: int = 1) -> FeatureMap:
@@ -55,9 +53,9 @@ def mobilenet() -> NetworkBuilder:
     return _classify(net, net.global_pool(x))
 
 
-def squeezenet() -> NetworkBuilder:
+def squeezenet() -> ZooNetwork:
     """Version 1.0."""
-    net = NetworkBuilder("squeezenet", (1, 3, 224, 224))
+    net = ZooNetwork("squeezenet", (1, 3, 224, 224))
     x = net.relu(net.conv(net.input, 96, 7, stride=2))
     for stage in ((16, 16, 32), (32, 48, 48, 64), (64,)):
         x = net.max_pool(x, 3, 2, ceil=True)
@@ -69,9 +67,9 @@ def squeezenet() -> NetworkBuilder:
     return net
 
 
-def resnet12() -> NetworkBuilder:
+def resnet12() -> ZooNetwork:
     """Four residual blocks of three convolutions, on miniImageNet's images and classes."""
-    net = NetworkBuilder("resnet12", (1, 3, 84, 84))
+    net = ZooNetwork("resnet12", (1, 3, 84, 84))
     x = net.input
     for channels in (64, 128, 256, 512):
         shortcut = net.batch_norm(net.conv(x, channels, 1, bias=False))
@@ -81,8 +79,8 @@ def resnet12() -> NetworkBuilder:
     return _classify(net, net.global_pool(x), classes=100)
 
 
-def vgg16() -> NetworkBuilder:
-    net = NetworkBuilder("vgg16", (1, 3, 224, 224))
+def vgg16() -> ZooNetwork:
+    net = ZooNetwork("vgg16", (1, 3, 224, 224))
     x = net.input
     for channels, layers in ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3)):
         for _ in range(layers):
@@ -91,9 +89,9 @@ def vgg16() -> NetworkBuilder:
     return _classify(net, x, 4096, 4096)
 
 
-def cifar_resnet(depth: int) -> NetworkBuilder:
+def cifar_resnet(depth: int) -> ZooNetwork:
     """Of "Deep Residual Learning for Image Recognition", with a projection where a shortcut changes size."""
-    net = NetworkBuilder(f"resnet{depth}", (1, 3, 32, 32))
+    net = ZooNetwork(f"resnet{depth}", (1, 3, 32, 32))
 
     def layer(x: FeatureMap, channels: int, size: int, stride: int = 1) -> FeatureMap:
         return net.batch_norm(net.conv(x, channels, size, stride, pad=size // 2, bias=False))
@@ -108,19 +106,19 @@ def cifar_resnet(depth: int) -> NetworkBuilder:
     return _classify(net, net.global_pool(x), classes=10)
 
 
-def digits() -> NetworkBuilder:
+def digits() -> ZooNetwork:
     """A small residual network for images of 8 by 8."""
-    net = NetworkBuilder("digits", (1, 1, 8, 8))
+    net = ZooNetwork("digits", (1, 1, 8, 8))
     x = net.relu(net.batch_norm(net.conv(net.input, 16, 3, pad=1, bias=False)))
     x = net.relu(net.node("Add", x, net.batch_norm(net.conv(x, 16, 3, pad=1, bias=False))))
     return _classify(net, net.max_pool(x, 2, 2), 64, classes=10)
 
 
-def chain(layers: int) -> NetworkBuilder:
+def chain(layers: int) -> ZooNetwork:
     """Residual layers with small steps, so that the input still shows at any depth."""
     if layers < 1:
         raise ValueError("a chain has at least one layer")
-    net = NetworkBuilder("chain", (1, 16))
+    net = ZooNetwork("chain", (1, 16))
     x = net.input
     for _ in range(layers):
         x = net.node("Add", x, net.node("Tanh", net.dense(x, 16, gain=1 / math.sqrt(layers))))

@@ -1,4 +1,4 @@
-"""The benchmark networks, as ONNX, with seeded weights. Each maps "input" to "output"."""
+"""Offers the benchmark networks by name, as ONNX with seeded weights. Each maps "input" to "output"."""
 
 import io
 from collections.abc import Callable
@@ -8,9 +8,9 @@ from typing import BinaryIO
 import onnx
 
 from grt_models import networks
-from grt_models.layers import NetworkBuilder
+from grt_models.layers import ZooNetwork
 
-_NETWORKS: dict[str, Callable[[], NetworkBuilder]] = {
+_NETWORKS: dict[str, Callable[[], ZooNetwork]] = {
     "mnist": networks.mnist,
     "alexnet": networks.alexnet,
     "mobilenet": networks.mobilenet,
@@ -26,24 +26,21 @@ ALL_NAMES = tuple(_NETWORKS)
 
 def save(name: str, file: BinaryIO) -> None:
     """Streams a network to a file, in a few megabytes of memory. Raises KeyError for an unknown name."""
-    _NETWORKS[name]().write(file)
+    _NETWORKS[name]().finish().write(file)
 
 
 def serialize(name: str) -> bytes:
-    """The file's contents. This takes half the memory that `build` does."""
-    return _serialized(_NETWORKS[name]())
+    """Returns the bytes of a network's ONNX file."""
+    file = io.BytesIO()
+    save(name, file)
+    return file.getvalue()
 
 
 def build(name: str) -> onnx.ModelProto:
-    return onnx.load_model_from_string(serialize(name))
+    """Returns a network as an ONNX message. For a large one, `save` and `serialize` need less memory."""
+    return _NETWORKS[name]().finish().to_proto()
 
 
 def chain(layers: int) -> onnx.ModelProto:
-    """A small network that compiles to one job for each layer."""
-    return onnx.load_model_from_string(_serialized(networks.chain(layers)))
-
-
-def _serialized(network: NetworkBuilder) -> bytes:
-    file = io.BytesIO()
-    network.write(file)
-    return file.getvalue()
+    """Returns a small network that compiles to one job for each layer."""
+    return networks.chain(layers).finish().to_proto()

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from gpustack.compiler.ir import Tensor, constant, stored
 from gpustack.compiler.lowering import Lowerer
 from gpustack.compiler.views import reshape
-from grt.model.flatten.values import Edge, FlatNode, steps_behind
+from grt.model.flatten.values import Edge, FlatNode, nodes_behind
 
 
 def fold_batch_norms(outputs: Sequence[Edge], lowerer: Lowerer) -> None:
-    steps = steps_behind(outputs)
+    steps = nodes_behind(outputs)
     uses = Counter([*outputs, *(edge for step in steps for edge in step.edges())])
     for step in steps:
         infers = step.op == "BatchNormalization" and step.outputs == 1
@@ -21,7 +21,7 @@ def fold_batch_norms(outputs: Sequence[Edge], lowerer: Lowerer) -> None:
 def _fold(norm: FlatNode, lowerer: Lowerer) -> None:
     """Turns the normalisation into the convolution that has its result, if there is one."""
     convolved, *statistics = norm.edges()
-    conv = convolved.step
+    conv = convolved.node
     if conv is None or conv.op != "Conv":
         return
     images, filters, *bias = conv.edges()

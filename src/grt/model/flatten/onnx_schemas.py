@@ -10,7 +10,7 @@ from onnx.checker import ValidationError
 from onnx.shape_inference import InferenceError, infer_node_outputs
 
 from gpustack.skeleton import SkeletonError, UnsupportedOperator
-from grt.model.flatten.values import Held, TensorSequence, edge_of
+from grt.model.flatten.values import GraphValue, TensorSequence, require_tensor
 from grt.model.load.functions import instantiate
 from grt.model.load.io import ValueInfo, read_port, text
 from grt.model.load.nodes import Body, NodeReader, Operation, domain_of, read_opsets
@@ -24,7 +24,7 @@ def has_definition(operation: Operation) -> bool:
     return schema is not None and bool(_body_versions(schema))
 
 
-def definition(operation: Operation, arguments: Sequence[Held]) -> Body:
+def definition(operation: Operation, arguments: Sequence[GraphValue]) -> Body:
     """The operator's function body. It may be written for another opset than the model's, and keeps that."""
     schema, types = _schema(operation), _types(arguments)
     if schema is None or not _body_versions(schema):
@@ -56,7 +56,7 @@ def definition(operation: Operation, arguments: Sequence[Held]) -> Body:
     return NodeReader(opsets, None, standard=True).function(instantiate(function, operation, defaults))
 
 
-def inferred_outputs(operation: Operation, arguments: Sequence[Held]) -> dict[str, ValueInfo]:
+def inferred_outputs(operation: Operation, arguments: Sequence[GraphValue]) -> dict[str, ValueInfo]:
     """What ONNX's shape inference can tell of an operator's outputs, by name."""
     schema = _schema(operation)
     if schema is None:
@@ -95,7 +95,7 @@ def _body_versions(schema: defs.OpSchema) -> list[int]:
     return [*schema.function_opset_versions, *schema.context_dependent_function_opset_versions]  # type: ignore[attr-defined]
 
 
-def _plain_node(operation: Operation, arguments: Sequence[Held]) -> onnx.NodeProto:
+def _plain_node(operation: Operation, arguments: Sequence[GraphValue]) -> onnx.NodeProto:
     """The node under names of our own, less any input that its caller left out."""
     inputs = ["" if held is None else f"input {position}" for position, held in enumerate(arguments)]
     while inputs and not inputs[-1]:
@@ -109,14 +109,14 @@ def _plain_node(operation: Operation, arguments: Sequence[Held]) -> onnx.NodePro
     )
 
 
-def _types(arguments: Sequence[Held]) -> dict[str, onnx.TypeProto]:
+def _types(arguments: Sequence[GraphValue]) -> dict[str, onnx.TypeProto]:
     return {f"input {position}": _type(held) for position, held in enumerate(arguments) if held is not None}
 
 
-def _type(held: Held) -> onnx.TypeProto:
+def _type(held: GraphValue) -> onnx.TypeProto:
     if isinstance(held, TensorSequence):
         return helper.make_sequence_type_proto(helper.make_tensor_type_proto(_code(held.dtype), None))
-    edge = edge_of(held)
+    edge = require_tensor(held)
     return helper.make_tensor_type_proto(_code(edge.tensor.dtype), edge.tensor.shape)
 
 

@@ -16,7 +16,7 @@ class Edge:
 
     name: str
     tensor: Tensor
-    step: FlatNode | None = None
+    node: FlatNode | None = None
     position: int = 0  # among its step's outputs
 
 
@@ -43,38 +43,38 @@ class Unknown:
     """The result of a node that failed, when the walk goes on past it to find other obstacles."""
 
 
-class Unknowable(SkeletonError):
+class UncheckableNode(SkeletonError):
     """A node cannot be checked until an obstacle before it is gone."""
 
 
-Held = (
+GraphValue = (
     Edge | TensorSequence | Unknown | None
 )  # None is an input that is left out, or an optional with no value
 
 
-def edge_of(held: Held) -> Edge:
+def require_tensor(held: GraphValue) -> Edge:
     if isinstance(held, Edge):
         return held
     raise _mismatch(held, "a tensor")
 
 
-def items_of(held: Held) -> TensorSequence:
+def require_sequence(held: GraphValue) -> TensorSequence:
     if isinstance(held, TensorSequence):
         return held
     raise _mismatch(held, "a sequence")
 
 
-def _mismatch(held: Held, wanted: str) -> SkeletonError:
+def _mismatch(held: GraphValue, wanted: str) -> SkeletonError:
     if isinstance(held, Unknown):
-        return Unknowable()
+        return UncheckableNode()
     found = "nothing" if held is None else "a tensor" if isinstance(held, Edge) else "a sequence"
     return SkeletonError(f"it is given {found} where it needs {wanted}")
 
 
-def steps_behind(edges: Iterable[Edge]) -> list[FlatNode]:
+def nodes_behind(edges: Iterable[Edge]) -> list[FlatNode]:
     """Those that compute these tensors, each after its inputs."""
 
     def steps(of: Iterable[Edge]) -> list[FlatNode]:
-        return [edge.step for edge in of if edge.step]
+        return [edge.node for edge in of if edge.node]
 
     return list(dependencies_first(steps(edges), lambda step: steps(step.edges())))

@@ -9,15 +9,11 @@ from gpustack.compiler.call import Call
 from gpustack.compiler.operators import OPERATORS
 from gpustack.skeleton import SkeletonError, UnsupportedOperator
 from grt.errors import InputError
-from grt.model.flatten import (  # noqa: F401  (two fill that table)
-    control_flow,
-    onnx_schemas,
-    ort_ops,
-    sequences,
-)
-from grt.model.flatten.builder import DependsOnData, FlatGraphBuilder, check_step_count
-from grt.model.flatten.host_call import HOST_OPERATORS, HostCall
-from grt.model.flatten.values import Edge, Held
+from grt.model.flatten import onnx_schemas
+from grt.model.flatten.builder import DependsOnData, FlatGraphBuilder, check_gpu_node_count
+from grt.model.flatten.host_call import HostCall
+from grt.model.flatten.host_ops import HOST_OPERATORS
+from grt.model.flatten.values import Edge, GraphValue
 from grt.model.load.functions import check_nesting
 from grt.model.load.graph import OnnxGraph
 from grt.model.load.nodes import Body, Operation, check_node_count
@@ -42,9 +38,9 @@ class NeedsPins(InputError):
 class Scope:
     """The names of one run of a body. A branch or a loop also sees those of the scope around it."""
 
-    def __init__(self, body: Body, arguments: Sequence[Held], outer: Scope | None) -> None:
+    def __init__(self, body: Body, arguments: Sequence[GraphValue], outer: Scope | None) -> None:
         self.body, self.outer = body, outer
-        self.values: dict[str, Held] = dict.fromkeys(body.inputs)
+        self.values: dict[str, GraphValue] = dict.fromkeys(body.inputs)
         self.values.update(zip(body.inputs, arguments, strict=False))
 
 
@@ -86,7 +82,7 @@ def refuse_oversized(graph: OnnxGraph, pinned: Container[str]) -> None:
             varying.update(filter(None, operation.outputs))
             steps += 1
     try:
-        check_step_count(steps)
+        check_gpu_node_count(steps)
     except SkeletonError as error:
         raise InputError(str(error)) from None
 
@@ -96,9 +92,9 @@ class GraphWalker:
         self._graph, self._builder = graph, builder
         self._path: list[Operation] = []  # the node being visited, after those that it is inside
         self._visited = 0
-        self._folded: dict[tuple[Operation, tuple[Held, ...]], list[Edge]] = {}
+        self._folded: dict[tuple[Operation, tuple[GraphValue, ...]], list[Edge]] = {}
 
-    def run(self, inputs: Sequence[Held]) -> list[Held]:
+    def run(self, inputs: Sequence[GraphValue]) -> list[GraphValue]:
         return self._run(self._graph.body, inputs)
 
     def _failed(self, operation: Operation, scope: Scope, error: SkeletonError) -> None:
@@ -117,10 +113,10 @@ class GraphWalker:
     def _run(
         self,
         body: Body,
-        arguments: Sequence[Held],
+        arguments: Sequence[GraphValue],
         outer: Scope | None = None,
         outputs: tuple[str, ...] | None = None,
-    ) -> list[Held]:
+    ) -> list[GraphValue]:
         check_nesting(len(self._path))
         outputs = body.outputs if outputs is None else outputs
         operations, scope = body.needed(outputs), Scope(body, arguments, outer)
@@ -142,7 +138,7 @@ class GraphWalker:
     def _expect(self, nodes: int) -> None:
         check_node_count(self._visited + nodes)
 
-    def _look_up(self, scope: Scope | None, name: str) -> Held:
+    def _look_up(self, scope: Scope | None, name: str) -> GraphValue:
         if not name:
             return None
         while scope:
@@ -157,7 +153,7 @@ class GraphWalker:
         if not is_supported(self._graph, operation):
             raise UnsupportedOperator(explain_unsupported(self._graph, operation.op))
         arguments = [self._look_up(scope, name) for name in operation.inputs]
-        results: Sequence[Held]
+        results: Sequence[GraphValue]
         if operation.op in HOST_OPERATORS:
             results = self._on_host(operation, arguments, scope)
         elif operation.op in OPERATORS or operation.op == "Constant":
@@ -170,19 +166,21 @@ class GraphWalker:
             raise SkeletonError(f"it names {len(operation.outputs)} outputs, and has {len(results)}")
         scope.values.update(zip(operation.outputs, results, strict=False))
 
-    def _on_host(self, operation: Operation, arguments: list[Held], scope: Scope) -> Sequence[Held]:
-        handler, most_inputs = HOST_OPERATORS[operation.op]
+    def _on_host(
+        self, operation: Operation, arguments: list[GraphValue], scope: Scope
+    ) -> Sequence[GraphValue]:
+        handler, max_inputs = HOST_OPERATORS[operation.op]
         if operation.obstacle:
             raise UnsupportedOperator(operation.obstacle)
-        if most_inputs is not None and len(arguments) > most_inputs:
-            raise UnsupportedOperator(f"input {most_inputs} is not supported")
+        if max_inputs is not None and len(arguments) > max_inputs:
+            raise UnsupportedOperator(f"input {max_inputs} is not supported")
         attributes = Call(operation.reader.opset, (), operation.attributes)
         run = partial(self._run, outer=scope)
         results = handler(HostCall(operation, arguments, attributes, self._builder, run, self._expect))
         attributes.finish()
         return results
 
-    def _lower(self, operation: Operation, arguments: list[Held]) -> list[Edge]:
+    def _lower(self, operation: Operation, arguments: list[GraphValue]) -> list[Edge]:
         if operation.obstacle:
             raise UnsupportedOperator(operation.obstacle)
         if operation.graphs:
@@ -194,18 +192,20 @@ class GraphWalker:
             return self._folded[key]
         if operation.literal:
             arguments = [*arguments, self._builder.constant(operation.title, operation.literal)]
-        results = self._builder.apply(operation.op, opset, arguments, operation.attributes, operation.outputs)
-        if len(self._path) > 1 and not any(edge.step for edge in results):
+        results = self._builder.add_node(
+            operation.op, opset, arguments, operation.attributes, operation.outputs
+        )
+        if len(self._path) > 1 and not any(edge.node for edge in results):
             self._folded[key] = results
         return results
 
-    def _call(self, call: Operation, body: Body, arguments: list[Held]) -> list[Held]:
+    def _call(self, call: Operation, body: Body, arguments: list[GraphValue]) -> list[GraphValue]:
         if len(arguments) > len(body.inputs):
             raise SkeletonError(f"it is given {len(arguments)} inputs, and takes {len(body.inputs)}")
         # An output that the call leaves out is not computed.
         outputs = tuple(name and inner for name, inner in zip(call.outputs, body.outputs, strict=False))
         results = self._run(body, arguments, outputs=outputs)
         for name, result in zip(call.outputs, results, strict=False):
-            if isinstance(result, Edge) and result.step and result not in arguments:
+            if isinstance(result, Edge) and result.node and result not in arguments:
                 result.name = name  # the user knows it by this one
         return results

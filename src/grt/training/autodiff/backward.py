@@ -9,14 +9,15 @@ from gpuspec.shaders import ITEM_SIZES
 from gpustack.compiler.ir import Buffer, Tensor, dependencies_first
 from gpustack.skeleton import SkeletonError
 from grt.errors import InputError
-from grt.model.flatten.values import Edge, FlatNode, steps_behind
+from grt.model.flatten.values import Edge, FlatNode, nodes_behind
 from grt.tensors.arrays import listing
-from grt.training.autodiff import convolution_gradients, gradients  # noqa: F401  (they fill the table)
+from grt.training.autodiff import convolution_gradients, gradients
 from grt.training.autodiff.batch_norm import BatchNorm
-from grt.training.autodiff.forward_node import RULES, ForwardNode
+from grt.training.autodiff.forward_node import ForwardNode
 from grt.training.autodiff.symbols import Symbol
 from grt.training.parameters import BATCH_NORM, WEIGHTS_AT
 
+RULES = gradients.RULES | convolution_gradients.RULES
 TRAINABLE = sorted([*RULES, BATCH_NORM])
 
 
@@ -25,9 +26,9 @@ class Tape:
 
     def __init__(self, output: Symbol, trained: Sequence[Symbol], is_frozen: Callable[[str], bool]) -> None:
         self._output, self._trained = output, trained
-        self._steps = steps_behind([output.edge])
+        self._steps = nodes_behind([output.edge])
         used = [output.edge, *(edge for step in self._steps for edge in step.edges())]
-        self._results = {edge.step: edge for edge in sorted(used, key=lambda it: it.position) if edge.step}
+        self._results = {edge.node: edge for edge in sorted(used, key=lambda it: it.position) if edge.node}
         self._varying = {each.edge for each in trained}  # the tensors that need a gradient
         for step in self._steps:
             if not self._varying.isdisjoint(step.edges()) and self._results[step].tensor.dtype != "bool":
@@ -80,7 +81,7 @@ class Tape:
     def _normalise(self, step: FlatNode) -> BatchNorm:
         with self._blaming(step):
             norm, result = BatchNorm(self._node(step), self.statistics), self._results[step]
-        result.step = norm.y.edge.step  # whatever read the node's result now reads this
+        result.node = norm.y.edge.node  # whatever read the node's result now reads this
         self.statistics.update(zip(step.edges()[3:], norm.statistics, strict=False))
         return norm
 

@@ -13,13 +13,12 @@ from gpustack.compiler.operators.convolution import convolution_axes, kept_range
 from gpustack.compiler.operators.pooling import pool_windows
 from gpustack.compiler.operators.sliding_window import SlidingAxis, read_axes
 from gpustack.skeleton import UnsupportedOperator
-from grt.training.autodiff.forward_node import ForwardNode, gradient_of
+from grt.training.autodiff.forward_node import ForwardNode, Rule
 from grt.training.autodiff.symbols import Symbol
 
 MAX_POOL_TAPS = 1024
 
 
-@gradient_of("Conv")
 def convolution(node: ForwardNode, g: Symbol) -> list[Symbol]:
     x, filters, groups = node.x, node.input(1), node.call.integer("group", 1)
     axes = convolution_axes(node.call, x.edge.tensor, filters.shape)
@@ -39,7 +38,6 @@ def convolution(node: ForwardNode, g: Symbol) -> list[Symbol]:
     return [back, _filter_gradient(x, g, axes, groups), _bias_gradient(g)]
 
 
-@gradient_of("ConvTranspose")
 def transposed_convolution(node: ForwardNode, g: Symbol) -> list[Symbol]:
     x, filters, groups = node.x, node.input(1), node.call.integer("group", 1)
     given, padding = read_axes(node.call, x.edge.tensor, filters.shape[2:], node.call.integers("dilations"))
@@ -97,12 +95,10 @@ def _filter_gradient(x: Symbol, g: Symbol, axes: Sequence[SlidingAxis], groups: 
     return _convolve(images, g.swap(0, 1), turned, groups, [axis.size for axis in axes]).swap(0, 1)
 
 
-@gradient_of("GlobalAveragePool")
 def global_average(node: ForwardNode, g: Symbol) -> list[Symbol]:
     return [(g / math.prod(node.x.shape[2:])).expand(node.x.shape)]
 
 
-@gradient_of("GlobalMaxPool")
 def global_maximum(node: ForwardNode, g: Symbol) -> list[Symbol]:
     """Of equal maxima the first gets it all, as in `maximum`."""
     lengths = node.x.shape[2:]
@@ -123,7 +119,6 @@ def _pool_axes(node: ForwardNode) -> list[SlidingAxis]:
     ]
 
 
-@gradient_of("MaxPool")
 def maximum(node: ForwardNode, g: Symbol) -> list[Symbol]:
     axes, positions = _pool_axes(node), g.shape[2:]
     padded = node.x.framed([axis.before for axis in axes], list(map(_reach, axes, positions)), -math.inf)
@@ -139,7 +134,6 @@ def maximum(node: ForwardNode, g: Symbol) -> list[Symbol]:
     ]
 
 
-@gradient_of("AveragePool")
 def average(node: ForwardNode, g: Symbol) -> list[Symbol]:
     axes, counts_pads = _pool_axes(node), node.call.flag("count_include_pad")
     divisors = np.ones(())
@@ -185,3 +179,13 @@ def _tap_numbers(axes: Sequence[SlidingAxis], offsets: Sequence[int]) -> NDArray
         tap, gap = np.divmod(offset * axis.stride + np.arange(axis.stride), axis.dilation)
         numbers = np.add.outer(numbers * axis.size, np.where((gap == 0) & (tap < axis.size), tap, np.nan))
     return numbers.reshape(*(size for axis in axes for size in (1, axis.stride)), 1)
+
+
+RULES: dict[str, Rule] = {
+    "Conv": convolution,
+    "ConvTranspose": transposed_convolution,
+    "GlobalAveragePool": global_average,
+    "GlobalMaxPool": global_maximum,
+    "MaxPool": maximum,
+    "AveragePool": average,
+}

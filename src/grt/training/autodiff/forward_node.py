@@ -29,13 +29,3 @@ class ForwardNode:
 
 # From the gradient of a node's result to those of its first inputs.
 Rule = Callable[[ForwardNode, Symbol], Sequence[Symbol]]
-
-RULES: dict[str, Rule] = {}
-
-
-def gradient_of(*ops: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(ops, rule))
-        return rule
-
-    return register

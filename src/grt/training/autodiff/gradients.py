@@ -8,7 +8,7 @@ from gpustack.compiler.call import one_axis, required
 from gpustack.compiler.dtypes import LARGEST_FLOAT
 from gpustack.compiler.operators.indexing import sliced
 from gpustack.skeleton import UnsupportedOperator
-from grt.training.autodiff.forward_node import ForwardNode, gradient_of
+from grt.training.autodiff.forward_node import ForwardNode, Rule
 from grt.training.autodiff.symbols import Symbol
 
 
@@ -16,32 +16,26 @@ def _unbroadcast(node: ForwardNode, *gradients: Symbol) -> list[Symbol]:
     return [each.summed_to(node.input(number).shape) for number, each in enumerate(gradients)]
 
 
-@gradient_of("Add", "Sum")
 def add(node: ForwardNode, g: Symbol) -> list[Symbol]:
     return _unbroadcast(node, *[g] * len(node.inputs))
 
 
-@gradient_of("Sub")
 def subtract(node: ForwardNode, g: Symbol) -> list[Symbol]:
     return _unbroadcast(node, g, -g)
 
 
-@gradient_of("Mul")
 def multiply(node: ForwardNode, g: Symbol) -> list[Symbol]:
     return _unbroadcast(node, g * node.input(1), g * node.x)
 
 
-@gradient_of("Div")
 def divide(node: ForwardNode, g: Symbol) -> list[Symbol]:
     return _unbroadcast(node, g / node.input(1), -g * node.y / node.input(1))
 
 
-@gradient_of("PRelu")
 def parametric_relu(node: ForwardNode, g: Symbol) -> list[Symbol]:
     return _unbroadcast(node, (node.x > 0).choose(g, g * node.input(1)), (node.x < 0).choose(g * node.x))
 
 
-@gradient_of("Where")
 def choose(node: ForwardNode, g: Symbol) -> list[Symbol]:
     return _unbroadcast(node, g, node.x.choose(g), node.x.choose(0, g))
 
@@ -146,12 +140,10 @@ _OF_FIRST_INPUT: dict[str, Callable[[ForwardNode, Symbol], Symbol]] = {
 }
 
 
-@gradient_of(*_OF_FIRST_INPUT)
 def of_first_input(node: ForwardNode, g: Symbol) -> list[Symbol]:
     return [_OF_FIRST_INPUT[node.op](node, g)]
 
 
-@gradient_of("Concat")
 def concatenate(node: ForwardNode, g: Symbol) -> list[Symbol]:
     axis = one_axis(node.call.integer("axis"), g.rank)
     ends = itertools.accumulate(node.input(number).shape[axis] for number in range(len(node.inputs)))
@@ -172,12 +164,10 @@ def _product(a: Symbol, b: Symbol, g: Symbol) -> tuple[Symbol, Symbol]:
     )
 
 
-@gradient_of("MatMul")
 def matmul(node: ForwardNode, g: Symbol) -> tuple[Symbol, Symbol]:
     return _product(node.x, node.input(1), g)
 
 
-@gradient_of("Gemm")
 def gemm(node: ForwardNode, g: Symbol) -> list[Symbol]:
     flags = [node.call.flag(name) for name in ("transA", "transB")]
 
@@ -189,3 +179,18 @@ def gemm(node: ForwardNode, g: Symbol) -> list[Symbol]:
     if bias := node.optional(2):
         gradients.append(g.summed_to(bias.shape) * node.call.number("beta", 1.0))
     return gradients
+
+
+RULES: dict[str, Rule] = {
+    "Add": add,
+    "Sum": add,
+    "Sub": subtract,
+    "Mul": multiply,
+    "Div": divide,
+    "PRelu": parametric_relu,
+    "Where": choose,
+    "Concat": concatenate,
+    "MatMul": matmul,
+    "Gemm": gemm,
+    **dict.fromkeys(_OF_FIRST_INPUT, of_first_input),
+}

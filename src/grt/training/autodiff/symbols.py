@@ -5,16 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from gpuspec.shaders import Shape
 from gpustack.skeleton import Attribute
 from grt.model.flatten.builder import FlatGraphBuilder
 from grt.model.flatten.values import Edge
-from grt.model.load import initializers
 
-OPSET = 18
+OPSET = 18  # that of the operators which training writes; a Symbol's builder must be made with it
 
 
 class Symbol:
@@ -25,19 +23,14 @@ class Symbol:
         self.shape: Shape = edge.tensor.shape
         self.rank, self.count = len(self.shape), math.prod(self.shape)
 
-    def op(self, op: str, *others: Operand, **attributes: Attribute) -> Symbol:
-        edges = [self.edge, *(self._symbol(other).edge for other in others)]
-        return Symbol(self.builder, self.builder.apply(op, OPSET, edges, attributes, [op])[0])
+    def op(self, op: str, *others: Symbol | float | Sequence[int], **attributes: Attribute) -> Symbol:
+        """Applies an operator to this tensor and `others`. The builder lifts numbers and lists."""
+        operands = [other.edge if isinstance(other, Symbol) else other for other in others]
+        return Symbol(self.builder, self.builder(op, self.edge, *operands, **attributes))
 
-    def constant(self, value: ArrayLike, dtype: str = "float32") -> Symbol:
-        with np.errstate(over="ignore"):
-            array = np.array(value, dtype)
-        return Symbol(self.builder, self.builder.constant("a constant", initializers.from_array(array)))
-
-    def _symbol(self, operand: Operand) -> Symbol:
-        if isinstance(operand, Symbol):
-            return operand
-        return self.constant(operand, "int64" if isinstance(operand, Sequence) else "float32")
+    def constant(self, value: ArrayLike) -> Symbol:
+        """Returns a float32 constant in the same graph."""
+        return Symbol(self.builder, self.builder.literal(value, "float32"))
 
     def __add__(self, other: Symbol | float) -> Symbol:
         return self.op("Add", other)
@@ -64,13 +57,13 @@ class Symbol:
         return self.op("Less", other)
 
     def __gt__(self, other: Symbol | float) -> Symbol:
-        return self._symbol(other) < self
+        return (other if isinstance(other, Symbol) else self.constant(other)) < self
 
     def choose(self, yes: Symbol | float, no: Symbol | float = 0) -> Symbol:
         return self.op("Where", yes, no)
 
     def reshape(self, *shape: int) -> Symbol:
-        return self if shape == self.shape else self.op("Reshape", shape, allowzero=1)
+        return self if shape == self.shape else Symbol(self.builder, self.builder.reshape(self.edge, *shape))
 
     def transpose(self, *order: int) -> Symbol:
         return self.op("Transpose", perm=order)
@@ -109,9 +102,6 @@ class Symbol:
         return self.sum([axis for axis in range(self.rank) if lined_up[axis] != self.shape[axis]]).reshape(
             *shape
         )
-
-
-Operand = Symbol | float | Sequence[int]
 
 
 def joined(parts: Sequence[Symbol], axis: int = 0) -> Symbol:

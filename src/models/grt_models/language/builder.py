@@ -13,13 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
-from onnx import TensorProto
 
 from grt_models.language.checkpoint import Checkpoint, Find, check_size, weight_files
 from grt_models.language.decoding import WAY_OUT, Decoding
 from grt_models.language.families import FAMILIES, Family
-from grt_models.language.graph import Graph
 from grt_models.language.settings import ModelSettings, UnsupportedModel, shown
+from grt_models.onnx_writer import OnnxWriter
 
 CHUNK = 32
 DEFAULT_CONTEXT = 256
@@ -57,7 +56,12 @@ def _gather(find: Find, context: int = _LEAST_CONTEXT) -> _Parts:
     return _Parts(family, decoding, window, weight_files(find, config))
 
 
-FILES = _gather  # for a downloader: it asks for each file that `build` will read, and raises Unsupported
+def find_files(find: Find) -> None:
+    """Calls `find` for each file that `build` will read, so that a downloader can fetch just those.
+
+    Raises UnsupportedModel, before any weights are asked for, if the settings rule the model out.
+    """
+    _gather(find)
 
 
 def _window(config: ModelSettings, generation: ModelSettings, context: int) -> int:
@@ -84,10 +88,8 @@ def build(
     folder: Path, context: int = DEFAULT_CONTEXT, stages: Sequence[str] = ("prefill", "decode")
 ) -> onnx.ModelProto:
     """`context` bounds the prompt and the answer together. Raises Unsupported."""
-    graph, parts = (
-        Graph(),
-        _gather(lambda name: folder / name if (folder / name).is_file() else None, context),
-    )
+    parts = _gather(lambda name: folder / name if (folder / name).is_file() else None, context)
+    graph = OnnxWriter("language model")
     parts.family.load(graph, Checkpoint(parts.weights), context)
     if not _LEAST_CONTEXT <= context <= parts.family.longest:
         raise UnsupportedModel(
@@ -95,22 +97,23 @@ def build(
         )
     builder = _Stages(graph, parts, context)
     plan = [{"prefill": builder.prefill, "decode": builder.decode}[stage]() for stage in stages]
-    onnx.helper.set_model_props(graph.model, {"grt.stages": json.dumps(plan)})
-    return graph.model
+    model = graph.to_proto()
+    onnx.helper.set_model_props(model, {"grt.stages": json.dumps(plan)})
+    return model
 
 
 class _Stages:
-    def __init__(self, graph: Graph, parts: _Parts, context: int) -> None:
+    def __init__(self, graph: OnnxWriter, parts: _Parts, context: int) -> None:
         self._g, self._family, self._decoding, self._context = graph, parts.family, parts.decoding, context
         self._window = parts.window
         self._position, self._next, self._left = (
-            self._g.counter(name) for name in ("position", "next", "left")
+            self._g.input(name, np.int64, 1) for name in ("position", "next", "left")
         )
 
     def prefill(self) -> dict[str, object]:
         g, length = self._g, min(CHUNK, self._context)
-        tokens, count = g.input("tokens", TensorProto.INT64, length), self._g.counter("count")
-        state = self._forward(tokens, length, count) | {"left": self._g.counter("budget")}
+        tokens, count = g.input("tokens", np.int64, length), self._g.input("count", np.int64, 1)
+        state = self._forward(tokens, length, count) | {"left": self._g.input("budget", np.int64, 1)}
         return {"inputs": ["tokens", "count", "budget"], "state": self._outputs("prefill", state)}
 
     def decode(self) -> dict[str, object]:
@@ -149,7 +152,7 @@ class _Stages:
         sources = g("Clip", offsets, 0, length - 1) if count else None
 
         def remember(name: str, new: str) -> str:
-            cache = g.floats(name, family.kept_heads, self._context, family.head_size)
+            cache = g.input(name, np.float32, family.kept_heads, self._context, family.head_size)
             state[name] = g("Where", fresh, g("Gather", new, sources, axis=1) if sources else new, cache)
             return g("Unsqueeze", state[name], [1])
 

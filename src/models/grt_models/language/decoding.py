@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from grt_models.language.graph import Graph
 from grt_models.language.settings import ModelSettings
+from grt_models.onnx_writer import OnnxWriter
 
 # What would change a greedy answer and is not built, each with the value at which it does nothing.
 _NOT_BUILT: dict[str, object] = {
@@ -48,7 +48,14 @@ class Decoding:
         self._least_total = 0 if overridden else settings.integer("min_length", 0, least=0)
 
     def adjust(
-        self, g: Graph, logits: str, words: int, tokens: str, length: int, count: str | None, position: str
+        self,
+        g: OnnxWriter,
+        logits: str,
+        words: int,
+        tokens: str,
+        length: int,
+        count: str | None,
+        position: str,
     ) -> tuple[str, dict[str, str]]:
         """Returns the logits after penalties and bans, and the new values of the state that these need.
 
@@ -59,7 +66,7 @@ class Decoding:
             if count:
                 tokens = g("Where", g("Less", np.arange(length), count), tokens, -1)
             matches = g("Where", g("Equal", g("Reshape", tokens, [-1, 1]), vocabulary), 1.0, 0.0)
-            state["seen"] = g("Max", g.floats("seen", 1, words), g("ReduceMax", matches, axes=[0]))
+            state["seen"] = g("Max", g.input("seen", np.float32, 1, words), g("ReduceMax", matches, axes=[0]))
             lowered = g(
                 "Where",
                 g("Less", logits, 0.0),
@@ -80,7 +87,7 @@ class Decoding:
             too_soon = g("Less", g("Add", position, count or 1), self._least_total)
             logits = g("Where", too_soon, without(self.end_tokens), logits)
         if self._least_new > 1 and self.end_tokens and not count:
-            state["given"] = g("Add", g.counter("given"), 1)
+            state["given"] = g("Add", g.input("given", np.int64, 1), 1)
             logits = g("Where", g("Less", state["given"], self._least_new), without(self.end_tokens), logits)
         return logits, state
 

@@ -1,15 +1,16 @@
 """What differs between the families: embeddings, normalisation, projections and positions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from grt_models.language.activations import ACTIVATIONS
 from grt_models.language.checkpoint import Checkpoint
-from grt_models.language.graph import Graph
 from grt_models.language.rope import Rope
 from grt_models.language.settings import ModelSettings, UnsupportedModel
+from grt_models.onnx_writer import OnnxWriter
 
 # From queries, keys and values [heads, tokens, size] to [tokens, width].
 Attend = Callable[[str, str, str], str]
@@ -48,7 +49,7 @@ class Family(ABC):
         config.require(_NOT_BUILT)
         self._config = config
 
-    def load(self, graph: Graph, checkpoint: Checkpoint, context: int) -> None:
+    def load(self, graph: OnnxWriter, checkpoint: Checkpoint, context: int) -> None:
         self._g, self._checkpoint, self._context = graph, checkpoint, context
         self._head = _HEAD
         # As in transformers, either of two tied weights stands for both, and two that differ are not tied.
@@ -93,7 +94,12 @@ class Family(ABC):
     def logits(self, x: str) -> str: ...
 
     def _weight(self, name: str) -> str:
-        return name if self._g.has(name) else self._g.weight(name, self._checkpoint.read(name))
+        """Adds one of the checkpoint's weights to the graph. It is read only when the model is written."""
+
+        def values() -> Iterator[NDArray[np.float32]]:
+            yield self._checkpoint.read(name)
+
+        return self._g.weight(name, self._checkpoint.shape(name), values())
 
     def _linear(self, x: str, name: str, by_rows: bool, biased: bool = True) -> str:
         bias = [self._weight(f"{name}.bias")] if biased and self._checkpoint.find(f"{name}.bias") else []
@@ -122,7 +128,7 @@ class Gpt2(Family):
         self._activation = ACTIVATIONS[config.choice("activation_function", "gelu_new", ACTIVATIONS)]
         self._epsilon = config.positive("layer_norm_epsilon", 1e-5)
 
-    def load(self, graph: Graph, checkpoint: Checkpoint, context: int) -> None:
+    def load(self, graph: OnnxWriter, checkpoint: Checkpoint, context: int) -> None:
         super().load(graph, checkpoint, context)
         self.longest = min(self.longest, checkpoint.rows("wpe.weight"))
 
@@ -144,9 +150,10 @@ class Gpt2(Family):
     def layer(self, number: int, x: str, attend: Attend) -> str:
         g, name, width = self._g, f"h.{number}", self.width
         mixed = self._linear(self._norm(x, f"{name}.ln_1"), f"{name}.attn.c_attn", False)
-        queries, keys, values = (
-            self._by_heads(g.cut(mixed, 1, n * width, (n + 1) * width)) for n in range(3)
-        )
+        queries, keys, values = [
+            self._by_heads(g("Slice", mixed, [start], [start + width], [1]))
+            for start in (0, width, 2 * width)
+        ]
         x = g("Add", x, self._linear(attend(queries, keys, values), f"{name}.attn.c_proj", False))
         h = self._linear(self._norm(x, f"{name}.ln_2"), f"{name}.mlp.c_fc", False)
         return g("Add", x, self._linear(self._activation(g, h), f"{name}.mlp.c_proj", False))
@@ -192,13 +199,12 @@ class Llama(Family):
 
     def embed(self, tokens: str, positions: str) -> str:
         g = self._g
-        if not g.has("cosines"):
-            cosines, sines = self._rope.tables(self._context)
-            g.weight("cosines", np.hstack([cosines, cosines]))
-            g.weight("sines", np.hstack([-sines, sines]))
-        self._turns = [
-            g("Reshape", g("Gather", table, positions), [0, 2, -1]) for table in ("cosines", "sines")
+        cosines, sines = self._rope.tables(self._context)
+        tables = [
+            g.constant(np.hstack([cosines, cosines]), "cosines"),
+            g.constant(np.hstack([-sines, sines]), "sines"),
         ]
+        self._turns = [g("Reshape", g("Gather", table, positions), [0, 2, -1]) for table in tables]
         return g("Gather", self._weight(self._embedding), tokens)
 
     def layer(self, number: int, x: str, attend: Attend) -> str:

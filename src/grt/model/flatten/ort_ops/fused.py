@@ -1,13 +1,15 @@
-"""Operators that stand for a few of ONNX's in a row."""
+"""Rewrites onnxruntime's fused operators, each of which stands for a few standard ones in a row."""
 
 from collections.abc import Sequence
 from functools import partial
 
 from gpustack.skeleton import UnsupportedOperator
-from grt.model.flatten.ort_ops.rewrite import Rewrite, rewrites
+from grt.model.flatten.builder import FlatGraphBuilder
+from grt.model.flatten.host_call import HostCall
+from grt.model.flatten.ort_ops.rewrite import add_optional, rewrite, scaled
 from grt.model.flatten.values import Edge
 
-# With the attributes that each one takes, in the order in which FusedConv lists their values.
+# The activations that can be fused, each with its attributes, in the order of FusedConv's parameters.
 _ACTIVATIONS = {
     "Relu": (),
     "Sigmoid": (),
@@ -21,72 +23,80 @@ _ACTIVATIONS = {
     "Selu": ("alpha", "gamma"),
     "Clip": ("min", "max"),
 }
-_BOUNDS_AS_ATTRIBUTES = 10  # the last opset in which Clip has them
+_ACTIVATION_OPSET = 10  # the last in which Clip's bounds are attributes
 
 
-@rewrites("FusedConv", 4)
-def fused_conv(node: Rewrite) -> Edge:
+def fused_conv(g: FlatGraphBuilder, node: HostCall) -> Edge:
     activation = node.attributes.choice("activation", "Identity", *_ACTIVATIONS)
-    names, values = _ACTIVATIONS.get(activation, ()), node.attributes.numbers("activation_params")
+    names = _ACTIVATIONS.get(activation, ())
+    values = node.attributes.numbers("activation_params")
     if len(names) != len(values):
         raise UnsupportedOperator(f"{activation} takes {len(names)} activation_params, not {len(values)}")
-    y = node("Conv", node.input(0), node.input(1), node.optional(2), **node.attributes.rest())
-    inputs = [node.plus(y, node.optional(3))]
-    return node.several(activation, 1, inputs, dict(zip(names, values, strict=True)), _BOUNDS_AS_ATTRIBUTES)[
-        0
-    ]
+    y = g("Conv", node.tensor(0), node.tensor(1), node.optional(2), **node.attributes.rest())
+    y = add_optional(g, y, node.optional(3))
+    return g.apply(activation, [y], dict(zip(names, values, strict=True)), opset=_ACTIVATION_OPSET)[0]
 
 
-@rewrites("FusedGemm", 3)
-def fused_gemm(node: Rewrite) -> Edge:
-    activation, given = (
-        node.attributes.choice("activation", "Identity", *_ACTIVATIONS),
-        node.attributes.rest(),
-    )
+def fused_gemm(g: FlatGraphBuilder, node: HostCall) -> Edge:
+    activation = node.attributes.choice("activation", "Identity", *_ACTIVATIONS)
+    given = node.attributes.rest()
     own = {name: given.pop(name) for name in list(given) if name.startswith("activation_")}
-    y = node("Gemm", node.input(0), node.input(1), node.optional(2), **given)
-    return node(activation, y, **{name.removeprefix("activation_"): value for name, value in own.items()})
+    y = g("Gemm", node.tensor(0), node.tensor(1), node.optional(2), **given)
+    return g(activation, y, **{name.removeprefix("activation_"): value for name, value in own.items()})
 
 
-@rewrites("FusedMatMul", 2)
-def fused_matmul(node: Rewrite) -> Edge:
+def fused_matmul(g: FlatGraphBuilder, node: HostCall) -> Edge:
     def operand(position: int, letter: str) -> Edge:
-        x = node.input(position)
+        x = node.tensor(position)
         axes = list(range(x.tensor.rank))
         if node.attributes.flag(f"transBatch{letter}") and len(axes) > 2:
             axes = [*axes[1:-1], 0, axes[-1]]
         if node.attributes.flag(f"trans{letter}"):
             axes[-2:] = reversed(axes[-2:])
-        return x if axes == sorted(axes) else node("Transpose", x, perm=tuple(axes))
+        return x if axes == sorted(axes) else g("Transpose", x, perm=tuple(axes))
 
-    return node.scaled(node("MatMul", operand(0, "A"), operand(1, "B")), node.attributes.number("alpha", 1.0))
-
-
-def _gelu(approximate: str, node: Rewrite) -> Edge:
-    return node("Gelu", node.plus(node.input(0), node.optional(1)), approximate=approximate)
+    return scaled(g, g("MatMul", operand(0, "A"), operand(1, "B")), node.attributes.number("alpha", 1.0))
 
 
-rewrites("Gelu", 1)(partial(_gelu, "none"))
-rewrites("BiasGelu", 2)(partial(_gelu, "none"))
-rewrites("FastGelu", 2)(partial(_gelu, "tanh"))
+def _gelu(approximate: str, g: FlatGraphBuilder, node: HostCall) -> Edge:
+    return g("Gelu", add_optional(g, node.tensor(0), node.optional(1)), approximate=approximate)
 
 
-@rewrites("QuickGelu", 1)
-def quick_gelu(node: Rewrite) -> Edge:
-    x = node.input(0)
-    return node("Mul", x, node("Sigmoid", node.scaled(x, node.attributes.number("alpha", 1.702))))
+def quick_gelu(g: FlatGraphBuilder, node: HostCall) -> Edge:
+    x = node.tensor(0)
+    return g("Mul", x, g("Sigmoid", scaled(g, x, node.attributes.number("alpha", 1.702))))
 
 
-@rewrites("SimplifiedLayerNormalization", 2, domain="")
-def simplified_layer_normalization(node: Rewrite) -> Sequence[Edge | None]:
-    return node("RMSNormalization", node.input(0), node.input(1), **node.attributes.rest()), None
+def simplified_layer_normalization(g: FlatGraphBuilder, node: HostCall) -> Sequence[Edge | None]:
+    return g("RMSNormalization", node.tensor(0), node.tensor(1), **node.attributes.rest()), None
 
 
-def _skip_normalization(op: str, parameters: int, node: Rewrite) -> Sequence[Edge | None]:
-    total = node.plus(node("Add", node.input(0), node.input(1)), node.optional(2 + parameters))
+def _skip_normalization(
+    op: str, parameters: int, g: FlatGraphBuilder, node: HostCall
+) -> Sequence[Edge | None]:
+    """Adds an input, a skip connection and a bias, and normalises the sum, which is also the last output.
+
+    `parameters` is how many inputs `op` takes besides: a scale, or a scale and a shift.
+    """
+    total = add_optional(g, g("Add", node.tensor(0), node.tensor(1)), node.optional(2 + parameters))
     given = map(node.optional, range(2, 2 + parameters))
-    return node(op, total, *given, epsilon=node.attributes.number("epsilon", 1e-12)), None, None, total
+    return g(op, total, *given, epsilon=node.attributes.number("epsilon", 1e-12)), None, None, total
 
 
-rewrites("SkipLayerNormalization", 5)(partial(_skip_normalization, "LayerNormalization", 2))
-rewrites("SkipSimplifiedLayerNormalization", 4)(partial(_skip_normalization, "RMSNormalization", 1))
+OPERATORS = {
+    "com.microsoft.FusedConv": rewrite(fused_conv, max_inputs=4),
+    "com.microsoft.FusedGemm": rewrite(fused_gemm, max_inputs=3),
+    "com.microsoft.FusedMatMul": rewrite(fused_matmul, max_inputs=2),
+    "com.microsoft.QuickGelu": rewrite(quick_gelu, max_inputs=1),
+    "com.microsoft.Gelu": rewrite(partial(_gelu, "none"), max_inputs=1),
+    "com.microsoft.BiasGelu": rewrite(partial(_gelu, "none"), max_inputs=2),
+    "com.microsoft.FastGelu": rewrite(partial(_gelu, "tanh"), max_inputs=2),
+    "com.microsoft.SkipLayerNormalization": rewrite(
+        partial(_skip_normalization, "LayerNormalization", 2), max_inputs=5
+    ),
+    "com.microsoft.SkipSimplifiedLayerNormalization": rewrite(
+        partial(_skip_normalization, "RMSNormalization", 1), max_inputs=4
+    ),
+    # onnxruntime puts this one in ONNX's own domain.
+    "SimplifiedLayerNormalization": rewrite(simplified_layer_normalization, max_inputs=2),
+}

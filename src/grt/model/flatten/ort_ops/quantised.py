@@ -1,130 +1,131 @@
-"""Operators on quantised tensors. Most dequantise, apply ONNX's operator, and quantise again."""
+"""Rewrites onnxruntime's operators on quantised tensors as standard ones.
+
+Most dequantise their inputs, apply the standard operator, and quantise the result. The numbers in the rules
+are the positions of inputs in onnxruntime's schemas.
+"""
 
 from collections.abc import Sequence
 from functools import partial
 
 from gpustack.skeleton import MAX_LIST, OPSETS, SkeletonError, UnsupportedOperator
-from grt.model.flatten.ort_ops.rewrite import Rewrite, rewrites
-from grt.model.flatten.values import Edge
+from grt.model.flatten.builder import FlatGraphBuilder
+from grt.model.flatten.host_call import HostCall
+from grt.model.flatten.ort_ops.rewrite import add_optional, rewrite, scaled
+from grt.model.flatten.values import Edge, require_tensor
 
 
-def _real(node: Rewrite, first: int) -> Edge:
-    """Of three inputs in a row: a tensor, its scale and its zero point."""
-    return node("DequantizeLinear", node.input(first), node.input(first + 1), node.optional(first + 2))
+def _dequantise(g: FlatGraphBuilder, node: HostCall, first: int) -> Edge:
+    """Returns the real values of three inputs in a row: a tensor, its scale and its zero point."""
+    return g("DequantizeLinear", node.tensor(first), node.tensor(first + 1), node.optional(first + 2))
 
 
-def _quantised(node: Rewrite, y: Edge, scale: int, like: int) -> Edge:
-    """The zero point follows the scale. Without one, the result has the type of input `like`."""
-    zero = node.optional(scale + 1) or node.number(0, node.input(like))
-    return node("QuantizeLinear", y, node.input(scale), zero)
+def _quantise(g: FlatGraphBuilder, node: HostCall, y: Edge, scale: int, like: int) -> Edge:
+    """Quantises `y` by the input at position `scale`, and by the zero point that follows it.
+
+    Without a zero point, the result has the type of the input at position `like`.
+    """
+    zero = node.optional(scale + 1) or g.literal(0, node.tensor(like).tensor.dtype)
+    return g("QuantizeLinear", y, node.tensor(scale), zero)
 
 
-def _as_standard(op: str, node: Rewrite) -> Edge:
-    return node(op, node.input(0), node.input(1), node.optional(2), **node.attributes.rest())
+def _as_standard(op: str, g: FlatGraphBuilder, node: HostCall) -> Edge:
+    """Applies the standard operator that has the same name and inputs."""
+    return g(op, node.tensor(0), node.tensor(1), node.optional(2), **node.attributes.rest())
 
 
-def _on_real_values(op: str, arity: int, node: Rewrite) -> Edge:
-    operands = [_real(node, 3 * each) for each in range(arity)]
-    return _quantised(node, node(op, *operands, **node.attributes.rest()), 3 * arity, like=0)
+def _on_real_values(op: str, arity: int, g: FlatGraphBuilder, node: HostCall) -> Edge:
+    """Dequantises `arity` operands, applies `op`, and quantises the result."""
+    operands = [_dequantise(g, node, 3 * number) for number in range(arity)]
+    return _quantise(g, node, g(op, *operands, **node.attributes.rest()), 3 * arity, like=0)
 
 
-def _pool(op: str, node: Rewrite) -> Edge:
+def _pool(op: str, g: FlatGraphBuilder, node: HostCall) -> Edge:
     if not node.attributes.flag("channels_last"):
-        return _on_real_values(op, 1, node)
-    x = _real(node, 0)
+        return _on_real_values(op, 1, g, node)
+    x = _dequantise(g, node, 0)
     last = x.tensor.rank - 1
-    y = node(op, node("Transpose", x, perm=(0, last, *range(1, last))), **node.attributes.rest())
-    return _quantised(node, node("Transpose", y, perm=(0, *range(2, last + 1), 1)), 3, like=0)
+    y = g(op, g("Transpose", x, perm=(0, last, *range(1, last))), **node.attributes.rest())
+    return _quantise(g, node, g("Transpose", y, perm=(0, *range(2, last + 1), 1)), 3, like=0)
 
 
-for _op in ("QuantizeLinear", "DequantizeLinear"):
-    rewrites(_op, 3)(partial(_as_standard, _op))
-for _op, _arity in {"Add": 2, "Mul": 2, "Sigmoid": 1, "LeakyRelu": 1}.items():
-    rewrites(f"QLinear{_op}", 3 * _arity + 2)(partial(_on_real_values, _op, _arity))
-for _op in ("AveragePool", "GlobalAveragePool"):
-    rewrites(f"QLinear{_op}", 5)(partial(_pool, _op))
-
-
-@rewrites("QLinearSoftmax", 5)
-def softmax(node: Rewrite) -> Edge:
+def softmax(g: FlatGraphBuilder, node: HostCall) -> Edge:
     opset = min(max(node.attributes.integer("opset"), OPSETS[0]), OPSETS[-1])
-    (y,) = node.several("Softmax", 1, [_real(node, 0)], {"axis": node.attributes.integer("axis", -1)}, opset)
-    return _quantised(node, y, 3, like=0)
-
-
-@rewrites("QLinearConcat", None)
-def concat(node: Rewrite) -> Edge:
-    parts = [_real(node, first) for first in range(2, node.arity, 3)]
-    return _quantised(node, node("Concat", *parts, **node.attributes.rest()), 0, like=2)
-
-
-@rewrites("QLinearWhere", 9)
-def where(node: Rewrite) -> Edge:
-    return _quantised(node, node("Where", node.input(0), _real(node, 1), _real(node, 4)), 7, like=1)
-
-
-def rescaled(node: Rewrite, sums: Edge, left_scale: Edge, right_scale: Edge) -> Edge:
-    """The real values of a product of integers."""
-    return node("Mul", node.cast(sums, left_scale.tensor.dtype), node("Mul", left_scale, right_scale))
-
-
-@rewrites("QGemm", 9)
-def gemm(node: Rewrite) -> Edge:
-    a, b = (
-        node("Transpose", node.input(position, 2)) if node.attributes.flag(name) else node.input(position, 2)
-        for position, name in ((0, "transA"), (3, "transB"))
+    (y,) = g.apply(
+        "Softmax", [_dequantise(g, node, 0)], {"axis": node.attributes.integer("axis", -1)}, opset=opset
     )
-    sums = node.plus(node("MatMulInteger", a, b, node.optional(2), node.optional(5)), node.optional(6))
-    y = rescaled(node, sums, node.scaled(node.input(1), node.attributes.number("alpha", 1.0)), node.input(4))
-    return _quantised(node, y, 7, like=0) if node.optional(7) else y
+    return _quantise(g, node, y, 3, like=0)
 
 
-@rewrites("MatMulIntegerToFloat", 7)
-def matmul_to_float(node: Rewrite) -> Edge:
-    sums = node("MatMulInteger", node.input(0), node.input(1), node.optional(4), node.optional(5))
-    return node.plus(rescaled(node, sums, node.input(2), node.input(3)), node.optional(6))
+def concat(g: FlatGraphBuilder, node: HostCall) -> Edge:
+    parts = [_dequantise(g, node, first) for first in range(2, len(node.inputs), 3)]
+    return _quantise(g, node, g("Concat", *parts, **node.attributes.rest()), 0, like=2)
 
 
-@rewrites("DynamicQuantizeMatMul", 5)
-def dynamic_matmul(node: Rewrite) -> Edge:
-    a, scale, zero = node.several("DynamicQuantizeLinear", 3, [node.input(0)], {})
-    sums = node("MatMulInteger", a, node.input(1), zero, node.optional(3))
-    return node.plus(rescaled(node, sums, scale, node.input(2)), node.optional(4))
+def where(g: FlatGraphBuilder, node: HostCall) -> Edge:
+    return _quantise(
+        g, node, g("Where", node.tensor(0), _dequantise(g, node, 1), _dequantise(g, node, 4)), 7, like=1
+    )
 
 
-@rewrites("MatMulNBits", 6)
-def matmul_packed(node: Rewrite) -> Edge:
-    """The host unpacks the weights, so on the GPU they take the room of floats."""
+def rescaled(g: FlatGraphBuilder, sums: Edge, left_scale: Edge, right_scale: Edge) -> Edge:
+    """Returns the real values of a matrix product of quantised integers."""
+    return g("Mul", g.cast(sums, left_scale.tensor.dtype), g("Mul", left_scale, right_scale))
+
+
+def gemm(g: FlatGraphBuilder, node: HostCall) -> Edge:
+    def operand(position: int, flag: str) -> Edge:
+        matrix = node.tensor(position, rank=2)
+        return g("Transpose", matrix) if node.attributes.flag(flag) else matrix
+
+    a, b = operand(0, "transA"), operand(3, "transB")
+    sums = add_optional(g, g("MatMulInteger", a, b, node.optional(2), node.optional(5)), node.optional(6))
+    y = rescaled(g, sums, scaled(g, node.tensor(1), node.attributes.number("alpha", 1.0)), node.tensor(4))
+    return _quantise(g, node, y, 7, like=0) if node.optional(7) else y
+
+
+def matmul_to_float(g: FlatGraphBuilder, node: HostCall) -> Edge:
+    sums = g("MatMulInteger", node.tensor(0), node.tensor(1), node.optional(4), node.optional(5))
+    return add_optional(g, rescaled(g, sums, node.tensor(2), node.tensor(3)), node.optional(6))
+
+
+def dynamic_matmul(g: FlatGraphBuilder, node: HostCall) -> Edge:
+    a, scale, zero = g.apply("DynamicQuantizeLinear", [node.tensor(0)], {}, outputs=3)
+    sums = g("MatMulInteger", a, node.tensor(1), zero, node.optional(3))
+    return add_optional(g, rescaled(g, sums, scale, node.tensor(2)), node.optional(4))
+
+
+def matmul_packed(g: FlatGraphBuilder, node: HostCall) -> Edge:
+    """Multiplies by weights of 2, 4 or 8 bits. The host unpacks them, so on the GPU they are floats."""
     depth, columns, block = map(node.attributes.integer, ("K", "N", "block_size"))
     bits = node.attributes.integer("bits", 4)
-    node.require(weight_prepacked=0)
-    node.attributes.integer("accuracy_level", 0)  # it permits a coarser product, and demands none
+    node.require_defaults(weight_prepacked=0)
+    node.attributes.integer("accuracy_level", 0)  # ignored: it allows lower precision, but never requires it
     if bits not in (2, 4, 8) or min(depth, columns, block) < 1:
         raise UnsupportedOperator("bits must be 2, 4 or 8, and K, N and block_size positive")
     if node.optional(4):
         raise UnsupportedOperator("g_idx is not supported; quantise the model without reordering")
-    scales, zeros, blocks = node.input(2), node.optional(3), -(-depth // block)
+    scales, zeros = node.tensor(2), node.optional(3)
+    blocks = (depth + block - 1) // block
 
     def unpacked(packed: Edge) -> Edge:
-        shifts = node.builder.literal(range(0, 8, bits), "uint8")
-        fields = node("BitShift", node.reshape(packed, -1, 1), shifts, direction="RIGHT")
-        return node.cast(node("BitwiseAnd", fields, node.number(2**bits - 1, fields)), scales.tensor.dtype)
+        shifts = g.literal(range(0, 8, bits), "uint8")
+        fields = g("BitShift", g.reshape(packed, -1, 1), shifts, direction="RIGHT")
+        return g.cast(g("BitwiseAnd", fields, 2**bits - 1), scales.tensor.dtype)
 
     if zeros is None:
-        zeros = node.number(2 ** (bits - 1), scales)
+        zeros = g.literal(2 ** (bits - 1), scales.tensor.dtype)
     else:
-        zeros = node.reshape(unpacked(zeros) if zeros.tensor.dtype == "uint8" else zeros, columns, -1, 1)
-        zeros = node.builder.cut(zeros, 1, 0, blocks)
-    steps = node("Sub", node.reshape(unpacked(node.input(1)), columns, blocks, block), zeros)
-    rows = node.reshape(node("Mul", steps, node.reshape(scales, columns, blocks, 1)), columns, -1)
-    weights = node("Transpose", node.builder.cut(rows, 1, 0, depth))
-    return node.plus(node("MatMul", node.input(0), weights), node.optional(5))
+        zeros = g.reshape(unpacked(zeros) if zeros.tensor.dtype == "uint8" else zeros, columns, -1, 1)
+        zeros = g.slice(zeros, 1, 0, blocks)
+    steps = g("Sub", g.reshape(unpacked(node.tensor(1)), columns, blocks, block), zeros)
+    rows = g.reshape(g("Mul", steps, g.reshape(scales, columns, blocks, 1)), columns, -1)
+    weights = g("Transpose", g.slice(rows, 1, 0, depth))
+    return add_optional(g, g("MatMul", node.tensor(0), weights), node.optional(5))
 
 
-@rewrites("DynamicQuantizeLSTM", 12)
-def dynamic_lstm(node: Rewrite) -> Sequence[Edge]:
-    """The state is quantised anew at each step, so each step is an LSTM of its own."""
-    x, cut, join = _rounded(node, node.input(0, 3)), node.builder.cut, node.builder.join
+def dynamic_lstm(g: FlatGraphBuilder, node: HostCall) -> Sequence[Edge]:
+    """Unrolls the LSTM into one node for each time step, since its state is quantised anew at each."""
+    x = _rounded(g, node.tensor(0, rank=3))
     steps = x.tensor.shape[0]
     if node.optional(4):
         raise UnsupportedOperator("sequence_lens is not supported; leave this LSTM out when quantising")
@@ -135,33 +136,60 @@ def dynamic_lstm(node: Rewrite) -> Sequence[Edge]:
     settings = node.attributes.rest()
     if len(backward) > 1 and any(name.startswith("activation") for name in settings):
         raise UnsupportedOperator(
-            "activations are not supported both ways; leave this LSTM out when quantising"
+            "activations are not supported in a bidirectional LSTM; leave this LSTM out when quantising"
         )
-    given = [_lstm_weights(node, 1, 8), _lstm_weights(node, 2, 10), *map(node.optional, (3, 5, 6, 7))]
-    if any(each and each.tensor.shape[:1] != (len(backward),) for each in given):
+    given = [_lstm_weights(g, node, 1, 8), _lstm_weights(g, node, 2, 10), *map(node.optional, (3, 5, 6, 7))]
+    if any(edge and edge.tensor.shape[:1] != (len(backward),) for edge in given):
         raise SkeletonError(f"its weights and states do not fit direction={direction}")
-    runs = []
+    outputs, hidden_states, cell_states = [], [], []  # each has one tensor for each direction
     for lane, reverse in enumerate(backward):
-        w, r, bias, h, c, peepholes = (each and cut(each, 0, lane, lane + 1) for each in given)
-        history: list[Edge] = []
+        w, r, bias, h, c, peepholes = [edge and g.slice(edge, 0, lane, lane + 1) for edge in given]
+        results: list[Edge] = []
         for step in reversed(range(steps)) if reverse else range(steps):
-            inputs = [cut(x, 0, step, step + 1), w, r, bias, None, h and _rounded(node, h), c, peepholes]
-            y, h, c = node.several("LSTM", 3, inputs, settings)
-            history.append(y)
-        runs.append((join(history[::-1] if reverse else history, 0, new_axis=False), h, c))
-    parts = zip((1, 0, 0), zip(*runs, strict=True), strict=True)
-    return [join(edges, axis, new_axis=False) for axis, edges in parts]
+            inputs = [g.slice(x, 0, step, step + 1), w, r, bias, None, h and _rounded(g, h), c, peepholes]
+            y, h, c = g.apply("LSTM", inputs, settings, outputs=3)
+            results.append(y)
+        outputs.append(g.concat(results[::-1] if reverse else results, 0, new_axis=False))
+        hidden_states.append(require_tensor(h))
+        cell_states.append(require_tensor(c))
+    return [
+        g.concat(outputs, 1, new_axis=False),
+        g.concat(hidden_states, 0, new_axis=False),
+        g.concat(cell_states, 0, new_axis=False),
+    ]
 
 
-def _rounded(node: Rewrite, x: Edge) -> Edge:
-    return node("DequantizeLinear", *node.several("DynamicQuantizeLinear", 3, [x], {}))
+def _rounded(g: FlatGraphBuilder, x: Edge) -> Edge:
+    """Returns `x` after dynamic quantisation and dequantisation."""
+    return g("DequantizeLinear", *g.apply("DynamicQuantizeLinear", [x], {}, outputs=3))
 
 
-def _lstm_weights(node: Rewrite, position: int, scale_position: int) -> Edge:
-    """As LSTM takes them. There is a scale for each direction, or for each of its columns."""
-    stored = node.cast(node.input(position, 3), "float32")
-    scale, zero = (
-        node.reshape(node.cast(node.input(each), "float32"), stored.tensor.shape[0], 1, -1)
-        for each in (scale_position, scale_position + 1)
-    )
-    return node("Transpose", node("Mul", node("Sub", stored, zero), scale), perm=(0, 2, 1))
+def _lstm_weights(g: FlatGraphBuilder, node: HostCall, position: int, scale_position: int) -> Edge:
+    """Dequantises weights into LSTM's layout. There is a scale for each direction, or for each column."""
+    stored = g.cast(node.tensor(position, rank=3), "float32")
+
+    def by_direction(position: int) -> Edge:
+        return g.reshape(g.cast(node.tensor(position), "float32"), stored.tensor.shape[0], 1, -1)
+
+    scale, zero = by_direction(scale_position), by_direction(scale_position + 1)
+    return g("Transpose", g("Mul", g("Sub", stored, zero), scale), perm=(0, 2, 1))
+
+
+OPERATORS = {
+    "com.microsoft.QuantizeLinear": rewrite(partial(_as_standard, "QuantizeLinear"), max_inputs=3),
+    "com.microsoft.DequantizeLinear": rewrite(partial(_as_standard, "DequantizeLinear"), max_inputs=3),
+    "com.microsoft.QLinearAdd": rewrite(partial(_on_real_values, "Add", 2), max_inputs=8),
+    "com.microsoft.QLinearMul": rewrite(partial(_on_real_values, "Mul", 2), max_inputs=8),
+    "com.microsoft.QLinearSigmoid": rewrite(partial(_on_real_values, "Sigmoid", 1), max_inputs=5),
+    "com.microsoft.QLinearLeakyRelu": rewrite(partial(_on_real_values, "LeakyRelu", 1), max_inputs=5),
+    "com.microsoft.QLinearAveragePool": rewrite(partial(_pool, "AveragePool"), max_inputs=5),
+    "com.microsoft.QLinearGlobalAveragePool": rewrite(partial(_pool, "GlobalAveragePool"), max_inputs=5),
+    "com.microsoft.QLinearSoftmax": rewrite(softmax, max_inputs=5),
+    "com.microsoft.QLinearConcat": rewrite(concat),
+    "com.microsoft.QLinearWhere": rewrite(where, max_inputs=9),
+    "com.microsoft.QGemm": rewrite(gemm, max_inputs=9),
+    "com.microsoft.MatMulIntegerToFloat": rewrite(matmul_to_float, max_inputs=7),
+    "com.microsoft.DynamicQuantizeMatMul": rewrite(dynamic_matmul, max_inputs=5),
+    "com.microsoft.MatMulNBits": rewrite(matmul_packed, max_inputs=6),
+    "com.microsoft.DynamicQuantizeLSTM": rewrite(dynamic_lstm, max_inputs=12),
+}

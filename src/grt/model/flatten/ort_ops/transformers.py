@@ -1,111 +1,150 @@
-"""The embedding and attention layers that onnxruntime's optimiser for transformers writes."""
+"""Rewrites the embedding and attention layers of onnxruntime's transformer optimiser as standard operators.
+
+The numbers in the rules are the positions of inputs in onnxruntime's schemas.
+"""
 
 from collections.abc import Callable, Sequence
 
 from gpustack.skeleton import Attribute, UnsupportedOperator
+from grt.model.flatten.builder import FlatGraphBuilder
+from grt.model.flatten.host_call import HostCall
 from grt.model.flatten.ort_ops.quantised import rescaled
-from grt.model.flatten.ort_ops.rewrite import Rewrite, rewrites
+from grt.model.flatten.ort_ops.rewrite import add_optional, rewrite
 from grt.model.flatten.values import Edge
 
 
-@rewrites("EmbedLayerNormalization", 9)
-def embed(node: Rewrite) -> Sequence[Edge]:
+def embed(g: FlatGraphBuilder, node: HostCall) -> Sequence[Edge]:
     node.attributes.integer("mask_index_type", 1)  # it only says whether the second output is used
-    return _embed(node, node.input, node.optional(8))
+    return _embed(g, node, node.tensor, node.optional(8))
 
 
-@rewrites("QEmbedLayerNormalization", 18)
-def embed_quantised(node: Rewrite) -> Sequence[Edge]:
-    def weight(at: int) -> Edge:
-        return node("DequantizeLinear", node.input(at), node.input(at + 6), node.input(at + 11))
+def embed_quantised(g: FlatGraphBuilder, node: HostCall) -> Sequence[Edge]:
+    def weight(position: int) -> Edge:
+        return g(
+            "DequantizeLinear", node.tensor(position), node.tensor(position + 6), node.tensor(position + 11)
+        )
 
-    return _embed(node, weight, None)[:2]
+    return _embed(g, node, weight, None)[:2]
 
 
-def _embed(node: Rewrite, weight: Callable[[int], Edge], positions: Edge | None) -> Sequence[Edge]:
-    """The result, each item's length, and the sum of the embeddings."""
-    tokens, mask = node.input(0, 2), node.optional(7)
+def _embed(
+    g: FlatGraphBuilder, node: HostCall, weight: Callable[[int], Edge], positions: Edge | None
+) -> Sequence[Edge]:
+    """Returns the normalised embeddings, each sequence's length, and the embeddings before normalisation.
+
+    `weight` returns the real values of the input at a position.
+    """
+    tokens, mask = node.tensor(0, rank=2), node.optional(7)
     batch, length = tokens.tensor.shape
-    places = node("Gather", weight(3), positions or node.count(length))
-    total = node("Add", node("Gather", weight(2), tokens), places)
+    places = g("Gather", weight(3), positions or g("Range", g.literal(0), length, 1))
+    total = g("Add", g("Gather", weight(2), tokens), places)
     if segments := node.optional(1):
-        total = node("Add", total, node("Gather", weight(4), segments))
+        total = g("Add", total, g("Gather", weight(4), segments))
     epsilon = node.attributes.number("epsilon", 1e-12)
     if mask:
-        ones = node.cast(node("Equal", mask, node.number(1, mask)), "int32")
-        lengths = node("ReduceSum", ones, node.builder.literal([1]), keepdims=0)
+        ones = g.cast(g("Equal", mask, 1), "int32")
+        lengths = g("ReduceSum", ones, [1], keepdims=0)
     else:
-        lengths = node.builder.literal([0] * batch, "int32")
-    return node("LayerNormalization", total, weight(5), weight(6), epsilon=epsilon), lengths, total
+        lengths = g.literal([0] * batch, "int32")
+    return g("LayerNormalization", total, weight(5), weight(6), epsilon=epsilon), lengths, total
 
 
-@rewrites("Attention", 6)
-def attention(node: Rewrite) -> Sequence[Edge]:
-    node.require(rotary_embedding_dim=0)
-    projected = node.plus(node("MatMul", node.input(0, 3), node.input(1, 2)), node.optional(2))
-    return _self_attention(node, projected, node.optional(3), node.optional(5), node.optional(4))
+def attention(g: FlatGraphBuilder, node: HostCall) -> Sequence[Edge]:
+    node.require_defaults(rotary_embedding_dim=0)
+    projected = add_optional(g, g("MatMul", node.tensor(0, rank=3), node.tensor(1, rank=2)), node.optional(2))
+    return _self_attention(g, node, projected, node.optional(3), node.optional(5), node.optional(4))
 
 
-@rewrites("QAttention", 9)
-def quantised_attention(node: Rewrite) -> Sequence[Edge]:
-    sums = node("MatMulInteger", node.input(0, 3), node.input(1, 2), node.optional(6), node.optional(7))
-    projected = node("Add", rescaled(node, sums, node.input(3), node.input(4)), node.input(2))
-    return _self_attention(node, projected, node.optional(5), None, node.optional(8))
+def quantised_attention(g: FlatGraphBuilder, node: HostCall) -> Sequence[Edge]:
+    sums = g(
+        "MatMulInteger", node.tensor(0, rank=3), node.tensor(1, rank=2), node.optional(6), node.optional(7)
+    )
+    projected = g("Add", rescaled(g, sums, node.tensor(3), node.tensor(4)), node.tensor(2))
+    return _self_attention(g, node, projected, node.optional(5), None, node.optional(8))
 
 
-@rewrites("MultiHeadAttention", 8)
-def multi_head_attention(node: Rewrite) -> Sequence[Edge]:
-    parts = [node.input(position, 3) for position in range(3)]
+def multi_head_attention(g: FlatGraphBuilder, node: HostCall) -> Sequence[Edge]:
+    parts = [node.tensor(position, rank=3) for position in range(3)]
     if bias := node.optional(3):
-        sizes = node.builder.literal([part.tensor.shape[2] for part in parts])
-        parts = list(map(node.plus, parts, node.several("Split", 3, [bias, sizes], {})))
-    past = [node.input(position, 4) for position in (6, 7)] if node.arity > 6 else []
-    return _attend(node, parts, node.optional(4), node.optional(5), past)
+        sizes = [part.tensor.shape[2] for part in parts]
+        biases = g.apply("Split", [bias, sizes], {}, outputs=3)
+        parts = [g("Add", *pair) for pair in zip(parts, biases, strict=True)]
+    past = [node.tensor(position, rank=4) for position in (6, 7)] if len(node.inputs) > 6 else []
+    return _attend(g, node, parts, node.optional(4), node.optional(5), past)
 
 
 def _self_attention(
-    node: Rewrite, projected: Edge, mask: Edge | None, bias: Edge | None, past: Edge | None
+    g: FlatGraphBuilder,
+    node: HostCall,
+    projected: Edge,
+    mask: Edge | None,
+    bias: Edge | None,
+    past: Edge | None,
 ) -> Sequence[Edge]:
-    """Queries, keys and values lie side by side, and past keys and values in one stack."""
-    node.require(do_rotary=0, past_present_share_buffer=0)
+    """Attends with the queries, keys and values that lie side by side in `projected`.
+
+    `past` stacks the earlier keys and values, and so does the second result.
+    """
+    node.require_defaults(do_rotary=0, past_present_share_buffer=0)
     sizes = node.attributes.integers("qkv_hidden_sizes") or (projected.tensor.shape[2] // 3,) * 3
-    parts = node.several("Split", 3, [projected, node.builder.literal(sizes)], {"axis": 2})
+    parts = g.apply("Split", [projected, sizes], {"axis": 2}, outputs=3)
     if past and (past.tensor.rank != 5 or past.tensor.shape[0] != 2):
         raise UnsupportedOperator(
             f"the past must stack keys and values, and has shape {list(past.tensor.shape)}"
         )
-    earlier = [node.builder.cut(past, 0, at, at + 1, keep_axis=False) for at in (0, 1)] if past else []
-    y, *present = _attend(node, parts, mask, bias, earlier)
-    return [y, node.builder.join(present, 0, new_axis=True)] if sizes[1] == sizes[2] else [y]
+    earlier = [g.slice(past, 0, row, row + 1, keep_axis=False) for row in (0, 1)] if past else []
+    y, *present = _attend(g, node, parts, mask, bias, earlier)
+    return [y, g.concat(present, 0, new_axis=True)] if sizes[1] == sizes[2] else [y]
 
 
 def _attend(
-    node: Rewrite, parts: Sequence[Edge], mask: Edge | None, bias: Edge | None, past: Sequence[Edge]
+    g: FlatGraphBuilder,
+    node: HostCall,
+    parts: Sequence[Edge],
+    mask: Edge | None,
+    bias: Edge | None,
+    past: Sequence[Edge],
 ) -> list[Edge]:
-    """The result, and all the keys and values so far."""
-    heads, causal = node.attributes.integer("num_heads"), node.attributes.flag("unidirectional")
+    """Returns the attention's result, and all keys and values so far.
+
+    `parts` are the queries, keys and values, and `past` is empty or the earlier keys and values.
+    """
+    heads = node.attributes.integer("num_heads")
+    causal = node.attributes.flag("unidirectional")
     settings: dict[str, Attribute] = {"q_num_heads": heads, "kv_num_heads": heads, "is_causal": int(causal)}
     if scale := node.attributes.number("scale", 0.0):
         settings["scale"] = scale
-    (batch, queries, _), keys = parts[0].tensor.shape, parts[1].tensor.shape[1]
+    batch, queries, _ = parts[0].tensor.shape
+    keys = parts[1].tensor.shape[1]
     if causal and queries != keys:
         raise UnsupportedOperator("unidirectional=1 needs as many keys as queries")
     penalty = node.attributes.number("mask_filter_value", -10000.0)
     if mask:
-        visible = _visible(node, mask, batch, keys + (past[0].tensor.shape[2] if past else 0))
-        bias = node.plus(
-            node("Where", visible, *(node.number(each, parts[0]) for each in (0, penalty))), bias
-        )
-    return node.several("Attention", 3, [*parts, bias, *past], settings)
+        visible = _visible(g, mask, batch, keys + (past[0].tensor.shape[2] if past else 0))
+        penalties = g("Where", visible, 0, g.literal(penalty, parts[0].tensor.dtype))
+        bias = add_optional(g, penalties, bias)
+    return g.apply("Attention", [*parts, bias, *past], settings, outputs=3)
 
 
-def _visible(node: Rewrite, mask: Edge, batch: int, keys: int) -> Edge:
-    """The mask holds either each item's length, or a number for each key that is 0 if it is hidden."""
+def _visible(g: FlatGraphBuilder, mask: Edge, batch: int, keys: int) -> Edge:
+    """Returns a boolean tensor that tells which keys can be attended to.
+
+    The mask holds either each sequence's length, or a number for each key that is 0 if the key is hidden.
+    """
     shape = mask.tensor.shape
     if shape == (batch,):
-        return node("Less", node.count(keys), node.reshape(node.cast(mask, "int64"), batch, 1, 1, 1))
+        return g("Less", g("Range", g.literal(0), keys, 1), g.reshape(g.cast(mask, "int64"), batch, 1, 1, 1))
     if len(shape) not in (2, 3) or shape[-1] != keys:
         raise UnsupportedOperator(
             f"a mask of shape {list(shape)} is not supported; use the model as it was exported"
         )
-    return node("Greater", node.reshape(mask, shape[0], 1, -1, keys), node.number(0, mask))
+    return g("Greater", g.reshape(mask, shape[0], 1, -1, keys), 0)
+
+
+OPERATORS = {
+    "com.microsoft.EmbedLayerNormalization": rewrite(embed, max_inputs=9),
+    "com.microsoft.QEmbedLayerNormalization": rewrite(embed_quantised, max_inputs=18),
+    "com.microsoft.Attention": rewrite(attention, max_inputs=6),
+    "com.microsoft.QAttention": rewrite(quantised_attention, max_inputs=9),
+    "com.microsoft.MultiHeadAttention": rewrite(multi_head_attention, max_inputs=8),
+}
