@@ -1,84 +1,89 @@
-"""The GPU stack as the cloud runs it: each driver rewritten, and linked with the kernel and the shim."""
+"""Builds the GPU drivers that a recorder offers, as `cloud_recorder.driver_table` lists them.
 
-from collections.abc import Callable, Mapping, Sequence
+Each driver is rewritten so that its register accesses go through the tunnel, and is linked with grt's
+small kernel into a shared library. Builds are cached. The server builds them once, as it starts, and hands
+the resulting `Stack` to its workers.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
+from cloud_recorder.driver_table import DriverSource, find_sources, outside_digest
 from drivershim.register_port import AccessSite
 from drivershim.symbols.rewritten import RewrittenDriver
 from drivershim.trapped_memory import trap_sources
-from gpushim.messages import DEFAULT_DRIVER
 from gpustack import toolchain
-from gpustack.driver.sources import driver_files
 from gpustack.kernel.sources import kernel_sources
-from gpustack.panfrost.sources import PanfrostSource
 from grt_trust.boot.measurement import CodeHashes, hash_packages, measure
-
-PANFROST = "panfrost"
 
 _REWRITE_DEPENDS_ON = ("gpuspec", "gpustack", "drivershim")
 
 
 class Driver(NamedTuple):
-    library: str
-    sites: Sequence[AccessSite]
-    version: str  # owns a history, and is the same whatever other drivers are offered beside it
+    """A driver that has been rewritten and built."""
+
+    library: str  # the path of its shared library
+    sites: Sequence[AccessSite]  # the places in its source that access registers
+    version: str  # The key of its prediction history. It does not depend on the other drivers offered.
 
 
 class Stack(NamedTuple):
+    """The GPU stack that a recorder runs: its drivers by name, and the hashes of all its code."""
+
     drivers: dict[str, Driver]
     code: CodeHashes
-    outside_source: bytes = b""  # the digest of what it runs that is no part of grt
+    outside_source: bytes = b""  # the digest of the drivers' source that is not part of grt
 
     @property
     def measurement(self) -> str:
         return self.code.measurement
 
     def loading_from(self, descriptors: Mapping[str, int]) -> "Stack":
-        """The same, for a process that has each driver's library open."""
-        paths = {name: f"/proc/self/fd/{fd}" for name, fd in descriptors.items()}
-        return self._replace(
-            drivers={name: each._replace(library=paths[name]) for name, each in self.drivers.items()}
-        )
+        """Returns a copy for a process that has inherited each driver's library as a file descriptor."""
+        drivers = {
+            name: driver._replace(library=f"/proc/self/fd/{descriptors[name]}")
+            for name, driver in self.drivers.items()
+        }
+        return self._replace(drivers=drivers)
 
     def is_installed(self) -> bool:
+        """Returns whether the grt that is on disk now is still the one that was measured."""
         return measure("recorder", self.outside_source) == self.code
 
 
 def load_stack(kernel_source: str = "") -> Stack:
-    """Builds what is not cached yet. Raises ToolchainError."""
-    source = PanfrostSource.read(Path(kernel_source)) if kernel_source else None
-    code = measure("recorder")
-    drivers = {DEFAULT_DRIVER: _load(code, _own_units)}
-    if not source:
-        return Stack(drivers, code)
-    code = measure("recorder", source.digest)
-    try:
-        drivers[PANFROST] = _load(code, source.units, source.digest)
-    except toolchain.ToolchainError as error:
-        raise source.refusal(error) from None
-    return Stack(drivers, code, source.digest)
+    """Returns the stack with every driver that can be offered, and builds those that are not cached.
+
+    `kernel_source` is the path of a Linux tree, or empty. Raises ToolchainError.
+    """
+    sources = find_sources(Path(kernel_source) if kernel_source else None)
+    measure_with = functools.cache(functools.partial(measure, "recorder"))  # each call hashes all the code
+    drivers = {name: _build(name, source, measure_with(source.digest)) for name, source in sources.items()}
+    digest = outside_digest(sources.values())
+    return Stack(drivers, measure_with(digest), digest)
 
 
 def link(rewritten: RewrittenDriver) -> Path:
+    """Links a rewritten driver with the kernel and the memory traps, and returns the library's path."""
     return toolchain.build_library(kernel_sources() | trap_sources() | rewritten.sources)
 
 
-def _own_units() -> dict[str, str]:
-    return {path.name: toolchain.preprocess(path) for path in driver_files()}
-
-
-def _load(code: CodeHashes, units: Callable[[], Mapping[str, str]], outside_source: bytes = b"") -> Driver:
-    key = [hash_packages(_REWRITE_DEPENDS_ON), outside_source]
-    path = toolchain.cached(key, ".rewritten", lambda: _rewrite(units()))
-    rewritten = msgspec.msgpack.decode(path.read_bytes(), type=RewrittenDriver)
-    return Driver(str(link(rewritten)), rewritten.sites, code.measurement)
+def _build(name: str, source: DriverSource, code: CodeHashes) -> Driver:
+    key = [hash_packages(_REWRITE_DEPENDS_ON), name.encode(), source.digest]
+    try:
+        path = toolchain.cached(key, ".rewritten", lambda: _rewrite(source.units()))
+        rewritten = msgspec.msgpack.decode(path.read_bytes(), type=RewrittenDriver)
+        return Driver(str(link(rewritten)), rewritten.sites, code.measurement)
+    except toolchain.ToolchainError as error:
+        raise source.refusal(error) from None
 
 
 def _rewrite(units: Mapping[str, str]) -> bytes:
-    # libclang is slow to load, and a warm start needs none.
+    # libclang is slow to load, and a start from the cache does not need it.
     from drivershim.rewriter import RewriteError, rewrite
 
     try:

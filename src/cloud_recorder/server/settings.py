@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from cloud_recorder.driver_table import describe_kernel_source
 from grt_trust.errors import Malformed
 from grt_trust.os.text import decode_text
 
@@ -49,7 +50,7 @@ class RecorderSettings(msgspec.Struct, frozen=True):
     drain_seconds: Annotated[float, _range(0, _DAY, "How long recordings may go on after SIGTERM")] = 60
     kernel_source: Annotated[
         str,
-        Meta(pattern=r"\A[^\0]*\Z", description="A Linux 6.1 tree, whose panfrost is offered as a driver"),
+        Meta(pattern=r"\A[^\0]*\Z", description=describe_kernel_source()),
     ] = ""
 
 

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Collection
 from typing import NamedTuple
 
-from cloud_recorder.drivers import PANFROST
+from cloud_recorder.driver_table import explain_missing
 from gpushim.messages import DEFAULT_DRIVER, PROTOCOL_VERSION, Hello
 from gpushim.modes import MAX_INJECTED_MISPREDICTIONS, MODES, RecordingMode
 from gpuspec.pagetables import ADDRESS_MASK, PAGE_SIZE
@@ -52,11 +52,8 @@ def accept(
             f"the recorder speaks protocol {PROTOCOL_VERSION} and the device {hello.protocol}; "
             "upgrade the older one"
         )
-    if request.driver == PANFROST and PANFROST not in drivers:
-        raise BadRequest(
-            f"the recorder has no driver {PANFROST!r} until it is given a Linux tree; "
-            "start it with --kernel-source DIR, or for a local one set GRT_SERVE_KERNEL_SOURCE"
-        )
+    if request.driver not in drivers and (reason := explain_missing(request.driver)):
+        raise BadRequest(reason)
     for noun, name, offered in (
         ("GPU", hello.sku, SKUS),
         ("mode", request.mode, MODES),

@@ -1,0 +1,88 @@
+"""The table of the GPU drivers that a recorder can offer. To add a driver, add a row to `DRIVERS`.
+
+A driver's source is either part of grt, or comes from outside it: from the Linux tree that the operator
+names in the `kernel_source` setting. Outside source is hashed into the recorder's measurement, so a device
+knows exactly which driver made a recording. `cloud_recorder.drivers` builds what this table lists.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from gpushim.messages import DEFAULT_DRIVER
+from gpustack.driver.sources import driver_files
+from gpustack.panfrost import sources as panfrost
+from gpustack.toolchain import ToolchainError, preprocess
+
+
+class DriverSource(Protocol):
+    """The C source of one driver."""
+
+    @property
+    def digest(self) -> bytes:
+        """The hash of the files that come from outside grt. It is empty if there are none."""
+
+    def units(self) -> Mapping[str, str]:
+        """Returns each preprocessed translation unit, by file name. Raises ToolchainError."""
+
+    def refusal(self, cause: ToolchainError) -> ToolchainError:
+        """Returns the error to show the operator when the build has failed with `cause`."""
+
+
+class DriverSpec(NamedTuple):
+    """One row of the table."""
+
+    name: str  # what `--driver` selects
+    # Takes the operator's Linux tree, if any. Returns None if the driver needs a tree and there is none.
+    find_source: Callable[[Path | None], DriverSource | None]
+    needs: str = ""  # the outside source, in words that follow "a"
+    advice: str = ""  # for a user who asks for the driver where it is not offered
+
+
+class _BundledSource:
+    """The source of grt's own driver, which is measured with the rest of grt."""
+
+    digest = b""
+
+    def units(self) -> dict[str, str]:
+        return {path.name: preprocess(path) for path in driver_files()}
+
+    def refusal(self, cause: ToolchainError) -> ToolchainError:
+        return cause
+
+
+DRIVERS = (
+    DriverSpec(DEFAULT_DRIVER, lambda _tree: _BundledSource()),
+    DriverSpec(
+        "panfrost",
+        lambda tree: panfrost.PanfrostSource.read(tree) if tree else None,
+        needs=f"Linux {panfrost.VERSION} tree",
+        advice="start it with --kernel-source DIR, or for a local one set GRT_SERVE_KERNEL_SOURCE",
+    ),
+)
+
+
+def find_sources(tree: Path | None) -> dict[str, DriverSource]:
+    """Returns the source of each driver that can be offered with this Linux tree. Raises ToolchainError."""
+    found = {spec.name: spec.find_source(tree) for spec in DRIVERS}
+    return {name: source for name, source in found.items() if source is not None}
+
+
+def outside_digest(sources: Iterable[DriverSource]) -> bytes:
+    """Returns what these drivers add to the recorder's measurement."""
+    return b"".join(source.digest for source in sources)
+
+
+def explain_missing(name: str) -> str | None:
+    """Says how to get a driver that a recorder does not offer. Returns None if the table has no advice."""
+    for spec in DRIVERS:
+        if spec.name == name and spec.advice:
+            return f"the recorder has no driver {name!r} until it is given a {spec.needs}; {spec.advice}"
+    return None
+
+
+def describe_kernel_source() -> str:
+    """Returns the help text of the `kernel_source` setting."""
+    return ". ".join(
+        f"A {spec.needs}, whose {spec.name} is offered as a driver" for spec in DRIVERS if spec.needs
+    )
