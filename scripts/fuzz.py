@@ -18,10 +18,12 @@ with atheris.instrument_imports(include=["replayer", "gpushim", "gpuspec", "clou
 
 
 def from_cloud(data: bytes) -> None:
+    """Gives a device one uncompressed message from a recorder."""
     hostile.obey_cloud(b"\0" + data)
 
 
 def from_device(data: bytes) -> None:
+    """Gives a worker a device's messages: the elements of `data` if it is an array, or else all of it."""
     try:
         script = msgspec.msgpack.decode(data, type=list[msgspec.Raw])
     except (ValueError, RecursionError):
@@ -30,7 +32,7 @@ def from_device(data: bytes) -> None:
 
 
 def mutate(data: bytes, max_size: int, seed: int) -> bytes:
-    """Half of the time in structure, to get past the parser; otherwise in bytes, to test the parser."""
+    """Alters the structure half of the time, to get past the parser, and otherwise the bytes, to test it."""
     rng = random.Random(seed)
     if rng.random() < 0.5:
         try:

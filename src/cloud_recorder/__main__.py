@@ -1,6 +1,7 @@
-"""A recorder for the occasion: `python -m cloud_recorder HOME LISTENING_FD`.
+"""The local recorder that grt starts when no `--server` is given: `python -m cloud_recorder HOME SOCKET_FD`.
 
-It prints an empty line when it is ready, or else why it cannot start, and lives until its stdin closes.
+It serves on the listening socket that it inherits. It prints an empty line when it is ready, or else the
+reason why it cannot start, and runs until its stdin closes.
 """
 
 import asyncio
@@ -15,7 +16,7 @@ from cloud_recorder.server.settings import KERNEL_SOURCE_VARIABLE, RecorderSetti
 from gpustack.toolchain import ToolchainError
 from grt_trust.errors import Malformed, Refused
 
-# Its one user may emulate a very slow link, and need not be kept from asking too often.
+# Its only user may emulate a very slow link, and needs no rate limit.
 _SETTINGS = RecorderSettings(
     warm_workers=1,
     per_device=16,
@@ -28,11 +29,11 @@ _SETTINGS = RecorderSettings(
 
 
 async def _serve(home: Path, listener: socket.socket) -> None:
-    parent_left = asyncio.Event()
-    asyncio.get_running_loop().add_reader(0, parent_left.set)
+    parent_exited = asyncio.Event()
+    asyncio.get_running_loop().add_reader(0, parent_exited.set)
     async with running(home, listener, _SETTINGS):
         os.write(1, b"\n")
-        await parent_left.wait()
+        await parent_exited.wait()
         asyncio.get_running_loop().remove_reader(0)
 
 
@@ -43,5 +44,5 @@ if __name__ == "__main__":
     except (ToolchainError, Malformed, Refused) as error:
         print(error, flush=True)
     except BrokenPipeError:
-        pass  # the parent has left already
+        pass  # the parent has exited already
     os._exit(0)  # the parent waits for this, and Python's own clean-up is slow

@@ -1,4 +1,7 @@
-"""Times the batches of a recording, for its timeline. It notes no register's value and no memory."""
+"""Times how the TEE runs each batch of the tunnel's items, for the timeline of a recording.
+
+The timings go to the untrusted host, so they hold no register's value and no memory.
+"""
 
 import time
 from typing import Literal
@@ -10,10 +13,13 @@ from gpushim.shim import GpuShim
 
 MAX_TIMED_BATCHES = 20_000
 
+# A batch is "dropped" if it belongs to an epoch that a misprediction has already ended.
 Outcome = Literal["ran", "mispredicted", "dropped"]
 
 
 class BatchRun(msgspec.Struct, array_like=True, frozen=True):
+    """The times and counts of one batch on the device."""
+
     started: float  # by the monotonic clock, which the host shares
     ended: float
     outcome: Outcome
@@ -24,17 +30,21 @@ class BatchRun(msgspec.Struct, array_like=True, frozen=True):
 
 
 class Stopwatch:
+    """A wrapper around a `GpuShim` that times its first MAX_TIMED_BATCHES batches."""
+
     def __init__(self, shim: GpuShim) -> None:
         self._shim = shim
         self._runs: list[BatchRun] = []
-        self._room = MAX_TIMED_BATCHES
+        self._remaining = MAX_TIMED_BATCHES
 
     def execute(self, batch: Batch) -> list[WriteBack | Report]:
-        if not self._room:
+        if not self._remaining:
             return self._shim.execute(batch)
-        self._room -= 1
+        self._remaining -= 1
         stats = self._shim.stats
-        accesses, submissions, epoch = stats.register_accesses, stats.submissions, stats.mispredictions
+        accesses_before = stats.register_accesses
+        submissions_before = stats.submissions
+        epoch = stats.mispredictions  # each misprediction starts a new epoch
         started = time.monotonic()
         replies = self._shim.execute(batch)
         outcome: Outcome = "ran" if stats.mispredictions == epoch else "mispredicted"
@@ -43,8 +53,8 @@ class Stopwatch:
                 started,
                 time.monotonic(),
                 "dropped" if batch.epoch < epoch else outcome,
-                stats.register_accesses - accesses,
-                stats.submissions - submissions,
+                stats.register_accesses - accesses_before,
+                stats.submissions - submissions_before,
                 batch.awaited.origin if batch.awaited else None,
                 batch.times,
             )
@@ -52,5 +62,7 @@ class Stopwatch:
         return replies
 
     def take(self) -> list[BatchRun]:
-        runs, self._runs = self._runs, []
+        """Returns the timings made since the last call."""
+        runs = self._runs
+        self._runs = []
         return runs

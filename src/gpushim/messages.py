@@ -1,12 +1,14 @@
-"""The tunnel's messages. Only data crosses the wire, never code.
+"""The messages of the tunnel, which connects the GPU driver in a recorder to the GPU in a device.
 
-The cloud sends one ordered stream of items. Three rules make every recording mode a policy over it:
+They hold only data, never code. The device sends a `Hello`. The recorder sends one ordered stream of *items*
+(register accesses, memory and predictions) in batches, and ends with `Finished` or `Failed`. The device keeps
+each value that it reads in a numbered *slot*. Three rules make every recording mode a policy over the stream:
 
 1. Sending is not waiting. The device keeps what it reads, and reports only when a commit is awaited.
-2. A prediction travels as an `Expect`, ahead of everything that depends on it. At the first that fails
-   the device reports, and drops the rest of that epoch.
-3. A position counts the items carried out, leaving aside `Expect` and `Commit`. Those are the only
-   items that depend on what was predicted, so the next epoch resumes at the reported position.
+2. A prediction travels as an `Expect`, ahead of everything that depends on it. At the first that fails, the
+   device reports, and drops the rest of that *epoch*. The recorder then runs its stack again, as a new epoch.
+3. A *position* counts the items carried out, other than `Expect` and `Commit`. Those are the only items that
+   depend on what was predicted, so the next epoch resumes at the reported position.
 """
 
 from typing import Annotated, Literal, TypeVar
@@ -24,12 +26,15 @@ DEFAULT_DRIVER = "mali"
 SYNC_CHUNK = 1 << 20  # the most memory in one `Pages`
 MAX_FETCHED_RANGES = 256
 
-Ranges = tuple[tuple[int, int], ...]  # of (address, size)
+Ranges = tuple[tuple[int, int], ...]  # each is (address, size)
 Microseconds = Annotated[int, msgspec.Meta(ge=0, le=1 << 48)]
+# The kind of cause that a failure has. It decides the user's exception and exit code.
 Blame = Literal["input", "trust", "link", "gpu", "bug"]
 
-_PLAIN, _DEFLATED = b"\0", b"\1"
-_WORTH_DEFLATING = 256
+# The first byte of an encoded message.
+_PLAIN = b"\0"
+_DEFLATED = b"\1"
+_MIN_SIZE_TO_DEFLATE = 256
 
 
 class _Item(msgspec.Struct, array_like=True, frozen=True):
@@ -37,7 +42,10 @@ class _Item(msgspec.Struct, array_like=True, frozen=True):
 
 
 class Pages(_Item, tag=32, frozen=True):
-    """Memory: as it is if `raw`, or else XORed with the image last sent to the device, under zstd."""
+    """The contents of some ranges of memory.
+
+    Unless `raw`, `data` is XORed with the image last sent to the device, and compressed with zstd.
+    """
 
     ranges: Ranges
     data: bytes
@@ -45,21 +53,23 @@ class Pages(_Item, tag=32, frozen=True):
 
 
 class Ownership(_Item, tag=33, frozen=True):
+    """A handover of the shared memory: to the GPU if `gpu`, and otherwise back to the driver's CPU."""
+
     gpu: bool
 
 
 class Fetch(_Item, tag=34, frozen=True):
-    """Asks for what the GPU has written within these ranges since the last fetch."""
+    """A request for what the GPU has written within these ranges since the last fetch."""
 
     ranges: Annotated[Ranges, msgspec.Meta(max_length=MAX_FETCHED_RANGES)]
     raw: bool
 
 
 class Commit(_Item, tag=35, frozen=True):
-    """Ends a commit. `origin` is the driver's file and function, for statistics."""
+    """The end of a commit, which is a group of accesses that the recorder sends together."""
 
-    origin: Text
-    awaited: bool
+    origin: Text  # the driver's file and function, for statistics
+    awaited: bool  # whether the recorder waits for a `Report`
 
 
 Item = Read | Write | Delay | WaitForInterrupt | Expect | Poll | Pages | Ownership | Fetch | Commit
@@ -70,18 +80,20 @@ class _Message(msgspec.Struct, frozen=True, tag=True):
 
 
 class Request(msgspec.Struct, frozen=True):
-    """What the host asks to have recorded."""
+    """The recording that the host asks for."""
 
     skeleton: bytes
     mode: str
-    chain: int = 1
+    chain: int = 1  # jobs in each submission, or 0 for all
     driver: str = DEFAULT_DRIVER
-    history: bytes = b""
+    history: bytes = b""  # what earlier recordings have taught the recorder to predict
     injected_mispredictions: int = 0
     timed: bool = False  # asks for `CloudTimes`
 
 
 class Hello(_Message, frozen=True):
+    """The device's first message: its GPU, the secure memory that the GPU may use, and its request."""
+
     protocol: int
     sku: str
     memory_base: int
@@ -90,14 +102,14 @@ class Hello(_Message, frozen=True):
 
 
 class WriteBack(_Message, frozen=True):
-    """Part of the answer to the fetch at `position`."""
+    """Memory that the GPU has written: one part of the answer to the `Fetch` at `position`."""
 
     position: int
     pages: Pages
 
 
 class Report(_Message, frozen=True):
-    """Answers an awaited commit, or a failed guard, with the slots filled since the last report."""
+    """The answer to an awaited commit or a wrong prediction, with the slots filled since the last report."""
 
     position: int
     slots: dict[int, Annotated[int, msgspec.Meta(ge=0)]]
@@ -105,37 +117,47 @@ class Report(_Message, frozen=True):
 
 
 class RecordingPlan(_Message, frozen=True, tag="Plan"):
+    """The number of submissions that the recording will have, so that the host can show progress."""
+
     submissions: int
 
 
 class CloudTimes(msgspec.Struct, array_like=True, frozen=True):
-    """By the cloud's clock, which starts with the first run of the stack."""
+    """A batch's times by the recorder's clock, which starts with the first run of the stack."""
 
-    began: Microseconds  # this run of the stack
-    resumed: Microseconds  # from its last wait for the device; `began` if there was none
+    began: Microseconds  # when this run of the stack began
+    resumed: Microseconds  # when its last wait for the device ended; `began` if there was none
     sent: Microseconds
 
 
 class Batch(_Message, frozen=True, omit_defaults=True):
+    """The next items of the recorder's stream."""
+
     epoch: int
     items: list[Item]
     times: CloudTimes | None = None
 
     @property
     def awaited(self) -> Commit | None:
-        """Its last item, if the cloud waits for the answer to that."""
+        """The commit at the end of this batch, if the recorder waits for its answer."""
         last = self.items[-1] if self.items else None
         return last if isinstance(last, Commit) and last.awaited else None
 
 
 class Finished(_Message, frozen=True):
+    """The recorder's last message on success: the signed recording, and the history for the next one."""
+
     recording: bytes
     history: bytes
     stats: CloudStats = msgspec.field(name="tally")
 
 
 class Failed(_Message, frozen=True):
-    """With `retry_after`, another attempt may work: after so many seconds if the recorder is busy."""
+    """The record of a failure, and the recorder's last message when there is no recording.
+
+    `retry_after` is the seconds to wait for a busy recorder, 0 if another attempt may work at once, and None
+    if trying again is of no use.
+    """
 
     blame: Blame
     reason: str
@@ -147,7 +169,7 @@ FromCloud = RecordingPlan | Batch | Finished | Failed
 
 
 class ProtocolError(Exception):
-    """The peer sent something that the protocol does not allow."""
+    """The peer sent something that the protocol does not allow. The message is a noun phrase for it."""
 
 
 _encoder = msgspec.msgpack.Encoder()
@@ -157,8 +179,9 @@ _Decoded = TypeVar("_Decoded")
 
 
 def encode(message: FromDevice | FromCloud, compress: bool = True) -> bytes:
+    """Returns a message's bytes. With `compress`, all but small messages are compressed."""
     body = _encoder.encode(message)
-    if compress and len(body) >= _WORTH_DEFLATING:
+    if compress and len(body) >= _MIN_SIZE_TO_DEFLATE:
         return _DEFLATED + deflate(body)
     return _PLAIN + body
 
@@ -168,13 +191,17 @@ def decode_from_device(data: bytes) -> FromDevice:
 
 
 def decode_hello(data: bytes) -> Hello:
-    if not isinstance(message := decode_from_device(data), Hello):
+    """Decodes a device's first message. Like every decoder here, it raises ProtocolError."""
+    message = decode_from_device(data)
+    if not isinstance(message, Hello):
         raise ProtocolError("a report before any hello")
     return message
 
 
 def decode_reply(data: bytes) -> WriteBack | Report:
-    if isinstance(message := decode_from_device(data), Hello):
+    """Decodes any message from a device after its first."""
+    message = decode_from_device(data)
+    if isinstance(message, Hello):
         raise ProtocolError("a second hello")
     return message
 
@@ -185,8 +212,9 @@ def decode_from_cloud(data: bytes) -> FromCloud:
 
 def _decode(decoder: msgspec.msgpack.Decoder[_Decoded], data: bytes) -> _Decoded:
     try:
-        if data[:1] not in (_PLAIN, _DEFLATED):
+        encoding, body = data[:1], data[1:]
+        if encoding not in (_PLAIN, _DEFLATED):
             raise ValueError("unknown encoding")
-        return decoder.decode(inflate(data[1:], MAX_FRAME) if data[:1] == _DEFLATED else data[1:])
+        return decoder.decode(inflate(body, MAX_FRAME) if encoding == _DEFLATED else body)
     except (ValueError, RecursionError) as error:
         raise ProtocolError(f"an unreadable message ({error})") from None

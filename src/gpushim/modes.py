@@ -1,18 +1,24 @@
-"""The recording modes. They differ in when the cloud waits and what memory it sends, never in result."""
+"""The recording modes that `--mode` selects, from the slowest to the fastest.
+
+They differ in when the recorder waits for the device, and in what memory it sends. All give the same
+recording. The letters of `m`, `md` and `mds` stand for metastate only, deferral and speculation.
+"""
 
 from typing import NamedTuple
 
 
 class RecordingMode(NamedTuple):
+    """The optimisations that one mode turns on."""
+
     name: str
-    metastate_only: bool = True
-    defers: bool = True
-    confidence: int | None = None  # the equal outcomes needed for a prediction; None never predicts
+    metastate_only: bool = True  # sends only page tables, job descriptors and shaders, and no tensors
+    defers: bool = True  # queues register accesses until the driver needs a value or reaches a barrier
+    confidence: int | None = None  # how many equal outcomes a prediction needs; None never predicts
     runs_ahead: bool = False  # waits only for a value that is needed, and predicts interrupts too
 
     @property
     def speculates(self) -> bool:
-        """Such a mode also offloads polling loops."""
+        """True if the mode predicts the GPU's answers. Such a mode also runs polling loops on the device."""
         return self.confidence is not None
 
 

@@ -1,4 +1,8 @@
-"""Packs memory for the wire. Both sides keep the image last sent to the device, as the deltas' base."""
+"""Packs GPU memory for the tunnel between a recorder and a device, and unpacks it at the other end.
+
+Both ends keep a copy of the memory as it was last sent to the device. Memory travels as its XOR with that
+copy, which is mostly zeros and compresses well.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -13,7 +17,7 @@ _ZERO_PAGE = bytes(PAGE_SIZE)
 
 
 def merged(ranges: Iterable[Range]) -> list[Range]:
-    """Sorted, with the ranges that touch or overlap joined."""
+    """Returns the ranges sorted, with those that touch or overlap joined."""
     result: list[Range] = []
     for address, size in sorted(ranges):
         if result and address <= sum(result[-1]):
@@ -25,16 +29,26 @@ def merged(ranges: Iterable[Range]) -> list[Range]:
 
 
 def whole_pages(ranges: Iterable[Range]) -> list[Range]:
-    bounds = ((address // PAGE_SIZE, -(-(address + size) // PAGE_SIZE)) for address, size in ranges if size)
-    return merged((first * PAGE_SIZE, (end - first) * PAGE_SIZE) for first, end in bounds)
+    """Returns the ranges widened to page boundaries, and merged."""
+    widened = []
+    for address, size in ranges:
+        if size:
+            first_page = address // PAGE_SIZE
+            last_page = (address + size - 1) // PAGE_SIZE
+            widened.append((first_page * PAGE_SIZE, (last_page - first_page + 1) * PAGE_SIZE))
+    return merged(widened)
 
 
 def wire_size(pages: Pages) -> int:
+    """Returns the bytes that `pages` counts for in a recording's statistics."""
     return len(pages.data) + _RANGE_WIRE_SIZE * len(pages.ranges)
 
 
 class SentImage:
-    """Only the cloud's syncs change it, so it stays in step whether or not write-backs are fetched."""
+    """One end's copy of the memory as it was last sent to the device, which is the base of every delta.
+
+    Only transfers `to_device` change it, so both copies stay equal whether or not write-backs are fetched.
+    """
 
     def __init__(self, base: int, size: int) -> None:
         self._base = base
@@ -44,7 +58,8 @@ class SentImage:
     def pack(
         self, ranges: Iterable[Range], read: Callable[[int, int], bytes], *, raw: bool, to_device: bool
     ) -> Iterator[Pages]:
-        for chunk in _chunks(ranges):
+        """Yields the memory in `ranges`, in parts of up to SYNC_CHUNK. `read(address, size)` supplies it."""
+        for chunk in _split_into_chunks(ranges):
             parts = []
             for address, size in chunk:
                 data = read(address, size)
@@ -55,7 +70,7 @@ class SentImage:
             yield Pages(tuple(chunk), joined if raw else deflate(joined), raw)
 
     def unpack(self, pages: Pages, *, to_device: bool) -> Iterator[tuple[int, bytes]]:
-        """Yields each range's address and contents."""
+        """Yields each range's address and contents. Raises ProtocolError."""
         try:
             joined = pages.data if pages.raw else inflate(pages.data, SYNC_CHUNK)
         except ValueError as error:
@@ -93,20 +108,24 @@ def _page_parts(address: int, size: int) -> Iterator[tuple[int, slice]]:
         page, start = divmod(address, PAGE_SIZE)
         taken = min(size, PAGE_SIZE - start)
         yield page, slice(start, start + taken)
-        address, size = address + taken, size - taken
+        address += taken
+        size -= taken
 
 
-def _chunks(ranges: Iterable[Range]) -> Iterator[list[Range]]:
+def _split_into_chunks(ranges: Iterable[Range]) -> Iterator[list[Range]]:
     chunk: list[Range] = []
     room = SYNC_CHUNK
     for address, size in ranges:
         while size:
             taken = min(size, room)
             chunk.append((address, taken))
-            address, size, room = address + taken, size - taken, room - taken
+            address += taken
+            size -= taken
+            room -= taken
             if not room:
                 yield chunk
-                chunk, room = [], SYNC_CHUNK
+                chunk = []
+                room = SYNC_CHUNK
     if chunk:
         yield chunk
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from cloud_recorder.drivers import link, load_stack
 from cloud_recorder.worker.dry_run import DryRun, InjectedMisprediction
-from cloud_recorder.worker.request import accept
+from cloud_recorder.worker.request import compile_request
 from drivershim.item_stream import Log
 from drivershim.prediction_history import History
 from drivershim.rewriter import rewrite
@@ -101,13 +101,13 @@ def record(skeleton, mode, *, gpu=None, history=b"", chain=1, spoil=(), driver="
     wire = Loopback(gpu or TracedGpu())
     the_stack = stack(kernel_source) if kernel_source else stack()
     hello = hello_for(wire.gpu, Request(skeleton, mode, chain, driver, history))
-    order = accept("a-device", hello, drivers=the_stack.drivers)
-    to_spoil = deque(spoil)
+    compiled = compile_request("a-device", hello, drivers=the_stack.drivers)
+    pending = deque(spoil)
 
     def run(log):
-        dry_run = DryRun(order, the_stack, wire, log, on_progress=lambda: None)
-        spoiler = InjectedMisprediction(to_spoil[0], lambda _: to_spoil.popleft()) if to_spoil else None
-        return Outcome(dry_run.run(spoiler), dry_run.history.dump(), wire)
+        dry_run = DryRun(compiled, the_stack, wire, log, on_progress=lambda: None)
+        injection = InjectedMisprediction(pending[0], lambda _: pending.popleft()) if pending else None
+        return Outcome(dry_run.run(injection), dry_run.history.dump(), wire)
 
     return wire.until_done(run)
 

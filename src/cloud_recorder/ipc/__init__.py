@@ -1,1 +1,1 @@
-"""The messages and pipes between the server and its workers."""
+"""The messages and pipes between the recorder's processes: its server, fork server, workers and runners."""

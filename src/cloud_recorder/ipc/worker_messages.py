@@ -1,77 +1,72 @@
-"""What the recorder's processes tell each other: runner to worker, and worker to daemon."""
+"""The messages that a runner sends to its worker, and a worker to the recorder's server.
+
+A worker serves one device, and its runner is the fork of it that runs the GPU stack. Their last message is
+an `Outcome`: the recording, or the tunnel's own `Failed`. The server passes a `Failed` on to the device and
+never logs its reason, which may quote the model. In the other direction the pipes carry the device's own
+messages, still encoded.
+"""
 
 import msgspec
 
-from cloud_recorder.server.logs import whereabouts
-from gpushim.messages import Blame, Failed, ProtocolError, encode
+from gpushim.messages import Failed, ProtocolError
 from gpushim.recording_stats import CloudStats
 
 
-class _Note(msgspec.Struct, array_like=True, tag=True):
+class _WorkerMessage(msgspec.Struct, tag=True):
     pass
 
 
-class Relay(_Note):
-    """An encoded message for the device."""
+class Confined(_WorkerMessage):
+    """A worker's first message. It names the mechanisms that the worker has found to confine it."""
+
+    mechanisms: tuple[str, ...]
+
+
+class Relay(_WorkerMessage):
+    """An encoded message to pass on to the device."""
 
     message: bytes
-    awaited: bool = False
+    awaited: bool = False  # whether the runner now waits for the device's report
 
 
-class WorkerFailure(_Note):
-    """An encoded `Failed` for the device. Nothing follows it."""
-
-    message: bytes
-    blame: Blame
-    where: list[str] = []  # of a bug, for the log
-
-
-class MispredictionInjected(_Note):
-    """The guard at this position was made wrong on purpose."""
+class MispredictionInjected(_WorkerMessage):
+    """A runner's notice that it made the prediction at this position wrong on purpose."""
 
     position: int
 
 
-class Heartbeat(_Note):
-    """A runner or a worker is making progress or waiting, though it has nothing to send."""
+class Heartbeat(_WorkerMessage):
+    """A sign that a runner or a worker is making progress or waiting, though it has nothing to send."""
 
 
-class KernelLog(_Note):
-    """What the driver printed, held back until nothing in it could rest on a wrong prediction."""
+class KernelLog(_WorkerMessage):
+    """The lines that the driver printed. They are sent only once none can rest on a wrong prediction."""
 
     lines: list[str]
 
 
-class UnsignedRecording(_Note):
-    """A recording's body, every prediction in it confirmed."""
+class BugTrace(_WorkerMessage):
+    """The redacted traceback of an unexpected exception, for the log. A `Failed` follows it."""
+
+    where: list[str]
+
+
+class UnsignedRecording(_WorkerMessage):
+    """A recording's body, for the server to sign. The device has confirmed every prediction in it."""
 
     body: bytes
     history: bytes
     stats: CloudStats
 
 
-class Confined(_Note):
-    """A worker's first word: the mechanisms that it has found to hold."""
-
-    mechanisms: tuple[str, ...]
-
-
-WorkerMessage = (
-    Relay | WorkerFailure | MispredictionInjected | Heartbeat | KernelLog | UnsignedRecording | Confined
-)
+Outcome = UnsignedRecording | Failed
+WorkerMessage = Confined | Relay | MispredictionInjected | Heartbeat | KernelLog | BugTrace | Outcome
 
 pack = msgspec.msgpack.Encoder().encode
 _decoder: msgspec.msgpack.Decoder[WorkerMessage] = msgspec.msgpack.Decoder(WorkerMessage)
 unpack = _decoder.decode
 
 
-def failure(blame: Blame, reason: str) -> WorkerFailure:
-    return WorkerFailure(encode(Failed(blame, reason)), blame)
-
-
-def violation(error: ProtocolError) -> WorkerFailure:
-    return failure("link", f"the recorder received {error}")
-
-
-def bug(error: Exception) -> WorkerFailure:
-    return WorkerFailure(encode(Failed("bug", repr(error))), "bug", whereabouts(error))
+def protocol_failure(error: ProtocolError) -> Failed:
+    """Returns the failure to report when the device has broken the protocol."""
+    return Failed("link", f"the recorder received {error}")

@@ -1,4 +1,8 @@
-"""Who gets a worker, and when. All of it runs on the event loop."""
+"""Decides which devices get a worker and when, and limits the connections that have none.
+
+This protects the recorder's server from overload. All of it runs on the server's event loop, so it needs
+no locks.
+"""
 
 import asyncio
 import contextlib
@@ -9,20 +13,23 @@ from collections.abc import AsyncIterator
 from cloud_recorder.server.settings import RecorderSettings
 
 _MINUTE = 60.0
-_LONGEST_RETRY = 30
-_SMOOTHING = 0.1
+_MAX_RETRY_AFTER = 30
+_SMOOTHING = 0.1  # the weight of the latest recording in the average time
 
 
 class Busy(Exception):
+    """The recorder cannot take a recording now. The device may try again after `retry_after` seconds."""
+
     def __init__(self, reason: str, retry_after: int) -> None:
         super().__init__(reason)
         self.retry_after = retry_after
 
 
-class Lobby:
-    """Connections that no other limit counts: those that have not asked yet, and those that are leaving.
+class InactiveConnections:
+    """The connections that no other limit counts: those with no request yet, and those that have an answer.
 
-    When it is full the oldest goes, so that silent strangers cannot keep a device out.
+    Each is closed when its time is up. When there are too many the oldest is closed, so that unknown peers
+    who send nothing cannot keep a device out.
     """
 
     def __init__(self, settings: RecorderSettings) -> None:
@@ -32,50 +39,53 @@ class Lobby:
     def __len__(self) -> int:
         return len(self._timers)
 
-    def enter(self, transport: asyncio.Transport, seconds: float | None = None) -> None:
+    def add(self, transport: asyncio.Transport, seconds: float | None = None) -> None:
+        """Gives a connection `seconds` to live, or by default the time that a handshake may take."""
         if transport in self._timers or transport.is_closing():
             return
         if len(self._timers) >= self._settings.handshakes:
-            self._expel(next(iter(self._timers)))
+            self._evict(next(iter(self._timers)))
         seconds = seconds or self._settings.handshake_seconds
-        self._timers[transport] = asyncio.get_running_loop().call_later(seconds, self._expel, transport)
+        self._timers[transport] = asyncio.get_running_loop().call_later(seconds, self._evict, transport)
 
-    def leave(self, transport: asyncio.Transport) -> None:
+    def remove(self, transport: asyncio.Transport) -> None:
         if timer := self._timers.pop(transport, None):
             timer.cancel()
 
-    def _expel(self, transport: asyncio.Transport) -> None:
-        self.leave(transport)
+    def _evict(self, transport: asyncio.Transport) -> None:
+        self.remove(transport)
         transport.abort()
 
 
 class Admission:
-    """First come, first served."""
+    """The queue for workers, first come first served, with the limits on each device's recordings."""
 
     def __init__(self, settings: RecorderSettings) -> None:
-        self.running = self.queued = 0
+        self.running = 0
+        self.queued = 0
         self.draining = False
         self._settings = settings
         self._workers = asyncio.Semaphore(settings.workers)
-        self._present = Counter[str]()
-        self._recent: deque[tuple[float, str]] = deque()
-        self._in_a_minute = Counter[str]()
-        self._usual_seconds = 1.0
+        self._active = Counter[str]()  # each device's recordings, running or queued
+        self._recent: deque[tuple[float, str]] = deque()  # the time and device of each recent request
+        self._last_minute = Counter[str]()  # each device's entries in `_recent`
+        self._average_seconds = 1.0
 
     def check_room(self) -> None:
-        """Needs no device, so that a crowd can be turned away before any cryptography."""
+        """Checks that there is room for any device at all, or raises Busy. It needs no TLS handshake."""
         if self.draining:
             raise Busy("it is shutting down", 1)
         if self.running + self.queued >= self._settings.workers + self._settings.queue:
-            raise Busy("its queue is full", self._time_to_clear())
+            raise Busy("its queue is full", self._seconds_to_clear())
 
     @contextlib.asynccontextmanager
-    async def turn(self, device: str) -> AsyncIterator[None]:
+    async def admit(self, device: str) -> AsyncIterator[None]:
+        """Waits in the queue, and holds a worker's place while the block runs. Raises Busy."""
         self.check_room()
-        self._count(device)
-        self._present[device] += 1
+        self._check_device_limits(device)
+        self._active[device] += 1
         try:
-            await self._wait()
+            await self._wait_for_worker()
             self.running += 1
             started = _now()
             try:
@@ -83,44 +93,50 @@ class Admission:
             finally:
                 self.running -= 1
                 self._workers.release()
-                self._usual_seconds += _SMOOTHING * (_now() - started - self._usual_seconds)
+                self._average_seconds += _SMOOTHING * (_now() - started - self._average_seconds)
         finally:
-            _decrease(self._present, device)
+            _decrement(self._active, device)
 
-    async def _wait(self) -> None:
+    async def _wait_for_worker(self) -> None:
         self.queued += 1
         try:
             async with asyncio.timeout(self._settings.queue_seconds):
                 await self._workers.acquire()
         except TimeoutError:
-            raise Busy("no worker came free in time", self._time_to_clear()) from None
+            raise Busy("no worker came free in time", self._seconds_to_clear()) from None
         finally:
             self.queued -= 1
 
-    def _count(self, device: str) -> None:
-        settings, now = self._settings, _now()
+    def _check_device_limits(self, device: str) -> None:
+        """Counts a request, or raises Busy if the device has too many, at once or in the last minute."""
+        settings = self._settings
+        now = _now()
         while self._recent and self._recent[0][0] <= now - _MINUTE:
-            _decrease(self._in_a_minute, self._recent.popleft()[1])
-        if self._present[device] >= settings.per_device:
-            raise Busy(f"this device has {settings.per_device} recordings under way", self._time_to_clear())
-        if self._in_a_minute[device] >= settings.per_device_minute:
-            oldest = next(when for when, whose in self._recent if whose == device)
+            _, requester = self._recent.popleft()
+            _decrement(self._last_minute, requester)
+        if self._active[device] >= settings.per_device:
+            raise Busy(
+                f"this device has {settings.per_device} recordings under way", self._seconds_to_clear()
+            )
+        if self._last_minute[device] >= settings.per_device_minute:
+            oldest = next(when for when, requester in self._recent if requester == device)
             reason = f"this device has made {settings.per_device_minute} recordings in a minute"
             raise Busy(reason, math.ceil(oldest + _MINUTE - now))
         self._recent.append((now, device))
-        self._in_a_minute[device] += 1
+        self._last_minute[device] += 1
 
-    def _time_to_clear(self) -> int:
-        turns = max(1, self.queued / self._settings.workers)
-        return min(math.ceil(turns * self._usual_seconds), _LONGEST_RETRY)
+    def _seconds_to_clear(self) -> int:
+        """Estimates how long the present queue will take."""
+        rounds = max(1, self.queued / self._settings.workers)
+        return min(math.ceil(rounds * self._average_seconds), _MAX_RETRY_AFTER)
 
 
 def _now() -> float:
-    """The event loop's clock, by which all the other limits on time run too."""
+    """Returns the time by the event loop's clock, which all the other time limits use too."""
     return asyncio.get_running_loop().time()
 
 
-def _decrease(counts: Counter[str], device: str) -> None:
+def _decrement(counts: Counter[str], device: str) -> None:
     counts[device] -= 1
     if not counts[device]:
         del counts[device]

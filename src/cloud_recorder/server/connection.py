@@ -1,4 +1,9 @@
-"""One device's recording: TLS ends here, and a worker does all the rest but the signing."""
+"""Serves one device's connection to the recorder, from its TLS handshake to its signed recording.
+
+TLS ends here, and the recording is signed here. A confined worker does all the rest, and this module relays
+messages between it and the device. When a worker fails, its reason may quote the model, so it goes only to
+the device. Only the reasons that the server writes itself are logged.
+"""
 
 import asyncio
 import logging
@@ -8,14 +13,15 @@ from collections.abc import Coroutine
 from typing import Any, NamedTuple, TypeVar, cast
 
 from cloud_recorder.ipc import worker_messages
-from cloud_recorder.server.admission import Admission, Busy, Lobby
-from cloud_recorder.server.logs import log, whereabouts
+from cloud_recorder.server.admission import Admission, Busy, InactiveConnections
+from cloud_recorder.server.logs import log
 from cloud_recorder.server.metrics import Metrics
 from cloud_recorder.server.settings import RecorderSettings
 from cloud_recorder.server.tls_socket import PeerGone, PeerSilent, TlsSocket
 from cloud_recorder.server.worker_pool import Worker, WorkerLost, WorkerPool
+from cloud_recorder.tracebacks import redacted_traceback
 from gpushim import messages
-from gpushim.messages import Failed, Finished
+from gpushim.messages import Blame, Failed, Finished
 from gpushim.websocket import Inbox
 from grt_trust.errors import ChannelBroken, Oversized, Refused
 from grt_trust.identity import RecorderIdentity
@@ -23,157 +29,171 @@ from grt_trust.signed_file import sign
 from replayer.verify import RECORDING
 
 _BACKLOG = 256 << 10  # bytes that a device may send ahead of its worker
-_OUTCOMES = {
+_OUTCOME_OF_FAILURE: dict[Blame, str] = {
     "input": "bad_request",
     "link": "bad_request",
     "trust": "untrusted",
     "gpu": "gpu_fault",
     "bug": "bug",
 }
-_LEVELS = {"signed": logging.INFO, "worker_lost": logging.ERROR, "bug": logging.ERROR}
+_LOG_LEVELS = {"signed": logging.INFO, "worker_lost": logging.ERROR, "bug": logging.ERROR}
 _Result = TypeVar("_Result")
 
 
 class ServerContext(NamedTuple):
-    """What all connections share."""
+    """The parts of the server that all connections share."""
 
     settings: RecorderSettings
     recorder: RecorderIdentity
-    lobby: Lobby
+    inactive: InactiveConnections
     admission: Admission
     workers: WorkerPool
     metrics: Metrics
 
 
 class _Ending(NamedTuple):
-    outcome: str
-    last_word: Failed | None = None  # unless the worker has said it; only the daemon's own are logged
+    outcome: str  # one of `metrics.OUTCOMES`
+    failure: Failed | None = None  # The server's own, to log and send. A worker's never comes here.
 
 
 class Connection:
-    def __init__(self, line: TlsSocket, transport: asyncio.Transport, service: ServerContext) -> None:
-        self._line = line
+    """One device's connection, which asks for one recording."""
+
+    def __init__(self, socket: TlsSocket, transport: asyncio.Transport, context: ServerContext) -> None:
+        self._socket = socket
         self._transport = transport
-        self._service = service
+        self._context = context
         self._id = secrets.token_hex(8)
         self._device: str | None = None
         self._started = time.monotonic()
         self._inbox = Inbox(_BACKLOG)
 
     async def serve(self) -> None:
-        outcome, last_word = await self._ending()
+        """Makes the recording, counts and logs how that ended, and delivers the last message."""
+        outcome, failure = await self._run_to_ending()
         seconds = time.monotonic() - self._started
-        self._service.metrics.recordings.labels(outcome).inc()
+        self._context.metrics.recordings.labels(outcome).inc()
         if outcome == "signed":
-            self._service.metrics.seconds.observe(seconds)
-        said = {"reason": last_word.reason} if last_word else {}
-        self._log(
-            "ended", _LEVELS.get(outcome, logging.WARNING), outcome=outcome, seconds=round(seconds, 3), **said
-        )
+            self._context.metrics.seconds.observe(seconds)
+        level = _LOG_LEVELS.get(outcome, logging.WARNING)
+        details = {"reason": failure.reason} if failure else {}
+        self._log("ended", level, outcome=outcome, seconds=round(seconds, 3), **details)
         if outcome != "link_lost":
-            settings = self._service.settings
-            # A large recording may take minutes to cross a slow link.
-            self._service.lobby.enter(
-                self._transport, settings.recording_seconds if outcome == "signed" else None
-            )
-            await self._line.part(last_word, settings.idle_seconds)
+            settings = self._context.settings
+            # A large recording may take minutes to transfer over a slow link.
+            time_to_deliver = settings.recording_seconds if outcome == "signed" else None
+            self._context.inactive.add(self._transport, time_to_deliver)
+            await self._socket.finish(failure, settings.idle_seconds)
 
-    async def _ending(self) -> _Ending:
-        settings, again = self._service.settings, f"try again (recording {self._id})"
+    async def _run_to_ending(self) -> _Ending:
+        """Waits for the request and makes the recording. Every exception becomes an ending."""
+        settings = self._context.settings
+        try_again = f"try again (recording {self._id})"
         try:
-            first = await _first_of(self._line.receive(), self._line.beat())
-            self._service.lobby.leave(self._transport)
-            self._device = self._line.channel.peer.id
+            first_messages = await _run_with(self._socket.receive(), self._socket.send_heartbeats())
+            self._context.inactive.remove(self._transport)
+            self._device = self._socket.channel.peer.id
             async with asyncio.timeout(settings.recording_seconds):
-                return _Ending(await _first_of(self._record(), self._listen(first), self._line.beat()))
+                outcome = await _run_with(
+                    self._record(), self._fill_inbox(first_messages), self._socket.send_heartbeats()
+                )
+            return _Ending(outcome)
         except Busy as busy:
             return _Ending("busy", Failed("link", f"the recorder is busy: {busy}", busy.retry_after))
         except WorkerLost as loss:
-            return _Ending("worker_lost", Failed("link", f"the recorder's worker {loss}; {again}", 0))
+            reason = f"the recorder's worker {loss}; {try_again}"
+            return _Ending("worker_lost", Failed("link", reason, retry_after=0))
         except Oversized:
             limit = f"the recorder's limit of {settings.message_kib} KiB"
-            return _Ending(
-                "bad_request", Failed("input", f"a message is above {limit}; record a smaller model")
-            )
+            reason = f"a message is above {limit}; record a smaller model"
+            return _Ending("bad_request", Failed("input", reason))
         except Refused as error:
             return _Ending("untrusted", Failed("trust", str(error)))
         except ChannelBroken as error:
-            return _Ending("bad_request", Failed("link", str(error), 0))
+            return _Ending("bad_request", Failed("link", str(error), retry_after=0))
         except PeerSilent:
-            silence = f"the recorder heard nothing for {settings.idle_seconds:g} s"
-            return _Ending("timed_out", Failed("link", f"{silence}; {again}", 0))
+            reason = f"the recorder received nothing for {settings.idle_seconds:g} s; {try_again}"
+            return _Ending("timed_out", Failed("link", reason, retry_after=0))
         except TimeoutError:
             limit = f"the recorder's limit of {settings.recording_seconds:g} s"
-            return _Ending(
-                "timed_out", Failed("link", f"the recording passed {limit}; use a faster mode or link")
-            )
+            reason = f"the recording took longer than {limit}; use a faster mode or link"
+            return _Ending("timed_out", Failed("link", reason))
         except (PeerGone, ConnectionError):
             return _Ending("link_lost")
         except Exception as error:
-            self._log("bug", logging.ERROR, where=whereabouts(error))
+            self._log("bug", logging.ERROR, where=redacted_traceback(error))
             return _Ending("bug", Failed("bug", f"see the recorder's log for recording {self._id}"))
 
-    async def _listen(self, received: list[bytes]) -> None:
+    async def _fill_inbox(self, received: list[bytes]) -> None:
         while True:
             for message in received:
                 await self._inbox.put(message)
-            received = await self._line.receive(self._service.settings.idle_seconds)
+            received = await self._socket.receive(self._context.settings.idle_seconds)
 
     async def _record(self) -> str:
-        service, device, asked = self._service, self._line.channel.peer.id, time.monotonic()
-        async with service.admission.turn(device), service.workers.one() as worker:
-            service.metrics.queue_seconds.observe(waited := time.monotonic() - asked)
+        """Waits for a worker, relays between it and the device, and returns the outcome."""
+        context = self._context
+        device = self._socket.channel.peer.id
+        queued_at = time.monotonic()
+        async with context.admission.admit(device), context.workers.fresh_worker() as worker:
+            waited = time.monotonic() - queued_at
+            context.metrics.queue_seconds.observe(waited)
             self._log("admitted", queue_seconds=round(waited, 3))
             await worker.send(device.encode())
-            return await _first_of(self._answer(worker), self._feed(worker))
+            return await _run_with(self._relay_to_device(worker), self._relay_to_worker(worker))
 
-    async def _feed(self, worker: Worker) -> None:
+    async def _relay_to_worker(self, worker: Worker) -> None:
         while True:
             await worker.send(await self._inbox.get())
 
-    async def _answer(self, worker: Worker) -> str:
-        """The last message is only queued, so that a slow link does not hold the worker's place."""
-        channel = self._line.channel
-        while True:
-            for note in await worker.hear():
-                match note:
-                    case worker_messages.UnsignedRecording():
-                        outcome, message = await asyncio.to_thread(self._signed, note)
-                        channel.send(message)
-                        return outcome
-                    case worker_messages.Relay():
-                        channel.send(note.message)
-                    case worker_messages.WorkerFailure():
-                        channel.send(note.message)
-                        if note.where:
-                            self._log("bug", logging.ERROR, where=note.where)
-                        return _OUTCOMES[note.blame]
-                    case worker_messages.KernelLog():
-                        for line in note.lines:
-                            self._log("kernel", line=line)
-            await self._line.flush()
+    async def _relay_to_device(self, worker: Worker) -> str:
+        """Passes the worker's messages on until its last one, and returns the outcome.
 
-    def _signed(self, unsigned: worker_messages.UnsignedRecording) -> tuple[str, bytes]:
+        The last message is only queued, so that a slow link does not keep a worker occupied.
+        """
+        channel = self._socket.channel
+        while True:
+            for message in await worker.receive():
+                match message:
+                    case worker_messages.Relay():
+                        channel.send(message.message)
+                    case worker_messages.UnsignedRecording():
+                        outcome, answer = await asyncio.to_thread(self._sign, message)
+                        channel.send(answer)
+                        return outcome
+                    case Failed():
+                        # A worker chooses the reason's size, and must not make the event loop compress it.
+                        channel.send(messages.encode(message, compress=False))
+                        return _OUTCOME_OF_FAILURE[message.blame]
+                    case worker_messages.BugTrace():
+                        self._log("bug", logging.ERROR, where=message.where)
+                    case worker_messages.KernelLog():
+                        for line in message.lines:
+                            self._log("kernel", line=line)
+            await self._socket.flush()
+
+    def _sign(self, unsigned: worker_messages.UnsignedRecording) -> tuple[str, bytes]:
+        """Returns the outcome, and the encoded last message for the device."""
         try:
-            recording = sign(RECORDING, unsigned.body, self._service.recorder.signer)
-        except ValueError as error:
-            way_out = "put more jobs in a submission with --chain"
-            return "bad_request", messages.encode(Failed("input", f"{error}; {way_out}"))
-        return "signed", messages.encode(
-            Finished(recording, unsigned.history, unsigned.stats), compress=False
-        )
+            recording = sign(RECORDING, unsigned.body, self._context.recorder.signer)
+        except ValueError as error:  # the recording is too large
+            advice = "put more jobs in a submission with --chain"
+            return "bad_request", messages.encode(Failed("input", f"{error}; {advice}"))
+        finished = Finished(recording, unsigned.history, unsigned.stats)
+        return "signed", messages.encode(finished, compress=False)
 
     def _log(self, event: str, level: int = logging.INFO, **fields: object) -> None:
         log(event, level, recording=self._id, device=self._device, **fields)
 
 
-async def _first_of(main: Coroutine[Any, Any, _Result], *endless: Coroutine[Any, Any, None]) -> _Result:
-    """The result of `main`, or the first exception of any."""
-    leader = asyncio.create_task(main)
-    tasks: list[asyncio.Task[Any]] = [leader, *map(asyncio.create_task, endless)]
+async def _run_with(main: Coroutine[Any, Any, _Result], *background: Coroutine[Any, Any, None]) -> _Result:
+    """Runs `main` beside coroutines that never return. Returns its result, or raises the first exception."""
+    main_task = asyncio.create_task(main)
+    tasks: list[asyncio.Task[Any]] = [main_task, *map(asyncio.create_task, background)]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        return cast(_Result, (leader if leader in done else done.pop()).result())
+        first = main_task if main_task in done else done.pop()
+        return cast(_Result, first.result())
     finally:
         for task in tasks:
             task.cancel()

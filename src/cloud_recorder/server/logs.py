@@ -1,4 +1,4 @@
-"""The recorder's log: a JSON object on each line. Nothing of a model is ever given to it."""
+"""The recorder's log: one JSON object on each line. Callers must never log anything of a user's model."""
 
 import contextlib
 import json
@@ -6,10 +6,10 @@ import logging
 import os
 import queue
 import threading
-import traceback
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from pathlib import Path
+
+from cloud_recorder.tracebacks import redacted_traceback
 
 _BACKLOG = 10_000  # lines
 _LAST_LINES_SECONDS = 1.0
@@ -18,55 +18,60 @@ _logger = logging.getLogger("grt.recorder")
 
 
 def log(event: str, level: int = logging.INFO, **fields: object) -> None:
+    """Logs an event. Each of `fields` becomes a key of its JSON object."""
     _logger.log(level, event, extra={"fields": fields})
 
 
-def whereabouts(error: BaseException) -> list[str]:
-    """An exception's type and frames, without its message, which may quote a model."""
-    frames = traceback.extract_tb(error.__traceback__)
-    return [type(error).__name__, *(f"{Path(at.filename).name}:{at.lineno} {at.name}" for at in frames)]
-
-
 class _Writer(logging.Handler):
-    """Writes from a thread, and drops what that cannot keep up with, so a stuck or full log stops nothing."""
+    """A handler that writes from its own thread, so that a stuck or full log never stops the server.
+
+    Lines that it cannot write are dropped, and the next line that it writes says how many.
+    """
 
     def __init__(self, fd: int) -> None:
         super().__init__()
         self._fd = fd
+        # Each entry comes with the number of lines dropped just before it. None ends the thread.
         self._lines: queue.Queue[tuple[dict[str, object], int] | None] = queue.Queue(_BACKLOG)
         self._dropped = 0
-        self._thread = threading.Thread(target=self._write, name="grt-log", daemon=True)
+        self._thread = threading.Thread(target=self._write_lines, name="grt-log", daemon=True)
         self._thread.start()
 
     def emit(self, record: logging.LogRecord) -> None:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         entry = {"time": time, "level": record.levelname.lower(), "event": record.getMessage()}
-        more = dict(getattr(record, "fields", {}))
+        fields = dict(getattr(record, "fields", {}))
         if record.exc_info and record.exc_info[1]:
-            more["where"] = whereabouts(record.exc_info[1])
+            fields["where"] = redacted_traceback(record.exc_info[1])
         try:
-            self._lines.put_nowait((entry | more, self._dropped))
+            self._lines.put_nowait((entry | fields, self._dropped))
             self._dropped = 0
         except queue.Full:
             self._dropped += 1
 
     def finish(self) -> None:
+        """Gives the thread a moment to write the last lines."""
         with contextlib.suppress(queue.Full):
             self._lines.put_nowait(None)
         self._thread.join(_LAST_LINES_SECONDS)
 
-    def _write(self) -> None:
-        dropped, rest = 0, b""
+    def _write_lines(self) -> None:
+        dropped = 0
+        unwritten = b""
         while item := self._lines.get():
-            entry, dropped = item[0], dropped + item[1]
-            if rest := self._put(rest):  # half a line would spoil the next one too
+            entry, dropped_before = item
+            dropped += dropped_before
+            unwritten = self._try_write(unwritten)  # half a line would corrupt the next one too
+            if unwritten:
                 dropped += 1
                 continue
-            counted = entry | {"lines_dropped": dropped} if dropped else entry
-            dropped, rest = 0, self._put(json.dumps(counted).encode() + b"\n")
+            if dropped:
+                entry["lines_dropped"] = dropped
+                dropped = 0
+            unwritten = self._try_write(json.dumps(entry).encode() + b"\n")
 
-    def _put(self, data: bytes) -> bytes:
-        """What could not be written."""
+    def _try_write(self, data: bytes) -> bytes:
+        """Writes as much as it can, and returns the rest."""
         with contextlib.suppress(OSError):
             while data:
                 data = data[os.write(self._fd, data) :]
@@ -75,7 +80,7 @@ class _Writer(logging.Handler):
 
 @contextlib.contextmanager
 def json_lines(fd: int) -> Iterator[None]:
-    """Libraries' warnings go the same way."""
+    """Writes the log to `fd` while the block runs. Warnings that libraries log go there too."""
     writer = _Writer(fd)
     logging.root.addHandler(writer)
     _logger.setLevel(logging.INFO)

@@ -1,7 +1,8 @@
-"""What `/metrics` shows. No label names a device or a model."""
+"""The Prometheus metrics that the recorder shows at `/metrics`. No label names a device or a model."""
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+# The ways in which a request can end, in the metrics and in the log.
 OUTCOMES = (
     *("signed", "busy", "untrusted", "bad_request", "gpu_fault"),
     *("link_lost", "timed_out", "worker_lost", "bug"),
@@ -12,6 +13,8 @@ _BYTES = tuple(mib << 20 for mib in (16, 32, 64, 128, 256, 1024, 4096))
 
 
 class Metrics:
+    """One server's counters, gauges and histograms, in a registry of their own."""
+
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -29,12 +32,12 @@ class Metrics:
             self.recordings.labels(outcome)
         self.running = gauge("recordings_running", "Recordings that have a worker")
         self.queued = gauge("recordings_queued", "Recordings that wait for a worker")
-        self.handshakes = gauge("handshakes", "Connections that have not asked yet, or have their answer")
-        self.seconds = histogram("recording_seconds", "From connecting to the signed recording", _SECONDS)
-        self.queue_seconds = histogram("queue_seconds", "The wait for a worker", _SECONDS)
+        self.handshakes = gauge("handshakes", "Connections with no request yet, or with their answer")
+        self.seconds = histogram("recording_seconds", "Time from connecting to the signature", _SECONDS)
+        self.queue_seconds = histogram("queue_seconds", "Time spent waiting for a worker", _SECONDS)
         self.cpu_seconds = histogram(
-            "worker_cpu_seconds", "A used worker's CPU time, with its forks'", _SECONDS
+            "worker_cpu_seconds", "CPU time of a used worker and its runners", _SECONDS
         )
         self.memory = histogram(
-            "worker_peak_memory_bytes", "The peak of a used worker's largest process", _BYTES
+            "worker_peak_memory_bytes", "Peak memory of a used worker or its largest runner", _BYTES
         )

@@ -1,4 +1,8 @@
-"""A recorder's life as a service: SIGTERM drains it, and SIGINT or a second SIGTERM ends it at once."""
+"""Runs the recorder's server until a signal stops it, for `grt serve`.
+
+SIGTERM drains the server: it admits no more devices, and lets the recordings under way finish. SIGINT, or a
+second SIGTERM, ends it at once.
+"""
 
 import asyncio
 import gc
@@ -14,23 +18,27 @@ from cloud_recorder.server.settings import RecorderSettings
 _COLLECT_SECONDS = 2.0
 
 
-def _keep_collecting() -> None:
-    """Ended connections leave cycles, which Python would let pile up, since it cannot see their buffers."""
+def _collect_garbage_regularly() -> None:
+    """Frees the reference cycles that ended connections leave.
+
+    Python would let them pile up, since it cannot see how large their buffers are.
+    """
     gc.collect()
-    asyncio.get_running_loop().call_later(_COLLECT_SECONDS, _keep_collecting)
+    asyncio.get_running_loop().call_later(_COLLECT_SECONDS, _collect_garbage_regularly)
 
 
 async def serve_until_signal(
     home: Path, listener: socket.socket, settings: RecorderSettings, on_ready: Callable[[], None]
 ) -> None:
+    """Serves until it is stopped. Calls `on_ready` once devices can connect."""
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-    async with running(home, listener, settings) as daemon:
+    async with running(home, listener, settings) as server:
         gc.freeze()  # so that a full collection takes a moment, and does not hold up the event loop
-        _keep_collecting()
+        _collect_garbage_regularly()
         on_ready()
         if await signals.get() == signal.SIGTERM:
-            ends = (asyncio.create_task(daemon.drain()), asyncio.create_task(signals.get()))
+            ends = (asyncio.create_task(server.drain()), asyncio.create_task(signals.get()))
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
     log("stopped")

@@ -1,4 +1,4 @@
-"""The recorder's end of the secure channel to one device, carried in a WebSocket."""
+"""The recorder's end of the TLS channel to one device, whose ciphertext travels in a WebSocket."""
 
 import asyncio
 import contextlib
@@ -9,10 +9,10 @@ from aiohttp import WSMsgType, web
 
 from gpushim import messages
 from gpushim.messages import Failed
-from gpushim.websocket import Pongs, pieces
+from gpushim.websocket import PongSender, split_ciphertext
 from grt_trust.tls import Channel
 
-_STRANGERS_SECONDS = 1.0
+_UNKNOWN_PEER_SECONDS = 1.0  # how long a peer that was not authenticated gets to read why
 
 
 class PeerGone(Exception):
@@ -20,57 +20,66 @@ class PeerGone(Exception):
 
 
 class PeerSilent(Exception):
-    pass
+    """The device has sent nothing, not even a heartbeat, within the timeout."""
 
 
 class TlsSocket:
+    """The I/O for a TLS `Channel`. To send, queue messages with `channel.send`, and then call `flush`."""
+
     def __init__(self, socket: web.WebSocketResponse, channel: Channel) -> None:
         self.channel = channel
         self._socket = socket
         self._unsent: deque[bytes] = deque()
-        self._pongs = Pongs()
+        self._pongs = PongSender()
 
-    async def receive(self, patience: float | None = None) -> list[bytes]:
-        """Waits for at least one message. Any frame, a heartbeat too, renews the patience."""
+    async def receive(self, timeout: float | None = None) -> list[bytes]:
+        """Waits for at least one decrypted message. Any frame, even a heartbeat, restarts the timeout."""
         while True:
-            if (ciphertext := await self._frame(patience)) is None:
+            if (ciphertext := await self._receive_frame(timeout)) is None:
                 continue
             if self.channel.established:
                 received = self.channel.feed(ciphertext)
-            else:  # checking a chain takes milliseconds, and a crowd may be at it
+            else:  # Checking certificates takes milliseconds, and many devices may connect at once.
                 received = await asyncio.to_thread(self.channel.feed, ciphertext)
                 await self.flush()
             if received:
                 return received
 
     async def flush(self) -> None:
-        """If it is cancelled, the next one sends the rest: TLS cannot go on after a gap."""
-        self._unsent.extend(pieces(self.channel.drain()))
+        """Sends all that is queued. If cancelled, the next call sends the rest: TLS cannot survive a gap."""
+        self._unsent.extend(split_ciphertext(self.channel.drain()))
         while self._unsent:
-            await _uncancelled(self._socket.send_bytes(self._unsent.popleft()))
+            await _shield_write(self._socket.send_bytes(self._unsent.popleft()))
 
-    async def beat(self) -> None:
-        """Answers Pings, and lets the device and any proxy tell a long wait from a stalled link."""
-        await self._pongs.keep_sending(lambda payload: _uncancelled(self._socket.pong(payload)))
+    async def send_heartbeats(self) -> None:
+        """Answers Pings and sends heartbeats until it is cancelled.
 
-    async def part(self, failure: Failed | None, patience: float) -> None:
-        """Sends what is left, and waits: closing first could reset the link before the device has read it."""
-        if failure:  # as far as the channel's state allows; TLS may already have an alert to send
+        They let the device, and any proxy, distinguish a long wait from a stalled link.
+        """
+        await self._pongs.run(lambda payload: _shield_write(self._socket.pong(payload)))
+
+    async def finish(self, failure: Failed | None, timeout: float) -> None:
+        """Sends what is left and any `failure`, then waits until the device closes or falls silent.
+
+        Closing first could reset the connection before the device has read the last message.
+        """
+        if failure:  # The channel's state may not allow it, and TLS may already have an alert to send.
             self.channel.send_last(messages.encode(failure))
-        senders = [asyncio.create_task(self.flush()), asyncio.create_task(self.beat())]
+        senders = [asyncio.create_task(self.flush()), asyncio.create_task(self.send_heartbeats())]
         try:
             with contextlib.suppress(PeerGone, PeerSilent, TimeoutError, ConnectionError):
-                async with asyncio.timeout(None if self.channel.established else _STRANGERS_SECONDS):
+                async with asyncio.timeout(None if self.channel.established else _UNKNOWN_PEER_SECONDS):
                     while True:
-                        await self._frame(patience)
+                        await self._receive_frame(timeout)
         finally:
             for sender in senders:
                 sender.cancel()
             await asyncio.gather(*senders, return_exceptions=True)
 
-    async def _frame(self, patience: float | None) -> bytes | None:
+    async def _receive_frame(self, timeout: float | None) -> bytes | None:
+        """Returns the ciphertext in the next WebSocket message, or None if that is a Ping or a Pong."""
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 message = await self._socket.receive()
         except TimeoutError:
             raise PeerSilent from None
@@ -83,8 +92,11 @@ class TlsSocket:
         return bytes(message.data)
 
 
-async def _uncancelled(write: Awaitable[None]) -> None:
-    """aiohttp's writers wait for room on one future, so to cancel one would cancel those that follow."""
-    writing = asyncio.gather(write, return_exceptions=True)
-    if error := (await asyncio.shield(writing))[0]:
+async def _shield_write(write: Awaitable[None]) -> None:
+    """Awaits a write that goes on even if the caller is cancelled.
+
+    All of aiohttp's writers wait for buffer space on one future, so cancelling one would cancel later ones.
+    """
+    (error,) = await asyncio.shield(asyncio.gather(write, return_exceptions=True))
+    if error:
         raise error

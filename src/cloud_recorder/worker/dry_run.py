@@ -1,5 +1,11 @@
-"""One run of the GPU stack on zeros, with the shim beneath it and the device's GPU beneath that."""
+"""A dry run: one run of the GPU stack on zeros, in place of the weights and inputs that the cloud never sees.
 
+The rewritten driver's register accesses go through the driver shim to the device's GPU. The shim's
+transcript of them becomes the body of the recording. `cloud_recorder.worker.runner` makes one dry run in
+tensor runner process.
+"""
+
+import math
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -21,48 +27,54 @@ from replayer.recording import STATUS_SIZE, RecordingBody, TensorBinding
 
 
 class InjectedMisprediction(NamedTuple):
-    """The first prediction from this submission on is made wrong on purpose."""
+    """A request to make one prediction wrong on purpose: the first one at or after `submission`."""
 
     submission: int
-    announce: Callable[[int], None]  # with the position of the wrong guard
+    announce: Callable[[int], None]  # is called with the position of the wrong prediction
 
 
 class DryRun:
+    """One run of the stack. It catches up against `log`, the device's earlier answers, and then uses `wire`.
+
+    A `careful` run sends tensor prediction before the driver acts on it, so that a crash loses none.
+    """
+
     def __init__(
         self,
-        order: CompiledRequest,
+        compiled: CompiledRequest,
         stack: Stack,
         wire: Wire,
         log: Log,
         on_progress: Callable[[], None],
         careful: bool = False,
     ) -> None:
-        hello = order.hello
+        hello = compiled.hello
         self._driver = stack.drivers[hello.request.driver]
-        self.history = History(f"{self._driver.version}/{order.sku.name}", hello.request.history)
+        self.history = History(f"{self._driver.version}/{compiled.sku.name}", hello.request.history)
+        mirror_size = process_limits.fitting_mapping_size(
+            process_limits.fitting_file_size(hello.memory_size), shared=True
+        )
         self.shim = DriverShim(
-            order.mode,
+            compiled.mode,
             wire,
             log,
             self.history,
             hello.memory_base,
-            process_limits.fitting_mapping_size(
-                process_limits.fitting_file_size(hello.memory_size), shared=True
-            ),
+            mirror_size,
             careful=careful,
             timed=hello.request.timed,
         )
         self.kernel_log: list[str] = []  # may rest on a wrong prediction until `run` is over
-        self._order = order
+        self._compiled = compiled
         self._stack = stack
         self._on_progress = on_progress
 
-    def run(self, spoiler: InjectedMisprediction | None = None) -> RecordingBody:
-        """Neither returns nor raises until the device has confirmed every prediction."""
+    def run(self, injection: InjectedMisprediction | None = None) -> RecordingBody:
+        """Returns the recording. It neither returns nor raises until every prediction is confirmed."""
         shim = self.shim
         extensions: dict[int, Handler] = {**Bridge(self._driver.sites, shim.tunnel).extensions}
         extensions[TRAP_OP] = shim.memory.trapped
-        tree = device_tree(self._order.sku)
+        tree = device_tree(self._compiled.sku)
         with (
             MiniKernel(
                 Path(self._driver.library), tree, shim, shim.memory, self.kernel_log.append, extensions
@@ -70,18 +82,19 @@ class DryRun:
             closing(shim.memory.backing) as backing,
         ):
             backing.trap_accesses_of(kernel.library)
-            runtime = Runtime(kernel, shim.memory, self._order.program, self._order.hello.request.chain)
+            runtime = Runtime(kernel, shim.memory, self._compiled.program, self._compiled.hello.request.chain)
             try:
-                recording = self._record(runtime, spoiler)
+                recording = self._record(runtime, injection)
             except Exception:
-                shim.tunnel.finish()  # a wrong prediction may be to blame
+                shim.tunnel.finish()  # a wrong prediction may be the cause
                 raise
             shim.tunnel.finish()
             return recording
 
     def explain_lack_of_memory(self, needed: int) -> str:
         """Says whose memory is too small: the device's, or our copy of it, which `ulimit` may shrink."""
-        on_device, mib = self._order.hello.memory_size, -(-needed >> 20)
+        on_device = self._compiled.hello.memory_size
+        mib = math.ceil(needed / (1 << 20))
         reason = f"the model needs {mib} MiB of secure memory"
         if needed > on_device or self.shim.memory.size == on_device:
             return f"{reason}, and this device has {on_device >> 20}; set GRT_SECURE_MEMORY={mib}MiB"
@@ -91,16 +104,20 @@ class DryRun:
             limit = process_limits.address_space_limit()
         return f"{reason}, and the recorder cannot mirror that much under {limit}; raise the recorder's limit"
 
-    def _record(self, runtime: Runtime, spoiler: InjectedMisprediction | None) -> RecordingBody:
-        order, tunnel, program = self._order, self.shim.tunnel, self._order.program
+    def _record(self, runtime: Runtime, injection: InjectedMisprediction | None) -> RecordingBody:
+        compiled = self._compiled
+        program = compiled.program
+        tunnel = self.shim.tunnel
 
         def bind(tensors: Sequence[PlacedTensor]) -> tuple[TensorBinding, ...]:
             return tuple(
-                TensorBinding(runtime.address(each.place), each.dtype, each.shape) for each in tensors
+                TensorBinding(runtime.address(tensor.place), tensor.dtype, tensor.shape) for tensor in tensors
             )
 
         runtime.set_up()
-        weights, inputs, outputs = bind(program.weights), bind(program.inputs), bind(program.outputs)
+        weights = bind(program.weights)
+        inputs = bind(program.inputs)
+        outputs = bind(program.outputs)
         status = Place(Region.STATUS, 0, STATUS_SIZE)
         status_address = runtime.address(status) if program.region_sizes[Region.STATUS] else None
         for binding in (*weights, *inputs):  # where a real run would load them
@@ -109,8 +126,8 @@ class DryRun:
         tunnel.end_segment("set-up", jobs=1 + len(program.setup_jobs))
 
         for index, submission in enumerate(runtime.submissions):
-            if spoiler and index == spoiler.submission:
-                tunnel.corrupt_next_prediction = spoiler.announce
+            if injection and index == injection.submission:
+                tunnel.corrupt_next_prediction = injection.announce
             runtime.submit(index)
             tunnel.end_segment(submission.label, submission.jobs)
             self._on_progress()
@@ -119,13 +136,13 @@ class DryRun:
 
         setup, *layers, teardown = self.shim.transcript.segments()
         return RecordingBody(
-            device=order.device,
-            sku=order.sku.name,
-            driver=order.hello.request.driver,
+            device=compiled.device,
+            sku=compiled.sku.name,
+            driver=compiled.hello.request.driver,
             stack_measurement=self._stack.measurement,
-            skeleton_hash=order.skeleton_hash,
+            skeleton_hash=compiled.skeleton_hash,
             memory_needed=self.shim.memory.high_water,
-            input_spec=order.input_spec,
+            input_spec=compiled.input_spec,
             weights=weights,
             inputs=inputs,
             outputs=outputs,

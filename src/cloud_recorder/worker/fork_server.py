@@ -1,79 +1,92 @@
-"""The process that has the GPU stack's code loaded, and forks a worker from it on request.
+"""The fork server: a process that has loaded the GPU stack's code, and forks a worker for each recording.
 
-That costs milliseconds, where starting Python costs a third of a second. It holds no key and never hears
-from a device. Its stdin is a socket: a process id asks it to end that worker, and 0 with two descriptors to
-start one. When the socket closes, all its workers end.
+A fork takes milliseconds, where starting Python takes a third of a second. This process holds no key and
+never receives anything from a device. Its stdin is a socket to the recorder's server, whose requests
+`cloud_recorder.ipc.fork_protocol` describes. When that socket closes, it ends all its workers and exits.
 """
 
 import contextlib
 import os
 import signal
 import socket
-import struct
 from typing import NoReturn
 
 import msgspec
 
 from cloud_recorder.drivers import Stack
-from cloud_recorder.ipc.pipes import DaemonPipe
+from cloud_recorder.ipc.fork_protocol import PID, START_WORKER, USAGE, Limits
+from cloud_recorder.ipc.pipes import ServerPipe
 from cloud_recorder.worker import supervisor
-from cloud_recorder.worker.limits import Limits
 from grt_trust.os.confinement.linux import die_with_parent, prctl
 from grt_trust.os.framing import read_frame
 
-PID = struct.Struct("<q")
-USAGE = struct.Struct("<dq")  # CPU seconds, and the peak of memory in bytes
-
 _SET_CHILD_SUBREAPER = 36
+
+
+def _start_worker(descriptors: list[int], stack: Stack, limits: Limits, unchanged: bool) -> int:
+    """Forks a worker that talks to the server through `descriptors`, and returns its process id."""
+    pid = os.fork()
+    if pid == 0:
+        _become_worker(descriptors, stack, limits, unchanged)
+    os.setpgid(pid, pid)  # This is before it is given a device, so the group will hold its runners too.
+    for fd in descriptors:
+        os.close(fd)
+    return pid
 
 
 def _become_worker(descriptors: list[int], stack: Stack, limits: Limits, unchanged: bool) -> NoReturn:
     try:
         die_with_parent()
-        os.dup2(null := os.open(os.devnull, os.O_RDONLY), 0)
+        null = os.open(os.devnull, os.O_RDONLY)
+        os.dup2(null, 0)  # a worker must not keep the fork server's socket
         os.close(null)
         with contextlib.suppress(EOFError, ConnectionError):
-            supervisor.serve(DaemonPipe(*descriptors), stack, limits, unchanged)
+            supervisor.serve(ServerPipe(*descriptors), stack, limits, unchanged)
     finally:
         os._exit(0)
 
 
-def _end(pid: int) -> bytes:
-    """Only here is a worker reaped, so its id cannot have passed to another process."""
+def _end_worker(pid: int) -> bytes:
+    """Kills a worker and its runner, and returns their packed `USAGE`.
+
+    A worker is reaped only here, so its id cannot have passed to another process.
+    """
     with contextlib.suppress(ProcessLookupError):
         os.killpg(pid, signal.SIGKILL)
-    seconds, peak = 0.0, 0
+    cpu_seconds = 0.0
+    peak_memory = 0
     with contextlib.suppress(ChildProcessError):
         while True:
-            usage = os.wait4(-pid, 0)[2]
-            seconds, peak = seconds + usage.ru_utime + usage.ru_stime, max(peak, 1024 * usage.ru_maxrss)
-    return USAGE.pack(seconds, peak)
+            _, _, usage = os.wait4(-pid, 0)
+            cpu_seconds += usage.ru_utime + usage.ru_stime
+            peak_memory = max(peak_memory, 1024 * usage.ru_maxrss)
+    return USAGE.pack(cpu_seconds, peak_memory)
 
 
 def main() -> None:
+    """Answers the server's requests until its socket closes."""
     if (settings := read_frame(0)) is None:
         return
     stack, limits = msgspec.msgpack.decode(settings, type=tuple[Stack, Limits])
     unchanged = stack.is_installed()
-    prctl(_SET_CHILD_SUBREAPER, 1)  # in a container, nobody else would reap a killed worker's runner
-    daemon = socket.socket(fileno=0)
+    prctl(_SET_CHILD_SUBREAPER, 1)  # in a container, nothing else would reap a killed worker's runner
+    server = socket.socket(fileno=0)
     workers: set[int] = set()
     with contextlib.suppress(ConnectionError):
-        while (request := socket.recv_fds(daemon, PID.size, 2))[0]:
-            (pid,), descriptors = PID.unpack(request[0]), request[1]
-            if pid:
+        while True:
+            request, descriptors, _, _ = socket.recv_fds(server, PID.size, maxfds=2)
+            if not request:
+                break
+            (pid,) = PID.unpack(request)
+            if pid == START_WORKER:
+                pid = _start_worker(descriptors, stack, limits, unchanged)
+                workers.add(pid)
+                server.sendall(PID.pack(pid))
+            else:
                 workers.remove(pid)
-                daemon.sendall(_end(pid))
-                continue
-            if not (pid := os.fork()):
-                _become_worker(descriptors, stack, limits, unchanged)
-            os.setpgid(pid, pid)  # before it is given a device, and so before it forks
-            workers.add(pid)
-            for fd in descriptors:
-                os.close(fd)
-            daemon.sendall(PID.pack(pid))
+                server.sendall(_end_worker(pid))
     for pid in workers:
-        _end(pid)
+        _end_worker(pid)
 
 
 if __name__ == "__main__":

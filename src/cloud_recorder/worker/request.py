@@ -1,10 +1,14 @@
-"""A device's request, checked and compiled. It is done once, however often the stack has to restart."""
+"""Checks a device's request for a recording, and compiles its skeleton (the model without weights or names).
+
+A worker does this once, however often it then has to restart the GPU stack.
+"""
 
 import hashlib
 from collections.abc import Collection
 from typing import NamedTuple
 
 from cloud_recorder.driver_table import explain_missing
+from cloud_recorder.ipc.fork_protocol import Quota
 from gpushim.messages import DEFAULT_DRIVER, PROTOCOL_VERSION, Hello
 from gpushim.modes import MAX_INJECTED_MISPREDICTIONS, MODES, RecordingMode
 from gpuspec.pagetables import ADDRESS_MASK, PAGE_SIZE
@@ -16,21 +20,17 @@ from gpustack.program import Program
 
 MAX_MEMORY_SIZE = 16 << 30
 
+_COMPILER_LIMITS = Quota(skeleton.MAX_BYTES, skeleton.MAX_NODES, skeleton.MAX_MEMORY)
+
 
 class BadRequest(Exception):
     """The recorder cannot do what the device asks."""
 
 
-class Quota(NamedTuple):
-    """The operator's limits on a model, within the compiler's own."""
-
-    skeleton_bytes: int = skeleton.MAX_BYTES
-    nodes: int = skeleton.MAX_NODES
-    gpu_memory: int = skeleton.MAX_MEMORY
-
-
 class CompiledRequest(NamedTuple):
-    device: str
+    """A request that has passed its checks, with all that a dry run needs."""
+
+    device: str  # the id that TLS has authenticated
     hello: Hello
     sku: Sku
     mode: RecordingMode
@@ -40,12 +40,29 @@ class CompiledRequest(NamedTuple):
     input_spec: bytes
 
 
-_COMPILERS_OWN = Quota()
-
-
-def accept(
-    device: str, hello: Hello, quota: Quota = _COMPILERS_OWN, drivers: Collection[str] = (DEFAULT_DRIVER,)
+def compile_request(
+    device: str, hello: Hello, quota: Quota = _COMPILER_LIMITS, drivers: Collection[str] = (DEFAULT_DRIVER,)
 ) -> CompiledRequest:
+    """Checks and compiles the request in `hello`, or raises BadRequest. `drivers` are those on offer."""
+    _check_hello(hello, drivers)
+    request = hello.request
+    sku = SKUS[hello.sku]
+    try:
+        _check_quota("bytes of skeleton", len(request.skeleton), quota.skeleton_bytes)
+        decoded = skeleton.decode(request.skeleton)
+        _check_quota("nodes", len(decoded.nodes), quota.nodes)
+        program = compile_skeleton(decoded, sku.gpu_id, sku.cores)
+        _check_quota("bytes of tensors", sum(program.region_sizes.values()), quota.gpu_memory)
+    except skeleton.SkeletonError as error:
+        raise BadRequest(f"the recorder cannot compile the model: {error}") from None
+    digest = hashlib.sha256(request.skeleton).hexdigest()
+    chains = Chains.of(program, request.chain)
+    return CompiledRequest(
+        device, hello, sku, MODES[request.mode], program, chains, digest, decoded.input_spec
+    )
+
+
+def _check_hello(hello: Hello, drivers: Collection[str]) -> None:
     request = hello.request
     if hello.protocol != PROTOCOL_VERSION:
         raise BadRequest(
@@ -64,26 +81,12 @@ def accept(
     if request.chain < 0 or not 0 <= request.injected_mispredictions <= MAX_INJECTED_MISPREDICTIONS:
         raise BadRequest("the length of a chain or the number of mispredictions to inject is out of range")
     base, size = hello.memory_base, hello.memory_size
-    if (base | size) % PAGE_SIZE or not (0 < size <= MAX_MEMORY_SIZE and 0 < base <= ADDRESS_MASK - size):
+    aligned = base % PAGE_SIZE == 0 and size % PAGE_SIZE == 0
+    if not (aligned and 0 < size <= MAX_MEMORY_SIZE and 0 < base <= ADDRESS_MASK - size):
         raise BadRequest(f"the recorder cannot use {size} bytes of GPU memory at {base:#x}")
 
-    sku = SKUS[hello.sku]
-    try:
-        _within("bytes of skeleton", len(request.skeleton), quota.skeleton_bytes)
-        decoded = skeleton.decode(request.skeleton)
-        _within("nodes", len(decoded.nodes), quota.nodes)
-        program = compile_skeleton(decoded, sku.gpu_id, sku.cores)
-        _within("bytes of tensors", sum(program.region_sizes.values()), quota.gpu_memory)
-    except skeleton.SkeletonError as error:
-        raise BadRequest(f"the recorder cannot compile the model: {error}") from None
-    digest = hashlib.sha256(request.skeleton).hexdigest()
-    chains = Chains.of(program, request.chain)
-    return CompiledRequest(
-        device, hello, sku, MODES[request.mode], program, chains, digest, decoded.input_spec
-    )
 
-
-def _within(what: str, amount: int, limit: int) -> None:
+def _check_quota(what: str, amount: int, limit: int) -> None:
     if amount > limit:
-        way_out = "record a smaller model, or ask its operator"
-        raise BadRequest(f"the model has {amount:,} {what}, and the recorder's limit is {limit:,}; {way_out}")
+        advice = "record a smaller model, or ask its operator"
+        raise BadRequest(f"the model has {amount:,} {what}, and the recorder's limit is {limit:,}; {advice}")

@@ -1,4 +1,8 @@
-"""The process that runs the stack for one epoch. It is forked, so a restart keeps the compiled program."""
+"""The runner: the process that runs the GPU stack for one epoch, which ends at the first misprediction.
+
+A worker (`cloud_recorder.worker.supervisor`) forks it, so a restart need not compile the model again. It is
+confined more tightly than its worker, and talks only to that.
+"""
 
 import gc
 import os
@@ -12,46 +16,54 @@ import msgspec
 
 from cloud_recorder.drivers import Stack
 from cloud_recorder.ipc import worker_messages
+from cloud_recorder.ipc.fork_protocol import Limits
 from cloud_recorder.ipc.pipes import WorkerPipe
+from cloud_recorder.tracebacks import redacted_traceback
 from cloud_recorder.worker.dry_run import DryRun, InjectedMisprediction
-from cloud_recorder.worker.limits import Limits, OutOfTime
+from cloud_recorder.worker.limits import OutOfTime, watch_memory
 from cloud_recorder.worker.request import CompiledRequest
 from drivershim.item_stream import Log
 from drivershim.memory_sync import StrayAccess
-from gpushim.messages import ProtocolError
+from gpushim.messages import Failed, ProtocolError
 from gpushim.recording_stats import CloudStats
 from gpustack.kernel.machine import KernelPanic, ProbeError
 from gpustack.runtime import JobFault, OutOfMemory, WrongGpu
 from grt_trust.os.confinement import confine_fork
 from grt_trust.os.confinement.linux import die_with_parent
 
-# A limit can strike in the middle of a note, so a runner tells of it by its exit status.
-_OUT_OF_MEMORY, _OUT_OF_TIME = 3, 4
+# A runner can reach a limit in the middle of sending a message, so it reports that by its exit status.
+_OUT_OF_MEMORY = 3
+_OUT_OF_TIME = 4
 
 
 class EpochTask(NamedTuple):
-    order: CompiledRequest
+    """What one runner is to do."""
+
+    compiled: CompiledRequest
     stack: Stack
     limits: Limits
-    log: Log
-    inject_at: int | None
-    careful: bool
+    log: Log  # the device's answers in earlier epochs
+    inject_at: int | None  # the submission at which to make a prediction wrong on purpose
+    careful: bool  # sends each prediction before the driver acts on it, so that a crash loses none
 
 
 class EpochRunner:
-    """The worker's handle on it. Notes come out of `fd`, and the device's messages go in."""
+    """A worker's handle on a runner. The runner's messages come out of `fd`, and the device's go into it."""
 
     def __init__(self, task: EpochTask, withheld: Iterable[int]) -> None:
-        ours, theirs = (each.detach() for each in socket.socketpair())
+        """Forks the runner. `withheld` are the worker's file descriptors that the runner must not keep."""
+        worker_end, runner_end = socket.socketpair()
+        self.fd = worker_end.detach()
+        runner_fd = runner_end.detach()
         self.pid = os.fork()
-        if not self.pid:
-            _run(WorkerPipe(theirs, task.order.mode.metastate_only), task, (ours, *withheld))
-        os.close(theirs)
-        self.fd = ours
+        if self.pid == 0:
+            pipe = WorkerPipe(runner_fd, compress=task.compiled.mode.metastate_only)
+            _become_runner(pipe, task, (self.fd, *withheld))
+        os.close(runner_fd)
         self._stopped = False
 
     def stop(self) -> None:
-        """Raises MemoryError or OutOfTime if it has ended at a limit."""
+        """Kills the runner. Raises MemoryError or OutOfTime if it had already ended at a limit."""
         if self._stopped:
             return
         self._stopped = True
@@ -64,24 +76,14 @@ class EpochRunner:
             raise OutOfTime
 
 
-def _run(pipe: WorkerPipe, task: EpochTask, withheld: Iterable[int]) -> NoReturn:
-    order, stack, limits, log, inject_at, careful = task
+def _become_runner(pipe: WorkerPipe, task: EpochTask, withheld: Iterable[int]) -> NoReturn:
     try:
         for fd in withheld:
             os.close(fd)
         confine_fork()
         die_with_parent()
-        gc.disable()  # nearly all that a run allocates, it keeps
-        spoiler = None
-        if inject_at is not None:
-            spoiler = InjectedMisprediction(
-                inject_at, lambda position: pipe.tell(worker_messages.MispredictionInjected(position))
-            )
-        dry_run = DryRun(order, stack, pipe, log, pipe.beat, careful)
-        limits.watch_memory(lambda: os._exit(_OUT_OF_MEMORY))
-        outcome = outcome_of(dry_run, spoiler)
-        pipe.tell(worker_messages.KernelLog(dry_run.kernel_log))
-        pipe.tell(outcome)
+        gc.disable()  # a run keeps nearly all that it allocates
+        _run_epoch(pipe, task)
     except MemoryError:
         os._exit(_OUT_OF_MEMORY)
     except OutOfTime:
@@ -90,18 +92,34 @@ def _run(pipe: WorkerPipe, task: EpochTask, withheld: Iterable[int]) -> NoReturn
         os._exit(0)
 
 
-def outcome_of(dry_run: DryRun, spoiler: InjectedMisprediction | None) -> worker_messages.WorkerMessage:
+def _run_epoch(pipe: WorkerPipe, task: EpochTask) -> None:
+    injection = None
+    if task.inject_at is not None:
+        injection = InjectedMisprediction(
+            task.inject_at, lambda position: pipe.post(worker_messages.MispredictionInjected(position))
+        )
+    dry_run = DryRun(task.compiled, task.stack, pipe, task.log, pipe.heartbeat, task.careful)
+    watch_memory(task.limits, lambda: os._exit(_OUT_OF_MEMORY))
     try:
-        body = msgspec.msgpack.encode(dry_run.run(spoiler))
-        peak_memory = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return worker_messages.UnsignedRecording(body, dry_run.history.dump(), CloudStats(peak_memory))
-    except OutOfMemory as error:
-        return worker_messages.failure("input", dry_run.explain_lack_of_memory(error.needed))
-    except (JobFault, KernelPanic, ProbeError, StrayAccess, WrongGpu) as error:
-        return worker_messages.failure("gpu", f"the dry run failed: {error}")
-    except ProtocolError as error:
-        return worker_messages.violation(error)
+        outcome = run_to_outcome(dry_run, injection)
     except MemoryError:
         raise
     except Exception as error:
-        return worker_messages.bug(error)
+        pipe.post(worker_messages.BugTrace(redacted_traceback(error)))
+        outcome = Failed("bug", repr(error))
+    pipe.post(worker_messages.KernelLog(dry_run.kernel_log))
+    pipe.post(outcome)
+
+
+def run_to_outcome(dry_run: DryRun, injection: InjectedMisprediction | None) -> worker_messages.Outcome:
+    """Returns the recording, or a failure that the model, the GPU or the device has caused. A bug raises."""
+    try:
+        body = msgspec.msgpack.encode(dry_run.run(injection))
+        peak_memory = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return worker_messages.UnsignedRecording(body, dry_run.history.dump(), CloudStats(peak_memory))
+    except OutOfMemory as error:
+        return Failed("input", dry_run.explain_lack_of_memory(error.needed))
+    except (JobFault, KernelPanic, ProbeError, StrayAccess, WrongGpu) as error:
+        return Failed("gpu", f"the dry run failed: {error}")
+    except ProtocolError as error:
+        return worker_messages.protocol_failure(error)

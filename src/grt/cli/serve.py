@@ -1,7 +1,8 @@
-"""`grt serve`."""
+"""`grt serve`, the command that runs a recorder. It has one flag for each field of `RecorderSettings`."""
 
 import inspect
 import os
+import socket
 from pathlib import Path
 from typing import Annotated
 
@@ -29,8 +30,9 @@ def serve(config: _Config = None, **flags: str | None) -> None:
     from cloud_recorder.server.signals import serve_until_signal
     from gpustack.toolchain import ToolchainError
 
-    chosen = _settings(config, {name: value for name, value in flags.items() if value is not None})
-    host, home = chosen.host, Home.locate()
+    chosen = _read_settings(config, {name: value for name, value in flags.items() if value is not None})
+    host = chosen.host
+    home = Home.locate()
     home.ensure()
     try:
         listener = listen(host, chosen.port)
@@ -39,9 +41,7 @@ def serve(config: _Config = None, **flags: str | None) -> None:
         raise InputError(
             f"cannot listen on {host!r}, port {chosen.port}: {cause}; change --host or --port"
         ) from None
-    bound, port = listener.getsockname()[:2]
-    host = bound if ":" in host else host  # `::` becomes 0.0.0.0 on a machine without IPv6.
-    address = f"ws://{f'[{host}]' if ':' in host else host}:{port}"
+    address = _url_of(listener, host)
     try:
         with listener, as_user_errors(), json_lines(2):
             asyncio.run(
@@ -51,7 +51,14 @@ def serve(config: _Config = None, **flags: str | None) -> None:
         raise InputError(str(error)) from None
 
 
-def _settings(config: Path | None, flags: dict[str, str]) -> RecorderSettings:
+def _url_of(listener: socket.socket, host: str) -> str:
+    bound, port = listener.getsockname()[:2]
+    if ":" in host:
+        host = bound  # `::` becomes 0.0.0.0 on a machine without IPv6.
+    return f"ws://[{host}]:{port}" if ":" in host else f"ws://{host}:{port}"
+
+
+def _read_settings(config: Path | None, flags: dict[str, str]) -> RecorderSettings:
     path = config or os.environ.get(settings.FILE_VARIABLE)
     file = (str(path), read_file(path, settings.MAX_FILE_SIZE, "settings file")) if path else None
     with as_user_errors():
@@ -59,17 +66,22 @@ def _settings(config: Path | None, flags: dict[str, str]) -> RecorderSettings:
 
 
 def _offer_settings_as_flags() -> None:
-    """typer reads a function's signature. The flags are text, so that one parser judges every source."""
+    """Gives `serve` a parameter for each setting, since typer makes flags from a function's signature.
+
+    The flags are all text, so that one parser checks them and the environment alike.
+    """
     kind = inspect.Parameter.KEYWORD_ONLY
     parameters = [inspect.Parameter("config", kind, default=None, annotation=_Config)]
     for name, field in FIELDS.items():
-        text = f"{settings.description(name)}." + f" [default: {field.default}]" * (field.default != "")
+        text = f"{settings.description(name)}."
+        if field.default != "":
+            text += f" [default: {field.default}]"
         metavar = {"host": "H", "kernel_source": "DIR"}.get(name, "N")
         option = Option(f"--{name.replace('_', '-')}", metavar=metavar, help=text)
         parameters.append(
             inspect.Parameter(name, kind, default=None, annotation=Annotated[str | None, option])
         )
-    serve.__annotations__ = {each.name: each.annotation for each in parameters}
+    serve.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     vars(serve)["__signature__"] = inspect.Signature(parameters)
 
 

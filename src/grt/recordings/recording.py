@@ -1,4 +1,8 @@
-"""Making a recording."""
+"""Makes a recording, on the host's side, and defines the `Recording` that users get and its options.
+
+`record_skeleton` has the TEE ask a recorder for a recording of a skeleton (a model without its weights and
+names). It relays their messages, tries again after a passing failure, and writes the report.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +28,7 @@ if TYPE_CHECKING:
 
 MAX_CHAIN = 1 << 20
 
-# Besides the socket's: TLS, and the request itself.
+# Once the WebSocket is open, the TLS handshake takes one round trip, and the request takes another.
 _CHANNEL_ROUND_TRIPS = 2
 
 
@@ -47,13 +51,15 @@ class Recording:
 
 @dataclass(frozen=True)
 class RecordOptions:
+    """The choices for making a recording. An invalid one raises InputError."""
+
     mode: str = DEFAULT_MODE
-    link: Link | None = None
-    chain: int = 1
-    cold: bool = False
+    link: Link | None = None  # a network to emulate
+    chain: int = 1  # jobs in each submission, or 0 for all
+    cold: bool = False  # ignores the history of predictions
     injected_mispredictions: int = 0
     driver: str = DEFAULT_DRIVER
-    timed: bool = False
+    timed: bool = False  # also makes a timeline
 
     def __post_init__(self) -> None:
         if self.mode not in MODES:
@@ -61,9 +67,12 @@ class RecordOptions:
         if not re.fullmatch(r"[\w.-]{1,40}", self.driver, re.ASCII):
             raise InputError(f"{self.driver!a} is not a driver's name; try mali")
         if not 0 <= operator.index(self.chain) <= MAX_CHAIN:
-            raise InputError(f"a chain cannot have {self.chain} jobs; choose 1 to {MAX_CHAIN}, or 0 for all")
+            raise InputError(f"a chain must have 1 to {MAX_CHAIN} jobs, or 0 for all, not {self.chain}")
         if not 0 <= self.injected_mispredictions <= MAX_INJECTED_MISPREDICTIONS:
-            raise InputError(f"choose 0 to {MAX_INJECTED_MISPREDICTIONS} mispredictions to inject")
+            raise InputError(
+                f"the number of mispredictions to inject must be from 0 to {MAX_INJECTED_MISPREDICTIONS}, "
+                f"not {self.injected_mispredictions}"
+            )
         if self.injected_mispredictions and not MODES[self.mode].speculates:
             raise InputError(f"mode {self.mode} predicts nothing; inject mispredictions in mds or pipelined")
 
@@ -76,11 +85,12 @@ def record_skeleton(
     options: RecordOptions,
     progress: Progress | None = None,
 ) -> Recording:
+    """Records `skeleton` on the TEE's GPU, and updates the history of predictions in `home`."""
     from grt.recordings.remote.relay import relay  # aiohttp is slow to import, and a replay needs none
 
     predicts = MODES[options.mode].speculates
-    known = home.read_history(options.driver) if predicts else b""
-    history = b"" if options.cold else known
+    stored_history = home.read_history(options.driver) if predicts else b""
+    history = b"" if options.cold else stored_history
     request = Request(
         skeleton,
         options.mode,
@@ -92,22 +102,24 @@ def record_skeleton(
     )
 
     def attempt() -> RelayResult:
-        greeting = tee.invoke(Record(request), Exchange).ciphertext
+        client_hello = tee.invoke(Record(request), Exchange).ciphertext
         try:
-            return relay(tee, greeting, recorder.route(), options.link, progress, options.timed)
+            return relay(tee, client_hello, recorder.route(), options.link, progress, options.timed)
         except Error:
             tee.abandon()
             raise
 
-    carried, attempts = with_retries(attempt)
-    if predicts and history == known:  # a cold run must not erase what earlier runs have taught
-        home.write_history(carried.recorded.history, options.driver)
-    data, report = carried.recorded.recording, _report(options, carried) | {"attempts": attempts}
-    return Recording(data, report, carried.timeline.encode(data, report) if carried.timeline else None)
+    relayed, attempts = with_retries(attempt)
+    if predicts and history == stored_history:  # a cold run must not erase what earlier runs have taught
+        home.write_history(relayed.recorded.history, options.driver)
+    data = relayed.recorded.recording
+    report = _make_report(options, relayed) | {"attempts": attempts}
+    return Recording(data, report, relayed.timeline.encode(data, report) if relayed.timeline else None)
 
 
-def _report(options: RecordOptions, carried: RelayResult) -> dict[str, Any]:
-    recorded, stats = carried.recorded, carried.recorded.stats
+def _make_report(options: RecordOptions, relayed: RelayResult) -> dict[str, Any]:
+    recorded = relayed.recorded
+    stats = recorded.stats
     return {
         "mode": options.mode,
         "sku": recorded.sku,
@@ -118,11 +130,11 @@ def _report(options: RecordOptions, carried: RelayResult) -> dict[str, Any]:
         "mispredictions": stats.mispredictions,
         "injected_mispredictions": recorded.cloud_stats.injected_mispredictions,
         "polls_offloaded": stats.polls_offloaded,
-        "blocking_round_trips": carried.socket_round_trips + _CHANNEL_ROUND_TRIPS + stats.reports,
+        "blocking_round_trips": relayed.socket_round_trips + _CHANNEL_ROUND_TRIPS + stats.reports,
         "memory_sync_bytes": stats.memory_sync_bytes,
-        "bytes_sent": carried.bytes_sent,
-        "bytes_received": carried.bytes_received,
-        "seconds": carried.seconds,
+        "bytes_sent": relayed.bytes_sent,
+        "bytes_received": relayed.bytes_received,
+        "seconds": relayed.seconds,
         "cloud_peak_memory_bytes": recorded.cloud_stats.peak_memory,
         "device_busy_seconds": stats.busy_seconds,
         "recording_bytes": len(recorded.recording),

@@ -1,1 +1,1 @@
-"""The host's way to a recorder. It carries only ciphertext."""
+"""The host's connection to a recorder. It carries only ciphertext, since TLS ends inside the TEE."""

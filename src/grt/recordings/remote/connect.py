@@ -1,4 +1,8 @@
-"""Opens the WebSocket to a recorder: directly or through an HTTP proxy, with or without outer TLS."""
+"""Opens the host's WebSocket to a recorder: directly or through an HTTP proxy, with or without outer TLS.
+
+Outer TLS (`wss://`) ends at a gateway, and is separate from the TEE's own TLS inside the WebSocket. Each way
+in which connecting can fail becomes a `LinkError`, whose class says whether another attempt may work.
+"""
 
 import asyncio
 import contextlib
@@ -10,24 +14,28 @@ from urllib.parse import unquote, urlsplit
 import aiohttp
 from aiohttp_socks import ProxyConnectionError, ProxyConnector, ProxyError, ProxyType
 
-from gpushim.websocket import MAX_CARRIED
+from gpushim.websocket import MAX_MESSAGE_SIZE
 from grt.errors import LinkError, Transient, Unreachable
 from grt.recordings.remote.endpoint import Route
-from grt.recordings.remote.retries import Dropped, retry_after
+from grt.recordings.remote.retries import ConnectionDropped, retry_after
 
 CONNECT_SECONDS = 20.0
 
-_BUSY, _NO_REPLICA = (429, 503), (502, 504)
+# HTTP statuses.
+_BUSY = (429, 503)
+_NO_REPLICA = (502, 504)
 _NO_LOGIN = (401, 407)  # tinyproxy gives the first for a wrong password
 
 
 @contextlib.asynccontextmanager
 async def dial(route: Route) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
+    """Yields an open WebSocket to the recorder."""
+    connector = _proxy_connector(route.proxy) if route.proxy else None
     # Closing the session drops the connection with no closing handshake, which would be a round trip.
-    async with aiohttp.ClientSession(connector=_through(route.proxy) if route.proxy else None) as http:
+    async with aiohttp.ClientSession(connector=connector) as http:
         try:
             socket = await _connect(http, route)
-        except (Unreachable, Dropped) as error:
+        except (Unreachable, ConnectionDropped) as error:
             if route.answered.is_set():  # The address is right, so the recorder may be restarting.
                 raise Transient(str(error)) from None
             raise
@@ -35,22 +43,29 @@ async def dial(route: Route) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
         yield socket
 
 
-def _through(proxy: str) -> ProxyConnector:
-    """Always asks by CONNECT. For ws://, aiohttp would send a plain request, which proxies do not upgrade."""
+def _proxy_connector(proxy: str) -> ProxyConnector:
+    """Returns a connector that always uses CONNECT.
+
+    For ws://, aiohttp itself would send a plain request, which proxies do not upgrade.
+    """
     parts = urlsplit(proxy)
     # The library encodes a login as Latin-1, so this makes it send the bytes that the address spells.
-    user, password = (
-        unquote(os.fsencode(text or ""), "latin-1") for text in (parts.username, parts.password)
-    )
+    user = unquote(os.fsencode(parts.username or ""), "latin-1")
+    password = unquote(os.fsencode(parts.password or ""), "latin-1")
     return ProxyConnector(parts.hostname or "", parts.port or 80, ProxyType.HTTP, user, password)
 
 
 async def _connect(http: aiohttp.ClientSession, route: Route) -> aiohttp.ClientWebSocketResponse:
-    way_out = "check that `grt serve` runs there"
+    advice = "check that `grt serve` runs there"
     try:
         async with asyncio.timeout(CONNECT_SECONDS):
-            context = urlsplit(route.url).scheme != "wss" or ssl.create_default_context()
-            return await http.ws_connect(route.url, ssl=context, max_msg_size=2 * MAX_CARRIED, autoping=False)
+            uses_tls = urlsplit(route.url).scheme == "wss"
+            return await http.ws_connect(
+                route.url,
+                ssl=ssl.create_default_context() if uses_tls else True,  # True is aiohttp's default
+                max_msg_size=2 * MAX_MESSAGE_SIZE,
+                autoping=False,
+            )
     except TimeoutError:
         cause = f"no answer in {CONNECT_SECONDS:.0f} s"
     except (ProxyError, ProxyConnectionError) as error:
@@ -60,31 +75,33 @@ async def _connect(http: aiohttp.ClientSession, route: Route) -> aiohttp.ClientW
             route.answered.set()
             raise Transient(f"{route} is busy or not ready", retry_after(error.headers or {})) from None
         if error.status in _NO_REPLICA:
-            raise Dropped(
-                f"cannot reach {route}: its gateway answers HTTP {error.status}; {way_out}"
+            raise ConnectionDropped(
+                f"cannot reach {route}: its gateway answers HTTP {error.status}; {advice}"
             ) from None
-        cause = f"what answers there is no recorder (HTTP {error.status})"
+        cause = f"the server there is not a recorder (HTTP {error.status})"
     except aiohttp.ServerDisconnectedError:
-        raise Dropped(f"the link to {route} was lost; try again") from None
+        raise ConnectionDropped(f"the link to {route} was lost; try again") from None
     except (aiohttp.ClientError, OSError, ValueError) as error:
-        root = _root_of(error)
+        root = _root_cause(error)
         if isinstance(root, ssl.SSLCertVerificationError):
-            cause, way_out = root.verify_message, "check the name, or give its authority in SSL_CERT_FILE"
+            cause = root.verify_message
+            advice = "check the name, or give its authority in SSL_CERT_FILE"
         elif isinstance(root, ssl.SSLError):
-            cause, way_out = "it does not speak TLS", "try ws:// in place of wss://"
+            cause = "it does not speak TLS"
+            advice = "try ws:// in place of wss://"
         elif isinstance(root, ConnectionResetError | BrokenPipeError):
-            raise Dropped(f"the link to {route} was lost; try again") from None
+            raise ConnectionDropped(f"the link to {route} was lost; try again") from None
         else:
             cause = _describe(root)
-    raise Unreachable(f"cannot reach {route}: {cause}; {way_out}")
+    raise Unreachable(f"cannot reach {route}: {cause}; {advice}")
 
 
 def _proxy_failure(route: Route, error: ProxyError | ProxyConnectionError) -> LinkError:
     proxy = urlsplit(route.proxy or "").hostname
     if isinstance(error, ProxyConnectionError):
-        return Unreachable(f"cannot reach the proxy {proxy}: {_describe(_root_of(error))}; check it")
+        return Unreachable(f"cannot reach the proxy {proxy}: {_describe(_root_cause(error))}; check it")
     if error.error_code is None:
-        return Unreachable(f"what answers at {proxy} is no HTTP proxy; check its address")
+        return Unreachable(f"the server at {proxy} is not an HTTP proxy; check its address")
     if error.error_code in _NO_LOGIN:
         return LinkError("the proxy wants a valid password; give it as http://USER:PASSWORD@HOST:PORT")
     return Unreachable(
@@ -93,12 +110,13 @@ def _proxy_failure(route: Route, error: ProxyError | ProxyConnectionError) -> Li
     )
 
 
-def _root_of(error: BaseException) -> BaseException:
-    return _root_of(error.__cause__) if error.__cause__ else error
+def _root_cause(error: BaseException) -> BaseException:
+    return _root_cause(error.__cause__) if error.__cause__ else error
 
 
 def _describe(error: BaseException) -> str:
     if not isinstance(error, OSError):
         return "the connection failed"
-    known = error.errno is not None and error.errno > 0
-    return (os.strerror(error.errno or 0) if known else error.strerror or "no connection").lower()
+    if error.errno is not None and error.errno > 0:
+        return os.strerror(error.errno).lower()
+    return (error.strerror or "no connection").lower()  # a failed name lookup has a negative number

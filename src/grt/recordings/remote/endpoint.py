@@ -1,4 +1,8 @@
-"""Where a recording is made: at a given address, or by a recorder started on loopback for the occasion."""
+"""Chooses the recorder for a recording: the one at the user's address, or a local one started on demand.
+
+A local recorder is a child process that listens on loopback. This module also checks the addresses of a
+recorder and of a proxy.
+"""
 
 import contextlib
 import os
@@ -17,30 +21,39 @@ _NO_PUBLIC_AUTHORITIES = {"SSL_CERT_FILE": os.devnull}
 
 
 class Route(NamedTuple):
+    """A recorder's address, and the HTTP proxy that leads to it, if any."""
+
     url: str
     proxy: str | None
     answered: threading.Event  # Set once a recorder has answered, in this recording or an earlier one.
 
     def __repr__(self) -> str:
-        """The proxy's address may hold a password."""
-        return f"the recorder at {self.url}{' through the proxy' * bool(self.proxy)}"
+        """Describes the route for errors. It omits the proxy's address, which may hold a password."""
+        via = " through the proxy" if self.proxy else ""
+        return f"the recorder at {self.url}{via}"
 
     @property
     def round_trips(self) -> int:
-        """TCP's handshake, the WebSocket's, and those of the proxy and of outer TLS."""
-        return 2 + bool(self.proxy) + (urlsplit(self.url).scheme == "wss")
+        """The number of round trips that it takes to open the WebSocket."""
+        count = 2  # TCP's handshake, and the WebSocket's upgrade
+        if self.proxy:
+            count += 1  # CONNECT
+        if urlsplit(self.url).scheme == "wss":
+            count += 1  # the handshake of outer TLS
+        return count
 
 
 class RecorderEndpoint:
-    """With no `server`, a local one starts on first need and stays until `close`."""
+    """The recorder to use. With no `server`, a local one starts when first needed and runs until `close`."""
 
     def __init__(self, home: Home, server: str | None = None, proxy: str | None = None) -> None:
         if proxy and server is None:
-            raise InputError("a proxy leads to a recorder elsewhere; name that one too, with --server")
-        proxy = os.environ.get("GRT_PROXY", "").strip() if proxy is None and server is not None else proxy
-        self._proxy = _checked_proxy(proxy) if proxy else None
+            raise InputError("a proxy needs a remote recorder to connect to; give its address with --server")
+        if proxy is None and server is not None:
+            proxy = os.environ.get("GRT_PROXY", "").strip()
+        self._proxy = _proxy_url(proxy) if proxy else None
         self._home = home
-        self._server = None if server is None else _checked_url(server)
+        self._server = None if server is None else _recorder_url(server)
         self._local: _LocalRecorder | None = None
         self._answered = threading.Event()
 
@@ -51,12 +64,13 @@ class RecorderEndpoint:
         self.close()
 
     def warm_up(self) -> None:
-        """Returns at once, so that other work can overlap a local recorder's start."""
+        """Starts the local recorder, if one is needed, without waiting: other work can overlap its start."""
         if self._server is None:
-            self._running()
+            self._ensure_local()
 
     def url(self) -> str:
-        return self._server or self._running().url()
+        """Returns the recorder's address, and first waits for a local one to be ready."""
+        return self._server or self._ensure_local().url()
 
     def route(self) -> Route:
         return Route(self.url(), self._proxy, self._answered)
@@ -66,26 +80,32 @@ class RecorderEndpoint:
             self._local.stop()
             self._local = None
 
-    def _running(self) -> "_LocalRecorder":
-        if self._local and self._local.spent:
+    def _ensure_local(self) -> "_LocalRecorder":
+        if self._local and self._local.needs_replacing:
             self.close()
         self._local = self._local or _LocalRecorder(self._home)
         return self._local
 
 
 class _LocalRecorder:
+    """A `python -m cloud_recorder` child process."""
+
     def __init__(self, home: Home) -> None:
         home.ensure()
         self._owner = os.getpid()
-        self._ready = self._failed = False
+        self._ready = False
+        self._failed = False
         with socket.create_server(("127.0.0.1", 0)) as listener:
             self._port = listener.getsockname()[1]
             fd = listener.fileno()
             self._child = ChildProcess("cloud_recorder", (home.folder, fd), fd, _NO_PUBLIC_AUTHORITIES)
 
     @property
-    def spent(self) -> bool:
-        """One that has ended before it was ready still has its reason to give."""
+    def needs_replacing(self) -> bool:
+        """True if it failed to start, has died since it was ready, or belongs to the process that forked us.
+
+        One that ended before it was ready is kept until `url` has reported the reason.
+        """
         return self._failed or self._owner != os.getpid() or (self._ready and not self._child.alive)
 
     def url(self) -> str:
@@ -106,19 +126,19 @@ class _LocalRecorder:
         self._child.close()
 
 
-def _checked_proxy(text: str) -> str:
+def _proxy_url(text: str) -> str:
     url = text if "://" in text else f"http://{text}"
     with contextlib.suppress(ValueError):
         parts = urlsplit(url)
         if parts.scheme == "http" and parts.hostname and parts.port != 0 and url.isprintable():
             return url
-    # It is not quoted, since it may hold a password.
+    # The address is not quoted, since it may hold a password.
     raise InputError("the proxy's address is unusable; give one like http://host:3128")
 
 
-def _checked_url(text: str) -> str:
+def _recorder_url(text: str) -> str:
     url = text if "://" in text else f"ws://{text}"
-    if "@" in url:  # errors quote the address
+    if "@" in url:  # other errors quote the address, and would show the password
         raise InputError(
             "a recorder's address cannot hold a user or a password; its certificates are the login"
         )

@@ -1,4 +1,7 @@
-"""An emulated network link: a bandwidth and a delay, applied to the real bytes in real time."""
+"""Emulates a network link for `--link`: it applies a bandwidth and a delay to the real bytes, in real time.
+
+`grt.recordings.remote.relay` puts a `LinkDirection` in each direction between the TEE and the recorder.
+"""
 
 import asyncio
 import re
@@ -28,12 +31,14 @@ _TIMER_SLACK = 0.002
 
 @dataclass(frozen=True)
 class Link:
+    """The round-trip time and the bandwidth of an emulated link."""
+
     rtt: float  # In seconds.
     bits_per_second: float  # In each direction.
 
     def __post_init__(self) -> None:
         if not 0 <= self.rtt <= MAX_RTT:
-            raise InputError(f"a link cannot have a round trip of {self.rtt:g} s; choose 0 to {MAX_RTT:g} s")
+            raise InputError(f"a link's round trip must be from 0 to {MAX_RTT:g} s, not {self.rtt:g} s")
         if not MIN_BITS_PER_SECOND <= self.bits_per_second <= MAX_BITS_PER_SECOND:
             raise InputError(
                 f"a link cannot carry {self.bits_per_second:g} bit/s; choose 1 kbit/s to 1000 Gbit/s"
@@ -41,17 +46,15 @@ class Link:
 
     @classmethod
     def parse(cls, text: str) -> "Link":
-        """A preset's name, or a round trip and a bandwidth in either order, such as `20ms,80mbps`."""
+        """Parses a preset's name, or a round trip and a bandwidth in either order, as in `20ms,80mbps`."""
         if preset := PRESETS.get(text.strip().lower().replace("-", "")):
             return preset
         parts = text.split(",")
         quantities = [(float(match[1]), match[2]) for match in map(_QUANTITY.fullmatch, parts) if match]
         if any(re.fullmatch("[kKMG]?B(ps|/s)", unit) for _, unit in quantities):
             raise InputError(f"the link {text!r} seems to count bytes; give it in bits, as in 20ms,80mbps")
-        delays, rates = (
-            [value * units[unit.lower()] for value, unit in quantities if unit.lower() in units]
-            for units in (_SECONDS, _BITS_PER_SECOND)
-        )
+        delays = _convert(quantities, _SECONDS)
+        rates = _convert(quantities, _BITS_PER_SECOND)
         if (len(parts), len(delays), len(rates)) != (2, 1, 1):
             raise InputError(
                 f"cannot understand the link {text!r}; give {', '.join(PRESETS)}, "
@@ -60,28 +63,39 @@ class Link:
         return cls(delays[0], rates[0])
 
 
+def _convert(quantities: list[tuple[float, str]], scales: dict[str, float]) -> list[float]:
+    """Returns, in the base unit, those of the (value, unit) pairs whose unit is in `scales`."""
+    return [value * scales[unit.lower()] for value, unit in quantities if unit.lower() in scales]
+
+
 # The two networks of "Safe and Practical GPU Computation in TrustZone".
 PRESETS = {"wifi": Link(0.020, 80e6), "cellular": Link(0.050, 40e6)}
 
 
 class LinkClock(Protocol):
+    """The time, in seconds, by which a link delays its bytes. Tests supply a virtual one."""
+
     def now(self) -> float: ...
 
     async def sleep_until(self, deadline: float) -> None: ...
 
 
 class PreciseClock:
-    """Real time. A thread sleeps through the end of each wait: finer than a timer, and without spinning."""
+    """A real-time clock that is finer than the event loop's timers, and does not spin.
+
+    A thread sleeps through the last moments of each wait.
+    """
 
     def __init__(self) -> None:
-        # Not the loop's executor, whose threads may all be blocked. This one ends with the clock.
+        # The threads of the loop's own executor may all be blocked. This thread ends with the clock.
         self._sleeper = ThreadPoolExecutor(1, thread_name_prefix="grt-link")
 
     def now(self) -> float:
         return time.monotonic()
 
     async def sleep_until(self, deadline: float) -> None:
-        if (coarse := deadline - self.now() - _TIMER_SLACK) > 0:
+        coarse = deadline - self.now() - _TIMER_SLACK
+        if coarse > 0:
             await asyncio.sleep(coarse)
         if deadline > self.now():
             await asyncio.get_running_loop().run_in_executor(self._sleeper, self._block_until, deadline)
@@ -107,19 +121,20 @@ class LinkDirection:
         self._closed = False
 
     def put(self, data: bytes) -> None:
-        """Start `data` on its way, without blocking. Call it from the event loop's thread."""
+        """Starts `data` on its way, without blocking. Call it from the event loop's thread."""
         if self._closed:
-            raise RuntimeError("the lane is closed")
+            raise RuntimeError("this direction of the link is closed")
         start = max(self._clock.now(), self._wire_free_at)
         self._wire_free_at = start + 8 * len(data) / self._link.bits_per_second
         self._in_flight.put_nowait((self._wire_free_at + self._link.rtt / 2, data))
 
     def close(self) -> None:
-        """Let `run` return once all that was put has arrived."""
+        """Lets `run` return once all that was put has arrived."""
         self._closed = True
         self._in_flight.put_nowait(None)
 
     async def run(self) -> None:
+        """Delivers each message at its time of arrival, in order."""
         while message := await self._in_flight.get():
             arrival, data = message
             await self._clock.sleep_until(arrival)

@@ -1,4 +1,9 @@
-"""Carries ciphertext between the TEE and the recorder, through the link emulator if there is one."""
+"""Carries one recording's ciphertext between the TEE and the recorder. The host can read none of it.
+
+The TEE opens no socket, so the host holds the WebSocket. It gives the TEE each message that arrives, and
+sends whatever the TEE answers, through the link emulator if there is one. It also sends heartbeats, and
+gives up on a recorder that has fallen silent.
+"""
 
 import asyncio
 import contextlib
@@ -11,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 import aiohttp
 
 from client_tee.protocol.commands import Deliver, Exchange, Failure, Recorded
-from gpushim.websocket import Inbox, Pongs, pieces
+from gpushim.websocket import Inbox, PongSender, split_ciphertext
 from grt.debug.timeline import Timeline
 from grt.errors import Transient
 from grt.recordings.remote.connect import dial
@@ -21,9 +26,9 @@ from grt.tee.client import Tee
 from grt.tee.connection import expect
 
 SILENCE_SECONDS = 30.0
-NO_PROGRESS_SECONDS = 1800.0  # with nothing but heartbeats
+NO_PROGRESS_SECONDS = 1800.0  # the longest wait during which only heartbeats arrive
 
-Progress = Callable[[int, int], None]  # submissions done, and their total
+Progress = Callable[[int, int], None]  # takes the submissions done, and their total
 
 _BACKLOG = 64 << 20  # bytes that the recorder may send ahead of the TEE
 _SIGNS_OF_LIFE = (aiohttp.WSMsgType.BINARY, aiohttp.WSMsgType.PING, aiohttp.WSMsgType.PONG)
@@ -31,19 +36,26 @@ _Result = TypeVar("_Result")
 
 
 class RelayResult(NamedTuple):
+    """The TEE's verified recording, with what the host has measured of the link."""
+
     recorded: Recorded
     bytes_sent: int
     bytes_received: int
     seconds: float
-    socket_round_trips: int
+    socket_round_trips: int  # those that opened the WebSocket
     timeline: Timeline | None
 
 
 def relay(
-    tee: Tee, greeting: bytes, route: Route, link: Link | None, progress: Progress | None, timed: bool
+    tee: Tee, client_hello: bytes, route: Route, link: Link | None, progress: Progress | None, timed: bool
 ) -> RelayResult:
-    """Works inside a running event loop too, since it has a loop and a thread of its own."""
-    return _run_apart(_Relay(tee, route, link, progress, timed).run(greeting), on_interrupt=tee.kill)
+    """Connects, sends the TEE's first TLS message, and relays until the TEE has its recording.
+
+    It blocks, but works inside a running event loop too, since it has a loop and a thread of its own.
+    """
+    return _run_in_own_loop(
+        _Relay(tee, route, link, progress, timed).run(client_hello), on_interrupt=tee.kill
+    )
 
 
 class _Relay:
@@ -53,39 +65,43 @@ class _Relay:
         self._tee = tee
         self._route = route
         self._link = link
-        self._last_heard = 0.0
+        self._last_received = 0.0
         self._progress = progress
         self._timeline = Timeline() if timed else None
         self._inbox = Inbox(_BACKLOG)  # empty bytes mark the end
-        self._pongs = Pongs()
+        self._pongs = PongSender()
         self._uplink: LinkDirection | None = None
-        self._sent = self._received = 0
+        self._sent = 0
+        self._received = 0
 
-    async def run(self, greeting: bytes) -> RelayResult:
+    async def run(self, client_hello: bytes) -> RelayResult:
         started = time.perf_counter()
-        if self._link:
+        if self._link:  # The emulator cannot delay the handshakes themselves.
             await asyncio.sleep(self._route.round_trips * self._link.rtt)
         async with dial(self._route) as self._socket:
-            tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._beat())]
+            tasks = [asyncio.create_task(self._receive_all()), asyncio.create_task(self._send_heartbeats())]
             if self._link:
                 self._uplink = LinkDirection(self._link, self._transmit)
                 tasks.append(asyncio.create_task(self._uplink.run()))
             try:
                 if self._timeline:
                     self._timeline.connected()
-                await self._send(greeting)
-                recorded = await self._converse()
-                seconds, trips = time.perf_counter() - started, self._route.round_trips
-                return RelayResult(recorded, self._sent, self._received, seconds, trips, self._timeline)
+                await self._send(client_hello)
+                recorded = await self._exchange_until_recorded()
+                seconds = time.perf_counter() - started
+                return RelayResult(
+                    recorded, self._sent, self._received, seconds, self._route.round_trips, self._timeline
+                )
             finally:
                 for task in tasks:
                     task.cancel()
                 await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _converse(self) -> Recorded:
-        more = False
+    async def _exchange_until_recorded(self) -> Recorded:
+        more = False  # whether the TEE has more to send before it needs another message
         while True:
-            answer = await asyncio.to_thread(self._tee.exchange, Deliver(b"" if more else await self._next()))
+            ciphertext = b"" if more else await self._next_message()
+            answer = await asyncio.to_thread(self._tee.exchange, Deliver(ciphertext))
             if isinstance(answer, Failure):
                 await self._transmit(answer.ciphertext)
             exchange = expect(answer, Exchange)
@@ -98,22 +114,24 @@ class _Relay:
             if self._progress and exchange.submissions:
                 self._progress(exchange.submissions_done, exchange.submissions)
 
-    async def _next(self) -> bytes:
-        if data := await self._patiently(self._inbox.get()):
+    async def _next_message(self) -> bytes:
+        if data := await self._while_recorder_lives(self._inbox.get()):
             if self._timeline:
                 self._timeline.delivering()
             return data
         raise Transient(f"the link to the recorder at {self._route.url} was lost; try again")
 
-    async def _patiently(self, work: Coroutine[Any, Any, _Result]) -> _Result:
-        """Waits on the link for as long as the recorder shows signs of life."""
-        started, loop = time.monotonic(), asyncio.get_running_loop()
+    async def _while_recorder_lives(self, work: Coroutine[Any, Any, _Result]) -> _Result:
+        """Awaits `work` for as long as the recorder shows signs of life, and then raises Transient."""
+        started = time.monotonic()
+        loop = asyncio.get_running_loop()
         timer: asyncio.TimerHandle
 
         def check() -> None:
             nonlocal timer
-            deadline = min(max(started, self._last_heard) + SILENCE_SECONDS, started + NO_PROGRESS_SECONDS)
-            if (left := deadline + self._transit_allowance() - time.monotonic()) > 0:
+            deadline = min(max(started, self._last_received) + SILENCE_SECONDS, started + NO_PROGRESS_SECONDS)
+            left = deadline + self._transit_allowance() - time.monotonic()
+            if left > 0:
                 timer = loop.call_later(left, check)
             else:
                 limit.reschedule(loop.time())
@@ -127,24 +145,28 @@ class _Relay:
         finally:
             timer.cancel()
 
-    async def _beat(self) -> None:
-        """The GPU may take minutes over a dry run, and the recorder must not take that for a stalled link."""
+    async def _send_heartbeats(self) -> None:
+        """Shows the recorder that the link is alive, even while the GPU takes minutes over a dry run."""
         with contextlib.suppress(aiohttp.ClientError, OSError):
-            await self._pongs.keep_sending(self._socket.pong)
+            await self._pongs.run(self._socket.pong)
 
     def _transit_allowance(self) -> float:
-        """On a slow emulated link, silence may only mean that bytes are still on their way."""
+        """Returns extra seconds to wait, since on a slow emulated link bytes may still be on their way."""
         return 8 * (self._sent + self._received) / self._link.bits_per_second if self._link else 0.0
 
-    async def _listen(self) -> None:
+    async def _receive_all(self) -> None:
+        """Moves the recorder's messages into the inbox until the connection ends."""
         downlink = LinkDirection(self._link, self._arrive) if self._link else None
         async with asyncio.TaskGroup() as group:
             if downlink:
                 group.create_task(downlink.run())
             with contextlib.suppress(aiohttp.ClientError, OSError):
-                while (message := await self._socket.receive()).type in _SIGNS_OF_LIFE:
-                    self._last_heard = time.monotonic()
-                    if message.type is aiohttp.WSMsgType.PING:  # a gateway may ask
+                while True:
+                    message = await self._socket.receive()
+                    if message.type not in _SIGNS_OF_LIFE:
+                        break
+                    self._last_received = time.monotonic()
+                    if message.type is aiohttp.WSMsgType.PING:  # a gateway may send these
                         self._pongs.answer(message.data)
                     if message.type is not aiohttp.WSMsgType.BINARY:
                         continue
@@ -164,20 +186,21 @@ class _Relay:
 
     async def _send(self, ciphertext: bytes) -> None:
         self._sent += len(ciphertext)
-        for piece in pieces(ciphertext):
+        for piece in split_ciphertext(ciphertext):
             if self._uplink:
                 self._uplink.put(piece)
             else:
                 await self._transmit(piece)
 
     async def _transmit(self, data: bytes) -> None:
-        # A lost link is reported by the listener, after whatever the recorder said last.
+        # `_receive_all` reports a lost link, after the recorder's last message.
         with contextlib.suppress(aiohttp.ClientError, OSError):
             if data:
-                await self._patiently(self._socket.send_bytes(data))
+                await self._while_recorder_lives(self._socket.send_bytes(data))
 
 
-def _run_apart(work: Coroutine[Any, Any, _Result], on_interrupt: Callable[[], None]) -> _Result:
+def _run_in_own_loop(work: Coroutine[Any, Any, _Result], on_interrupt: Callable[[], None]) -> _Result:
+    """Runs `work` on a new event loop in a new thread, and waits for it. A Ctrl-C cancels it."""
     outcome: Future[_Result] = Future()
     loop = asyncio.new_event_loop()
     task = loop.create_task(work)
