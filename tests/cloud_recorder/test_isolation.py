@@ -1,6 +1,5 @@
-"""What a worker, started as the daemon starts it, can and cannot reach."""
+"""What a worker, started as the server starts it, can and cannot reach."""
 
-import asyncio
 import json
 import os
 import socket
@@ -42,57 +41,57 @@ sys.setprofile(again)
 
 async def _confinement_of_a_used_worker():
     workers = WorkerPool(stack(), RecorderSettings(warm_workers=0), Metrics())
-    async with workers.one() as worker:
+    async with workers.fresh_worker() as worker:
         await worker.send(b"a-device")
         await worker.send(b"no hello")
-        await worker.hear()
+        await worker.receive()
     await workers.close()
     return workers.mechanisms
 
 
 @pytest.fixture
 def before_and_after(tmp_path, monkeypatch):
-    """What an expression gives in a worker before it is confined, and once it hears from a device."""
+    """What an expression gives in a worker before it is confined, and once it has a device's message."""
 
-    def run(attempt):
+    async def run(attempt):
         stack()
         report = tmp_path / "report"
         (tmp_path / "sitecustomize.py").write_text(SPY.format(attempt=attempt, report=str(report)))
         monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-        assert ("landlock" in asyncio.run(_confinement_of_a_used_worker())) == bool(landlock.version())
+        assert ("landlock" in await _confinement_of_a_used_worker()) == bool(landlock.version())
         return json.loads(report.read_text())
 
     return run
 
 
 @pytest.mark.skipif(not landlock.version(), reason="this kernel offers no Landlock")
-def test_a_worker_cannot_read_a_key(before_and_after, tmp_path, monkeypatch):
+async def test_a_worker_cannot_read_a_key(before_and_after, tmp_path, monkeypatch):
     key = tmp_path / "home" / "key"
     key.parent.mkdir()
     key.write_text("secret")
     monkeypatch.setenv("GRT_HOME", str(key.parent))
-    assert before_and_after(f"open({str(key)!r}).read()") == ["secret", "denied"]
+    assert await before_and_after(f"open({str(key)!r}).read()") == ["secret", "denied"]
 
 
 @needs_seccomp
-def test_a_worker_has_no_network(before_and_after):
+async def test_a_worker_has_no_network(before_and_after):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         attempt = f"socket.socket().connect_ex({listener.getsockname()})"
-        assert before_and_after(attempt) == [0, "denied"]
+        assert await before_and_after(attempt) == [0, "denied"]
 
 
-def test_a_worker_has_none_of_the_daemons_environment_but_how_to_start(before_and_after, monkeypatch):
+async def test_a_worker_has_none_of_the_servers_environment_but_how_to_start(before_and_after, monkeypatch):
     monkeypatch.setenv("CLOUD_TOKEN", "secret")
-    at_start, later = before_and_after("dict(os.environ)")
+    at_start, later = await before_and_after("dict(os.environ)")
     assert at_start == later
     assert at_start["PYTHONPATH"] == os.environ["PYTHONPATH"]
     assert {"CLOUD_TOKEN", "PATH", "PYTEST_CURRENT_TEST"}.isdisjoint(at_start)
 
 
-def test_a_worker_has_none_of_the_daemons_descriptors_but_its_log(before_and_after):
+async def test_a_worker_has_none_of_the_servers_descriptors_but_its_log(before_and_after):
     with socket.socket() as connection:
         connection.set_inheritable(True)
         held = "[os.readlink(p) for p in map('/proc/self/fd/{}'.format, range(1024)) if os.path.exists(p)]"
-        at_start, _ = before_and_after(held)
+        at_start, _ = await before_and_after(held)
         _stdin, _stdout, _log, *others = at_start
         assert others == ["/memfd:grt-stack (deleted)"]

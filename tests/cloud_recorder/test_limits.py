@@ -14,7 +14,7 @@ from onnx import helper
 import grt_models
 from gpushim import messages
 from gpushim.messages import Finished, RecordingPlan, Request
-from gpushim.websocket import MAX_CARRIED
+from gpushim.websocket import MAX_MESSAGE_SIZE
 from gpustack import skeleton
 from support.commands import Device, descendants
 from support.loopback import TracedGpu, hello_for, skeleton_of
@@ -52,7 +52,7 @@ def relus(count, width=4):
 def skeleton_of_size(size):
     plan = skeleton.decode(tiny())
     padded = (skeleton.encode(replace(plan, input_spec=bytes(extra))) for extra in range(size))
-    return next(each for each in padded if len(each) == size)
+    return next(encoded for encoded in padded if len(encoded) == size)
 
 
 def history_for_hello_of(size):
@@ -71,21 +71,21 @@ SIZES = {
 
 
 @pytest.mark.parametrize("cause", SIZES)
-def test_a_limit_on_size(small, cause):
+async def test_a_limit_on_size(small, cause):
     (phone,) = phones(small, 1)
-    assert isinstance(asyncio.run(phone.record(small.url, **SIZES[cause](0))), Finished)
+    assert isinstance(await phone.record(small.url, **SIZES[cause](0)), Finished)
     with small.capped():
-        failed = asyncio.run(phone.record(small.url, **SIZES[cause](1)))
+        failed = await phone.record(small.url, **SIZES[cause](1))
     assert (failed.blame, failed.retry_after) == ("input", None) and cause in failed.reason
 
 
-def test_a_message_far_above_the_limit_is_never_held(small):
+async def test_a_message_far_above_the_limit_is_never_held(small):
     with small.capped():
-        failed = asyncio.run(phones(small, 1)[0].record(small.url, history=bytes(60 << 20)))
+        failed = await phones(small, 1)[0].record(small.url, history=bytes(60 << 20))
     assert "limit of 64 KiB" in failed.reason and small.memory("VmHWM") - small.memory("VmRSS") < 30 << 20
 
 
-def test_a_websocket_message_above_its_limit_ends_the_connection(small):
+async def test_a_websocket_message_above_its_limit_ends_the_connection(small):
     async def outcome_of(size):
         before = small.count("link_lost"), small.count("bad_request")
         async with aiohttp.ClientSession() as http, http.ws_connect(small.url) as connection:
@@ -94,51 +94,50 @@ def test_a_websocket_message_above_its_limit_ends_the_connection(small):
         return "read" if small.count("bad_request") > before[1] else "cut"
 
     with small.capped():
-        assert [asyncio.run(outcome_of(MAX_CARRIED + over)) for over in (0, 1)] == ["read", "cut"]
+        assert [await outcome_of(MAX_MESSAGE_SIZE + over) for over in (0, 1)] == ["read", "cut"]
 
 
-async def test_a_device_hears_a_heartbeat_while_its_request_is_on_its_way(small):
+async def test_a_device_receives_a_heartbeat_while_its_request_is_on_its_way(small):
     async with aiohttp.ClientSession() as http:
         connection = await http.ws_connect(small.url, autoping=False)
         small.advance(1)
         assert (await connection.receive(PATIENCE)).type is aiohttp.WSMsgType.PONG
 
 
-def test_workers_and_the_queue(small):
-    async def crowd(first, second, third, fourth):
-        await until(lambda: not small.metric("grt_recordings_running"))
-        async with first.call(small.url) as running, second.call(small.url) as silent:
-            assert [type(await call.hear()) for call in (running, silent)] == [RecordingPlan, RecordingPlan]
-            async with third.call(small.url) as waiting:
-                await until(lambda: small.metric("grt_recordings_queued") == 1)
-                with small.capped(), pytest.raises(aiohttp.WSServerHandshakeError) as busy:
-                    await fourth.record(small.url)
-                assert busy.value.status == 503 and int(busy.value.headers["Retry-After"]) >= 1
-                small.advance(2 - MOMENT)
-                assert small.metric("grt_recordings_queued") == 1
-                small.advance(MOMENT)
-                late = await waiting.finish()
-                assert "no worker came free" in late.reason and late.retry_after >= 1
-            async with fourth.call(small.url) as next_in_line:
-                await until(lambda: small.metric("grt_recordings_queued") == 1)
-                await running.send(b"nonsense")
-                assert isinstance(await next_in_line.finish(), Finished), "though one worker is held"
+async def test_workers_and_the_queue(small):
+    first, second, third, fourth = phones(small, 4)
+    await until(lambda: not small.metric("grt_recordings_running"))
+    async with first.call(small.url) as running, second.call(small.url) as silent:
+        assert [type(await call.next_message()) for call in (running, silent)] == [
+            RecordingPlan,
+            RecordingPlan,
+        ]
+        async with third.call(small.url) as waiting:
+            await until(lambda: small.metric("grt_recordings_queued") == 1)
+            with small.capped(), pytest.raises(aiohttp.WSServerHandshakeError) as busy:
+                await fourth.record(small.url)
+            assert busy.value.status == 503 and int(busy.value.headers["Retry-After"]) >= 1
+            small.advance(2 - MOMENT)
+            assert small.metric("grt_recordings_queued") == 1
+            small.advance(MOMENT)
+            late = await waiting.finish()
+            assert "no worker came free" in late.reason and late.retry_after >= 1
+        async with fourth.call(small.url) as next_in_line:
+            await until(lambda: small.metric("grt_recordings_queued") == 1)
+            await running.send(b"nonsense")
+            assert isinstance(await next_in_line.finish(), Finished), "though one worker is held"
 
-    asyncio.run(crowd(*phones(small, 4)))
 
-
-def test_one_devices_recordings_at_once(small):
-    async def greedy(phone):
-        await until(lambda: not small.metric("grt_recordings_running"))
-        async with phone.call(small.url) as first, phone.call(small.url) as second:
-            assert [type(await call.hear()) for call in (first, second)] == [RecordingPlan, RecordingPlan]
-            with small.capped():
-                third = await phone.record(small.url)
-            assert "2 recordings under way" in third.reason and third.retry_after >= 1
-            assert isinstance(await first.finish(), Finished)
-            assert isinstance(await phone.record(small.url), Finished)
-
-    asyncio.run(greedy(*phones(small, 1)))
+async def test_one_devices_recordings_at_once(small):
+    (phone,) = phones(small, 1)
+    await until(lambda: not small.metric("grt_recordings_running"))
+    async with phone.call(small.url) as first, phone.call(small.url) as second:
+        assert [type(await call.next_message()) for call in (first, second)] == [RecordingPlan, RecordingPlan]
+        with small.capped():
+            third = await phone.record(small.url)
+        assert "2 recordings under way" in third.reason and third.retry_after >= 1
+        assert isinstance(await first.finish(), Finished)
+        assert isinstance(await phone.record(small.url), Finished)
 
 
 def is_closed(connection, seconds):
@@ -151,39 +150,39 @@ def is_closed(connection, seconds):
         return True
 
 
-def test_silent_strangers_make_way_oldest_first(small):
+async def test_silent_unknown_peers_are_cut_oldest_first(small):
     (phone,) = phones(small, 1)
     with contextlib.ExitStack() as stack:
 
-        def stranger():
+        def unknown_peer():
             return stack.enter_context(socket.create_connection(("127.0.0.1", small.port)))
 
-        first = [stranger() for _ in range(4)]
+        first = [unknown_peer() for _ in range(4)]
         assert not is_closed(first[0], 0.3)
         with small.capped():
-            stranger()
+            unknown_peer()
             assert is_closed(first[0], PATIENCE) and not is_closed(first[1], 0.1)
-            crowd = [stranger() for _ in range(200)]
+            crowd = [unknown_peer() for _ in range(200)]
             assert is_closed(crowd[-5], PATIENCE)
-        assert isinstance(asyncio.run(phone.record(small.url)), Finished)
+        assert isinstance(await phone.record(small.url), Finished)
 
 
 @pytest.mark.parametrize(("pause", "served"), [(2 - MOMENT, True), (2, False)])
 def test_the_limit_on_a_handshakes_time(hasty, pause, served):
-    with hasty.capped(), socket.create_connection(("127.0.0.1", hasty.port), PATIENCE) as dawdler:
-        dawdler.sendall(b"GET /healthz HTTP/1.1\r\n")
+    with hasty.capped(), socket.create_connection(("127.0.0.1", hasty.port), PATIENCE) as slow_peer:
+        slow_peer.sendall(b"GET /healthz HTTP/1.1\r\n")
         hasty.advance(1)
-        dawdler.sendall(b"Host: x\r\n")
+        slow_peer.sendall(b"Host: x\r\n")
         hasty.advance(pause - 1)
         if served:
-            dawdler.sendall(b"\r\n")
-            assert b"200" in dawdler.recv(100)
+            slow_peer.sendall(b"\r\n")
+            assert b"200" in slow_peer.recv(100)
         else:
-            assert is_closed(dawdler, PATIENCE)
+            assert is_closed(slow_peer, PATIENCE)
 
 
 @pytest.mark.parametrize(
-    ("pauses", "ending"),  # with a heartbeat between each two
+    ("pauses", "ending"),  # with a heartbeat between encoded two
     [
         ([3 - MOMENT], "signed"),
         ([3], "nothing for 3 s"),
@@ -194,7 +193,7 @@ def test_the_limit_on_a_handshakes_time(hasty, pause, served):
 async def test_the_limits_on_silence_and_on_a_recordings_time(hasty, pauses, ending):
     with hasty.capped():
         async with phones(hasty, 1)[0].call(hasty.url) as call:
-            await call.hear()
+            await call.next_message()
             for number, pause in enumerate(pauses):
                 if number:
                     await call.socket.pong()
@@ -211,7 +210,7 @@ async def test_a_device_that_stays_after_its_recording_is_cut_when_it_falls_sile
         assert hasty.metric("grt_handshakes") == 2, "the device, and this request for metrics"
         hasty.advance(MOMENT)
         with pytest.raises(ConnectionError):
-            await call.hear()
+            await call.next_message()
 
 
 async def test_the_limit_on_one_devices_recordings_in_a_minute(hasty):
@@ -232,11 +231,11 @@ async def test_a_large_model_does_not_hold_up_the_event_loop(device):
     with recorder(device, stopped_clock=True, worker_seconds=2) as running:
         large = skeleton_of(grt_models.chain(3000))
         async with Phone(device, "phone").call(running.url, skeleton=large) as call:
-            compiled = asyncio.create_task(call.hear())
+            compiled = asyncio.create_task(call.next_message())
             await until(lambda: running.metric("grt_recordings_running"))
             assert running.get("/healthz")[0] == 200 and not compiled.done()
             # The clock follows the workers' CPU time, as it would on an idle machine.
-            workers = list(descendants(running.forker()))
+            workers = list(descendants(running.fork_server()))
             spent = sum(map(cpu_seconds, workers))
             while not (await asyncio.wait([compiled], timeout=0.1))[0]:
                 before, spent = spent, sum(map(cpu_seconds, workers))

@@ -22,7 +22,7 @@ from grt.home.policy_editor import revoke
 from grt.recordings.recording import RecordOptions
 from support.commands import Device, descendants, is_running, wait_until
 from support.paths import ROOT
-from support.service import PATIENCE, Phone, Wire, recorder, tiny, until
+from support.service import PATIENCE, Phone, Wire, is_asleep, recorder, tiny, until
 
 HAPROXY = shutil.which("haproxy", path=f"{os.environ['PATH']}:/usr/sbin")
 DEPLOY = ROOT / "deploy"
@@ -41,15 +41,19 @@ def phone(running):
     return Phone(running.device, os.urandom(4).hex())
 
 
-def test_a_recording_shows_in_the_metrics_and_the_log_but_its_model_does_not(running, phone):
+async def test_a_recording_shows_in_the_metrics_and_the_log_but_its_model_does_not(running, phone):
     signed = running.count("signed")
-    assert isinstance(asyncio.run(phone.record(running.url)), Finished)
-    failed = asyncio.run(phone.record(running.url, skeleton=tiny().replace(b"Tanh", b"Sssh")))
+    assert isinstance(await phone.record(running.url), Finished)
+    failed = await phone.record(running.url, skeleton=tiny().replace(b"Tanh", b"Sssh"))
     assert "Sssh" in failed.reason
     assert (running.count("signed"), running.count("bad_request")) == (signed + 1, 1)
 
+    device_id = phone.identity.id
+
     def endings():
-        return [it for it in running.log() if it["event"] == "ended" and it["device"] == phone.identity.id]
+        return [
+            entry for entry in running.log() if entry["event"] == "ended" and entry["device"] == device_id
+        ]
 
     wait_until(lambda: len(endings()) == 2)
     assert [entry["outcome"] for entry in endings()] == ["signed", "bad_request"]
@@ -61,18 +65,20 @@ def test_a_recording_shows_in_the_metrics_and_the_log_but_its_model_does_not(run
     assert [running.get(path)[0] for path in ("/healthz", "/readyz", "/", "/other")] == [200, 200, 426, 404]
 
 
-def test_the_policy_reloads_and_a_broken_one_admits_nobody(running, phone):
+async def test_the_policy_reloads_and_a_broken_one_admits_nobody(running, phone):
     policy = running.device.home / "policy.toml"
     good = policy.read_text()
     policy.write_text("roots = [")
     assert (running.get("/readyz")[0], running.get("/healthz")[0]) == (503, 200)
     with pytest.raises(aiohttp.WSServerHandshakeError, match="503"):
-        asyncio.run(phone.record(running.url))
+        await phone.record(running.url)
     policy.write_text(good)
-    assert isinstance(asyncio.run(phone.record(running.url)), Finished)
+    assert isinstance(await phone.record(running.url), Finished)
     revoke(Home(running.device.home), phone.identity.id, False)
-    assert asyncio.run(phone.record(running.url)).blame == "trust"
-    wait_until(lambda: {"admitting no device", "policy loaded"} <= {it["event"] for it in running.log()})
+    assert (await phone.record(running.url)).blame == "trust"
+    wait_until(
+        lambda: {"admitting no device", "policy loaded"} <= {entry["event"] for entry in running.log()}
+    )
 
 
 @pytest.mark.parametrize(
@@ -80,52 +86,42 @@ def test_the_policy_reloads_and_a_broken_one_admits_nobody(running, phone):
     [
         ("worker", signal.SIGKILL, "died"),
         ("worker", signal.SIGSTOP, "hung"),
-        ("forker", signal.SIGKILL, "died"),
+        ("fork_server", signal.SIGKILL, "died"),
     ],
 )
-def test_a_lost_worker_signs_nothing_leaves_nothing_and_harms_no_other(running, phone, victim, number, cause):
-    async def interrupted():
-        async with phone.call(running.url) as call:
-            ((worker, runner),) = await until(running.busy_workers)
-            os.kill(worker if victim == "worker" else running.forker(), number)
-            ending = asyncio.create_task(call.finish(obeying=False))
-            while cause == "hung" and not (await asyncio.wait([ending], timeout=0.2))[0]:
-                running.advance(2)
-            return await ending, worker, runner
-
+async def test_a_lost_worker_signs_nothing_leaves_nothing_and_harms_no_other(
+    running, phone, victim, number, cause
+):
     wait_until(lambda: not running.busy_workers())
     signed = running.count("signed")
-    failed, *family = asyncio.run(interrupted())
+    async with phone.call(running.url) as call:
+        (family,) = await until(running.busy_workers)
+        worker, _runner = family
+        os.kill(worker if victim == "worker" else running.fork_server(), number)
+        ending = asyncio.create_task(call.finish(obeying=False))
+        while cause == "hung" and not (await asyncio.wait([ending], timeout=0.2))[0]:
+            running.advance(2)
+        failed = await ending
     assert f"worker {cause}" in failed.reason and (failed.retry_after, running.count("signed")) == (0, signed)
     wait_until(lambda: not any(map(is_running, family)))
-    assert isinstance(asyncio.run(phone.record(running.url)), Finished)
+    assert isinstance(await phone.record(running.url), Finished)
 
 
-def test_sigterm_lets_recordings_finish_and_admits_no_more(device):
-    async def drain(running, phone):
+async def test_sigterm_lets_recordings_finish_and_admits_no_more(device):
+    with recorder(device) as running:
+        phone = Phone(device, "phone")
         async with phone.call(running.url) as call:
-            await call.hear()
+            await call.next_message()
             family = descendants(running.process.pid)
             running.process.terminate()
             await until(lambda: running.get("/readyz")[0] == 503)
             with pytest.raises(aiohttp.WSServerHandshakeError, match="503"):
                 await phone.record(running.url)
             assert isinstance(await call.finish(), Finished)
-        return family
-
-    with recorder(device) as running:
-        family = asyncio.run(drain(running, Phone(device, "phone")))
         assert running.process.wait(PATIENCE) == 0 and not any(map(is_running, family))
 
 
-def test_draining_ends_in_time_and_a_full_log_stops_nothing(device):
-    async def hold(url, process, phone):
-        assert isinstance(await phone.record(url), Finished)
-        async with phone.call(url, mode="m") as call:
-            await call.hear()
-            process.terminate()
-            return await asyncio.to_thread(process.wait, 50)  # less than the default of drain_seconds
-
+async def test_draining_ends_in_time_and_a_full_log_stops_nothing(device):
     (device.folder / "serve.toml").write_text("port = 0\ndrain_seconds = 0.5\n")
     with (
         Path("/dev/full").open("w") as full,
@@ -134,10 +130,15 @@ def test_draining_ends_in_time_and_a_full_log_stops_nothing(device):
     ):
         stack.callback(process.kill)  # or a failure would wait for it for ever
         url = process.stdout.readline().split()[-1]
-        assert asyncio.run(hold(url, process, Phone(device, "phone"))) == 0
+        phone = Phone(device, "phone")
+        assert isinstance(await phone.record(url), Finished)
+        async with phone.call(url, mode="m") as call:
+            await call.next_message()
+            process.terminate()
+            assert await asyncio.to_thread(process.wait, 50) == 0  # less than the default of drain_seconds
 
 
-def test_after_many_recordings_and_cuts_the_daemon_is_as_it_began(device):
+async def test_after_many_recordings_and_cuts_the_server_is_as_it_began(device):
     """GRT_TEST_RECORDINGS=500 gives the long run."""
     total, rng = int(os.environ.get("GRT_TEST_RECORDINGS", 30)), random.Random(0)
 
@@ -154,16 +155,17 @@ def test_after_many_recordings_and_cuts_the_daemon_is_as_it_began(device):
         assert endings == [Finished] * (count - count // 10)
 
     def holdings(running):
-        pids = (running.process.pid, running.forker())
+        pids = (running.process.pid, running.fork_server())
         return [len(list(Path(f"/proc/{pid}/fd").iterdir())) for pid in pids], len(descendants(pids[0]))
 
     def at_rest(running):
-        """The forker has started both warm workers, and the daemon has taken them over."""
+        """The fork server has started both warm workers, and the server has taken them over."""
         wait_until(lambda: len(descendants(running.process.pid)) == 3)
         seen = []
 
         def is_steady():
             running.catch_up()
+            wait_until(lambda: is_asleep(running.process.pid) and is_asleep(running.fork_server()))
             seen.append(holdings(running))
             return seen[-15:] == seen[-1:] * 15
 
@@ -172,9 +174,9 @@ def test_after_many_recordings_and_cuts_the_daemon_is_as_it_began(device):
 
     with recorder(device, per_device_minute=10**6) as running:
         phone, before = Phone(device, "phone"), at_rest(running)
-        asyncio.run(crowd(running, phone, 10))  # allocators and threads find their size
+        await crowd(running, phone, 10)  # allocators and threads find their size
         memory = running.memory("VmRSS")
-        asyncio.run(crowd(running, phone, total))
+        await crowd(running, phone, total)
         wait_until(lambda: at_rest(running) == before)
         print(f"descriptors and processes {before}; memory {memory} to {running.memory('VmRSS')}")
         assert running.memory("VmRSS") - memory < 4 << 20
@@ -187,7 +189,9 @@ def test_behind_haproxy_a_killed_replica_costs_no_recording_and_histories_are_sh
         Home(device.home).ensure()
         doomed, survivor = (stack.enter_context(recorder(device, name=name)) for name in ("one", "two"))
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        addresses = {f"GRT_REPLICA_{n}": f"127.0.0.1:{it.port}" for n, it in enumerate((doomed, survivor), 1)}
+        addresses = {
+            f"GRT_REPLICA_{n}": f"127.0.0.1:{replica.port}" for n, replica in enumerate((doomed, survivor), 1)
+        }
         balancer = subprocess.Popen(
             [HAPROXY, "-db", "-f", DEPLOY / "haproxy.cfg"],
             env={"GRT_LISTEN": f"fd@{listener.fileno()}", **addresses},

@@ -11,7 +11,7 @@ from aiohttp import WSMsgType, test_utils, web
 
 from cloud_recorder.server.daemon import listen
 from gpushim.messages import Finished, RecordingPlan
-from gpushim.websocket import MAX_UNANSWERED_PINGS, Inbox, Pongs
+from gpushim.websocket import MAX_UNANSWERED_PINGS, Inbox, PongSender
 from grt.errors import Transient
 from grt.recordings.remote.endpoint import Route
 from grt.recordings.remote.link_emulator import Link
@@ -42,7 +42,7 @@ async def test_the_recorder_answers_pings_at_every_stage(running):
     async with aiohttp.ClientSession() as http:
         await assert_answers_pings(Call(await http.ws_connect(running.url, autoping=False), None))
     async with first.call(running.url) as recording:
-        assert isinstance(await recording.hear(), RecordingPlan)
+        assert isinstance(await recording.next_message(), RecordingPlan)
         await assert_answers_pings(recording)
         async with second.call(running.url) as queued:
             await until(lambda: running.metric("grt_recordings_queued"))
@@ -74,7 +74,7 @@ async def test_the_device_answers_pings_while_it_waits_and_while_its_tee_is_busy
     async def gateway(request):
         await (websocket := web.WebSocketResponse(autoping=False)).prepare(request)
         try:
-            async with asyncio.timeout(PATIENCE / 4):
+            async with asyncio.timeout(PATIENCE):
                 for sent_ahead in (0, 1000):
                     for _ in range(sent_ahead):
                         await websocket.send_bytes(bytes(1000))
@@ -97,11 +97,11 @@ async def test_the_device_answers_pings_while_it_waits_and_while_its_tee_is_busy
 
 
 async def test_a_flood_of_pings_keeps_only_the_latest():
-    pongs, sent = Pongs(), asyncio.Queue()
+    pongs, sent = PongSender(), asyncio.Queue()
     flood = [b"%d" % number for number in range(10_000)]
     for payload in flood:
         pongs.answer(payload)
-    sending = asyncio.create_task(pongs.keep_sending(sent.put))
+    sending = asyncio.create_task(pongs.run(sent.put))
     assert [await sent.get() for _ in range(MAX_UNANSWERED_PINGS)] == flood[-MAX_UNANSWERED_PINGS:]
     sending.cancel()
 

@@ -29,10 +29,10 @@ def test_a_file_reads_the_same_however_it_was_saved(encoding):
     [
         ("worker = 3", "no setting worker in serve.toml"),
         ("[serve]\nworkers = 3", "no setting serve"),
-        ("workers = 0", "a whole number from 1 to 1024"),
-        ("workers = 1.5", "a whole number"),
-        ("workers = true", "a whole number"),
-        ('workers = "3"', "a whole number"),
+        ("workers = 0", "workers in serve.toml must be an integer from 1 to 1024, not 0"),
+        ("workers = 1.5", "an integer"),
+        ("workers = true", "an integer"),
+        ('workers = "3"', "an integer"),
         ("idle_seconds = nan", "a number from 3"),
         ("workers = 1\nworkers = 2", "not TOML"),
         ("format = 2", "upgrade grt"),
@@ -45,7 +45,9 @@ def test_a_bad_file_is_refused_with_its_cause(text, cause):
 
 def test_a_bad_variable_or_flag_is_named(device):
     assert "GRT_SERVE_WORKER" in device.refusal(2, "serve", GRT_SERVE_WORKER="3")
-    assert "--queue-seconds is 'soon'" in device.refusal(2, "serve", "--queue-seconds", "soon")
+    assert "--queue-seconds must be a number from 0.1 to 600, not 'soon'" in device.refusal(
+        2, "serve", "--queue-seconds", "soon"
+    )
     assert "missing.toml" in device.refusal(2, "serve", GRT_SERVE_CONFIG="missing.toml")
 
 

@@ -9,33 +9,39 @@ import aiohttp
 from aiohttp import test_utils, web
 
 from cloud_recorder.server.tls_socket import TlsSocket
+from support.service import PATIENCE
 
 
-def test_a_cancelled_flush_loses_nothing_and_all_comes_in_small_pieces():
-    bulk, last_word = os.urandom(4 << 20), b"why"
-    ciphertexts, cancelled = [bulk, last_word], asyncio.Event()
+async def until_stuck(tls_socket):
+    """Returns once a flush has sent nothing for a hundred turns of the event loop."""
+    unsent = None
+    while unsent != len(tls_socket._unsent):
+        unsent = len(tls_socket._unsent)
+        for _ in range(100):
+            await asyncio.sleep(0)
 
-    async def speak(request):
-        request.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
+
+async def test_a_cancelled_flush_loses_nothing_and_all_comes_in_small_pieces():
+    bulk, last_message = os.urandom(4 << 20), b"why"
+    ciphertexts, cancelled = [bulk, last_message], asyncio.Event()
+
+    async def send(request):
+        transport = request.transport
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
         await (websocket := web.WebSocketResponse(compress=False)).prepare(request)
-        line = TlsSocket(websocket, SimpleNamespace(drain=lambda: ciphertexts.pop(0)))
-        _, stuck = await asyncio.wait([asyncio.create_task(line.flush())], timeout=0.3)
-        for task in stuck:
-            task.cancel()
-            cancelled.set()
+        tls_socket = TlsSocket(websocket, SimpleNamespace(drain=lambda: ciphertexts.pop(0)))
+        flushing = asyncio.create_task(tls_socket.flush())
+        await until_stuck(tls_socket)
+        assert flushing.cancel()
+        cancelled.set()
         await asyncio.sleep(0)
-        await line.flush()
+        await tls_socket.flush()
         return websocket
 
-    async def listen_late():
-        app = web.Application()
-        app.router.add_get("/", speak)
-        async with test_utils.TestServer(app) as server, aiohttp.ClientSession() as http:
-            connection = await http.ws_connect(server.make_url("/"))
-            async with asyncio.timeout(30):
-                await cancelled.wait()
-                return [message.data async for message in connection]
-
-    pieces = asyncio.run(listen_late())
-    assert b"".join(pieces) == bulk + last_word
+    async with test_utils.RawTestServer(send) as server, aiohttp.ClientSession() as http:
+        connection = await http.ws_connect(server.make_url("/"))
+        async with asyncio.timeout(PATIENCE):
+            await cancelled.wait()
+            pieces = [message.data async for message in connection]
+    assert b"".join(pieces) == bulk + last_message
     assert 8 * max(map(len, pieces)) / 10e3 < 30, "seconds of silence at 10 kbit/s"

@@ -1,4 +1,4 @@
-"""A real worker process, with the test as its daemon and its device."""
+"""A real worker process, with the test as its server and its device."""
 
 import contextlib
 import os
@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import pytest
@@ -16,10 +17,11 @@ import grt_models
 from cloud_recorder.drivers import Driver, link
 from cloud_recorder.ipc import worker_messages
 from cloud_recorder.server.settings import RecorderSettings
-from cloud_recorder.worker.limits import Limits
+from cloud_recorder.server.worker_pool import worker_limits
 from drivershim.rewriter import rewrite
 from gpushim import messages
 from gpushim.messages import Batch, Failed, Report, Request
+from gpushim.recording_stats import RecordingStats
 from gpushim.shim import GpuShim
 from gpustack.driver.sources import driver_files
 from gpustack.toolchain import preprocess
@@ -28,68 +30,58 @@ from grt_trust.os.framing import read_frame, write_frame
 from grt_trust.os.memory_files import memory_file
 from replayer.recording import RecordingBody
 from support.loopback import TracedGpu, hello_for, record, skeleton_of, stack
+from support.paths import ROOT
 
-WORKER = """
-import mmap, os, pickle, sys, time
-from cloud_recorder.worker import supervisor
-from cloud_recorder.worker.dry_run import DryRun
-from cloud_recorder.ipc.pipes import DaemonPipe
-from gpustack.runtime import Runtime
-stack, limits, worker.RUNNER_SILENCE_SECONDS, extra_work = pickle.loads(bytes.fromhex(sys.argv[1]))
-kept = []
-def spin(seconds):
-    end = time.process_time() + seconds
-    while time.process_time() < end:
-        pass
-def precede(owner, name):
-    function, code = getattr(owner, name), extra_work.get(name, "")
-    setattr(owner, name, lambda *args: exec(code, globals(), {"self": args[0]}) or function(*args))
-precede(worker, "accept")
-precede(DryRun, "run")
-precede(Runtime, "submit")
-if os.fork():  # a fork's CPU clock starts at zero, however slow the imports were
-    os._exit(os.wait()[1] and 1)
-worker.serve(DaemonPipe(0, 1), stack, limits)
-"""
+WORKER = ROOT / "tests/support/worker_process.py"
 SKELETON = skeleton_of(grt_models.chain(4))
-USUAL_LIMITS = Limits.of(RecorderSettings())
+USUAL_LIMITS = worker_limits(RecorderSettings())
 
 
-def converse(first_message, gpu, the_stack=None, patience=60, limits=USUAL_LIMITS, **extra_work):
-    """The worker's last word, the kernel's log, and the device's tally.
+class Conversation(NamedTuple):
+    outcome: RecordingBody | Failed
+    kernel_log: list[str]
+    stats: RecordingStats  # the device's
 
-    `extra_work` is code to run before the worker's `accept`, or before a runner's `run` or each `submit`.
+
+def converse(first_message, gpu, the_stack=None, silence=60, limits=USUAL_LIMITS, traces=None, **extra_work):
+    """Plays the server and the device for one worker. The tracebacks of its bugs are added to `traces`.
+
+    `extra_work` is code to run before the worker's `compile_request`, or a runner's `run` or each `submit`.
     """
     the_stack = the_stack or stack()
     library = memory_file("library")
     os.write(library, Path(the_stack.drivers["mali"].library).read_bytes())
-    settings = (the_stack.loading_from({"mali": library}), limits, patience, extra_work)
-    command = [sys.executable, "-P", "-c", WORKER, pickle.dumps(settings).hex()]
+    settings = (the_stack.loading_from({"mali": library}), limits, silence, extra_work)
+    command = [sys.executable, "-P", WORKER, pickle.dumps(settings).hex()]
     shim, log = GpuShim(gpu, gpu.sku), []
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=[library]
-    ) as supervisor:
+    ) as worker:
         os.close(library)
-        assert isinstance(
-            worker_messages.unpack(read_frame(supervisor.stdout.fileno())), worker_messages.Confined
-        )
-        write_frame(supervisor.stdin.fileno(), b"a-device")
-        write_frame(supervisor.stdin.fileno(), first_message)
-        while not isinstance(
-            note := worker_messages.unpack(read_frame(supervisor.stdout.fileno())),
-            worker_messages.UnsignedRecording,
-        ):
-            if isinstance(note, worker_messages.Heartbeat):
-                continue
-            if isinstance(note, worker_messages.KernelLog):
-                log += note.lines
-            elif isinstance(message := messages.decode_from_cloud(note.message), Failed):
-                return message, log, shim.stats
-            elif isinstance(message, Batch):
-                for reply in shim.execute(message):
-                    with contextlib.suppress(BrokenPipeError):
-                        write_frame(supervisor.stdin.fileno(), messages.encode(reply))
-    return msgspec.msgpack.decode(note.body, type=RecordingBody), log, shim.stats
+
+        def receive():
+            return worker_messages.unpack(read_frame(worker.stdout.fileno()))
+
+        def execute(message):
+            for reply in shim.execute(message) if isinstance(message, Batch) else ():
+                with contextlib.suppress(BrokenPipeError):
+                    write_frame(worker.stdin.fileno(), messages.encode(reply))
+
+        assert isinstance(receive(), worker_messages.Confined)
+        write_frame(worker.stdin.fileno(), b"a-device")
+        write_frame(worker.stdin.fileno(), first_message)
+        while True:
+            match receive():
+                case worker_messages.UnsignedRecording(body=body):
+                    return Conversation(msgspec.msgpack.decode(body, type=RecordingBody), log, shim.stats)
+                case Failed() as failed:
+                    return Conversation(failed, log, shim.stats)
+                case worker_messages.Relay(message=message):
+                    execute(messages.decode_from_cloud(message))
+                case worker_messages.KernelLog(lines=lines):
+                    log += lines
+                case worker_messages.BugTrace(where=where):
+                    traces.append(where)
 
 
 def ask(request, gpu=None, **options):
@@ -116,12 +108,27 @@ def test_a_long_catch_up_is_not_taken_for_a_hang(history):
         skeleton_of(grt_models.chain(20)), "pipelined", history=history, injected_mispredictions=1
     )
     slow_after_a_restart = {
-        "run": "kept += [0.35] * 10 * self.shim.stream.log.epoch",
-        "submit": "kept and time.sleep(kept.pop())",
+        "run": "kept.extend([20] * 10 if self.shim.stream.log.epoch else [])",
+        "submit": "if kept: stay_silent(kept.pop())",
     }
-    recording, _, stats = ask(request, patience=3, **slow_after_a_restart)
+    recording, _, stats = ask(request, **slow_after_a_restart)
     assert (recording.jobs, stats.mispredictions) == (21, 1)
     assert "kernel:crash" not in stats.awaited_by_origin
+
+
+def test_a_runner_that_stays_silent_is_taken_for_hung():
+    failed, _, stats = ask(Request(SKELETON, "md"), run="stay_silent(61)")
+    assert failed == Failed("gpu", "the driver crashed or hung in the dry run")
+    assert "kernel:crash" in stats.awaited_by_origin
+
+
+@pytest.mark.parametrize("where", ["compile_request", "run"])
+def test_a_bugs_message_is_for_the_device_and_only_its_frames_for_the_log(where):
+    traces = []
+    failed, *_ = ask(Request(SKELETON, "md"), traces=traces, **{where: "raise KeyError('of the model')"})
+    assert failed == Failed("bug", "KeyError('of the model')")
+    (trace,) = traces
+    assert trace[0] == "KeyError" and "model" not in str(trace)
 
 
 def stack_that(misbehaves, when):
@@ -142,7 +149,7 @@ def test_a_driver_that_dies_of_a_wrong_prediction_is_restarted(misbehaviour):
     fragile = stack_that(misbehaviour, when="mali->power.l2 == POWER_ON && !up")
     clean, *_ = ask(Request(SKELETON, "md"), the_stack=fragile)
     request = Request(SKELETON, "pipelined", injected_mispredictions=2)
-    recording, _, stats = ask(request, the_stack=fragile, patience=3)
+    recording, _, stats = ask(request, the_stack=fragile, silence=2)
     assert isinstance(recording, RecordingBody)
     assert recording == clean
     assert "kernel:crash" in stats.awaited_by_origin
@@ -194,7 +201,7 @@ def test_a_device_that_does_not_say_hello_is_refused(message):
 
 
 def outcome_under(limits, request=None, gpu=None, **extra_work):
-    """None for a recording, or else the reason for the refusal."""
+    """Returns None for a recording, or else the reason for the refusal."""
     outcome, *_ = ask(request or Request(SKELETON, "pipelined"), gpu, limits=limits, **extra_work)
     if isinstance(outcome, RecordingBody):
         return None
@@ -212,7 +219,7 @@ spin(0.2)
 @pytest.mark.parametrize(
     ("where", "taking"),
     [
-        ("accept", "kept.append(b'x' * ({mib} << 20))"),
+        ("compile_request", "kept.append(b'x' * ({mib} << 20))"),
         ("run", "kept.append(b'x' * ({mib} << 20)); spin(0.2)"),
         ("run", FILL_GPU_MEMORY),
     ],
@@ -229,7 +236,7 @@ def test_a_runner_cannot_take_a_vast_amount_between_two_checks():
     assert outcome_under(USUAL_LIMITS._replace(memory=2 << 30), run="bytes(1 << 30)") is None
 
 
-@pytest.mark.parametrize("where", ["accept", "run"])
+@pytest.mark.parametrize("where", ["compile_request", "run"])
 def test_time_is_limited(where):
     assert "limit of 1 s of CPU time" in outcome_under(
         USUAL_LIMITS._replace(cpu_seconds=1), **{where: "spin(60)"}
@@ -250,17 +257,14 @@ def test_a_driver_that_spins_in_c_runs_out_of_time():
 
 def test_waiting_for_the_device_costs_no_time():
     class Slow(TracedGpu):
-        naps = (3,)
+        pause = 3  # Once, and above the limit. A busy machine can only lengthen it, which does no harm.
 
         def wait_for_interrupt(self, timeout_us):
-            time.sleep(sum(self.naps))
-            self.naps = ()
+            time.sleep(self.pause)
+            self.pause = 0
             return super().wait_for_interrupt(timeout_us)
 
-    assert (
-        outcome_under(USUAL_LIMITS._replace(cpu_seconds=2), Request(SKELETON, "mds"), Slow(), patience=2)
-        is None
-    )
+    assert outcome_under(USUAL_LIMITS._replace(cpu_seconds=2), Request(SKELETON, "mds"), Slow()) is None
 
 
 @pytest.mark.skipif(
@@ -272,6 +276,6 @@ def test_waiting_for_the_device_costs_no_time():
 )
 def test_a_runner_may_do_less_than_its_worker(attempt):
     attempt = f"try: {attempt}\nexcept ProcessLookupError: pass"
-    assert outcome_under(USUAL_LIMITS, accept=attempt) is None
-    failed, *_ = ask(Request(SKELETON, "md"), run=attempt)
+    assert outcome_under(USUAL_LIMITS, compile_request=attempt) is None
+    failed, *_ = ask(Request(SKELETON, "md"), traces=[], run=attempt)
     assert "PermissionError" in failed.reason

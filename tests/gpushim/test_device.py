@@ -94,8 +94,8 @@ ranges = st.lists(st.tuples(st.integers(0, 9000), st.integers(0, 300)), max_size
 @quick
 @given(ranges)
 def test_merging_keeps_the_same_bytes(some):
-    def covered(each):
-        return {address + offset for address, size in each for offset in range(size)}
+    def covered(spans):
+        return {address + offset for address, size in spans for offset in range(size)}
 
     assert covered(merged(some)) == covered(some)
     assert sum(size for _, size in merged(some)) == len(covered(some))

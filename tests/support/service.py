@@ -1,4 +1,4 @@
-"""A real `grt serve`, and devices light enough to come in crowds and to misbehave."""
+"""A real `grt serve`, and simulated devices that are light enough to come in numbers and to misbehave."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ import grt_models
 from gpushim import messages
 from gpushim.messages import Batch, Failed, Finished, Request
 from gpushim.shim import GpuShim
-from gpushim.websocket import MAX_CARRIED
+from gpushim.websocket import MAX_MESSAGE_SIZE
 from grt.home.folder import Home
 from grt_trust import identity
 from support.commands import descendants, wait_until
@@ -49,6 +49,15 @@ def tiny():
 def cpu_seconds(pid):
     user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
     return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+def is_asleep(pid):
+    """Returns whether every thread of a process is blocked, rather than running or waiting for a CPU."""
+    try:
+        stats = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/stat")]
+    except OSError:  # a thread has just ended
+        return False
+    return all(stat.rpartition(")")[2].split()[0] == "S" for stat in stats)
 
 
 class Clock:
@@ -85,7 +94,7 @@ class Recorder:
             return error.code, error.read().decode()
 
     def catch_up(self):
-        """Returns when the daemon has dealt with what reached it before: requests take it several turns."""
+        """Returns when the server has dealt with what reached it before: requests take it several turns."""
         for _ in range(2):
             assert self.get("/healthz")[0] == 200
 
@@ -98,7 +107,12 @@ class Recorder:
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.get("/metrics")[1])
-        (value,) = (it.value for f in families for it in f.samples if (it.name, it.labels) == (name, labels))
+        (value,) = (
+            sample.value
+            for family in families
+            for sample in family.samples
+            if (sample.name, sample.labels) == (name, labels)
+        )
         return value
 
     def count(self, outcome):
@@ -107,12 +121,12 @@ class Recorder:
     def log(self):
         return [json.loads(line) for line in self._log.read_text().splitlines()]
 
-    def forker(self):
+    def fork_server(self):
         return next(iter(descendants(self.process.pid)))
 
     def busy_workers(self):
-        """Each with its runner."""
-        workers = Path(f"/proc/{self.forker()}/task/{self.forker()}/children").read_text().split()
+        """Returns the process ids of each worker that has a runner, and of that runner."""
+        workers = Path(f"/proc/{self.fork_server()}/task/{self.fork_server()}/children").read_text().split()
         return [(int(pid), *runners) for pid in workers if (runners := descendants(pid))]
 
     def memory(self, kind):
@@ -121,7 +135,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def capped(self, seconds=10):
-        """Meanwhile the daemon can take only 64 MiB more, and that many seconds of CPU time."""
+        """Meanwhile the server can take only 64 MiB more, and that many seconds of CPU time."""
         pid, spent = self.process.pid, cpu_seconds(self.process.pid)
         usual = resource.prlimit(pid, resource.RLIMIT_DATA)
         resource.prlimit(pid, resource.RLIMIT_DATA, (self.memory("VmData") + (64 << 20), usual[1]))
@@ -167,7 +181,7 @@ class Phone:
 
     @contextlib.asynccontextmanager
     async def call(self, url, skeleton=None, mode="pipelined", history=None):
-        """It has asked, and does no more unless told to."""
+        """Yields a connection that has sent its request, and does no more unless told to."""
         async with aiohttp.ClientSession() as http:
             call = Call(await http.ws_connect(url, max_msg_size=0, autoping=False), self.identity.channel())
             request = Request(skeleton or tiny(), mode, history=self.history if history is None else history)
@@ -194,8 +208,8 @@ class Call:
         for message in encoded:
             self.channel.send(message)
         data = self.channel.drain()
-        for start in range(0, len(data), MAX_CARRIED):
-            await self.socket.send_bytes(data[start : start + MAX_CARRIED])
+        for start in range(0, len(data), MAX_MESSAGE_SIZE):
+            await self.socket.send_bytes(data[start : start + MAX_MESSAGE_SIZE])
 
     async def receive(self):
         frame = await self.socket.receive(PATIENCE)
@@ -206,13 +220,13 @@ class Call:
         else:
             raise ConnectionResetError(f"the recorder sent {frame.type!r}")
 
-    async def hear(self):
+    async def next_message(self):
         while not self.unread:
             await self.receive()
         return messages.decode_from_cloud(self.unread.pop(0))
 
     async def finish(self, obeying=True):
-        while not isinstance(message := await self.hear(), Finished | Failed):
+        while not isinstance(message := await self.next_message(), Finished | Failed):
             if obeying and isinstance(message, Batch):
                 await self.send(*map(messages.encode, self.shim.execute(message)))
         return message
@@ -226,15 +240,28 @@ class Wire:
     """Forwards a loopback port until `budget` bytes have come down a connection; then it cuts, or stalls."""
 
     def __init__(self, port):
-        self.target, self.budgets, self.stalls, self.carried = port, iter(()), False, 0
+        self.target = port
+        self.budgets = iter(())  # one for each connection; None, or none left, means no limit
+        self.stalls = False
+        self.carried = 0
 
     @contextlib.asynccontextmanager
     async def open(self, **options):
-        async with await asyncio.start_server(self.forward, "127.0.0.1", 0, **options) as server:
+        handlers = []
+
+        def accept(reader, writer):
+            handlers.append(asyncio.create_task(self.forward(reader, writer)))
+            handlers[-1].add_done_callback(lambda _: writer.close())
+
+        async with await asyncio.start_server(accept, "127.0.0.1", 0, **options) as server:
             self.port = server.sockets[0].getsockname()[1]
             self.url = f"ws://127.0.0.1:{self.port}"
-            yield self
-            await asyncio.sleep(0.05)  # lets the last connection close before the loop does
+            try:
+                yield self
+            finally:
+                for handler in handlers:
+                    handler.cancel()
+                await asyncio.gather(*handlers, return_exceptions=True)
 
     async def forward(self, near_in, near_out):
         far_in, far_out = await asyncio.open_connection("127.0.0.1", self.target)
@@ -248,9 +275,10 @@ class Wire:
             while data := await far_in.read(1 << 16):
                 self.carried += len(data)
                 if budget is not None and self.carried > budget:
-                    return await asyncio.sleep(3600 * self.stalls)
+                    if self.stalls:
+                        await asyncio.Event().wait()
+                    return
                 near_out.write(data)
-            return None
 
         tasks = [asyncio.create_task(way()) for way in (up, down)]
         try:

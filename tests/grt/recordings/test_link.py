@@ -28,20 +28,20 @@ class VirtualClock:
         self.time = max(self.time, deadline)
 
 
-def arrivals(link, sent, handling=0.0):
-    """When each (time, size) of `sent` arrives at a receiver that spends `handling` on each."""
+async def arrivals(link, sent, handling=0.0):
+    """Returns when each (time, size) of `sent` arrives at a receiver that spends `handling` on each."""
     clock, times = VirtualClock(), []
 
     async def deliver(_):
         times.append(clock.time)
         clock.time += handling
 
-    lane = LinkDirection(link, deliver, clock)
+    direction = LinkDirection(link, deliver, clock)
     for clock.time, size in sent:
-        lane.put(bytes(size))
-    lane.close()
+        direction.put(bytes(size))
+    direction.close()
     clock.time = 0.0
-    asyncio.run(lane.run())
+    await direction.run()
     return times
 
 
@@ -92,21 +92,21 @@ def test_any_text_is_a_sound_link_or_a_one_line_refusal(text):
         assert MIN_BITS_PER_SECOND <= link.bits_per_second <= MAX_BITS_PER_SECOND
 
 
-def test_messages_queue_for_the_wire_but_travel_together():
+async def test_messages_queue_for_the_wire_but_travel_together():
     sent = [(0, 1000), (0, 2000), (0, 0)]
-    assert arrivals(Link(10, 8000), sent) == pytest.approx([6, 8, 8])
+    assert await arrivals(Link(10, 8000), sent) == pytest.approx([6, 8, 8])
 
 
-def test_an_idle_wire_saves_up_no_bandwidth():
-    assert arrivals(Link(10, 8000), [(0, 1000), (100, 1000)]) == pytest.approx([6, 106])
+async def test_an_idle_wire_saves_up_no_bandwidth():
+    assert await arrivals(Link(10, 8000), [(0, 1000), (100, 1000)]) == pytest.approx([6, 106])
 
 
-def test_a_slow_receiver_adds_no_delay_to_later_messages():
-    assert arrivals(Link(10, 8000), [(0, 1000)] * 3, handling=0.5) == pytest.approx([6, 7, 8])
+async def test_a_slow_receiver_adds_no_delay_to_later_messages():
+    assert await arrivals(Link(10, 8000), [(0, 1000)] * 3, handling=0.5) == pytest.approx([6, 7, 8])
 
 
 @pytest.mark.parametrize("rtt", [0.001, 0.012])
-def test_a_real_round_trip_is_never_short(rtt):
+async def test_a_real_round_trip_is_never_short(rtt):
     times = []
 
     async def echo(data):
@@ -120,28 +120,25 @@ def test_a_real_round_trip_is_never_short(rtt):
             there.close()
             back.close()
 
-    async def play():
-        await again(bytes(1000))
-        await asyncio.gather(there.run(), back.run())
-
     there, back = LinkDirection(Link(rtt, 8e6), echo), LinkDirection(Link(rtt, 8e6), again)
-    asyncio.run(play())
+    await again(bytes(1000))
+    await asyncio.gather(there.run(), back.run())
     assert len(times) == 11
     assert times[-1] - times[0] >= 10 * (rtt + 0.002)
 
 
-def test_closing_delivers_what_is_in_flight_in_order():
+async def test_closing_delivers_what_is_in_flight_in_order():
     received = []
 
     async def deliver(data):
         received.append(data)
 
-    lane = LinkDirection(Link(0.002, 1e9), deliver)
+    direction = LinkDirection(Link(0.002, 1e9), deliver)
     sent = [b"", *(b"%d" % number for number in range(1000))]
     for data in sent:
-        lane.put(data)
-    lane.close()
+        direction.put(data)
+    direction.close()
     with pytest.raises(RuntimeError, match="closed"):
-        lane.put(b"late")
-    asyncio.run(lane.run())
+        direction.put(b"late")
+    await direction.run()
     assert received == sent

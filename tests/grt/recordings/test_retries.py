@@ -39,7 +39,7 @@ def spent(monkeypatch):
         ([(0, 0)] * 18, True),
     ],
 )
-def test_a_busy_recorder_and_a_bad_link_get_the_whole_patience(spent, failures, succeeds):
+def test_a_busy_recorder_and_a_bad_link_get_the_whole_retry_time(spent, failures, succeeds):
     script = iter(failures)
 
     def attempt():
@@ -52,13 +52,13 @@ def test_a_busy_recorder_and_a_bad_link_get_the_whole_patience(spent, failures, 
     assert all(pause > asked for pause, (_, asked) in zip(spent[1::2], failures, strict=False))
 
 
-def test_the_last_attempt_comes_at_the_end_of_the_patience(spent):
+def test_the_last_attempt_comes_at_the_end_of_the_retry_time(spent):
     def attempt():
         raise Transient("no")
 
     with pytest.raises(LinkError):
         retries.with_retries(attempt)
-    assert sum(spent) == pytest.approx(retries.DEFAULT_PATIENCE)
+    assert sum(spent) == pytest.approx(retries.DEFAULT_RETRY_SECONDS)
 
 
 @pytest.mark.parametrize(
