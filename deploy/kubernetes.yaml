@@ -19,7 +19,7 @@ spec:
       labels: {app: grt-recorder}
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8470"}
     spec:
-      # Above preStop's pause and drain_seconds together.
+      # This must be longer than preStop's pause and drain_seconds together.
       terminationGracePeriodSeconds: 75
       automountServiceAccountToken: false
       enableServiceLinks: false
@@ -49,8 +49,8 @@ spec:
             # IPv6 and IPv4 together, or IPv4 alone on a node without IPv6.
             - {name: GRT_SERVE_HOST, value: "::"}
             - {name: GRT_SERVE_WORKERS, value: "16"}
-            # So that a recording meets its own limit before the container meets its. Several near it
-            # at once would still pass the container's: for very large models, use fewer workers.
+            # A recording should reach its own limit before the container runs out of memory. Several large
+            # ones at once could still exceed the container's limit, so use fewer workers for very large models.
             - {name: GRT_SERVE_MEMORY_MIB, value: "1024"}
             - {name: GRT_SERVE_DRAIN_SECONDS, value: "60"}
           ports:
