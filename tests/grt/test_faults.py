@@ -3,13 +3,10 @@
 import asyncio
 import base64
 import contextlib
-import datetime
-import ipaddress
 import itertools
 import os
 import signal
 import socket
-import ssl
 import subprocess
 import threading
 import time
@@ -17,9 +14,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 import grt
 from client_tee.protocol.commands import BusAccess, BusValue
@@ -30,6 +24,7 @@ from grt.recordings.recording import RecordOptions
 from grt.recordings.remote import relay, retries
 from grt.recordings.remote.link_emulator import PRESETS
 from support import commands
+from support.gateways import Proxy, gateway_tls
 from support.lookup import lookup_model
 from support.networks import assert_same_outputs, oracle, small_network
 from support.service import PATIENCE, Phone, Wire, recorder, tiny, until
@@ -78,7 +73,7 @@ async def test_a_busy_recorder_is_waited_for_but_not_for_ever(running, monkeypat
     pauses, freed = [], threading.Event()
     between_attempts(monkeypatch, lambda seconds: pauses.append(seconds) or freed.wait(PATIENCE))
     async with Phone(running.device, "holder").call(running.url) as holder:
-        await holder.hear()
+        await holder.next_message()
         monkeypatch.setenv("GRT_RETRY_SECONDS", "0")
         with pytest.raises(grt.LinkError, match=r"busy: no worker .* try again in \d+ s"):
             await (await turned_away())
@@ -163,30 +158,7 @@ def calling(first, function):
 
 @pytest.fixture
 def outer_tls(tmp_path):
-    """A gateway's context, and the file that makes a client trust it."""
-    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=gateway")
-    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(1)
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    pem = serialization.Encoding.PEM
-    certificate = builder.add_extension(address, False).sign(key, hashes.SHA256()).public_bytes(pem)
-    (file := tmp_path / "gateway.pem").write_bytes(
-        certificate + key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    )
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(file)
-    return context, str(file)
-
-
-class Proxy(Wire):
-    async def forward(self, near_in, near_out):
-        self.request = await near_in.readuntil(b"\r\n\r\n")
-        if base64.b64encode(b"me:p@ss") not in self.request:
-            status = 401 if b"Proxy-Authorization" in self.request else 407  # as tinyproxy does
-            near_out.write(b"HTTP/1.1 %d Who are you\r\n\r\n" % status)
-            return near_out.close()
-        near_out.write(b"HTTP/1.1 200 Connected\r\n\r\n")
-        return await super().forward(near_in, near_out)
+    return gateway_tls(tmp_path)
 
 
 def test_wss_and_a_proxy_alone_and_together(running, outer_tls, monkeypatch):
@@ -214,8 +186,8 @@ def test_wss_and_a_proxy_alone_and_together(running, outer_tls, monkeypatch):
     ("answer", "cause"),
     [
         (b"HTTP/1.1 403 Forbidden\r\n\r\n", r"would not connect to 127.0.0.1:\d+ \(HTTP 403\)"),
-        (b"SSH-2.0-OpenSSH\r\n", "is no HTTP proxy"),
-        (b"", "is no HTTP proxy"),
+        (b"SSH-2.0-OpenSSH\r\n", "is not an HTTP proxy"),
+        (b"", "is not an HTTP proxy"),
         (None, "cannot reach the proxy 127.0.0.1: connection refused"),
     ],
 )

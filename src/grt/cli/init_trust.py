@@ -184,8 +184,8 @@ def endorse(
     for text in measurements or ():
         if not re.fullmatch(MEASUREMENT, text):
             raise InputError(f"{text[:80]!a} is not 64 hex digits; `grt attest` shows a TEE's measurement")
-    with_panfrost = [_measure_recorder(kernel_source)] if kernel_source else []
-    if len(measurements or ()) + len(with_panfrost) > MAX_MEASUREMENTS:
+    with_tree = [_measure_recorder(kernel_source)] if kernel_source else []
+    if len(measurements or ()) + len(with_tree) > MAX_MEASUREMENTS:
         raise InputError(f"a certificate holds up to {MAX_MEASUREMENTS} measurements; make several")
     home = Home.locate()
     with home.reporting():
@@ -193,7 +193,7 @@ def endorse(
         chosen = tuple(
             map(str.lower, measurements or authority.installed_measurements(engine_build.measurements()))
         )
-        endorsement = authority.sign_endorsement(signer, tuple(dict.fromkeys((*chosen, *with_panfrost))))
+        endorsement = authority.sign_endorsement(signer, tuple(dict.fromkeys((*chosen, *with_tree))))
         authority.install_endorsement(home.folder, endorsement)
     if output:
         with whole_file(output) as file:
@@ -203,13 +203,13 @@ def endorse(
 
 
 def _measure_recorder(kernel_source: Path) -> str:
-    """Returns the measurement of the installed recorder when it serves panfrost from this Linux tree."""
-    from gpustack.panfrost.sources import PanfrostSource
+    """Returns the measurement of the installed recorder when it serves drivers from this Linux tree."""
+    from cloud_recorder.driver_table import find_sources, outside_digest
     from gpustack.toolchain import ToolchainError
     from grt_trust.boot.measurement import measure
 
     try:
-        return measure("recorder", PanfrostSource.read(kernel_source).digest).measurement
+        return measure("recorder", outside_digest(find_sources(kernel_source).values())).measurement
     except ToolchainError as error:
         raise InputError(str(error)) from None
 
