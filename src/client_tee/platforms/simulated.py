@@ -84,7 +84,7 @@ def boot(settings: TeeSettings) -> SimulatedPlatform:
     simulator = msgspec.json.decode(settings.platform, type=SimulatorSettings)
     engine_config, engine_code = _with_private_library(simulator.engine)
     home = Path(os.fsdecode(settings.home))
-    confine = partial(confine_tee, home) if engine_config.confinable and not settings.debug else tuple
+    confine = partial(confine_tee, home) if engine_config.confinable and not settings.debug else None
     mode = BootMode.DEBUG if settings.debug else BootMode.NORMAL
     identity = DeviceIdentity.load(home, measure("device", engine_code), engine_config.name, confine, mode)
     try:
