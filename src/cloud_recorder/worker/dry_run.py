@@ -2,7 +2,7 @@
 
 The rewritten driver's register accesses go through the driver shim to the device's GPU. The shim's
 transcript of them becomes the body of the recording. `cloud_recorder.worker.runner` makes one dry run in
-tensor runner process.
+each runner process.
 """
 
 import math
@@ -36,7 +36,7 @@ class InjectedMisprediction(NamedTuple):
 class DryRun:
     """One run of the stack. It catches up against `log`, the device's earlier answers, and then uses `wire`.
 
-    A `careful` run sends tensor prediction before the driver acts on it, so that a crash loses none.
+    A `careful` run sends each prediction before the driver acts on it, so that a crash loses none.
     """
 
     def __init__(

@@ -53,7 +53,7 @@ def test_attention_scores_are_one_matrix_product():
         ("ii,ik", "different sizes"),
         ("ijk,ik", "do not fit"),
         ("ij,ik->ii", "must differ"),
-        ("ij,ik->z", "an operand's"),
+        ("ij,ik->z", "must appear in an operand"),
         ("i1,ik", "must be letters"),
     ],
 )

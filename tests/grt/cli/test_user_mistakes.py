@@ -43,7 +43,7 @@ def test_a_misspelt_accessor_is_pointed_out(run, tmp_path, capsys):
     (tmp_path / "n.toml").write_text("format = 1\n[readers]\nrd.offset = 0\nread.offset = 0\n")
     run("instrument a.c --names n.toml --dry-run")
     assert "names read, which nothing calls" in capsys.readouterr().err
-    with pytest.raises(grt.InputError, match="by --names"):
+    with pytest.raises(grt.InputError, match="with --names"):
         run("instrument a.c n.toml")
 
 

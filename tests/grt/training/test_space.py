@@ -28,11 +28,11 @@ import contextlib, pathlib, shutil, sys
 from grt.home.folder import Home
 from grt.tee.keepalive import AttachedTee
 from grt.sealed import Job, SealedData, SealedModel
-from grt.sealed.manifests import parsed
+from grt.sealed.manifests import parse_manifest
 
 manifest, (model, *data) = pathlib.Path("job.json").read_bytes(), sys.argv[1:]
 with (
-    Job(manifest, AttachedTee(Home.locate(), parsed(manifest).digest())) as job,
+    Job(manifest, AttachedTee(Home.locate(), parse_manifest(manifest).digest())) as job,
     open("small/result", "wb") as result,
     open("small/junk", "wb", buffering=0) as junk,
 ):
