@@ -30,7 +30,7 @@ _PASSIVE_ITEMS = (Pages, Ownership, Delay)  # these go with the next commit, and
 
 
 @dataclass
-class Log:
+class ReportLog:
     """Everything that the device has reported. It holds no prediction, so it is kept from epoch to epoch."""
 
     epoch: int = 0
@@ -52,7 +52,7 @@ class Log:
         self.epoch += message.mispredicted
 
 
-class Wire(Protocol):
+class BatchTransport(Protocol):
     """The connection to the device, as one run of the stack sees it."""
 
     def send(self, batch: Batch) -> None: ...
@@ -71,11 +71,13 @@ class ItemStream:
     the cloud's times, for a timeline.
     """
 
-    def __init__(self, wire: Wire, log: Log, *, batches_commits: bool, timed: bool) -> None:
+    def __init__(
+        self, transport: BatchTransport, log: ReportLog, *, batches_commits: bool, timed: bool
+    ) -> None:
         self.log = log
         self.position = 0
         self.uncommitted = False
-        self._wire = wire
+        self._transport = transport
         self._batches_commits = batches_commits
         self._timed = timed
         self._unsent: list[Item] = []
@@ -120,7 +122,7 @@ class ItemStream:
         self.uncommitted = False
         self._flush()
         while True:
-            message = self._wire.receive()
+            message = self._transport.receive()
             self.log.add(message)
             if isinstance(message, Report):
                 break
@@ -131,5 +133,5 @@ class ItemStream:
 
     def _flush(self) -> None:
         times = CloudTimes(self._began, self._resumed, self.log.age_us()) if self._timed else None
-        self._wire.send(Batch(self.log.epoch, self._unsent, times))
+        self._transport.send(Batch(self.log.epoch, self._unsent, times))
         self._unsent = []

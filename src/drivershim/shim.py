@@ -7,7 +7,7 @@ keeps the GPU's memory in step, both send through its `stream`, and its `transcr
 from typing import NoReturn
 
 from drivershim.deferral_and_speculation import Tunnel
-from drivershim.item_stream import ItemStream, Log, Wire
+from drivershim.item_stream import BatchTransport, ItemStream, ReportLog
 from drivershim.memory_sync import SharedMemory
 from drivershim.prediction_history import History
 from drivershim.transcript import Transcript
@@ -27,8 +27,8 @@ class DriverShim:
     def __init__(
         self,
         mode: RecordingMode,
-        wire: Wire,
-        log: Log,
+        transport: BatchTransport,
+        log: ReportLog,
         history: History,
         memory_base: int,
         memory_size: int,
@@ -36,12 +36,12 @@ class DriverShim:
         careful: bool = False,
         timed: bool = False,
     ) -> None:
-        """Builds a shim that sends over `wire`, and that skips whatever `log` has already answered.
+        """Builds a shim that sends over `transport`, and that skips whatever `log` has already answered.
 
         With `careful`, each guard is sent before the driver acts on its prediction, so a crash loses none.
         With `timed`, batches carry the cloud's times, for a timeline.
         """
-        self.stream = ItemStream(wire, log, batches_commits=mode.runs_ahead and not careful, timed=timed)
+        self.stream = ItemStream(transport, log, batches_commits=mode.runs_ahead and not careful, timed=timed)
         self.transcript = Transcript()
         self.memory = SharedMemory(memory_base, memory_size, mode, self.stream, self.transcript)
         self.tunnel = Tunnel(mode, self.stream, history, self.transcript, self.memory)

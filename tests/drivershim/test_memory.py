@@ -3,7 +3,7 @@ from contextlib import closing
 
 import pytest
 
-from drivershim.item_stream import Log
+from drivershim.item_stream import ReportLog
 from drivershim.memory_sync import StrayAccess
 from drivershim.prediction_history import History
 from drivershim.shim import DriverShim
@@ -20,7 +20,7 @@ EXECUTABLE, DATA_LEAF = 0x4C3, 0x743 | 1 << 54
 @pytest.fixture
 def shim():
     wire = Loopback(TracedGpu())
-    shim = DriverShim(MODES["m"], wire, Log(), History("test"), TABLE, 1 << 20)
+    shim = DriverShim(MODES["m"], wire, ReportLog(), History("test"), TABLE, 1 << 20)
     shim.device = wire.gpu.memory
     for address in (TABLE, CODE, COMMANDS, DATA):
         shim.memory.allocated(

@@ -13,7 +13,7 @@ from cloud_recorder.ipc import worker_messages
 from cloud_recorder.worker.dry_run import DryRun
 from cloud_recorder.worker.request import BadRequest, compile_request
 from cloud_recorder.worker.runner import run_to_outcome
-from drivershim.item_stream import Log
+from drivershim.item_stream import ReportLog
 from gpushim import messages
 from gpushim.messages import Batch, ProtocolError, Report, Request
 from gpushim.shim import GpuShim, StrayGpuAccess
@@ -68,7 +68,7 @@ def honest_device_messages():
 
     wire = Listening(TracedGpu())
     hello = hello_for(wire.gpu, Request(_skeleton(), "md"))
-    DryRun(compile_request("a-device", hello), stack(), wire, Log(), lambda: None).run()
+    DryRun(compile_request("a-device", hello), stack(), wire, ReportLog(), lambda: None).run()
     return [messages.encode(message, compress=False) for message in (hello, *replies)]
 
 
@@ -131,7 +131,7 @@ def obey_device(first, *replies):
         compiled = compile_request("a-device", messages.decode_hello(first))
     except (ProtocolError, BadRequest):
         return "refused"
-    outcome = run_to_outcome(DryRun(compiled, stack(), _Script(replies), Log(), lambda: None), None)
+    outcome = run_to_outcome(DryRun(compiled, stack(), _Script(replies), ReportLog(), lambda: None), None)
     return "ran" if isinstance(outcome, worker_messages.UnsignedRecording) else "refused"
 
 

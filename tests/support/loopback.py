@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cloud_recorder.drivers import link, load_stack
 from cloud_recorder.worker.dry_run import DryRun, InjectedMisprediction
 from cloud_recorder.worker.request import compile_request
-from drivershim.item_stream import Log
+from drivershim.item_stream import ReportLog
 from drivershim.prediction_history import History
 from drivershim.rewriter import rewrite
 from drivershim.shim import DriverShim
@@ -46,13 +46,13 @@ class _Restart(BaseException):
 
 
 class Loopback:
-    """A `Wire` whose far end is a `GpuShim`. Messages are really encoded."""
+    """A `BatchTransport` whose far end is a `GpuShim`. Messages are really encoded."""
 
     def __init__(self, gpu):
         self.gpu = gpu
         self.shim = GpuShim(gpu, gpu.sku)
         self.sent = []
-        self._log = Log()
+        self._log = ReportLog()
         self._replies = deque()
 
     def send(self, batch):
@@ -73,7 +73,7 @@ class Loopback:
             log = self._log
             write_backs = {position: list(pages) for position, pages in log.write_backs.items()}
             try:
-                return run(Log(log.epoch, log.position, dict(log.slots), write_backs))
+                return run(ReportLog(log.epoch, log.position, dict(log.slots), write_backs))
             except _Restart:
                 self._replies.clear()
 

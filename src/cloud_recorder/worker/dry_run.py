@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from cloud_recorder.drivers import Stack
 from cloud_recorder.worker.request import CompiledRequest
-from drivershim.item_stream import Log, Wire
+from drivershim.item_stream import BatchTransport, ReportLog
 from drivershim.prediction_history import History
 from drivershim.shim import DriverShim
 from drivershim.symbols.bridge import Bridge
@@ -34,7 +34,7 @@ class InjectedMisprediction(NamedTuple):
 
 
 class DryRun:
-    """One run of the stack. It catches up against `log`, the device's earlier answers, and then uses `wire`.
+    """One run of the stack. It catches up against `log`, the device's earlier answers, and then uses `transport`.
 
     A `careful` run sends each prediction before the driver acts on it, so that a crash loses none.
     """
@@ -43,8 +43,8 @@ class DryRun:
         self,
         compiled: CompiledRequest,
         stack: Stack,
-        wire: Wire,
-        log: Log,
+        transport: BatchTransport,
+        log: ReportLog,
         on_progress: Callable[[], None],
         careful: bool = False,
     ) -> None:
@@ -56,7 +56,7 @@ class DryRun:
         )
         self.shim = DriverShim(
             compiled.mode,
-            wire,
+            transport,
             log,
             self.history,
             hello.memory_base,

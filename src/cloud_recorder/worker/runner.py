@@ -22,7 +22,7 @@ from cloud_recorder.tracebacks import redacted_traceback
 from cloud_recorder.worker.dry_run import DryRun, InjectedMisprediction
 from cloud_recorder.worker.limits import OutOfTime, watch_memory
 from cloud_recorder.worker.request import CompiledRequest
-from drivershim.item_stream import Log
+from drivershim.item_stream import ReportLog
 from drivershim.memory_sync import StrayAccess
 from gpushim.messages import Failed, ProtocolError
 from gpushim.recording_stats import CloudStats
@@ -42,7 +42,7 @@ class EpochTask(NamedTuple):
     compiled: CompiledRequest
     stack: Stack
     limits: Limits
-    log: Log  # the device's answers in earlier epochs
+    log: ReportLog  # the device's answers in earlier epochs
     inject_at: int | None  # the submission at which to make a prediction wrong on purpose
     careful: bool  # sends each prediction before the driver acts on it, so that a crash loses none
 

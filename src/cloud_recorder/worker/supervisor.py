@@ -19,7 +19,7 @@ from cloud_recorder.tracebacks import redacted_traceback
 from cloud_recorder.worker.limits import OutOfTime, check_time, impose, memory_failure, time_failure
 from cloud_recorder.worker.request import BadRequest, CompiledRequest, compile_request
 from cloud_recorder.worker.runner import EpochRunner, EpochTask
-from drivershim.item_stream import Log
+from drivershim.item_stream import ReportLog
 from gpushim import messages
 from gpushim.messages import Batch, Commit, Failed, ProtocolError, RecordingPlan, Report, WriteBack
 from grt_trust.os.confinement import confine_worker
@@ -39,7 +39,7 @@ class Supervisor:
         self._compiled = compiled
         self._stack = stack
         self._limits = limits
-        self._log = Log()
+        self._log = ReportLog()
         self._injected = 0  # the injected mispredictions that the device has caught
         self._awaiting_device = False
         self._careful = False
