@@ -54,7 +54,7 @@ class SealedJob(ABC):
         reader = StreamReader(self.escrow.model_key(), Purpose.WEIGHTS, "the sealed model")
         weights = TensorGroup(self.replayer.recording.weights, self._memory)
         received = 0
-        while reader.note is None:
+        while reader.closing_message is None:
             ciphertext = yield NeedsWeights()
             for piece in reader.feed(ciphertext):
                 room = max(0, weights.size - received)

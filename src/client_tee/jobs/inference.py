@@ -13,7 +13,7 @@ from gpuspec.hardware import Memory
 from grt_trust.errors import Refused
 from grt_trust.jobs.approval import KeyEscrow
 from grt_trust.jobs.manifest import Manifest, Stage
-from grt_trust.jobs.sealed_streams import FILLER, NOTE_SIZE, Purpose, StreamReader, StreamWriter
+from grt_trust.jobs.sealed_streams import CLOSING_MESSAGE_SIZE, FILLER, Purpose, StreamReader, StreamWriter
 from replayer.replay import BAD_INDEX, BadIndex, Replayer
 
 
@@ -28,7 +28,7 @@ class _PartyInputs:
 
     def fetch_record(self) -> Events:
         """Asks the host for ciphertext until a whole record is decrypted, or the stream has ended."""
-        while len(self.plaintext) < self.tensors.size and self.reader.note is None:
+        while len(self.plaintext) < self.tensors.size and self.reader.closing_message is None:
             ciphertext = yield NeedsInputs(self.party)
             for piece in self.reader.feed(ciphertext):
                 self.plaintext += piece
@@ -137,7 +137,7 @@ class SealedInference(SealedJob):
             yield ResultBytes(stage.encrypt_outputs(writers, filler=bool(failure)))
             yield from _fetch_records(inputs)
         # The padding hides from the host which failure or ending the receivers are told of.
-        closing_text = (failure or f"\0{ending}").encode().ljust(NOTE_SIZE, b"\0")
+        closing_text = (failure or f"\0{ending}").encode().ljust(CLOSING_MESSAGE_SIZE, b"\0")
         self._zero_inputs_and_outputs()
         yield Completed({party: writer.end(closing_text) for party, writer in writers.items()})
 

@@ -30,7 +30,14 @@ from grt_trust.boot.keys import derive_secret
 from grt_trust.errors import Refused
 from grt_trust.jobs.approval import KeyEscrow, Secret
 from grt_trust.jobs.checkpoints import Build, CheckpointHeader, Resumption
-from grt_trust.jobs.sealed_streams import FRAME_SIZE, Examples, Purpose, StreamReader, StreamWriter, wrap_key
+from grt_trust.jobs.sealed_streams import (
+    FRAME_SIZE,
+    ExampleCipher,
+    Purpose,
+    StreamReader,
+    StreamWriter,
+    wrap_key,
+)
 from grt_trust.jobs.training_manifest import LOSS, SETTINGS, WEIGHTS, TrainingManifest
 from replayer.replay import BadIndex, Replayer
 
@@ -79,7 +86,7 @@ class SealedTraining(SealedJob):
     def _train(self, first: int) -> Events:
         manifest = self._manifest
         entry_point = self._entry_point(0, self._stage)
-        ciphers = [Examples(self.escrow.key(card.owner.name, Secret.DATA)) for card in manifest.data]
+        ciphers = [ExampleCipher(self.escrow.key(card.owner.name, Secret.DATA)) for card in manifest.data]
         batch = self._group(self._inputs, self._stage.inputs[:-1])
         settings = self._group(self._inputs, [SETTINGS])
         loss_output = self._group(self._outputs, [LOSS])
@@ -127,7 +134,7 @@ class SealedTraining(SealedJob):
         return frames
 
     def _decrypt_batch(
-        self, ciphers: Sequence[Examples], step: PlannedStep, frames: Sequence[memoryview]
+        self, ciphers: Sequence[ExampleCipher], step: PlannedStep, frames: Sequence[memoryview]
     ) -> bytes:
         """Returns the batch as the model takes it: the first field of every example, then the second."""
         examples = []
@@ -162,7 +169,7 @@ class SealedTraining(SealedJob):
         digest = hashlib.sha256()
         plaintext = bytearray()
         header_left = len(header.encode())
-        while reader.note is None:
+        while reader.closing_message is None:
             window = yield NeedsCheckpoint()
             data = bytes(window)
             digest.update(data)

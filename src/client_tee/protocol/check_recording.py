@@ -7,15 +7,15 @@ import hashlib
 from collections.abc import Iterable
 
 from grt_trust.errors import Malformed, Refused
-from grt_trust.jobs.manifest import Agreement, Manifest, NamedTensor
-from grt_trust.jobs.training_manifest import fields_of
+from grt_trust.jobs.manifest import BaseManifest, Manifest, NamedTensor
+from grt_trust.jobs.training_manifest import example_fields
 from replayer.recording import RecordingBody, TensorBinding
 
 MAX_RECORD_SIZE = 32 << 20  # This limits one step's inputs, and its results to all receivers together.
 MAX_EXAMPLE_SIZE = 15 << 20  # A sealed training example must fit in the window.
 
 
-def check_recording(manifest: Agreement, file: bytes, recording: RecordingBody) -> None:
+def check_recording(manifest: BaseManifest, file: bytes, recording: RecordingBody) -> None:
     """Checks `file`, whose parsed body is `recording`. Its hash covers every shader and job."""
     card = manifest.model
     if hashlib.sha256(file).hexdigest() != manifest.recording:
@@ -32,7 +32,7 @@ def check_recording(manifest: Agreement, file: bytes, recording: RecordingBody) 
     if isinstance(manifest, Manifest):
         _check_record_sizes(manifest, recording)
         return
-    batches = recording.inputs[: len(fields_of(card))]
+    batches = recording.inputs[: len(example_fields(card))]
     if sum(batch.size // batch.shape[0] for batch in batches) > MAX_EXAMPLE_SIZE:
         raise Malformed(f"one example is above {MAX_EXAMPLE_SIZE >> 20} MiB; use smaller shapes")
 

@@ -99,9 +99,9 @@ def _serve(job_files: _JobFiles, request: Sequence[str], keep: bool, as_json: bo
     """Serves one request of sealed inference."""
     from grt.sealed import RequestRefused, SealedModel
     from grt.sealed.disk_space import results_size
-    from grt.sealed.manifests import of_inference, parse_manifest
+    from grt.sealed.manifests import parse_manifest, require_inference
 
-    manifest = of_inference(parse_manifest(job_files.text))
+    manifest = require_inference(parse_manifest(job_files.text))
     sealed = SealedModel(job_files.model)
     sources = _files_by_party(request, set(manifest.owners.values()), "--request")
     targets = job_files.targets(manifest.all_receivers(), *sources.values())
@@ -176,9 +176,9 @@ def _train(
 ) -> None:
     """Runs joint training to its end, from the start or from the checkpoint."""
     from grt.sealed import SealedData, SealedModel
-    from grt.sealed.manifests import of_training, parse_manifest
+    from grt.sealed.manifests import parse_manifest, require_training
 
-    manifest = of_training(parse_manifest(job_files.text))
+    manifest = require_training(parse_manifest(job_files.text))
     sealed = SealedModel(job_files.model)
     data_sets = [SealedData(path) for path in data]
     targets = job_files.targets(manifest.receivers, *data)

@@ -179,13 +179,13 @@ def inputs(
 ) -> None:
     """Encrypt this party's inputs for one request."""
     from grt.sealed import Party
-    from grt.sealed.manifests import of_inference, parse_manifest
+    from grt.sealed.manifests import parse_manifest, require_inference
     from grt.tensors.npz import load_inputs
 
     check_output(output, manifest, *inputs or ())
     party = Party()
     job = options.read_document(manifest, "manifest")
-    feeds = load_inputs(inputs or (), of_inference(parse_manifest(job)).inputs_of(party.name))
+    feeds = load_inputs(inputs or (), require_inference(parse_manifest(job)).inputs_of(party.name))
     records = [feeds]
     if stacked:
         lengths = {array.shape[:1] for array in feeds.values()}

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from gpuspec.shaders import ITEM_SIZES
 from gpustack import skeleton
 from grt.sealed.model_file import SealedModel
-from grt_trust.jobs.checkpoints import HEADING_SIZE
+from grt_trust.jobs.checkpoints import HEADER_SIZE
 from grt_trust.jobs.manifest import Manifest, NamedTensor
-from grt_trust.jobs.sealed_streams import NOTE_SIZE, WRAPPED_KEY_SIZE, framed_size, stream_size
+from grt_trust.jobs.sealed_streams import CLOSING_MESSAGE_SIZE, WRAPPED_KEY_SIZE, framed_size, stream_size
 from grt_trust.jobs.training_manifest import TrainingManifest
 
 # Nobody knows how often a stage will repeat. This holds about 9,000 tokens of a language model.
@@ -22,7 +22,7 @@ def results_size(job: Manifest, party: str, request_sizes: Mapping[str, int]) ->
     one record is assumed. The result is exact for one record and stages that run once.
     """
     records = min((_record_count(job, owner, size) for owner, size in request_sizes.items()), default=1)
-    total = stream_size([]) + NOTE_SIZE
+    total = stream_size([]) + CLOSING_MESSAGE_SIZE
     for number, stage in enumerate(job.model.stages):
         if names := job.outputs_for(party, stage):
             outputs = [tensor for tensor in job.model.outputs if tensor.name in names]
@@ -47,7 +47,7 @@ def _record_count(job: Manifest, owner: str, request_size: int) -> int:
 def checkpoint_size(job: TrainingManifest) -> int:
     """Returns the size of one checkpoint of this training job, in bytes."""
     state = job.model.inputs[len(job.model.stages[0].inputs) :]
-    return HEADING_SIZE + stream_size([_losses_size(job), _total_size(state)])
+    return HEADER_SIZE + stream_size([_losses_size(job), _total_size(state)])
 
 
 def trained_size(job: TrainingManifest, model: SealedModel) -> int:

@@ -22,7 +22,7 @@ from grt.home.folder import Home
 from grt.recordings.recording import Recording
 from grt.sealed import disk_space, training_host
 from grt.sealed.data_file import SealedData
-from grt.sealed.manifests import of_inference, of_training, parse_manifest
+from grt.sealed.manifests import parse_manifest, require_inference, require_training
 from grt.sealed.model_file import SealedModel
 from grt.sealed.training_host import Progress, resumption
 from grt.tee.client import Tee
@@ -106,7 +106,7 @@ class Job:
         weights. After `RequestRefused` the job takes another request. If the TEE finds a stream altered,
         the job is over.
         """
-        if mismatched := sorted(set(of_inference(self._manifest).owners.values()) ^ requests.keys()):
+        if mismatched := sorted(set(require_inference(self._manifest).owners.values()) ^ requests.keys()):
             raise InputError(
                 f"each input owner's request is needed, and no other; check that of {', '.join(mismatched)}"
             )
@@ -129,7 +129,7 @@ class Job:
         Space for the results and the checkpoints is reserved now; if there is none, the job stays as it was.
         If a checkpoint cannot be stored later on, `warn` is told why, and training goes on without it.
         """
-        job = of_training(self._manifest)
+        job = require_training(self._manifest)
         datasets = training_host.in_manifest_order(job, data)
         if mismatched := sorted(set(job.receivers) ^ results.keys()):
             raise InputError(f"each receiver needs a file, and no other does; check {', '.join(mismatched)}")

@@ -12,7 +12,7 @@ from grt_trust.attestation.appraisal import Claims
 from grt_trust.jobs.approval import Offer
 from grt_trust.jobs.checkpoints import Build, Resumption
 from grt_trust.jobs.manifest import Manifest, NamedTensor
-from grt_trust.jobs.training_manifest import TrainingManifest, fields_of
+from grt_trust.jobs.training_manifest import TrainingManifest, example_fields
 
 
 def describe(manifest: bytes) -> str:
@@ -94,7 +94,7 @@ def _training_lines(job: TrainingManifest) -> Iterator[str]:
     recipe = job.model.recipe
     for card in job.data:
         yield f"{card.owner.name} gives data set {card.digest()[:16]}, of {card.examples:,} examples"
-    yield f"an example is {', '.join(_describe_tensors(fields_of(job.model)).values())}"
+    yield f"an example is {', '.join(_describe_tensors(example_fields(job.model)).values())}"
     yield f"{plan.epochs:,} epochs of {job.epoch_steps:,} steps, on batches of {job.batch}"
     yield f"all the examples are shuffled together, by seed {plan.seed}"
     if recipe:

@@ -21,8 +21,8 @@ from grt.training.trainer import checked
 from grt_trust.attestation.policy import load_policy
 from grt_trust.jobs import documents
 from grt_trust.jobs.approval import read_manifest
-from grt_trust.jobs.manifest import Agreement, Manifest, PartyKey
-from grt_trust.jobs.training_manifest import Plan, TrainingManifest, fields_of
+from grt_trust.jobs.manifest import BaseManifest, Manifest, PartyKey
+from grt_trust.jobs.training_manifest import Plan, TrainingManifest, example_fields
 from replayer.recording import RecordingBody
 from replayer.verify import open_recording
 
@@ -108,7 +108,7 @@ def new_training_manifest(
     card = model.card
     data_cards = tuple(data_set.card for data_set in data)
     with as_user_errors():
-        fields_of(card)  # refuses a model that is not sealed for training
+        example_fields(card)  # refuses a model that is not sealed for training
     body = _verify_recording(recording, home)
     keys = _party_keys([card.owner, *(data_card.owner for data_card in data_cards)], parties)
     if not (data_cards and receivers):
@@ -164,7 +164,7 @@ def _require_tensors(noun: str, names: Set[str], known: Sequence[str]) -> None:
         raise InputError(f"the model has no {noun} {min(unknown)!a:.200}; name one of {listing(known)}")
 
 
-def _check_and_encode(draft: Agreement, recording: Recording, body: RecordingBody) -> bytes:
+def _check_and_encode(draft: BaseManifest, recording: Recording, body: RecordingBody) -> bytes:
     """Returns the manifest as JSON, after making the checks that the parties and the TEE will make."""
     text = draft.encode()
     with as_user_errors():
@@ -178,14 +178,14 @@ def parse_manifest(manifest: bytes) -> Manifest | TrainingManifest:
         return read_manifest(manifest)
 
 
-def of_inference(job: Agreement) -> Manifest:
+def require_inference(job: BaseManifest) -> Manifest:
     """Returns the manifest if it is for inference, and raises InputError otherwise."""
     if not isinstance(job, Manifest):
         raise InputError("the manifest is of training, which takes sealed data sets, and no requests")
     return job
 
 
-def of_training(job: Agreement) -> TrainingManifest:
+def require_training(job: BaseManifest) -> TrainingManifest:
     """Returns the manifest if it is for training, and raises InputError otherwise."""
     if not isinstance(job, TrainingManifest):
         raise InputError("the manifest is of inference, which has no data sets, checkpoints or trained model")

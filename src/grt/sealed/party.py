@@ -26,7 +26,7 @@ from grt.model import Model, ModelSource, Split
 from grt.recordings.recording import Recording
 from grt.sealed import data_file, model_file, plaintext
 from grt.sealed.manifest_summary import build_change, build_of
-from grt.sealed.manifests import of_inference, of_training, parse_manifest
+from grt.sealed.manifests import parse_manifest, require_inference, require_training
 from grt.sealed.model_file import SealedModel
 from grt.sealed.results import Results, Trained, open_trained
 from grt.tensors.arrays import Array
@@ -41,9 +41,9 @@ from grt_trust.jobs import approval, documents
 from grt_trust.jobs.approval import JOB_REPORT, Challenge, Offer, Secret
 from grt_trust.jobs.checkpoints import Resumption
 from grt_trust.jobs.documents import VERSION, Document
-from grt_trust.jobs.manifest import Agreement, ModelCard, PartyKey
-from grt_trust.jobs.sealed_streams import FRAME_SIZE, Examples, Purpose, StreamWriter
-from grt_trust.jobs.training_manifest import DataCard, fields_of
+from grt_trust.jobs.manifest import BaseManifest, ModelCard, PartyKey
+from grt_trust.jobs.sealed_streams import FRAME_SIZE, ExampleCipher, Purpose, StreamWriter
+from grt_trust.jobs.training_manifest import DataCard, example_fields
 from grt_trust.os.confinement.shortfall import shortfall
 from grt_trust.signed_file import open_signed
 from replayer.verify import open_recording
@@ -180,7 +180,7 @@ class Party:
         The data set serves any job whose model takes the same kind of examples as `model`.
         """
         with as_user_errors():
-            fields = fields_of(model.card)
+            fields = example_fields(model.card)
         classes = model.card.recipe.classes if model.card.recipe else 0
         parts = [Dataset(source, fields, classes) for source in sources]
         if not parts:
@@ -194,7 +194,7 @@ class Party:
         examples = (
             example for part in parts for block in part.blocks(stored) for example in _example_rows(block)
         )
-        cipher = Examples(self._data_key(card))
+        cipher = ExampleCipher(self._data_key(card))
         with whole_file(path) as file:
             file.write(data_file.file_header(card))
             for position, example in enumerate(examples):
@@ -212,7 +212,7 @@ class Party:
 
         By default the number is one more than the last.
         """
-        job = of_inference(self._own_manifest(manifest))
+        job = require_inference(self._own_manifest(manifest))
         if not job.inputs_of(self.name):
             raise InputError(f"the manifest takes no input from {self.name}; check GRT_HOME")
         with self._home.reporting(), identity_store.locked(self._home.folder):
@@ -304,13 +304,13 @@ class Party:
         keys = b"".join(self._release(secret, job, offer) for secret in required)
         return approval.approve(offer, self.name, derive_key(self._secret), keys).encode()
 
-    def _release(self, secret: Secret, job: Agreement, offer: Offer) -> bytes:
+    def _release(self, secret: Secret, job: BaseManifest, offer: Offer) -> bytes:
         """Derives one of the secrets that this party's approval holds."""
         if secret is Secret.JOB:
             return self._job_key(job)
         if secret is Secret.MODEL:
             return self._model_key(job.model)
-        if secret is Secret.DATA and (card := of_training(job).data_of(self.name)):
+        if secret is Secret.DATA and (card := require_training(job).data_of(self.name)):
             return self._data_key(card)
         run = offer.resumes.run if offer.resumes and secret is Secret.EARLIER_NONCE else offer.digest()
         return derive_secret(self._secret, bytes.fromhex(job.digest() + run), b"grt nonce")
@@ -320,7 +320,7 @@ class Party:
 
         They are complete only if it ends without an error. With `number`, any other request's are refused.
         """
-        job = of_inference(self._own_manifest(manifest))
+        job = require_inference(self._own_manifest(manifest))
         if self.name not in job.all_receivers():
             raise TrustError(f"the manifest gives no output to {self.name}; check GRT_HOME")
         return Results(job, self.name, self._job_key(job), results, number)
@@ -330,19 +330,19 @@ class Party:
 
         Returns the ONNX `model`, each epoch's mean of the `losses`, and whether its weights are `finite`.
         """
-        job = of_training(self._own_manifest(manifest))
+        job = require_training(self._own_manifest(manifest))
         if self.name not in job.receivers:
             raise TrustError(f"the manifest does not give the trained model to {self.name}; check GRT_HOME")
         return open_trained(job, self._job_key(job), result)
 
-    def _own_manifest(self, manifest: bytes) -> Agreement:
+    def _own_manifest(self, manifest: bytes) -> BaseManifest:
         """Parses a manifest, and raises TrustError unless it lists this party with its true key."""
         job = parse_manifest(manifest)
         if job.parties.get(self.name) != self._own.key:
             raise TrustError(f"the manifest does not have this home's party, {self.name}; check GRT_HOME")
         return job
 
-    def _job_key(self, job: Agreement) -> bytes:
+    def _job_key(self, job: BaseManifest) -> bytes:
         return derive_secret(self._secret, bytes.fromhex(job.digest()), b"grt job")
 
     def _model_key(self, card: ModelCard) -> bytes:
@@ -351,12 +351,12 @@ class Party:
     def _data_key(self, card: DataCard) -> bytes:
         return derive_secret(self._secret, bytes.fromhex(card.digest()), b"grt data")
 
-    def _read_ledger(self, job: Agreement) -> _JobLedger:
+    def _read_ledger(self, job: BaseManifest) -> _JobLedger:
         if not (self._home.folder / _ledger_file(job)).exists():
             return _JobLedger(VERSION)
         return documents.decode(identity_files.read(self._home.folder, _ledger_file(job)), _JobLedger)
 
-    def _write_ledger(self, job: Agreement, ledger: _JobLedger) -> None:
+    def _write_ledger(self, job: BaseManifest, ledger: _JobLedger) -> None:
         identity_store.write(self._home.folder, _ledger_file(job), ledger.encode())
 
 
@@ -383,7 +383,7 @@ def _locate_home(home: Home | StrPath | None) -> Home:
     return home if isinstance(home, Home) else Home(Path(home).absolute())
 
 
-def _ledger_file(job: Agreement) -> str:
+def _ledger_file(job: BaseManifest) -> str:
     return f"party/jobs/{job.digest()}.json"
 
 

@@ -46,7 +46,7 @@ class Results(Iterator[dict[str, Array]]):
             with as_user_errors():
                 ciphertext = file.read1(FRAME_SIZE)
                 pieces = reader.feed(ciphertext)
-            if pieces or reader.note is not None:
+            if pieces or reader.closing_message is not None:
                 self.number = reader.number
                 if wanted not in (None, self.number):
                     raise TrustError(
@@ -56,7 +56,9 @@ class Results(Iterator[dict[str, Array]]):
                 break
             yield from pieces
         # The closing message is a reason for failure, a zero byte, the name of an ending, and padding.
-        failure, _, ending = (reader.note or b"").rstrip(b"\0").decode(errors="replace").partition("\0")
+        failure, _, ending = (
+            (reader.closing_message or b"").rstrip(b"\0").decode(errors="replace").partition("\0")
+        )
         if failure:
             raise InputError(f"the TEE stopped early: {failure}")
         self.finish_reason = ending or None

@@ -23,13 +23,13 @@ from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import Draft, StrPath, draft_file, reading, reserve, trim, writing
 from grt.sealed import disk_space
 from grt.sealed.data_file import SealedData
-from grt.sealed.manifests import of_training
+from grt.sealed.manifests import require_training
 from grt.sealed.model_file import SealedModel
 from grt.tee.connection import TeeConnection
 from grt.tee.job_steps import next_event
-from grt_trust.jobs.checkpoints import HEADING_SIZE, Resumption, claimed_header
-from grt_trust.jobs.manifest import Agreement
-from grt_trust.jobs.sealed_streams import seems_whole
+from grt_trust.jobs.checkpoints import HEADER_SIZE, Resumption, claimed_header
+from grt_trust.jobs.manifest import BaseManifest
+from grt_trust.jobs.sealed_streams import looks_complete
 from grt_trust.jobs.training_manifest import TrainingManifest
 
 
@@ -42,11 +42,11 @@ class Progress(NamedTuple):
     saved: bool  # Whether this step ended with a checkpoint.
 
 
-def resumption(manifest: Agreement, checkpoint: StrPath) -> Resumption:
+def resumption(manifest: BaseManifest, checkpoint: StrPath) -> Resumption:
     """Checks a checkpoint as far as can be done without its key, and describes it for the parties."""
-    job = of_training(manifest)
+    job = require_training(manifest)
     with reading(checkpoint, "checkpoint") as file, as_user_errors():
-        header = claimed_header(start := file.read(HEADING_SIZE), str(checkpoint))
+        header = claimed_header(start := file.read(HEADER_SIZE), str(checkpoint))
         digest = hashlib.sha256(start)
         read_ahead = io.BytesIO(start[len(header.encode()) :])  # Version 1 has a shorter header.
 
@@ -55,7 +55,7 @@ def resumption(manifest: Agreement, checkpoint: StrPath) -> Resumption:
             digest.update(more := file.read(size - len(piece)))
             return piece + more
 
-        if not seems_whole(read):  # The TEE would find that out only after all had approved.
+        if not looks_complete(read):  # The TEE would find that out only after all had approved.
             raise TrustError(f"{checkpoint} was altered or cut short; get a fresh copy")
     if header.manifest != job.digest():
         raise TrustError(f"{checkpoint} is a checkpoint of another manifest; give one of this job")

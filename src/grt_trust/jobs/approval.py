@@ -25,7 +25,7 @@ from grt_trust.errors import Malformed, Refused
 from grt_trust.jobs import documents
 from grt_trust.jobs.checkpoints import Build, Resumption
 from grt_trust.jobs.documents import VERSION, Document, Hex32, Name, Signed
-from grt_trust.jobs.manifest import MAX_PARTIES, Agreement, Manifest
+from grt_trust.jobs.manifest import MAX_PARTIES, BaseManifest, Manifest
 from grt_trust.jobs.training_manifest import TrainingManifest
 from grt_trust.signed_file import SignedFileKind, signer_chain
 
@@ -94,7 +94,7 @@ def _dice_inputs(layer: x509.Certificate) -> dice.DiceInputs:
     return dice.parse(layer.extensions.get_extension_for_oid(dice.OID).value.public_bytes())
 
 
-def required_secrets(manifest: Agreement, offer: Offer, party: str) -> list[Secret]:
+def required_secrets(manifest: BaseManifest, offer: Offer, party: str) -> list[Secret]:
     """Returns the secrets that the party must supply, in the order in which its approval holds them."""
     secrets = [Secret.JOB]
     if party == manifest.model.owner.name:
@@ -121,7 +121,7 @@ class KeyEscrow:
     """The TEE's store of released keys. It makes the offer, and gives out no key until all have approved."""
 
     def __init__(
-        self, manifest: Agreement, nonces: dict[str, str], resumes: Resumption | None = None
+        self, manifest: BaseManifest, nonces: dict[str, str], resumes: Resumption | None = None
     ) -> None:
         if resumes and not isinstance(manifest, TrainingManifest):
             raise Malformed("only training resumes from a checkpoint; leave it out")

@@ -20,9 +20,9 @@ from grt_trust.jobs.documents import DocumentPart, Hex32, Name
 MAGIC = b"GRT-CKP\n"
 VERSION = 2
 
-_HEADER = struct.Struct("<8sI32s32sIQ")
+_HEADER_V1 = struct.Struct("<8sI32s32sIQ")
 _BUILD = struct.Struct("<16s32s")
-HEADING_SIZE = _HEADER.size + _BUILD.size  # of the present version, which is the longest
+HEADER_SIZE = _HEADER_V1.size + _BUILD.size  # of the present version, which is the longest
 
 
 class Build(DocumentPart, frozen=True):
@@ -53,9 +53,9 @@ class CheckpointHeader(NamedTuple):
     def encode(self) -> bytes:
         digests = (bytes.fromhex(self.manifest), bytes.fromhex(self.run))
         if self.build is None:
-            return _HEADER.pack(MAGIC, 1, *digests, self.epoch, self.step)
+            return _HEADER_V1.pack(MAGIC, 1, *digests, self.epoch, self.step)
         build = _BUILD.pack(self.build.engine.encode(), bytes.fromhex(self.build.measurement))
-        return _HEADER.pack(MAGIC, VERSION, *digests, self.epoch, self.step) + build
+        return _HEADER_V1.pack(MAGIC, VERSION, *digests, self.epoch, self.step) + build
 
     def key(self, joint_key: bytes) -> bytes:
         """Derives the key of the stream that follows, so that a change to the header makes it unreadable."""
@@ -67,14 +67,14 @@ def claimed_header(start: bytes, noun: str) -> CheckpointHeader:
 
     `noun` names the file in an error.
     """
-    if len(start) < HEADING_SIZE or not start.startswith(MAGIC):
+    if len(start) < HEADER_SIZE or not start.startswith(MAGIC):
         raise Malformed(f"{noun} is not a checkpoint; check the file's name")
-    _, version, manifest, run, epoch, step = _HEADER.unpack_from(start)
+    _, version, manifest, run, epoch, step = _HEADER_V1.unpack_from(start)
     if version > VERSION:
         raise Malformed(f"{noun} was written by a later release; upgrade grt")
     build = None
     if version > 1:
-        engine, measurement = _BUILD.unpack_from(start, _HEADER.size)
+        engine, measurement = _BUILD.unpack_from(start, _HEADER_V1.size)
         claim = {"engine": engine.rstrip(b"\0").decode("latin-1"), "measurement": measurement.hex()}
         try:
             build = msgspec.convert(claim, Build)

@@ -82,7 +82,7 @@ class ModelCard(Signed, frozen=True, tag="grt model card"):
         check_stages(self.stages, self.inputs, self.outputs)
 
 
-class Agreement(Document, frozen=True):
+class BaseManifest(Document, frozen=True):
     """The fields that the manifests of inference and of training share."""
 
     id: Hex32  # random, so that no two jobs share keys
@@ -100,7 +100,7 @@ class Agreement(Document, frozen=True):
             raise Refused(f"the model's owner, {owner.name}, is not among the parties; make a new manifest")
 
 
-class Manifest(Agreement, frozen=True, tag="grt manifest"):
+class Manifest(BaseManifest, frozen=True, tag="grt manifest"):
     """The manifest of sealed inference, which says who supplies each input and who receives each output."""
 
     owners: dict[str, Name]  # of each input

@@ -5,7 +5,7 @@
 
 The key derives from the whole header, whose salt is fresh, so no nonce can repeat. A nonce is the stream's
 number and the frame's position, which the reader counts for itself. The size is associated data, so the
-end is authenticated. The last frame carries no data, only a closing message called the note, such as the
+end is authenticated. The last frame carries no data, only a closing message, such as the
 reason for a failure. The number is that of the request, for inputs and results, and otherwise 0.
 """
 
@@ -23,8 +23,8 @@ from grt_trust.errors import Malformed, Refused
 MAGIC = b"GRT-STR\n"
 VERSION = 1
 FRAME_SIZE = 1 << 20
-# Results have one length whether or not they failed: the note is padded, and filler replaces lost records.
-NOTE_SIZE = 128
+# Results have one length even after a failure: the closing message is padded, and filler replaces records.
+CLOSING_MESSAGE_SIZE = 128
 FILLER = b"\xff"
 
 _HEADER = struct.Struct("<8sII32s")
@@ -58,7 +58,7 @@ def framed_size(size: int) -> int:
 
 
 def stream_size(writes: Iterable[int]) -> int:
-    """Returns the size of a whole stream with writes of these sizes, and an empty note."""
+    """Returns the size of a whole stream with writes of these sizes, and an empty closing message."""
     return _HEADER.size + sum(map(framed_size, writes)) + _SIZE.size + TAG_SIZE
 
 
@@ -75,7 +75,7 @@ def claimed_number(start: bytes, noun: str) -> int:
     return int(number)
 
 
-def seems_whole(read: Callable[[int], bytes]) -> bool:
+def looks_complete(read: Callable[[int], bytes]) -> bool:
     """Returns whether the frames' sizes lead to a last frame with nothing after it.
 
     That catches a truncated file without its key, but authenticates nothing.
@@ -107,9 +107,9 @@ class StreamWriter:
             [self._frame(rest[at : at + FRAME_SIZE], 0) for at in range(0, len(rest), FRAME_SIZE)]
         )
 
-    def end(self, note: bytes = b"") -> bytes:
+    def end(self, closing_message: bytes = b"") -> bytes:
         """Returns the last frame, which carries the closing message."""
-        return self._frame(note, _LAST)
+        return self._frame(closing_message, _LAST)
 
     def _frame(self, data: bytes | memoryview, flag: int) -> bytes:
         size = _SIZE.pack(len(data) | flag)
@@ -128,7 +128,7 @@ class StreamReader:
 
     def __init__(self, key: bytes, purpose: Purpose, noun: str) -> None:
         self.number = 0  # known once any frame has been opened
-        self.note: bytes | None = None  # the closing message, once the stream has ended
+        self.closing_message: bytes | None = None  # set once the stream has ended
         self._key = key
         self._purpose = purpose
         self._noun = noun
@@ -138,13 +138,13 @@ class StreamReader:
 
     def feed(self, ciphertext: bytes | memoryview) -> list[bytes]:
         """Returns the plaintext of the frames that `ciphertext` completes. Empty input means end of file."""
-        if not ciphertext and self.note is None:
+        if not ciphertext and self.closing_message is None:
             raise self._refusal("it is cut short")
         self._unread += ciphertext  # a private copy, which the host cannot change while it is being opened
         if not self._cipher and len(self._unread) >= _HEADER.size:
             self._start(bytes(self._unread[: _HEADER.size]))
         opened = []
-        while self._cipher and self.note is None and len(self._unread) >= _SIZE.size:
+        while self._cipher and self.closing_message is None and len(self._unread) >= _SIZE.size:
             (size_field,) = _SIZE.unpack_from(self._unread)
             size = size_field & ~_LAST
             if size > FRAME_SIZE:
@@ -161,10 +161,10 @@ class StreamReader:
             del self._unread[:end]
             self._position += 1
             if size_field & _LAST:
-                self.note = data
+                self.closing_message = data
             else:
                 opened.append(data)
-        if self.note is not None and self._unread:
+        if self.closing_message is not None and self._unread:
             raise self._refusal("something follows its end")
         return opened
 
@@ -189,7 +189,7 @@ def unwrap_key(key: bytes, ciphertext: bytes, noun: str) -> bytes:
     return b"".join([*reader.feed(ciphertext), *reader.feed(b"")])
 
 
-class Examples:
+class ExampleCipher:
     """The cipher of a data set, which has a frame for each example so that they can be read in any order.
 
     The key must belong to this one data set. Its card has a fresh salt, and says how many examples there are.

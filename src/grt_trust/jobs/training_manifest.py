@@ -13,7 +13,7 @@ from msgspec import Meta
 
 from grt_trust.errors import Malformed, Refused
 from grt_trust.jobs.documents import DocumentPart, Hex32, Name, Printable, Signed
-from grt_trust.jobs.manifest import MAX_PARTIES, Agreement, Count, ModelCard, NamedTensor, PartyKey
+from grt_trust.jobs.manifest import MAX_PARTIES, BaseManifest, Count, ModelCard, NamedTensor, PartyKey
 
 MAX_EPOCHS = 100_000
 
@@ -88,7 +88,7 @@ class DataCard(Signed, frozen=True, tag="grt data card"):
             )
 
 
-class TrainingManifest(Agreement, frozen=True, tag="grt training manifest"):
+class TrainingManifest(BaseManifest, frozen=True, tag="grt training manifest"):
     """The manifest of joint training, which names the data sets, the plan and the receivers."""
 
     data: Annotated[tuple[DataCard, ...], Meta(min_length=1, max_length=MAX_PARTIES)]
@@ -116,7 +116,7 @@ class TrainingManifest(Agreement, frozen=True, tag="grt training manifest"):
     def check(self) -> None:
         super().check()
         self.plan.check()
-        fields = fields_of(self.model)
+        fields = example_fields(self.model)
         classes = self.model.recipe.classes if self.model.recipe else 0
         for card in self.data:
             card.check()
@@ -141,7 +141,7 @@ class TrainingManifest(Agreement, frozen=True, tag="grt training manifest"):
             raise Malformed(f"the warm-up is longer than all {self.steps:,} steps; shorten it")
 
 
-def fields_of(card: ModelCard) -> tuple[NamedTensor, ...]:
+def example_fields(card: ModelCard) -> tuple[NamedTensor, ...]:
     """Returns the tensors of one example, with its label or target last.
 
     Raises Malformed if the card is not that of a training step.

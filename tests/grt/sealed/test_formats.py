@@ -24,7 +24,7 @@ def sealed(parts):
 def read(data, step=1 << 30, purpose=Purpose.INPUTS):
     reader = StreamReader(KEY, purpose, "it")
     parts = [part for at in range(0, len(data), step) for part in reader.feed(data[at : at + step])]
-    return parts + reader.feed(b""), reader.number, reader.note
+    return parts + reader.feed(b""), reader.number, reader.closing_message
 
 
 @seeded

@@ -16,7 +16,7 @@ from grt.sealed.manifests import parse_manifest
 from grt.sealed.training_host import resumption
 from grt_trust.jobs import documents
 from grt_trust.jobs.approval import Approval, Secret, claimed_build
-from grt_trust.jobs.checkpoints import HEADING_SIZE, Build, claimed_header
+from grt_trust.jobs.checkpoints import HEADER_SIZE, Build, claimed_header
 from support.commands import Device
 from support.training import hash_of, opened
 
@@ -82,7 +82,7 @@ def test_the_tee_takes_no_checkpoint_but_the_approved_one(venture, rewound, chec
     with pytest.raises(grt.TrustError, match="approved only a new start"):
         venture.train(manifest, earlier, True, job=venture.approved(manifest))
 
-    # A host need not ask first. It can also have a true hash attested beside another checkpoint's heading.
+    # A host need not ask first. It can also have a true hash attested beside another checkpoint's header.
     monkeypatch.setattr("grt.sealed.job.Job._require_ready", lambda *_: None)
     with pytest.raises(grt.TrustError, match="checkpoint cannot be opened"):
         venture.train(manifest, earlier, True, job=venture.approved(manifest, checkpoint))
@@ -103,10 +103,10 @@ def test_a_checkpoint_is_bound_to_its_manifest_and_step_even_if_approved(venture
         earlier.write_bytes(cut)
         with pytest.raises(grt.TrustError, match="altered or cut short"):
             venture.attest(manifest, earlier)
-    heading, rest = claimed_header(data, "it"), data[HEADING_SIZE:]
+    header, rest = claimed_header(data, "it"), data[HEADER_SIZE:]
     for job, forged in (
-        (other, heading._replace(manifest=parse_manifest(other).digest()).encode() + rest),
-        (manifest, heading._replace(epoch=1, step=8).encode() + rest),
+        (other, header._replace(manifest=parse_manifest(other).digest()).encode() + rest),
+        (manifest, header._replace(epoch=1, step=8).encode() + rest),
         (manifest, data[:-1] + bytes([data[-1] ^ 1])),
     ):
         earlier.write_bytes(forged)
@@ -146,12 +146,12 @@ def test_resuming_on_another_engine_is_said_before_anyone_approves(world, checkp
 
 def test_a_host_cannot_misstate_or_hide_the_build_of_a_checkpoint(venture, rewound):
     manifest, earlier = rewound
-    heading, rest = claimed_header(data := earlier.read_bytes(), "it"), data[HEADING_SIZE:]
+    header, rest = claimed_header(data := earlier.read_bytes(), "it"), data[HEADER_SIZE:]
     for build, words in (
-        (Build(heading.build.engine, "0" * 64), "THE BUILD CHANGES"),
+        (Build(header.build.engine, "0" * 64), "THE BUILD CHANGES"),
         (None, "does not name"),
     ):
-        earlier.write_bytes(heading._replace(build=build).encode() + rest)
+        earlier.write_bytes(header._replace(build=build).encode() + rest)
         assert words in words_for(venture, manifest, venture.attest(manifest, earlier), earlier)
         with (
             warnings.catch_warnings(action="ignore", category=BuildChanged),

@@ -18,8 +18,8 @@ from grt.training import Trainer, TrainingStep
 from grt.training.array_streams import npy_column, npz_columns
 from grt.training.datasets import load_examples
 from grt_trust.errors import Malformed
-from grt_trust.jobs.sealed_streams import Examples
-from grt_trust.jobs.training_manifest import Storage, fields_of
+from grt_trust.jobs.sealed_streams import ExampleCipher
+from grt_trust.jobs.training_manifest import Storage, example_fields
 from support.commands import Device
 from support.training import network, node, opened
 
@@ -49,7 +49,7 @@ def saved(folder, kind, x, y):
 def as_the_tee_sees(party, data, position):
     with data.frames() as read:
         read(position, frame := memoryview(bytearray(data.frame_size)))
-    example = Examples(party._data_key(data.card)).open(position, frame)
+    example = ExampleCipher(party._data_key(data.card)).open(position, frame)
     return list(map(bytes, ExampleLayout(data.card).fields(example)))
 
 
@@ -98,7 +98,7 @@ def test_files_of_several_kinds_make_one_set(world, pictures, tmp_path):
     ):
         assert world.bob.seal_data(pictures, sources, tmp_path / "sealed").stored == stored
         for position, source in enumerate(sources):
-            expected = [each.tobytes() for each in load_examples(source, fields_of(pictures.card), 10)]
+            expected = [each.tobytes() for each in load_examples(source, example_fields(pictures.card), 10)]
             assert as_the_tee_sees(world.bob, SealedData(tmp_path / "sealed"), position) == expected
 
 
