@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from grt_trust import device_sealing, identity_store
+from grt_trust import device_bound, identity_store
 from grt_trust.attestation.endorsement_files import installed_endorsement
 from grt_trust.attestation.policy import Policy, load_policy
 from grt_trust.attestation.report import REPORT, check_nonce
@@ -85,11 +85,11 @@ class DeviceIdentity:
 
     def seal(self, purpose: str, data: bytes) -> bytes:
         """Encrypts data so that only this device can decrypt it, and only for the same `purpose`."""
-        return device_sealing.seal(self._booted.cdis.sealing, purpose, data)
+        return device_bound.seal(self._booted.cdis.sealing, purpose, data)
 
     def unseal(self, purpose: str, encrypted: bytes) -> bytes:
         """Decrypts the device-bound data that `seal` returned."""
-        return device_sealing.unseal(self._booted.cdis.sealing, purpose, encrypted)
+        return device_bound.unseal(self._booted.cdis.sealing, purpose, encrypted)
 
     @cached_property
     def _endpoint(self) -> Endpoint:
