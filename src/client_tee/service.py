@@ -130,10 +130,10 @@ class TeeService:
                 self.unload()
             case commands.Attest(nonce=nonce), _:
                 return commands.Bytes(self._identity.report(nonce))
-            case commands.Seal(data=data), _:
-                return commands.Bytes(self._identity.seal(_HOST_DATA_PURPOSE, data))
-            case commands.Unseal(sealed=sealed), _:
-                return commands.Bytes(self._identity.unseal(_HOST_DATA_PURPOSE, sealed))
+            case commands.EncryptForDevice(data=data), _:
+                return commands.Bytes(self._identity.encrypt_for_device(_HOST_DATA_PURPOSE, data))
+            case commands.DecryptForDevice(encrypted=encrypted), _:
+                return commands.Bytes(self._identity.decrypt_for_device(_HOST_DATA_PURPOSE, encrypted))
             case commands.BusAccess() as access, _:
                 if not (bus := self._platform.normal_world_bus):
                     raise AccessFault("on this platform the host's accesses to the GPU do not pass the TEE")

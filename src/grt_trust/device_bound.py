@@ -23,14 +23,14 @@ _HEADER_SIZE = len(MAGIC) + 4 + _SALT_SIZE
 _NONCE = bytes(12)
 
 
-def seal(secret: bytes, purpose: str, data: bytes) -> bytes:
+def encrypt(secret: bytes, purpose: str, data: bytes) -> bytes:
     """Encrypts `data` under a key that derives from the sealing secret and from `purpose`."""
     header = MAGIC + VERSION.to_bytes(4, "little") + os.urandom(_SALT_SIZE)
     return header + _cipher(secret, purpose, header).encrypt(_NONCE, data, header)
 
 
-def unseal(secret: bytes, purpose: str, encrypted: bytes) -> bytes:
-    """Decrypts what `seal` returned for the same secret and purpose. Raises Malformed or Refused."""
+def decrypt(secret: bytes, purpose: str, encrypted: bytes) -> bytes:
+    """Decrypts what `encrypt` returned for the same secret and purpose. Raises Malformed or Refused."""
     header = encrypted[:_HEADER_SIZE]
     if len(header) < _HEADER_SIZE or not header.startswith(MAGIC):
         raise Malformed("this is not device-bound data from grt; check the file's name")

@@ -83,13 +83,13 @@ class DeviceIdentity:
         """Returns a signed file of this kind, under the device's key for reports."""
         return sign(kind, body, self._booted.leaf(Role.DEVICE_REPORTS))
 
-    def seal(self, purpose: str, data: bytes) -> bytes:
+    def encrypt_for_device(self, purpose: str, data: bytes) -> bytes:
         """Encrypts data so that only this device can decrypt it, and only for the same `purpose`."""
-        return device_bound.seal(self._booted.cdis.sealing, purpose, data)
+        return device_bound.encrypt(self._booted.cdis.sealing, purpose, data)
 
-    def unseal(self, purpose: str, encrypted: bytes) -> bytes:
-        """Decrypts the device-bound data that `seal` returned."""
-        return device_bound.unseal(self._booted.cdis.sealing, purpose, encrypted)
+    def decrypt_for_device(self, purpose: str, encrypted: bytes) -> bytes:
+        """Decrypts the device-bound data that `encrypt_for_device` returned."""
+        return device_bound.decrypt(self._booted.cdis.sealing, purpose, encrypted)
 
     @cached_property
     def _endpoint(self) -> Endpoint:

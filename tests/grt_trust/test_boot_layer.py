@@ -105,7 +105,7 @@ def test_a_home_boots_the_same_however_its_public_files_were_saved(home, encodin
         path.write_bytes(ENCODINGS[encoding](path.read_text() + "\n"))
     after = DeviceIdentity.load(home)
     assert after.report("nonce") == before.report("nonce")
-    assert after.unseal("notes", before.seal("notes", b"kept")) == b"kept"
+    assert after.decrypt_for_device("notes", before.encrypt_for_device("notes", b"kept")) == b"kept"
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)

@@ -58,7 +58,7 @@ def test_a_home_a_report_a_recording_and_sealed_data_still_open(old_home):
         SimulatedGpu(SKUS["g71-mp8"]).memory,
     )
     endorsed = CodeHashes("device", *code_hashes(signer_chain(REPORT, kept("report"))))
-    assert DeviceIdentity.load(old_home, endorsed).unseal("notes", kept("sealed")) == b"kept"
+    assert DeviceIdentity.load(old_home, endorsed).decrypt_for_device("notes", kept("sealed")) == b"kept"
 
 
 def test_a_signed_file_can_be_checked_by_the_manual_alone():

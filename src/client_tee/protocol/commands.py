@@ -134,16 +134,16 @@ class Attest(_Message):
     nonce: str
 
 
-class Seal(_Message):
+class EncryptForDevice(_Message, tag="Seal"):
     """Encrypts the host's data so that only this device can open it. The answer is `Bytes`."""
 
     data: bytes
 
 
-class Unseal(_Message):
-    """Decrypts what `Seal` made, and nothing that the TEE encrypted for itself. The answer is `Bytes`."""
+class DecryptForDevice(_Message, tag="Unseal"):
+    """Decrypts what `EncryptForDevice` made, but never data of the TEE itself. The answer is `Bytes`."""
 
-    sealed: bytes
+    encrypted: bytes
 
 
 class BusAccess(_Message):
@@ -159,8 +159,8 @@ Command = (
     JobCommand
     | BusAccess
     | Attest
-    | Seal
-    | Unseal
+    | EncryptForDevice
+    | DecryptForDevice
     | Record
     | Deliver
     | Open

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import grt_models
-from client_tee.protocol.commands import Bytes, Seal, Unseal
+from client_tee.protocol.commands import Bytes, DecryptForDevice, EncryptForDevice
 from grt.errors import TrustError
 from grt.home.folder import Home
 from grt.tee.client import Tee
@@ -109,13 +109,13 @@ def test_after_an_upgrade_a_development_home_just_works(device, tmp_path, monkey
     before = device.report("attest")
     device.run(*RECORD)
     expected = device.outputs("replay", "r.grt", "--model", "zoo:mnist", feeds=FEEDS)
-    sealed = in_tee(device, Seal(b"kept"))
+    sealed = in_tee(device, EncryptForDevice(b"kept"))
     monkeypatch.setenv("PYTHONPATH", next_release(tmp_path / "next"))
     after = device.report("attest")
     assert (after["device"], after["endorsed"], after["version"]) == (before["device"], True, "99.0.0")
     assert after["measurement"] != before["measurement"]
     np.testing.assert_equal(device.outputs("replay", "r.grt", "--model", "zoo:mnist", feeds=FEEDS), expected)
-    assert in_tee(device, Unseal(sealed)) == b"kept"
+    assert in_tee(device, DecryptForDevice(sealed)) == b"kept"
     device.run(*RECORD)
 
 
@@ -124,7 +124,7 @@ def test_after_an_upgrade_a_production_home_needs_its_authoritys_endorsement(dev
     maker.run("init", "--production")
     device.run("init", "--authority", maker.home, "--recorder")
     device.run(*RECORD)
-    sealed = in_tee(device, Seal(b"kept"))
+    sealed = in_tee(device, EncryptForDevice(b"kept"))
 
     monkeypatch.setenv("PYTHONPATH", next_release(tmp_path / "next"))
     device.outputs("replay", "r.grt", "--model", "zoo:mnist", feeds=FEEDS)
@@ -133,7 +133,7 @@ def test_after_an_upgrade_a_production_home_needs_its_authoritys_endorsement(dev
     refusal = device.refusal(3, *RECORD)
     assert "grt trust endorse" in refusal and "restart `grt serve`" in refusal
     with pytest.raises(TrustError, match="update certificate"):
-        in_tee(device, Unseal(sealed))
+        in_tee(device, DecryptForDevice(sealed))
     assert "authority's machine" in device.refusal(2, "trust", "endorse")
 
     outsider = Device(tmp_path / "outsider")
@@ -143,7 +143,7 @@ def test_after_an_upgrade_a_production_home_needs_its_authoritys_endorsement(dev
     (device.folder / "update.json").write_text(maker.run("trust", "endorse"), encoding="utf-16")
     device.run("trust", "add", "update.json")
     device.run(*RECORD)
-    assert in_tee(device, Unseal(sealed)) == b"kept"
+    assert in_tee(device, DecryptForDevice(sealed)) == b"kept"
 
 
 def test_a_certified_device_holds_no_key_that_other_devices_trust(device, served):
