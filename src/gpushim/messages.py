@@ -75,7 +75,7 @@ class Commit(_Item, tag=35, frozen=True):
 Item = Read | Write | Delay | WaitForInterrupt | Expect | Poll | Pages | Ownership | Fetch | Commit
 
 
-class _Message(msgspec.Struct, frozen=True, tag=True):
+class _TunnelMessage(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
@@ -91,7 +91,7 @@ class Request(msgspec.Struct, frozen=True):
     timed: bool = False  # asks for `CloudTimes`
 
 
-class Hello(_Message, frozen=True):
+class Hello(_TunnelMessage, frozen=True):
     """The device's first message: its GPU, the secure memory that the GPU may use, and its request."""
 
     protocol: int
@@ -101,14 +101,14 @@ class Hello(_Message, frozen=True):
     request: Request
 
 
-class WriteBack(_Message, frozen=True):
+class WriteBack(_TunnelMessage, frozen=True):
     """Memory that the GPU has written: one part of the answer to the `Fetch` at `position`."""
 
     position: int
     pages: Pages
 
 
-class Report(_Message, frozen=True):
+class Report(_TunnelMessage, frozen=True):
     """The answer to an awaited commit or a wrong prediction, with the slots filled since the last report."""
 
     position: int
@@ -116,7 +116,7 @@ class Report(_Message, frozen=True):
     mispredicted: bool
 
 
-class RecordingPlan(_Message, frozen=True, tag="Plan"):
+class RecordingPlan(_TunnelMessage, frozen=True, tag="Plan"):
     """The number of submissions that the recording will have, so that the host can show progress."""
 
     submissions: int
@@ -130,7 +130,7 @@ class CloudTimes(msgspec.Struct, array_like=True, frozen=True):
     sent: Microseconds
 
 
-class Batch(_Message, frozen=True, omit_defaults=True):
+class Batch(_TunnelMessage, frozen=True, omit_defaults=True):
     """The next items of the recorder's stream."""
 
     epoch: int
@@ -144,7 +144,7 @@ class Batch(_Message, frozen=True, omit_defaults=True):
         return last if isinstance(last, Commit) and last.awaited else None
 
 
-class Finished(_Message, frozen=True):
+class Finished(_TunnelMessage, frozen=True):
     """The recorder's last message on success: the signed recording, and the history for the next one."""
 
     recording: bytes
@@ -152,7 +152,7 @@ class Finished(_Message, frozen=True):
     stats: CloudStats = msgspec.field(name="tally")
 
 
-class Failed(_Message, frozen=True):
+class Failed(_TunnelMessage, frozen=True):
     """The record of a failure, and the recorder's last message when there is no recording.
 
     `retry_after` is the seconds to wait for a busy recorder, 0 if another attempt may work at once, and None

@@ -26,39 +26,39 @@ class TeeSettings(msgspec.Struct):
     platform: msgspec.Raw  # JSON that only the platform reads.
 
 
-class _Message(msgspec.Struct, array_like=True, tag=True):
+class _TeeMessage(msgspec.Struct, array_like=True, tag=True):
     pass
 
 
-class Record(_Message):
+class Record(_TeeMessage):
     """Unloads any model, and opens a TLS channel to a recorder. The answer is `Exchange`."""
 
     request: Request
 
 
-class Deliver(_Message):
+class Deliver(_TeeMessage):
     """Hands the TEE bytes from the recorder. The answer is `Exchange`."""
 
     ciphertext: bytes
 
 
-class Open(_Message):
+class Open(_TeeMessage):
     """Unloads any model, locks the GPU and verifies a recording. The answer is `Opened`."""
 
     recording: bytes
 
 
-class Load(_Message):
+class Load(_TeeMessage):
     """Prepares to receive weights, if the open recording was made from the skeleton with this hash."""
 
     skeleton_hash: str
 
 
-class Unload(_Message):
+class Unload(_TeeMessage):
     """Resets, scrubs and unlocks the GPU."""
 
 
-class Put(_Message):
+class Put(_TeeMessage):
     """Copies the first `size` bytes of the window to `offset` in the weights, the inputs or the state."""
 
     part: Literal["weights", "inputs", "state"]
@@ -75,13 +75,13 @@ class IoMap(msgspec.Struct, array_like=True):
     state: list[tuple[int, int]]
 
 
-class SetUp(_Message):
+class SetUp(_TeeMessage):
     """Replays the recording's set-up. That may rearrange the weights, so none can be put afterwards."""
 
     io_maps: list[IoMap]  # One for each entry point.
 
 
-class Run(_Message):
+class Run(_TeeMessage):
     """Copies the last chunk of the inputs as `Put` does, and replays an entry point. The answer is `Ran`.
 
     If the entry point's last layer has run, the window then holds the first chunk of its outputs.
@@ -93,7 +93,7 @@ class Run(_Message):
     entry: int = 0
 
 
-class Get(_Message):
+class Get(_TeeMessage):
     """Copies `size` bytes from `offset` in the outputs or the state to the window."""
 
     offset: int
@@ -101,7 +101,7 @@ class Get(_Message):
     part: Literal["outputs", "state"] = "outputs"
 
 
-class BeginJob(_Message):
+class BeginJob(_TeeMessage):
     """Unloads any model, and starts a sealed job. The answer is `Bytes`, with the job's attestation."""
 
     manifest: bytes
@@ -110,7 +110,7 @@ class BeginJob(_Message):
     resumes: bytes | None = None  # A `grt_trust.jobs.checkpoints.Resumption`, in JSON.
 
 
-class Approve(_Message):
+class Approve(_TeeMessage):
     """Gives a sealed job one party's approval. A refusal leaves the job as it was.
 
     With no approval, it checks that all parties have approved, and that they approved this checkpoint.
@@ -120,7 +120,7 @@ class Approve(_Message):
     checkpoint: str | None = None
 
 
-class Step(_Message):
+class Step(_TeeMessage):
     """Lets a sealed job go on until its next event. The answer is `Stepped`."""
 
     size: (
@@ -128,25 +128,25 @@ class Step(_Message):
     )
 
 
-class Attest(_Message):
+class Attest(_TeeMessage):
     """Asks for an attestation report with this nonce. The answer is `Bytes`."""
 
     nonce: str
 
 
-class EncryptForDevice(_Message, tag="Seal"):
+class EncryptForDevice(_TeeMessage, tag="Seal"):
     """Encrypts the host's data so that only this device can open it. The answer is `Bytes`."""
 
     data: bytes
 
 
-class DecryptForDevice(_Message, tag="Unseal"):
+class DecryptForDevice(_TeeMessage, tag="Unseal"):
     """Decrypts what `EncryptForDevice` made, but never data of the TEE itself. The answer is `Bytes`."""
 
     encrypted: bytes
 
 
-class BusAccess(_Message):
+class BusAccess(_TeeMessage):
     """Stands for the host's own access to the GPU, on a simulated platform. The answer is `BusValue`."""
 
     kind: Literal["read register", "write register", "read memory", "write memory", "power", "clock"]
@@ -173,7 +173,7 @@ Command = (
 )
 
 
-class Done(_Message):
+class Done(_TeeMessage):
     pass
 
 
@@ -188,7 +188,7 @@ class Recorded(msgspec.Struct, array_like=True):
     cloud_stats: CloudStats
 
 
-class Exchange(_Message):
+class Exchange(_TeeMessage):
     """The TEE's next bytes for the recorder, and how far the recording has come."""
 
     ciphertext: bytes
@@ -199,33 +199,33 @@ class Exchange(_Message):
     batches: list[BatchRun]  # It is empty unless the request asked for a timeline.
 
 
-class Opened(_Message):
+class Opened(_TeeMessage):
     """What the host needs to know of a verified recording: its input shapes and pins, and its layers."""
 
     input_spec: bytes
     layers: list[str]
 
 
-class Ran(_Message):
+class Ran(_TeeMessage):
     kernel_seconds: float  # It is 0 on a platform that cannot time its kernels.
     layer_seconds: list[float]
     fallbacks: list[str] = []  # The jobs that the cuda engine has left to numpy, each with the reason.
 
 
-class Stepped(_Message):
+class Stepped(_TeeMessage):
     event: JobEvent
     fallbacks: int = 0  # As in `Ran`, but only their number, since a reason could quote a secret.
 
 
-class Bytes(_Message):
+class Bytes(_TeeMessage):
     data: bytes
 
 
-class BusValue(_Message):
+class BusValue(_TeeMessage):
     value: int
 
 
-class Failure(_Message):
+class Failure(_TeeMessage):
     """The answer to a command that has failed, in the TEE or at the recorder."""
 
     cause: Failed

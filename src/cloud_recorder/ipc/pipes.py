@@ -63,7 +63,7 @@ class ServerPipe:
 
 
 class WorkerPipe:
-    """A runner's end of its pipe to its worker. With `send` and `receive`, it is the driver shim's `BatchTransport`."""
+    """A runner's end of its pipe to its worker. It serves as the driver shim's `BatchTransport`."""
 
     def __init__(self, fd: int, compress: bool) -> None:
         self._fd = fd

@@ -22,7 +22,7 @@ def log(event: str, level: int = logging.INFO, **fields: object) -> None:
     _logger.log(level, event, extra={"fields": fields})
 
 
-class _Writer(logging.Handler):
+class _ThreadedHandler(logging.Handler):
     """A handler that writes from its own thread, so that a stuck or full log never stops the server.
 
     Lines that it cannot write are dropped, and the next line that it writes says how many.
@@ -81,7 +81,7 @@ class _Writer(logging.Handler):
 @contextlib.contextmanager
 def json_lines(fd: int) -> Iterator[None]:
     """Writes the log to `fd` while the block runs. Warnings that libraries log go there too."""
-    writer = _Writer(fd)
+    writer = _ThreadedHandler(fd)
     logging.root.addHandler(writer)
     _logger.setLevel(logging.INFO)
     try:

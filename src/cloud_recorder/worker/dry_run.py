@@ -34,7 +34,7 @@ class InjectedMisprediction(NamedTuple):
 
 
 class DryRun:
-    """One run of the stack. It catches up against `log`, the device's earlier answers, and then uses `transport`.
+    """One run of the stack. It takes the device's earlier answers from `log`, and then uses `transport`.
 
     A `careful` run sends each prediction before the driver acts on it, so that a crash loses none.
     """
