@@ -23,9 +23,9 @@ import grt.cli
 from gpushim.modes import MODES
 from gpuspec.skus import SKUS
 from grt.cli.app import app
-from grt.home import attestation_report
 from grt.home.folder import Home
 from grt.recordings.remote.link_emulator import PRESETS
+from grt.tee import attestation_report
 from support.json_keys import check_keys
 
 # `=` takes a value, `...` may be repeated, and `!` is required. An argument's name is only for the reader.

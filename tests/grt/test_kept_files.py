@@ -21,11 +21,11 @@ from drivershim.prediction_history import History
 from drivershim.rewriter.kernel_api import LINUX, KernelApi, Pause, WriteAccessor
 from drivershim.rewriter.names_file import read_names
 from grt.debug.timeline import read_totals
-from grt.home import attestation_report
 from grt.home.folder import Home
 from grt.model import Model
 from grt.recordings.cache import RecordingCache
 from grt.sealed import Party
+from grt.tee import attestation_report
 from grt_trust.attestation.authority import install_endorsement, load_authority
 from grt_trust.attestation.endorsement_files import installed_endorsement, parse_endorsement
 from grt_trust.attestation.policy import load_policy

@@ -26,7 +26,7 @@ def attest(
     as_json: options.Json = False,
 ) -> None:
     """Print a fresh report of what this device's TEE runs, or verify one."""
-    from grt.home import attestation_report
+    from grt.tee import attestation_report
     from grt.tee.client import Tee
 
     home = Home.locate()

@@ -1,1 +1,1 @@
-"""Manages the home, the $GRT_HOME folder: its identities, its trust policy and attestation reports."""
+"""Manages the home, the $GRT_HOME folder: its identities and its trust policy."""
