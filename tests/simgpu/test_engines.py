@@ -8,7 +8,7 @@ import pytest
 
 from gpuspec import shaders
 from gpuspec.filter_packing import FILTER_TRANSFORMS, PANEL, packed_shape
-from grt.tee.engine_build import build_library
+from grt.engine_build import build_library
 from simgpu.engine import JobBuffer
 from simgpu.engine.cpu import CpuEngine, JobBatch
 from simgpu.engine.reference import NumpyEngine

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from grt.tee.engine_build import build_library
+from grt.engine_build import build_library
 from support.paths import ROOT
 from support.random_shaders import ROUNDS
 

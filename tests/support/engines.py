@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from grt.tee.engine_build import build_library
+from grt.engine_build import build_library
 from simgpu.engine.cpu import CpuEngine
 from simgpu.engine.reference import NumpyEngine
 

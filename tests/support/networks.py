@@ -12,9 +12,9 @@ from gpuspec import shaders
 from gpustack import skeleton
 from gpustack.compiler import compile_skeleton
 from gpustack.program import Region
+from grt import engine_build
 from grt.model import Model
 from grt.model.inputs import conform
-from grt.tee import engine_build
 from simgpu.engine import JobBuffer
 
 

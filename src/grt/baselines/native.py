@@ -19,9 +19,9 @@ from gpustack.kernel.machine import KernelPanic, MiniKernel, ProbeError
 from gpustack.program import Place, PlacedTensor, Program, Region
 from gpustack.runtime import JobFault, OutOfMemory, Runtime
 from gpustack.toolchain import ToolchainError
+from grt import engine_build
 from grt.errors import GpuError, InputError
 from grt.model import Split
-from grt.tee import engine_build
 from grt_trust.os.process_limits import fitting_mapping_size, out_of_memory
 from replayer.replay import BAD_INDEX
 from simgpu.engine import EngineFailure, EngineUnavailable

@@ -17,13 +17,13 @@ import numpy as np
 from onnx import TensorProto, helper
 
 import grt_models
+from grt import engine_build
 from grt.bench import replay_runners
 from grt.bench.replay_runners import ReplayCase, Timing, time_in_subprocess
 from grt.home.folder import Home
 from grt.model import Model
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
-from grt.tee import engine_build
 from grt.tensors.arrays import Array
 
 MINILM_LENGTHS = {"minilm-128": 128, "minilm-16": 16}

@@ -20,6 +20,7 @@ from pathlib import Path
 
 import numpy as np
 
+from grt import engine_build
 from grt.bench.parties import approved, gather
 from grt.bench.table import ResultTable
 from grt.errors import InputError
@@ -30,7 +31,6 @@ from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
 from grt.sealed import SealedModel, new_manifest, prompt_records
 from grt.sealed.plaintext import stages_of
-from grt.tee import engine_build
 from grt.tee.client import Tee, io_map
 from grt.tensors.arrays import Array
 from grt_models import language

@@ -25,6 +25,7 @@ import numpy as np
 import onnx
 
 import grt_models
+from grt import engine_build
 from grt.bench.parties import approved, gather
 from grt.bench.table import ResultTable
 from grt.errors import InputError, TeeDied
@@ -32,7 +33,6 @@ from grt.model import Model
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
 from grt.sealed import Job, SealedData, SealedModel, new_training_manifest
-from grt.tee import engine_build
 from grt.tee.client import Tee
 from grt.tensors.arrays import Array
 from grt.training import Plan, Trainer, TrainingStep

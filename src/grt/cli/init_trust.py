@@ -176,7 +176,7 @@ def endorse(
     ] = None,
 ) -> None:
     """On the authority's machine: sign an update certificate, for `grt trust add` on its other homes."""
-    from grt.tee import engine_build
+    from grt import engine_build
     from grt_trust.attestation import authority
     from grt_trust.attestation.policy import MEASUREMENT
     from grt_trust.boot.endorsement import MAX_MEASUREMENTS

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from grt.cli.output import ProgressDisplay
+from grt.engine_build import SLOW_ENGINE
 from grt.errors import InputError
-from grt.tee.engine_build import SLOW_ENGINE
 from simgpu.engine.config import EngineConfig
 
 if TYPE_CHECKING:

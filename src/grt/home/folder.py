@@ -55,7 +55,7 @@ class Home:
         provisioned = False
         with self.reporting():
             if not identity_store.is_provisioned(self.folder):
-                from grt.tee import engine_build
+                from grt import engine_build
                 from grt_trust.attestation.authority import load_authority, provision
 
                 authority = load_authority(maker) if maker else None

@@ -18,6 +18,7 @@ from numpy.typing import ArrayLike
 
 from gpushim.messages import DEFAULT_DRIVER
 from gpushim.modes import DEFAULT_MODE
+from grt.engine_build import SLOW_ENGINE
 from grt.errors import InputError, TeeDied
 from grt.home.folder import Home
 from grt.inference.explicit_recordings import RecordingSources
@@ -28,7 +29,6 @@ from grt.recordings.model_source import name_of
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import Recording
 from grt.tee.client import LEFT_TO_NUMPY
-from grt.tee.engine_build import SLOW_ENGINE
 from grt.tensors.arrays import Array, as_array
 
 _ONNX_TYPE_NAMES = {"float32": "float", "float64": "double"}

@@ -20,9 +20,10 @@ from client_tee.protocol import commands
 from client_tee.protocol.commands import WINDOW_SIZE, Answer, Command, Done, IoMap
 from client_tee.protocol.tensor_layout import Piece, TensorLayout
 from gpuspec.shaders import ITEM_SIZES, Shape
+from grt import engine_build
 from grt.errors import GpuError, TeeDied, require_workable_limits
 from grt.home.folder import Home
-from grt.tee import engine_build, environment
+from grt.tee import environment
 from grt.tee.child_process import ChildProcess
 from grt.tee.connection import ExpectedAnswer, expect, round_trip
 from grt_trust.boot.measurement import measure

@@ -10,7 +10,7 @@ import pytest
 
 from cloud_recorder.drivers import load_stack
 from gpustack import toolchain
-from grt.tee import engine_build
+from grt import engine_build
 from support.commands import descendants, is_running, wait_until
 from support.networks import assert_same_outputs, oracle, small_network
 

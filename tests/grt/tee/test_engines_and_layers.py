@@ -10,9 +10,9 @@ import pytest
 
 import grt
 from client_tee.protocol.commands import Done, Get, Put, Run
+from grt import engine_build
 from grt.home.folder import Home
 from grt.model import Model
-from grt.tee import engine_build
 from grt.tee.attestation_report import make_report
 from grt.tee.client import Tee
 from simgpu.engine.config import EngineConfig
