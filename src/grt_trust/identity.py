@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING
 from grt_trust import device_bound, identity_store
 from grt_trust.attestation.endorsement_files import installed_endorsement
 from grt_trust.attestation.policy import Policy, load_policy
-from grt_trust.attestation.report import REPORT, check_nonce
 from grt_trust.attestation.roots import own_root
 from grt_trust.boot.certificates import Role
 from grt_trust.boot.dice import BootMode
@@ -24,6 +23,7 @@ from grt_trust.boot.measurement import CodeHashes, measure
 from grt_trust.os.framing import MAX_FRAME
 from grt_trust.release import VERSION
 from grt_trust.signed_file import SignedFileKind, sign
+from grt_trust.signed_report import REPORT, check_nonce
 
 if TYPE_CHECKING:
     from grt_trust.tls import Channel, Endpoint

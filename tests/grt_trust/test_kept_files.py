@@ -19,11 +19,11 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from gpuspec.skus import SKUS
 from grt_trust.attestation.policy import load_policy
-from grt_trust.attestation.report import REPORT, verify_report
 from grt_trust.boot import dice
 from grt_trust.boot.measurement import CodeHashes
 from grt_trust.identity import DeviceIdentity
 from grt_trust.signed_file import signer_chain
+from grt_trust.signed_report import REPORT, verify_report
 from replayer.verify import open_recording, verify
 from simgpu.gpu import SimulatedGpu
 

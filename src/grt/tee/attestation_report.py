@@ -16,11 +16,11 @@ from grt.home.folder import Home
 from grt.tee.client import Tee
 from grt_trust.attestation.appraisal import Claims, examine
 from grt_trust.attestation.policy import load_policy
-from grt_trust.attestation.report import REPORT, check_nonce, verify_report
 from grt_trust.attestation.roots import own_root
 from grt_trust.os.confinement.shortfall import shortfall
 from grt_trust.os.text import decode_text
 from grt_trust.signed_file import signer_chain
+from grt_trust.signed_report import REPORT, check_nonce, verify_report
 
 MAX_REPORT_SIZE = 128 << 10
 

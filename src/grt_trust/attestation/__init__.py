@@ -1,1 +1,1 @@
-"""Decides whom to trust. It holds policies, the appraisal of certificate chains, reports and authorities."""
+"""Decides whom to trust. It holds policies, the appraisal of certificate chains, and authorities."""
