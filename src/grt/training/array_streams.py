@@ -1,4 +1,4 @@
-"""Arrays of examples that are read a block at a time, so that a file of any size needs little memory."""
+"""Reads arrays of examples a block at a time, so that a file of any size needs little memory."""
 
 import contextlib
 import io
@@ -19,9 +19,11 @@ from grt.tensors.npz import open_arrays
 
 _NPY = ".npy"
 _SKIP_SIZE = 1 << 20
-_PASS_SIZE = 64 << 20  # how much of an array in Fortran's order one pass over its file gathers
+_PASS_SIZE = 64 << 20  # how much of an array in Fortran order one pass over its file gathers
 
-_CIFAR_SHAPE, _CIFAR_RECORD, _CIFAR_CLASSES = (3, 32, 32), 1 + 3 * 32 * 32, 10
+_CIFAR_SHAPE = (3, 32, 32)
+_CIFAR_RECORD = 1 + math.prod(_CIFAR_SHAPE)  # the bytes of a label and an image
+_CIFAR_CLASSES = 10
 _MAX_CIFAR_PIPE = 1 << 30
 
 
@@ -30,11 +32,13 @@ class Column(NamedTuple):
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
-    blocks: Callable[[int], Iterator[Array]]  # yields that many examples at a time, and at last the rest
-    divisor: int = 1  # by which the model's values are smaller
+    blocks: Callable[[int], Iterator[Array]]  # yields that many examples at a time; the last may be short
+    divisor: int = 1  # the stored values are divided by this to give the model's
 
 
 def array_column(array: Array) -> Column:
+    """Returns the column for an array that is already in memory."""
+
     def blocks(count: int) -> Iterator[Array]:
         return (array[start : start + count] for start in range(0, len(array), count))
 
@@ -42,13 +46,15 @@ def array_column(array: Array) -> Column:
 
 
 def npy_column(path: str) -> Column:
+    """Returns the column for an .npy file, of which only the header is read now."""
     with open_arrays(path) as file:
         if not _is_npy(file):
             raise InputError(f"{path!r} is an .npz archive; NAME=FILE takes an .npy file")
-    return _Npy(path, None).column()
+    return _NpyFile(path, None).column()
 
 
 def npz_columns(path: str) -> dict[str, Column]:
+    """Returns a column for each array in an .npz file, by the array's name."""
     with open_arrays(path) as file:
         if _is_npy(file):
             raise InputError(
@@ -58,23 +64,23 @@ def npz_columns(path: str) -> dict[str, Column]:
             members = archive.namelist()
     if others := [name for name in members if not name.endswith(_NPY)]:
         raise InputError(f"{path!r} holds files that are not arrays: {listing(others)}")
-    return {name.removesuffix(_NPY): _Npy(path, name).column() for name in members}
+    return {name.removesuffix(_NPY): _NpyFile(path, name).column() for name in members}
 
 
 def _is_npy(file: io.BufferedReader) -> bool:
-    """Refuses a pipe, since a file's headers are all read before its examples are."""
+    """Returns whether the file is an .npy. It refuses a pipe, since the file will be read again."""
     if not file.seekable():
         raise InputError(f"{os.fspath(file.name)!r} is a pipe, which cannot be read twice; save it as a file")
     return file.peek(6).startswith(np.lib.format.MAGIC_PREFIX)
 
 
-class _Header(NamedTuple):
+class _NpyHeader(NamedTuple):
     shape: tuple[int, ...]
     fortran_order: bool
     dtype: np.dtype[Any]
 
 
-class _Npy:
+class _NpyFile:
     """An .npy file, or one member of an .npz. It is open only while it is being read."""
 
     def __init__(self, path: str, member: str | None) -> None:
@@ -109,7 +115,7 @@ class _Npy:
         return InputError(f"{self._path!r} changed while it was being read; try again")
 
     def _read(self, stream: IO[bytes], count: int) -> Array:
-        """numpy raises a ValueError if the file ends too soon."""
+        """Reads `count` elements. If the file ends too soon, numpy raises a ValueError."""
         dtype = self._header.dtype
         return np.frombuffer(stream.read(count * dtype.itemsize), dtype, count)
 
@@ -121,7 +127,10 @@ class _Npy:
                 yield self._read(stream, taken * math.prod(shape)).reshape(taken, *shape)
 
     def _gathered_blocks(self, count: int) -> Iterator[Array]:
-        """In Fortran's order each example is spread over the whole file, which so takes several passes."""
+        """Yields the blocks of an array in Fortran order.
+
+        Each example is then spread over the whole file, so this reads the file in several passes.
+        """
         total, *shape = self._header.shape
         elements, item_size = math.prod(shape), self._header.dtype.itemsize
         per_pass = count * max(1, _PASS_SIZE // max(1, count * elements * item_size))
@@ -139,10 +148,10 @@ class _Npy:
             del gathered, examples, row
 
 
-def _read_header(stream: IO[bytes]) -> _Header:
+def _read_header(stream: IO[bytes]) -> _NpyHeader:
     major, _ = np.lib.format.read_magic(stream)
     read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
-    header = _Header(*read(stream))
+    header = _NpyHeader(*read(stream))
     if header.dtype.hasobject:
         raise ValueError("the array is pickled")
     if min(header.shape, default=0) < 0:
@@ -151,7 +160,7 @@ def _read_header(stream: IO[bytes]) -> _Header:
 
 
 def _skip(stream: IO[bytes], size: int) -> None:
-    """Seeking in an archive's member would turn its checksum off, so that is read instead."""
+    """Skips `size` bytes. In an archive it reads them, since seeking would turn the checksum off."""
     if not isinstance(stream, zipfile.ZipExtFile):
         stream.seek(size, os.SEEK_CUR)
         return
@@ -160,24 +169,27 @@ def _skip(stream: IO[bytes], size: int) -> None:
 
 
 def cifar_columns(path: str) -> dict[str, Column]:
-    """Each record is a label, and then a red, a green and a blue plane. Pixels are scaled to 0 to 1."""
+    """Returns the images and the labels of a CIFAR-10 binary file, as the columns "x" and "y".
+
+    Each record is a label, and then a red, a green and a blue plane. Pixels are scaled to between 0 and 1.
+    """
     noun = "CIFAR-10 file"
-    wrong = InputError(
+    not_cifar = InputError(
         f"{path!r} is not a file of CIFAR-10's binary version; give one such as data_batch_1.bin"
     )
-    # The examples are counted before they are sealed, so what comes through a pipe has to be held.
-    held = None if os.path.isfile(path) else read_file(path, _MAX_CIFAR_PIPE, noun)  # noqa: PTH113
-    total, rest = divmod(Path(path).stat().st_size if held is None else len(held), _CIFAR_RECORD)
+    # The examples are counted before they are sealed, so what comes through a pipe has to be kept in memory.
+    piped = None if os.path.isfile(path) else read_file(path, _MAX_CIFAR_PIPE, noun)  # noqa: PTH113
+    total, rest = divmod(Path(path).stat().st_size if piped is None else len(piped), _CIFAR_RECORD)
     if rest:
-        raise wrong
+        raise not_cifar
 
     def blocks(place: slice, shape: tuple[int, ...], count: int) -> Iterator[Array]:
-        with reading(path, noun) if held is None else io.BytesIO(held) as file:
+        with reading(path, noun) if piped is None else io.BytesIO(piped) as file:
             for start in range(0, total, count):
                 size = min(count, total - start) * _CIFAR_RECORD
                 data = np.frombuffer(file.read(size), np.uint8)
                 if len(data) < size or data[::_CIFAR_RECORD].max() >= _CIFAR_CLASSES:
-                    raise wrong
+                    raise not_cifar
                 yield data.reshape(-1, _CIFAR_RECORD)[:, place].reshape(-1, *shape)
 
     byte = np.dtype(np.uint8)

@@ -1,4 +1,4 @@
-"""Training data as people keep it: arrays, .npy and .npz files, and CIFAR-10's binary files."""
+"""Reads and checks training data: arrays, .npy and .npz files, and CIFAR-10's binary files."""
 
 import math
 import os
@@ -25,12 +25,14 @@ class Dataset:
     """One source's examples. Names and shapes are checked at once, and values as they are read."""
 
     def __init__(self, source: DataSource, fields: Sequence[NamedTensor], classes: int) -> None:
-        """Labels must be below `classes`."""
+        """Opens a source whose examples have these fields. Unless `classes` is 0, labels must be below it."""
         self._fields, self._classes = fields, classes
         if isinstance(source, Mapping):
-            self._title, columns = "the data", {name: _column(name, it) for name, it in source.items()}
+            self._title = "the data"
+            columns = {name: _column(name, value) for name, value in source.items()}
         else:
-            self._title = repr(path := os.fspath(source))
+            path = os.fspath(source)
+            self._title = repr(path)
             columns = cifar_columns(path) if path.lower().endswith(".bin") else npz_columns(path)
         names = [field.name for field in fields]
         if len(names) == 2 and columns.keys() == {"x", "y"} and names[0] != "y":
@@ -40,10 +42,12 @@ class Dataset:
             raise InputError(f"{self._title} holds {listing(columns)}; it must hold {listing(names)}{alias}")
         self.columns = {name: columns[name] for name in names}
         for field in fields:
-            _check_kind(self._title_of(field), columns[field.name], field)
-        if len(counts := {column.shape[0] for column in columns.values()}) > 1 or 0 in counts:
+            _check_type_and_shape(self._title_of(field), columns[field.name], field)
+        counts = {column.shape[0] for column in columns.values()}
+        if len(counts) > 1 or 0 in counts:
             raise InputError(
-                f"the arrays in {self._title} have {sorted(counts)} examples; give all one number, above 0"
+                f"the arrays in {self._title} have {sorted(counts)} examples; "
+                "they must all have the same number, and at least one"
             )
         (self.count,) = counts
 
@@ -70,7 +74,7 @@ class Dataset:
         if converted.dtype.kind == "f" and not np.isfinite(converted).all():
             raise InputError(
                 f"{self._title_of(field)} holds a NaN, or a value that is infinite as {field.dtype}; "
-                "mend or remove it"
+                "correct or remove that example"
             )
         if converted.dtype.kind != "f" and not np.array_equal(converted, array):
             raise InputError(
@@ -79,9 +83,12 @@ class Dataset:
         return converted.reshape(len(array), *field.shape)
 
     def _check_labels(self, labels: Array) -> None:
-        if self._classes and not 0 <= (low := int(labels.min())) <= int(labels.max()) < self._classes:
+        if not self._classes:
+            return
+        low, high = int(labels.min()), int(labels.max())
+        if low < 0 or high >= self._classes:
             raise InputError(
-                f"{self._title} has labels from {low} to {int(labels.max())}, at least; "
+                f"{self._title} has labels from {low} to {high}, at least; "
                 f"number the model's {self._classes} classes from 0 to {self._classes - 1}"
             )
 
@@ -90,14 +97,14 @@ class Dataset:
 
 
 def load_examples(source: DataSource, fields: Sequence[NamedTensor], classes: int) -> list[Array]:
-    """An array for each field, in the model's type, with all the examples along its first axis."""
+    """Returns an array for each field, in the model's type, with all the examples along its first axis."""
     opened = Dataset(source, fields, classes)
     (arrays,) = opened.blocks((), opened.count)
     return arrays
 
 
 def narrow_storage(sources: Sequence[Dataset], fields: Sequence[NamedTensor]) -> tuple[Storage, ...]:
-    """The fields that all the sources give in a narrower type than the model's, and how to store each.
+    """Returns how to store each field that all the sources give in a narrower type than the model's.
 
     The choice is public, so it depends on the sources' types and never on their values.
     """
@@ -117,8 +124,8 @@ def _column(name: str, value: ArrayLike | StrPath) -> Column:
     return array_column(as_array(name, value))
 
 
-def _check_kind(title: str, column: Column, field: NamedTensor) -> None:
-    """Axes of size 1 may be missing or extra."""
+def _check_type_and_shape(title: str, column: Column, field: NamedTensor) -> None:
+    """Checks that a column holds numbers in the field's shape. Axes of size 1 may be missing or extra."""
     if column.dtype.kind not in "biuf":
         raise InputError(f"{title} holds {column.dtype.name}; save it as numbers")
     if not column.shape or [n for n in column.shape[1:] if n != 1] != [n for n in field.shape if n != 1]:

@@ -1,7 +1,8 @@
-"""Which of a model's stored tensors are trained, and the *template* that takes their new values.
+"""Finds which of a model's stored tensors are trained, and makes the template that takes their new values.
 
-ONNX does not tell parameters from other constants, so they are known by where they are used. Exporters
-store equal tensors once, as a new model's biases and scales are, so each use of those gets a copy.
+ONNX does not distinguish parameters from other constants, so they are recognised by where they are used.
+Exporters store equal tensors once, and a new model's biases and scales are often equal, so each use of such a
+tensor gets its own copy.
 """
 
 import fnmatch
@@ -42,7 +43,7 @@ _FREE_INITIALIZERS = 4  # the IR version from which they need not be inputs too
 
 
 class _Use(NamedTuple):
-    """Of a bias, a scale or a statistic. Uses with one key share the tensor."""
+    """One use of a bias, a scale or a running statistic. Uses with the same key share the tensor."""
 
     node: NodeProto
     position: int
@@ -50,7 +51,11 @@ class _Use(NamedTuple):
 
 
 class Parameters:
-    """`freeze` and `also_train` hold names, or patterns such as "features.*". The last layer's come first."""
+    """A model's stored tensors, sorted by what training does with them.
+
+    `freeze` and `also_train` hold names, or patterns such as "features.*". In `trained`, the last layer's
+    tensors come first.
+    """
 
     def __init__(
         self, source: ModelSource, freeze: Sequence[str] = (), also_train: Sequence[str] = ()
@@ -92,7 +97,7 @@ class Parameters:
         return tuple(self._stored[name].dims)
 
     def template(self) -> bytes:
-        """The model with these tensors first among its initializers, in order, and empty."""
+        """Returns the model with the tensors that training changes left empty, as its first initializers."""
         model, changing = onnx.ModelProto(), dict.fromkeys([*self.trained, *self.statistics])
         model.CopyFrom(self.model)
         del model.graph.initializer[:]
@@ -113,9 +118,10 @@ class Parameters:
             )
 
     def _store_constants(self) -> set[str]:
-        """Constant nodes, whose names it returns, become initializers.
+        """Turns Constant nodes into initializers, and returns their names.
 
-        So does an Identity of a tensor that is also read directly: that is how PyTorch writes an equal one.
+        It does the same for an Identity of a tensor that is also read directly, which is how PyTorch writes
+        two equal tensors.
         """
         graph, kept = self.model.graph, []
         read = {name for node in graph.node if node.op_type != "Identity" for name in node.input}
@@ -141,7 +147,7 @@ class Parameters:
         return literals
 
     def _prepare(self, norm: NodeProto, literals: set[str]) -> None:
-        """The template is for inference, whichever mode the model was exported in."""
+        """Sets a BatchNormalization to inference mode, and freezes its inputs that cannot be trained."""
         del norm.output[1:]
         for attribute in norm.attribute:
             if attribute.name == "training_mode":
@@ -159,7 +165,7 @@ class Parameters:
         self._names.add(name)
 
     def _lineage(self, name: str) -> list[str]:
-        """The name, and those of which it is a view."""
+        """Returns the name, followed by the names of the tensors of which it is a view."""
         names = [name]
         while (node := self._makers.get(names[-1])) and node.op_type in _VIEWS and node.input:
             if node.input[0] in names:
@@ -168,7 +174,7 @@ class Parameters:
         return names
 
     def _learnt(self, name: str) -> str | None:
-        """The stored tensor that this is, or is a view of, unless it is frozen."""
+        """Returns the trainable stored tensor that `name` is, or is a view of, or else None."""
         tensor = self._stored.get(self._lineage(name)[-1])
         if tensor and tensor.data_type == TensorProto.FLOAT and all(tensor.dims) and not self.is_frozen(name):
             return str(tensor.name)
@@ -206,7 +212,7 @@ class Parameters:
                 yield _Use(node, position, key)
 
     def _part(self, uses: Sequence[_Use]) -> None:
-        """Gives each key its own tensor."""
+        """Copies shared tensors, so that the uses with each key have their own."""
         other_uses = Counter(name for node in all_nodes(self.model.graph.node) for name in node.input)
         other_uses.subtract(use.node.input[use.position] for use in uses)
         own: dict[tuple[str, Hashable], str] = {}
@@ -223,7 +229,7 @@ class Parameters:
 
 
 def filled(template: bytes, values: Array) -> onnx.ModelProto:
-    """Raises ValueError if they do not fit."""
+    """Returns the template's model with these weights. Raises ValueError if they do not fit."""
     try:
         model = onnx.ModelProto.FromString(template)
     except DecodeError:
@@ -244,7 +250,7 @@ def _matches(name: str | bytes, pattern: str) -> bool:
 
 
 def _whole_copy(source: ModelSource) -> onnx.ModelProto:
-    """With external data read and functions expanded, once our own reader has found it sound."""
+    """Checks a model, and returns a copy with its external data read and its functions inlined."""
     stored = read_graph(source).body.constants.values()
     if sum(math.prod(it.shape) * ITEM_SIZES.get(it.dtype, 1) for it in stored) > MAX_MODEL_SIZE:
         raise InputError(f"the model's weights pass {MAX_MODEL_SIZE >> 30} GiB, the limit for training")

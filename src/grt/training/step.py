@@ -1,6 +1,6 @@
-"""One step of training, as an ordinary skeleton: the forward pass, the loss, the gradients and the update.
+"""Derives one training step as an ordinary skeleton: forward pass, loss, gradients and update.
 
-All that is trained lies end to end in one tensor, so the update is a few jobs whatever the depth.
+The trained tensors lie end to end in one, so the update is a few jobs however deep the model is.
 """
 
 import dataclasses
@@ -35,11 +35,15 @@ MAX_BATCH = 1 << 16
 LABELS, TARGETS = "labels", "targets"
 
 _MOMENTS = {"sgd": ("grt.momentum",), "adam": ("grt.momentum", "grt.variance")}
-_MAX_CLASSES = 1 << 24  # a float32 tells so many apart
+_MAX_CLASSES = 1 << 24  # a float32 holds every integer up to this
 
 
 class TrainingStep:
-    """The batch is the first axis of the model's inputs and one output. `shapes` and `dims` fix others."""
+    """One step of training, derived from an ONNX model that has one output.
+
+    The batch is the first axis of the model's inputs and of its output. `shapes` and `dims` fix the other
+    axes.
+    """
 
     def __init__(
         self,
@@ -57,34 +61,41 @@ class TrainingStep:
             recipe = msgspec.convert({"loss": loss, "optimiser": optimiser, "classes": 0}, Recipe)
         except msgspec.ValidationError:
             raise InputError(
-                "the loss is cross-entropy or squared-error, and the optimiser sgd or adam"
+                "the loss must be cross-entropy or squared-error, and the optimiser sgd or adam"
             ) from None
-        parameters = Parameters(model, *([it] if isinstance(it, str) else it for it in (freeze, also_train)))
-        self.trained, self.statistics = parameters.trained, parameters.statistics
-        # An exporter may have meant something else by these, so the owner should look.
-        self.fixed, self.tied, self.parted = parameters.fixed, parameters.tied, parameters.parted
-        self.shapes = {name: parameters.shape(name) for name in (*self.trained, *self.statistics)}
-        self.template = parameters.template()
+        parameters = Parameters(model, _as_list(freeze), _as_list(also_train))
+        self.trained: list[str] = parameters.trained  # the names of the tensors that are trained
+        self.statistics: list[str] = parameters.statistics  # the names of the running means and variances
+        # An exporter may have meant something else by these three, so the owner should look.
+        self.fixed: list[str] = parameters.fixed  # untrained tensors, other than scalars and frozen ones
+        self.tied: list[str] = parameters.tied  # weights that several layers share
+        self.parted: list[str] = parameters.parted  # tensors that were copied for each use
+        shapes_by_name = {name: parameters.shape(name) for name in (*self.trained, *self.statistics)}
+        self.shapes: dict[str, tuple[int, ...]] = shapes_by_name  # the shapes of `trained` and `statistics`
+        self.template: bytes = parameters.template()  # the ONNX model, with those tensors left empty
         graph = read_graph(parameters.model)
-        self.initial = np.concatenate([graph.body.constants[name].read().ravel() for name in self.shapes])
+        values = [graph.body.constants[name].read().ravel() for name in self.shapes]
+        self.initial: Array = np.concatenate(values)  # their values before training, end to end
         bindings = _bind(graph, batch, shapes or {}, dims or {})
         self._builder = FlatGraphBuilder(OPSET)
         self._bindings: list[FixedInput] = []
         try:
-            self.recipe, results = self._derive(graph, bindings, parameters, recipe)
-            self.split = Split(self._builder, graph.opset(), tuple(self._bindings), results)
+            recipe, results = self._derive(graph, bindings, parameters, recipe)
+            split = Split(self._builder, graph.opset(), tuple(self._bindings), results)
         except SkeletonError as error:
             raise InputError(f"the training step cannot be made: {error}") from None
+        self.recipe: Recipe = recipe  # the loss, the optimiser and the number of classes
+        self.split: Split = split  # the step's skeleton and its constant weights
         names, state = [port.name for port in self.split.inputs], [WEIGHTS, *_MOMENTS[recipe.optimiser]]
-        self.stage = Stage(tuple(names[: -len(state)]), (LOSS,), {f"{name}.next": name for name in state})
-        self.batch = self._bindings[0].shape[0]
-        fields = zip(self.stage.inputs[:-1], self._bindings, strict=False)
-        self.fields = tuple(
-            NamedTensor(name, it.dtype, it.shape[1:]) for name, it in fields
-        )  # of one example
+        stage = Stage(tuple(names[: -len(state)]), (LOSS,), {f"{name}.next": name for name in state})
+        self.stage: Stage = stage  # the step's inputs, its output and the state that it keeps
+        self.batch: int = self._bindings[0].shape[0]  # the number of examples in a step
+        batched = zip(stage.inputs[:-1], self._bindings, strict=False)
+        fields = tuple(NamedTensor(name, binding.dtype, binding.shape[1:]) for name, binding in batched)
+        self.fields: tuple[NamedTensor, ...] = fields  # the tensors that make up one example
 
     def model(self, weights: Array) -> onnx.ModelProto:
-        """For inference, with these values in place of `initial`."""
+        """Returns the model for inference, with `weights` in place of `initial`."""
         return filled(self.template, weights)
 
     def _derive(
@@ -136,10 +147,14 @@ class TrainingStep:
         self._bindings.append(self._bindings.pop(position))
 
 
+def _as_list(names: Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
 def _bind(
     graph: OnnxGraph, batch: int | None, shapes: Mapping[str, Sequence[int]], dims: Mapping[str, int]
 ) -> list[FixedInput]:
-    """A model that was exported for one size of batch is tried with another."""
+    """Fixes the inputs' shapes for the chosen batch size, even if the model was exported for another."""
     if graph.obstacles:
         raise InputError(graph.obstacles[0])
     if len(graph.outputs) != 1:
@@ -158,7 +173,7 @@ def _bind(
         raise InputError(f"the batch is given as {' and '.join(map(str, sorted(asked)))}; give one size")
     batch = min(asked or {it for it in firsts if isinstance(it, int) and it > 1} or {DEFAULT_BATCH})
     if not isinstance(batch, int) or not 1 <= batch <= MAX_BATCH:
-        raise InputError(f"a batch has from 1 to {MAX_BATCH:,} examples, unlike {batch}")
+        raise InputError(f"a batch must have from 1 to {MAX_BATCH:,} examples, not {batch}")
     ports = [port._replace(shape=port.shape and (batch, *port.shape[1:])) for port in ports]
     settled = resolve_inputs(
         ports, shapes, {name: size for name, size in dims.items() if name not in firsts}, {}
@@ -195,7 +210,7 @@ def _forward(graph: OnnxGraph, changing: Mapping[str, Shape], given: Sequence[Sy
 
 
 def _logits(output: Symbol) -> Symbol:
-    """The loss has a softmax of its own, which takes the place of the model's."""
+    """Returns the output without the model's last softmax, if it has one, since the loss applies its own."""
     if output.rank < 2 or not 2 <= output.shape[1] <= _MAX_CLASSES:
         raise InputError(
             f"cross-entropy needs a second axis of classes, and the output is {shape_text(output.shape)}; "
@@ -221,7 +236,7 @@ def _without_ones(shape: Shape) -> Shape:
 
 
 def _cross_entropy(logits: Symbol, labels: Symbol) -> tuple[Symbol, Symbol]:
-    """The mean loss, and its gradient."""
+    """Returns the mean loss, and its gradient."""
     batch, classes, *rest = logits.shape
     numbers = logits.constant(np.arange(classes).reshape(classes, *[1] * len(rest)))
     right = labels.op("Cast", to=onnx.TensorProto.FLOAT).reshape(batch, 1, *rest).op("Equal", numbers)
@@ -238,7 +253,7 @@ def _end_to_end(tensors: Sequence[Symbol]) -> Symbol:
 def _update(
     weights: Symbol, gradient: Symbol, moments: Sequence[Symbol], settings: Mapping[str, Symbol]
 ) -> list[Symbol]:
-    """SGD keeps one moment, and Adam two."""
+    """Returns the new weights, followed by the new moments: one for SGD, and two for Adam."""
     gradient += weights * settings["weight_decay"]
     beta1, beta2 = settings["momentum"], settings["beta2"]
     if len(moments) == 1:

@@ -45,8 +45,8 @@ class Trainer:
         if sum(sizes) < step.batch:
             raise InputError(f"only {sum(sizes)} examples for a batch size of {step.batch}; lower `batch`")
         self._loop = TrainingLoop(plan, sizes, step.batch)
-        self.steps = self._loop.steps
-        self.done = 0
+        self.steps: int = self._loop.steps  # the number of steps in the whole plan
+        self.done: int = 0  # the number of steps taken so far
         with contextlib.ExitStack() as on_failure:
             self._provider = on_failure.enter_context(
                 RecordingProvider(home or Home.locate(), server, engine=engine)
@@ -66,6 +66,7 @@ class Trainer:
         self.close()
 
     def close(self) -> None:
+        """Ends the TEE, and any local recorder."""
         self._provider.close()
 
     def run(self) -> Iterator[float]:

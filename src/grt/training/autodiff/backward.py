@@ -1,4 +1,4 @@
-"""Reverse-mode differentiation of a traced model."""
+"""Differentiates a flattened model in reverse mode."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -38,7 +38,7 @@ class Tape:
         self._norms = {step: self._normalise(step) for step in self._steps if step.op == BATCH_NORM}
 
     def gradients(self, of_output: Symbol) -> list[Symbol]:
-        """Of each trained tensor."""
+        """Returns the gradient of each trained tensor, given the gradient of the model's output."""
         found, leaves = {self._output.edge: of_output}, {each.edge for each in self._trained}
         for step in reversed(self._steps):
             if (result := self._results[step]) in leaves or result not in found:
@@ -60,7 +60,7 @@ class Tape:
         return [found.get(each.edge) or each.constant(np.zeros(each.shape)) for each in self._trained]
 
     def _refuse_unsupported(self, is_frozen: Callable[[str], bool]) -> None:
-        """Weights that would be left as they are, unasked, count too."""
+        """Refuses operators with no gradient, and weights that are neither trainable nor frozen."""
         varying = {step for step in self._steps if self._results[step] in self._varying}
         if refused := sorted({step.op for step in varying if step.op not in TRAINABLE}):
             raise InputError(
@@ -97,7 +97,10 @@ class Tape:
 
 
 def _holds_weights(tensor: Tensor) -> bool:
-    """Unlike the zeros that an exporter spreads from one number, for a layer with no bias."""
+    """Returns whether a tensor holds stored weights.
+
+    The zeros that an exporter broadcasts from one number, for a layer with no bias, do not count.
+    """
     if not tensor.known or "float" not in tensor.dtype or tensor.count < 2:
         return False
     stored = (each for each in dependencies_first([tensor.buffer], Buffer.sources) if not each.kernels)

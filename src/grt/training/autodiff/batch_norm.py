@@ -1,4 +1,4 @@
-"""BatchNormalization as it is in training, and as PyTorch has it: the running variance is unbiased."""
+"""Implements BatchNormalization in training mode. As in PyTorch, the running variance is unbiased."""
 
 from collections.abc import Mapping
 
@@ -9,10 +9,10 @@ from grt.training.autodiff.symbols import Symbol
 
 
 class BatchNorm:
-    """With running statistics that are frozen, it normalises by those, and not by the batch's."""
+    """One BatchNormalization. It uses the batch's statistics, unless its running ones are frozen."""
 
     def __init__(self, node: ForwardNode, updated: Mapping[Edge, Symbol]) -> None:
-        """`updated` has the running statistics that an earlier use of the same layer has changed."""
+        """Adds the forward pass. `updated` has the running statistics after earlier uses of this layer."""
         self._x = x = node.x
         if x.rank < 2:
             raise UnsupportedOperator("an input with one axis cannot be trained")
@@ -40,7 +40,7 @@ class BatchNorm:
         self.y = (x - mean) * self._factor + bias
 
     def gradients(self, g: Symbol) -> list[Symbol]:
-        # The mean is subtracted anew at each use, which costs less than storing the difference.
+        # The mean is subtracted again at each use, which costs less than storing the difference.
         x, mean, channels = self._x, self._mean, g.shape[1]
         of_bias, of_scale = g.sum(self._axes), (g * (x - mean)).sum(self._axes) * self._inverse
         if not self._frozen:

@@ -1,4 +1,4 @@
-"""Gradients of convolutions and pools."""
+"""Holds the gradient rules of convolutions and pools. In each, `g` is the gradient of the node's result."""
 
 import functools
 import itertools
@@ -63,7 +63,7 @@ def _bias_gradient(g: Symbol) -> Symbol:
 def _convolve(
     x: Symbol, filters: Symbol, axes: Sequence[SlidingAxis], groups: int, positions: Sequence[int]
 ) -> Symbol:
-    """At exactly so many positions, whatever padding that takes after the images."""
+    """Convolves at exactly this many positions, and pads the images at their ends as that requires."""
     used = [
         range(max(0, -axis.before), min(axis.length, max(1, _reach(axis, count) - axis.before)))
         for axis, count in zip(axes, positions, strict=True)
@@ -84,7 +84,10 @@ def _convolve(
 
 
 def _filter_gradient(x: Symbol, g: Symbol, axes: Sequence[SlidingAxis], groups: int) -> Symbol:
-    """A convolution in which examples and channels change places, and so do strides and dilations."""
+    """Returns the filters' gradient.
+
+    That is a convolution in which examples and channels change places, and so do strides and dilations.
+    """
     batch, channels, *lengths = x.shape
     images = x.reshape(batch, groups, channels // groups, *lengths).swap(0, 2) if groups > 1 else x.swap(0, 1)
     images = images.reshape(channels // groups, groups * batch, *lengths)
@@ -100,7 +103,7 @@ def global_average(node: ForwardNode, g: Symbol) -> list[Symbol]:
 
 
 def global_maximum(node: ForwardNode, g: Symbol) -> list[Symbol]:
-    """Of equal maxima the first gets it all, as in `maximum`."""
+    """Returns GlobalMaxPool's gradient. The first of several equal maxima gets all of it, as in `maximum`."""
     lengths = node.x.shape[2:]
     places = g.constant(np.arange(math.prod(lengths)).reshape(lengths))
     first = node.x.op("Equal", node.y).choose(places, math.inf).op("ReduceMin", range(2, g.rank))
@@ -173,7 +176,10 @@ def _spread(axes: Sequence[SlidingAxis], given: Sequence[Symbol], share: Callabl
 
 
 def _tap_numbers(axes: Sequence[SlidingAxis], offsets: Sequence[int]) -> NDArray[np.float64]:
-    """In the block that lies so far after a window's first. Where the window has no tap, it is NaN."""
+    """Returns the number of the window's tap at each place in a block, or NaN where it has none.
+
+    The block lies `offsets` blocks after the window's first.
+    """
     numbers = np.zeros(())
     for axis, offset in zip(axes, offsets, strict=True):
         tap, gap = np.divmod(offset * axis.stride + np.arange(axis.stride), axis.dilation)

@@ -1,4 +1,7 @@
-"""The table of operators that can be trained. `gradients` and `windows` fill it."""
+"""Defines what a gradient rule receives and returns.
+
+The rules themselves are in `gradients` and `convolution_gradients`.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -27,5 +30,5 @@ class ForwardNode:
         return self.inputs[position] if position < len(self.inputs) else None
 
 
-# From the gradient of a node's result to those of its first inputs.
+# A rule takes the gradient of a node's result, and returns the gradients of its first inputs.
 Rule = Callable[[ForwardNode, Symbol], Sequence[Symbol]]

@@ -1,4 +1,4 @@
-"""Gradients of arithmetic, activations, products, reductions and rearrangements."""
+"""Holds the gradient rules of arithmetic, activations, products, reductions and rearrangements."""
 
 import itertools
 import math
@@ -151,7 +151,7 @@ def concatenate(node: ForwardNode, g: Symbol) -> list[Symbol]:
 
 
 def _product(a: Symbol, b: Symbol, g: Symbol) -> tuple[Symbol, Symbol]:
-    """A vector counts as a row on the left, and as a column on the right."""
+    """Returns the gradients of `a @ b`. A vector counts as a row on the left, and a column on the right."""
     left, right = a if a.rank > 1 else a.reshape(1, a.count), b if b.rank > 1 else b.reshape(b.count, 1)
     if right.rank == 2:  # one product sums over the whole stack
         left = left.reshape(math.prod(left.shape[:-1]), left.shape[-1])

@@ -1,4 +1,4 @@
-"""Tensors on which arithmetic adds ONNX's own operators to a traced model."""
+"""Defines `Symbol`, a tensor whose arithmetic adds ONNX operators to a flattened model."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ OPSET = 18  # that of the operators which training writes; a Symbol's builder mu
 
 
 class Symbol:
-    """A number that meets one is a float32, and a list is of integers."""
+    """A tensor in a graph that is being built. As operands, numbers become float32 and lists integers."""
 
     def __init__(self, builder: FlatGraphBuilder, edge: Edge) -> None:
         self.builder, self.edge = builder, edge
@@ -77,7 +77,7 @@ class Symbol:
         return self if shape == self.shape else self.op("Expand", shape)
 
     def select(self, ranges: Mapping[int, range]) -> Symbol:
-        """By axis. The ranges must rise."""
+        """Slices each axis in `ranges` to its range, whose step must be positive."""
         if all(part == range(self.shape[axis]) for axis, part in ranges.items()):
             return self
         starts, stops, steps = zip(*((it.start, it.stop, it.step) for it in ranges.values()), strict=True)
@@ -91,13 +91,13 @@ class Symbol:
         return self.op("Pad", pads, filler) if any(pads) else self
 
     def sum(self, axes: Sequence[int]) -> Symbol:
-        """The axes stay, with size 1."""
+        """Sums over these axes, and keeps them with size 1."""
         if 0 in axes and len(axes) > 1:  # each example first, which the GPU's cores can share
             return self.sum([axis for axis in axes if axis]).sum([0])
         return self.op("ReduceSum", axes) if axes else self
 
     def summed_to(self, shape: Shape) -> Symbol:
-        """Undoes broadcasting."""
+        """Sums over the axes along which `shape` was broadcast to this tensor's."""
         lined_up = (1,) * (self.rank - len(shape)) + shape
         return self.sum([axis for axis in range(self.rank) if lined_up[axis] != self.shape[axis]]).reshape(
             *shape
