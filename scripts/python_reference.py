@@ -21,12 +21,8 @@ from typing import Any, NamedTuple
 PACKAGES = {folder.name for folder in (Path(__file__).parents[1] / "src").iterdir()}
 MODULES = ("grt", "grt.backend", "grt.sealed", "grt.training")
 BACKEND_NAMES = ("prepare", "run_model", "run_node", "supports_device")  # that module has no __all__
-OPAQUE_TYPES = {
-    "AttachedTee",
-    "Home",
-    "Split",
-    "Tee",
-}  # users pass these along, and their fields are internal
+# Users pass these along, and their fields are internal.
+OPAQUE_TYPES = {"AttachedTee", "Home", "Split", "Tee"}
 ALIASES = {
     "Array": "A numpy array.",
     "DataSource": "A file of training examples, or their arrays or .npy files by field name.",

@@ -173,7 +173,7 @@ class SealedTraining(SealedJob):
             window = yield NeedsCheckpoint()
             data = bytes(window)
             digest.update(data)
-            if len(data) > header_left or not data:  # No data tells the reader that the file has ended.
+            if len(data) > header_left or not data:  # Empty data means the end of the file.
                 plaintext += b"".join(reader.feed(data[header_left:]))
             header_left = max(0, header_left - len(data))
         if digest.hexdigest() != approved.checkpoint:

@@ -159,7 +159,7 @@ def revoke(
     what = what.strip().lower()
     with home.reporting():
         if not identity_store.is_provisioned(home.folder):  # revoking in a new home would protect nobody
-            raise InputError(f"{home.folder} is no home, so nothing was revoked; check GRT_HOME")
+            raise InputError(f"{home.folder} is not a home, so nothing was revoked; check GRT_HOME")
         if what == subject_id(own_root(home.folder)) and not key:
             raise InputError("that is this home's own authority; revoke it on the others, or here with --key")
     kind = policy_editor.revoke(home, what, key)

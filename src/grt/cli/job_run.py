@@ -44,7 +44,7 @@ class _JobFiles(NamedTuple):
     approvals: Sequence[Path]
 
     def targets(self, receivers: Collection[str], *sources: Path) -> dict[str, Path]:
-        """Returns each receiver's output file, after checking that it can be written and is no input."""
+        """Returns each receiver's output file, after checking that it can be written and is not an input."""
         targets = _files_by_party(self.outputs, receivers, "--output")
         for target in targets.values():
             check_output(target, self.manifest, self.model, *self.approvals, *sources)

@@ -66,7 +66,7 @@ class RecordingProvider:
             self.recorder.close()
 
     def record(self, skeleton: bytes, options: RecordOptions, progress: Progress | None = None) -> Recording:
-        """Records a skeleton anew, without reading or writing the cache."""
+        """Records a skeleton, without reading or writing the cache."""
         if self._offline:
             raise LinkError("no recording is cached for these shapes; record them while online")
         self.recorder.warm_up()
@@ -75,7 +75,7 @@ class RecordingProvider:
     def record_and_keep(
         self, model_name: str, split: Split, options: RecordOptions, progress: Progress | None = None
     ) -> Recording:
-        """Records `split` anew, and caches the recording if it can."""
+        """Makes a new recording of `split`, and caches it if it can."""
         recording = self.record(split.skeleton, options, progress)
         with contextlib.suppress(InputError):  # A full or read-only home only means recording again.
             self.cache.store(recording, model_name, split, options)

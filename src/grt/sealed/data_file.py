@@ -35,7 +35,7 @@ class SealedData:
     """A sealed data set's file. Anyone can read its `card`, which its owner signed; the rest is encrypted."""
 
     def __init__(self, path: StrPath) -> None:
-        self.path = path
+        self.path = path  # where the file is
         with reading(path, "sealed data") as file, as_user_errors(f"{path}: "):
             header = file.read(_HEADER.size)
             if len(header) < _HEADER.size or not header.startswith(MAGIC) or not file.seekable():
@@ -43,9 +43,10 @@ class SealedData:
             _, version, card_size = _HEADER.unpack(header)
             if version > VERSION:
                 raise InputError(f"{path} was sealed by a later release; upgrade grt")
-            self.card = documents.decode(file.read(min(card_size, documents.MAX_SIZE)), DataCard)
+            encoded_card = file.read(min(card_size, documents.MAX_SIZE))
+            self.card: DataCard = documents.decode(encoded_card, DataCard)  # what is public about the data
             self.card.check()
-            self.frame_size = ExampleLayout(self.card).frame_size
+            self.frame_size: int = ExampleLayout(self.card).frame_size  # the bytes of one encrypted example
             size = file.seek(0, os.SEEK_END)
         self._start = _HEADER.size + card_size
         if size != self._start + self.card.examples * self.frame_size:

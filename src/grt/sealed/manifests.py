@@ -155,7 +155,7 @@ def _party_keys(owners: Sequence[PartyKey], files: Sequence[bytes]) -> dict[str,
 def _require_parties(names: Set[str], keys: Mapping[str, str]) -> None:
     if unknown := names - keys.keys():
         raise InputError(
-            f"{min(unknown)!a} is no party; name one of {', '.join(keys)}, or add it with --party"
+            f"{min(unknown)!a} is not a party; name one of {', '.join(keys)}, or add it with --party"
         )
 
 
@@ -181,12 +181,14 @@ def parse_manifest(manifest: bytes) -> Manifest | TrainingManifest:
 def require_inference(job: BaseManifest) -> Manifest:
     """Returns the manifest if it is for inference, and raises InputError otherwise."""
     if not isinstance(job, Manifest):
-        raise InputError("the manifest is of training, which takes sealed data sets, and no requests")
+        raise InputError("the manifest is for training, which takes sealed data sets and no requests")
     return job
 
 
 def require_training(job: BaseManifest) -> TrainingManifest:
     """Returns the manifest if it is for training, and raises InputError otherwise."""
     if not isinstance(job, TrainingManifest):
-        raise InputError("the manifest is of inference, which has no data sets, checkpoints or trained model")
+        raise InputError(
+            "the manifest is for inference, which has no data sets, checkpoints or trained model"
+        )
     return job

@@ -45,9 +45,10 @@ class SealedModel:
             _, version, card_size, skeleton_size = _HEADER.unpack(header)
             if version > VERSION:
                 raise InputError(f"{path} was sealed by a later release; upgrade grt")
-            self.card = documents.decode(file.read(min(card_size, documents.MAX_SIZE)), ModelCard)
+            encoded_card = file.read(min(card_size, documents.MAX_SIZE))
+            self.card: ModelCard = documents.decode(encoded_card, ModelCard)  # what is public about the model
             self.card.check()
-            self.skeleton = file.read(min(skeleton_size, skeleton.MAX_BYTES))
+            self.skeleton: bytes = file.read(min(skeleton_size, skeleton.MAX_BYTES))  # the weightless graph
         if hashlib.sha256(self.skeleton).hexdigest() != self.card.skeleton_hash:
             raise TrustError(f"the skeleton in {path} was altered or cut short; get a fresh copy")
         self._weights_start = _HEADER.size + card_size + skeleton_size

@@ -85,8 +85,8 @@ class Party:
             self._secret = identity_files.read(home.folder, identity_store.PARTY_SECRET)
             if _public_key(self._secret) != self._own.key:
                 raise identity_files.damaged(home.folder, f"{_OWN_FILE} and its secret do not match")
-        self.name = self._own.name
-        self.public = self._own.encode()
+        self.name: str = self._own.name  # the name by which manifests refer to this party
+        self.public: bytes = self._own.encode()  # its name and public key, as a file for other parties
 
     @classmethod
     def create(cls, name: str, home: Home | StrPath | None = None) -> "Party":
@@ -374,7 +374,9 @@ def _require_same_checkpoint(resumes: Resumption | None, checkpoint: str | None)
             "if you agree to that one, name its hash with --checkpoint"
         )
     if not resumes and named is not None:
-        raise TrustError("the TEE would start anew, and not from a checkpoint; have the host attest with it")
+        raise TrustError(
+            "the TEE would start from the beginning, not from a checkpoint; have the host attest with it"
+        )
 
 
 def _locate_home(home: Home | StrPath | None) -> Home:

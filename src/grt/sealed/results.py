@@ -32,7 +32,7 @@ class Results(Iterator[dict[str, Array]]):
     def __init__(
         self, job: Manifest, party: str, key: bytes, file: BufferedIOBase, wanted: int | None
     ) -> None:
-        self.number: int | None = None  # once it is authenticated, before the first step is given
+        self.number: int | None = None  # the request's number, set before the first step is yielded
         self.finish_reason: str | None = None
         self._reader = StreamReader(key, Purpose.RESULTS, "the result")
         self._steps = parse_results(job, party, self._decrypt(file, wanted))

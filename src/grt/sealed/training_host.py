@@ -77,7 +77,7 @@ def in_manifest_order(job: TrainingManifest, data: Sequence[SealedData]) -> list
 class Checkpoints:
     """Stores a run's checkpoints in files whose space is reserved before they are needed.
 
-    One that cannot be stored all the same is skipped, since stopping would cost the whole run its approvals.
+    If one still cannot be stored, it is skipped, since stopping would cost the whole run its approvals.
     """
 
     def __init__(self, job: TrainingManifest, path: StrPath, first: int, warn: Callable[[str], None]) -> None:

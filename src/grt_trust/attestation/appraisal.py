@@ -29,7 +29,7 @@ _SEE_POLICY = "see `grt trust list` on the side that refused"
 class Claims(NamedTuple):
     """What a verified chain proves about a device or a recorder, and about the code that it booted."""
 
-    id: str  # of the device or the recorder
+    id: str  # the id of the device or the recorder
     authority: str  # the id of its root
     development: bool  # whether that is a development authority
     measurement: str

@@ -73,7 +73,7 @@ class ModelCard(Signed, frozen=True, tag="grt model card"):
     inputs: tuple[NamedTensor, ...]
     outputs: tuple[NamedTensor, ...]
     stages: Annotated[tuple[Stage, ...], msgspec.Meta(min_length=1, max_length=MAX_STAGES)]
-    recipe: Recipe | None = None  # if it is sealed for training
+    recipe: Recipe | None = None  # None unless the model is sealed for training
 
     def check(self) -> None:
         """Checks the owner's signature, and that the stages fit the tensors. Raises Refused or Malformed."""

@@ -38,7 +38,7 @@ class Plan(DocumentPart, frozen=True, omit_defaults=False):
     weight_decay: _Fraction = 0.0
     beta2: _Fraction = 0.999
     epsilon: _Positive = 1e-8
-    seed: Annotated[int, Meta(ge=0, lt=1 << 53)] = 0  # of the order of the examples
+    seed: Annotated[int, Meta(ge=0, lt=1 << 53)] = 0  # decides the order of the examples
 
     def check(self) -> None:
         """Checks that `drops` fits the schedule and the number of epochs."""
@@ -76,7 +76,7 @@ class DataCard(Signed, frozen=True, tag="grt data card"):
     owner: PartyKey
     salt: Hex32  # random, so that each sealing has its own digest and key
     examples: Count
-    fields: tuple[NamedTensor, ...]  # of one example
+    fields: tuple[NamedTensor, ...]  # the tensors that make up one example
     classes: Annotated[int, Meta(ge=0)]  # its labels are below this, if it has any
     stored: tuple[Storage, ...] = ()  # the other fields are stored as the model takes them
 

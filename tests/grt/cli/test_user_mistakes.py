@@ -21,7 +21,7 @@ def run(tmp_path, monkeypatch):
 
 
 def test_the_wrong_root_file_changes_no_trust(run, tmp_path):
-    with pytest.raises(grt.InputError, match="is no home"):
+    with pytest.raises(grt.InputError, match="is not a home"):
         run(f"trust revoke {'0' * 40}")
     assert not (tmp_path / "home").exists()
     run("init")

@@ -250,7 +250,7 @@ def test_a_wrong_file_as_a_request_is_refused_before_the_tee_would_end_the_job(w
 
 
 def test_a_misspelt_party_or_state_is_named(world):
-    with pytest.raises(grt.InputError, match="'Bob' is no party; name one of owner, alice, bob"):
+    with pytest.raises(grt.InputError, match="'Bob' is not a party; name one of owner, alice, bob"):
         world.manifest(owners={"x": "alice", "i": "alice", "z": "Bob"})
     with pytest.raises(grt.InputError, match="no input 'sun'; it has"):
         world.seal(tally(), "misspelt", state={"next": "sun"})

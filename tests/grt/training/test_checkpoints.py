@@ -67,7 +67,7 @@ def test_each_party_must_name_the_checkpoint(venture, rewound, checkpoint):
         venture.attest(manifest, earlier).add(approvals[0])
     with pytest.raises(grt.TrustError, match="does not name the checkpoint"):
         venture.attest(manifest, checkpoint).add(approvals[0])
-    with pytest.raises(grt.TrustError, match="would start anew"):
+    with pytest.raises(grt.TrustError, match="would start from the beginning"):
         venture.bob.approve(
             manifest, venture.attest(manifest).attestation, venture.recording, hash_of(earlier)
         )

@@ -64,7 +64,7 @@ def test_a_receiver_who_is_not_in_the_manifest_gets_nothing(venture, checkpoint)
             open_trained(
                 parse_manifest(manifest), party._job_key(parse_manifest(manifest)), io.BytesIO(files["bob"])
             )
-    with pytest.raises(grt.InputError, match="'dave' is no party"):
+    with pytest.raises(grt.InputError, match="'dave' is not a party"):
         venture.manifest(receivers=["dave"])
 
 
@@ -209,5 +209,5 @@ def test_an_unusable_plan_is_refused(world, plan, reason):
 def test_a_model_for_training_serves_no_inference(world):
     with pytest.raises(grt.InputError, match="sealed for training"):
         new_manifest(world.model, world.recording, [world.bob.public], home=world.host)
-    with pytest.raises(grt.InputError, match="manifest is of training"):
+    with pytest.raises(grt.InputError, match="manifest is for training"):
         world.bob.seal_inputs(world.manifest(), [{}], world.folder / "request")
