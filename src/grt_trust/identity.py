@@ -1,6 +1,6 @@
 """Boots a home's device or recorder, and offers what it can then do with its keys.
 
-The TEE holds a `DeviceIdentity`, and the recorder's daemon a `RecorderIdentity`. `grt_trust.tls` is imported
+The TEE holds a `DeviceIdentity`, and the recorder's server a `RecorderIdentity`. `grt_trust.tls` is imported
 on first use, since a replay needs no TLS and should not wait for it to load.
 """
 

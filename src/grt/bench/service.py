@@ -142,7 +142,7 @@ def tables(results: ServiceResults) -> Iterator[ResultTable]:
         "Seconds for one, p50 and p99": f"{results.p50_seconds:.2f}, {results.p99_seconds:.2f}",
         "The recorder's CPU seconds for one": f"{results.cpu_seconds_per_recording:.3f}",
         "Peak MB of a worker's larger process": f"{results.memory_bytes_per_recording / 1e6:.0f}",
-        "The daemon's MB": f"{results.daemon_memory_bytes / 1e6:.0f}",
+        "The server's MB": f"{results.daemon_memory_bytes / 1e6:.0f}",
     }
     yield ResultTable(
         "A crowd of devices",
