@@ -246,7 +246,7 @@ def test_cifars_binary_files(tmp_path):
         ({"images": X, "y": Y}, "must hold 'input', 'labels', or 'x' and 'y'"),
         ({"x": X.transpose(0, 2, 3, 1), "y": Y}, "is 2x32x32x3; the model needs Nx3x32x32"),
         ({"x": X, "y": Y[:1]}, r"\[1, 2\] examples"),
-        ({"x": X[:0], "y": Y[:0]}, "above 0"),
+        ({"x": X[:0], "y": Y[:0]}, "at least one"),
         ({"x": X, "y": Y + 1}, "labels from 1 to 10"),
         ({"x": X, "y": Y / 2}, "whole numbers"),
         ({"x": X + 1e300, "y": Y}, "infinite as float32"),
