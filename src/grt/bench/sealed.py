@@ -24,7 +24,7 @@ from grt import engine_build
 from grt.bench.parties import approved, gather
 from grt.bench.table import ResultTable
 from grt.errors import InputError
-from grt.language.hub import EXTRA, fetch
+from grt.language.hub import MISSING_EXTRA, fetch
 from grt.language.tokeniser import Tokeniser
 from grt.model import Model
 from grt.recordings.provider import RecordingProvider
@@ -75,7 +75,7 @@ class SealedResults:
 def measure(source: str, prompts: Sequence[str], rounds: int, say: Callable[[str], None]) -> SealedResults:
     """Answers each prompt `rounds` times with the checkpoint that `source` names, sealed and plain."""
     if not find_spec("safetensors"):
-        raise InputError(EXTRA)
+        raise InputError(MISSING_EXTRA)
     results = SealedResults(f"{len(os.sched_getaffinity(0))} {platform.machine()} cores", source)
     say("building the model")
     try:

@@ -97,14 +97,14 @@ def language_model(text: str, context: int | None) -> "ModelProto | None":
         if context is not None:
             raise InputError("--context is for a language model, given as hf:NAME; leave it out")
         return None
-    from grt.language.hub import EXTRA, fetch
+    from grt.language.hub import MISSING_EXTRA, fetch
     from grt_models import language
 
     try:
         folder = fetch(text.removeprefix(_HUB), language.find_files)
         return language.build(folder, language.DEFAULT_CONTEXT if context is None else context)
     except ImportError:
-        raise InputError(EXTRA) from None
+        raise InputError(MISSING_EXTRA) from None
     except language.UnsupportedModel as error:
         raise InputError(str(error)) from None
 

@@ -1,1 +1,1 @@
-"""The text side of a language model: its files on the hub, its tokeniser and its chat template."""
+"""Downloads a language model's files, and runs its tokeniser and its chat template."""

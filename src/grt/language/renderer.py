@@ -1,6 +1,6 @@
-"""The process that runs one chat template. It reads a JSON request, and writes the text or the error.
+"""Runs one chat template in this process. It reads a JSON request, and writes the text or the error.
 
-A template is a stranger's code, and runs on a machine that holds a party's secret. Jinja's sandbox is the
+A template is untrusted code, and runs on a machine that holds a party's secret. Jinja's sandbox is the
 first barrier. It bounds neither time nor memory, so the process has limits, and is confined like the TEE's.
 """
 
@@ -10,7 +10,7 @@ import sys
 from datetime import datetime
 from typing import Any, NoReturn
 
-import jinja2.debug  # noqa: F401 (Jinja loads it at the first error, when its files may be out of reach)
+import jinja2.debug  # noqa: F401 (Jinja loads it at the first error, when its files may be unreadable)
 from jinja2 import TemplateError, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
@@ -23,7 +23,7 @@ from grt_trust.os.confinement import confine_tee
 
 
 class _Generation(Extension):
-    """`{% generation %}` marks the assistant's text for training. In a prompt it just prints its body."""
+    """The tag `{% generation %}`, which marks the assistant's text for training, and here prints its body."""
 
     tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
 
@@ -37,7 +37,10 @@ class _Generation(Extension):
 
 
 class _PublicNamespace(Namespace):
-    """A name such as `__html__` would make Python or Jinja call whatever the template stored under it."""
+    """A Jinja namespace that refuses private names.
+
+    A name such as `__html__` would make Python or Jinja call whatever the template stored under it.
+    """
 
     def __setitem__(self, name: str, value: object) -> None:
         if str(name).startswith("_"):
@@ -53,7 +56,7 @@ def _namespace(*pairs: Any, **values: object) -> Namespace:
 
 
 class _Dict:
-    """Stands for `dict`, so that a template never holds a class."""
+    """A replacement for `dict`, so that a template never holds a class."""
 
     fromkeys = staticmethod(dict.fromkeys)
 
@@ -68,7 +71,7 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter escapes for HTML and sorts keys, which models were not trained on."""
+    """Replaces Jinja's `tojson`, which escapes HTML and sorts keys, unlike the models' training text."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
@@ -79,6 +82,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _render(template: str, variables: dict[str, object], now: datetime, max_characters: int) -> str:
+    """Returns the template's output, with the filters and functions that transformers provides."""
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
     )
@@ -89,31 +93,37 @@ def _render(template: str, variables: dict[str, object], now: datetime, max_char
         raise_exception=_raise_exception,
         strftime_now=lambda format: now.strftime(format),
     )
-    pieces, size = [], 0
+    pieces = []
+    size = 0
     for piece in environment.from_string(template).generate(variables):
         pieces.append(piece)
-        if (size := size + len(piece)) > max_characters:
+        size += len(piece)
+        if size > max_characters:
             raise TemplateError(f"it prints more than {max_characters:,} characters")
     return "".join(pieces)
 
 
 def _lower_limit(kind: int, limit: int) -> None:
-    inherited = [each for each in resource.getrlimit(kind) if each != resource.RLIM_INFINITY]
-    resource.setrlimit(kind, (min([limit, *inherited]),) * 2)
+    """Sets a resource's soft and hard limits to `limit`, or to an inherited limit that is lower."""
+    inherited = [value for value in resource.getrlimit(kind) if value != resource.RLIM_INFINITY]
+    lowest = min([limit, *inherited])
+    resource.setrlimit(kind, (lowest, lowest))
 
 
 def main() -> None:
-    request, now = json.load(sys.stdin.buffer), datetime.now()
+    """Serves one request from standard input."""
+    request = json.load(sys.stdin.buffer)
+    now = datetime.now()  # Confinement may hide the time zone's file.
     _lower_limit(resource.RLIMIT_CPU, request["cpu_seconds"])
     _lower_limit(resource.RLIMIT_DATA, request["memory"])
     confine_tee()
     try:
         text = _render(request["template"], request["variables"], now, request["max_characters"])
-        text.encode()  # a template can spell half of a surrogate pair, which no tokeniser takes
+        text.encode()  # A template can produce a lone surrogate, which no tokeniser accepts.
         reply = {"text": text}
     except MemoryError:
         reply = {"error": f"it needs more than {request['memory'] >> 20} MiB of memory"}
-    except Exception as error:  # a template can raise whatever Python's operators and methods do
+    except Exception as error:  # A template can raise whatever Python's operators and methods do.
         reply = {"error": str(error)[:1000] or type(error).__name__}
     json.dump(reply, sys.stdout)
 

@@ -1,4 +1,4 @@
-"""Prompts against transformers' `apply_chat_template`, and streamed text against whole decoding."""
+"""Compares prompts with transformers' `apply_chat_template`, and streamed text with whole decoding."""
 
 import json
 from datetime import datetime
@@ -22,6 +22,7 @@ SENTENCEPIECE = [
 
 
 def write_tokeniser(folder, words=WORDS, decoders=SENTENCEPIECE, **files):
+    """Writes a tokenizer.json and the other JSON `files`, and returns their tokeniser."""
     vocabulary = {word: number for number, word in enumerate(words)}
     definition = {
         "version": "1.0",
@@ -35,6 +36,7 @@ def write_tokeniser(folder, words=WORDS, decoders=SENTENCEPIECE, **files):
 
 
 def with_template(folder, template, config=None, **files):
+    """Returns a tokeniser whose tokenizer_config.json has this template and these settings."""
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template} | (config or {})
     return write_tokeniser(folder, tokenizer_config=config, **files)
 
@@ -69,9 +71,9 @@ NAMED = [{"name": "tool_use", "template": "T"}, {"name": "default", "template": 
     ids=str,
 )
 def test_a_template_gives_the_prompt_that_transformers_does(tmp_path, template, files, wanted):
-    words = with_template(tmp_path, template, **files)
-    tokens = words.encode("a<b")
-    assert tokens == words.encode(wanted, chat=False)
+    tokeniser = with_template(tmp_path, template, **files)
+    tokens = tokeniser.encode("a<b")
+    assert tokens == tokeniser.encode(wanted, chat=False)
     oracle = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(tmp_path)
     messages = [{"role": "user", "content": "a<b"}]
     assert tokens == oracle.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
@@ -88,10 +90,81 @@ def test_a_template_gives_the_prompt_that_transformers_does(tmp_path, template, 
 )
 def test_a_token_that_only_the_settings_call_special_is_matched_whole(tmp_path, config):
     assert with_template(tmp_path, None, config).encode("b<|x|>") == [5, 6]
-    assert pytest.importorskip("transformers").AutoTokenizer.from_pretrained(tmp_path).encode("b<|x|>") == [
-        5,
-        6,
-    ]
+    oracle = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(tmp_path)
+    assert oracle.encode("b<|x|>") == [5, 6]
+
+
+def flagged(content, **flags):
+    """Returns a token with flags, as tokenizer_config.json writes it."""
+    return {"__type": "AddedToken", "content": content, **flags}
+
+
+@pytest.mark.parametrize(
+    ("config", "files"),
+    [
+        ({"bos_token": "<|y|>"}, {}),
+        ({"pad_token": "<|y|>", "eos_token": "<|z|>"}, {}),
+        ({"additional_special_tokens": ["<|z|>", "<|y|>"]}, {}),
+        ({"extra_special_tokens": ["<|z|>"], "image_token": "<|y|>"}, {}),
+        ({"model_specific_special_tokens": {"image_token": "<|x|>"}}, {}),
+        ({"model_specific_special_tokens": {"image_token": "<|x|>"}, "audio_token": "<|y|>"}, {}),
+        ({"added_tokens_decoder": {"300": {"content": "<|y|>"}}}, {}),
+        ({"added_tokens_decoder": {"263": {"content": "<|y|>"}}, "eos_token": "<|y|>"}, {}),
+        ({"added_tokens_decoder": {}, "eos_token": "<|z|>"}, {"added_tokens": {"<|y|>": 263}}),
+        ({}, {"added_tokens": {"<|y|>": 264, "<|z|>": 263}}),
+        ({"eos_token": "<|y|>"}, {"added_tokens": {"<|y|>": 263}}),
+        ({"added_tokens_decoder": {"2": {"content": "</s>", "special": False}}}, {}),
+        ({"image_token": "<|y|>"}, {"added_tokens": {"<|y|>": 263, "<|z|>": 2}}),
+        ({"eos_token": flagged("<|x|>", rstrip=True)}, {}),
+        ({"eos_token": flagged("</s>", rstrip=True), "bos_token": "<|y|>"}, {}),
+        ({"additional_special_tokens": [flagged("<|y|>", lstrip=True)]}, {}),
+        ({"image_token": flagged("<|z|>", single_word=True), "bos_token": "<|y|>"}, {}),
+        ({}, {"special_tokens_map": {"eos_token": {"content": "<|x|>", "rstrip": True}}}),
+        ({}, {"special_tokens_map": {"additional_special_tokens": ["<|y|>"]}}),
+        (
+            {"additional_special_tokens": ["b"]},
+            {"special_tokens_map": {"additional_special_tokens": ["<|x|>"]}},
+        ),
+        ({"extra_special_tokens": ["<|z|>"]}, {"special_tokens_map": {"extra_special_tokens": ["<|y|>"]}}),
+    ],
+    ids=str,
+)
+def test_added_tokens_have_the_ids_and_flags_that_transformers_gives_them(tmp_path, config, files):
+    template = "{{ bos_token }} {{ eos_token }} {{ image_token }} {{ messages[0].content }}"
+    tokeniser = with_template(tmp_path, template, config, **files)
+    prompt = "b <|x|> b <|y|> b <|z|> b<|z|>b </s> b"
+    tokens = tokeniser.encode(prompt)
+    oracle = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(tmp_path)
+    messages = [{"role": "user", "content": prompt}]
+    assert tokens == oracle.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    assert "".join(tokeniser.decode(tokens)) == oracle.decode(tokens, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize(
+    ("config", "files"),
+    [
+        ({"eos_token": 5}, {}),
+        ({"eos_token": flagged("<|y|>", rstrip="yes")}, {}),
+        ({"additional_special_tokens": "<|y|>"}, {}),
+        ({"added_tokens_decoder": {"first": {"content": "<|y|>"}}}, {}),
+        ({"model_specific_special_tokens": ["<|y|>"]}, {}),
+        ({}, {"added_tokens": {"<|y|>": None}}),
+        ({}, {"special_tokens_map": {"eos_token": {}}}),
+    ],
+    ids=str,
+)
+def test_a_malformed_token_is_refused(tmp_path, config, files):
+    with pytest.raises(grt.InputError, match=r"special or added tokens .* are invalid"):
+        with_template(tmp_path, None, config, **files)
+
+
+def test_settings_of_the_tokeniser_that_are_unsupported_are_refused_by_name(tmp_path):
+    tokeniser = with_template(tmp_path, "{{ messages[0].content }}", {"sanitize_control_tokens": True})
+    assert tokeniser.encode("b") == [5]
+    with pytest.raises(grt.InputError, match=r"'</s>'.*sanitize_control_tokens"):
+        tokeniser.encode("b</s>")
+    with pytest.raises(grt.InputError, match="fast_tokenizer_files"):
+        with_template(tmp_path, None, {"fast_tokenizer_files": ["tokenizer.4.0.0.json"]})
 
 
 @pytest.mark.parametrize(
@@ -112,16 +185,16 @@ def test_a_token_that_only_the_settings_call_special_is_matched_whole(tmp_path, 
     ],
     ids=str,
 )
-def test_a_template_that_fails_or_oversteps_is_refused(tmp_path, monkeypatch, template, cause):
+def test_a_template_that_fails_or_exceeds_a_limit_is_refused(tmp_path, monkeypatch, template, cause):
     if cause == "CPU time":
         monkeypatch.setattr("grt.language.chat_template.MAX_CPU_SECONDS", 1)
-    words = with_template(tmp_path, template)
+    tokeniser = with_template(tmp_path, template)
     with pytest.raises(grt.InputError, match=f"{cause}.*--raw"):
-        words.encode("b")
-    assert words.encode("b", chat=False) == [5]
+        tokeniser.encode("b")
+    assert tokeniser.encode("b", chat=False) == [5]
 
 
-def test_a_newline_before_a_broken_character_does_not_lose_the_answer(tmp_path):
+def test_a_newline_before_an_invalid_character_does_not_lose_the_answer(tmp_path):
     tokens = [4, *byte_tokens(b"\n\xe2"), 5, *byte_tokens("é".encode()), 4, *byte_tokens(b"\xf0")]
     assert list(write_tokeniser(tmp_path).decode(tokens)) == ["a", "\ufffd\ufffdb", "é a", "\ufffd"]
 

@@ -97,9 +97,9 @@ def test_a_prompt_is_neither_padded_nor_cut(tmp_path):
 
 def test_a_model_that_only_poses_as_a_language_model_is_refused(tmp_path, monkeypatch):
     words = Tokeniser(str(tiny_checkpoint(tmp_path / "model", "gpt2")))
-    assert "".join(words.decode([7, 50])) == "7\ufffd"
+    assert "".join(words.decode([7, 99])) == "7\ufffd"
     for token in (-1, 1 << 40, 0.5):
-        with pytest.raises(grt.InputError, match="no token"):
+        with pytest.raises(grt.InputError, match="not a token"):
             list(words.decode([token]))
     monkeypatch.setattr("grt.sealed.prompts.parse_manifest", lambda manifest: manifest)
     for shape in ((), (0,), (1 << 40,)):
