@@ -134,6 +134,7 @@ class _FunctionParser:
     def parse(self, name: str, cursor: Cursor) -> Function:
         if _PACKING.search(self._source.text, *extent(cursor)):
             raise self._refusal(cursor, "#pragma pack cannot be kept inside a function: move it outside")
+        self._expressions.refuse_disputed_lengths(cursor)
         parameters = [self._declare(parameter) for parameter in cursor.get_arguments()]
         for parameter in parameters:
             parameter.type = decayed(parameter.type)

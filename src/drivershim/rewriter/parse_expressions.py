@@ -26,7 +26,8 @@ POINTER = CType(Category.POINTER, ctypes.sizeof(ctypes.c_void_p))
 
 _FOLDABLE = (NodeKind.CAST, NodeKind.UNARY, NodeKind.BINARY, NodeKind.LOGICAL, NodeKind.CONDITIONAL)
 _SEQUENCING_OPERATORS = {"&&": NodeKind.LOGICAL, "||": NodeKind.LOGICAL, ",": NodeKind.COMMA}
-_INSPECTING_BUILTINS = ("__builtin_constant_p", "__builtin_object_size", "__builtin_classify_type")
+_OPTIMISER_BUILTINS = ("__builtin_constant_p", "__builtin_object_size")
+_INSPECTING_BUILTINS = (*_OPTIMISER_BUILTINS, "__builtin_classify_type")
 # These take an argument as it is written, and rewritten code would hand them a copy of its value.
 _REFUSED_BUILTINS = {
     "__builtin_addressof": "use the & operator",
@@ -75,6 +76,23 @@ class ExpressionParser:
 
     def parse(self, cursor: Cursor) -> SyntaxNode:
         return self.nested(self._convert, cursor)
+
+    def refuse_disputed_lengths(self, function: Cursor) -> None:
+        """Refuses an array type whose length depends on what the optimiser knows about a variable.
+
+        libclang takes such a length for a constant, and types are kept as they are written. But gcc decides
+        later, and in rewritten code it would judge a variable that no longer follows its assignments.
+        """
+        if not any(builtin in self._text(function) for builtin in _OPTIMISER_BUILTINS):
+            return
+        for parent in libclang.walk(function):
+            if kind_of(parent) == "ARRAY_SUBSCRIPT_EXPR":
+                continue
+            for child in operands(parent):
+                is_length = extent(child)[0] > extent(parent)[0] and self._follows_bracket(child)
+                if is_length and self._depends_on_the_optimiser(child):
+                    cause = "compilers differ on this array's length: use a plain constant"
+                    raise self.refusal(child, cause)
 
     def _convert(self, cursor: Cursor) -> SyntaxNode:
         match kind_of(cursor):
@@ -250,18 +268,21 @@ class ExpressionParser:
 
         libclang makes the choice, so the condition must be one on which all compilers agree.
         """
-        calls = libclang.find(condition, "CALL_EXPR")
-        asked = [part for call in calls for part in operands(call)[1:] if self._asks_the_optimiser(call)]
-        names = (name for part in asked for name in libclang.find(part, "DECL_REF_EXPR"))
-        if libclang.mentions_bit_field(condition) or any(
-            kind_of(name.referenced) != "ENUM_CONSTANT_DECL" for name in names
-        ):
+        if libclang.mentions_bit_field(condition) or self._depends_on_the_optimiser(condition):
             cause = "compilers differ on what this __builtin_choose_expr chooses: use the ?: operator"
             raise self.refusal(condition, cause)
         return self.parse(first if libclang.evaluate(condition) else second)
 
-    def _asks_the_optimiser(self, call: Cursor) -> bool:
-        return self._callee_name(call) in ("__builtin_constant_p", "__builtin_object_size")
+    def _depends_on_the_optimiser(self, cursor: Cursor) -> bool:
+        """Returns whether the expression asks a builtin what the optimiser knows about a variable."""
+        calls = [
+            call
+            for call in libclang.find(cursor, "CALL_EXPR")
+            if self._callee_name(call) in _OPTIMISER_BUILTINS
+        ]
+        arguments = (argument for call in calls for argument in operands(call)[1:])
+        names = (name for argument in arguments for name in libclang.find(argument, "DECL_REF_EXPR"))
+        return any(kind_of(name.referenced) != "ENUM_CONSTANT_DECL" for name in names)
 
     def _va_list_operation(self, cursor: Cursor, lists: list[Cursor]) -> SyntaxNode:
         """Keeps `va_start` and the like as written, provided that their `lists` involve no integer."""
@@ -301,7 +322,10 @@ class ExpressionParser:
         raise self._unknown(cursor)
 
     def _follows_bracket(self, cursor: Cursor) -> bool:
-        return self._source.text[: extent(cursor)[0]].rstrip().endswith("[")
+        text, end = self._source.text, extent(cursor)[0]
+        while end > 0 and text[end - 1].isspace():
+            end -= 1
+        return text.endswith("[", 0, end)
 
     def _conversion(self, cursor: Cursor, operand: Cursor) -> SyntaxNode:
         """Parses an implicit conversion of `operand`."""

@@ -23,6 +23,13 @@ REFUSED = {
     "__builtin_assume(n++);": "__builtin_assume cannot be rewritten",
     "char a[4]; n = __builtin_dynamic_object_size(&a[n], 0);": "use __builtin_object_size",
     "const int k = 1; n = __builtin_choose_expr(__builtin_constant_p(k), 1, 2);": "compilers differ",
+    "n = sizeof(char[1 + !!__builtin_constant_p(n)]);": "this array's length",
+    "char a[1 + __builtin_constant_p(n)]; n = sizeof(a);": "this array's length",
+    "typedef char t[2][ (__builtin_constant_p(n)) + 1];": "this array's length",
+    "struct s { char a[1 + __builtin_constant_p(n)]; };": "this array's length",
+    "n = (long)((char (*)[1 + __builtin_constant_p(n)])0 + 1);": "this array's length",
+    "__typeof__(char[1 + __builtin_constant_p(n)]) a;": "this array's length",
+    "char a[4]; n = sizeof(char[__builtin_object_size(a, 0)]);": "this array's length",
     "struct { int b : 3; } s; n = __builtin_choose_expr(sizeof(s.b++) == 1, 1, 2);": "compilers differ",
     "struct { u64 w : 40; } s; __typeof__(s.w + 1) x = 0;": "compilers differ on the type",
     "struct { u64 w : 40; } s; n = (typeof (~s.w))n;": "compilers differ on the type",
@@ -36,6 +43,18 @@ REFUSED = {
 def test_the_error_names_the_file_the_line_and_the_cause(statement):
     with pytest.raises(RewriteError, match=rf"^odd\.c:3: [^\n]*{REFUSED[statement]}[^\n]*$"):
         rewrite(preprocessed(odd=f"\n\nvoid f(int n) {{ {statement} }}"))
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "n = sizeof(char[1 + __builtin_constant_p(7)]);",
+        "char a[2] = {0}; n = a[__builtin_constant_p(n) + 0];",
+        "__typeof__(__builtin_constant_p(n) ? 1 : n) x = sizeof(__builtin_constant_p(n));",
+    ],
+)
+def test_a_question_to_the_optimiser_that_decides_no_type_is_accepted(statement):
+    assert rewrite(preprocessed(odd=f"void f(int n) {{ {statement} }}")).sources
 
 
 def test_a_disputed_type_is_refused_outside_functions_too():
