@@ -53,6 +53,8 @@ def test_tensors_larger_than_the_largest_file_cross_a_smaller_window(tmp_path):
             "3072 MiB of secure memory do not fit under the limit",
         ),
         ("-v 300000", 1, {}, "on address space (`ulimit -v`) is too low for grt; raise it to at least"),
+        ("-f 10", 1, {}, "the limit of 10.0 KiB on the size of a file"),
+        ("-f 0", 1, {}, "the limit of 0 bytes on the size of a file"),
         ("-f 100", 1, {}, "on the size of a file (`ulimit -f`) is too low for grt; raise it to at least"),
     ],
 )

@@ -11,6 +11,7 @@ import resource
 
 MIB = 1 << 20
 
+_KIB = 1 << 10
 _MEMORY = (resource.RLIMIT_AS, resource.RLIMIT_DATA)
 _NAMES = {
     resource.RLIMIT_AS: ("address space", "-v"),
@@ -114,4 +115,12 @@ def _describe(kind: int) -> str:
     noun, flag = _NAMES[kind]
     if (limit := _limit(kind)) is None:
         return f"the system's limit on {noun}"
-    return f"the limit of {limit / MIB:,.1f} MiB on {noun} (`ulimit {flag}`)"
+    return f"the limit of {_size_text(limit)} on {noun} (`ulimit {flag}`)"
+
+
+def _size_text(size: int) -> str:
+    if size >= MIB:
+        return f"{size / MIB:,.1f} MiB"
+    if size >= _KIB:
+        return f"{size / _KIB:,.1f} KiB"
+    return f"{size} bytes"
