@@ -1,5 +1,6 @@
 """Which of a Hugging Face model's files hold its weights, and the tensors in them."""
 
+import json
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
@@ -16,6 +17,7 @@ MAX_SIZE = 2000 << 20  # an ONNX model in one piece holds 2 GiB
 MAX_SHARDS = 1000
 
 _INDEX_SUFFIX = ".safetensors.index.json"
+_LENGTH_SIZE = 8  # A safetensors file starts with the length of its JSON header, in this many bytes.
 
 
 def check_size(size: int) -> None:
@@ -57,18 +59,37 @@ def _named_file(find: Find, name: object, named_by: str) -> Path:
     return found
 
 
+def _read_tensors(file: Path) -> dict[str, dict[str, Any]]:
+    """Returns the `dtype`, `shape` and `data` of each tensor in a safetensors file.
+
+    The library only validates the file. It would copy each tensor, and it panics if memory runs out there,
+    where Python raises MemoryError.
+    """
+    import safetensors
+
+    try:
+        with safetensors.safe_open(file, framework="numpy"):
+            pass
+        contents = memoryview(file.read_bytes())
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UnsupportedModel(f"cannot read {file} ({error}); get a fresh copy") from None
+    header_end = _LENGTH_SIZE + int.from_bytes(contents[:_LENGTH_SIZE], "little")
+    header = json.loads(bytes(contents[_LENGTH_SIZE:header_end]))
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in header.items():
+        start, end = entry["data_offsets"]
+        data = contents[header_end + start : header_end + end]
+        tensors[name] = {"dtype": entry["dtype"], "shape": entry["shape"], "data": data}
+    return tensors
+
+
 class Checkpoint:
     def __init__(self, files: Sequence[Path]) -> None:
-        import safetensors
-
         self._tensors: dict[str, Any] = {}
         check_size(sum(file.stat().st_size for file in files))
         for file in files:
-            try:
-                tensors = safetensors.deserialize(file.read_bytes())
-            except (OSError, safetensors.SafetensorError) as error:
-                raise UnsupportedModel(f"cannot read {file} ({error}); get a fresh copy") from None
-            for name, tensor in tensors:
+            for name, tensor in _read_tensors(file).items():
                 if self._tensors.setdefault(name, tensor) != tensor:
                     raise UnsupportedModel(
                         f"two shards hold different values of {shown(name)}; get a fresh copy"
