@@ -85,6 +85,7 @@ def test_settings_that_change_nothing_leave_the_graph_alone(tmp_path, family, se
             "llama",
             {"rope_scaling": {"type": "yarn", "factor": 9.0, "truncate": False, "attention_factor": 0.8}},
         ),
+        ("llama", {"rope_scaling": {"type": "yarn", "factor": 9.0, "truncate": None}}),
         ("llama", {"sliding_window": 4}),
         ("gpt2", {"sliding_window": 3}),
         ("llama", {"hidden_act": "gelu"}),
@@ -111,6 +112,13 @@ def test_settings_change_the_answer_as_in_transformers(tmp_path, family, setting
     assert_as_in_transformers(folder)
 
 
+def test_a_null_truncate_means_false(tmp_path):
+    def yarn(name, **truncate):
+        return graph(model(tmp_path / name, rope_scaling={"type": "yarn", "factor": 9.0, **truncate}))
+
+    assert yarn("null", truncate=None) == yarn("false", truncate=False) != yarn("absent")
+
+
 def test_end_tokens_come_from_the_generation_settings_alone(tmp_path):
     folder = model(tmp_path / "model", eos_token_id=list(range(50)), generation={"max_length": 9})
     assert list(map(len, answers(folder))) == [bench.NEW_TOKENS] * 2
@@ -126,6 +134,9 @@ def test_end_tokens_come_from_the_generation_settings_alone(tmp_path):
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "full_attention"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ({"sliding_window": 4, "generation": {"cache_implementation": "static"}}, "cache_implementation"),
+        ({"sliding_window": 4, "generation": {"prompt_lookup_num_tokens": 3}}, "prompt_lookup_num_tokens"),
+        ({"sliding_window": 4, "generation": {"assistant_early_exit": 1}}, "assistant_early_exit"),
+        ({"sliding_window": 4, "generation": {"use_mtp": True}}, "use_mtp"),
         ({"attention_chunk_size": 8}, "attention_chunk_size"),
         ({"is_causal": False}, "is_causal"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),

@@ -81,6 +81,9 @@ def _window(config: ModelSettings, generation: ModelSettings, context: int) -> i
     if (window := config.integer("sliding_window", least=2)) < context:
         # With these, transformers would apply the window to the prompt too, or to parts of it.
         generation.require({"cache_implementation": "dynamic", "prefill_chunk_size": None}, WAY_OUT)
+        # Speculative decoding checks several tokens in one pass, and those would see beyond the window.
+        speculation = {"prompt_lookup_num_tokens": None, "assistant_early_exit": None, "use_mtp": False}
+        generation.require(speculation, WAY_OUT)
     return min(window, context)
 
 

@@ -73,7 +73,7 @@ class Rope:
             raise rope.invalid("rope_theta", "above 1")
         first = pair_that_turns(rope.positive("beta_fast", 32))
         last = pair_that_turns(rope.positive("beta_slow", 1))
-        if rope.get("truncate", True):
+        if rope.flag("truncate", True):
             first, last = math.floor(first), math.ceil(last)
         first, last = max(first, 0), min(last, 2 * pairs - 1)
         self._slow_down(factor, (np.arange(pairs) - first) / (last - first or 1e-3))

@@ -20,10 +20,11 @@ def shown(value: object) -> str:
 
 
 class ModelSettings:
-    """A setting that is null counts as absent."""
+    """The settings in a JSON object. One that is null counts as absent, except in `flag`."""
 
     def __init__(self, values: Mapping[str, Any], file: str) -> None:
         self.values, self.file = {key: value for key, value in values.items() if value is not None}, file
+        self._nulls = values.keys() - self.values.keys()
 
     @classmethod
     def read(cls, path: Path) -> "ModelSettings":
@@ -38,6 +39,10 @@ class ModelSettings:
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.values.get(key, default)
+
+    def flag(self, key: str, default: bool) -> bool:
+        """Returns a setting that transformers tests for truth, so that null means false."""
+        return key not in self._nulls and bool(self.get(key, default))
 
     def integer(self, key: str, default: int | None = None, least: int = 1) -> int:
         if type(value := self.get(key, default)) is not int or not least <= value < 1 << 31:
