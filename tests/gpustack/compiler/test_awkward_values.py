@@ -207,6 +207,24 @@ def test_winograd_with_outliers_among_the_pixels(side, tile, value):
 
 
 @TILED
+@pytest.mark.parametrize("scale", [1e-12, 1e-5, 1e-3, 1, 1e6])
+@pytest.mark.parametrize("marker", [-99, 1e4], ids=["fixed marker", "scaled marker"])
+@pytest.mark.parametrize("among_zeros", [False, True], ids=["among data", "among zeros"])
+def test_winograd_contains_an_outlier_at_any_scale(side, tile, scale, marker, among_zeros):
+    x, w = real(1, 16, side, side) * np.float32(scale), real(16, 16, 3, 3) / 10
+    if among_zeros:
+        x[:, :, :8, :8] = 0
+    x[0, 3, 4, 5] = marker if marker < 0 else marker * scale
+    model, feeds = convolution(x, w, tile, pads=[1] * 4)
+    unrelated = np.ones((side, side), bool)
+    unrelated[3:6, 4:7] = False
+    want, split = oracle(model, feeds)["y"][..., unrelated], Model.load(model).split()
+    for engine, start in ENGINES.items():
+        have = run_on_engine(split, feeds, start())["y"][..., unrelated]
+        np.testing.assert_allclose(have, want, 0, 1e-4 * scale, err_msg=engine)
+
+
+@TILED
 def test_winograd_with_a_region_of_no_data(side, tile):
     x = real(1, 16, side, side)
     x[:, 5, 2:7, 3:] = -9999

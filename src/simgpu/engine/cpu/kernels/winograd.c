@@ -19,10 +19,9 @@
 #define FAR 1.5f
 
 /* A tile's energy is the sum of its squares. It may be this many times that of its quietest block of 2 x 2
- * pixels, where uniform data gives 4 or 9. A block counts as having at least QUIET_ENERGY, so that zeros beside
- * values of ordinary size do not cost the speed. */
+ * pixels, where uniform data gives 4 or 9. The limit is a ratio, so it holds for data of any scale. A block of
+ * zeros is no exception, since nothing in the tile says how small an error its results can bear. */
 #define ENERGY_RATIO 2048.f
-#define QUIET_ENERGY 16.f
 
 enum { MAX_TILE = MAX_SIDE - 2, MAX_BLOCKS = MAX_SIDE / 2, ALL_PANELS = (1 << STRIP / PANEL) - 1 };
 enum { LINE = 2 * MAX_TILE * STRIP + PANEL }; /* floats in a line of results */
@@ -145,7 +144,7 @@ INLINE bool is_free_of_outliers(const struct plan *plan, const struct strip *str
 		UNROLLED for (int j = 0; j <= tile / 2; j++)
 			all += energies[i][j], lowest = raw_min(lowest, energies[i][j]);
 	const float needed = sum_lanes(all) / ENERGY_RATIO;
-	if (needed < QUIET_ENERGY || needed < sum_lanes(lowest)) /* this settles nearly every tile */
+	if (needed == 0 || needed < sum_lanes(lowest)) /* this settles nearly every tile */
 		return true;
 	const struct axis *axes = plan->main_op->images.axes;
 	const int64_t rows = min_of(tile, axes[1].positions - at.y), columns = min_of(tile, axes[2].positions - at.x);
