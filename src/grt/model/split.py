@@ -15,6 +15,8 @@ from grt.model.load.graph import OnnxGraph
 from grt.model.load.io import ValueInfo
 from grt.tensors.arrays import Array, listing
 
+UNSTAGED_KEY = "grt.unstaged_outputs"  # in a model's metadata, with one name on each line
+
 
 class Split:
     """`inputs`, `outputs` and `weights()` are in the order that the compiled program has them."""
@@ -68,7 +70,16 @@ def split_graph(
     opset, builder = graph.opset(), FlatGraphBuilder()
     given = [_input(builder, port, each) for port, each in zip(graph.inputs, bindings, strict=True)]
     results = zip(graph.outputs, GraphWalker(graph, builder).run(given), strict=True)
-    return Split(builder, opset, bindings, [(port.name, _output(port, it)) for port, it in results], entries)
+    omitted = _unstaged_outputs(graph, entries)
+    outputs = [(port.name, _output(port, value)) for port, value in results if port.name not in omitted]
+    return Split(builder, opset, bindings, outputs, entries)
+
+
+def _unstaged_outputs(graph: OnnxGraph, entries: Sequence[Sequence[str]]) -> set[str]:
+    """Returns the outputs that no entry computes, among those that the model's metadata says can go."""
+    if not entries:
+        return set()
+    return set(graph.metadata.custom_metadata_map.get(UNSTAGED_KEY, "").splitlines()).difference(*entries)
 
 
 def _input(builder: FlatGraphBuilder, port: ValueInfo, binding: FixedInput) -> Edge:
