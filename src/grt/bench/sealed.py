@@ -184,7 +184,7 @@ class _PlainGenerator:
         while True:
             outputs = self.tee.run([], entry=1)
             yield int(outputs["token"][0])
-            if outputs["done"].any():
+            if outputs["ending"].any():
                 return
 
 

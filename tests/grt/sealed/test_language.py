@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import grt
@@ -21,7 +22,7 @@ from grt.sealed.prompts import chunks, prompt_records
 from grt_models import language
 from grt_trust.jobs.manifest import NamedTensor
 from support.commands import wait_until
-from support.networks import compiled
+from support.networks import compiled, oracle
 from support.paths import ROOT
 from support.sealed import tiny_checkpoint
 
@@ -56,6 +57,28 @@ def test_the_answer_ends_with_the_budget_or_the_context(checkpoint):
     assert list(map(len, bench.by_onnxruntime(checkpoint, requests)[0])) == [1, 2]
     with pytest.raises(grt.InputError, match="takes 1 to 255"):
         chunks([3] * 256, 1, 32, 256)
+
+
+@pytest.mark.parametrize(
+    ("token", "left", "position", "ending"), [(3, 9, 0, 0), (49, 9, 0, 1), (3, 1, 0, 2), (3, 1, 255, 3)]
+)
+def test_done_is_a_bool_and_ending_gives_the_reason(checkpoint, token, left, position, ending):
+    model = language.build(checkpoint, stages=["decode"])
+    feeds = {port.name: np.zeros(port.shape, port.dtype) for port in Model.load(model).inputs}
+    feeds |= {"next": np.int64([token]), "left": np.int64([left]), "position": np.int64([position])}
+    outputs = oracle(model, feeds)
+    assert outputs["done"].dtype == bool
+    assert (outputs["done"].tolist(), outputs["ending"].tolist()) == ([ending > 0], [ending])
+    names = [output.name for output in model.graph.output]
+    assert names[:2] == ["token", "done"] and names[-1] == "ending"
+
+
+def test_done_is_left_out_only_of_a_model_in_stages(checkpoint):
+    model = Model.load(language.build(checkpoint))
+    stages = stages_of(model, {})
+    assert (stages[1].outputs, stages[1].until) == (("token",), "ending")
+    staged = model.split(entries=[stage.results for stage in stages])
+    assert {port.name for port in model.split().outputs} - {port.name for port in staged.outputs} == {"done"}
 
 
 @pytest.mark.parametrize(

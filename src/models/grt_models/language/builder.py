@@ -1,8 +1,9 @@
 """Greedy text generation for the GPT-2 and Llama families, as one ONNX model with two stages.
 
 *prefill* takes the prompt, a chunk at a time: `tokens`, their `count`, and the `budget` of new ones.
-*decode* takes nothing, and gives one `token` each time until it is `done`. They share the weights and the
-state: the caches of keys and values, the position, the next token, and what is left of the budget.
+*decode* takes nothing, and gives one `token` each time until it is `done`, when `ending` says why. They
+share the weights and the state: the caches of keys and values, the position, the next token, and what is left
+of the budget.
 """
 
 import json
@@ -24,7 +25,7 @@ CHUNK = 32
 DEFAULT_CONTEXT = 256
 
 _LEAST_CONTEXT = 2
-_ENDINGS = ("stop", "length", "context")  # what the values of `done` mean, from 1
+_ENDINGS = ("stop", "length", "context")  # what the values of `ending` mean, from 1
 
 
 class _Parts(NamedTuple):
@@ -101,7 +102,8 @@ def build(
     builder = _Stages(graph, parts, context)
     plan = [{"prefill": builder.prefill, "decode": builder.decode}[stage]() for stage in stages]
     model = graph.to_proto()
-    onnx.helper.set_model_props(model, {"grt.stages": json.dumps(plan)})
+    # A sealed job tests `ending`, and needs no receiver for `done`.
+    onnx.helper.set_model_props(model, {"grt.stages": json.dumps(plan), "grt.unstaged_outputs": "done"})
     return model
 
 
@@ -129,12 +131,11 @@ class _Stages:
         ending = g("Where", g("Less", self._left, 2), limit, 0)
         for end_token in self._decoding.end_tokens:
             ending = g("Where", g("Equal", self._next, end_token), stop, ending)
-        return {
-            "outputs": [g.output("token", self._next)],
-            "until": g.output("done", ending),
-            "endings": _ENDINGS,
-            "state": self._outputs("decode", state),
-        }
+        token = g.output("token", self._next)
+        g.output("done", g("Greater", ending, 0))
+        feedback = self._outputs("decode", state)
+        until = g.output("ending", ending)  # Programs may take outputs by position, so this one comes last.
+        return {"outputs": [token], "until": until, "endings": _ENDINGS, "state": feedback}
 
     def _outputs(self, stage: str, state: dict[str, str]) -> dict[str, str]:
         return {self._g.output(f"{stage}.{name}", value): name for name, value in state.items()}
