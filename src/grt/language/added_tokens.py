@@ -76,6 +76,12 @@ class AddedTokens:
             by_id = {int(token_id): Token.parse(entry) for token_id, entry in decoder.items()}
         else:
             by_id = _parse_added_tokens_file(ids_by_text, settings)
+            # A standard token that added_tokens.json lists takes its flags from there.
+            listed = {token.content: token for token in by_id.values()}
+            for name in _STANDARD_NAMES:
+                if settings.get(name) is not None:
+                    token = Token.parse(settings[name])
+                    settings[name] = listed.get(token.content, token)
             by_id |= {_token_id(entry.get("id")): Token.parse(entry) for entry in entries}
         self._numbered = [by_id[token_id] for token_id in sorted(by_id)]
 
