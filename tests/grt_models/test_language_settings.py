@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -269,3 +271,23 @@ def test_an_adapter_is_not_passed_over(tmp_path):
     (model(tmp_path / "model") / "adapter_config.json").write_text("{}")
     with pytest.raises(language.UnsupportedModel, match="merge it"):
         language.build(tmp_path / "model")
+
+
+@pytest.mark.parametrize("room_mib", [32, 96, 160])
+def test_memory_that_runs_out_while_weights_load_is_a_memory_error(tmp_path, room_mib):
+    """The room is too small for the file, enough for one copy of it, or enough for two."""
+    unused = {"unused": np.zeros(16 << 20, np.float32)}
+    folder = change_weights(model(tmp_path / "model"), lambda weights: weights | unused)
+    code = f"""
+import pathlib, resource, safetensors.numpy
+from grt_models import language
+used = int(pathlib.Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + {room_mib << 20}, resource.RLIM_INFINITY))
+try:
+    language.build(pathlib.Path({str(folder)!r}))
+except MemoryError:
+    print("out of memory")
+"""
+    process = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    assert (process.returncode, process.stderr) == (0, "")
+    assert ("out of memory" in process.stdout) == (room_mib < 64)
