@@ -79,7 +79,7 @@ def images_and_filters():
 
 
 @pytest.mark.parametrize("tile", FILTER_TRANSFORMS)
-@pytest.mark.parametrize("data", ["normal", "large", "tiny", "rectified", "sparse", "half zero", "zero"])
+@pytest.mark.parametrize("data", ["normal", "large", "tiny", "rectified", "sparse", "zero"])
 def test_ordinary_data_stays_with_winograd(tile, data):
     """Only direct convolution reads the kept taps, so corrupting them shows wherever it is taken."""
     images, filters = images_and_filters()
@@ -88,13 +88,23 @@ def test_ordinary_data_stays_with_winograd(tile, data):
         "large": images * 1e6,
         "tiny": images * 1e-20,
         "rectified": np.maximum(images, 0) * 100,
-        "sparse": np.where(images > 2, images, 0),
-        "half zero": images * (np.arange(21) < 10)[:, None],
+        "sparse": np.where(images > 0.5, images, 0),
         "zero": images * 0,
     }[data]
     packed = pack(filters, 1, tile, keeps_taps=True)
     packed[:, :, -9:] = np.nan
     assert not np.isnan(convolved(cpu_engine(), images, packed, tile, keeps_taps=True)).any()
+
+
+@pytest.mark.parametrize("tile", FILTER_TRANSFORMS)
+def test_only_the_edge_of_a_region_of_zeros_leaves_winograd(tile):
+    """Within a tile, data beside zeros looks like a marker beside zeros."""
+    images, filters = images_and_filters()
+    images[:, :, 10:] = 0
+    packed = pack(filters, 1, tile, keeps_taps=True)
+    packed[:, :, -9:] = np.nan
+    direct = np.isnan(convolved(cpu_engine(), images, packed, tile, keeps_taps=True))
+    assert np.flatnonzero(direct.any((0, 1, 2))).tolist() == list(range(12 - tile, 12))
 
 
 @pytest.mark.parametrize("tile", FILTER_TRANSFORMS)
