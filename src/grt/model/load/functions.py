@@ -1,4 +1,8 @@
-"""The functions that a model defines for itself, and filling in a function's attributes."""
+"""Reads the functions that an ONNX model defines for itself, so that a call can be expanded in place.
+
+A function is a list of nodes that the model uses like an operator. Its nodes may refer to attributes of the
+call, which `instantiate` fills in. `flatten.walk` asks for a function's body whenever it meets a call.
+"""
 
 from collections.abc import Iterable, Mapping
 
@@ -10,10 +14,12 @@ from grt.model.load.nodes import Body, NodeReader, Operation, all_nodes, domain_
 
 MAX_NESTING = 64  # of functions, branches and loops in one another
 
-_Key = tuple[str, str, str]
+_Key = tuple[str, str, str]  # a function's domain, name and overload
 
 
 class Functions:
+    """A model's own functions. `model` is the reader of its main graph, whose opsets they inherit."""
+
     def __init__(self, functions: Iterable[onnx.FunctionProto], model: NodeReader) -> None:
         self._model = model
         self._protos: dict[_Key, onnx.FunctionProto] = {}
@@ -25,24 +31,28 @@ class Functions:
                 raise SkeletonError(f"function {function.name!r} is defined twice; export the model again")
 
     def defines(self, operation: Operation) -> bool:
+        """Returns whether the operation is a call of one of these functions."""
         return bool(self._protos) and not operation.reader.standard and _key(operation.proto) in self._protos
 
     def size(self, operation: Operation) -> int:
-        """How many nodes it expands to, found without expanding it. Branches and loops count as one."""
+        """Counts the nodes that an operation would expand to. A branch or a loop counts as one."""
         return self._size(_key(operation.proto), ()) if self.defines(operation) else 1
 
     def body(self, call: Operation) -> Body:
-        """Calls share a body, and so its weights, only if they pass no attribute: never by value."""
+        """Returns the called function's body, with the call's attributes filled in.
+
+        Calls share a body, and so its weights, only if they pass no attributes. An attribute may hold a
+        weight, so sharing on equal values would let the skeleton reveal that two weights are equal.
+        """
         key = _key(call.proto)
-        shared = call if call.proto.attribute else key
-        if shared not in self._bodies:
+        cache_key = call if call.proto.attribute else key
+        if cache_key not in self._bodies:
             function = self._protos[key]
-            reader = NodeReader(
-                {**self._model.opsets, **read_opsets(function.opset_import)}, self._model.path
-            )
+            opsets = {**self._model.opsets, **read_opsets(function.opset_import)}
+            reader = NodeReader(opsets, self._model.path)
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
-            self._bodies[shared] = reader.function(instantiate(function, call, defaults))
-        return self._bodies[shared]
+            self._bodies[cache_key] = reader.function(instantiate(function, call, defaults))
+        return self._bodies[cache_key]
 
     def _size(self, key: _Key, callers: tuple[_Key, ...]) -> int:
         if key in callers:
@@ -51,13 +61,17 @@ class Functions:
             )
         check_nesting(len(callers) + 1)
         if key not in self._sizes:
-            called = [_key(node) for node in self._protos[key].node if node.op_type != "Constant"]
-            inner = (self._size(each, (*callers, key)) if each in self._protos else 1 for each in called)
-            self._sizes[key] = 1 + sum(inner)
+            size = 1  # the call itself
+            for node in self._protos[key].node:
+                if node.op_type != "Constant":
+                    callee = _key(node)
+                    size += self._size(callee, (*callers, key)) if callee in self._protos else 1
+            self._sizes[key] = size
         return self._sizes[key]
 
 
 def check_nesting(depth: int) -> None:
+    """Refuses functions, branches and loops that are nested too deeply."""
     if depth > MAX_NESTING:
         raise SkeletonTooLarge(
             f"functions, branches and loops are nested past the limit of {MAX_NESTING}; flatten the model"
@@ -67,7 +81,10 @@ def check_nesting(depth: int) -> None:
 def instantiate(
     function: onnx.FunctionProto, call: Operation, defaults: Mapping[str, AttributeProto]
 ) -> onnx.FunctionProto:
-    """The function with each reference to an attribute replaced by its value, or dropped if it has none."""
+    """Returns a copy of the function in which references to the call's attributes have become their values.
+
+    A reference is dropped if neither the call nor `defaults` has that attribute.
+    """
     for name, graph in call.graphs.items():
         if graph.captures:
             raise UnsupportedOperator(

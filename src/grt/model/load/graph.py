@@ -1,4 +1,8 @@
-"""Reads an ONNX model from a file, bytes or a message."""
+"""Reads an ONNX model from a file, bytes or a `ModelProto`. This is the first step of any use of a model.
+
+The result, an `OnnxGraph`, still has the model's open shapes, functions, branches and loops, which
+`grt.model.flatten` resolves. Whatever is not a readable model raises InputError.
+"""
 
 import os
 import stat
@@ -20,6 +24,7 @@ ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 MAX_FILE_SIZE = 2 << 30  # protobuf's own limit
 
+# The first bytes of files that are often given by mistake, and what to tell the user.
 _OTHER_FILES = {
     b"GRT-REC\n": "a recording; use `grt replay FILE --model MODEL`, or Session(MODEL, recording=FILE)",
     b"PK\x03\x04": "a zip file, such as an .npz or a PyTorch checkpoint; export the model as ONNX",
@@ -28,7 +33,7 @@ _OTHER_FILES = {
 
 
 class Metadata(NamedTuple):
-    """Under onnxruntime's names. It never leaves the device."""
+    """A model's description of itself, under onnxruntime's field names. It never leaves the device."""
 
     producer_name: str
     graph_name: str
@@ -40,16 +45,18 @@ class Metadata(NamedTuple):
 
 
 class OnnxGraph(NamedTuple):
+    """A model as it was read, before its input shapes are fixed."""
+
     inputs: tuple[ValueInfo, ...]
     outputs: tuple[ValueInfo, ...]
     body: Body
     functions: Functions
     reader: NodeReader
-    obstacles: list[str]  # among its inputs and outputs
+    obstacles: list[str]  # a message for each input or output whose type is not supported
     metadata: Metadata
 
     def opset(self) -> int:
-        """A model that only calls its own functions needs none of ONNX's."""
+        """Returns the model's ONNX opset, or the newest if it has none, as when it only calls functions."""
         return self.reader.opset if "" in self.reader.opsets else OPSETS[-1]
 
 
@@ -57,6 +64,7 @@ _Initializers = Iterable[tuple[onnx.TensorProto, memoryview | None]]
 
 
 def read_graph(source: ModelSource) -> OnnxGraph:
+    """Reads a model. It checks the structure, but not yet whether the operators are supported."""
     if isinstance(source, onnx.ModelProto):
         return _convert("the model", source, source.graph, (), None)
     if isinstance(source, bytes):
@@ -74,7 +82,7 @@ def _read_file(title: str, path: Path) -> bytes:
             kind = "a folder" if stat.S_ISDIR(status.st_mode) else "not a regular file"
             raise InputError(f"{title} is {kind}; give the path of an .onnx file")
         if status.st_size > MAX_FILE_SIZE:
-            raise InputError(f"{title} passes ONNX's limit of 2 GiB; save its weights as external data")
+            raise InputError(f"{title} is over ONNX's limit of 2 GiB; save its weights as external data")
         return path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read the model {title}: {error.strerror}") from None
@@ -83,15 +91,17 @@ def _read_file(title: str, path: Path) -> bytes:
 
 
 def _parse(title: str, data: bytes, path: Path | None) -> OnnxGraph:
+    """Parses a serialized model. `title` names it in errors, and `path` is its file, if it has one."""
     if not data:
         raise InputError(f"{title} is empty; export or download it again")
     for magic, kind in _OTHER_FILES.items():
         if data.startswith(magic):
             raise InputError(f"{title} is not an ONNX model, but {kind}")
     try:
-        lifted = protobuf_scan.lift(memoryview(data))
-        model, graph = onnx.ModelProto.FromString(lifted.model), onnx.GraphProto.FromString(lifted.graph)
-        initializers = [(onnx.TensorProto.FromString(header), raw) for header, raw in lifted.initializers]
+        scanned = protobuf_scan.scan_model(memoryview(data))
+        model = onnx.ModelProto.FromString(scanned.model)
+        graph = onnx.GraphProto.FromString(scanned.graph)
+        initializers = [(onnx.TensorProto.FromString(header), raw) for header, raw in scanned.initializers]
     except DecodeError:
         raise InputError(
             f"{title} is not an ONNX model, or is damaged; export or download it again"
@@ -102,19 +112,23 @@ def _parse(title: str, data: bytes, path: Path | None) -> OnnxGraph:
 def _convert(
     title: str, model: onnx.ModelProto, graph: onnx.GraphProto, initializers: _Initializers, path: Path | None
 ) -> OnnxGraph:
+    """Builds the `OnnxGraph`. `initializers` are those that the scan took out of `graph`."""
     if not graph.output or not model.opset_import:
-        lack = "imports no opset" if graph.output else "has no outputs"
-        raise InputError(f"{title} is not a whole ONNX model: it {lack}")
+        problem = "imports no opset" if graph.output else "has no outputs"
+        raise InputError(f"{title} is not a complete ONNX model: it {problem}")
     reader = NodeReader(read_opsets(model.opset_import), path)
     try:
-        body, functions = reader.graph(graph, initializers), Functions(model.functions, reader)
+        body = reader.graph(graph, initializers)
+        functions = Functions(model.functions, reader)
     except SkeletonError as error:
         raise InputError(f"cannot use {title}: {error}") from None
-    inputs = tuple(port for port in map(read_port, graph.input) if port.name not in body.constants)
+    inputs = tuple(info for info in map(read_port, graph.input) if info.name not in body.constants)
     outputs = tuple(map(read_port, graph.output))
-    obstacles = [_obstacle("input", port) for port in inputs if not port.supported]
+    obstacles = [_unsupported_type("input", info) for info in inputs if not info.supported]
     obstacles += [
-        _obstacle("output", port) for port in outputs if not port.supported and port.dtype != "undefined"
+        _unsupported_type("output", info)
+        for info in outputs
+        if not info.supported and info.dtype != "undefined"
     ]
     return OnnxGraph(inputs, outputs, body, functions, reader, obstacles, _metadata(model, graph))
 
@@ -131,8 +145,8 @@ def _metadata(model: onnx.ModelProto, graph: onnx.GraphProto) -> Metadata:
     )
 
 
-def _obstacle(role: str, port: ValueInfo) -> str:
+def _unsupported_type(role: str, info: ValueInfo) -> str:
     return (
-        f"{role} {port.name!r} is of type {port.dtype}, which is not supported; "
+        f"{role} {info.name!r} is of type {info.dtype}, which is not supported; "
         "export the model with plain tensors of float16, float32, float64, integers or bool"
     )

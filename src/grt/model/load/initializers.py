@@ -1,4 +1,8 @@
-"""The tensors that a model stores. Their contents are read only when they are asked for."""
+"""Gives one form, `Constant`, to all the tensors that an ONNX model stores, such as its weights.
+
+Their data may be dense or sparse, and in the model or in a file beside it. Flattening mostly needs only a
+type and a shape, so the data is read only on demand.
+"""
 
 import math
 import os
@@ -16,13 +20,15 @@ from grt.tensors.arrays import Array, canonical
 
 
 class Constant(NamedTuple):
+    """A stored tensor's type and shape, and a function that reads its values."""
+
     dtype: str
     shape: Shape
     read: Callable[[], Array]  # little-endian, in C order
 
 
 def dtype_name(code: int) -> str:
-    """numpy's name for a supported type, and ONNX's for any other."""
+    """Returns numpy's name for a supported type, and ONNX's for any other."""
     if code in BY_ONNX_CODE:
         return BY_ONNX_CODE[code]
     types = onnx.TensorProto.DataType
@@ -34,14 +40,17 @@ def from_array(array: Array) -> Constant:
 
 
 def from_proto(name: str, proto: onnx.TensorProto, raw: memoryview | None, path: Path | None) -> Constant:
-    """`raw` is the raw_data that was lifted out of `proto`, if any was, and `path` the model's file."""
+    """Returns the constant for a dense tensor.
+
+    `raw` is its raw_data, if `protobuf_scan` took that out of `proto`. `path` is the model's file, if any.
+    """
     dtype, shape = dtype_name(proto.data_type), tuple(proto.dims)
     damaged = f"tensor {name!r} does not hold the data that its shape needs; the model is damaged"
     size = math.prod(shape) * ITEM_SIZES.get(dtype, 0)
     supported = dtype in ITEM_SIZES  # any other is refused if it is used
     external = None
     if supported and proto.data_location == onnx.TensorProto.EXTERNAL:
-        external = _locate(name, proto, size, path)
+        external = _locate_external_data(name, proto, size, path)
     elif supported and raw is not None and len(raw) != size:
         raise InputError(damaged)
 
@@ -58,8 +67,9 @@ def from_proto(name: str, proto: onnx.TensorProto, raw: memoryview | None, path:
 
 
 def from_sparse(name: str, proto: onnx.SparseTensorProto, path: Path | None) -> Constant:
-    """It becomes dense, since where its zeros lie is as secret as its other values."""
-    values, indices = (from_proto(name, part, None, path) for part in (proto.values, proto.indices))
+    """Returns a sparse tensor as a dense constant, since where its zeros lie is as secret as its values."""
+    values = from_proto(name, proto.values, None, path)
+    indices = from_proto(name, proto.indices, None, path)
     shape = tuple(proto.dims)
 
     def read() -> Array:
@@ -69,8 +79,13 @@ def from_sparse(name: str, proto: onnx.SparseTensorProto, path: Path | None) -> 
             return dense
         # Indices either count through the whole tensor, or give a position on each axis.
         extent = shape if len(indices.shape) == 2 else (dense.size,)
-        layouts = (values.shape, (*values.shape, len(shape)))
-        if indices.dtype != "int64" or len(values.shape) != 1 or indices.shape not in layouts or not extent:
+        index_shapes = (values.shape, (*values.shape, len(shape)))
+        if (
+            indices.dtype != "int64"
+            or len(values.shape) != 1
+            or indices.shape not in index_shapes
+            or not extent
+        ):
             raise damaged
         positions = indices.read().reshape(-1, len(extent))
         if (positions < 0).any() or (positions >= extent).any():
@@ -81,7 +96,9 @@ def from_sparse(name: str, proto: onnx.SparseTensorProto, path: Path | None) -> 
     return Constant(values.dtype, shape, read)
 
 
-class _Extent(NamedTuple):
+class _FileRange(NamedTuple):
+    """The part of an external file that holds one tensor's data."""
+
     path: Path
     offset: int
     size: int
@@ -97,26 +114,32 @@ class _Extent(NamedTuple):
             ) from None
 
 
-def _locate(name: str, proto: onnx.TensorProto, size: int, model: Path | None) -> _Extent:
+def _locate_external_data(name: str, proto: onnx.TensorProto, size: int, model: Path | None) -> _FileRange:
+    """Finds a tensor's `size` bytes of external data, and refuses a file outside the model's folder."""
     entries = {entry.key: entry.value for entry in proto.external_data}
     location = entries.get("location", "")
     subject = f"tensor {name!r} keeps its data in {location!r}"
     if model is None:
         raise InputError(f"{subject}; load the model by its path, so that the file can be found")
     try:
-        offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
+        offset = int(entries.get("offset", 0))
+        length = int(entries.get("length", size))
         path = Path(os.path.realpath(model.parent / location))
-        # Download caches link a model and its data into one store, so the linked folder is its own too.
-        folders = (model.parent.resolve(), model.resolve().parent)
-        written = Path(os.path.normpath(folders[0] / location))
-        if not (written.is_relative_to(folders[0]) and any(map(path.is_relative_to, folders))):
+        folder = model.parent.resolve()
+        # A download cache links a model and its data into one store, so the data may really be there.
+        store = model.resolve().parent
+        named_inside = Path(os.path.normpath(folder / location)).is_relative_to(folder)
+        stored_inside = path.is_relative_to(folder) or path.is_relative_to(store)
+        if not (named_inside and stored_inside):
             raise InputError(f"{subject}, outside the model's folder; move the file beside the model")
         if not path.is_file():
             raise InputError(f"{subject}, which is missing; put that file beside the model")
         if length != size or not 0 <= offset <= path.stat().st_size - size:
             raise InputError(f"{subject}, which does not hold all of it; the file is damaged")
     except (ValueError, TypeError):
-        raise InputError(f"{subject}, at a place that is not valid; the model is damaged") from None
+        raise InputError(
+            f"{subject}, but that path, or its offset or length, is invalid; the model is damaged"
+        ) from None
     except OSError as error:
         raise InputError(f"{subject}, which cannot be read: {error.strerror}") from None
-    return _Extent(path, offset, size)
+    return _FileRange(path, offset, size)

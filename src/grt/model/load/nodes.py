@@ -1,4 +1,8 @@
-"""Reads the nodes of a graph, a branch or a function into plain Python objects."""
+"""Reads the nodes of an ONNX graph, subgraph or function into plain Python objects, for `flatten.walk`.
+
+Each node becomes an `Operation`, and each list of nodes a `Body`. A node with an unsupported attribute is
+only marked with an `obstacle` here, since the model may never need that node.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +28,8 @@ from grt.model.load import initializers
 from grt.model.load.initializers import Constant
 from grt.model.load.io import ValueInfo, read_port, text
 
-# With functions expanded and loops unrolled. Most exported nodes only compute shapes, and fold away.
+# This counts nodes with functions expanded and loops unrolled. It is above a skeleton's limit because most
+# exported nodes only compute shapes, and fold away.
 MAX_GRAPH_NODES = 4 * MAX_NODES
 OLDEST_OPSET = 7  # older ones broadcast by other rules
 _CONSTANT_TYPES = {
@@ -37,25 +42,28 @@ _CONSTANT_TYPES = {
 
 @dataclass(eq=False, slots=True)
 class Operation:
-    """A node. An input or output that is left out has an empty name."""
+    """One node of the model. An input or output that is left out has an empty name."""
 
     title: str  # how messages name it
-    op: str  # after its domain, unless that is ONNX's own
+    op: str  # the operator's name, prefixed by its domain unless that is ONNX's own
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     proto: onnx.NodeProto
     reader: NodeReader
     attributes: dict[str, Attribute] = field(default_factory=dict)
     graphs: dict[str, Subgraph] = field(default_factory=dict)
-    literal: Constant | None = None  # a last input, which the node holds as an attribute
-    obstacle: str | None = None  # what rules out lowering it, whatever the shapes
+    literal: Constant | None = None  # an extra last input, which the model stores as an attribute
+    obstacle: str | None = None  # why the node cannot run, whatever the shapes
 
     def reads(self) -> list[str]:
+        """Returns the names of its inputs, and of the outer tensors that its subgraphs use."""
         return [*self.inputs, *(name for graph in self.graphs.values() for name in graph.captures)]
 
 
 @dataclass(eq=False)
 class Body:
+    """The contents of a graph, a subgraph or a function. Tensors are known by their names."""
+
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     constants: dict[str, Constant]  # initializers and Constant nodes alike
@@ -65,17 +73,20 @@ class Body:
 
     @cached_property
     def makers(self) -> dict[str, Operation]:
-        return {name: each for each in self.operations for name in each.outputs if name}
+        """Maps each computed tensor's name to the operation that computes it."""
+        return {name: operation for operation in self.operations for name in operation.outputs if name}
 
     @cached_property
     def declared(self) -> dict[str, ValueInfo]:
-        """What the exporter noted of its tensors. It may be stale, so no result rests on it."""
-        return {port.name: port for port in map(read_port, self.annotations)}
+        """Returns the types and shapes that the exporter noted. They may be stale, so no result uses them."""
+        return {info.name: info for info in map(read_port, self.annotations)}
 
     def needed(self, outputs: tuple[str, ...]) -> list[Operation]:
-        """The operations that these tensors depend on, each after its inputs."""
+        """Returns the operations that these tensors depend on, each after its inputs."""
         if outputs not in self._needed:
-            order = dependencies_first(self._makers_of(outputs), lambda each: self._makers_of(each.reads()))
+            order = dependencies_first(
+                self._makers_of(outputs), lambda operation: self._makers_of(operation.reads())
+            )
             self._needed[outputs] = list(order)
         return self._needed[outputs]
 
@@ -100,27 +111,27 @@ class NodeReader:
 
     def __init__(self, opsets: Mapping[str, int], path: Path | None, standard: bool = False) -> None:
         self.opsets, self.path = opsets, path
-        self.standard = standard  # the nodes are ONNX's definition of an operator, which the user never saw
+        self.standard = standard  # whether the nodes are ONNX's definition of an operator, not the user's
 
     @property
     def opset(self) -> int:
-        """The opset that lowers ONNX's own operators. `_upgrade` mends what the oldest two did otherwise."""
+        """Returns the opset for ONNX's own operators. Nodes of opsets 7 and 8 are upgraded to opset 9."""
         if "" not in self.opsets:
             raise UnsupportedOperator("the model imports no ONNX opset; export it again")
         if not OLDEST_OPSET <= self.opsets[""] <= OPSETS[-1]:
             raise UnsupportedOperator(
                 f"opset {self.opsets['']} is not supported; "
-                f"export the model with one from {OLDEST_OPSET} to {OPSETS[-1]}"
+                f"export the model with an opset from {OLDEST_OPSET} to {OPSETS[-1]}"
             )
         return max(self.opsets[""], OPSETS[0])
 
     def graph(
         self,
         graph: onnx.GraphProto,
-        lifted: Iterable[tuple[onnx.TensorProto, memoryview | None]] = (),
+        scanned: Iterable[tuple[onnx.TensorProto, memoryview | None]] = (),
     ) -> Body:
-        """`lifted` are initializers that were taken out of the graph, each with its raw data."""
-        dense = [*lifted, *((tensor, None) for tensor in graph.initializer)]
+        """Reads a graph. `scanned` are the initializers that were taken out of it, each with its raw data."""
+        dense = [*scanned, *((tensor, None) for tensor in graph.initializer)]
         stored = [
             (text(tensor.name), initializers.from_proto(tensor.name, tensor, raw, self.path))
             for tensor, raw in dense
@@ -153,11 +164,12 @@ class NodeReader:
             else:
                 operations.append(self._operation(number, node))
         names = tuple(map(text, inputs))
-        made = (name for operation in operations for name in operation.outputs if name)
-        _check_unique([*names, *(name for name, _ in stored), *made])
+        computed = (name for operation in operations for name in operation.outputs if name)
+        _check_unique([*names, *(name for name, _ in stored), *computed])
         return Body(names, tuple(map(text, outputs)), dict(stored), operations, annotations)
 
     def _constant(self, node: onnx.NodeProto) -> Constant | None:
+        """Returns a Constant node's tensor, or None for any other node or an unsupported kind of constant."""
         if node.op_type != "Constant" or domain_of(node.domain):
             return None
         if (len(node.input), len(node.output), len(node.attribute)) != (0, 1, 1):
@@ -177,7 +189,7 @@ class NodeReader:
         op = op if op.isprintable() else repr(op)
         title = f"node {text(node.name)!r} ({op})" if node.name else f"node {number} ({op})"
         operation = Operation(title, op, _names(node.input), _names(node.output), node, self)
-        for attribute in sorted(node.attribute, key=lambda each: text(each.name)):
+        for attribute in sorted(node.attribute, key=lambda attribute: text(attribute.name)):
             self._add_attribute(operation, attribute)
         if op == "Constant":
             operation.obstacle = "only a tensor of numbers is supported"
@@ -188,7 +200,9 @@ class NodeReader:
     def _add_attribute(self, operation: Operation, attribute: AttributeProto) -> None:
         name, value = text(attribute.name), _attribute(attribute)
         if attribute.ref_attr_name:
-            operation.obstacle = f"attribute {name!r} refers to a function's, outside any function"
+            operation.obstacle = (
+                f"attribute {name!r} refers to a function's attribute, but is not in a function"
+            )
         elif value is not None:
             operation.attributes[name] = value
         elif attribute.type == AttributeProto.GRAPH:
@@ -201,6 +215,7 @@ class NodeReader:
 
 
 def check_node_count(count: int) -> None:
+    """Refuses a model that has too many nodes to flatten."""
     if count > MAX_GRAPH_NODES:
         raise SkeletonTooLarge(
             f"the model has over {MAX_GRAPH_NODES:,} nodes, the limit with its functions expanded and its "
@@ -209,17 +224,18 @@ def check_node_count(count: int) -> None:
 
 
 def domain_of(field: str | bytes) -> str:
-    """ONNX's own has two spellings."""
+    """Returns a domain's name. ONNX's own domain has two spellings, and both give the empty string."""
     return "" if field == "ai.onnx" else text(field)
 
 
 def read_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    """If a domain is imported twice, its highest version holds."""
-    return {domain_of(each.domain): each.version for each in sorted(imports, key=lambda each: each.version)}
+    """Returns the version of each imported domain. If one is imported twice, its highest version counts."""
+    ascending = sorted(imports, key=lambda opset: opset.version)
+    return {domain_of(opset.domain): opset.version for opset in ascending}
 
 
 def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """These, and those of the graphs that they hold."""
+    """Yields these nodes, and those of their subgraphs at any depth."""
     for node in nodes:
         yield node
         for graph in _graphs(node):
@@ -231,7 +247,7 @@ def _graphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
 
 
 def _captures(graph: onnx.GraphProto) -> list[str]:
-    """The names that a graph takes from the graphs around it."""
+    """Returns the names that a graph takes from the graphs around it."""
     own = [value.name for value in graph.input] + [tensor.name for tensor in graph.initializer]
     own += [sparse.values.name for sparse in graph.sparse_initializer]
     read = [value.name for value in graph.output]
@@ -243,7 +259,7 @@ def _captures(graph: onnx.GraphProto) -> list[str]:
 
 
 def _upgrade(operation: Operation) -> None:
-    """Respells a node of opset 7 or 8. Opset 9 changed these operators, and only added types to the rest."""
+    """Rewrites a node of opset 7 or 8 for opset 9, which changed the meaning of only these operators."""
     attributes = operation.attributes
     if operation.op == "BatchNormalization" and attributes.pop("spatial", 1) != 1:
         operation.obstacle = "spatial=0 is not supported; export the model with opset 9 or later"
@@ -264,6 +280,7 @@ def _check_unique(names: list[str]) -> None:
 
 
 def _names(listed: Iterable[str]) -> tuple[str, ...]:
+    """Returns a node's input or output names, without the omitted ones at the end."""
     names = list(map(text, listed))
     while names and not names[-1]:
         names.pop()
@@ -271,6 +288,7 @@ def _names(listed: Iterable[str]) -> tuple[str, ...]:
 
 
 def _attribute(attribute: AttributeProto) -> Attribute | None:
+    """Returns the value of a number, a string or a list of them, or None for any other kind."""
     match attribute.type:
         case AttributeProto.INT:
             return int(attribute.i)
