@@ -1,4 +1,8 @@
-"""Folds batch normalisations into the convolutions before them: by structure, never by value."""
+"""Folds each batch normalisation into the convolution before it, so that the GPU computes only the latter.
+
+`Split` does this to the flat graph before it writes the skeleton. The choice depends only on the graph's
+structure and never on the weights' values, so the skeleton reveals nothing about them.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,16 +14,19 @@ from grt.model.flatten.values import Edge, FlatNode, nodes_behind
 
 
 def fold_batch_norms(outputs: Sequence[Edge], lowerer: Lowerer) -> None:
-    steps = nodes_behind(outputs)
-    uses = Counter([*outputs, *(edge for step in steps for edge in step.edges())])
-    for step in steps:
-        infers = step.op == "BatchNormalization" and step.outputs == 1
-        if infers and not step.attributes.get("training_mode") and uses[step.edges()[0]] == 1:
-            _fold(step, lowerer)
+    """Rewrites, in place, the nodes behind `outputs`. A convolution whose result has other uses is kept."""
+    nodes = nodes_behind(outputs)
+    uses = Counter([*outputs, *(edge for node in nodes for edge in node.edges())])
+    for node in nodes:
+        if node.op != "BatchNormalization":
+            continue
+        for_inference = node.outputs == 1 and not node.attributes.get("training_mode")
+        if for_inference and uses[node.edges()[0]] == 1:
+            _fold(node, lowerer)
 
 
 def _fold(norm: FlatNode, lowerer: Lowerer) -> None:
-    """Turns the normalisation into the convolution that has its result, if there is one."""
+    """Turns the normalisation into an equivalent convolution, if it follows one and all weights are known."""
     convolved, *statistics = norm.edges()
     conv = convolved.node
     if conv is None or conv.op != "Conv":
@@ -33,7 +40,7 @@ def _fold(norm: FlatNode, lowerer: Lowerer) -> None:
         return stored(constant(like.dtype, 0, scale.shape))
 
     def normalised(weights: Tensor, shift: Tensor, mean: Tensor) -> Tensor:
-        """Their first axis is the convolution's output channel, so they are a batch of one."""
+        """Normalises filters or a bias as a batch of one, since their first axis is the output channel."""
         batch = reshape(weights, (1, weights.shape[0], weights.count // weights.shape[0]))
         (result,) = lowerer.lower(
             norm.op, (batch, scale, shift, mean, variance), norm.attributes, 1, norm.opset

@@ -1,4 +1,8 @@
-"""What the installed onnx knows of an operator: its definition by simpler ones, and its results' shapes."""
+"""Asks the installed `onnx` package about operators that grt does not implement itself.
+
+ONNX defines many operators as functions of simpler ones, and `walk` expands such a definition in place of the
+node. For an operator that cannot run at all, `grt check` uses ONNX's shape inference to go on past it.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -20,27 +24,28 @@ _REJECTIONS = (InferenceError, ValidationError, defs.SchemaError, ValueError, Ru
 
 
 def has_definition(operation: Operation) -> bool:
+    """Returns whether ONNX defines the operator in terms of others."""
     schema = _schema(operation)
     return schema is not None and bool(_body_versions(schema))
 
 
 def definition(operation: Operation, arguments: Sequence[GraphValue]) -> Body:
-    """The operator's function body. It may be written for another opset than the model's, and keeps that."""
+    """Returns the body that defines the operator. It keeps its own opset, which may not be the model's."""
     schema, types = _schema(operation), _types(arguments)
     if schema is None or not _body_versions(schema):
         raise UnsupportedOperator(f"operator {operation.op} is not supported")
     imported = operation.reader.opsets[schema.domain]
     versions = _body_versions(schema)
-    version = max((each for each in versions if each <= imported), default=min(versions))
+    version = max((version for version in versions if version <= imported), default=min(versions))
     node = _plain_node(operation, arguments)
-    # The builders of bodies trust the node, and a body ignores any attribute that it does not expect.
+    # Check the node first: onnx builds a body without checking, and a body ignores unexpected attributes.
     _infer(schema, node, types, operation.reader)
     _check_modes(schema, operation)
     try:
         if version in schema.context_dependent_function_opset_versions:  # type: ignore[attr-defined]
-            typed = [types.get(name, onnx.TypeProto()).SerializeToString() for name in node.input]
+            input_types = [types.get(name, onnx.TypeProto()).SerializeToString() for name in node.input]
             data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
-                version, node.SerializeToString(), typed
+                version, node.SerializeToString(), input_types
             )
         else:
             data = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
@@ -50,20 +55,24 @@ def definition(operation: Operation, arguments: Sequence[GraphValue]) -> Body:
     if not function.node:
         raise UnsupportedOperator("ONNX does not define it for these attributes and types")
     defaults = {
-        name: each.default_value for name, each in schema.attributes.items() if each.default_value.type
+        name: attribute.default_value
+        for name, attribute in schema.attributes.items()
+        if attribute.default_value.type
     }
     opsets = {**operation.reader.opsets, **read_opsets(function.opset_import)}
     return NodeReader(opsets, None, standard=True).function(instantiate(function, operation, defaults))
 
 
 def inferred_outputs(operation: Operation, arguments: Sequence[GraphValue]) -> dict[str, ValueInfo]:
-    """What ONNX's shape inference can tell of an operator's outputs, by name."""
+    """Returns the types and shapes that ONNX can infer for an operation's outputs, by name."""
     schema = _schema(operation)
     if schema is None:
         return {}
     node = _plain_node(operation, arguments)
     del node.attribute[:]
-    node.attribute.extend(each for each in operation.proto.attribute if each.name in schema.attributes)
+    node.attribute.extend(
+        attribute for attribute in operation.proto.attribute if attribute.name in schema.attributes
+    )
     types = _infer(schema, node, _types(arguments), operation.reader)
     return {
         name: read_port(onnx.ValueInfoProto(name=plain, type=types[plain]))
@@ -73,9 +82,13 @@ def inferred_outputs(operation: Operation, arguments: Sequence[GraphValue]) -> d
 
 
 def _check_modes(schema: defs.OpSchema, operation: Operation) -> None:
-    """A body takes a mode that it does not know for another. Only the schema's prose lists the valid ones."""
+    """Refuses an unknown value of a string attribute, which a body would silently treat as another mode.
+
+    Only the prose of the schema lists the valid values.
+    """
     for name, attribute in schema.attributes.items():
-        mode, words = operation.attributes.get(name), re.findall(r"\w+", attribute.description)
+        mode = operation.attributes.get(name)
+        words = re.findall(r"\w+", attribute.description)
         if isinstance(mode, str) and words and mode not in words:
             raise UnsupportedOperator(f"{name}={mode!r:.60} is not a mode that ONNX describes")
 
@@ -92,43 +105,51 @@ def _schema(operation: Operation) -> defs.OpSchema | None:
 
 
 def _body_versions(schema: defs.OpSchema) -> list[int]:
+    """Returns the opsets for which ONNX has a body that defines the operator."""
     return [*schema.function_opset_versions, *schema.context_dependent_function_opset_versions]  # type: ignore[attr-defined]
 
 
 def _plain_node(operation: Operation, arguments: Sequence[GraphValue]) -> onnx.NodeProto:
-    """The node under names of our own, less any input that its caller left out."""
-    inputs = ["" if held is None else f"input {position}" for position, held in enumerate(arguments)]
+    """Returns the node with its tensors named by position, and without the inputs that have no value."""
+    inputs = ["" if value is None else f"input {position}" for position, value in enumerate(arguments)]
     while inputs and not inputs[-1]:
         inputs.pop()
     return onnx.NodeProto(
         op_type=text(operation.proto.op_type),
         domain=domain_of(operation.proto.domain),
         input=inputs,
-        output=[name and f"output {position}" for position, name in enumerate(operation.outputs)],
+        output=[f"output {position}" if name else "" for position, name in enumerate(operation.outputs)],
         attribute=operation.proto.attribute,
     )
 
 
 def _types(arguments: Sequence[GraphValue]) -> dict[str, onnx.TypeProto]:
-    return {f"input {position}": _type(held) for position, held in enumerate(arguments) if held is not None}
+    """Returns the arguments' ONNX types, under the names that `_plain_node` gives them."""
+    return {
+        f"input {position}": _type(value) for position, value in enumerate(arguments) if value is not None
+    }
 
 
-def _type(held: GraphValue) -> onnx.TypeProto:
-    if isinstance(held, TensorSequence):
-        return helper.make_sequence_type_proto(helper.make_tensor_type_proto(_code(held.dtype), None))
-    edge = require_tensor(held)
-    return helper.make_tensor_type_proto(_code(edge.tensor.dtype), edge.tensor.shape)
+def _type(value: GraphValue) -> onnx.TypeProto:
+    if isinstance(value, TensorSequence):
+        return helper.make_sequence_type_proto(helper.make_tensor_type_proto(_type_code(value.dtype), None))
+    edge = require_tensor(value)
+    return helper.make_tensor_type_proto(_type_code(edge.tensor.dtype), edge.tensor.shape)
 
 
-def _code(dtype: str) -> int:
+def _type_code(dtype: str) -> int:
     return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
 def _infer(
     schema: defs.OpSchema, node: onnx.NodeProto, types: Mapping[str, onnx.TypeProto], reader: NodeReader
 ) -> dict[str, onnx.TypeProto]:
-    """Also holds the node to its schema."""
-    imports = [helper.make_opsetid(*each) for each in reader.opsets.items() if each[1] in _VERSIONS]
+    """Checks the node against its schema, and returns the types of its outputs."""
+    imports = [
+        helper.make_opsetid(domain, version)
+        for domain, version in reader.opsets.items()
+        if version in _VERSIONS
+    ]
     try:
         return infer_node_outputs(schema, node, dict(types), opset_imports=imports)
     except _REJECTIONS as error:

@@ -1,4 +1,9 @@
-"""Sequences and optional values inside a model. Once shapes are fixed, so are their lengths."""
+"""Implements ONNX's operators on sequences and optional values, as host operators.
+
+Once the input shapes are fixed, so is the length of every sequence, and whether an optional has a value. The
+host therefore resolves these operators while it flattens a model, and the skeleton has only their tensors.
+`OPERATORS`, at the end, maps each operator to its handler.
+"""
 
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
@@ -52,6 +57,7 @@ def erase(node: HostCall) -> Sequence[GraphValue]:
 
 
 def split(node: HostCall) -> Sequence[GraphValue]:
+    """Splits a tensor along an axis. The second input is a list of the parts' sizes, or one size for all."""
     whole, given = require_tensor(node.input(0)), node.optional(1)
     axis = one_axis(node.attributes.integer("axis", 0), whole.tensor.rank)
     keep_axis = node.attributes.flag("keepdims", True) or given is not None
@@ -72,15 +78,16 @@ def split(node: HostCall) -> Sequence[GraphValue]:
 
 
 def concatenate(node: HostCall) -> Sequence[GraphValue]:
-    edges, new_axis = require_sequence(node.input(0)).edges, node.attributes.flag("new_axis")
+    edges = require_sequence(node.input(0)).edges
+    new_axis = node.attributes.flag("new_axis")
     if not edges:
         raise SkeletonError("the sequence is empty, so the result has no shape")
     axis = one_axis(node.attributes.integer("axis"), edges[0].tensor.rank + new_axis)
     return [node.builder.concat(edges, axis, new_axis)]
 
 
-def same(node: HostCall) -> Sequence[GraphValue]:
-    """Identity also passes on an optional that has no value."""
+def pass_through(node: HostCall) -> Sequence[GraphValue]:
+    """Returns the input unchanged. Only Identity accepts an optional that has no value."""
     if node.input(0) is None and (node.operation.op != "Identity" or not node.inputs):
         raise SkeletonError("its input has no value")
     return node.inputs
@@ -97,6 +104,7 @@ def has_element(node: HostCall) -> Sequence[GraphValue]:
 
 
 def _sequence(dtype: str, items: Iterable[Edge]) -> TensorSequence:
+    """Makes a sequence, and checks its length and its tensors' type."""
     edges = tuple(items)
     _check_length(len(edges))
     for edge in edges:
@@ -107,11 +115,11 @@ def _sequence(dtype: str, items: Iterable[Edge]) -> TensorSequence:
 
 def _check_length(count: int) -> None:
     if count > MAX_LIST:
-        raise SkeletonError(f"a sequence of {count:,} tensors passes the limit of {MAX_LIST:,}")
+        raise SkeletonError(f"a sequence of {count:,} tensors is over the limit of {MAX_LIST:,}")
 
 
 def _position(node: HostCall, given: Edge | None, count: int, last: int) -> int:
-    """Counted from the front. If none is given, it is the last that is allowed."""
+    """Returns a position in a sequence of `count`, from its front. `last` is the default and the highest."""
     position = node.builder.known_integer(given, INDICES, "a position in a sequence") if given else last
     if not -count <= position <= last:
         raise SkeletonError(f"a sequence of {count} tensors has no position {position}")
@@ -127,8 +135,8 @@ OPERATORS = {
     "SequenceErase": HostOperator(erase, max_inputs=2),
     "SplitToSequence": HostOperator(split, max_inputs=2),
     "ConcatFromSequence": HostOperator(concatenate, max_inputs=1),
-    "Identity": HostOperator(same, max_inputs=1),
-    "OptionalGetElement": HostOperator(same, max_inputs=1),
+    "Identity": HostOperator(pass_through, max_inputs=1),
+    "OptionalGetElement": HostOperator(pass_through, max_inputs=1),
     "Optional": HostOperator(optional, max_inputs=1),
     "OptionalHasElement": HostOperator(has_element, max_inputs=1),
 }

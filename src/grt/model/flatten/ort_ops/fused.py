@@ -39,10 +39,14 @@ def fused_conv(g: FlatGraphBuilder, node: HostCall) -> Edge:
 
 def fused_gemm(g: FlatGraphBuilder, node: HostCall) -> Edge:
     activation = node.attributes.choice("activation", "Identity", *_ACTIVATIONS)
-    given = node.attributes.rest()
-    own = {name: given.pop(name) for name in list(given) if name.startswith("activation_")}
-    y = g("Gemm", node.tensor(0), node.tensor(1), node.optional(2), **given)
-    return g(activation, y, **{name.removeprefix("activation_"): value for name, value in own.items()})
+    for_gemm, for_activation = {}, {}
+    for name, value in node.attributes.rest().items():
+        if name.startswith("activation_"):
+            for_activation[name.removeprefix("activation_")] = value
+        else:
+            for_gemm[name] = value
+    y = g("Gemm", node.tensor(0), node.tensor(1), node.optional(2), **for_gemm)
+    return g(activation, y, **for_activation)
 
 
 def fused_matmul(g: FlatGraphBuilder, node: HostCall) -> Edge:

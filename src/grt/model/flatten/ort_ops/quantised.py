@@ -142,11 +142,12 @@ def dynamic_lstm(g: FlatGraphBuilder, node: HostCall) -> Sequence[Edge]:
     if any(edge and edge.tensor.shape[:1] != (len(backward),) for edge in given):
         raise SkeletonError(f"its weights and states do not fit direction={direction}")
     outputs, hidden_states, cell_states = [], [], []  # each has one tensor for each direction
-    for lane, reverse in enumerate(backward):
-        w, r, bias, h, c, peepholes = [edge and g.slice(edge, 0, lane, lane + 1) for edge in given]
+    for index, reverse in enumerate(backward):
+        w, r, bias, h, c, peepholes = [g.slice(edge, 0, index, index + 1) if edge else None for edge in given]
         results: list[Edge] = []
         for step in reversed(range(steps)) if reverse else range(steps):
-            inputs = [g.slice(x, 0, step, step + 1), w, r, bias, None, h and _rounded(g, h), c, peepholes]
+            x_step = g.slice(x, 0, step, step + 1)
+            inputs = [x_step, w, r, bias, None, _rounded(g, h) if h else None, c, peepholes]
             y, h, c = g.apply("LSTM", inputs, settings, outputs=3)
             results.append(y)
         outputs.append(g.concat(results[::-1] if reverse else results, 0, new_axis=False))

@@ -22,8 +22,8 @@ def rewrite(rule: Rule, max_inputs: int | None = None) -> HostOperator:
     def handler(node: HostCall) -> Sequence[Edge | None]:
         names = node.operation.outputs
         with node.builder.expanding(names[0], _OPSET):
-            made = rule(node.builder, node)
-        results = [made] if isinstance(made, Edge) else made
+            returned = rule(node.builder, node)
+        results = [returned] if isinstance(returned, Edge) else returned
         for position, (name, result) in enumerate(zip(names, results, strict=False)):
             if name and result is None:
                 raise UnsupportedOperator(f"output {position} is not supported")

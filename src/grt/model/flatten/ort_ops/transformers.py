@@ -90,7 +90,7 @@ def _self_attention(
     parts = g.apply("Split", [projected, sizes], {"axis": 2}, outputs=3)
     if past and (past.tensor.rank != 5 or past.tensor.shape[0] != 2):
         raise UnsupportedOperator(
-            f"the past must stack keys and values, and has shape {list(past.tensor.shape)}"
+            f"the input `past` must have 5 axes, the first of size 2, not shape {list(past.tensor.shape)}"
         )
     earlier = [g.slice(past, 0, row, row + 1, keep_axis=False) for row in (0, 1)] if past else []
     y, *present = _attend(g, node, parts, mask, bias, earlier)
