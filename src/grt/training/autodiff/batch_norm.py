@@ -1,4 +1,8 @@
-"""Implements BatchNormalization in training mode. As in PyTorch, the running variance is unbiased."""
+"""Writes the forward pass and the gradients of BatchNormalization in training mode.
+
+Unlike other operators, it computes something else in training than in inference, so `backward` replaces each
+such node with a `BatchNorm`. As in PyTorch, the running variance is unbiased.
+"""
 
 from collections.abc import Mapping
 
@@ -16,33 +20,36 @@ class BatchNorm:
         self._x = x = node.x
         if x.rank < 2:
             raise UnsupportedOperator("an input with one axis cannot be trained")
-        scale, bias, mean, variance = (
-            node.input(n).reshape(x.shape[1], *[1] * (x.rank - 2)) for n in range(1, 5)
-        )
-        self._axes, self._count = [0, *range(2, x.rank)], x.count // x.shape[1]
+        per_channel = (x.shape[1],) + (1,) * (x.rank - 2)
+        scale, bias, mean, variance = (node.input(position).reshape(*per_channel) for position in range(1, 5))
+        self._axes = [0, *range(2, x.rank)]  # all but the channels
+        self._count = x.count // x.shape[1]  # of values in each channel
         self._frozen = mean.edge.tensor.known or variance.edge.tensor.known
         self.statistics: list[Symbol] = []  # the running ones, after this batch
         if not self._frozen:
             if self._count < 2:
-                raise UnsupportedOperator("it has one value for each channel; use a larger batch")
+                raise UnsupportedOperator("it has only one value for each channel; use a larger batch")
             momentum = node.call.number("momentum", 0.9)
             running = [updated.get(node.input(3).edge, mean), updated.get(node.input(4).edge, variance)]
             mean = x.sum(self._axes) / self._count
             deviation = x - mean
             variance = (deviation * deviation).sum(self._axes) / self._count
-            found = (mean, variance * (self._count / (self._count - 1)))
+            of_batch = (mean, variance * (self._count / (self._count - 1)))
             self.statistics = [
-                old * momentum + new * (1 - momentum) for old, new in zip(running, found, strict=True)
+                old * momentum + new * (1 - momentum) for old, new in zip(running, of_batch, strict=True)
             ]
         self._mean = mean
-        self._inverse = (variance + node.call.number("epsilon", 1e-5)).op("Sqrt").op("Reciprocal")
-        self._factor = scale * self._inverse
+        self._inverse_std = (variance + node.call.number("epsilon", 1e-5)).op("Sqrt").op("Reciprocal")
+        self._factor = scale * self._inverse_std
         self.y = (x - mean) * self._factor + bias
 
     def gradients(self, g: Symbol) -> list[Symbol]:
+        """Returns the gradients of the input, the scale and the bias, given `g`, the gradient of `y`."""
         # The mean is subtracted again at each use, which costs less than storing the difference.
         x, mean, channels = self._x, self._mean, g.shape[1]
-        of_bias, of_scale = g.sum(self._axes), (g * (x - mean)).sum(self._axes) * self._inverse
-        if not self._frozen:
-            g = g - of_bias / self._count - (x - mean) * (of_scale * self._inverse / self._count)
-        return [g * self._factor, of_scale.reshape(channels), of_bias.reshape(channels)]
+        bias_gradient = g.sum(self._axes)
+        scale_gradient = (g * (x - mean)).sum(self._axes) * self._inverse_std
+        if not self._frozen:  # the batch's mean and variance depend on the input too
+            g = g - bias_gradient / self._count
+            g = g - (x - mean) * (scale_gradient * self._inverse_std / self._count)
+        return [g * self._factor, scale_gradient.reshape(channels), bias_gradient.reshape(channels)]

@@ -1,10 +1,14 @@
-"""Holds the gradient rules of convolutions and pools. In each, `g` is the gradient of the node's result."""
+"""Holds the gradient rules of convolutions and pools, which `backward` looks up in `RULES`.
+
+In each rule, `g` is the gradient of the node's result. Images have the shape (batch, channels, *spatial), and
+a `SlidingAxis` tells how the window moves along one spatial axis. A *tap* is one element of the window.
+"""
 
 import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,26 +24,29 @@ MAX_POOL_TAPS = 1024
 
 
 def convolution(node: ForwardNode, g: Symbol) -> list[Symbol]:
-    x, filters, groups = node.x, node.input(1), node.call.integer("group", 1)
+    x, filters = node.x, node.input(1)
+    groups = node.call.integer("group", 1)
     axes = convolution_axes(node.call, x.edge.tensor, filters.shape)
-    # The pads hide what lies before the images and after them. Where no window reached, zeros are added.
+    # `excess` is how far the last window passes the end of the images. The pads crop that much, and the
+    # padding at the start. If it is negative, no window reached the end, and zeros are added there.
     excess = [
         _reach(axis, count) - axis.before - axis.length for axis, count in zip(axes, g.shape[2:], strict=True)
     ]
-    back = g.op(
+    x_gradient = g.op(
         "ConvTranspose",
         filters,
         group=groups,
         strides=tuple(axis.stride for axis in axes),
         dilations=tuple(axis.dilation for axis in axes),
-        pads=(*(max(0, axis.before) for axis in axes), *(max(0, each) for each in excess)),
-        output_padding=tuple(max(0, -each) for each in excess),
-    ).framed([max(0, -axis.before) for axis in axes], x.shape[2:])
-    return [back, _filter_gradient(x, g, axes, groups), _bias_gradient(g)]
+        pads=(*(max(0, axis.before) for axis in axes), *(max(0, amount) for amount in excess)),
+        output_padding=tuple(max(0, -amount) for amount in excess),
+    ).pad_to([max(0, -axis.before) for axis in axes], x.shape[2:])
+    return [x_gradient, _filter_gradient(x, g, axes, groups), _bias_gradient(g)]
 
 
 def transposed_convolution(node: ForwardNode, g: Symbol) -> list[Symbol]:
-    x, filters, groups = node.x, node.input(1), node.call.integer("group", 1)
+    x, filters = node.x, node.input(1)
+    groups = node.call.integer("group", 1)
     given, padding = read_axes(node.call, x.edge.tensor, filters.shape[2:], node.call.integers("dilations"))
     kept = kept_ranges(node.call, given, padding)
     axes = [
@@ -53,7 +60,13 @@ def transposed_convolution(node: ForwardNode, g: Symbol) -> list[Symbol]:
 
 
 def _reach(axis: SlidingAxis, positions: int) -> int:
+    """Returns the length that the window covers in this many positions."""
     return (positions - 1) * axis.stride + axis.span
+
+
+def _select_spatial(images: Symbol, ranges: Iterable[range]) -> Symbol:
+    """Slices each spatial axis to its range."""
+    return images.select(dict(enumerate(ranges, start=2)))
 
 
 def _bias_gradient(g: Symbol) -> Symbol:
@@ -72,7 +85,7 @@ def _convolve(
         max(0, _reach(axis, count) - axis.before - part.stop)
         for axis, count, part in zip(axes, positions, used, strict=True)
     ]
-    y = x.select(dict(enumerate(used, 2))).op(
+    y = _select_spatial(x, used).op(
         "Conv",
         filters,
         group=groups,
@@ -80,7 +93,7 @@ def _convolve(
         dilations=tuple(axis.dilation for axis in axes),
         pads=(*(max(0, axis.before) for axis in axes), *after),
     )
-    return y.select(dict(enumerate(map(range, positions), 2)))
+    return _select_spatial(y, map(range, positions))
 
 
 def _filter_gradient(x: Symbol, g: Symbol, axes: Sequence[SlidingAxis], groups: int) -> Symbol:
@@ -91,26 +104,27 @@ def _filter_gradient(x: Symbol, g: Symbol, axes: Sequence[SlidingAxis], groups: 
     batch, channels, *lengths = x.shape
     images = x.reshape(batch, groups, channels // groups, *lengths).swap(0, 2) if groups > 1 else x.swap(0, 1)
     images = images.reshape(channels // groups, groups * batch, *lengths)
-    turned = [
+    exchanged = [
         axis._replace(size=count, stride=axis.dilation, dilation=axis.stride)
         for axis, count in zip(axes, g.shape[2:], strict=True)
     ]
-    return _convolve(images, g.swap(0, 1), turned, groups, [axis.size for axis in axes]).swap(0, 1)
+    return _convolve(images, g.swap(0, 1), exchanged, groups, [axis.size for axis in axes]).swap(0, 1)
 
 
-def global_average(node: ForwardNode, g: Symbol) -> list[Symbol]:
+def global_average_pool(node: ForwardNode, g: Symbol) -> list[Symbol]:
     return [(g / math.prod(node.x.shape[2:])).expand(node.x.shape)]
 
 
-def global_maximum(node: ForwardNode, g: Symbol) -> list[Symbol]:
-    """Returns GlobalMaxPool's gradient. The first of several equal maxima gets all of it, as in `maximum`."""
+def global_max_pool(node: ForwardNode, g: Symbol) -> list[Symbol]:
+    """Returns GlobalMaxPool's gradient. The first of several equal maxima gets all of it."""
     lengths = node.x.shape[2:]
     places = g.constant(np.arange(math.prod(lengths)).reshape(lengths))
-    first = node.x.op("Equal", node.y).choose(places, math.inf).op("ReduceMin", range(2, g.rank))
-    return [places.op("Equal", first).choose(g)]
+    first = node.x.op("Equal", node.y).where(places, math.inf).op("ReduceMin", range(2, g.rank))
+    return [places.op("Equal", first).where(g)]
 
 
 def _pool_axes(node: ForwardNode) -> list[SlidingAxis]:
+    """Returns a pool's axes. Where the window has only one position, the stride is set to its span."""
     axes = pool_windows(node.call, node.op, node.x.edge.tensor).axes
     if math.prod(axis.size for axis in axes) > MAX_POOL_TAPS:
         raise UnsupportedOperator(
@@ -122,57 +136,77 @@ def _pool_axes(node: ForwardNode) -> list[SlidingAxis]:
     ]
 
 
-def maximum(node: ForwardNode, g: Symbol) -> list[Symbol]:
+def max_pool(node: ForwardNode, g: Symbol) -> list[Symbol]:
+    """Returns MaxPool's gradient. In each window, the first of several equal maxima gets all of it."""
     axes, positions = _pool_axes(node), g.shape[2:]
-    padded = node.x.framed([axis.before for axis in axes], list(map(_reach, axes, positions)), -math.inf)
+    padded = node.x.pad_to([axis.before for axis in axes], list(map(_reach, axes, positions)), -math.inf)
+    taps = list(np.ndindex(*(axis.size for axis in axes)))
     winner = g.constant(-1)  # the number of the first tap that holds the maximum
-    for number, tap in reversed(list(enumerate(np.ndindex(*(axis.size for axis in axes))))):
-        ranges = (
-            range(at * axis.dilation, at * axis.dilation + (count - 1) * axis.stride + 1, axis.stride)
-            for at, axis, count in zip(tap, axes, positions, strict=True)
-        )
-        winner = padded.select(dict(enumerate(ranges, 2))).op("Equal", node.y).choose(number, winner)
-    return [
-        _spread(axes, [g, winner], lambda taps, g, winner: winner.op("Equal", g.constant(taps)).choose(g))
-    ]
+    for number in reversed(range(len(taps))):
+        ranges = []
+        for index, axis, count in zip(taps[number], axes, positions, strict=True):
+            start = index * axis.dilation
+            ranges.append(range(start, start + (count - 1) * axis.stride + 1, axis.stride))
+        winner = _select_spatial(padded, ranges).op("Equal", node.y).where(number, winner)
+
+    def share(tap_numbers: NDArray[np.float64], g: Symbol, winner: Symbol) -> Symbol:
+        return winner.op("Equal", g.constant(tap_numbers)).where(g)
+
+    return [_spread(axes, [g, winner], share)]
 
 
-def average(node: ForwardNode, g: Symbol) -> list[Symbol]:
-    axes, counts_pads = _pool_axes(node), node.call.flag("count_include_pad")
+def average_pool(node: ForwardNode, g: Symbol) -> list[Symbol]:
+    """Returns AveragePool's gradient, which each window shares equally among the elements that it counts."""
+    axes = _pool_axes(node)
+    counts_pads = node.call.flag("count_include_pad")
     divisors = np.ones(())
     for axis, count in zip(axes, g.shape[2:], strict=True):
         places = np.add.outer(np.arange(count) * axis.stride, np.arange(axis.size) * axis.dilation)
         end = axis.before + axis.length
         counted = places < end + axis.after if counts_pads else (axis.before <= places) & (places < end)
         divisors = np.multiply.outer(divisors, counted.sum(1))
-    return [_spread(axes, [g / g.constant(divisors)], lambda taps, share: share * g.constant(taps >= 0))]
+
+    def share(tap_numbers: NDArray[np.float64], per_tap: Symbol) -> Symbol:
+        return per_tap * g.constant(tap_numbers >= 0)  # NaN compares as false
+
+    return [_spread(axes, [g / g.constant(divisors)], share)]
 
 
-def _spread(axes: Sequence[SlidingAxis], given: Sequence[Symbol], share: Callable[..., Symbol]) -> Symbol:
+def _spread(
+    axes: Sequence[SlidingAxis], per_window: Sequence[Symbol], share: Callable[..., Symbol]
+) -> Symbol:
     """Adds up, for each element of a pool's input, its share of every window that holds it.
 
-    The input is seen as blocks of one stride, and a window covers a few neighbouring blocks. `share` gets
-    the number of the tap at each place in a block, and the given tensors at that block's window. All is
-    done with the channels last, which is how the GPU lays images out.
+    The input is seen as blocks of one stride, and a window covers a few neighbouring blocks. The tensors in
+    `per_window` have the shape of the pool's result. `share` gets the number of the tap at each place in a
+    block, and those tensors at that block's window. All is done with the channels last, which is how the GPU
+    lays images out.
     """
-    batch, channels, *positions = given[0].shape
-    covered = [-(-axis.span // axis.stride) for axis in axes]
-    blocks = [count + each - 1 for count, each in zip(positions, covered, strict=True)]
-    lengths = [count + each - 1 for count, each in zip(blocks, covered, strict=True)]
-    padded = [each.framed([each - 1 for each in covered], lengths) for each in given]
-    last, apart = (0, *range(2, 2 + len(axes)), 1), [size for count in blocks for size in (count, 1)]
+    batch, channels, *positions = per_window[0].shape
+    # On each axis, a window covers its first block and this many more.
+    overlaps = [(axis.span - 1) // axis.stride for axis in axes]
+    blocks = [count + overlap for count, overlap in zip(positions, overlaps, strict=True)]
+    lengths = [count + overlap for count, overlap in zip(blocks, overlaps, strict=True)]
+    padded = [tensor.pad_to(overlaps, lengths) for tensor in per_window]
+    channels_last = (0, *range(2, 2 + len(axes)), 1)
+    # An axis of size 1 follows each axis of blocks, and broadcasts to the places in a block.
+    by_block = [size for count in blocks for size in (count, 1)]
     shares = []
-    for offsets in itertools.product(*map(range, covered)):
-        starts = (each - 1 - offset for each, offset in zip(covered, offsets, strict=True))
-        ranges = dict(enumerate((range(at, at + count) for at, count in zip(starts, blocks, strict=True)), 2))
-        moved = [each.select(ranges).transpose(*last).reshape(batch, *apart, channels) for each in padded]
-        shares.append(share(_tap_numbers(axes, offsets), *moved))
+    for offsets in itertools.product(*(range(overlap + 1) for overlap in overlaps)):
+        ranges = [
+            range(overlap - offset, overlap - offset + count)
+            for overlap, offset, count in zip(overlaps, offsets, blocks, strict=True)
+        ]
+        shifted = [
+            _select_spatial(tensor, ranges).transpose(*channels_last).reshape(batch, *by_block, channels)
+            for tensor in padded
+        ]
+        shares.append(share(_tap_numbers(axes, offsets), *shifted))
     total = functools.reduce(operator.add, shares)
-    images = total.reshape(
-        batch, *(count * axis.stride for count, axis in zip(blocks, axes, strict=True)), channels
-    )
-    images = images.transpose(*map(last.index, range(len(last))))
-    return images.framed([-axis.before for axis in axes], [axis.length for axis in axes])
+    covered = [count * axis.stride for count, axis in zip(blocks, axes, strict=True)]
+    channels_first = (0, len(axes) + 1, *range(1, len(axes) + 1))
+    images = total.reshape(batch, *covered, channels).transpose(*channels_first)
+    return images.pad_to([-axis.before for axis in axes], [axis.length for axis in axes])
 
 
 def _tap_numbers(axes: Sequence[SlidingAxis], offsets: Sequence[int]) -> NDArray[np.float64]:
@@ -190,8 +224,8 @@ def _tap_numbers(axes: Sequence[SlidingAxis], offsets: Sequence[int]) -> NDArray
 RULES: dict[str, Rule] = {
     "Conv": convolution,
     "ConvTranspose": transposed_convolution,
-    "GlobalAveragePool": global_average,
-    "GlobalMaxPool": global_maximum,
-    "MaxPool": maximum,
-    "AveragePool": average,
+    "GlobalAveragePool": global_average_pool,
+    "GlobalMaxPool": global_max_pool,
+    "MaxPool": max_pool,
+    "AveragePool": average_pool,
 }

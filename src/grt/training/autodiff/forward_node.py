@@ -12,14 +12,20 @@ from grt.training.autodiff.symbols import Symbol
 
 
 class ForwardNode:
-    """One operator of the forward pass, which the compiler has accepted."""
+    """One node of the forward pass, which the compiler has accepted.
 
-    def __init__(self, builder: FlatGraphBuilder, step: FlatNode, result: Edge) -> None:
-        self.op, self.opset = step.op, step.opset
-        self.inputs = [Symbol(builder, each) if isinstance(each, Edge) else None for each in step.inputs]
-        self.x, self.y = self.input(0), Symbol(builder, result)
-        arguments = [each.tensor if isinstance(each, Edge) else each for each in step.inputs]
-        self.call = Call(step.opset, arguments, step.attributes)  # gives each attribute once
+    `x` is its first input, and `y` its result. `call` gives its attributes, each of which can be taken once.
+    """
+
+    def __init__(self, builder: FlatGraphBuilder, node: FlatNode, result: Edge) -> None:
+        self.op, self.opset = node.op, node.opset
+        self.inputs = [
+            Symbol(builder, source) if isinstance(source, Edge) else None for source in node.inputs
+        ]
+        self.x = self.input(0)
+        self.y = Symbol(builder, result)
+        arguments = [source.tensor if isinstance(source, Edge) else source for source in node.inputs]
+        self.call = Call(node.opset, arguments, node.attributes)
 
     def input(self, position: int) -> Symbol:
         if (symbol := self.optional(position)) is None:
@@ -27,6 +33,7 @@ class ForwardNode:
         return symbol
 
     def optional(self, position: int) -> Symbol | None:
+        """Returns an input, or None if it is left out or structural."""
         return self.inputs[position] if position < len(self.inputs) else None
 
 

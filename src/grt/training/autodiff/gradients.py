@@ -1,4 +1,8 @@
-"""Holds the gradient rules of arithmetic, activations, products, reductions and rearrangements."""
+"""Holds the gradient rules of arithmetic, activations, products, reductions and rearrangements.
+
+`backward` looks a rule up in `RULES`. It takes a node of the forward pass and `g`, the gradient of the node's
+result, and returns the gradients of the node's inputs. `node.x` is the first input, and `node.y` the result.
+"""
 
 import itertools
 import math
@@ -13,11 +17,12 @@ from grt.training.autodiff.symbols import Symbol
 
 
 def _unbroadcast(node: ForwardNode, *gradients: Symbol) -> list[Symbol]:
-    return [each.summed_to(node.input(number).shape) for number, each in enumerate(gradients)]
+    """Sums each input's gradient over the axes along which that input was broadcast."""
+    return [gradient.summed_to(node.input(position).shape) for position, gradient in enumerate(gradients)]
 
 
 def add(node: ForwardNode, g: Symbol) -> list[Symbol]:
-    return _unbroadcast(node, *[g] * len(node.inputs))
+    return _unbroadcast(node, *(g for _ in node.inputs))
 
 
 def subtract(node: ForwardNode, g: Symbol) -> list[Symbol]:
@@ -33,11 +38,12 @@ def divide(node: ForwardNode, g: Symbol) -> list[Symbol]:
 
 
 def parametric_relu(node: ForwardNode, g: Symbol) -> list[Symbol]:
-    return _unbroadcast(node, (node.x > 0).choose(g, g * node.input(1)), (node.x < 0).choose(g * node.x))
+    return _unbroadcast(node, (node.x > 0).where(g, g * node.input(1)), (node.x < 0).where(g * node.x))
 
 
-def choose(node: ForwardNode, g: Symbol) -> list[Symbol]:
-    return _unbroadcast(node, g, node.x.choose(g), node.x.choose(0, g))
+def where(node: ForwardNode, g: Symbol) -> list[Symbol]:
+    """Returns Where's gradients. The first only holds the place of the condition, which needs none."""
+    return _unbroadcast(node, g, node.x.where(g), node.x.where(0, g))
 
 
 def _between(x: Symbol, low: Symbol | float, high: Symbol | float) -> Symbol:
@@ -47,17 +53,19 @@ def _between(x: Symbol, low: Symbol | float, high: Symbol | float) -> Symbol:
 def _clip(node: ForwardNode, g: Symbol) -> Symbol:
     largest = LARGEST_FLOAT["float32"]
     low = node.optional(1) or node.call.number("min", -largest)
-    return _between(node.x, low, node.optional(2) or node.call.number("max", largest)).choose(g)
+    high = node.optional(2) or node.call.number("max", largest)
+    return _between(node.x, low, high).where(g)
 
 
 def _hard_swish(node: ForwardNode, g: Symbol) -> Symbol:
-    return (node.x < 3).choose((node.x > -3).choose(g * (node.x / 3 + 0.5)), g)
+    return (node.x < 3).where((node.x > -3).where(g * (node.x / 3 + 0.5)), g)
 
 
 def _gelu(node: ForwardNode, g: Symbol) -> Symbol:
     x = node.x
     if node.call.choice("approximate", "none", "tanh") == "none":
-        curve, slope = (x * math.sqrt(0.5)).op("Erf"), (x * x * -0.5).op("Exp")
+        curve = (x * math.sqrt(0.5)).op("Erf")
+        slope = (x * x * -0.5).op("Exp")
     else:
         curve = ((x * x * 0.044715 + 1) * x * math.sqrt(2 / math.pi)).op("Tanh")
         slope = (1 - curve * curve) * (x * x * (3 * 0.044715) + 1)
@@ -71,19 +79,21 @@ def _swish(node: ForwardNode, g: Symbol) -> Symbol:
 
 
 def softmax_axes(node: ForwardNode) -> list[int]:
+    """Returns the axes that a softmax normalises over. Before opset 13, those are all from `axis` on."""
     axis = one_axis(node.call.integer("axis", -1 if node.opset >= 13 else 1), node.x.rank)
     return [axis] if node.opset >= 13 else list(range(axis, node.x.rank))
 
 
 def _reduction(node: ForwardNode, g: Symbol) -> Symbol:
-    x, since = node.x, 13 if node.op == "ReduceSum" else 18
+    x = node.x
+    since = 13 if node.op == "ReduceSum" else 18  # the opset from which the axes are an input
     listed = node.call.integer_list("axes", 1, since)
     default = () if node.call.flag("noop_with_empty_axes", since=since) else range(x.rank)
     axes = {one_axis(axis, x.rank) for axis in listed or default}
     kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-    if node.op == "ReduceMax":  # equal maxima share it
+    if node.op == "ReduceMax":  # equal maxima share the gradient
         largest = x.op("Equal", node.y.reshape(*kept))
-        return largest.choose(g.reshape(*kept) / largest.choose(1).sum(sorted(axes)))
+        return largest.where(g.reshape(*kept) / largest.where(1).sum(sorted(axes)))
     share = node.y.count / x.count if node.op == "ReduceMean" else 1
     return (g.reshape(*kept) * share).expand(x.shape)
 
@@ -94,36 +104,41 @@ def _transpose(node: ForwardNode, g: Symbol) -> Symbol:
 
 
 def _slice(node: ForwardNode, g: Symbol) -> Symbol:
+    """Puts the gradient back where the slice came from, with zeros everywhere else."""
     for axis, taken in sliced(node.call, node.x.shape).items():
         if taken.step < 0:
-            g, taken = g.op("Slice", [-1], [-len(taken) - 1], [axis], [-1]), taken[::-1]
+            g = g.op("Slice", [-1], [-len(taken) - 1], [axis], [-1])  # reverses the axis
+            taken = taken[::-1]
         before, after = g.shape[:axis], g.shape[axis + 1 :]
+        no_pads = [0] * len(after)
         if taken.step > 1 and len(taken) > 1:  # zeros go between its elements
-            g = g.reshape(*before, len(taken), 1, *after).framed([0] * (1 + len(after)), (taken.step, *after))
+            g = g.reshape(*before, len(taken), 1, *after).pad_to([0, *no_pads], (taken.step, *after))
             g = g.reshape(*before, len(taken) * taken.step, *after)
-        g = g.framed([taken.start, *[0] * len(after)], node.x.shape[axis : axis + 1] + after)
+        g = g.pad_to([taken.start, *no_pads], (node.x.shape[axis], *after))
     return g
 
 
 def _pad(node: ForwardNode, g: Symbol) -> Symbol:
     if (mode := node.call.choice("mode", "constant", "reflect", "edge", "wrap")) != "constant":
-        raise UnsupportedOperator(f"mode {mode} cannot be trained, only constant")
+        raise UnsupportedOperator(f"mode {mode} cannot be trained; use mode constant")
     amounts = required("pads", node.call.integer_list("pads", 1, since=11))
     listed = node.call.integer_list("axes", 3) if node.opset >= 18 else None
-    before = dict(zip((axis % g.rank for axis in listed or range(g.rank)), amounts, strict=False))
-    return g.framed([-before.get(axis, 0) for axis in range(g.rank)], node.x.shape)
+    axes = [axis % g.rank for axis in listed or range(g.rank)]
+    before = dict(zip(axes, amounts, strict=False))  # the first half of the pads
+    return g.pad_to([-before.get(axis, 0) for axis in range(g.rank)], node.x.shape)
 
 
+# The rules of operators that have a gradient only for their first input.
 _OF_FIRST_INPUT: dict[str, Callable[[ForwardNode, Symbol], Symbol]] = {
     "Neg": lambda node, g: -g,
-    "Relu": lambda node, g: (node.y > 0).choose(g),
-    "LeakyRelu": lambda node, g: (node.x > 0).choose(g, g * node.call.number("alpha", 0.01)),
-    "Elu": lambda node, g: (node.x > 0).choose(g, g * (node.y + node.call.number("alpha", 1.0))),
+    "Relu": lambda node, g: (node.y > 0).where(g),
+    "LeakyRelu": lambda node, g: (node.x > 0).where(g, g * node.call.number("alpha", 0.01)),
+    "Elu": lambda node, g: (node.x > 0).where(g, g * (node.y + node.call.number("alpha", 1.0))),
     "Clip": _clip,
     "Sigmoid": lambda node, g: g * node.y * (1 - node.y),
     "Tanh": lambda node, g: g * (1 - node.y * node.y),
     "Softplus": lambda node, g: g * node.x.op("Sigmoid"),
-    "HardSigmoid": lambda node, g: _between(node.y, 0, 1).choose(g * node.call.number("alpha", 0.2)),
+    "HardSigmoid": lambda node, g: _between(node.y, 0, 1).where(g * node.call.number("alpha", 0.2)),
     "HardSwish": _hard_swish,
     "Swish": _swish,
     "Gelu": _gelu,
@@ -152,12 +167,14 @@ def concatenate(node: ForwardNode, g: Symbol) -> list[Symbol]:
 
 def _product(a: Symbol, b: Symbol, g: Symbol) -> tuple[Symbol, Symbol]:
     """Returns the gradients of `a @ b`. A vector counts as a row on the left, and a column on the right."""
-    left, right = a if a.rank > 1 else a.reshape(1, a.count), b if b.rank > 1 else b.reshape(b.count, 1)
-    if right.rank == 2:  # one product sums over the whole stack
+    left = a if a.rank > 1 else a.reshape(1, a.count)
+    right = b if b.rank > 1 else b.reshape(b.count, 1)
+    if right.rank == 2:  # the left's matrices become one, so that one product sums over them all
         left = left.reshape(math.prod(left.shape[:-1]), left.shape[-1])
-    g = g.reshape(
-        *(g.shape[: g.rank - min(a.rank, 2)] if right.rank > 2 else ()), left.shape[-2], right.shape[-1]
-    )
+        batch_shape: tuple[int, ...] = ()
+    else:
+        batch_shape = g.shape[: g.rank - min(a.rank, 2)]
+    g = g.reshape(*batch_shape, left.shape[-2], right.shape[-1])
     return (
         (g @ right.swap(-1, -2)).summed_to(left.shape).reshape(*a.shape),
         (left.swap(-1, -2) @ g).summed_to(right.shape).reshape(*b.shape),
@@ -171,11 +188,11 @@ def matmul(node: ForwardNode, g: Symbol) -> tuple[Symbol, Symbol]:
 def gemm(node: ForwardNode, g: Symbol) -> list[Symbol]:
     flags = [node.call.flag(name) for name in ("transA", "transB")]
 
-    def turned(*pair: Symbol) -> list[Symbol]:
-        return [each.swap(-1, -2) if flag else each for each, flag in zip(pair, flags, strict=True)]
+    def transposed(*pair: Symbol) -> list[Symbol]:
+        return [matrix.swap(-1, -2) if flag else matrix for matrix, flag in zip(pair, flags, strict=True)]
 
-    a, b = turned(node.x, node.input(1))
-    gradients = turned(*_product(a, b, g * node.call.number("alpha", 1.0)))
+    a, b = transposed(node.x, node.input(1))
+    gradients = transposed(*_product(a, b, g * node.call.number("alpha", 1.0)))
     if bias := node.optional(2):
         gradients.append(g.summed_to(bias.shape) * node.call.number("beta", 1.0))
     return gradients
@@ -188,7 +205,7 @@ RULES: dict[str, Rule] = {
     "Mul": multiply,
     "Div": divide,
     "PRelu": parametric_relu,
-    "Where": choose,
+    "Where": where,
     "Concat": concatenate,
     "MatMul": matmul,
     "Gemm": gemm,

@@ -1,4 +1,8 @@
-"""Defines `Symbol`, a tensor whose arithmetic adds ONNX operators to a flattened model."""
+"""Defines `Symbol`, a tensor whose arithmetic adds ONNX operators to a flattened model.
+
+It lets the gradient rules, the losses and the optimisers be written as formulas: `x * y + 1` computes
+nothing, but adds a Mul and an Add to the graph. It is unrelated to the tunnel's symbols.
+"""
 
 from __future__ import annotations
 
@@ -59,8 +63,9 @@ class Symbol:
     def __gt__(self, other: Symbol | float) -> Symbol:
         return (other if isinstance(other, Symbol) else self.constant(other)) < self
 
-    def choose(self, yes: Symbol | float, no: Symbol | float = 0) -> Symbol:
-        return self.op("Where", yes, no)
+    def where(self, if_true: Symbol | float, if_false: Symbol | float = 0) -> Symbol:
+        """Chooses between two values, element by element, with this boolean tensor as the condition."""
+        return self.op("Where", if_true, if_false)
 
     def reshape(self, *shape: int) -> Symbol:
         return self if shape == self.shape else Symbol(self.builder, self.builder.reshape(self.edge, *shape))
@@ -80,14 +85,17 @@ class Symbol:
         """Slices each axis in `ranges` to its range, whose step must be positive."""
         if all(part == range(self.shape[axis]) for axis, part in ranges.items()):
             return self
-        starts, stops, steps = zip(*((it.start, it.stop, it.step) for it in ranges.values()), strict=True)
+        starts = [part.start for part in ranges.values()]
+        stops = [part.stop for part in ranges.values()]
+        steps = [part.step for part in ranges.values()]
         return self.op("Slice", starts, stops, list(ranges), steps)
 
-    def framed(self, before: Sequence[int], lengths: Sequence[int], filler: float = 0) -> Symbol:
-        """Pads or crops the last axes to these lengths. A negative `before` crops the start."""
-        kept = self.rank - len(lengths)
-        after = [new - old - gap for new, old, gap in zip(lengths, self.shape[kept:], before, strict=True)]
-        pads = [*[0] * kept, *before, *[0] * kept, *after]
+    def pad_to(self, before: Sequence[int], lengths: Sequence[int], filler: float = 0) -> Symbol:
+        """Pads or crops the last axes to `lengths`. `before` pads their starts, or crops them if negative."""
+        leading = self.rank - len(lengths)
+        after = [new - old - gap for new, old, gap in zip(lengths, self.shape[leading:], before, strict=True)]
+        no_pads = [0] * leading
+        pads = [*no_pads, *before, *no_pads, *after]
         return self.op("Pad", pads, filler) if any(pads) else self
 
     def sum(self, axes: Sequence[int]) -> Symbol:
@@ -99,10 +107,9 @@ class Symbol:
     def summed_to(self, shape: Shape) -> Symbol:
         """Sums over the axes along which `shape` was broadcast to this tensor's."""
         lined_up = (1,) * (self.rank - len(shape)) + shape
-        return self.sum([axis for axis in range(self.rank) if lined_up[axis] != self.shape[axis]]).reshape(
-            *shape
-        )
+        axes = [axis for axis in range(self.rank) if lined_up[axis] != self.shape[axis]]
+        return self.sum(axes).reshape(*shape)
 
 
-def joined(parts: Sequence[Symbol], axis: int = 0) -> Symbol:
-    return parts[0].op("Concat", *parts[1:], axis=axis) if parts[1:] else parts[0]
+def concat(parts: Sequence[Symbol], axis: int = 0) -> Symbol:
+    return parts[0].op("Concat", *parts[1:], axis=axis) if len(parts) > 1 else parts[0]
