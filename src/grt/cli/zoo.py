@@ -1,4 +1,7 @@
-"""`grt zoo`."""
+"""Defines the command `grt zoo`, which writes a model that `grt_models` builds to an ONNX file.
+
+That is either a benchmark network with seeded random weights, or a language model given as hf:NAME.
+"""
 
 from typing import Annotated
 
@@ -20,9 +23,9 @@ def zoo(
     """Write a benchmark network as ONNX, with seeded weights; or a language model, for sealing."""
     import grt_models
 
-    if network := options.language_model(name, context):
+    if language_model := options.language_model(name, context):
         with whole_file(output) as file:
-            file.write(network.SerializeToString())
+            file.write(language_model.SerializeToString())
         return
     name = options.zoo_name(name)
     with ProgressDisplay() as progress, whole_file(output) as file:

@@ -1,4 +1,8 @@
-"""Offers the benchmark networks by name, as ONNX with seeded weights. Each maps "input" to "output"."""
+"""Offers the benchmark networks by name, as ONNX with seeded weights. Each maps "input" to "output".
+
+This is the zoo behind `grt zoo` and a model given as `zoo:NAME`. The weights are random, so the networks
+serve for timing and testing, and predict nothing. Their architectures are in `networks`.
+"""
 
 import io
 from collections.abc import Callable
@@ -18,7 +22,7 @@ _NETWORKS: dict[str, Callable[[], ZooNetwork]] = {
     "resnet12": networks.resnet12,
     "vgg16": networks.vgg16,
 }
-NAMES = tuple(_NETWORKS)  # those of "Safe and Practical GPU Computation in TrustZone"
+NAMES = tuple(_NETWORKS)  # the six benchmarks of "Safe and Practical GPU Computation in TrustZone"
 _NETWORKS |= {f"resnet{depth}": partial(networks.cifar_resnet, depth) for depth in (20, 56, 110)}
 _NETWORKS["digits"] = networks.digits
 ALL_NAMES = tuple(_NETWORKS)
