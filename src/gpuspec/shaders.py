@@ -6,18 +6,27 @@ The compiler writes shaders, and the simulator's engines run them. A shader has 
 output. Tensors are given as strided views. A view names an entry of its job's buffer table, so a shader holds
 no address.
 
+A shader with a `table` has sizes that vary: formulas over the cells of `gpuspec.size_table`. It is stored in
+version 2 of the format, and every other shader in version 1.
+
 Recordings store shaders: add operations and fields with defaults, and never change one's meaning.
 """
 
 import math
-from typing import Literal
+from typing import ClassVar, Literal
 
 import msgspec
 
+from gpuspec.size_formulas import Formulas, put_back, take_out
+from gpuspec.size_table import MAX_CELLS
+from gpuspec.sizes import Cell, varies
+
 MAGIC = b"SHD\x01"
+MAGIC_WITH_TABLE = b"SHD\x02"
 MAX_SIZE = 1 << 16
 MAX_RANK = 12
 
+_FIELDS_IN_VERSION_1 = 7
 _FEW_TAPS = 9
 _FEW_POSITIONS = 256
 
@@ -43,12 +52,16 @@ ITEM_SIZES = {
 class _Encoded(msgspec.Struct, array_like=True, frozen=True):
     """A struct that is stored as an array, so the order of its fields is part of the format."""
 
+    sized_fields: ClassVar[tuple[str, ...]] = ()  # those in which a size may vary
+
 
 class View(_Encoded, frozen=True):
     """A tensor inside one of the job's buffers.
 
     Offset and strides count elements; a stride of 0 broadcasts.
     """
+
+    sized_fields = ("offset", "shape", "strides")
 
     buffer: int
     dtype: str
@@ -60,6 +73,8 @@ class View(_Encoded, frozen=True):
 class Geometry(_Encoded, frozen=True):
     """The way in which a window slides over the axes after the first two. The output's shape says how far."""
 
+    sized_fields = ("pads_before",)
+
     size: Shape
     strides: Shape
     dilations: Shape
@@ -67,7 +82,7 @@ class Geometry(_Encoded, frozen=True):
 
     def is_wide(self, positions: Shape) -> bool:
         """Returns whether the window has many taps and few positions, as in the gradient of a filter."""
-        return (
+        return not varies(*positions) and (
             math.prod(self.size) > max(math.prod(positions), _FEW_TAPS)
             and math.prod(positions) <= _FEW_POSITIONS
         )
@@ -78,6 +93,8 @@ class Convolution(_Encoded, tag=1, frozen=True):
 
     If `packed` is set, the filters are the output of a `Pack` with the same `tile` and `keeps_taps`.
     """
+
+    sized_fields = ("geometry",)
 
     geometry: Geometry
     groups: int
@@ -107,6 +124,8 @@ class Reduction(_Encoded, tag=3, frozen=True):
 
 class Window(_Encoded, tag=4, frozen=True):
     """A pooling: the sum or maximum over a sliding window. Padding never contributes."""
+
+    sized_fields = ("geometry",)
 
     op: Literal["sum", "max"]
     geometry: Geometry
@@ -165,8 +184,77 @@ class Pack(_Encoded, tag=10, frozen=True):
     keeps_taps: bool = False
 
 
-Indexing = Gather | Pick | Scatter  # these set a flag, their third operand, at a bad index
-MainOp = Convolution | MatrixProduct | Reduction | Window | Indexing | Scan | Sort | Pack
+class SizeCheck(_Encoded, frozen=True):
+    """A demand that `value` lies from `low` to `high`. It applies only if cell `when`, if any, is not 0."""
+
+    sized_fields = ("value", "low", "high")
+
+    number: int  # what the table reports if it fails
+    value: int
+    low: int
+    high: int
+    when: int = 0
+
+
+class UpdateTable(_Encoded, tag=11, frozen=True):
+    """Checks of sizes, and then (cell, size) pairs to store. It has no operands and no epilogue."""
+
+    sized_fields = ("checks", "stores")
+
+    checks: tuple[SizeCheck, ...] = ()
+    stores: tuple[tuple[int, int], ...] = ()
+
+
+class Random(_Encoded, tag=12, frozen=True):
+    """Random float64 numbers: standard normal ones, or else uniform ones from 0 to below 1.
+
+    They depend only on `stream`, and on the operand, which holds the table's seed and its count of runs.
+    A `seed` replaces the table's.
+    """
+
+    normal: bool
+    stream: int
+    seed: int | None = None
+
+
+class SuppressBoxes(_Encoded, tag=13, frozen=True):
+    """Greedy non-maximum suppression, like ONNX's NonMaxSuppression.
+
+    The operands are boxes [N, B, 4], scores [N, C, B], and three scalars: the most boxes to keep, the overlap
+    above which one is dropped, and the score that one must exceed. The result [N, C, K] lists the boxes that
+    are kept, best first, and is filled up with -1.
+    """
+
+    centred: bool  # whether a box is its centre and its sides, and not two corners
+
+
+class AlignRegions(_Encoded, tag=14, frozen=True):
+    """A resampling of regions of images to one size, like ONNX's RoiAlign.
+
+    The operands are images [N, C, H, W], each region's image [R], a flag as for `Gather`, and regions [R, 4].
+    """
+
+    op: Literal["avg", "max"]
+    samples: int  # along each side of an output element; 0 chooses by the region's size
+    scale: float
+    half_pixel: bool
+
+
+# These set a flag, their third operand, at a bad index.
+Indexing = Gather | Pick | Scatter | AlignRegions
+MainOp = (
+    Convolution
+    | MatrixProduct
+    | Reduction
+    | Window
+    | Indexing
+    | Scan
+    | Sort
+    | Pack
+    | UpdateTable
+    | Random
+    | SuppressBoxes
+)
 
 
 class Instruction(_Encoded, frozen=True):
@@ -175,6 +263,8 @@ class Instruction(_Encoded, frozen=True):
     Four operations take no argument: `head` is the main op's result, `load` reads input view number
     `immediate`, `constant` is `immediate`, and `index` is the element's coordinate along axis `immediate`.
     """
+
+    sized_fields = ("immediate",)
 
     op: str
     dtype: str
@@ -185,6 +275,8 @@ class Instruction(_Encoded, frozen=True):
 class Shader(_Encoded, frozen=True):
     """The code of one compute job, compiled for one GPU id and number of cores."""
 
+    sized_fields = ("main_op", "operands", "inputs", "program", "output")
+
     gpu_id: int
     cores: int  # the work is divided among exactly this many
     main_op: MainOp | None
@@ -192,17 +284,37 @@ class Shader(_Encoded, frozen=True):
     inputs: tuple[View, ...]
     program: tuple[Instruction, ...]
     output: View
+    table: int | None = None  # the buffer that is the size table, if the shader uses it
+    when: int = 0  # a cell that holds 0 if the job is in a branch that is not taken; 0 if there is none
 
 
 _decoder = msgspec.msgpack.Decoder(Shader)
+_decoder_with_table = msgspec.msgpack.Decoder(tuple[Shader, Formulas])
 
 
 def encode(shader: Shader) -> bytes:
-    return MAGIC + msgspec.msgpack.encode(shader)
+    if shader.table is None:
+        return MAGIC + msgspec.msgpack.encode(msgspec.structs.astuple(shader)[:_FIELDS_IN_VERSION_1])
+    return MAGIC_WITH_TABLE + msgspec.msgpack.encode(take_out(shader))
 
 
 def decode(code: bytes) -> Shader:
     """Returns the shader that `code` encodes. Raises ValueError if it is not one."""
-    if not code.startswith(MAGIC):
+    body = code[len(MAGIC) :]
+    if code.startswith(MAGIC):
+        shader = _decoder.decode(body)
+    elif code.startswith(MAGIC_WITH_TABLE):
+        shader = put_back(*_decoder_with_table.decode(body), _any_cell)
+    else:
         raise ValueError("not a shader")
-    return _decoder.decode(code[len(MAGIC) :])
+    uses_table = bool(shader.when) or isinstance(shader.main_op, UpdateTable)
+    if (shader.table is None) != code.startswith(MAGIC) or (uses_table and shader.table is None):
+        raise ValueError("a shader has a size table in version 2, and only then")
+    return shader
+
+
+def _any_cell(number: int) -> Cell:
+    """Returns a cell with no range, since an engine must be safe whatever the table holds."""
+    if not 0 <= number < MAX_CELLS:
+        raise KeyError(number)
+    return Cell(number)

@@ -13,10 +13,12 @@ from gpuspec.jobs import JobType, ValueKind
 from gpuspec.shaders import Indexing, Shader
 from simgpu.chain_cache import ChainTrace
 from simgpu.engine import JobBuffer, operations
+from simgpu.engine.varying_job import prepare_job
 from simgpu.mmu import AddressSpace, PageFault
 from simgpu.shader_cores import ShaderCores
 
 _OPERATIONS_PER_CORE_US = 10_000
+_MAX_OPERATIONS = 1 << 62
 _IMMEDIATE_SIZES = {
     ValueKind.IMMEDIATE_8: 1,
     ValueKind.IMMEDIATE_16: 2,
@@ -128,13 +130,17 @@ def _run_compute_job(dispatch: Dispatch, job: jobs.Compute) -> float:
             if index in written:
                 scattered.append((virtual, copy))
 
-    kernel = dispatch.cores.engine.prepare(shader, buffers)
+    kernel = prepare_job(dispatch.cores.engine, shader, buffers)
     dispatch.cores.run(kernel)
     if trace.repeatable:
         trace.kernels.append(kernel)
     for virtual, copy in scattered:
         space.write(virtual, copy)
-    return 1 + operations(shader) / (_OPERATIONS_PER_CORE_US * dispatch.core_count)
+    try:
+        work = min(max(operations(shader), 0), _MAX_OPERATIONS)
+    except (LookupError, ArithmeticError):  # An engine has not seen a job that the size table skipped.
+        raise Fault(ExceptionCode.BAD_OPERAND) from None
+    return 1 + work / (_OPERATIONS_PER_CORE_US * dispatch.core_count)
 
 
 def _fetch_shader(dispatch: Dispatch, state: int) -> Shader:

@@ -6,12 +6,14 @@ a malformed shader, but never because of the data, since a dry run computes on z
 
 import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gpuspec.faults import ExceptionCode, Fault
 from gpuspec.hardware import HardwareFailure
 from gpuspec.shaders import ITEM_SIZES, MAX_RANK, Convolution, MatrixProduct, Reduction, Shader, Window
+from gpuspec.size_formulas import Evaluator, map_sizes
 
 Kernel = Callable[[], None]
 
@@ -47,20 +49,32 @@ class Engine(ABC):
     def prepare(self, shader: Shader, buffers: Sequence[JobBuffer]) -> Kernel:
         """Compiles a shader for its buffers. The kernel may then run any number of times, until `scrub`."""
 
+    def prepare_varying(self, shader: Shader, buffers: Sequence[JobBuffer]) -> Kernel | None:
+        """Compiles a shader whose sizes vary once for all sizes, or returns None if the engine cannot.
+
+        `prepare` is then called for each set of sizes that occurs. See `varying_job`.
+        """
+        return None
+
     def join(self, kernels: Sequence[Kernel]) -> Kernel:
         """Returns one kernel that runs a whole job chain. Each of these kernels has run once already."""
-
-        def run_all() -> None:
-            for kernel in kernels:
-                kernel()
-
-        return run_all
+        return in_turn(kernels)
 
     def release(self, address: int, size: int) -> None:  # noqa: B027 (most engines work in place)
         """Writes back and drops any copy of this range, since something else is about to access it."""
 
     def scrub(self) -> None:  # noqa: B027
         """Erases every copy of data that the engine holds."""
+
+
+def in_turn(kernels: Sequence[Kernel]) -> Kernel:
+    """Returns a kernel that runs these kernels, one after another."""
+
+    def run_all() -> None:
+        for kernel in kernels:
+            kernel()
+
+    return kernels[0] if len(kernels) == 1 else run_all
 
 
 def check_views(shader: Shader, buffers: Sequence[memoryview]) -> None:
@@ -81,7 +95,12 @@ def check_views(shader: Shader, buffers: Sequence[memoryview]) -> None:
 
 
 def operations(shader: Shader) -> int:
-    """Estimates how many arithmetic operations a valid shader does, for the GPU's virtual clock."""
+    """Estimates how many arithmetic operations a valid shader does, for the GPU's virtual clock.
+
+    Every cell of the size table counts as 1, so that a job takes as long in a replay as in the dry run.
+    """
+    if shader.table is not None:
+        shader = map_sizes(shader, Evaluator(defaultdict(lambda: 1)))
     per_output = len(shader.program)
     match shader.main_op:
         case Convolution(geometry=geometry, groups=groups):

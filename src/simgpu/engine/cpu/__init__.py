@@ -5,66 +5,30 @@ single precision. A shader that it does not support runs on the numpy engine, in
 """
 
 import contextlib
-import ctypes
 import itertools
-import os
-import weakref
 from collections.abc import Sequence
-from ctypes import c_bool, c_int64, c_void_p
 
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from gpuspec.faults import ExceptionCode, Fault
 from gpuspec.shaders import Convolution, Instruction, MatrixProduct, Shader, View, Window
-from simgpu.engine import Engine, EngineUnavailable, JobBuffer, Kernel, check_views
+from gpuspec.sizes import SizeVaries
+from simgpu.engine import Engine, JobBuffer, Kernel, check_views, in_turn
 from simgpu.engine.cpu.address_spans import UnsupportedInC, require
-from simgpu.engine.cpu.plan import MAIN_OP_ONLY, JobPlan, plan
+from simgpu.engine.cpu.batches import JobBatch, TemplateJob, ThreadPool, VaryingBatch, join_batches
+from simgpu.engine.cpu.plan import MAIN_OP_ONLY, plan, plan_template
 from simgpu.engine.reference import bind
+from simgpu.engine.varying_job import VaryingJob, writes_table
 
 _MAX_INTERMEDIATE = 1 << 28  # elements
-
-
-class _ThreadPool:
-    """The loaded library, and the worker threads that it has started."""
-
-    def __init__(self, path: bytes, count: int) -> None:
-        try:
-            library = ctypes.CDLL(os.fsdecode(path))
-        except OSError as error:
-            raise EngineUnavailable(
-                f"the cpu engine cannot be loaded ({error}); use the numpy engine"
-            ) from None
-        library.engine_create.argtypes = [c_int64]
-        library.engine_create.restype = c_void_p
-        library.engine_run.argtypes = [c_void_p, c_void_p, c_int64]
-        library.engine_run.restype = c_bool
-        self.library = library
-        self.handle = c_void_p(library.engine_create(count))
-        if not self.handle:
-            raise MemoryError
-        weakref.finalize(self, library.engine_destroy, self.handle)
-
-
-class JobBatch:
-    """A kernel that runs one or more planned jobs in a single call into the C."""
-
-    def __init__(self, pool: _ThreadPool, plans: Sequence[JobPlan]) -> None:
-        self.plans = plans
-        self._pool = pool
-        self._jobs = (c_void_p * len(plans))(*(ctypes.addressof(job_plan.job) for job_plan in plans))
-
-    def __call__(self) -> None:
-        if not self._pool.library.engine_run(self._pool.handle, self._jobs, len(self.plans)):
-            raise Fault(ExceptionCode.OUT_OF_MEMORY)
 
 
 class CpuEngine(Engine):
     """An engine that runs shaders in the C library at the path `library`, on this many threads."""
 
     def __init__(self, library: bytes, threads: int) -> None:
-        self._pool = _ThreadPool(library, threads)
+        self._pool = ThreadPool(library, threads)
         self._intermediates: list[NDArray[np.uint8]] = []  # buffers from the C to numpy, in order of size
 
     def prepare(self, shader: Shader, buffers: Sequence[JobBuffer]) -> Kernel:
@@ -76,18 +40,36 @@ class CpuEngine(Engine):
             return self._split_between_c_and_numpy(shader, memory)
         return bind(shader, memory)
 
+    def prepare_varying(self, shader: Shader, buffers: Sequence[JobBuffer]) -> Kernel | None:
+        memory = [buffer.data for buffer in buffers]
+        fallback = VaryingJob(self, shader, buffers)
+        if fallback.writes_table:
+            return None
+        try:
+            template, job_plan = plan_template(shader, memory)
+        except (UnsupportedInC, SizeVaries):
+            return None
+        job = TemplateJob(template, JobBatch(self._pool, [job_plan]), shader.when, fallback)
+        return VaryingBatch(self._pool, fallback.table, [job])
+
     def join(self, kernels: Sequence[Kernel]) -> Kernel:
         """Returns one kernel for a chain. Consecutive jobs in C become one batch."""
         joined: list[Kernel] = []
-        for native, group in itertools.groupby(kernels, key=lambda kernel: isinstance(kernel, JobBatch)):
-            if native:
-                plans = [
-                    job_plan for kernel in group if isinstance(kernel, JobBatch) for job_plan in kernel.plans
-                ]
-                joined.append(JobBatch(self._pool, plans))
-            else:
-                joined += group
-        return joined[0] if len(joined) == 1 else super().join(joined)
+        for writes, group in itertools.groupby(kernels, key=writes_table):
+            listed = list(group)
+            joined += listed if writes else self._join_between_updates(listed)
+        return in_turn(joined)
+
+    def _join_between_updates(self, kernels: Sequence[Kernel]) -> list[Kernel]:
+        """Joins kernels of which none writes the size table, so that all of them find the same sizes."""
+        tables = [kernel.table for kernel in kernels if isinstance(kernel, VaryingBatch)]
+        if len({table.buffer.address for table in tables}) != 1 or tables[0].buffer.address is None:
+            return [join_batches(self._pool, kernels)]
+        jobs: list[TemplateJob | Kernel] = []
+        for kernel in kernels:
+            jobs += kernel.jobs if isinstance(kernel, VaryingBatch) else [kernel]
+        shortest = min(tables, key=lambda table: len(table.buffer.data))
+        return [VaryingBatch(self._pool, shortest, jobs)]
 
     def scrub(self) -> None:
         self._pool.library.engine_scrub(self._pool.handle)
@@ -125,4 +107,4 @@ class CpuEngine(Engine):
         in_numpy = replace(
             shader, main_op=None, operands=(), inputs=(*shader.inputs, intermediate), program=program
         )
-        return super().join([JobBatch(self._pool, [in_c]), bind(in_numpy, memory)])
+        return in_turn([JobBatch(self._pool, [in_c]), bind(in_numpy, memory)])

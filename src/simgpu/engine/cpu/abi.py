@@ -7,6 +7,9 @@ from ctypes import POINTER, Structure, c_float, c_int32, c_int64, c_void_p
 from enum import IntEnum
 from typing import Any
 
+from gpuspec.sizes import SizeVaries
+from simgpu.engine.cpu.template import drafted
+
 MAX_AXES = 12
 MAX_VALUES = 64
 SPATIAL = 3
@@ -29,6 +32,17 @@ def _int64_fields(names: str) -> list[tuple[str, Any]]:
     return [(name, c_int64) for name in names.split()]
 
 
+class _CStructure(Structure):
+    """A structure whose fields may be given sizes that vary, while a template is being drafted."""
+
+    def __init__(self, *fields: Any, **named: Any) -> None:
+        try:
+            super().__init__(*fields, **named)
+        except (SizeVaries, TypeError, RuntimeError):  # ctypes wraps the error of an array's item.
+            convert = drafted().with_placeholders
+            super().__init__(*convert(fields), **{name: convert(value) for name, value in named.items()})
+
+
 class CKind(IntEnum):
     """The kernel that runs a job."""
 
@@ -42,25 +56,25 @@ class CKind(IntEnum):
     CORRELATION = 7
 
 
-class CView(Structure):
+class CView(_CStructure):
     """A strided tensor with the shape of a job's results."""
 
     _fields_ = (("data", c_void_p), *_int64_fields("type column_step"), ("row_steps", _ByAxis))
 
 
-class CInstruction(Structure):
+class CInstruction(_CStructure):
     """One operation of an epilogue."""
 
     _fields_ = (("op", c_int32), ("target", c_int32), ("args", c_int32 * 3), ("constant", c_float))
 
 
-class CFastPath(Structure):
+class CFastPath(_CStructure):
     """The parts of an epilogue that only adds a bias and a residual, and clamps."""
 
     _fields_ = (("applies", c_int64), *((name, c_void_p) for name in ("bias", "residual", "low", "high")))
 
 
-class CEpilogue(Structure):
+class CEpilogue(_CStructure):
     """The shape of a job's results, its elementwise program, and the views that this reads and writes."""
 
     _fields_ = (
@@ -74,13 +88,13 @@ class CEpilogue(Structure):
     )
 
 
-class CAxis(Structure):
+class CAxis(_CStructure):
     """One spatial axis of a sliding window."""
 
     _fields_ = _int64_fields("length step positions size stride dilation before")
 
 
-class CImages(Structure):
+class CImages(_CStructure):
     """A batch of images, and the window that slides over them."""
 
     _fields_ = (
@@ -90,13 +104,13 @@ class CImages(Structure):
     )
 
 
-class CWindow(Structure):
+class CWindow(_CStructure):
     """A pool or a depthwise convolution."""
 
     _fields_ = (("images", CImages), ("combine", c_int64), ("filters", c_void_p))
 
 
-class CPanels(Structure):
+class CPanels(_CStructure):
     """Filters that are packed in panels."""
 
     _fields_ = (
@@ -105,13 +119,13 @@ class CPanels(Structure):
     )
 
 
-class CConvolution(Structure):
+class CConvolution(_CStructure):
     """A convolution with packed filters."""
 
     _fields_ = (("images", CImages), ("panels", CPanels))
 
 
-class CCorrelation(Structure):
+class CCorrelation(_CStructure):
     """A convolution with unpacked filters, a wide window and few positions."""
 
     _fields_ = (
@@ -122,7 +136,7 @@ class CCorrelation(Structure):
     )
 
 
-class CPacking(Structure):
+class CPacking(_CStructure):
     """The packing of filters into panels."""
 
     _fields_ = (
@@ -133,7 +147,7 @@ class CPacking(Structure):
     )
 
 
-class CProduct(Structure):
+class CProduct(_CStructure):
     """A stack of matrix products."""
 
     _fields_ = (
@@ -144,13 +158,13 @@ class CProduct(Structure):
     )
 
 
-class CReduction(Structure):
+class CReduction(_CStructure):
     """A sum, maximum or minimum over some axes."""
 
     _fields_ = (("data", CView), *_int64_fields("combine runs run_step length step"))
 
 
-class CLookup(Structure):
+class CLookup(_CStructure):
     """A gathering of rows from tables."""
 
     _fields_ = (
@@ -159,7 +173,7 @@ class CLookup(Structure):
     )
 
 
-class CJob(Structure):
+class CJob(_CStructure):
     """A whole job. `main_op` points to the structure that `kind` selects."""
 
     _fields_ = (("kind", c_int64), ("main_op", c_void_p), ("epilogue", CEpilogue))

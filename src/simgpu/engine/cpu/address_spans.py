@@ -6,16 +6,22 @@ longer loops.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from gpuspec.shaders import ITEM_SIZES, Shape, View
+from gpuspec.shaders import ITEM_SIZES, MAX_RANK, Shape, View
+from gpuspec.size_formulas import Evaluator
+from gpuspec.sizes import varies
+from simgpu.engine.cpu.template import drafted
 
 # The most elements in a view. Its buffer sets no limit, since it may repeat them, and
 # the C's arithmetic must not overflow.
 MAX_COUNT = 1 << 36
+
+_TYPICAL_CELL = 64
 
 
 class UnsupportedInC(Exception):
@@ -47,13 +53,56 @@ def require(condition: object) -> None:
         raise UnsupportedInC
 
 
+def require_at_most(value: int, limit: int) -> None:
+    """Requires that `value` is at most `limit`. If either varies, that becomes a guard of the template."""
+    room = limit - value
+    if varies(room):
+        drafted().guards[room] = None
+    else:
+        require(room >= 0)
+
+
+def require_inside(view: View, buffers: Sequence[memoryview]) -> None:
+    """Requires that a view has elements, and that all of them lie inside its buffer.
+
+    This is `check_views` for a view whose sizes may vary.
+    """
+    require(len(view.shape) == len(view.strides) <= 2 * MAX_RANK and view.dtype in ITEM_SIZES)
+    require(0 <= view.buffer < len(buffers))
+    first = last = view.offset
+    for size, stride in zip(view.shape, view.strides, strict=True):
+        require_at_most(1, size)
+        if size == 1:
+            continue
+        backward = _typical(stride) < 0
+        require_at_most(0, -stride if backward else stride)
+        require_at_most(-stride if backward else stride, MAX_COUNT)
+        if backward:
+            first += (size - 1) * stride
+        else:
+            last += (size - 1) * stride
+    require_at_most(0, first)
+    require_at_most(last + 1, len(buffers[view.buffer]) // ITEM_SIZES[view.dtype])
+
+
+def _typical(size: int) -> int:
+    """Returns a likely value of a size, for choices that affect only speed."""
+    return Evaluator(defaultdict(lambda: _TYPICAL_CELL))(size) if varies(size) else size
+
+
+def outermost_first(axes: Iterable[MergedAxis]) -> list[MergedAxis]:
+    """Sorts axes by their steps in the first span, the longest step first."""
+    return sorted(axes, key=lambda axis: -abs(_typical(axis.steps[0])))
+
+
 def locate(view: View, buffers: Sequence[memoryview]) -> AddressSpan:
     """Returns the span of a view, which the caller has checked to lie inside its buffer."""
-    require(0 < math.prod(view.shape) <= MAX_COUNT)
+    require(0 not in view.shape)
+    require_at_most(math.prod(view.shape), MAX_COUNT)
     item = ITEM_SIZES[view.dtype]
     address = np.frombuffer(buffers[view.buffer], np.uint8).ctypes.data + view.offset * item
     require(address % item == 0)
-    strides = tuple(stride if size > 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True))
+    strides = tuple(0 if size == 1 else stride for size, stride in zip(view.shape, view.strides, strict=True))
     return AddressSpan(address, view.dtype, view.shape, strides)
 
 

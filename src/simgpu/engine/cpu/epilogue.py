@@ -12,6 +12,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gpuspec.shaders import Instruction
+from gpuspec.sizes import varies
 from simgpu.engine.cpu import abi
 from simgpu.engine.cpu.address_spans import UnsupportedInC, require
 
@@ -42,7 +43,7 @@ def translate(
     program: tuple[Instruction, ...], inputs: tuple[str, ...], output: str, has_main_op: bool
 ) -> Epilogue:
     """Returns the program for the C, or raises `UnsupportedInC`. `inputs` and `output` are dtypes."""
-    signs = tuple(math.copysign(1, instruction.immediate) for instruction in program)
+    signs = tuple(math.copysign(1, step.immediate) for step in program if step.immediate == 0)
     return _translate(program, inputs, output, has_main_op, signs)
 
 
@@ -137,7 +138,8 @@ def _encode(steps: Sequence[EpilogueStep]) -> ctypes.Array[abi.CInstruction]:
             args = (int(step.immediate),)
         else:
             args = (0,)
-        code[position] = abi.CInstruction(abi.OPS.index(step.op), free.pop(), args, step.immediate)
+        constant = 0 if varies(step.immediate) else step.immediate  # A template fills in a size.
+        code[position] = abi.CInstruction(abi.OPS.index(step.op), free.pop(), args, constant)
         free += [code[arg].target for arg in set(step.args) if last_use[arg] == position]
     return code
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from gpuspec import shaders
 from gpuspec.filter_packing import FILTER_TRANSFORMS, PANEL, packed_shape
 from gpuspec.shaders import Geometry, Shape
+from gpuspec.sizes import varies
 from simgpu.engine.cpu import abi
 from simgpu.engine.cpu.address_spans import (
     AddressSpan,
@@ -20,7 +21,9 @@ from simgpu.engine.cpu.address_spans import (
     UnsupportedInC,
     axes_of,
     merge_axes,
+    outermost_first,
     require,
+    require_at_most,
     uniform_step,
 )
 
@@ -86,8 +89,12 @@ def _describe_images(
     rank = len(shape) - 2
     settings = (geometry.size, geometry.strides, geometry.dilations, geometry.pads_before)
     require(1 <= rank <= abi.SPATIAL and len(images.shape) == len(shape) and images.shape[0] == shape[0])
+    require(not varies(images.shape[1], shape[1]))  # The callers compute with the number of channels.
     for values, minimum in zip(settings, (1, 1, 1, 0), strict=True):
-        require(len(values) == rank and all(minimum <= value <= _MAX_SETTING for value in values))
+        require(len(values) == rank)
+        for value in values:
+            require_at_most(minimum, value)
+            require_at_most(value, _MAX_SETTING)
     require(math.prod(geometry.size) <= max_taps)
     axes = map(abi.CAxis, images.shape[2:], images.strides[2:], shape[2:], *settings)
     absent = [abi.CAxis(1, 0, 1, 1, 1, 1, 0)] * (abi.SPATIAL - rank)
@@ -166,8 +173,9 @@ def _describe_depthwise(
 def _describe_product(
     main_op: shaders.MatrixProduct, a: AddressSpan, b: AddressSpan, shape: Shape
 ) -> abi.CProduct:
-    require(2 <= len(a.shape) <= len(shape) and a.shape[-2] == shape[-2] and a.shape[-1] <= _MAX_DEPTH)
+    require(2 <= len(a.shape) <= len(shape) and a.shape[-2] == shape[-2])
     depth, columns = a.shape[-1], shape[-1]
+    require_at_most(depth, _MAX_DEPTH)
     if main_op.packed:
         require(b.shape == packed_shape((columns, depth)) and uniform_step(b.shape, b.strides, 1) == 1)
         b = AddressSpan(b.address, b.dtype, (depth, columns), (0, 0))
@@ -191,9 +199,9 @@ def _describe_product(
         height=rows.size,
         depth=depth,
         a_row_step=rows.steps[0],
-        a_depth_step=a.strides[-1] if depth > 1 else 1,
-        b_depth_step=b.strides[-2] if depth > 1 else 0,
-        b_column_step=b.strides[-1] if columns > 1 else 1,
+        a_depth_step=1 if depth == 1 else a.strides[-1],
+        b_depth_step=0 if depth == 1 else b.strides[-2],
+        b_column_step=1 if columns == 1 else b.strides[-1],
         axes=len(stack),
         sizes=tuple(axis.size for axis in stack),
         a_steps=tuple(axis.steps[0] for axis in stack),
@@ -232,7 +240,7 @@ def _describe_reduction(main_op: shaders.Reduction, data: AddressSpan, shape: Sh
     )
     require(shape == tuple(1 if axis in main_op.axes else size for axis, size in enumerate(data.shape)))
     all_axes = axes_of(data.shape, [data.strides])
-    axes = merge_axes(sorted((all_axes[axis] for axis in main_op.axes), key=lambda axis: -abs(axis.steps[0])))
+    axes = merge_axes(outermost_first(all_axes[axis] for axis in main_op.axes))
     require(len(axes) <= 2)
     absent = MergedAxis(1, (0,))
     outer, inner = [absent, absent, *axes][-2:]

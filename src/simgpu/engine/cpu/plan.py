@@ -8,13 +8,24 @@ every kernel works on (see `kernels/job.h`).
 import ctypes
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from gpuspec.shaders import Gather, Instruction, Pack, Reduction, Shader
+from gpuspec.sizes import exceeds, varies
 from simgpu.engine.cpu import abi
-from simgpu.engine.cpu.address_spans import AddressSpan, MergedAxis, axes_of, locate, merge_axes, require
-from simgpu.engine.cpu.epilogue import find_fast_path, translate
+from simgpu.engine.cpu.address_spans import (
+    AddressSpan,
+    MergedAxis,
+    axes_of,
+    locate,
+    merge_axes,
+    outermost_first,
+    require,
+    require_inside,
+)
+from simgpu.engine.cpu.epilogue import Epilogue, find_fast_path, translate
 from simgpu.engine.cpu.main_ops import describe, describe_packing
+from simgpu.engine.cpu.template import Template
 
 MAIN_OP_ONLY = (Instruction("head", "float32"),)  # the epilogue that just stores the main op's result
 
@@ -25,7 +36,9 @@ class JobPlan(NamedTuple):
     """A job for the C. It holds raw pointers, so it is valid only while this tuple lives."""
 
     job: abi.CJob
-    keep_alive: object  # all that the job points to, which must live as long
+    structures: tuple[object, ...]  # the others that hold its sizes: its main op's, and its inputs' views
+    program: Epilogue | None
+    buffers: Sequence[memoryview]
 
 
 def plan(shader: Shader, buffers: Sequence[memoryview]) -> JobPlan:
@@ -38,7 +51,7 @@ def plan(shader: Shader, buffers: Sequence[memoryview]) -> JobPlan:
     if isinstance(shader.main_op, Pack):
         require(shader.program == MAIN_OP_ONLY and len(operands) == 1)
         packing = describe_packing(shader.main_op, operands[0], output)
-        return JobPlan(abi.CJob(abi.CKind.PACKING, ctypes.addressof(packing)), (packing, buffers))
+        return JobPlan(abi.CJob(abi.CKind.PACKING, ctypes.addressof(packing)), (packing,), None, buffers)
 
     inputs = [locate(view, buffers) for view in shader.inputs]
     require(all(span.shape == output.shape for span in inputs))
@@ -74,7 +87,25 @@ def plan(shader: Shader, buffers: Sequence[memoryview]) -> JobPlan:
     if main_op:
         job.kind = main_op.kind
         job.main_op = ctypes.addressof(main_op.fields)
-    return JobPlan(job, (main_op, program, views, buffers))
+    return JobPlan(job, (views, main_op.fields) if main_op else (views,), program, buffers)
+
+
+def plan_template(shader: Shader, buffers: Sequence[memoryview]) -> tuple[Template, JobPlan]:
+    """Plans a shader whose sizes vary. Raises `UnsupportedInC` or `SizeVaries` if it needs their values."""
+    require(not isinstance(shader.main_op, Pack))
+    template = Template()
+    with template.drafting():
+        for view in (*shader.operands, *shader.inputs, shader.output):
+            require_inside(view, buffers)
+        job_plan = plan(shader, buffers)
+    template.find_blanks(job_plan.job, *job_plan.structures)
+    if program := job_plan.program:
+        template.constants += [
+            (instruction, cast(int, step.immediate))
+            for instruction, step in zip(program.code, program.steps, strict=True)
+            if varies(step.immediate)
+        ]
+    return template, job_plan
 
 
 def _split_rows_and_columns(
@@ -88,9 +119,9 @@ def _split_rows_and_columns(
     if column_axis is not None:
         column = axes.pop(column_axis)
         return merge_axes(axes), column
-    axes = merge_axes(sorted(axes, key=lambda axis: -abs(axis.steps[0])))
+    axes = merge_axes(outermost_first(axes))
     if not axes:
         return [], None
-    long_enough = [number for number, axis in enumerate(axes) if axis.size >= _MIN_COLUMNS]
+    long_enough = [number for number, axis in enumerate(axes) if exceeds(axis.size, _MIN_COLUMNS - 1)]
     column = axes.pop(long_enough[-1] if long_enough else -1)
     return axes, column

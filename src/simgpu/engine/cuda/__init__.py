@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Sequence
 
 from gpuspec.shaders import Shader
-from simgpu.engine import Engine, JobBuffer, Kernel, check_views
+from simgpu.engine import Engine, JobBuffer, Kernel, check_views, in_turn
 from simgpu.engine.cuda.card import Card, card_failures, find_card
 from simgpu.engine.cuda.chain import CudaChain
 from simgpu.engine.cuda.job import CudaJob
@@ -50,7 +50,7 @@ class CudaEngine(Engine):
                 joined.append(chain)
             else:
                 joined += group
-        return joined[0] if len(joined) == 1 else super().join(joined)
+        return in_turn(joined)
 
     def release(self, address: int, size: int) -> None:
         with card_failures():

@@ -7,12 +7,12 @@ flag, as on the numpy engine. A negative index counts from the end.
 import torch
 from torch import Tensor
 
-from gpuspec.shaders import Gather, Indexing, Pick, Scatter, Sort
+from gpuspec.shaders import Gather, Pick, Scatter, Sort
 from simgpu.engine.cuda.values import CudaValue, cast, from_ordered, ordered, require, widened, wrapped
 
 
 def run_indexing_op(
-    main_op: Indexing, data: CudaValue, indices: CudaValue, *updates: CudaValue
+    main_op: Gather | Pick | Scatter, data: CudaValue, indices: CudaValue, *updates: CudaValue
 ) -> tuple[CudaValue, Tensor]:
     """Returns the result of a gather, pick or scatter, and a tensor that is true if an index was clamped."""
     tensor = data.tensor

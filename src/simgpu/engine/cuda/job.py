@@ -7,6 +7,7 @@ marks what it wrote. `chain` uses the same jobs to build a CUDA graph.
 from collections.abc import Callable, Sequence
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from gpuspec.shaders import Convolution, Indexing, MatrixProduct, Shader, View
@@ -78,14 +79,13 @@ class CudaJob:
         )
         if has_filters and len(shader.operands) == 2 and not self._unmirrored:
             images, filters = shader.operands
-            recipe = (
-                main_op,
-                filters.dtype,
-                filters.shape,
-                filters.strides,
-                images.shape,
-                shader.output.shape,
-            )
+            # The recipe leaves out what the filters do not depend on, so that all sizes share one copy.
+            axis = slice(1, 2) if isinstance(main_op, Convolution) else slice(-1, None)
+            packing = main_op
+            if isinstance(main_op, Convolution):
+                packing = replace(main_op, geometry=replace(main_op.geometry, pads_before=()))
+            layout = filters.dtype, filters.shape, filters.strides
+            recipe = packing, layout, images.shape[axis], shader.output.shape[axis]
             if 0 not in filters.shape:
                 self.filters = mirror.derived(self._range(filters), recipe)
 

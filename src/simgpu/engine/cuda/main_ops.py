@@ -25,7 +25,11 @@ def run_main_op(
 
     `filters` are the op's filters if the caller has them unpacked already.
     """
-    if isinstance(main_op, shaders.Indexing):
+    if isinstance(
+        main_op, shaders.Random | shaders.SuppressBoxes | shaders.AlignRegions | shaders.UpdateTable
+    ):
+        raise ValueError("only the numpy engine has this main op")
+    if isinstance(main_op, shaders.Gather | shaders.Pick | shaders.Scatter):
         data, indices, _, *updates = operands
         return indexing.run_indexing_op(main_op, data, indices, *updates)
     if isinstance(main_op, shaders.Convolution | shaders.MatrixProduct):

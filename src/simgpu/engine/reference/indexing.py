@@ -11,7 +11,7 @@ from simgpu.engine.reference.elementwise import Array
 
 def gather(axis: int, data: Array, indices: Array, flag: Array) -> Array:
     """Returns the slices of `data` along the axis that the indices name, as ONNX's Gather does."""
-    return np.asarray(np.take(data, _clamped(indices, data.shape[axis], flag), axis))
+    return np.asarray(np.take(data, clamped(indices, data.shape[axis], flag), axis))
 
 
 def pick(axis: int, data: Array, indices: Array, flag: Array) -> Array:
@@ -49,11 +49,11 @@ def sort(data: Array, axis: int, descending: bool, count: int) -> Array:
 def _coordinates(axis: int, data: Array, indices: Array, flag: Array) -> tuple[Array, ...]:
     """Returns each index's own coordinates, with the one along the axis replaced by its value."""
     coordinates: list[Array] = list(np.indices(indices.shape, sparse=True))
-    coordinates[axis] = _clamped(indices, data.shape[axis], flag)
+    coordinates[axis] = clamped(indices, data.shape[axis], flag)
     return tuple(coordinates)
 
 
-def _clamped(indices: Array, size: int, flag: Array) -> Array:
+def clamped(indices: Array, size: int, flag: Array) -> Array:
     """Returns the indices within range, and flags any that was not. A negative one counts from the end."""
     indices = indices.astype(np.int64)
     indices = np.where(indices < 0, indices + size, indices)

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from gpuspec.shaders import (
+    AlignRegions,
     Convolution,
     Gather,
     Geometry,
@@ -19,14 +20,17 @@ from gpuspec.shaders import (
     MatrixProduct,
     Pack,
     Pick,
+    Random,
     Reduction,
     Scan,
     Scatter,
     Shape,
     Sort,
+    SuppressBoxes,
+    UpdateTable,
     Window,
 )
-from simgpu.engine.reference import indexing, packing
+from simgpu.engine.reference import detection, indexing, packing
 from simgpu.engine.reference.elementwise import Array
 
 _ALL = slice(None)
@@ -68,6 +72,21 @@ def run_main_op(main_op: MainOp, operands: Sequence[Array], shape: Shape) -> Arr
             return np.asarray(_COMBINERS[main_op.op].accumulate(data, main_op.axis, data.dtype))
         case Sort():
             return indexing.sort(operands[0], main_op.axis, main_op.descending, shape[main_op.axis])
+        case Random():
+            return _random(main_op, operands[0], shape)
+        case SuppressBoxes():
+            return detection.suppress_boxes(main_op.centred, *operands, count=shape[-1])
+        case AlignRegions():
+            return detection.align_regions(main_op, *operands, shape=shape)
+        case UpdateTable():
+            raise ValueError("a job without a size table cannot update it")
+
+
+def _random(main_op: Random, seed_and_run: Array, shape: Shape) -> Array:
+    seed, run = seed_and_run.tolist()
+    entropy = (seed if main_op.seed is None else main_op.seed, run, main_op.stream)
+    generator = np.random.Generator(np.random.Philox([number % (1 << 64) for number in entropy]))
+    return generator.standard_normal(shape) if main_op.normal else generator.random(shape)
 
 
 def _widened(array: Array) -> Array:

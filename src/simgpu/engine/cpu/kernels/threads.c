@@ -215,3 +215,16 @@ EXPORT bool engine_run(struct engine *engine, const struct job *const *jobs, int
 			return false;
 	return true;
 }
+
+/* A word in a job's structures that holds a size, and the position of that size's value. */
+struct blank {
+	int64_t *word;
+	int64_t position;
+};
+
+/* Writes the current values of sizes into jobs that were planned for all their values. */
+EXPORT void engine_fill(const struct blank *blanks, int64_t count, const int64_t *values)
+{
+	for (int64_t i = 0; i < count; i++)
+		*blanks[i].word = values[blanks[i].position];
+}
