@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from functools import lru_cache
 from time import perf_counter
-from typing import NamedTuple
 
 from client_tee.platforms.interface import Platform
-from client_tee.protocol.commands import Get, IoMap, Put, Ran, Run
+from client_tee.protocol.commands import Get, IoMap, Put, Ran, Run, SetShapes
 from client_tee.protocol.tensor_layout import TensorLayout
 from gpuspec.hardware import Memory
+from gpuspec.shaders import Shape
 from replayer.recording import TensorBinding
 from replayer.replay import Replayer
+from replayer.sizes import BadShape, CheckFailed
 
 
 class TensorGroup:
@@ -35,33 +36,54 @@ class TensorGroup:
         return b"".join([self._view(*extent) for extent in self._extents])
 
 
+def shaped(binding: TensorBinding, shape: Shape | None) -> TensorBinding:
+    """Returns the part of a tensor's place that it fills when it has this shape. None means no part."""
+    return TensorBinding(binding.address, binding.dtype, (0,) if shape is None else shape)
+
+
 class EntryPoint:
     """A range of a recording's layers that runs alone.
 
-    After its last layer, each (output, input) pair of `state` is copied, ready for the next run.
+    After its last layer, each (output, input) pair of `state`, given by their indices, is copied, ready for
+    the next run. If the run fails, or an output has outgrown its input, none is.
     """
 
     def __init__(
-        self,
-        replayer: Replayer,
-        memory: Memory,
-        number: int,
-        state: Sequence[tuple[TensorBinding, TensorBinding]],
+        self, replayer: Replayer, memory: Memory, number: int, state: Sequence[tuple[int, int]]
     ) -> None:
-        if any(output.size != target.size for output, target in state):
-            raise ValueError("an output cannot become an input of another size")
-        self.layers = replayer.recording.parts[number]
+        recording = replayer.recording
+        self._copies = [(recording.outputs[output], recording.inputs[target]) for output, target in state]
+        for output, target in self._copies:
+            fits = output.dtype == target.dtype if replayer.sizes else output.size == target.size
+            if not fits:
+                raise ValueError("an output cannot become an input of another size or type")
+        self.layers = recording.entry_layers[number]
         self._replayer = replayer
         self._view = memory.view
-        self._copies = [(output.address, target.address, output.size) for output, target in state]
+        self._state = state
 
     def run(self, layers: range | None = None) -> None:
         """Replays these layers, or all of the entry point's."""
         layers = self.layers if layers is None else layers
         self._replayer.run(layers)
-        if layers.stop == self.layers.stop:
-            for source, target, size in self._copies:
-                self._view(target, size)[:] = self._view(source, size)
+        if layers.stop != self.layers.stop:
+            return
+        copies = self._copies
+        if sizes := self._replayer.sizes:
+            shapes = {target: sizes.output_shapes[output] for output, target in self._state}
+            try:
+                sizes.set_input_shapes(shapes)
+            except BadShape as error:
+                raise BadShape(
+                    f"the state has outgrown the recording: {error}; record with wider ranges"
+                ) from None
+            copies = [
+                (shaped(output, shapes[number]), target)
+                for (output, target), (_, number) in zip(copies, self._state, strict=True)
+            ]
+        for output, target in copies:
+            size = output.size
+            self._view(target.address, size)[:] = self._view(output.address, size)
 
 
 class LoadingModel:
@@ -72,12 +94,6 @@ class LoadingModel:
         self.weights = TensorGroup(replayer.recording.weights, memory)
 
 
-class _MappedEntryPoint(NamedTuple):
-    entry_point: EntryPoint
-    inputs: TensorGroup
-    outputs: TensorGroup
-
-
 class LoadedModel:
     """A model that is set up, and runs on plain tensors that the host passes through the window."""
 
@@ -85,51 +101,88 @@ class LoadedModel:
         self, replayer: Replayer, platform: Platform, window: memoryview, io_maps: Sequence[IoMap]
     ) -> None:
         self.replayer = replayer
-        memory = platform.gpu.memory
-        inputs, outputs = replayer.recording.inputs, replayer.recording.outputs
-        self._entry_points: list[_MappedEntryPoint] = []
-        for number, io_map in enumerate(io_maps):
-            state = [(outputs[source], inputs[target]) for source, target in io_map.state]
-            self._entry_points.append(
-                _MappedEntryPoint(
-                    EntryPoint(replayer, memory, number, state),
-                    TensorGroup([inputs[index] for index in io_map.inputs], memory),
-                    TensorGroup([outputs[index] for index in io_map.outputs], memory),
-                )
-            )
-        state_inputs = sorted({target for io_map in io_maps for _, target in io_map.state})
-        self._state = TensorGroup([inputs[index] for index in state_inputs], memory)
+        self._memory = platform.gpu.memory
+        self._io_maps = io_maps
+        self._entry_points = [
+            EntryPoint(replayer, self._memory, number, io_map.state) for number, io_map in enumerate(io_maps)
+        ]
+        self._state_inputs = sorted({target for io_map in io_maps for _, target in io_map.state})
+        # With a size table, these are made anew whenever shapes change.
+        self._inputs = [self._input_group(io_map.inputs) for io_map in io_maps]
+        outputs = replayer.recording.outputs
+        self._outputs = [
+            TensorGroup([outputs[index] for index in io_map.outputs], self._memory) for io_map in io_maps
+        ]
         self._last_outputs: TensorGroup | None = None
         self._window = window
         self._kernel_stats = platform.kernel_stats
 
+    def set_shapes(self, command: SetShapes) -> None:
+        if not self.replayer.sizes:
+            raise ValueError("the recording has no size table")
+        indices = self._state_inputs if command.part == "state" else self._io_maps[command.entry].inputs
+        self.replayer.sizes.set_input_shapes(dict(zip(indices, command.shapes, strict=True)))
+        self._inputs = [self._input_group(io_map.inputs) for io_map in self._io_maps]
+
     def put(self, command: Put) -> None:
-        tensors = self._state if command.part == "state" else self._entry_points[command.entry].inputs
+        is_state = command.part == "state"
+        tensors = self._input_group(self._state_inputs) if is_state else self._inputs[command.entry]
         tensors.put(command.offset, self._window[: command.size])
 
     def run(self, command: Run) -> Ran:
-        entry_point, inputs, outputs = self._entry_points[command.entry]
+        entry, sizes = command.entry, self.replayer.sizes
         self._last_outputs = None
-        inputs.put(command.offset, self._window[: command.size])
+        if command.shapes is not None:
+            self.set_shapes(SetShapes("inputs", command.shapes, entry))
+        if sizes and command.seed:
+            sizes.seed(*command.seed)
+        self._inputs[entry].put(command.offset, self._window[: command.size])
         stats = self._kernel_stats
         busy_before = stats.busy_seconds if stats else 0.0
-        layer_seconds = []
-        if command.layers is None:
-            entry_point.run()
-        else:
-            for number in range(*command.layers):
-                started = perf_counter()
-                entry_point.run(range(number, number + 1))
-                layer_seconds.append(perf_counter() - started)
-        if self.replayer.layers_done == entry_point.layers.stop:
-            self._last_outputs = outputs
+        try:
+            ran = Ran(0.0, self._replay(self._entry_points[entry], command.layers))
+        except CheckFailed as failure:
+            return Ran(0.0, [], failed_check=failure.check)
+        if self.replayer.layers_done == self._entry_points[entry].layers.stop:
+            if sizes:
+                ran.shapes = sizes.output_shapes
+                bindings = self.replayer.recording.outputs
+                returned = [
+                    shaped(bindings[index], ran.shapes[index]) for index in self._io_maps[entry].outputs
+                ]
+                self._outputs[entry] = TensorGroup(returned, self._memory)
+            outputs = self._last_outputs = self._outputs[entry]
             outputs.get(0, self._window[: outputs.size])
-        if stats is None:
-            return Ran(0.0, layer_seconds)
-        return Ran(stats.busy_seconds - busy_before, layer_seconds, stats.fallbacks)
+        if stats:
+            ran.kernel_seconds = stats.busy_seconds - busy_before
+            ran.fallbacks = stats.fallbacks
+        return ran
 
     def get(self, command: Get) -> None:
-        tensors = self._state if command.part == "state" else self._last_outputs
+        tensors = self._input_group(self._state_inputs) if command.part == "state" else self._last_outputs
         if tensors is None:
             raise ValueError("there are no outputs before the last layer has run")
         tensors.get(command.offset, self._window[: command.size])
+
+    def _replay(self, entry_point: EntryPoint, layers: tuple[int, int] | None) -> list[float]:
+        """Runs a whole entry point, or else the given layers. Returns the seconds of each of those."""
+        if layers is None:
+            entry_point.run()
+            return []
+        seconds = []
+        for number in range(*layers):
+            started = perf_counter()
+            entry_point.run(range(number, number + 1))
+            seconds.append(perf_counter() - started)
+        return seconds
+
+    def _input_group(self, indices: Sequence[int]) -> TensorGroup:
+        """Returns these inputs, with the shapes that they have now."""
+        bindings, sizes = self.replayer.recording.inputs, self.replayer.sizes
+        return TensorGroup(
+            [
+                shaped(bindings[index], sizes.input_shapes[index]) if sizes else bindings[index]
+                for index in indices
+            ],
+            self._memory,
+        )

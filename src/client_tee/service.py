@@ -32,6 +32,7 @@ from grt_trust.os import process_limits
 from replayer.interpreter import Divergence
 from replayer.recording import RecordingBody
 from replayer.replay import BadIndex, Replayer
+from replayer.sizes import BadShape
 from replayer.verify import open_recording, verify
 
 _HOST_DATA_PURPOSE = "host"  # It keeps the key of the host's device-bound data apart from the TEE's own.
@@ -58,11 +59,11 @@ class TeeService:
         """Carries out a command.
 
         A failure leaves the TEE idle, with the GPU reset, scrubbed and unlocked. The exceptions change
-        nothing: an input with an index out of range, a refused approval, and a refused bus access.
+        nothing: an input with an index or a shape out of range, a refused approval, and a refused bus access.
         """
         try:
             return self._execute(command) or Done()
-        except BadIndex as error:
+        except (BadIndex, BadShape) as error:
             return Failure(Failed("input", str(error)))
         except AccessFault as fault:
             return Failure(Failed("trust", str(fault)))
@@ -98,6 +99,8 @@ class TeeService:
                 return commands.Stepped(event, len(stats.fallbacks) if stats else 0)
             case commands.Put(part="inputs" | "state") as put, LoadedModel() as model:
                 model.put(put)
+            case commands.SetShapes() as shapes, LoadedModel() as model:
+                model.set_shapes(shapes)
             case commands.Get() as get, LoadedModel() as model:
                 model.get(get)
             case commands.Put(part="weights", offset=offset, size=size), LoadingModel() as loading:

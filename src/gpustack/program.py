@@ -3,6 +3,8 @@
 from enum import Enum
 from typing import NamedTuple
 
+from gpuspec.size_table import TableLayout
+
 
 class Region(Enum):
     """A part of a program's memory. The runtime makes one GPU allocation for each."""
@@ -11,7 +13,9 @@ class Region(Enum):
     INPUTS = "inputs"
     OUTPUTS = "outputs"
     ARENA = "arena"  # intermediate tensors
-    STATUS = "status"  # one 32-bit flag, which a shader sets when it has clamped a bad index
+    STATUS = (
+        "status"  # a 32-bit flag, which a shader sets when it has clamped a bad index, and any size table
+    )
 
 
 class Place(NamedTuple):
@@ -23,11 +27,21 @@ class Place(NamedTuple):
 
 
 class PlacedTensor(NamedTuple):
-    """A weight, an input or an output. Its bytes are little-endian and contiguous in C order."""
+    """A weight, an input or an output. Its bytes are little-endian and contiguous in C order.
+
+    If its shape varies, `shape` has one axis, of the most elements that it can have.
+    """
 
     place: Place
     dtype: str
     shape: tuple[int, ...]
+
+
+class PlacedTable(NamedTuple):
+    """A program's size table."""
+
+    place: Place
+    layout: TableLayout
 
 
 class GpuJob(NamedTuple):
@@ -51,3 +65,4 @@ class Program(NamedTuple):
     setup_jobs: tuple[GpuJob, ...] = ()  # run once, on the weights, whose places they may reuse
     # The job at which each entry point starts. Entry point 0 starts at 0 and is omitted.
     entries: tuple[int, ...] = ()
+    size_table: PlacedTable | None = None

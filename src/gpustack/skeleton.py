@@ -5,17 +5,27 @@ types and shapes of tensors, and the few values that decide a shape. It holds no
 are numbered: first the inputs, then the weights, then each node's outputs in turn.
 
 A skeleton also carries an input spec: the shapes and pinned values of the inputs for which it was made.
+
+Sizes that vary are formulas over the cells of the size table, and the recorder learns only each cell's range.
+A skeleton or an input spec that needs that table is stored in version 2, and every other one in version 1.
 """
 
+import contextlib
 import math
-from typing import Annotated, TypeVar
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, ClassVar, TypeVar
 
 import msgspec
 
 from gpuspec.shaders import ITEM_SIZES, MAX_RANK, Shape
+from gpuspec.size_formulas import Formulas, put_back, take_out, varying_sizes
+from gpuspec.size_table import FIRST_SIZE, MAX_CELLS
+from gpuspec.sizes import Cell, SizeVaries, only_atom, upper, varies
 
-VERSION = 1
-_HEADER = b"SKL" + bytes([VERSION])
+VERSION = 2
+_MAGIC = b"SKL"
+_FIELDS_IN_VERSION_1 = 7  # A recording names its skeleton by a hash, so those bytes must never change.
 
 MAX_BYTES = 8 << 20
 MAX_NODES = 50_000
@@ -24,6 +34,7 @@ MAX_LIST = 4096  # a node's inputs or outputs, an attribute's items, a structura
 MAX_MEMORY = 3584 << 20  # of one tensor, and of all that the GPU holds at once
 MAX_INPUT_SPEC = 1 << 20
 MAX_ENTRIES = 16
+MAX_CELL_VALUE = 1 << 40  # either way
 OPSETS = range(9, 30)
 
 _T = TypeVar("_T")
@@ -45,12 +56,30 @@ class SkeletonTooLarge(SkeletonError):
     """The model as a whole has exceeded a limit, so no later node can be compiled either."""
 
 
+class OverMemoryLimit(SkeletonError):
+    """A tensor, or all that the GPU must hold at once, exceeds the limit on memory."""
+
+
+class NeedsFixedSize(SkeletonError):
+    """An operator cannot follow a size that varies, though it could take any one value of that size."""
+
+
 class _Encoded(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=True):
-    pass
+    sized_fields: ClassVar[tuple[str, ...]] = ()  # those in which a size may vary
+
+
+class CellRange(_Encoded, frozen=True):
+    """The range of one cell of the size table. `gpuspec.sizes.Cell` explains `pool`."""
+
+    low: int
+    high: int
+    pool: int = 0
 
 
 class TensorSlot(_Encoded, frozen=True):
     """The type and shape of a tensor whose contents the recorder never sees."""
+
+    sized_fields = ("shape",)
 
     dtype: _Identifier
     shape: _List[int]
@@ -58,6 +87,8 @@ class TensorSlot(_Encoded, frozen=True):
 
 class Structural(_Encoded, frozen=True):
     """A tensor whose contents the compiler needs, such as a Reshape's shape. Items are in C order."""
+
+    sized_fields = ("items",)
 
     dtype: _Identifier
     shape: _List[int]
@@ -67,6 +98,8 @@ class Structural(_Encoded, frozen=True):
 class Node(_Encoded, frozen=True):
     """An ONNX node. An input is a tensor's number, a structural value, or None if it is left out."""
 
+    sized_fields = ("inputs",)
+
     op: _Identifier
     inputs: _List[int | Structural | None]
     outputs: int
@@ -74,8 +107,10 @@ class Node(_Encoded, frozen=True):
     opset: int | None = None  # overrides the skeleton's, since a function's body has its own opset
 
 
-class Skeleton(_Encoded, frozen=True, omit_defaults=True):
-    """A model without its weights or names, for fixed input shapes. `outputs` are numbers of tensors."""
+class Skeleton(_Encoded, frozen=True):
+    """A model without its weights or names, for one input spec. `outputs` are numbers of tensors."""
+
+    sized_fields = ("inputs", "nodes")
 
     input_spec: bytes  # see `encode_input_spec`; opaque to the recorder
     opset: int
@@ -86,19 +121,45 @@ class Skeleton(_Encoded, frozen=True, omit_defaults=True):
     # For each entry point, the positions in `outputs` that it computes. Entry points share the weights.
     # This is empty if there is only one.
     entries: Annotated[tuple[_Slots[int], ...], msgspec.Meta(max_length=MAX_ENTRIES)] = ()
+    # The inputs' cells come first, and each DefineSize node writes the next one.
+    cells: Annotated[tuple[CellRange, ...], msgspec.Meta(max_length=MAX_CELLS - FIRST_SIZE)] = ()
+    # For each node, the cell that is 1 if its branch is taken, or 0. This is empty if no node is in a branch.
+    branches: Annotated[tuple[int, ...], msgspec.Meta(max_length=MAX_NODES)] = ()
+
+    def cell(self, number: int) -> Cell:
+        """Returns one of the skeleton's cells, or raises KeyError."""
+        return _cell(self.cells, number)
 
 
 class FixedInput(_Encoded, frozen=True):
     """One item of an input spec: an input's type and shape, and its value if it is pinned."""
+
+    sized_fields = ("shape",)
 
     dtype: _Identifier
     shape: _List[int]
     pinned: bytes | None  # little-endian, in C order
 
 
+class InputSpec(_Encoded, frozen=True):
+    """All that must be decided about a model's inputs before it can be split."""
+
+    sized_fields = ("inputs",)
+
+    inputs: tuple[FixedInput, ...]
+    # The bound of each node whose sizes or trips depend on data, in the order in which the split meets them.
+    bounds: _Slots[Annotated[int, msgspec.Meta(ge=1, le=MAX_CELL_VALUE)]] = ()
+
+
 def encode(skeleton: Skeleton) -> bytes:
     check(skeleton)
-    data = _HEADER + msgspec.msgpack.encode(skeleton)
+    try:
+        if skeleton.cells:
+            data = _encode(2, take_out(skeleton))
+        else:
+            data = _encode(1, msgspec.structs.astuple(skeleton)[:_FIELDS_IN_VERSION_1])
+    except SizeVaries as error:
+        raise NeedsFixedSize(str(error)) from None
     _check_count("bytes of skeleton", len(data), MAX_BYTES)
     return data
 
@@ -109,25 +170,41 @@ def decode(data: bytes) -> Skeleton:
     The compiler later checks each node against its operator.
     """
     _check_count("bytes of skeleton", len(data), MAX_BYTES)
-    skeleton = _decode(data, Skeleton, "skeleton")
+    if _version(data, "skeleton") == 1:
+        skeleton = _decode(data, Skeleton, "skeleton")
+    else:
+        skeleton, formulas = _decode(data, tuple[Skeleton, Formulas], "skeleton")
+        skeleton = _put_back(skeleton, formulas, skeleton.cells, "skeleton")
     check(skeleton)
     return skeleton
 
 
-def encode_input_spec(inputs: tuple[FixedInput, ...]) -> bytes:
+def encode_input_spec(spec: InputSpec) -> bytes:
     """Encodes an input spec. With the model, that is enough to make the same skeleton again."""
-    return _HEADER + msgspec.msgpack.encode(inputs)
+    cells = sorted({cell for cell in map(only_atom, varying_sizes(spec)) if isinstance(cell, Cell)})
+    if not (cells or spec.bounds):
+        return _encode(1, spec.inputs)
+    return _encode(2, (*take_out(spec), ranges_of(cells)))
 
 
-def decode_input_spec(input_spec: bytes) -> tuple[FixedInput, ...]:
+def decode_input_spec(data: bytes) -> InputSpec:
     """Decodes and checks an input spec. Raises SkeletonError if it is malformed."""
-    _check_count("bytes of input spec", len(input_spec), MAX_INPUT_SPEC)
-    inputs = _decode(input_spec, tuple[FixedInput, ...], "input spec")
-    for fixed in inputs:
+    _check_count("bytes of input spec", len(data), MAX_INPUT_SPEC)
+    if _version(data, "input spec") == 1:
+        spec = InputSpec(_decode(data, tuple[FixedInput, ...], "input spec"))
+    else:
+        spec = _put_back(
+            *_decode(data, tuple[InputSpec, Formulas, _List[CellRange]], "input spec"), "input spec"
+        )
+    for fixed in spec.inputs:
         size = tensor_size(fixed.dtype, fixed.shape)
-        if fixed.pinned is not None and len(fixed.pinned) != size:
+        if fixed.pinned is not None and (len(fixed.pinned) != size or varies(*fixed.shape)):
             raise SkeletonError("a pinned value does not fill its shape")
-    return inputs
+    return spec
+
+
+def ranges_of(cells: Sequence[Cell]) -> tuple[CellRange, ...]:
+    return tuple(CellRange(cell.low, cell.high, cell.pool) for cell in cells)
 
 
 def check(skeleton: Skeleton) -> None:
@@ -138,6 +215,10 @@ def check(skeleton: Skeleton) -> None:
     for slots in (skeleton.inputs, skeleton.weights, skeleton.outputs):
         _check_count("inputs, weights or outputs", len(slots), MAX_SLOTS)
     check_memory(sum(tensor_size(slot.dtype, slot.shape) for slot in skeleton.inputs + skeleton.weights))
+    if len(skeleton.branches) not in (0, len(skeleton.nodes)):
+        raise SkeletonError("the skeleton must give every node's branch, or none")
+    if skeleton.cells and skeleton.entries:
+        raise NeedsFixedSize("a model with stages cannot have sizes that vary")
     defined = len(skeleton.inputs) + len(skeleton.weights)
     for node in skeleton.nodes:
         _check_node(node, defined)
@@ -159,23 +240,27 @@ def check_opset(opset: int) -> None:
 
 def check_memory(size: int) -> None:
     if size > MAX_MEMORY:
-        raise SkeletonError(
+        raise OverMemoryLimit(
             f"the model needs {size / 2**30:.2f} GiB of GPU memory, and the limit is "
-            f"{MAX_MEMORY / 2**30} GiB; use smaller shapes or a smaller model"
+            f"{MAX_MEMORY / 2**30} GiB; use smaller shapes, ranges or bounds, or a smaller model"
         )
 
 
 def tensor_size(dtype: str, shape: Shape) -> int:
-    """Returns a tensor's size in bytes. Raises SkeletonError if its type or shape is not allowed."""
+    """Returns the most bytes that a tensor can have. Raises SkeletonError for a bad type or shape."""
     if dtype not in ITEM_SIZES:
         raise UnsupportedOperator(f"tensors of type {dtype} are not supported")
     _check_count("axes in a tensor", len(shape), MAX_RANK)
-    if shape and min(shape) < 0:
+    most = tuple(map(upper, shape)) if varies(*shape) else shape
+    if most and min(most) < 0:
         raise SkeletonError(f"shape {list(shape)} has a negative size")
-    size = math.prod(shape) * ITEM_SIZES[dtype]
+    size = math.prod(most) * ITEM_SIZES[dtype]
+    if most is not shape:  # Sizes that depend on one another may never be greatest together.
+        with contextlib.suppress(SizeVaries):
+            size = min(size, max(upper(math.prod(shape)), 0) * ITEM_SIZES[dtype])
     # The other axes of an empty tensor still make strides, so they are bounded too.
-    if (size or math.prod(filter(None, shape)) * ITEM_SIZES[dtype]) > MAX_MEMORY:
-        raise SkeletonError(
+    if (size or math.prod(filter(None, most)) * ITEM_SIZES[dtype]) > MAX_MEMORY:
+        raise OverMemoryLimit(
             f"a {dtype} tensor of shape {list(shape)} exceeds the limit of {MAX_MEMORY / 2**30} GiB"
         )
     return size
@@ -191,7 +276,7 @@ def _check_node(node: Node, defined: int) -> None:
         if isinstance(source, Structural):
             if tensor_size(source.dtype, source.shape) != len(source.items) * ITEM_SIZES[source.dtype]:
                 raise SkeletonError(f"a structural value of a {node.op} does not fill its shape")
-        elif source is not None and not 0 <= source < defined:
+        elif source is not None and (varies(source) or not 0 <= source < defined):
             raise SkeletonError(f"a {node.op} reads a tensor that nothing before it defines")
     for attribute in node.attributes.values():
         if isinstance(attribute, str | tuple):
@@ -203,14 +288,37 @@ def _check_count(what: str, count: int, limit: int) -> None:
         raise SkeletonError(f"{count:,} {what} exceed the limit of {limit:,}")
 
 
-def _decode(data: bytes, kind: type[_T], what: str) -> _T:
-    if not data.startswith(_HEADER[:-1]) or len(data) < len(_HEADER):
+def _encode(version: int, value: object) -> bytes:
+    return _MAGIC + bytes([version]) + msgspec.msgpack.encode(value)
+
+
+def _version(data: bytes, what: str) -> int:
+    if not data.startswith(_MAGIC) or len(data) == len(_MAGIC):
         raise SkeletonError(f"not a valid {what}")
-    if not data.startswith(_HEADER):
-        raise SkeletonError(
-            f"the {what} is of version {data[len(_HEADER) - 1]}, and this release reads version {VERSION}"
-        )
+    version = data[len(_MAGIC)]
+    if not 1 <= version <= VERSION:
+        raise SkeletonError(f"the {what} is of version {version}, and this release reads up to {VERSION}")
+    return version
+
+
+def _decode(data: bytes, kind: type[_T], what: str) -> _T:
     try:
-        return msgspec.msgpack.decode(data[len(_HEADER) :], type=kind)
+        return msgspec.msgpack.decode(data[len(_MAGIC) + 1 :], type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise SkeletonError(f"malformed {what}: {error}") from None
+
+
+def _put_back(holder: _T, formulas: Formulas, cells: Sequence[CellRange], what: str) -> _T:
+    try:
+        return put_back(holder, formulas, partial(_cell, cells))
+    except ValueError as error:
+        raise SkeletonError(f"malformed {what}: {error}") from None
+
+
+def _cell(cells: Sequence[CellRange], number: int) -> Cell:
+    if not 0 <= number - FIRST_SIZE < len(cells):
+        raise KeyError(number)
+    found = cells[number - FIRST_SIZE]
+    if not -MAX_CELL_VALUE <= found.low <= found.high <= MAX_CELL_VALUE:
+        raise KeyError(number)
+    return Cell(number, found.low, found.high, found.pool)

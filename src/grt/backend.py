@@ -1,7 +1,8 @@
 """Implements ONNX's standard backend interface by record and replay, for ONNX's own test runner.
 
-Unlike a `Session`, it pins by itself the inputs on which a model's structure depends, so the recorder
-sees their values. Its models share one TEE and one recorder on loopback, and nothing is cached on disk.
+Unlike a `Session`, it pins by itself the inputs that must be the same in every run, such as axes, so the
+recorder sees their values. Its models share one TEE and one recorder on loopback, and nothing is cached on
+disk.
 """
 
 import threading
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from onnx import helper
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
-from grt.errors import InputError
+from grt.errors import BoundExceeded, InputError
 from grt.home.folder import Home
 from grt.model import Model, NeedsPins, Split
 from grt.model.inputs import conform
@@ -33,19 +34,27 @@ class Prepared(BackendRep):
     def __init__(self, model: Model) -> None:
         self._model = model
         self._split: Split | None = None
+        self._bounds: dict[str, int] = {}
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Runs the model on a list or a dictionary of arrays, and returns outputs by position and by name."""
         feeds = self._by_name(inputs)
         with _lock:
-            provider = _shared_provider()
+            outputs = self._run(_shared_provider(), feeds)
+        names = [info.name for info in self._model.outputs]
+        return tuple.__new__(namedtupledict("Outputs", names), [outputs[name] for name in names])
+
+    def _run(self, provider: RecordingProvider, feeds: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+        while True:
             split, arrays = self._split_for(feeds)
             if provider.tee.loaded is not split:
                 provider.tee.open(provider.record(split.skeleton, _OPTIONS).data)
                 provider.tee.load(split)
-            outputs = provider.tee.run(arrays)
-        names = [info.name for info in self._model.outputs]
-        return tuple.__new__(namedtupledict("Outputs", names), [outputs[name] for name in names])
+            try:
+                return provider.tee.run(arrays)
+            except BoundExceeded as exceeded:
+                self._bounds[exceeded.name] = exceeded.needed
+                self._split = None
 
     def _by_name(self, inputs: Any) -> dict[str, NDArray[Any]]:
         if not isinstance(inputs, Mapping):
@@ -66,7 +75,9 @@ class Prepared(BackendRep):
         pins: dict[str, NDArray[Any]] = {}
         while True:
             try:
-                self._split = self._model.split({name: feed.shape for name, feed in feeds.items()}, {}, pins)
+                self._split = self._model.split(
+                    {name: feed.shape for name, feed in feeds.items()}, {}, pins, bounds=self._bounds
+                )
                 return self._split, conform(feeds, self._split)
             except NeedsPins as needed:
                 if pins.keys() >= set(needed.inputs):

@@ -22,6 +22,19 @@ class InputError(Error):
     exit_code = 2
 
 
+class SizeRefused(InputError):
+    """A size lies within the recording's ranges, or follows from data, but the model cannot take it."""
+
+
+class BoundExceeded(SizeRefused):
+    """A size or a loop that depends on data has passed the bound `name`, and needs at least `needed`."""
+
+    def __init__(self, message: str, name: str = "", needed: int = 0) -> None:
+        super().__init__(message)
+        self.name = name
+        self.needed = needed
+
+
 class TrustError(Error):
     """A trust check refused a peer or a recording."""
 

@@ -14,6 +14,7 @@ from typing import Annotated
 import msgspec
 
 from gpuspec.shaders import ITEM_SIZES
+from gpuspec.size_table import CELL_SIZE, TableLayout
 from replayer.actions import Action
 
 STATUS_SIZE = 4  # bytes in the flag at `RecordingBody.status_address`
@@ -24,7 +25,11 @@ Text = Annotated[str, msgspec.Meta(max_length=MAX_TEXT, pattern=r"\A[ -~]*\Z")]
 
 
 class TensorBinding(msgspec.Struct, array_like=True, frozen=True):
-    """The physical address, type and shape of a weight, an input or an output."""
+    """The physical address, type and shape of a weight, an input or an output.
+
+    If the shape varies, this one has a single axis, of the most elements, and the size table has the real
+    one.
+    """
 
     address: int
     dtype: Text
@@ -34,6 +39,17 @@ class TensorBinding(msgspec.Struct, array_like=True, frozen=True):
     def size(self) -> int:
         """The tensor's size in bytes."""
         return math.prod(self.shape) * ITEM_SIZES[self.dtype]
+
+
+class TableBinding(msgspec.Struct, array_like=True, frozen=True):
+    """The physical address and the layout of the size table."""
+
+    address: int
+    layout: TableLayout
+
+    @property
+    def size(self) -> int:
+        return self.layout.cells * CELL_SIZE
 
 
 class Segment(msgspec.Struct, array_like=True, frozen=True):
@@ -69,9 +85,10 @@ class RecordingBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omi
     layers: tuple[Segment, ...]  # these run once per inference
     teardown: Segment
     entries: tuple[int, ...] = ()  # the first layer of each entry point; entry point 0 is omitted
+    size_table: TableBinding | None = None  # only in version 2
 
     @property
-    def parts(self) -> list[range]:
+    def entry_layers(self) -> list[range]:
         """The range of layers of each entry point. An entry point runs without the layers before it."""
         bounds = (0, *self.entries, len(self.layers))
         return [range(start, stop) for start, stop in itertools.pairwise(bounds)]

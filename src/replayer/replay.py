@@ -3,9 +3,13 @@
 The TEE runs this for every inference. No driver, runtime or compiler takes part.
 """
 
+import math
+from functools import partial
+
 from gpuspec.hardware import Gpu
 from replayer.interpreter import Decoded, Divergence, Interpreter
 from replayer.recording import STATUS_SIZE, RecordingBody, Segment
+from replayer.sizes import Sizes
 
 BAD_INDEX = "an index is out of range; check the inputs that the model looks up, such as token ids"
 
@@ -18,7 +22,7 @@ class Replayer:
     """A recording that is ready to run on one GPU.
 
     Copy the weights into memory and call `set_up`. Then, for each inference, copy the inputs in, call `run`,
-    and read the outputs.
+    and read the outputs. If the recording has a size table, `sizes` takes and gives their shapes.
     """
 
     def __init__(self, gpu: Gpu, recording: RecordingBody) -> None:
@@ -29,12 +33,16 @@ class Replayer:
         self._setup, *layers, self._teardown = recording.segments()
         self._bounds = {0, *recording.entries, len(layers)}  # where entry points start and end
         self._layers = [self._decode(*layer) for layer in layers]
+        self.sizes = None
+        if table := recording.size_table:
+            capacities = [math.prod(binding.shape) for binding in (*recording.inputs, *recording.outputs)]
+            self.sizes = Sizes(table.layout, partial(gpu.memory.view, table.address, table.size), capacities)
 
     def set_up(self) -> None:
         _play(*self._decode(*self._setup))
 
     def run(self, layers: range | None = None) -> None:
-        """Runs a range of layers, or all of them. Raises `Divergence` or `BadIndex`.
+        """Runs a range of layers, or all of them. Raises `Divergence`, `BadIndex` or an error of `Sizes`.
 
         The range must begin at an entry point, or where the last range stopped.
         """
@@ -44,11 +52,16 @@ class Replayer:
             raise ValueError(f"layers {start} to {stop} cannot follow layer {self.layers_done}")
         if start in self._bounds:
             self._status()[:] = bytes(STATUS_SIZE)
+            if self.sizes:
+                self.sizes.begin_run()
         self.layers_done = 0
         for name, actions in self._layers[start:stop]:
             _play(name, actions)
-        if stop in self._bounds and any(self._status()):
-            raise BadIndex(BAD_INDEX)
+        if stop in self._bounds:
+            if self.sizes:  # This comes first, since jobs that run after a failed check may find bad indices.
+                self.sizes.end_run()
+            if any(self._status()):
+                raise BadIndex(BAD_INDEX)
         self.layers_done = stop
 
     def tear_down(self) -> None:

@@ -22,8 +22,11 @@ from replayer.recording import STATUS_SIZE, RecordingBody, TensorBinding
 from replayer.safety_rules import SafetyRules
 
 RECORDING = SignedFileKind(
-    b"GRT-REC\n", version=1, noun="recording", max_size=48 << 20, signer=Role.RECORDER_SIGNING
+    b"GRT-REC\n", version=2, noun="recording", max_size=48 << 20, signer=Role.RECORDER_SIGNING
 )
+
+# Only a recording with a size table needs version 2, so any other stays readable to release 0.1.
+RECORDING_WITHOUT_TABLE = RECORDING._replace(version=1)
 
 _MIB = 1 << 20
 _decoder = msgspec.msgpack.Decoder(RecordingBody)
@@ -47,8 +50,17 @@ def parse_verified(body: bytes) -> RecordingBody:
         for binding in (*recording.weights, *recording.inputs, *recording.outputs):
             if binding.dtype not in ITEM_SIZES:
                 raise ValueError(f"a tensor has the unknown type {binding.dtype}")
-        if any(part.start > part.stop for part in recording.parts):
+        if any(part.start > part.stop for part in recording.entry_layers):
             raise ValueError("its entry points are out of order")
+        if table := recording.size_table:
+            counts = len(table.layout.inputs), len(table.layout.outputs)
+            ranks = map(len, table.layout.inputs + table.layout.outputs)
+            fits = (
+                counts == (len(recording.inputs), len(recording.outputs))
+                and max(ranks, default=0) <= MAX_RANK
+            )
+            if not (fits and table.layout.is_consistent()):
+                raise ValueError("its size table does not fit its tensors")
         return recording
     except (ValueError, RecursionError) as error:
         raise Malformed(f"the recording is signed but unreadable ({error}); record it again") from None
@@ -91,6 +103,8 @@ def _check_bindings(recording: RecordingBody, tables: PageTableRules) -> list[tu
     bindings = [*recording.weights, *recording.inputs, *recording.outputs]
     if recording.status_address is not None:
         bindings.append(TensorBinding(recording.status_address, "uint8", (STATUS_SIZE,)))
+    if table := recording.size_table:
+        bindings.append(TensorBinding(table.address, "uint8", (table.size,)))
     for binding in bindings:
         bad_shape = len(binding.shape) > MAX_RANK or any(length < 0 for length in binding.shape)
         if binding.dtype not in ITEM_SIZES or bad_shape:

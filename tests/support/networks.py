@@ -1,5 +1,6 @@
 """Networks to test with, a way to run them with no GPU, and onnxruntime as the judge of every answer."""
 
+import math
 import os
 from functools import cache
 
@@ -11,11 +12,13 @@ from onnx import helper, numpy_helper
 from gpuspec import shaders
 from gpustack import skeleton
 from gpustack.compiler import compile_skeleton
-from gpustack.program import Region
+from gpustack.program import Place, Region
 from grt import engine_build
 from grt.model import Model
 from grt.model.inputs import conform
+from replayer.sizes import CheckFailed, Sizes
 from simgpu.engine import JobBuffer
+from simgpu.engine.varying_job import prepare_job
 
 
 def small_network(seed):
@@ -80,32 +83,91 @@ def default_engine():
 
 
 def run_job(job, buffers, engine=None):
-    (engine or default_engine()).prepare(shaders.decode(job.code), list(map(JobBuffer, buffers)))()
+    prepare_job(engine or default_engine(), shaders.decode(job.code), list(map(JobBuffer, buffers)))()
+
+
+class OnEngine:
+    """A split model whose jobs run straight on the engine: one by one at first, and then as a chain."""
+
+    def __init__(self, split, engine=None, seed=None):
+        self.split, self.engine, self.program = split, engine or default_engine(), compiled(split)
+        program = self.program
+        # Memory starts as NaNs, so that a read of anything unwritten shows. Not all of a large bound is used.
+        self.regions = {region: np.zeros(size, np.uint8) for region, size in program.region_sizes.items()}
+        for memory in self.regions.values():
+            memory[: 64 << 20] = 0xFF
+        for tensor, value in zip(program.weights, split.weights(), strict=True):
+            assert value.shape == tensor.shape
+            self.write(tensor, value)
+        for job in program.setup_jobs:
+            self.prepare(job)()
+        self.kernels, self.chain, self.sizes = [], None, None
+        if table := program.size_table:
+            capacities = [math.prod(tensor.shape) for tensor in program.inputs + program.outputs]
+            self.sizes = Sizes(table.layout, lambda: self.memory(table.place).data, capacities)
+            if seed is not None:
+                self.sizes.seed(seed, 0)
+
+    def address(self, place):
+        return (list(Region).index(place.region) << 40) + place.offset
+
+    def memory(self, place):
+        self.engine.release(self.address(place), place.size)
+        return self.regions[place.region][place.offset : place.offset + place.size]
+
+    def array(self, tensor, shape):
+        return self.memory(tensor.place).view(tensor.dtype)[: math.prod(shape)].reshape(shape)
+
+    def write(self, tensor, value):
+        assert (value.dtype, value.flags.c_contiguous) == (tensor.dtype, True)
+        self.array(tensor, value.shape)[...] = value
+
+    def prepare(self, job):
+        # Only the size table has an address, so the cuda engine keeps no copy of anything else.
+        table = self.program.size_table and self.program.size_table.place
+        buffers = [
+            JobBuffer(self.memory(place).data, self.address(place) if place == table else None)
+            for place in job.buffers
+        ]
+        return prepare_job(self.engine, shaders.decode(job.code), buffers)
+
+    def run_jobs(self):
+        if self.kernels:
+            self.chain = self.chain or self.engine.join(self.kernels)
+            return self.chain()
+        kernels = []
+        for job in self.program.jobs:
+            kernels.append(self.prepare(job))
+            kernels[-1]()
+        self.kernels = kernels
+        return None
+
+    def run(self, feeds):
+        """Raises IndexError if a job flags a bad index, and SizeRefused if a check of sizes fails."""
+        program, flag = self.program, Place(Region.STATUS, 0, 4)
+        inputs = conform(feeds, self.split)
+        self.memory(flag)[:] = 0
+        if self.sizes:
+            self.sizes.set_input_shapes(dict(enumerate(value.shape for value in inputs)))
+            self.sizes.begin_run()
+        for tensor, value in zip(program.inputs, inputs, strict=True):
+            self.write(tensor, value)
+        self.run_jobs()
+        shapes = [tensor.shape for tensor in program.outputs]
+        if self.sizes:
+            try:
+                self.sizes.end_run()
+            except CheckFailed as failure:
+                raise self.split.explain(failure.check) from None
+            shapes = self.sizes.output_shapes
+        if self.memory(flag).any():
+            raise IndexError("a kernel clamped an index")
+        outputs = zip(self.split.outputs, program.outputs, shapes, strict=True)
+        return {info.name: self.array(tensor, shape).copy() for info, tensor, shape in outputs}
 
 
 def run_on_engine(split, feeds, engine=None):
-    """Runs a split model's jobs straight on the engine. Raises IndexError if one flags a bad index."""
-    program = compiled(split)
-    # Memory starts as NaNs, so that a read of anything unwritten shows.
-    regions = {region: np.full(size, 0xFF, np.uint8) for region, size in program.region_sizes.items()}
-    regions[Region.STATUS][:] = 0
-
-    def memory(place):
-        return regions[place.region][place.offset : place.offset + place.size]
-
-    def array(tensor):
-        return memory(tensor.place).view(tensor.dtype).reshape(tensor.shape)
-
-    for tensors, values in ((program.weights, split.weights()), (program.inputs, conform(feeds, split))):
-        for tensor, value in zip(tensors, values, strict=True):
-            assert (value.dtype, value.shape, value.flags.c_contiguous) == (tensor.dtype, tensor.shape, True)
-            array(tensor)[...] = value
-    for job in program.setup_jobs + program.jobs:
-        run_job(job, [memory(place).data for place in job.buffers], engine)
-    if regions[Region.STATUS].any():
-        raise IndexError("a kernel clamped an index")
-    ports = zip(split.outputs, program.outputs, strict=True)
-    return {port.name: array(tensor) for port, tensor in ports}
+    return OnEngine(split, engine).run(feeds)
 
 
 def assert_same_outputs(have, want, tolerance=1e-4):

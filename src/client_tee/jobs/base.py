@@ -67,7 +67,8 @@ class SealedJob(ABC):
         self.replayer.set_up()
 
     def _entry_point(self, number: int, stage: Stage) -> EntryPoint:
-        state = [(self._outputs[source], self._inputs[target]) for source, target in stage.state.items()]
+        outputs, inputs = list(self._outputs), list(self._inputs)
+        state = [(outputs.index(source), inputs.index(target)) for source, target in stage.state.items()]
         return EntryPoint(self.replayer, self._memory, number, state)
 
     def _group(self, bindings: dict[str, TensorBinding], names: Iterable[str]) -> TensorGroup:

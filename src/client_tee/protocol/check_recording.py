@@ -26,7 +26,7 @@ def check_recording(manifest: BaseManifest, file: bytes, recording: RecordingBod
         card.skeleton_hash != recording.skeleton_hash
         or _types(card.inputs) != _types(recording.inputs)
         or _types(card.outputs) != _types(recording.outputs)
-        or len(card.stages) != len(recording.parts)
+        or len(card.stages) != len(recording.entry_layers)
     ):
         raise Refused("the recording is not of the model that its owner sealed; record the sealed model")
     if isinstance(manifest, Manifest):

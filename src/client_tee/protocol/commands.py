@@ -13,6 +13,8 @@ from client_tee.protocol.job_events import JobEvent
 from gpushim.batch_timing import BatchRun
 from gpushim.messages import Failed, Request
 from gpushim.recording_stats import CloudStats, RecordingStats
+from gpuspec.shaders import Shape
+from gpuspec.size_table import FailedCheck
 
 WINDOW_SIZE = 16 << 20  # The window is smaller if `ulimit -f` demands it.
 
@@ -67,6 +69,14 @@ class Put(_TeeMessage):
     entry: int = 0  # The entry point whose inputs are meant.
 
 
+class SetShapes(_TeeMessage):
+    """Gives the shapes of the state inputs, or of an entry point's other inputs, before they are put."""
+
+    part: Literal["inputs", "state"]
+    shapes: list[Shape]
+    entry: int = 0
+
+
 class IoMap(msgspec.Struct, array_like=True):
     """Indices of one entry point's inputs and outputs, and the (output, input) pairs kept as state."""
 
@@ -91,6 +101,8 @@ class Run(_TeeMessage):
     size: int
     layers: tuple[int, int] | None = None  # A start and a stop: only these layers run, and each is timed.
     entry: int = 0
+    shapes: list[Shape] | None = None  # These first do what `SetShapes` does.
+    seed: tuple[int, int] | None = None  # A seed and a run's number. Without it, the TEE has a secret seed.
 
 
 class Get(_TeeMessage):
@@ -166,6 +178,7 @@ Command = (
     | Open
     | Load
     | Unload
+    | SetShapes
     | Put
     | SetUp
     | Run
@@ -210,6 +223,8 @@ class Ran(_TeeMessage):
     kernel_seconds: float  # It is 0 on a platform that cannot time its kernels.
     layer_seconds: list[float]
     fallbacks: list[str] = []  # The jobs that the cuda engine has left to numpy, each with the reason.
+    shapes: list[Shape] | None = None  # Those of all the outputs, if the recording has a size table.
+    failed_check: FailedCheck | None = None  # With this, there are no outputs, and the state is unchanged.
 
 
 class Stepped(_TeeMessage):

@@ -57,6 +57,7 @@ class UnsignedRecording(_WorkerMessage):
     body: bytes
     history: bytes
     stats: CloudStats
+    has_size_table: bool = False
 
 
 Outcome = UnsignedRecording | Failed

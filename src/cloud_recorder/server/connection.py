@@ -26,7 +26,7 @@ from gpushim.websocket import Inbox
 from grt_trust.errors import ChannelBroken, Oversized, Refused
 from grt_trust.identity import RecorderIdentity
 from grt_trust.signed_file import sign
-from replayer.verify import RECORDING
+from replayer.verify import RECORDING, RECORDING_WITHOUT_TABLE
 
 _BACKLOG = 256 << 10  # bytes that a device may send ahead of its worker
 _OUTCOME_OF_FAILURE: dict[Blame, str] = {
@@ -174,8 +174,9 @@ class Connection:
 
     def _sign(self, unsigned: worker_messages.UnsignedRecording) -> tuple[str, bytes]:
         """Returns the outcome, and the encoded last message for the device."""
+        kind = RECORDING if unsigned.has_size_table else RECORDING_WITHOUT_TABLE
         try:
-            recording = sign(RECORDING, unsigned.body, self._context.recorder.signer)
+            recording = sign(kind, unsigned.body, self._context.recorder.signer)
         except ValueError as error:  # the recording is too large
             advice = "put more jobs in a submission with --chain"
             return "bad_request", messages.encode(Failed("input", f"{error}; {advice}"))

@@ -23,7 +23,7 @@ from gpustack.kernel.machine import Handler, MiniKernel
 from gpustack.program import Place, PlacedTensor, Region
 from gpustack.runtime import Runtime
 from grt_trust.os import process_limits
-from replayer.recording import STATUS_SIZE, RecordingBody, TensorBinding
+from replayer.recording import STATUS_SIZE, RecordingBody, TableBinding, TensorBinding
 
 
 class InjectedMisprediction(NamedTuple):
@@ -120,6 +120,9 @@ class DryRun:
         outputs = bind(program.outputs)
         status = Place(Region.STATUS, 0, STATUS_SIZE)
         status_address = runtime.address(status) if program.region_sizes[Region.STATUS] else None
+        table = program.size_table and TableBinding(
+            runtime.address(program.size_table.place), program.size_table.layout
+        )
         for binding in (*weights, *inputs):  # where a real run would load them
             self.shim.memory.zero(binding.address, binding.size)
         runtime.pack_weights(self._on_progress)
@@ -151,4 +154,5 @@ class DryRun:
             layers=tuple(layers),
             teardown=teardown,
             entries=runtime.entries,
+            size_table=table,
         )

@@ -114,9 +114,12 @@ def _run_epoch(pipe: WorkerPipe, task: EpochTask) -> None:
 def run_to_outcome(dry_run: DryRun, injection: InjectedMisprediction | None) -> worker_messages.Outcome:
     """Returns the recording, or a failure that the model, the GPU or the device has caused. A bug raises."""
     try:
-        body = msgspec.msgpack.encode(dry_run.run(injection))
+        recording = dry_run.run(injection)
+        body = msgspec.msgpack.encode(recording)
         peak_memory = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return worker_messages.UnsignedRecording(body, dry_run.history.dump(), CloudStats(peak_memory))
+        return worker_messages.UnsignedRecording(
+            body, dry_run.history.dump(), CloudStats(peak_memory), bool(recording.size_table)
+        )
     except OutOfMemory as error:
         return Failed("input", dry_run.explain_lack_of_memory(error.needed))
     except (JobFault, KernelPanic, ProbeError, StrayAccess, WrongGpu) as error:

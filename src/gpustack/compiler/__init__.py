@@ -5,14 +5,20 @@ merges elementwise work into fewer jobs, `emit` writes each job's shader, and `m
 its place in GPU memory.
 """
 
+import contextlib
+
 from gpuspec import shaders
+from gpuspec.sizes import SizeVaries, varies
 from gpustack import program
+from gpustack.compiler.assumptions import ALWAYS
+from gpustack.compiler.call import Argument
 from gpustack.compiler.emit import UnplacedJob, schedule, split_off_setup
-from gpustack.compiler.ir import Buffer, Tensor, copy, placeholder
-from gpustack.compiler.lowering import Lowerer
+from gpustack.compiler.ir import SIZE_TABLE, Buffer, Tensor, copy, placeholder
+from gpustack.compiler.lowering import DEFINE_SIZE, Lowerer
 from gpustack.compiler.memory_plan import MemoryPlan
-from gpustack.program import GpuJob, Program, Region
-from gpustack.skeleton import Skeleton, SkeletonError, check, check_memory
+from gpustack.compiler.size_jobs import SizeJobs
+from gpustack.program import GpuJob, PlacedTable, Program, Region
+from gpustack.skeleton import NeedsFixedSize, Skeleton, SkeletonError, check, check_memory
 
 __all__ = ["compile_skeleton", "lower_skeleton"]
 
@@ -23,16 +29,27 @@ def compile_skeleton(skeleton: Skeleton, gpu_id: int, cores: int) -> Program:
     The result depends only on the arguments. Raises SkeletonError if the skeleton cannot be compiled.
     """
     check(skeleton)
-    numbered = lower_skeleton(skeleton)
+    try:
+        return _compile(skeleton, gpu_id, cores)
+    except SizeVaries as error:
+        raise NeedsFixedSize(str(error)) from None
+
+
+def _compile(skeleton: Skeleton, gpu_id: int, cores: int) -> Program:
+    lowerer = Lowerer(skeleton.opset)
+    numbered = lower_skeleton(skeleton, lowerer)
     inputs = numbered[: len(skeleton.inputs)]
     weights = numbered[len(inputs) : len(inputs) + len(skeleton.weights)]
     outputs = _give_own_buffers([numbered[output] for output in skeleton.outputs])
     results = [output.buffer for output in outputs]
+    size_jobs = SizeJobs(lowerer, inputs, outputs)
+    branches = lowerer.assumptions.branches if lowerer.cells else None
     setup: list[UnplacedJob] = []
     inference: list[UnplacedJob] = []
     starts = []
     for entry in skeleton.entries or [range(len(results))]:
-        entry_jobs = schedule([results[position] for position in entry], gpu_id, cores)
+        wanted = [*size_jobs.before, *(results[position] for position in entry), *size_jobs.after]
+        entry_jobs = schedule(wanted, gpu_id, cores, branches)
         entry_setup, entry_inference = split_off_setup(entry_jobs, results)
         # Entry points share the weights, so an earlier one may have prepared the same buffer.
         filled = {job.buffers[0] for job in setup}
@@ -41,6 +58,12 @@ def compile_skeleton(skeleton: Skeleton, gpu_id: int, cores: int) -> Program:
         inference += entry_inference
 
     plan = MemoryPlan()
+    size_table = None
+    if lowerer.cells or any(SIZE_TABLE in job.buffers for job in inference):
+        place = plan.place_size_table(
+            size_jobs.layout.cells, [SIZE_TABLE, *size_jobs.before, *size_jobs.after]
+        )
+        size_table = PlacedTable(place, size_jobs.layout)
     plan.pack(Region.INPUTS, (tensor.buffer for tensor in inputs))
     plan.pack(Region.OUTPUTS, results)
     plan.place_weights([tensor.buffer for tensor in weights], setup, inference)
@@ -49,7 +72,8 @@ def compile_skeleton(skeleton: Skeleton, gpu_id: int, cores: int) -> Program:
 
     def place_tensors(tensors: list[Tensor]) -> tuple[program.PlacedTensor, ...]:
         return tuple(
-            program.PlacedTensor(plan.places[tensor.buffer], tensor.dtype, tensor.shape) for tensor in tensors
+            program.PlacedTensor(plan.places[tensor.buffer], tensor.dtype, _shape_in_memory(tensor))
+            for tensor in tensors
         )
 
     def place_jobs(part: list[UnplacedJob]) -> tuple[GpuJob, ...]:
@@ -70,21 +94,50 @@ def compile_skeleton(skeleton: Skeleton, gpu_id: int, cores: int) -> Program:
         jobs=place_jobs(inference),
         setup_jobs=place_jobs(setup),
         entries=tuple(starts[1:]),
+        size_table=size_table,
     )
 
 
-def lower_skeleton(skeleton: Skeleton) -> list[Tensor]:
-    """Lowers a skeleton that has passed `check`, and returns all its tensors, indexed by number."""
-    tensors = [placeholder(slot.dtype, slot.shape, known=False) for slot in skeleton.inputs]
+def lower_skeleton(skeleton: Skeleton, lowerer: Lowerer | None = None) -> list[Tensor]:
+    """Lowers a skeleton that has passed `check`, and returns all its tensors, indexed by number.
+
+    A check of sizes reports its node's position, counted from 1.
+    """
+    lowerer = lowerer or Lowerer(skeleton.opset)
+    tensors = [lowerer.input(slot) for slot in skeleton.inputs]
     tensors += [placeholder(slot.dtype, slot.shape, known=True) for slot in skeleton.weights]
-    lowerer = Lowerer(skeleton.opset)
     for number, node in enumerate(skeleton.nodes):
         arguments = [tensors[source] if isinstance(source, int) else source for source in node.inputs]
+        branch = skeleton.branches[number] if skeleton.branches else ALWAYS
         try:
-            tensors += lowerer.lower(node.op, arguments, node.attributes, node.outputs, node.opset)
+            if branch != ALWAYS and branch not in lowerer.written_cells:
+                raise SkeletonError("its branch is not defined")
+            if node.op == DEFINE_SIZE:
+                tensors += _define_size(skeleton, lowerer, arguments, node.outputs, number + 1, branch)
+            else:
+                tensors += lowerer.lower(
+                    node.op, arguments, node.attributes, node.outputs, node.opset, number + 1, branch
+                )
         except SkeletonError as error:
-            raise SkeletonError(f"node {number} ({node.op}): {error}") from None
+            raise type(error)(f"node {number} ({node.op}): {error}") from None
     return tensors
+
+
+def _shape_in_memory(tensor: Tensor) -> shaders.Shape:
+    if varies(*tensor.shape):
+        return (tensor.buffer.size // shaders.ITEM_SIZES[tensor.dtype],)
+    return tensor.shape
+
+
+def _define_size(
+    skeleton: Skeleton, lowerer: Lowerer, arguments: list[Argument], outputs: int, number: int, branch: int
+) -> list[Tensor]:
+    match arguments, outputs:
+        case [Tensor() as value], 1:
+            with contextlib.suppress(KeyError):
+                lowerer.define_size(skeleton.cell(lowerer.next_cell), value, number, branch)
+                return [value]
+    raise SkeletonError("it needs one input, one output and a cell with a range")
 
 
 def _give_own_buffers(results: list[Tensor]) -> list[Tensor]:
@@ -96,6 +149,7 @@ def _give_own_buffers(results: list[Tensor]) -> list[Tensor]:
         if not (result.buffer.kernels and result.whole) or result.buffer in taken:
             output = copy(result)
             output.buffer.label = "Copy"
+            output.buffer.known = result.known
         taken.add(output.buffer)
         outputs.append(output)
     return outputs

@@ -7,8 +7,10 @@ shape of a Reshape.
 """
 
 from collections.abc import Mapping, Sequence, Set
+from typing import cast
 
 from gpuspec.shaders import Shape
+from gpuspec.sizes import SizeVaries, VaryingSize, varies
 from gpustack.compiler.dtypes import ANY, INDICES
 from gpustack.compiler.ir import Tensor
 from gpustack.skeleton import Attribute, SkeletonError, Structural, UnsupportedOperator
@@ -48,13 +50,16 @@ class Call:
             raise SkeletonError(f"input {position} is not structural")
         return given
 
-    def structural(self, position: int, types: Set[str]) -> Structural | None:
-        """Takes the contents of an input that the operator declares structural, or returns None if it is
-        omitted.
+    def structural(self, position: int, types: Set[str], may_vary: bool = False) -> Structural | None:
+        """Takes the contents of a structural input, or returns None if it is omitted.
+
+        Only with `may_vary` can its items be sizes that vary.
         """
         given = self._take_input(position, types)
         if isinstance(given, Tensor):
             raise SkeletonError(f"input {position} must be a structural value")
+        if given is not None and varies(*given.items) and not (may_vary and given.dtype in INDICES):
+            raise SizeVaries
         return given
 
     def integer_list(self, name: str, position: int, since: int = 0) -> Shape | None:
@@ -63,9 +68,16 @@ class Call:
         The list is the attribute `name` before opset `since`, and from then on the structural input at
         `position`.
         """
+        given = self.size_list(name, position, since)
+        if given and varies(*given):
+            raise SizeVaries
+        return given
+
+    def size_list(self, name: str, position: int, since: int = 0) -> Shape | None:
+        """Takes a list as `integer_list` does, but its items may be sizes that vary."""
         if self.opset < since:
             return self.integers(name)
-        given = self.structural(position, INDICES)
+        given = self.structural(position, INDICES, may_vary=True)
         if given is not None and len(given.shape) > 1:
             raise SkeletonError(f"{name} must be a list, and has shape {list(given.shape)}")
         return None if given is None else _check_integers(name, given.items)
@@ -156,9 +168,9 @@ class Call:
 
 
 def _check_integers(name: str, given: Attribute) -> Shape:
-    if not isinstance(given, tuple) or any(type(item) is not int for item in given):
+    if not isinstance(given, tuple) or any(type(item) not in (int, VaryingSize) for item in given):
         raise SkeletonError(f"{name} must be a list of integers")
-    return tuple(map(int, given))
+    return cast(Shape, given)
 
 
 def required(name: str, given: Shape | None) -> Shape:

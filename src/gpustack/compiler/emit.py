@@ -5,12 +5,15 @@ convolution, followed by an elementwise epilogue. The host also runs this pass, 
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from gpuspec.shaders import Instruction, Shader, Shape, View
+from gpuspec.size_formulas import varying_sizes
 from gpustack.compiler.fusion import FusedGroup, fuse
-from gpustack.compiler.ir import BAD_INDEX, Buffer, Tensor, Term
+from gpustack.compiler.ir import BAD_INDEX, SIZE_TABLE, Buffer, Tensor, Term
 from gpustack.compiler.views import broadcast_strides
 
 
@@ -22,9 +25,25 @@ class UnplacedJob(NamedTuple):
     buffers: tuple[Buffer, ...]
 
 
-def schedule(results: Sequence[Buffer], gpu_id: int, cores: int) -> list[UnplacedJob]:
-    """Returns the jobs that fill the given buffers, in the order in which they must run."""
-    return [_Emitter(group).emit_job(gpu_id, cores) for group in fuse(results)]
+def schedule(
+    results: Sequence[Buffer], gpu_id: int, cores: int, branches: Callable[[int], list[int]] | None = None
+) -> list[UnplacedJob]:
+    """Returns the jobs that fill the given buffers, one after another, in the order in which they must run.
+
+    `branches` is as for `fuse`, and must be given if any size varies.
+    """
+    jobs = [_Emitter(group).emit_job(gpu_id, cores) for group in fuse(results, branches)]
+    return list(map(_with_size_table, jobs)) if branches else jobs
+
+
+def _with_size_table(job: UnplacedJob) -> UnplacedJob:
+    """Gives the size table to a job that needs it."""
+    shader, buffers = job.shader, job.buffers
+    if buffers[0].is_table:
+        return job._replace(shader=replace(shader, table=0))
+    if not (shader.when or varying_sizes(shader)):
+        return job
+    return UnplacedJob(job.label, replace(shader, table=len(buffers)), (*buffers, SIZE_TABLE))
 
 
 def split_off_setup(
@@ -65,7 +84,8 @@ class _Emitter:
         self._emit_term(kernel.term)
         output = View(0, kernel.term.dtype, kernel.offset, self._shape, kernel.strides)
         main_op = call.main_op if call else None
-        shader = Shader(gpu_id, cores, main_op, operands, tuple(self._inputs), tuple(self._epilogue), output)
+        inputs, epilogue = tuple(self._inputs), tuple(self._epilogue)
+        shader = Shader(gpu_id, cores, main_op, operands, inputs, epilogue, output, when=self._group.when)
         return UnplacedJob(self._group.label, shader, tuple(self._buffers))
 
     def _view(self, tensor: Tensor, shape: Shape) -> View:

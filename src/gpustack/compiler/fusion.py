@@ -4,7 +4,7 @@ A kernel (see `ir`) stores one expression to a buffer. This compiler pass groups
 need and orders the groups. `emit` then turns each group into one job.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gpustack.compiler.ir import MAX_TERMS, Buffer, Kernel, dependencies_first
 
@@ -12,9 +12,10 @@ from gpustack.compiler.ir import MAX_TERMS, Buffer, Kernel, dependencies_first
 class FusedGroup:
     """The work of one job: a kernel, and the buffers that it computes inline instead of loading them."""
 
-    __slots__ = ("call", "inlined", "kernel", "size", "target")
+    __slots__ = ("call", "inlined", "kernel", "size", "target", "when")
 
-    def __init__(self, target: Buffer, kernel: Kernel) -> None:
+    def __init__(self, target: Buffer, kernel: Kernel, when: int) -> None:
+        self.when = when  # the cell of the only branch that needs the job, or 0
         self.target = target
         self.kernel = kernel
         self.call = kernel.term.call  # the job's one main op, if it has any
@@ -31,6 +32,7 @@ class FusedGroup:
         term = buffer.kernels[0].term
         if (
             len(buffer.kernels) > 1
+            or buffer.kernels[0].when
             or term.shape != self.kernel.term.shape
             or (term.call and self.call)
             or self.size + term.size > MAX_TERMS
@@ -42,18 +44,24 @@ class FusedGroup:
         return True
 
 
-def fuse(results: Sequence[Buffer]) -> list[FusedGroup]:
+def fuse(results: Sequence[Buffer], branches: Callable[[int], list[int]] | None = None) -> list[FusedGroup]:
     """Returns the groups that compute `results`, in the order in which they must run.
 
     It works backward from the results, so that a value used twice is still inlined if both uses end up in one
-    job.
+    job. It also finds the innermost branch in which all uses of a buffer lie, since no other run needs it.
+    `branches` is `Assumptions.branches`.
     """
     # Maps a buffer to the one group that reads it, element for element, or to None if it has to be stored.
     reader: dict[Buffer, FusedGroup | None] = dict.fromkeys(results)
     groups: list[FusedGroup] = []
+    needed_in = dict.fromkeys(results, 0)
 
     def register_reads(kernel: Kernel, group: FusedGroup) -> None:
         term = kernel.term
+        for source in kernel.reads:
+            other = needed_in.setdefault(source, group.when)
+            if branches and other != group.when:
+                needed_in[source] = next(outer for outer in branches(other) if outer in branches(group.when))
         for tensor in term.loads:
             only_reader = reader.get(tensor.buffer, group) is group
             elementwise = tensor.shape == term.shape and tensor.as_written
@@ -69,6 +77,8 @@ def fuse(results: Sequence[Buffer]) -> list[FusedGroup]:
             register_reads(buffer.kernels[0], consumer)
             continue
         for kernel in reversed(buffer.kernels):
-            groups.append(FusedGroup(buffer, kernel))
+            groups.append(
+                FusedGroup(buffer, kernel, kernel.when or (0 if buffer.known else needed_in[buffer]))
+            )
             register_reads(kernel, groups[-1])
     return groups[::-1]

@@ -16,6 +16,9 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
 from gpuspec.shaders import ITEM_SIZES, Convolution, MainOp, Reduction, Shape, Window
+from gpuspec.size_formulas import varying_sizes
+from gpuspec.sizes import exceeds, varies
+from gpustack.compiler.assumptions import equal
 from gpustack.skeleton import SkeletonError, tensor_size
 
 MAX_TERMS = 64  # in one shader
@@ -68,8 +71,16 @@ class Tensor(Value):
     @property
     def whole(self) -> bool:
         """Returns whether the tensor covers all of its buffer, in C order."""
-        same_size = self.count * ITEM_SIZES[self.dtype] == self.buffer.size
+        if self.varies:  # The buffer's size is only a bound.
+            same_size = self.offset == 0 and self.count == self.buffer.count
+        else:
+            same_size = self.count * ITEM_SIZES[self.dtype] == self.buffer.size
         return same_size and self.has_strides(dense_strides(self.shape))
+
+    @property
+    def varies(self) -> bool:
+        """Returns whether the view depends on the size table."""
+        return varies(self.offset, *self.shape, *self.strides)
 
     def has_strides(self, strides: Shape) -> bool:
         """Returns whether the tensor has these strides, ignoring axes of size 1."""
@@ -88,7 +99,7 @@ class Tensor(Value):
     @property
     def known(self) -> bool:
         """Returns whether the tensor can be computed without the model's inputs."""
-        return self.buffer.known or 0 in self.shape
+        return (self.buffer.known or 0 in self.shape) and not self.varies
 
 
 class MainOpCall(NamedTuple):
@@ -133,16 +144,31 @@ class Term(Value):
 
 
 class Kernel:
-    """The work of storing a term to the part of a buffer that the offset and strides select."""
+    """The work of storing a term to the part of a buffer that the offset and strides select.
 
-    __slots__ = ("offset", "reads", "strides", "term")
+    With `when`, it runs only if that cell's branch is taken.
+    """
 
-    def __init__(self, value: Value, strides: Shape, offset: int = 0) -> None:
+    __slots__ = ("offset", "reads", "strides", "term", "when")
+
+    def __init__(self, value: Value, strides: Shape, offset: int = 0, when: int = 0) -> None:
+        self.when = when
         self.term = _as_term(value)
         self.strides = strides
         self.offset = offset
         operands = self.term.call.operands if self.term.call else ()
         self.reads = [tensor.buffer for tensor in operands + self.term.loads if 0 not in tensor.shape]
+
+    @property
+    def varies(self) -> bool:
+        """Returns whether the kernel depends on the size table."""
+        call = self.term.call
+        return (
+            varies(self.offset, *self.strides, *self.term.shape)
+            or any(tensor.varies for tensor in self.term.loads + (call.operands if call else ()))
+            or any(varies(term.immediate) for term in dependencies_first([self.term], lambda term: term.args))
+            or bool(call and varying_sizes(call.main_op))
+        )
 
 
 class Buffer:
@@ -152,10 +178,12 @@ class Buffer:
     buffer is `known` if it can be computed without the model's inputs.
     """
 
-    __slots__ = ("kernels", "known", "label", "rearranged", "role", "size")
+    __slots__ = ("count", "is_table", "kernels", "known", "label", "rearranged", "role", "size")
 
     def __init__(self, size: int, kernels: Sequence[Kernel] = (), known: bool = True) -> None:
-        self.size = size  # in bytes
+        self.size = size  # in bytes; if it varies, this is the most
+        self.count: int | None = None  # of the elements that its kernels write
+        self.is_table = False  # whether it is the size table, of which there is only one
         self.kernels = kernels
         self.known: bool = known and all(source.known for source in self.sources())
         self.label = ""  # the operator that it was made for
@@ -192,7 +220,7 @@ def has_channels_last(value: Value) -> bool:
     A term follows the tensors that it is computed from, but a float32 convolution always has its channels
     last.
     """
-    if value.rank < 3 or value.shape[1] < 2 or math.prod(value.shape[2:]) < 2:
+    if value.rank < 3 or not (exceeds(value.shape[1], 1) and exceeds(math.prod(value.shape[2:]), 1)):
         return False
     if isinstance(value, Tensor):
         return value.strides[1] == 1 and all(value.strides[2:])
@@ -211,12 +239,16 @@ def placeholder(dtype: str, shape: Shape, known: bool) -> Tensor:
 
 # The flag through which a main op reports that an index was out of range, and had to be clamped.
 BAD_INDEX = placeholder("uint32", (), known=True)
+SIZE_TABLE = Buffer(0, known=False)  # Its size is known only once the whole model is lowered.
+SIZE_TABLE.is_table = True
 
 
 def assemble(dtype: str, shape: Shape, kernels: Iterable[Kernel], strides: Shape | None = None) -> Tensor:
     """Returns a new tensor, of which each kernel writes a part. Where parts overlap, the later wins."""
     needed = [kernel for kernel in kernels if 0 not in kernel.term.shape]
-    return Tensor(Buffer(tensor_size(dtype, shape), needed), dtype, shape, strides or dense_strides(shape))
+    buffer = Buffer(tensor_size(dtype, shape), needed)
+    buffer.count = math.prod(shape)
+    return Tensor(buffer, dtype, shape, strides or dense_strides(shape))
 
 
 def copy(value: Value, strides: Shape | None = None) -> Tensor:
@@ -275,11 +307,12 @@ def same_type(*values: Value) -> str:
 
 
 def broadcast_shapes(first: Shape, second: Shape) -> Shape:
+    """Returns the shape to which both broadcast. Only a fixed size of 1 does, so others are assumed equal."""
     if first == second or not second:
         return first
     rank = max(len(first), len(second))
     pairs = list(zip((1,) * (rank - len(first)) + first, (1,) * (rank - len(second)) + second, strict=True))
-    if any(a != b and a != 1 and b != 1 for a, b in pairs):
+    if not all(a == 1 or b == 1 or equal(a, b) for a, b in pairs):
         raise SkeletonError(f"shapes {list(first)} and {list(second)} do not broadcast")
     return tuple(b if a == 1 else a for a, b in pairs)
 

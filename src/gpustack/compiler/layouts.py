@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable
 
 from gpuspec.filter_packing import PANEL, packed_shape
 from gpuspec.shaders import MAX_RANK, Geometry, Pack, Shape
+from gpuspec.sizes import exceeds, upper, varies
 from gpustack.compiler.ir import Tensor, Value, channels_last_strides, copy, dense_strides, main_op
 from gpustack.compiler.views import transpose
 
@@ -25,7 +26,7 @@ def channels_last(images: Value) -> Value:
 
     Others stay as they are.
     """
-    if images.dtype != "float32" or images.shape[1] < 2 or not images.count:
+    if images.dtype != "float32" or not exceeds(images.shape[1], 1) or not images.count:
         return images
     strides = channels_last_strides(images.shape)
     if not isinstance(images, Tensor):
@@ -37,7 +38,7 @@ def channels_last(images: Value) -> Value:
 
 def for_windows(images: Value) -> Value:
     """Lays out images for a pool or a depthwise convolution: channels last, unless there are very few."""
-    return channels_last(images) if images.shape[1] > _FEW_CHANNELS else images
+    return channels_last(images) if exceeds(images.shape[1], _FEW_CHANNELS) else images
 
 
 def depthwise_filters(filters: Tensor) -> Tensor:
@@ -48,7 +49,12 @@ def depthwise_filters(filters: Tensor) -> Tensor:
 
 def worth_packing(filters: Tensor, groups: int = 1) -> bool:
     """Returns whether the filters can be packed, without too much padding."""
-    if filters.dtype != "float32" or not filters.count or filters.rank + 2 > MAX_RANK:
+    if (
+        filters.dtype != "float32"
+        or not filters.count
+        or varies(*filters.shape)
+        or filters.rank + 2 > MAX_RANK
+    ):
         return False
     return math.prod(packed_shape(filters.shape, groups)) - filters.count <= _MAX_PADDING
 
@@ -77,7 +83,7 @@ def packed_matrix(a: Value, b: Value) -> Tensor | None:
     if b.rank != 2:
         return None
     filters = transpose(b, (1, 0))
-    if math.prod(a.shape[:-1]) <= THIN:
+    if upper(math.prod(a.shape[:-1])) <= THIN:
         return filters.buffer.rearranged.get(_copy_key(filters, (1, 0)))
     return packed(filters) if filters.known and worth_packing(filters) else None
 
@@ -92,7 +98,7 @@ def winograd_tile(filters: Tensor, geometry: Geometry, groups: int, shape: Shape
         return 0
 
     def cost(tile: int) -> int:
-        tiles = shape[0] * math.prod(-(-length // max(tile, 1)) for length in shape[2:])
+        tiles = upper(shape[0]) * math.prod(-(-upper(length) // max(tile, 1)) for length in shape[2:])
         return ((tile + 2) ** 2 if tile else 9) * (tiles + _FETCH_COST)
 
     return min((0, 2, 4), key=cost)

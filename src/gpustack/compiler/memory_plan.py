@@ -6,6 +6,7 @@ This is the compiler's last pass. A place is an offset in one of the regions of 
 import bisect
 from collections.abc import Iterable, Sequence, Set
 
+from gpuspec.size_table import CELL_SIZE
 from gpustack.compiler.emit import UnplacedJob
 from gpustack.compiler.ir import BAD_INDEX, Buffer
 from gpustack.program import Place, Region
@@ -30,6 +31,13 @@ class MemoryPlan:
         for buffer in buffers:
             self.places[buffer] = Place(region, self.sizes[region], buffer.size)
             self.sizes[region] += aligned(buffer.size)
+
+    def place_size_table(self, cells: int, aliases: Iterable[Buffer]) -> Place:
+        """Places the size table after the status flag. Each of the `aliases` is that table."""
+        place = Place(Region.STATUS, ALIGNMENT, cells * CELL_SIZE)
+        self.sizes[Region.STATUS] = place.offset + place.size
+        self.places |= dict.fromkeys(aliases, place)
+        return place
 
     def place_weights(
         self, weights: Sequence[Buffer], setup: Sequence[UnplacedJob], inference: Sequence[UnplacedJob]

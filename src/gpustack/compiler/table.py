@@ -4,6 +4,7 @@ The modules of `gpustack.compiler.operators` fill it through the `operator` deco
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from gpustack.compiler.call import Call
@@ -18,16 +19,33 @@ class Operator(NamedTuple):
     lowering: Lowering
     # The positions of the inputs whose contents it needs. The recorder sees the contents of no others.
     structural: tuple[int, ...]
+    sizes: tuple[int, ...]  # those among them whose items may be sizes that vary
 
 
 OPERATORS: dict[str, Operator] = {}
+OWN_OPERATORS: dict[str, Operator] = {}  # grt's own, which only the host puts into a skeleton
 
 
-def operator(name: str, structural: tuple[int, ...] = ()) -> Callable[[Lowering], Lowering]:
-    """Returns a decorator that registers a function as the lowering of the operator `name`."""
+def operator(
+    name: str, structural: tuple[int, ...] = (), sizes: tuple[int, ...] = ()
+) -> Callable[[Lowering], Lowering]:
+    """Returns a decorator that registers a function as the lowering of the ONNX operator `name`.
 
-    def register(lowering: Lowering) -> Lowering:
-        OPERATORS[name] = Operator(lowering, structural)
-        return lowering
+    The inputs at `sizes` are structural too.
+    """
+    return partial(_register, OPERATORS, name, (*structural, *sizes), sizes)
 
-    return register
+
+def own_operator(name: str, sizes: tuple[int, ...]) -> Callable[[Lowering], Lowering]:
+    return partial(_register, OWN_OPERATORS, name, sizes, sizes)
+
+
+def _register(
+    table: dict[str, Operator],
+    name: str,
+    structural: tuple[int, ...],
+    sizes: tuple[int, ...],
+    lowering: Lowering,
+) -> Lowering:
+    table[name] = Operator(lowering, structural, sizes)
+    return lowering

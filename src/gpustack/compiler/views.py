@@ -8,6 +8,8 @@ import math
 from collections.abc import Sequence
 
 from gpuspec.shaders import Shape
+from gpuspec.sizes import exceeds, upper
+from gpustack.compiler.assumptions import equal, same_shape
 from gpustack.compiler.ir import (
     Kernel,
     Tensor,
@@ -22,15 +24,19 @@ from gpustack.compiler.ir import (
     stored,
     strides_like,
 )
+from gpustack.compiler.spans import length_of, span
 from gpustack.skeleton import SkeletonError, tensor_size
 
 
 def reshape(value: Value, shape: Shape) -> Tensor:
     """Returns a view of the value with another shape, or a copy if no strides can express that view."""
     tensor_size(value.dtype, shape)
-    if math.prod(shape) != value.count:
+    if not equal(math.prod(shape), value.count):
         raise SkeletonError(f"shape {list(value.shape)} cannot be reshaped to {list(shape)}")
     tensor = stored(value)
+    if math.prod(shape) != value.count:  # The counts are equal only by assumption, which strides cannot use.
+        flat = tensor if tensor.has_strides(dense_strides(tensor.shape)) else copy(tensor)
+        return Tensor(flat.buffer, flat.dtype, shape, dense_strides(shape), flat.offset)
     strides = _restride(tensor, shape) if tensor.count else dense_strides(shape)
     if strides is None:
         strides = channels_last_strides(shape) if _stays_an_image(tensor, shape) else dense_strides(shape)
@@ -58,12 +64,12 @@ def _restride(tensor: Tensor, shape: Shape) -> Shape | None:
     for size, stride in zip(tensor.shape, tensor.strides, strict=True):
         if runs and runs[-1][1] == size * stride:
             runs[-1] = (runs[-1][0] * size, stride)
-        elif size > 1:
+        elif exceeds(size, 1):
             runs.append((size, stride))
     strides = []
     left, stride = 1, 1  # what remains of the current run
     for size in reversed(shape):
-        if left == 1 and size > 1:
+        if left == 1 and exceeds(size, 1):
             left, stride = runs.pop()
         if left % size:
             return None
@@ -84,21 +90,26 @@ def select(value: Value, axis: int, positions: range) -> Tensor:
     tensor = stored(value)
     shape = list(tensor.shape)
     strides = list(tensor.strides)
-    shape[axis] = len(positions)
+    shape[axis] = length_of(positions)
     offset = tensor.offset + (positions[0] * strides[axis] if positions else 0)
-    if len(positions) > 1:
+    if exceeds(shape[axis], 1):
         strides[axis] *= positions.step
     return Tensor(tensor.buffer, tensor.dtype, tuple(shape), tuple(strides), offset)
 
 
 def flip(value: Value, axis: int) -> Tensor:
-    return select(value, axis, range(value.shape[axis])[::-1])
+    return select(value, axis, span(value.shape[axis] - 1, -1, -1))
+
+
+def broadcasts_to(own: Shape, shape: Shape) -> bool:
+    """Returns whether a tensor of the shape `own` can be repeated to fill exactly `shape`."""
+    return same_shape(broadcast_shapes(shape, own), shape)
 
 
 def broadcast(value: Value, shape: Shape) -> Tensor:
     """Returns a view that repeats a value to fill exactly `shape`."""
     tensor_size(value.dtype, shape)
-    if broadcast_shapes(shape, value.shape) != shape:
+    if not broadcasts_to(value.shape, shape):
         raise SkeletonError(f"shape {list(value.shape)} does not broadcast to {list(shape)}")
     tensor = stored(value)
     return Tensor(tensor.buffer, tensor.dtype, shape, broadcast_strides(tensor, shape), tensor.offset)
@@ -106,7 +117,7 @@ def broadcast(value: Value, shape: Shape) -> Tensor:
 
 def scalar(value: Value, name: str) -> Tensor:
     """Returns a value of one element with rank 0, since exporters write a single value with any rank."""
-    if value.count != 1:
+    if not equal(value.count, 1):
         raise SkeletonError(f"{name} must be a single value, and has shape {list(value.shape)}")
     return reshape(value, ())
 
@@ -125,13 +136,15 @@ def broadcast_strides(tensor: Tensor, shape: Shape) -> Shape:
     """Returns the strides with which a tensor repeats to fill a shape that it broadcasts to."""
     if tensor.shape == shape:
         return tensor.strides
-    own = (stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.strides, strict=True))
+    own = (
+        stride if exceeds(size, 1) else 0 for size, stride in zip(tensor.shape, tensor.strides, strict=True)
+    )
     return (*[0] * (len(shape) - tensor.rank), *own)
 
 
 def per_channel(values: Tensor, shape: Shape) -> Tensor:
     """Checks that a vector has one value per channel, and reshapes it to broadcast along axis 1."""
-    if values.shape != shape[1:2]:
+    if not same_shape(values.shape, shape[1:2]):
         raise SkeletonError(f"an input of shape {list(values.shape)} should have one value per channel")
     return reshape(values, values.shape + (1,) * (len(shape) - 2))
 
@@ -139,12 +152,12 @@ def per_channel(values: Tensor, shape: Shape) -> Tensor:
 def concatenate(parts: Sequence[Value], axis: int) -> Tensor:
     first = parts[0].shape
     for part in parts:
-        if part.rank != len(first) or part.shape != resized(first, axis, part.shape[axis]):
+        if part.rank != len(first) or not same_shape(part.shape, resized(first, axis, part.shape[axis])):
             raise SkeletonError(
                 f"shapes {list(first)} and {list(part.shape)} cannot be joined on axis {axis}"
             )
     shape = resized(first, axis, sum(part.shape[axis] for part in parts))
-    strides = strides_like(max(parts, key=lambda part: part.count), shape)
+    strides = strides_like(max(parts, key=lambda part: upper(part.count)), shape)
     kernels = []
     position = 0
     for part in parts:

@@ -21,6 +21,9 @@ class LocalMemory:
     def freed(self, address: int, size: int) -> None:
         """Does nothing, since allocations are not tracked."""
 
+    def view(self, address: int, size: int) -> memoryview:
+        return self._memory.view(address, size)
+
     def read(self, address: int, size: int) -> bytes:
         return bytes(self._memory.view(address, size))
 

@@ -4,12 +4,15 @@ This is `grt native`, the baseline against which the speed of replay is measured
 """
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuspec.shaders import ITEM_SIZES, Shape
 from gpuspec.skus import Sku
 from gpustack import skeleton
 from gpustack.compiler import compile_skeleton
@@ -23,7 +26,9 @@ from grt import engine_build
 from grt.errors import GpuError, InputError
 from grt.model import Split
 from grt_trust.os.process_limits import fitting_mapping_size, out_of_memory
+from replayer.recording import STATUS_SIZE
 from replayer.replay import BAD_INDEX
+from replayer.sizes import CheckFailed, Sizes
 from simgpu.engine import EngineFailure, EngineUnavailable
 from simgpu.engine.config import EngineConfig
 from simgpu.gpu import SimulatedGpu
@@ -42,6 +47,7 @@ class NativeRun:
         memory: LocalMemory,
         cores: ShaderCores,
         engine: EngineConfig,
+        seed: int | None,
     ) -> None:
         self.kernel_seconds = 0.0  # The time that the last run spent in the engine's kernels.
         self.fallbacks: Sequence[str] = ()  # The jobs that the cuda engine has left to numpy, and why.
@@ -51,24 +57,45 @@ class NativeRun:
         self._program = program
         self._runtime = runtime
         self._memory = memory
+        self._sizes = None
+        if table := program.size_table:
+            capacities = [math.prod(tensor.shape) for tensor in (*program.inputs, *program.outputs)]
+            view = partial(memory.view, runtime.address(table.place), table.place.size)
+            self._sizes = Sizes(table.layout, view, capacities)
+            if seed is not None:
+                self._sizes.seed(seed, 0)
         self._write(program.weights, split.weights())
         runtime.pack_weights()
 
     def run(self, inputs: Sequence[NDArray[Any]]) -> dict[str, NDArray[Any]]:
-        status = Place(Region.STATUS, 0, self._program.region_sizes[Region.STATUS])
+        status = Place(Region.STATUS, 0, STATUS_SIZE)
         self._memory.zero(self._runtime.address(status), status.size)
         self._write(self._program.inputs, inputs)
+        if self._sizes:
+            self._sizes.set_input_shapes(dict(enumerate(tensor.shape for tensor in inputs)))
+            self._sizes.begin_run()
         busy = self._cores.busy_seconds
         for index in range(len(self._runtime.submissions)):
             self._runtime.submit(index)
         self.kernel_seconds = self._cores.busy_seconds - busy
         self.fallbacks = self._cores.fallbacks
+        shapes = [tensor.shape for tensor in self._program.outputs]
+        if self._sizes:
+            try:
+                self._sizes.end_run()
+            except CheckFailed as failure:
+                raise self._split.explain(failure.check) from None
+            shapes = self._sizes.output_shapes
         if any(self._read(status)):
             raise InputError(BAD_INDEX)
         return {
-            info.name: np.frombuffer(self._read(tensor.place), tensor.dtype).reshape(tensor.shape)
-            for info, tensor in zip(self._split.outputs, self._program.outputs, strict=True)
+            info.name: self._read_tensor(tensor, shape)
+            for info, tensor, shape in zip(self._split.outputs, self._program.outputs, shapes, strict=True)
         }
+
+    def _read_tensor(self, tensor: PlacedTensor, shape: Shape) -> NDArray[Any]:
+        filled = tensor.place._replace(size=math.prod(shape) * ITEM_SIZES[tensor.dtype])
+        return np.frombuffer(self._read(filled), tensor.dtype).reshape(shape)
 
     def _read(self, place: Place) -> bytes:
         return self._memory.read(self._runtime.address(place), place.size)
@@ -79,7 +106,9 @@ class NativeRun:
 
 
 @contextlib.contextmanager
-def native(split: Split, sku: Sku, chain: int = 1, engine: str | None = None) -> Iterator[NativeRun]:
+def native(
+    split: Split, sku: Sku, chain: int = 1, engine: str | None = None, seed: int | None = None
+) -> Iterator[NativeRun]:
     """Compiles the model and loads the driver. `chain` is the number of jobs in each submission."""
     config = engine_build.choose(engine)
     try:
@@ -93,7 +122,7 @@ def native(split: Split, sku: Sku, chain: int = 1, engine: str | None = None) ->
         with MiniKernel(native_library(), device_tree(sku), gpu, memory, kernel_log.append) as kernel:
             runtime = Runtime(kernel, memory, program, chain)
             runtime.set_up()
-            yield NativeRun(split, program, runtime, memory, gpu.cores, config)
+            yield NativeRun(split, program, runtime, memory, gpu.cores, config, seed)
             runtime.tear_down()
     except OutOfMemory as error:
         raise InputError(str(error) if memory.size == DEFAULT_SIZE else out_of_memory()) from None

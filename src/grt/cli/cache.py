@@ -30,9 +30,15 @@ def add(
     link: options.LinkText = None,
     shape: options.Shapes = None,
     dim: Annotated[
-        list[str] | None, Option("--dim", metavar="NAME=N,N,...", help="The sizes of a named dimension.")
+        list[str] | None,
+        Option(
+            "--dim",
+            metavar="NAME=N,N,...",
+            help="The sizes of a named dimension, or a range of them, like 1..512.",
+        ),
     ] = None,
     pin: options.Pins = None,
+    bound: options.Bounds = None,
     chain: options.Chain = 1,
     cold: options.Cold = False,
     inject_mispredictions: options.Inject = 0,
@@ -43,6 +49,7 @@ def add(
     shapes = options.parse_shapes(shape)
     choices = options.parse_dim_lists(dim)
     pins = options.parse_pins(pin)
+    bounds = options.parse_bounds(bound)
     total = math.prod(map(len, choices.values()))
     if total > MAX_AT_ONCE:
         raise InputError(f"--dim makes {total} combinations; ask for at most {MAX_AT_ONCE} at once")
@@ -51,7 +58,7 @@ def add(
     with ProgressDisplay() as progress, RecordingProvider(Home.locate(), server, proxy=proxy) as provider:
         from grt.inference.model_runner import ModelRunner
 
-        runner = ModelRunner(provider, options.load_model(model), model, settings, pins=pins)
+        runner = ModelRunner(provider, options.load_model(model), model, settings, pins=pins, bounds=bounds)
         for number, values in enumerate(itertools.product(*choices.values()), 1):
             progress.stage(f"recording {number} of {total}")
             if runner.prepare(shapes, dict(zip(choices, values, strict=True)), must_cache=True):

@@ -1,7 +1,7 @@
-"""`grt check`."""
+"""Defines the command `grt check`, which says whether a model can be recorded and what that discloses."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -23,6 +23,7 @@ def check(
     shape: options.Shapes = None,
     dim: options.Dims = None,
     pin: options.Pins = None,
+    bound: options.Bounds = None,
     verbose: Annotated[bool, Option("--verbose", "-v", help="List every node that the cloud sees.")] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -33,15 +34,16 @@ def check(
     shapes, dims, pins = options.parse_shapes(shape), options.parse_dims(dim), options.parse_pins(pin)
     with ProgressDisplay() as progress:
         progress.stage("checking the model")
-        findings = survey(options.model_source(model), shapes, dims, pins)
+        findings = survey(options.model_source(model), shapes, dims, pins, options.parse_bounds(bound))
         sent = disclosure(findings.skeleton) if findings.skeleton else None
     facts = {
         "recordable": sent is not None,
         "obstacles": [obstacle._asdict() for obstacle in findings.obstacles],
         "unchecked_nodes": findings.unchecked,
         "skeleton": sent,
+        "bounds": dict(findings.bounds),
     }
-    lines = _obstacles(findings) if sent is None else _disclosed(sent, verbose)
+    lines = _obstacles(findings) if sent is None else _disclosed(sent, findings.bounds, verbose)
     report(as_json, facts, "\n".join(lines))
     raise typer.Exit(2 if sent is None else 0)
 
@@ -54,7 +56,7 @@ def _obstacles(findings: "Findings") -> Iterator[str]:
         yield f"{_counted(findings.unchecked, 'node')} could not be checked until those are removed."
 
 
-def _disclosed(sent: _Facts, verbose: bool) -> Iterator[str]:
+def _disclosed(sent: _Facts, bounds: Mapping[str, int], verbose: bool) -> Iterator[str]:
     yield f"The model can be recorded. The cloud would get these {sent['bytes']:,} bytes of skeleton:"
     weights = Counter(map(_type, sent["weights"]))
     values = dict.fromkeys(
@@ -70,6 +72,8 @@ def _disclosed(sent: _Facts, verbose: bool) -> Iterator[str]:
     yield from _row("weights", (f"{count} of {kind}" for kind, count in weights.items()))
     yield from _row("values", values)
     yield from _row("pins", (f"input {pin['input']} = {_type(pin)} {_items(pin)}" for pin in sent["pins"]))
+    if bounds:
+        yield from _row("bounds", (f"{name!r} = {bound}" for name, bound in bounds.items()))
     yield "It gets no name, and of weights and unpinned inputs only the types and shapes."
     if not verbose:
         yield "It also gets each node's attributes and connections, which --verbose lists."
@@ -93,7 +97,7 @@ def _node(node: _Facts, opset: int) -> str:
 
 
 def _row(title: str, entries: Iterable[str]) -> Iterator[str]:
-    """Lines are broken only between entries."""
+    """Yields the lines of one titled row. They are broken only between entries."""
     first, *others = list(entries) or ["none"]
     line = f"  {title}".ljust(_TITLE_WIDTH) + first
     for entry in others:

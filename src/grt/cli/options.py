@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 MAX_REPEAT = 1_000_000
 
+_SIZE = r"\d{1,12}(\.\.\d{1,12})?"
 _ZOO = "zoo:"
 _HUB = "hf:"
 _MAX_DOCUMENT_SIZE = 4 << 20
@@ -50,11 +51,26 @@ LinkText = Annotated[
     Option("--link", metavar="LINK", help="Emulate a network: wifi, cellular, or figures like 20ms,80mbps."),
 ]
 Shapes = Annotated[
-    list[str] | None, Option("--shape", metavar="NAME=1x3x224x224", help="Fix an input's shape.")
+    list[str] | None,
+    Option(
+        "--shape",
+        metavar="NAME=1x3x224x224",
+        help="Fix an input's shape. A size may be a range, like 1..512.",
+    ),
 ]
 Dims = Annotated[
-    list[str] | None, Option("--dim", metavar="NAME=N", help="Fix the size of a named dimension.")
+    list[str] | None,
+    Option("--dim", metavar="NAME=N", help="Fix the size of a named dimension, or its range, like 1..512."),
 ]
+Bounds = Annotated[
+    list[str] | None,
+    Option(
+        "--bound",
+        metavar="[NAME=]N",
+        help="Limit a size or loop that depends on data, or without NAME all. `grt check` lists them.",
+    ),
+]
+Seed = Annotated[int | None, Option(min=0, metavar="N", help="Make the model's random numbers repeatable.")]
 Pins = Annotated[
     list[str] | None,
     Option("--pin", metavar="NAME=VALUE", help="Fix an input's value, which the recorder then sees."),
@@ -150,22 +166,38 @@ def zoo_name(text: str) -> str:
     return name
 
 
-def parse_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
-    pattern = r"(\d{1,12}([x,]\d{1,12})*)?"
+def parse_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int | range, ...]]:
+    pattern = f"({_SIZE}([x,]{_SIZE})*)?"
+    return _parse_assignments(texts, pattern, "--shape NAME=1..4x3x224x224", _parse_sizes)
+
+
+def parse_dims(texts: Sequence[str] | None) -> dict[str, int | range]:
+    return _parse_assignments(texts, _SIZE, "--dim NAME=4 or --dim NAME=1..512", _parse_size)
+
+
+def parse_dim_lists(texts: Sequence[str] | None) -> dict[str, list[int | range]]:
     return _parse_assignments(
-        texts, pattern, "--shape NAME=1x3x224x224", lambda text: tuple(map(int, re.findall(r"\d+", text)))
+        texts,
+        f"{_SIZE}(,{_SIZE})*",
+        "--dim NAME=16,32 or --dim NAME=1..512",
+        lambda text: sorted(set(_parse_sizes(text)), key=lambda size: (len(str(size)), str(size))),
     )
 
 
-def parse_dims(texts: Sequence[str] | None) -> dict[str, int]:
-    return _parse_assignments(texts, r"\d{1,12}", "--dim NAME=4", int)
+def parse_bounds(texts: Sequence[str] | None) -> dict[str, int]:
+    named = [text if "=" in text else f"*={text}" for text in texts or ()]
+    return _parse_assignments(named, r"\d{1,12}", "--bound 8192 or --bound NAME=8192", int)
 
 
-def parse_dim_lists(texts: Sequence[str] | None) -> dict[str, list[int]]:
-    pattern = r"\d{1,12}(,\d{1,12})*"
-    return _parse_assignments(
-        texts, pattern, "--dim NAME=16,32", lambda text: sorted(set(map(int, text.split(","))))
-    )
+def _parse_sizes(text: str) -> tuple[int | range, ...]:
+    return tuple(_parse_size(match[0]) for match in re.finditer(_SIZE, text))
+
+
+def _parse_size(text: str) -> int | range:
+    first, _, last = text.partition("..")
+    if last and int(last) < int(first):
+        raise InputError(f"the range {text} is empty; put the smaller size first")
+    return range(int(first), int(last) + 1) if last else int(first)
 
 
 def parse_pins(texts: Sequence[str] | None) -> "dict[str, NDArray[Any]]":

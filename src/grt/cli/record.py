@@ -28,6 +28,7 @@ def record(
     shape: options.Shapes = None,
     dim: options.Dims = None,
     pin: options.Pins = None,
+    bound: options.Bounds = None,
     chain: options.Chain = 1,
     cold: options.Cold = False,
     inject_mispredictions: options.Inject = 0,
@@ -41,6 +42,7 @@ def record(
     settings = record_options(mode, link, chain, cold, inject_mispredictions, driver, trace is not None)
     shapes = options.parse_shapes(shape)
     dims = options.parse_dims(dim)
+    bounds = options.parse_bounds(bound)
     check_output(output, model)
     if trace:
         check_output(trace, model)
@@ -51,7 +53,7 @@ def record(
         progress.stage("reading the model")
         source = model if is_sealed(model) else options.model_source(model)
         pins = options.parse_pins(pin)
-        recording = record_model(provider, source, model, shapes, dims, pins, settings, progress)
+        recording = record_model(provider, source, model, shapes, dims, pins, bounds, settings, progress)
     recording.save(output)
     if trace and recording.timeline:
         with whole_file(trace) as file:

@@ -50,6 +50,7 @@ def replay(
     ] = None,
     inputs: options.Inputs = None,
     state: _State = None,
+    seed: options.Seed = None,
     repeat: options.Repeat = 1,
     engine: options.Engine = None,
     layers: Annotated[
@@ -74,6 +75,7 @@ def replay(
             options.load_model(model),
             model,
             recordings=recording,
+            seed=seed,
             state=feedback,
             progress=progress,
         )
@@ -93,6 +95,7 @@ def run(
     shape: options.Shapes = None,
     dim: options.Dims = None,
     pin: options.Pins = None,
+    bound: options.Bounds = None,
     chain: options.Chain = 1,
     cold: options.Cold = False,
     inject_mispredictions: options.Inject = 0,
@@ -101,6 +104,7 @@ def run(
     verify: options.Verify = False,
     tolerance: options.Tolerance = 1e-3,
     state: _State = None,
+    seed: options.Seed = None,
     repeat: options.Repeat = 1,
     engine: options.Engine = None,
     layers: Annotated[
@@ -131,6 +135,8 @@ def run(
                 pins=pins,
                 shapes=shapes,
                 dims=dims,
+                bounds=options.parse_bounds(bound),
+                seed=seed,
                 state=feedback,
                 progress=progress,
             )
@@ -143,7 +149,9 @@ def run(
             names = [info.name for info in split.inputs if info.name not in runner.state.inputs]
             feeds = dict(zip(names, arrays, strict=True))
             feeds.update(split.pins)
-            feeds.update(runner.state.initial_values(split))
+            feeds.update(
+                runner.state.initial_values(split, {name: feed.shape for name, feed in feeds.items()})
+            )
             source = options.model_source(model)
             facts["errors"] = oracle.compare(source, feeds, result.outputs, tolerance, feedback, repeat)
     _write_and_report(result, output, as_json, facts, runner.tee.fallbacks)
@@ -156,7 +164,9 @@ def native(
     shape: options.Shapes = None,
     dim: options.Dims = None,
     pin: options.Pins = None,
+    bound: options.Bounds = None,
     chain: options.Chain = 1,
+    seed: options.Seed = None,
     repeat: options.Repeat = 1,
     engine: options.Engine = None,
     as_json: options.Json = False,
@@ -168,20 +178,24 @@ def native(
     sku = SKUS[Home.locate().sku]
     with ProgressDisplay() as progress:
         from grt.baselines.native import native
-        from grt.inference.model_runner import split_for_inputs
-        from grt.model.inputs import conform
+        from grt.inference.split_choice import SplitRequest, split_for_inputs
+        from grt.model.inputs import conform, explain_misfit
 
         progress.stage("reading the model")
         pins = options.parse_pins(pin)
         network = options.load_model(model)
         required = [info.name for info in network.inputs if info.name not in pins]
         feeds = _read_input_files(inputs, required, output, network.outputs)
-        input_shapes = [(name, feed.shape) for name, feed in feeds.items()]
-        split = split_for_inputs(network, input_shapes, pins=pins, shapes=shapes, dims=dims)
+        input_shapes = {name: feed.shape for name, feed in feeds.items() if name not in pins}
+        split = split_for_inputs(
+            network, input_shapes, SplitRequest(pins, shapes, dims, options.parse_bounds(bound))
+        )
         arrays = conform(feeds, split)
+        if misfit := explain_misfit(split.inputs, input_shapes):
+            raise InputError(misfit)
         progress.stage("loading the driver and the weights")
         started = time.perf_counter()
-        with native(split, sku, chain, engine) as stack:
+        with native(split, sku, chain, engine, seed) as stack:
             result = time_runs(stack, arrays, repeat, time.perf_counter() - started, progress)
     _write_and_report(result, output, as_json, {}, stack.fallbacks)
 

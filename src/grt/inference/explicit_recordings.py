@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
 
+from gpuspec.shaders import Shape
 from grt.errors import InputError
 from grt.files import StrPath
 from grt.model import Model, Split
-from grt.model.inputs import conform
+from grt.model.inputs import conform, explain_misfit
 from grt.recordings.recording import Recording
 from grt.tensors.arrays import Array, shape_text
 
@@ -46,32 +47,33 @@ class ExplicitRecordings:
         """Returns the names of the inputs that any of the recordings pins."""
         return {name for _, split in self._splits for name in split.pins}
 
-    def choose(self, feeds: Mapping[str, Array]) -> tuple[Recording, Split, list[Array]]:
-        """Returns the first recording that fits `feeds`, its split, and the inputs as the GPU takes them."""
-        for recording, split in self._splits:
+    def choose(
+        self, feeds: Mapping[str, Array], shapes: Mapping[str, Shape], loaded: Split | None
+    ) -> tuple[Recording, Split, list[Array]]:
+        """Returns a recording that fits `feeds`, its split, and the inputs as the GPU takes them.
+
+        That is the `loaded` one if it fits, and else the first that does. `shapes` include the state's.
+        """
+        for recording, split in sorted(self._splits, key=lambda pair: pair[1] is not loaded):
             try:
+                self._require_recorded_shapes(split, shapes)
                 return recording, split, conform(feeds, split, self._state_inputs)
             except InputError as error:
                 if len(self._splits) == 1:
-                    self._require_recorded_shapes(split, feeds)
                     raise
-                reason = str(error)
-        shapes = "; ".join(_describe_shapes(split) for _, split in self._splits)
-        raise InputError(f"no recording fits: {reason} (the recordings are for: {shapes})")
+                reason = str(error).partition("; record for")[0]
+        recorded = "; ".join(_describe_shapes(split) for _, split in self._splits)
+        raise InputError(f"no recording fits: {reason} (the recordings are for: {recorded})")
 
-    def _require_recorded_shapes(self, split: Split, feeds: Mapping[str, Array]) -> None:
+    def _require_recorded_shapes(self, split: Split, shapes: Mapping[str, Shape]) -> None:
         """Refuses a shape that the model allows but the recording lacks, since recording again would help."""
-        declared = {info.name: info for info in self._model.inputs}
-        for recorded in split.inputs:
-            if recorded.name not in feeds or recorded.name in self._state_inputs:
-                continue
-            shape = feeds[recorded.name].shape
-            if shape != recorded.shape and declared[recorded.name].admits(shape):
-                raise InputError(
-                    f"the shape of input {recorded.name!r} is {shape_text(shape)}, and the recording is for "
-                    f"{shape_text(recorded.shape or ())}; record for that shape too, "
-                    "or use `grt run` or a Session without recording="
-                ) from None
+        misfit = explain_misfit(split.inputs, shapes)
+        if misfit and all(
+            info.admits(shapes[info.name]) for info in self._model.inputs if info.name in shapes
+        ):
+            raise InputError(
+                f"{misfit}; record for that shape too, or use `grt run` or a Session without recording="
+            )
 
 
 def _require_pins(split: Split, pins: Mapping[str, Array]) -> None:

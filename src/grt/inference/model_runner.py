@@ -1,29 +1,34 @@
 """Runs one model in a TEE. `grt.Session`, `grt run`, `grt replay` and `grt cache add` all work through this.
 
-For each set of input shapes, the model is split into a skeleton and weights. The runner finds or makes a
-recording of that skeleton, has the TEE load it with the weights, and replays it on the caller's inputs.
+For the inputs' shapes, or for ranges of them, the model is split into a skeleton and weights. The runner
+finds or makes a recording of that skeleton, has the TEE load it with the weights, and replays it on the
+caller's inputs.
 """
 
-import functools
 import time
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
 from numpy.typing import ArrayLike
 
+from client_tee.protocol.commands import IoMap
 from gpuspec.shaders import Shape
+from grt.errors import BoundExceeded, InputError, LinkError, SizeRefused
 from grt.inference.explicit_recordings import ExplicitRecordings, RecordingSources, read_recordings
 from grt.inference.progress import SILENT, ProgressListener
+from grt.inference.split_choice import SplitChooser, SplitRequest
 from grt.inference.state import State
 from grt.model import Model, Split
 from grt.model.inputs import conform
+from grt.model.load.input_shapes import Dims, Shapes
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import Recording, RecordOptions
 from grt.tensors.arrays import Array, as_array
 from simgpu.engine.config import EngineConfig
 
-_SPLITS_KEPT = 32
+MAX_SEED = (1 << 63) - 1
+
 _EMPTY: Mapping[str, Any] = MappingProxyType({})
 
 
@@ -43,8 +48,10 @@ class ModelRunner:
         any_chain: bool = False,
         recordings: RecordingSources | None = None,
         pins: Mapping[str, Array] = _EMPTY,
-        shapes: Mapping[str, Shape] = _EMPTY,
-        dims: Mapping[str, int] = _EMPTY,
+        shapes: Shapes = _EMPTY,
+        dims: Dims = _EMPTY,
+        bounds: Mapping[str, int] = _EMPTY,
+        seed: int | None = None,
         state: Mapping[str, str] = _EMPTY,
         progress: ProgressListener = SILENT,
     ) -> None:
@@ -52,8 +59,13 @@ class ModelRunner:
 
         New recordings are made with `options`, and the cache lists them under `name`. With `any_chain`, a
         cached one serves however many jobs its submissions have. `shapes` and `dims` apply to every run, on
-        top of the shapes of its inputs. `state` maps outputs to the inputs that they become.
+        top of the shapes of its inputs. `state` maps outputs to the inputs that they become. With a
+        `seed`, the model's random numbers are the same whenever the runs are.
         """
+        if seed is not None and not (type(seed) is int and 0 <= seed <= MAX_SEED):
+            raise InputError(f"the seed must be an integer from 0 to {MAX_SEED}, not {seed!r}")
+        if recordings is not None and (shapes or dims or bounds):
+            raise InputError("a recording has its own shapes and bounds; leave those out, or the recording")
         self.model = model
         self.state = State(model, state)
         self.outputs = [info for info in model.outputs if info.name not in self.state.feedback]
@@ -66,12 +78,12 @@ class ModelRunner:
         self._any_chain = any_chain
         self._pins = pins
         self._progress = progress
-        # A cached method would make a reference cycle, and a dropped session's TEE would then linger.
-        self._split_for = functools.lru_cache(_SPLITS_KEPT)(
-            functools.partial(
-                split_for_inputs, model, pins=pins, shapes=shapes, dims=dims, state_inputs=self.state.inputs
-            )
-        )
+        self._seed = seed
+        self._runs = 0
+        self._feeds: Mapping[str, Array] = {}  # of the last `load`
+        self._shapes: Mapping[str, Shape] | None = None  # theirs and the state's, while their split is loaded
+        request = SplitRequest(pins, shapes, dims, bounds)
+        self._chooser = SplitChooser(model, request, self.state.inputs, provider.cache)
         self._explicit = None if recordings is None else self._load_explicit(read_recordings(recordings))
 
     @property
@@ -90,15 +102,14 @@ class ModelRunner:
             supplied |= self._explicit.pinned_inputs()
         return [info.name for info in self.model.inputs if info.name not in supplied]
 
-    def prepare(
-        self, shapes: Mapping[str, Sequence[int]], dims: Mapping[str, int], must_cache: bool = False
-    ) -> bool:
-        """Records the model for these shapes unless that is cached, and returns whether it recorded.
+    def prepare(self, shapes: Shapes, dims: Dims, must_cache: bool = False) -> bool:
+        """Records the model for these shapes or ranges unless that is cached. Returns whether it recorded.
 
         A failure to write the recording to the cache is an error only with `must_cache`.
         """
-        split = self.model.split(shapes, dims, self._pins)
+        split = self._chooser.split(shapes, dims)
         recording = self._open_or_record(split)
+        self._chooser.keep(split)
         cache = self._provider.cache
         if recording and must_cache and not cache.path(split.skeleton, self._options).exists():
             cache.store(recording, self._name, split, self._options)
@@ -109,25 +120,93 @@ class ModelRunner:
 
         Returns the model as it is split for them, and the inputs as `run` takes them.
         """
-        feeds = {name: as_array(name, value) for name, value in inputs.items()}
+        feeds = self._feeds = {name: as_array(name, value) for name, value in inputs.items()}
         tee = self.tee = self._provider.tee
-        state = self.state
-        if self._explicit is None:
-            recording = None
-            shapes = [(name, array.shape) for name, array in (feeds | state.initial).items()]
-            split = self._split_for(tuple(sorted(shapes)))
+        state, split = self.state, tee.loaded
+        shapes = {name: array.shape for name, array in feeds.items() if name not in self._pins} | state.shapes
+        if self._explicit:
+            recording, split, arrays = self._explicit.choose(feeds, shapes, split)
+            state.require_intact(tee, keeps_split=split is tee.loaded)
+            if split is not tee.loaded:
+                self._load_split(split, recording)
+        elif split and (shapes == self._shapes or self._chooser.serves(split, shapes)):
+            state.require_intact(tee, keeps_split=True)
             arrays = conform(feeds, split, state.inputs)
+            if shapes != self._shapes:
+                self._chooser.note(shapes)
         else:
-            recording, split, arrays = self._explicit.choose(feeds)
-        state.require_intact(split, tee)
-        if tee.loaded is not split:
-            self._load_split(split, recording)
-        state.start(split, self.tee)
+            split, arrays = self._load_for(feeds, shapes)
+        self._shapes = shapes
+        state.start(split, self.tee, shapes)
         return split, arrays
 
     def run(self, inputs: Sequence[Array], layers: range | None = None) -> dict[str, Array]:
-        """Replays the loaded model, or only some layers of it, and returns the outputs that are not state."""
-        return self.tee.run(inputs, layers)
+        """Replays the loaded model, or only some layers of it, and returns the outputs that are not state.
+
+        If another recording could take a size that this one refuses, a whole run goes on with that one.
+        """
+        seed = None if self._seed is None else (self._seed, self._runs)
+        while True:
+            try:
+                outputs = self.tee.run(inputs, layers, seed=seed)
+                break
+            except SizeRefused as refusal:
+                if layers is not None or self._explicit:
+                    raise
+                self._load_another(refusal)
+        if layers is None or layers.stop == len(self.tee.layers):
+            self._runs += 1
+            self.state.note_run(self.tee)
+        return outputs
+
+    def _load_another(self, refusal: SizeRefused) -> None:
+        """Loads a split with a higher bound, or one without ranges. Raises `refusal` if neither can help."""
+        split, shapes = self.tee.loaded, self._shapes
+        if isinstance(refusal, BoundExceeded):
+            self._chooser.raise_bound(refusal)
+        elif not (split and shapes is not None and self._chooser.avoid_ranges(split, shapes)):
+            raise refusal
+        self.state.save(self.tee)
+        self._shapes = None
+        try:
+            self.load(self._feeds)
+        except (LinkError, InputError) as error:
+            self._chooser.withdraw(refusal)
+            if self._provider.offline or not isinstance(refusal, BoundExceeded):
+                raise refusal from None
+            raise type(error)(f"{refusal}. That failed here: {error}") from None
+
+    def _load_for(self, feeds: Mapping[str, Array], shapes: Mapping[str, Shape]) -> tuple[Split, list[Array]]:
+        """Loads the best split for these shapes whose recording is cached or can be made."""
+        provider, state = self._provider, self.state
+        online = not provider.offline
+        self._shapes = None
+        for split, may_record, is_last in self._chooser.candidates(shapes, online):
+            arrays = conform(feeds, split, state.inputs)
+            state.require_intact(self.tee, keeps_split=False)
+            try:
+                io_maps = state.io_maps(
+                    split
+                )  # first, so that nothing is recorded for state that cannot work
+                if may_record and (online or is_last):
+                    self._progress.stage("waiting for the recorder")
+                    self._open_or_record(split)
+                elif not provider.open_cached(split, self._options, self._any_chain or not online):
+                    continue
+            except (LinkError, InputError) as error:
+                if is_last or (isinstance(error, LinkError) and not self._is_cached(shapes)):
+                    raise
+                online = online and not isinstance(error, LinkError)
+                continue
+            self._load_opened(split, io_maps)
+            self._chooser.keep(split)
+            self._chooser.note(shapes)
+            return split, arrays
+        raise RuntimeError("the last candidate neither loaded nor failed")
+
+    def _is_cached(self, shapes: Mapping[str, Shape]) -> bool:
+        skeleton = self._chooser.requested_split(shapes).skeleton
+        return bool(self._provider.cache.any_for(skeleton, self._options.driver))
 
     def _load_explicit(self, recordings: Sequence[Recording]) -> ExplicitRecordings:
         """Loads each recording in turn, so that one which does not fit the model is refused at once."""
@@ -140,16 +219,17 @@ class ModelRunner:
             self.load_seconds = time.perf_counter() - started
         return explicit
 
-    def _load_split(self, split: Split, recording: Recording | None) -> None:
-        """Gives the TEE the weights, and `recording` or else one from the cache or the recorder."""
-        io_maps = self.state.io_maps(split)  # first, so that nothing is recorded for state that cannot work
-        if recording is None:
-            self._progress.stage("waiting for the recorder")
-            self._open_or_record(split)
+    def _load_split(self, split: Split, recording: Recording) -> None:
+        io_maps = self.state.io_maps(split)
+        started = time.perf_counter()
+        self.tee.open(recording.data)
+        self._load_opened(split, io_maps)
+        self.load_seconds = time.perf_counter() - started
+
+    def _load_opened(self, split: Split, io_maps: Sequence[IoMap]) -> None:
+        """Gives the TEE the weights for the recording that it has open."""
         self._progress.stage("loading the weights")
         started = time.perf_counter()
-        if recording is not None:
-            self.tee.open(recording.data)
         self.tee.load(split, io_maps)
         self.load_seconds = time.perf_counter() - started
 
@@ -161,21 +241,3 @@ class ModelRunner:
         if recording:
             self.last_report = recording.report
         return recording
-
-
-def split_for_inputs(
-    model: Model,
-    input_shapes: Sequence[tuple[str, Shape]],
-    *,
-    pins: Mapping[str, Array],
-    shapes: Mapping[str, Shape],
-    dims: Mapping[str, int],
-    state_inputs: Set[str] = frozenset(),
-) -> Split:
-    """Splits a model for the names and shapes of the inputs at hand, which `shapes` overrides.
-
-    An input that is missing is refused, unless it is pinned or state.
-    """
-    unpinned = {name: shape for name, shape in input_shapes if name not in pins}
-    model.require_inputs(unpinned.keys() | pins.keys() | state_inputs)
-    return model.split({**unpinned, **shapes}, dims, pins)

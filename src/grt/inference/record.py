@@ -28,9 +28,9 @@ if TYPE_CHECKING:
 
 def record(
     model: ModelSource,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Mapping[str, Sequence[int | range]] | None = None,
     *,
-    dims: Mapping[str, int] | None = None,
+    dims: Mapping[str, int | range] | None = None,
     pin: Mapping[str, ArrayLike] | None = None,
     server: str | None = None,
     mode: str = DEFAULT_MODE,
@@ -41,6 +41,7 @@ def record(
     inject_mispredictions: int = 0,
     driver: str = DEFAULT_DRIVER,
     trace: bool = False,
+    bounds: Mapping[str, int] | None = None,
 ) -> Recording:
     """Records a model anew, and returns the signed recording.
 
@@ -48,7 +49,10 @@ def record(
     of the recording, which a `Session` will find. `model` may also be the path of a sealed model, whose
     shapes are already fixed and whose recording is not cached.
 
-    - `shapes` fixes the shapes of inputs, and `dims` the sizes of named dimensions.
+    - `shapes` fixes the shapes of inputs, and `dims` the sizes of named dimensions. With a `range` for a
+      size, such as `range(1, 513)`, the recording serves every size in it.
+    - `bounds` limit the sizes and loops that depend on data, and for which no limit follows from the shapes.
+      A bound has the name of its node's first output, and "*" stands for all of them.
     - `pin` fixes the values of inputs on which the model's structure depends. The recorder sees them.
     - `server` is the recorder's address. Without it, a recorder is started on loopback.
     - `proxy` is an HTTP proxy on the way to the recorder. The default is `$GRT_PROXY`.
@@ -63,7 +67,9 @@ def record(
     options = record_options(mode, link, chain, cold, inject_mispredictions, driver, trace)
     with RecordingProvider(Home.locate(), server, proxy=proxy) as provider:
         provider.recorder.warm_up()
-        return record_model(provider, model, name_of(model), shapes or {}, dims or {}, pin or {}, options)
+        return record_model(
+            provider, model, name_of(model), shapes or {}, dims or {}, pin or {}, bounds or {}, options
+        )
 
 
 def record_options(
@@ -91,9 +97,10 @@ def record_model(
     provider: RecordingProvider,
     source: ModelSource,
     name: str,
-    shapes: Mapping[str, Sequence[int]],
-    dims: Mapping[str, int],
+    shapes: Mapping[str, Sequence[int | range]],
+    dims: Mapping[str, int | range],
     pins: Mapping[str, ArrayLike],
+    bounds: Mapping[str, int],
     options: RecordOptions,
     progress: ProgressListener = SILENT,
 ) -> Recording:
@@ -101,7 +108,7 @@ def record_model(
     if isinstance(source, str | os.PathLike) and is_sealed(os.fspath(source)):
         from grt.sealed import SealedModel
 
-        if shapes or dims or pins:
+        if shapes or dims or pins or bounds:
             raise InputError(
                 "a sealed model's shapes and pins were fixed when it was sealed; "
                 "leave them out, or seal it again with `grt seal model`"
@@ -110,6 +117,6 @@ def record_model(
 
     from grt.model import Model
 
-    split = Model.load(source).split(shapes, dims, pins)
+    split = Model.load(source).split(shapes, dims, pins, bounds=bounds)
     progress.stage("waiting for the recorder")
     return provider.record_and_keep(name, split, options, progress.recorded)

@@ -69,12 +69,17 @@ class Timings(NamedTuple):
 class Session:
     """A model in a TEE of its own, with the interface of `onnxruntime.InferenceSession`.
 
-    The first run with each set of input shapes records the model, and the home's cache keeps the recording.
+    The first run records the model for its inputs' shapes, and the home's cache keeps the recording. Once
+    shapes vary, the session records for generous ranges of them, and again only if those are outgrown.
     Threads may share a session, and take turns. Use it in a `with` block, or call `close`.
 
     - `sess_options`, `providers` and `provider_options` are onnxruntime's, and are ignored.
     - `recording` gives one or several recordings. The session then runs only those.
     - `offline` forbids recording, so only shapes that are already cached can run.
+    - `shapes` and `dims` give the ranges ahead, as for `grt.record`. A size outside them is then refused.
+    - `bounds` limit sizes and loops that depend on data, as for `grt.record`. The session raises a bound
+      that a run exceeds, and records again.
+    - `seed` makes the model's random numbers repeatable. Without it, the TEE draws a secret seed.
     - `pin` fixes the values of inputs on which the model's structure depends. The recorder sees them.
     - `state` maps outputs to the inputs that they become in the next run. Those tensors stay in the TEE,
       and start as zeros or as `reset_state` says.
@@ -105,6 +110,10 @@ class Session:
         cold: bool = False,
         inject_mispredictions: int = 0,
         driver: str = DEFAULT_DRIVER,
+        shapes: Mapping[str, Sequence[int | range]] | None = None,
+        dims: Mapping[str, int | range] | None = None,
+        bounds: Mapping[str, int] | None = None,
+        seed: int | None = None,
     ) -> None:
         if isinstance(sess_options, Recording | str | os.PathLike):
             raise InputError("the second argument is onnxruntime's options; give a recording as recording=")
@@ -131,6 +140,10 @@ class Session:
                 any_chain=chain is None,
                 recordings=recording,
                 pins=pins,
+                shapes=shapes or {},
+                dims=dims or {},
+                bounds=bounds or {},
+                seed=seed,
                 state=state or {},
             )
             on_failure.pop_all()
@@ -164,9 +177,12 @@ class Session:
         return ["CPUExecutionProvider"]
 
     def prepare(
-        self, shapes: Mapping[str, Sequence[int]] | None = None, *, dims: Mapping[str, int] | None = None
+        self,
+        shapes: Mapping[str, Sequence[int | range]] | None = None,
+        *,
+        dims: Mapping[str, int | range] | None = None,
     ) -> None:
-        """Records the model ahead for these input shapes and named dimensions, unless that is cached."""
+        """Records the model ahead for these shapes and dimensions, or ranges, unless that is cached."""
         with self._turn():
             self._runner.prepare(shapes or {}, dims or {})
 

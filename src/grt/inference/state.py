@@ -4,6 +4,7 @@ The values stay in the TEE. For `ModelRunner`, this module checks which outputs 
 the initial values, and notices when the TEE no longer holds them.
 """
 
+import io
 from collections.abc import Iterable, Mapping, Sequence
 from typing import cast
 
@@ -12,9 +13,10 @@ from numpy.typing import ArrayLike
 
 from client_tee.protocol.commands import IoMap
 from gpuspec.shaders import Shape
+from gpuspec.sizes import lower, upper, varies
 from grt.errors import GpuError, InputError
 from grt.model import Model, Split, ValueInfo
-from grt.model.inputs import conform_ports
+from grt.model.inputs import conform_to
 from grt.tee.client import Tee, io_map
 from grt.tensors.arrays import Array, as_array, listing, shape_text
 
@@ -26,6 +28,8 @@ class State:
         self.feedback = dict(feedback)  # the input that each output becomes
         self.inputs = set(feedback.values())
         self.initial: dict[str, Array] = {}  # by input name; the other inputs start as zeros
+        self.shapes: dict[str, Shape] = {}  # that the next run starts with, as far as they are known
+        self._saved: dict[str, Array] = {}  # what `save` has fetched
         self._live: Split | None = None  # the split whose state is in the TEE, once it has been uploaded
         _require_known(self.feedback, model.outputs, "output")
         _require_known(self.inputs, model.inputs, "input")
@@ -39,6 +43,8 @@ class State:
                 f"input {listing(unknown)} is not state; the state inputs are {listing(sorted(self.inputs))}"
             )
         self.initial = {name: as_array(name, value).copy() for name, value in values.items()}
+        self.shapes = {name: value.shape for name, value in self.initial.items()}
+        self._saved = {}
         self._live = None
 
     def io_maps(self, split: Split) -> list[IoMap]:
@@ -49,44 +55,89 @@ class State:
             if target not in inputs:
                 raise InputError(f"input {target!r} cannot be both pinned and state; choose one")
             produced, expected = _describe_type(outputs[source]), _describe_type(inputs[target])
-            if produced != expected:
+            if not _may_fit(outputs[source], inputs[target]):
                 raise InputError(
                     f"output {source!r} ({produced}) cannot become input {target!r} ({expected}); "
-                    "export the model with a state of fixed size"
+                    "give a range for each dimension in which the state grows"
                 )
         sent = [name for name in inputs if name not in self.inputs]
         returned = [name for name in outputs if name not in self.feedback]
         return [io_map(split, sent, returned, self.feedback)]
 
-    def require_intact(self, split: Split, tee: Tee) -> None:
-        """Refuses a run of `split` if the state has been lost, or if that run would lose it."""
+    def require_intact(self, tee: Tee, keeps_split: bool) -> None:
+        """Refuses a run if the state has been lost, or if the run would lose it by changing the split."""
         if self._live and tee.loaded is not self._live:
             raise GpuError(
                 "the session's state was lost, since its TEE no longer holds the model; "
                 "call reset_state, and start again"
             )
-        if self._live and split is not self._live:
+        if self._live and not keeps_split:
             raise InputError(
                 "the inputs' shapes have changed, which would lose the state; call reset_state first"
             )
 
-    def initial_values(self, split: Split) -> dict[str, Array]:
-        """Returns the first value of each state input, in the model's order and as the GPU takes it."""
-        infos = [info for info in split.inputs if info.name in self.inputs]
-        zeros = {info.name: np.zeros(cast(Shape, info.shape), info.dtype) for info in infos}
-        return dict(zip(zeros, conform_ports(zeros | self.initial, infos), strict=True))
+    def initial_values(self, split: Split, fed: Mapping[str, Shape]) -> dict[str, Array]:
+        """Returns the first value of each state input, in the model's order and as the GPU takes it.
 
-    def start(self, split: Split, tee: Tee) -> None:
+        Where a range applies, zeros get the size of an input that shares it, or else its least size.
+        """
+        given = {**fed, **self.shapes}
+        sizes = {
+            allowed: size
+            for info in split.inputs
+            for allowed, size in zip(cast(Shape, info.shape), given.get(info.name, ()), strict=False)
+            if varies(allowed)
+        }
+        infos = [info for info in split.inputs if info.name in self.inputs]
+        zeros = {
+            info.name: np.zeros(
+                [sizes.get(size, lower(size)) for size in cast(Shape, info.shape)], info.dtype
+            )
+            for info in infos
+        }
+        return dict(zip(zeros, conform_to(zeros | (self._saved or self.initial), infos), strict=True))
+
+    def start(self, split: Split, tee: Tee, fed: Mapping[str, Shape]) -> None:
         """Uploads the initial state, unless the TEE already holds live state."""
         if self.inputs and not self._live:
-            tee.put_state(list(self.initial_values(split).values()))
+            values = self.initial_values(split, fed)
+            tee.put_state(list(values.values()))
+            self.shapes = {name: value.shape for name, value in values.items()}
+            self._saved = {}
             self._live = split
+
+    def note_run(self, tee: Tee) -> None:
+        """Follows the shapes of the state, which a run with a size table may have changed."""
+        if self._live and tee.output_shapes:
+            for info, shape in zip(self._live.outputs, tee.output_shapes, strict=True):
+                if info.name in self.feedback:
+                    self.shapes[self.feedback[info.name]] = shape
+
+    def save(self, tee: Tee) -> None:
+        """Fetches live state from the TEE, so that it can go on under another recording."""
+        if not self._live:
+            return
+        infos = [info for info in self._live.inputs if info.name in self.inputs]
+        self._saved = {info.name: np.empty(self.shapes[info.name], info.dtype) for info in infos}
+        data = io.BytesIO(tee.get_state(sum(value.nbytes for value in self._saved.values())))
+        for value in self._saved.values():
+            data.readinto(value.reshape(-1).view(np.uint8).data)
+        self._live = None
 
 
 def _require_known(names: Iterable[str], declared: Sequence[ValueInfo], noun: str) -> None:
     known = {info.name for info in declared}
     if unknown := set(names) - known:
         raise InputError(f"the model has no {noun} {listing(unknown)}; it has {listing(sorted(known))}")
+
+
+def _may_fit(output: ValueInfo, target: ValueInfo) -> bool:
+    """Returns whether an output has its input's type, and in some runs its shape."""
+    produced, expected = cast(Shape, output.shape), cast(Shape, target.shape)
+    return (output.dtype, len(produced)) == (target.dtype, len(expected)) and all(
+        lower(size) <= upper(allowed) and lower(allowed) <= upper(size)
+        for size, allowed in zip(produced, expected, strict=True)
+    )
 
 
 def _describe_type(info: ValueInfo) -> str:

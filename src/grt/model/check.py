@@ -1,7 +1,8 @@
-"""Finds every obstacle to recording a model, where a split stops at the first."""
+"""Finds every obstacle to recording a model, for `grt check`. A split would stop at the first."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from types import MappingProxyType
 from typing import NamedTuple
 
 from numpy.typing import ArrayLike
@@ -10,13 +11,15 @@ from gpustack.compiler.ir import placeholder
 from gpustack.skeleton import FixedInput, SkeletonError, SkeletonTooLarge, UnsupportedOperator
 from grt.errors import InputError
 from grt.model.flatten import onnx_schemas
+from grt.model.flatten.bounds import Bounds
 from grt.model.flatten.builder import DependsOnData, FlatGraphBuilder
 from grt.model.flatten.values import Edge, FlatNode, GraphValue, UncheckableNode, Unknown
 from grt.model.flatten.walk import GraphWalker, Scope, explain_unsupported, is_supported
 from grt.model.load.graph import ModelSource, OnnxGraph, read_graph
-from grt.model.load.io import ResolvedInputs, ValueInfo, resolve_inputs
+from grt.model.load.input_shapes import Dims, ResolvedInputs, Shapes, SizeRange, resolve_inputs
+from grt.model.load.io import ValueInfo
 from grt.model.load.nodes import Operation, all_nodes
-from grt.model.split import split_graph
+from grt.model.model import Model
 
 # An open dimension is given a size, so that the nodes' attributes and types can be checked all the same.
 _TRIAL_BATCH, _TRIAL_SIZE = 1, 64
@@ -33,76 +36,86 @@ class Findings(NamedTuple):
     obstacles: list[Obstacle]
     unchecked: int  # nodes that an obstacle hides
     skeleton: bytes | None  # if there is no obstacle
+    bounds: Mapping[str, int] = MappingProxyType({})
 
 
 def survey(
     source: ModelSource,
-    shapes: Mapping[str, Sequence[int]],
-    dims: Mapping[str, int],
+    shapes: Shapes,
+    dims: Dims,
     pins: Mapping[str, ArrayLike],
+    bounds: Mapping[str, int] = MappingProxyType({}),
 ) -> Findings:
-    """Raises InputError only for a file that cannot be read, or for arguments that do not fit it."""
+    """Checks a model. Raises InputError only if it cannot be read, or if the arguments do not fit it."""
     graph = read_graph(source)
-    settled = resolve_inputs(graph.inputs, shapes, dims, pins)
+    resolved = resolve_inputs(graph.inputs, shapes, dims, pins)
     obstacles = [Obstacle(None, None, message) for message in graph.obstacles]
     try:
         graph.opset()
     except SkeletonError as error:
         return _without_opset(graph, [Obstacle(None, None, str(error)), *obstacles])
-    walk = _Survey(graph, settled, obstacles)
-    if walk.obstacles:
-        return Findings(list(walk.obstacles), sum(walk.unchecked.values()), None)
-    try:
-        return Findings([], 0, split_graph(graph, tuple(map(settled.binding, graph.inputs))).skeleton)
-    except (InputError, SkeletonError) as error:
-        return Findings([Obstacle(None, None, str(error))], 0, None)
+    limits = Bounds(bounds)
+    if not obstacles:
+        try:
+            split = Model(graph).split(shapes, dims, pins, bounds=bounds)
+            return Findings([], 0, split.skeleton, split.bounds)
+        except InputError as error:
+            refusal = str(error)
+    walk = _Survey(graph, resolved, limits, obstacles)
+    found = list(walk.obstacles) or [Obstacle(None, None, refusal)]
+    return Findings(found, sum(walk.unchecked.values()), None)
 
 
 def _without_opset(graph: OnnxGraph, obstacles: list[Obstacle]) -> Findings:
-    """With no opset to give the nodes a meaning, only their operators' names can be checked."""
+    """Checks only the operators' names, since without an opset the nodes have no meaning."""
     needed = graph.body.needed(graph.body.outputs)
     refused = [
-        Obstacle(each.title, each.op, explain_unsupported(graph, each.op))
-        for each in needed
-        if not is_supported(graph, each)
+        Obstacle(node.title, node.op, explain_unsupported(graph, node.op))
+        for node in needed
+        if not is_supported(graph, node)
     ]
     return Findings(obstacles + refused, len(needed) - len(refused), None)
 
 
 class _Survey(GraphWalker):
-    def __init__(self, graph: OnnxGraph, settled: ResolvedInputs, obstacles: Sequence[Obstacle]) -> None:
-        super().__init__(graph, FlatGraphBuilder())
+    """A walk that notes each node that fails, and goes on past it."""
+
+    def __init__(
+        self, graph: OnnxGraph, resolved: ResolvedInputs, bounds: Bounds, obstacles: Sequence[Obstacle]
+    ) -> None:
+        super().__init__(graph, FlatGraphBuilder(bounds=bounds))
         self.obstacles = dict.fromkeys(obstacles)
         self.unchecked: dict[Operation, int] = {}
-        self._sizes = dict(settled.sizes)
+        self._sizes = {name: size for name, size in resolved.sizes.items() if isinstance(size, int)}
+        self._cells: dict[SizeRange, int] = {}
         self._on_trial = False
         self._refused: set[tuple[Operation, ...]] = set()
         self._reached: set[Operation] = set()
         try:
-            self.run([self._input(port, settled) for port in graph.inputs])
+            self.run([self._input(info, resolved) for info in graph.inputs])
         except (InputError, SkeletonError) as error:
             self.obstacles[Obstacle(None, None, str(error))] = None
         for operation in graph.body.needed(graph.body.outputs):
             if operation not in self._reached:
                 self.unchecked[operation] = _count(operation)
 
-    def _input(self, port: ValueInfo, settled: ResolvedInputs) -> GraphValue:
-        if not port.supported:
+    def _input(self, info: ValueInfo, resolved: ResolvedInputs) -> GraphValue:
+        if not info.supported:
             return Unknown()
         try:
-            binding = settled.binding(port)
+            fixed = resolved.fix(info, self._cells)
         except InputError as error:
             self.obstacles[Obstacle(None, None, str(error))] = None
-            if port.shape is None:
+            if info.shape is None:
                 return Unknown()
             self._on_trial = True
-            shape = tuple(self._trial_size(axis, size) for axis, size in enumerate(port.shape))
-            binding = FixedInput(port.dtype, shape, None)
+            shape = tuple(self._trial_size(axis, size) for axis, size in enumerate(info.shape))
+            fixed = FixedInput(info.dtype, shape, None)
         try:
-            return self._builder.input(port.name, binding)
+            return self._builder.input(info.name, fixed)
         except SkeletonError as error:
             if not self._on_trial:
-                self.obstacles[Obstacle(None, None, f"input {port.name!r}: {error}")] = None
+                self.obstacles[Obstacle(None, None, f"input {info.name!r}: {error}")] = None
             return Unknown()
 
     def _trial_size(self, axis: int, declared: int | str | None) -> int:
@@ -129,35 +142,35 @@ class _Survey(GraphWalker):
         self._guess_outputs(operation, scope)
 
     def _guess_outputs(self, operation: Operation, scope: Scope) -> None:
-        """From ONNX's shape inference, or else from the exporter's notes."""
-        arguments = [self._held(scope, name) for name in operation.inputs]
+        """Gives a failed node's outputs the shapes that ONNX infers, or else those that the model notes."""
+        arguments = [self._value_of(scope, name) for name in operation.inputs]
         inferred: dict[str, ValueInfo] = {}
         with suppress(SkeletonError):
             inferred = onnx_schemas.inferred_outputs(operation, arguments)
-        # The step only lets a later node find the inputs that these outputs depend on.
-        step = FlatNode(operation.op, 0, [held for held in arguments if isinstance(held, Edge)], {}, 0)
+        # This node only lets a later node find the inputs that these outputs depend on.
+        node = FlatNode(operation.op, 0, [value for value in arguments if isinstance(value, Edge)], {}, 0)
         for name in operation.outputs:
-            guesses = (self._guess(name, ports.get(name), step) for ports in (inferred, scope.body.declared))
+            guesses = (self._guess(name, infos.get(name), node) for infos in (inferred, scope.body.declared))
             scope.values[name] = next(filter(None, guesses), Unknown())
 
-    def _held(self, scope: Scope, name: str) -> GraphValue:
+    def _value_of(self, scope: Scope, name: str) -> GraphValue:
         try:
             return self._look_up(scope, name)
         except SkeletonError:
             return Unknown()
 
-    def _guess(self, name: str, port: ValueInfo | None, step: FlatNode) -> Edge | None:
-        if port is None or port.shape is None:
+    def _guess(self, name: str, info: ValueInfo | None, node: FlatNode) -> Edge | None:
+        if info is None or info.shape is None:
             return None
-        sizes = [self._sizes.get(size) if isinstance(size, str) else size for size in port.shape]
+        sizes = [self._sizes.get(size) if isinstance(size, str) else size for size in info.shape]
         shape = tuple(size for size in sizes if size is not None)
         try:
-            tensor = placeholder(port.dtype, shape, known=False)
+            tensor = placeholder(info.dtype, shape, known=False)
         except SkeletonError:
             return None
-        return Edge(name, tensor, step) if len(shape) == len(sizes) else None
+        return Edge(name, tensor, node) if len(shape) == len(sizes) else None
 
 
 def _count(operation: Operation) -> int:
-    """It, and the nodes of its branches or its body."""
+    """Counts a node together with the nodes of its branches or its body."""
     return sum(node.op_type != "Constant" for node in all_nodes([operation.proto])) or 1

@@ -1,4 +1,4 @@
-"""What the cloud learns of a model. It is read from the bytes that are sent, and from nothing else."""
+"""Describes what the recorder learns of a model, from the bytes that are sent and from nothing else."""
 
 import hashlib
 import math
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuspec.sizes import varies
 from gpustack import skeleton
 from gpustack.compiler import lower_skeleton
 from gpustack.compiler.ir import Tensor
@@ -15,7 +16,7 @@ from gpustack.skeleton import FixedInput, Node, Structural
 
 
 def disclosure(data: bytes) -> dict[str, Any]:
-    """As JSON can hold it. Tensors go by their numbers, since the cloud sees no name."""
+    """Returns a skeleton for JSON. Tensors go by their numbers, and a size that varies by its range."""
     plan = skeleton.decode(data)
     tensors = [_tensor(number, tensor) for number, tensor in enumerate(lower_skeleton(plan))]
     defined = len(plan.inputs) + len(plan.weights)
@@ -27,7 +28,7 @@ def disclosure(data: bytes) -> dict[str, Any]:
         "inputs": tensors[: len(plan.inputs)],
         "weights": tensors[len(plan.inputs) : defined],
         "outputs": [tensors[number] for number in plan.outputs],
-        "pins": _pins(skeleton.decode_input_spec(plan.input_spec)),
+        "pins": _pins(skeleton.decode_input_spec(plan.input_spec).inputs),
     }
     nodes = []
     for node in plan.nodes:
@@ -37,7 +38,7 @@ def disclosure(data: bytes) -> dict[str, Any]:
 
 
 def _tensor(number: int, tensor: Tensor) -> dict[str, Any]:
-    return {"tensor": number, "dtype": tensor.dtype, "shape": list(tensor.shape)}
+    return {"tensor": number, "dtype": tensor.dtype, "shape": _plain(tensor.shape)}
 
 
 def _pins(bindings: Sequence[FixedInput]) -> list[dict[str, Any]]:
@@ -64,7 +65,9 @@ def _value(value: Structural) -> dict[str, Any]:
 
 
 def _plain(value: object) -> object:
-    """JSON has no infinity and no NaN, so those are spelt out."""
+    """Returns a value for JSON, which needs text for an infinity, a NaN or a size that varies."""
+    if varies(value):
+        return str(value)
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,38 +1,75 @@
 """Checks the tensors that users give against a model's inputs, and converts them as the GPU takes them."""
 
 from collections.abc import Mapping, Sequence, Set
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gpuspec.shaders import Shape
+from gpuspec.sizes import VaryingSize, bounds
 from grt.errors import InputError
 from grt.model.load.io import ValueInfo
 from grt.model.split import Split
 from grt.tensors.arrays import Array, as_array, canonical, listing, little_endian, shape_text
 
 
-def conform(feeds: Mapping[str, ArrayLike], split: Split, held: Set[str] = frozenset()) -> list[Array]:
-    """The inputs that are neither pinned nor `held` in the TEE, in order, as the GPU takes them."""
-    if kept := held & feeds.keys():
+def conform(feeds: Mapping[str, ArrayLike], split: Split, state: Set[str] = frozenset()) -> list[Array]:
+    """Returns the inputs that are neither pinned nor `state`, in order and as the GPU takes them."""
+    if kept := state & feeds.keys():
         raise InputError(f"input {listing(kept)} is state, which stays in the TEE; set it with reset_state")
-    names = dict.fromkeys([*(port.name for port in split.inputs), *split.pins])
+    names = dict.fromkeys([*(info.name for info in split.inputs), *split.pins])
     if unknown := [name for name in feeds if name not in names]:
         raise InputError(f"the model has no input {listing(unknown)}; its inputs are {listing(names)}")
     for name, pinned in split.pins.items():
-        if name in feeds and not _repeats(as_array(name, feeds[name]), pinned):
+        if name in feeds and not _equals_pin(as_array(name, feeds[name]), pinned):
             raise InputError(
                 f"input {name!r} was pinned to {str(pinned.tolist())[:60]}; leave it out, or record again"
             )
-    return [_conform_one(port, feeds) for port in split.inputs if port.name not in held]
+    return [_conform_one(info, feeds) for info in split.inputs if info.name not in state]
 
 
-def conform_ports(feeds: Mapping[str, ArrayLike], ports: Sequence[ValueInfo]) -> list[Array]:
-    if unknown := feeds.keys() - (names := [port.name for port in ports]):
+def conform_to(feeds: Mapping[str, ArrayLike], inputs: Sequence[ValueInfo]) -> list[Array]:
+    """Returns exactly these inputs, in order and as the GPU takes them."""
+    if unknown := feeds.keys() - (names := [info.name for info in inputs]):
         raise InputError(f"input {listing(unknown)} is not wanted here; give only {listing(names)}")
-    return [_conform_one(port, feeds) for port in ports]
+    return [_conform_one(info, feeds) for info in inputs]
 
 
-def _repeats(given: Array, pinned: Array) -> bool:
+def explain_misfit(inputs: Sequence[ValueInfo], shapes: Mapping[str, Shape]) -> str | None:
+    """Says why a split's inputs cannot have these shapes, or returns None if they can.
+
+    An input that `shapes` leaves out fits.
+    """
+    first_use: dict[int, tuple[str, int]] = {}
+    for info in inputs:
+        expected, shape = cast(Shape, info.shape), shapes.get(info.name)
+        if shape is None or shape == expected:
+            continue
+        if not _is_within(shape, expected):
+            return (
+                f"the shape of input {info.name!r} is {shape_text(shape)}, and the recording is for "
+                f"{shape_text(expected)}"
+            )
+        for size, allowed in zip(shape, expected, strict=True):
+            if isinstance(allowed, VaryingSize):
+                name, first = first_use.setdefault(allowed, (info.name, size))
+                if first != size:
+                    return (
+                        f"a dimension is {first} in input {name!r} and {size} in input {info.name!r}, "
+                        "and the recording needs it to be the same"
+                    )
+    return None
+
+
+def _is_within(shape: Shape, expected: Shape) -> bool:
+    ranges = map(bounds, expected)
+    return len(shape) == len(expected) and all(
+        low <= size <= high for size, (low, high) in zip(shape, ranges, strict=True)
+    )
+
+
+def _equals_pin(given: Array, pinned: Array) -> bool:
     if pinned.dtype.kind == "f":
         given = canonical(given, pinned.dtype.name)
     if not given.ndim:
@@ -40,31 +77,34 @@ def _repeats(given: Array, pinned: Array) -> bool:
     return np.array_equal(given, pinned, equal_nan=True)
 
 
-def _conform_one(port: ValueInfo, feeds: Mapping[str, ArrayLike]) -> Array:
-    array = feeds.get(port.name)
-    usual = type(array) is np.ndarray and (array.shape, array.dtype) == (
-        port.shape,
-        little_endian(port.dtype),
-    )
-    return np.asarray(array, order="C") if usual else _convert(port, feeds)
+def _conform_one(info: ValueInfo, feeds: Mapping[str, ArrayLike]) -> Array:
+    array, expected = feeds.get(info.name), cast(Shape, info.shape)
+    if (
+        type(array) is np.ndarray
+        and array.dtype == little_endian(info.dtype)
+        and (array.shape == expected or _is_within(array.shape, expected))
+    ):
+        return np.asarray(array, order="C")
+    return _convert(info, feeds)
 
 
-def _convert(port: ValueInfo, feeds: Mapping[str, ArrayLike]) -> Array:
-    expected = f"{port.dtype} of shape {shape_text(port.shape or ())}"
-    if port.name not in feeds:
-        raise InputError(f"input {port.name!r} is missing; expected {expected}")
-    array = as_array(port.name, feeds[port.name])
-    narrows = (array.dtype.name, port.dtype) == ("float64", "float32")
-    integers = array.dtype.kind in "iu" and np.dtype(port.dtype).kind in "iu"
-    if array.shape != port.shape or not (array.dtype.name == port.dtype or narrows or integers):
+def _convert(info: ValueInfo, feeds: Mapping[str, ArrayLike]) -> Array:
+    shape = cast(Shape, info.shape)
+    expected = f"{info.dtype} of shape {shape_text(shape)}"
+    if info.name not in feeds:
+        raise InputError(f"input {info.name!r} is missing; expected {expected}")
+    array = as_array(info.name, feeds[info.name])
+    narrows = (array.dtype.name, info.dtype) == ("float64", "float32")
+    integers = array.dtype.kind in "iu" and np.dtype(info.dtype).kind in "iu"
+    if not _is_within(array.shape, shape) or not (array.dtype.name == info.dtype or narrows or integers):
         raise InputError(
-            f"input {port.name!r} is {array.dtype.name} of shape {shape_text(array.shape)}; "
+            f"input {info.name!r} is {array.dtype.name} of shape {shape_text(array.shape)}; "
             f"expected {expected}"
         )
-    if integers and array.size and not np.can_cast(array.dtype, port.dtype):
-        limits = np.iinfo(port.dtype)
+    if integers and array.size and not np.can_cast(array.dtype, info.dtype):
+        limits = np.iinfo(info.dtype)
         if int(array.min()) < limits.min or int(array.max()) > limits.max:
             raise InputError(
-                f"input {port.name!r} holds values that do not fit its type; expected {expected}"
+                f"input {info.name!r} holds values that do not fit its type; expected {expected}"
             )
-    return canonical(array, port.dtype)
+    return canonical(array, info.dtype)

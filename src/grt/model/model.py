@@ -1,20 +1,29 @@
-"""A user's ONNX model, on the host. Anything wrong with one raises `grt.errors.InputError`."""
+"""Defines `Model`, a user's ONNX model on the host. Anything wrong with one raises `InputError`."""
 
 from collections.abc import Mapping, Sequence, Set
 from types import MappingProxyType
+from typing import Any
 
 from numpy.typing import ArrayLike
 
+from gpuspec.sizes import SizeVaries
 from gpustack import skeleton
-from gpustack.skeleton import FixedInput, SkeletonError
+from gpustack.skeleton import FixedInput, OverMemoryLimit, SkeletonError
 from grt.errors import InputError
-from grt.model.flatten.walk import refuse_oversized, refuse_unsupported
+from grt.model.flatten.bounds import DEFAULT_BOUNDS, EVERY_BOUND, Bounds
+from grt.model.flatten.walk import TooLarge, refuse_oversized, refuse_unsupported
 from grt.model.load.graph import Metadata, ModelSource, OnnxGraph, read_graph
-from grt.model.load.io import ValueInfo, resolve_inputs
+from grt.model.load.input_shapes import Dims, Shapes, resolve_inputs
+from grt.model.load.io import ValueInfo
 from grt.model.split import Split, split_graph
+from grt.tensors.arrays import listing
+
+_NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
 class Model:
+    """A model that has been read, and that can be split for any shapes of its inputs."""
+
     def __init__(self, graph: OnnxGraph) -> None:
         if graph.obstacles:
             raise InputError(graph.obstacles[0])
@@ -25,57 +34,79 @@ class Model:
 
     @classmethod
     def load(cls, source: ModelSource) -> "Model":
-        """Weights are not copied out of a ModelProto or external data, which must stay as they are."""
+        """Reads a model. Weights are not copied from a ModelProto or external data, so do not edit those."""
         return cls(read_graph(source))
 
     def require_inputs(self, given: Set[str]) -> None:
-        """`split` would report a missing input as a shape that is still open."""
-        names = [port.name for port in self.inputs]
+        """Refuses a missing input, which `split` would report as a shape that is still open."""
+        names = [info.name for info in self.inputs]
         if given <= set(names) and (missing := [name for name in names if name not in given]):
             takes = ", ".join(map(repr, names))
             raise InputError(f"input {missing[0]!r} is missing; the model takes {takes}")
 
     def split(
         self,
-        shapes: Mapping[str, Sequence[int]] = MappingProxyType({}),
-        dims: Mapping[str, int] = MappingProxyType({}),
-        pins: Mapping[str, ArrayLike] = MappingProxyType({}),
+        shapes: Shapes = _NOTHING,
+        dims: Dims = _NOTHING,
+        pins: Mapping[str, ArrayLike] = _NOTHING,
         entries: Sequence[Sequence[str]] = (),
+        bounds: Mapping[str, int] = _NOTHING,
     ) -> Split:
-        """For inputs of these shapes, named dimensions of these sizes, and inputs fixed to these values.
+        """Splits the model for these shapes of inputs, sizes of named dimensions, and pinned values.
 
-        `entries` divide the outputs among parts that can run alone.
+        A size may be a `range`. `entries` divide the outputs among entry points, which can run alone.
+        `bounds` limit sizes and loops that depend on data, by name or with "*" all of them.
         """
         refuse_oversized(self._graph, pins)
         refuse_unsupported(self._graph)
-        settled = resolve_inputs(self.inputs, shapes, dims, pins)
+        resolved = resolve_inputs(self.inputs, shapes, dims, pins)
         try:
-            return self._split(tuple(map(settled.binding, self.inputs)), entries)
+            split = self._split_to_fit(resolved.fix_all(self.inputs), bounds, entries)
         except InputError as error:
             notes = (
-                f" (the inputs give {name!r} the sizes {sizes})" for name, sizes in settled.disputed.items()
+                f" (the inputs give {name!r} the sizes {sizes})" for name, sizes in resolved.disputed.items()
             )
             error.args = (f"{error}{''.join(notes)}",)
             raise
+        if unknown := bounds.keys() - split.bounds.keys() - {EVERY_BOUND}:
+            raise InputError(f"the model has no bound {listing(unknown)}; it has {listing(split.bounds)}")
+        return split
 
     def split_as(self, input_spec: bytes) -> Split:
-        """With the shapes and pins of the skeleton that `signature` came from."""
+        """Splits the model as it was split for the skeleton that `input_spec` came from."""
         try:
-            bindings = skeleton.decode_input_spec(input_spec)
+            spec = skeleton.decode_input_spec(input_spec)
         except SkeletonError as error:
             raise InputError(f"the recording cannot be used: {error}; record the model again") from None
         try:
-            if len(bindings) != len(self.inputs) or not all(
-                port.dtype == binding.dtype and port.admits(binding.shape)
-                for port, binding in zip(self.inputs, bindings, strict=True)
+            if len(spec.inputs) != len(self.inputs) or not all(
+                declared.dtype == fixed.dtype and declared.admits(fixed.shape)
+                for declared, fixed in zip(self.inputs, spec.inputs, strict=True)
             ):
                 raise InputError("its inputs differ in number, type or shape")
-            return self._split(bindings)
+            return self._split(spec.inputs, Bounds(listed=spec.bounds))
         except InputError as error:
             raise InputError(f"the recording was made for another model: {error}") from None
 
-    def _split(self, bindings: tuple[FixedInput, ...], entries: Sequence[Sequence[str]] = ()) -> Split:
+    def _split_to_fit(
+        self, inputs: tuple[FixedInput, ...], named: Mapping[str, int], entries: Sequence[Sequence[str]]
+    ) -> Split:
+        """Splits the model with the largest default bound that the GPU's memory allows."""
+        for default in DEFAULT_BOUNDS[:-1]:
+            bounds = Bounds(named, largest_default=default)
+            try:
+                return self._split(inputs, bounds, entries)
+            except TooLarge:
+                if not bounds.in_order():
+                    raise
+        return self._split(inputs, Bounds(named, largest_default=DEFAULT_BOUNDS[-1]), entries)
+
+    def _split(
+        self, inputs: tuple[FixedInput, ...], bounds: Bounds, entries: Sequence[Sequence[str]] = ()
+    ) -> Split:
         try:
-            return split_graph(self._graph, bindings, entries)
-        except SkeletonError as error:
+            return split_graph(self._graph, inputs, bounds, entries)
+        except OverMemoryLimit as error:
+            raise TooLarge(str(error)) from None
+        except (SkeletonError, SizeVaries) as error:
             raise InputError(str(error)) from None

@@ -1,13 +1,17 @@
-"""Splits a model into the skeleton that the cloud compiles and the weights that only the TEE gets."""
+"""Splits a model into the skeleton that the recorder compiles and the weights that only the TEE gets."""
 
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
+from gpuspec.size_table import FailedCheck
+from gpuspec.sizes import varies
 from gpustack import skeleton
 from gpustack.compiler import compile_skeleton
 from gpustack.compiler.memory_plan import aligned
-from gpustack.skeleton import FixedInput, Node, Skeleton, SkeletonError, TensorSlot
-from grt.errors import InputError
+from gpustack.skeleton import FixedInput, InputSpec, Node, Skeleton, SkeletonError, TensorSlot
+from grt.errors import BoundExceeded, InputError, SizeRefused
 from grt.model.flatten.batch_norm_folding import fold_batch_norms
+from grt.model.flatten.bounds import Bounds
 from grt.model.flatten.builder import FlatGraphBuilder
 from grt.model.flatten.values import Edge, FlatNode, GraphValue, nodes_behind
 from grt.model.flatten.walk import GraphWalker
@@ -19,39 +23,52 @@ UNSTAGED_KEY = "grt.unstaged_outputs"  # in a model's metadata, with one name on
 
 
 class Split:
-    """`inputs`, `outputs` and `weights()` are in the order that the compiled program has them."""
+    """A model as a skeleton and weights, for one input spec.
+
+    `inputs`, `outputs` and `weights()` are in the order in which the compiled program has them. A size in
+    their shapes may be a `gpuspec.sizes.VaryingSize`. `bounds` gives the model's bounds by name.
+    """
 
     def __init__(
         self,
         builder: FlatGraphBuilder,
         opset: int,
-        bindings: tuple[FixedInput, ...],
+        inputs: tuple[FixedInput, ...],
         results: Sequence[tuple[str, Edge]],
         entries: Sequence[Sequence[str]] = (),
     ) -> None:
         outputs = [edge for _, edge in results]
-        fold_batch_norms(outputs, builder.lowerer)
+        fold_batch_norms(outputs, builder.checking, builder.lowerer)
 
         self._folder = builder.folder
         self.pins: Mapping[str, Array] = builder.pins
-        self.inputs = tuple(_port(edge.name, edge) for edge in builder.inputs)
-        self.outputs = tuple(_port(name, edge) for name, edge in results)
+        self.bounds: Mapping[str, int] = builder.bounds.by_name()
+        self.inputs = tuple(_describe(edge.name, edge) for edge in builder.inputs)
+        self.outputs = tuple(_describe(name, edge) for name, edge in results)
+        self.has_ranges = any(varies(*edge.tensor.shape) for edge in builder.inputs)
 
-        steps = nodes_behind(outputs)
-        used = [edge for step in steps for edge in step.edges()] + outputs
-        inputs = set(builder.inputs)
-        self._weights = list(dict.fromkeys(edge for edge in used if not edge.node and edge not in inputs))
+        cells = builder.lowerer.cells
+        nodes = nodes_behind(outputs, builder.checking)
+        if cells:  # A node may rest on any cell that was defined before it, and on any check.
+            nodes.sort(key=lambda node: node.number)
+        self._check_origins = {number: node.checks for number, node in enumerate(nodes, 1) if node.checks}
+        used = [edge for node in nodes for edge in node.edges()] + outputs
+        given = set(builder.inputs)
+        self._weights = list(dict.fromkeys(edge for edge in used if not edge.node and edge not in given))
 
-        nodes, numbers = _number(opset, builder.inputs + self._weights, steps, outputs)
-        input_spec = skeleton.encode_input_spec(bindings)
+        numbered, output_numbers = _number(opset, builder.inputs + self._weights, nodes, outputs)
+        branches = tuple(node.branch for node in nodes)
+        self.input_spec = skeleton.encode_input_spec(InputSpec(inputs, builder.bounds.in_order()))
         plan = Skeleton(
-            input_spec,
+            self.input_spec,
             opset,
             _slots(builder.inputs),
             _slots(self._weights),
-            nodes,
-            numbers,
+            numbered,
+            output_numbers,
             _positions(entries, self.outputs),
+            skeleton.ranges_of(cells),
+            branches if any(branches) else (),
         )
         self.skeleton = skeleton.encode(plan)
         _check_memory(plan, _slots(outputs), builder.lowerer.stored_bytes)
@@ -59,20 +76,43 @@ class Split:
         self._folder.check_indices((edge.tensor, repr(edge.name)) for edge in self._weights)
 
     def weights(self) -> Iterator[Array]:
-        """Read or computed one at a time, little-endian and in C order. Treat them as read-only."""
+        """Reads or computes the weights one at a time, little-endian and in C order. Do not change them."""
         for edge in self._weights:
             yield self._folder.evaluate(edge.tensor, repr(edge.name))
 
+    def explain(self, failed: FailedCheck) -> SizeRefused:
+        """Returns the error for a check of sizes that has failed in a run."""
+        where, reason, bound = self._check_origins.get(failed.number, ("the model", "", None))
+        if bound is not None and failed.value > failed.high:
+            return BoundExceeded(
+                f"{where}: these inputs need a size of {failed.value:,} or more, and the bound is "
+                f"{failed.high:,}; record with a larger --bound {shlex.quote(bound)}=N (in Python, bounds=)",
+                bound,
+                failed.value,
+            )
+        if failed.low == failed.high:
+            demand = f"must be {failed.low:,}"
+        elif failed.value > failed.high:
+            demand = f"must be at most {failed.high:,}"
+        else:
+            demand = f"must be at least {failed.low:,}"
+        if failed.low == failed.high and 1 in (failed.low, failed.value):
+            demand += " (only a fixed size of 1 broadcasts)"
+        reason = reason or f"a size is {failed.value:,}, and {demand}"
+        return SizeRefused(f"the model cannot take these inputs: {where}: {reason}")
+
 
 def split_graph(
-    graph: OnnxGraph, bindings: tuple[FixedInput, ...], entries: Sequence[Sequence[str]] = ()
+    graph: OnnxGraph, inputs: tuple[FixedInput, ...], bounds: Bounds, entries: Sequence[Sequence[str]] = ()
 ) -> Split:
-    opset, builder = graph.opset(), FlatGraphBuilder()
-    given = [_input(builder, port, each) for port, each in zip(graph.inputs, bindings, strict=True)]
+    """Flattens a graph for these inputs. `entries` list the outputs of each entry point."""
+    builder = FlatGraphBuilder(bounds=bounds)
+    opset = graph.opset()
+    given = [_input(builder, info, fixed) for info, fixed in zip(graph.inputs, inputs, strict=True)]
     results = zip(graph.outputs, GraphWalker(graph, builder).run(given), strict=True)
     omitted = _unstaged_outputs(graph, entries)
-    outputs = [(port.name, _output(port, value)) for port, value in results if port.name not in omitted]
-    return Split(builder, opset, bindings, outputs, entries)
+    outputs = [(info.name, _output(info, value)) for info, value in results if info.name not in omitted]
+    return Split(builder, opset, inputs, outputs, entries)
 
 
 def _unstaged_outputs(graph: OnnxGraph, entries: Sequence[Sequence[str]]) -> set[str]:
@@ -82,11 +122,11 @@ def _unstaged_outputs(graph: OnnxGraph, entries: Sequence[Sequence[str]]) -> set
     return set(graph.metadata.custom_metadata_map.get(UNSTAGED_KEY, "").splitlines()).difference(*entries)
 
 
-def _input(builder: FlatGraphBuilder, port: ValueInfo, binding: FixedInput) -> Edge:
+def _input(builder: FlatGraphBuilder, declared: ValueInfo, fixed: FixedInput) -> Edge:
     try:
-        return builder.input(port.name, binding)
+        return builder.input(declared.name, fixed)
     except SkeletonError as error:
-        raise InputError(f"input {port.name!r}: {error}") from None
+        raise InputError(f"input {declared.name!r}: {error}") from None
 
 
 def _output(declared: ValueInfo, computed: GraphValue) -> Edge:
@@ -100,12 +140,13 @@ def _output(declared: ValueInfo, computed: GraphValue) -> Edge:
     return computed
 
 
-def _port(name: str, edge: Edge) -> ValueInfo:
+def _describe(name: str, edge: Edge) -> ValueInfo:
     return ValueInfo(name, edge.tensor.dtype, edge.tensor.shape)
 
 
 def _positions(entries: Sequence[Sequence[str]], outputs: Sequence[ValueInfo]) -> tuple[tuple[int, ...], ...]:
-    positions = {port.name: number for number, port in enumerate(outputs)}
+    """Returns the positions of each entry point's outputs, or nothing if there is only one entry point."""
+    positions = {info.name: number for number, info in enumerate(outputs)}
     if unknown := [name for entry in entries for name in entry if name not in positions]:
         raise InputError(f"the model has no output {unknown[0]!r}; it has {listing(positions)}")
     return tuple(tuple(positions[name] for name in entry) for entry in entries) if len(entries) > 1 else ()
@@ -116,28 +157,28 @@ def _slots(edges: Sequence[Edge]) -> tuple[TensorSlot, ...]:
 
 
 def _number(
-    opset: int, given: list[Edge], steps: list[FlatNode], outputs: list[Edge]
+    opset: int, given: list[Edge], nodes: list[FlatNode], outputs: list[Edge]
 ) -> tuple[tuple[Node, ...], tuple[int, ...]]:
-    """Replaces every tensor by its number."""
+    """Returns the nodes and the outputs with every tensor replaced by its number."""
     leaves = {edge: number for number, edge in enumerate(given)}
     first_output: dict[FlatNode, int] = {}
 
     def number(edge: Edge) -> int:
         return first_output[edge.node] + edge.position if edge.node else leaves[edge]
 
-    nodes, defined = [], len(leaves)
-    for step in steps:
-        inputs = tuple(number(source) if isinstance(source, Edge) else source for source in step.inputs)
-        nodes.append(
-            Node(step.op, inputs, step.outputs, step.attributes, None if step.opset == opset else step.opset)
-        )
-        first_output[step] = defined
-        defined += step.outputs
-    return tuple(nodes), tuple(map(number, outputs))
+    numbered = []
+    defined = len(leaves)
+    for node in nodes:
+        inputs = tuple(number(source) if isinstance(source, Edge) else source for source in node.inputs)
+        own_opset = None if node.opset == opset else node.opset
+        numbered.append(Node(node.op, inputs, node.outputs, node.attributes, own_opset))
+        first_output[node] = defined
+        defined += node.outputs
+    return tuple(numbered), tuple(map(number, outputs))
 
 
 def _check_memory(plan: Skeleton, outputs: tuple[TensorSlot, ...], stored_bytes: int) -> None:
-    """Refuses here what the cloud would. Only a model that may be near the limit is planned to find out."""
+    """Refuses a model that the recorder would refuse. Only one that may be near the limit is compiled."""
     slots = plan.inputs + plan.weights + outputs
     fixed = sum(aligned(skeleton.tensor_size(slot.dtype, slot.shape)) for slot in slots)
     if fixed + stored_bytes > skeleton.MAX_MEMORY // 2:

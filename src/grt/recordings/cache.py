@@ -20,15 +20,16 @@ import msgspec
 
 from gpushim.messages import DEFAULT_DRIVER
 from gpuspec.shaders import Shape
+from gpuspec.sizes import varies
 from grt.errors import InputError
 from grt.files import read_file, whole_file
 from grt.home.folder import Home
 
 if TYPE_CHECKING:
-    from grt.model import Model, Split
+    from grt.model import Model, Split, ValueInfo
     from grt.recordings.recording import Recording, RecordOptions
 
-LABEL_VERSION = 1
+LABEL_VERSION = 2  # of a recording with ranges or bounds; any other has version 1
 
 _MAX_LABEL_SIZE = 4 << 20
 _MAX_DESCRIBED = 12
@@ -39,7 +40,7 @@ class CacheLabel(msgspec.Struct, frozen=True):
 
     version: int
     model: str
-    shapes: dict[str, tuple[int, ...]]
+    shapes: dict[str, tuple[int | str, ...]]  # A range is text, such as "1..512".
     pins: tuple[str, ...]
     input_spec: bytes = msgspec.field(name="signature")
 
@@ -47,6 +48,20 @@ class CacheLabel(msgspec.Struct, frozen=True):
         """Returns the shapes and pins as text, such as "x=1x3 size pinned"."""
         shapes = (f"{name}={'x'.join(map(str, shape))}" for name, shape in self.shapes.items())
         return " ".join([*shapes, *(f"{name} pinned" for name in self.pins)]) or "no inputs"
+
+    def described_inputs(self) -> list[ValueInfo]:
+        """Returns the inputs that are not pinned, as a split has them, or raises InputError."""
+        from gpustack.skeleton import SkeletonError, decode_input_spec
+        from grt.model import ValueInfo
+
+        try:
+            unpinned = [fixed for fixed in decode_input_spec(self.input_spec).inputs if fixed.pinned is None]
+        except SkeletonError as error:
+            raise InputError(str(error)) from None
+        return [
+            ValueInfo(name, fixed.dtype, fixed.shape)
+            for name, fixed in zip(self.shapes, unpinned, strict=False)
+        ]
 
 
 class CacheEntry(NamedTuple):
@@ -86,12 +101,14 @@ class RecordingCache:
 
     def store(self, recording: Recording, model_name: str, split: Split, options: RecordOptions) -> None:
         """Writes a recording and its label, and raises InputError if it cannot."""
-        from gpustack.skeleton import decode
-
         path = self.path(split.skeleton, options)
-        shapes = {info.name: cast(Shape, info.shape) for info in split.inputs}
+        shapes = {
+            info.name: tuple(str(size) if varies(size) else size for size in cast(Shape, info.shape))
+            for info in split.inputs
+        }
         name = model_name.encode(errors="backslashreplace").decode()
-        label = CacheLabel(LABEL_VERSION, name, shapes, tuple(split.pins), decode(split.skeleton).input_spec)
+        version = LABEL_VERSION if split.has_ranges or split.bounds else 1
+        label = CacheLabel(version, name, shapes, tuple(split.pins), split.input_spec)
         with whole_file(path.with_suffix(".json")) as file:
             file.write(msgspec.json.encode(label))
         recording.save(path)
@@ -115,6 +132,14 @@ class RecordingCache:
                         _skeleton_key(model.split_as(entry.label.input_spec).skeleton)
                     ):
                         yield entry
+
+    def labels_with_size_table(self, model: Model) -> list[CacheLabel]:
+        """Returns the labels with ranges or bounds that may be this model's, the most recently used first."""
+        names = {info.name for info in model.inputs}
+        labels = (entry.label for entry in self.entries() if entry.label and entry.label.version > 1)
+        return list(
+            {label.input_spec: label for label in labels if {*label.shapes, *label.pins} == names}.values()
+        )
 
     def describe(self, model: Model) -> str:
         """Returns text for an error that lists the shapes for which a model is cached, or "" if none."""
@@ -144,4 +169,4 @@ def _read_label(path: Path) -> CacheLabel | None:
         )
     except (InputError, ValueError):
         return None
-    return label if label.version == LABEL_VERSION else None
+    return label if 1 <= label.version <= LABEL_VERSION else None

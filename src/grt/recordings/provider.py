@@ -40,7 +40,7 @@ class RecordingProvider:
         self.home = home
         self.recorder = RecorderEndpoint(home, server, proxy)
         self.cache = RecordingCache(home)
-        self._offline = offline
+        self.offline = offline
         self._tee = Tee(home, engine)
 
     def __enter__(self) -> Self:
@@ -67,7 +67,7 @@ class RecordingProvider:
 
     def record(self, skeleton: bytes, options: RecordOptions, progress: Progress | None = None) -> Recording:
         """Records a skeleton, without reading or writing the cache."""
-        if self._offline:
+        if self.offline:
             raise LinkError("no recording is cached for these shapes; record them while online")
         self.recorder.warm_up()
         return record_skeleton(self.home, self.tee, self.recorder, skeleton, options, progress)
@@ -95,9 +95,7 @@ class RecordingProvider:
         A cached recording with another number of jobs in each submission is used if `any_chain` is set, or
         if recording fails.
         """
-        if self._open_any([self.cache.path(split.skeleton, options)]):
-            return None
-        if any_chain and self._open_any(self.cache.any_for(split.skeleton, options.driver)):
+        if self.open_cached(split, options, any_chain):
             return None
         try:
             recording = self.record_and_keep(model_name, split, options, progress)
@@ -109,6 +107,13 @@ class RecordingProvider:
             raise
         self.tee.open(recording.data)
         return recording
+
+    def open_cached(self, split: Split, options: RecordOptions, any_chain: bool) -> bool:
+        """Opens a cached recording of `split` in the TEE, and returns whether there is one."""
+        path = self.cache.path(split.skeleton, options)
+        if path.exists() and self._open_any([path]):
+            return True
+        return any_chain and self._open_any(self.cache.any_for(split.skeleton, options.driver))
 
     def _open_any(self, paths: Iterable[Path]) -> bool:
         """Opens the first of these files that the TEE accepts, and returns whether there was one."""

@@ -140,9 +140,9 @@ class Party:
         self,
         model: ModelSource,
         path: StrPath,
-        shapes: Mapping[str, Sequence[int]] | None = None,
+        shapes: Mapping[str, Sequence[int | range]] | None = None,
         *,
-        dims: Mapping[str, int] | None = None,
+        dims: Mapping[str, int | range] | None = None,
         pin: Mapping[str, ArrayLike] | None = None,
         state: Mapping[str, str] | None = None,
     ) -> ModelCard:

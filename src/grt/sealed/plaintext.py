@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from gpuspec.shaders import ITEM_SIZES
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.model import Model, Split, ValueInfo
-from grt.model.inputs import conform_ports
+from grt.model.inputs import conform_to
 from grt.tensors.arrays import Array, listing
 from grt_trust.jobs import documents
 from grt_trust.jobs.manifest import Manifest, ModelCard, NamedTensor, PartyKey, Recipe, Stage, check_stages
@@ -79,7 +79,7 @@ def _named_tensor(info: ValueInfo) -> NamedTensor:
 def record_bytes(manifest: Manifest, party: str, feeds: Mapping[str, ArrayLike]) -> bytes:
     """Checks one record of the party's inputs, and returns them end to end in the model's order."""
     tensors = _select(manifest.model.inputs, manifest.inputs_of(party))
-    arrays = conform_ports(feeds, [ValueInfo(tensor.name, tensor.dtype, tensor.shape) for tensor in tensors])
+    arrays = conform_to(feeds, [ValueInfo(tensor.name, tensor.dtype, tensor.shape) for tensor in tensors])
     return b"".join(array.tobytes() for array in arrays)
 
 

@@ -40,7 +40,13 @@ if TYPE_CHECKING:
 MAX_RECORDING_SIZE = MAX_FRAME - 64  # The rest of a frame holds the command that carries the recording.
 LEFT_TO_NUMPY = "PyTorch refused some jobs, so they ran slowly on numpy instead of the card"
 
-_COMMANDS_THAT_KEEP_THE_MODEL = (commands.Run, commands.Put, commands.Get, commands.BusAccess)
+_COMMANDS_THAT_KEEP_THE_MODEL = (
+    commands.Run,
+    commands.Put,
+    commands.Get,
+    commands.SetShapes,
+    commands.BusAccess,
+)
 
 
 class Tee:
@@ -69,11 +75,11 @@ class Tee:
             )
             self._window_file = os.fdopen(os.dup(window.fileno()), "rb") if detached else None
         self._split: Split | None = None
-        self._output_plans: list[_OutputPlan] = []  # One for each entry point of the loaded model.
-        self.layers: Sequence[
-            str
-        ] = ()  # Each layer's label in the open recording, which names its operators.
-        # These three describe the last run.
+        self._output_plans: dict[int, _OutputPlan] = {}  # By entry point, for its last run.
+        self._io_maps: Sequence[IoMap] = ()
+        self.layers: Sequence[str] = ()  # The label of each layer in the open recording.
+        # These describe the last run.
+        self.output_shapes: Sequence[Shape] = ()  # It is empty unless the recording has a size table.
         self.kernel_seconds = 0.0
         self.layer_seconds: Sequence[float] = ()
         self.fallbacks: list[str] = []  # The jobs that the cuda engine left to numpy, each with the reason.
@@ -149,14 +155,14 @@ class Tee:
         self.invoke(commands.Load(hashlib.sha256(split.skeleton).hexdigest()), Done)
         self.invoke(commands.Put("weights", *self._stream_tensors("weights", split.weights())), Done)
         self.invoke(commands.SetUp(list(io_maps)), Done)
-        self._output_plans = [
-            _plan_outputs([split.outputs[index] for index in entry.outputs], len(self.window))
-            for entry in io_maps
-        ]
+        self._output_plans = {}
+        self._io_maps = io_maps
         self._split = split
 
     def put_state(self, tensors: Sequence[NDArray[Any]]) -> None:
         """Overwrites the first state inputs with these tensors."""
+        if self._split and self._split.has_ranges:
+            self.invoke(commands.SetShapes("state", [tensor.shape for tensor in tensors]), Done)
         self.invoke(commands.Put("state", *self._stream_tensors("state", tensors)), Done)
 
     def get_state(self, size: int) -> bytes:
@@ -169,30 +175,50 @@ class Tee:
         return b"".join(chunks)
 
     def run(
-        self, inputs: Sequence[NDArray[Any]], layers: range | None = None, entry: int = 0
+        self,
+        inputs: Sequence[NDArray[Any]],
+        layers: range | None = None,
+        entry: int = 0,
+        seed: tuple[int, int] | None = None,
     ) -> dict[str, NDArray[Any]]:
         """Replays an entry point on inputs from `grt.model.inputs.conform`, and returns its outputs.
 
         With `layers`, only those run, and each is timed in `layer_seconds`. They either start at 0, or take
         no inputs and go on where the last call stopped. There are no outputs until the last layer has run.
+        `seed` is as in `commands.Run`. A size that the model cannot take raises `SizeRefused`.
         """
         import numpy as np
 
         if self._split is None:
             raise RuntimeError("no model is loaded")
-        described, chunks = self._output_plans[entry]
+        split = self._split
+        shapes = [tensor.shape for tensor in inputs] if split.has_ranges and inputs else None
+        if shapes and sum(tensor.nbytes for tensor in inputs) > len(self.window):
+            self.invoke(commands.SetShapes("inputs", shapes, entry), Done)
         offset, size = self._stream_tensors("inputs", inputs, entry)
-        run = commands.Run(offset, size, (layers.start, layers.stop) if layers else None, entry)
+        run = commands.Run(offset, size, (layers.start, layers.stop) if layers else None, entry, shapes, seed)
         try:
             ran = self.invoke(run, commands.Ran)
         except GpuError:
             self._split = None  # The TEE has reset its GPU.
             raise
+        if ran.failed_check:
+            raise split.explain(ran.failed_check)
         self.kernel_seconds = ran.kernel_seconds
         self.layer_seconds = ran.layer_seconds
         self.fallbacks = ran.fallbacks
         if layers and layers.stop < len(self.layers):
             return {}
+        self.output_shapes = ran.shapes or ()
+        if ran.shapes or entry not in self._output_plans:
+            infos = split.outputs
+            if ran.shapes:
+                infos = tuple(
+                    info._replace(shape=shape) for info, shape in zip(infos, ran.shapes, strict=True)
+                )
+            returned = [infos[index] for index in self._io_maps[entry].outputs]
+            self._output_plans[entry] = _plan_outputs(returned, len(self.window))
+        described, chunks = self._output_plans[entry]
         outputs = [np.empty(cast(Shape, info.shape), info.dtype) for info in described]
         for offset, size, pieces in chunks:
             if offset:  # `Run` has left the first chunk in the window.
@@ -241,7 +267,7 @@ def io_map(split: Split, inputs: Iterable[str], outputs: Iterable[str], state: M
 
 
 class _OutputPlan(NamedTuple):
-    """How an entry point's outputs arrive through the window. It is worked out once, at loading."""
+    """How an entry point's outputs arrive through the window."""
 
     outputs: Sequence[ValueInfo]
     chunks: list[tuple[int, int, list[Piece]]]  # Each chunk's offset, size and pieces of tensors.

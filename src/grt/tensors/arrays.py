@@ -21,12 +21,12 @@ def listing(names: Iterable[str]) -> str:
     return (", ".join(quoted[:_NAMES_SHOWN]) or "none") + more
 
 
-def shape_text(shape: Sequence[int | str | None]) -> str:
+def shape_text(shape: Sequence[object]) -> str:
     """Returns a shape as `--shape` spells it, such as 1x3x224x224. An unknown size is a question mark."""
     return "x".join(map(_size_text, shape)) or "scalar"
 
 
-def _size_text(size: int | str | None) -> str:
+def _size_text(size: object) -> str:
     if size is None:
         return "?"
     return repr(size) if isinstance(size, str) else str(size)

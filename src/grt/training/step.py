@@ -15,13 +15,14 @@ import numpy as np
 import onnx
 
 from gpuspec.shaders import Shape
+from gpuspec.size_formulas import varying_sizes
 from gpustack.skeleton import MAX_LIST, FixedInput, SkeletonError
 from grt.errors import InputError
 from grt.model.flatten.builder import FlatGraphBuilder
 from grt.model.flatten.values import Edge
 from grt.model.flatten.walk import GraphWalker, refuse_oversized, refuse_unsupported
 from grt.model.load.graph import ModelSource, OnnxGraph, read_graph
-from grt.model.load.io import resolve_inputs
+from grt.model.load.input_shapes import resolve_inputs
 from grt.model.split import Split
 from grt.tensors.arrays import Array, listing, shape_text
 from grt.training.autodiff.backward import Tape
@@ -38,6 +39,7 @@ LABELS, TARGETS = "labels", "targets"
 
 _MOMENTS = {"sgd": ("grt.momentum",), "adam": ("grt.momentum", "grt.variance")}
 _MAX_CLASSES = 1 << 24  # a float32 holds every integer up to this
+_NEEDS_FIXED_SHAPES = "training needs fixed shapes; give each size as a number, and not as a range"
 
 
 class TrainingStep:
@@ -56,8 +58,8 @@ class TrainingStep:
         batch: int | None = None,
         freeze: Sequence[str] = (),
         also_train: Sequence[str] = (),
-        shapes: Mapping[str, Sequence[int]] | None = None,
-        dims: Mapping[str, int] | None = None,
+        shapes: Mapping[str, Sequence[int | range]] | None = None,
+        dims: Mapping[str, int | range] | None = None,
     ) -> None:
         try:
             recipe = msgspec.convert({"loss": loss, "optimiser": optimiser, "classes": 0}, Recipe)
@@ -165,7 +167,10 @@ def _as_list(names: Sequence[str]) -> list[str]:
 
 
 def _fix_inputs(
-    graph: OnnxGraph, batch: int | None, shapes: Mapping[str, Sequence[int]], dims: Mapping[str, int]
+    graph: OnnxGraph,
+    batch: int | None,
+    shapes: Mapping[str, Sequence[int | range]],
+    dims: Mapping[str, int | range],
 ) -> list[FixedInput]:
     """Fixes the inputs' shapes for the chosen batch size, even if the model was exported for another."""
     if graph.obstacles:
@@ -182,21 +187,28 @@ def _fix_inputs(
     inputs = [info._replace(shape=(batch, *info.shape[1:])) if info.shape else info for info in graph.inputs]
     other_dims = {name: size for name, size in dims.items() if name not in batch_dims}
     resolved = resolve_inputs(inputs, shapes, other_dims, {})
-    return [resolved.binding(info) for info in inputs]
+    fixed = resolved.fix_all(inputs)
+    if varying_sizes(fixed):
+        raise InputError(_NEEDS_FIXED_SHAPES)
+    return list(fixed)
 
 
 def _choose_batch(
     batch: int | None,
     batch_dims: Sequence[int | str | None],
-    shapes: Mapping[str, Sequence[int]],
-    dims: Mapping[str, int],
+    shapes: Mapping[str, Sequence[int | range]],
+    dims: Mapping[str, int | range],
 ) -> int:
     """Returns the batch size that the user gave, or else the model's own if that is over 1, or the default.
 
     `batch_dims` are the first dimensions of the model's inputs, as it declares them.
     """
-    requested = {shape[0] for shape in shapes.values()}
-    requested.update(size for name, size in dims.items() if name in batch_dims)
+    given = [shape[0] for shape in shapes.values()] + [
+        size for name, size in dims.items() if name in batch_dims
+    ]
+    if any(isinstance(size, range) for size in given):
+        raise InputError(_NEEDS_FIXED_SHAPES)
+    requested = {size for size in given if not isinstance(size, range)}
     if batch is not None:
         requested.add(batch)
     if len(requested) > 1:

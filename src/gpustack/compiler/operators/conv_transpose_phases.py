@@ -11,9 +11,11 @@ tap of zero would turn an infinity into a NaN in a result that does not depend o
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from gpuspec.shaders import Shape
+from gpuspec.sizes import maximum, minimum, upper
 from gpustack.compiler.ir import (
     Kernel,
     Tensor,
@@ -24,6 +26,7 @@ from gpustack.compiler.ir import (
     dense_strides,
 )
 from gpustack.compiler.operators.sliding_window import SlidingAxis
+from gpustack.compiler.spans import length_of, span
 from gpustack.compiler.views import select
 
 
@@ -56,11 +59,13 @@ def _axis_phases(axis: SlidingAxis, kept: range) -> Iterator[Phases]:
         if not (first_taps and taps):
             continue
         padding = (taps - 1) * dilation
-        start = max(0, -((first_taps[-1] * axis.dilation - kept.start) // axis.stride))
-        stop = min(axis.length + padding, (kept[-1] - first_taps[0] * axis.dilation) // axis.stride + 1)
-        if start < stop:
+        start = maximum(0, -((first_taps[-1] * axis.dilation - kept.start) // axis.stride))
+        stop = minimum(
+            axis.length + padding, (kept.stop - 1 - first_taps[0] * axis.dilation) // axis.stride + 1
+        )
+        if upper(stop - start) > 0:
             window = SlidingAxis(axis.length, taps, 1, dilation, padding - start, 0)
-            yield Phases(first_taps, period, range(start, stop), window)
+            yield Phases(first_taps, period, span(start, stop), window)
 
 
 def interleave(
@@ -73,10 +78,10 @@ def interleave(
     """Joins parts [N, groups, C / groups, *phases, *positions] into images. `leading` is (N, C)."""
     places = [list(map(_reached_range, phases, axes)) for phases, _ in parts]
     extents = [
-        range(min(span.start for span in along), max(span.stop for span in along))
+        span(reduce(minimum, (part.start for part in along)), reduce(maximum, (part.stop for part in along)))
         for along in zip(kept, *places, strict=True)
     ]
-    shape = (*leading, *map(len, extents))
+    shape = (*leading, *map(length_of, extents))
     strides = channels_last_strides(shape) if dtype == "float32" else dense_strides(shape)
     image_step, channel_step, *steps = strides
     phase_steps = [axis.dilation * step for axis, step in zip(axes, steps, strict=True)]
@@ -85,24 +90,25 @@ def interleave(
     kernels = [Kernel(constant(dtype, 0, shape), strides)] if any(map(_has_gaps, axes, kept)) else []
     for (_, part), own in zip(parts, places, strict=True):
         offset = sum(
-            (span.start - whole.start) * step for span, whole, step in zip(own, extents, steps, strict=True)
+            (reached.start - whole.start) * step
+            for reached, whole, step in zip(own, extents, steps, strict=True)
         )
         written = (image_step, part.shape[2] * channel_step, channel_step, *phase_steps, *position_steps)
         kernels.append(Kernel(part, written, offset))
     images = assemble(dtype, shape, kernels, strides)
     for number, (wanted, whole) in enumerate(zip(kept, extents, strict=True), 2):
-        images = select(images, number, range(wanted.start - whole.start, wanted.stop - whole.start))
+        images = select(images, number, span(wanted.start - whole.start, wanted.stop - whole.start))
     return images
 
 
 def _reached_range(phases: Phases, axis: SlidingAxis) -> range:
     """Returns the range from the first to the last place in the full result that the phases reach."""
     first = phases.positions[0] * axis.stride + phases.first_taps[0] * axis.dilation
-    last = phases.positions[-1] * axis.stride + phases.first_taps[-1] * axis.dilation
-    return range(first, last + 1)
+    last = (phases.positions.stop - 1) * axis.stride + phases.first_taps[-1] * axis.dilation
+    return span(first, last + 1)
 
 
 def _has_gaps(axis: SlidingAxis, kept: range) -> bool:
     """Returns whether some wanted place may belong to no phase, and so must be filled with zero."""
     dense = axis.stride == 1 or (axis.dilation == 1 and axis.size >= axis.stride)
-    return not dense or kept.stop > (axis.length - 1) * axis.stride + axis.span
+    return not dense or upper(kept.stop - (axis.length - 1) * axis.stride - axis.span) > 0

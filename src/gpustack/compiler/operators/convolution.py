@@ -7,7 +7,9 @@ import math
 from collections.abc import Sequence
 
 from gpuspec.shaders import Convolution, Shape
+from gpuspec.sizes import maximum, minimum
 from gpustack.compiler import layouts
+from gpustack.compiler.assumptions import at_most, equal
 from gpustack.compiler.call import Call, required
 from gpustack.compiler.dtypes import FLOATS
 from gpustack.compiler.ir import (
@@ -31,6 +33,7 @@ from gpustack.compiler.operators.sliding_window import (
     read_axes,
     slide,
 )
+from gpustack.compiler.spans import length_of, span
 from gpustack.compiler.table import operator
 from gpustack.compiler.views import flip, per_channel, reshape, select, transpose
 from gpustack.skeleton import SkeletonError, UnsupportedOperator
@@ -122,10 +125,10 @@ def _convolve_transposed(
     group_channels = filters.shape[1]
     parts = []
     for phases in phase_sets(axes, kept):
-        counts = tuple(len(phase.positions) for phase in phases)
+        counts = tuple(length_of(phase.positions) for phase in phases)
         windows = [phase.window for phase in phases]
         y = _convolution(x, _phase_filters(filters, groups, phases), groups, windows, counts)
-        if all(axis.stride == 1 for axis in axes) and counts == tuple(map(len, kept)):
+        if all(axis.stride == 1 for axis in axes) and counts == tuple(map(length_of, kept)):
             return y
         y = reshape(
             y, (x.shape[0], groups, *(len(phase.first_taps) for phase in phases), group_channels, *counts)
@@ -139,8 +142,8 @@ def _read_groups(call: Call, x: Value, filters: Value, transposed: bool) -> int:
     groups = call.integer("group", 1)
     if not (
         filters.rank == x.rank >= 3
+        and equal(x.shape[1], filters.shape[0] if transposed else filters.shape[1] * groups)
         and 1 <= groups <= max(x.shape[1], 1)
-        and x.shape[1] == (filters.shape[0] if transposed else filters.shape[1] * groups)
         and filters.shape[0] % groups == 0
     ):
         raise SkeletonError(
@@ -189,12 +192,12 @@ def kept_ranges(call: Call, axes: Sequence[SlidingAxis], padding: str) -> list[r
     for number, (axis, extra) in enumerate(zip(axes, extras, strict=True)):
         full = (axis.length - 1) * axis.stride + axis.span + extra
         if wanted or padding.startswith("SAME"):
-            size = wanted[number] if wanted else min(full, axis.length * axis.stride)
-            start = (max(0, full - size) + (0 if padding == "SAME_UPPER" else 1)) // 2
-            kept.append(range(start, start + size))
+            size = wanted[number] if wanted else minimum(full, axis.length * axis.stride)
+            start = (maximum(0, full - size) + (0 if padding == "SAME_UPPER" else 1)) // 2
+            kept.append(span(start, start + size))
         else:
-            kept.append(range(axis.before, full - axis.after))
-        if not (kept[-1] and axis.length):
+            kept.append(span(axis.before, full - axis.after))
+        if not (at_most(1, axis.length) and at_most(1, kept[-1].stop - kept[-1].start)):
             raise SkeletonError(f"the pads leave nothing of axis {number + 2}")
     return kept
 

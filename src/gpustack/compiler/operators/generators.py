@@ -8,7 +8,9 @@ import math
 from collections.abc import Sequence, Set
 
 from gpuspec.shaders import Sort
+from gpuspec.sizes import VaryingSize, maximum, upper, varies
 from gpustack.compiler import views
+from gpustack.compiler.assumptions import at_most
 from gpustack.compiler.call import Call, one_axis, required
 from gpustack.compiler.dtypes import ANY, BOOLEANS, BY_ONNX_CODE, FLOATS, INDICES, NUMBERS
 from gpustack.compiler.ir import (
@@ -32,22 +34,22 @@ from gpustack.skeleton import MAX_MEMORY, SkeletonError, Structural
 _MASK_BITS = 62  # how many items of a mask one int64 constant carries
 
 
-@operator("ConstantOfShape", structural=(0,))
+@operator("ConstantOfShape", sizes=(0,))
 def constant_of_shape(call: Call) -> Value:
     """Fills a shape with one value.
 
     The host passes the `value` attribute as input 1, since it is a weight.
     """
-    shape = required("the shape", call.integer_list("the shape", 0))
+    shape = required("the shape", call.size_list("the shape", 0))
     given = call.optional(1)
     return spread(views.scalar(given, "value") if given else constant("float32", 0), shape)
 
 
-@operator("Range", structural=(0, 1, 2))
+@operator("Range", structural=(2,), sizes=(0, 1))
 def number_range(call: Call) -> Value:
-    first = _read_structural(call, 0, FLOATS | INDICES | {"int16"})
+    first = _read_structural(call, 0, FLOATS | INDICES | {"int16"}, may_vary=True)
     start = _one_number(first, "start")
-    limit = _one_number(_read_structural(call, 1, {first.dtype}), "limit")
+    limit = _one_number(_read_structural(call, 1, {first.dtype}, may_vary=True), "limit")
     delta = _one_number(_read_structural(call, 2, {first.dtype}), "delta")
     stash = call.integer("stash_type", 1) if call.opset >= 27 else 1
     if first.dtype == "float16" and BY_ONNX_CODE.get(stash) not in ("float32", "float64"):
@@ -55,22 +57,28 @@ def number_range(call: Call) -> Value:
     if delta == 0:
         raise SkeletonError("delta must not be 0")
     real = first.dtype in FLOATS
-    steps = max((limit - start) / delta if real else -((start - limit) // delta), 0)
-    if steps > MAX_MEMORY:
-        raise SkeletonError(f"a range of {steps:.3g} numbers is too large")
-    position = cast(index((math.ceil(steps),), 0), "float64" if real else "int64")
+    steps = max((limit - start) / delta, 0) if real else maximum(-_whole((start - limit) // delta), 0)
+    if (most := steps if real else upper(_whole(steps))) > MAX_MEMORY:
+        raise SkeletonError(f"a range of {most:.3g} numbers is too large")
+    position = cast(index((math.ceil(steps) if real else _whole(steps),), 0), "float64" if real else "int64")
     return cast(position * delta + start, first.dtype)
 
 
-def _read_structural(call: Call, position: int, types: Set[str]) -> Structural:
+def _whole(number: float) -> int:
+    return number if isinstance(number, VaryingSize) else int(number)
+
+
+def _read_structural(call: Call, position: int, types: Set[str], may_vary: bool = False) -> Structural:
     """Takes a required structural input."""
-    given = call.structural(position, types)
+    given = call.structural(position, types, may_vary)
     if given is None:
         raise SkeletonError(f"input {position} is missing")
     return given
 
 
 def _one_number(given: Structural, name: str) -> float:
+    if len(given.items) == 1 and varies(given.items[0]):
+        return given.items[0]
     if len(given.items) != 1 or not math.isfinite(given.items[0]):
         raise SkeletonError(f"{name} must be a single finite number")
     return given.items[0] if given.dtype in FLOATS else int(given.items[0])
@@ -101,13 +109,13 @@ def _diagonal_offset(x: Value) -> Value:
     return index(x.shape[-2:], 1) - index(x.shape[-2:], 0)
 
 
-@operator("OneHot", structural=(1,))
+@operator("OneHot", sizes=(1,))
 def one_hot(call: Call) -> Value:
     indices = call.input(0, NUMBERS)
     values = call.input(2)
-    depth = int(_one_number(_read_structural(call, 1, NUMBERS), "depth"))
+    depth = _whole(_one_number(_read_structural(call, 1, NUMBERS, may_vary=True), "depth"))
     axis = one_axis(call.integer("axis", -1), indices.rank + 1)
-    if not 0 < depth <= MAX_MEMORY:
+    if not (at_most(1, depth) and at_most(depth, MAX_MEMORY)):
         raise SkeletonError(f"depth must be from 1 to {MAX_MEMORY:,}")
     if values.shape != (2,):
         raise SkeletonError(f"values must be the pair [off, on], and has shape {list(values.shape)}")

@@ -9,10 +9,13 @@ import math
 
 from gpuspec import shaders
 from gpuspec.shaders import Shape
+from gpuspec.sizes import if_positive, maximum, minimum
 from gpustack.compiler import views
+from gpustack.compiler.assumptions import at_most, equal, filled_unless_empty, not_negative, same_shape
 from gpustack.compiler.call import Call, distinct_axes, one_axis, required
 from gpustack.compiler.dtypes import INDICES
 from gpustack.compiler.ir import BAD_INDEX, Value, apply, cast, compare, constant, index, main_op, where
+from gpustack.compiler.spans import span
 from gpustack.compiler.table import operator
 from gpustack.skeleton import SkeletonError
 
@@ -35,7 +38,7 @@ def pick(data: Value, indices: Value, axis: int) -> Value:
 def check_positions(data: Value, indices: Value, axis: int) -> None:
     """Checks that on the other axes the indices are no larger than the data, since shaders do not."""
     sizes = enumerate(zip(indices.shape, data.shape, strict=False))
-    if indices.rank != data.rank or any(own > size for number, (own, size) in sizes if number != axis):
+    if indices.rank != data.rank or not all(at_most(*pair) for number, pair in sizes if number != axis):
         raise SkeletonError(
             f"indices of shape {list(indices.shape)} do not fit data of shape {list(data.shape)}"
         )
@@ -43,7 +46,7 @@ def check_positions(data: Value, indices: Value, axis: int) -> None:
 
 
 def _check_not_empty(data: Value, indices: Value, axis: int) -> None:
-    if indices.count and not data.shape[axis]:
+    if not filled_unless_empty(data.shape[axis], indices.count):
         raise SkeletonError("an indexed axis is empty, so every index is out of range")
 
 
@@ -56,7 +59,7 @@ def flat_positions(tuples: Value, sizes: Shape, batches: int = 1) -> Value:
     count = math.prod(tuples.shape[:-1])
     if len(sizes) == 1 and batches == 1:
         return views.reshape(tuples, (count,))
-    shape = (batches, count // max(batches, 1), 1)
+    shape = (batches, count // (batches or 1), 1)
     table = views.reshape(tuples, views.resized(shape, 2, len(sizes)))
     position: Value = index(shape, 0)
     valid: Value = constant("bool", 1)
@@ -74,27 +77,27 @@ def concat(call: Call) -> Value:
     return views.concatenate(parts, one_axis(call.integer("axis"), parts[0].rank))
 
 
-@operator("Split", structural=(1,))
+@operator("Split", sizes=(1,))
 def split(call: Call) -> list[Value]:
     x = call.input(0)
     axis = one_axis(call.integer("axis", 0), x.rank)
     length = x.shape[axis]
     parts = call.outputs
-    sizes = call.integer_list("split", 1, since=13)
+    sizes = call.size_list("split", 1, since=13)
     if not sizes:
         if call.opset >= 18 and call.integer("num_outputs", parts) != parts:
             raise SkeletonError(f"num_outputs differs from the node's {parts} outputs")
-        if call.opset < 18 and length % parts:
+        if call.opset < 18 and not equal(length // parts * parts, length):
             raise SkeletonError(f"an axis of size {length} does not divide into {parts} equal parts")
         most = -(-length // parts)
-        sizes = tuple(min(most, max(length - part * most, 0)) for part in range(parts))
-    if len(sizes) != parts or sum(sizes) != length or min(sizes) < 0:
+        sizes = tuple(minimum(most, maximum(length - part * most, 0)) for part in range(parts))
+    if len(sizes) != parts or not (equal(sum(sizes), length) and not_negative(sizes)):
         raise SkeletonError(f"split must give {parts} sizes that add up to {length}")
     bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [views.select(x, axis, range(start, end)) for start, end in bounds]
+    return [views.select(x, axis, span(start, end)) for start, end in bounds]
 
 
-@operator("Slice", structural=(1, 2, 3, 4))
+@operator("Slice", structural=(3, 4), sizes=(1, 2))
 def take_slice(call: Call) -> Value:
     x = call.input(0)
     for axis, positions in sliced(call, x.shape).items():
@@ -104,8 +107,8 @@ def take_slice(call: Call) -> Value:
 
 def sliced(call: Call, shape: Shape) -> dict[int, range]:
     """Takes a Slice node's bounds from `call`, and returns the positions that it selects, by axis."""
-    starts = required("starts", call.integer_list("starts", 1, since=10))
-    ends = required("ends", call.integer_list("ends", 2, since=10))
+    starts = required("starts", call.size_list("starts", 1, since=10))
+    ends = required("ends", call.size_list("ends", 2, since=10))
     axes = call.integer_list("axes", 3, since=10) or range(len(starts))
     steps = (call.integer_list("steps", 4) if call.opset >= 10 else None) or (1,) * len(starts)
     if not len(starts) == len(ends) == len(axes) == len(steps):
@@ -117,14 +120,12 @@ def sliced(call: Call, shape: Shape) -> dict[int, range]:
 def _axis_positions(size: int, start: int, end: int, step: int) -> range:
     if step == 0:
         raise SkeletonError("a step is 0, which is not allowed")
-    if start < 0:
-        start += size
-    if end < 0:
-        end += size
+    start = if_positive(-start, start + size, start)
+    end = if_positive(-end, end + size, end)
     if step > 0:
-        return range(max(start, 0), min(end, size), step)
+        return span(maximum(start, 0), minimum(end, size), step)
     # By the specification an open end selects nothing, but exporters and onnxruntime mean "to the start".
-    return range(min(max(start, 0), size - 1), -1 if end in _OPEN_ENDS else max(end, -1), step)
+    return span(minimum(maximum(start, 0), size - 1), -1 if end in _OPEN_ENDS else maximum(end, -1), step)
 
 
 @operator("Gather")
@@ -144,7 +145,9 @@ def gather_nd(call: Call) -> Value:
     data = call.input(0, min_rank=1)
     indices = call.input(1, INDICES, min_rank=1)
     shared = call.integer("batch_dims", 0) if call.opset >= 12 else 0
-    if not 0 <= shared < min(data.rank, indices.rank) or data.shape[:shared] != indices.shape[:shared]:
+    if not 0 <= shared < min(data.rank, indices.rank) or not same_shape(
+        data.shape[:shared], indices.shape[:shared]
+    ):
         raise SkeletonError(
             f"shapes {list(data.shape)} and {list(indices.shape)} do not share {shared} batch axes"
         )
@@ -164,7 +167,7 @@ def reverse_sequence(call: Call) -> Value:
     time_axis = call.integer("time_axis", 0)
     if {batch_axis, time_axis} != {0, 1}:
         raise SkeletonError("one of batch_axis and time_axis must be 0, and the other 1")
-    if lengths.shape != (x.shape[batch_axis],):
+    if not same_shape(lengths.shape, (x.shape[batch_axis],)):
         raise SkeletonError(f"sequence_lens must hold {x.shape[batch_axis]} lengths, one for each sequence")
     length = cast(views.along(lengths, batch_axis, x.rank), "int64")
     time = index(x.shape[:2] + (1,) * (x.rank - 2), time_axis)

@@ -1,18 +1,19 @@
 """Lowers ONNX's MatMul and Gemm operators, and provides the matrix product that other lowerings use."""
 
 from gpuspec.shaders import MatrixProduct
+from gpustack.compiler.assumptions import equal
 from gpustack.compiler.call import Call
 from gpustack.compiler.dtypes import FLOATS, NUMBERS, integer_range
 from gpustack.compiler.ir import Value, accumulator, broadcast_shapes, cast, main_op, same_type, widened
 from gpustack.compiler.layouts import packed_matrix
 from gpustack.compiler.table import operator
-from gpustack.compiler.views import reshape, transpose
+from gpustack.compiler.views import broadcasts_to, reshape, transpose
 from gpustack.skeleton import SkeletonError
 
 
 def product(a: Value, b: Value) -> Value:
     """Multiplies two stacks of matrices, and returns the result in the accumulator's type."""
-    if a.shape[-1] != b.shape[-2]:
+    if not equal(a.shape[-1], b.shape[-2]):
         raise SkeletonError(f"shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied")
     shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     dtype = accumulator(same_type(a, b))
@@ -65,7 +66,7 @@ def gemm(call: Call) -> Value:
     y = _scale(matrix_product(left, right), alpha)
     if c is not None and beta:
         same_type(a, c)
-        if broadcast_shapes(y.shape, c.shape) != y.shape:
+        if not broadcasts_to(c.shape, y.shape):
             raise SkeletonError(f"a bias of shape {list(c.shape)} does not fit the product, {list(y.shape)}")
         y += _scale(widened(c), beta)
     return cast(y, a.dtype)

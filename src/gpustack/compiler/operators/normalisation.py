@@ -11,7 +11,6 @@ from gpustack.compiler.ir import (
     Value,
     accumulator,
     apply,
-    broadcast_shapes,
     cast,
     compare,
     constant,
@@ -21,8 +20,9 @@ from gpustack.compiler.ir import (
     widened,
 )
 from gpustack.compiler.operators.reduction import reduce
+from gpustack.compiler.spans import span
 from gpustack.compiler.table import operator
-from gpustack.compiler.views import concatenate, per_channel, reshape, resized, select
+from gpustack.compiler.views import broadcasts_to, concatenate, per_channel, reshape, resized, select
 from gpustack.skeleton import MAX_LIST, SkeletonError
 
 _FEW_NEIGHBOURS = 15
@@ -67,7 +67,7 @@ def _channel_input(call: Call, position: int, x: Value) -> Value:
 
 def _fit_parameter(parameter: Value, x: Value) -> Value:
     """Checks that a scale or a bias broadcasts to `x`, and casts it to that type."""
-    if broadcast_shapes(x.shape, parameter.shape) != x.shape:
+    if not broadcasts_to(parameter.shape, x.shape):
         raise SkeletonError(f"an input of shape {list(parameter.shape)} does not fit shape {list(x.shape)}")
     return cast(parameter, x.dtype)
 
@@ -194,7 +194,7 @@ def _sum_over_channels(x: Value, size: int) -> Value:
     if size <= _FEW_NEIGHBOURS:  # shifted views fuse with what follows, in any layout
         ends = [constant(x.dtype, 0, resized(x.shape, 1, pad)) for pad in (before, size - 1 - before)]
         padded = concatenate((ends[0], x, ends[1]), 1)
-        shifted = [select(padded, 1, range(shift, shift + channels)) for shift in range(size)]
+        shifted = [select(padded, 1, span(shift, shift + channels)) for shift in range(size)]
         return sum(shifted[1:], shifted[0])
     # The tensor is viewed as an image with a row for each channel, so that a window can slide over them.
     rows = reshape(x, (x.shape[0], 1, channels, math.prod(x.shape[2:])))

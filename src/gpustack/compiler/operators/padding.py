@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 
+from gpuspec.sizes import if_positive, maximum, minimum
 from gpustack.compiler import views
+from gpustack.compiler.assumptions import at_most, filled_unless_empty
 from gpustack.compiler.call import Call, distinct_axes, required
 from gpustack.compiler.ir import (
     Kernel,
@@ -17,17 +19,18 @@ from gpustack.compiler.ir import (
     strides_like,
 )
 from gpustack.compiler.operators.indexing import gather
+from gpustack.compiler.spans import span
 from gpustack.compiler.table import operator
 from gpustack.skeleton import SkeletonError
 
 Margins = Mapping[int, tuple[int, int]]  # by axis, what to add before and after; a negative amount crops
 
 
-@operator("Pad", structural=(1, 3))
+@operator("Pad", structural=(3,), sizes=(1,))
 def pad(call: Call) -> Value:
     x = call.input(0)
     mode = call.choice("mode", "constant", "reflect", "edge", "wrap")
-    amounts = required("pads", call.integer_list("pads", 1, since=11))
+    amounts = required("pads", call.size_list("pads", 1, since=11))
     listed = call.integer_list("axes", 3) if call.opset >= 18 else None
     axes = distinct_axes(range(x.rank) if listed is None else listed, x.rank)
     if len(amounts) != 2 * len(axes):
@@ -45,17 +48,17 @@ def _read_filler(call: Call, dtype: str) -> Value:
     return views.scalar(given, "constant_value") if given and given.count else constant(dtype, 0)
 
 
-@operator("CenterCropPad", structural=(1,))
+@operator("CenterCropPad", sizes=(1,))
 def center_crop_pad(call: Call) -> Value:
     x = call.input(0)
-    sizes = required("shape", call.integer_list("shape", 1))
+    sizes = required("shape", call.size_list("shape", 1))
     axes = distinct_axes(call.integers("axes") or range(x.rank), x.rank)
     if len(sizes) != len(axes):
         raise SkeletonError(f"shape must hold {len(axes)} sizes, and holds {len(sizes)}")
     margins = {}
     for axis, size in zip(axes, sizes, strict=True):
         growth = size - x.shape[axis]
-        before = growth // 2 if growth > 0 else -(-growth // 2)  # an odd element falls at the end
+        before = if_positive(growth, growth // 2, -(-growth // 2))  # an odd element falls at the end
         margins[axis] = (before, growth - before)
     return pad_with_constant(x, margins, constant(x.dtype, 0))
 
@@ -64,11 +67,13 @@ def pad_with_constant(x: Value, margins: Margins, filler: Value) -> Value:
     """Pads a value with the scalar `filler`, in two jobs whatever the rank."""
     dtype = same_type(x, filler)
     inside = _crop(x, margins)
-    shape = tuple(size + sum(margins.get(axis, ())) for axis, size in enumerate(x.shape))
+    # `_crop` has ruled out a negative size. The maximum only makes one atom of a sum, which keeps formulas
+    # short.
+    shape = tuple(maximum(size + sum(margins.get(axis, ())), 0) for axis, size in enumerate(x.shape))
     if shape == inside.shape:
         return inside
     strides = strides_like(x, shape)
-    start = sum(max(before, 0) * strides[axis] for axis, (before, _) in margins.items())
+    start = sum(maximum(before, 0) * strides[axis] for axis, (before, _) in margins.items())
     background = spread(filler, shape)
     return assemble(dtype, shape, [Kernel(background, strides), Kernel(inside, strides, start)], strides)
 
@@ -78,16 +83,17 @@ def _pad_from_data(x: Value, margins: Margins, mode: str) -> Value:
     x = _crop(x, margins)
     for axis, amounts in margins.items():
         size = x.shape[axis]
-        before, after = max(amounts[0], 0), max(amounts[1], 0)
+        before, after = maximum(amounts[0], 0), maximum(amounts[1], 0)
         if not before + after:
             continue
-        if not size:
+        if not filled_unless_empty(size, before + after):
             raise SkeletonError(f"axis {axis} is empty, so mode {mode} has nothing to pad it with")
         place = index((before + size + after,), 0) - before
         last = size - 1
         if mode == "wrap":
             source = remainder(place, size)
         elif mode == "reflect" and last:
+            filled_unless_empty(last, before + after)
             source = last - apply("abs", remainder(apply("abs", place), 2 * last) - last)
         else:
             source = apply("min", apply("max", place, 0), last)
@@ -99,7 +105,7 @@ def _crop(x: Value, margins: Margins) -> Value:
     """Returns a view without the elements that negative margins remove."""
     for axis, (before, after) in margins.items():
         size = x.shape[axis]
-        if size + before + after < 0:
+        if not at_most(0, size + before + after):
             raise SkeletonError(f"{-before - after} elements cannot be cropped from an axis of size {size}")
-        x = views.select(x, axis, range(max(-before, 0), size + min(after, 0)))
+        x = views.select(x, axis, span(maximum(-before, 0), size + minimum(after, 0)))
     return x

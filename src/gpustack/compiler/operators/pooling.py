@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from typing import Literal
 
 from gpuspec.shaders import Geometry, Scatter, Shape, Window
+from gpuspec.sizes import if_positive, lower, upper
+from gpustack.compiler.assumptions import at_most, same_shape
 from gpustack.compiler.call import Call, required
 from gpustack.compiler.dtypes import FLOATS, LARGEST_FLOAT
 from gpustack.compiler.ir import (
@@ -56,11 +58,13 @@ def pool_windows(call: Call, op: str, x: Value) -> SlidingWindow:
     axes = place_windows(call, x, size, dilations, spare=0 if call.opset >= centred_since else None)
     ceil = call.flag("ceil_mode", since=ceil_since)
     for axis in axes:
-        straddles = axis.before > 0 and axis.dilation > axis.length
-        if straddles or not axis.length or max(axis.before, axis.after) >= axis.span:
+        shortest = axis.dilation if upper(axis.before) > 0 else 1  # Taps could straddle a shorter axis.
+        pads_fit = at_most(axis.before, axis.span - 1) and at_most(axis.after, axis.span - 1)
+        if not (at_most(shortest, axis.length) and pads_fit):
             raise SkeletonError("with these pads, a window could hold nothing but padding")
     # A window that overhangs by less than a stride is still placed once, as in onnxruntime.
-    return slide(x, axes, tuple(axis.positions(ceil or axis.slack < 0) for axis in axes))
+    counts = (if_positive(-axis.slack, axis.positions(True), axis.positions(ceil)) for axis in axes)
+    return slide(x, axes, tuple(counts))
 
 
 def _pool(op: Literal["sum", "max"], x: Value, sliding: SlidingWindow) -> Value:
@@ -106,11 +110,11 @@ def _unfold(x: Value, sliding: SlidingWindow) -> Tensor:
     return Tensor(padded.buffer, x.dtype, shape, (*padded.strides[:2], *moves))
 
 
-@operator("MaxUnpool", structural=(2,))
+@operator("MaxUnpool", sizes=(2,))
 def max_unpool(call: Call) -> Value:
     x = call.input(0, FLOATS, min_rank=3)
     indices = call.input(1, {"int64"})
-    if indices.shape != x.shape:
+    if not same_shape(indices.shape, x.shape):
         raise SkeletonError(f"indices of shape {list(indices.shape)} do not fit shape {list(x.shape)}")
     rank = x.rank - 2
     size = check_window_attribute(
@@ -119,8 +123,12 @@ def max_unpool(call: Call) -> Value:
     strides = check_window_attribute("strides", call.integers("strides"), rank, least=1)
     pads = check_window_attribute("pads", call.integers("pads"), 2 * rank, least=0)
     lengths = ((x.shape[2 + i] - 1) * strides[i] + size[i] - pads[i] - pads[rank + i] for i in range(rank))
-    shape = call.integer_list("output_shape", 2) or (*x.shape[:2], *lengths)
-    if len(shape) != x.rank or shape[:2] != x.shape[:2] or min(shape[2:]) < 1:
+    shape = call.size_list("output_shape", 2) or (*x.shape[:2], *lengths)
+    if (
+        len(shape) != x.rank
+        or not same_shape(shape[:2], x.shape[:2])
+        or not all(at_most(1, n) for n in shape[2:])
+    ):
         raise SkeletonError(f"shape {list(x.shape)} cannot be unpooled to {list(shape)}")
     count = math.prod(shape)
     flat = reshape(indices, (x.count,))
@@ -159,11 +167,13 @@ def _count_taps(axis: SlidingAxis, shape: Shape, count_pads: bool) -> Value | in
     low, high = axis.before, axis.before + axis.length
     if count_pads:
         low, high = 0, high + axis.after
-    if low <= 0 and (shape[0] - 1) * axis.stride + axis.span <= high:
+    if upper(low) <= 0 <= lower(high - (shape[0] - 1) * axis.stride - axis.span):
         return axis.size
     start = index(shape, 0) * axis.stride
 
     def taps_before(edge: int) -> Value:
-        return apply("min", apply("max", edge + axis.dilation - 1 - start, 0) / axis.dilation, axis.size)
+        return apply(
+            "min", apply("max", apply("sub", edge + axis.dilation - 1, start), 0) / axis.dilation, axis.size
+        )
 
     return taps_before(high) - taps_before(low)

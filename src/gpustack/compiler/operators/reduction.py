@@ -10,7 +10,9 @@ from functools import partial
 from typing import Literal
 
 from gpuspec.shaders import Reduction, ReductionOp, Scan, Shape, Sort
+from gpuspec.sizes import minimum
 from gpustack.compiler import views
+from gpustack.compiler.assumptions import at_most
 from gpustack.compiler.call import Call, one_axis
 from gpustack.compiler.dtypes import ANY, FLOATS, NUMBERS
 from gpustack.compiler.ir import (
@@ -27,6 +29,7 @@ from gpustack.compiler.ir import (
     widened,
 )
 from gpustack.compiler.operators.indexing import pick
+from gpustack.compiler.spans import span
 from gpustack.compiler.table import operator
 from gpustack.skeleton import SkeletonError
 
@@ -139,7 +142,7 @@ def _lower_softmax_family(function: _Combination, call: Call) -> Value:
 def _lower_arg_extreme(op: Literal["argmax", "argmin"], call: Call) -> Value:
     x = call.input(0, NUMBERS)
     axis = one_axis(call.integer("axis", 0), x.rank)
-    if not x.shape[axis]:
+    if not at_most(1, x.shape[axis]):
         raise SkeletonError(f"axis {axis} is empty, so it has no greatest or least element")
     if call.flag("select_last_index", since=12):
         y: Value = (x.shape[axis] - 1) - reduce(op, views.flip(x, axis), (axis,))
@@ -151,28 +154,31 @@ def _lower_arg_extreme(op: Literal["argmax", "argmin"], call: Call) -> Value:
 def _lower_cumulative(op: Literal["sum", "prod"], call: Call) -> Value:
     """Lowers CumSum or CumProd."""
     x = call.input(0, NUMBERS)
-    axis = one_axis(_one_integer(call, "axis"), x.rank)
+    axis = one_axis(_one_integer(call.integer_list("axis", 1), "axis"), x.rank)
     exclusive = call.flag("exclusive")
     backward = call.flag("reverse")
+    length = x.shape[axis]
     if not x.count:
         return x
     if backward:
         x = views.flip(x, axis)
     if exclusive:
-        x = views.select(x, axis, range(x.shape[axis] - 1))
+        x = views.select(x, axis, span(0, x.shape[axis] - 1))
     y = cast(main_op(Scan(op, axis), (x,), accumulator(x.dtype), x.shape), x.dtype)
     if exclusive:
-        neutral = constant(x.dtype, 1 if op == "prod" else 0, views.resized(x.shape, axis, 1))
+        neutral = constant(
+            x.dtype, 1 if op == "prod" else 0, views.resized(x.shape, axis, minimum(length, 1))
+        )
         y = views.concatenate([neutral, y], axis)
     return views.flip(y, axis) if backward else y
 
 
-@operator("TopK", structural=(1,))
+@operator("TopK", sizes=(1,))
 def top_k(call: Call) -> list[Value]:
     x = call.input(0, NUMBERS)
     axis = one_axis(call.integer("axis", -1), x.rank)
-    k = _one_integer(call, "k") if call.opset >= 10 else call.integer("k")
-    if not 0 <= k <= x.shape[axis]:
+    k = _one_integer(call.size_list("k", 1), "k") if call.opset >= 10 else call.integer("k")
+    if not (at_most(0, k) and at_most(k, x.shape[axis])):
         raise SkeletonError(f"k is {k}, and the axis has {x.shape[axis]} elements")
     call.flag("sorted", True, since=11)  # an unsorted result may come in any order, so also in this one
     order = Sort(axis, descending=call.flag("largest", True, since=11))
@@ -180,8 +186,7 @@ def top_k(call: Call) -> list[Value]:
     return [pick(x, positions, axis), positions]
 
 
-def _one_integer(call: Call, name: str) -> int:
-    given = call.integer_list(name, 1)
+def _one_integer(given: Shape | None, name: str) -> int:
     if given is None or len(given) != 1:
         raise SkeletonError(f"{name} must be a single integer")
     return given[0]

@@ -5,6 +5,7 @@ from typing import Literal
 
 from gpuspec import shaders
 from gpustack.compiler import views
+from gpustack.compiler.assumptions import at_most, same_shape
 from gpustack.compiler.call import Call, one_axis
 from gpustack.compiler.dtypes import FLOATS, INDICES
 from gpustack.compiler.ir import (
@@ -49,7 +50,7 @@ def _scatter(op: _Reduction, data: Value, indices: Value, updates: Value, axis: 
 
 
 def _check_updates(updates: Value, shape: shaders.Shape) -> None:
-    if updates.shape != shape:
+    if not same_shape(updates.shape, shape):
         raise SkeletonError(f"updates must have shape {list(shape)}, not {list(updates.shape)}")
 
 
@@ -119,11 +120,11 @@ def tensor_scatter(call: Call) -> Value:
     if axis == 0:
         raise SkeletonError("axis must not be 0, which is the batch axis")
     room = cache.shape[axis]
-    if update.rank != cache.rank or update.shape[axis] > room:
+    if update.rank != cache.rank or not at_most(update.shape[axis], room):
         raise SkeletonError(f"an update of shape {list(update.shape)} does not fit {list(cache.shape)}")
     length = update.shape[axis]
     _check_updates(update, views.resized(cache.shape, axis, length))
-    if given and given.shape != cache.shape[:1]:
+    if given and not same_shape(given.shape, cache.shape[:1]):
         raise SkeletonError(f"write_indices must hold {cache.shape[0]} indices, one for each sample")
     start = cast(views.along(given, 0, cache.rank), "int64") if given else constant("int64", 0)
     step = index(views.resized((1,) * cache.rank, axis, length), axis)

@@ -6,7 +6,9 @@ They do no arithmetic, and most become strided views that cost no job.
 import math
 
 from gpuspec.shaders import Shape
+from gpuspec.sizes import exceeds, if_positive, maximum, minimum, varies
 from gpustack.compiler import views
+from gpustack.compiler.assumptions import at_most, equal, not_negative
 from gpustack.compiler.call import Call, distinct_axes, one_axis, required
 from gpustack.compiler.ir import Value, broadcast_shapes, constant
 from gpustack.compiler.table import operator
@@ -28,19 +30,24 @@ def size_of(call: Call) -> Value:
     return constant("int64", call.input(0).count)
 
 
-@operator("Reshape", structural=(1,))
+@operator("Reshape", sizes=(1,))
 def reshape(call: Call) -> Value:
     x = call.input(0)
-    sizes = list(required("shape", call.integer_list("shape", 1)))
+    sizes = list(required("shape", call.size_list("shape", 1)))
+    varying = {axis: size for axis, size in enumerate(sizes) if varies(size)}
+    not_negative(tuple(varying.values()))
     if not call.flag("allowzero", since=14):
         if 0 in sizes[x.rank :]:
             raise SkeletonError(f"a 0 in the new shape copies an axis that {list(x.shape)} does not have")
+        for axis, size in varying.items():  # If it is 0 in some run, then so must be the size that it copies.
+            if axis >= x.rank or size != x.shape[axis]:
+                at_most(minimum(x.shape[axis], 1) if axis < x.rank else 1, size)
         sizes = [size or x.shape[axis] for axis, size in enumerate(sizes)]
     if sizes.count(-1) > 1:
         raise SkeletonError(f"the new shape {sizes} leaves more than one size open")
     if -1 in sizes:
         others = -math.prod(sizes)
-        if others <= 0 or x.count % others:
+        if not (varies(others) or others > 0) or not equal(x.count // others * others, x.count):
             raise SkeletonError(f"shape {list(x.shape)} cannot be reshaped to {sizes}")
         sizes[sizes.index(-1)] = x.count // others
     return views.reshape(x, tuple(sizes))
@@ -60,7 +67,10 @@ def squeeze(call: Call) -> Value:
     x = call.input(0)
     listed = call.integer_list("axes", 1, since=13)
     axes = distinct_axes(listed or [axis for axis, size in enumerate(x.shape) if size == 1], x.rank)
-    if any(x.shape[axis] != 1 for axis in axes):
+    if not listed:  # The result's rank is fixed, so a size that varies must not be 1.
+        for size in filter(varies, x.shape):
+            at_most(1, maximum(size - 1, 1 - size))
+    if not all(equal(x.shape[axis], 1) for axis in axes):
         raise SkeletonError(f"axes {list(axes)} of shape {list(x.shape)} are not all of size 1")
     return views.reshape(x, tuple(size for axis, size in enumerate(x.shape) if axis not in axes))
 
@@ -84,25 +94,30 @@ def transpose(call: Call) -> Value:
     return views.transpose(x, order)
 
 
-@operator("Expand", structural=(1,))
+@operator("Expand", sizes=(1,))
 def expand(call: Call) -> Value:
     x = call.input(0)
-    return views.broadcast(x, broadcast_shapes(x.shape, required("shape", call.integer_list("shape", 1))))
+    wanted = list(required("shape", call.size_list("shape", 1)))
+    for axis, own in zip(reversed(range(len(wanted))), reversed(x.shape), strict=False):
+        size = wanted[axis]
+        if varies(size) and own not in (1, size):  # In a run in which it is 1, the input keeps its own size.
+            wanted[axis] = if_positive(abs(size - 1), size, own)
+    return views.broadcast(x, broadcast_shapes(x.shape, tuple(wanted)))
 
 
-@operator("Tile", structural=(1,))
+@operator("Tile", sizes=(1,))
 def tile(call: Call) -> Value:
     x = call.input(0)
-    repeats = required("repeats", call.integer_list("repeats", 1))
-    if len(repeats) != x.rank or any(times < 0 for times in repeats):
+    repeats = required("repeats", call.size_list("repeats", 1))
+    if len(repeats) != x.rank or not not_negative(repeats):
         raise SkeletonError(f"repeats must give a count of 0 or more for each of the {x.rank} axes")
     shape = tuple(times * size for times, size in zip(repeats, x.shape, strict=True))
     if not tensor_size(x.dtype, shape):
         return constant(x.dtype, 0, shape)
     # Each repeat is a new axis before its own. Those of size 1 are left out, to keep the rank low.
     axes = [pair for times, size in zip(repeats, x.shape, strict=True) for pair in ((1, times), (size, size))]
-    once = views.reshape(x, tuple(before for before, after in axes if after > 1))
-    return views.reshape(views.broadcast(once, tuple(after for _, after in axes if after > 1)), shape)
+    once = views.reshape(x, tuple(before for before, after in axes if exceeds(after, 1)))
+    return views.reshape(views.broadcast(once, tuple(after for _, after in axes if exceeds(after, 1))), shape)
 
 
 @operator("DepthToSpace")
@@ -110,7 +125,7 @@ def depth_to_space(call: Call) -> Value:
     x, block, depth_first = _read_blocks(call, modes_since=11)
     batch, channels, height, width = x.shape
     depth, extra = divmod(channels, block * block)
-    if extra:
+    if not equal(extra, 0):
         raise SkeletonError(f"{channels} channels do not divide into blocks of {block} by {block}")
     shape = (batch, depth, height * block, width * block)
     if depth_first:
@@ -122,7 +137,7 @@ def depth_to_space(call: Call) -> Value:
 def space_to_depth(call: Call) -> Value:
     x, block, depth_first = _read_blocks(call, modes_since=28)
     batch, channels, height, width = x.shape
-    if height % block or width % block:
+    if not (equal(height // block * block, height) and equal(width // block * block, width)):
         raise SkeletonError(f"an image of {height} by {width} does not divide into blocks of {block}")
     rows = height // block
     columns = width // block

@@ -6,8 +6,11 @@
 from typing import NamedTuple
 
 from gpuspec.shaders import Geometry, Shape
+from gpuspec.sizes import SizeVaries, if_positive, lower, maximum, varies
+from gpustack.compiler.assumptions import at_most
 from gpustack.compiler.call import Call
 from gpustack.compiler.ir import Value
+from gpustack.compiler.spans import span
 from gpustack.compiler.views import select
 from gpustack.skeleton import SkeletonError, tensor_size
 
@@ -42,7 +45,7 @@ class SlidingAxis(NamedTuple):
         if not ceil:
             return self.slack // self.stride + 1
         last = -(-self.slack // self.stride)
-        return last + 1 if last * self.stride < self.before + self.length else last
+        return if_positive(self.before + self.length - last * self.stride, last + 1, last)
 
     def padded_to_same(self, extra_before: bool, spare: int | None) -> "SlidingAxis":
         """Returns the axis with auto_pad's SAME padding. With `extra_before`, an odd element goes first.
@@ -51,11 +54,9 @@ class SlidingAxis(NamedTuple):
         the first `spare`, they are shared between the two ends. If `spare` is None, all are at the far end.
         """
         total = (-(-self.length // self.stride) - 1) * self.stride - self.slack
-        if total >= 0:
-            before = (total + extra_before) // 2
-        else:
-            before = 0 if spare is None else -max(0, (-total - spare - extra_before) // 2)
-        return self._replace(before=before, after=max(0, total - before))
+        skipped = 0 if spare is None else maximum(0, (-total - spare - extra_before) // 2)
+        before = if_positive(-total, -skipped, (total + extra_before) // 2)
+        return self._replace(before=before, after=maximum(0, total - before))
 
 
 class SlidingWindow(NamedTuple):
@@ -68,21 +69,21 @@ class SlidingWindow(NamedTuple):
     def geometry(self) -> Geometry:
         """Returns the shader's description of the window, which applies to the images that `crop` returns."""
         _, size, strides, dilations, before, _ = zip(*self.axes, strict=True)
-        return Geometry(size, strides, dilations, tuple(max(0, pad) for pad in before))
+        return Geometry(size, strides, dilations, tuple(maximum(0, pad) for pad in before))
 
     @property
     def reach(self) -> Shape:
         """Returns the lengths of the images with all the padding that the windows touch."""
         return tuple(
-            max(axis.before + axis.length, (count - 1) * axis.stride + axis.span)
+            maximum(axis.before + axis.length, (count - 1) * axis.stride + axis.span)
             for axis, count in zip(self.axes, self.positions, strict=True)
         )
 
     def crop(self, images: Value) -> Value:
         """Returns a view of the images without the elements that a negative `before` skips."""
         for number, axis in enumerate(self.axes, 2):
-            if axis.before < 0:
-                images = select(images, number, range(-axis.before, axis.length))
+            if lower(axis.before) < 0:
+                images = select(images, number, span(maximum(-axis.before, 0), axis.length))
         return images
 
 
@@ -90,6 +91,8 @@ def check_window_attribute(name: str, given: Shape | None, count: int, least: in
     """Checks an attribute that lists `count` integers, and returns it. If omitted, each is `least`."""
     if given is None:
         return (least,) * count
+    if varies(*given):
+        raise SizeVaries
     if len(given) != count or not all(least <= item <= _MAX_SETTING for item in given):
         raise SkeletonError(f"{name} must be {count} numbers from {least} to {_MAX_SETTING:,}")
     return given
@@ -120,7 +123,7 @@ def place_windows(
 
 def slide(x: Value, axes: list[SlidingAxis], positions: Shape) -> SlidingWindow:
     """Returns the sliding window, and refuses one that does not fit or whose padded images are too large."""
-    if min(positions) < 1:
+    if not all(at_most(1, count) for count in positions):
         size = [axis.size for axis in axes]
         raise SkeletonError(f"a window of {size} does not fit in shape {list(x.shape)}")
     sliding = SlidingWindow(axes, positions)

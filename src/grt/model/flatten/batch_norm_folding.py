@@ -13,9 +13,12 @@ from gpustack.compiler.views import reshape
 from grt.model.flatten.values import Edge, FlatNode, nodes_behind
 
 
-def fold_batch_norms(outputs: Sequence[Edge], lowerer: Lowerer) -> None:
-    """Rewrites, in place, the nodes behind `outputs`. A convolution whose result has other uses is kept."""
-    nodes = nodes_behind(outputs)
+def fold_batch_norms(outputs: Sequence[Edge], checking: list[FlatNode], lowerer: Lowerer) -> None:
+    """Rewrites, in place, the nodes behind `outputs`. A convolution whose result has other uses is kept.
+
+    `checking` lists the nodes that check sizes, and is brought up to date.
+    """
+    nodes = nodes_behind(outputs, checking)
     uses = Counter([*outputs, *(edge for node in nodes for edge in node.edges())])
     for node in nodes:
         if node.op != "BatchNormalization":
@@ -23,13 +26,15 @@ def fold_batch_norms(outputs: Sequence[Edge], lowerer: Lowerer) -> None:
         for_inference = node.outputs == 1 and not node.attributes.get("training_mode")
         if for_inference and uses[node.edges()[0]] == 1:
             _fold(node, lowerer)
+            if node.checks:
+                checking.append(node)
 
 
 def _fold(norm: FlatNode, lowerer: Lowerer) -> None:
     """Turns the normalisation into an equivalent convolution, if it follows one and all weights are known."""
     convolved, *statistics = norm.edges()
     conv = convolved.node
-    if conv is None or conv.op != "Conv":
+    if conv is None or conv.op != "Conv" or conv.branch != norm.branch or norm.checks:
         return
     images, filters, *bias = conv.edges()
     if not all(edge.tensor.known for edge in (filters, *bias, *statistics)) or not filters.tensor.count:
@@ -51,3 +56,4 @@ def _fold(norm: FlatNode, lowerer: Lowerer) -> None:
     new_bias = normalised(bias[0].tensor if bias else zeros(filters.tensor), shift, mean)
     norm.inputs = [images, Edge(filters.name, new_filters), Edge(statistics[1].name, new_bias)]
     norm.op, norm.opset, norm.attributes = conv.op, conv.opset, conv.attributes
+    norm.number, norm.checks, conv.checks = conv.number, conv.checks, None

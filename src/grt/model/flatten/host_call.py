@@ -9,9 +9,14 @@ from typing import NamedTuple
 
 from gpustack.compiler.call import Call
 from gpustack.skeleton import SkeletonError, UnsupportedOperator
+from grt.errors import InputError
 from grt.model.flatten.builder import FlatGraphBuilder
 from grt.model.flatten.values import Edge, GraphValue, require_tensor
 from grt.model.load.nodes import Body, Operation
+
+
+class UnfitShapes(InputError):
+    """A node is supported, but cannot take the shapes that it is given."""
 
 
 class HostCall(NamedTuple):

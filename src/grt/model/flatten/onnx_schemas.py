@@ -13,10 +13,11 @@ from onnx import defs, helper
 from onnx.checker import ValidationError
 from onnx.shape_inference import InferenceError, infer_node_outputs
 
+from gpuspec.sizes import varies
 from gpustack.skeleton import SkeletonError, UnsupportedOperator
 from grt.model.flatten.values import GraphValue, TensorSequence, require_tensor
 from grt.model.load.functions import instantiate
-from grt.model.load.io import ValueInfo, read_port, text
+from grt.model.load.io import ValueInfo, read_value_info, text
 from grt.model.load.nodes import Body, NodeReader, Operation, domain_of, read_opsets
 
 _VERSIONS = range(1, 2**31)  # onnx takes them as C ints
@@ -75,7 +76,7 @@ def inferred_outputs(operation: Operation, arguments: Sequence[GraphValue]) -> d
     )
     types = _infer(schema, node, _types(arguments), operation.reader)
     return {
-        name: read_port(onnx.ValueInfoProto(name=plain, type=types[plain]))
+        name: read_value_info(onnx.ValueInfoProto(name=plain, type=types[plain]))
         for name, plain in zip(operation.outputs, node.output, strict=True)
         if plain in types
     }
@@ -134,7 +135,8 @@ def _type(value: GraphValue) -> onnx.TypeProto:
     if isinstance(value, TensorSequence):
         return helper.make_sequence_type_proto(helper.make_tensor_type_proto(_type_code(value.dtype), None))
     edge = require_tensor(value)
-    return helper.make_tensor_type_proto(_type_code(edge.tensor.dtype), edge.tensor.shape)
+    shape = [None if varies(size) else size for size in edge.tensor.shape]
+    return helper.make_tensor_type_proto(_type_code(edge.tensor.dtype), shape)
 
 
 def _type_code(dtype: str) -> int:

@@ -1,17 +1,19 @@
-"""Walks a model with fixed input shapes, into its functions, branches and loops, and leaves a flat graph."""
+"""Walks through a model and into its functions, branches and loops, and adds its nodes to a flat graph."""
 
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
 from functools import partial
 
+from gpuspec.sizes import SizeVaries
 from gpustack.compiler.call import Call
 from gpustack.compiler.operators import OPERATORS
-from gpustack.skeleton import SkeletonError, UnsupportedOperator
+from gpustack.skeleton import NeedsFixedSize, OverMemoryLimit, SkeletonError, UnsupportedOperator
 from grt.errors import InputError
 from grt.model.flatten import onnx_schemas
-from grt.model.flatten.builder import DependsOnData, FlatGraphBuilder, check_gpu_node_count
-from grt.model.flatten.host_call import HostCall
+from grt.model.flatten.builder import DependsOnData, FlatGraphBuilder, Origin, check_gpu_node_count
+from grt.model.flatten.data_operators import rewrite_for_data
+from grt.model.flatten.host_call import HostCall, HostOperator, UnfitShapes
 from grt.model.flatten.host_ops import HOST_OPERATORS
 from grt.model.flatten.values import Edge, GraphValue
 from grt.model.load.functions import check_nesting
@@ -28,11 +30,21 @@ _COMPUTE_NOTHING = frozenset(
 
 
 class NeedsPins(InputError):
-    """A shape, a branch or a loop's length depends on the data in these inputs."""
+    """Something that must be the same in every run, such as an axis, depends on the data in these inputs."""
 
     def __init__(self, message: str, inputs: tuple[str, ...] = ()) -> None:
         super().__init__(message)
         self.inputs = inputs
+
+
+class TooLarge(InputError):
+    """The model needs more GPU memory than there can be."""
+
+
+_USER_ERRORS: dict[type[SkeletonError], type[InputError]] = {
+    SkeletonError: UnfitShapes,
+    OverMemoryLimit: TooLarge,
+}
 
 
 class Scope:
@@ -55,7 +67,7 @@ def is_supported(graph: OnnxGraph, operation: Operation) -> bool:
 
 
 def refuse_unsupported(graph: OnnxGraph) -> None:
-    """Names at once the operators of the main graph that no shape would mend."""
+    """Refuses a model whose main graph has operators that are unsupported, and names all of them."""
     needed = graph.body.needed(graph.body.outputs)
     if refused := [operation for operation in needed if not is_supported(graph, operation)]:
         first = refused[0]
@@ -67,27 +79,29 @@ def explain_unsupported(graph: OnnxGraph, op: str, others: Sequence[str] = ()) -
     """Says that `op` and the `others` are not supported, and whether the model is of use without them."""
     needed = graph.body.needed(graph.body.outputs)
     refusal = f"operator {op} is not supported" + (f", nor is {listing(others)}" if others else "")
-    if any(is_supported(graph, each) and each.op not in _COMPUTE_NOTHING for each in needed):
+    if any(is_supported(graph, node) and node.op not in _COMPUTE_NOTHING for node in needed):
         return f"{refusal}; export the model without {'them' if others else 'it'}, or with other operators"
     return f"{refusal}, and the model computes nothing else; convert it to the operators in docs/models.md"
 
 
 def refuse_oversized(graph: OnnxGraph, pinned: Container[str]) -> None:
     """Counts the nodes that are sure to be left for the GPU, which is much quicker than walking them."""
-    varying = {port.name for port in graph.inputs if port.name not in pinned}
-    steps = 0
+    varying = {info.name for info in graph.inputs if info.name not in pinned}
+    count = 0
     for operation in graph.body.needed(graph.body.outputs):
         computes = operation.op in OPERATORS and operation.op not in _MAY_IGNORE_DATA
         if computes and not varying.isdisjoint(operation.inputs):
             varying.update(filter(None, operation.outputs))
-            steps += 1
+            count += 1
     try:
-        check_gpu_node_count(steps)
+        check_gpu_node_count(count)
     except SkeletonError as error:
         raise InputError(str(error)) from None
 
 
 class GraphWalker:
+    """Adds the nodes that a model's outputs need to a builder, in order."""
+
     def __init__(self, graph: OnnxGraph, builder: FlatGraphBuilder) -> None:
         self._graph, self._builder = graph, builder
         self._path: list[Operation] = []  # the node being visited, after those that it is inside
@@ -102,7 +116,9 @@ class GraphWalker:
         message = f"{self._where()}: {error}"
         if isinstance(error, DependsOnData):
             raise NeedsPins(message, error.inputs) from None
-        raise InputError(message) from None
+        if isinstance(error, NeedsFixedSize):
+            message += "; give the inputs fixed shapes"
+        raise _USER_ERRORS.get(type(error), InputError)(message) from None
 
     def _where(self) -> str:
         titles = [operation.title for operation in self._path]
@@ -124,8 +140,12 @@ class GraphWalker:
         for operation in operations:
             self._visited += 1
             self._path.append(operation)
+            outer_origin = self._builder.origin
+            self._builder.origin = Origin(operation, next(iter(operation.outputs), ""), self._where)
             try:
                 self._visit(operation, scope)
+            except SizeVaries as error:
+                self._failed(operation, scope, NeedsFixedSize(str(error)))
             except SkeletonError as error:
                 if operation.reader.standard:
                     error.args = (f"ONNX defines it through {operation.op}, where {error}",)
@@ -133,6 +153,7 @@ class GraphWalker:
                 self._failed(operation, scope, error)
             finally:
                 self._path.pop()
+                self._builder.origin = outer_origin
         return [self._look_up(scope, name) for name in outputs]
 
     def _expect(self, nodes: int) -> None:
@@ -154,8 +175,11 @@ class GraphWalker:
             raise UnsupportedOperator(explain_unsupported(self._graph, operation.op))
         arguments = [self._look_up(scope, name) for name in operation.inputs]
         results: Sequence[GraphValue]
-        if operation.op in HOST_OPERATORS:
-            results = self._on_host(operation, arguments, scope)
+        on_host = HOST_OPERATORS.get(operation.op)
+        if self._builder.follows_data:
+            on_host = on_host or rewrite_for_data(operation.op, arguments)
+        if on_host:
+            results = self._on_host(on_host, operation, arguments, scope)
         elif operation.op in OPERATORS or operation.op == "Constant":
             results = self._lower(operation, arguments)
         elif self._graph.functions.defines(operation):
@@ -167,9 +191,9 @@ class GraphWalker:
         scope.values.update(zip(operation.outputs, results, strict=False))
 
     def _on_host(
-        self, operation: Operation, arguments: list[GraphValue], scope: Scope
+        self, on_host: HostOperator, operation: Operation, arguments: list[GraphValue], scope: Scope
     ) -> Sequence[GraphValue]:
-        handler, max_inputs = HOST_OPERATORS[operation.op]
+        handler, max_inputs = on_host
         if operation.obstacle:
             raise UnsupportedOperator(operation.obstacle)
         if max_inputs is not None and len(arguments) > max_inputs:

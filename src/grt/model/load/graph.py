@@ -17,7 +17,7 @@ from gpustack.skeleton import OPSETS, SkeletonError
 from grt.errors import InputError
 from grt.model.load import protobuf_scan
 from grt.model.load.functions import Functions
-from grt.model.load.io import ValueInfo, read_port, text
+from grt.model.load.io import ValueInfo, read_value_info, text
 from grt.model.load.nodes import Body, NodeReader, read_opsets
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
@@ -122,8 +122,8 @@ def _convert(
         functions = Functions(model.functions, reader)
     except SkeletonError as error:
         raise InputError(f"cannot use {title}: {error}") from None
-    inputs = tuple(info for info in map(read_port, graph.input) if info.name not in body.constants)
-    outputs = tuple(map(read_port, graph.output))
+    inputs = tuple(info for info in map(read_value_info, graph.input) if info.name not in body.constants)
+    outputs = tuple(map(read_value_info, graph.output))
     obstacles = [_unsupported_type("input", info) for info in inputs if not info.supported]
     obstacles += [
         _unsupported_type("output", info)

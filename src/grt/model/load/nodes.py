@@ -26,7 +26,7 @@ from gpustack.skeleton import (
 )
 from grt.model.load import initializers
 from grt.model.load.initializers import Constant
-from grt.model.load.io import ValueInfo, read_port, text
+from grt.model.load.io import ValueInfo, read_value_info, text
 
 # This counts nodes with functions expanded and loops unrolled. It is above a skeleton's limit because most
 # exported nodes only compute shapes, and fold away.
@@ -79,7 +79,7 @@ class Body:
     @cached_property
     def declared(self) -> dict[str, ValueInfo]:
         """Returns the types and shapes that the exporter noted. They may be stale, so no result uses them."""
-        return {info.name: info for info in map(read_port, self.annotations)}
+        return {info.name: info for info in map(read_value_info, self.annotations)}
 
     def needed(self, outputs: tuple[str, ...]) -> list[Operation]:
         """Returns the operations that these tensors depend on, each after its inputs."""

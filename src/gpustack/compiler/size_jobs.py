@@ -1,0 +1,78 @@
+"""Makes the jobs that keep the size table: they store sizes that depend on data, and check sizes.
+
+Each check runs as soon as the last cell that it reads has been written, so before any job that relies on it.
+A last job stores the outputs' sizes in cells, where the TEE finds them.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TypeVar
+
+from gpuspec import size_table
+from gpuspec.shaders import Shape, SizeCheck, UpdateTable
+from gpuspec.size_formulas import map_sizes
+from gpuspec.sizes import Cell, last_cell, only_atom, varies
+from gpustack.compiler.ir import Buffer, Kernel, Tensor, Value, main_op
+from gpustack.compiler.lowering import Lowerer
+from gpustack.skeleton import SkeletonError
+
+_PER_JOB = 32  # checks or stores, so that a shader stays within its limit
+
+_Item = TypeVar("_Item")
+
+
+class SizeJobs:
+    """The buffers that stand for a program's jobs on the size table. All of them are the table itself.
+
+    `before` must be filled first and in this order, and `after` last.
+    """
+
+    def __init__(self, lowerer: Lowerer, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        cells = lowerer.next_cell
+        cell_of: dict[int, int] = {}
+        stores = []
+        for size in (size for tensor in (*inputs, *outputs) for size in tensor.shape if varies(size)):
+            if isinstance(cell := only_atom(size), Cell):
+                cell_of[size] = cell.number
+            elif size not in cell_of:
+                cell_of[size] = cells
+                stores.append((cells, size))
+                cells += 1
+        if cells > size_table.MAX_CELLS:
+            raise SkeletonError(f"the model has over {size_table.MAX_CELLS:,} sizes that vary")
+
+        def shapes(tensors: Sequence[Tensor]) -> tuple[Shape, ...]:
+            return tuple(
+                map_sizes(tensor.shape, lambda size: -cell_of.get(size, -size)) for tensor in tensors
+            )
+
+        ranges = tuple(
+            (cell.low, cell.high) for cell in lowerer.cells if cell.number not in lowerer.written_cells
+        )
+        self.layout = size_table.TableLayout(cells, ranges, shapes(inputs), shapes(outputs))
+
+        written = lowerer.written_cells
+        checks: defaultdict[int, list[SizeCheck]] = defaultdict(list)
+        for check in lowerer.assumptions.checks:
+            last = max(check.when, last_cell(check.value, check.low, check.high))
+            checks[last if last in written else 0].append(check)
+        self.before = [_update(UpdateTable(checks=part)) for part in _parts(checks[0])]
+        for number, value in written.items():
+            self.before.append(_table_job(value, number, lowerer.assumptions.outer_branch[number]))
+            self.before += [_update(UpdateTable(checks=part)) for part in _parts(checks[number])]
+        self.after = [_update(UpdateTable(stores=part)) for part in _parts(stores)]
+
+
+def _parts(items: Sequence[_Item]) -> list[tuple[_Item, ...]]:
+    return [tuple(items[start : start + _PER_JOB]) for start in range(0, len(items), _PER_JOB)]
+
+
+def _update(update: UpdateTable) -> Buffer:
+    return _table_job(main_op(update, (), "int64", ()), size_table.FAILED_CHECK)
+
+
+def _table_job(value: Value, cell: int, branch: int = 0) -> Buffer:
+    buffer = Buffer(0, [Kernel(value, (), cell, branch)], known=False)
+    buffer.label = "Sizes"
+    buffer.is_table = True
+    return buffer

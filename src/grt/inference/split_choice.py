@@ -1,0 +1,199 @@
+"""Decides for which shapes, ranges and bounds a model is recorded, when no recording is named.
+
+The first shapes get a recording of their own, which is the fastest kind. Once shapes vary, the model is
+recorded for ranges, and again only if a shape or a size that depends on data outgrows them.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence, Set
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuspec.shaders import Shape
+from grt.errors import BoundExceeded, InputError, SizeRefused
+from grt.inference.shape_history import MARGINS, ShapeHistory
+from grt.model import Model, Split
+from grt.model.flatten.bounds import EVERY_BOUND
+from grt.model.inputs import explain_misfit
+from grt.model.load.input_shapes import Dims, Shapes, SizeRange, checked_size
+from grt.recordings.cache import RecordingCache
+from grt.tensors.arrays import Array
+
+_SPLITS_KEPT = 32
+_SHAPES_REMEMBERED = 4096
+
+_ShapesKey = tuple[tuple[str, Shape], ...]
+
+
+class SplitRequest(NamedTuple):
+    """What a user has fixed for every run of a model."""
+
+    pins: Mapping[str, Array]
+    shapes: Shapes
+    dims: Dims
+    bounds: Mapping[str, int]
+
+
+class Candidate(NamedTuple):
+    split: Split
+    may_record: bool  # If not, it serves only if its recording is cached.
+    is_last: bool = False
+
+
+class SplitChooser:
+    """Proposes splits for the shapes of a run, and learns from the shapes and the bounds that runs need."""
+
+    def __init__(
+        self, model: Model, request: SplitRequest, state_inputs: Set[str], cache: RecordingCache
+    ) -> None:
+        self._model = model
+        self._request = request
+        self._state_inputs = state_inputs
+        self._cache = cache
+        self._history = ShapeHistory(model.inputs)
+        self._visited: set[_ShapesKey] = set()
+        self._exact_only: set[_ShapesKey] = set()  # shapes that a range covers, but cannot run
+        self._ranges_fail = False
+        self._raised: dict[str, int] = {}  # the bounds that runs have outgrown, and their new values
+        self._ranged: list[Split] = []  # those that have been loaded or prepared, the latest first
+        self._exact: dict[_ShapesKey, Split] = {}
+
+    @property
+    def _bounds(self) -> Mapping[str, int]:
+        return {**self._request.bounds, **self._raised}
+
+    def serves(self, split: Split, shapes: Mapping[str, Shape]) -> bool:
+        """Returns whether a split of this model is right for a run with these shapes."""
+        if explain_misfit(split.inputs, shapes) or (self._raised and not self._has_room(split)):
+            return False
+        return not (self._exact_only and _key(shapes) in self._exact_only and split.has_ranges)
+
+    def note(self, shapes: Mapping[str, Shape]) -> None:
+        """Adds the shapes of a run that is about to start to the history."""
+        key = _key(shapes)
+        if key not in self._visited:
+            if len(self._visited) == _SHAPES_REMEMBERED:
+                self._visited.clear()
+            self._visited.add(key)
+            self._history.add(shapes)
+
+    def keep(self, split: Split) -> None:
+        """Remembers a split whose recording exists, if it can serve more than one set of shapes."""
+        if split.has_ranges and split not in self._ranged:
+            self._ranged = [split, *self._ranged][:_SPLITS_KEPT]
+
+    def candidates(self, shapes: Mapping[str, Shape], online: bool) -> Iterator[Candidate]:
+        """Yields splits for these shapes, the best first. The last is the one that the request asks for."""
+        key = _key(shapes)
+        for split in self._ranged:
+            if self.serves(split, shapes):
+                yield Candidate(split, may_record=True)
+        asked = self.requested_split(shapes)
+        if asked.has_ranges and (misfit := explain_misfit(asked.inputs, shapes)):
+            raise InputError(f"{misfit}; give wider ranges")
+        # Coming back to earlier shapes would load the weights again, and again, so a range is better then.
+        if not (online and key in self._visited and self._history.varies):
+            yield Candidate(asked, may_record=False)
+        if key not in self._exact_only:
+            yield from (Candidate(split, False) for split in self._cached_ranges(shapes))
+            self.note(shapes)
+            if online and self._history.varies and not self._ranges_fail:
+                yield from self._new_ranges(shapes, asked)
+        yield Candidate(asked, may_record=True, is_last=True)
+
+    def raise_bound(self, exceeded: BoundExceeded) -> None:
+        """Makes later splits have a bound with room to spare."""
+        self._raised[exceeded.name] = 1 << (2 * exceeded.needed - 1).bit_length()
+        self._exact.clear()
+
+    def withdraw(self, refusal: SizeRefused) -> None:
+        """Undoes `raise_bound`, since no recording with that bound could be had."""
+        if isinstance(refusal, BoundExceeded):
+            del self._raised[refusal.name]
+            self._exact.clear()
+
+    def avoid_ranges(self, split: Split, shapes: Mapping[str, Shape]) -> bool:
+        """Gives shapes that a split has refused a recording of their own. Returns whether that could help."""
+        if not split.has_ranges or _key(shapes) in self._exact_only:
+            return False
+        if self.requested_split(shapes).has_ranges:
+            return False
+        self._exact_only.add(_key(shapes))
+        return True
+
+    def split(self, shapes: Shapes, dims: Dims) -> Split:
+        """Splits the model with the request's pins, and with the bounds that are needed so far."""
+        return self._model.split(shapes, dims, self._request.pins, bounds=self._bounds)
+
+    def requested_split(self, shapes: Mapping[str, Shape]) -> Split:
+        """Returns the split for exactly these shapes, but with the request's ranges, if it has any."""
+        key = _key(shapes)
+        if key not in self._exact:
+            if len(self._exact) == _SPLITS_KEPT:
+                del self._exact[next(iter(self._exact))]
+            self._exact[key] = self._split_for(dict(key))
+        return self._exact[key]
+
+    def _split_for(self, shapes: Shapes) -> Split:
+        request = self._request._replace(bounds=self._bounds)
+        return split_for_inputs(self._model, shapes, request, self._state_inputs)
+
+    def _new_ranges(self, shapes: Mapping[str, Shape], asked: Split) -> Iterator[Candidate]:
+        tried = {asked.skeleton}
+        for margin in MARGINS:
+            try:
+                split = self._split_for(self._history.ranges(margin))
+            except InputError:  # The ranges need too much memory, or an operator cannot follow them.
+                continue
+            if split.skeleton not in tried and self.serves(split, shapes):
+                tried.add(split.skeleton)
+                yield Candidate(split, may_record=True)
+        self._ranges_fail = True
+
+    def _cached_ranges(self, shapes: Mapping[str, Shape]) -> Iterator[Split]:
+        pins = self._request.pins
+        for label in self._cache.labels_with_size_table(self._model):
+            try:
+                if set(label.pins) != pins.keys() or explain_misfit(label.described_inputs(), shapes):
+                    continue
+                split = self._model.split_as(label.input_spec)
+            except InputError:  # It is another model's.
+                continue
+            same_pins = all(np.array_equal(pins[name].ravel(), split.pins[name].ravel()) for name in pins)
+            if same_pins and self._has_room(split):
+                yield split
+
+    def _has_room(self, split: Split) -> bool:
+        needed = self._bounds
+        return all(
+            bound >= needed.get(name, needed.get(EVERY_BOUND, 0)) for name, bound in split.bounds.items()
+        )
+
+
+def split_for_inputs(
+    model: Model, shapes: Shapes, request: SplitRequest, state_inputs: Set[str] = frozenset()
+) -> Split:
+    """Splits a model for the shapes of the inputs at hand, which the request's shapes and ranges override.
+
+    An input that is missing is refused, unless it is pinned or state.
+    """
+    model.require_inputs(shapes.keys() | request.pins.keys() | state_inputs)
+    ranges = {
+        name: checked_size(f"dimension {name!r}", size, name)
+        for name, size in request.dims.items()
+        if isinstance(size, range)
+    }
+    declared = {info.name: info.shape for info in model.inputs}
+
+    def requested(name: str, shape: Sequence[int | range | SizeRange]) -> Sequence[int | range | SizeRange]:
+        dimensions = declared.get(name) or ()
+        if len(dimensions) != len(shape):
+            return shape
+        return [ranges.get(str(dimension), size) for dimension, size in zip(dimensions, shape, strict=True)]
+
+    chosen = {name: requested(name, shape) for name, shape in shapes.items()} | dict(request.shapes)
+    return model.split(chosen, request.dims, request.pins, bounds=request.bounds)
+
+
+def _key(shapes: Mapping[str, Shape]) -> _ShapesKey:
+    return tuple(sorted(shapes.items()))
