@@ -1,7 +1,8 @@
 """The cpu engine, which is the default: it runs shaders in vectorised, threaded C.
 
 `plan` describes a shader to the C in `kernels/`, which the host has built into a library. The C computes in
-single precision. A shader that it does not support runs on the numpy engine, in whole or in part.
+single precision and 64-bit integers. A shader that it does not support runs on the numpy engine, in whole or
+in part.
 """
 
 import contextlib

@@ -23,6 +23,27 @@ OPS = (
     *("from int32", "to int32", "to int8", "to uint8"),
 )
 COMBINATIONS = ("sum", "max", "min", "weighted sum")
+# `enum wide_type` and `enum wide_op`.
+WIDE_TYPES = ("bool", "int32", "int64", "float32")
+WIDE_OPS = (
+    *(
+        "load",
+        "constant",
+        "where",
+        "cast",
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "mod",
+        "fmod",
+        "max",
+        "min",
+        "neg",
+        "abs",
+    ),
+    *("equal", "less", "less_equal", "and", "or", "xor", "not", "floor", "ceil", "sqrt", "log"),
+)
 
 _ByAxis = c_int64 * MAX_AXES
 
@@ -54,6 +75,7 @@ class CKind(IntEnum):
     REDUCTION = 5
     LOOKUP = 6
     CORRELATION = 7
+    WIDE_PROGRAM = 8
 
 
 class CView(_CStructure):
@@ -171,6 +193,18 @@ class CLookup(_CStructure):
         *((name, c_void_p) for name in ("data", "indices", "flag")),
         *_int64_fields("wide count index_step length table_step row_step column_step"),
     )
+
+
+class CWideInstruction(_CStructure):
+    """One operation of a program with 64-bit values."""
+
+    _fields_ = (*_int64_fields("op type"), ("args", c_int64 * 3), ("constant", c_int64))
+
+
+class CWideProgram(_CStructure):
+    """An elementwise program with 64-bit values."""
+
+    _fields_ = (("length", c_int64), ("steps", POINTER(CWideInstruction)))
 
 
 class CJob(_CStructure):

@@ -16,6 +16,7 @@ from simgpu.engine.cpu import abi
 from simgpu.engine.cpu.address_spans import (
     AddressSpan,
     MergedAxis,
+    UnsupportedInC,
     axes_of,
     locate,
     merge_axes,
@@ -26,6 +27,7 @@ from simgpu.engine.cpu.address_spans import (
 from simgpu.engine.cpu.epilogue import Epilogue, find_fast_path, translate
 from simgpu.engine.cpu.main_ops import describe, describe_packing
 from simgpu.engine.cpu.template import Template
+from simgpu.engine.cpu.wide_program import WideProgram, translate_wide
 
 MAIN_OP_ONLY = (Instruction("head", "float32"),)  # the epilogue that just stores the main op's result
 
@@ -55,15 +57,54 @@ def plan(shader: Shader, buffers: Sequence[memoryview]) -> JobPlan:
 
     inputs = [locate(view, buffers) for view in shader.inputs]
     require(all(span.shape == output.shape for span in inputs))
-    program = translate(
-        shader.program, tuple(span.dtype for span in inputs), output.dtype, bool(shader.main_op)
-    )
+    input_types = tuple(span.dtype for span in inputs)
+    try:
+        program = translate(shader.program, input_types, output.dtype, bool(shader.main_op))
+    except UnsupportedInC:
+        require(not shader.main_op)
+        return _plan_wide(
+            translate_wide(shader.program, input_types, output.dtype, len(output.shape)),
+            output,
+            inputs,
+            buffers,
+        )
     main_op = describe(shader.main_op, operands, output.shape) if shader.main_op else None
     # A reduction's operand is walked along the same rows and columns as the output and the inputs.
-    reduces = isinstance(shader.main_op, Reduction)
-    spans = [output, *inputs, *operands] if reduces else [output, *inputs]
-    axes = axes_of(output.shape, [span.strides for span in spans])
-    rows, column = _split_rows_and_columns(axes, main_op.column_axis if main_op else None)
+    reduced = operands if isinstance(shader.main_op, Reduction) else []
+    epilogue, views = _arrange(output, [*inputs, *reduced], main_op.column_axis if main_op else None)
+    epilogue.length, epilogue.program = len(program.code), program.code
+    if not main_op:
+        return JobPlan(abi.CJob(abi.CKind.ELEMENTWISE, None, epilogue), (views,), program, buffers)
+    if reduced:
+        main_op.fields.data = views[-1]
+    if output.dtype == "float32" and epilogue.output.column_step == 1:
+        epilogue.fast_path = find_fast_path(program, views)
+    job = abi.CJob(main_op.kind, ctypes.addressof(main_op.fields), epilogue)
+    return JobPlan(job, (views, main_op.fields), program, buffers)
+
+
+def _plan_wide(
+    program: WideProgram, output: AddressSpan, inputs: Sequence[AddressSpan], buffers: Sequence[memoryview]
+) -> JobPlan:
+    """Plans a job for `wide.c`. The position along an axis is a view with no data, and one step along it."""
+    rank = len(output.shape)
+    positions = [
+        AddressSpan(0, "int64", output.shape, tuple(int(number == axis) for number in range(rank)))
+        for axis in program.index_axes
+    ]
+    epilogue, views = _arrange(output, [*inputs, *positions], None)
+    job = abi.CJob(abi.CKind.WIDE_PROGRAM, ctypes.addressof(program.fields), epilogue)
+    return JobPlan(job, (views, program.fields), None, buffers)
+
+
+def _arrange(
+    output: AddressSpan, others: Sequence[AddressSpan], column_axis: int | None
+) -> tuple[abi.CEpilogue, ctypes.Array[abi.CView]]:
+    """Returns an epilogue with the rows and columns of the results but no program, and the other views."""
+    spans = [output, *others]
+    rows, column = _split_rows_and_columns(
+        axes_of(output.shape, [span.strides for span in spans]), column_axis
+    )
     rows = rows or [MergedAxis(1, (0,) * len(spans))]
     column = column or MergedAxis(1, (0,) * len(spans))
 
@@ -72,22 +113,10 @@ def plan(shader: Shader, buffers: Sequence[memoryview]) -> JobPlan:
         row_steps = tuple(axis.steps[number] for axis in rows)
         return abi.CView(span.address, abi.TYPES[span.dtype], column.steps[number], row_steps)
 
-    c_views = [c_view(number, span) for number, span in enumerate(spans)]
-    if main_op and reduces:
-        main_op.fields.data = c_views.pop()
-    result, *input_views = c_views
-    views = (abi.CView * len(input_views))(*input_views)
+    result, *other_views = (c_view(number, span) for number, span in enumerate(spans))
+    views = (abi.CView * len(other_views))(*other_views)
     sizes = tuple(axis.size for axis in rows)
-    epilogue = abi.CEpilogue(
-        math.prod(sizes), column.size, len(rows), sizes, result, views, len(program.code), program.code
-    )
-    if main_op and output.dtype == "float32" and result.column_step == 1:
-        epilogue.fast_path = find_fast_path(program, views)
-    job = abi.CJob(abi.CKind.ELEMENTWISE, None, epilogue)
-    if main_op:
-        job.kind = main_op.kind
-        job.main_op = ctypes.addressof(main_op.fields)
-    return JobPlan(job, (views, main_op.fields) if main_op else (views,), program, buffers)
+    return abi.CEpilogue(math.prod(sizes), column.size, len(rows), sizes, result, views), views
 
 
 def plan_template(shader: Shader, buffers: Sequence[memoryview]) -> tuple[Template, JobPlan]:

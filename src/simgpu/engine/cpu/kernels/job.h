@@ -139,7 +139,27 @@ struct lookup {
 	int64_t wide, count, index_step, length, table_step, row_step, column_step;
 };
 
-enum kind { ELEMENTWISE, WINDOW, CONVOLUTION, PACKING, PRODUCT, REDUCTION, LOOKUP, CORRELATION };
+enum wide_type { WIDE_BOOL, WIDE_INT32, WIDE_INT64, WIDE_FLOAT };
+
+enum wide_op {
+	WIDE_LOAD, WIDE_CONSTANT, WIDE_WHERE, WIDE_CAST, WIDE_ADD, WIDE_SUB, WIDE_MUL, WIDE_DIV, WIDE_MOD, WIDE_FMOD,
+	WIDE_MAX, WIDE_MIN, WIDE_NEG, WIDE_ABS, WIDE_EQUAL, WIDE_LESS, WIDE_LESS_EQUAL, WIDE_AND, WIDE_OR, WIDE_XOR,
+	WIDE_NOT, WIDE_FLOOR, WIDE_CEIL, WIDE_SQRT, WIDE_LOG,
+};
+
+/* One operation of wide.c, which gives a value of `type`. `args` are as in `struct instruction`, and a float's
+ * `constant` is its bits. */
+struct wide_instruction {
+	int64_t op, type, args[3], constant;
+};
+
+/* The program of wide.c. It takes the place of both the main op and the epilogue's own program. */
+struct wide_program {
+	int64_t length;
+	const struct wide_instruction *steps;
+};
+
+enum kind { ELEMENTWISE, WINDOW, CONVOLUTION, PACKING, PRODUCT, REDUCTION, LOOKUP, CORRELATION, WIDE_PROGRAM };
 
 struct job {
 	int64_t kind;

@@ -70,6 +70,7 @@ bool run_packing(struct engine *, const struct job *);
 bool run_product(struct engine *, const struct job *);
 bool run_lookup(struct engine *, const struct job *);
 bool run_reduction(struct engine *, const struct job *);
+bool run_wide(struct engine *, const struct job *);
 
 /* Along one axis, the taps from `first` to before `end` fall inside the image, and the others in the padding.
  * Tap 0 is at pixel `start`, which may be negative. */

@@ -208,7 +208,7 @@ EXPORT bool engine_run(struct engine *engine, const struct job *const *jobs, int
 	static bool (*const kernels[])(struct engine *, const struct job *) = {
 		[ELEMENTWISE] = run_elementwise, [WINDOW] = run_window,	  [CONVOLUTION] = run_convolution,
 		[PACKING] = run_packing,	 [PRODUCT] = run_product, [REDUCTION] = run_reduction,
-		[LOOKUP] = run_lookup,		 [CORRELATION] = run_correlation,
+		[LOOKUP] = run_lookup,		 [CORRELATION] = run_correlation, [WIDE_PROGRAM] = run_wide,
 	};
 	for (int64_t i = 0; i < count; i++)
 		if (!kernels[jobs[i]->kind](engine, jobs[i]))
