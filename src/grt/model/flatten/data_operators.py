@@ -14,11 +14,13 @@ from gpustack.compiler.call import one_axis, required
 from gpustack.compiler.dtypes import BOOLEANS, FLOATS, INDICES, from_onnx
 from gpustack.compiler.ir import dense_strides
 from gpustack.skeleton import MAX_CELL_VALUE, NeedsFixedSize, SkeletonError, UnsupportedOperator
+from grt.model.flatten import computed_resize
 from grt.model.flatten.builder import FlatGraphBuilder
 from grt.model.flatten.host_call import HostCall, HostOperator
 from grt.model.flatten.items import is_fixed
 from grt.model.flatten.ort_ops.rewrite import rewrite
 from grt.model.flatten.values import Edge, GraphValue
+from grt.model.load.nodes import Operation
 
 MAX_UNIQUE_ITEMS = 256  # in each slice that Unique compares, since it sorts once for each
 
@@ -209,11 +211,15 @@ _UNLESS_STRUCTURAL = {
     "NonZero": (rewrite(non_zero, 1), (0,)),
     "Compress": (rewrite(compress, 2), (1,)),
     "Range": (rewrite(number_range, 3), (0, 1, 2)),
+    "Resize": (rewrite(computed_resize.resize, 4), (1, 2)),
+    "Upsample": (rewrite(computed_resize.resize, 2), (1,)),
 }
 
 
-def rewrite_for_data(op: str, arguments: Sequence[GraphValue]) -> HostOperator | None:
+def rewrite_for_data(operation: Operation, arguments: Sequence[GraphValue]) -> HostOperator | None:
     """Returns the rewrite that a node needs because an input that decides its size is not known, if any."""
-    handler, positions = _UNLESS_STRUCTURAL.get(op, (None, ()))
+    handler, positions = _UNLESS_STRUCTURAL.get(operation.op, (None, ()))
+    if computed_resize.has_computed_ratio(operation, arguments):
+        return handler
     deciding = [value for position, value in enumerate(arguments) if position in positions]
     return handler if any(isinstance(edge, Edge) and not edge.tensor.known for edge in deciding) else None

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 MAX_INFERRED_BOUND = 1 << 24  # A limit above this, such as a Clip's, says nothing of real sizes.
 
-_DEFAULT_PRODUCT = 1 << 20  # of all the sizes that depend on data in one input, at their default bounds
+DEFAULT_PRODUCT = 1 << 20  # of all the sizes that depend on data in one input, at their default bounds
 
 
 def sizes_for(
@@ -36,7 +36,7 @@ def sizes_for(
     if op == "Reshape" and data:
         return _new_shape(g, data, flat, traced, zero_copies)
     open_items = {item for item in traced if isinstance(item, Interval)}
-    default = int(_DEFAULT_PRODUCT ** (1 / len(open_items)))
+    default = int(DEFAULT_PRODUCT ** (1 / len(open_items)))
     result = []
     for position, item in enumerate(traced):
         if not isinstance(item, Interval):

@@ -177,7 +177,7 @@ class GraphWalker:
         results: Sequence[GraphValue]
         on_host = HOST_OPERATORS.get(operation.op)
         if self._builder.follows_data:
-            on_host = on_host or rewrite_for_data(operation.op, arguments)
+            on_host = on_host or rewrite_for_data(operation, arguments)
         if on_host:
             results = self._on_host(on_host, operation, arguments, scope)
         elif operation.op in OPERATORS or operation.op == "Constant":
