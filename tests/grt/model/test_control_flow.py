@@ -11,7 +11,7 @@ from onnx.helper import make_node
 from gpustack import skeleton
 from grt.errors import InputError
 from grt.model import Model, NeedsPins
-from grt.model.flatten import control_flow
+from grt.model.flatten import loops
 from support.networks import assert_matches_oracle, graph_model, run_on_engine
 
 X = {"x": np.linspace(-2, 2, 24, dtype=np.float32).reshape(2, 3, 4)}
@@ -133,7 +133,7 @@ def counter(trips):
 
 
 def test_the_trips_of_a_loop_are_limited(monkeypatch):
-    monkeypatch.setattr(control_flow, "MAX_TRIPS", 300)
+    monkeypatch.setattr(loops, "MAX_TRIPS", 300)
     assert np.array_equal(run_on_engine(counter(300).split(), X)["y"], X["x"] + 300)
     with pytest.raises(InputError, match="more than 300 times"):
         counter(301).split()

@@ -13,6 +13,8 @@ from grt.errors import InputError
 EVERY_BOUND = "*"  # in place of a name
 DEFAULT_BOUNDS = (4096, 1024, 256, 64)  # The first with which the model fits into the GPU's memory is taken.
 
+_MAX_INFERRED = 1 << 24  # A limit above this, such as a Clip's, says nothing of real sizes.
+
 
 class Bounds:
     """Gives each node its bound: the next of those `listed`, or else one that is `named`, or its default.
@@ -34,10 +36,17 @@ class Bounds:
         self._largest_default = largest_default
         self._used: dict[Hashable, tuple[str, int]] = {}
 
-    def of(self, node: Hashable, name: str, default: int) -> int:
+    def of(self, node: Hashable, name: str, default: int, inferred: float) -> int:
+        """Returns a node's bound. `inferred` is a limit that follows from how its size is computed.
+
+        That serves as the default, unless it is huge or the model has been too large for the GPU with it.
+        """
         if node not in self._used:
             position = len(self._used)
-            chosen = self._named.get(name, self._named.get(EVERY_BOUND, min(default, self._largest_default)))
+            default = min(default, self._largest_default)
+            if inferred <= (_MAX_INFERRED if self._largest_default == DEFAULT_BOUNDS[0] else default):
+                default = max(int(inferred), 1)
+            chosen = self._named.get(name, self._named.get(EVERY_BOUND, default))
             self._used[node] = name, self._listed[position] if position < len(self._listed) else chosen
         return self._used[node][1]
 

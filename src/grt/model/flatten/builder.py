@@ -10,6 +10,7 @@ A size may vary, as `gpuspec.sizes` describes. `item_tracing` then finds the for
 and `data_sizes` gives a cell to each item that depends on data.
 """
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from typing import NamedTuple, cast
@@ -42,7 +43,7 @@ from gpustack.skeleton import (
 from grt.errors import InputError
 from grt.model.flatten.bounds import DEFAULT_BOUNDS, Bounds
 from grt.model.flatten.constant_folding import ConstantFolder
-from grt.model.flatten.data_sizes import MAX_INFERRED_BOUND, sizes_for
+from grt.model.flatten.data_sizes import sizes_for
 from grt.model.flatten.item_tracing import MAX_TRACED, ItemTracer
 from grt.model.flatten.items import Interval, Item, is_fixed
 from grt.model.flatten.values import (
@@ -221,19 +222,16 @@ class FlatGraphBuilder:
             if high is not None:
                 self.require(cast(int, item), low, upper(high), reason)
             return cast(int, item)
-        bound = None
-        most = int(item.high) if high is None else upper(high)
-        if high is None and item.high > MAX_INFERRED_BOUND:
-            bound = self.origin.name
-            most = self.bound(default_bound)
+        most = self.bound(default_bound, item.high) if high is None else upper(high)
+        bound = self.origin.name if high is None and most < item.high else None
         least = int(min(max(low, item.low), most))
         item.size = self.define_size(edge, least, max(least, int(min(most, item.high))), 0, reason, bound)
         item.branch = self.branch
         return item.size
 
-    def bound(self, default: int) -> int:
-        """Returns the bound of the model's current node."""
-        return self.bounds.of(self.origin.node, self.origin.name, default)
+    def bound(self, default: int, inferred: float = math.inf) -> int:
+        """Returns the bound of the model's current node, as `Bounds.of` does."""
+        return self.bounds.of(self.origin.node, self.origin.name, default, inferred)
 
     def define_size(
         self, edge: Edge, low: int, high: int, pool: int = 0, reason: str = "", bound: str | None = None

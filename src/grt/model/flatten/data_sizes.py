@@ -18,7 +18,6 @@ from grt.model.flatten.values import Edge
 if TYPE_CHECKING:
     from grt.model.flatten.builder import FlatGraphBuilder
 
-MAX_INFERRED_BOUND = 1 << 24  # A limit above this, such as a Clip's, says nothing of real sizes.
 
 DEFAULT_PRODUCT = 1 << 20  # of all the sizes that depend on data in one input, at their default bounds
 

@@ -1,12 +1,13 @@
 """Lists the operators that the host resolves itself while it flattens a model. None reaches a skeleton."""
 
-from grt.model.flatten import control_flow, data_operators, sequences
+from grt.model.flatten import branching, data_operators, loops, sequences
 from grt.model.flatten.host_call import HostOperator
 from grt.model.flatten.ort_ops import fused, quantised, transformers
 
 # An operator outside ONNX's own domain is listed as "domain.Name".
 HOST_OPERATORS: dict[str, HostOperator] = {
-    **control_flow.OPERATORS,
+    **branching.OPERATORS,
+    **loops.OPERATORS,
     **data_operators.OPERATORS,
     **sequences.OPERATORS,
     **fused.OPERATORS,
