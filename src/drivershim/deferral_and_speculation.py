@@ -66,9 +66,12 @@ class Tunnel:
         self._cloud_loop_results: dict[int, int] = {}  # by slot, which the device does not have
         # The reads whose values the history has not learnt yet: by slot, the read's index among its events.
         self._unsettled: dict[int, int] = {}
-        # The paper's mode predicts every read of a commit, whether or not the driver needs its value.
+        # `mds`, the paper's mode, predicts every read of a commit, whether or not the driver needs its value.
         self._queued_reads: dict[int, None] = {}
-        self._settled: dict[Expr, int] = {}  # the values found so far, by report or by prediction
+        # Every value found so far, by report or by prediction. Unlike `Transcript.expected`, it also has the
+        # conditions tested on loops' results, and reads that the driver never acted on, which may differ on
+        # replay.
+        self._settled: dict[Expr, int] = {}
 
     def read(self, site: AccessSite, register: int) -> Slot:
         number = next(self._numbers)
@@ -83,7 +86,7 @@ class Tunnel:
     def write(self, site: AccessSite, register: int, value: Expr) -> None:
         self._memory.sync()  # any write may be the one that makes the GPU look at memory
         self._history.add_event(_WRITE, site.number, register)
-        value = substitute(value, self._transcript.pinned)
+        value = substitute(value, self._transcript.expected)
         self._transcript.add(Write(register, value), _origin(site))
         self._queue(site, Write(register, substitute(value, self._cloud_loop_results)))
 
@@ -98,7 +101,9 @@ class Tunnel:
         self._transcript.add(loop, _origin(site))
         primed = set(slots_named([loop])) - self._slots_of_next_loop
         self._slots_of_next_loop = set()
-        # A read that primes a loop belongs to it, and is as unpredictable as its number of iterations.
+        # A read *primes* a loop if it comes before the loop, and the loop uses its value, as the first one
+        # does in `s = readl(r); while (s & BUSY) s = readl(r);`. It is as unpredictable as the number of
+        # iterations, so it is not predicted with the commit's other reads.
         for number in primed:
             self._queued_reads.pop(number, None)
         if self._mode.speculates:
@@ -145,8 +150,8 @@ class Tunnel:
 
     def _force(self, origin: str, site_number: int, value: Expr) -> int:
         """Returns the expression's value, and makes the recording demand the same on every replay."""
-        pinned = self._transcript.pinned
-        value = substitute(value, pinned)
+        expected = self._transcript.expected
+        value = substitute(value, expected)
         if isinstance(value, int):
             return value
         numbers = dict.fromkeys(slots_in(value))
@@ -164,8 +169,8 @@ class Tunnel:
             self._learn(questions, [question.reported for question in questions])
 
         for number in reads:
-            pinned[number] = self._settled[Slot(number)]
-        result = evaluate(value, pinned) if len(reads) == len(numbers) else self._settled[value]
+            expected[number] = self._settled[Slot(number)]
+        result = evaluate(value, expected) if len(reads) == len(numbers) else self._settled[value]
         if is_new_predicate:
             self._transcript.add(Expect(value, result), origin)
         self._history.add_event(_OUTCOME, site_number, result)

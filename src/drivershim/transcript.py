@@ -16,7 +16,8 @@ class Transcript:
     """The actions of one run of the stack, divided into segments."""
 
     def __init__(self) -> None:
-        self.pinned: dict[int, int] = {}  # by slot, the values that the driver acted on and a replay must see
+        # By slot, the values that the driver acted on. The recording expects them on every replay.
+        self.expected: dict[int, int] = {}
         self._segments: list[Segment] = []
         self._actions: list[Action] = []
         self._origins: list[str] = []
@@ -47,7 +48,7 @@ class Transcript:
             if not isinstance(action, (Read, WaitForInterrupt)) or action.slot is None:
                 return action
             kept = action.slot if action.slot in named else None
-            return replace(action, slot=kept, expect=self.pinned.get(action.slot))
+            return replace(action, slot=kept, expect=self.expected.get(action.slot))
 
         return [replace(segment, actions=tuple(map(finished, segment.actions))) for segment in self._segments]
 

@@ -146,6 +146,6 @@ def test_a_names_file_means_the_same():
         by_offset=frozenset({"reg_read", "reg_write"}),
         delays={"pause_ns": Pause(0, 1), "pause_us": Pause(1, 10**3), "pause_ms": Pause(2, 10**6)},
         clocks={"now_ns": LINUX.clocks["ktime_get"]},
-        quiet=frozenset({"take", "give", "log_line"}),
+        touches_no_integers=frozenset({"take", "give", "log_line"}),
         pure=frozenset({"bank_of"}),
     )

@@ -1,8 +1,12 @@
 """Emits the C for a function call in a rewritten driver.
 
+In rewritten code an integer is a *pair* of a number and a *tag*. The tag is 0 if the number is known.
+Otherwise it names the expression of register reads that the integer stands for.
+
 A register accessor becomes a request to the run time. A call of one of the driver's own functions passes each
 integer's tag along, so that unknown register values stay symbolic. Any other call first *forces* its integer
 arguments to numbers. Arguments are evaluated from left to right, and only then is any of them forced.
+A call into the kernel is also a *barrier*: the register accesses that are queued are committed before it.
 """
 
 from collections.abc import Callable
@@ -84,7 +88,7 @@ class _Call:
             )
         if use := api.memory.get(name.removeprefix("__builtin_")):
             call = self._call_using_memory(use, call)
-        elif name in api.quiet:
+        elif name in api.touches_no_integers:
             self._steps.append(barrier)
         elif not driver.is_pure(name):
             self._steps.append(f"grt_call({self._site}, 0)")

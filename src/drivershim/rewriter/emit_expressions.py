@@ -50,7 +50,7 @@ def is_inert(node: SyntaxNode) -> bool:
 
 def _by_sign(operands: CType, signed: str, unsigned: str) -> str:
     """Returns C that picks the signed or the unsigned operator, by the type of the operands."""
-    if operands.sample:
+    if operands.typeof_operand:
         return f"({operands.code} < 0 ? {signed} : {unsigned})"
     return signed if operands.bits < 0 else unsigned
 
@@ -131,7 +131,7 @@ class ExpressionWriter:
 
     def _cast(self, pair: str, source: CType, target: CType) -> str:
         widens = abs(source.bits) < abs(target.bits) and (source.bits > 0 or target.bits < 0)
-        if (widens or source.bits == target.bits) and not (source.sample or target.sample):
+        if (widens or source.bits == target.bits) and not (source.typeof_operand or target.typeof_operand):
             return pair
         return f"grt_cast({self._context.arithmetic_site}, {target.code}, {pair})"
 

@@ -1,7 +1,12 @@
 """Emits the new body of a function in a rewritten driver.
 
-Statements keep their form, and `emit_expressions` rewrites the expressions in them. A simple polling loop is
-wrapped in code that lets the run time describe it to the device; see symbols/runtime/polls.c.
+Statements keep their form, and `emit_expressions` rewrites the expressions in them. Each integer becomes a
+*pair* of a number and a *tag*. The tag is 0 if the number is known. Otherwise it names the expression of
+register reads that the integer stands for.
+
+A simple polling loop is wrapped in code that lets the run time *explore* it. The run time runs one iteration
+on symbols, once along each path through it, and builds from the paths an action that the device can run by
+itself; see symbols/runtime/polls.c.
 """
 
 from collections.abc import Mapping
@@ -109,9 +114,9 @@ class _BodyWriter:
         return f"for ({start} {test}; {step}) {self._statement(body)}"
 
     def _poll(self, node: SyntaxNode, poll: SimplePoll) -> str:
-        """Emits a simple polling loop. One copy of it serves to describe it and, should that fail, to run it.
+        """Emits a simple polling loop. One copy of it serves to explore it and, should that fail, to run it.
 
-        While it is described, each path through an iteration ends at `ended`, and the run time jumps back to
+        While it is explored, each path through an iteration ends at `ended`, and the run time jumps back to
         the top for the next. After the last, the driver goes on from the exit that the poll takes.
         """
         context = self._context

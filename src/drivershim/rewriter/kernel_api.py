@@ -55,7 +55,8 @@ class KernelApi(msgspec.Struct, frozen=True):
     delays: dict[str, Pause] = {}
     clocks: dict[str, int] = {}  # these return nanoseconds; with how far one call moves the clock
     memory: dict[str, MemoryUse] = {}
-    quiet: frozenset[str] = frozenset()  # these touch no integer in the driver's memory but bytes
+    # These use no integer in the driver's memory, so none is forced. Bytes do not count: they hold no symbol.
+    touches_no_integers: frozenset[str] = frozenset()
     pure: frozenset[str] = frozenset()  # the result depends on the arguments alone
 
     def replaces(self, name: str) -> bool:
@@ -123,7 +124,7 @@ LINUX = KernelApi(
         ),
         "of_property_read_u32": MemoryUse(reads=(ArgumentSpan(2, unit=4),)),
     },
-    quiet=_names("""
+    touches_no_integers=_names("""
         spin_lock_init spin_lock spin_unlock spin_lock_irq spin_unlock_irq
         _spin_lock_irqsave spin_unlock_irqrestore
         mutex_init mutex_destroy mutex_lock mutex_trylock mutex_unlock

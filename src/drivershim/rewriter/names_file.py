@@ -113,7 +113,7 @@ def _build_api(names: _Names) -> KernelApi:
         delays=base.delays
         | {name: Pause(delay.length, _NANOSECONDS[delay.unit]) for name, delay in delays.items()},
         clocks=base.clocks | dict.fromkeys(names.clocks, LINUX.clocks["ktime_get"]),
-        quiet=base.quiet | {*names.locks, *names.kernel_calls},
+        touches_no_integers=base.touches_no_integers | {*names.locks, *names.kernel_calls},
         pure=base.pure | set(names.pure),
     )
 

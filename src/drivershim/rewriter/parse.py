@@ -146,7 +146,7 @@ class _FunctionParser:
     def is_disputed(self, expression: Cursor) -> bool:
         """Returns whether compilers may differ on the expression's type; see `bit_fields`."""
         node = self._expressions.parse(expression)
-        return bool(node.type.sample or node.bit_field)
+        return bool(node.type.typeof_operand or node.bit_field)
 
     def _refuse_lost_accesses(self, body: SyntaxNode) -> None:
         """Refuses accesses that a recording would miss: those of other widths or through a pointer."""

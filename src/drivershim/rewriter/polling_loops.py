@@ -2,8 +2,11 @@
 
 The four conditions are those of section 4.3 of "Safe and Practical GPU Computation in TrustZone". A simple
 loop writes no register, changes only its own integer variables, uses fixed addresses, and calls no kernel
-function other than delays, clocks and pure ones. So an iteration can be run again and again, which is how the
-run time describes it. Code that is sure to leave the loop is not part of it, and may do anything.
+function other than delays, clocks and pure ones. Code that is sure to leave the loop is not part of it, and
+may do anything.
+
+An iteration of such a loop can safely be run many times, so the run time can *explore* the loop. It runs one
+iteration on symbols, once along each path through it, and builds from the paths an action for the device.
 """
 
 from collections.abc import Iterator
@@ -138,7 +141,8 @@ def _exits(
         ]
         first = max((index + 1 for index, continues in enumerate(continuing) if continues), default=0)
         ending = statements[first:]
-        # Simple code before a `break` stays in the loop: with one exit, nobody must ask which was taken.
+        # Simple code before a `break` stays in the loop, so that it adds no exit. If a loop has only one,
+        # the driver need not ask the device which exit was taken.
         if ending and not (jumps == {NodeKind.BREAK} and _is_simple(driver, function, ending)):
             statements = statements[:first]
             found = ending[0]
@@ -293,7 +297,7 @@ class _Iteration:
         api = self._driver.api
         name = node.callee
         arguments = [self.visit(argument) for argument in node.children[1:]]
-        if name not in api.quiet and (helper := self._driver.target(self._function, node)):
+        if name not in api.touches_no_integers and (helper := self._driver.target(self._function, node)):
             return self._call_helper(node, helper, arguments)
         if name in api.writers:
             raise self._obstacle(_IDEMPOTENT, node, "writes a register")

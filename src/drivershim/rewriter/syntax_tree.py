@@ -33,7 +33,7 @@ class CType(NamedTuple):
     bits: int = 0  # an integer's width: negated if it is signed, and 1 for _Bool
     volatile: bool = False
     # Where compilers disagree on a type, a C expression that has it. `bits` is then libclang's view.
-    sample: str = ""
+    typeof_operand: str = ""
 
     @property
     def is_integer(self) -> bool:
@@ -47,13 +47,13 @@ class CType(NamedTuple):
     @property
     def code(self) -> str:
         """The C expression for this integer type's `grt_type`, by which the run time knows it."""
-        return f"grt_type_of({self.sample})" if self.sample else str(self.bits)
+        return f"grt_type_of({self.typeof_operand})" if self.typeof_operand else str(self.bits)
 
     @property
     def spelling(self) -> str:
         """The name of this integer type in C."""
-        if self.sample:
-            return f"__typeof__(+{self.sample})"
+        if self.typeof_operand:
+            return f"__typeof__(+{self.typeof_operand})"
         if self.bits == 1:
             return "_Bool"
         name = {8: "char", 16: "short", 32: "int", 64: "long long"}[abs(self.bits)]

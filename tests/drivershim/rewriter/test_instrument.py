@@ -261,7 +261,8 @@ def test_names_add_to_linux_s_or_replace_them():
     api = read_names(
         "names", "format = 1\r\nlocks = ['readl']\r\n[readers]\r\nreadw.address = 0".encode("utf-16")
     )
-    assert ("readl" in api.readers, "readl" in api.quiet, "ioread32" in api.readers) == (False, True, True)
+    assert ("readl" in api.readers, "ioread32" in api.readers) == (False, True)
+    assert "readl" in api.touches_no_integers
     assert (api.readers["readw"], "readw" in api.other_widths) == (0, False)
     assert read_names("names", b"format = 1\nlinux = false\npure = ['f']").readers == {}
 
