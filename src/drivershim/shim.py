@@ -38,8 +38,9 @@ class DriverShim:
     ) -> None:
         """Builds a shim that sends over `transport`, and that skips whatever `log` has already answered.
 
-        With `careful`, each guard is sent before the driver acts on its prediction, so a crash loses none.
-        With `timed`, batches carry the cloud's times, for a timeline.
+        With `careful`, each guard is sent before the driver acts on its prediction. If the driver then
+        crashes, the device can say whether a wrong prediction caused it. With `timed`, batches carry the
+        recorder's times, for a timeline.
         """
         self.stream = ItemStream(transport, log, batches_commits=mode.runs_ahead and not careful, timed=timed)
         self.transcript = Transcript()

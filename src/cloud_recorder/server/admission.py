@@ -1,7 +1,7 @@
-"""Decides which devices get a worker and when, and limits the connections that have none.
+"""Protects the recorder's server from overload, with the queue for workers and each device's rate limit.
 
-This protects the recorder's server from overload. All of it runs on the server's event loop, so it needs
-no locks.
+It also limits the connections that have sent no request yet, or already have their answer. All of it runs on
+the server's event loop, so it needs no locks.
 """
 
 import asyncio

@@ -32,12 +32,16 @@ class Metrics:
             self.recordings.labels(outcome)
         self.running = gauge("recordings_running", "Recordings that have a worker")
         self.queued = gauge("recordings_queued", "Recordings that wait for a worker")
-        self.handshakes = gauge("handshakes", "Connections with no request yet, or with their answer")
+        self.handshakes = gauge(
+            "handshakes", "Open connections that have sent no request yet, or have already been answered"
+        )
         self.seconds = histogram("recording_seconds", "Time from connecting to the signature", _SECONDS)
         self.queue_seconds = histogram("queue_seconds", "Time spent waiting for a worker", _SECONDS)
         self.cpu_seconds = histogram(
-            "worker_cpu_seconds", "CPU time of a used worker and its runners", _SECONDS
+            "worker_cpu_seconds", "CPU time that a worker and its runners spent on one request", _SECONDS
         )
         self.memory = histogram(
-            "worker_peak_memory_bytes", "Peak memory of a used worker or its largest runner", _BYTES
+            "worker_peak_memory_bytes",
+            "Peak memory of the worker that served a request, or of its largest runner",
+            _BYTES,
         )

@@ -39,7 +39,9 @@ class RecorderSettings(msgspec.Struct, frozen=True):
     queue_seconds: Annotated[float, _range(0.1, 600, "Longest wait for a worker")] = 30
     per_device: Annotated[int, _range(1, 10_000, "Most recordings of one device, running or waiting")] = 8
     per_device_minute: Annotated[int, _range(1, 10**6, "Most recordings of one device in a minute")] = 600
-    handshakes: Annotated[int, _range(1, 10_000, "Most connections with no request; the oldest is cut")] = 256
+    handshakes: Annotated[
+        int, _range(1, 10_000, "Most connections with no request yet, or already answered; the oldest is cut")
+    ] = 256
     handshake_seconds: Annotated[float, _range(0.1, _DAY, "Time to connect and send a whole request")] = 60
     idle_seconds: Annotated[float, _range(3, _DAY, "Longest silence from a device")] = 60
     worker_seconds: Annotated[float, _range(2, _DAY, "Longest silence from a worker")] = 60

@@ -36,7 +36,8 @@ class InjectedMisprediction(NamedTuple):
 class DryRun:
     """One run of the stack. It takes the device's earlier answers from `log`, and then uses `transport`.
 
-    A `careful` run sends each prediction before the driver acts on it, so that a crash loses none.
+    A `careful` run sends each prediction before the driver acts on it. If the driver then crashes, the device
+    can say whether a wrong prediction caused it.
     """
 
     def __init__(

@@ -1,6 +1,7 @@
 """Checks a device's request for a recording, and compiles its skeleton (the model without weights or names).
 
-A worker does this once, however often it then has to restart the GPU stack.
+A worker does this once for each request. It restarts the GPU stack after every wrong prediction, and each of
+those runs uses the same compiled program.
 """
 
 import hashlib
@@ -78,8 +79,12 @@ def _check_hello(hello: Hello, drivers: Collection[str]) -> None:
     ):
         if name not in offered:
             raise BadRequest(f"the recorder has no {noun} {name[:40]!r}; it offers {', '.join(offered)}")
-    if request.chain < 0 or not 0 <= request.injected_mispredictions <= MAX_INJECTED_MISPREDICTIONS:
-        raise BadRequest("the length of a chain or the number of mispredictions to inject is out of range")
+    if request.chain < 0:
+        raise BadRequest("the number of jobs in each submission (--chain) is out of range; give 0 or more")
+    if not 0 <= request.injected_mispredictions <= MAX_INJECTED_MISPREDICTIONS:
+        raise BadRequest(
+            f"the number of mispredictions to inject is out of range; give 0 to {MAX_INJECTED_MISPREDICTIONS}"
+        )
     base, size = hello.memory_base, hello.memory_size
     aligned = base % PAGE_SIZE == 0 and size % PAGE_SIZE == 0
     if not (aligned and 0 < size <= MAX_MEMORY_SIZE and 0 < base <= ADDRESS_MASK - size):

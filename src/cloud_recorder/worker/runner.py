@@ -44,7 +44,7 @@ class EpochTask(NamedTuple):
     limits: Limits
     log: ReportLog  # the device's answers in earlier epochs
     inject_at: int | None  # the submission at which to make a prediction wrong on purpose
-    careful: bool  # sends each prediction before the driver acts on it, so that a crash loses none
+    careful: bool  # sends each prediction before the driver acts on it; see `DryRun`
 
 
 class EpochRunner:
