@@ -59,11 +59,11 @@ class Tunnel:
         self._transcript = transcript
         self._memory = memory
         self._numbers = itertools.count()
-        # Reads in loops that run in the cloud get negative slots, so that all modes number the others alike.
+        # Reads in loops that the recorder runs get negative slots, so that all modes number the others alike.
         self._scratch_numbers = itertools.count(-1, -1)
         self._loop_slots: set[int] = set()
         self._slots_of_next_loop: set[int] = set()
-        self._cloud_loop_results: dict[int, int] = {}  # by slot, which the device does not have
+        self._recorder_loop_results: dict[int, int] = {}  # by slot, which the device does not have
         # The reads whose values the history has not learnt yet: by slot, the read's index among its events.
         self._unsettled: dict[int, int] = {}
         # `mds`, the paper's mode, predicts every read of a commit, whether or not the driver needs its value.
@@ -88,7 +88,7 @@ class Tunnel:
         self._history.add_event(_WRITE, site.number, register)
         value = substitute(value, self._transcript.expected)
         self._transcript.add(Write(register, value), _origin(site))
-        self._queue(site, Write(register, substitute(value, self._cloud_loop_results)))
+        self._queue(site, Write(register, substitute(value, self._recorder_loop_results)))
 
     def new_loop_slot(self) -> Slot:
         number = next(self._numbers)
@@ -109,7 +109,7 @@ class Tunnel:
         if self._mode.speculates:
             self._stream.add(loop)
         else:
-            self._poll_from_the_cloud(_origin(site), loop, primed)
+            self._poll_from_the_recorder(_origin(site), loop, primed)
 
     def force(self, site: AccessSite, value: Expr) -> int:
         return self._force(_origin(site), site.number, value)
@@ -236,7 +236,7 @@ class Tunnel:
         except KeyError:
             return None
 
-    def _poll_from_the_cloud(self, origin: str, loop: Poll, primed: set[int]) -> None:
+    def _poll_from_the_recorder(self, origin: str, loop: Poll, primed: set[int]) -> None:
         """Runs a polling loop here, for modes that do not offload it. Each of its reads is a round trip."""
         known = self._stream.log.slots
         if not primed <= known.keys():
@@ -245,11 +245,11 @@ class Tunnel:
         interpreter.slots.update((number, _require_reported(known.get(number))) for number in primed)
         interpreter.run(loop)
         known.update(interpreter.slots)
-        self._cloud_loop_results.update(interpreter.slots)
+        self._recorder_loop_results.update(interpreter.slots)
 
 
 class _BlockingBus:
-    """The registers as a polling loop in the cloud sees them. Such a loop only reads and delays."""
+    """The registers as a polling loop in the recorder sees them. Such a loop only reads and delays."""
 
     def __init__(self, stream: ItemStream, numbers: Iterator[int], origin: str) -> None:
         self._stream = stream

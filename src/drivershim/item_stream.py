@@ -1,4 +1,4 @@
-"""Batches the items that the cloud sends to the device, and logs the device's answers.
+"""Batches the items that the recorder sends to the device, and logs the device's answers.
 
 An *item* is an action, a piece of memory, or a message such as a change of the memory's owner. A *commit*
 ends a run of items, and may wait for the device's report. An *epoch* is one run of the GPU stack.
@@ -40,7 +40,7 @@ class ReportLog:
     opened: float = field(default_factory=time.monotonic)
 
     def age_us(self) -> int:
-        """Returns the microseconds since the log was opened. Timelines use this as the cloud's clock."""
+        """Returns the microseconds since the log was opened. It is the recorder's clock in a timeline."""
         return int(1e6 * (time.monotonic() - self.opened))
 
     def add(self, message: Report | WriteBack) -> None:
@@ -65,10 +65,10 @@ class BatchTransport(Protocol):
 
 
 class ItemStream:
-    """The cloud's end of the stream of items, for one epoch.
+    """The recorder's end of the stream of items, for one epoch.
 
     With `batches_commits`, commits that nobody waits for share a message. With `timed`, each batch carries
-    the cloud's times, for a timeline.
+    the recorder's times, for a timeline.
     """
 
     def __init__(

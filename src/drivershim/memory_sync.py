@@ -1,4 +1,4 @@
-"""Keeps the cloud's copy of the GPU's memory in step with the device's.
+"""Keeps the recorder's copy of the GPU's memory in step with the device's.
 
 This is section 5 of "Safe and Practical GPU Computation in TrustZone". The CPU and the GPU own the memory in
 turns. What the CPU has written goes to the device before the next register write. What the GPU has written,

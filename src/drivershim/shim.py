@@ -1,4 +1,4 @@
-"""Assembles the driver shim for one run of a GPU stack in the cloud.
+"""Assembles the driver shim for one run of the recorder's GPU stack.
 
 The shim takes the place of a local GPU. Its `tunnel` carries register accesses to the device, its `memory`
 keeps the GPU's memory in step, both send through its `stream`, and its `transcript` collects the recording.

@@ -1,4 +1,4 @@
-"""Collects the actions that become the recording, while the stack runs in the cloud.
+"""Collects the actions that become the recording, while the recorder runs the stack.
 
 Nothing here depends on the recording mode, which is why all modes give the same recording.
 """

@@ -1,4 +1,4 @@
-"""Holds the cloud's copy of the GPU's memory, and reports when C code touches it.
+"""Holds the recorder's copy of the GPU's memory, and reports when C code touches it.
 
 Python code reads and writes the memory as a file. The C driver sees it through a mapping whose pages are
 protected, so that an access traps into `trap.c`. That is how `drivershim.memory_sync` learns which pages the

@@ -25,7 +25,7 @@ class BatchRun(msgspec.Struct, array_like=True, frozen=True):
     outcome: Outcome
     accesses: int
     submissions: int
-    awaited_in: str | None  # the driver's function, if the cloud waits for the answer
+    awaited_in: str | None  # the driver's function, if the recorder waits for the answer
     cloud: CloudTimes | None
 
 

@@ -36,7 +36,7 @@ _MAX_ORIGINS = 1000
 
 
 class StrayGpuAccess(Exception):
-    """The GPU reached into memory while the cloud's CPU owned it."""
+    """The GPU reached into memory while the recorder's CPU owned it."""
 
 
 class GpuShim:

@@ -1,4 +1,4 @@
-"""A dry run: one run of the GPU stack on zeros, in place of the weights and inputs that the cloud never sees.
+"""A dry run: one run of the GPU stack on zeros, since the recorder never sees the weights or the inputs.
 
 The rewritten driver's register accesses go through the driver shim to the device's GPU. The shim's
 transcript of them becomes the body of the recording. `cloud_recorder.worker.runner` makes one dry run in

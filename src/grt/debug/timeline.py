@@ -1,7 +1,7 @@
 """Builds the timeline of `grt record --trace`, in the Trace Event Format that Perfetto and Chrome read.
 
-It has a track each for the cloud, the link and the GPU, and shows where the time to record went. It holds
-times, counts and the names of driver functions: nothing of the model, the keys or the server.
+It has a track each for the recorder (named "cloud"), the link and the GPU, and shows where the time to record
+went. It holds times, counts and the names of driver functions: nothing of the model, the keys or the server.
 """
 
 import hashlib
@@ -45,7 +45,7 @@ class _File(msgspec.Struct, rename="camel"):
 
 
 class _Batch(NamedTuple):
-    """One batch of the cloud's actions, with its times on the device, in microseconds from the start."""
+    """One batch of the recorder's actions, with its times on the device, in microseconds from the start."""
 
     arrived: int
     started: int
@@ -118,20 +118,20 @@ class Timeline:
         yield _slice(_GPU, "verify the recording", max(last, self._delivered), self._ended)
 
     def _remote_events(self) -> Iterator[_Event]:
-        """Yields the link's and the cloud's events. There are few if the recorder sends no times."""
+        """Yields the link's and the recorder's events. There are few if the batches carry no times."""
         yield _slice(_LINK, "connect", 0, self._connected)
         yield _slice(_LINK, "TLS handshake", self._connected, self._first_answer or 0)
         timed = [(batch, batch.run.cloud) for batch in self._batches if batch.run.cloud]
         if not timed:
             return
         one_way = self._shortest_round_trip(timed) // 2
-        # Adding `offset` turns one of the cloud's times into the device's.
+        # Adding `offset` turns one of the recorder's times into the device's.
         offset = min(batch.arrived - times.sent for batch, times in timed) - one_way
         transfers = itertools.count(1)
         now = max(min((self._first_answer or 0) + one_way, timed[0][1].began + offset), 0)
 
         def cloud(name: str, until: int) -> _Event:
-            """Returns the cloud's next slice. Slices never overlap, whatever times the recorder claims."""
+            """Returns the recorder's next slice. Slices never overlap, whatever times it claims."""
             nonlocal now
             start = now
             now = max(now, until)
@@ -162,7 +162,7 @@ class Timeline:
     def _shortest_round_trip(self, timed: list[tuple[_Batch, CloudTimes]]) -> int:
         """Estimates the link's round-trip time, in microseconds.
 
-        As in NTP, a trip lasts from an answer to the next arrival, less the time that the cloud took.
+        As in NTP, a trip lasts from an answer to the next arrival, less the time that the recorder took.
         """
         trips = [
             later.arrived - batch.answered - (times.sent - times.resumed)
