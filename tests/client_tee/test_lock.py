@@ -37,47 +37,47 @@ ACCESSES = [
 
 
 @pytest.fixture
-def device(served):
-    with RecordingProvider(Home(served[0].home), served[1]) as device:
-        yield device
+def provider(served):
+    with RecordingProvider(Home(served[0].home), served[1]) as provider:
+        yield provider
 
 
-def load(device):
+def load(provider):
     split = Model.load(MODEL).split()
-    device.tee.open(device.record(split.skeleton, RecordOptions()).data)
-    device.tee.load(split)
+    provider.tee.open(provider.record(split.skeleton, RecordOptions()).data)
+    provider.tee.load(split)
 
 
-def bus(device, *access):
-    return device.tee.invoke(BusAccess(*access), BusValue).value
+def bus(provider, *access):
+    return provider.tee.invoke(BusAccess(*access), BusValue).value
 
 
-def test_the_normal_world_faults_while_the_tee_holds_the_gpu(device):
-    assert bus(device, "read register", Reg.GPU_ID) == 0x60A00002
+def test_the_normal_world_faults_while_the_tee_holds_the_gpu(provider):
+    assert bus(provider, "read register", Reg.GPU_ID) == 0x60A00002
     for access in ACCESSES:
-        device.tee.invoke(access, BusValue)
-    assert bus(device, "read register", Reg.GPU_ID) == 0, "it is the host's to switch off"
-    load(device)
-    for access in ACCESSES:
-        with pytest.raises(grt.TrustError, match="while the TEE holds it"):
-            device.tee.invoke(access, BusValue)
-    bus(device, "write memory", NORMAL_BASE, 16)
-    assert device.tee.run([FEEDS["x"]])["y"].tobytes() == MARKER.tobytes()
-
-
-def test_the_normal_world_faults_during_a_recording_too(device):
-    device.tee.invoke(Record(Request(b"a skeleton", "pipelined")), Exchange)
+        provider.tee.invoke(access, BusValue)
+    assert bus(provider, "read register", Reg.GPU_ID) == 0, "it is the host's to switch off"
+    load(provider)
     for access in ACCESSES:
         with pytest.raises(grt.TrustError, match="while the TEE holds it"):
-            device.tee.invoke(access, BusValue)
+            provider.tee.invoke(access, BusValue)
+    bus(provider, "write memory", NORMAL_BASE, 16)
+    assert provider.tee.run([FEEDS["x"]])["y"].tobytes() == MARKER.tobytes()
 
 
-def test_the_gpu_is_reset_and_scrubbed_before_the_tee_uses_it(device):
-    device.tee.window[:SIZE] = b"\xff" * SIZE
-    bus(device, "write memory", BASE, SIZE)
-    bus(device, "write register", Reg.JM_CONFIG, 0xABCD)
-    load(device)  # page tables in dirty memory would map nothing rightly
-    assert device.tee.run([FEEDS["x"]])["y"].tobytes() == MARKER.tobytes()
+def test_the_normal_world_faults_during_a_recording_too(provider):
+    provider.tee.invoke(Record(Request(b"a skeleton", "pipelined")), Exchange)
+    for access in ACCESSES:
+        with pytest.raises(grt.TrustError, match="while the TEE holds it"):
+            provider.tee.invoke(access, BusValue)
+
+
+def test_the_gpu_is_reset_and_scrubbed_before_the_tee_uses_it(provider):
+    provider.tee.window[:SIZE] = b"\xff" * SIZE
+    bus(provider, "write memory", BASE, SIZE)
+    bus(provider, "write register", Reg.JM_CONFIG, 0xABCD)
+    load(provider)  # page tables in dirty memory would map nothing rightly
+    assert provider.tee.run([FEEDS["x"]])["y"].tobytes() == MARKER.tobytes()
 
 
 @pytest.mark.parametrize("change", [acquire_gpu, release_gpu])
@@ -93,22 +93,22 @@ def test_each_change_of_owner_scrubs_by_itself(change):
     gpu.cores.engine.scrub.assert_called()
 
 
-def test_after_unloading_the_gpu_is_unlocked_with_nothing_left_in_it(device):
-    load(device)
-    device.tee.run([FEEDS["x"]])
-    device.tee.invoke(Unload(), Done)
-    bus(device, "read memory", BASE, SIZE)
-    assert bytes(device.tee.window[:SIZE]).count(0) == SIZE
+def test_after_unloading_the_gpu_is_unlocked_with_nothing_left_in_it(provider):
+    load(provider)
+    provider.tee.run([FEEDS["x"]])
+    provider.tee.invoke(Unload(), Done)
+    bus(provider, "read memory", BASE, SIZE)
+    assert bytes(provider.tee.window[:SIZE]).count(0) == SIZE
 
 
-def test_after_an_error_the_gpu_is_unlocked_with_nothing_left_in_it(device):
-    load(device)
-    device.tee.run([FEEDS["x"]])
+def test_after_an_error_the_gpu_is_unlocked_with_nothing_left_in_it(provider):
+    load(provider)
+    provider.tee.run([FEEDS["x"]])
     with pytest.raises(grt.InputError):
-        device.tee.open(b"not a recording")
-    bus(device, "read memory", BASE, SIZE)
-    assert device.tee.window[:SIZE] == bytes(SIZE)
-    assert [bus(device, "read register", register) for register in (0x140, 0x2400)] == [0, 0]
+        provider.tee.open(b"not a recording")
+    bus(provider, "read memory", BASE, SIZE)
+    assert provider.tee.window[:SIZE] == bytes(SIZE)
+    assert [bus(provider, "read register", register) for register in (0x140, 0x2400)] == [0, 0]
 
 
 def test_a_model_that_does_not_fit_is_told_how_much_it_needs(served, monkeypatch):

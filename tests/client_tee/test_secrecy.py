@@ -49,27 +49,27 @@ def marked(count):
 
 @pytest.fixture
 def cloud(tmp_path, monkeypatch, caplog):
-    """`relayed` is the ciphertext in both directions, and `heard` each message once it is decrypted."""
+    """`relayed` is the ciphertext in both directions, and `decrypted` has each message from the device."""
     caplog.set_level(logging.DEBUG)
     monkeypatch.setenv("GRT_RETRY_SECONDS", "0")
     home = Home(tmp_path / "home")
     home.ensure()
-    seen = SimpleNamespace(home=home, relayed=bytearray(), heard=[], link_lasts=None)
+    seen = SimpleNamespace(home=home, relayed=bytearray(), decrypted=[], link_lasts=None)
     feed, drain, receive = Channel.feed, Channel.drain, TlsSocket.receive
 
     def watched_feed(channel, ciphertext):
         seen.relayed += ciphertext
-        seen.heard += (received := feed(channel, ciphertext))
+        seen.decrypted += (received := feed(channel, ciphertext))
         return received
 
     def watched_drain(channel):
         seen.relayed += (ciphertext := drain(channel))
         return ciphertext
 
-    async def fragile_receive(line, *patience):
-        if seen.link_lasts and len(seen.heard) >= seen.link_lasts:
+    async def fragile_receive(line, *timeout):
+        if seen.link_lasts and len(seen.decrypted) >= seen.link_lasts:
             raise ConnectionResetError
-        return await receive(line, *patience)
+        return await receive(line, *timeout)
 
     monkeypatch.setattr(Channel, "feed", watched_feed)
     monkeypatch.setattr(Channel, "drain", watched_drain)
@@ -96,10 +96,10 @@ def logged(caplog):
     return caplog.text + repr([getattr(record, "fields", None) for record in caplog.records])
 
 
-def expanded(heard):
+def expanded(decrypted):
     """With every layer of compression undone."""
     parts = []
-    for data in heard:
+    for data in decrypted:
         parts.append(messages.encode(message := messages.decode_from_device(data), compress=False))
         if isinstance(message, messages.WriteBack) and not message.pages.raw:
             parts.append(inflate(message.pages.data, messages.SYNC_CHUNK))
@@ -112,20 +112,20 @@ def body_of(recording, home):
 
 def test_no_mode_lets_a_weight_an_input_or_a_name_out(cloud, capfd, caplog):
     (large, x), (small, _) = marked(50_000), marked(3)
-    with RecordingProvider(cloud.home, cloud.url) as device:
-        recordings = [device.record(large.skeleton, RecordOptions())]
+    with RecordingProvider(cloud.home, cloud.url) as provider:
+        recordings = [provider.record(large.skeleton, RecordOptions())]
         for mode in MODES:
-            device.tee.open(recordings[0].data)
-            device.tee.load(large)
-            assert device.tee.run([x])["y"].tobytes() == INPUT * 50_000 + WEIGHT * 50_000
-            recordings.append(device.record(small.skeleton, RecordOptions(mode)))
+            provider.tee.open(recordings[0].data)
+            provider.tee.load(large)
+            assert provider.tee.run([x])["y"].tobytes() == INPUT * 50_000 + WEIGHT * 50_000
+            recordings.append(provider.record(small.skeleton, RecordOptions(mode)))
     assert recordings[1].report["mode"] == "naive"
-    heard = map(messages.decode_from_device, cloud.heard)
-    assert any(isinstance(each, messages.WriteBack) and each.pages.raw for each in heard)
+    decoded = map(messages.decode_from_device, cloud.decrypted)
+    assert any(isinstance(each, messages.WriteBack) and each.pages.raw for each in decoded)
     assert "signed" in logged(caplog)
     places = {
         "the link": cloud.relayed,
-        "the recorder": expanded(cloud.heard),
+        "the recorder": expanded(cloud.decrypted),
         "the logs": "".join((logged(caplog), *capfd.readouterr())).encode(),
         "the recordings": b"".join(body_of(each, cloud.home) for each in recordings),
     }
@@ -136,39 +136,39 @@ def test_no_mode_lets_a_weight_an_input_or_a_name_out(cloud, capfd, caplog):
 def test_a_pinned_value_reaches_the_recorder_but_not_the_link(cloud):
     feeds = {"x": np.zeros(4, np.float32), "limit": np.frombuffer(PINNED, np.float32).reshape(())}
     model = graph_model([helper.make_node("Min", ["x", "limit"], ["y"])], feeds)
-    with RecordingProvider(cloud.home, cloud.url) as device:
+    with RecordingProvider(cloud.home, cloud.url) as provider:
         split = Model.load(model).split({}, {}, {"limit": feeds["limit"]})
-        recording = device.record(split.skeleton, RecordOptions())
-    assert PINNED in expanded(cloud.heard) and PINNED in body_of(recording, cloud.home)
+        recording = provider.record(split.skeleton, RecordOptions())
+    assert PINNED in expanded(cloud.decrypted) and PINNED in body_of(recording, cloud.home)
     assert PINNED not in cloud.relayed
 
 
 def test_a_lost_link_yields_nothing_signed_and_harms_no_later_recording(cloud, caplog, monkeypatch):
     monkeypatch.setenv("GRT_RETRY_SECONDS", "1")
     split, x = marked(3)
-    with RecordingProvider(cloud.home, cloud.url) as device:
+    with RecordingProvider(cloud.home, cloud.url) as provider:
         cloud.link_lasts = 100
         with pytest.raises(grt.LinkError, match="was lost"):
-            device.record(split.skeleton, RecordOptions("naive"))
+            provider.record(split.skeleton, RecordOptions("naive"))
         assert "link_lost" in logged(caplog) and "signed" not in logged(caplog)
         cloud.link_lasts = None
-        device.tee.open(device.record(split.skeleton, RecordOptions("naive")).data)
-        device.tee.load(split)
-        assert device.tee.run([x])["y"].tobytes() == INPUT * 3 + WEIGHT * 3
+        provider.tee.open(provider.record(split.skeleton, RecordOptions("naive")).data)
+        provider.tee.load(split)
+        assert provider.tee.run([x])["y"].tobytes() == INPUT * 3 + WEIGHT * 3
     assert "signed" in logged(caplog)
 
 
 def test_a_lost_link_leaves_the_gpu_scrubbed_and_unlocked(cloud, monkeypatch):
     monkeypatch.setenv("GRT_RETRY_SECONDS", "1")
     cloud.link_lasts = 100
-    with RecordingProvider(cloud.home, cloud.url) as device:
+    with RecordingProvider(cloud.home, cloud.url) as provider:
         with pytest.raises(grt.LinkError, match="was lost"):
-            device.record(marked(3)[0].skeleton, RecordOptions("naive"))
-        device.tee.invoke(BusAccess("read memory", BASE, SIZE), BusValue)
-        assert device.tee.window[:SIZE] == bytes(SIZE)
+            provider.record(marked(3)[0].skeleton, RecordOptions("naive"))
+        provider.tee.invoke(BusAccess("read memory", BASE, SIZE), BusValue)
+        assert provider.tee.window[:SIZE] == bytes(SIZE)
 
 
-def test_a_request_outside_tls_is_not_heard(cloud):
+def test_a_request_outside_tls_is_ignored(cloud):
     split, _ = marked(3)
     request = messages.Request(split.skeleton, "pipelined")
     hello = messages.encode(messages.Hello(messages.PROTOCOL_VERSION, "g71-mp8", BASE, SIZE, request))
@@ -179,7 +179,7 @@ def test_a_request_outside_tls_is_not_heard(cloud):
             return b"".join([message.data async for message in socket])
 
     assert len(asyncio.run(answers())) <= 7, "at most a TLS alert"
-    assert not cloud.heard
-    with RecordingProvider(cloud.home, cloud.url) as device:
-        device.record(split.skeleton, RecordOptions())
-    assert cloud.heard
+    assert not cloud.decrypted
+    with RecordingProvider(cloud.home, cloud.url) as provider:
+        provider.record(split.skeleton, RecordOptions())
+    assert cloud.decrypted

@@ -19,7 +19,7 @@ from gpustack import skeleton
 from support.commands import Device, descendants
 from support.loopback import TracedGpu, hello_for, skeleton_of
 from support.networks import graph_model
-from support.service import PATIENCE, Phone, cpu_seconds, recorder, tiny, until
+from support.service import WAIT_SECONDS, Phone, cpu_seconds, recorder, tiny, until
 
 NODES, SKELETON_KIB, MESSAGE_KIB = 30, 2, 64
 MOMENT = 1 / 16  # of a second, so that sums of them are exact
@@ -101,7 +101,7 @@ async def test_a_device_receives_a_heartbeat_while_its_request_is_on_its_way(sma
     async with aiohttp.ClientSession() as http:
         connection = await http.ws_connect(small.url, autoping=False)
         small.advance(1)
-        assert (await connection.receive(PATIENCE)).type is aiohttp.WSMsgType.PONG
+        assert (await connection.receive(WAIT_SECONDS)).type is aiohttp.WSMsgType.PONG
 
 
 async def test_workers_and_the_queue(small):
@@ -161,15 +161,15 @@ async def test_silent_unknown_peers_are_cut_oldest_first(small):
         assert not is_closed(first[0], 0.3)
         with small.capped():
             unknown_peer()
-            assert is_closed(first[0], PATIENCE) and not is_closed(first[1], 0.1)
+            assert is_closed(first[0], WAIT_SECONDS) and not is_closed(first[1], 0.1)
             crowd = [unknown_peer() for _ in range(200)]
-            assert is_closed(crowd[-5], PATIENCE)
+            assert is_closed(crowd[-5], WAIT_SECONDS)
         assert isinstance(await phone.record(small.url), Finished)
 
 
 @pytest.mark.parametrize(("pause", "served"), [(2 - MOMENT, True), (2, False)])
 def test_the_limit_on_a_handshakes_time(hasty, pause, served):
-    with hasty.capped(), socket.create_connection(("127.0.0.1", hasty.port), PATIENCE) as slow_peer:
+    with hasty.capped(), socket.create_connection(("127.0.0.1", hasty.port), WAIT_SECONDS) as slow_peer:
         slow_peer.sendall(b"GET /healthz HTTP/1.1\r\n")
         hasty.advance(1)
         slow_peer.sendall(b"Host: x\r\n")
@@ -178,11 +178,11 @@ def test_the_limit_on_a_handshakes_time(hasty, pause, served):
             slow_peer.sendall(b"\r\n")
             assert b"200" in slow_peer.recv(100)
         else:
-            assert is_closed(slow_peer, PATIENCE)
+            assert is_closed(slow_peer, WAIT_SECONDS)
 
 
 @pytest.mark.parametrize(
-    ("pauses", "ending"),  # with a heartbeat between encoded two
+    ("pauses", "ending"),  # with a heartbeat between each two
     [
         ([3 - MOMENT], "signed"),
         ([3], "nothing for 3 s"),

@@ -22,7 +22,7 @@ from grt.home.policy_editor import revoke
 from grt.recordings.recording import RecordOptions
 from support.commands import Device, descendants, is_running, wait_until
 from support.paths import ROOT
-from support.service import PATIENCE, Phone, Wire, is_asleep, recorder, tiny, until
+from support.service import WAIT_SECONDS, Phone, Wire, is_asleep, recorder, tiny, until
 
 HAPROXY = shutil.which("haproxy", path=f"{os.environ['PATH']}:/usr/sbin")
 DEPLOY = ROOT / "deploy"
@@ -118,7 +118,7 @@ async def test_sigterm_lets_recordings_finish_and_admits_no_more(device):
             with pytest.raises(aiohttp.WSServerHandshakeError, match="503"):
                 await phone.record(running.url)
             assert isinstance(await call.finish(), Finished)
-        assert running.process.wait(PATIENCE) == 0 and not any(map(is_running, family))
+        assert running.process.wait(WAIT_SECONDS) == 0 and not any(map(is_running, family))
 
 
 async def test_draining_ends_in_time_and_a_full_log_stops_nothing(device):
@@ -212,7 +212,7 @@ def test_behind_haproxy_a_killed_replica_costs_no_recording_and_histories_are_sh
 
         def hold(*_):
             """So that no recording can end before the replica is killed."""
-            killed.wait(PATIENCE)
+            killed.wait(WAIT_SECONDS)
 
         def record_some(client):
             modes = ("m", "pipelined", "m")

@@ -17,7 +17,7 @@ from grt.recordings.remote.endpoint import Route
 from grt.recordings.remote.link_emulator import Link
 from grt.recordings.remote.relay import relay
 from support.commands import Device
-from support.service import PATIENCE, Call, Phone, recorder, until
+from support.service import WAIT_SECONDS, Call, Phone, recorder, until
 
 PAYLOADS = [b"first", bytes(range(125)), b"last"]
 
@@ -74,7 +74,7 @@ async def test_the_device_answers_pings_while_it_waits_and_while_its_tee_is_busy
     async def gateway(request):
         await (websocket := web.WebSocketResponse(autoping=False)).prepare(request)
         try:
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(WAIT_SECONDS):
                 for sent_ahead in (0, 1000):
                     for _ in range(sent_ahead):
                         await websocket.send_bytes(bytes(1000))

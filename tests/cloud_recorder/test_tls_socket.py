@@ -9,7 +9,7 @@ import aiohttp
 from aiohttp import test_utils, web
 
 from cloud_recorder.server.tls_socket import TlsSocket
-from support.service import PATIENCE
+from support.service import WAIT_SECONDS
 
 
 async def until_stuck(tls_socket):
@@ -40,7 +40,7 @@ async def test_a_cancelled_flush_loses_nothing_and_all_comes_in_small_pieces():
 
     async with test_utils.RawTestServer(send) as server, aiohttp.ClientSession() as http:
         connection = await http.ws_connect(server.make_url("/"))
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(WAIT_SECONDS):
             await cancelled.wait()
             pieces = [message.data async for message in connection]
     assert b"".join(pieces) == bulk + last_message

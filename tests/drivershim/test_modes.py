@@ -69,7 +69,7 @@ def test_one_cold_recording_teaches_all_that_the_next_model_needs(skeleton, sku)
 def test_a_wrong_prediction_never_reaches_the_gpu(skeleton, history, mode):
     blocking = record(skeleton, "m")
     clean = record(skeleton, mode, history=history)
-    mispredicted = record(skeleton, mode, history=history, spoil=[0, 0, 1, 1, 1, 1, 1, 1, 1, 1, 2, 3])
+    mispredicted = record(skeleton, mode, history=history, mispredict_at=[0, 0, 1, 1, 1, 1, 1, 1, 1, 1, 2, 3])
     assert mispredicted.stats.mispredictions == 12
     assert mispredicted.wire.gpu.trace == blocking.wire.gpu.trace
     assert mispredicted.result == blocking.result

@@ -101,8 +101,10 @@ def test_warm_pipelined_waits_once_and_survives_a_misprediction(tree):
     warm = through_panfrost(tree, grt_models.chain(40), "pipelined", history=history, gpu=TracedGpu(seed=7))
     assert warm.stats.reports == 1
     assert sum(isinstance(action, Poll) for action in warm.result.setup.actions) == 4 + 4
-    spoilt = through_panfrost(tree, grt_models.chain(40), "pipelined", history=history, spoil=[20])
-    assert (spoilt.stats.mispredictions, spoilt.result) == (1, warm.result)
+    mispredicted = through_panfrost(
+        tree, grt_models.chain(40), "pipelined", history=history, mispredict_at=[20]
+    )
+    assert (mispredicted.stats.mispredictions, mispredicted.result) == (1, warm.result)
 
 
 def test_eight_loops_are_offloaded_and_none_that_drains_interrupts(tree, device):

@@ -27,7 +27,7 @@ from support import commands
 from support.gateways import Proxy, gateway_tls
 from support.lookup import lookup_model
 from support.networks import assert_same_outputs, oracle, small_network
-from support.service import PATIENCE, Phone, Wire, recorder, tiny, until
+from support.service import WAIT_SECONDS, Phone, Wire, recorder, tiny, until
 
 FEEDS = {"x": np.random.default_rng(0).standard_normal((1, 3, 16, 16), np.float32)}
 
@@ -52,8 +52,8 @@ def home(running, monkeypatch):
 
 def record(url, **options):
     def blocking():
-        with RecordingProvider(Home.locate(), url, **options) as device:
-            return device.record(tiny(), RecordOptions()).report
+        with RecordingProvider(Home.locate(), url, **options) as provider:
+            return provider.record(tiny(), RecordOptions()).report
 
     return asyncio.to_thread(blocking)
 
@@ -71,7 +71,7 @@ async def test_a_busy_recorder_is_waited_for_but_not_for_ever(running, monkeypat
         return recording
 
     pauses, freed = [], threading.Event()
-    between_attempts(monkeypatch, lambda seconds: pauses.append(seconds) or freed.wait(PATIENCE))
+    between_attempts(monkeypatch, lambda seconds: pauses.append(seconds) or freed.wait(WAIT_SECONDS))
     async with Phone(running.device, "holder").call(running.url) as holder:
         await holder.next_message()
         monkeypatch.setenv("GRT_RETRY_SECONDS", "0")
@@ -98,7 +98,7 @@ async def test_a_cut_link_is_tried_again_for_as_long_as_the_user_allows(running,
 
 
 async def test_a_stalled_link_is_tried_again(running, monkeypatch):
-    between_attempts(monkeypatch, lambda _: monkeypatch.setattr(relay, "SILENCE_SECONDS", PATIENCE))
+    between_attempts(monkeypatch, lambda _: monkeypatch.setattr(relay, "SILENCE_SECONDS", WAIT_SECONDS))
     async with Wire(running.port).open() as wire:
         wire.budgets, wire.stalls = iter([4000]), True
         monkeypatch.setattr(relay, "SILENCE_SECONDS", 1)
@@ -225,11 +225,11 @@ def is_unlocked(tee):
 def test_a_failing_gpu_ends_a_recording_unsigned_and_unlocked(running, home, monkeypatch, kind, cause):
     monkeypatch.setenv("GRT_GPU_FAULT", f"{kind}:2")
     signed = running.count("signed")
-    with RecordingProvider(home, running.url) as device:
+    with RecordingProvider(home, running.url) as provider:
         with pytest.raises(grt.GpuError, match=f"(?i){cause}"):
-            device.record(tiny(), RecordOptions())
-        assert is_unlocked(device.tee) and running.count("signed") == signed
-        assert device.record(tiny(), RecordOptions()).report["attempts"] == 1
+            provider.record(tiny(), RecordOptions())
+        assert is_unlocked(provider.tee) and running.count("signed") == signed
+        assert provider.record(tiny(), RecordOptions()).report["attempts"] == 1
 
 
 @pytest.fixture
@@ -256,18 +256,18 @@ def test_a_session_recovers_on_the_call_after_its_tee_is_killed(recording):
 
 
 def test_a_tee_killed_while_recording_is_an_error_and_frees_its_worker(running, home):
-    async def kill_midway(device):
+    async def kill_midway(provider):
         slow = asyncio.create_task(
-            asyncio.to_thread(device.record, tiny(), RecordOptions("m", PRESETS["wifi"]))
+            asyncio.to_thread(provider.record, tiny(), RecordOptions("m", PRESETS["wifi"]))
         )
         await until(running.busy_workers)
-        os.kill(device.tee.pid, signal.SIGKILL)
+        os.kill(provider.tee.pid, signal.SIGKILL)
         with pytest.raises(grt.GpuError, match="signal 9"):
             await slow
         await until(lambda: not running.busy_workers())
 
-    with RecordingProvider(home, running.url) as device:
-        asyncio.run(kill_midway(device))
+    with RecordingProvider(home, running.url) as provider:
+        asyncio.run(kill_midway(provider))
 
 
 def test_a_full_disk_gets_no_half_file(running, device):

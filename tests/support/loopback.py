@@ -96,13 +96,15 @@ def hello_for(gpu, request):
     return Hello(PROTOCOL_VERSION, gpu.sku.name, gpu.memory.base, gpu.memory.size, request)
 
 
-def record(skeleton, mode, *, gpu=None, history=b"", chain=1, spoil=(), driver="mali", kernel_source=None):
-    """Dry-runs the real stack. `spoil` lists the submissions at which a prediction is made wrong."""
+def record(
+    skeleton, mode, *, gpu=None, history=b"", chain=1, mispredict_at=(), driver="mali", kernel_source=None
+):
+    """Dry-runs the real stack. `mispredict_at` lists the submissions at which a prediction is made wrong."""
     wire = Loopback(gpu or TracedGpu())
     the_stack = stack(kernel_source) if kernel_source else stack()
     hello = hello_for(wire.gpu, Request(skeleton, mode, chain, driver, history))
     compiled = compile_request("a-device", hello, drivers=the_stack.drivers)
-    pending = deque(spoil)
+    pending = deque(mispredict_at)
 
     def run(log):
         dry_run = DryRun(compiled, the_stack, wire, log, on_progress=lambda: None)

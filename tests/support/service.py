@@ -28,7 +28,7 @@ from support.commands import descendants, wait_until
 from support.loopback import TracedGpu, hello_for, skeleton_of
 
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-PATIENCE = 120  # for what must happen, so that a fault ends the test; nothing is measured by it
+WAIT_SECONDS = 120  # The longest wait for what must happen. It only ends a test that would hang.
 
 # Python runs this as it starts. The event loop then reads the time from a file, unless that holds zero.
 _STOPPABLE_CLOCK = """
@@ -88,7 +88,7 @@ class Recorder:
 
     def get(self, path):
         try:
-            with DIRECT.open(f"http://127.0.0.1:{self.port}{path}", timeout=PATIENCE) as answer:
+            with DIRECT.open(f"http://127.0.0.1:{self.port}{path}", timeout=WAIT_SECONDS) as answer:
                 return answer.status, answer.read().decode()
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
@@ -164,7 +164,7 @@ def recorder(device, *words, name="serve", stopped_clock=False, **settings):
             clock.set(0)
         process.send_signal(signal.SIGINT)
         try:
-            process.communicate(timeout=PATIENCE)
+            process.communicate(timeout=WAIT_SECONDS)
         except subprocess.TimeoutExpired:
             process.kill()
             raise
@@ -212,7 +212,7 @@ class Call:
             await self.socket.send_bytes(data[start : start + MAX_MESSAGE_SIZE])
 
     async def receive(self):
-        frame = await self.socket.receive(PATIENCE)
+        frame = await self.socket.receive(WAIT_SECONDS)
         if frame.type is aiohttp.WSMsgType.PONG:
             self.pongs.append(frame.data)
         elif frame.type is aiohttp.WSMsgType.BINARY:
@@ -233,7 +233,7 @@ class Call:
 
 
 async def until(condition):
-    return await asyncio.to_thread(wait_until, condition, PATIENCE)
+    return await asyncio.to_thread(wait_until, condition, WAIT_SECONDS)
 
 
 class Wire:

@@ -144,8 +144,8 @@ class Venture:
         self.data = [
             self.seal(party, it, party.name) for party, it in zip(self.parties, self.examples, strict=True)
         ]
-        with RecordingProvider(self.host) as device:
-            self.recording = device.record(self.model.skeleton, RecordOptions(chain=0))
+        with RecordingProvider(self.host) as provider:
+            self.recording = provider.record(self.model.skeleton, RecordOptions(chain=0))
         self.recording.save(folder / "model.grt")
 
     def seal(self, party, examples, name):

@@ -65,13 +65,13 @@ def measure(network: str, clients: int, rounds: int, say: Callable[[str], None])
     errors: list[str] = []
     interrupted = threading.Event()
 
-    def keep_recording(device: RecordingProvider) -> None:
+    def keep_recording(provider: RecordingProvider) -> None:
         for _ in range(rounds):
             if interrupted.is_set():
                 return
             started = time.perf_counter()
             try:
-                attempts.append(device.record(skeleton, options).report["attempts"])
+                attempts.append(provider.record(skeleton, options).report["attempts"])
                 times.append(time.perf_counter() - started)
             except Error as error:
                 errors.append(str(error))
@@ -82,21 +82,21 @@ def measure(network: str, clients: int, rounds: int, say: Callable[[str], None])
         recorder_home.ensure()
         url = stack.enter_context(_run_recorder(recorder_home))
         pool = stack.enter_context(ThreadPoolExecutor(clients))
-        devices: list[RecordingProvider] = []
+        providers: list[RecordingProvider] = []
         for number in range(clients):
             say(f"starting device {number + 1} of {clients}")
             home = Home(folder / str(number))
             home.ensure(maker=recorder_home.folder, recorder=False)
-            devices.append(stack.enter_context(RecordingProvider(home, url, proxy="")))
+            providers.append(stack.enter_context(RecordingProvider(home, url, proxy="")))
             if number:
                 shutil.copy(folder / "0" / "history", home.folder)
-            devices[-1].record(skeleton, options)  # so that each TEE has booted, and has a history
+            providers[-1].record(skeleton, options)  # so that each TEE has booted, and has a history
         stack.callback(interrupted.set)
         time.sleep(_SETTLE_SECONDS)
         say(f"recording {network} on all of them")
         before = _fetch_metrics(url)
         started = time.perf_counter()
-        list(pool.map(keep_recording, devices))
+        list(pool.map(keep_recording, providers))
         elapsed = time.perf_counter() - started
         time.sleep(_SETTLE_SECONDS)
         after = _fetch_metrics(url)

@@ -88,8 +88,8 @@ class _TrainingJob:
         for party, examples in zip(self._parties, data, strict=True):
             party.seal_data(self._model, [examples], folder / f"{party.name}.data")
             self._sets.append(SealedData(folder / f"{party.name}.data"))
-        with RecordingProvider(self.host) as device:
-            self._recording = device.record(self._model.skeleton, RecordOptions(chain=0))
+        with RecordingProvider(self.host) as provider:
+            self._recording = provider.record(self._model.skeleton, RecordOptions(chain=0))
         self._manifest = new_training_manifest(
             self._model,
             self._recording,
@@ -177,11 +177,11 @@ def _learn_digits(folder: Path, results: TrainingResults) -> None:
     results.resume_equal = _same(job_setup.trained(), model)
 
     split = Model.load(_for_any_batch(model)).split({"input": held_out["x"].shape})
-    with RecordingProvider(job_setup.host) as device:
-        device.tee.open(device.record(split.skeleton, RecordOptions(chain=0)).data)
-        device.tee.load(split)
+    with RecordingProvider(job_setup.host) as provider:
+        provider.tee.open(provider.record(split.skeleton, RecordOptions(chain=0)).data)
+        provider.tee.load(split)
         results.accuracy = float(
-            np.mean(device.tee.run([held_out["x"]])["output"].argmax(1) == held_out["y"])
+            np.mean(provider.tee.run([held_out["x"]])["output"].argmax(1) == held_out["y"])
         )
 
 

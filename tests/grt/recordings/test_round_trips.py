@@ -17,7 +17,7 @@ from grt.recordings.recording import RecordOptions
 from grt.recordings.remote import relay
 from support.commands import Device
 from support.gateways import Proxy, gateway_tls
-from support.service import PATIENCE, Wire, recorder, tiny
+from support.service import WAIT_SECONDS, Wire, recorder, tiny
 
 DELAY_SECONDS = 0.005  # each way, so that what is sent without waiting is on the link together
 
@@ -71,7 +71,7 @@ def running(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def no_heartbeats(monkeypatch):
     monkeypatch.setattr(websocket, "HEARTBEAT_SECONDS", 3600)
-    monkeypatch.setattr(relay, "SILENCE_SECONDS", PATIENCE)
+    monkeypatch.setattr(relay, "SILENCE_SECONDS", WAIT_SECONDS)
 
 
 async def record(running, url, options, proxy=None):

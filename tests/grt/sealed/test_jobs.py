@@ -169,9 +169,9 @@ def test_a_recorder_that_only_the_host_trusts_is_refused(world):
     trust(rogue.folder, world.maker.folder)
     with (
         RecorderEndpoint(rogue) as recorder,
-        grt.recordings.provider.RecordingProvider(host, recorder.url()) as device,
+        grt.recordings.provider.RecordingProvider(host, recorder.url()) as provider,
     ):
-        recording = device.record(world.model.skeleton, RecordOptions())
+        recording = provider.record(world.model.skeleton, RecordOptions())
     manifest = world.manifest(recording, home=host)
     with world.attest(manifest, recording, host) as job:
         for party in world.parties:
