@@ -168,18 +168,15 @@ def test_a_lost_link_leaves_the_gpu_scrubbed_and_unlocked(cloud, monkeypatch):
         assert provider.tee.window[:SIZE] == bytes(SIZE)
 
 
-def test_a_request_outside_tls_is_ignored(cloud):
+async def test_a_request_outside_tls_is_ignored(cloud):
     split, _ = marked(3)
     request = messages.Request(split.skeleton, "pipelined")
     hello = messages.encode(messages.Hello(messages.PROTOCOL_VERSION, "g71-mp8", BASE, SIZE, request))
-
-    async def answers():
-        async with aiohttp.ClientSession() as http, http.ws_connect(cloud.url) as socket:
-            await socket.send_bytes(frame(hello))
-            return b"".join([message.data async for message in socket])
-
-    assert len(asyncio.run(answers())) <= 7, "at most a TLS alert"
+    async with aiohttp.ClientSession() as http, http.ws_connect(cloud.url) as socket:
+        await socket.send_bytes(frame(hello))
+        answer = b"".join([message.data async for message in socket])
+    assert len(answer) <= 7, "at most a TLS alert"
     assert not cloud.decrypted
     with RecordingProvider(cloud.home, cloud.url) as provider:
-        provider.record(split.skeleton, RecordOptions())
+        await asyncio.to_thread(provider.record, split.skeleton, RecordOptions())
     assert cloud.decrypted

@@ -16,10 +16,10 @@ from gpushim import messages
 from gpushim.messages import Finished, RecordingPlan, Request
 from gpushim.websocket import MAX_MESSAGE_SIZE
 from gpustack import skeleton
-from support.commands import Device, descendants
+from support.commands import WAIT_SECONDS, Device, descendants
 from support.loopback import TracedGpu, hello_for, skeleton_of
 from support.networks import graph_model
-from support.service import WAIT_SECONDS, Phone, cpu_seconds, recorder, tiny, until
+from support.service import Phone, cpu_seconds, recorder, tiny, until
 
 NODES, SKELETON_KIB, MESSAGE_KIB = 30, 2, 64
 MOMENT = 1 / 16  # of a second, so that sums of them are exact

@@ -20,9 +20,9 @@ from gpushim.messages import Finished
 from grt.home.folder import Home
 from grt.home.policy_editor import revoke
 from grt.recordings.recording import RecordOptions
-from support.commands import Device, descendants, is_running, wait_until
+from support.commands import WAIT_SECONDS, Device, descendants, is_running, wait_until
 from support.paths import ROOT
-from support.service import WAIT_SECONDS, Phone, Wire, is_asleep, recorder, tiny, until
+from support.service import Phone, Wire, is_asleep, recorder, tiny, until
 
 HAPROXY = shutil.which("haproxy", path=f"{os.environ['PATH']}:/usr/sbin")
 DEPLOY = ROOT / "deploy"

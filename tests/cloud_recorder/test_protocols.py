@@ -16,8 +16,8 @@ from grt.errors import Transient
 from grt.recordings.remote.endpoint import Route
 from grt.recordings.remote.link_emulator import Link
 from grt.recordings.remote.relay import relay
-from support.commands import Device
-from support.service import WAIT_SECONDS, Call, Phone, recorder, until
+from support.commands import WAIT_SECONDS, Device
+from support.service import Call, Phone, recorder, until
 
 PAYLOADS = [b"first", bytes(range(125)), b"last"]
 

@@ -9,7 +9,7 @@ import aiohttp
 from aiohttp import test_utils, web
 
 from cloud_recorder.server.tls_socket import TlsSocket
-from support.service import WAIT_SECONDS
+from support.commands import WAIT_SECONDS
 
 
 async def until_stuck(tls_socket):

@@ -24,10 +24,11 @@ from grt.recordings.recording import RecordOptions
 from grt.recordings.remote import relay, retries
 from grt.recordings.remote.link_emulator import PRESETS
 from support import commands
+from support.commands import WAIT_SECONDS
 from support.gateways import Proxy, gateway_tls
 from support.lookup import lookup_model
 from support.networks import assert_same_outputs, oracle, small_network
-from support.service import WAIT_SECONDS, Phone, Wire, recorder, tiny, until
+from support.service import Phone, Wire, recorder, tiny, until
 
 FEEDS = {"x": np.random.default_rng(0).standard_normal((1, 3, 16, 16), np.float32)}
 
@@ -161,25 +162,23 @@ def outer_tls(tmp_path):
     return gateway_tls(tmp_path)
 
 
-def test_wss_and_a_proxy_alone_and_together(running, outer_tls, monkeypatch):
-    async def every_way():
-        async with Wire(running.port).open(ssl=outer_tls[0]) as gateway, Proxy(running.port).open() as proxy:
-            secure, login = f"wss://127.0.0.1:{gateway.port}", f"http://me:p%40ss@127.0.0.1:{proxy.port}"
-            with pytest.raises(grt.LinkError, match=r"self.signed.*SSL_CERT_FILE"):
-                await record(secure)
-            for user in ("", "me:wrong@"):
-                with pytest.raises(grt.LinkError, match="wants a valid password") as refused:
-                    await record(running.url, proxy=f"http://{user}127.0.0.1:{proxy.port}")
-                assert "wrong" not in str(refused.value)
-            monkeypatch.setenv("SSL_CERT_FILE", outer_tls[1])
-            await record(running.url)
-            reports = [await record(secure), await record(running.url, proxy=login)]
-            assert proxy.request.startswith(b"CONNECT 127.0.0.1:%d " % running.port)
-            proxy.target = gateway.port
-            monkeypatch.setenv("GRT_PROXY", login)
-            return [*reports, await record(secure)]
-
-    assert [report["blocking_round_trips"] for report in asyncio.run(every_way())] == [6, 6, 7]
+async def test_wss_and_a_proxy_alone_and_together(running, outer_tls, monkeypatch):
+    async with Wire(running.port).open(ssl=outer_tls[0]) as gateway, Proxy(running.port).open() as proxy:
+        secure, login = f"wss://127.0.0.1:{gateway.port}", f"http://me:p%40ss@127.0.0.1:{proxy.port}"
+        with pytest.raises(grt.LinkError, match=r"self.signed.*SSL_CERT_FILE"):
+            await record(secure)
+        for user in ("", "me:wrong@"):
+            with pytest.raises(grt.LinkError, match="wants a valid password") as refused:
+                await record(running.url, proxy=f"http://{user}127.0.0.1:{proxy.port}")
+            assert "wrong" not in str(refused.value)
+        monkeypatch.setenv("SSL_CERT_FILE", outer_tls[1])
+        await record(running.url)
+        reports = [await record(secure), await record(running.url, proxy=login)]
+        assert proxy.request.startswith(b"CONNECT 127.0.0.1:%d " % running.port)
+        proxy.target = gateway.port
+        monkeypatch.setenv("GRT_PROXY", login)
+        reports.append(await record(secure))
+    assert [report["blocking_round_trips"] for report in reports] == [6, 6, 7]
 
 
 @pytest.mark.parametrize(
@@ -255,8 +254,8 @@ def test_a_session_recovers_on_the_call_after_its_tee_is_killed(recording):
             assert_same_outputs({"y": session.run(None, FEEDS)[0]}, oracle(small_network(0), FEEDS))
 
 
-def test_a_tee_killed_while_recording_is_an_error_and_frees_its_worker(running, home):
-    async def kill_midway(provider):
+async def test_a_tee_killed_while_recording_is_an_error_and_frees_its_worker(running, home):
+    with RecordingProvider(home, running.url) as provider:
         slow = asyncio.create_task(
             asyncio.to_thread(provider.record, tiny(), RecordOptions("m", PRESETS["wifi"]))
         )
@@ -265,9 +264,6 @@ def test_a_tee_killed_while_recording_is_an_error_and_frees_its_worker(running, 
         with pytest.raises(grt.GpuError, match="signal 9"):
             await slow
         await until(lambda: not running.busy_workers())
-
-    with RecordingProvider(home, running.url) as provider:
-        asyncio.run(kill_midway(provider))
 
 
 def test_a_full_disk_gets_no_half_file(running, device):

@@ -14,6 +14,7 @@ import numpy as np
 from support.json_keys import check_keys
 
 GRT = (sys.executable, "-P", "-m", "grt")
+WAIT_SECONDS = 120  # The longest wait for what must happen. It only ends a test that would hang.
 
 
 class Device:
@@ -76,7 +77,7 @@ class Device:
             yield line.split()[-1], process
         finally:
             process.send_signal(signal.SIGINT)
-            process.communicate(timeout=30)
+            process.communicate(timeout=WAIT_SECONDS)
 
 
 def descendants(pid):
@@ -97,7 +98,7 @@ def is_running(pid):
         return False
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=WAIT_SECONDS):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"

@@ -24,11 +24,10 @@ from gpushim.shim import GpuShim
 from gpushim.websocket import MAX_MESSAGE_SIZE
 from grt.home.folder import Home
 from grt_trust import identity
-from support.commands import descendants, wait_until
+from support.commands import WAIT_SECONDS, descendants, wait_until
 from support.loopback import TracedGpu, hello_for, skeleton_of
 
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-WAIT_SECONDS = 120  # The longest wait for what must happen. It only ends a test that would hang.
 
 # Python runs this as it starts. The event loop then reads the time from a file, unless that holds zero.
 _STOPPABLE_CLOCK = """
@@ -233,7 +232,7 @@ class Call:
 
 
 async def until(condition):
-    return await asyncio.to_thread(wait_until, condition, WAIT_SECONDS)
+    return await asyncio.to_thread(wait_until, condition)
 
 
 class Wire:

@@ -14,7 +14,7 @@ from onnx import helper
 
 import grt_models
 from gpuspec.skus import SKUS
-from support.commands import GRT, Device, descendants, is_running, wait_until
+from support.commands import GRT, WAIT_SECONDS, Device, descendants, is_running, wait_until
 from support.networks import assert_same_outputs, graph_model, oracle, small_network
 
 FEEDS = {"x": np.random.default_rng(0).standard_normal((1, 3, 16, 16), np.float32)}
@@ -224,10 +224,10 @@ def test_an_interrupted_recording_leaves_no_process_and_no_file(device, number):
     wait_until(lambda: runners(process.pid))
     children = descendants(process.pid)
     os.killpg(process.pid, number)
-    _, errors = process.communicate(timeout=30)
+    _, errors = process.communicate(timeout=WAIT_SECONDS)
     assert process.returncode == (-number if number == signal.SIGKILL else 130)
     assert "Traceback" not in errors
-    wait_until(lambda: not any(map(is_running, children)), seconds=10)
+    wait_until(lambda: not any(map(is_running, children)))
     assert list(device.folder.iterdir()) == [device.home]
 
 
@@ -238,9 +238,9 @@ def test_a_recorder_that_dies_is_a_lost_link(device, monkeypatch):
         wait_until(lambda: runners(daemon.pid))
         family = descendants(daemon.pid)
         daemon.kill()
-        _, errors = process.communicate(timeout=30)
+        _, errors = process.communicate(timeout=WAIT_SECONDS)
         assert (process.returncode, " attempts)" in errors) == (4, True), errors
-        wait_until(lambda: not any(map(is_running, family)), seconds=10)
+        wait_until(lambda: not any(map(is_running, family)))
         assert not (device.folder / "r.grt").exists()
 
 

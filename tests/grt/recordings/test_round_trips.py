@@ -15,9 +15,9 @@ from grt.home.folder import Home
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
 from grt.recordings.remote import relay
-from support.commands import Device
+from support.commands import WAIT_SECONDS, Device
 from support.gateways import Proxy, gateway_tls
-from support.service import WAIT_SECONDS, Wire, recorder, tiny
+from support.service import Wire, recorder, tiny
 
 DELAY_SECONDS = 0.005  # each way, so that what is sent without waiting is on the link together
 

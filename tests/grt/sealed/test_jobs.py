@@ -378,5 +378,5 @@ def test_a_kept_tee_serves_each_borrower_until_the_job_is_ended(world):
         attached.give_back()
     (world.folder / "job.json").write_bytes(manifest)
     host.run("job", "end", "job.json")
-    wait_until(lambda: not is_running(job.tee.pid), seconds=10)
+    wait_until(lambda: not is_running(job.tee.pid))
     assert "no TEE is waiting" in host.refusal(2, "job", "end", "job.json")

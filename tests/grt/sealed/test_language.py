@@ -159,7 +159,7 @@ def test_the_example_chats_and_leaves_nothing_running(tmp_path):
     ((answer,), _) = bench.by_onnxruntime(folder, [chunks(list(map(int, PROMPTS[1].split())), 64, 32, 256)])
     assert " ".join(map(str, answer)) in done.stdout
     assert "opened the results of request 1" in done.stderr
-    wait_until(lambda: not list(started_with(f"MODEL={folder}".encode())), seconds=10)
+    wait_until(lambda: not list(started_with(f"MODEL={folder}".encode())))
 
 
 def test_a_window_penalties_and_bans_act_alike_in_the_tee(tmp_path):
