@@ -18,7 +18,7 @@ from gpushim.modes import DEFAULT_MODE
 from gpuspec.skus import SKUS
 from grt.cli import options
 from grt.cli.output import ProgressDisplay, check_output, print_table, report
-from grt.cli.timing import LayerProfile, TimedRuns, time_runs
+from grt.cli.timing import LayerProfile, LayerRange, TimedRuns, time_runs
 from grt.errors import InputError
 from grt.home.folder import Home
 from grt.inference.record import record_options
@@ -65,6 +65,7 @@ def replay(
     elif layers is None:
         raise InputError("name the file for the outputs with -o, or time layers with --layers")
     feedback = _parse_state(state)
+    timed_layers = None if layers is None else LayerRange.parse(layers)
     recording = Recording.load(file)
     with ProgressDisplay() as progress, RecordingProvider(Home.locate(), engine=engine) as provider:
         from grt.inference.model_runner import ModelRunner
@@ -80,7 +81,7 @@ def replay(
             progress=progress,
         )
         _, arrays = _load_input_files(runner, inputs, output)
-        result, facts = _time_in_tee(runner, arrays, repeat, layers, bool(output), progress)
+        result, facts = _time_in_tee(runner, arrays, repeat, timed_layers, bool(output), progress)
     _write_and_report(result, output, as_json, facts, runner.tee.fallbacks)
 
 
@@ -117,6 +118,7 @@ def run(
     shapes = options.parse_shapes(shape)
     dims = options.parse_dims(dim)
     feedback = _parse_state(state)
+    timed_layers = None if layers is None else LayerRange.parse(layers)
     check_output(output, model, *inputs or ())
     with ProgressDisplay() as progress:
         with RecordingProvider(Home.locate(), server, offline, engine, proxy) as provider:
@@ -141,7 +143,7 @@ def run(
                 progress=progress,
             )
             split, arrays = _load_input_files(runner, inputs, output)
-            result, facts = _time_in_tee(runner, arrays, repeat, layers, True, progress)
+            result, facts = _time_in_tee(runner, arrays, repeat, timed_layers, True, progress)
         facts["cached"] = runner.last_report is None
         facts.update(runner.last_report or {})
         if verify:
@@ -234,7 +236,7 @@ def _time_in_tee(
     runner: "ModelRunner",
     arrays: "Sequence[Array]",
     repeat: int,
-    layers: str | None,
+    layers: LayerRange | None,
     to_the_end: bool,
     progress: ProgressDisplay,
 ) -> tuple[TimedRuns, dict[str, Any]]:

@@ -40,18 +40,48 @@ class Runnable(Protocol):
     def run(self, inputs: "Sequence[Array]") -> "Mapping[str, Array]": ...
 
 
+class LayerRange(NamedTuple):
+    """The layers that `--layers A:B` chooses. `stop` is None if they go on to the last."""
+
+    start: int
+    stop: int | None
+
+    @classmethod
+    def parse(cls, text: str) -> "LayerRange":
+        """Reads the option's value, and refuses one that no recording could satisfy."""
+        if match := re.fullmatch(r"(\d{0,9}):(\d{0,9})", text.strip(), re.ASCII):
+            start = int(match[1] or 0)
+            stop = int(match[2]) if match[2] else None
+            if stop is None or start < stop:
+                return cls(start, stop)
+        raise InputError(
+            f"--layers must be A:B with A less than B, such as 3:9, or `:` for all layers, not {text[:40]!r}"
+        )
+
+    def within(self, count: int) -> range:
+        """Returns the layers' numbers in a recording with `count` layers, or refuses if it has too few."""
+        chosen = range(self.start, count if self.stop is None else self.stop)
+        if not chosen or chosen.stop > count:
+            raise InputError(
+                f"--layers must be a range within 0:{count} for this recording, "
+                f"not '{self.start}:{self.stop or ''}'; "
+                "a layer is a submission, so record with --chain 1 to have one for each job"
+            )
+        return chosen
+
+
 class LayerProfile:
     """A `Runnable` that also keeps the times of the layers that `--layers A:B` chooses.
 
     Each run starts at the first layer. It stops after the last chosen one, unless `to_the_end` is set.
     """
 
-    def __init__(self, runner: "ModelRunner", text: str, to_the_end: bool) -> None:
+    def __init__(self, runner: "ModelRunner", layers: LayerRange, to_the_end: bool) -> None:
         count = len(runner.tee.layers)
         self.engine = runner.engine
         self.kernel_seconds = 0.0
         self._runner = runner
-        self._chosen = _parse_layers(text, count)
+        self._chosen = layers.within(count)
         self._needed = range(count if to_the_end else self._chosen.stop)
         self._times: list[Sequence[float]] = []  # of each layer, in each run
 
@@ -71,17 +101,6 @@ class LayerProfile:
             }
             for number in self._chosen
         ]
-
-
-def _parse_layers(text: str, count: int) -> range:
-    match = re.fullmatch(r"(\d{0,9}):(\d{0,9})", text.strip(), re.ASCII)
-    chosen = range(int(match[1] or 0), int(match[2] or count)) if match else range(0)
-    if not chosen or chosen.stop > count:
-        raise InputError(
-            f"--layers must be a range within 0:{count} for this recording, not {text[:40]!r}; "
-            "a layer is a submission, so record with --chain 1 to have one for each job"
-        )
-    return chosen
 
 
 def time_runs(

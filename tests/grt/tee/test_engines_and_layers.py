@@ -11,6 +11,7 @@ import pytest
 import grt
 from client_tee.protocol.commands import Done, Get, Put, Run
 from grt import engine_build
+from grt.cli.timing import LayerRange
 from grt.home.folder import Home
 from grt.model import Model
 from grt.tee.attestation_report import make_report
@@ -129,6 +130,29 @@ def test_the_command_times_a_range(recorded):
     assert_same_outputs(dict(np.load(recorded.folder / "whole.npz")), oracle(MODEL, FEEDS))
     assert "within 0:5" in recorded.refusal(2, *REPLAY, "--layers", "3:9")
     assert "-o" in recorded.refusal(2, *REPLAY)
+
+
+@pytest.mark.parametrize(
+    "command", [("run", "absent.onnx", "-o", "never.npz"), REPLAY], ids=["run", "replay"]
+)
+def test_a_malformed_range_is_refused_before_anything_is_read(device, command):
+    assert "--layers must be A:B" in device.refusal(2, *command, "--layers", "junk")
+    assert not device.home.exists()
+
+
+@pytest.mark.parametrize("text", ["", "3", "-1:2", "1:2:3", "3:3", "4:2", ":0"])
+def test_a_range_that_fits_no_recording_is_refused_at_once(text):
+    with pytest.raises(grt.InputError, match="must be A:B"):
+        LayerRange.parse(text)
+
+
+def test_a_range_must_end_within_the_recording():
+    for text, chosen in ((":", range(5)), ("4:", range(4, 5)), (" :5", range(5)), ("1:3", range(1, 3))):
+        assert LayerRange.parse(text).within(5) == chosen
+    for text in ("5:", "0:6"):
+        layers = LayerRange.parse(text)
+        with pytest.raises(grt.InputError, match=f"within 0:5 for this recording, not '{text}'"):
+            layers.within(5)
 
 
 @pytest.mark.parametrize("command", [Run(0, 0, (3, 4)), Get(0, 4), Put("weights", 0, 4)], ids=str)
