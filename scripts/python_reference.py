@@ -26,7 +26,7 @@ OPAQUE_TYPES = {"AttachedTee", "Home", "Split", "Tee"}
 ALIASES = {
     "Array": "A numpy array.",
     "DataSource": "A file of training examples, or their arrays or .npy files by field name.",
-    "FrameReader": "A function that reads the encrypted example with a given number into a buffer.",
+    "ExampleReader": "A function that reads the encrypted example with a given number into a buffer.",
     "ModelSource": "An ONNX model: the path of its file, the file's bytes, or the parsed model.",
     "RecordingSources": "One recording or several, each as an object or as the path of its file.",
     "StrPath": "A path, as a string or an object such as `pathlib.Path`.",

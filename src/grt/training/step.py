@@ -76,10 +76,10 @@ class TrainingStep:
         self.parted: list[str] = parameters.parted  # tensors that were copied for each use
         shapes_by_name = {name: parameters.shape(name) for name in (*self.trained, *self.statistics)}
         self.shapes: dict[str, tuple[int, ...]] = shapes_by_name  # the shapes of `trained` and `statistics`
-        self.template: bytes = parameters.template()  # the ONNX model, with those tensors left empty
+        self.template: bytes = parameters.template()  # the ONNX model, less the values in `initial`
         graph = read_graph(parameters.model)
         values = [graph.body.constants[name].read().ravel() for name in self.shapes]
-        self.initial: Array = np.concatenate(values)  # their values before training, end to end
+        self.initial: Array = np.concatenate(values)  # the initial `trained` and `statistics`, end to end
         model_inputs = _fix_inputs(graph, batch, shapes or {}, dims or {})
         self._builder = FlatGraphBuilder(OPSET)
         self._inputs: list[FixedInput] = []  # in the same order as the builder's

@@ -30,7 +30,7 @@ class Claims(NamedTuple):
     """What a verified chain proves about a device or a recorder, and about the code that it booted."""
 
     id: str  # the id of the device or the recorder
-    authority: str  # the id of its root
+    authority: str  # the id of the authority at the root of the chain
     development: bool  # whether that is a development authority
     measurement: str
     endorsed: bool  # whether that authority has endorsed the measurement

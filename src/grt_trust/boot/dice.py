@@ -23,7 +23,7 @@ _ENUMERATED = b"\x0a"  # ASN.1 tag of the mode in the profile's own certificates
 
 
 class BootMode(IntEnum):
-    """The mode in which a layer was started. It enters both CDIs, so each mode has its own keys."""
+    """The mode in which a layer of code was booted. The layer gets different keys in each mode."""
 
     UNCONFIGURED = 0
     NORMAL = 1

@@ -41,15 +41,13 @@ _Label = Annotated[str, msgspec.Meta(pattern=r"\A[\w.-]{0,64}\Z")]
 
 
 class Configuration(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The settings that the main layer's certificate attests. A recorder states only its version.
+    """The settings that the main layer's certificate attests. A recorder states only its version."""
 
-    Recordings store it, so a new field needs a default.
-    """
-
+    # Recordings store this, so a new field needs a default.
     version: Annotated[str, msgspec.Meta(pattern=rf"\A{VERSION_PATTERN}\Z")]
     sku: _Label = ""
     engine: _Label = ""
-    policy: _Label = ""  # its digest
+    policy: _Label = ""  # the digest of the device's policy
     confinement: tuple[_Label, ...] = ()  # the mechanisms that are active
 
 

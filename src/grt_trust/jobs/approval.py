@@ -46,7 +46,7 @@ class Offer(Document, frozen=True, tag="grt offer"):
     """The body of a sealed job's attestation: the manifest, the TEE's key, and each party's nonce."""
 
     manifest: Hex32
-    key: Hex32  # X25519
+    key: Hex32  # the TEE's new X25519 public key, to which approvals are encrypted
     nonces: Annotated[dict[Name, Hex32], msgspec.Meta(max_length=MAX_PARTIES)]
     resumes: Resumption | None = None
 

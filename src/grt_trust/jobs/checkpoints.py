@@ -35,8 +35,8 @@ class Build(DocumentPart, frozen=True):
 class Resumption(DocumentPart, frozen=True):
     """The one checkpoint from which a TEE will resume, as it attests that to the parties."""
 
-    checkpoint: Hex32  # the SHA-256 of its file
-    run: Hex32  # the run that wrote it
+    checkpoint: Hex32  # the SHA-256 of the checkpoint's file
+    run: Hex32  # the digest of the offer attested by the TEE that wrote the checkpoint
     step: Annotated[int, msgspec.Meta(ge=1, le=1 << 62)]
     build: Build | None = None  # the build that wrote it; release 0.1 did not say
 

@@ -70,7 +70,8 @@ class DocumentPart(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit
 class Document(DocumentPart, frozen=True, tag_field="format"):
     """A whole JSON file, whose `format` key names its kind."""
 
-    version: Annotated[int, msgspec.Meta(ge=1, le=VERSION)]  # so a nested document is checked too
+    # The bounds are in the type, so that a nested document's version is checked too.
+    version: Annotated[int, msgspec.Meta(ge=1, le=VERSION)]  # the format's version
 
     def canonical(self) -> bytes:
         """Returns the form that is hashed and signed, which has sorted keys and no spaces."""

@@ -23,7 +23,7 @@ class PartyKey(Document, frozen=True, tag="grt party"):
     """A party's name and public key, as `grt party new` prints them."""
 
     name: Name
-    key: Hex32  # Ed25519
+    key: Hex32  # the party's Ed25519 public key
 
 
 class NamedTensor(DocumentPart, frozen=True):
@@ -61,7 +61,7 @@ class Recipe(DocumentPart, frozen=True):
 
     loss: Literal["cross-entropy", "squared-error"]
     optimiser: Literal["sgd", "adam"]
-    classes: Annotated[int, msgspec.Meta(ge=0)]  # 0 for squared error
+    classes: Annotated[int, msgspec.Meta(ge=0)]  # the number of classes, or 0 for squared error
 
 
 class ModelCard(Signed, frozen=True, tag="grt model card"):

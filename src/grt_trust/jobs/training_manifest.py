@@ -34,7 +34,7 @@ class Plan(DocumentPart, frozen=True, omit_defaults=False):
     schedule: Literal["constant", "cosine", "step"] = "cosine"
     warmup_steps: Annotated[int, Meta(ge=0, lt=1 << 32)] = 0
     drops: Annotated[tuple[_Epoch, ...], Meta(max_length=100)] = ()  # "step" divides by 10 after these epochs
-    momentum: _Fraction = 0.9  # Adam's beta1
+    momentum: _Fraction = 0.9  # SGD's momentum, or Adam's beta1
     weight_decay: _Fraction = 0.0
     beta2: _Fraction = 0.999
     epsilon: _Positive = 1e-8
@@ -50,7 +50,11 @@ class Plan(DocumentPart, frozen=True, omit_defaults=False):
             )
 
     def settings(self, step: int, epoch_steps: int) -> tuple[float, ...]:
-        """Returns the values of SETTING_NAMES at a step, counted from 0. The first is the learning rate."""
+        """Returns the optimiser's settings at a step, counted from 0.
+
+        They are the learning rate, `momentum`, `weight_decay`, `beta2`, `epsilon`, and the factors of Adam's
+        two bias corrections.
+        """
         drops_passed = sum(step >= epoch * epoch_steps for epoch in self.drops)
         rate = self.learning_rate * 0.1**drops_passed
         if step < self.warmup_steps:
@@ -77,8 +81,8 @@ class DataCard(Signed, frozen=True, tag="grt data card"):
     salt: Hex32  # random, so that each sealing has its own digest and key
     examples: Count
     fields: tuple[NamedTensor, ...]  # the tensors that make up one example
-    classes: Annotated[int, Meta(ge=0)]  # its labels are below this, if it has any
-    stored: tuple[Storage, ...] = ()  # the other fields are stored as the model takes them
+    classes: Annotated[int, Meta(ge=0)]  # every label is less than this, if the data has labels
+    stored: tuple[Storage, ...] = ()  # the fields that are stored in a narrower type than the model takes
 
     def check(self) -> None:
         """Checks the owner's signature. Raises Refused."""
