@@ -16,8 +16,8 @@ from client_tee.jobs.training import SealedTraining
 from client_tee.loaded_model import LoadedModel, LoadingModel
 from client_tee.platforms.interface import Platform, acquire_gpu, release_gpu
 from client_tee.protocol import commands
-from client_tee.protocol.check_recording import check_recording
 from client_tee.protocol.commands import Answer, Command, Done, Failure
+from client_tee.protocol.match_manifest import check_recording
 from client_tee.recording_session import RecordingSession
 from gpushim.messages import Blame, Failed, ProtocolError
 from gpushim.shim import StrayGpuAccess

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence, Set
 
 import msgspec
 
-from client_tee.protocol.check_recording import check_recording
+from client_tee.protocol.match_manifest import check_recording
 from grt.errors import InputError, as_user_errors
 from grt.home.folder import Home
 from grt.recordings.recording import Recording

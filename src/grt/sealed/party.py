@@ -18,7 +18,7 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from client_tee.protocol.check_recording import check_recording
+from client_tee.protocol.match_manifest import check_recording
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import StrPath, whole_file
 from grt.home.folder import Home

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from client_tee.protocol.check_recording import MAX_RECORD_SIZE
+from client_tee.protocol.match_manifest import MAX_RECORD_SIZE
 from grt.errors import InputError
 from grt.sealed.manifests import parse_manifest
 from grt.tensors.arrays import Array
