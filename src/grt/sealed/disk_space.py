@@ -1,4 +1,7 @@
-"""Estimates the disk space of a sealed job's results and checkpoints, for the host to reserve beforehand."""
+"""Estimates the disk space of a sealed job's results and checkpoints, for the host to reserve beforehand.
+
+A record is one party's tensors for one run of the model: its inputs in a request, or its outputs in a result.
+"""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -46,6 +49,8 @@ def _record_count(job: Manifest, owner: str, request_size: int) -> int:
 
 def checkpoint_size(job: TrainingManifest) -> int:
     """Returns the size of one checkpoint of this training job, in bytes."""
+    # A step's inputs are the batch and the settings, and then its state: the trained parameters and the
+    # optimiser's moments. A checkpoint holds only the state.
     state = job.model.inputs[len(job.model.stages[0].inputs) :]
     return HEADER_SIZE + stream_size([_losses_size(job), _total_size(state)])
 
@@ -53,18 +58,17 @@ def checkpoint_size(job: TrainingManifest) -> int:
 def trained_size(job: TrainingManifest, model: SealedModel) -> int:
     """Returns the bytes to reserve for one receiver's copy of the trained model.
 
-    A receiver gets the losses, and all of the sealed model's stream that follows the skeleton's weights.
+    A receiver gets the losses, the trained parameters, and the model's template, into which they are filled.
+    The last two take as much room as in the sealed model, where they follow the weights that are not trained.
     """
     slots = skeleton.decode(model.skeleton).weights
-    skeleton_weights = sum(
-        framed_size(math.prod(slot.shape) * ITEM_SIZES.get(slot.dtype, 0)) for slot in slots
-    )
-    rest = max(0, model.stream_size() - skeleton_weights)
-    return WRAPPED_KEY_SIZE + framed_size(_losses_size(job)) + rest
+    untrained = sum(framed_size(math.prod(slot.shape) * ITEM_SIZES.get(slot.dtype, 0)) for slot in slots)
+    parameters_and_template = max(0, model.stream_size() - untrained)
+    return WRAPPED_KEY_SIZE + framed_size(_losses_size(job)) + parameters_and_template
 
 
 def _losses_size(job: TrainingManifest) -> int:
-    """Returns the size of each epoch's sum of losses, plus the count of steps that met a bad index."""
+    """Returns the size of each epoch's sum of losses, and of the count of steps with an out-of-range index."""
     return 8 * (job.plan.epochs + 1)
 
 
