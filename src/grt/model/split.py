@@ -26,7 +26,8 @@ class Split:
     """A model as a skeleton and weights, for one input spec.
 
     `inputs`, `outputs` and `weights()` are in the order in which the compiled program has them. A size in
-    their shapes may be a `gpuspec.sizes.VaryingSize`. `bounds` gives the model's bounds by name.
+    their shapes may be a `gpuspec.sizes.VaryingSize`. `bounds` gives the model's bounds by name, and
+    `bound_checks` the numbers of the checks of sizes that enforce them.
     """
 
     def __init__(
@@ -52,6 +53,9 @@ class Split:
         if cells:  # A node may rest on any cell that was defined before it, and on any check.
             nodes.sort(key=lambda node: node.number)
         self._check_origins = {number: node.checks for number, node in enumerate(nodes, 1) if node.checks}
+        self.bound_checks = tuple(
+            number for number, origin in self._check_origins.items() if origin.bound is not None
+        )
         used = [edge for node in nodes for edge in node.edges()] + outputs
         given = set(builder.inputs)
         self._weights = list(dict.fromkeys(edge for edge in used if not edge.node and edge not in given))
