@@ -2,40 +2,60 @@
 
 A request holds one or more records of inputs from each party that owns inputs. The model's first stage runs
 once for each record. Each later stage then runs once, or repeats until its `until` output is not zero.
+
+Whether a run fails can depend on the data. So the request goes on with filler for results, and only the
+receivers are told why.
 """
 
 from collections.abc import Iterator, Sequence
 
 from client_tee.jobs.base import Events, SealedJob
+from client_tee.jobs.record_tensors import RecordTensors
 from client_tee.loaded_model import EntryPoint, TensorGroup
 from client_tee.protocol.job_events import Completed, NeedsInputs, RequestRejected, ResultBytes
+from client_tee.protocol.record_layout import RecordLayout
 from gpuspec.hardware import Memory
+from gpuspec.shaders import Shape
 from grt_trust.errors import Refused
 from grt_trust.jobs.approval import KeyEscrow
 from grt_trust.jobs.manifest import Manifest, Stage
 from grt_trust.jobs.sealed_streams import CLOSING_MESSAGE_SIZE, FILLER, Purpose, StreamReader, StreamWriter
 from replayer.replay import BAD_INDEX, BadIndex, Replayer
+from replayer.sizes import BadShape, CheckFailed
 
 
 class _PartyInputs:
     """One party's part of a request, decrypted as the records are needed."""
 
-    def __init__(self, party: str, key: bytes, tensors: TensorGroup) -> None:
+    def __init__(self, party: str, key: bytes, layout: RecordLayout) -> None:
         self.party = party
-        self.tensors = tensors
         self.reader = StreamReader(key, Purpose.INPUTS, f"{party}'s request")
         self.plaintext = bytearray()
+        self._layout = layout
+        self._shapes: list[Shape] = []  # of the next record
+        self._size = 0  # of the next record, or of its header until that has arrived
 
     def fetch_record(self) -> Events:
         """Asks the host for ciphertext until a whole record is decrypted, or the stream has ended."""
-        while len(self.plaintext) < self.tensors.size and self.reader.closing_message is None:
+        yield from self._fetch(self._layout.header_size)
+        if len(self.plaintext) >= self._size:
+            self._shapes = self._layout.read_shapes(self.plaintext)
+            if misfit := self._layout.misfit(self._shapes):
+                raise Refused(f"in {self.party}'s request, {misfit}; seal it again")
+            yield from self._fetch(self._layout.size(self._shapes))
+
+    def move_record(self, tensors: RecordTensors) -> None:
+        if len(self.plaintext) < self._size:
+            raise Refused("a party's request has fewer records than the others need; seal it again")
+        tensors.put(self._layout, self._shapes, self.plaintext[: self._size])
+        del self.plaintext[: self._size]
+
+    def _fetch(self, size: int) -> Events:
+        self._size = size
+        while len(self.plaintext) < size and self.reader.closing_message is None:
             ciphertext = yield NeedsInputs(self.party)
             for piece in self.reader.feed(ciphertext):
                 self.plaintext += piece
-
-    def move_record_to_gpu(self) -> None:
-        self.tensors.put(0, memoryview(self.plaintext[: self.tensors.size]))
-        del self.plaintext[: self.tensors.size]
 
 
 class _LoadedStage:
@@ -45,36 +65,38 @@ class _LoadedStage:
         self,
         number: int,
         entry_point: EntryPoint,
-        outputs_by_receiver: dict[str, TensorGroup],
+        layouts_by_receiver: dict[str, RecordLayout],
         until: TensorGroup | None,
         endings: Sequence[str],
     ) -> None:
         self._label = bytes([number])
         self._entry_point = entry_point
-        self._outputs_by_receiver = outputs_by_receiver
+        self._layouts_by_receiver = layouts_by_receiver
         self._until = until
         self._endings = dict(enumerate(endings, 1))
-        self.met_bad_index = False  # This is about its last run.
+        self._failed = False  # This is about its last run.
 
     def run(self) -> None:
-        try:
-            self._entry_point.run()
-            self.met_bad_index = False
-        except BadIndex:
-            self.met_bad_index = True
+        self._failed = True
+        self._entry_point.run()
+        self._failed = False
 
-    def encrypt_outputs(self, writers: dict[str, StreamWriter], filler: bool) -> dict[str, bytes]:
+    def encrypt_outputs(
+        self, tensors: RecordTensors, writers: dict[str, StreamWriter], filler: bool
+    ) -> dict[str, bytes]:
         """Returns each receiver's ciphertext: of the outputs, or of as many bytes of filler."""
         return {
             party: writers[party].write(
-                FILLER * (1 + outputs.size) if filler else self._label + outputs.read()
+                FILLER * (1 + layout.size(tensors.output_shapes(layout)))
+                if filler
+                else self._label + tensors.read(layout)
             )
-            for party, outputs in self._outputs_by_receiver.items()
+            for party, layout in self._layouts_by_receiver.items()
         }
 
     @property
     def repeats(self) -> bool:
-        return self._until is not None and not self.met_bad_index and not any(self._until.read())
+        return self._until is not None and not self._failed and not any(self._until.read())
 
     @property
     def ending(self) -> str:
@@ -88,6 +110,7 @@ class SealedInference(SealedJob):
     def __init__(self, manifest: Manifest, escrow: KeyEscrow, replayer: Replayer, memory: Memory) -> None:
         super().__init__(manifest.model, escrow, replayer, memory)
         self._manifest = manifest
+        self._tensors = RecordTensors(manifest.model, replayer, memory)
         self._last_request_number = 0
         self._requests_served = 0
 
@@ -99,20 +122,20 @@ class SealedInference(SealedJob):
         raise Refused(f"the manifest allows {self._manifest.max_requests} requests; have it approved again")
 
     def _load_stage(self, number: int, stage: Stage) -> _LoadedStage:
-        outputs_by_receiver = {
-            party: self._group(self._outputs, names)
+        layouts_by_receiver = {
+            party: RecordLayout.of_outputs(self._manifest, party, stage)
             for party in self._manifest.all_receivers()
-            if (names := self._manifest.outputs_for(party, stage))
+            if self._manifest.outputs_for(party, stage)
         }
         until = self._group(self._outputs, [stage.until]) if stage.until else None
         return _LoadedStage(
-            number, self._entry_point(number, stage), outputs_by_receiver, until, stage.endings
+            number, self._entry_point(number, stage), layouts_by_receiver, until, stage.endings
         )
 
     def _serve_request(self, stages: Sequence[_LoadedStage]) -> Events:
         manifest = self._manifest
         inputs = [
-            _PartyInputs(party, self.escrow.key(party), self._group(self._inputs, manifest.inputs_of(party)))
+            _PartyInputs(party, self.escrow.key(party), RecordLayout.of_inputs(manifest, party))
             for party in sorted(set(manifest.owners.values()))
         ]
         yield from _fetch_records(inputs)
@@ -126,20 +149,49 @@ class SealedInference(SealedJob):
             for party in manifest.all_receivers()
         }
         failure = ending = ""
-        for steps_done, stage in enumerate(_stages_in_order(stages, inputs)):
+        for steps_done, stage in enumerate(_stages_in_order(stages, inputs, self._tensors)):
             if steps_done == manifest.max_steps:
                 failure = failure or f"the request has reached the manifest's limit of {steps_done} steps"
                 break
-            stage.run()
-            if stage.met_bad_index:  # That depends on the data, so the host must see the request go on.
-                failure = BAD_INDEX
+            reason = self._run_stage(stage, steps_done + 1)
+            failure = failure or reason
             ending = stage.ending or ending
-            yield ResultBytes(stage.encrypt_outputs(writers, filler=bool(failure)))
+            yield ResultBytes(stage.encrypt_outputs(self._tensors, writers, filler=bool(failure)))
             yield from _fetch_records(inputs)
         # The padding hides from the host which failure or ending the receivers are told of.
-        closing_text = (failure or f"\0{ending}").encode().ljust(CLOSING_MESSAGE_SIZE, b"\0")
+        message = (failure or f"\0{ending}").encode()
+        closing_text = message[:CLOSING_MESSAGE_SIZE].ljust(CLOSING_MESSAGE_SIZE, b"\0")
         self._zero_inputs_and_outputs()
         yield Completed({party: writer.end(closing_text) for party, writer in writers.items()})
+
+    def _run_stage(self, stage: _LoadedStage, step: int) -> str:
+        """Runs a stage once. Returns "", or the reason why its outputs are worthless.
+
+        Every receiver gets that reason, so it holds no size, which could be of another party's data.
+        """
+        try:
+            stage.run()
+        except BadIndex:
+            return BAD_INDEX
+        except CheckFailed as failure:
+            check = failure.check
+            if check.number in self._manifest.model.bound_checks and check.value > check.high:
+                return (
+                    f"in record {step}, a size or a loop has passed its bound of {check.high:,}; "
+                    "the owner must seal with a larger --bound"
+                )
+            return f"the model cannot take the sizes that follow from record {step}; check its inputs"
+        except BadShape:
+            if self._tensors.inputs_agree():
+                return (
+                    f"in record {step}, the state has left its range; "
+                    "send fewer records, or have the model sealed with a wider one"
+                )
+            return (
+                f"in record {step}, inputs or state differ in a size that they share; "
+                "agree on the shapes, and seal them again"
+            )
+        return ""
 
     def _reason_to_reject(self, inputs: Sequence[_PartyInputs]) -> str:
         """Says why a request with these authenticated numbers cannot be served, or returns "" if it can."""
@@ -160,14 +212,16 @@ def _fetch_records(inputs: Sequence[_PartyInputs]) -> Events:
 
 
 def _stages_in_order(
-    stages: Sequence[_LoadedStage], inputs: Sequence[_PartyInputs]
+    stages: Sequence[_LoadedStage], inputs: Sequence[_PartyInputs], tensors: RecordTensors
 ) -> Iterator[_LoadedStage]:
     """Yields each stage when it is to run, with its inputs in place. The caller fetches the records."""
+    is_first = True
     while any(part.plaintext for part in inputs):
-        if any(len(part.plaintext) < part.tensors.size for part in inputs):
-            raise Refused("a party's request has fewer records than the others need; seal it again")
         for part in inputs:
-            part.move_record_to_gpu()
+            part.move_record(tensors)
+        if is_first:
+            tensors.start_state()
+            is_first = False
         yield stages[0]
     for stage in stages[1:]:
         yield stage

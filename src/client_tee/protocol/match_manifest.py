@@ -4,10 +4,13 @@ The TEE makes this check before it attests, and each party makes it again before
 """
 
 import hashlib
+import math
 from collections.abc import Iterable
 
+from client_tee.protocol.record_layout import RecordLayout
+from gpuspec.size_table import FIRST_SIZE
 from grt_trust.errors import Malformed, Refused
-from grt_trust.jobs.manifest import BaseManifest, Manifest, NamedTensor
+from grt_trust.jobs.manifest import BaseManifest, Manifest, ModelCard, NamedTensor
 from grt_trust.jobs.training_manifest import example_fields
 from replayer.recording import RecordingBody, TensorBinding
 
@@ -24,40 +27,65 @@ def check_recording(manifest: BaseManifest, file: bytes, recording: RecordingBod
         raise Refused("the recording is for another device than the manifest; make a new manifest")
     if (
         card.skeleton_hash != recording.skeleton_hash
-        or _types(card.inputs) != _types(recording.inputs)
-        or _types(card.outputs) != _types(recording.outputs)
+        or not _has_tensors(card, recording)
         or len(card.stages) != len(recording.entry_layers)
     ):
         raise Refused("the recording is not of the model that its owner sealed; record the sealed model")
     if isinstance(manifest, Manifest):
-        _check_record_sizes(manifest, recording)
+        _check_record_sizes(manifest)
         return
+    if recording.size_table:
+        raise Malformed("a training step cannot have sizes that vary or random numbers; have it sealed again")
     batches = recording.inputs[: len(example_fields(card))]
     if sum(batch.size // batch.shape[0] for batch in batches) > MAX_EXAMPLE_SIZE:
         raise Malformed(f"one example is above {MAX_EXAMPLE_SIZE >> 20} MiB; use smaller shapes")
+
+
+def _has_tensors(card: ModelCard, recording: RecordingBody) -> bool:
+    """Returns whether the recording's inputs and outputs have the card's types, shapes and ranges.
+
+    A recording has no ranges for its outputs, so the TEE holds those to the card in each run.
+    """
+    if not recording.size_table:
+        declared = _types(card.inputs), _types(card.outputs)
+        return not card.sizes_vary and declared == (_types(recording.inputs), _types(recording.outputs))
+    layout = recording.size_table.layout
+    # The card numbers its ranges from 1, in the order of the inputs' cells.
+    inputs = [tuple(axis + FIRST_SIZE - 1 if axis < 0 else axis for axis in axes) for axes in layout.inputs]
+    return (
+        card.sizes_vary == (layout.cells > FIRST_SIZE)
+        and (card.ranges or ())[: len(layout.input_ranges)] == layout.input_ranges
+        and [(tensor.dtype, tensor.shape, tensor.most_elements) for tensor in card.inputs]
+        == [
+            (binding.dtype, axes, math.prod(binding.shape))
+            for binding, axes in zip(recording.inputs, inputs, strict=True)
+        ]
+        and [(tensor.dtype, _fixed_axes(tensor.shape)) for tensor in card.outputs]
+        == [
+            (binding.dtype, _fixed_axes(axes))
+            for binding, axes in zip(recording.outputs, layout.outputs, strict=True)
+        ]
+    )
 
 
 def _types(tensors: Iterable[NamedTensor | TensorBinding]) -> list[tuple[str, tuple[int, ...]]]:
     return [(tensor.dtype, tensor.shape) for tensor in tensors]
 
 
-def _check_record_sizes(manifest: Manifest, recording: RecordingBody) -> None:
-    card = manifest.model
-    input_size = {
-        info.name: binding.size for info, binding in zip(card.inputs, recording.inputs, strict=True)
-    }
-    output_size = {
-        info.name: binding.size for info, binding in zip(card.outputs, recording.outputs, strict=True)
-    }
-    sizes = [
-        sum(output_size[name] * len(manifest.receivers[name]) for name in stage.outputs)
-        for stage in card.stages
+def _fixed_axes(shape: Iterable[int]) -> list[int | None]:
+    return [None if axis < 0 else axis for axis in shape]
+
+
+def _check_record_sizes(manifest: Manifest) -> None:
+    inputs = [RecordLayout.of_inputs(manifest, party).largest for party in set(manifest.owners.values())]
+    results = [
+        sum(RecordLayout.of_outputs(manifest, party, stage).largest for party in manifest.all_receivers())
+        for stage in manifest.model.stages
     ]
-    if max(*sizes, sum(input_size[name] for name in manifest.owners)) > MAX_RECORD_SIZE:
+    if max(*results, sum(inputs)) > MAX_RECORD_SIZE:
         raise Malformed(
-            f"one step's inputs or results are above {MAX_RECORD_SIZE >> 20} MiB; use smaller shapes"
+            f"one step's inputs or results are above {MAX_RECORD_SIZE >> 20} MiB at their largest; "
+            "use smaller shapes, ranges or bounds"
         )
-    if not all(
-        sum(input_size[name] for name in manifest.inputs_of(party)) for party in manifest.owners.values()
-    ):
+    if not all(inputs):
         raise Malformed("a party's inputs are all empty; assign them to another party")

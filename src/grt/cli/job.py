@@ -57,6 +57,9 @@ def new(
         int | None, Option(min=1, max=10**9, metavar="N", help="In one request. [default: 100000]")
     ] = None,
     allow_unconfined: Annotated[bool, Option("--allow-unconfined", help="As the cuda engine needs.")] = False,
+    pad: Annotated[
+        bool, Option("--pad", help="Pad records to their largest size. Timing still tells their sizes.")
+    ] = False,
     data: job_training.Data = None,
     epochs: job_training.Epochs = None,
     learning_rate: job_training.Rate = None,
@@ -88,7 +91,9 @@ def new(
         "seed": seed,
     }
     if recipe := sealed.card.recipe:
-        job_training.refuse_options("training", owner=owner, max_requests=max_requests, max_steps=max_steps)
+        job_training.refuse_options(
+            "training", owner=owner, max_requests=max_requests, max_steps=max_steps, pad=pad
+        )
         if recipe.optimiser == "sgd":
             job_training.refuse_options("a model that is sealed for sgd", beta2=beta2, epsilon=epsilon)
         manifest = manifests.new_training_manifest(
@@ -118,6 +123,7 @@ def new(
             receivers=receivers,
             max_requests=max_requests or manifests.DEFAULT_REQUESTS,
             max_steps=max_steps or manifests.DEFAULT_STEPS,
+            pad=pad,
             allow_unconfined=allow_unconfined,
         )
     _write(output, manifest)
@@ -252,8 +258,6 @@ def _open_results(
     number: int | None,
 ) -> None:
     """Decrypts the results of inference: prints their text with a tokeniser, and saves them to `output`."""
-    import numpy as np
-
     from grt.language.tokeniser import Tokeniser
     from grt.sealed import Party
     from grt.tensors.npz import save_outputs
@@ -286,11 +290,7 @@ def _open_results(
             if tokeniser and steps:  # so that whatever follows, even an error, starts on a line of its own
                 emit("")
     if output:
-        outputs = {
-            name: np.stack(arrays) if stacked or len(arrays) > 1 else arrays[0]
-            for name, arrays in steps.items()
-        }
-        save_outputs(output, outputs)
+        save_outputs(output, _arrays_to_save(manifest, steps, stacked))
     # The host could have handed over an earlier request's results, which open just as well.
     print(f"opened the results of request {records.number}", file=sys.stderr)
     reason = records.finish_reason
@@ -300,6 +300,28 @@ def _open_results(
         print(f"the model's reason for ending was {reason!r}", file=sys.stderr)
     elif tokeniser:
         print("the model does not say whether its answer was cut; seal it again for that", file=sys.stderr)
+
+
+def _arrays_to_save(manifest: bytes, steps: "dict[str, list[Array]]", stacked: bool) -> "dict[str, Array]":
+    """Stacks each output's steps, if there are several. Where shapes can vary, it numbers them instead.
+
+    The card decides that, and not the shapes at hand, so that a script always finds the same names.
+    """
+    import numpy as np
+
+    from grt.sealed.manifests import parse_manifest
+
+    if not stacked and all(len(arrays) == 1 for arrays in steps.values()):
+        return {name: arrays[0] for name, arrays in steps.items()}
+    outputs = parse_manifest(manifest).model.outputs
+    if not stacked and any(tensor.capacity is not None for tensor in outputs if tensor.name in steps):
+        return {f"{name}.{n}": array for name, arrays in steps.items() for n, array in enumerate(arrays)}
+    for name, arrays in steps.items():
+        if len({array.shape for array in arrays}) > 1:
+            raise InputError(f"the records of output {name!r} differ in shape; leave out --stacked")
+    return {
+        name: np.stack(arrays) if stacked or len(arrays) > 1 else arrays[0] for name, arrays in steps.items()
+    }
 
 
 def _printable(text: str) -> str:

@@ -6,6 +6,7 @@ its docstring is the help text.
 
 import math
 import os
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -42,6 +43,7 @@ def model(
     output: options.Output,
     shape: options.Shapes = None,
     dim: options.Dims = None,
+    bound: options.Bounds = None,
     pin: options.Pins = None,
     state: Annotated[
         list[str] | None, Option(metavar="OUTPUT=INPUT", help="Feed an output back, inside the TEE.")
@@ -75,11 +77,12 @@ def model(
 
     shapes = options.parse_shapes(shape)
     dims = options.parse_dims(dim)
+    bounds = options.parse_bounds(bound)
     pins = options.parse_pins(pin)
     feedback = dict(options.parse_pairs(state, "--state OUTPUT=INPUT"))
     check_output(output, source)
     if train:
-        refuse_options("training", pin=pin, state=state, context=context)
+        refuse_options("training", bound=bound, pin=pin, state=state, context=context)
     else:
         refuse_options(
             "inference, only for --train",
@@ -109,7 +112,12 @@ def model(
             card = party.seal_step(step, output)
             training_facts, text = _summarise_training(step)
         else:
-            card = party.seal_model(network, output, shapes, dims=dims, pin=pins, state=feedback)
+            with warnings.catch_warnings(record=True) as caveats:
+                card = party.seal_model(
+                    network, output, shapes, dims=dims, pin=pins, state=feedback, bounds=bounds
+                )
+            for caveat in caveats:
+                progress.say(str(caveat.message))
     facts = {"owner": party.name, "model": card.digest(), "skeleton_hash": card.skeleton_hash}
     report(
         as_json, facts | training_facts, f"sealed {party.name}'s model {card.digest()[:16]} in {output}{text}"
@@ -174,6 +182,10 @@ def inputs(
     stacked: Annotated[
         bool, Option("--stacked", help="Each array has one more axis in front, with a record for each step.")
     ] = False,
+    record: Annotated[
+        list[str] | None,
+        Option(metavar="IN", help="In place of --input: one record, with its own shapes. May be repeated."),
+    ] = None,
     number: _Number = None,
     as_json: options.Json = False,
 ) -> None:
@@ -182,11 +194,14 @@ def inputs(
     from grt.sealed.manifests import parse_manifest, require_inference
     from grt.tensors.npz import load_inputs
 
-    check_output(output, manifest, *inputs or ())
+    if record and (inputs or stacked):
+        raise InputError("each --record holds all of one record's inputs; leave out --input and --stacked")
+    check_output(output, manifest, *inputs or (), *record or ())
     party = Party()
     job = options.read_document(manifest, "manifest")
-    feeds = load_inputs(inputs or (), require_inference(parse_manifest(job)).inputs_of(party.name))
-    records = [feeds]
+    names = require_inference(parse_manifest(job)).inputs_of(party.name)
+    feeds = load_inputs(inputs or (), names)
+    records = [load_inputs([file], names) for file in record] if record else [feeds]
     if stacked:
         lengths = {array.shape[:1] for array in feeds.values()}
         if len(lengths) != 1 or lengths == {()}:

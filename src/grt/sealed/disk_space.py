@@ -6,6 +6,7 @@ A record is one party's tensors for one run of the model: its inputs in a reques
 import math
 from collections.abc import Iterable, Mapping
 
+from client_tee.protocol.record_layout import RecordLayout
 from gpuspec.shaders import ITEM_SIZES
 from gpustack import skeleton
 from grt.sealed.model_file import SealedModel
@@ -22,16 +23,18 @@ def results_size(job: Manifest, party: str, request_sizes: Mapping[str, int]) ->
     """Returns the bytes to reserve for one receiver's results of one request.
 
     `request_sizes` has the size of each input owner's sealed request, as far as those are known; if none is,
-    one record is assumed. The result is exact for one record and stages that run once.
+    one record is assumed. The result is exact for one record and stages that run once. Unless records are
+    padded, results whose shapes vary get room for one record of the largest size, since they are usually far
+    smaller than that.
     """
     records = min((_record_count(job, owner, size) for owner, size in request_sizes.items()), default=1)
     total = stream_size([]) + CLOSING_MESSAGE_SIZE
     for number, stage in enumerate(job.model.stages):
-        if names := job.outputs_for(party, stage):
-            outputs = [tensor for tensor in job.model.outputs if tensor.name in names]
-            step = framed_size(1 + _total_size(outputs))  # the first byte is the stage's number
+        layout = RecordLayout.of_outputs(job, party, stage)
+        if layout.tensors:
+            step = framed_size(1 + layout.largest)  # the first byte is the stage's number
             if number == 0:
-                runs = records
+                runs = records if layout.has_one_size else 1
             elif stage.until:
                 runs = REPEATS_SIZE // step
             else:
@@ -41,9 +44,8 @@ def results_size(job: Manifest, party: str, request_sizes: Mapping[str, int]) ->
 
 
 def _record_count(job: Manifest, owner: str, request_size: int) -> int:
-    """Returns how many records of inputs a sealed request of this size holds."""
-    names = job.inputs_of(owner)
-    record = framed_size(_total_size(tensor for tensor in job.model.inputs if tensor.name in names))
+    """Returns how many records of inputs a sealed request of this size holds at least."""
+    record = framed_size(RecordLayout.of_inputs(job, owner).largest)
     return (request_size - stream_size([])) // max(1, record)
 
 
@@ -68,7 +70,7 @@ def trained_size(job: TrainingManifest, model: SealedModel) -> int:
 
 
 def _losses_size(job: TrainingManifest) -> int:
-    """Returns the size of each epoch's sum of losses, and of the count of steps with an out-of-range index."""
+    """Returns the size of the epochs' sums of losses, and the count of steps with an out-of-range index."""
     return 8 * (job.plan.epochs + 1)
 
 

@@ -4,14 +4,15 @@ That text is all that the party's consent rests on, so it must be complete, and 
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from grt.sealed.manifests import parse_manifest
+from grt.sealed.plaintext import value_info
 from grt.tensors.arrays import shape_text
 from grt_trust.attestation.appraisal import Claims
 from grt_trust.jobs.approval import Offer
 from grt_trust.jobs.checkpoints import Build, Resumption
-from grt_trust.jobs.manifest import Manifest, NamedTensor
+from grt_trust.jobs.manifest import Manifest, NamedTensor, Range
 from grt_trust.jobs.training_manifest import TrainingManifest, example_fields
 
 
@@ -72,12 +73,14 @@ def build_change(resumes: Resumption, now: Build) -> str:
 
 def _inference_lines(job: Manifest) -> Iterator[str]:
     card = job.model
-    inputs = _describe_tensors(card.inputs)
-    outputs = _describe_tensors(card.outputs)
+    inputs = _describe_tensors(card.inputs, card.ranges)
+    outputs = _describe_tensors(card.outputs, card.ranges)
     for name, party in sorted(job.owners.items()):
         yield f"{party} gives {inputs[name]}"
     for name, receivers in sorted(job.receivers.items()):
         yield f"{outputs[name]} goes to {', '.join(receivers) or 'nobody'}"
+    if card.sizes_vary:
+        yield from _size_lines(job, inputs)
     yield f"in all, results go to {', '.join(job.all_receivers()) or 'nobody'}"
     if card.owner.name in job.all_receivers() and set(job.owners.values()) != {card.owner.name}:
         yield "THE MODEL'S OWNER GETS RESULTS, which can hold the others' inputs"
@@ -86,6 +89,28 @@ def _inference_lines(job: Manifest) -> Iterator[str]:
         yield "the model chooses how many steps it takes, and the host sees that"
     if endings := [name for stage in card.stages for name in stage.endings]:
         yield f"every receiver learns why it ended: {', '.join(endings)}"
+
+
+def _size_lines(job: Manifest, inputs: dict[str, str]) -> Iterator[str]:
+    """Says what follows from sizes that vary. `inputs` has the phrase for each input."""
+    card = job.model
+    sharing: dict[int, list[str]] = {}
+    for tensor in card.inputs:
+        if tensor.name not in job.owners:
+            yield f"the TEE keeps {inputs[tensor.name]} as state"
+        for position, axis in enumerate(tensor.shape):
+            if axis < 0:
+                sharing.setdefault(axis, []).append(f"axis {position} of {_quote_if_unusual(tensor.name)}")
+    for axes in sharing.values():
+        if len(axes) > 1:
+            yield f"in each record, {' and '.join(axes)} must be equal"
+    if card.bound_checks:
+        yield "a size or a loop that depends on data has a bound, and a record that passes it fails"
+    if job.padded:
+        yield "every record is padded to its largest size"
+    elif card.ranges:
+        yield "THE HOST SEES THE LENGTH OF EACH RECORD, and so its sizes, even those that depend on data"
+    yield "THE TIME OF A RUN TELLS THE HOST about its sizes and branches, even those that depend on data"
 
 
 def _training_lines(job: TrainingManifest) -> Iterator[str]:
@@ -120,13 +145,15 @@ def _training_lines(job: TrainingManifest) -> Iterator[str]:
     )
 
 
-def _describe_tensors(tensors: Iterable[NamedTensor]) -> dict[str, str]:
+def _describe_tensors(
+    tensors: Iterable[NamedTensor], ranges: Sequence[Range] | None = None
+) -> dict[str, str]:
     """Maps each tensor's name to a phrase with that name, its type and its shape."""
     phrases = {}
     for tensor in tensors:
         name = _quote_if_unusual(tensor.name)
         dtype = _quote_if_unusual(tensor.dtype)
-        phrases[tensor.name] = f"{name} ({dtype} {shape_text(tensor.shape)})"
+        phrases[tensor.name] = f"{name} ({dtype} {shape_text(value_info(tensor, ranges).shape or ())})"
     return phrases
 
 

@@ -41,12 +41,16 @@ def new_manifest(
     max_steps: int = DEFAULT_STEPS,
     allow_unconfined: bool = False,
     home: Home | None = None,
+    pad: bool = False,
 ) -> bytes:
     """Drafts the manifest of sealed inference with this model and recording, and returns it as JSON.
 
     `parties` are the parties' public files; the model's owner need not be among them. `owners` says who
     supplies each input, and `receivers` who gets each output. If there is only one party beside the model's
     owner, it owns each input and receives each output that is not listed.
+
+    With `pad`, every record of inputs or results is as long as the model's ranges allow, so that its length
+    does not tell the host its shapes. The time of a run still does.
     """
     card = model.card
     if card.recipe:
@@ -72,7 +76,7 @@ def new_manifest(
     _require_parties(set(owner_of.values()).union(*receivers_of.values()), keys)
     receivers_of |= {name: (only_other("--receiver", name),) for name in outputs if name not in receivers_of}
     draft = Manifest(
-        documents.VERSION,
+        card.version,
         id=secrets.token_hex(32),
         device=body.device,
         recording=hashlib.sha256(recording.data).hexdigest(),
@@ -81,6 +85,7 @@ def new_manifest(
         receivers=receivers_of,
         max_requests=max_requests,
         max_steps=max_steps,
+        padded=pad and card.sizes_vary,
         allow_unconfined=allow_unconfined,
         model=card,
     )

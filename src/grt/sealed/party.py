@@ -145,15 +145,18 @@ class Party:
         dims: Mapping[str, int | range] | None = None,
         pin: Mapping[str, ArrayLike] | None = None,
         state: Mapping[str, str] | None = None,
+        bounds: Mapping[str, int] | None = None,
     ) -> ModelCard:
         """Writes the model to `path` with its weights encrypted, for inference, and returns its public card.
 
+        `shapes`, `dims`, `pin` and `bounds` are as in `grt.record`, so a size may be a `range`.
         `state` maps outputs to the inputs that they become from one record of a request to the next.
         `describe` names the model by the start of the card's `digest()`.
         """
         network = Model.load(model)
         stages = plaintext.stages_of(network, state or {}, pin or {})
-        split = network.split(shapes or {}, dims or {}, pin or {}, [stage.results for stage in stages])
+        entries = [stage.results for stage in stages]
+        split = network.split(shapes or {}, dims or {}, pin or {}, entries, bounds or {})
         return self._seal(plaintext.draft_card(self._own, split, stages), split, (), path)
 
     def seal_step(self, step: TrainingStep, path: StrPath) -> ModelCard:
@@ -210,7 +213,8 @@ class Party:
     ) -> int:
         """Encrypts records of this party's inputs as one request in `path`, and returns its number.
 
-        By default the number is one more than the last.
+        Each record may have its own shapes, within the card's ranges. By default the number is
+        one more than the last.
         """
         job = require_inference(self._own_manifest(manifest))
         if not job.inputs_of(self.name):

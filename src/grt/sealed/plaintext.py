@@ -7,22 +7,38 @@ parses results back into arrays. It handles no key.
 import hashlib
 import math
 import secrets
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import cast
 
 import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpuspec.shaders import ITEM_SIZES
+from client_tee.protocol.record_layout import RecordLayout
+from gpuspec.shaders import ITEM_SIZES, Shape
+from gpuspec.sizes import Cell, bounds, size_in, varies
+from gpustack import skeleton
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.model import Model, Split, ValueInfo
-from grt.model.inputs import conform_to
+from grt.model.inputs import conform_to, explain_misfit
 from grt.tensors.arrays import Array, listing
 from grt_trust.jobs import documents
-from grt_trust.jobs.manifest import Manifest, ModelCard, NamedTensor, PartyKey, Recipe, Stage, check_stages
+from grt_trust.jobs.manifest import (
+    Manifest,
+    ModelCard,
+    NamedTensor,
+    PartyKey,
+    Range,
+    Recipe,
+    Stage,
+    check_stages,
+)
 from grt_trust.jobs.sealed_streams import FILLER
 
 STAGES_KEY = "grt.stages"  # in a model's metadata
+
+_MISFIT = "the results do not fit the manifest; open them with the one that they were made for"
 
 
 def stages_of(model: Model, state: Mapping[str, str], pinned: Iterable[str] = ()) -> tuple[Stage, ...]:
@@ -55,8 +71,9 @@ def draft_card(
     owner: PartyKey, split: Split, stages: tuple[Stage, ...], recipe: Recipe | None = None
 ) -> ModelCard:
     """Returns the unsigned card of a split model, with a fresh salt."""
-    inputs = tuple(map(_named_tensor, split.inputs))
-    outputs = tuple(map(_named_tensor, split.outputs))
+    plan = skeleton.decode(split.skeleton)
+    _check_random_numbers(plan, for_training=recipe is not None)
+    inputs, outputs, ranges = _named_tensors(split)
     for tensor in (*inputs, *outputs):
         try:
             msgspec.convert(tensor.name, documents.Printable)
@@ -67,58 +84,114 @@ def draft_card(
             ) from None
     digest = hashlib.sha256(split.skeleton).hexdigest()
     card = ModelCard(documents.VERSION, owner, secrets.token_hex(32), digest, inputs, outputs, stages, recipe)
+    if plan.cells:
+        card = msgspec.structs.replace(
+            card, version=documents.VERSION_WITH_RANGES, ranges=ranges, bound_checks=split.bound_checks
+        )
     with as_user_errors():
-        check_stages(stages, inputs, outputs)
+        check_stages(stages, inputs, outputs, ranges)
         return documents.decode(card.canonical(), ModelCard)  # refuses a card that nobody could read
 
 
-def _named_tensor(info: ValueInfo) -> NamedTensor:
-    return NamedTensor(info.name, info.dtype, tuple(int(size or 0) for size in info.shape or ()))
+def _check_random_numbers(plan: skeleton.Skeleton, for_training: bool) -> None:
+    draws = [node for node in plan.nodes if node.op == "RandomDraw"]
+    if draws and for_training:  # A resumed run could not draw what an unbroken one would have.
+        raise InputError("joint training cannot draw random numbers; take the model's Random operators out")
+    if any("seed" in node.attributes for node in draws):
+        warnings.warn(
+            "a Random operator has a seed of its own, which the host can read, and so knows its numbers; "
+            "remove that attribute to have them drawn from the TEE's secret seed",
+            stacklevel=1,
+        )
+
+
+def _named_tensors(
+    split: Split,
+) -> tuple[tuple[NamedTensor, ...], tuple[NamedTensor, ...], tuple[Range, ...]]:
+    """Returns a card's inputs and outputs, and the ranges to which their shapes refer."""
+    ranges: list[Range] = []
+    axes: dict[Hashable, int] = {}
+
+    def card_axis(size: int, key: Hashable) -> int:
+        if varies(size) and key not in axes:
+            low, high = bounds(size)
+            ranges.append((max(low, 0), max(high, 0)))
+            axes[key] = -len(ranges)
+        return axes[key] if varies(size) else int(size)
+
+    def named(info: ValueInfo, is_input: bool) -> NamedTensor:
+        sizes = cast(Shape, info.shape)
+        # Only inputs share ranges, since nothing would check that claim of an output.
+        shape = tuple(card_axis(size, size if is_input else (info.name, n)) for n, size in enumerate(sizes))
+        capacity = skeleton.tensor_size(info.dtype, sizes) // ITEM_SIZES[info.dtype]
+        return NamedTensor(info.name, info.dtype, shape, capacity if varies(*sizes) else None)
+
+    inputs = tuple(named(info, is_input=True) for info in split.inputs)
+    outputs = tuple(named(info, is_input=False) for info in split.outputs)
+    return inputs, outputs, tuple(ranges)
+
+
+def value_info(tensor: NamedTensor, ranges: Sequence[Range] | None = None) -> ValueInfo:
+    """Returns a card's tensor as a split describes it, with a size that varies for each of its ranges."""
+    axes = zip(tensor.shape, tensor.limits(ranges), strict=True)
+    shape = tuple(size_in(Cell(-axis, *limits)) if axis < 0 else axis for axis, limits in axes)
+    return ValueInfo(tensor.name, tensor.dtype, shape)
 
 
 def record_bytes(manifest: Manifest, party: str, feeds: Mapping[str, ArrayLike]) -> bytes:
-    """Checks one record of the party's inputs, and returns them end to end in the model's order."""
-    tensors = _select(manifest.model.inputs, manifest.inputs_of(party))
-    arrays = conform_to(feeds, [ValueInfo(tensor.name, tensor.dtype, tensor.shape) for tensor in tensors])
-    return b"".join(array.tobytes() for array in arrays)
+    """Checks one record of the party's inputs, and returns it as the TEE takes it."""
+    layout = _with_known_types(RecordLayout.of_inputs(manifest, party))
+    infos = [value_info(tensor, manifest.model.ranges) for tensor in layout.tensors]
+    arrays = conform_to(feeds, infos)
+    shapes = {info.name: array.shape for info, array in zip(infos, arrays, strict=True)}
+    if misfit := explain_misfit(infos, shapes):
+        raise InputError(misfit)
+    return layout.pack(list(shapes.values()), b"".join(array.tobytes() for array in arrays))
 
 
 def parse_results(manifest: Manifest, party: str, plaintext: Iterable[bytes]) -> Iterator[dict[str, Array]]:
     """Yields the party's outputs of each step, by name, from the decrypted pieces of its results.
 
-    Each record is its stage's number in one byte, and then the party's outputs of that stage.
+    Each step gives its stage's number in one byte, and then a record of the party's outputs of that stage.
     """
-    card = manifest.model
     unread = bytearray()
-    layouts = [_select(card.outputs, manifest.outputs_for(party, stage)) for stage in card.stages]
+    stages = manifest.model.stages
+    layouts = [_with_known_types(RecordLayout.of_outputs(manifest, party, stage)) for stage in stages]
     for piece in plaintext:
         unread += piece
         while unread and unread[0] < len(layouts):
-            tensors = layouts[unread[0]]
-            if len(unread) < 1 + sum(map(_size, tensors)):
+            record = _take_step(unread, layouts[unread[0]])
+            if record is None:
                 break
-            del unread[0]
-            record = {}
-            for tensor in tensors:
-                dtype = np.dtype(tensor.dtype).newbyteorder("<")
-                record[tensor.name] = np.frombuffer(unread[: _size(tensor)], dtype).reshape(tensor.shape)
-                del unread[: _size(tensor)]
             yield record
         if unread.startswith(FILLER):  # it stands in for the records that a failure lost
             unread.clear()
     if unread:
-        raise TrustError(
-            "the results do not fit the manifest; open them with the one that they were made for"
-        )
+        raise TrustError(_MISFIT)
 
 
-def _select(tensors: Sequence[NamedTensor], names: Sequence[str]) -> list[NamedTensor]:
-    """Returns the tensors with these names, in that order. Raises InputError if one has an unknown type."""
-    by_name = {tensor.name: tensor for tensor in tensors}
-    if unknown := [name for name in names if by_name[name].dtype not in ITEM_SIZES]:
+def _take_step(unread: bytearray, layout: RecordLayout) -> dict[str, Array] | None:
+    """Removes the first step from `unread` and returns its outputs, or returns None if it is incomplete."""
+    start = 1 + layout.header_size
+    if len(unread) < start:
+        return None
+    shapes = layout.read_shapes(unread, 1)
+    if layout.misfit(shapes):
+        raise TrustError(_MISFIT)
+    end = 1 + layout.size(shapes)
+    if len(unread) < end:
+        return None
+    record = {}
+    for tensor, shape in zip(layout.tensors, shapes, strict=True):
+        dtype = np.dtype(tensor.dtype).newbyteorder("<")
+        stop = start + math.prod(shape) * dtype.itemsize
+        record[tensor.name] = np.frombuffer(unread[start:stop], dtype).reshape(shape)
+        start = stop
+    del unread[:end]
+    return record
+
+
+def _with_known_types(layout: RecordLayout) -> RecordLayout:
+    if unknown := [tensor.name for tensor in layout.tensors if tensor.dtype not in ITEM_SIZES]:
         raise InputError(f"the manifest gives {unknown[0]!r} an unknown type; get a new one")
-    return [by_name[name] for name in names]
-
-
-def _size(tensor: NamedTensor) -> int:
-    return math.prod(tensor.shape) * ITEM_SIZES[tensor.dtype]
+    return layout

@@ -5,7 +5,7 @@ so reformatting a file changes neither.
 """
 
 import hashlib
-from typing import Annotated, Self, TypeVar
+from typing import Annotated, ClassVar, Self, TypeVar
 
 import msgspec
 from cryptography.exceptions import InvalidSignature
@@ -15,6 +15,7 @@ from grt_trust.errors import Malformed
 from grt_trust.os.text import decode_text
 
 VERSION = 1
+VERSION_WITH_RANGES = 2  # of a model's card and its manifest, and only if the model's sizes vary
 MAX_SIZE = 4 << 20
 
 NAME_RULE = "1 to 40 of a-z, 0-9, - and _, starting with a letter or a digit"
@@ -69,6 +70,8 @@ class DocumentPart(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit
 
 class Document(DocumentPart, frozen=True, tag_field="format"):
     """A whole JSON file, whose `format` key names its kind."""
+
+    latest_version: ClassVar[int] = VERSION
 
     # The bounds are in the type, so that a nested document's version is checked too.
     version: Annotated[int, msgspec.Meta(ge=1, le=VERSION)]  # the format's version
@@ -126,7 +129,7 @@ def decode(data: bytes, kind: type[_Kind], *others: type[_Kind]) -> _Kind:
         header = msgspec.json.decode(text, type=_FormatAndVersion)
         if header.format not in kinds:
             raise ValueError(f"it is a {header.format[:40]}")
-        if header.version > VERSION:
+        if header.version > kinds[header.format].latest_version:
             raise Malformed(f"the {tag} is from a later release (version {header.version}); upgrade grt")
         return msgspec.json.decode(text, type=kinds[header.format])
     except (ValueError, RecursionError) as error:

@@ -5,18 +5,32 @@ supplies each input and who receives each output. The card is the public descrip
 signed by its owner. `training_manifest` has the manifest of joint training.
 """
 
+import math
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import msgspec
 
 from grt_trust.errors import Malformed, Refused
-from grt_trust.jobs.documents import Document, DocumentPart, Hex20, Hex32, Name, Printable, Signed
+from grt_trust.jobs.documents import (
+    VERSION_WITH_RANGES,
+    Document,
+    DocumentPart,
+    Hex20,
+    Hex32,
+    Name,
+    Printable,
+    Signed,
+)
 
 MAX_PARTIES = 64
 MAX_STAGES = 16
 MAX_ENDINGS = 16
 
 Count = Annotated[int, msgspec.Meta(ge=1, lt=1 << 32)]
+_Size = Annotated[int, msgspec.Meta(ge=0)]
+_Version = Annotated[int, msgspec.Meta(ge=1, le=VERSION_WITH_RANGES)]
+Range = tuple[_Size, _Size]  # the least and the greatest size of an axis
 
 
 class PartyKey(Document, frozen=True, tag="grt party"):
@@ -27,11 +41,24 @@ class PartyKey(Document, frozen=True, tag="grt party"):
 
 
 class NamedTensor(DocumentPart, frozen=True):
-    """The name, type and shape of a model's input or output, or of a field of an example."""
+    """The name, type and shape of a model's input or output, or of a field of an example.
+
+    In a shape, -N stands for a size that varies within the Nth of the card's `ranges`. Axes of inputs that
+    have the same N must be equal in each run.
+    """
 
     name: Printable
     dtype: Printable
     shape: tuple[int, ...]
+    capacity: _Size | None = None  # the most elements that it has, if its shape varies
+
+    @property
+    def most_elements(self) -> int:
+        return math.prod(self.shape) if self.capacity is None else self.capacity
+
+    def limits(self, ranges: Sequence[Range] | None) -> list[Range]:
+        """Returns the range of each axis, given the card's `ranges`."""
+        return [ranges[-axis - 1] if ranges and axis < 0 else (axis, axis) for axis in self.shape]
 
 
 class Stage(DocumentPart, frozen=True):
@@ -67,6 +94,9 @@ class Recipe(DocumentPart, frozen=True):
 class ModelCard(Signed, frozen=True, tag="grt model card"):
     """The public description of a sealed model, signed by its owner."""
 
+    latest_version = VERSION_WITH_RANGES
+
+    version: _Version
     owner: PartyKey
     salt: Hex32  # random, so that each sealing has its own digest and key
     skeleton_hash: Hex32
@@ -74,12 +104,33 @@ class ModelCard(Signed, frozen=True, tag="grt model card"):
     outputs: tuple[NamedTensor, ...]
     stages: Annotated[tuple[Stage, ...], msgspec.Meta(min_length=1, max_length=MAX_STAGES)]
     recipe: Recipe | None = None  # None unless the model is sealed for training
+    # This is None if all sizes are fixed, and empty if only sizes or branches inside the model vary.
+    ranges: tuple[Range, ...] | None = None
+    bound_checks: tuple[Count, ...] = ()  # the numbers of the recording's checks that enforce a bound
+
+    @property
+    def sizes_vary(self) -> bool:
+        return self.ranges is not None
 
     def check(self) -> None:
         """Checks the owner's signature, and that the stages fit the tensors. Raises Refused or Malformed."""
         if not self.is_signed_by(self.owner.key):
             raise Refused("the model's card does not match its owner's signature; get the sealed model again")
-        check_stages(self.stages, self.inputs, self.outputs)
+        self._check_ranges()
+        check_stages(self.stages, self.inputs, self.outputs, self.ranges)
+
+    def _check_ranges(self) -> None:
+        ranges = self.ranges or ()
+        least_axes = [(min(tensor.shape, default=0), tensor) for tensor in (*self.inputs, *self.outputs)]
+        if (
+            self.sizes_vary != (self.version == VERSION_WITH_RANGES)
+            or any(low > high for low, high in ranges)
+            or any(-axis > len(ranges) for axis, _ in least_axes)
+            or any((axis < 0) == (tensor.capacity is None) for axis, tensor in least_axes)
+        ):
+            raise Malformed("the ranges in the model's card do not fit its shapes; have it sealed again")
+        if self.sizes_vary and (self.recipe or len(self.stages) > 1):
+            raise Malformed("training, and a model with stages, need fixed sizes; have it sealed with those")
 
 
 class BaseManifest(Document, frozen=True):
@@ -95,6 +146,8 @@ class BaseManifest(Document, frozen=True):
     def check(self) -> None:
         """Checks that the manifest is consistent and its cards are intact. Raises Malformed or Refused."""
         self.model.check()
+        if self.version != self.model.version:
+            raise Malformed("the manifest's version is not that of its model's card; make a new manifest")
         owner = self.model.owner
         if self.parties.get(owner.name) != owner.key:
             raise Refused(f"the model's owner, {owner.name}, is not among the parties; make a new manifest")
@@ -103,10 +156,14 @@ class BaseManifest(Document, frozen=True):
 class Manifest(BaseManifest, frozen=True, tag="grt manifest"):
     """The manifest of sealed inference, which says who supplies each input and who receives each output."""
 
+    latest_version = VERSION_WITH_RANGES
+
+    version: _Version  # the same as its card's
     owners: dict[str, Name]  # of each input
     receivers: dict[str, tuple[Name, ...]]  # of each output
     max_requests: Count  # that one approval serves
     max_steps: Count  # in one request
+    padded: bool = False  # whether every record is as long as the card's ranges allow
 
     def check(self) -> None:
         super().check()
@@ -139,7 +196,10 @@ class Manifest(BaseManifest, frozen=True, tag="grt manifest"):
 
 
 def check_stages(
-    stages: tuple[Stage, ...], inputs: tuple[NamedTensor, ...], outputs: tuple[NamedTensor, ...]
+    stages: tuple[Stage, ...],
+    inputs: tuple[NamedTensor, ...],
+    outputs: tuple[NamedTensor, ...],
+    ranges: Sequence[Range] | None = None,
 ) -> None:
     """Checks that the stages cover every input and output, in a way that a TEE can run. Raises Malformed."""
     input_named = {tensor.name: tensor for tensor in inputs}
@@ -160,10 +220,18 @@ def check_stages(
         if stage.endings and not (stage.until and set(output_named[stage.until].shape) <= {1}):
             raise Malformed("a stage with `endings` needs an `until` that is a single number")
         for source, target in stage.state.items():
-            produced, expected = output_named[source], input_named[target]
-            if (produced.dtype, produced.shape) != (expected.dtype, expected.shape):
+            if not _may_become(output_named[source], input_named[target], ranges):
                 raise Malformed(
-                    f"output {source!r} cannot become input {target!r}; their types and shapes must be equal"
+                    f"output {source!r} cannot become input {target!r}; their types and shapes must be "
+                    "equal, or the input needs a range for each axis in which the state grows"
                 )
         if len(set(stage.state.values())) < len(stage.state):
             raise Malformed("two outputs of one stage cannot become the same input; name each input once")
+
+
+def _may_become(output: NamedTensor, target: NamedTensor, ranges: Sequence[Range] | None) -> bool:
+    """Returns whether an output has an input's type, and in some runs a shape that the input can take."""
+    axes = zip(output.limits(ranges), target.limits(ranges), strict=False)
+    return (output.dtype, len(output.shape)) == (target.dtype, len(target.shape)) and all(
+        low <= most and least <= high for (low, high), (least, most) in axes
+    )
