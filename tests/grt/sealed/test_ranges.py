@@ -35,10 +35,9 @@ def model_of(nodes, inputs, outputs, **weights):
 
 
 def body(nodes, inputs, outputs):
-    inputs, outputs = (
-        [helper.make_tensor_value_info(name, kind, None) for name, kind in ports.items()]
-        for ports in (inputs, outputs)
-    )
+    """Its inputs are scalars."""
+    inputs = [helper.make_tensor_value_info(name, kind, []) for name, kind in inputs.items()]
+    outputs = [helper.make_tensor_value_info(name, kind, None) for name, kind in outputs.items()]
     return helper.make_graph(nodes, "body", inputs, outputs)
 
 
@@ -283,10 +282,6 @@ def test_branches_loops_and_suppression_follow_the_data(quick):
     inputs = {"boxes": (FLOAT, [1, "n", 4]), "scores": (FLOAT, [1, 1, "n"]), "start": (FLOAT, [])}
     weights = {"most": [9], "overlap": np.float32([0.2]), "limit": np.float32(100), "pairs": [-1, 2]}
     network = model_of(nodes, inputs, "kept chosen doubled paired", **weights)
-    for name in ("i", "on", "v"):
-        next(
-            it for it in network.graph.node[3].attribute[0].g.input if it.name == name
-        ).type.tensor_type.shape.SetInParent()
     sealed = Sealed(
         quick, *quick.seal(network, "detector", dims={"n": range(1, 33)}, bounds={"*": 5})
     ).start()
