@@ -54,6 +54,9 @@ class OnnxGraph(NamedTuple):
     reader: NodeReader
     obstacles: list[str]  # a message for each input or output whose type is not supported
     metadata: Metadata
+    # What protobuf parsed. The graph may have been taken out of the model, and the weights out of the graph.
+    model_proto: onnx.ModelProto
+    graph_proto: onnx.GraphProto
 
     def opset(self) -> int:
         """Returns the model's ONNX opset, or the newest if it has none, as when it only calls functions."""
@@ -130,7 +133,9 @@ def _convert(
         for info in outputs
         if not info.supported and info.dtype != "undefined"
     ]
-    return OnnxGraph(inputs, outputs, body, functions, reader, obstacles, _metadata(model, graph))
+    return OnnxGraph(
+        inputs, outputs, body, functions, reader, obstacles, _metadata(model, graph), model, graph
+    )
 
 
 def _metadata(model: onnx.ModelProto, graph: onnx.GraphProto) -> Metadata:
