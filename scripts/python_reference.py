@@ -23,6 +23,10 @@ MODULES = ("grt", "grt.backend", "grt.sealed", "grt.training")
 BACKEND_NAMES = ("prepare", "run_model", "run_node", "supports_device")  # that module has no __all__
 # Users pass these along, and their fields are internal.
 OPAQUE_TYPES = {"AttachedTee", "Home", "Split", "Tee"}
+# Users call the methods of these, although they never construct them.
+TYPES_WITH_METHODS = {"IOBinding", "Replacement"}
+# The methods of these are listed with those of the exported class that inherits them.
+DOCUMENTED_BASES = {"OnnxruntimeInterface"}
 ALIASES = {
     "Array": "A numpy array.",
     "DataSource": "A file of training examples, or their arrays or .npy files by field name.",
@@ -167,8 +171,9 @@ class ApiWriter:
             else:
                 yield "Fields, which are also the constructor's parameters:\n" if exported else "Fields:\n"
             yield "\n".join(fields.values()) + "\n"
-        if exported or cls.__module__ in MODULES:
-            for name in vars(cls):
+        if exported or cls.__module__ in MODULES or cls.__name__ in TYPES_WITH_METHODS:
+            owners = (cls, *(base for base in cls.__mro__[1:] if base.__name__ in DOCUMENTED_BASES))
+            for name in dict.fromkeys(name for owner in owners for name in vars(owner)):
                 method = getattr(cls, name, None)
                 if not name.startswith("_") and inspect.isroutine(method):
                     yield from self.describe_function(f"{cls.__name__}.{name}", method)

@@ -10,19 +10,33 @@ does to the GPU. The device's TEE then replays that recording on the real data. 
 import importlib
 from typing import TYPE_CHECKING
 
-from grt.errors import Error, GpuError, InputError, LinkError, TrustError
+from grt.errors import BoundExceeded, Error, GpuError, InputError, LinkError, SizeRefused, TrustError
 
 if TYPE_CHECKING:
     from grt.inference.record import record
     from grt.inference.session import Session
+    from grt.inference.stand_in.replacement import replace_onnxruntime
     from grt.recordings.recording import Recording
 
-__all__ = ["Error", "GpuError", "InputError", "LinkError", "Recording", "Session", "TrustError", "record"]
+__all__ = [
+    "BoundExceeded",
+    "Error",
+    "GpuError",
+    "InputError",
+    "LinkError",
+    "Recording",
+    "Session",
+    "SizeRefused",
+    "TrustError",
+    "record",
+    "replace_onnxruntime",
+]
 
 # These are imported on first use, so that the command line can start its TEE before it imports onnx.
 _LAZY_MODULES = {
     "Recording": "grt.recordings.recording",
     "record": "grt.inference.record",
+    "replace_onnxruntime": "grt.inference.stand_in.replacement",
     "Session": "grt.inference.session",
 }
 

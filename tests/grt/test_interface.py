@@ -102,6 +102,7 @@ CALLABLES = {
     "grt.Session.reset_state": "values?",
     "grt.Session.run_layers": "input_feed? stop?",
     "grt.Session.close": "",
+    "grt.replace_onnxruntime": "",
     "grt.record": """model shapes? * dims? pin? server? mode? link? chain? proxy? cold? inject_mispredictions?
         driver? trace?""",
     "grt.backend.prepare": "model device?",
@@ -252,7 +253,7 @@ def test_the_packages_export_what_they_did():
         inside = (name.removeprefix(f"{package}.") for name in CALLABLES if name.startswith(f"{package}."))
         names = {name.partition(".")[0] for name in inside} - {"backend", "sealed", "training"}
         assert names <= set(importlib.import_module(package).__all__)
-    assert {"Error", *EXIT_CODES} <= set(grt.__all__)
+    assert {"Error", "SizeRefused", "BoundExceeded", *EXIT_CODES} <= set(grt.__all__)
 
 
 def test_what_holds_a_tee_is_a_context_manager():

@@ -14,6 +14,7 @@ from gpustack import skeleton
 from gpustack.compiler import compile_skeleton
 from gpustack.program import Place, Region
 from grt import engine_build
+from grt.inference.stand_in.library import open_real_session
 from grt.model import Model
 from grt.model.inputs import conform
 from replayer.sizes import CheckFailed, Sizes
@@ -54,7 +55,7 @@ def oracle(model, feeds):
     # Its graph rewrites could only stand between a test and the operators' own definitions.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model if isinstance(model, bytes) else os.fspath(model)
-    session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    session = open_real_session(source, options)
     names = [port.name for port in session.get_outputs()]
     return dict(zip(names, session.run(None, dict(feeds)), strict=True))
 

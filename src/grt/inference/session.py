@@ -1,7 +1,8 @@
 """Defines `grt.Session`, which offers inference in the TEE through onnxruntime's interface.
 
 `ModelRunner` does the recording, loading and running, as it does for the command line. A session adds
-what a long-lived program needs: a lock for threads, a new TEE if one dies, and warnings.
+what a long-lived program needs: a lock for threads, a new TEE if one dies, and warnings. The rest of
+onnxruntime's interface is built on `Session.run`, in `stand_in`.
 """
 
 import contextlib
@@ -18,28 +19,23 @@ from numpy.typing import ArrayLike
 
 from gpushim.messages import DEFAULT_DRIVER
 from gpushim.modes import DEFAULT_MODE
+from grt.baselines.oracle import DEFAULT_TOLERANCE, Oracle
 from grt.engine_build import SLOW_ENGINE
 from grt.errors import InputError, TeeDied
 from grt.home.folder import Home
 from grt.inference.explicit_recordings import RecordingSources
 from grt.inference.model_runner import ModelRunner
 from grt.inference.record import record_options
-from grt.model import Metadata, Model, ModelSource, ValueInfo
+from grt.inference.stand_in.interface import OnnxruntimeInterface
+from grt.inference.stand_in.node_args import NodeArg as NodeArg  # Programs import it from here.
+from grt.inference.stand_in.options import apply_session_options
+from grt.model import Model, ModelSource
+from grt.model.load.graph import read_graph
 from grt.recordings.model_source import name_of
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import Recording
 from grt.tee.client import LEFT_TO_NUMPY
 from grt.tensors.arrays import Array, as_array
-
-_ONNX_TYPE_NAMES = {"float32": "float", "float64": "double"}
-
-
-class NodeArg(NamedTuple):
-    """A model's input or output, described as onnxruntime describes it."""
-
-    name: str
-    type: str  # such as "tensor(float)"
-    shape: list[int | str | None]  # each size is a number, a dimension's name, or None if it is unknown
 
 
 class Layer(NamedTuple):
@@ -66,14 +62,18 @@ class Timings(NamedTuple):
     engine: str  # "cpu", "numpy" or "cuda"
 
 
-class Session:
+class Session(OnnxruntimeInterface):
     """A model in a TEE of its own, with the interface of `onnxruntime.InferenceSession`.
 
     The first run records the model for its inputs' shapes, and the home's cache keeps the recording. Once
     shapes vary, the session records for generous ranges of them, and again only if those are outgrown.
     Threads may share a session, and take turns. Use it in a `with` block, or call `close`.
 
-    - `sess_options`, `providers` and `provider_options` are onnxruntime's, and are ignored.
+    - `path_or_bytes` is onnxruntime's name for `model`.
+    - `sess_options` are onnxruntime's. Overrides of free dimensions and `enable_profiling` are honoured,
+      added initializers are refused, and the rest is ignored.
+    - `providers`, `provider_options`, `disabled_optimizers`, `enable_fallback` and `read_config_from_model`
+      are onnxruntime's too, and change no run.
     - `recording` gives one or several recordings. The session then runs only those.
     - `offline` forbids recording, so only shapes that are already cached can run.
     - `shapes` and `dims` give the ranges ahead, as for `grt.record`. A size outside them is then refused.
@@ -83,6 +83,8 @@ class Session:
     - `pin` fixes the values of inputs on which the model's structure depends. The recorder sees them.
     - `state` maps outputs to the inputs that they become in the next run. Those tensors stay in the TEE,
       and start as zeros or as `reset_state` says.
+    - `verify` repeats every run in onnxruntime, outside the TEE. It raises `GpuError` if an output's error,
+      relative to its largest value, is above `tolerance`. It cannot be used with `state`.
     - `engine` chooses what computes for the GPU: "cpu", "numpy" or "cuda".
     - `chain` is the number of GPU jobs in each submission, or 0 for all of them. Without it, any cached
       recording serves, and a new one has all its jobs in one submission, which is fastest.
@@ -92,7 +94,7 @@ class Session:
 
     def __init__(
         self,
-        model: ModelSource,
+        model: ModelSource | None = None,
         sess_options: object = None,
         providers: object = None,
         provider_options: object = None,
@@ -114,13 +116,30 @@ class Session:
         dims: Mapping[str, int | range] | None = None,
         bounds: Mapping[str, int] | None = None,
         seed: int | None = None,
+        verify: bool = False,
+        tolerance: float = DEFAULT_TOLERANCE,
+        path_or_bytes: ModelSource | None = None,
+        disabled_optimizers: object = None,
+        enable_fallback: bool = True,
+        read_config_from_model: bool = False,
     ) -> None:
+        source = path_or_bytes if model is None else model
+        if source is None or (model is not None and path_or_bytes is not None):
+            raise InputError("give one model, as the first argument or as path_or_bytes=")
+        if verify and state:
+            raise InputError(
+                "verify cannot follow state, which stays in the TEE; feed the state back yourself while you "
+                "verify, or use `grt run --verify`"
+            )
         if isinstance(sess_options, Recording | str | os.PathLike):
             raise InputError("the second argument is onnxruntime's options; give a recording as recording=")
         options = record_options(mode, link, chain or 0, cold, inject_mispredictions, driver)
         pins = {name: as_array(name, value).copy() for name, value in (pin or {}).items()}
         self.fallbacks: list[str] = []  # the jobs that the cuda engine has left to numpy so far, and why
         self.timings: Timings | None = None  # None until `run` or `run_layers` has been called
+        self.last_errors: Mapping[str, float] | None = None  # with `verify`, each output's in the last run
+        self._oracle = Oracle(source, tolerance) if verify else None
+        self._unverified: dict[str, Array] = {}  # with `verify`, the inputs of the inference under way
         self._next_layer = 0  # of an inference that `run_layers` has left unfinished
         self._starter: threading.Thread | None = None  # the thread that started that inference
         self._closed = False
@@ -132,10 +151,13 @@ class Session:
             )
             if self._provider.tee.engine.fallback:
                 warnings.warn(SLOW_ENGINE, RuntimeWarning, stacklevel=2)
+            graph = read_graph(source)
+            if not graph.obstacles:  # `Model` refuses those, with a better reason than onnxruntime's.
+                graph = apply_session_options(graph, sess_options)
             self._runner = ModelRunner(
                 self._provider,
-                Model.load(model),
-                name_of(model),
+                Model(graph),
+                name_of(source),
                 options,
                 any_chain=chain is None,
                 recordings=recording,
@@ -146,6 +168,7 @@ class Session:
                 seed=seed,
                 state=state or {},
             )
+            super().__init__(source, graph, state or {}, sess_options, bool(enable_fallback))
             on_failure.pop_all()
 
     def __enter__(self) -> Self:
@@ -156,25 +179,8 @@ class Session:
 
     @property
     def last_report(self) -> Mapping[str, Any] | None:
-        """Returns the keys of `grt record --json` for the last recording that this session made, if any."""
+        """The keys of `grt record --json` for the last recording that this session made, if any."""
         return self._runner.last_report
-
-    def get_inputs(self) -> list[NodeArg]:
-        """Describes the model's inputs, except those that are state."""
-        runner = self._runner
-        return [_describe(info) for info in runner.model.inputs if info.name not in runner.state.inputs]
-
-    def get_outputs(self) -> list[NodeArg]:
-        """Describes the model's outputs, except those that are state."""
-        return [_describe(info) for info in self._runner.outputs]
-
-    def get_modelmeta(self) -> Metadata:
-        """Returns the model's producer, description and other metadata."""
-        return self._runner.model.metadata
-
-    def get_providers(self) -> list[str]:
-        """Returns `["CPUExecutionProvider"]`, so that code written for onnxruntime feeds ordinary arrays."""
-        return ["CPUExecutionProvider"]
 
     def prepare(
         self,
@@ -194,8 +200,12 @@ class Session:
     ) -> list[Array]:
         """Runs the model, and returns the named outputs in that order, or with None all of `get_outputs`.
 
-        `run_options` is onnxruntime's, and is ignored.
+        An input is an array, an `OrtValue` or a list. A list is converted to the input's type, and is refused
+        if that would do more than round its floats. `run_options` are onnxruntime's: a run is refused if
+        they set `terminate` or activate an adapter, and the rest is ignored.
         """
+        if run_options is not None:
+            self._check_run_options(run_options)
         known = [info.name for info in self._runner.outputs]
         if isinstance(output_names, str):
             raise InputError(
@@ -210,6 +220,7 @@ class Session:
             except TeeDied:  # It may have died unnoticed before this call, so a new one gets a try.
                 outputs = self._timed_run(self._load(input_feed))
             self._warn_of_new_fallbacks()
+            self._verify(outputs)
         return [outputs[name] for name in output_names or known]
 
     def reset_state(self, values: Mapping[str, ArrayLike] | None = None) -> None:
@@ -252,6 +263,7 @@ class Session:
             if numbers.stop < count:
                 self._next_layer = numbers.stop
                 return LayerRun(layers, None)
+            self._verify(outputs)
         return LayerRun(layers, [outputs[info.name] for info in runner.outputs])
 
     def close(self) -> None:
@@ -272,10 +284,16 @@ class Session:
 
     def _load(self, input_feed: Mapping[str, ArrayLike]) -> list[Array]:
         """Makes the TEE ready for these inputs, and returns them as the GPU takes them."""
-        if not isinstance(input_feed, Mapping):
-            raise InputError("give the inputs as a dictionary of arrays by name")
-        _, inputs = self._runner.load(input_feed)
+        split, inputs = self._runner.load(self._feeds(input_feed))
+        if self._oracle:
+            copies = {info.name: array.copy() for info, array in zip(split.inputs, inputs, strict=True)}
+            self._unverified = {**copies, **split.pins}
         return inputs
+
+    def _verify(self, outputs: Mapping[str, Array]) -> None:
+        if self._oracle:
+            self.last_errors = None
+            self.last_errors = self._oracle.compare(self._unverified, outputs)
 
     def _timed_run(self, inputs: Sequence[Array], layers: range | None = None) -> dict[str, Array]:
         runner = self._runner
@@ -283,6 +301,8 @@ class Session:
         outputs = runner.run(inputs, layers)
         seconds = time.perf_counter() - started
         self.timings = Timings(runner.load_seconds, seconds, runner.kernel_seconds, runner.engine.name)
+        if self._profile:
+            self._profile.add_run(seconds, runner.kernel_seconds)
         return outputs
 
     def _warn_of_new_fallbacks(self) -> None:
@@ -299,8 +319,3 @@ def _replace_locks() -> None:
 
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_replace_locks)
-
-
-def _describe(info: ValueInfo) -> NodeArg:
-    element_type = _ONNX_TYPE_NAMES.get(info.dtype, info.dtype)
-    return NodeArg(info.name, f"tensor({element_type})", list(info.shape or ()))

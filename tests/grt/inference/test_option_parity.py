@@ -16,10 +16,13 @@ from support.networks import small_network
 FEEDS = {"x": np.ones((1, 3, 16, 16), np.float32)}
 
 # Python's names for the options that the command line spells differently.
-SPELLINGS = {"shape": "shapes", "dim": "dims", "file": "recording"}
+SPELLINGS = {"shape": "shapes", "dim": "dims", "bound": "bounds", "file": "recording"}
 # Python passes and returns values where a command reads files, writes files and prints.
 FILES_AND_PRINTING = {"inputs", "output", "as_json"}
-IGNORED_ONNXRUNTIME_OPTIONS = {"sess_options", "providers", "provider_options"}
+ONNXRUNTIME_OPTIONS = {
+    *("path_or_bytes", "sess_options", "providers", "provider_options"),
+    *("disabled_optimizers", "enable_fallback", "read_config_from_model"),
+}
 
 
 def command_defaults(name):
@@ -35,12 +38,12 @@ def python_defaults(*functions):
         name: param.default
         for function in functions
         for name, param in inspect.signature(function).parameters.items()
-        if name not in {"self", *IGNORED_ONNXRUNTIME_OPTIONS}
+        if name not in {"self", *ONNXRUNTIME_OPTIONS}
     }
 
 
 SESSION = (grt.Session, grt.Session.prepare)
-# `--repeat` is a loop in Python, `--layers` is `run_layers`, and a program calls onnxruntime by itself.
+# `--repeat` is a loop in Python, and `--layers` is `run_layers`.
 LOOPS_AND_CALLS = {"repeat", "layers"}
 VERIFYING = {"verify", "tolerance"}
 RECORDING = python_defaults(grt.record).keys() - {"model", "trace"}
@@ -48,9 +51,14 @@ RECORDING = python_defaults(grt.record).keys() - {"model", "trace"}
 # Each row: a command, its counterpart, the options that only the command has, and those only in Python.
 PAIRS = [
     ("record", (grt.record,), set(), set()),
-    ("run", SESSION, LOOPS_AND_CALLS | VERIFYING, {"recording"}),
-    ("replay", SESSION, LOOPS_AND_CALLS, RECORDING | {"offline"}),  # it never records
-    ("cache add", SESSION, set(), {"recording", "offline", "engine", "state"}),  # it never runs
+    ("run", SESSION, LOOPS_AND_CALLS, {"recording"}),
+    ("replay", SESSION, LOOPS_AND_CALLS, RECORDING | VERIFYING | {"offline"}),  # it never records
+    (
+        "cache add",
+        SESSION,
+        set(),
+        VERIFYING | {"recording", "offline", "engine", "state", "seed"},
+    ),  # it never runs
 ]
 
 

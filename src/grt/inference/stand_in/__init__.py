@@ -1,0 +1,1 @@
+"""Lets a `Session` stand in for `onnxruntime.InferenceSession`. It imports onnxruntime only on demand."""
