@@ -25,7 +25,6 @@ DEFAULT_TEXTS = (
 def embed(texts: list[str]) -> np.ndarray:
     """Returns a unit vector for each text: the normalised sum of its tokens' embeddings."""
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    # The tokenizer pads to 128 tokens. That suits grt, which makes a recording for each shape.
     # From release 1 of `tokenizers`, it must be compiled before use.
     compiled = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
     encoded = compiled.encode_batch(texts)

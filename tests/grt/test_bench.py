@@ -25,6 +25,16 @@ def test_the_replay_benchmark_fills_every_table():
     assert 0 < timings[replay.NATIVE].outside_kernels < timings[replay.NATIVE].median
 
 
+def test_the_replay_benchmark_times_shapes_that_vary():
+    name = "minilm, mixed shapes"
+    results = replay.measure([], 1, None, say=lambda text: None, workloads=[name])
+    if name in results.skipped:
+        pytest.skip(results.skipped[name])
+    stream = results.streams[name]
+    assert stream.error < 1e-4 and 2 <= stream.recordings <= 4 and stream.ratio > 0
+    assert next(replay_tables.tables(results)).rows[0][0] == name
+
+
 def test_a_timed_process_that_dies_is_reported():
     with pytest.raises(grt.Error, match="has died"):
         replay_runners.time_in_subprocess(signal.raise_signal, signal.SIGKILL)

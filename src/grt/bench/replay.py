@@ -1,8 +1,8 @@
 """The measurements of `grt bench replay`: how fast a TEE replays networks, beside two baselines.
 
 One baseline is the native GPU stack, as in the paper's Table 2, and the other is onnxruntime on the CPU. This
-module builds and records each network, `replay_runners` times each way of running it, and `replay_tables`
-presents the results.
+module builds and records each network, `replay_runners` times each way of running it, `streams` times
+workloads whose shapes vary, and `replay_tables` presents the results.
 """
 
 import importlib.util
@@ -18,8 +18,9 @@ from onnx import TensorProto, helper
 
 import grt_models
 from grt import engine_build
-from grt.bench import replay_runners
+from grt.bench import replay_runners, streams
 from grt.bench.replay_runners import ReplayCase, Timing, time_in_subprocess
+from grt.bench.streams import StreamTiming
 from grt.home.folder import Home
 from grt.model import Model
 from grt.recordings.provider import RecordingProvider
@@ -37,6 +38,7 @@ REPLAY = "replay"  # with one job in each submission
 CHAINED = "replay, one chain"  # with all jobs in one submission
 ONNXRUNTIME = "onnxruntime"
 
+_RUNS_PER_ROUND = 14  # A workload plays one round for this many runs of a network.
 _CALLS_PER_RUN = 50  # the one-node model is quick, so it runs this many times as often as a network
 
 
@@ -53,15 +55,20 @@ class ReplayResults:
     threads: int
     runs: int
     timings: dict[str, dict[str, Timing]] = field(default_factory=dict)  # by network and runner
+    streams: dict[str, StreamTiming] = field(default_factory=dict)  # by workload
     call_seconds: float = 0  # the median run of a one-node model, which is the cost of a call into the TEE
     pipe_seconds: float = 0  # the median round trip over a bare pipe, to compare with
     skipped: dict[str, str] = field(default_factory=dict)  # why a network or a runner was left out
 
 
 def measure(
-    networks: Sequence[str], runs: int, engine: str | None, say: Callable[[str], None]
+    networks: Sequence[str],
+    runs: int,
+    engine: str | None,
+    say: Callable[[str], None],
+    workloads: Sequence[str] = (),
 ) -> ReplayResults:
-    """Times `runs` inferences of each network with each runner, and then a bare call into the TEE."""
+    """Times `runs` inferences of each network with each runner, the `workloads`, and a bare call."""
     machine = f"{len(os.sched_getaffinity(0))} {platform.machine()} cores"
     results = ReplayResults(machine, engine_build.choose(engine).name, engine_build.threads(), runs)
     if not importlib.util.find_spec("onnxruntime"):
@@ -94,6 +101,17 @@ def measure(
             if ONNXRUNTIME not in results.skipped:
                 timings[ONNXRUNTIME] = time_in_subprocess(replay_runners.time_onnxruntime, case)
 
+        for name in () if ONNXRUNTIME in results.skipped else workloads:
+            say(f"timing {name}")
+            workload = streams.WORKLOADS[name]
+            try:
+                model = streams.local_copy(workload) or _download(workload.repository, workload.file)
+            except _NetworkUnavailable as reason:
+                results.skipped[name] = str(reason)
+                continue
+            settings = home, results.engine, results.threads, max(1, runs // _RUNS_PER_ROUND)
+            results.streams[name] = time_in_subprocess(streams.time_stream, workload, model, *settings)
+
         say("timing a call into the TEE")
         case = ReplayCase(
             home, *_one_node_model(scratch), results.engine, results.threads, runs * _CALLS_PER_RUN
@@ -109,18 +127,18 @@ def _model_and_feeds(network: str, scratch: Path) -> tuple[Path, Mapping[str, Ar
     if network in MINILM_LENGTHS:
         ids = random.integers(1000, 30000, (1, MINILM_LENGTHS[network]))
         others = {"attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-        return _download_minilm(), {"input_ids": ids, **others}
+        return _download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), {"input_ids": ids, **others}
     scratch.write_bytes(grt_models.serialize(network))
     (model_input,) = Model.load(scratch).split().inputs
     shape = [int(size or 1) for size in model_input.shape or ()]
     return scratch, {model_input.name: random.standard_normal(shape, np.float32)}
 
 
-def _download_minilm() -> Path:
+def _download(repository: str, file: str) -> Path:
     try:
         from huggingface_hub import hf_hub_download
 
-        return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+        return Path(hf_hub_download(repository, file))
     except ImportError:
         raise _NetworkUnavailable("it needs huggingface_hub, which the extra `bench` installs") from None
     except OSError as error:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from gpuspec.skus import SKUS
 from grt.baselines.native import native
@@ -24,6 +24,7 @@ from grt.model.inputs import conform
 from grt.tee.client import Tee
 from grt.tensors.arrays import Array
 
+_Result = TypeVar("_Result")
 _PROFILED_RUNS = 9
 _ECHO = "import os\nwhile byte := os.read(0, 1): os.write(1, byte)"
 
@@ -55,7 +56,7 @@ class Timing:
     layers: list[tuple[str, float]] = field(default_factory=list)  # for a replay, each one's label and median
 
 
-def time_in_subprocess(runner: Callable[..., Timing], *arguments: object) -> Timing:
+def time_in_subprocess(runner: Callable[..., _Result], *arguments: object) -> _Result:
     """Calls a runner in a new process, and returns its result.
 
     Its peak memory is then its own, and no other runner's threads are still spinning.

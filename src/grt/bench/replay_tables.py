@@ -42,6 +42,8 @@ def tables(results: ReplayResults) -> Iterator[ResultTable]:
         yield _table_by_runner(results, "Loading, and the first run", _start_cell, _START_NOTE)
         yield _table_by_runner(results, "Peak memory", _memory_cell, _MEMORY_NOTE)
         yield _layer_table(results)
+    if results.streams:
+        yield _stream_table(results)
     yield ResultTable(
         "A call into the TEE",
         ["", "Microseconds", "Pipe round trips"],
@@ -127,6 +129,28 @@ def _onnxruntime_table(results: ReplayResults) -> ResultTable:
         rows,
         "Milliseconds, with all jobs in one submission (`--chain 0`); medians but for p99. The "
         f"geometric mean of the ratio over the paper's networks is {_describe_mean(ratios)}.",
+    )
+
+
+def _stream_table(results: ReplayResults) -> ResultTable:
+    rows = [
+        [
+            name,
+            _ms(run.replay),
+            _ms(run.onnxruntime),
+            f"{run.ratio:.2f}",
+            str(run.recordings),
+            f"{run.error:.0e}",
+        ]
+        for name, run in results.streams.items()
+    ]
+    return ResultTable(
+        "Shapes that vary",
+        ["Workload", "Session", "onnxruntime", "Ratio", "Recordings", "Error"],
+        rows,
+        "Milliseconds for a call, as the median of rounds of 40 calls, in which the two take turns. The session "
+        "is given no ranges, and makes its recordings in two rounds that are not counted. Every call has "
+        "other shapes than the one before. The error is relative to onnxruntime's largest value.",
     )
 
 

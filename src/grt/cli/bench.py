@@ -59,10 +59,14 @@ def _run_record(chosen: _SuiteOptions, say: Callable[[str], None]) -> _SuiteOutp
 
 
 def _run_replay(chosen: _SuiteOptions, say: Callable[[str], None]) -> _SuiteOutput:
-    from grt.bench import replay, replay_tables
+    from grt.bench import replay, replay_tables, streams
 
     results = replay.measure(
-        replay.NETWORKS, replay.FULL_RUNS if chosen.full else replay.RUNS, chosen.engine, say
+        replay.NETWORKS,
+        replay.FULL_RUNS if chosen.full else replay.RUNS,
+        chosen.engine,
+        say,
+        [*streams.WORKLOADS],
     )
     return _SuiteOutput(
         asdict(results), replay_tables.preamble(results), [*replay_tables.tables(results)], {}

@@ -71,9 +71,7 @@ class ExplicitRecordings:
         if misfit and all(
             info.admits(shapes[info.name]) for info in self._model.inputs if info.name in shapes
         ):
-            raise InputError(
-                f"{misfit}; record for that shape too, or use `grt run` or a Session without recording="
-            )
+            raise InputError(f"{misfit}; record for that shape too, or for a range of shapes")
 
 
 def _require_pins(split: Split, pins: Mapping[str, Array]) -> None:

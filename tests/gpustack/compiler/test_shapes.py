@@ -117,7 +117,6 @@ def test_large_masks_and_position_tables_become_weights():
         ("Split", [counting(3), [2]], {}, "add up to 3"),
         ("DepthToSpace", [counting(1, 3, 2, 2)], {"blocksize": 2}, "do not divide"),
         ("OneHot", [np.array([1]), np.int64(0), counting(2)], {}, "depth must be"),
-        ("NonZero", [counting(3)], {}, "--pin"),
     ],
 )
 def test_refusals_name_the_cause(op, inputs, attributes, message):

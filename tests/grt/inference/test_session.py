@@ -38,7 +38,7 @@ def test_it_records_each_shape_once_and_then_works_offline(server):
                 assert_same_outputs({"y": y, "rows": rows}, oracle(model, feed))
             assert np.array_equal(session.run(["rows"], feed)[0], rows)
     with grt.Session(model, server=NOWHERE) as session, pytest.raises(grt.LinkError):
-        session.run(None, {"ids": np.arange(7)})
+        session.run(None, {"ids": np.arange(70) % 9})
 
 
 def test_it_describes_its_inputs_and_outputs_as_onnxruntime_does(server):

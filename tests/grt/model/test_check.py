@@ -21,11 +21,11 @@ TO = {"to": np.array([3, 4])}
 
 def troubled():
     nodes = [
-        make_node("RandomNormalLike", ["x"], ["a"], "inferred"),
+        make_node("Det", ["x"], ["a"], "inferred"),
         make_node("Relu", ["a"], ["b"], "attribute", alpha=1.0),
         make_node("Odd", ["x"], ["c"], "noted", domain="vendor"),
         make_node("Not", ["c"], ["d"], "type"),
-        make_node("Reshape", ["x", "to"], ["e"], "pin"),
+        make_node("Unsqueeze", ["x", "to"], ["e"], "pin"),
         make_node("Relu", ["e"], ["f"], "hidden"),
         make_node("Even", ["f"], ["g"], "hidden but unsupported", domain="vendor"),
         make_node("Odd", ["x"], ["dead"], domain="vendor"),
@@ -40,7 +40,7 @@ def found(model, shapes=None, dims=None, pins=None):
 
 
 def test_every_obstacle_is_listed_and_hidden_nodes_are_counted():
-    obstacles, unchecked, skeleton = found(troubled())
+    obstacles, unchecked, skeleton, _ = found(troubled())
     assert [(each.node.split("'")[1], each.pins) for each in obstacles] == [
         ("inferred", ()),
         ("attribute", ()),
@@ -56,13 +56,13 @@ def test_open_dimensions_hide_no_obstacle_and_invent_none():
     nodes = [
         make_node("Reshape", ["x", "fixed"], ["a"], "fits some sizes"),
         make_node("Softmax", ["x"], ["b"], "attribute", unheard=1),
-        make_node("Reshape", ["b", "to"], ["c"], "pin"),
+        make_node("Unsqueeze", ["b", "to"], ["c"], "pin"),
     ]
     model = graph_model(nodes, TO, ["a", "c"], {"fixed": [7, 5]})
     model.graph.input.append(helper.make_tensor_value_info("x", TensorProto.FLOAT, ["batch size", "n"]))
-    (dimensions, *others), unchecked, _ = found(model)
+    (dimensions, *others), unchecked, *_ = found(model)
     assert dimensions.message.endswith("--shape x=NxN or --dim 'batch size'=N --dim n=N")
-    assert ([each.op for each in others], unchecked) == (["Softmax", "Reshape"], 1)
+    assert ([each.op for each in others], unchecked) == (["Softmax", "Unsqueeze"], 1)
 
 
 def test_obstacles_inside_a_loop_are_listed_once():
@@ -79,7 +79,7 @@ def test_obstacles_inside_a_loop_are_listed_once():
 @pytest.mark.parametrize(("opset", "causes"), [(17, ["string", "Odd"]), (6, ["opset 6", "string", "Odd"])])
 def test_obstacles_of_the_whole_model_are_listed_with_the_rest(opset, causes):
     nodes = [make_node("Odd", ["x"], ["y"]), make_node("Shape", ["words"], ["z"])]
-    obstacles, unchecked, _ = found(
+    obstacles, unchecked, *_ = found(
         graph_model(nodes, X | {"words": np.array(["a"], object)}, "yz", opset=opset)
     )
     assert all(cause in each.message for cause, each in zip(causes, obstacles, strict=True))
@@ -95,7 +95,7 @@ def test_a_model_that_is_too_large_as_a_whole_has_that_obstacle():
 
 def test_the_disclosure_is_of_the_very_bytes_that_are_sent():
     sent = Model.load(small_network(0)).split().skeleton
-    assert found(small_network(1)) == ([], 0, sent)
+    assert found(small_network(1)) == ([], 0, sent, {})
     facts = disclosure(sent)
     assert (facts["bytes"], facts["sha256"]) == (len(sent), hashlib.sha256(sent).hexdigest())
     assert facts["operators"] == {"Conv": 2, "Relu": 1, "Add": 1, "MaxPool": 1, "Flatten": 1, "Gemm": 1}
@@ -132,9 +132,10 @@ def test_the_command_exits_with_2_for_obstacles(device):
     assert (done.returncode, len(json.loads(done.stdout)["obstacles"])) == (2, 6)
 
 
-def test_indexing_by_a_mask_is_shown_a_way_out_other_than_pinning_the_data():
-    (obstacle,) = found(graph_model([make_node("NonZero", ["x"], ["y"])], X)).obstacles
-    assert "torch.where" in obstacle.message
+def test_the_command_lists_the_bounds(device):
+    onnx.save(graph_model([make_node("Tile", ["x", "to"], ["y"])], X | TO), device.folder / "model.onnx")
+    assert "'y' = 9" in device.run("check", "model.onnx", "--bound", "9")
+    assert device.report("check", "model.onnx")["bounds"] == {"y": 1024}
 
 
 def test_dropping_an_operator_is_advised_only_if_the_model_computes_something_else():
@@ -149,6 +150,6 @@ def test_dropping_an_operator_is_advised_only_if_the_model_computes_something_el
 
 
 def test_advice_to_pin_says_that_the_recorder_sees_the_value():
-    model = graph_model([make_node("Reshape", ["x", "to"], ["y"])], X | TO)
+    model = graph_model([make_node("Unsqueeze", ["x", "to"], ["y"])], X | TO)
     with pytest.raises(grt.InputError, match=r"--pin NAME=VALUE \(the recorder then sees the value"):
         Model.load(model).split()

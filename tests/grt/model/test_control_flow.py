@@ -10,7 +10,7 @@ from onnx.helper import make_node
 
 from gpustack import skeleton
 from grt.errors import InputError
-from grt.model import Model, NeedsPins
+from grt.model import Model
 from grt.model.flatten import loops
 from support.networks import assert_matches_oracle, graph_model, run_on_engine
 
@@ -59,12 +59,10 @@ def test_the_branch_that_is_not_taken_may_hold_anything():
     assert np.array_equal(run_on_engine(Model.load(model).split(), X)["y"], -X["x"])
 
 
-def test_a_branch_on_data_needs_a_pin():
+def test_a_pin_settles_a_branch_on_data():
     nodes = [make_node("Equal", ["rate", "usual"], ["c"]), choice("c", unary("Neg"), unary("Abs"))]
     model = Model.load(graph_model(nodes, X | {"rate": np.array(0)}, weights={"usual": 16000}))
-    with pytest.raises(NeedsPins, match=r"'choice' \(If\): 'c' decides the branch.*'rate'.*--pin") as caught:
-        model.split()
-    assert caught.value.inputs == ("rate",)
+    assert {"Neg", "Abs"} <= set(operators(model.split()))
     assert [operators(model.split(pins={"rate": rate})) for rate in (16000, 8000)] == [["Neg"], ["Abs"]]
 
 

@@ -61,9 +61,7 @@ def test_bad_shapes_are_refused(given, cause):
         adder(["n", 3], [None]).split(**given)
 
 
-def test_a_shape_that_depends_on_data_needs_a_pin():
-    with pytest.raises(InputError, match=r"node 'flatten' \(Reshape\).*input 'to'.*--pin"):
-        reshaper().split()
+def test_a_pin_settles_a_shape_that_depends_on_data():
     with pytest.raises(InputError, match="int64, which cannot hold"):
         reshaper().split(pins={"to": [4.5, 8]})
     split = reshaper().split(pins={"to": np.array([4, -1], np.int32)})
@@ -180,7 +178,7 @@ def test_a_normalisation_that_trains_is_not_folded():
 
 
 def test_all_the_inputs_that_one_node_needs_pinned_are_named_at_once():
-    feeds = X | {"from": np.array([0]), "to": np.array([1])}
+    feeds = X | {"from": np.array([0]), "to": np.array([1]), "axes": np.array([0]), "steps": np.array([1])}
     with pytest.raises(NeedsPins) as caught:
         Model.load(graph_model([make_node("Slice", list(feeds), ["y"])], feeds)).split()
-    assert caught.value.inputs == ("from", "to")
+    assert caught.value.inputs == ("axes", "steps")

@@ -1,0 +1,202 @@
+"""Sessions and commands whose inputs change shape, through a real TEE and recorder."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper
+from onnx.helper import make_node
+
+import grt
+from client_tee.protocol.commands import WINDOW_SIZE
+from grt.tee.client import Tee
+from support.networks import assert_same_outputs, graph_model, oracle
+
+RNG = np.random.default_rng(0)
+
+
+@pytest.fixture
+def server(served, monkeypatch):
+    monkeypatch.setenv("GRT_HOME", str(served[0].home))
+    return served[1]
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """Gains an item whenever a TEE is sent weights."""
+    seen, load = [], Tee.load
+    monkeypatch.setattr(Tee, "load", lambda tee, split, *rest: seen.append(split) or load(tee, split, *rest))
+    return seen
+
+
+def real(*shape):
+    return RNG.standard_normal(shape, np.float32)
+
+
+def model_of(nodes, inputs, outputs=("y",), **weights):
+    """`inputs` gives the declared shape of each float input, or a type and a shape."""
+    model = graph_model(nodes, {}, outputs, weights)
+    for name, declared in inputs.items():
+        kind, shape = declared if isinstance(declared, tuple) else (TensorProto.FLOAT, declared)
+        model.graph.input.append(helper.make_tensor_value_info(name, kind, shape))
+    return model
+
+
+def attention(width):
+    """Each width gives another model, so that tests share no recording."""
+    nodes = [
+        make_node("Shape", ["x"], ["length"], start=1, end=2),
+        make_node("Slice", ["positions", "zero", "length"], ["used"]),
+        make_node("Add", ["x", "used"], ["a"]),
+        make_node("Transpose", ["a"], ["b"], perm=[0, 2, 1]),
+        make_node("MatMul", ["a", "b"], ["scores"]),
+        make_node("Softmax", ["scores"], ["weights"]),
+        make_node("MatMul", ["weights", "a"], ["y"]),
+    ]
+    return model_of(nodes, {"x": ["batch", "length", width]}, positions=real(300, width) / 4, zero=[0])
+
+
+def check(session, model, feeds):
+    names = [output.name for output in session.get_outputs()]
+    assert_same_outputs(dict(zip(names, session.run(None, feeds), strict=True)), oracle(model, feeds))
+
+
+def test_a_session_moves_to_ranges_and_a_later_one_finds_them_offline(server, loads):
+    model = attention(3)
+    with grt.Session(model, server=server) as session:
+        for batch, length in [
+            (1, 5),
+            (1, 5),
+            (1, 9),
+            *((1, n) for n in range(1, 250, 31)),
+            (3, 7),
+            (1, 5),
+            (8, 200),
+        ]:
+            check(session, model, {"x": real(batch, length, 3)})
+        assert len(loads) == 3
+        with pytest.raises(grt.InputError, match=r"\(Add\)"):
+            session.run(None, {"x": real(1, 301, 3)})
+        check(session, model, {"x": real(2, 300, 3)})
+    with grt.Session(model, offline=True) as session:
+        for shape in ((4, 77), (1, 1), (16, 299)):
+            check(session, model, {"x": real(*shape, 3)})
+        with pytest.raises(grt.LinkError, match=r"cached for: .*x=1\.\.16x1\.\.1024x3"):
+            session.run(None, {"x": real(17, 2, 3)})
+
+
+def test_given_ranges_are_recorded_once_and_are_binding(server, loads):
+    model = attention(4)
+    with grt.Session(model, server=server, dims={"batch": range(3), "length": range(1, 401)}) as session:
+        for shape in ((1, 1), (2, 300), (0, 5)):
+            check(session, model, {"x": real(*shape, 4)})
+        with pytest.raises(grt.InputError, match=r"is 3x5x4, and the recording is for 0\.\.2x1\.\.400x4"):
+            session.run(None, {"x": real(3, 5, 4)})
+        with pytest.raises(grt.SizeRefused, match=r"cannot take these inputs: node 2 \(Add\).*30[01]"):
+            session.run(None, {"x": real(1, 301, 4)})
+        check(session, model, {"x": real(1, 2, 4)})
+    assert len(loads) == 1
+
+
+def test_prepared_ranges_serve_and_need_no_recorder(server):
+    model = attention(5)
+    with grt.Session(model, server=server) as session:
+        session.prepare({"x": [range(1, 3), range(1, 17), 5]})
+    with grt.Session(model, server="ws://127.0.0.1:1") as session:
+        for shape in ((1, 16), (2, 3)):
+            check(session, model, {"x": real(*shape, 5)})
+
+
+def test_shapes_that_a_range_cannot_run_get_a_recording_of_their_own(server):
+    model = model_of([make_node("Sub", ["x", "z"], ["y"])], {"x": ["n"], "z": ["m"]})
+    with grt.Session(model, server=server) as session:
+        for n, m in ((2, 2), (5, 5), (1, 4), (3, 1), (6, 6), (1, 4)):
+            check(session, model, {"x": real(n), "z": real(m)})
+
+
+def test_inputs_larger_than_the_window_keep_their_true_size(server):
+    model = model_of([make_node("Concat", ["x", "z"], ["y"], axis=0)], {"x": ["n"], "z": ["m"]})
+    with grt.Session(model, server=server, dims=dict.fromkeys("nm", range(WINDOW_SIZE))) as session:
+        for n, m in ((WINDOW_SIZE // 4 + 5, 9), (3, 0), (7, WINDOW_SIZE // 3)):
+            feeds = {"x": real(n), "z": real(m)}
+            assert np.array_equal(session.run(None, feeds)[0], np.concatenate(list(feeds.values())))
+
+
+def counter(start):
+    nodes = [make_node("Range", ["start", "n", "step"], ["y"]), make_node("Add", ["sum", "n"], ["next"])]
+    inputs = dict.fromkeys(("n", "sum"), (TensorProto.INT64, []))
+    return model_of(nodes, inputs, ["y", "next"], start=np.int64(start), step=np.int64(1))
+
+
+def test_a_session_raises_a_bound_and_keeps_its_state(server, loads):
+    model = counter(0)
+    model.graph.node.append(make_node("Identity", ["next"], ["total"]))
+    model.graph.output.append(onnx.ValueInfoProto(name="total"))
+    with grt.Session(model, server=server, bounds={"y": 8}, state={"next": "sum"}) as session:
+        results = [session.run(None, {"n": np.array(n)}) for n in (3, 50, 60)]
+    assert [(len(y), total) for y, total in results] == [(3, 3), (50, 53), (60, 113)]
+    assert [split.bounds for split in loads] == [{"y": 8}, {"y": 128}]
+    with grt.Session(model, offline=True, bounds={"y": 8}, state={"next": "sum"}) as session:
+        assert session.run(None, {"n": np.array(100)})[1] == 100
+        with pytest.raises(grt.BoundExceeded, match="--bound y=N"):
+            session.run(None, {"n": np.array(129)})
+        assert session.run(None, {"n": np.array(2)})[1] == 102
+
+
+def test_state_grows_within_its_range_and_is_kept_past_its_end(server):
+    nodes = [make_node("Concat", ["past", "x"], ["present"], axis=1), make_node("Neg", ["present"], ["y"])]
+    model = model_of(nodes, {"x": ["batch", "new"], "past": ["batch", "old"]}, ["y", "present"])
+    dims = {"batch": range(1, 4), "new": range(5), "old": range(7)}
+    with grt.Session(model, server=server, dims=dims, state={"present": "past"}) as session:
+        parts = [real(2, count) for count in (3, 1, 2)]
+        for number, part in enumerate(parts, 1):
+            assert np.array_equal(-session.run(None, {"x": part})[0], np.hstack(parts[:number]))
+        with pytest.raises(grt.InputError, match="state has outgrown"):
+            session.run(None, {"x": real(2, 1)})
+        with pytest.raises(grt.InputError, match="reset_state"):
+            session.run(None, {"x": real(3, 0)})
+        assert np.array_equal(-session.run(None, {"x": real(2, 0)})[0], np.hstack(parts))
+        session.reset_state()
+        assert session.run(None, {"x": real(3, 1)})[0].shape == (3, 1)
+
+
+def test_random_numbers_are_secret_unless_a_seed_is_given(server):
+    model = model_of([make_node("RandomNormalLike", ["x"], ["y"])], {"x": ["n"]})
+
+    def draws(**options):
+        with grt.Session(model, server=server, **options) as session:
+            return np.concatenate([session.run(None, {"x": real(n)})[0] for n in (4, 4, 6)])
+
+    seeded = draws(seed=7)
+    assert len(set(seeded)) == 14 and np.array_equal(draws(seed=7), seeded)
+    assert not set(draws()) & set(draws())
+    with pytest.raises(grt.InputError, match="seed must be"):
+        grt.Session(model, seed=-1)
+
+
+def test_the_commands_record_check_and_replay_ranges(served):
+    device, url = served
+    model = attention(6)
+    onnx.save(model, device.folder / "ranged.onnx")
+    ranges = ("--shape", "x=1..3x1..40x6")
+    assert "float32[1..3x1..40x6]" in device.run("check", "ranged.onnx", *ranges)
+    device.run("record", "ranged.onnx", "-o", "ranged.grt", "--server", url, *ranges)
+    dims = ("--dim", "batch=4", "--dim", "length=2,50..60")
+    assert device.report("cache", "add", "ranged.onnx", "--server", url, *dims)["recorded"] == 2
+    files = ("--input", "ranged.npz", "-o", "out.npz")
+    replay = ("replay", "ranged.grt", "--model", "ranged.onnx", *files)
+    for words, shape in (
+        (replay, (3, 17)),
+        (("run", "ranged.onnx", "--offline", *files), (4, 55)),
+        (("native", "ranged.onnx", *ranges, *files), (2, 9)),
+    ):
+        feeds = {"x": real(*shape, 6)}
+        np.savez(device.folder / "ranged.npz", **feeds)
+        device.run(*words)
+        assert_same_outputs(dict(np.load(device.folder / "out.npz")), oracle(model, feeds))
+    np.savez(device.folder / "ranged.npz", x=real(1, 41, 6))
+    for words, cause in (
+        (replay, "is for 1..3x1..40x6"),
+        (("check", "ranged.onnx", "--dim", "batch=5..2"), "empty"),
+    ):
+        done = device.attempt(*words)
+        assert done.returncode == 2 and cause in done.stderr
