@@ -32,6 +32,7 @@ _FEW_POSITIONS = 256
 
 Shape = tuple[int, ...]
 ReductionOp = Literal["sum", "max", "min", "prod", "argmax", "argmin"]
+CellKind = Literal["rnn", "gru", "gru_linear_first", "lstm", "lstm_coupled"]
 ScatterOp = Literal["set", "sum", "max", "min", "prod"]
 ITEM_SIZES = {
     "bool": 1,
@@ -240,6 +241,28 @@ class AlignRegions(_Encoded, tag=14, frozen=True):
     half_pixel: bool
 
 
+class GateFunction(_Encoded, frozen=True):
+    """One of ONNX's activations for recurrent layers, in lower case. Its argument is clipped to ±`clip`."""
+
+    name: str
+    parameters: tuple[float, ...]  # its alpha and beta, if it takes them
+    clip: float | None
+
+
+class Recurrence(_Encoded, tag=15, frozen=True):
+    """The T steps of a recurrent layer, like ONNX's RNN, GRU and LSTM, for D directions and a batch of N.
+
+    The operands are the projected inputs [T, D, N, gates * H], the recurrent weights [D, H, gates * H], the S
+    initial states [S, D, N, H], whether each step counts [T, D, N, 1], and optionally an LSTM's peepholes or
+    the bias of a GRU's recurrence [D, 1, 3 * H]. The result [T + S, D, N, H] holds each step's hidden state,
+    or 0 if the step does not count, and then the final states.
+    """
+
+    cell: CellKind
+    functions: tuple[GateFunction, ...]
+    quantises_state: bool = False  # whether an LSTM rounds its hidden state to 256 levels before each product
+
+
 # These set a flag, their third operand, at a bad index.
 Indexing = Gather | Pick | Scatter | AlignRegions
 MainOp = (
@@ -254,6 +277,7 @@ MainOp = (
     | UpdateTable
     | Random
     | SuppressBoxes
+    | Recurrence
 )
 
 

@@ -1,4 +1,6 @@
-"""Lowers ONNX's RNN, GRU and LSTM operators by unrolling them over the time steps.
+"""Lowers ONNX's RNN, GRU and LSTM operators.
+
+A fixed number of time steps is unrolled. If it varies, one main op, `Recurrence`, takes all the steps.
 
 The inputs of all steps are multiplied by their weights at once, before the loop. The two directions advance
 in the same jobs, the backward one over a reversed view of time. With `sequence_lens`, a step past the end of
@@ -9,7 +11,9 @@ place.
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from gpuspec.shaders import Gather, Shape
+from gpuspec.shaders import CellKind, GateFunction, Gather, Recurrence, Shape
+from gpuspec.sizes import varies
+from gpustack.compiler.assumptions import at_most, same_shape
 from gpustack.compiler.call import Call
 from gpustack.compiler.dtypes import FLOATS
 from gpustack.compiler.ir import (
@@ -31,8 +35,10 @@ from gpustack.compiler.ir import (
 )
 from gpustack.compiler.operators.matmul import product, transpose_matrices
 from gpustack.compiler.operators.recurrent_activations import GateActivation, read_activations
-from gpustack.compiler.table import operator
-from gpustack.compiler.views import concatenate, flip, reshape, select, transpose
+from gpustack.compiler.operators.size_demands import require_fixed
+from gpustack.compiler.spans import span
+from gpustack.compiler.table import operator, own_operator
+from gpustack.compiler.views import broadcast, concatenate, flip, reshape, select, transpose
 from gpustack.skeleton import SkeletonError
 
 MAX_STEPS = 16_384
@@ -52,11 +58,19 @@ class _Weights(NamedTuple):
 
 
 # A cell computes the next states from the weights, one step's projected input and the current states.
-_Cell = Callable[[_Weights, Tensor, Sequence[Tensor]], Sequence[Value]]
+_Advance = Callable[[_Weights, Tensor, Sequence[Tensor]], Sequence[Value]]
+
+
+class _Cell(NamedTuple):
+    """A time step, as a function to unroll and as the settings with which `Recurrence` does the same."""
+
+    advance: _Advance
+    kind: CellKind
+    quantises_state: bool = False
 
 
 class _RecurrentNode:
-    """An RNN, GRU or LSTM node, whose inputs it checks and over whose time steps it unrolls a cell."""
+    """An RNN, GRU or LSTM node, whose inputs it checks and over whose time steps it runs a cell."""
 
     def __init__(self, call: Call, gates: int, activations: Sequence[str], states: int) -> None:
         self._call = call
@@ -69,7 +83,7 @@ class _RecurrentNode:
             )
         self._x = self._swap_if_batch_first(x)
         self._steps, batch, features = self._x.shape
-        if not 1 <= self._steps <= MAX_STEPS:
+        if not at_most(1, self._steps) or (not varies(self._steps) and self._steps > MAX_STEPS):
             raise SkeletonError(
                 f"a sequence must have from 1 to {MAX_STEPS:,} steps, not {self._steps:,}; "
                 "feed a long one in pieces, passing the state on"
@@ -77,7 +91,9 @@ class _RecurrentNode:
         direction = call.choice("direction", "forward", "reverse", "bidirectional")
         self._backward = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
         self.directions = len(self._backward)
-        self.hidden = call.integer("hidden_size", recurrence.shape[2])
+        stated = call.integer("hidden_size", 0 if varies(recurrence.shape[2]) else recurrence.shape[2])
+        self.hidden = stated or recurrence.shape[2]
+        require_fixed("the hidden size", self.hidden)
         self._activations = read_activations(call, activations, self.directions)
 
         width = gates * self.hidden
@@ -101,13 +117,11 @@ class _RecurrentNode:
             widened(self._check_input(name, given, (self.directions, width))), (self.directions, 1, width)
         )
 
-    def unroll(self, cell: _Cell, bias: Value | None, extra: Tensor | None = None) -> list[Value]:
+    def run(self, cell: _Cell, bias: Value | None, extra: Tensor | None = None) -> list[Value]:
         """Applies `cell` at every step, and returns the operator's outputs: Y, and then the final states."""
         together = len(set(self._activations)) == 1
         groups = [range(self.directions)] if together else [range(1), range(1, 2)]
-        runs = [
-            self._unroll_directions(cell, group, stored(bias) if bias else None, extra) for group in groups
-        ]
+        runs = [self._run_directions(cell, group, stored(bias) if bias else None, extra) for group in groups]
         sequences = [sequence for group_sequences, _ in runs for sequence in group_sequences]
         y = sequences[0] if len(sequences) == 1 else concatenate(sequences, 1)
         finals = [
@@ -122,10 +136,10 @@ class _RecurrentNode:
         ]
         return [cast(output, self._x.dtype) for output in outputs]
 
-    def _unroll_directions(
+    def _run_directions(
         self, cell: _Cell, group: range, bias: Tensor | None, extra: Tensor | None
     ) -> tuple[list[Value], list[Tensor]]:
-        """Unrolls a group of directions together.
+        """Runs a group of directions together.
 
         Returns the outputs of each, as [steps, 1, batch, hidden], and the group's final states.
         """
@@ -137,16 +151,8 @@ class _RecurrentNode:
             [self._active_steps(direction, self._lengths) for direction in group], 1
         )
         states = [select(state, 0, group) for state in self._initial]
-        shape = states[0].shape
-        kernels = []
-        for step in range(self._steps):
-            advanced = cell(weights, _item(projected, step), states)
-            if active:
-                advanced = [where(_item(active, step), *pair) for pair in zip(advanced, states, strict=True)]
-            states = _store_states(advanced)
-            output = where(_item(active, step), states[0], 0) if active else states[0]
-            kernels.append(Kernel(output, dense_strides(shape), step * output.count))
-        history = assemble(states[0].dtype, (self._steps, *shape), kernels)
+        take_steps = _take_steps_in_one_job if varies(self._steps) or cell.quantises_state else _unroll
+        history, states = take_steps(cell, weights, projected, active, states)
         own = (select(history, 1, range(lane, lane + 1)) for lane in range(len(group)))
         return list(map(self._orient_time, own, group)), states
 
@@ -170,7 +176,7 @@ class _RecurrentNode:
         return transpose(x, (1, 0, 2)) if self._batch_first else stored(x)
 
     def _check_input(self, name: str, given: Tensor, shape: Shape) -> Tensor:
-        if (given.dtype, given.shape) != (self._x.dtype, shape):
+        if given.dtype != self._x.dtype or not same_shape(given.shape, shape):
             raise SkeletonError(
                 f"{name} is {given.dtype} {list(given.shape)}, and should be {self._x.dtype} {list(shape)}"
             )
@@ -189,7 +195,7 @@ class _RecurrentNode:
         given = self._call.optional(4, {"int32"})
         if given is None:
             return None
-        if given.shape != (batch,):
+        if not same_shape(given.shape, (batch,)):
             raise SkeletonError(
                 f"sequence_lens has shape {list(given.shape)}, and the batch has {batch} items"
             )
@@ -198,8 +204,38 @@ class _RecurrentNode:
         return reshape(main_op(Gather(0), operands, "int64", given.shape), (batch, 1))
 
 
+def _unroll(
+    cell: _Cell, weights: _Weights, projected: Tensor, active: Tensor | None, states: list[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    """Returns each step's hidden state, as [steps, directions, batch, hidden], and the final states."""
+    steps, shape = projected.shape[0], states[0].shape
+    kernels = []
+    for step in range(steps):
+        advanced = cell.advance(weights, _item(projected, step), states)
+        if active:
+            advanced = [where(_item(active, step), *pair) for pair in zip(advanced, states, strict=True)]
+        states = _store_states(advanced)
+        output = where(_item(active, step), states[0], 0) if active else states[0]
+        kernels.append(Kernel(output, dense_strides(shape), step * output.count))
+    return assemble(states[0].dtype, (steps, *shape), kernels), states
+
+
+def _take_steps_in_one_job(
+    cell: _Cell, weights: _Weights, projected: Tensor, active: Tensor | None, states: list[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    """Returns the same as `_unroll`."""
+    steps, shape = projected.shape[0], states[0].shape
+    initial = concatenate([reshape(state, (1, *shape)) for state in states], 0)
+    counted = broadcast(active or constant("bool", 1), (*projected.shape[:3], 1))
+    operands = [projected, weights.recurrence, initial, counted, *filter(None, [weights.extra])]
+    functions = tuple(GateFunction(*activation) for activation in weights.activations)
+    kind = Recurrence(cell.kind, functions, cell.quantises_state)
+    result = stored(main_op(kind, operands, initial.dtype, (steps + len(states), *shape)))
+    return select(result, 0, span(0, steps)), [_item(result, steps + number) for number in range(len(states))]
+
+
 def _item(x: Value, position: int) -> Tensor:
-    return reshape(select(x, 0, range(position, position + 1)), x.shape[1:])
+    return reshape(select(x, 0, span(position, position + 1)), x.shape[1:])
 
 
 def _store_states(states: Sequence[Value]) -> list[Tensor]:
@@ -220,7 +256,7 @@ def rnn(call: Call) -> Sequence[Value]:
         return [weights.activations[0](product(states[0], weights.recurrence) + x)]
 
     node = _RecurrentNode(call, gates=1, activations=["tanh"], states=1)
-    return node.unroll(cell, _sum_biases(node.biases))
+    return node.run(_Cell(cell, "rnn"), _sum_biases(node.biases))
 
 
 @operator("GRU")
@@ -246,12 +282,22 @@ def gru(call: Call) -> Sequence[Value]:
     node = _RecurrentNode(call, gates=3, activations=["sigmoid", "tanh"], states=1)
     if call.integer("linear_before_reset", 0):
         input_bias, recurrence_bias = node.biases or (None, None)
-        return node.unroll(linear_first, input_bias, recurrence_bias)
-    return node.unroll(reset_first, _sum_biases(node.biases))
+        return node.run(_Cell(linear_first, "gru_linear_first"), input_bias, recurrence_bias)
+    return node.run(_Cell(reset_first, "gru"), _sum_biases(node.biases))
 
 
 @operator("LSTM")
 def lstm(call: Call) -> Sequence[Value]:
+    return _lower_lstm(call, quantises_state=False)
+
+
+@own_operator("QuantisedStateLSTM", sizes=())
+def quantised_state_lstm(call: Call) -> Sequence[Value]:
+    """Lowers an LSTM that quantises its hidden state anew for each step's product, as onnxruntime's does."""
+    return _lower_lstm(call, quantises_state=True)
+
+
+def _lower_lstm(call: Call, quantises_state: bool) -> Sequence[Value]:
     coupled = call.flag("input_forget")
 
     def cell(weights: _Weights, x: Tensor, states: Sequence[Tensor]) -> Sequence[Value]:
@@ -270,4 +316,5 @@ def lstm(call: Call) -> Sequence[Value]:
         return gate(1, memory) * squash.unclipped(memory), memory
 
     node = _RecurrentNode(call, gates=4, activations=["sigmoid", "tanh", "tanh"], states=2)
-    return node.unroll(cell, _sum_biases(node.biases), node.optional_rows("P", 7, 3 * node.hidden))
+    kind = _Cell(cell, "lstm_coupled" if coupled else "lstm", quantises_state)
+    return node.run(kind, _sum_biases(node.biases), node.optional_rows("P", 7, 3 * node.hidden))

@@ -81,16 +81,18 @@ def _read_method(call: Call, like_upsample: bool) -> tuple[Tensor, _Method]:
     return call.input(0, ANY if method.mode == "nearest" else NUMBERS), method
 
 
-@operator("Upsample", structural=(1,))
-def upsample(call: Call) -> Value:
+def _upsample(call: Call) -> Value:
     x, method = _read_method(call, like_upsample=True)
     return _resample(x, axes_from_scales(x, range(x.rank), _read_floats(call, 1)), method)
+
+
+operator("Upsample", structural=(1,))(_upsample)
 
 
 @operator("Resize", structural=(1, 2), sizes=(3,))
 def resize(call: Call) -> Value:
     if call.opset < FIRST_WITH_SIZES:
-        return upsample(call)
+        return _upsample(call)
     x, method = _read_method(call, like_upsample=False)
     listed = None
     policy = POLICIES[0]

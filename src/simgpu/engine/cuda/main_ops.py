@@ -26,7 +26,12 @@ def run_main_op(
     `filters` are the op's filters if the caller has them unpacked already.
     """
     if isinstance(
-        main_op, shaders.Random | shaders.SuppressBoxes | shaders.AlignRegions | shaders.UpdateTable
+        main_op,
+        shaders.Random
+        | shaders.SuppressBoxes
+        | shaders.AlignRegions
+        | shaders.Recurrence
+        | shaders.UpdateTable,
     ):
         raise ValueError("only the numpy engine has this main op")
     if isinstance(main_op, shaders.Gather | shaders.Pick | shaders.Scatter):

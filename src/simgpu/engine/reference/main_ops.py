@@ -21,6 +21,7 @@ from gpuspec.shaders import (
     Pack,
     Pick,
     Random,
+    Recurrence,
     Reduction,
     Scan,
     Scatter,
@@ -30,7 +31,7 @@ from gpuspec.shaders import (
     UpdateTable,
     Window,
 )
-from simgpu.engine.reference import detection, indexing, packing
+from simgpu.engine.reference import detection, indexing, packing, recurrence
 from simgpu.engine.reference.elementwise import Array
 
 _ALL = slice(None)
@@ -78,6 +79,8 @@ def run_main_op(main_op: MainOp, operands: Sequence[Array], shape: Shape) -> Arr
             return detection.suppress_boxes(main_op.centred, *operands, count=shape[-1])
         case AlignRegions():
             return detection.align_regions(main_op, *operands, shape=shape)
+        case Recurrence():
+            return recurrence.run_recurrence(main_op, *operands, shape=shape)
         case UpdateTable():
             raise ValueError("a job without a size table cannot update it")
 

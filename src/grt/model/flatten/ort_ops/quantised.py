@@ -7,6 +7,7 @@ are the positions of inputs in onnxruntime's schemas.
 from collections.abc import Sequence
 from functools import partial
 
+from gpuspec.sizes import varies
 from gpustack.skeleton import MAX_LIST, OPSETS, SkeletonError, UnsupportedOperator
 from grt.model.flatten.builder import FlatGraphBuilder
 from grt.model.flatten.host_call import HostCall
@@ -124,12 +125,12 @@ def matmul_packed(g: FlatGraphBuilder, node: HostCall) -> Edge:
 
 
 def dynamic_lstm(g: FlatGraphBuilder, node: HostCall) -> Sequence[Edge]:
-    """Unrolls the LSTM into one node for each time step, since its state is quantised anew at each."""
+    """Rewrites an LSTM whose state is quantised anew at each time step. A fixed length is unrolled."""
     x = _rounded(g, node.tensor(0, rank=3))
     steps = x.tensor.shape[0]
     if node.optional(4):
         raise UnsupportedOperator("sequence_lens is not supported; leave this LSTM out when quantising")
-    if not 1 <= steps <= MAX_LIST:
+    if not varies(steps) and not 1 <= steps <= MAX_LIST:
         raise SkeletonError(f"a sequence must have from 1 to {MAX_LIST:,} steps, not {steps:,}")
     direction = node.attributes.choice("direction", "forward", "reverse", "bidirectional")
     backward = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
@@ -141,6 +142,9 @@ def dynamic_lstm(g: FlatGraphBuilder, node: HostCall) -> Sequence[Edge]:
     given = [_lstm_weights(g, node, 1, 8), _lstm_weights(g, node, 2, 10), *map(node.optional, (3, 5, 6, 7))]
     if any(edge and edge.tensor.shape[:1] != (len(backward),) for edge in given):
         raise SkeletonError(f"its weights and states do not fit direction={direction}")
+    if varies(steps):
+        inputs = [x, *given[:3], None, *given[3:]]
+        return g.apply("QuantisedStateLSTM", inputs, settings | {"direction": direction}, outputs=3)
     outputs, hidden_states, cell_states = [], [], []  # each has one tensor for each direction
     for index, reverse in enumerate(backward):
         w, r, bias, h, c, peepholes = [g.slice(edge, 0, index, index + 1) if edge else None for edge in given]
