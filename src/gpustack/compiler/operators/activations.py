@@ -9,10 +9,12 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
+from gpustack.compiler.assumptions import same_shape
 from gpustack.compiler.call import Call
 from gpustack.compiler.dtypes import FLOATS, NUMBERS
-from gpustack.compiler.ir import Value, apply, broadcast_shapes, cast, compare, same_type, where, widened
+from gpustack.compiler.ir import Value, apply, cast, compare, same_type, where, widened
 from gpustack.compiler.table import operator
+from gpustack.compiler.views import broadcasts_to
 from gpustack.skeleton import SkeletonError
 
 
@@ -117,7 +119,7 @@ def rectify(call: Call) -> Value:
 def parametric_relu(call: Call) -> Value:
     x = call.input(0, NUMBERS)
     slope = call.input(1)
-    if broadcast_shapes(x.shape, slope.shape) != x.shape:
+    if not broadcasts_to(slope.shape, x.shape):
         raise SkeletonError(f"a slope of shape {list(slope.shape)} does not fit shape {list(x.shape)}")
     return leaky_relu(x, slope)
 
@@ -151,7 +153,7 @@ def _lower_gated_unit(call: Call, activate: Callable[[Value], Value]) -> Value:
     """Lowers a gated linear unit: the activation of input 0, times input 1."""
     gate = call.input(0, FLOATS)
     linear = call.input(1)
-    if gate.shape != linear.shape:
+    if not same_shape(gate.shape, linear.shape):
         raise SkeletonError(f"its inputs differ in shape, {list(gate.shape)} and {list(linear.shape)}")
     return cast(activate(widened(gate)) * widened(linear), same_type(gate, linear))
 

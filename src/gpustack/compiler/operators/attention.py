@@ -6,6 +6,8 @@ from functools import partial
 from functools import reduce as fold
 
 from gpuspec.shaders import Gather, Shape
+from gpuspec.sizes import upper, varies
+from gpustack.compiler.assumptions import at_most, equal, same_shape
 from gpustack.compiler.call import Call
 from gpustack.compiler.dtypes import ANY, BY_ONNX_CODE, FLOATS, LARGEST_FLOAT
 from gpustack.compiler.ir import (
@@ -13,7 +15,6 @@ from gpustack.compiler.ir import (
     Tensor,
     Value,
     apply,
-    broadcast_shapes,
     cast,
     compare,
     constant,
@@ -26,8 +27,9 @@ from gpustack.compiler.ir import (
 )
 from gpustack.compiler.operators.matmul import product, transpose_matrices
 from gpustack.compiler.operators.reduction import reduce
+from gpustack.compiler.operators.size_demands import require_fixed
 from gpustack.compiler.table import operator
-from gpustack.compiler.views import concatenate, flip, reshape, select, transpose
+from gpustack.compiler.views import broadcasts_to, concatenate, flip, reshape, select, transpose
 from gpustack.skeleton import SkeletonError
 
 _SWAP_HEADS = (0, 2, 1, 3)
@@ -38,6 +40,7 @@ def _split_heads(x: Tensor, heads: int, attribute: str) -> Tensor:
 
     `heads` is the value of the node's `attribute`, or 0 if it has none.
     """
+    require_fixed("the number and the size of the heads", *(x.shape[1::2] if x.rank == 4 else x.shape[2:]))
     if x.rank == 3 and heads > 0 and x.shape[2] % heads == 0:
         return transpose(reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), _SWAP_HEADS)
     if x.rank == 4 and heads in (0, x.shape[1]):
@@ -72,7 +75,10 @@ def attention(call: Call) -> Sequence[Value]:
         raise SkeletonError("past_key and past_value must be given together")
     batch, heads, _, size = queries.shape
     _, groups, total, _ = keys.shape
-    if keys.shape != (batch, groups, total, size) or values.shape[:3] != keys.shape[:3] or not groups * size:
+    fits = same_shape(keys.shape, (batch, groups, total, size)) and same_shape(
+        values.shape[:3], keys.shape[:3]
+    )
+    if not (fits and groups * size):
         shapes = ", ".join(str(list(tensor.shape)) for tensor in (queries, keys, values))
         raise SkeletonError(f"queries, keys and values of shapes {shapes} do not fit together")
     if heads % groups:
@@ -119,7 +125,7 @@ def _visible_by_position(call: Call, shape: Shape, past: int | None) -> list[Val
     conditions: list[Value] = []
     valid = call.optional(6, {"int64"}) if call.opset >= 24 else None
     if valid is not None:
-        if past is not None or valid.shape != (batch,):
+        if past is not None or not same_shape(valid.shape, (batch,)):
             raise SkeletonError("nonpad_kv_seqlen must have one length per batch item, and excludes past_key")
         valid = reshape(valid, (batch, 1, 1, 1, 1))
         query += valid - length
@@ -140,16 +146,18 @@ def _visible_by_position(call: Call, shape: Shape, past: int | None) -> list[Val
 def _fit_mask(mask: Tensor, shape: Shape, pads: bool) -> Tensor:
     """Returns the mask reshaped to broadcast over scores of `shape`.
 
-    Keys past the end of a short mask are hidden. A mask of one column broadcasts instead, unless `pads` is
-    set.
+    Keys past the end of a short mask are hidden. Without `pads`, a mask of one column broadcasts instead,
+    and one whose length or whose keys vary must cover them all.
     """
     batch, groups, members, length, total = shape
-    if mask.rank and mask.shape[-1] < total and (pads or mask.shape[-1] != 1):
+    covered = mask.shape[-1] if mask.rank else total
+    may_be_short = pads or (covered != 1 and not varies(covered, total))
+    if may_be_short and upper(total - covered) > 0 and at_most(covered, total):
         hidden = -math.inf if mask.dtype in FLOATS else 0
-        rest = constant(mask.dtype, hidden, (*mask.shape[:-1], total - mask.shape[-1]))
+        rest = constant(mask.dtype, hidden, (*mask.shape[:-1], total - covered))
         mask = concatenate((mask, rest), mask.rank - 1)
     full = (batch, groups * members, length, total)
-    if broadcast_shapes(full, mask.shape) != full:
+    if not broadcasts_to(mask.shape, full):
         raise SkeletonError(f"a mask of shape {list(mask.shape)} does not fit scores of shape {list(full)}")
     items, heads, rows, columns = (1,) * (4 - mask.rank) + mask.shape
     return reshape(mask, (items, *((1, 1) if heads == 1 else (groups, members)), rows, columns))
@@ -210,7 +218,7 @@ def _look_up_angles(cache: Value, positions: Value | None, x: Value, pairs: int)
     """Returns each token's cosines or sines from `cache`, as [batch or 1, 1, sequence or 1, pairs]."""
     same_type(cache, x)
     if positions is not None:
-        if cache.rank != 2 or not cache.shape[0]:
+        if cache.rank != 2 or not at_most(1, cache.shape[0]):
             raise SkeletonError(
                 f"with position_ids, a cache must be a matrix, not of shape {list(cache.shape)}"
             )
@@ -218,6 +226,6 @@ def _look_up_angles(cache: Value, positions: Value | None, x: Value, pairs: int)
         rows = where(compare("less", positions, 0), cache.shape[0], positions)
         cache = main_op(Gather(0), (cache, rows, BAD_INDEX), x.dtype, positions.shape + cache.shape[1:])
     wanted = (x.shape[0], x.shape[2], pairs)
-    if cache.rank != 3 or cache.shape[2] != pairs or broadcast_shapes(wanted, cache.shape) != wanted:
+    if cache.rank != 3 or not (equal(cache.shape[2], pairs) and broadcasts_to(cache.shape, wanted)):
         raise SkeletonError(f"the angles have shape {list(cache.shape)}, and should have {list(wanted)}")
     return reshape(cache, (cache.shape[0], 1, *cache.shape[1:]))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from gpuspec.shaders import Convolution, Shape
 from gpuspec.sizes import maximum, minimum
 from gpustack.compiler import layouts
-from gpustack.compiler.assumptions import at_most, equal
+from gpustack.compiler.assumptions import at_most, equal, same_shape
 from gpustack.compiler.call import Call, required
 from gpustack.compiler.dtypes import FLOATS
 from gpustack.compiler.ir import (
@@ -26,6 +26,7 @@ from gpustack.compiler.ir import (
 from gpustack.compiler.operators.conv_transpose_phases import Phases, interleave, phase_sets
 from gpustack.compiler.operators.padding import pad_with_constant
 from gpustack.compiler.operators.reduction import reduce
+from gpustack.compiler.operators.size_demands import is_multiple
 from gpustack.compiler.operators.sliding_window import (
     SlidingAxis,
     check_window_attribute,
@@ -72,26 +73,27 @@ def conv_transpose(call: Call) -> Value:
     )
 
 
-@operator("Col2Im", structural=(1, 2))
+@operator("Col2Im", structural=(2,), sizes=(1,))
 def columns_to_image(call: Call) -> Value:
     """Adds each element of a block where a transposed convolution would put that tap's product."""
     x = call.input(0, FLOATS)
-    image = required("image_shape", call.integer_list("image_shape", 1))
+    image = required("image_shape", call.size_list("image_shape", 1))
     block = required("block_shape", call.integer_list("block_shape", 2))
-    if x.rank != 3 or not image or min(image) < 1:
+    if x.rank != 3 or not image or not all(at_most(1, length) for length in image):
         raise SkeletonError(f"shape {list(x.shape)} cannot be folded into images of {list(image)}")
     axes, padding = read_axes(call, constant(x.dtype, 0, (1, 1, *image)), block, call.integers("dilations"))
     if padding != "NOTSET":
         raise UnsupportedOperator("attribute 'auto_pad' is not supported")
     counts = [axis.positions(ceil=False) for axis in axes]
     size = math.prod(block)
-    if min(counts) < 1 or math.prod(counts) != x.shape[2] or x.shape[1] % size:
+    fits = all(at_most(1, count) for count in counts) and equal(math.prod(counts), x.shape[2])
+    if not (fits and is_multiple(x.shape[1], size)):
         raise SkeletonError(
             f"shape {list(x.shape)} does not hold the {list(block)} blocks of images of {list(image)}"
         )
     leading = (x.shape[0], x.shape[1] // size)
     blocks = reshape(x, (*leading, *block, *counts))
-    kept = [range(axis.before, axis.before + axis.length) for axis in axes]
+    kept = [span(axis.before, axis.before + axis.length) for axis in axes]
     axes = [axis._replace(length=count) for axis, count in zip(axes, counts, strict=True)]
     parts = [(phases, _sum_blocks(blocks, phases)) for phases in phase_sets(axes, kept)]
     return cast(interleave(parts, accumulator(x.dtype), leading, axes, kept), x.dtype)
@@ -111,7 +113,7 @@ def _sum_blocks(blocks: Tensor, phases: Sequence[Phases]) -> Value:
     for phase, tap_step, step in zip(phases, tap_steps, steps, strict=True):
         offset += (phase.window.span - 1 + phase.positions.start) * step
         diagonals.append(phase.period * tap_step - phase.window.dilation * step)
-    sums = (*padded.shape[: 2 + rank], *(len(phase.positions) for phase in phases))
+    sums = (*padded.shape[: 2 + rank], *(length_of(phase.positions) for phase in phases))
     shape = (*sums, *(phase.window.size for phase in phases))
     terms = Tensor(padded.buffer, padded.dtype, shape, (*padded.strides, *diagonals), offset)
     return reshape(reduce("sum", terms, tuple(range(len(sums), len(shape)))), (*sums[:2], 1, *sums[2:]))
@@ -143,13 +145,15 @@ def _read_groups(call: Call, x: Value, filters: Value, transposed: bool) -> int:
     if not (
         filters.rank == x.rank >= 3
         and equal(x.shape[1], filters.shape[0] if transposed else filters.shape[1] * groups)
-        and 1 <= groups <= max(x.shape[1], 1)
-        and filters.shape[0] % groups == 0
+        and groups >= 1
+        and at_most(groups, maximum(x.shape[1], 1))
+        and is_multiple(filters.shape[0], groups)
     ):
         raise SkeletonError(
             f"filters of shape {list(filters.shape)} with group={groups} do not fit shape {list(x.shape)}"
         )
-    if call.integers("kernel_shape") not in (None, filters.shape[2:]):
+    stated = call.integers("kernel_shape")
+    if stated is not None and not same_shape(filters.shape[2:], stated):
         raise SkeletonError(f"kernel_shape differs from that of the filters, {list(filters.shape[2:])}")
     return groups
 

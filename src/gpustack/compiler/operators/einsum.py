@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
+from gpustack.compiler.assumptions import equal
 from gpustack.compiler.call import Call
 from gpustack.compiler.dtypes import NUMBERS
 from gpustack.compiler.ir import Tensor, Value, cast, same_type, widened
@@ -107,7 +108,9 @@ def _label_sizes(operands: Sequence[Value], subscripts: Sequence[list[_Label]]) 
         for label, size in zip(labels, operand.shape, strict=True):
             if sizes.get(label, 1) == 1:
                 sizes[label] = size
-            if size not in (1, sizes[label]) or size != operand.shape[labels.index(label)]:
+            if not (
+                (size == 1 or equal(size, sizes[label])) and equal(size, operand.shape[labels.index(label)])
+            ):
                 name = repr(label) if isinstance(label, str) else "the ellipsis"
                 raise SkeletonError(f"{name} stands for different sizes, one in shape {list(operand.shape)}")
     return sizes

@@ -8,9 +8,9 @@ import math
 from collections.abc import Sequence, Set
 
 from gpuspec.shaders import Sort
-from gpuspec.sizes import VaryingSize, maximum, upper, varies
+from gpuspec.sizes import VaryingSize, bounds, if_positive, maximum, upper, varies
 from gpustack.compiler import views
-from gpustack.compiler.assumptions import at_most
+from gpustack.compiler.assumptions import at_most, same_shape
 from gpustack.compiler.call import Call, one_axis, required
 from gpustack.compiler.dtypes import ANY, BOOLEANS, BY_ONNX_CODE, FLOATS, INDICES, NUMBERS
 from gpustack.compiler.ir import (
@@ -28,6 +28,7 @@ from gpustack.compiler.ir import (
     where,
 )
 from gpustack.compiler.operators.indexing import gather
+from gpustack.compiler.spans import span
 from gpustack.compiler.table import operator
 from gpustack.skeleton import MAX_MEMORY, SkeletonError, Structural
 
@@ -117,7 +118,7 @@ def one_hot(call: Call) -> Value:
     axis = one_axis(call.integer("axis", -1), indices.rank + 1)
     if not (at_most(1, depth) and at_most(depth, MAX_MEMORY)):
         raise SkeletonError(f"depth must be from 1 to {MAX_MEMORY:,}")
-    if values.shape != (2,):
+    if not same_shape(values.shape, (2,)):
         raise SkeletonError(f"values must be the pair [off, on], and has shape {list(values.shape)}")
     chosen = cast(views.reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:])), "int64")
     if not indices.dtype.startswith("uint"):  # onnxruntime counts from the end before opset 11 too
@@ -148,7 +149,14 @@ def compress(call: Call) -> Value:
         x = views.reshape(x, (x.count,))
         axis = 0
     axis = one_axis(axis, x.rank)
-    return gather(x, _true_positions(condition.items[: x.shape[axis]]), axis)
+    least, most = bounds(x.shape[axis])
+    mask = condition.items[:most]
+    # An item past the end of the axis selects nothing.
+    beyond = sum(
+        if_positive(x.shape[axis] - place, 0, 1) for place in range(max(least, 0), len(mask)) if mask[place]
+    )
+    positions = _true_positions(mask)
+    return gather(x, views.select(positions, 0, span(0, positions.count - beyond)), axis)
 
 
 def _true_positions(mask: Sequence[float]) -> Value:

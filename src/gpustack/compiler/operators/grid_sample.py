@@ -7,6 +7,8 @@ weights, pick those elements, and add them up.
 import math
 
 from gpuspec.shaders import Pick, Shape
+from gpuspec.sizes import maximum
+from gpustack.compiler.assumptions import at_most, same_shape
 from gpustack.compiler.call import Call
 from gpustack.compiler.dtypes import FLOATS
 from gpustack.compiler.ir import (
@@ -35,7 +37,8 @@ def grid_sample(call: Call) -> Value:
     x = call.input(0, FLOATS, min_rank=3)
     grid = call.input(1, FLOATS)
     rank = x.rank - 2
-    if grid.rank != x.rank or (grid.shape[0], grid.shape[-1]) != (x.shape[0], rank) or 0 in x.shape[2:]:
+    fits = grid.rank == x.rank and same_shape((grid.shape[0], grid.shape[-1]), (x.shape[0], rank))
+    if not (fits and all(at_most(1, length) for length in x.shape[2:])):
         raise SkeletonError(f"a grid of shape {list(grid.shape)} cannot sample shape {list(x.shape)}")
     modes = ("linear", "nearest", "cubic") if call.opset >= 20 else ("bilinear", "nearest", "bicubic")
     mode = call.choice("mode", *modes).removeprefix("bi")
@@ -59,8 +62,7 @@ def grid_sample(call: Call) -> Value:
         if padding == "zeros":
             own_weights = where(within(positions, 0, length - 1), own_weights, 0)
         elif padding == "reflection":
-            low, high = (0, length - 1) if corners else (-0.5, length - 0.5)
-            positions = _reflect(positions, low, high)
+            positions = _reflect(positions, 0, length - 1) if corners else _reflect(positions, -0.5, length)
         # The clamp before the cast handles huge values, and the one after it handles NaNs.
         offsets = offsets * length + clamp(cast(clamp(positions, 0, length), "int64"), 0, length - 1)
         weights *= own_weights
@@ -86,9 +88,7 @@ def _neighbours(coordinates: Value, mode: str, taps: Shape) -> tuple[Value, Valu
     return positions, filter_weight(mode, positions - coordinates, _SHARPNESS)
 
 
-def _reflect(x: Value, low: float, high: float) -> Value:
-    """Reflects positions at `low` and `high` until they lie between the two."""
-    if low == high:
-        return x * 0
-    period = 2 * (high - low)
+def _reflect(x: Value, low: float, extent: int) -> Value:
+    """Reflects positions at `low` and at `low + extent` until they lie between the two."""
+    period = maximum(2 * extent, 1)  # With no extent, the only element is taken wherever this leads.
     return apply("abs", x - low - apply("round", (x - low) / period) * period) + low

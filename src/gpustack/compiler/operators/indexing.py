@@ -15,6 +15,7 @@ from gpustack.compiler.assumptions import at_most, equal, filled_unless_empty, n
 from gpustack.compiler.call import Call, distinct_axes, one_axis, required
 from gpustack.compiler.dtypes import INDICES
 from gpustack.compiler.ir import BAD_INDEX, Value, apply, cast, compare, constant, index, main_op, where
+from gpustack.compiler.operators.size_demands import is_multiple
 from gpustack.compiler.spans import span
 from gpustack.compiler.table import operator
 from gpustack.skeleton import SkeletonError
@@ -87,7 +88,7 @@ def split(call: Call) -> list[Value]:
     if not sizes:
         if call.opset >= 18 and call.integer("num_outputs", parts) != parts:
             raise SkeletonError(f"num_outputs differs from the node's {parts} outputs")
-        if call.opset < 18 and not equal(length // parts * parts, length):
+        if call.opset < 18 and not is_multiple(length, parts):
             raise SkeletonError(f"an axis of size {length} does not divide into {parts} equal parts")
         most = -(-length // parts)
         sizes = tuple(minimum(most, maximum(length - part * most, 0)) for part in range(parts))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from gpuspec.shaders import Geometry, Shape, Window
+from gpustack.compiler.assumptions import same_shape
 from gpustack.compiler.call import Call, distinct_axes, one_axis
 from gpustack.compiler.dtypes import BY_ONNX_CODE, FLOATS
 from gpustack.compiler.ir import (
@@ -20,6 +21,7 @@ from gpustack.compiler.ir import (
     widened,
 )
 from gpustack.compiler.operators.reduction import reduce
+from gpustack.compiler.operators.size_demands import is_multiple
 from gpustack.compiler.spans import span
 from gpustack.compiler.table import operator
 from gpustack.compiler.views import broadcasts_to, concatenate, per_channel, reshape, resized, select
@@ -105,7 +107,7 @@ def instance_normalization(call: Call) -> Value:
 def group_normalization(call: Call) -> Value:
     x = call.input(0, FLOATS, min_rank=2)
     groups = call.integer("num_groups")
-    if groups < 1 or x.shape[1] % groups:
+    if groups < 1 or not is_multiple(x.shape[1], groups):
         raise SkeletonError(f"{x.shape[1]} channels cannot be divided into {groups} groups")
     grouped = reshape(x, (x.shape[0], groups, x.shape[1] // groups, math.prod(x.shape[2:])))
     wide = _widen_for_statistics(grouped, _read_stash_type(call) if call.opset >= 21 else "float32")
@@ -113,7 +115,7 @@ def group_normalization(call: Call) -> Value:
 
     def parameter(position: int) -> Value:
         given = call.input(position, FLOATS)
-        if given.shape != (groups * per_group,):
+        if not same_shape(given.shape, (groups * per_group,)):
             raise SkeletonError(f"in opset {call.opset}, input {position} must have one value per {unit}")
         return cast(reshape(given, (groups, per_group, 1)), wide.dtype)
 

@@ -8,6 +8,8 @@ module, a setting is a scale or a zero point.
 from collections.abc import Set
 
 from gpuspec.shaders import Shape
+from gpuspec.sizes import upper
+from gpustack.compiler.assumptions import equal, same_shape
 from gpustack.compiler.call import Call, one_axis
 from gpustack.compiler.dtypes import FLOATS, from_onnx, integer_range
 from gpustack.compiler.ir import Tensor, Value, apply, cast, compare, same_type, stored, where, widened
@@ -15,6 +17,7 @@ from gpustack.compiler.operators.convolution import convolve
 from gpustack.compiler.operators.elementwise import skip_small_float_settings
 from gpustack.compiler.operators.matmul import matrix_product
 from gpustack.compiler.operators.reduction import reduce
+from gpustack.compiler.spans import span
 from gpustack.compiler.table import operator
 from gpustack.compiler.views import per_channel, reshape, select
 from gpustack.skeleton import SkeletonError
@@ -49,7 +52,7 @@ def _per_axis(setting: Tensor, shape: Shape, axis: int) -> Tensor:
     if setting.count == 1:
         return reshape(setting, ())
     axis = one_axis(axis, len(shape))
-    if setting.shape != (shape[axis],):
+    if not same_shape(setting.shape, (shape[axis],)):
         raise _shape_error(setting, shape, f"on axis {axis}")
     return reshape(setting, setting.shape + (1,) * (len(shape) - axis - 1))
 
@@ -61,14 +64,14 @@ def _per_block(setting: Tensor, shape: Shape, axis: int, block: int) -> Tensor:
     length = shape[axis]
     after = shape[axis + 1 :]
     blocks = -(-length // block)
-    if setting.shape != (*before, blocks, *after):
+    if not same_shape(setting.shape, (*before, blocks, *after)):
         raise _shape_error(setting, shape, f"in blocks of {block} on axis {axis}")
-    block = min(block, length)
+    block = min(block, upper(length))
     strides = (*setting.strides[: axis + 1], 0, *setting.strides[axis + 1 :])
     repeated = Tensor(
         setting.buffer, setting.dtype, (*before, blocks, block, *after), strides, setting.offset
     )
-    return select(reshape(repeated, (*before, blocks * block, *after)), axis, range(length))
+    return select(reshape(repeated, (*before, blocks * block, *after)), axis, span(0, length))
 
 
 def _shape_error(setting: Tensor, shape: Shape, how: str) -> SkeletonError:
@@ -138,12 +141,13 @@ def quantize_dynamically(call: Call) -> tuple[Value, Value, Value]:
 def _per_line(setting: Tensor, matrices: Tensor, axis: int) -> Tensor:
     """Reshapes a setting with a value for each row (axis -2) or column (axis -1) of some matrices."""
     if setting.rank < 2 or setting.count == 1:
-        if matrices.rank < 2 and setting.count != 1:
+        if matrices.rank < 2 and not equal(setting.count, 1):
             raise _shape_error(setting, matrices.shape, "as a whole")
         return _per_axis(setting, matrices.shape, axis)
     sizes = zip(reversed(setting.shape), reversed(matrices.shape), strict=False)
     summed = -1 if axis == -2 else -2
-    if setting.rank > matrices.rank or setting.shape[summed] != 1 or any(a not in (1, b) for a, b in sizes):
+    fits = equal(setting.shape[summed], 1) and all(a == 1 or equal(a, b) for a, b in sizes)
+    if setting.rank > matrices.rank or not fits:
         raise _shape_error(setting, matrices.shape, "by row" if axis == -2 else "by column")
     return setting
 
@@ -152,15 +156,15 @@ def _integer_product(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor
     """Returns the exact int32 product of two stacks of matrices, after subtracting their zero points."""
     depth = a.shape[-1]
     b_axis = max(b.rank - 2, 0)
-    if depth != b.shape[b_axis]:
+    if not equal(depth, b.shape[b_axis]):
         raise SkeletonError(f"shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied")
-    blocks = max(1, -(-depth // _SINGLE_DEPTH))
+    blocks = max(1, -(-upper(depth) // _SINGLE_DEPTH))
     blocks, dtype = (blocks, "float32") if blocks <= _MAX_BLOCKS else (1, "float64")
     left = stored(_subtract_zero_point(a, a_zero and _per_line(a_zero, a, -2), dtype))
     right = stored(_subtract_zero_point(b, b_zero and _per_line(b_zero, b, -1), dtype))
 
     def part(block: int) -> Value:
-        positions = range(block * depth // blocks, (block + 1) * depth // blocks)
+        positions = span(block * depth // blocks, (block + 1) * depth // blocks)
         return _wrap_to_int32(
             matrix_product(select(left, a.rank - 1, positions), select(right, b_axis, positions))
         )
@@ -177,14 +181,14 @@ def _integer_convolution(
     call: Call, x: Tensor, x_zero: Tensor | None, filters: Tensor, filter_zero: Tensor | None
 ) -> Value:
     """Returns the exact int32 convolution. Zero points are subtracted first, so padding is a real zero."""
-    dtype = "float32" if filters.count <= _SINGLE_DEPTH * filters.shape[0] else "float64"
+    dtype = "float32" if upper(filters.count - _SINGLE_DEPTH * filters.shape[0]) <= 0 else "float64"
     images = _subtract_zero_point(x, x_zero and _per_tensor(x_zero), dtype)
     weights = _subtract_zero_point(filters, filter_zero and _per_axis(filter_zero, filters.shape, 0), dtype)
     return _wrap_to_int32(convolve(call, images, weights))
 
 
 def _per_tensor(setting: Tensor) -> Tensor:
-    if setting.count != 1:
+    if not equal(setting.count, 1):
         raise SkeletonError(f"a scale or zero point of shape {list(setting.shape)} should be one number")
     return reshape(setting, ())
 

@@ -16,6 +16,7 @@ from gpustack.compiler.assumptions import at_most
 from gpustack.compiler.call import Call, one_axis
 from gpustack.compiler.dtypes import ANY, FLOATS, NUMBERS
 from gpustack.compiler.ir import (
+    Tensor,
     Value,
     accumulator,
     apply,
@@ -67,7 +68,11 @@ def _hardmax(x: Value, axes: Shape) -> Value:
     first = axes[0]
     last = axes[-1] + 1
     rows = views.reshape(x, (*x.shape[:first], math.prod(x.shape[first:last]), *x.shape[last:]))
-    best = compare("equal", index(rows.shape, first), reduce("argmax", rows, (first,)))
+    # An empty row has no greatest element, so in a run in which the rows are empty, so is this search.
+    searched = views.resized(rows.shape, first, minimum(rows.shape[first], 1))
+    found = stored(main_op(Reduction("argmax", (first,)), (rows,), "int64", searched))
+    repeated = Tensor(found.buffer, found.dtype, rows.shape, views.resized(found.strides, first, 0))
+    best = compare("equal", index(rows.shape, first), repeated)
     return views.reshape(cast(best, x.dtype), x.shape)
 
 

@@ -11,6 +11,7 @@ from gpustack.compiler import views
 from gpustack.compiler.assumptions import at_most, equal, not_negative
 from gpustack.compiler.call import Call, distinct_axes, one_axis, required
 from gpustack.compiler.ir import Value, broadcast_shapes, constant
+from gpustack.compiler.operators.size_demands import is_multiple
 from gpustack.compiler.table import operator
 from gpustack.skeleton import SkeletonError, tensor_size
 
@@ -47,7 +48,7 @@ def reshape(call: Call) -> Value:
         raise SkeletonError(f"the new shape {sizes} leaves more than one size open")
     if -1 in sizes:
         others = -math.prod(sizes)
-        if not (varies(others) or others > 0) or not equal(x.count // others * others, x.count):
+        if not (varies(others) or others > 0) or not is_multiple(x.count, others):
             raise SkeletonError(f"shape {list(x.shape)} cannot be reshaped to {sizes}")
         sizes[sizes.index(-1)] = x.count // others
     return views.reshape(x, tuple(sizes))
@@ -137,7 +138,7 @@ def depth_to_space(call: Call) -> Value:
 def space_to_depth(call: Call) -> Value:
     x, block, depth_first = _read_blocks(call, modes_since=28)
     batch, channels, height, width = x.shape
-    if not (equal(height // block * block, height) and equal(width // block * block, width)):
+    if not (is_multiple(height, block) and is_multiple(width, block)):
         raise SkeletonError(f"an image of {height} by {width} does not divide into blocks of {block}")
     rows = height // block
     columns = width // block

@@ -6,10 +6,11 @@
 from typing import NamedTuple
 
 from gpuspec.shaders import Geometry, Shape
-from gpuspec.sizes import SizeVaries, if_positive, lower, maximum, varies
+from gpuspec.sizes import if_positive, lower, maximum
 from gpustack.compiler.assumptions import at_most
 from gpustack.compiler.call import Call
 from gpustack.compiler.ir import Value
+from gpustack.compiler.operators.size_demands import require_fixed
 from gpustack.compiler.spans import span
 from gpustack.compiler.views import select
 from gpustack.skeleton import SkeletonError, tensor_size
@@ -91,8 +92,7 @@ def check_window_attribute(name: str, given: Shape | None, count: int, least: in
     """Checks an attribute that lists `count` integers, and returns it. If omitted, each is `least`."""
     if given is None:
         return (least,) * count
-    if varies(*given):
-        raise SizeVaries
+    require_fixed(name, *given)
     if len(given) != count or not all(least <= item <= _MAX_SETTING for item in given):
         raise SkeletonError(f"{name} must be {count} numbers from {least} to {_MAX_SETTING:,}")
     return given

@@ -14,8 +14,8 @@ from onnx.checker import ValidationError
 from onnx.shape_inference import InferenceError, infer_node_outputs
 
 from gpuspec.sizes import varies
-from gpustack.skeleton import SkeletonError, UnsupportedOperator
-from grt.model.flatten.values import GraphValue, TensorSequence, require_tensor
+from gpustack.skeleton import NeedsFixedSize, SkeletonError, UnsupportedOperator
+from grt.model.flatten.values import Edge, GraphValue, TensorSequence, require_tensor
 from grt.model.load.functions import instantiate
 from grt.model.load.io import ValueInfo, read_value_info, text
 from grt.model.load.nodes import Body, NodeReader, Operation, domain_of, read_opsets
@@ -54,6 +54,8 @@ def definition(operation: Operation, arguments: Sequence[GraphValue]) -> Body:
         raise SkeletonError(_reason(error)) from None
     function = onnx.FunctionProto.FromString(data)
     if not function.node:
+        if any(isinstance(value, Edge) and varies(*value.tensor.shape) for value in arguments):
+            raise NeedsFixedSize("ONNX does not define it for these attributes, types and sizes that vary")
         raise UnsupportedOperator("ONNX does not define it for these attributes and types")
     defaults = {
         name: attribute.default_value

@@ -1,13 +1,15 @@
 """Implements ONNX's operators on sequences and optional values, as host operators.
 
-Once the input shapes are fixed, so is the length of every sequence, and whether an optional has a value. The
-host therefore resolves these operators while it flattens a model, and the skeleton has only their tensors.
+The length of every sequence, and whether an optional has a value, must be the same in every run. The host
+therefore resolves these operators while it flattens a model, and the skeleton has only their tensors.
 `OPERATORS`, at the end, maps each operator to its handler.
 """
 
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
+from operator import index
 
+from gpuspec.sizes import varies
 from gpustack.compiler.call import one_axis
 from gpustack.compiler.dtypes import BY_ONNX_CODE, INDICES
 from gpustack.skeleton import MAX_LIST, SkeletonError, UnsupportedOperator
@@ -22,6 +24,8 @@ from grt.model.flatten.values import (
     require_tensor,
 )
 from grt.model.load.initializers import dtype_name
+
+_SPLIT_OPSET = 13  # the first in which Split takes the sizes as an input
 
 
 def empty(node: HostCall) -> Sequence[GraphValue]:
@@ -62,6 +66,11 @@ def split(node: HostCall) -> Sequence[GraphValue]:
     axis = one_axis(node.attributes.integer("axis", 0), whole.tensor.rank)
     keep_axis = node.attributes.flag("keepdims", True) or given is not None
     total = whole.tensor.shape[axis]
+    if given and given.tensor.rank == 1 and given.tensor.count and (varies(total) or not given.tensor.known):
+        _check_length(count := index(given.tensor.count))
+        with node.builder.expanding(node.operation.outputs[0], _SPLIT_OPSET):
+            listed = node.builder.apply("Split", [whole, given], {"axis": axis}, outputs=count)
+        return [_sequence(whole.tensor.dtype, listed)]
     sizes = node.builder.known_integers(given, INDICES, "the sizes of the parts") if given else [1]
     if given and given.tensor.rank:
         if given.tensor.rank > 1 or min(sizes, default=0) < 0 or sum(sizes) != total:

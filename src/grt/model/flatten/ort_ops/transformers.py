@@ -5,6 +5,7 @@ The numbers in the rules are the positions of inputs in onnxruntime's schemas.
 
 from collections.abc import Callable, Sequence
 
+from gpuspec.sizes import varies
 from gpustack.skeleton import Attribute, UnsupportedOperator
 from grt.model.flatten.builder import FlatGraphBuilder
 from grt.model.flatten.host_call import HostCall
@@ -45,7 +46,7 @@ def _embed(
         ones = g.cast(g("Equal", mask, 1), "int32")
         lengths = g("ReduceSum", ones, [1], keepdims=0)
     else:
-        lengths = g.literal([0] * batch, "int32")
+        lengths = g("Expand", g.literal(0, "int32"), [batch])
     return g("LayerNormalization", total, weight(5), weight(6), epsilon=epsilon), lengths, total
 
 
@@ -116,8 +117,8 @@ def _attend(
         settings["scale"] = scale
     batch, queries, _ = parts[0].tensor.shape
     keys = parts[1].tensor.shape[1]
-    if causal and queries != keys:
-        raise UnsupportedOperator("unidirectional=1 needs as many keys as queries")
+    if causal:
+        _require_equal(g, queries, keys, "unidirectional=1 needs as many keys as queries")
     penalty = node.attributes.number("mask_filter_value", -10000.0)
     if mask:
         visible = _visible(g, mask, batch, keys + (past[0].tensor.shape[2] if past else 0))
@@ -132,13 +133,20 @@ def _visible(g: FlatGraphBuilder, mask: Edge, batch: int, keys: int) -> Edge:
     The mask holds either each sequence's length, or a number for each key that is 0 if the key is hidden.
     """
     shape = mask.tensor.shape
-    if shape == (batch,):
+    refusal = f"a mask of shape {list(shape)} is not supported; use the model as it was exported"
+    if len(shape) not in (1, 2, 3):
+        raise UnsupportedOperator(refusal)
+    _require_equal(g, shape[-1], batch if len(shape) == 1 else keys, refusal)
+    if len(shape) == 1:
         return g("Less", g("Range", g.literal(0), keys, 1), g.reshape(g.cast(mask, "int64"), batch, 1, 1, 1))
-    if len(shape) not in (2, 3) or shape[-1] != keys:
-        raise UnsupportedOperator(
-            f"a mask of shape {list(shape)} is not supported; use the model as it was exported"
-        )
-    return g("Greater", g.reshape(mask, shape[0], 1, -1, keys), 0)
+    return g("Greater", g.reshape(mask, shape[0], 1, -1, shape[-1]), 0)
+
+
+def _require_equal(g: FlatGraphBuilder, size: int, other: int, reason: str) -> None:
+    """Refuses the node if two sizes differ, or if that depends on the run, each run in which they do."""
+    if size != other and not varies(size, other):
+        raise UnsupportedOperator(reason)
+    g.require(size - other, 0, 0, reason)
 
 
 OPERATORS = {
