@@ -17,7 +17,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from gpuspec.shaders import ITEM_SIZES, Convolution, MainOp, Reduction, Shape, Window
 from gpuspec.size_formulas import varying_sizes
-from gpuspec.sizes import exceeds, varies
+from gpuspec.sizes import SizeVaries, exceeds, varies
 from gpustack.compiler.assumptions import equal
 from gpustack.skeleton import SkeletonError, tensor_size
 
@@ -312,7 +312,11 @@ def broadcast_shapes(first: Shape, second: Shape) -> Shape:
         return first
     rank = max(len(first), len(second))
     pairs = list(zip((1,) * (rank - len(first)) + first, (1,) * (rank - len(second)) + second, strict=True))
-    if not all(a == 1 or b == 1 or equal(a, b) for a, b in pairs):
+    for a, b in pairs:
+        if a == 1 or b == 1 or equal(a, b):
+            continue
+        if equal(a, 1) or equal(b, 1):  # If that could fix the size at 1, the node would be lowered again.
+            raise SizeVaries(f"in shapes {list(first)} and {list(second)}, only a fixed size of 1 broadcasts")
         raise SkeletonError(f"shapes {list(first)} and {list(second)} do not broadcast")
     return tuple(b if a == 1 else a for a, b in pairs)
 
