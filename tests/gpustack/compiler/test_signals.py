@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from grt.errors import InputError
+from support.layers import Node
 from support.single_nodes import assert_agrees, computed
 
 
@@ -36,3 +37,11 @@ def test_short_time_transforms():
 def test_a_frame_longer_than_the_signal_is_refused():
     with pytest.raises(InputError, match="do not fit"):
         computed("STFT", noise(1, 8, 1), np.int64(2), noise(16))
+
+
+def test_a_negative_real_bin_has_the_phase_pi():
+    (y,) = Node("STFT", noise(1, 400, 1), np.int64(5), np.hanning(20).astype(np.float32), opset=17).run()
+    edges = y[0, :, [0, -1]]
+    negative = edges[edges[..., 0] < 0]
+    assert len(negative) > 20
+    assert (negative[:, 1] > 0).all()

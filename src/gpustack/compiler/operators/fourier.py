@@ -18,6 +18,10 @@ from gpustack.compiler.views import reshape, select, transpose
 from gpustack.skeleton import SkeletonError, UnsupportedOperator, tensor_size
 
 MAX_LENGTH = 8192  # the matrix grows with its square
+# The first and the middle bin of a real signal are real, so rounding errors would decide whether a negative
+# one has the phase pi or -pi. Vocoders take that phase, and are trained with pi. Turning every result back by
+# this much of a turn, far below single precision, settles it.
+_LEAN = 2**-44
 
 
 @operator("DFT", structural=(2,), sizes=(1,))
@@ -36,8 +40,8 @@ def fourier(call: Call) -> Value:
     size = x.shape[axis]
     length = _read_integer(call, "dft_length", 1, 2 * (size - 1) if inverse and onesided else size)
     order = [*range(axis), *range(axis + 1, x.rank - 1), axis, x.rank - 1]
-    y = _transform(transpose(x, order), length, inverse, onesided)
-    return transpose(cast(y, x.dtype), [order.index(number) for number in range(x.rank)])
+    y = _transform(transpose(x, order), length, inverse, onesided, x.dtype)
+    return transpose(y, [order.index(number) for number in range(x.rank)])
 
 
 @operator("STFT", structural=(1,), sizes=(3,))
@@ -63,7 +67,7 @@ def short_time_fourier(call: Call) -> Value:
     frames = cast(Tensor(x.buffer, x.dtype, shape, strides, x.offset), "float64")
     if window:
         frames *= cast(reshape(window, (length, 1)), "float64")
-    return cast(_transform(frames, length, inverse=False, onesided=onesided), x.dtype)
+    return _transform(frames, length, inverse=False, onesided=onesided, dtype=x.dtype)
 
 
 def _read_integer(call: Call, name: str, position: int, default: int) -> int:
@@ -74,8 +78,8 @@ def _read_integer(call: Call, name: str, position: int, default: int) -> int:
     return given[0]
 
 
-def _transform(x: Value, length: int, inverse: bool, onesided: bool) -> Value:
-    """Returns the Fourier transform of `length` points along the second-last axis.
+def _transform(x: Value, length: int, inverse: bool, onesided: bool, dtype: str) -> Value:
+    """Returns the Fourier transform of `length` points along the second-last axis, as `dtype`.
 
     The last axis holds a real part, and for a complex signal an imaginary one.
     """
@@ -90,6 +94,8 @@ def _transform(x: Value, length: int, inverse: bool, onesided: bool) -> Value:
     shape = (taken, x.shape[-1], *result_shape)
     source, source_part, target, target_part = (index(shape, axis) for axis in range(4))
     turns = cast(remainder(source * target, length), "float64") / (length if inverse else -length)
+    if not inverse and dtype != "float64":
+        turns -= _LEAN
     # Each of the four real factors of a complex product is a cosine, shifted by some quarter turns.
     matrix = apply("cos", (turns + cast(source_part - target_part, "float64") / 4) * math.tau)
     if to_real:  # a bin stands for its mirror image too, unless it is its own
@@ -97,4 +103,4 @@ def _transform(x: Value, length: int, inverse: bool, onesided: bool) -> Value:
     rows = cast(select(x, x.rank - 2, span(0, taken)), "float64")
     flat = reshape(rows, (math.prod(x.shape[:-2]), taken * x.shape[-1]))
     y = product(flat, reshape(stored(matrix), (flat.shape[1], math.prod(result_shape))))
-    return reshape(y / length if inverse else y, (*x.shape[:-2], *result_shape))
+    return reshape(cast(y / length if inverse else y, dtype), (*x.shape[:-2], *result_shape))
