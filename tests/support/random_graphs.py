@@ -15,7 +15,7 @@ from grt.model import Model
 from support.networks import graph_model, oracle, run_on_engine
 
 OPSETS = (9, 10, 11, 12, 13, 14, 16, 17, 18, 19, 20, 22, 23, 24, 26)
-_REFUSALS = (
+REFUSALS = (
     runtime.Fail,
     runtime.InvalidArgument,
     runtime.InvalidGraph,
@@ -108,38 +108,48 @@ class RandomGraph:
         feeds = {each.name: each.array for each in inputs if each}
         try:
             arrays = oracle(graph_model([node], feeds, names, opset=self.opset), feeds)
-        except _REFUSALS:
+        except REFUSALS:
             return None
-        if not all(map(_tame, arrays.values())):
+        if not all(map(is_tame, arrays.values())):
             return None
         exact = not rounds and all(each.exact for each in inputs if each)
-        made = [Tensor(name, array, exact and _short(array)) for name, array in arrays.items()]
+        made = [Tensor(name, array, exact and is_short(array)) for name, array in arrays.items()]
         self.nodes.append(node)
         self.tensors += made
         self.results += made
         return made[0]
 
-    def check(self):
+    def finish(self):
+        """Returns the model, its inputs and its outputs."""
         read = {name for node in self.nodes for name in node.input}
         outputs = [each for each in self.results if each.name not in read or self.chance(0.1)]
         feeds = {name: array for name, array in self.feeds.items() if name in read}
         weights = {name: array for name, array in self.weights.items() if name in read}
         model = graph_model(self.nodes, feeds, [each.name for each in outputs], weights, self.opset)
-        story = f"opset {self.opset}\n" + "\n".join(map(helper.printable_node, self.nodes))
-        computed = run_on_engine(Model.load(model).split(), feeds)
+        return model, feeds, outputs
+
+    def story(self):
+        return f"opset {self.opset}\n" + "\n".join(map(helper.printable_node, self.nodes))
+
+    def check(self):
+        model, feeds, outputs = self.finish()
+        computed, story = run_on_engine(Model.load(model).split(), feeds), self.story()
         for name, wanted, exact in outputs:
-            have, message = computed[name], f"{name} in {story}"
-            if exact or wanted.dtype.kind != "f":
-                np.testing.assert_array_equal(have, wanted, message, strict=True)
-            else:
-                slack = 1e-2 if wanted.dtype == np.float16 else 5e-4
-                np.testing.assert_allclose(have, wanted, slack, slack, err_msg=message, strict=True)
+            assert_close(computed[name], wanted, exact, f"{name} in {story}")
 
 
-def _tame(array):
+def assert_close(have, wanted, exact, message):
+    if exact or wanted.dtype.kind != "f":
+        np.testing.assert_array_equal(have, wanted, message, strict=True)
+    else:
+        slack = 1e-2 if wanted.dtype == np.float16 else 5e-4
+        np.testing.assert_allclose(have, wanted, slack, slack, err_msg=message, strict=True)
+
+
+def is_tame(array):
     return array.size <= _MAX_ELEMENTS and array.ndim <= 6 and (abs(array * 1.0) <= _MAX_MAGNITUDE).all()
 
 
-def _short(array):
+def is_short(array):
     """Whether so few bits are in use that a sum or a product cannot have been rounded."""
     return array.dtype.kind != "f" or not (array * 16 % 1).any()

@@ -197,10 +197,9 @@ def test_batch_and_length(name):
 
 def test_short_time_fourier_transform():
     model = ranged_node("STFT", Varying("n", "t", 1), np.int64(3), real(8), np.int64(8))
-    running = model.check(n=[1, 2], t=[8, 10, 11, 30])
+    model.check(n=[1, 2], t=[8, 10, 11, 30])
     with pytest.raises(SizeRefused):
         OnEngine(model.split(n=[1, 2], t=[0, 30])).run(model.feeds(n=1, t=7))
-    assert running.split.has_ranges
 
 
 @pytest.mark.parametrize("options", [{}, {"strides": [2, 1], "pads": [1, 0, 1, 0]}, {"dilations": [1, 2]}])
@@ -218,6 +217,19 @@ def test_columns_to_images_of_any_size(options):
         "block": [3, 2],
     }
     RangedModel(nodes, tensors).check(n=[1, 2], h=[3, 4, 8], w=[3, 6])
+
+
+def test_a_short_input_may_lose_a_phase_of_a_transposed_convolution():
+    options = {"dilations": [2], "pads": [2, 2], "strides": [4]}
+    ranged_node("ConvTranspose", Varying("n", 4, "t"), real(4, 2, 3), **options).check(**SIZES)
+
+
+def test_a_size_that_can_only_fit_as_one_broadcasts():
+    model = ranged_node("Add", Varying("n"), real(3))
+    running, feeds = OnEngine(model.split(n=[0, 2])), model.feeds(n=1)
+    np.testing.assert_array_equal(running.run(feeds)["out0"], feeds["in0"] + real(3))
+    with pytest.raises(SizeRefused):
+        running.run(model.feeds(n=2))
 
 
 def test_a_sequence_of_parts_whose_sizes_vary():

@@ -29,6 +29,7 @@ from gpustack.compiler.operators.reduction import reduce
 from gpustack.compiler.operators.size_demands import is_multiple
 from gpustack.compiler.operators.sliding_window import (
     SlidingAxis,
+    SlidingWindow,
     check_window_attribute,
     place_windows,
     read_axes,
@@ -47,7 +48,8 @@ def convolve(call: Call, x: Value, filters: Value) -> Value:
     """
     groups = _read_groups(call, x, filters, transposed=False)
     axes = convolution_axes(call, x, filters.shape)
-    return _convolution(x, filters, groups, axes, tuple(axis.positions(ceil=False) for axis in axes))
+    positions = tuple(axis.positions(ceil=False) for axis in axes)
+    return _convolution(x, filters, groups, slide(x, axes, positions))
 
 
 def convolution_axes(call: Call, x: Value, filters: Shape) -> list[SlidingAxis]:
@@ -128,8 +130,9 @@ def _convolve_transposed(
     parts = []
     for phases in phase_sets(axes, kept):
         counts = tuple(length_of(phase.positions) for phase in phases)
-        windows = [phase.window for phase in phases]
-        y = _convolution(x, _phase_filters(filters, groups, phases), groups, windows, counts)
+        # In a run with a short input, the pads may remove a whole phase.
+        sliding = slide(x, [phase.window for phase in phases], counts, least=0)
+        y = _convolution(x, _phase_filters(filters, groups, phases), groups, sliding)
         if all(axis.stride == 1 for axis in axes) and counts == tuple(map(length_of, kept)):
             return y
         y = reshape(
@@ -158,9 +161,9 @@ def _read_groups(call: Call, x: Value, filters: Value, transposed: bool) -> int:
     return groups
 
 
-def _convolution(x: Value, filters: Value, groups: int, axes: list[SlidingAxis], positions: Shape) -> Value:
+def _convolution(x: Value, filters: Value, groups: int, sliding: SlidingWindow) -> Value:
     """Returns the convolution as a main op, with its operands in the layouts that suit it."""
-    sliding = slide(x, axes, positions)
+    positions = sliding.positions
     dtype = accumulator(same_type(x, filters))
     shape = (x.shape[0], filters.shape[0], *positions)
     kind = Convolution(sliding.geometry, groups)

@@ -93,8 +93,8 @@ def _pad_from_data(x: Value, margins: Margins, mode: str) -> Value:
         if mode == "wrap":
             source = remainder(place, size)
         elif mode == "reflect" and last:
-            filled_unless_empty(last, before + after)
-            source = last - apply("abs", remainder(apply("abs", place), 2 * last) - last)
+            period = maximum(2 * last, 1)  # In a run with a single element, every place then gives that one.
+            source = last - apply("abs", remainder(apply("abs", place), period) - last)
         else:
             source = apply("min", apply("max", place, 0), last)
         x = gather(x, source, axis)

@@ -48,7 +48,7 @@ def reshape(call: Call) -> Value:
         raise SkeletonError(f"the new shape {sizes} leaves more than one size open")
     if -1 in sizes:
         others = -math.prod(sizes)
-        if not (varies(others) or others > 0) or not is_multiple(x.count, others):
+        if not (at_most(1, others) and is_multiple(x.count, others)):
             raise SkeletonError(f"shape {list(x.shape)} cannot be reshaped to {sizes}")
         sizes[sizes.index(-1)] = x.count // others
     return views.reshape(x, tuple(sizes))

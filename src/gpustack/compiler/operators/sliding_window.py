@@ -121,9 +121,12 @@ def place_windows(
     return axes
 
 
-def slide(x: Value, axes: list[SlidingAxis], positions: Shape) -> SlidingWindow:
-    """Returns the sliding window, and refuses one that does not fit or whose padded images are too large."""
-    if not all(at_most(1, count) for count in positions):
+def slide(x: Value, axes: list[SlidingAxis], positions: Shape, least: int = 1) -> SlidingWindow:
+    """Returns the sliding window, which must stop at `least` positions or more along each axis.
+
+    It also refuses one whose padded images are too large.
+    """
+    if not all(at_most(least, count) for count in positions):
         size = [axis.size for axis in axes]
         raise SkeletonError(f"a window of {size} does not fit in shape {list(x.shape)}")
     sliding = SlidingWindow(axes, positions)
