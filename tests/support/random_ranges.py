@@ -72,8 +72,9 @@ class RangedGraph(RandomGraph):
                 )
         return first
 
-    def check(self, engine=None):
+    def check(self, engine):
         """Returns how many trials gave onnxruntime's outputs."""
+        engine.scrub()  # The cuda engine may still mirror the last graph's size table, at the same address.
         model, feeds, outputs = self.finish()
         for declared in model.graph.input:
             for dimension in declared.type.tensor_type.shape.dim:

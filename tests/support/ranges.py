@@ -55,6 +55,8 @@ class RangedModel:
 
     def check(self, tolerance=1e-4, engine=None, judge=oracle, **sizes):
         """Runs every combination of the sizes that are listed for each dimension."""
+        if engine:
+            engine.scrub()  # The cuda engine may still mirror an earlier size table, at the same address.
         running = OnEngine(self.split(**sizes), engine)
         for values in itertools.product(*sizes.values()):
             feeds = self.feeds(**dict(zip(sizes, values, strict=True)))

@@ -40,7 +40,7 @@ def test_a_frame_longer_than_the_signal_is_refused():
 
 
 def test_a_negative_real_bin_has_the_phase_pi():
-    (y,) = Node("STFT", noise(1, 400, 1), np.int64(5), np.hanning(20).astype(np.float32), opset=17).run()
+    (y,) = Node("STFT", noise(1, 400, 1), [5], np.hanning(20).astype(np.float32), opset=17).run()
     edges = y[0, :, [0, -1]]
     negative = edges[edges[..., 0] < 0]
     assert len(negative) > 20
