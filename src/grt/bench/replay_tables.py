@@ -148,7 +148,7 @@ def _stream_table(results: ReplayResults) -> ResultTable:
         "Shapes that vary",
         ["Workload", "Session", "onnxruntime", "Ratio", "Recordings", "Error"],
         rows,
-        "Milliseconds for a call, as the median of rounds of 40 calls, in which the two take turns. The session "
+        "Milliseconds for a call, as the median of alternate rounds of 40 calls. The session "
         "is given no ranges, and makes its recordings in two rounds that are not counted. Every call has "
         "other shapes than the one before. The error is relative to onnxruntime's largest value.",
     )

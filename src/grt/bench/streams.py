@@ -50,7 +50,7 @@ class StreamTiming:
 
 
 def _sentences(run: _Run, _: Sequence[str], number: int) -> None:
-    """Runs batches of 1 to 4 sentences of 8 to 128 tokens. No shape comes twice in the first twelve rounds."""
+    """Runs batches of 1 to 4 sentences of 8 to 128 tokens. In twelve rounds no shape comes twice."""
     shapes = np.random.default_rng(0).permutation([(b, n) for b in range(1, 5) for n in range(8, 129)])
     random = np.random.default_rng(number)
     for shape in shapes.take(range(number * _CALLS, (number + 1) * _CALLS), axis=0, mode="wrap"):
@@ -59,7 +59,7 @@ def _sentences(run: _Run, _: Sequence[str], number: int) -> None:
 
 
 def _decode(run: _Run, inputs: Sequence[str], prompt: Sequence[int], heads: int, context: _Feeds) -> None:
-    """Generates tokens greedily with a merged decoder, which computes the encoder's keys in its first call."""
+    """Generates tokens greedily with a merged decoder, whose first call computes the encoder's keys."""
     feeds = {name: np.zeros((1, heads, 0, 64), np.float32) for name in inputs if name.startswith("past")}
     feeds |= {"input_ids": np.array([prompt]), "use_cache_branch": np.array([False]), **context}
     for step in range(_CALLS):

@@ -179,11 +179,11 @@ class ModelRunner:
     def _load_for(self, feeds: Mapping[str, Array], shapes: Mapping[str, Shape]) -> tuple[Split, list[Array]]:
         """Loads the best split for these shapes whose recording is cached or can be made."""
         provider, state = self._provider, self.state
+        state.require_intact(self.tee, keeps_split=False)
         online = not provider.offline
         self._shapes = None
         for split, may_record, is_last in self._chooser.candidates(shapes, online):
             arrays = conform(feeds, split, state.inputs)
-            state.require_intact(self.tee, keeps_split=False)
             try:
                 io_maps = state.io_maps(
                     split

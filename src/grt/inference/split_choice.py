@@ -54,17 +54,19 @@ class SplitChooser:
         self._visited: set[_ShapesKey] = set()
         self._exact_only: set[_ShapesKey] = set()  # shapes that a range covers, but cannot run
         self._ranges_fail = False
-        self._raised: dict[str, int] = {}  # the bounds that runs have outgrown, and their new values
+        self._needed: dict[str, int] = {}  # the bounds that runs have outgrown, and what those runs needed
         self._ranged: list[Split] = []  # those that have been loaded or prepared, the latest first
         self._exact: dict[_ShapesKey, Split] = {}
 
     @property
     def _bounds(self) -> Mapping[str, int]:
-        return {**self._request.bounds, **self._raised}
+        """The bounds of a new split, which leave room to spare where a run has outgrown one."""
+        raised = {name: 1 << (2 * needed - 1).bit_length() for name, needed in self._needed.items()}
+        return {**self._request.bounds, **raised}
 
     def serves(self, split: Split, shapes: Mapping[str, Shape]) -> bool:
         """Returns whether a split of this model is right for a run with these shapes."""
-        if explain_misfit(split.inputs, shapes) or (self._raised and not self._has_room(split)):
+        if explain_misfit(split.inputs, shapes) or (self._needed and not self._has_room(split)):
             return False
         return not (self._exact_only and _key(shapes) in self._exact_only and split.has_ranges)
 
@@ -102,14 +104,13 @@ class SplitChooser:
         yield Candidate(asked, may_record=True, is_last=True)
 
     def raise_bound(self, exceeded: BoundExceeded) -> None:
-        """Makes later splits have a bound with room to spare."""
-        self._raised[exceeded.name] = 1 << (2 * exceeded.needed - 1).bit_length()
+        self._needed[exceeded.name] = exceeded.needed
         self._exact.clear()
 
     def withdraw(self, refusal: SizeRefused) -> None:
         """Undoes `raise_bound`, since no recording with that bound could be had."""
         if isinstance(refusal, BoundExceeded):
-            del self._raised[refusal.name]
+            del self._needed[refusal.name]
             self._exact.clear()
 
     def avoid_ranges(self, split: Split, shapes: Mapping[str, Shape]) -> bool:
@@ -164,7 +165,7 @@ class SplitChooser:
                 yield split
 
     def _has_room(self, split: Split) -> bool:
-        needed = self._bounds
+        needed = {**self._request.bounds, **self._needed}
         return all(
             bound >= needed.get(name, needed.get(EVERY_BOUND, 0)) for name, bound in split.bounds.items()
         )

@@ -12,7 +12,8 @@ from gpustack.skeleton import FixedInput, SkeletonError, SkeletonTooLarge, Unsup
 from grt.errors import InputError
 from grt.model.flatten import onnx_schemas
 from grt.model.flatten.bounds import Bounds
-from grt.model.flatten.builder import DependsOnData, FlatGraphBuilder
+from grt.model.flatten.data_sizes import SizeFollowingBuilder
+from grt.model.flatten.flat_graph import DependsOnData
 from grt.model.flatten.values import Edge, FlatNode, GraphValue, UncheckableNode, Unknown
 from grt.model.flatten.walk import GraphWalker, Scope, explain_unsupported, is_supported
 from grt.model.load.graph import ModelSource, OnnxGraph, read_graph
@@ -83,7 +84,7 @@ class _Survey(GraphWalker):
     def __init__(
         self, graph: OnnxGraph, resolved: ResolvedInputs, bounds: Bounds, obstacles: Sequence[Obstacle]
     ) -> None:
-        super().__init__(graph, FlatGraphBuilder(bounds=bounds))
+        super().__init__(graph, SizeFollowingBuilder(bounds=bounds))
         self.obstacles = dict.fromkeys(obstacles)
         self.unchecked: dict[Operation, int] = {}
         self._sizes = {name: size for name, size in resolved.sizes.items() if isinstance(size, int)}

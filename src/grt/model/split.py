@@ -13,6 +13,7 @@ from grt.errors import BoundExceeded, InputError, SizeRefused
 from grt.model.flatten.batch_norm_folding import fold_batch_norms
 from grt.model.flatten.bounds import Bounds
 from grt.model.flatten.builder import FlatGraphBuilder
+from grt.model.flatten.data_sizes import SizeFollowingBuilder
 from grt.model.flatten.values import Edge, FlatNode, GraphValue, nodes_behind
 from grt.model.flatten.walk import GraphWalker
 from grt.model.load.graph import OnnxGraph
@@ -110,7 +111,7 @@ def split_graph(
     graph: OnnxGraph, inputs: tuple[FixedInput, ...], bounds: Bounds, entries: Sequence[Sequence[str]] = ()
 ) -> Split:
     """Flattens a graph for these inputs. `entries` list the outputs of each entry point."""
-    builder = FlatGraphBuilder(bounds=bounds)
+    builder = SizeFollowingBuilder(bounds=bounds)
     opset = graph.opset()
     given = [_input(builder, info, fixed) for info, fixed in zip(graph.inputs, inputs, strict=True)]
     results = zip(graph.outputs, GraphWalker(graph, builder).run(given), strict=True)

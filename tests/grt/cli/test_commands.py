@@ -92,7 +92,6 @@ def test_shapes_and_pins_are_part_of_a_recording(served, device):
     onnx.save(model, device.folder / "model.onnx")
     record = ("record", "model.onnx", "-o", "r.grt", "--server", served[1])
     assert "--dim batch=N" in device.refusal(2, *record)
-    assert "--pin" in device.refusal(2, *record, "--dim", "batch=2")
     device.run(*record, "--shape", "x=2x6", "--pin", "to=[3,4]")
     for given in (feeds, {"x": feeds["x"]}):
         outputs = device.outputs("replay", "r.grt", "--model", "model.onnx", feeds=given)
@@ -102,13 +101,13 @@ def test_shapes_and_pins_are_part_of_a_recording(served, device):
 def test_bad_models_are_refused(recorded):
     (recorded.folder / "corrupt.onnx").write_bytes((recorded.folder / "model.onnx").read_bytes()[:500])
     onnx.save(
-        graph_model([helper.make_node("NonMaxSuppression", ["x"], ["y"])], FEEDS),
+        graph_model([helper.make_node("Det", ["x"], ["y"])], FEEDS),
         recorded.folder / "det.onnx",
     )
     for name, cause in {
         "missing.onnx": "missing.onnx",
         "corrupt.onnx": "corrupt.onnx",
-        "det.onnx": "NonMaxSuppression",
+        "det.onnx": "Det is not supported",
         "zoo:gpt": "choose one of mnist",
     }.items():
         assert cause in recorded.refusal(2, "record", name, "-o", "never.grt")
@@ -165,7 +164,7 @@ def test_bad_options_are_refused(recorded):
     for options, cause in {
         ("--mode", "fast"): "choose one of naive",
         ("--link", "5g"): "20ms,80mbps",
-        ("--shape", "x=big"): "1x3x224x224",
+        ("--shape", "x=big"): "1..4x3x224x224",
         ("--server", "http://127.0.0.1:1"): "ws://",
         ("--mode", "m", "--inject-mispredictions", 1): "predicts nothing",
         ("--driver", "other"): "it offers mali",

@@ -21,7 +21,7 @@ TO = {"to": np.array([3, 4])}
 
 def troubled():
     nodes = [
-        make_node("Det", ["x"], ["a"], "inferred"),
+        make_node("Det", ["square"], ["a"], "inferred"),
         make_node("Relu", ["a"], ["b"], "attribute", alpha=1.0),
         make_node("Odd", ["x"], ["c"], "noted", domain="vendor"),
         make_node("Not", ["c"], ["d"], "type"),
@@ -30,7 +30,7 @@ def troubled():
         make_node("Even", ["f"], ["g"], "hidden but unsupported", domain="vendor"),
         make_node("Odd", ["x"], ["dead"], domain="vendor"),
     ]
-    model = graph_model(nodes, X | TO, ["b", "d", "g"])
+    model = graph_model(nodes, X | TO, ["b", "d", "g"], {"square": np.eye(2, dtype=np.float32)})
     model.graph.value_info.append(helper.make_tensor_value_info("c", TensorProto.FLOAT, [2, 6]))
     return model
 

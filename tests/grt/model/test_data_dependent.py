@@ -117,7 +117,7 @@ def test_roi_align_of_any_number_of_regions(mode, samples, transform):
 def test_top_k_with_a_computed_k():
     node = make_node("TopK", ["x", "k"], ["y", "where"])
     runner = follows([node], varied("k", [[2], [0], [6]], x=real(3, 6)), ["y", "where"])
-    with pytest.raises(SizeRefused, match="TopK.*is 7, and must be at most 6") as caught:
+    with pytest.raises(SizeRefused, match=r"TopK.*is 7, and must be at most 6") as caught:
         runner.run({"x": real(3, 6), "k": np.array([7])})
     assert not isinstance(caught.value, BoundExceeded)
 
@@ -170,7 +170,9 @@ def counted_to(limit="n"):
 def test_passing_a_bound_is_an_error_that_names_it_and_never_a_cut_result():
     nodes, weights = counted_to()
     runner = follows(nodes, varied("n", [10, 0]), weights=weights, bounds={"y": 10})
-    with pytest.raises(BoundExceeded, match="size of 11 or more, and the bound is 10.*--bound y=N") as caught:
+    with pytest.raises(
+        BoundExceeded, match=r"size of 11 or more, and the bound is 10.*--bound y=N"
+    ) as caught:
         runner.run({"n": np.array(11)})
     assert (caught.value.name, caught.value.needed) == ("y", 11)
     assert runner.run({"n": np.array(3)})["y"].tolist() == [0, 1, 2]
@@ -230,14 +232,16 @@ def test_a_branch_that_is_not_taken_neither_runs_nor_checks():
 def test_a_branch_that_cannot_take_the_shapes_fails_only_the_runs_that_take_it():
     squeezed = body([make_node("Squeeze", ["x", "axes"], ["r"])], axes=[0])
     nodes = [choice("c", squeezed, body([make_node("Neg", ["x"], ["r"])]))]
-    runner = follows(nodes, varied("c", [False], x=real(2, 3)))
-    with pytest.raises(SizeRefused, match="takes a branch that fails for these shapes.*Squeeze"):
+    feeds = {"x": real(2, 3), "c": np.array(False)}
+    runner = OnEngine(Model.load(graph_model(nodes, feeds)).split())
+    assert np.array_equal(runner.run(feeds)["y"], -feeds["x"])
+    with pytest.raises(SizeRefused, match=r"takes a branch that fails for these shapes.*Squeeze"):
         runner.run({"x": real(2, 3), "c": np.array(True)})
 
 
 def test_branches_of_different_ranks_still_need_a_pin():
     nodes = [choice("c", body([make_node("Flatten", ["x"], ["r"])]), body([make_node("Neg", ["x"], ["r"])]))]
-    with pytest.raises(NeedsPins, match="rank 2 in one case.*rank 1.*'c'.*--pin"):
+    with pytest.raises(NeedsPins, match=r"rank 2 in one case.*rank 1.*'c'.*--pin"):
         Model.load(graph_model(nodes, {"x": real(3), "c": np.array(True)})).split()
 
 
@@ -259,7 +263,7 @@ def test_a_loop_that_its_data_ends_runs_up_to_its_bound():
     stream = varied("x", [np.float32([size, 1]) for size in (100, 0, 250)], start=np.array(True))
     runner = follows([halving()], stream, ["y", "all"], bounds={"*": 8})
     assert runner.run(stream[0] | {"start": np.array(False)})["all"].shape == (0, 2)
-    with pytest.raises(BoundExceeded, match="'loop'.*9 or more, and the bound is 8"):
+    with pytest.raises(BoundExceeded, match=r"'loop'.*9 or more, and the bound is 8"):
         runner.run({"x": np.float32([300, 1]), "start": np.array(True)})
 
 

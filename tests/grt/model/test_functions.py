@@ -163,10 +163,9 @@ def test_a_node_that_its_definition_does_not_cover_is_refused_by_name(inputs, at
 
 
 def test_an_error_inside_a_definition_names_the_users_node():
-    model = graph_model([make_node("Bernoulli", ["x"], ["y"], "coin")], X)
-    with pytest.raises(
-        InputError, match=r"^node 'coin' \(Bernoulli\): ONNX defines it through RandomUniform"
-    ):
+    node = make_node("AffineGrid", ["x", "size"], ["y"], "grid")
+    model = graph_model([node], X, weights={"size": [1, 1, 2, 2]}, opset=20)
+    with pytest.raises(InputError, match=r"^node 'grid' \(AffineGrid\): ONNX defines it through "):
         Model.load(model).split()
 
 

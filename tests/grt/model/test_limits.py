@@ -9,7 +9,7 @@ from onnx.helper import make_node
 
 from grt.errors import InputError
 from grt.model import Model
-from grt.model.flatten import builder
+from grt.model.flatten import flat_graph
 from grt.model.load.nodes import MAX_GRAPH_NODES
 from support.networks import graph_model
 
@@ -77,7 +77,7 @@ def test_only_nodes_that_depend_on_the_inputs_count_against_the_gpus_limit(monke
         nodes += [make_node("Neg", [f"t{at}"], [f"t{at + 1}"]) for at in range(1, length)]
         return Model.load(graph_model(nodes, X, [f"t{length}"], {"w": np.float32(1)}))
 
-    monkeypatch.setattr(builder, "MAX_NODES", 100)
+    monkeypatch.setattr(flat_graph, "MAX_NODES", 100)
     chain(100).split()
     with pytest.raises(InputError, match=r"over 100 nodes that depend on its inputs"):
         chain(101).split()

@@ -20,7 +20,7 @@ from gpustack.compiler.spans import span
 from gpustack.compiler.table import operator
 from gpustack.skeleton import SkeletonError
 
-_OPEN_ENDS = (2**31 - 1, 2**63 - 1)  # what exporters write for a slice with no end
+OPEN_ENDS = (2**31 - 1, 2**63 - 1)  # what exporters write for a slice with no end
 
 
 def gather(data: Value, indices: Value, axis: int) -> Value:
@@ -126,7 +126,7 @@ def _axis_positions(size: int, start: int, end: int, step: int) -> range:
     if step > 0:
         return span(maximum(start, 0), minimum(end, size), step)
     # By the specification an open end selects nothing, but exporters and onnxruntime mean "to the start".
-    return span(minimum(maximum(start, 0), size - 1), -1 if end in _OPEN_ENDS else maximum(end, -1), step)
+    return span(minimum(maximum(start, 0), size - 1), -1 if end in OPEN_ENDS else maximum(end, -1), step)
 
 
 @operator("Gather")

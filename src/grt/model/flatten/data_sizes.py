@@ -5,33 +5,73 @@ most the length of its axis. Otherwise it is the node's *bound*, which has a def
 raise.
 """
 
-from __future__ import annotations
-
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, cast
+from collections.abc import Mapping, Sequence
+from typing import cast
 
-from gpuspec.sizes import lower, maximum, upper
-from grt.model.flatten.items import Interval, Item, limits
+from gpuspec.sizes import lower, maximum, upper, varies
+from gpustack.compiler.dtypes import INDICES
+from gpustack.compiler.operators.indexing import OPEN_ENDS
+from gpustack.skeleton import OPSETS, Attribute, Structural
+from grt.model.flatten.builder import FlatGraphBuilder
+from grt.model.flatten.item_tracing import MAX_TRACED
+from grt.model.flatten.items import Interval, Item, is_fixed, limits
 from grt.model.flatten.values import Edge
-
-if TYPE_CHECKING:
-    from grt.model.flatten.builder import FlatGraphBuilder
-
 
 DEFAULT_PRODUCT = 1 << 20  # of all the sizes that depend on data in one input, at their default bounds
 
 
-def sizes_for(
-    g: FlatGraphBuilder, op: str, edge: Edge, traced: Sequence[Item], data: Edge | None, zero_copies: bool
+_ENDS, _STEPS = 2, 4  # among a Slice's inputs
+
+
+class SizeFollowingBuilder(FlatGraphBuilder):
+    """A builder whose structural inputs may hold sizes that vary, or that depend on data."""
+
+    follows_data = True
+
+    def _can_vary(self, edge: Edge, takes_sizes: bool) -> bool:
+        if edge.tensor.known:
+            return False
+        if not takes_sizes and not varies(*edge.tensor.shape):
+            return edge.tensor.count <= MAX_TRACED and all(map(is_fixed, self.items(edge)))
+        return takes_sizes and edge.tensor.dtype in INDICES and not varies(*edge.tensor.shape)
+
+    def _structural_input(
+        self,
+        op: str,
+        edge: Edge,
+        position: int,
+        inputs: Sequence[Edge | None],
+        attributes: Mapping[str, Attribute],
+    ) -> Structural:
+        if edge.tensor.known:
+            return self._structural(edge)
+        traced = self.items(edge)
+        if any(isinstance(item, Interval) for item in traced):
+            with self.expanding(edge.name, OPSETS[-1]):
+                flat = self.reshape(self.cast(edge, "int64"), len(traced))
+                if op == "Slice" and position == _ENDS and (steps := next(iter(inputs[_STEPS:]), None)):
+                    flat = _close_open_ends(self, flat, steps)
+                data = inputs[0] if position else None
+                traced = list(_sizes_for(self, op, flat, traced, data, not attributes.get("allowzero")))
+        return Structural(edge.tensor.dtype, edge.tensor.shape, tuple(cast(list[float], traced)))
+
+
+def _close_open_ends(g: FlatGraphBuilder, ends: Edge, steps: Edge) -> Edge:
+    """Gives a backward Slice's open ends the value that means "to the start" after clamping too."""
+    is_open = g("Or", *(g("Equal", ends, end) for end in OPEN_ENDS))
+    return g("Where", g("And", is_open, g("Less", steps, 0)), -OPEN_ENDS[-1], ends)
+
+
+def _sizes_for(
+    g: FlatGraphBuilder, op: str, flat: Edge, traced: Sequence[Item], data: Edge | None, zero_copies: bool
 ) -> list[int]:
-    """Returns the items of `edge`, an integer input of `op`, with a new size in place of each `Interval`.
+    """Returns the items of `flat`, an int64 input of `op`, with a new size in place of each `Interval`.
 
     `data` is the node's first input. `zero_copies` says whether a 0 in a Reshape's shape copies a size.
     """
     shape = data.tensor.shape if data else ()
     longest = max(map(upper, shape), default=0)
-    flat = g.reshape(g.cast(edge, "int64"), len(traced))
     if op == "Reshape" and data:
         return _new_shape(g, data, flat, traced, zero_copies)
     open_items = {item for item in traced if isinstance(item, Interval)}

@@ -11,8 +11,9 @@ from gpustack.compiler.operators import OPERATORS
 from gpustack.skeleton import NeedsFixedSize, OverMemoryLimit, SkeletonError, UnsupportedOperator
 from grt.errors import InputError
 from grt.model.flatten import onnx_schemas
-from grt.model.flatten.builder import DependsOnData, FlatGraphBuilder, Origin, check_gpu_node_count
+from grt.model.flatten.builder import FlatGraphBuilder
 from grt.model.flatten.data_operators import rewrite_for_data
+from grt.model.flatten.flat_graph import DependsOnData, Origin, check_gpu_node_count
 from grt.model.flatten.host_call import HostCall, HostOperator, UnfitShapes
 from grt.model.flatten.host_ops import HOST_OPERATORS
 from grt.model.flatten.values import Edge, GraphValue
