@@ -1,7 +1,7 @@
 """Defines the actions: everything that can be done to a GPU, as data.
 
-A recording is a list of actions, and so is each commit that the cloud sends to the device while recording. A
-*slot* is a numbered variable on the device. A read can keep its value in one, for later expressions to use.
+A recording is a list of actions, and so is each commit that the recorder sends to the device while recording.
+A *slot* is a numbered variable on the device. A read can keep its value in one, for later expressions to use.
 
 Recordings store actions: add kinds and fields with defaults, and never change a tag or a meaning.
 """

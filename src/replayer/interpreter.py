@@ -1,7 +1,7 @@
 """Carries out actions on a GPU.
 
-The device uses this one interpreter both for the cloud's commits while recording and for replay, so the two
-cannot disagree.
+The device uses this one interpreter both for the recorder's commits while recording and for replay, so the
+two cannot disagree.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,8 +1,8 @@
 """Checks that an action cannot take the GPU outside secure memory, whoever has signed it.
 
-The TEE applies the same rules to a recording before replay, and to the cloud's commits while recording. Only
-listed registers may be written, the MMU must use safe page tables or map nothing, and expressions, waits and
-polling loops are bounded in size. docs/formats.md states the rules in full.
+The TEE applies the same rules to a recording before replay, and to the recorder's commits while recording.
+Only listed registers may be written, the MMU must use safe page tables or map nothing, and expressions, waits
+and polling loops are bounded in size. docs/formats.md states the rules in full.
 """
 
 from collections.abc import Sequence

@@ -54,7 +54,7 @@ def _sentences(run: _Run, _: Sequence[str], number: int) -> None:
     shapes = np.random.default_rng(0).permutation([(b, n) for b in range(1, 5) for n in range(8, 129)])
     random = np.random.default_rng(number)
     for shape in shapes.take(range(number * _CALLS, (number + 1) * _CALLS), axis=0, mode="wrap"):
-        ids = random.integers(1000, 30000, shape)
+        ids = random.integers(1000, 30000, tuple(shape))
         run({"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)})
 
 

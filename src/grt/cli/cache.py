@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import textwrap
 import time
 from typing import Annotated, Any
 
@@ -19,6 +20,7 @@ from grt.recordings.provider import RecordingProvider
 
 MAX_AT_ONCE = 1000
 
+_INPUTS_WIDTH = 200  # A decoder has dozens of inputs, which --json gives in full.
 _SECONDS_PER_DAY = 86_400
 
 
@@ -86,7 +88,12 @@ def list_(as_json: options.Json = False) -> None:
         emit("no recording is cached")
     else:
         rows = (
-            (entry["model"] or "?", entry["inputs"] or "?", size_text(entry["bytes"]), entry["last_used"])
+            (
+                entry["model"] or "?",
+                textwrap.shorten(entry["inputs"] or "?", _INPUTS_WIDTH),
+                size_text(entry["bytes"]),
+                entry["last_used"],
+            )
             for entry in entries
         )
         print_table(("model", "inputs", "size", "last used"), rows)

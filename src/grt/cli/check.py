@@ -24,10 +24,12 @@ def check(
     dim: options.Dims = None,
     pin: options.Pins = None,
     bound: options.Bounds = None,
-    verbose: Annotated[bool, Option("--verbose", "-v", help="List every node that the cloud sees.")] = False,
+    verbose: Annotated[
+        bool, Option("--verbose", "-v", help="List every node that the recorder sees.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """List every obstacle to recording a model, or else show all that the cloud would learn of it."""
+    """List every obstacle to recording a model, or else show all that the recorder would learn of it."""
     from grt.model.check import survey
     from grt.model.disclosure import disclosure
 
@@ -57,7 +59,7 @@ def _obstacles(findings: "Findings") -> Iterator[str]:
 
 
 def _disclosed(sent: _Facts, bounds: Mapping[str, int], verbose: bool) -> Iterator[str]:
-    yield f"The model can be recorded. The cloud would get these {sent['bytes']:,} bytes of skeleton:"
+    yield f"The model can be recorded. The recorder would get these {sent['bytes']:,} bytes of skeleton:"
     weights = Counter(map(_type, sent["weights"]))
     values = dict.fromkeys(
         f"{node['op']}{_items(source)}"

@@ -27,7 +27,7 @@ class Split:
     """A model as a skeleton and weights, for one input spec.
 
     `inputs`, `outputs` and `weights()` are in the order in which the compiled program has them. A size in
-    their shapes may be a `gpuspec.sizes.VaryingSize`. `bounds` gives the model's bounds by name, and
+    their shapes may vary, and then prints as its range. `bounds` gives the model's bounds by name, and
     `bound_checks` the numbers of the checks of sizes that enforce them.
     """
 
