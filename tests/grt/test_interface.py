@@ -38,15 +38,15 @@ COMMANDS = {
         --worker-seconds= --recording-seconds= --cpu-seconds= --memory-mib= --message-kib= --skeleton-kib=
         --nodes= --gpu-memory-mib= --drain-seconds= --kernel-source=""",
     "grt record": """MODEL! --output|-o=! --server= --proxy= --mode= --link= --shape=... --dim=... --pin=...
-        --chain= --cold --inject-mispredictions= --driver= --trace= --json""",
+        --chain= --cold --inject-mispredictions= --driver= --trace= --bound=... --json""",
     "grt replay": """FILE! --model=! --output|-o= --input=... --state=... --repeat= --engine= --layers=
-        --json""",
+        --seed= --json""",
     "grt run": """MODEL! --output|-o=! --input=... --server= --proxy= --mode= --link= --shape=... --dim=...
         --pin=... --chain= --cold --inject-mispredictions= --driver= --offline --verify --tolerance= --repeat=
-        --state=... --engine= --layers= --json""",
+        --state=... --engine= --layers= --bound=... --seed= --json""",
     "grt native": """MODEL! --output|-o=! --input=... --shape=... --dim=... --pin=... --chain= --repeat=
-        --engine= --json""",
-    "grt check": "MODEL! --shape=... --dim=... --pin=... --verbose|-v --json",
+        --engine= --bound=... --seed= --json""",
+    "grt check": "MODEL! --shape=... --dim=... --pin=... --bound=... --verbose|-v --json",
     "grt zoo": "NAME! --output|-o=! --context=",
     "grt inspect": "FILE! --actions --jobs --page-tables --functions --trace= --json",
     "grt diff": "FIRST! SECOND! --json",
@@ -58,13 +58,14 @@ COMMANDS = {
     "grt party add": "FILES...! --replace",
     "grt party list": "--json",
     "grt seal model": """SOURCE! --output|-o=! --shape=... --dim=... --pin=... --state=... --context= --train
-        --loss= --optimiser|--optimizer= --batch= --freeze=... --also-train=... --json""",
+        --loss= --optimiser|--optimizer= --batch= --freeze=... --also-train=... --bound=... --json""",
     "grt seal data": "FILES...! --model=! --output|-o=! --json",
-    "grt seal inputs": "MANIFEST! --output|-o=! --input=... --stacked --number= --json",
+    "grt seal inputs": "MANIFEST! --output|-o=! --input=... --record=... --stacked --number= --json",
     "grt seal prompt": "MANIFEST! TEXT! --output|-o=! --tokenizer=! --max-new-tokens= --raw --number= --json",
     "grt job new": """--model=! --recording=! --output|-o=! --party=... --owner=... --receiver=...
-        --max-requests= --max-steps= --allow-unconfined --data=... --epochs= --learning-rate= --schedule=
-        --warmup-steps= --momentum= --weight-decay= --beta2= --epsilon= --seed= --checkpoint-steps=
+        --pad --max-requests= --max-steps= --allow-unconfined --data=... --epochs= --learning-rate=
+        --schedule= --warmup-steps= --momentum= --weight-decay= --beta2= --epsilon= --seed=
+        --checkpoint-steps=
         --show-loss""",
     "grt job show": "MANIFEST!",
     "grt job challenge": "MANIFEST! --output|-o=!",
@@ -77,7 +78,7 @@ COMMANDS = {
     "grt job open": "MANIFEST! RESULTS! --output|-o= --stacked --tokenizer= --number=",
     "grt cache list": "--json",
     "grt cache add": """MODEL! --server= --proxy= --mode= --link= --shape=... --dim=... --pin=... --chain=
-        --cold --inject-mispredictions= --driver= --json""",
+        --cold --inject-mispredictions= --driver= --bound=... --json""",
     "grt cache prune": "--older-than= --model= --json",
     "grt trust export": "",
     "grt trust add": "FILE! --only=",
