@@ -10,10 +10,12 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from gpuspec import sizes
+from gpuspec import sizes, work_limit
 from gpuspec.sizes import Atom, Cell, Derived, Operation, SizeVaries, VaryingSize
 
 MAX_STEPS = 20_000
+
+_MAX_WORK = 100 * MAX_STEPS  # in `put_back`
 
 _Holder = TypeVar("_Holder")
 _Step = Annotated[int, msgspec.Meta(ge=0)]  # the position of an earlier step
@@ -112,25 +114,38 @@ def put_back(holder: _Holder, formulas: Formulas, cell: Callable[[int], Cell]) -
 
     `cell` returns the cell with a given number, or raises KeyError.
     """
-    atoms: dict[int, Atom] = {}
-    sums: dict[int, int] = {}
-    counter = itertools.count()
     try:
-        for position, step in enumerate(formulas.steps):
-            if isinstance(step, ReadCell):
-                atoms[position] = cell(step.number)
-            elif isinstance(step, Sum):
-                sums[position] = sizes.from_terms(
-                    {tuple(sorted(atoms[number] for number in used)): factor for factor, used in step.terms}
-                )
-            elif len(step.operands) == (3 if step.operation == "if" else 2):
-                atoms[position] = Derived(step.operation, tuple(sums[number] for number in step.operands))
+        with work_limit.limited_to(_MAX_WORK):
+            sums = _build_sums(formulas.steps, cell)
         replacements = {place: sums[position] for place, position in formulas.places.items()}
     except KeyError:
         raise ValueError("the formula of a size uses something that is not defined") from None
-    except SizeVaries as error:
+    except (SizeVaries, work_limit.TooMuchWork) as error:
         raise ValueError(str(error)) from None
-    return map_sizes(holder, lambda size: replacements.get(next(counter), size))
+    counter = itertools.count()
+    restored = map_sizes(holder, lambda size: replacements.pop(next(counter), size))
+    if replacements:
+        raise ValueError("the formula of a size has no place")
+    return restored
+
+
+def _build_sums(steps: Sequence[ReadCell | Operate | Sum], cell: Callable[[int], Cell]) -> dict[int, int]:
+    """Returns the size of each `Sum` by its position. Raises KeyError if a step names nothing suitable."""
+    atoms: dict[int, Atom] = {}
+    sums: dict[int, int] = {}
+    for position, step in enumerate(steps):
+        if isinstance(step, ReadCell):
+            atoms[position] = cell(step.number)
+        elif isinstance(step, Sum):
+            terms = {tuple(sorted(atoms[number] for number in used)): factor for factor, used in step.terms}
+            if len(terms) != len(step.terms):
+                raise ValueError("the formula of a size repeats a term")
+            sums[position] = sizes.from_terms(terms)
+        elif len(step.operands) == (3 if step.operation == "if" else 2):
+            atoms[position] = Derived(step.operation, tuple(sums[number] for number in step.operands))
+        else:
+            raise ValueError("an operation on sizes has the wrong number of operands")
+    return sums
 
 
 class Evaluator:

@@ -10,6 +10,8 @@ Three rules keep code that was written for ints correct:
   be 0 is true. So the code for the general case must also be right for sizes of 0 and 1.
 - `<` and its relatives answer only if the cells' ranges settle the matter, and otherwise raise `SizeVaries`.
 - Whatever needs an actual number, such as `range` or `float`, raises `SizeVaries`.
+
+Common factors cancel, so n * m // m is n even if m may be 0. Any other division by 0 gives 0.
 """
 
 from __future__ import annotations
@@ -19,11 +21,14 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
+from gpuspec import work_limit
+
 MAX_TERMS = 256
 MAX_DEGREE = 24
 MAX_DEPTH = 120  # of operations within operations
-MAX_MAGNITUDE = 1 << 63  # No cell and no operation has a larger value.
+MAX_MAGNITUDE = 1 << 63  # No cell has a larger value, and an operation's value is clamped to it.
 
+_MAX_FACTOR = 1 << 512  # far above any real one, and it keeps the arithmetic cheap
 _REFINEMENTS = 4  # how many operations `bounds` looks into, each of which doubles its work
 
 Operation = Literal["//", "min", "max", "if"]
@@ -70,6 +75,7 @@ class Derived(Atom):
     operands: tuple[int, ...]
 
     def __new__(cls, operation: Operation, operands: tuple[int, ...]) -> Derived:
+        work_limit.spend(sum(_weight(terms_of(operand)) for operand in operands))
         text = repr((operation, [sorted(terms_of(operand).items()) for operand in operands]))
         atom = super().__new__(cls, b"\1" + hashlib.blake2b(text.encode(), digest_size=16).digest())
         atom.operation, atom.operands = operation, operands
@@ -80,6 +86,11 @@ class Derived(Atom):
             raise SizeVaries(f"the formula of a size has over {MAX_DEPTH} levels, which is the limit")
         atom.low, atom.high = map(clamp_magnitude, _operation_bounds(operation, operands))
         return atom
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether its value is never clamped, so that the laws of its operation hold."""
+        return self.low > -MAX_MAGNITUDE and self.high < MAX_MAGNITUDE
 
 
 Monomial = tuple[Atom, ...]  # in sorted order; () is the constant term
@@ -112,6 +123,7 @@ class VaryingSize(_StandIn):
             return _not_for(other)
         if other == 1:
             return self
+        work_limit.spend(len(self.terms) * len(terms_of(other)))
         terms: dict[Monomial, int] = {}
         for left, first in self.terms.items():
             for right, second in terms_of(other).items():
@@ -234,7 +246,10 @@ def last_cell(*sizes: int) -> int:
 
 def from_terms(terms: Mapping[Monomial, int]) -> int:
     """Returns the sum of each monomial times its factor."""
+    work_limit.spend(_weight(terms))
     kept = {monomial: factor for monomial, factor in terms.items() if factor}
+    if kept and max(map(abs, kept.values())) > _MAX_FACTOR:
+        raise SizeVaries("the formula of a size has a number that is too large")
     if not any(kept):
         return kept.get((), 0)
     if len(kept) > MAX_TERMS or max(map(len, kept)) > MAX_DEGREE:
@@ -242,6 +257,11 @@ def from_terms(terms: Mapping[Monomial, int]) -> int:
     size = VaryingSize()
     size.terms = kept
     return size
+
+
+def _weight(terms: Mapping[Monomial, int]) -> int:
+    """Returns the number of factors in a polynomial, counting its coefficients."""
+    return len(terms) + sum(map(len, terms))
 
 
 def clamp_magnitude(value: int) -> int:
@@ -339,7 +359,7 @@ def _divide_rest(rest: int, divisor: int) -> int:
     inner = only_atom(rest - constant)
     if isinstance(inner, Derived) and inner.operation == "//" and not varies(inner.operands[1]):
         dividend, first = inner.operands
-        if first > 0:
+        if first > 0 and inner.is_exact:
             return (dividend + constant * first) // (first * divisor)
     return size_in(Derived("//", (rest, divisor)))
 
@@ -397,19 +417,28 @@ def _monomial_bounds(monomial: Monomial, factor: int) -> tuple[int, int]:
 def _lower_bound(size: int, refinements: int) -> int:
     """Adds up the terms' least values, and improves on that where terms cancel, as in n - min(n, 5)."""
     terms = terms_of(size)
+    work_limit.spend(_weight(terms))
     plain = sum(_monomial_bounds(*term)[0] for term in terms.items())
-    linear = [monomial[0] for monomial in terms if len(monomial) == 1 and isinstance(monomial[0], Derived)]
-    if not (refinements and linear and sum(map(bool, terms)) > 1):
+    linear = [monomial[0] for monomial in terms if len(monomial) == 1]
+    exact = [atom for atom in linear if isinstance(atom, Derived) and atom.is_exact]
+    if not (refinements and exact and sum(map(bool, terms)) > 1):
         return plain
-    atom = max(linear, key=lambda each: (each.depth, each))
-    factor = terms[(atom,)]
+    try:
+        return max(plain, _refined_bound(size, max(exact, key=lambda atom: (atom.depth, atom)), refinements))
+    except SizeVaries:  # The formulas of the cases are too long, or the divisor may be anything.
+        return plain
+
+
+def _refined_bound(size: int, atom: Derived, refinements: int) -> int:
+    """Returns a lower bound of a size from the operands of an operation that is one of its terms."""
+    factor = terms_of(size)[(atom,)]
     rest = size - factor * size_in(atom)
     if atom.operation != "//":
         cases = [_lower_bound(rest + factor * operand, refinements - 1) for operand in atom.operands[-2:]]
         both_hold = atom.operation == ("max" if factor > 0 else "min")
-        return max(plain, max(cases) if both_hold else min(cases))
+        return max(cases) if both_hold else min(cases)
     dividend, divisor = atom.operands
     if varies(divisor) or divisor <= 0:
-        return plain
+        raise SizeVaries
     worst = dividend - divisor + 1 if factor > 0 else dividend
-    return max(plain, -(-_lower_bound(rest * divisor + factor * worst, refinements - 1) // divisor))
+    return -(-_lower_bound(rest * divisor + factor * worst, refinements - 1) // divisor)
