@@ -15,9 +15,11 @@ from contextvars import ContextVar
 from gpuspec import sizes
 from gpuspec.shaders import Shape, SizeCheck
 from gpuspec.size_table import NO_LIMIT
-from gpuspec.sizes import Atom, Derived, VaryingSize
+from gpuspec.sizes import Atom, Derived, SizeVaries, VaryingSize
 
 ALWAYS = 0  # in place of a branch's cell, for what is in no branch
+
+_MAX_NESTING = sizes.MAX_DEPTH + 30  # of operations and replacements, which `simplify` follows by recursion
 
 
 class SizesUnified(Exception):
@@ -38,6 +40,7 @@ class Assumptions:
         self._checked: set[tuple[int, int, int, int]] = set()
         self._replacements: dict[int, dict[Atom, int]] = {}  # by branch
         self._simplified: dict[int, int] = {}
+        self._simplifying: set[Atom] = set()
 
     @contextmanager
     def lowering(self, number: int, branch: int) -> Iterator[None]:
@@ -101,6 +104,18 @@ class Assumptions:
                 raise SizesUnified
 
     def _simplify_atom(self, atom: Atom) -> int:
+        # Equalities can form a circle: min(a, c) becomes min(b, c), and then b becomes a.
+        if atom in self._simplifying:
+            return sizes.size_in(atom)
+        if len(self._simplifying) > _MAX_NESTING:
+            raise SizeVaries(f"a size is defined through over {_MAX_NESTING} others, which is the limit")
+        self._simplifying.add(atom)
+        try:
+            return self._rewrite_atom(atom)
+        finally:
+            self._simplifying.remove(atom)
+
+    def _rewrite_atom(self, atom: Atom) -> int:
         for branch in self.branches(self.branch):
             if atom in self._replacements.get(branch, ()):
                 return self.simplify(self._replacements[branch][atom])
