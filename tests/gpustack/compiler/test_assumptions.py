@@ -40,7 +40,8 @@ def test_simplifying_changes_no_value_where_the_assumptions_hold():
                 assert list(map(evaluate, simplified)) == list(map(evaluate, defined))
                 changed += simplified != defined
         assert all(
-            evaluate(check.low) <= evaluate(check.value) <= evaluate(check.high) for check in assumptions.checks
+            evaluate(check.low) <= evaluate(check.value) <= evaluate(check.high)
+            for check in assumptions.checks
         )
     assert changed > 300
 

@@ -4,6 +4,7 @@ An item is a number, a size that varies, a `Ratio` of such a size, or an `Interv
 `item_tracing` uses this to follow the arithmetic that a model does on shapes.
 """
 
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -15,11 +16,14 @@ import numpy as np
 
 from gpuspec import sizes
 from gpuspec.sizes import SizeVaries, VaryingSize, if_positive
-from gpustack.compiler.dtypes import FLOATS, integer_range
+from gpustack.compiler.dtypes import FLOATS, INDICES, integer_range
 from simgpu.engine.reference.elementwise import OPERATIONS
 
 # Whole numbers up to these are exact, with a bit to spare, so that a quotient never rounds to a whole number.
 _EXACT_FLOATS = {"float16": 1 << 10, "float32": 1 << 23, "float64": 1 << 52}
+# Each of these is monotonic in each argument, so its extremes lie at the corners of the arguments' limits.
+_MONOTONIC = ("add", "sub", "mul", "div", "min", "max", "neg", "floor", "ceil", "round", "exp", "sqrt")
+_EXP_ERROR = 8  # in units of the last place
 
 
 @dataclass(eq=False, slots=True)
@@ -99,7 +103,7 @@ def compute(op: str, arguments: list[Item], types: list[str], dtype: str) -> Ite
             return _compute_exactly(op, arguments, types, dtype)
         except SizeVaries:
             pass
-    return _unchanged_argument(op, arguments, types, dtype) or _compute_limits(op, arguments, dtype)
+    return _unchanged_argument(op, arguments, types, dtype) or _compute_limits(op, arguments, types, dtype)
 
 
 def _compute_exactly(op: str, arguments: list[Item], types: list[str], dtype: str) -> Item:
@@ -217,40 +221,48 @@ def _unchanged_argument(op: str, arguments: list[Item], types: list[str], dtype:
     return None
 
 
-def _compute_limits(op: str, arguments: list[Item], dtype: str) -> Interval:
+def _compute_limits(op: str, arguments: list[Item], types: list[str], dtype: str) -> Interval:
     if dtype == "bool":
         return anything(dtype)
-    if op == "where":
-        return hull(arguments[1:], dtype)
-    ends = [limits(argument) for argument in arguments]
+    # Rounding keeps the order of numbers, so limits that are rounded as the values are still hold.
+    ends = [_rounded(limits(argument), kind) for argument, kind in zip(arguments, types, strict=True)]
     low, high = ends[0]
-    if op == "cast" and dtype not in FLOATS:  # Only the end that lies within the type says anything.
-        widest = anything(dtype)
-        return between(max(low, widest.low), min(high, widest.high), dtype)
+    if op == "where":
+        return hull([*ends[1], *ends[2]], dtype)
+    if op == "cast":
+        return _unless_overflowing(*_rounded(ends[0], dtype), dtype)
     if op == "abs":
         return between(max(low, -high, 0), max(-low, high), dtype)
-    if op not in (
-        "cast",
-        "add",
-        "sub",
-        "mul",
-        "div",
-        "min",
-        "max",
-        "neg",
-        "floor",
-        "ceil",
-        "round",
-        "exp",
-        "sqrt",
-    ):
+    if op not in _MONOTONIC or (op == "div" and ends[1][0] <= 0 <= ends[1][1]):
         return anything(dtype)
-    if op == "div" and ends[1][0] <= 0 <= ends[1][1]:
-        return anything(dtype)
-    # Each of these operations is monotonic in each argument, so its extremes lie at the corners.
+    if dtype not in FLOATS:  # Python's integers neither wrap nor round.
+        exactly = operator.mul if op == "mul" else _ON_SIZES.get(op)
+        if exactly is None:
+            return anything(dtype)
+        results = [exactly(*map(int, corner)) for corner in itertools.product(*ends)]
+        return _unless_overflowing(min(results), max(results), dtype)
     with np.errstate(all="ignore"):
-        corners = OPERATIONS[op](*np.meshgrid(*(np.array(pair, np.float64) for pair in ends)))
+        corners = OPERATIONS[op](*np.meshgrid(*(np.array(pair, dtype) for pair in ends)))
     if np.isnan(corners).any():
         return anything(dtype)
-    widest = anything(dtype)
-    return between(max(float(corners.min()), widest.low), min(float(corners.max()), widest.high), dtype)
+    low, high = float(corners.min()), float(corners.max())
+    if op == "exp":  # Engines differ in its last digits.
+        slack = _EXP_ERROR * float(np.finfo(dtype).eps)
+        low, high = low * (1 - slack), high * (1 + slack)
+    return between(low, high, dtype)
+
+
+def _rounded(ends: tuple[float, float], dtype: str) -> tuple[float, float]:
+    if dtype not in FLOATS:
+        return ends
+    with np.errstate(over="ignore"):
+        low, high = (np.array(end).astype(dtype).item() for end in ends)
+    return low, high
+
+
+def _unless_overflowing(low: float, high: float, dtype: str) -> Interval:
+    """Returns a value within these limits. One of a type that holds sizes is taken not to overflow."""
+    if dtype in INDICES:  # Then the end that lies within the type still says something.
+        widest = anything(dtype)
+        low, high = max(low, widest.low), min(high, widest.high)
+    return between(low, high, dtype)
