@@ -4,6 +4,8 @@ Both follow onnxruntime where ONNX's specification leaves a choice. Like any mai
 data.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from gpuspec.shaders import AlignRegions, Shape
@@ -13,6 +15,20 @@ from simgpu.engine.reference.indexing import clamped
 # Along each side of one output element, when the region's size decides. A region that needs more samples
 # sets the job's flag, like a bad index.
 MAX_ADAPTIVE_SAMPLES = 1024
+
+
+class _Samples(NamedTuple):
+    """The samples along one axis of a region that fall on the image.
+
+    The others count as zeros. Leaving them out keeps the work on a huge region within the image's size.
+    """
+
+    positions: Array  # of each sample's two neighbours, in turn
+    weights: Array  # of those
+    bins: Array  # the output elements that have any such sample
+    starts: Array  # where each one's neighbours begin in `positions`
+    complete: Array  # whether it has all its samples
+    count: int  # in a complete one
 
 
 def suppress_boxes(
@@ -50,27 +66,34 @@ def align_regions(
     result = np.zeros(shape, dtype)
     corners = regions.astype(dtype) * dtype.type(main_op.scale) - dtype.type(0.5 * main_op.half_pixel)
     sources = clamped(np.where(chosen < 0, len(images), chosen), len(images), flag)
+    combine: np.ufunc = np.maximum if main_op.op == "max" else np.add
     for number, (source, (left, top, right, bottom)) in enumerate(zip(sources, corners, strict=True)):
         rows = _samples(main_op, top, bottom - top, shape[2], images.shape[2], flag)
         columns = _samples(main_op, left, right - left, shape[3], images.shape[3], flag)
-        if not (rows[0].size and columns[0].size):
+        if not (rows.bins.size and columns.bins.size):
             continue
-        # [C, height, samples, 2, width, samples, 2], where 2 stands for the neighbours of a sample.
-        pixels = images[source][:, rows[0].reshape(-1, 1), columns[0].ravel()]
-        weighted = (pixels * (rows[1].reshape(-1, 1) * columns[1].ravel())).reshape(
-            shape[1], *rows[0].shape, *columns[0].shape
-        )
+        pixels = images[source][:, rows.positions[:, None], columns.positions]
+        weighted = pixels * (rows.weights[:, None] * columns.weights)
+        pooled = _pool(combine, _pool(combine, weighted, rows, 1), columns, 2)
         if main_op.op == "max":
-            result[number] = weighted.max((2, 3, 5, 6))
+            pooled = np.where(rows.complete[:, None] & columns.complete, pooled, np.maximum(pooled, 0))
         else:
-            result[number] = weighted.sum((2, 3, 5, 6)) / (rows[0].shape[1] * columns[0].shape[1])
+            pooled /= rows.count * columns.count
+        result[number][:, rows.bins[:, None], columns.bins] = pooled
     return result
+
+
+def _pool(combine: np.ufunc, weighted: Array, samples: _Samples, axis: int) -> Array:
+    """Combines the neighbours of each output element's samples along one axis."""
+    if not samples.complete.all():
+        return combine.reduceat(weighted, samples.starts, axis)
+    by_bin = (*weighted.shape[:axis], len(samples.bins), 2 * samples.count, *weighted.shape[axis + 1 :])
+    return np.asarray(combine.reduce(weighted.reshape(by_bin), axis + 1))  # This is several times faster.
 
 
 def _samples(
     main_op: AlignRegions, start: Array, extent: Array, bins: int, length: int, flag: Array
-) -> tuple[Array, Array]:
-    """Returns the positions [bins, samples, 2] of each sample's neighbours on one axis, and their weights."""
+) -> _Samples:
     real = start.dtype.type
     step = (extent if main_op.half_pixel else np.maximum(extent, real(1))) / real(bins)
     count = main_op.samples
@@ -81,8 +104,11 @@ def _samples(
     within_bin = (np.arange(count, dtype=real) + real(0.5)) * step / real(max(count, 1))
     places = start + np.arange(bins, dtype=real)[:, None] * step + within_bin
     inside = (places >= -1) & (places <= length)
-    places = np.clip(np.where(inside, places, 0), 0, length - 1)
+    places = np.clip(places[inside], 0, length - 1)
     below = np.floor(places)
-    positions = np.minimum(below.astype(np.int64)[..., None] + (0, 1), length - 1)
-    weights = np.stack([1 - (places - below), places - below], -1) * inside[..., None]
-    return positions, weights.astype(real)
+    positions = np.minimum(below.astype(np.int64)[:, None] + (0, 1), length - 1)
+    weights = np.stack([1 - (places - below), places - below], -1)
+    used = np.flatnonzero(inside.any(1))
+    counts = inside[used].sum(1)
+    starts = 2 * (np.cumsum(counts) - counts)
+    return _Samples(positions.ravel(), weights.ravel(), used, starts, counts == count, count)
