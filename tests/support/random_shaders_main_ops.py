@@ -177,9 +177,12 @@ def reduction(draft, budget, ops):
     return RandomMainOp(shaders.Reduction(op, tuple(axes)), (data,), dtype, result, error=error)
 
 
-def indexing(draft, budget, kind):
+def indexing(draft, budget, kind, of_rows=False):
+    """With `of_rows`, it is a look-up that the cpu engine's C can do."""
     dtype, shape = _dtype(draft, 0.3), tuple(size or 1 for size in any_shape(draft, budget / 4, 1))
     axis, op = draft.randrange(len(shape)), draft.choice(("set", "sum", "max", "min", "prod"))
+    if of_rows:
+        dtype, shape, axis = "float32", (*shape[: axis + 1][-2:], draft.randint(1, 20)), min(axis, 1)
     if kind is shaders.Gather:
         positions = any_shape(draft, 12)
         result = (*shape[:axis], *positions, *shape[axis + 1 :])
@@ -195,8 +198,9 @@ def indexing(draft, budget, kind):
         bad = draft.choice((shape[axis], -shape[axis] - 1, limits.max, limits.min))
         indices.flat[draft.randrange(indices.size)] = bad
     values = {"sum": "spiked", "prod": "units"}.get(op, "special")
-    flag = draft.holding(np.array(draft.chance(0.2), draft.choice(("int32", "uint32", "uint8"))))
-    operands = (draft.view(dtype, shape, values), draft.holding(indices), flag)
+    raised, flag_type = draft.chance(0.2), "uint32" if of_rows else draft.choice(("int32", "uint32", "uint8"))
+    flag = draft.holding(np.array(raised, flag_type))
+    operands = (draft.view(dtype, shape, values), draft.holding(indices, "dense" if of_rows else None), flag)
     if kind is shaders.Scatter:
         return RandomMainOp(kind(op, axis), (*operands, draft.view(dtype, positions, values)), dtype, result)
     return RandomMainOp(kind(axis), operands, dtype, result)
@@ -227,7 +231,11 @@ MAIN_OPS = {
     "window": window,
     "reduction": partial(reduction, ops=("sum", "sum", "max", "min")),
     "other reduction": partial(reduction, ops=("prod", "argmax", "argmin")),
-    **{kind.__name__.lower(): partial(indexing, kind=kind) for kind in shaders.Indexing.__args__},
+    **{
+        kind.__name__.lower(): partial(indexing, kind=kind)
+        for kind in (shaders.Gather, shaders.Pick, shaders.Scatter)
+    },
+    "lookup": partial(indexing, kind=shaders.Gather, of_rows=True),
     "scan": scan,
     "sort": sort,
 }
