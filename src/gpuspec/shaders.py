@@ -18,7 +18,7 @@ from typing import ClassVar, Literal
 import msgspec
 
 from gpuspec.size_formulas import Formulas, put_back, take_out
-from gpuspec.size_table import MAX_CELLS
+from gpuspec.size_table import FIRST_SIZE, MAX_CELLS
 from gpuspec.sizes import Cell, varies
 
 MAGIC = b"SHD\x01"
@@ -198,7 +198,7 @@ class SizeCheck(_Encoded, frozen=True):
 
 
 class UpdateTable(_Encoded, tag=11, frozen=True):
-    """Checks of sizes, and then (cell, size) pairs to store. It has no operands and no epilogue."""
+    """Checks of sizes, and then (cell, size) pairs to store. Its operands and its epilogue are ignored."""
 
     sized_fields = ("checks", "stores")
 
@@ -339,6 +339,6 @@ def decode(code: bytes) -> Shader:
 
 def _any_cell(number: int) -> Cell:
     """Returns a cell with no range, since an engine must be safe whatever the table holds."""
-    if not 0 <= number < MAX_CELLS:
+    if not FIRST_SIZE <= number < MAX_CELLS:
         raise KeyError(number)
     return Cell(number)

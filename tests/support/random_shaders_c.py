@@ -6,6 +6,7 @@ import sys
 from simgpu.engine.cpu import CpuEngine, JobBatch
 from simgpu.engine.cpu.abi import CKind
 from support.random_shaders import FAMILIES, LARGE, cases, check, check_mutants, prepared
+from support.varying_shaders import check_formulas, check_tables
 
 IN_C = {
     "depthwise convolution": CKind.WINDOW,
@@ -15,6 +16,7 @@ IN_C = {
     **{family: CKind.PRODUCT for family in FAMILIES if family.endswith("product")},
     "packing": CKind.PACKING,
     "reduction": CKind.REDUCTION,
+    "lookup": CKind.LOOKUP,
     "program": CKind.ELEMENTWISE,
 }
 
@@ -33,6 +35,8 @@ def check_all(engine):
     for family in IN_C:
         check_c(engine, family, 30)
         check_mutants(engine, family, 3)
+        check_tables(engine, family, 3)
+        check_formulas(engine, family, 1)
         for case in cases(family, 1, LARGE):
             check(engine, case)
     for case in cases("operation"):

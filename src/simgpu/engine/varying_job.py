@@ -13,6 +13,7 @@ from gpuspec import size_table
 from gpuspec.faults import ExceptionCode, Fault
 from gpuspec.shaders import Shader, UpdateTable
 from gpuspec.size_formulas import Evaluator, map_sizes, varying_sizes
+from gpuspec.sizes import varies
 from simgpu.engine import Engine, JobBuffer, Kernel
 
 _KERNELS_KEPT = 8  # for each job
@@ -26,14 +27,17 @@ class SizeTable:
             raise Fault(ExceptionCode.BAD_OPERAND)
         self.buffer = buffers[shader.table]
         count, extra = divmod(len(self.buffer.data), size_table.CELL_SIZE)
-        if (
-            extra
-            or not size_table.FIRST_SIZE <= count <= size_table.MAX_CELLS
-            or not 0 <= shader.when < count
-        ):
+        if extra or not size_table.FIRST_SIZE <= count <= size_table.MAX_CELLS:
             raise Fault(ExceptionCode.BAD_OPERAND)
         self._release = engine.release
         self._cells = self.buffer.data.cast("q")
+        if shader.when:
+            self.require_size_cell(shader.when)
+
+    def require_size_cell(self, number: int) -> None:
+        """Faults unless this is the number of one of the table's cells for sizes."""
+        if varies(number) or not size_table.FIRST_SIZE <= number < len(self._cells):
+            raise Fault(ExceptionCode.BAD_OPERAND)
 
     def cells(self) -> memoryview:
         """Returns the cells, once the engine has given up any copy of them."""
@@ -93,6 +97,12 @@ class TableUpdate:
     """The kernel of an `UpdateTable` job, which is the same on every engine."""
 
     def __init__(self, table: SizeTable, update: UpdateTable) -> None:
+        branches = [check.when for check in update.checks if check.when]
+        for number in (*branches, *(cell for cell, _ in update.stores)):
+            table.require_size_cell(number)
+        numbered = all(0 < check.number <= size_table.NO_LIMIT for check in update.checks)
+        if table.buffer.data.readonly or not numbered:
+            raise Fault(ExceptionCode.BAD_OPERAND)
         self._table = table
         self._update = update
 
@@ -112,10 +122,11 @@ class TableUpdate:
                     cells[size_table.FAILED_LOW] = _fitting_a_cell(low)
                     cells[size_table.FAILED_HIGH] = _fitting_a_cell(high)
                     return
-            for cell, size in self._update.stores:
-                cells[cell] = _fitting_a_cell(evaluate(size))
-        except (LookupError, TypeError, ValueError):  # TypeError: the table is mapped read-only.
+            results = [(cell, evaluate(size)) for cell, size in self._update.stores]
+        except LookupError:
             raise Fault(ExceptionCode.BAD_OPERAND) from None
+        for cell, value in results:
+            cells[cell] = _fitting_a_cell(value)
 
 
 def writes_table(kernel: Kernel) -> bool:
@@ -132,7 +143,5 @@ def prepare_job(engine: Engine, shader: Shader, buffers: Sequence[JobBuffer]) ->
     if shader.table is None:
         return engine.prepare(shader, buffers)
     if isinstance(shader.main_op, UpdateTable):
-        if varying_sizes(tuple(cell for cell, _ in shader.main_op.stores)):
-            raise Fault(ExceptionCode.BAD_OPERAND)
         return TableUpdate(SizeTable(engine, shader, buffers), shader.main_op)
     return engine.prepare_varying(shader, buffers) or VaryingJob(engine, shader, buffers)

@@ -18,6 +18,7 @@ from gpuspec.sizes import SizeVaries
 from simgpu.engine import Engine, JobBuffer, Kernel, check_views, in_turn
 from simgpu.engine.cpu.address_spans import UnsupportedInC, require
 from simgpu.engine.cpu.batches import JobBatch, TemplateJob, ThreadPool, VaryingBatch, join_batches
+from simgpu.engine.cpu.epilogue import forget_programs
 from simgpu.engine.cpu.plan import MAIN_OP_ONLY, plan, plan_template
 from simgpu.engine.reference import bind
 from simgpu.engine.varying_job import VaryingJob, writes_table
@@ -69,13 +70,14 @@ class CpuEngine(Engine):
         jobs: list[TemplateJob | Kernel] = []
         for kernel in kernels:
             jobs += kernel.jobs if isinstance(kernel, VaryingBatch) else [kernel]
-        shortest = min(tables, key=lambda table: len(table.buffer.data))
-        return [VaryingBatch(self._pool, shortest, jobs)]
+        longest = max(tables, key=lambda table: len(table.buffer.data))
+        return [VaryingBatch(self._pool, longest, jobs)]
 
     def scrub(self) -> None:
         self._pool.library.engine_scrub(self._pool.handle)
         while self._intermediates:
             self._intermediates.pop().fill(0)
+        forget_programs()
 
     def _split_between_c_and_numpy(self, shader: Shader, memory: list[memoryview]) -> Kernel:
         """Returns a kernel that runs a costly main op in C, and its epilogue in numpy.
@@ -91,9 +93,10 @@ class CpuEngine(Engine):
             strides[axis] = count
             count *= output.shape[axis]
         require(0 < count <= _MAX_INTERMEDIATE)
-        # Jobs run one at a time, so they can share a buffer.
+        # Jobs run one at a time, so they can share a buffer. Kernels keep the earlier ones, so rounding up
+        # keeps a size that grows in each run from leaving a buffer behind each time.
         if not self._intermediates or len(self._intermediates[-1]) < 4 * count:
-            self._intermediates.append(np.empty(4 * count, np.uint8))
+            self._intermediates.append(np.empty(4 << (count - 1).bit_length(), np.uint8))
         intermediate = View(len(memory), "float32", 0, output.shape, tuple(strides))
         memory = [*memory, self._intermediates[-1].data]
         in_c = plan(replace(shader, inputs=(), program=MAIN_OP_ONLY, output=intermediate), memory)

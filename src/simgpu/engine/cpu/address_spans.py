@@ -69,6 +69,9 @@ def require_inside(view: View, buffers: Sequence[memoryview]) -> None:
     """
     require(len(view.shape) == len(view.strides) <= 2 * MAX_RANK and view.dtype in ITEM_SIZES)
     require(0 <= view.buffer < len(buffers))
+    # A guard would stop these too, but by then the planner has stored numbers that look like placeholders.
+    require(math.prod(abs(size) for size in view.shape if not varies(size)) <= MAX_COUNT)
+    require(varies(view.offset) or 0 <= view.offset <= MAX_COUNT)
     first = last = view.offset
     for size, stride in zip(view.shape, view.strides, strict=True):
         require_at_most(1, size)

@@ -91,6 +91,11 @@ def _translate(
     return Epilogue(tuple(steps), _encode(steps))
 
 
+def forget_programs() -> None:
+    """Empties the cache of translations, whose constants may be the sizes of a run."""
+    _translate.cache_clear()
+
+
 def _translate_instruction(
     instruction: Instruction,
     args: tuple[int, ...],

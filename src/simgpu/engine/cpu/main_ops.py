@@ -177,6 +177,8 @@ def _describe_product(
     depth, columns = a.shape[-1], shape[-1]
     require_at_most(depth, _MAX_DEPTH)
     if main_op.packed:
+        # Counting the panels takes a division, and its laws fail for a formula whose value is clamped.
+        require(not varies(columns))
         require(b.shape == packed_shape((columns, depth)) and uniform_step(b.shape, b.strides, 1) == 1)
         b = AddressSpan(b.address, b.dtype, (depth, columns), (0, 0))
     require(2 <= len(b.shape) <= len(shape) and b.shape[-2:] == (depth, columns))
