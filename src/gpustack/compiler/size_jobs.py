@@ -11,12 +11,13 @@ from typing import TypeVar
 from gpuspec import size_table
 from gpuspec.shaders import Shape, SizeCheck, UpdateTable
 from gpuspec.size_formulas import map_sizes
-from gpuspec.sizes import Cell, last_cell, only_atom, varies
+from gpuspec.sizes import Cell, last_cell, only_atom, size_in, varies
 from gpustack.compiler.ir import Buffer, Kernel, Tensor, Value, main_op
 from gpustack.compiler.lowering import Lowerer
-from gpustack.skeleton import SkeletonError
+from gpustack.skeleton import MAX_NODES, SkeletonError
 
 _PER_JOB = 32  # checks or stores, so that a shader stays within its limit
+_INPUT_CHECK = MAX_NODES + 1  # the number of a check that belongs to no node
 
 _Item = TypeVar("_Item")
 
@@ -46,13 +47,16 @@ class SizeJobs:
                 map_sizes(tensor.shape, lambda size: -cell_of.get(size, -size)) for tensor in tensors
             )
 
-        ranges = tuple(
-            (cell.low, cell.high) for cell in lowerer.cells if cell.number not in lowerer.written_cells
-        )
+        written = lowerer.written_cells
+        input_cells = [cell for cell in lowerer.cells if cell.number not in written]
+        ranges = tuple((cell.low, cell.high) for cell in input_cells)
         self.layout = size_table.TableLayout(cells, ranges, shapes(inputs), shapes(outputs))
 
-        written = lowerer.written_cells
         checks: defaultdict[int, list[SizeCheck]] = defaultdict(list)
+        # The TEE checks the inputs' ranges, but a dry run has zeros in the table, and no job may run on those.
+        checks[0] = [
+            SizeCheck(_INPUT_CHECK, size_in(cell), cell.low, cell.high) for cell in input_cells if cell.low
+        ]
         for check in lowerer.assumptions.checks:
             last = max(check.when, last_cell(check.value, check.low, check.high))
             checks[last if last in written else 0].append(check)
