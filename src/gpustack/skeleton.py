@@ -172,6 +172,8 @@ def decode(data: bytes) -> Skeleton:
     _check_count("bytes of skeleton", len(data), MAX_BYTES)
     if _version(data, "skeleton") == 1:
         skeleton = _decode(data, Skeleton, "skeleton")
+        if skeleton.cells or skeleton.branches:
+            raise SkeletonError("a skeleton of version 1 cannot have cells or branches")
     else:
         skeleton, formulas = _decode(data, tuple[Skeleton, Formulas], "skeleton")
         skeleton = _put_back(skeleton, formulas, skeleton.cells, "skeleton")
@@ -214,6 +216,7 @@ def check(skeleton: Skeleton) -> None:
     _check_count("nodes", len(skeleton.nodes), MAX_NODES)
     for slots in (skeleton.inputs, skeleton.weights, skeleton.outputs):
         _check_count("inputs, weights or outputs", len(slots), MAX_SLOTS)
+    _check_cells(skeleton)
     check_memory(sum(tensor_size(slot.dtype, slot.shape) for slot in skeleton.inputs + skeleton.weights))
     if len(skeleton.branches) not in (0, len(skeleton.nodes)):
         raise SkeletonError("the skeleton must give every node's branch, or none")
@@ -267,6 +270,14 @@ def tensor_size(dtype: str, shape: Shape) -> int:
             f"a {dtype} tensor of shape {list(shape)} exceeds the limit of {MAX_MEMORY / 2**30} GiB"
         )
     return size
+
+
+def _check_cells(skeleton: Skeleton) -> None:
+    if not all(isinstance(only_atom(size), Cell) for size in varying_sizes(skeleton.inputs)):
+        raise SkeletonError("an input's size must be a number or a range")
+    highs = {cell.pool: cell.high for cell in skeleton.cells}
+    if any(cell.pool and (cell.low < 0 or cell.high != highs[cell.pool]) for cell in skeleton.cells):
+        raise SkeletonError("the cells of a pool must share their upper end, and must not be negative")
 
 
 def _check_node(node: Node, defined: int) -> None:

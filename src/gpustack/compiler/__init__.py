@@ -7,7 +7,7 @@ its place in GPU memory.
 
 import contextlib
 
-from gpuspec import shaders
+from gpuspec import shaders, work_limit
 from gpuspec.sizes import SizeVaries, varies
 from gpustack import program
 from gpustack.compiler.assumptions import ALWAYS
@@ -18,9 +18,11 @@ from gpustack.compiler.lowering import DEFINE_SIZE, Lowerer
 from gpustack.compiler.memory_plan import MemoryPlan
 from gpustack.compiler.size_jobs import SizeJobs
 from gpustack.program import GpuJob, PlacedTable, Program, Region
-from gpustack.skeleton import NeedsFixedSize, Skeleton, SkeletonError, check, check_memory
+from gpustack.skeleton import NeedsFixedSize, Skeleton, SkeletonError, SkeletonTooLarge, check, check_memory
 
 __all__ = ["compile_skeleton", "lower_skeleton"]
+
+_MAX_WORK_ON_SIZES = 40_000_000  # see `gpuspec.work_limit`
 
 
 def compile_skeleton(skeleton: Skeleton, gpu_id: int, cores: int) -> Program:
@@ -30,9 +32,12 @@ def compile_skeleton(skeleton: Skeleton, gpu_id: int, cores: int) -> Program:
     """
     check(skeleton)
     try:
-        return _compile(skeleton, gpu_id, cores)
+        with work_limit.limited_to(_MAX_WORK_ON_SIZES):
+            return _compile(skeleton, gpu_id, cores)
     except SizeVaries as error:
         raise NeedsFixedSize(str(error)) from None
+    except work_limit.TooMuchWork as error:
+        raise SkeletonTooLarge(f"{error}; give the inputs fixed shapes") from None
 
 
 def _compile(skeleton: Skeleton, gpu_id: int, cores: int) -> Program:
@@ -78,9 +83,7 @@ def _compile(skeleton: Skeleton, gpu_id: int, cores: int) -> Program:
 
     def place_jobs(part: list[UnplacedJob]) -> tuple[GpuJob, ...]:
         return tuple(
-            GpuJob(
-                job.label, shaders.encode(job.shader), tuple(plan.places[buffer] for buffer in job.buffers)
-            )
+            GpuJob(job.label, _encode(job), tuple(plan.places[buffer] for buffer in job.buffers))
             for job in part
         )
 
@@ -121,6 +124,16 @@ def lower_skeleton(skeleton: Skeleton, lowerer: Lowerer | None = None) -> list[T
         except SkeletonError as error:
             raise type(error)(f"node {number} ({node.op}): {error}") from None
     return tensors
+
+
+def _encode(job: UnplacedJob) -> bytes:
+    try:
+        code = shaders.encode(job.shader)
+    except OverflowError:
+        raise SkeletonError(f"a size in a {job.label} job does not fit in 64 bits") from None
+    if len(code) > shaders.MAX_SIZE:
+        raise NeedsFixedSize(f"the formulas of the sizes in a {job.label} job are too long for a shader")
+    return code
 
 
 def _shape_in_memory(tensor: Tensor) -> shaders.Shape:

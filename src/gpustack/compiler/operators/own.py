@@ -7,7 +7,7 @@ import math
 
 from gpuspec import shaders
 from gpuspec.size_table import SEED
-from gpuspec.sizes import if_positive, last_cell, minimum
+from gpuspec.sizes import Cell, if_positive, is_size, last_cell, minimum, only_atom
 from gpustack.compiler import assumptions, views
 from gpustack.compiler.call import Call, required
 from gpustack.compiler.dtypes import FLOATS, INDICES
@@ -33,6 +33,8 @@ def sizes_as_tensor(call: Call) -> Value:
     given = call.structural(0, INDICES, may_vary=True)
     if given is None or not given.items:
         raise SkeletonError("it needs at least one size")
+    if not all(map(is_size, given.items)):
+        raise SkeletonError("sizes must be integers")
     parts = [constant(given.dtype, item, (1,)) for item in given.items]
     return views.reshape(views.concatenate(parts, 0), given.shape)
 
@@ -54,7 +56,7 @@ def merge(call: Call) -> Value:
     """Returns input 1 or input 2, whichever comes from the taken one of the branches in input 0."""
     branches = required("the branches", call.size_list("the branches", 0))
     first, second = call.input(1), call.input(2)
-    if len(branches) != 2 or not all(map(last_cell, branches)):
+    if len(branches) != 2 or not all(isinstance(only_atom(branch), Cell) for branch in branches):
         raise SkeletonError("it needs two branches")
     if first.rank != second.rank:
         raise SkeletonError(f"its branches give shapes {list(first.shape)} and {list(second.shape)}")
