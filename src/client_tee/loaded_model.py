@@ -57,6 +57,8 @@ class EntryPoint:
             fits = output.dtype == target.dtype if replayer.sizes else output.size == target.size
             if not fits:
                 raise ValueError("an output cannot become an input of another size or type")
+        if replayer.sizes and len({range(len(recording.inputs))[target] for _, target in state}) < len(state):
+            raise ValueError("two outputs cannot become the same input")
         self.layers = recording.entry_layers[number]
         self._replayer = replayer
         self._view = memory.view
@@ -78,8 +80,8 @@ class EntryPoint:
                     f"the state has outgrown the recording: {error}; record with wider ranges"
                 ) from None
             copies = [
-                (shaped(output, shapes[number]), target)
-                for (output, target), (_, number) in zip(copies, self._state, strict=True)
+                (shaped(output, sizes.output_shapes[number]), target)
+                for (output, target), (number, _) in zip(copies, self._state, strict=True)
             ]
         for output, target in copies:
             size = output.size
@@ -121,6 +123,8 @@ class LoadedModel:
         if not self.replayer.sizes:
             raise ValueError("the recording has no size table")
         indices = self._state_inputs if command.part == "state" else self._io_maps[command.entry].inputs
+        if len(command.shapes) != len(indices):
+            raise BadShape(f"{len(command.shapes)} shapes are given for {len(indices)} inputs")
         self.replayer.sizes.set_input_shapes(dict(zip(indices, command.shapes, strict=True)))
         self._inputs = [self._input_group(io_map.inputs) for io_map in self._io_maps]
 
