@@ -39,7 +39,8 @@ class Sizes:
     ) -> None:
         self._layout = layout
         self._view = view
-        self._capacities = capacities
+        self._input_capacities = capacities[: len(layout.inputs)]
+        self._output_capacities = capacities[len(layout.inputs) :]
         ranges = dict(enumerate(layout.input_ranges, size_table.FIRST_SIZE))
         self._limits = [
             [ranges[-axis] if axis < 0 else (axis, axis) for axis in axes] for axes in layout.inputs
@@ -56,7 +57,7 @@ class Sizes:
         for number, shape in shapes.items():
             limits = self._limits[number]
             inside = all(low <= size <= high for size, (low, high) in zip(shape, limits, strict=False))
-            if len(shape) != len(limits) or not inside or math.prod(shape) > self._capacities[number]:
+            if len(shape) != len(limits) or not inside or math.prod(shape) > self._input_capacities[number]:
                 allowed = "x".join(str(low) if low == high else f"{low}..{high}" for low, high in limits)
                 raise BadShape(f"the shape of input {number} is outside its range, {allowed}")
         for number, shape in shapes.items():
@@ -67,7 +68,7 @@ class Sizes:
         self._seed, self._runs = seed, run
 
     def begin_run(self) -> None:
-        values: dict[int, int] = {size_table.SEED: self._seed, size_table.RUN: self._runs}
+        values = {size_table.SEED: _wrapped(self._seed), size_table.RUN: _wrapped(self._runs)}
         for number, (axes, shape) in enumerate(zip(self._layout.inputs, self.input_shapes, strict=True)):
             if shape is None:
                 raise BadShape(f"input {number} has not been given")
@@ -91,8 +92,13 @@ class Sizes:
         shapes = [
             tuple([cells[-axis] if axis < 0 else axis for axis in axes]) for axes in self._layout.outputs
         ]
-        for shape, capacity in zip(shapes, self._capacities[len(self.input_shapes) :], strict=True):
+        for shape, capacity in zip(shapes, self._output_capacities, strict=True):
             spread = math.prod(filter(None, shape))
             if min(shape, default=0) < 0 or math.prod(shape) > capacity or spread > _MAX_SPREAD:
                 raise Divergence("the GPU gave an output a shape that does not fit its place")
         self.output_shapes = shapes
+
+
+def _wrapped(number: int) -> int:
+    """Returns the signed number of 64 bits that equals this one modulo 2 ** 64."""
+    return (number + (1 << 63)) % (1 << 64) - (1 << 63)

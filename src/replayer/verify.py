@@ -6,12 +6,14 @@ that even a trusted recorder cannot make the GPU leave secure memory.
 """
 
 import itertools
+from collections.abc import Sequence
 
 import msgspec
 
 from gpuspec.hardware import Memory
 from gpuspec.pagetables import PAGE_SIZE
-from gpuspec.shaders import ITEM_SIZES, MAX_RANK
+from gpuspec.shaders import ITEM_SIZES, MAX_RANK, Shape
+from gpuspec.size_table import CELL_SIZE
 from gpuspec.skus import Sku
 from grt_trust.attestation.policy import Policy
 from grt_trust.boot.certificates import Role
@@ -36,6 +38,8 @@ def open_recording(data: bytes, policy: Policy) -> RecordingBody:
     """Returns the body of a recording file, if a recorder that `policy` trusts has signed it."""
     opened = open_signed(RECORDING, data, policy)
     recording = parse_verified(opened.body)
+    if recording.size_table and opened.version <= RECORDING_WITHOUT_TABLE.version:
+        raise Malformed("the recording is of version 1, but has a size table; record it again")
     if recording.stack_measurement != opened.signer.measurement:
         raise Refused(
             "the recording names another stack than its recorder attests; do not trust that recorder"
@@ -52,18 +56,23 @@ def parse_verified(body: bytes) -> RecordingBody:
                 raise ValueError(f"a tensor has the unknown type {binding.dtype}")
         if any(part.start > part.stop for part in recording.entry_layers):
             raise ValueError("its entry points are out of order")
-        if table := recording.size_table:
-            counts = len(table.layout.inputs), len(table.layout.outputs)
-            ranks = map(len, table.layout.inputs + table.layout.outputs)
-            fits = (
-                counts == (len(recording.inputs), len(recording.outputs))
-                and max(ranks, default=0) <= MAX_RANK
-            )
-            if not (fits and table.layout.is_consistent()):
-                raise ValueError("its size table does not fit its tensors")
+        if (table := recording.size_table) and not (
+            table.layout.is_consistent()
+            and _shapes_fit(table.layout.inputs, recording.inputs)
+            and _shapes_fit(table.layout.outputs, recording.outputs)
+        ):
+            raise ValueError("its size table does not fit its tensors")
         return recording
     except (ValueError, RecursionError) as error:
         raise Malformed(f"the recording is signed but unreadable ({error}); record it again") from None
+
+
+def _shapes_fit(shapes: Sequence[Shape], bindings: Sequence[TensorBinding]) -> bool:
+    """Returns whether a table's fixed shapes are the bindings' own. `Sizes` checks the others in each run."""
+    return len(shapes) == len(bindings) and all(
+        len(shape) <= MAX_RANK and (min(shape, default=0) < 0 or shape == binding.shape)
+        for shape, binding in zip(shapes, bindings, strict=True)
+    )
 
 
 def verify(recording: RecordingBody, device: str, sku: Sku, memory: Memory) -> None:
@@ -104,6 +113,8 @@ def _check_bindings(recording: RecordingBody, tables: PageTableRules) -> list[tu
     if recording.status_address is not None:
         bindings.append(TensorBinding(recording.status_address, "uint8", (STATUS_SIZE,)))
     if table := recording.size_table:
+        if table.address % CELL_SIZE:
+            raise Refused("the size table is not aligned")
         bindings.append(TensorBinding(table.address, "uint8", (table.size,)))
     for binding in bindings:
         bad_shape = len(binding.shape) > MAX_RANK or any(length < 0 for length in binding.shape)
