@@ -7,6 +7,7 @@ first values it computes what it did, and any other table is as hostile as a mut
 import contextlib
 import ctypes
 import itertools
+import math
 import mmap
 from collections import Counter
 from typing import NamedTuple
@@ -115,6 +116,15 @@ def hostile_cells(cells, draft):
     return changed
 
 
+def takes_hours(shader, cells):
+    """Returns whether a view repeats its elements so often that a well-formed job would never end."""
+    try:
+        views = map_sizes((*shader.operands, *shader.inputs, shader.output), Evaluator(cells))
+    except LookupError:
+        return False
+    return any(_repeats(view) and 1 << 30 < math.prod(view.shape) <= NO_LIMIT for view in views)
+
+
 def hostile_shader(shader, cell_count, draft):
     """Changes one size, fixed or not, either in one place or wherever it occurs."""
     found = []
@@ -221,6 +231,8 @@ def check_tables(engine, family, count, allocate=np.copy):
             kernels = kernel, engine.join([kernel])
             for _ in range(6):
                 cells = hostile_cells(varying.cells, draft)
+                if takes_hours(varying.shader, cells):
+                    continue
                 memory = bench.run(draft.choice(kernels), cells)
                 fates[_assert_as_fixed(bench, varying.shader, cells, memory)] += 1
             assert_as_reference(case, bench.run(draft.choice(kernels), cells := varying.cells))
@@ -246,7 +258,7 @@ def check_formulas(engine, family, count, allocate=np.copy):
                 try:
                     kernel = prepare_job(engine, shader, bench.buffers)
                     for cells in (varying.cells, hostile_cells(varying.cells, draft)):
-                        ran += bench.run(kernel, cells) is not None
+                        ran += not takes_hours(shader, cells) and bench.run(kernel, cells) is not None
                 except Exception as error:
                     error.add_note(f"{case.name}: {shader}")
                     raise
