@@ -28,7 +28,7 @@ class _Samples(NamedTuple):
     bins: Array  # the output elements that have any such sample
     starts: Array  # where each one's neighbours begin in `positions`
     complete: Array  # whether it has all its samples
-    count: int  # in a complete one
+    per_bin: int  # the samples in a complete one
 
 
 def suppress_boxes(
@@ -78,7 +78,7 @@ def align_regions(
         if main_op.op == "max":
             pooled = np.where(rows.complete[:, None] & columns.complete, pooled, np.maximum(pooled, 0))
         else:
-            pooled /= rows.count * columns.count
+            pooled /= rows.per_bin * columns.per_bin
         result[number][:, rows.bins[:, None], columns.bins] = pooled
     return result
 
@@ -87,7 +87,7 @@ def _pool(combine: np.ufunc, weighted: Array, samples: _Samples, axis: int) -> A
     """Combines the neighbours of each output element's samples along one axis."""
     if not samples.complete.all():
         return combine.reduceat(weighted, samples.starts, axis)
-    by_bin = (*weighted.shape[:axis], len(samples.bins), 2 * samples.count, *weighted.shape[axis + 1 :])
+    by_bin = (*weighted.shape[:axis], len(samples.bins), 2 * samples.per_bin, *weighted.shape[axis + 1 :])
     return np.asarray(combine.reduce(weighted.reshape(by_bin), axis + 1))  # This is several times faster.
 
 
