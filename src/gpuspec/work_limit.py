@@ -18,12 +18,14 @@ class TooMuchWork(Exception):
 
 @contextmanager
 def limited_to(factors: int) -> Iterator[None]:
-    """Raises `TooMuchWork` once the block has handled this many factors."""
-    token = _left.set(factors)
+    """Raises `TooMuchWork` once the block has handled this many factors. An outer limit still holds."""
+    outer = _left.get()
+    allowed = factors if outer is None else min(factors, outer)
+    _left.set(allowed)
     try:
         yield
     finally:
-        _left.reset(token)
+        _left.set(None if outer is None else outer - allowed + (_left.get() or 0))
 
 
 def spend(factors: int) -> None:

@@ -32,7 +32,7 @@ KEYS = {
     "demo": "modes relative_error",
     "init": "home sku created development",
     "inspect": """device sku driver recorder authority development stack_measurement skeleton_hash inputs
-        outputs weights weight_bytes jobs layers actions memory_bytes""",
+        outputs weights weight_bytes jobs layers actions memory_bytes size_table""",
     "diff": "same first_difference",
     "cache list": "recordings",
     "cache prune": "removed bytes",

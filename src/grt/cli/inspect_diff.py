@@ -35,7 +35,8 @@ def inspect(
     from grt.debug import describe, memory_contents
 
     recording, signer, sha256 = describe.read_recording(Home.locate(), file)
-    facts = describe.summary(recording, signer)
+    with describe.refusing_oversized():
+        facts = describe.summary(recording, signer)
     development = " (development)" if signer.development else ""
     rows = {
         "device": f"{facts['device']} ({facts['sku']})",
@@ -50,6 +51,8 @@ def inspect(
         "actions": ", ".join(f"{count} {kind}" for kind, count in facts["actions"].items()),
         "memory": f"{size_text(facts['memory_bytes'])} of page tables, commands and shaders",
     }
+    if table := facts["size_table"]:
+        rows["sizes"] = f"a table of {table['cells']} cells at {table['address']:#x}"
     lines = [f"{title:9} {text}" for title, text in rows.items()]
     with describe.refusing_oversized():
         if actions:
@@ -115,4 +118,10 @@ def _ranking(title: str, ranked: Mapping[str, int], if_empty: str) -> list[str]:
 
 
 def _tensors(tensors: list[dict[str, Any]]) -> str:
-    return ", ".join(f"{tensor['dtype']}{tensor['shape']}" for tensor in tensors) or "none"
+    from grt.debug.varying_sizes import axes_text
+
+    shapes = (axes_text(tensor["axes"]) if "axes" in tensor else tensor["shape"] for tensor in tensors)
+    return (
+        ", ".join(f"{tensor['dtype']}{shape}" for tensor, shape in zip(tensors, shapes, strict=True))
+        or "none"
+    )

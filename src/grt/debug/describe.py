@@ -15,6 +15,7 @@ from gpuspec.registers import register_name
 from gpuspec.shaders import MAX_RANK
 from grt.debug.memory_contents import MemoryContents
 from grt.debug.memory_image import ImageTooLarge
+from grt.debug.varying_sizes import CellRanges, axes_text
 from grt.errors import InputError, as_user_errors
 from grt.files import StrPath, read_file
 from grt.home.folder import Home
@@ -67,9 +68,9 @@ def refusing_oversized() -> Iterator[None]:
 
 
 def summary(recording: RecordingBody, signer: Claims) -> dict[str, Any]:
-    """Returns the facts that `grt inspect --json` always prints."""
+    """Returns the facts that `grt inspect --json` always prints. It may raise `ImageTooLarge`."""
     everything = [action for _, segment in recording.segments() for action in segment.actions]
-    return {
+    facts: dict[str, Any] = {
         "device": recording.device,
         "sku": recording.sku,
         "driver": recording.driver,
@@ -88,7 +89,14 @@ def summary(recording: RecordingBody, signer: Claims) -> dict[str, Any]:
         "memory_bytes": sum(
             len(action.data) for action in everything if isinstance(action, actions.WriteMemory)
         ),
+        "size_table": None,
     }
+    if (table := recording.size_table) and (ranges := MemoryContents(recording).cell_ranges):
+        facts["size_table"] = {"address": table.address, "cells": table.layout.cells}
+        shapes = table.layout.inputs + table.layout.outputs
+        for tensor, shape in zip(facts["inputs"] + facts["outputs"], shapes, strict=True):
+            tensor["axes"] = ranges.axes(shape)
+    return facts
 
 
 def listing(recording: RecordingBody) -> Iterator[str]:
@@ -122,6 +130,10 @@ def first_difference(first: RecordingBody, second: RecordingBody) -> str | None:
 
     Who signed them, and for which device, plays no part.
     """
+    if first.size_table or second.size_table:
+        shapes = list(map(_input_shapes, (first, second)))
+        if shapes[0] != shapes[1]:
+            return f"the shapes of the inputs: {' against '.join(shapes)}"
     for (name, ours), (_, theirs) in zip(first.segments(), second.segments(), strict=False):
         for number, (a, b) in enumerate(itertools.zip_longest(ours.actions, theirs.actions)):
             if a != b:
@@ -132,7 +144,7 @@ def first_difference(first: RecordingBody, second: RecordingBody) -> str | None:
                 return f"{name}, action {number}{where}: {_contrast(a, b, first, second)}"
     if len(first.layers) != len(second.layers):
         return f"{len(first.layers)} layers against {len(second.layers)}"
-    for part in ("weights", "inputs", "outputs", "status_address"):
+    for part in ("weights", "inputs", "outputs", "status_address", "size_table"):
         if getattr(first, part) != getattr(second, part):
             return f"the same actions, but another layout of the {part.replace('_', ' ')}"
     return None
@@ -162,6 +174,12 @@ def show(action: Action | Step) -> str:
         case actions.WriteMemory(address=address, data=data):
             more = "..." if len(data) > _BYTES_SHOWN else ""
             return f"write {len(data)} bytes at {address:#x}: {data[:_BYTES_SHOWN].hex()}{more}"
+
+
+def _input_shapes(recording: RecordingBody) -> str:
+    if table := recording.size_table:
+        return ", ".join(map(axes_text, map(CellRanges(table.layout).axes, table.layout.inputs)))
+    return ", ".join(str(list(binding.shape)) for binding in recording.inputs)
 
 
 def _function_name(segment: Segment, action: int) -> str:

@@ -10,16 +10,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpuspec import jobs, shaders
+from gpuspec import jobs, shaders, work_limit
 from gpuspec.faults import Fault
 from gpuspec.jobs import JobType
 from gpuspec.pagetables import ENTRY, LEVEL_SHIFTS, PAGE_SIZE
-from gpuspec.shaders import Instruction, Shader, View
+from gpuspec.shaders import Instruction, Shader, UpdateTable, View
 from grt.debug.memory_image import ImageTooLarge, MemoryImage, Space, SubmittedChain
+from grt.debug.varying_sizes import CellRanges, spelled_out
 from replayer.recording import STATUS_SIZE, RecordingBody
 
 MAX_FETCHED = 256 << 20  # the bytes that may be read to decode all of a recording's jobs
 
+_MAX_WORK_ON_SIZES = 40_000_000  # see `gpuspec.work_limit`
 _FETCH_COST = 128  # the least that a fetch counts for, so that many small ones are bounded too
 _SHADER_LABELS = {"head": "main op", "program": "epilogue"}  # the JSON keys are those of release 0.1
 _TYPE_NAMES = {int(job_type): job_type.name for job_type in JobType}
@@ -56,6 +58,16 @@ class MemoryContents:
         self._tensor_starts = {start: name for name, start, size in self._tensors if size}
         self._fetched = 0
         self._image = MemoryImage()
+        self._updates: list[UpdateTable] = []
+        try:
+            with work_limit.limited_to(_MAX_WORK_ON_SIZES):
+                self._read(recording)
+                table = recording.size_table
+                self.cell_ranges = table and CellRanges(table.layout, self._updates)
+        except work_limit.TooMuchWork as error:
+            raise ImageTooLarge(str(error)) from None
+
+    def _read(self, recording: RecordingBody) -> None:
         for name, segment in recording.segments():
             if segment is recording.teardown:
                 break
@@ -149,7 +161,9 @@ class MemoryContents:
         if size > shaders.MAX_SIZE:
             raise ValueError(f"its shader has {size} bytes")
         shader = shaders.decode(self._fetch(space, code, size, f"the shader {whose}"))
-        job.shader = {"address": code, "size": size, **_shader_facts(shader)}
+        job.shader = {"address": code, "size": size, **_shader_facts(spelled_out(shader))}
+        if isinstance(shader.main_op, UpdateTable):
+            self._updates.append(shader.main_op)
 
     def _fetch(self, space: Space, virtual: int, size: int, name: str) -> bytes:
         """Reads from virtual memory, and remembers that those bytes belong to `name`."""
@@ -179,6 +193,8 @@ def job_lines(decoded: list[DecodedJob]) -> Iterator[str]:
             yield f"  b{index:<8} {buffer['size']} bytes at {buffer['address']:#x}{suffix}"
         if shader := job.shader:
             yield f"  {'shader':9} {shader['size']} bytes at {shader['address']:#x}"
+            if shader["when"]:
+                yield f"  {'only if':9} c{shader['when']}"
             for part in ("head", "operands", "inputs", "program", "output"):
                 if text := shader[part]:
                     label = _SHADER_LABELS.get(part, part)
@@ -207,6 +223,8 @@ def _tensors(recording: RecordingBody) -> list[tuple[str, int, int]]:
     ]
     if recording.status_address is not None:
         tensors.append(("the status flag", recording.status_address, STATUS_SIZE))
+    if table := recording.size_table:
+        tensors.append(("the size table", table.address, table.size))
     return tensors
 
 
@@ -217,13 +235,14 @@ def _shader_facts(shader: Shader) -> dict[str, Any]:
         "inputs": list(map(_view, shader.inputs)),
         "program": [f"v{number} = {_instruction(step)}" for number, step in enumerate(shader.program)],
         "output": _view(shader.output),
+        "table": shader.table,
+        "when": shader.when or None,
     }
 
 
 def _view(view: View) -> str:
-    return _printable(
-        f"{view.dtype}{list(view.shape)} at b{view.buffer}+{view.offset} by {list(view.strides)}"
-    )
+    offset = view.offset if isinstance(view.offset, int) else f"({view.offset})"
+    return _printable(f"{view.dtype}{list(view.shape)} at b{view.buffer}+{offset} by {list(view.strides)}")
 
 
 def _instruction(instruction: Instruction) -> str:
