@@ -168,7 +168,7 @@ def test_an_altered_input_spec_is_refused_or_split():
 
 
 def random_node(rng):
-    """Near enough to valid that most operators compile at times, with formulas wherever they can be stored."""
+    """Near enough to valid that most operators compile at times, with formulas wherever they can be."""
     numbers = (0, 1, 1, 2, -1, 3, 1 << 62) if rng.random() < 0.2 else (0, 1, 2, -1)
     formulas = [size for size, _ in random_formulas(rng, CELLS, 3, numbers)]
     table = OWN_OPERATORS if rng.random() < 0.15 else OPERATORS

@@ -17,7 +17,7 @@ def _branch(op):
 
 
 def ranged_model():
-    """From "x" [batch, length, 4] to "y" [batch, length - 2, 4], and the positions "found" of its positives."""
+    """From "x" [batch, length, 4] to "y" [batch, length - 2, 4], and "found", where that is positive."""
     nodes = [
         helper.make_node("MatMul", ["x", "w"], ["mixed"]),
         helper.make_node("Slice", ["mixed", "two", "end", "one"], ["rest"]),

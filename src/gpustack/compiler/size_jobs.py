@@ -53,7 +53,7 @@ class SizeJobs:
         self.layout = size_table.TableLayout(cells, ranges, shapes(inputs), shapes(outputs))
 
         checks: defaultdict[int, list[SizeCheck]] = defaultdict(list)
-        # The TEE checks the inputs' ranges, but a dry run has zeros in the table, and no job may run on those.
+        # The TEE checks the inputs' ranges, but a dry run's table holds zeros, on which no job may run.
         checks[0] = [
             SizeCheck(_INPUT_CHECK, size_in(cell), cell.low, cell.high) for cell in input_cells if cell.low
         ]

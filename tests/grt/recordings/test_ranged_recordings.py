@@ -1,6 +1,7 @@
 """A model with ranges and a branch on data is recorded like any other, and replays on every engine."""
 
 import os
+from pathlib import Path
 
 import pytest
 
@@ -21,7 +22,7 @@ def test_all_modes_give_one_recording_and_a_warm_one_waits_once(driver, sku, cha
     source = os.environ.get("GRT_TEST_KERNEL_SOURCE") if driver == "panfrost" else None
     if driver == "panfrost" and not source:
         pytest.skip("GRT_TEST_KERNEL_SOURCE names no Linux 6.1 tree; scripts/fetch_panfrost.sh makes one")
-    options = {"chain": chain, "driver": driver, "kernel_source": source and os.path.abspath(source)}
+    options = {"chain": chain, "driver": driver, "kernel_source": source and str(Path(source).absolute())}
     history = b""
     for seed in (100, 101, 102):
         teacher = skeleton_of(grt_models.chain(3))
