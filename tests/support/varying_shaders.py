@@ -20,7 +20,7 @@ from gpuspec.faults import Fault
 from gpuspec.size_formulas import Evaluator, map_sizes
 from gpuspec.size_table import FIRST_SIZE, NO_LIMIT
 from gpuspec.sizes import MAX_MAGNITUDE, Cell, SizeVaries, if_positive, maximum, minimum, size_in
-from simgpu.engine import JobBuffer
+from simgpu.engine import EngineFailure, JobBuffer
 from simgpu.engine.cpu.batches import VaryingBatch
 from simgpu.engine.reference import NumpyEngine
 from simgpu.engine.varying_job import prepare_job
@@ -168,6 +168,9 @@ class Bench:
         try:
             kernel()
         except Fault:
+            return None
+        except EngineFailure as failure:  # The cuda engine's way to say what is a fault on the others.
+            assert "ran out of memory" in str(failure)
             return None
         finally:
             self.engine.release(_SPACING, len(self.memory) * _SPACING)
