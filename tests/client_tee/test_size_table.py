@@ -219,6 +219,8 @@ def test_a_hostile_host_with_a_hostile_table_stays_inside_the_bindings(bench):
             continue
         io_map = rng.choice((PLAIN, PLAIN, IoMap([], [1], [(0, 0)]), IoMap([0, -1], [-1, 0, 0], [(0, -1)])))
         answer = bench.load(replace(bench.honest, size_table=hostile), io_map)
+        if answer == Done():  # Most other commands make sense only after a run.
+            answers[type(answer := bench.tee.answer(Run(0, 0, shapes=[(3, 9, 4)])))] += 1
         for _ in range(20):
             if isinstance(answer, Failure) and answer.cause.blame != "input":
                 break
