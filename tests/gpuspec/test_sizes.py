@@ -15,8 +15,8 @@ from gpuspec.size_formulas import Evaluator, Formulas, Operate, ReadCell, Sum, p
 from gpuspec.sizes import Cell, SizeVaries, bounds, maximum, minimum, size_in
 from support.hostile import altered
 from support.paths import ROOT
+from support.random_formulas import random_cells, random_formulas, random_values
 from support.random_shaders import ROUNDS, SEED
-from support.random_sizes import random_cells, random_formulas, random_values
 
 HUGE = (1, 2, 3, -1, 16, 1 << 31, 1 << 62, (1 << 63) - 1, -(1 << 62))
 
@@ -118,7 +118,7 @@ def test_the_stored_bytes_do_not_depend_on_the_process():
     script = """if True:
         import random, sys, msgspec
         from gpuspec.size_formulas import take_out
-        from support.random_sizes import random_cells, random_formulas
+        from support.random_formulas import random_cells, random_formulas
         rng = random.Random(0)
         for _ in range(50):
             holder = tuple(size for size, _ in random_formulas(rng, random_cells(rng), 12))

@@ -19,8 +19,8 @@ from grt.model import Model
 from replayer.sizes import CheckFailed, Sizes
 from support.hostile import altered
 from support.networks import run_job
+from support.random_formulas import random_formulas
 from support.random_shaders import ROUNDS, SEED
-from support.random_sizes import random_formulas
 from support.ranged_model import ranged_model, ranged_split
 
 CELLS = (Cell(6, 0, 4), Cell(7, 2, 3), Cell(8, 0, 1))

@@ -9,8 +9,8 @@ import pytest
 from gpuspec.size_formulas import Evaluator
 from gpuspec.sizes import MAX_MAGNITUDE, Cell, SizeVaries, bounds, minimum, size_in
 from gpustack.compiler.assumptions import ALWAYS, Assumptions, SizesUnified, equal
+from support.random_formulas import random_cells, random_formulas, random_values
 from support.random_shaders import ROUNDS, SEED
-from support.random_sizes import random_cells, random_formulas, random_values
 
 
 def assume_equal(assumptions, a, b):
