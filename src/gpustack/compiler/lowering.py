@@ -16,7 +16,6 @@ from gpustack.compiler.ir import Buffer, Tensor, Value, dependencies_first, plac
 from gpustack.compiler.operators import OPERATORS
 from gpustack.compiler.table import OWN_OPERATORS
 from gpustack.skeleton import (
-    MAX_NODES,
     Attribute,
     NeedsFixedSize,
     SkeletonError,
@@ -27,8 +26,6 @@ from gpustack.skeleton import (
 
 MAX_KERNELS = 200_000  # before fusion
 DEFINE_SIZE = "DefineSize"  # the operator that writes the int64 scalar, its input, to the next cell
-
-_CHECK_OF_INPUTS = MAX_NODES + 1  # No node has this number.
 
 
 class Lowerer:
@@ -54,9 +51,6 @@ class Lowerer:
                 raise SkeletonError("an input's size must be a number or a range")
             if cell.number == self.next_cell:
                 self.cells.append(cell)
-                # The TEE keeps an input within its range, but a dry run leaves 0 in every cell.
-                with self.assumptions.lowering(_CHECK_OF_INPUTS, ALWAYS):
-                    self.assumptions.check(size, cell.low, cell.high)
         return placeholder(slot.dtype, slot.shape, known=False)
 
     def define_size(self, cell: Cell, value: Tensor, number: int, branch: int) -> int:
