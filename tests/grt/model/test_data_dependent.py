@@ -163,6 +163,18 @@ def test_expand_tile_and_pad_to_computed_sizes():
     follows([make_node("Pad", ["x", "pads"], ["y"])], varied("pads", pads, x=real(3, 4)))
 
 
+def test_a_nodes_bound_suits_the_largest_of_its_sizes():
+    nodes = [
+        make_node("Clip", ["a", "zero", "few"], ["rows"]),
+        make_node("Clip", ["b", "zero", "many"], ["columns"]),
+        make_node("Concat", ["rows", "columns"], ["shape"], axis=0),
+        make_node("Expand", ["x", "shape"], ["y"]),
+    ]
+    weights = {"zero": np.int64(0), "few": np.int64(2), "many": np.int64(50)}
+    runner = follows(nodes, varied("b", [[3], [99]], a=np.array([9]), x=real(1, 1)), weights=weights)
+    assert runner.split.bounds == {"y": 50}
+
+
 def counted_to(limit="n"):
     return [make_node("Range", ["zero", limit, "one"], ["y"])], {"zero": np.int64(0), "one": np.int64(1)}
 

@@ -4,6 +4,7 @@ Ordinary nodes compute the scales and the sizes, in single precision as onnxrunt
 `Resample` then takes both.
 """
 
+import math
 from collections.abc import Sequence
 
 from gpuspec.sizes import varies
@@ -88,12 +89,8 @@ def _sizes(g: FlatGraphBuilder, computed: Edge) -> list[int]:
     greatest scale, and a scale is usually large only for a short axis.
     """
     traced = g.items(computed)
-    default = int(DEFAULT_PRODUCT ** (1 / max(sum(isinstance(item, Interval) for item in traced), 1)))
-    sizes = []
-    for position, item in enumerate(traced):
-        value = g.slice(computed, 0, position, position + 1)
-        if isinstance(item, Interval) and item.high > default:
-            sizes.append(g.define_size(value, 0, g.bound(default), bound=g.origin.name))
-        else:
-            sizes.append(g.size_from(value, 0, None))
-    return sizes
+    highs = [item.high for item in traced if isinstance(item, Interval)]
+    if highs:
+        default = int(DEFAULT_PRODUCT ** (1 / len(highs)))
+        g.bound(default, max(highs) if max(highs) <= default else math.inf)
+    return [g.size_from(g.slice(computed, 0, at, at + 1), 0, None) for at in range(len(traced))]

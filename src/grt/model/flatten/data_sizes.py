@@ -76,6 +76,8 @@ def _sizes_for(
         return _new_shape(g, data, flat, traced, zero_copies)
     open_items = {item for item in traced if isinstance(item, Interval)}
     default = int(DEFAULT_PRODUCT ** (1 / len(open_items)))
+    if op not in ("Slice", "TopK", "Split"):  # The node has one bound, which must suit its largest size.
+        g.bound(default, max(item.high for item in open_items))
     result = []
     for position, item in enumerate(traced):
         if not isinstance(item, Interval):
