@@ -7,6 +7,7 @@ caller's inputs.
 
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -127,7 +128,7 @@ class ModelRunner:
         if self._explicit:
             recording, split, arrays = self._explicit.choose(feeds, shapes, split)
             state.require_intact(tee, keeps_split=split is tee.loaded)
-            if split is not tee.loaded:
+            if split is not tee.loaded and not self._resume(split):
                 self._load_split(split, recording)
         elif split and (shapes == self._shapes or self._chooser.serves(split, shapes)):
             state.require_intact(tee, keeps_split=True)
@@ -188,31 +189,54 @@ class ModelRunner:
                 io_maps = state.io_maps(
                     split
                 )  # first, so that nothing is recorded for state that cannot work
-                if may_record and (online or is_last):
-                    self._progress.stage("waiting for the recorder")
-                    self._open_or_record(split)
-                elif not provider.open_cached(split, self._options, self._any_chain or not online):
+                resumed = self._resume(split)
+                if not (resumed or self._open(split, may_record and (online or is_last), online)):
                     continue
             except (LinkError, InputError) as error:
-                if is_last or (isinstance(error, LinkError) and not self._is_cached(shapes)):
+                asked = self._chooser.requested_split(shapes)
+                if is_last or (isinstance(error, LinkError) and not self._is_cached(asked)):
                     raise
                 online = online and not isinstance(error, LinkError)
                 continue
-            self._load_opened(split, io_maps)
-            self._chooser.keep(split)
+            if not resumed:
+                self._load_opened(split, io_maps)
+                provider.tees.close_unneeded(partial(self._chooser.supersedes, split))
+                self._chooser.keep(split)
             self._chooser.note(shapes)
-            return split, arrays
+            return resumed or split, arrays
         raise RuntimeError("the last candidate neither loaded nor failed")
 
-    def _is_cached(self, shapes: Mapping[str, Shape]) -> bool:
-        skeleton = self._chooser.requested_split(shapes).skeleton
-        return bool(self._provider.cache.any_for(skeleton, self._options.driver))
+    def _resume(self, split: Split) -> Split | None:
+        """Goes back to a TEE that still holds this split or an equal one. Returns the one that it holds."""
+        resumed = self._provider.tees.resume(split.skeleton)
+        self.tee = self._provider.tee
+        return resumed
+
+    def _open(self, split: Split, may_record: bool, online: bool) -> bool:
+        """Opens a recording of `split`, and returns whether there is one. The loaded model may be kept."""
+        provider, loaded = self._provider, self.tee.loaded
+        is_available = self._is_cached(split) or (may_record and not provider.offline)
+        if is_available and loaded and not self._chooser.supersedes(split, loaded):
+            self._set_aside()
+        if not may_record:
+            return provider.open_cached(split, self._options, self._any_chain or not online)
+        self._progress.stage("waiting for the recorder")
+        self._open_or_record(split)
+        return True
+
+    def _set_aside(self) -> None:
+        self._provider.tees.set_aside()
+        self.tee = self._provider.tee
+
+    def _is_cached(self, split: Split) -> bool:
+        return bool(self._provider.cache.any_for(split.skeleton, self._options.driver))
 
     def _load_explicit(self, recordings: Sequence[Recording]) -> ExplicitRecordings:
         """Loads each recording in turn, so that one which does not fit the model is refused at once."""
         explicit = ExplicitRecordings(self.model, self._pins, self.state.inputs)
         self._progress.stage("loading the weights")
         for recording in recordings:
+            self._set_aside()
             started = time.perf_counter()
             split = explicit.add(recording, self.tee.open(recording.data))
             self.tee.load(split, self.state.io_maps(split))
@@ -221,6 +245,7 @@ class ModelRunner:
 
     def _load_split(self, split: Split, recording: Recording) -> None:
         io_maps = self.state.io_maps(split)
+        self._set_aside()
         started = time.perf_counter()
         self.tee.open(recording.data)
         self._load_opened(split, io_maps)

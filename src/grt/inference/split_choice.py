@@ -5,11 +5,12 @@ recorded for ranges, and again only if a shape or a size that depends on data ou
 """
 
 from collections.abc import Iterator, Mapping, Sequence, Set
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from gpuspec.shaders import Shape
+from gpuspec.sizes import lower, upper
 from grt.errors import BoundExceeded, InputError, SizeRefused
 from grt.inference.shape_history import MARGINS, ShapeHistory
 from grt.model import Model, Split
@@ -70,6 +71,13 @@ class SplitChooser:
             return False
         return not (self._exact_only and _key(shapes) in self._exact_only and split.has_ranges)
 
+    def supersedes(self, split: Split, other: Split) -> bool:
+        """Returns whether a split serves the least and the greatest shapes that another one does."""
+        return all(
+            self.serves(split, {info.name: tuple(map(end, cast(Shape, info.shape))) for info in other.inputs})
+            for end in (lower, upper)
+        )
+
     def note(self, shapes: Mapping[str, Shape]) -> None:
         """Adds the shapes of a run that is about to start to the history."""
         key = _key(shapes)
@@ -93,7 +101,7 @@ class SplitChooser:
         asked = self.requested_split(shapes)
         if asked.has_ranges and (misfit := explain_misfit(asked.inputs, shapes)):
             raise InputError(f"{misfit}; give wider ranges")
-        # Coming back to earlier shapes would load the weights again, and again, so a range is better then.
+        # Each exact recording holds its own copy of the weights, so a range is better once shapes come back.
         if not (online and key in self._visited and self._history.varies):
             yield Candidate(asked, may_record=False)
         if key not in self._exact_only:

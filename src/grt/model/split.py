@@ -76,6 +76,7 @@ class Split:
             branches if any(branches) else (),
         )
         self.skeleton = skeleton.encode(plan)
+        self.weight_bytes = sum(skeleton.tensor_size(slot.dtype, slot.shape) for slot in plan.weights)
         _check_memory(plan, _slots(outputs), builder.lowerer.stored_bytes)
         self._folder.check_cost(edge.tensor for edge in self._weights)
         self._folder.check_indices((edge.tensor, repr(edge.name)) for edge in self._weights)

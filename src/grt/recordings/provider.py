@@ -17,6 +17,7 @@ from grt.recordings.cache import RecordingCache, mark_used
 from grt.recordings.recording import Recording, RecordOptions, record_skeleton
 from grt.recordings.remote.endpoint import RecorderEndpoint
 from grt.tee.client import Tee
+from grt.tee.pool import TeePool
 
 if TYPE_CHECKING:
     from grt.model import Model, Split
@@ -41,27 +42,24 @@ class RecordingProvider:
         self.recorder = RecorderEndpoint(home, server, proxy)
         self.cache = RecordingCache(home)
         self.offline = offline
-        self._tee = Tee(home, engine)
+        self.tees = TeePool(home, engine)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind:
-            self._tee.kill()
+            self.tees.kill_current()
         self.close()
 
     @property
     def tee(self) -> Tee:
         """Returns the TEE, after starting a new one if the last has died."""
-        if not self._tee.alive:
-            self._tee.close()
-            self._tee = Tee(self.home, self._tee.engine.name)
-        return self._tee
+        return self.tees.current
 
     def close(self) -> None:
         try:
-            self._tee.close()
+            self.tees.close()
         finally:
             self.recorder.close()
 

@@ -1,5 +1,8 @@
 """Sessions and commands whose inputs change shape, through a real TEE and recorder."""
 
+import os
+import signal
+
 import numpy as np
 import onnx
 import pytest
@@ -8,7 +11,9 @@ from onnx.helper import make_node
 
 import grt
 from client_tee.protocol.commands import WINDOW_SIZE
+from grt.tee import pool
 from grt.tee.client import Tee
+from support.commands import descendants, is_running
 from support.networks import assert_same_outputs, graph_model, oracle
 
 RNG = np.random.default_rng(0)
@@ -26,6 +31,10 @@ def loads(monkeypatch):
     seen, load = [], Tee.load
     monkeypatch.setattr(Tee, "load", lambda tee, split, *rest: seen.append(split) or load(tee, split, *rest))
     return seen
+
+
+def tees():
+    return [pid for pid, command in descendants(os.getpid()).items() if "client_tee" in command]
 
 
 def real(*shape):
@@ -200,3 +209,49 @@ def test_the_commands_record_check_and_replay_ranges(served):
     ):
         done = device.attempt(*words)
         assert done.returncode == 2 and cause in done.stderr
+
+
+def test_going_between_recordings_reloads_no_weights(server, loads):
+    model, lengths = attention(6), (2, 5, 9)
+    recordings = [grt.record(model, shapes={"x": [1, n, 6]}, server=server) for n in lengths]
+    with grt.Session(model, server=server) as session:
+        for length in lengths:
+            session.prepare({"x": [1, length, 6]})
+    for source in ({"offline": True}, {"recording": recordings}):
+        loads.clear()
+        with grt.Session(model, **source) as session:
+            for length in (*lengths, 5, 2, 9, 2):
+                check(session, model, {"x": real(1, length, 6)})
+            pids = tees()
+        assert len(loads) == len(pids) == 3 and not any(map(is_running, pids))
+
+
+@pytest.mark.parametrize("limit", [("MAX_SET_ASIDE", 1), ("MAX_WEIGHT_BYTES_SET_ASIDE", 300)])
+def test_past_the_limits_the_least_recently_used_recording_loads_again(server, loads, monkeypatch, limit):
+    monkeypatch.setattr(pool, *limit)
+    model = model_of([make_node("Add", ["x", "w"], ["y"])], {"x": ["n", 50]}, w=real(50))
+    recordings = [grt.record(model, dims={"n": n}, server=server) for n in (1, 2, 3)]
+    with grt.Session(model, recording=recordings) as session:
+        for n, loaded in ((2, 3), (3, 3), (1, 4), (3, 4), (2, 5)):
+            check(session, model, {"x": real(n, 50)})
+            assert (len(loads), len(tees())) == (loaded, 2)
+
+
+def test_a_tee_that_dies_while_it_is_set_aside_is_replaced(server):
+    model = attention(7)
+    recordings = [grt.record(model, shapes={"x": [1, n, 7]}, server=server) for n in (2, 3)]
+    with grt.Session(model, recording=recordings) as session:
+        for pid in tees():
+            os.kill(pid, signal.SIGKILL)
+        for length in (2, 3, 2):
+            check(session, model, {"x": real(1, length, 7)})
+
+
+def test_a_range_takes_the_place_of_the_recordings_that_it_covers(server):
+    model = attention(8)
+    with grt.Session(model, server=server) as session:
+        for length in (2, 3):
+            session.prepare({"x": [1, length, 8]})
+        for length in (2, 3, 4):
+            check(session, model, {"x": real(1, length, 8)})
+        assert len(tees()) == 1
