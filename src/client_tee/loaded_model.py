@@ -1,12 +1,12 @@
 """A model whose weights are in the GPU's memory, and the copying of tensors into and out of that memory."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
 from time import perf_counter
 
 from client_tee.platforms.interface import Platform
 from client_tee.protocol.commands import Get, IoMap, Put, Ran, Run, SetShapes
-from client_tee.protocol.tensor_layout import TensorLayout
 from gpuspec.hardware import Memory
 from gpuspec.shaders import Shape
 from replayer.recording import TensorBinding
@@ -18,22 +18,33 @@ class TensorGroup:
     """Tensors in the GPU's memory that are read and written as one run of bytes, in their order."""
 
     def __init__(self, bindings: Sequence[TensorBinding], memory: Memory) -> None:
-        layout = TensorLayout(binding.size for binding in bindings)
-        self.size = layout.size
-        self._pieces = lru_cache(1)(layout.pieces)  # Each inference asks for the same range.
         self._extents = [(binding.address, binding.size) for binding in bindings]
+        self._starts = [0, *itertools.accumulate([size for _, size in self._extents])]
+        self.size = self._starts[-1]
         self._view = memory.view
 
     def put(self, offset: int, source: memoryview) -> None:
-        for tensor, start, length, place in self._pieces(offset, len(source)):
-            self._view(self._extents[tensor][0] + start, length)[:] = source[place]
+        for piece, place in self._pieces(offset, len(source)):
+            piece[:] = source[place : place + len(piece)]
 
     def get(self, offset: int, target: memoryview) -> None:
-        for tensor, start, length, place in self._pieces(offset, len(target)):
-            target[place] = self._view(self._extents[tensor][0] + start, length)
+        for piece, place in self._pieces(offset, len(target)):
+            target[place : place + len(piece)] = piece
 
     def read(self) -> bytes:
         return b"".join([self._view(*extent) for extent in self._extents])
+
+    def _pieces(self, offset: int, size: int) -> Iterator[tuple[memoryview, int]]:
+        """Yields the memory of each tensor's part of the chunk at `offset`, and its place in that chunk."""
+        if not 0 <= offset <= offset + size <= self.size:
+            raise IndexError(f"{size} bytes at {offset} are outside {self.size} bytes of tensors")
+        number = bisect.bisect_right(self._starts, offset) - 1
+        skipped, done = offset - self._starts[number], 0
+        while done < size:
+            address, length = self._extents[number]
+            taken = min(size - done, length - skipped)
+            yield self._view(address + skipped, taken), done
+            number, skipped, done = number + 1, 0, done + taken
 
 
 def shaped(binding: TensorBinding, shape: Shape | None) -> TensorBinding:
@@ -131,7 +142,7 @@ class LoadedModel:
     def put(self, command: Put) -> None:
         is_state = command.part == "state"
         tensors = self._input_group(self._state_inputs) if is_state else self._inputs[command.entry]
-        tensors.put(command.offset, self._window[: command.size])
+        tensors.put(command.offset, self._window[command.place :][: command.size])
 
     def run(self, command: Run) -> Ran:
         entry, sizes = command.entry, self.replayer.sizes
@@ -140,7 +151,7 @@ class LoadedModel:
             self.set_shapes(SetShapes("inputs", command.shapes, entry))
         if sizes and command.seed:
             sizes.seed(*command.seed)
-        self._inputs[entry].put(command.offset, self._window[: command.size])
+        self._inputs[entry].put(command.offset, self._window[command.place :][: command.size])
         stats = self._kernel_stats
         busy_before = stats.busy_seconds if stats else 0.0
         try:

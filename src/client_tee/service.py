@@ -103,8 +103,8 @@ class TeeService:
                 model.set_shapes(shapes)
             case commands.Get() as get, LoadedModel() as model:
                 model.get(get)
-            case commands.Put(part="weights", offset=offset, size=size), LoadingModel() as loading:
-                loading.weights.put(offset, self._window[:size])
+            case commands.Put(part="weights") as put, LoadingModel() as loading:
+                loading.weights.put(put.offset, self._window[put.place :][: put.size])
             case commands.SetUp(io_maps=io_maps), LoadingModel() as loading:
                 loading.replayer.set_up()
                 self._state = LoadedModel(loading.replayer, self._platform, self._window, io_maps)

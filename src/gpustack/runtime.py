@@ -18,7 +18,6 @@ from gpustack.kernel.dma import DmaMemory
 from gpustack.kernel.machine import MiniKernel
 from gpustack.program import Place, Program, Region
 
-_NO_OUTCOME = bytes(jobs.OUTCOME.size)
 _TABLE_ALLOWANCE = 16 * PAGE_SIZE  # for a region's page tables; blocks map the bulk of a large one
 _LARGEST_REQUEST = (1 << 64) - 1
 _ACCESS_VERBS = {
@@ -75,6 +74,7 @@ class Runtime:
         self._allocations: list[AllocateRequest] = []
         self._regions: dict[Region, AllocateRequest] = {}
         self._command_memory = AllocateRequest()
+        self._command_image = b""  # as it was before any job wrote its outcome
         # The submission at which each entry point starts. Entry point 0 starts at 0 and is omitted.
         self.entries = self._commands.chains.entries
         self.submissions: Sequence[Submission] = [
@@ -94,8 +94,8 @@ class Runtime:
             self._memory.write(code.dma_address, bytes(self._commands.code))
         commands = self._allocate("commands", self._commands.size, MemoryFlag.COMMANDS)
         self._command_memory = commands
-        image = self._commands.image(commands.gpu_address, code.gpu_address, self._gpu_address)
-        self._memory.write(commands.dma_address, image)
+        self._command_image = self._commands.image(commands.gpu_address, code.gpu_address, self._gpu_address)
+        self._memory.write(commands.dma_address, self._command_image)
         self._run_chain([("the set-up job", NULL_JOB_OFFSET)], "the set-up job")
 
     def address(self, place: Place) -> int:
@@ -193,8 +193,9 @@ class Runtime:
 
     def _run_chain(self, chain: Sequence[tuple[str, int]], label: str) -> None:
         """Submits a job chain and waits for it. `chain` has each job's label and its descriptor's offset."""
-        for _, offset in chain:
-            self._memory.write(self._command_memory.dma_address + offset, _NO_OUTCOME)
+        # One write clears all the jobs' outcomes, since a replay pays for each write and hardly for its size.
+        start, end = chain[0][1], chain[-1][1] + jobs.OUTCOME.size
+        self._memory.write(self._command_memory.dma_address + start, self._command_image[start:end])
         request = uapi.SubmitRequest(self._command_memory.gpu_address + chain[0][1])
         try:
             self._kernel.ioctl(uapi.SUBMIT, request)

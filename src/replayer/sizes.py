@@ -55,6 +55,8 @@ class Sizes:
     def set_input_shapes(self, shapes: Mapping[int, Shape]) -> None:
         """Sets the shapes of the inputs with these indices. If it refuses one, it sets none."""
         for number, shape in shapes.items():
+            if shape == self.input_shapes[number]:
+                continue
             limits = self._limits[number]
             inside = all(low <= size <= high for size, (low, high) in zip(shape, limits, strict=False))
             if len(shape) != len(limits) or not inside or math.prod(shape) > self._input_capacities[number]:

@@ -9,7 +9,9 @@ the bytes that it was decoded from. So the cache can change the speed of a run, 
 """
 
 import bisect
-from collections.abc import Hashable, Iterable
+import itertools
+from collections.abc import Hashable, Iterable, Iterator
+from functools import partial
 
 from gpuspec import jobs
 from gpuspec.faults import ExceptionCode
@@ -54,7 +56,10 @@ class CachedChain:
         self._memory = memory
         self._cores = cores
         self._kernel = cores.engine.join(trace.kernels)
-        self._outcomes = [memory.bus_view(*extent) for extent in trace.outcomes]
+        self._outcomes = [
+            (memory.bus_view(address, len(data)), data)
+            for address, data in _with_outcomes(snapshots, trace.outcomes)
+        ]
         self._written = frozenset((*trace.written, *trace.outcomes))
 
     def run_if_unchanged(self) -> bool:
@@ -66,8 +71,8 @@ class CachedChain:
                 return False
         memory.note_written(self._written)
         self._cores.run(self._kernel)
-        for outcome in self._outcomes:
-            outcome[:] = _DONE
+        for descriptors, finished in self._outcomes:
+            descriptors[:] = finished
         return True
 
 
@@ -117,6 +122,21 @@ class ChainCache:
                 return []
             snapshot += data[len(known) :]
         return [(start, bytes(snapshot)) for start, snapshot in runs]
+
+
+def _with_outcomes(
+    snapshots: list[tuple[int, bytes]], outcomes: Iterable[Extent]
+) -> Iterator[tuple[int, bytes]]:
+    """Yields the runs of descriptors as they are once their jobs are done, so that few writes do it."""
+    starts = [start for start, _ in snapshots]
+    addresses = sorted(address for address, _ in outcomes)
+    for following, group in itertools.groupby(addresses, key=partial(bisect.bisect_right, starts)):
+        start, snapshot = snapshots[following - 1]
+        offsets = [address - start for address in group]
+        finished = bytearray(snapshot)
+        for offset in offsets:
+            finished[offset : offset + len(_DONE)] = _DONE
+        yield start + offsets[0], bytes(finished[offsets[0] : offsets[-1] + len(_DONE)])
 
 
 def _any_overlap(snapshots: list[tuple[int, bytes]], extents: Iterable[Extent]) -> bool:

@@ -7,7 +7,7 @@ tables keep a secret from being written there, which is why the replayer verifie
 
 import contextlib
 import mmap
-from collections.abc import Callable, Set
+from collections.abc import Callable
 
 from gpuspec.faults import ExceptionCode, Fault
 from grt_trust.os.process_limits import sparse_mapping
@@ -38,6 +38,7 @@ class PhysicalMemory:
         self.normal = memoryview(bytearray(NORMAL_SIZE))
         self._bytes = memoryview(self.mapping)
         self._written: set[tuple[int, int]] = set()
+        self._written_by_chains: set[frozenset[tuple[int, int]]] = set()  # A repeat costs nothing this way.
 
     def is_secure(self, address: int, size: int) -> bool:
         return self.base <= address <= address + size <= self.base + self.size
@@ -83,17 +84,18 @@ class PhysicalMemory:
         if writing:
             self._written.add((address, size))
 
-    def note_written(self, extents: Set[tuple[int, int]]) -> None:
-        self._written |= extents
+    def note_written(self, extents: frozenset[tuple[int, int]]) -> None:
+        self._written_by_chains.add(extents)
 
     def take_written(self) -> list[tuple[int, int]]:
-        written = sorted(self._written)
+        written = sorted(self._written.union(*self._written_by_chains))
         self._written.clear()
+        self._written_by_chains.clear()
         return written
 
     def scrub(self) -> None:
         """Zeroes the secure memory by returning its pages to Linux, after which they read as zeros."""
         self.mapping.madvise(mmap.MADV_DONTNEED)
-        self._written.clear()
+        self.take_written()
         self.open_to_gpu = True
         self.stray_access = None

@@ -61,12 +61,13 @@ class Unload(_TeeMessage):
 
 
 class Put(_TeeMessage):
-    """Copies the first `size` bytes of the window to `offset` in the weights, the inputs or the state."""
+    """Copies `size` bytes from `place` in the window to `offset` in the weights, the inputs or the state."""
 
     part: Literal["weights", "inputs", "state"]
     offset: int
     size: int
     entry: int = 0  # The entry point whose inputs are meant.
+    place: int = 0
 
 
 class SetShapes(_TeeMessage):
@@ -103,6 +104,7 @@ class Run(_TeeMessage):
     entry: int = 0
     shapes: list[Shape] | None = None  # These first do what `SetShapes` does.
     seed: tuple[int, int] | None = None  # A seed and a run's number. Without it, the TEE has a secret seed.
+    place: int = 0
 
 
 class Get(_TeeMessage):

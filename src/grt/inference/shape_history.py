@@ -4,7 +4,7 @@ The ranges are generous, since each new one costs a recording, and one that is t
 space. The recorder learns their ends, which are powers of two.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from gpuspec.shaders import Shape
 from grt.model import ValueInfo
@@ -16,46 +16,54 @@ MARGINS = (4, 2, 1)
 _LEAST_BATCH_END = 4  # times the margin, on an input's first axis
 _LEAST_END = 64  # and on any other
 
-_Axis = tuple[str, int]
-
 
 class ShapeHistory:
     """The least and the greatest size of each axis so far, and which axes have always been equal."""
 
     def __init__(self, inputs: Sequence[ValueInfo]) -> None:
         self._declared = {info.name: info.shape for info in inputs}
-        self._extremes: dict[_Axis, tuple[int, int]] = {}
-        self._groups: dict[_Axis, int] = {}  # Axes in one group have one name, and have always been equal.
         self._ranks: dict[str, int] = {}
+        # These have an item for each axis of each input, in the order of `_ranks`.
+        self._least: list[int] = []
+        self._most: list[int] = []
+        self._groups: list[int] = []  # Axes in one group have one name, and have always been equal.
 
     @property
     def varies(self) -> bool:
-        return any(least < most for least, most in self._extremes.values())
+        return self._least != self._most
 
     def add(self, shapes: Mapping[str, Shape]) -> None:
         ranks = {name: len(shape) for name, shape in shapes.items()}
         if ranks != self._ranks:  # No range covers two ranks.
-            self._ranks, self._extremes, self._groups = ranks, {}, {}
-        numbers: dict[object, int] = {}
-        for name, shape in shapes.items():
-            declared = self._declared[name] or (None,) * len(shape)
-            for number, (size, dimension) in enumerate(zip(shape, declared, strict=True)):
-                axis = name, number
-                least, most = self._extremes.get(axis, (size, size))
-                self._extremes[axis] = min(least, size), max(most, size)
-                group = self._groups.get(axis, dimension if isinstance(dimension, str) else axis)
-                self._groups[axis] = numbers.setdefault((group, size), len(numbers))
+            self._ranks = ranks
+            self._least = self._most = [size for shape in shapes.values() for size in shape]
+            self._groups = _numbered(self._dimension(*axis) for axis in self._axes())
+        sizes = [size for name in self._ranks for size in shapes[name]]
+        self._least = list(map(min, self._least, sizes))
+        self._most = list(map(max, self._most, sizes))
+        self._groups = _numbered(zip(self._groups, sizes, strict=True))
 
     def ranges(self, margin: int) -> dict[str, tuple[int | SizeRange, ...]]:
         """Returns shapes that cover all those so far. An axis that has never changed stays fixed."""
+        shapes: dict[str, tuple[int | SizeRange, ...]] = dict.fromkeys(self._ranks, ())
+        for (name, axis), least, most, group in zip(
+            self._axes(), self._least, self._most, self._groups, strict=True
+        ):
+            end = margin * max(most, _LEAST_END if axis else _LEAST_BATCH_END) if margin > 1 else most
+            size = least if least == most else SizeRange(min(least, 1), 1 << (end - 1).bit_length(), group)
+            shapes[name] += (size,)
+        return shapes
 
-        def size(axis: _Axis) -> int | SizeRange:
-            least, most = self._extremes[axis]
-            if least == most:
-                return least
-            end = margin * max(most, _LEAST_END if axis[1] else _LEAST_BATCH_END) if margin > 1 else most
-            return SizeRange(min(least, 1), 1 << (end - 1).bit_length(), self._groups[axis])
+    def _axes(self) -> list[tuple[str, int]]:
+        return [(name, axis) for name, rank in self._ranks.items() for axis in range(rank)]
 
-        return {
-            name: tuple(size((name, number)) for number in range(rank)) for name, rank in self._ranks.items()
-        }
+    def _dimension(self, name: str, axis: int) -> Hashable:
+        """Returns the name that the model gives an axis, or else something that no other axis has."""
+        declared = self._declared[name]
+        return declared[axis] if declared and isinstance(declared[axis], str) else (name, axis)
+
+
+def _numbered(items: Iterable[Hashable]) -> list[int]:
+    """Gives equal items one number."""
+    numbers: dict[Hashable, int] = {}
+    return [numbers.setdefault(item, len(numbers)) for item in items]

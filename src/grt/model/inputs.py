@@ -1,5 +1,6 @@
 """Checks the tensors that users give against a model's inputs, and converts them as the GPU takes them."""
 
+import functools
 from collections.abc import Mapping, Sequence, Set
 from typing import cast
 
@@ -62,6 +63,7 @@ def explain_misfit(inputs: Sequence[ValueInfo], shapes: Mapping[str, Shape]) -> 
     return None
 
 
+@functools.lru_cache(256)  # A decoder has dozens of inputs of one shape.
 def _is_within(shape: Shape, expected: Shape) -> bool:
     ranges = map(bounds, expected)
     return len(shape) == len(expected) and all(

@@ -8,24 +8,22 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import math
 import mmap
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, cast
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 import msgspec
 
 from client_tee.protocol import commands
 from client_tee.protocol.commands import WINDOW_SIZE, Answer, Command, Done, IoMap
-from client_tee.protocol.tensor_layout import Piece, TensorLayout
-from gpuspec.shaders import ITEM_SIZES, Shape
+from gpuspec.shaders import Shape
 from grt import engine_build
 from grt.errors import GpuError, TeeDied, require_workable_limits
 from grt.home.folder import Home
 from grt.tee import environment
 from grt.tee.child_process import ChildProcess
-from grt.tee.connection import ExpectedAnswer, expect, round_trip
+from grt.tee.connection import ExpectedAnswer, expect, receive, round_trip, send
 from grt_trust.boot.measurement import measure
 from grt_trust.os import process_limits
 from grt_trust.os.framing import MAX_FRAME
@@ -35,10 +33,14 @@ from simgpu.settings import SimulatorSettings
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from grt.model import Split, ValueInfo
+    from grt.model import Split
 
 MAX_RECORDING_SIZE = MAX_FRAME - 64  # The rest of a frame holds the command that carries the recording.
 LEFT_TO_NUMPY = "PyTorch refused some jobs, so they ran slowly on numpy instead of the card"
+
+# The TEE copies one chunk out of the window while the host copies the next in, and both stay in the cache.
+_CHUNK_SIZE = 2 << 20
+_CHUNKS_IN_WINDOW = 4
 
 _COMMANDS_THAT_KEEP_THE_MODEL = (
     commands.Run,
@@ -74,8 +76,8 @@ class Tee:
                 "client_tee", [msgspec.json.encode(settings).decode()], window.fileno(), quiet=detached
             )
             self._window_file = os.fdopen(os.dup(window.fileno()), "rb") if detached else None
+        self._chunk_size = min(_CHUNK_SIZE, len(self.window) // _CHUNKS_IN_WINDOW)
         self._split: Split | None = None
-        self._output_plans: dict[int, _OutputPlan] = {}  # By entry point, for its last run.
         self._io_maps: Sequence[IoMap] = ()
         self.layers: Sequence[str] = ()  # The label of each layer in the open recording.
         # These describe the last run.
@@ -129,9 +131,7 @@ class Tee:
         except BaseException:
             self.kill()  # Otherwise this command's answer would be taken for the next one's.
             raise
-        if answer is None:
-            raise _error_for_exit(self._child.exit_status())
-        return answer
+        return self._require_alive(answer)
 
     def invoke(self, command: Command, expected: type[ExpectedAnswer]) -> ExpectedAnswer:
         """Sends a command and returns its answer. A failure in the TEE is raised as a `grt.Error`."""
@@ -153,9 +153,8 @@ class Tee:
         if not io_maps:
             io_maps = [IoMap(list(range(len(split.inputs))), list(range(len(split.outputs))), state=[])]
         self.invoke(commands.Load(hashlib.sha256(split.skeleton).hexdigest()), Done)
-        self.invoke(commands.Put("weights", *self._stream_tensors("weights", split.weights())), Done)
+        self.invoke(self._stream_tensors("weights", split.weights()), Done)
         self.invoke(commands.SetUp(list(io_maps)), Done)
-        self._output_plans = {}
         self._io_maps = io_maps
         self._split = split
 
@@ -163,7 +162,7 @@ class Tee:
         """Overwrites the first state inputs with these tensors."""
         if self._split and self._split.has_ranges:
             self.invoke(commands.SetShapes("state", [tensor.shape for tensor in tensors]), Done)
-        self.invoke(commands.Put("state", *self._stream_tensors("state", tensors)), Done)
+        self.invoke(self._stream_tensors("state", tensors), Done)
 
     def get_state(self, size: int) -> bytes:
         """Returns the first `size` bytes of the state inputs."""
@@ -193,10 +192,10 @@ class Tee:
             raise RuntimeError("no model is loaded")
         split = self._split
         shapes = [tensor.shape for tensor in inputs] if split.has_ranges and inputs else None
-        if shapes and sum(tensor.nbytes for tensor in inputs) > len(self.window):
-            self.invoke(commands.SetShapes("inputs", shapes, entry), Done)
-        offset, size = self._stream_tensors("inputs", inputs, entry)
-        run = commands.Run(offset, size, (layers.start, layers.stop) if layers else None, entry, shapes, seed)
+        last = self._stream_tensors("inputs", inputs, entry, shapes)
+        span = (layers.start, layers.stop) if layers else None
+        unsent = None if last.offset else shapes
+        run = commands.Run(last.offset, last.size, span, entry, unsent, seed, last.place)
         try:
             ran = self.invoke(run, commands.Ran)
         except GpuError:
@@ -210,22 +209,14 @@ class Tee:
         if layers and layers.stop < len(self.layers):
             return {}
         self.output_shapes = ran.shapes or ()
-        if ran.shapes or entry not in self._output_plans:
-            infos = split.outputs
-            if ran.shapes:
-                infos = tuple(
-                    info._replace(shape=shape) for info, shape in zip(infos, ran.shapes, strict=True)
-                )
-            returned = [infos[index] for index in self._io_maps[entry].outputs]
-            self._output_plans[entry] = _plan_outputs(returned, len(self.window))
-        described, chunks = self._output_plans[entry]
-        outputs = [np.empty(cast(Shape, info.shape), info.dtype) for info in described]
-        for offset, size, pieces in chunks:
-            if offset:  # `Run` has left the first chunk in the window.
-                self.invoke(commands.Get(offset, size), Done)
-            for tensor, start, length, place in pieces:
-                _bytes_of(outputs[tensor])[start : start + length] = self.window[place]
-        return {info.name: output for info, output in zip(described, outputs, strict=True)}
+        outputs = {}
+        for index in self._io_maps[entry].outputs:
+            info = split.outputs[index]
+            outputs[info.name] = np.empty(
+                ran.shapes[index] if ran.shapes else cast(Shape, info.shape), info.dtype
+            )
+        self._fetch_outputs(list(outputs.values()))
+        return outputs
 
     def abandon(self) -> None:
         """Ends an unfinished recording or load, and has the GPU scrubbed and unlocked."""
@@ -234,25 +225,69 @@ class Tee:
                 self.invoke(commands.Unload(), Done)
 
     def _stream_tensors(
-        self, part: Literal["weights", "inputs", "state"], tensors: Iterable[NDArray[Any]], entry: int = 0
-    ) -> tuple[int, int]:
-        """Sends tensors in chunks of the window's size.
+        self,
+        part: Literal["weights", "inputs", "state"],
+        tensors: Iterable[NDArray[Any]],
+        entry: int = 0,
+        input_shapes: list[Shape] | None = None,
+    ) -> commands.Put:
+        """Sends tensors in chunks. The last stays in the window, and the command to fetch it is returned.
 
-        The last chunk stays in the window for the caller's next command. Its offset and size are returned.
+        `input_shapes` are sent only if there is a chunk before the last.
         """
-        sent = filled = 0
-        for tensor in tensors:
-            rest = _bytes_of(tensor)
+        window, chunk_size = self.window, self._chunk_size
+        sent = filled = place = unanswered = 0
+        answers = []
+        try:
+            for tensor in tensors:
+                rest = _bytes_of(tensor)
+                while rest:
+                    if filled == chunk_size:
+                        if input_shapes and not sent:
+                            unanswered += 1
+                            send(
+                                self._child.stdin.fileno(), commands.SetShapes("inputs", input_shapes, entry)
+                            )
+                        unanswered += 1
+                        send(self._child.stdin.fileno(), commands.Put(part, sent, filled, entry, place))
+                        sent, filled = sent + filled, 0
+                        place = sent % (_CHUNKS_IN_WINDOW * chunk_size)
+                        while unanswered >= _CHUNKS_IN_WINDOW:
+                            answers.append(receive(self._child.stdout.fileno()))
+                            unanswered -= 1
+                    taken = min(len(rest), chunk_size - filled)
+                    window[place + filled : place + filled + taken] = rest[:taken]
+                    rest = rest[taken:]
+                    filled += taken
+            answers += [receive(self._child.stdout.fileno()) for _ in range(unanswered)]
+        except BaseException:
+            if unanswered:
+                self.kill()  # Otherwise those answers would be taken for the next commands'.
+            raise
+        for answer in answers:
+            expect(self._require_alive(answer), Done)
+        return commands.Put(part, sent, filled, entry, place)
+
+    def _fetch_outputs(self, outputs: Sequence[NDArray[Any]]) -> None:
+        """Fills the arrays with the last run's outputs, whose first chunk `Run` has left in the window."""
+        window = self.window
+        offset = taken = 0
+        for output in outputs:
+            rest = _bytes_of(output)
             while rest:
-                if filled == len(self.window):
-                    self.invoke(commands.Put(part, sent, filled, entry), Done)
-                    sent += filled
-                    filled = 0
-                taken = min(len(rest), len(self.window) - filled)
-                self.window[filled : filled + taken] = rest[:taken]
-                rest = rest[taken:]
-                filled += taken
-        return sent, filled
+                if taken == len(window):
+                    offset, taken = offset + taken, 0
+                    left = sum(each.nbytes for each in outputs) - offset
+                    self.invoke(commands.Get(offset, min(left, len(window))), Done)
+                size = min(len(rest), len(window) - taken)
+                rest[:size] = window[taken : taken + size]
+                rest = rest[size:]
+                taken += size
+
+    def _require_alive(self, answer: Answer | None) -> Answer:
+        if answer is None:
+            raise _error_for_exit(self._child.exit_status())
+        return answer
 
 
 def io_map(split: Split, inputs: Iterable[str], outputs: Iterable[str], state: Mapping[str, str]) -> IoMap:
@@ -266,24 +301,8 @@ def io_map(split: Split, inputs: Iterable[str], outputs: Iterable[str], state: M
     )
 
 
-class _OutputPlan(NamedTuple):
-    """How an entry point's outputs arrive through the window."""
-
-    outputs: Sequence[ValueInfo]
-    chunks: list[tuple[int, int, list[Piece]]]  # Each chunk's offset, size and pieces of tensors.
-
-
-def _plan_outputs(outputs: Sequence[ValueInfo], window_size: int) -> _OutputPlan:
-    layout = TensorLayout(math.prod(cast(Shape, info.shape)) * ITEM_SIZES[info.dtype] for info in outputs)
-    chunks = []
-    for offset in range(0, layout.size, window_size):
-        size = min(window_size, layout.size - offset)
-        chunks.append((offset, size, layout.pieces(offset, size)))
-    return _OutputPlan(outputs, chunks)
-
-
 def _bytes_of(tensor: NDArray[Any]) -> memoryview:
-    return tensor.reshape(-1).view("u1").data
+    return tensor.ravel().view("u1").data
 
 
 def _error_for_exit(status: int) -> Exception:

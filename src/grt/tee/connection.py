@@ -4,6 +4,7 @@
 earlier command left waiting, have in common.
 """
 
+import contextlib
 from typing import Protocol, TypeVar
 
 import msgspec
@@ -37,10 +38,21 @@ class TeeConnection(Protocol):
 
 def round_trip(to_tee: int, from_tee: int, command: Command) -> Answer | None:
     """Sends a command over these pipes and returns the answer, or None if the TEE has ended."""
-    try:
+    send(to_tee, command)
+    return receive(from_tee)
+
+
+def send(to_tee: int, command: Command) -> None:
+    """Sends a command. If the TEE has ended, `receive` finds that out."""
+    with contextlib.suppress(BrokenPipeError):
         write_frame(to_tee, _encode(command))
+
+
+def receive(from_tee: int) -> Answer | None:
+    """Returns the answer to the oldest command that has had none, or None if the TEE has ended."""
+    try:
         data = read_frame(from_tee)
-    except (BrokenPipeError, EOFError):
+    except EOFError:
         return None
     return None if data is None else _decoder.decode(data)
 

@@ -10,6 +10,7 @@
 #include "kernels.h"
 
 enum { THIN = 4, MAX_ROWS = 96, MIN_ROWS = 12, CACHED_FLOATS = 64 << 10, THIN_COLUMNS = 2048, STREAMS = 8 };
+enum { LINES_AHEAD = 2 * STREAMS };
 
 struct plan {
 	const struct product *product;
@@ -71,6 +72,14 @@ static void product_task(const void *argument, int64_t number, struct worker *wo
 	}
 }
 
+/* Loads from a line of `b`, and fetches the same place in a later line. A processor's own prefetcher gives up
+ * on short lines, and runs on into the columns of another task. */
+INLINE vec load_and_prefetch(const float *b, int64_t b_step)
+{
+	__builtin_prefetch((const void *)((uintptr_t)b + LINES_AHEAD * b_step * sizeof *b), 0, 2);
+	return load(b);
+}
+
 /* With few rows, all the time goes into reading `b`. The next two functions read it once, where it is, in
  * `count` streams. This one stores the dot products of a row of `a` with `count` dense columns of `b`. */
 INLINE void dot_columns(const float *a, const float *b, int64_t b_step, int64_t depth, float *c, const int count)
@@ -79,7 +88,7 @@ INLINE void dot_columns(const float *a, const float *b, int64_t b_step, int64_t 
 	int64_t k = 0;
 	for (; k + LANES <= depth; k += LANES)
 		UNROLLED for (int j = 0; j < count; j++)
-			sums[j] += load(a + k) * load(b + j * b_step + k);
+			sums[j] += load(a + k) * load_and_prefetch(b + j * b_step + k, b_step);
 	UNROLLED for (int j = 0; j < count; j++) {
 		float sum = sum_lanes(sums[j]);
 		for (int64_t rest = k; rest < depth; rest++)
@@ -95,7 +104,7 @@ INLINE void add_rows(const float *a, const float *b, int64_t b_step, int64_t col
 		vec sum = load(c + i);
 		if (i + LANES <= columns)
 			UNROLLED for (int k = 0; k < count; k++)
-				sum += a[k] * load(b + k * b_step + i);
+				sum += a[k] * load_and_prefetch(b + k * b_step + i, b_step);
 		else
 			for (int k = 0; k < count; k++)
 				sum += a[k] * gather(b + k * b_step + i, 1, columns - i);
