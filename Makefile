@@ -6,13 +6,16 @@ TEST_PROCESSES ?= $(shell n=$$(nproc); echo $$((n < 8 ? n + 1 : 8)))
 # The tests start hundreds of processes, which should not each compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint
+.PHONY: demo test test-slow lint
 
 demo: .venv/installed
 	$(BIN)/grt demo
 
 test: lint
-	$(BIN)/pytest -n $(TEST_PROCESSES) --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -n $(TEST_PROCESSES) --dist loadfile --no-loadscope-reorder -m 'not slow'
+
+test-slow: .venv/installed-dev
+	$(BIN)/pytest -n $(TEST_PROCESSES) -m slow
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -25,6 +25,7 @@ def test_the_replay_benchmark_fills_every_table():
     assert 0 < timings[replay.NATIVE].outside_kernels < timings[replay.NATIVE].median
 
 
+@pytest.mark.slow
 def test_the_replay_benchmark_times_shapes_that_vary():
     name = "minilm, mixed shapes"
     results = replay.measure([], 1, None, say=lambda text: None, workloads=[name])

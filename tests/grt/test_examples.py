@@ -32,6 +32,7 @@ PIPER = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 PHONEMES = "\u00f0\u0259 w\u02c8\u025b\u00f0\u025a\u0279 \u026az n\u02c8a\u026as t\u0259d\u02c8e\u026a."
 
 
+@pytest.mark.slow
 def test_whisper_transcribes_what_a_piper_voice_says(tmp_path):
     pytest.importorskip("transformers")
     try:

@@ -33,6 +33,7 @@ def sanitized(task, *flags):
 
 
 @pytest.mark.parametrize("lanes", [4, 8, 16])
+@pytest.mark.slow
 def test_the_c_passes_on_random_shaders(lanes):
     done = sanitized("check", f"-DLANES={lanes}")
     assert done.returncode == 0, done.stderr[-6000:]

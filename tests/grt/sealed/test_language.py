@@ -146,6 +146,7 @@ def started_with(variable):
                 yield environment
 
 
+@pytest.mark.slow
 def test_the_example_chats_and_leaves_nothing_running(tmp_path):
     folder = tiny_checkpoint(tmp_path / "model", "llama")
     environment = os.environ | {

@@ -6,10 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from grt.bench import training as bench
 from support.paths import ROOT
 
 
+@pytest.mark.slow
 def test_three_parties_learn_all_the_digits_in_the_example():
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
@@ -21,6 +24,7 @@ def test_three_parties_learn_all_the_digits_in_the_example():
     assert float(re.search(r"held-out digits: ([\d.]+)%", done.stdout)[1]) >= 95
 
 
+@pytest.mark.slow
 def test_the_benchmark_kills_and_resumes_a_run():
     results = bench.measure(["digits"], lambda _: None, batch=8, timed_steps=4)
     assert results.bitwise_equal and results.resume_equal and results.accuracy >= 0.95
