@@ -94,15 +94,17 @@ def test_a_chain_is_cut_where_its_job_index_would_overflow():
 
 
 @pytest.mark.parametrize("count", [2, 500])
-def test_a_submission_touches_only_its_own_outcomes_and_always_costs_the_same(count):
+def test_a_submission_touches_only_its_own_jobs_and_always_costs_the_same(count):
     with native_stack(G71, memory=Journal) as stack:
         runtime = started(stack, tiny_program(G71, count), 2)
         assert [stack.memory.events.count(kind) for kind in ("data", "commands", "read")] == [6, 1, 0]
+        first, second, *_ = CommandLayout(tiny_program(G71, count), 2).offsets
+        clearing = f"write {second - first + jobs.OUTCOME.size}"
         for index in (0, -1, 0):
             stack.memory.events.clear()
             stack.registers.take()
             runtime.submit(index)
-            assert stack.memory.events == ["write 16", "write 16", "to device", "to cpu"]
+            assert stack.memory.events == [clearing, "to device", "to cpu"]
             assert len(stack.registers.trace) == 67
 
 
@@ -174,7 +176,7 @@ def test_a_job_that_takes_too_long_is_stopped_and_the_gpu_recovers():
         stack.memory.events.clear()
         with pytest.raises(JobFault, match="Add0 to Add999: it timed out"):
             runtime.submit(0)
-        assert stack.memory.events[1000:] == ["to device", "to cpu"]
+        assert stack.memory.events[1:] == ["to device", "to cpu"]
         trace = stack.registers.take()
         stop = trace.index(("W", "JS1_COMMAND", 3))
         assert (

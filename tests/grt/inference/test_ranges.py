@@ -33,8 +33,13 @@ def loads(monkeypatch):
     return seen
 
 
+@pytest.fixture
 def tees():
-    return [pid for pid, command in descendants(os.getpid()).items() if "client_tee" in command]
+    """Lists the running TEEs that the test has started. The ONNX backend keeps one from earlier tests."""
+    before = descendants(os.getpid())
+    return lambda: [
+        pid for pid, words in descendants(os.getpid()).items() if "client_tee" in words and pid not in before
+    ]
 
 
 def real(*shape):
@@ -211,7 +216,7 @@ def test_the_commands_record_check_and_replay_ranges(served):
         assert done.returncode == 2 and cause in done.stderr
 
 
-def test_going_between_recordings_reloads_no_weights(server, loads):
+def test_going_between_recordings_reloads_no_weights(server, loads, tees):
     model, lengths = attention(6), (2, 5, 9)
     recordings = [grt.record(model, shapes={"x": [1, n, 6]}, server=server) for n in lengths]
     with grt.Session(model, server=server) as session:
@@ -227,7 +232,7 @@ def test_going_between_recordings_reloads_no_weights(server, loads):
 
 
 @pytest.mark.parametrize("limit", [("MAX_SET_ASIDE", 1), ("MAX_WEIGHT_BYTES_SET_ASIDE", 300)])
-def test_past_the_limits_the_least_recently_used_recording_loads_again(server, loads, monkeypatch, limit):
+def test_past_the_limits_the_least_recently_used_loads_again(server, loads, tees, monkeypatch, limit):
     monkeypatch.setattr(pool, *limit)
     model = model_of([make_node("Add", ["x", "w"], ["y"])], {"x": ["n", 50]}, w=real(50))
     recordings = [grt.record(model, dims={"n": n}, server=server) for n in (1, 2, 3)]
@@ -237,7 +242,7 @@ def test_past_the_limits_the_least_recently_used_recording_loads_again(server, l
             assert (len(loads), len(tees())) == (loaded, 2)
 
 
-def test_a_tee_that_dies_while_it_is_set_aside_is_replaced(server):
+def test_a_tee_that_dies_while_it_is_set_aside_is_replaced(server, tees):
     model = attention(7)
     recordings = [grt.record(model, shapes={"x": [1, n, 7]}, server=server) for n in (2, 3)]
     with grt.Session(model, recording=recordings) as session:
@@ -247,7 +252,7 @@ def test_a_tee_that_dies_while_it_is_set_aside_is_replaced(server):
             check(session, model, {"x": real(1, length, 7)})
 
 
-def test_a_range_takes_the_place_of_the_recordings_that_it_covers(server):
+def test_a_range_takes_the_place_of_the_recordings_that_it_covers(server, tees):
     model = attention(8)
     with grt.Session(model, server=server) as session:
         for length in (2, 3):

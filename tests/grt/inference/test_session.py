@@ -13,7 +13,7 @@ from onnx import helper
 
 import grt
 from client_tee.protocol.commands import WINDOW_SIZE
-from support.commands import descendants, is_running, wait_until
+from support.commands import descendants
 from support.lookup import lookup_model
 from support.networks import assert_same_outputs, graph_model, oracle, small_network
 
@@ -117,10 +117,10 @@ def test_a_damaged_cache_and_a_dead_tee_are_replaced(server, served):
         (first,) = session.run(None, FEEDS)
         for path in (served[0].home / "recordings").glob("*.grt"):
             path.write_bytes(path.read_bytes()[:-1])
-        (tee,) = descendants(os.getpid()).keys() - before.keys()
+        running = descendants(os.getpid())
+        (tee,) = (pid for pid in running.keys() - before.keys() if "client_tee" in running[pid])
         os.kill(tee, signal.SIGKILL)
-        wait_until(lambda: not is_running(tee))
-        wait_until(lambda: not session._provider._tee.alive)
+        os.waitid(os.P_PID, tee, os.WEXITED | os.WNOWAIT)
         assert np.array_equal(session.run(None, FEEDS)[0], first)
 
 
