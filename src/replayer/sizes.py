@@ -65,9 +65,11 @@ class Sizes:
         for number, shape in shapes.items():
             self.input_shapes[number] = shape
 
-    def seed(self, seed: int, run: int) -> None:
-        """Makes the next run draw the random numbers of run number `run` after this seed."""
-        self._seed, self._runs = seed, run
+    def seed(self, seed: int | None, run: int) -> None:
+        """Makes the next run draw the random numbers of run number `run`, after this seed if one is given."""
+        self._runs = run
+        if seed is not None:
+            self._seed = seed
 
     def begin_run(self) -> None:
         values = {size_table.SEED: _wrapped(self._seed), size_table.RUN: _wrapped(self._runs)}

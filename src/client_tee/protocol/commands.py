@@ -103,7 +103,7 @@ class Run(_TeeMessage):
     layers: tuple[int, int] | None = None  # A start and a stop: only these layers run, and each is timed.
     entry: int = 0
     shapes: list[Shape] | None = None  # These first do what `SetShapes` does.
-    seed: tuple[int, int] | None = None  # A seed and a run's number. Without it, the TEE has a secret seed.
+    seed: tuple[int | None, int] | None = None  # A seed, or None for the TEE's secret one, and a run's number
     place: int = 0
 
 

@@ -3,6 +3,7 @@
 They take the place of the cache and the recorder: inputs that fit none of them are refused.
 """
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence, Set
 
@@ -64,6 +65,18 @@ class ExplicitRecordings:
                 reason = str(error).partition("; record for")[0]
         recorded = "; ".join(_describe_shapes(split) for _, split in self._splits)
         raise InputError(f"no recording fits: {reason} (the recordings are for: {recorded})")
+
+    def with_room(
+        self, needed: Mapping[str, int], feeds: Mapping[str, Array], shapes: Mapping[str, Shape]
+    ) -> tuple[Recording, Split] | None:
+        """Returns the first recording that fits `feeds` and whose bounds are at least those `needed`."""
+        for recording, split in self._splits:
+            has_room = all(split.bounds.get(name, size) >= size for name, size in needed.items())
+            if has_room and not explain_misfit(split.inputs, shapes):
+                with contextlib.suppress(InputError):  # It pins other values.
+                    conform(feeds, split, self._state_inputs)
+                    return recording, split
+        return None
 
     def _require_recorded_shapes(self, split: Split, shapes: Mapping[str, Shape]) -> None:
         """Refuses a shape that the model allows but the recording lacks, since recording again would help."""

@@ -109,7 +109,9 @@ class ModelRunner:
         A failure to write the recording to the cache is an error only with `must_cache`.
         """
         split = self._chooser.split(shapes, dims)
-        recording = self._open_or_record(split)
+        with self._provider.tees.sparing_current():
+            recording = self._open_or_record(split)
+        self.tee = self._provider.tee
         self._chooser.keep(split)
         cache = self._provider.cache
         if recording and must_cache and not cache.path(split.skeleton, self._options).exists():
@@ -128,12 +130,12 @@ class ModelRunner:
         if self._explicit:
             recording, split, arrays = self._explicit.choose(feeds, shapes, split)
             state.require_intact(tee, keeps_split=split is tee.loaded)
-            if split is not tee.loaded and not self._resume(split):
-                self._load_split(split, recording)
+            if split is not tee.loaded:
+                self._use_explicit(recording, split)
         elif split and (shapes == self._shapes or self._chooser.serves(split, shapes)):
             state.require_intact(tee, keeps_split=True)
             arrays = conform(feeds, split, state.inputs)
-            if shapes != self._shapes:
+            if shapes != self._shapes and not state.is_live:  # Only a first run's shapes choose a split.
                 self._chooser.note(shapes)
         else:
             split, arrays = self._load_for(feeds, shapes)
@@ -146,15 +148,18 @@ class ModelRunner:
 
         If another recording could take a size that this one refuses, a whole run goes on with that one.
         """
-        seed = None if self._seed is None else (self._seed, self._runs)
+        needed: dict[str, int] = {}
         while True:
             try:
-                outputs = self.tee.run(inputs, layers, seed=seed)
+                outputs = self.tee.run(inputs, layers, seed=(self._seed, self._runs))
                 break
             except SizeRefused as refusal:
-                if layers is not None or self._explicit:
+                if layers is not None:
                     raise
-                self._load_another(refusal)
+                if self._explicit:
+                    self._load_roomier(self._explicit, refusal, needed)
+                else:
+                    self._load_another(refusal)
         if layers is None or layers.stop == len(self.tee.layers):
             self._runs += 1
             self.state.note_run(self.tee)
@@ -163,19 +168,39 @@ class ModelRunner:
     def _load_another(self, refusal: SizeRefused) -> None:
         """Loads a split with a higher bound, or one without ranges. Raises `refusal` if neither can help."""
         split, shapes = self.tee.loaded, self._shapes
-        if isinstance(refusal, BoundExceeded):
-            self._chooser.raise_bound(refusal)
-        elif not (split and shapes is not None and self._chooser.avoid_ranges(split, shapes)):
+        if not split or shapes is None:
+            raise refusal
+        try:
+            if isinstance(refusal, BoundExceeded):
+                with self._chooser.raising_bound(refusal, shapes):
+                    self._load_again()
+                return
+            if self._chooser.avoid_ranges(split, shapes):
+                self._load_again()
+                return
+        except (LinkError, InputError) as error:
+            if isinstance(refusal, BoundExceeded) and not self._provider.offline:
+                raise type(error)(f"{refusal}. That failed here: {error}") from None
+        raise refusal
+
+    def _load_roomier(
+        self, explicit: ExplicitRecordings, refusal: SizeRefused, needed: dict[str, int]
+    ) -> None:
+        """Loads a named recording with room for all that this run has `needed`, or raises `refusal`."""
+        if not isinstance(refusal, BoundExceeded) or self._shapes is None:
+            raise refusal
+        needed[refusal.name] = refusal.needed
+        if not (roomier := explicit.with_room(needed, self._feeds, self._shapes)):
             raise refusal
         self.state.save(self.tee)
+        self._use_explicit(*roomier)
+        self.load(self._feeds)
+
+    def _load_again(self) -> None:
+        """Chooses a split anew for the last inputs, and carries the state over."""
+        self.state.save(self.tee)
         self._shapes = None
-        try:
-            self.load(self._feeds)
-        except (LinkError, InputError) as error:
-            self._chooser.withdraw(refusal)
-            if self._provider.offline or not isinstance(refusal, BoundExceeded):
-                raise refusal from None
-            raise type(error)(f"{refusal}. That failed here: {error}") from None
+        self.load(self._feeds)
 
     def _load_for(self, feeds: Mapping[str, Array], shapes: Mapping[str, Shape]) -> tuple[Split, list[Array]]:
         """Loads the best split for these shapes whose recording is cached or can be made."""
@@ -183,20 +208,21 @@ class ModelRunner:
         state.require_intact(self.tee, keeps_split=False)
         online = not provider.offline
         self._shapes = None
-        for split, may_record, is_last in self._chooser.candidates(shapes, online):
+        candidates = self._chooser.candidates(shapes, lambda: online, provider.tees.skeletons_aside())
+        for split, may_record, is_last in candidates:
             arrays = conform(feeds, split, state.inputs)
             try:
-                io_maps = state.io_maps(
-                    split
-                )  # first, so that nothing is recorded for state that cannot work
+                io_maps = state.io_maps(split)  # It refuses unfit state before anything is recorded.
                 resumed = self._resume(split)
                 if not (resumed or self._open(split, may_record and (online or is_last), online)):
                     continue
             except (LinkError, InputError) as error:
+                if isinstance(error, LinkError):
+                    online = False
+                    self._chooser.note_link_failure()
                 asked = self._chooser.requested_split(shapes)
                 if is_last or (isinstance(error, LinkError) and not self._is_cached(asked)):
                     raise
-                online = online and not isinstance(error, LinkError)
                 continue
             if not resumed:
                 self._load_opened(split, io_maps)
@@ -243,7 +269,9 @@ class ModelRunner:
             self.load_seconds = time.perf_counter() - started
         return explicit
 
-    def _load_split(self, split: Split, recording: Recording) -> None:
+    def _use_explicit(self, recording: Recording, split: Split) -> None:
+        if self._resume(split):
+            return
         io_maps = self.state.io_maps(split)
         self._set_aside()
         started = time.perf_counter()

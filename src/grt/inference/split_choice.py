@@ -4,17 +4,18 @@ The first shapes get a recording of their own, which is the fastest kind. Once s
 recorded for ranges, and again only if a shape or a size that depends on data outgrows them.
 """
 
-from collections.abc import Iterator, Mapping, Sequence, Set
+import contextlib
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence, Set
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from gpuspec.shaders import Shape
 from gpuspec.sizes import lower, upper
-from grt.errors import BoundExceeded, InputError, SizeRefused
+from grt.errors import BoundExceeded, InputError
 from grt.inference.shape_history import MARGINS, ShapeHistory
 from grt.model import Model, Split
-from grt.model.flatten.bounds import EVERY_BOUND
+from grt.model.flatten.bounds import EVERY_BOUND, check_bounds
 from grt.model.inputs import explain_misfit
 from grt.model.load.input_shapes import Dims, Shapes, SizeRange, checked_size
 from grt.recordings.cache import RecordingCache
@@ -41,12 +42,18 @@ class Candidate(NamedTuple):
     is_last: bool = False
 
 
+class _RaisedBound(NamedTuple):
+    needed: int  # by the run that outgrew the bound
+    planned: int  # for new splits, with room to spare
+
+
 class SplitChooser:
     """Proposes splits for the shapes of a run, and learns from the shapes and the bounds that runs need."""
 
     def __init__(
         self, model: Model, request: SplitRequest, state_inputs: Set[str], cache: RecordingCache
     ) -> None:
+        check_bounds(request.bounds)
         self._model = model
         self._request = request
         self._state_inputs = state_inputs
@@ -54,20 +61,22 @@ class SplitChooser:
         self._history = ShapeHistory(model.inputs)
         self._visited: set[_ShapesKey] = set()
         self._exact_only: set[_ShapesKey] = set()  # shapes that a range covers, but cannot run
-        self._ranges_fail = False
-        self._needed: dict[str, int] = {}  # the bounds that runs have outgrown, and what those runs needed
+        self._failed_ranges: set[Hashable] = set()  # those that could not be split or recorded
+        self._raised: dict[str, _RaisedBound] = {}
+        self._link_has_failed = False
         self._ranged: list[Split] = []  # those that have been loaded or prepared, the latest first
         self._exact: dict[_ShapesKey, Split] = {}
 
     @property
     def _bounds(self) -> Mapping[str, int]:
         """The bounds of a new split, which leave room to spare where a run has outgrown one."""
-        raised = {name: 1 << (2 * needed - 1).bit_length() for name, needed in self._needed.items()}
-        return {**self._request.bounds, **raised}
+        return {**self._request.bounds, **{name: bound.planned for name, bound in self._raised.items()}}
 
     def serves(self, split: Split, shapes: Mapping[str, Shape]) -> bool:
         """Returns whether a split of this model is right for a run with these shapes."""
-        if explain_misfit(split.inputs, shapes) or (self._needed and not self._has_room(split)):
+        if explain_misfit(split.inputs, shapes) or (self._raised and not self._has_room(split)):
+            return False
+        if (self._request.shapes or self._request.dims) and not self._is_requested(shapes):
             return False
         return not (self._exact_only and _key(shapes) in self._exact_only and split.has_ranges)
 
@@ -92,8 +101,18 @@ class SplitChooser:
         if split.has_ranges and split not in self._ranged:
             self._ranged = [split, *self._ranged][:_SPLITS_KEPT]
 
-    def candidates(self, shapes: Mapping[str, Shape], online: bool) -> Iterator[Candidate]:
-        """Yields splits for these shapes, the best first. The last is the one that the request asks for."""
+    def note_link_failure(self) -> None:
+        """From now on, shapes that have a recording of their own do not wait for one of ranges."""
+        self._link_has_failed = True
+
+    def candidates(
+        self, shapes: Mapping[str, Shape], is_online: Callable[[], bool], loaded: Container[bytes]
+    ) -> Iterator[Candidate]:
+        """Yields splits for these shapes, the best first. The last is the one that the request asks for.
+
+        The caller asks for another only if it could not load the one before. `loaded` has the skeletons that
+        TEEs hold.
+        """
         key = _key(shapes)
         for split in self._ranged:
             if self.serves(split, shapes):
@@ -101,25 +120,31 @@ class SplitChooser:
         asked = self.requested_split(shapes)
         if asked.has_ranges and (misfit := explain_misfit(asked.inputs, shapes)):
             raise InputError(f"{misfit}; give wider ranges")
-        # Each exact recording holds its own copy of the weights, so a range is better once shapes come back.
-        if not (online and key in self._visited and self._history.varies):
+        # If shapes come back after their TEE has gone, a range is better than loading the weights each time.
+        would_reload = key in self._visited and self._history.varies and asked.skeleton not in loaded
+        if not (would_reload and is_online()) or self._link_has_failed:
             yield Candidate(asked, may_record=False)
         if key not in self._exact_only:
             yield from (Candidate(split, False) for split in self._cached_ranges(shapes))
             self.note(shapes)
-            if online and self._history.varies and not self._ranges_fail:
-                yield from self._new_ranges(shapes, asked)
+            if is_online() and self._history.varies:
+                yield from self._new_ranges(shapes, asked, is_online)
         yield Candidate(asked, may_record=True, is_last=True)
 
-    def raise_bound(self, exceeded: BoundExceeded) -> None:
-        self._needed[exceeded.name] = exceeded.needed
-        self._exact.clear()
-
-    def withdraw(self, refusal: SizeRefused) -> None:
-        """Undoes `raise_bound`, since no recording with that bound could be had."""
-        if isinstance(refusal, BoundExceeded):
-            del self._needed[refusal.name]
-            self._exact.clear()
+    @contextlib.contextmanager
+    def raising_bound(self, exceeded: BoundExceeded, shapes: Mapping[str, Shape]) -> Iterator[None]:
+        """Raises a bound, with as much room to spare as the model can take. An error undoes that."""
+        before, needed = self._raised, exceeded.needed
+        try:
+            for planned in (1 << (2 * needed - 1).bit_length(), needed * 3 // 2, needed * 9 // 8, needed):
+                self._set_raised({**before, exceeded.name: _RaisedBound(needed, planned)})
+                with contextlib.suppress(InputError):
+                    self.requested_split(shapes)
+                    break
+            yield
+        except BaseException:
+            self._set_raised(before)
+            raise
 
     def avoid_ranges(self, split: Split, shapes: Mapping[str, Shape]) -> bool:
         """Gives shapes that a split has refused a recording of their own. Returns whether that could help."""
@@ -143,21 +168,48 @@ class SplitChooser:
             self._exact[key] = self._split_for(dict(key))
         return self._exact[key]
 
+    def _set_raised(self, raised: dict[str, _RaisedBound]) -> None:
+        self._raised = raised
+        self._exact.clear()
+        self._failed_ranges.clear()
+
+    def _is_requested(self, shapes: Mapping[str, Shape]) -> bool:
+        """Returns whether shapes keep to the request's, which a wider recording does not ensure."""
+        request = self._request
+        for info in self._model.inputs:
+            by_dimension = [request.dims.get(str(axis)) for axis in info.shape or ()]
+            wanted: Sequence[object] = request.shapes.get(info.name) or by_dimension
+            for size, allowed in zip(shapes.get(info.name, ()), wanted, strict=False):
+                if not (size in allowed if isinstance(allowed, range) else allowed in (size, None)):
+                    return False
+        return True
+
     def _split_for(self, shapes: Shapes) -> Split:
         request = self._request._replace(bounds=self._bounds)
         return split_for_inputs(self._model, shapes, request, self._state_inputs)
 
-    def _new_ranges(self, shapes: Mapping[str, Shape], asked: Split) -> Iterator[Candidate]:
+    def _new_ranges(
+        self, shapes: Mapping[str, Shape], asked: Split, is_online: Callable[[], bool]
+    ) -> Iterator[Candidate]:
         tried = {asked.skeleton}
         for margin in MARGINS:
-            try:
-                split = self._split_for(self._history.ranges(margin))
-            except InputError:  # The ranges need too much memory, or an operator cannot follow them.
+            ranges = self._history.ranges(margin)
+            if (key := tuple(ranges.items())) in self._failed_ranges:
                 continue
+            try:
+                split = self._split_for(ranges)
+            except InputError:  # The ranges need too much memory, or an operator cannot follow them.
+                split = asked
             if split.skeleton not in tried and self.serves(split, shapes):
                 tried.add(split.skeleton)
                 yield Candidate(split, may_record=True)
-        self._ranges_fail = True
+                if not is_online():  # The ranges are not to blame.
+                    return
+            self._failed_ranges.add(key)
+        # No range covers all the shapes so far, but one may cover those that follow.
+        self._history = ShapeHistory(self._model.inputs)
+        self._visited.clear()
+        self.note(shapes)
 
     def _cached_ranges(self, shapes: Mapping[str, Shape]) -> Iterator[Split]:
         pins = self._request.pins
@@ -173,7 +225,7 @@ class SplitChooser:
                 yield split
 
     def _has_room(self, split: Split) -> bool:
-        needed = {**self._request.bounds, **self._needed}
+        needed = {**self._request.bounds, **{name: bound.needed for name, bound in self._raised.items()}}
         return all(
             bound >= needed.get(name, needed.get(EVERY_BOUND, 0)) for name, bound in split.bounds.items()
         )

@@ -36,6 +36,10 @@ class State:
         if len(self.inputs) < len(feedback):
             raise InputError("two outputs cannot become the same input; name each input once")
 
+    @property
+    def is_live(self) -> bool:
+        return self._live is not None
+
     def reset(self, values: Mapping[str, ArrayLike]) -> None:
         """Makes the next run start from these values, and from zeros for the other state inputs."""
         if unknown := values.keys() - self.inputs:

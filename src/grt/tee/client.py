@@ -178,7 +178,7 @@ class Tee:
         inputs: Sequence[NDArray[Any]],
         layers: range | None = None,
         entry: int = 0,
-        seed: tuple[int, int] | None = None,
+        seed: tuple[int | None, int] | None = None,
     ) -> dict[str, NDArray[Any]]:
         """Replays an entry point on inputs from `grt.model.inputs.conform`, and returns its outputs.
 

@@ -6,7 +6,8 @@ share them. Each therefore stays in a TEE of its own.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from grt.home.folder import Home
@@ -49,6 +50,23 @@ class TeePool:
             tee.close()
         self._aside.append(self._current)
         self._current = following
+
+    @contextlib.contextmanager
+    def sparing_current(self) -> Iterator[None]:
+        """Puts a new TEE in use for the block if the one in use holds a model, which would else be lost."""
+        spared = self.current
+        if not spared.loaded:
+            yield
+            return
+        self._current = self._boot()
+        try:
+            yield
+        finally:
+            borrowed, self._current = self._current, spared
+            borrowed.close()
+
+    def skeletons_aside(self) -> list[bytes]:
+        return [split.skeleton for tee in self._aside if (split := tee.loaded)]
 
     def resume(self, skeleton: bytes) -> Split | None:
         """Makes the TEE that holds this skeleton the one in use. Returns its model, or None if none does."""

@@ -11,6 +11,7 @@ from onnx.helper import make_node
 
 import grt
 from client_tee.protocol.commands import WINDOW_SIZE
+from grt.recordings import provider
 from grt.tee import pool
 from grt.tee.client import Tee
 from support.commands import descendants, is_running
@@ -214,6 +215,136 @@ def test_the_commands_record_check_and_replay_ranges(served):
     ):
         done = device.attempt(*words)
         assert done.returncode == 2 and cause in done.stderr
+
+
+def test_given_ranges_are_binding_under_a_wider_recording(server):
+    model = attention(9)
+    grt.record(model, dims={"batch": range(1, 9), "length": range(1, 65)}, server=server)
+    for given in ({"dims": {"length": range(1, 5)}}, {"shapes": {"x": [1, range(1, 5), 9]}}):
+        with grt.Session(model, offline=True, **given) as session:
+            for length in (2, 4):
+                check(session, model, {"x": real(1, length, 9)})
+                with pytest.raises(grt.InputError, match="give wider ranges"):
+                    session.run(None, {"x": real(1, 5, 9)})
+
+
+def test_a_raised_bound_leaves_only_as_much_room_as_the_model_can_take(server, loads):
+    model = model_of(
+        [make_node("Expand", ["x", "sizes"], ["y"])], {"x": [1], "sizes": (TensorProto.INT64, [3])}
+    )
+    with grt.Session(model, server=server) as session:
+        check(session, model, {"x": real(1), "sizes": np.array([1, 4, 300])})
+        with pytest.raises(grt.InputError, match=r"need a size of 5,000.*That failed here"):
+            session.run(None, {"x": real(1), "sizes": np.array([1, 4, 5000])})
+        check(session, model, {"x": real(1), "sizes": np.array([1, 4, 400])})
+    assert [split.bounds["y"] for split in loads[1:]] == [450]
+
+
+def test_a_named_recording_with_a_higher_bound_takes_over_with_the_state(server):
+    model = counter(1)
+    model.graph.node.append(make_node("Identity", ["next"], ["total"]))
+    model.graph.output.append(onnx.ValueInfoProto(name="total"))
+    recordings = [grt.record(model, bounds={"y": bound}, server=server) for bound in (100, 10)]
+    with grt.Session(model, recording=recordings, state={"next": "sum"}) as session:
+        results = [session.run(None, {"n": np.array(n)}) for n in (3, 51, 2)]
+        with pytest.raises(grt.BoundExceeded):
+            session.run(None, {"n": np.array(102)})
+    assert [(len(y), total) for y, total in results] == [(2, 3), (50, 54), (1, 56)]
+
+
+def test_bounds_must_be_named(server):
+    for call in (grt.Session, grt.record):
+        with pytest.raises(grt.InputError, match=r'all of them as \{"\*": N\}'):
+            call(counter(0), bounds=5, server=server)
+
+
+def test_a_range_whose_count_would_overflow_is_refused(server):
+    inputs = dict.fromkeys(("start", "limit", "delta"), (TensorProto.INT64, []))
+    model = model_of([make_node("Range", list(inputs), ["y"])], inputs)
+    most = np.iinfo(np.int64).max
+    with grt.Session(model, server=server) as session:
+        for values in ((0, most, 2**62), (0, most, 2), (-most, most, 2**61), (0, 5, most)):
+            with pytest.raises(grt.SizeRefused, match=r"at most 2\*\*62"):
+                session.run(None, dict(zip(inputs, map(np.array, values), strict=True)))
+        (y,) = session.run(None, dict(zip(inputs, map(np.array, (most - 5, most, 2)), strict=True)))
+        assert y.tolist() == [most - 5, most - 3, most - 1]
+
+
+def test_outliers_that_no_range_covers_are_forgotten(server, loads):
+    nodes = [
+        make_node("Einsum", ["x", "x"], ["outer"], equation="bi,bj->bij"),
+        make_node("Softmax", ["outer"], ["y"]),
+    ]
+    model = model_of(nodes, {"x": ["batch", "n"]})
+    with grt.Session(model, server=server) as session:
+        for shape in ((1, 8), (2, 9), (1, 1100), (600, 2)):
+            session.run(None, {"x": real(*shape)})
+        loads.clear()
+        for step in range(8):
+            check(session, model, {"x": real(20 + step, 10 + step)})
+    assert len(loads) == 1
+
+
+def test_ranges_are_recorded_once_the_recorder_is_back(server, loads, monkeypatch):
+    model = attention(10)
+    with grt.Session(model, server=server) as session:
+        for length in (1, 2):
+            session.prepare({"x": [1, length, 10]})
+        with monkeypatch.context() as outage:
+            outage.setattr(pool, "MAX_WEIGHT_BYTES_SET_ASIDE", 0)
+            attempts = []
+
+            def unreachable(*_):
+                attempts.append(None)
+                raise grt.LinkError("the recorder is down")
+
+            outage.setattr(provider, "record_skeleton", unreachable)
+            for length in (1, 2, 1, 2, 1):
+                check(session, model, {"x": real(1, length, 10)})
+            assert len(attempts) == 1
+        loads.clear()
+        for length in range(3, 13):
+            check(session, model, {"x": real(1, length, 10)})
+    assert len(loads) == 1
+
+
+def test_shapes_that_are_still_loaded_need_no_recorder(server, loads):
+    model = attention(11)
+    with grt.Session(model, server=server) as session:
+        for length in (1, 2):
+            session.prepare({"x": [1, length, 11]})
+        for length in (1, 2, 1, 2):
+            check(session, model, {"x": real(1, length, 11)})
+    assert [split.has_ranges for split in loads] == [False, False]
+
+
+def accumulator(width):
+    nodes = [make_node("Add", ["sum", "x"], ["next"]), make_node("Neg", ["next"], ["y"])]
+    return model_of(nodes, {"sum": ["n", width], "x": ["n", width]}, ["next", "y"])
+
+
+def test_a_session_with_state_moves_to_ranges(server, loads):
+    with grt.Session(accumulator(2), server=server, state={"next": "sum"}) as session:
+        for n in range(2, 10):
+            session.reset_state()
+            x = real(n, 2)
+            assert np.array_equal([session.run(None, {"x": x})[0] for _ in range(2)], [-x, -2 * x])
+    assert len(loads) == 2
+
+
+def test_preparing_keeps_the_loaded_model_and_its_state(server, loads, tees):
+    with grt.Session(accumulator(3), server=server, state={"next": "sum"}) as session:
+        x = np.ones((1, 3), np.float32)
+        for count, n in enumerate((1, 5, 1), 1):
+            assert np.array_equal(session.run(None, {"x": x})[0], -count * x)
+            session.prepare(dims={"n": n})
+        assert len(loads) == len(tees()) == 1
+
+
+def test_a_nodes_own_seed_repeats_no_draw_under_another_recording(server):
+    model = model_of([make_node("RandomUniformLike", ["x"], ["y"], seed=4.0)], {"x": ["n"]})
+    with grt.Session(model, server=server) as session:
+        assert len({session.run(None, {"x": real(n)})[0][0] for n in (2, 2, 3, 3, 40)}) == 5
 
 
 def test_going_between_recordings_reloads_no_weights(server, loads, tees):

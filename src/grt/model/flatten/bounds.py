@@ -16,6 +16,14 @@ DEFAULT_BOUNDS = (4096, 1024, 256, 64)  # The first with which the model fits in
 _MAX_INFERRED = 1 << 24  # A limit above this, such as a Clip's, says nothing of real sizes.
 
 
+def check_bounds(named: Mapping[str, int]) -> None:
+    if not isinstance(named, Mapping):
+        raise InputError(f'give the bounds by name, or all of them as {{"{EVERY_BOUND}": N}}, not {named!r}')
+    for name, bound in named.items():
+        if type(bound) is not int or not 1 <= bound <= MAX_CELL_VALUE:
+            raise InputError(f"the bound {name!r} must be an integer from 1 to {MAX_CELL_VALUE:,}")
+
+
 class Bounds:
     """Gives each node its bound: the next of those `listed`, or else one that is `named`, or its default.
 
@@ -28,9 +36,7 @@ class Bounds:
         listed: Sequence[int] = (),
         largest_default: int = DEFAULT_BOUNDS[0],
     ) -> None:
-        for name, bound in named.items():
-            if type(bound) is not int or not 1 <= bound <= MAX_CELL_VALUE:
-                raise InputError(f"the bound {name!r} must be an integer from 1 to {MAX_CELL_VALUE:,}")
+        check_bounds(named)
         self._named = named
         self._listed = listed
         self._largest_default = largest_default

@@ -17,12 +17,14 @@ from gpustack.skeleton import MAX_CELL_VALUE, NeedsFixedSize, SkeletonError, Uns
 from grt.model.flatten import computed_resize
 from grt.model.flatten.builder import FlatGraphBuilder
 from grt.model.flatten.host_call import HostCall, HostOperator
-from grt.model.flatten.items import is_fixed
+from grt.model.flatten.items import is_fixed, limits
 from grt.model.flatten.ort_ops.rewrite import rewrite
 from grt.model.flatten.values import Edge, GraphValue
 from grt.model.load.nodes import Operation
 
 MAX_UNIQUE_ITEMS = 256  # in each slice that Unique compares, since it sorts once for each
+
+_MAX_RANGE_REACH = 1 << 62
 
 
 def true_positions(g: FlatGraphBuilder, mask: Edge) -> Edge:
@@ -80,6 +82,8 @@ def number_range(g: FlatGraphBuilder, node: HostCall) -> Edge:
         g.size_from(g.cast(g("Equal", delta, 0), "int64"), 0, 0, reason="delta must not be 0")
     elif not step:
         raise SkeletonError("delta must not be 0")
+    if dtype == "int64":
+        _refuse_overflow(g, start, limit, delta)
     wide = "float64" if dtype in FLOATS else "int64"
     start, limit, delta = (g.cast(edge, wide) for edge in (start, limit, delta))
     distance = g("Sub", limit, start)
@@ -89,6 +93,17 @@ def number_range(g: FlatGraphBuilder, node: HostCall) -> Edge:
         steps = g("Div", g("Add", distance, g("Sub", delta, g("Sign", delta))), delta)
     positions = _count_to(g, g.size_from(g("Max", steps, 0), 0, None))
     return g.cast(g("Add", g("Mul", g.cast(positions, wide), delta), start), dtype)
+
+
+def _refuse_overflow(g: FlatGraphBuilder, start: Edge, limit: Edge, delta: Edge) -> None:
+    """Fails a run of Range whose count would overflow while it is computed, and so come out too small."""
+    items = [item for edge in (start, limit, delta) for item in g.items(edge)]
+    if all(abs(end) < _MAX_RANGE_REACH // 4 for item in items for end in limits(item)):
+        return
+    start, limit, delta = (g.cast(edge, "float64") for edge in (start, limit, delta))
+    reach = g("Add", g("Abs", g("Sub", limit, start)), g("Abs", delta))
+    too_far = g.cast(g("Greater", reach, float(_MAX_RANGE_REACH)), "int64")
+    g.size_from(too_far, 0, 0, reason="delta plus the distance from start to limit must be at most 2**62")
 
 
 def unique(g: FlatGraphBuilder, node: HostCall) -> list[Edge]:
