@@ -19,6 +19,7 @@ from drivershim.memory_sync import SharedMemory
 from drivershim.prediction_history import History, Situation
 from drivershim.register_port import AccessSite
 from drivershim.transcript import Transcript, slots_named, substitute
+from drivershim.unrepeatable import UnrepeatableValues
 from gpushim.messages import ProtocolError
 from gpushim.modes import RecordingMode
 from replayer.actions import Delay, Expect, Poll, Read, WaitForInterrupt, Write
@@ -50,6 +51,7 @@ class Tunnel:
         history: History,
         transcript: Transcript,
         memory: SharedMemory,
+        unrepeatable: UnrepeatableValues,
     ) -> None:
         # Set this to inject a misprediction. It is called with the wrong guard's position in the stream.
         self.corrupt_next_prediction: Callable[[int], None] | None = None
@@ -58,6 +60,7 @@ class Tunnel:
         self._history = history
         self._transcript = transcript
         self._memory = memory
+        self._unrepeatable = unrepeatable
         self._numbers = itertools.count()
         # Reads in loops that the recorder runs get negative slots, so that all modes number the others alike.
         self._scratch_numbers = itertools.count(-1, -1)
@@ -65,20 +68,21 @@ class Tunnel:
         self._slots_of_next_loop: set[int] = set()
         self._recorder_loop_results: dict[int, int] = {}  # by slot, which the device does not have
         # The reads whose values the history has not learnt yet: by slot, the read's index among its events.
-        self._unsettled: dict[int, int] = {}
+        self._unlearnt: dict[int, int] = {}
         # `mds`, the paper's mode, predicts every read of a commit, whether or not the driver needs its value.
         self._queued_reads: dict[int, None] = {}
         # Every value found so far, by report or by prediction. Unlike `Transcript.expected`, it also has the
         # conditions tested on loops' results, and reads that the driver never acted on, which may differ on
         # replay.
-        self._settled: dict[Expr, int] = {}
+        self._found: dict[Expr, int] = {}
 
     def read(self, site: AccessSite, register: int) -> Slot:
         number = next(self._numbers)
-        self._unsettled[number] = self._history.add_event(_READ, site.number, register)
+        self._unlearnt[number] = self._history.add_event(_READ, site.number, register)
         if self._mode.speculates and not self._mode.runs_ahead:
             self._queued_reads[number] = None
         action = Read(register, number)
+        self._unrepeatable.note_read(site, action)
         self._transcript.add(action, _origin(site))
         self._queue(site, action)
         return Slot(number)
@@ -98,6 +102,7 @@ class Tunnel:
 
     def poll(self, site: AccessSite, loop: Poll) -> None:
         self._history.add_event(_POLL, site.number)
+        self._unrepeatable.note_poll(site, loop)
         self._transcript.add(loop, _origin(site))
         primed = set(slots_named([loop])) - self._slots_of_next_loop
         self._slots_of_next_loop = set()
@@ -112,6 +117,7 @@ class Tunnel:
             self._poll_from_the_recorder(_origin(site), loop, primed)
 
     def force(self, site: AccessSite, value: Expr) -> int:
+        self._unrepeatable.require_repeatable(site, value)
         return self._force(_origin(site), site.number, value)
 
     def barrier(self, site: AccessSite) -> None:
@@ -125,7 +131,7 @@ class Tunnel:
     def wait_for_interrupt(self, timeout_us: int) -> int:
         """Returns the mask of the interrupt lines that rose, or 0 on a timeout."""
         number = next(self._numbers)
-        self._unsettled[number] = self._history.add_event(_INTERRUPT)
+        self._unlearnt[number] = self._history.add_event(_INTERRUPT)
         action = WaitForInterrupt(timeout_us, number)
         self._transcript.add(action)
         self._stream.add(action)
@@ -159,7 +165,7 @@ class Tunnel:
         questions = self._questions_about(reads)
         # A loop's number of iterations differs from run to run, so only the condition that the driver
         # tests on its results, the predicate, is predicted and recorded.
-        is_new_predicate = len(reads) < len(numbers) and value not in self._settled
+        is_new_predicate = len(reads) < len(numbers) and value not in self._found
         if is_new_predicate:
             situation = self._history.situation(self._history.add_event(_PREDICATE, site_number))
             questions.append(_Question(value, situation, self._reported_value(value)))
@@ -169,8 +175,8 @@ class Tunnel:
             self._learn(questions, [question.reported for question in questions])
 
         for number in reads:
-            expected[number] = self._settled[Slot(number)]
-        result = evaluate(value, expected) if len(reads) == len(numbers) else self._settled[value]
+            expected[number] = self._found[Slot(number)]
+        result = evaluate(value, expected) if len(reads) == len(numbers) else self._found[value]
         if is_new_predicate:
             self._transcript.add(Expect(value, result), origin)
         self._history.add_event(_OUTCOME, site_number, result)
@@ -180,9 +186,9 @@ class Tunnel:
         """Returns a question for each of these reads that has had none yet."""
         known = self._stream.log.slots
         return [
-            _Question(Slot(number), self._history.situation(self._unsettled.pop(number)), known.get(number))
+            _Question(Slot(number), self._history.situation(self._unlearnt.pop(number)), known.get(number))
             for number in reads
-            if number in self._unsettled
+            if number in self._unlearnt
         ]
 
     def _settle(self, origin: str, questions: list[_Question]) -> None:
@@ -226,7 +232,7 @@ class Tunnel:
         # Learning from a prediction is safe: a wrong one ends this run, and its history with it.
         for question, answer in zip(questions, answers, strict=True):
             value = _require_reported(answer)
-            self._settled[question.expr] = value
+            self._found[question.expr] = value
             self._history.learn(question.situation, value)
 
     def _reported_value(self, expr: Expr) -> int | None:

@@ -11,7 +11,9 @@ from drivershim.item_stream import BatchTransport, ItemStream, ReportLog
 from drivershim.memory_sync import SharedMemory
 from drivershim.prediction_history import History
 from drivershim.transcript import Transcript
+from drivershim.unrepeatable import UnrepeatableValues
 from gpushim.modes import RecordingMode
+from gpuspec.timing import UNREPEATABLE
 
 
 class UnrewrittenAccess(Exception):
@@ -45,7 +47,9 @@ class DriverShim:
         self.stream = ItemStream(transport, log, batches_commits=mode.runs_ahead and not careful, timed=timed)
         self.transcript = Transcript()
         self.memory = SharedMemory(memory_base, memory_size, mode, self.stream, self.transcript)
-        self.tunnel = Tunnel(mode, self.stream, history, self.transcript, self.memory)
+        self.tunnel = Tunnel(
+            mode, self.stream, history, self.transcript, self.memory, UnrepeatableValues(UNREPEATABLE)
+        )
 
     def delay(self, microseconds: int) -> None:
         self.tunnel.delay(microseconds)

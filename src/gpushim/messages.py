@@ -21,7 +21,7 @@ from grt_trust.os.framing import MAX_FRAME
 from replayer.actions import Delay, Expect, Poll, Read, WaitForInterrupt, Write
 from replayer.recording import Text
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 DEFAULT_DRIVER = "mali"
 SYNC_CHUNK = 1 << 20  # the most memory in one `Pages`
 MAX_FETCHED_RANGES = 256
@@ -99,6 +99,11 @@ class Hello(_TunnelMessage, frozen=True):
     memory_base: int
     memory_size: int
     request: Request
+
+    @property
+    def settles(self) -> bool:
+        """True if the device settles its GPU, which is all that protocol 2 changes."""
+        return self.protocol >= 2
 
 
 class WriteBack(_TunnelMessage, frozen=True):

@@ -23,13 +23,14 @@ from gpushim.messages import (
 )
 from gpushim.page_deltas import Range, SentImage, merged, whole_pages, wire_size
 from gpushim.recording_stats import RecordingStats
-from gpuspec.hardware import Gpu, TrackedMemory
+from gpuspec.hardware import Gpu, Registers, TrackedMemory
 from gpuspec.skus import Sku
 from grt_trust.errors import Refused
 from replayer.actions import Expect, Poll
 from replayer.expressions import evaluate
 from replayer.interpreter import Interpreter
 from replayer.safety_rules import SafetyRules
+from replayer.settling import SettledRegisters
 
 MAX_SLOTS = 1 << 22
 _MAX_ORIGINS = 1000
@@ -37,6 +38,24 @@ _MAX_ORIGINS = 1000
 
 class StrayGpuAccess(Exception):
     """The GPU reached into memory while the recorder's CPU owned it."""
+
+
+class _CountedRegisters:
+    """Implements `Registers`, and counts the driver's accesses to them."""
+
+    def __init__(self, registers: Registers, stats: RecordingStats) -> None:
+        self._registers = registers
+        self._stats = stats
+        self.delay = registers.delay
+        self.wait_for_interrupt = registers.wait_for_interrupt
+
+    def read(self, register: int) -> int:
+        self._stats.register_accesses += 1
+        return self._registers.read(register)
+
+    def write(self, register: int, value: int) -> None:
+        self._stats.register_accesses += 1
+        self._registers.write(register, value)
 
 
 class GpuShim:
@@ -48,7 +67,7 @@ class GpuShim:
         if self._tracked:
             self._tracked.open_to_gpu = False
         self._pages_received: list[Range] = []  # It is kept only for memory that is not tracked.
-        self._interpreter = Interpreter(gpu)
+        self._interpreter = Interpreter(_CountedRegisters(SettledRegisters(gpu), self.stats))
         self._image = SentImage(gpu.memory.base, gpu.memory.size)
         self._rules = SafetyRules(sku, range(gpu.memory.base, gpu.memory.base + gpu.memory.size))
         self._epoch = 0
@@ -70,7 +89,6 @@ class GpuShim:
             raise ProtocolError(f"more than {MAX_SLOTS} values to keep")
         if self._tracked and (address := self._tracked.stray_access) is not None:
             raise StrayGpuAccess(f"the GPU accessed {address:#x} while the CPU owned the memory")
-        self.stats.register_accesses = self._interpreter.accesses
         self.stats.busy_seconds += time.perf_counter() - started
         return replies
 

@@ -30,6 +30,8 @@ from replayer.expressions import decode_expression
 POLL_STEPS = 1 << 19
 STEPS_PER_POLL = 1 << 8
 
+_REGISTER_MASK = 0xFFFF_FFFF
+
 
 class Divergence(Exception):
     """The GPU did not answer as the actions expect."""
@@ -40,14 +42,13 @@ Decoded = Callable[[], bool | None]
 
 
 class Interpreter:
-    """A runner of actions on one GPU. It holds the values of the slots, and counts register accesses.
+    """A runner of actions on one GPU. It holds the values of the slots.
 
     Without `memory`, it can run every action but `WriteMemory`.
     """
 
     def __init__(self, registers: Registers, memory: Memory | None = None) -> None:
         self.slots: dict[int, int] = {}
-        self.accesses = 0
         self._registers = registers
         self._memory = memory
         self._steps_left = POLL_STEPS
@@ -62,9 +63,13 @@ class Interpreter:
         """
         decode_value = partial(decode_expression, slots=self.slots)
         if isinstance(action, Read):
-            return partial(self._read, action.register, action.slot, action.expect)
+            return self._decode_read(action.register, action.slot, action.expect)
         if isinstance(action, Write):
-            return partial(self._write, action.register, decode_value(action.value))
+            write = partial(self._registers.write, action.register)
+            if isinstance(action.value, int):
+                return partial(write, action.value & _REGISTER_MASK)
+            value = decode_value(action.value)
+            return lambda: write(value() & _REGISTER_MASK)
         if isinstance(action, Expect):
             return partial(_expect, decode_value(action.expr), action.value)
         if isinstance(action, WaitForInterrupt):
@@ -84,17 +89,17 @@ class Interpreter:
             return lambda: True
         return partial(self._write_memory, action)
 
-    def _read(self, register: int, slot: int | None, expect: int | None) -> None:
-        self.accesses += 1
-        value = self._registers.read(register)
-        if value != expect and expect is not None:
-            raise Divergence(f"{register_name(register)} read {value:#x}, but {expect:#x} was recorded")
-        if slot is not None:
-            self.slots[slot] = value
+    def _decode_read(self, register: int, slot: int | None, expect: int | None) -> Decoded:
+        read, slots = self._registers.read, self.slots
 
-    def _write(self, register: int, value: Callable[[], int]) -> None:
-        self.accesses += 1
-        self._registers.write(register, value() & 0xFFFF_FFFF)
+        def run() -> None:  # Most of a replay is spent here, and a closure is the quickest to call.
+            value = read(register)
+            if value != expect and expect is not None:
+                raise Divergence(f"{register_name(register)} read {value:#x}, but {expect:#x} was recorded")
+            if slot is not None:
+                slots[slot] = value
+
+        return run
 
     def _assign(self, slots: Sequence[int], values: Sequence[Callable[[], int]]) -> None:
         self.slots.update(zip(slots, [value() for value in values], strict=True))

@@ -86,6 +86,12 @@ class RecordingBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omi
     teardown: Segment
     entries: tuple[int, ...] = ()  # the first layer of each entry point; entry point 0 is omitted
     size_table: TableBinding | None = None  # only in version 2
+    settled: bool = False  # was made on a settled GPU (see `replayer.settling`); only in version 2
+
+    @property
+    def version(self) -> int:
+        """The earliest version of the file that can hold this body."""
+        return 2 if self.size_table or self.settled else 1
 
     @property
     def entry_layers(self) -> list[range]:

@@ -9,9 +9,11 @@ from functools import partial
 from gpuspec.hardware import Gpu
 from replayer.interpreter import Decoded, Divergence, Interpreter
 from replayer.recording import STATUS_SIZE, RecordingBody, Segment
+from replayer.settling import SettledRegisters
 from replayer.sizes import Sizes
 
 BAD_INDEX = "an index is out of range; check the inputs that the model looks up, such as token ids"
+_UNSETTLED = "; a recording by release 0.1 holds only at the GPU's steady timing, so record the model again"
 
 
 class BadIndex(Exception):
@@ -29,7 +31,7 @@ class Replayer:
         self.recording = recording
         self.layers_done = 0  # the layer at which the last `run` stopped
         self._memory = gpu.memory
-        self._interpreter = Interpreter(gpu, gpu.memory)
+        self._interpreter = Interpreter(SettledRegisters(gpu) if recording.settled else gpu, gpu.memory)
         self._setup, *layers, self._teardown = recording.segments()
         self._bounds = {0, *recording.entries, len(layers)}  # where entry points start and end
         self._layers = [self._decode(*layer) for layer in layers]
@@ -39,7 +41,7 @@ class Replayer:
             self.sizes = Sizes(table.layout, partial(gpu.memory.view, table.address, table.size), capacities)
 
     def set_up(self) -> None:
-        _play(*self._decode(*self._setup))
+        self._play(*self._decode(*self._setup))
 
     def run(self, layers: range | None = None) -> None:
         """Runs a range of layers, or all of them. Raises `Divergence`, `BadIndex` or an error of `Sizes`.
@@ -56,7 +58,7 @@ class Replayer:
                 self.sizes.begin_run()
         self.layers_done = 0
         for name, actions in self._layers[start:stop]:
-            _play(name, actions)
+            self._play(name, actions)
         if stop in self._bounds:
             if self.sizes:  # This comes first, since jobs that run after a failed check may find bad indices.
                 self.sizes.end_run()
@@ -65,7 +67,7 @@ class Replayer:
         self.layers_done = stop
 
     def tear_down(self) -> None:
-        _play(*self._decode(*self._teardown))
+        self._play(*self._decode(*self._teardown))
 
     def _status(self) -> memoryview:
         """Returns a view of the bad-index flag, or of spare zeros if the recording has no such flag."""
@@ -77,10 +79,12 @@ class Replayer:
     def _decode(self, name: str, segment: Segment) -> tuple[str, list[Decoded]]:
         return name, list(map(self._interpreter.decode, segment.actions))
 
-
-def _play(name: str, actions: list[Decoded]) -> None:
-    try:
-        for action in actions:
-            action()
-    except Divergence as divergence:
-        raise Divergence(f"replay stopped in {name}, action {actions.index(action)}: {divergence}") from None
+    def _play(self, name: str, actions: list[Decoded]) -> None:
+        try:
+            for action in actions:
+                action()
+        except Divergence as divergence:
+            advice = "" if self.recording.settled else _UNSETTLED
+            raise Divergence(
+                f"replay stopped in {name}, action {actions.index(action)}: {divergence}{advice}"
+            ) from None

@@ -27,9 +27,6 @@ RECORDING = SignedFileKind(
     b"GRT-REC\n", version=2, noun="recording", max_size=48 << 20, signer=Role.RECORDER_SIGNING
 )
 
-# Only a recording with a size table needs version 2, so any other stays readable to release 0.1.
-RECORDING_WITHOUT_TABLE = RECORDING._replace(version=1)
-
 _MIB = 1 << 20
 _decoder = msgspec.msgpack.Decoder(RecordingBody)
 
@@ -38,8 +35,8 @@ def open_recording(data: bytes, policy: Policy) -> RecordingBody:
     """Returns the body of a recording file, if a recorder that `policy` trusts has signed it."""
     opened = open_signed(RECORDING, data, policy)
     recording = parse_verified(opened.body)
-    if recording.size_table and opened.version <= RECORDING_WITHOUT_TABLE.version:
-        raise Malformed("the recording is of version 1, but has a size table; record it again")
+    if opened.version < recording.version:
+        raise Malformed("the recording is of version 1, but has keys of version 2; record it again")
     if recording.stack_measurement != opened.signer.measurement:
         raise Refused(
             "the recording names another stack than its recorder attests; do not trust that recorder"

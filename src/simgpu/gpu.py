@@ -17,8 +17,9 @@ from gpuspec.registers import (
     Reg,
 )
 from gpuspec.skus import Sku
+from gpuspec.timing import CLOCK_REGISTERS
 from simgpu.chain_cache import ChainCache
-from simgpu.clock import VirtualClock
+from simgpu.clock import CLOCKS, Timing
 from simgpu.engine import Engine
 from simgpu.engine.reference import NumpyEngine
 from simgpu.fault_injection import FaultInjector, InjectedFault
@@ -35,7 +36,6 @@ _CACHE_COMMAND_US = 10.0
 _CYCLES_PER_US = 1000
 _FORCE_ACE_LITE = 1 << 2  # A bit of JM_CONFIG.
 _ACE_LITE = 1 << 0  # A bit of COHERENCY_FEATURES.
-_COUNTERS = frozenset(low + half for low in (Reg.CYCLE_COUNT_LO, Reg.TIMESTAMP_LO) for half in (0, HI))
 _LINE_STATUS = [(int(line), base + IrqReg.STATUS) for line, base in LINE_BASE.items()]
 _PLAIN_STORAGE = (
     Reg.L2_CONFIG,
@@ -68,42 +68,55 @@ class SimulatedGpu:
         seed: int | None = None,
         engine: Engine | None = None,
         injection: InjectedFault | None = None,
+        timing: Timing = "steady",
     ) -> None:
         self.sku = sku
         self.cores = ShaderCores(engine or NumpyEngine())
         self.memory = PhysicalMemory(memory_size, self.cores.engine.release)
         self._injector = FaultInjector(injection)
-        self.clock = VirtualClock(seed)
+        self.clock = CLOCKS[timing](seed)
+        self._steady = self.clock.steady
         self.reset()
 
     def read(self, register: int) -> int:
+        if not self._steady:
+            self._catch_up()
         clock = self.clock
-        clock.now += _ACCESS_US  # A replay is mostly reads, so this avoids a call unless an event is due.
-        if clock.next_due <= clock.now:
-            clock.advance_to(clock.now)
-        if register in _COUNTERS:
-            self._registers.set_wide(Reg.CYCLE_COUNT_LO, int(clock.now * _CYCLES_PER_US))
-            self._registers.set_wide(Reg.TIMESTAMP_LO, int(clock.now))
+        # A replay is mostly reads, so this avoids a call unless an event is due.
+        now = clock.now = clock.now + _ACCESS_US
+        if clock.next_due <= now:
+            clock.advance_to(now)
+        if register in CLOCK_REGISTERS:
+            self._registers.set_wide(Reg.CYCLE_COUNT_LO, int(now * _CYCLES_PER_US))
+            self._registers.set_wide(Reg.TIMESTAMP_LO, int(now))
         return self._registers[register]
 
     def write(self, register: int, value: int) -> None:
-        self.clock.advance_to(self.clock.now + _ACCESS_US)
+        if not self._steady:
+            self._catch_up()
+        clock = self.clock
+        now = clock.now = clock.now + _ACCESS_US
+        if clock.next_due <= now:
+            clock.advance_to(now)
         if handler := self._registers.on_write.get(register):
             handler(value & 0xFFFF_FFFF)
 
     def delay(self, microseconds: int) -> None:
-        self.clock.advance_to(self.clock.now + microseconds)
+        self.clock.advance_to(self.clock.now + self.clock.time_away() + microseconds)
 
     def wait_for_interrupt(self, timeout_us: int) -> int:
-        deadline = self.clock.now + timeout_us
+        if not self._steady:
+            self._catch_up()
+        clock, registers = self.clock, self._registers
+        deadline = clock.now + timeout_us
         while True:
             lines = 0
             for line, status in _LINE_STATUS:
-                if self._registers[status]:
+                if registers[status]:
                     lines |= line
-            if lines or self.clock.now >= deadline:
-                return lines
-            self.clock.advance_to(min(self.clock.next_due, deadline))
+            if lines or clock.now >= deadline:
+                return lines if self._steady else clock.first_to_arrive(lines)
+            clock.advance_to(clock.next_due if clock.next_due < deadline else deadline)
 
     def power_cycle(self) -> None:
         """Turns the GPU off and on, which leaves nothing in its registers or memory."""
@@ -149,6 +162,10 @@ class SimulatedGpu:
             for number in range(JOB_SLOTS)
         ]
         job_interrupts.on_clear = self._job_interrupt_cleared
+
+    def _catch_up(self) -> None:
+        """Lets the GPU do what it has done since the CPU last used it."""
+        self.clock.advance_to(self.clock.now + self.clock.time_away())
 
     def _configure_job_manager(self, config: int) -> None:
         """Stores JM_CONFIG. As on a real G71, forcing ACE-Lite makes the GPU offer it until a reset."""

@@ -36,6 +36,8 @@ _LONGEST_CHAIN = 1 << 16  # a job's index has 16 bits, so a longer chain is a cy
 _UPPER_HALF = 16  # the job interrupt's registers have a second bit for each slot, this much higher
 _NEXT = SlotReg.HEAD_NEXT_LO - SlotReg.HEAD_LO  # from a register to its NEXT twin
 _START, _RUNNING, _DONE = int(SlotCommand.START), int(ExceptionCode.RUNNING), int(ExceptionCode.DONE)
+_LATEST_FLUSH, _JS_STATE = int(Reg.LATEST_FLUSH), int(Reg.JOB_IRQ_JS_STATE)
+_SHADER, _L2 = Domain.SHADER, Domain.L2
 # Starting a chain copies these registers from their NEXT twins.
 _LATCHED = (
     SlotReg.HEAD_LO,
@@ -106,8 +108,8 @@ class JobSlot:
             self._failed = False
             self._start_if_due()
         state = (self._running | (self._waiting << _UPPER_HALF)) << self._number
-        other_slots = self._registers[Reg.JOB_IRQ_JS_STATE] & ~self.interrupt_bits
-        self._registers[Reg.JOB_IRQ_JS_STATE] = other_slots | state
+        other_slots = self._registers[_JS_STATE] & ~self.interrupt_bits
+        self._registers[_JS_STATE] = other_slots | state
 
     def _queue(self, command: int) -> None:
         self._registers[self._queued] = command
@@ -165,7 +167,7 @@ class JobSlot:
             raise Fault(ExceptionCode.BAD_CONFIGURATION)
         if not cores or (cores & ~self._sku.core_mask):
             raise Fault(ExceptionCode.AFFINITY_FAULT)
-        if (cores & ~self._power.usable(Domain.SHADER)) or not self._power.usable(Domain.L2):
+        if (cores & ~self._power.usable(_SHADER)) or not self._power.usable(_L2):
             raise Fault(ExceptionCode.POWER_FAULT)
         return self._spaces[config & CONFIG_SPACE_MASK]
 
@@ -209,6 +211,6 @@ class JobSlot:
         self._registers[self._status] = int(code)
         # As on real hardware, the flush id advances by an amount that a driver cannot predict.
         flushes = 1 + self._clock.random.getrandbits(3)
-        self._registers[Reg.LATEST_FLUSH] = (self._registers[Reg.LATEST_FLUSH] + flushes) & 0xFF_FFFF
+        self._registers[_LATEST_FLUSH] = (self._registers[_LATEST_FLUSH] + flushes) & 0xFF_FFFF
         self._interrupts.signal(self._failed_bit if self._failed else self._done_bit)
         self._start_if_due()

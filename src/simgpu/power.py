@@ -11,6 +11,7 @@ from simgpu.clock import VirtualClock
 from simgpu.register_file import Interrupts, RegisterFile
 
 _TRANSITION_US = {Domain.SHADER: 31.0, Domain.TILER: 8.0, Domain.L2: 8.0}
+_READY, _CHANGING = int(PowerReg.READY_LO), int(PowerReg.PWRTRANS_LO)  # Enumerations are slow to look up.
 
 
 class Power:
@@ -26,7 +27,7 @@ class Power:
 
     def usable(self, domain: Domain) -> int:
         """Returns the mask of cores that can take work. One that is powering down is READY, but cannot."""
-        return self._ready(domain) & ~self._registers[domain + PowerReg.PWRTRANS_LO]
+        return self._registers[domain + _READY] & ~self._registers[domain + _CHANGING]
 
     def _ready(self, domain: Domain) -> int:
         return self._registers[domain + PowerReg.READY_LO]

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from simgpu.clock import Timing
 from simgpu.engine.config import EngineConfig
 from simgpu.fault_injection import InjectedFault
 
@@ -13,3 +14,5 @@ class SimulatorSettings(msgspec.Struct):
     engine: EngineConfig
     memory_mib: int | None  # None asks for the default, or for as much of it as `ulimit` allows.
     fault: InjectedFault | None
+    timing: Timing = "steady"
+    seed: int | None = None  # None gives each boot other jitter.

@@ -45,7 +45,7 @@ class _ManualClock(VirtualClock):
         self.pending: list[Event] = []
 
     def after(self, microseconds: float, action: Callable[[], None]) -> Event:
-        event = Event(0, 0, action)
+        event = Event(action)
         self.pending.append(event)
         return event
 

@@ -22,7 +22,7 @@ from grt_trust.identity import DeviceIdentity, RecorderIdentity
 from grt_trust.signed_file import sign
 from replayer.actions import WriteMemory
 from replayer.recording import STATUS_SIZE
-from replayer.verify import RECORDING, RECORDING_WITHOUT_TABLE
+from replayer.verify import RECORDING
 from simgpu.memory import NORMAL_BASE
 from support.hostile import altered
 from support.loopback import TracedGpu, record
@@ -140,7 +140,7 @@ def test_a_table_in_a_bad_place_is_refused(bench):
 
 
 def test_version_1_has_no_table(bench):
-    assert "version 1" in bench.open(bench.honest, RECORDING_WITHOUT_TABLE).cause.reason
+    assert "version 1" in bench.open(bench.honest, RECORDING._replace(version=1)).cause.reason
 
 
 @pytest.mark.parametrize(

@@ -95,11 +95,11 @@ def test_a_bad_history_costs_only_time(skeleton, history, mode, monkeypatch):
 
 
 class _NoisyGpu(TracedGpu):
-    """A bit that the driver tests, and that changes at random: the tiler seems busy while it rises."""
+    """A value that the driver tests, and that changes at random: at first the tiler seems busy."""
 
     def read(self, register):
         value = super().read(register)
-        if register == Domain.TILER + PowerReg.PWRTRANS_LO and value:
+        if register == Domain.TILER + PowerReg.PWRTRANS_LO and self.trace.count(self.trace[-1]) == 1:
             return self.clock.random.randrange(1, 1 << 20)
         return value
 

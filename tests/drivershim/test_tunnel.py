@@ -13,13 +13,10 @@ from support.ports import PRELUDE
 
 SOURCE = """
 #define GPU_ID 0x0
-#define GPU_IRQ_RAWSTAT 0x20
-#define GPU_COMMAND 0x30
+#define GPU_STATUS 0x34
 #define LATEST_FLUSH 0x38
-#define CYCLE_COUNT 0x90
 #define JM_CONFIG 0xf00
 #define SHADER_CONFIG 0xf04
-#define RESET_DONE 0x100
 
 static DEFINE_SPINLOCK(lock);
 static struct { u32 quirks, flush_id; } dev;
@@ -55,12 +52,12 @@ long pass_on(void)
 	return 0;
 }
 
-long reset(void)
+long wait_for_status(void)
 {
 	int max = 1000;
 
-	wr(GPU_COMMAND, 1);
-	while (!(rd(GPU_IRQ_RAWSTAT) & RESET_DONE) && --max)
+	wr(SHADER_CONFIG, 1);
+	while (!rd(GPU_STATUS) && --max)
 		;
 	wr(JM_CONFIG, max);
 	if (!max)
@@ -73,7 +70,7 @@ long unpredictable(void)
 	long set = 0;
 
 	for (int i = 0; i < 300; i++)
-		if (rd(CYCLE_COUNT))
+		if (rd(GPU_STATUS))
 			wr(JM_CONFIG, ++set);
 	return set;
 }
@@ -157,10 +154,22 @@ def test_a_value_that_is_only_passed_on_never_comes_back_in_pipelined(driver):
     assert driver.run("pass_on", "md").stats.reports == 20
 
 
+class _LateGpu(TracedGpu):
+    """Its status changes after some reads, in a way that the device does not know to wait for."""
+
+    def __init__(self, reads):
+        super().__init__()
+        self._reads = reads
+
+    def read(self, register):
+        super().read(register)
+        return int(len(self.trace) > self._reads)
+
+
 def test_listing_2_is_offloaded_and_its_predicate_predicted(driver):
-    history = driver.run("reset", "pipelined", gpu=TracedGpu(seed=1)).history
-    offloaded = driver.run("reset", "pipelined", gpu=TracedGpu(seed=2), history=history)
-    blocking = driver.run("reset", "md", gpu=TracedGpu(seed=2))
+    history = driver.run("wait_for_status", "pipelined", gpu=_LateGpu(50)).history
+    offloaded = driver.run("wait_for_status", "pipelined", gpu=_LateGpu(90), history=history)
+    blocking = driver.run("wait_for_status", "md", gpu=_LateGpu(90))
     assert (offloaded.stats.reports, offloaded.stats.mispredictions) == (1, 0)
     assert blocking.stats.reports > 80
     assert offloaded.wire.gpu.trace == blocking.wire.gpu.trace

@@ -18,19 +18,17 @@ from gpustack.panfrost.sources import PanfrostSource
 from gpustack.program import Region
 from gpustack.runtime import JobFault, OutOfMemory, Runtime
 from gpustack.toolchain import ToolchainError, build_library
-from grt.model import Model
 from replayer.actions import Poll
-from replayer.replay import Replayer
 from replayer.verify import verify
 from support.commands import Device
 from support.loopback import TracedGpu, record, skeleton_of, stack
 from support.networks import assert_same_outputs, oracle, small_network
+from support.replaying import FEEDS, replay
 from support.stack import TINY_LENGTH, floats, native_stack, tiny_program
 
 VARIABLE = "GRT_TEST_KERNEL_SOURCE"
 DRIVER = "drivers/gpu/drm/panfrost"
 G71 = SKUS["g71-mp8"]
-FEEDS = {"x": np.random.default_rng(0).standard_normal((1, 3, 16, 16), np.float32)}
 
 
 @pytest.fixture(scope="module")
@@ -83,17 +81,16 @@ def test_all_modes_give_one_recording_that_is_safe_and_computes_the_model(tree, 
 
     gpu, model = TracedGpu(sku, seed=99), small_network(1)
     verify(recording, "a-device", gpu.sku, gpu.memory)
-    player = Replayer(gpu, recording)
-    for binding, weight in zip(recording.weights, Model.load(model).split().weights(), strict=True):
-        gpu.memory.view(binding.address, binding.size)[:] = weight.tobytes()
-    player.set_up()
-    (source,), (result,) = recording.inputs, recording.outputs
-    for _ in range(2):
-        gpu.memory.view(source.address, source.size)[:] = FEEDS["x"].tobytes()
-        player.run()
-        output = np.frombuffer(gpu.memory.view(result.address, result.size), np.float32).reshape(1, 10)
-        assert_same_outputs({"y": output}, oracle(model, FEEDS))
-    player.tear_down()
+    assert_same_outputs(replay(recording, gpu, model, runs=2), oracle(model, FEEDS))
+
+
+@pytest.mark.parametrize("sku", SKUS)
+def test_every_timing_gives_one_recording_that_holds_at_every_timing(tree, sku):
+    model = small_network(0)
+    steady = through_panfrost(tree, model, "pipelined", gpu=TracedGpu(sku)).result
+    for seed, (mode, timing) in enumerate([("m", "free"), ("md", "erratic"), ("pipelined", "erratic")]):
+        assert through_panfrost(tree, model, mode, gpu=TracedGpu(sku, seed, timing)).result == steady
+        assert_same_outputs(replay(steady, TracedGpu(sku, seed + 9, timing), model, 5), oracle(model, FEEDS))
 
 
 def test_warm_pipelined_waits_once_and_survives_a_misprediction(tree):

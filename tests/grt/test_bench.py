@@ -8,9 +8,9 @@ from grt.bench.plots import plots
 from grt.recordings.remote.link_emulator import PRESETS, Link
 
 
-def test_recordings_under_different_jitter_give_the_same_actions():
-    result = stability.measure("mnist", 10)
-    assert (result.recordings, result.different) == (10, 0)
+def test_recordings_under_erratic_timing_give_the_same_actions_and_replay():
+    result = stability.measure("mnist", 8)
+    assert (result.recordings, result.different, result.replays, result.failed_seeds) == (8, 0, 24, [])
     assert result.injected_mispredictions >= 2
 
 

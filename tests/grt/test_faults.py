@@ -247,6 +247,22 @@ def test_a_session_outlives_a_failing_gpu(recording, monkeypatch, kind):
         np.testing.assert_array_equal(session.run(None, FEEDS)[0], first)
 
 
+@pytest.mark.parametrize("timing", ["free", " Erratic"])
+def test_a_session_replays_at_any_timing(recording, monkeypatch, timing):
+    monkeypatch.setenv("GRT_GPU_TIMING", timing)
+    monkeypatch.setenv("GRT_GPU_SEED", "7")
+    with grt.Session(small_network(0), recording=recording) as session:
+        for _ in range(20):
+            assert_same_outputs({"y": session.run(None, FEEDS)[0]}, oracle(small_network(0), FEEDS))
+
+
+@pytest.mark.parametrize(("name", "value"), [("GRT_GPU_TIMING", "fast"), ("GRT_GPU_SEED", "-1")])
+def test_an_unknown_timing_or_seed_is_refused(home, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(grt.InputError, match=f"{name} must be .*not '{value}'"):
+        grt.record(small_network(0))
+
+
 def test_a_session_recovers_on_the_call_after_its_tee_is_killed(recording):
     with grt.Session(small_network(0), recording=recording) as session:
         for _ in range(2):

@@ -13,7 +13,6 @@ from msgspec.structs import replace
 import replayer
 from gpuspec.registers import Reg
 from gpuspec.skus import SKUS
-from grt.model import Model
 from grt_trust.attestation.authority import provision
 from grt_trust.attestation.policy import load_policy
 from grt_trust.errors import Malformed, Refused
@@ -23,34 +22,15 @@ from replayer import interpreter
 from replayer.actions import Assign, Branch, Leave, Poll, WriteMemory
 from replayer.expressions import OPERATORS, WORD, Op, Slot, evaluate
 from replayer.interpreter import Divergence, Interpreter
-from replayer.replay import Replayer
 from replayer.verify import RECORDING, open_recording
 from support.loopback import TracedGpu, record, skeleton_of
 from support.networks import assert_same_outputs, oracle, small_network
-
-FEEDS = {"x": np.random.default_rng(0).standard_normal((1, 3, 16, 16), np.float32)}
+from support.replaying import FEEDS, replay
 
 
 @pytest.fixture(scope="module")
 def recording():
     return record(skeleton_of(small_network(0)), "pipelined").result
-
-
-def replay(recording, gpu, model, runs=1):
-    player = Replayer(gpu, recording)
-
-    def view(binding):
-        return gpu.memory.view(binding.address, binding.size)
-
-    for binding, weight in zip(recording.weights, Model.load(model).split().weights(), strict=True):
-        view(binding)[:] = weight.tobytes()
-    player.set_up()
-    for _ in range(runs):
-        view(recording.inputs[0])[:] = FEEDS["x"].tobytes()
-        player.run()
-    output = np.frombuffer(view(recording.outputs[0]), np.float32).reshape(1, 10).copy()
-    player.tear_down()
-    return {"y": output}
 
 
 def test_it_replays_under_other_jitter_with_weights_that_it_never_saw(recording):

@@ -28,8 +28,8 @@ stack = cache(load_stack)
 
 
 class TracedGpu(SimulatedGpu):
-    def __init__(self, sku=DEFAULT_SKU, seed=0):
-        super().__init__(SKUS[sku], seed=seed)
+    def __init__(self, sku=DEFAULT_SKU, seed=0, timing="steady"):
+        super().__init__(SKUS[sku], seed=seed, timing=timing)
         self.trace = []
 
     def read(self, register):

@@ -95,7 +95,9 @@ def boot(settings: TeeSettings) -> SimulatedPlatform:
     from simgpu.gpu import SimulatedGpu
 
     memory_size = _memory_size(simulator.memory_mib)
-    gpu = SimulatedGpu(SKUS[identity.sku], memory_size, engine=engine, injection=simulator.fault)
+    gpu = SimulatedGpu(
+        SKUS[identity.sku], memory_size, simulator.seed, engine, simulator.fault, simulator.timing
+    )
     return SimulatedPlatform(identity, gpu)
 
 

@@ -57,7 +57,7 @@ class UnsignedRecording(_WorkerMessage):
     body: bytes
     history: bytes
     stats: CloudStats
-    has_size_table: bool = False
+    version: int = 1  # of the recording's file
 
 
 Outcome = UnsignedRecording | Failed

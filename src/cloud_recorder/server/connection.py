@@ -26,7 +26,7 @@ from gpushim.websocket import Inbox
 from grt_trust.errors import ChannelBroken, Oversized, Refused
 from grt_trust.identity import RecorderIdentity
 from grt_trust.signed_file import sign
-from replayer.verify import RECORDING, RECORDING_WITHOUT_TABLE
+from replayer.verify import RECORDING
 
 _BACKLOG = 256 << 10  # bytes that a device may send ahead of its worker
 _OUTCOME_OF_FAILURE: dict[Blame, str] = {
@@ -174,7 +174,7 @@ class Connection:
 
     def _sign(self, unsigned: worker_messages.UnsignedRecording) -> tuple[str, bytes]:
         """Returns the outcome, and the encoded last message for the device."""
-        kind = RECORDING if unsigned.has_size_table else RECORDING_WITHOUT_TABLE
+        kind = RECORDING._replace(version=unsigned.version)  # A device of release 0.1 reads only version 1.
         try:
             recording = sign(kind, unsigned.body, self._context.recorder.signer)
         except ValueError as error:  # the recording is too large

@@ -156,4 +156,5 @@ class DryRun:
             teardown=teardown,
             entries=runtime.entries,
             size_table=table,
+            settled=compiled.hello.settles,
         )

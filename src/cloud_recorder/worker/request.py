@@ -65,7 +65,7 @@ def compile_request(
 
 def _check_hello(hello: Hello, drivers: Collection[str]) -> None:
     request = hello.request
-    if hello.protocol != PROTOCOL_VERSION:
+    if not 1 <= hello.protocol <= PROTOCOL_VERSION:
         raise BadRequest(
             f"the recorder speaks protocol {PROTOCOL_VERSION} and the device {hello.protocol}; "
             "upgrade the older one"

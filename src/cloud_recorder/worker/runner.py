@@ -24,6 +24,7 @@ from cloud_recorder.worker.limits import OutOfTime, watch_memory
 from cloud_recorder.worker.request import CompiledRequest
 from drivershim.item_stream import ReportLog
 from drivershim.memory_sync import StrayAccess
+from drivershim.unrepeatable import UnrepeatableValue
 from gpushim.messages import Failed, ProtocolError
 from gpushim.recording_stats import CloudStats
 from gpustack.kernel.machine import KernelPanic, ProbeError
@@ -118,10 +119,12 @@ def run_to_outcome(dry_run: DryRun, injection: InjectedMisprediction | None) -> 
         body = msgspec.msgpack.encode(recording)
         peak_memory = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return worker_messages.UnsignedRecording(
-            body, dry_run.history.dump(), CloudStats(peak_memory), bool(recording.size_table)
+            body, dry_run.history.dump(), CloudStats(peak_memory), recording.version
         )
     except OutOfMemory as error:
         return Failed("input", dry_run.explain_lack_of_memory(error.needed))
+    except UnrepeatableValue as error:
+        return Failed("input", str(error))
     except (JobFault, KernelPanic, ProbeError, StrayAccess, WrongGpu) as error:
         return Failed("gpu", f"the dry run failed: {error}")
     except ProtocolError as error:

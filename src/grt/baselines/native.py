@@ -25,6 +25,7 @@ from gpustack.toolchain import ToolchainError
 from grt import engine_build
 from grt.errors import GpuError, InputError
 from grt.model import Split
+from grt.tee import environment
 from grt_trust.os.process_limits import fitting_mapping_size, out_of_memory
 from replayer.recording import STATUS_SIZE
 from replayer.replay import BAD_INDEX
@@ -111,8 +112,9 @@ def native(
 ) -> Iterator[NativeRun]:
     """Compiles the model and loads the driver. `chain` is the number of jobs in each submission."""
     config = engine_build.choose(engine)
+    timing, gpu_seed = environment.gpu_timing(), environment.gpu_seed()
     try:
-        gpu = SimulatedGpu(sku, engine=config.start(), memory_size=fitting_mapping_size(DEFAULT_SIZE))
+        gpu = SimulatedGpu(sku, fitting_mapping_size(DEFAULT_SIZE), gpu_seed, config.start(), timing=timing)
     except EngineUnavailable as error:
         raise InputError(str(error)) from None
     memory = LocalMemory(gpu.memory)

@@ -90,6 +90,7 @@ def summary(recording: RecordingBody, signer: Claims) -> dict[str, Any]:
             len(action.data) for action in everything if isinstance(action, actions.WriteMemory)
         ),
         "size_table": None,
+        "settled": recording.settled,
     }
     if (table := recording.size_table) and (ranges := MemoryContents(recording).cell_ranges):
         facts["size_table"] = {"address": table.address, "cells": table.layout.cells}
@@ -147,6 +148,8 @@ def first_difference(first: RecordingBody, second: RecordingBody) -> str | None:
     for part in ("weights", "inputs", "outputs", "status_address", "size_table"):
         if getattr(first, part) != getattr(second, part):
             return f"the same actions, but another layout of the {part.replace('_', ' ')}"
+    if first.settled != second.settled:
+        return "the same actions, but only one recording settles the GPU"
     return None
 
 

@@ -28,6 +28,7 @@ from grt_trust.boot.measurement import measure
 from grt_trust.os import process_limits
 from grt_trust.os.framing import MAX_FRAME
 from grt_trust.os.memory_files import FileSeal, memory_file, seal
+from simgpu.clock import Timing
 from simgpu.settings import SimulatorSettings
 
 if TYPE_CHECKING:
@@ -54,14 +55,26 @@ _COMMANDS_THAT_KEEP_THE_MODEL = (
 class Tee:
     """A TEE process with one GPU. It boots in the background. Use it from one thread at a time."""
 
-    def __init__(self, home: Home, engine: str | None = None, detached: bool = False) -> None:
-        """Starts the process. A `detached` TEE may outlive this one, so it does not share its stderr."""
+    def __init__(
+        self,
+        home: Home,
+        engine: str | None = None,
+        detached: bool = False,
+        timing: Timing | None = None,
+        seed: int | None = None,
+    ) -> None:
+        """Starts the process. A `detached` TEE may outlive this one, so it does not share its stderr.
+
+        `timing` and `seed` are the simulated GPU's, in place of those that the environment gives.
+        """
         memory_mib = environment.secure_memory_mib()
+        timing = timing or environment.gpu_timing()
+        seed = environment.gpu_seed() if seed is None else seed
         require_workable_limits()
         home.ensure()
         self.engine = engine_build.choose(engine)
         home.endorse_if_development(measure("device", self.engine.code()).measurement)
-        simulator = SimulatorSettings(self.engine, memory_mib, environment.injected_fault())
+        simulator = SimulatorSettings(self.engine, memory_mib, environment.injected_fault(), timing, seed)
         with os.fdopen(memory_file("grt-window", sealable=True), "r+b") as window:
             window.truncate(process_limits.fitting_file_size(WINDOW_SIZE))
             seal(window.fileno(), FileSeal.SHRINK | FileSeal.SEAL)

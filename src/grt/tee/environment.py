@@ -4,6 +4,7 @@ import os
 import re
 
 from grt.errors import InputError
+from simgpu.clock import CLOCKS, Timing
 from simgpu.fault_injection import InjectedFault
 from simgpu.settings import MAX_MEMORY_MIB
 
@@ -37,3 +38,22 @@ def injected_fault() -> InjectedFault | None:
     if not match:
         raise InputError(f"GRT_GPU_FAULT must be fault:N or hang:N, where N counts job chains, not {text!r}")
     return InjectedFault("hang" if match[1] == "hang" else "fault", int(match[2]))
+
+
+def gpu_timing() -> Timing:
+    """Returns the simulated GPU's timing, which $GRT_GPU_TIMING names."""
+    text = os.environ.get("GRT_GPU_TIMING", "").strip()
+    for timing in CLOCKS:
+        if timing == (text.lower() or "steady"):
+            return timing
+    raise InputError(f"GRT_GPU_TIMING must be steady, free or erratic, not {text!r}")
+
+
+def gpu_seed() -> int | None:
+    """Returns the seed that $GRT_GPU_SEED gives the simulated GPU's jitter and stalls, if any."""
+    text = os.environ.get("GRT_GPU_SEED", "").strip()
+    if not text:
+        return None
+    if not re.fullmatch(r"\d{1,18}", text, re.ASCII):
+        raise InputError(f"GRT_GPU_SEED must be a whole number of at most 18 digits, not {text!r}")
+    return int(text)
