@@ -111,9 +111,15 @@ class LoadedModel:
     """A model that is set up, and runs on plain tensors that the host passes through the window."""
 
     def __init__(
-        self, replayer: Replayer, platform: Platform, window: memoryview, io_maps: Sequence[IoMap]
+        self,
+        replayer: Replayer,
+        platform: Platform,
+        window: memoryview,
+        io_maps: Sequence[IoMap],
+        has_sealed_weights: bool = False,
     ) -> None:
         self.replayer = replayer
+        self.has_sealed_weights = has_sealed_weights
         self._memory = platform.gpu.memory
         self._io_maps = io_maps
         self._entry_points = [
@@ -171,6 +177,8 @@ class LoadedModel:
         if stats:
             ran.kernel_seconds = stats.busy_seconds - busy_before
             ran.fallbacks = stats.fallbacks
+            if self.has_sealed_weights and ran.fallbacks:  # A reason could quote a weight.
+                ran.fallbacks = [f"{len(ran.fallbacks)} jobs of a model with sealed weights"]
         return ran
 
     def get(self, command: Get) -> None:

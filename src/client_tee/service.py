@@ -1,7 +1,7 @@
 """The TEE's state machine, which carries out the host's commands one at a time.
 
 The TEE is idle, or is in one state: recording, holding a verified recording, loading weights, holding a
-loaded model, or running a sealed job. It holds the GPU's lock in every state but the idle one.
+loaded model, running a sealed job, or sealing weights. It holds the GPU's lock in all of those but the last.
 """
 
 import contextlib
@@ -19,6 +19,7 @@ from client_tee.protocol import commands
 from client_tee.protocol.commands import Answer, Command, Done, Failure
 from client_tee.protocol.match_manifest import check_recording
 from client_tee.recording_session import RecordingSession
+from client_tee.sealed_weights import LoadingSealedModel, WeightSealing
 from gpushim.messages import Blame, Failed, ProtocolError
 from gpushim.shim import StrayGpuAccess
 from gpuspec.hardware import AccessFault, HardwareFailure
@@ -37,6 +38,16 @@ from replayer.verify import open_recording, verify
 
 _HOST_DATA_PURPOSE = "host"  # It keeps the key of the host's device-bound data apart from the TEE's own.
 
+_State = (
+    RecordingSession
+    | RecordingBody
+    | LoadingModel
+    | LoadingSealedModel
+    | LoadedModel
+    | SealedJob
+    | WeightSealing
+)
+
 _BLAME: dict[type[Exception], Blame] = {
     Malformed: "input",
     Refused: "trust",
@@ -53,7 +64,7 @@ class TeeService:
         self._identity = platform.identity
         self._gpu = platform.gpu
         self._window = window
-        self._state: RecordingSession | RecordingBody | LoadingModel | LoadedModel | SealedJob | None = None
+        self._state: _State | None = None
 
     def answer(self, command: Command) -> Answer:
         """Carries out a command.
@@ -68,8 +79,7 @@ class TeeService:
         except AccessFault as fault:
             return Failure(Failed("trust", str(fault)))
         except Exception as error:
-            sealed = isinstance(self._state, SealedJob)
-            return self._abort(_explain_without_secrets(error) if sealed else _explain(error))
+            return self._abort(self._explain_to_host(error))
 
     def unload(self) -> None:
         """Replays the teardown of any loaded model, and becomes idle."""
@@ -77,6 +87,14 @@ class TeeService:
             with contextlib.suppress(Divergence, HardwareFailure):  # The reset ends whatever is left.
                 self._state.replayer.tear_down()
         self._become_idle()
+
+    def _explain_to_host(self, error: Exception) -> Failed:
+        match self._state:
+            case SealedJob():
+                return _explain_without_secrets(error, "the sealed job", "attest again")
+            case LoadingSealedModel() | LoadedModel(has_sealed_weights=True):
+                return _explain_without_secrets(error, "the sealed model", "load it again")
+        return _explain(error)
 
     def _become_idle(self) -> None:
         self._state = None
@@ -108,6 +126,16 @@ class TeeService:
             case commands.SetUp(io_maps=io_maps), LoadingModel() as loading:
                 loading.replayer.set_up()
                 self._state = LoadedModel(loading.replayer, self._platform, self._window, io_maps)
+            case commands.DecryptForDevice(encrypted=encrypted, weights=True), LoadingSealedModel() as sealed:
+                sealed.open_next(encrypted)
+            case commands.Put(part="weights"), LoadingSealedModel() | LoadedModel(has_sealed_weights=True):
+                raise Refused("plain weights cannot be mixed with sealed ones; load the model again")
+            case commands.SetUp(io_maps=io_maps), LoadingSealedModel() as sealed:
+                sealed.require_complete()
+                sealed.replayer.set_up()
+                self._state = LoadedModel(
+                    sealed.replayer, self._platform, self._window, io_maps, has_sealed_weights=True
+                )
             case commands.Deliver(ciphertext=ciphertext), RecordingSession() as session:
                 return self._deliver(session, ciphertext)
             case commands.Record(request=request), _:
@@ -118,10 +146,8 @@ class TeeService:
             case commands.Open(recording=data), _:
                 self._state = opened = self._open(data)
                 return commands.Opened(opened.input_spec, [layer.label for layer in opened.layers])
-            case commands.Load(skeleton_hash=skeleton_hash), RecordingBody() as recording:
-                if skeleton_hash != recording.skeleton_hash:
-                    raise Malformed("the recording was made for another model; record this one")
-                self._state = LoadingModel(Replayer(self._gpu, recording), self._gpu.memory)
+            case commands.Load() as load, RecordingBody() as recording:
+                self._state = self._begin_loading(load, recording)
             case commands.BeginJob() as begin, _:
                 self._state = new_job = self._begin_job(begin)
                 return commands.Bytes(self._identity.sign(JOB_REPORT, new_job.escrow.offer.canonical()))
@@ -133,6 +159,14 @@ class TeeService:
                 self.unload()
             case commands.Attest(nonce=nonce), _:
                 return commands.Bytes(self._identity.report(nonce))
+            case commands.BeginSealing(skeleton_hash=skeleton_hash), _:
+                self.unload()
+                self._state = begun = WeightSealing(self._identity, skeleton_hash)
+                return commands.Bytes(begun.seal_id)
+            case commands.EncryptForDevice(data=data, weights=True), WeightSealing() as sealing:
+                return commands.Bytes(sealing.seal_next(data))
+            case commands.EncryptForDevice(weights=True) | commands.DecryptForDevice(weights=True), _:
+                raise Refused("a chunk of weights is out of turn; begin to seal or to load the weights again")
             case commands.EncryptForDevice(data=data), _:
                 return commands.Bytes(self._identity.encrypt_for_device(_HOST_DATA_PURPOSE, data))
             case commands.DecryptForDevice(encrypted=encrypted), _:
@@ -158,6 +192,16 @@ class TeeService:
         if outcome.recorded:
             self._become_idle()
         return outcome
+
+    def _begin_loading(
+        self, load: commands.Load, recording: RecordingBody
+    ) -> LoadingModel | LoadingSealedModel:
+        if load.skeleton_hash != recording.skeleton_hash:
+            raise Malformed("the recording was made for another model; record this one")
+        replayer = Replayer(self._gpu, recording)
+        if load.seal_id is None:
+            return LoadingModel(replayer, self._gpu.memory)
+        return LoadingSealedModel(self._identity, replayer, self._gpu.memory, load.seal_id)
 
     def _begin_job(self, begin: commands.BeginJob) -> SealedJob:
         manifest = read_manifest(begin.manifest)
@@ -201,11 +245,11 @@ def _explain(error: Exception) -> Failed:
     return Failed("bug", "".join(traceback.format_exception(error)))
 
 
-def _explain_without_secrets(error: Exception) -> Failed:
-    """Describes an exception in a sealed job, where the details of a fault or a bug could reveal a secret."""
+def _explain_without_secrets(error: Exception, subject: str, advice: str) -> Failed:
+    """Describes an exception without the details of a fault or a bug, which could reveal a secret."""
     cause = _explain(error)
     if isinstance(error, HardwareFailure):
-        return Failed("gpu", "the sealed job's GPU failed or ran out of memory; check it, and attest again")
+        return Failed("gpu", f"{subject}'s GPU failed or ran out of memory; check it, and {advice}")
     if cause.blame in ("bug", "gpu"):
-        return Failed(cause.blame, f"the sealed job failed with {type(error).__name__}; attest again")
+        return Failed(cause.blame, f"{subject} failed with {type(error).__name__}; {advice}")
     return cause

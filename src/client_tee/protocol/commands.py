@@ -17,6 +17,8 @@ from gpuspec.shaders import Shape
 from gpuspec.size_table import FailedCheck
 
 WINDOW_SIZE = 16 << 20  # The window is smaller if `ulimit -f` demands it.
+MAX_WEIGHT_CHUNK = 1 << 20  # The most bytes of weights that are sealed as one chunk.
+SEAL_ID_SIZE = 16
 
 
 class TeeSettings(msgspec.Struct):
@@ -54,10 +56,11 @@ class Load(_TeeMessage):
     """Prepares to receive weights, if the open recording was made from the skeleton with this hash."""
 
     skeleton_hash: str
+    seal_id: bytes | None = None  # With this, the weights must all be the sealed chunks of that sealing.
 
 
 class Unload(_TeeMessage):
-    """Resets, scrubs and unlocks the GPU."""
+    """Resets, scrubs and unlocks the GPU, and ends any sealing of weights."""
 
 
 class Put(_TeeMessage):
@@ -148,16 +151,31 @@ class Attest(_TeeMessage):
     nonce: str
 
 
+class BeginSealing(_TeeMessage):
+    """Unloads any model, and starts to seal a skeleton's weights. The answer is `Bytes`, with the seal id."""
+
+    skeleton_hash: str
+
+
 class EncryptForDevice(_TeeMessage, tag="Seal"):
-    """Encrypts the host's data so that only this device can open it. The answer is `Bytes`."""
+    """Encrypts the host's data so that only this device can open it. The answer is `Bytes`.
+
+    With `weights`, which needs `BeginSealing` first, the data is the next chunk of the weights.
+    """
 
     data: bytes
+    weights: bool = False
 
 
 class DecryptForDevice(_TeeMessage, tag="Unseal"):
-    """Decrypts what `EncryptForDevice` made, but never data of the TEE itself. The answer is `Bytes`."""
+    """Decrypts what `EncryptForDevice` made, but never data of the TEE itself. The answer is `Bytes`.
+
+    With `weights`, which needs a `Load` with a seal id first, it opens the next chunk of the weights into the
+    GPU's memory, and the answer is `Done`. No command returns such a chunk's plaintext.
+    """
 
     encrypted: bytes
+    weights: bool = False
 
 
 class BusAccess(_TeeMessage):
@@ -173,6 +191,7 @@ Command = (
     JobCommand
     | BusAccess
     | Attest
+    | BeginSealing
     | EncryptForDevice
     | DecryptForDevice
     | Record
