@@ -1,7 +1,9 @@
 """Splits a model into the skeleton that the recorder compiles and the weights that only the TEE gets."""
 
+import abc
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from gpuspec.size_table import FailedCheck
 from gpuspec.sizes import varies
@@ -14,7 +16,7 @@ from grt.model.flatten.batch_norm_folding import fold_batch_norms
 from grt.model.flatten.bounds import Bounds
 from grt.model.flatten.builder import FlatGraphBuilder
 from grt.model.flatten.data_sizes import SizeFollowingBuilder
-from grt.model.flatten.values import Edge, FlatNode, GraphValue, nodes_behind
+from grt.model.flatten.values import CheckOrigin, Edge, FlatNode, GraphValue, nodes_behind
 from grt.model.flatten.walk import GraphWalker
 from grt.model.load.graph import OnnxGraph
 from grt.model.load.io import ValueInfo
@@ -23,13 +25,66 @@ from grt.tensors.arrays import Array, listing
 UNSTAGED_KEY = "grt.unstaged_outputs"  # in a model's metadata, with one name on each line
 
 
-class Split:
+class SealedChunks(NamedTuple):
+    """Weights that only the TEE of one device can open."""
+
+    seal_id: bytes
+    read: Callable[[], Iterator[bytes]]  # yields the chunks in order
+
+
+class Split(abc.ABC):
     """A model as a skeleton and weights, for one input spec.
 
     `inputs`, `outputs` and `weights()` are in the order in which the compiled program has them. A size in
-    their shapes may vary, and then prints as its range. `bounds` gives the model's bounds by name, and
-    `bound_checks` the numbers of the checks of sizes that enforce them.
+    their shapes may vary, and then prints as its range. `bounds` gives the model's bounds by name.
     """
+
+    skeleton: bytes
+    input_spec: bytes
+    inputs: tuple[ValueInfo, ...]
+    outputs: tuple[ValueInfo, ...]
+    has_ranges: bool
+    pins: Mapping[str, Array]
+    bounds: Mapping[str, int]
+    check_origins: Mapping[int, CheckOrigin]  # by the number of the check of sizes
+    weight_bytes: int
+    sealed: SealedChunks | None = None  # If the weights are sealed, these take the place of `weights()`.
+
+    @property
+    def bound_checks(self) -> tuple[int, ...]:
+        """The numbers of the checks of sizes that enforce the bounds."""
+        return tuple(number for number, origin in self.check_origins.items() if origin.bound is not None)
+
+    @abc.abstractmethod
+    def weights(self) -> Iterator[Array]:
+        """Reads or computes the weights one at a time, little-endian and in C order. Do not change them."""
+
+    def explain(self, failed: FailedCheck) -> SizeRefused:
+        """Returns the error for a check of sizes that has failed in a run."""
+        where, reason, bound = self.check_origins.get(failed.number, ("the model", "", None))
+        if bound is not None and failed.value > failed.high:
+            remedy = "seal the weights" if self.sealed else "record"
+            return BoundExceeded(
+                f"{where}: these inputs need a size of {failed.value:,} or more, and the bound is "
+                f"{failed.high:,}; {remedy} with a larger --bound {shlex.quote(bound)}=N "
+                "(in Python, bounds=)",
+                bound,
+                failed.value,
+            )
+        if failed.low == failed.high:
+            demand = f"must be {failed.low:,}"
+        elif failed.value > failed.high:
+            demand = f"must be at most {failed.high:,}"
+        else:
+            demand = f"must be at least {failed.low:,}"
+        if failed.low == failed.high and 1 in (failed.low, failed.value):
+            demand += " (only a fixed size of 1 broadcasts)"
+        reason = reason or f"a size is {failed.value:,}, and {demand}"
+        return SizeRefused(f"the model cannot take these inputs: {where}: {reason}")
+
+
+class GraphSplit(Split):
+    """The split of a flat graph, whose weights the host holds."""
 
     def __init__(
         self,
@@ -43,8 +98,8 @@ class Split:
         fold_batch_norms(outputs, builder.checking, builder.lowerer)
 
         self._folder = builder.folder
-        self.pins: Mapping[str, Array] = builder.pins
-        self.bounds: Mapping[str, int] = builder.bounds.by_name()
+        self.pins = builder.pins
+        self.bounds = builder.bounds.by_name()
         self.inputs = tuple(_describe(edge.name, edge) for edge in builder.inputs)
         self.outputs = tuple(_describe(name, edge) for name, edge in results)
         self.has_ranges = any(varies(*edge.tensor.shape) for edge in builder.inputs)
@@ -53,10 +108,7 @@ class Split:
         nodes = nodes_behind(outputs, builder.checking)
         if cells:  # A node may rest on any cell that was defined before it, and on any check.
             nodes.sort(key=lambda node: node.number)
-        self._check_origins = {number: node.checks for number, node in enumerate(nodes, 1) if node.checks}
-        self.bound_checks = tuple(
-            number for number, origin in self._check_origins.items() if origin.bound is not None
-        )
+        self.check_origins = {number: node.checks for number, node in enumerate(nodes, 1) if node.checks}
         used = [edge for node in nodes for edge in node.edges()] + outputs
         given = set(builder.inputs)
         self._weights = list(dict.fromkeys(edge for edge in used if not edge.node and edge not in given))
@@ -82,30 +134,8 @@ class Split:
         self._folder.check_indices((edge.tensor, repr(edge.name)) for edge in self._weights)
 
     def weights(self) -> Iterator[Array]:
-        """Reads or computes the weights one at a time, little-endian and in C order. Do not change them."""
         for edge in self._weights:
             yield self._folder.evaluate(edge.tensor, repr(edge.name))
-
-    def explain(self, failed: FailedCheck) -> SizeRefused:
-        """Returns the error for a check of sizes that has failed in a run."""
-        where, reason, bound = self._check_origins.get(failed.number, ("the model", "", None))
-        if bound is not None and failed.value > failed.high:
-            return BoundExceeded(
-                f"{where}: these inputs need a size of {failed.value:,} or more, and the bound is "
-                f"{failed.high:,}; record with a larger --bound {shlex.quote(bound)}=N (in Python, bounds=)",
-                bound,
-                failed.value,
-            )
-        if failed.low == failed.high:
-            demand = f"must be {failed.low:,}"
-        elif failed.value > failed.high:
-            demand = f"must be at most {failed.high:,}"
-        else:
-            demand = f"must be at least {failed.low:,}"
-        if failed.low == failed.high and 1 in (failed.low, failed.value):
-            demand += " (only a fixed size of 1 broadcasts)"
-        reason = reason or f"a size is {failed.value:,}, and {demand}"
-        return SizeRefused(f"the model cannot take these inputs: {where}: {reason}")
 
 
 def split_graph(
@@ -118,7 +148,7 @@ def split_graph(
     results = zip(graph.outputs, GraphWalker(graph, builder).run(given), strict=True)
     omitted = _unstaged_outputs(graph, entries)
     outputs = [(info.name, _output(info, value)) for info, value in results if info.name not in omitted]
-    return Split(builder, opset, inputs, outputs, entries)
+    return GraphSplit(builder, opset, inputs, outputs, entries)
 
 
 def _unstaged_outputs(graph: OnnxGraph, entries: Sequence[Sequence[str]]) -> set[str]:

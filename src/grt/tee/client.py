@@ -10,13 +10,13 @@ import contextlib
 import hashlib
 import mmap
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 import msgspec
 
 from client_tee.protocol import commands
-from client_tee.protocol.commands import WINDOW_SIZE, Answer, Command, Done, IoMap
+from client_tee.protocol.commands import MAX_WEIGHT_CHUNK, WINDOW_SIZE, Answer, Command, Done, IoMap
 from gpuspec.shaders import Shape
 from grt import engine_build
 from grt.errors import GpuError, TeeDied, require_workable_limits
@@ -165,11 +165,27 @@ class Tee:
         """
         if not io_maps:
             io_maps = [IoMap(list(range(len(split.inputs))), list(range(len(split.outputs))), state=[])]
-        self.invoke(commands.Load(hashlib.sha256(split.skeleton).hexdigest()), Done)
-        self.invoke(self._stream_tensors("weights", split.weights()), Done)
+        if split.sealed:
+            self.invoke(commands.Load(_skeleton_hash(split), split.sealed.seal_id), Done)
+            for chunk in split.sealed.read():
+                self.invoke(commands.DecryptForDevice(chunk, weights=True), Done)
+        else:
+            self.invoke(commands.Load(_skeleton_hash(split)), Done)
+            self.invoke(self._stream_tensors("weights", split.weights()), Done)
         self.invoke(commands.SetUp(list(io_maps)), Done)
         self._io_maps = io_maps
         self._split = split
+
+    def seal_weights(self, split: Split) -> tuple[bytes, Iterator[bytes]]:
+        """Unloads any model, and begins to seal a split's weights. Returns the seal id, and the chunks.
+
+        Each chunk is sealed as it is asked for. All but the last hold `MAX_WEIGHT_CHUNK` bytes of weights.
+        """
+        seal_id = self.invoke(commands.BeginSealing(_skeleton_hash(split)), commands.Bytes).data
+        return seal_id, (
+            self.invoke(commands.EncryptForDevice(chunk, weights=True), commands.Bytes).data
+            for chunk in _chunks_of(split.weights(), MAX_WEIGHT_CHUNK)
+        )
 
     def put_state(self, tensors: Sequence[NDArray[Any]]) -> None:
         """Overwrites the first state inputs with these tensors."""
@@ -312,6 +328,23 @@ def io_map(split: Split, inputs: Iterable[str], outputs: Iterable[str], state: M
         [output_index[name] for name in outputs],
         [(output_index[source], input_index[target]) for source, target in state.items()],
     )
+
+
+def _skeleton_hash(split: Split) -> str:
+    return hashlib.sha256(split.skeleton).hexdigest()
+
+
+def _chunks_of(tensors: Iterable[NDArray[Any]], size: int) -> Iterator[bytes]:
+    """Yields the tensors' bytes, end to end, in chunks of this size. The last may be shorter."""
+    pending = b""
+    for tensor in tensors:
+        rest = _bytes_of(tensor)
+        while len(rest) >= (missing := size - len(pending)):
+            yield pending + rest[:missing]
+            pending, rest = b"", rest[missing:]
+        pending += rest
+    if pending:
+        yield pending
 
 
 def _bytes_of(tensor: NDArray[Any]) -> memoryview:

@@ -23,7 +23,7 @@ from grt.model.flatten.values import Edge
 from grt.model.flatten.walk import GraphWalker, refuse_oversized, refuse_unsupported
 from grt.model.load.graph import ModelSource, OnnxGraph, read_graph
 from grt.model.load.input_shapes import resolve_inputs
-from grt.model.split import Split
+from grt.model.split import GraphSplit, Split
 from grt.tensors.arrays import Array, listing, shape_text
 from grt.training.autodiff.backward import Tape
 from grt.training.autodiff.forward_node import ForwardNode
@@ -85,7 +85,7 @@ class TrainingStep:
         self._inputs: list[FixedInput] = []  # in the same order as the builder's
         try:
             recipe, results = self._derive(graph, model_inputs, parameters, recipe)
-            split = Split(self._builder, graph.opset(), tuple(self._inputs), results)
+            split = GraphSplit(self._builder, graph.opset(), tuple(self._inputs), results)
         except SkeletonError as error:
             raise InputError(f"the training step cannot be made: {error}") from None
         self.recipe: Recipe = recipe  # the loss, the optimiser and the number of classes
