@@ -91,6 +91,12 @@ def signer_chain(kind: SignedFileKind, data: bytes) -> list[x509.Certificate]:
     return _verify_signature(kind, data)[1]
 
 
+def unverified_body(kind: SignedFileKind, data: bytes) -> bytes:
+    """Returns the body of a file that something else has verified."""
+    chain_size = _HEADER.unpack_from(data)[2]
+    return inflate(data[_HEADER.size + chain_size : -_SIGNATURE_SIZE], kind.max_size)
+
+
 def _verify_signature(kind: SignedFileKind, data: bytes) -> tuple[int, list[x509.Certificate], memoryview]:
     """Checks the signature by the file's own leaf. Returns the version, the chain and the compressed body."""
     if data[:_MAGIC_SIZE] != kind.magic:

@@ -69,10 +69,11 @@ class SimulatedGpu:
         engine: Engine | None = None,
         injection: InjectedFault | None = None,
         timing: Timing = "steady",
+        memory_file: int | None = None,
     ) -> None:
         self.sku = sku
         self.cores = ShaderCores(engine or NumpyEngine())
-        self.memory = PhysicalMemory(memory_size, self.cores.engine.release)
+        self.memory = PhysicalMemory(memory_size, self.cores.engine.release, memory_file)
         self._injector = FaultInjector(injection)
         self.clock = CLOCKS[timing](seed)
         self._steady = self.clock.steady
@@ -117,6 +118,10 @@ class SimulatedGpu:
             if lines or clock.now >= deadline:
                 return lines if self._steady else clock.first_to_arrive(lines)
             clock.advance_to(clock.next_due if clock.next_due < deadline else deadline)
+
+    def high_lines(self) -> int:
+        """Returns the interrupt lines that are high, and lets no time pass."""
+        return sum(line for line, status in _LINE_STATUS if self._registers[status])
 
     def power_cycle(self) -> None:
         """Turns the GPU off and on, which leaves nothing in its registers or memory."""

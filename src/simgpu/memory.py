@@ -24,14 +24,17 @@ class PhysicalMemory:
     """Implements `gpuspec.hardware.TrackedMemory` for the secure part.
 
     `release` is called before the CPU touches a range, so that an engine with its own copy can write it back.
+    With the descriptor of a `file` of this size, the memory is that file, which an emulated CPU can share.
     """
 
-    def __init__(self, size: int, release: Callable[[int, int], None]) -> None:
+    def __init__(self, size: int, release: Callable[[int, int], None], file: int | None = None) -> None:
         self.base = BASE
         self.size = size
         self.open_to_gpu = True
         self.stray_access: int | None = None
-        self.mapping = sparse_mapping(size)
+        self.mapping = sparse_mapping(size) if file is None else mmap.mmap(file, size)
+        # A shared mapping's pages would survive MADV_DONTNEED.
+        self._discard = mmap.MADV_DONTNEED if file is None else mmap.MADV_REMOVE
         with contextlib.suppress(OSError):  # Kernels sweep over megabytes, and small pages slow them.
             self.mapping.madvise(mmap.MADV_HUGEPAGE)
         self._release = release
@@ -95,7 +98,7 @@ class PhysicalMemory:
 
     def scrub(self) -> None:
         """Zeroes the secure memory by returning its pages to Linux, after which they read as zeros."""
-        self.mapping.madvise(mmap.MADV_DONTNEED)
+        self.mapping.madvise(self._discard)
         self.take_written()
         self.open_to_gpu = True
         self.stray_access = None

@@ -266,6 +266,7 @@ class Failure(_TeeMessage):
 
     cause: Failed
     ciphertext: bytes = b""  # A TLS alert for the recorder, if a recording was under way.
+    fatal: bool = False  # The TEE can take no further command.
 
 
 Answer = Done | Exchange | Opened | Ran | Stepped | Bytes | BusValue | Failure

@@ -21,10 +21,12 @@ from grt import engine_build
 from grt.bench import replay_runners, streams
 from grt.bench.replay_runners import ReplayCase, Timing, time_in_subprocess
 from grt.bench.streams import StreamTiming
+from grt.errors import InputError
 from grt.home.folder import Home
 from grt.model import Model
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
+from grt.tee.platforms import require_usable
 from grt.tensors.arrays import Array
 
 MINILM_LENGTHS = {"minilm-128": 128, "minilm-16": 16}
@@ -37,6 +39,7 @@ NATIVE = "native"  # the GPU stack itself, with no TEE and no recording
 REPLAY = "replay"  # with one job in each submission
 CHAINED = "replay, one chain"  # with all jobs in one submission
 ONNXRUNTIME = "onnxruntime"
+SECURE_WORLD = "secure world"  # as REPLAY, on the platform optee
 
 _RUNS_PER_ROUND = 14  # A workload plays one round for this many runs of a network.
 _CALLS_PER_RUN = 50  # the one-node model is quick, so it runs this many times as often as a network
@@ -73,6 +76,10 @@ def measure(
     results = ReplayResults(machine, engine_build.choose(engine).name, engine_build.threads(), runs)
     if not importlib.util.find_spec("onnxruntime"):
         results.skipped[ONNXRUNTIME] = "it is not installed; the extra `bench` installs it"
+    try:
+        require_usable("optee", results.engine)
+    except InputError as reason:
+        results.skipped[SECURE_WORLD] = str(reason)
     with tempfile.TemporaryDirectory(prefix="grt-bench-") as folder:
         home = Home(Path(folder, "home"))
         scratch = Path(folder, "model.onnx")
@@ -97,6 +104,8 @@ def measure(
                 NATIVE: time_in_subprocess(replay_runners.time_native, case)
             }
             timings[REPLAY] = time_in_subprocess(replay_runners.time_replay, case, layered)
+            if SECURE_WORLD not in results.skipped:
+                timings[SECURE_WORLD] = time_in_subprocess(replay_runners.time_replay, case, layered, "optee")
             timings[CHAINED] = time_in_subprocess(replay_runners.time_replay, case, chained)
             if ONNXRUNTIME not in results.skipped:
                 timings[ONNXRUNTIME] = time_in_subprocess(replay_runners.time_onnxruntime, case)

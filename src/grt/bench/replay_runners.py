@@ -22,6 +22,7 @@ from grt.home.folder import Home
 from grt.model import Model
 from grt.model.inputs import conform
 from grt.tee.client import Tee
+from grt.tee.platforms import DEFAULT_PLATFORM
 from grt.tensors.arrays import Array
 
 _Result = TypeVar("_Result")
@@ -68,10 +69,10 @@ def time_in_subprocess(runner: Callable[..., _Result], *arguments: object) -> _R
             raise GpuError("a timed process has died; if memory ran out, free some and try again") from None
 
 
-def time_replay(case: ReplayCase, recording: bytes) -> Timing:
+def time_replay(case: ReplayCase, recording: bytes, platform: str = DEFAULT_PLATFORM) -> Timing:
     """Times the replay of a recording in a new TEE, and then each of its layers. The memory is the TEE's."""
     started = time.perf_counter()
-    with Tee(case.home, case.engine) as tee:
+    with Tee(case.home, case.engine, platform=platform) as tee:
         split = Model.load(case.model).split_as(tee.open(recording))
         tee.load(split)
         timing = _time_runs(

@@ -10,14 +10,15 @@ from statistics import geometric_mean
 
 import grt_models
 from grt.bench import paper_figures
-from grt.bench.replay import CHAINED, NATIVE, ONNXRUNTIME, REPLAY, ReplayResults
+from grt.bench.replay import CHAINED, NATIVE, ONNXRUNTIME, REPLAY, SECURE_WORLD, ReplayResults
 from grt.bench.replay_runners import Timing
 from grt.bench.table import ResultTable
 
 _COSTLIEST = 4  # how many kinds of layer are named for each network
 _START_NOTE = "Seconds to load the file, which for a replay includes starting the TEE; then milliseconds."
 _MEMORY_NOTE = (
-    "Megabytes, of the process that computes. For a replay that is the TEE, and not the host. This favours "
+    "Megabytes, of the process that computes. For a replay that is the TEE, and not the host or QEMU. "
+    "This favours "
     "replay, since the others' processes also read the model's file and import the benchmark."
 )
 
@@ -39,6 +40,8 @@ def tables(results: ReplayResults) -> Iterator[ResultTable]:
         yield _native_table(results)
         if ONNXRUNTIME not in results.skipped:
             yield _onnxruntime_table(results)
+        if SECURE_WORLD not in results.skipped:
+            yield _secure_world_table(results)
         yield _table_by_runner(results, "Loading, and the first run", _start_cell, _START_NOTE)
         yield _table_by_runner(results, "Peak memory", _memory_cell, _MEMORY_NOTE)
         yield _layer_table(results)
@@ -129,6 +132,22 @@ def _onnxruntime_table(results: ReplayResults) -> ResultTable:
         rows,
         "Milliseconds, with all jobs in one submission (`--chain 0`); medians but for p99. The "
         f"geometric mean of the ratio over the paper's networks is {_describe_mean(ratios)}.",
+    )
+
+
+def _secure_world_table(results: ReplayResults) -> ResultTable:
+    ratios = _ratios(results, SECURE_WORLD, REPLAY)
+    rows = []
+    for name, timings in results.timings.items():
+        process, secure = timings[REPLAY], timings[SECURE_WORLD]
+        medians = (_ms(process.median), _ms(secure.median), f"{ratios[name]:.2f}")
+        rows.append([name, *medians, _ms(secure.outside_kernels), f"{secure.load:.1f}"])
+    return ResultTable(
+        "The secure world and the process",
+        ["Network", "process", "optee", "Ratio", "optee, outside kernels", "optee's boot and load, seconds"],
+        rows,
+        "Median milliseconds once booted, with a job in each submission. QEMU emulates the secure "
+        "world's CPU, and the same engine computes for both.",
     )
 
 

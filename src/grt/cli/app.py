@@ -23,6 +23,7 @@ from grt.cli import (
     job,
     job_run,
     party,
+    platform,
     record,
     run,
     seal,
@@ -58,6 +59,9 @@ _TRUST = CommandGroup(
         init_trust.revoke: "cloud.pem",
         init_trust.endorse: "-o update.json",
     },
+)
+_PLATFORM = CommandGroup(
+    "platform", "Build the TEE for real TrustZone, under QEMU.", {platform.build: "optee"}
 )
 _PARTY = CommandGroup(
     "party",
@@ -103,6 +107,7 @@ TASKS: dict[str, list[_Entry]] = {
         (init_trust.init, "--sku g52-mp2"),
         (serve.serve, "--host 0.0.0.0"),
         _TRUST,
+        _PLATFORM,
         (attest.attest, "--nonce 5f1c9e -o report.json"),
     ],
     "Work on drivers and recordings": [

@@ -12,6 +12,7 @@ from grt.cli.output import emit, report
 from grt.errors import InputError
 from grt.files import read_file, whole_file
 from grt.home.folder import Home
+from grt.tee.platforms import DEFAULT_PLATFORM, require_process
 
 
 def attest(
@@ -23,12 +24,14 @@ def attest(
     ] = None,
     output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="[default: stdout]")] = None,
     engine: options.Engine = None,
+    platform: options.Platform = DEFAULT_PLATFORM,
     as_json: options.Json = False,
 ) -> None:
     """Print a fresh report of what this device's TEE runs, or verify one."""
     from grt.tee import attestation_report
     from grt.tee.client import Tee
 
+    require_process(platform, "attest")
     home = Home.locate()
     if verify:
         if nonce is None:

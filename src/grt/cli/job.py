@@ -20,6 +20,7 @@ from grt.cli.output import check_output, emit
 from grt.errors import InputError
 from grt.files import reading, whole_file
 from grt.home.folder import Home
+from grt.tee.platforms import DEFAULT_PLATFORM, require_process
 from grt.recordings.recording import Recording
 
 if TYPE_CHECKING:
@@ -152,6 +153,7 @@ def attest(
     challenge: Annotated[_Files, Option(metavar="FILE", help="One from each party.")] = None,
     checkpoint: Annotated[Path | None, Option(metavar="FILE", help="Training will resume from this.")] = None,
     engine: options.Engine = None,
+    platform: options.Platform = DEFAULT_PLATFORM,
 ) -> None:
     """The host: start a TEE for the job, and have it attest. It waits for `grt job run`, for an hour."""
     from grt.sealed import Job
@@ -162,6 +164,7 @@ def attest(
     from grt.tee.client import Tee
     from grt_trust.jobs.approval import claimed_build
 
+    require_process(platform, "run sealed jobs")
     sources = [manifest, recording, *(challenge or ())]
     if checkpoint:
         sources.append(checkpoint)

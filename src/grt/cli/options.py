@@ -91,6 +91,12 @@ Engine = Annotated[
     str | None,
     Option("--engine", metavar="ENGINE", help="What computes for the GPU: cpu (default), numpy or cuda."),
 ]
+Platform = Annotated[
+    str,
+    Option(
+        "--platform", metavar="PLATFORM", help="The TEE: process, or optee for real TrustZone under QEMU."
+    ),
+]
 Driver = Annotated[str, Option(metavar="NAME", help="The recorder's GPU driver.")]
 ManifestFile = Annotated[Path, Argument(metavar="MANIFEST", help="The manifest, from `grt job new`.")]
 SealedModelFile = Annotated[Path, Option("--model", metavar="FILE", help="The sealed model.")]

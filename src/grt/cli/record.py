@@ -16,6 +16,7 @@ from grt.home.folder import Home
 from grt.inference.record import record_model, record_options
 from grt.recordings.model_source import is_sealed
 from grt.recordings.provider import RecordingProvider
+from grt.tee.platforms import DEFAULT_PLATFORM, require_process
 
 
 def record(
@@ -36,9 +37,11 @@ def record(
     trace: Annotated[
         Path | None, Option(metavar="FILE", help="Also write a timeline, for Perfetto and `grt inspect`.")
     ] = None,
+    platform: options.Platform = DEFAULT_PLATFORM,
     as_json: options.Json = False,
 ) -> None:
     """Record a model with the help of a recorder. Its weights stay on the device."""
+    require_process(platform, "record")
     settings = record_options(mode, link, chain, cold, inject_mispredictions, driver, trace is not None)
     shapes = options.parse_shapes(shape)
     dims = options.parse_dims(dim)

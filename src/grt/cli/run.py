@@ -25,6 +25,7 @@ from grt.inference.record import record_options
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import Recording
 from grt.tee.client import LEFT_TO_NUMPY
+from grt.tee.platforms import DEFAULT_PLATFORM
 
 if TYPE_CHECKING:
     from grt.inference.model_runner import ModelRunner
@@ -53,6 +54,7 @@ def replay(
     seed: options.Seed = None,
     repeat: options.Repeat = 1,
     engine: options.Engine = None,
+    platform: options.Platform = DEFAULT_PLATFORM,
     layers: Annotated[
         str | None,
         Option(metavar="A:B", help="Time layers A to B-1, or all with `:`. Without -o, stop after them."),
@@ -67,7 +69,10 @@ def replay(
     feedback = _parse_state(state)
     timed_layers = None if layers is None else LayerRange.parse(layers)
     recording = Recording.load(file)
-    with ProgressDisplay() as progress, RecordingProvider(Home.locate(), engine=engine) as provider:
+    with (
+        ProgressDisplay() as progress,
+        RecordingProvider(Home.locate(), engine=engine, platform=platform) as provider,
+    ):
         from grt.inference.model_runner import ModelRunner
 
         progress.stage("reading the model")
@@ -108,6 +113,7 @@ def run(
     seed: options.Seed = None,
     repeat: options.Repeat = 1,
     engine: options.Engine = None,
+    platform: options.Platform = DEFAULT_PLATFORM,
     layers: Annotated[
         str | None, Option(metavar="A:B", help="Time layers A to B-1, or all with `:`.")
     ] = None,
@@ -121,7 +127,7 @@ def run(
     timed_layers = None if layers is None else LayerRange.parse(layers)
     check_output(output, model, *inputs or ())
     with ProgressDisplay() as progress:
-        with RecordingProvider(Home.locate(), server, offline, engine, proxy) as provider:
+        with RecordingProvider(Home.locate(), server, offline, engine, proxy, platform) as provider:
             from grt.baselines import oracle
             from grt.inference.model_runner import ModelRunner
 
@@ -144,6 +150,10 @@ def run(
             )
             split, arrays = _load_input_files(runner, inputs, output)
             result, facts = _time_in_tee(runner, arrays, repeat, timed_layers, True, progress)
+        if runner.last_report and runner.tee.platform != "process":
+            progress.say(
+                f"note: the platform {runner.tee.platform} cannot record yet, so a process TEE has done that"
+            )
         facts["cached"] = runner.last_report is None
         facts.update(runner.last_report or {})
         if verify:

@@ -35,6 +35,7 @@ from grt.recordings.model_source import name_of
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import Recording
 from grt.tee.client import LEFT_TO_NUMPY
+from grt.tee.platforms import DEFAULT_PLATFORM
 from grt.tensors.arrays import Array, as_array
 
 
@@ -86,6 +87,8 @@ class Session(OnnxruntimeInterface):
     - `verify` repeats every run in onnxruntime, outside the TEE. It raises `GpuError` if an output's error,
       relative to its largest value, is above `tolerance`. It cannot be used with `state`.
     - `engine` chooses what computes for the GPU: "cpu", "numpy" or "cuda".
+    - `platform` chooses the TEE: "process", or "optee" for OP-TEE under QEMU, which boots once. That one
+      cannot record, so a process TEE makes any recording that is missing.
     - `chain` is the number of GPU jobs in each submission, or 0 for all of them. Without it, any cached
       recording serves, and a new one has all its jobs in one submission, which is fastest.
     - `server`, `proxy`, `mode`, `link`, `cold`, `inject_mispredictions` and `driver` say how to record, as
@@ -118,6 +121,7 @@ class Session(OnnxruntimeInterface):
         seed: int | None = None,
         verify: bool = False,
         tolerance: float = DEFAULT_TOLERANCE,
+        platform: str = DEFAULT_PLATFORM,
         path_or_bytes: ModelSource | None = None,
         disabled_optimizers: object = None,
         enable_fallback: bool = True,
@@ -147,7 +151,7 @@ class Session(OnnxruntimeInterface):
         _sessions.add(self)
         with contextlib.ExitStack() as on_failure:
             self._provider = on_failure.enter_context(
-                RecordingProvider(Home.locate(), server, offline, engine, proxy)
+                RecordingProvider(Home.locate(), server, offline, engine, proxy, platform)
             )
             if self._provider.tee.engine.fallback:
                 warnings.warn(SLOW_ENGINE, RuntimeWarning, stacklevel=2)

@@ -17,6 +17,7 @@ from grt.recordings.cache import RecordingCache, mark_used
 from grt.recordings.recording import Recording, RecordOptions, record_skeleton
 from grt.recordings.remote.endpoint import RecorderEndpoint
 from grt.tee.client import Tee
+from grt.tee.platforms import DEFAULT_PLATFORM
 from grt.tee.pool import TeePool
 
 if TYPE_CHECKING:
@@ -37,12 +38,13 @@ class RecordingProvider:
         offline: bool = False,
         engine: str | None = None,
         proxy: str | None = None,
+        platform: str = DEFAULT_PLATFORM,
     ) -> None:
         self.home = home
         self.recorder = RecorderEndpoint(home, server, proxy)
         self.cache = RecordingCache(home)
         self.offline = offline
-        self.tees = TeePool(home, engine)
+        self.tees = TeePool(home, engine, platform)
 
     def __enter__(self) -> Self:
         return self
@@ -68,7 +70,8 @@ class RecordingProvider:
         if self.offline:
             raise LinkError("no recording is cached for these shapes; record them while online")
         self.recorder.warm_up()
-        return record_skeleton(self.home, self.tee, self.recorder, skeleton, options, progress)
+        with self.tees.for_recording() as tee:
+            return record_skeleton(self.home, tee, self.recorder, skeleton, options, progress)
 
     def record_and_keep(
         self, model_name: str, split: Split, options: RecordOptions, progress: Progress | None = None

@@ -24,6 +24,7 @@ from grt.home.folder import Home
 from grt.tee import environment
 from grt.tee.child_process import ChildProcess
 from grt.tee.connection import ExpectedAnswer, expect, receive, round_trip, send
+from grt.tee.platforms import DEFAULT_PLATFORM, choose_platform, require_usable
 from grt_trust.boot.measurement import measure
 from grt_trust.os import process_limits
 from grt_trust.os.framing import MAX_FRAME
@@ -62,6 +63,7 @@ class Tee:
         detached: bool = False,
         timing: Timing | None = None,
         seed: int | None = None,
+        platform: str = DEFAULT_PLATFORM,
     ) -> None:
         """Starts the process. A `detached` TEE may outlive this one, so it does not share its stderr.
 
@@ -73,6 +75,8 @@ class Tee:
         require_workable_limits()
         home.ensure()
         self.engine = engine_build.choose(engine)
+        self.platform = choose_platform(platform)
+        module, *arguments = require_usable(self.platform, self.engine.name)
         home.endorse_if_development(measure("device", self.engine.code()).measurement)
         simulator = SimulatorSettings(self.engine, memory_mib, environment.injected_fault(), timing, seed)
         with os.fdopen(memory_file("grt-window", sealable=True), "r+b") as window:
@@ -86,7 +90,7 @@ class Tee:
                 platform=msgspec.Raw(msgspec.json.encode(simulator)),
             )
             self._child = ChildProcess(
-                "client_tee", [msgspec.json.encode(settings).decode()], window.fileno(), quiet=detached
+                module, [msgspec.json.encode(settings).decode(), *arguments], window.fileno(), quiet=detached
             )
             self._window_file = os.fdopen(os.dup(window.fileno()), "rb") if detached else None
         self._chunk_size = min(_CHUNK_SIZE, len(self.window) // _CHUNKS_IN_WINDOW)
@@ -316,6 +320,10 @@ class Tee:
     def _require_alive(self, answer: Answer | None) -> Answer:
         if answer is None:
             raise _error_for_exit(self._child.exit_status())
+        if isinstance(answer, commands.Failure) and answer.fatal:
+            self._child.close()
+            if answer.cause.blame == "gpu":
+                raise TeeDied(answer.cause.reason)
         return answer
 
 

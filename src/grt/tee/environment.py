@@ -57,3 +57,11 @@ def gpu_seed() -> int | None:
     if not re.fullmatch(r"\d{1,18}", text, re.ASCII):
         raise InputError(f"GRT_GPU_SEED must be a whole number of at most 18 digits, not {text!r}")
     return int(text)
+
+
+def optee_timeout() -> float:
+    """Returns how many seconds $GRT_OPTEE_TIMEOUT lets the emulated machine be silent."""
+    text = os.environ.get("GRT_OPTEE_TIMEOUT", "").strip() or "120"
+    if not (re.fullmatch(r"\d{1,6}(\.\d*)?", text, re.ASCII) and float(text) > 0):
+        raise InputError(f"GRT_OPTEE_TIMEOUT must be a positive number of seconds, not {text!r}")
+    return float(text)

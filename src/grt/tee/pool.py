@@ -1,7 +1,8 @@
 """Keeps several recordings of a model loaded at once, so that going between them reloads no weights.
 
 A recording fixes where the weights lie in the GPU's memory and how they are packed, so two recordings cannot
-share them. Each therefore stays in a TEE of its own.
+share them. Each therefore stays in a TEE of its own. A secure world takes seconds to boot, so on that
+platform there is only one, and going between recordings reloads the weights.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from grt.home.folder import Home
 from grt.tee.client import Tee
+from grt.tee.platforms import DEFAULT_PLATFORM, Platform
 
 if TYPE_CHECKING:
     from grt.model import Split
@@ -23,9 +25,9 @@ MAX_WEIGHT_BYTES_SET_ASIDE = 1 << 30
 class TeePool:
     """The TEE in use, and those that have been set aside with a model loaded. The first boots at once."""
 
-    def __init__(self, home: Home, engine: str | None) -> None:
+    def __init__(self, home: Home, engine: str | None, platform: str = DEFAULT_PLATFORM) -> None:
         self._home = home
-        self._current = Tee(home, engine)
+        self._current = Tee(home, engine, platform=platform)
         self._aside: list[Tee] = []  # The least recently used comes first.
 
     @property
@@ -33,7 +35,7 @@ class TeePool:
         """The TEE in use. One that has died is replaced."""
         if not self._current.alive:
             self._current.close()
-            self._current = self._boot()
+            self._current = self._boot(self._current.platform)
         return self._current
 
     def set_aside(self) -> None:
@@ -42,7 +44,11 @@ class TeePool:
         To make room, the TEEs that have gone unused for longest give their models up.
         """
         split = self._current.loaded
-        if split is None or split.weight_bytes > MAX_WEIGHT_BYTES_SET_ASIDE:
+        if (
+            split is None
+            or split.weight_bytes > MAX_WEIGHT_BYTES_SET_ASIDE
+            or self._current.platform != "process"
+        ):
             return
         freed = self._make_room(split.weight_bytes)
         following = freed.pop() if freed else self._boot()
@@ -64,6 +70,15 @@ class TeePool:
         finally:
             borrowed, self._current = self._current, spared
             borrowed.close()
+
+    @contextlib.contextmanager
+    def for_recording(self) -> Iterator[Tee]:
+        """Yields the TEE in use, or a process TEE for the block if that one's platform cannot record."""
+        if self._current.platform == "process":
+            yield self.current
+        else:
+            with self._boot() as tee:
+                yield tee
 
     def skeletons_aside(self) -> list[bytes]:
         return [split.skeleton for tee in self._aside if (split := tee.loaded)]
@@ -95,8 +110,8 @@ class TeePool:
     def kill_current(self) -> None:
         self._current.kill()
 
-    def _boot(self) -> Tee:
-        return Tee(self._home, self._current.engine.name)
+    def _boot(self, platform: Platform = "process") -> Tee:
+        return Tee(self._home, self._current.engine.name, platform=platform)
 
     def _make_room(self, weight_bytes: int) -> list[Tee]:
         freed = []

@@ -1,0 +1,28 @@
+"""The loop of a process that takes the TEE's commands on stdin, and answers them on stdout."""
+
+import contextlib
+import os
+from collections.abc import Callable
+
+import msgspec
+
+from client_tee.protocol.commands import Answer, Command
+from grt_trust.os.framing import read_frame, write_frame
+
+_STDIN, _STDOUT, _STDERR = range(3)
+
+
+def take_stdout() -> int:
+    """Returns a descriptor for the answers, and sends to stderr whatever a library would print among them."""
+    answers_fd = os.dup(_STDOUT)
+    os.dup2(_STDERR, _STDOUT)
+    return answers_fd
+
+
+def serve_commands(answer: Callable[[Command], Answer], answers_fd: int) -> None:
+    """Answers each command in turn, until the host closes the pipe or has gone."""
+    decoder: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
+    encode = msgspec.msgpack.Encoder().encode
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        while (data := read_frame(_STDIN)) is not None:
+            write_frame(answers_fd, encode(answer(decoder.decode(data))))

@@ -1,0 +1,41 @@
+"""Defines `grt platform build`, which builds a platform other than the process TEE."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from grt.cli import options
+from grt.cli.output import ProgressDisplay, report
+from grt.tee.platforms import choose_platform
+
+
+def build(
+    name: Annotated[str, Argument(metavar="PLATFORM", help="The platform: optee.")],
+    source: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=PATH",
+            help="Your own tarball or tree of optee, optee-client, tf-a, libsodium or zstd. May be repeated.",
+        ),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Fetch, check and build a secure world into the cache folder. It needs Debian 12, but not root."""
+    if choose_platform(name) == "process":
+        report(as_json, {"platform": "process", "built": []}, "the platform process needs no build")
+        return
+    from grt.optee.build import build as build_machine
+
+    pairs = [text.partition("=") for text in source or ()]
+    started = time.perf_counter()
+    with ProgressDisplay() as progress:
+        machine, built = build_machine({name: Path(path) for name, _, path in pairs}, progress.stage)
+    seconds = time.perf_counter() - started
+    folder = machine.firmware.parent
+    done = (
+        f"built optee in {seconds:.0f} s, into {folder}" if built else f"optee is already built, in {folder}"
+    )
+    facts = {"platform": "optee", "built": built, "folder": str(folder), "seconds": seconds}
+    report(as_json, facts, f"{done}\nNext: grt demo --platform optee")

@@ -1,0 +1,46 @@
+"""Assembles the simulated board: provisions the home's device into secure flash, and boots with a new GPU."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from client_tee.protocol.provisioning import provisioning_record
+
+from gpuspec.skus import SKUS
+from grt.errors import InputError, as_user_errors
+from grt.optee.build import Machine
+from grt.optee.guest import Guest
+from grt.tee import environment
+from grt_trust.boot.dice import BootMode
+from grt_trust.boot.measurement import measure
+from grt_trust.identity import DeviceIdentity
+from grt_trust.os.memory_files import memory_file
+from simgpu.gpu import SimulatedGpu
+from simgpu.settings import DEFAULT_MEMORY_MIB, SimulatorSettings
+
+
+@contextlib.contextmanager
+def running_board(
+    machine: Machine, home: Path, simulator: SimulatorSettings, debug: bool = False
+) -> Iterator[tuple[Guest, SimulatedGpu]]:
+    """Yields the booted machine and its GPU. Raises `grt.Error`."""
+    with as_user_errors():
+        mode = BootMode.DEBUG if debug else BootMode.NORMAL
+        identity = DeviceIdentity.load(home, measure("device", simulator.engine.code()), mode=mode)
+    size = (simulator.memory_mib or DEFAULT_MEMORY_MIB) << 20
+    with contextlib.ExitStack() as cleanup:
+        try:
+            memory = memory_file("grt-gpu")
+            cleanup.callback(os.close, memory)
+            os.ftruncate(memory, size)
+            engine = simulator.engine.start()
+            sku = SKUS[identity.sku]
+            gpu = SimulatedGpu(sku, size, simulator.seed, engine, simulator.fault, simulator.timing, memory)
+            guest = Guest(machine, gpu, memory, provisioning_record(identity), environment.optee_timeout())
+        except OSError as error:
+            raise InputError(
+                f"cannot start the emulated machine: {error}; raise any `ulimit`, or lower GRT_SECURE_MEMORY"
+            ) from None
+        cleanup.callback(guest.close)
+        yield guest, gpu

@@ -1,0 +1,47 @@
+"""Answers the accesses that the emulated machine makes to its GPU. `c/qemu_device.c` is the other end."""
+
+import socket
+import struct
+
+from simgpu.gpu import SimulatedGpu
+
+_READ, _WRITE, _SCRUB, _DELAY, _IDLE, _DOORBELL = range(6)
+_REQUEST = struct.Struct("=3I")
+_REPLY = struct.Struct("=2I")
+
+
+class GpuBus:
+    """The simulated GPU's end of a socket. Its methods raise EOFError, TimeoutError or ConnectionError."""
+
+    def __init__(self, gpu: SimulatedGpu, connection: socket.socket) -> None:
+        self._gpu = gpu
+        self._connection = connection
+
+    def serve(self) -> None:
+        """Serves the machine until it rings the doorbell. It then stands still until `resume`."""
+        gpu = self._gpu
+        while request := self._connection.recv(_REQUEST.size):
+            kind, offset, value = _REQUEST.unpack(request)
+            answer = 0
+            if kind == _READ:
+                answer = gpu.read(offset)
+            elif kind == _WRITE:
+                gpu.write(offset, value)
+            elif kind == _SCRUB:
+                gpu.scrub()
+            elif kind == _DELAY:
+                gpu.delay(value)
+            elif kind == _IDLE:
+                deadline = gpu.clock.now + value
+                gpu.wait_for_interrupt(value)
+                answer = max(int(deadline - gpu.clock.now), 0)
+            else:
+                return
+            self._reply(answer)
+        raise EOFError
+
+    def resume(self) -> None:
+        self._reply(0)
+
+    def _reply(self, value: int) -> None:
+        self._connection.send(_REPLY.pack(value, self._gpu.high_lines()))
