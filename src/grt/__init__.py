@@ -14,6 +14,7 @@ from grt.errors import BoundExceeded, Error, GpuError, InputError, LinkError, Si
 
 if TYPE_CHECKING:
     from grt.inference.record import record
+    from grt.inference.seal_weights import seal_weights
     from grt.inference.session import Session
     from grt.inference.stand_in.replacement import replace_onnxruntime
     from grt.recordings.recording import Recording
@@ -30,6 +31,7 @@ __all__ = [
     "TrustError",
     "record",
     "replace_onnxruntime",
+    "seal_weights",
 ]
 
 # These are imported on first use, so that the command line can start its TEE before it imports onnx.
@@ -37,6 +39,7 @@ _LAZY_MODULES = {
     "Recording": "grt.recordings.recording",
     "record": "grt.inference.record",
     "replace_onnxruntime": "grt.inference.stand_in.replacement",
+    "seal_weights": "grt.inference.seal_weights",
     "Session": "grt.inference.session",
 }
 

@@ -21,6 +21,9 @@ VERSION = 1
 _SALT_SIZE = 32
 _HEADER_SIZE = len(MAGIC) + 4 + _SALT_SIZE
 _NONCE = bytes(12)
+_TAG_SIZE = 16
+
+OVERHEAD = _HEADER_SIZE + _TAG_SIZE  # the bytes that encrypting adds
 
 
 def encrypt(secret: bytes, purpose: str, data: bytes) -> bytes:

@@ -57,6 +57,7 @@ COMMANDS = {
     "grt party new": "NAME!",
     "grt party add": "FILES...! --replace",
     "grt party list": "--json",
+    "grt seal weights": "MODEL! --output|-o=! --shape=... --dim=... --pin=... --bound=... --json",
     "grt seal model": """SOURCE! --output|-o=! --shape=... --dim=... --pin=... --state=... --context= --train
         --loss= --optimiser|--optimizer= --batch= --freeze=... --also-train=... --bound=... --json""",
     "grt seal data": "FILES...! --model=! --output|-o=! --json",
@@ -106,6 +107,7 @@ CALLABLES = {
     "grt.replace_onnxruntime": "",
     "grt.record": """model shapes? * dims? pin? server? mode? link? chain? proxy? cold? inject_mispredictions?
         driver? trace?""",
+    "grt.seal_weights": "model path shapes? * dims? pin? bounds?",
     "grt.backend.prepare": "model device?",
     "grt.backend.run_model": "model inputs device?",
     "grt.backend.run_node": "node inputs device? outputs_info?",

@@ -42,6 +42,7 @@ KEYS = {
     "seal data": "owner data examples",
     "seal inputs": "number records",
     "seal prompt": "number tokens",
+    "seal weights": "skeleton_hash weight_bytes bytes",
     "job run": "steps",
     "job resume": "steps resumed_after loss",
     "bench service": "clients failed recordings_per_second",

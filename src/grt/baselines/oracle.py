@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from grt.errors import GpuError, InputError
 from grt.inference.stand_in.library import LOG_FATAL_ONLY, import_onnxruntime, open_real_session
-from grt.model.load.graph import ModelSource, read_graph
+from grt.model.load.graph import ModelSource, read_graph, refuse_sealed_weights
 
 Tensors = Mapping[str, NDArray[Any]]
 
@@ -23,7 +23,8 @@ DEFAULT_TOLERANCE = 1e-3
 _SMALLEST_SCALE = 1e-3  # so that rounding in an output near zero does not count as a large error
 
 
-def require_onnxruntime() -> None:
+def require_verifiable(model: ModelSource) -> None:
+    refuse_sealed_weights(model, "--verify")
     import_onnxruntime("--verify")
 
 
@@ -31,7 +32,7 @@ class Oracle:
     """A model in onnxruntime, which is opened for the first comparison and kept for the rest."""
 
     def __init__(self, model: ModelSource, tolerance: float) -> None:
-        require_onnxruntime()
+        require_verifiable(model)
         if not (isinstance(tolerance, int | float) and tolerance >= 0):
             raise InputError(f"the tolerance must be a number, 0 or more, not {tolerance!r}")
         self._model = model

@@ -66,12 +66,13 @@ _PARTY = CommandGroup(
 )
 _SEAL = CommandGroup(
     "seal",
-    "Encrypt a model, a data set or a request, on its owner's machine.",
+    "Encrypt a model, a data set or a request for a job, or weights for this device.",
     {
         seal.model: "model.onnx -o model.sealed",
         seal.data: "own.npz --model model.sealed -o alice.data",
         seal.inputs: "job.json --input in.npz -o request.sealed",
         seal.prompt: "job.json 'Why is the sky blue?' --tokenizer openai-community/gpt2 -o request.sealed",
+        seal.weights: "model.onnx -o model.weights --dim batch=1..8",
     },
 )
 _JOB = CommandGroup(

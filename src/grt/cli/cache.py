@@ -25,7 +25,7 @@ _SECONDS_PER_DAY = 86_400
 
 
 def add(
-    model: options.ModelArgument,
+    model: options.RunnableModel,
     server: options.Server = None,
     proxy: options.Proxy = None,
     mode: options.Mode = DEFAULT_MODE,

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from onnx import ModelProto
 
-    from grt.model import Model
+    from grt.model import SplittableModel
 
 MAX_REPEAT = 1_000_000
 
@@ -25,10 +25,12 @@ _ZOO = "zoo:"
 _HUB = "hf:"
 _MAX_DOCUMENT_SIZE = 4 << 20
 _MODEL_HELP = "An ONNX file, or zoo:NAME for a benchmark network."
+_RUNNABLE_HELP = "An ONNX file, a file from `grt seal weights`, or zoo:NAME for a benchmark network."
 _Value = TypeVar("_Value")
 
 ModelArgument = Annotated[str, Argument(metavar="MODEL", help=_MODEL_HELP)]
-ModelOption = Annotated[str, Option("--model", metavar="MODEL", help=_MODEL_HELP)]
+RunnableModel = Annotated[str, Argument(metavar="MODEL", help=_RUNNABLE_HELP)]
+ModelOption = Annotated[str, Option("--model", metavar="MODEL", help=_RUNNABLE_HELP)]
 Output = Annotated[Path, Option("--output", "-o", metavar="FILE", help="Where to write the result.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]
 Inputs = Annotated[
@@ -138,11 +140,11 @@ def parse_pairs(texts: Sequence[str] | None, example: str, unique: bool = True) 
     return pairs
 
 
-def load_model(text: str) -> "Model":
-    """Loads the model that a MODEL argument names."""
-    from grt.model import Model
+def load_model(text: str) -> "SplittableModel":
+    """Loads the model that a MODEL argument names, whose weights may be sealed to the device."""
+    from grt.model.sealed_weights import open_model
 
-    return Model.load(model_source(text))
+    return open_model(model_source(text))
 
 
 def model_source(text: str) -> str | bytes:

@@ -19,7 +19,7 @@ from grt.recordings.provider import RecordingProvider
 
 
 def record(
-    model: options.ModelArgument,
+    model: options.RunnableModel,
     output: options.Output,
     server: options.Server = None,
     proxy: options.Proxy = None,

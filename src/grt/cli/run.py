@@ -86,7 +86,7 @@ def replay(
 
 
 def run(
-    model: options.ModelArgument,
+    model: options.RunnableModel,
     output: options.Output,
     inputs: options.Inputs = None,
     server: options.Server = None,
@@ -126,7 +126,7 @@ def run(
             from grt.inference.model_runner import ModelRunner
 
             if verify:
-                oracle.require_onnxruntime()
+                oracle.require_verifiable(model)
             progress.stage("reading the model")
             pins = options.parse_pins(pin)
             runner = ModelRunner(
@@ -181,11 +181,12 @@ def native(
     with ProgressDisplay() as progress:
         from grt.baselines.native import native
         from grt.inference.split_choice import SplitRequest, split_for_inputs
+        from grt.model import Model
         from grt.model.inputs import conform, explain_misfit
 
         progress.stage("reading the model")
         pins = options.parse_pins(pin)
-        network = options.load_model(model)
+        network = Model.load(options.model_source(model))
         required = [info.name for info in network.inputs if info.name not in pins]
         feeds = _read_input_files(inputs, required, output, network.outputs)
         input_shapes = {name: feed.shape for name, feed in feeds.items() if name not in pins}

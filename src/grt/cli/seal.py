@@ -1,7 +1,7 @@
 """Implements `grt seal`, which encrypts a party's model, data set, inputs or prompt for a sealed job.
 
-It runs on the party's own machine, before anything reaches the host. Each public function is one command, and
-its docstring is the help text.
+That runs on the party's own machine, before anything reaches the host. `grt seal weights` alone needs no job,
+and runs on the device. Each public function is one command, and its docstring is the help text.
 """
 
 import math
@@ -14,7 +14,7 @@ from typer import Argument, Option
 
 from grt.cli import options
 from grt.cli.job_training import refuse_options
-from grt.cli.output import ProgressDisplay, check_output, report
+from grt.cli.output import ProgressDisplay, check_output, report, size_text
 from grt.errors import InputError
 
 if TYPE_CHECKING:
@@ -231,3 +231,26 @@ def prompt(
     tokens = Tokeniser(tokenizer.removeprefix("hf:")).encode(text, chat=not raw)
     number = party.seal_inputs(job, prompt_records(job, tokens, max_new_tokens), output, number)
     report(as_json, {"number": number, "tokens": len(tokens)}, f"sealed request {number} in {output}")
+
+
+def weights(
+    model: options.ModelArgument,
+    output: options.Output,
+    shape: options.Shapes = None,
+    dim: options.Dims = None,
+    pin: options.Pins = None,
+    bound: options.Bounds = None,
+    as_json: options.Json = False,
+) -> None:
+    """Encrypt a model's weights for this device's TEE alone. The result takes the model's place."""
+    from grt.inference.seal_weights import seal_weights
+
+    shapes = options.parse_shapes(shape)
+    dims = options.parse_dims(dim)
+    bounds = options.parse_bounds(bound)
+    check_output(output, model)
+    with ProgressDisplay() as progress:
+        progress.stage("sealing the weights")
+        source = options.model_source(model)
+        facts = seal_weights(source, output, shapes, dims=dims, pin=options.parse_pins(pin), bounds=bounds)
+    report(as_json, facts, f"sealed {size_text(facts['weight_bytes'])} of weights to this device in {output}")

@@ -12,7 +12,7 @@ import numpy as np
 from gpuspec.shaders import Shape
 from grt.errors import InputError
 from grt.files import StrPath
-from grt.model import Model, Split
+from grt.model import Split, SplittableModel
 from grt.model.inputs import conform, explain_misfit
 from grt.recordings.recording import Recording
 from grt.tensors.arrays import Array, shape_text
@@ -31,7 +31,7 @@ def read_recordings(sources: RecordingSources) -> list[Recording]:
 class ExplicitRecordings:
     """Recordings of one model, each with the model split for that recording's input shapes and pins."""
 
-    def __init__(self, model: Model, pins: Mapping[str, Array], state_inputs: Set[str]) -> None:
+    def __init__(self, model: SplittableModel, pins: Mapping[str, Array], state_inputs: Set[str]) -> None:
         self._model = model
         self._pins = pins
         self._state_inputs = state_inputs
@@ -84,13 +84,17 @@ class ExplicitRecordings:
         if misfit and all(
             info.admits(shapes[info.name]) for info in self._model.inputs if info.name in shapes
         ):
+            if split.sealed:
+                raise InputError(f"{misfit}; seal the weights again for a range of shapes, and record those")
             raise InputError(f"{misfit}; record for that shape too, or for a range of shapes")
 
 
 def _require_pins(split: Split, pins: Mapping[str, Array]) -> None:
     """Refuses pins that differ from those built into the recording."""
     for name, value in pins.items():
-        if name not in split.pins or not np.array_equal(value.ravel(), split.pins[name].ravel()):
+        if name not in split.pins or not np.array_equal(
+            value.ravel(), split.pins[name].ravel(), equal_nan=True
+        ):
             raise InputError(f"the recording does not pin {name!r} to that value; record the model with it")
 
 

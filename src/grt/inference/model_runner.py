@@ -20,9 +20,10 @@ from grt.inference.explicit_recordings import ExplicitRecordings, RecordingSourc
 from grt.inference.progress import SILENT, ProgressListener
 from grt.inference.split_choice import SplitChooser, SplitRequest
 from grt.inference.state import State
-from grt.model import Model, Split
+from grt.model import Split, SplittableModel
 from grt.model.inputs import conform
 from grt.model.load.input_shapes import Dims, Shapes
+from grt.model.sealed_weights import SealedWeightsModel
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import Recording, RecordOptions
 from grt.tensors.arrays import Array, as_array
@@ -42,7 +43,7 @@ class ModelRunner:
     def __init__(
         self,
         provider: RecordingProvider,
-        model: Model,
+        model: SplittableModel,
         name: str,
         options: RecordOptions | None = None,
         *,
@@ -67,6 +68,9 @@ class ModelRunner:
             raise InputError(f"the seed must be an integer from 0 to {MAX_SEED}, not {seed!r}")
         if recordings is not None and (shapes or dims or bounds):
             raise InputError("a recording has its own shapes and bounds; leave those out, or the recording")
+        if isinstance(model, SealedWeightsModel):  # Its one split decides, so the rest need only fit that.
+            model.split(shapes, dims, pins, bounds=bounds)
+            pins, shapes, dims = model.pins, _EMPTY, _EMPTY
         self.model = model
         self.state = State(model, state)
         self.outputs = [info for info in model.outputs if info.name not in self.state.feedback]
@@ -168,7 +172,7 @@ class ModelRunner:
     def _load_another(self, refusal: SizeRefused) -> None:
         """Loads a split with a higher bound, or one without ranges. Raises `refusal` if neither can help."""
         split, shapes = self.tee.loaded, self._shapes
-        if not split or shapes is None:
+        if not split or shapes is None or split.sealed:
             raise refusal
         try:
             if isinstance(refusal, BoundExceeded):

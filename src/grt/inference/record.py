@@ -46,8 +46,8 @@ def record(
     """Records a model anew, and returns the signed recording.
 
     Only the skeleton (the model without weights or names) leaves the device. The home's cache keeps a copy
-    of the recording, which a `Session` will find. `model` may also be the path of a sealed model, whose
-    shapes are already fixed and whose recording is not cached.
+    of the recording, which a `Session` will find. `model` may also be the path of a file from `seal_weights`,
+    or of a sealed model. The shapes of both are already fixed, and a sealed model's recording is not cached.
 
     - `shapes` fixes the shapes of inputs, and `dims` the sizes of named dimensions. With a `range` for a
       size, such as `range(1, 513)`, the recording serves every size in it.
@@ -104,7 +104,7 @@ def record_model(
     options: RecordOptions,
     progress: ProgressListener = SILENT,
 ) -> Recording:
-    """Records a plain or a sealed model. A plain one's recording is cached, and listed under `name`."""
+    """Records a model. Unless it is a sealed job's, the recording is cached, and listed under `name`."""
     if isinstance(source, str | os.PathLike) and is_sealed(os.fspath(source)):
         from grt.sealed import SealedModel
 
@@ -115,8 +115,8 @@ def record_model(
             )
         return provider.record(SealedModel(source).skeleton, options, progress.recorded)
 
-    from grt.model import Model
+    from grt.model.sealed_weights import open_model
 
-    split = Model.load(source).split(shapes, dims, pins, bounds=bounds)
+    split = open_model(source).split(shapes, dims, pins, bounds=bounds)
     progress.stage("waiting for the recorder")
     return provider.record_and_keep(name, split, options, progress.recorded)

@@ -30,8 +30,9 @@ from grt.inference.stand_in.interface import OnnxruntimeInterface
 from grt.inference.stand_in.node_args import NodeArg as NodeArg  # Programs import it from here.
 from grt.inference.stand_in.options import apply_session_options
 from grt.model import Model, ModelSource
-from grt.model.load.graph import read_graph
-from grt.recordings.model_source import name_of
+from grt.model.load.graph import OnnxGraph, read_graph
+from grt.model.sealed_weights import SealedWeightsModel
+from grt.recordings.model_source import has_sealed_weights, name_of
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import Recording
 from grt.tee.client import LEFT_TO_NUMPY
@@ -69,6 +70,8 @@ class Session(OnnxruntimeInterface):
     shapes vary, the session records for generous ranges of them, and again only if those are outgrown.
     Threads may share a session, and take turns. Use it in a `with` block, or call `close`.
 
+    - `model` may be the path of a file from `grt.seal_weights`. Its shapes, pins and bounds are then fixed,
+      `verify` is refused, and of `sess_options` only `enable_profiling` has an effect.
     - `path_or_bytes` is onnxruntime's name for `model`.
     - `sess_options` are onnxruntime's. Overrides of free dimensions and `enable_profiling` are honoured,
       added initializers are refused, and the rest is ignored.
@@ -151,12 +154,10 @@ class Session(OnnxruntimeInterface):
             )
             if self._provider.tee.engine.fallback:
                 warnings.warn(SLOW_ENGINE, RuntimeWarning, stacklevel=2)
-            graph = read_graph(source)
-            if not graph.obstacles:  # `Model` refuses those, with a better reason than onnxruntime's.
-                graph = apply_session_options(graph, sess_options)
+            graph = _read_model(source, sess_options)
             self._runner = ModelRunner(
                 self._provider,
-                Model(graph),
+                Model(graph) if isinstance(graph, OnnxGraph) else graph,
                 name_of(source),
                 options,
                 any_chain=chain is None,
@@ -309,6 +310,14 @@ class Session(OnnxruntimeInterface):
         if new := [job for job in self._runner.tee.fallbacks if job not in self.fallbacks]:
             self.fallbacks += new
             warnings.warn(f"{LEFT_TO_NUMPY}: {'; '.join(new)}", RuntimeWarning, stacklevel=3)
+
+
+def _read_model(source: ModelSource, sess_options: object) -> OnnxGraph | SealedWeightsModel:
+    if has_sealed_weights(source):
+        return SealedWeightsModel(source)
+    graph = read_graph(source)
+    # `Model` refuses obstacles, with a better reason than onnxruntime's.
+    return graph if graph.obstacles else apply_session_options(graph, sess_options)
 
 
 def _replace_locks() -> None:

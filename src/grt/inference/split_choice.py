@@ -14,7 +14,7 @@ from gpuspec.shaders import Shape
 from gpuspec.sizes import lower, upper
 from grt.errors import BoundExceeded, InputError
 from grt.inference.shape_history import MARGINS, ShapeHistory
-from grt.model import Model, Split
+from grt.model import Split, SplittableModel
 from grt.model.flatten.bounds import EVERY_BOUND, check_bounds
 from grt.model.inputs import explain_misfit
 from grt.model.load.input_shapes import Dims, Shapes, SizeRange, checked_size
@@ -51,7 +51,7 @@ class SplitChooser:
     """Proposes splits for the shapes of a run, and learns from the shapes and the bounds that runs need."""
 
     def __init__(
-        self, model: Model, request: SplitRequest, state_inputs: Set[str], cache: RecordingCache
+        self, model: SplittableModel, request: SplitRequest, state_inputs: Set[str], cache: RecordingCache
     ) -> None:
         check_bounds(request.bounds)
         self._model = model
@@ -232,7 +232,7 @@ class SplitChooser:
 
 
 def split_for_inputs(
-    model: Model, shapes: Shapes, request: SplitRequest, state_inputs: Set[str] = frozenset()
+    model: SplittableModel, shapes: Shapes, request: SplitRequest, state_inputs: Set[str] = frozenset()
 ) -> Split:
     """Splits a model for the shapes of the inputs at hand, which the request's shapes and ranges override.
 

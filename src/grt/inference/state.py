@@ -15,7 +15,7 @@ from client_tee.protocol.commands import IoMap
 from gpuspec.shaders import Shape
 from gpuspec.sizes import lower, upper, varies
 from grt.errors import GpuError, InputError
-from grt.model import Model, Split, ValueInfo
+from grt.model import Split, SplittableModel, ValueInfo
 from grt.model.inputs import conform_to
 from grt.tee.client import Tee, io_map
 from grt.tensors.arrays import Array, as_array, listing, shape_text
@@ -24,7 +24,7 @@ from grt.tensors.arrays import Array, as_array, listing, shape_text
 class State:
     """The host's view of a model's state. It is never lost silently: a run after its loss is refused."""
 
-    def __init__(self, model: Model, feedback: Mapping[str, str]) -> None:
+    def __init__(self, model: SplittableModel, feedback: Mapping[str, str]) -> None:
         self.feedback = dict(feedback)  # the input that each output becomes
         self.inputs = set(feedback.values())
         self.initial: dict[str, Array] = {}  # by input name; the other inputs start as zeros

@@ -8,7 +8,16 @@ from grt.model.flatten.host_ops import HOST_OPERATORS
 from grt.model.flatten.walk import NeedsPins
 from grt.model.load.graph import Metadata, ModelSource
 from grt.model.load.io import ValueInfo
-from grt.model.model import Model
+from grt.model.model import Model, SplittableModel
 from grt.model.split import Split
 
-__all__ = ["HOST_OPERATORS", "Metadata", "Model", "ModelSource", "NeedsPins", "Split", "ValueInfo"]
+__all__ = [
+    "HOST_OPERATORS",
+    "Metadata",
+    "Model",
+    "ModelSource",
+    "NeedsPins",
+    "Split",
+    "SplittableModel",
+    "ValueInfo",
+]

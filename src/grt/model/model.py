@@ -1,5 +1,6 @@
 """Defines `Model`, a user's ONNX model on the host. Anything wrong with one raises `InputError`."""
 
+import abc
 from collections.abc import Mapping, Sequence, Set
 from types import MappingProxyType
 from typing import Any
@@ -18,24 +19,15 @@ from grt.model.load.io import ValueInfo
 from grt.model.split import Split, split_graph
 from grt.tensors.arrays import listing
 
-_NOTHING: Mapping[str, Any] = MappingProxyType({})
+NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
-class Model:
-    """A model that has been read, and that can be split for any shapes of its inputs."""
+class SplittableModel(abc.ABC):
+    """What recording and running need of a model, whether its weights are plain or sealed."""
 
-    def __init__(self, graph: OnnxGraph) -> None:
-        if graph.obstacles:
-            raise InputError(graph.obstacles[0])
-        self._graph = graph
-        self.inputs: tuple[ValueInfo, ...] = graph.inputs
-        self.outputs: tuple[ValueInfo, ...] = graph.outputs
-        self.metadata: Metadata = graph.metadata
-
-    @classmethod
-    def load(cls, source: ModelSource) -> "Model":
-        """Reads a model. Weights are not copied from a ModelProto or external data, so do not edit those."""
-        return cls(read_graph(source))
+    inputs: tuple[ValueInfo, ...]
+    outputs: tuple[ValueInfo, ...]
+    metadata: Metadata
 
     def require_inputs(self, given: Set[str]) -> None:
         """Refuses a missing input, which `split` would report as a shape that is still open."""
@@ -44,13 +36,45 @@ class Model:
             takes = ", ".join(map(repr, names))
             raise InputError(f"input {missing[0]!r} is missing; the model takes {takes}")
 
+    @abc.abstractmethod
     def split(
         self,
-        shapes: Shapes = _NOTHING,
-        dims: Dims = _NOTHING,
-        pins: Mapping[str, ArrayLike] = _NOTHING,
+        shapes: Shapes = NOTHING,
+        dims: Dims = NOTHING,
+        pins: Mapping[str, ArrayLike] = NOTHING,
+        *,
+        bounds: Mapping[str, int] = NOTHING,
+    ) -> Split:
+        """Returns a split that serves these shapes, sizes of named dimensions, pinned values and bounds."""
+
+    @abc.abstractmethod
+    def split_as(self, input_spec: bytes) -> Split:
+        """Splits the model as it was split for the skeleton that `input_spec` came from."""
+
+
+class Model(SplittableModel):
+    """An ONNX model that has been read, and that can be split for any shapes of its inputs."""
+
+    def __init__(self, graph: OnnxGraph) -> None:
+        if graph.obstacles:
+            raise InputError(graph.obstacles[0])
+        self._graph = graph
+        self.inputs = graph.inputs
+        self.outputs = graph.outputs
+        self.metadata = graph.metadata
+
+    @classmethod
+    def load(cls, source: ModelSource) -> "Model":
+        """Reads a model. Weights are not copied from a ModelProto or external data, so do not edit those."""
+        return cls(read_graph(source))
+
+    def split(
+        self,
+        shapes: Shapes = NOTHING,
+        dims: Dims = NOTHING,
+        pins: Mapping[str, ArrayLike] = NOTHING,
         entries: Sequence[Sequence[str]] = (),
-        bounds: Mapping[str, int] = _NOTHING,
+        bounds: Mapping[str, int] = NOTHING,
     ) -> Split:
         """Splits the model for these shapes of inputs, sizes of named dimensions, and pinned values.
 
@@ -73,7 +97,6 @@ class Model:
         return split
 
     def split_as(self, input_spec: bytes) -> Split:
-        """Splits the model as it was split for the skeleton that `input_spec` came from."""
         try:
             spec = skeleton.decode_input_spec(input_spec)
         except SkeletonError as error:

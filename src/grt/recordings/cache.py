@@ -26,7 +26,7 @@ from grt.files import read_file, whole_file
 from grt.home.folder import Home
 
 if TYPE_CHECKING:
-    from grt.model import Model, Split, ValueInfo
+    from grt.model import Split, SplittableModel, ValueInfo
     from grt.recordings.recording import Recording, RecordOptions
 
 LABEL_VERSION = 2  # of a recording with ranges or bounds; any other has version 1
@@ -122,7 +122,7 @@ class RecordingCache:
                 entries.append(CacheEntry(path, status.st_size, status.st_mtime, _read_label(path)))
         return sorted(entries, key=lambda entry: -entry.last_used)
 
-    def entries_for(self, model: Model) -> Iterator[CacheEntry]:
+    def entries_for(self, model: SplittableModel) -> Iterator[CacheEntry]:
         """Yields the cached recordings of this model, for any shapes and pins."""
         names = {info.name for info in model.inputs}
         for entry in self.entries():
@@ -133,7 +133,7 @@ class RecordingCache:
                     ):
                         yield entry
 
-    def labels_with_size_table(self, model: Model) -> list[CacheLabel]:
+    def labels_with_size_table(self, model: SplittableModel) -> list[CacheLabel]:
         """Returns the labels with ranges or bounds that may be this model's, the most recently used first."""
         names = {info.name for info in model.inputs}
         labels = (entry.label for entry in self.entries() if entry.label and entry.label.version > 1)
@@ -141,7 +141,7 @@ class RecordingCache:
             {label.input_spec: label for label in labels if {*label.shapes, *label.pins} == names}.values()
         )
 
-    def describe(self, model: Model) -> str:
+    def describe(self, model: SplittableModel) -> str:
         """Returns text for an error that lists the shapes for which a model is cached, or "" if none."""
         found: dict[str, None] = {}
         for entry in self.entries_for(model):

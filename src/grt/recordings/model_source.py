@@ -1,25 +1,36 @@
-"""Finds a model's name, and whether it is sealed, without the slow import of onnx."""
+"""Finds a model's name, and whether it or its weights are sealed, without the slow import of onnx."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeGuard
 
 if TYPE_CHECKING:
+    from grt.files import StrPath
     from grt.model import ModelSource
 
 
 SEALED_MAGIC = b"GRT-MDL\n"  # the first bytes of a sealed model's file
+SEALED_WEIGHTS_MAGIC = b"GRT-WTS\n"  # and of a file whose weights are sealed to a device
 
 
 def is_sealed(path: str) -> bool:
     """Returns whether `path` is a readable, regular file that starts as a sealed model does."""
+    return _starts_with(path, SEALED_MAGIC)
+
+
+def has_sealed_weights(source: ModelSource) -> TypeGuard[StrPath]:
+    """Returns whether `source` is the path of a file from `grt seal weights`."""
+    return isinstance(source, str | os.PathLike) and _starts_with(source, SEALED_WEIGHTS_MAGIC)
+
+
+def _starts_with(path: StrPath, magic: bytes) -> bool:
     with contextlib.suppress(OSError, ValueError):
         if Path(path).is_file():
             with Path(path).open("rb") as file:
-                return file.read(len(SEALED_MAGIC)) == SEALED_MAGIC
+                return file.read(len(magic)) == magic
     return False
 
 

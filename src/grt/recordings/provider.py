@@ -20,7 +20,7 @@ from grt.tee.client import Tee
 from grt.tee.pool import TeePool
 
 if TYPE_CHECKING:
-    from grt.model import Model, Split
+    from grt.model import Split, SplittableModel
     from grt.recordings.remote.relay import Progress
 
 
@@ -81,7 +81,7 @@ class RecordingProvider:
 
     def open_or_record(
         self,
-        model: Model,
+        model: SplittableModel,
         model_name: str,
         split: Split,
         options: RecordOptions,

@@ -336,15 +336,15 @@ def _skeleton_hash(split: Split) -> str:
 
 def _chunks_of(tensors: Iterable[NDArray[Any]], size: int) -> Iterator[bytes]:
     """Yields the tensors' bytes, end to end, in chunks of this size. The last may be shorter."""
-    pending = b""
+    pending = bytearray()
     for tensor in tensors:
         rest = _bytes_of(tensor)
         while len(rest) >= (missing := size - len(pending)):
-            yield pending + rest[:missing]
-            pending, rest = b"", rest[missing:]
+            yield b"".join((pending, rest[:missing]))
+            pending, rest = bytearray(), rest[missing:]
         pending += rest
     if pending:
-        yield pending
+        yield bytes(pending)
 
 
 def _bytes_of(tensor: NDArray[Any]) -> memoryview:

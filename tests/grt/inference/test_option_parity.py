@@ -51,6 +51,7 @@ RECORDING = python_defaults(grt.record).keys() - {"model", "trace"}
 # Each row: a command, its counterpart, the options that only the command has, and those only in Python.
 PAIRS = [
     ("record", (grt.record,), set(), set()),
+    ("seal weights", (grt.seal_weights,), set(), {"path"}),
     ("run", SESSION, LOOPS_AND_CALLS, {"recording"}),
     ("replay", SESSION, LOOPS_AND_CALLS, RECORDING | VERIFYING | {"offline"}),  # it never records
     (

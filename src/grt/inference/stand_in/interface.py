@@ -29,6 +29,7 @@ from grt.inference.stand_in.options import check_run_options
 from grt.inference.stand_in.profile import Profile
 from grt.model import Metadata, ModelSource, ValueInfo
 from grt.model.load.graph import OnnxGraph
+from grt.model.sealed_weights import SealedWeightsModel
 from grt.tensors.arrays import Array
 
 
@@ -37,14 +38,20 @@ class OnnxruntimeInterface:
     """All of `InferenceSession` but `run`, including the private attributes that libraries read."""
 
     def __init__(
-        self, source: ModelSource, graph: OnnxGraph, state: Mapping[str, str], options: Any, fallback: bool
+        self,
+        source: ModelSource,
+        graph: OnnxGraph | SealedWeightsModel,
+        state: Mapping[str, str],
+        options: Any,
+        fallback: bool,
     ) -> None:
         self._source = source
         self._graph = graph
         self._state_inputs: Set[str] = set(state.values())
         self._state_outputs: Set[str] = set(state)
         self._input_types = {info.name: info.dtype for info in graph.inputs}
-        self._overridable = {info.name: info for info in node_args.overridable_initializers(graph)}
+        overridable = node_args.overridable_initializers(graph) if isinstance(graph, OnnxGraph) else []
+        self._overridable = {info.name: info for info in overridable}
         self._model_path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
         self._model_meta = graph.metadata
         self._providers = [CPU_PROVIDER]
@@ -68,7 +75,9 @@ class OnnxruntimeInterface:
 
     def get_inputs(self) -> list[NodeArg]:
         """Describes the model's inputs, except those that are state."""
-        return [describe(info) for info in self._graph.inputs if info.name not in self._state_inputs]
+        graph = self._graph
+        inputs = graph.inputs if isinstance(graph, OnnxGraph) else graph.sealed_inputs()
+        return [describe(info) for info in inputs if info.name not in self._state_inputs]
 
     def get_outputs(self) -> list[NodeArg]:
         """Describes the model's outputs, except those that are state. What the model omits is inferred."""
@@ -229,7 +238,8 @@ class OnnxruntimeInterface:
 
     @cached_property
     def _inferred_outputs(self) -> list[ValueInfo]:
-        return node_args.inferred_outputs(self._graph)
+        graph = self._graph
+        return node_args.inferred_outputs(graph) if isinstance(graph, OnnxGraph) else graph.sealed_outputs()
 
     @cached_property
     def _model_bytes(self) -> bytes | None:

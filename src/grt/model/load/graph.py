@@ -19,6 +19,7 @@ from grt.model.load import protobuf_scan
 from grt.model.load.functions import Functions
 from grt.model.load.io import ValueInfo, read_value_info, text
 from grt.model.load.nodes import Body, NodeReader, read_opsets
+from grt.recordings.model_source import SEALED_WEIGHTS_MAGIC, has_sealed_weights
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
 
@@ -27,6 +28,7 @@ MAX_FILE_SIZE = 2 << 30  # protobuf's own limit
 # The first bytes of files that are often given by mistake, and what to tell the user.
 _OTHER_FILES = {
     b"GRT-REC\n": "a recording; use `grt replay FILE --model MODEL`, or Session(MODEL, recording=FILE)",
+    SEALED_WEIGHTS_MAGIC: "a file of sealed weights; give its path, and not its bytes",
     b"PK\x03\x04": "a zip file, such as an .npz or a PyTorch checkpoint; export the model as ONNX",
     b"\x93NUMPY": "an array; check the order of the files",
 }
@@ -74,8 +76,18 @@ def read_graph(source: ModelSource) -> OnnxGraph:
         return _parse("the model", source, None)
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
+    refuse_sealed_weights(source)
     title = repr(os.fspath(source))
     return _parse(title, _read_file(title, Path(source)), Path(source).absolute())
+
+
+def refuse_sealed_weights(source: ModelSource, purpose: str = "this") -> None:
+    """Refuses a file of sealed weights where the host needs the plain ones."""
+    if has_sealed_weights(source):
+        raise InputError(
+            f"{os.fspath(source)!r} has sealed weights, which only the TEE can open, so it can only be "
+            f"recorded and run; give the ONNX model for {purpose}"
+        )
 
 
 def _read_file(title: str, path: Path) -> bytes:
