@@ -80,6 +80,11 @@ def test_a_cached_recording_is_found_again_and_replays(home):
         np.testing.assert_allclose(session.run(None, {"x": X})[0], Y, rtol=1e-4)
 
 
+def test_weights_that_release_0_2_sealed_to_this_home_still_open(home):
+    with grt.Session(KEPT.with_name("release_0_2") / "model.weights", offline=True) as session:
+        np.testing.assert_allclose(session.run(None, {"x": X})[0], Y, rtol=1e-4)
+
+
 def test_a_label_still_ties_its_recording_to_the_model(home):
     (entry,) = RecordingCache(home).entries_for(Model.load(KEPT / "model.onnx"))
     assert (entry.label.model, entry.label.shapes, entry.label.pins) == (
