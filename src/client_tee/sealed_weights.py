@@ -22,6 +22,7 @@ class WeightSealing:
     def __init__(self, identity: DeviceIdentity, skeleton_hash: str) -> None:
         if not re.fullmatch("[0-9a-f]{64}", skeleton_hash):
             raise Malformed("a skeleton's hash must be 64 lower-case hex digits")
+        _keep_freed_buffers()
         self.seal_id = os.urandom(SEAL_ID_SIZE)
         self._identity = identity
         self._skeleton_hash = skeleton_hash
@@ -41,6 +42,7 @@ class LoadingSealedModel:
     def __init__(self, identity: DeviceIdentity, replayer: Replayer, memory: Memory, seal_id: bytes) -> None:
         if len(seal_id) != SEAL_ID_SIZE:
             raise Malformed(f"a seal id must have {SEAL_ID_SIZE} bytes")
+        _keep_freed_buffers()
         self.replayer = replayer
         self._identity = identity
         self._weights = TensorGroup(replayer.recording.weights, memory)
@@ -65,6 +67,14 @@ class LoadingSealedModel:
         """Refuses missing weights. With zeros for the later layers, a run could give the earlier away."""
         if self._offset < self._weights.size:
             raise Refused("some of the sealed weights are missing; get a whole copy, or seal them again")
+
+
+def _keep_freed_buffers() -> None:
+    """Stops glibc from giving each chunk's buffers back to the kernel, whose page faults double the time.
+
+    Its threshold for that rises to the size of the largest block that has been freed, so this frees one.
+    """
+    bytes(8 * MAX_WEIGHT_CHUNK)
 
 
 def _purpose(skeleton_hash: str, seal_id: bytes, offset: int) -> str:

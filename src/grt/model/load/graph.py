@@ -81,7 +81,7 @@ def read_graph(source: ModelSource) -> OnnxGraph:
     return _parse(title, _read_file(title, Path(source)), Path(source).absolute())
 
 
-def refuse_sealed_weights(source: ModelSource, purpose: str = "this") -> None:
+def refuse_sealed_weights(source: ModelSource, purpose: str = "anything else") -> None:
     """Refuses a file of sealed weights where the host needs the plain ones."""
     if has_sealed_weights(source):
         raise InputError(
