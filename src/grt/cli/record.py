@@ -20,7 +20,7 @@ from grt.tee.platforms import DEFAULT_PLATFORM, require_process
 
 
 def record(
-    model: options.ModelArgument,
+    model: options.RunnableModel,
     output: options.Output,
     server: options.Server = None,
     proxy: options.Proxy = None,

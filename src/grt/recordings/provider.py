@@ -21,7 +21,7 @@ from grt.tee.platforms import DEFAULT_PLATFORM
 from grt.tee.pool import TeePool
 
 if TYPE_CHECKING:
-    from grt.model import Model, Split
+    from grt.model import Split, SplittableModel
     from grt.recordings.remote.relay import Progress
 
 
@@ -84,7 +84,7 @@ class RecordingProvider:
 
     def open_or_record(
         self,
-        model: Model,
+        model: SplittableModel,
         model_name: str,
         split: Split,
         options: RecordOptions,
