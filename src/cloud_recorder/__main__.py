@@ -11,27 +11,35 @@ import socket
 import sys
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from cloud_recorder.server.daemon import running
-from cloud_recorder.server.settings import KERNEL_SOURCE_VARIABLE, RecorderSettings
+from cloud_recorder.server.settings import PREFIX, RecorderSettings, gather
 from gpustack.toolchain import ToolchainError
 from grt_trust.errors import Malformed, Refused
 
-# Its only user may emulate a very slow link, and needs no rate limit.
-_SETTINGS = RecorderSettings(
-    warm_workers=1,
-    per_device=16,
-    per_device_minute=10**6,
-    handshake_seconds=3600,
-    idle_seconds=3600,
-    recording_seconds=86_400,
-    kernel_source=os.environ.get(KERNEL_SOURCE_VARIABLE, "").strip(),
-)
+_VARIABLES = [PREFIX + name for name in ("KERNEL_SOURCE", "DRIVER_PLUGIN", "HISTORY")]
+
+
+def _settings() -> RecorderSettings:
+    """Returns the settings. Only those that say what to offer come from the environment."""
+    offered = gather(None, {name: os.environ.get(name, "") for name in _VARIABLES}, {})
+    # Its only user may emulate a very slow link, and needs no rate limit.
+    return replace(
+        offered,
+        warm_workers=1,
+        per_device=16,
+        per_device_minute=10**6,
+        handshake_seconds=3600,
+        idle_seconds=3600,
+        recording_seconds=86_400,
+    )
 
 
 async def _serve(home: Path, listener: socket.socket) -> None:
     parent_exited = asyncio.Event()
     asyncio.get_running_loop().add_reader(0, parent_exited.set)
-    async with running(home, listener, _SETTINGS):
+    async with running(home, listener, _settings()):
         os.write(1, b"\n")
         await parent_exited.wait()
         asyncio.get_running_loop().remove_reader(0)

@@ -1,16 +1,19 @@
-"""The table of the GPU drivers that a recorder can offer. To add a driver, add a row to `DRIVERS`.
+"""The table of the GPU drivers that a recorder can offer: the rows of `DRIVERS`, and the operator's plug-ins.
 
 A driver's source is either part of grt, or comes from outside it: from the Linux tree that the operator
-names in the `kernel_source` setting. Outside source is hashed into the recorder's measurement, so a device
-knows exactly which driver made a recording. `cloud_recorder.drivers` builds what this table lists.
+names in the `kernel_source` setting, or from a plug-in's folder. Outside source is hashed into the recorder's
+measurement, so a device knows exactly which driver made a recording. `cloud_recorder.drivers` builds what
+this table lists.
 """
 
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from cloud_recorder.plugins.source import PluginSource
 from gpushim.messages import DEFAULT_DRIVER
-from gpustack.driver.sources import driver_files
+from gpustack.driver.sources import device_trees, driver_files
+from gpustack.kernel.machine import DeviceTree
 from gpustack.panfrost import sources as panfrost
 from gpustack.toolchain import ToolchainError, preprocess
 
@@ -21,6 +24,14 @@ class DriverSource(Protocol):
     @property
     def digest(self) -> bytes:
         """The hash of the files that come from outside grt. It is empty if there are none."""
+
+    @property
+    def device_trees(self) -> Mapping[str, DeviceTree]:
+        """The GPU's device-tree node for each SKU that the driver supports, by the SKU's name."""
+
+    @property
+    def names_file(self) -> tuple[str, bytes] | None:
+        """The name and the contents of the rewriter's names file, if Linux's names are not enough."""
 
     def units(self) -> Mapping[str, str]:
         """Returns each preprocessed translation unit, by file name. Raises ToolchainError."""
@@ -43,6 +54,8 @@ class _BundledSource:
     """The source of grt's own driver, which is measured with the rest of grt."""
 
     digest = b""
+    device_trees = device_trees()
+    names_file = None
 
     def units(self) -> dict[str, str]:
         return {path.name: preprocess(path) for path in driver_files()}
@@ -62,9 +75,22 @@ DRIVERS = (
 )
 
 
-def find_sources(tree: Path | None) -> dict[str, DriverSource]:
-    """Returns the source of each driver that can be offered with this Linux tree. Raises ToolchainError."""
+def find_sources(tree: Path | None, plugins: Iterable[Path] = ()) -> dict[str, DriverSource]:
+    """Returns the source of each driver that can be offered with this Linux tree and these plug-ins.
+
+    The order of the plug-ins plays no part, so it does not change the measurement. Raises ToolchainError.
+    """
     found = {spec.name: spec.find_source(tree) for spec in DRIVERS}
+    for plugin in sorted(map(PluginSource.read, plugins), key=lambda plugin: plugin.manifest.name):
+        name = plugin.manifest.name
+        if name in found:
+            other = found[name]
+            holder = f"the plug-in {str(other.folder)!a}" if isinstance(other, PluginSource) else "grt itself"
+            raise ToolchainError(
+                f"the plug-in {str(plugin.folder)!a} calls its driver {name!r}, which is taken by {holder}; "
+                "change its `name`, or leave it out"
+            )
+        found[name] = plugin
     return {name: source for name, source in found.items() if source is not None}
 
 

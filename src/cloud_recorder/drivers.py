@@ -6,21 +6,24 @@ the resulting `Stack` to its workers.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
 from cloud_recorder.driver_table import DriverSource, find_sources, outside_digest
+from drivershim.prediction_history import Prior
 from drivershim.register_port import AccessSite
 from drivershim.symbols.rewritten import RewrittenDriver
 from drivershim.trapped_memory import trap_sources
 from gpustack import toolchain
+from gpustack.kernel.machine import DeviceTree
 from gpustack.kernel.sources import kernel_sources
 from grt_trust.boot.measurement import CodeHashes, hash_packages, measure
+from grt_trust.errors import Malformed
 
-_REWRITE_DEPENDS_ON = ("gpuspec", "gpustack", "drivershim")
+_REWRITE_DEPENDS_ON = ("gpuspec", "gpustack", "drivershim", "cloud_recorder.plugins")
 
 
 class Driver(NamedTuple):
@@ -29,6 +32,11 @@ class Driver(NamedTuple):
     library: str  # the path of its shared library
     sites: Sequence[AccessSite]  # the places in its source that access registers
     version: str  # The key of its prediction history. It does not depend on the other drivers offered.
+    device_trees: Mapping[str, DeviceTree]  # by the names of the SKUs that it supports
+
+    def history_owner(self, sku: str) -> str:
+        """Returns the name under which this driver's history on that SKU is kept, and its prior."""
+        return f"{self.version}/{sku}"
 
 
 class Stack(NamedTuple):
@@ -37,6 +45,7 @@ class Stack(NamedTuple):
     drivers: dict[str, Driver]
     code: CodeHashes
     outside_source: bytes = b""  # the digest of the drivers' source that is not part of grt
+    priors: Mapping[str, Prior] = {}  # by `Driver.history_owner`; hints, and so not measured
 
     @property
     def measurement(self) -> str:
@@ -55,12 +64,12 @@ class Stack(NamedTuple):
         return measure("recorder", self.outside_source) == self.code
 
 
-def load_stack(kernel_source: str = "") -> Stack:
+def load_stack(kernel_source: str = "", plugins: Iterable[str] = ()) -> Stack:
     """Returns the stack with every driver that can be offered, and builds those that are not cached.
 
-    `kernel_source` is the path of a Linux tree, or empty. Raises ToolchainError.
+    `kernel_source` is the path of a Linux tree, or empty, and `plugins` are folders. Raises ToolchainError.
     """
-    sources = find_sources(Path(kernel_source) if kernel_source else None)
+    sources = find_sources(Path(kernel_source) if kernel_source else None, map(Path, plugins))
     measure_with = functools.cache(functools.partial(measure, "recorder"))  # each call hashes all the code
     drivers = {name: _build(name, source, measure_with(source.digest)) for name, source in sources.items()}
     digest = outside_digest(sources.values())
@@ -75,18 +84,20 @@ def link(rewritten: RewrittenDriver) -> Path:
 def _build(name: str, source: DriverSource, code: CodeHashes) -> Driver:
     key = [hash_packages(_REWRITE_DEPENDS_ON), name.encode(), source.digest]
     try:
-        path = toolchain.cached(key, ".rewritten", lambda: _rewrite(source.units()))
+        path = toolchain.cached(key, ".rewritten", lambda: _rewrite(source))
         rewritten = msgspec.msgpack.decode(path.read_bytes(), type=RewrittenDriver)
-        return Driver(str(link(rewritten)), rewritten.sites, code.measurement)
+        return Driver(str(link(rewritten)), rewritten.sites, code.measurement, source.device_trees)
     except toolchain.ToolchainError as error:
         raise source.refusal(error) from None
 
 
-def _rewrite(units: Mapping[str, str]) -> bytes:
+def _rewrite(source: DriverSource) -> bytes:
     # libclang is slow to load, and a start from the cache does not need it.
-    from drivershim.rewriter import RewriteError, rewrite
+    from drivershim.rewriter import LINUX, RewriteError, rewrite
+    from drivershim.rewriter.names_file import read_names
 
     try:
-        return msgspec.msgpack.encode(rewrite(units))
-    except RewriteError as error:
+        api = read_names(*source.names_file) if source.names_file else LINUX
+        return msgspec.msgpack.encode(rewrite(source.units(), api))
+    except (Malformed, RewriteError) as error:
         raise toolchain.ToolchainError(str(error)) from None

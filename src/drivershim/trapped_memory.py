@@ -24,7 +24,7 @@ _libc.fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c
 
 def trap_sources() -> dict[str, str]:
     """Returns the C source of the trap handler, by file name. It must be linked with the driver."""
-    return {"trap.c": resources.files("drivershim").joinpath("trap.c").read_text()}
+    return {"shim/trap.c": resources.files("drivershim").joinpath("trap.c").read_text()}
 
 
 class TrappedMemory:

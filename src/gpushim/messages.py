@@ -89,6 +89,7 @@ class Request(msgspec.Struct, frozen=True):
     history: bytes = b""  # what earlier recordings have taught the recorder to predict
     injected_mispredictions: int = 0
     timed: bool = False  # asks for `CloudTimes`
+    cold: bool = False  # asks the recorder to leave its prior unused
 
 
 class Hello(_TunnelMessage, frozen=True):

@@ -31,6 +31,14 @@ class WrongGpu(Exception):
     """The program was compiled for another GPU."""
 
 
+class RequestRefused(OSError):
+    """The driver has failed one of the requests that every driver must serve."""
+
+    def __init__(self, request: str, cause: OSError) -> None:
+        super().__init__(f"the driver answered {request} with the error {cause.strerror!r}")
+        self.errno = cause.errno
+
+
 class OutOfMemory(Exception):
     """The program does not fit into the GPU's memory. `needed` bytes are sure to be enough."""
 
@@ -122,7 +130,10 @@ class Runtime:
         self._regions.clear()
         self._command_memory = AllocateRequest()
         while self._allocations:
-            self._kernel.ioctl(uapi.MEM_FREE, uapi.ReleaseRequest(self._allocations.pop().gpu_address))
+            try:
+                self._kernel.ioctl(uapi.MEM_FREE, uapi.ReleaseRequest(self._allocations.pop().gpu_address))
+            except OSError as error:
+                raise RequestRefused("MEM_FREE", error) from None
         self._kernel.remove()
 
     def _submit(self, numbers: range, label: str) -> None:
@@ -144,7 +155,7 @@ class Runtime:
             self._kernel.ioctl(uapi.GET_PROPS, gpu)
         except OSError as error:
             if error.errno != errno.ENOMEM:
-                raise
+                raise RequestRefused("GET_PROPS", error) from None
             raise self._out_of_memory("page tables") from None
         cores = gpu.shader_present.bit_count()
         if (gpu.gpu_id, cores) != (program.gpu_id, program.cores):
@@ -163,7 +174,7 @@ class Runtime:
             self._kernel.ioctl(uapi.MEM_ALLOC, allocation)
         except OSError as error:
             if error.errno != errno.ENOMEM:
-                raise
+                raise RequestRefused("MEM_ALLOC", error) from None
             raise self._out_of_memory(f"{purpose} ({size:,} bytes)") from None
         self._allocations.append(allocation)
         return allocation

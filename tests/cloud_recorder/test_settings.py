@@ -17,6 +17,14 @@ def test_a_flag_beats_the_environment_which_beats_the_file():
     assert gather(file, environment, {"workers": "3"}) == RecorderSettings(workers=3, queue=2, port=1)
 
 
+def test_a_list_of_paths_comes_from_any_source_and_the_last_one_wins():
+    assert of_file('history = ["a:b", "c"]').history == ("a:b", "c")
+    assert of_file('driver_plugin = "a:b"').driver_plugin == ("a:b",)
+    environment = {"GRT_SERVE_HISTORY": "a:b:"}
+    assert gather(("serve.toml", b'history = ["c"]'), environment, {}).history == ("a", "b")
+    assert gather(None, environment, {"history": ["d:e", "f"]}).history == ("d:e", "f")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_reads_the_same_however_it_was_saved(encoding):
     assert of_file('host = "::"\r\nidle_seconds = 7.5\r\n', encoding) == RecorderSettings(
@@ -35,6 +43,7 @@ def test_a_file_reads_the_same_however_it_was_saved(encoding):
         ('workers = "3"', "an integer"),
         ("idle_seconds = nan", "a number from 3"),
         ("workers = 1\nworkers = 2", "not TOML"),
+        ("history = [1]", "history in serve.toml must be a list of up to 64 paths"),
         ("format = 2", "upgrade grt"),
     ],
 )

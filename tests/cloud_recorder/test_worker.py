@@ -138,7 +138,8 @@ def stack_that(misbehaves, when):
     assert units["power.c"].count(step) == 1
     units["power.c"] = units["power.c"].replace(step, f"if ({when}) {{ {misbehaves} }} {step}")
     rewritten = rewrite(units)
-    return stack()._replace(drivers={"mali": Driver(str(link(rewritten)), rewritten.sites, "altered")})
+    driver = Driver(str(link(rewritten)), rewritten.sites, "altered", stack().drivers["mali"].device_trees)
+    return stack()._replace(drivers={"mali": driver})
 
 
 CRASH, HANG = "*(volatile int *)8 = 0;", "for (;;) ;"

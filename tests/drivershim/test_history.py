@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from drivershim import prediction_history as history_module
-from drivershim.prediction_history import History
+from drivershim.prediction_history import MAX_PRIOR_ERRORS, History, distil
 from grt_trust.os.compression import deflate
 
 
@@ -40,6 +40,39 @@ def test_the_least_recently_used_entries_are_dropped(monkeypatch):
         observe(history, 1000 + site, site)
     later = History("owner", history.dump())
     assert (observe(later, 1000, 0), observe(later, 1099, 99)) == (None, 99)
+
+
+def prior_from(outcomes):
+    """The prior of a device that has seen these (site, value) pairs."""
+    reference = History("owner")
+    for site, value in outcomes:
+        observe(reference, site, value)
+    return distil(reference.dump())[1]
+
+
+def test_a_prior_predicts_at_first_sight_and_is_not_copied_into_the_history():
+    history = History("owner", prior=prior_from([(1, 7), (2, 8)]))
+    assert [observe(history, 1, 7, confidence=3), observe(history, 3, 9)] == [7, None]
+    assert observe(History("owner", history.dump()), 2, 8) is None
+
+
+def test_what_a_device_has_seen_itself_overrules_the_prior():
+    own = History("owner")
+    observe(own, 1, 5)
+    prior = prior_from([(1, 7)])
+    assert observe(History("owner", own.dump(), prior), 1, 5) == 5
+    assert observe(History("owner", own.dump(), prior), 1, 5, confidence=3) is None
+
+
+def test_a_prior_that_keeps_being_wrong_is_dropped():
+    history = History("owner", prior=prior_from([(site, 7) for site in range(20)]))
+    wrong = [observe(history, site, 8) for site in range(20)]
+    assert wrong == [7] * MAX_PRIOR_ERRORS + [None] * (20 - MAX_PRIOR_ERRORS)
+
+
+def test_a_prior_predicts_nothing_at_a_noisy_site():
+    history = History("owner", prior=prior_from([(2, 5), *((1, value) for value in range(20))]))
+    assert [observe(history, 2, 5), observe(history, 1, 0)] == [5, None]
 
 
 @settings(derandomize=True, deadline=None, database=None)

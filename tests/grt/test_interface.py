@@ -36,7 +36,7 @@ COMMANDS = {
     "grt serve": """--config= --host= --port= --workers= --warm-workers= --queue= --queue-seconds=
         --per-device= --per-device-minute= --handshakes= --handshake-seconds= --idle-seconds=
         --worker-seconds= --recording-seconds= --cpu-seconds= --memory-mib= --message-kib= --skeleton-kib=
-        --nodes= --gpu-memory-mib= --drain-seconds= --kernel-source=""",
+        --nodes= --gpu-memory-mib= --drain-seconds= --kernel-source= --driver-plugin=... --history=...""",
     "grt record": """MODEL! --output|-o=! --server= --proxy= --mode= --link= --shape=... --dim=... --pin=...
         --chain= --cold --inject-mispredictions= --driver= --trace= --bound=... --json""",
     "grt replay": """FILE! --model=! --output|-o= --input=... --state=... --repeat= --engine= --layers=
@@ -84,7 +84,8 @@ COMMANDS = {
     "grt trust add": "FILE! --only=",
     "grt trust list": "--json",
     "grt trust revoke": "WHAT! --key",
-    "grt trust endorse": "MEASUREMENTS... --output|-o= --kernel-source=",
+    "grt trust endorse": "MEASUREMENTS... --output|-o= --kernel-source= --driver-plugin=...",
+    "grt history export": "--output|-o=! --driver= --json",
 }
 
 # `?` has a default, and those after `*` are given by name.

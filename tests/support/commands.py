@@ -68,9 +68,9 @@ class Device:
         return dict(np.load(self.folder / "out.npz"))
 
     @contextlib.contextmanager
-    def serving(self):
+    def serving(self, *words, **env):
         """Yields the recorder's address and its process."""
-        process = self.start("serve", "--port", 0)
+        process = self.start("serve", "--port", 0, *words, **env)
         try:
             line = process.stdout.readline()
             assert line.startswith("listening on ws://127.0.0.1:"), process.stderr.read()

@@ -68,7 +68,9 @@ def honest_device_messages():
 
     wire = Listening(TracedGpu())
     hello = hello_for(wire.gpu, Request(_skeleton(), "md"))
-    DryRun(compile_request("a-device", hello), stack(), wire, ReportLog(), lambda: None).run()
+    DryRun(
+        compile_request("a-device", hello, stack().drivers), stack(), wire, ReportLog(), lambda: None
+    ).run()
     return [messages.encode(message, compress=False) for message in (hello, *replies)]
 
 
@@ -128,7 +130,7 @@ class _Script:
 
 def obey_device(first, *replies):
     try:
-        compiled = compile_request("a-device", messages.decode_hello(first))
+        compiled = compile_request("a-device", messages.decode_hello(first), stack().drivers)
     except (ProtocolError, BadRequest):
         return "refused"
     outcome = run_to_outcome(DryRun(compiled, stack(), _Script(replies), ReportLog(), lambda: None), None)

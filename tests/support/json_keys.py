@@ -36,6 +36,7 @@ KEYS = {
     "diff": "same first_difference",
     "cache list": "recordings",
     "cache prune": "removed bytes",
+    "history export": "histories.driver histories.sku histories.stack histories.contexts",
     "party list": "name known",
     "seal model": "owner model skeleton_hash",
     "seal model --train": "batch parameters trained fixed tied parted",

@@ -97,11 +97,24 @@ def hello_for(gpu, request):
 
 
 def record(
-    skeleton, mode, *, gpu=None, history=b"", chain=1, mispredict_at=(), driver="mali", kernel_source=None
+    skeleton,
+    mode,
+    *,
+    gpu=None,
+    history=b"",
+    chain=1,
+    mispredict_at=(),
+    driver="mali",
+    kernel_source=None,
+    prior=None,
 ):
     """Dry-runs the real stack. `mispredict_at` lists the submissions at which a prediction is made wrong."""
     wire = Loopback(gpu or TracedGpu())
     the_stack = stack(kernel_source) if kernel_source else stack()
+    if prior:
+        the_stack = the_stack._replace(
+            priors={the_stack.drivers[driver].history_owner(wire.gpu.sku.name): prior}
+        )
     hello = hello_for(wire.gpu, Request(skeleton, mode, chain, driver, history))
     compiled = compile_request("a-device", hello, drivers=the_stack.drivers)
     pending = deque(mispredict_at)

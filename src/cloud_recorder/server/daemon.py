@@ -22,6 +22,7 @@ from cloud_recorder.server.admission import Admission, Busy, InactiveConnections
 from cloud_recorder.server.connection import Connection, ServerContext
 from cloud_recorder.server.logs import log
 from cloud_recorder.server.metrics import Metrics
+from cloud_recorder.server.priors import load_priors
 from cloud_recorder.server.settings import RecorderSettings
 from cloud_recorder.server.tls_socket import TlsSocket
 from cloud_recorder.server.worker_pool import WorkerLost, WorkerPool
@@ -189,7 +190,8 @@ async def running(
 ) -> AsyncIterator[RecorderServer]:
     """Runs a recorder on `listener` for as long as the block lasts.
 
-    Raises ToolchainError if a driver cannot be built, and Malformed or Refused if the home is unusable.
+    Raises ToolchainError if a driver cannot be built, Malformed or Refused if the home is unusable, and
+    Malformed if a history cannot be read.
     """
     if not identity_store.has_recorder(home):
         raise Malformed(
@@ -197,7 +199,8 @@ async def running(
             "or make a recorder's home with `grt init --authority HOME --recorder`"
         )
     _allow_many_descriptors()
-    stack = load_stack(settings.kernel_source)
+    stack = load_stack(settings.kernel_source, settings.driver_plugin)
+    stack = stack._replace(priors=load_priors(settings.history, stack.drivers))
     metrics = Metrics()
     inactive = InactiveConnections(settings)
     async with contextlib.AsyncExitStack() as cleanup:

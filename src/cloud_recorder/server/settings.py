@@ -3,6 +3,7 @@
 A flag overrides the environment, which overrides the file.
 """
 
+import os
 import re
 import tomllib
 from collections.abc import Mapping
@@ -19,13 +20,18 @@ FORMAT = 1
 MAX_FILE_SIZE = 64 << 10
 PREFIX = "GRT_SERVE_"
 FILE_VARIABLE = f"{PREFIX}CONFIG"
-KERNEL_SOURCE_VARIABLE = f"{PREFIX}KERNEL_SOURCE"
+MAX_PATHS = 64
 
 _DAY = 86_400
+_Paths = tuple[Annotated[str, Meta(pattern=r"\A[^\0]+\Z")], ...]
 
 
 def _range(least: float, most: float, text: str) -> Meta:
     return Meta(ge=least, le=most, description=text)
+
+
+def _paths(text: str) -> Meta:
+    return Meta(max_length=MAX_PATHS, description=text)
 
 
 class RecorderSettings(msgspec.Struct, frozen=True):
@@ -54,6 +60,10 @@ class RecorderSettings(msgspec.Struct, frozen=True):
     gpu_memory_mib: Annotated[int, _range(1, 3584, "Most GPU memory for a model's tensors")] = 3584
     drain_seconds: Annotated[float, _range(0, _DAY, "How long recordings may go on after SIGTERM")] = 60
     kernel_source: Annotated[str, Meta(pattern=r"\A[^\0]*\Z", description=describe_kernel_source())] = ""
+    driver_plugin: Annotated[_Paths, _paths("Folders with a driver.toml, whose drivers are offered too")] = ()
+    history: Annotated[
+        _Paths, _paths("Files from `grt history export`, which speed up first recordings")
+    ] = ()
 
 
 FIELDS = {field.name: field for field in msgspec.structs.fields(RecorderSettings)}
@@ -62,6 +72,11 @@ FIELDS = {field.name: field for field in msgspec.structs.fields(RecorderSettings
 def description(name: str) -> str:
     """Returns a setting's help text."""
     return str(_meta(name).description)
+
+
+def is_list(name: str) -> bool:
+    """Returns whether a setting holds any number of paths."""
+    return isinstance(FIELDS[name].default, tuple)
 
 
 def gather(
@@ -78,12 +93,14 @@ def gather(
         if variable.startswith(PREFIX) and variable != FILE_VARIABLE and text.strip():
             given.append((variable, variable.removeprefix(PREFIX).lower(), _UntypedText(text.strip())))
     for name, value in flags.items():
-        given.append((f"--{name.replace('_', '-')}", name, _UntypedText(value)))
+        given.append(
+            (f"--{name.replace('_', '-')}", name, _UntypedText(value) if isinstance(value, str) else value)
+        )
     return RecorderSettings(**{name: _validate(source, name, value) for source, name, value in given})
 
 
 class _UntypedText(str):
-    """The value of a flag or a variable. Unlike a string in TOML, it may spell a number."""
+    """The value of a flag or a variable. Unlike a string in TOML, it may spell a number or a list."""
 
 
 def _parse_file(name: str, data: bytes) -> dict[str, Any]:
@@ -102,7 +119,9 @@ def _validate(source: str, name: str, value: object) -> Any:
     shown = ascii(source)[1:-1][:300]
     if name not in FIELDS:
         raise Malformed(f"there is no setting {shown}; `grt serve --help` lists them")
-    if isinstance(value, _UntypedText):
+    if is_list(name) and isinstance(value, str):  # A variable separates its paths as $PATH does.
+        value = [*filter(None, value.split(os.pathsep))] if isinstance(value, _UntypedText) else [value]
+    elif isinstance(value, _UntypedText):
         is_numeric = _meta(name).ge is not None
         value = _parse_number(value) if is_numeric else str(value)
     try:
@@ -120,6 +139,8 @@ def _parse_number(text: str) -> int | float | str:
 
 def _describe_valid(name: str) -> str:
     meta = _meta(name)
+    if is_list(name):
+        return f"a list of up to {MAX_PATHS} paths"
     if meta.ge is None:
         return "an address" if name == "host" else "a folder's path"
     kind = "an integer" if FIELDS[name].type.__origin__ is int else "a number"

@@ -18,7 +18,6 @@ from drivershim.prediction_history import History
 from drivershim.shim import DriverShim
 from drivershim.symbols.bridge import Bridge
 from drivershim.trapped_memory import TRAP_OP
-from gpustack.driver.sources import device_tree
 from gpustack.kernel.machine import Handler, MiniKernel
 from gpustack.program import Place, PlacedTensor, Region
 from gpustack.runtime import Runtime
@@ -51,7 +50,9 @@ class DryRun:
     ) -> None:
         hello = compiled.hello
         self._driver = stack.drivers[hello.request.driver]
-        self.history = History(f"{self._driver.version}/{compiled.sku.name}", hello.request.history)
+        owner = self._driver.history_owner(compiled.sku.name)
+        prior = None if hello.request.cold else stack.priors.get(owner)
+        self.history = History(owner, hello.request.history, prior)
         mirror_size = process_limits.fitting_mapping_size(
             process_limits.fitting_file_size(hello.memory_size), shared=True
         )
@@ -75,7 +76,7 @@ class DryRun:
         shim = self.shim
         extensions: dict[int, Handler] = {**Bridge(self._driver.sites, shim.tunnel).extensions}
         extensions[TRAP_OP] = shim.memory.trapped
-        tree = device_tree(self._compiled.sku)
+        tree = self._driver.device_trees[self._compiled.sku.name]
         with (
             MiniKernel(
                 Path(self._driver.library), tree, shim, shim.memory, self.kernel_log.append, extensions

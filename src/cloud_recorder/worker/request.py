@@ -5,12 +5,13 @@ those runs uses the same compiled program.
 """
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from cloud_recorder.driver_table import explain_missing
+from cloud_recorder.drivers import Driver
 from cloud_recorder.ipc.fork_protocol import Quota
-from gpushim.messages import DEFAULT_DRIVER, PROTOCOL_VERSION, Hello
+from gpushim.messages import PROTOCOL_VERSION, Hello
 from gpushim.modes import MAX_INJECTED_MISPREDICTIONS, MODES, RecordingMode
 from gpuspec.pagetables import ADDRESS_MASK, PAGE_SIZE
 from gpuspec.skus import SKUS, Sku
@@ -42,7 +43,7 @@ class CompiledRequest(NamedTuple):
 
 
 def compile_request(
-    device: str, hello: Hello, quota: Quota = _COMPILER_LIMITS, drivers: Collection[str] = (DEFAULT_DRIVER,)
+    device: str, hello: Hello, drivers: Mapping[str, Driver], quota: Quota = _COMPILER_LIMITS
 ) -> CompiledRequest:
     """Checks and compiles the request in `hello`, or raises BadRequest. `drivers` are those on offer."""
     _check_hello(hello, drivers)
@@ -63,7 +64,7 @@ def compile_request(
     )
 
 
-def _check_hello(hello: Hello, drivers: Collection[str]) -> None:
+def _check_hello(hello: Hello, drivers: Mapping[str, Driver]) -> None:
     request = hello.request
     if not 1 <= hello.protocol <= PROTOCOL_VERSION:
         raise BadRequest(
@@ -79,6 +80,11 @@ def _check_hello(hello: Hello, drivers: Collection[str]) -> None:
     ):
         if name not in offered:
             raise BadRequest(f"the recorder has no {noun} {name[:40]!r}; it offers {', '.join(offered)}")
+    if hello.sku not in (supported := drivers[request.driver].device_trees):
+        raise BadRequest(
+            f"the driver {request.driver} has no device tree for a {hello.sku}, only for "
+            f"{', '.join(supported)}; choose another --driver"
+        )
     if request.chain < 0:
         raise BadRequest("the number of jobs in each submission (--chain) is out of range; give 0 or more")
     if not 0 <= request.injected_mispredictions <= MAX_INJECTED_MISPREDICTIONS:

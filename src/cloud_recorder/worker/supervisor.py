@@ -178,7 +178,7 @@ def serve(server: ServerPipe, stack: Stack, limits: Limits, unchanged: bool = Tr
             return
         hello = messages.decode_hello(server.receive())
         with server.heartbeats_while_computing():
-            compiled = compile_request(device, hello, limits.quota, stack.drivers)
+            compiled = compile_request(device, hello, stack.drivers, limits.quota)
         outcome = Supervisor(server, compiled, stack, limits).record()
     except OutOfTime:
         outcome = out_of_time

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from gpuspec.registers import IrqLine
-from gpuspec.skus import Sku
+from gpuspec.skus import SKUS, Sku
+from gpustack.kernel.machine import DeviceTree, Property
 from gpustack.kernel.sources import kernel_sources
 from gpustack.toolchain import build_library
 
@@ -25,10 +26,15 @@ def native_library() -> Path:
     return build_library(kernel_sources() | driver_sources())
 
 
-def device_tree(sku: Sku) -> dict[str, int | str | tuple[str, ...]]:
+def device_tree(sku: Sku) -> dict[str, Property]:
     """Returns the properties of the GPU's device-tree node, which the driver reads when it probes."""
     return {
         "compatible": f"arm,mali-{sku.family}",
         "interrupt-names": tuple(name.lower() for name in IrqLine.__members__),
         "job-timeout-ms": JOB_TIMEOUT_MS,
     }
+
+
+def device_trees() -> dict[str, DeviceTree]:
+    """Returns the GPU's node for every SKU, by the SKU's name."""
+    return {name: device_tree(sku) for name, sku in SKUS.items()}

@@ -24,7 +24,8 @@ from gpustack.kernel.allocator import PhysicalAllocator
 from gpustack.kernel.dma import DmaMemory
 from grt_trust.os.memory_files import memory_file
 
-DeviceTree = Mapping[str, int | str | tuple[str, ...]]
+Property = int | str | tuple[str, ...]  # An empty tuple is a property that is only present.
+DeviceTree = Mapping[str, Property]
 Handler = Callable[[int, int, int, int, int, int], int | None]
 
 FIRST_EXTENSION = 32
@@ -206,7 +207,7 @@ def _read_string(address: int) -> str:
     return ctypes.string_at(address).decode(errors="replace").rstrip("\n")
 
 
-def _encode_property(value: int | str | tuple[str, ...]) -> bytes:
+def _encode_property(value: Property) -> bytes:
     """Encodes a device-tree property: a number as one native-endian cell, and strings NUL-terminated."""
     if isinstance(value, int):
         return struct.pack("I", value)

@@ -10,9 +10,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from gpustack.build_folders import scratch_folder
-from gpustack.kernel.sources import INCLUDE_FOLDER, drm_files
-from gpustack.toolchain import ToolchainError, preprocess
+from gpustack.driver.sources import device_trees
+from gpustack.kernel.machine import DeviceTree
+from gpustack.kernel.sources import drm_files
+from gpustack.outside_source import preprocess_copy
+from gpustack.toolchain import ToolchainError
 
 VERSION = "6.1"
 
@@ -52,33 +54,29 @@ class PanfrostSource(NamedTuple):
     def digest(self) -> bytes:
         return hashlib.sha512(b"".join(hashlib.sha512(self.files[name]).digest() for name in _FILES)).digest()
 
+    @property
+    def device_trees(self) -> dict[str, DeviceTree]:
+        return device_trees()
+
+    @property
+    def names_file(self) -> None:
+        return None
+
     def units(self) -> dict[str, str]:
         """Returns the preprocessed C of the driver, its glue and the DRM libraries, by file name.
 
         Raises ToolchainError if preprocessing fails.
         """
-        try:
-            # The driver is preprocessed in a copy, so that it can include no other file of the tree.
-            with scratch_folder("grt-panfrost-") as folder:
-                for file, data in self.files.items():
-                    (folder / file).parent.mkdir(parents=True, exist_ok=True)
-                    (folder / file).write_bytes(data)
-                searched = (
-                    folder / _DRIVER,
-                    folder / "include",
-                    folder / "include/uapi",
-                    INCLUDE_FOLDER / "drm",
-                )
-                flags = ['-DKBUILD_MODNAME="panfrost"', *(f"-I{directory}" for directory in searched)]
-                paths = [*(folder / unit for unit in _UNITS), *sorted(_FOLDER.glob("*.c")), *drm_files()]
-                return {path.name: preprocess(path, flags) for path in paths}
-        except OSError as error:
-            raise ToolchainError(f"cannot build in a temporary folder ({error}): check TMPDIR") from error
+        return preprocess_copy(
+            self.files,
+            [*_UNITS, *sorted(_FOLDER.glob("*.c")), *drm_files()],
+            [_DRIVER, "include", "include/uapi"],
+            ['-DKBUILD_MODNAME="panfrost"'],
+        )
 
     def refusal(self, cause: Exception) -> ToolchainError:
-        """Returns the error to raise for a failed build, without the paths of the temporary folder."""
-        text = re.sub(r"/\S*/grt-panfrost-\w+/", "", str(cause))
-        return ToolchainError(f"cannot build panfrost from {str(self.tree)!a} ({text}); {_ADVICE}")
+        """Returns the error to raise for a failed build."""
+        return ToolchainError(f"cannot build panfrost from {str(self.tree)!a} ({cause}); {_ADVICE}")
 
 
 def _read_makefile(tree: Path) -> bytes:

@@ -17,6 +17,7 @@ from grt.cli import (
     check,
     check_trace,
     demo,
+    history,
     init_trust,
     inspect_diff,
     instrument,
@@ -29,6 +30,7 @@ from grt.cli import (
     serve,
     zoo,
 )
+from grt.cli.variadic import VariadicCommand
 from grt_trust.release import VERSION
 
 
@@ -58,6 +60,11 @@ _TRUST = CommandGroup(
         init_trust.revoke: "cloud.pem",
         init_trust.endorse: "-o update.json",
     },
+)
+_HISTORY = CommandGroup(
+    "history",
+    "Share a reference device's history of predictions with recorders.",
+    {history.export: "-o g71.history"},
 )
 _PARTY = CommandGroup(
     "party",
@@ -103,6 +110,7 @@ TASKS: dict[str, list[_Entry]] = {
         (init_trust.init, "--sku g52-mp2"),
         (serve.serve, "--host 0.0.0.0"),
         _TRUST,
+        _HISTORY,
         (attest.attest, "--nonce 5f1c9e -o report.json"),
     ],
     "Work on drivers and recordings": [
@@ -186,7 +194,8 @@ def _register(parent: typer.Typer, entry: _Entry, prefix: str = "") -> None:
         parent.add_typer(group, name=name)
     else:
         function, example = entry
-        parent.command(name, epilog=_format_examples(f"{prefix}{name} {example}"))(function)
+        epilog = _format_examples(f"{prefix}{name} {example}")
+        parent.command(name, cls=VariadicCommand, epilog=epilog)(function)
 
 
 for _entries in TASKS.values():

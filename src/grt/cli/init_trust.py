@@ -174,6 +174,10 @@ def endorse(
     kernel_source: Annotated[
         Path | None, Option(metavar="DIR", help="Also the recorder installed here, serving this Linux tree.")
     ] = None,
+    driver_plugin: Annotated[
+        list[Path] | None,
+        Option(metavar="DIR...", help="Also the recorder installed here, serving exactly these plug-ins."),
+    ] = None,
 ) -> None:
     """On the authority's machine: sign an update certificate, for `grt trust add` on its other homes."""
     from grt import engine_build
@@ -184,8 +188,9 @@ def endorse(
     for text in measurements or ():
         if not re.fullmatch(MEASUREMENT, text):
             raise InputError(f"{text[:80]!a} is not 64 hex digits; `grt attest` shows a TEE's measurement")
-    with_tree = [_measure_recorder(kernel_source)] if kernel_source else []
-    if len(measurements or ()) + len(with_tree) > MAX_MEASUREMENTS:
+    plugins = driver_plugin or []
+    recorder = [_measure_recorder(kernel_source, plugins)] if kernel_source or plugins else []
+    if len(measurements or ()) + len(recorder) > MAX_MEASUREMENTS:
         raise InputError(f"a certificate holds up to {MAX_MEASUREMENTS} measurements; make several")
     home = Home.locate()
     with home.reporting():
@@ -193,7 +198,7 @@ def endorse(
         chosen = tuple(
             map(str.lower, measurements or authority.installed_measurements(engine_build.measurements()))
         )
-        endorsement = authority.sign_endorsement(signer, tuple(dict.fromkeys((*chosen, *with_tree))))
+        endorsement = authority.sign_endorsement(signer, tuple(dict.fromkeys((*chosen, *recorder))))
         authority.install_endorsement(home.folder, endorsement)
     if output:
         with whole_file(output) as file:
@@ -202,16 +207,17 @@ def endorse(
         emit(endorsement.encode().decode())
 
 
-def _measure_recorder(kernel_source: Path) -> str:
-    """Returns the measurement of the installed recorder when it serves drivers from this Linux tree."""
+def _measure_recorder(kernel_source: Path | None, plugins: list[Path]) -> str:
+    """Returns the measurement of the installed recorder when it serves this Linux tree and these plug-ins."""
     from cloud_recorder.driver_table import find_sources, outside_digest
     from gpustack.toolchain import ToolchainError
     from grt_trust.boot.measurement import measure
 
     try:
-        return measure("recorder", outside_digest(find_sources(kernel_source).values())).measurement
+        sources = find_sources(kernel_source, plugins)
     except ToolchainError as error:
         raise InputError(str(error)) from None
+    return measure("recorder", outside_digest(sources.values())).measurement
 
 
 def _describe_authority(root: "Certificate") -> str:

@@ -76,7 +76,7 @@ Pins = Annotated[
     Option("--pin", metavar="NAME=VALUE", help="Fix an input's value, which the recorder then sees."),
 ]
 Chain = Annotated[int, Option(min=0, metavar="N", help="GPU jobs in each submission, or 0 for all of them.")]
-Cold = Annotated[bool, Option("--cold", help="Predict nothing from the history of earlier recordings.")]
+Cold = Annotated[bool, Option("--cold", help="Predict nothing from the device's history or the recorder's.")]
 Inject = Annotated[
     int,
     Option("--inject-mispredictions", metavar="N", help="Make N predictions wrong, to test the recovery."),

@@ -4,7 +4,7 @@ import inspect
 import os
 import socket
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -16,9 +16,10 @@ from grt.files import read_file
 from grt.home.folder import Home
 
 _Config = Annotated[Path | None, Option(metavar="FILE", help="A TOML file of the options below.")]
+_METAVARS = {"host": "H", "kernel_source": "DIR", "driver_plugin": "DIR...", "history": "FILE..."}
 
 
-def serve(config: _Config = None, **flags: str | None) -> None:
+def serve(config: _Config = None, **flags: str | list[str] | None) -> None:
     """Run the recorder. It needs a C compiler, and no GPU.
 
     An option like --queue-seconds is also GRT_SERVE_QUEUE_SECONDS, and queue_seconds in the file.
@@ -58,7 +59,7 @@ def _url_of(listener: socket.socket, host: str) -> str:
     return f"ws://[{host}]:{port}" if ":" in host else f"ws://{host}:{port}"
 
 
-def _read_settings(config: Path | None, flags: dict[str, str]) -> RecorderSettings:
+def _read_settings(config: Path | None, flags: dict[str, str | list[str]]) -> RecorderSettings:
     path = config or os.environ.get(settings.FILE_VARIABLE)
     file = (str(path), read_file(path, settings.MAX_FILE_SIZE, "settings file")) if path else None
     with as_user_errors():
@@ -74,12 +75,12 @@ def _offer_settings_as_flags() -> None:
     parameters = [inspect.Parameter("config", kind, default=None, annotation=_Config)]
     for name, field in FIELDS.items():
         text = f"{settings.description(name)}."
-        if field.default != "":
+        if field.default not in ("", ()):
             text += f" [default: {field.default}]"
-        metavar = {"host": "H", "kernel_source": "DIR"}.get(name, "N")
-        option = Option(f"--{name.replace('_', '-')}", metavar=metavar, help=text)
+        option = Option(f"--{name.replace('_', '-')}", metavar=_METAVARS.get(name, "N"), help=text)
+        value: Any = list[str] if settings.is_list(name) else str
         parameters.append(
-            inspect.Parameter(name, kind, default=None, annotation=Annotated[str | None, option])
+            inspect.Parameter(name, kind, default=None, annotation=Annotated[value | None, option])
         )
     serve.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     vars(serve)["__signature__"] = inspect.Signature(parameters)

@@ -114,6 +114,12 @@ class Home:
             with suppress(InputError), whole_file(self._history_file(driver)) as file:
                 file.write(data)
 
+    def drivers_with_history(self) -> list[str]:
+        """Returns the names of the drivers that have a history file."""
+        with self.reporting():
+            others = sorted(path.name.removeprefix("history-") for path in self.folder.glob("history-*"))
+            return [name for name in (DEFAULT_DRIVER, *others) if self._history_file(name).is_file()]
+
     def _history_file(self, driver: str) -> Path:
         """Returns the driver's own history file, since a recorder replaces another driver's history."""
         return self.folder / ("history" if driver == DEFAULT_DRIVER else f"history-{driver}")

@@ -56,7 +56,7 @@ class RecordOptions:
     mode: str = DEFAULT_MODE
     link: Link | None = None  # a network to emulate
     chain: int = 1  # jobs in each submission, or 0 for all
-    cold: bool = False  # ignores the history of predictions
+    cold: bool = False  # ignores the device's history of predictions, and the recorder's prior
     injected_mispredictions: int = 0
     driver: str = DEFAULT_DRIVER
     timed: bool = False  # also makes a timeline
@@ -99,6 +99,7 @@ def record_skeleton(
         history,
         options.injected_mispredictions,
         options.timed,
+        options.cold,
     )
 
     def attempt() -> RelayResult:
