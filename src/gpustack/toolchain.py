@@ -238,6 +238,6 @@ def _run_compiler(arguments: list[str], folder: Path | None = None, stdin: str =
         raise ToolchainError(f"cannot run the C compiler {command[0]} ({error.strerror}): check CC") from None
     if done.returncode:
         lines = done.stderr.splitlines() or [f"{command[0]} ended with status {done.returncode}"]
-        causes = [line for line in lines if "error:" in line or "undefined" in line]
+        causes = [line for line in lines if "error:" in line or "undefined" in line or "multiple def" in line]
         raise ToolchainError(f"the C compiler failed: {(causes or lines)[0].strip()}")
     return done.stdout

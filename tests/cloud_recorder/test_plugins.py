@@ -215,6 +215,7 @@ def test_a_mistake_in_the_folders_is_named(tmp_path):
         ({"b.c": "int g(void);\nint f(void) { return g(); }\n"}, "undefined .*g"),
         ({"b.c": "void f(void *p) { goto *p; }\n"}, r"b\.c:1:"),
         ({"b.c": "const char *built = __TIME__;\n"}, r"b\.c:1:.*reproducible"),
+        ({"b.c": ENTRY_POINTS}, "multiple definition of .*_module"),
         ({"main.c": "int x;\n"}, "no source defines init_module"),
         ({"driver.toml": SMALLEST.format('names = "n"'), "n": "locks = []"}, "n does not state its format"),
     ],

@@ -14,6 +14,7 @@ from cloud_recorder import history_file
 from cloud_recorder.history_file import MAGIC, MAX_FILE_SIZE, ReferenceHistory
 from cloud_recorder.server.priors import load_priors
 from drivershim.prediction_history import MAX_ENTRIES, MAX_PRIOR_ERRORS, History, distil
+from grt.bench import first_recording
 from grt.errors import InputError
 from grt.home.folder import Home
 from grt.model import Model
@@ -187,3 +188,9 @@ def test_an_altered_file_is_read_or_refused(place, noise):
         assert history_file.decode("f", file_of()[:place] + noise + file_of()[place + 1 :])
     except Malformed as error:
         assert str(error).isprintable()
+
+
+@pytest.mark.slow
+def test_the_benchmark_finds_five_round_trips_where_a_cold_recording_takes_many():
+    (row,) = first_recording.measure("t860-mp4", ["mali"], {"small": OTHER_MODEL})
+    assert row["with_prior"] == 5 and row["cold"] > 20

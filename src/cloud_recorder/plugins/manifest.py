@@ -70,7 +70,7 @@ def _check(manifest: PluginManifest) -> None:
     # A device names files after the driver, with a hyphen between the parts.
     if not re.fullmatch(r"[a-z][a-z0-9_]{0,31}", manifest.name):
         raise ValueError(
-            f"the name {manifest.name!a:.60} is not valid; "
+            f"the name {manifest.name[:40]!a} is not valid; "
             "use a lower-case letter, and then up to 31 more, digits or underscores"
         )
     if not manifest.sources:

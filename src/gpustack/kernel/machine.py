@@ -144,7 +144,9 @@ class MiniKernel:
     def probe(self) -> None:
         """Loads the driver and binds it to the device."""
         if error := ctypes.c_int(self.call("init_module")).value:
-            raise ProbeError(self._last_message or f"the driver refused the device: {os.strerror(-error)}")
+            advice = "; check `compatible` in its device tree" if error == -errno.ENODEV else ""
+            cause = f"the driver refused the device: {os.strerror(-error)}{advice}"
+            raise ProbeError(self._last_message or cause)
 
     def ioctl(self, command: int, argument: ctypes.Structure) -> None:
         """Sends a request to the driver's device file, which opens on first use. Raises OSError."""
