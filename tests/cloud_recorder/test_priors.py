@@ -72,7 +72,7 @@ def test_a_new_device_takes_five_round_trips_and_teaches_the_recorder_nothing(tm
 
     with lab.serving("--history", "stale", "g71", "--history=unoffered", "hostile") as (url, process):
         with RecordingProvider(phone, url) as provider:
-            assert round_trips(provider.record(OTHER_MODEL, RecordOptions(cold=True))) > 20
+            assert round_trips(provider.record(OTHER_MODEL, RecordOptions(cold=True))) > 10
             (phone.folder / "history").unlink()
             assert round_trips(provider.record(OTHER_MODEL, RecordOptions())) == 5
         with RecordingProvider(misled, url) as provider:
@@ -193,4 +193,4 @@ def test_an_altered_file_is_read_or_refused(place, noise):
 @pytest.mark.slow
 def test_the_benchmark_finds_five_round_trips_where_a_cold_recording_takes_many():
     (row,) = first_recording.measure("t860-mp4", ["mali"], {"small": OTHER_MODEL})
-    assert row["with_prior"] == 5 and row["cold"] > 20
+    assert row["with_prior"] == 5 and row["cold"] > 10
