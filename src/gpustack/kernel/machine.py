@@ -24,7 +24,8 @@ from gpustack.kernel.allocator import PhysicalAllocator
 from gpustack.kernel.dma import DmaMemory
 from grt_trust.os.memory_files import memory_file
 
-DeviceTree = Mapping[str, int | str | tuple[str, ...]]
+Property = int | str | tuple[str, ...]  # An empty tuple is a property that is only present.
+DeviceTree = Mapping[str, Property]
 Handler = Callable[[int, int, int, int, int, int], int | None]
 
 FIRST_EXTENSION = 32
@@ -143,7 +144,9 @@ class MiniKernel:
     def probe(self) -> None:
         """Loads the driver and binds it to the device."""
         if error := ctypes.c_int(self.call("init_module")).value:
-            raise ProbeError(self._last_message or f"the driver refused the device: {os.strerror(-error)}")
+            advice = "; check `compatible` in its device tree" if error == -errno.ENODEV else ""
+            cause = f"the driver refused the device: {os.strerror(-error)}{advice}"
+            raise ProbeError(self._last_message or cause)
 
     def ioctl(self, command: int, argument: ctypes.Structure) -> None:
         """Sends a request to the driver's device file, which opens on first use. Raises OSError."""
@@ -206,7 +209,7 @@ def _read_string(address: int) -> str:
     return ctypes.string_at(address).decode(errors="replace").rstrip("\n")
 
 
-def _encode_property(value: int | str | tuple[str, ...]) -> bytes:
+def _encode_property(value: Property) -> bytes:
     """Encodes a device-tree property: a number as one native-endian cell, and strings NUL-terminated."""
     if isinstance(value, int):
         return struct.pack("I", value)

@@ -45,7 +45,7 @@ _RUNS_PER_ROUND = 14  # A workload plays one round for this many runs of a netwo
 _CALLS_PER_RUN = 50  # the one-node model is quick, so it runs this many times as often as a network
 
 
-class _NetworkUnavailable(Exception):
+class NetworkUnavailable(Exception):
     """A network cannot be obtained here, so the benchmark skips it. The message says why."""
 
 
@@ -93,9 +93,9 @@ def measure(
             say(f"recording {network}")
             try:
                 case = ReplayCase(
-                    home, *_model_and_feeds(network, scratch), results.engine, results.threads, runs
+                    home, *model_and_feeds(network, scratch), results.engine, results.threads, runs
                 )
-            except _NetworkUnavailable as reason:
+            except NetworkUnavailable as reason:
                 results.skipped[network] = str(reason)
                 continue
             layered, chained = record(case, 1, 0)
@@ -115,7 +115,7 @@ def measure(
             workload = streams.WORKLOADS[name]
             try:
                 model = streams.local_copy(workload) or _download(workload.repository, workload.file)
-            except _NetworkUnavailable as reason:
+            except NetworkUnavailable as reason:
                 results.skipped[name] = str(reason)
                 continue
             settings = home, results.engine, results.threads, max(1, runs // _RUNS_PER_ROUND)
@@ -130,7 +130,7 @@ def measure(
     return results
 
 
-def _model_and_feeds(network: str, scratch: Path) -> tuple[Path, Mapping[str, Array]]:
+def model_and_feeds(network: str, scratch: Path) -> tuple[Path, Mapping[str, Array]]:
     """Returns a network's ONNX file and random inputs for it. A generated file is written to `scratch`."""
     random = np.random.default_rng(0)
     if network in MINILM_LENGTHS:
@@ -149,9 +149,9 @@ def _download(repository: str, file: str) -> Path:
 
         return Path(hf_hub_download(repository, file))
     except ImportError:
-        raise _NetworkUnavailable("it needs huggingface_hub, which the extra `bench` installs") from None
+        raise NetworkUnavailable("it needs huggingface_hub, which the extra `bench` installs") from None
     except OSError as error:
-        raise _NetworkUnavailable(f"it cannot be downloaded ({type(error).__name__})") from None
+        raise NetworkUnavailable(f"it cannot be downloaded ({type(error).__name__})") from None
 
 
 def _one_node_model(scratch: Path) -> tuple[Path, Mapping[str, Array]]:

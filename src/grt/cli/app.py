@@ -17,6 +17,7 @@ from grt.cli import (
     check,
     check_trace,
     demo,
+    history,
     init_trust,
     inspect_diff,
     instrument,
@@ -30,6 +31,7 @@ from grt.cli import (
     serve,
     zoo,
 )
+from grt.cli.variadic import VariadicCommand
 from grt_trust.release import VERSION
 
 
@@ -62,6 +64,11 @@ _TRUST = CommandGroup(
 )
 _PLATFORM = CommandGroup(
     "platform", "Build the TEE for real TrustZone, under QEMU.", {platform.build: "optee"}
+)
+_HISTORY = CommandGroup(
+    "history",
+    "Share a reference device's history of predictions with recorders.",
+    {history.export: "-o g71.history"},
 )
 _PARTY = CommandGroup(
     "party",
@@ -109,6 +116,7 @@ TASKS: dict[str, list[_Entry]] = {
         (serve.serve, "--host 0.0.0.0"),
         _TRUST,
         _PLATFORM,
+        _HISTORY,
         (attest.attest, "--nonce 5f1c9e -o report.json"),
     ],
     "Work on drivers and recordings": [
@@ -192,7 +200,8 @@ def _register(parent: typer.Typer, entry: _Entry, prefix: str = "") -> None:
         parent.add_typer(group, name=name)
     else:
         function, example = entry
-        parent.command(name, epilog=_format_examples(f"{prefix}{name} {example}"))(function)
+        epilog = _format_examples(f"{prefix}{name} {example}")
+        parent.command(name, cls=VariadicCommand, epilog=epilog)(function)
 
 
 for _entries in TASKS.values():

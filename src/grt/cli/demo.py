@@ -15,13 +15,22 @@ from grt.home.folder import Home
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import Recording, RecordOptions
 from grt.recordings.remote.link_emulator import PRESETS
+from grt.tee.platforms import DEFAULT_PLATFORM, choose_platform
 
 _TOLERANCE = 1e-4
 _IMAGE_SHAPE = (1, 1, 28, 28)
 
 
-def demo(as_json: options.Json = False) -> None:
-    """Record and replay a small network on this machine, and show what each mode costs."""
+def demo(platform: options.Platform = DEFAULT_PLATFORM, as_json: options.Json = False) -> None:
+    """Record and replay a small network on this machine, and show what each mode costs.
+
+    With `--platform optee`, show instead what a real secure world keeps from root in Linux.
+    """
+    if choose_platform(platform) == "optee":
+        from grt.cli.demo_optee import show_secure_world
+
+        show_secure_world(as_json)
+        return
     with tempfile.TemporaryDirectory(prefix="grt-demo-") as folder, ProgressDisplay() as progress:
         recordings, error = _record_and_replay(Home(Path(folder, "home")), progress)
     if not error <= _TOLERANCE:  # a NaN fails too

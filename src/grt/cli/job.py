@@ -20,8 +20,8 @@ from grt.cli.output import check_output, emit
 from grt.errors import InputError
 from grt.files import reading, whole_file
 from grt.home.folder import Home
-from grt.tee.platforms import DEFAULT_PLATFORM, require_process
 from grt.recordings.recording import Recording
+from grt.tee.platforms import DEFAULT_PLATFORM, require_process
 
 if TYPE_CHECKING:
     from grt.tensors.arrays import Array

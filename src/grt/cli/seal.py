@@ -16,6 +16,7 @@ from grt.cli import options
 from grt.cli.job_training import refuse_options
 from grt.cli.output import ProgressDisplay, check_output, report, size_text
 from grt.errors import InputError
+from grt.tee.platforms import DEFAULT_PLATFORM
 
 if TYPE_CHECKING:
     from grt.training import TrainingStep
@@ -240,6 +241,7 @@ def weights(
     dim: options.Dims = None,
     pin: options.Pins = None,
     bound: options.Bounds = None,
+    platform: options.Platform = DEFAULT_PLATFORM,
     as_json: options.Json = False,
 ) -> None:
     """Encrypt a model's weights for this device's TEE alone. The result takes the model's place."""
@@ -252,5 +254,7 @@ def weights(
     with ProgressDisplay() as progress:
         progress.stage("sealing the weights")
         source = options.model_source(model)
-        facts = seal_weights(source, output, shapes, dims=dims, pin=options.parse_pins(pin), bounds=bounds)
+        facts = seal_weights(
+            source, output, shapes, dims=dims, pin=options.parse_pins(pin), bounds=bounds, platform=platform
+        )
     report(as_json, facts, f"sealed {size_text(facts['weight_bytes'])} of weights to this device in {output}")

@@ -59,15 +59,20 @@ def run_tool(
     return done.stdout
 
 
+def missing_packages() -> list[str]:
+    """Returns the packages of Debian that the build needs, and that are not installed."""
+    words = ["dpkg-query", "--show", "--showformat", "${Package} ${db:Status-Status}\n", *_PACKAGES]
+    installed = subprocess.run(words, capture_output=True, text=True).stdout.splitlines()
+    return [package for package in _PACKAGES if f"{package} installed" not in installed]
+
+
 def require_packages() -> None:
     """Refuses a system that lacks a package, and says how to install it."""
     if not shutil.which("dpkg-query"):
         raise InputError(
             "the platform optee is built from Debian's packages; use Debian 12, or a container of it"
         )
-    words = ["dpkg-query", "--show", "--showformat", "${Package} ${db:Status-Status}\n", *_PACKAGES]
-    installed = subprocess.run(words, capture_output=True, text=True).stdout.splitlines()
-    if missing := " ".join(package for package in _PACKAGES if f"{package} installed" not in installed):
+    if missing := " ".join(missing_packages()):
         raise InputError(
             "the platform optee needs more system packages; as root, run "
             f"`apt-get update && apt-get install --no-install-recommends {missing}`"
