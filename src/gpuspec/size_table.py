@@ -34,7 +34,7 @@ class FailedCheck(NamedTuple):
     high: int
 
 
-class TableLayout(msgspec.Struct, array_like=True, frozen=True):
+class TableLayout(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=True):
     """What the TEE must know of one program's table.
 
     In the shapes of the inputs and the outputs, -N stands for the size in cell N.

@@ -83,6 +83,11 @@ class DeviceIdentity:
         """Returns a signed file of this kind, under the device's key for reports."""
         return sign(kind, body, self._booted.leaf(Role.DEVICE_REPORTS))
 
+    @property
+    def sealing_secret(self) -> bytes:
+        """The secret of device-bound data, for provisioning a secure world that seals such data itself."""
+        return self._booted.cdis.sealing
+
     def encrypt_for_device(self, purpose: str, data: bytes) -> bytes:
         """Encrypts data so that only this device can decrypt it, and only for the same `purpose`."""
         return device_bound.encrypt(self._booted.cdis.sealing, purpose, data)

@@ -112,6 +112,8 @@ def _verify_signature(kind: SignedFileKind, data: bytes) -> tuple[int, list[x509
     try:
         while rest:
             end = 2 + int.from_bytes(rest[:2], "little")
+            if end > len(rest):
+                raise ValueError("the last certificate is cut off")
             chain.append(x509.load_der_x509_certificate(rest[2:end]))
             rest = rest[end:]
         public_key(chain[0]).verify(signature, signed)

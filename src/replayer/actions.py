@@ -3,15 +3,18 @@
 A recording is a list of actions, and so is each commit that the recorder sends to the device while recording.
 A *slot* is a numbered variable on the device. A read can keep its value in one, for later expressions to use.
 
-Recordings store actions: add kinds and fields with defaults, and never change a tag or a meaning.
+Recordings store actions: add kinds and fields with defaults, and never change a tag or a meaning. The
+replayer in `c/` reads them too.
 """
+
+from typing import Annotated
 
 import msgspec
 
-from replayer.expressions import Expr
+from replayer.expressions import Expr, SlotNumber
 
 
-class _Encoded(msgspec.Struct, array_like=True, frozen=True, omit_defaults=True):
+class _Encoded(msgspec.Struct, array_like=True, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """A struct that is stored as an array, so the order of its fields is part of the format."""
 
 
@@ -22,7 +25,7 @@ class Read(_Encoded, tag=2, frozen=True):
     """
 
     register: int
-    slot: int | None = None
+    slot: SlotNumber | None = None
     expect: int | None = None
 
 
@@ -46,7 +49,7 @@ class WaitForInterrupt(_Encoded, tag=5, frozen=True):
     """
 
     timeout_us: int
-    slot: int | None = None
+    slot: SlotNumber | None = None
     expect: int | None = None
 
 
@@ -54,13 +57,13 @@ class Expect(_Encoded, tag=6, frozen=True):
     """A guard: nothing after it runs unless `expr` equals `value`."""
 
     expr: Expr
-    value: int
+    value: Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Assign(_Encoded, tag=7, frozen=True):
     """An assignment to slots. It evaluates all the values before it stores any."""
 
-    slots: tuple[int, ...]
+    slots: tuple[SlotNumber, ...]
     values: tuple[Expr, ...]
 
 

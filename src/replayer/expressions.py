@@ -7,25 +7,26 @@ a cast is an `and` or a `sext`. No operation can fail, which is why there is no 
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
 WORD = (1 << 64) - 1
 MAX_NODES = 128  # in one expression
 
+SlotNumber = Annotated[int, msgspec.Meta(ge=-(1 << 31), lt=1 << 31)]
 Operator = Literal[
     "add", "sub", "mul", "and", "or", "xor", "shl", "shr", "sar", "eq", "ne", "ltu", "lts", "sext"
 ]
 
 
-class Slot(msgspec.Struct, array_like=True, frozen=True, tag=0):
+class Slot(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=True, tag=0):
     """A value that the device holds: the result of a read, or a polling loop's variable."""
 
-    number: int
+    number: SlotNumber
 
 
-class Op(msgspec.Struct, array_like=True, frozen=True, tag=1):
+class Op(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=True, tag=1):
     """An operator applied to two expressions. `OPERATORS` defines each one."""
 
     operator: Operator

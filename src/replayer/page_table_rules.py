@@ -58,7 +58,7 @@ class PageTableRules:
             if page in self._contents or not _ZEROS.startswith(piece):
                 contents = self._contents.setdefault(page, bytearray(PAGE_SIZE))
                 contents[start - page : start - page + len(piece)] = piece
-            if page in self._roles:
+            if piece and page in self._roles:
                 # With whole entries only, each is safe or not by itself, in whatever order the layers run.
                 if start % ENTRY.size or len(piece) % ENTRY.size:
                     raise Refused(f"a write at {start:#x} changes part of a page-table entry")
@@ -70,7 +70,7 @@ class PageTableRules:
         if (form, level) in self._roles.get(page, ()):
             return
         self.require_secure("a page table", page, PAGE_SIZE)
-        if self.frozen or len(self._roles) >= MAX_TABLES:
+        if self.frozen or (page not in self._roles and len(self._roles) >= MAX_TABLES):
             raise Refused(f"the page table at {page:#x} comes after the set-up, or is one too many")
         blocks = {(shift, page >> shift) for shift in LEVEL_SHIFTS}
         if not blocks.isdisjoint(self._writable):

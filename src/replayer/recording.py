@@ -14,17 +14,18 @@ from typing import Annotated
 import msgspec
 
 from gpuspec.shaders import ITEM_SIZES
-from gpuspec.size_table import CELL_SIZE, TableLayout
+from gpuspec.size_table import CELL_SIZE, NO_LIMIT, TableLayout
 from replayer.actions import Action
 
 STATUS_SIZE = 4  # bytes in the flag at `RecordingBody.status_address`
 MAX_TEXT = 200
+MAX_TENSORS = 100_000  # of weights, of inputs and of outputs
 
 # Only printable ASCII is allowed, because this text may reach a terminal.
 Text = Annotated[str, msgspec.Meta(max_length=MAX_TEXT, pattern=r"\A[ -~]*\Z")]
 
 
-class TensorBinding(msgspec.Struct, array_like=True, frozen=True):
+class TensorBinding(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=True):
     """The physical address, type and shape of a weight, an input or an output.
 
     If the shape varies, this one has a single axis, of the most elements, and the size table has the real
@@ -33,7 +34,7 @@ class TensorBinding(msgspec.Struct, array_like=True, frozen=True):
 
     address: int
     dtype: Text
-    shape: tuple[int, ...]
+    shape: tuple[Annotated[int, msgspec.Meta(le=NO_LIMIT)], ...]
 
     @property
     def size(self) -> int:
@@ -41,7 +42,10 @@ class TensorBinding(msgspec.Struct, array_like=True, frozen=True):
         return math.prod(self.shape) * ITEM_SIZES[self.dtype]
 
 
-class TableBinding(msgspec.Struct, array_like=True, frozen=True):
+_Bindings = Annotated[tuple[TensorBinding, ...], msgspec.Meta(max_length=MAX_TENSORS)]
+
+
+class TableBinding(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=True):
     """The physical address and the layout of the size table."""
 
     address: int
@@ -52,7 +56,7 @@ class TableBinding(msgspec.Struct, array_like=True, frozen=True):
         return self.layout.cells * CELL_SIZE
 
 
-class Segment(msgspec.Struct, array_like=True, frozen=True):
+class Segment(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=True):
     """A recording's actions for one submission, or for its set-up or teardown.
 
     A layer's segment leaves the GPU as it found it.
@@ -75,11 +79,11 @@ class RecordingBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omi
     driver: Text
     stack_measurement: Text
     skeleton_hash: Text
-    memory_needed: int  # how much of the secure memory the stack allocated, from its start
+    memory_needed: Annotated[int, msgspec.Meta(ge=0)]  # of the secure memory, from its start
     input_spec: bytes = msgspec.field(name="signature")  # input shapes and pins; only the host reads it
-    weights: tuple[TensorBinding, ...]
-    inputs: tuple[TensorBinding, ...]
-    outputs: tuple[TensorBinding, ...]
+    weights: _Bindings
+    inputs: _Bindings
+    outputs: _Bindings
     status_address: int | None  # where a shader sets a flag when it has clamped a bad index
     setup: Segment  # runs once per load, with the weights in place
     layers: tuple[Segment, ...]  # these run once per inference

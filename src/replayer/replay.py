@@ -4,6 +4,7 @@ The TEE runs this for every inference. No driver, runtime or compiler takes part
 """
 
 import math
+from collections import defaultdict
 from functools import partial
 
 from gpuspec.hardware import Gpu
@@ -32,6 +33,8 @@ class Replayer:
         self.layers_done = 0  # the layer at which the last `run` stopped
         self._memory = gpu.memory
         self._interpreter = Interpreter(SettledRegisters(gpu) if recording.settled else gpu, gpu.memory)
+        # An entry point or the teardown may name a slot that is filled by a layer which has not run.
+        self._interpreter.slots = defaultdict(int)
         self._setup, *layers, self._teardown = recording.segments()
         self._bounds = {0, *recording.entries, len(layers)}  # where entry points start and end
         self._layers = [self._decode(*layer) for layer in layers]

@@ -86,7 +86,12 @@ class SafetyRules:
         self._settings = (_ROOTS | _TABLE_MODES) if sku.has_aarch64_tables else _ROOTS
         self._staged: dict[int, int] = {}  # the MMU's settings, until an update latches them
         self._slots: set[int] = set()  # those that have been filled
+        self._scoped_slots: set[int] = set()  # those that have been filled only inside a polling loop
         self._steps_left = 0
+
+    def count_slots(self) -> int:
+        """Returns how many different slots the actions so far can fill."""
+        return len(self._slots) + len(self._scoped_slots - self._slots)
 
     def check(self, action: Action) -> None:
         """Raises `Refused` if the action is unsafe.
@@ -157,6 +162,8 @@ class SafetyRules:
                 leaves = True
             else:
                 _check_read_or_wait(step, slots)
+        if isinstance(slots, _Scope):
+            self._scoped_slots |= slots.own
         return leaves
 
 
@@ -168,11 +175,11 @@ class _Scope:
 
     def __init__(self, outer: "set[int] | _Scope") -> None:
         self._outer = outer
-        self._own: set[int] = set()
-        self.add = self._own.add
+        self.own: set[int] = set()
+        self.add = self.own.add
 
     def __contains__(self, slot: int) -> bool:
-        return slot in self._own or slot in self._outer
+        return slot in self.own or slot in self._outer
 
 
 def _check_read_or_wait(action: Read | Delay | WaitForInterrupt, slots: set[int] | _Scope) -> None:

@@ -98,7 +98,7 @@ class SettledRegisters:
     def _chains_are_still(self) -> bool:
         """Forgets the slots that are idle, and returns whether the others wait for the driver."""
         still = True
-        for slot in tuple(self._unfinished):
+        for slot in sorted(self._unfinished):
             queued, status, bits = _SLOTS[slot]
             is_queued = self.read(queued) == _START
             if self.read(status) == _RUNNING:

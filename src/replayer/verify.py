@@ -13,22 +13,26 @@ import msgspec
 from gpuspec.hardware import Memory
 from gpuspec.pagetables import PAGE_SIZE
 from gpuspec.shaders import ITEM_SIZES, MAX_RANK, Shape
-from gpuspec.size_table import CELL_SIZE
+from gpuspec.size_table import CELL_SIZE, NO_LIMIT
 from gpuspec.skus import Sku
 from grt_trust.attestation.policy import Policy
 from grt_trust.boot.certificates import Role
 from grt_trust.errors import Malformed, Refused
 from grt_trust.signed_file import SignedFileKind, open_signed
+from replayer.actions import Branch, Poll, Step
 from replayer.page_table_rules import PageTableRules
 from replayer.recording import STATUS_SIZE, RecordingBody, TensorBinding
-from replayer.safety_rules import SafetyRules
+from replayer.safety_rules import MAX_POLL_DEPTH, SafetyRules
 
 RECORDING = SignedFileKind(
     b"GRT-REC\n", version=2, noun="recording", max_size=48 << 20, signer=Role.RECORDER_SIGNING
 )
 
+MAX_SLOTS = 1 << 22
+
 _MIB = 1 << 20
 _decoder = msgspec.msgpack.Decoder(RecordingBody)
+_map_decoder = msgspec.msgpack.Decoder(dict[str, msgspec.Raw])
 
 
 def open_recording(data: bytes, policy: Policy) -> RecordingBody:
@@ -48,11 +52,16 @@ def parse_verified(body: bytes) -> RecordingBody:
     """Decodes a body whose signature the caller has checked. Raises `Malformed` if it is unreadable."""
     try:
         recording = _decoder.decode(body)
+        if len(_map_decoder.decode(body)) != _count_keys(body):
+            raise ValueError("it has a key twice")
         for binding in (*recording.weights, *recording.inputs, *recording.outputs):
             if binding.dtype not in ITEM_SIZES:
                 raise ValueError(f"a tensor has the unknown type {binding.dtype}")
         if any(part.start > part.stop for part in recording.entry_layers):
             raise ValueError("its entry points are out of order")
+        polls = (each for _, part in recording.segments() for each in part.actions if isinstance(each, Poll))
+        if any(_depth(poll.body) > MAX_POLL_DEPTH for poll in polls):
+            raise ValueError("a polling loop nests too deeply")
         if (table := recording.size_table) and not (
             table.layout.is_consistent()
             and _shapes_fit(table.layout.inputs, recording.inputs)
@@ -64,10 +73,24 @@ def parse_verified(body: bytes) -> RecordingBody:
         raise Malformed(f"the recording is signed but unreadable ({error}); record it again") from None
 
 
+def _count_keys(body: bytes) -> int:
+    """Returns the length in the head of a MessagePack map, which has one of three widths."""
+    width = {0xDE: 2, 0xDF: 4}.get(body[0])
+    return int.from_bytes(body[1 : 1 + width]) if width else body[0] & 0xF
+
+
+def _depth(steps: Sequence[Step]) -> int:
+    """Returns how deeply branches nest in these steps."""
+    arms = (arm for step in steps if isinstance(step, Branch) for arm in (step.taken, step.otherwise))
+    return max((1 + _depth(arm) for arm in arms), default=0)
+
+
 def _shapes_fit(shapes: Sequence[Shape], bindings: Sequence[TensorBinding]) -> bool:
     """Returns whether a table's fixed shapes are the bindings' own. `Sizes` checks the others in each run."""
     return len(shapes) == len(bindings) and all(
-        len(shape) <= MAX_RANK and (min(shape, default=0) < 0 or shape == binding.shape)
+        len(shape) <= MAX_RANK
+        and max(shape, default=0) <= NO_LIMIT
+        and (min(shape, default=0) < 0 or shape == binding.shape)
         for shape, binding in zip(shapes, bindings, strict=True)
     )
 
@@ -94,6 +117,8 @@ def verify(recording: RecordingBody, device: str, sku: Sku, memory: Memory) -> N
             for number, action in enumerate(segment.actions):
                 where = name, number
                 rules.check(action)
+        if rules.count_slots() > MAX_SLOTS:
+            raise Refused(f"it fills more than {MAX_SLOTS} slots")
         where = None
         ordered = sorted([*spans, *((page, page + PAGE_SIZE) for page in rules.tables)])
         for (_, end), (start, _) in itertools.pairwise(ordered):

@@ -12,6 +12,7 @@ import msgspec
 from cryptography import x509
 
 from grt_trust.attestation.certificate_checks import has_role, is_current
+from grt_trust.attestation.certificate_form import has_form, parse_layer
 from grt_trust.attestation.endorsement_files import endorses
 from grt_trust.attestation.policy import ENDORSED, Policy, version_key
 from grt_trust.attestation.roots import Roots, is_development
@@ -61,12 +62,19 @@ def examine(chain: Sequence[x509.Certificate], role: Role, roots: Roots) -> Clai
         raise Refused("a certificate in its chain is not signed by the next")
     if not all(map(has_role, chain, roles)):
         raise Refused("a certificate in its chain is for another purpose")
+    try:
+        if not all(map(has_form, chain, roles, (*chain[1:], root))):
+            raise ValueError("it is encoded otherwise")
+    except UNUSABLE:
+        raise Refused("a certificate in its chain is not in the form that grt issues") from None
     if not all(map(is_current, (*chain, root))):
         raise Refused("a certificate in its chain has expired or is not valid yet; check the clock")
     try:
-        main = dice.parse(_extension(chain[1], dice.OID))
-        boot = dice.parse(_extension(chain[2], dice.OID))
+        main = parse_layer(_extension(chain[1], dice.OID))
+        boot = parse_layer(_extension(chain[2], dice.OID))
         configuration = msgspec.json.decode(main.config, type=Configuration)
+        if party == "recorder" and main.config != msgspec.json.encode(Configuration(configuration.version)):
+            raise ValueError("a recorder states only its version")
         keys = tuple(map(subject_id, (*chain, root)))
     except (RecursionError, *UNUSABLE):
         raise Refused("a layer's measurement is missing or unreadable") from None

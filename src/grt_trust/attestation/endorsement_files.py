@@ -25,11 +25,16 @@ def parse_endorsement(data: bytes) -> Endorsement:
 
 
 def endorses(data: bytes, measurement: str, root: x509.Certificate) -> bool:
-    """Returns whether `data` is an update certificate in which `root` endorses the measurement."""
+    """Returns whether `data` is an update certificate in which `root` endorses the measurement.
+
+    It comes from a leaf certificate, so it must be exactly as booting encodes it.
+    """
     try:
-        return parse_endorsement(data).covers(measurement, root)
+        endorsement = parse_endorsement(data)
     except ValueError:
         return False
+    is_canonical = endorsement.version == VERSION and data == endorsement.encode()
+    return is_canonical and endorsement.covers(measurement, root)
 
 
 def installed_endorsement(folder: Path, measurement: str, root: x509.Certificate) -> Endorsement | None:

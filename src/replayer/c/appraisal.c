@@ -1,0 +1,373 @@
+/*
+ * Verifies a recorder's chain of certificates, and applies the device's policy to it. docs/formats.md allows each
+ * certificate only one encoding, so this compares most of the DER with constants, and interprets little.
+ */
+#include "internal.h"
+
+#define ED25519 "\x30\x05\x06\x03\x2b\x65\x70"
+#define CA_USAGE \
+	"\x30\x0e\x06\x03\x55\x1d\x0f\x01\x01\xff\x04\x04\x03\x02\x02\x04" \
+	"\x30\x0f\x06\x03\x55\x1d\x13\x01\x01\xff\x04\x05\x30\x03\x01\x01\xff"
+#define LEAF_USAGE \
+	"\x30\x0e\x06\x03\x55\x1d\x0f\x01\x01\xff\x04\x04\x03\x02\x07\x80" \
+	"\x30\x0c\x06\x03\x55\x1d\x13\x01\x01\xff\x04\x02\x30\x00"
+#define SERVER_AUTH "\x06\x08\x2b\x06\x01\x05\x05\x07\x03\x01"
+#define CODE_SIGNING "\x06\x08\x2b\x06\x01\x05\x05\x07\x03\x03"
+#define RECORDER_PURPOSES "\x30\x1d\x06\x03\x55\x1d\x25\x04\x16\x30\x14" SERVER_AUTH CODE_SIGNING
+#define SIGNER_PURPOSES "\x30\x13\x06\x03\x55\x1d\x25\x04\x0c\x30\x0a" CODE_SIGNING
+#define SIGNER_NAME "\x31\x1d\x30\x1b\x06\x03\x55\x04\x03\x0c\x14grt recording signer"
+#define SERIAL_NUMBER "\x31\x31\x30\x2f\x06\x03\x55\x04\x05\x13\x28"
+#define AUTHORITY_KEY_ID "\x30\x1f\x06\x03\x55\x1d\x23\x04\x18\x30\x16\x80\x14"
+#define SUBJECT_KEY_ID "\x30\x1d\x06\x03\x55\x1d\x0e\x04\x16\x04\x14"
+#define DICE_OID "\x06\x0a\x2b\x06\x01\x04\x01\xd6\x79\x02\x01\x18"
+#define ENDORSEMENT_OID "\x06\x14\x69\x81\xf5\xf3\x88\xf4\xdd\x9b\x95\xde\x88\x9d\x98\xe3\xeb\xce\xcf\xe4\x8a\x7b"
+#define ID_SALT \
+	"\xdb\xdb\xae\xbc\x80\x20\xda\x9f\xf0\xdd\x5a\x24\xc8\x3a\xa5\xa5\x42\x86\xdf\xc2\x63\x03\x1e\x32" \
+	"\x9b\x4d\xa1\x48\x43\x06\x59\xfe\x62\xcd\xb5\xb7\xe1\xe0\x0f\xc6\x80\x30\x67\x11\xeb\x44\x4a\xf7" \
+	"\x72\x09\x35\x94\x96\xfc\xff\x1d\xb9\x52\x0b\xa5\x1c\x7b\x29\xea"
+#define SEE_POLICY "see `grt trust list` on the side that refused"
+#define MAX_MEASUREMENTS 32
+#define NORMAL_MODE 1
+
+enum { INTEGER = 0x02, OCTETS = 0x04, UTC_TIME = 0x17, GENERALIZED_TIME = 0x18, SEQUENCE = 0x30, FIELD = 0xa0 };
+enum { LEAF, MAIN_LAYER, BOOT_LAYER, RECORDER, ROOT };
+
+struct certificate {
+	struct reader signed_part, signature, serial, issuer, subject, key, extensions;
+	struct reader value; /* of the last extension: a layer's measurement, or a leaf's endorsement */
+	s64 not_before, not_after;
+	u8 id[ID_SIZE];
+};
+
+/* Takes one element of DER, and returns its contents. */
+static struct reader take_element(struct reader *in, u32 tag)
+{
+	bool has_tag = grt_take_number(in, 1) == tag;
+	u64 size = grt_take_number(in, 1);
+
+	if (size == 0x81 || size == 0x82) {
+		u64 least = size == 0x81 ? 0x80 : 0x100; /* since a length has its shortest form */
+
+		size = grt_take_number(in, size - 0x80);
+		grt_require(in, size >= least);
+	} else {
+		grt_require(in, size < 0x80);
+	}
+	grt_require(in, has_tag);
+	return grt_take(in, size);
+}
+
+/* Narrows `in` to the contents of the one element that is left in it. */
+static void enter_last(struct reader *in, u32 tag)
+{
+	struct reader contents = take_element(in, tag);
+
+	if (grt_require(in, !size_of(*in)))
+		*in = contents;
+}
+
+static bool expect(struct reader *in, const void *bytes, size_t size)
+{
+	return grt_require(in, grt_accept(in, bytes, size));
+}
+
+static s64 take_decimal(struct reader *in, u32 least_digits, u32 most_digits, s64 least, s64 most)
+{
+	s64 number = 0;
+	u32 digits = 0;
+
+	for (; digits < most_digits && size_of(*in) && *in->at >= '0' && *in->at <= '9'; digits++)
+		number = 10 * number + *in->at++ - '0';
+	return grt_require(in, digits >= least_digits && number >= least && number <= most) ? number : least;
+}
+
+/* Returns seconds since 1970. Years from 1950 to 2049 have two digits, and later ones four. */
+static s64 take_time(struct reader *in)
+{
+	static const short days_before[] = { 0, 31, 59, 90, 120, 151, 181, 212, 243, 273, 304, 334, 365 };
+	bool is_short = size_of(*in) && *in->at == UTC_TIME;
+	struct reader text = take_element(in, is_short ? UTC_TIME : GENERALIZED_TIME);
+	s64 year = is_short ? 1950 + (take_decimal(&text, 2, 2, 0, 99) + 50) % 100 : take_decimal(&text, 4, 4, 2050, 9999);
+	s64 month = take_decimal(&text, 2, 2, 1, 12);
+	bool leaps = year % 4 == 0 && (year % 100 != 0 || year % 400 == 0);
+	s64 time = take_decimal(&text, 2, 2, 1, days_before[month] - days_before[month - 1] + (leaps && month == 2));
+
+	time += days_before[month - 1] + (leaps && month > 2) + 365 * (year - 1);
+	time += (year - 1) / 4 - (year - 1) / 100 + (year - 1) / 400 - 719163; /* which is 1970's first day */
+	time = 24 * time + take_decimal(&text, 2, 2, 0, 23);
+	time = 60 * time + take_decimal(&text, 2, 2, 0, 59);
+	time = 60 * time + take_decimal(&text, 2, 2, 0, 59);
+	grt_require(in, grt_equals(text, BYTES("Z")));
+	return time;
+}
+
+static bool identify(struct certificate *c)
+{
+	bool derived = grt_hkdf_sha512(c->id, ID_SIZE, c->key.at, (const u8 *)BYTES(ID_SALT), (const u8 *)BYTES("ID"));
+
+	c->id[0] &= 0x7f;
+	return derived;
+}
+
+static bool take_certificate(struct reader *chain, struct certificate *c)
+{
+	u64 size = grt_take_number(chain, 1);
+	struct reader in = grt_take(chain, size | grt_take_number(chain, 1) << 8), fields, validity;
+
+	enter_last(&in, SEQUENCE);
+	c->signed_part = in;
+	fields = take_element(&in, SEQUENCE);
+	c->signed_part.end = in.at;
+	expect(&in, BYTES(ED25519 "\x03\x41\x00"));
+	c->signature = in;
+	expect(&fields, BYTES("\xa0\x03\x02\x01\x02"));
+	c->serial = take_element(&fields, INTEGER);
+	expect(&fields, BYTES(ED25519));
+	c->issuer = take_element(&fields, SEQUENCE);
+	validity = take_element(&fields, SEQUENCE);
+	c->not_before = take_time(&validity);
+	c->not_after = take_time(&validity);
+	c->subject = take_element(&fields, SEQUENCE);
+	expect(&fields, BYTES("\x30\x2a" ED25519 "\x03\x21\x00"));
+	c->key = grt_take(&fields, 32);
+	enter_last(&fields, FIELD + 3);
+	enter_last(&fields, SEQUENCE);
+	c->extensions = fields;
+	return size_of(c->signature) == 64 && !fields.bad && !validity.bad && !size_of(validity) && identify(c);
+}
+
+static bool is_issued_by(const struct certificate *c, const struct certificate *issuer)
+{
+	return grt_equals(c->issuer, issuer->subject.at, size_of(issuer->subject)) &&
+	       grt_ed25519_verify(c->signature.at, c->signed_part.at, size_of(c->signed_part), issuer->key.at);
+}
+
+static bool is_current(const struct grt_replayer *r, const struct certificate *c)
+{
+	return c->not_before <= r->device.time && r->device.time <= c->not_after;
+}
+
+/* An authority may have an expired root beside a current one, which is preferred. */
+static bool find_root(const struct grt_replayer *r, struct certificate *chain)
+{
+	struct reader roots = r->device.roots;
+	bool found = false;
+
+	for (u32 left = grt_read_array(&roots); left; left--) {
+		struct certificate root = { 0 };
+
+		grt_read_array(&roots);
+		root.key = grt_read_bytes(&roots);
+		root.subject = grt_read_bytes(&roots);
+		enter_last(&root.subject, SEQUENCE);
+		root.not_before = grt_read_signed(&roots);
+		root.not_after = grt_read_signed(&roots);
+		if (!root.subject.bad && is_issued_by(&chain[RECORDER], &root) && (!found || is_current(r, &root))) {
+			chain[ROOT] = root;
+			found = true;
+		}
+	}
+	return found && identify(&chain[ROOT]);
+}
+
+/* Checks the names and extensions that follow from a certificate's key and its place in the chain. */
+static bool has_role(struct certificate *c, u32 place, const struct certificate *issuer)
+{
+	struct reader subject = c->subject, in = c->extensions;
+	char id[2 * ID_SIZE];
+	size_t zeros = 0;
+
+	while (zeros < ID_SIZE - 1 && c->id[zeros] == 0 && c->id[zeros + 1] < 0x80)
+		zeros++;
+	grt_hex(id, c->id, ID_SIZE);
+	if (!grt_equals(c->serial, c->id + zeros, ID_SIZE - zeros) ||
+	    (place == LEAF && !expect(&subject, BYTES(SIGNER_NAME))) || !expect(&subject, BYTES(SERIAL_NUMBER)) ||
+	    !grt_equals(subject, id, sizeof(id)))
+		return false;
+	expect(&in, BYTES(AUTHORITY_KEY_ID));
+	expect(&in, issuer->id, ID_SIZE);
+	expect(&in, BYTES(SUBJECT_KEY_ID));
+	expect(&in, c->id, ID_SIZE);
+	if (place == RECORDER)
+		return grt_equals(in, BYTES(CA_USAGE RECORDER_PURPOSES));
+	if (place == LEAF ? expect(&in, BYTES(LEAF_USAGE SIGNER_PURPOSES)) : expect(&in, BYTES(CA_USAGE))) {
+		if (size_of(in)) {
+			enter_last(&in, SEQUENCE);
+			place == LEAF ? expect(&in, BYTES(ENDORSEMENT_OID)) : expect(&in, BYTES(DICE_OID));
+			enter_last(&in, OCTETS);
+		}
+	}
+	c->value = in;
+	return !in.bad;
+}
+
+/* Reads a layer's DICE extension. Returns its mode, or -1 if it is unreadable. */
+static int read_layer(struct reader in, u8 code[64], struct reader *configuration)
+{
+	struct reader code_hash, configuration_hash;
+	u8 digest[64];
+
+	enter_last(&in, SEQUENCE);
+	expect(&in, BYTES("\xa0\x42\x04\x40"));
+	code_hash = grt_take(&in, 64);
+	expect(&in, BYTES("\xa2\x42\x04\x40"));
+	configuration_hash = grt_take(&in, 64);
+	*configuration = take_element(&in, FIELD + 3);
+	enter_last(configuration, OCTETS);
+	expect(&in, BYTES("\xa4\x42\x04\x40"));
+	grt_take(&in, 64);
+	expect(&in, BYTES("\xa6\x03\x0a\x01"));
+	if (size_of(in) != 1 || configuration->bad || !grt_sha512(digest, configuration->at, size_of(*configuration)) ||
+	    !same_bytes(digest, configuration_hash.at, 64))
+		return -1;
+	copy_bytes(code, code_hash.at, 64);
+	return *in.at;
+}
+
+static bool read_version(struct reader configuration, u64 version[4])
+{
+	u32 count = 0;
+
+	expect(&configuration, BYTES("{\"version\":\""));
+	do
+		version[count++] = (u64)take_decimal(&configuration, 1, 9, 0, INT32_MAX);
+	while (count < 4 && grt_accept(&configuration, BYTES(".")));
+	return grt_equals(configuration, BYTES("\"}"));
+}
+
+/* Takes digits of lower-case hex and their closing quote, and adds them to the statement as a line. */
+static void take_line(struct reader *in, size_t digits, u8 *statement, size_t *size)
+{
+	statement[(*size)++] = '\n';
+	while (digits--) {
+		u8 digit = (u8)grt_take_number(in, 1);
+
+		grt_require(in, (digit >= '0' && digit <= '9') || (digit >= 'a' && digit <= 'f'));
+		statement[(*size)++] = digit;
+	}
+	expect(in, BYTES("\""));
+}
+
+static void take_base64_signature(struct reader *in, u8 signature[64])
+{
+	static const char alphabet[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
+	u32 bits = 0, count = 0;
+
+	for (u32 done = 0; done < 64 && !in->bad;) {
+		u32 value = 0;
+
+		while (value < 64 && !grt_accept(in, &alphabet[value], 1))
+			value++;
+		grt_require(in, value < 64);
+		bits = bits << 6 | value;
+		count += 6;
+		if (count >= 8) {
+			count -= 8;
+			signature[done++] = (u8)(bits >> count);
+		}
+	}
+	grt_require(in, (bits & 0xf) == 0);
+}
+
+static bool is_endorsed(struct grt_replayer *r, const struct certificate *chain, const char *measurement)
+{
+	static const char opening[] = "grt update certificate\n1";
+	u8 *statement = grt_allocate(r, sizeof(opening) + 2 * ID_SIZE + MAX_MEASUREMENTS * (1 + GRT_HASH_DIGITS));
+	struct reader in = chain[LEAF].value;
+	size_t size = sizeof(opening) - 1;
+	bool is_listed = false;
+	u8 signature[64];
+	u32 count = 0;
+
+	if (!statement)
+		return false;
+	copy_bytes(statement, opening, size);
+	expect(&in, BYTES("{\"format\":\"grt update certificate\",\"version\":1,\"authority\":\""));
+	take_line(&in, 2 * ID_SIZE, statement, &size);
+	expect(&in, BYTES(",\"measurements\":[\""));
+	do {
+		take_line(&in, GRT_HASH_DIGITS, statement, &size);
+		is_listed |= same_bytes(statement + size - GRT_HASH_DIGITS, measurement, GRT_HASH_DIGITS);
+	} while (++count < MAX_MEASUREMENTS && grt_accept(&in, BYTES(",\"")));
+	expect(&in, BYTES("],\"signature\":\""));
+	take_base64_signature(&in, signature);
+	return is_listed && grt_equals(in, BYTES("==\"}")) &&
+	       grt_ed25519_verify(signature, statement, size, chain[ROOT].key.at);
+}
+
+static bool lists(struct reader list, const u8 *item, size_t size)
+{
+	while (size_of(list))
+		if (grt_equals(grt_take(&list, size), item, size))
+			return true;
+	return false;
+}
+
+static bool apply_policy(struct grt_replayer *r, const struct certificate *chain, u8 measurement[32])
+{
+	const struct device *device = &r->device;
+	const u64 *least = device->minimum_version;
+	struct {
+		char party[sizeof("recorder")];
+		u8 boot[64], main[64];
+	} code = { .party = "recorder" };
+	struct reader configuration;
+	int boot_mode = read_layer(chain[BOOT_LAYER].value, code.boot, &configuration);
+	int main_mode = read_layer(chain[MAIN_LAYER].value, code.main, &configuration);
+	char hex[GRT_HASH_DIGITS + 1] = "";
+	u64 version[4] = { 0 };
+	u32 part = 0;
+
+	if (boot_mode < 0 || main_mode < 0 || !read_version(configuration, version) ||
+	    !grt_sha256(measurement, (const u8 *)&code, sizeof(code)))
+		return grt_untrusted(r, "a layer's measurement is missing or unreadable");
+	for (u32 place = LEAF; place <= ROOT; place++) {
+		grt_hex(hex, chain[place].id, ID_SIZE);
+		if (lists(device->denied_ids, chain[place].id, ID_SIZE))
+			return grt_untrusted(r, "its %s %s is revoked; " SEE_POLICY, place == RECORDER ? "id" : "key", hex);
+	}
+	grt_hex(hex, measurement, 32);
+	if (lists(device->denied_measurements, measurement, 32))
+		return grt_untrusted(r, "its code, %s, is revoked; upgrade grt there", hex);
+	if (boot_mode != NORMAL_MODE || main_mode != NORMAL_MODE)
+		return grt_untrusted(r, "it did not boot in normal mode; start it without GRT_TEE_DEBUG");
+	if (!lists(device->measurements, measurement, 32)) {
+		if (!device->accepts_endorsed)
+			return grt_untrusted(r, "its code, %s, is not among the accepted measurements; " SEE_POLICY, hex);
+		if (!is_endorsed(r, chain, hex))
+			return grt_untrusted(r, "its code, %s, has no update certificate; run `grt trust endorse` on its "
+					     "authority's machine, and give the result to `grt trust add` where that "
+					     "code runs, then restart `grt serve`", hex);
+	}
+	while (part < 3 && version[part] == least[part])
+		part++;
+	return version[part] >= least[part] ||
+	       grt_untrusted(r, "its version %llu.%llu.%llu.%llu is below the minimum, %llu.%llu.%llu.%llu; upgrade grt "
+			     "there", version[0], version[1], version[2], version[3], least[0], least[1], least[2], least[3]);
+}
+
+/* Fails without noting a cause unless the chain is readable, and its leaf has signed the part before the signature. */
+bool grt_appraise(struct grt_replayer *r, struct reader encoded, struct reader signed_part, u8 measurement[32])
+{
+	struct certificate *chain = grt_allocate(r, (ROOT + 1) * sizeof(*chain));
+
+	if (!chain || !take_certificate(&encoded, &chain[LEAF]) ||
+	    !grt_ed25519_verify(signed_part.end, signed_part.at, size_of(signed_part), chain[LEAF].key.at))
+		return false;
+	for (u32 place = MAIN_LAYER; place < ROOT; place++)
+		if (!take_certificate(&encoded, &chain[place]) || (place == RECORDER && size_of(encoded)))
+			return grt_untrusted(r, "its chain is not the four certificates that a measured boot gives");
+	if (!find_root(r, chain))
+		return grt_untrusted(r, "its certificate comes from an unknown authority; if you trust it, run `grt trust "
+				     "export` there, and give the result to `grt trust add` here; if you already have, "
+				     "check in `grt trust list` for which role it is trusted");
+	for (u32 place = LEAF; place <= ROOT; place++) {
+		if (place < RECORDER && !is_issued_by(&chain[place], &chain[place + 1]))
+			return grt_untrusted(r, "a certificate in its chain is not signed by the next");
+		if (place < ROOT && !has_role(&chain[place], place, &chain[place + 1]))
+			return grt_untrusted(r, "a certificate in its chain is for another purpose, or in another form");
+		if (!is_current(r, &chain[place]))
+			return grt_untrusted(r, "a certificate in its chain has expired or is not valid yet; check the clock");
+	}
+	return apply_policy(r, chain, measurement);
+}
