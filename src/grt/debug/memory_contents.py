@@ -63,7 +63,7 @@ class MemoryContents:
             with work_limit.limited_to(_MAX_WORK_ON_SIZES):
                 self._read(recording)
                 table = recording.size_table
-                self.cell_ranges = table and CellRanges(table.layout, self._updates)
+                self.cell_ranges = CellRanges(table.layout, self._updates) if table else None
         except work_limit.TooMuchWork as error:
             raise ImageTooLarge(str(error)) from None
 
