@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from gpustack.build_folders import cache_folder, exclusive_folder, remove_abandoned, scratch_folder
 from gpustack.kernel.sources import INCLUDE_FOLDER
@@ -40,6 +41,14 @@ class ToolchainError(Exception):
     """There is no C compiler, or it refused its input."""
 
 
+class CompileCommand(NamedTuple):
+    """How another build compiles a file. `flags` name no input, output or stage."""
+
+    compiler: str
+    flags: tuple[str, ...]
+    folder: Path
+
+
 def preprocess(path: Path, flags: Sequence[str] = ()) -> str:
     """Returns a C file preprocessed against the kernel's headers only, with line markers kept."""
     return _run_compiler(
@@ -55,6 +64,33 @@ def preprocess_hosted(path: Path, flags: Sequence[str]) -> str:
     return _run_compiler(
         ["-E", "-w", _DIALECT, *flags, "-isystem", str(INCLUDE_FOLDER), "-x", "c", str(path.absolute())]
     )
+
+
+def preprocess_as_built(path: Path, flags: Sequence[str], command: CompileCommand) -> str:
+    """Returns a C file preprocessed by its own build's compiler, with further `flags`."""
+    return _run_command(command, [*command.flags, "-E", "-w", *flags, "-x", "c", str(path.absolute())])
+
+
+def expand_macros(text: str, command: CompileCommand | None) -> str:
+    """Finishes the preprocessing of `text`, which is the output of `-fdirectives-only`."""
+    arguments = ["-E", "-w", _DIALECT, "-undef", "-nostdinc", "-x", "c", "-"]
+    return _run_command(command, arguments, text) if command else _run_compiler(arguments, stdin=text)
+
+
+def target_of(command: CompileCommand) -> str:
+    """Returns the triple of the machine that a command compiles for, such as aarch64-linux-gnu."""
+    return _run_command(command, [*command.flags, "-dumpmachine"]).strip()
+
+
+def check_as_built(name: str, text: str, command: CompileCommand) -> None:
+    """Checks that a command compiles `text` as the file `name`, and raises ToolchainError if it does not."""
+    try:
+        with scratch_folder("grt-check-") as folder:
+            path = folder.absolute() / name
+            path.write_text(text, encoding="utf-8")
+            _run_command(command, [*command.flags, "-g0", "-c", "-o", f"{path}.o", str(path)])
+    except OSError as error:
+        raise ToolchainError(f"cannot build in a temporary folder ({error}): check TMPDIR") from error
 
 
 def check_syntax(text: str) -> None:
@@ -220,22 +256,29 @@ def _find_compiler() -> list[str]:
 
 def _run_compiler(arguments: list[str], folder: Path | None = None, stdin: str = "") -> str:
     """Runs the compiler in `folder`, and returns its output. Raises ToolchainError with its first error."""
-    command = [*_find_compiler(), *arguments]
-    environment = os.environ | {"LC_ALL": "C"}
-    if folder:  # A killed compiler leaves its own temporary files behind.
-        environment["TMPDIR"] = str(folder)
+    # A killed compiler leaves its own temporary files behind.
+    variables = {"TMPDIR": str(folder)} if folder else {}
+    return _run([*_find_compiler(), *arguments], folder, stdin, variables, "check CC")
+
+
+def _run_command(command: CompileCommand, arguments: list[str], stdin: str = "") -> str:
+    """Runs another build's compiler in that build's folder, and returns its output."""
+    return _run([command.compiler, *arguments], command.folder, stdin, {}, "install it, or add it to PATH")
+
+
+def _run(command: list[str], folder: Path | None, stdin: str, variables: dict[str, str], advice: str) -> str:
     try:
         done = subprocess.run(
             command,
             cwd=folder,
-            env=environment,
+            env=os.environ | {"LC_ALL": "C"} | variables,
             input=stdin,
             capture_output=True,
             encoding="utf-8",
             errors="replace",
         )
     except OSError as error:
-        raise ToolchainError(f"cannot run the C compiler {command[0]} ({error.strerror}): check CC") from None
+        raise ToolchainError(f"cannot run the C compiler {command[0]} ({error.strerror}): {advice}") from None
     if done.returncode:
         lines = done.stderr.splitlines() or [f"{command[0]} ended with status {done.returncode}"]
         causes = [line for line in lines if "error:" in line or "undefined" in line]

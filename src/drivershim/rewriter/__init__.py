@@ -14,50 +14,70 @@ from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 from drivershim.rewriter.driver_index import DriverIndex
-from drivershim.rewriter.emit_statements import rewrite_body
+from drivershim.rewriter.emit_statements import guard_body, rewrite_body
 from drivershim.rewriter.kernel_api import LINUX, KernelApi
 from drivershim.rewriter.parse import parse
 from drivershim.rewriter.polling_loops import find_loops
-from drivershim.rewriter.source import PreprocessedUnit, RewriteError
-from drivershim.rewriter.syntax_tree import MAX_NESTING, Function
-from drivershim.symbols.rewritten import PollingLoop, RewrittenDriver
+from drivershim.rewriter.source import Build, PreprocessedUnit, RewriteError, raise_together
+from drivershim.rewriter.syntax_tree import MAX_NESTING, Unit, UnrewrittenFunction
+from drivershim.symbols.rewritten import PassedOver, PollingLoop, RewrittenDriver
 from drivershim.symbols.sources import driver_header, runtime_sources
 
-__all__ = ["LINUX", "KernelApi", "RewriteError", "rewrite"]
+__all__ = ["LINUX", "Build", "KernelApi", "RewriteError", "rewrite"]
 
 _FRAMES_PER_LEVEL = 10
 _Finding = TypeVar("_Finding")
 
 
-def rewrite(units: Mapping[str, str], api: KernelApi = LINUX) -> RewrittenDriver:
-    """Returns the rewritten driver. Raises `RewriteError` at C that cannot be rewritten.
+def rewrite(
+    units: Mapping[str, str], api: KernelApi = LINUX, builds: Mapping[str, Build] | None = None
+) -> RewrittenDriver:
+    """Returns the rewritten driver. Raises `RewriteError`, with all the `obstacles` that were found.
 
-    `units` maps the name of each of the driver's C files to its preprocessed text.
+    `units` maps the name of each of the driver's C files to its preprocessed text. Under the same names,
+    `builds` describes those that were not preprocessed against grt's kernel.
     """
+    sources = [PreprocessedUnit(name, text, (builds or {}).get(name)) for name, text in units.items()]
     usual_limit = sys.getrecursionlimit()
     sys.setrecursionlimit(usual_limit + _FRAMES_PER_LEVEL * MAX_NESTING)
     try:
-        return _rewrite(units, api)
+        return _rewrite(sorted(sources, key=lambda source: source.name), api)
     finally:
         sys.setrecursionlimit(usual_limit)
 
 
-def _rewrite(units: Mapping[str, str], api: KernelApi) -> RewrittenDriver:
-    sources = sorted(
-        (PreprocessedUnit(name, text) for name, text in units.items()), key=lambda source: source.name
-    )
-    driver = DriverIndex({source: parse(source, api) for source in sources}, api)
+def _rewrite(sources: list[PreprocessedUnit], api: KernelApi) -> RewrittenDriver:
+    obstacles: list[RewriteError] = []
+    units: dict[PreprocessedUnit, Unit] = {}
+    for source in sources:
+        try:
+            units[source] = parse(source, api)
+        except RewriteError as obstacle:
+            obstacles.append(obstacle)
+    driver = DriverIndex(units, api)
     texts = runtime_sources()
     loops: list[list[PollingLoop]] = []
-    for source in sources:
+    for source, unit in units.items():
         if source.unit_name in texts:
-            raise RewriteError(source.name, 1, "another unit has this name: rename one of the files")
+            cause = "another unit has this name: rename one of the files"
+            obstacles.append(RewriteError(source.name, 1, cause))
         loops.append([])
-        texts[source.unit_name] = _rewrite_unit(driver, source, loops[-1])
+        texts[source.unit_name] = _rewrite_unit(driver, source, unit, loops[-1], obstacles)
+    raise_together(obstacles)
     # What is in a header is found once in each unit that uses it.
     return RewrittenDriver(
-        texts, tuple(driver.sites), _merge_findings(loops), _merge_findings(map(driver.accesses_in, sources))
+        texts,
+        tuple(driver.sites),
+        _merge_findings(loops),
+        _merge_findings(map(driver.accesses_in, sources)),
+        _merge_findings(list(map(_passed_over, unit.unrewritten)) for unit in units.values()),
     )
+
+
+def _passed_over(function: UnrewrittenFunction) -> PassedOver:
+    obstacle = function.obstacle
+    reason = obstacle.cause.partition(": ")[0]  # without the advice, since nothing need be done
+    return PassedOver(obstacle.file, PreprocessedUnit.decode(function.name), obstacle.line, reason)
 
 
 def _merge_findings(units: Iterable[list[_Finding]]) -> tuple[_Finding, ...]:
@@ -72,24 +92,30 @@ def _merge_findings(units: Iterable[list[_Finding]]) -> tuple[_Finding, ...]:
     return tuple(found)
 
 
-def _rewrite_unit(driver: DriverIndex, source: PreprocessedUnit, loops: list[PollingLoop]) -> str:
-    """Returns the unit's new text, and appends its polling loops to `loops`."""
-    functions = driver.functions_in(source)
-    bodies = [
-        (function.body.start, function.body.end, _rewrite_function(driver, function, loops))
-        for function in functions
-    ]
-    text = driver_header() + source.spliced(0, len(source.text), bodies)
-    if functions:
-        entries = ", ".join(f"{{ {function.name}, {driver.numbers[function]} }}" for function in functions)
+def _rewrite_unit(
+    driver: DriverIndex,
+    source: PreprocessedUnit,
+    unit: Unit,
+    loops: list[PollingLoop],
+    obstacles: list[RewriteError],
+) -> str:
+    """Returns the unit's new text, and appends its polling loops and its obstacles to those lists."""
+    edits: list[tuple[int, int, str]] = []
+    for function in unit.functions:
+        found, polls = find_loops(driver, function)
+        loops += found
+        try:
+            edits.append((function.body.start, function.body.end, rewrite_body(driver, function, polls)))
+        except RewriteError as obstacle:
+            obstacles.append(obstacle)
+        if polls:  # a function that calls setjmp cannot be inlined
+            edits += [(*span, "__unused__") for span in function.always_inline]
+    edits += [(*kept.body, guard_body(driver, source, kept)) for kept in unit.unrewritten if kept.needs_guard]
+    text = driver_header() + source.spliced(source.own_start, len(source.text), sorted(set(edits)))
+    if unit.functions:
+        entries = ", ".join(f"{{ {each.name}, {driver.numbers[each]} }}" for each in unit.functions)
         text += (
             '\nstatic struct grt_function grt_functions_here[] __attribute__((section("grt_functions"), '
             f"used, aligned(16))) = {{ {entries} }};\n"
         )
     return PreprocessedUnit.decode(text)
-
-
-def _rewrite_function(driver: DriverIndex, function: Function, loops: list[PollingLoop]) -> str:
-    found, polls = find_loops(driver, function)
-    loops += found
-    return rewrite_body(driver, function, polls)

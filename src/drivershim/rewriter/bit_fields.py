@@ -22,6 +22,8 @@ def retype(node: SyntaxNode) -> None:
         return
     parts = [_unconverted(child) for child in node.children]
     first, last = parts[0], parts[-1]
+    while last.kind is NodeKind.LABEL:  # a statement expression's value may have one
+        last = _unconverted(last.children[0])
     match node.kind:
         case NodeKind.MEMBER if node.bit_field and abs(INT.bits) < node.bit_field.width < abs(node.type.bits):
             _set_typeof_operand(node, _typeof_operand(node))

@@ -69,15 +69,11 @@ class _Call:
         self._evaluate_arguments()
         if function := driver.target(self._context.function, self._node):
             return self._call_with_tags(name, str(driver.numbers[function]))
-        if name in api.readers:
-            return self._as_result(f"grt_read({self._site}, {self._register_address(api.readers[name])})")
-        if writer := api.writers.get(name):
-            address = self._register_address(writer.address)
-            value = self._argument(writer.value)
-            return self._as_void(f"grt_write({self._site}, {address}, {value})")
+        if api.accesses_registers(name):
+            return self._access(name)
 
         self._force_arguments(0)
-        call = self._invocation(name)
+        call = self._invocation(self._node.children[0].name)
         barrier = f"grt_barrier({self._site})"
         if pause := api.delays.get(name):
             length = f"{self._argument(pause.length)}.word * {pause.nanoseconds_per_unit}"
@@ -93,6 +89,27 @@ class _Call:
         elif not driver.is_pure(name):
             self._steps.append(f"grt_call({self._site}, 0)")
         return f"grt_concrete({call})" if self._node.type.is_integer else call
+
+    def _access(self, accessor: str) -> str:
+        """Returns the request to the run time that replaces a call of a register accessor."""
+        api = self._context.driver.api
+        place = self._context.place(self._node)
+        if api.width(accessor) != 32:
+            self._steps.append(f"grt_require_width({place}, {api.width(accessor)})")
+        if accessor in api.readers:
+            address = self._register_address(api.readers[accessor])
+            return self._as_result(f"grt_read({self._site}, {address})")
+        if writer := api.writers.get(accessor):
+            address = self._register_address(writer.address)
+            return self._as_void(f"grt_write({self._site}, {address}, {self._argument(writer.value)})")
+        block = api.blocks[accessor]
+        self._force_arguments(0)
+        size = self._product((block.count,), 4 if block.one_register else 1)
+        self._steps.append(f"grt_require_width({place}, {size} % 4 ? 8 : 32)")
+        registers = f"{self._register_address(block.address)}, {0 if block.one_register else 4}"
+        function = "grt_read_block" if block.reads else "grt_write_block"
+        buffer = self._argument(block.buffer, integer=False)
+        return self._as_void(f"{function}({self._site}, {registers}, {buffer}, {size})")
 
     def _register_address(self, position: int) -> str:
         """Returns C for the address of the register that the argument at `position` names."""

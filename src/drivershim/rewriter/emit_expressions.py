@@ -79,7 +79,10 @@ class ExpressionWriter:
             return f"grt_concrete({self._native(node)})"
         if node.is_lvalue:
             place = self._place(node)
-            return sequence(place.locate, place.load)
+            rate = self._context.function.tick_rate(node)
+            return sequence(
+                place.locate, f"grt_ticks({place.load}, {node.type.bits}, {rate})" if rate else place.load
+            )
         first = node.children[0]
         match node.kind:
             case NodeKind.CAST:
@@ -144,7 +147,7 @@ class ExpressionWriter:
             return not all(child.type.is_integer for child in node.children)
         if node.kind is NodeKind.MEMBER:
             return not node.is_lvalue
-        return node.kind in (NodeKind.CONSTANT, NodeKind.VERBATIM, NodeKind.INSPECTION)
+        return node.kind in (NodeKind.CONSTANT, NodeKind.VERBATIM, NodeKind.INSPECTION, NodeKind.AS_WRITTEN)
 
     def _native(self, node: SyntaxNode) -> str:
         """Returns the expression as ordinary C, with its integer operands forced."""
@@ -158,6 +161,10 @@ class ExpressionWriter:
                 return f"({context.text(node)})"
             case NodeKind.VERBATIM:
                 return context.text(node)
+            case NodeKind.AS_WRITTEN:
+                return f"({{ grt_as_written({context.site(node)}); {context.text(node)}; }})"
+            case NodeKind.UNREACHABLE:
+                return f"grt_unreachable({context.place(node)})"
             case NodeKind.INSPECTION:
                 return context.spliced(node, [(name, _as_inspected(name)) for name in node.children])
             case NodeKind.INITIALISER:
@@ -191,10 +198,14 @@ class ExpressionWriter:
         if node.kind is NodeKind.STATEMENTS:
             if node.type.category is Category.VOID:
                 return f"({{\n{self._statements(node.children)}\n;}})"
-            if last.kind in (NodeKind.LABEL, NodeKind.EMPTY):
-                cause = "a statement expression must end in its value: remove the label or extra semicolon"
+            labels = ""
+            while last.kind is NodeKind.LABEL:
+                labels += f"{last.name}:; "
+                (last,) = last.children
+            if last.kind is NodeKind.EMPTY:
+                cause = "a statement expression must end in its value: remove the extra semicolon"
                 raise self._context.function.source.refusal(last.start, cause)
-            return f"({{\n{self._statements(before)}\n{write(last)};}})"
+            return f"({{\n{self._statements(before)}\n{labels}{write(last)};}})"
         if len(before) == 2:
             return f"({self.truth(before[0])} ? {write(before[1])} : {write(last)})"
         first = before[0]

@@ -11,17 +11,36 @@ itself; see symbols/runtime/polls.c.
 
 from collections.abc import Mapping
 
-from drivershim.rewriter.driver_index import DriverIndex
+from drivershim.rewriter.driver_index import Callbacks, DriverIndex
 from drivershim.rewriter.emit_expressions import ExpressionWriter
 from drivershim.rewriter.function_context import FunctionContext, pair_name
 from drivershim.rewriter.polling_loops import SimplePoll
 from drivershim.rewriter.source import PreprocessedUnit
-from drivershim.rewriter.syntax_tree import Function, NodeKind, SyntaxNode, Variable
+from drivershim.rewriter.syntax_tree import (
+    LOOPS,
+    Function,
+    NodeKind,
+    SyntaxNode,
+    UnrewrittenFunction,
+    Variable,
+)
 
 
 def rewrite_body(driver: DriverIndex, function: Function, polls: Mapping[SyntaxNode, SimplePoll]) -> str:
     """Returns the C of the function's new body. `polls` holds those of its loops that can be offloaded."""
     return _BodyWriter(FunctionContext(driver, function), polls).write()
+
+
+def guard_body(driver: DriverIndex, source: PreprocessedUnit, function: UnrewrittenFunction) -> str:
+    """Returns the function's own body, under a guard that keeps symbols from it."""
+    site = driver.new_site(source, function.name, function.body[0])
+    return f"{{ grt_as_written({site}); {source.text[slice(*function.body)]} }}"
+
+
+def _has_break(node: SyntaxNode) -> bool:
+    """Returns whether a part of a loop's body may hold a `break` out of that loop."""
+    takes_breaks = node.kind in (*LOOPS, NodeKind.ONCE, NodeKind.SWITCH)
+    return node.kind is NodeKind.BREAK or any(map(_has_break, node.children[: -1 if takes_breaks else None]))
 
 
 class _BodyWriter:
@@ -113,6 +132,21 @@ class _BodyWriter:
         step = "" if last.kind is NodeKind.EMPTY else self._expressions.effects(last)
         return f"for ({start} {test}; {step}) {self._statement(body)}"
 
+    def _points_to(self, callbacks: Callbacks) -> str:
+        """Returns C that tests whether the parameters point to these functions."""
+        tests = [
+            f"grt_function_at((void *){parameter.name}) == {self._context.driver.numbers[function]}"
+            for parameter, function in callbacks.items()
+        ]
+        return f"({' && '.join(tests) or 1})"
+
+    def _past_endless_loop(self, loop: SyntaxNode) -> str:
+        """Returns C that tells the compiler if a loop has no end to reach, and so needs no `return` there."""
+        _, condition, _, body = loop.children
+        if condition.kind not in (NodeKind.EMPTY, NodeKind.CONSTANT) or _has_break(body):
+            return ""
+        return f"if ({self._condition(condition)}) __builtin_unreachable();"
+
     def _poll(self, node: SyntaxNode, poll: SimplePoll) -> str:
         """Emits a simple polling loop. One copy of it serves to explore it and, should that fail, to run it.
 
@@ -136,6 +170,7 @@ class _BodyWriter:
         variables = "".join(
             f"{{ &{pair_name(variable)}, {variable.type.bits} }}, " for variable in poll.variables
         )
+        back_off = poll.variables.index(poll.back_off) if poll.back_off else "GRT_NO_BACK_OFF"
         start = self._statement(first)
         test = f"if (!{self._condition(condition)}) break;"
         between = test if node.kind is NodeKind.DO else self._statement(last)
@@ -143,8 +178,9 @@ class _BodyWriter:
         lines = [
             f"{{ {start}",
             *(f"{pair_name(variable)} = grt_concrete(0);" for variable in poll.declared_inside),
+            f"if ({' || '.join(map(self._points_to, poll.callbacks))})",
             f"grt_begin_poll({context.site(node)}, (struct grt_variable[]){{ {variables}{{ 0 }} }}, "
-            f"{len(poll.variables)});",
+            f"{len(poll.variables)}, {back_off});",
             "grt_setjmp(grt_iteration_start);",
             f"for ({again} = 0;; {again} = 1) {{",
             f"if ({again}) {{ {between} {end_path('GRT_REPEAT')} }}",
@@ -153,6 +189,7 @@ class _BodyWriter:
             "}",
             f"{exit_taken} = 0;",
             f"if (grt_exploring) {{ {ended}: {resume} }}",
+            self._past_endless_loop(node),
             "}",
         ]
         return "\n".join(lines)

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from drivershim.rewriter.driver_index import DriverIndex
+from drivershim.rewriter.source import PreprocessedUnit
 from drivershim.rewriter.syntax_tree import Function, SyntaxNode, Variable
 
 
@@ -44,8 +45,13 @@ class FunctionContext:
     def site(self, node: SyntaxNode) -> int:
         """Returns the number of the node's site, which is assigned on first use."""
         if node not in self._sites:
-            self._sites[node] = self.driver.new_site(self.function, node)
+            self._sites[node] = self.driver.new_site(self.function.source, self.function.name, node.start)
         return self._sites[node]
+
+    def place(self, node: SyntaxNode) -> str:
+        """Returns a C string of the node's file and line, for the run time's errors."""
+        file, line = self.function.source.place(node.start)
+        return f'"{PreprocessedUnit.encode(file)}:{line}"'
 
     def text(self, node: SyntaxNode) -> str:
         return self.function.source.text[node.start : node.end]

@@ -8,12 +8,28 @@ from collections.abc import Container
 
 import msgspec
 
+# What the name of an accessor, delay or clock starts with if it was a macro; see `macros`.
+MACRO_PREFIX = "__grt_macro_"
+
 
 class WriteAccessor(msgspec.Struct, frozen=True):
     """The positions of the value and the address in a function that writes a register."""
 
     value: int
     address: int
+
+
+class BlockAccessor(msgspec.Struct, frozen=True):
+    """A function that copies between memory and registers, with the positions of its arguments.
+
+    With `one_register`, `count` is in 32-bit words that all use the same register. Otherwise it is in bytes.
+    """
+
+    reads: bool
+    buffer: int
+    address: int
+    count: int = 2
+    one_register: bool = False
 
 
 class Pause(msgspec.Struct, frozen=True):
@@ -48,12 +64,15 @@ class KernelApi(msgspec.Struct, frozen=True):
     forces every symbolic value in memory to a number.
     """
 
-    readers: dict[str, int] = {}  # accessors that read 32 bits, with the position of the address
+    readers: dict[str, int] = {}  # accessors that read a register, with the position of the address
     writers: dict[str, WriteAccessor] = {}
+    widths: dict[str, int] = {}  # in bits, for those readers and writers that do not access 32
+    blocks: dict[str, BlockAccessor] = {}
     by_offset: frozenset[str] = frozenset()  # accessors that take an offset in the window, not an address
-    other_widths: frozenset[str] = frozenset()  # accessors that a recording has no action for
+    other_widths: frozenset[str] = frozenset()  # accessors that the rewriter has no rule for
     delays: dict[str, Pause] = {}
     clocks: dict[str, int] = {}  # these return nanoseconds; with how far one call moves the clock
+    tick_counters: dict[str, str] = {}  # variables that count time, with the macro that gives their rate
     memory: dict[str, MemoryUse] = {}
     # These use no integer in the driver's memory, so none is forced. Bytes do not count: they hold no symbol.
     touches_no_integers: frozenset[str] = frozenset()
@@ -61,11 +80,20 @@ class KernelApi(msgspec.Struct, frozen=True):
 
     def replaces(self, name: str) -> bool:
         """Returns whether the function is treated as described here, even if a header defines its body."""
-        tables = (self.readers, self.writers, self.other_widths, self.delays, self.clocks, self.memory)
-        return any(name in table for table in tables)
+        return self.accesses_registers(name) or any(
+            name in table for table in (self.delays, self.clocks, self.memory)
+        )
 
     def accesses_registers(self, name: str) -> bool:
-        return name in self.readers or name in self.writers or name in self.other_widths
+        return (
+            name in self.readers or name in self.writers or name in self.blocks or name in self.other_widths
+        )
+
+    def reads_registers(self, name: str) -> bool:
+        return name in self.readers or (name in self.blocks and self.blocks[name].reads)
+
+    def width(self, accessor: str) -> int:
+        return self.widths.get(accessor, 32)
 
     def without(self, names: Container[str]) -> "KernelApi":
         """Returns a copy in which these names have no role."""
@@ -86,18 +114,36 @@ def _names(text: str) -> frozenset[str]:
 _FIRST = ArgumentSpan(0, (2,))
 _SECOND = ArgumentSpan(1, (2,))
 
+_SUFFIXES = {8: "b", 16: "w", 32: "l", 64: "q"}
+
+
+def _accessor_widths(verb: str) -> dict[str, int]:
+    """Returns Linux's accessors that "read" or "write" one register, with their widths."""
+    return {
+        name: bits
+        for bits, suffix in _SUFFIXES.items()
+        for name in (f"{verb}{suffix}", f"{verb}{suffix}_relaxed", f"__raw_{verb}{suffix}", f"io{verb}{bits}")
+    }
+
+
+_READERS = _accessor_widths("read")
+_WRITERS = _accessor_widths("write")
+
 LINUX = KernelApi(
-    readers=dict.fromkeys(("readl", "readl_relaxed", "__raw_readl", "ioread32"), 0),
-    writers=dict.fromkeys(
-        ("writel", "writel_relaxed", "__raw_writel", "iowrite32"), WriteAccessor(value=0, address=1)
-    ),
-    other_widths=_names("""
-        readb readw readq readb_relaxed readw_relaxed readq_relaxed __raw_readb __raw_readw __raw_readq
-        writeb writew writeq writeb_relaxed writew_relaxed writeq_relaxed
-        __raw_writeb __raw_writew __raw_writeq
-        ioread8 ioread16 ioread64 ioread16be ioread32be iowrite8 iowrite16 iowrite64 iowrite16be iowrite32be
-        readsl writesl ioread32_rep iowrite32_rep memcpy_fromio memcpy_toio memset_io
-    """),
+    readers=dict.fromkeys(_READERS, 0),
+    writers=dict.fromkeys(_WRITERS, WriteAccessor(value=0, address=1)),
+    widths={name: bits for name, bits in (_READERS | _WRITERS).items() if bits != 32},
+    blocks={
+        **dict.fromkeys(("memcpy_fromio", "__memcpy_fromio"), BlockAccessor(True, buffer=0, address=1)),
+        **dict.fromkeys(("memcpy_toio", "__memcpy_toio"), BlockAccessor(False, buffer=1, address=0)),
+        **dict.fromkeys(
+            ("readsl", "ioread32_rep"), BlockAccessor(True, buffer=1, address=0, one_register=True)
+        ),
+        **dict.fromkeys(
+            ("writesl", "iowrite32_rep"), BlockAccessor(False, buffer=1, address=0, one_register=True)
+        ),
+    },
+    other_widths=_names("ioread16be ioread32be iowrite16be iowrite32be memset_io __memset_io"),
     delays={
         "ndelay": Pause(0, 1),
         "udelay": Pause(0, 1_000),
@@ -106,7 +152,8 @@ LINUX = KernelApi(
         "mdelay": Pause(0, 1_000_000),
         "msleep": Pause(0, 1_000_000),
     },
-    clocks=dict.fromkeys(("ktime_get", "ktime_get_ns"), 1_000),
+    clocks=dict.fromkeys(("ktime_get", "ktime_get_ns", "ktime_get_raw", "ktime_get_raw_ns"), 1_000),
+    tick_counters={"jiffies": "HZ"},
     memory={
         **dict.fromkeys(("memcpy", "memmove"), MemoryUse((_SECOND,), (_FIRST,), enters_kernel=False)),
         "memset": MemoryUse(overwrites=(_FIRST,), enters_kernel=False),
@@ -127,6 +174,8 @@ LINUX = KernelApi(
     touches_no_integers=_names("""
         spin_lock_init spin_lock spin_unlock spin_lock_irq spin_unlock_irq
         _spin_lock_irqsave spin_unlock_irqrestore
+        _raw_spin_lock _raw_spin_unlock _raw_spin_lock_irq _raw_spin_unlock_irq
+        _raw_spin_lock_irqsave _raw_spin_unlock_irqrestore
         mutex_init mutex_destroy mutex_lock mutex_trylock mutex_unlock
         init_waitqueue_head wake_up wake_up_all __wait_sleep __wait_finish might_sleep
         init_completion reinit_completion complete wait_for_completion wait_for_completion_timeout

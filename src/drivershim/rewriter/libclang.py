@@ -11,13 +11,13 @@ from typing import Any
 
 from clang import cindex
 
-from drivershim.rewriter.source import PreprocessedUnit
+from drivershim.rewriter.source import PreprocessedUnit, RewriteError
 from drivershim.rewriter.syntax_tree import Category, CType
 
 Cursor = Any
 ClangType = Any
 
-_OPTIONS = ["-x", "c", "-std=gnu11", "-nostdinc", "-ffreestanding", "-undef", "-w"]
+_OPTIONS = ["-x", "c", "-std=gnu11", "-nostdinc", "-ffreestanding", "-undef", "-w", "-ferror-limit=0"]
 # The C library's headers, as gcc expands them, use these. The rewriter leaves every float alone.
 _GCC_FLOATS = {"_Float32": "float", "_Float64": "double", "_Float32x": "double"}
 _GCC_FLOATS |= dict.fromkeys(("_Float64x", "_Float128"), "long double")
@@ -26,6 +26,7 @@ _GCC_ATTRIBUTE = "-D__malloc__(...)=__malloc__"
 _BINARY = "? .* ->* * / % + - << >> <=> < > <= >= == != & ^ | && || = *= /= %= += -= <<= >>= &= ^= |= ,"
 _UNARY = "? x++ x-- ++x --x & * + - ~ ! __real__ __imag__ __extension__"
 _INTEGER_RESULT = 1
+_WORD = re.compile(r"\w+")
 _UNSIGNED = ("CHAR_U", "UCHAR", "USHORT", "UINT", "ULONG", "ULONGLONG")
 _SIGNED = ("CHAR_S", "SCHAR", "SHORT", "INT", "LONG", "LONGLONG")
 _CATEGORIES = {
@@ -58,17 +59,27 @@ def _function(name: str) -> Any:
     return function
 
 
-def translate(source: PreprocessedUnit) -> Cursor:
-    """Parses a unit, and returns its root cursor. Raises `RewriteError` at the first error in the C."""
+def translate(source: PreprocessedUnit) -> tuple[Cursor, dict[int, str]]:
+    """Parses a unit, and returns its root cursor and the errors in its C, by their offsets.
+
+    libclang gives a tree even for broken C.
+    """
     contents = [("unit.c", PreprocessedUnit.decode(source.text))]
     declared = re.findall(r"\btypedef [\w ]+ (_Float\w+);", source.text)
     floats = [f"-D{name}={meaning}" for name, meaning in _GCC_FLOATS.items() if name not in declared]
-    unit = cindex.Index.create().parse("unit.c", [*_OPTIONS, _GCC_ATTRIBUTE, *floats], contents)
-    # libclang gives a tree even for broken C.
+    options = [*_OPTIONS, _GCC_ATTRIBUTE, *floats, *source.build.target]
+    try:
+        unit = cindex.Index.create().parse("unit.c", options, contents)
+    except cindex.TranslationUnitLoadError:
+        cause = f"libclang cannot parse C for `{' '.join(source.build.target)}`: build for another target"
+        raise RewriteError(source.name, 1, cause) from None
+    # Further errors on a line mostly follow from its first.
+    errors: dict[tuple[str, int], tuple[int, str]] = {}
     for diagnostic in unit.diagnostics:
         if diagnostic.severity >= cindex.Diagnostic.Error:
-            raise source.refusal(diagnostic.location.offset, diagnostic.spelling)
-    return unit.cursor
+            offset = diagnostic.location.offset
+            errors.setdefault(source.place(offset), (offset, diagnostic.spelling))
+    return unit.cursor, dict(errors.values())
 
 
 def kind_of(item: Cursor | ClangType) -> str:
@@ -81,8 +92,11 @@ def kind_of(item: Cursor | ClangType) -> str:
 
 def extent(cursor: Cursor) -> tuple[int, int]:
     """Returns the offsets at which the cursor's text starts and ends."""
-    span = cursor.extent
-    return span.start.offset, span.end.offset
+    if not hasattr(cursor, "offsets"):  # the parser asks often, and each answer takes several calls into C
+        span = cursor.extent
+        cursor.offsets = span.start.offset, span.end.offset
+    offsets: tuple[int, int] = cursor.offsets
+    return offsets
 
 
 def operands(cursor: Cursor) -> list[Cursor]:
@@ -111,6 +125,11 @@ def mentions_bit_field(cursor: Cursor) -> bool:
     return any(member.referenced.is_bitfield() for member in find(cursor, "MEMBER_REF_EXPR"))
 
 
+def is_anonymous_member(cursor: Cursor) -> bool:
+    """Returns whether the cursor is an implicit step into a structure or union that has no name."""
+    return kind_of(cursor) == "MEMBER_REF_EXPR" and (not cursor.spelling or "(" in cursor.spelling)
+
+
 def binary_operator(cursor: Cursor) -> str:
     return _BINARY.split()[int(_function("clang_getCursorBinaryOperatorKind")(cursor))]
 
@@ -126,6 +145,14 @@ def initialiser(declaration: Cursor) -> Cursor | None:
 
 def is_inline(function: Cursor) -> bool:
     return bool(_function("clang_Cursor_isFunctionInlined")(function))
+
+
+def attributes(source: PreprocessedUnit, declaration: Cursor) -> Iterator[tuple[str, tuple[int, int]]]:
+    """Yields the name of each attribute of a declaration, without its underscores, and its offsets."""
+    for child in declaration.get_children():
+        is_attribute = kind_of(child) == "UNKNOWN" or child.kind.is_attribute()
+        if is_attribute and (word := _WORD.match(source.text, *extent(child))):
+            yield word[0].strip("_"), word.span()
 
 
 def evaluate(cursor: Cursor) -> int | None:
@@ -148,6 +175,13 @@ def is_variably_sized(declared: ClangType) -> bool:
     if kind in ("CONSTANTARRAY", "INCOMPLETEARRAY"):
         return is_variably_sized(canonical.element_type)
     return kind == "VARIABLEARRAY"
+
+
+def is_function_pointer(declared: ClangType) -> bool:
+    """Returns whether a variable of this type points to a function. A parameter may be written as one."""
+    canonical = declared.get_canonical()
+    pointee = canonical.get_pointee() if kind_of(canonical) == "POINTER" else canonical
+    return _CATEGORIES.get(kind_of(pointee.get_canonical())) is Category.FUNCTION
 
 
 def classify(declared: ClangType) -> CType:

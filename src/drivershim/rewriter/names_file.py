@@ -26,6 +26,7 @@ _NANOSECONDS = {"ns": 1, "us": 1_000, "ms": 1_000_000}
 class _Reader(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     address: _Position | None = None
     offset: _Position | None = None
+    bits: Literal[8, 16, 32, 64] = 32
 
     def __post_init__(self) -> None:
         if (self.address is None) == (self.offset is None):
@@ -109,6 +110,7 @@ def _build_api(names: _Names) -> KernelApi:
         readers=base.readers | {name: reader.register for name, reader in readers.items()},
         writers=base.writers
         | {name: WriteAccessor(writer.value, writer.register) for name, writer in writers.items()},
+        widths=base.widths | {name: each.bits for name, each in accessors.items() if each.bits != 32},
         by_offset=frozenset(name for name, accessor in accessors.items() if accessor.address is None),
         delays=base.delays
         | {name: Pause(delay.length, _NANOSECONDS[delay.unit]) for name, delay in delays.items()},

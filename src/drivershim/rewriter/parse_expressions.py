@@ -1,7 +1,8 @@
 """Converts libclang's expressions into the rewriter's syntax tree, for `drivershim.rewriter.parse`.
 
 Constant expressions become single nodes, and implicit conversions become casts. An expression that is not
-understood raises `RewriteError`, so that nothing is rewritten wrongly.
+understood is kept as it is written, where no symbol can reach it. If that cannot be done, it raises
+`RewriteError`, so that nothing is rewritten wrongly.
 """
 
 import ctypes
@@ -10,6 +11,7 @@ from dataclasses import replace
 
 from drivershim.rewriter import libclang
 from drivershim.rewriter.bit_fields import COMPARISONS, as_assigned, retype
+from drivershim.rewriter.kernel_api import KernelApi
 from drivershim.rewriter.libclang import Cursor, extent, kind_of, operands
 from drivershim.rewriter.source import PreprocessedUnit, RewriteError
 from drivershim.rewriter.syntax_tree import (
@@ -21,6 +23,7 @@ from drivershim.rewriter.syntax_tree import (
     SyntaxNode,
     Variable,
 )
+from drivershim.rewriter.unrewritten import can_keep_as_written
 
 POINTER = CType(Category.POINTER, ctypes.sizeof(ctypes.c_void_p))
 
@@ -29,7 +32,7 @@ _SEQUENCING_OPERATORS = {"&&": NodeKind.LOGICAL, "||": NodeKind.LOGICAL, ",": No
 _OPTIMISER_BUILTINS = ("__builtin_constant_p", "__builtin_object_size")
 _INSPECTING_BUILTINS = (*_OPTIMISER_BUILTINS, "__builtin_classify_type")
 # These take an argument as it is written, and rewritten code would hand them a copy of its value.
-_REFUSED_BUILTINS = {
+_UNREWRITABLE_BUILTINS = {
     "__builtin_addressof": "use the & operator",
     "__builtin_assume": "leave it out",
     "__builtin_dump_struct": "print the members one by one",
@@ -40,6 +43,7 @@ _REFUSED_BUILTINS = {
     "__builtin_preserve_access_index": "leave it out",
 }
 _ATOMIC_BUILTINS = ("__atomic_", "__c11_atomic_", "__sync_")
+_CPU_REGISTER = "a variable that is a CPU register cannot be rewritten: use it in a function of its own"
 _ATOMICS = "atomic operations cannot be rewritten: use a lock"
 VARIABLE_ARRAYS = "arrays of variable length cannot be rewritten: give a fixed size, or allocate"
 
@@ -47,9 +51,12 @@ VARIABLE_ARRAYS = "arrays of variable length cannot be rewritten: give a fixed s
 class ExpressionParser:
     """A parser of the expressions in one function. `statement` parses the body of a `({ ... })`."""
 
-    def __init__(self, source: PreprocessedUnit, statement: Callable[[Cursor], SyntaxNode]) -> None:
+    def __init__(
+        self, source: PreprocessedUnit, api: KernelApi, statement: Callable[[Cursor], SyntaxNode]
+    ) -> None:
         self.variables: dict[int, Variable] = {}  # by the offset of their declaration
         self._source = source
+        self._api = api
         self._statement = statement
         self._depth = 0
 
@@ -70,8 +77,27 @@ class ExpressionParser:
         if self._depth == MAX_NESTING:
             raise self.refusal(cursor, f"this is nested more than {MAX_NESTING} deep: split it")
         self._depth += 1
-        node = convert(cursor)
-        self._depth -= 1
+        try:
+            return convert(cursor)
+        finally:
+            self._depth -= 1
+
+    def as_written(self, cursor: Cursor, cause: str) -> SyntaxNode:
+        """Returns a node that keeps the cursor's text. If that cannot be done, refuses it for this `cause`.
+
+        The variables that it names stay in the stack frame, where they hold no symbol.
+        """
+        node = SyntaxNode(NodeKind.AS_WRITTEN, *extent(cursor), name=cause)
+        words = set(self._source.tokens(node.start, node.end))
+        named = [variable for variable in self.variables.values() if variable.name in words]
+        if not can_keep_as_written(self._api, words, named):
+            raise self.refusal(cursor, cause)
+        if kind_of(cursor) != "ASM_STMT":
+            if libclang.mentions_bit_field(cursor):  # compilers may differ on the type
+                raise self.refusal(cursor, cause)
+            node.type = decayed(self.type_of(cursor))
+        for variable in named:
+            variable.address_taken = True
         return node
 
     def parse(self, cursor: Cursor) -> SyntaxNode:
@@ -136,7 +162,9 @@ class ExpressionParser:
             case "UNEXPOSED_EXPR":
                 return self._unexposed(cursor)
             case "GENERIC_SELECTION_EXPR":
-                raise self.refusal(cursor, "_Generic cannot be rewritten: name the function that it picks")
+                return self.as_written(
+                    cursor, "_Generic cannot be rewritten: name the function that it picks"
+                )
             case _:
                 raise self._unknown(cursor)
 
@@ -170,6 +198,8 @@ class ExpressionParser:
         declaration = cursor.referenced
         if kind_of(declaration) == "ENUM_CONSTANT_DECL":
             return self._node(NodeKind.CONSTANT, cursor)
+        if self._is_cpu_register(cursor):
+            raise self.refusal(cursor, _CPU_REGISTER)
         node = self._node(NodeKind.NAME, cursor)
         node.name = self._text(cursor)
         if kind_of(declaration) != "FUNCTION_DECL":
@@ -178,8 +208,21 @@ class ExpressionParser:
             node.type = node.variable.type
         return node
 
+    def _is_cpu_register(self, cursor: Cursor) -> bool:
+        """Returns whether the cursor names a global register variable, such as arm64's stack pointer."""
+        if kind_of(cursor) != "DECL_REF_EXPR":
+            return False
+        declaration = cursor.referenced
+        return (
+            declaration.location.offset not in self.variables
+            and kind_of(declaration) == "VAR_DECL"
+            and declaration.storage_class.name == "REGISTER"
+        )
+
     def _member(self, cursor: Cursor) -> SyntaxNode:
         (base,) = operands(cursor)
+        while libclang.is_anonymous_member(base):
+            (base,) = operands(base)
         record = base.type.get_canonical()
         arrow = kind_of(record) != "RECORD"
         node = self._node(NodeKind.MEMBER, cursor, [base], "->" if arrow else ".")
@@ -227,9 +270,11 @@ class ExpressionParser:
         callee, *arguments = operands(cursor)
         name = self._callee_name(cursor)
         if name.startswith(_ATOMIC_BUILTINS):
-            raise self.refusal(cursor, _ATOMICS)
-        if name in _REFUSED_BUILTINS:
-            raise self.refusal(cursor, f"{name} cannot be rewritten: {_REFUSED_BUILTINS[name]}")
+            return self.as_written(cursor, _ATOMICS)
+        if name in _UNREWRITABLE_BUILTINS:
+            return self.as_written(cursor, f"{name} cannot be rewritten: {_UNREWRITABLE_BUILTINS[name]}")
+        if self._is_build_error(cursor):
+            return self._node(NodeKind.UNREACHABLE, cursor)
         if name in _INSPECTING_BUILTINS:
             return self._inspection(cursor)
         if name in ("__builtin_va_start", "__builtin_va_end", "__builtin_va_copy"):
@@ -247,6 +292,15 @@ class ExpressionParser:
             declared = slice(1, 1 + node.prototyped)
             node.children[declared] = map(as_assigned, node.children[declared])
         return node
+
+    def _is_build_error(self, call: Cursor) -> bool:
+        """Returns whether the compiler fails unless it can remove this call, as in Linux's BUILD_BUG_ON."""
+        callee = call.referenced
+        return (
+            kind_of(call.type) == "VOID"
+            and callee is not None
+            and any(name == "error" for name, _ in libclang.attributes(self._source, callee))
+        )
 
     def _callee_name(self, call: Cursor) -> str:
         return self._text(operands(call)[0]).strip("() \t\n")
@@ -307,7 +361,7 @@ class ExpressionParser:
             return self._node(NodeKind.CONDITIONAL, cursor, [children[0], children[3]])
         text = self._text(cursor)
         if text.startswith(_ATOMIC_BUILTINS):
-            raise self.refusal(cursor, _ATOMICS)
+            return self.as_written(cursor, _ATOMICS)
         if text.startswith("__builtin_choose_expr"):
             return self._choose_expr(*children)
         if text.startswith("__builtin_va_arg"):
@@ -329,6 +383,8 @@ class ExpressionParser:
 
     def _conversion(self, cursor: Cursor, operand: Cursor) -> SyntaxNode:
         """Parses an implicit conversion of `operand`."""
+        if self._is_cpu_register(operand):
+            return self.as_written(operand, _CPU_REGISTER)
         node = self.parse(operand)
         target = self.type_of(cursor)
         if target.category is Category.ARRAY and node.is_lvalue:

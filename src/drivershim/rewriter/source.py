@@ -5,10 +5,14 @@ The rewriter parses and edits this text. Its errors and reports name the driver'
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 _LINE_MARKER = re.compile(r'^#(?:line)? *(\d+) "((?:[^"\\\n]|\\.)*)".*$', re.MULTILINE)
+_BETWEEN_QUOTES = re.compile(r'"([^"\n]*)(?=")')
+TOKEN = re.compile(r"""\"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[\w$\x80-\xff]+|[(){};]""")
+_COMMAND_LINE = re.compile(r"<(built-in|command.line)>")
 
 
 class RewriteError(Exception):
@@ -18,6 +22,29 @@ class RewriteError(Exception):
         super().__init__(f"{file}:{line}: {cause}")
         self.file = file
         self.line = line
+        self.cause = cause
+        self.obstacles = [str(self)]  # this error's message, and then those of others found with it
+
+
+def raise_together(errors: Sequence[RewriteError]) -> None:
+    """Raises the first error, if there is one, with the others among its `obstacles`."""
+    if errors:
+        errors[0].obstacles = list(dict.fromkeys(each for error in errors for each in error.obstacles))
+        raise errors[0]
+
+
+class Build(NamedTuple):
+    """What the rewriter must know of a unit's build, beyond its preprocessed text."""
+
+    target: tuple[str, ...] = ()  # libclang's options for the machine and C's types; this machine's if none
+    forces_includes: bool = False  # the rewritten file will be compiled with the same `-include` flags
+    tick_rates: Mapping[str, int] = {}  # how many times a second each tick counter, such as jiffies, advances
+
+
+def end_of_command_line(text: str) -> int:
+    """Returns the offset in a preprocessor's output at which all that its flags have put there ends."""
+    markers = (marker for marker in _LINE_MARKER.finditer(text) if _COMMAND_LINE.fullmatch(marker[2]))
+    return max((marker.end() + 1 for marker in markers), default=0)
 
 
 class PreprocessedUnit:
@@ -27,15 +54,18 @@ class PreprocessedUnit:
     does not depend on where the driver lies.
     """
 
-    def __init__(self, name: str, text: str) -> None:
+    def __init__(self, name: str, text: str, build: Build | None = None) -> None:
+        self.build = build or Build()
         self.name = PurePosixPath(name).name
         self.unit_name = f"{PurePosixPath(name).stem}.c"
         text = self.encode(text)
         # Drop the folders from paths, also where __FILE__ has put one into a string.
         paths = {marker[2] for marker in _LINE_MARKER.finditer(text)}
-        for path in sorted(paths):
-            text = text.replace(f'"{path}"', f'"{PurePosixPath(path).name}"')
+        text = _BETWEEN_QUOTES.sub(
+            lambda path: f'"{PurePosixPath(path[1]).name}' if path[1] in paths else path[0], text
+        )
 
+        self.own_start = 0  # the text before this offset is what the build will include again by itself
         self._line_starts: list[int] = []
         self._places: list[tuple[str, int]] = []
         kept: list[str] = []
@@ -44,6 +74,8 @@ class PreprocessedUnit:
         for line in text.split("\n"):
             if marker := _LINE_MARKER.match(line):
                 file, number = self.decode(marker[2]), int(marker[1])
+                if self.build.forces_includes and _COMMAND_LINE.fullmatch(file):
+                    self.own_start = offset
                 continue
             self._line_starts.append(offset)
             self._places.append((file, number))
@@ -65,6 +97,10 @@ class PreprocessedUnit:
     def place(self, offset: int) -> tuple[str, int]:
         """Returns the file and line from which the text at `offset` came."""
         return self._places[bisect_right(self._line_starts, offset) - 1]
+
+    def tokens(self, start: int, end: int) -> list[str]:
+        """Returns the words, literals, brackets and semicolons from `start` to `end`."""
+        return TOKEN.findall(self.text, start, end)
 
     def refusal(self, offset: int, cause: str) -> RewriteError:
         """Returns the error to raise for the C at `offset`."""

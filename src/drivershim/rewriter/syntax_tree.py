@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from drivershim.rewriter.source import PreprocessedUnit
+from drivershim.rewriter.kernel_api import MACRO_PREFIX
+from drivershim.rewriter.source import PreprocessedUnit, RewriteError
 
 MAX_NESTING = 400  # counts statements, operators and parentheses together
 
@@ -70,6 +71,8 @@ class NodeKind(Enum):
     CONSTANT = auto()  # an integer constant expression; if it is converted implicitly, what it was before
     VERBATIM = auto()  # an expression that reads no integer of the driver's
     INSPECTION = auto()  # a builtin that asks what the compiler knows: the variables that it names
+    AS_WRITTEN = auto()  # C that has no rule, such as assembly; `name` says what it is
+    UNREACHABLE = auto()  # a call that the compiler must remove from the original, or fail
     NAME = auto()
     MEMBER = auto()  # base; the operator is "." or "->"
     INDEX = auto()  # both operands
@@ -90,7 +93,7 @@ class NodeKind(Enum):
     LITERAL = auto()  # a compound literal's initialiser
 
     EMPTY = auto()
-    ASSEMBLY = auto()
+    ASSEMBLY = auto()  # only barriers and hints to the CPU
     BLOCK = auto()
     DECLARATION = auto()  # definitions
     DEFINITION = auto()  # an automatic variable's initialiser, if it has one
@@ -117,7 +120,9 @@ class Variable:
     name: str
     type: CType
     number: int
-    address_taken: bool = False
+    is_function_pointer: bool = False
+    is_register: bool = False  # it is declared `register`, and so has no address
+    address_taken: bool = False  # or code that is kept as written names it
     keeps_first_value: bool = True  # it starts as an argument or a constant, and is never assigned
 
     @property
@@ -191,9 +196,8 @@ class SyntaxNode:
     def callee(self) -> str:
         """The name of the function that this call calls, or "" if it goes through a pointer."""
         target = self.children[0]
-        return (
-            target.name if target.kind is NodeKind.NAME and target.type.category is Category.FUNCTION else ""
-        )
+        is_direct = target.kind is NodeKind.NAME and target.type.category is Category.FUNCTION
+        return target.name.removeprefix(MACRO_PREFIX) if is_direct else ""
 
 
 @dataclass(eq=False)
@@ -206,3 +210,26 @@ class Function:
     parameters: list[Variable]
     variables: list[Variable]  # these include the parameters
     body: SyntaxNode
+    always_inline: list[tuple[int, int]]  # the offsets of each attribute that says so
+
+    def tick_rate(self, node: SyntaxNode) -> int:
+        """Returns how many times a second the tick counter at `node` advances, or 0 if it is not one."""
+        is_global = node.kind is NodeKind.NAME and not node.variable and node.type.is_integer
+        return self.source.build.tick_rates.get(node.name, 0) if is_global else 0
+
+
+class UnrewrittenFunction(NamedTuple):
+    """A function whose body is kept as it is written. No symbol may reach it."""
+
+    name: str
+    is_static: bool
+    body: tuple[int, int]  # its offsets
+    obstacle: RewriteError  # why it is not rewritten
+    needs_guard: bool  # it might use an integer in the driver's memory
+
+
+class Unit(NamedTuple):
+    """The functions of a C file that can run, in the order of the source."""
+
+    functions: list[Function]
+    unrewritten: list[UnrewrittenFunction]

@@ -11,10 +11,11 @@ import msgspec
 from drivershim.register_port import AccessSite
 
 
-class PollingLoop(msgspec.Struct, frozen=True):
+class PollingLoop(msgspec.Struct, frozen=True, omit_defaults=True):
     """A loop that reads a register.
 
     An *offloaded* loop is sent to the device whole. `reason` says why this one is not, and is empty if it is.
+    A loop that calls its function's parameter has a verdict for each `callback` that the driver passes.
     """
 
     file: str
@@ -22,6 +23,7 @@ class PollingLoop(msgspec.Struct, frozen=True):
     line: int
     offloaded: bool
     reason: str
+    callback: str = ""
 
 
 class AccessorCall(msgspec.Struct, frozen=True):
@@ -32,6 +34,16 @@ class AccessorCall(msgspec.Struct, frozen=True):
     line: int
     kind: Literal["read", "write"]
     accessor: str
+    bits: int = 32
+
+
+class PassedOver(msgspec.Struct, frozen=True):
+    """A function that is kept as it is written. `reason` is what stands at this file and line."""
+
+    file: str
+    function: str
+    line: int
+    reason: str
 
 
 class RewrittenDriver(msgspec.Struct, frozen=True):
@@ -41,3 +53,4 @@ class RewrittenDriver(msgspec.Struct, frozen=True):
     sites: tuple[AccessSite, ...]  # indexed by their numbers
     loops: tuple[PollingLoop, ...]
     accesses: tuple[AccessorCall, ...]
+    passed_over: tuple[PassedOver, ...] = ()

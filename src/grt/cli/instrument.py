@@ -28,6 +28,12 @@ _Names = Annotated[
     Path | None,
     Option(metavar="FILE", help="A TOML file of accessors, kernel calls and locks, beyond Linux's."),
 ]
+_Commands = Annotated[
+    Path | None,
+    Option(
+        metavar="FILE", help="A build's compile_commands.json, for each file's compiler, flags and headers."
+    ),
+]
 _Folder = Annotated[Path, Option("--output", "-o", metavar="DIR", help="Where to write the rewritten C.")]
 
 
@@ -43,6 +49,7 @@ def instrument(
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Report, and write nothing.")] = False,
     as_json: options.Json = False,
+    compile_commands: _Commands = None,
 ) -> None:
     """Rewrite a C driver for recording, and report its register sites and polling loops."""
     from drivershim.rewriter import LINUX
@@ -59,10 +66,15 @@ def instrument(
         )
     with as_user_errors():
         api = read_names(str(names), read_file(names, MAX_FILE_SIZE, "names file")) if names else LINUX
-    with ProgressDisplay() as progress:
-        progress.stage("rewriting")
-        flags = [*(f"-I{folder}" for folder in include or ()), *(f"-D{macro}" for macro in define or ())]
-        rewritten = tool.instrument(files, flags + arguments[len(named) :], api)
+    flags = [*(f"-I{folder}" for folder in include or ()), *(f"-D{macro}" for macro in define or ())]
+    try:
+        with ProgressDisplay() as progress:
+            progress.stage("rewriting")
+            rewritten = tool.instrument(files, flags + arguments[len(named) :], api, compile_commands)
+    except tool.Obstacles as obstacles:
+        for cause in obstacles.causes[:-1]:
+            print(f"grt: {cause}", file=sys.stderr)
+        raise InputError(obstacles.causes[-1]) from None
     written = [] if dry_run else [output / name for name in sorted(rewritten.sources)]
     if written:
         if output.is_dir():
@@ -78,9 +90,10 @@ def instrument(
     facts = {
         "register_sites": msgspec.to_builtins(rewritten.accesses),
         "polling_loops": msgspec.to_builtins(rewritten.loops),
+        "passed_over": msgspec.to_builtins(rewritten.passed_over),
         "files": list(map(str, written)),
     }
-    lines = list(_findings(rewritten))
+    lines = [*_findings(rewritten), *_passed_over(rewritten, files)]
     if written:
         lines.append(f"Wrote {len(written)} files to {output}.")
     report(as_json, facts, "\n".join(lines))
@@ -93,9 +106,22 @@ def _findings(rewritten: "RewrittenDriver") -> Iterator[str]:
         return
     yield f"Register sites: {len(rewritten.accesses)}"
     for site in rewritten.accesses:
-        yield f"  {site.file}:{site.line}: {site.function}: {site.kind} by {site.accessor}"
+        width = "" if site.bits == 32 else f", of {site.bits} bits, at which a recording would stop"
+        yield f"  {site.file}:{site.line}: {site.function}: {site.kind} by {site.accessor}{width}"
     offloaded = sum(loop.offloaded for loop in rewritten.loops)
     yield f"Loops that read a register: {len(rewritten.loops)}, of which {offloaded} offloaded"
     for loop in rewritten.loops:
         verdict = "offloaded" if loop.offloaded else f"not offloaded: {loop.reason}"
-        yield f"  {loop.file}:{loop.line}: {loop.function}: {verdict}"
+        callback = f" with {loop.callback}" if loop.callback else ""
+        yield f"  {loop.file}:{loop.line}: {loop.function}{callback}: {verdict}"
+
+
+def _passed_over(rewritten: "RewrittenDriver", files: list[Path]) -> Iterator[str]:
+    """Yields the report's lines on functions that are kept as written. Those in headers are only counted."""
+    names = {file.name for file in files}
+    own = [function for function in rewritten.passed_over if function.file in names]
+    if rewritten.passed_over:
+        in_headers = len(rewritten.passed_over) - len(own)
+        yield f"Functions kept as written: {len(rewritten.passed_over)}, of which {in_headers} in headers"
+    for function in own:
+        yield f"  {function.file}:{function.line}: {function.function}: {function.reason}"

@@ -224,9 +224,9 @@ def test_a_failed_condition_is_reported_before_an_inner_loop(tmp_path):
         ("#include <linux/unheard-of.h>", "unheard-of.h.*-IDIR"),
         ("#error stop", "stop"),
         ("int f(void *p) { return unknown(p); }", "undeclared function.*-include FILE"),
-        ("int f(void *p) { return readw(p); }", "readw is not a plain 32-bit access"),
+        ("int ioread32be(void *), f(void *); int f(void *p) { return ioread32be(p); }", "not a plain access"),
         ("void *ops[] = { writeb };", "pointer to a register accessor"),
-        ("#define readl_relaxed(p) (*(volatile u32 *)(p))", "readl_relaxed is a macro"),
+        ("#define readl_relaxed my_load", "readl_relaxed is a macro"),
         ("void udelay(unsigned long n) { while (n--) readl(0); }", "name of a kernel call"),
         ("int f(int grt_value1) { return grt_value1; }", "needs the name grt_value1"),
         ('char *name = "caf\xe9";', "UTF-8"),
@@ -263,7 +263,8 @@ def test_names_add_to_linux_s_or_replace_them():
     )
     assert ("readl" in api.readers, "ioread32" in api.readers) == (False, True)
     assert "readl" in api.touches_no_integers
-    assert (api.readers["readw"], "readw" in api.other_widths) == (0, False)
+    assert (api.readers["readw"], api.width("readw"), api.width("readb")) == (0, 32, 8)
+    assert read_names("names", b"format = 1\n[readers]\npeek = { offset = 0, bits = 64 }").width("peek") == 64
     assert read_names("names", b"format = 1\nlinux = false\npure = ['f']").readers == {}
 
 
@@ -279,6 +280,7 @@ def test_names_add_to_linux_s_or_replace_them():
         ("[readers]\nf = { address = -1 }", "f: .*>= 0"),
         ("[readers]\nf = { address = 0 }\nlocks = []", "locks: "),
         ("[writers]\nf = { address = 0, value = 0 }", "f: .*different arguments"),
+        ("[readers]\nf = { address = 0, bits = 24 }", "f: .*24"),
         ("[delays]\nf = { unit = 'days' }", "f: .*days"),
     ],
 )

@@ -16,6 +16,26 @@ static bool busy(void) { if (status(0) & 1) return true; return status(1) == 77;
 static void kick(void) { writel(1, window + B); }
 static int descend(int depth) { return depth ? descend(depth - 1) : rd(A); }
 static int spin(void) { int n = 0; while (rd(A) & 1) n++; return n; }
+static bool is_idle(int unit) { return !(status(unit) & 1); }
+static bool is_six(int unit) { return status(unit) == 6; }
+static bool pokes(int unit) { kick(); return is_idle(unit); }
+static bool ask(bool test(int)) { return (*test)(0); }
+static inline __attribute__((always_inline)) int await(bool (*test)(int), int tries) {
+    while (1) { if (test(0)) return 0; if (!--tries) return 1; udelay(3); }
+}
+static int await_briefly(bool (*test)(int)) { return await(test, 4); }
+#define CHECKED(type, x) ({ type one; typeof(x) other; (void)(&one == &other); 1; })
+#define WAIT_FOR(condition, limit_us, least, most) ({ \\
+    const ktime_t end = ktime_add_ns(ktime_get_raw(), 1000ll * (limit_us)); \\
+    long pause = (least); int result; \\
+    for (;;) { \\
+        const bool expired = ktime_compare(ktime_get_raw(), end) > 0; \\
+        asm volatile("" : : : "memory"); \\
+        if (condition) { result = 0; break; } \\
+        if (expired) { result = 1; break; } \\
+        usleep_range(pause, pause * 2); \\
+        if (pause < (most)) pause <<= 1; \\
+    } result; })
 """
 
 # Each case: the body of a function, and how many values it forces.
@@ -45,6 +65,14 @@ OFFLOADED = {
         1,
     ),
     "symbolic_goal": ("u32 goal = rd(B); int n = 9; while (rd(A) != goal - 2 && --n);", 0),
+    "doubling_delay": ("return WAIT_FOR(!(rd(A) & 1), 5000, 10, 1000);", 1),
+    "shrinking_delay": (
+        "int n = 20, d = 40; while ((rd(A) & 1) && --n) { udelay(d + 1); d = max(d >> 1, 3); } wr(B, d);",
+        0,
+    ),
+    "symbolic_back_off": ("for (u8 d = rd(B); (rd(A) & 1) && d < 100; d *= 3) ndelay(d * 500);", 1),
+    "type_check": ("long n = 9; while (CHECKED(long, n) && (rd(A) & 1) && --n); wr(B, n);", 0),
+    "constant_callback": ("int n = 9; while (!ask(&is_idle) && --n);", 0),
     "symbolic_address": ("int unit = rd(B) - 8, n = 0; while (++n < 20 && (status(unit) & 1));", 1),
 }
 
@@ -59,6 +87,7 @@ FALLING_BACK = {
         "dma_addr_t handle; u32 *p = dma_alloc_attrs(NULL, 64, &handle, 0, 0); int n = 9;"
         "while ((rd(A) & 1) && !*p && --n);"
     ),
+    "too_many_delays": "for (long d = 1; (rd(A) & 1) && d < 1 << 20; d *= 2) ndelay(d);",
     "floating_count": "int n = 0; while ((rd(A) & 1) && n++ < 4.5); return n;",
 }
 
@@ -70,6 +99,9 @@ NOT_SIMPLE = {
     "volatile": ("while ((rd(A) & 1) && !g.stop);", "condition 2", "volatile"),
     "remainder": ("for (int n = 0; rd(A) & 1; n++) if (n % 4 == 3) udelay(1);", "condition 2", "divides"),
     "back_off": ("for (int n = 1; rd(A) & 1; n *= 2) udelay(n);", "condition 2", "udelay"),
+    "counted_delay": ("for (int n = 1; (rd(A) & 1) && n < 900; n++) udelay(n);", "condition 2", "udelay"),
+    "read_delay": ("for (u32 v; (v = rd(A)) & 1 && v < 9;) udelay(v);", "condition 2", "udelay"),
+    "assembly": ('while (rd(A) & 1) asm volatile("# not a hint");', "condition 2", "assembly"),
     "scan": ("for (int i = 0; i < 4; i++) if (status(i) == 12) return i;", "condition 3", "register"),
     "table": ("for (int i = 0; i < 4 && rd(A) != g.table[i]; i++);", "condition 3", "reads memory"),
     "walking": ("u32 *p = g.table; while (p < g.table + 4 && (rd(A) & 1)) p++;", "condition 3", "sets p"),
@@ -93,6 +125,10 @@ SCRIPTS = [{A: [0]}, {A: [1, 3, 6]}, {A: [1] * 5 + [2]}, {A: [1] * 14 + [0]}]
 def bench():
     bodies = {name: case[0] for name, case in (OFFLOADED | NOT_SIMPLE).items()} | FALLING_BACK
     bodies["count_through_helper"] = "wr(B, spin() + 1);"
+    bodies["passes_idle"] = "return await(is_idle, 9);"
+    bodies["passes_six"] = "return await_briefly(is_six);"
+    bodies["passes_writer"] = "return await(pokes, 9);"
+    bodies["passes_variable"] = "bool (*tests[])(int) = { pokes, is_idle }; return await(tests[g.count], 9);"
     bodies["clock"] = "ktime_t t = ktime_get(); while (rd(A) & 1) udelay(7); return ktime_get() - t;"
     functions = (f"u64 loop_{name}(void) {{ {body} return 0; }}\n" for name, body in bodies.items())
     return Bench(loops=HELPERS + "".join(functions))
@@ -133,6 +169,20 @@ def test_other_loops_are_reported_with_the_reason(bench, name):
     assert loop.reason.startswith(condition)
     assert detail in loop.reason
     bench.check(f"loop_{name}", SCRIPTS[2])
+
+
+def test_a_loop_has_a_verdict_for_each_callback_and_runs_by_it(bench):
+    verdicts = {loop.callback: loop.reason[:11] for loop in bench.rewritten.loops if loop.function == "await"}
+    assert verdicts == {"is_idle": "", "is_six": "", "pokes": "condition 1", "": "condition 4"}
+    for name, count in {"idle": 1, "six": 1, "writer": 0, "variable": 0}.items():
+        for script in SCRIPTS:
+            assert len(polls(bench.check(f"loop_passes_{name}", script))) == count
+
+
+def test_a_doubling_delay_stops_at_its_limit_and_times_out(bench):
+    outcome = bench.check("loop_doubling_delay", {A: [1]})
+    delays = [event[1] for event in outcome.trace if event[0] == "D"]
+    assert (outcome.result, delays) == (1, [10, 20, 40, 80, 160, 320, 640, 1280, 1280, 1280])
 
 
 def test_a_count_stays_symbolic_through_a_helper(bench):

@@ -1,4 +1,4 @@
-"""C that cannot be rewritten is refused, with its place."""
+"""C that cannot be rewritten is refused with its place, if it cannot be kept apart from a register access."""
 
 import pytest
 
@@ -6,22 +6,25 @@ from drivershim.rewriter import KernelApi, RewriteError, rewrite
 from support.ports import preprocessed
 
 REFUSED = {
-    'int x; asm("nop" : "=r"(x));': "assembly with operands",
+    'asm("nop" : : "r"(readl(0)));': "assembly with operands",
+    'register int x asm("eax") = n; asm("nop" : : "r"(x));': "assembly with operands",
+    'asm goto("nop" : : : : out); out:;': "assembly",
+    "memset_io(0, 0, 4);": "not a plain access",
     "int a[n];": "variable length",
     "int (*p)[n];": "variable length",
     "n = sizeof(int[n]);": "variable length",
     "_Atomic int x = 0;": "atomic",
-    "__atomic_fetch_add(&n, 1, 0);": "atomic",
-    "__sync_fetch_and_add(&n, 1);": "atomic",
-    "n = _Generic(n, int: 1, default: 2);": "_Generic",
+    "__atomic_fetch_add(&n, readl(0), 0);": "atomic",
+    "__sync_fetch_and_add(&n, readl(0));": "atomic",
+    "n = _Generic(n, int: readl(0), default: 2);": "_Generic",
     "here: goto *&&here;": "computed goto",
     "void done(int *); int x __attribute__((cleanup(done))) = 0;": "cleanup",
     "u32 (*read)(const volatile void *) = readl;": "accessor",
     "static const struct { void *read; } ops = { readl };": "accessor",
     "struct s { int a[4]; }; n = offsetof(struct s, a[n]);": "standard C",
     "const int i = 1; struct s { int a[4]; }; n = offsetof(struct s, a[i]);": "standard C",
-    "__builtin_assume(n++);": "__builtin_assume cannot be rewritten",
-    "char a[4]; n = __builtin_dynamic_object_size(&a[n], 0);": "use __builtin_object_size",
+    "__builtin_assume(readl(0));": "__builtin_assume cannot be rewritten",
+    "char a[4]; n = __builtin_dynamic_object_size(&a[readl(0)], 0);": "use __builtin_object_size",
     "const int k = 1; n = __builtin_choose_expr(__builtin_constant_p(k), 1, 2);": "compilers differ",
     "n = sizeof(char[1 + !!__builtin_constant_p(n)]);": "this array's length",
     "char a[1 + __builtin_constant_p(n)]; n = sizeof(a);": "this array's length",
@@ -42,7 +45,19 @@ REFUSED = {
 @pytest.mark.parametrize("statement", REFUSED, ids=lambda statement: statement[:30])
 def test_the_error_names_the_file_the_line_and_the_cause(statement):
     with pytest.raises(RewriteError, match=rf"^odd\.c:3: [^\n]*{REFUSED[statement]}[^\n]*$"):
-        rewrite(preprocessed(odd=f"\n\nvoid f(int n) {{ {statement} }}"))
+        rewrite(
+            preprocessed(
+                odd=f"\nvoid memset_io(void *, int, int);\nvoid f(int n) {{ {statement} readl(0); }}"
+            )
+        )
+
+
+def test_all_obstacles_are_reported_together():
+    one = "void f(int n) {\nint a[n];\nwritel(1, 0);\nvoid *p = readl;\n}\nvoid *table[] = { writel };"
+    with pytest.raises(RewriteError) as refusal:
+        rewrite(preprocessed(one=one, two="int a = b;\nint c = d;", good="int e;"))
+    places = sorted(obstacle.partition(": ")[0] for obstacle in refusal.value.obstacles)
+    assert places == ["one.c:2", "one.c:4", "one.c:6", "two.c:1", "two.c:2"]
 
 
 @pytest.mark.parametrize(
@@ -54,7 +69,7 @@ def test_the_error_names_the_file_the_line_and_the_cause(statement):
     ],
 )
 def test_a_question_to_the_optimiser_that_decides_no_type_is_accepted(statement):
-    assert rewrite(preprocessed(odd=f"void f(int n) {{ {statement} }}")).sources
+    assert rewrite(preprocessed(odd=f"void f(int n) {{ {statement} readl(0); }}")).accesses
 
 
 def test_a_disputed_type_is_refused_outside_functions_too():
@@ -63,7 +78,7 @@ def test_a_disputed_type_is_refused_outside_functions_too():
 
 
 def test_an_inline_function_that_nothing_uses_may_hold_anything():
-    unused = 'static inline int odd(void) { int x; asm("nop" : "=r"(x)); return x; }\n'
+    unused = "static inline int odd(void) { int x[readl(0)]; return x[0] + unheard_of; }\n"
     assert rewrite(preprocessed(odd=unused)).loops == ()
     with pytest.raises(RewriteError, match=r"odd\.c:1"):
         rewrite(preprocessed(odd=unused + "int (*used)(void) = odd;"))
@@ -71,10 +86,10 @@ def test_an_inline_function_that_nothing_uses_may_hold_anything():
 
 def test_nesting_up_to_the_limit_is_accepted():
     calls, branches = "f(" * 200 + "n" + ")" * 200, "if (n) return 1; else " * 390
-    assert rewrite(
+    assert not rewrite(
         {"deep.c": f"int f(int n) {{ n = {' + '.join(['n'] * 390)}; {branches} return n; }}"}
-    ).sites
-    assert rewrite({"deep.c": f"int f(int n) {{ return {calls}; }}"}).sites
+    ).passed_over
+    assert not rewrite({"deep.c": f"int f(int n) {{ return {calls}; }}"}).passed_over
 
 
 def test_units_need_distinct_names():

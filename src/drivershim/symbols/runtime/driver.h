@@ -6,6 +6,21 @@
  * This text is pasted at the top of every rewritten file, so it includes nothing and keeps to one prefix.
  */
 
+/* The driver's build may make errors of these warnings, which rewriting causes. */
+#pragma GCC diagnostic ignored "-Wpragmas"
+#pragma GCC diagnostic ignored "-Wunknown-warning-option"
+#pragma GCC diagnostic ignored "-Wclobbered"
+#pragma GCC diagnostic ignored "-Wdeclaration-after-statement"
+#pragma GCC diagnostic ignored "-Wformat-security"
+#pragma GCC diagnostic ignored "-Wframe-larger-than="
+#pragma GCC diagnostic ignored "-Wimplicit-fallthrough"
+#pragma GCC diagnostic ignored "-Wmisleading-indentation"
+#pragma GCC diagnostic ignored "-Wpointer-to-int-cast"
+#pragma GCC diagnostic ignored "-Wunused-but-set-variable"
+#pragma GCC diagnostic ignored "-Wunused-label"
+#pragma GCC diagnostic ignored "-Wunused-value"
+#pragma GCC diagnostic ignored "-Wunused-variable"
+
 typedef unsigned long long grt_word;
 typedef unsigned int grt_site;
 typedef unsigned int grt_tag;
@@ -43,7 +58,11 @@ struct grt_variable {
 	grt_type type;
 };
 
-enum { GRT_REPEAT = -1 };
+enum { GRT_REPEAT = -1, GRT_NO_BACK_OFF = -1 };
+
+/* Keeps symbols out of memory until the block ends, since its code is not rewritten and cannot see tags. */
+#define grt_as_written(site) \
+	_Bool grt_guarded __attribute__((__cleanup__(grt_end_guard))) = grt_begin_guard(site)
 
 #pragma GCC visibility push(hidden)
 
@@ -61,6 +80,8 @@ grt_value grt_store(grt_site site, grt_type type, const volatile void *address, 
 void *grt_settle(grt_site site, const volatile void *address, grt_word size);
 void *grt_forget(grt_site site, const volatile void *address, grt_word size);
 void grt_settle_all(grt_site site);
+_Bool grt_begin_guard(grt_site site);
+void grt_end_guard(const _Bool *guarded);
 void *grt_allocated(void *address, grt_word size);
 void grt_freeing(grt_site site, const volatile void *address);
 
@@ -77,15 +98,20 @@ grt_value grt_result(grt_word word);
 const void *grt_register_at(grt_word offset);
 grt_value grt_read(grt_site site, const volatile void *address);
 void grt_write(grt_site site, const volatile void *address, grt_value value);
+void grt_read_block(grt_site site, const volatile void *address, unsigned int stride, void *to, grt_word size);
+void grt_write_block(grt_site site, const volatile void *address, unsigned int stride, void *from, grt_word size);
+void grt_require_width(const char *place, unsigned int bits);
+void grt_unreachable(const char *place) __attribute__((__noreturn__));
 void grt_barrier(grt_site site);
 
 /* polls.c: polling loops. `grt_exploring` is set while a loop is being described, and not run. */
 extern _Bool grt_exploring;
 extern grt_word grt_iteration_start[];
-void grt_begin_poll(grt_site site, const struct grt_variable *variables, unsigned int count);
+void grt_begin_poll(grt_site site, const struct grt_variable *variables, unsigned int count, int back_off);
 int grt_end_path(int exit);
 void grt_poll_delay(grt_word nanoseconds);
 grt_value grt_poll_clock(grt_word nanoseconds_per_call);
+grt_value grt_ticks(grt_value counter, grt_type type, grt_word per_second);
 
 #pragma GCC visibility pop
 

@@ -23,6 +23,7 @@ struct table {
 };
 
 static struct table symbols, allocations;
+static unsigned int guards; /* the pieces of code, on all threads, that are running as written */
 
 extern const char __ehdr_start[] __attribute__((visibility("hidden")));
 extern const char _end[] __attribute__((visibility("hidden")));
@@ -130,6 +131,24 @@ void grt_settle_all(grt_site site)
 	symbols.count = 0;
 }
 
+/*
+ * Announces code that was not rewritten. It may call the driver's functions, or sleep while they run, and
+ * then read what they stored. An explored loop calls such code only if it is pure, and needs no guard.
+ */
+_Bool grt_begin_guard(grt_site site)
+{
+	if (grt_exploring)
+		return 0;
+	guards++;
+	grt_call(site, 0);
+	return 1;
+}
+
+void grt_end_guard(const _Bool *guarded)
+{
+	guards -= *guarded;
+}
+
 static grt_size size_in_bytes(grt_type type)
 {
 	return ((type < 0 ? -type : type) + 7) / 8;
@@ -150,6 +169,8 @@ grt_value grt_load(grt_site site, grt_type type, const volatile void *address)
 
 static _Bool may_hold_symbol(grt_address start, grt_size size)
 {
+	if (guards)
+		return 0;
 	/* Bytes are read as strings, by kernel calls that are trusted not to look at anything else. */
 	if (size == 1 || object_is_on_stack((const void *)start) || host_is_dma((const void *)start))
 		return 0;

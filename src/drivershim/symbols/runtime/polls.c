@@ -8,10 +8,15 @@
  * Paths are explored depth first, so the steps that each one adds are the tree of steps in prefix
  * order. The description is the variables' first values and then that tree. Loop slots are numbered
  * here: the driver's variables, the two below, and then the reads along a path.
+ *
+ * A poll's delays are constants. So where a delay changes with a variable, the back-off, each path starts by
+ * branching on that variable, which is then a number. Its values are found as the paths produce them.
  */
 
 enum { ELAPSED_NS, EXIT_TAKEN, OWN_VARIABLES };
 enum { MAX_PATHS = 64, MAX_DECISIONS = 16, MAX_DESCRIPTION_WORDS = 1 << 14, JUMP_BUFFER_WORDS = 128 };
+enum { MAX_BACK_OFF_VALUES = 16, MAX_PATHS_WITH_BACK_OFF = 128 };
+enum { NS_PER_SECOND = 1000000000, NS_PER_TICK_READ = 1000, TICK_FRACTION_BITS = 40 };
 
 _Bool grt_exploring;
 grt_word grt_iteration_start[JUMP_BUFFER_WORDS] __attribute__((aligned(16)));
@@ -26,6 +31,12 @@ static struct {
 	_Bool several_exits, reads, uses_clock;
 	grt_word description[MAX_DESCRIPTION_WORDS], *end;
 } loop;
+
+static struct {
+	int index; /* among the loop's variables, or GRT_NO_BACK_OFF */
+	grt_word values[MAX_BACK_OFF_VALUES]; /* in rising order */
+	unsigned int count;
+} back_off;
 
 static struct {
 	struct {
@@ -43,12 +54,48 @@ static grt_value variable_slot(unsigned int index)
 	return grt_loop_slot(index, loop.variables[index].type);
 }
 
+/* Returns the back-off's value on the current path, after the branches of a binary search for it. */
+static grt_value choose_back_off(void)
+{
+	unsigned int low = 0, high = back_off.count - 1;
+
+	while (low < high) {
+		unsigned int middle = (low + high + 1) / 2;
+		grt_value limit = grt_concrete(back_off.values[middle]);
+
+		if (grt_truth(loop.site, grt_apply(loop.site, 64, GRT_LTU, variable_slot(back_off.index), limit)))
+			high = middle - 1;
+		else
+			low = middle;
+	}
+	return grt_concrete(back_off.values[low]);
+}
+
+/* Explores the loop again if the next iteration would start with a back-off that is not known yet. */
+static void learn_back_off(void)
+{
+	grt_word value = grt_force(loop.site, *loop.variables[back_off.index].value);
+	unsigned int at;
+
+	for (at = 0; at < back_off.count; at++)
+		if (back_off.values[at] == value)
+			return;
+	if (back_off.count == MAX_BACK_OFF_VALUES)
+		grt_abandon_poll();
+	for (at = back_off.count++; at && back_off.values[at - 1] > value; at--)
+		back_off.values[at] = back_off.values[at - 1];
+	back_off.values[at] = value;
+	grt_restart_poll();
+}
+
 static void start_path(unsigned int shared)
 {
 	path.shared = shared;
 	path.depth = path.reads = path.elapsed_ns = 0;
 	for (unsigned int index = 0; index < loop.count; index++)
 		*loop.variables[index].value = variable_slot(index);
+	if (back_off.index != GRT_NO_BACK_OFF)
+		*loop.variables[back_off.index].value = choose_back_off();
 }
 
 static void make_room(unsigned int words)
@@ -77,16 +124,20 @@ static void start_exploring(void)
 	loop.end = loop.description;
 	loop.paths = loop.several_exits = loop.reads = loop.uses_clock = 0;
 	loop.exit = GRT_REPEAT;
-	start_path(0);
 	*loop.end++ = loop.count;
 	for (unsigned int index = 0; index < loop.count; index++)
 		loop.end = grt_encode(loop.end, loop.first_values[index]);
+	start_path(0);
 }
 
 _Static_assert(1 + GRT_MAX_LOOP_VARIABLES * MAX_ENCODED_WORDS < MAX_DESCRIPTION_WORDS, "first values fit");
 
-void grt_begin_poll(grt_site site, const struct grt_variable *variables, unsigned int count)
+void grt_begin_poll(grt_site site, const struct grt_variable *variables, unsigned int count, int back_off_index)
 {
+	back_off.index = back_off_index;
+	back_off.count = 0;
+	if (back_off.index != GRT_NO_BACK_OFF)
+		back_off.values[back_off.count++] = grt_force(site, *variables[back_off.index].value);
 	loop.site = site;
 	loop.count = count;
 	for (unsigned int index = 0; index < count; index++) {
@@ -146,6 +197,24 @@ grt_value grt_poll_clock(grt_word nanoseconds_per_call)
 	return elapsed_plus(host_clock_ns());
 }
 
+/*
+ * Returns the value of a tick counter, such as jiffies. In a poll it advances with the time that has passed.
+ * The device cannot divide, so the ticks in a nanosecond are a binary fraction, rounded up.
+ */
+grt_value grt_ticks(grt_value counter, grt_type type, grt_word per_second)
+{
+	grt_word rate = ((per_second << TICK_FRACTION_BITS) + NS_PER_SECOND - 1) / NS_PER_SECOND;
+	grt_value ticks;
+
+	if (!grt_exploring)
+		return counter;
+	loop.uses_clock = 1;
+	path.elapsed_ns += NS_PER_TICK_READ;
+	ticks = grt_apply(loop.site, 64, GRT_MUL, elapsed_plus(0), grt_concrete(rate));
+	ticks = grt_apply(loop.site, 64, GRT_SHR, ticks, grt_concrete(TICK_FRACTION_BITS));
+	return grt_apply(loop.site, type, GRT_ADD, ticks, counter);
+}
+
 /* Returns which way the current path goes at a symbolic condition. A new branch is first taken. */
 _Bool grt_poll_branch(grt_value condition)
 {
@@ -201,12 +270,14 @@ static int offload(void)
 /* Ends a path and jumps back to explore the next. After the last, returns the exit that the loop takes. */
 int grt_end_path(int exit)
 {
+	if (exit == GRT_REPEAT && back_off.count)
+		learn_back_off();
 	add_ending(exit);
 	while (path.depth && !path.decisions[path.depth - 1].taken)
 		path.depth--;
 	if (!path.depth)
 		return offload();
-	if (++loop.paths == MAX_PATHS)
+	if (++loop.paths == (back_off.count ? MAX_PATHS_WITH_BACK_OFF : MAX_PATHS))
 		grt_abandon_poll();
 	path.decisions[path.depth - 1].taken = 0;
 	start_path(path.depth);

@@ -42,6 +42,45 @@ void grt_write(grt_site site, const volatile void *address, grt_value value)
 		ask(ASK_WRITE_WORD, site, host_register_offset(address), value.word, 0);
 }
 
+/* The buffer may be read as a string, so it gets numbers and not symbols. */
+void grt_read_block(grt_site site, const volatile void *address, unsigned int stride, void *to, grt_word size)
+{
+	for (grt_word word = 0; word < size / 4; word++) {
+		grt_value value = grt_read(site, (const volatile char *)address + word * stride);
+
+		grt_store(site, 32, (char *)to + 4 * word, grt_concrete(grt_force(site, value)));
+	}
+}
+
+void grt_write_block(grt_site site, const volatile void *address, unsigned int stride, void *from, grt_word size)
+{
+	for (grt_word word = 0; word < size / 4; word++) {
+		grt_value value = grt_load(site, 32, (char *)from + 4 * word);
+
+		grt_write(site, (const volatile char *)address + word * stride, value);
+	}
+}
+
+/*
+ * Stops the driver at an access that a recording has no action for. Accesses of 32 bits could not stand in for
+ * it, since a device may act on the width. A path that is only being explored may never be taken.
+ */
+void grt_require_width(const char *place, unsigned int bits)
+{
+	if (bits == 32)
+		return;
+	if (grt_exploring)
+		grt_abandon_poll();
+	panic("%s: this access has %u bits, and the GPU's registers have 32", place, bits);
+}
+
+void grt_unreachable(const char *place)
+{
+	if (grt_exploring)
+		grt_abandon_poll();
+	panic("%s: this assertion should have failed the driver's build", place);
+}
+
 grt_word grt_ask_value(grt_site site, grt_value value)
 {
 	return ask_about(ASK_FORCE, site, value, 0);

@@ -12,7 +12,7 @@ void __raw_writel(u32 value, volatile void __iomem *address);
 #define ioread32(address) readl(address)
 #define iowrite32(value, address) writel(value, address)
 
-/* Registers have 32 bits. These are declared only so that the rewriter can say so. */
+/* Only the rewriter implements these. Registers have 32 bits, so any other access stops the driver. */
 u8 readb(const volatile void __iomem *address);
 u16 readw(const volatile void __iomem *address);
 u64 readq(const volatile void __iomem *address);

@@ -43,7 +43,7 @@
 #define readl_relaxed_poll_timeout(...) readx_poll_timeout(readl_relaxed, __VA_ARGS__)
 #define readl_relaxed_poll_timeout_atomic(...) readx_poll_timeout_atomic(readl_relaxed, __VA_ARGS__)
 
-/* The rewriter refuses these, and says why. */
+/* Registers have 32 bits, so these stop the driver, and say why. */
 #define readb_poll_timeout(...) readx_poll_timeout(readb, __VA_ARGS__)
 #define readb_poll_timeout_atomic(...) readx_poll_timeout_atomic(readb, __VA_ARGS__)
 #define readw_poll_timeout(...) readx_poll_timeout(readw, __VA_ARGS__)

@@ -17,6 +17,8 @@ ktime_t ktime_get(void);
 #define ktime_add_us(time, microseconds) ((ktime_t)((time) + (microseconds) * NSEC_PER_USEC))
 #define ktime_to_us(time) ((time) / NSEC_PER_USEC)
 #define ktime_get_ns() ((u64)ktime_get())
+#define ktime_get_raw() ktime_get()
+#define ktime_get_raw_ns() ktime_get_ns()
 #define ktime_add_ms(time, milliseconds) ((ktime_t)((time) + (milliseconds) * NSEC_PER_MSEC))
 #define ktime_add_ns(time, nanoseconds) ((ktime_t)((time) + (nanoseconds)))
 #define ktime_sub(later, earlier) ((later) - (earlier))
