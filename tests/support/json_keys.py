@@ -23,7 +23,8 @@ KEYS = {
         obstacles.node obstacles.op obstacles.message obstacles.pins""",
     "instrument": """files polling_loops.file polling_loops.function polling_loops.line
         polling_loops.offloaded polling_loops.reason register_sites.file register_sites.function
-        register_sites.line register_sites.kind register_sites.accessor""",
+        register_sites.line register_sites.kind register_sites.accessor register_sites.bits
+        passed_over.file passed_over.function passed_over.line passed_over.reason""",
     "check-trace": "reads compared mismatches",
     "attest": """device sku authority measurement endorsed version mode engine confinement policy nonce
         development""",

@@ -130,6 +130,18 @@ def is_anonymous_member(cursor: Cursor) -> bool:
     return kind_of(cursor) == "MEMBER_REF_EXPR" and (not cursor.spelling or "(" in cursor.spelling)
 
 
+def is_global_register(cursor: Cursor) -> bool:
+    """Returns whether the cursor names a global register variable, such as arm64's stack pointer."""
+    if kind_of(cursor) != "DECL_REF_EXPR":
+        return False
+    declaration = cursor.referenced
+    return (
+        kind_of(declaration) == "VAR_DECL"
+        and declaration.storage_class.name == "REGISTER"
+        and kind_of(declaration.semantic_parent) == "TRANSLATION_UNIT"
+    )
+
+
 def binary_operator(cursor: Cursor) -> str:
     return _BINARY.split()[int(_function("clang_getCursorBinaryOperatorKind")(cursor))]
 

@@ -9,7 +9,7 @@ import re
 from typing import NamedTuple
 
 from drivershim.rewriter.kernel_api import MACRO_PREFIX, KernelApi
-from drivershim.rewriter.source import PreprocessedUnit, end_of_command_line, raise_together
+from drivershim.rewriter.source import PreprocessedUnit, end_of_command_line, predefinitions, raise_together
 
 _DIRECTIVE = re.compile(r"^#(define|undef) ([\w$]+)(\([^)]*\))?(.*)$", re.MULTILINE)
 _NAME = re.compile(r"[\w$]+")
@@ -83,7 +83,8 @@ class Macros:
                 return f"#define {name}(...) {MACRO_PREFIX}{name}(__VA_ARGS__)"
             return directive[0]
 
-        text = _DIRECTIVE.sub(redefine, text)
+        # gcc repeats the predefined macros in such output, and clang does not.
+        text = _DIRECTIVE.sub(redefine, f"{predefinitions(self._text)}\n{text}")
         start = end_of_command_line(text)
         lines = [
             text[:start],

@@ -198,7 +198,7 @@ class ExpressionParser:
         declaration = cursor.referenced
         if kind_of(declaration) == "ENUM_CONSTANT_DECL":
             return self._node(NodeKind.CONSTANT, cursor)
-        if self._is_cpu_register(cursor):
+        if libclang.is_global_register(cursor):
             raise self.refusal(cursor, _CPU_REGISTER)
         node = self._node(NodeKind.NAME, cursor)
         node.name = self._text(cursor)
@@ -207,17 +207,6 @@ class ExpressionParser:
         if node.variable:
             node.type = node.variable.type
         return node
-
-    def _is_cpu_register(self, cursor: Cursor) -> bool:
-        """Returns whether the cursor names a global register variable, such as arm64's stack pointer."""
-        if kind_of(cursor) != "DECL_REF_EXPR":
-            return False
-        declaration = cursor.referenced
-        return (
-            declaration.location.offset not in self.variables
-            and kind_of(declaration) == "VAR_DECL"
-            and declaration.storage_class.name == "REGISTER"
-        )
 
     def _member(self, cursor: Cursor) -> SyntaxNode:
         (base,) = operands(cursor)
@@ -383,7 +372,7 @@ class ExpressionParser:
 
     def _conversion(self, cursor: Cursor, operand: Cursor) -> SyntaxNode:
         """Parses an implicit conversion of `operand`."""
-        if self._is_cpu_register(operand):
+        if libclang.is_global_register(operand):
             return self.as_written(operand, _CPU_REGISTER)
         node = self.parse(operand)
         target = self.type_of(cursor)

@@ -47,6 +47,15 @@ def end_of_command_line(text: str) -> int:
     return max((marker.end() + 1 for marker in markers), default=0)
 
 
+def predefinitions(text: str) -> str:
+    """Returns the compiler's own `#define` lines, and those of its flags, from its output under `-dD`."""
+    _, *parts = _LINE_MARKER.split(text[: end_of_command_line(text)])
+    files, contents = parts[1::3], parts[2::3]
+    return "".join(
+        lines for file, lines in zip(files, contents, strict=True) if _COMMAND_LINE.fullmatch(file)
+    )
+
+
 class PreprocessedUnit:
     """One preprocessed C file, without its line markers.
 

@@ -92,6 +92,8 @@ def _without_files(words: Sequence[str], folder: Path, source: str) -> Iterator[
     for word in remaining:
         if word in _DROPPED_WITH_VALUE:
             next(remaining, None)
+        elif word.startswith(("-Wp,-D", "-Wp,-U")):
+            yield from word.split(",")[1:]
         elif word.startswith("-"):
             if word != "--" and not _DROPPED.fullmatch(word):
                 yield word

@@ -47,6 +47,7 @@ _HINTS = {
         "; name its folder with `-- -IDIR`. grt has only some of Linux's headers, so you may have to write it"
     ),
     "as the kernel API describes it": "; a names file counts an accessor's arguments from 0",
+    "-fdirectives-only": "; accessors and delays that are macros need gcc, or clang 15 or later",
     "undeclared function": "; declare it in a header of your own, and add that with `-- -include FILE`",
 }
 _HINTS_IN_A_BUILD = _HINTS | {_MISSING_HEADER: "; run the build first, since it may generate the header"}

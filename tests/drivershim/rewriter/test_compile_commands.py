@@ -21,7 +21,7 @@ from support.ports import BehindPort, DeferringPort, ScriptedRegisters
 
 CROSS_COMPILER = "aarch64-linux-gnu-gcc"
 FLAGS = "-Wp,-MMD,gpu/.gpu.o.d -nostdinc -I./include -include ./include/types.h -DNAME='\"g p u\"' -O2"
-FLAGS += " -Wall -Werror -Wstrict-prototypes -Wdeclaration-after-statement -fshort-wchar -std=gnu11"
+FLAGS += " -Wall -Werror -Wstrict-prototypes -Wdeclaration-after-statement -fshort-wchar -Wp,-DX -std=gnu11"
 
 TYPES = """#pragma once
 #define inline inline __attribute__((__unused__))

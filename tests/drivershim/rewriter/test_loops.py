@@ -24,12 +24,13 @@ static inline __attribute__((always_inline)) int await(bool (*test)(int), int tr
     while (1) { if (test(0)) return 0; if (!--tries) return 1; udelay(3); }
 }
 static int await_briefly(bool (*test)(int)) { return await(test, 4); }
+static int compare(ktime_t a, ktime_t b) { if (a < b) return -1; if (a > b) return 1; return 0; }
 #define CHECKED(type, x) ({ type one; typeof(x) other; (void)(&one == &other); 1; })
 #define WAIT_FOR(condition, limit_us, least, most) ({ \\
     const ktime_t end = ktime_add_ns(ktime_get_raw(), 1000ll * (limit_us)); \\
     long pause = (least); int result; \\
     for (;;) { \\
-        const bool expired = ktime_compare(ktime_get_raw(), end) > 0; \\
+        const bool expired = compare(ktime_get_raw(), end) > 0; \\
         asm volatile("" : : : "memory"); \\
         if (condition) { result = 0; break; } \\
         if (expired) { result = 1; break; } \\
