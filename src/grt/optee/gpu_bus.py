@@ -2,25 +2,31 @@
 
 import socket
 import struct
+from collections.abc import Callable
 
 from simgpu.gpu import SimulatedGpu
 
 _READ, _WRITE, _SCRUB, _DELAY, _IDLE, _DOORBELL = range(6)
 _REQUEST = struct.Struct("=3I")
 _REPLY = struct.Struct("=2I")
+_TICK_US = 100_000
 
 
 class GpuBus:
-    """The simulated GPU's end of a socket. Its methods raise EOFError, TimeoutError or ConnectionError."""
+    """The simulated GPU's end of a socket. Its methods raise EOFError or ConnectionError."""
 
-    def __init__(self, gpu: SimulatedGpu, connection: socket.socket) -> None:
+    def __init__(self, gpu: SimulatedGpu, connection: socket.socket, on_silence: Callable[[float], None]) -> None:
+        """While the machine asks for nothing, `on_silence` is called now and then with the seconds so far."""
         self._gpu = gpu
         self._connection = connection
+        self._on_silence = on_silence
+        # Python's own time-outs would cost another system call for each request.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, _TICK_US))
 
     def serve(self) -> None:
         """Serves the machine until it rings the doorbell. It then stands still until `resume`."""
         gpu = self._gpu
-        while request := self._connection.recv(_REQUEST.size):
+        while request := self._receive():
             kind, offset, value = _REQUEST.unpack(request)
             answer = 0
             if kind == _READ:
@@ -34,7 +40,7 @@ class GpuBus:
             elif kind == _IDLE:
                 deadline = gpu.clock.now + value
                 gpu.wait_for_interrupt(value)
-                answer = max(int(deadline - gpu.clock.now), 0)
+                answer = max(int(deadline - gpu.clock.now) - 1, 0)  # Waking takes time too.
             else:
                 return
             self._reply(answer)
@@ -42,6 +48,15 @@ class GpuBus:
 
     def resume(self) -> None:
         self._reply(0)
+
+    def _receive(self) -> bytes:
+        ticks = 0
+        while True:
+            try:
+                return self._connection.recv(_REQUEST.size)
+            except BlockingIOError:
+                ticks += 1
+                self._on_silence(ticks * _TICK_US / 1e6)
 
     def _reply(self, value: int) -> None:
         self._connection.send(_REPLY.pack(value, self._gpu.high_lines()))

@@ -7,7 +7,7 @@ import socket
 import struct
 import subprocess
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from grt.errors import InputError, TeeDied
 from grt.optee import layout
@@ -26,6 +26,7 @@ _MAILBOX = struct.Struct("<8I")
 _DATA = _MAILBOX.size + MAX_ARGUMENTS
 _FLASH = struct.Struct("<Q64sQ")
 _CONSOLE_SHOWN = 300
+_SECURE_PANIC = " Panic "  # OP-TEE halts, where Linux would end the machine.
 
 Buffer = bytes | memoryview
 
@@ -54,8 +55,7 @@ class Guest:
             os.ftruncate(mailbox, layout.MAILBOX_SIZE)
             self._mailbox = memoryview(mmap.mmap(mailbox, 0))
             ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-            cleanup.enter_context(ours).settimeout(patience)
-            self._bus = GpuBus(gpu, ours)
+            self._bus = GpuBus(gpu, cleanup.enter_context(ours), self._check_on_silence)
             with theirs:
                 self.process = subprocess.Popen(
                     _command(flash, mailbox, self._console, theirs.fileno(), gpu_memory, gpu.memory.size),
@@ -115,20 +115,25 @@ class Guest:
     def _watching(self) -> Iterator[None]:
         try:
             yield
-        except (EOFError, ConnectionError, TimeoutError) as error:
-            self.process.kill()
-            self.process.wait()
-            if isinstance(error, TimeoutError):
-                cause = f"has been silent for {self._patience:g} s, and was stopped"
-                advice = "try again, or on a busy machine raise GRT_OPTEE_TIMEOUT"
-            else:
-                cause, advice = "has ended", "if memory ran out, free some and try again"
-            raise TeeDied(f"the emulated machine {cause}{self._last_words()}; {advice}") from None
+        except (EOFError, ConnectionError):
+            self._give_up("has ended", "if memory ran out, free some and try again")
+
+    def _check_on_silence(self, seconds: float) -> None:
+        if _SECURE_PANIC in self._last_words():
+            self._give_up("has stopped its secure world", "try again, and report this if it repeats")
+        if seconds >= self._patience:
+            advice = "try again, or on a busy machine raise GRT_OPTEE_TIMEOUT"
+            self._give_up(f"has been silent for {self._patience:g} s, and was stopped", advice)
+
+    def _give_up(self, cause: str, advice: str) -> NoReturn:
+        self.process.kill()
+        self.process.wait()
+        console = f" (its console ends with {text!a})" if (text := self._last_words()) else ""
+        raise TeeDied(f"the emulated machine {cause}{console}; {advice}") from None
 
     def _last_words(self) -> str:
         start = max(os.fstat(self._console).st_size - _CONSOLE_SHOWN, 0)
-        text = " ".join(os.pread(self._console, _CONSOLE_SHOWN, start).decode(errors="replace").split())
-        return f" (its console ends with {text!a})" if text else ""
+        return " ".join(os.pread(self._console, _CONSOLE_SHOWN, start).decode(errors="replace").split())
 
 
 def _write_flash(flash: int, firmware: bytes, memory_size: int, record: bytes) -> None:

@@ -30,6 +30,7 @@ _OPTEE_OPTIONS = (
         "CFG_CC_OPT_LEVEL=2",
     ),
     *("CFG_TEE_CORE_LOG_LEVEL=1", "CFG_TEE_CORE_DEBUG=n", "CFG_DEBUG_INFO=n", "CFG_CORE_ASLR=n"),
+    "CPPFLAGS=-DMAX_XLAT_TABLES=32",  # Each GiB of the GPU's memory takes a page table.
     # With no way to load another TA, Linux cannot run code of its own in the secure world.
     *("CFG_WITH_USER_TA=n", "CFG_REE_FS=n", "CFG_REE_FS_TA=n", "CFG_SECSTOR_TA=n", "CFG_SYSTEM_PTA=n"),
     *("CFG_ENABLE_EMBEDDED_TESTS=n", "CFG_NOTIF_TEST_WD=n", "CFG_CORE_ASYNC_NOTIF=n"),

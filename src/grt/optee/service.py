@@ -136,7 +136,7 @@ class SecureWorldService:
             f"devmem {start + _WORD_SIZE * number:#x} 32 {word if writing else ''}"
             for number, word in enumerate(words)
         ]
-        status, output = self._guest.shell("\n".join(["set -e", *lines]))
+        status, output = self._guest.shell("\n".join(["set -e", *lines, "true"]))  # The shell stays to report a signal.
         if status:
             return Failure(Failed("trust", f"root in Linux cannot reach {start:#x}: {output.strip()}"))
         values = [int(word, 16) for word in output.split()]

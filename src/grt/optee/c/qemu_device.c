@@ -25,7 +25,7 @@ struct request {
 };
 
 struct reply {
-	uint32_t value, interrupt;
+	uint32_t value, lines;
 };
 
 struct gpu {
@@ -46,7 +46,7 @@ static uint32_t ask(struct gpu *gpu, enum request_kind kind, uint32_t offset, ui
 	if (TEMP_FAILURE_RETRY(send(gpu->socket, &request, sizeof(request), MSG_NOSIGNAL)) != sizeof(request) ||
 	    TEMP_FAILURE_RETRY(recv(gpu->socket, &reply, sizeof(reply), 0)) != sizeof(reply))
 		_exit(EXIT_FAILURE); /* The GPU's process has ended. */
-	qemu_set_irq(gpu->interrupt, reply.interrupt);
+	qemu_set_irq(gpu->interrupt, reply.lines != 0);
 	return reply.value;
 }
 
