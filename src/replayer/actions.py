@@ -7,8 +7,6 @@ Recordings store actions: add kinds and fields with defaults, and never change a
 replayer in `c/` reads them too.
 """
 
-from typing import Annotated
-
 import msgspec
 
 from replayer.expressions import Expr, SlotNumber
@@ -57,7 +55,7 @@ class Expect(_Encoded, tag=6, frozen=True):
     """A guard: nothing after it runs unless `expr` equals `value`."""
 
     expr: Expr
-    value: Annotated[int, msgspec.Meta(ge=0)]
+    value: int
 
 
 class Assign(_Encoded, tag=7, frozen=True):

@@ -23,7 +23,7 @@ from replayer.actions import (
     Write,
     WriteMemory,
 )
-from replayer.expressions import decode_expression
+from replayer.expressions import WORD, decode_expression
 
 # All polling loops share a budget of POLL_STEPS steps, to which each loop adds back STEPS_PER_POLL.
 # So no list of actions runs for ever, however many loops it has.
@@ -71,7 +71,7 @@ class Interpreter:
             value = decode_value(action.value)
             return lambda: write(value() & _REGISTER_MASK)
         if isinstance(action, Expect):
-            return partial(_expect, decode_value(action.expr), action.value)
+            return partial(_expect, decode_value(action.expr), action.value & WORD)
         if isinstance(action, WaitForInterrupt):
             return partial(self._wait, action)
         if isinstance(action, Delay):

@@ -26,7 +26,6 @@
 	"\x9b\x4d\xa1\x48\x43\x06\x59\xfe\x62\xcd\xb5\xb7\xe1\xe0\x0f\xc6\x80\x30\x67\x11\xeb\x44\x4a\xf7" \
 	"\x72\x09\x35\x94\x96\xfc\xff\x1d\xb9\x52\x0b\xa5\x1c\x7b\x29\xea"
 #define SEE_POLICY "see `grt trust list` on the side that refused"
-#define MAX_MEASUREMENTS 32
 #define NORMAL_MODE 1
 
 enum { INTEGER = 0x02, OCTETS = 0x04, UTC_TIME = 0x17, GENERALIZED_TIME = 0x18, SEQUENCE = 0x30, FIELD = 0xa0 };
@@ -66,11 +65,6 @@ static void enter_last(struct reader *in, u32 tag)
 		*in = contents;
 }
 
-static bool expect(struct reader *in, const void *bytes, size_t size)
-{
-	return grt_require(in, grt_accept(in, bytes, size));
-}
-
 static s64 take_decimal(struct reader *in, u32 least_digits, u32 most_digits, s64 least, s64 most)
 {
 	s64 number = 0;
@@ -87,7 +81,8 @@ static s64 take_time(struct reader *in)
 	static const short days_before[] = { 0, 31, 59, 90, 120, 151, 181, 212, 243, 273, 304, 334, 365 };
 	bool is_short = size_of(*in) && *in->at == UTC_TIME;
 	struct reader text = take_element(in, is_short ? UTC_TIME : GENERALIZED_TIME);
-	s64 year = is_short ? 1950 + (take_decimal(&text, 2, 2, 0, 99) + 50) % 100 : take_decimal(&text, 4, 4, 2050, 9999);
+	s64 year = is_short ? 1950 + (take_decimal(&text, 2, 2, 0, 99) + 50) % 100 :
+			      take_decimal(&text, 4, 4, 2050, 9999);
 	s64 month = take_decimal(&text, 2, 2, 1, 12);
 	bool leaps = year % 4 == 0 && (year % 100 != 0 || year % 400 == 0);
 	s64 time = take_decimal(&text, 2, 2, 1, days_before[month] - days_before[month - 1] + (leaps && month == 2));
@@ -118,17 +113,17 @@ static bool take_certificate(struct reader *chain, struct certificate *c)
 	c->signed_part = in;
 	fields = take_element(&in, SEQUENCE);
 	c->signed_part.end = in.at;
-	expect(&in, BYTES(ED25519 "\x03\x41\x00"));
+	grt_expect(&in, BYTES(ED25519 "\x03\x41\x00"));
 	c->signature = in;
-	expect(&fields, BYTES("\xa0\x03\x02\x01\x02"));
+	grt_expect(&fields, BYTES("\xa0\x03\x02\x01\x02"));
 	c->serial = take_element(&fields, INTEGER);
-	expect(&fields, BYTES(ED25519));
+	grt_expect(&fields, BYTES(ED25519));
 	c->issuer = take_element(&fields, SEQUENCE);
 	validity = take_element(&fields, SEQUENCE);
 	c->not_before = take_time(&validity);
 	c->not_after = take_time(&validity);
 	c->subject = take_element(&fields, SEQUENCE);
-	expect(&fields, BYTES("\x30\x2a" ED25519 "\x03\x21\x00"));
+	grt_expect(&fields, BYTES("\x30\x2a" ED25519 "\x03\x21\x00"));
 	c->key = grt_take(&fields, 32);
 	enter_last(&fields, FIELD + 3);
 	enter_last(&fields, SEQUENCE);
@@ -181,21 +176,22 @@ static bool has_role(struct certificate *c, u32 place, const struct certificate 
 		zeros++;
 	grt_hex(id, c->id, ID_SIZE);
 	if (!grt_equals(c->serial, c->id + zeros, ID_SIZE - zeros) ||
-	    (place == LEAF && !expect(&subject, BYTES(SIGNER_NAME))) || !expect(&subject, BYTES(SERIAL_NUMBER)) ||
-	    !grt_equals(subject, id, sizeof(id)))
+	    (place == LEAF && !grt_expect(&subject, BYTES(SIGNER_NAME))) ||
+	    !grt_expect(&subject, BYTES(SERIAL_NUMBER)) || !grt_equals(subject, id, sizeof(id)))
 		return false;
-	expect(&in, BYTES(AUTHORITY_KEY_ID));
-	expect(&in, issuer->id, ID_SIZE);
-	expect(&in, BYTES(SUBJECT_KEY_ID));
-	expect(&in, c->id, ID_SIZE);
+	grt_expect(&in, BYTES(AUTHORITY_KEY_ID));
+	grt_expect(&in, issuer->id, ID_SIZE);
+	grt_expect(&in, BYTES(SUBJECT_KEY_ID));
+	grt_expect(&in, c->id, ID_SIZE);
 	if (place == RECORDER)
 		return grt_equals(in, BYTES(CA_USAGE RECORDER_PURPOSES));
-	if (place == LEAF ? expect(&in, BYTES(LEAF_USAGE SIGNER_PURPOSES)) : expect(&in, BYTES(CA_USAGE))) {
-		if (size_of(in)) {
-			enter_last(&in, SEQUENCE);
-			place == LEAF ? expect(&in, BYTES(ENDORSEMENT_OID)) : expect(&in, BYTES(DICE_OID));
-			enter_last(&in, OCTETS);
-		}
+	if (place == LEAF ? !grt_expect(&in, BYTES(LEAF_USAGE SIGNER_PURPOSES)) : !grt_expect(&in, BYTES(CA_USAGE)))
+		return false;
+	if (size_of(in)) {
+		enter_last(&in, SEQUENCE);
+		if (place == LEAF ? !grt_expect(&in, BYTES(ENDORSEMENT_OID)) : !grt_expect(&in, BYTES(DICE_OID)))
+			return false;
+		enter_last(&in, OCTETS);
 	}
 	c->value = in;
 	return !in.bad;
@@ -208,15 +204,15 @@ static int read_layer(struct reader in, u8 code[64], struct reader *configuratio
 	u8 digest[64];
 
 	enter_last(&in, SEQUENCE);
-	expect(&in, BYTES("\xa0\x42\x04\x40"));
+	grt_expect(&in, BYTES("\xa0\x42\x04\x40"));
 	code_hash = grt_take(&in, 64);
-	expect(&in, BYTES("\xa2\x42\x04\x40"));
+	grt_expect(&in, BYTES("\xa2\x42\x04\x40"));
 	configuration_hash = grt_take(&in, 64);
 	*configuration = take_element(&in, FIELD + 3);
 	enter_last(configuration, OCTETS);
-	expect(&in, BYTES("\xa4\x42\x04\x40"));
+	grt_expect(&in, BYTES("\xa4\x42\x04\x40"));
 	grt_take(&in, 64);
-	expect(&in, BYTES("\xa6\x03\x0a\x01"));
+	grt_expect(&in, BYTES("\xa6\x03\x0a\x01"));
 	if (size_of(in) != 1 || configuration->bad || !grt_sha512(digest, configuration->at, size_of(*configuration)) ||
 	    !same_bytes(digest, configuration_hash.at, 64))
 		return -1;
@@ -228,71 +224,11 @@ static bool read_version(struct reader configuration, u64 version[4])
 {
 	u32 count = 0;
 
-	expect(&configuration, BYTES("{\"version\":\""));
+	grt_expect(&configuration, BYTES("{\"version\":\""));
 	do
 		version[count++] = (u64)take_decimal(&configuration, 1, 9, 0, INT32_MAX);
 	while (count < 4 && grt_accept(&configuration, BYTES(".")));
 	return grt_equals(configuration, BYTES("\"}"));
-}
-
-/* Takes digits of lower-case hex and their closing quote, and adds them to the statement as a line. */
-static void take_line(struct reader *in, size_t digits, u8 *statement, size_t *size)
-{
-	statement[(*size)++] = '\n';
-	while (digits--) {
-		u8 digit = (u8)grt_take_number(in, 1);
-
-		grt_require(in, (digit >= '0' && digit <= '9') || (digit >= 'a' && digit <= 'f'));
-		statement[(*size)++] = digit;
-	}
-	expect(in, BYTES("\""));
-}
-
-static void take_base64_signature(struct reader *in, u8 signature[64])
-{
-	static const char alphabet[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-	u32 bits = 0, count = 0;
-
-	for (u32 done = 0; done < 64 && !in->bad;) {
-		u32 value = 0;
-
-		while (value < 64 && !grt_accept(in, &alphabet[value], 1))
-			value++;
-		grt_require(in, value < 64);
-		bits = bits << 6 | value;
-		count += 6;
-		if (count >= 8) {
-			count -= 8;
-			signature[done++] = (u8)(bits >> count);
-		}
-	}
-	grt_require(in, (bits & 0xf) == 0);
-}
-
-static bool is_endorsed(struct grt_replayer *r, const struct certificate *chain, const char *measurement)
-{
-	static const char opening[] = "grt update certificate\n1";
-	u8 *statement = grt_allocate(r, sizeof(opening) + 2 * ID_SIZE + MAX_MEASUREMENTS * (1 + GRT_HASH_DIGITS));
-	struct reader in = chain[LEAF].value;
-	size_t size = sizeof(opening) - 1;
-	bool is_listed = false;
-	u8 signature[64];
-	u32 count = 0;
-
-	if (!statement)
-		return false;
-	copy_bytes(statement, opening, size);
-	expect(&in, BYTES("{\"format\":\"grt update certificate\",\"version\":1,\"authority\":\""));
-	take_line(&in, 2 * ID_SIZE, statement, &size);
-	expect(&in, BYTES(",\"measurements\":[\""));
-	do {
-		take_line(&in, GRT_HASH_DIGITS, statement, &size);
-		is_listed |= same_bytes(statement + size - GRT_HASH_DIGITS, measurement, GRT_HASH_DIGITS);
-	} while (++count < MAX_MEASUREMENTS && grt_accept(&in, BYTES(",\"")));
-	expect(&in, BYTES("],\"signature\":\""));
-	take_base64_signature(&in, signature);
-	return is_listed && grt_equals(in, BYTES("==\"}")) &&
-	       grt_ed25519_verify(signature, statement, size, chain[ROOT].key.at);
 }
 
 static bool lists(struct reader list, const u8 *item, size_t size)
@@ -324,7 +260,7 @@ static bool apply_policy(struct grt_replayer *r, const struct certificate *chain
 	for (u32 place = LEAF; place <= ROOT; place++) {
 		grt_hex(hex, chain[place].id, ID_SIZE);
 		if (lists(device->denied_ids, chain[place].id, ID_SIZE))
-			return grt_untrusted(r, "its %s %s is revoked; " SEE_POLICY, place == RECORDER ? "id" : "key", hex);
+			return grt_untrusted(r, "its key %s is revoked; " SEE_POLICY, hex);
 	}
 	grt_hex(hex, measurement, 32);
 	if (lists(device->denied_measurements, measurement, 32))
@@ -333,17 +269,18 @@ static bool apply_policy(struct grt_replayer *r, const struct certificate *chain
 		return grt_untrusted(r, "it did not boot in normal mode; start it without GRT_TEE_DEBUG");
 	if (!lists(device->measurements, measurement, 32)) {
 		if (!device->accepts_endorsed)
-			return grt_untrusted(r, "its code, %s, is not among the accepted measurements; " SEE_POLICY, hex);
-		if (!is_endorsed(r, chain, hex))
-			return grt_untrusted(r, "its code, %s, has no update certificate; run `grt trust endorse` on its "
-					     "authority's machine, and give the result to `grt trust add` where that "
-					     "code runs, then restart `grt serve`", hex);
+			return grt_untrusted(r, "its code, %s, is not an accepted measurement; " SEE_POLICY, hex);
+		if (!grt_is_endorsed(r, chain[LEAF].value, hex, chain[ROOT].key.at))
+			return grt_untrusted(r, "its code, %s, has no update certificate; run `grt trust endorse` on "
+					     "its authority's machine, and give the result to `grt trust add` where "
+					     "that code runs, then restart `grt serve`", hex);
 	}
 	while (part < 3 && version[part] == least[part])
 		part++;
 	return version[part] >= least[part] ||
-	       grt_untrusted(r, "its version %llu.%llu.%llu.%llu is below the minimum, %llu.%llu.%llu.%llu; upgrade grt "
-			     "there", version[0], version[1], version[2], version[3], least[0], least[1], least[2], least[3]);
+	       grt_untrusted(r, "its version %llu.%llu.%llu.%llu is below the minimum, %llu.%llu.%llu.%llu; "
+			     "upgrade grt there", version[0], version[1], version[2], version[3], least[0], least[1],
+			     least[2], least[3]);
 }
 
 /* Fails without noting a cause unless the chain is readable, and its leaf has signed the part before the signature. */
@@ -358,16 +295,16 @@ bool grt_appraise(struct grt_replayer *r, struct reader encoded, struct reader s
 		if (!take_certificate(&encoded, &chain[place]) || (place == RECORDER && size_of(encoded)))
 			return grt_untrusted(r, "its chain is not the four certificates that a measured boot gives");
 	if (!find_root(r, chain))
-		return grt_untrusted(r, "its certificate comes from an unknown authority; if you trust it, run `grt trust "
-				     "export` there, and give the result to `grt trust add` here; if you already have, "
-				     "check in `grt trust list` for which role it is trusted");
+		return grt_untrusted(r, "its certificate comes from an unknown authority; if you trust it, run `grt "
+				     "trust export` there, and give the result to `grt trust add` here; if you already "
+				     "have, check in `grt trust list` for which role it is trusted");
 	for (u32 place = LEAF; place <= ROOT; place++) {
 		if (place < RECORDER && !is_issued_by(&chain[place], &chain[place + 1]))
 			return grt_untrusted(r, "a certificate in its chain is not signed by the next");
 		if (place < ROOT && !has_role(&chain[place], place, &chain[place + 1]))
-			return grt_untrusted(r, "a certificate in its chain is for another purpose, or in another form");
+			return grt_untrusted(r, "a certificate in its chain has another purpose or form");
 		if (!is_current(r, &chain[place]))
-			return grt_untrusted(r, "a certificate in its chain has expired or is not valid yet; check the clock");
+			return grt_untrusted(r, "a certificate has expired or is not valid yet; check the clock");
 	}
 	return apply_policy(r, chain, measurement);
 }

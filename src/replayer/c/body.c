@@ -64,8 +64,8 @@ static void check_header(struct grt_replayer *r, const u8 *const *values, u32 ve
 		grt_fail(r, GRT_REFUSED, "the recording is for device %.*s, not this one; record it here",
 			 (int)size_of(device), device.at);
 	if (needed > here->memory_size)
-		grt_fail(r, GRT_MALFORMED, "the recording needs %llu MiB of secure memory, and this device has %llu; set "
-			 "GRT_SECURE_MEMORY to that", ((needed - 1) >> 20) + 1, here->memory_size >> 20);
+		grt_fail(r, GRT_MALFORMED, "the recording needs %llu MiB of secure memory, and this device has %llu; "
+			 "set GRT_SECURE_MEMORY to that", ((needed - 1) >> 20) + 1, here->memory_size >> 20);
 }
 
 static void read_binding(struct grt_replayer *r, struct tensor *tensor)

@@ -133,6 +133,11 @@ static inline size_t size_of(struct reader bytes)
 	return (size_t)(bytes.end - bytes.at);
 }
 
+static inline bool is_hex_digit(int digit)
+{
+	return (digit >= '0' && digit <= '9') || (digit >= 'a' && digit <= 'f');
+}
+
 /* Returns the low `bits` bits of a word, sign-extended. */
 static inline u64 extend_sign(u64 word, u32 bits)
 {
@@ -168,6 +173,7 @@ bool grt_diverged(struct grt_replayer *r, const char *format, ...) FORMAT(2);
 struct reader grt_take(struct reader *in, u64 size);
 u64 grt_take_number(struct reader *in, size_t size);
 bool grt_accept(struct reader *in, const void *bytes, size_t size);
+bool grt_expect(struct reader *in, const void *bytes, size_t size);
 bool grt_equals(struct reader a, const void *bytes, size_t size);
 bool grt_require(struct reader *in, bool condition);
 bool grt_read_nil(struct reader *in);
@@ -187,6 +193,7 @@ void grt_skip(struct reader *in, u64 count);
 /* The other files, in the order in which a recording meets them. */
 bool grt_open_file(struct grt_replayer *r, u32 *version, u8 measurement[32]);
 bool grt_appraise(struct grt_replayer *r, struct reader chain, struct reader signed_part, u8 measurement[32]);
+bool grt_is_endorsed(struct grt_replayer *r, struct reader saved, const char *measurement, const u8 root_key[32]);
 bool grt_verify_body(struct grt_replayer *r, u32 version, const u8 measurement[32]);
 u32 grt_enter_segment(struct grt_replayer *r, u32 number, u32 *items);
 void grt_check_actions(struct grt_replayer *r, u32 count);

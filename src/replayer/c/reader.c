@@ -42,6 +42,11 @@ bool grt_accept(struct reader *in, const void *bytes, size_t size)
 	return true;
 }
 
+bool grt_expect(struct reader *in, const void *bytes, size_t size)
+{
+	return grt_require(in, grt_accept(in, bytes, size));
+}
+
 bool grt_equals(struct reader a, const void *bytes, size_t size)
 {
 	return size_of(a) == size && same_bytes(a.at, bytes, size);
@@ -55,7 +60,8 @@ static enum kind read_head(struct reader *in, u64 *value)
 		[0x00] = { NIL }, [0x02] = { BOOLEAN }, { BOOLEAN }, { BINARY, 1 }, { BINARY, 2 }, { BINARY, 4 },
 		[0x0c] = { UNSIGNED, 1 }, { UNSIGNED, 2 }, { UNSIGNED, 4 }, { UNSIGNED, 8 },
 		[0x10] = { NEGATIVE, 1 }, { NEGATIVE, 2 }, { NEGATIVE, 4 }, { NEGATIVE, 8 },
-		[0x19] = { STRING, 1 }, { STRING, 2 }, { STRING, 4 }, { ARRAY, 2 }, { ARRAY, 4 }, { MAP, 2 }, { MAP, 4 },
+		[0x19] = { STRING, 1 }, { STRING, 2 }, { STRING, 4 },
+		[0x1c] = { ARRAY, 2 }, { ARRAY, 4 }, { MAP, 2 }, { MAP, 4 },
 	};
 	u32 first = (u32)grt_take_number(in, 1), kind = heads[first % 32][0], width = heads[first % 32][1];
 

@@ -164,12 +164,9 @@ enum grt_status grt_open(struct grt_replayer *r)
 /* Prepares to seal or to open the chunks of a skeleton's weights. */
 static bool begin_chunks(struct grt_replayer *r, const char *skeleton_hash)
 {
-	for (u32 i = 0; i < GRT_HASH_DIGITS; i++) {
-		char digit = r->m.seal_hash[i] = skeleton_hash[i];
-
-		require_argument(r, (digit >= '0' && digit <= '9') || (digit >= 'a' && digit <= 'f'),
-				 "a skeleton's hash must be 64 digits of lower-case hex");
-	}
+	copy_bytes(r->m.seal_hash, skeleton_hash, GRT_HASH_DIGITS);
+	for (u32 i = 0; i < GRT_HASH_DIGITS; i++)
+		require_argument(r, is_hex_digit(skeleton_hash[i]), "a skeleton's hash must be in lower-case hex");
 	r->m.chunk = grt_allocate(r, GRT_MAX_CHUNK + GRT_SEAL_OVERHEAD);
 	return r->status == GRT_OK;
 }
@@ -267,12 +264,13 @@ enum grt_status grt_copy(struct grt_replayer *r, enum grt_transfer transfer, con
 {
 	const struct model *m = &r->m;
 	struct group group = { m->inputs, tensors, count };
+	bool is_put = transfer == GRT_PUT_WEIGHTS || transfer == GRT_PUT_INPUTS;
 	u32 available = m->input_count;
 
 	begin_call(r, transfer == GRT_PUT_WEIGHTS ? LOADING : READY, __func__);
 	if (transfer == GRT_PUT_WEIGHTS) {
 		if (m->sealed)
-			grt_fail(r, GRT_REFUSED, "plain weights cannot be mixed with sealed ones; load the model again");
+			grt_fail(r, GRT_REFUSED, "plain weights cannot join sealed ones; load the model again");
 		group = (struct group){ m->weights, NULL, m->weight_count };
 		available = 0;
 	} else if (transfer == GRT_GET_OUTPUTS) {
@@ -280,13 +278,12 @@ enum grt_status grt_copy(struct grt_replayer *r, enum grt_transfer transfer, con
 		group.tensors = m->outputs;
 		available = m->output_count;
 	} else {
-		require_argument(r, transfer == GRT_PUT_INPUTS || transfer == GRT_GET_INPUTS, "there is no such transfer");
+		require_argument(r, is_put || transfer == GRT_GET_INPUTS, "there is no such transfer");
 	}
 	for (size_t i = 0; i < count; i++)
 		require_argument(r, tensors[i] < available, "there is no tensor with that index");
-	if (r->status == GRT_OK)
-		require_argument(r, copy_group(&group, offset, transfer <= GRT_PUT_INPUTS ? shared : NULL, shared, size),
-				 "the bytes to copy lie outside the tensors");
+	if (r->status == GRT_OK && !copy_group(&group, offset, is_put ? shared : NULL, shared, size))
+		grt_fail(r, GRT_MISUSE, "the bytes to copy lie outside the tensors");
 	return end_call(r);
 }
 
@@ -297,7 +294,8 @@ enum grt_status grt_set_shapes(struct grt_replayer *r, const int64_t *words, siz
 		for (size_t at = 0; at < count && r->status == GRT_OK; at += 2 + (size_t)words[at + 1]) {
 			s64 shape[MAX_RANK];
 
-			if (count - at < 2 || (u64)words[at] >= r->m.input_count || (u64)words[at + 1] > count - at - 2) {
+			if (count - at < 2 || (u64)words[at] >= r->m.input_count ||
+			    (u64)words[at + 1] > count - at - 2) {
 				grt_fail(r, GRT_MISUSE, "a shape is cut short, or is for an input that does not exist");
 				break;
 			}
@@ -380,8 +378,8 @@ static bool run_layers(struct grt_replayer *r, u32 start, u32 stop)
 		if (m->cells && !grt_read_output_shapes(r))
 			return false;
 		if (status->capacity && !same_bytes(grt_board_map(status->address, sizeof(zero)), &zero, sizeof(zero)))
-			return grt_fail(r, GRT_BAD_INDEX, "an index is out of range; check the inputs that the model looks "
-					"up, such as token ids");
+			return grt_fail(r, GRT_BAD_INDEX, "an index is out of range; check the inputs that the model "
+					"looks up, such as token ids");
 	}
 	m->layers_done = stop;
 	return true;

@@ -11,6 +11,8 @@
 #define LEVEL_BITS 8
 #define AS_UPDATE 1
 #define LAST_AS_COMMAND 5
+#define ACTIONS (1 << READ | 1 << WRITE | 1 << DELAY | 1 << WAIT | 1 << EXPECT | 1 << POLL | 1 << WRITE_MEMORY)
+#define STEPS (1 << READ | 1 << DELAY | 1 << ASSIGN | 1 << LEAVE | 1 << BRANCH)
 
 static void open_scope(struct model *m, u32 level)
 {
@@ -63,13 +65,15 @@ static enum tag read_tag(struct reader *in, u32 allowed, u32 *items)
 {
 	static const u8 lengths[][2] = {
 		[READ] = { 2, 4 }, [WRITE] = { 3, 3 }, [DELAY] = { 2, 2 }, [WAIT] = { 2, 4 }, [EXPECT] = { 3, 3 },
-		[ASSIGN] = { 3, 3 }, [LEAVE] = { 1, 1 }, [BRANCH] = { 4, 4 }, [POLL] = { 3, 3 }, [WRITE_MEMORY] = { 3, 3 },
+		[ASSIGN] = { 3, 3 }, [LEAVE] = { 1, 1 }, [BRANCH] = { 4, 4 }, [POLL] = { 3, 3 },
+		[WRITE_MEMORY] = { 3, 3 },
 	};
 	u64 tag;
 
 	*items = grt_read_array(in);
 	tag = grt_read_unsigned(in);
-	grt_require(in, tag <= WRITE_MEMORY && allowed >> tag & 1 && *items >= lengths[tag][0] && *items <= lengths[tag][1]);
+	if (grt_require(in, tag <= WRITE_MEMORY && allowed >> tag & 1))
+		grt_require(in, *items >= lengths[tag][0] && *items <= lengths[tag][1]);
 	return in->bad ? 0 : tag;
 }
 
@@ -129,7 +133,7 @@ static bool check_steps(struct grt_replayer *r, u32 level)
 	count_steps(r, left);
 	open_scope(&r->m, level);
 	for (; left && !in->bad; left--) {
-		enum tag tag = read_tag(in, 1 << READ | 1 << DELAY | 1 << ASSIGN | 1 << LEAVE | 1 << BRANCH, &items);
+		enum tag tag = read_tag(in, STEPS, &items);
 
 		if (tag == BRANCH) {
 			check_expression(r, level);
@@ -216,20 +220,19 @@ static void check_write(struct grt_replayer *r)
 
 void grt_check_actions(struct grt_replayer *r, u32 count)
 {
-	const u32 actions = 1 << READ | 1 << WRITE | 1 << DELAY | 1 << WAIT | 1 << EXPECT | 1 << POLL | 1 << WRITE_MEMORY;
 	struct model *m = &r->m;
 	u32 items;
 
 	if (m->segment == 0)
 		open_scope(m, 0);
 	for (m->action = 0; m->action < count && !m->in.bad; m->action++) {
-		enum tag tag = read_tag(&m->in, actions, &items);
+		enum tag tag = read_tag(&m->in, ACTIONS, &items);
 
 		if (tag == WRITE) {
 			check_write(r);
 		} else if (tag == EXPECT) {
 			check_expression(r, 0);
-			grt_read_unsigned(&m->in);
+			grt_read_word(&m->in);
 		} else if (tag == POLL) {
 			m->steps_left = MAX_POLL_STEPS - 1; /* Its first assignment is a step too. */
 			read_tag(&m->in, 1 << ASSIGN, &items);

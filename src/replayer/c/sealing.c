@@ -20,8 +20,8 @@ static bool apply_cipher(struct grt_replayer *r, size_t size, bool encrypts)
 	bool done;
 
 	grt_hex(id, m->seal_id, GRT_SEAL_ID_SIZE);
-	info_size = grt_format(info, sizeof(info), "grt sealed data: weights %.*s %s %llu", GRT_HASH_DIGITS, m->seal_hash,
-			       id, m->sealed_bytes);
+	info_size = grt_format(info, sizeof(info), "grt sealed data: weights %.*s %s %llu", GRT_HASH_DIGITS,
+			       m->seal_hash, id, m->sealed_bytes);
 	done = grt_hkdf_sha512(m->key, sizeof(m->key), r->device.secret.at, m->chunk + SALT_OFFSET, SALT_SIZE,
 			       (const u8 *)info, info_size) &&
 	       (encrypts ? grt_gcm_encrypt(m->key, m->chunk, HEADER_SIZE, data, size, data + size) :
@@ -59,8 +59,9 @@ bool grt_open_chunk(struct grt_replayer *r, const void *shared, size_t size, str
 	if (version > VERSION)
 		return grt_fail(r, GRT_MALFORMED, "the weights were sealed by a later release; upgrade grt");
 	if (size <= GRT_SEAL_OVERHEAD || size != copied || !apply_cipher(r, size - GRT_SEAL_OVERHEAD, false))
-		return grt_fail(r, GRT_REFUSED, "the weights were altered, or sealed on another device, in another mode or "
-				"for another model; if grt was upgraded here, give its update certificate to `grt trust add`");
+		return grt_fail(r, GRT_REFUSED, "the weights were altered, or sealed on another device, in another "
+				"mode or for another model; if grt was upgraded here, give its update certificate to "
+				"`grt trust add`");
 	*plain = (struct reader){ chunk + HEADER_SIZE, chunk + HEADER_SIZE + size - GRT_SEAL_OVERHEAD, false };
 	return true;
 }

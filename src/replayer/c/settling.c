@@ -47,7 +47,7 @@ static bool chains_are_still(struct model *m)
 	return still;
 }
 
-/* Waits for an operation, or without one for the chains. An interrupt, which usually marks the end, cuts a wait short. */
+/* Waits for an operation, or else for the chains. An interrupt, which usually marks the end, cuts a wait short. */
 static void wait_for(struct model *m, const struct ending *ending, u32 wait_us, u32 limit_us)
 {
 	for (; wait_us < limit_us; wait_us *= 2) {
@@ -67,7 +67,7 @@ void grt_settled_write(struct grt_replayer *r, u32 reg, u32 value)
 
 	if (reg == GPU_COMMAND) {
 		ending.event = value <= HARD_RESET ? RESET_DONE : CLEAN_DONE;
-	} else if (is_power_switch(reg) && reg % 8 == 0) { /* No SKU has over 32 cores, so a high word starts nothing. */
+	} else if (is_power_switch(reg) && reg % 8 == 0) { /* No SKU has cores in the high word. */
 		ending = (struct ending){ PWRTRANS, POWER_DOMAINS, POWER_CHANGED_ALL };
 	} else if (reg >= AS_BASE && (reg - AS_BASE) % AS_SIZE == AS_COMMAND) {
 		ending = (struct ending){ reg - AS_COMMAND + AS_STATUS, 1, 0 };

@@ -50,8 +50,8 @@ bool grt_open_file(struct grt_replayer *r, u32 *version, u8 measurement[32])
 	copy_bytes(version, grt_take(&file, 4).at, 4);
 	copy_bytes(&chain_size, grt_take(&file, 4).at, 4);
 	if (*version > LATEST_VERSION)
-		return grt_fail(r, GRT_MALFORMED, "the recording is from a later release (version %u; this one reads up "
-				"to %u); upgrade grt", *version, LATEST_VERSION);
+		return grt_fail(r, GRT_MALFORMED, "the recording is from a later release (version %u; this one reads "
+				"up to %u); upgrade grt", *version, LATEST_VERSION);
 	file.end -= SIGNATURE_SIZE;
 	signed_part.end = file.end;
 	chain = grt_take(&file, chain_size);

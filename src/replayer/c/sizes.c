@@ -95,7 +95,8 @@ bool grt_check_shape(struct grt_replayer *r, u32 input, const s64 *shape, u64 ra
 	size_t used = 0;
 
 	for (u32 i = 0; fits && i < rank; i++)
-		fits = shape[i] >= limit_of(&r->m, tensor->axes[i], 0) && shape[i] <= limit_of(&r->m, tensor->axes[i], 1);
+		fits = shape[i] >= limit_of(&r->m, tensor->axes[i], 0) &&
+		       shape[i] <= limit_of(&r->m, tensor->axes[i], 1);
 	if (fits && grt_product(tensor->item_size, shape, tensor->rank) <= tensor->capacity)
 		return true;
 	for (u32 i = 0; i < tensor->rank; i++) {
@@ -125,8 +126,8 @@ bool grt_fill_size_table(struct grt_replayer *r)
 			if (tensor->axes[i] >= 0)
 				continue;
 			if (m->cells[-tensor->axes[i]] && m->cells[-tensor->axes[i]] != ~tensor->shape[i])
-				return grt_fail(r, GRT_BAD_SHAPE,
-						"input %u differs from an earlier one in a dimension that they share", input);
+				return grt_fail(r, GRT_BAD_SHAPE, "input %u differs from an earlier one in a dimension "
+						"that they share", input);
 			m->cells[-tensor->axes[i]] = ~tensor->shape[i];
 		}
 	}
