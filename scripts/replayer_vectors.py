@@ -119,6 +119,11 @@ def sum_of(operations):
     return [1, "add", sum_of(operations - 1), 1] if operations else 0
 
 
+def pad_serial_number(part):
+    """Gives the length of a certificate's serial number two bytes, where DER allows only one."""
+    return signing.der(0x30, part[4:10] + b"\x81" + part[10:])
+
+
 def files():
     good, frame = LISTED.sign(PLAIN), zstandard.compress(PLAIN)
     Case("least-recording", good).set_up().run(0, 0)("unload")
@@ -151,6 +156,7 @@ def chains():
     stretched = msgspec.structs.replace(other_code, measurements=(CODE.measurement,))
     update = signing.ENDORSEMENT.encode()
     saved = json.dumps(json.loads(update), indent=1, sort_keys=True).replace("/", "\\/").encode("utf-16")
+    unused_bit = LISTED.chain[3][:-65] + b"\1" + LISTED.chain[3][-64:]
     debug = {"mode": BootMode.DEBUG}
     for name, verdict, recorder, policy in (
         ("endorsed", "ok", HONEST, {}),
@@ -167,7 +173,12 @@ def chains():
         ("other-code-endorsed", "refused", signer(update=other_code.encode()), {}),
         ("altered-endorsement", "refused", signer(update=stretched.encode()), {}),
         ("endorsement-as-it-was-saved", "ok", signer(update=saved), {}),
-        ("endorsement-with-a-key-twice", "refused", signer(update=b'{"version":1,' + update[1:]), {}),
+        (
+            "endorsement-with-a-key-twice",
+            "refused",
+            signer(update=b'{"version":1' + update[update.index(b",") :]),
+            {},
+        ),
     ):
         Case(name, recorder.sign(PLAIN), verdict, provisioning(**policy))
     for name, verdict, recorder in (
@@ -184,6 +195,8 @@ def chains():
             signer(update=None, boot=signing.BOOT_LAYER._replace(**debug)),
         ),
         ("main-layer-in-debug-mode", "refused", signer(update=None, main=MAIN_LAYER._replace(**debug))),
+        ("padded-length", "refused", LISTED.rewritten(1, pad_serial_number)),
+        ("signature-with-an-unused-bit", "refused", LISTED.replacing(3, unused_bit)),
         ("unmeasured-layer", "refused", signer(update=None, boot=None)),
         (
             "altered-configuration",
@@ -197,6 +210,10 @@ def chains():
         ),
     ):
         Case(name, recorder.sign(PLAIN), verdict)
+    for year in (2028, 2100, 2400):
+        march = datetime(year, 3, 1)
+        record = provisioning(now=int(march.replace(tzinfo=UTC).timestamp()), accepted=(CODE.measurement,))
+        Case(f"valid-after-february-{year}", LISTED.redated(3, march, march).sign(PLAIN), "ok", record)
 
 
 def unreadable_bodies():
@@ -318,6 +335,8 @@ def actions():
     commands += [(0x1920, 2), (0x1004, 1), (0x2004, 1), (0x18E0, 1), (0x24, 1), (0x30, 7)]
     settling = setup(*([3, *command] for command in commands), [5, 50], [5, 60], [5, 70], settled=True)
     Case("settling", settling).set_up()
+    starts = [[3, 0x1860 + 0x80 * slot, 1] for slot in range(3)]
+    Case("settling-three-slots", setup(*starts * 40, settled=True)).set_up()
     Case(
         "settling-gives-up", setup([3, 0x180, 1], [3, 0x1860, 1], settled=True), gpu=ToyGpu(15, SIZE)
     ).set_up()

@@ -166,3 +166,26 @@ def test_both_ends_of_validity_count(home, party, judge, authority, redate, year
     chain = (*boot.layer.chain[:-1], redate(fused(home, party), authority, *dates).certificate)
     with pytest.raises(Refused, match="expired or is not valid yet"):
         judge(replace(boot, layer=Credential(boot.layer.key, chain)))
+
+
+@pytest.mark.parametrize("change", ["another serial number", "another extension", "reordered extensions"])
+def test_a_certificate_in_another_form_than_grts_is_refused(home, party, judge, authority, change):
+    boot, old = booted(home, party), fused(home, party).certificate
+
+    def reissued(serial=old.serial_number, extensions=tuple(old.extensions)):
+        dates = old.not_valid_before_utc.replace(tzinfo=None), old.not_valid_after_utc.replace(tzinfo=None)
+        builder = x509.CertificateBuilder(
+            old.issuer, old.subject, old.public_key(), serial, *dates, list(extensions)
+        )
+        chain = (*boot.layer.chain[:-1], builder.sign(authority.key, None))
+        return replace(boot, layer=Credential(boot.layer.key, chain))
+
+    extra = x509.Extension(x509.OCSPNoCheck.oid, False, x509.OCSPNoCheck())
+    changes = {
+        "another serial number": {"serial": 1},
+        "another extension": {"extensions": (*old.extensions, extra)},
+        "reordered extensions": {"extensions": list(old.extensions)[::-1]},
+    }
+    assert judge(reissued())
+    with pytest.raises(Refused, match="not in the form that grt issues"):
+        judge(reissued(**changes[change]))

@@ -7,6 +7,7 @@ world needs no general parser, and still agrees with this one on every chain.
 from datetime import datetime
 
 from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
 
 from grt_trust.boot import dice, endorsement
 from grt_trust.boot.certificates import Role, public_key, subject_id
@@ -34,7 +35,8 @@ def has_form(certificate: x509.Certificate, role: Role, issuer: x509.Certificate
         _der(_SEQUENCE, _ED25519, _der(_BITS, b"\0", public_key(certificate).public_bytes_raw())),
         _der(_EXPLICIT + 3, _der(_SEQUENCE, *_extensions(certificate, role, issuer))),
     )
-    return certificate.tbs_certificate_bytes == expected
+    signature = _der(_BITS, b"\0", certificate.signature)
+    return certificate.public_bytes(Encoding.DER) == _der(_SEQUENCE, expected, _ED25519, signature)
 
 
 def parse_layer(extension: bytes) -> dice.DiceInputs:
