@@ -6,15 +6,17 @@ recorder's batches of register accesses to the GPU shim, and verifies the signed
 
 import hashlib
 
+from client_tee.platforms.interface import Platform, acquire_gpu
 from client_tee.protocol.commands import Exchange, Recorded
 from gpushim import messages
 from gpushim.batch_timing import Stopwatch
 from gpushim.messages import Batch, Failed, Finished, Hello, RecordingPlan, Request
 from gpushim.shim import GpuShim
-from gpuspec.hardware import Gpu
 from gpuspec.skus import SKUS
 from grt_trust.errors import Refused
-from grt_trust.identity import DeviceIdentity
+from replayer.interpreter import Divergence
+from replayer.recording import RecordingBody
+from replayer.replay import Replayer
 from replayer.verify import open_recording, verify
 
 _MAX_REASON_LENGTH = 1000
@@ -22,7 +24,9 @@ _MAX_CIPHERTEXT_PER_ANSWER = 16 << 20
 
 
 class RecordingSession:
-    def __init__(self, device: DeviceIdentity, gpu: Gpu, request: Request) -> None:
+    def __init__(self, platform: Platform, request: Request) -> None:
+        device, gpu = platform.identity, platform.gpu
+        self._platform = platform
         self.channel = device.channel()
         self._device = device
         self._memory = gpu.memory
@@ -61,6 +65,8 @@ class RecordingSession:
         verify(recording, self._device.id, SKUS[self._device.sku], self._memory)
         if recording.skeleton_hash != self._skeleton_hash:
             raise Refused("the recorder signed a recording of another model; use another recorder")
+        if recording.driver != messages.DEFAULT_DRIVER:
+            self._rehearse(recording)
         return Recorded(
             finished.recording,
             finished.history,
@@ -69,6 +75,17 @@ class RecordingSession:
             self._shim.stats,
             finished.stats,
         )
+
+    def _rehearse(self, recording: RecordingBody) -> None:
+        """Tries a recording by a driver from outside grt, whose inferences may depend on earlier ones."""
+        acquire_gpu(self._platform)
+        try:
+            Replayer(self._platform.gpu, recording).rehearse()
+        except Divergence as divergence:
+            raise Divergence(
+                f"the recording would not replay twice: {divergence}; the driver must leave the GPU after an "
+                "inference as it found it"
+            ) from None
 
 
 def _safe_for_a_terminal(text: str) -> str:

@@ -113,7 +113,7 @@ class TeeService:
             case commands.Record(request=request), _:
                 self.unload()
                 acquire_gpu(self._platform)
-                self._state = RecordingSession(self._identity, self._gpu, request)
+                self._state = RecordingSession(self._platform, request)
                 return self._deliver(self._state, b"")
             case commands.Open(recording=data), _:
                 self._state = opened = self._open(data)

@@ -91,6 +91,7 @@ class Tunnel:
         self._memory.sync()  # any write may be the one that makes the GPU look at memory
         self._history.add_event(_WRITE, site.number, register)
         value = substitute(value, self._transcript.expected)
+        self._unrepeatable.note_write(register, value)
         self._transcript.add(Write(register, value), _origin(site))
         self._queue(site, Write(register, substitute(value, self._recorder_loop_results)))
 

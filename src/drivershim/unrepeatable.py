@@ -4,10 +4,12 @@ Such a value may stay a symbol for ever, and be written to another register. Onc
 number, its run depends on it, and no replay could follow that run.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from drivershim.register_port import AccessSite
+from drivershim.transcript import slots_named
 from replayer.actions import Assign, Branch, Poll, Read, Step
 from replayer.expressions import Expr, slots_in
 
@@ -29,32 +31,45 @@ class UnrepeatableValues:
     def __init__(self, registers: Mapping[int, str]) -> None:
         self._registers = registers
         self._sources: dict[int, _Source] = {}
+        self._written: dict[int, _Source | None] = {}  # by register, since the driver may read a value back
 
     def note_read(self, site: AccessSite, read: Read) -> None:
-        if read.register in self._registers and read.slot is not None:
+        if read.slot is None:
+            return
+        if read.register in self._registers:
             self._sources[read.slot] = _Source(self._registers[read.register], site)
+        elif source := self._written.get(read.register):
+            self._sources[read.slot] = source
+
+    def note_write(self, register: int, value: Expr) -> None:
+        self._written[register] = None if isinstance(value, int) else self._source(slots_in(value))
 
     def note_poll(self, site: AccessSite, loop: Poll) -> None:
         """Follows such values into the loop's variables.
 
-        A loop may end by a counter, but then the number of its iterations varies too, and so does a variable
-        that builds on its own last value.
+        A branch on a counter may go either way, after any number of iterations. So a variable repeats only if
+        every path from that branch gives it the same value, which owes nothing to an earlier iteration.
         """
         steps = list(_flattened((loop.start, *loop.body)))
-        inputs: dict[int, set[int]] = {}
-        tested: set[int] = set()
         for step in steps:
             if isinstance(step, Read):
                 self.note_read(site, step)
-            elif isinstance(step, Branch):
-                tested.update(slots_in(step.condition))
-            elif isinstance(step, Assign):
+        if not self._source(slots_named([loop])):
+            return
+        inputs: defaultdict[int, set[int]] = defaultdict(set)  # the slots on which each variable depends
+        for step in steps:
+            if isinstance(step, Assign):
                 for slot, value in zip(step.slots, step.values, strict=True):
-                    inputs.setdefault(slot, set()).update(slots_in(value))
-        for slot, used in inputs.items():
-            if slot in used:
-                used |= tested
-        for _ in inputs:  # Each round follows the values one assignment further.
+                    inputs[slot].update(slots_in(value))
+        variables = set(inputs)
+        carried = {slot for slot, used in inputs.items() if used & variables}
+        for step in steps:
+            if isinstance(step, Branch):
+                endings = list(_endings((step,)))
+                for slot in variables:
+                    if slot in carried or any(ending.get(slot) != endings[0].get(slot) for ending in endings):
+                        inputs[slot].update(slots_in(step.condition))
+        for _ in variables:  # Each round follows the values one assignment further.
             for slot, used in inputs.items():
                 if source := self._source(sorted(used)):
                     self._sources.setdefault(slot, source)
@@ -64,9 +79,9 @@ class UnrepeatableValues:
         if source := self._source(slots_in(value)):
             raise UnrepeatableValue(
                 f"the driver needs a number at {_place(site)} that comes from {source.register}, read at "
-                f"{_place(source.site)}. That register never repeats, so no recording could replay; "
-                "neither test nor print its value, and return it or store it in a global or on the heap, "
-                "not through a pointer to the stack"
+                f"{_place(source.site)}. That register never repeats, so no recording could replay. Such a "
+                "value may not be tested, printed, stored through a pointer to the stack, or lie in memory "
+                "while assembly, an atomic or an unknown function runs"
             )
 
     def _source(self, slots: Iterable[int]) -> _Source | None:
@@ -81,6 +96,19 @@ def _flattened(steps: Iterable[Step]) -> Iterator[Step]:
         yield step
         if isinstance(step, Branch):
             yield from _flattened((*step.taken, *step.otherwise))
+
+
+def _endings(steps: Sequence[Step]) -> Iterator[dict[int, Expr]]:
+    """Yields what each path through the steps assigns. A path's only assignment is at its end."""
+    last = [step for step in steps if isinstance(step, Branch | Assign)][-1:]
+    match last:
+        case [Branch(taken=taken, otherwise=otherwise)]:
+            yield from _endings(taken)
+            yield from _endings(otherwise)
+        case [Assign(slots=slots, values=values)]:
+            yield dict(zip(slots, values, strict=True))
+        case _:
+            yield {}
 
 
 def _place(site: AccessSite) -> str:

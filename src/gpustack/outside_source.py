@@ -15,6 +15,8 @@ from gpustack.toolchain import ToolchainError, preprocess
 
 _GRT_FOLDER = Path(__file__).parent
 _ENTERED_FILE = re.compile(r'^# \d+ "((?!<)(?:[^"\\\n]|\\.)*)" 1\b', re.MULTILINE)
+_STRING_JOINT = re.compile(r'"\s*(?:^#.*\s*)*"', re.MULTILINE)
+_ASSEMBLER_INCLUDE = re.compile(r'\.inc(?:bin|lude)(?=(?:\s|\\t)*\\")', re.IGNORECASE)
 _ESCAPE = re.compile(rb"\\([0-7]{3}|.)")
 
 
@@ -47,6 +49,9 @@ def _preprocess(folder: Path, unit: str | Path, flags: Sequence[str]) -> str:
         path = Path(_unescape(spelt)).resolve()
         if not any(map(path.is_relative_to, allowed)):
             raise ToolchainError(f"{unit} includes {str(path)!a}, which is not one of the measured files")
+    # The assembler opens files too. C joins adjacent strings before it sees them.
+    if directive := _ASSEMBLER_INCLUDE.search(_STRING_JOINT.sub("", text)):
+        raise ToolchainError(f"{unit} has the assembler's {directive[0]}, whose file would not be measured")
     return text
 
 

@@ -69,6 +69,14 @@ class Replayer:
     def tear_down(self) -> None:
         self._play(*self._decode(*self._teardown))
 
+    def rehearse(self) -> None:
+        """Replays everything on what the memory holds, and each entry point again. Raises `Divergence`."""
+        self.set_up()
+        for layers in (range(len(self._layers)), *reversed(self.recording.entry_layers)):
+            for name, actions in self._layers[layers.start : layers.stop]:
+                self._play(name, actions)
+        self.tear_down()
+
     def _status(self) -> memoryview:
         """Returns a view of the bad-index flag, or of spare zeros if the recording has no such flag."""
         address = self.recording.status_address

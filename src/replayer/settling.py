@@ -63,9 +63,11 @@ class SettledRegisters:
             if register in _SLOT_COMMANDS:
                 self._unfinished.add(_SLOT_COMMANDS[register])
         if self._unfinished:
-            self._settle_chains()
+            self._wait_until(self._chains_are_still, _FIRST_JOB_WAIT_US, JOB_LIMIT_US)
 
     def wait_for_interrupt(self, timeout_us: int) -> int:
+        if self._unfinished:  # The driver's patience may be longer than our own.
+            self._wait_until(self._chains_are_still, _FIRST_JOB_WAIT_US, timeout_us)
         # Lines reach the CPU one by one, so only the registers show the whole set.
         if lines := self._lines():
             return lines
@@ -91,9 +93,6 @@ class SettledRegisters:
         if any(map(self.read, operation.busy)):
             return False
         return not operation.event or bool(self.read(_GPU_EVENTS) & operation.event)
-
-    def _settle_chains(self) -> None:
-        self._wait_until(self._chains_are_still, _FIRST_JOB_WAIT_US, JOB_LIMIT_US)
 
     def _chains_are_still(self) -> bool:
         """Forgets the slots that are idle, and returns whether the others wait for the driver."""

@@ -56,7 +56,9 @@ def test_an_unsafe_recording_is_not_opened(signed):
 
 def test_an_unsafe_recording_is_not_accepted_from_a_recorder(signed, monkeypatch):
     device, honest, unsafe = signed
-    session = RecordingSession(device, TracedGpu(), messages.Request(SKELETON, "pipelined"))
+    session = RecordingSession(
+        SimulatedPlatform(device, TracedGpu()), messages.Request(SKELETON, "pipelined")
+    )
     monkeypatch.setattr(Channel, "feed", lambda _, message: [message])
 
     def finish(recording):

@@ -124,6 +124,23 @@ def test_what_is_built_is_what_was_read_with_the_manifests_flags_and_names(tmp_p
     assert "status" in {site.function for site in _build("tiny", source, stack().code).sites}
 
 
+def test_the_assembler_cannot_include_a_file_either(tmp_path):
+    folder = plugin(tmp_path / "a", {"b.c": '#define BIN "bin"\n__asm__(".inc" BIN " \\"other.bin\\"");\n'})
+    with pytest.raises(ToolchainError, match=r"b\.c has the assembler's \.incbin"):
+        load_stack(plugins=[folder])
+
+
+def test_a_recording_that_would_fail_on_its_second_inference_is_withheld(device):
+    folder = shutil.copytree(PICO, device.folder / "untidy")
+    line = next(line for line in (PICO / "gpu.c").read_text().splitlines() if "JS_HEAD_NEXT" in line)
+    untidy = "{ u32 jobs = readl(pico->regs + 0xf04); if (jobs < 99) writel(jobs + 1, pico->regs + 0xf04); }"
+    (folder / "gpu.c").write_text((PICO / "gpu.c").read_text().replace(line, untidy + line))
+    (device.folder / "m.onnx").write_bytes(small_network(0).SerializeToString())
+    record = ("record", "m.onnx", "-o", "m.grt", "--driver", "pico")
+    refusal = device.refusal(5, *record, GRT_SERVE_DRIVER_PLUGIN=str(folder))
+    assert "would not replay twice" in refusal and "SHADER_CONFIG" in refusal
+
+
 def test_a_header_outside_the_measured_files_cannot_be_included(tmp_path):
     (tmp_path / "outside.h").write_text("")
     folder = plugin(tmp_path / "a", {"b.c": f'#include "{tmp_path}/outside.h"\n'})

@@ -12,6 +12,8 @@ from support.loopback import Snippet, TracedGpu
 from support.ports import PRELUDE
 
 SOURCE = """
+#include <linux/jiffies.h>
+
 #define GPU_ID 0x0
 #define GPU_STATUS 0x34
 #define LATEST_FLUSH 0x38
@@ -64,6 +66,18 @@ long wait_for_status(void)
 		return 0;
 	return 1;
 }
+
+static long wait_by_the_clock(unsigned int offset)
+{
+	unsigned long end = jiffies + msecs_to_jiffies(3);
+
+	while (!rd(offset) && time_before(jiffies, end))
+		udelay(100);
+	return time_before(jiffies, end);
+}
+
+long in_time(void) { return wait_by_the_clock(GPU_ID); }
+long too_late(void) { return wait_by_the_clock(GPU_STATUS); }
 
 long unpredictable(void)
 {
@@ -175,6 +189,13 @@ def test_listing_2_is_offloaded_and_its_predicate_predicted(driver):
     assert offloaded.wire.gpu.trace == blocking.wire.gpu.trace
     assert offloaded.result == blocking.result
     assert [type(action) for action in offloaded.result[1]] == [Write, Poll, Write, Expect]
+
+
+@pytest.mark.parametrize("mode", ["m", "pipelined"])
+@pytest.mark.parametrize("function, result", [("in_time", 1), ("too_late", 0)])
+def test_the_clock_shows_afterwards_that_a_poll_has_timed_out(driver, mode, function, result):
+    value, actions, _ = driver.run(function, mode).result
+    assert (value, type(actions[0])) == (result, Poll)
 
 
 @pytest.mark.parametrize("chance", [0.1, 0.5])

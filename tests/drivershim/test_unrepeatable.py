@@ -78,6 +78,38 @@ long last_count_of_a_poll(void)
 	return copy; /* last_count_of_a_poll */
 }
 
+long flag_of_a_poll(void)
+{
+	u32 start = rd(CYCLE_COUNT), slow = 0, id;
+
+	do {
+		id = rd(GPU_ID);
+		if (rd(CYCLE_COUNT) - start > 100000)
+			slow = 1;
+	} while (!id);
+	return slow; /* flag_of_a_poll */
+}
+
+long exit_of_a_poll(void)
+{
+	u32 start = rd(CYCLE_COUNT);
+
+	while (!rd(GPU_ID)) /* exit_of_a_poll */
+		if (rd(CYCLE_COUNT) - start > 100000)
+			return -1;
+	return 0;
+}
+
+long read_back(void)
+{
+	wr(JM_CONFIG, rd(LATEST_FLUSH));
+	wr(JM_CONFIG, 0);
+	if (rd(JM_CONFIG))
+		return 0;
+	wr(JM_CONFIG, rd(LATEST_FLUSH));
+	return rd(JM_CONFIG); /* read_back */
+}
+
 long rounds_of_a_poll(void)
 {
 	u32 rounds = 0;
@@ -102,6 +134,9 @@ def driver(tmp_path_factory):
         ("tested_later", "LATEST_FLUSH"),
         ("printed", "TIMESTAMP_HI"),
         ("last_count_of_a_poll", "CYCLE_COUNT_LO"),
+        ("flag_of_a_poll", "CYCLE_COUNT_LO"),
+        ("exit_of_a_poll", "CYCLE_COUNT_LO"),
+        ("read_back", "LATEST_FLUSH"),
         ("rounds_of_a_poll", "CYCLE_COUNT_LO"),
     ],
 )

@@ -119,6 +119,12 @@ def test_every_mode_and_timing_gives_one_recording_that_holds_at_every_timing(sk
             assert_same_outputs(replay(steady, TracedGpu(sku, seed + 9, timing), MODEL, runs=5), expected)
 
 
+def test_a_job_that_outlasts_the_limit_is_waited_for_as_long_as_the_driver_would(skeleton, expected):
+    recording = record(skeleton, "pipelined").result
+    with mock.patch("replayer.settling.JOB_LIMIT_US", 0):
+        assert_same_outputs(replay(recording, TracedGpu(), MODEL, runs=2), expected)
+
+
 @pytest.fixture(scope="module")
 def unsettled(skeleton):
     """What a device of release 0.1 records: it speaks protocol 1, and does not settle its GPU."""

@@ -17,6 +17,7 @@ _Bool host_is_dma(const void *address);
 const void *host_register_address(grt_word offset);
 unsigned int host_register_offset(const volatile void *address);
 grt_word host_clock_ns(void);
+void host_clock_skip(grt_word nanoseconds);
 void panic(const char *format, ...) __attribute__((noreturn));
 
 void *realloc(void *block, grt_size size);

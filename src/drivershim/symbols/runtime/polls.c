@@ -11,9 +11,13 @@
  *
  * A poll's delays are constants. So where a delay changes with a variable, the back-off, each path starts by
  * branching on that variable, which is then a number. Its values are found as the paths produce them.
+ *
+ * The kernel's clock stands still in a poll, since the number of iterations varies. But a driver may look at the
+ * clock again to see whether the loop has timed out, so an exit that the clock has decided moves it on.
  */
 
 enum { ELAPSED_NS, EXIT_TAKEN, OWN_VARIABLES };
+enum { TIMED_OUT = 1 << 16 }; /* is added to the number of such an exit */
 enum { MAX_PATHS = 64, MAX_DECISIONS = 16, MAX_DESCRIPTION_WORDS = 1 << 14, JUMP_BUFFER_WORDS = 128 };
 enum { MAX_BACK_OFF_VALUES = 16, MAX_PATHS_WITH_BACK_OFF = 128 };
 enum { NS_PER_SECOND = 1000000000, NS_PER_TICK_READ = 1000, TICK_FRACTION_BITS = 40 };
@@ -232,9 +236,25 @@ _Bool grt_poll_branch(grt_value condition)
 	return path.decisions[path.depth++].taken;
 }
 
+/* Returns whether the last decision on the current path has tested the time that has passed. */
+static _Bool clock_has_decided(void)
+{
+	grt_word words[MAX_ENCODED_WORDS], *end;
+
+	if (!path.depth)
+		return 0;
+	end = grt_encode(words, (grt_value){ .tag = path.decisions[path.depth - 1].condition });
+	for (const grt_word *node = words + 1; node < end; node += *node < LEAF_CONSTANT ? 1 : 2)
+		if (*node == LEAF_LOOP_SLOT && node[1] == loop.count + ELAPSED_NS)
+			return 1;
+	return 0;
+}
+
 /* Every path ends with the next value of every variable. The bridge drops those that are not needed. */
 static void add_ending(int exit)
 {
+	if (exit != GRT_REPEAT && clock_has_decided())
+		exit += TIMED_OUT;
 	add_word(exit == GRT_REPEAT ? STEP_REPEAT : STEP_LEAVE);
 	for (unsigned int index = 0; index < loop.count; index++)
 		add_value(*loop.variables[index].value);
@@ -250,6 +270,7 @@ static void add_ending(int exit)
 static int offload(void)
 {
 	grt_word slots[GRT_MAX_LOOP_VARIABLES + OWN_VARIABLES];
+	int exit = loop.exit;
 
 	if (!loop.reads || loop.exit == GRT_REPEAT)
 		grt_abandon_poll();
@@ -262,9 +283,12 @@ static int offload(void)
 	grt_ask_poll(loop.site, loop.description, loop.end, slots);
 	for (unsigned int index = 0; index < loop.count; index++)
 		*loop.variables[index].value = grt_slot(slots[index], loop.variables[index].type);
-	if (!loop.several_exits)
-		return loop.exit;
-	return grt_force(loop.site, grt_slot(slots[loop.count + EXIT_TAKEN], 32));
+	if (loop.several_exits)
+		exit = grt_force(loop.site, grt_slot(slots[loop.count + EXIT_TAKEN], 32));
+	if (exit < TIMED_OUT)
+		return exit;
+	host_clock_skip(grt_force(loop.site, grt_slot(slots[loop.count + ELAPSED_NS], 64)));
+	return exit - TIMED_OUT;
 }
 
 /* Ends a path and jumps back to explore the next. After the last, returns the exit that the loop takes. */

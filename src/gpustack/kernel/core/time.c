@@ -11,6 +11,11 @@ uint64_t host_clock_ns(void)
 	return now_ns;
 }
 
+void host_clock_skip(uint64_t nanoseconds)
+{
+	now_ns += nanoseconds;
+}
+
 void clock_jump_to(u64 time_ns)
 {
 	now_ns = time_ns;

@@ -20,3 +20,6 @@ uint32_t host_register_offset(const volatile void *address);
 
 /* Returns the time. Unlike ktime_get, it does not advance the clock. */
 uint64_t host_clock_ns(void);
+
+/* Advances the clock by time that the GPU has already seen pass. */
+void host_clock_skip(uint64_t nanoseconds);
