@@ -203,7 +203,7 @@ void grt_check_memory_write(struct grt_replayer *r, u64 address, struct reader d
 bool grt_holds_table(const struct grt_replayer *r, u64 address, u64 size);
 bool grt_play(struct grt_replayer *r, u32 segment);
 void grt_settled_write(struct grt_replayer *r, u32 reg, u32 value);
-u32 grt_settled_wait(u32 timeout_us);
+u32 grt_settled_wait(struct grt_replayer *r, u32 timeout_us);
 u64 grt_product(u64 product, const s64 *sizes, u32 count);
 void grt_read_size_table(struct grt_replayer *r);
 bool grt_check_shape(struct grt_replayer *r, u32 input, const s64 *shape, u64 rank, bool is_state);

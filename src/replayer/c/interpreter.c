@@ -65,7 +65,7 @@ static void read_or_wait(struct grt_replayer *r, enum tag tag, u32 items)
 	if (tag == READ)
 		value = grt_board_read(operand);
 	else
-		value = r->m.settled ? grt_settled_wait(operand) : grt_board_wait_for_interrupt(operand);
+		value = r->m.settled ? grt_settled_wait(r, operand) : grt_board_wait_for_interrupt(operand);
 	*slot = value;
 	recorded = items > 3 && !grt_read_nil(in) ? grt_read_word(in) : value;
 	if (value == recorded)

@@ -48,7 +48,7 @@ static bool chains_are_still(struct model *m)
 }
 
 /* Waits for an operation, or else for the chains. An interrupt, which usually marks the end, cuts a wait short. */
-static void wait_for(struct model *m, const struct ending *ending, u32 wait_us, u32 limit_us)
+static void wait_for(struct model *m, const struct ending *ending, u64 wait_us, u32 limit_us)
 {
 	for (; wait_us < limit_us; wait_us *= 2) {
 		u32 interrupted = grt_board_wait_for_interrupt(wait_us);
@@ -96,9 +96,12 @@ static u32 high_lines(void)
 	return lines;
 }
 
-u32 grt_settled_wait(u32 timeout_us)
+u32 grt_settled_wait(struct grt_replayer *r, u32 timeout_us)
 {
-	u32 lines = high_lines();
+	u32 lines;
 
+	if (r->m.unfinished_slots) /* The driver's patience may be longer than our own. */
+		wait_for(&r->m, NULL, FIRST_JOB_WAIT_US, timeout_us);
+	lines = high_lines();
 	return lines || !grt_board_wait_for_interrupt(timeout_us) ? lines : high_lines();
 }
