@@ -39,21 +39,23 @@ static int compare(ktime_t a, ktime_t b) { if (a < b) return -1; if (a > b) retu
     } result; })
 """
 
-# Each case: the body of a function, and how many values it forces. A deadline adds one: whether, or when, it passed.
+# Each case: the body of a function, and how many values it forces. A deadline that passes adds the time.
 OFFLOADED = {
     "while": ("while (rd(A) & 1) udelay(2);", 0),
     "do": ("u32 v; int n = 9; do v = rd(A); while ((v & 1) && --n); wr(B, v + n);", 0),
     "for": ("int i; for (i = 0; i < g.limit; i++) if (!(rd(A) & 1)) break; if (i == 9) return 1;", 1),
     "continue": ("for (u8 i = 250; i != 3; i++) { if (rd(A) & 1) continue; wr(B, i); break; }", 1),
     "helpers": ("int n = 9; while (busy() && n--) usleep_range(5, 10);", 0),
-    "iopoll": ("u32 v; return readl_poll_timeout(window + A, v, !(v & 1), 10, 30);", 2),
+    "iopoll": ("u32 v; return readl_poll_timeout(window + A, v, !(v & 1), 10, 30);", 2, 3),
     "iopoll_atomic": (
         "u32 v; readl_relaxed_poll_timeout_atomic(window + A, v, !(v & 1), 0, 6); wr(B, v);",
         2,
+        3,
     ),
     "deadline": (
         "udelay(40); ktime_t end = ktime_get() + 20000;"
         "while (rd(A) & 1) { if (ktime_get() > end) return 1; ndelay(2500); }",
+        1,
         2,
     ),
     "complaint": (
@@ -151,8 +153,8 @@ def test_a_simple_loop_becomes_one_poll(bench, name):
     for outcome in outcomes:
         assert len(polls(outcome)) == 1
         assert polls(outcome) == polls(outcomes[0])
-        assert len(outcome.port.forced) == OFFLOADED[name][1]
         assert A not in outcome.port.pinned()
+    assert {len(outcome.port.forced) for outcome in outcomes} == set(OFFLOADED[name][1:])
 
 
 @pytest.mark.parametrize("name", FALLING_BACK)
