@@ -9,6 +9,7 @@
 #include <crypto_sign_ed25519.h>
 #include <kernel/panic.h>
 #include <stdlib.h>
+#include <string.h>
 #include <string_ext.h>
 #include <tee/tee_cryp_hkdf.h>
 #include <tee/tee_cryp_utl.h>
@@ -49,8 +50,9 @@ bool grt_ed25519_verify(const uint8_t signature[64], const uint8_t *message, siz
 static bool gcm(const uint8_t *key, const uint8_t *header, size_t header_size, uint8_t *data, size_t size,
 		const uint8_t *tag, uint8_t *new_tag)
 {
+	static uint8_t source[16384];
 	TEE_OperationMode mode = new_tag ? TEE_MODE_ENCRYPT : TEE_MODE_DECRYPT;
-	size_t room = size, tag_size = TAG_SIZE;
+	size_t room = 0, tag_size = TAG_SIZE;
 	void *context = NULL;
 	TEE_Result error = crypto_authenc_alloc_ctx(&context, TEE_ALG_AES_GCM);
 
@@ -59,10 +61,17 @@ static bool gcm(const uint8_t *key, const uint8_t *header, size_t header_size, u
 	error = crypto_authenc_init(context, mode, key, KEY_SIZE, nonce, sizeof(nonce), TAG_SIZE, header_size, size);
 	if (!error)
 		error = crypto_authenc_update_aad(context, mode, header, header_size);
+	/* In place, OP-TEE's code for Arm's AES instructions would hash the last of an odd number of blocks too late. */
+	for (size_t done = 0; !error && done < size; done += room) {
+		room = MIN(size - done, sizeof(source));
+		memcpy(source, data + done, room);
+		error = crypto_authenc_update_payload(context, mode, source, room, data + done, &room);
+	}
+	memzero_explicit(source, sizeof(source));
 	if (!error && new_tag)
-		error = crypto_authenc_enc_final(context, data, size, data, &room, new_tag, &tag_size);
+		error = crypto_authenc_enc_final(context, source, 0, source, &room, new_tag, &tag_size);
 	else if (!error)
-		error = crypto_authenc_dec_final(context, data, size, data, &room, tag, tag_size);
+		error = crypto_authenc_dec_final(context, source, 0, source, &room, tag, tag_size);
 	crypto_authenc_final(context);
 	crypto_authenc_free_ctx(context);
 	return !error;

@@ -1,7 +1,7 @@
 """Checks that the secure world and the process TEE give the same bits.
 
-It replays each benchmark network, and MiniLM over a range of lengths, from one recording on both platforms. It prints
-its counts as JSON, and exits with status 1 if any output differs. Run it as:
+It replays each benchmark network, and MiniLM over a range of lengths, from one recording on both platforms.
+It prints its counts as JSON, and exits with status 1 if any output differs. Run it as:
 
   python -m grt.bench.platforms --driver mali
 """

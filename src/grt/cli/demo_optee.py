@@ -110,7 +110,5 @@ def _read_memory(tee: Tee, address: int) -> str:
 def _as_root(tee: Tee, access: BusAccess) -> int | None:
     try:
         return tee.invoke(access, BusValue).value
-    except TrustError as error:
-        if "Bus error" not in str(error):
-            raise
+    except TrustError:
         return None

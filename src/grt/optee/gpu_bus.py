@@ -15,7 +15,9 @@ _TICK_US = 100_000
 class GpuBus:
     """The simulated GPU's end of a socket. Its methods raise EOFError or ConnectionError."""
 
-    def __init__(self, gpu: SimulatedGpu, connection: socket.socket, on_silence: Callable[[float], None]) -> None:
+    def __init__(
+        self, gpu: SimulatedGpu, connection: socket.socket, on_silence: Callable[[float], None]
+    ) -> None:
         """While the machine asks for nothing, `on_silence` is called now and then with the seconds so far."""
         self._gpu = gpu
         self._connection = connection

@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+import signal
 import socket
 import struct
 import subprocess
@@ -20,6 +21,7 @@ from simgpu.gpu import SimulatedGpu
 
 MAX_ARGUMENTS = 256 << 10
 MAX_DATA = 2 << 20
+BUS_ERROR = 128 + signal.SIGBUS  # the status of a script that has touched what Linux may not
 
 _SHELL = 0xFFFF_FFFF
 _MAILBOX = struct.Struct("<8I")

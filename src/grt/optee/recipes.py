@@ -35,9 +35,11 @@ _OPTEE_OPTIONS = (
     *("CFG_WITH_USER_TA=n", "CFG_REE_FS=n", "CFG_REE_FS_TA=n", "CFG_SECSTOR_TA=n", "CFG_SYSTEM_PTA=n"),
     *("CFG_ENABLE_EMBEDDED_TESTS=n", "CFG_NOTIF_TEST_WD=n", "CFG_CORE_ASYNC_NOTIF=n"),
 )
-# The machine stands still between requests, which Linux's watchdogs would take for a stall.
 _KERNEL_ARGUMENTS = (
-    "console=ttyAMA0 quiet cryptomgr.notests nowatchdog rcupdate.rcu_cpu_stall_suppress=1 panic=-1"
+    *("console=ttyAMA0", "quiet", "cryptomgr.notests", "panic=-1"),
+    "iomem=relaxed",  # Root may try any address, so that only the hardware stops it.
+    # The machine stands still between requests, which Linux's watchdogs would take for a stall.
+    *("nowatchdog", "rcupdate.rcu_cpu_stall_suppress=1"),
 )
 
 
@@ -155,7 +157,7 @@ def _write_device_tree(folder: Path) -> None:
     (folder / "padded.dtb").unlink()
     end = layout.ROOT_BASE + (folder / "root.cpio").stat().st_size
     for kind, name, value in (
-        ("-ts", "bootargs", _KERNEL_ARGUMENTS),
+        ("-ts", "bootargs", " ".join(_KERNEL_ARGUMENTS)),
         ("-tx", "linux,initrd-start", f"{layout.ROOT_BASE:x}"),
         ("-tx", "linux,initrd-end", f"{end:x}"),
     ):

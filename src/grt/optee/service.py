@@ -11,7 +11,7 @@ from gpushim.messages import Blame, Failed
 from gpuspec.shaders import ITEM_SIZES
 from grt.errors import InputError, TeeDied
 from grt.optee import layout
-from grt.optee.guest import Guest
+from grt.optee.guest import BUS_ERROR, Guest
 from grt.optee.pseudo_ta import PseudoTa, ReplayerError, Status, Transfer
 from grt_trust.signed_file import unverified_body
 from replayer.recording import RecordingBody
@@ -136,9 +136,11 @@ class SecureWorldService:
             f"devmem {start + _WORD_SIZE * number:#x} 32 {word if writing else ''}"
             for number, word in enumerate(words)
         ]
-        status, output = self._guest.shell("\n".join(["set -e", *lines, "true"]))  # The shell stays to report a signal.
+        status, output = self._guest.shell("\n".join(["set -e", *lines]))
+        if status == BUS_ERROR:
+            return Failure(Failed("trust", f"root in Linux gets a bus error at {start:#x}"))
         if status:
-            return Failure(Failed("trust", f"root in Linux cannot reach {start:#x}: {output.strip()}"))
+            raise InputError(f"root in Linux cannot try {start:#x}: {output.strip()}")
         values = [int(word, 16) for word in output.split()]
         if access.kind == "read memory":
             self._window[: access.value] = b"".join(value.to_bytes(_WORD_SIZE, "little") for value in values)

@@ -14,6 +14,7 @@ from grt import engine_build
 from grt.model import Model
 from grt.optee import layout
 from grt.optee.board import running_board
+from grt.optee.guest import BUS_ERROR
 from grt.optee.pseudo_ta import PseudoTa, ReplayerError, Status, Transfer
 from grt.optee.recipes import compile_for_guest
 from grt.recordings.provider import RecordingProvider
@@ -59,12 +60,12 @@ class Root:
     def peek(self, address):
         """Returns the word, or None after a bus error."""
         status, output = self.guest.shell(f"devmem {address:#x} 32")
-        assert not status or "Bus error" in output
+        assert status in (0, BUS_ERROR), output
         return None if status else int(output, 16)
 
     def poke(self, address, value):
         status, output = self.guest.shell(f"devmem {address:#x} 32 {value:#x}")
-        assert not status or "Bus error" in output
+        assert status in (0, BUS_ERROR), output
         return not status
 
     def probe(self, mode, stdin):
@@ -122,6 +123,20 @@ def test_a_marker_in_sealed_weights_is_nowhere_in_linuxs_ram(root):
     assert root.probe("scan", inverted)[0] > 200, "plain weights do pass through Linux"
 
 
+@pytest.mark.parametrize("size", [1, 15, 16, 17, 48, 4095])
+def test_chunks_of_any_size_are_sealed_and_opened(root, size):
+    plain, replayer = WEIGHTS.tobytes(), root.replayer
+    seal_id = replayer.begin_sealing(root.model.hash)
+    chunks = [replayer.seal(piece) for piece in (plain[:size], plain[size:]) if piece]
+    assert MARKER not in b"".join(chunks)
+    replayer.open(root.model.recording)
+    replayer.load(root.model.hash, seal_id)
+    for chunk in chunks:
+        replayer.unseal(chunk)
+    replayer.set_up()
+    root.assert_runs()
+
+
 def test_the_gpu_faults_while_it_is_locked_and_is_zeros_before_and_after(root):
     planted = root.model.address + (8 << 20)
     assert root.poke(planted, 7) and root.poke(GPU_MASK, 1)
@@ -141,7 +156,8 @@ def test_the_lock_the_arena_and_the_secure_flash_are_never_linuxs(root, address)
 
 
 def test_a_client_that_dies_leaves_the_gpu_scrubbed_and_another_must_wait_for_that(root):
-    script = f"cat > /r; probe hold {root.model.hash} < /r > /held & until [ -s /held ]; do sleep 0.1; done; cat /held"
+    script = f"cat > /r; probe hold {root.model.hash} < /r > /held &"
+    script += " until [ -s /held ]; do sleep 0.1; done; cat /held"
     assert root.guest.shell(script, root.model.recording) == (0, "0\n")
     assert root.peek(GPU_ID) is None and root.gpu.memory.view(root.model.address, 4) == b"ZZZZ"
     with pytest.raises(RuntimeError, match=f"{BUSY:#x}"):
@@ -186,7 +202,7 @@ def test_a_false_interrupt_on_the_wire_does_no_harm_and_a_missing_one_is_a_diver
     root.assert_runs()
     assert next(turns) > 4
     monkeypatch.setattr(gpu._injector, "next_chain", lambda: "hang")
-    with pytest.raises(ReplayerError, match="no interrupt came") as failure:
+    with pytest.raises(ReplayerError, match="stopped in layer 0") as failure:
         root.assert_runs()
     assert failure.value.status is Status.DIVERGED
     root.assert_unlocked_and_scrubbed()

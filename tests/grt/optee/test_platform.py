@@ -37,9 +37,7 @@ def phone(machine, home):
 
 
 def emulators(pid=None):
-    return [
-        child for child, line in descendants(pid or os.getpid()).items() if line.startswith("qemu-system")
-    ]
+    return [child for child, line in descendants(pid or os.getpid()).items() if "grt-gpu" in line]
 
 
 def assert_same_bits(first, second):
@@ -58,8 +56,10 @@ def test_the_demo_tells_its_story(phone):
 
 
 def test_run_records_by_a_process_tee_says_so_and_times_layers(phone):
-    done = phone.attempt("run", "m.onnx", "--input", "in.npz", "-o", "new.npz", "--layers", ":", *OPTEE)
-    assert done.returncode == 0 and "cannot record yet" in done.stderr and "MaxPool" in done.stdout
+    done = phone.attempt(
+        "run", "m.onnx", "--input", "in.npz", "-o", "new.npz", "--layers", ":", "--chain", 2, *OPTEE
+    )
+    assert done.returncode == 0 and "cannot record yet" in done.stderr and "Milliseconds" in done.stdout
     assert_same_bits(np.load(phone.folder / "new.npz").values(), phone.expected.values())
 
 
@@ -84,8 +84,10 @@ def test_a_recording_of_release_0_1_replays(tmp_path, monkeypatch):
     monkeypatch.setenv("GRT_HOME", str(kept / "home"))
     outputs = []
     for platform in ("process", "optee"):
-        with grt.Session(kept / "model.onnx", offline=True, platform=platform) as session:
-            feeds = {each.name: np.ones(each.shape, np.float32) for each in session.get_inputs()}
+        with grt.Session(
+            kept / "model.onnx", pin={"to": [2, 12]}, offline=True, platform=platform
+        ) as session:
+            feeds = {"x": np.ones((2, 2, 4, 4), np.float32)}
             outputs.append(session.run(None, feeds))
     assert_same_bits(*outputs)
 

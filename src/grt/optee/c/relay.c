@@ -74,7 +74,9 @@ static void run_script(struct mailbox *mailbox)
 		execl("/bin/sh", "sh", "-c", script, NULL);
 		_exit(127);
 	}
-	mailbox->a = wait(&status) > 0 && WIFEXITED(status) ? WEXITSTATUS(status) : 255;
+	if (wait(&status) < 0)
+		err(EXIT_FAILURE, "cannot run a script");
+	mailbox->a = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
 	mailbox->b = pread(output, data.buffer, MAX_DATA, 0);
 	mailbox->result = TEEC_SUCCESS;
 	close(input);
