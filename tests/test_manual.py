@@ -27,8 +27,8 @@ from support.paths import ROOT
 from support.training import classifier, examples_of, node
 
 PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
-# These need minutes, Linux's source, and a real GPU's trace. Their commands have tests of their own.
-ONLY_PARSED = ("performance", "drivers", "debugging")
+# These need minutes, Linux's source, a real GPU's trace and QEMU. Their commands have tests of their own.
+ONLY_PARSED = ("performance", "drivers", "debugging", "trustzone")
 
 
 def save_model(reader, shape, *open_sizes):

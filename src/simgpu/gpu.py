@@ -3,6 +3,8 @@
 Time is virtual. Each access advances the clock a little, and commands complete as events on that clock.
 """
 
+import math
+from collections.abc import Mapping
 from functools import partial
 
 from gpuspec.registers import (
@@ -122,6 +124,10 @@ class SimulatedGpu:
     def high_lines(self) -> int:
         """Returns the interrupt lines that are high, and lets no time pass."""
         return sum(line for line, status in _LINE_STATUS if self._registers[status])
+
+    def registers_at_rest(self) -> Mapping[int, int] | None:
+        """Returns the registers, or None while an operation is under way. Any that is missing reads as 0."""
+        return self._registers if self.clock.next_due == math.inf else None
 
     def power_cycle(self) -> None:
         """Turns the GPU off and on, which leaves nothing in its registers or memory."""

@@ -7,13 +7,13 @@ import signal
 import socket
 import struct
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple, NoReturn
 
 from grt.errors import InputError, TeeDied
 from grt.optee import layout
 from grt.optee.build import Machine
-from grt.optee.gpu_bus import GpuBus
+from grt.optee.gpu_bus import MIRROR_SIZE, GpuBus
 from grt.optee.tools import QEMU
 from grt_trust.os.confinement.linux import die_with_parent
 from grt_trust.os.memory_files import memory_file
@@ -52,22 +52,27 @@ class Guest:
         self._patience = patience
         self._cleanup = contextlib.ExitStack()
         with self._cleanup as cleanup:
-            flash, mailbox, self._console = (self._new_file(name) for name in ("flash", "mailbox", "console"))
+            flash, self._console = self._new_file("flash"), self._new_file("console")
             _write_flash(flash, (machine.firmware / "flash.bin").read_bytes(), gpu.memory.size, record)
-            os.ftruncate(mailbox, layout.MAILBOX_SIZE)
+            mailbox, mirror = (
+                self._new_file("mailbox", layout.MAILBOX_SIZE),
+                self._new_file("mirror", MIRROR_SIZE),
+            )
+            memories = {"memory": gpu_memory, "mailbox": mailbox, "mirror": mirror}
             self._mailbox = memoryview(mmap.mmap(mailbox, 0))
             ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-            self._bus = GpuBus(gpu, cleanup.enter_context(ours), self._check_on_silence)
+            cleanup.enter_context(ours)
+            self._bus = GpuBus(gpu, ours, memoryview(mmap.mmap(mirror, 0)), self._check_on_silence)
             with theirs:
                 self.process = subprocess.Popen(
-                    _command(flash, mailbox, self._console, theirs.fileno(), gpu_memory, gpu.memory.size),
+                    _command(flash, self._console, theirs.fileno(), memories),
                     cwd=machine.guest,
                     # A relative name, since the variable cannot hold a path with a space or a colon.
                     env={**os.environ, "LD_PRELOAD": f"../{machine.device.name}/device.so"},
                     stdin=subprocess.DEVNULL,
                     stdout=self._console,
                     stderr=self._console,
-                    pass_fds=[flash, mailbox, self._console, theirs.fileno(), gpu_memory],
+                    pass_fds=[flash, self._console, theirs.fileno(), *memories.values()],
                     preexec_fn=die_with_parent,
                 )
             cleanup.callback(self.process.wait)
@@ -108,9 +113,10 @@ class Guest:
         reply = self.invoke(_SHELL, arguments=script.encode(), data=stdin)
         return reply.status, bytes(reply.data).decode(errors="replace")
 
-    def _new_file(self, name: str) -> int:
+    def _new_file(self, name: str, size: int = 0) -> int:
         descriptor = memory_file(f"grt-{name}")
         self._cleanup.callback(os.close, descriptor)
+        os.ftruncate(descriptor, size)
         return descriptor
 
     @contextlib.contextmanager
@@ -146,13 +152,12 @@ def _write_flash(flash: int, firmware: bytes, memory_size: int, record: bytes) -
     os.pwrite(flash, provisioning, layout.PROVISIONING_BASE)
 
 
-def _command(
-    flash: int, mailbox: int, console: int, bus: int, gpu_memory: int, memory_size: int
-) -> list[str]:
-    def shared(name: str, descriptor: int, size: int) -> list[str]:
-        options = f"id={name},mem-path=/proc/self/fd/{descriptor},size={size},share=on"
-        return ["-object", f"memory-backend-file,{options}"]
-
+def _command(flash: int, console: int, bus: int, memories: Mapping[str, int]) -> list[str]:
+    """Returns QEMU's command line. The numbers are file descriptors."""
+    shared = []
+    for name, file in memories.items():
+        options = f"id={name},mem-path=/proc/self/fd/{file},size={os.fstat(file).st_size},share=on"
+        shared += ["-object", f"memory-backend-file,{options}"]
     return [
         *(QEMU, *layout.MACHINE, "-bios", f"/proc/self/fd/{flash}", "-dtb", "board.dtb"),
         *("-device", f"loader,file=kernel,addr={layout.KERNEL_BASE:#x},force-raw=on"),
@@ -164,8 +169,7 @@ def _command(
             "-serial",
             "chardev:console",
         ),  # the normal world's and the secure world's
-        *shared("memory", gpu_memory, memory_size),
-        *shared("mailbox", mailbox, layout.MAILBOX_SIZE),
+        *shared,
         *("-object", f"memory-backend-ram,id=arena,size={layout.ARENA_SIZE}"),
-        *("-device", f"grt-gpu,memory=memory,arena=arena,mailbox=mailbox,socket={bus}"),
+        *("-device", f"grt-gpu,memory=memory,arena=arena,mailbox=mailbox,mirror=mirror,socket={bus}"),
     ]

@@ -141,7 +141,7 @@ def test_a_killed_or_hung_guest_is_a_clean_error_and_leaves_no_process(phone, mo
 
 
 @pytest.mark.parametrize("victim", ["qemu", "board", "command"])
-def test_whichever_process_is_killed_none_is_left(phone, victim):
+def test_whichever_process_is_killed_none_is_left(phone, victim, request):
     command = phone.start(
         "replay",
         "m.grt",
@@ -155,6 +155,7 @@ def test_whichever_process_is_killed_none_is_left(phone, victim):
         100_000,
         *OPTEE,
     )
+    request.addfinalizer(command.kill)
     (qemu,) = wait_until(lambda: emulators(command.pid))
     (board,) = descendants(command.pid).keys() - {qemu}
     os.kill({"qemu": qemu, "board": board, "command": command.pid}[victim], signal.SIGKILL)

@@ -5,6 +5,9 @@
  *
  * QEMU itself enforces the lock, from the security state of each access. The GPU is another process, which shares its
  * memory with QEMU and answers requests on a socket. grt/optee/gpu_bus.py is that end.
+ *
+ * A request takes far longer than a real access, so two things spare most of them. Writes are posted: they travel with
+ * the next request. And while nothing is under way in the GPU, reads are answered from a mirror of its registers.
  */
 #include "qemu/osdep.h"
 
@@ -19,20 +22,24 @@
 #include "qemu_layout.h"
 
 enum request_kind { READ, WRITE, SCRUB, DELAY, IDLE, DOORBELL };
+enum { MAX_REQUESTS = 64 }; /* in one message */
 
 struct request {
 	uint32_t kind, offset, value;
 };
 
 struct reply {
-	uint32_t value, lines;
+	uint32_t value, lines, mirror_is_current;
 };
 
 struct gpu {
 	DeviceState parent;
 	HostMemoryBackend *memory, *arena, *mailbox;
+	HostMemoryBackend *mirror; /* an int64_t for each register, which is negative for one that must be asked for */
 	int32_t socket;
-	bool locked;
+	struct request requests[MAX_REQUESTS];
+	size_t posted;
+	bool locked, mirror_is_current;
 	uint32_t time_left;
 	qemu_irq interrupt;
 	MemoryRegion registers, controller, doorbell, normal_memory;
@@ -40,23 +47,32 @@ struct gpu {
 
 static uint32_t ask(struct gpu *gpu, enum request_kind kind, uint32_t offset, uint32_t value)
 {
-	struct request request = { kind, offset, value };
 	struct reply reply;
+	size_t size;
 
-	if (TEMP_FAILURE_RETRY(send(gpu->socket, &request, sizeof(request), MSG_NOSIGNAL)) != sizeof(request) ||
+	gpu->requests[gpu->posted++] = (struct request){ kind, offset, value };
+	gpu->mirror_is_current = false;
+	if (kind == WRITE && gpu->posted < MAX_REQUESTS)
+		return 0;
+	size = gpu->posted * sizeof(*gpu->requests);
+	gpu->posted = 0;
+	if (TEMP_FAILURE_RETRY(send(gpu->socket, gpu->requests, size, MSG_NOSIGNAL)) != size ||
 	    TEMP_FAILURE_RETRY(recv(gpu->socket, &reply, sizeof(reply), 0)) != sizeof(reply))
 		_exit(EXIT_FAILURE); /* The GPU's process has ended. */
 	qemu_set_irq(gpu->interrupt, reply.lines != 0);
+	gpu->mirror_is_current = reply.mirror_is_current;
 	return reply.value;
 }
 
 static MemTxResult read_register(void *device, hwaddr offset, uint64_t *value, unsigned size, MemTxAttrs access)
 {
 	struct gpu *gpu = device;
+	const int64_t *mirror = memory_region_get_ram_ptr(host_memory_backend_get_memory(gpu->mirror));
+	int64_t mirrored = gpu->mirror_is_current ? mirror[offset / sizeof(uint32_t)] : -1;
 
 	if (gpu->locked && !access.secure)
 		return MEMTX_DECODE_ERROR;
-	*value = ask(gpu, READ, offset, 0);
+	*value = mirrored < 0 ? ask(gpu, READ, offset, 0) : mirrored;
 	return MEMTX_OK;
 }
 
@@ -119,8 +135,8 @@ static void realize(DeviceState *device, Error **error)
 	MemoryRegion *normal = get_system_memory(), *memory;
 	Object *gic = object_resolve_path_type("", "arm-gicv3", NULL), *owner = OBJECT(device);
 
-	if (!secure || !gic || !gpu->memory || !gpu->arena || !gpu->mailbox) {
-		error_setg(error, "it needs secure=on, gic-version=3, and the memory, the arena and the mailbox");
+	if (!secure || !gic || !gpu->memory || !gpu->arena || !gpu->mailbox || !gpu->mirror) {
+		error_setg(error, "it needs secure=on, gic-version=3, and all its memories");
 		return;
 	}
 	gpu->interrupt = qdev_get_gpio_in(DEVICE(gic), GPU_SPI);
@@ -144,6 +160,7 @@ static Property properties[] = {
 	DEFINE_PROP_LINK("memory", struct gpu, memory, TYPE_MEMORY_BACKEND, HostMemoryBackend *),
 	DEFINE_PROP_LINK("arena", struct gpu, arena, TYPE_MEMORY_BACKEND, HostMemoryBackend *),
 	DEFINE_PROP_LINK("mailbox", struct gpu, mailbox, TYPE_MEMORY_BACKEND, HostMemoryBackend *),
+	DEFINE_PROP_LINK("mirror", struct gpu, mirror, TYPE_MEMORY_BACKEND, HostMemoryBackend *),
 	DEFINE_PROP_INT32("socket", struct gpu, socket, -1),
 	DEFINE_PROP_END_OF_LIST(),
 };
