@@ -357,6 +357,7 @@ def runs():
     case.run(0, 1).run(1, 2, feedback=[[0, 0]]).run(2, 3)
     case("get", gives=b"\1\2\3\4\0a", part="inputs", tensors=[0, 1], offset=0, size=6)
     case("output_shapes", gives=[1, 4], room=2)("unload")
+    Case("empty-run-after-a-failed-one", entries).set_up().run(3, 4, "bad index").run(4, 4, "misuse")
     Case("run-from-the-middle", entries).set_up().run(1, 2, "misuse")
     Case("feedback-of-another-size", entries).set_up().run(0, 2, "misuse", [[0, 1]])
     Case("copy-past-the-end", entries).set_up()(

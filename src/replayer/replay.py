@@ -53,6 +53,8 @@ class Replayer:
         """
         start, stop = (0, len(self._layers)) if layers is None else (layers.start, layers.stop)
         may_start = start in self._bounds or start == self.layers_done
+        if start == stop:  # It would count as a success, and release the outputs of a failed run.
+            may_start = any(part.start == start == part.stop for part in self.recording.entry_layers)
         if not (may_start and start <= stop <= len(self._layers)):
             raise ValueError(f"layers {start} to {stop} cannot follow layer {self.layers_done}")
         if start in self._bounds:

@@ -17,7 +17,8 @@ def test_recordings_under_erratic_timing_give_the_same_actions_and_replay():
 def test_the_replay_benchmark_fills_every_table():
     results = replay.measure(["mnist"], 3, None, say=lambda text: None)
     made = list(replay_tables.tables(results))
-    assert len(made) == 6 and all(len(row) == len(table.header) for table in made for row in table.rows)
+    assert len(made) == 6 + (replay.SECURE_WORLD not in results.skipped)
+    assert all(len(row) == len(table.header) for table in made for row in table.rows)
     assert all("(mnist), and the worst is mnist's" in table.note for table in made[:2])
     timings = results.timings["mnist"]
     assert (len(timings[replay.REPLAY].layers), len(timings[replay.CHAINED].layers)) == (10, 1)

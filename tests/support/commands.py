@@ -83,7 +83,10 @@ class Device:
 def descendants(pid):
     """Returns the live processes below `pid`, with their command lines."""
     found = {}
-    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+    listings = []
+    with contextlib.suppress(OSError):  # It may end meanwhile.
+        listings = list(Path(f"/proc/{pid}/task").glob("*/children"))
+    for listing in listings:
         with contextlib.suppress(OSError):
             for child in map(int, listing.read_text().split()):
                 found[child] = Path(f"/proc/{child}/cmdline").read_text().replace("\0", " ")

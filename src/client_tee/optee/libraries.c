@@ -73,6 +73,9 @@ static bool gcm(const uint8_t *key, const uint8_t *header, size_t header_size, u
 	else if (!error)
 		error = crypto_authenc_dec_final(context, source, 0, source, &room, tag, tag_size);
 	crypto_authenc_final(context);
+	/* OP-TEE would leave the key's schedule on its heap, so this overwrites it with that of a key of zeros. */
+	crypto_authenc_init(context, mode, source, KEY_SIZE, nonce, sizeof(nonce), TAG_SIZE, 0, 0);
+	crypto_authenc_final(context);
 	crypto_authenc_free_ctx(context);
 	return !error;
 }

@@ -28,10 +28,10 @@ def build(
         return
     from grt.optee.build import build as build_machine
 
-    pairs = [text.partition("=") for text in source or ()]
+    sources = {name: Path(path) for name, path in options.parse_pairs(source, "--source NAME=PATH")}
     started = time.perf_counter()
     with ProgressDisplay() as progress:
-        machine, built = build_machine({name: Path(path) for name, _, path in pairs}, progress.stage)
+        machine, built = build_machine(sources, progress.stage)
     seconds = time.perf_counter() - started
     folder = machine.firmware.parent
     done = (

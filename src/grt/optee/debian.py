@@ -109,10 +109,10 @@ class Archive:
         folder = self._new_folder(name)
         advice = f"or give a copy of {tarball.file} with --source {name}=FILE"
         self._apt(["apt-get", "source", "--tar-only", f"{tarball.package}/{_GUEST_SUITE}"], folder, advice)
+        if not (folder / tarball.file).exists():
+            raise FetchFailed(f"Debian no longer has {tarball.file}; upgrade grt, {advice}")
         if not _has_hash(folder / tarball.file, tarball.sha256):
-            raise FetchFailed(
-                f"Debian no longer has {tarball.file} with its known hash; upgrade grt, {advice}"
-            )
+            raise InputError(f"the fetched {tarball.file} lacks its known hash; try another mirror, {advice}")
         self._downloads.mkdir(parents=True, exist_ok=True)
         return Path(shutil.move(folder / tarball.file, kept))
 

@@ -50,6 +50,7 @@ class Guest:
     ) -> None:
         """Boots the machine. `gpu_memory` is the descriptor of the file that holds the GPU's memory."""
         self._patience = patience
+        self._parent = os.getppid()
         self._cleanup = contextlib.ExitStack()
         with self._cleanup as cleanup:
             flash, self._console = self._new_file("flash"), self._new_file("console")
@@ -129,6 +130,8 @@ class Guest:
     def _check_on_silence(self, seconds: float) -> None:
         if _SECURE_PANIC in self._last_words():
             self._give_up("has stopped its secure world", "try again, and report this if it repeats")
+        if os.getppid() != self._parent:
+            self._give_up("was stopped", "the process that started it has ended")
         if seconds >= self._patience:
             advice = "try again, or on a busy machine raise GRT_OPTEE_TIMEOUT"
             self._give_up(f"has been silent for {self._patience:g} s, and was stopped", advice)

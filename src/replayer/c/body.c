@@ -170,9 +170,12 @@ static bool check_segments(struct grt_replayer *r, const u8 *const *values)
 		u64 previous = entry;
 
 		entry = grt_read_unsigned(&m->in);
-		if (grt_require(&m->in, previous <= entry && entry <= m->layer_count))
-			m->segments[1 + entry].begins_entry = true;
+		if (!grt_require(&m->in, previous <= entry && entry <= m->layer_count))
+			return false;
+		m->segments[1 + entry].begins_entry = true;
+		m->segments[1 + entry].begins_empty_entry |= entry == previous;
 	}
+	m->segments[1 + entry].begins_empty_entry |= entry == m->layer_count;
 	return r->status == GRT_OK && !m->in.bad;
 }
 

@@ -71,8 +71,9 @@ struct tensor {
 };
 
 struct segment {
-	u32 offset : 31; /* in the body */
+	u32 offset : 30; /* in the body */
 	u32 begins_entry : 1; /* the teardown counts as beginning one, since the last ends there */
+	u32 begins_empty_entry : 1;
 };
 
 /* All that belongs to one recording, or to one sealing. Unloading zeroes it. */

@@ -392,7 +392,9 @@ enum grt_status grt_run(struct grt_replayer *r, uint32_t start, uint32_t stop, c
 
 	if (!begin_call(r, READY, __func__))
 		return end_call(r);
-	if (start > stop || stop > m->layer_count || !(m->segments[1 + start].begins_entry || start == m->layers_done))
+	/* An empty run would count as a success, and release the outputs of a failed one. */
+	if (start > stop || stop > m->layer_count || !(m->segments[1 + start].begins_entry || start == m->layers_done) ||
+	    (start == stop && !m->segments[1 + start].begins_empty_entry))
 		grt_fail(r, GRT_MISUSE, "layers %u to %u cannot follow layer %u", start, stop, m->layers_done);
 	m->has_outputs = check_feedback(r, feedback, count) && run_layers(r, start, stop) &&
 			 m->segments[1 + stop].begins_entry && feed_back(r, feedback, count);

@@ -50,7 +50,7 @@ RECORDING = python_defaults(grt.record).keys() - {"model", "trace"}
 
 # Each row: a command, its counterpart, the options that only the command has, and those only in Python.
 PAIRS = [
-    ("record", (grt.record,), set(), set()),
+    ("record", (grt.record,), {"platform"}, set()),  # It only says that optee cannot.
     ("seal weights", (grt.seal_weights,), set(), {"path"}),
     ("run", SESSION, LOOPS_AND_CALLS, {"recording"}),
     ("replay", SESSION, LOOPS_AND_CALLS, RECORDING | VERIFYING | {"offline"}),  # it never records
@@ -58,7 +58,7 @@ PAIRS = [
         "cache add",
         SESSION,
         set(),
-        VERIFYING | {"recording", "offline", "engine", "state", "seed"},
+        VERIFYING | {"recording", "offline", "engine", "platform", "state", "seed"},
     ),  # it never runs
 ]
 

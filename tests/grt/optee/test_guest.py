@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import signal
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ from onnx import helper
 
 from gpuspec.registers import LINE_BASE, IrqLine, IrqReg, Reg
 from grt import engine_build
+from grt.errors import TeeDied
 from grt.model import Model
 from grt.optee import layout
 from grt.optee.board import running_board
@@ -206,3 +208,15 @@ def test_a_false_interrupt_on_the_wire_does_no_harm_and_a_missing_one_is_a_diver
         root.assert_runs()
     assert failure.value.status is Status.DIVERGED
     root.assert_unlocked_and_scrubbed()
+
+
+def test_a_guest_that_hangs_in_a_run_is_stopped(machine, home, model):
+    with running_board(machine, home.folder, SimulatorSettings(engine_build.choose(), 16, None)) as booted:
+        root = Root(*booted, model)
+        root.load()
+        root.assert_runs()
+        root.guest._patience = 0.3
+        root.guest.process.send_signal(signal.SIGSTOP)
+        with pytest.raises(TeeDied, match=r"silent for 0\.3 s"):
+            root.assert_runs()
+        assert root.guest.process.returncode == -signal.SIGKILL

@@ -140,7 +140,7 @@ def test_a_killed_or_hung_guest_is_a_clean_error_and_leaves_no_process(phone, mo
     assert not emulators()
 
 
-@pytest.mark.parametrize("victim", ["qemu", "board", "command"])
+@pytest.mark.parametrize("victim", ["qemu", "board", "command", "command of a hung guest"])
 def test_whichever_process_is_killed_none_is_left(phone, victim, request):
     command = phone.start(
         "replay",
@@ -158,7 +158,9 @@ def test_whichever_process_is_killed_none_is_left(phone, victim, request):
     request.addfinalizer(command.kill)
     (qemu,) = wait_until(lambda: emulators(command.pid))
     (board,) = descendants(command.pid).keys() - {qemu}
-    os.kill({"qemu": qemu, "board": board, "command": command.pid}[victim], signal.SIGKILL)
+    if "hung" in victim:
+        os.kill(qemu, signal.SIGSTOP)
+    os.kill({"qemu": qemu, "board": board}.get(victim, command.pid), signal.SIGKILL)
+    wait_until(lambda: not is_running(qemu) and not is_running(board), seconds=30)
     _, errors = command.communicate()
-    assert victim == "command" or (command.returncode == 5 and "Traceback" not in errors)
-    wait_until(lambda: not is_running(qemu) and not is_running(board))
+    assert "command" in victim or (command.returncode == 5 and "Traceback" not in errors)

@@ -35,7 +35,8 @@ def test_what_it_cannot_do_yet_says_so(device, words, task):
 
 
 @pytest.mark.parametrize(
-    "source, cause", [("linux=.", "no source 'linux'"), ("optee=gone", "gone does not exist")]
+    "source, cause",
+    [("linux=.", "no source 'linux'"), ("tf-a", "write it as"), ("optee=gone", "gone does not exist")],
 )
 def test_a_source_of_the_users_is_checked_first(device, source, cause):
     assert cause in device.refusal(2, "platform", "build", "optee", "--source", source)
@@ -53,9 +54,10 @@ def test_a_tarball_with_another_hash_is_neither_used_nor_kept(tmp_path, monkeypa
     monkeypatch.setattr(
         debian.Archive, "_apt", lambda _, words, folder, advice: (folder / name).write_text("other")
     )
-    with pytest.raises(FetchFailed, match=r"known hash.*--source zstd=FILE"):
+    with pytest.raises(grt.InputError, match=r"known hash.*--source zstd=FILE") as refusal:
         Archive(tmp_path, tmp_path / "downloads", {}).unpack("zstd", tmp_path / "zstd")
     assert not (tmp_path / "downloads").exists()
+    assert not isinstance(refusal.value, FetchFailed), "the tests of the machine skip at that one"
 
 
 def test_a_tree_or_a_tarball_of_the_users_takes_debians_place(tmp_path):
