@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from client_tee.protocol.provisioning import provisioning_record
-
 from gpuspec.skus import SKUS
 from grt.errors import InputError, as_user_errors
 from grt.optee.build import Machine
