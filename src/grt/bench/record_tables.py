@@ -192,8 +192,7 @@ def _polling_table(results: RecordResults) -> ResultTable:
     header = ["network", "loops run", "round trips in md", "offloaded and predicted"]
     note = (
         "The driver polls when it flushes the MMU. Our runtime maps a few large regions, so it flushes "
-        "less often than the paper's. The simulated GPU's clock stands still between accesses, so a loop "
-        "takes as many reads over a network as it does locally."
+        "less often than the paper's. The device settles its GPU, so each loop ends at its first read."
     )
     return ResultTable("Polling offload", header, rows, note)
 
