@@ -56,7 +56,7 @@ class EntryPoint:
     """A range of a recording's layers that runs alone.
 
     After its last layer, each (output, input) pair of `state`, given by their indices, is copied, ready for
-    the next run. If the run fails, or an output has outgrown its input, none is.
+    the next run. If the run fails, or an output has outgrown its input, none is copied.
     """
 
     def __init__(
@@ -95,8 +95,9 @@ class EntryPoint:
                 for (output, target), (number, _) in zip(copies, self._state, strict=True)
             ]
         for output, target in copies:
-            size = output.size
-            self._view(target.address, size)[:] = self._view(output.address, size)
+            if output.address != target.address:  # Otherwise the run has updated it in place.
+                size = output.size
+                self._view(target.address, size)[:] = self._view(output.address, size)
 
 
 class LoadingModel:

@@ -20,6 +20,7 @@ import msgspec
 from gpuspec.size_formulas import Formulas, put_back, take_out
 from gpuspec.size_table import FIRST_SIZE, MAX_CELLS
 from gpuspec.sizes import Cell, varies
+from gpuspec.weight_blocks import FormatName
 
 MAGIC = b"SHD\x01"
 MAGIC_WITH_TABLE = b"SHD\x02"
@@ -263,8 +264,64 @@ class Recurrence(_Encoded, tag=15, frozen=True):
     quantises_state: bool = False  # whether an LSTM rounds its hidden state to 256 levels before each product
 
 
+class IntegerProduct(_Encoded, tag=16, frozen=True):
+    """The int32 product of matrices of bytes [..., M, K] and [..., K, N], each less its zero points.
+
+    The operands are the two matrices, and then their zero points [..., M, 1] and [..., 1, N]. Sums wrap
+    around. If `packed` is set, the second matrix is [panels, words, PANEL, 4]: `PANEL` columns side by side,
+    with four neighbouring rows in each word. What pads the last panel and the last word is ignored.
+    """
+
+    packed: bool = False
+
+
+class BlockProduct(_Encoded, tag=17, frozen=True):
+    """A product of float32 rows [..., K] with the transpose of a quantised matrix [N, K].
+
+    The operands are the rows, and then the matrix's tensors, as `gpuspec.weight_blocks` defines them. With
+    `rounds_inputs`, each group of a row is first rounded to 255 levels, so that integers can be multiplied.
+    """
+
+    format: FormatName
+    span: int = 1
+    rounds_inputs: bool = False
+
+
+class BlockLookup(_Encoded, tag=18, frozen=True):
+    """A look-up of whole rows of a quantised matrix, which has this many `rows`, as float32.
+
+    The operands are those of `Gather`, with the matrix's codes as the data, and then its other tensors.
+    """
+
+    format: FormatName
+    rows: int
+    span: int = 1
+
+
+class Attention(_Encoded, tag=19, frozen=True):
+    """Scaled dot-product attention of float32 queries [T, H, D] to keys [G, C, D] and values [G, C, E].
+
+    Each H / G heads in a row share a head of keys and values, which may be float16. The last operand, int64
+    [T, 2], gives the first key that each token sees, and the one after its last. Those are clamped, and a
+    token that sees no key gives zeros. Work follows the keys that are seen. The result is [T, H, E].
+    """
+
+    scale: float
+
+
+class Sample(_Encoded, tag=20, frozen=True):
+    """The int64 number of one token for each row of float32 logits [N, V].
+
+    The second operand, float32 [N, 4], gives each row's temperature, top-k, top-p and min-p, which apply in
+    that order, and keep all tokens that tie. A top-k below 1, or a top-p not between 0 and 1, keeps all.
+    Unless the temperature is positive and the largest logit finite, the result is the first largest. A NaN
+    counts as minus infinity. The third operand, int64 [N, 2], holds a seed and a counter, and the draw is
+    the output of SplitMix64 after that many steps from a state that is its first output for the seed.
+    """
+
+
 # These set a flag, their third operand, at a bad index.
-Indexing = Gather | Pick | Scatter | AlignRegions
+Indexing = Gather | Pick | Scatter | AlignRegions | BlockLookup
 MainOp = (
     Convolution
     | MatrixProduct
@@ -278,6 +335,10 @@ MainOp = (
     | Random
     | SuppressBoxes
     | Recurrence
+    | IntegerProduct
+    | BlockProduct
+    | Attention
+    | Sample
 )
 
 

@@ -220,11 +220,6 @@ def check(skeleton: Skeleton) -> None:
     check_memory(sum(tensor_size(slot.dtype, slot.shape) for slot in skeleton.inputs + skeleton.weights))
     if len(skeleton.branches) not in (0, len(skeleton.nodes)):
         raise SkeletonError("the skeleton must give every node's branch, or none")
-    if skeleton.cells and skeleton.entries:
-        raise NeedsFixedSize(
-            "a model with stages cannot have sizes that vary; give it fixed shapes, and pin any input "
-            "that decides a size or a branch, or export it as one stage"
-        )
     defined = len(skeleton.inputs) + len(skeleton.weights)
     for node in skeleton.nodes:
         _check_node(node, defined)

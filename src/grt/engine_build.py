@@ -27,7 +27,15 @@ _FLAGS = (
     *("-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-Wno-psabi"),
 )
 # These few fixed instruction sets are used instead of -march=native, so that there are few builds to endorse.
-_EXTENSIONS = (("avx2", "fma", "avx512f", "avx512dq", "avx512vl"), ("avx2", "fma"))
+# Each maps the names in /proc/cpuinfo to the compiler's flags. The first that the processor has is used.
+_AVX2 = {name: f"-m{name}" for name in ("avx2", "fma", "f16c")}
+_AVX512 = _AVX2 | {name: f"-m{name}" for name in ("avx512f", "avx512dq", "avx512vl", "avx512bw")}
+INSTRUCTION_SETS = {
+    "avx512-vnni": _AVX512 | {"avx512_vnni": "-mavx512vnni"},
+    "avx512": _AVX512,
+    "avx2": _AVX2,
+    "neon-dot": {"asimddp": "-march=armv8.2-a+dotprod"},
+}
 
 
 def choose(name: str | None = None) -> EngineConfig:
@@ -78,8 +86,8 @@ def build_library(more_flags: Sequence[str] = ()) -> Path:
 
 def _instruction_set_flags() -> list[str]:
     with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
-        offered = set(next((line for line in lines if line.startswith("flags")), "").split())
-        for extensions in _EXTENSIONS:
+        offered = set(next((line for line in lines if line.startswith(("flags", "Features"))), "").split())
+        for extensions in INSTRUCTION_SETS.values():
             if offered.issuperset(extensions):
-                return [f"-m{extension}" for extension in extensions]
+                return list(extensions.values())
     return []

@@ -131,7 +131,12 @@ def verify(recording: RecordingBody, device: str, sku: Sku, memory: Memory) -> N
 
 def _check_bindings(recording: RecordingBody, tables: PageTableRules) -> list[tuple[int, int]]:
     """Checks the tensors that the host fills or reads, and returns the (start, end) address of each."""
-    bindings = [*recording.weights, *recording.inputs, *recording.outputs]
+    inputs = set(recording.inputs)  # An output may be one of these, updated in place.
+    bindings = [
+        *recording.weights,
+        *recording.inputs,
+        *(out for out in recording.outputs if out not in inputs),
+    ]
     if recording.status_address is not None:
         bindings.append(TensorBinding(recording.status_address, "uint8", (STATUS_SIZE,)))
     if table := recording.size_table:

@@ -6,6 +6,9 @@ its place in GPU memory.
 """
 
 import contextlib
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
 
 from gpuspec import shaders, work_limit
 from gpuspec.sizes import SizeVaries, varies
@@ -16,7 +19,7 @@ from gpustack.compiler.emit import UnplacedJob, schedule, split_off_setup
 from gpustack.compiler.ir import SIZE_TABLE, Buffer, Tensor, copy, placeholder
 from gpustack.compiler.lowering import DEFINE_SIZE, Lowerer
 from gpustack.compiler.memory_plan import MemoryPlan
-from gpustack.compiler.size_jobs import SizeJobs
+from gpustack.compiler.size_jobs import SizeJobs, require_fixed_interface
 from gpustack.program import GpuJob, PlacedTable, Program, Region
 from gpustack.skeleton import NeedsFixedSize, Skeleton, SkeletonError, SkeletonTooLarge, check, check_memory
 
@@ -52,9 +55,14 @@ def _compile(skeleton: Skeleton, gpu_id: int, cores: int) -> Program:
     setup: list[UnplacedJob] = []
     inference: list[UnplacedJob] = []
     starts = []
-    for entry in skeleton.entries or [range(len(results))]:
-        wanted = [*size_jobs.before, *(results[position] for position in entry), *size_jobs.after]
-        entry_jobs = schedule(wanted, gpu_id, cores, branches)
+    schedule_here = partial(schedule, gpu_id=gpu_id, cores=cores, branches=branches)
+    if skeleton.entries:
+        require_fixed_interface([*inputs, *outputs])
+        wanted = [[results[position] for position in entry] for entry in skeleton.entries]
+        entries = [size_jobs.schedule_entry(buffers, schedule_here) for buffers in wanted]
+    else:
+        entries = [schedule_here([*size_jobs.before, *results, *size_jobs.after])]
+    for entry_jobs in entries:
         entry_setup, entry_inference = split_off_setup(entry_jobs, results)
         # Entry points share the weights, so an earlier one may have prepared the same buffer.
         filled = {job.buffers[0] for job in setup}
@@ -70,7 +78,9 @@ def _compile(skeleton: Skeleton, gpu_id: int, cores: int) -> Program:
         )
         size_table = PlacedTable(place, size_jobs.layout)
     plan.pack(Region.INPUTS, (tensor.buffer for tensor in inputs))
-    plan.pack(Region.OUTPUTS, results)
+    in_place = _updated_in_place(entries, inputs, outputs)
+    plan.places |= {update: plan.places[original] for update, original in in_place.items()}
+    plan.pack(Region.OUTPUTS, (result for result in results if result not in in_place))
     plan.place_weights([tensor.buffer for tensor in weights], setup, inference)
     plan.place_intermediates(inference)
     check_memory(sum(plan.sizes.values()))
@@ -99,6 +109,25 @@ def _compile(skeleton: Skeleton, gpu_id: int, cores: int) -> Program:
         entries=tuple(starts[1:]),
         size_table=size_table,
     )
+
+
+def _updated_in_place(
+    entries: Sequence[Sequence[UnplacedJob]], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> dict[Buffer, Buffer]:
+    """Returns the outputs that take the place of an input, which no other job of their entry point reads."""
+    shapes = {tensor.buffer: tensor.shape for tensor in inputs if not tensor.varies}
+    in_place = {
+        output.buffer: original
+        for output in outputs
+        if (original := output.buffer.replaces) and shapes.get(original) == output.shape
+    }
+    for jobs in entries:
+        uses = Counter(buffer for job in jobs for buffer in job.buffers)
+        for job in jobs:
+            update = job.buffers[0]
+            if update in in_place and uses[in_place[update]] > 1:
+                del in_place[update]
+    return in_place
 
 
 def lower_skeleton(skeleton: Skeleton, lowerer: Lowerer | None = None) -> list[Tensor]:

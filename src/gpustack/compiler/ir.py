@@ -178,7 +178,7 @@ class Buffer:
     buffer is `known` if it can be computed without the model's inputs.
     """
 
-    __slots__ = ("count", "is_table", "kernels", "known", "label", "rearranged", "role", "size")
+    __slots__ = ("count", "is_table", "kernels", "known", "label", "rearranged", "replaces", "role", "size")
 
     def __init__(self, size: int, kernels: Sequence[Kernel] = (), known: bool = True) -> None:
         self.size = size  # in bytes; if it varies, this is the most
@@ -187,6 +187,7 @@ class Buffer:
         self.kernels = kernels
         self.known: bool = known and all(source.known for source in self.sources())
         self.label = ""  # the operator that it was made for
+        self.replaces: Buffer | None = None  # an input whose place it may take, since it is that one updated
         self.role = ""  # replaces the operator as the label, if the buffer only changes a layout
         self.rearranged: dict[Hashable, Tensor] = {}  # copies in other layouts, for their readers to share
 

@@ -36,7 +36,7 @@ def operator(
     return partial(_register, OPERATORS, name, (*structural, *sizes), sizes)
 
 
-def own_operator(name: str, sizes: tuple[int, ...]) -> Callable[[Lowering], Lowering]:
+def own_operator(name: str, sizes: tuple[int, ...] = ()) -> Callable[[Lowering], Lowering]:
     return partial(_register, OWN_OPERATORS, name, sizes, sizes)
 
 

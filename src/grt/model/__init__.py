@@ -6,13 +6,14 @@ skeleton of that list. Anything that is wrong with a model raises `grt.errors.In
 
 from grt.model.flatten.host_ops import HOST_OPERATORS
 from grt.model.flatten.walk import NeedsPins
-from grt.model.load.graph import Metadata, ModelSource
+from grt.model.load.graph import LazyModel, Metadata, ModelSource
 from grt.model.load.io import ValueInfo
 from grt.model.model import Model, SplittableModel
 from grt.model.split import Split
 
 __all__ = [
     "HOST_OPERATORS",
+    "LazyModel",
     "Metadata",
     "Model",
     "ModelSource",

@@ -13,7 +13,7 @@ from gpustack.skeleton import FixedInput, OverMemoryLimit, SkeletonError
 from grt.errors import InputError
 from grt.model.flatten.bounds import DEFAULT_BOUNDS, EVERY_BOUND, Bounds
 from grt.model.flatten.walk import TooLarge, refuse_oversized, refuse_unsupported
-from grt.model.load.graph import Metadata, ModelSource, OnnxGraph, read_graph
+from grt.model.load.graph import LazyModel, Metadata, ModelSource, OnnxGraph, read_graph
 from grt.model.load.input_shapes import Dims, Shapes, resolve_inputs
 from grt.model.load.io import ValueInfo
 from grt.model.split import Split, split_graph
@@ -64,7 +64,7 @@ class Model(SplittableModel):
         self.metadata = graph.metadata
 
     @classmethod
-    def load(cls, source: ModelSource) -> "Model":
+    def load(cls, source: ModelSource | LazyModel) -> "Model":
         """Reads a model. Weights are not copied from a ModelProto or external data, so do not edit those."""
         return cls(read_graph(source))
 

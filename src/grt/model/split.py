@@ -10,6 +10,7 @@ from gpuspec.sizes import varies
 from gpustack import skeleton
 from gpustack.compiler import compile_skeleton
 from gpustack.compiler.memory_plan import aligned
+from gpustack.compiler.size_jobs import require_fixed_interface
 from gpustack.skeleton import FixedInput, InputSpec, Node, Skeleton, SkeletonError, TensorSlot
 from grt.errors import BoundExceeded, InputError, SizeRefused
 from grt.model.flatten.batch_norm_folding import fold_batch_norms
@@ -105,6 +106,8 @@ class GraphSplit(Split):
         self.has_ranges = any(varies(*edge.tensor.shape) for edge in builder.inputs)
 
         cells = builder.lowerer.cells
+        if len(entries) > 1:
+            require_fixed_interface([edge.tensor for edge in (*builder.inputs, *outputs)])
         nodes = nodes_behind(outputs, builder.checking)
         if cells:  # A node may rest on any cell that was defined before it, and on any check.
             nodes.sort(key=lambda node: node.number)

@@ -22,7 +22,7 @@ from client_tee.protocol.match_manifest import check_recording
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import StrPath, whole_file
 from grt.home.folder import Home
-from grt.model import Model, ModelSource, Split
+from grt.model import LazyModel, Model, ModelSource, Split
 from grt.recordings.recording import Recording
 from grt.sealed import data_file, model_file, plaintext
 from grt.sealed.manifest_summary import build_change, build_of
@@ -138,7 +138,7 @@ class Party:
 
     def seal_model(
         self,
-        model: ModelSource,
+        model: ModelSource | LazyModel,
         path: StrPath,
         shapes: Mapping[str, Sequence[int | range]] | None = None,
         *,

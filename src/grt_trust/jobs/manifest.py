@@ -129,7 +129,7 @@ class ModelCard(Signed, frozen=True, tag="grt model card"):
             or any((axis < 0) == (tensor.capacity is None) for axis, tensor in least_axes)
         ):
             raise Malformed("the ranges in the model's card do not fit its shapes; have it sealed again")
-        if self.sizes_vary and (self.recipe or len(self.stages) > 1):
+        if (self.sizes_vary and self.recipe) or (ranges and len(self.stages) > 1):
             raise Malformed("training, and a model with stages, need fixed sizes; have it sealed with those")
 
 

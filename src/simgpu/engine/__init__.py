@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from gpuspec import shaders
 from gpuspec.faults import ExceptionCode, Fault
 from gpuspec.hardware import HardwareFailure
 from gpuspec.shaders import ITEM_SIZES, MAX_RANK, Convolution, MatrixProduct, Reduction, Shader, Window
@@ -105,7 +106,7 @@ def operations(shader: Shader) -> int:
     match shader.main_op:
         case Convolution(geometry=geometry, groups=groups):
             per_output += 2 * math.prod(geometry.size) * shader.operands[0].shape[1] // groups
-        case MatrixProduct():
+        case MatrixProduct() | shaders.IntegerProduct() | shaders.BlockProduct():
             per_output += 2 * shader.operands[0].shape[-1]
         case Reduction(axes=axes):
             per_output += math.prod(shader.operands[0].shape[axis] for axis in axes)

@@ -75,6 +75,7 @@ class FlatGraph:
         self.branch = ALWAYS  # of the nodes that are added; see `branching`
         self.origin = Origin(None, "", lambda: "the model")
         self.checking: list[FlatNode] = []  # the nodes that check sizes
+        self.rearranged: dict[Hashable, list[Edge]] = {}  # weights in other layouts, which readers share
         self._opset = opset
         self._constants: dict[Constant, Edge] = {}
         self._gpu_nodes = 0

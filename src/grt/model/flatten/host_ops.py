@@ -1,6 +1,6 @@
 """Lists the operators that the host resolves itself while it flattens a model. None reaches a skeleton."""
 
-from grt.model.flatten import branching, data_operators, loops, sequences
+from grt.model.flatten import branching, data_operators, language, loops, sequences
 from grt.model.flatten.host_call import HostOperator
 from grt.model.flatten.ort_ops import fused, quantised, transformers
 
@@ -10,6 +10,7 @@ HOST_OPERATORS: dict[str, HostOperator] = {
     **loops.OPERATORS,
     **data_operators.OPERATORS,
     **sequences.OPERATORS,
+    **language.OPERATORS,
     **fused.OPERATORS,
     **quantised.OPERATORS,
     **transformers.OPERATORS,

@@ -6,9 +6,9 @@ The result, an `OnnxGraph`, still has the model's open shapes, functions, branch
 
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -20,6 +20,21 @@ from grt.model.load.functions import Functions
 from grt.model.load.io import ValueInfo, read_value_info, text
 from grt.model.load.nodes import Body, NodeReader, read_opsets
 from grt.recordings.model_source import SEALED_WEIGHTS_MAGIC, has_sealed_weights
+from grt.tensors.arrays import Array
+
+
+@runtime_checkable
+class LazyModel(Protocol):
+    """A model of any size, whose weights are read one at a time, when they are needed."""
+
+    @property
+    def proto(self) -> onnx.ModelProto:
+        """The model, without the data of the initializers that `readers` has."""
+
+    @property
+    def readers(self) -> Mapping[str, Callable[[], Array]]:
+        """Each returns an initializer's values, little-endian and in C order."""
+
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
 
@@ -68,10 +83,15 @@ class OnnxGraph(NamedTuple):
 _Initializers = Iterable[tuple[onnx.TensorProto, memoryview | None]]
 
 
-def read_graph(source: ModelSource) -> OnnxGraph:
+def read_graph(source: ModelSource | LazyModel) -> OnnxGraph:
     """Reads a model. It checks the structure, but not yet whether the operators are supported."""
     if isinstance(source, onnx.ModelProto):
         return _convert("the model", source, source.graph, (), None)
+    if isinstance(source, LazyModel):
+        graph = read_graph(source.proto)
+        stored = graph.body.constants
+        stored |= {name: stored[name]._replace(read=read) for name, read in source.readers.items()}
+        return graph
     if isinstance(source, bytes):
         return _parse("the model", source, None)
     if not isinstance(source, str | os.PathLike):

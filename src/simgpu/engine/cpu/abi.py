@@ -1,11 +1,12 @@
 """The ctypes mirrors of the structures and enumerations in `kernels/job.h`, which explains their fields.
 
-The cpu engine's planner fills these in, and the C reads them. The two files must agree field for field.
+The cpu engine's planner fills these in, and the C reads them. The two files must agree field for field. A
+kernel that has a planner of its own keeps its structure's mirror there.
 """
 
 from ctypes import POINTER, Structure, c_float, c_int32, c_int64, c_void_p
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpuspec.sizes import SizeVaries
 from simgpu.engine.cpu.template import drafted
@@ -45,15 +46,15 @@ WIDE_OPS = (
     *("equal", "less", "less_equal", "and", "or", "xor", "not", "floor", "ceil", "sqrt", "log"),
 )
 
-_ByAxis = c_int64 * MAX_AXES
+ByAxis = c_int64 * MAX_AXES
 
 
-def _int64_fields(names: str) -> list[tuple[str, Any]]:
+def int64_fields(names: str) -> list[tuple[str, Any]]:
     """Returns a ctypes field of type int64 for each of the space-separated names."""
     return [(name, c_int64) for name in names.split()]
 
 
-class _CStructure(Structure):
+class CStructure(Structure):
     """A structure whose fields may be given sizes that vary, while a template is being drafted."""
 
     def __init__(self, *fields: Any, **named: Any) -> None:
@@ -76,32 +77,47 @@ class CKind(IntEnum):
     LOOKUP = 6
     CORRELATION = 7
     WIDE_PROGRAM = 8
+    RECURRENCE = 9
+    INTEGER_PRODUCT = 10
+    BLOCK_PRODUCT = 11
+    BLOCK_LOOKUP = 12
+    ATTENTION = 13
+    SAMPLE = 14
+    SCATTER = 15
 
 
-class CView(_CStructure):
+class MainOpPlan(NamedTuple):
+    """A main op as the C takes it: the kernel, and the structure that describes its work."""
+
+    kind: CKind
+    fields: Structure
+    column_axis: int | None  # the result's axis that vectors run along; None lets the caller choose
+
+
+class CView(CStructure):
     """A strided tensor with the shape of a job's results."""
 
-    _fields_ = (("data", c_void_p), *_int64_fields("type column_step"), ("row_steps", _ByAxis))
+    _fields_ = (("data", c_void_p), *int64_fields("type column_step"), ("row_steps", ByAxis))
 
 
-class CInstruction(_CStructure):
+class CInstruction(CStructure):
     """One operation of an epilogue."""
 
     _fields_ = (("op", c_int32), ("target", c_int32), ("args", c_int32 * 3), ("constant", c_float))
 
 
-class CFastPath(_CStructure):
+class CFastPath(CStructure):
     """The parts of an epilogue that only adds a bias and a residual, and clamps."""
 
     _fields_ = (("applies", c_int64), *((name, c_void_p) for name in ("bias", "residual", "low", "high")))
 
 
-class CEpilogue(_CStructure):
+class CEpilogue(CStructure):
     """The shape of a job's results, its elementwise program, and the views that this reads and writes."""
 
     _fields_ = (
-        *_int64_fields("rows columns axes"),
-        ("sizes", _ByAxis),
+        *int64_fields("rows columns axes"),
+        ("sizes", ByAxis),
         ("output", CView),
         ("inputs", POINTER(CView)),
         ("length", c_int64),
@@ -110,104 +126,104 @@ class CEpilogue(_CStructure):
     )
 
 
-class CAxis(_CStructure):
+class CAxis(CStructure):
     """One spatial axis of a sliding window."""
 
-    _fields_ = _int64_fields("length step positions size stride dilation before")
+    _fields_ = int64_fields("length step positions size stride dilation before")
 
 
-class CImages(_CStructure):
+class CImages(CStructure):
     """A batch of images, and the window that slides over them."""
 
     _fields_ = (
         ("data", c_void_p),
-        *_int64_fields("count image_step channels channel_step"),
+        *int64_fields("count image_step channels channel_step"),
         ("axes", CAxis * SPATIAL),
     )
 
 
-class CWindow(_CStructure):
+class CWindow(CStructure):
     """A pool or a depthwise convolution."""
 
     _fields_ = (("images", CImages), ("combine", c_int64), ("filters", c_void_p))
 
 
-class CPanels(_CStructure):
+class CPanels(CStructure):
     """Filters that are packed in panels."""
 
     _fields_ = (
         ("data", c_void_p),
-        *_int64_fields("groups filters tile keeps_taps group_step panel_step position_step"),
+        *int64_fields("groups filters tile keeps_taps group_step panel_step position_step"),
     )
 
 
-class CConvolution(_CStructure):
+class CConvolution(CStructure):
     """A convolution with packed filters."""
 
     _fields_ = (("images", CImages), ("panels", CPanels))
 
 
-class CCorrelation(_CStructure):
+class CCorrelation(CStructure):
     """A convolution with unpacked filters, a wide window and few positions."""
 
     _fields_ = (
         ("images", CImages),
         ("data", c_void_p),
-        *_int64_fields("groups filters filter_step channel_step"),
+        *int64_fields("groups filters filter_step channel_step"),
         ("tap_steps", c_int64 * SPATIAL),
     )
 
 
-class CPacking(_CStructure):
+class CPacking(CStructure):
     """The packing of filters into panels."""
 
     _fields_ = (
         ("data", c_void_p),
-        *_int64_fields("channels taps filter_step channel_step tap_step"),
+        *int64_fields("channels taps filter_step channel_step tap_step"),
         ("transform", c_float * 3 * 6),
         ("panels", CPanels),
     )
 
 
-class CProduct(_CStructure):
+class CProduct(CStructure):
     """A stack of matrix products."""
 
     _fields_ = (
         ("a", c_void_p),
         ("b", c_void_p),
-        *_int64_fields("packed height depth a_row_step a_depth_step b_depth_step b_column_step axes"),
-        *((name, _ByAxis) for name in ("sizes", "a_steps", "b_steps")),
+        *int64_fields("packed height depth a_row_step a_depth_step b_depth_step b_column_step axes"),
+        *((name, ByAxis) for name in ("sizes", "a_steps", "b_steps")),
     )
 
 
-class CReduction(_CStructure):
+class CReduction(CStructure):
     """A sum, maximum or minimum over some axes."""
 
-    _fields_ = (("data", CView), *_int64_fields("combine runs run_step length step"))
+    _fields_ = (("data", CView), *int64_fields("combine runs run_step length step"))
 
 
-class CLookup(_CStructure):
+class CLookup(CStructure):
     """A gathering of rows from tables."""
 
     _fields_ = (
         *((name, c_void_p) for name in ("data", "indices", "flag")),
-        *_int64_fields("wide count index_step length table_step row_step column_step"),
+        *int64_fields("wide count index_step length table_step row_step column_step"),
     )
 
 
-class CWideInstruction(_CStructure):
+class CWideInstruction(CStructure):
     """One operation of a program with 64-bit values."""
 
-    _fields_ = (*_int64_fields("op type"), ("args", c_int64 * 3), ("constant", c_int64))
+    _fields_ = (*int64_fields("op type"), ("args", c_int64 * 3), ("constant", c_int64))
 
 
-class CWideProgram(_CStructure):
+class CWideProgram(CStructure):
     """An elementwise program with 64-bit values."""
 
     _fields_ = (("length", c_int64), ("steps", POINTER(CWideInstruction)))
 
 
-class CJob(_CStructure):
+class CJob(CStructure):
     """A whole job. `main_op` points to the structure that `kind` selects."""
 
     _fields_ = (("kind", c_int64), ("main_op", c_void_p), ("epilogue", CEpilogue))

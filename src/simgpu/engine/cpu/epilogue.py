@@ -40,16 +40,19 @@ class Epilogue(NamedTuple):
 
 
 def translate(
-    program: tuple[Instruction, ...], inputs: tuple[str, ...], output: str, has_main_op: bool
+    program: tuple[Instruction, ...], inputs: tuple[str, ...], output: str, head: str | None
 ) -> Epilogue:
-    """Returns the program for the C, or raises `UnsupportedInC`. `inputs` and `output` are dtypes."""
+    """Returns the program for the C, or raises `UnsupportedInC`.
+
+    `inputs` and `output` are dtypes, and so is `head`, of the main op's result, if there is one.
+    """
     signs = tuple(math.copysign(1, step.immediate) for step in program if step.immediate == 0)
-    return _translate(program, inputs, output, has_main_op, signs)
+    return _translate(program, inputs, output, head, signs)
 
 
 @lru_cache(1024)
 def _translate(
-    program: tuple[Instruction, ...], inputs: tuple[str, ...], output: str, has_main_op: bool, _signs: object
+    program: tuple[Instruction, ...], inputs: tuple[str, ...], output: str, head: str | None, _signs: object
 ) -> Epilogue:
     """Does the work of `translate`. `_signs` only extends the cache's key, in which 0.0 equals -0.0."""
     require(program and program[-1].dtype == output)
@@ -83,7 +86,7 @@ def _translate(
             require(types == ["bool"] and instruction.dtype == "bool")
             step_numbers.append(emit("equal", args[0], emit("constant")))
         else:
-            step = _translate_instruction(instruction, args, types, inputs, has_main_op)
+            step = _translate_instruction(instruction, args, types, inputs, head)
             step_numbers.append(emit(step.op, *step.args, immediate=step.immediate))
     require(
         step_numbers[-1] == len(steps) - 1 and len(steps) <= abi.MAX_VALUES and output in (*_EXACT, "int32")
@@ -101,12 +104,12 @@ def _translate_instruction(
     args: tuple[int, ...],
     types: list[str],
     inputs: tuple[str, ...],
-    has_main_op: bool,
+    head: str | None,
 ) -> EpilogueStep:
     """Returns the one step that does what the instruction does, given its arguments' steps and dtypes."""
     op, dtype, immediate = instruction.op, instruction.dtype, instruction.immediate
     if op == "head":  # the stored name for the main op's result
-        require(has_main_op and dtype == "float32")
+        require(dtype == head)
         return EpilogueStep("head")
     if op == "load":
         require(immediate in range(len(inputs)) and inputs[int(immediate)] == dtype and dtype in abi.TYPES)

@@ -5,16 +5,15 @@ of shapes here. Every function raises `UnsupportedInC` if a check fails. `shape`
 """
 
 import contextlib
-import ctypes
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from gpuspec import shaders
 from gpuspec.filter_packing import FILTER_TRANSFORMS, PANEL, packed_shape
 from gpuspec.shaders import Geometry, Shape
 from gpuspec.sizes import varies
-from simgpu.engine.cpu import abi
+from simgpu.engine.cpu import abi, attention, blocks, integers, recurrence
+from simgpu.engine.cpu.abi import MainOpPlan
 from simgpu.engine.cpu.address_spans import (
     AddressSpan,
     MergedAxis,
@@ -32,20 +31,22 @@ _MAX_TAPS = 1 << 16
 _MAX_DEPTH = 1 << 20  # of a product's sums; scratch grows with it
 
 
-class MainOpPlan(NamedTuple):
-    """A main op as the C takes it: the kernel, and the structure from `abi` that describes its work."""
-
-    kind: abi.CKind
-    fields: ctypes.Structure
-    column_axis: int | None  # the result's axis that vectors run along; None lets the caller choose
-
-
 def describe(main_op: shaders.MainOp, operands: Sequence[AddressSpan], shape: Shape) -> MainOpPlan:
-    """Returns the plan of any main op but `Pack`."""
-    if isinstance(main_op, shaders.Gather):
-        return MainOpPlan(
-            abi.CKind.LOOKUP, _describe_lookup(main_op.axis, *operands, shape=shape), len(shape) - 1
-        )
+    """Returns the plan of any main op that has an epilogue."""
+    match main_op:
+        case shaders.Gather():
+            lookup = _describe_lookup(main_op.axis, *operands, shape=shape)
+            return MainOpPlan(abi.CKind.LOOKUP, lookup, len(shape) - 1)
+        case shaders.Recurrence():
+            return recurrence.describe(main_op, operands, shape)
+        case shaders.IntegerProduct():
+            return integers.describe(main_op, operands, shape)
+        case shaders.BlockProduct():
+            return blocks.describe_product(main_op, operands, shape)
+        case shaders.BlockLookup():
+            return blocks.describe_lookup(main_op, operands, shape)
+        case shaders.Attention():
+            return attention.describe(main_op, operands, shape)
     require(all(operand.dtype == "float32" for operand in operands))
     match main_op, operands:
         case shaders.Convolution(packed=True), [images, filters]:

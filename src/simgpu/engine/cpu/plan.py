@@ -10,9 +10,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
-from gpuspec.shaders import Gather, Instruction, Pack, Reduction, Shader
+from gpuspec.shaders import Indexing, Instruction, IntegerProduct, Pack, Reduction, Sample, Scatter, Shader
 from gpuspec.sizes import exceeds, varies
-from simgpu.engine.cpu import abi
+from simgpu.engine.cpu import abi, sampling, scatter
 from simgpu.engine.cpu.address_spans import (
     AddressSpan,
     MergedAxis,
@@ -48,18 +48,19 @@ def plan(shader: Shader, buffers: Sequence[memoryview]) -> JobPlan:
     output = locate(shader.output, buffers)
     require(len(output.shape) <= abi.MAX_AXES and not buffers[shader.output.buffer].readonly)
     operands = [locate(view, buffers) for view in shader.operands] if shader.main_op else []
-    if isinstance(shader.main_op, Gather):
-        require(len(operands) == 3 and not buffers[shader.operands[2].buffer].readonly)
-    if isinstance(shader.main_op, Pack):
-        require(shader.program == MAIN_OP_ONLY and len(operands) == 1)
-        packing = describe_packing(shader.main_op, operands[0], output)
-        return JobPlan(abi.CJob(abi.CKind.PACKING, ctypes.addressof(packing)), (packing,), None, buffers)
+    if isinstance(shader.main_op, Indexing):
+        require(len(operands) >= 3 and not buffers[shader.operands[2].buffer].readonly)
+    if isinstance(shader.main_op, Pack | Sample | Scatter):
+        require(shader.program == (Instruction("head", output.dtype),))
+        kind, fields = _describe_without_epilogue(shader.main_op, operands, output)
+        return JobPlan(abi.CJob(kind, ctypes.addressof(fields)), (fields,), None, buffers)
 
     inputs = [locate(view, buffers) for view in shader.inputs]
     require(all(span.shape == output.shape for span in inputs))
     input_types = tuple(span.dtype for span in inputs)
+    head = "int32" if isinstance(shader.main_op, IntegerProduct) else "float32" if shader.main_op else None
     try:
-        program = translate(shader.program, input_types, output.dtype, bool(shader.main_op))
+        program = translate(shader.program, input_types, output.dtype, head)
     except UnsupportedInC:
         require(not shader.main_op)
         return _plan_wide(
@@ -77,10 +78,22 @@ def plan(shader: Shader, buffers: Sequence[memoryview]) -> JobPlan:
         return JobPlan(abi.CJob(abi.CKind.ELEMENTWISE, None, epilogue), (views,), program, buffers)
     if reduced:
         main_op.fields.data = views[-1]
-    if output.dtype == "float32" and epilogue.output.column_step == 1:
+    if output.dtype == head == "float32" and epilogue.output.column_step == 1:
         epilogue.fast_path = find_fast_path(program, views)
     job = abi.CJob(main_op.kind, ctypes.addressof(main_op.fields), epilogue)
     return JobPlan(job, (views, main_op.fields), program, buffers)
+
+
+def _describe_without_epilogue(
+    main_op: Pack | Sample | Scatter, operands: Sequence[AddressSpan], output: AddressSpan
+) -> tuple[abi.CKind, ctypes.Structure]:
+    """Returns the kernel and the structure of a main op that writes to the output itself."""
+    if isinstance(main_op, Sample):
+        return abi.CKind.SAMPLE, sampling.describe(operands, output)
+    if isinstance(main_op, Scatter):
+        return abi.CKind.SCATTER, scatter.describe(main_op, operands, output)
+    require(len(operands) == 1)
+    return abi.CKind.PACKING, describe_packing(main_op, operands[0], output)
 
 
 def _plan_wide(

@@ -31,7 +31,12 @@ def run_main_op(
         | shaders.SuppressBoxes
         | shaders.AlignRegions
         | shaders.Recurrence
-        | shaders.UpdateTable,
+        | shaders.UpdateTable
+        | shaders.IntegerProduct
+        | shaders.BlockProduct
+        | shaders.BlockLookup
+        | shaders.Attention
+        | shaders.Sample,
     ):
         raise ValueError("only the numpy engine has this main op")
     if isinstance(main_op, shaders.Gather | shaders.Pick | shaders.Scatter):

@@ -13,9 +13,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from gpuspec.shaders import (
     AlignRegions,
+    Attention,
+    BlockLookup,
+    BlockProduct,
     Convolution,
     Gather,
     Geometry,
+    IntegerProduct,
     MainOp,
     MatrixProduct,
     Pack,
@@ -23,6 +27,7 @@ from gpuspec.shaders import (
     Random,
     Recurrence,
     Reduction,
+    Sample,
     Scan,
     Scatter,
     Shape,
@@ -31,7 +36,16 @@ from gpuspec.shaders import (
     UpdateTable,
     Window,
 )
-from simgpu.engine.reference import detection, indexing, packing, recurrence
+from simgpu.engine.reference import (
+    attention,
+    blocks,
+    detection,
+    indexing,
+    integers,
+    packing,
+    recurrence,
+    sampling,
+)
 from simgpu.engine.reference.elementwise import Array
 
 _ALL = slice(None)
@@ -81,6 +95,16 @@ def run_main_op(main_op: MainOp, operands: Sequence[Array], shape: Shape) -> Arr
             return detection.align_regions(main_op, *operands, shape=shape)
         case Recurrence():
             return recurrence.run_recurrence(main_op, *operands, shape=shape)
+        case IntegerProduct():
+            return integers.product(main_op, *operands, shape=shape)
+        case BlockProduct():
+            return blocks.product(main_op, *operands, shape=shape)
+        case BlockLookup():
+            return blocks.look_up(main_op, *operands, shape=shape)
+        case Attention():
+            return attention.attend(main_op.scale, *operands)
+        case Sample():
+            return sampling.sample(*operands)
         case UpdateTable():
             raise ValueError("a job without a size table cannot update it")
 

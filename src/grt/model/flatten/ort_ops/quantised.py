@@ -8,11 +8,15 @@ from collections.abc import Sequence
 from functools import partial
 
 from gpuspec.sizes import varies
+from gpuspec.weight_blocks import GROUP
 from gpustack.skeleton import MAX_LIST, OPSETS, SkeletonError, UnsupportedOperator
+from grt.model.flatten.block_weights import from_codes
 from grt.model.flatten.builder import FlatGraphBuilder
 from grt.model.flatten.host_call import HostCall
 from grt.model.flatten.ort_ops.rewrite import add_optional, rewrite, scaled
 from grt.model.flatten.values import Edge, require_tensor
+
+_INT8_ACCURACY = 4  # the accuracy_level of MatMulNBits that lets its input be rounded to bytes
 
 
 def _dequantise(g: FlatGraphBuilder, node: HostCall, first: int) -> Edge:
@@ -96,17 +100,23 @@ def dynamic_matmul(g: FlatGraphBuilder, node: HostCall) -> Edge:
 
 
 def matmul_packed(g: FlatGraphBuilder, node: HostCall) -> Edge:
-    """Multiplies by weights of 2, 4 or 8 bits. The host unpacks them, so on the GPU they are floats."""
+    """Multiplies by weights of 2, 4 or 8 bits. They stay packed, if the GPU has their layout."""
     depth, columns, block = map(node.attributes.integer, ("K", "N", "block_size"))
     bits = node.attributes.integer("bits", 4)
     node.require_defaults(weight_prepacked=0)
-    node.attributes.integer("accuracy_level", 0)  # ignored: it allows lower precision, but never requires it
+    rounds_inputs = node.attributes.integer("accuracy_level", 0) == _INT8_ACCURACY
     if bits not in (2, 4, 8) or min(depth, columns, block) < 1:
         raise UnsupportedOperator("bits must be 2, 4 or 8, and K, N and block_size positive")
     if node.optional(4):
         raise UnsupportedOperator("g_idx is not supported; quantise the model without reordering")
     scales, zeros = node.tensor(2), node.optional(3)
     blocks = (depth + block - 1) // block
+
+    if not (node.tensor(0).tensor.known or block % GROUP) and _is_stored_plainly(node):
+        codes = g.reshape(node.tensor(1), columns, blocks * block * bits // 8)
+        zeros = zeros and g.reshape(zeros, columns, (blocks * bits + 7) // 8)
+        matrix = from_codes(g, bits, depth, block, codes, g.reshape(scales, columns, blocks), zeros)
+        return add_optional(g, matrix.product(g, node.tensor(0), rounds_inputs), node.optional(5))
 
     def unpacked(packed: Edge) -> Edge:
         shifts = g.literal(range(0, 8, bits), "uint8")
@@ -122,6 +132,12 @@ def matmul_packed(g: FlatGraphBuilder, node: HostCall) -> Edge:
     rows = g.reshape(g("Mul", steps, g.reshape(scales, columns, blocks, 1)), columns, -1)
     weights = g("Transpose", g.slice(rows, 1, 0, depth))
     return add_optional(g, g("MatMul", node.tensor(0), weights), node.optional(5))
+
+
+def _is_stored_plainly(node: HostCall) -> bool:
+    """Returns whether the codes, scales and zero points of a MatMulNBits are weights, of the usual types."""
+    types = zip(map(node.optional, (1, 2, 3)), ({"uint8"}, {"float16", "float32"}, {"uint8"}), strict=True)
+    return all(edge.tensor.known and edge.tensor.dtype in usual for edge, usual in types if edge)
 
 
 def dynamic_lstm(g: FlatGraphBuilder, node: HostCall) -> Sequence[Edge]:

@@ -159,10 +159,14 @@ struct wide_program {
 	const struct wide_instruction *steps;
 };
 
-enum kind { ELEMENTWISE, WINDOW, CONVOLUTION, PACKING, PRODUCT, REDUCTION, LOOKUP, CORRELATION, WIDE_PROGRAM };
+/* The kinds from RECURRENCE on have their structures in their kernels' own files. */
+enum kind {
+	ELEMENTWISE, WINDOW, CONVOLUTION, PACKING, PRODUCT, REDUCTION, LOOKUP, CORRELATION, WIDE_PROGRAM,
+	RECURRENCE, INTEGER_PRODUCT, BLOCK_PRODUCT, BLOCK_LOOKUP, ATTENTION, SAMPLE, SCATTER,
+};
 
 struct job {
 	int64_t kind;
-	const void *main_op; /* the structure above that `kind` selects; NULL for ELEMENTWISE */
+	const void *main_op; /* the structure that `kind` selects; NULL for ELEMENTWISE */
 	struct epilogue epilogue;
 };

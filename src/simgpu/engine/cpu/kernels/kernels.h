@@ -14,9 +14,11 @@
 
 enum { VALUE_SIZE = 1024 }; /* how many elements of each value the epilogue holds at a time */
 
-/* One thread's private memory: `scratch` for the main op, and `values` for the epilogue. */
+/* One thread's private memory: `scratch` for the main op, and `values` for the epilogue. A task may
+ * note in `prepared` what it has left in scratch for the worker's next task. Each `run_tasks` sets it to -1. */
 struct worker {
 	float *scratch, *values;
+	int64_t prepared;
 };
 
 struct engine;
@@ -71,6 +73,13 @@ bool run_product(struct engine *, const struct job *);
 bool run_lookup(struct engine *, const struct job *);
 bool run_reduction(struct engine *, const struct job *);
 bool run_wide(struct engine *, const struct job *);
+bool run_recurrence(struct engine *, const struct job *);
+bool run_integer_product(struct engine *, const struct job *);
+bool run_block_product(struct engine *, const struct job *);
+bool run_block_lookup(struct engine *, const struct job *);
+bool run_attention(struct engine *, const struct job *);
+bool run_sample(struct engine *, const struct job *);
+bool run_scatter(struct engine *, const struct job *);
 
 /* Along one axis, the taps from `first` to before `end` fall inside the image, and the others in the padding.
  * Tap 0 is at pixel `start`, which may be negative. */

@@ -146,6 +146,7 @@ bool run_tasks(struct engine *engine, int64_t workers, task_function *function, 
 			member->scratch_bytes = member->worker.scratch ? member->scratch_bytes : 0;
 			return false;
 		}
+		member->worker.prepared = -1;
 		member->next = tasks * i / workers;
 		member->end = tasks * (i + 1) / workers;
 	}
@@ -206,9 +207,22 @@ EXPORT void engine_destroy(struct engine *engine)
 EXPORT bool engine_run(struct engine *engine, const struct job *const *jobs, int64_t count)
 {
 	static bool (*const kernels[])(struct engine *, const struct job *) = {
-		[ELEMENTWISE] = run_elementwise, [WINDOW] = run_window,	  [CONVOLUTION] = run_convolution,
-		[PACKING] = run_packing,	 [PRODUCT] = run_product, [REDUCTION] = run_reduction,
-		[LOOKUP] = run_lookup,		 [CORRELATION] = run_correlation, [WIDE_PROGRAM] = run_wide,
+		[ELEMENTWISE] = run_elementwise,
+		[WINDOW] = run_window,
+		[CONVOLUTION] = run_convolution,
+		[PACKING] = run_packing,
+		[PRODUCT] = run_product,
+		[REDUCTION] = run_reduction,
+		[LOOKUP] = run_lookup,
+		[CORRELATION] = run_correlation,
+		[WIDE_PROGRAM] = run_wide,
+		[RECURRENCE] = run_recurrence,
+		[INTEGER_PRODUCT] = run_integer_product,
+		[BLOCK_PRODUCT] = run_block_product,
+		[BLOCK_LOOKUP] = run_block_lookup,
+		[ATTENTION] = run_attention,
+		[SAMPLE] = run_sample,
+		[SCATTER] = run_scatter,
 	};
 	for (int64_t i = 0; i < count; i++)
 		if (!kernels[jobs[i]->kind](engine, jobs[i]))

@@ -1,0 +1,265 @@
+/* The BlockProduct and BlockLookup main ops, on a matrix that stays quantised in memory.
+ *
+ * A product's task takes a block of rows of x, and sweeps once over each of its panels of the matrix.
+ *
+ *   - If the inputs may be rounded, the worker first rounds its rows to bytes, and keeps them for its next
+ *     task. Each group of weights is then unpacked into registers, and all the rows pass over it, as integers.
+ *     A row's result does not depend on the rows beside it.
+ *   - Otherwise the weights are expanded to floats: in registers for a single row, and else into scratch, for
+ *     multiply.c.
+ *
+ * With one row, all the time goes into waiting for memory, so the sweep fetches well ahead. */
+#include <stdatomic.h>
+
+#include "block_formats.h"
+#include "functions.h"
+
+enum { VECTORS = PANEL / LANES, LINE = 64, BYTES_AHEAD = 2048 };
+enum { MAX_ROWS = 128, MIN_ROWS = 32, CACHED_BYTES = 384 << 10, TASKS_EACH = 8, MAX_STRIP = 256 };
+
+#define LARGEST_INPUT 127.f /* These two are from `gpuspec.weight_blocks`. */
+#define LEAST_PEAK 1e-30f
+
+struct block_product {
+	struct blocks matrix;
+	const float *x;
+	int64_t x_row_step, rounds_inputs;
+};
+
+struct block_lookup {
+	struct blocks matrix;
+	const int64_t *indices;
+	uint32_t *flag;
+	int64_t index_step;
+};
+
+/* One group of one row of x, after rounding. `sums` are those of the values that it stands for: of its first
+ * half, its second half, and both. */
+struct rounded {
+	signed_quad levels[QUADS];
+	float step, sums[3];
+};
+
+INLINE void round_group(struct rounded *to, const float *from)
+{
+	typedef int8_t bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
+	const float shifter = 0x1.8p23f; /* A sum with this is rounded to a whole number, in its low bits. */
+	ivec largest = {0}; /* As integers, magnitudes keep their order, and a NaN is the largest. */
+	UNROLLED for (int i = 0; i < GROUP; i += LANES) {
+		ivec size = (ivec)magnitude(load(from + i));
+		largest = (ivec)blend(size > largest, (vec)size, (vec)largest);
+	}
+	union {
+		int32_t bits;
+		float value;
+	} peak = {0};
+	for (int lane = 0; lane < LANES; lane++)
+		peak.bits = largest[lane] > peak.bits ? largest[lane] : peak.bits;
+	float inverse = peak.value < LEAST_PEAK ? 0 : LARGEST_INPUT / peak.value;
+	vec sums[2] = {0};
+	UNROLLED for (int i = 0; i < GROUP; i += LANES) {
+		vec scaled = load(from + i) * inverse;
+		__asm__("" : "+m"(scaled)); /* A fused multiply-add would round otherwise than the numpy engine. */
+		vec shifted = scaled + shifter;
+		*(bytes *)((int8_t *)to->levels + i) = __builtin_convertvector((ivec)shifted, bytes);
+		sums[i / (GROUP / 2)] += shifted - shifter;
+	}
+	to->step = peak.value / LARGEST_INPUT;
+	float first = sum_lanes(sums[0]), second = sum_lanes(sums[1]);
+	to->sums[0] = first * to->step, to->sums[1] = second * to->step, to->sums[2] = (first + second) * to->step;
+}
+
+/* Rounds rows of x into [groups][rows], with zeros past the depth. */
+static void round_rows(struct rounded *to, const struct block_product *p, const float *x, int64_t rows, int64_t groups)
+{
+	for (int64_t row = 0; row < rows; row++, x += p->x_row_step)
+		for (int64_t group = 0; group < groups; group++) {
+			const float *from = x + min_of(group * GROUP, p->matrix.depth);
+			int64_t left = p->matrix.depth - (from - x);
+			float padded[GROUP];
+			if (left < GROUP)
+				from = memcpy(memset(padded, 0, sizeof padded), from, left * sizeof *from);
+			round_group(to + group * rows + row, from);
+		}
+}
+
+/* Runs `body` for each group of a panel, and for each vector of its rows, with `number` and `lane` set to say
+ * which, and `group` read. */
+#define SWEEP(matrix, panel, format, body)                                                                       \
+	const int groups = LAYOUTS[format].groups, size = LAYOUTS[format].words * WORD_BYTES;                    \
+	const int64_t blocks = (matrix)->blocks, span = (matrix)->span;                                          \
+	const uint8_t *block = (matrix)->codes + (panel) * blocks * size;                                        \
+	for (int64_t b = 0, run = (panel) * (matrix)->runs, left = span; b < blocks; b++, block += size) {       \
+		for (int j = 0; j < groups; j++) {                                                               \
+			const int64_t number = b * groups + j;                                                   \
+			UNROLLED for (int line = 0; line < size / groups; line += LINE)                          \
+				__builtin_prefetch((const void *)((uintptr_t)block + j * (size / groups) + line + \
+								  BYTES_AHEAD));                                 \
+			UNROLLED for (int lane = 0; lane < PANEL; lane += LANES) {                               \
+				const struct group group =                                                       \
+					group_at(block + 4 * lane, j, run_at(matrix, run, lane, format), format); \
+				body;                                                                            \
+			}                                                                                        \
+		}                                                                                                \
+		if (!--left)                                                                                     \
+			run++, left = span;                                                                      \
+	}
+
+/* Returns `sum` plus the products of a group of weights with one of rounded inputs. */
+INLINE vec add_products(vec sum, const struct group *group, const struct rounded *input, const enum format format)
+{
+	const int bits = LAYOUTS[format].bits, parts = format == Q6K ? 2 : 1, count = QUADS / parts;
+	vec products = {0}, offsets = {0};
+	UNROLLED for (int part = 0; part < parts; part++) {
+		vec dots = from_integers(dot_quads(group->codes + part * count, input->levels + part * count, count, bits));
+		vec scale = group->scales[part];
+		offsets = has_minimums(format) ? group->minimum : scale * (group->zero - (float)code_bias(bits));
+		products = part ? products + dots * scale : dots * scale;
+		sum -= offsets * input->sums[parts == 1 ? 2 : part];
+	}
+	return sum + products * input->step;
+}
+
+/* Stores the products of `rows` rows with one panel in c. The inputs are `rounded`, or else one row of floats
+ * that is padded to whole blocks. */
+INLINE void multiply_panel(const struct blocks *matrix, int64_t panel, const void *inputs, int64_t rows, bool rounded,
+			   float *c, int64_t c_step, const enum format format)
+{
+	const struct rounded *levels = inputs;
+	if (rows > 1) {
+		vec sums[VECTORS][MAX_ROWS];
+		for (int i = 0; i < VECTORS; i++)
+			memset(sums[i], 0, rows * sizeof(vec));
+		SWEEP(matrix, panel, format, {
+			const struct rounded *input = levels + number * rows;
+			for (vec *sum = sums[lane / LANES], *end = sum + rows; sum < end; sum++, input++)
+				*sum = add_products(*sum, &group, input, format);
+		})
+		for (int64_t row = 0; row < rows; row++)
+			UNROLLED for (int i = 0; i < VECTORS; i++)
+				store(c + row * c_step + i * LANES, sums[i][row]);
+		return;
+	}
+	vec sums[VECTORS] = {0};
+	if (rounded) {
+		SWEEP(matrix, panel, format, sums[lane / LANES] = add_products(sums[lane / LANES], &group, levels + number, format))
+	} else {
+		SWEEP(matrix, panel, format, {
+			const float *x = (const float *)inputs + number * GROUP;
+			vec parts[4] = {0};
+			UNROLLED for (int i = 0; i < QUADS; i++)
+				UNROLLED for (int k = 0; k < 4; k++)
+					parts[k] += x[4 * i + k] * weight_of(&group, 4 * i + k, format);
+			sums[lane / LANES] += (parts[0] + parts[1]) + (parts[2] + parts[3]);
+		})
+	}
+	memcpy(c, sums, sizeof sums);
+}
+
+/* Stores a panel's weights as a dense [depth, padded to whole blocks][PANEL]. */
+INLINE void expand_panel(const struct blocks *matrix, int64_t panel, float *to, const enum format format)
+{
+	SWEEP(matrix, panel, format, {
+		for (int i = 0; i < QUADS; i++)
+			UNROLLED for (int k = 0; k < 4; k++)
+				store(to + (number * GROUP + 4 * i + k) * PANEL + lane, weight_of(&group, 4 * i + k, format));
+	})
+}
+
+#define KERNELS(format)                                                                                          \
+	static void multiply_##format(const struct blocks *matrix, int64_t panel, const void *inputs, int64_t rows, \
+				      bool rounded, float *c, int64_t c_step)                                    \
+	{                                                                                                        \
+		multiply_panel(matrix, panel, inputs, rows, rounded, c, c_step, format);                         \
+	}                                                                                                        \
+	static void expand_##format(const struct blocks *matrix, int64_t panel, float *to)                       \
+	{                                                                                                        \
+		expand_panel(matrix, panel, to, format);                                                         \
+	}
+KERNELS(Q2) KERNELS(Q4) KERNELS(Q5) KERNELS(Q8) KERNELS(Q4K) KERNELS(Q5K) KERNELS(Q6K)
+#define BY_FORMAT(name) {name##_Q2, name##_Q4, name##_Q5, name##_Q8, name##_Q4K, name##_Q5K, name##_Q6K}
+static __typeof__(multiply_Q2) *const MULTIPLY[FORMATS] = BY_FORMAT(multiply);
+static __typeof__(expand_Q2) *const EXPAND[FORMATS] = BY_FORMAT(expand);
+
+INLINE int64_t groups_in_row(const struct blocks *matrix) { return matrix->blocks * LAYOUTS[matrix->format].groups; }
+
+struct plan {
+	const void *main_op;
+	const struct epilogue *epilogue;
+	int64_t rows, columns, column_blocks, strip; /* `strip` columns are computed before the epilogue runs */
+};
+
+static void product_task(const void *argument, int64_t task, struct worker *worker)
+{
+	const struct plan *plan = argument;
+	const struct block_product *p = plan->main_op;
+	const struct blocks *matrix = &p->matrix;
+	int64_t row = task / plan->column_blocks * plan->rows, rows = min_of(plan->rows, plan->epilogue->rows - row);
+	int64_t first = task % plan->column_blocks * plan->columns, end = min_of(first + plan->columns, matrix->rows);
+	int64_t groups = groups_in_row(matrix), depth = matrix->depth;
+	const float *x = p->x + row * p->x_row_step;
+	float *c = worker->scratch, *rest = c + plan->rows * plan->strip;
+	if (worker->prepared != row && p->rounds_inputs) {
+		round_rows((struct rounded *)rest, p, x, rows, groups);
+	} else if (worker->prepared != row && rows == 1) {
+		memcpy(rest, x, depth * sizeof *x);
+		memset(rest + depth, 0, (groups * GROUP - depth) * sizeof *x);
+	}
+	worker->prepared = row;
+	for (int64_t column = first; column < end; column += plan->strip) {
+		int64_t columns = min_of(plan->strip, end - column), width = round_up(columns, PANEL);
+		for (int64_t done = 0; done < columns; done += PANEL) {
+			int64_t panel = (column + done) / PANEL;
+			if (p->rounds_inputs || rows == 1) {
+				MULTIPLY[matrix->format](matrix, panel, rest, rows, p->rounds_inputs, c + done, width);
+			} else {
+				EXPAND[matrix->format](matrix, panel, rest);
+				multiply((struct factors){.a = x, .b = rest, .a_step = p->x_row_step, .rows = rows,
+							  .depth = depth, .columns = PANEL},
+					 c + done, width);
+			}
+		}
+		run_epilogue(plan->epilogue, worker, (struct block){c, width, row, rows, column, columns});
+	}
+}
+
+bool run_block_product(struct engine *engine, const struct job *job)
+{
+	const struct block_product *p = job->main_op;
+	int64_t rows = job->epilogue.rows, columns = p->matrix.rows, groups = groups_in_row(&p->matrix);
+	int64_t row_bytes = groups * (p->rounds_inputs ? sizeof(struct rounded) : sizeof(float[GROUP]));
+	int64_t row_blocks = ceil_div(rows, max_of(MIN_ROWS, min_of(MAX_ROWS, CACHED_BYTES / row_bytes)));
+	int64_t workers = workers_for(engine, (double)(rows + 3) * groups * columns * 4 / LANES);
+	struct plan plan = {p, &job->epilogue, .rows = ceil_div(rows, row_blocks), .strip = rows == 1 ? MAX_STRIP : STRIP};
+	plan.columns = round_up(ceil_div(columns, workers == 1 ? 1 : workers * TASKS_EACH), PANEL);
+	plan.column_blocks = ceil_div(columns, plan.columns);
+	int64_t rest = p->rounds_inputs ? plan.rows * row_bytes / (int64_t)sizeof(float) : groups * GROUP * PANEL;
+	return run_tasks(engine, workers, product_task, &plan, ceil_div(rows, plan.rows) * plan.column_blocks,
+			 plan.rows * plan.strip + rest);
+}
+
+static void lookup_task(const void *argument, int64_t row, struct worker *worker)
+{
+	const struct plan *plan = argument;
+	const struct block_lookup *lookup = plan->main_op;
+	const struct blocks *matrix = &lookup->matrix;
+	/* Read once, since a hostile shader can have another worker change it. */
+	int64_t index = ((const volatile int64_t *)lookup->indices)[row * lookup->index_step];
+	index += index < 0 ? matrix->rows : 0;
+	if (index < 0 || index >= matrix->rows) {
+		atomic_store((_Atomic uint32_t *)lookup->flag, 1);
+		index = index < 0 ? 0 : matrix->rows - 1;
+	}
+	float *result = worker->scratch, *panel = result + groups_in_row(matrix) * GROUP;
+	EXPAND[matrix->format](matrix, index / PANEL, panel);
+	copy_floats(result, panel + index % PANEL, PANEL, matrix->depth);
+	run_epilogue(plan->epilogue, worker, (struct block){result, 0, row, 1, 0, matrix->depth});
+}
+
+bool run_block_lookup(struct engine *engine, const struct job *job)
+{
+	const struct block_lookup *lookup = job->main_op;
+	struct plan plan = {.main_op = lookup, .epilogue = &job->epilogue};
+	int64_t rows = job->epilogue.rows, depth = groups_in_row(&lookup->matrix) * GROUP;
+	return run_tasks(engine, workers_for(engine, 4. * rows * depth), lookup_task, &plan, rows, depth * (1 + PANEL));
+}
