@@ -6,7 +6,7 @@ than one weight in memory. Tensors are known by their names.
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -27,27 +27,42 @@ class _LazyWeight(NamedTuple):
     name: str
     dtype: np.dtype[Any]
     shape: Sequence[int]
-    blocks: Iterable[NDArray[Any]]
+    blocks: Callable[[], Iterable[NDArray[Any]]]
 
     def header(self) -> onnx.TensorProto:
         """Returns the tensor without its data."""
         return onnx.TensorProto(name=self.name, dims=self.shape, data_type=_type_code(self.dtype))
 
     def data(self) -> Iterable[memoryview]:
-        for block in self.blocks:
-            yield np.ascontiguousarray(block, self.dtype.newbyteorder("<")).data
+        for block in self.blocks():
+            yield np.ascontiguousarray(block, self.dtype).reshape(-1).view(np.uint8).data
+
+    def read(self) -> NDArray[Any]:
+        parts = list(self.data())
+        return np.frombuffer(parts[0] if len(parts) == 1 else b"".join(parts), self.dtype).reshape(self.shape)
+
+
+class LazyModel(NamedTuple):
+    """A model whose weights have no data yet, and a function for each that reads it."""
+
+    proto: onnx.ModelProto
+    readers: Mapping[str, Callable[[], NDArray[Any]]]
 
 
 class OnnxWriter:
     """An ONNX model under construction. Calling it applies an operator, as in `g("Mul", x, 0.5)`.
 
     Such a call makes constants of the operands that are not names: int64 of Python's integers, and float32
-    of its floats. Finish with one call of `write` or `to_proto`, which consumes the weights.
+    of its floats. An operator outside ONNX's own domain is named as in "ai.grt.Attend".
+
+    Finish with one call of `write`, `to_proto` or `to_lazy`.
     """
 
     def __init__(self, name: str) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.outputs: list[onnx.ValueInfoProto] = []
+        self.functions: list[onnx.FunctionProto] = []
+        self.metadata: dict[str, str] = {}
         self._name = name
         self._inputs: dict[str, onnx.ValueInfoProto] = {}
         self._weights: dict[str, _LazyWeight] = {}
@@ -61,7 +76,8 @@ class OnnxWriter:
         self, op: str, inputs: Sequence[str], output: str, name: str | None = None, **attributes: Any
     ) -> str:
         """Adds a node under the caller's own names, and returns `output`."""
-        self.nodes.append(helper.make_node(op, inputs, [output], name, **attributes))
+        domain, _, op = op.rpartition(".")
+        self.nodes.append(helper.make_node(op, inputs, [output], name, domain=domain or None, **attributes))
         return output
 
     def input(self, name: str, dtype: DTypeLike, *shape: int) -> str:
@@ -82,20 +98,37 @@ class OnnxWriter:
         `blocks` yields its values in C order. It is read only when the model is written, and weights are
         read in the order in which they were added.
         """
-        self._weights.setdefault(name, _LazyWeight(name, np.dtype(dtype), shape, blocks))
-        return name
+        return self._add_weight(name, dtype, shape, lambda: blocks)
+
+    def stored(
+        self, name: str, shape: Sequence[int], dtype: DTypeLike, read: Callable[[], NDArray[Any]]
+    ) -> str:
+        """Adds a weight as `weight` does, but one that can be read in any order, and again."""
+
+        def blocks() -> Iterator[NDArray[Any]]:
+            yield read()
+
+        return self._add_weight(name, dtype, shape, blocks)
 
     def constant(self, value: Operand, name: str | None = None) -> str:
         """Adds a weight whose values are at hand, and returns its name."""
         array = np.asarray(value, np.float32 if isinstance(value, float) else None)
         return self.weight(name or self._new_name(), array.shape, [array], array.dtype)
 
-    def to_proto(self) -> onnx.ModelProto:
-        model = _empty_model()
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weight.dtype.itemsize * math.prod(weight.shape) for weight in self._weights.values())
+
+    def to_lazy(self) -> LazyModel:
+        model = self._empty_model()
         model.graph.CopyFrom(self._graph_without_weights())
-        for weight in self._weights.values():
-            model.graph.initializer.append(weight.header())
-            model.graph.initializer[-1].raw_data = b"".join(weight.data())
+        model.graph.initializer.extend(weight.header() for weight in self._weights.values())
+        return LazyModel(model, {name: weight.read for name, weight in self._weights.items()})
+
+    def to_proto(self) -> onnx.ModelProto:
+        model = self.to_lazy().proto
+        for tensor, weight in zip(model.graph.initializer, self._weights.values(), strict=True):
+            tensor.raw_data = b"".join(weight.data())
         return model
 
     def write(self, file: BinaryIO) -> None:
@@ -112,11 +145,24 @@ class OnnxWriter:
             headers.append(_field_header(_GRAPH_INITIALIZER, len(header) + size) + header)
             graph_size += len(headers[-1]) + size
 
-        file.write(_empty_model().SerializeToString() + _field_header(_MODEL_GRAPH, graph_size) + graph)
+        file.write(self._empty_model().SerializeToString() + _field_header(_MODEL_GRAPH, graph_size) + graph)
         for header, weight in zip(headers, self._weights.values(), strict=True):
             file.write(header)
             for block in weight.data():
                 file.write(block)
+
+    def _add_weight(
+        self, name: str, dtype: DTypeLike, shape: Sequence[int], blocks: Callable[[], Iterable[NDArray[Any]]]
+    ) -> str:
+        self._weights.setdefault(name, _LazyWeight(name, np.dtype(dtype), shape, blocks))
+        return name
+
+    def _empty_model(self) -> onnx.ModelProto:
+        versions = {"": OPSET} | {node.domain: 1 for node in self.nodes if node.domain}
+        opsets = [helper.make_opsetid(*pair) for pair in versions.items()]
+        model = onnx.ModelProto(ir_version=IR_VERSION, opset_import=opsets, functions=self.functions)
+        helper.set_model_props(model, self.metadata)
+        return model
 
     def _graph_without_weights(self) -> onnx.GraphProto:
         return helper.make_graph(self.nodes, self._name, list(self._inputs.values()), self.outputs)
@@ -132,10 +178,6 @@ def tensor_info(name: str, dtype: DTypeLike, shape: Sequence[int]) -> onnx.Value
 
 def _type_code(dtype: DTypeLike) -> int:
     return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-
-
-def _empty_model() -> onnx.ModelProto:
-    return onnx.ModelProto(ir_version=IR_VERSION, opset_import=[helper.make_opsetid("", OPSET)])
 
 
 def _field_header(number: int, size: int) -> bytes:

@@ -1,130 +1,116 @@
-"""Greedy text generation for the GPT-2 and Llama families, as one ONNX model with two stages.
+"""Text generation as one ONNX model with two stages.
 
-*prefill* takes the prompt, a chunk at a time: `tokens`, their `count`, and the `budget` of new ones.
-*decode* takes nothing, and gives one `token` each time until it is `done`, when `ending` says why. They
-share the weights and the state: the caches of keys and values, the position, the next token, and what is left
-of the budget.
+*prefill* takes the prompt, a chunk at a time: `tokens`, their `count`, the `budget` of new ones, and the
+`sampling` settings with their `seed`. *decode* takes nothing, and gives one `token` each time until it is
+`done`, when `ending` says why. They share the weights and the state: the caches of keys and values, the
+position, the next token, and what is left of the budget. Work follows the count and the position.
 """
 
 import json
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import onnx
 
-from grt_models.language.checkpoint import Checkpoint, Find, check_size, weight_files
-from grt_models.language.decoding import WAY_OUT, Decoding
-from grt_models.language.families import FAMILIES, Family
-from grt_models.language.settings import ModelSettings, UnsupportedModel, shown
-from grt_models.onnx_writer import OnnxWriter
+from grt_models.language import definitions
+from grt_models.language.decoding import Step
+from grt_models.language.settings import UnsupportedModel
+from grt_models.language.sources import Network, open_network
+from grt_models.onnx_writer import LazyModel, OnnxWriter
 
-CHUNK = 32
+CHUNK = 32  # of a model that is exported
+LARGE_CHUNK = 256
 DEFAULT_CONTEXT = 256
+CACHE_TYPES = ("float32", "float16")
+MAX_EXPORT = 2000 << 20  # An ONNX model in one piece holds 2 GiB.
 
-_LEAST_CONTEXT = 2
+_STAGES = ("prefill", "decode")
 _ENDINGS = ("stop", "length", "context")  # what the values of `ending` mean, from 1
 
 
-class _Parts(NamedTuple):
-    family: Family
-    decoding: Decoding
-    window: int
-    weights: list[Path]
+def build_lazily(
+    source: Path,
+    context: int = DEFAULT_CONTEXT,
+    *,
+    quantise: str | None = None,
+    cache: str | None = None,
+    at_most: bool = False,
+    stages: Sequence[str] = _STAGES,
+) -> LazyModel:
+    """Builds a model for grt, and reads no large weight. Raises UnsupportedModel.
 
-
-def _gather(find: Find, context: int = _LEAST_CONTEXT) -> _Parts:
-    """Asks for the weights last, so that a model which cannot be built is refused before they download."""
-    if not (path := find("config.json")):
-        raise UnsupportedModel("the model has no config.json; check its name or its folder")
-    config = ModelSettings.read(path)
-    if (kind := config.get("model_type")) not in tuple(FAMILIES):
-        raise UnsupportedModel(
-            f"models of type {shown(kind)} are not supported, only {' and '.join(FAMILIES)}"
-        )
-    family = FAMILIES[kind](config)
-    check_size(4 * family.least_weights())
-    # transformers takes all generation settings from one file, and never mixes the two.
-    generation = ModelSettings.read(path) if (path := find("generation_config.json")) else config
-    decoding, window = Decoding(generation), _window(config, generation, context)
-    if find("adapter_config.json"):
-        raise UnsupportedModel(
-            "the model has an adapter (adapter_config.json), which is not supported; "
-            "merge it into the weights, and save the result in a new folder"
-        )
-    return _Parts(family, decoding, window, weight_files(find, config))
-
-
-def find_files(find: Find) -> None:
-    """Calls `find` for each file that `build` will read, so that a downloader can fetch just those.
-
-    Raises UnsupportedModel, before any weights are asked for, if the settings rule the model out.
+    `source` is a folder or a GGUF file. `context` bounds the prompt and the answer together; with `at_most`,
+    it is lowered to the model's own. The `cache` has half precision by default if the weights are quantised.
     """
-    _gather(find)
-
-
-def _window(config: ModelSettings, generation: ModelSettings, context: int) -> int:
-    """How many of the latest tokens a new one attends to.
-
-    In these families transformers applies a sliding window through its cache, and so not within the prompt.
-    """
-    kinds = config.get("layer_types", ["sliding_attention"])
-    if not isinstance(kinds, list) or set(map(str, kinds)) not in ({"full_attention"}, {"sliding_attention"}):
-        raise config.refusal("layer_types", "use a model whose layers are all of one type")
-    if (
-        kinds[0] == "full_attention"
-        or not config.get("sliding_window")
-        or not generation.get("use_cache", True)
-    ):
-        return context
-    if (window := config.integer("sliding_window", least=2)) < context:
-        # With these, transformers would apply the window to the prompt too, or to parts of it.
-        generation.require({"cache_implementation": "dynamic", "prefill_chunk_size": None}, WAY_OUT)
-        # Speculative decoding checks several tokens in one pass, and those would see beyond the window.
-        speculation = {"prompt_lookup_num_tokens": None, "assistant_early_exit": None, "use_mtp": False}
-        generation.require(speculation, WAY_OUT)
-    return min(window, context)
-
-
-def build(
-    folder: Path, context: int = DEFAULT_CONTEXT, stages: Sequence[str] = ("prefill", "decode")
-) -> onnx.ModelProto:
-    """`context` bounds the prompt and the answer together. Raises Unsupported."""
-    parts = _gather(lambda name: folder / name if (folder / name).is_file() else None, context)
     graph = OnnxWriter("language model")
-    parts.family.load(graph, Checkpoint(parts.weights), context)
-    if not _LEAST_CONTEXT <= context <= parts.family.longest:
+    network = open_network(graph, source, context, quantise, at_most)
+    _Stages(graph, network, cache, LARGE_CHUNK, samples=True).write(stages)
+    return graph.to_lazy()
+
+
+def export(
+    source: Path,
+    context: int = DEFAULT_CONTEXT,
+    stages: Sequence[str] = _STAGES,
+    *,
+    quantise: str | None = None,
+    cache: str | None = None,
+) -> OnnxWriter:
+    """Builds a greedy model for one ONNX file. Unless its weights are quantised, any runtime can run it."""
+    graph = OnnxWriter("language model")
+    network = open_network(graph, source, context, quantise, at_most=False)
+    _Stages(graph, network, cache, CHUNK, samples=False).write(stages)
+    if graph.weight_bytes > MAX_EXPORT:
         raise UnsupportedModel(
-            f"this model's context is from {_LEAST_CONTEXT} to {parts.family.longest} tokens, not {context}"
+            f"the weights are above {MAX_EXPORT >> 20} MiB, which is too much for an ONNX file; "
+            "give the model itself to `grt generate` or `grt seal model`"
         )
-    builder = _Stages(graph, parts, context)
-    plan = [{"prefill": builder.prefill, "decode": builder.decode}[stage]() for stage in stages]
-    model = graph.to_proto()
-    # A sealed job tests `ending`, and needs no receiver for `done`.
-    onnx.helper.set_model_props(model, {"grt.stages": json.dumps(plan), "grt.unstaged_outputs": "done"})
-    return model
+    graph.functions += [definitions.remember(), definitions.attend()]
+    return graph
+
+
+def build(folder: Path, context: int = DEFAULT_CONTEXT, stages: Sequence[str] = _STAGES) -> onnx.ModelProto:
+    """Returns the model that `export` builds, with its weights."""
+    return export(folder, context, stages).to_proto()
 
 
 class _Stages:
-    def __init__(self, graph: OnnxWriter, parts: _Parts, context: int) -> None:
-        self._g, self._family, self._decoding, self._context = graph, parts.family, parts.decoding, context
-        self._window = parts.window
+    def __init__(
+        self, graph: OnnxWriter, network: Network, cache: str | None, chunk: int, samples: bool
+    ) -> None:
+        self._g = graph
+        self._family, self._decoding, self._answer_window, self._context = network
+        self._cache_type = cache or ("float16" if network.family.quantised else "float32")
+        if self._cache_type not in CACHE_TYPES:
+            raise UnsupportedModel(f"the cache must be {' or '.join(CACHE_TYPES)}, not {cache!r}")
+        self._chunk, self._samples = min(chunk, self._context), samples
         self._position, self._next, self._left = (
-            self._g.input(name, np.int64, 1) for name in ("position", "next", "left")
+            graph.input(name, np.int64, 1) for name in ("position", "next", "left")
         )
 
-    def prefill(self) -> dict[str, object]:
-        g, length = self._g, min(CHUNK, self._context)
-        tokens, count = g.input("tokens", np.int64, length), self._g.input("count", np.int64, 1)
-        state = self._forward(tokens, length, count) | {"left": self._g.input("budget", np.int64, 1)}
-        return {"inputs": ["tokens", "count", "budget"], "state": self._outputs("prefill", state)}
+    def write(self, stages: Sequence[str]) -> None:
+        writers = {"prefill": self._prefill, "decode": self._decode, "score": self._score}
+        plan = [writers[stage]() for stage in stages]
+        # A sealed job tests `ending`, and needs no receiver for `done`.
+        self._g.metadata |= {"grt.stages": json.dumps(plan), "grt.unstaged_outputs": "done"}
 
-    def decode(self) -> dict[str, object]:
+    def _prefill(self) -> dict[str, object]:
+        g = self._g
+        step = self._chunk_of_prompt()
+        budget = g.input("budget", np.int64, 1)
+        x, state = self._forward(step)
+        state |= self._choose(g("Gather", x, g("Sub", step.length, 1)), step) | {"left": budget}
+        inputs = ["tokens", "count", "budget", *(["sampling", "seed"] if self._samples else [])]
+        return {"inputs": inputs, "state": self._outputs("prefill", state)}
+
+    def _decode(self) -> dict[str, object]:
         """It gives the token that it takes in, so that prefill gives none."""
         g = self._g
-        state = self._forward(self._next, 1, None) | {"left": g("Sub", self._left, 1)}
+        step = Step(self._next, 1, self._position, in_prompt=False)
+        x, state = self._forward(step)
+        state |= self._choose(x, step) | {"left": g("Sub", self._left, 1)}
         stop, length, context = range(1, len(_ENDINGS) + 1)
         # The budget never exceeds the room in the context, so it runs out in both cases.
         limit = g("Where", g("Less", self._position, self._context - 1), length, context)
@@ -137,46 +123,54 @@ class _Stages:
         until = g.output("ending", ending)  # Programs may take outputs by position, so this one comes last.
         return {"outputs": [token], "until": until, "endings": _ENDINGS, "state": feedback}
 
+    def _score(self) -> dict[str, object]:
+        """A stage on its own, which gives the log-probability of the token in `targets` after each token."""
+        g = self._g
+        step = self._chunk_of_prompt()
+        x, state = self._forward(step)
+        targets = g("Unsqueeze", g("Slice", g.input("targets", np.int64, self._chunk), [0], step.length), [1])
+        scores = g("GatherElements", g("LogSoftmax", self._family.logits(x)), targets, axis=1)
+        outputs = [g.output("scores", g("Squeeze", scores, [1]))]
+        return {
+            "inputs": ["tokens", "count", "targets"],
+            "outputs": outputs,
+            "state": self._outputs("score", state),
+        }
+
+    def _chunk_of_prompt(self) -> Step:
+        g = self._g
+        tokens, count = g.input("tokens", np.int64, self._chunk), g.input("count", np.int64, 1)
+        return Step(g("Slice", tokens, [0], count), count, self._position, in_prompt=True)
+
     def _outputs(self, stage: str, state: dict[str, str]) -> dict[str, str]:
         return {self._g.output(f"{stage}.{name}", value): name for name, value in state.items()}
 
-    def _forward(self, tokens: str, length: int, count: str | None) -> dict[str, str]:
-        """The new state. Without `count` there is one token."""
-        g, family, state = self._g, self._family, {}
-        positions = g("Min", g("Add", self._position, np.arange(length)), self._context - 1)
-        slots = np.arange(self._context)
-        visible = g("LessOrEqual", slots, g("Reshape", positions, [-1, 1]))
-        if self._window < self._context and not count:
-            visible = g("And", visible, g("Greater", slots, g("Sub", positions, self._window)))
-        mask = g("Where", visible, 0.0, -np.inf)
-        offsets = g("Sub", slots, self._position)
-        fresh = g(
-            "Reshape", g("And", g("GreaterOrEqual", offsets, 0), g("Less", offsets, count or 1)), [-1, 1]
-        )
-        sources = g("Clip", offsets, 0, length - 1) if count else None
-
-        def remember(name: str, new: str) -> str:
-            cache = g.input(name, np.float32, family.kept_heads, self._context, family.head_size)
-            state[name] = g("Where", fresh, g("Gather", new, sources, axis=1) if sources else new, cache)
-            return g("Unsqueeze", state[name], [1])
+    def _forward(self, step: Step) -> tuple[str, dict[str, str]]:
+        """Returns the last layer's result for each token, and the new state."""
+        g, family = self._g, self._family
+        offsets = g("Slice", np.arange(self._chunk), [0], step.length) if step.in_prompt else 0
+        positions = g("Min", g("Add", self._position, offsets), self._context - 1)
+        state = {"position": g("Add", self._position, step.length)}
+        spans: dict[int, str] = {}  # by the size of the window
 
         def attend(number: int, queries: str, keys: str, values: str) -> str:
-            keys, values = remember(f"key.{number}", keys), remember(f"value.{number}", values)
-            grouped = g("Reshape", queries, [family.kept_heads, -1, length, family.head_size])
-            scores = g(
-                "Mul",
-                g("MatMul", grouped, g("Transpose", keys, perm=[0, 1, 3, 2])),
-                family.attention_scale(number),
-            )
-            mixed = g("MatMul", g("Softmax", g("Add", scores, mask)), values)
-            return g("Reshape", g("Transpose", mixed, perm=[2, 0, 1, 3]), [length, -1])
+            window = family.window(number) or self._context
+            window = window if step.in_prompt else min(window, self._answer_window)
+            if window not in spans:
+                spans[window] = g("Max", g("Add", g("Unsqueeze", positions, [1]), [1 - window, 1]), 0)
+            for name, new in ((f"key.{number}", keys), (f"value.{number}", values)):
+                cache = g.input(name, self._cache_type, family.kept_heads, self._context, family.head_size)
+                state[name] = g("ai.grt.Remember", cache, new, positions)
+            caches = state[f"key.{number}"], state[f"value.{number}"]
+            mixed = g("ai.grt.Attend", queries, *caches, spans[window], scale=family.attention_scale(number))
+            return g("Reshape", mixed, [0, family.heads * family.head_size])
 
-        x = family.embed(tokens, positions)
+        x = family.embed(step.tokens, positions)
         for number in range(family.layers):
             x = family.layer(number, x, partial(attend, number))
-        last = g("Gather", x, g("Sub", count, 1)) if count else x
-        logits, kept = self._decoding.adjust(
-            g, family.logits(last), family.words, tokens, length, count, self._position
-        )
-        best = g("ArgMax", logits, axis=1, keepdims=0)
-        return state | kept | {"next": best, "position": g("Add", self._position, count or 1)}
+        return x, state
+
+    def _choose(self, x: str, step: Step) -> dict[str, str]:
+        """Returns the state that follows from the last token's result, with the next token."""
+        choose = self._decoding.sample if self._samples else self._decoding.choose_greedily
+        return choose(self._g, self._family.logits(x), self._family.words, step)

@@ -1,9 +1,11 @@
-"""How the next token is chosen from the logits, by the model's generation settings."""
+"""How the next token is chosen from the logits, by the model's generation settings and the request's."""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from grt_models.language.settings import ModelSettings
-from grt_models.onnx_writer import OnnxWriter
+from grt_models.onnx_writer import OnnxWriter, Operand
 
 # What would change a greedy answer and is not built, each with the value at which it does nothing.
 _NOT_BUILT: dict[str, object] = {
@@ -32,6 +34,15 @@ _NOT_BUILT: dict[str, object] = {
 WAY_OUT = "to generate without it, remove it from that file in a folder that holds the model"
 
 
+class Step(NamedTuple):
+    """One run of a stage, which takes `length` tokens at `position`."""
+
+    tokens: str
+    length: str | int
+    position: str
+    in_prompt: bool
+
+
 class Decoding:
     """Applies the generation settings to the logits. A setting that is absent adds nothing to the graph."""
 
@@ -47,49 +58,53 @@ class Decoding:
         overridden = "min_new_tokens" in settings.values
         self._least_total = 0 if overridden else settings.integer("min_length", 0, least=0)
 
-    def adjust(
-        self,
-        g: OnnxWriter,
-        logits: str,
-        words: int,
-        tokens: str,
-        length: int,
-        count: str | None,
-        position: str,
-    ) -> tuple[str, dict[str, str]]:
-        """Returns the logits after penalties and bans, and the new values of the state that these need.
-
-        The stage has taken `count` of `length` tokens at `position`. Decode takes one, and has no `count`.
-        """
-        state, vocabulary = {}, np.arange(words)
+    def choose_greedily(self, g: OnnxWriter, logits: str, words: int, step: Step) -> dict[str, str]:
+        """Returns the likeliest token as `next`, and the new values of the state that choosing it needs."""
+        state: dict[str, str] = {}
         if self._penalty != 1:
-            if count:
-                tokens = g("Where", g("Less", np.arange(length), count), tokens, -1)
-            matches = g("Where", g("Equal", g("Reshape", tokens, [-1, 1]), vocabulary), 1.0, 0.0)
-            state["seen"] = g("Max", g.input("seen", np.float32, 1, words), g("ReduceMax", matches, axes=[0]))
-            lowered = g(
-                "Where",
-                g("Less", logits, 0.0),
-                g("Mul", logits, self._penalty),
-                g("Div", logits, self._penalty),
-            )
-            logits = g("Where", g("Greater", state["seen"], 0.0), lowered, logits)
+            logits = _with_repetition_penalty(g, logits, words, step, self._penalty, state)
+        logits = self._with_bans(g, logits, words, step, state)
+        return state | {"next": g("ArgMax", logits, axis=1, keepdims=0)}
+
+    def sample(self, g: OnnxWriter, logits: str, words: int, step: Step) -> dict[str, str]:
+        """Does as `choose_greedily` does, but by the request's inputs `sampling` and `seed`.
+
+        The first holds temperature, top-k, top-p and min-p, and then the penalties for repetition, presence
+        and frequency. A zero turns each off, or leaves the model's own penalty for repetition.
+        """
+        settings, seed = g.input("sampling", np.float32, 1, 7), g.input("seed", np.int64, 1)
+        repetition, presence, frequency = (g("Slice", settings, [n], [n + 1], [1]) for n in (4, 5, 6))
+        state: dict[str, str] = {}
+        penalty = g("Where", g("Greater", repetition, 0.0), repetition, self._penalty)
+        logits = _with_repetition_penalty(g, logits, words, step, penalty, state)
+        if not step.in_prompt:  # These two count the answer's tokens alone.
+            state["uses"] = uses = _counted(g, "uses", words, step)
+            fines = g("Add", g("Mul", g("Min", uses, 1.0), presence), g("Mul", uses, frequency))
+            logits = g("Sub", logits, fines)
+        logits = self._with_bans(g, logits, words, step, state)
+        draw = g("Unsqueeze", g("Concat", seed, g("Add", step.position, step.length), axis=0), [0])
+        return state | {"next": g("ai.grt.Sample", logits, g("Slice", settings, [0], [4], [1]), draw)}
+
+    def _with_bans(self, g: OnnxWriter, logits: str, words: int, step: Step, state: dict[str, str]) -> str:
+        """Sets the logit of each token that may not come next to minus infinity, and adds to `state`."""
 
         def without(banned: list[int]) -> str:
-            return g("Add", logits, np.where(np.isin(vocabulary, banned), -np.inf, 0).astype(np.float32))
+            return g(
+                "Add", logits, np.where(np.isin(np.arange(words), banned), -np.inf, 0).astype(np.float32)
+            )
 
         banned = list(self._never)
-        if count:
+        if step.in_prompt:
             banned += self._not_first + (self.end_tokens if self._least_new else [])
         if banned:
             logits = without(banned)
         if self._least_total and self.end_tokens:
-            too_soon = g("Less", g("Add", position, count or 1), self._least_total)
+            too_soon = g("Less", g("Add", step.position, step.length), self._least_total)
             logits = g("Where", too_soon, without(self.end_tokens), logits)
-        if self._least_new > 1 and self.end_tokens and not count:
+        if self._least_new > 1 and self.end_tokens and not step.in_prompt:
             state["given"] = g("Add", g.input("given", np.int64, 1), 1)
             logits = g("Where", g("Less", state["given"], self._least_new), without(self.end_tokens), logits)
-        return logits, state
+        return logits
 
     def _bad_words(self, settings: ModelSettings) -> list[int]:
         words = settings.get("bad_words_ids", [])
@@ -104,3 +119,19 @@ class Decoding:
                     raise settings.refusal("bad_words_ids", "keep only the entries that have one token")
         # transformers does not let this setting ban an end token.
         return [token for token in banned if token not in self.end_tokens]
+
+
+def _with_repetition_penalty(
+    g: OnnxWriter, logits: str, words: int, step: Step, penalty: Operand, state: dict[str, str]
+) -> str:
+    """Lowers the logit of each token that the prompt or the answer has so far, and adds to `state`."""
+    state["seen"] = seen = _counted(g, "seen", words, step)
+    lowered = g("Where", g("Less", logits, 0.0), g("Mul", logits, penalty), g("Div", logits, penalty))
+    return g("Where", g("Greater", seen, 0.0), lowered, logits)
+
+
+def _counted(g: OnnxWriter, name: str, words: int, step: Step) -> str:
+    """Returns the state `name`, which has a count for each token, with the step's tokens added."""
+    tokens = g("Unsqueeze", step.tokens, [0])
+    ones = g("Expand", 1.0, g("Shape", tokens))
+    return g("ScatterElements", g.input(name, np.float32, 1, words), tokens, ones, axis=1, reduction="add")

@@ -1,10 +1,9 @@
 """What differs between the families: embeddings, normalisation, projections and positions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
 
 from grt_models.language.activations import ACTIVATIONS
 from grt_models.language.checkpoint import Checkpoint
@@ -12,7 +11,7 @@ from grt_models.language.rope import Rope
 from grt_models.language.settings import ModelSettings, UnsupportedModel
 from grt_models.onnx_writer import OnnxWriter
 
-# From queries, keys and values [heads, tokens, size] to [tokens, width].
+# From queries, keys and values [tokens, heads, size] to [tokens, width]. The number of tokens varies.
 Attend = Callable[[str, str, str], str]
 
 # What would change the arithmetic and is not built, each with the value at which it does nothing.
@@ -41,6 +40,7 @@ class Family(ABC):
     head_size: int
     longest: int
     words: int  # the size of the vocabulary
+    quantised = False  # whether any weight is quantised in blocks
 
     _embedding: str
     _tied_by_default: bool
@@ -71,6 +71,10 @@ class Family(ABC):
     def attention_scale(self, number: int) -> float:
         return float(self.head_size**-0.5)
 
+    def window(self, number: int) -> int | None:
+        """Returns how many of the latest tokens each one sees in a layer, with itself, or None for all."""
+        return None
+
     def least_weights(self) -> int:
         """A lower bound on the number of weights, by which a model is refused before it is downloaded."""
         attention = 2 * (self.heads + self.kept_heads) * self.head_size
@@ -95,18 +99,16 @@ class Family(ABC):
 
     def _weight(self, name: str) -> str:
         """Adds one of the checkpoint's weights to the graph. It is read only when the model is written."""
-
-        def values() -> Iterator[NDArray[np.float32]]:
-            yield self._checkpoint.read(name)
-
-        return self._g.weight(name, self._checkpoint.shape(name), values())
+        return self._g.stored(
+            name, self._checkpoint.shape(name), np.float32, lambda: self._checkpoint.read(name)
+        )
 
     def _linear(self, x: str, name: str, by_rows: bool, biased: bool = True) -> str:
         bias = [self._weight(f"{name}.bias")] if biased and self._checkpoint.find(f"{name}.bias") else []
         return self._g("Gemm", x, self._weight(f"{name}.weight"), *bias, transB=int(by_rows))
 
     def _by_heads(self, x: str) -> str:
-        return self._g("Transpose", self._g("Reshape", x, [0, -1, self.head_size]), perm=[1, 0, 2])
+        return self._g("Reshape", x, [0, -1, self.head_size])
 
     def _output_layer(self, x: str) -> str:
         return self._g("Gemm", x, self._weight(self._head), transB=1)
@@ -204,7 +206,7 @@ class Llama(Family):
             g.constant(np.hstack([cosines, cosines]), "cosines"),
             g.constant(np.hstack([-sines, sines]), "sines"),
         ]
-        self._turns = [g("Reshape", g("Gather", table, positions), [0, 2, -1]) for table in tables]
+        self._turns = [g("Reshape", g("Gather", table, positions), [0, 1, 2, -1]) for table in tables]
         return g("Gather", self._weight(self._embedding), tokens)
 
     def layer(self, number: int, x: str, attend: Attend) -> str:
