@@ -8,11 +8,13 @@ A skeleton also carries an input spec: the shapes and pinned values of the input
 
 Sizes that vary are formulas over the cells of the size table, and the recorder learns only each cell's range.
 A skeleton or an input spec that needs that table is stored in version 2, and every other one in version 1.
+An input spec also names the version of the split. If that is not the first, it is stored in version 3.
 """
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import Annotated, ClassVar, TypeVar
 
@@ -24,6 +26,11 @@ from gpuspec.size_table import FIRST_SIZE, MAX_CELLS
 from gpuspec.sizes import Cell, SizeVaries, only_atom, upper, varies
 
 VERSION = 2
+INPUT_SPEC_VERSION = 3
+# The host makes the skeleton anew for each replay, so the rules of a version of the split must never change.
+FIRST_SPLIT = 1  # folds all that is computed from weights
+NARROW_SPLIT = 2  # keeps quantised and half-precision weights as narrow as they are stored
+SMALL_WEIGHT = 4096  # A tensor of up to this many elements is widened ahead in any version.
 _MAGIC = b"SKL"
 _FIELDS_IN_VERSION_1 = 7  # A recording names its skeleton by a hash, so those bytes must never change.
 
@@ -31,7 +38,8 @@ MAX_BYTES = 8 << 20
 MAX_NODES = 50_000
 MAX_SLOTS = 100_000  # of inputs, of weights and of outputs
 MAX_LIST = 4096  # a node's inputs or outputs, an attribute's items, a structural value's items
-MAX_MEMORY = 3584 << 20  # of one tensor, and of all that the GPU holds at once
+MAX_MEMORY = 1 << 40  # of one tensor, and of all that the GPU holds at once; a device has its own limit
+MODEST_MEMORY = 3584 << 20  # what grt's own choices, such as default bounds, try to stay within
 MAX_INPUT_SPEC = 1 << 20
 MAX_ENTRIES = 16
 MAX_CELL_VALUE = 1 << 40  # either way
@@ -181,17 +189,30 @@ def decode(data: bytes) -> Skeleton:
     return skeleton
 
 
-def encode_input_spec(spec: InputSpec) -> bytes:
+def encode_input_spec(spec: InputSpec, split_version: int = FIRST_SPLIT) -> bytes:
     """Encodes an input spec. With the model, that is enough to make the same skeleton again."""
+    if split_version != FIRST_SPLIT:
+        return _encode(INPUT_SPEC_VERSION, (split_version, encode_input_spec(spec)))
     cells = sorted({cell for cell in map(only_atom, varying_sizes(spec)) if isinstance(cell, Cell)})
     if not (cells or spec.bounds):
         return _encode(1, spec.inputs)
     return _encode(2, (*take_out(spec), ranges_of(cells)))
 
 
+def take_split_version(data: bytes) -> tuple[int, bytes]:
+    """Returns the version of the split that an input spec names, and the same spec for the first split."""
+    _check_count("bytes of input spec", len(data), MAX_INPUT_SPEC)
+    if _version(data, "input spec", INPUT_SPEC_VERSION) < INPUT_SPEC_VERSION:
+        return FIRST_SPLIT, data
+    version, first = _decode(data, tuple[int, bytes], "input spec")
+    if not FIRST_SPLIT < version <= NARROW_SPLIT:
+        raise SkeletonError(f"the split is of version {version}, and this release makes up to {NARROW_SPLIT}")
+    return version, first
+
+
 def decode_input_spec(data: bytes) -> InputSpec:
     """Decodes and checks an input spec. Raises SkeletonError if it is malformed."""
-    _check_count("bytes of input spec", len(data), MAX_INPUT_SPEC)
+    _, data = take_split_version(data)
     if _version(data, "input spec") == 1:
         spec = InputSpec(_decode(data, tuple[FixedInput, ...], "input spec"))
     else:
@@ -239,11 +260,30 @@ def check_opset(opset: int) -> None:
         )
 
 
+_memory_limit: ContextVar[Callable[[], int]] = ContextVar("memory limit", default=lambda: MAX_MEMORY)
+
+
+def memory_limit() -> int:
+    """Returns `MAX_MEMORY`, or the lower limit of an enclosing `limiting_memory`."""
+    return _memory_limit.get()()
+
+
+@contextlib.contextmanager
+def limiting_memory(limit: Callable[[], int]) -> Iterator[None]:
+    """Lowers the limit on memory in this block, to whatever `limit` returns at each check."""
+    outer = _memory_limit.get()
+    token = _memory_limit.set(lambda: min(outer(), limit()))
+    try:
+        yield
+    finally:
+        _memory_limit.reset(token)
+
+
 def check_memory(size: int) -> None:
-    if size > MAX_MEMORY:
+    if size > (limit := memory_limit()):
         raise OverMemoryLimit(
-            f"the model needs {size / 2**30:.2f} GiB of GPU memory, and the limit is "
-            f"{MAX_MEMORY / 2**30} GiB; use smaller shapes, ranges or bounds, or a smaller model"
+            f"the model needs {size / 2**30:,.2f} GiB of GPU memory, and the limit is "
+            f"{limit / 2**30:,g} GiB; use smaller shapes, ranges or bounds, or a smaller model"
         )
 
 
@@ -260,9 +300,9 @@ def tensor_size(dtype: str, shape: Shape) -> int:
         with contextlib.suppress(SizeVaries):
             size = min(size, max(upper(math.prod(shape)), 0) * ITEM_SIZES[dtype])
     # The other axes of an empty tensor still make strides, so they are bounded too.
-    if (size or math.prod(filter(None, most)) * ITEM_SIZES[dtype]) > MAX_MEMORY:
+    if (size or math.prod(filter(None, most)) * ITEM_SIZES[dtype]) > (limit := memory_limit()):
         raise OverMemoryLimit(
-            f"a {dtype} tensor of shape {list(shape)} exceeds the limit of {MAX_MEMORY / 2**30} GiB"
+            f"a {dtype} tensor of shape {list(shape)} exceeds the limit of {limit / 2**30:,g} GiB"
         )
     return size
 
@@ -301,12 +341,12 @@ def _encode(version: int, value: object) -> bytes:
     return _MAGIC + bytes([version]) + msgspec.msgpack.encode(value)
 
 
-def _version(data: bytes, what: str) -> int:
+def _version(data: bytes, what: str, latest: int = VERSION) -> int:
     if not data.startswith(_MAGIC) or len(data) == len(_MAGIC):
         raise SkeletonError(f"not a valid {what}")
     version = data[len(_MAGIC)]
-    if not 1 <= version <= VERSION:
-        raise SkeletonError(f"the {what} is of version {version}, and this release reads up to {VERSION}")
+    if not 1 <= version <= latest:
+        raise SkeletonError(f"the {what} is of version {version}, and this release reads up to {latest}")
     return version
 
 

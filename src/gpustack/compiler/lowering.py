@@ -29,10 +29,15 @@ DEFINE_SIZE = "DefineSize"  # the operator that writes the int64 scalar, its inp
 
 
 class Lowerer:
-    """Lowers the nodes of one model, and refuses it once they need too many kernels."""
+    """Lowers the nodes of one model, and refuses it once they need too many kernels.
 
-    def __init__(self, opset: int) -> None:
+    The host `folds` the nodes that read only weights. One that it leaves in a skeleton widens a weight, so
+    it runs in each inference, and the set-up keeps no wide copy.
+    """
+
+    def __init__(self, opset: int, folds: bool = False) -> None:
         self._opset = opset
+        self._folds = folds
         self._kernels = 0
         self.stored_bytes = 0  # what the results would take with no fusion and no reuse
         self.assumptions = Assumptions()
@@ -82,14 +87,16 @@ class Lowerer:
         if op not in OPERATORS and op not in OWN_OPERATORS:
             raise UnsupportedOperator("the operator is not supported")
         opset = opset or self._opset
+        tensors = [argument for argument in inputs if isinstance(argument, Tensor)]
+        on_weights = not self._folds and bool(tensors) and all(tensor.known for tensor in tensors)
         if not self.cells:
-            return self._lower(op, Call(opset, inputs, attributes, outputs))
+            return self._lower(op, Call(opset, inputs, attributes, outputs), on_weights)
         try:
             with self.assumptions.lowering(number, branch):
                 while True:  # Each round removes an atom from the formulas.
                     with contextlib.suppress(SizesUnified):
                         simplified = [self._simplify(argument) for argument in inputs]
-                        return self._lower(op, Call(opset, simplified, attributes, outputs))
+                        return self._lower(op, Call(opset, simplified, attributes, outputs), on_weights)
         except SizeVaries as error:
             raise NeedsFixedSize(str(error)) from None
 
@@ -104,7 +111,7 @@ class Lowerer:
         shape, strides, offset = map_sizes((argument.shape, argument.strides, argument.offset), simplify)
         return Tensor(argument.buffer, argument.dtype, shape, strides, offset)
 
-    def _lower(self, op: str, call: Call) -> list[Tensor]:
+    def _lower(self, op: str, call: Call, on_weights: bool) -> list[Tensor]:
         made = (OPERATORS.get(op) or OWN_OPERATORS[op]).lowering(call)
         call.finish()
         values = [made] if isinstance(made, Value) else made
@@ -114,6 +121,9 @@ class Lowerer:
         created = list(
             dependencies_first(_unlabelled([result.buffer for result in results]), _unlabelled_sources)
         )
+        if on_weights:
+            for buffer in created:
+                buffer.known = False
         if self.cells:
             self._follow_varying_sizes(created, results)
         for buffer in created:

@@ -12,6 +12,7 @@ import numpy as np
 
 from gpuspec.shaders import Shape
 from gpuspec.sizes import lower, upper
+from gpustack.skeleton import MODEST_MEMORY, limiting_memory
 from grt.errors import BoundExceeded, InputError
 from grt.inference.shape_history import MARGINS, ShapeHistory
 from grt.model import Split, SplittableModel
@@ -64,6 +65,7 @@ class SplitChooser:
         self._failed_ranges: set[Hashable] = set()  # those that could not be split or recorded
         self._raised: dict[str, _RaisedBound] = {}
         self._link_has_failed = False
+        self._weight_bytes = 0  # of the last split
         self._ranged: list[Split] = []  # those that have been loaded or prepared, the latest first
         self._exact: dict[_ShapesKey, Split] = {}
 
@@ -138,7 +140,7 @@ class SplitChooser:
         try:
             for planned in (1 << (2 * needed - 1).bit_length(), needed * 3 // 2, needed * 9 // 8, needed):
                 self._set_raised({**before, exceeded.name: _RaisedBound(needed, planned)})
-                with contextlib.suppress(InputError):
+                with contextlib.suppress(InputError), limiting_memory(self._limit_with_spare_room):
                     self.requested_split(shapes)
                     break
             yield
@@ -157,7 +159,8 @@ class SplitChooser:
 
     def split(self, shapes: Shapes, dims: Dims) -> Split:
         """Splits the model with the request's pins, and with the bounds that are needed so far."""
-        return self._model.split(shapes, dims, self._request.pins, bounds=self._bounds)
+        split = self._model.split(shapes, dims, self._request.pins, bounds=self._bounds)
+        return self._cache.prefer_recorded(self._model, split)
 
     def requested_split(self, shapes: Mapping[str, Shape]) -> Split:
         """Returns the split for exactly these shapes, but with the request's ranges, if it has any."""
@@ -186,7 +189,13 @@ class SplitChooser:
 
     def _split_for(self, shapes: Shapes) -> Split:
         request = self._request._replace(bounds=self._bounds)
-        return split_for_inputs(self._model, shapes, request, self._state_inputs)
+        split = split_for_inputs(self._model, shapes, request, self._state_inputs)
+        self._weight_bytes = split.weight_bytes
+        return self._cache.prefer_recorded(self._model, split)
+
+    def _limit_with_spare_room(self) -> int:
+        """Returns the memory that a split may need if it has more room than any run has asked for."""
+        return MODEST_MEMORY + self._weight_bytes
 
     def _new_ranges(
         self, shapes: Mapping[str, Shape], asked: Split, is_online: Callable[[], bool]
@@ -197,7 +206,8 @@ class SplitChooser:
             if (key := tuple(ranges.items())) in self._failed_ranges:
                 continue
             try:
-                split = self._split_for(ranges)
+                with limiting_memory(self._limit_with_spare_room):
+                    split = self._split_for(ranges)
             except InputError:  # The ranges need too much memory, or an operator cannot follow them.
                 split = asked
             if split.skeleton not in tried and self.serves(split, shapes):

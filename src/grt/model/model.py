@@ -99,6 +99,7 @@ class Model(SplittableModel):
     def split_as(self, input_spec: bytes) -> Split:
         try:
             spec = skeleton.decode_input_spec(input_spec)
+            version, _ = skeleton.take_split_version(input_spec)
         except SkeletonError as error:
             raise InputError(f"the recording cannot be used: {error}; record the model again") from None
         try:
@@ -107,28 +108,33 @@ class Model(SplittableModel):
                 for declared, fixed in zip(self.inputs, spec.inputs, strict=True)
             ):
                 raise InputError("its inputs differ in number, type or shape")
-            return self._split(spec.inputs, Bounds(listed=spec.bounds))
+            return self._split(spec.inputs, Bounds(listed=spec.bounds), version=version)
         except InputError as error:
             raise InputError(f"the recording was made for another model: {error}") from None
 
     def _split_to_fit(
         self, inputs: tuple[FixedInput, ...], named: Mapping[str, int], entries: Sequence[Sequence[str]]
     ) -> Split:
-        """Splits the model with the largest default bound that the GPU's memory allows."""
+        """Splits the model with the largest default bound with which it needs only modest memory."""
         for default in DEFAULT_BOUNDS[:-1]:
             bounds = Bounds(named, largest_default=default)
             try:
-                return self._split(inputs, bounds, entries)
+                with skeleton.limiting_memory(bounds.memory_limit):
+                    return self._split(inputs, bounds, entries)
             except TooLarge:
                 if not bounds.in_order():
                     raise
         return self._split(inputs, Bounds(named, largest_default=DEFAULT_BOUNDS[-1]), entries)
 
     def _split(
-        self, inputs: tuple[FixedInput, ...], bounds: Bounds, entries: Sequence[Sequence[str]] = ()
+        self,
+        inputs: tuple[FixedInput, ...],
+        bounds: Bounds,
+        entries: Sequence[Sequence[str]] = (),
+        version: int = skeleton.NARROW_SPLIT,
     ) -> Split:
         try:
-            return split_graph(self._graph, inputs, bounds, entries)
+            return split_graph(self._graph, inputs, bounds, entries, version)
         except OverMemoryLimit as error:
             raise TooLarge(str(error)) from None
         except (SkeletonError, SizeVaries) as error:

@@ -17,8 +17,10 @@ from grt.model.flatten.batch_norm_folding import fold_batch_norms
 from grt.model.flatten.bounds import Bounds
 from grt.model.flatten.builder import FlatGraphBuilder
 from grt.model.flatten.data_sizes import SizeFollowingBuilder
+from grt.model.flatten.narrow_weights import NarrowBuilder
 from grt.model.flatten.values import CheckOrigin, Edge, FlatNode, GraphValue, nodes_behind
 from grt.model.flatten.walk import GraphWalker
+from grt.model.flatten.widening import restore_widening
 from grt.model.load.graph import OnnxGraph
 from grt.model.load.io import ValueInfo
 from grt.tensors.arrays import Array, listing
@@ -96,6 +98,8 @@ class GraphSplit(Split):
         entries: Sequence[Sequence[str]] = (),
     ) -> None:
         outputs = [edge for _, edge in results]
+        if builder.keeps_narrow and restore_widening(outputs, builder.checking):
+            builder.split_version = skeleton.NARROW_SPLIT
         fold_batch_norms(outputs, builder.checking, builder.lowerer)
 
         self._folder = builder.folder
@@ -118,7 +122,9 @@ class GraphSplit(Split):
 
         numbered, output_numbers = _number(opset, builder.inputs + self._weights, nodes, outputs)
         branches = tuple(node.branch for node in nodes)
-        self.input_spec = skeleton.encode_input_spec(InputSpec(inputs, builder.bounds.in_order()))
+        self.input_spec = skeleton.encode_input_spec(
+            InputSpec(inputs, builder.bounds.in_order()), builder.split_version
+        )
         plan = Skeleton(
             self.input_spec,
             opset,
@@ -142,10 +148,17 @@ class GraphSplit(Split):
 
 
 def split_graph(
-    graph: OnnxGraph, inputs: tuple[FixedInput, ...], bounds: Bounds, entries: Sequence[Sequence[str]] = ()
+    graph: OnnxGraph,
+    inputs: tuple[FixedInput, ...],
+    bounds: Bounds,
+    entries: Sequence[Sequence[str]] = (),
+    version: int = skeleton.NARROW_SPLIT,
 ) -> Split:
-    """Flattens a graph for these inputs. `entries` list the outputs of each entry point."""
-    builder = SizeFollowingBuilder(bounds=bounds)
+    """Flattens a graph for these inputs. `entries` list the outputs of each entry point.
+
+    The split follows the rules of `version`. If the first version's give the same, it names that one.
+    """
+    builder = (SizeFollowingBuilder if version == skeleton.FIRST_SPLIT else NarrowBuilder)(bounds=bounds)
     opset = graph.opset()
     given = [_input(builder, info, fixed) for info, fixed in zip(graph.inputs, inputs, strict=True)]
     results = zip(graph.outputs, GraphWalker(graph, builder).run(given), strict=True)
@@ -220,5 +233,5 @@ def _check_memory(plan: Skeleton, outputs: tuple[TensorSlot, ...], stored_bytes:
     """Refuses a model that the recorder would refuse. Only one that may be near the limit is compiled."""
     slots = plan.inputs + plan.weights + outputs
     fixed = sum(aligned(skeleton.tensor_size(slot.dtype, slot.shape)) for slot in slots)
-    if fixed + stored_bytes > skeleton.MAX_MEMORY // 2:
+    if fixed + stored_bytes > skeleton.memory_limit() // 2:
         compile_skeleton(plan, gpu_id=0, cores=1)

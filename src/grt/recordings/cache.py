@@ -133,6 +133,21 @@ class RecordingCache:
                     ):
                         yield entry
 
+    def prefer_recorded(self, model: SplittableModel, split: Split) -> Split:
+        """Returns `split`, or the first version of that split if only that one has a recording here."""
+        from gpustack.skeleton import take_split_version
+
+        _, first_spec = take_split_version(split.input_spec)
+        if first_spec == split.input_spec or self.any_for(split.skeleton, DEFAULT_DRIVER):
+            return split
+        # Splitting takes time, so the labels are asked first.
+        if any(not entry.label or entry.label.input_spec == first_spec for entry in self.entries()):
+            with contextlib.suppress(InputError):
+                first = model.split_as(first_spec)
+                if self.any_for(first.skeleton, DEFAULT_DRIVER):
+                    return first
+        return split
+
     def labels_with_size_table(self, model: SplittableModel) -> list[CacheLabel]:
         """Returns the labels with ranges or bounds that may be this model's, the most recently used first."""
         names = {info.name for info in model.inputs}

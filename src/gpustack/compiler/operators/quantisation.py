@@ -1,8 +1,6 @@
 """Lowers ONNX's quantisation operators, and its products and convolutions of quantised tensors.
 
-Products of integers are exact, but are computed on floats, which engines multiply many times faster. A float
-holds every integer up to a bound, and the type is chosen so that no partial sum can exceed it. In this
-module, a setting is a scale or a zero point.
+`integer_products` computes those exactly. In this module, a setting is a scale or a zero point.
 """
 
 from collections.abc import Set
@@ -12,22 +10,21 @@ from gpuspec.sizes import upper
 from gpustack.compiler.assumptions import equal, same_shape
 from gpustack.compiler.call import Call, one_axis
 from gpustack.compiler.dtypes import FLOATS, from_onnx, integer_range
-from gpustack.compiler.ir import Tensor, Value, apply, cast, compare, same_type, stored, where, widened
-from gpustack.compiler.operators.convolution import convolve
+from gpustack.compiler.ir import Tensor, Value, apply, cast, compare, stored, where, widened
 from gpustack.compiler.operators.elementwise import skip_small_float_settings
-from gpustack.compiler.operators.matmul import matrix_product
+from gpustack.compiler.operators.integer_products import (
+    BYTES,
+    integer_convolution,
+    integer_product,
+    subtract_zero_point,
+)
 from gpustack.compiler.operators.reduction import reduce
 from gpustack.compiler.spans import span
 from gpustack.compiler.table import operator
 from gpustack.compiler.views import per_channel, reshape, select
 from gpustack.skeleton import SkeletonError
 
-_BYTES = frozenset({"int8", "uint8"})
-_QUANTISED = _BYTES | {"int16", "uint16"}
-
-# How many products of two bytes, less their zero points, can be summed exactly in single precision.
-_SINGLE_DEPTH = 2**24 // 255**2
-_MAX_BLOCKS = 16  # of that depth in one matrix product, each a job
+_QUANTISED = BYTES | {"int16", "uint16"}
 
 
 def _round_and_saturate(scaled: Value, zero: Value | None, dtype: str) -> Value:
@@ -37,14 +34,6 @@ def _round_and_saturate(scaled: Value, zero: Value | None, dtype: str) -> Value:
         rounded += cast(zero, rounded.dtype)
     least, greatest = integer_range(dtype)
     return cast(apply("min", apply("fmax", rounded, least), greatest), dtype)
-
-
-def _subtract_zero_point(x: Value, zero: Value | None, dtype: str) -> Value:
-    """Returns `x` minus its zero point, in `dtype`."""
-    if zero is None:
-        return cast(x, dtype)
-    same_type(x, zero)
-    return cast(x, dtype) - cast(zero, dtype)
 
 
 def _per_axis(setting: Tensor, shape: Shape, axis: int) -> Tensor:
@@ -123,7 +112,7 @@ def dequantize(call: Call) -> Value:
     scale, zero = _scale_and_zero(call, x.shape, {x.dtype})
     dtype = _read_type(call, "output_dtype", 23, FLOATS) or scale.dtype
     working = "float64" if dtype == "float64" else "float32"
-    steps = _subtract_zero_point(x, zero, working if x.dtype in _QUANTISED else "int64")
+    steps = subtract_zero_point(x, zero, working if x.dtype in _QUANTISED else "int64")
     return cast(cast(steps, working) * cast(scale, working), dtype)
 
 
@@ -154,37 +143,14 @@ def _per_line(setting: Tensor, matrices: Tensor, axis: int) -> Tensor:
 
 def _integer_product(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor | None) -> Value:
     """Returns the exact int32 product of two stacks of matrices, after subtracting their zero points."""
-    depth = a.shape[-1]
-    b_axis = max(b.rank - 2, 0)
-    if not equal(depth, b.shape[b_axis]):
-        raise SkeletonError(f"shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied")
-    blocks = max(1, -(-upper(depth) // _SINGLE_DEPTH))
-    blocks, dtype = (blocks, "float32") if blocks <= _MAX_BLOCKS else (1, "float64")
-    left = stored(_subtract_zero_point(a, a_zero and _per_line(a_zero, a, -2), dtype))
-    right = stored(_subtract_zero_point(b, b_zero and _per_line(b_zero, b, -1), dtype))
-
-    def part(block: int) -> Value:
-        positions = span(block * depth // blocks, (block + 1) * depth // blocks)
-        return _wrap_to_int32(
-            matrix_product(select(left, a.rank - 1, positions), select(right, b_axis, positions))
-        )
-
-    return sum(map(part, range(1, blocks)), part(0))
-
-
-def _wrap_to_int32(total: Value) -> Value:
-    """Casts a whole number to int32. Only a float64 can be too large, and then it wraps around."""
-    return cast(cast(total, "int64") if total.dtype == "float64" else total, "int32")
+    return integer_product(a, a_zero and _per_line(a_zero, a, -2), b, b_zero and _per_line(b_zero, b, -1))
 
 
 def _integer_convolution(
     call: Call, x: Tensor, x_zero: Tensor | None, filters: Tensor, filter_zero: Tensor | None
 ) -> Value:
-    """Returns the exact int32 convolution. Zero points are subtracted first, so padding is a real zero."""
-    dtype = "float32" if upper(filters.count - _SINGLE_DEPTH * filters.shape[0]) <= 0 else "float64"
-    images = _subtract_zero_point(x, x_zero and _per_tensor(x_zero), dtype)
-    weights = _subtract_zero_point(filters, filter_zero and _per_axis(filter_zero, filters.shape, 0), dtype)
-    return _wrap_to_int32(convolve(call, images, weights))
+    filter_zero = filter_zero and _per_axis(filter_zero, filters.shape, 0)
+    return integer_convolution(call, x, x_zero and _per_tensor(x_zero), filters, filter_zero)
 
 
 def _per_tensor(setting: Tensor) -> Tensor:
@@ -196,22 +162,22 @@ def _per_tensor(setting: Tensor) -> Tensor:
 def _requantise(call: Call, total: Value, left_scale: Value, right_scale: Value) -> Value:
     """Quantises an int32 product to the scale and zero point of inputs 6 and 7."""
     scale = _per_tensor(call.input(6, FLOATS))
-    zero = _per_tensor(call.input(7, _BYTES))
+    zero = _per_tensor(call.input(7, BYTES))
     factor = widened(left_scale) * widened(right_scale) / widened(scale)
     return _round_and_saturate(cast(total, factor.dtype) * factor, zero, zero.dtype)
 
 
 @operator("MatMulInteger")
 def matmul_integer(call: Call) -> Value:
-    a = call.input(0, _BYTES, min_rank=1)
-    b = call.input(1, _BYTES, min_rank=1)
+    a = call.input(0, BYTES, min_rank=1)
+    b = call.input(1, BYTES, min_rank=1)
     return _integer_product(a, call.optional(2), b, call.optional(3))
 
 
 @operator("QLinearMatMul")
 def matmul_quantised(call: Call) -> Value:
-    a = call.input(0, _BYTES, min_rank=1)
-    b = call.input(3, _BYTES, min_rank=1)
+    a = call.input(0, BYTES, min_rank=1)
+    b = call.input(3, BYTES, min_rank=1)
     total = _integer_product(a, call.input(2), b, call.input(5))
     a_scale = _per_line(call.input(1, FLOATS), a, -2)
     b_scale = _per_line(call.input(4, FLOATS), b, -1)
@@ -225,15 +191,15 @@ def matmul_quantised(call: Call) -> Value:
 
 @operator("ConvInteger")
 def conv_integer(call: Call) -> Value:
-    x = call.input(0, _BYTES, min_rank=3)
-    filters = call.input(1, _BYTES, min_rank=3)
+    x = call.input(0, BYTES, min_rank=3)
+    filters = call.input(1, BYTES, min_rank=3)
     return _integer_convolution(call, x, call.optional(2), filters, call.optional(3))
 
 
 @operator("QLinearConv")
 def conv_quantised(call: Call) -> Value:
-    x = call.input(0, _BYTES, min_rank=3)
-    filters = call.input(3, _BYTES, min_rank=3)
+    x = call.input(0, BYTES, min_rank=3)
+    filters = call.input(3, BYTES, min_rank=3)
     total = _integer_convolution(call, x, call.input(2), filters, call.input(5))
     if (bias := call.optional(8, {"int32"})) is not None:
         total += per_channel(bias, total.shape)

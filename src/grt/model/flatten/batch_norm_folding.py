@@ -37,7 +37,9 @@ def _fold(norm: FlatNode, lowerer: Lowerer) -> None:
     if conv is None or conv.op != "Conv" or conv.branch != norm.branch or norm.checks:
         return
     images, filters, *bias = conv.edges()
-    if not all(edge.tensor.known for edge in (filters, *bias, *statistics)) or not filters.tensor.count:
+    if not filters.tensor.count or any(
+        edge.node or not edge.tensor.known for edge in (filters, *bias, *statistics)
+    ):
         return
     scale, shift, mean, variance = (edge.tensor for edge in statistics)
 

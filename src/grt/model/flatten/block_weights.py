@@ -12,6 +12,7 @@ import numpy as np
 
 from gpuspec.filter_packing import PANEL
 from gpuspec.weight_blocks import FORMATS, GROUP, WORD, FormatName, block_shapes
+from gpustack.compiler.operators.integer_products import packed_bytes_shape
 from gpustack.skeleton import SkeletonError, UnsupportedOperator
 from grt.model.flatten.builder import FlatGraphBuilder
 from grt.model.flatten.values import Edge
@@ -145,6 +146,21 @@ def from_codes(
         ),
     )
     return _matrix(g, key, FORMAT_BY_BITS[bits], rows, depth, block // GROUP, sources)
+
+
+def packed_bytes(g: FlatGraphBuilder, rows: Edge) -> Edge:
+    """Returns the transpose of a known matrix of bytes, packed for an `IntegerProduct`."""
+    tensor = rows.tensor
+    columns, depth = tensor.shape
+    panels, words, *word = shape = packed_bytes_shape(depth, columns)
+
+    def padded(band: Array) -> Array:
+        return np.pad(band, ((0, 0), (0, -depth % WORD)))
+
+    def read() -> Array:
+        return _in_panels(g, rows, tensor.dtype, (panels, 1, words, *word), padded).reshape(shape)
+
+    return g.constant(rows.name, Constant(tensor.dtype, shape, read))
 
 
 def _matrix(

@@ -7,11 +7,11 @@ lists the bounds in the order in which the split meets them.
 from collections.abc import Hashable, Mapping, Sequence
 from types import MappingProxyType
 
-from gpustack.skeleton import MAX_CELL_VALUE
+from gpustack.skeleton import MAX_CELL_VALUE, MAX_MEMORY, MODEST_MEMORY
 from grt.errors import InputError
 
 EVERY_BOUND = "*"  # in place of a name
-DEFAULT_BOUNDS = (4096, 1024, 256, 64)  # The first with which the model fits into the GPU's memory is taken.
+DEFAULT_BOUNDS = (4096, 1024, 256, 64)  # The first with which the model fits into `MODEST_MEMORY` is taken.
 
 _MAX_INFERRED = 1 << 24  # A limit above this, such as a Clip's, says nothing of real sizes.
 
@@ -55,6 +55,10 @@ class Bounds:
             chosen = self._named.get(name, self._named.get(EVERY_BOUND, default))
             self._used[node] = name, self._listed[position] if position < len(self._listed) else chosen
         return self._used[node][1]
+
+    def memory_limit(self) -> int:
+        """Returns the memory past which smaller defaults are tried. Without a bound, they could not help."""
+        return MODEST_MEMORY if self._used else MAX_MEMORY
 
     def in_order(self) -> tuple[int, ...]:
         return tuple(bound for _, bound in self._used.values())

@@ -17,6 +17,7 @@ from gpustack.compiler.lowering import DEFINE_SIZE
 from gpustack.compiler.operators import OPERATORS
 from gpustack.compiler.table import OWN_OPERATORS
 from gpustack.skeleton import (
+    FIRST_SPLIT,
     OPSETS,
     Attribute,
     SkeletonError,
@@ -49,12 +50,14 @@ class FlatGraphBuilder(FlatGraph):
     """
 
     follows_data = False
+    keeps_narrow = False  # whether weights stay as narrow as they are stored; see `NarrowBuilder`
 
     def __init__(self, opset: int = OPSETS[-1], bounds: Bounds | None = None) -> None:
         super().__init__(opset)
         self.bounds = bounds or Bounds()
         self._expanded_output: str | None = None
         self._random_streams = 0
+        self.split_version = FIRST_SPLIT  # the earliest whose rules give the nodes so far
 
     def __call__(self, op: str, /, *operands: Operand, **attributes: Attribute) -> Edge:
         return self.apply(op, operands, attributes)[0]

@@ -12,7 +12,7 @@ import numpy as np
 from gpuspec.faults import ExceptionCode, Fault
 from gpustack.compiler.emit import UnplacedJob, schedule
 from gpustack.compiler.ir import BAD_INDEX, Buffer, Tensor, copy, dependencies_first, placeholder
-from gpustack.skeleton import MAX_MEMORY, SkeletonTooLarge
+from gpustack.skeleton import MODEST_MEMORY, SkeletonTooLarge
 from grt.errors import InputError
 from grt.model.load.initializers import Constant
 from grt.tensors.arrays import Array
@@ -144,11 +144,13 @@ def _check_cost(title: str, operations: int, jobs: Sequence[UnplacedJob]) -> Non
     last_job = {buffer: job for job in jobs for buffer in job.buffers}
     live: set[Buffer] = set()
     size = 0
+    # Each stored tensor has room for itself, and for a copy in another layout.
+    limit = MODEST_MEMORY + 2 * sum(buffer.size for buffer in last_job if not buffer.kernels)
     for job in jobs:
         size += sum(buffer.size for buffer in job.buffers if buffer not in live)
-        if size > MAX_MEMORY:
+        if size > limit:
             raise SkeletonTooLarge(
-                f"computing {title} from constants takes over {MAX_MEMORY / 2**30} GiB of memory, "
+                f"computing {title} from constants takes over {limit / 2**30:.1f} GiB of memory, "
                 f"which is the limit; {advice}"
             )
         live.update(job.buffers)

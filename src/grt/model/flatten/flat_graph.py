@@ -69,7 +69,7 @@ class FlatGraph:
 
     def __init__(self, opset: int) -> None:
         self.folder = ConstantFolder()
-        self.lowerer = Lowerer(OPSETS[-1])
+        self.lowerer = Lowerer(OPSETS[-1], folds=True)
         self.inputs: list[Edge] = []  # those that are not pinned
         self.pins: dict[str, Array] = {}
         self.branch = ALWAYS  # of the nodes that are added; see `branching`
@@ -148,7 +148,9 @@ class FlatGraph:
                     )
                 except InputError as error:
                     raise SkeletonError(str(error)) from None
-            return [Edge(name, tensor) for name, tensor in zip(outputs, results, strict=True)]
+            folded = FlatNode(op, opset, sources, dict(attributes), len(outputs))
+            named = enumerate(zip(outputs, results, strict=True))
+            return [Edge(name, tensor, None, position, folded) for position, (name, tensor) in named]
         node = self._new_node(op, opset, sources, attributes, len(outputs))
         if adds_checks:
             self._mark_checking(node, reason)

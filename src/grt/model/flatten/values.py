@@ -18,6 +18,7 @@ class Edge:
     tensor: Tensor
     node: FlatNode | None = None
     position: int = 0  # among its node's outputs
+    folded: FlatNode | None = None  # the node that a known tensor was folded from
 
 
 class CheckOrigin(NamedTuple):

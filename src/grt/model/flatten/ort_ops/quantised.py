@@ -9,7 +9,7 @@ from functools import partial
 
 from gpuspec.sizes import varies
 from gpuspec.weight_blocks import GROUP
-from gpustack.skeleton import MAX_LIST, OPSETS, SkeletonError, UnsupportedOperator
+from gpustack.skeleton import MAX_LIST, NARROW_SPLIT, OPSETS, SkeletonError, UnsupportedOperator
 from grt.model.flatten.block_weights import from_codes
 from grt.model.flatten.builder import FlatGraphBuilder
 from grt.model.flatten.host_call import HostCall
@@ -112,7 +112,8 @@ def matmul_packed(g: FlatGraphBuilder, node: HostCall) -> Edge:
     scales, zeros = node.tensor(2), node.optional(3)
     blocks = (depth + block - 1) // block
 
-    if not (node.tensor(0).tensor.known or block % GROUP) and _is_stored_plainly(node):
+    if g.keeps_narrow and not (node.tensor(0).tensor.known or block % GROUP) and _is_stored_plainly(node):
+        g.split_version = NARROW_SPLIT
         codes = g.reshape(node.tensor(1), columns, blocks * block * bits // 8)
         zeros = zeros and g.reshape(zeros, columns, (blocks * bits + 7) // 8)
         matrix = from_codes(g, bits, depth, block, codes, g.reshape(scales, columns, blocks), zeros)

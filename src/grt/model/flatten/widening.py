@@ -1,0 +1,72 @@
+"""Leaves to the GPU the widening of large narrow weights, which folding would do on the host.
+
+While a graph is flattened, such a tensor is known like any other, so it can still decide a shape. Afterwards
+the nodes that it was folded from are put back, and the compiler runs those in each inference. The choice
+depends only on types and shapes, and never on a weight's values.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpuspec.shaders import ITEM_SIZES
+from gpustack.compiler.ir import dependencies_first
+from gpustack.skeleton import SMALL_WEIGHT
+from grt.model.flatten.values import Edge, FlatNode, nodes_behind
+
+_NARROW = frozenset({"int8", "uint8", "int16", "uint16", "float16", "bfloat16"})
+_CONVERSIONS = frozenset({"Cast", "CastLike", "DequantizeLinear"})
+# These cost about as much as reading their result. What any other operator makes of a weight is folded.
+_CHEAP = _CONVERSIONS | {
+    *("Add", "BitwiseAnd", "Div", "Mul", "Sub"),
+    *("Concat", "Flatten", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"),
+}
+_MAX_PARTS = 8  # A smaller part of a widened weight is folded, since the GPU would widen the whole.
+
+
+class _Stored(NamedTuple):
+    """The narrow weight behind a known tensor."""
+
+    count: int
+    size: int  # in bytes
+
+
+def restore_widening(outputs: Sequence[Edge], checking: Sequence[FlatNode]) -> bool:
+    """Gives nodes back to the widened weights behind `outputs`, and returns whether there were any."""
+    used = [*outputs, *(edge for node in nodes_behind(outputs, checking) for edge in node.edges())]
+    widened: dict[Edge, _Stored] = {}
+    for edge in dependencies_first(used, _folded_from):
+        if edge.folded and (stored := _stored_behind(edge, edge.folded, widened)):
+            widened[edge] = stored
+
+    def wider_than_stored(edges: Sequence[Edge]) -> list[Edge]:
+        return [edge for edge in edges if edge in widened and _wider(edge, widened[edge])]
+
+    def needs(edge: Edge) -> list[Edge]:
+        return wider_than_stored(_folded_from(edge))
+
+    restored = list(dependencies_first(wider_than_stored(used), needs))
+    for edge in restored:
+        edge.node = edge.folded
+    return bool(restored)
+
+
+def _folded_from(edge: Edge) -> list[Edge]:
+    return edge.folded.edges() if edge.folded else []
+
+
+def _stored_behind(edge: Edge, node: FlatNode, widened: dict[Edge, _Stored]) -> _Stored | None:
+    tensor, sources = edge.tensor, node.edges()
+    if tensor.count <= SMALL_WEIGHT or not sources:
+        return None
+    if node.op in _CHEAP and (earlier := [widened[source] for source in sources if source in widened]):
+        largest = max(earlier)
+        return largest if tensor.count * _MAX_PARTS >= largest.count else None
+    source = sources[0].tensor
+    unpacks_bits = node.op == "BitShift" and source.dtype == "uint8" and tensor.count > source.count
+    if unpacks_bits or (node.op in _CONVERSIONS and source.dtype in _NARROW and "float" in tensor.dtype):
+        return _Stored(tensor.count, source.count * ITEM_SIZES[source.dtype])
+    return None
+
+
+def _wider(edge: Edge, stored: _Stored) -> bool:
+    return ITEM_SIZES[edge.tensor.dtype] * stored.count > stored.size
