@@ -24,14 +24,15 @@ from grt import engine_build
 from grt.bench.parties import approved, gather
 from grt.bench.table import ResultTable
 from grt.errors import InputError
+from grt.language.generation import Generator
 from grt.language.hub import MISSING_EXTRA, fetch
 from grt.language.tokeniser import Tokeniser
 from grt.model import Model
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
 from grt.sealed import SealedModel, new_manifest, prompt_records
-from grt.sealed.plaintext import stages_of
-from grt.tee.client import Tee, io_map
+from grt.sealed.prompts import chunks
+from grt.tee.client import Tee
 from grt.tensors.arrays import Array
 from grt_models import language
 
@@ -80,7 +81,7 @@ def measure(source: str, prompts: Sequence[str], rounds: int, say: Callable[[str
     say("building the model")
     try:
         checkpoint = fetch(source, language.find_files)
-        network = language.build(checkpoint)
+        network = language.build_lazily(checkpoint)
     except language.UnsupportedModel as error:
         raise InputError(str(error)) from None
     encoded = list(map(Tokeniser(source).encode, prompts))
@@ -110,17 +111,17 @@ def measure(source: str, prompts: Sequence[str], rounds: int, say: Callable[[str
 
         with results.timing("Loading the sealed weights, and one token"):
             list(sealed(prompt_records(manifest, encoded[0], 1)))
-        plain = _PlainGenerator(Model.load(network), stack.enter_context(Tee(host)))
-        plain.tee.open(recording.data)
+        plain, tee = Generator(Model.load(network)), stack.enter_context(Tee(host))
+        tee.open(recording.data)
         with results.timing("The same with plain weights"):
-            plain.load()
-            list(plain.generate(prompt_records(manifest, encoded[0], 1)))
+            plain.load(tee)
+            list(plain.generate(encoded[0], 1))
 
         say("generating, sealed and plain by turns")
         times: list[list[float]] = []
         answers = [
-            _generate_in_turns((sealed(request), plain.generate(request)), times)
-            for request in requests * rounds
+            _generate_in_turns((sealed(request), plain.generate(tokens, NEW_TOKENS)), times)
+            for request, tokens in [*zip(requests, encoded, strict=True)] * rounds
         ]
         results.tokens_equal = all(sealed_tokens == plain_tokens for sealed_tokens, plain_tokens in answers)
         results.tokens = len(times)
@@ -133,7 +134,10 @@ def measure(source: str, prompts: Sequence[str], rounds: int, say: Callable[[str
     sealed_answers = [tokens for tokens, _ in answers[: len(prompts)]]
     if find_spec("onnxruntime"):
         say("generating with onnxruntime")
-        oracle_answers, results.onnxruntime_seconds = by_onnxruntime(checkpoint, requests)
+        exported = [
+            chunks(tokens, NEW_TOKENS, language.CHUNK, language.DEFAULT_CONTEXT) for tokens in encoded
+        ]
+        oracle_answers, results.onnxruntime_seconds = by_onnxruntime(checkpoint, exported)
         results.tokens_equal &= oracle_answers == sealed_answers
         results.oracles.append("onnxruntime")
     if find_spec("transformers") and find_spec("torch"):
@@ -156,36 +160,6 @@ class _GeneratorReader(io.RawIOBase):
         piece = next(self._pieces, b"")
         buffer[: len(piece)] = piece
         return len(piece)
-
-
-class _PlainGenerator:
-    """The unsealed baseline: the same recording and state in a TEE, on tensors that the host can read."""
-
-    def __init__(self, model: Model, tee: Tee) -> None:
-        self.tee = tee
-        self._stages = stages_of(model, {})
-        self._split = model.split(entries=[stage.results for stage in self._stages])
-
-    def load(self) -> None:
-        io_maps = []
-        for stage in self._stages:
-            outputs = [*stage.outputs, stage.until] if stage.until else list(stage.outputs)
-            io_maps.append(io_map(self._split, stage.inputs, outputs, stage.state))
-        self.tee.load(self._split, io_maps)
-
-    def generate(self, records: _Records) -> Iterator[int]:
-        """Feeds in a prompt's records, and yields the answer's tokens."""
-        state = [tensor for tensor in self._split.inputs if tensor.name not in self._stages[0].inputs]
-        self.tee.put_state(
-            [np.zeros([int(size or 0) for size in tensor.shape or ()], tensor.dtype) for tensor in state]
-        )
-        for record in records:
-            self.tee.run([record[name] for name in self._stages[0].inputs])
-        while True:
-            outputs = self.tee.run([], entry=1)
-            yield int(outputs["token"][0])
-            if outputs["ending"].any():
-                return
 
 
 def _generate_in_turns(runners: Sequence[Iterator[int]], times: list[list[float]]) -> list[list[int]]:
@@ -269,7 +243,7 @@ def preamble(results: SealedResults) -> str:
     """Returns the paragraph before the tables, which says what was measured and whether the tokens agreed."""
     verdict = "the same" if results.tokens_equal else "NOT THE SAME"
     return (
-        f"Measured on {results.machine}, with {results.model} in single precision and a context of "
+        f"Measured on {results.machine}, with {results.model} in the precision of its files and a context of "
         f"{language.DEFAULT_CONTEXT}. The sealed tokens were {verdict} as those of "
         f"{', '.join(['plain replay', *results.oracles])}."
     )
@@ -289,7 +263,7 @@ def tables(results: SealedResults) -> Iterator[ResultTable]:
         )
     note = (
         f"Medians of {results.tokens} tokens. Two TEEs take turns, and the overhead is the median ratio "
-        "within a turn; it includes the receiver's decryption. onnxruntime runs the same graph afterwards. "
+        "within a turn; it includes the receiver's decryption. onnxruntime then runs the model's export. "
         "Ascend-CC reports 16% for a model of this size on short inputs, and 0.9% on long ones."
     )
     yield ResultTable("A generated token", ["", "Milliseconds", ""], rows, note)

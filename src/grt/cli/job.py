@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from grt.cli import job_training, options
+from grt.cli import job_training, language_options, options
 from grt.cli.options import ManifestFile, read_document
 from grt.cli.output import check_output, emit
 from grt.errors import InputError
@@ -231,7 +231,9 @@ def open_(
     stacked: Annotated[
         bool, Option("--stacked", help="Give each array a first axis of steps, even if one.")
     ] = False,
-    tokenizer: Annotated[str | None, Option(metavar="NAME", help="Print a language model's text.")] = None,
+    tokenizer: Annotated[
+        str | None, Option(metavar="NAME", help="Print text, by this hub name, folder or .gguf file.")
+    ] = None,
     number: Annotated[
         int | None, Option(metavar="N", help="Refuse the results of any other request.")
     ] = None,
@@ -261,14 +263,13 @@ def _open_results(
     number: int | None,
 ) -> None:
     """Decrypts the results of inference: prints their text with a tokeniser, and saves them to `output`."""
-    from grt.language.tokeniser import Tokeniser
     from grt.sealed import Party
     from grt.tensors.npz import save_outputs
 
     steps: dict[str, list[Array]] = {}
     with reading(results, "results") as file:
         party = Party()
-        tokeniser = Tokeniser(tokenizer.removeprefix("hf:")) if tokenizer else None
+        tokeniser = language_options.tokeniser(tokenizer) if tokenizer else None
         records = party.open(manifest, file, number)
 
         def collect(record: "dict[str, Array]") -> None:

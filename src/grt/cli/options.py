@@ -14,7 +14,6 @@ from grt.recordings.model_source import is_sealed
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
-    from onnx import ModelProto
 
     from grt.model import SplittableModel
 
@@ -102,35 +101,11 @@ Platform = Annotated[
 Driver = Annotated[str, Option(metavar="NAME", help="The recorder's GPU driver.")]
 ManifestFile = Annotated[Path, Argument(metavar="MANIFEST", help="The manifest, from `grt job new`.")]
 SealedModelFile = Annotated[Path, Option("--model", metavar="FILE", help="The sealed model.")]
-Context = Annotated[
-    int | None,
-    Option(
-        metavar="N", help="A language model's limit on tokens, for prompt and answer together. [default: 256]"
-    ),
-]
 
 
 def read_document(path: Path, noun: str) -> bytes:
     """Returns the contents of a small file, such as a manifest. Errors call it a `noun`."""
     return read_file(path, _MAX_DOCUMENT_SIZE, noun)
-
-
-def language_model(text: str, context: int | None) -> "ModelProto | None":
-    """Downloads and builds the language model that hf:NAME names. Returns None for any other MODEL."""
-    if not text.startswith(_HUB):
-        if context is not None:
-            raise InputError("--context is for a language model, given as hf:NAME; leave it out")
-        return None
-    from grt.language.hub import MISSING_EXTRA, fetch
-    from grt_models import language
-
-    try:
-        folder = fetch(text.removeprefix(_HUB), language.find_files)
-        return language.build(folder, language.DEFAULT_CONTEXT if context is None else context)
-    except ImportError:
-        raise InputError(MISSING_EXTRA) from None
-    except language.UnsupportedModel as error:
-        raise InputError(str(error)) from None
 
 
 def parse_pairs(texts: Sequence[str] | None, example: str, unique: bool = True) -> list[tuple[str, str]]:

@@ -20,6 +20,7 @@ from grt.inference.progress import ProgressListener
 _QUIET_SECONDS = 1.5
 _TERMINAL_INTERVAL = 0.2
 _LOG_INTERVAL = 10.0
+_BAR_WIDTH = 24
 _ERASE_LINE = "\r\x1b[K"
 
 
@@ -45,6 +46,10 @@ class ProgressDisplay(ProgressListener):
 
     def stage(self, text: str) -> None:
         self._text = text
+
+    def loaded(self, done: int, total: int) -> None:
+        bar = "#" * (_BAR_WIDTH * done // max(total, 1))
+        self.stage(f"loading the weights [{bar:.<{_BAR_WIDTH}}] {size_text(done)} of {size_text(total)}")
 
     def say(self, line: str) -> None:
         """Prints a line that stays on the screen, above the line of progress."""

@@ -4,6 +4,7 @@ That runs on the party's own machine, before anything reaches the host. `grt sea
 and runs on the device. Each public function is one command, and its docstring is the help text.
 """
 
+import contextlib
 import math
 import os
 import warnings
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from grt.cli import language_options as language
 from grt.cli import options
 from grt.cli.job_training import refuse_options
 from grt.cli.output import ProgressDisplay, check_output, report, size_text
@@ -19,6 +21,7 @@ from grt.errors import InputError
 from grt.tee.platforms import DEFAULT_PLATFORM
 
 if TYPE_CHECKING:
+    from grt.model import LazyModel, ModelSource
     from grt.training import TrainingStep
     from grt.training.datasets import DataSource
 
@@ -38,7 +41,7 @@ def model(
         str,
         Argument(
             metavar="MODEL",
-            help="An ONNX file, zoo:NAME, or hf:NAME for a language model's hub name or folder.",
+            help="An ONNX file, zoo:NAME, a .gguf file, or hf:NAME for a language model's hub name or folder.",
         ),
     ],
     output: options.Output,
@@ -49,7 +52,9 @@ def model(
     state: Annotated[
         list[str] | None, Option(metavar="OUTPUT=INPUT", help="Feed an output back, inside the TEE.")
     ] = None,
-    context: options.Context = None,
+    context: language.Context = None,
+    quantise: language.Quantise = None,
+    cache_type: language.CacheType = None,
     train: Annotated[bool, Option("--train", help="For joint training, and not for inference.")] = False,
     loss: Annotated[
         str | None, Option(metavar="KIND", help="Training: cross-entropy (default) or squared-error.")
@@ -82,8 +87,12 @@ def model(
     pins = options.parse_pins(pin)
     feedback = dict(options.parse_pairs(state, "--state OUTPUT=INPUT"))
     check_output(output, source)
+    if not (is_language := language.is_language_model(source)):
+        language.refuse_language_options(context=context, quantise=quantise, cache_type=cache_type)
+    if train and is_language:
+        raise InputError("a language model can be sealed only for inference; leave out --train")
     if train:
-        refuse_options("training", bound=bound, pin=pin, state=state, context=context)
+        refuse_options("training", bound=bound, pin=pin, state=state)
     else:
         refuse_options(
             "inference, only for --train",
@@ -96,12 +105,11 @@ def model(
     party = Party()
     training_facts: dict[str, object] = {}
     text = ""
-    with ProgressDisplay() as progress:
+    with ProgressDisplay() as progress, contextlib.ExitStack() as stack:
         progress.stage("sealing the model")
-        network = options.language_model(source, context) or options.model_source(source)
         if train:
             step = TrainingStep(
-                network,
+                options.model_source(source),
                 loss=loss or "cross-entropy",
                 optimiser=optimiser or "sgd",
                 batch=batch,
@@ -113,6 +121,15 @@ def model(
             card = party.seal_step(step, output)
             training_facts, text = _summarise_training(step)
         else:
+            network: ModelSource | LazyModel
+            if is_language:
+                from grt_models.language import DEFAULT_CONTEXT, build_lazily
+
+                files = stack.enter_context(language.opening(source))
+                room = DEFAULT_CONTEXT if context is None else context
+                network = build_lazily(files, room, quantise=quantise, cache=cache_type)
+            else:
+                network = options.model_source(source)
             with warnings.catch_warnings(record=True) as caveats:
                 card = party.seal_model(
                     network, output, shapes, dims=dims, pin=pins, state=feedback, bounds=bounds
@@ -216,21 +233,38 @@ def prompt(
     manifest: options.ManifestFile,
     text: Annotated[str, Argument(metavar="TEXT")],
     output: options.Output,
-    tokenizer: Annotated[str, Option(metavar="NAME", help="The model's hub name, or a folder.")],
-    max_new_tokens: Annotated[int, Option(min=1, metavar="N", help="As far as the context has room.")] = 64,
-    raw: Annotated[bool, Option("--raw", help="Leave out the model's chat template.")] = False,
+    tokenizer: Annotated[str, Option(metavar="NAME", help="The model's hub name, a folder or a .gguf file.")],
+    max_new_tokens: language.MaxNewTokens = 64,
+    raw: language.Raw = False,
+    temperature: language.Temperature = None,
+    top_k: language.TopK = 0,
+    top_p: language.TopP = 1,
+    min_p: language.MinP = 0,
+    repetition_penalty: language.RepetitionPenalty = None,
+    presence_penalty: language.PresencePenalty = 0,
+    frequency_penalty: language.FrequencyPenalty = 0,
+    seed: language.SamplingSeed = None,
     number: _Number = None,
     as_json: options.Json = False,
 ) -> None:
     """Tokenise a prompt for a language model, and encrypt it as one request."""
-    from grt.language.tokeniser import Tokeniser
-    from grt.sealed import Party, prompt_records
+    from grt.sealed import Party, Sampling, prompt_records
 
+    sampling = Sampling(
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
+        seed=seed,
+    )
     check_output(output, manifest)
     party = Party()
     job = options.read_document(manifest, "manifest")
-    tokens = Tokeniser(tokenizer.removeprefix("hf:")).encode(text, chat=not raw)
-    number = party.seal_inputs(job, prompt_records(job, tokens, max_new_tokens), output, number)
+    tokens = language.tokeniser(tokenizer).encode(text, chat=not raw)
+    number = party.seal_inputs(job, prompt_records(job, tokens, max_new_tokens, sampling), output, number)
     report(as_json, {"number": number, "tokens": len(tokens)}, f"sealed request {number} in {output}")
 
 

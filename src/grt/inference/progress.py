@@ -11,5 +11,8 @@ class ProgressListener:
         """Receives the number of submissions that have been recorded so far, and their total."""
         self.stage(f"recording: {done} of {total} submissions")
 
+    def loaded(self, done: int, total: int) -> None:
+        """Receives the bytes of weights that have gone to the TEE so far, and their total."""
+
 
 SILENT = ProgressListener()

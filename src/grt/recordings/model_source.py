@@ -17,16 +17,17 @@ SEALED_WEIGHTS_MAGIC = b"GRT-WTS\n"  # and of a file whose weights are sealed to
 
 
 def is_sealed(path: str) -> bool:
-    """Returns whether `path` is a readable, regular file that starts as a sealed model does."""
-    return _starts_with(path, SEALED_MAGIC)
+    """Returns whether `path` is a file that starts as a sealed model does."""
+    return starts_with(path, SEALED_MAGIC)
 
 
 def has_sealed_weights(source: ModelSource) -> TypeGuard[StrPath]:
     """Returns whether `source` is the path of a file from `grt seal weights`."""
-    return isinstance(source, str | os.PathLike) and _starts_with(source, SEALED_WEIGHTS_MAGIC)
+    return isinstance(source, str | os.PathLike) and starts_with(source, SEALED_WEIGHTS_MAGIC)
 
 
-def _starts_with(path: StrPath, magic: bytes) -> bool:
+def starts_with(path: StrPath, magic: bytes) -> bool:
+    """Returns whether `path` is a readable, regular file with these first bytes."""
     with contextlib.suppress(OSError, ValueError):
         if Path(path).is_file():
             with Path(path).open("rb") as file:

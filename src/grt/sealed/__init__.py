@@ -11,12 +11,14 @@ from grt.sealed.manifests import new_manifest, new_training_manifest
 from grt.sealed.model_file import SealedModel
 from grt.sealed.party import BuildChanged, Party
 from grt.sealed.prompts import prompt_records
+from grt.sealed.sampling import Sampling
 
 __all__ = [
     "BuildChanged",
     "Job",
     "Party",
     "RequestRefused",
+    "Sampling",
     "SealedData",
     "SealedModel",
     "describe",

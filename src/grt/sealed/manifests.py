@@ -14,6 +14,7 @@ from client_tee.protocol.match_manifest import check_recording
 from grt.errors import InputError, as_user_errors
 from grt.home.folder import Home
 from grt.recordings.recording import Recording
+from grt.sealed import language_inputs
 from grt.sealed.data_file import SealedData
 from grt.sealed.model_file import SealedModel
 from grt.tensors.arrays import listing
@@ -72,6 +73,10 @@ def new_manifest(
     receivers_of = {name: tuple(dict.fromkeys(listed)) for name, listed in (receivers or {}).items()}
     _require_tensors("input", owner_of.keys(), inputs)
     _require_tensors("output", receivers_of.keys(), outputs)
+    if "tokens" in owner_of and language_inputs.samples(
+        {tensor.name: tensor.shape for tensor in card.inputs}
+    ):
+        owner_of = dict.fromkeys(language_inputs.SAMPLING_INPUTS, owner_of["tokens"]) | owner_of
     owner_of |= {name: only_other("--owner", name) for name in inputs if name not in owner_of}
     _require_parties(set(owner_of.values()).union(*receivers_of.values()), keys)
     receivers_of |= {name: (only_other("--receiver", name),) for name in outputs if name not in receivers_of}

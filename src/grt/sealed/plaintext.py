@@ -22,6 +22,7 @@ from gpustack import skeleton
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.model import Model, Split, ValueInfo
 from grt.model.inputs import conform_to, explain_misfit
+from grt.sealed import language_inputs
 from grt.tensors.arrays import Array, listing
 from grt_trust.jobs import documents
 from grt_trust.jobs.manifest import (
@@ -142,6 +143,7 @@ def record_bytes(manifest: Manifest, party: str, feeds: Mapping[str, ArrayLike])
     """Checks one record of the party's inputs, and returns it as the TEE takes it."""
     layout = _with_known_types(RecordLayout.of_inputs(manifest, party))
     infos = [value_info(tensor, manifest.model.ranges) for tensor in layout.tensors]
+    feeds = language_inputs.completed({tensor.name: tensor.shape for tensor in manifest.model.inputs}, feeds)
     arrays = conform_to(feeds, infos)
     shapes = {info.name: array.shape for info, array in zip(infos, arrays, strict=True)}
     if misfit := explain_misfit(infos, shapes):

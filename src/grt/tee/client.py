@@ -10,7 +10,7 @@ import contextlib
 import hashlib
 import mmap
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 import msgspec
@@ -162,10 +162,16 @@ class Tee:
         self.layers = opened.layers
         return opened.input_spec
 
-    def load(self, split: Split, io_maps: Sequence[IoMap] = ()) -> None:
+    def load(
+        self,
+        split: Split,
+        io_maps: Sequence[IoMap] = (),
+        on_progress: Callable[[int, int], object] | None = None,
+    ) -> None:
         """Sends the weights for the open recording, and replays its set-up.
 
         Without `io_maps`, the model has one entry point, which takes all inputs and gives all outputs.
+        `on_progress` is given the bytes of plain weights that have been sent, and their total.
         """
         if not io_maps:
             io_maps = [IoMap(list(range(len(split.inputs))), list(range(len(split.outputs))), state=[])]
@@ -175,7 +181,8 @@ class Tee:
                 self.invoke(commands.DecryptForDevice(chunk, weights=True), Done)
         else:
             self.invoke(commands.Load(_skeleton_hash(split)), Done)
-            self.invoke(self._stream_tensors("weights", split.weights()), Done)
+            weights = _reporting(split, on_progress) if on_progress else split.weights()
+            self.invoke(self._stream_tensors("weights", weights), Done)
         self.invoke(commands.SetUp(list(io_maps)), Done)
         self._io_maps = io_maps
         self._split = split
@@ -196,6 +203,13 @@ class Tee:
         if self._split and self._split.has_ranges:
             self.invoke(commands.SetShapes("state", [tensor.shape for tensor in tensors]), Done)
         self.invoke(self._stream_tensors("state", tensors), Done)
+
+    def zero_state(self, offset: int, size: int) -> None:
+        """Overwrites these bytes of the state inputs with zeros."""
+        for start in range(0, size, len(self.window)):
+            chunk_size = min(len(self.window), size - start)
+            self.window[:chunk_size] = bytes(chunk_size)
+            self.invoke(commands.Put("state", offset + start, chunk_size), Done)
 
     def get_state(self, size: int) -> bytes:
         """Returns the first `size` bytes of the state inputs."""
@@ -340,6 +354,14 @@ def io_map(split: Split, inputs: Iterable[str], outputs: Iterable[str], state: M
 
 def _skeleton_hash(split: Split) -> str:
     return hashlib.sha256(split.skeleton).hexdigest()
+
+
+def _reporting(split: Split, on_progress: Callable[[int, int], object]) -> Iterator[NDArray[Any]]:
+    done = 0
+    for weight in split.weights():
+        yield weight
+        done += weight.nbytes
+        on_progress(done, split.weight_bytes)
 
 
 def _chunks_of(tensors: Iterable[NDArray[Any]], size: int) -> Iterator[bytes]:

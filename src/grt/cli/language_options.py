@@ -1,0 +1,111 @@
+"""Declares the options of the commands that take a language model, and opens the model that they name."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from grt.errors import InputError
+from grt.recordings.model_source import starts_with
+
+if TYPE_CHECKING:
+    from grt.language.tokeniser import Tokeniser
+
+_HUB = "hf:"
+_GGUF_MAGIC = b"GGUF"
+
+Context = Annotated[
+    int | None,
+    Option(
+        metavar="N", help="A language model's limit on tokens, for prompt and answer together. [default: 256]"
+    ),
+]
+Quantise = Annotated[
+    str | None,
+    Option(
+        "--quantise", "--quantize", metavar="TYPE", help="Quantise a language model's weights: q8_0 or q4_0."
+    ),
+]
+CacheType = Annotated[
+    str | None,
+    Option(
+        "--cache-type",
+        metavar="TYPE",
+        help="Keep keys and values as float32 or float16. [default: float16 only for quantised weights]",
+    ),
+]
+Raw = Annotated[bool, Option("--raw", help="Leave out the model's chat template.")]
+MaxNewTokens = Annotated[int, Option(min=1, metavar="N", help="As far as the context has room.")]
+Temperature = Annotated[
+    float | None,
+    Option(
+        metavar="T", help="0 takes the likeliest token. [default: 0, or 1 with --top-k, --top-p or --min-p]"
+    ),
+]
+TopK = Annotated[int, Option(metavar="N", help="Draw from the N likeliest tokens, or with 0 from all.")]
+TopP = Annotated[float, Option(metavar="P", help="Draw from the likeliest tokens whose chances add up to P.")]
+MinP = Annotated[
+    float, Option(metavar="P", help="Draw from the tokens with at least P times the best chance.")
+]
+RepetitionPenalty = Annotated[
+    float | None,
+    Option(
+        metavar="X", help="Above 1, discourage tokens of the prompt and the answer. [default: the model's]"
+    ),
+]
+PresencePenalty = Annotated[
+    float, Option(metavar="X", help="Lower the logit of each token in the answer by X.")
+]
+FrequencyPenalty = Annotated[
+    float, Option(metavar="X", help="The same, for each time that the token is there.")
+]
+SamplingSeed = Annotated[int | None, Option("--seed", metavar="N", help="Make the draws repeatable.")]
+
+
+def is_language_model(text: str) -> bool:
+    """Returns whether a MODEL argument is hf:NAME or a GGUF file."""
+    return text.startswith(_HUB) or _is_gguf(text)
+
+
+def refuse_language_options(**given: object) -> None:
+    """Refuses these options, which were given for a model that is no language model, unless they are None."""
+    for name, value in given.items():
+        if value is not None:
+            option = name.replace("_", "-")
+            raise InputError(
+                f"--{option} is for a language model, given as hf:NAME or a .gguf file; leave it out"
+            )
+
+
+@contextlib.contextmanager
+def opening(text: str) -> Iterator[Path]:
+    """Yields a language model's folder or file, after any download, and reports its faults in the block."""
+    from grt.language.hub import MISSING_EXTRA, fetch
+    from grt_models import language
+
+    name = text.removeprefix(_HUB)
+    try:
+        yield Path(name) if _is_gguf(name) else fetch(name, language.find_files)
+    except ImportError:
+        raise InputError(MISSING_EXTRA) from None
+    except language.UnsupportedModel as error:
+        raise InputError(str(error)) from None
+
+
+def tokeniser(text: str) -> "Tokeniser":
+    """Returns the tokeniser of a GGUF file, a folder, or a model on the hub."""
+    from grt.language.tokeniser import Tokeniser
+
+    name = text.removeprefix(_HUB)
+    if not _is_gguf(name):
+        return Tokeniser(name)
+    with opening(name) as path:
+        from grt_models.language.gguf_file import GgufFile
+
+        return Tokeniser(name, GgufFile(path).metadata)
+
+
+def _is_gguf(path: str) -> bool:
+    return path.lower().endswith(".gguf") or starts_with(path, _GGUF_MAGIC)
