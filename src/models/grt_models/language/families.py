@@ -9,6 +9,8 @@ from grt_models.language.activations import ACTIVATIONS
 from grt_models.language.checkpoint import Checkpoint
 from grt_models.language.rope import Rope
 from grt_models.language.settings import ModelSettings, UnsupportedModel
+from grt_models.language.tensors import BLOCK_TYPES
+from grt_models.language.weights import Matrix
 from grt_models.onnx_writer import OnnxWriter
 
 # From queries, keys and values [tokens, heads, size] to [tokens, width]. The number of tokens varies.
@@ -52,17 +54,19 @@ class Family(ABC):
     def load(self, graph: OnnxWriter, checkpoint: Checkpoint, context: int) -> None:
         self._g, self._checkpoint, self._context = graph, checkpoint, context
         self._head = _HEAD
+        self._matrices: dict[str, Matrix] = {}
         # As in transformers, either of two tied weights stands for both, and two that differ are not tied.
         if self._config.get("tie_word_embeddings", self._tied_by_default):
             if not checkpoint.find(_HEAD):
                 self._head = self._embedding
             elif not checkpoint.find(self._embedding):
                 self._embedding = _HEAD
-            elif np.array_equal(checkpoint.read(_HEAD), checkpoint.read(self._embedding)):
+            elif checkpoint.tensor(_HEAD).equals(checkpoint.tensor(self._embedding)):
                 self._head = self._embedding
-        self.words = checkpoint.rows(self._head)
+        self.quantised = checkpoint.tensor(self._head).type in BLOCK_TYPES
+        self.words = checkpoint.tensor(self._head).shape[0]
         for name, shape in self._shapes().items():
-            if (found := checkpoint.shape(name)) != shape:
+            if (found := checkpoint.tensor(name).shape) != shape:
                 raise UnsupportedModel(
                     f"{name} has the shape {list(found)}, but config.json implies {list(shape)}; "
                     "get a fresh copy"
@@ -74,15 +78,6 @@ class Family(ABC):
     def window(self, number: int) -> int | None:
         """Returns how many of the latest tokens each one sees in a layer, with itself, or None for all."""
         return None
-
-    def least_weights(self) -> int:
-        """A lower bound on the number of weights, by which a model is refused before it is downloaded."""
-        attention = 2 * (self.heads + self.kept_heads) * self.head_size
-        words = self._config.integer("vocab_size", 1)
-        return self.width * (words + self.layers * (attention + self._least_mlp_rows()))
-
-    @abstractmethod
-    def _least_mlp_rows(self) -> int: ...
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         """The shapes of the weights that show whether config.json describes this checkpoint."""
@@ -98,20 +93,24 @@ class Family(ABC):
     def logits(self, x: str) -> str: ...
 
     def _weight(self, name: str) -> str:
-        """Adds one of the checkpoint's weights to the graph. It is read only when the model is written."""
-        return self._g.stored(
-            name, self._checkpoint.shape(name), np.float32, lambda: self._checkpoint.read(name)
-        )
+        tensor = self._checkpoint.tensor(name)
+        return self._g.stored(name, tensor.shape, np.float32, tensor.floats)
+
+    def _matrix(self, name: str, by_rows: bool = True, bias: str | None = None) -> Matrix:
+        if name not in self._matrices:
+            tensor = self._checkpoint.tensor(name)
+            self._matrices[name] = Matrix(self._g, name, tensor if by_rows else tensor.transposed(), bias)
+        return self._matrices[name]
 
     def _linear(self, x: str, name: str, by_rows: bool, biased: bool = True) -> str:
-        bias = [self._weight(f"{name}.bias")] if biased and self._checkpoint.find(f"{name}.bias") else []
-        return self._g("Gemm", x, self._weight(f"{name}.weight"), *bias, transB=int(by_rows))
+        bias = self._weight(f"{name}.bias") if biased and self._checkpoint.find(f"{name}.bias") else None
+        return self._matrix(f"{name}.weight", by_rows, bias).product(x)
 
     def _by_heads(self, x: str) -> str:
         return self._g("Reshape", x, [0, -1, self.head_size])
 
     def _output_layer(self, x: str) -> str:
-        return self._g("Gemm", x, self._weight(self._head), transB=1)
+        return self._matrix(self._head).product(x)
 
 
 class Gpt2(Family):
@@ -132,7 +131,7 @@ class Gpt2(Family):
 
     def load(self, graph: OnnxWriter, checkpoint: Checkpoint, context: int) -> None:
         super().load(graph, checkpoint, context)
-        self.longest = min(self.longest, checkpoint.rows("wpe.weight"))
+        self.longest = min(self.longest, checkpoint.tensor("wpe.weight").shape[0])
 
     def attention_scale(self, number: int) -> float:
         scale = super().attention_scale(number) if self._config.get("scale_attn_weights", True) else 1.0
@@ -145,8 +144,8 @@ class Gpt2(Family):
         g = self._g
         return g(
             "Add",
-            g("Gather", self._weight(self._embedding), tokens),
-            g("Gather", self._weight("wpe.weight"), positions),
+            self._matrix(self._embedding).look_up(tokens),
+            self._matrix("wpe.weight").look_up(positions),
         )
 
     def layer(self, number: int, x: str, attend: Attend) -> str:
@@ -207,7 +206,7 @@ class Llama(Family):
             g.constant(np.hstack([-sines, sines]), "sines"),
         ]
         self._turns = [g("Reshape", g("Gather", table, positions), [0, 1, 2, -1]) for table in tables]
-        return g("Gather", self._weight(self._embedding), tokens)
+        return self._matrix(self._embedding).look_up(tokens)
 
     def layer(self, number: int, x: str, attend: Attend) -> str:
         g, name = self._g, f"layers.{number}"

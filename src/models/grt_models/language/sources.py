@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from grt_models.language.checkpoint import Checkpoint, Find, check_size, weight_files
+from grt_models.language.checkpoint import Checkpoint, Find, read_safetensors, weight_files
 from grt_models.language.decoding import WAY_OUT, Decoding
 from grt_models.language.families import FAMILIES, Family
 from grt_models.language.settings import ModelSettings, UnsupportedModel, shown
@@ -25,9 +25,16 @@ def open_network(
     graph: OnnxWriter, source: Path, context: int, quantise: str | None, at_most: bool
 ) -> Network:
     """Opens a model's folder or GGUF file. With `at_most`, a context above the model's own becomes that."""
-    parts = _gather(lambda name: source / name if (source / name).is_file() else None, context)
+    if source.is_dir():
+        parts = _gather(lambda name: source / name if (source / name).is_file() else None, context)
+        checkpoint = Checkpoint(read_safetensors(parts.weights))
+    else:
+        from grt_models.language.gguf_models import open_gguf
+
+        config, checkpoint = open_gguf(source)
+        parts = _Parts(FAMILIES["llama"](config), Decoding(config), context, [])
     context = min(context, parts.family.longest) if at_most else context
-    parts.family.load(graph, Checkpoint(parts.weights), context)
+    parts.family.load(graph, checkpoint, context)
     if not LEAST_CONTEXT <= context <= parts.family.longest:
         raise UnsupportedModel(
             f"this model's context is from {LEAST_CONTEXT} to {parts.family.longest} tokens, not {context}"
@@ -52,7 +59,6 @@ def _gather(find: Find, context: int = LEAST_CONTEXT) -> _Parts:
             f"models of type {shown(kind)} are not supported, only {' and '.join(FAMILIES)}"
         )
     family = FAMILIES[kind](config)
-    check_size(4 * family.least_weights())
     # transformers takes all generation settings from one file, and never mixes the two.
     generation = ModelSettings.read(path) if (path := find("generation_config.json")) else config
     decoding, window = Decoding(generation), _window(config, generation, context)

@@ -1,0 +1,143 @@
+"""Tensors that stay in a model's files until they are needed, and are then read a band of rows at a time."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from grt_models.language.settings import UnsupportedModel
+
+Array = NDArray[Any]
+
+FLOAT_TYPES: dict[str, np.dtype[Any]] = {
+    "F32": np.dtype("<f4"),
+    "F16": np.dtype("<f2"),
+    "BF16": onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16),
+}
+BLOCK_TYPES = ("Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K")
+
+_BAND = 1 << 17  # values, so that work on a band stays in the processor's cache
+
+
+class Tensor(NamedTuple):
+    """A tensor of floats, or a matrix in one of ggml's block types, whose rows are then given as bytes."""
+
+    type: str
+    shape: tuple[int, ...]
+    bands: Callable[[int, int], Iterator[Array]]  # yields the rows from the first number up to the second
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return FLOAT_TYPES.get(self.type, np.dtype(np.uint8))
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        if self.type in FLOAT_TYPES:
+            return self.shape
+        import gguf
+
+        return gguf.quant_shape_to_byte_shape(self.shape, gguf.GGMLQuantizationType[self.type])
+
+    def read(self) -> Array:
+        result, done = np.empty(self.stored_shape, self.dtype), 0
+        for band in self.bands(0, len(result)):
+            result[done : done + len(band)] = band
+            done += len(band)
+        return result
+
+    def floats(self) -> NDArray[np.float32]:
+        if self.type in FLOAT_TYPES:
+            return self.read().astype(np.float32, copy=False)
+        import gguf
+
+        return gguf.dequantize(self.read(), gguf.GGMLQuantizationType[self.type])
+
+    def equals(self, other: "Tensor") -> bool:
+        """Compares two tensors of floats by value, and stops at the first band that differs."""
+        if self.shape != other.shape:
+            return False
+        return all(
+            np.array_equal(self.rows(*band).floats(), other.rows(*band).floats())
+            for band in _limits(self.shape, 0, self.shape[0])
+        )
+
+    def rows(self, first: int, end: int) -> "Tensor":
+        shape = (end - first, *self.shape[1:])
+        return Tensor(self.type, shape, lambda start, stop: self.bands(first + start, first + stop))
+
+    def transposed(self) -> "Tensor":
+        """Returns the transpose of a matrix of floats."""
+        return _rearranged(self, self.shape[::-1], np.transpose)
+
+    def with_pairs_apart(self, head_size: int) -> "Tensor":
+        """Puts each head's even rows before its odd ones."""
+
+        def reordered(whole: Array) -> Array:
+            return whole[np.arange(len(whole)).reshape(-1, head_size // 2, 2).swapaxes(1, 2).ravel()]
+
+        return _rearranged(self, self.shape, reordered)
+
+    def quantised(self, name: str) -> "Tensor":
+        """Returns a matrix of floats in a block type, or as it is if its rows do not hold whole blocks."""
+        import gguf
+
+        kind = gguf.GGMLQuantizationType[name]
+        if self.shape[1] % gguf.GGML_QUANT_SIZES[kind][0]:
+            return self
+
+        def bands(first: int, end: int) -> Iterator[Array]:
+            for band in self.bands(first, end):
+                yield gguf.quantize(np.ascontiguousarray(band, np.float32), kind)
+
+        return Tensor(name, self.shape, bands)
+
+
+def in_file(path: Path, offset: int, type_name: str, shape: tuple[int, ...]) -> Tensor:
+    """Returns the tensor at `offset`. It is read, since mapped pages would count as the process's memory."""
+
+    def bands(first: int, end: int) -> Iterator[Array]:
+        row = tensor.stored_shape[1:]
+        try:
+            with path.open("rb") as file:
+                file.seek(offset + first * math.prod(row) * tensor.dtype.itemsize)
+                for start, stop in _limits(shape, first, end):
+                    band = np.empty((stop - start, *row), tensor.dtype)
+                    if file.readinto(band.reshape(-1).view(np.uint8).data) != band.nbytes:
+                        raise EOFError("it has become shorter since it was opened")
+                    yield band
+        except (OSError, EOFError) as error:
+            raise UnsupportedModel(f"cannot read {path} ({error}); get a fresh copy") from None
+
+    tensor = Tensor(type_name, shape, bands)
+    return tensor
+
+
+def stacked(parts: Sequence[Tensor]) -> Tensor:
+    """Returns the rows of tensors of one type, one tensor after another."""
+
+    def bands(first: int, end: int) -> Iterator[Array]:
+        for part in parts:
+            count = part.shape[0]
+            if first < count and end > 0:
+                yield from part.bands(max(first, 0), min(end, count))
+            first, end = first - count, end - count
+
+    return Tensor(parts[0].type, (sum(part.shape[0] for part in parts), *parts[0].shape[1:]), bands)
+
+
+def _rearranged(tensor: Tensor, shape: tuple[int, ...], rearrange: Callable[[Array], Array]) -> Tensor:
+    def bands(first: int, end: int) -> Iterator[Array]:
+        whole = rearrange(tensor.read())
+        return (whole[start:stop] for start, stop in _limits(shape, first, end))
+
+    return Tensor(tensor.type, shape, bands)
+
+
+def _limits(shape: tuple[int, ...], first: int, end: int) -> Iterator[tuple[int, int]]:
+    """Yields where each band starts and stops."""
+    step = max(1, _BAND // max(1, math.prod(shape[1:])))
+    return ((start, min(start + step, end)) for start in range(first, end, step))
