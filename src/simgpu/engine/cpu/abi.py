@@ -13,15 +13,16 @@ from simgpu.engine.cpu.template import drafted
 
 MAX_AXES = 12
 MAX_VALUES = 64
+MAX_STEPS = 2 * MAX_VALUES
 SPATIAL = 3
 # `enum type`, `enum op` and `enum combine`. Shaders store the op MAIN_OP under the name "head".
-TYPES = {"float32": 0, "int32": 0, "bool": 1, "int8": 2, "uint8": 3, "int64": 4}
+TYPES = {"float32": 0, "int32": 0, "bool": 1, "int8": 2, "uint8": 3, "int64": 4, "float16": 5, "bfloat16": 6}
 OPS = (
     *("head", "load", "constant"),
     *("add", "sub", "mul", "div", "max", "min", "fmax", "pow", "equal", "less", "less_equal"),
     *("add int32", "sub int32", "mul int32", "where"),
     *("neg", "abs", "sqrt", "floor", "ceil", "round", "exp", "expm1", "log", "log1p", "tanh", "erf"),
-    *("from int32", "to int32", "to int8", "to uint8"),
+    *("from int32", "to int32", "to int8", "to uint8", "to float16", "to bfloat16"),
 )
 COMBINATIONS = ("sum", "max", "min", "weighted sum")
 # `enum wide_type` and `enum wide_op`.

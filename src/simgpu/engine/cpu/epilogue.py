@@ -1,8 +1,8 @@
 """Translates a shader's epilogue (its elementwise program) into code for `kernels/epilogue.c`.
 
 A shader's instructions have many types, but the C computes only in floats and int32s. A program is translated
-only if that gives the numpy engine's result. The planner also asks here whether a program fits the C's fast
-path.
+only if that gives the numpy engine's result. So an instruction on floats of 16 bits is computed in single
+precision, and then rounded. The planner also asks here whether a program fits the C's fast path.
 """
 
 import ctypes
@@ -10,6 +10,8 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
+
+import numpy as np
 
 from gpuspec.shaders import Instruction
 from gpuspec.sizes import varies
@@ -21,7 +23,11 @@ _BINARY = (*abi.OPS[abi.OPS.index("add") : abi.OPS.index("add int32")], "and", "
 _ARITIES = dict.fromkeys(_UNARY, 1) | dict.fromkeys(_BINARY, 2) | {"where": 3}
 _COMPARISONS = ("equal", "less", "less_equal")
 _LOGIC = {"and": "min", "or": "max"}  # the C holds booleans as the floats 0 and 1
-_EXACT = ("float32", "bool", "int8", "uint8")  # a float holds any value of these
+_NARROW = ("float16", "bfloat16")
+_FLOATS = ("float32", *_NARROW)
+_EXACT = (*_FLOATS, "bool", "int8", "uint8")  # a float holds any value of these
+# Given values that 16 bits can hold, these give another.
+_NEVER_ROUNDED = ("load", "where", "max", "min", "fmax", "neg", "abs", "floor", "ceil", "round")
 
 
 class EpilogueStep(NamedTuple):
@@ -67,9 +73,9 @@ def _translate(
         if source == target:
             return value
         # An int64 is loaded as a float, and an int32 loses bits in one.
-        require(target in (*_EXACT, "int32") and (source not in ("int32", "int64") or target == "float32"))
+        require(target in (*_EXACT, "int32") and (source not in ("int32", "int64") or target in _FLOATS))
         if source == "int32":
-            return emit("from int32", value)
+            value = emit("from int32", value)
         if target == "bool":
             zero = emit("constant")
             return emit("equal", emit("equal", value, zero), zero)
@@ -87,16 +93,27 @@ def _translate(
             step_numbers.append(emit("equal", args[0], emit("constant")))
         else:
             step = _translate_instruction(instruction, args, types, inputs, head)
-            step_numbers.append(emit(step.op, *step.args, immediate=step.immediate))
-    require(
-        step_numbers[-1] == len(steps) - 1 and len(steps) <= abi.MAX_VALUES and output in (*_EXACT, "int32")
-    )
+            value = emit(step.op, *step.args, immediate=step.immediate)
+            if instruction.dtype in _NARROW and not _is_rounded(step, instruction.dtype):
+                value = emit(f"to {instruction.dtype}", value)
+            step_numbers.append(value)
+    require(step_numbers[-1] == len(steps) - 1 and output in (*_EXACT, "int32"))
+    if output in _NARROW and steps[-1] == EpilogueStep(f"to {output}", (len(steps) - 2,)):
+        steps.pop()  # The store rounds.
+    require(len(steps) <= abi.MAX_STEPS)
     return Epilogue(tuple(steps), _encode(steps))
 
 
 def forget_programs() -> None:
     """Empties the cache of translations, whose constants may be the sizes of a run."""
     _translate.cache_clear()
+
+
+def _is_rounded(step: EpilogueStep, dtype: str) -> bool:
+    """Returns whether a step is known to give a value that `dtype`, of 16 bits, can hold."""
+    if step.op == "constant":
+        return not varies(step.immediate) and (dtype == "float16" or step.immediate == 0)
+    return step.op in _NEVER_ROUNDED
 
 
 def _translate_instruction(
@@ -109,13 +126,16 @@ def _translate_instruction(
     """Returns the one step that does what the instruction does, given its arguments' steps and dtypes."""
     op, dtype, immediate = instruction.op, instruction.dtype, instruction.immediate
     if op == "head":  # the stored name for the main op's result
-        require(dtype == head)
+        require(dtype == head or (head == "float32" and dtype in _NARROW))
         return EpilogueStep("head")
     if op == "load":
         require(immediate in range(len(inputs)) and inputs[int(immediate)] == dtype and dtype in abi.TYPES)
         return EpilogueStep("load", immediate=int(immediate))
     if op == "constant":
-        require(dtype == "float32" or (dtype in _EXACT and immediate in (0, 1)))
+        require(dtype in _FLOATS or (dtype in _EXACT and immediate in (0, 1)))
+        if dtype == "float16" and not varies(immediate):  # Going through a float would round it twice.
+            with np.errstate(over="ignore"):
+                immediate = float(np.float16(immediate))
         return EpilogueStep("constant", immediate=immediate)
     require(len(args) == _ARITIES.get(op))
     if op in _LOGIC:
@@ -126,7 +146,7 @@ def _translate_instruction(
         require(types == ["bool", dtype, dtype] and dtype in (*_EXACT, "int32"))
     elif {*types, dtype} == {"int32"} and op in ("add", "sub", "mul"):
         return EpilogueStep(f"{op} int32", args)
-    elif {*types, dtype} != {"float32"}:
+    elif set(types) != {dtype} or dtype not in _FLOATS:
         raise UnsupportedInC
     return EpilogueStep(_LOGIC.get(op, op), args)
 
@@ -146,6 +166,7 @@ def _encode(steps: Sequence[EpilogueStep]) -> ctypes.Array[abi.CInstruction]:
             args = (int(step.immediate),)
         else:
             args = (0,)
+        require(free)
         constant = 0 if varies(step.immediate) else step.immediate  # A template fills in a size.
         code[position] = abi.CInstruction(abi.OPS.index(step.op), free.pop(), args, constant)
         free += [code[arg].target for arg in set(step.args) if last_use[arg] == position]

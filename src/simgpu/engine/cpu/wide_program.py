@@ -16,7 +16,6 @@ from simgpu.engine.cpu import abi
 from simgpu.engine.cpu.address_spans import require
 from simgpu.engine.cpu.template import drafted
 
-_MAX_STEPS = 2 * abi.MAX_VALUES
 _INTEGERS = ("int32", "int64")
 _NUMBERS = (*_INTEGERS, "float32")
 # Each operation's number of arguments, and the types that these may have.
@@ -44,7 +43,7 @@ def translate_wide(
 ) -> WideProgram:
     """Returns the program for the C, or raises `UnsupportedInC`. `inputs` and `output` are dtypes."""
     require(0 < len(program) <= abi.MAX_VALUES and program[-1].dtype == output)
-    code = (abi.CWideInstruction * _MAX_STEPS)()
+    code = (abi.CWideInstruction * abi.MAX_STEPS)()
     numbers: list[int] = []  # of the step that gives each instruction's value
     index_axes: list[int] = []
     length = 0

@@ -9,13 +9,16 @@
  *
  * The commonest program, bias + residual + clamp, bypasses the interpreter and runs as one fused loop. */
 #include "functions.h"
+#include "halves.h"
 #include "kernels.h"
 
 enum { TASK_SIZE = 8192 };
 
 typedef int32_t word __attribute__((may_alias));
 
-static const int64_t ITEM_SIZES[] = {[WORD] = 4, [BOOL] = 1, [INT8] = 1, [UINT8] = 1, [INT64] = 8};
+static const int64_t ITEM_SIZES[] = {
+	[WORD] = 4, [BOOL] = 1, [INT8] = 1, [UINT8] = 1, [INT64] = 8, [HALF] = 2, [BFLOAT] = 2,
+};
 
 /* A part of a block. Its rows differ only along the last row axis, and so are evenly spaced in every view.
  * `position` holds the first row's coordinates, and `width` is `columns` rounded up to whole vectors. */
@@ -82,6 +85,8 @@ static void read_row(float *restrict value, const void *memory, int64_t type, in
 {
 	switch (type) {
 	case WORD: copy_floats(value, memory, step, count); break;
+	case HALF:
+	case BFLOAT: widen_halves(value, memory, type, step, count); break;
 	case BOOL: CONVERT(uint8_t, IN_VALUE, IN_VIEW, count, IS_SET);
 	case INT8: CONVERT(int8_t, IN_VALUE, IN_VIEW, count, );
 	case UINT8: CONVERT(uint8_t, IN_VALUE, IN_VIEW, count, );
@@ -93,6 +98,8 @@ static void write_row(void *restrict memory, const float *value, int64_t type, i
 {
 	switch (type) {
 	case WORD: CONVERT(float, IN_VIEW, IN_VALUE, count, );
+	case HALF:
+	case BFLOAT: narrow_floats(memory, value, type, step, count); break;
 	case BOOL: CONVERT(uint8_t, IN_VIEW, IN_VALUE, count, IS_SET);
 	case INT8: CONVERT(int8_t, IN_VIEW, IN_VALUE, count, );
 	case UINT8: CONVERT(uint8_t, IN_VIEW, IN_VALUE, count, );
@@ -189,6 +196,8 @@ static void compute(enum op op, struct value x, struct value y, struct value z, 
 	case TO_INT32: MAP((vec)truncated(a));
 	case TO_INT8: MAP(from_integers(((truncated(a) & 255) ^ 128) - 128));
 	case TO_UINT8: MAP(from_integers(truncated(a) & 255));
+	case TO_HALF: MAP(from_halves(to_halves(a)));
+	case TO_BFLOAT: MAP(rounded_to_bfloat(a));
 	default: return;
 	}
 }
@@ -200,7 +209,7 @@ static void interpret(const struct piece *piece, struct value main_op, float *bu
 	const struct view *output = &epilogue->output;
 	char *result = first_element(piece, output);
 	int64_t result_step = row_step(piece, output);
-	struct value values[MAX_VALUES], *value = values;
+	struct value values[MAX_STEPS], *value = values;
 	for (const struct instruction *insn = epilogue->program, *last = insn + epilogue->length - 1; insn <= last;
 	     insn++, value++) {
 		float *buffer = buffers + insn->target * VALUE_SIZE;

@@ -12,11 +12,11 @@
 #pragma once
 #include <stdint.h>
 
-enum { MAX_AXES = 12, MAX_VALUES = 64, SPATIAL = 3, PANEL = 16, MAX_SIDE = 6 };
+enum { MAX_AXES = 12, MAX_VALUES = 64, MAX_STEPS = 2 * MAX_VALUES, SPATIAL = 3, PANEL = 16, MAX_SIDE = 6 };
 
 /* How a view's elements are converted to values, and back. A WORD is a float or an int32, and is copied as it
- * is. */
-enum type { WORD, BOOL, INT8, UINT8, INT64 };
+ * is. A HALF is a float16, and a BFLOAT a bfloat16. */
+enum type { WORD, BOOL, INT8, UINT8, INT64, HALF, BFLOAT };
 
 /* A strided tensor with the shape of the results. Its row axes are those of the epilogue's `sizes`. */
 struct view {
@@ -28,12 +28,13 @@ enum op {
 	MAIN_OP, LOAD, CONSTANT,
 	ADD, SUB, MUL, DIV, MAX, MIN, FMAX, POW, EQUAL, LESS, LESS_EQUAL, ADD_INT32, SUB_INT32, MUL_INT32, WHERE,
 	NEG, ABS, SQRT, FLOOR, CEIL, ROUND, EXP, EXPM1, LOG, LOG1P, TANH, ERF,
-	FROM_INT32, TO_INT32, TO_INT8, TO_UINT8,
+	FROM_INT32, TO_INT32, TO_INT8, TO_UINT8, TO_HALF, TO_BFLOAT,
 };
 
 /* One operation of the epilogue. Every value has 32 bits: it is a float, or the bits of an int32, and a
  * boolean is the float 0 or 1. `args` are the numbers of earlier instructions, except that a LOAD's args[0]
- * is the number of an input view. `target` is the number of the buffer that receives the value. */
+ * is the number of an input view. `target` is the number of the buffer that receives the value. TO_HALF and
+ * TO_BFLOAT round a float to one that 16 bits can hold. */
 struct instruction {
 	int32_t op, target, args[3];
 	float constant;
