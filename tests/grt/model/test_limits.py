@@ -60,7 +60,7 @@ def test_the_memory_for_constants_is_limited():
 
 @pytest.mark.usefixtures("nothing_large")
 def test_a_constant_too_large_for_the_gpu_is_refused():
-    with pytest.raises(InputError, match=r"ConstantOfShape.*exceeds the limit of 3\.5 GiB"):
+    with pytest.raises(InputError, match=r"ConstantOfShape.*exceeds the limit of 1,024 GiB"):
         folded([make_node("Neg", ["big"], ["c"])], [10**6, 10**6], structural=False).split()
 
 

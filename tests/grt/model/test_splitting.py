@@ -53,7 +53,7 @@ def test_a_named_dimension_is_settled_for_every_input(given):
         ({"shapes": {"a": [2, 3], "b": [2]}}, r"node 0 \(Add\).*do not broadcast"),
         ({"shapes": {"b": [3]}, "pins": {"b": [1.0]}}, "pinned to a value of shape 1"),
         ({"shapes": {"a": [2**70, 3], "b": [3]}}, "input 'a'.*limit"),
-        ({"shapes": {"a": [200_000_000, 3], "b": [3]}}, "GPU memory"),
+        ({"shapes": {"a": [60_000_000_000, 3], "b": [3]}}, "GPU memory"),
     ],
 )
 def test_bad_shapes_are_refused(given, cause):

@@ -15,7 +15,7 @@ from grt.model.flatten.bounds import Bounds
 from grt.model.flatten.data_sizes import SizeFollowingBuilder
 from grt.model.flatten.dequantised import Dequantised, dequantised, in_blocks, pads_little, view_key
 from grt.model.flatten.ort_ops.rewrite import add_optional, scaled
-from grt.model.flatten.values import Edge, GraphValue
+from grt.model.flatten.values import Edge, FlatNode, GraphValue
 
 _OPSET = 23
 _WEIGHT_POSITIONS = {"MatMulInteger": 1, "QLinearMatMul": 3, "ConvInteger": 1, "QLinearConv": 3}
@@ -53,13 +53,13 @@ class NarrowBuilder(SizeFollowingBuilder):
                     node.inputs = [*edges[:position], unpacked, *edges[position + 1 :]]
                     self.split_version = NARROW_SPLIT
                 return results
-            if node.checks:
+            if node.checks and op != "Conv":
                 return results
             first, second, bias = (*edges, None)[:3]
             if op == "Gather":
                 replaced = self._look_up(first, second, cast(int, attributes.get("axis", 0)))
             elif op == "Conv":
-                replaced = self._convolution(first, second, bias, attributes)
+                replaced = self._convolution(node, first, second, bias)
             else:
                 replaced = self._product(first, second, bias, attributes)
             if not replaced:
@@ -120,7 +120,7 @@ class NarrowBuilder(SizeFollowingBuilder):
         return add_optional(self, scaled(self, y, alpha), addend)
 
     def _convolution(
-        self, x: Edge, w: Edge, bias: Edge | None, attributes: Mapping[str, Attribute]
+        self, conv: FlatNode, x: Edge, w: Edge, bias: Edge | None
     ) -> Edge | None:
         """Returns a Conv of dequantised images and filters as a convolution of integers."""
         filters = dequantised(w) if _is_large_weight(w) else None
@@ -128,7 +128,10 @@ class NarrowBuilder(SizeFollowingBuilder):
         if not (filters and images and filters.is_uniform_across(0)):
             return None
         spatial = (1,) * (w.tensor.rank - 2)
-        sums = self("ConvInteger", images.codes, filters.codes, images.zero, filters.zero, **attributes)
+        sums = self("ConvInteger", images.codes, filters.codes, images.zero, filters.zero, **conv.attributes)
+        if conv.checks and sums.node:  # It checks the same sizes.
+            sums.node.checks, conv.checks = conv.checks, None
+            self.checking.append(sums.node)
         addend = bias and self.reshape(self.cast(bias, "float32"), -1, *spatial)
         return add_optional(self, self._rescaled(sums, images, filters, spatial), addend)
 
