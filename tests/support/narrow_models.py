@@ -24,7 +24,9 @@ class Writer:
         domain, _, op = op.rpartition(":")
         names = [f"t{len(self.nodes)}_{number}" for number in range(outputs)]
         inputs = [each if isinstance(each, str) else self.weight(each) for each in inputs]
-        self.nodes.append(helper.make_node(op, inputs, names, domain=domain and "com.microsoft", **attributes))
+        self.nodes.append(
+            helper.make_node(op, inputs, names, domain=domain and "com.microsoft", **attributes)
+        )
         return names if outputs > 1 else names[0]
 
     def weight(self, array):
@@ -157,7 +159,9 @@ def _widened(g, *shape):
 
 
 def _cast_and_scaled(g):
-    return g("MatMul", _rows(g), g("Mul", g("Cast", g.codes("int8", DEPTH, COLUMNS), to=1), g.scales(COLUMNS)))
+    return g(
+        "MatMul", _rows(g), g("Mul", g("Cast", g.codes("int8", DEPTH, COLUMNS), to=1), g.scales(COLUMNS))
+    )
 
 
 KINDS = {
@@ -219,4 +223,6 @@ def fingerprint(split):
 if __name__ == "__main__":
     from grt.model import Model
 
-    print(json.dumps({kind: fingerprint(Model.load(narrow_model(kind)[0]).split()) for kind in KINDS}, indent=1))
+    print(
+        json.dumps({kind: fingerprint(Model.load(narrow_model(kind)[0]).split()) for kind in KINDS}, indent=1)
+    )

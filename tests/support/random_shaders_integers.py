@@ -24,7 +24,9 @@ def integer_product(draft, budget):
     a_type, b_type = (draft.choice(("int8", "uint8")) for _ in range(2))
     operands = (
         drawn(a_type, (*stack, rows, depth)),
-        drawn(b_type, packed_bytes_shape(depth, columns), "dense") if packed else drawn(b_type, stacked(depth, columns)),
+        drawn(b_type, packed_bytes_shape(depth, columns), "dense")
+        if packed
+        else drawn(b_type, stacked(depth, columns)),
         drawn(a_type, draft.choice(((), stacked(rows, 1)))),
         drawn(b_type, draft.choice(((), (columns,), stacked(1, columns)))),
     )

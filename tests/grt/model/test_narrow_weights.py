@@ -18,7 +18,7 @@ from support.paths import ROOT
 
 RELEASE_0_1 = json.loads((ROOT / "tests/grt/release_0_1/splits.json").read_text())
 WIDE = ("float32", "small")
-UNTOUCHED = (*WIDE, "table, looked up first", "QLinearConv, in groups")
+UNTOUCHED = (*WIDE, "table, looked up first")
 NOWHERE = "ws://127.0.0.1:1"
 
 
@@ -66,7 +66,9 @@ def test_the_common_cases_widen_no_whole_weight(main_op, kinds):
         assert all(np.prod(job.output.shape) < largest for job in jobs if job.output.dtype == "float32"), kind
 
 
-@pytest.mark.parametrize("kind", ["per row", "Gemm", "QDQ Conv", "QLinearConv", "MatMulInteger", "tied table"])
+@pytest.mark.parametrize(
+    "kind", ["per row", "Gemm", "QDQ Conv", "QLinearConv", "MatMulInteger", "tied table"]
+)
 def test_sizes_that_vary(kind):
     model, feeds = narrow_model(kind)
     x = feeds["x"]
@@ -77,7 +79,9 @@ def test_sizes_that_vary(kind):
         shape[axis] = range(1, shape[axis] + 1)
     running = OnEngine(split := Model.load(model).split({"x": shape}))
     assert split.weight_bytes <= 1.01 * Model.load(model).split({"x": x.shape}).weight_bytes
-    assert ("Conv" in kind) == any("Conv" in node.op != "Conv" for node in skeleton.decode(split.skeleton).nodes)
+    assert ("Conv" in kind) == any(
+        "Conv" in node.op != "Conv" for node in skeleton.decode(split.skeleton).nodes
+    )
     for part in (x, x[tuple(slice(int(axis in axes), None) for axis in range(x.ndim))]):
         assert_same_outputs(running.run({"x": part}), oracle(model, {"x": part}), 1e-5)
 

@@ -20,7 +20,7 @@ from grt.model.flatten.values import Edge, FlatNode, GraphValue
 _OPSET = 23
 _WEIGHT_POSITIONS = {"MatMulInteger": 1, "QLinearMatMul": 3, "ConvInteger": 1, "QLinearConv": 3}
 _EXACT_DEPTH = 2**31 // 255**2  # An int32 holds the sum of this many products of bytes.
-_FEW_CHANNELS = 8  # The compiler convolves fewer as floats, so it has no use for packed filters.
+_FEW_CHANNELS = 8  # The compiler convolves fewer as floats, in a layout of its own.
 
 
 class NarrowBuilder(SizeFollowingBuilder):
@@ -49,8 +49,8 @@ class NarrowBuilder(SizeFollowingBuilder):
         with self.expanding(outputs[0], _OPSET):
             if op in _WEIGHT_POSITIONS:
                 position = _WEIGHT_POSITIONS[op]
-                if unpacked := self._through_packing(edges[position], op, attributes):
-                    node.inputs = [*edges[:position], unpacked, *edges[position + 1 :]]
+                if arranged := self._arranged(edges[position], op, attributes):
+                    node.inputs = [*edges[:position], arranged, *edges[position + 1 :]]
                     self.split_version = NARROW_SPLIT
                 return results
             if node.checks and op != "Conv":
@@ -67,32 +67,30 @@ class NarrowBuilder(SizeFollowingBuilder):
             self.split_version = NARROW_SPLIT
             return [self.cast(replaced, results[0].tensor.dtype)]
 
-    def _through_packing(self, weight: Edge, op: str, attributes: Mapping[str, Attribute]) -> Edge | None:
-        """Returns the same matrix or filters as a view of packed bytes, or None if packing does not pay."""
-        shape = weight.tensor.shape
-        if not _is_large_weight(weight):
+    def _arranged(self, weight: Edge, op: str, attributes: Mapping[str, Attribute]) -> Edge | None:
+        """Returns the same matrix or filters as a view of a weight in the layout that the GPU multiplies by.
+
+        Returns None if the weight is best left as it is.
+        """
+        shape, is_conv = weight.tensor.shape, "Conv" in op
+        if not _is_large_weight(weight) or (shape[1] < _FEW_CHANNELS if is_conv else len(shape) != 2):
             return None
-        if "Conv" not in op and len(shape) == 2:
-            depth, columns = shape
-        elif "Conv" in op and attributes.get("group", 1) == 1 and shape[1] >= _FEW_CHANNELS:
-            depth, columns = math.prod(shape[1:]), shape[0]
-        else:
-            return None
-        if not pads_little(columns, depth, WORD):
-            return None
-        key = "packed bytes", view_key(weight)
-        if key not in self.rearranged:
-            last = len(shape) - 1
-            order = (0, *range(2, last + 1), 1) if "Conv" in op else (1, 0)
-            rows = self.reshape(self("Transpose", weight, perm=order), columns, depth)
-            views = [self("Unpack", packed_bytes(self, rows), depth=depth, columns=columns)]
-            if "Conv" in op:
-                views.append(self.reshape(views[-1], *shape[2:], shape[1], columns))
-                views.append(self("Transpose", views[-1], perm=(last, last - 1, *range(last - 1))))
-            for view in views:  # They are known, but folding them would undo the packing.
+        last = len(shape) - 1
+        matrix = self("Transpose", weight, perm=(*range(2, last + 1), 1, 0)) if is_conv else weight
+        depth, columns = math.prod(matrix.tensor.shape[:-1]), matrix.tensor.shape[-1]
+        packs = attributes.get("group", 1) == 1 and pads_little(columns, depth, WORD)
+        if (key := (view_key(weight), is_conv, packs)) not in self.rearranged:
+            views = []
+            if packs:
+                packed = packed_bytes(self, self("Transpose", self.reshape(matrix, depth, columns)))
+                views.append(self("Unpack", packed, depth=depth, columns=columns))
+            if is_conv:
+                views += [self.reshape(view, *matrix.tensor.shape) for view in views]
+                views.append(self("Transpose", (matrix, *views)[-1], perm=(last, last - 1, *range(last - 1))))
+            for view in views:  # They are known, but folding them would undo the layout.
                 view.node = view.folded
-            self.rearranged[key] = views
-        return self.rearranged[key][-1]
+            self.rearranged[key] = views[-1:]
+        return next(iter(self.rearranged[key]), None)
 
     def _in_blocks(self, matrix: Dequantised) -> BlockMatrix | None:
         if (key := matrix.key()) not in self._matrices:
@@ -119,9 +117,7 @@ class NarrowBuilder(SizeFollowingBuilder):
         addend = scaled(self, self.cast(bias, "float32"), beta) if bias and beta else None
         return add_optional(self, scaled(self, y, alpha), addend)
 
-    def _convolution(
-        self, conv: FlatNode, x: Edge, w: Edge, bias: Edge | None
-    ) -> Edge | None:
+    def _convolution(self, conv: FlatNode, x: Edge, w: Edge, bias: Edge | None) -> Edge | None:
         """Returns a Conv of dequantised images and filters as a convolution of integers."""
         filters = dequantised(w) if _is_large_weight(w) else None
         images = _uniformly_dequantised(x, math.prod(w.tensor.shape[1:])) if filters else None
