@@ -41,7 +41,7 @@ def model(
         str,
         Argument(
             metavar="MODEL",
-            help="An ONNX file, zoo:NAME, a .gguf file, or hf:NAME for a language model's hub name or folder.",
+            help="An ONNX file, zoo:NAME, a .gguf file, or hf:NAME for a hub name or a model's folder.",
         ),
     ],
     output: options.Output,

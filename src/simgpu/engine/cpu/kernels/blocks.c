@@ -8,14 +8,16 @@
  *   - Otherwise the weights are expanded to floats: in registers for a single row, and else into scratch, for
  *     multiply.c.
  *
- * With one row, all the time goes into waiting for memory, so the sweep fetches well ahead. */
+ * With one row, all the time goes into waiting for memory. So two panels are swept side by side, which
+ * keeps more of a core's fetches in flight than one stream does. */
 #include <stdatomic.h>
 
 #include "block_formats.h"
 #include "functions.h"
 
-enum { VECTORS = PANEL / LANES, LINE = 64, BYTES_AHEAD = 2048 };
-enum { MAX_ROWS = 128, MIN_ROWS = 32, CACHED_BYTES = 384 << 10, TASKS_EACH = 8, MAX_STRIP = 256 };
+enum { VECTORS = PANEL / LANES, LINE = 64, STREAMS = 2, BYTES_AHEAD = 1024 };
+enum { MAX_ROWS = 128, MIN_ROWS = 32, CACHED_BYTES = 384 << 10, TASKS_EACH = 8, MAX_STRIP = 1024 };
+enum { STREAMED_AT_ONCE = 1 << 20 }; /* weights */
 
 #define LARGEST_INPUT 127.f /* These two are from `gpuspec.weight_blocks`. */
 #define LEAST_PEAK 1e-30f
@@ -83,27 +85,40 @@ static void round_rows(struct rounded *to, const struct block_product *p, const 
 		}
 }
 
-/* Runs `body` for each group of a panel, and for each vector of its rows, with `number` and `lane` set to say
- * which, and `group` read. */
-#define SWEEP(matrix, panel, format, body)                                                                       \
-	const int groups = LAYOUTS[format].groups, size = LAYOUTS[format].words * WORD_BYTES;                    \
-	const int64_t blocks = (matrix)->blocks, span = (matrix)->span;                                          \
-	const uint8_t *block = (matrix)->codes + (panel) * blocks * size;                                        \
-	for (int64_t b = 0, run = (panel) * (matrix)->runs, left = span; b < blocks; b++, block += size) {       \
-		for (int j = 0; j < groups; j++) {                                                               \
-			const int64_t number = b * groups + j;                                                   \
-			UNROLLED for (int line = 0; line < size / groups; line += LINE)                          \
-				__builtin_prefetch((const void *)((uintptr_t)block + j * (size / groups) + line + \
-								  BYTES_AHEAD));                                 \
-			UNROLLED for (int lane = 0; lane < PANEL; lane += LANES) {                               \
-				const struct group group =                                                       \
-					group_at(block + 4 * lane, j, run_at(matrix, run, lane, format), format); \
-				body;                                                                            \
-			}                                                                                        \
-		}                                                                                                \
-		if (!--left)                                                                                     \
-			run++, left = span;                                                                      \
+/* `count` panels, `step` apart, that are swept side by side. */
+struct streams {
+	int64_t first, count, step;
+};
+
+/* Runs `body` for each group of the panels, and for each vector of a panel's rows. It finds the `group` read,
+ * and `number`, `stream` and `lane` set to say which that is. */
+#define SWEEP(matrix, panels, format, body)                                                                             \
+	const int groups = LAYOUTS[format].groups, size = LAYOUTS[format].words * WORD_BYTES;                           \
+	const struct blocks m = *(matrix);                                                                              \
+	for (int64_t b = 0, left = m.span, first_run = panels.first * m.runs; b < m.blocks; b++) {                      \
+		const uint8_t *block = m.codes + (panels.first * m.blocks + b) * size;                                  \
+		for (int64_t stream = 0, run = first_run; stream < panels.count; stream++) {                            \
+			for (int j = 0; j < groups; j++) {                                                              \
+				const int64_t number = b * groups + j;                                                  \
+				fetch((uintptr_t)block + max_of(size, BYTES_AHEAD) + j * size / groups, size / groups); \
+				UNROLLED for (int lane = 0; lane < PANEL; lane += LANES) {                              \
+					struct run shared = run_at(&m, run, lane, format);                              \
+					const struct group group = group_at(block + 4 * lane, j, shared, format);       \
+					body;                                                                           \
+				}                                                                                       \
+			}                                                                                               \
+			block = (const uint8_t *)((uintptr_t)block + panels.step * m.blocks * size);                    \
+			run += panels.step * m.runs;                                                                    \
+		}                                                                                                       \
+		if (!--left)                                                                                            \
+			first_run++, left = m.span;                                                                     \
 	}
+
+INLINE void fetch(uintptr_t address, const int size)
+{
+	UNROLLED for (int line = 0; line < size; line += LINE)
+		__builtin_prefetch((const void *)(address + line));
+}
 
 /* Returns `sum` plus the products of a group of weights with one of rounded inputs. */
 INLINE vec add_products(vec sum, const struct group *group, const struct rounded *input, const enum format format)
@@ -120,65 +135,78 @@ INLINE vec add_products(vec sum, const struct group *group, const struct rounded
 	return sum + products * input->step;
 }
 
-/* Stores the products of `rows` rows with one panel in c. The inputs are `rounded`, or else one row of floats
- * that is padded to whole blocks. */
-INLINE void multiply_panel(const struct blocks *matrix, int64_t panel, const void *inputs, int64_t rows, bool rounded,
-			   float *c, int64_t c_step, const enum format format)
+/* Stores the products of rounded rows with one panel in c. */
+INLINE void multiply_rows(const struct blocks *matrix, int64_t panel, const struct rounded *inputs, int64_t rows,
+			  float *c, int64_t c_step, const enum format format)
 {
-	const struct rounded *levels = inputs;
-	if (rows > 1) {
-		vec sums[VECTORS][MAX_ROWS];
-		for (int i = 0; i < VECTORS; i++)
-			memset(sums[i], 0, rows * sizeof(vec));
-		SWEEP(matrix, panel, format, {
-			const struct rounded *input = levels + number * rows;
-			for (vec *sum = sums[lane / LANES], *end = sum + rows; sum < end; sum++, input++)
-				*sum = add_products(*sum, &group, input, format);
-		})
-		for (int64_t row = 0; row < rows; row++)
-			UNROLLED for (int i = 0; i < VECTORS; i++)
-				store(c + row * c_step + i * LANES, sums[i][row]);
-		return;
-	}
-	vec sums[VECTORS] = {0};
-	if (rounded) {
-		SWEEP(matrix, panel, format, sums[lane / LANES] = add_products(sums[lane / LANES], &group, levels + number, format))
-	} else {
-		SWEEP(matrix, panel, format, {
-			const float *x = (const float *)inputs + number * GROUP;
-			vec parts[4] = {0};
-			UNROLLED for (int i = 0; i < QUADS; i++)
-				UNROLLED for (int k = 0; k < 4; k++)
-					parts[k] += x[4 * i + k] * weight_of(&group, 4 * i + k, format);
-			sums[lane / LANES] += (parts[0] + parts[1]) + (parts[2] + parts[3]);
-		})
-	}
-	memcpy(c, sums, sizeof sums);
+	const struct streams panels = {panel, 1, 0};
+	vec sums[VECTORS][MAX_ROWS];
+	for (int i = 0; i < VECTORS; i++)
+		memset(sums[i], 0, rows * sizeof(vec));
+	SWEEP(matrix, panels, format, {
+		const struct rounded *input = inputs + number * rows;
+		for (vec *sum = sums[lane / LANES], *end = sum + rows; sum < end; sum++, input++)
+			*sum = add_products(*sum, &group, input, format);
+	})
+	for (int64_t row = 0; row < rows; row++)
+		UNROLLED for (int i = 0; i < VECTORS; i++)
+			store(c + row * c_step + i * LANES, sums[i][row]);
 }
 
-/* Stores a panel's weights as a dense [depth, padded to whole blocks][PANEL]. */
-INLINE void expand_panel(const struct blocks *matrix, int64_t panel, float *to, const enum format format)
+/* Adds to c the products of one row with the panels. It is `rounded`, or else floats, padded to whole blocks. */
+INLINE void multiply_row(const struct blocks *matrix, struct streams panels, const void *row, bool rounded,
+			 float *c, const enum format format)
 {
-	SWEEP(matrix, panel, format, {
-		for (int i = 0; i < QUADS; i++)
+	if (rounded) {
+		SWEEP(matrix, panels, format, {
+			float *sum = c + stream * panels.step * PANEL + lane;
+			store(sum, add_products(load(sum), &group, (const struct rounded *)row + number, format));
+		})
+		return;
+	}
+	SWEEP(matrix, panels, format, {
+		const float *x = (const float *)row + number * GROUP;
+		float *sum = c + stream * panels.step * PANEL + lane;
+		vec parts[4] = {0};
+		UNROLLED for (int i = 0; i < QUADS; i++)
 			UNROLLED for (int k = 0; k < 4; k++)
-				store(to + (number * GROUP + 4 * i + k) * PANEL + lane, weight_of(&group, 4 * i + k, format));
+				parts[k] += x[4 * i + k] * weight_of(&group, 4 * i + k, format);
+		store(sum, load(sum) + ((parts[0] + parts[1]) + (parts[2] + parts[3])));
 	})
 }
 
+/* Stores a panel's weights as a dense [depth, padded to whole blocks][PANEL]. */
+INLINE void expand(const struct blocks *matrix, int64_t panel, float *to, const enum format format)
+{
+	const struct streams panels = {panel, 1, 0};
+	SWEEP(matrix, panels, format, {
+		for (int i = 0; i < QUADS; i++)
+			UNROLLED for (int k = 0; k < 4; k++)
+				store(to + (number * GROUP + 4 * i + k) * PANEL + lane,
+				      weight_of(&group, 4 * i + k, format));
+	})
+}
+
+/* Those three, compiled for each format. */
 #define KERNELS(format)                                                                                          \
-	static void multiply_##format(const struct blocks *matrix, int64_t panel, const void *inputs, int64_t rows, \
-				      bool rounded, float *c, int64_t c_step)                                    \
+	static void multiply_rows_##format(const struct blocks *matrix, int64_t panel,                           \
+					   const struct rounded *inputs, int64_t rows, float *c, int64_t c_step) \
 	{                                                                                                        \
-		multiply_panel(matrix, panel, inputs, rows, rounded, c, c_step, format);                         \
+		multiply_rows(matrix, panel, inputs, rows, c, c_step, format);                                   \
+	}                                                                                                        \
+	static void multiply_row_##format(const struct blocks *matrix, struct streams panels, const void *row,   \
+					  bool rounded, float *c)                                                \
+	{                                                                                                        \
+		multiply_row(matrix, panels, row, rounded, c, format);                                           \
 	}                                                                                                        \
 	static void expand_##format(const struct blocks *matrix, int64_t panel, float *to)                       \
 	{                                                                                                        \
-		expand_panel(matrix, panel, to, format);                                                         \
+		expand(matrix, panel, to, format);                                                               \
 	}
 KERNELS(Q2) KERNELS(Q4) KERNELS(Q5) KERNELS(Q8) KERNELS(Q4K) KERNELS(Q5K) KERNELS(Q6K)
 #define BY_FORMAT(name) {name##_Q2, name##_Q4, name##_Q5, name##_Q8, name##_Q4K, name##_Q5K, name##_Q6K}
-static __typeof__(multiply_Q2) *const MULTIPLY[FORMATS] = BY_FORMAT(multiply);
+static __typeof__(multiply_rows_Q2) *const MULTIPLY_ROWS[FORMATS] = BY_FORMAT(multiply_rows);
+static __typeof__(multiply_row_Q2) *const MULTIPLY_ROW[FORMATS] = BY_FORMAT(multiply_row);
 static __typeof__(expand_Q2) *const EXPAND[FORMATS] = BY_FORMAT(expand);
 
 INLINE int64_t groups_in_row(const struct blocks *matrix) { return matrix->blocks * LAYOUTS[matrix->format].groups; }
@@ -188,6 +216,17 @@ struct plan {
 	const struct epilogue *epilogue;
 	int64_t rows, columns, column_blocks, strip; /* `strip` columns are computed before the epilogue runs */
 };
+
+/* Stores a row's products with `count` panels from `first` in c. Each stream goes through a part of them. */
+static void sweep_with_row(const struct block_product *p, const void *row, int64_t first, int64_t count, float *c)
+{
+	int64_t step = ceil_div(count, STREAMS);
+	memset(c, 0, count * sizeof(float[PANEL]));
+	for (int64_t i = 0; i < step; i++) {
+		struct streams panels = {first + i, ceil_div(count - i, step), step};
+		MULTIPLY_ROW[p->matrix.format](&p->matrix, panels, row, p->rounds_inputs, c + i * PANEL);
+	}
+}
 
 static void product_task(const void *argument, int64_t task, struct worker *worker)
 {
@@ -206,17 +245,18 @@ static void product_task(const void *argument, int64_t task, struct worker *work
 		memset(rest + depth, 0, (groups * GROUP - depth) * sizeof *x);
 	}
 	worker->prepared = row;
+	struct factors expanded = {.a = x, .a_step = p->x_row_step, .b = rest, .rows = rows, .depth = depth, .columns = PANEL};
 	for (int64_t column = first; column < end; column += plan->strip) {
 		int64_t columns = min_of(plan->strip, end - column), width = round_up(columns, PANEL);
-		for (int64_t done = 0; done < columns; done += PANEL) {
+		if (rows == 1)
+			sweep_with_row(p, rest, column / PANEL, width / PANEL, c);
+		for (int64_t done = 0; rows > 1 && done < columns; done += PANEL) {
 			int64_t panel = (column + done) / PANEL;
-			if (p->rounds_inputs || rows == 1) {
-				MULTIPLY[matrix->format](matrix, panel, rest, rows, p->rounds_inputs, c + done, width);
+			if (p->rounds_inputs) {
+				MULTIPLY_ROWS[matrix->format](matrix, panel, (struct rounded *)rest, rows, c + done, width);
 			} else {
 				EXPAND[matrix->format](matrix, panel, rest);
-				multiply((struct factors){.a = x, .b = rest, .a_step = p->x_row_step, .rows = rows,
-							  .depth = depth, .columns = PANEL},
-					 c + done, width);
+				multiply(expanded, c + done, width);
 			}
 		}
 		run_epilogue(plan->epilogue, worker, (struct block){c, width, row, rows, column, columns});
@@ -227,13 +267,16 @@ bool run_block_product(struct engine *engine, const struct job *job)
 {
 	const struct block_product *p = job->main_op;
 	int64_t rows = job->epilogue.rows, columns = p->matrix.rows, groups = groups_in_row(&p->matrix);
+	int64_t depth = groups * GROUP;
 	int64_t row_bytes = groups * (p->rounds_inputs ? sizeof(struct rounded) : sizeof(float[GROUP]));
 	int64_t row_blocks = ceil_div(rows, max_of(MIN_ROWS, min_of(MAX_ROWS, CACHED_BYTES / row_bytes)));
 	int64_t workers = workers_for(engine, (double)(rows + 3) * groups * columns * 4 / LANES);
 	struct plan plan = {p, &job->epilogue, .rows = ceil_div(rows, row_blocks), .strip = rows == 1 ? MAX_STRIP : STRIP};
-	plan.columns = round_up(ceil_div(columns, workers == 1 ? 1 : workers * TASKS_EACH), PANEL);
+	/* A single row's tasks are long, since each starts its streams anew. */
+	int64_t each = rows > 1 ? TASKS_EACH : min_of(TASKS_EACH, 1 + columns * depth / workers / STREAMED_AT_ONCE);
+	plan.columns = round_up(ceil_div(columns, workers == 1 ? 1 : workers * each), PANEL);
 	plan.column_blocks = ceil_div(columns, plan.columns);
-	int64_t rest = p->rounds_inputs ? plan.rows * row_bytes / (int64_t)sizeof(float) : groups * GROUP * PANEL;
+	int64_t rest = p->rounds_inputs ? plan.rows * row_bytes / (int64_t)sizeof(float) : depth * PANEL;
 	return run_tasks(engine, workers, product_task, &plan, ceil_div(rows, plan.rows) * plan.column_blocks,
 			 plan.rows * plan.strip + rest);
 }
