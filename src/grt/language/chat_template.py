@@ -30,6 +30,20 @@ def template_error(cause: str) -> InputError:
     )
 
 
+def default_template(template: object) -> str | None:
+    """Returns the template to use, given one, none, or several with names."""
+    if isinstance(template, list):
+        entries = [entry for entry in template if isinstance(entry, dict)]
+        template = {str(entry.get("name")): entry.get("template") for entry in entries}
+    if isinstance(template, dict):
+        template = template.get("default")
+        if template is None:
+            raise template_error('none of its named templates is called "default"')
+    if not isinstance(template, str | None):
+        raise template_error("it is not text")
+    return template or None
+
+
 def render(template: str, messages: Sequence[Mapping[str, str]], special_tokens: Mapping[str, str]) -> str:
     """Returns the prompt for these messages, which ends where the assistant's answer begins."""
     if not find_spec("jinja2"):

@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from grt.errors import InputError
 from grt.language import chat_template
+from grt.language.gguf_tokeniser import GgufTokeniser
 from grt.language.hub import MISSING_EXTRA
 from grt.language.tokeniser_files import TokeniserFiles
 
@@ -16,14 +17,20 @@ _MAX_PENDING_TOKENS = 1024  # Each new token decodes the pending ones again, so 
 
 
 class Tokeniser:
-    """A model's tokeniser and chat template. `source` is a folder or a model's name on the hub."""
+    """A model's tokeniser and chat template.
 
-    def __init__(self, source: str) -> None:
+    Args:
+        source: A folder or a model's name on the hub. With `metadata`, it only names the file in errors.
+        metadata: The keys and values of a GGUF file.
+    """
+
+    def __init__(self, source: str, metadata: Mapping[str, Any] | None = None) -> None:
         try:
             from tokenizers import Tokenizer
         except ImportError:
             raise InputError(MISSING_EXTRA) from None
-        self._files = files = TokeniserFiles(source)
+        self._source = source
+        self._files = files = TokeniserFiles(source) if metadata is None else GgufTokeniser(source, metadata)
         declared = files.added_tokens()
         try:
             vocabulary = _vocabulary(files.definition)
@@ -38,9 +45,8 @@ class Tokeniser:
         except MemoryError:
             raise
         except Exception as error:  # The library has no exception type of its own.
-            raise InputError(
-                f"the tokenizer.json of {source} is invalid ({error}); download it again"
-            ) from None
+            part = "tokenizer.json" if metadata is None else "tokeniser"
+            raise InputError(f"the {part} of {source} is invalid ({error}); download it again") from None
         self._named_tokens = declared.texts_by_name()
         self._added_texts = [token["content"] for token in added]
         self._known_ids = {*vocabulary.values(), *(token["id"] for token in added)}
@@ -49,15 +55,26 @@ class Tokeniser:
 
     def encode(self, text: str, chat: bool = True) -> list[int]:
         """Returns a prompt's tokens. With `chat`, it becomes a user message if the model has a template."""
-        try:
-            text.encode()
-        except UnicodeError:
-            raise InputError("the prompt is not valid text; check the terminal's encoding") from None
-        template = self._files.template() if chat else None
-        if template is not None:
-            self._refuse_control_tokens(text)
-            text = chat_template.render(template, [{"role": "user", "content": text}], self._named_tokens)
-        return list(self._tokenizer.encode(text, add_special_tokens=template is None).ids)
+        if chat and self._files.template() is not None:
+            return self.encode_messages([{"role": "user", "content": text}])
+        return self._encode(_valid_text(text), add_special_tokens=True)
+
+    def encode_messages(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+        """Returns the tokens of a conversation, up to where the assistant's next answer begins.
+
+        Each message has a `role`, such as "system", "user" or "assistant", and a `content`.
+        """
+        template = self._files.template()
+        if template is None:
+            raise InputError(
+                f"{self._source} has no chat template, so it cannot take messages; "
+                "give it a plain prompt, or use a model that is tuned for chat"
+            )
+        conversation = _valid_messages(messages)
+        for message in conversation:
+            self._refuse_control_tokens(message["content"])
+        text = chat_template.render(template, conversation, self._named_tokens)
+        return self._encode(text, add_special_tokens=False)  # The template writes those it wants.
 
     def decode(self, tokens: Iterable[int]) -> Iterator[str]:
         """Yields text as soon as no later token can change it. The pieces add up to the whole decoding.
@@ -89,6 +106,13 @@ class Tokeniser:
         if piece := self._decode_after(context, pending):
             yield piece
 
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # The library adds no space to a part that starts with one. That suits templates, which write the
+        # space after a control token themselves, but a prompt's own first space would be lost.
+        if self._files.prefixes_space and text.startswith(" "):
+            text = " " + text
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+
     def _decode_after(self, context: list[int], tokens: list[int]) -> str:
         """Returns the text that `tokens` add to that of `context`."""
         if not tokens:
@@ -106,6 +130,28 @@ class Tokeniser:
                     f"the prompt contains the token {text!r}, and the tokeniser's sanitize_control_tokens "
                     "is not supported; remove that text from the prompt"
                 )
+
+
+def _valid_text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeError:
+        raise InputError("the prompt is not valid text; check the terminal's encoding") from None
+    return text
+
+
+def _valid_messages(messages: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
+    """Returns the messages as dicts. A template would print a missing or mistyped field without a word."""
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise InputError("a conversation must be a list of one or more messages")
+    for number, message in enumerate(messages, 1):
+        if not (isinstance(message, Mapping) and "role" in message and "content" in message):
+            raise InputError(f"message {number} must have a role and a content")
+        for name, value in message.items():
+            if not (isinstance(name, str) and isinstance(value, str)):
+                raise InputError(f"the {name!r:.60} of message {number} must be text")
+            _valid_text(value)
+    return [dict(message) for message in messages]
 
 
 def _vocabulary(definition: dict[str, Any]) -> dict[str, int]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from grt.errors import InputError
 from grt.files import read_file
 from grt.language.added_tokens import AddedTokens, JsonObject
-from grt.language.chat_template import template_error
+from grt.language.chat_template import default_template, template_error
 from grt.language.hub import Find, fetch
 
 MAX_SETTINGS_SIZE = 16 << 20
@@ -24,7 +24,15 @@ _OPTIONAL_FILES = (
 _DEFAULT_TOKENS = {
     "gpt2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
     "llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    "qwen2": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
+    "gemma": {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")},
 }
+# A type of model has this class of tokeniser when the files name none, and otherwise the class of its name.
+_USUAL_CLASSES = {"gpt_neo": "gpt2", "qwen3": "qwen2", "gemma3": "gemma", "gemma3_text": "gemma"}
+# For these types of model, transformers disregards the class that the files name.
+_FIXED_CLASSES = {"qwen2": "qwen2", "mistral": "generic", "phi3": "generic"}
+# Gemma 3's models that also take images may keep their template in this file alone.
+_PROCESSOR_TEMPLATE_FILE = "chat_template.json"
 
 
 class TokeniserFiles:
@@ -33,12 +41,16 @@ class TokeniserFiles:
     `definition` holds the contents of tokenizer.json, and `settings` those of tokenizer_config.json.
     """
 
+    prefixes_space = False  # Any prefix is the definition's business alone.
+
     def __init__(self, source: str) -> None:
         def gather(find: Find) -> None:
-            for name in _OPTIONAL_FILES:
-                find(name)
+            paths = {name: find(name) for name in _OPTIONAL_FILES}
             if not find("tokenizer.json"):
                 raise InputError(f"found no tokenizer.json for {source!r}; check the name")
+            settings = paths["tokenizer_config.json"]
+            if settings and _needs_processor_template(_read_object(settings, MAX_SETTINGS_SIZE)):
+                find(_PROCESSOR_TEMPLATE_FILE)
 
         self._source = source
         self._folder = fetch(source, gather)
@@ -79,25 +91,24 @@ class TokeniserFiles:
         template = self.settings.get("chat_template")
         if template is None and any(self._folder.glob("additional_chat_templates/*.jinja")):
             template = {}
-        if isinstance(template, list):
-            entries = [entry for entry in template if isinstance(entry, dict)]
-            template = {str(entry.get("name")): entry.get("template") for entry in entries}
-        if isinstance(template, dict):
-            template = template.get("default")
-            if template is None:
-                raise template_error('none of its named templates is called "default"')
-        if not isinstance(template, str | None):
-            raise template_error("it is not text")
-        return template or None
+        elif _needs_processor_template(self.settings):
+            template = self._read_optional(_PROCESSOR_TEMPLATE_FILE).get("chat_template")
+        return default_template(template)
 
     def _default_tokens(self) -> dict[str, str]:
-        kind = self.settings.get("tokenizer_class") or self._read_optional("config.json").get("model_type")
-        family = str(kind).removesuffix("Fast").removesuffix("Tokenizer").lower()
-        return _DEFAULT_TOKENS.get(family, {})
+        model = self._read_optional("config.json")
+        model_type = str(model.get("model_type"))
+        named = self.settings.get("tokenizer_class") or model.get("tokenizer_class")
+        kind = _FIXED_CLASSES.get(model_type) or named or _USUAL_CLASSES.get(model_type, model_type)
+        return _DEFAULT_TOKENS.get(str(kind).removesuffix("Fast").removesuffix("Tokenizer").lower(), {})
 
     def _read_optional(self, name: str) -> JsonObject:
         path = self._folder / name
         return _read_object(path, MAX_SETTINGS_SIZE) if path.exists() else {}
+
+
+def _needs_processor_template(settings: JsonObject) -> bool:
+    return settings.get("processor_class") == "Gemma3Processor" and settings.get("chat_template") is None
 
 
 def _read_object(path: Path, limit: int) -> JsonObject:

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 
 import grt
 from grt.language.tokeniser import Tokeniser
+from grt.language.tokeniser_files import TokeniserFiles
 
 WORDS = ["<unk>", "<s>", "</s>", "▁", "▁a", "b", "<|x|>", *(f"<0x{n:02X}>" for n in range(256))]
 FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
@@ -226,3 +227,57 @@ def test_the_stream_adds_up_to_the_whole_decoding(tmp_path, words, decoders, dra
         assert "".join(streaming.decode(tokens)) == whole.decode(tokens, skip_special_tokens=True)
 
     check()
+
+
+@pytest.mark.parametrize("named", [None, "LlamaTokenizerFast", "GPT2Tokenizer", "PreTrainedTokenizerFast"])
+@pytest.mark.parametrize(
+    "family", ["mistral", "qwen2", "qwen3", "gemma3", "gemma3_text", "phi3", "gpt2", "gpt_neo"]
+)
+def test_each_family_has_the_default_special_tokens_that_transformers_gives_it(tmp_path, family, named):
+    settings = {"tokenizer_class": named} if named else {}
+    write_tokeniser(tmp_path, tokenizer_config=settings, config={"model_type": family})
+    oracle = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(tmp_path)
+    assert TokeniserFiles(str(tmp_path)).added_tokens().texts_by_name() == oracle.special_tokens_map
+
+
+@pytest.mark.parametrize(
+    ("processor", "own", "wanted"),
+    [("Gemma3Processor", None, "P"), ("Gemma3Processor", "T", "T"), (None, None, None)],
+)
+def test_gemma_falls_back_on_the_template_of_its_processor(tmp_path, processor, own, wanted):
+    with_template(tmp_path, own, {"processor_class": processor}, chat_template={"chat_template": "P"})
+    assert TokeniserFiles(str(tmp_path)).template() == wanted
+
+
+def test_a_conversation_gives_the_prompt_that_transformers_does(tmp_path):
+    template = (
+        "{{ bos_token }}{% for m in messages %}{{ m.role }}{{ m.name }}:{{ m.content }}{{ eos_token }}"
+        "{% endfor %}{% if enable_thinking is defined %}?{% elif add_generation_prompt %}A:{% endif %}"
+    )
+    tokeniser = with_template(tmp_path, template, {"bos_token": "<s>", "eos_token": "</s>"})
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "é?", "name": "Ann"},
+        {"role": "assistant", "content": ""},
+        {"role": "user", "content": "b"},
+    ]
+    oracle = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(tmp_path)
+    wanted = oracle.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    assert tokeniser.encode_messages(messages) == wanted
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "cause"),
+    [
+        (None, [{"role": "user", "content": "b"}], "has no chat template"),
+        ("T", [], "one or more messages"),
+        ("T", "b", "one or more messages"),
+        ("T", [{"role": "user", "content": "b"}, {"content": "b"}], "message 2 must have a role"),
+        ("T", [{"role": "user", "content": None}], "'content' of message 1 must be text"),
+        ("T", [{"role": "user", "content": "\ud800"}], "not valid text"),
+    ],
+    ids=ascii,
+)
+def test_a_conversation_that_cannot_be_encoded_is_refused(tmp_path, template, messages, cause):
+    with pytest.raises(grt.InputError, match=cause):
+        with_template(tmp_path, template).encode_messages(messages)
