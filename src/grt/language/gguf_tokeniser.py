@@ -30,7 +30,7 @@ _PADDING = re.compile(r"\[PAD\d+\]")
 _PHI3_NAME = re.compile("phi-?3", re.IGNORECASE)
 _PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-_OTHER_SOURCE = "take the tokeniser from the original model instead, with --tokenizer hf:NAME"
+_OTHER_SOURCE = "name the original model instead, as hf:NAME"
 _KIND_NAMES = {str: "text", int: "an integer", float: "a number", bool: "true or false"}
 
 

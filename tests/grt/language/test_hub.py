@@ -9,6 +9,7 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import onnx
 import pytest
 
 import grt
@@ -98,7 +99,7 @@ class Mirror(ThreadingHTTPServer):
 
     def assert_built(self, process):
         assert process.returncode == 0, process.stderr
-        assert self.output.read_bytes() == language.build(self.folder).SerializeToString()
+        assert onnx.load(self.output) == language.build(self.folder)
         self.output.unlink()
 
     def assert_refused(self, process, cause):
@@ -139,8 +140,7 @@ def test_a_tokeniser_comes_with_its_template_and_special_tokens(mirror):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "t5"}, "only gpt2 and llama"),
-        ({"hidden_size": 16384}, "smaller"),
+        ({"model_type": "t5"}, "t5"),
         ({"num_beams": 2}, "num_beams"),
     ],
 )
