@@ -19,6 +19,8 @@ def integer_product(draft, budget):
         values = draft.numbers.integers(0, 256, shape, np.uint8)
         if extreme:  # A product of bytes that saturates fails on these.
             values = draft.numbers.choice(np.uint8(draft.sample([0, 127, 128, 255], 2)), shape)
+        elif dtype == "int8" and draft.chance(0.5):  # On these it is just exact, or just not.
+            values = draft.numbers.choice(np.int8([-64, 64, -65, 65]), shape, p=(0.49, 0.49, 0.01, 0.01))
         return draft.holding(np.asarray(values).view(dtype), layout or draft.layout("dense", written=True))
 
     a_type, b_type = (draft.choice(("int8", "uint8")) for _ in range(2))
