@@ -6,12 +6,13 @@ machines. Here each only has a home folder of its own, and one process acts for 
 
 import contextlib
 import hashlib
+import io
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from grt.home.folder import Home
 from grt.recordings.recording import Recording
-from grt.sealed import Job, Party
+from grt.sealed import Job, Party, SealedModel, prompt_records
 
 
 def gather(folder: Path, names: Sequence[str]) -> tuple[Home, list[Party]]:
@@ -47,3 +48,36 @@ def approved(
         for party in parties:
             job.add(party.approve(manifest, job.attestation, recording, digest))
         yield job
+
+
+def ask(
+    job: Job,
+    model: SealedModel,
+    manifest: bytes,
+    user: Party,
+    prompt: Sequence[int],
+    new_tokens: int,
+    file: Path,
+) -> Iterator[int]:
+    """Seals a prompt in `file`, runs the job, and yields the answer's tokens as the user decrypts them."""
+    user.seal_inputs(manifest, prompt_records(manifest, prompt, new_tokens), file)
+    steps = job.run(model, {user.name: io.BytesIO(file.read_bytes())})
+    pieces = (step.get(user.name) for step in steps)
+    stream = io.BufferedReader(_GeneratorReader(piece for piece in pieces if piece))
+    for record in user.open(manifest, stream):
+        yield int(record["token"][0])
+
+
+class _GeneratorReader(io.RawIOBase):
+    """A readable stream of the pieces that a generator yields. Each must be non-empty and fit one read."""
+
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces = pieces
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        piece = next(self._pieces, b"")
+        buffer[: len(piece)] = piece
+        return len(piece)

@@ -1,4 +1,4 @@
-"""Draws the plots of `grt bench record`: recording time, round trips, and speculated commits by kind.
+"""Draws the plots of `grt bench record` and `grt bench language`.
 
 This module needs matplotlib, which is optional, so the command imports it only if that is installed.
 """
@@ -6,11 +6,13 @@ This module needs matplotlib, which is optional, so the command imports it only 
 import io
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from gpushim.modes import MODES
 from grt.bench import paper_figures
+from grt.bench.language import LanguageResults
 from grt.bench.record import RecordResults
 from grt.bench.record_tables import KINDS, LINK_TITLES, commits_by_kind
 
@@ -24,6 +26,30 @@ def plots(results: RecordResults) -> dict[str, bytes]:
         "round-trips.png": _plot_round_trips(results),
         "commit-kinds.png": _plot_commit_kinds(results),
     }
+    return _images(figures)
+
+
+def language_plots(results: LanguageResults) -> dict[str, bytes]:
+    """Plots a request's time against its prompt's length, after Ascend-CC's Figures 13 and 14."""
+    shown = {name: runs.lengths for name, runs in results.sealed.items() if len(runs.lengths) > 1}
+    figure = Figure(figsize=(5.5 * len(shown), 3.8), layout="constrained")
+    for axes, (name, lengths) in zip(
+        figure.subplots(1, len(shown), squeeze=False)[0], shown.items(), strict=True
+    ):
+        places = np.arange(len(lengths))
+        axes.bar(places - 0.2, [each.plain_seconds for each in lengths], 0.4, label="plain", color="#999999")
+        bars = axes.bar(
+            places + 0.2, [each.sealed_seconds for each in lengths], 0.4, label="sealed", color="#0072b2"
+        )
+        axes.bar_label(bars, [f"{each.overhead:.2%}" for each in lengths])
+        axes.set_xticks(places, [str(each.prompt_tokens) for each in lengths])
+        axes.set(title=f"{name}: the cost of sealing", xlabel="tokens in the prompt", ylabel="seconds")
+        axes.margins(y=0.1)
+        axes.legend(loc="upper left")
+    return _images({"sealing-cost.png": figure})
+
+
+def _images(figures: Mapping[str, Figure]) -> dict[str, bytes]:
     images = {}
     for name, figure in figures.items():
         image = io.BytesIO()

@@ -7,7 +7,6 @@ onnxruntime is timed too.
 """
 
 import contextlib
-import io
 import os
 import platform
 import statistics
@@ -21,7 +20,7 @@ from pathlib import Path
 import numpy as np
 
 from grt import engine_build
-from grt.bench.parties import approved, gather
+from grt.bench.parties import approved, ask, gather
 from grt.bench.table import ResultTable
 from grt.errors import InputError
 from grt.language.generation import Generator
@@ -30,7 +29,7 @@ from grt.language.tokeniser import Tokeniser
 from grt.model import Model
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
-from grt.sealed import SealedModel, new_manifest, prompt_records
+from grt.sealed import SealedModel, new_manifest
 from grt.sealed.prompts import chunks
 from grt.tee.client import Tee
 from grt.tensors.arrays import Array
@@ -99,18 +98,12 @@ def measure(source: str, prompts: Sequence[str], rounds: int, say: Callable[[str
         )
         with results.timing("Starting the TEE, attesting and approving"):
             job = stack.enter_context(approved(manifest, recording, host, (owner, user)))
-        requests = [prompt_records(manifest, tokens, NEW_TOKENS) for tokens in encoded]
 
-        def sealed(records: _Records) -> Iterator[int]:
-            """Returns the sealed job's tokens as the user decrypts them, so that is timed too."""
-            user.seal_inputs(manifest, records, folder / "request")
-            steps = job.run(model, {user.name: io.BytesIO((folder / "request").read_bytes())})
-            pieces = (step.get(user.name) for step in steps)
-            stream = io.BufferedReader(_GeneratorReader(piece for piece in pieces if piece))
-            return (int(record["token"][0]) for record in user.open(manifest, stream))
+        def sealed(prompt: Sequence[int], new_tokens: int) -> Iterator[int]:
+            return ask(job, model, manifest, user, prompt, new_tokens, folder / "request")
 
         with results.timing("Loading the sealed weights, and one token"):
-            list(sealed(prompt_records(manifest, encoded[0], 1)))
+            list(sealed(encoded[0], 1))
         plain, tee = Generator(Model.load(network)), stack.enter_context(Tee(host))
         tee.open(recording.data)
         with results.timing("The same with plain weights"):
@@ -120,8 +113,8 @@ def measure(source: str, prompts: Sequence[str], rounds: int, say: Callable[[str
         say("generating, sealed and plain by turns")
         times: list[list[float]] = []
         answers = [
-            _generate_in_turns((sealed(request), plain.generate(tokens, NEW_TOKENS)), times)
-            for request, tokens in [*zip(requests, encoded, strict=True)] * rounds
+            _generate_in_turns((sealed(tokens, NEW_TOKENS), plain.generate(tokens, NEW_TOKENS)), times)
+            for tokens in encoded * rounds
         ]
         results.tokens_equal = all(sealed_tokens == plain_tokens for sealed_tokens, plain_tokens in answers)
         results.tokens = len(times)
@@ -145,21 +138,6 @@ def measure(source: str, prompts: Sequence[str], rounds: int, say: Callable[[str
         results.tokens_equal &= by_transformers(checkpoint, encoded) == sealed_answers
         results.oracles.append("transformers")
     return results
-
-
-class _GeneratorReader(io.RawIOBase):
-    """A readable stream of the pieces that a generator yields. Each must be non-empty and fit one read."""
-
-    def __init__(self, pieces: Iterator[bytes]) -> None:
-        self._pieces = pieces
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
-        piece = next(self._pieces, b"")
-        buffer[: len(piece)] = piece
-        return len(piece)
 
 
 def _generate_in_turns(runners: Sequence[Iterator[int]], times: list[list[float]]) -> list[list[int]]:

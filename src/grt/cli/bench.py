@@ -30,6 +30,7 @@ class _SuiteOptions(NamedTuple):
     full: bool
     engine: str | None
     clients: int | None
+    llama_cpp: Path | None
 
 
 class _SuiteOutput(NamedTuple):
@@ -47,12 +48,10 @@ def _run_record(chosen: _SuiteOptions, say: Callable[[str], None]) -> _SuiteOutp
 
     results = record.measure(grt_models.NAMES if chosen.full else record.QUICK_NETWORKS, say)
     images = {}
-    if importlib.util.find_spec("matplotlib"):
+    if _can_plot():
         from grt.bench.plots import plots
 
         images = plots(results)
-    else:
-        print("no plots: they need matplotlib, which the extra `bench` installs", file=sys.stderr)
     return _SuiteOutput(
         asdict(results), record_tables.preamble(results), [*record_tables.tables(results)], images
     )
@@ -96,12 +95,33 @@ def _run_training(chosen: _SuiteOptions, say: Callable[[str], None]) -> _SuiteOu
     return _SuiteOutput(asdict(results), training.preamble(results), [*training.tables(results)], {})
 
 
+def _run_language(chosen: _SuiteOptions, say: Callable[[str], None]) -> _SuiteOutput:
+    from grt.bench import language
+    from grt.bench.language import files, tables
+
+    models = [language.SMALL_MODEL, language.LARGE_MODEL] if chosen.full else [language.SMALL_MODEL]
+    results = language.measure(models, files.LLAMA_3_8B if chosen.full else None, chosen.llama_cpp, say)
+    images = {}
+    if _can_plot():
+        from grt.bench.plots import language_plots
+
+        images = language_plots(results)
+    return _SuiteOutput(asdict(results), tables.preamble(results), [*tables.tables(results)], images)
+
+
+def _can_plot() -> bool:
+    if not (found := importlib.util.find_spec("matplotlib")):
+        print("no plots: they need matplotlib, which the extra `bench` installs", file=sys.stderr)
+    return bool(found)
+
+
 _SUITES = {
     "record": _run_record,
     "replay": _run_replay,
     "service": _run_service,
     "sealed": _run_sealed,
     "training": _run_training,
+    "language": _run_language,
 }
 
 
@@ -111,22 +131,31 @@ def bench(
         bool,
         Option(
             "--full",
-            help="record, training: all the networks; replay, sealed: more runs; service: MobileNet.",
+            help="record, training: all the networks; replay, sealed: more runs; service: MobileNet; "
+            "language: 1.7B and 8B weights too.",
         ),
     ] = False,
     engine: options.Engine = None,
     clients: Annotated[
         int | None, Option(min=1, max=_MAX_CLIENTS, metavar="N", help="Devices for service. [default: 32]")
     ] = None,
+    llama_cpp: Annotated[
+        Path | None,
+        Option(metavar="FOLDER", help="Where llama.cpp's programs are, for language. [default: $PATH]"),
+    ] = None,
     output: Annotated[
         Path, Option("--output", "-o", metavar="FOLDER", help="Where to write the tables and plots.")
     ] = Path("grt-bench"),
     as_json: options.Json = False,
 ) -> None:
-    """Measure recording on slow links, replay beside onnxruntime, the service, sealing, or training."""
+    """Measure recording, replay, the service, sealing, training, or language models beside llama.cpp."""
     if suite not in _SUITES:
         raise InputError(f"there is no benchmark {suite!r}; choose one of: {', '.join(_SUITES)}")
-    for option, given, its_suite in (("--engine", engine, "replay"), ("--clients", clients, "service")):
+    for option, given, its_suite in (
+        ("--engine", engine, "replay"),
+        ("--clients", clients, "service"),
+        ("--llama-cpp", llama_cpp, "language"),
+    ):
         if given and suite != its_suite:
             raise InputError(f"only the benchmark {its_suite} takes {option}; leave it out")
     try:
@@ -138,7 +167,9 @@ def bench(
     check_writable(output / f"{suite}.md")
 
     with ProgressDisplay() as progress:
-        fields, preamble, tables, plots = _SUITES[suite](_SuiteOptions(full, engine, clients), progress.stage)
+        fields, preamble, tables, plots = _SUITES[suite](
+            _SuiteOptions(full, engine, clients, llama_cpp), progress.stage
+        )
     files = {
         f"{suite}.md": "\n".join([preamble + "\n", *(table.markdown() for table in tables)]).encode(),
         **plots,

@@ -11,6 +11,7 @@ from grt.sealed.plaintext import stages_of
 from grt.sealed.prompts import records_for
 from grt.sealed.sampling import Sampling
 from grt.tee.client import Tee, io_map
+from grt.tensors.arrays import Array
 
 _CACHES = ("key.", "value.")  # No token reads a place in these that its own request has not written.
 
@@ -23,6 +24,7 @@ class Generator:
         self.split = model.split(entries=[stage.results for stage in self._stages])
         self._shapes = {info.name: cast(Shape, info.shape) for info in self.split.inputs}
         self.context = self._shapes["key.0"][1]
+        self.kernel_seconds = 0.0  # that the GPU has computed for so far
         self.ending = ""  # why the last answer ended: "stop", "length" or "context"
 
     def load(self, tee: Tee, progress: ProgressListener = SILENT) -> None:
@@ -58,8 +60,13 @@ class Generator:
         self.reset()
         self.ending = ""
         for record in records:
-            self._tee.run([record[name] for name in prefill.inputs])
+            self._run(0, [record[name] for name in prefill.inputs])
         while not self.ending:
-            outputs = self._tee.run([], entry=1)
+            outputs = self._run(1, [])
             self.ending = ("", *decode.endings)[outputs["ending"][0]]
             yield int(outputs["token"][0])
+
+    def _run(self, stage: int, inputs: Sequence[Array]) -> dict[str, Array]:
+        outputs = self._tee.run(inputs, entry=stage)
+        self.kernel_seconds += self._tee.kernel_seconds
+        return outputs

@@ -126,9 +126,10 @@ INLINE void add_values(const struct heads *values, const char *value, int64_t ke
 }
 
 /* Stores a query's scores for `count` keys. */
-INLINE void score_keys(const struct heads *keys, const char *key, const float *query, float *scores,
+INLINE void score_keys(const struct heads *keys, int64_t group, int64_t first, const float *query, float *scores,
 		       const int count, const bool halves)
 {
+	const char *key = vector_at(keys, group, first, halves);
 	vec sums[COLUMNS] = {0};
 	int64_t step = keys->token_step * (halves ? 2 : 4), at = 0;
 	UNROLLED for (int i = 0; i < count; i++)
@@ -153,9 +154,9 @@ INLINE void attend_alone(const struct plan *plan, const struct tile *tile, int64
 		int64_t keys = min_of(CHUNK, span.end - start), done = 0;
 		const char *value = vector_at(&a->values, group, start, halves);
 		for (; done + COLUMNS <= keys; done += COLUMNS)
-			score_keys(&a->keys, vector_at(&a->keys, group, start + done, halves), scaled, scores + done, COLUMNS, halves);
+			score_keys(&a->keys, group, start + done, scaled, scores + done, COLUMNS, halves);
 		for (; done < keys; done++)
-			score_keys(&a->keys, vector_at(&a->keys, group, start + done, halves), scaled, scores + done, 1, halves);
+			score_keys(&a->keys, group, start + done, scaled, scores + done, 1, halves);
 		soften(plan, tile, query, (struct span){0, keys}, keys);
 		for (done = 0; done + COLUMNS * LANES <= a->values.size; done += COLUMNS * LANES)
 			add_values(&a->values, value, keys, scores, result, done, COLUMNS, halves);
@@ -167,8 +168,10 @@ INLINE void attend_alone(const struct plan *plan, const struct tile *tile, int64
 }
 
 /* Copies a key or a value to `to` in pieces of PANEL floats, `step` apart, padded with zeros. */
-static void widen(float *to, int64_t step, const char *vector, int64_t size, bool halves)
+static void widen(float *to, int64_t step, const struct heads *heads, int64_t group, int64_t token, bool halves)
 {
+	const char *vector = vector_at(heads, group, token, halves);
+	int64_t size = heads->size;
 	for (int64_t at = 0; at < round_up(size, PANEL); at += LANES)
 		store(to + at / PANEL * step + at % PANEL, at < size ? load_part(vector, at, size, halves) : splat(0));
 }
@@ -184,21 +187,22 @@ static void attend_together(const struct plan *plan, const struct tile *tile, in
 		for (int64_t done = 0; done < keys; done += PANEL) {
 			int64_t columns = min_of(PANEL, keys - done);
 			for (int64_t i = 0; i < columns; i++)
-				widen(tile->rows + i * plan->size, PANEL, vector_at(&a->keys, group, start + done + i, a->halves), size, a->halves);
+				widen(tile->rows + i * plan->size, PANEL, &a->keys, group, start + done + i, a->halves);
 			pack_panel(tile->panels + done * size, tile->rows, size, 1, columns, plan->size);
 		}
-		multiply((struct factors){.a = tile->queries + first * plan->size, .a_step = plan->size, .b = tile->panels,
-					  .panel_step = size * PANEL, .rows = rows, .depth = size, .columns = keys},
+		multiply((struct factors){.a = tile->queries + first * plan->size, .a_step = plan->size,
+					  .b = tile->panels, .panel_step = size * PANEL,
+					  .rows = rows, .depth = size, .columns = keys},
 			 tile->scores + first * CHUNK, CHUNK);
 		for (int64_t query = first; query < first + rows; query++) {
 			struct span own = spans[query / plan->heads];
 			soften(plan, tile, query, (struct span){own.first - start, own.end - start}, keys);
 		}
 		for (int64_t key = 0; key < keys; key++)
-			widen(tile->panels + key * PANEL, keys * PANEL, vector_at(&a->values, group, start + key, a->halves),
-			      a->values.size, a->halves);
-		multiply((struct factors){.a = tile->scores + first * CHUNK, .a_step = CHUNK, .b = tile->panels,
-					  .panel_step = keys * PANEL, .rows = rows, .depth = keys, .columns = plan->width},
+			widen(tile->panels + key * PANEL, keys * PANEL, &a->values, group, start + key, a->halves);
+		multiply((struct factors){.a = tile->scores + first * CHUNK, .a_step = CHUNK,
+					  .b = tile->panels, .panel_step = keys * PANEL,
+					  .rows = rows, .depth = keys, .columns = plan->width},
 			 tile->mixed, plan->width);
 		float *results = tile->results + first * plan->width;
 		for (int64_t i = 0; i < rows * plan->width; i += LANES)
@@ -214,7 +218,8 @@ static struct span span_of(const struct attention *a, int64_t token)
 	return (struct span){first, min_of(max_of(given[a->end_step], first), a->length)};
 }
 
-static void attend(const struct plan *plan, const struct tile *tile, int64_t tokens, int64_t group, const struct span *spans)
+static void attend(const struct plan *plan, const struct tile *tile, int64_t tokens, int64_t group,
+		   const struct span *spans)
 {
 	for (int64_t token = 0, count; token < tokens; token += count) {
 		struct span whole = spans[token];
@@ -251,7 +256,8 @@ static void attention_task(const void *argument, int64_t task, struct worker *wo
 		for (int64_t i = 0; i < plan->heads; i++, query++) {
 			const char *given = vector_at(&a->queries, head + i, first + token, false);
 			for (int64_t at = 0; at < a->queries.size; at += LANES)
-				store(tile.queries + query * plan->size + at, a->scale * load_part(given, at, a->queries.size, false));
+				store(tile.queries + query * plan->size + at,
+				      a->scale * load_part(given, at, a->queries.size, false));
 			tile.peaks[query] = -__FLT_MAX__, tile.totals[query] = 0;
 		}
 	}
@@ -261,9 +267,9 @@ static void attention_task(const void *argument, int64_t task, struct worker *wo
 		for (int64_t i = 0; i < plan->heads && spans[token].first < spans[token].end; i++)
 			for (int64_t at = i * plan->width; at < (i + 1) * plan->width; at += LANES)
 				store(results + at, load(results + at) / tile.totals[token * plan->heads + i]);
+		int64_t row = (first + token) * a->queries.heads + head;
 		run_epilogue(plan->epilogue, worker,
-			     (struct block){results, plan->width, (first + token) * a->queries.heads + head, plan->heads, 0,
-					    a->values.size});
+			     (struct block){results, plan->width, row, plan->heads, 0, a->values.size});
 	}
 }
 
@@ -278,6 +284,6 @@ bool run_attention(struct engine *engine, const struct job *job)
 	struct span last = span_of(a, plan.all_tokens - 1);
 	double cycles = (double)job->epilogue.rows * (last.end - last.first) * (plan.size + plan.width) * 2 / LANES;
 	struct tile tile;
-	return run_tasks(engine, workers_for(engine, cycles), attention_task, &plan,
-			 ceil_div(plan.all_tokens, plan.tokens) * (a->queries.heads / plan.heads), lay_out(&plan, NULL, &tile));
+	int64_t tasks = ceil_div(plan.all_tokens, plan.tokens) * (a->queries.heads / plan.heads);
+	return run_tasks(engine, workers_for(engine, cycles), attention_task, &plan, tasks, lay_out(&plan, NULL, &tile));
 }

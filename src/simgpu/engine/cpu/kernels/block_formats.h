@@ -51,7 +51,8 @@ INLINE struct run run_at(const struct blocks *matrix, int64_t number, int lane, 
 	if (LAYOUTS[format].groups == 1 && matrix->zeros) {
 		typedef uint8_t bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
 		bytes zeros = *(const bytes *)(matrix->zeros + number * PANEL + lane);
-		run.zero = __builtin_convertvector(__builtin_convertvector(__builtin_convertvector(zeros, hvec), ivec), vec);
+		hvec wider = __builtin_convertvector(zeros, hvec); /* In one step, GCC converts lane by lane. */
+		run.zero = __builtin_convertvector(__builtin_convertvector(wider, ivec), vec);
 	}
 	return run;
 }

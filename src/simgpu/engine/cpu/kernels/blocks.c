@@ -92,26 +92,26 @@ struct streams {
 
 /* Runs `body` for each group of the panels, and for each vector of a panel's rows. It finds the `group` read,
  * and `number`, `stream` and `lane` set to say which that is. */
-#define SWEEP(matrix, panels, format, body)                                                                             \
-	const int groups = LAYOUTS[format].groups, size = LAYOUTS[format].words * WORD_BYTES;                           \
-	const struct blocks m = *(matrix);                                                                              \
-	for (int64_t b = 0, left = m.span, first_run = panels.first * m.runs; b < m.blocks; b++) {                      \
-		const uint8_t *block = m.codes + (panels.first * m.blocks + b) * size;                                  \
-		for (int64_t stream = 0, run = first_run; stream < panels.count; stream++) {                            \
-			for (int j = 0; j < groups; j++) {                                                              \
-				const int64_t number = b * groups + j;                                                  \
-				fetch((uintptr_t)block + max_of(size, BYTES_AHEAD) + j * size / groups, size / groups); \
-				UNROLLED for (int lane = 0; lane < PANEL; lane += LANES) {                              \
-					struct run shared = run_at(&m, run, lane, format);                              \
-					const struct group group = group_at(block + 4 * lane, j, shared, format);       \
-					body;                                                                           \
-				}                                                                                       \
-			}                                                                                               \
-			block = (const uint8_t *)((uintptr_t)block + panels.step * m.blocks * size);                    \
-			run += panels.step * m.runs;                                                                    \
-		}                                                                                                       \
-		if (!--left)                                                                                            \
-			first_run++, left = m.span;                                                                     \
+#define SWEEP(matrix, panels, format, body)                                                                            \
+	const int groups = LAYOUTS[format].groups, size = LAYOUTS[format].words * WORD_BYTES;                          \
+	const struct blocks m = *(matrix);                                                                             \
+	for (int64_t b = 0, left = m.span, first_run = panels.first * m.runs; b < m.blocks; b++) {                     \
+		const uint8_t *block = m.codes + (panels.first * m.blocks + b) * size;                                 \
+		for (int64_t stream = 0, run = first_run; stream < panels.count; stream++) {                           \
+			for (int j = 0; j < groups; j++) {                                                             \
+				const int64_t number = b * groups + j;                                                 \
+				fetch((uintptr_t)block + max_of(size, BYTES_AHEAD) + j * size / groups, size / groups);\
+				UNROLLED for (int lane = 0; lane < PANEL; lane += LANES) {                             \
+					struct run shared = run_at(&m, run, lane, format);                             \
+					const struct group group = group_at(block + 4 * lane, j, shared, format);      \
+					body;                                                                          \
+				}                                                                                      \
+			}                                                                                              \
+			block = (const uint8_t *)((uintptr_t)block + panels.step * m.blocks * size);                   \
+			run += panels.step * m.runs;                                                                   \
+		}                                                                                                      \
+		if (!--left)                                                                                           \
+			first_run++, left = m.span;                                                                    \
 	}
 
 INLINE void fetch(uintptr_t address, const int size)
@@ -126,8 +126,8 @@ INLINE vec add_products(vec sum, const struct group *group, const struct rounded
 	const int bits = LAYOUTS[format].bits, parts = format == Q6K ? 2 : 1, count = QUADS / parts;
 	vec products = {0}, offsets = {0};
 	UNROLLED for (int part = 0; part < parts; part++) {
-		vec dots = from_integers(dot_quads(group->codes + part * count, input->levels + part * count, count, bits));
-		vec scale = group->scales[part];
+		ivec sums = dot_quads(group->codes + part * count, input->levels + part * count, count, bits);
+		vec dots = from_integers(sums), scale = group->scales[part];
 		offsets = has_minimums(format) ? group->minimum : scale * (group->zero - (float)code_bias(bits));
 		products = part ? products + dots * scale : dots * scale;
 		sum -= offsets * input->sums[parts == 1 ? 2 : part];
@@ -245,7 +245,8 @@ static void product_task(const void *argument, int64_t task, struct worker *work
 		memset(rest + depth, 0, (groups * GROUP - depth) * sizeof *x);
 	}
 	worker->prepared = row;
-	struct factors expanded = {.a = x, .a_step = p->x_row_step, .b = rest, .rows = rows, .depth = depth, .columns = PANEL};
+	struct factors expanded = {.a = x, .a_step = p->x_row_step, .b = rest,
+				   .rows = rows, .depth = depth, .columns = PANEL};
 	for (int64_t column = first; column < end; column += plan->strip) {
 		int64_t columns = min_of(plan->strip, end - column), width = round_up(columns, PANEL);
 		if (rows == 1)
@@ -253,7 +254,7 @@ static void product_task(const void *argument, int64_t task, struct worker *work
 		for (int64_t done = 0; rows > 1 && done < columns; done += PANEL) {
 			int64_t panel = (column + done) / PANEL;
 			if (p->rounds_inputs) {
-				MULTIPLY_ROWS[matrix->format](matrix, panel, (struct rounded *)rest, rows, c + done, width);
+				MULTIPLY_ROWS[matrix->format](matrix, panel, (void *)rest, rows, c + done, width);
 			} else {
 				EXPAND[matrix->format](matrix, panel, rest);
 				multiply(expanded, c + done, width);
@@ -271,7 +272,8 @@ bool run_block_product(struct engine *engine, const struct job *job)
 	int64_t row_bytes = groups * (p->rounds_inputs ? sizeof(struct rounded) : sizeof(float[GROUP]));
 	int64_t row_blocks = ceil_div(rows, max_of(MIN_ROWS, min_of(MAX_ROWS, CACHED_BYTES / row_bytes)));
 	int64_t workers = workers_for(engine, (double)(rows + 3) * groups * columns * 4 / LANES);
-	struct plan plan = {p, &job->epilogue, .rows = ceil_div(rows, row_blocks), .strip = rows == 1 ? MAX_STRIP : STRIP};
+	struct plan plan = {p, &job->epilogue, .rows = ceil_div(rows, row_blocks)};
+	plan.strip = rows == 1 ? MAX_STRIP : STRIP;
 	/* A single row's tasks are long, since each starts its streams anew. */
 	int64_t each = rows > 1 ? TASKS_EACH : min_of(TASKS_EACH, 1 + columns * depth / workers / STREAMED_AT_ONCE);
 	plan.columns = round_up(ceil_div(columns, workers == 1 ? 1 : workers * each), PANEL);

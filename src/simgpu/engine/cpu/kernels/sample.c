@@ -83,8 +83,10 @@ static int64_t choose(const float *logits, float *odds, int64_t count, const flo
 	}
 	if (settings[TOP_K] >= 1 && settings[TOP_K] < count)
 		drop_below(odds, logits, count, threshold_for(logits, count, floorf(settings[TOP_K]), false));
-	if (settings[TOP_P] > 0 && settings[TOP_P] < 1)
-		drop_below(odds, odds, count, threshold_for(odds, count, settings[TOP_P] * reaching(odds, count, 0, true), true));
+	if (settings[TOP_P] > 0 && settings[TOP_P] < 1) {
+		double wanted = settings[TOP_P] * reaching(odds, count, 0, true);
+		drop_below(odds, odds, count, threshold_for(odds, count, wanted, true));
+	}
 	drop_below(odds, odds, count, settings[MIN_P] > 1 ? 1 : settings[MIN_P]);
 	double total = 0, passed = 0;
 	for (int64_t i = 0; i < count; i++)
