@@ -12,6 +12,8 @@ from gpustack import skeleton
 from gpustack.program import Region
 from grt.errors import InputError
 from grt.model import Model
+from simgpu.engine.cpu.batches import VaryingBatch
+from support.engines import cpu_engine
 from support.narrow_models import KINDS, Writer, fingerprint, narrow_model
 from support.networks import OnEngine, assert_matches_oracle, assert_same_outputs, compiled, oracle
 from support.paths import ROOT
@@ -77,13 +79,16 @@ def test_sizes_that_vary(kind):
     for axis in axes:
         model.graph.input[0].type.tensor_type.shape.dim[axis].dim_param = f"size{axis}"
         shape[axis] = range(1, shape[axis] + 1)
-    running = OnEngine(split := Model.load(model).split({"x": shape}))
+    running = OnEngine(split := Model.load(model).split({"x": shape}), cpu_engine())
     assert split.weight_bytes <= 1.01 * Model.load(model).split({"x": x.shape}).weight_bytes
     assert ("Conv" in kind) == any(
         "Conv" in node.op != "Conv" for node in skeleton.decode(split.skeleton).nodes
     )
     for part in (x, x[tuple(slice(int(axis in axes), None) for axis in range(x.ndim))]):
         assert_same_outputs(running.run({"x": part}), oracle(model, {"x": part}), 1e-5)
+    for job, kernel in zip(running.program.jobs, running.kernels, strict=True):
+        if isinstance(shaders.decode(job.code).main_op, shaders.IntegerProduct):
+            assert isinstance(kernel, VaryingBatch), "it must be planned once, for all sizes"
 
 
 def test_a_widened_weight_can_still_decide_a_shape():
@@ -91,6 +96,13 @@ def test_a_widened_weight_can_still_decide_a_shape():
     sizes = g("Cast", g("Cast", np.full(5000, 4, np.uint8), to=TensorProto.FLOAT), to=TensorProto.INT64)
     y = g("Reshape", g.input(g.floats(16)), g("Slice", sizes, np.array([0]), np.array([2])))
     assert assert_matches_oracle(g.model(y), {"x": g.x}).weight_bytes == 0
+
+
+def test_a_weight_that_is_cast_like_an_input_stays_narrow():
+    g = Writer()
+    x, weight = g("Neg", g.input(g.floats(80, 80))), g.floats(80, 80, dtype="float16")
+    split = assert_matches_oracle(g.model(g("Mul", x, g("CastLike", weight, x))), {"x": g.x})
+    assert compiled(split).region_sizes[Region.WEIGHTS] == weight.nbytes
 
 
 def test_a_small_part_of_a_widened_weight_is_folded():

@@ -55,7 +55,7 @@ class NarrowBuilder(SizeFollowingBuilder):
                 return results
             if node.checks and op != "Conv":
                 return results
-            first, second, bias = (*edges, None)[:3]
+            first, second, bias = edges[0], edges[1], next(iter(edges[2:]), None)
             if op == "Gather":
                 replaced = self._look_up(first, second, cast(int, attributes.get("axis", 0)))
             elif op == "Conv":

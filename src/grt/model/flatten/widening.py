@@ -9,10 +9,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuspec.shaders import ITEM_SIZES
+from gpustack.compiler.dtypes import BY_ONNX_CODE
 from gpustack.compiler.ir import dependencies_first
 from gpustack.skeleton import SMALL_WEIGHT
 from grt.model.flatten.values import Edge, FlatNode, nodes_behind
 
+_ONNX_CODES = {dtype: code for code, dtype in BY_ONNX_CODE.items()}
 _NARROW = frozenset({"int8", "uint8", "int16", "uint16", "float16", "bfloat16"})
 _CONVERSIONS = frozenset({"Cast", "CastLike", "DequantizeLinear"})
 # These cost about as much as reading their result. What any other operator makes of a weight is folded.
@@ -26,7 +28,7 @@ _MAX_PARTS = 8  # A smaller part of a widened weight is folded, since the GPU wo
 class _Stored(NamedTuple):
     """The narrow weight behind a known tensor."""
 
-    count: int
+    elements: int
     size: int  # in bytes
 
 
@@ -46,21 +48,27 @@ def restore_widening(outputs: Sequence[Edge], checking: Sequence[FlatNode]) -> b
 
     restored = list(dependencies_first(wider_than_stored(used), needs))
     for edge in restored:
-        edge.node = edge.folded
+        edge.node = node = edge.folded
+        if (
+            node and node.op == "CastLike"
+        ):  # Its second input, which may not be a weight, gives only the type.
+            node.op, node.inputs = "Cast", node.inputs[:1]
+            node.attributes["to"] = _ONNX_CODES[edge.tensor.dtype]
     return bool(restored)
 
 
 def _folded_from(edge: Edge) -> list[Edge]:
-    return edge.folded.edges() if edge.folded else []
+    node = edge.folded
+    return node.edges()[: 1 if node.op == "CastLike" else None] if node else []
 
 
 def _stored_behind(edge: Edge, node: FlatNode, widened: dict[Edge, _Stored]) -> _Stored | None:
-    tensor, sources = edge.tensor, node.edges()
+    tensor, sources = edge.tensor, _folded_from(edge)
     if tensor.count <= SMALL_WEIGHT or not sources:
         return None
     if node.op in _CHEAP and (earlier := [widened[source] for source in sources if source in widened]):
         largest = max(earlier)
-        return largest if tensor.count * _MAX_PARTS >= largest.count else None
+        return largest if tensor.count * _MAX_PARTS >= largest.elements else None
     source = sources[0].tensor
     unpacks_bits = node.op == "BitShift" and source.dtype == "uint8" and tensor.count > source.count
     if unpacks_bits or (node.op in _CONVERSIONS and source.dtype in _NARROW and "float" in tensor.dtype):
@@ -69,4 +77,4 @@ def _stored_behind(edge: Edge, node: FlatNode, widened: dict[Edge, _Stored]) -> 
 
 
 def _wider(edge: Edge, stored: _Stored) -> bool:
-    return ITEM_SIZES[edge.tensor.dtype] * stored.count > stored.size
+    return ITEM_SIZES[edge.tensor.dtype] * stored.elements > stored.size
