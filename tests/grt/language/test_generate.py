@@ -1,6 +1,7 @@
 """`grt generate` and sampling, from the command line down to the kernels, on a tiny random model."""
 
 import math
+import os
 import pty
 
 import pytest
