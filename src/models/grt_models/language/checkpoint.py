@@ -12,6 +12,15 @@ Find = Callable[[str], Path | None]  # from a file's name to its path, if the mo
 MAX_SHARDS = 1000
 
 _INDEX_SUFFIX = ".safetensors.index.json"
+# Files differ in whether they name the body of the model, and the part of it that is for text.
+_PREFIXES = (
+    "",
+    "model.",
+    "transformer.",
+    "language_model.",
+    "language_model.model.",
+    "model.language_model.",
+)
 _LENGTH_SIZE = 8  # A safetensors file starts with the length of its JSON header, in this many bytes.
 
 
@@ -77,16 +86,36 @@ def _tensors_in(path: Path) -> dict[str, Tensor]:
 
 
 class Checkpoint:
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self._tensors = tensors
+    """A model's tensors by name. `described_by` names the file whose settings imply their shapes."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], described_by: str) -> None:
+        self._tensors, self._described_by = tensors, described_by
+        self.unused = dict.fromkeys(tensors)
 
     def find(self, name: str) -> str | None:
-        """Files differ in whether they name the body of the model."""
-        return next(filter(self._tensors.__contains__, (name, f"model.{name}", f"transformer.{name}")), None)
+        return next(filter(self._tensors.__contains__, (prefix + name for prefix in _PREFIXES)), None)
 
-    def tensor(self, name: str) -> Tensor:
+    def tensor(self, name: str, *shape: int | None) -> Tensor:
+        """Returns a tensor that must have this shape, in which None stands for any size but zero."""
         if (key := self.find(name)) is None:
             raise UnsupportedModel(f"the model has no weight {name}; get a fresh copy")
         if (tensor := self._tensors[key]).type not in (*FLOAT_TYPES, *BLOCK_TYPES):
             raise UnsupportedModel(f"{name} is of type {tensor.type}; use a model that is not quantised")
+        if len(tensor.shape) != len(shape) or not all(
+            found and size in (None, found) for size, found in zip(shape, tensor.shape, strict=True)
+        ):
+            wanted = ", ".join(str(size or "N") for size in shape)
+            raise UnsupportedModel(
+                f"{name} has the shape {list(tensor.shape)}, but the settings in {self._described_by} imply "
+                f"[{wanted}]; get a fresh copy"
+            )
+        self.unused.pop(key, None)
         return tensor
+
+    def vector(self, name: str, size: int) -> Tensor:
+        """Returns a vector in single precision."""
+        if (tensor := self.tensor(name, size)).type not in FLOAT_TYPES:
+            raise UnsupportedModel(
+                f"the vector {name} is of type {tensor.type}; use a file in which only matrices are quantised"
+            )
+        return tensor.widened()

@@ -1,4 +1,4 @@
-"""The settings in one of a model's JSON files, and the errors that name them."""
+"""The settings in one of a model's files, and the errors that name them."""
 
 import json
 import math
@@ -11,7 +11,7 @@ MAX_FILE_SIZE = 16 << 20
 
 
 class UnsupportedModel(Exception):
-    """The folder holds no model that can be built. The message gives the way out."""
+    """The folder or file holds no model that can be built. The message gives the way out."""
 
 
 def shown(value: object) -> str:
@@ -37,6 +37,14 @@ class ModelSettings:
             raise UnsupportedModel(f"cannot read {path} ({error}); get a fresh copy") from None
         return cls(values, path.name)
 
+    def with_defaults(self, defaults: Mapping[str, Any], nullable: Collection[str] = ()) -> "ModelSettings":
+        """Returns these settings with those that are absent filled in. A `nullable` one stays null."""
+        nulls = {key: None for key in self._nulls if key in nullable or key not in defaults}
+        return ModelSettings({**defaults, **self.values, **nulls}, self.file)
+
+    def with_values(self, values: Mapping[str, Any]) -> "ModelSettings":
+        return ModelSettings({**dict.fromkeys(self._nulls), **self.values, **values}, self.file)
+
     def get(self, key: str, default: Any = None) -> Any:
         return self.values.get(key, default)
 
@@ -44,9 +52,11 @@ class ModelSettings:
         """Returns a setting that transformers tests for truth, so that null means false."""
         return key not in self._nulls and bool(self.get(key, default))
 
-    def integer(self, key: str, default: int | None = None, least: int = 1) -> int:
+    def integer(self, key: str, default: int | None = None, least: int = 1, most: int | None = None) -> int:
         if type(value := self.get(key, default)) is not int or not least <= value < 1 << 31:
             raise self.invalid(key, f"an integer of at least {least}")
+        if most is not None and value > most:
+            raise self.invalid(key, f"at most {most}")
         return value
 
     def positive(self, key: str, default: float | None = None) -> float:
@@ -67,7 +77,7 @@ class ModelSettings:
             raise self.invalid(key, "a JSON object")
         return ModelSettings(values, f"{self.file}'s {key}")
 
-    def choice(self, key: str, default: str, choices: Collection[str]) -> str:
+    def choice(self, key: str, default: str | None, choices: Collection[str]) -> str:
         if (value := self.get(key, default)) not in list(choices):
             raise self.refusal(key, f"use a model that has one of {', '.join(choices)}")
         return str(value)

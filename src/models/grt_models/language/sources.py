@@ -4,9 +4,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from grt_models.language.checkpoint import Checkpoint, Find, read_safetensors, weight_files
+from grt_models.language.decoder import Decoder
 from grt_models.language.decoding import WAY_OUT, Decoding
-from grt_models.language.families import FAMILIES, Family
+from grt_models.language.design import Design, read_design, text_settings
 from grt_models.language.settings import ModelSettings, UnsupportedModel, shown
+from grt_models.language.weights import Weights, block_type
 from grt_models.onnx_writer import OnnxWriter
 
 LEAST_CONTEXT = 2
@@ -15,7 +17,7 @@ LEAST_CONTEXT = 2
 class Network(NamedTuple):
     """A model whose weights are found, ready to write its layers into a graph."""
 
-    family: Family
+    family: Decoder
     decoding: Decoding
     answer_window: int  # how many of the latest tokens a new one sees, whatever its layer's own window
     context: int
@@ -25,25 +27,32 @@ def open_network(
     graph: OnnxWriter, source: Path, context: int, quantise: str | None, at_most: bool
 ) -> Network:
     """Opens a model's folder or GGUF file. With `at_most`, a context above the model's own becomes that."""
-    if source.is_dir():
+    target, in_folder = block_type(quantise), source.is_dir()
+    if in_folder:
         parts = _gather(lambda name: source / name if (source / name).is_file() else None, context)
-        checkpoint = Checkpoint(read_safetensors(parts.weights))
+        design, decoding, window = parts.design, parts.decoding, parts.window
+        checkpoint = Checkpoint(read_safetensors(parts.weights), "config.json")
     else:
         from grt_models.language.gguf_models import open_gguf
 
-        config, checkpoint = open_gguf(source)
-        parts = _Parts(FAMILIES["llama"](config), Decoding(config), context, [])
-    context = min(context, parts.family.longest) if at_most else context
-    parts.family.load(graph, checkpoint, context)
-    if not LEAST_CONTEXT <= context <= parts.family.longest:
+        design, checkpoint, end_tokens = open_gguf(source)
+        decoding, window = Decoding(ModelSettings({"eos_token_id": end_tokens}, source.name)), context
+    decoder = Decoder(graph, design, Weights(graph, checkpoint, target), context, at_most)
+    # transformers passes over a tensor that the settings do not call for, but in GGUF each one has an effect.
+    if checkpoint.unused and not in_folder:
         raise UnsupportedModel(
-            f"this model's context is from {LEAST_CONTEXT} to {parts.family.longest} tokens, not {context}"
+            f"{source.name} has the tensor {shown(next(iter(checkpoint.unused)))}, which is not supported; "
+            "use another model"
         )
-    return Network(parts.family, parts.decoding, parts.window, context)
+    if not LEAST_CONTEXT <= decoder.context <= decoder.longest:
+        raise UnsupportedModel(
+            f"this model's context is from {LEAST_CONTEXT} to {decoder.longest} tokens, not {context}"
+        )
+    return Network(decoder, decoding, min(window, decoder.context), decoder.context)
 
 
 class _Parts(NamedTuple):
-    family: Family
+    design: Design
     decoding: Decoding
     window: int
     weights: list[Path]
@@ -54,20 +63,19 @@ def _gather(find: Find, context: int = LEAST_CONTEXT) -> _Parts:
     if not (path := find("config.json")):
         raise UnsupportedModel("the model has no config.json; check its name or its folder")
     config = ModelSettings.read(path)
-    if (kind := config.get("model_type")) not in tuple(FAMILIES):
-        raise UnsupportedModel(
-            f"models of type {shown(kind)} are not supported, only {' and '.join(FAMILIES)}"
-        )
-    family = FAMILIES[kind](config)
+    text = text_settings(config)
+    design = read_design(text)
     # transformers takes all generation settings from one file, and never mixes the two.
-    generation = ModelSettings.read(path) if (path := find("generation_config.json")) else config
-    decoding, window = Decoding(generation), _window(config, generation, context)
+    path = find("generation_config.json")
+    generation = ModelSettings.read(path) if path else config.with_defaults(text.values)
+    decoding = Decoding(generation)
+    window = _window(config, generation, context) if design.family.windows == "answer" else context
     if find("adapter_config.json"):
         raise UnsupportedModel(
             "the model has an adapter (adapter_config.json), which is not supported; "
             "merge it into the weights, and save the result in a new folder"
         )
-    return _Parts(family, decoding, window, weight_files(find, config))
+    return _Parts(design, decoding, window, weight_files(find, config))
 
 
 def find_files(find: Find) -> None:
@@ -81,7 +89,7 @@ def find_files(find: Find) -> None:
 def _window(config: ModelSettings, generation: ModelSettings, context: int) -> int:
     """How many of the latest tokens a new one attends to.
 
-    In these families transformers applies a sliding window through its cache, and so not within the prompt.
+    In Llama and GPT-2 transformers applies a sliding window through its cache, and so not within the prompt.
     """
     kinds = config.get("layer_types", ["sliding_attention"])
     if not isinstance(kinds, list) or set(map(str, kinds)) not in ({"full_attention"}, {"sliding_attention"}):

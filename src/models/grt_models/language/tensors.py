@@ -49,19 +49,16 @@ class Tensor(NamedTuple):
             done += len(band)
         return result
 
-    def floats(self) -> NDArray[np.float32]:
-        if self.type in FLOAT_TYPES:
-            return self.read().astype(np.float32, copy=False)
-        import gguf
-
-        return gguf.dequantize(self.read(), gguf.GGMLQuantizationType[self.type])
+    def widened(self) -> "Tensor":
+        """Returns a tensor of floats in single precision."""
+        return Tensor("F32", self.shape, lambda *rows: (it.astype(np.float32) for it in self.bands(*rows)))
 
     def equals(self, other: "Tensor") -> bool:
         """Compares two tensors of floats by value, and stops at the first band that differs."""
         if self.shape != other.shape:
             return False
         return all(
-            np.array_equal(self.rows(*band).floats(), other.rows(*band).floats())
+            np.array_equal(*(it.rows(*band).widened().read() for it in (self, other)))
             for band in _limits(self.shape, 0, self.shape[0])
         )
 
@@ -71,15 +68,22 @@ class Tensor(NamedTuple):
 
     def transposed(self) -> "Tensor":
         """Returns the transpose of a matrix of floats."""
-        return _rearranged(self, self.shape[::-1], np.transpose)
 
-    def with_pairs_apart(self, head_size: int) -> "Tensor":
-        """Puts each head's even rows before its odd ones."""
+        def bands(first: int, end: int) -> Iterator[Array]:
+            whole = self.read().T
+            return (whole[start:stop] for start, stop in _limits(whole.shape, first, end))
 
-        def reordered(whole: Array) -> Array:
-            return whole[np.arange(len(whole)).reshape(-1, head_size // 2, 2).swapaxes(1, 2).ravel()]
+        return Tensor(self.type, self.shape[::-1], bands)
 
-        return _rearranged(self, self.shape, reordered)
+    def reordered(self, order: NDArray[np.intp]) -> "Tensor":
+        """Puts each run of as many rows as `order` has into that order."""
+
+        def bands(first: int, end: int) -> Iterator[Array]:
+            for start in range(first - first % len(order), end, len(order)):
+                run = self.rows(start, start + len(order)).read()
+                yield run[order[max(first - start, 0) : end - start]]
+
+        return Tensor(self.type, self.shape, bands)
 
     def quantised(self, name: str) -> "Tensor":
         """Returns a matrix of floats in a block type, or as it is if its rows do not hold whole blocks."""
@@ -127,14 +131,6 @@ def stacked(parts: Sequence[Tensor]) -> Tensor:
             first, end = first - count, end - count
 
     return Tensor(parts[0].type, (sum(part.shape[0] for part in parts), *parts[0].shape[1:]), bands)
-
-
-def _rearranged(tensor: Tensor, shape: tuple[int, ...], rearrange: Callable[[Array], Array]) -> Tensor:
-    def bands(first: int, end: int) -> Iterator[Array]:
-        whole = rearrange(tensor.read())
-        return (whole[start:stop] for start, stop in _limits(shape, first, end))
-
-    return Tensor(tensor.type, shape, bands)
 
 
 def _limits(shape: tuple[int, ...], first: int, end: int) -> Iterator[tuple[int, int]]:
