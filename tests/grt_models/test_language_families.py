@@ -10,6 +10,8 @@ from safetensors.numpy import load_file, save_file
 from grt.bench import sealed as bench
 from grt.sealed.prompts import chunks
 from grt_models import language
+from grt_models.language.families import FAMILIES
+from grt_models.language.gguf_models import open_gguf
 from support.language_models import (
     SIZES,
     TEXT,
@@ -19,6 +21,7 @@ from support.language_models import (
     scores_by_onnxruntime,
     scores_by_transformers,
 )
+from support.sealed import tiny_checkpoint
 
 PROMPT = [n * 5 % 43 for n in range(1, 41)]
 GROUPED = SIZES | {"num_key_value_heads": 2}
@@ -85,8 +88,6 @@ def test_a_family_answers_as_in_transformers(tmp_path, kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_family_answers_alike_in_a_sealed_job(tmp_path, kind):
-    from support.sealed import tiny_checkpoint
-
     made_by_transformers(tmp_path / "model", config(kind))
     (tiny_checkpoint(tmp_path / "words", "gpt2") / "tokenizer.json").rename(tmp_path / "model/tokenizer.json")
     results = bench.measure(str(tmp_path / "model"), [" ".join(map(str, PROMPT))], 1, say=lambda text: None)
@@ -136,6 +137,12 @@ def test_the_context_chooses_between_short_and_long_factors(tmp_path):
     assert_close(scores_by_onnxruntime(tmp_path / "model", text, context=17), long)
 
 
+def test_the_largest_gemma_is_known_in_gguf_by_its_layers(tmp_path):
+    model = made_by_transformers(tmp_path / "model", config("gemma3_text", num_hidden_layers=62))
+    design = open_gguf(converted(tmp_path / "model.gguf", model)).design
+    assert {layer.attention_scale for layer in design.layers} == {(32 / 4) ** -0.5}
+
+
 def test_gemmas_part_for_text_runs_under_either_naming_of_its_weights(tmp_path):
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     text = config("gemma3_text", eos_token_id=list(range(1, 50, 3)))
@@ -154,8 +161,6 @@ def test_gemmas_part_for_text_runs_under_either_naming_of_its_weights(tmp_path):
 
 @pytest.mark.parametrize("kind", MODELS)
 def test_omitted_settings_have_the_defaults_of_transformers(kind):
-    from grt_models.language.families import FAMILIES
-
     theirs, family = pytest.importorskip("transformers").AutoConfig.for_model(kind), FAMILIES[kind]
     if kind.startswith("qwen"):
         theirs = type(theirs)(use_sliding_window=True)

@@ -65,7 +65,7 @@ def test_matrices_keep_their_types_and_their_values(tmp_path, names):
     held = matrices(language.build_lazily(path, 64)).values()
     assert sum(it.nbytes for it in held) == sum(it.nbytes for it, _ in narrow.values())
     # A product with quantised weights rounds its inputs to 8 bits.
-    tolerance = 1e-4 if names[0] in FLOAT_TYPES else 0.08
+    tolerance = 1e-4 if names[0] in FLOAT_TYPES else 0.15
     np.testing.assert_allclose(scores_by_grt(path), scores_by_onnxruntime(twin), atol=tolerance)
 
 

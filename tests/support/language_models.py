@@ -11,6 +11,7 @@ from grt.model import Model
 from grt_models import language
 from support.networks import oracle, run_on_engine
 
+ARCHITECTURES = {"gemma3_text": "gemma3", "ministral": "llama", "mistral": "llama"}
 WORDS = 50
 TEXT = np.random.default_rng(1).integers(WORDS, size=language.CHUNK + 1)
 SIZES = {
@@ -102,7 +103,7 @@ def random_llama(width=32):
 def converted(path, model):
     """Writes a model of transformers in GGUF, with the conventions of llama.cpp."""
     config = model.config
-    architecture = {"mistral": "llama", "gemma3_text": "gemma3"}.get(config.model_type, config.model_type)
+    architecture = ARCHITECTURES.get(config.model_type, config.model_type)
     heads, kept = config.num_attention_heads, getattr(config, "num_key_value_heads", None)
     known = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names, tensors = gguf.get_tensor_name_map(known, config.num_hidden_layers), {}

@@ -25,9 +25,10 @@ _ARCHITECTURES = {
     "qwen3": FAMILIES["qwen3"],
 }
 
-# An architecture's settings that are never read: those that change nothing, and those that do nothing at one
-# value. Any other that is not read is refused.
+# An architecture's settings that may go unread, and those that must have the value at which they do nothing.
+# Any other that is not read is refused.
 _DESCRIPTIVE = (
+    "attention.layer_norm_epsilon",
     "feed_forward_length",
     "rope.scaling.finetuned",
     "rope.scaling.original_context_length",

@@ -58,7 +58,7 @@ class Tensor(NamedTuple):
         if self.shape != other.shape:
             return False
         return all(
-            np.array_equal(*(it.rows(*band).widened().read() for it in (self, other)))
+            np.array_equal(*(it.rows(*band).widened().read() for it in (self, other)), equal_nan=True)
             for band in _limits(self.shape, 0, self.shape[0])
         )
 
