@@ -275,7 +275,7 @@ def test_an_adapter_is_not_passed_over(tmp_path):
 
 @pytest.mark.parametrize("room_mib", [32, 96, 160])
 def test_memory_that_runs_out_while_weights_load_is_a_memory_error(tmp_path, room_mib):
-    """The room is too small for the file, enough for one copy of it, or enough for two."""
+    """The room is too small for the library to map the file while it checks it, or is enough for that."""
     unused = {"unused": np.zeros(16 << 20, np.float32)}
     folder = change_weights(model(tmp_path / "model"), lambda weights: weights | unused)
     code = f"""

@@ -84,7 +84,7 @@ def test_done_is_left_out_only_of_a_model_in_stages(checkpoint):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "t5"}, "only gpt2 and llama"),
+        ({"model_type": "t5"}, 'type "t5" are not supported'),
         ({"rope_scaling": {"factor": 8}}, "rope_scaling"),
         ({"num_hidden_layers": 3}, "no weight"),
     ],
@@ -132,10 +132,10 @@ def test_a_model_that_only_poses_as_a_language_model_is_refused(tmp_path, monkey
             prompt_records(SimpleNamespace(model=card), [1], 1)
 
 
-def test_weights_above_the_limit_are_refused(tmp_path, monkeypatch):
+def test_an_export_above_the_limit_is_refused(tmp_path, monkeypatch):
     folder = tiny_checkpoint(tmp_path / "model", "llama")
-    monkeypatch.setattr("grt_models.language.checkpoint.MAX_SIZE", 1000)
-    with pytest.raises(language.UnsupportedModel, match="use a smaller model"):
+    monkeypatch.setattr("grt_models.language.builder.MAX_EXPORT", 1000)
+    with pytest.raises(language.UnsupportedModel, match="too much for an ONNX file"):
         language.build(folder)
 
 

@@ -178,12 +178,11 @@ def _local_layers(config: ModelSettings, count: int) -> list[bool]:
     invalid = config.invalid(
         "attention_types", 'like [[["global", "local"], 12]], with a type for each layer'
     )
-    runs, kinds = config.get("attention_types"), []
+    runs = config.get("attention_types")
+    kinds: list[object] = []
     for run in runs if isinstance(runs, list) else [runs]:
         match run:
-            case [list(period), int(times)] if (
-                len(kinds) + len(period) * times <= count and 0 <= times <= count
-            ):
+            case [list(period), int(times)] if 0 <= times <= (count - len(kinds)) // max(len(period), 1):
                 kinds += period * times
             case _:
                 raise invalid

@@ -57,10 +57,11 @@ class Tensor(NamedTuple):
         """Compares two tensors of floats by value, and stops at the first band that differs."""
         if self.shape != other.shape:
             return False
-        return all(
-            np.array_equal(*(it.rows(*band).widened().read() for it in (self, other)), equal_nan=True)
-            for band in _limits(self.shape, 0, self.shape[0])
-        )
+        for band in _limits(self.shape, 0, self.shape[0]):
+            first, second = (tensor.rows(*band).widened().read() for tensor in (self, other))
+            if not np.array_equal(first, second, equal_nan=True):
+                return False
+        return True
 
     def rows(self, first: int, end: int) -> "Tensor":
         shape = (end - first, *self.shape[1:])
