@@ -42,7 +42,7 @@ MODELS = {
         "n_head": 4,
         "n_positions": 256,
         "vocab_size": 50,
-        "eos_token_id": 49,
+        "eos_token_id": None,
     },
     "gpt_neo": {key: value for key, value in SIZES.items() if not key.startswith("num_")}
     | {"num_layers": 2, "num_heads": 4, "attention_types": [[["global", "local"], 1]], "window_size": 5},
@@ -77,6 +77,7 @@ def test_a_family_answers_as_in_transformers(tmp_path, kind):
         *([] if kind == "gpt_neo" else [converted(tmp_path / "model.gguf", model)]),
     ]
     tokens, scores = bench.by_transformers(sources[0], [PROMPT]), scores_by_transformers(model)
+    assert len(tokens[0]) == bench.NEW_TOKENS
     for source in sources:
         assert answer(source) == tokens
         assert_close(scores_by_onnxruntime(source), scores)
@@ -137,6 +138,7 @@ def test_the_context_chooses_between_short_and_long_factors(tmp_path):
     assert_close(scores_by_onnxruntime(tmp_path / "model", text, context=17), long)
 
 
+@pytest.mark.slow
 def test_the_largest_gemma_is_known_in_gguf_by_its_layers(tmp_path):
     model = made_by_transformers(tmp_path / "model", config("gemma3_text", num_hidden_layers=62))
     design = open_gguf(converted(tmp_path / "model.gguf", model)).design

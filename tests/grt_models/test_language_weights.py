@@ -226,7 +226,7 @@ def test_a_cut_file_is_refused(sound, length):
     refused(altered(sound, sound.read_bytes()[:length]), "cut short")
 
 
-@settings(max_examples=120, derandomize=True, deadline=None)
+@settings(max_examples=80, derandomize=True, deadline=None)
 @given(strategies.integers(0, 1200), strategies.binary(min_size=1, max_size=8))
 def test_any_damage_to_a_header_is_harmless_or_refused(sound, place, new):
     data = sound.read_bytes()

@@ -22,7 +22,7 @@ SIZES = {
     "max_position_embeddings": 256,
     "vocab_size": WORDS,
     "bos_token_id": 0,
-    "eos_token_id": 49,
+    "eos_token_id": None,
     "pad_token_id": None,
 }
 
@@ -133,7 +133,9 @@ def converted(path, model):
         settings["attention.sliding_window_pattern"] = [kind == "sliding_attention" for kind in kinds]
     if architecture != "gpt2":
         _add_rope(model, settings, tensors)
-    return write_gguf(path, architecture, settings, tensors, {"tokenizer.ggml.eos_token_id": 49})
+    return write_gguf(
+        path, architecture, settings, tensors, {"tokenizer.ggml.eos_token_id": config.eos_token_id}
+    )
 
 
 def _add_rope(model, settings, tensors):
