@@ -5,7 +5,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpustack.compiler.operators.recurrent import MAX_STEPS
 from grt.errors import InputError
 from support.layers import Node, examples, real
 
@@ -71,12 +70,12 @@ def test_half_precision(op):
     Node(op, *inputs).check([wanted.astype(np.float16)])
 
 
-@pytest.mark.parametrize(("op", "most"), [("RNN", 2), ("GRU", 4), ("LSTM", 3)])
-def test_jobs_per_step_of_both_directions(op, most):
+@pytest.mark.parametrize("op", GATES)
+def test_the_jobs_do_not_grow_with_the_steps(op):
     short, long = (
-        Node(op, *inputs_of(op, steps, 2)[:4], direction="bidirectional").jobs() for steps in (4, 14)
+        Node(op, *inputs_of(op, steps, 2)[:4], direction="bidirectional").jobs() for steps in (4, 20_000)
     )
-    assert long - short <= 10 * most
+    assert long == short < 10
 
 
 @pytest.mark.parametrize("bad", [-1, 5])
@@ -88,7 +87,7 @@ def test_an_impossible_length_is_flagged(bad):
 @pytest.mark.parametrize(
     ("steps", "options", "message"),
     [
-        (MAX_STEPS + 1, {}, "in pieces"),
+        (0, {}, "at least 1 step"),
         (2, {"hidden_size": 4}, "should be"),
         (2, {"activations": ["Swish"]}, "'swish' is not supported"),
         (2, {"activations": ["ScaledTanh"]}, "needs activation_alpha"),

@@ -43,6 +43,8 @@ def run_recurrence(
     if not result.size:
         return result
     advance = _CELLS[main_op.cell]
+    if weights.dtype == np.float16:
+        weights = weights.astype(inputs.dtype)
     states: Sequence[Array] = list(initial)
     all_active = active.all()
     for step in range(steps):
