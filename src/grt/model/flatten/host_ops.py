@@ -2,7 +2,7 @@
 
 from grt.model.flatten import branching, data_operators, language, loops, sequences
 from grt.model.flatten.host_call import HostOperator
-from grt.model.flatten.ort_ops import fused, quantised, transformers
+from grt.model.flatten.ort_ops import fused, generation, quantised, transformers
 
 # An operator outside ONNX's own domain is listed as "domain.Name".
 HOST_OPERATORS: dict[str, HostOperator] = {
@@ -12,6 +12,7 @@ HOST_OPERATORS: dict[str, HostOperator] = {
     **sequences.OPERATORS,
     **language.OPERATORS,
     **fused.OPERATORS,
+    **generation.OPERATORS,
     **quantised.OPERATORS,
     **transformers.OPERATORS,
 }
