@@ -82,6 +82,7 @@ class ModelRunner:
         self._options = options or RecordOptions()
         self._any_chain = any_chain
         self._pins = pins
+        self._requests_shapes = bool(shapes or dims)
         self._progress = progress
         self._seed = seed
         self._runs = 0
@@ -131,6 +132,10 @@ class ModelRunner:
         tee = self.tee = self._provider.tee
         state, split = self.state, tee.loaded
         shapes = {name: array.shape for name, array in feeds.items() if name not in self._pins} | state.shapes
+        if self._requests_shapes and state.inputs - shapes.keys():
+            # Zeros follow the request, even if a wider recording serves it.
+            zeros = state.initial_values(self._chooser.requested_split(shapes), shapes)
+            shapes = {name: array.shape for name, array in zeros.items()} | shapes
         if self._explicit:
             recording, split, arrays = self._explicit.choose(feeds, shapes, split)
             state.require_intact(tee, keeps_split=split is tee.loaded)
