@@ -2,7 +2,9 @@
 
 import bisect
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from time import perf_counter
 
 from client_tee.platforms.interface import Platform
@@ -162,7 +164,7 @@ class LoadedModel:
         stats = self._kernel_stats
         busy_before = stats.busy_seconds if stats else 0.0
         try:
-            ran = Ran(0.0, self._replay(self._entry_points[entry], command.layers))
+            ran = self._replay(self._entry_points[entry], command.layers)
         except CheckFailed as failure:
             return Ran(0.0, [], failed_check=failure.check)
         if self.replayer.layers_done == self._entry_points[entry].layers.stop:
@@ -188,17 +190,24 @@ class LoadedModel:
             raise ValueError("there are no outputs before the last layer has run")
         tensors.get(command.offset, self._window[: command.size])
 
-    def _replay(self, entry_point: EntryPoint, layers: tuple[int, int] | None) -> list[float]:
-        """Runs a whole entry point, or else the given layers. Returns the seconds of each of those."""
+    def _replay(self, entry_point: EntryPoint, layers: tuple[int, int] | None) -> Ran:
+        """Runs a whole entry point, or else the given layers, and then reports on each of those."""
+        ran = Ran(0.0, [])
         if layers is None:
             entry_point.run()
-            return []
-        seconds = []
+            return ran
+        # Which jobs ran, and on what sizes, could tell of sealed weights.
+        stats = None if self.has_sealed_weights else self._kernel_stats
+        fallbacks = []
         for number in range(*layers):
-            started = perf_counter()
-            entry_point.run(range(number, number + 1))
-            seconds.append(perf_counter() - started)
-        return seconds
+            with stats.watching_fallbacks() if stats else nullcontext([]) as watched:
+                started = perf_counter()
+                entry_point.run(range(number, number + 1))
+                ran.layer_seconds.append(perf_counter() - started)
+            counts = Counter(watched).items()
+            fallbacks.append([job if count == 1 else f"{job} ({count} times)" for job, count in counts])
+        ran.layer_fallbacks = fallbacks if stats else None
+        return ran
 
     def _input_group(self, indices: Sequence[int]) -> TensorGroup:
         """Returns these inputs, with the shapes that they have now."""

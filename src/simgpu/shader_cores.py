@@ -1,5 +1,7 @@
 """Stands in for the GPU's shader cores: runs an engine's kernels, and adds up their real time."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from time import perf_counter
 
 from simgpu.engine import Engine, Kernel
@@ -13,6 +15,15 @@ class ShaderCores:
     @property
     def fallbacks(self) -> list[str]:
         return self.engine.fallbacks
+
+    @contextmanager
+    def watching_fallbacks(self) -> Iterator[list[str]]:
+        watched: list[str] = []
+        self.engine.watched_fallbacks = watched
+        try:
+            yield watched
+        finally:
+            self.engine.watched_fallbacks = None
 
     def run(self, kernel: Kernel) -> None:
         started = perf_counter()

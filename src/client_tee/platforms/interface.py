@@ -4,6 +4,7 @@ To port the TEE to a board, implement `Platform` and build it in `client_tee.__m
 is reset and scrubbed whenever it changes hands is in `acquire_gpu` and `release_gpu`, so a port inherits it.
 """
 
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from client_tee.protocol.commands import BusAccess
@@ -21,6 +22,9 @@ class KernelStats(Protocol):
     @property
     def fallbacks(self) -> list[str]:
         """The jobs since the last scrub that the cuda engine left to numpy, each with the reason."""
+
+    def watching_fallbacks(self) -> AbstractContextManager[list[str]]:
+        """Lists each job that the cpu or the cuda engine leaves to numpy in this block, as it runs."""
 
 
 class NormalWorldBus(Protocol):

@@ -246,6 +246,8 @@ class Ran(_TeeMessage):
     fallbacks: list[str] = []  # The jobs that the cuda engine has left to numpy, each with the reason.
     shapes: list[Shape] | None = None  # Those of all the outputs, if the recording has a size table.
     failed_check: FailedCheck | None = None  # With this, there are no outputs, and the state is unchanged.
+    # For each timed layer, the jobs that any other engine left to numpy. It is None if the TEE does not tell.
+    layer_fallbacks: list[list[str]] | None = None
 
 
 class Stepped(_TeeMessage):

@@ -259,6 +259,14 @@ def _time_in_tee(
     return result, {"layers": profile.medians()}
 
 
+def _print_layers(layers: Sequence[Mapping[str, Any]]) -> None:
+    rows = [[f"{layer['number']} {layer['label']}", f"{1000 * layer['seconds']:.3f}"] for layer in layers]
+    print_table(["Layer", "Milliseconds"], rows)
+    left = [f"layer {layer['number']}: {job}" for layer in layers for job in layer["fallbacks"] or ()]
+    if left:
+        print("Left to numpy:", *left, sep="\n  ")
+
+
 def _write_and_report(
     result: TimedRuns,
     output: Path | None,
@@ -270,11 +278,7 @@ def _write_and_report(
     from grt.tensors.npz import save_outputs
 
     if "layers" in extra_facts and not as_json:
-        rows = [
-            [f"{layer['number']} {layer['label']}", f"{1000 * layer['seconds']:.3f}"]
-            for layer in extra_facts["layers"]
-        ]
-        print_table(["Layer", "Milliseconds"], rows)
+        _print_layers(extra_facts["layers"])
     if fallbacks:
         print(f"note: {LEFT_TO_NUMPY}:", *fallbacks, sep="\n  ", file=sys.stderr)
     milliseconds = 1000 * statistics.median(result.run_seconds)

@@ -84,20 +84,26 @@ class LayerProfile:
         self._chosen = layers.within(count)
         self._needed = range(count if to_the_end else self._chosen.stop)
         self._times: list[Sequence[float]] = []  # of each layer, in each run
+        self._fallbacks: Sequence[list[str]] | None = None  # of each layer, in the last run
 
     def run(self, inputs: "Sequence[Array]") -> "Mapping[str, Array]":
         outputs = self._runner.run(inputs, self._needed)
         self.kernel_seconds = self._runner.kernel_seconds
         self._times.append(self._runner.tee.layer_seconds)
+        self._fallbacks = self._runner.tee.layer_fallbacks
         return outputs
 
     def medians(self) -> list[dict[str, Any]]:
-        """Returns the number, label and median time of each chosen layer."""
+        """Returns the number, label and median time of each chosen layer, and its jobs that numpy ran.
+
+        Those are None if the TEE does not tell.
+        """
         return [
             {
                 "number": number,
                 "label": self._runner.tee.layers[number],
                 "seconds": statistics.median(run[number] for run in self._times),
+                "fallbacks": self._fallbacks[number] if self._fallbacks else None,
             }
             for number in self._chosen
         ]

@@ -41,10 +41,17 @@ class JobBuffer(NamedTuple):
 class Engine(ABC):
     """An engine serves one GPU, from one thread at a time."""
 
+    watched_fallbacks: list[str] | None = None  # While this is a list, `note_fallback` adds to it.
+
     @property
     def fallbacks(self) -> list[str]:
         """The jobs since the last scrub that were meant for a card and ran on numpy, each with the reason."""
         return []
+
+    def note_fallback(self, description: str) -> None:
+        """Notes that a job has just run on numpy, in whole or in part, though this is another engine."""
+        if self.watched_fallbacks is not None:
+            self.watched_fallbacks.append(description)
 
     @abstractmethod
     def prepare(self, shader: Shader, buffers: Sequence[JobBuffer]) -> Kernel:
@@ -66,6 +73,12 @@ class Engine(ABC):
 
     def scrub(self) -> None:  # noqa: B027
         """Erases every copy of data that the engine holds."""
+
+
+def describe_fallback(shader: Shader, reason: str) -> str:
+    """Returns the line that reports a job which is left to numpy."""
+    kind = type(shader.main_op).__name__ if shader.main_op else "Elementwise"
+    return f"{kind} to {shader.output.dtype} {list(shader.output.shape)}: {reason}"
 
 
 def in_turn(kernels: Sequence[Kernel]) -> Kernel:

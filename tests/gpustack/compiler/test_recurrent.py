@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from onnx import helper
 
 from grt.errors import InputError
+from grt.model import Model
 from support.layers import Node, examples, real
+from support.networks import compiled, graph_model
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 FUNCTIONS = {"RNN": 1, "GRU": 2, "LSTM": 3}
@@ -96,3 +99,12 @@ def test_an_impossible_length_is_flagged(bad):
 def test_refusals(steps, options, message):
     with pytest.raises(InputError, match=message):
         Node("RNN", *inputs_of("RNN", steps)[:3], **options).run()
+
+
+def test_recurrent_weights_stay_in_half_precision():
+    hidden = 256
+    x, w, r = (real(*shape, dtype=np.float16) / 16 for shape in [(3, 1, 2), (1, 1024, 2), (1, 1024, hidden)])
+    model = graph_model(
+        [helper.make_node("LSTM", ["x", "w", "r"], ["y"])], {"x": x}, weights={"w": w, "r": r}
+    )
+    assert sum(compiled(Model.load(model).split()).region_sizes.values()) < 1.2 * r.nbytes

@@ -96,7 +96,9 @@ class _RecurrentNode:
         groups = [range(self.directions)] if together else [range(1), range(1, 2)]
         bias = stored(bias) if bias else None
         runs = [
-            self._run_directions(Recurrence(cell, self._activations[group[0]], quantises_state), group, bias, extra)
+            self._run_directions(
+                Recurrence(cell, self._activations[group[0]], quantises_state), group, bias, extra
+            )
             for group in groups
         ]
         sequences = [sequence for group_sequences, _ in runs for sequence in group_sequences]
@@ -239,4 +241,6 @@ def quantised_state_lstm(call: Call) -> Sequence[Value]:
 def _lower_lstm(call: Call, quantises_state: bool) -> Sequence[Value]:
     cell: CellKind = "lstm_coupled" if call.flag("input_forget") else "lstm"
     node = _RecurrentNode(call, gates=4, activations=["sigmoid", "tanh", "tanh"], states=2)
-    return node.run(cell, _sum_biases(node.biases), node.optional_rows("P", 7, 3 * node.hidden), quantises_state)
+    return node.run(
+        cell, _sum_biases(node.biases), node.optional_rows("P", 7, 3 * node.hidden), quantises_state
+    )

@@ -22,9 +22,7 @@ _FUNCTIONS: Mapping[str, tuple[float | None, ...]] = {
 }
 
 
-def read_activations(
-    call: Call, defaults: Sequence[str], directions: int
-) -> list[tuple[GateFunction, ...]]:
+def read_activations(call: Call, defaults: Sequence[str], directions: int) -> list[tuple[GateFunction, ...]]:
     """Takes the node's activation attributes, and returns the functions of each direction.
 
     `defaults` names one direction's functions, for a node that lists none.
@@ -43,9 +41,7 @@ def read_activations(
     for name in names:
         if name not in _FUNCTIONS:
             raise SkeletonError(f"activation {name!r:.60} is not supported, only {', '.join(_FUNCTIONS)}")
-        wanted = [
-            next(supply, default) for supply, default in zip(supplies, _FUNCTIONS[name], strict=False)
-        ]
+        wanted = [next(supply, default) for supply, default in zip(supplies, _FUNCTIONS[name], strict=False)]
         parameters = tuple(parameter for parameter in wanted if parameter is not None)
         if len(parameters) < len(wanted):
             raise SkeletonError(f"activation {name} needs activation_alpha and activation_beta")

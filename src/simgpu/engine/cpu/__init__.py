@@ -8,6 +8,7 @@ in part.
 import contextlib
 import itertools
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from msgspec.structs import replace
@@ -15,10 +16,11 @@ from numpy.typing import NDArray
 
 from gpuspec.shaders import Convolution, Instruction, MatrixProduct, Shader, View, Window
 from gpuspec.sizes import SizeVaries
-from simgpu.engine import Engine, JobBuffer, Kernel, check_views, in_turn
+from simgpu.engine import Engine, JobBuffer, Kernel, check_views, describe_fallback, in_turn
 from simgpu.engine.cpu.address_spans import UnsupportedInC, require
 from simgpu.engine.cpu.batches import JobBatch, TemplateJob, ThreadPool, VaryingBatch, join_batches
 from simgpu.engine.cpu.epilogue import forget_programs
+from simgpu.engine.cpu.fallbacks import explain_epilogue, explain_job
 from simgpu.engine.cpu.plan import MAIN_OP_ONLY, plan, plan_template
 from simgpu.engine.reference import bind
 from simgpu.engine.varying_job import VaryingJob, writes_table
@@ -39,8 +41,12 @@ class CpuEngine(Engine):
         with contextlib.suppress(UnsupportedInC):
             return JobBatch(self._pool, [plan(shader, memory)])
         with contextlib.suppress(UnsupportedInC):
-            return self._split_between_c_and_numpy(shader, memory)
-        return bind(shader, memory)
+            in_part = self._split_between_c_and_numpy(shader, memory)
+            return self._as_fallback(in_part, shader, f"its epilogue only, since {explain_epilogue(shader)}")
+        return self._as_fallback(bind(shader, memory), shader, explain_job(shader))
+
+    def _as_fallback(self, kernel: Kernel, shader: Shader, reason: str) -> Kernel:
+        return in_turn([kernel, partial(self.note_fallback, describe_fallback(shader, reason))])
 
     def prepare_varying(self, shader: Shader, buffers: Sequence[JobBuffer]) -> Kernel | None:
         memory = [buffer.data for buffer in buffers]

@@ -239,7 +239,9 @@ def _attend_to_all(
     if sink:
         caches = [g("Pad", cache, [0, 1], None, [2]) for cache in caches]
         columns = ((bias, total), (g.reshape(sink, heads, 1, 1), 1))
-        bias = g.concat([g("Expand", x, [batch, heads, tokens, width]) for x, width in columns], 3, new_axis=False)
+        bias = g.concat(
+            [g("Expand", x, [batch, heads, tokens, width]) for x, width in columns], 3, new_axis=False
+        )
     y = g("Attention", g("Transpose", queries, perm=_SWAP_HEADS), *caches, bias, scale=scale, softcap=cap)
     return g("Transpose", y, perm=_SWAP_HEADS)
 
@@ -269,7 +271,11 @@ def _angles(g: FlatGraphBuilder, table: Edge, positions: Edge) -> Edge:
 
 def _rotated(g: FlatGraphBuilder, x: Edge, angles: Sequence[Edge], interleaved: int) -> Edge:
     batch, tokens, heads, size = x.tensor.shape
-    settings = {"num_heads": heads, "interleaved": interleaved, "rotary_embedding_dim": 2 * angles[0].tensor.shape[2]}
+    settings = {
+        "num_heads": heads,
+        "interleaved": interleaved,
+        "rotary_embedding_dim": 2 * angles[0].tensor.shape[2],
+    }
     y = g("RotaryEmbedding", g.reshape(x, batch, tokens, heads * size), *angles, **settings)
     return g.reshape(y, *x.tensor.shape)
 
@@ -303,7 +309,9 @@ def gather_block_quantized(g: FlatGraphBuilder, node: HostCall) -> Edge:
         raise UnsupportedOperator(f"bits must be 2, 4 or 8, and block_size a multiple of {GROUP}; {advice}")
     typed = ((codes, ("uint8",)), (scales, ("float16", "float32")), (zeros, ("uint8",)))
     if not all(x.tensor.known and x.tensor.count and x.tensor.dtype in types for x, types in typed if x):
-        raise UnsupportedOperator(f"the table must be stored as uint8, with float16 or float32 scales; {advice}")
+        raise UnsupportedOperator(
+            f"the table must be stored as uint8, with float16 or float32 scales; {advice}"
+        )
     rows, depth = codes.tensor.shape[0], codes.tensor.shape[1] * 8 // bits
     blocks = -(-depth // block)
     zeros = zeros and g.reshape(zeros, rows, (blocks * bits + 7) // 8)
