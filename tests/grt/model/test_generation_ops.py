@@ -122,6 +122,24 @@ def test_one_split_serves_every_size(model):
         check(running, model, feeds_of(model, step))
 
 
+@pytest.mark.parametrize(("batch", "room", "options"), [(1, 3, {}), (1, 5, {"softcap": 2.0}), (2, 4, {})])
+def test_a_cache_that_evicts(batch, room, options):
+    """The later sequences lose a token after the prompt. After eviction, only the window's rows are sure to be in use."""
+    model = layer(sliding_window_cache=1, local_window_size=3, **options)
+    running = OnEngine(Model.load(model.model).split(dims=RANGES | {"batch": batch, "past": range(3, 6)}))
+    mask = np.array([[1] * 6] * batch)
+    feeds = model.feeds(batch=batch, new=6, past=room, total=6) | {"mask": mask}
+    for new in (1, 1, 2, 1, 1) if batch == 1 else (1,) * 5:
+        have, want = running.run(feeds), oracle(model.model, feeds)
+        assert_same_outputs(
+            *({n: x if n == "y" else x[:, :, :3] for n, x in o.items()} for o in (have, want))
+        )
+        mask = np.pad(mask, ((0, 0), (0, new)), constant_values=1)
+        mask[1:, 0] = 0
+        feeds = {target: have[source] for source, target in STATE.items()}
+        feeds |= {"q": real(batch, new, 8 * SIZE, seed=mask.size), "mask": mask}
+
+
 def test_normalised_queries_and_keys():
     model, plain = layer("q_norm", "k_norm", packed=False), layer(packed=False)
     feeds = feeds_of(model, "later prompt")
@@ -172,7 +190,8 @@ def test_an_impossible_length_is_flagged(ones):
     ("model", "message"),
     [
         (layer("k_scale"), "k_scale is not supported"),
-        (layer(sliding_window_cache=1), "sliding_window_cache is not supported"),
+        (layer(sliding_window_cache=1), "sliding_window_cache needs"),
+        (layer(sliding_window_cache=1, local_window_size=7), "room for the window of 7"),
         (layer(k_quant_type="PER_TENSOR"), "k_quant_type"),
         (layer(kv_num_heads=3), "cannot share"),
         (layer(num_heads=2), "cannot be divided"),

@@ -31,19 +31,22 @@ class _Sizes(NamedTuple):
     groups: int  # heads of keys and values
     past: int  # the length of the cache that comes in
     total: int  # tokens so far, in the longest sequence of the batch
+    evicts: bool  # whether the cache keeps its length by dropping tokens that have left the window
 
     @property
     def room(self) -> int:
-        """Returns the length of the cache that goes out. One that has room for all the tokens stays as it is."""
-        return maximum(self.past, self.total)
+        """Returns the length of the cache with the new tokens. One that has room for them stays as it is."""
+        return self.past + self.tokens if self.evicts else maximum(self.past, self.total)
 
 
 class _Places(NamedTuple):
-    """Where each new token stands in its sequence, and which keys it sees. All are [batch, tokens]."""
+    """Where each new token stands, and which rows of the cache it sees. These are [batch, tokens]."""
 
-    position: Edge
+    position: Edge  # in its sequence
+    row: Edge  # in the cache
     first: Edge
     end: Edge  # after the last
+    dropped: Edge  # how many rows each cache then loses from its start, as [batch, 1]
 
 
 def group_query_attention(g: FlatGraphBuilder, node: HostCall) -> Sequence[Edge | None]:
@@ -53,7 +56,8 @@ def group_query_attention(g: FlatGraphBuilder, node: HostCall) -> Sequence[Edge 
     pasts = [node.tensor(position, rank=4) for position in (3, 4) if node.optional(3) or node.optional(4)]
     total = g.size_from(g.reshape(node.tensor(6)), 0, None)
     g.require(total - tokens, 0, NO_LIMIT, "total_sequence_length must count the new tokens too")
-    sizes = _Sizes(batch, tokens, groups, pasts[0].tensor.shape[2] if pasts else 0, total)
+    evicts = node.attributes.flag("sliding_window_cache")
+    sizes = _Sizes(batch, tokens, groups, pasts[0].tensor.shape[2] if pasts else 0, total, evicts)
     places = _find_places(g, node, sizes)
 
     interleaved = int(node.attributes.flag("rotary_interleaved"))
@@ -75,6 +79,8 @@ def group_query_attention(g: FlatGraphBuilder, node: HostCall) -> Sequence[Edge 
         y = _attend_to_all(g, queries, present, _bias(g, node, places, sizes), sink, scale, cap)
     else:
         y = _attend_to_spans(g, queries, present, spans, scale)
+    if evicts:
+        present = [_evict(g, cache, places.dropped, sizes) for cache in present]
     return g.reshape(y, batch, tokens, queries.tensor.shape[2] * size), *present, None
 
 
@@ -83,7 +89,7 @@ def _refuse_options(node: HostCall) -> None:
     for position, name in _UNSUPPORTED_INPUTS.items():
         if node.optional(position):
             raise UnsupportedOperator(f"the input {name} {advice}")
-    for name in ("sliding_window_cache", "kv_cache_bit_width", "qk_output"):
+    for name in ("kv_cache_bit_width", "qk_output"):
         if node.attributes.integer(name, 0):
             raise UnsupportedOperator(f"{name} {advice}")
     for name in ("k_quant_type", "v_quant_type"):
@@ -136,15 +142,32 @@ def _find_places(g: FlatGraphBuilder, node: HostCall, sizes: _Sizes) -> _Places:
     if window != -1 and not (causal and window > 0):
         raise SkeletonError("local_window_size must be -1, or else positive in causal attention")
 
+    if sizes.evicts:
+        if window < 0 or node.optional(10):
+            raise UnsupportedOperator("sliding_window_cache needs local_window_size, and no attention_bias")
+        reason = f"the past keys and values must have room for the window of {window} tokens"
+        g.require(sizes.past, window, NO_LIMIT, reason)
+
+    def evicted(count: Edge) -> Edge:
+        """Returns how many of this many tokens have left the cache. A full one drops all that it can spare."""
+        if not sizes.evicts:
+            return g("Mul", count, 0)
+        at_once = sizes.past - window + 1
+        excess = g("Max", g("Sub", count, sizes.past), 0)
+        return g("Mul", g("Div", g("Add", excess, at_once - 1), at_once), at_once)
+
     def make() -> list[Edge]:
         length = g("Add", g.cast(g.reshape(node.tensor(5), sizes.batch, 1), "int64"), 1)
         before = g("Max", g("Sub", length, sizes.tokens), 0)
+        gone = evicted(before)
+        held, filled = g("Sub", before, gone), g("Sub", length, gone)
         fits = g("And", g("Greater", length, 0), g("LessOrEqual", length, sizes.total))
-        fits = g("And", fits, g("LessOrEqual", before, sizes.past))
-        position = g("Add", g("Where", fits, before, _OUT_OF_RANGE), _count_to(g, sizes.tokens))
-        after = g("Add", position, 1)
-        end = g("Min", after, length) if causal else g("Expand", length, [sizes.batch, sizes.tokens])
-        return [position, g("Max", g("Sub", after, window), 0) if window > 0 else g("Mul", after, 0), end]
+        fits = g("And", fits, g("LessOrEqual", held, sizes.past))
+        row = g("Add", g("Where", fits, held, _OUT_OF_RANGE), _count_to(g, sizes.tokens))
+        after = g("Add", row, 1)
+        first = g("Max", g("Sub", after, window), 0) if window > 0 else g("Mul", after, 0)
+        end = g("Min", after, filled) if causal else g("Expand", filled, [sizes.batch, sizes.tokens])
+        return [g("Add", row, gone), row, first, end, g("Sub", evicted(length), gone)]
 
     return _Places(*_shared(g, ("places", node.tensor(5), sizes, window, causal), make))
 
@@ -155,13 +178,18 @@ def _slots_and_spans(g: FlatGraphBuilder, places: _Places, sizes: _Sizes) -> lis
     Those take one sequence. So the caches of a batch count as one long cache of a single head, in which each
     head of each sequence has a stretch, and each token counts once for each head.
     """
-    parts: Sequence[Edge] = places
+    parts = [places.row, places.first, places.end]
     if sizes.batch != 1:
-        stretches = g.reshape(_count_to(g, sizes.batch * sizes.groups), sizes.batch, sizes.groups, 1)
-        starts = g("Mul", stretches, sizes.room)
-        parts = [g("Add", g.reshape(part, sizes.batch, 1, sizes.tokens), starts) for part in places]
+        starts = _stretches(g, sizes)
+        parts = [g("Add", g.reshape(part, sizes.batch, 1, sizes.tokens), starts) for part in parts]
     slots, *limits = (g.reshape(part, part.tensor.count) for part in parts)
     return [slots, g.concat(limits, 1, new_axis=True)]
+
+
+def _stretches(g: FlatGraphBuilder, sizes: _Sizes) -> Edge:
+    """Returns where each head of each sequence starts in the one long cache, as [batch, groups, 1]."""
+    numbers = g.reshape(_count_to(g, sizes.batch * sizes.groups), sizes.batch, sizes.groups, 1)
+    return g("Mul", numbers, sizes.room)
 
 
 def _as_one_sequence(g: FlatGraphBuilder, x: Edge, groups: int) -> Edge:
@@ -194,6 +222,19 @@ def _remember(g: FlatGraphBuilder, past: Edge | None, new: Edge, slots: Edge, si
     return g.reshape(updated, *cache.tensor.shape)
 
 
+def _evict(g: FlatGraphBuilder, cache: Edge, dropped: Edge, sizes: _Sizes) -> Edge:
+    """Returns the cache without its dropped rows, and at the length at which it came in."""
+
+    def make() -> list[Edge]:
+        kept = g(
+            "Min", g("Add", g.reshape(dropped, sizes.batch, 1, 1), _count_to(g, sizes.past)), sizes.room - 1
+        )
+        return [g("Add", kept, _stretches(g, sizes))]
+
+    rows = g.reshape(cache, sizes.batch * sizes.groups * sizes.room, cache.tensor.shape[3])
+    return g("Gather", rows, *_shared(g, ("kept", dropped, sizes), make))
+
+
 def _attend_to_spans(
     g: FlatGraphBuilder, queries: Edge, caches: Sequence[Edge], spans: Edge, scale: float
 ) -> Edge:
@@ -207,7 +248,7 @@ def _attend_to_spans(
 
 def _bias(g: FlatGraphBuilder, node: HostCall, places: _Places, sizes: _Sizes) -> Edge:
     """Returns what to add to the scores: any attention_bias, or minus infinity for a key that is hidden."""
-    key = _count_to(g, sizes.total)
+    key = _count_to(g, sizes.room if sizes.evicts else sizes.total)
     first, end = (g.reshape(limit, sizes.batch, 1, sizes.tokens, 1) for limit in (places.first, places.end))
     seen = g("And", g("LessOrEqual", first, key), g("Less", key, end))
     if not node.optional(10):

@@ -37,7 +37,7 @@ struct recurrence {
 };
 
 /* A tile of dot products has TILE_UNITS rows of weights and up to TILE_ITEMS states. */
-enum { TILE_UNITS = 4, TILE_ITEMS = 3, BLOCK_UNITS = 256, BLOCK_ITEMS = 24, MAX_GATES = 4 };
+enum { TILE_UNITS = 4, TILE_ITEMS = 3, BLOCK_UNITS = 256, BLOCK_ITEMS = 24, MAX_GATES = 4, LINE = 64 };
 enum { LONG_STEP = 10 }; /* A step of this many times the work that is worth a thread hides the meeting after it. */
 
 /* The planes of the state, each [directions][batch][width]. Steps take turns to read one HIDDEN plane and to
@@ -95,35 +95,46 @@ struct tile {
 	const float *states;
 	float *sums;
 	int64_t depth, state_step, sum_step;
+	uintptr_t prefetch; /* the part of later weights that this tile fetches into the cache */
 };
 
-INLINE vec load_weights(const char *row, int64_t at, int64_t count, const bool halves)
+static __attribute__((noinline, cold)) vec load_short_row(const void *row, int64_t count, bool halves)
 {
-	return halves ? load_some_halves((const half *)row + at, count) : gather((const float *)row + at, 1, count);
+	return halves ? load_some_halves(row, count) : gather(row, 1, count);
+}
+
+/* Loads from element `at` of a row of `count`. The lanes past the end of a short row are zero. */
+INLINE vec load_row(const void *row, int64_t at, int64_t count, const bool halves)
+{
+	if (count < LANES)
+		return load_short_row(row, count, halves);
+	return halves ? load_halves((const half *)row + at) : load((const float *)row + at);
 }
 
 INLINE void dot_tile(const struct tile *t, const int items, const bool halves)
 {
 	vec sums[TILE_ITEMS][TILE_UNITS] = {0}, states[TILE_ITEMS];
-	const int64_t depth = t->depth, whole = depth / LANES * LANES;
+	const int64_t depth = t->depth, whole = depth & -LANES, size = halves ? sizeof(half) : sizeof(float);
 	if (whole < depth) { /* The last vector overlaps the one before, so the shared lanes are masked. */
 		static const int32_t masks[2 * LANES] = {[LANES... 2 * LANES - 1] = -1};
 		int64_t at = max_of(depth - LANES, 0);
 		ivec kept;
 		memcpy(&kept, masks + (whole ? depth - whole : LANES), sizeof kept);
 		UNROLLED for (int i = 0; i < items; i++)
-			states[i] = (vec)((ivec)gather(t->states + i * t->state_step + at, 1, depth) & kept);
+			states[i] = (vec)((ivec)load_row(t->states + i * t->state_step, at, depth, false) & kept);
 		UNROLLED for (int j = 0; j < TILE_UNITS; j++) {
-			vec weights = (vec)((ivec)load_weights(t->weights[j], at, depth, halves) & kept);
+			vec weights = (vec)((ivec)load_row(t->weights[j], at, depth, halves) & kept);
 			UNROLLED for (int i = 0; i < items; i++)
 				sums[i][j] = states[i] * weights;
 		}
 	}
 	for (int64_t k = 0; k < whole; k += LANES) {
+		UNROLLED for (int line = 0; line < (items == 1 ? TILE_UNITS * LANES * size : 1); line += LINE)
+			__builtin_prefetch((const void *)(t->prefetch + k * size * (items == 1 ? TILE_UNITS : 1) + line));
 		UNROLLED for (int i = 0; i < items; i++)
 			states[i] = load(t->states + i * t->state_step + k);
 		UNROLLED for (int j = 0; j < TILE_UNITS; j++) {
-			vec weights = load_weights(t->weights[j], k, LANES, halves);
+			vec weights = load_row(t->weights[j], k, LANES, halves);
 			UNROLLED for (int i = 0; i < items; i++)
 				sums[i][j] += states[i] * weights;
 		}
@@ -158,11 +169,13 @@ static void multiply_state(const struct plan *plan, struct part part, int64_t pl
 			UNROLLED for (int j = 0; j < TILE_UNITS; j++)
 				tile.weights[j] =
 					weights + (gate * r->hidden + part.unit + min_of(unit + j, part.units - 1)) * unit_step;
-			for (int64_t item = 0, items; item < part.items; item += items) {
+			tile.prefetch = (uintptr_t)tile.weights[0] + (backward ? -TILE_UNITS : TILE_UNITS) * unit_step;
+			for (int64_t item = 0, items, pass = 1; item < part.items; item += items, pass++) {
 				items = part.items - item == 4 ? 2 : min_of(TILE_ITEMS, part.items - item);
 				tile.states = states + item * plan->width;
 				tile.sums = sums + (item * MAX_GATES + gate) * span + unit;
 				tiles[r->halves][items - 1](&tile);
+				tile.prefetch += pass < TILE_UNITS ? unit_step : 0;
 			}
 		}
 }
