@@ -162,22 +162,29 @@ static void multiply_state(const struct plan *plan, struct part part, int64_t pl
 	const char *weights = (const char *)r->weights.data + part.direction * r->weights.steps[0] * size;
 	const float *states = state_at(plan, plane, part, 0);
 	const bool backward = part.step & 1;
+	tile_function *const *by_items = tiles[r->halves];
 	struct tile tile = {.depth = r->hidden, .state_step = plan->width, .sum_step = MAX_GATES * span};
-	for (int64_t g = 0; g < count; g++)
-		for (int64_t n = 0, gate = first + (backward ? count - 1 - g : g); n < groups; n++) {
-			int64_t unit = (backward ? groups - 1 - n : n) * TILE_UNITS;
-			UNROLLED for (int j = 0; j < TILE_UNITS; j++)
-				tile.weights[j] =
-					weights + (gate * r->hidden + part.unit + min_of(unit + j, part.units - 1)) * unit_step;
-			tile.prefetch = (uintptr_t)tile.weights[0] + (backward ? -TILE_UNITS : TILE_UNITS) * unit_step;
-			for (int64_t item = 0, items, pass = 1; item < part.items; item += items, pass++) {
-				items = part.items - item == 4 ? 2 : min_of(TILE_ITEMS, part.items - item);
-				tile.states = states + item * plan->width;
-				tile.sums = sums + (item * MAX_GATES + gate) * span + unit;
-				tiles[r->halves][items - 1](&tile);
+	for (int64_t g = 0; g < count; g++) {
+		const int64_t gate = first + (backward ? count - 1 - g : g), onward = backward ? -TILE_UNITS : TILE_UNITS;
+		const char *rows = weights + (gate * r->hidden + part.unit) * unit_step;
+		for (int64_t n = 0, unit = backward ? (groups - 1) * TILE_UNITS : 0; n < groups; n++, unit += onward) {
+			tile.weights[0] = rows + unit * unit_step;
+			UNROLLED for (int j = 1; j < TILE_UNITS; j++) /* Past the last unit, its row is repeated. */
+				tile.weights[j] = tile.weights[j - 1] + (unit + j < part.units ? unit_step : 0);
+			tile.prefetch = (uintptr_t)tile.weights[0] + onward * unit_step;
+			tile.states = states, tile.sums = sums + gate * span + unit;
+			if (part.items == 1) {
+				by_items[0](&tile);
+				continue;
+			}
+			for (int64_t left = part.items, pass = 1; left; pass++) {
+				int64_t items = left == TILE_ITEMS + 1 ? TILE_ITEMS - 1 : min_of(TILE_ITEMS, left);
+				by_items[items - 1](&tile);
+				tile.states += items * tile.state_step, tile.sums += items * tile.sum_step, left -= items;
 				tile.prefetch += pass < TILE_UNITS ? unit_step : 0;
 			}
 		}
+	}
 }
 
 /* The rest works on rows of `count` floats. Those of the state and of scratch are padded to whole vectors. */
