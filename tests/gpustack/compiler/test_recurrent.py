@@ -8,8 +8,10 @@ from onnx import helper
 
 from grt.errors import InputError
 from grt.model import Model
+from support.engines import cpu_engine
 from support.layers import Node, examples, real
 from support.networks import compiled, graph_model
+from support.ranges import Varying, ranged_node
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 FUNCTIONS = {"RNN": 1, "GRU": 2, "LSTM": 3}
@@ -108,3 +110,15 @@ def test_recurrent_weights_stay_in_half_precision():
         [helper.make_node("LSTM", ["x", "w", "r"], ["y"])], {"x": x}, weights={"w": w, "r": r}
     )
     assert sum(compiled(Model.load(model).split()).region_sizes.values()) < 1.2 * r.nbytes
+
+
+@pytest.mark.parametrize("op", GATES)
+def test_sizes_that_vary_run_in_c(op, monkeypatch):
+    engine, left_to_numpy = cpu_engine(), []
+    monkeypatch.setattr(engine, "watched_fallbacks", left_to_numpy)
+    weights = inputs_of(op, directions=2)[1:4]
+    layer = ranged_node(
+        op, Varying("t", "n", 2), *weights, hidden_size=5, direction="bidirectional", clip=3.0
+    )
+    layer.check(engine=engine, t=[1, 9], n=[1, 4])
+    assert not left_to_numpy

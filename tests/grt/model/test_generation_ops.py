@@ -37,8 +37,10 @@ def layer(*optional, packed=True, dtype=np.float32, pairs=SIZE // 2, layers=1, *
         **{name: Varying("batch", "new", count * SIZE, dtype=dtype) for name, count in widths.items()},
         **{name: Varying("batch", GROUPS, "past", SIZE, dtype=dtype) for name in STATE.values()},
         "mask": Varying("batch", "total", dtype=np.int64, fill=lambda *_: 1),
-        **{"cos": np.cos(angles).astype(dtype), "sin": np.sin(angles).astype(dtype)},
-        **{"axes": np.array([1]), "one": np.array(1)},
+        "cos": np.cos(angles).astype(dtype),
+        "sin": np.sin(angles).astype(dtype),
+        "axes": np.array([1]),
+        "one": np.array(1),
         **{name: extras[name] for name in optional},
     }
     inputs = [*(name * (name in widths) for name in "qkv"), *STATE.values(), "last", "length", "cos", "sin"]
@@ -61,7 +63,7 @@ def layer(*optional, packed=True, dtype=np.float32, pairs=SIZE // 2, layers=1, *
 
 
 def what_counts(outputs, feeds):
-    """Zeroes the results of padding, and the cache past each sequence, which onnxruntime leaves unspecified."""
+    """Zeroes what onnxruntime leaves unspecified: the results of padding, and the cache past a sequence."""
     kept = {name: array.copy() for name, array in outputs.items()}
     for item, length in enumerate(feeds["mask"].sum(1)):
         for name, array in kept.items():
@@ -124,7 +126,7 @@ def test_one_split_serves_every_size(model):
 
 @pytest.mark.parametrize(("batch", "room", "options"), [(1, 3, {}), (1, 5, {"softcap": 2.0}), (2, 4, {})])
 def test_a_cache_that_evicts(batch, room, options):
-    """The later sequences lose a token after the prompt. After eviction, only the window's rows are sure to be in use."""
+    """The second sequence falls a token behind. Only as many rows as the window has are sure to count."""
     model = layer(sliding_window_cache=1, local_window_size=3, **options)
     running = OnEngine(Model.load(model.model).split(dims=RANGES | {"batch": batch, "past": range(3, 6)}))
     mask = np.array([[1] * 6] * batch)

@@ -97,7 +97,7 @@ def _refuse_options(node: HostCall) -> None:
 
 
 def _split_heads(g: FlatGraphBuilder, node: HostCall) -> list[Edge]:
-    """Returns the queries, keys and values as [batch, tokens, heads, head size], normalised if the node asks."""
+    """Returns the queries, keys and values as [batch, tokens, heads, size], normalised if the node asks."""
     heads, groups = node.attributes.integer("num_heads"), node.attributes.integer("kv_num_heads")
     if min(heads, groups) < 1 or heads % groups:
         raise SkeletonError(f"{heads} heads of queries cannot share {groups} heads of keys")
@@ -135,8 +135,8 @@ def _count_to(g: FlatGraphBuilder, stop: int) -> Edge:
 def _find_places(g: FlatGraphBuilder, node: HostCall, sizes: _Sizes) -> _Places:
     """Reads seqlens_k, which holds the position of each sequence's last token.
 
-    A first prompt may be padded on the right, and so be longer than its sequence. A length that does not fit the
-    cache or the total gives positions that are out of range, so that the run is refused.
+    A first prompt may be padded on the right, and so be longer than its sequence. A length that does not fit
+    the cache or the total gives positions that are out of range, so that the run is refused.
     """
     window, causal = node.attributes.integer("local_window_size", -1), node.attributes.flag("causal", True)
     if window != -1 and not (causal and window > 0):
@@ -149,7 +149,7 @@ def _find_places(g: FlatGraphBuilder, node: HostCall, sizes: _Sizes) -> _Places:
         g.require(sizes.past, window, NO_LIMIT, reason)
 
     def evicted(count: Edge) -> Edge:
-        """Returns how many of this many tokens have left the cache. A full one drops all that it can spare."""
+        """Returns how many of this many tokens have left the cache. A full one drops all it can spare."""
         if not sizes.evicts:
             return g("Mul", count, 0)
         at_once = sizes.past - window + 1
@@ -339,7 +339,7 @@ def rotary_embedding(g: FlatGraphBuilder, node: HostCall) -> Edge:
 
 
 def gather_block_quantized(g: FlatGraphBuilder, node: HostCall) -> Edge:
-    """Looks up rows of a table that is quantised as the weights of MatMulNBits are, and may be those weights."""
+    """Looks up rows of a table that is quantised as MatMulNBits' weights are, and may be those weights."""
     codes, scales, zeros = node.tensor(0, rank=2), node.tensor(2), node.optional(3)
     bits, block = node.attributes.integer("bits", 4), node.attributes.integer("block_size", 128)
     axes = node.attributes.integer("gather_axis", 0), node.attributes.integer("quantize_axis", 1)

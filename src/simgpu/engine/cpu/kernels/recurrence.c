@@ -7,8 +7,8 @@
 #define _GNU_SOURCE
 #include <stdlib.h>
 
+#include "dot_tiles.h"
 #include "functions.h"
-#include "halves.h"
 #include "kernels.h"
 
 enum cell { RNN, GRU, GRU_LINEAR_FIRST, LSTM, LSTM_COUPLED };
@@ -36,8 +36,7 @@ struct recurrence {
 	struct gate_function functions[3];
 };
 
-/* A tile of dot products has TILE_UNITS rows of weights and up to TILE_ITEMS states. */
-enum { TILE_UNITS = 4, TILE_ITEMS = 3, BLOCK_UNITS = 256, BLOCK_ITEMS = 24, MAX_GATES = 4, LINE = 64 };
+enum { BLOCK_UNITS = 256, BLOCK_ITEMS = 24, MAX_GATES = 4 };
 enum { LONG_STEP = 10 }; /* A step of this many times the work that is worth a thread hides the meeting after it. */
 
 /* The planes of the state, each [directions][batch][width]. Steps take turns to read one HIDDEN plane and to
@@ -57,8 +56,6 @@ struct part {
 	int64_t step, direction, item, items, unit, units;
 };
 
-typedef float four __attribute__((vector_size(16)));
-
 static float *state_at(const struct plan *plan, int64_t plane, struct part part, int64_t item)
 {
 	const struct recurrence *r = plan->layer;
@@ -69,87 +66,6 @@ static int64_t offset_of(const struct operand *operand, int64_t first, struct pa
 {
 	return first * operand->steps[0] + part.direction * operand->steps[1] + (part.item + item) * operand->steps[2];
 }
-
-INLINE four folded(vec value)
-{
-	union {
-		vec whole;
-		four parts[LANES / 4];
-	} lanes = {value};
-	UNROLLED for (int part = 1; part < LANES / 4; part++)
-		lanes.parts[0] += lanes.parts[part];
-	return lanes.parts[0];
-}
-
-/* Returns the sum of the lanes of each of four vectors. */
-INLINE four sum_each(const vec *sums)
-{
-	four a = folded(sums[0]), b = folded(sums[1]), c = folded(sums[2]), d = folded(sums[3]);
-	four ab = (four){a[0], b[0], a[1], b[1]} + (four){a[2], b[2], a[3], b[3]};
-	four cd = (four){c[0], d[0], c[1], d[1]} + (four){c[2], d[2], c[3], d[3]};
-	return (four){ab[0], ab[1], cd[0], cd[1]} + (four){ab[2], ab[3], cd[2], cd[3]};
-}
-
-struct tile {
-	const char *weights[TILE_UNITS];
-	const float *states;
-	float *sums;
-	int64_t depth, state_step, sum_step;
-	uintptr_t prefetch; /* the part of later weights that this tile fetches into the cache */
-};
-
-static __attribute__((noinline, cold)) vec load_short_row(const void *row, int64_t count, bool halves)
-{
-	return halves ? load_some_halves(row, count) : gather(row, 1, count);
-}
-
-/* Loads from element `at` of a row of `count`. The lanes past the end of a short row are zero. */
-INLINE vec load_row(const void *row, int64_t at, int64_t count, const bool halves)
-{
-	if (count < LANES)
-		return load_short_row(row, count, halves);
-	return halves ? load_halves((const half *)row + at) : load((const float *)row + at);
-}
-
-INLINE void dot_tile(const struct tile *t, const int items, const bool halves)
-{
-	vec sums[TILE_ITEMS][TILE_UNITS] = {0}, states[TILE_ITEMS];
-	const int64_t depth = t->depth, whole = depth & -LANES, size = halves ? sizeof(half) : sizeof(float);
-	if (whole < depth) { /* The last vector overlaps the one before, so the shared lanes are masked. */
-		static const int32_t masks[2 * LANES] = {[LANES... 2 * LANES - 1] = -1};
-		int64_t at = max_of(depth - LANES, 0);
-		ivec kept;
-		memcpy(&kept, masks + (whole ? depth - whole : LANES), sizeof kept);
-		UNROLLED for (int i = 0; i < items; i++)
-			states[i] = (vec)((ivec)load_row(t->states + i * t->state_step, at, depth, false) & kept);
-		UNROLLED for (int j = 0; j < TILE_UNITS; j++) {
-			vec weights = (vec)((ivec)load_row(t->weights[j], at, depth, halves) & kept);
-			UNROLLED for (int i = 0; i < items; i++)
-				sums[i][j] = states[i] * weights;
-		}
-	}
-	for (int64_t k = 0; k < whole; k += LANES) {
-		UNROLLED for (int line = 0; line < (items == 1 ? TILE_UNITS * LANES * size : 1); line += LINE)
-			__builtin_prefetch((const void *)(t->prefetch + k * size * (items == 1 ? TILE_UNITS : 1) + line));
-		UNROLLED for (int i = 0; i < items; i++)
-			states[i] = load(t->states + i * t->state_step + k);
-		UNROLLED for (int j = 0; j < TILE_UNITS; j++) {
-			vec weights = load_row(t->weights[j], k, LANES, halves);
-			UNROLLED for (int i = 0; i < items; i++)
-				sums[i][j] += states[i] * weights;
-		}
-	}
-	UNROLLED for (int i = 0; i < items; i++) {
-		four totals = sum_each(sums[i]);
-		memcpy(t->sums + i * t->sum_step, &totals, sizeof totals);
-	}
-}
-
-typedef void tile_function(const struct tile *);
-#define TILE(items, halves) \
-	static void dot_##items##_##halves(const struct tile *tile) { dot_tile(tile, items, halves); }
-TILE(1, 0) TILE(2, 0) TILE(3, 0) TILE(1, 1) TILE(2, 1) TILE(3, 1)
-static tile_function *const tiles[2][TILE_ITEMS] = {{dot_1_0, dot_2_0, dot_3_0}, {dot_1_1, dot_2_1, dot_3_1}};
 
 /* Multiplies a plane of the state by the weights of `count` gates from `first` on, into `sums`, which is
  * [items][MAX_GATES][span]. */
@@ -162,7 +78,7 @@ static void multiply_state(const struct plan *plan, struct part part, int64_t pl
 	const char *weights = (const char *)r->weights.data + part.direction * r->weights.steps[0] * size;
 	const float *states = state_at(plan, plane, part, 0);
 	const bool backward = part.step & 1;
-	tile_function *const *by_items = tiles[r->halves];
+	tile_function *const *by_items = dot_tiles[r->halves];
 	struct tile tile = {.depth = r->hidden, .state_step = plan->width, .sum_step = MAX_GATES * span};
 	for (int64_t g = 0; g < count; g++) {
 		const int64_t gate = first + (backward ? count - 1 - g : g), onward = backward ? -TILE_UNITS : TILE_UNITS;
@@ -304,11 +220,11 @@ static void advance_block(const struct plan *plan, struct worker *worker, struct
 	const int64_t span = round_up(part.units, PANEL), now = HIDDEN + (part.step & 1), next = now ^ 1;
 	const int64_t gates = r->cell == GRU ? 2 - phase : r->gates;
 	multiply_state(plan, part, phase || r->quantises_state ? FACTOR : now, 2 * phase, gates, worker->scratch, span);
-	const float *extra = r->extra.data;
+	const float *inputs = r->inputs.data, *extra = r->extra.data;
 	for (int64_t item = 0; item < part.items; item++) {
 		struct cell_rows c = {
 			.layer = r,
-			.inputs = (const float *)r->inputs.data + offset_of(&r->inputs, part.step, part, item) + part.unit,
+			.inputs = inputs + offset_of(&r->inputs, part.step, part, item) + part.unit,
 			.extra = extra ? extra + part.direction * r->extra.steps[0] + part.unit : NULL,
 			.before = state_at(plan, now, part, item) + part.unit,
 			.sums = worker->scratch + item * MAX_GATES * span,
@@ -395,7 +311,8 @@ static void step_task(const void *argument, int64_t number, struct worker *worke
 	const struct plan *plan = argument;
 	const struct recurrence *r = plan->layer;
 	int64_t cut = number % plan->cuts, panels = plan->width / PANEL;
-	int64_t unit = panels * cut / plan->cuts * PANEL, end = min_of(r->hidden, panels * (cut + 1) / plan->cuts * PANEL);
+	int64_t unit = panels * cut / plan->cuts * PANEL;
+	int64_t end = min_of(r->hidden, panels * (cut + 1) / plan->cuts * PANEL);
 	advance(plan, worker, (struct part){plan->step, number / plan->cuts, 0, r->batch, unit, end - unit}, plan->phase);
 }
 
