@@ -8,7 +8,7 @@ _RECORD = """mode sku jobs register_accesses commits speculated_commits mispredi
     device_busy_seconds cloud_peak_memory_bytes recording_bytes speculated_commits_by_origin
     awaited_commits_by_origin"""
 _REPLAY = "load_seconds run_seconds engine kernel_seconds fallbacks"
-_LAYERS = "layers.number layers.label layers.seconds"
+_LAYERS = "layers.number layers.label layers.seconds layers.fallbacks"
 
 # By command, and any option that brings them. `a.b` is a key of each item of the list `a`.
 KEYS = {

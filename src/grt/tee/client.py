@@ -101,6 +101,7 @@ class Tee:
         self.output_shapes: Sequence[Shape] = ()  # It is empty unless the recording has a size table.
         self.kernel_seconds = 0.0
         self.layer_seconds: Sequence[float] = ()
+        self.layer_fallbacks: list[list[str]] | None = None  # of the last run, as in `commands.Ran`
         self.fallbacks: list[str] = []  # The jobs that the cuda engine left to numpy, each with the reason.
 
     def __enter__(self) -> Self:
@@ -253,6 +254,7 @@ class Tee:
         self.kernel_seconds = ran.kernel_seconds
         self.layer_seconds = ran.layer_seconds
         self.fallbacks = ran.fallbacks
+        self.layer_fallbacks = ran.layer_fallbacks
         if layers and layers.stop < len(self.layers):
             return {}
         self.output_shapes = ran.shapes or ()

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from ctypes import c_void_p
 
 from gpuspec.shaders import ITEM_SIZES, Scatter
-from gpuspec.sizes import varies
 from simgpu.engine.cpu.abi import ByAxis, CStructure, int64_fields
 from simgpu.engine.cpu.address_spans import AddressSpan, require, require_at_most, uniform_step
 
@@ -27,7 +26,7 @@ def describe(main_op: Scatter, operands: Sequence[AddressSpan], output: AddressS
     require(data.dtype == updates.dtype == output.dtype and indices.dtype == "int64")
     require(main_op.op == "set" or (main_op.op == "sum" and data.dtype == "float32"))
     require((flag.dtype, flag.shape) == ("uint32", ()) and 0 <= main_op.axis < rank == len(indices.shape))
-    require(data.shape == output.shape and indices.shape == updates.shape and not varies(*data.shape))
+    require(data.shape == output.shape and indices.shape == updates.shape)
     require(all(uniform_step(span.shape, span.strides, 1) == 1 for span in (data, output)))
     for axis in set(range(rank)) - {main_op.axis}:
         require_at_most(indices.shape[axis], data.shape[axis])

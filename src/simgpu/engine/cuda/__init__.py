@@ -31,10 +31,14 @@ class CudaEngine(Engine):
     def fallbacks(self) -> list[str]:
         return list(self._fallbacks)
 
+    def note_fallback(self, description: str) -> None:
+        super().note_fallback(description)
+        self._fallbacks.setdefault(description)
+
     def prepare(self, shader: Shader, buffers: Sequence[JobBuffer]) -> Kernel:
         check_views(shader, [buffer.data for buffer in buffers])
         with card_failures():
-            return CudaJob(shader, buffers, self._card, self._mirror, self._fallbacks.setdefault)
+            return CudaJob(shader, buffers, self._card, self._mirror, self.note_fallback)
 
     def join(self, kernels: Sequence[Kernel]) -> Kernel:
         """Returns one kernel for a chain. Consecutive jobs that stay on the card become one graph."""

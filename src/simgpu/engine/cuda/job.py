@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from gpuspec.shaders import Convolution, Indexing, MatrixProduct, Shader, View
-from simgpu.engine import JobBuffer
+from simgpu.engine import JobBuffer, describe_fallback
 from simgpu.engine.cuda import views
 from simgpu.engine.cuda.address_ranges import Range, Ranges
 from simgpu.engine.cuda.card import Card, card_failures, first_line, is_card_failure
@@ -104,9 +104,7 @@ class CudaJob:
                 if address is not None:
                     self._mirror.release(address, address + len(data))
         bind(self._shader, [buffer.data for buffer in self._buffers])()
-        main_op, output = self._shader.main_op, self._shader.output
-        kind = type(main_op).__name__ if main_op else "Elementwise"
-        self._report(f"{kind} to {output.dtype} {list(output.shape)}: {first_line(self.refusal)}")
+        self._report(describe_fallback(self._shader, first_line(self.refusal)))
 
     def refresh_filters(self) -> None:
         """Unpacks the filters again if their source has changed."""
