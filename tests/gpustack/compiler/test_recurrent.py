@@ -4,10 +4,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from onnx import helper
 
-from gpustack.compiler.operators.recurrent import MAX_STEPS
 from grt.errors import InputError
+from grt.model import Model
+from support.engines import cpu_engine
 from support.layers import Node, examples, real
+from support.networks import compiled, graph_model
+from support.ranges import Varying, ranged_node
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 FUNCTIONS = {"RNN": 1, "GRU": 2, "LSTM": 3}
@@ -71,12 +75,12 @@ def test_half_precision(op):
     Node(op, *inputs).check([wanted.astype(np.float16)])
 
 
-@pytest.mark.parametrize(("op", "most"), [("RNN", 2), ("GRU", 4), ("LSTM", 3)])
-def test_jobs_per_step_of_both_directions(op, most):
+@pytest.mark.parametrize("op", GATES)
+def test_the_jobs_do_not_grow_with_the_steps(op):
     short, long = (
-        Node(op, *inputs_of(op, steps, 2)[:4], direction="bidirectional").jobs() for steps in (4, 14)
+        Node(op, *inputs_of(op, steps, 2)[:4], direction="bidirectional").jobs() for steps in (4, 20_000)
     )
-    assert long - short <= 10 * most
+    assert long == short < 10
 
 
 @pytest.mark.parametrize("bad", [-1, 5])
@@ -88,7 +92,7 @@ def test_an_impossible_length_is_flagged(bad):
 @pytest.mark.parametrize(
     ("steps", "options", "message"),
     [
-        (MAX_STEPS + 1, {}, "in pieces"),
+        (0, {}, "at least 1 step"),
         (2, {"hidden_size": 4}, "should be"),
         (2, {"activations": ["Swish"]}, "'swish' is not supported"),
         (2, {"activations": ["ScaledTanh"]}, "needs activation_alpha"),
@@ -97,3 +101,24 @@ def test_an_impossible_length_is_flagged(bad):
 def test_refusals(steps, options, message):
     with pytest.raises(InputError, match=message):
         Node("RNN", *inputs_of("RNN", steps)[:3], **options).run()
+
+
+def test_recurrent_weights_stay_in_half_precision():
+    hidden = 256
+    x, w, r = (real(*shape, dtype=np.float16) / 16 for shape in [(3, 1, 2), (1, 1024, 2), (1, 1024, hidden)])
+    model = graph_model(
+        [helper.make_node("LSTM", ["x", "w", "r"], ["y"])], {"x": x}, weights={"w": w, "r": r}
+    )
+    assert sum(compiled(Model.load(model).split()).region_sizes.values()) < 1.2 * r.nbytes
+
+
+@pytest.mark.parametrize("op", GATES)
+def test_sizes_that_vary_run_in_c(op, monkeypatch):
+    engine, left_to_numpy = cpu_engine(), []
+    monkeypatch.setattr(engine, "watched_fallbacks", left_to_numpy)
+    weights = inputs_of(op, directions=2)[1:4]
+    layer = ranged_node(
+        op, Varying("t", "n", 2), *weights, hidden_size=5, direction="bidirectional", clip=3.0
+    )
+    layer.check(engine=engine, t=[1, 9], n=[1, 4])
+    assert not left_to_numpy
