@@ -15,7 +15,7 @@ from support.networks import run_job, small_network
 
 RELU = Node("Relu", (0,), 1, {})
 GOOD = Skeleton(b"", 17, (TensorSlot("float32", (2, 3)),), (), (RELU,), (1,))
-GIB = TensorSlot("float32", (1 << 28,))
+HUGE = TensorSlot("float32", (75 << 30,))  # 300 GiB
 
 
 def test_a_skeleton_survives_encoding():
@@ -51,8 +51,8 @@ def test_bad_bytes_are_refused(data, cause):
         ({"inputs": (TensorSlot("float32", (-1,)),)}, "negative"),
         ({"inputs": (TensorSlot("float32", (1,) * 13),)}, "13 axes"),
         ({"inputs": (TensorSlot("float32", (0, 2**62)),)}, "limit"),
-        ({"weights": (GIB,) * 4}, "GPU memory"),
-        ({"inputs": (GIB,), "outputs": (1, 1, 1)}, "GPU memory"),
+        ({"weights": (HUGE,) * 4}, "GPU memory"),
+        ({"inputs": (HUGE,), "outputs": (1, 1, 1)}, "GPU memory"),
         ({"nodes": (RELU,) * (skeleton.MAX_NODES + 1)}, "nodes"),
         ({"nodes": (Node("Relu", (1,), 1, {}),)}, "nothing before it"),
         ({"nodes": (Node("Relu", (0,), 2, {}),)}, "output 1"),

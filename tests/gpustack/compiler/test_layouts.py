@@ -34,7 +34,8 @@ def test_winograd_is_used_where_it_pays(side, stride, tile):
 
 def test_integer_convolutions_stay_exact():
     x, w = (RNG.integers(0, 256, shape, np.uint8) for shape in ((1, 16, 30, 30), (16, 16, 3, 3)))
-    assert main_ops(checked([make_node("ConvInteger", ["x", "w"], ["y"])], x, w=w).jobs)[-1].tile == 0
+    program = checked([make_node("ConvInteger", ["x", "w"], ["y"])], x, w=w)
+    assert shaders.IntegerProduct() in main_ops(program.jobs)
 
 
 def test_a_weight_is_packed_once_for_all_its_readers_and_not_for_a_single_row():

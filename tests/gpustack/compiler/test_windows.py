@@ -138,7 +138,7 @@ def test_max_unpool_flags_a_bad_index(bad):
     [
         ((3, 1, 2), {}, "do not fit"),
         ((2, 1, 2), {"pads": [3, 3]}, "leave nothing"),
-        ((2, 1, 2), {"strides": [2**30]}, "exceeds the limit"),
+        ((2, 200, 2), {"strides": [2**30]}, "exceeds the limit"),
     ],
 )
 def test_conv_transpose_refuses(filters, attributes, message):

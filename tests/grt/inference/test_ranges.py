@@ -234,8 +234,8 @@ def test_a_raised_bound_leaves_only_as_much_room_as_the_model_can_take(server, l
     )
     with grt.Session(model, server=server) as session:
         check(session, model, {"x": real(1), "sizes": np.array([1, 4, 300])})
-        with pytest.raises(grt.InputError, match=r"need a size of 5,000.*That failed here"):
-            session.run(None, {"x": real(1), "sizes": np.array([1, 4, 5000])})
+        with pytest.raises(grt.InputError, match=r"need a size of 50,000.*That failed here"):
+            session.run(None, {"x": real(1), "sizes": np.array([1, 4, 50_000])})
         check(session, model, {"x": real(1), "sizes": np.array([1, 4, 400])})
     assert [split.bounds["y"] for split in loads[1:]] == [450]
 

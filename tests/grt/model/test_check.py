@@ -88,7 +88,7 @@ def test_obstacles_of_the_whole_model_are_listed_with_the_rest(opset, causes):
 
 def test_a_model_that_is_too_large_as_a_whole_has_that_obstacle():
     model = graph_model([make_node("Neg", ["x"], ["y"])], {})
-    model.graph.input.append(helper.make_tensor_value_info("x", TensorProto.FLOAT, [500_000_000]))
+    model.graph.input.append(helper.make_tensor_value_info("x", TensorProto.FLOAT, [150_000_000_000]))
     (obstacle,) = found(model).obstacles
     assert "GPU memory" in obstacle.message
 

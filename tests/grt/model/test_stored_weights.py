@@ -112,6 +112,14 @@ def test_a_small_part_of_a_widened_weight_is_folded():
     assert assert_matches_oracle(g.model(y), {"x": g.x}).weight_bytes == g.x.nbytes
 
 
+def test_default_bounds_stay_within_modest_memory_and_a_model_need_not():
+    g = Writer()
+    zeros = g("ConstantOfShape", g.input(np.array([2])))
+    model = Model.load(g.model(g("Expand", zeros, np.array([1 << 19, 1]))))
+    assert list(model.split().bounds.values()) == [1024]  # 2 GiB, where 4096 would take 8
+    assert compiled(model.split(bounds={"*": 4096})).region_sizes[Region.OUTPUTS] == 8 << 30
+
+
 def test_a_later_version_of_the_split_is_refused():
     model = Model.load(narrow_model("Gemm")[0])
     spec = skeleton.decode_input_spec(model.split().input_spec)
