@@ -46,9 +46,12 @@ ITEM_SIZES = {
     "int64": 8,
     "uint64": 8,
     "float16": 2,
+    "bfloat16": 2,
     "float32": 4,
     "float64": 8,
 }
+# Main ops that sum or compare widen these to float32 first, so their operands may differ in width.
+NARROW_FLOATS = ("float16", "bfloat16")
 
 
 class _Encoded(msgspec.Struct, array_like=True, frozen=True):

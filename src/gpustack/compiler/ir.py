@@ -15,7 +15,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
-from gpuspec.shaders import ITEM_SIZES, Convolution, MainOp, Reduction, Shape, Window
+from gpuspec.shaders import ITEM_SIZES, NARROW_FLOATS, Convolution, MainOp, Reduction, Shape, Window
 from gpuspec.size_formulas import varying_sizes
 from gpuspec.sizes import SizeVaries, exceeds, varies
 from gpustack.compiler.assumptions import equal
@@ -178,7 +178,7 @@ class Buffer:
     buffer is `known` if it can be computed without the model's inputs.
     """
 
-    __slots__ = ("count", "is_table", "kernels", "known", "label", "rearranged", "replaces", "role", "size")
+    __slots__ = ("count", "is_table", "kernels", "known", "label", "read_in_place", "rearranged", "replaces", "role", "size")
 
     def __init__(self, size: int, kernels: Sequence[Kernel] = (), known: bool = True) -> None:
         self.size = size  # in bytes; if it varies, this is the most
@@ -189,6 +189,7 @@ class Buffer:
         self.label = ""  # the operator that it was made for
         self.replaces: Buffer | None = None  # an input whose place it may take, since it is that one updated
         self.role = ""  # replaces the operator as the label, if the buffer only changes a layout
+        self.read_in_place = False  # whether a reader needs it as it is, so that a packed copy would be a second
         self.rearranged: dict[Hashable, Tensor] = {}  # copies in other layouts, for their readers to share
 
     def sources(self) -> list[Buffer]:
@@ -218,8 +219,8 @@ def channels_last_strides(shape: Shape) -> Shape:
 def has_channels_last(value: Value) -> bool:
     """Returns whether a tensor has axis 1 innermost, or whether a term should be stored that way.
 
-    A term follows the tensors that it is computed from, but a float32 convolution always has its channels
-    last.
+    A term follows the tensors that it is computed from, but a convolution that sums in float32 always has its
+    channels last.
     """
     if value.rank < 3 or not (exceeds(value.shape[1], 1) and exceeds(math.prod(value.shape[2:]), 1)):
         return False
@@ -227,7 +228,7 @@ def has_channels_last(value: Value) -> bool:
         return value.strides[1] == 1 and all(value.strides[2:])
     term = _as_term(value)
     if term.call and isinstance(term.call.main_op, Convolution):
-        return term.dtype == "float32" or has_channels_last(term.call.operands[0])
+        return accumulator(term.dtype) == "float32" or has_channels_last(term.call.operands[0])
     if term.call:
         return isinstance(term.call.main_op, Window | Reduction) and has_channels_last(term.call.operands[0])
     return any(load.shape == term.shape and has_channels_last(load) for load in term.loads)
@@ -291,7 +292,7 @@ def cast(value: Value, dtype: str) -> Value:
 
 def accumulator(dtype: str) -> str:
     """Returns the type in which to compute on values of `dtype` before rounding back to it."""
-    return "float32" if dtype == "float16" else dtype
+    return "float32" if dtype in NARROW_FLOATS else dtype
 
 
 def widened(value: Value) -> Value:

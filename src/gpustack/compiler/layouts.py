@@ -1,17 +1,17 @@
 """Chooses the memory layouts in which convolutions, pools and matrix products read their operands fastest.
 
 Images get their channels innermost, and weights are packed as `gpuspec.filter_packing` describes. Only
-float32 is worth this. A copy that is made from weights alone is computed once, by the set-up jobs, and all of
-its readers share it.
+floats of up to 32 bits are worth this, and they keep their width. A copy that is made from weights alone is
+computed once, by the set-up jobs, and all of its readers share it.
 """
 
 import math
 from collections.abc import Callable, Hashable
 
 from gpuspec.filter_packing import PANEL, packed_shape
-from gpuspec.shaders import MAX_RANK, Geometry, Pack, Shape
+from gpuspec.shaders import MAX_RANK, NARROW_FLOATS, Geometry, Pack, Shape
 from gpuspec.sizes import exceeds, upper, varies
-from gpustack.compiler.ir import Tensor, Value, channels_last_strides, copy, dense_strides, main_op
+from gpustack.compiler.ir import Tensor, Value, accumulator, channels_last_strides, copy, dense_strides, main_op
 from gpustack.compiler.views import transpose
 
 THIN = 4  # up to this many rows, a product's speed is limited by reading its weights, in whatever layout
@@ -22,11 +22,11 @@ _FETCH_COST = 12  # fetching a filter from memory takes about as long as using i
 
 
 def channels_last(images: Value) -> Value:
-    """Returns float32 images with their channels innermost, copying them if needed.
+    """Returns images of floats with their channels innermost, copying them if needed.
 
-    Others stay as they are.
+    Doubles and integers stay as they are.
     """
-    if images.dtype != "float32" or not exceeds(images.shape[1], 1) or not images.count:
+    if accumulator(images.dtype) != "float32" or not exceeds(images.shape[1], 1) or not images.count:
         return images
     strides = channels_last_strides(images.shape)
     if not isinstance(images, Tensor):
@@ -50,7 +50,7 @@ def depthwise_filters(filters: Tensor) -> Tensor:
 def worth_packing(filters: Tensor, groups: int = 1) -> bool:
     """Returns whether the filters can be packed, without too much padding."""
     if (
-        filters.dtype != "float32"
+        accumulator(filters.dtype) != "float32"
         or not filters.count
         or varies(*filters.shape)
         or filters.rank + 2 > MAX_RANK
@@ -77,14 +77,19 @@ def packed(filters: Tensor, groups: int = 1, tile: int = 0) -> Tensor:
 def packed_matrix(a: Value, b: Value) -> Tensor | None:
     """Returns `b` packed for the product of `a` and `b`, or None unless it is a weight and packing pays.
 
-    A product of at most `THIN` rows uses a packed copy only if another product has made one already, so that
-    the set-up keeps a single copy of the weight.
+    The set-up should keep a single copy of a weight. So a product of at most `THIN` rows uses a packed copy
+    only if another product has made one already, and none is made of a weight that is read in place.
     """
     if b.rank != 2:
         return None
     filters = transpose(b, (1, 0))
+    if made := filters.buffer.rearranged.get(_copy_key(filters, (1, 0))):
+        return made
     if upper(math.prod(a.shape[:-1])) <= THIN:
-        return filters.buffer.rearranged.get(_copy_key(filters, (1, 0)))
+        filters.buffer.read_in_place |= filters.dtype in NARROW_FLOATS
+        return None
+    if filters.buffer.read_in_place:
+        return None
     return packed(filters) if filters.known and worth_packing(filters) else None
 
 
@@ -92,9 +97,11 @@ def winograd_tile(filters: Tensor, geometry: Geometry, groups: int, shape: Shape
     """Returns the cheapest Winograd tile size for a convolution whose result has `shape`, or 0 for none.
 
     Filters that a job computes never use Winograd, since they may hold integers, whose sums must stay exact.
+    Nor do filters of 16 bits, whose transform would take up to ten times their memory.
     """
     plain = geometry.size == (3, 3) and geometry.strides == geometry.dilations == (1, 1)
-    if not plain or filters.buffer.kernels or min(filters.shape[1], shape[1] // groups) < PANEL:
+    stored_as_float32 = filters.dtype == "float32" and not filters.buffer.kernels
+    if not (plain and stored_as_float32) or min(filters.shape[1], shape[1] // groups) < PANEL:
         return 0
 
     def cost(tile: int) -> int:

@@ -23,6 +23,7 @@ from gpustack.compiler.ir import (
     stored,
     widened,
 )
+from gpustack.compiler.narrow_weights import unwidened
 from gpustack.compiler.operators.conv_transpose_phases import Phases, interleave, phase_sets
 from gpustack.compiler.operators.padding import pad_with_constant
 from gpustack.compiler.operators.reduction import reduce
@@ -168,12 +169,13 @@ def _convolution(x: Value, filters: Value, groups: int, sliding: SlidingWindow) 
     shape = (x.shape[0], filters.shape[0], *positions)
     kind = Convolution(sliding.geometry, groups)
     images = sliding.crop(x)
-    weights = stored(filters)
+    weights = stored(unwidened(filters))
     if groups == x.shape[1] == shape[1] > 1:
         images = layouts.for_windows(images)
         weights = layouts.depthwise_filters(weights)
     elif not weights.known and sliding.geometry.is_wide(positions):
-        pass  # packing would cost more than the few times that each element is used
+        # Packing would cost more than the few times that each element is used.
+        images, weights = widened(images), stored(widened(weights))
     elif layouts.worth_packing(weights, groups):
         tile = layouts.winograd_tile(weights, sliding.geometry, groups, shape)
         kind = Convolution(sliding.geometry, groups, packed=True, tile=tile, keeps_taps=bool(tile))

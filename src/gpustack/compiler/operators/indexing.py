@@ -14,7 +14,8 @@ from gpustack.compiler import views
 from gpustack.compiler.assumptions import at_most, equal, filled_unless_empty, not_negative, same_shape
 from gpustack.compiler.call import Call, distinct_axes, one_axis, required
 from gpustack.compiler.dtypes import INDICES
-from gpustack.compiler.ir import BAD_INDEX, Value, apply, cast, compare, constant, index, main_op, where
+from gpustack.compiler.ir import BAD_INDEX, Value, apply, cast, compare, constant, index, main_op, stored, where
+from gpustack.compiler.narrow_weights import unwidened
 from gpustack.compiler.operators.size_demands import is_multiple
 from gpustack.compiler.spans import span
 from gpustack.compiler.table import operator
@@ -27,7 +28,9 @@ def gather(data: Value, indices: Value, axis: int) -> Value:
     """Selects whole slices along an axis, as ONNX's Gather does."""
     shape = data.shape[:axis] + indices.shape + data.shape[axis + 1 :]
     _check_not_empty(data, indices, axis)
-    return main_op(shaders.Gather(axis), (data, indices, BAD_INDEX), data.dtype, shape)
+    table = stored(unwidened(data))
+    table.buffer.read_in_place = True
+    return cast(main_op(shaders.Gather(axis), (table, indices, BAD_INDEX), table.dtype, shape), data.dtype)
 
 
 def pick(data: Value, indices: Value, axis: int) -> Value:

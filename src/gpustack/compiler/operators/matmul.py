@@ -6,6 +6,7 @@ from gpustack.compiler.call import Call
 from gpustack.compiler.dtypes import FLOATS, NUMBERS, integer_range
 from gpustack.compiler.ir import Value, accumulator, broadcast_shapes, cast, main_op, same_type, widened
 from gpustack.compiler.layouts import packed_matrix
+from gpustack.compiler.narrow_weights import unwidened
 from gpustack.compiler.table import operator
 from gpustack.compiler.views import broadcasts_to, reshape, transpose
 from gpustack.skeleton import SkeletonError
@@ -17,6 +18,7 @@ def product(a: Value, b: Value) -> Value:
         raise SkeletonError(f"shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied")
     shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     dtype = accumulator(same_type(a, b))
+    a, b = unwidened(a), unwidened(b)
     packed = packed_matrix(a, b)
     return main_op(MatrixProduct(packed=bool(packed)), (a, packed or b), dtype, shape)
 

@@ -53,7 +53,7 @@ def _read_stash_type(call: Call) -> str:
     """Takes the stash_type attribute, which is the precision that the node requests for its statistics."""
     code = call.integer("stash_type", 1)
     if BY_ONNX_CODE.get(code) not in FLOATS:
-        raise SkeletonError(f"stash_type={code} is not supported, only float16, float32 and float64")
+        raise SkeletonError(f"stash_type={code} is not supported, only floats of 16 to 64 bits")
     return BY_ONNX_CODE[code]
 
 

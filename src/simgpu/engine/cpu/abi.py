@@ -17,6 +17,7 @@ MAX_STEPS = 2 * MAX_VALUES
 SPATIAL = 3
 # `enum type`, `enum op` and `enum combine`. Shaders store the op MAIN_OP under the name "head".
 TYPES = {"float32": 0, "int32": 0, "bool": 1, "int8": 2, "uint8": 3, "int64": 4, "float16": 5, "bfloat16": 6}
+FLOAT_TYPES = ("float32", "float16", "bfloat16")  # those that the C computes with, in single precision
 OPS = (
     *("head", "load", "constant"),
     *("add", "sub", "mul", "div", "max", "min", "fmax", "pow", "equal", "less", "less_equal"),
@@ -138,7 +139,7 @@ class CImages(CStructure):
 
     _fields_ = (
         ("data", c_void_p),
-        *int64_fields("count image_step channels channel_step"),
+        *int64_fields("type count image_step channels channel_step"),
         ("axes", CAxis * SPATIAL),
     )
 
@@ -146,7 +147,7 @@ class CImages(CStructure):
 class CWindow(CStructure):
     """A pool or a depthwise convolution."""
 
-    _fields_ = (("images", CImages), ("combine", c_int64), ("filters", c_void_p))
+    _fields_ = (("images", CImages), ("combine", c_int64), ("filters", c_void_p), ("filter_type", c_int64))
 
 
 class CPanels(CStructure):
@@ -154,7 +155,7 @@ class CPanels(CStructure):
 
     _fields_ = (
         ("data", c_void_p),
-        *int64_fields("groups filters tile keeps_taps group_step panel_step position_step"),
+        *int64_fields("type groups filters tile keeps_taps group_step panel_step position_step"),
     )
 
 
@@ -192,6 +193,7 @@ class CProduct(CStructure):
     _fields_ = (
         ("a", c_void_p),
         ("b", c_void_p),
+        *int64_fields("a_type b_type"),
         *int64_fields("packed height depth a_row_step a_depth_step b_depth_step b_column_step axes"),
         *((name, ByAxis) for name in ("sizes", "a_steps", "b_steps")),
     )
@@ -208,7 +210,7 @@ class CLookup(CStructure):
 
     _fields_ = (
         *((name, c_void_p) for name in ("data", "indices", "flag")),
-        *int64_fields("wide count index_step length table_step row_step column_step"),
+        *int64_fields("type wide count index_step length table_step row_step column_step"),
     )
 
 

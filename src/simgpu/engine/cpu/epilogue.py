@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuspec.shaders import Instruction
+from gpuspec.shaders import NARROW_FLOATS, Instruction
 from gpuspec.sizes import varies
 from simgpu.engine.cpu import abi
 from simgpu.engine.cpu.address_spans import UnsupportedInC, require
@@ -23,9 +23,7 @@ _BINARY = (*abi.OPS[abi.OPS.index("add") : abi.OPS.index("add int32")], "and", "
 _ARITIES = dict.fromkeys(_UNARY, 1) | dict.fromkeys(_BINARY, 2) | {"where": 3}
 _COMPARISONS = ("equal", "less", "less_equal")
 _LOGIC = {"and": "min", "or": "max"}  # the C holds booleans as the floats 0 and 1
-_NARROW = ("float16", "bfloat16")
-_FLOATS = ("float32", *_NARROW)
-_EXACT = (*_FLOATS, "bool", "int8", "uint8")  # a float holds any value of these
+_EXACT = (*abi.FLOAT_TYPES, "bool", "int8", "uint8")  # a float holds any value of these
 # Given values that 16 bits can hold, these give another.
 _NEVER_ROUNDED = ("load", "where", "max", "min", "fmax", "neg", "abs", "floor", "ceil", "round")
 
@@ -73,7 +71,7 @@ def _translate(
         if source == target:
             return value
         # An int64 is loaded as a float, and an int32 loses bits in one.
-        require(target in (*_EXACT, "int32") and (source not in ("int32", "int64") or target in _FLOATS))
+        require(target in (*_EXACT, "int32") and (source not in ("int32", "int64") or target in abi.FLOAT_TYPES))
         if source == "int32":
             value = emit("from int32", value)
         if target == "bool":
@@ -94,11 +92,11 @@ def _translate(
         else:
             step = _translate_instruction(instruction, args, types, inputs, head)
             value = emit(step.op, *step.args, immediate=step.immediate)
-            if instruction.dtype in _NARROW and not _is_rounded(step, instruction.dtype):
+            if instruction.dtype in NARROW_FLOATS and not _is_rounded(step, instruction.dtype):
                 value = emit(f"to {instruction.dtype}", value)
             step_numbers.append(value)
     require(step_numbers[-1] == len(steps) - 1 and output in (*_EXACT, "int32"))
-    if output in _NARROW and steps[-1] == EpilogueStep(f"to {output}", (len(steps) - 2,)):
+    if output in NARROW_FLOATS and steps[-1] == EpilogueStep(f"to {output}", (len(steps) - 2,)):
         steps.pop()  # The store rounds.
     require(len(steps) <= abi.MAX_STEPS)
     return Epilogue(tuple(steps), _encode(steps))
@@ -126,13 +124,13 @@ def _translate_instruction(
     """Returns the one step that does what the instruction does, given its arguments' steps and dtypes."""
     op, dtype, immediate = instruction.op, instruction.dtype, instruction.immediate
     if op == "head":  # the stored name for the main op's result
-        require(dtype == head or (head == "float32" and dtype in _NARROW))
+        require(dtype == head or (head == "float32" and dtype in NARROW_FLOATS))
         return EpilogueStep("head")
     if op == "load":
         require(immediate in range(len(inputs)) and inputs[int(immediate)] == dtype and dtype in abi.TYPES)
         return EpilogueStep("load", immediate=int(immediate))
     if op == "constant":
-        require(dtype in _FLOATS or (dtype in _EXACT and immediate in (0, 1)))
+        require(dtype in abi.FLOAT_TYPES or (dtype in _EXACT and immediate in (0, 1)))
         if dtype == "float16" and not varies(immediate):  # Going through a float would round it twice.
             with np.errstate(over="ignore"):
                 immediate = float(np.float16(immediate))
@@ -146,7 +144,7 @@ def _translate_instruction(
         require(types == ["bool", dtype, dtype] and dtype in (*_EXACT, "int32"))
     elif {*types, dtype} == {"int32"} and op in ("add", "sub", "mul"):
         return EpilogueStep(f"{op} int32", args)
-    elif set(types) != {dtype} or dtype not in _FLOATS:
+    elif set(types) != {dtype} or dtype not in abi.FLOAT_TYPES:
         raise UnsupportedInC
     return EpilogueStep(_LOGIC.get(op, op), args)
 

@@ -47,7 +47,7 @@ def describe(main_op: shaders.MainOp, operands: Sequence[AddressSpan], shape: Sh
             return blocks.describe_lookup(main_op, operands, shape)
         case shaders.Attention():
             return attention.describe(main_op, operands, shape)
-    require(all(operand.dtype == "float32" for operand in operands))
+    require(all(operand.dtype in abi.FLOAT_TYPES for operand in operands))
     match main_op, operands:
         case shaders.Convolution(packed=True), [images, filters]:
             return MainOpPlan(
@@ -74,7 +74,7 @@ def describe(main_op: shaders.MainOp, operands: Sequence[AddressSpan], shape: Sh
 
 def describe_packing(main_op: shaders.Pack, filters: AddressSpan, result: AddressSpan) -> abi.CPacking:
     """Returns the structure of a `Pack`, which writes to `result` itself and has no epilogue."""
-    require(filters.dtype == result.dtype == "float32" and len(filters.shape) >= 2)
+    require(filters.dtype == result.dtype and filters.dtype in abi.FLOAT_TYPES and len(filters.shape) >= 2)
     panels = _describe_panels(result, filters.shape, main_op)
     tap_step = uniform_step(filters.shape[2:], filters.strides[2:], 0)
     taps = math.prod(filters.shape[2:])
@@ -101,7 +101,7 @@ def _describe_images(
     absent = [abi.CAxis(1, 0, 1, 1, 1, 1, 0)] * (abi.SPATIAL - rank)
     channel_step = images.strides[1] if images.shape[1] > 1 else 1
     return abi.CImages(
-        images.address, shape[0], images.strides[0], images.shape[1], channel_step, (*absent, *axes)
+        images.address, abi.TYPES[images.dtype], shape[0], images.strides[0], images.shape[1], channel_step, (*absent, *axes)
     )
 
 
@@ -114,12 +114,13 @@ def _describe_panels(
         require(packed.shape == packed_shape(filters, groups, tile, keeps_taps))
     except ValueError:
         raise UnsupportedInC from None
+    require(packed.dtype == "float32" or not tile)
     # The axes from this one on must be dense.
     dense = len(packed.shape) - 2 if tile else 2
     require(uniform_step(packed.shape[dense:], packed.strides[dense:], 1) == 1)
     position_step = uniform_step(packed.shape[2:dense], packed.strides[2:dense], 0)
     return abi.CPanels(
-        packed.address, groups, filters[0] // groups, tile, keeps_taps, *packed.strides[:2], position_step
+        packed.address, abi.TYPES[packed.dtype], groups, filters[0] // groups, tile, keeps_taps, *packed.strides[:2], position_step
     )
 
 
@@ -132,7 +133,7 @@ def _describe_convolution(
     unpacked_shape = (shape[1], described.channels // main_op.groups, *geometry.size)
     require(math.prod(unpacked_shape[1:]) <= _MAX_DEPTH)
     if main_op.tile:
-        require(geometry.strides == geometry.dilations == (1, 1))
+        require(images.dtype == "float32" and geometry.strides == geometry.dilations == (1, 1))
         require(described.channel_step == 1 and unpacked_shape[1] >= PANEL)
     return abi.CConvolution(described, _describe_panels(filters, unpacked_shape, main_op))
 
@@ -144,7 +145,7 @@ def _describe_correlation(
     described = _describe_images(
         images, main_op.geometry, shape, max_taps=1 << 30
     )  # it keeps no window in scratch
-    require(main_op.geometry.is_wide(shape[2:]))
+    require(images.dtype == filters.dtype == "float32" and main_op.geometry.is_wide(shape[2:]))
     require(main_op.groups > 0 and described.channels % main_op.groups == shape[1] % main_op.groups == 0)
     require(filters.shape == (shape[1], described.channels // main_op.groups, *main_op.geometry.size))
     tap_steps = (0, 0, *filters.strides[2:])[-abi.SPATIAL :]
@@ -168,7 +169,7 @@ def _describe_depthwise(
         and filters.shape == (shape[1], 1, *main_op.geometry.size)
     )
     require(uniform_step((*filters.shape[1:], shape[1]), (*filters.strides[1:], filters.strides[0]), 1) == 1)
-    return abi.CWindow(described, abi.COMBINATIONS.index("weighted sum"), filters.address)
+    return abi.CWindow(described, abi.COMBINATIONS.index("weighted sum"), filters.address, abi.TYPES[filters.dtype])
 
 
 def _describe_product(
@@ -198,6 +199,8 @@ def _describe_product(
     return abi.CProduct(
         a=a.address,
         b=b.address,
+        a_type=abi.TYPES[a.dtype],
+        b_type=abi.TYPES[b.dtype],
         packed=main_op.packed,
         height=rows.size,
         depth=depth,
@@ -217,7 +220,7 @@ def _describe_lookup(
 ) -> abi.CLookup:
     """Describes a `Gather` of whole rows, which is one along the last axis but one."""
     require(
-        data.dtype == "float32" and indices.dtype in ("int32", "int64") and 0 <= axis == len(data.shape) - 2
+        data.dtype in abi.FLOAT_TYPES and indices.dtype in ("int32", "int64") and 0 <= axis == len(data.shape) - 2
     )
     require((flag.dtype, flag.shape) == ("uint32", ()))
     require(shape == (*data.shape[:axis], *indices.shape, data.shape[-1]))
@@ -225,6 +228,7 @@ def _describe_lookup(
         data=data.address,
         indices=indices.address,
         flag=flag.address,
+        type=abi.TYPES[data.dtype],
         wide=indices.dtype == "int64",
         count=math.prod(indices.shape),
         index_step=uniform_step(indices.shape, indices.strides, 0),

@@ -4,7 +4,8 @@
  * Each result position is a row, and each filter a column. A task copies the windows of a few positions into
  * scratch, each as one row [taps][channels of the group] with zeros for the padding. That is the order of the
  * weights in a panel, so multiply.c does the rest. Only a cache's worth of rows is unfolded at a time. A 1 x
- * 1 convolution of images whose channels are last needs no copy, since its pixels already are such rows. */
+ * 1 convolution of float32 images whose channels are last needs no copy, since its pixels already are such
+ * rows. */
 #include "kernels.h"
 
 enum { MAX_ROWS = 96, MIN_ROWS = 12, CACHED_FLOATS = 64 << 10 };
@@ -30,7 +31,8 @@ static int64_t pointwise_step(const struct images *images)
 			return 0;
 		step = step ? step : axis->step, span = axis->step * axis->length;
 	}
-	if (images->channel_step != 1 || (images->count > 1 && step && images->image_step != span))
+	if (images->type != WORD || images->channel_step != 1 ||
+	    (images->count > 1 && step && images->image_step != span))
 		return 0;
 	return step ? step : images->image_step;
 }
@@ -45,7 +47,7 @@ static void unfold(const struct plan *plan, int64_t group, int64_t row, int64_t 
 	int64_t number = row / xs->positions, position = row % xs->positions;
 	for (; rows; number++, position = 0) {
 		struct line line = line_at(images, number);
-		const float *image = line.image + group * channels * step;
+		const void *image = float_at(line.image, images->type, group * channels * step);
 		int64_t lines_inside = (line.z.end - line.z.first) * (line.y.end - line.y.first);
 		for (; rows && position < xs->positions; rows--, position++, to += plan->depth) {
 			struct taps x = taps_at(xs, position);
@@ -55,13 +57,13 @@ static void unfold(const struct plan *plan, int64_t group, int64_t row, int64_t 
 				continue;
 			for (int64_t z = line.z.first; z < line.z.end; z++)
 				for (int64_t y = line.y.first; y < line.y.end; y++) {
-					const float *from =
-						image + tap_offset(zs, line.z, z) + tap_offset(ys, line.y, y);
+					int64_t from = tap_offset(zs, line.z, z) + tap_offset(ys, line.y, y);
 					float *taps = to + (z * ys->size + y) * xs->size * channels;
 					int64_t run = taps_adjoin ? x.end - x.first : 1;
 					for (int64_t tap = x.first; tap < x.end; tap += run)
-						copy_floats(taps + tap * channels, from + tap_offset(xs, x, tap), step,
-							    run * channels);
+						read_floats(taps + tap * channels,
+							    float_at(image, images->type, from + tap_offset(xs, x, tap)),
+							    images->type, step, run * channels);
 				}
 		}
 	}
@@ -75,15 +77,13 @@ static void convolution_task(const void *argument, int64_t task, struct worker *
 	int64_t row = task % t->row_blocks * t->rows, rest = task / t->row_blocks;
 	int64_t column = rest % t->column_blocks * t->columns, group = rest / t->column_blocks;
 	float *strip = worker->scratch, *unfolded = strip + t->rows * STRIP;
-	struct factors f = {unfolded,
-			    panels->data + group * panels->group_step + column / PANEL * panels->panel_step,
-			    plan->depth,
-			    panels->panel_step,
-			    min_of(t->rows, plan->epilogue->rows - row),
-			    plan->depth,
-			    min_of(t->columns, panels->filters - column)};
+	struct factors f = {.a = unfolded, .a_step = plan->depth, .panel_step = panels->panel_step,
+			    .rows = min_of(t->rows, plan->epilogue->rows - row), .depth = plan->depth,
+			    .columns = min_of(t->columns, panels->filters - column)};
+	int64_t first_panel = group * panels->group_step + column / PANEL * panels->panel_step;
+	set_panels(&f, float_at(panels->data, panels->type, first_panel), panels->type);
 	if (plan->row_step) {
-		f.a = plan->main_op->images.data + row * plan->row_step + group * plan->channels;
+		f.a = (const float *)plan->main_op->images.data + row * plan->row_step + group * plan->channels;
 		f.a_step = plan->row_step;
 	} else {
 		unfold(plan, group, row, f.rows, unfolded);

@@ -105,7 +105,7 @@ static void correlation_task(const void *argument, int64_t task, struct worker *
 	column += group * op->filters;
 
 	for (int64_t channel = 0; channel < channels; channel++) {
-		s.images = op->images.data + image * op->images.image_step +
+		s.images = (const float *)op->images.data + image * op->images.image_step +
 			   (group * channels + channel) * op->images.channel_step;
 		for (s.z = 0; s.z < zs->size; s.z++)
 			for (s.y = 0; s.y < ys->size; s.y += max_lines)

@@ -9,7 +9,6 @@
  *
  * The commonest program, bias + residual + clamp, bypasses the interpreter and runs as one fused loop. */
 #include "functions.h"
-#include "halves.h"
 #include "kernels.h"
 
 enum { TASK_SIZE = 8192 };

@@ -8,7 +8,8 @@
  *
  * The planner has checked that all it describes lies inside the job's buffers, so the kernels do not check
  * again. Sizes are at least 1. A step is the distance between neighbours along an axis, in elements and not
- * in bytes. */
+ * in bytes. A main op's operand that has a `type` holds floats of any width: WORD, HALF or BFLOAT. Kernels
+ * compute in single precision. */
 #pragma once
 #include <stdint.h>
 
@@ -71,8 +72,8 @@ struct axis {
  * have leading axes of length 1. The results' rows are images by positions, and their columns are channels or
  * filters. */
 struct images {
-	const float *data;
-	int64_t count, image_step, channels, channel_step;
+	const void *data;
+	int64_t type, count, image_step, channels, channel_step;
 	struct axis axes[SPATIAL];
 };
 
@@ -82,16 +83,19 @@ enum combine { SUM, LARGEST, SMALLEST, WEIGHTED_SUM };
 struct window {
 	struct images images;
 	int64_t combine;
-	const float *filters; /* for a weighted sum: by tap, then by channel */
+	const void *filters; /* for a weighted sum: by tap, then by channel */
+	int64_t filter_type;
 };
 
 /* Filters that packing.c has laid out in panels of PANEL filters each. With a `tile` of 0, a panel is a dense
  * array [taps][channels][PANEL]. With a `tile` of 2 or 4, it holds the filters' Winograd transform: a dense
  * [channels][PANEL] for each of the (tile + 2)^2 positions, `position_step` apart. With `keeps_taps`, the
- * nine original taps follow those positions in the same form. */
+ * nine original taps follow those positions in the same form. With a `tile`, all operands are of single
+ * precision. */
 struct panels {
-	float *data;
-	int64_t groups, filters, tile, keeps_taps, group_step, panel_step, position_step; /* `filters` in each group */
+	void *data;
+	int64_t type, groups, filters; /* `filters` in each group */
+	int64_t tile, keeps_taps, group_step, panel_step, position_step;
 };
 
 /* The main op of convolution.c and winograd.c: a convolution with packed filters. */
@@ -101,16 +105,17 @@ struct convolution {
 };
 
 /* The main op of correlation.c. `data` holds unpacked filters [groups * filters, channels of a group,
- * window]. */
+ * window]. Both operands are of single precision. */
 struct correlation {
 	struct images images;
 	const float *data;
 	int64_t groups, filters, filter_step, channel_step, tap_steps[SPATIAL];
 };
 
-/* The main op of packing.c. It reads the filters at `data` and writes `panels`. `transform` is Winograd's G. */
+/* The main op of packing.c. It reads the filters at `data` and writes `panels`, of the same type. `transform`
+ * is Winograd's G. */
 struct packing {
-	const float *data;
+	const void *data;
 	int64_t channels, taps, filter_step, channel_step, tap_step;
 	float transform[MAX_SIDE][3];
 	struct panels panels;
@@ -119,8 +124,8 @@ struct packing {
 /* The main op of product.c: a stack of products of `a` [height, depth] and `b` [depth, columns]. The stack
  * has `axes` axes of `sizes`. A packed `b` is one matrix in dense panels. */
 struct product {
-	const float *a, *b;
-	int64_t packed, height, depth, a_row_step, a_depth_step, b_depth_step, b_column_step;
+	const void *a, *b;
+	int64_t a_type, b_type, packed, height, depth, a_row_step, a_depth_step, b_depth_step, b_column_step;
 	int64_t axes, sizes[MAX_AXES], a_steps[MAX_AXES], b_steps[MAX_AXES];
 };
 
@@ -134,10 +139,9 @@ struct reduction {
 /* The main op of lookup.c: each of `count` indices picks one of the `length` rows of each table. The indices
  * are int64 if `wide`, and otherwise int32. The results' rows are tables by indices. */
 struct lookup {
-	const float *data;
-	const void *indices;
+	const void *data, *indices;
 	uint32_t *flag;
-	int64_t wide, count, index_step, length, table_step, row_step, column_step;
+	int64_t type, wide, count, index_step, length, table_step, row_step, column_step;
 };
 
 enum wide_type { WIDE_BOOL, WIDE_INT32, WIDE_INT64, WIDE_FLOAT };

@@ -9,6 +9,7 @@
 #include <stdbool.h>
 #include <string.h>
 
+#include "halves.h"
 #include "job.h"
 #include "vector.h"
 
@@ -41,11 +42,26 @@ void run_epilogue(const struct epilogue *, struct worker *, struct block);
 int64_t row_offset(const struct epilogue *, const struct view *, int64_t row);
 
 /* multiply.c. These compute c = a b. `a` has dense rows, `a_step` apart, and `b` is in panels, `panel_step`
- * apart. Each row of c is written up to a whole number of panels. */
+ * apart. If `b_type` is HALF or BFLOAT, the panels are at `narrow_b` instead. Each row of c is written up to a
+ * whole number of panels. */
 struct factors {
 	const float *a, *b;
 	int64_t a_step, panel_step, rows, depth, columns;
+	const half *narrow_b;
+	int64_t b_type;
 };
+
+INLINE const void *panels_of(const struct factors *f) { return f->b_type == WORD ? (const void *)f->b : f->narrow_b; }
+
+INLINE void set_panels(struct factors *f, const void *panels, int64_t type)
+{
+	f->b_type = type;
+	if (type == WORD)
+		f->b = panels;
+	else
+		f->narrow_b = panels;
+}
+
 enum { STRIP = 64 }; /* how many columns are multiplied before the epilogue runs on them */
 void multiply(struct factors, float *c, int64_t c_step);
 void multiply_with_epilogue(struct factors, const struct epilogue *, struct worker *, float *strip, int64_t row,
@@ -61,6 +77,8 @@ struct tiling tile_product(const struct engine *, int64_t products, int64_t rows
 /* packing.c */
 void pack_panel(float *panel, const float *from, int64_t depth, int64_t depth_step, int64_t filters,
 		int64_t filter_step);
+void pack_panel_as(int64_t type, void *panel, const void *from, int64_t depth, int64_t depth_step, int64_t filters,
+		   int64_t filter_step);
 
 /* The kernels, which engine_run picks by the job's kind. run_convolution calls run_winograd. */
 bool run_elementwise(struct engine *, const struct job *);
@@ -103,7 +121,7 @@ INLINE int64_t tap_offset(const struct axis *axis, struct taps taps, int64_t tap
 
 /* A line of window positions along the last axis, x: its image, and the taps along z and y that they share. */
 struct line {
-	const float *image;
+	const void *image;
 	struct taps z, y;
 };
 
@@ -111,7 +129,7 @@ INLINE struct line line_at(const struct images *images, int64_t number)
 {
 	const struct axis *axes = images->axes;
 	int64_t plane = number / axes[1].positions;
-	return (struct line){images->data + plane / axes[0].positions * images->image_step,
+	return (struct line){float_at(images->data, images->type, plane / axes[0].positions * images->image_step),
 			     taps_at(&axes[0], plane % axes[0].positions),
 			     taps_at(&axes[1], number % axes[1].positions)};
 }

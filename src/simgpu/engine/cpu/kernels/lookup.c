@@ -17,7 +17,7 @@ struct plan {
 };
 
 /* Returns the table's row that this row of the results is a copy of. */
-static const float *row_at(const struct lookup *lookup, int64_t row)
+static const void *row_at(const struct lookup *lookup, int64_t row)
 {
 	int64_t at = row % lookup->count * lookup->index_step;
 	/* Read once, since a hostile shader can have another worker change it. */
@@ -28,7 +28,7 @@ static const float *row_at(const struct lookup *lookup, int64_t row)
 		atomic_store((_Atomic uint32_t *)lookup->flag, 1);
 		index = index < 0 ? 0 : lookup->length - 1;
 	}
-	return lookup->data + row / lookup->count * lookup->table_step + index * lookup->row_step;
+	return float_at(lookup->data, lookup->type, row / lookup->count * lookup->table_step + index * lookup->row_step);
 }
 
 static void lookup_task(const void *argument, int64_t task, struct worker *worker)
@@ -38,10 +38,10 @@ static void lookup_task(const void *argument, int64_t task, struct worker *worke
 	int64_t first = task / plan->column_blocks * plan->rows, column = task % plan->column_blocks * plan->columns;
 	int64_t rows = min_of(plan->rows, epilogue->rows - first),
 		columns = min_of(plan->columns, epilogue->columns - column);
-	int64_t width = round_up(columns, LANES), step = plan->main_op->column_step;
+	int64_t width = round_up(columns, LANES), step = plan->main_op->column_step, type = plan->main_op->type;
 	for (int64_t row = 0; row < rows; row++)
-		copy_floats(worker->scratch + row * width, row_at(plan->main_op, first + row) + column * step, step,
-			    columns);
+		read_floats(worker->scratch + row * width,
+			    float_at(row_at(plan->main_op, first + row), type, column * step), type, step, columns);
 	run_epilogue(epilogue, worker, (struct block){worker->scratch, width, first, rows, column, columns});
 }
 

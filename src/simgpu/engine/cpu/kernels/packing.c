@@ -7,19 +7,100 @@
  * outlier is marked by a NaN as its first element, which makes winograd.c convolve that panel directly. */
 #include "kernels.h"
 
+/* Sixteen bytes, which every processor can shuffle. */
+typedef float four_floats __attribute__((vector_size(16), aligned(4), may_alias));
+typedef half eight_halves __attribute__((vector_size(16), aligned(2), may_alias));
+
+#ifdef __clang__
+#define SHUFFLE(a, b, index, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, index, ...) __builtin_shuffle(a, b, (index __attribute__((vector_size(16)))){__VA_ARGS__})
+#endif
+
+/* These two transpose a square, from rows that are `step` apart into a panel. Each round interleaves the first
+ * half of the rows with the second. */
+INLINE void transpose_floats(float *to, const float *from, int64_t step)
+{
+	four_floats rows[4], mixed[4];
+	UNROLLED for (int i = 0; i < 4; i++)
+		rows[i] = *(const four_floats *)(from + i * step);
+	UNROLLED for (int round = 0; round < 2; round++) {
+		UNROLLED for (int i = 0; i < 2; i++) {
+			mixed[2 * i] = SHUFFLE(rows[i], rows[i + 2], int32_t, 0, 4, 1, 5);
+			mixed[2 * i + 1] = SHUFFLE(rows[i], rows[i + 2], int32_t, 2, 6, 3, 7);
+		}
+		UNROLLED for (int i = 0; i < 4; i++)
+			rows[i] = mixed[i];
+	}
+	UNROLLED for (int i = 0; i < 4; i++)
+		*(four_floats *)(to + i * PANEL) = rows[i];
+}
+
+INLINE void transpose_halves(half *to, const half *from, int64_t step)
+{
+	eight_halves rows[8], mixed[8];
+	UNROLLED for (int i = 0; i < 8; i++)
+		rows[i] = *(const eight_halves *)(from + i * step);
+	UNROLLED for (int round = 0; round < 3; round++) {
+		UNROLLED for (int i = 0; i < 4; i++) {
+			mixed[2 * i] = SHUFFLE(rows[i], rows[i + 4], half, 0, 8, 1, 9, 2, 10, 3, 11);
+			mixed[2 * i + 1] = SHUFFLE(rows[i], rows[i + 4], half, 4, 12, 5, 13, 6, 14, 7, 15);
+		}
+		UNROLLED for (int i = 0; i < 8; i++)
+			rows[i] = mixed[i];
+	}
+	UNROLLED for (int i = 0; i < 8; i++)
+		*(eight_halves *)(to + i * PANEL) = rows[i];
+}
+
+INLINE void pack_items(char *panel, const char *from, int64_t depth, int64_t depth_step, int64_t filters,
+		       int64_t filter_step, const int size)
+{
+	const int side = 16 / size;
+	int64_t k = 0;
+	if (filters < PANEL)
+		memset(panel, 0, depth * PANEL * size);
+	else if (filter_step == 1)
+		for (; k < depth; k++) {
+			char line[PANEL * sizeof(float)]; /* A hostile shader's operands may overlap its result. */
+			memcpy(line, from + k * depth_step * size, PANEL * size);
+			memcpy(panel + k * PANEL * size, line, PANEL * size);
+		}
+	else if (depth_step == 1)
+		for (; k + side <= depth; k += side)
+			UNROLLED for (int j = 0; j < PANEL; j += side) {
+				void *to = panel + (k * PANEL + j) * size;
+				const void *square = from + (k + j * filter_step) * size;
+				if (size == sizeof(float))
+					transpose_floats(to, square, filter_step);
+				else
+					transpose_halves(to, square, filter_step);
+			}
+#define COPY(j) memmove(panel + (k * PANEL + j) * size, from + (k * depth_step + j * filter_step) * size, size)
+	for (; k < depth; k++)
+		if (filters == PANEL)
+			UNROLLED for (int j = 0; j < PANEL; j++)
+				COPY(j);
+		else
+			for (int j = 0; j < filters; j++)
+				COPY(j);
+}
+
 /* Copies up to PANEL strided filters of `depth` weights into a dense [depth][PANEL], padded with zeros. */
 void pack_panel(float *panel, const float *from, int64_t depth, int64_t depth_step, int64_t filters,
 		int64_t filter_step)
 {
-	if (filters < PANEL)
-		memset(panel, 0, depth * sizeof(float[PANEL]));
-	if (filters == PANEL && filter_step != 1)
-		for (int64_t k = 0; k < depth; k++)
-			UNROLLED for (int j = 0; j < PANEL; j++)
-				panel[k * PANEL + j] = from[k * depth_step + j * filter_step];
+	pack_items((char *)panel, (const char *)from, depth, depth_step, filters, filter_step, sizeof(float));
+}
+
+/* Does the same for weights of any width, which they keep. */
+void pack_panel_as(int64_t type, void *panel, const void *from, int64_t depth, int64_t depth_step, int64_t filters,
+		   int64_t filter_step)
+{
+	if (type == WORD)
+		pack_panel(panel, from, depth, depth_step, filters, filter_step);
 	else
-		for (int64_t k = 0; k < depth; k++)
-			copy_floats(panel + k * PANEL, from + k * depth_step, filter_step, filters);
+		pack_items(panel, from, depth, depth_step, filters, filter_step, sizeof(half));
 }
 
 /* The limits of `gpuspec.filter_packing`. */
@@ -70,14 +151,14 @@ static void transform_channel(const struct packing *p, const float *from, int64_
 	for (int64_t i = 0; i < side; i++)
 		for (int lane = 0; lane < PANEL; lane += LANES) {
 			const float *left = p->transform[i];
-			vec half[3];
+			vec partial[3];
 			UNROLLED for (int x = 0; x < 3; x++)
-				half[x] = left[0] * load(taps[0][x] + lane) + left[1] * load(taps[1][x] + lane) +
-					  left[2] * load(taps[2][x] + lane);
+				partial[x] = left[0] * load(taps[0][x] + lane) + left[1] * load(taps[1][x] + lane) +
+					     left[2] * load(taps[2][x] + lane);
 			for (int64_t j = 0; j < side; j++) {
 				const float *right = p->transform[j];
 				store(to + (i * side + j) * p->panels.position_step + lane,
-				      right[0] * half[0] + right[1] * half[1] + right[2] * half[2]);
+				      right[0] * partial[0] + right[1] * partial[1] + right[2] * partial[2]);
 			}
 		}
 }
@@ -100,14 +181,16 @@ static void packing_task(const void *argument, int64_t task, struct worker *work
 	int64_t group_panels = ceil_div(panels->filters, PANEL), group = task / group_panels,
 		first = task % group_panels * PANEL;
 	int64_t filters = min_of(PANEL, panels->filters - first);
-	const float *from = p->data + (group * panels->filters + first) * p->filter_step;
-	float *to = panels->data + group * panels->group_step + task % group_panels * panels->panel_step;
+	int64_t type = panels->type, size = float_size(type);
+	const void *from = float_at(p->data, type, (group * panels->filters + first) * p->filter_step);
+	void *to = (char *)panels->data + (group * panels->group_step + task % group_panels * panels->panel_step) * size;
 	if (panels->tile)
 		transform_panel(p, from, filters, to);
 	else
 		for (int64_t tap = 0; tap < p->taps; tap++)
-			pack_panel(to + tap * p->channels * PANEL, from + tap * p->tap_step, p->channels,
-				   p->channel_step, filters, p->filter_step);
+			pack_panel_as(type, (char *)to + tap * p->channels * PANEL * size,
+				      float_at(from, type, tap * p->tap_step), p->channels, p->channel_step, filters,
+				      p->filter_step);
 }
 
 bool run_packing(struct engine *engine, const struct job *job)

@@ -39,10 +39,19 @@ static int64_t list_taps(const struct images *images, struct line line, struct t
 
 /* The window at one position, as `count` listed taps. */
 struct sweep {
-	const float *image, *filters;
+	const void *image, *filters;
+	int64_t type, filter_type;
 	const struct tap *taps;
 	int64_t count;
 };
+
+INLINE vec load_at(const void *data, int64_t type, int64_t at) { return load_as(float_at(data, type, at), type); }
+
+/* Returns one element, in every lane. */
+INLINE vec splat_at(const void *data, int64_t type, int64_t at)
+{
+	return splat(type == WORD ? ((const float *)data)[at] : gather_as(float_at(data, type, at), type, 0, 1)[0]);
+}
 
 INLINE void combine_vectors(struct sweep s, int64_t channel, float *to, const int combine, const int vectors)
 {
@@ -51,9 +60,9 @@ INLINE void combine_vectors(struct sweep s, int64_t channel, float *to, const in
 		results[i] = neutral(combine);
 	for (const struct tap *tap = s.taps; tap < s.taps + s.count; tap++)
 		UNROLLED for (int i = 0; i < vectors; i++) {
-			vec pixel = load(s.image + tap->pixel + channel + i * LANES);
+			vec pixel = load_at(s.image, s.type, tap->pixel + channel + i * LANES);
 			if (combine == WEIGHTED_SUM)
-				results[i] += pixel * load(s.filters + tap->filter + channel + i * LANES);
+				results[i] += pixel * load_at(s.filters, s.filter_type, tap->filter + channel + i * LANES);
 			else
 				results[i] = combined(combine, pixel, results[i]);
 		}
@@ -62,27 +71,34 @@ INLINE void combine_vectors(struct sweep s, int64_t channel, float *to, const in
 }
 
 /* Computes one position's results from `channel` to before `end`, with as many vectors at once as fit. */
-INLINE void combine_position(struct sweep s, int64_t channel, int64_t end, int64_t step, float *to, const int combine)
+INLINE void combine_position(struct sweep s, int64_t channel, int64_t end, int64_t step, float *to, const int combine,
+			     const bool narrow)
 {
 #define COMBINE_IN_GROUPS_OF(vectors)                                                                            \
 	for (; step == 1 && channel + vectors * LANES <= end; channel += vectors * LANES, to += vectors * LANES) \
 	combine_vectors(s, channel, to, combine, vectors)
-	COMBINE_IN_GROUPS_OF(WIDE);
+	if (!narrow)
+		COMBINE_IN_GROUPS_OF(WIDE);
 	COMBINE_IN_GROUPS_OF(4);
-	COMBINE_IN_GROUPS_OF(2);
+	if (!narrow)
+		COMBINE_IN_GROUPS_OF(2);
 	COMBINE_IN_GROUPS_OF(1);
 	for (; channel < end; channel++) {
 		vec result = neutral(combine);
 		for (const struct tap *tap = s.taps; tap < s.taps + s.count; tap++) {
-			vec pixel = splat(s.image[tap->pixel + channel * step]);
-			result = combine == WEIGHTED_SUM ? result + pixel * s.filters[tap->filter + channel]
-							 : combined(combine, pixel, result);
+			vec pixel = splat_at(s.image, s.type, tap->pixel + channel * step);
+			if (combine == WEIGHTED_SUM)
+				result += pixel * splat_at(s.filters, s.filter_type, tap->filter + channel);
+			else
+				result = combined(combine, pixel, result);
 		}
 		*to++ = result[0];
 	}
 }
 
-INLINE void window_task(const struct plan *plan, int64_t task, struct worker *worker, const int combine)
+/* Unless it is `narrow`, both operands are of single precision, and the loops test no type. */
+INLINE void window_task(const struct plan *plan, int64_t task, struct worker *worker, const int combine,
+			const bool narrow)
 {
 	const struct images *images = &plan->main_op->images;
 	const struct axis *xs = &images->axes[2];
@@ -92,7 +108,8 @@ INLINE void window_task(const struct plan *plan, int64_t task, struct worker *wo
 	     number < min_of((task + 1) * plan->lines_per_task, plan->lines); number++) {
 		struct line line = line_at(images, number);
 		struct taps listed = {0, -1, -1};
-		struct sweep sweep = {NULL, plan->main_op->filters, taps, 0};
+		struct sweep sweep = {NULL, plan->main_op->filters, narrow ? images->type : WORD,
+				      narrow ? plan->main_op->filter_type : WORD, taps, 0};
 		for (int64_t channel = 0; channel < images->channels; channel += MAX_CHANNELS) {
 			int64_t channels = min_of(MAX_CHANNELS, images->channels - channel),
 				width = round_up(channels, LANES);
@@ -102,9 +119,10 @@ INLINE void window_task(const struct plan *plan, int64_t task, struct worker *wo
 					struct taps x = taps_at(xs, first + row);
 					if (x.first != listed.first || x.end != listed.end)
 						sweep.count = list_taps(images, line, listed = x, taps);
-					sweep.image = line.image + (sweep.count ? tap_offset(xs, x, x.first) : 0);
+					sweep.image = float_at(line.image, sweep.type,
+							       sweep.count ? tap_offset(xs, x, x.first) : 0);
 					combine_position(sweep, channel, channel + channels, images->channel_step,
-							 block + row * width, combine);
+							 block + row * width, combine, narrow);
 				}
 				run_epilogue(plan->epilogue, worker,
 					     (struct block){block, width, number * xs->positions + first, rows, channel,
@@ -114,12 +132,14 @@ INLINE void window_task(const struct plan *plan, int64_t task, struct worker *wo
 	}
 }
 
-static void sum_task(const void *plan, int64_t task, struct worker *w) { window_task(plan, task, w, SUM); }
-static void max_task(const void *plan, int64_t task, struct worker *w) { window_task(plan, task, w, LARGEST); }
-static void weighted_sum_task(const void *plan, int64_t task, struct worker *w)
-{
-	window_task(plan, task, w, WEIGHTED_SUM);
-}
+#define TASK(name, combine, narrow) \
+	static void name(const void *plan, int64_t task, struct worker *w) { window_task(plan, task, w, combine, narrow); }
+TASK(sum, SUM, false) TASK(largest, LARGEST, false) TASK(weighted_sum, WEIGHTED_SUM, false)
+TASK(narrow_sum, SUM, true) TASK(narrow_largest, LARGEST, true) TASK(narrow_weighted_sum, WEIGHTED_SUM, true)
+static task_function *const TASKS[][2] = {
+	[SUM] = {sum, narrow_sum}, [LARGEST] = {largest, narrow_largest},
+	[WEIGHTED_SUM] = {weighted_sum, narrow_weighted_sum},
+};
 
 bool run_window(struct engine *engine, const struct job *job)
 {
@@ -128,9 +148,7 @@ bool run_window(struct engine *engine, const struct job *job)
 	double line_cycles = (double)positions * ceil_div(job->epilogue.columns, LANES) * (size + 4);
 	struct plan plan = {main_op, &job->epilogue, job->epilogue.rows / positions,
 			    max_of(1, TASK_CYCLES / line_cycles)};
-	task_function *task = main_op->combine == SUM	    ? sum_task
-			      : main_op->combine == LARGEST ? max_task
-							    : weighted_sum_task;
+	task_function *task = TASKS[main_op->combine][main_op->images.type != WORD || main_op->filter_type != WORD];
 	return run_tasks(engine, workers_for(engine, line_cycles * plan.lines), task, &plan,
 			 ceil_div(plan.lines, plan.lines_per_task),
 			 BLOCK_FLOATS + size * sizeof(struct tap) / sizeof(float));

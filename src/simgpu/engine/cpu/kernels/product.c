@@ -1,5 +1,5 @@
 /* The MatrixProduct main op: a stack of products of a [height, depth] and b [depth, columns], with any
- * strides.
+ * strides. Either may hold floats of 16 bits: the rows of a are then widened into scratch, and b stays narrow.
  *
  * A task computes a block of rows and columns of one product, in one of three ways:
  *
@@ -19,7 +19,7 @@ struct plan {
 };
 
 struct task {
-	const float *a, *b;
+	const void *a, *b;
 	int64_t row, rows, column, columns;
 };
 
@@ -29,26 +29,33 @@ static struct task task_at(const struct plan *plan, int64_t number)
 	const struct tiling *t = &plan->tiling;
 	int64_t row = number % t->row_blocks * t->rows, rest = number / t->row_blocks;
 	int64_t column = rest % t->column_blocks * t->columns, matrix = rest / t->column_blocks;
-	struct task task = {p->a + row * p->a_row_step,
-			    p->b + column * (p->packed ? p->depth : p->b_column_step),
+	struct task task = {float_at(p->a, p->a_type, row * p->a_row_step),
+			    float_at(p->b, p->b_type, column * (p->packed ? p->depth : p->b_column_step)),
 			    matrix * p->height + row,
 			    min_of(t->rows, p->height - row),
 			    column,
 			    min_of(t->columns, plan->epilogue->columns - column)};
 	for (int64_t axis = p->axes - 1; axis >= 0; matrix /= p->sizes[axis--]) {
-		task.a += matrix % p->sizes[axis] * p->a_steps[axis];
-		task.b += matrix % p->sizes[axis] * p->b_steps[axis];
+		task.a = float_at(task.a, p->a_type, matrix % p->sizes[axis] * p->a_steps[axis]);
+		task.b = float_at(task.b, p->b_type, matrix % p->sizes[axis] * p->b_steps[axis]);
 	}
 	return task;
 }
 
-/* Returns the task's factors, after copying the rows of `a` to `buffer` if they are not dense. */
+INLINE bool copies_rows(const struct product *p) { return p->a_depth_step != 1 || p->a_type != WORD; }
+
+/* Returns the task's factors, after copying the rows of `a` to `buffer` unless they are dense floats. */
 static struct factors left_factor(const struct product *p, struct task task, float *buffer)
 {
-	struct factors f = {task.a, task.b, p->a_row_step, p->depth * PANEL, task.rows, p->depth, task.columns};
-	if (p->a_depth_step != 1) {
+	struct factors f = {.a_step = p->a_row_step, .panel_step = p->depth * PANEL, .rows = task.rows,
+			    .depth = p->depth, .columns = task.columns};
+	set_panels(&f, task.b, p->b_type);
+	if (!copies_rows(p)) {
+		f.a = task.a;
+	} else {
 		for (int64_t row = 0; row < task.rows; row++)
-			copy_floats(buffer + row * p->depth, task.a + row * p->a_row_step, p->a_depth_step, p->depth);
+			read_floats(buffer + row * p->depth, float_at(task.a, p->a_type, row * p->a_row_step), p->a_type,
+				    p->a_depth_step, p->depth);
 		f.a = buffer, f.a_step = p->depth;
 	}
 	return f;
@@ -63,52 +70,93 @@ static void product_task(const void *argument, int64_t number, struct worker *wo
 	struct factors f = left_factor(p, task, panels + (p->packed ? 0 : p->depth * STRIP));
 	if (p->packed)
 		return multiply_with_epilogue(f, plan->epilogue, worker, strip, task.row, task.column);
+	set_panels(&f, panels, p->b_type);
 	for (int64_t done = 0; done < task.columns; done += STRIP) {
-		f.b = panels, f.columns = min_of(STRIP, task.columns - done);
+		f.columns = min_of(STRIP, task.columns - done);
 		for (int64_t i = 0; i < f.columns; i += PANEL)
-			pack_panel(panels + i * p->depth, task.b + (done + i) * p->b_column_step, p->depth,
-				   p->b_depth_step, min_of(PANEL, f.columns - i), p->b_column_step);
+			pack_panel_as(p->b_type, (char *)panels + i * p->depth * float_size(p->b_type),
+				      float_at(task.b, p->b_type, (done + i) * p->b_column_step), p->depth,
+				      p->b_depth_step, min_of(PANEL, f.columns - i), p->b_column_step);
 		multiply_with_epilogue(f, plan->epilogue, worker, strip, task.row, task.column + done);
 	}
 }
 
+/* Some lines of `b`, which are its columns or its rows. */
+struct lines {
+	const void *data;
+	int64_t step, type;
+};
+
+INLINE const void *place_in(struct lines b, int64_t line, int64_t at)
+{
+	return float_at(b.data, b.type, line * b.step + at);
+}
+
 /* Loads from a line of `b`, and fetches the same place in a later line. A processor's own prefetcher gives up
  * on short lines, and runs on into the columns of another task. */
-INLINE vec load_and_prefetch(const float *b, int64_t b_step)
+INLINE vec load_and_prefetch(struct lines b, int64_t line, int64_t at)
 {
-	__builtin_prefetch((const void *)((uintptr_t)b + LINES_AHEAD * b_step * sizeof *b), 0, 2);
-	return load(b);
+	const void *from = place_in(b, line, at);
+	__builtin_prefetch((const void *)((uintptr_t)from + LINES_AHEAD * b.step * float_size(b.type)), 0, 2);
+	return load_as(from, b.type);
+}
+
+/* Loads the end of a line, which is shorter than a vector. */
+static __attribute__((noinline)) vec load_end(const void *from, int64_t type, int64_t count)
+{
+	return gather_as(from, type, 1, count);
 }
 
 /* With few rows, all the time goes into reading `b`. The next two functions read it once, where it is, in
  * `count` streams. This one stores the dot products of a row of `a` with `count` dense columns of `b`. */
-INLINE void dot_columns(const float *a, const float *b, int64_t b_step, int64_t depth, float *c, const int count)
+INLINE void dot_columns(const float *a, struct lines b, int64_t depth, float *c, const int count)
 {
 	vec sums[STREAMS] = {0};
 	int64_t k = 0;
 	for (; k + LANES <= depth; k += LANES)
 		UNROLLED for (int j = 0; j < count; j++)
-			sums[j] += load(a + k) * load_and_prefetch(b + j * b_step + k, b_step);
-	UNROLLED for (int j = 0; j < count; j++) {
-		float sum = sum_lanes(sums[j]);
-		for (int64_t rest = k; rest < depth; rest++)
-			sum += a[rest] * b[j * b_step + rest];
-		c[j] = sum;
+			sums[j] += load(a + k) * load_and_prefetch(b, j, k);
+	UNROLLED for (int j = 0; j < count; j++)
+		c[j] = sum_lanes(sums[j]);
+	if (k < depth) {
+		vec end = load_end(a + k, WORD, depth - k);
+		for (int j = 0; j < count; j++)
+			c[j] += sum_lanes(end * load_end(place_in(b, j, k), b.type, depth - k));
 	}
 }
 
 /* Adds `count` dense rows of `b` to c, each times its element of `a`. */
-INLINE void add_rows(const float *a, const float *b, int64_t b_step, int64_t columns, float *c, const int count)
+INLINE void add_rows(const float *a, struct lines b, int64_t columns, float *c, const int count)
 {
-	for (int64_t i = 0; i < columns; i += LANES) {
+	int64_t i = 0;
+	for (; i + LANES <= columns; i += LANES) {
 		vec sum = load(c + i);
-		if (i + LANES <= columns)
-			UNROLLED for (int k = 0; k < count; k++)
-				sum += a[k] * load_and_prefetch(b + k * b_step + i, b_step);
-		else
-			for (int k = 0; k < count; k++)
-				sum += a[k] * gather(b + k * b_step + i, 1, columns - i);
+		UNROLLED for (int k = 0; k < count; k++)
+			sum += a[k] * load_and_prefetch(b, k, i);
 		store(c + i, sum);
+	}
+	for (int k = 0; i < columns && k < count; k++)
+		store(c + i, load(c + i) + a[k] * load_end(place_in(b, k, i), b.type, columns - i));
+}
+
+INLINE void multiply_thin(const struct product *p, struct factors f, float *c, int64_t width, const int type)
+{
+	bool dots = p->b_depth_step == 1;
+	int64_t lines = dots ? f.columns : f.depth, step = dots ? p->b_column_step : p->b_depth_step;
+	for (int64_t line = 0, count; line < lines; line += count) {
+		count = lines - line >= STREAMS ? STREAMS : 1;
+		struct lines b = {float_at(panels_of(&f), type, line * step), step, type};
+		for (int64_t row = 0; row < f.rows; row++) {
+			const float *a = f.a + row * f.a_step;
+			if (dots && count > 1)
+				dot_columns(a, b, f.depth, c + row * width + line, STREAMS);
+			else if (dots)
+				dot_columns(a, b, f.depth, c + row * width + line, 1);
+			else if (count > 1)
+				add_rows(a + line, b, f.columns, c + row * width, STREAMS);
+			else
+				add_rows(a + line, b, f.columns, c + row * width, 1);
+		}
 	}
 }
 
@@ -120,22 +168,12 @@ static void thin_task(const void *argument, int64_t number, struct worker *worke
 	int64_t width = round_up(task.columns, PANEL);
 	float *c = memset(worker->scratch, 0, task.rows * width * sizeof *c);
 	struct factors f = left_factor(p, task, c + task.rows * width);
-	bool dots = p->b_depth_step == 1;
-	int64_t lines = dots ? f.columns : f.depth, step = dots ? p->b_column_step : p->b_depth_step;
-	for (int64_t line = 0, count; line < lines; line += count) {
-		count = lines - line >= STREAMS ? STREAMS : 1;
-		for (int64_t row = 0; row < f.rows; row++) {
-			const float *a = f.a + row * f.a_step, *b = f.b + line * step;
-			if (dots && count > 1)
-				dot_columns(a, b, step, f.depth, c + row * width + line, STREAMS);
-			else if (dots)
-				dot_columns(a, b, step, f.depth, c + row * width + line, 1);
-			else if (count > 1)
-				add_rows(a + line, b, step, f.columns, c + row * width, STREAMS);
-			else
-				add_rows(a + line, b, step, f.columns, c + row * width, 1);
-		}
-	}
+	if (p->b_type == WORD)
+		multiply_thin(p, f, c, width, WORD);
+	else if (p->b_type == HALF)
+		multiply_thin(p, f, c, width, HALF);
+	else
+		multiply_thin(p, f, c, width, BFLOAT);
 	run_epilogue(plan->epilogue, worker, (struct block){c, width, task.row, task.rows, task.column, task.columns});
 }
 
@@ -160,5 +198,5 @@ bool run_product(struct engine *engine, const struct job *job)
 	int64_t scratch = thin ? t->rows * t->columns : (t->rows + (p->packed ? 0 : p->depth)) * STRIP;
 	return run_tasks(engine, t->workers, thin ? thin_task : product_task, &plan,
 			 matrices * t->row_blocks * t->column_blocks,
-			 scratch + (p->a_depth_step != 1) * t->rows * p->depth);
+			 scratch + copies_rows(p) * t->rows * p->depth);
 }

@@ -17,14 +17,21 @@ struct plan {
 };
 
 /* Returns one result, from runs that are dense. Several accumulators hide the latency of the additions. */
-INLINE float reduce_along(const struct reduction *r, const float *data, const int combine)
+INLINE float reduce_along(const struct reduction *r, const void *data, const int combine)
 {
+	float widened[CHUNK * LANES + LANES];
 	double sum = 0;
 	vec best = neutral(combine);
 	for (int64_t run = 0; run < r->runs; run++)
 		for (int64_t start = 0; start < r->length; start += CHUNK * LANES) {
-			const float *from = data + run * r->run_step + start;
+			const void *chunk = float_at(data, r->data.type, run * r->run_step + start);
 			int64_t left = min_of(r->length - start, CHUNK * LANES);
+			if (r->data.type != WORD) {
+				store(widened, splat(0));
+				widen_halves(widened + LANES, chunk, r->data.type, 1, left);
+				chunk = widened + LANES;
+			}
+			const float *from = chunk;
 			vec parts[ACCUMULATORS];
 			UNROLLED for (int i = 0; i < ACCUMULATORS; i++)
 				parts[i] = neutral(combine);
@@ -56,15 +63,14 @@ INLINE float reduce_along(const struct reduction *r, const float *data, const in
 }
 
 /* Returns the results of up to `count` neighbouring columns, one in each lane. */
-INLINE vec reduce_across(const struct reduction *r, const float *data, int64_t count, const int combine)
+INLINE vec reduce_across(const struct reduction *r, const void *data, int64_t type, int64_t count, const int combine)
 {
 	wide_vec totals = {0};
 	vec part = neutral(combine);
 	for (int64_t run = 0, taken = 0; run < r->runs; run++)
 		for (int64_t i = 0; i < r->length; i++) {
-			part = combined(combine,
-					gather(data + run * r->run_step + i * r->step, r->data.column_step, count),
-					part);
+			const void *from = float_at(data, type, run * r->run_step + i * r->step);
+			part = combined(combine, gather_as(from, type, r->data.column_step, count), part);
 			if (combine == SUM && ++taken % CHUNK == 0)
 				totals += __builtin_convertvector(part, wide_vec), part = splat(0);
 		}
@@ -78,17 +84,20 @@ INLINE void reduction_task(const struct plan *plan, int64_t task, struct worker 
 	int64_t first = task / plan->column_blocks * plan->rows, column = task % plan->column_blocks * plan->columns;
 	int64_t rows = min_of(plan->rows, epilogue->rows - first),
 		columns = min_of(plan->columns, epilogue->columns - column);
-	int64_t width = round_up(columns, LANES), step = r->data.column_step;
+	int64_t width = round_up(columns, LANES), step = r->data.column_step, type = r->data.type;
 	for (int64_t row = 0; row < rows; row++) {
-		const float *data =
-			(const float *)r->data.data + row_offset(epilogue, &r->data, first + row) + column * step;
+		const void *data =
+			float_at(r->data.data, type, row_offset(epilogue, &r->data, first + row) + column * step);
 		float *to = worker->scratch + row * width;
 		if (r->step == 1 && r->length >= LANES)
 			for (int64_t i = 0; i < columns; i++)
-				to[i] = reduce_along(r, data + i * step, combine);
+				to[i] = reduce_along(r, float_at(data, type, i * step), combine);
 		else
-			for (int64_t i = 0; i < columns; i += LANES)
-				store(to + i, reduce_across(r, data + i * step, columns - i, combine));
+			for (int64_t i = 0; i < columns; i += LANES) {
+				const void *from = float_at(data, type, i * step);
+				store(to + i, type == WORD ? reduce_across(r, from, WORD, columns - i, combine)
+							   : reduce_across(r, from, type, columns - i, combine));
+			}
 	}
 	run_epilogue(epilogue, worker, (struct block){worker->scratch, width, first, rows, column, columns});
 }

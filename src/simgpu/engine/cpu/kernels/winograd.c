@@ -239,13 +239,10 @@ static void convolve_directly(const struct plan *plan, const struct strip *strip
 		const float *filters = strip->filters + panel * plan->main_op->panels.panel_step;
 		for (int tap = 0; tap < 9; tap++) {
 			float products[MAX_TILE * MAX_SIDE][PANEL];
-			struct factors f = {strip->spare + (tap / 3 * side + tap % 3) * channels,
-					    panel_tap(plan, filters, tap, strip->spare + side * side * channels),
-					    channels,
-					    0,
-					    (tile - 1) * side + tile,
-					    channels,
-					    PANEL};
+			struct factors f = {
+				.a = strip->spare + (tap / 3 * side + tap % 3) * channels,
+				.b = panel_tap(plan, filters, tap, strip->spare + side * side * channels),
+				.a_step = channels, .rows = (tile - 1) * side + tile, .depth = channels, .columns = PANEL};
 			multiply(f, products[0], PANEL);
 			for (int64_t i = 0; i < tile; i++)
 				for (int64_t j = 0; j < tile; j++)
@@ -333,7 +330,7 @@ INLINE void winograd_task(const struct plan *plan, int64_t task, struct worker *
 	float *spectra = worker->scratch, *products = spectra + positions * plan->spectrum_step;
 	float *zeros = memset(products + positions * plan->product_step, 0, plan->channels * sizeof(float));
 
-	struct strip strip = {.images = plan->main_op->images.data + group * plan->channels,
+	struct strip strip = {.images = (const float *)plan->main_op->images.data + group * plan->channels,
 			      .zeros = zeros,
 			      .spare = zeros + plan->channels};
 	bool *clean = (bool *)(strip.spare + (positions + PANEL) * plan->channels);
@@ -342,10 +339,12 @@ INLINE void winograd_task(const struct plan *plan, int64_t task, struct worker *
 	for (int64_t i = 0; i < tiles; i++, at = next_place(plan, at, tile))
 		clean[i] = transform_input_tile(plan, &strip, at, spectra + i * plan->channels, tile);
 	for (; column < end; column += STRIP) {
-		strip.filters = panels->data + group * panels->group_step + column / PANEL * panels->panel_step;
+		strip.filters = (const float *)panels->data + group * panels->group_step +
+				column / PANEL * panels->panel_step;
 		strip.column = group * panels->filters + column, strip.columns = min_of(STRIP, end - column);
-		struct factors f = {spectra, strip.filters, plan->channels, panels->panel_step, tiles, plan->channels,
-				    strip.columns};
+		struct factors f = {.a = spectra, .b = strip.filters, .a_step = plan->channels,
+				    .panel_step = panels->panel_step, .rows = tiles, .depth = plan->channels,
+				    .columns = strip.columns};
 		for (int position = 0; position < positions; position++) {
 			multiply(f, products + position * plan->product_step, STRIP);
 			f.a += plan->spectrum_step, f.b += panels->position_step;
