@@ -42,6 +42,10 @@ def assert_right_outputs(case: TestCase, outputs: Any) -> None:
     for have, expected in zip(outputs, case.data_sets[0][1], strict=True):
         want = np.asarray(as_array(expected))
         assert (have.dtype, have.shape) == (want.dtype, want.shape), case.name
+        if want.dtype.name == "bfloat16":
+            have, want, coarse = have.astype(np.float32), want.astype(np.float32), 2**-7
+            np.testing.assert_allclose(have, want, coarse, 1e-2, err_msg=case.name)
+            continue
         if want.dtype.kind != "f":
             np.testing.assert_array_equal(have, want, err_msg=case.name)
             continue

@@ -199,7 +199,7 @@ def combined(op, numbers, dtype):
     if dtype.kind in "iu":
         least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
     else:
-        least, most = (-math.inf, math.inf) if dtype.kind == "f" else (False, True)
+        least, most = (-math.inf, math.inf) if "float" in dtype.name else (False, True)
     return max(numbers, default=least) if op == "max" else min(numbers, default=most)
 
 

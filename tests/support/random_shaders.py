@@ -7,6 +7,7 @@ import contextlib
 import os
 from typing import NamedTuple
 
+import ml_dtypes
 import msgspec
 import numpy as np
 
@@ -15,6 +16,7 @@ from gpuspec.faults import Fault
 from gpuspec.shaders import Shader
 from simgpu.engine import JobBuffer
 from simgpu.engine.reference import NumpyEngine
+from simgpu.engine.reference.dtypes import computable
 from support.random_shaders_main_ops import MAIN_OPS, any_shape, sizes
 from support.random_shaders_memory import DTYPES, Draft, array_of
 from support.random_shaders_programs import Program, every_operation
@@ -57,7 +59,11 @@ def make_case(family, number, budget=None, alone=False):
         program.operation(op, program.load(dtype), other)
     elif family == "program":
         shape, layout, common = any_shape(draft, budget), draft.layout("dense", True), draft.chance(0.6)
-        dtypes = ("float32",) * 6 + ("bool", "int8", "uint8", "int32", "int64") if common else DTYPES
+        dtypes = (
+            ("float32",) * 6 + ("bool", "int8", "uint8", "int32", "int64", *shaders.NARROW_FLOATS)
+            if common
+            else DTYPES
+        )
         program = Program(draft, shape, layout)
         program.wander(program.load(draft.choice(dtypes)), common)
     else:
@@ -76,11 +82,16 @@ def make_case(family, number, budget=None, alone=False):
     shader = Shader(0, 1, main_op, operands, tuple(program.inputs), tuple(program.steps), output)
     if not (error or program.rounded) or "float" not in dtype:
         return Case(name, shader, draft.buffers, plain=plain)
-    limits = np.finfo(dtype)
-    absolute = error * float(min(limits.eps, 2.0**-23)) + 2 * float(limits.smallest_subnormal)
+    limits = ml_dtypes.finfo(dtype)
+    absolute = error * min(float(limits.eps), 2.0**-23) + 2 * float(limits.smallest_subnormal)
     absolute += 8 * float(limits.eps) * bool(error)  # a bias may cancel a rounded sum
     return Case(
-        name, shader, draft.buffers, (2 if dtype == "float16" else 8) * float(limits.eps), absolute, plain
+        name,
+        shader,
+        draft.buffers,
+        (2 if dtype in shaders.NARROW_FLOATS else 8) * float(limits.eps),
+        absolute,
+        plain,
     )
 
 
@@ -112,8 +123,9 @@ def run(engine, case, addressed=True):
 
 
 def assert_close(case, have, want):
-    if want.dtype.kind == "f":
+    if "float" in want.dtype.name:
         with np.errstate(all="ignore"):
+            have, want = computable(have), computable(want)
             np.testing.assert_allclose(have, want, case.relative, case.absolute, err_msg=repr(case))
     else:
         np.testing.assert_array_equal(have, want, repr(case))

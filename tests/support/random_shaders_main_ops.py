@@ -46,7 +46,14 @@ def any_shape(draft, budget, least_rank=0):
 
 
 def _dtype(draft, single=0.7):
-    return "float32" if draft.chance(single) else draft.choice(DTYPES)
+    if draft.chance(single):
+        return "float32"
+    return draft.choice(shaders.NARROW_FLOATS if draft.chance(0.5) else DTYPES)
+
+
+def _weight_type(draft, dtype):
+    """Rows and images of float32 often meet narrower weights."""
+    return draft.choice(shaders.NARROW_FLOATS) if dtype == "float32" and draft.chance(0.3) else dtype
 
 
 def _values(draft, dtype, depth):
@@ -99,13 +106,14 @@ def convolution(draft, budget, kind, tile=0):
     images = draft.view(dtype, (count, groups * channels, *lengths), first, draft.layout("channels last"))
     shape, plain = (groups * each, channels, *geometry.size), None
     keeps_taps = bool(tile) and draft.chance(0.5)
+    weights = dtype if tile or kind == "wide" else _weight_type(draft, dtype)
     if kind == "packed":
-        plain = draft.values(dtype, math.prod(shape), second).reshape(shape)
+        plain = draft.values(weights, math.prod(shape), second).reshape(shape)
         filters = _packed(draft, plain, groups, tile, keeps_taps)
     elif kind == "depthwise" and draft.chance(0.8):
-        filters = draft.view(dtype, shape, second, "dense", order=(*range(1, len(shape)), 0))
+        filters = draft.view(weights, shape, second, "dense", order=(*range(1, len(shape)), 0))
     else:
-        filters = draft.view(dtype, shape, second)
+        filters = draft.view(weights, shape, second)
     main_op, result = (
         shaders.Convolution(geometry, groups, kind == "packed", tile, keeps_taps),
         (count, shape[0], *positions),
@@ -126,11 +134,12 @@ def product(draft, budget, kind):
     if draft.chance(0.6) and kind != "packed":
         stacks[draft.randrange(2)] = [draft.choice((1, n)) for n in stack[draft.randint(0, len(stack)) :]]
     a = draft.view(dtype, (*stacks[0], rows, depth), first, draft.layout("dense"))
+    weights = _weight_type(draft, dtype)
     if kind == "packed":
-        plain = draft.values(dtype, columns * depth, second).reshape(columns, depth)
+        plain = draft.values(weights, columns * depth, second).reshape(columns, depth)
         b = _packed(draft, plain)
     else:
-        b = draft.view(dtype, (*stacks[1], depth, columns), second)
+        b = draft.view(weights, (*stacks[1], depth, columns), second)
     main_op = shaders.MatrixProduct(kind == "packed")
     return RandomMainOp(main_op, (a, b), dtype, (*stack, rows, columns), "dense", -1, error, plain)
 
@@ -182,7 +191,11 @@ def indexing(draft, budget, kind, of_rows=False):
     dtype, shape = _dtype(draft, 0.3), tuple(size or 1 for size in any_shape(draft, budget / 4, 1))
     axis, op = draft.randrange(len(shape)), draft.choice(("set", "sum", "max", "min", "prod"))
     if of_rows:
-        dtype, shape, axis = "float32", (*shape[: axis + 1][-2:], draft.randint(1, 20)), min(axis, 1)
+        dtype, shape, axis = (
+            _weight_type(draft, "float32"),
+            (*shape[: axis + 1][-2:], draft.randint(1, 20)),
+            min(axis, 1),
+        )
     if kind is shaders.Gather:
         positions = any_shape(draft, 12)
         result = (*shape[:axis], *positions, *shape[axis + 1 :])

@@ -3,6 +3,7 @@
 import math
 import random
 
+import ml_dtypes
 import numpy as np
 
 from gpuspec.shaders import ITEM_SIZES, View
@@ -75,7 +76,7 @@ class Draft(random.Random):
             small = numbers.integers(-3, 9, count).astype(dtype)
             edges = [0, 1, limits.bits - 1, limits.bits, limits.min, limits.max, limits.max // 2 + 1]
             return self._spiked(np.where(numbers.random(count) < 0.5, small, values), edges, 0.2)
-        limits = np.finfo(dtype)
+        limits = ml_dtypes.finfo(dtype)
         if kind == "units":
             return self._spiked(numbers.choice([-1, 1], count).astype(dtype), [2, 0.5], 6 / (count + 6))
         if kind in ("real", "special"):
@@ -85,7 +86,9 @@ class Draft(random.Random):
             values *= numbers.choice([1e-3, 1, 1, 4, 40], count).astype(dtype)
             edges = [0, 0.5, 1, 1.5, 2, 2.5, 3, 88.6, 103, 1e4, np.inf, np.nan]
             edges += [1 + 2**-11 + 2**-40]  # rounding it twice to half precision gives another number
-            edges += [limits.max, limits.max**0.5, limits.tiny, limits.tiny / 8, limits.smallest_subnormal]
+            most, tiny = float(limits.max), float(limits.tiny)
+            edges += [most, most**0.5, tiny, tiny / 8, float(limits.smallest_subnormal)]
+            edges += [1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11, 1 + 3 * 2**-11, 3 * 2**-25]  # ties, in 16 bits
             return self._spiked(values, edges + [-each for each in edges], 0.3)
         values = numbers.integers(-4, 5, count).astype(dtype)
         if kind == "spiked":

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpuspec.shaders import ITEM_SIZES, Instruction
+from gpuspec.shaders import ITEM_SIZES, NARROW_FLOATS, Instruction
 from support.random_shaders_memory import DTYPES
 
 ROUNDED = (
@@ -23,7 +23,7 @@ _UNCOMMON = ("fmax", "mod", "fmod", "xor", *ROUNDED[8:])  # the C has none of th
 
 
 def _exact_ops(dtype):
-    return _EXACT[np.dtype(dtype).kind.replace("u", "i")]
+    return _EXACT["f" if "float" in dtype else "b" if dtype == "bool" else "i"]
 
 
 def every_operation():
@@ -91,12 +91,12 @@ class Program:
         return self.emit(op, "bool" if op in _COMPARISONS else dtype, *args)
 
     def wander(self, value, common):
-        """If `common`, it keeps to what networks use: single precision, booleans and the usual operations."""
+        """If `common`, it keeps to what networks use: floats of up to 32 bits, booleans and the usual operations."""
         draft = self._draft
         for _ in range(draft.choice((1, 2, 3, 5, 9))):
             dtype = self.steps[value].dtype
             ops = [op for op in _exact_ops(dtype) if op != "pow" and not (common and op in _UNCOMMON)]
-            if common and dtype != "float32":
+            if common and dtype != "float32" and not (dtype in NARROW_FLOATS and draft.chance(0.8)):
                 logical = dtype == "bool" and draft.chance(0.5)
                 value = self.operation(draft.choice(_BITWISE[:3]) if logical else "cast", value, "float32")
             elif not common and draft.chance(0.25):
@@ -109,7 +109,7 @@ class Program:
             value = self.operation(draft.choice(ROUNDED[:7] if common else ROUNDED[:7] + ROUNDED[8:]), value)
             return self.operation(draft.choice(("neg", "abs", "max")), value) if draft.chance(0.5) else value
         if common and draft.chance(0.2):
-            return self._cast(value, draft.choice(("bool", "int8", "uint8", "int32")))
+            return self._cast(value, draft.choice(("bool", "int8", "uint8", "int32", *NARROW_FLOATS)))
         return value
 
     def bias_residual_clamp(self, value, values):

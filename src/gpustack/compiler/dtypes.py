@@ -10,7 +10,12 @@ FLOATS = frozenset({"float16", "bfloat16", "float32", "float64"})
 INTEGERS = NUMBERS - FLOATS
 INDICES = frozenset({"int32", "int64"})
 
-LARGEST_FLOAT = {"float16": 65504.0, "bfloat16": 3.3895313892515355e38, "float32": 3.4028234663852886e38, "float64": 1.7976931348623157e308}
+LARGEST_FLOAT = {
+    "float16": 65504.0,
+    "bfloat16": 3.3895313892515355e38,
+    "float32": 3.4028234663852886e38,
+    "float64": 1.7976931348623157e308,
+}
 
 BY_ONNX_CODE = {
     1: "float32",
@@ -34,7 +39,7 @@ def from_onnx(code: int) -> str:
     if code not in BY_ONNX_CODE:
         raise SkeletonError(
             f"ONNX type {code} is not supported, only bool, floats of 16 to 64 bits, "
-"and integers of 8 to 64 bits"
+            "and integers of 8 to 64 bits"
         )
     return BY_ONNX_CODE[code]
 

@@ -178,7 +178,18 @@ class Buffer:
     buffer is `known` if it can be computed without the model's inputs.
     """
 
-    __slots__ = ("count", "is_table", "kernels", "known", "label", "read_in_place", "rearranged", "replaces", "role", "size")
+    __slots__ = (
+        "count",
+        "is_table",
+        "kernels",
+        "known",
+        "label",
+        "read_in_place",
+        "rearranged",
+        "replaces",
+        "role",
+        "size",
+    )
 
     def __init__(self, size: int, kernels: Sequence[Kernel] = (), known: bool = True) -> None:
         self.size = size  # in bytes; if it varies, this is the most
@@ -189,7 +200,9 @@ class Buffer:
         self.label = ""  # the operator that it was made for
         self.replaces: Buffer | None = None  # an input whose place it may take, since it is that one updated
         self.role = ""  # replaces the operator as the label, if the buffer only changes a layout
-        self.read_in_place = False  # whether a reader needs it as it is, so that a packed copy would be a second
+        self.read_in_place = (
+            False  # whether a reader needs it as it is, so that a packed copy would be a second
+        )
         self.rearranged: dict[Hashable, Tensor] = {}  # copies in other layouts, for their readers to share
 
     def sources(self) -> list[Buffer]:

@@ -11,7 +11,15 @@ from collections.abc import Callable, Hashable
 from gpuspec.filter_packing import PANEL, packed_shape
 from gpuspec.shaders import MAX_RANK, NARROW_FLOATS, Geometry, Pack, Shape
 from gpuspec.sizes import exceeds, upper, varies
-from gpustack.compiler.ir import Tensor, Value, accumulator, channels_last_strides, copy, dense_strides, main_op
+from gpustack.compiler.ir import (
+    Tensor,
+    Value,
+    accumulator,
+    channels_last_strides,
+    copy,
+    dense_strides,
+    main_op,
+)
 from gpustack.compiler.views import transpose
 
 THIN = 4  # up to this many rows, a product's speed is limited by reading its weights, in whatever layout

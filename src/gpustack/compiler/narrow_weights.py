@@ -35,7 +35,9 @@ def _narrow_source(kernel: Kernel, copies: int) -> Tensor | None:
         return None
     if source.buffer.kernels and not source.known:  # The job that computes it can widen it at no cost.
         return None
-    return Tensor(source.buffer, source.dtype, term.shape, broadcast_strides(source, term.shape), source.offset)
+    return Tensor(
+        source.buffer, source.dtype, term.shape, broadcast_strides(source, term.shape), source.offset
+    )
 
 
 def _view_of_source(view: Tensor, kernel: Kernel, source: Tensor) -> Tensor | None:

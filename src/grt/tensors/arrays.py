@@ -1,6 +1,7 @@
 """Converts users' values to arrays, and describes arrays in messages."""
 
 import functools
+import importlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -32,13 +33,18 @@ def _size_text(size: object) -> str:
     return repr(size) if isinstance(size, str) else str(size)
 
 
+def is_float(dtype: np.dtype[Any]) -> bool:
+    """Returns whether a type is one of floats. numpy does not count bfloat16 among those."""
+    return dtype.kind == "f" or dtype.name == "bfloat16"
+
+
 def as_array(name: str, value: ArrayLike) -> Array:
     """Returns the value of the input `name` as an array, and refuses anything but numbers and booleans."""
     try:
         array = np.asarray(value)
     except (ValueError, TypeError):
         raise InputError(f"input {name!r} is not a rectangular array") from None
-    if array.dtype.kind not in "biuf":
+    if array.dtype.kind not in "biu" and not is_float(array.dtype):
         raise InputError(f"input {name!r} must be an array of numbers, not of {array.dtype.name}")
     return array
 
@@ -51,4 +57,8 @@ def canonical(array: Array, dtype: str) -> Array:
 
 @functools.cache
 def little_endian(dtype: str) -> np.dtype[Any]:
+    if (
+        dtype == "bfloat16"
+    ):  # Importing this teaches numpy the name, and takes time that most commands can save.
+        importlib.import_module("ml_dtypes")
     return np.dtype(dtype).newbyteorder("<")

@@ -134,12 +134,18 @@ def check_room(path: Path, names: Collection[str]) -> None:
         raise InputError(f"an .npy cannot hold the outputs {listing(names)}; name an .npz")
 
 
+def _storable(array: Array) -> Array:
+    """Returns bfloat16 as float32, which holds it exactly, since an .npy file has no name for that type."""
+    array = np.asarray(array)
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+
 def save_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
     """Writes the outputs as an .npz by name, or the only output as an .npy if the path ends in that."""
     check_room(path, outputs)
     with whole_file(path) as file:
         if _is_npy(path):
-            np.lib.format.write_array(file, np.asarray(next(iter(outputs.values()))), allow_pickle=False)
+            np.lib.format.write_array(file, _storable(*outputs.values()), allow_pickle=False)
         else:
             write_npz(file, outputs)
 
@@ -149,4 +155,4 @@ def write_npz(file: BinaryIO, outputs: Mapping[str, Array]) -> None:
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in outputs.items():
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
+                np.lib.format.write_array(member, _storable(array), allow_pickle=False)

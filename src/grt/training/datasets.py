@@ -5,12 +5,12 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, is_float
 
 from client_tee.protocol.example_layout import is_narrower, widened
 from grt.errors import InputError
 from grt.files import StrPath
-from grt.tensors.arrays import Array, as_array, canonical, listing, shape_text
+from grt.tensors.arrays import Array, as_array, canonical, is_float, listing, shape_text
 from grt.training.array_streams import Column, array_column, cifar_columns, npy_column, npz_columns
 from grt_trust.jobs.manifest import NamedTensor
 from grt_trust.jobs.training_manifest import Storage
@@ -71,12 +71,12 @@ class Dataset:
         if storage is None and (divisor := self.columns[field.name].divisor) != 1:
             array = widened(array, "float32", divisor)
         converted = canonical(array, storage.dtype if storage else field.dtype)
-        if converted.dtype.kind == "f" and not np.isfinite(converted).all():
+        if is_float(converted.dtype) and not np.isfinite(converted).all():
             raise InputError(
                 f"{self._title_of(field)} holds a NaN, or a value that is infinite as {field.dtype}; "
                 "correct or remove that example"
             )
-        if converted.dtype.kind != "f" and not np.array_equal(converted, array):
+        if not is_float(converted.dtype) and not np.array_equal(converted, array):
             raise InputError(
                 f"{self._title_of(field)} holds values that are not {field.dtype}; give whole numbers"
             )

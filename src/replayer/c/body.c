@@ -9,7 +9,7 @@
 #define KEYS \
 	"device sku driver stack_measurement skeleton_hash memory_needed signature weights inputs outputs " \
 	"status_address setup layers teardown entries size_table settled"
-#define DTYPES "bool int8 uint8 int16 uint16 float16 int32 uint32 float32 int64 uint64 float64" /* three of each size */
+#define DTYPES "bool int8 uint8 int16 uint16 float16 int32 uint32 float32 int64 uint64 float64 bfloat16"
 
 enum key {
 	DEVICE, SKU, DRIVER, STACK_MEASUREMENT, SKELETON_HASH, MEMORY_NEEDED, INPUT_SPEC, WEIGHTS, INPUTS, OUTPUTS,
@@ -76,7 +76,7 @@ static void read_binding(struct grt_replayer *r, struct tensor *tensor)
 	grt_read_tuple(in, 3, 3);
 	tensor->address = grt_read_word(in);
 	tensor->dtype = (u8)grt_read_name(in, DTYPES);
-	tensor->item_size = (u8)(1 << tensor->dtype / 3);
+	tensor->item_size = (u8)(tensor->dtype < 12 ? 1 << tensor->dtype / 3 : 2); /* three of each size, and the last */
 	tensor->rank = grt_read_array(in);
 	is_possible = tensor->rank <= MAX_RANK;
 	for (u32 axis = 0; axis < tensor->rank; axis++) {

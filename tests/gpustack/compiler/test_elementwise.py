@@ -232,7 +232,7 @@ def test_bitcast_keeps_bits_within_a_fused_job():
     [
         ("BitCast", [EDGES], {"to": TensorProto.INT64}, "differ in width"),
         ("BitShift", [1, 1], {}, "LEFT or RIGHT"),
-        ("Cast", [EDGES], {"to": TensorProto.BFLOAT16}, "type 16 is not supported"),
+        ("Cast", [EDGES], {"to": TensorProto.FLOAT8E5M2}, "type 19 is not supported"),
         ("Gelu", [EDGES], {"approximate": "fast"}, "only none, tanh"),
         ("Less", [EDGES, 1], {}, "different types"),
         ("Max", [EDGES, np.float16(1)], {}, "different types"),

@@ -7,7 +7,7 @@ weight.
 import math
 from collections.abc import Sequence, Set
 
-from gpuspec.shaders import Sort
+from gpuspec.shaders import NARROW_FLOATS, Sort
 from gpuspec.sizes import VaryingSize, bounds, if_positive, maximum, upper, varies
 from gpustack.compiler import views
 from gpustack.compiler.assumptions import at_most, same_shape
@@ -53,7 +53,7 @@ def number_range(call: Call) -> Value:
     limit = _one_number(_read_structural(call, 1, {first.dtype}, may_vary=True), "limit")
     delta = _one_number(_read_structural(call, 2, {first.dtype}), "delta")
     stash = call.integer("stash_type", 1) if call.opset >= 27 else 1
-    if first.dtype == "float16" and BY_ONNX_CODE.get(stash) not in ("float32", "float64"):
+    if first.dtype in NARROW_FLOATS and BY_ONNX_CODE.get(stash) not in ("float32", "float64"):
         raise SkeletonError(f"stash_type={stash} is not supported, only float and double")
     if delta == 0:
         raise SkeletonError("delta must not be 0")

@@ -14,7 +14,18 @@ from gpustack.compiler import views
 from gpustack.compiler.assumptions import at_most, equal, filled_unless_empty, not_negative, same_shape
 from gpustack.compiler.call import Call, distinct_axes, one_axis, required
 from gpustack.compiler.dtypes import INDICES
-from gpustack.compiler.ir import BAD_INDEX, Value, apply, cast, compare, constant, index, main_op, stored, where
+from gpustack.compiler.ir import (
+    BAD_INDEX,
+    Value,
+    apply,
+    cast,
+    compare,
+    constant,
+    index,
+    main_op,
+    stored,
+    where,
+)
 from gpustack.compiler.narrow_weights import unwidened
 from gpustack.compiler.operators.size_demands import is_multiple
 from gpustack.compiler.spans import span

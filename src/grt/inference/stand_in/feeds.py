@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from grt.errors import InputError
 from grt.inference.stand_in.library import is_onnxruntimes
-from grt.tensors.arrays import Array, as_array, canonical
+from grt.tensors.arrays import Array, as_array, canonical, is_float
 
 
 def to_feed(name: str, value: Any, dtype: str | None) -> ArrayLike:
@@ -27,7 +27,7 @@ def _from_python(name: str, value: Any, dtype: str) -> Array:
     given = as_array(name, value)
     if given.dtype == dtype:
         return given
-    if given.dtype.kind == np.dtype(dtype).kind == "f":
+    if is_float(given.dtype) and "float" in dtype:
         rounded = canonical(given, dtype)
         if np.array_equal(np.isfinite(given), np.isfinite(rounded)):
             return rounded

@@ -71,7 +71,9 @@ def _translate(
         if source == target:
             return value
         # An int64 is loaded as a float, and an int32 loses bits in one.
-        require(target in (*_EXACT, "int32") and (source not in ("int32", "int64") or target in abi.FLOAT_TYPES))
+        require(
+            target in (*_EXACT, "int32") and (source not in ("int32", "int64") or target in abi.FLOAT_TYPES)
+        )
         if source == "int32":
             value = emit("from int32", value)
         if target == "bool":

@@ -101,7 +101,13 @@ def _describe_images(
     absent = [abi.CAxis(1, 0, 1, 1, 1, 1, 0)] * (abi.SPATIAL - rank)
     channel_step = images.strides[1] if images.shape[1] > 1 else 1
     return abi.CImages(
-        images.address, abi.TYPES[images.dtype], shape[0], images.strides[0], images.shape[1], channel_step, (*absent, *axes)
+        images.address,
+        abi.TYPES[images.dtype],
+        shape[0],
+        images.strides[0],
+        images.shape[1],
+        channel_step,
+        (*absent, *axes),
     )
 
 
@@ -120,7 +126,14 @@ def _describe_panels(
     require(uniform_step(packed.shape[dense:], packed.strides[dense:], 1) == 1)
     position_step = uniform_step(packed.shape[2:dense], packed.strides[2:dense], 0)
     return abi.CPanels(
-        packed.address, abi.TYPES[packed.dtype], groups, filters[0] // groups, tile, keeps_taps, *packed.strides[:2], position_step
+        packed.address,
+        abi.TYPES[packed.dtype],
+        groups,
+        filters[0] // groups,
+        tile,
+        keeps_taps,
+        *packed.strides[:2],
+        position_step,
     )
 
 
@@ -169,7 +182,9 @@ def _describe_depthwise(
         and filters.shape == (shape[1], 1, *main_op.geometry.size)
     )
     require(uniform_step((*filters.shape[1:], shape[1]), (*filters.strides[1:], filters.strides[0]), 1) == 1)
-    return abi.CWindow(described, abi.COMBINATIONS.index("weighted sum"), filters.address, abi.TYPES[filters.dtype])
+    return abi.CWindow(
+        described, abi.COMBINATIONS.index("weighted sum"), filters.address, abi.TYPES[filters.dtype]
+    )
 
 
 def _describe_product(
@@ -220,7 +235,9 @@ def _describe_lookup(
 ) -> abi.CLookup:
     """Describes a `Gather` of whole rows, which is one along the last axis but one."""
     require(
-        data.dtype in abi.FLOAT_TYPES and indices.dtype in ("int32", "int64") and 0 <= axis == len(data.shape) - 2
+        data.dtype in abi.FLOAT_TYPES
+        and indices.dtype in ("int32", "int64")
+        and 0 <= axis == len(data.shape) - 2
     )
     require((flag.dtype, flag.shape) == ("uint32", ()))
     require(shape == (*data.shape[:axis], *indices.shape, data.shape[-1]))

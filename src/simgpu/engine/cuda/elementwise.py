@@ -85,6 +85,8 @@ def evaluate(
 
 
 def _constant(step: Instruction, card: Card) -> CudaValue:
+    if step.dtype == "bfloat16":  # The caller rounds it.
+        return _constant(Instruction(step.op, "float32", (), step.immediate), card)
     with np.errstate(all="ignore"):
         number = np.asarray(step.immediate).astype(step.dtype)
     if step.dtype == "bool":
@@ -108,6 +110,7 @@ def _working_type(op: str, dtypes: tuple[str, ...]) -> str:
 
 
 def _apply(op: str, args: Sequence[CudaValue], out: Tensor | None) -> CudaValue:
+    args = [cast(arg, "float32") if arg.dtype == "bfloat16" else arg for arg in args]
     dtype = _working_type(op, tuple(arg.dtype for arg in args))
     if op == "where":
         condition, yes, no = map(cast, args, ("bool", dtype, dtype))

@@ -66,8 +66,8 @@ def _multiply(
     filters: Tensor | None,
 ) -> CudaValue:
     first, second = operands
-    require(first.dtype == second.dtype)
     first = widened(first)
+    require(first.dtype == ("float32" if second.dtype in shaders.NARROW_FLOATS else second.dtype))
     if isinstance(main_op, shaders.MatrixProduct) and not main_op.packed:
         return products.matrix_product(first, widened(second).tensor)
     if filters is None:

@@ -9,9 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gpuspec.shaders import NARROW_FLOATS
+
 SIGN = -(1 << 63)  # the sign bit of an int64
 
-_NATIVE = ("int8", "uint8", "int16", "int32", "int64", "float16", "float32", "float64")
+_NATIVE = ("int8", "uint8", "int16", "int32", "int64", *NARROW_FLOATS, "float32", "float64")
 _SAME = {name: getattr(torch, name) for name in _NATIVE} | {"uint64": torch.int64}
 # Each dtype's PyTorch type in memory, where it must have the same size, and while it is computed with.
 STORED = _SAME | {"bool": torch.uint8, "uint16": torch.int16, "uint32": torch.int32}
@@ -27,7 +29,7 @@ class CudaValue(NamedTuple):
 
     @property
     def is_float(self) -> bool:
-        return self.dtype.startswith("float")
+        return "float" in self.dtype
 
 
 def require(condition: object) -> None:
@@ -52,6 +54,8 @@ def cast(value: CudaValue, dtype: str) -> CudaValue:
     tensor = value.tensor
     if value.dtype == dtype:
         return value
+    if "bfloat16" in (value.dtype, dtype) and "float32" not in (value.dtype, dtype):
+        return cast(cast(value, "float32"), dtype)
     if value.is_float and "int" in dtype:
         return wrapped(_truncated(tensor, dtype), dtype)
     if value.dtype == "uint64" and dtype.startswith("float"):
@@ -70,8 +74,8 @@ def bitcast(value: CudaValue, dtype: str) -> CudaValue:
 
 
 def widened(value: CudaValue) -> CudaValue:
-    """Converts half precision to single, in which its sums are kept. Other types stay as they are."""
-    return cast(value, "float32") if value.dtype == "float16" else value
+    """Converts floats of 16 bits to float32, in which their sums are kept. Other types stay as they are."""
+    return cast(value, "float32") if value.dtype in NARROW_FLOATS else value
 
 
 def halved(bits: Tensor) -> Tensor:

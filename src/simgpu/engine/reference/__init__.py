@@ -13,6 +13,7 @@ import numpy as np
 from gpuspec.faults import ExceptionCode, Fault
 from gpuspec.shaders import ITEM_SIZES, Shader, View
 from simgpu.engine import Engine, JobBuffer, Kernel, check_views
+from simgpu.engine.reference.dtypes import numpy_type
 from simgpu.engine.reference.elementwise import Array, evaluate
 from simgpu.engine.reference.main_ops import run_main_op
 
@@ -52,7 +53,7 @@ def _run(shader: Shader, operands: Sequence[Array], inputs: Sequence[Array], out
 def _as_array(view: View, buffers: Sequence[memoryview]) -> Array:
     """Returns the view as an array that shares its buffer's memory."""
     if 0 in view.shape:
-        return np.empty(view.shape, view.dtype)
+        return np.empty(view.shape, numpy_type(view.dtype))
     item = ITEM_SIZES[view.dtype]
     strides = [step * item for step in view.strides]
-    return np.ndarray(view.shape, view.dtype, buffers[view.buffer], view.offset * item, strides)
+    return np.ndarray(view.shape, numpy_type(view.dtype), buffers[view.buffer], view.offset * item, strides)

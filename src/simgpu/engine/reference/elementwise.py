@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuspec.shaders import ITEM_SIZES, Instruction, Shape
+from simgpu.engine.reference.dtypes import computable, converted, numpy_type
 
 Array = NDArray[Any]
 
@@ -127,14 +128,14 @@ def evaluate(
             axis = int(step.immediate)
             value = np.arange(shape[axis]).reshape(-1, *[1] * (len(shape) - axis - 1))
         elif step.op == "bitcast":
-            value = values[step.args[0]].view(step.dtype)
+            value = values[step.args[0]].view(numpy_type(step.dtype))
         else:
             operation = OPERATIONS[step.op]
             # A ufunc would take an extra argument for its output, and write to it.
             if len(step.args) > getattr(operation, "nin", len(step.args)):
                 raise ValueError(f"too many arguments for {step.op}")
-            value = operation(*(values[arg] for arg in step.args))
-        values[position] = np.asarray(value).astype(step.dtype, copy=False)
+            value = operation(*(computable(values[arg]) for arg in step.args))
+        values[position] = converted(np.asarray(value), step.dtype)
         for arg in step.args:
             if last_use[arg] == position:
                 values.pop(arg, None)

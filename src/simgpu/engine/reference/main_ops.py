@@ -46,6 +46,7 @@ from simgpu.engine.reference import (
     recurrence,
     sampling,
 )
+from simgpu.engine.reference.dtypes import computable
 from simgpu.engine.reference.elementwise import Array
 
 _ALL = slice(None)
@@ -86,7 +87,9 @@ def run_main_op(main_op: MainOp, operands: Sequence[Array], shape: Shape) -> Arr
             data = _widened(operands[0])
             return np.asarray(_COMBINERS[main_op.op].accumulate(data, main_op.axis, data.dtype))
         case Sort():
-            return indexing.sort(operands[0], main_op.axis, main_op.descending, shape[main_op.axis])
+            return indexing.sort(
+                computable(operands[0]), main_op.axis, main_op.descending, shape[main_op.axis]
+            )
         case Random():
             return _random(main_op, operands[0], shape)
         case SuppressBoxes():
@@ -117,8 +120,8 @@ def _random(main_op: Random, seed_and_run: Array, shape: Shape) -> Array:
 
 
 def _widened(array: Array) -> Array:
-    """Converts half precision to single, in which its sums are kept. Other types stay as they are."""
-    return array.astype(np.float32) if array.dtype == np.float16 else array
+    """Converts floats of 16 bits to float32, in which their sums are kept. Other types stay as they are."""
+    return array.astype(np.float32) if array.dtype == np.float16 else computable(array)
 
 
 def _identity(op: str, dtype: np.dtype[Any]) -> float:
