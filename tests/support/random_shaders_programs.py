@@ -91,7 +91,7 @@ class Program:
         return self.emit(op, "bool" if op in _COMPARISONS else dtype, *args)
 
     def wander(self, value, common):
-        """If `common`, it keeps to what networks use: floats of up to 32 bits, booleans and the usual operations."""
+        """If `common`, it keeps to what networks use: the narrower floats, booleans and usual operations."""
         draft = self._draft
         for _ in range(draft.choice((1, 2, 3, 5, 9))):
             dtype = self.steps[value].dtype

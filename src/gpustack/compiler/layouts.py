@@ -85,18 +85,17 @@ def packed(filters: Tensor, groups: int = 1, tile: int = 0) -> Tensor:
 def packed_matrix(a: Value, b: Value) -> Tensor | None:
     """Returns `b` packed for the product of `a` and `b`, or None unless it is a weight and packing pays.
 
-    The set-up should keep a single copy of a weight. So a product of at most `THIN` rows uses a packed copy
-    only if another product has made one already, and none is made of a weight that is read in place.
+    The set-up should keep a single copy of a weight. So none is packed that a look-up reads in place, and a
+    product of at most `THIN` rows with float32 uses a packed copy only if another product has made one
+    already. Weights of 16 bits are packed for any number of rows, since they are read faster that way.
     """
     if b.rank != 2:
         return None
     filters = transpose(b, (1, 0))
     if made := filters.buffer.rearranged.get(_copy_key(filters, (1, 0))):
         return made
-    if upper(math.prod(a.shape[:-1])) <= THIN:
-        filters.buffer.read_in_place |= filters.dtype in NARROW_FLOATS
-        return None
-    if filters.buffer.read_in_place:
+    is_thin = upper(math.prod(a.shape[:-1])) <= THIN and filters.dtype not in NARROW_FLOATS
+    if is_thin or filters.buffer.read_in_place:
         return None
     return packed(filters) if filters.known and worth_packing(filters) else None
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike, is_float
+from numpy.typing import ArrayLike
 
 from client_tee.protocol.example_layout import is_narrower, widened
 from grt.errors import InputError

@@ -144,6 +144,8 @@ def _translate_instruction(
         require(dtype == "bool" and set(types) <= set(_EXACT))
     elif op == "where":
         require(types == ["bool", dtype, dtype] and dtype in (*_EXACT, "int32"))
+    elif op == "pow":  # The exponent takes the base's type. The compiler widens a base of 16 bits.
+        require(types[0] == dtype == "float32" and types[1] in (*_EXACT, "int64"))
     elif {*types, dtype} == {"int32"} and op in ("add", "sub", "mul"):
         return EpilogueStep(f"{op} int32", args)
     elif set(types) != {dtype} or dtype not in abi.FLOAT_TYPES:

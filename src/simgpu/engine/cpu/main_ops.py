@@ -35,6 +35,7 @@ def describe(main_op: shaders.MainOp, operands: Sequence[AddressSpan], shape: Sh
     """Returns the plan of any main op that has an epilogue."""
     match main_op:
         case shaders.Gather():
+            require(len(operands) == 3)
             lookup = _describe_lookup(main_op.axis, *operands, shape=shape)
             return MainOpPlan(abi.CKind.LOOKUP, lookup, len(shape) - 1)
         case shaders.Recurrence():

@@ -13,6 +13,7 @@
 #include "job.h"
 #include "vector.h"
 
+enum { LINE_BYTES = 64 }; /* in a line of the cache */
 enum { VALUE_SIZE = 1024 }; /* how many elements of each value the epilogue holds at a time */
 
 /* One thread's private memory: `scratch` for the main op, and `values` for the epilogue. A task may

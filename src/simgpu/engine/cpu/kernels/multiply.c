@@ -19,7 +19,7 @@ enum { ROWS = 6, PANELS = 1, DEPTH = 256 };
 #else
 enum { ROWS = 3, PANELS = 1, DEPTH = 256 };
 #endif
-enum { VECTORS = PANEL / LANES, MIN_TASKS_EACH = 4, FEW_GROUPS = 2, CACHE_LINE = 64 };
+enum { VECTORS = PANEL / LANES, MIN_TASKS_EACH = 4, FEW_GROUPS = 2 };
 enum { ONE_ROW_PANELS = 4 }; /* A single row needs several panels to hide the latency of its sums, and of memory. */
 
 /* The arguments of one call of the micro-kernel. With `accumulates`, it adds to c and does not overwrite it. */
@@ -60,7 +60,7 @@ INLINE void multiply_step(const struct step *step, const int rows, const int pan
 		b = float_at(b, type, PANEL);                                                                       \
 	} while (0)
 	int64_t k = 0;
-	for (; k + 2 <= depth; k += 2, prefetch += CACHE_LINE) {
+	for (; k + 2 <= depth; k += 2, prefetch += LINE_BYTES) {
 		UNROLLED for (int j = 0; j < panels; j++)
 			__builtin_prefetch((const void *)(prefetch + j * prefetch_step), 0, 2);
 		ACCUMULATE(k);
@@ -113,7 +113,7 @@ void multiply(struct factors f, float *c, int64_t c_step)
 		remainder = (int32_t)f.rows % groups;
 	int64_t chunk = f.depth <= DEPTH ? f.depth : ceil_div(f.depth, ceil_div(f.depth, DEPTH));
 	int64_t all_panels = ceil_div(f.columns, PANEL), size = float_size(f.b_type);
-	float widened[PANELS][DEPTH * PANEL] __attribute__((aligned(CACHE_LINE)));
+	float widened[PANELS][DEPTH * PANEL] __attribute__((aligned(LINE_BYTES)));
 	struct step step = {.a_step = f.a_step, .c_step = c_step, .prefetch_step = f.panel_step * size};
 	for (int64_t panel = 0, panels; panel < all_panels; panel += panels) {
 		int64_t left = all_panels - panel;
@@ -131,7 +131,7 @@ void multiply(struct factors f, float *c, int64_t c_step)
 			int64_t next_offset = k + chunk < f.depth ? chunk * PANEL : panels * f.panel_step - k * PANEL;
 			uintptr_t next = (uintptr_t)b + next_offset * size;
 			for (int32_t group = 0; group < groups; group++) {
-				int64_t rows = base_rows + (group < remainder), fetched = group * chunk * CACHE_LINE / 2;
+				int64_t rows = base_rows + (group < remainder), fetched = group * chunk * LINE_BYTES / 2;
 				step.prefetch = fetched < chunk * PANEL * size ? next + fetched : (uintptr_t)b;
 				by_rows[rows - 1](&step);
 				step.a += rows * f.a_step, step.c += rows * c_step;

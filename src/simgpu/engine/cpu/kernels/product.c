@@ -10,7 +10,7 @@
 #include "kernels.h"
 
 enum { THIN = 4, MAX_ROWS = 96, MIN_ROWS = 12, CACHED_FLOATS = 64 << 10, THIN_COLUMNS = 2048, STREAMS = 8 };
-enum { LINES_AHEAD = 2 * STREAMS };
+enum { LINES_AHEAD = 2 * STREAMS, BYTES_AHEAD = 1024, DOT_COLUMNS = 256, DOT_STREAMS = 4 };
 
 struct plan {
 	const struct product *product;
@@ -84,7 +84,7 @@ static void product_task(const void *argument, int64_t number, struct worker *wo
 /* Some lines of `b`, which are its columns or its rows. */
 struct lines {
 	const void *data;
-	int64_t step, type;
+	int64_t step, type, ahead; /* `ahead` is how many bytes further on to prefetch */
 };
 
 INLINE const void *place_in(struct lines b, int64_t line, int64_t at)
@@ -92,13 +92,12 @@ INLINE const void *place_in(struct lines b, int64_t line, int64_t at)
 	return float_at(b.data, b.type, line * b.step + at);
 }
 
-/* Loads from a line of `b`, and fetches the same place in a later line. A processor's own prefetcher gives up
- * on short lines, and runs on into the columns of another task. */
-INLINE vec load_and_prefetch(struct lines b, int64_t line, int64_t at)
+/* Fetches a part of some later lines. A processor's own prefetcher gives up on short lines, and runs on into the
+ * columns of another task. */
+INLINE void prefetch_lines(struct lines b, int64_t at, const int count)
 {
-	const void *from = place_in(b, line, at);
-	__builtin_prefetch((const void *)((uintptr_t)from + LINES_AHEAD * b.step * float_size(b.type)), 0, 2);
-	return load_as(from, b.type);
+	UNROLLED for (int line = 0; line < count; line++)
+		__builtin_prefetch((const void *)((uintptr_t)place_in(b, line, at) + b.ahead), 0, 3);
 }
 
 /* Loads the end of a line, which is shorter than a vector. */
@@ -109,19 +108,22 @@ static __attribute__((noinline)) vec load_end(const void *from, int64_t type, in
 
 /* With few rows, all the time goes into reading `b`. The next two functions read it once, where it is, in
  * `count` streams. This one stores the dot products of a row of `a` with `count` dense columns of `b`. */
-INLINE void dot_columns(const float *a, struct lines b, int64_t depth, float *c, const int count)
+INLINE void dot_columns(const float *a, struct lines b, int64_t depth, float *c, int64_t c_step, const int count)
 {
-	vec sums[STREAMS] = {0};
+	vec sums[DOT_STREAMS] = {0};
 	int64_t k = 0;
-	for (; k + LANES <= depth; k += LANES)
+	for (; k + LANES <= depth; k += LANES) {
+		if (b.ahead && k * float_size(b.type) % LINE_BYTES == 0)
+			prefetch_lines(b, k, count);
 		UNROLLED for (int j = 0; j < count; j++)
-			sums[j] += load(a + k) * load_and_prefetch(b, j, k);
+			sums[j] += load(a + k) * load_as(place_in(b, j, k), b.type);
+	}
 	UNROLLED for (int j = 0; j < count; j++)
-		c[j] = sum_lanes(sums[j]);
+		c[j * c_step] = sum_lanes(sums[j]);
 	if (k < depth) {
 		vec end = load_end(a + k, WORD, depth - k);
 		for (int j = 0; j < count; j++)
-			c[j] += sum_lanes(end * load_end(place_in(b, j, k), b.type, depth - k));
+			c[j * c_step] += sum_lanes(end * load_end(place_in(b, j, k), b.type, depth - k));
 	}
 }
 
@@ -130,34 +132,53 @@ INLINE void add_rows(const float *a, struct lines b, int64_t columns, float *c, 
 {
 	int64_t i = 0;
 	for (; i + LANES <= columns; i += LANES) {
+		if (b.ahead && i * float_size(b.type) % LINE_BYTES == 0)
+			prefetch_lines(b, i, count);
 		vec sum = load(c + i);
 		UNROLLED for (int k = 0; k < count; k++)
-			sum += a[k] * load_and_prefetch(b, k, i);
+			sum += a[k] * load_as(place_in(b, k, i), b.type);
 		store(c + i, sum);
 	}
 	for (int k = 0; i < columns && k < count; k++)
 		store(c + i, load(c + i) + a[k] * load_end(place_in(b, k, i), b.type, columns - i));
 }
 
+/* Each stream takes a run of neighbouring columns, which usually adjoin, so that it reads on without a break. */
+INLINE void multiply_by_columns(struct factors f, int64_t step, float *c, int64_t width, const int type)
+{
+	int64_t run = f.columns / DOT_STREAMS;
+	for (int64_t i = 0; i < run; i++) {
+		struct lines b = {float_at(panels_of(&f), type, i * step), run * step, type, BYTES_AHEAD};
+		for (int64_t row = 0; row < f.rows; row++, b.ahead = 0)
+			dot_columns(f.a + row * f.a_step, b, f.depth, c + row * width + i, run, DOT_STREAMS);
+	}
+	for (int64_t i = run * DOT_STREAMS; i < f.columns; i++) {
+		struct lines b = {float_at(panels_of(&f), type, i * step), 0, type, 0};
+		for (int64_t row = 0; row < f.rows; row++)
+			dot_columns(f.a + row * f.a_step, b, f.depth, c + row * width + i, 0, 1);
+	}
+}
+
+INLINE void multiply_by_rows(struct factors f, int64_t step, float *c, int64_t width, const int type)
+{
+	for (int64_t k = 0, count; k < f.depth; k += count) {
+		count = f.depth - k >= STREAMS ? STREAMS : 1;
+		struct lines b = {float_at(panels_of(&f), type, k * step), step, type,
+				  LINES_AHEAD * step * float_size(type)};
+		for (int64_t row = 0; row < f.rows; row++, b.ahead = 0)
+			if (count > 1)
+				add_rows(f.a + row * f.a_step + k, b, f.columns, c + row * width, STREAMS);
+			else
+				add_rows(f.a + row * f.a_step + k, b, f.columns, c + row * width, 1);
+	}
+}
+
 INLINE void multiply_thin(const struct product *p, struct factors f, float *c, int64_t width, const int type)
 {
-	bool dots = p->b_depth_step == 1;
-	int64_t lines = dots ? f.columns : f.depth, step = dots ? p->b_column_step : p->b_depth_step;
-	for (int64_t line = 0, count; line < lines; line += count) {
-		count = lines - line >= STREAMS ? STREAMS : 1;
-		struct lines b = {float_at(panels_of(&f), type, line * step), step, type};
-		for (int64_t row = 0; row < f.rows; row++) {
-			const float *a = f.a + row * f.a_step;
-			if (dots && count > 1)
-				dot_columns(a, b, f.depth, c + row * width + line, STREAMS);
-			else if (dots)
-				dot_columns(a, b, f.depth, c + row * width + line, 1);
-			else if (count > 1)
-				add_rows(a + line, b, f.columns, c + row * width, STREAMS);
-			else
-				add_rows(a + line, b, f.columns, c + row * width, 1);
-		}
-	}
+	if (p->b_depth_step == 1)
+		multiply_by_columns(f, p->b_column_step, c, width, type);
+	else
+		multiply_by_rows(f, p->b_depth_step, c, width, type);
 }
 
 static void thin_task(const void *argument, int64_t number, struct worker *worker)
@@ -186,7 +207,7 @@ bool run_product(struct engine *engine, const struct job *job)
 	bool thin = !p->packed && p->height <= THIN && (p->b_depth_step == 1 || p->b_column_step == 1);
 	if (thin) {
 		t->workers = workers_for(engine, (double)matrices * p->depth * columns / 2);
-		int64_t cuts = round_up(ceil_div(columns, p->b_depth_step == 1 ? STRIP : THIN_COLUMNS),
+		int64_t cuts = round_up(ceil_div(columns, p->b_depth_step == 1 ? DOT_COLUMNS : THIN_COLUMNS),
 					ceil_div(t->workers, matrices));
 		t->rows = p->height, t->row_blocks = 1;
 		t->columns = round_up(ceil_div(columns, cuts), PANEL), t->column_blocks = ceil_div(columns, t->columns);
