@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx
 from numpy.typing import NDArray
@@ -37,7 +38,8 @@ class Oracle:
             raise InputError(f"the tolerance must be a number, 0 or more, not {tolerance!r}")
         self._model = model
         self._tolerance = tolerance
-        self._is_half = any(weight.dtype == "float16" for weight in read_graph(model).body.constants.values())
+        stored = {weight.dtype for weight in read_graph(model).body.constants.values()}
+        self._narrowest = next((dtype for dtype in ("bfloat16", "float16") if dtype in stored), None)
 
     def compare(
         self, feeds: Tensors, outputs: Tensors, state: Mapping[str, str] | None = None, runs: int = 1
@@ -57,8 +59,8 @@ class Oracle:
             )
         error = _relative_error(actual, expected)
         # A model in half precision often has its outputs cast back to single.
-        coarsest = np.dtype("float16") if self._is_half else expected.dtype
-        rounding = 8 * float(np.finfo(coarsest).eps) if expected.dtype.kind == "f" else 0.0
+        coarsest = self._narrowest or expected.dtype
+        rounding = 8 * float(ml_dtypes.finfo(coarsest).eps) if expected.dtype.kind == "f" else 0.0
         if error > max(self._tolerance, rounding):
             raise GpuError(
                 f"output {name!r} differs from onnxruntime's by {error:.2g} of its largest value; "

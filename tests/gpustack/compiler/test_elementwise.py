@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from gpustack.compiler.dtypes import ANY, BY_ONNX_CODE, FLOATS, INTEGERS
+from gpustack.compiler.dtypes import BY_ONNX_CODE, FLOATS, INTEGERS
 from grt.errors import InputError
 from grt.model import Model
 from support.networks import compiled, graph_model, oracle, run_on_engine
@@ -205,10 +205,28 @@ def test_prelu_broadcasts_its_slope(shape):
     )
 
 
-@pytest.mark.parametrize("source", sorted(ANY))
+# onnxruntime takes and gives no arrays of bfloat16.
+NUMPY_TYPES = {code: dtype for code, dtype in BY_ONNX_CODE.items() if dtype != "bfloat16"}
+
+
+@pytest.mark.parametrize(("code", "dtype"), NUMPY_TYPES.items())
+def test_casts_through_bfloat16(code, dtype):
+    feeds = {
+        "x": np.array([0, 0.4, 1, 2.5, 99.9, *([257, 259, 1001] if "8" not in dtype else [])]).astype(dtype)
+    }
+    nodes = [
+        helper.make_node("Cast", ["x"], ["narrow"], to=TensorProto.BFLOAT16),
+        helper.make_node("Cast", ["narrow"], ["y"], to=code),
+    ]
+    model = graph_model(nodes, feeds)
+    have = run_on_engine(Model.load(model).split(), feeds)["y"]
+    np.testing.assert_array_equal(have, oracle(model, feeds)["y"], strict=True)
+
+
+@pytest.mark.parametrize("source", sorted(NUMPY_TYPES.values()))
 def test_casts_between_all_types(source):
     x = extremes(source) if source in INTEGERS else np.array([0, 0.4, 1, 2.5, 99.9]).astype(source)
-    for code, dtype in BY_ONNX_CODE.items():
+    for code, dtype in NUMPY_TYPES.items():
         values = EDGES.astype(float).clip(-6e4, np.inf) if source in FLOATS and dtype not in INTEGERS else x
         with np.errstate(over="ignore"):
             check("Cast", values.astype(source), opset=13, to=code)

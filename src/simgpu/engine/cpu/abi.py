@@ -27,7 +27,7 @@ OPS = (
 )
 COMBINATIONS = ("sum", "max", "min", "weighted sum")
 # `enum wide_type` and `enum wide_op`.
-WIDE_TYPES = ("bool", "int32", "int64", "float32")
+WIDE_TYPES = ("bool", "int32", "int64", *FLOAT_TYPES)
 WIDE_OPS = (
     *(
         "load",

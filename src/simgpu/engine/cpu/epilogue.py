@@ -17,6 +17,7 @@ from gpuspec.shaders import NARROW_FLOATS, Instruction
 from gpuspec.sizes import varies
 from simgpu.engine.cpu import abi
 from simgpu.engine.cpu.address_spans import UnsupportedInC, require
+from simgpu.engine.reference.dtypes import converted
 
 _UNARY = abi.OPS[abi.OPS.index("neg") : abi.OPS.index("from int32")]
 _BINARY = (*abi.OPS[abi.OPS.index("add") : abi.OPS.index("add int32")], "and", "or")
@@ -94,7 +95,7 @@ def _translate(
         else:
             step = _translate_instruction(instruction, args, types, inputs, head)
             value = emit(step.op, *step.args, immediate=step.immediate)
-            if instruction.dtype in NARROW_FLOATS and not _is_rounded(step, instruction.dtype):
+            if instruction.dtype in NARROW_FLOATS and not _is_rounded(step):
                 value = emit(f"to {instruction.dtype}", value)
             step_numbers.append(value)
     require(step_numbers[-1] == len(steps) - 1 and output in (*_EXACT, "int32"))
@@ -109,10 +110,10 @@ def forget_programs() -> None:
     _translate.cache_clear()
 
 
-def _is_rounded(step: EpilogueStep, dtype: str) -> bool:
-    """Returns whether a step is known to give a value that `dtype`, of 16 bits, can hold."""
+def _is_rounded(step: EpilogueStep) -> bool:
+    """Returns whether the step for an instruction on floats of 16 bits gives a value that they can hold."""
     if step.op == "constant":
-        return not varies(step.immediate) and (dtype == "float16" or step.immediate == 0)
+        return not varies(step.immediate)
     return step.op in _NEVER_ROUNDED
 
 
@@ -133,9 +134,9 @@ def _translate_instruction(
         return EpilogueStep("load", immediate=int(immediate))
     if op == "constant":
         require(dtype in abi.FLOAT_TYPES or (dtype in _EXACT and immediate in (0, 1)))
-        if dtype == "float16" and not varies(immediate):  # Going through a float would round it twice.
+        if dtype in NARROW_FLOATS and not varies(immediate):
             with np.errstate(over="ignore"):
-                immediate = float(np.float16(immediate))
+                immediate = float(converted(np.asarray(immediate), dtype))
         return EpilogueStep("constant", immediate=immediate)
     require(len(args) == _ARITIES.get(op))
     if op in _LOGIC:

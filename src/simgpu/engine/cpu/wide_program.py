@@ -1,7 +1,7 @@
 """Translates an elementwise program with 64-bit integers into code for `kernels/wide.c`.
 
 That kernel takes the programs that `epilogue` refuses, as long as they use only the types and the operations
-of arithmetic on positions: no main op, and no float but float32.
+of arithmetic on positions: no main op, and no float64.
 """
 
 import ctypes
@@ -15,9 +15,10 @@ from gpuspec.sizes import varies
 from simgpu.engine.cpu import abi
 from simgpu.engine.cpu.address_spans import require
 from simgpu.engine.cpu.template import drafted
+from simgpu.engine.reference.dtypes import converted
 
 _INTEGERS = ("int32", "int64")
-_NUMBERS = (*_INTEGERS, "float32")
+_NUMBERS = (*_INTEGERS, *abi.FLOAT_TYPES)
 # Each operation's number of arguments, and the types that these may have.
 _SIGNATURES: dict[str, tuple[int, Sequence[str]]] = {
     **dict.fromkeys(("add", "sub", "mul", "div", "max", "min"), (2, _NUMBERS)),
@@ -25,7 +26,7 @@ _SIGNATURES: dict[str, tuple[int, Sequence[str]]] = {
     **dict.fromkeys(("neg", "abs"), (1, _NUMBERS)),
     **dict.fromkeys(("equal", "less", "less_equal"), (2, abi.WIDE_TYPES)),
     **dict.fromkeys(("and", "or", "xor"), (2, ("bool", *_INTEGERS))),
-    **dict.fromkeys(("floor", "ceil", "sqrt", "log"), (1, ("float32",))),
+    **dict.fromkeys(("floor", "ceil", "sqrt", "log"), (1, abi.FLOAT_TYPES)),
     "not": (1, ("bool", *_INTEGERS)),
     "cast": (1, abi.WIDE_TYPES),
 }
@@ -94,5 +95,5 @@ def _check_types(step: Instruction, types: list[str]) -> None:
 def _bits(number: float, dtype: str) -> int:
     """Returns a constant as the kernel holds it, after the cast that the numpy engine would give it."""
     with np.errstate(all="ignore"):
-        value = np.asarray(number).astype(dtype)
-    return int(value.view(np.uint32) if dtype == "float32" else value)
+        value = converted(np.asarray(number), dtype)
+    return int(value.astype(np.float32).view(np.uint32) if dtype in abi.FLOAT_TYPES else value)

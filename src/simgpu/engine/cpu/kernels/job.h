@@ -144,7 +144,8 @@ struct lookup {
 	int64_t type, wide, count, index_step, length, table_step, row_step, column_step;
 };
 
-enum wide_type { WIDE_BOOL, WIDE_INT32, WIDE_INT64, WIDE_FLOAT };
+/* The types from WIDE_FLOAT on are held as floats. */
+enum wide_type { WIDE_BOOL, WIDE_INT32, WIDE_INT64, WIDE_FLOAT, WIDE_HALF, WIDE_BFLOAT };
 
 enum wide_op {
 	WIDE_LOAD, WIDE_CONSTANT, WIDE_WHERE, WIDE_CAST, WIDE_ADD, WIDE_SUB, WIDE_MUL, WIDE_DIV, WIDE_MOD, WIDE_FMOD,

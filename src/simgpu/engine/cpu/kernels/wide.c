@@ -56,7 +56,7 @@ static void on_integers(const struct wide_instruction *step, union value *result
 {
 	switch (step->op) {
 	case WIDE_CAST:
-		if (step->type == WIDE_FLOAT) {
+		if (step->type >= WIDE_FLOAT) {
 			EACH(real, (float)a[i].integer);
 		}
 		EACH(integer, step->type == WIDE_BOOL ? a[i].integer != 0 : a[i].integer);
@@ -85,7 +85,7 @@ static void on_floats(const struct wide_instruction *step, union value *result, 
 {
 	switch (step->op) {
 	case WIDE_CAST:
-		if (step->type == WIDE_FLOAT) {
+		if (step->type >= WIDE_FLOAT) {
 			EACH(real, a[i].real);
 		}
 		EACH(integer, step->type == WIDE_BOOL ? a[i].real != 0 : to_integer(a[i].real, step->type));
@@ -107,6 +107,24 @@ static void on_floats(const struct wide_instruction *step, union value *result, 
 	}
 }
 
+INLINE int64_t narrow_type(int64_t type) { return type == WIDE_HALF ? HALF : BFLOAT; }
+
+static void load_narrow(const half *from, int64_t type, int64_t step, union value *result, int64_t count)
+{
+	float floats[BLOCK];
+	widen_halves(floats, from, narrow_type(type), step, count);
+	for (int64_t i = 0; i < count; i++)
+		result[i].real = floats[i];
+}
+
+static void store_narrow(half *to, int64_t type, int64_t step, const union value *values, int64_t count)
+{
+	float floats[BLOCK] = {0};
+	for (int64_t i = 0; i < count; i++)
+		floats[i] = values[i].real;
+	narrow_floats(to, floats, narrow_type(type), step, count);
+}
+
 /* Reads `count` elements of a view, the first at `offset`. A view without data gives the offsets themselves. */
 static void load_values(const struct view *view, int64_t type, int64_t offset, union value *result, int64_t count)
 {
@@ -116,6 +134,8 @@ static void load_values(const struct view *view, int64_t type, int64_t offset, u
 	case WIDE_INT32: EACH(integer, ((const int32_t *)view->data)[offset + i * step]);
 	case WIDE_INT64: EACH(integer, ((const int64_t *)view->data)[offset + i * step]);
 	case WIDE_FLOAT: EACH(real, ((const float *)view->data)[offset + i * step]);
+	case WIDE_HALF:
+	case WIDE_BFLOAT: load_narrow((const half *)view->data + offset, type, step, result, count); break;
 	default: EACH(integer, offset + i * step);
 	}
 }
@@ -123,6 +143,8 @@ static void load_values(const struct view *view, int64_t type, int64_t offset, u
 static void store_values(const struct view *view, int64_t type, int64_t offset, const union value *values,
 			 int64_t count)
 {
+	if (type > WIDE_FLOAT)
+		return store_narrow((half *)view->data + offset, type, view->column_step, values, count);
 	for (int64_t i = 0; i < count; i++) {
 		int64_t at = offset + i * view->column_step;
 		if (type == WIDE_BOOL)
@@ -158,10 +180,15 @@ static void run_block(const struct plan *plan, union value *values, int64_t row,
 			for (int64_t i = 0; i < count; i++)
 				result[i] = a[i].integer ? b[i] : c[i];
 		else
-			(steps[step->args[0]].type == WIDE_FLOAT ? on_floats : on_integers)(step, result, a, b, count);
+			(steps[step->args[0]].type >= WIDE_FLOAT ? on_floats : on_integers)(step, result, a, b, count);
 		if (step->type == WIDE_INT32)
 			for (int64_t i = 0; i < count; i++)
 				result[i].integer = (int32_t)result[i].integer;
+		if (step->type > WIDE_FLOAT) {
+			half rounded[BLOCK];
+			store_narrow(rounded, step->type, 1, result, count);
+			load_narrow(rounded, step->type, 1, result, count);
+		}
 	}
 	const struct view *output = &epilogue->output;
 	store_values(output, step[-1].type, row_offset(epilogue, output, row) + column * output->column_step,
