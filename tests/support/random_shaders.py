@@ -137,7 +137,8 @@ def assert_as_reference(case, memory):
     assert_close(case, array_of(output, memory), array_of(output, wanted))
     if case.name.startswith("operation") and case.shader.program[-1].op not in ("max", "min", "fmax"):
         have, want = (array_of(output, each) for each in (memory, wanted))
-        assert np.array_equal(np.signbit(have[want == 0]), np.signbit(want[want == 0])), case
+        with np.errstate(invalid="ignore"):  # ml_dtypes warns of a signalling NaN
+            assert np.array_equal(np.signbit(have[want == 0]), np.signbit(want[want == 0])), case
     expected = [buffer.copy() for buffer in case.buffers]
     array_of(output, expected)[...] = array_of(output, memory)
     if isinstance(case.shader.main_op, shaders.Indexing):
