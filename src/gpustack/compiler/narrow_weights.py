@@ -12,7 +12,7 @@ _MAX_COPIES = 8  # between a cast and its reader
 
 
 def unwidened(value: Value, copies: int = _MAX_COPIES) -> Value:
-    """Returns the same numbers as a view of floats of 16 bits, if they are a weight's. Others stay as they are."""
+    """Returns the same numbers as a view of floats of 16 bits, if they are a weight's, or else `value`."""
     if not (isinstance(value, Tensor) and value.dtype == "float32" and len(value.buffer.kernels) == 1):
         return value
     kernel = value.buffer.kernels[0]

@@ -60,7 +60,9 @@ class Oracle:
         error = _relative_error(actual, expected)
         # A model in half precision often has its outputs cast back to single.
         coarsest = self._narrowest or expected.dtype
-        rounding = 8 * float(ml_dtypes.finfo(coarsest).eps) if expected.dtype.kind == "f" else 0.0
+        rounding = 0.0
+        if expected.dtype.kind == "f":
+            rounding = 8 * float(ml_dtypes.finfo(coarsest).eps)  # type: ignore[no-untyped-call]
         if error > max(self._tolerance, rounding):
             raise GpuError(
                 f"output {name!r} differs from onnxruntime's by {error:.2g} of its largest value; "

@@ -5,6 +5,7 @@ without. That type only stores numbers here: all arithmetic on it, and each cast
 """
 
 import functools
+import importlib
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,7 @@ from numpy.typing import NDArray
 @functools.cache
 def numpy_type(dtype: str) -> np.dtype[Any]:
     if dtype == "bfloat16":
-        import ml_dtypes
-
-        return np.dtype(ml_dtypes.bfloat16)
+        importlib.import_module("ml_dtypes")  # This teaches numpy the name.
     return np.dtype(dtype)
 
 
