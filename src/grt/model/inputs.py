@@ -12,7 +12,7 @@ from gpuspec.sizes import VaryingSize, bounds
 from grt.errors import InputError
 from grt.model.load.io import ValueInfo
 from grt.model.split import Split
-from grt.tensors.arrays import Array, as_array, canonical, listing, little_endian, shape_text
+from grt.tensors.arrays import Array, as_array, canonical, is_float, listing, little_endian, shape_text
 
 
 def conform(feeds: Mapping[str, ArrayLike], split: Split, state: Set[str] = frozenset()) -> list[Array]:
@@ -72,7 +72,7 @@ def _is_within(shape: Shape, expected: Shape) -> bool:
 
 
 def _equals_pin(given: Array, pinned: Array) -> bool:
-    if pinned.dtype.kind == "f":
+    if is_float(pinned.dtype):
         given = canonical(given, pinned.dtype.name)
     if not given.ndim:
         given = given.reshape((1,) * pinned.ndim)
@@ -96,8 +96,9 @@ def _convert(info: ValueInfo, feeds: Mapping[str, ArrayLike]) -> Array:
     if info.name not in feeds:
         raise InputError(f"input {info.name!r} is missing; expected {expected}")
     array = as_array(info.name, feeds[info.name])
-    narrows = (array.dtype.name, info.dtype) == ("float64", "float32")
-    integers = array.dtype.kind in "iu" and np.dtype(info.dtype).kind in "iu"
+    # Python's floats are doubles, and an .npy file cannot hold bfloat16.
+    narrows = (array.dtype.name, info.dtype) in (("float64", "float32"), ("float32", "bfloat16"))
+    integers = array.dtype.kind in "iu" and little_endian(info.dtype).kind in "iu"
     if not _is_within(array.shape, shape) or not (array.dtype.name == info.dtype or narrows or integers):
         raise InputError(
             f"input {info.name!r} is {array.dtype.name} of shape {shape_text(array.shape)}; "

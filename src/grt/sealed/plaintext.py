@@ -23,7 +23,7 @@ from grt.errors import InputError, TrustError, as_user_errors
 from grt.model import Model, Split, ValueInfo
 from grt.model.inputs import conform_to, explain_misfit
 from grt.sealed import language_inputs
-from grt.tensors.arrays import Array, listing
+from grt.tensors.arrays import Array, listing, little_endian
 from grt_trust.jobs import documents
 from grt_trust.jobs.manifest import (
     Manifest,
@@ -185,7 +185,7 @@ def _take_step(unread: bytearray, layout: RecordLayout) -> dict[str, Array] | No
         return None
     record = {}
     for tensor, shape in zip(layout.tensors, shapes, strict=True):
-        dtype = np.dtype(tensor.dtype).newbyteorder("<")
+        dtype = little_endian(tensor.dtype)
         stop = start + math.prod(shape) * dtype.itemsize
         record[tensor.name] = np.frombuffer(unread[start:stop], dtype).reshape(shape)
         start = stop

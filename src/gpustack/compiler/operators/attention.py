@@ -168,9 +168,7 @@ def _softmax_parts(call: Call, scores: Value) -> tuple[Tensor, Tensor]:
     code = call.integer("softmax_precision", 0)
     if code:
         if BY_ONNX_CODE.get(code) not in FLOATS:
-            raise SkeletonError(
-                f"softmax_precision={code} is not supported, only float16, float32 and float64"
-            )
+            raise SkeletonError(f"softmax_precision={code} is not supported, only floats of 16 to 64 bits")
         scores = widened(cast(scores, BY_ONNX_CODE[code]))
     scores = stored(scores)
     last = (scores.rank - 1,)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from gpuspec import sizes
@@ -20,7 +21,7 @@ from gpustack.compiler.dtypes import FLOATS, INDICES, integer_range
 from simgpu.engine.reference.elementwise import OPERATIONS
 
 # Whole numbers up to these are exact, with a bit to spare, so that a quotient never rounds to a whole number.
-_EXACT_FLOATS = {"float16": 1 << 10, "float32": 1 << 23, "float64": 1 << 52}
+_EXACT_FLOATS = {"bfloat16": 1 << 7, "float16": 1 << 10, "float32": 1 << 23, "float64": 1 << 52}
 # Each of these is monotonic in each argument, so its extremes lie at the corners of the arguments' limits.
 _MONOTONIC = ("add", "sub", "mul", "div", "min", "max", "neg", "floor", "ceil", "round", "exp", "sqrt")
 _EXP_ERROR = 8  # in units of the last place
@@ -247,7 +248,7 @@ def _compute_limits(op: str, arguments: list[Item], types: list[str], dtype: str
         return anything(dtype)
     low, high = float(corners.min()), float(corners.max())
     if op == "exp":  # Engines differ in its last digits.
-        slack = _EXP_ERROR * float(np.finfo(dtype).eps)
+        slack = _EXP_ERROR * float(ml_dtypes.finfo(dtype).eps)  # type: ignore[no-untyped-call]
         low, high = low * (1 - slack), high * (1 + slack)
     return between(low, high, dtype)
 

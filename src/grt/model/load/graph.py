@@ -185,5 +185,5 @@ def _metadata(model: onnx.ModelProto, graph: onnx.GraphProto) -> Metadata:
 def _unsupported_type(role: str, info: ValueInfo) -> str:
     return (
         f"{role} {info.name!r} is of type {info.dtype}, which is not supported; "
-        "export the model with plain tensors of float16, float32, float64, integers or bool"
+        "export the model with plain tensors of float16, bfloat16, float32, float64, integers or bool"
     )

@@ -17,7 +17,7 @@ from gpuspec.sizes import Cell, size_in
 from gpustack.skeleton import MAX_CELL_VALUE, FixedInput
 from grt.errors import InputError
 from grt.model.load.io import ValueInfo
-from grt.tensors.arrays import Array, as_array, canonical, listing, shape_text
+from grt.tensors.arrays import Array, as_array, canonical, is_float, listing, shape_text
 
 
 class SizeRange(NamedTuple):
@@ -159,6 +159,6 @@ def pinned_value(info: ValueInfo, value: ArrayLike) -> Array:
     """Converts a pin to the input's type. Pins are typed by hand, so a number also fills a list of one."""
     array = as_array(info.name, value)
     converted = canonical(array, info.dtype)
-    if converted.dtype.kind != "f" and not np.array_equal(converted, array):
+    if not is_float(converted.dtype) and not np.array_equal(converted, array):
         raise InputError(f"input {info.name!r} is {info.dtype}, which cannot hold the value pinned to it")
     return converted.reshape((1,) * len(info.shape)) if info.shape and not array.ndim else converted

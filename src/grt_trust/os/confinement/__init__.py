@@ -19,7 +19,15 @@ from grt_trust.os.confinement.readable import pin_imports, readable_paths
 
 MECHANISMS = ("not-dumpable", "no-new-privileges", "landlock", "seccomp")
 
-_LIBRARIES = ("_cffi_backend", "cryptography", "msgspec", "numpy", "typing_extensions", "zstandard")
+_LIBRARIES = (
+    "_cffi_backend",
+    "cryptography",
+    "ml_dtypes",
+    "msgspec",
+    "numpy",
+    "typing_extensions",
+    "zstandard",
+)
 
 _GET_DUMPABLE, _SET_DUMPABLE, _SET_NO_NEW_PRIVS, _GET_NO_NEW_PRIVS = 3, 4, 38, 39
 
