@@ -408,6 +408,37 @@ def runs():
         )
 
 
+def updates_in_place():
+    cache, other = [TENSOR, "int16", [2, 2]], [TENSOR + 8, "int16", [2, 2]]
+    stages = {"layers": layers(store(TENSORS + 4, 0x04030201), []), "entries": [1]}
+    case = Case("in-place", body(inputs=[other, cache], outputs=[cache, cache], **stages)).set_up()
+    case("put", part="inputs", tensors=[1], offset=0, data=b"abcdefgh").run(0, 1, feedback=[[0, 1]])
+    case("get", gives=b"abcd\1\2\3\4", part="inputs", tensors=[1], offset=0, size=8).run(
+        1, 2, feedback=[[1, 0]]
+    )
+    case("get", gives=b"abcd\1\2\3\4", part="inputs", tensors=[0], offset=0, size=8)
+
+    def ranged(output):  # The table gives both the same shape, but it is the bindings that must be equal.
+        layout = [8, [[0, 4]], [[-6]], [[-6]]]
+        return body(inputs=[cache], outputs=[output], size_table=[BASE + SIZE_TABLE, layout])
+
+    Case("in-place-with-sizes", ranged(cache))
+    for name, unsafe in {
+        "in-place-but-shifted": body(inputs=[cache], outputs=[[TENSOR + 2, "int16", [2, 2]]]),
+        "in-place-but-reshaped": body(inputs=[cache], outputs=[[TENSOR, "int16", [4]]]),
+        "in-place-but-reshaped-with-sizes": ranged([TENSOR, "int16", [4]]),
+        "in-place-with-another-axis": body(inputs=[cache], outputs=[[TENSOR, "int16", [2, 2, 1]]]),
+        "in-place-of-another-type": body(inputs=[cache], outputs=[[TENSOR, "uint16", [2, 2]]]),
+        "in-place-over-a-weight": body(weights=[cache], inputs=[cache], outputs=[cache]),
+        "in-place-over-the-status": body(inputs=[cache], outputs=[cache], status_address=TENSOR + 4),
+        "two-equal-inputs": body(inputs=[cache, cache], outputs=[cache]),
+        "two-equal-outputs": body(inputs=[other], outputs=[cache, cache]),
+        "output-that-is-a-weight": body(weights=[cache], outputs=[cache]),
+        "input-that-is-a-weight": body(weights=[cache], inputs=[cache]),
+    }.items():
+        Case(name, unsafe, "refused")
+
+
 def sealed_weights():
     model, seal_id = body(weights=[[TENSOR + 8, "int8", [3]], [TENSOR, "int8", [4]]]), bytes(range(16))
     sealing = Case("sealing", None)("begin_sealing", gives=seal_id, skeleton_hash=SKELETON_HASH)
@@ -454,7 +485,8 @@ def real_recordings():
 
 
 def main():
-    for family in (files, chains, unreadable_bodies, rules, actions, runs, sealed_weights, real_recordings):
+    opening = (files, chains, unreadable_bodies, rules)
+    for family in (*opening, actions, runs, updates_in_place, sealed_weights, real_recordings):
         family()
     vectors.save(cases, *map(Path, sys.argv[1:]))
 

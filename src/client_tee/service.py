@@ -20,6 +20,7 @@ from client_tee.protocol.commands import Answer, Command, Done, Failure
 from client_tee.protocol.match_manifest import check_recording
 from client_tee.recording_session import RecordingSession
 from client_tee.sealed_weights import LoadingSealedModel, WeightSealing
+from client_tee.tensor_memory import InputsAndOutputs
 from gpushim.messages import Blame, Failed, ProtocolError
 from gpushim.shim import StrayGpuAccess
 from gpuspec.hardware import AccessFault, HardwareFailure
@@ -221,6 +222,7 @@ class TeeService:
         acquire_gpu(self._platform)
         recording = open_recording(data, self._identity.policy)
         verify(recording, self._identity.id, SKUS[self._identity.sku], self._gpu.memory)
+        InputsAndOutputs(recording, self._gpu.memory).zero_caches()
         return recording
 
 

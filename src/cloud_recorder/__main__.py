@@ -14,7 +14,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from cloud_recorder.server.daemon import running
-from cloud_recorder.server.settings import PREFIX, RecorderSettings, gather
+from cloud_recorder.server.settings import MAX_GPU_MEMORY_MIB, PREFIX, RecorderSettings, gather
 from gpustack.toolchain import ToolchainError
 from grt_trust.errors import Malformed, Refused
 
@@ -24,7 +24,7 @@ _VARIABLES = [PREFIX + name for name in ("KERNEL_SOURCE", "DRIVER_PLUGIN", "HIST
 def _settings() -> RecorderSettings:
     """Returns the settings. Only those that say what to offer come from the environment."""
     offered = gather(None, {name: os.environ.get(name, "") for name in _VARIABLES}, {})
-    # Its only user may emulate a very slow link, and needs no rate limit.
+    # Its only user may emulate a very slow link, and needs neither a rate limit nor a quota.
     return replace(
         offered,
         warm_workers=1,
@@ -33,6 +33,7 @@ def _settings() -> RecorderSettings:
         handshake_seconds=3600,
         idle_seconds=3600,
         recording_seconds=86_400,
+        gpu_memory_mib=MAX_GPU_MEMORY_MIB,
     )
 
 

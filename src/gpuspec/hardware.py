@@ -40,6 +40,9 @@ class Memory(Protocol):
         Like a DMA mapping, the view is coherent only until the next job, so ask again for each use.
         """
 
+    def zero(self, address: int, size: int, sparse: bool = False) -> None:
+        """Zeroes a range. `sparse` is a hint that only scattered parts of it are used, now and later."""
+
 
 @runtime_checkable
 class TrackedMemory(Memory, Protocol):

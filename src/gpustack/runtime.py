@@ -19,6 +19,7 @@ from gpustack.kernel.machine import MiniKernel
 from gpustack.program import Place, Program, Region
 
 _TABLE_ALLOWANCE = 16 * PAGE_SIZE  # for a region's page tables; blocks map the bulk of a large one
+_BLOCKS_IN_TABLE = 512
 _LARGEST_REQUEST = (1 << 64) - 1
 _ACCESS_VERBS = {
     int(AccessType.EXECUTE): "executing",
@@ -183,7 +184,8 @@ class Runtime:
         sizes = (*self._program.region_sizes.values(), len(self._commands.code), self._commands.size)
         # Aligning a large allocation can waste up to a block.
         alignment = sum(BLOCK_SIZE for size in sizes if size > BLOCK_SIZE - PAGE_SIZE)
-        needed = sum(sizes) + len(sizes) * _TABLE_ALLOWANCE + alignment
+        tables = len(sizes) * _TABLE_ALLOWANCE + sum(sizes) // (_BLOCKS_IN_TABLE * BLOCK_SIZE) * PAGE_SIZE
+        needed = sum(sizes) + tables + alignment
         return OutOfMemory(
             f"the GPU's {self._memory.size:,} bytes of memory have no room for the {what}; the program "
             f"needs {needed:,}: use a smaller model or smaller inputs",
@@ -211,7 +213,9 @@ class Runtime:
         try:
             self._kernel.ioctl(uapi.SUBMIT, request)
         except TimeoutError:
-            raise JobFault(label, "it timed out, and the GPU was reset", ExceptionCode.HARD_STOPPED) from None
+            advice = "; a smaller --chain gives each job more time" if len(chain) > 1 else ""
+            cause = f"it timed out, and the GPU was reset{advice}"
+            raise JobFault(label, cause, ExceptionCode.HARD_STOPPED) from None
         except OSError as error:
             raise JobFault(
                 label, f"the driver cannot run it ({error.strerror})", ExceptionCode.IDLE

@@ -105,7 +105,8 @@ def verify(recording: RecordingBody, device: str, sku: Sku, memory: Memory) -> N
         needed_mib = (recording.memory_needed + _MIB - 1) // _MIB
         raise Malformed(
             f"the recording needs {needed_mib} MiB of secure memory, and this "
-            f"device has {memory.size // _MIB}; set GRT_SECURE_MEMORY to that"
+            f"device has {memory.size // _MIB}; use a smaller model or context, or if the machine can hold "
+            "all that a run touches, set GRT_SECURE_MEMORY to that"
         )
     rules = SafetyRules(sku, range(memory.base, memory.base + memory.size))
     where: tuple[str, int] | None = None

@@ -11,13 +11,17 @@ from collections.abc import Callable
 
 from gpuspec.faults import ExceptionCode, Fault
 from grt_trust.os.process_limits import sparse_mapping
+from simgpu import zeroing
 from simgpu.engine import JobBuffer
-from simgpu.settings import DEFAULT_MEMORY_MIB
+from simgpu.settings import LEAST_DEFAULT_MEMORY_MIB
 
 BASE = 0x8000_0000
-DEFAULT_SIZE = DEFAULT_MEMORY_MIB << 20
+DEFAULT_SIZE = LEAST_DEFAULT_MEMORY_MIB << 20
 NORMAL_BASE = 0x4000_0000
 NORMAL_SIZE = 1 << 20
+
+_HUGE_PAGE_SIZE = 2 << 20
+_ZEROS = memoryview(bytes(_HUGE_PAGE_SIZE))
 
 
 class PhysicalMemory:
@@ -35,8 +39,7 @@ class PhysicalMemory:
         self.mapping = sparse_mapping(size) if file is None else mmap.mmap(file, size)
         # A shared mapping's pages would survive MADV_DONTNEED.
         self._discard = mmap.MADV_DONTNEED if file is None else mmap.MADV_REMOVE
-        with contextlib.suppress(OSError):  # Kernels sweep over megabytes, and small pages slow them.
-            self.mapping.madvise(mmap.MADV_HUGEPAGE)
+        self._use_huge_pages(True, 0, size)
         self._release = release
         self.normal = memoryview(bytearray(NORMAL_SIZE))
         self._bytes = memoryview(self.mapping)
@@ -58,6 +61,24 @@ class PhysicalMemory:
             raise ValueError(f"{size} bytes at {address:#x} are outside the GPU's memory")
         self._release(address, size)
         return self._bytes[start : start + size]
+
+    def zero(self, address: int, size: int, sparse: bool = False) -> None:
+        """A large, sparse range has small pages until the next scrub, so that what is unused costs nothing."""
+        view = self.view(address, size)
+        start = address - self.base
+        if size < _HUGE_PAGE_SIZE:
+            view[:] = _ZEROS[:size]
+            return
+        if sparse:
+            self._use_huge_pages(False, start, start + size)
+        page_size = mmap.PAGESIZE if sparse else _HUGE_PAGE_SIZE
+        zeroing.zero(self.mapping, start, start + size, page_size, self._discard)
+
+    def _use_huge_pages(self, huge: bool, start: int, end: int) -> None:
+        """Kernels sweep over megabytes, and small pages slow them. A system may have no huge ones."""
+        start -= start % mmap.PAGESIZE
+        with contextlib.suppress(OSError):
+            self.mapping.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE, start, end - start)
 
     def bus_view(self, address: int, size: int) -> memoryview:
         """Maps a range of either the secure or the normal memory."""
@@ -99,6 +120,7 @@ class PhysicalMemory:
     def scrub(self) -> None:
         """Zeroes the secure memory by returning its pages to Linux, after which they read as zeros."""
         self.mapping.madvise(self._discard)
+        self._use_huge_pages(True, 0, self.size)
         self.take_written()
         self.open_to_gpu = True
         self.stray_access = None

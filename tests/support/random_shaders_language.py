@@ -32,7 +32,9 @@ def block_product(draft, budget):
     product = shaders.BlockProduct(name, span, draft.chance(0.6))
     operands = (draft.holding(x, draft.layout("dense", written=True)), *views)
     shape = (*outer, rows)
-    return RandomMainOp(product, operands, "float32", shape, column=len(outer), error=8 * depth + 32, plain=plain)
+    return RandomMainOp(
+        product, operands, "float32", shape, column=len(outer), error=8 * depth + 32, plain=plain
+    )
 
 
 def block_lookup(draft, budget):
@@ -44,7 +46,15 @@ def block_lookup(draft, budget):
     flag = draft.holding(np.array(draft.chance(0.2), np.uint32))
     operands = (codes, draft.holding(indices, draft.layout("dense", written=True)), flag, *settings)
     shape = (*indices.shape, depth)
-    return RandomMainOp(shaders.BlockLookup(name, rows, span), operands, "float32", shape, column=indices.ndim, error=2, plain=plain)
+    return RandomMainOp(
+        shaders.BlockLookup(name, rows, span),
+        operands,
+        "float32",
+        shape,
+        column=indices.ndim,
+        error=2,
+        plain=plain,
+    )
 
 
 def attention(draft, budget):
@@ -63,16 +73,25 @@ def attention(draft, budget):
     ]
     scale = draft.choice((0.25, 1, 8)) / size**0.5
     shape = (*shapes[0][:2], width)
-    return RandomMainOp(shaders.Attention(scale), (*operands, draft.holding(spans)), "float32", shape, column=2, error=600)
+    return RandomMainOp(
+        shaders.Attention(scale), (*operands, draft.holding(spans)), "float32", shape, column=2, error=600
+    )
 
 
 def sample(draft, budget):
     rows, words = draft.randint(1, 4), sizes(draft, 1, min(budget, 3000))[0]
     logits = draft.view("float32", (rows, words), draft.choice(("real", "real", "whole", "spiked")))
-    choices = [(0, 0.3, 1, 1, 9, -1, np.nan), (0, 0, 1, 3, 40.5, -2), (0, 0, 0.31, 0.93, 1), (0, 0, 0.2, 7, np.nan)]
+    choices = [
+        (0, 0.3, 1, 1, 9, -1, np.nan),
+        (0, 0, 1, 3, 40.5, -2),
+        (0, 0, 0.31, 0.93, 1),
+        (0, 0, 0.2, 7, np.nan),
+    ]
     settings = np.float32([[draft.choice(values) for values in choices] for _ in range(rows)])
     draws = draft.numbers.integers(-(1 << 63), (1 << 63) - 1, (rows, 2))
-    return RandomMainOp(shaders.Sample(), (logits, draft.holding(settings), draft.holding(draws)), "int64", (rows,), column=0)
+    return RandomMainOp(
+        shaders.Sample(), (logits, draft.holding(settings), draft.holding(draws)), "int64", (rows,), column=0
+    )
 
 
 def cache_update(draft, budget):

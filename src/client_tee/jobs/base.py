@@ -10,6 +10,7 @@ from collections.abc import Generator, Iterable
 
 from client_tee.loaded_model import EntryPoint, TensorGroup
 from client_tee.protocol.job_events import JobEvent, NeedsWeights
+from client_tee.tensor_memory import InputsAndOutputs
 from gpuspec.hardware import Memory
 from grt_trust.errors import Refused
 from grt_trust.jobs.approval import KeyEscrow
@@ -33,6 +34,7 @@ class SealedJob(ABC):
         recording = replayer.recording
         self._inputs = dict(zip((tensor.name for tensor in card.inputs), recording.inputs, strict=True))
         self._outputs = dict(zip((tensor.name for tensor in card.outputs), recording.outputs, strict=True))
+        self._inputs_and_outputs = InputsAndOutputs(recording, memory)
         self._events: Events | None = None
 
     def step(self, ciphertext: memoryview) -> JobEvent:
@@ -56,9 +58,9 @@ class SealedJob(ABC):
         received = 0
         while reader.closing_message is None:
             ciphertext = yield NeedsWeights()
-            for piece in reader.feed(ciphertext):
+            for piece in reader.frames(ciphertext):
                 room = max(0, weights.size - received)
-                weights.put(weights.size - room, memoryview(piece)[:room])
+                weights.put(weights.size - room, piece[:room])
                 if surplus is not None:
                     surplus += piece[room:]
                 received += len(piece)
@@ -73,7 +75,3 @@ class SealedJob(ABC):
 
     def _group(self, bindings: dict[str, TensorBinding], names: Iterable[str]) -> TensorGroup:
         return TensorGroup([bindings[name] for name in names], self._memory)
-
-    def _zero_inputs_and_outputs(self) -> None:
-        for binding in (*self._inputs.values(), *self._outputs.values()):
-            self._memory.view(binding.address, binding.size)[:] = bytes(binding.size)

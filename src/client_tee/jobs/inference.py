@@ -54,7 +54,7 @@ class _PartyInputs:
         self._size = size
         while len(self.plaintext) < size and self.reader.closing_message is None:
             ciphertext = yield NeedsInputs(self.party)
-            for piece in self.reader.feed(ciphertext):
+            for piece in self.reader.frames(ciphertext):
                 self.plaintext += piece
 
 
@@ -161,7 +161,7 @@ class SealedInference(SealedJob):
         # The padding hides from the host which failure or ending the receivers are told of.
         message = (failure or f"\0{ending}").encode()
         closing_text = message[:CLOSING_MESSAGE_SIZE].ljust(CLOSING_MESSAGE_SIZE, b"\0")
-        self._zero_inputs_and_outputs()
+        self._inputs_and_outputs.zero()
         yield Completed({party: writer.end(closing_text) for party, writer in writers.items()})
 
     def _run_stage(self, stage: _LoadedStage, step: int) -> str:

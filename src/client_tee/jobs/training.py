@@ -72,14 +72,14 @@ class SealedTraining(SealedJob):
         yield from self._load_model(template)
         if len(template) < weights.size:
             raise Refused(WEIGHTS_DO_NOT_FIT)
-        self._zero_inputs_and_outputs()
+        self._inputs_and_outputs.zero()
         weights.put(0, memoryview(template[: weights.size]))
         del template[: weights.size]
         if resumes := self.escrow.offer.resumes:
             yield from self._restore_checkpoint(resumes)
         yield from self._train(resumes.step if resumes else 0)
         yield from self._deliver_model(weights, template)
-        self._zero_inputs_and_outputs()
+        self._inputs_and_outputs.zero()
         yield Completed()
         raise Refused("the training is over; attest again to repeat it")
 

@@ -23,7 +23,7 @@ from grt_trust.os.confinement import confine_tee
 from grt_trust.os.memory_files import memory_file
 from simgpu.engine import EngineUnavailable
 from simgpu.engine.config import EngineConfig
-from simgpu.settings import DEFAULT_MEMORY_MIB, SimulatorSettings
+from simgpu.settings import SimulatorSettings, default_memory_mib
 from simgpu.soc import Soc
 
 if TYPE_CHECKING:
@@ -83,6 +83,7 @@ def boot(settings: TeeSettings) -> SimulatedPlatform:
     """
     simulator = msgspec.json.decode(settings.platform, type=SimulatorSettings)
     engine_config, engine_code = _with_private_library(simulator.engine)
+    default_mib = default_memory_mib()  # Once confined, this process cannot read the machine's limits.
     home = Path(os.fsdecode(settings.home))
     confine = partial(confine_tee, home) if engine_config.confinable and not settings.debug else None
     mode = BootMode.DEBUG if settings.debug else BootMode.NORMAL
@@ -94,7 +95,7 @@ def boot(settings: TeeSettings) -> SimulatedPlatform:
 
     from simgpu.gpu import SimulatedGpu
 
-    memory_size = _memory_size(simulator.memory_mib)
+    memory_size = _memory_size(simulator.memory_mib, default_mib)
     gpu = SimulatedGpu(
         SKUS[identity.sku], memory_size, simulator.seed, engine, simulator.fault, simulator.timing
     )
@@ -118,9 +119,9 @@ def _with_private_library(config: EngineConfig) -> tuple[EngineConfig, bytes]:
     return config, code
 
 
-def _memory_size(wanted_mib: int | None) -> int:
+def _memory_size(wanted_mib: int | None, default_mib: int) -> int:
     if wanted_mib is None:
-        return process_limits.fitting_mapping_size(DEFAULT_MEMORY_MIB << 20)
+        return process_limits.fitting_mapping_size(default_mib << 20)
     if not process_limits.can_map(wanted_mib << 20):
         limits = process_limits.memory_limits() or "the system's limit on memory"
         raise Malformed(

@@ -21,6 +21,7 @@ MAX_FILE_SIZE = 64 << 10
 PREFIX = "GRT_SERVE_"
 FILE_VARIABLE = f"{PREFIX}CONFIG"
 MAX_PATHS = 64
+MAX_GPU_MEMORY_MIB = 1 << 20
 
 _DAY = 86_400
 _Paths = tuple[Annotated[str, Meta(pattern=r"\A[^\0]+\Z")], ...]
@@ -57,7 +58,9 @@ class RecorderSettings(msgspec.Struct, frozen=True):
     message_kib: Annotated[int, _range(1, 64 << 10, "Largest message from a device")] = 16 << 10
     skeleton_kib: Annotated[int, _range(1, 8 << 10, "Largest skeleton of a model")] = 8 << 10
     nodes: Annotated[int, _range(1, 50_000, "Most nodes in a skeleton")] = 50_000
-    gpu_memory_mib: Annotated[int, _range(1, 3584, "Most GPU memory for a model's tensors")] = 3584
+    gpu_memory_mib: Annotated[int, _range(1, MAX_GPU_MEMORY_MIB, "Most GPU memory for a model's tensors")] = (
+        64 << 10
+    )
     drain_seconds: Annotated[float, _range(0, _DAY, "How long recordings may go on after SIGTERM")] = 60
     kernel_source: Annotated[str, Meta(pattern=r"\A[^\0]*\Z", description=describe_kernel_source())] = ""
     driver_plugin: Annotated[_Paths, _paths("Folders with a driver.toml, whose drivers are offered too")] = ()

@@ -94,12 +94,18 @@ class DryRun:
             return recording
 
     def explain_lack_of_memory(self, needed: int) -> str:
-        """Says whose memory is too small: the device's, or our copy of it, which `ulimit` may shrink."""
+        """Says what is too small: the device's memory, our copy of it, or the driver's address space."""
         on_device = self._compiled.hello.memory_size
         mib = math.ceil(needed / (1 << 20))
         reason = f"the model needs {mib} MiB of secure memory"
-        if needed > on_device or self.shim.memory.size == on_device:
-            return f"{reason}, and this device has {on_device >> 20}; set GRT_SECURE_MEMORY={mib}MiB"
+        if needed > on_device:
+            return (
+                f"{reason}, and this device has {on_device >> 20}; use a smaller model or context, or if the "
+                f"machine can hold all that a run touches, set GRT_SECURE_MEMORY={mib}MiB"
+            )
+        if needed <= self.shim.memory.size:
+            driver = self._compiled.hello.request.driver
+            return f"{reason}, which is more than the driver {driver} can map; choose another --driver"
         if process_limits.fitting_file_size(needed) < needed:
             limit = process_limits.file_size_limit()
         else:

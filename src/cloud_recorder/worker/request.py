@@ -20,8 +20,6 @@ from gpustack.command_buffers import Chains
 from gpustack.compiler import compile_skeleton
 from gpustack.program import Program
 
-MAX_MEMORY_SIZE = 16 << 30
-
 _COMPILER_LIMITS = Quota(skeleton.MAX_BYTES, skeleton.MAX_NODES, skeleton.MAX_MEMORY)
 
 
@@ -93,7 +91,7 @@ def _check_hello(hello: Hello, drivers: Mapping[str, Driver]) -> None:
         )
     base, size = hello.memory_base, hello.memory_size
     aligned = base % PAGE_SIZE == 0 and size % PAGE_SIZE == 0
-    if not (aligned and 0 < size <= MAX_MEMORY_SIZE and 0 < base <= ADDRESS_MASK - size):
+    if not (aligned and size > 0 and 0 < base <= ADDRESS_MASK - size):
         raise BadRequest(f"the recorder cannot use {size} bytes of GPU memory at {base:#x}")
 
 

@@ -33,7 +33,7 @@ class LocalMemory:
             self._memory.view(address, source.nbytes)[:] = source.cast("B")
 
     def zero(self, address: int, size: int) -> None:
-        ctypes.memset((ctypes.c_char * size).from_buffer(self._memory.view(address, size)), 0, size)
+        self._memory.zero(address, size)
 
     def give_to_device(self) -> None:
         self._memory.open_to_gpu = True

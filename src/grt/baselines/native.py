@@ -26,6 +26,7 @@ from grt import engine_build
 from grt.errors import GpuError, InputError
 from grt.model import Split
 from grt.tee import environment
+from grt.tee.free_memory import require_room_for
 from grt_trust.os.process_limits import fitting_mapping_size, out_of_memory
 from replayer.recording import STATUS_SIZE
 from replayer.replay import BAD_INDEX
@@ -33,7 +34,7 @@ from replayer.sizes import CheckFailed, Sizes
 from simgpu.engine import EngineFailure, EngineUnavailable
 from simgpu.engine.config import EngineConfig
 from simgpu.gpu import SimulatedGpu
-from simgpu.memory import DEFAULT_SIZE
+from simgpu.settings import default_memory_mib
 from simgpu.shader_cores import ShaderCores
 
 
@@ -113,8 +114,10 @@ def native(
     """Compiles the model and loads the driver. `chain` is the number of jobs in each submission."""
     config = engine_build.choose(engine)
     timing, gpu_seed = environment.gpu_timing(), environment.gpu_seed()
+    require_room_for(split.weight_bytes)
+    size = max(default_memory_mib(), environment.secure_memory_mib() or 0) << 20
     try:
-        gpu = SimulatedGpu(sku, fitting_mapping_size(DEFAULT_SIZE), gpu_seed, config.start(), timing=timing)
+        gpu = SimulatedGpu(sku, fitting_mapping_size(size), gpu_seed, config.start(), timing=timing)
     except EngineUnavailable as error:
         raise InputError(str(error)) from None
     memory = LocalMemory(gpu.memory)
@@ -127,7 +130,7 @@ def native(
             yield NativeRun(split, program, runtime, memory, gpu.cores, config, seed)
             runtime.tear_down()
     except OutOfMemory as error:
-        raise InputError(str(error) if memory.size == DEFAULT_SIZE else out_of_memory()) from None
+        raise InputError(str(error) if memory.size == size else out_of_memory()) from None
     except (ToolchainError, skeleton.SkeletonError) as error:
         raise InputError(str(error)) from None
     except EngineFailure as error:

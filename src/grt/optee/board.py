@@ -8,6 +8,7 @@ from pathlib import Path
 from client_tee.protocol.provisioning import provisioning_record
 from gpuspec.skus import SKUS
 from grt.errors import InputError, as_user_errors
+from grt.optee import layout
 from grt.optee.build import Machine
 from grt.optee.guest import Guest
 from grt.tee import environment
@@ -16,7 +17,7 @@ from grt_trust.boot.measurement import measure
 from grt_trust.identity import DeviceIdentity
 from grt_trust.os.memory_files import memory_file
 from simgpu.gpu import SimulatedGpu
-from simgpu.settings import DEFAULT_MEMORY_MIB, SimulatorSettings
+from simgpu.settings import LEAST_DEFAULT_MEMORY_MIB, SimulatorSettings
 
 
 @contextlib.contextmanager
@@ -27,7 +28,12 @@ def running_board(
     with as_user_errors():
         mode = BootMode.DEBUG if debug else BootMode.NORMAL
         identity = DeviceIdentity.load(home, measure("device", simulator.engine.code()), mode=mode)
-    size = (simulator.memory_mib or DEFAULT_MEMORY_MIB) << 20
+    size = (simulator.memory_mib or LEAST_DEFAULT_MEMORY_MIB) << 20
+    if size > layout.GPU_MEMORY_LIMIT:
+        raise InputError(
+            f"the platform optee has at most {layout.GPU_MEMORY_LIMIT >> 30}GiB of secure memory; "
+            "lower GRT_SECURE_MEMORY, or use the platform process"
+        )
     with contextlib.ExitStack() as cleanup:
         try:
             memory = memory_file("grt-gpu")

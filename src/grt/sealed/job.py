@@ -27,9 +27,12 @@ from grt.sealed.model_file import SealedModel
 from grt.sealed.training_host import Progress, resumption
 from grt.tee.client import Tee
 from grt.tee.connection import TeeConnection
+from grt.tee.free_memory import require_room_for
 from grt.tee.job_steps import next_event
 from grt_trust.jobs import documents
 from grt_trust.jobs.approval import Challenge
+
+_WEIGHT_CHUNK = 2 << 20  # This much is still in the processor's cache when the TEE takes it.
 
 
 class RequestRefused(TrustError):
@@ -44,6 +47,7 @@ class Job:
         self.tee = tee
         self._manifest = parse_manifest(manifest)
         self._used_or_interrupted = False
+        self._has_weights = False
         self._checkpoints: training_host.Checkpoints | None = None
 
     @classmethod
@@ -154,6 +158,8 @@ class Job:
             raise InputError("the sealed model is not the one that the manifest names; give that one")
         if self._used_or_interrupted:
             raise InputError("this TEE has trained, or was left half way through a request; attest again")
+        if not self._has_weights:
+            require_room_for(model.stream_size())
         self.tee.invoke(commands.Approve(None, checkpoint), Done)
 
     def _serve_request(
@@ -167,7 +173,8 @@ class Job:
                 self._used_or_interrupted = not isinstance(event, Completed | RequestRejected)
                 match event:
                     case NeedsWeights():
-                        size = weights.readinto1(self.tee.window)
+                        self._has_weights = True
+                        size = weights.readinto1(self.tee.window[:_WEIGHT_CHUNK])
                     case NeedsInputs(party):
                         size = requests[party].readinto1(self.tee.window)
                     case ResultBytes(by_receiver):

@@ -11,7 +11,7 @@ reason for a failure. The number is that of the request, for inputs and results,
 
 import os
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 
 from cryptography.exceptions import InvalidTag
@@ -134,44 +134,69 @@ class StreamReader:
         self._noun = noun
         self._cipher: AESGCM | None = None
         self._position = 0
-        self._unread = bytearray()
+        # The header, a size or a frame is gathered here, where the host cannot change it while it is opened.
+        self._part = memoryview(bytearray(_HEADER.size))
+        self._filled = 0
+        self._wanted = _HEADER.size
+        self._size_field = b""  # of the frame that is being gathered
+        self._plaintext = memoryview(bytearray())
 
     def feed(self, ciphertext: bytes | memoryview) -> list[bytes]:
         """Returns the plaintext of the frames that `ciphertext` completes. Empty input means end of file."""
+        return list(map(bytes, self.frames(ciphertext)))
+
+    def frames(self, ciphertext: bytes | memoryview) -> Iterator[memoryview]:
+        """Like `feed`, but yields each plaintext in one buffer, which the next overwrites. Take them all."""
         if not ciphertext and self.closing_message is None:
             raise self._refusal("it is cut short")
-        self._unread += ciphertext  # a private copy, which the host cannot change while it is being opened
-        if not self._cipher and len(self._unread) >= _HEADER.size:
-            self._start(bytes(self._unread[: _HEADER.size]))
-        opened = []
-        while self._cipher and self.closing_message is None and len(self._unread) >= _SIZE.size:
-            (size_field,) = _SIZE.unpack_from(self._unread)
-            size = size_field & ~_LAST
-            if size > FRAME_SIZE:
-                raise self._refusal("a frame's size is impossible")
-            end = _SIZE.size + size + TAG_SIZE
-            if len(self._unread) < end:
-                break
-            nonce = _NONCE.pack(self.number, self._position)
-            try:
-                data = self._cipher.decrypt(nonce, self._unread[_SIZE.size : end], _SIZE.pack(size_field))
-            except InvalidTag:
-                whose = "" if self._position else ", or is another party's or another job's"
-                raise self._refusal(f"frame {self._position} was altered or moved{whose}") from None
-            del self._unread[:end]
-            self._position += 1
-            if size_field & _LAST:
-                self.closing_message = data
-            else:
-                opened.append(data)
-        if self.closing_message is not None and self._unread:
-            raise self._refusal("something follows its end")
-        return opened
+        rest = memoryview(ciphertext)
+        while rest:
+            if self.closing_message is not None:
+                raise self._refusal("something follows its end")
+            taken = min(len(rest), self._wanted - self._filled)
+            self._part[self._filled : self._filled + taken] = rest[:taken]
+            self._filled += taken
+            rest = rest[taken:]
+            if self._filled < self._wanted:
+                return
+            part = self._part[: self._wanted]
+            if not self._cipher:
+                self._start(bytes(part))
+            elif not self._size_field:
+                self._expect_frame(bytes(part))
+            elif (plaintext := self._open(self._cipher, part)) is not None:
+                yield plaintext
 
     def _start(self, header: bytes) -> None:
         self.number = claimed_number(header, self._noun)
         self._cipher = _cipher(self._key, self._purpose, header)
-        del self._unread[: _HEADER.size]
+        self._expect_size()
+
+    def _expect_size(self) -> None:
+        self._size_field, self._filled, self._wanted = b"", 0, _SIZE.size
+
+    def _expect_frame(self, size_field: bytes) -> None:
+        size = _SIZE.unpack(size_field)[0] & ~_LAST
+        if size > FRAME_SIZE:
+            raise self._refusal("a frame's size is impossible")
+        self._size_field, self._filled, self._wanted = size_field, 0, size + TAG_SIZE
+        if size > len(self._plaintext):
+            self._part, self._plaintext = memoryview(bytearray(self._wanted)), memoryview(bytearray(size))
+
+    def _open(self, cipher: AESGCM, frame: memoryview) -> memoryview | None:
+        """Returns a frame's plaintext, or None if it is the last."""
+        plaintext = self._plaintext[: len(frame) - TAG_SIZE]
+        try:
+            cipher.decrypt_into(_NONCE.pack(self.number, self._position), frame, self._size_field, plaintext)
+        except InvalidTag:
+            whose = "" if self._position else ", or is another party's or another job's"
+            raise self._refusal(f"frame {self._position} was altered or moved{whose}") from None
+        self._position += 1
+        if _SIZE.unpack(self._size_field)[0] & _LAST:
+            self.closing_message = bytes(plaintext)
+            return None
+        self._expect_size()
+        return plaintext
 
     def _refusal(self, cause: str) -> Refused:
         return Refused(f"{self._noun} cannot be opened: {cause}; get a fresh copy")

@@ -179,6 +179,20 @@ static bool check_segments(struct grt_replayer *r, const u8 *const *values)
 	return r->status == GRT_OK && !m->in.bad;
 }
 
+/* At one address, the order of the tensors' array puts an input before the outputs. */
+static bool comes_after(const struct tensor *a, const struct tensor *b)
+{
+	return a->address == b->address ? a > b : a->address > b->address;
+}
+
+/* `shape` is still the binding's here. No axis of it is 0 and all after it are, so it also gives the rank. */
+static bool updates_in_place(const struct model *m, const struct tensor *output, const struct tensor *input)
+{
+	return input >= m->inputs && input < m->outputs && output >= m->outputs && output < m->status &&
+	       output->address == input->address && output->dtype == input->dtype &&
+	       same_bytes(output->shape, input->shape, sizeof(input->shape));
+}
+
 /* Sorts the tensors by address with Shell's method, which needs no stack and is quick enough for the most of them. */
 static void check_overlaps(struct grt_replayer *r)
 {
@@ -196,12 +210,15 @@ static void check_overlaps(struct grt_replayer *r)
 			const struct tensor *moved = sorted[i];
 			size_t place = i;
 
-			for (; place >= gap && sorted[place - gap]->address > moved->address; place -= gap)
+			for (; place >= gap && comes_after(sorted[place - gap], moved); place -= gap)
 				sorted[place] = sorted[place - gap];
 			sorted[place] = moved;
 		}
 	}
-	for (size_t i = 0; i < count && r->status == GRT_OK; i++) {
+	for (size_t i = 0, last = 0; i < count && r->status == GRT_OK; i++) {
+		if (updates_in_place(&r->m, sorted[i], sorted[last]))
+			continue;
+		last = i;
 		if (sorted[i]->address < end || grt_holds_table(r, sorted[i]->address, sorted[i]->capacity))
 			grt_unsafe(r, "the tensor at 0x%llx overlaps another, or a page table", sorted[i]->address);
 		end = sorted[i]->address + sorted[i]->capacity;

@@ -352,7 +352,7 @@ static bool feed_back(struct grt_replayer *r, const struct grt_feedback *feedbac
 
 		if (m->cells)
 			grt_set_shape(input, output->shape);
-		if (output->size)
+		if (output->size && output->address != input->address) /* Otherwise it was updated in place. */
 			grt_write_memory(input->address, grt_board_map(output->address, output->size), output->size);
 	}
 	return true;

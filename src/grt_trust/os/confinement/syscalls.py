@@ -60,6 +60,7 @@ HARMLESS: dict[str, tuple[int, int | None]] = {
     "munmap": (11, 215),
     "mremap": (25, 216),
     "mprotect": (10, 226),
+    "mincore": (27, 232),
     "madvise": (28, 233),
     # Threads
     "futex": (202, 98),
