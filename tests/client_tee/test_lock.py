@@ -127,7 +127,7 @@ def test_a_model_that_does_not_fit_is_told_how_much_it_needs(served, monkeypatch
     for size, cause in (
         ("8", "the recording needs .* MiB"),
         ("lots", "must be a size"),
-        ("17GiB", "must be a size"),
+        ("1024GiB", "must be a size"),
     ):
         monkeypatch.setenv("GRT_SECURE_MEMORY", size)
         with pytest.raises(grt.InputError, match=cause):

@@ -31,7 +31,8 @@ class PlainGpu:
 
     def __init__(self, gpu):
         self.sku = gpu.sku
-        self.memory = SimpleNamespace(base=gpu.memory.base, size=gpu.memory.size, view=gpu.memory.view)
+        memory = gpu.memory
+        self.memory = SimpleNamespace(base=memory.base, size=memory.size, view=memory.view, zero=memory.zero)
         self.read, self.write = gpu.read, gpu.write
         self.delay, self.wait_for_interrupt = gpu.delay, gpu.wait_for_interrupt
 

@@ -99,6 +99,8 @@ class StreamWriter:
         self._cipher = _cipher(key, purpose, self._unsent)
         self._number = number
         self._position = 0
+        # With two fresh buffers for each frame, the allocator's page faults would take most of the time.
+        self._encrypted = memoryview(bytearray())
 
     def write(self, data: bytes | memoryview) -> bytes:
         """Returns `data` as encrypted frames, after the stream's header if they are the first."""
@@ -117,7 +119,11 @@ class StreamWriter:
         self._position += 1
         header = self._unsent  # which goes out with the first frame
         self._unsent = b""
-        return header + size + self._cipher.encrypt(nonce, data, size)
+        if len(self._encrypted) < len(data) + TAG_SIZE:
+            self._encrypted = memoryview(bytearray(len(data) + TAG_SIZE))
+        encrypted = self._encrypted[: len(data) + TAG_SIZE]
+        self._cipher.encrypt_into(nonce, data, size, encrypted)
+        return header + size + encrypted
 
 
 class StreamReader:

@@ -78,6 +78,9 @@ class RandomBody:
         ]
         for part in ("weights", "inputs", "outputs"):
             made[part] = self._some(lambda: self._binding(*rng.choice(kinds)), rng.choice((3, 3, 20)))
+        if made["inputs"] and rng.random() < 0.3:  # Some outputs update inputs in place, or nearly do.
+            for address, dtype, shape in rng.choices(made["inputs"], k=2):
+                made["outputs"].append([address, dtype, [*shape, 1] if self._errs() else shape])
         if rng.random() < 0.6:
             made["status_address"] = self._address(STATUS)
         if rng.random() < 0.6:
