@@ -2,6 +2,7 @@
 
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 from onnx import TensorProto, numpy_helper
@@ -96,6 +97,14 @@ def test_a_widened_weight_can_still_decide_a_shape():
     sizes = g("Cast", g("Cast", np.full(5000, 4, np.uint8), to=TensorProto.FLOAT), to=TensorProto.INT64)
     y = g("Reshape", g.input(g.floats(16)), g("Slice", sizes, np.array([0]), np.array([2])))
     assert assert_matches_oracle(g.model(y), {"x": g.x}).weight_bytes == 0
+
+
+def test_bfloat16_stays_narrow_too():
+    g = Writer()
+    weight = g.floats(96, 96).astype(ml_dtypes.bfloat16)
+    y = g("MatMul", g.input(g.floats(3, 96)), g("Cast", weight, to=TensorProto.FLOAT))
+    split = assert_matches_oracle(g.model(y), {"x": g.x})
+    assert compiled(split).region_sizes[Region.WEIGHTS] == weight.nbytes
 
 
 def test_a_weight_that_is_cast_like_an_input_stays_narrow():
