@@ -158,6 +158,14 @@ def _widened(g, *shape):
     return g("Cast", g.floats(*shape, dtype="float16"), to=TensorProto.FLOAT)
 
 
+def _widened_layers(g):
+    """The set-up packs them, for which it needs the room of one more."""
+    x = g.input(g.floats(7, 80))
+    for _ in range(6):
+        x = g("MatMul", x, g("Transpose", _widened(g, 80, 80)))
+    return x
+
+
 def _cast_and_scaled(g):
     return g(
         "MatMul", _rows(g), g("Mul", g("Cast", g.codes("int8", DEPTH, COLUMNS), to=1), g.scales(COLUMNS))
@@ -202,7 +210,7 @@ KINDS = {
     "4 bits, in blocks of 16": partial(_four_bits, block=16),
     "4 bits, with float zeros": partial(_four_bits, block=32, float_zeros=True),
     "cast and scaled": _cast_and_scaled,
-    "float16 MatMul": lambda g: g("MatMul", _rows(g), g("Transpose", _widened(g, COLUMNS, DEPTH))),
+    "float16 MatMul": _widened_layers,
     "float16 table": lambda g: g("Gather", _widened(g, COLUMNS, DEPTH), _indices(g)),
     "float32": lambda g: g("MatMul", _rows(g), g("Transpose", g.floats(COLUMNS, DEPTH))),
     "small": partial(_matmul, shape=(DEPTH, 16), axis=1),

@@ -102,7 +102,7 @@ def test_a_widened_weight_can_still_decide_a_shape():
 def test_bfloat16_stays_narrow_too():
     g = Writer()
     weight = g.floats(96, 96).astype(ml_dtypes.bfloat16)
-    y = g("MatMul", g.input(g.floats(3, 96)), g("Cast", weight, to=TensorProto.FLOAT))
+    y = g("Gather", g("Cast", weight, to=TensorProto.FLOAT), g.input(np.array([5, 0])))
     split = assert_matches_oracle(g.model(y), {"x": g.x})
     assert compiled(split).region_sizes[Region.WEIGHTS] == weight.nbytes
 
