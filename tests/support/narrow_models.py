@@ -147,11 +147,12 @@ def _dynamic_lstm(g):
     return g("ms:DynamicQuantizeLSTM", *inputs, hidden_size=48, direction="bidirectional")
 
 
-def _four_bits(g, block, float_zeros=False):
-    blocks = DEPTH // block
-    weights = [g.codes("uint8", COLUMNS, blocks, block // 2), g.scales(COLUMNS * blocks)]
-    weights += [8 + g.floats(COLUMNS * blocks)] * float_zeros
-    return g("ms:MatMulNBits", _rows(g), *weights, K=DEPTH, N=COLUMNS, block_size=block)
+def _four_bits(g, block, float_zeros=False, bits=4, packed_zeros=False):
+    blocks, columns = DEPTH // block, 300
+    weights = [g.codes("uint8", columns, blocks, block * bits // 8), g.scales(columns * blocks)]
+    weights += [8 + g.floats(columns * blocks)] * float_zeros
+    weights += [g.codes("uint8", columns * blocks * bits // 8)] * packed_zeros
+    return g("ms:MatMulNBits", _rows(g), *weights, K=DEPTH, N=columns, block_size=block, bits=bits)
 
 
 def _widened(g, *shape):
@@ -209,6 +210,12 @@ KINDS = {
     "4 bits": partial(_four_bits, block=32),
     "4 bits, in blocks of 16": partial(_four_bits, block=16),
     "4 bits, with float zeros": partial(_four_bits, block=32, float_zeros=True),
+    **{
+        f"{bits} bits, in blocks of 16 with zeros": partial(
+            _four_bits, block=16, bits=bits, packed_zeros=True
+        )
+        for bits in (2, 4, 8)
+    },
     "cast and scaled": _cast_and_scaled,
     "float16 MatMul": _widened_layers,
     "float16 table": lambda g: g("Gather", _widened(g, COLUMNS, DEPTH), _indices(g)),

@@ -19,7 +19,7 @@ _NARROW = frozenset({"int8", "uint8", "int16", "uint16", "float16", "bfloat16"})
 _CONVERSIONS = frozenset({"Cast", "CastLike", "DequantizeLinear"})
 # These cost about as much as reading their result. What any other operator makes of a weight is folded.
 _CHEAP = _CONVERSIONS | {
-    *("Add", "BitwiseAnd", "Div", "Mul", "Sub"),
+    *("Add", "Div", "Floor", "Mul", "Sub"),
     *("Concat", "Flatten", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"),
 }
 _MAX_PARTS = 8  # A smaller part of a widened weight is folded, since the GPU would widen the whole.
@@ -29,7 +29,7 @@ class _Stored(NamedTuple):
     """The narrow weight behind a known tensor."""
 
     elements: int
-    size: int  # in bytes
+    item_size: int
 
 
 def restore_widening(outputs: Sequence[Edge], checking: Sequence[FlatNode]) -> bool:
@@ -70,11 +70,10 @@ def _stored_behind(edge: Edge, node: FlatNode, widened: dict[Edge, _Stored]) -> 
         largest = max(earlier)
         return largest if tensor.count * _MAX_PARTS >= largest.elements else None
     source = sources[0].tensor
-    unpacks_bits = node.op == "BitShift" and source.dtype == "uint8" and tensor.count > source.count
-    if unpacks_bits or (node.op in _CONVERSIONS and source.dtype in _NARROW and "float" in tensor.dtype):
-        return _Stored(tensor.count, source.count * ITEM_SIZES[source.dtype])
+    if node.op in _CONVERSIONS and source.dtype in _NARROW and "float" in tensor.dtype:
+        return _Stored(source.count, ITEM_SIZES[source.dtype])
     return None
 
 
 def _wider(edge: Edge, stored: _Stored) -> bool:
-    return ITEM_SIZES[edge.tensor.dtype] * stored.elements > stored.size
+    return ITEM_SIZES[edge.tensor.dtype] > stored.item_size

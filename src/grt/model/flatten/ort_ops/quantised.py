@@ -7,6 +7,7 @@ are the positions of inputs in onnxruntime's schemas.
 from collections.abc import Sequence
 from functools import partial
 
+from gpuspec.shaders import Shape
 from gpuspec.sizes import varies
 from gpuspec.weight_blocks import GROUP
 from gpustack.skeleton import MAX_LIST, NARROW_SPLIT, OPSETS, SkeletonError, UnsupportedOperator
@@ -119,20 +120,77 @@ def matmul_packed(g: FlatGraphBuilder, node: HostCall) -> Edge:
         matrix = from_codes(g, bits, depth, block, codes, g.reshape(scales, columns, blocks), zeros)
         return add_optional(g, matrix.product(g, node.tensor(0), rounds_inputs), node.optional(5))
 
+    weights = (
+        _widened_in_each_run
+        if g.keeps_narrow and _are_weights(node) and block * bits % 8 == 0
+        else _widened_ahead
+    )
+    matrix = weights(g, node, bits, (columns, blocks, block), depth)
+    return add_optional(g, g("MatMul", node.tensor(0), matrix), node.optional(5))
+
+
+def _fields(g: FlatGraphBuilder, packed: Edge, bits: int) -> Edge:
+    """Returns a row for each byte, with its fields from the low bits up."""
+    shifts = g.literal(range(0, 8, bits), "uint8")
+    return g("BitwiseAnd", g("BitShift", g.reshape(packed, -1, 1), shifts, direction="RIGHT"), 2**bits - 1)
+
+
+def _widened_ahead(g: FlatGraphBuilder, node: HostCall, bits: int, shape: Shape, depth: int) -> Edge:
+    """Returns the matrix of a MatMulNBits, as the first split does. `shape` is [N, blocks, block]."""
+    columns, blocks, _ = shape
+    scales, zeros = node.tensor(2), node.optional(3)
+
     def unpacked(packed: Edge) -> Edge:
-        shifts = g.literal(range(0, 8, bits), "uint8")
-        fields = g("BitShift", g.reshape(packed, -1, 1), shifts, direction="RIGHT")
-        return g.cast(g("BitwiseAnd", fields, 2**bits - 1), scales.tensor.dtype)
+        return g.cast(_fields(g, packed, bits), scales.tensor.dtype)
 
     if zeros is None:
         zeros = g.literal(2 ** (bits - 1), scales.tensor.dtype)
     else:
         zeros = g.reshape(unpacked(zeros) if zeros.tensor.dtype == "uint8" else zeros, columns, -1, 1)
         zeros = g.slice(zeros, 1, 0, blocks)
-    steps = g("Sub", g.reshape(unpacked(node.tensor(1)), columns, blocks, block), zeros)
+    steps = g("Sub", g.reshape(unpacked(node.tensor(1)), *shape), zeros)
     rows = g.reshape(g("Mul", steps, g.reshape(scales, columns, blocks, 1)), columns, -1)
-    weights = g("Transpose", g.slice(rows, 1, 0, depth))
-    return add_optional(g, g("MatMul", node.tensor(0), weights), node.optional(5))
+    return g("Transpose", g.slice(rows, 1, 0, depth))
+
+
+def _widened_in_each_run(g: FlatGraphBuilder, node: HostCall, bits: int, shape: Shape, depth: int) -> Edge:
+    """Returns the same matrix in a way that suits the GPU: in floats, and with the columns innermost."""
+    columns, blocks, block = shape
+    scales, zeros = node.tensor(2), node.optional(3)
+    real, fields = scales.tensor.dtype, 8 // bits
+
+    def by_block(setting: Edge) -> Edge:
+        return g.reshape(g("Transpose", setting), blocks, 1, 1, columns)
+
+    if zeros is None:
+        zeros = g.literal(2 ** (bits - 1), real)
+    elif zeros.tensor.dtype == "uint8":
+        zeros = g.cast(by_block(g.slice(g.reshape(_fields(g, zeros, bits), columns, -1), 1, 0, blocks)), real)
+    else:
+        zeros = by_block(g.slice(g.reshape(zeros, columns, -1), 1, 0, blocks))
+    packed = g("Transpose", g.reshape(node.tensor(1), columns, blocks * block // fields))
+    codes = g.cast(g.reshape(packed, blocks, block // fields, 1, columns), "float32")
+    if fields > 1:
+        shifted, above = (
+            g(
+                "Floor",
+                g(
+                    "Mul",
+                    codes,
+                    g.literal([[0.5 ** (bits * n)] for n in range(first, first + fields)], "float32"),
+                ),
+            )
+            for first in (0, 1)
+        )
+        codes = g("Sub", shifted, g("Mul", above, 2**bits))
+    values = g("Mul", g("Sub", g.cast(codes, real), zeros), by_block(g.reshape(scales, columns, blocks)))
+    return g.slice(g.reshape(values, blocks * block, columns), 0, 0, depth)
+
+
+def _are_weights(node: HostCall) -> bool:
+    """Returns whether the codes, scales and zero points of a MatMulNBits are weights, and the codes bytes."""
+    given = filter(None, map(node.optional, (1, 2, 3)))
+    return node.tensor(1).tensor.dtype == "uint8" and all(edge.tensor.known for edge in given)
 
 
 def _is_stored_plainly(node: HostCall) -> bool:
