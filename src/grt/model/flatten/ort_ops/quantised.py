@@ -125,8 +125,8 @@ def matmul_packed(g: FlatGraphBuilder, node: HostCall) -> Edge:
         if g.keeps_narrow and _are_weights(node) and block * bits % 8 == 0
         else _widened_ahead
     )
-    matrix = weights(g, node, bits, (columns, blocks, block), depth)
-    return add_optional(g, g("MatMul", node.tensor(0), matrix), node.optional(5))
+    widened = weights(g, node, bits, (columns, blocks, block), depth)
+    return add_optional(g, g("MatMul", node.tensor(0), widened), node.optional(5))
 
 
 def _fields(g: FlatGraphBuilder, packed: Edge, bits: int) -> Edge:
