@@ -65,9 +65,10 @@ class EntryPoint:
         self, replayer: Replayer, memory: Memory, number: int, state: Sequence[tuple[int, int]]
     ) -> None:
         recording = replayer.recording
+        self._sizes = replayer.sizes if replayer.sizes and replayer.sizes.shapes_vary else None
         self._copies = [(recording.outputs[output], recording.inputs[target]) for output, target in state]
         for output, target in self._copies:
-            fits = output.dtype == target.dtype if replayer.sizes else output.size == target.size
+            fits = output.dtype == target.dtype if self._sizes else output.size == target.size
             if not fits:
                 raise ValueError("an output cannot become an input of another size or type")
         if replayer.sizes and len({range(len(recording.inputs))[target] for _, target in state}) < len(state):
@@ -76,6 +77,8 @@ class EntryPoint:
         self._replayer = replayer
         self._view = memory.view
         self._state = state
+        if not self._sizes:  # An output that a run updates in place needs no copy.
+            self._copies = [(output, target) for output, target in self._copies if output != target]
 
     def run(self, layers: range | None = None) -> None:
         """Replays these layers, or all of the entry point's."""
@@ -84,7 +87,7 @@ class EntryPoint:
         if layers.stop != self.layers.stop:
             return
         copies = self._copies
-        if sizes := self._replayer.sizes:
+        if sizes := self._sizes:
             shapes = {target: sizes.output_shapes[output] for output, target in self._state}
             try:
                 sizes.set_input_shapes(shapes)
@@ -97,9 +100,8 @@ class EntryPoint:
                 for (output, target), (number, _) in zip(copies, self._state, strict=True)
             ]
         for output, target in copies:
-            if output.address != target.address:  # Otherwise the run has updated it in place.
-                size = output.size
-                self._view(target.address, size)[:] = self._view(output.address, size)
+            size = output.size
+            self._view(target.address, size)[:] = self._view(output.address, size)
 
 
 class LoadingModel:
@@ -168,7 +170,7 @@ class LoadedModel:
         except CheckFailed as failure:
             return Ran(0.0, [], failed_check=failure.check)
         if self.replayer.layers_done == self._entry_points[entry].layers.stop:
-            if sizes:
+            if sizes and sizes.shapes_vary:
                 ran.shapes = sizes.output_shapes
                 bindings = self.replayer.recording.outputs
                 returned = [

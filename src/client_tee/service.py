@@ -114,8 +114,9 @@ class TeeService:
                 return model.run(run)
             case commands.Step(size=size), SealedJob() as job:
                 event = job.step(self._window[:size])
-                stats = self._platform.kernel_stats
-                return commands.Stepped(event, len(stats.fallbacks) if stats else 0)
+                if stats := self._platform.kernel_stats:
+                    return commands.Stepped(event, len(stats.fallbacks), stats.busy_seconds)
+                return commands.Stepped(event)
             case commands.Put(part="inputs" | "state") as put, LoadedModel() as model:
                 model.put(put)
             case commands.SetShapes() as shapes, LoadedModel() as model:

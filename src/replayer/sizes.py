@@ -50,6 +50,8 @@ class Sizes:
         self.input_shapes: list[Shape | None] = [
             None if min(axes, default=0) < 0 else axes for axes in layout.inputs
         ]
+        self.shapes_vary = any(axis < 0 for axes in (*layout.inputs, *layout.outputs) for axis in axes)
+        self._varying_inputs = [n for n, shape in enumerate(self.input_shapes) if shape is None]
         self.output_shapes: list[Shape] = []  # of the last run that has ended
 
     def set_input_shapes(self, shapes: Mapping[int, Shape]) -> None:
@@ -73,10 +75,10 @@ class Sizes:
 
     def begin_run(self) -> None:
         values = {size_table.SEED: _wrapped(self._seed), size_table.RUN: _wrapped(self._runs)}
-        for number, (axes, shape) in enumerate(zip(self._layout.inputs, self.input_shapes, strict=True)):
-            if shape is None:
+        for number in self._varying_inputs:
+            if (shape := self.input_shapes[number]) is None:
                 raise BadShape(f"input {number} has not been given")
-            for axis, size in zip(axes, shape, strict=True):
+            for axis, size in zip(self._layout.inputs[number], shape, strict=True):
                 if axis < 0 and values.setdefault(-axis, size) != size:
                     raise BadShape(
                         f"input {number} differs from an earlier one in a dimension that they share"
@@ -93,6 +95,8 @@ class Sizes:
         cells = self._view().cast("q").tolist()
         if cells[size_table.FAILED_CHECK]:
             raise CheckFailed(FailedCheck(*cells[size_table.FAILED_CHECK : size_table.FAILED_HIGH + 1]))
+        if self.output_shapes and not self.shapes_vary:
+            return
         shapes = [
             tuple([cells[-axis] if axis < 0 else axis for axis in axes]) for axes in self._layout.outputs
         ]

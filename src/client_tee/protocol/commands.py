@@ -244,7 +244,7 @@ class Ran(_TeeMessage):
     kernel_seconds: float  # It is 0 on a platform that cannot time its kernels.
     layer_seconds: list[float]
     fallbacks: list[str] = []  # The jobs that the cuda engine has left to numpy, each with the reason.
-    shapes: list[Shape] | None = None  # Those of all the outputs, if the recording has a size table.
+    shapes: list[Shape] | None = None  # Those of all the outputs, if the shape of any tensor varies.
     failed_check: FailedCheck | None = None  # With this, there are no outputs, and the state is unchanged.
     # For each timed layer, the jobs that any other engine left to numpy. It is None if the TEE does not tell.
     layer_fallbacks: list[list[str]] | None = None
@@ -253,6 +253,7 @@ class Ran(_TeeMessage):
 class Stepped(_TeeMessage):
     event: JobEvent
     fallbacks: int = 0  # As in `Ran`, but only their number, since a reason could quote a secret.
+    kernel_seconds: float = 0  # Since the TEE started. The host can time each step anyway.
 
 
 class Bytes(_TeeMessage):

@@ -28,7 +28,7 @@ from grt.sealed.training_host import Progress, resumption
 from grt.tee.client import Tee
 from grt.tee.connection import TeeConnection
 from grt.tee.free_memory import require_room_for
-from grt.tee.job_steps import next_event
+from grt.tee.job_steps import advance
 from grt_trust.jobs import documents
 from grt_trust.jobs.approval import Challenge
 
@@ -45,6 +45,7 @@ class Job:
     def __init__(self, manifest: bytes, tee: TeeConnection, attestation: bytes = b"") -> None:
         self.attestation = attestation
         self.tee = tee
+        self.kernel_seconds = 0.0  # that the GPU has computed for in the requests so far
         self._manifest = parse_manifest(manifest)
         self._used_or_interrupted = False
         self._has_weights = False
@@ -168,7 +169,8 @@ class Job:
         size = 0
         with model.weights() as weights:
             while True:
-                event = next_event(self.tee, size)
+                stepped = advance(self.tee, size)
+                event, self.kernel_seconds = stepped.event, stepped.kernel_seconds
                 size = 0
                 self._used_or_interrupted = not isinstance(event, Completed | RequestRejected)
                 match event:

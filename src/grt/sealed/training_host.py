@@ -26,7 +26,7 @@ from grt.sealed.data_file import SealedData
 from grt.sealed.manifests import require_training
 from grt.sealed.model_file import SealedModel
 from grt.tee.connection import TeeConnection
-from grt.tee.job_steps import next_event
+from grt.tee.job_steps import advance
 from grt_trust.jobs.checkpoints import HEADER_SIZE, Resumption, claimed_header
 from grt_trust.jobs.manifest import BaseManifest
 from grt_trust.jobs.sealed_streams import looks_complete
@@ -167,7 +167,7 @@ def feed_training(
         frame_readers = [files.enter_context(dataset.frames()) for dataset in data]
         resumed_file = None
         size = 0
-        while not isinstance(event := next_event(tee, size), Completed):
+        while not isinstance(event := advance(tee, size).event, Completed):
             size = 0
             if resumed_file and not isinstance(event, NeedsCheckpoint):
                 resumed_file.close()  # While open, it would keep its space after being replaced.

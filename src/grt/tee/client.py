@@ -98,7 +98,7 @@ class Tee:
         self._io_maps: Sequence[IoMap] = ()
         self.layers: Sequence[str] = ()  # The label of each layer in the open recording.
         # These describe the last run.
-        self.output_shapes: Sequence[Shape] = ()  # It is empty unless the recording has a size table.
+        self.output_shapes: Sequence[Shape] = ()  # It is empty unless some shape varies.
         self.kernel_seconds = 0.0
         self.layer_seconds: Sequence[float] = ()
         self.layer_fallbacks: list[list[str]] | None = None  # of the last run, as in `commands.Ran`

@@ -3,16 +3,15 @@
 import warnings
 
 from client_tee.protocol.commands import Step, Stepped
-from client_tee.protocol.job_events import JobEvent
 from grt.tee.client import LEFT_TO_NUMPY
 from grt.tee.connection import TeeConnection
 
 
-def next_event(tee: TeeConnection, size: int) -> JobEvent:
-    """Tells the job that the window holds `size` bytes of what it asked for, and returns its next event."""
+def advance(tee: TeeConnection, size: int) -> Stepped:
+    """Tells the job that the window holds `size` bytes of what it asked for, and lets it go on."""
     stepped = tee.invoke(Step(size), Stepped)
     if stepped.fallbacks:
         warnings.warn(
             f"{LEFT_TO_NUMPY}: {stepped.fallbacks} of the sealed job's", RuntimeWarning, stacklevel=1
         )
-    return stepped.event
+    return stepped

@@ -81,7 +81,8 @@ def measure(path: Path, lengths: Sequence[int]) -> SealedRuns:
 
         plain, tee = Generator(Model.load(network)), stack.enter_context(Tee(host))
         tee.open(recording.data)
-        runs.plain_load_seconds = _seconds(lambda: (plain.load(tee), list(plain.generate([0], 1))))
+        runs.plain_load_seconds = _seconds(lambda: plain.load(tee))
+        runs.plain_load_seconds += _seconds(lambda: list(plain.generate([0], 1)))
         plain.warm_up()
         words = next(tensor.shape[-1] for tensor in model.card.inputs if tensor.name == "seen")
         for length in lengths:
