@@ -77,7 +77,8 @@ def max_pool(call: Call) -> Sequence[Value]:
     x = call.input(0, FLOATS | {"int8", "uint8"}, min_rank=3)
     column_major = call.flag("storage_order")
     sliding = pool_windows(call, "MaxPool", x)
-    y = cast(_pool("max", x, sliding), x.dtype)
+    images = x if x.dtype in FLOATS else cast(x, "float32")  # Engines pool floats many times faster.
+    y = cast(_pool("max", images, sliding), x.dtype)
     return [y, _positions_of_maxima(x, sliding, column_major)] if call.outputs > 1 else [y]
 
 

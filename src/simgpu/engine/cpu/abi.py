@@ -24,6 +24,7 @@ OPS = (
     *("add int32", "sub int32", "mul int32", "where"),
     *("neg", "abs", "sqrt", "floor", "ceil", "round", "exp", "expm1", "log", "log1p", "tanh", "erf"),
     *("from int32", "to int32", "to int8", "to uint8", "to float16", "to bfloat16"),
+    *("quantise", "saturate", "dequantise", "scale int32"),
 )
 COMBINATIONS = ("sum", "max", "min", "weighted sum")
 # `enum wide_type` and `enum wide_op`.

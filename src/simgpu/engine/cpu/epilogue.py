@@ -17,6 +17,7 @@ from gpuspec.shaders import NARROW_FLOATS, Instruction
 from gpuspec.sizes import varies
 from simgpu.engine.cpu import abi
 from simgpu.engine.cpu.address_spans import UnsupportedInC, require
+from simgpu.engine.cpu.fused_steps import EpilogueStep, fuse_steps
 from simgpu.engine.reference.dtypes import converted
 
 _UNARY = abi.OPS[abi.OPS.index("neg") : abi.OPS.index("from int32")]
@@ -27,14 +28,6 @@ _LOGIC = {"and": "min", "or": "max"}  # the C holds booleans as the floats 0 and
 _EXACT = (*abi.FLOAT_TYPES, "bool", "int8", "uint8")  # a float holds any value of these
 # Given values that 16 bits can hold, these give another.
 _NEVER_ROUNDED = ("load", "where", "max", "min", "fmax", "neg", "abs", "floor", "ceil", "round")
-
-
-class EpilogueStep(NamedTuple):
-    """One operation of the C. `op` is from `abi.OPS`, and `args` are the numbers of earlier steps."""
-
-    op: str
-    args: tuple[int, ...] = ()
-    immediate: float = 0
 
 
 class Epilogue(NamedTuple):
@@ -102,6 +95,7 @@ def _translate(
     if output in NARROW_FLOATS and steps[-1] == EpilogueStep(f"to {output}", (len(steps) - 2,)):
         steps.pop()  # The store rounds.
     require(len(steps) <= abi.MAX_STEPS)
+    steps = fuse_steps(steps)
     return Epilogue(tuple(steps), _encode(steps))
 
 

@@ -236,7 +236,7 @@ def _describe_lookup(
 ) -> abi.CLookup:
     """Describes a `Gather` of whole rows, which is one along the last axis but one."""
     require(
-        data.dtype in abi.FLOAT_TYPES
+        data.dtype in (*abi.FLOAT_TYPES, "int8", "uint8")
         and indices.dtype in ("int32", "int64")
         and 0 <= axis == len(data.shape) - 2
     )

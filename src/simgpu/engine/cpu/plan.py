@@ -10,7 +10,17 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
-from gpuspec.shaders import Indexing, Instruction, IntegerProduct, Pack, Reduction, Sample, Scatter, Shader
+from gpuspec.shaders import (
+    Gather,
+    Indexing,
+    Instruction,
+    IntegerProduct,
+    Pack,
+    Reduction,
+    Sample,
+    Scatter,
+    Shader,
+)
 from gpuspec.sizes import exceeds, varies
 from simgpu.engine.cpu import abi, sampling, scatter
 from simgpu.engine.cpu.address_spans import (
@@ -59,6 +69,8 @@ def plan(shader: Shader, buffers: Sequence[memoryview]) -> JobPlan:
     require(all(span.shape == output.shape for span in inputs))
     input_types = tuple(span.dtype for span in inputs)
     head = "int32" if isinstance(shader.main_op, IntegerProduct) else "float32" if shader.main_op else None
+    if isinstance(shader.main_op, Gather) and operands[0].dtype in ("int8", "uint8"):
+        head = operands[0].dtype
     try:
         program = translate(shader.program, input_types, output.dtype, head)
     except UnsupportedInC:

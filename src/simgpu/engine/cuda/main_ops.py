@@ -32,7 +32,6 @@ def run_main_op(
         | shaders.AlignRegions
         | shaders.Recurrence
         | shaders.UpdateTable
-        | shaders.IntegerProduct
         | shaders.BlockProduct
         | shaders.BlockLookup
         | shaders.Attention
@@ -42,6 +41,8 @@ def run_main_op(
     if isinstance(main_op, shaders.Gather | shaders.Pick | shaders.Scatter):
         data, indices, _, *updates = operands
         return indexing.run_indexing_op(main_op, data, indices, *updates)
+    if isinstance(main_op, shaders.IntegerProduct):
+        return products.integer_product(main_op, operands, shape), None
     if isinstance(main_op, shaders.Convolution | shaders.MatrixProduct):
         return _multiply(main_op, operands, shape, card, filters), None
     (data,) = operands

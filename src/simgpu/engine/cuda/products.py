@@ -6,6 +6,7 @@ must write the same layout to memory, but cuDNN and cuBLAS cannot read it, so fi
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -20,11 +21,11 @@ from gpuspec.filter_packing import (
     PANEL,
     packed_shape,
 )
-from gpuspec.shaders import Convolution, MainOp, Pack, Shape
+from gpuspec.shaders import Convolution, IntegerProduct, MainOp, Pack, Shape
 from simgpu.engine.cuda import integers
 from simgpu.engine.cuda.card import Card
 from simgpu.engine.cuda.sliding_windows import channels_last, fits_symmetric_padding, padded, windows
-from simgpu.engine.cuda.values import CudaValue, require, widened
+from simgpu.engine.cuda.values import CudaValue, require, widened, wrapped
 
 _CONVOLUTIONS = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
 
@@ -72,6 +73,17 @@ def unpack_filters(
 def matrix_product(a: CudaValue, b: Tensor) -> CudaValue:
     require(a.tensor.ndim >= 2 and b.ndim >= 2 and a.tensor.shape[-1] == b.shape[-2])
     return CudaValue(a.tensor @ b, a.dtype) if a.is_float else integers.matrix_product(a.tensor, b, a.dtype)
+
+
+def integer_product(main_op: IntegerProduct, operands: Sequence[CudaValue], shape: Shape) -> CudaValue:
+    """Multiplies bytes in double precision, which is exact for any depth that fits in memory."""
+    require(len(operands) == 4 and all(operand.dtype in ("int8", "uint8") for operand in operands))
+    a, b, a_zero, b_zero = (operand.tensor.double() for operand in operands)
+    if main_op.packed:
+        require(b.ndim == 4)
+        b = b.permute(1, 3, 0, 2).flatten(2).flatten(0, 1)[: a.shape[-1], : shape[-1]]
+    require(a.ndim >= 2 and b.ndim >= 2 and a.shape[-1] == b.shape[-2])
+    return wrapped(((a - a_zero) @ (b - b_zero)).long(), "int32")
 
 
 def convolve(main_op: Convolution, images: CudaValue, filters: Tensor, shape: Shape) -> CudaValue:

@@ -80,7 +80,7 @@ INLINE int64_t row_step(const struct piece *piece, const struct view *view)
 #define IN_VALUE(type, at) value[i]
 #define IS_SET(x) ((x) != 0)
 
-static void read_row(float *restrict value, const void *memory, int64_t type, int64_t step, int64_t count)
+void read_row(float *restrict value, const void *memory, int64_t type, int64_t step, int64_t count)
 {
 	switch (type) {
 	case WORD: copy_floats(value, memory, step, count); break;
@@ -150,10 +150,19 @@ static struct value load_input(const struct piece *piece, const struct view *vie
 /* Returns whether the value's rows can be treated as one long row. */
 INLINE bool is_flat(struct value value, int64_t width) { return value.row_step == (value.step ? width : 0); }
 
-/* Applies one operation to x, y and z, and writes rows that are `step` floats apart. */
-static void compute(enum op op, struct value x, struct value y, struct value z, int64_t rows, int64_t width,
-		    float *into, int64_t step)
+/* Returns round(x) + zero as one of the 256 integers from `least` on. A NaN gives the least. */
+INLINE vec saturated(vec x, vec zero, float least)
 {
+	vec limited = raw_min(raw_max(vround(x) + zero, splat(least)), splat(least + 255));
+	return from_integers(__builtin_convertvector(limited, ivec));
+}
+
+/* Applies one operation to x, y and z, and writes rows that are `step` floats apart. */
+static void compute(const struct instruction *insn, struct value x, struct value y, struct value z, int64_t rows,
+		    int64_t width, float *into, int64_t step)
+{
+	const enum op op = insn->op;
+	const float least = insn->constant;
 	if (step == width && is_flat(x, width) && is_flat(y, width) && is_flat(z, width))
 		width *= rows, rows = 1;
 	if (op == POW && !y.row_step && !y.step) { /* the exponent is a weight, so only now is it known */
@@ -197,8 +206,32 @@ static void compute(enum op op, struct value x, struct value y, struct value z, 
 	case TO_UINT8: MAP(from_integers(truncated(a) & 255));
 	case TO_HALF: MAP(from_halves(to_halves(a)));
 	case TO_BFLOAT: MAP(rounded_to_bfloat(a));
+	case QUANTISE: MAP(saturated(a / b, c, least));
+	case SATURATE: MAP(saturated(a, b, least));
+	case DEQUANTISE: MAP((a - b) * c);
+	case SCALE_INT32: MAP(from_integers((ivec)a) * b);
 	default: return;
 	}
+}
+
+/* Returns whether the program only copies dense rows of bytes, which then need not become floats. */
+INLINE bool copies_bytes(const struct epilogue *epilogue)
+{
+	if (epilogue->length != 1 || epilogue->program->op != LOAD)
+		return false;
+	const struct view *input = &epilogue->inputs[epilogue->program->args[0]], *output = &epilogue->output;
+	return (input->type == INT8 || input->type == UINT8) && output->type == input->type &&
+	       input->column_step == 1 && output->column_step == 1;
+}
+
+static void copy_bytes(const struct piece *piece)
+{
+	const struct epilogue *epilogue = piece->epilogue;
+	const struct view *input = &epilogue->inputs[epilogue->program->args[0]], *output = &epilogue->output;
+	const char *from = first_element(piece, input);
+	char *to = first_element(piece, output);
+	for (int64_t row = 0; row < piece->rows; row++)
+		memmove(to + row * row_step(piece, output), from + row * row_step(piece, input), piece->columns);
 }
 
 /* Runs the whole program on one piece, and stores its last value to the output. */
@@ -222,13 +255,13 @@ static void interpret(const struct piece *piece, struct value main_op, float *bu
 		} else {
 			struct value x = values[insn->args[0]], y = values[insn->args[1]], z = values[insn->args[2]];
 			if (insn == last && is_direct(piece, output))
-				return compute(insn->op, x, y, z, piece->rows, piece->width, (float *)result,
+				return compute(insn, x, y, z, piece->rows, piece->width, (float *)result,
 					       result_step);
 			/* What repeats in all the arguments is computed once. */
 			bool rows_vary = x.row_step || y.row_step || z.row_step,
 			     columns_vary = x.step || y.step || z.step;
 			int64_t width = columns_vary ? piece->width : LANES;
-			compute(insn->op, x, y, z, rows_vary ? piece->rows : 1, width, buffer, width);
+			compute(insn, x, y, z, rows_vary ? piece->rows : 1, width, buffer, width);
 			*value = (struct value){buffer, rows_vary ? width : 0, columns_vary ? LANES : 0};
 		}
 	}
@@ -302,6 +335,8 @@ void run_epilogue(const struct epilogue *epilogue, struct worker *worker, struct
 						LANES};
 			if (fast)
 				run_fast_path(&piece, main_op);
+			else if (copies_bytes(epilogue))
+				copy_bytes(&piece);
 			else
 				interpret(&piece, main_op, worker->values);
 		}

@@ -30,6 +30,7 @@ enum op {
 	ADD, SUB, MUL, DIV, MAX, MIN, FMAX, POW, EQUAL, LESS, LESS_EQUAL, ADD_INT32, SUB_INT32, MUL_INT32, WHERE,
 	NEG, ABS, SQRT, FLOOR, CEIL, ROUND, EXP, EXPM1, LOG, LOG1P, TANH, ERF,
 	FROM_INT32, TO_INT32, TO_INT8, TO_UINT8, TO_HALF, TO_BFLOAT,
+	QUANTISE, SATURATE, DEQUANTISE, SCALE_INT32, /* see fused_steps.py */
 };
 
 /* One operation of the epilogue. Every value has 32 bits: it is a float, or the bits of an int32, and a

@@ -41,6 +41,7 @@ struct block {
 };
 void run_epilogue(const struct epilogue *, struct worker *, struct block);
 int64_t row_offset(const struct epilogue *, const struct view *, int64_t row);
+void read_row(float *restrict values, const void *memory, int64_t type, int64_t step, int64_t count);
 
 /* multiply.c. These compute c = a b. `a` has dense rows, `a_step` apart, and `b` is in panels, `panel_step`
  * apart. If `b_type` is HALF or BFLOAT, the panels are at `narrow_b` instead. Each row of c is written up to a

@@ -16,6 +16,11 @@ struct plan {
 	int64_t rows, columns, column_blocks;
 };
 
+INLINE const void *item_at(const void *data, int64_t type, int64_t offset)
+{
+	return type == INT8 || type == UINT8 ? (const char *)data + offset : float_at(data, type, offset);
+}
+
 /* Returns the table's row that this row of the results is a copy of. */
 static const void *row_at(const struct lookup *lookup, int64_t row)
 {
@@ -28,7 +33,7 @@ static const void *row_at(const struct lookup *lookup, int64_t row)
 		atomic_store((_Atomic uint32_t *)lookup->flag, 1);
 		index = index < 0 ? 0 : lookup->length - 1;
 	}
-	return float_at(lookup->data, lookup->type, row / lookup->count * lookup->table_step + index * lookup->row_step);
+	return item_at(lookup->data, lookup->type, row / lookup->count * lookup->table_step + index * lookup->row_step);
 }
 
 static void lookup_task(const void *argument, int64_t task, struct worker *worker)
@@ -40,8 +45,8 @@ static void lookup_task(const void *argument, int64_t task, struct worker *worke
 		columns = min_of(plan->columns, epilogue->columns - column);
 	int64_t width = round_up(columns, LANES), step = plan->main_op->column_step, type = plan->main_op->type;
 	for (int64_t row = 0; row < rows; row++)
-		read_floats(worker->scratch + row * width,
-			    float_at(row_at(plan->main_op, first + row), type, column * step), type, step, columns);
+		read_row(worker->scratch + row * width,
+			 item_at(row_at(plan->main_op, first + row), type, column * step), type, step, columns);
 	run_epilogue(epilogue, worker, (struct block){worker->scratch, width, first, rows, column, columns});
 }
 
