@@ -51,6 +51,8 @@ class Sizes:
             None if min(axes, default=0) < 0 else axes for axes in layout.inputs
         ]
         self.output_shapes: list[Shape] = []  # of the last run that has ended
+        self._output_cells = sorted({-axis for axes in layout.outputs for axis in axes if axis < 0})
+        self._output_sizes: list[int] | None = None  # what those cells held for `output_shapes`
 
     def set_input_shapes(self, shapes: Mapping[int, Shape]) -> None:
         """Sets the shapes of the inputs with these indices. If it refuses one, it sets none."""
@@ -93,6 +95,9 @@ class Sizes:
         cells = self._view().cast("q").tolist()
         if cells[size_table.FAILED_CHECK]:
             raise CheckFailed(FailedCheck(*cells[size_table.FAILED_CHECK : size_table.FAILED_HIGH + 1]))
+        sizes = [cells[cell] for cell in self._output_cells]
+        if sizes == self._output_sizes:
+            return
         shapes = [
             tuple([cells[-axis] if axis < 0 else axis for axis in axes]) for axes in self._layout.outputs
         ]
@@ -100,7 +105,7 @@ class Sizes:
             spread = math.prod(filter(None, shape))
             if min(shape, default=0) < 0 or math.prod(shape) > capacity or spread > _MAX_SPREAD:
                 raise Divergence("the GPU gave an output a shape that does not fit its place")
-        self.output_shapes = shapes
+        self.output_shapes, self._output_sizes = shapes, sizes
 
 
 def _wrapped(number: int) -> int:

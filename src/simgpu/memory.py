@@ -63,7 +63,7 @@ class PhysicalMemory:
         return self._bytes[start : start + size]
 
     def zero(self, address: int, size: int, sparse: bool = False) -> None:
-        """A large, sparse range has small pages until the next scrub, so that what is unused costs nothing."""
+        """A large, sparse range has small pages until the next scrub, so what is unused costs nothing."""
         view = self.view(address, size)
         start = address - self.base
         if size < _HUGE_PAGE_SIZE:

@@ -37,4 +37,4 @@ def _seem_used(pages: NDArray[np.uint64]) -> NDArray[np.intp]:
     in_ram = np.zeros(pages.nbytes // mmap.PAGESIZE, np.bool_)
     _libc.mincore(pages.ctypes.data, pages.nbytes, in_ram.ctypes.data)  # If it fails, none seems used.
     resident = np.flatnonzero(in_ram[:: len(in_ram) // len(pages)])
-    return resident[pages[resident, 0] != 0]
+    return resident[np.flatnonzero(pages[resident, 0])]

@@ -21,6 +21,7 @@ class RecordTensors:
         self._sizes = replayer.sizes
         self._memory = memory
         self._least_outputs = [self._shape(tensor, {}) for tensor in card.outputs]
+        self._last_read: dict[RecordLayout, tuple[list[Shape], TensorGroup]] = {}  # Shapes seldom change.
 
     def put(self, layout: RecordLayout, shapes: Sequence[Shape], record: bytearray) -> None:
         """Copies in a record of inputs, whose shapes the caller has checked against the card."""
@@ -55,9 +56,12 @@ class RecordTensors:
     def read(self, layout: RecordLayout) -> bytes:
         """Returns a record of the last run's outputs."""
         shapes = self.output_shapes(layout)
-        if misfit := layout.misfit(shapes):
-            raise Refused(f"the model does not keep to its card: {misfit}; have it sealed again")
-        return layout.pack(shapes, self._group(self._recording.outputs, layout, shapes).read())
+        if layout not in self._last_read or self._last_read[layout][0] != shapes:
+            if misfit := layout.misfit(shapes):
+                raise Refused(f"the model does not keep to its card: {misfit}; have it sealed again")
+            self._last_read[layout] = shapes, self._group(self._recording.outputs, layout, shapes)
+        contents = self._last_read[layout][1].read()
+        return layout.pack(shapes, contents) if layout.header_size else contents
 
     def _varying_sizes(self, leave_out: set[str]) -> set[tuple[int, int]]:
         """Returns each varying axis of the inputs, as the card gives it, with the size that it has now."""

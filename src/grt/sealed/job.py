@@ -32,7 +32,7 @@ from grt.tee.job_steps import next_event
 from grt_trust.jobs import documents
 from grt_trust.jobs.approval import Challenge
 
-_WEIGHT_CHUNK = 2 << 20  # This much is still in the processor's cache when the TEE takes it.
+_WEIGHT_CHUNK = 4 << 20  # This much is still in the processor's cache when the TEE takes it.
 
 
 class RequestRefused(TrustError):

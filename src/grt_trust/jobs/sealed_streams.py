@@ -104,6 +104,8 @@ class StreamWriter:
 
     def write(self, data: bytes | memoryview) -> bytes:
         """Returns `data` as encrypted frames, after the stream's header if they are the first."""
+        if 0 < len(data) <= FRAME_SIZE:
+            return self._frame(data, 0)
         rest = memoryview(data)
         return b"".join(
             [self._frame(rest[at : at + FRAME_SIZE], 0) for at in range(0, len(rest), FRAME_SIZE)]

@@ -1,11 +1,14 @@
-"""What sealed jobs do for models of real size: streams in any pieces, and a lack of memory."""
+"""What sealed jobs do for models of real size: streams in any pieces, caches, and a lack of memory."""
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import grt
+from grt.sealed import new_manifest
 from grt.tee import free_memory
+from grt_models.onnx_writer import OnnxWriter
 from grt_trust.errors import Refused
 from grt_trust.jobs.sealed_streams import Purpose, StreamReader, StreamWriter
 from grt_trust.os.machine_memory import MachineMemory
@@ -14,9 +17,9 @@ from support.sealed import World, opened
 KEY = bytes(32)
 
 
-@pytest.fixture
-def world(tmp_path):
-    with (world := World(tmp_path)).recorder:
+@pytest.fixture(scope="module")
+def world(tmp_path_factory):
+    with (world := World(tmp_path_factory.mktemp("world"))).recorder:
         yield world
 
 
@@ -57,3 +60,27 @@ def test_weights_without_room_are_refused_unread_and_the_job_stays_as_it_was(wor
         for available in (1 << 20, 10):  # Once the weights are loaded, they need no more room.
             set_available(available)
             assert opened(world.bob, manifest, world.run(job, world.requests(manifest))["bob"])
+
+
+def test_no_request_finds_what_the_last_one_left_in_a_cache(world):
+    g = OnnxWriter("cache")
+    cache, new = g.input("cache", np.float32, 2, 8192, 64), g.input("new", np.float32, 1, 2, 64)
+    kept = g("ai.grt.Remember", cache, new, g.input("position", np.int64, 1))
+    g.output("total", g("ReduceSum", kept, keepdims=0))
+    g.output("kept", kept)
+    model, recording = world.seal(g.to_lazy(), "cache", state={"kept": "cache"})
+    parties = [party.public for party in world.parties]
+    options = {
+        "owners": {"new": "bob", "position": "bob"},
+        "receivers": {"total": ["bob"]},
+        "max_requests": 2,
+    }
+    manifest = new_manifest(model, recording, parties, allow_unconfined=True, home=world.host, **options)
+    with world.attest(manifest, recording) as job:
+        for party in world.parties:
+            job.add(party.approve(manifest, job.attestation, recording))
+        for positions in ([0, 1003, 8191], [5, 4000]):
+            records = [{"new": np.ones((1, 2, 64)), "position": [position]} for position in positions]
+            results = world.run(job, {"bob": world.request(manifest, world.bob, records)}, model)
+            totals = [step["total"] for step in opened(world.bob, manifest, results["bob"])]
+            assert totals == [128 * count for count in range(1, len(positions) + 1)]
