@@ -180,7 +180,7 @@ INLINE void expand(const struct blocks *matrix, int64_t panel, float *to, const 
 {
 	const struct streams panels = {panel, 1, 0};
 	SWEEP(matrix, panels, format, {
-		for (int i = 0; i < QUADS; i++)
+		UNROLLED for (int i = 0; i < QUADS; i++)
 			UNROLLED for (int k = 0; k < 4; k++)
 				store(to + (number * GROUP + 4 * i + k) * PANEL + lane,
 				      weight_of(&group, 4 * i + k, format));
