@@ -19,6 +19,7 @@ KEYS = {
     "run --layers": _LAYERS,
     "run --verify": "errors",
     "native": _REPLAY,
+    "generate": "prompt_tokens tokens text finish_reason prefill_seconds decode_seconds",
     "check": """recordable unchecked_nodes skeleton
         obstacles.node obstacles.op obstacles.message obstacles.pins""",
     "instrument": """files polling_loops.file polling_loops.function polling_loops.line
@@ -50,6 +51,7 @@ KEYS = {
     "job resume": "steps resumed_after loss",
     "bench service": "clients failed recordings_per_second",
     "bench sealed": "tokens_equal overhead",
+    "bench language": "bandwidth speeds perplexities sealed",
     "bench training": "bitwise_equal resume_equal accuracy overhead",
 }
 
