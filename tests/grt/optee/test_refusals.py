@@ -6,10 +6,14 @@ import shutil
 import pytest
 
 import grt
+from grt import engine_build
+from grt.home.folder import Home
 from grt.optee import debian, layout, tools
+from grt.optee.board import running_board
 from grt.optee.debian import TARBALLS, Archive, FetchFailed
 from grt.optee.pseudo_ta import Call, Status, Transfer
 from grt.optee.recipes import PSEUDO_TA_SOURCES, REPLAYER_SOURCES
+from simgpu.settings import SimulatorSettings
 from support.networks import small_network
 
 
@@ -83,3 +87,14 @@ def test_python_and_c_agree_on_numbers_and_addresses():
         assert re.findall(r"GRT_(?:PTA_)?(\w+)", body) == [member.name for member in members]
     for name in ("PROVISIONING_BASE", "PROVISIONING_SIZE", "GPU_REGISTERS_BASE", "ARENA_SIZE"):
         assert int(re.search(rf"#define {name} (0x[0-9a-f]+)", code)[1], 16) == getattr(layout, name)
+    assert (
+        int(re.search(r"#define GPU_MEMORY_LIMIT \((\d+)UL << 30\)", code)[1]) << 30
+        == layout.GPU_MEMORY_LIMIT
+    )
+
+
+def test_more_secure_memory_than_the_board_maps_is_refused_before_it_boots(tmp_path):
+    Home(tmp_path).ensure()
+    settings = SimulatorSettings(engine_build.choose("numpy"), memory_mib=17 << 10, fault=None)
+    with pytest.raises(grt.InputError, match="at most 16GiB"), running_board(None, tmp_path, settings):
+        pass
