@@ -16,11 +16,13 @@ import typer
 import grt
 import grt_models
 from gpustack.compiler.operators import OPERATORS
+from grt.bench.language.files import quantised
 from grt.cli.app import app
 from grt.home.folder import Home
 from grt.model import Model
 from grt.sealed import Party
 from support.commands import GRT
+from support.language_models import like_smollm
 from support.manual import Reader, blocks, commands, parse
 from support.networks import graph_model, oracle, run_on_engine
 from support.paths import ROOT
@@ -48,7 +50,20 @@ def under_one_authority(reader, *others):
     reader.monkeypatch.setattr("grt.sealed.party.shortfall", lambda _: "")  # not every kernel has Landlock
 
 
+def stand_in_for_the_hub():
+    """A folder of that name comes first."""
+    return like_smollm(Path("HuggingFaceTB/SmolLM2-135M-Instruct"))
+
+
+def language_models(reader):
+    path, _ = quantised(str(stand_in_for_the_hub()), Path(), None)
+    path.rename("model.gguf")
+    yield
+    assert list(Path("host").rglob("*.grt"))
+
+
 def readme(reader):
+    stand_in_for_the_hub()
     save_model(reader, (1, 4))
     yield
     assert np.array_equal(np.load("out.npz")["y"], reader.names["outputs"][0])
@@ -123,7 +138,7 @@ def contributing(reader):
 # Each provides what its page takes for granted, yields while that is followed, and checks the outcome.
 SETTINGS = {"README": readme, "models": bringing_models} | {
     it.__name__.replace("_", "-"): it
-    for it in (usage, engines, operations, sealed_inference, joint_training, contributing)
+    for it in (usage, engines, language_models, operations, sealed_inference, joint_training, contributing)
 }
 
 

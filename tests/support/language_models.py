@@ -155,3 +155,30 @@ def _add_rope(model, settings, tensors):
     elif kind == "longrope":
         settings["rope.scaling.attn_factor"] = math.log(config.max_position_embeddings, trained) ** 0.5
         tensors |= {f"rope_factors_{it}.weight": np.float32(rope[f"{it}_factor"]) for it in ("long", "short")}
+
+
+def like_smollm(folder):
+    """A random model of one layer, whose files are laid out as SmolLM2's and whose tokens are bytes."""
+    from safetensors.numpy import save_file
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    letters = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "th"]
+    tokeniser = Tokenizer(models.BPE({text: n for n, text in enumerate(letters)}, [("t", "h")]))
+    tokeniser.pre_tokenizer, tokeniser.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    folder.mkdir(parents=True)
+    tokeniser.save(str(folder / "tokenizer.json"))
+    config = {"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}
+    config |= {"num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": len(letters)}
+    config |= {"max_position_embeddings": 600, "rope_theta": 1e4, "rms_norm_eps": 1e-5}
+    (folder / "config.json").write_text(
+        json.dumps(config | {"tie_word_embeddings": True, "eos_token_id": []})
+    )
+    matrices = [*(f"self_attn.{n}_proj" for n in "qkvo"), *(f"mlp.{n}_proj" for n in ("gate", "up", "down"))]
+    shapes = {f"layers.0.{name}": (32, 32) for name in matrices} | {"embed_tokens": (len(letters), 32)}
+    shapes |= dict.fromkeys(("norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"), (32,))
+    rng = np.random.default_rng(0)
+    weights = {
+        f"model.{name}.weight": rng.standard_normal(shape, np.float32) / 2 for name, shape in shapes.items()
+    }
+    save_file(weights, folder / "model.safetensors")
+    return folder

@@ -24,6 +24,7 @@ from grt.home.folder import Home
 from grt.tee import environment
 from grt.tee.child_process import ChildProcess
 from grt.tee.connection import ExpectedAnswer, expect, receive, round_trip, send
+from grt.tee.free_memory import require_room_for
 from grt.tee.platforms import DEFAULT_PLATFORM, choose_platform, require_usable
 from grt_trust.boot.measurement import measure
 from grt_trust.os import process_limits
@@ -174,6 +175,7 @@ class Tee:
         Without `io_maps`, the model has one entry point, which takes all inputs and gives all outputs.
         `on_progress` is given the bytes of plain weights that have been sent, and their total.
         """
+        require_room_for(split.weight_bytes)
         if not io_maps:
             io_maps = [IoMap(list(range(len(split.inputs))), list(range(len(split.outputs))), state=[])]
         if split.sealed:

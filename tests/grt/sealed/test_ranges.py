@@ -329,7 +329,7 @@ def test_stages_and_training_refuse_sizes_that_vary(world):
         {"outputs": ["steps", "row"]},
     ]
     helper.set_model_props(staged, {plaintext.STAGES_KEY: json.dumps(stages)})
-    with pytest.raises(grt.InputError, match="stages cannot have sizes that vary; give it fixed shapes"):
+    with pytest.raises(grt.InputError, match="stages cannot have inputs or outputs with sizes that vary"):
         world.owner.seal_model(staged, path, dims={"n": range(1, 5)})
     weight = np.ones(1, np.float32)
     plain = model_of([node("Mul", "x w")], {"x": (FLOAT, ["batch", "n"])}, "y", w=weight)

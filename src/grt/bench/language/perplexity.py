@@ -34,13 +34,16 @@ class Perplexity:
     llama: float | None
 
 
+def text() -> str:
+    return " ".join(word for topic in _TOPICS for word in pydoc_data.topics.topics[topic].split())
+
+
 def measure(path: Path, home: Home, peer: LlamaCpp | None) -> Perplexity:
-    text = " ".join(word for topic in _TOPICS for word in pydoc_data.topics.topics[topic].split())
-    tokens = Tokeniser(str(path), GgufFile(path).metadata).encode(text, chat=False)
+    tokens = Tokeniser(str(path), GgufFile(path).metadata).encode(text(), chat=False)
     chunks = np.array(tokens[: CHUNKS * CONTEXT]).reshape(CHUNKS, CONTEXT)
     scores = _scores(path, home, chunks)[:, CONTEXT // 2 : -1]
     text_file = path.with_suffix(".txt")
-    text_file.write_text(text, "utf-8")
+    text_file.write_text(text(), "utf-8")
     return Perplexity(
         math.exp(-scores.mean()), peer.perplexity(path, text_file, CONTEXT, CHUNKS) if peer else None
     )
