@@ -17,7 +17,7 @@ from simgpu.engine.reference.packing import pack
 from support.engines import ENGINES, cpu_engine, cuda_engine
 from support.random_shaders import FAMILIES, LARGE, ROUNDS, assert_close, cases, check, check_mutants, run
 from support.random_shaders_c import IN_C, check_c
-from support.random_shaders_main_ops import MAIN_OPS
+from support.random_shaders_main_ops import BASIC_OPS
 from support.random_shaders_memory import array_of
 from support.random_shaders_programs import every_operation
 
@@ -47,6 +47,12 @@ def test_the_cuda_engine_agrees_and_leaves_nothing_to_numpy(family):
 def test_a_malformed_shader_faults_or_runs(start):
     tried = 15 * ROUNDS * 4 * len(FAMILIES)
     assert tried / 20 < sum(check_mutants(start(), family, 15) for family in FAMILIES) < tried / 2
+
+
+@pytest.mark.parametrize("budget", [300, 20_000])
+def test_an_integer_product_runs_in_c_in_every_layout(budget):
+    for case in cases("integer multiplication", 12, budget, alone=True):
+        assert isinstance(check(cpu_engine(), case), JobBatch), case
 
 
 def run_program(engine, main_op, operands, program, result):
@@ -161,8 +167,9 @@ def test_no_operation_is_left_out():
     assert {op for op, *_ in every_operation()} == {*OPERATIONS, "bitcast", "index", "constant"}
 
 
-@pytest.mark.parametrize("family", MAIN_OPS)
+@pytest.mark.parametrize("family", [*BASIC_OPS, "cache update"])
 def test_the_numpy_engine_does_what_the_definitions_say(family):
+    """The other main ops are compared with onnxruntime, gguf or transformers, through whole models."""
     for case in cases(family, 25, budget=40, alone=True):
         shader, (_, memory) = case.shader, run(NumpyEngine(), case)
         # Python's own numbers: doubles, and integers without bounds.

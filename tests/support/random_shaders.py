@@ -17,18 +17,23 @@ from gpuspec.shaders import Shader
 from simgpu.engine import JobBuffer
 from simgpu.engine.reference import NumpyEngine
 from simgpu.engine.reference.dtypes import computable
-from support.random_shaders_main_ops import MAIN_OPS, any_shape, sizes
+from support.random_shaders_integers import integer_product
+from support.random_shaders_language import LANGUAGE_OPS
+from support.random_shaders_main_ops import BASIC_OPS, any_shape, sizes
 from support.random_shaders_memory import DTYPES, Draft, array_of
 from support.random_shaders_programs import Program, every_operation
+from support.random_shaders_recurrence import recurrence
 
 ROUNDS = int(os.environ.get("GRT_TEST_ROUNDS", "1"))
 SEED = os.environ.get("GRT_TEST_SEED", "")
+MAIN_OPS = {**BASIC_OPS, **LANGUAGE_OPS, "recurrence": recurrence, "integer multiplication": integer_product}
 FAMILIES = (*MAIN_OPS, "program", "operation")
 LARGE = 60_000  # elements: enough work for several threads
 
 _OPERATIONS = list(every_operation())
 _BUDGETS = (30, 300, 300, 3000, 3000, 3000, 20_000)
 _SPACING = 1 << 32
+_MOSTLY_ALONE = ("packing", "sample", "cache update")  # With an epilogue, these do not reach the C.
 
 
 class Case(NamedTuple):
@@ -71,13 +76,16 @@ def make_case(family, number, budget=None, alone=False):
         shape, layout, error = chosen.shape, chosen.layout, chosen.error
         program = Program(draft, shape, layout, chosen.column)
         value = program.emit("head", chosen.dtype)
-        if not (alone or draft.chance(0.9 if family == "packing" else 0.15)):
+        if not (alone or draft.chance(0.9 if family in _MOSTLY_ALONE else 0.15)):
             if error or draft.chance(0.5):
                 program.bias_residual_clamp(value, "real" if error else draft.choice(("real", "special")))
             else:
                 program.wander(value, draft.chance(0.7))
     dtype = program.steps[-1].dtype
     output = draft.view(dtype, shape, "real", draft.layout(layout, written=True))
+    if family == "cache update" and len(program.steps) == 1 and draft.chance(0.5):
+        data = chosen.operands[0]
+        output = output if 0 in data.strides else data
     main_op, operands, plain = (chosen.main_op, chosen.operands, chosen.plain) if chosen else (None, (), None)
     shader = Shader(0, 1, main_op, operands, tuple(program.inputs), tuple(program.steps), output)
     if not (error or program.rounded) or "float" not in dtype:

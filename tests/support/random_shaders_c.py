@@ -17,6 +17,13 @@ IN_C = {
     "packing": CKind.PACKING,
     "reduction": CKind.REDUCTION,
     "lookup": CKind.LOOKUP,
+    "recurrence": CKind.RECURRENCE,
+    "integer multiplication": CKind.INTEGER_PRODUCT,
+    "block multiplication": CKind.BLOCK_PRODUCT,
+    "block lookup": CKind.BLOCK_LOOKUP,
+    "attention": CKind.ATTENTION,
+    "sample": CKind.SAMPLE,
+    "cache update": CKind.SCATTER,
     "program": CKind.ELEMENTWISE,
 }
 

@@ -232,7 +232,7 @@ def sort(draft, budget):
     return RandomMainOp(shaders.Sort(axis, draft.chance(0.5)), (data,), "int64", result)
 
 
-MAIN_OPS = {
+BASIC_OPS = {
     "plain convolution": partial(convolution, kind="plain"),
     "depthwise convolution": partial(convolution, kind="depthwise"),
     "packed convolution": partial(convolution, kind="packed"),
