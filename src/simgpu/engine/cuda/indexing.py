@@ -17,22 +17,55 @@ def run_indexing_op(
     """Returns the result of a gather, pick or scatter, and a tensor that is true if an index was clamped."""
     tensor = data.tensor
     axis = range(tensor.ndim)[main_op.axis]
-    size = tensor.shape[axis]
+    if isinstance(main_op, Scatter) and main_op.op == "set":
+        result = CudaValue(tensor.clone(memory_format=torch.contiguous_format), data.dtype)
+        return result, set_in_place(axis, result, indices, *updates)
+    positions, bad_index = clamped(indices, tensor.shape[axis])
+    match main_op, updates:
+        case Gather(), []:
+            shape = (*tensor.shape[:axis], *positions.shape, *tensor.shape[axis + 1 :])
+            result = CudaValue(tensor.index_select(axis, positions.flatten()).reshape(shape), data.dtype)
+        case Pick(), []:
+            result = CudaValue(tensor.gather(axis, positions), data.dtype)
+        case Scatter(op=op), [update] if update.dtype == data.dtype:
+            result = _scatter(op, axis, data, positions, update)
+        case _:
+            raise ValueError("the main op has the wrong number or types of operands")
+    return result, bad_index
+
+
+def clamped(indices: CudaValue, size: int) -> tuple[Tensor, Tensor]:
+    """Returns the indices within range, and a tensor that is true if any was not."""
     given = cast(indices, "int64").tensor
     require(size or not given.numel())
     given = torch.where(given < 0, given + size, given)
-    clamped = given.clamp(0, max(size - 1, 0))
-    match main_op, updates:
-        case Gather(), []:
-            shape = (*tensor.shape[:axis], *clamped.shape, *tensor.shape[axis + 1 :])
-            result = CudaValue(tensor.index_select(axis, clamped.flatten()).reshape(shape), data.dtype)
-        case Pick(), []:
-            result = CudaValue(tensor.gather(axis, clamped), data.dtype)
-        case Scatter(op=op), [update] if update.dtype == data.dtype:
-            result = _scatter(op, axis, data, clamped, update)
-        case _:
-            raise ValueError("the main op has the wrong number or types of operands")
-    return result, (clamped != given).any()
+    positions = given.clamp(0, max(size - 1, 0))
+    return positions, (positions != given).any()
+
+
+def set_in_place(axis: int, data: CudaValue, indices: CudaValue, updates: CudaValue) -> Tensor:
+    """Scatters updates into the data's own tensor. Returns a tensor that is true if an index was clamped.
+
+    Of several updates for one element the last must stay, but a card writes them in any order. So each is
+    first replaced by that last one. Updates of whole vectors, as in a cache, share that work.
+    """
+    tensor, shape = data.tensor, indices.tensor.shape
+    require(updates.dtype == data.dtype and updates.tensor.shape == shape and len(shape) == tensor.ndim)
+    axis = range(tensor.ndim)[axis]
+    distinct = indices.tensor
+    for other, step in enumerate(distinct.stride()):
+        if other != axis and not step:
+            distinct = distinct.narrow(other, 0, 1)
+    positions, bad_index = clamped(CudaValue(distinct, indices.dtype), tensor.shape[axis])
+    if positions.numel():
+        numbers = torch.arange(shape[axis], device=tensor.device).reshape(-1, *[1] * (len(shape) - axis - 1))
+        last = positions.new_zeros(
+            (*positions.shape[:axis], tensor.shape[axis], *positions.shape[axis + 1 :])
+        )
+        last.scatter_reduce_(axis, positions, numbers.expand_as(positions), "amax")
+        chosen = updates.tensor.gather(axis, last.gather(axis, positions).expand(shape))
+        tensor.scatter_(axis, positions.expand(shape), chosen)
+    return bad_index
 
 
 def sort(main_op: Sort, data: CudaValue, count: int) -> CudaValue:
@@ -48,11 +81,6 @@ def _scatter(op: str, axis: int, data: CudaValue, indices: Tensor, updates: Cuda
     require(updates.tensor.shape == indices.shape)
     if not indices.numel():
         return data
-    if op == "set":  # of several that replace one element, the last must stay
-        update_numbers = torch.arange(indices.numel(), device=indices.device).reshape(indices.shape)
-        last = indices.new_full(data.tensor.shape, -1).scatter_reduce_(axis, indices, update_numbers, "amax")
-        chosen = updates.tensor.flatten().index_select(0, last.clamp(min=0).flatten()).reshape(last.shape)
-        return CudaValue(torch.where(last < 0, data.tensor, chosen), data.dtype)
     compares = op in ("max", "min")
     base = ordered(data) if compares else data.tensor
     others = ordered(updates) if compares else updates.tensor

@@ -7,8 +7,18 @@ give the numpy engine's results in those cases too. `values` says how unsigned t
 import torch
 from torch import Tensor
 
-from gpuspec.shaders import ITEM_SIZES
-from simgpu.engine.cuda.values import SIGN, CudaValue, cast, from_ordered, halved, ordered, wrapped
+from gpuspec.shaders import ITEM_SIZES, IntegerProduct, Shape
+from simgpu.engine.cuda.values import (
+    SIGN,
+    CudaValue,
+    band_length,
+    cast,
+    from_ordered,
+    halved,
+    ordered,
+    require,
+    wrapped,
+)
 
 _WRAPPING = {
     "add": torch.add,
@@ -72,6 +82,19 @@ def matrix_product(a: Tensor, b: Tensor, dtype: str) -> CudaValue:
             for shift, other in zip(shifts[place:], rights, strict=False):
                 total = total + ((limb @ other).long() << shift)
     return wrapped(total, dtype)
+
+
+def byte_product(main_op: IntegerProduct, *operands: CudaValue, shape: Shape) -> CudaValue:
+    """Multiplies matrices of bytes in double precision, which is exact, a band of columns at a time."""
+    require(all(operand.dtype in ("int8", "uint8") for operand in operands))
+    a, b, a_zero, b_zero = (operand.tensor for operand in operands)
+    depth, columns = a.shape[-1], shape[-1]
+    if main_op.packed:
+        b = b.permute(1, 3, 0, 2).flatten(2).flatten(0, 1)[:depth, :columns]
+    require(a.ndim >= 2 and b.shape[-2:] == (depth, columns))
+    rows, step = a.double() - a_zero, band_length(b[..., :1].numel())
+    bands = zip(b.split(step, -1), b_zero.expand(*b_zero.shape[:-1], columns).split(step, -1), strict=True)
+    return wrapped(torch.cat([(rows @ (band.double() - zero)).long() for band, zero in bands], -1), "int32")
 
 
 def _divide(op: str, dtype: str, a: Tensor, b: Tensor) -> Tensor:

@@ -10,12 +10,13 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from gpuspec.shaders import Convolution, Indexing, MatrixProduct, Shader, View
+from gpuspec.shaders import Convolution, Indexing, Instruction, MatrixProduct, Scatter, Shader, View
 from simgpu.engine import JobBuffer, describe_fallback
 from simgpu.engine.cuda import views
 from simgpu.engine.cuda.address_ranges import Range, Ranges
 from simgpu.engine.cuda.card import Card, card_failures, first_line, is_card_failure
 from simgpu.engine.cuda.elementwise import evaluate
+from simgpu.engine.cuda.indexing import set_in_place
 from simgpu.engine.cuda.main_ops import run_main_op
 from simgpu.engine.cuda.memory_mirror import DerivedTensor, Mirror, on_host
 from simgpu.engine.cuda.products import unpack_filters
@@ -69,6 +70,7 @@ class CudaJob:
         self._writes_directly = not (
             empty or self._unmirrored or sources.overlaps(*self._range(shader.output))
         )
+        self._sets_in_place = not (empty or self._unmirrored) and self._is_update_of_own_data()
         # A target with gaps must be uploaded too, since its whole range will count as written.
         with_gaps = [self._range(view) for view in self._targets if not views.is_dense(view)]
         self.needed = Ranges([*sources, *with_gaps])
@@ -113,6 +115,18 @@ class CudaJob:
 
     def compute(self, use_cached_filters: bool) -> None:
         """Launches the shader's work on the card. It transfers nothing, so a graph can capture it."""
+        shader = self._shader
+        if self._sets_in_place and isinstance(shader.main_op, Scatter):
+            data, indices, _, updates = map(self._load, shader.operands)
+            bad_index: Tensor | None = set_in_place(shader.main_op.axis, data, indices, updates)
+        else:
+            bad_index = self._compute_output(use_cached_filters)
+        if bad_index is not None:
+            flag = shader.operands[2]
+            views.store(flag, self._bytes(flag), self._load(flag).tensor.masked_fill(bad_index, 1))
+
+    def _compute_output(self, use_cached_filters: bool) -> Tensor | None:
+        """Writes the whole output. For an op with indices, returns whether one was clamped."""
         shader, output = self._shader, self._shader.output
         main_result = bad_index = None
         if shader.main_op:
@@ -127,9 +141,21 @@ class CudaJob:
             views.store(
                 output, self._bytes(output), result.tensor if self._writes_directly else result.tensor.clone()
             )
-        if bad_index is not None:
-            flag = shader.operands[2]
-            views.store(flag, self._bytes(flag), self._load(flag).tensor.masked_fill(bad_index, 1))
+        return bad_index
+
+    def _is_update_of_own_data(self) -> bool:
+        """Returns whether the job only sets some elements of a tensor where it lies, as in a cache."""
+        shader, output = self._shader, self._shader.output
+        if not (isinstance(shader.main_op, Scatter) and shader.main_op.op == "set" and shader.operands):
+            return False
+        data = shader.operands[0]
+        return (
+            shader.program == (Instruction("head", output.dtype),)
+            and (data.dtype, data.shape, data.strides) == (output.dtype, output.shape, output.strides)
+            and self._range(data) == self._range(output)
+            and views.loads_without_copy(output)
+            and views.is_dense(output)
+        )
 
     def _try_on_card(self) -> None:
         """Runs the job on the card, or sets `refusal` if PyTorch does not support it."""

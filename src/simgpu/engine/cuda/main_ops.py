@@ -1,7 +1,7 @@
 """The cuda engine's main ops: the convolution, product, reduction or other kernel that starts a shader.
 
-This module picks the PyTorch code for each op, and holds the reductions, pools and scans. The others are in
-`products` and `indexing`. `shape` is always that of the result.
+This module picks the PyTorch code for each op, and holds the reductions, pools and scans. The others have
+modules of their own. `shape` is always that of the result.
 """
 
 import math
@@ -13,7 +13,16 @@ from torch.nn import functional
 
 from gpuspec import shaders
 from gpuspec.shaders import Shape
-from simgpu.engine.cuda import indexing, products, sliding_windows
+from simgpu.engine.cuda import (
+    attention,
+    blocks,
+    indexing,
+    integers,
+    products,
+    recurrence,
+    sampling,
+    sliding_windows,
+)
 from simgpu.engine.cuda.card import Card
 from simgpu.engine.cuda.values import SIGN, CudaValue, from_ordered, ordered, require, widened, wrapped
 
@@ -25,25 +34,27 @@ def run_main_op(
 
     `filters` are the op's filters if the caller has them unpacked already.
     """
-    if isinstance(
-        main_op,
-        shaders.Random
-        | shaders.SuppressBoxes
-        | shaders.AlignRegions
-        | shaders.Recurrence
-        | shaders.UpdateTable
-        | shaders.IntegerProduct
-        | shaders.BlockProduct
-        | shaders.BlockLookup
-        | shaders.Attention
-        | shaders.Sample,
-    ):
-        raise ValueError("only the numpy engine has this main op")
-    if isinstance(main_op, shaders.Gather | shaders.Pick | shaders.Scatter):
-        data, indices, _, *updates = operands
-        return indexing.run_indexing_op(main_op, data, indices, *updates)
-    if isinstance(main_op, shaders.Convolution | shaders.MatrixProduct):
-        return _multiply(main_op, operands, shape, card, filters), None
+    match main_op:
+        case shaders.Random() | shaders.SuppressBoxes() | shaders.AlignRegions() | shaders.UpdateTable():
+            raise ValueError("only the numpy engine has this main op")
+        case shaders.Gather() | shaders.Pick() | shaders.Scatter():
+            data, indices, _, *updates = operands
+            return indexing.run_indexing_op(main_op, data, indices, *updates)
+        case shaders.BlockLookup():
+            codes, indices, _, *settings = operands
+            return blocks.look_up(main_op, codes, indices, *settings, shape=shape)
+        case shaders.Convolution() | shaders.MatrixProduct():
+            return _multiply(main_op, operands, shape, card, filters), None
+        case shaders.IntegerProduct():
+            return integers.byte_product(main_op, *operands, shape=shape), None
+        case shaders.BlockProduct():
+            return blocks.product(main_op, *operands, shape=shape), None
+        case shaders.Recurrence():
+            return recurrence.run_recurrence(main_op, *operands, shape=shape), None
+        case shaders.Attention():
+            return attention.attend(main_op.scale, *operands), None
+        case shaders.Sample():
+            return sampling.sample(*operands), None
     (data,) = operands
     match main_op:
         case shaders.Pack():

@@ -12,6 +12,7 @@ from torch import Tensor
 from gpuspec.shaders import NARROW_FLOATS
 
 SIGN = -(1 << 63)  # the sign bit of an int64
+_BAND = 1 << 24  # elements: enough to keep a card busy, and little of its memory
 
 _NATIVE = ("int8", "uint8", "int16", "int32", "int64", *NARROW_FLOATS, "float32", "float64")
 _SAME = {name: getattr(torch, name) for name in _NATIVE} | {"uint64": torch.int64}
@@ -36,6 +37,11 @@ def require(condition: object) -> None:
     """Raises ValueError unless the condition holds, which leaves the job to the numpy engine."""
     if not condition:
         raise ValueError("the card cannot run this shader")
+
+
+def band_length(size: int) -> int:
+    """Returns how many items of this size to work on at a time, where all at once could fill the card."""
+    return max(1, _BAND // max(size, 1))
 
 
 def from_stored(tensor: Tensor, dtype: str) -> CudaValue:

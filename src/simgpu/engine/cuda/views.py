@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from gpuspec.shaders import ITEM_SIZES, View
-from simgpu.engine.cuda.values import STORED, CudaValue, from_stored, require
+from simgpu.engine.cuda.values import HELD, STORED, CudaValue, from_stored, require
 
 
 def byte_range(view: View) -> tuple[int, int]:
@@ -43,6 +43,11 @@ def load(view: View, memory: Tensor) -> CudaValue:
     tensor = _with_positive_strides(view, memory)
     backward = _backward_axes(view)
     return from_stored(tensor.flip(backward) if backward else tensor, view.dtype)
+
+
+def loads_without_copy(view: View) -> bool:
+    """Returns whether what `load` returns is the memory itself."""
+    return HELD[view.dtype] == STORED[view.dtype] and not _backward_axes(view)
 
 
 def store(view: View, memory: Tensor, tensor: Tensor) -> None:

@@ -5,8 +5,8 @@ import numpy as np
 from simgpu.engine.reference.elementwise import Array
 
 _MASK = (1 << 64) - 1
-_INCREMENT = 0x9E3779B97F4A7C15  # This and the multipliers are from Steele, Lea and Flood's SplitMix64.
-_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+SPLIT_MIX_INCREMENT = 0x9E3779B97F4A7C15  # This and the multipliers are Steele, Lea and Flood's.
+SPLIT_MIX_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 
 
 def sample(logits: Array, settings: Array, draws: Array) -> Array:
@@ -24,8 +24,8 @@ def uniform(seed: int, counter: int) -> float:
 
 
 def _split_mix(state: int, steps: int) -> int:
-    bits = (state + steps * _INCREMENT) & _MASK
-    for shift, multiplier in _ROUNDS:
+    bits = (state + steps * SPLIT_MIX_INCREMENT) & _MASK
+    for shift, multiplier in SPLIT_MIX_ROUNDS:
         bits = (bits ^ bits >> shift) * multiplier & _MASK
     return bits ^ bits >> 31
 
