@@ -2,6 +2,7 @@
 
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 from onnx import TensorProto, numpy_helper
@@ -98,6 +99,14 @@ def test_a_widened_weight_can_still_decide_a_shape():
     assert assert_matches_oracle(g.model(y), {"x": g.x}).weight_bytes == 0
 
 
+def test_bfloat16_stays_narrow_too():
+    g = Writer()
+    weight = g.floats(96, 96).astype(ml_dtypes.bfloat16)
+    y = g("Gather", g("Cast", weight, to=TensorProto.FLOAT), g.input(np.array([5, 0])))
+    split = assert_matches_oracle(g.model(y), {"x": g.x})
+    assert compiled(split).region_sizes[Region.WEIGHTS] == weight.nbytes
+
+
 def test_a_weight_that_is_cast_like_an_input_stays_narrow():
     g = Writer()
     x, weight = g("Neg", g.input(g.floats(80, 80))), g.floats(80, 80, dtype="float16")
@@ -110,6 +119,14 @@ def test_a_small_part_of_a_widened_weight_is_folded():
     mask = g("Cast", np.tri(800, dtype=np.uint8), to=TensorProto.FLOAT)
     y = g("Mul", g.input(g.floats(80, 80)), g("Slice", mask, np.array([0, 0]), np.array([80, 80])))
     assert assert_matches_oracle(g.model(y), {"x": g.x}).weight_bytes == g.x.nbytes
+
+
+def test_default_bounds_stay_within_modest_memory_and_a_model_need_not():
+    g = Writer()
+    zeros = g("ConstantOfShape", g.input(np.array([2])))
+    model = Model.load(g.model(g("Expand", zeros, np.array([1 << 19, 1]))))
+    assert list(model.split().bounds.values()) == [1024]  # 2 GiB, where 4096 would take 8
+    assert compiled(model.split(bounds={"*": 4096})).region_sizes[Region.OUTPUTS] == 8 << 30
 
 
 def test_a_later_version_of_the_split_is_refused():
