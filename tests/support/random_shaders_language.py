@@ -27,14 +27,15 @@ def block_product(draft, budget):
     count, rows, depth = sizes(draft, 3, budget * 30)
     outer = (count,) if draft.chance(0.8) else draft.choice(((), (1, count), (2, count)))
     x = draft.numbers.standard_normal((*outer, depth), np.float32)
-    x = np.sign(x[..., :1]) * np.ones_like(x) if draft.chance(0.2) else x
+    error = 8 * depth + 32
+    if draft.chance(0.2):
+        x = np.sign(x[..., :1]) * np.ones_like(x)
+        error += depth * min(depth, 512) / 8  # Where the terms are all equal, their roundings do not cancel.
     name, span, views, plain = _matrix(draft, rows, depth)
     product = shaders.BlockProduct(name, span, draft.chance(0.6))
     operands = (draft.holding(x, draft.layout("dense", written=True)), *views)
     shape = (*outer, rows)
-    return RandomMainOp(
-        product, operands, "float32", shape, column=len(outer), error=8 * depth + 32, plain=plain
-    )
+    return RandomMainOp(product, operands, "float32", shape, column=len(outer), error=error, plain=plain)
 
 
 def block_lookup(draft, budget):

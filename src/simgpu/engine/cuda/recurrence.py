@@ -62,7 +62,7 @@ def _activate(function: GateFunction, x: Tensor, clipped: bool = True) -> Tensor
 
 
 def _gates(x: Tensor, count: int) -> Sequence[Tensor]:
-    return x.unflatten(-1, (count, x.shape[-1] // count)).unbind(-2)
+    return list(x.unflatten(-1, (count, x.shape[-1] // count)).unbind(-2))
 
 
 def _rnn(
