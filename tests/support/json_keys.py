@@ -19,7 +19,7 @@ KEYS = {
     "run --layers": _LAYERS,
     "run --verify": "errors",
     "native": _REPLAY,
-    "generate": "prompt_tokens tokens text finish_reason prefill_seconds decode_seconds",
+    "generate": "prompt_tokens tokens text finish_reason prefill_seconds decode_seconds fallbacks",
     "check": """recordable unchecked_nodes skeleton
         obstacles.node obstacles.op obstacles.message obstacles.pins""",
     "instrument": """files polling_loops.file polling_loops.function polling_loops.line

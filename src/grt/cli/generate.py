@@ -14,6 +14,7 @@ from grt.errors import InputError
 from grt.home.folder import Home
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
+from grt.tee.client import LEFT_TO_NUMPY
 from grt.tee.platforms import DEFAULT_PLATFORM
 
 _USUAL_CONTEXT = 2048
@@ -107,8 +108,11 @@ def generate(
         finally:
             if tokens and not as_json:  # so that whatever follows, even an error, starts on its own line
                 emit("")
+        fallbacks = provider.tee.fallbacks
+    if fallbacks:
+        print(f"note: {LEFT_TO_NUMPY}:", *fallbacks, sep="\n  ", file=sys.stderr)
     if as_json:
-        facts = {"prompt_tokens": prompt_tokens, "tokens": tokens, "text": text}
+        facts = {"prompt_tokens": prompt_tokens, "tokens": tokens, "text": text, "fallbacks": fallbacks}
         reason = {"finish_reason": "stop" if generator.ending == "stop" else "length"}
         seconds = {"prefill_seconds": times[1] - times[0], "decode_seconds": times[-1] - times[1]}
         report(True, facts | reason | seconds, "")
