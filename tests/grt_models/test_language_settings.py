@@ -291,3 +291,17 @@ except MemoryError:
     process = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
     assert (process.returncode, process.stderr) == (0, "")
     assert ("out of memory" in process.stdout) == (room_mib < 64)
+
+
+def test_a_model_that_could_never_fit_is_refused_before_its_weights_are_asked_for(tmp_path):
+    sizes = {"num_hidden_layers": 80, "hidden_size": 8192, "intermediate_size": 28672}
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 8}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"} | sizes | heads))
+
+    def find(name):
+        return tmp_path / name if name == "config.json" else None
+
+    with pytest.raises(language.UnsupportedModel, match="over 32,640 MiB even at 4 bits"):
+        language.find_files(find, memory=24 << 30)
+    with pytest.raises(language.UnsupportedModel, match="has neither model"):
+        language.find_files(find, memory=48 << 30)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -84,10 +85,12 @@ def opening(text: str) -> Iterator[Path]:
     """Yields a language model's folder or file, after any download, and reports its faults in the block."""
     from grt.language.hub import MISSING_EXTRA, fetch
     from grt_models import language
+    from grt_trust.os.machine_memory import machine_memory
 
     name = text.removeprefix(_HUB)
+    find_files = partial(language.find_files, memory=machine_memory().total)
     try:
-        yield Path(name) if _is_gguf(name) else fetch(name, language.find_files)
+        yield Path(name) if _is_gguf(name) else fetch(name, find_files)
     except ImportError:
         raise InputError(MISSING_EXTRA) from None
     except language.UnsupportedModel as error:

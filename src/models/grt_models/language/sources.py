@@ -58,13 +58,18 @@ class _Parts(NamedTuple):
     weights: list[Path]
 
 
-def _gather(find: Find, context: int = LEAST_CONTEXT) -> _Parts:
+def _gather(find: Find, context: int = LEAST_CONTEXT, memory: int | None = None) -> _Parts:
     """Asks for the weights last, so that a model which cannot be built is refused before they download."""
     if not (path := find("config.json")):
         raise UnsupportedModel("the model has no config.json; check its name or its folder")
     config = ModelSettings.read(path)
     text = text_settings(config)
     design = read_design(text)
+    if memory is not None and (needed := _least_bytes(design, text)) > memory:
+        raise UnsupportedModel(
+            f"the weights take over {needed >> 20:,} MiB even at 4 bits, and this machine has "
+            f"{memory >> 20:,} MiB of memory; use a smaller model"
+        )
     # transformers takes all generation settings from one file, and never mixes the two.
     path = find("generation_config.json")
     generation = ModelSettings.read(path) if path else config.with_defaults(text.values)
@@ -78,12 +83,20 @@ def _gather(find: Find, context: int = LEAST_CONTEXT) -> _Parts:
     return _Parts(design, decoding, window, weight_files(find, config))
 
 
-def find_files(find: Find) -> None:
+def _least_bytes(design: Design, config: ModelSettings) -> int:
+    """A lower bound on the size of the layers' matrices, at 4 bits."""
+    attention = 2 * (design.heads + design.kept_heads) * design.head_size
+    mlp = (3 if design.family.gated else 2) * config.integer("intermediate_size", 1)
+    return len(design.layers) * design.width * (attention + mlp) // 2
+
+
+def find_files(find: Find, memory: int | None = None) -> None:
     """Calls `find` for each file that `build` will read, so that a downloader can fetch just those.
 
-    Raises UnsupportedModel, before any weights are asked for, if the settings rule the model out.
+    Raises UnsupportedModel, before any weights are asked for, if the settings rule the model out, or if it
+    could never fit into this many bytes of `memory`.
     """
-    _gather(find)
+    _gather(find, memory=memory)
 
 
 def _window(config: ModelSettings, generation: ModelSettings, context: int) -> int:
