@@ -5,7 +5,7 @@ The host does this, since the TEE has no compiler. The TEE measures the library 
 
 import importlib.util
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,6 +25,7 @@ _SOURCES = Path(simgpu.engine.__file__).parent / "cpu" / "kernels"
 _FLAGS = (
     *("-std=gnu11", "-O2", "-ftree-vectorize", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread"),
     *("-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-Wno-psabi"),
+    "-fno-schedule-insns",  # On Arm, GCC's early scheduling makes the products' sums spill from registers.
 )
 # These few fixed instruction sets are used instead of -march=native, so that there are few builds to endorse.
 # Each maps the names in /proc/cpuinfo to the compiler's flags. The first that the processor has is used.
@@ -80,14 +81,23 @@ def measurements() -> list[str]:
 
 def build_library(more_flags: Sequence[str] = ()) -> Path:
     """Compiles the cpu engine's kernels, unless that build is cached, and returns the library's path."""
-    sources = {path.name: path.read_text("utf-8") for path in _SOURCES.glob("[a-z]*.[ch]")}
-    return toolchain.build_library(sources, (*_FLAGS, *_instruction_set_flags(), *more_flags), ("-lm",))
+    flags: list[str] = []
+    with suppress(OSError), Path("/proc/cpuinfo").open() as cpuinfo:
+        flags = instruction_set_flags(cpuinfo)
+    return compile_kernels(kernel_sources(), (*flags, *more_flags))
 
 
-def _instruction_set_flags() -> list[str]:
-    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
-        offered = set(next((line for line in lines if line.startswith(("flags", "Features"))), "").split())
-        for extensions in INSTRUCTION_SETS.values():
-            if offered.issuperset(extensions):
-                return list(extensions.values())
-    return []
+def kernel_sources() -> dict[str, str]:
+    """Returns the text of each of the kernels' files, by its name."""
+    return {path.name: path.read_text("utf-8") for path in _SOURCES.glob("[a-z]*.[ch]")}
+
+
+def compile_kernels(sources: Mapping[str, str], flags: Sequence[str]) -> Path:
+    """Returns the path of a library of these sources, for the processor that `flags` describe."""
+    return toolchain.build_library(sources, (*_FLAGS, *flags), ("-lm",))
+
+
+def instruction_set_flags(cpuinfo: Iterable[str]) -> list[str]:
+    """Returns the compiler's flags for the best instruction set that these lines of /proc/cpuinfo offer."""
+    offered = set(next((line for line in cpuinfo if line.startswith(("flags", "Features"))), "").split())
+    return next((list(each.values()) for each in INSTRUCTION_SETS.values() if offered.issuperset(each)), [])

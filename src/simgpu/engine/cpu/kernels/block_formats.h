@@ -48,12 +48,8 @@ INLINE struct run run_at(const struct blocks *matrix, int64_t number, int lane, 
 		run.factors[i] = matrix->half_scales ? load_halves((const half *)matrix->scales + at)
 						     : load((const float *)matrix->scales + at);
 	}
-	if (LAYOUTS[format].groups == 1 && matrix->zeros) {
-		typedef uint8_t bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
-		bytes zeros = *(const bytes *)(matrix->zeros + number * PANEL + lane);
-		hvec wider = __builtin_convertvector(zeros, hvec); /* In one step, GCC converts lane by lane. */
-		run.zero = __builtin_convertvector(__builtin_convertvector(wider, ivec), vec);
-	}
+	if (LAYOUTS[format].groups == 1 && matrix->zeros)
+		run.zero = __builtin_convertvector(load_bytes(matrix->zeros + number * PANEL + lane), vec);
 	return run;
 }
 

@@ -44,7 +44,6 @@ struct rounded {
 
 INLINE void round_group(struct rounded *to, const float *from)
 {
-	typedef int8_t bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
 	const float shifter = 0x1.8p23f; /* A sum with this is rounded to a whole number, in its low bits. */
 	ivec largest = {0}; /* As integers, magnitudes keep their order, and a NaN is the largest. */
 	UNROLLED for (int i = 0; i < GROUP; i += LANES) {
@@ -63,7 +62,7 @@ INLINE void round_group(struct rounded *to, const float *from)
 		vec scaled = load(from + i) * inverse;
 		__asm__("" : "+m"(scaled)); /* A fused multiply-add would round otherwise than the numpy engine. */
 		vec shifted = scaled + shifter;
-		*(bytes *)((int8_t *)to->levels + i) = __builtin_convertvector((ivec)shifted, bytes);
+		store_bytes((uint8_t *)to->levels + i, (ivec)shifted);
 		sums[i / (GROUP / 2)] += shifted - shifter;
 	}
 	to->step = peak.value / LARGEST_INPUT;

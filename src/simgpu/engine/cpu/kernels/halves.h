@@ -76,12 +76,15 @@ INLINE vec load_some_halves(const half *from, int64_t count)
 INLINE vec load_bfloats(const half *from)
 {
 	uvec bits;
-#ifdef HALVES_X86
+#if defined(HALVES_X86)
 	__asm__("vpmovzxwd %1, %0" : "=v"(bits) : "m"(*(const unaligned_hvec *)from));
+	bits <<= 16;
+#elif defined(HALVES_NEON)
+	__asm__("shll %0.4s, %1.4h, 16" : "=w"(bits) : "w"(*(const unaligned_hvec *)from));
 #else
-	bits = __builtin_convertvector(*(const unaligned_hvec *)from, uvec);
+	bits = __builtin_convertvector(*(const unaligned_hvec *)from, uvec) << 16;
 #endif
-	return (vec)(bits << 16);
+	return (vec)bits;
 }
 
 INLINE vec rounded_to_bfloat(vec value)

@@ -3,7 +3,7 @@
  * Loads and stores need no alignment. The tests define LANES themselves, to run every width on one machine. */
 #pragma once
 #include <stdint.h>
-#ifdef __AVX512F__ /* this header is slow to compile, so AVX2 makes do with builtins */
+#if defined(__AVX512F__) && defined(__clang__) /* This header is slow to compile, so GCC makes do with builtins. */
 #include <immintrin.h>
 #endif
 
@@ -36,9 +36,13 @@ INLINE vec splat(float value) { return value - (vec){0}; }
 INLINE vec blend(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
 
 /* raw_max and raw_min return `b` if either argument is a NaN, as x86 does in one instruction. */
-#if LANES == 16 && defined(__AVX512F__)
+#if LANES == 16 && defined(__AVX512F__) && defined(__clang__)
 #define raw_max _mm512_max_ps
 #define raw_min _mm512_min_ps
+#elif LANES == 16 && defined(__AVX512F__)
+enum { ALL_LANES = 0xffff, USUAL_ROUNDING = 4 };
+INLINE vec raw_max(vec a, vec b) { return __builtin_ia32_maxps512_mask(a, b, a, ALL_LANES, USUAL_ROUNDING); }
+INLINE vec raw_min(vec a, vec b) { return __builtin_ia32_minps512_mask(a, b, a, ALL_LANES, USUAL_ROUNDING); }
 #elif LANES == 8 && defined(__AVX2__)
 #define raw_max __builtin_ia32_maxps256
 #define raw_min __builtin_ia32_minps256
