@@ -26,7 +26,9 @@ AVX512 = f"{AVX2} -mavx512f -mavx512dq -mavx512vl -mavx512bw"
 
 
 def x86(flags):
-    return f"processor\t: 0\nfpu\t\t: yes\nflags\t\t: {flags}\nvmx flags\t: vnmi ept\nbugs\t\t: spectre_v1\n\n"
+    return (
+        f"processor\t: 0\nfpu\t\t: yes\nflags\t\t: {flags}\nvmx flags\t: vnmi ept\nbugs\t\t: spectre_v1\n\n"
+    )
 
 
 def arm(features):
@@ -57,7 +59,7 @@ def test_the_flags_suit_the_processor(processor):
 def assert_agrees_with_numpy(engine):
     for family in IN_C:
         check_c(engine, family, 120 if family in OF_BYTES else 30)
-        for case in cases(family, 4 if family in OF_BYTES else 1, LARGE):
+        for case in cases(family, 4 if family in OF_BYTES else 2, 5 * LARGE):
             check(engine, case)
     for case in cases("operation"):
         if isinstance(prepared(engine, case)[0], JobBatch):

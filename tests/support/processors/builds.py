@@ -52,6 +52,7 @@ def simulated_avx512_build(instruction_set):
         # The system's headers must not see these macros, or they would use the real instructions.
         text = text.replace("__AVX512", "SIMULATED__AVX512")
         text = text.replace("<immintrin.h>", '"simulated_intrinsics.h"')
+        text = re.sub(r"__builtin_ia32_(\w+)512_mask", r"simulated_\1", text)
         text = text.replace('__asm__("" : "+v"', '__asm__("" : "+m"')  # No register is wide enough.
         sources[name] = _CONVERSION.sub(r"ASM_ON_HALVES(\1, \2, \3);", text)
     macros = [f"-DSIMULATED__{flag[2:].upper()}__" for flag in flags_of(instruction_set) if "512" in flag]
@@ -69,7 +70,9 @@ def emulated_engine(machine, model, library, folder):
     """Yields an engine that runs the library on this model of processor, in QEMU's user mode."""
     runner = folder / "run_jobs"
     compiler, source = f"{machine}-linux-gnu-gcc", _HERE / "run_jobs.c"
-    subprocess.run([compiler, f"-DBASE={BASE}", source, shutil.copy(library, folder), "-o", runner], check=True)
+    subprocess.run(
+        [compiler, f"-DBASE={BASE}", source, shutil.copy(library, folder), "-o", runner], check=True
+    )
     libraries = () if machine == platform.machine() else ("-L", f"/usr/{machine}-linux-gnu")
     command = [f"qemu-{machine}", *libraries, "-cpu", model, runner]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=folder) as process:

@@ -25,5 +25,5 @@
 			x.parts[i] = builtin(x.parts[i], y.parts[i]);                  \
 		x.whole;                                                               \
 	})
-#define __builtin_ia32_maxps512_mask(a, b, others, mask, rounding) BUILTIN_ON_HALVES(__builtin_ia32_maxps256, a, b, mask)
-#define __builtin_ia32_minps512_mask(a, b, others, mask, rounding) BUILTIN_ON_HALVES(__builtin_ia32_minps256, a, b, mask)
+#define simulated_maxps(a, b, others, mask, rounding) BUILTIN_ON_HALVES(__builtin_ia32_maxps256, a, b, mask)
+#define simulated_minps(a, b, others, mask, rounding) BUILTIN_ON_HALVES(__builtin_ia32_minps256, a, b, mask)

@@ -114,8 +114,11 @@ INLINE ivec dot_quads(const uvec *codes, const signed_quad *inputs, const int co
 	const int together = bits <= 5 ? 8 : bits == 6 ? 4 : 2;
 	int32x4_t low = {0}, high = {0};
 	int16x8_t first = {0}, second = {0};
+	int32x4x4_t four;
 	UNROLLED for (int i = 0; i < count; i++) {
-		int8x16_t code = signed_codes(codes[i], bits), input = (int8x16_t)vdupq_n_s32(inputs[i]);
+		if (i % 4 == 0)
+			four = vld4q_dup_s32(inputs + i);
+		int8x16_t code = signed_codes(codes[i], bits), input = (int8x16_t)four.val[i % 4];
 		int8x8_t low_code = vget_low_s8(code), low_input = vget_low_s8(input);
 		first = i % together ? vmlal_s8(first, low_code, low_input) : vmull_s8(low_code, low_input);
 		second = i % together ? vmlal_high_s8(second, code, input) : vmull_high_s8(code, input);
