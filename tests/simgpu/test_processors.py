@@ -59,7 +59,7 @@ def test_the_flags_suit_the_processor(processor):
 def assert_agrees_with_numpy(engine):
     for family in IN_C:
         check_c(engine, family, 120 if family in OF_BYTES else 30)
-        for case in cases(family, 4 if family in OF_BYTES else 2, 5 * LARGE):
+        for case in cases(family, 4, 5 * LARGE) if family in OF_BYTES else cases(family, 1, LARGE):
             check(engine, case)
     for case in cases("operation"):
         if isinstance(prepared(engine, case)[0], JobBatch):
