@@ -11,6 +11,7 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -24,6 +25,7 @@ from grt_trust.os.memory_files import memory_file
 BUILD_LOCK_TIMEOUT = 120.0
 
 _USUAL_COMPILERS = ("cc", "gcc", "clang")
+_MAX_COMPILERS = 4  # at once. More would only wait for the longest file.
 _DIALECT = "-std=gnu11"
 _BUILD_FLAGS = (
     _DIALECT,
@@ -107,8 +109,8 @@ def build_library(
     """
     texts = [part.encode() for name in sorted(sources) for part in (name, sources[name])]
     units = sorted(name for name in sources if name.endswith(".c"))
-    arguments = [*flags, *units, *libraries]
-    return cached([repr(arguments).encode(), *texts], ".so", partial(_link, sources, arguments))
+    key = [repr([*flags, *units, *libraries]).encode(), *texts]
+    return cached(key, ".so", partial(_link, sources, flags, units, libraries))
 
 
 def cached(key_parts: Iterable[bytes], suffix: str, make: Callable[[], bytes]) -> Path:
@@ -216,17 +218,32 @@ def _path_of(descriptor: int) -> Path:
     return Path("/proc/self").resolve() / "fd" / str(descriptor)
 
 
-def _link(sources: Mapping[str, str], arguments: Sequence[str]) -> bytes:
+def _link(
+    sources: Mapping[str, str], flags: Sequence[str], units: Sequence[str], libraries: Sequence[str]
+) -> bytes:
     try:
         with scratch_folder("grt-build-") as folder:
             for name, text in sources.items():
                 path = folder / name
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_text(text, encoding="utf-8")
-            _run_compiler([f"-I{INCLUDE_FOLDER}", *arguments, "-o", "library.so"], folder)
+            options = [f"-I{INCLUDE_FOLDER}", *flags]
+            inputs = _compile_side_by_side(units, options, folder) if len(units) > 1 else units
+            _run_compiler([*options, *inputs, *libraries, "-o", "library.so"], folder)
             return (folder / "library.so").read_bytes()
     except OSError as error:
         raise ToolchainError(f"cannot build in a temporary folder ({error}): check TMPDIR and CC") from error
+
+
+def _compile_side_by_side(units: Sequence[str], options: Sequence[str], folder: Path) -> list[str]:
+    """Compiles the files, one on each core at a time, and returns the names of their objects."""
+
+    def compile_unit(unit: str) -> str:
+        _run_compiler([*options, "-c", unit, "-o", f"{unit}.o"], folder)
+        return f"{unit}.o"
+
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_COMPILERS)) as pool:
+        return list(pool.map(compile_unit, units))
 
 
 def _named_compiler() -> list[str]:

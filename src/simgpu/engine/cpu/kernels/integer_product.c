@@ -64,7 +64,7 @@ INLINE uint32_t zero_point(const struct bytes *zero, int64_t at, bool is_signed)
 INLINE uvec add_products(uvec sums, uvec b, uint32_t a, const bool of_pairs)
 {
 	uvec all = a + (uvec){0};
-	(void)of_pairs;
+	(void)of_pairs, (void)all;
 #if defined(QUADS_VNNI)
 	return (uvec)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)all, (__m512i)b);
 #elif defined(QUADS_X86)
@@ -74,10 +74,13 @@ INLINE uvec add_products(uvec sums, uvec b, uint32_t a, const bool of_pairs)
 	__asm__("" : "+v"(sums)); /* or else GCC reorders the sums, and runs out of registers */
 	return sums;
 #elif defined(QUADS_NEON) && defined(__ARM_FEATURE_DOTPROD)
-	return (uvec)vdotq_s32((int32x4_t)sums, (int8x16_t)b, (int8x16_t)all);
+	/* Given an intrinsic, GCC first copies the word to all lanes, which costs as much as a product. */
+	__asm__("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sums) : "w"(b), "w"(a));
+	return sums;
 #elif defined(QUADS_NEON)
-	int32x4_t first = vmlal_laneq_s16((int32x4_t)sums, vget_low_s16((int16x8_t)b), (int16x8_t)all, 0);
-	return (uvec)vmlal_high_laneq_s16(first, (int16x8_t)b, (int16x8_t)all, 1);
+	__asm__("smlal %0.4s, %1.4h, %2.h[0]" : "+w"(sums) : "w"(b), "x"(a));
+	__asm__("smlal2 %0.4s, %1.8h, %2.h[1]" : "+w"(sums) : "w"(b), "x"(a));
+	return sums;
 #elif LANES == 4 && defined(__SSE2__)
 	return sums + (uvec)__builtin_ia32_pmaddwd128((pairs)b, (pairs)all);
 #else
