@@ -74,12 +74,15 @@ class _LoadedStage:
         self._layouts_by_receiver = layouts_by_receiver
         self._until = until
         self._endings = dict(enumerate(endings, 1))
-        self._failed = False  # This is about its last run.
+        self._failed = False  # This is about its last run, like the next.
+        self._until_value = 0
 
     def run(self) -> None:
-        self._failed = True
+        self._failed, self._until_value = True, 0
         self._entry_point.run()
         self._failed = False
+        if self._until:
+            self._until_value = int.from_bytes(self._until.read(), "little")
 
     def encrypt_outputs(
         self, tensors: RecordTensors, writers: dict[str, StreamWriter], filler: bool
@@ -96,14 +99,12 @@ class _LoadedStage:
 
     @property
     def repeats(self) -> bool:
-        return self._until is not None and not self._failed and not any(self._until.read())
+        return self._until is not None and not self._failed and not self._until_value
 
     @property
     def ending(self) -> str:
         """The card's name for the value with which the last run ended this stage, or an empty string."""
-        if self._until is None or not self._endings:
-            return ""
-        return self._endings.get(int.from_bytes(self._until.read(), "little"), "")
+        return self._endings.get(self._until_value, "")
 
 
 class SealedInference(SealedJob):
@@ -157,7 +158,8 @@ class SealedInference(SealedJob):
             failure = failure or reason
             ending = stage.ending or ending
             yield ResultBytes(stage.encrypt_outputs(self._tensors, writers, filler=bool(failure)))
-            yield from _fetch_records(inputs)
+            if stage is stages[0]:
+                yield from _fetch_records(inputs)
         # The padding hides from the host which failure or ending the receivers are told of.
         message = (failure or f"\0{ending}").encode()
         closing_text = message[:CLOSING_MESSAGE_SIZE].ljust(CLOSING_MESSAGE_SIZE, b"\0")

@@ -62,6 +62,7 @@ def ask(
     """Seals a prompt in `file`, runs the job, and yields the answer's tokens as the user decrypts them."""
     user.seal_inputs(manifest, prompt_records(manifest, prompt, new_tokens), file)
     steps = job.run(model, {user.name: io.BytesIO(file.read_bytes())})
+    file.unlink()
     pieces = (step.get(user.name) for step in steps)
     stream = io.BufferedReader(_GeneratorReader(piece for piece in pieces if piece))
     for record in user.open(manifest, stream):

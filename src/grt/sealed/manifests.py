@@ -7,6 +7,7 @@ one, since it has no effect until every party approves it. `grt_trust.jobs` defi
 import hashlib
 import secrets
 from collections.abc import Mapping, Sequence, Set
+from functools import lru_cache
 
 import msgspec
 
@@ -184,6 +185,12 @@ def _check_and_encode(draft: BaseManifest, recording: Recording, body: Recording
 
 def parse_manifest(manifest: bytes) -> Manifest | TrainingManifest:
     """Decodes a manifest of either kind, and checks that it is consistent."""
+    return _parsed(bytes(manifest))
+
+
+@lru_cache(4)
+def _parsed(manifest: bytes) -> Manifest | TrainingManifest:
+    """Each request needs its manifest several times, and that of a language model takes milliseconds."""
     with as_user_errors():
         return read_manifest(manifest)
 
