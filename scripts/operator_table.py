@@ -31,11 +31,15 @@ def table() -> str:
     defined = [
         name for name in rest if schemas[name].has_function or schemas[name].has_context_dependent_function
     ]
+    own = {name for name in HOST_OPERATORS if name.startswith("ai.grt.")}
     rows = {
         **dict(sorted(families.items())),
         "resolved on the host": sorted({"Constant", *HOST_OPERATORS} & schemas.keys()),
         "onnxruntime's own, rewritten on the host": sorted(
-            name.rpartition(".")[2] for name in HOST_OPERATORS.keys() - schemas.keys()
+            name.rpartition(".")[2] for name in HOST_OPERATORS.keys() - schemas.keys() - own
+        ),
+        "[grt's own](language-models.md#the-model-that-grt-builds)": sorted(
+            name.rpartition(".")[2] for name in own
         ),
         "by ONNX's function body, where all of that is supported": defined,
         "refused": [name for name in rest if name not in defined],

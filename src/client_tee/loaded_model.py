@@ -9,6 +9,7 @@ from time import perf_counter
 
 from client_tee.platforms.interface import Platform
 from client_tee.protocol.commands import Get, IoMap, Put, Ran, Run, SetShapes
+from client_tee.protocol.in_place import check_updates_in_place
 from gpuspec.hardware import Memory
 from gpuspec.shaders import Shape
 from replayer.recording import TensorBinding
@@ -123,6 +124,8 @@ class LoadedModel:
         io_maps: Sequence[IoMap],
         has_sealed_weights: bool = False,
     ) -> None:
+        for io_map in io_maps:
+            check_updates_in_place(replayer.recording, io_map)
         self.replayer = replayer
         self.has_sealed_weights = has_sealed_weights
         self._memory = platform.gpu.memory

@@ -7,6 +7,8 @@ import hashlib
 import math
 from collections.abc import Iterable
 
+from client_tee.protocol.commands import IoMap
+from client_tee.protocol.in_place import check_updates_in_place
 from client_tee.protocol.record_layout import RecordLayout
 from gpuspec.size_table import FIRST_SIZE
 from grt_trust.errors import Malformed, Refused
@@ -31,6 +33,7 @@ def check_recording(manifest: BaseManifest, file: bytes, recording: RecordingBod
         or len(card.stages) != len(recording.entry_layers)
     ):
         raise Refused("the recording is not of the model that its owner sealed; record the sealed model")
+    _check_state(card, recording)
     if isinstance(manifest, Manifest):
         _check_record_sizes(manifest)
         return
@@ -66,6 +69,18 @@ def _has_tensors(card: ModelCard, recording: RecordingBody) -> bool:
             for binding, axes in zip(recording.outputs, layout.outputs, strict=True)
         ]
     )
+
+
+def _check_state(card: ModelCard, recording: RecordingBody) -> None:
+    inputs, outputs = (
+        {tensor.name: n for n, tensor in enumerate(each)} for each in (card.inputs, card.outputs)
+    )
+    for stage in card.stages:
+        state = [(outputs[source], inputs[target]) for source, target in stage.state.items()]
+        io_map = IoMap(
+            [inputs[name] for name in stage.inputs], [outputs[name] for name in stage.results], state
+        )
+        check_updates_in_place(recording, io_map)
 
 
 def _types(tensors: Iterable[NamedTensor | TensorBinding]) -> list[tuple[str, tuple[int, ...]]]:

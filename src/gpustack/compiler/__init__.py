@@ -114,7 +114,7 @@ def _compile(skeleton: Skeleton, gpu_id: int, cores: int) -> Program:
 def _updated_in_place(
     entries: Sequence[Sequence[UnplacedJob]], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
 ) -> dict[Buffer, Buffer]:
-    """Returns the outputs that take the place of an input, which no other job of their entry point reads."""
+    """Returns the outputs that take the place of an input, which each entry point reads only to update it."""
     shapes = {tensor.buffer: tensor.shape for tensor in inputs if not tensor.varies}
     in_place = {
         output.buffer: original
@@ -122,11 +122,10 @@ def _updated_in_place(
         if (original := output.buffer.replaces) and shapes.get(original) == output.shape
     }
     for jobs in entries:
-        uses = Counter(buffer for job in jobs for buffer in job.buffers)
-        for job in jobs:
-            update = job.buffers[0]
-            if update in in_place and uses[in_place[update]] > 1:
-                del in_place[update]
+        other_reads = Counter(buffer for job in jobs for buffer in job.buffers[1:])
+        updates = [job.buffers[0] for job in jobs if job.buffers[0] in in_place]
+        other_reads.subtract({in_place[update] for update in updates})
+        in_place = {update: original for update, original in in_place.items() if not other_reads[original]}
     return in_place
 
 

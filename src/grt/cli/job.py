@@ -244,7 +244,7 @@ def open_(
     if not (output or tokenizer):
         raise InputError("name a file for the outputs with -o, or a --tokenizer for text")
     if output:
-        check_output(output, manifest, results)
+        check_output(output, manifest, results, language_options.local_path(tokenizer or ""))
     text = read_document(manifest, "manifest")
     if parse_manifest(text).model.recipe:
         job_training.refuse_options("a trained model", stacked=stacked, tokenizer=tokenizer, number=number)

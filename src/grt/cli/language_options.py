@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from grt.errors import InputError
-from grt.recordings.model_source import starts_with
+from grt.recordings.model_source import GGUF_MAGIC, starts_with
 
 if TYPE_CHECKING:
     from grt.language.tokeniser import Tokeniser
 
 _HUB = "hf:"
-_GGUF_MAGIC = b"GGUF"
 
 Context = Annotated[
     int | None,
@@ -70,6 +69,11 @@ def is_language_model(text: str) -> bool:
     return text.startswith(_HUB) or _is_gguf(text)
 
 
+def local_path(text: str) -> str:
+    """Returns the file or folder that a MODEL argument or a tokeniser's name would be on this machine."""
+    return text.removeprefix(_HUB)
+
+
 def refuse_language_options(**given: object) -> None:
     """Refuses these options, which were given for a model that is no language model, unless they are None."""
     for name, value in given.items():
@@ -87,7 +91,7 @@ def opening(text: str) -> Iterator[Path]:
     from grt_models import language
     from grt_trust.os.machine_memory import machine_memory
 
-    name = text.removeprefix(_HUB)
+    name = local_path(text)
     find_files = partial(language.find_files, memory=machine_memory().total)
     try:
         yield Path(name) if _is_gguf(name) else fetch(name, find_files)
@@ -101,7 +105,7 @@ def tokeniser(text: str) -> "Tokeniser":
     """Returns the tokeniser of a GGUF file, a folder, or a model on the hub."""
     from grt.language.tokeniser import Tokeniser
 
-    name = text.removeprefix(_HUB)
+    name = local_path(text)
     if not _is_gguf(name):
         return Tokeniser(name)
     with opening(name) as path:
@@ -111,4 +115,4 @@ def tokeniser(text: str) -> "Tokeniser":
 
 
 def _is_gguf(path: str) -> bool:
-    return path.lower().endswith(".gguf") or starts_with(path, _GGUF_MAGIC)
+    return path.lower().endswith(".gguf") or starts_with(path, GGUF_MAGIC)

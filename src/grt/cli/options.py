@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 from typer import Argument, Option
 
 from gpushim.modes import MODES
+from grt.cli.language_options import is_language_model
 from grt.errors import InputError
 from grt.files import read_file
 from grt.recordings.model_source import is_sealed
@@ -131,6 +132,11 @@ def load_model(text: str) -> "SplittableModel":
 def model_source(text: str) -> str | bytes:
     """Returns a MODEL argument's path, or for zoo:NAME the network's bytes. A sealed model is refused."""
     if not text.startswith(_ZOO):
+        if is_language_model(text):
+            raise InputError(
+                f"{text} names a language model, which `grt generate`, `grt seal model` and `grt zoo` take; "
+                "here, give an ONNX file"
+            )
         if is_sealed(text):
             raise InputError(f"{text} is a sealed model, which only `grt record` and `grt job` take")
         return text

@@ -86,7 +86,7 @@ def model(
     bounds = options.parse_bounds(bound)
     pins = options.parse_pins(pin)
     feedback = dict(options.parse_pairs(state, "--state OUTPUT=INPUT"))
-    check_output(output, source)
+    check_output(output, language.local_path(source))
     if not (is_language := language.is_language_model(source)):
         language.refuse_language_options(context=context, quantise=quantise, cache_type=cache_type)
     if train and is_language:
@@ -260,7 +260,7 @@ def prompt(
         frequency_penalty=frequency_penalty,
         seed=seed,
     )
-    check_output(output, manifest)
+    check_output(output, manifest, language.local_path(tokenizer))
     party = Party()
     job = options.read_document(manifest, "manifest")
     tokens = language.tokeniser(tokenizer).encode(text, chat=not raw)

@@ -31,7 +31,7 @@ def zoo(
     if language.is_language_model(name):
         from grt_models.language import DEFAULT_CONTEXT, export
 
-        check_output(output, name)
+        check_output(output, language.local_path(name))
         with ProgressDisplay() as progress, language.opening(name) as source, whole_file(output) as file:
             progress.stage("writing the model")
             room = DEFAULT_CONTEXT if context is None else context

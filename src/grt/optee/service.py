@@ -7,12 +7,14 @@ from time import perf_counter
 
 from client_tee.protocol import commands
 from client_tee.protocol.commands import Answer, Command, Done, Failure, IoMap, Ran
+from client_tee.protocol.in_place import check_updates_in_place
 from gpushim.messages import Blame, Failed
 from gpuspec.shaders import ITEM_SIZES
 from grt.errors import InputError, TeeDied
 from grt.optee import layout
 from grt.optee.guest import BUS_ERROR, Guest
 from grt.optee.pseudo_ta import PseudoTa, ReplayerError, Status, Transfer
+from grt_trust.errors import Malformed
 from grt_trust.signed_file import unverified_body
 from replayer.recording import RecordingBody
 from replayer.verify import RECORDING, parse_verified
@@ -38,7 +40,7 @@ class SecureWorldService:
             return self._execute(command) or Done()
         except ReplayerError as error:
             return Failure(Failed(_BLAME.get(error.status, "input"), str(error)))
-        except InputError as error:
+        except (InputError, Malformed) as error:
             return Failure(Failed("input", str(error)))
         except TeeDied as error:
             return Failure(Failed("gpu", str(error)), fatal=True)
@@ -68,6 +70,9 @@ class SecureWorldService:
                 replayer.load(skeleton_hash, seal_id)
             case commands.SetUp(io_maps):
                 replayer.set_up()
+                assert self._recording
+                for io_map in io_maps:
+                    check_updates_in_place(self._recording, io_map)
                 self._io_maps = io_maps
                 self._state_inputs = sorted({target for io_map in io_maps for _, target in io_map.state})
             case commands.Unload():

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 SEALED_MAGIC = b"GRT-MDL\n"  # the first bytes of a sealed model's file
 SEALED_WEIGHTS_MAGIC = b"GRT-WTS\n"  # and of a file whose weights are sealed to a device
+GGUF_MAGIC = b"GGUF"
 
 
 def is_sealed(path: str) -> bool:

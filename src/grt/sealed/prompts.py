@@ -43,8 +43,13 @@ def records_for(
 
 def require_room(tokens: Sequence[int], context: int) -> None:
     """Refuses a prompt that is empty, or leaves no room for an answer."""
-    if not 0 < len(tokens) < context:
-        raise InputError(f"the prompt has {len(tokens)} tokens, and this model takes 1 to {context - 1}")
+    if not len(tokens):
+        raise InputError("the prompt has no tokens; give some text")
+    if len(tokens) >= context:
+        raise InputError(
+            f"the prompt has {len(tokens)} tokens, and a context of {context} takes 1 to {context - 1}; "
+            "shorten it, or run or seal the model with a larger --context, up to its own"
+        )
 
 
 def chunks(tokens: Sequence[int], max_new_tokens: int, chunk: int, context: int) -> list[dict[str, Array]]:

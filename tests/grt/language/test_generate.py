@@ -4,11 +4,13 @@ import math
 import os
 import pty
 
+import numpy as np
 import pytest
 
 import grt
 from gpuspec import shaders
 from gpustack.program import Region
+from grt.cli.app import app
 from grt.cli.output import ProgressDisplay
 from grt.language.generation import Generator
 from grt.model import Model
@@ -18,7 +20,8 @@ from grt.sealed import Sampling, new_manifest, prompt_records
 from grt.sealed.prompts import chunks
 from grt_models import language
 from support.commands import Device
-from support.networks import compiled
+from support.engines import cpu_engine
+from support.networks import OnEngine, compiled
 from support.sealed import World, opened, tiny_checkpoint
 
 PROMPT = [n * n % 47 for n in range(40)]
@@ -121,6 +124,56 @@ def test_the_caches_are_updated_in_place_and_decode_needs_no_sizes(checkpoint):
     assert single.region_sizes[Region.OUTPUTS] < cache_bytes / 10
     (decode,) = single.entries
     assert {shaders.decode(job.code).table for job in single.jobs[decode:]} == {None}
+
+
+def test_no_job_is_left_to_numpy(checkpoint):
+    for options in ({}, {"quantise": "q4_0"}):
+        model = OnEngine(
+            Generator(Model.load(language.build_lazily(checkpoint, 700, **options))).split, cpu_engine()
+        )
+        feeds = {info.name: np.ones(info.shape, info.dtype) for info in model.split.inputs}
+        left = model.engine.watched_fallbacks = []
+        model.run(feeds)
+        model.engine.watched_fallbacks = None
+        assert not left
+
+
+def test_an_export_has_its_inputs_and_outputs_in_the_order_of_release_0_1(checkpoint):
+    graph = language.build(checkpoint).graph
+    caches = ["key.0", "value.0", "key.1", "value.1"]
+    prefill, decode = (
+        [f"{stage}.{name}" for name in (*caches, "next", "position", "left")]
+        for stage in ("prefill", "decode")
+    )
+    assert [port.name for port in graph.input] == [
+        "position",
+        "next",
+        "left",
+        "tokens",
+        "count",
+        *caches,
+        "budget",
+    ]
+    assert [port.name for port in graph.output] == [*prefill, "token", "done", *decode, "ending"]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("zoo hf:m.gguf -o m.gguf", "would replace m.gguf"),
+        ("seal model hf:m.gguf -o m.gguf", "would replace m.gguf"),
+        ("seal prompt job.json hi --tokenizer m.gguf -o m.gguf", "would replace m.gguf"),
+        ("job open job.json results --tokenizer hf:m.gguf -o m.gguf", "would replace m.gguf"),
+        ("check m.gguf", "which `grt generate`"),
+        ("native hf:some/model -o out.npz", "which `grt generate`"),
+    ],
+)
+def test_other_commands_know_a_language_model(words, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "m.gguf").write_bytes(b"GGUF")
+    with pytest.raises(grt.InputError, match=cause):
+        app(words.split(), standalone_mode=False)
+    assert (tmp_path / "m.gguf").read_bytes() == b"GGUF"
 
 
 def test_an_export_runs_both_stages_at_once_without_spoiling_the_cache(checkpoint):

@@ -19,7 +19,7 @@ from grt.model.load import protobuf_scan
 from grt.model.load.functions import Functions
 from grt.model.load.io import ValueInfo, read_value_info, text
 from grt.model.load.nodes import Body, NodeReader, read_opsets
-from grt.recordings.model_source import SEALED_WEIGHTS_MAGIC, has_sealed_weights
+from grt.recordings.model_source import GGUF_MAGIC, SEALED_WEIGHTS_MAGIC, has_sealed_weights
 from grt.tensors.arrays import Array
 
 
@@ -44,6 +44,7 @@ MAX_FILE_SIZE = 2 << 30  # protobuf's own limit
 _OTHER_FILES = {
     b"GRT-REC\n": "a recording; use `grt replay FILE --model MODEL`, or Session(MODEL, recording=FILE)",
     SEALED_WEIGHTS_MAGIC: "a file of sealed weights; give its path, and not its bytes",
+    GGUF_MAGIC: "a language model in GGUF; give it to `grt generate`, `grt seal model` or `grt zoo`",
     b"PK\x03\x04": "a zip file, such as an .npz or a PyTorch checkpoint; export the model as ONNX",
     b"\x93NUMPY": "an array; check the order of the files",
 }

@@ -99,9 +99,9 @@ class _Stages:
     def _prefill(self) -> dict[str, object]:
         g = self._g
         step = self._chunk_of_prompt()
-        budget = g.input("budget", np.int64, 1)
         x, state = self._forward(step)
-        state |= self._choose(g("Gather", x, g("Sub", step.length, 1)), step) | {"left": budget}
+        state |= self._choose(g("Gather", x, g("Sub", step.length, 1)), step)
+        state["left"] = g.input("budget", np.int64, 1)
         inputs = ["tokens", "count", "budget", *(["sampling", "seed"] if self._samples else [])]
         return {"inputs": inputs, "state": self._outputs("prefill", state)}
 
@@ -134,7 +134,7 @@ class _Stages:
         return {
             "inputs": ["tokens", "count", "targets"],
             "outputs": outputs,
-            "state": self._outputs("score", state),
+            "state": self._outputs("score", state | self._moved_on(step)),
         }
 
     def _chunk_of_prompt(self) -> Step:
@@ -146,11 +146,11 @@ class _Stages:
         return {self._g.output(f"{stage}.{name}", value): name for name, value in state.items()}
 
     def _forward(self, step: Step) -> tuple[str, dict[str, str]]:
-        """Returns the last layer's result for each token, and the new state."""
+        """Returns the last layer's result for each token, and the new caches."""
         g, family = self._g, self._family
         offsets = g("Slice", np.arange(self._chunk), [0], step.length) if step.in_prompt else 0
         positions = g("Min", g("Add", self._position, offsets), self._context - 1)
-        state = {"position": g("Add", self._position, step.length)}
+        state = {}
         spans: dict[int, str] = {}  # by the size of the window
 
         def attend(number: int, queries: str, keys: str, values: str) -> str:
@@ -173,4 +173,7 @@ class _Stages:
     def _choose(self, x: str, step: Step) -> dict[str, str]:
         """Returns the state that follows from the last token's result, with the next token."""
         choose = self._decoding.sample if self._samples else self._decoding.choose_greedily
-        return choose(self._g, self._family.logits(x), self._family.words, step)
+        return choose(self._g, self._family.logits(x), self._family.words, step) | self._moved_on(step)
+
+    def _moved_on(self, step: Step) -> dict[str, str]:
+        return {"position": self._g("Add", self._position, step.length)}

@@ -127,11 +127,11 @@ class Decoder:
 
     def _look_up_turns(self, number: int, rope: Rope, positions: str) -> tuple[str, str]:
         """Returns the cosines and the signed sines, which broadcast to [tokens, heads, 2, pairs]."""
-        g, shape = self._g, (self.context, 1, 2, self.head_size // 2)
+        g, shape = self._g, (self.context, self.head_size)
         table = g.stored(
             f"turns.{number}", shape, np.float32, lambda: rope.table(self.context).reshape(shape)
         )
-        rows = g("Gather", table, positions)
+        rows = g("Reshape", g("Gather", table, positions), [0, 1, 2, -1])
         cosines, sines = (g("Slice", rows, [n], [n + 1], [2]) for n in range(2))
         return cosines, g("Mul", sines, np.array([[-1], [1]], np.float32))
 
