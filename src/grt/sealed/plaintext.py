@@ -178,7 +178,7 @@ def _take_step(unread: bytearray, layout: RecordLayout) -> dict[str, Array] | No
     if len(unread) < start:
         return None
     shapes = layout.read_shapes(unread, 1)
-    if layout.misfit(shapes):
+    if layout.header_size and layout.misfit(shapes):
         raise TrustError(_MISFIT)
     end = 1 + layout.size(shapes)
     if len(unread) < end:

@@ -59,12 +59,13 @@ def measure(
                 say(f"scoring a text with {path.stem}")
                 results.perplexities[path.stem] = perplexity.measure(path, home, peer)
             say(f"generating with {paths[-1].stem}, sealed and plain")
-            results.sealed[paths[-1].stem] = sealing.measure(paths[-1], lengths)
+            tokens = perplexity.tokens(paths[-1])
+            results.sealed[paths[-1].stem] = sealing.measure(paths[-1], [tokens[:n] for n in lengths])
             for path in paths:
                 path.unlink()
         if seeded:
             say(f"writing {seeded.name}")
             path = files.seeded(seeded, folder)
             say(f"generating with {path.stem}, sealed and plain")
-            results.sealed[path.stem] = sealing.measure(path, lengths[:1])
+            results.sealed[path.stem] = sealing.measure(path, [range(lengths[0])])
     return results

@@ -38,9 +38,12 @@ def text() -> str:
     return " ".join(word for topic in _TOPICS for word in pydoc_data.topics.topics[topic].split())
 
 
+def tokens(model: Path) -> list[int]:
+    return Tokeniser(str(model), GgufFile(model).metadata).encode(text(), chat=False)
+
+
 def measure(path: Path, home: Home, peer: LlamaCpp | None) -> Perplexity:
-    tokens = Tokeniser(str(path), GgufFile(path).metadata).encode(text(), chat=False)
-    chunks = np.array(tokens[: CHUNKS * CONTEXT]).reshape(CHUNKS, CONTEXT)
+    chunks = np.array(tokens(path)[: CHUNKS * CONTEXT]).reshape(CHUNKS, CONTEXT)
     scores = _scores(path, home, chunks)[:, CONTEXT // 2 : -1]
     text_file = path.with_suffix(".txt")
     text_file.write_text(text(), "utf-8")
@@ -63,6 +66,6 @@ def _scores(path: Path, home: Home, chunks: np.ndarray) -> np.ndarray:
         for chunk in chunks:
             tee.put_state([np.zeros(1, np.int64)])  # The position is the first of the state.
             pieces = (row.reshape(-1, *shapes["tokens"] or ()) for row in (chunk, np.roll(chunk, -1)))
-            for tokens, targets in zip(*pieces, strict=True):
-                scores.append(tee.run([tokens, np.array([len(tokens)]), targets])["scores"])
+            for given, targets in zip(*pieces, strict=True):
+                scores.append(tee.run([given, np.array([len(given)]), targets])["scores"])
     return np.reshape(scores, chunks.shape).astype(np.float64)

@@ -12,8 +12,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-
 from grt.bench.language.memory import PeakMemory
 from grt.bench.parties import approved, ask, gather
 from grt.language.generation import Generator
@@ -26,8 +24,6 @@ from grt_models import language
 
 NEW_TOKENS = 64
 CONTEXT = 2048
-
-_PLAIN_TOKENS = range(1000, 1100)  # Prompts are drawn from these, modulo the vocabulary.
 
 
 @dataclass
@@ -42,6 +38,7 @@ class Request:
 @dataclass
 class Length:
     prompt_tokens: int
+    new_tokens: int
     plain_seconds: float
     sealed_seconds: float
     overhead: float  # sealing's extra seconds outside the kernels, over the plain request's seconds
@@ -58,7 +55,7 @@ class SealedRuns:
     lengths: list[Length] = field(default_factory=list)
 
 
-def measure(path: Path, lengths: Sequence[int]) -> SealedRuns:
+def measure(path: Path, prompts: Sequence[Sequence[int]]) -> SealedRuns:
     runs = SealedRuns(path.stat().st_size)
     network = language.build_lazily(path, CONTEXT, at_most=True)
     with contextlib.ExitStack() as stack:
@@ -84,14 +81,16 @@ def measure(path: Path, lengths: Sequence[int]) -> SealedRuns:
         runs.plain_load_seconds = _seconds(lambda: plain.load(tee))
         runs.plain_load_seconds += _seconds(lambda: list(plain.generate([0], 1)))
         plain.warm_up()
-        words = next(tensor.shape[-1] for tensor in model.card.inputs if tensor.name == "seen")
-        for length in lengths:
-            prompt = (np.random.default_rng(length).choice(_PLAIN_TOKENS, length) % words).tolist()
+        for prompt in prompts:
             ours = _timed(sealed(prompt, NEW_TOKENS), lambda: job.kernel_seconds)
             baseline = _timed(plain.generate(prompt, NEW_TOKENS), lambda: plain.kernel_seconds)
             runs.tokens_equal &= ours.tokens == baseline.tokens
             extra = (ours.seconds - ours.kernel_seconds) - (baseline.seconds - baseline.kernel_seconds)
-            runs.lengths.append(Length(length, baseline.seconds, ours.seconds, extra / baseline.seconds))
+            runs.lengths.append(
+                Length(
+                    len(prompt), len(ours.tokens), baseline.seconds, ours.seconds, extra / baseline.seconds
+                )
+            )
     return runs
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from grt.bench.language import LanguageResults, perplexity, sealing, speed
+from grt.bench.language import LanguageResults, perplexity, speed
 from grt.bench.table import ResultTable
 
 
@@ -51,11 +51,12 @@ def tables(results: LanguageResults) -> Iterator[ResultTable]:
     )
     yield ResultTable(
         "A sealed request",
-        ["File", "Prompt", "Plain s", "Sealed s", "Cost of sealing"],
+        ["File", "Prompt", "Answer", "Plain s", "Sealed s", "Cost of sealing"],
         [
             [
                 name,
                 str(each.prompt_tokens),
+                str(each.new_tokens),
                 f"{each.plain_seconds:.2f}",
                 f"{each.sealed_seconds:.2f}",
                 f"{each.overhead:.2%}",
@@ -63,8 +64,8 @@ def tables(results: LanguageResults) -> Iterator[ResultTable]:
             for name, runs in results.sealed.items()
             for each in runs.lengths
         ],
-        f"One request of each length, with {sealing.NEW_TOKENS} new tokens, from the user's sealing of "
-        "the prompt to the last token's decryption. Both TEEs run the same kernels, whose time varies by "
+        "One request of each length, in tokens of the same text, from the user's sealing of the prompt to "
+        "the end of the answer's decryption. Both TEEs run the same kernels, whose time varies by "
         "several percent, so the cost is the extra time outside them, over the plain request's.",
     )
     yield ResultTable(
