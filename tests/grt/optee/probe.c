@@ -81,8 +81,12 @@ static void race(void)
 	memset(data.buffer, 0xff, recording_size);
 	printf("%u\n", status ?: open_and_set_up() ?: call(GRT_PTA_RUN, 0, 1, 0, 0, 0));
 	pthread_create(&thread, NULL, flip_bits, NULL);
-	for (int round = 0; round < 60; round++)
-		printf("%u\n", receive() ?: open_and_set_up() ?: call(GRT_PTA_RUN, 0, 1, 0, 0, 0));
+	/* A flip seldom falls between the file's copy and its call, so this goes on until one has. */
+	for (int round = 0, refused = 0; round < 60 || (!refused && round < 1500); round++) {
+		status = receive() ?: open_and_set_up() ?: call(GRT_PTA_RUN, 0, 1, 0, 0, 0);
+		refused |= status == GRT_REFUSED;
+		printf("%u\n", status);
+	}
 	racing = 0;
 	pthread_join(thread, NULL);
 }
