@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gpuspec.shaders import GateFunction, Recurrence, Shape
 from simgpu.engine.cuda.values import CudaValue, cast, require
+from simgpu.engine.recurrent_cells import Cells
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "relu": lambda x: x.clamp(min=0),
@@ -45,7 +46,7 @@ def run_recurrence(
     result = inputs.tensor.new_empty(shape)
     if not result.numel():
         return CudaValue(result, dtype)
-    advance, matrices, idle = _CELLS[main_op.cell], cast(weights, dtype).tensor, ~active.tensor
+    advance, matrices, idle = _CELLS.step, cast(weights, dtype).tensor, ~active.tensor
     states: Sequence[Tensor] = initial.tensor.unbind()
     for step in range(steps):
         advanced = advance(main_op, inputs.tensor[step], matrices, extra.tensor if extra else None, states)
@@ -61,47 +62,6 @@ def _activate(function: GateFunction, x: Tensor, clipped: bool = True) -> Tensor
     return _FUNCTIONS[function.name](x, *function.parameters)
 
 
-def _gates(x: Tensor, count: int) -> Sequence[Tensor]:
-    return list(x.unflatten(-1, (count, x.shape[-1] // count)).unbind(-2))
-
-
-def _rnn(
-    op: Recurrence, x: Tensor, weights: Tensor, _: Tensor | None, states: Sequence[Tensor]
-) -> list[Tensor]:
-    return [_activate(op.functions[0], states[0] @ weights + x)]
-
-
-def _gru(
-    op: Recurrence, x: Tensor, weights: Tensor, bias: Tensor | None, states: Sequence[Tensor]
-) -> list[Tensor]:
-    (f, g), (hidden,) = op.functions, states
-    given, matrices = _gates(x, 3), _gates(weights, 3)
-    if op.cell == "gru_linear_first":
-        linear = _gates(hidden @ weights if bias is None else hidden @ weights + bias, 3)
-        update = _activate(f, linear[0] + given[0])
-        recalled = _activate(f, linear[1] + given[1]) * linear[2]
-    else:
-        update = _activate(f, hidden @ matrices[0] + given[0])
-        recalled = (_activate(f, hidden @ matrices[1] + given[1]) * hidden) @ matrices[2]
-    return [(1 - update) * _activate(g, recalled + given[2]) + update * hidden]
-
-
-def _lstm(
-    op: Recurrence, x: Tensor, weights: Tensor, peepholes: Tensor | None, states: Sequence[Tensor]
-) -> list[Tensor]:
-    (f, g, squash), (hidden, memory) = op.functions, states
-    sums = _gates((_quantised(hidden) if op.quantises_state else hidden) @ weights + x, 4)
-
-    def gate(number: int, seen: Tensor) -> Tensor:
-        own = sums[number]
-        return _activate(f, own if peepholes is None else own + _gates(peepholes, 3)[number] * seen)
-
-    input_gate = gate(0, memory)
-    forget_gate = 1 - input_gate if op.cell == "lstm_coupled" else gate(2, memory)
-    memory = forget_gate * memory + input_gate * _activate(g, sums[3])
-    return [gate(1, memory) * _activate(squash, memory, clipped=False), memory]
-
-
 def _quantised(hidden: Tensor) -> Tensor:
     """Rounds each direction's state as ONNX's DynamicQuantizeLinear and then DequantizeLinear would."""
     least = hidden.amin((1, 2), keepdim=True).clamp(max=0)
@@ -112,4 +72,4 @@ def _quantised(hidden: Tensor) -> Tensor:
     return (((hidden / scale).round() + zero).clamp(0, 255) - zero) * scale
 
 
-_CELLS = {"rnn": _rnn, "gru": _gru, "gru_linear_first": _gru, "lstm": _lstm, "lstm_coupled": _lstm}
+_CELLS = Cells(_activate, _quantised)
