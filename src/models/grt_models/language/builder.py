@@ -4,17 +4,20 @@
 `sampling` settings with their `seed`. *decode* takes nothing, and gives one `token` each time until it is
 `done`, when `ending` says why. They share the weights and the state: the caches of keys and values, the
 position, the next token, and what is left of the budget. Work follows the count and the position.
+
+A model for hosting also has the entry point of `grt_models.language.batch`, with caches of its own.
 """
 
 import json
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
 
 from grt_models.language import definitions
+from grt_models.language.batch import write_batch
+from grt_models.language.cached_pass import CachedPass
 from grt_models.language.decoding import Step
 from grt_models.language.settings import UnsupportedModel
 from grt_models.language.sources import Network, open_network
@@ -38,15 +41,21 @@ def build_lazily(
     cache: str | None = None,
     at_most: bool = False,
     stages: Sequence[str] = _STAGES,
+    slots: int | None = 0,
 ) -> LazyModel:
     """Builds a model for grt, and reads no large weight. Raises UnsupportedModel.
 
     `source` is a folder or a GGUF file. `context` bounds the prompt and the answer together; with `at_most`,
     it is lowered to the model's own. The `cache` has half precision by default if the weights are quantised.
+    A host can serve as many conversations at once as the model has `slots`; None chooses how many.
     """
     graph = OnnxWriter("language model")
     network = open_network(graph, source, context, quantise, at_most)
-    _Stages(graph, network, cache, LARGE_CHUNK, samples=True).write(stages)
+    cache = _cache_type(network, cache)
+    if stages:
+        _Stages(graph, network, cache, LARGE_CHUNK, samples=True).write(stages)
+    if slots != 0:
+        write_batch(graph, network, cache, LARGE_CHUNK, slots)
     return graph.to_lazy()
 
 
@@ -61,7 +70,7 @@ def export(
     """Builds a greedy model for one ONNX file. Unless its weights are quantised, any runtime can run it."""
     graph = OnnxWriter("language model")
     network = open_network(graph, source, context, quantise, at_most=False)
-    _Stages(graph, network, cache, CHUNK, samples=False).write(stages)
+    _Stages(graph, network, _cache_type(network, cache), CHUNK, samples=False).write(stages)
     if graph.weight_bytes > MAX_EXPORT:
         raise UnsupportedModel(
             f"the weights are above {MAX_EXPORT >> 20} MiB, which is too much for an ONNX file; "
@@ -76,15 +85,17 @@ def build(folder: Path, context: int = DEFAULT_CONTEXT, stages: Sequence[str] = 
     return export(folder, context, stages).to_proto()
 
 
+def _cache_type(network: Network, chosen: str | None) -> str:
+    if chosen and chosen not in CACHE_TYPES:
+        raise UnsupportedModel(f"the cache must be {' or '.join(CACHE_TYPES)}, not {chosen!r}")
+    return chosen or ("float16" if network.family.quantised else "float32")
+
+
 class _Stages:
-    def __init__(
-        self, graph: OnnxWriter, network: Network, cache: str | None, chunk: int, samples: bool
-    ) -> None:
+    def __init__(self, graph: OnnxWriter, network: Network, cache: str, chunk: int, samples: bool) -> None:
         self._g = graph
         self._family, self._decoding, self._answer_window, self._context = network
-        self._cache_type = cache or ("float16" if network.family.quantised else "float32")
-        if self._cache_type not in CACHE_TYPES:
-            raise UnsupportedModel(f"the cache must be {' or '.join(CACHE_TYPES)}, not {cache!r}")
+        self._pass = CachedPass(graph, self._family, cache, self._context)
         self._chunk, self._samples = min(chunk, self._context), samples
         self._position, self._next, self._left = (
             graph.input(name, np.int64, 1) for name in ("position", "next", "left")
@@ -147,28 +158,15 @@ class _Stages:
 
     def _forward(self, step: Step) -> tuple[str, dict[str, str]]:
         """Returns the last layer's result for each token, and the new caches."""
-        g, family = self._g, self._family
+        g = self._g
         offsets = g("Slice", np.arange(self._chunk), [0], step.length) if step.in_prompt else 0
         positions = g("Min", g("Add", self._position, offsets), self._context - 1)
-        state = {}
-        spans: dict[int, str] = {}  # by the size of the window
+        widest = self._context if step.in_prompt else self._answer_window
 
-        def attend(number: int, queries: str, keys: str, values: str) -> str:
-            window = family.window(number) or self._context
-            window = window if step.in_prompt else min(window, self._answer_window)
-            if window not in spans:
-                spans[window] = g("Max", g("Add", g("Unsqueeze", positions, [1]), [1 - window, 1]), 0)
-            for name, new in ((f"key.{number}", keys), (f"value.{number}", values)):
-                cache = g.input(name, self._cache_type, family.kept_heads, self._context, family.head_size)
-                state[name] = g("ai.grt.Remember", cache, new, positions)
-            caches = state[f"key.{number}"], state[f"value.{number}"]
-            mixed = g("ai.grt.Attend", queries, *caches, spans[window], scale=family.attention_scale(number))
-            return g("Reshape", mixed, [0, family.heads * family.head_size])
+        def spans(window: int) -> str:
+            return g("Max", g("Add", g("Unsqueeze", positions, [1]), [1 - window, 1]), 0)
 
-        x = family.embed(step.tokens, positions)
-        for number in range(family.layers):
-            x = family.layer(number, x, partial(attend, number))
-        return x, state
+        return self._pass.write(step.tokens, positions, positions, spans, widest)
 
     def _choose(self, x: str, step: Step) -> dict[str, str]:
         """Returns the state that follows from the last token's result, with the next token."""

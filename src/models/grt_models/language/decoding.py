@@ -43,6 +43,17 @@ class Step(NamedTuple):
     in_prompt: bool
 
 
+class Draws(NamedTuple):
+    """The tokens that one run of a batch chooses. Each tensor has a row for each."""
+
+    settings: str  # as `Decoding.sample` takes them
+    seeds: str  # and counters, as `ai.grt.Sample` takes them
+    length: str  # of the prompt and the answer so far
+    answered: str  # the length of the answer so far
+    seen: str  # not zero for each token of the prompt and the answer
+    uses: str  # how often the answer has each token
+
+
 class Decoding:
     """Applies the generation settings to the logits. A setting that is absent adds nothing to the graph."""
 
@@ -62,7 +73,8 @@ class Decoding:
         """Returns the likeliest token as `next`, and the new values of the state that choosing it needs."""
         state: dict[str, str] = {}
         if self._penalty != 1:
-            logits = _with_repetition_penalty(g, logits, words, step, self._penalty, state)
+            state["seen"] = _counted(g, "seen", words, step)
+            logits = _with_repetition_penalty(g, logits, state["seen"], self._penalty)
         logits = self._with_bans(g, logits, words, step, state)
         return state | {"next": g("ArgMax", logits, axis=1, keepdims=0)}
 
@@ -73,25 +85,39 @@ class Decoding:
         and frequency. A zero turns each off, or leaves the model's own penalty for repetition.
         """
         settings, seed = g.input("sampling", np.float32, 1, 7), g.input("seed", np.int64, 1)
-        repetition, presence, frequency = (g("Slice", settings, [n], [n + 1], [1]) for n in (4, 5, 6))
-        state: dict[str, str] = {}
-        penalty = g("Where", g("Greater", repetition, 0.0), repetition, self._penalty)
-        logits = _with_repetition_penalty(g, logits, words, step, penalty, state)
+        state = {"seen": _counted(g, "seen", words, step)}
+        logits = _with_repetition_penalty(g, logits, state["seen"], self._repetition_penalty(g, settings))
         if not step.in_prompt:  # These two count the answer's tokens alone.
-            state["uses"] = uses = _counted(g, "uses", words, step)
-            fines = g("Add", g("Mul", g("Min", uses, 1.0), presence), g("Mul", uses, frequency))
-            logits = g("Sub", logits, fines)
+            state["uses"] = _counted(g, "uses", words, step)
+            logits = _with_fines(g, logits, state["uses"], settings)
         logits = self._with_bans(g, logits, words, step, state)
         draw = g("Unsqueeze", g("Concat", seed, g("Add", step.position, step.length), axis=0), [0])
         return state | {"next": g("ai.grt.Sample", logits, g("Slice", settings, [0], [4], [1]), draw)}
+
+    def sample_each(self, g: OnnxWriter, logits: str, words: int, draws: Draws) -> str:
+        """Returns a token for each row of logits, as `sample` would choose it for that row alone."""
+        logits = _with_repetition_penalty(g, logits, draws.seen, self._repetition_penalty(g, draws.settings))
+        logits = _with_fines(g, logits, draws.uses, draws.settings)
+        if self._never:
+            logits = _without(g, logits, words, self._never)
+        for banned, count, least in (
+            (self._not_first, draws.answered, 1),
+            (self.end_tokens, draws.answered, self._least_new),
+            (self.end_tokens, draws.length, self._least_total),
+        ):
+            if banned and least:
+                logits = g("Where", g("Less", count, least), _without(g, logits, words, banned), logits)
+        return g("ai.grt.Sample", logits, g("Slice", draws.settings, [0], [4], [1]), draws.seeds)
+
+    def _repetition_penalty(self, g: OnnxWriter, settings: str) -> str:
+        requested = g("Slice", settings, [4], [5], [1])
+        return g("Where", g("Greater", requested, 0.0), requested, self._penalty)
 
     def _with_bans(self, g: OnnxWriter, logits: str, words: int, step: Step, state: dict[str, str]) -> str:
         """Sets the logit of each token that may not come next to minus infinity, and adds to `state`."""
 
         def without(banned: list[int]) -> str:
-            return g(
-                "Add", logits, np.where(np.isin(np.arange(words), banned), -np.inf, 0).astype(np.float32)
-            )
+            return _without(g, logits, words, banned)
 
         banned = list(self._never)
         if step.in_prompt:
@@ -121,11 +147,18 @@ class Decoding:
         return [token for token in banned if token not in self.end_tokens]
 
 
-def _with_repetition_penalty(
-    g: OnnxWriter, logits: str, words: int, step: Step, penalty: Operand, state: dict[str, str]
-) -> str:
-    """Lowers the logit of each token that the prompt or the answer has so far, and adds to `state`."""
-    state["seen"] = seen = _counted(g, "seen", words, step)
+def _without(g: OnnxWriter, logits: str, words: int, banned: list[int]) -> str:
+    return g("Add", logits, np.where(np.isin(np.arange(words), banned), -np.inf, 0).astype(np.float32))
+
+
+def _with_fines(g: OnnxWriter, logits: str, uses: str, settings: str) -> str:
+    """Applies the penalties for presence and frequency."""
+    presence, frequency = (g("Slice", settings, [n], [n + 1], [1]) for n in (5, 6))
+    return g("Sub", logits, g("Add", g("Mul", g("Min", uses, 1.0), presence), g("Mul", uses, frequency)))
+
+
+def _with_repetition_penalty(g: OnnxWriter, logits: str, seen: str, penalty: Operand) -> str:
+    """Lowers the logit of each token that the prompt or the answer has so far."""
     lowered = g("Where", g("Less", logits, 0.0), g("Mul", logits, penalty), g("Div", logits, penalty))
     return g("Where", g("Greater", seen, 0.0), lowered, logits)
 
