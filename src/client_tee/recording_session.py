@@ -13,21 +13,24 @@ from gpushim.batch_timing import Stopwatch
 from gpushim.messages import Batch, Failed, Finished, Hello, RecordingPlan, Request
 from gpushim.shim import GpuShim
 from gpuspec.skus import SKUS
+from grt_trust.attestation.policy import Policy
 from grt_trust.errors import Refused
+from grt_trust.os.text import printable
 from replayer.interpreter import Divergence
 from replayer.recording import RecordingBody
 from replayer.replay import Replayer
 from replayer.verify import open_recording, verify
 
-_MAX_REASON_LENGTH = 1000
 _MAX_CIPHERTEXT_PER_ANSWER = 16 << 20
 
 
 class RecordingSession:
-    def __init__(self, platform: Platform, request: Request) -> None:
+    def __init__(self, platform: Platform, request: Request, policy: Policy | None = None) -> None:
+        """The recorder must satisfy `policy`, or by default the device's own."""
         device, gpu = platform.identity, platform.gpu
         self._platform = platform
-        self.channel = device.channel()
+        self.channel = device.channel(policy)
+        self._policy = policy or device.policy
         self._device = device
         self._memory = gpu.memory
         self._shim = GpuShim(gpu, SKUS[device.sku])
@@ -52,7 +55,7 @@ class RecordingSession:
                     recorded = self._verify(finished)
                     break
                 case Failed() as failed:
-                    return Failed(failed.blame, _safe_for_a_terminal(failed.reason), failed.retry_after)
+                    return Failed(failed.blame, printable(failed.reason), failed.retry_after)
         done = max(self._shim.stats.submissions - 1, 0)  # The driver's first submission is only a NULL job.
         self._unsent += self.channel.drain()
         reply_bytes = bytes(self._unsent[:_MAX_CIPHERTEXT_PER_ANSWER])
@@ -61,7 +64,7 @@ class RecordingSession:
         return Exchange(reply_bytes, bool(self._unsent), done, self._submissions, recorded, batches)
 
     def _verify(self, finished: Finished) -> Recorded:
-        recording = open_recording(finished.recording, self._device.policy)
+        recording = open_recording(finished.recording, self._policy)
         verify(recording, self._device.id, SKUS[self._device.sku], self._memory)
         if recording.skeleton_hash != self._skeleton_hash:
             raise Refused("the recorder signed a recording of another model; use another recorder")
@@ -86,7 +89,3 @@ class RecordingSession:
                 f"the recording would not replay twice: {divergence}; the driver must leave the GPU after an "
                 "inference as it found it"
             ) from None
-
-
-def _safe_for_a_terminal(text: str) -> str:
-    return "".join(letter if letter.isprintable() else " " for letter in text[:_MAX_REASON_LENGTH])

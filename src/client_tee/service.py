@@ -1,15 +1,17 @@
 """The TEE's state machine, which carries out the host's commands one at a time.
 
 The TEE is idle, or is in one state: recording, holding a verified recording, loading weights, holding a
-loaded model, running a sealed job, or sealing weights. It holds the GPU's lock in all of those but the last.
+loaded model, running a sealed job, hosting a model, or sealing weights. It holds the GPU's lock in all of
+those but the last.
 """
 
 import contextlib
-import traceback
 from collections.abc import Callable
 
 import msgspec
 
+from client_tee.failures import explain, explain_without_secrets
+from client_tee.hosting.hosted_model import HostedModel
 from client_tee.jobs.base import SealedJob
 from client_tee.jobs.inference import SealedInference
 from client_tee.jobs.training import SealedTraining
@@ -21,16 +23,14 @@ from client_tee.protocol.match_manifest import check_recording
 from client_tee.recording_session import RecordingSession
 from client_tee.sealed_weights import LoadingSealedModel, WeightSealing
 from client_tee.tensor_memory import InputsAndOutputs
-from gpushim.messages import Blame, Failed, ProtocolError
-from gpushim.shim import StrayGpuAccess
+from gpushim.messages import Failed
 from gpuspec.hardware import AccessFault, HardwareFailure
 from gpuspec.skus import SKUS
-from grt_trust.errors import ChannelBroken, Malformed, Refused
+from grt_trust.errors import Malformed, Refused
 from grt_trust.jobs import documents
 from grt_trust.jobs.approval import JOB_REPORT, Approval, KeyEscrow, claimed_build, read_manifest
 from grt_trust.jobs.checkpoints import Resumption
 from grt_trust.jobs.manifest import Manifest
-from grt_trust.os import process_limits
 from replayer.interpreter import Divergence
 from replayer.recording import RecordingBody
 from replayer.replay import BadIndex, Replayer
@@ -46,17 +46,9 @@ _State = (
     | LoadingSealedModel
     | LoadedModel
     | SealedJob
+    | HostedModel
     | WeightSealing
 )
-
-_BLAME: dict[type[Exception], Blame] = {
-    Malformed: "input",
-    Refused: "trust",
-    ChannelBroken: "link",
-    Divergence: "gpu",
-    StrayGpuAccess: "gpu",
-    HardwareFailure: "gpu",
-}
 
 
 class TeeService:
@@ -92,10 +84,12 @@ class TeeService:
     def _explain_to_host(self, error: Exception) -> Failed:
         match self._state:
             case SealedJob():
-                return _explain_without_secrets(error, "the sealed job", "attest again")
+                return explain_without_secrets(error, "the sealed job", "attest again")
+            case HostedModel():
+                return explain_without_secrets(error, "the hosted model", "have it released again")
             case LoadingSealedModel() | LoadedModel(has_sealed_weights=True):
-                return _explain_without_secrets(error, "the sealed model", "load it again")
-        return _explain(error)
+                return explain_without_secrets(error, "the sealed model", "load it again")
+        return explain(error)
 
     def _become_idle(self) -> None:
         self._state = None
@@ -110,6 +104,8 @@ class TeeService:
 
     def _execute(self, command: Command) -> Answer | None:
         match command, self._state:
+            case _, HostedModel() as hosted if not isinstance(command, commands.BusAccess):
+                return hosted.execute(command)
             case commands.Run() as run, LoadedModel() as model:
                 return model.run(run)
             case commands.Step(size=size), SealedJob() as job:
@@ -157,6 +153,9 @@ class TeeService:
                 return _check_without_aborting(lambda: job.escrow.require_ready(checkpoint))
             case commands.Approve(approval=bytes() as data), SealedJob() as job:
                 return _check_without_aborting(lambda: job.escrow.accept(documents.decode(data, Approval)))
+            case commands.BeginHosting() as hosting, _:
+                self.unload()
+                self._state = HostedModel(self._platform, self._window, hosting)
             case commands.Unload(), _:
                 self.unload()
             case commands.Attest(nonce=nonce), _:
@@ -232,27 +231,5 @@ def _check_without_aborting(check: Callable[[], None]) -> Failure | None:
     try:
         check()
     except (Malformed, Refused) as error:
-        return Failure(_explain(error))
+        return Failure(explain(error))
     return None
-
-
-def _explain(error: Exception) -> Failed:
-    """Describes an exception for the host. One that nothing here expects is reported as a bug."""
-    if isinstance(error, ProtocolError):
-        return Failed("link", f"the recorder sent {error}; run the same release of grt at both ends")
-    for kind, blame in _BLAME.items():
-        if isinstance(error, kind):
-            return Failed(blame, str(error), retry_after=0 if kind is ChannelBroken else None)
-    if reason := process_limits.explain_shortage(error):
-        return Failed("input", f"in the TEE, {reason}")
-    return Failed("bug", "".join(traceback.format_exception(error)))
-
-
-def _explain_without_secrets(error: Exception, subject: str, advice: str) -> Failed:
-    """Describes an exception without the details of a fault or a bug, which could reveal a secret."""
-    cause = _explain(error)
-    if isinstance(error, HardwareFailure):
-        return Failed("gpu", f"{subject}'s GPU failed or ran out of memory; check it, and {advice}")
-    if cause.blame in ("bug", "gpu"):
-        return Failed(cause.blame, f"{subject} failed with {type(error).__name__}; {advice}")
-    return cause

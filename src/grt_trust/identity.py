@@ -71,9 +71,16 @@ class DeviceIdentity:
 
         return cls(boot_from_home(folder, code or measure("device"), configure, mode), sku, policy)
 
-    def channel(self) -> Channel:
-        """Returns a new TLS channel to a recorder, with its first handshake message ready to drain."""
-        return self._endpoint.channel()
+    def channel(self, policy: Policy | None = None) -> Channel:
+        """Returns a new TLS channel to a recorder, with its first handshake message ready to drain.
+
+        The recorder must satisfy `policy`, or by default the device's own.
+        """
+        return (self._endpoint if policy is None else self._new_endpoint(policy)).channel()
+
+    def party_channel(self, limit: int) -> Channel:
+        """Returns a new TLS channel to a party of a hosted model, for messages of up to `limit` bytes."""
+        return self._hosting_endpoint.channel(limit)
 
     def report(self, nonce: str) -> bytes:
         """Returns a signed attestation report that answers a verifier's nonce."""
@@ -98,9 +105,16 @@ class DeviceIdentity:
 
     @cached_property
     def _endpoint(self) -> Endpoint:
+        return self._new_endpoint(self.policy)
+
+    @cached_property
+    def _hosting_endpoint(self) -> Endpoint:
+        return self._new_endpoint(self.policy, hosting=True)
+
+    def _new_endpoint(self, policy: Policy, hosting: bool = False) -> Endpoint:
         from grt_trust.tls import Endpoint
 
-        return Endpoint(self._booted.leaf(Role.DEVICE_TLS), self.policy, server=False)
+        return Endpoint(self._booted.leaf(Role.DEVICE_TLS), policy, server=False, hosting=hosting)
 
 
 class RecorderIdentity:

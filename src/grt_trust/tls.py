@@ -1,4 +1,4 @@
-"""Carries whole messages between a device and a recorder over mutual TLS 1.3, and does no I/O itself.
+"""Carries whole messages between a device and a recorder or a party over TLS 1.3, and does no I/O itself.
 
 The caller moves the ciphertext: `feed` what arrives, and after every `feed` or `send`, failed or not,
 transmit what `drain` returns. A failure is final. The end of the stream is not authenticated, so the
@@ -6,6 +6,9 @@ messages themselves must say when a conversation is complete.
 
 The TLS key is the attested key, so the handshake itself proves that the evidence is fresh. No message
 passes in either direction until the policy has accepted the peer.
+
+The device is always TLS's client. A party shows only a key that it has made for the connection, and says who
+it is once it trusts the device, so that the host which relays the channel cannot find that out.
 """
 
 import os
@@ -17,17 +20,19 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from grt_trust.attestation.appraisal import Claims, appraise
 from grt_trust.attestation.policy import Policy
-from grt_trust.boot.certificates import UNUSABLE, Credential, Role
+from grt_trust.boot.certificates import UNUSABLE, Credential, Role, public_key
 from grt_trust.errors import ChannelBroken, Oversized, Refused
 from grt_trust.os.framing import MAX_FRAME, FrameReader, frame
 from grt_trust.os.memory_files import memory_file
 
 PROTOCOL = "grt/1"
+HOSTING_PROTOCOL = "grt-hosting/1"
 
 _RECORD_SIZE = 16 << 10
 
 _DEVICE_REFUSED = "the recorder does not trust this device"
 _RECORDER_REFUSED = "the recorder is not trusted by this device"
+_HOST_REFUSED = "the host's TEE is not trusted here"
 _UNKNOWN_AUTHORITY = "its certificate comes from an unknown authority"
 _OUT_OF_DATE = "its certificate has expired or is not valid yet"
 
@@ -51,17 +56,22 @@ _ALERTS = {
 
 
 class Endpoint:
-    """One party's TLS settings, which are costly to prepare and serve any number of channels."""
+    """One end's TLS settings, which are costly to prepare and serve any number of channels.
 
-    def __init__(self, credential: Credential, policy: Policy, *, server: bool) -> None:
+    With `hosting`, the server is a party to a hosted model, and not a recorder.
+    """
+
+    def __init__(
+        self, credential: Credential, policy: Policy, *, server: bool, hosting: bool = False
+    ) -> None:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
         context.minimum_version = ssl.TLSVersion.TLSv1_3
         context.check_hostname = False  # A recorder is known by its authority and role, at any address.
-        context.verify_mode = ssl.CERT_REQUIRED
+        context.verify_mode = ssl.CERT_NONE if hosting and not server else ssl.CERT_REQUIRED
         context.verify_flags |= ssl.VERIFY_X509_STRICT
         for root in policy.peers("device" if server else "recorder").roots:
             context.load_verify_locations(cadata=root.public_bytes(Encoding.DER))
-        context.set_alpn_protocols([PROTOCOL])
+        context.set_alpn_protocols([HOSTING_PROTOCOL if hosting else PROTOCOL])
         if server:
             context.num_tickets = 0  # A resumed session would show no certificates.
         # The ssl module reads keys only from a path, and this one must never reach a disk.
@@ -73,10 +83,11 @@ class Endpoint:
         self._context = context
         self._policy = policy
         self._server = server
+        self._hosting = hosting
 
     def channel(self, limit: int = MAX_FRAME) -> "Channel":
         """Returns a new channel, which takes messages of up to `limit` bytes from the peer."""
-        return Channel(self._context, self._policy, server=self._server, limit=limit)
+        return Channel(self._context, self._policy, server=self._server, limit=limit, hosting=self._hosting)
 
 
 class Channel:
@@ -87,8 +98,17 @@ class Channel:
     """
 
     def __init__(
-        self, context: ssl.SSLContext, policy: Policy, *, server: bool, limit: int = MAX_FRAME
+        self,
+        context: ssl.SSLContext,
+        policy: Policy,
+        *,
+        server: bool,
+        limit: int = MAX_FRAME,
+        hosting: bool = False,
     ) -> None:
+        self.established = False
+        self.party_key = ""  # in hex, at the device's end: the key that a party has proved that it holds
+        self._hosting = hosting
         self._policy = policy
         self._peer: Claims | None = None
         self._rejected_peer = False  # by our own checks, so TLS itself can still send
@@ -101,15 +121,15 @@ class Channel:
         self.feed(b"")
 
     @property
-    def established(self) -> bool:
-        return self._peer is not None
-
-    @property
     def peer(self) -> Claims:
         """What the peer's certificates prove about it."""
         if self._peer is None:
             raise RuntimeError("the peer is unknown until the channel is established")
         return self._peer
+
+    def allow(self, limit: int) -> None:
+        """Takes messages of up to `limit` bytes from now on."""
+        self._reader.limit = limit
 
     def feed(self, ciphertext: bytes) -> list[bytes]:
         """Takes bytes from the peer, and returns the messages that they complete."""
@@ -128,7 +148,7 @@ class Channel:
         except ssl.SSLWantReadError:
             pass
         except ssl.SSLError as error:
-            self._fail(_translate_error(error, self._tls.server_side))
+            self._fail(_translate_error(error, self._tls.server_side, self._hosting))
         except ValueError as error:  # the frame is above the limit
             self._rejected_peer = True
             self._fail(Oversized(str(_broken(str(error)))))
@@ -176,17 +196,24 @@ class Channel:
 
     def _handshake(self) -> None:
         self._tls.do_handshake()
-        if self._tls.selected_alpn_protocol() != PROTOCOL:
+        protocol = HOSTING_PROTOCOL if self._hosting else PROTOCOL
+        if self._tls.selected_alpn_protocol() != protocol:
             self._fail(
-                ChannelBroken(f"the peer does not speak {PROTOCOL}; run the same release of grt at both ends")
+                ChannelBroken(f"the peer does not speak {protocol}; run the same release of grt at both ends")
             )
         server = self._tls.server_side
         try:
-            chain = [x509.load_der_x509_certificate(certificate) for certificate in self._peer_chain()[:-1]]
-            self._peer = appraise(chain, Role.DEVICE_TLS if server else Role.RECORDER_TLS, self._policy)
+            if self._hosting and not server:
+                certificate = x509.load_der_x509_certificate(self._tls.getpeercert(binary_form=True) or b"")
+                self.party_key = public_key(certificate).public_bytes_raw().hex()
+            else:
+                chain = [x509.load_der_x509_certificate(each) for each in self._peer_chain()[:-1]]
+                self._peer = appraise(chain, Role.DEVICE_TLS if server else Role.RECORDER_TLS, self._policy)
         except (Refused, *UNUSABLE) as error:
             self._rejected_peer = True
-            self._fail(Refused(f"{_DEVICE_REFUSED if server else _RECORDER_REFUSED}: {error}"))
+            subject = _HOST_REFUSED if self._hosting else _DEVICE_REFUSED if server else _RECORDER_REFUSED
+            self._fail(Refused(f"{subject}: {error}"))
+        self.established = True
 
     def _fail(self, failure: Refused | ChannelBroken) -> NoReturn:
         self._failure = failure
@@ -194,20 +221,25 @@ class Channel:
         raise failure
 
 
-def _translate_error(error: ssl.SSLError, server: bool) -> Refused | ChannelBroken:
+def _translate_error(error: ssl.SSLError, server: bool, hosting: bool) -> Refused | ChannelBroken:
     """Turns an OpenSSL error into one that says which side refused which, and what to do."""
     reason = error.reason or "TLS_ERROR"
     if isinstance(error, ssl.SSLCertVerificationError):
         cause = _VERIFY_ERRORS.get(error.verify_code, f"its certificate is invalid ({error.verify_message})")
-        return _refusal(cause, of_device=server)
+        return _refusal(cause, hosting, of_device=server)
     if reason in _MISSING_PROOFS:
-        return _refusal(_MISSING_PROOFS[reason], of_device=server)
+        return _refusal(_MISSING_PROOFS[reason], hosting, of_device=server)
     if (alert := reason.partition("_ALERT_")[2]) in _ALERTS:
-        return _refusal(_ALERTS[alert], of_device=not server)
+        return _refusal(_ALERTS[alert], hosting, of_device=not server)
     return _broken(reason.lower().replace("_", " "))
 
 
-def _refusal(cause: str, *, of_device: bool) -> Refused:
+def _refusal(cause: str, hosting: bool, *, of_device: bool) -> Refused:
+    if hosting:
+        return Refused(
+            f"{_HOST_REFUSED}: {cause}; if you trust the authority of its device, get that one's certificate "
+            "(`grt trust export` prints it there), and give it to `grt trust add` here"
+        )
     if of_device:
         return Refused(
             f"{_DEVICE_REFUSED}: {cause}; "

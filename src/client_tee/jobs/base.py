@@ -29,6 +29,7 @@ WEIGHTS_DO_NOT_FIT = "the sealed model's weights do not fit its recording; have 
 class SealedJob(ABC):
     def __init__(self, card: ModelCard, escrow: KeyEscrow, replayer: Replayer, memory: Memory) -> None:
         self.escrow = escrow
+        self._card = card
         self.replayer = replayer
         self._memory = memory
         recording = replayer.recording

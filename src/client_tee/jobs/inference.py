@@ -20,8 +20,7 @@ from grt_trust.errors import Refused
 from grt_trust.jobs.approval import KeyEscrow
 from grt_trust.jobs.manifest import Manifest, Stage
 from grt_trust.jobs.sealed_streams import CLOSING_MESSAGE_SIZE, FILLER, Purpose, StreamReader, StreamWriter
-from replayer.replay import BAD_INDEX, BadIndex, Replayer
-from replayer.sizes import BadShape, CheckFailed
+from replayer.replay import Replayer
 
 
 class _PartyInputs:
@@ -154,7 +153,7 @@ class SealedInference(SealedJob):
             if steps_done == manifest.max_steps:
                 failure = failure or f"the request has reached the manifest's limit of {steps_done} steps"
                 break
-            reason = self._run_stage(stage, steps_done + 1)
+            reason = self._tensors.run(stage.run, f"record {steps_done + 1}")
             failure = failure or reason
             ending = stage.ending or ending
             yield ResultBytes(stage.encrypt_outputs(self._tensors, writers, filler=bool(failure)))
@@ -165,35 +164,6 @@ class SealedInference(SealedJob):
         closing_text = message[:CLOSING_MESSAGE_SIZE].ljust(CLOSING_MESSAGE_SIZE, b"\0")
         self._inputs_and_outputs.zero()
         yield Completed({party: writer.end(closing_text) for party, writer in writers.items()})
-
-    def _run_stage(self, stage: _LoadedStage, step: int) -> str:
-        """Runs a stage once. Returns "", or the reason why its outputs are worthless.
-
-        Every receiver gets that reason, so it holds no size, which could be of another party's data.
-        """
-        try:
-            stage.run()
-        except BadIndex:
-            return BAD_INDEX
-        except CheckFailed as failure:
-            check = failure.check
-            if check.number in self._manifest.model.bound_checks and check.value > check.high:
-                return (
-                    f"in record {step}, a size or a loop has passed its bound of {check.high:,}; "
-                    "the owner must seal with a larger --bound"
-                )
-            return f"the model cannot take the sizes that follow from record {step}; check its inputs"
-        except BadShape:
-            if self._tensors.inputs_agree():
-                return (
-                    f"in record {step}, the state has left its range; "
-                    "send fewer records, or have the model sealed with a wider one"
-                )
-            return (
-                f"in record {step}, inputs or state differ in a size that they share; "
-                "agree on the shapes, and seal them again"
-            )
-        return ""
 
     def _reason_to_reject(self, inputs: Sequence[_PartyInputs]) -> str:
         """Says why a request with these authenticated numbers cannot be served, or returns "" if it can."""

@@ -1,6 +1,6 @@
 """Moves the records of sealed inference into and out of the GPU's memory, each with its own shapes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from client_tee.loaded_model import TensorGroup, shaped
 from client_tee.protocol.record_layout import RecordLayout
@@ -9,7 +9,8 @@ from gpuspec.shaders import Shape
 from grt_trust.errors import Refused
 from grt_trust.jobs.manifest import ModelCard, NamedTensor
 from replayer.recording import TensorBinding
-from replayer.replay import Replayer
+from replayer.replay import BAD_INDEX, BadIndex, Replayer
+from replayer.sizes import BadShape, CheckFailed
 
 
 class RecordTensors:
@@ -23,7 +24,7 @@ class RecordTensors:
         self._least_outputs = [self._shape(tensor, {}) for tensor in card.outputs]
         self._last_read: dict[RecordLayout, tuple[list[Shape], TensorGroup]] = {}  # Shapes seldom change.
 
-    def put(self, layout: RecordLayout, shapes: Sequence[Shape], record: bytearray) -> None:
+    def put(self, layout: RecordLayout, shapes: Sequence[Shape], record: bytes | bytearray) -> None:
         """Copies in a record of inputs, whose shapes the caller has checked against the card."""
         if self._sizes:
             self._sizes.set_input_shapes(dict(zip(layout.positions, shapes, strict=True)))
@@ -43,7 +44,36 @@ class RecordTensors:
                 {n: self._shape(tensor, given) for n, tensor in enumerate(inputs) if tensor.name in state}
             )
 
-    def inputs_agree(self) -> bool:
+    def run(self, run: Callable[[], None], record: str) -> str:
+        """Calls `run` for the record that is in place. Returns "", or why its outputs are worthless.
+
+        Every receiver gets that reason, so it holds no size, which could be of another party's data.
+        """
+        try:
+            run()
+        except BadIndex:
+            return BAD_INDEX
+        except CheckFailed as failure:
+            check = failure.check
+            if check.number in self._card.bound_checks and check.value > check.high:
+                return (
+                    f"in {record}, a size or a loop has passed its bound of {check.high:,}; "
+                    "the owner must seal with a larger --bound"
+                )
+            return f"the model cannot take the sizes that follow from {record}; check its inputs"
+        except BadShape:
+            if self._inputs_agree():
+                return (
+                    f"in {record}, the state has left its range; "
+                    "send fewer records, or have the model sealed with a wider one"
+                )
+            return (
+                f"in {record}, inputs or state differ in a size that they share; "
+                "agree on the shapes, and seal them again"
+            )
+        return ""
+
+    def _inputs_agree(self) -> bool:
         """Returns whether all axes that share a range, among the inputs and the state, have one size."""
         sizes = self._varying_sizes(leave_out=set())
         return len(dict(sizes)) == len(sizes)
@@ -52,6 +82,12 @@ class RecordTensors:
         """Returns the shapes from the last run that gave any, or the least ones if none has."""
         shapes = (self._sizes and self._sizes.output_shapes) or self._least_outputs
         return [shapes[position] for position in layout.positions]
+
+    def read_inputs(self, layout: RecordLayout) -> bytes:
+        """Returns a record of inputs as they are now, which is of use for state."""
+        known = self._sizes.input_shapes if self._sizes else [tensor.shape for tensor in self._card.inputs]
+        shapes = [known[position] or () for position in layout.positions]
+        return layout.pack(shapes, self._group(self._recording.inputs, layout, shapes).read())
 
     def read(self, layout: RecordLayout) -> bytes:
         """Returns a record of the last run's outputs."""

@@ -145,6 +145,52 @@ class Step(_TeeMessage):
     )
 
 
+class HostLimits(msgspec.Struct, array_like=True):
+    """The limits that a host cannot apply itself, since only the TEE can tell users and requests apart."""
+
+    queue: int  # requests that may wait, of all users together
+    queue_seconds: float  # the longest wait
+    per_user: int  # requests of one user, running or waiting
+    per_user_connections: int
+
+
+class BeginHosting(_TeeMessage):
+    """Unloads any model, and waits for the owner with this public key to release the card with this digest.
+
+    From then on the TEE takes `Relay` at any time. Once the phase is "loading", it takes `Describe`; then
+    `Open`, for which `Record` and `Deliver` make a sealed recording; and then `Step` until `Completed`.
+    A failure of one of those leaves the key in the TEE, and `Unload` only ends a recording that is under way.
+    """
+
+    owner: str
+    model: str
+    limits: HostLimits
+
+
+class Relay(_TeeMessage):
+    """Gives a hosting TEE the news of its connections, and lets it work briefly. The answer is `Relayed`.
+
+    The host numbers the connections, and uses no number twice.
+    """
+
+    opened: list[int] = []
+    received: list[tuple[int, bytes]] = []
+    closed: list[int] = []
+
+
+class Describe(_TeeMessage):
+    """Gives a hosting TEE the parts of the sealed model that precede its weights. Either may be empty."""
+
+    skeleton: bytes
+    description: bytes
+
+
+class GiveUpLoading(_TeeMessage):
+    """Has a hosting TEE tell the owner why its model was not loaded, forget its key, and wait again."""
+
+    cause: Failed
+
+
 class Attest(_TeeMessage):
     """Asks for an attestation report with this nonce. The answer is `Bytes`."""
 
@@ -187,8 +233,10 @@ class BusAccess(_TeeMessage):
 
 
 JobCommand = BeginJob | Approve | Step
+HostingCommand = BeginHosting | Relay | Describe | GiveUpLoading
 Command = (
     JobCommand
+    | HostingCommand
     | BusAccess
     | Attest
     | BeginSealing
@@ -256,6 +304,24 @@ class Stepped(_TeeMessage):
     kernel_seconds: float = 0  # Since the TEE started. The host can time each step anyway.
 
 
+Phase = Literal["waiting", "loading", "ready", "expired"]  # of a hosted model
+
+
+class Relayed(_TeeMessage):
+    """Ciphertext for the connections, and all that the host is told about its users."""
+
+    sent: list[tuple[int, bytes]]
+    admitted: list[int]  # the connections that have just been accepted, as a user's or the owner's
+    ended: list[int]  # those that the TEE has forgotten; close each once its ciphertext is sent
+    phase: Phase
+    busy: bool  # There is more to do, so relay again even if there is no news.
+    running: int  # requests
+    waiting: int
+    served: int  # the requests that have started since `BeginHosting`
+    kernel_seconds: float = 0  # as in `Stepped`
+    fallbacks: int = 0
+
+
 class Bytes(_TeeMessage):
     data: bytes
 
@@ -272,4 +338,4 @@ class Failure(_TeeMessage):
     fatal: bool = False  # The TEE can take no further command.
 
 
-Answer = Done | Exchange | Opened | Ran | Stepped | Bytes | BusValue | Failure
+Answer = Done | Exchange | Opened | Ran | Stepped | Relayed | Bytes | BusValue | Failure

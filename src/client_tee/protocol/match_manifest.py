@@ -12,7 +12,7 @@ from client_tee.protocol.in_place import check_updates_in_place
 from client_tee.protocol.record_layout import RecordLayout
 from gpuspec.size_table import FIRST_SIZE
 from grt_trust.errors import Malformed, Refused
-from grt_trust.jobs.manifest import BaseManifest, Manifest, ModelCard, NamedTensor
+from grt_trust.jobs.manifest import JobManifest, Manifest, ModelCard, NamedTensor
 from grt_trust.jobs.training_manifest import example_fields
 from replayer.recording import RecordingBody, TensorBinding
 
@@ -20,20 +20,14 @@ MAX_RECORD_SIZE = 32 << 20  # This limits one step's inputs, and its results to 
 MAX_EXAMPLE_SIZE = 15 << 20  # A sealed training example must fit in the window.
 
 
-def check_recording(manifest: BaseManifest, file: bytes, recording: RecordingBody) -> None:
+def check_recording(manifest: JobManifest, file: bytes, recording: RecordingBody) -> None:
     """Checks `file`, whose parsed body is `recording`. Its hash covers every shader and job."""
     card = manifest.model
     if hashlib.sha256(file).hexdigest() != manifest.recording:
         raise Refused("the recording is not the one that the manifest names; get that one")
     if recording.device != manifest.device:
         raise Refused("the recording is for another device than the manifest; make a new manifest")
-    if (
-        card.skeleton_hash != recording.skeleton_hash
-        or not _has_tensors(card, recording)
-        or len(card.stages) != len(recording.entry_layers)
-    ):
-        raise Refused("the recording is not of the model that its owner sealed; record the sealed model")
-    _check_state(card, recording)
+    check_card(card, recording)
     if isinstance(manifest, Manifest):
         _check_record_sizes(manifest)
         return
@@ -42,6 +36,17 @@ def check_recording(manifest: BaseManifest, file: bytes, recording: RecordingBod
     batches = recording.inputs[: len(example_fields(card))]
     if sum(batch.size // batch.shape[0] for batch in batches) > MAX_EXAMPLE_SIZE:
         raise Malformed(f"one example is above {MAX_EXAMPLE_SIZE >> 20} MiB; use smaller shapes")
+
+
+def check_card(card: ModelCard, recording: RecordingBody) -> None:
+    """Checks that the recording is of the model that this card describes."""
+    if (
+        card.skeleton_hash != recording.skeleton_hash
+        or not _has_tensors(card, recording)
+        or len(card.entries) != len(recording.entry_layers)
+    ):
+        raise Refused("the recording is not of the model that its owner sealed; record the sealed model")
+    _check_state(card, recording)
 
 
 def _has_tensors(card: ModelCard, recording: RecordingBody) -> bool:
@@ -75,7 +80,7 @@ def _check_state(card: ModelCard, recording: RecordingBody) -> None:
     inputs, outputs = (
         {tensor.name: n for n, tensor in enumerate(each)} for each in (card.inputs, card.outputs)
     )
-    for stage in card.stages:
+    for stage in card.entries:
         state = [(outputs[source], inputs[target]) for source, target in stage.state.items()]
         io_map = IoMap(
             [inputs[name] for name in stage.inputs], [outputs[name] for name in stage.results], state

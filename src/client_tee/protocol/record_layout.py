@@ -11,33 +11,36 @@ from collections.abc import Sequence
 from typing import Self
 
 from gpuspec.shaders import ITEM_SIZES, Shape
-from grt_trust.jobs.manifest import Manifest, NamedTensor, Stage
+from grt_trust.jobs.manifest import Manifest, NamedTensor, Range, Stage
 
 
 class RecordLayout:
     """The records that hold the tensors with these `names`, out of a card's inputs or outputs."""
 
-    def __init__(self, manifest: Manifest, among: Sequence[NamedTensor], names: Sequence[str]) -> None:
+    def __init__(
+        self, among: Sequence[NamedTensor], names: Sequence[str], ranges: Sequence[Range] | None, padded: bool
+    ) -> None:
         positions = {tensor.name: position for position, tensor in enumerate(among)}
         self.positions = [positions[name] for name in names]  # in the card, and so in the recording
         self.tensors = [among[position] for position in self.positions]
-        self._limits = [tensor.limits(manifest.model.ranges) for tensor in self.tensors]
+        self._limits = [tensor.limits(ranges) for tensor in self.tensors]
         self._item_sizes = [ITEM_SIZES.get(tensor.dtype, 0) for tensor in self.tensors]
         varying_axes = sum(axis < 0 for tensor in self.tensors for axis in tensor.shape)
         self._header = struct.Struct(f"<{varying_axes}Q")
         self.header_size = self._header.size
         self.largest = self._size([tensor.most_elements for tensor in self.tensors])
-        self.has_one_size = manifest.padded or not varying_axes
+        self.has_one_size = padded or not varying_axes
 
     @classmethod
     def of_inputs(cls, manifest: Manifest, party: str) -> Self:
-        return cls(manifest, manifest.model.inputs, manifest.inputs_of(party))
+        return cls(manifest.model.inputs, manifest.inputs_of(party), manifest.model.ranges, manifest.padded)
 
     @classmethod
     def of_outputs(cls, manifest: Manifest, party: str, stage: Stage) -> Self:
-        return cls(manifest, manifest.model.outputs, manifest.outputs_for(party, stage))
+        card = manifest.model
+        return cls(card.outputs, manifest.outputs_for(party, stage), card.ranges, manifest.padded)
 
-    def read_shapes(self, data: bytearray, start: int = 0) -> list[Shape]:
+    def read_shapes(self, data: bytes | bytearray, start: int = 0) -> list[Shape]:
         """Returns the shapes that the record at `start` claims to have. Ask `misfit` before using them."""
         sizes = iter(self._header.unpack_from(data, start))
         return [tuple(next(sizes) if axis < 0 else axis for axis in tensor.shape) for tensor in self.tensors]

@@ -1,11 +1,11 @@
-"""The recorder's end of the TLS channel to one device, whose ciphertext travels in a WebSocket."""
+"""A recorder's or a party's end of the TLS channel to one device, whose ciphertext travels in a WebSocket."""
 
 import asyncio
 import contextlib
 from collections import deque
 from collections.abc import Awaitable
 
-from aiohttp import WSMsgType, web
+from aiohttp import ClientWebSocketResponse, WSMsgType, web
 
 from gpushim import messages
 from gpushim.messages import Failed
@@ -26,7 +26,7 @@ class PeerSilent(Exception):
 class TlsSocket:
     """The I/O for a TLS `Channel`. To send, queue messages with `channel.send`, and then call `flush`."""
 
-    def __init__(self, socket: web.WebSocketResponse, channel: Channel) -> None:
+    def __init__(self, socket: web.WebSocketResponse | ClientWebSocketResponse, channel: Channel) -> None:
         self.channel = channel
         self._socket = socket
         self._unsent: deque[bytes] = deque()
@@ -34,16 +34,21 @@ class TlsSocket:
 
     async def receive(self, timeout: float | None = None) -> list[bytes]:
         """Waits for at least one decrypted message. Any frame, even a heartbeat, restarts the timeout."""
-        while True:
-            if (ciphertext := await self._receive_frame(timeout)) is None:
-                continue
-            if self.channel.established:
+        received = await self.shake_hands(timeout)
+        while not received:
+            if (ciphertext := await self._receive_frame(timeout)) is not None:
                 received = self.channel.feed(ciphertext)
-            else:  # Checking certificates takes milliseconds, and many devices may connect at once.
+        return received
+
+    async def shake_hands(self, timeout: float | None = None) -> list[bytes]:
+        """Waits until the channel is established, and returns any messages that came with the handshake."""
+        received = []
+        while not self.channel.established:
+            if (ciphertext := await self._receive_frame(timeout)) is not None:
+                # Checking certificates takes milliseconds, and many devices may connect at once.
                 received = await asyncio.to_thread(self.channel.feed, ciphertext)
                 await self.flush()
-            if received:
-                return received
+        return received
 
     async def flush(self) -> None:
         """Sends all that is queued. If cancelled, the next call sends the rest: TLS cannot survive a gap."""

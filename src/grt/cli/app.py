@@ -19,6 +19,7 @@ from grt.cli import (
     demo,
     generate,
     history,
+    host,
     init_trust,
     inspect_diff,
     instrument,
@@ -27,6 +28,7 @@ from grt.cli import (
     party,
     platform,
     record,
+    release,
     run,
     seal,
     serve,
@@ -113,6 +115,10 @@ TASKS: dict[str, list[_Entry]] = {
         _CACHE,
     ],
     "Work with parties who distrust each other": [_PARTY, _SEAL, _JOB],
+    "Serve a sealed model": [
+        (host.host, "model.sealed --host 0.0.0.0 --server ws://cloud:8470"),
+        (release.release, "http://host:8471 --model model.sealed --admit alice bob"),
+    ],
     "Operate devices and recorders": [
         (init_trust.init, "--sku g52-mp2"),
         (serve.serve, "--host 0.0.0.0"),

@@ -17,7 +17,6 @@ from grt.recordings.recording import RecordOptions
 from grt.tee.client import LEFT_TO_NUMPY
 from grt.tee.platforms import DEFAULT_PLATFORM
 
-_USUAL_CONTEXT = 2048
 _CUT_SHORT = {"length": "--max-new-tokens", "context": "the end of the context"}
 
 
@@ -122,4 +121,4 @@ def generate(
 
 def _context_for(tokens: int) -> int:
     """Returns one of a few sizes, since each size needs a recording of its own."""
-    return max(_USUAL_CONTEXT, 1 << (tokens - 1).bit_length())
+    return max(language.USUAL_CONTEXT, 1 << (tokens - 1).bit_length())

@@ -14,6 +14,8 @@ from grt.recordings.model_source import GGUF_MAGIC, starts_with
 if TYPE_CHECKING:
     from grt.language.tokeniser import Tokeniser
 
+USUAL_CONTEXT = 2048
+
 _HUB = "hf:"
 
 Context = Annotated[

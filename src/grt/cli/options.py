@@ -138,7 +138,9 @@ def model_source(text: str) -> str | bytes:
                 "here, give an ONNX file"
             )
         if is_sealed(text):
-            raise InputError(f"{text} is a sealed model, which only `grt record` and `grt job` take")
+            raise InputError(
+                f"{text} is a sealed model, which only `grt host`, `grt record` and `grt job` take"
+            )
         return text
     import grt_models
 

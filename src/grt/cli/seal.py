@@ -55,6 +55,13 @@ def model(
     context: language.Context = None,
     quantise: language.Quantise = None,
     cache_type: language.CacheType = None,
+    conversations: Annotated[
+        int | None,
+        Option(metavar="N", help="How many a host serves at once, or 0 for jobs alone. [default: up to 8]"),
+    ] = None,
+    hide_architecture: Annotated[
+        bool, Option("--hide-architecture", help="Encrypt the skeleton too. Only `grt host` can then run it.")
+    ] = False,
     train: Annotated[bool, Option("--train", help="For joint training, and not for inference.")] = False,
     loss: Annotated[
         str | None, Option(metavar="KIND", help="Training: cross-entropy (default) or squared-error.")
@@ -88,11 +95,15 @@ def model(
     feedback = dict(options.parse_pairs(state, "--state OUTPUT=INPUT"))
     check_output(output, language.local_path(source))
     if not (is_language := language.is_language_model(source)):
-        language.refuse_language_options(context=context, quantise=quantise, cache_type=cache_type)
+        language.refuse_language_options(
+            context=context, quantise=quantise, cache_type=cache_type, conversations=conversations
+        )
     if train and is_language:
         raise InputError("a language model can be sealed only for inference; leave out --train")
     if train:
-        refuse_options("training", bound=bound, pin=pin, state=state)
+        refuse_options(
+            "training", bound=bound, pin=pin, state=state, hide_architecture=hide_architecture or None
+        )
     else:
         refuse_options(
             "inference, only for --train",
@@ -123,16 +134,30 @@ def model(
         else:
             network: ModelSource | LazyModel
             if is_language:
-                from grt_models.language import DEFAULT_CONTEXT, build_lazily
+                from grt_models.language import build_lazily
 
                 files = stack.enter_context(language.opening(source))
-                room = DEFAULT_CONTEXT if context is None else context
-                network = build_lazily(files, room, quantise=quantise, cache=cache_type)
+                network = build_lazily(
+                    files,
+                    language.USUAL_CONTEXT if context is None else context,
+                    quantise=quantise,
+                    cache=cache_type,
+                    at_most=context is None,
+                    stages=() if hide_architecture else ("prefill", "decode"),
+                    slots=conversations,
+                )
             else:
                 network = options.model_source(source)
             with warnings.catch_warnings(record=True) as caveats:
                 card = party.seal_model(
-                    network, output, shapes, dims=dims, pin=pins, state=feedback, bounds=bounds
+                    network,
+                    output,
+                    shapes,
+                    dims=dims,
+                    pin=pins,
+                    state=feedback,
+                    bounds=bounds,
+                    hide_architecture=hide_architecture,
                 )
             for caveat in caveats:
                 progress.say(str(caveat.message))

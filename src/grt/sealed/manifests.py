@@ -57,6 +57,8 @@ def new_manifest(
     card = model.card
     if card.recipe:
         raise InputError("the model is sealed for training; give each party's sealed data set, with --data")
+    if not card.stages:
+        raise InputError("the model is sealed only for `grt host`; have it sealed again for jobs")
     body = _verify_recording(recording, home)
     keys = _party_keys([card.owner], parties)
     others = [name for name in keys if name != card.owner.name]

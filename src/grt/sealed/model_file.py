@@ -4,37 +4,78 @@
 
 The card is the model's public description, signed by its owner. The skeleton is the model without weights or
 names, which is all that a recorder needs. Only the weights are encrypted.
+
+Version 2 has an encrypted `Description` before the weights, after its size (4). If the model is hidden, that
+holds the card and the skeleton, and the file starts with a cover and an empty skeleton in their place.
 """
 
 import contextlib
 import hashlib
+import itertools
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from io import BufferedIOBase
 
 from gpustack import skeleton
 from grt.errors import InputError, TrustError, as_user_errors
-from grt.files import StrPath, reading
+from grt.files import StrPath, reading, whole_file
+from grt.model import Split
 from grt.recordings.model_source import SEALED_MAGIC
+from grt.tensors.arrays import Array
+from grt.tensors.chunks import chunks_of
 from grt_trust.jobs import documents
+from grt_trust.jobs.documents import Signed
+from grt_trust.jobs.hosting import MAX_DESCRIPTION_SIZE, Description, ModelCover, require_hostable
 from grt_trust.jobs.manifest import ModelCard
+from grt_trust.jobs.sealed_streams import FRAME_SIZE, Purpose, StreamWriter
 
 VERSION = 1
+VERSION_WITH_DESCRIPTION = 2
 
 _HEADER = struct.Struct("<8sIII")
+_SIZE_FIELD = 4
 
 
-def file_header(card: ModelCard, encoded_skeleton: bytes) -> bytes:
+def file_header(card: ModelCard | ModelCover, encoded_skeleton: bytes, description: bytes = b"") -> bytes:
     """Returns all that precedes the weights in the file."""
     encoded = card.canonical()
-    return (
-        _HEADER.pack(SEALED_MAGIC, VERSION, len(encoded), len(encoded_skeleton)) + encoded + encoded_skeleton
+    version = VERSION_WITH_DESCRIPTION if description else VERSION
+    start = (
+        _HEADER.pack(SEALED_MAGIC, version, len(encoded), len(encoded_skeleton)) + encoded + encoded_skeleton
     )
+    return start + len(description).to_bytes(_SIZE_FIELD, "little") + description if description else start
 
 
-class SealedModel:
-    """A sealed model's file. Anyone can read its signed `card` and its `skeleton`, but no weight."""
+def write(
+    path: StrPath,
+    key: bytes,
+    card: ModelCard,
+    split: Split,
+    rest: Sequence[Array] = (),
+    tokeniser: bytes = b"",
+    cover: ModelCover | None = None,
+) -> None:
+    """Writes a sealed model whose stream holds the weights and then `rest`. With a `cover`, it is hidden."""
+    if cover:
+        header = file_header(
+            cover, b"", Description(card.canonical(), split.skeleton, tokeniser).encrypt(key)
+        )
+    else:
+        header = file_header(
+            card, split.skeleton, tokeniser and Description(tokeniser=tokeniser).encrypt(key)
+        )
+    writer = StreamWriter(key, Purpose.WEIGHTS)
+    with whole_file(path) as file:
+        file.write(header)
+        # Frames that ended with each tensor would show its size.
+        for chunk in chunks_of(itertools.chain(split.weights(), rest), FRAME_SIZE):
+            file.write(writer.write(chunk))
+        file.write(writer.end())
+
+
+class ModelFile:
+    """All that a sealed model's file shows without its key, whether the model is hidden or not."""
 
     def __init__(self, path: StrPath) -> None:
         self._path = path
@@ -43,15 +84,24 @@ class SealedModel:
             if len(header) < _HEADER.size or not header.startswith(SEALED_MAGIC):
                 raise InputError(f"{path} is not a sealed model; make one with `grt seal model`")
             _, version, card_size, skeleton_size = _HEADER.unpack(header)
-            if version > VERSION:
+            if version > VERSION_WITH_DESCRIPTION:
                 raise InputError(f"{path} was sealed by a later release; upgrade grt")
-            encoded_card = file.read(min(card_size, documents.MAX_SIZE))
-            self.card: ModelCard = documents.decode(encoded_card, ModelCard)  # what is public about the model
-            self.card.check()
-            self.skeleton: bytes = file.read(min(skeleton_size, skeleton.MAX_BYTES))  # the weightless graph
-        if hashlib.sha256(self.skeleton).hexdigest() != self.card.skeleton_hash:
+            kinds: list[type[Signed]] = [ModelCard, ModelCover] if version > VERSION else [ModelCard]
+            front = documents.decode(file.read(min(card_size, documents.MAX_SIZE)), *kinds)
+            assert isinstance(front, ModelCard | ModelCover)
+            front.check()
+            self._front = front
+            self._skeleton = file.read(min(skeleton_size, skeleton.MAX_BYTES))
+            self._weights_start = _HEADER.size + card_size + skeleton_size
+            self._description = b""
+            if version > VERSION:
+                size = int.from_bytes(file.read(_SIZE_FIELD), "little")
+                self._description = file.read(min(size, MAX_DESCRIPTION_SIZE))
+                self._weights_start += _SIZE_FIELD + size
+        if isinstance(front, ModelCard) and hashlib.sha256(self._skeleton).hexdigest() != front.skeleton_hash:
             raise TrustError(f"the skeleton in {path} was altered or cut short; get a fresh copy")
-        self._weights_start = _HEADER.size + card_size + skeleton_size
+        if self.stream_size() <= 0 and version > VERSION:
+            raise TrustError(f"{path} was altered or cut short; get a fresh copy")
 
     def stream_size(self) -> int:
         """Returns the size of the encrypted weights, in bytes."""
@@ -64,3 +114,32 @@ class SealedModel:
         with reading(self._path, "sealed model") as file:
             file.seek(self._weights_start)
             yield file
+
+
+class SealedModel(ModelFile):
+    """A sealed model's file. Anyone can read its signed `card` and its `skeleton`, but no weight."""
+
+    def __init__(self, path: StrPath) -> None:
+        super().__init__(path)
+        if isinstance(self._front, ModelCover):
+            raise InputError(
+                f"the architecture in {path} is hidden, and opens only with its owner's key; serve it with "
+                "`grt host`, or have it sealed again without --hide-architecture"
+            )
+        self.card: ModelCard = self._front  # what is public about the model
+        self.skeleton: bytes = self._skeleton  # the weightless graph
+
+
+class HostedFile(ModelFile):
+    """A sealed model's file, as its host and its owner use it."""
+
+    def __init__(self, path: StrPath) -> None:
+        super().__init__(path)
+        front = self._front
+        self.owner = front.owner
+        self.card = front if isinstance(front, ModelCard) else None  # unless the model is hidden
+        self.digest = front.digest() if isinstance(front, ModelCard) else front.card  # of the card
+        self.skeleton, self.description = self._skeleton, self._description
+        if self.card:
+            with as_user_errors(f"{path}: "):
+                require_hostable(self.card)

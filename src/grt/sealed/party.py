@@ -5,7 +5,6 @@ attestation by its own policy, releases its keys to that TEE, and opens its resu
 one secret in its home. It takes nothing that the host says on trust.
 """
 
-import itertools
 import os
 import secrets
 import time
@@ -13,6 +12,7 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from io import BufferedIOBase
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -22,12 +22,13 @@ from client_tee.protocol.match_manifest import check_recording
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import StrPath, whole_file
 from grt.home.folder import Home
-from grt.model import LazyModel, Model, ModelSource, Split
+from grt.model import LazyModel, Model, ModelSource
 from grt.recordings.recording import Recording
 from grt.sealed import data_file, model_file, plaintext
 from grt.sealed.manifest_summary import build_change, build_of
 from grt.sealed.manifests import parse_manifest, require_inference, require_training
 from grt.sealed.model_file import SealedModel
+from grt.sealed.offers import examine_offer, require_same_checkpoint
 from grt.sealed.results import Results, Trained, open_trained
 from grt.tensors.arrays import Array
 from grt.training import TrainingStep
@@ -38,14 +39,12 @@ from grt_trust.attestation.policy import load_policy
 from grt_trust.boot import identity_files
 from grt_trust.boot.keys import SECRET_SIZE, derive_key, derive_secret
 from grt_trust.jobs import approval, documents
-from grt_trust.jobs.approval import JOB_REPORT, Challenge, Offer, Secret
-from grt_trust.jobs.checkpoints import Resumption
-from grt_trust.jobs.documents import VERSION, Document
-from grt_trust.jobs.manifest import BaseManifest, ModelCard, PartyKey
-from grt_trust.jobs.sealed_streams import FRAME_SIZE, ExampleCipher, Purpose, StreamWriter
+from grt_trust.jobs.approval import Challenge, Offer, Secret
+from grt_trust.jobs.documents import VERSION, Document, Signed
+from grt_trust.jobs.hosting import MAX_TOKENISER_SIZE, ModelCover, require_hostable
+from grt_trust.jobs.manifest import BaseManifest, JobManifest, ModelCard, PartyKey
+from grt_trust.jobs.sealed_streams import ExampleCipher, Purpose, StreamWriter
 from grt_trust.jobs.training_manifest import DataCard, example_fields
-from grt_trust.os.confinement.shortfall import shortfall
-from grt_trust.signed_file import open_signed
 from replayer.verify import open_recording
 
 CHALLENGE_SECONDS = 3600
@@ -53,6 +52,7 @@ CHALLENGE_SECONDS = 3600
 _OWN_FILE = "party/own.json"
 _KNOWN_FOLDER = "party/known"
 _MAX_COUNT = (1 << 32) - 1  # of examples, and of requests
+_Signed = TypeVar("_Signed", bound=Signed)
 
 
 class BuildChanged(UserWarning):
@@ -146,35 +146,40 @@ class Party:
         pin: Mapping[str, ArrayLike] | None = None,
         state: Mapping[str, str] | None = None,
         bounds: Mapping[str, int] | None = None,
+        hide_architecture: bool = False,
+        tokeniser: bytes = b"",
     ) -> ModelCard:
         """Writes the model to `path` with its weights encrypted, for inference, and returns its public card.
 
         `shapes`, `dims`, `pin` and `bounds` are as in `grt.record`, so a size may be a `range`.
         `state` maps outputs to the inputs that they become from one record of a request to the next.
         `describe` names the model by the start of the card's `digest()`.
+
+        With `hide_architecture` the card and the skeleton are encrypted too, and only a host can run the
+        model. `tokeniser` is a file that the host's users get, as `grt seal model` packs it.
         """
+        if len(tokeniser) > MAX_TOKENISER_SIZE:
+            raise InputError(f"the tokeniser is above {MAX_TOKENISER_SIZE >> 20} MiB; use another model")
         network = Model.load(model)
-        stages = plaintext.stages_of(network, state or {}, pin or {})
-        entries = [stage.results for stage in stages]
+        stages, batching = (
+            plaintext.stages_of(network, state or {}, pin or {}),
+            plaintext.batching_of(network),
+        )
+        entries = [stage.results for stage in (*stages, *([batching.stage] if batching else []))]
         split = network.split(shapes or {}, dims or {}, pin or {}, entries, bounds or {})
-        return self._seal(plaintext.draft_card(self._own, split, stages), split, (), path)
+        card = self._sign(plaintext.draft_card(self._own, split, stages, None, batching, tokeniser))
+        if hide_architecture:
+            with as_user_errors():
+                require_hostable(card)
+        cover = self._cover(card, hidden=True) if hide_architecture else None
+        model_file.write(path, self._model_key(card.digest()), card, split, tokeniser=tokeniser, cover=cover)
+        return card
 
     def seal_step(self, step: TrainingStep, path: StrPath) -> ModelCard:
         """Writes a training step to `path` as a sealed model for joint training, and returns its card."""
-        card = plaintext.draft_card(self._own, step.split, (step.stage,), step.recipe)
-        return self._seal(card, step.split, (step.initial, np.frombuffer(step.template, "u1")), path)
-
-    def _seal(self, draft: ModelCard, split: Split, rest: Sequence[Array], path: StrPath) -> ModelCard:
-        """Signs the card and writes the model's file, whose stream holds the weights and then `rest`."""
-        card = draft.signed_by(derive_key(self._secret))
-        writer = StreamWriter(self._model_key(card), Purpose.WEIGHTS)
-        with whole_file(path) as file:
-            file.write(model_file.file_header(card, split.skeleton))
-            for weight in itertools.chain(split.weights(), rest):
-                data = weight.reshape(-1).view("u1").data
-                for start in range(0, len(data), FRAME_SIZE):
-                    file.write(writer.write(data[start : start + FRAME_SIZE]))
-            file.write(writer.end())
+        card = self._sign(plaintext.draft_card(self._own, step.split, (step.stage,), step.recipe))
+        rest = step.initial, np.frombuffer(step.template, "u1")
+        model_file.write(path, self._model_key(card.digest()), card, step.split, rest)
         return card
 
     def seal_data(self, model: SealedModel, sources: Sequence[DataSource], path: StrPath) -> DataCard:
@@ -193,7 +198,7 @@ class Party:
         if count > _MAX_COUNT:
             raise InputError(f"a data set holds up to {_MAX_COUNT:,} examples, not {count:,}; use fewer")
         draft = DataCard(VERSION, self._own, secrets.token_hex(32), count, fields, classes, stored)
-        card = draft.signed_by(derive_key(self._secret))
+        card = self._sign(draft)
         examples = (
             example for part in parts for block in part.blocks(stored) for example in _example_rows(block)
         )
@@ -268,25 +273,9 @@ class Party:
             policy = load_policy(self._home.folder)
             ledger = self._read_ledger(job)
             check_recording(job, recording.data, open_recording(recording.data, policy))
-            opened = open_signed(JOB_REPORT, attestation, policy)
-            offer = documents.decode(opened.body, Offer)
-        tee = opened.signer
-        if tee.id != job.device:
-            raise TrustError(f"the attestation is from device {tee.id}, and not the manifest's; do not go on")
-        if offer.manifest != job.digest():
-            raise TrustError("the attestation is of another manifest; compare yours with the host's")
-        if (
-            offer.nonces.get(self.name) != ledger.nonce
-            or not 0 <= time.time() - ledger.asked < CHALLENGE_SECONDS
-        ):
-            advice = "run `grt job challenge`, and have the host attest again"
-            raise TrustError(
-                f"the attestation is stale: it answers no open challenge of {self.name}'s; {advice}"
-            )
-        missing = shortfall(tee.configuration.confinement)
-        if missing and not job.allow_unconfined:
-            raise TrustError(f"the TEE {missing}; the manifest must allow that, with --allow-unconfined")
-        _require_same_checkpoint(offer.resumes, checkpoint)
+        is_open = 0 <= time.time() - ledger.asked < CHALLENGE_SECONDS
+        tee, offer = examine_offer(job, attestation, policy, self.name, ledger.nonce if is_open else "")
+        require_same_checkpoint(offer.resumes, checkpoint)
         return tee, offer
 
     def approve(
@@ -304,6 +293,9 @@ class Party:
             change = build_change(offer.resumes, build_of(tee))
             if change:
                 warnings.warn(change, BuildChanged, stacklevel=2)
+        return self._approve(job, offer)
+
+    def _approve(self, job: BaseManifest, offer: Offer) -> bytes:
         required = approval.required_secrets(job, offer, self.name)
         keys = b"".join(self._release(secret, job, offer) for secret in required)
         return approval.approve(offer, self.name, derive_key(self._secret), keys).encode()
@@ -313,7 +305,7 @@ class Party:
         if secret is Secret.JOB:
             return self._job_key(job)
         if secret is Secret.MODEL:
-            return self._model_key(job.model)
+            return self._model_key(job.model.digest())
         if secret is Secret.DATA and (card := require_training(job).data_of(self.name)):
             return self._data_key(card)
         run = offer.resumes.run if offer.resumes and secret is Secret.EARLIER_NONCE else offer.digest()
@@ -339,7 +331,7 @@ class Party:
             raise TrustError(f"the manifest does not give the trained model to {self.name}; check GRT_HOME")
         return open_trained(job, self._job_key(job), result)
 
-    def _own_manifest(self, manifest: bytes) -> BaseManifest:
+    def _own_manifest(self, manifest: bytes) -> JobManifest:
         """Parses a manifest, and raises TrustError unless it lists this party with its true key."""
         job = parse_manifest(manifest)
         if job.parties.get(self.name) != self._own.key:
@@ -349,8 +341,14 @@ class Party:
     def _job_key(self, job: BaseManifest) -> bytes:
         return derive_secret(self._secret, bytes.fromhex(job.digest()), b"grt job")
 
-    def _model_key(self, card: ModelCard) -> bytes:
-        return derive_secret(self._secret, bytes.fromhex(card.digest()), b"grt model")
+    def _sign(self, document: _Signed) -> _Signed:
+        return document.signed_by(derive_key(self._secret))
+
+    def _cover(self, card: ModelCard, hidden: bool) -> ModelCover:
+        return self._sign(ModelCover(VERSION, self._own, card.digest(), hidden))
+
+    def _model_key(self, card_digest: str) -> bytes:
+        return derive_secret(self._secret, bytes.fromhex(card_digest), b"grt model")
 
     def _data_key(self, card: DataCard) -> bytes:
         return derive_secret(self._secret, bytes.fromhex(card.digest()), b"grt data")
@@ -367,20 +365,6 @@ class Party:
 def _example_rows(block: Sequence[Array]) -> Array:
     """Returns a row of bytes for each example, with its fields end to end."""
     return np.hstack([array.reshape(len(array), -1).view(np.uint8) for array in block])
-
-
-def _require_same_checkpoint(resumes: Resumption | None, checkpoint: str | None) -> None:
-    """Checks that the TEE would resume from the checkpoint that the party named, or from none."""
-    named = checkpoint.strip().lower() if checkpoint is not None else None
-    if resumes and named != resumes.checkpoint:
-        raise TrustError(
-            f"the TEE would resume after step {resumes.step:,}, from checkpoint {resumes.checkpoint}; "
-            "if you agree to that one, name its hash with --checkpoint"
-        )
-    if not resumes and named is not None:
-        raise TrustError(
-            "the TEE would start from the beginning, not from a checkpoint; have the host attest with it"
-        )
 
 
 def _locate_home(home: Home | StrPath | None) -> Home:

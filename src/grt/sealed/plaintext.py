@@ -9,7 +9,7 @@ import math
 import secrets
 import warnings
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import cast
+from typing import TypeVar, cast
 
 import msgspec
 import numpy as np
@@ -26,6 +26,7 @@ from grt.sealed import language_inputs
 from grt.tensors.arrays import Array, listing, little_endian
 from grt_trust.jobs import documents
 from grt_trust.jobs.manifest import (
+    Batching,
     Manifest,
     ModelCard,
     NamedTensor,
@@ -37,8 +38,10 @@ from grt_trust.jobs.manifest import (
 )
 from grt_trust.jobs.sealed_streams import FILLER
 
-STAGES_KEY = "grt.stages"  # in a model's metadata
+STAGES_KEY = "grt.stages"  # in a model's metadata, like the next
+BATCHING_KEY = "grt.batching"
 
+_Value = TypeVar("_Value")
 _MISFIT = "the results do not fit the manifest; open them with the one that they were made for"
 
 
@@ -48,8 +51,8 @@ def stages_of(model: Model, state: Mapping[str, str], pinned: Iterable[str] = ()
     `state` maps outputs to the inputs that they are fed back to. `pinned` names inputs with fixed values,
     which no party supplies.
     """
-    text = model.metadata.custom_metadata_map.get(STAGES_KEY)
-    if text is None:
+    metadata = model.metadata.custom_metadata_map
+    if not metadata.keys() & {STAGES_KEY, BATCHING_KEY}:
         known = [tensor.name for tensor in model.inputs]
         if unknown := set(state.values()) - set(known):
             raise InputError(f"the model has no input {listing(unknown)}; it has {listing(known)}")
@@ -61,15 +64,32 @@ def stages_of(model: Model, state: Mapping[str, str], pinned: Iterable[str] = ()
         raise InputError(
             f"the model's metadata, {STAGES_KEY}, names its state already; leave that option out"
         )
+    if STAGES_KEY not in metadata:
+        return ()
+    return _from_metadata(model, STAGES_KEY, tuple[Stage, ...]) or (Stage(),)
+
+
+def batching_of(model: Model) -> Batching | None:
+    """Returns what the model's metadata says of its entry point for batches, if it has one."""
+    has_batches = BATCHING_KEY in model.metadata.custom_metadata_map
+    return _from_metadata(model, BATCHING_KEY, Batching) if has_batches else None
+
+
+def _from_metadata(model: Model, key: str, kind: type[_Value]) -> _Value:
     try:
-        return msgspec.json.decode(text, type=tuple[Stage, ...]) or (Stage(),)
+        return msgspec.json.decode(model.metadata.custom_metadata_map[key], type=kind)
     except (ValueError, RecursionError) as error:
         cause = documents.in_plain_words(error)
-        raise InputError(f"the model's metadata, {STAGES_KEY}, is unusable ({cause}); correct it") from None
+        raise InputError(f"the model's metadata, {key}, is unusable ({cause}); correct it") from None
 
 
 def draft_card(
-    owner: PartyKey, split: Split, stages: tuple[Stage, ...], recipe: Recipe | None = None
+    owner: PartyKey,
+    split: Split,
+    stages: tuple[Stage, ...],
+    recipe: Recipe | None = None,
+    batching: Batching | None = None,
+    tokeniser: bytes = b"",
 ) -> ModelCard:
     """Returns the unsigned card of a split model, with a fresh salt."""
     plan = skeleton.decode(split.skeleton)
@@ -86,11 +106,12 @@ def draft_card(
     digest = hashlib.sha256(split.skeleton).hexdigest()
     card = ModelCard(documents.VERSION, owner, secrets.token_hex(32), digest, inputs, outputs, stages, recipe)
     if plan.cells:
-        card = msgspec.structs.replace(
-            card, version=documents.VERSION_WITH_RANGES, ranges=ranges, bound_checks=split.bound_checks
-        )
+        card = msgspec.structs.replace(card, ranges=ranges, bound_checks=split.bound_checks)
+    tokeniser_hash = hashlib.sha256(tokeniser).hexdigest() if tokeniser else None
+    card = msgspec.structs.replace(card, batching=batching, tokeniser=tokeniser_hash)
+    card = msgspec.structs.replace(card, version=card.least_version)
     with as_user_errors():
-        check_stages(stages, inputs, outputs, ranges)
+        check_stages(card)
         return documents.decode(card.canonical(), ModelCard)  # refuses a card that nobody could read
 
 
@@ -141,9 +162,15 @@ def value_info(tensor: NamedTensor, ranges: Sequence[Range] | None = None) -> Va
 
 def record_bytes(manifest: Manifest, party: str, feeds: Mapping[str, ArrayLike]) -> bytes:
     """Checks one record of the party's inputs, and returns it as the TEE takes it."""
-    layout = _with_known_types(RecordLayout.of_inputs(manifest, party))
-    infos = [value_info(tensor, manifest.model.ranges) for tensor in layout.tensors]
     feeds = language_inputs.completed({tensor.name: tensor.shape for tensor in manifest.model.inputs}, feeds)
+    return pack_record(RecordLayout.of_inputs(manifest, party), manifest.model.ranges, feeds)
+
+
+def pack_record(
+    layout: RecordLayout, ranges: Sequence[Range] | None, feeds: Mapping[str, ArrayLike]
+) -> bytes:
+    """Checks a value for each of the layout's tensors, and returns them as a record."""
+    infos = [value_info(tensor, ranges) for tensor in _with_known_types(layout).tensors]
     arrays = conform_to(feeds, infos)
     shapes = {info.name: array.shape for info, array in zip(infos, arrays, strict=True)}
     if misfit := explain_misfit(infos, shapes):

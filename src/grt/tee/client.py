@@ -26,6 +26,7 @@ from grt.tee.child_process import ChildProcess
 from grt.tee.connection import ExpectedAnswer, expect, receive, round_trip, send
 from grt.tee.free_memory import require_room_for
 from grt.tee.platforms import DEFAULT_PLATFORM, choose_platform, require_usable
+from grt.tensors.chunks import bytes_of, chunks_of
 from grt_trust.boot.measurement import measure
 from grt_trust.os import process_limits
 from grt_trust.os.framing import MAX_FRAME
@@ -198,7 +199,7 @@ class Tee:
         seal_id = self.invoke(commands.BeginSealing(_skeleton_hash(split)), commands.Bytes).data
         return seal_id, (
             self.invoke(commands.EncryptForDevice(chunk, weights=True), commands.Bytes).data
-            for chunk in _chunks_of(split.weights(), MAX_WEIGHT_CHUNK)
+            for chunk in chunks_of(split.weights(), MAX_WEIGHT_CHUNK)
         )
 
     def put_state(self, tensors: Sequence[NDArray[Any]]) -> None:
@@ -291,7 +292,7 @@ class Tee:
         answers = []
         try:
             for tensor in tensors:
-                rest = _bytes_of(tensor)
+                rest = bytes_of(tensor)
                 while rest:
                     if filled == chunk_size:
                         if input_shapes and not sent:
@@ -324,7 +325,7 @@ class Tee:
         window = self.window
         offset = taken = 0
         for output in outputs:
-            rest = _bytes_of(output)
+            rest = bytes_of(output)
             while rest:
                 if taken == len(window):
                     offset, taken = offset + taken, 0
@@ -366,23 +367,6 @@ def _reporting(split: Split, on_progress: Callable[[int, int], object]) -> Itera
         yield weight
         done += weight.nbytes
         on_progress(done, split.weight_bytes)
-
-
-def _chunks_of(tensors: Iterable[NDArray[Any]], size: int) -> Iterator[bytes]:
-    """Yields the tensors' bytes, end to end, in chunks of this size. The last may be shorter."""
-    pending = bytearray()
-    for tensor in tensors:
-        rest = _bytes_of(tensor)
-        while len(rest) >= (missing := size - len(pending)):
-            yield b"".join((pending, rest[:missing]))
-            pending, rest = bytearray(), rest[missing:]
-        pending += rest
-    if pending:
-        yield bytes(pending)
-
-
-def _bytes_of(tensor: NDArray[Any]) -> memoryview:
-    return tensor.ravel().view("u1").data
 
 
 def _error_for_exit(status: int) -> Exception:

@@ -98,6 +98,8 @@ def appraise(chain: Sequence[x509.Certificate], role: Role, policy: Policy) -> C
     for key in claims.keys:
         if key in policy.denied_ids:
             raise Refused(f"its {'id' if key == claims.id else 'key'} {key} is revoked; {_SEE_POLICY}")
+    if peers.only and claims.id not in peers.only:
+        raise Refused(f"its id, {claims.id}, is not among those that the model's owner has named")
     if measurement in policy.denied_measurements:
         raise Refused(f"its code, {measurement}, is revoked; upgrade grt there")
     if claims.mode is not dice.BootMode.NORMAL:

@@ -84,6 +84,7 @@ class Peers:
     roots: Roots
     minimum_version: str = "0"
     measurements: frozenset[str] = frozenset({ENDORSED})
+    only: frozenset[str] = frozenset()  # ids; no file sets them, but the release of a hosted model may
 
 
 @dataclass(frozen=True)

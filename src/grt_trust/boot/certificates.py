@@ -51,6 +51,7 @@ class Role(Enum):
     RECORDER_SIGNING = "grt recording signer", False, (Usage.CODE_SIGNING,)
     DEVICE_TLS = "grt device channel", False, (Usage.CLIENT_AUTH,)
     DEVICE_REPORTS = "grt report signer", False, (_DOCUMENT_SIGNING,)
+    PARTY_TLS = "grt party channel", False, (Usage.SERVER_AUTH,)  # self-signed, for one connection
 
     def __init__(self, title: str, is_ca: bool, usages: tuple[x509.ObjectIdentifier, ...]) -> None:
         self.title = title

@@ -16,6 +16,7 @@ from grt_trust.os.text import decode_text
 
 VERSION = 1
 VERSION_WITH_RANGES = 2  # of a model's card and its manifest, and only if the model's sizes vary
+VERSION_WITH_TEXT = 3  # of the same two, and only if the model has a tokeniser or serves batches
 MAX_SIZE = 4 << 20
 
 NAME_RULE = "1 to 40 of a-z, 0-9, - and _, starting with a letter or a digit"

@@ -2,7 +2,7 @@
 
 The manifest is what every party approves. It names the device, the exact recording that will run, who
 supplies each input and who receives each output. The card is the public description of an encrypted model,
-signed by its owner. `training_manifest` has the manifest of joint training.
+signed by its owner. `training_manifest` and `hosting` have the other kinds of manifest.
 """
 
 import math
@@ -13,7 +13,9 @@ import msgspec
 
 from grt_trust.errors import Malformed, Refused
 from grt_trust.jobs.documents import (
+    VERSION,
     VERSION_WITH_RANGES,
+    VERSION_WITH_TEXT,
     Document,
     DocumentPart,
     Hex20,
@@ -29,7 +31,7 @@ MAX_ENDINGS = 16
 
 Count = Annotated[int, msgspec.Meta(ge=1, lt=1 << 32)]
 _Size = Annotated[int, msgspec.Meta(ge=0)]
-_Version = Annotated[int, msgspec.Meta(ge=1, le=VERSION_WITH_RANGES)]
+_Version = Annotated[int, msgspec.Meta(ge=1, le=VERSION_WITH_TEXT)]
 Range = tuple[_Size, _Size]  # the least and the greatest size of an axis
 
 
@@ -83,6 +85,15 @@ class Stage(DocumentPart, frozen=True):
         return (*names, self.until) if self.until else names
 
 
+class Batching(DocumentPart, frozen=True):
+    """A language model's last entry point, with which a host serves several conversations in one run."""
+
+    stage: Stage  # with the inputs that `client_tee.hosting.batch_tensors` fills, and the caches as state
+    context: Count  # the most tokens in a prompt and its answer
+    end_tokens: tuple[_Size, ...]
+    reuses_answers: bool  # whether an answer leaves in the caches what a prompt with its tokens would
+
+
 class Recipe(DocumentPart, frozen=True):
     """The loss and the optimiser with which a training step was derived from a model."""
 
@@ -94,7 +105,7 @@ class Recipe(DocumentPart, frozen=True):
 class ModelCard(Signed, frozen=True, tag="grt model card"):
     """The public description of a sealed model, signed by its owner."""
 
-    latest_version = VERSION_WITH_RANGES
+    latest_version = VERSION_WITH_TEXT
 
     version: _Version
     owner: PartyKey
@@ -102,11 +113,25 @@ class ModelCard(Signed, frozen=True, tag="grt model card"):
     skeleton_hash: Hex32
     inputs: tuple[NamedTensor, ...]
     outputs: tuple[NamedTensor, ...]
-    stages: Annotated[tuple[Stage, ...], msgspec.Meta(min_length=1, max_length=MAX_STAGES)]
+    stages: Annotated[tuple[Stage, ...], msgspec.Meta(max_length=MAX_STAGES)]  # those that a job runs
     recipe: Recipe | None = None  # None unless the model is sealed for training
     # This is None if all sizes are fixed, and empty if only sizes or branches inside the model vary.
     ranges: tuple[Range, ...] | None = None
     bound_checks: tuple[Count, ...] = ()  # the numbers of the recording's checks that enforce a bound
+    batching: Batching | None = None
+    tokeniser: Hex32 | None = None  # the SHA-256 of the one in the sealed file, with its chat template
+
+    @property
+    def entries(self) -> tuple[Stage, ...]:
+        """The use of each entry point of the model's recording."""
+        return (*self.stages, self.batching.stage) if self.batching else self.stages
+
+    @property
+    def least_version(self) -> int:
+        """The earliest version that has all of this card's keys, which is the one that it must state."""
+        if self.batching or self.tokeniser:
+            return VERSION_WITH_TEXT
+        return VERSION_WITH_RANGES if self.sizes_vary else VERSION
 
     @property
     def sizes_vary(self) -> bool:
@@ -117,28 +142,27 @@ class ModelCard(Signed, frozen=True, tag="grt model card"):
         if not self.is_signed_by(self.owner.key):
             raise Refused("the model's card does not match its owner's signature; get the sealed model again")
         self._check_ranges()
-        check_stages(self.stages, self.inputs, self.outputs, self.ranges)
+        check_stages(self)
 
     def _check_ranges(self) -> None:
         ranges = self.ranges or ()
         least_axes = [(min(tensor.shape, default=0), tensor) for tensor in (*self.inputs, *self.outputs)]
         if (
-            self.sizes_vary != (self.version == VERSION_WITH_RANGES)
+            self.version != self.least_version
             or any(low > high for low, high in ranges)
             or any(-axis > len(ranges) for axis, _ in least_axes)
             or any((axis < 0) == (tensor.capacity is None) for axis, tensor in least_axes)
         ):
             raise Malformed("the ranges in the model's card do not fit its shapes; have it sealed again")
-        if (self.sizes_vary and self.recipe) or (ranges and len(self.stages) > 1):
+        if (self.sizes_vary and self.recipe) or (ranges and (len(self.stages) > 1 or self.batching)):
             raise Malformed("training, and a model with stages, need fixed sizes; have it sealed with those")
 
 
 class BaseManifest(Document, frozen=True):
-    """The fields that the manifests of inference and of training share."""
+    """The fields that all kinds of manifest share."""
 
     id: Hex32  # random, so that no two jobs share keys
     device: Hex20
-    recording: Hex32  # the SHA-256 of its file
     parties: Annotated[dict[Name, Hex32], msgspec.Meta(max_length=MAX_PARTIES)]
     allow_unconfined: bool
     model: ModelCard
@@ -153,10 +177,21 @@ class BaseManifest(Document, frozen=True):
             raise Refused(f"the model's owner, {owner.name}, is not among the parties; make a new manifest")
 
 
-class Manifest(BaseManifest, frozen=True, tag="grt manifest"):
+class JobManifest(BaseManifest, frozen=True):
+    """The fields that the manifests of inference and of training share."""
+
+    recording: Hex32  # the SHA-256 of its file
+
+    def check(self) -> None:
+        super().check()
+        if not self.model.stages:
+            raise Malformed("the model is sealed only for `grt host`; have it sealed again for jobs")
+
+
+class Manifest(JobManifest, frozen=True, tag="grt manifest"):
     """The manifest of sealed inference, which says who supplies each input and who receives each output."""
 
-    latest_version = VERSION_WITH_RANGES
+    latest_version = VERSION_WITH_TEXT
 
     version: _Version  # the same as its card's
     owners: dict[str, Name]  # of each input
@@ -195,13 +230,9 @@ class Manifest(BaseManifest, frozen=True, tag="grt manifest"):
         return [name for name in stage.outputs if party in self.receivers[name]]
 
 
-def check_stages(
-    stages: tuple[Stage, ...],
-    inputs: tuple[NamedTensor, ...],
-    outputs: tuple[NamedTensor, ...],
-    ranges: Sequence[Range] | None = None,
-) -> None:
+def check_stages(card: ModelCard) -> None:
     """Checks that the stages cover every input and output, in a way that a TEE can run. Raises Malformed."""
+    stages, inputs, outputs, ranges = card.entries, card.inputs, card.outputs, card.ranges
     input_named = {tensor.name: tensor for tensor in inputs}
     output_named = {tensor.name: tensor for tensor in outputs}
     if len(input_named) != len(inputs) or len(output_named) != len(outputs):
@@ -209,9 +240,11 @@ def check_stages(
     state = {name for stage in stages for name in stage.state.values()}
     if sorted(name for stage in stages for name in stage.results) != sorted(output_named):
         raise Malformed("each of the model's outputs must be one stage's result or state; check their names")
-    if sorted([*stages[0].inputs, *state]) != sorted(input_named):
+    starts = [*card.stages[:1], *stages[len(card.stages) :]]  # A batch starts on its own too.
+    if sorted([*(name for stage in starts for name in stage.inputs), *state]) != sorted(input_named):
         raise Malformed("each of the model's inputs must be the first stage's, or state; check their names")
-    if not stages[0].inputs or stages[0].until or any(stage.inputs for stage in stages[1:]):
+    can_start = bool(starts) and all(stage.inputs and not stage.until for stage in starts)
+    if not can_start or any(stage.inputs for stage in card.stages[1:]):
         raise Malformed("the first stage, and no other, must take inputs, and it cannot repeat")
     for stage in stages:
         # The TEE tests for a non-zero byte, which -0.0 has.

@@ -45,6 +45,8 @@ class Purpose(Enum):
     CHECKPOINT = "checkpoint"
     KEY = "key"
     TRAINED = "trained model"
+    DESCRIPTION = "description"
+    RECORDING = "recording"
 
 
 def _cipher(key: bytes, purpose: Purpose, header: bytes) -> AESGCM:
@@ -210,16 +212,26 @@ class StreamReader:
         return Refused(f"{self._noun} cannot be opened: {cause}; get a fresh copy")
 
 
+def encrypt_whole(key: bytes, purpose: Purpose, data: bytes) -> bytes:
+    """Returns a whole stream that holds `data`."""
+    writer = StreamWriter(key, purpose)
+    return writer.write(data) + writer.end()
+
+
+def decrypt_whole(key: bytes, purpose: Purpose, ciphertext: bytes, noun: str) -> bytes:
+    """Decrypts what `encrypt_whole` returned. `noun` names the stream in a refusal."""
+    reader = StreamReader(key, purpose, noun)
+    return b"".join([*reader.feed(ciphertext), *reader.feed(b"")])
+
+
 def wrap_key(key: bytes, wrapped: bytes) -> bytes:
     """Encrypts the key `wrapped` under `key`, as a stream of WRAPPED_KEY_SIZE bytes."""
-    writer = StreamWriter(key, Purpose.KEY)
-    return writer.write(wrapped) + writer.end()
+    return encrypt_whole(key, Purpose.KEY, wrapped)
 
 
 def unwrap_key(key: bytes, ciphertext: bytes, noun: str) -> bytes:
     """Decrypts what `wrap_key` returned. `noun` names the file in a refusal."""
-    reader = StreamReader(key, Purpose.KEY, noun)
-    return b"".join([*reader.feed(ciphertext), *reader.feed(b"")])
+    return decrypt_whole(key, Purpose.KEY, ciphertext, noun)
 
 
 class ExampleCipher:

@@ -13,7 +13,7 @@ from msgspec import Meta
 
 from grt_trust.errors import Malformed, Refused
 from grt_trust.jobs.documents import DocumentPart, Hex32, Name, Printable, Signed
-from grt_trust.jobs.manifest import MAX_PARTIES, BaseManifest, Count, ModelCard, NamedTensor, PartyKey
+from grt_trust.jobs.manifest import MAX_PARTIES, Count, JobManifest, ModelCard, NamedTensor, PartyKey
 
 MAX_EPOCHS = 100_000
 
@@ -92,7 +92,7 @@ class DataCard(Signed, frozen=True, tag="grt data card"):
             )
 
 
-class TrainingManifest(BaseManifest, frozen=True, tag="grt training manifest"):
+class TrainingManifest(JobManifest, frozen=True, tag="grt training manifest"):
     """The manifest of joint training, which names the data sets, the plan and the receivers."""
 
     data: Annotated[tuple[DataCard, ...], Meta(min_length=1, max_length=MAX_PARTIES)]
@@ -152,7 +152,7 @@ def example_fields(card: ModelCard) -> tuple[NamedTensor, ...]:
     """
     if not card.recipe:
         raise Malformed("the model is sealed for inference; have it sealed with `grt seal model --train`")
-    stage, *later_stages = card.stages
+    stage, *later_stages = card.entries
     field_count = len(stage.inputs) - 1  # the stage's last input is the settings
     batches = card.inputs[:field_count]
     rest = card.inputs[field_count:]  # the settings, the weights, and the other state

@@ -21,7 +21,7 @@ class FrameReader:
     """Reassembles frames from a stream that arrives in arbitrary pieces, in linear time."""
 
     def __init__(self, limit: int = MAX_FRAME) -> None:
-        self._limit = limit
+        self.limit = limit
         self._partial = bytearray()
         self._wanted = _HEADER_SIZE
         self._in_payload = False
@@ -34,7 +34,7 @@ class FrameReader:
         """
         payloads = []
         start = 0
-        _check_size(self._wanted if self._in_payload else 0, self._limit)
+        _check_size(self._wanted if self._in_payload else 0, self.limit)
         while (end := start + self._wanted - len(self._partial)) <= len(data):
             piece = data[start:end]
             start = end
@@ -44,7 +44,7 @@ class FrameReader:
             self._in_payload = not self._in_payload
             if self._in_payload:
                 self._wanted = int.from_bytes(piece, "little")
-                _check_size(self._wanted, self._limit)
+                _check_size(self._wanted, self.limit)
             else:
                 payloads.append(bytes(piece))
                 self._wanted = _HEADER_SIZE

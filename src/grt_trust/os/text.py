@@ -10,3 +10,8 @@ def decode_text(data: bytes) -> str:
     """
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return data.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def printable(text: str) -> str:
+    """Returns a peer's text in a form that is safe to show in a terminal, and of a bounded length."""
+    return "".join(letter if letter.isprintable() else " " for letter in text[:1000])

@@ -1,4 +1,4 @@
-"""Opens the host's WebSocket to a recorder: directly or through an HTTP proxy, with or without outer TLS.
+"""Opens a WebSocket to a recorder or a host: directly or through an HTTP proxy, with or without outer TLS.
 
 Outer TLS (`wss://`) ends at a gateway, and is separate from the TEE's own TLS inside the WebSocket. Each way
 in which connecting can fail becomes a `LinkError`, whose class says whether another attempt may work.
@@ -29,7 +29,7 @@ _NO_LOGIN = (401, 407)  # tinyproxy gives the first for a wrong password
 
 @contextlib.asynccontextmanager
 async def dial(route: Route) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
-    """Yields an open WebSocket to the recorder."""
+    """Yields an open WebSocket to the route's server."""
     connector = _proxy_connector(route.proxy) if route.proxy else None
     # Closing the session drops the connection with no closing handshake, which would be a round trip.
     async with aiohttp.ClientSession(connector=connector) as http:
@@ -56,13 +56,14 @@ def _proxy_connector(proxy: str) -> ProxyConnector:
 
 
 async def _connect(http: aiohttp.ClientSession, route: Route) -> aiohttp.ClientWebSocketResponse:
-    advice = "check that `grt serve` runs there"
+    advice = f"check that `{route.service.command}` runs there"
     try:
         async with asyncio.timeout(CONNECT_SECONDS):
-            uses_tls = urlsplit(route.url).scheme == "wss"
             return await http.ws_connect(
                 route.url,
-                ssl=ssl.create_default_context() if uses_tls else True,  # True is aiohttp's default
+                ssl=ssl.create_default_context()
+                if route.has_outer_tls
+                else True,  # True is aiohttp's default
                 max_msg_size=2 * MAX_MESSAGE_SIZE,
                 autoping=False,
             )
@@ -78,7 +79,7 @@ async def _connect(http: aiohttp.ClientSession, route: Route) -> aiohttp.ClientW
             raise ConnectionDropped(
                 f"cannot reach {route}: its gateway answers HTTP {error.status}; {advice}"
             ) from None
-        cause = f"the server there is not a recorder (HTTP {error.status})"
+        cause = f"the server there is not a {route.service.noun} (HTTP {error.status})"
     except aiohttp.ServerDisconnectedError:
         raise ConnectionDropped(f"the link to {route} was lost; try again") from None
     except (aiohttp.ClientError, OSError, ValueError) as error:
@@ -88,7 +89,7 @@ async def _connect(http: aiohttp.ClientSession, route: Route) -> aiohttp.ClientW
             advice = "check the name, or give its authority in SSL_CERT_FILE"
         elif isinstance(root, ssl.SSLError):
             cause = "it does not speak TLS"
-            advice = "try ws:// in place of wss://"
+            advice = "try {}:// in place of {}://".format(*route.service.schemes)
         elif isinstance(root, ConnectionResetError | BrokenPipeError):
             raise ConnectionDropped(f"the link to {route} was lost; try again") from None
         else:
@@ -106,7 +107,7 @@ def _proxy_failure(route: Route, error: ProxyError | ProxyConnectionError) -> Li
         return LinkError("the proxy wants a valid password; give it as http://USER:PASSWORD@HOST:PORT")
     return Unreachable(
         f"the proxy would not connect to {urlsplit(route.url).netloc} (HTTP {error.error_code}); "
-        "check that the recorder runs, and that the proxy allows its port"
+        f"check that the {route.service.noun} runs, and that the proxy allows its port"
     )
 
 

@@ -20,17 +20,41 @@ from grt.tee.child_process import ChildProcess
 _NO_PUBLIC_AUTHORITIES = {"SSL_CERT_FILE": os.devnull}
 
 
+class Service(NamedTuple):
+    """A kind of server that relays a TEE's channel in a WebSocket, as errors speak of it."""
+
+    noun: str
+    command: str
+    schemes: tuple[str, str]  # without outer TLS, and with it
+    port: int  # its usual one
+
+
+RECORDER = Service("recorder", "grt serve", ("ws", "wss"), 8470)
+HOST = Service("host", "grt host", ("http", "https"), 8471)
+
+
 class Route(NamedTuple):
-    """A recorder's address, and the HTTP proxy that leads to it, if any."""
+    """A server's address, and the HTTP proxy that leads to it, if any."""
 
     url: str
     proxy: str | None
     answered: threading.Event  # Set once a recorder has answered, in this recording or an earlier one.
+    service: Service = RECORDER
+
+    @classmethod
+    def to_host(cls, address: str) -> "Route":
+        """Checks the address of a `grt host`, which is reached through any proxy that $GRT_PROXY names."""
+        proxy = os.environ.get("GRT_PROXY", "").strip()
+        return cls(_server_url(address, HOST), _proxy_url(proxy) if proxy else None, threading.Event(), HOST)
+
+    @property
+    def has_outer_tls(self) -> bool:
+        return urlsplit(self.url).scheme == self.service.schemes[1]
 
     def __repr__(self) -> str:
         """Describes the route for errors. It omits the proxy's address, which may hold a password."""
         via = " through the proxy" if self.proxy else ""
-        return f"the recorder at {self.url}{via}"
+        return f"the {self.service.noun} at {self.url}{via}"
 
     @property
     def round_trips(self) -> int:
@@ -38,7 +62,7 @@ class Route(NamedTuple):
         count = 2  # TCP's handshake, and the WebSocket's upgrade
         if self.proxy:
             count += 1  # CONNECT
-        if urlsplit(self.url).scheme == "wss":
+        if self.has_outer_tls:
             count += 1  # the handshake of outer TLS
         return count
 
@@ -53,7 +77,7 @@ class RecorderEndpoint:
             proxy = os.environ.get("GRT_PROXY", "").strip()
         self._proxy = _proxy_url(proxy) if proxy else None
         self._home = home
-        self._server = None if server is None else _recorder_url(server)
+        self._server = None if server is None else _server_url(server, RECORDER)
         self._local: _LocalRecorder | None = None
         self._answered = threading.Event()
 
@@ -136,17 +160,18 @@ def _proxy_url(text: str) -> str:
     raise InputError("the proxy's address is unusable; give one like http://host:3128")
 
 
-def _recorder_url(text: str) -> str:
-    url = text if "://" in text else f"ws://{text}"
+def _server_url(text: str, service: Service) -> str:
+    url = text if "://" in text else f"{service.schemes[0]}://{text}"
     if "@" in url:  # other errors quote the address, and would show the password
         raise InputError(
-            "a recorder's address cannot hold a user or a password; its certificates are the login"
+            f"a {service.noun}'s address cannot hold a user or a password; its certificates are the login"
         )
     try:
         parts = urlsplit(url)
-        usable = parts.scheme in ("ws", "wss") and parts.hostname and parts.port != 0 and url.isprintable()
+        usable = parts.scheme in service.schemes and parts.hostname and parts.port != 0 and url.isprintable()
     except ValueError:
         usable = False
     if not usable:
-        raise InputError(f"{text!r} is not a recorder's address; give one like ws://host:8470")
+        example = f"{service.schemes[0]}://host:{service.port}"
+        raise InputError(f"{text!r} is not a {service.noun}'s address; give one like {example}")
     return url

@@ -1,0 +1,76 @@
+"""Applies the owner's terms: who is admitted, until when, and how much of each budget is left."""
+
+import time
+from collections import defaultdict
+
+from client_tee.protocol.party_messages import Cause, Usage
+from grt_trust.jobs.hosting import Budget, Terms
+
+_ANYONE = ""
+
+
+class Rejection(Exception):
+    """A request or a connection is not served. The reason goes to that party alone."""
+
+    def __init__(self, cause: Cause, reason: str) -> None:
+        super().__init__(reason)
+        self.cause: Cause = cause
+
+
+class Accounts:
+    """Users are known by their public keys. What they have used outlives a change of the terms."""
+
+    def __init__(self, terms: Terms) -> None:
+        self._used: dict[str, Usage] = defaultdict(Usage)
+        self.change(terms)
+
+    def change(self, terms: Terms) -> None:
+        self.terms = terms
+        self._budgets = {user.key: user.budget for user in terms.users.values()}
+        self._expired = False
+
+    @property
+    def expired(self) -> bool:
+        """Once this is true, only new terms change it, and not a clock that is set back."""
+        expires = self.terms.expires
+        self._expired = self._expired or (expires is not None and time.time() >= expires)
+        return self._expired
+
+    def used(self) -> dict[str, Usage]:
+        names = {user.key: name for name, user in self.terms.users.items()} | {_ANYONE: _ANYONE}
+        return {name: self._used[key] for key, name in names.items() if key in self._used}
+
+    def require_admitted(self, user: str) -> None:
+        if user not in self._budgets and self.terms.anyone is None:
+            raise Rejection(
+                "not admitted",
+                "the model's owner has not admitted this home's party; give the owner the file that "
+                "`grt party new` prints, for `grt party add` and `grt release --admit`",
+            )
+        if self.expired:
+            raise Rejection("expired", "the model's release has expired; ask its owner to release it again")
+
+    def left(self, user: str) -> Budget:
+        budget, used = self._account(user)
+        limits = ((budget.requests, used.requests), (budget.tokens, used.tokens))
+        return Budget(*(None if limit is None else max(limit - spent, 0) for limit, spent in limits))
+
+    def require_room(self, user: str, tokens: int) -> None:
+        """Raises Rejection unless the user may make a request that takes this many tokens."""
+        left = self.left(user)
+        advice = "ask the model's owner for more"
+        if left.requests == 0:
+            raise Rejection("budget", f"the budget of requests is spent; {advice}")
+        if left.tokens is not None and left.tokens < tokens:
+            need = f"the request needs at least {tokens:,} tokens"
+            raise Rejection("budget", f"{need}, and {left.tokens:,} are left of the budget; {advice}")
+
+    def charge(self, user: str, requests: int, tokens: int) -> None:
+        _, used = self._account(user)
+        used.requests += requests
+        used.tokens += tokens
+
+    def _account(self, user: str) -> tuple[Budget, Usage]:
+        if user in self._budgets:
+            return self._budgets[user], self._used[user]
+        return self.terms.anyone or Budget(0, 0), self._used[_ANYONE]

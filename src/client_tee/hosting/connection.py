@@ -1,0 +1,49 @@
+"""The TEE's end of the channel to one user or to the owner."""
+
+from client_tee.hosting.accounts import Rejection
+from client_tee.protocol import party_messages
+from client_tee.protocol.party_messages import FromTee, Rejected, ToTee
+from grt_trust.identity import DeviceIdentity
+from grt_trust.jobs import documents
+from grt_trust.jobs.hosting import Login
+
+_MAX_HELLO_SIZE = 4 << 10
+
+
+class Connection:
+    def __init__(self, identity: DeviceIdentity) -> None:
+        self.channel = identity.party_channel(_MAX_HELLO_SIZE)
+        self.party = ""  # its public key, once it is admitted
+        self.is_owner = False
+        self.last_number = 0  # of its requests
+        self.has_tokeniser = False
+        self.is_over = False  # Nothing more is read, and it is forgotten once all is sent.
+        self._unsent = bytearray()
+
+    def receive(self, ciphertext: bytes) -> list[ToTee]:
+        return list(map(party_messages.decode_from_party, self.channel.feed(ciphertext)))
+
+    def identify(self, data: bytes) -> str:
+        """Returns the public key of the party whose login this is, if it is for this very connection."""
+        login = documents.decode(data, Login)
+        if login.channel != self.channel.party_key or not login.is_signed_by(login.party.key):
+            raise Rejection("trust", "the login is not signed for this connection; connect again")
+        return login.party.key
+
+    def send(self, message: FromTee) -> None:
+        if not self.is_over:
+            self.channel.send(party_messages.encode(message))
+
+    def reject(self, number: int, rejection: Rejection) -> None:
+        self.send(Rejected(number, rejection.cause, str(rejection)))
+
+    def take(self, most: int) -> bytes:
+        """Returns up to `most` bytes of the ciphertext that waits to be sent."""
+        self._unsent += self.channel.drain()
+        taken = bytes(self._unsent[:most])
+        del self._unsent[:most]
+        return taken
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._unsent)

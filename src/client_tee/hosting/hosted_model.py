@@ -1,0 +1,272 @@
+"""The TEE's state while it hosts a model: its connections, and whatever the owner has released.
+
+The host only moves ciphertext between the connections and `Relay`. Whatever goes wrong on one connection ends
+that one alone.
+"""
+
+import time
+
+from client_tee.hosting.accounts import Rejection
+from client_tee.hosting.connection import Connection
+from client_tee.hosting.release import Release
+from client_tee.hosting.server import Server
+from client_tee.platforms.interface import Platform, acquire_gpu
+from client_tee.protocol import commands
+from client_tee.protocol import party_messages as messages
+from client_tee.protocol.commands import Answer, Command, Failure, Phase, Relayed
+from client_tee.protocol.party_messages import Conversations, Tensors, ToTee
+from gpushim.messages import Failed
+from grt_trust.errors import ChannelBroken, Malformed, Refused
+from grt_trust.jobs import documents
+from grt_trust.jobs.approval import JOB_REPORT, Approval, KeyEscrow
+from grt_trust.jobs.hosting import HostingManifest
+from grt_trust.os.text import printable
+
+# Tokens leave in bursts this far apart, since each message takes the processor from the GPU's kernels.
+_WORK_SECONDS = 0.05
+_MAX_SENT_TO_EACH = 1 << 20  # in one answer, so that a large result holds up no other user
+_MAX_SENT = 16 << 20
+_MESSAGE_OVERHEAD = 1 << 10
+
+_NOT_RELEASED = (
+    "the host does not hold the model's key, as after a restart; ask its owner to run `grt release`"
+)
+_LOADING = "the host is still loading the model; try again soon"
+
+
+class HostedModel:
+    def __init__(self, platform: Platform, window: memoryview, begin: commands.BeginHosting) -> None:
+        acquire_gpu(platform)
+        self._platform = platform
+        self._window = window
+        self._begin = begin
+        self._connections: dict[int, Connection] = {}
+        self._admitted: list[int] = []  # since the last answer
+        self._proposal: tuple[HostingManifest, KeyEscrow] | None = None
+        self._release: Release | None = None
+        self._served_before = 0  # under earlier releases
+
+    def execute(self, command: Command) -> Answer | None:
+        if isinstance(command, commands.Relay):
+            return self._relay(command)
+        if not self._release or self._release.server:
+            return Failure(Failed("trust", f"the hosted model takes no {type(command).__name__} now"))
+        if isinstance(command, commands.GiveUpLoading):
+            host_says = Failed(command.cause.blame, f"the host says: {printable(command.cause.reason)}")
+            failure = self._release.failure or host_says
+            self._unload()
+            for connection in self._owners():
+                self._dismiss(connection, Rejection(failure.blame, failure.reason))
+            return None
+        answer = self._release.load(command, self._window)
+        if self._server:
+            self._tell_owners()
+        return answer
+
+    @property
+    def _server(self) -> Server | None:
+        return self._release.server if self._release else None
+
+    @property
+    def _phase(self) -> Phase:
+        if not (self._release and self._release.server):
+            return "loading" if self._release else "waiting"
+        return "expired" if self._release.accounts.expired else "ready"
+
+    def _relay(self, news: commands.Relay) -> Relayed:
+        for number in news.opened:
+            self._close(number)
+            self._connections[number] = Connection(self._platform.identity)
+        if self._phase == "expired":
+            self._apply_terms()
+        for number, ciphertext in news.received:
+            self._receive(number, ciphertext)
+        for number in news.closed:
+            self._close(number)
+        if server := self._server:
+            server.turn_away_overdue()
+            deadline = time.monotonic() + _WORK_SECONDS
+            while (server.queue or server.running) and not server.work() and time.monotonic() < deadline:
+                pass
+            server.flush()
+        return self._report()
+
+    def _report(self) -> Relayed:
+        sent, ended, room = [], [], _MAX_SENT
+        for number, connection in list(self._connections.items()):
+            if ciphertext := connection.take(min(room, _MAX_SENT_TO_EACH)):
+                sent.append((number, ciphertext))
+                room -= len(ciphertext)
+            if connection.is_over and not connection.has_unsent:
+                ended.append(number)
+                del self._connections[number]
+        admitted, self._admitted = self._admitted, []
+        server, stats = self._server, self._platform.kernel_stats
+        running, waiting, served = (
+            (len(server.running), len(server.queue), server.served) if server else (0, 0, 0)
+        )
+        busy = bool(running or waiting) or any(each.has_unsent for each in self._connections.values())
+        kernels = (stats.busy_seconds, len(stats.fallbacks)) if stats else (0, 0)
+        served += self._served_before
+        return Relayed(sent, admitted, ended, self._phase, busy, running, waiting, served, *kernels)
+
+    def _receive(self, number: int, ciphertext: bytes) -> None:
+        connection = self._connections.get(number)
+        if not connection or connection.is_over:
+            return
+        try:
+            received = connection.receive(ciphertext)
+        except (ChannelBroken, Refused):
+            self._end(connection)
+            return
+        try:
+            for message in received:
+                if not connection.party:
+                    self._admit(connection, message)
+                    self._admitted.append(number)
+                elif connection.is_owner:
+                    self._obey_owner(connection, message)
+                else:
+                    self._serve_user(connection, message)
+        except Rejection as rejection:
+            self._dismiss(connection, rejection)
+        except (Malformed, Refused) as error:
+            self._dismiss(
+                connection, Rejection("trust" if isinstance(error, Refused) else "input", str(error))
+            )
+
+    def _admit(self, connection: Connection, hello: ToTee) -> None:
+        if not isinstance(hello, messages.Hello):
+            raise _out_of_turn(hello)
+        party, limit = connection.identify(hello.login), self._begin.limits.per_user_connections
+        if sum(each.party == party for each in self._connections.values()) >= limit:
+            raise Rejection(
+                "busy", f"this party has {limit} connections, which is the host's limit; close one"
+            )
+        if hello.as_owner:
+            if party != self._begin.owner:
+                raise Rejection("trust", "the host serves a model of another owner; check its address")
+            connection.party, connection.is_owner = party, True
+            connection.channel.allow(documents.MAX_SIZE + _MESSAGE_OVERHEAD)
+            connection.send(self._status())
+            return
+        release, server = self._release, self._server
+        if release:
+            release.accounts.require_admitted(party)
+        if not (release and server):
+            raise Rejection("busy", _LOADING) if release else Rejection("not released", _NOT_RELEASED)
+        connection.party = party
+        connection.channel.allow(server.largest_request + _MESSAGE_OVERHEAD)
+        interface = server.interface
+        welcome = messages.Welcome(
+            release.manifest.cover,
+            release.recorder,
+            interface if isinstance(interface, Conversations) else None,
+            interface if isinstance(interface, Tensors) else None,
+            bool(release.description.tokeniser),
+            release.accounts.left(party),
+            release.accounts.terms.expires,
+        )
+        connection.send(welcome)
+
+    def _serve_user(self, connection: Connection, message: ToTee) -> None:
+        release, server = self._release, self._server
+        assert release and server  # Users are dismissed with the model.
+        match message:
+            case messages.Generate() | messages.Infer() if message.number > connection.last_number:
+                connection.last_number = message.number
+                try:
+                    server.submit(connection, message)
+                except Rejection as rejection:
+                    connection.reject(message.number, rejection)
+            case messages.Cancel(number):
+                server.cancel(connection, number)
+            case messages.AskTokeniser() if not connection.has_tokeniser:
+                connection.has_tokeniser = True
+                connection.send(messages.TokeniserFile(release.description.tokeniser))
+            case _:
+                raise _out_of_turn(message)
+
+    def _obey_owner(self, connection: Connection, message: ToTee) -> None:
+        match message:
+            case messages.Propose(data, nonce):
+                manifest = documents.decode(data, HostingManifest)
+                manifest.check()
+                if (manifest.cover.card, manifest.cover.owner.key) != (self._begin.model, connection.party):
+                    raise Refused("the host serves another sealed model; give both the same file")
+                escrow = KeyEscrow(manifest, {manifest.model.owner.name: nonce})
+                self._proposal = manifest, escrow
+                attestation = self._platform.identity.sign(JOB_REPORT, escrow.offer.canonical())
+                connection.send(messages.Attested(attestation))
+            case messages.Approve(approval) if self._proposal:
+                manifest, escrow = self._proposal
+                escrow.accept(documents.decode(approval, Approval))
+                self._proposal = None
+                if self._release and self._release.amend(manifest):
+                    self._apply_terms()
+                else:
+                    self._unload()
+                    self._release = Release(self._platform, self._begin.limits, manifest, escrow)
+                self._tell_owners()
+            case messages.Withdraw():
+                self._proposal = None
+                self._unload()
+                self._tell_owners()
+            case _:
+                raise _out_of_turn(message)
+
+    def _status(self) -> messages.Status:
+        if not (release := self._release):
+            return messages.Status(self._phase, "", None, {}, [])
+        manifest, accounts = release.manifest, release.accounts
+        return messages.Status(
+            self._phase, manifest.digest(), accounts.terms, accounts.used(), release.recorder
+        )
+
+    def _tell_owners(self) -> None:
+        for connection in self._owners():
+            connection.send(self._status())
+
+    def _owners(self) -> list[Connection]:
+        return [each for each in self._connections.values() if each.is_owner]
+
+    def _users(self) -> list[Connection]:
+        return [
+            each for each in self._connections.values() if each.party and not (each.is_owner or each.is_over)
+        ]
+
+    def _apply_terms(self) -> None:
+        assert self._release
+        for connection in self._users():
+            try:
+                self._release.accounts.require_admitted(connection.party)
+            except Rejection as rejection:
+                self._dismiss(connection, rejection)
+
+    def _unload(self) -> None:
+        """Forgets the key, and scrubs the GPU."""
+        for connection in self._users():
+            self._dismiss(
+                connection, Rejection("not released", "the owner has withdrawn the model; try later")
+            )
+        self._served_before += self._server.served if self._server else 0
+        self._release = None
+        acquire_gpu(self._platform)
+
+    def _dismiss(self, connection: Connection, rejection: Rejection) -> None:
+        connection.reject(0, rejection)
+        self._end(connection)
+
+    def _end(self, connection: Connection) -> None:
+        connection.is_over = True
+        if self._server:
+            self._server.forget(connection)
+
+    def _close(self, number: int) -> None:
+        if connection := self._connections.pop(number, None):
+            self._end(connection)
+
+
+def _out_of_turn(message: ToTee) -> Rejection:
+    advice = "run the same release of grt at both ends"
+    return Rejection("link", f"the message {type(message).__name__} is out of turn; {advice}")

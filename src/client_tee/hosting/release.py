@@ -1,0 +1,146 @@
+"""A model whose key its owner has released, and the steps by which the host has it recorded and loaded.
+
+The TEE chooses what the recorder is asked for, and the owner's policy chooses the recorder. The host gets the
+recording only encrypted under the model's key, to keep for the next release.
+"""
+
+import msgspec
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from client_tee.failures import explain, explain_without_secrets
+from client_tee.hosting.accounts import Accounts
+from client_tee.hosting.batch_server import BatchServer
+from client_tee.hosting.record_server import RecordServer
+from client_tee.hosting.server import Server
+from client_tee.platforms.interface import Platform, acquire_gpu
+from client_tee.protocol import commands
+from client_tee.protocol.commands import Answer, Command, Exchange, Failure, HostLimits, Recorded
+from client_tee.protocol.job_events import Completed
+from client_tee.protocol.match_manifest import check_card
+from client_tee.recording_session import RecordingSession
+from client_tee.tensor_memory import InputsAndOutputs
+from gpushim.messages import Failed, Request
+from gpushim.modes import DEFAULT_MODE
+from gpushim.recording_stats import CloudStats, RecordingStats
+from gpuspec.skus import SKUS
+from grt_trust.attestation.appraisal import appraise
+from grt_trust.errors import Refused
+from grt_trust.jobs.approval import KeyEscrow
+from grt_trust.jobs.hosting import Description, HostingManifest
+from grt_trust.jobs.sealed_streams import Purpose, decrypt_whole, encrypt_whole
+from grt_trust.signed_file import signer_chain
+from replayer.replay import Replayer
+from replayer.verify import RECORDING, open_recording, verify
+
+_HIDDEN_FAILURE = (
+    "the model could not be recorded or loaded, and since it is hidden only its owner is told why"
+)
+
+
+class Release:
+    def __init__(
+        self, platform: Platform, limits: HostLimits, manifest: HostingManifest, escrow: KeyEscrow
+    ) -> None:
+        self.manifest = manifest
+        self.accounts = Accounts(manifest.terms)
+        self.server: Server | None = None  # once the model is loaded
+        self.description = Description()
+        self.recorder: list[bytes] = []  # the certificates of the recording's signer
+        self.failure: Failed | None = None  # of the last step, in full
+        self._platform = platform
+        self._limits = limits
+        self._escrow = escrow
+        self._step: RecordingSession | Server | None = None
+
+    def amend(self, manifest: HostingManifest) -> bool:
+        """Takes the terms of a later manifest, unless its policy calls for another recording."""
+        if manifest.recorders != self.manifest.recorders:
+            if not self.server:
+                return False
+            try:
+                appraise(self._signer, RECORDING.signer, manifest.recorders.as_policy())
+            except Refused:
+                return False
+        self.manifest = manifest
+        self.accounts.change(manifest.terms)
+        return True
+
+    def load(self, command: Command, window: memoryview) -> Answer | None:
+        """Carries out one of the commands that lead to a loaded model. After a failure, others may follow."""
+        try:
+            return self._load(command, window)
+        except Exception as error:
+            has_weights = isinstance(self._step, Server)
+            advice = "release it again"
+            return self._fail(
+                explain_without_secrets(error, "the model", advice) if has_weights else explain(error)
+            )
+
+    def _load(self, command: Command, window: memoryview) -> Answer | None:
+        match command, self._step:
+            case commands.Describe(skeleton, encrypted), None:
+                inner = (
+                    Description.decrypt(self._escrow.model_key(), encrypted) if encrypted else Description()
+                )
+                description = Description(b"", inner.skeleton or skeleton, inner.tokeniser)
+                description.check(self.manifest.model)
+                self.description = description
+            case commands.Record(request), _ if self.description.skeleton:
+                self.failure = self._step = None
+                acquire_gpu(self._platform)
+                # Any other mode or chain would show the host more of the model in the traffic.
+                own = Request(self.description.skeleton, DEFAULT_MODE, chain=0, history=request.history)
+                self._step = RecordingSession(self._platform, own, self.manifest.recorders.as_policy())
+                return self._deliver(self._step, b"")
+            case commands.Deliver(ciphertext), RecordingSession() as session:
+                return self._deliver(session, ciphertext)
+            case commands.Unload(), _:
+                self._step = None
+            case commands.Open(sealed), _ if self.description.skeleton:
+                self.failure = self._step = None
+                self._step = self._open(sealed)
+                return commands.Opened(b"", [])
+            case commands.Step(size), Server() as server:
+                event = server.step(window[:size])
+                if isinstance(event, Completed):
+                    self.server = server
+                return commands.Stepped(event)
+            case _:
+                raise Refused(f"a hosted model takes no {type(command).__name__} at this point")
+        return None
+
+    def _deliver(self, session: RecordingSession, ciphertext: bytes) -> Answer:
+        """Passes on the ciphertext, and none of the counts, which would tell of the model."""
+        outcome = session.deliver(ciphertext)
+        if isinstance(outcome, Failed):
+            return self._fail(outcome)
+        recorded = None
+        if made := outcome.recorded:
+            self._step = None
+            sealed = encrypt_whole(self._escrow.model_key(), Purpose.RECORDING, made.recording)
+            recorded = Recorded(sealed, made.history, made.sku, 0, RecordingStats(), CloudStats(0))
+        return Exchange(outcome.ciphertext, outcome.more, 0, 0, recorded, [])
+
+    def _open(self, sealed: bytes) -> Server:
+        identity, gpu, card = self._platform.identity, self._platform.gpu, self.manifest.model
+        data = decrypt_whole(self._escrow.model_key(), Purpose.RECORDING, sealed, "the sealed recording")
+        recording = open_recording(data, self.manifest.recorders.as_policy())
+        self._signer = signer_chain(RECORDING, data)
+        try:
+            appraise(self._signer, RECORDING.signer, identity.policy)
+        except Refused as error:
+            raise Refused(f"the recorder is not trusted by the host's device: {error}") from None
+        self.recorder = [certificate.public_bytes(Encoding.DER) for certificate in self._signer]
+        acquire_gpu(self._platform)
+        verify(recording, identity.id, SKUS[identity.sku], gpu.memory)
+        check_card(card, recording)
+        InputsAndOutputs(recording, gpu.memory).zero_caches()
+        kind = BatchServer if card.batching else RecordServer
+        return kind(card, self._escrow, Replayer(gpu, recording), gpu.memory, self.accounts, self._limits)
+
+    def _fail(self, cause: Failed) -> Failure:
+        alert = self._step.channel.drain() if isinstance(self._step, RecordingSession) else b""
+        self._step, self.failure = None, cause
+        if self.manifest.cover.hidden:
+            cause = msgspec.structs.replace(cause, reason=_HIDDEN_FAILURE)
+        return Failure(cause, alert)

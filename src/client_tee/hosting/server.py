@@ -1,0 +1,135 @@
+"""What the servers of language models and of other models share: the weights, the queue, and the budgets."""
+
+import time
+from abc import abstractmethod
+from collections import Counter
+from typing import NamedTuple
+
+from client_tee.hosting.accounts import Accounts, Rejection
+from client_tee.hosting.connection import Connection
+from client_tee.jobs.base import Events, SealedJob
+from client_tee.protocol.commands import HostLimits
+from client_tee.protocol.job_events import Completed
+from client_tee.protocol.party_messages import Conversations, Finished, Request, Tensors
+from gpuspec.hardware import Memory
+from grt_trust.errors import Refused
+from grt_trust.jobs.approval import KeyEscrow
+from grt_trust.jobs.manifest import ModelCard
+from replayer.replay import Replayer
+
+
+class Waiting(NamedTuple):
+    connection: Connection
+    request: Request
+    prompt_tokens: int
+    since: float
+
+
+class Server(SealedJob):
+    """A sealed job whose steps only load the model. It then serves the requests that it is given."""
+
+    interface: Conversations | Tensors
+    largest_request: int  # in bytes, without the message around it
+
+    def __init__(
+        self,
+        card: ModelCard,
+        escrow: KeyEscrow,
+        replayer: Replayer,
+        memory: Memory,
+        accounts: Accounts,
+        limits: HostLimits,
+    ) -> None:
+        super().__init__(card, escrow, replayer, memory)
+        self.queue: list[Waiting] = []
+        self.served = 0
+        self._accounts = accounts
+        self._limits = limits
+        self._last_served: dict[str, int] = {}  # `served` after the last turn of each user who is waiting
+        self._prepare()
+
+    @property
+    def running(self) -> list[Connection]:
+        """The connection of each request that has started, and has not ended."""
+        return []
+
+    def submit(self, connection: Connection, request: Request) -> None:
+        """Queues a request, or raises Rejection."""
+        prompt_tokens = self._check(request)
+        self._require_budget(connection, prompt_tokens)
+        under_way = [*self.running, *(each.connection for each in self.queue)]
+        if sum(each.party == connection.party for each in under_way) >= self._limits.per_user:
+            limit = f"this user has {self._limits.per_user} requests under way, which is the host's limit"
+            raise Rejection("busy", f"{limit}; try again when one has ended")
+        if len(self.queue) >= self._limits.queue + self._free_places():
+            raise Rejection("busy", "the host's queue is full; try again soon")
+        self.queue.append(Waiting(connection, request, prompt_tokens, time.monotonic()))
+
+    def cancel(self, connection: Connection, number: int) -> None:
+        for waiting in self.queue:
+            if waiting.connection is connection and waiting.request.number == number:
+                self.queue.remove(waiting)
+                connection.send(Finished(number, "cancelled", 0))
+                return
+
+    def forget(self, connection: Connection) -> None:
+        """Drops a connection's requests, and zeroes whatever is kept of its earlier ones."""
+        self.queue = [each for each in self.queue if each.connection is not connection]
+
+    def turn_away_overdue(self) -> None:
+        oldest = time.monotonic() - self._limits.queue_seconds
+        while len(self.queue) > self._free_places() and self.queue[0].since < oldest:
+            late = self.queue.pop(0)
+            reason = f"the request has waited for {self._limits.queue_seconds:g} s; try again later"
+            late.connection.reject(late.request.number, Rejection("busy", reason))
+
+    @abstractmethod
+    def work(self) -> bool:
+        """Runs the GPU at most once. Returns whether a user now has news that should not wait."""
+
+    def flush(self) -> None:
+        """Sends whatever `work` has held back."""
+
+    @abstractmethod
+    def _prepare(self) -> None:
+        """Checks that the card is one that this can serve, and sets the interface. Raises Malformed."""
+
+    @abstractmethod
+    def _check(self, request: Request) -> int:
+        """Returns the number of tokens in a request's prompt, if it has one. Raises Rejection."""
+
+    @abstractmethod
+    def _free_places(self) -> int:
+        """Returns how many requests the next `work` can start."""
+
+    def _warm_up(self) -> None:
+        """Spares the first user the cost of the first run."""
+
+    def _run(self) -> Events:
+        yield from self._load_model()
+        self._warm_up()
+        yield Completed()
+        raise Refused("the model is loaded already")
+
+    def _start_next(self) -> Waiting | None:
+        """Takes a request from the queue and charges for it. Users take turns, the least served first."""
+        while self.queue:
+            running = Counter(connection.party for connection in self.running)
+            users = [each.connection.party for each in self.queue]
+            self._last_served = {user: self._last_served.get(user, 0) for user in users}
+            ranks = [(running[user], self._last_served[user]) for user in users]
+            chosen = self.queue.pop(ranks.index(min(ranks)))
+            user = chosen.connection.party
+            self._last_served[user] = self.served + 1
+            try:
+                self._require_budget(chosen.connection, chosen.prompt_tokens)
+            except Rejection as rejection:
+                chosen.connection.reject(chosen.request.number, rejection)
+                continue
+            self._accounts.charge(user, 1, chosen.prompt_tokens)
+            self.served += 1
+            return chosen
+        return None
+
+    def _require_budget(self, connection: Connection, prompt_tokens: int) -> None:
+        self._accounts.require_room(connection.party, prompt_tokens + 1 if prompt_tokens else 0)

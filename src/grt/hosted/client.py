@@ -1,0 +1,259 @@
+"""Defines `HostedClient`, a user's side of a hosted model, on which `grt proxy` and `grt.Session` are built.
+
+Nothing of a request leaves until the TEE, the model's owner and the recorder have been accepted. A connection
+that is lost fails the requests under way, and the next request makes a new one, to the same TEE and model.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from client_tee.protocol import party_messages as messages
+from client_tee.protocol.party_messages import FILLER_TOKEN, TOKEN_TYPE, Ending, Request, Welcome
+from grt.errors import Error, InputError, Transient, TrustError, as_user_errors
+from grt.hosted.errors import HostChanged, error_for
+from grt.hosted.link import TeeLink, connect
+from grt.hosted.party import HostingParty
+from grt.recordings.remote.endpoint import Route
+from grt.sealed.sampling import Sampling
+from grt_trust.attestation.appraisal import Claims
+
+_Reply = messages.Tokens | messages.Finished | messages.Outputs
+
+
+@dataclass(frozen=True)
+class Requirements:
+    """What a user asks of a hosted model, beyond its own policy and that it knows the owner."""
+
+    owner: str | None = None  # a party's name
+    model: str | None = None  # the start of the card's digest
+    alone: bool = False  # refuses a language model that runs several users' conversations together
+    allow_unconfined: bool = False
+
+
+class Attested(NamedTuple):
+    """What a user has verified of a hosted model."""
+
+    tee: Claims
+    recorder: Claims
+    welcome: Welcome
+
+    def identity(self) -> dict[str, object]:
+        """Returns all that must be the same after connecting again."""
+        tee = self.tee
+        code = tee.measurement, tee.configuration.engine, tee.configuration.confinement
+        return {"model": self.welcome.cover.card, "device": tee.id, "TEE's code": code}
+
+
+class _Connection:
+    """Hands each of the TEE's messages to the request that it answers."""
+
+    def __init__(self, link: TeeLink, closing: contextlib.AsyncExitStack) -> None:
+        self.link = link
+        self.failure: Exception | None = None
+        self.last_number = 0
+        self.replies: dict[int, asyncio.Queue[_Reply | Exception]] = {}
+        self._reader = asyncio.create_task(self._read(closing))
+
+    async def close(self) -> None:
+        await asyncio.sleep(0)  # A task that is cancelled before it starts would not close the link.
+        self._reader.cancel()
+        await asyncio.gather(self._reader, return_exceptions=True)
+
+    async def _read(self, closing: contextlib.AsyncExitStack) -> None:
+        async with closing:
+            try:
+                while True:
+                    message = await self.link.receive()
+                    if isinstance(message, _Reply | messages.Rejected) and message.number in self.replies:
+                        reply = error_for(message) if isinstance(message, messages.Rejected) else message
+                        self.replies[message.number].put_nowait(reply)
+            except Exception as error:
+                self.failure = error
+            finally:
+                self.failure = self.failure or Transient("the connection to the host was closed; try again")
+                for replies in self.replies.values():
+                    replies.put_nowait(self.failure)
+
+
+class _Call:
+    """One request that the TEE has been sent."""
+
+    def __init__(self, connection: _Connection, number: int) -> None:
+        self._connection = connection
+        self._number = number
+        self._is_over = self._is_cancelled = False
+
+    async def next_reply(self) -> _Reply:
+        reply = await self._connection.replies[self._number].get()
+        self._is_over = not isinstance(reply, messages.Tokens)
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    async def cancel(self) -> None:
+        if not (self._is_over or self._is_cancelled or self._connection.failure):
+            self._is_cancelled = True
+            with contextlib.suppress(Error):
+                await self._connection.link.send(messages.Cancel(self._number))
+
+
+class Answer:
+    """An iterator over an answer's tokens, a few at a time. It is whole only if it ends without an error."""
+
+    def __init__(self, call: _Call, pad: int) -> None:
+        self.ending: Ending | None = None  # These two are set when it ends.
+        self.cached_tokens = 0
+        self._call = call
+        self._pad = pad
+        self._received = 0
+
+    async def __aiter__(self) -> AsyncIterator[list[int]]:
+        while not self.ending:
+            if tokens := await self._next_tokens():
+                yield tokens
+
+    async def stop(self) -> None:
+        """Ends the answer early, and waits for the TEE to confirm that. Any further tokens are dropped."""
+        padded_length = -(-self._received // self._pad) * self._pad
+        while not self.ending:
+            if self._received >= padded_length:  # Any sooner, the host could tell where the text stops.
+                await self._call.cancel()
+            await self._next_tokens()
+
+    async def _next_tokens(self) -> list[int]:
+        match await self._call.next_reply():
+            case messages.Tokens(tokens=data):
+                tokens = np.frombuffer(data, TOKEN_TYPE).tolist()
+                self._received += len(tokens)
+                return [token for token in tokens if token != FILLER_TOKEN]
+            case messages.Finished(_, ending, cached_tokens):
+                self.ending, self.cached_tokens = ending, cached_tokens
+        return []
+
+
+class HostedClient:
+    """Use it from one event loop: `connect` first, and `close` at the end."""
+
+    def __init__(self, address: str, party: HostingParty, requirements: Requirements | None = None) -> None:
+        self.tokeniser = b""  # the file that the model's owner has sealed with it, if any
+        self.connections = 0  # made so far; the TEE keeps a user's state for one connection
+        self._route = Route.to_host(address)
+        self._party = party
+        self._requirements = requirements or Requirements()
+        self._attested: Attested | None = None
+        self._connection: _Connection | None = None
+        self._connecting = asyncio.Lock()
+
+    async def connect(self) -> Attested:
+        """Returns what has been verified, after connecting if there is no connection."""
+        async with self._connecting:
+            if not self._connection or self._connection.failure:
+                self._connection = await self._open()
+                self.connections += 1
+        assert self._attested
+        return self._attested
+
+    async def close(self) -> None:
+        if self._connection:
+            await self._connection.close()
+
+    @contextlib.asynccontextmanager
+    async def generate(
+        self,
+        prompt: Sequence[int],
+        max_new_tokens: int,
+        sampling: Sampling,
+        cache_key: str = "",
+        pad: int = 1,
+    ) -> AsyncIterator[Answer]:
+        """Starts an answer, which is cancelled if the block is left before its end.
+
+        Only requests with equal `cache_key` reuse each other's prompts. The host sees the lengths of the
+        prompt and of the answer as multiples of `pad`.
+        """
+        padded = np.array([*prompt, *[FILLER_TOKEN] * (-len(prompt) % pad)], TOKEN_TYPE).tobytes()
+        settings, seed = (array.tobytes() for array in sampling.inputs().values())
+        key = hashlib.sha256(cache_key.encode(errors="surrogatepass")).digest()
+        conversations = (await self.connect()).welcome.conversations
+        if not conversations:
+            raise InputError("the hosted model is no language model, so it takes no prompt")
+        # The TEE would take a longer message for an attack, and end all of this user's requests.
+        if not 0 < len(prompt) < (context := conversations.context):
+            raise InputError(
+                f"the prompt has {len(prompt):,} tokens, and the model's context of {context:,} takes 1 to "
+                f"{context - 1:,}; shorten it, or have the model sealed with a larger --context"
+            )
+        most = min(max_new_tokens, context)
+        async with self._call(lambda n: messages.Generate(n, padded, most, settings, seed, key, pad)) as call:
+            yield Answer(call, pad)
+
+    async def infer(self, record: bytes, padded: bool = False, state: bytes | None = None) -> bytes:
+        """Runs a model that is no language model on a record of inputs, and returns the record of outputs."""
+        await self.connect()
+        async with self._call(lambda number: messages.Infer(number, record, padded, state)) as call:
+            reply = await call.next_reply()
+        assert isinstance(reply, messages.Outputs)
+        return reply.record
+
+    @contextlib.asynccontextmanager
+    async def _call(self, request: Callable[[int], Request]) -> AsyncIterator[_Call]:
+        connection = self._connection
+        assert connection
+        if connection.failure:
+            raise connection.failure
+        number = connection.last_number = connection.last_number + 1
+        connection.replies[number] = asyncio.Queue()
+        call = _Call(connection, number)
+        try:
+            await connection.link.send(request(number))
+            yield call
+        finally:
+            del connection.replies[number]
+            await call.cancel()
+
+    async def _open(self) -> _Connection:
+        async with contextlib.AsyncExitStack() as closing:
+            unconfined = self._requirements.allow_unconfined
+            link = await closing.enter_async_context(
+                connect(self._route, self._party, as_owner=False, allow_unconfined=unconfined)
+            )
+            attested = self._examine(link.tee, await link.expect(Welcome))
+            if attested.welcome.has_tokeniser and not self.tokeniser:
+                await link.send(messages.AskTokeniser())
+                self.tokeniser = (await link.expect(messages.TokeniserFile)).data
+            self._attested = attested
+            return _Connection(link, closing.pop_all())
+
+    def _examine(self, tee: Claims, welcome: Welcome) -> Attested:
+        wanted, cover = self._requirements, welcome.cover
+        with as_user_errors():
+            cover.check()
+        attested = Attested(tee, self._party.examine_recorder(welcome.recorder), welcome)
+        for part, before in self._attested.identity().items() if self._attested else ():
+            if attested.identity()[part] != before:
+                advice = "if you expect that, start again to accept it"
+                raise HostChanged(f"the host now shows another {part} than it did at first; {advice}")
+        owner = cover.owner
+        if self._party.known().get(owner.name) != owner.key:
+            advice = "get the file directly from that party, and give it to `grt party add`"
+            raise TrustError(f"the key of the model's owner, {owner.name}, is not known here; {advice}")
+        if wanted.owner not in (None, owner.name):
+            raise TrustError(
+                f"the model's owner is {owner.name}, not {wanted.owner}; check the host's address"
+            )
+        if not cover.card.startswith(wanted.model or ""):
+            raise TrustError(
+                f"the host serves model {cover.card[:16]}, not {wanted.model}; check its address"
+            )
+        if wanted.alone and welcome.conversations and welcome.conversations.slots > 1:
+            raise TrustError(
+                f"the model runs {welcome.conversations.slots} conversations together; to have the GPU's "
+                "memory alone, ask its owner to seal it with --conversations 1"
+            )
+        return attested

@@ -1,0 +1,1 @@
+"""Implements `grt host`, which relays ciphertext between the parties of a hosted model and one TEE."""

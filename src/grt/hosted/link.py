@@ -1,0 +1,104 @@
+"""A party's connection to a hosting TEE: TLS that ends in the TEE, inside a WebSocket to its host."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from typing import TypeVar
+
+import aiohttp
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from client_tee.protocol import party_messages
+from client_tee.protocol.party_messages import FromTee, Hello, Rejected, ToTee
+from cloud_recorder.server.tls_socket import PeerGone, PeerSilent, TlsSocket
+from grt.errors import LinkError, Transient, TrustError, as_user_errors
+from grt.hosted.errors import error_for
+from grt.hosted.party import HostingParty
+from grt.recordings.remote.connect import dial
+from grt.recordings.remote.endpoint import Route
+from grt_trust.attestation.appraisal import Claims
+from grt_trust.boot.certificates import Role, issue
+from grt_trust.errors import ChannelBroken
+from grt_trust.os.confinement.shortfall import shortfall
+from grt_trust.tls import Endpoint
+
+SILENCE_SECONDS = 30.0  # without even a heartbeat from the host
+ANSWER_SECONDS = 120.0  # for what the TEE answers without the GPU, though the GPU may be busy
+
+_Message = TypeVar("_Message", bound=FromTee)
+
+
+class TeeLink:
+    """An open connection to a TEE that the party's policy accepts. Any failure of it is final."""
+
+    def __init__(self, route: Route, socket: TlsSocket) -> None:
+        self._route = route
+        self._socket = socket
+        self._received: deque[bytes] = deque()
+
+    @property
+    def tee(self) -> Claims:
+        return self._socket.channel.peer
+
+    async def send(self, message: ToTee) -> None:
+        with self._reporting():
+            self._socket.channel.send(party_messages.encode(message))
+            await self._socket.flush()
+
+    async def receive(self) -> FromTee:
+        """Returns the TEE's next message. If that ends the connection, it raises the TEE's reason."""
+        with self._reporting():
+            if not self._received:
+                self._received += await self._socket.receive(SILENCE_SECONDS)
+            message = party_messages.decode_from_tee(self._received.popleft())
+        if isinstance(message, Rejected) and not message.number:
+            raise error_for(message)
+        return message
+
+    async def expect(self, kind: type[_Message]) -> _Message:
+        """Waits, for a limited time, for the next message of this kind."""
+        with self._reporting():
+            async with asyncio.timeout(ANSWER_SECONDS):
+                while not isinstance(message := await self.receive(), kind):
+                    pass
+        return message
+
+    async def _shake_hands(self) -> None:
+        with self._reporting():
+            async with asyncio.timeout(ANSWER_SECONDS):
+                await self._socket.shake_hands(SILENCE_SECONDS)
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            with as_user_errors():
+                yield
+        except (PeerGone, aiohttp.ClientError, ConnectionError):
+            raise Transient(f"the link to {self._route} was lost; try again") from None
+        except (PeerSilent, TimeoutError):
+            raise Transient(f"{self._route} has fallen silent; check the link") from None
+        except ChannelBroken as error:
+            raise LinkError(str(error)) from None
+
+
+@contextlib.asynccontextmanager
+async def connect(
+    route: Route, party: HostingParty, *, as_owner: bool, allow_unconfined: bool
+) -> AsyncIterator[TeeLink]:
+    """Attests the host's TEE by the party's policy, and only then tells it who the party is."""
+    key = Ed25519PrivateKey.generate()
+    endpoint = Endpoint(issue(Role.PARTY_TLS, key, None), party.policy(), server=True, hosting=True)
+    async with dial(route) as websocket:
+        socket = TlsSocket(websocket, endpoint.channel())
+        heartbeats = asyncio.create_task(socket.send_heartbeats())
+        try:
+            link = TeeLink(route, socket)
+            await link._shake_hands()
+            if (missing := shortfall(link.tee.configuration.confinement)) and not allow_unconfined:
+                raise TrustError(f"the host's TEE {missing}; to accept that, give --allow-unconfined")
+            await link.send(Hello(party.login(key.public_key().public_bytes_raw().hex()), as_owner))
+            yield link
+        finally:
+            heartbeats.cancel()
+            await asyncio.gather(heartbeats, return_exceptions=True)

@@ -1,0 +1,53 @@
+"""Users' conversations with a hosted language model, through a real host and TEE."""
+
+import asyncio
+
+import pytest
+
+from grt.language.tokeniser import Tokeniser
+from grt.sealed import Sampling
+from support.hosting import Parties, listening, tiny_chat_model
+
+
+@pytest.fixture(scope="module")
+def hosted(tmp_path_factory):
+    world = Parties(tmp_path_factory.mktemp("hosted"))
+    model = tiny_chat_model(world.folder / "model")
+    sealed = world.seal(f"hf:{model}", "--hide-architecture", "--context", 400, "--conversations", 3)
+    with listening(world.host, "host", sealed) as (url, _):
+        world.release(url, sealed, "alice", "bob")
+        yield world, url, model
+
+
+async def ask(client, prompt, count=8, sampling=None, **options):
+    async with client.generate(prompt, count, sampling or Sampling(), **options) as answer:
+        return [token async for tokens in answer for token in tokens], answer
+
+
+async def test_an_answer_is_that_of_grt_generate_alone_or_among_others(hosted):
+    world, url, model = hosted
+    options = ("--raw", "--max-new-tokens", 20, "--temperature", 1.5, "--seed", 3, "--frequency-penalty", 1)
+    plain = world.host.report("generate", f"hf:{model}", "the path", *options)
+    assert plain["prompt_tokens"] == Tokeniser(str(model)).encode("the path", chat=False)
+    sampling = Sampling(temperature=1.5, seed=3, frequency_penalty=1)
+    alice, bob = world.client(url, "alice"), world.client(url, "bob")
+    assert (await ask(alice, plain["prompt_tokens"], 20, sampling))[0] == plain["tokens"]
+    others = [ask(bob, [n + 1] * (90 * n + 1), 30) for n in range(4)]
+    (among_others, _), *_ = await asyncio.gather(ask(alice, plain["prompt_tokens"], 20, sampling), *others)
+    assert among_others == plain["tokens"]
+    await asyncio.gather(alice.close(), bob.close())
+
+
+async def test_a_next_turn_reuses_the_cache_which_nobody_else_can_hit(hosted):
+    world, url, _ = hosted
+    alice, bob, prompt = world.client(url, "alice"), world.client(url, "bob"), list(range(1, 50))
+    tokens, first = await ask(alice, prompt)
+    history = [*prompt, *tokens, 7, 7]
+    again, second = await ask(alice, history)
+    bobs, others = await ask(bob, history)
+    _, apart = await ask(alice, history, cache_key="another")
+    assert [each.cached_tokens for each in (first, second, others, apart)] == [0, len(prompt) + 7, 0, 0]
+    assert again == bobs
+    branched, copied = await ask(alice, [*prompt[:20], 99])
+    assert copied.cached_tokens == 20 and branched == (await ask(bob, [*prompt[:20], 99], cache_key="new"))[0]
+    await asyncio.gather(alice.close(), bob.close())
