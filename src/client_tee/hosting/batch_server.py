@@ -67,7 +67,7 @@ class BatchServer(Server):
         self._tensors = tensors = BatchTensors(batching, self._inputs | self._outputs, self._memory)
         self._entry = self._entry_point(len(self._card.stages), batching.stage)
         self._slots = [_Slot(number) for number in range(tensors.slots)]
-        self.interface = Conversations(batching.context, tensors.words, tensors.slots)
+        self.interface = Conversations(batching.context, tensors.words, tensors.slots, batching.end_tokens)
         self.largest_request = np.dtype(TOKEN_TYPE).itemsize * (batching.context + MAX_PAD)
 
     @property

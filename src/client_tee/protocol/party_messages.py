@@ -95,6 +95,7 @@ class Conversations(msgspec.Struct, array_like=True, frozen=True):
     context: int
     words: int  # in its vocabulary
     slots: int  # the conversations that share the GPU's memory, and its runs
+    end_tokens: tuple[int, ...]
 
 
 class Tensors(msgspec.Struct, array_like=True, frozen=True):

@@ -210,14 +210,22 @@ def _take_step(unread: bytearray, layout: RecordLayout) -> dict[str, Array] | No
     end = 1 + layout.size(shapes)
     if len(unread) < end:
         return None
-    record = {}
-    for tensor, shape in zip(layout.tensors, shapes, strict=True):
-        dtype = little_endian(tensor.dtype)
-        stop = start + math.prod(shape) * dtype.itemsize
-        record[tensor.name] = np.frombuffer(unread[start:stop], dtype).reshape(shape)
-        start = stop
+    record = unpack_record(layout, unread[1:end])
     del unread[:end]
     return record
+
+
+def unpack_record(layout: RecordLayout, record: bytes | bytearray) -> dict[str, Array]:
+    """Returns the tensors in one whole record from a TEE, by name."""
+    shapes = layout.read_shapes(record) if len(record) >= layout.header_size else None
+    if shapes is None or layout.misfit(shapes) or len(record) != layout.size(shapes):
+        raise TrustError("the results do not fit the model's card; run the same release of grt at both ends")
+    arrays, start = {}, layout.header_size
+    for tensor, shape in zip(_with_known_types(layout).tensors, shapes, strict=True):
+        array = np.frombuffer(record, little_endian(tensor.dtype), math.prod(shape), start)
+        arrays[tensor.name] = array.reshape(shape).copy()
+        start += array.nbytes
+    return arrays
 
 
 def _with_known_types(layout: RecordLayout) -> RecordLayout:
