@@ -9,11 +9,11 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from grt.bench.parties import gather
 from grt.model import Model
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
 from grt.sealed import Job, SealedData, SealedModel, new_training_manifest
+from grt.sealed.local_parties import gather
 from grt.training import Plan, TrainingStep
 from grt_trust.jobs.training_manifest import LOSS, SETTINGS
 from support.networks import graph_model, run_on_engine

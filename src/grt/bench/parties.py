@@ -15,24 +15,6 @@ from grt.recordings.recording import Recording
 from grt.sealed import Job, Party, SealedModel, prompt_records
 
 
-def gather(folder: Path, names: Sequence[str]) -> tuple[Home, list[Party]]:
-    """Creates a host's home and a party for each name, under `folder`, and returns them.
-
-    The parties all trust the host's authority, and have each other's cards.
-    """
-    host = Home(folder / "host")
-    host.ensure()
-    parties = []
-    for name in names:
-        home = Home(folder / name)
-        home.ensure(maker=host.folder, recorder=False)
-        parties.append(Party.create(name, home))
-    for party in parties:
-        for other in parties:
-            party.add(other.public)
-    return host, parties
-
-
 @contextlib.contextmanager
 def approved(
     manifest: bytes,

@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 
 from grt import engine_build
-from grt.bench.parties import approved, ask, gather
+from grt.bench.parties import approved, ask
 from grt.bench.table import ResultTable
 from grt.errors import InputError
 from grt.language.generation import Generator
@@ -30,6 +30,7 @@ from grt.model import Model
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
 from grt.sealed import SealedModel, new_manifest
+from grt.sealed.local_parties import gather
 from grt.sealed.prompts import chunks
 from grt.tee.client import Tee
 from grt.tensors.arrays import Array

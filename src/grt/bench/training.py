@@ -26,13 +26,14 @@ import onnx
 
 import grt_models
 from grt import engine_build
-from grt.bench.parties import approved, gather
+from grt.bench.parties import approved
 from grt.bench.table import ResultTable
 from grt.errors import InputError, TeeDied
 from grt.model import Model
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
 from grt.sealed import Job, SealedData, SealedModel, new_training_manifest
+from grt.sealed.local_parties import gather
 from grt.tee.client import Tee
 from grt.tensors.arrays import Array
 from grt.training import Plan, Trainer, TrainingStep

@@ -81,11 +81,13 @@ def _run_service(chosen: _SuiteOptions, say: Callable[[str], None]) -> _SuiteOut
 
 
 def _run_sealed(chosen: _SuiteOptions, say: Callable[[str], None]) -> _SuiteOutput:
-    from grt.bench import sealed
+    from grt.bench import hosting, sealed
 
     rounds = 10 if chosen.full else 3
     results = sealed.measure(sealed.MODEL, sealed.PROMPTS, rounds, say)
-    return _SuiteOutput(asdict(results), sealed.preamble(results), [*sealed.tables(results)], {})
+    hosted = hosting.measure(f"hf:{sealed.MODEL}", 2 * rounds + 1, hosting.USERS, hosting.REQUESTS, say)
+    tables = [*sealed.tables(results), *hosting.tables(hosted)]
+    return _SuiteOutput(asdict(results) | {"hosting": asdict(hosted)}, sealed.preamble(results), tables, {})
 
 
 def _run_training(chosen: _SuiteOptions, say: Callable[[str], None]) -> _SuiteOutput:

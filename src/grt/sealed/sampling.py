@@ -51,10 +51,16 @@ class Sampling:
             if not left_out and not (isinstance(value, kind) and low <= value <= high):  # type: ignore[operator]
                 raise InputError(f"{name} must be {noun} from {low:,} to {high:,}, not {value!r:.40}")
 
+    @property
+    def effective_temperature(self) -> float:
+        """The temperature, or its default if none is given."""
+        has_filter = bool(self.top_k or self.top_p < 1 or self.min_p)
+        return float(has_filter) if self.temperature is None else self.temperature
+
     def inputs(self) -> dict[str, Array]:
         """Returns the settings as a language model's inputs `sampling` and `seed`. Greedy ones are zeros."""
         filters = [self.top_k, max(self.top_p, _LEAST) if self.top_p < 1 else 0, self.min_p]
-        temperature = float(any(filters)) if self.temperature is None else self.temperature
+        temperature = self.effective_temperature
         penalties = [self.repetition_penalty or 0, self.presence_penalty, self.frequency_penalty]
         settings = [temperature, *(filters if temperature else [0, 0, 0]), *penalties]
         seed = secrets.randbits(64) if self.seed is None else int(self.seed) % (1 << 64)

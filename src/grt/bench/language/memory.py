@@ -26,15 +26,16 @@ class PeakMemory:
 
     def _watch(self) -> None:
         while not self._ended.wait(_INTERVAL):
-            self.peak = max(self.peak, _held(self._pid))
-        self.peak = max(self.peak, _held(self._pid))
+            self.peak = max(self.peak, held_memory(self._pid))
+        self.peak = max(self.peak, held_memory(self._pid))
 
 
-def _held(pid: int) -> int:
+def held_memory(pid: int) -> int:
+    """Returns the bytes that a process and its descendants hold now."""
     process = Path(f"/proc/{pid}")
     try:
         own = int((process / "smaps_rollup").read_text().split("Pss:")[1].split()[0]) << 10
         children = [child for file in process.glob("task/*/children") for child in file.read_text().split()]
     except (OSError, IndexError):  # It has ended.
         return 0
-    return own + sum(_held(int(child)) for child in children)
+    return own + sum(held_memory(int(child)) for child in children)

@@ -13,12 +13,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from grt.bench.language.memory import PeakMemory
-from grt.bench.parties import approved, ask, gather
+from grt.bench.parties import approved, ask
 from grt.language.generation import Generator
 from grt.model import Model
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
 from grt.sealed import SealedModel, new_manifest
+from grt.sealed.local_parties import gather
 from grt.tee.client import Tee
 from grt_models import language
 
