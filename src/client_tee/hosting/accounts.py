@@ -22,19 +22,19 @@ class Accounts:
 
     def __init__(self, terms: Terms) -> None:
         self._used: dict[str, Usage] = defaultdict(Usage)
+        self._clock_offset = time.time() - time.monotonic()
         self.change(terms)
 
     def change(self, terms: Terms) -> None:
         self.terms = terms
         self._budgets = {user.key: user.budget for user in terms.users.values()}
-        self._expired = False
 
     @property
     def expired(self) -> bool:
-        """Once this is true, only new terms change it, and not a clock that is set back."""
-        expires = self.terms.expires
-        self._expired = self._expired or (expires is not None and time.time() >= expires)
-        return self._expired
+        """The time follows the machine's clock forwards, and goes on counting if that is set back."""
+        elapsed = time.monotonic()
+        self._clock_offset = max(self._clock_offset, time.time() - elapsed)
+        return self.terms.expires is not None and self._clock_offset + elapsed >= self.terms.expires
 
     def used(self) -> dict[str, Usage]:
         names = {user.key: name for name, user in self.terms.users.items()} | {_ANYONE: _ANYONE}
@@ -51,7 +51,8 @@ class Accounts:
             raise Rejection("expired", "the model's release has expired; ask its owner to release it again")
 
     def left(self, user: str) -> Budget:
-        budget, used = self._account(user)
+        budget, key = self._account(user)
+        used = self._used.get(key) or Usage()  # An entry would tell the owner of a user who only connected.
         limits = ((budget.requests, used.requests), (budget.tokens, used.tokens))
         return Budget(*(None if limit is None else max(limit - spent, 0) for limit, spent in limits))
 
@@ -66,11 +67,11 @@ class Accounts:
             raise Rejection("budget", f"{need}, and {left.tokens:,} are left of the budget; {advice}")
 
     def charge(self, user: str, requests: int, tokens: int) -> None:
-        _, used = self._account(user)
+        used = self._used[self._account(user)[1]]
         used.requests += requests
         used.tokens += tokens
 
-    def _account(self, user: str) -> tuple[Budget, Usage]:
+    def _account(self, user: str) -> tuple[Budget, str]:
         if user in self._budgets:
-            return self._budgets[user], self._used[user]
-        return self.terms.anyone or Budget(0, 0), self._used[_ANYONE]
+            return self._budgets[user], user
+        return self.terms.anyone or Budget(0, 0), _ANYONE

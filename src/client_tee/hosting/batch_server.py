@@ -2,6 +2,8 @@
 
 A slot keeps its tokens when a request ends, so the next turn runs only what is new. Only requests of the same
 connection and cache key can find them, and they are zeroed before anyone else gets the slot.
+
+An answer is paid for in advance, `pad` tokens at a time, so that no budget is ever passed.
 """
 
 import itertools
@@ -18,6 +20,7 @@ from client_tee.hosting.server import Server
 from client_tee.protocol.party_messages import (
     FILLER_TOKEN,
     MAX_PAD,
+    SAMPLING_RANGES,
     TOKEN_TYPE,
     Conversations,
     Ending,
@@ -88,6 +91,9 @@ class BatchServer(Server):
                 self._clear(slot)
 
     def work(self) -> bool:
+        for slot, turn in self._turns():
+            if turn.drawn and not turn.drawn % turn.request.pad:
+                self._pay_or_finish(slot, turn)
         while self._free_places() and (waiting := self._start_next()):
             assert isinstance(waiting.request, Generate)
             self._begin(waiting.connection, waiting.request)
@@ -124,7 +130,10 @@ class BatchServer(Server):
             raise Rejection("input", f"the prompt has {len(prompt):,} tokens, and {room}")
         if max(prompt) >= self._tensors.words:
             raise Rejection("input", f"the prompt has a token above the last, {self._tensors.words - 1}")
-        return len(prompt)
+        settings = zip(np.frombuffer(request.sampling, "<f4").tolist(), SAMPLING_RANGES, strict=True)
+        if not all(low <= value <= high for value, (low, high) in settings):
+            raise Rejection("input", "a setting for sampling is out of its range; see `grt.sealed.Sampling`")
+        return len(prompt) + request.pad
 
     def _free_places(self) -> int:
         return sum(slot.turn is None for slot in self._slots)
@@ -134,6 +143,7 @@ class BatchServer(Server):
         for _ in range(2):
             self._entry.run()
         self._tensors.zero(0, 1)
+        self._inputs_and_outputs.zero_scratch()
 
     def _turns(self) -> list[tuple[_Slot, _Turn]]:
         return [(slot, slot.turn) for slot in self._slots if slot.turn]
@@ -143,6 +153,8 @@ class BatchServer(Server):
         own = [slot for slot in self._slots if slot.holder == holder]
         source = max(own, key=lambda slot: (slot.shared_start(prompt), slot.turn is None), default=None)
         shared = source.shared_start(prompt) if source else 0
+        if source and not self._batching.reuses_answers:  # It may have an answer under way.
+            shared = min(shared, source.prompt_length)
         # Another conversation may share only the start of the template, and its slot is then worth keeping.
         goes_on = source and source.turn is None and shared >= source.prompt_length - 1
         slot = source if source and goes_on else self._least_wanted_slot(connection.party)
@@ -191,7 +203,6 @@ class BatchServer(Server):
     def _take(self, slot: _Slot, turn: _Turn, token: int) -> bool:
         """Adds a token to a turn's answer, and returns whether it was the first or the last."""
         turn.drawn += 1
-        self._accounts.charge(turn.connection.party, 0, 1)
         self._tensors.count(slot.number, token)
         turn.unsent.append(FILLER_TOKEN if turn.ending else token)
         if not turn.ending:
@@ -204,9 +215,15 @@ class BatchServer(Server):
             return "stop"
         if len(turn.text) == self._batching.context:
             return "context"
-        if turn.drawn == turn.request.max_new_tokens:
-            return "length"
-        return "budget" if self._accounts.left(turn.connection.party).tokens == 0 else None
+        return "length" if turn.drawn == turn.request.max_new_tokens else None
+
+    def _pay_or_finish(self, slot: _Slot, turn: _Turn) -> None:
+        user, pad = turn.connection.party, turn.request.pad
+        if (left := self._accounts.left(user).tokens) is None or left >= pad:
+            self._accounts.charge(user, 0, pad)
+        else:
+            turn.ending = "budget"
+            self._finish_if_padded(slot, turn)
 
     def _finish_if_padded(self, slot: _Slot, turn: _Turn) -> bool:
         if not turn.ending or turn.drawn % turn.request.pad:
@@ -223,6 +240,7 @@ class BatchServer(Server):
             self._inputs_and_outputs.zero()
         else:
             self._tensors.zero(slot.number, slot.extent)
+            self._inputs_and_outputs.zero_scratch()
         slot.holder, slot.tokens, slot.extent, slot.last_used, slot.turn = None, [], 0, 0, None
 
 

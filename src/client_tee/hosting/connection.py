@@ -1,11 +1,16 @@
 """The TEE's end of the channel to one user or to the owner."""
 
+from collections.abc import Iterator
+
 from client_tee.hosting.accounts import Rejection
 from client_tee.protocol import party_messages
 from client_tee.protocol.party_messages import FromTee, Rejected, ToTee
+from grt_trust.errors import ChannelBroken, Refused
 from grt_trust.identity import DeviceIdentity
 from grt_trust.jobs import documents
 from grt_trust.jobs.hosting import Login
+
+MAX_MESSAGES_AHEAD = 4096  # that a party may send before the answers to them have left
 
 _MAX_HELLO_SIZE = 4 << 10
 
@@ -16,12 +21,23 @@ class Connection:
         self.party = ""  # its public key, once it is admitted
         self.is_owner = False
         self.last_number = 0  # of its requests
-        self.has_tokeniser = False
+        self.has_enquired = self.has_tokeniser = False
         self.is_over = False  # Nothing more is read, and it is forgotten once all is sent.
         self._unsent = bytearray()
+        self._messages_ahead = 0
 
-    def receive(self, ciphertext: bytes) -> list[ToTee]:
-        return list(map(party_messages.decode_from_party, self.channel.feed(ciphertext)))
+    def receive(self, ciphertext: bytes) -> Iterator[ToTee]:
+        """Yields the messages that these bytes complete. After ChannelBroken, nothing can be sent."""
+        try:
+            received = self.channel.feed(ciphertext)
+        except Refused as error:
+            raise ChannelBroken(str(error)) from None
+        for data in received:
+            self._messages_ahead += 1
+            if self._messages_ahead > MAX_MESSAGES_AHEAD:
+                flood = f"this connection has sent over {MAX_MESSAGES_AHEAD:,} messages at once"
+                raise Rejection("busy", f"{flood}; wait for answers before sending more")
+            yield party_messages.decode_from_party(data)
 
     def identify(self, data: bytes) -> str:
         """Returns the public key of the party whose login this is, if it is for this very connection."""
@@ -39,11 +55,13 @@ class Connection:
 
     def take(self, most: int) -> bytes:
         """Returns up to `most` bytes of the ciphertext that waits to be sent."""
-        self._unsent += self.channel.drain()
+        if self.backlog() <= most:
+            self._messages_ahead = 0
         taken = bytes(self._unsent[:most])
         del self._unsent[:most]
         return taken
 
-    @property
-    def has_unsent(self) -> bool:
-        return bool(self._unsent)
+    def backlog(self) -> int:
+        """Encrypts the messages so far, and returns how many bytes wait to be sent."""
+        self._unsent += self.channel.drain()
+        return len(self._unsent)

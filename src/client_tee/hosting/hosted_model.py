@@ -9,7 +9,7 @@ import time
 from client_tee.hosting.accounts import Rejection
 from client_tee.hosting.connection import Connection
 from client_tee.hosting.release import Release
-from client_tee.hosting.server import Server
+from client_tee.hosting.server import MAX_SENT_TO_EACH, Server
 from client_tee.platforms.interface import Platform, acquire_gpu
 from client_tee.protocol import commands
 from client_tee.protocol import party_messages as messages
@@ -24,7 +24,6 @@ from grt_trust.os.text import printable
 
 # Tokens leave in bursts this far apart, since each message takes the processor from the GPU's kernels.
 _WORK_SECONDS = 0.05
-_MAX_SENT_TO_EACH = 1 << 20  # in one answer, so that a large result holds up no other user
 _MAX_SENT = 16 << 20
 _MESSAGE_OVERHEAD = 1 << 10
 
@@ -45,6 +44,7 @@ class HostedModel:
         self._proposal: tuple[HostingManifest, KeyEscrow] | None = None
         self._release: Release | None = None
         self._served_before = 0  # under earlier releases
+        self._announced: Phase = "waiting"  # to the owner
 
     def execute(self, command: Command) -> Answer | None:
         if isinstance(command, commands.Relay):
@@ -79,6 +79,8 @@ class HostedModel:
             self._connections[number] = Connection(self._platform.identity)
         if self._phase == "expired":
             self._apply_terms()
+            if self._announced != "expired":
+                self._tell_owners()
         for number, ciphertext in news.received:
             self._receive(number, ciphertext)
         for number in news.closed:
@@ -86,18 +88,19 @@ class HostedModel:
         if server := self._server:
             server.turn_away_overdue()
             deadline = time.monotonic() + _WORK_SECONDS
-            while (server.queue or server.running) and not server.work() and time.monotonic() < deadline:
+            while (server.queue or server.running) and not server.advance() and time.monotonic() < deadline:
                 pass
             server.flush()
         return self._report()
 
     def _report(self) -> Relayed:
-        sent, ended, room = [], [], _MAX_SENT
+        sent, ended = [], []
+        receivers = sum(each.backlog() > 0 for each in self._connections.values())
+        share = min(_MAX_SENT // max(receivers, 1), MAX_SENT_TO_EACH)
         for number, connection in list(self._connections.items()):
-            if ciphertext := connection.take(min(room, _MAX_SENT_TO_EACH)):
+            if ciphertext := connection.take(share):
                 sent.append((number, ciphertext))
-                room -= len(ciphertext)
-            if connection.is_over and not connection.has_unsent:
+            if connection.is_over and not connection.backlog():
                 ended.append(number)
                 del self._connections[number]
         admitted, self._admitted = self._admitted, []
@@ -105,7 +108,7 @@ class HostedModel:
         running, waiting, served = (
             (len(server.running), len(server.queue), server.served) if server else (0, 0, 0)
         )
-        busy = bool(running or waiting) or any(each.has_unsent for each in self._connections.values())
+        busy = bool(running or waiting) or any(each.backlog() for each in self._connections.values())
         kernels = (stats.busy_seconds, len(stats.fallbacks)) if stats else (0, 0)
         served += self._served_before
         return Relayed(sent, admitted, ended, self._phase, busy, running, waiting, served, *kernels)
@@ -115,25 +118,33 @@ class HostedModel:
         if not connection or connection.is_over:
             return
         try:
-            received = connection.receive(ciphertext)
-        except (ChannelBroken, Refused):
-            self._end(connection)
-            return
-        try:
-            for message in received:
-                if not connection.party:
+            for message in connection.receive(ciphertext):
+                if isinstance(message, messages.Enquire) and not connection.has_enquired:
+                    connection.has_enquired = True
+                    release, _ = self._loaded()
+                    connection.send(messages.Introduction(release.manifest.cover, release.recorder))
+                elif not connection.party:
                     self._admit(connection, message)
                     self._admitted.append(number)
                 elif connection.is_owner:
                     self._obey_owner(connection, message)
                 else:
                     self._serve_user(connection, message)
+        except ChannelBroken:
+            self._end(connection)
         except Rejection as rejection:
             self._dismiss(connection, rejection)
         except (Malformed, Refused) as error:
             self._dismiss(
                 connection, Rejection("trust" if isinstance(error, Refused) else "input", str(error))
             )
+
+    def _loaded(self) -> tuple[Release, Server]:
+        if not self._release:
+            raise Rejection("not released", _NOT_RELEASED)
+        if not self._release.server:
+            raise Rejection("busy", _LOADING)
+        return self._release, self._release.server
 
     def _admit(self, connection: Connection, hello: ToTee) -> None:
         if not isinstance(hello, messages.Hello):
@@ -150,11 +161,8 @@ class HostedModel:
             connection.channel.allow(documents.MAX_SIZE + _MESSAGE_OVERHEAD)
             connection.send(self._status())
             return
-        release, server = self._release, self._server
-        if release:
-            release.accounts.require_admitted(party)
-        if not (release and server):
-            raise Rejection("busy", _LOADING) if release else Rejection("not released", _NOT_RELEASED)
+        release, server = self._loaded()
+        release.accounts.require_admitted(party)
         connection.party = party
         connection.channel.allow(server.largest_request + _MESSAGE_OVERHEAD)
         interface = server.interface
@@ -170,8 +178,7 @@ class HostedModel:
         connection.send(welcome)
 
     def _serve_user(self, connection: Connection, message: ToTee) -> None:
-        release, server = self._release, self._server
-        assert release and server  # Users are dismissed with the model.
+        release, server = self._loaded()
         match message:
             case messages.Generate() | messages.Infer() if message.number > connection.last_number:
                 connection.last_number = message.number
@@ -224,6 +231,7 @@ class HostedModel:
         )
 
     def _tell_owners(self) -> None:
+        self._announced = self._phase
         for connection in self._owners():
             connection.send(self._status())
 

@@ -51,6 +51,7 @@ class Release:
         self._limits = limits
         self._escrow = escrow
         self._step: RecordingSession | Server | None = None
+        self._hosts_history = b""
 
     def amend(self, manifest: HostingManifest) -> bool:
         """Takes the terms of a later manifest, unless its policy calls for another recording."""
@@ -88,8 +89,11 @@ class Release:
             case commands.Record(request), _ if self.description.skeleton:
                 self.failure = self._step = None
                 acquire_gpu(self._platform)
-                # Any other mode or chain would show the host more of the model in the traffic.
-                own = Request(self.description.skeleton, DEFAULT_MODE, chain=0, history=request.history)
+                # Any other mode or chain would show the host more of the model in the traffic. A history is
+                # compressed together with the skeleton, so a host could test guesses by that message's size.
+                self._hosts_history = request.history
+                history = b"" if self.manifest.cover.hidden else request.history
+                own = Request(self.description.skeleton, DEFAULT_MODE, chain=0, history=history)
                 self._step = RecordingSession(self._platform, own, self.manifest.recorders.as_policy())
                 return self._deliver(self._step, b"")
             case commands.Deliver(ciphertext), RecordingSession() as session:
@@ -118,7 +122,8 @@ class Release:
         if made := outcome.recorded:
             self._step = None
             sealed = encrypt_whole(self._escrow.model_key(), Purpose.RECORDING, made.recording)
-            recorded = Recorded(sealed, made.history, made.sku, 0, RecordingStats(), CloudStats(0))
+            history = self._hosts_history if self.manifest.cover.hidden else made.history
+            recorded = Recorded(sealed, history, made.sku, 0, RecordingStats(), CloudStats(0))
         return Exchange(outcome.ciphertext, outcome.more, 0, 0, recorded, [])
 
     def _open(self, sealed: bytes) -> Server:

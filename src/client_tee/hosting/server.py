@@ -1,5 +1,6 @@
 """What the servers of language models and of other models share: the weights, the queue, and the budgets."""
 
+import secrets
 import time
 from abc import abstractmethod
 from collections import Counter
@@ -16,12 +17,15 @@ from grt_trust.errors import Refused
 from grt_trust.jobs.approval import KeyEscrow
 from grt_trust.jobs.manifest import ModelCard
 from replayer.replay import Replayer
+from replayer.sizes import BadShape
+
+MAX_SENT_TO_EACH = 1 << 20  # in one answer to the host, so that a large result holds up no other user
 
 
 class Waiting(NamedTuple):
     connection: Connection
     request: Request
-    prompt_tokens: int
+    tokens: int  # that it is charged when it starts
     since: float
 
 
@@ -45,7 +49,8 @@ class Server(SealedJob):
         self.served = 0
         self._accounts = accounts
         self._limits = limits
-        self._last_served: dict[str, int] = {}  # `served` after the last turn of each user who is waiting
+        self._last_served: dict[str, int] = {}  # the place in the round of each user who is waiting
+        self._last_started: tuple[Connection, int] | None = None  # with the request's number
         self._prepare()
 
     @property
@@ -55,15 +60,15 @@ class Server(SealedJob):
 
     def submit(self, connection: Connection, request: Request) -> None:
         """Queues a request, or raises Rejection."""
-        prompt_tokens = self._check(request)
-        self._require_budget(connection, prompt_tokens)
+        tokens = self._check(request)
+        self._accounts.require_room(connection.party, tokens)
         under_way = [*self.running, *(each.connection for each in self.queue)]
         if sum(each.party == connection.party for each in under_way) >= self._limits.per_user:
             limit = f"this user has {self._limits.per_user} requests under way, which is the host's limit"
             raise Rejection("busy", f"{limit}; try again when one has ended")
         if len(self.queue) >= self._limits.queue + self._free_places():
             raise Rejection("busy", "the host's queue is full; try again soon")
-        self.queue.append(Waiting(connection, request, prompt_tokens, time.monotonic()))
+        self.queue.append(Waiting(connection, request, tokens, time.monotonic()))
 
     def cancel(self, connection: Connection, number: int) -> None:
         for waiting in self.queue:
@@ -83,6 +88,18 @@ class Server(SealedJob):
             reason = f"the request has waited for {self._limits.queue_seconds:g} s; try again later"
             late.connection.reject(late.request.number, Rejection("busy", reason))
 
+    def advance(self) -> bool:
+        """Calls `work`. A request on which the model breaks its card's shapes fails alone."""
+        try:
+            return self.work()
+        except (BadShape, Refused) as error:
+            if self.running or not self._last_started:
+                raise
+            self._inputs_and_outputs.zero()
+            connection, number = self._last_started
+            connection.reject(number, Rejection("input", str(error)))
+            return True
+
     @abstractmethod
     def work(self) -> bool:
         """Runs the GPU at most once. Returns whether a user now has news that should not wait."""
@@ -96,7 +113,7 @@ class Server(SealedJob):
 
     @abstractmethod
     def _check(self, request: Request) -> int:
-        """Returns the number of tokens in a request's prompt, if it has one. Raises Rejection."""
+        """Returns the number of tokens that a request is charged when it starts. Raises Rejection."""
 
     @abstractmethod
     def _free_places(self) -> int:
@@ -107,29 +124,35 @@ class Server(SealedJob):
 
     def _run(self) -> Events:
         yield from self._load_model()
+        self._inputs_and_outputs.find_scratch(self.replayer.recording)
         self._warm_up()
         yield Completed()
         raise Refused("the model is loaded already")
 
     def _start_next(self) -> Waiting | None:
-        """Takes a request from the queue and charges for it. Users take turns, the least served first."""
-        while self.queue:
+        """Takes a request from the queue and charges for it. Users take turns, the least served first.
+
+        A connection's requests wait while a large result is leaving it, or results would pile up here.
+        """
+        while ready := [each for each in self.queue if each.connection.backlog() <= MAX_SENT_TO_EACH]:
             running = Counter(connection.party for connection in self.running)
+            # A newcomer goes ahead of the user who was served last, and of no other, so none can starve.
             users = [each.connection.party for each in self.queue]
-            self._last_served = {user: self._last_served.get(user, 0) for user in users}
-            ranks = [(running[user], self._last_served[user]) for user in users]
-            chosen = self.queue.pop(ranks.index(min(ranks)))
+            self._last_served = {user: self._last_served.get(user, self.served) for user in users}
+            ranks = {user: (running[user], place) for user, place in self._last_served.items()}
+            chosen = min(ready, key=lambda each: ranks[each.connection.party])
+            self.queue.remove(chosen)
             user = chosen.connection.party
-            self._last_served[user] = self.served + 1
+            self._last_served[user] = self.served + 2
             try:
-                self._require_budget(chosen.connection, chosen.prompt_tokens)
+                self._accounts.require_room(user, chosen.tokens)
             except Rejection as rejection:
                 chosen.connection.reject(chosen.request.number, rejection)
                 continue
-            self._accounts.charge(user, 1, chosen.prompt_tokens)
+            self._accounts.charge(user, 1, chosen.tokens)
             self.served += 1
+            self._last_started = chosen.connection, chosen.request.number
+            if sizes := self.replayer.sizes:  # Random numbers would otherwise show a count of others' runs.
+                sizes.seed(None, secrets.randbits(62))
             return chosen
         return None
-
-    def _require_budget(self, connection: Connection, prompt_tokens: int) -> None:
-        self._accounts.require_room(connection.party, prompt_tokens + 1 if prompt_tokens else 0)

@@ -1,12 +1,14 @@
 """The messages between a hosting TEE and a user or the owner, inside the TLS channel that the host relays.
 
-The party starts with `Hello`. A user then gets `Welcome`, and makes requests under rising numbers, several
-at a time if it likes. Each request ends with `Finished`, `Outputs` or `Rejected`, so none can be cut
-unnoticed. The owner gets a `Status` at once, and another whenever that changes.
+A user starts with `Enquire`, and says `Hello` only if it accepts the `Introduction`. It then gets `Welcome`,
+and makes requests under rising numbers, several at a time if it likes. Each request ends with `Finished`,
+`Outputs` or `Rejected`, so none can be cut unnoticed. The owner starts with `Hello`. It gets a `Status` at
+once, and another whenever the phase or the terms change.
 
     message = size (4) | MessagePack | zeros, up to a multiple of 256 bytes
 
-Tokens take four bytes each, so that a message's length does not depend on which they are.
+Tokens take four bytes each, and the zeros make up for short numbers and budgets, so that a message's length
+does not depend on their values.
 """
 
 from typing import Annotated, Literal, TypeVar
@@ -23,9 +25,12 @@ TOKEN_TYPE = "<u4"
 FILLER_TOKEN = 0xFFFF_FFFF  # It pads a prompt or an answer, and is no part of it.
 MAX_PAD = 4096
 MAX_CACHE_KEY = 64
+# Of temperature, top-k, top-p, min-p, and the penalties for repetition, presence and frequency.
+SAMPLING_RANGES = ((0, 100), (0, 1 << 24), (0, 1), (0, 1), (0, 100), (-100, 100), (-100, 100))
 
 _BLOCK = 256
 _SIZE_FIELD = 4
+_WIDEST_AMOUNT = 36  # in bytes, of an encoded number or budget
 _Number = Annotated[int, msgspec.Meta(ge=1)]
 
 Ending = Literal["stop", "length", "context", "budget", "cancelled"]
@@ -34,6 +39,10 @@ Cause = Blame | Literal["not released", "not admitted", "expired", "budget", "bu
 
 class _Message(msgspec.Struct, array_like=True, frozen=True, tag=True):
     pass
+
+
+class Enquire(_Message, frozen=True):
+    """Asks whose model this is. The host sees whether a login is admitted, so it must not come first."""
 
 
 class Hello(_Message, frozen=True):
@@ -107,6 +116,11 @@ class Tensors(msgspec.Struct, array_like=True, frozen=True):
     ranges: tuple[Range, ...] | None
 
 
+class Introduction(_Message, frozen=True):
+    cover: ModelCover
+    recorder: list[bytes]  # as in `Welcome`
+
+
 class Welcome(_Message, frozen=True):
     cover: ModelCover
     recorder: list[bytes]  # the certificates, in DER, of the key that signed the recording
@@ -165,8 +179,8 @@ class Status(_Message, frozen=True):
 
 
 Request = Generate | Infer
-ToTee = Hello | Propose | Approve | Withdraw | AskTokeniser | Request | Cancel
-FromTee = Welcome | TokeniserFile | Tokens | Finished | Outputs | Rejected | Attested | Status
+ToTee = Enquire | Hello | Propose | Approve | Withdraw | AskTokeniser | Request | Cancel
+FromTee = Introduction | Welcome | TokeniserFile | Tokens | Finished | Outputs | Rejected | Attested | Status
 
 _Decoded = TypeVar("_Decoded")
 _to_tee: msgspec.msgpack.Decoder[ToTee] = msgspec.msgpack.Decoder(ToTee)
@@ -175,7 +189,11 @@ _from_tee: msgspec.msgpack.Decoder[FromTee] = msgspec.msgpack.Decoder(FromTee)
 
 def encode(message: ToTee | FromTee) -> bytes:
     packed = msgspec.msgpack.encode(message)
-    padding = bytes(-(_SIZE_FIELD + len(packed)) % _BLOCK)
+    amounts = [
+        field for field in msgspec.structs.astuple(message) if type(field) is int or type(field) is Budget
+    ]
+    slack = sum(_WIDEST_AMOUNT - len(msgspec.msgpack.encode(amount)) for amount in amounts)
+    padding = bytes(slack + -(_SIZE_FIELD + len(packed) + slack) % _BLOCK)
     return b"".join((len(packed).to_bytes(_SIZE_FIELD, "little"), packed, padding))
 
 

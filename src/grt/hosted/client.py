@@ -1,7 +1,8 @@
 """Defines `HostedClient`, a user's side of a hosted model, on which `grt proxy` and `grt.Session` are built.
 
-Nothing of a request leaves until the TEE, the model's owner and the recorder have been accepted. A connection
-that is lost fails the requests under way, and the next request makes a new one, to the same TEE and model.
+Nothing of the user leaves, not even who it is, until the TEE, the model's owner and the recorder have been
+accepted. A connection that is lost fails the requests under way, and the next request makes a new one, to the
+same TEE and model.
 """
 
 import asyncio
@@ -14,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from client_tee.protocol import party_messages as messages
-from client_tee.protocol.party_messages import FILLER_TOKEN, TOKEN_TYPE, Ending, Request, Welcome
+from client_tee.protocol.party_messages import FILLER_TOKEN, MAX_PAD, TOKEN_TYPE, Ending, Request, Welcome
 from grt.errors import Error, InputError, Transient, TrustError, as_user_errors
 from grt.hosted.errors import HostChanged, error_for
 from grt.hosted.link import TeeLink, connect
@@ -22,6 +23,7 @@ from grt.hosted.party import HostingParty
 from grt.recordings.remote.endpoint import Route
 from grt.sealed.sampling import Sampling
 from grt_trust.attestation.appraisal import Claims
+from grt_trust.jobs.hosting import ModelCover
 
 _Reply = messages.Tokens | messages.Finished | messages.Outputs
 
@@ -45,9 +47,12 @@ class Attested(NamedTuple):
 
     def identity(self) -> dict[str, object]:
         """Returns all that must be the same after connecting again."""
-        tee = self.tee
-        code = tee.measurement, tee.configuration.engine, tee.configuration.confinement
-        return {"model": self.welcome.cover.card, "device": tee.id, "TEE's code": code}
+        return _identity(self.tee, self.welcome.cover)
+
+
+def _identity(tee: Claims, cover: ModelCover) -> dict[str, object]:
+    code = tee.measurement, tee.configuration.engine, tee.configuration.confinement
+    return {"model": cover.card, "device": tee.id, "TEE's code": code}
 
 
 class _Connection:
@@ -87,12 +92,14 @@ class _Call:
     def __init__(self, connection: _Connection, number: int) -> None:
         self._connection = connection
         self._number = number
+        self._replies = connection.replies[number]
         self._is_over = self._is_cancelled = False
 
     async def next_reply(self) -> _Reply:
-        reply = await self._connection.replies[self._number].get()
+        reply = await self._replies.get()
         self._is_over = not isinstance(reply, messages.Tokens)
         if isinstance(reply, Exception):
+            self._replies.put_nowait(reply)  # Nothing else will come, so a further call must not wait.
             raise reply
         return reply
 
@@ -177,18 +184,24 @@ class HostedClient:
         Only requests with equal `cache_key` reuse each other's prompts. The host sees the lengths of the
         prompt and of the answer as multiples of `pad`.
         """
-        padded = np.array([*prompt, *[FILLER_TOKEN] * (-len(prompt) % pad)], TOKEN_TYPE).tobytes()
+        # The TEE would take a message that is out of bounds for an attack, and end all this user's requests.
+        if not 0 < pad <= MAX_PAD:
+            raise InputError(f"answers can be padded to multiples of 1 to {MAX_PAD:,} tokens, not {pad}")
+        if max_new_tokens < 1:
+            raise InputError(f"an answer needs room for at least 1 token, not {max_new_tokens}")
         settings, seed = (array.tobytes() for array in sampling.inputs().values())
         key = hashlib.sha256(cache_key.encode(errors="surrogatepass")).digest()
         conversations = (await self.connect()).welcome.conversations
         if not conversations:
             raise InputError("the hosted model is no language model, so it takes no prompt")
-        # The TEE would take a longer message for an attack, and end all of this user's requests.
         if not 0 < len(prompt) < (context := conversations.context):
             raise InputError(
                 f"the prompt has {len(prompt):,} tokens, and the model's context of {context:,} takes 1 to "
                 f"{context - 1:,}; shorten it, or have the model sealed with a larger --context"
             )
+        if not 0 <= min(prompt) <= max(prompt) < conversations.words:
+            raise InputError(f"the prompt has a token outside the model's, 0 to {conversations.words - 1}")
+        padded = np.array([*prompt, *[FILLER_TOKEN] * (-len(prompt) % pad)], TOKEN_TYPE).tobytes()
         most = min(max_new_tokens, context)
         async with self._call(lambda n: messages.Generate(n, padded, most, settings, seed, key, pad)) as call:
             yield Answer(call, pad)
@@ -221,22 +234,36 @@ class HostedClient:
         async with contextlib.AsyncExitStack() as closing:
             unconfined = self._requirements.allow_unconfined
             link = await closing.enter_async_context(
-                connect(self._route, self._party, as_owner=False, allow_unconfined=unconfined)
+                connect(
+                    self._route,
+                    self._party,
+                    as_owner=False,
+                    allow_unconfined=unconfined,
+                    examine=self._examine,
+                )
             )
-            attested = self._examine(link.tee, await link.expect(Welcome))
-            if attested.welcome.has_tokeniser and not self.tokeniser:
+            welcome = await link.expect(Welcome)
+            # The owner may have released the model anew since the introduction, with another recorder.
+            attested = Attested(link.tee, self._examine(link.tee, welcome), welcome)
+            if self._requirements.alone and welcome.conversations and welcome.conversations.slots > 1:
+                raise TrustError(
+                    f"the model runs {welcome.conversations.slots} conversations together; to have the GPU's "
+                    "memory alone, ask its owner to seal it with --conversations 1"
+                )
+            if welcome.has_tokeniser and not self.tokeniser:
                 await link.send(messages.AskTokeniser())
                 self.tokeniser = (await link.expect(messages.TokeniserFile)).data
             self._attested = attested
             return _Connection(link, closing.pop_all())
 
-    def _examine(self, tee: Claims, welcome: Welcome) -> Attested:
-        wanted, cover = self._requirements, welcome.cover
+    def _examine(self, tee: Claims, shown: messages.Introduction | Welcome) -> Claims:
+        """Accepts or refuses the model that the TEE shows, and returns what is proved of its recorder."""
+        wanted, cover = self._requirements, shown.cover
         with as_user_errors():
             cover.check()
-        attested = Attested(tee, self._party.examine_recorder(welcome.recorder), welcome)
+        recorder = self._party.examine_recorder(shown.recorder)
         for part, before in self._attested.identity().items() if self._attested else ():
-            if attested.identity()[part] != before:
+            if _identity(tee, cover)[part] != before:
                 advice = "if you expect that, start again to accept it"
                 raise HostChanged(f"the host now shows another {part} than it did at first; {advice}")
         owner = cover.owner
@@ -251,9 +278,4 @@ class HostedClient:
             raise TrustError(
                 f"the host serves model {cover.card[:16]}, not {wanted.model}; check its address"
             )
-        if wanted.alone and welcome.conversations and welcome.conversations.slots > 1:
-            raise TrustError(
-                f"the model runs {welcome.conversations.slots} conversations together; to have the GPU's "
-                "memory alone, ask its owner to seal it with --conversations 1"
-            )
-        return attested
+        return recorder

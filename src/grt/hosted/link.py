@@ -3,14 +3,14 @@
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import TypeVar
 
 import aiohttp
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from client_tee.protocol import party_messages
-from client_tee.protocol.party_messages import FromTee, Hello, Rejected, ToTee
+from client_tee.protocol.party_messages import Enquire, FromTee, Hello, Introduction, Rejected, ToTee
 from cloud_recorder.server.tls_socket import PeerGone, PeerSilent, TlsSocket
 from grt.errors import LinkError, Transient, TrustError, as_user_errors
 from grt.hosted.errors import error_for
@@ -69,6 +69,12 @@ class TeeLink:
             async with asyncio.timeout(ANSWER_SECONDS):
                 await self._socket.shake_hands(SILENCE_SECONDS)
 
+    async def _await_answer(self) -> None:
+        """Waits for the TEE's next message, and leaves it for `receive`."""
+        with self._reporting():
+            async with asyncio.timeout(ANSWER_SECONDS):
+                self._received += await self._socket.receive(SILENCE_SECONDS)
+
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
         try:
@@ -84,9 +90,17 @@ class TeeLink:
 
 @contextlib.asynccontextmanager
 async def connect(
-    route: Route, party: HostingParty, *, as_owner: bool, allow_unconfined: bool
+    route: Route,
+    party: HostingParty,
+    *,
+    as_owner: bool,
+    allow_unconfined: bool,
+    examine: Callable[[Claims, Introduction], object] | None = None,
 ) -> AsyncIterator[TeeLink]:
-    """Attests the host's TEE by the party's policy, and only then tells it who the party is."""
+    """Attests the host's TEE by the party's policy, and only then tells it who the party is.
+
+    Before that, `examine` may refuse the model, by raising an error.
+    """
     key = Ed25519PrivateKey.generate()
     endpoint = Endpoint(issue(Role.PARTY_TLS, key, None), party.policy(), server=True, hosting=True)
     async with dial(route) as websocket:
@@ -97,7 +111,11 @@ async def connect(
             await link._shake_hands()
             if (missing := shortfall(link.tee.configuration.confinement)) and not allow_unconfined:
                 raise TrustError(f"the host's TEE {missing}; to accept that, give --allow-unconfined")
+            if examine:
+                await link.send(Enquire())
+                examine(link.tee, await link.expect(Introduction))
             await link.send(Hello(party.login(key.public_key().public_bytes_raw().hex()), as_owner))
+            await link._await_answer()  # Until it has admitted the party, the TEE takes only small messages.
             yield link
         finally:
             heartbeats.cancel()

@@ -93,6 +93,12 @@ class Terms(DocumentPart, frozen=True):
     anyone: Budget | None = None  # All others share this one, since anyone can make a new key.
     expires: float | None = None  # as a Unix time
 
+    def __post_init__(self) -> None:
+        if (
+            self.expires is not None
+        ):  # A whole number would be read back in another form, with another digest.
+            msgspec.structs.force_setattr(self, "expires", float(self.expires))
+
 
 class RecorderPolicy(DocumentPart, frozen=True):
     """The part of a policy that judges recorders, in a form that can travel."""
@@ -140,6 +146,7 @@ class HostingManifest(BaseManifest, frozen=True, tag="grt hosting manifest"):
         if (self.cover.owner, self.cover.card, len(self.parties)) != (card.owner, card.digest(), 1):
             raise Refused("the manifest's cover or parties are not its model's; release the model again")
         require_hostable(card)
+        self.recorders.as_policy()
 
 
 def require_hostable(card: ModelCard) -> None:
