@@ -89,6 +89,7 @@ def test_every_answer_is_that_of_its_request_alone(served):
             for peer in self.peers.values():
                 peer.hang_up()
             assert not unfinished and host.memory() == clean
+            assert list(host.service._state._connections) == [host.owner.number]
             for peer, number, prompt, count, pad, _ in self.requests:
                 whole, tokens, end = alone(prompt)[:count], peer.tokens(number), peer.end(number)
                 assert tokens == whole[: len(tokens)]

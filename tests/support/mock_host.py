@@ -322,7 +322,10 @@ class Peer:
 
 
 class Gateway:
-    """Relays real clients to `host`, which a test may replace. `tamper` may change what goes to a client."""
+    """Relays real clients to `host`, which a test may replace.
+
+    `tamper` returns what goes to a client in place of the TEE's ciphertext. Empty bytes hang up.
+    """
 
     def __init__(self, host):
         self.host = host
@@ -343,19 +346,15 @@ class Gateway:
             finally:
                 await runner.cleanup()
 
-    async def hang_up(self):
-        for websocket in list(self._sockets.values()):
-            await websocket.close()
-
     async def _serve(self, request):
         websocket, host = web.WebSocketResponse(timeout=0.01), self.host
         await websocket.prepare(request)
-        self._sockets[number := next(host.numbers)] = websocket
-        with contextlib.suppress(ConnectionError):
-            await self._relay(host, opened=[number])
-            async for message in websocket:
-                if message.type is WSMsgType.BINARY:
-                    await self._relay(host, received=[(number, message.data)])
+        self._sockets[host, number := next(host.numbers)] = websocket
+        await self._relay(host, opened=[number])
+        async for message in websocket:
+            if message.type is WSMsgType.BINARY:
+                await self._relay(host, received=[(number, message.data)])
+        del self._sockets[host, number]
         host.relay(closed=[number])
         return websocket
 
@@ -363,8 +362,10 @@ class Gateway:
         relayed = host.relay(**news)
         while True:
             for number, ciphertext in relayed.sent:
-                for piece in self.tamper(ciphertext) if number in self._sockets else ():
-                    await (self._sockets[number].send_bytes(piece) if piece else self.hang_up())
+                websocket = self._sockets.get((host, number))
+                for piece in self.tamper(ciphertext) if websocket is not None else ():
+                    with contextlib.suppress(ConnectionError):
+                        await (websocket.send_bytes(piece) if piece else websocket.close())
             if not relayed.busy:
                 return
             relayed = host.relay()

@@ -194,7 +194,8 @@ class HostedClient:
         conversations = (await self.connect()).welcome.conversations
         if not conversations:
             raise InputError("the hosted model is no language model, so it takes no prompt")
-        if not 0 < len(prompt) < (context := conversations.context):
+        context = conversations.context
+        if not 0 < len(prompt) < context:
             raise InputError(
                 f"the prompt has {len(prompt):,} tokens, and the model's context of {context:,} takes 1 to "
                 f"{context - 1:,}; shorten it, or have the model sealed with a larger --context"

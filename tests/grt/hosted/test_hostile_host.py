@@ -6,14 +6,15 @@ import contextlib
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from client_tee.hosting.connection import Connection
 from client_tee.protocol import party_messages as messages
 from grt.errors import InputError, LinkError, TrustError
 from grt.home.folder import Home
 from grt.home.policy_editor import revoke
+from grt.hosted import link
 from grt.hosted.client import HostedClient, Requirements
 from grt.hosted.errors import HostChanged, NotAdmitted, NotReleased
 from grt.hosted.party import HostingParty
+from grt.recordings.remote.endpoint import Route
 from grt.sealed import Sampling
 from grt_trust.boot.certificates import Role, issue
 from grt_trust.boot.dice import BootMode
@@ -24,6 +25,7 @@ from support.mock_host import CONTEXT, TOKENISER, WORDS, Gateway, MockHost, shar
 from support.networks import small_network
 
 PROMPT = list(range(1, 41))
+HANG_UP = b""
 OPEN_TO_ALL = Terms({}, anyone=Budget())
 
 
@@ -56,13 +58,13 @@ def heard(monkeypatch):
     return kinds
 
 
-def client_of(gateway, party, **requirements):
-    requirements = Requirements(**{"allow_unconfined": True} | requirements)
-    return contextlib.aclosing(Closing(gateway.url, party, requirements))
-
-
-class Closing(HostedClient):
-    aclose = HostedClient.close
+@contextlib.asynccontextmanager
+async def client_of(gateway, party, **requirements):
+    client = HostedClient(gateway.url, party, Requirements(**{"allow_unconfined": True} | requirements))
+    try:
+        yield client
+    finally:
+        await client.close()
 
 
 async def ask(client, prompt=PROMPT, count=4, **options):
@@ -156,20 +158,14 @@ async def test_a_user_is_told_why_it_is_not_served(world, gateway):
         assert await ask(client)
 
 
-async def test_the_owner_waits_to_be_admitted_before_it_sends_a_large_manifest(world, gateway, monkeypatch):
-    """A host may hand the TEE several messages at once, and an unknown party's must be small."""
-    gateway.host, admit = world.hosting(), Connection.identify
-
-    def identify(connection, login):
-        assert not sent
-        return admit(connection, login)
-
-    sent, encode = [], messages.encode
-    monkeypatch.setattr(Connection, "identify", identify)
-    monkeypatch.setattr(
-        messages, "encode", lambda each: sent.extend([1] * isinstance(each, messages.Propose)) or encode(each)
-    )
-    assert (await world.release_async(gateway.url, world.path_of("chat"), OPEN_TO_ALL)).phase == "ready"
+async def test_the_owner_sends_no_manifest_before_it_is_admitted(world, gateway):
+    """A host may hand the TEE several messages at once, and those of an unknown party must be small."""
+    gateway.tamper = lambda record: [HANG_UP if gateway.host.trace[-1].admitted else record]
+    with pytest.raises(LinkError):
+        async with link.connect(
+            Route.to_host(gateway.url), world.owner, as_owner=True, allow_unconfined=True
+        ):
+            pass
 
 
 @pytest.mark.parametrize("change", [None, "model", "device", "TEE's code"])
@@ -198,7 +194,6 @@ def _flipped(record):
     return record[:20] + bytes([record[20] ^ 1]) + record[21:]
 
 
-HANG_UP = b""
 TAMPERINGS = {  # Each takes the records of an answer of four tokens, and one that was sent to another user.
     "honest": lambda records, others: records,
     "replayed": lambda records, others: [records[0], *records],
