@@ -12,7 +12,6 @@ from client_tee.hosting.connection import MAX_MESSAGES_AHEAD
 from client_tee.protocol import party_messages as messages
 from client_tee.protocol.party_messages import SAMPLING_RANGES, Cancel, Usage
 from grt.sealed import Sampling, sampling
-from grt_trust.errors import Refused
 from grt_trust.jobs.hosting import Budget, Terms
 from support.mock_host import CONTEXT, LIMITS, SLOTS, USERS, WORDS, shared_world
 
@@ -97,6 +96,8 @@ def test_no_bit_of_the_gpus_memory_shows_that_a_user_was_there(world, model, lea
 def test_nothing_is_left_of_an_evicted_conversation(world, model):
     """With one slot, this is what keeps a hostile owner's graph from finding an earlier user's data."""
 
+    run_numbers = set()
+
     def memory_after(secret):
         host = world.hosting(getattr(world, model))
         alice, bob = host.connect("alice"), host.connect("bob")
@@ -105,12 +106,13 @@ def test_nothing_is_left_of_an_evicted_conversation(world, model):
         for key in range(SLOTS):
             bob.submit([7], 1, cache_key=bytes([key]))
         host.settle()
+        run_numbers.add(host.server.replayer.sizes._runs)
         table = host.server.replayer.recording.size_table  # Each run fills it anew, with a random number.
         host.gpu.memory.zero(table.address, table.size)
         return while_kept, host.memory()
 
     one, other = memory_after(PROMPT), memory_after(list(range(50, 200)))
-    assert one[0] != other[0] and one[1] == other[1]
+    assert one[0] != other[0] and one[1] == other[1] and len(run_numbers) == 2
 
 
 def test_each_run_of_an_onnx_model_starts_from_the_same_memory(world):
@@ -195,21 +197,6 @@ def test_the_most_extreme_sampling_that_is_allowed_disturbs_nobody(host, expecte
         assert {bob.outcome(each) for each in others} == {alice.outcome(number)} == {"length"}
         assert alice.tokens(number) == expected
     alice.hang_up(), bob.hang_up()
-
-
-def test_a_request_on_which_the_model_breaks_its_card_fails_alone(world, monkeypatch):
-    host = world.hosting(world.lookup)
-    alice, bob = host.connect("alice"), host.connect("bob")
-    assert bob.outcome(bob.submit_index(1)) == "outputs"
-    clean = host.memory()
-
-    def misfit(*_):
-        raise Refused("the shape of 'telling_output' is outside its range")
-
-    with monkeypatch.context() as patch:
-        patch.setattr(host.server._tensors, "read", misfit)
-        assert alice.outcome(alice.submit_index(1)) == "input"
-    assert host.memory() == clean and bob.outcome(bob.submit_index(1)) == "outputs"
 
 
 def test_results_do_not_pile_up_in_the_tee_or_hold_up_another_user(world):

@@ -3,6 +3,7 @@
 import itertools
 from functools import cache
 
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
@@ -20,7 +21,8 @@ users = st.sampled_from(USERS)
 picks = st.integers(0, 99)
 
 
-def test_every_answer_is_that_of_its_request_alone(served):
+@pytest.mark.parametrize("examples", [10, pytest.param(150, marks=pytest.mark.slow)])
+def test_every_answer_is_that_of_its_request_alone(served, examples):
     world = shared_world(served)
     host, reference, keys = world.hosting(), world.hosting().connect("alice"), itertools.count()
     clean, endings, reused = host.memory(), set(), []
@@ -99,9 +101,23 @@ def test_every_answer_is_that_of_its_request_alone(served):
                     endings.add(end.ending)
                     reused.append(end.cached_tokens)
 
-    options = {"derandomize": True, "database": None, "deadline": None}
-    quick = settings(
-        max_examples=20, stateful_step_count=40, suppress_health_check=list(HealthCheck), **options
+    # One history by hand, with all that a search might miss: each ending, a branch, and an eviction.
+    (alice, bob, carol), users_by_hand = USERS, Users()
+    for user, start, repeats in ((alice, STARTS[2], 1), (bob, STARTS[1], CONTEXT), (carol, [], 55)):
+        users_by_hand.ask(user, start, [1], repeats, MOST, 8, b"")
+    for pick, dropped in ((0, 0), (0, 4), (2, 0), (1, 4), (3, 0)):
+        users_by_hand.work(5)
+        users_by_hand.go_on(pick, None, dropped, 1)
+    users_by_hand.cancel(0)
+    users_by_hand.teardown()
+    assert endings == {"length", "context", "cancelled"} and sum(map(bool, reused)) > 1
+
+    options = {
+        "derandomize": True,
+        "database": None,
+        "deadline": None,
+        "suppress_health_check": [*HealthCheck],
+    }
+    run_state_machine_as_test(
+        Users, settings=settings(max_examples=examples, stateful_step_count=40, **options)
     )
-    run_state_machine_as_test(Users, settings=quick)
-    assert endings == {"length", "context", "cancelled"} and sum(map(bool, reused)) > 10

@@ -52,7 +52,8 @@ def test_each_message_is_read_back_in_its_own_direction_alone():
     ):
         assert set(map(type, sent)) == set(kinds.__args__)
         for message in sent:
-            assert decode(data := encode(message)) == message
+            data = encode(message)
+            assert decode(data) == message
             for wrong, refuser in ((data, other), (data[:-1], decode), (data[:3], decode)):
                 with pytest.raises(ChannelBroken):
                     refuser(wrong)

@@ -317,7 +317,8 @@ class Peer:
         return getattr(end, "ending", None) or getattr(end, "cause", "outputs")
 
     def answer(self, prompt, count=4, **options):
-        assert self.outcome(number := self.submit(prompt, count, **options)) in ("length", "context")
+        number = self.submit(prompt, count, **options)
+        assert self.outcome(number) in ("length", "context")
         return self.tokens(number)
 
 

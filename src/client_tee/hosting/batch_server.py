@@ -8,6 +8,7 @@ An answer is paid for in advance, `pad` tokens at a time, so that no budget is e
 
 import itertools
 import operator
+import secrets
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -166,6 +167,8 @@ class BatchServer(Server):
         slot.prompt_length, slot.last_used = len(prompt), self.served
         slot.turn = _Turn(connection, request, prompt, shared)
         self._tensors.begin(slot.number, request.sampling, prompt)
+        if sizes := self.replayer.sizes:  # A graph could otherwise read how many runs earlier users took.
+            sizes.seed(None, secrets.randbits(62))
 
     def _least_wanted_slot(self, user: str) -> _Slot:
         """Returns an empty slot, or else the oldest of whichever user would hold the most."""

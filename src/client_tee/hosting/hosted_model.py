@@ -88,7 +88,7 @@ class HostedModel:
         if server := self._server:
             server.turn_away_overdue()
             deadline = time.monotonic() + _WORK_SECONDS
-            while (server.queue or server.running) and not server.advance() and time.monotonic() < deadline:
+            while (server.queue or server.running) and not server.work() and time.monotonic() < deadline:
                 pass
             server.flush()
         return self._report()

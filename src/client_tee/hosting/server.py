@@ -1,6 +1,5 @@
 """What the servers of language models and of other models share: the weights, the queue, and the budgets."""
 
-import secrets
 import time
 from abc import abstractmethod
 from collections import Counter
@@ -17,7 +16,6 @@ from grt_trust.errors import Refused
 from grt_trust.jobs.approval import KeyEscrow
 from grt_trust.jobs.manifest import ModelCard
 from replayer.replay import Replayer
-from replayer.sizes import BadShape
 
 MAX_SENT_TO_EACH = 1 << 20  # in one answer to the host, so that a large result holds up no other user
 
@@ -50,7 +48,6 @@ class Server(SealedJob):
         self._accounts = accounts
         self._limits = limits
         self._last_served: dict[str, int] = {}  # the place in the round of each user who is waiting
-        self._last_started: tuple[Connection, int] | None = None  # with the request's number
         self._prepare()
 
     @property
@@ -87,18 +84,6 @@ class Server(SealedJob):
             late = self.queue.pop(0)
             reason = f"the request has waited for {self._limits.queue_seconds:g} s; try again later"
             late.connection.reject(late.request.number, Rejection("busy", reason))
-
-    def advance(self) -> bool:
-        """Calls `work`. A request on which the model breaks its card's shapes fails alone."""
-        try:
-            return self.work()
-        except (BadShape, Refused) as error:
-            if self.running or not self._last_started:
-                raise
-            self._inputs_and_outputs.zero()
-            connection, number = self._last_started
-            connection.reject(number, Rejection("input", str(error)))
-            return True
 
     @abstractmethod
     def work(self) -> bool:
@@ -151,8 +136,5 @@ class Server(SealedJob):
                 continue
             self._accounts.charge(user, 1, chosen.tokens)
             self.served += 1
-            self._last_started = chosen.connection, chosen.request.number
-            if sizes := self.replayer.sizes:  # Random numbers would otherwise show a count of others' runs.
-                sizes.seed(None, secrets.randbits(62))
             return chosen
         return None
