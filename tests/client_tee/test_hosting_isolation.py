@@ -243,6 +243,12 @@ def test_the_limits_on_a_user_and_on_the_queue(world):
     assert host.connect("alice").answer(PROMPT)
 
 
+def test_users_who_take_all_the_connections_cannot_keep_the_owner_out(world):
+    host = limited(world, connections=2)
+    assert [host.connect(name).dismissal for name in USERS] == [None, None, "busy"]
+    assert host.connect("owner", as_owner=True).ask(messages.Withdraw()).phase == "waiting"
+
+
 def test_a_request_that_has_waited_too_long_is_turned_away(world):
     alice = limited(world, world.one_slot, queue_seconds=0).connect("alice")
     running = alice.submit(PROMPT)

@@ -45,6 +45,8 @@ class HostedModel:
         self._release: Release | None = None
         self._served_before = 0  # under earlier releases
         self._announced: Phase = "waiting"  # to the owner
+        self._releases = 0
+        self._draining = False
 
     def execute(self, command: Command) -> Answer | None:
         if isinstance(command, commands.Relay):
@@ -74,6 +76,7 @@ class HostedModel:
         return "expired" if self._release.accounts.expired else "ready"
 
     def _relay(self, news: commands.Relay) -> Relayed:
+        self._draining = news.draining
         for number in news.opened:
             self._close(number)
             self._connections[number] = Connection(self._platform.identity)
@@ -111,7 +114,9 @@ class HostedModel:
         busy = bool(running or waiting) or any(each.backlog() for each in self._connections.values())
         kernels = (stats.busy_seconds, len(stats.fallbacks)) if stats else (0, 0)
         served += self._served_before
-        return Relayed(sent, admitted, ended, self._phase, busy, running, waiting, served, *kernels)
+        return Relayed(
+            sent, admitted, ended, self._phase, busy, running, waiting, served, *kernels, self._releases
+        )
 
     def _receive(self, number: int, ciphertext: bytes) -> None:
         connection = self._connections.get(number)
@@ -163,6 +168,8 @@ class HostedModel:
             return
         release, server = self._loaded()
         release.accounts.require_admitted(party)
+        if len(self._users()) >= self._begin.limits.connections:
+            raise Rejection("busy", "the host has as many connections as it allows; try again later")
         connection.party = party
         connection.channel.allow(server.largest_request + _MESSAGE_OVERHEAD)
         interface = server.interface
@@ -183,6 +190,8 @@ class HostedModel:
             case messages.Generate() | messages.Infer() if message.number > connection.last_number:
                 connection.last_number = message.number
                 try:
+                    if self._draining:
+                        raise Rejection("busy", "the host is shutting down; try again soon")
                     server.submit(connection, message)
                 except Rejection as rejection:
                     connection.reject(message.number, rejection)
@@ -214,6 +223,7 @@ class HostedModel:
                 else:
                     self._unload()
                     self._release = Release(self._platform, self._begin.limits, manifest, escrow)
+                    self._releases += 1
                 self._tell_owners()
             case messages.Withdraw():
                 self._proposal = None

@@ -152,6 +152,7 @@ class HostLimits(msgspec.Struct, array_like=True):
     queue_seconds: float  # the longest wait
     per_user: int  # requests of one user, running or waiting
     per_user_connections: int
+    connections: int = 256  # of all users together. The owner's do not count, so that it can always get in.
 
 
 class BeginHosting(_TeeMessage):
@@ -176,6 +177,7 @@ class Relay(_TeeMessage):
     opened: list[int] = []
     received: list[tuple[int, bytes]] = []
     closed: list[int] = []
+    draining: bool = False  # The host is shutting down, so new requests are refused as "busy".
 
 
 class Describe(_TeeMessage):
@@ -320,6 +322,7 @@ class Relayed(_TeeMessage):
     served: int  # the requests that have started since `BeginHosting`
     kernel_seconds: float = 0  # as in `Stepped`
     fallbacks: int = 0
+    releases: int = 0  # It rises with each release that must be loaded, which outdates any load under way.
 
 
 class Bytes(_TeeMessage):
