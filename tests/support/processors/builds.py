@@ -53,7 +53,7 @@ def simulated_avx512_build(instruction_set):
         text = text.replace("__AVX512", "SIMULATED__AVX512")
         text = text.replace("<immintrin.h>", '"simulated_intrinsics.h"')
         text = re.sub(r"__builtin_ia32_(\w+)512_mask", r"simulated_\1", text)
-        text = text.replace('__asm__("" : "+v"', '__asm__("" : "+m"')  # No register is wide enough.
+        text = text.replace('("" : "+v"', '("" : "+m"')  # No register is wide enough.
         sources[name] = _CONVERSION.sub(r"ASM_ON_HALVES(\1, \2, \3);", text)
     macros = [f"-DSIMULATED__{flag[2:].upper()}__" for flag in flags_of(instruction_set) if "512" in flag]
     # Optimising takes longer than the run, and this is not the code that a processor would get.

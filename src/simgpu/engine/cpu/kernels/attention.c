@@ -1,14 +1,17 @@
 /* The Attention main op, in which each token sees a span of the keys.
  *
- * Keys are taken a chunk at a time, with a running softmax, so scratch does not grow with the context and no
- * key outside the spans is read. A task has some tokens, and heads that share their keys. Neighbouring tokens
- * whose spans overlap go together, as two matrix products for each chunk. A token on its own would not repay
- * the packing for that, and reads the keys and values where they are. */
+ * A query takes its keys a chunk at a time, with a running softmax, so scratch does not grow with the context.
+ * Keys and values are read where they are, once for a bundle of neighbouring queries whose chunks nearly agree.
+ *
+ * A query's result depends, to the last bit, on nothing but itself and what its span holds. Its chunks count
+ * from its own first key, bundles of all sizes add in the same order, and no value outside its span is
+ * multiplied in, not even by zero. */
+#include "dot_tiles.h"
 #include "functions.h"
-#include "halves.h"
 #include "kernels.h"
 
-enum { CHUNK = 128, TILE = 96, FEW_TOKENS = 2, COLUMNS = 8, KEYS_AHEAD = 16, LINE = 64 };
+enum { CHUNK = 128, BUNDLE = TILE_ITEMS, SPREAD = 8, SCORES = SPREAD + CHUNK + PANEL, COLUMNS = 4 };
+enum { MAX_QUERIES = 96, TASKS_EACH = 8, KEYS_AHEAD = 16 };
 
 struct heads {
 	const void *data;
@@ -28,186 +31,230 @@ struct span {
 	int64_t first, end;
 };
 
-/* A task has up to `tokens` tokens, and `heads` heads. */
+/* A group is a head of keys and values, and has `members` heads of queries. Queries are numbered by group, token
+ * and member, and a task has up to `each` of them. */
 struct plan {
 	const struct attention *attention;
 	const struct epilogue *epilogue;
-	int64_t all_tokens, tokens, heads, size, width; /* the last two are the heads' sizes, in whole panels */
+	int64_t tokens, members, each, size, width; /* the last two are the heads' sizes, in whole vectors */
 };
 
-/* A task's scratch. The first four have a row for each of its queries, by token and then by head. */
-struct tile {
-	float *queries, *results, *scores, *mixed, *peaks, *totals, *rows, *panels;
+struct query {
+	int64_t group, row;
+	struct span left, chunk; /* the keys that it has yet to take, and those that it takes now */
+	float *scaled, *result, peak, total;
+	bool sees_keys;
 };
 
-static int64_t lay_out(const struct plan *plan, float *scratch, struct tile *tile)
-{
-	int64_t count = round_up(plan->tokens * plan->heads, PANEL), widest = max_of(plan->size, plan->width), used = 0;
-	float **parts[] = {&tile->queries, &tile->results, &tile->scores, &tile->mixed,
-			   &tile->peaks,   &tile->totals,  &tile->rows,	  &tile->panels};
-	int64_t sizes[] = {count * plan->size, count * plan->width, count * CHUNK, count * plan->width, count, count,
-			   PANEL * widest,     CHUNK * widest};
-	for (size_t i = 0; i < sizeof sizes / sizeof *sizes; used += sizes[i++])
-		*parts[i] = scratch ? scratch + used : NULL;
-	return used;
-}
+/* Neighbouring queries of one group. Their chunks together are `whole`, and all have the keys in `shared`. */
+struct bundle {
+	struct query *queries;
+	int64_t count;
+	struct span whole, shared;
+	bool fetches; /* whether its keys are unlikely to be in the cache */
+	float (*scores)[SCORES]; /* for each query, from the first key of `whole` */
+};
 
 INLINE const char *vector_at(const struct heads *heads, int64_t head, int64_t token, const bool halves)
 {
 	return (const char *)heads->data + (head * heads->head_step + token * heads->token_step) * (halves ? 2 : 4);
 }
 
-/* Loads from element `at` of a key or a value of `size`. The lanes past its end are zero. */
+/* Loads from element `at` of a vector of `size`. The lanes past its end are zero. */
 INLINE vec load_part(const char *vector, int64_t at, int64_t size, const bool halves)
 {
 	return halves ? load_some_halves((const half *)vector + at, size - at)
 		      : gather((const float *)vector + at, 1, size - at);
 }
 
-INLINE void fetch_ahead(const char *vector, const struct heads *heads, const bool halves)
+INLINE void fetch(const struct heads *heads, int64_t head, int64_t token, const bool halves)
 {
-	uintptr_t later = (uintptr_t)vector + KEYS_AHEAD * heads->token_step * (halves ? 2 : 4);
-	for (int64_t line = 0; line < heads->size * (halves ? 2 : 4); line += LINE)
-		__builtin_prefetch((const void *)(later + line));
+	int64_t item = halves ? 2 : 4;
+	uintptr_t vector = (uintptr_t)heads->data + (head * heads->head_step + token * heads->token_step) * item;
+	for (int64_t line = 0; line < heads->size * item; line += LINE)
+		__builtin_prefetch((const void *)(vector + line));
 }
 
-/* Turns one query's scores for a chunk into the softmax's numerators, with zeros outside `seen`, which counts
- * from the chunk's start. What earlier chunks have added up is scaled to match. */
-static void soften(const struct plan *plan, const struct tile *tile, int64_t query, struct span seen, int64_t keys)
+INLINE void score_keys(const struct plan *plan, const struct bundle *bundle, const int count, const bool halves)
 {
-	float *scores = tile->scores + query * CHUNK;
-	int64_t first = min_of(max_of(seen.first, 0), keys), end = max_of(first, min_of(seen.end, keys));
-	int64_t from = first / LANES * LANES, to = first < end ? round_up(end, LANES) : from;
-	memset(scores, 0, from * sizeof *scores);
-	memset(scores + to, 0, (CHUNK - to) * sizeof *scores);
-	if (first == end)
-		return;
-	for (int64_t i = from; i < first; i++)
-		scores[i] = -INFINITY;
-	for (int64_t i = end; i < to; i++)
-		scores[i] = -INFINITY;
-	vec peaks = splat(tile->peaks[query]), totals = {0};
-	for (int64_t i = from; i < to; i += LANES)
+	const struct attention *a = plan->attention;
+	const int64_t group = bundle->queries->group, first = bundle->whole.first, end = bundle->whole.end;
+	struct tile tile = {.states = bundle->queries->scaled, .depth = a->keys.size,
+			    .state_step = plan->size, .sum_step = SCORES};
+	for (int64_t key = first; key < end; key += TILE_UNITS) {
+		for (int i = 0; bundle->fetches && i < TILE_UNITS; i++) {
+			fetch(&a->keys, group, key + i + KEYS_AHEAD, halves);
+			fetch(&a->values, group, key + i, halves);
+		}
+		UNROLLED for (int i = 0; i < TILE_UNITS; i++)
+			tile.weights[i] = vector_at(&a->keys, group, min_of(key + i, end - 1), halves);
+		tile.sums = bundle->scores[0] + (key - first);
+		dot_tile(&tile, count, halves, false);
+	}
+}
+
+/* Turns a query's scores for its chunk into the softmax's numerators. What earlier chunks have added up is scaled
+ * to match. */
+static void soften(const struct plan *plan, struct query *query, float *scores)
+{
+	int64_t keys = query->chunk.end - query->chunk.first;
+	store(scores + keys, splat(-INFINITY));
+	vec peaks = splat(query->peak), totals = {0};
+	for (int64_t i = 0; i < keys; i += LANES)
 		peaks = raw_max(load(scores + i), peaks);
 	float peak = peaks[0];
-	for (int lane = 1; lane < LANES; lane++)
+	UNROLLED for (int lane = 1; lane < LANES; lane++)
 		peak = peaks[lane] > peak ? peaks[lane] : peak;
-	for (int64_t i = from; i < to; i += LANES) {
+	for (int64_t i = 0; i < keys; i += LANES) {
 		/* Denormal numerators would slow the product with the values. */
 		vec below = load(scores + i) - peak, powers = vexp(blend(below < -80, splat(-INFINITY), below));
 		store(scores + i, powers);
 		totals += powers;
 	}
-	if (peak != tile->peaks[query]) {
-		vec kept = vexp(splat(tile->peaks[query] - peak));
-		float *result = tile->results + query * plan->width;
+	if (peak != query->peak && query->total) {
+		vec kept = vexp(splat(query->peak - peak));
 		for (int64_t i = 0; i < plan->width; i += LANES)
-			store(result + i, load(result + i) * kept);
-		tile->totals[query] *= kept[0];
-		tile->peaks[query] = peak;
+			store(query->result + i, load(query->result + i) * kept);
+		query->total *= kept[0];
 	}
-	tile->totals[query] += sum_lanes(totals);
+	query->peak = peak;
+	query->total += sum_lanes(totals);
 }
 
-/* Adds `count` vectors, from element `at`, of each of the chunk's values to the result, by their numerators. */
-INLINE void add_values(const struct heads *values, const char *value, int64_t keys, const float *powers,
-		       float *result, int64_t at, const int count, const bool halves)
+/* Some values, `step` bytes apart, and the numerators and results of the queries that take them. */
+struct mixing {
+	const char *values;
+	int64_t keys, step, size, width;
+	const float *powers;
+	float *results;
+};
+
+/* Adds `vectors` vectors of each value, from element `at`, to the results of `count` queries. */
+INLINE void add_columns(struct mixing m, int64_t at, const int vectors, const int count, const bool halves)
 {
-	vec sums[COLUMNS] = {0};
-	int64_t size = count > 1 ? at + count * LANES : values->size;
-	for (int64_t key = 0; key < keys; key++, value += values->token_step * (halves ? 2 : 4)) {
-		if (!at)
-			fetch_ahead(value, values, halves);
-		UNROLLED for (int i = 0; i < count; i++)
-			sums[i] += powers[key] * load_part(value, at + i * LANES, size, halves);
-	}
+	vec sums[BUNDLE][2 * COLUMNS];
+	int64_t size = vectors > 1 ? at + vectors * LANES : m.size;
 	UNROLLED for (int i = 0; i < count; i++)
-		store(result + at + i * LANES, load(result + at + i * LANES) + sums[i]);
+		UNROLLED for (int j = 0; j < vectors; j++)
+			sums[i][j] = load(m.results + i * m.width + at + j * LANES);
+	for (int64_t key = 0; key < m.keys; key++, m.values += m.step)
+		UNROLLED for (int j = 0; j < vectors; j++) {
+			vec value = load_part(m.values, at + j * LANES, size, halves);
+			UNROLLED for (int i = 0; i < count; i++)
+				sums[i][j] += m.powers[i * SCORES + key] * value;
+		}
+	UNROLLED for (int i = 0; i < count; i++)
+		UNROLLED for (int j = 0; j < vectors; j++)
+			store(m.results + i * m.width + at + j * LANES, sums[i][j]);
 }
 
-/* Stores a query's scores for `count` keys. */
-INLINE void score_keys(const struct heads *keys, int64_t group, int64_t first, const float *query, float *scores,
+/* A compiler may not fuse the products of a lone sum, so all bundles share this one copy. */
+static __attribute__((noinline)) void add_last_columns(struct mixing m, int64_t first, int64_t count, bool halves)
+{
+	for (int64_t i = 0; i < count; i++, m.powers += SCORES, m.results += m.width)
+		for (int64_t at = first; at < m.size; at += LANES)
+			add_columns(m, at, 1, 1, halves);
+}
+
+/* Adds the values of `keys` to the results of `count` of the bundle's queries, from number `first`. */
+INLINE void add_values(const struct plan *plan, const struct bundle *bundle, int64_t first, struct span keys,
 		       const int count, const bool halves)
 {
-	const char *key = vector_at(keys, group, first, halves);
-	vec sums[COLUMNS] = {0};
-	int64_t step = keys->token_step * (halves ? 2 : 4), at = 0;
-	UNROLLED for (int i = 0; i < count; i++)
-		fetch_ahead(key + i * step, keys, halves);
-	for (; at + LANES <= keys->size; at += LANES)
-		UNROLLED for (int i = 0; i < count; i++)
-			sums[i] += load(query + at) * load_part(key + i * step, at, at + LANES, halves);
-	UNROLLED for (int i = 0; i < count; i++) {
-		if (at < keys->size)
-			sums[i] += load(query + at) * load_part(key + i * step, at, keys->size, halves);
-		scores[i] = sum_lanes(sums[i]);
-	}
+	const struct heads *values = &plan->attention->values;
+	struct mixing m = {vector_at(values, bundle->queries->group, keys.first, halves),
+			   keys.end - keys.first,
+			   values->token_step * (halves ? 2 : 4),
+			   values->size,
+			   plan->width,
+			   bundle->scores[first] + (keys.first - bundle->whole.first),
+			   bundle->queries[first].result};
+	int64_t at = 0;
+	for (; count == 1 && at + 2 * COLUMNS * LANES <= m.size; at += 2 * COLUMNS * LANES)
+		add_columns(m, at, 2 * COLUMNS, 1, halves);
+	for (; at + COLUMNS * LANES <= m.size; at += COLUMNS * LANES)
+		add_columns(m, at, COLUMNS, count, halves);
+	for (; at + 2 * LANES <= m.size; at += 2 * LANES)
+		add_columns(m, at, 2, count, halves);
+	if (at < m.size)
+		add_last_columns(m, at, count, halves);
 }
 
-INLINE void attend_alone(const struct plan *plan, const struct tile *tile, int64_t query, int64_t group,
-			 struct span span, const bool halves)
-{
-	const struct attention *a = plan->attention;
-	float *scores = tile->scores + query * CHUNK, *result = tile->results + query * plan->width;
-	const float *scaled = tile->queries + query * plan->size;
-	for (int64_t start = span.first; start < span.end; start += CHUNK) {
-		int64_t keys = min_of(CHUNK, span.end - start), done = 0;
-		const char *value = vector_at(&a->values, group, start, halves);
-		for (; done + COLUMNS <= keys; done += COLUMNS)
-			score_keys(&a->keys, group, start + done, scaled, scores + done, COLUMNS, halves);
-		for (; done < keys; done++)
-			score_keys(&a->keys, group, start + done, scaled, scores + done, 1, halves);
-		soften(plan, tile, query, (struct span){0, keys}, keys);
-		for (done = 0; done + COLUMNS * LANES <= a->values.size; done += COLUMNS * LANES)
-			add_values(&a->values, value, keys, scores, result, done, COLUMNS, halves);
-		for (; done + COLUMNS / 2 * LANES <= a->values.size; done += COLUMNS / 2 * LANES)
-			add_values(&a->values, value, keys, scores, result, done, COLUMNS / 2, halves);
-		for (; done < a->values.size; done += LANES)
-			add_values(&a->values, value, keys, scores, result, done, 1, halves);
+/* Those two, compiled for each size of bundle and each type of cache. */
+#define KERNELS(count, halves)                                                                                 \
+	static void score_keys_##count##halves(const struct plan *plan, const struct bundle *bundle)           \
+	{                                                                                                      \
+		score_keys(plan, bundle, count, halves);                                                       \
+	}                                                                                                      \
+	static void add_values_##count##halves(const struct plan *plan, const struct bundle *bundle,           \
+					       int64_t first, struct span keys)                                \
+	{                                                                                                      \
+		add_values(plan, bundle, first, keys, count, halves);                                          \
 	}
+KERNELS(1, 0) KERNELS(2, 0) KERNELS(3, 0) KERNELS(1, 1) KERNELS(2, 1) KERNELS(3, 1)
+#define BY_KIND(name) {{name##_10, name##_20, name##_30}, {name##_11, name##_21, name##_31}}
+static __typeof__(score_keys_10) *const SCORE_KEYS[2][BUNDLE] = BY_KIND(score_keys);
+static __typeof__(add_values_10) *const ADD_VALUES[2][BUNDLE] = BY_KIND(add_values);
+
+static void attend(const struct plan *plan, const struct bundle *bundle)
+{
+	const bool halves = plan->attention->halves;
+	const struct span shared = bundle->shared;
+	SCORE_KEYS[halves][bundle->count - 1](plan, bundle);
+	for (int64_t i = 0; i < bundle->count; i++) {
+		struct span own = bundle->queries[i].chunk;
+		soften(plan, &bundle->queries[i], bundle->scores[i] + (own.first - bundle->whole.first));
+		if (own.first < shared.first)
+			ADD_VALUES[halves][0](plan, bundle, i, (struct span){own.first, shared.first});
+	}
+	ADD_VALUES[halves][bundle->count - 1](plan, bundle, 0, shared);
+	for (int64_t i = 0; i < bundle->count; i++)
+		if (shared.end < bundle->queries[i].chunk.end)
+			ADD_VALUES[halves][0](plan, bundle, i, (struct span){shared.end, bundle->queries[i].chunk.end});
 }
 
-/* Copies a key or a value to `to` in pieces of PANEL floats, `step` apart, padded with zeros. */
-static void widen(float *to, int64_t step, const struct heads *heads, int64_t group, int64_t token, bool halves)
+INLINE bool is_empty(struct span span) { return span.first >= span.end; }
+
+INLINE struct span overlap(struct span a, struct span b)
 {
-	const char *vector = vector_at(heads, group, token, halves);
-	int64_t size = heads->size;
-	for (int64_t at = 0; at < round_up(size, PANEL); at += LANES)
-		store(to + at / PANEL * step + at % PANEL, at < size ? load_part(vector, at, size, halves) : splat(0));
+	return (struct span){max_of(a.first, b.first), min_of(a.end, b.end)};
 }
 
-/* Attends with `count` tokens from `token` of the tile, whose spans together are `whole`. */
-static void attend_together(const struct plan *plan, const struct tile *tile, int64_t token, int64_t count,
-			    int64_t group, const struct span *spans, struct span whole)
+/* Returns the bundle that starts with the first of these queries. */
+static struct bundle bundle_from(struct query *queries, int64_t most)
 {
-	const struct attention *a = plan->attention;
-	int64_t size = a->keys.size, first = token * plan->heads, rows = count * plan->heads;
-	for (int64_t start = whole.first; start < whole.end; start += CHUNK) {
-		int64_t keys = min_of(CHUNK, whole.end - start);
-		for (int64_t done = 0; done < keys; done += PANEL) {
-			int64_t columns = min_of(PANEL, keys - done);
-			for (int64_t i = 0; i < columns; i++)
-				widen(tile->rows + i * plan->size, PANEL, &a->keys, group, start + done + i, a->halves);
-			pack_panel(tile->panels + done * size, tile->rows, size, 1, columns, plan->size);
-		}
-		multiply((struct factors){.a = tile->queries + first * plan->size, .a_step = plan->size,
-					  .b = tile->panels, .panel_step = size * PANEL,
-					  .rows = rows, .depth = size, .columns = keys},
-			 tile->scores + first * CHUNK, CHUNK);
-		for (int64_t query = first; query < first + rows; query++) {
-			struct span own = spans[query / plan->heads];
-			soften(plan, tile, query, (struct span){own.first - start, own.end - start}, keys);
-		}
-		for (int64_t key = 0; key < keys; key++)
-			widen(tile->panels + key * PANEL, keys * PANEL, &a->values, group, start + key, a->halves);
-		multiply((struct factors){.a = tile->scores + first * CHUNK, .a_step = CHUNK,
-					  .b = tile->panels, .panel_step = keys * PANEL,
-					  .rows = rows, .depth = keys, .columns = plan->width},
-			 tile->mixed, plan->width);
-		float *results = tile->results + first * plan->width;
-		for (int64_t i = 0; i < rows * plan->width; i += LANES)
-			store(results + i, load(results + i) + load(tile->mixed + i));
+	struct bundle bundle = {.queries = queries, .count = 1, .whole = queries->chunk, .shared = queries->chunk};
+	for (; bundle.count < min_of(most, BUNDLE); bundle.count++) {
+		const struct query *next = &queries[bundle.count];
+		int64_t lag = next->chunk.first - bundle.whole.first;
+		if (next->group != queries->group || lag < 0 || lag > SPREAD ||
+		    is_empty(overlap(bundle.shared, next->chunk)))
+			break;
+		bundle.shared = overlap(bundle.shared, next->chunk);
+		bundle.whole.end = max_of(bundle.whole.end, next->chunk.end);
 	}
+	return bundle;
+}
+
+/* Gives each query its next chunk, which then stays in the cache for its neighbours. Returns whether any had one. */
+static bool attend_to_next_chunks(const struct plan *plan, struct query *queries, int64_t count)
+{
+	float scores[BUNDLE][SCORES];
+	for (struct query *query = queries; query < queries + count; query++) {
+		query->chunk = (struct span){query->left.first, min_of(query->left.first + CHUNK, query->left.end)};
+		query->left.first = query->chunk.end;
+	}
+	const struct query *last = NULL;
+	for (int64_t done = 0; done < count;) {
+		struct bundle bundle = bundle_from(queries + done, count - done);
+		done += bundle.count;
+		if (is_empty(bundle.whole))
+			continue;
+		bundle.fetches = !last || last->group != bundle.queries->group || is_empty(overlap(last->chunk, bundle.whole));
+		bundle.scores = scores;
+		attend(plan, &bundle);
+		last = bundle.queries;
+	}
+	return last;
 }
 
 /* Reads a span once, since a hostile shader can have another worker change it. */
@@ -218,72 +265,58 @@ static struct span span_of(const struct attention *a, int64_t token)
 	return (struct span){first, min_of(max_of(given[a->end_step], first), a->length)};
 }
 
-static void attend(const struct plan *plan, const struct tile *tile, int64_t tokens, int64_t group,
-		   const struct span *spans)
+/* Starts query `number`, with the given places for its scaled copy and its result. */
+static struct query start_query(const struct plan *plan, int64_t number, float *scaled, float *result)
 {
-	for (int64_t token = 0, count; token < tokens; token += count) {
-		struct span whole = spans[token];
-		for (count = 1; token + count < tokens; count++) {
-			struct span next = spans[token + count];
-			if (max_of(next.first, whole.first) >= min_of(next.end, whole.end))
-				break;
-			whole = (struct span){min_of(next.first, whole.first), max_of(next.end, whole.end)};
-		}
-		if (count > FEW_TOKENS) {
-			attend_together(plan, tile, token, count, group, spans, whole);
-			continue;
-		}
-		for (int64_t query = token * plan->heads; query < (token + count) * plan->heads; query++)
-			if (plan->attention->halves)
-				attend_alone(plan, tile, query, group, spans[query / plan->heads], true);
-			else
-				attend_alone(plan, tile, query, group, spans[query / plan->heads], false);
-	}
+	const struct attention *a = plan->attention;
+	int64_t token = number / plan->members % plan->tokens, group = number / plan->members / plan->tokens;
+	int64_t head = group * plan->members + number % plan->members;
+	const char *given = vector_at(&a->queries, head, token, false);
+	for (int64_t at = 0; at < plan->size; at += LANES)
+		store(scaled + at, a->scale * load_part(given, at, a->queries.size, false));
+	memset(result, 0, plan->width * sizeof *result);
+	struct span span = span_of(a, token);
+	return (struct query){.group = group, .row = token * a->queries.heads + head, .left = span, .scaled = scaled,
+			      .result = result, .peak = -__FLT_MAX__, .sees_keys = !is_empty(span)};
 }
 
 static void attention_task(const void *argument, int64_t task, struct worker *worker)
 {
 	const struct plan *plan = argument;
-	const struct attention *a = plan->attention;
-	int64_t tiles = ceil_div(plan->all_tokens, plan->tokens), head = task / tiles * plan->heads;
-	int64_t first = task % tiles * plan->tokens, tokens = min_of(plan->tokens, plan->all_tokens - first);
-	struct tile tile;
-	struct span spans[TILE];
-	lay_out(plan, worker->scratch, &tile);
-	memset(tile.results, 0, tokens * plan->heads * plan->width * sizeof(float));
-	for (int64_t token = 0, query = 0; token < tokens; token++) {
-		spans[token] = span_of(a, first + token);
-		for (int64_t i = 0; i < plan->heads; i++, query++) {
-			const char *given = vector_at(&a->queries, head + i, first + token, false);
-			for (int64_t at = 0; at < a->queries.size; at += LANES)
-				store(tile.queries + query * plan->size + at,
-				      a->scale * load_part(given, at, a->queries.size, false));
-			tile.peaks[query] = -__FLT_MAX__, tile.totals[query] = 0;
-		}
-	}
-	attend(plan, &tile, tokens, head / (a->queries.heads / a->keys.heads), spans);
-	for (int64_t token = 0; token < tokens; token++) {
-		float *results = tile.results + token * plan->heads * plan->width;
-		for (int64_t i = 0; i < plan->heads && spans[token].first < spans[token].end; i++)
-			for (int64_t at = i * plan->width; at < (i + 1) * plan->width; at += LANES)
-				store(results + at, load(results + at) / tile.totals[token * plan->heads + i]);
-		int64_t row = (first + token) * a->queries.heads + head;
-		run_epilogue(plan->epilogue, worker,
-			     (struct block){results, plan->width, row, plan->heads, 0, a->values.size});
+	int64_t first = task * plan->each, count = min_of(plan->each, plan->epilogue->rows - first);
+	float *scaled = worker->scratch, *results = scaled + count * plan->size;
+	struct query queries[MAX_QUERIES];
+	for (int64_t i = 0; i < count; i++)
+		queries[i] = start_query(plan, first + i, scaled + i * plan->size, results + i * plan->width);
+	while (attend_to_next_chunks(plan, queries, count))
+		continue;
+	for (const struct query *query = queries; query < queries + count; query++)
+		for (int64_t at = 0; query->sees_keys && at < plan->width; at += LANES)
+			store(query->result + at, load(query->result + at) / query->total);
+	for (int64_t i = 0, rows; i < count; i += rows) {
+		for (rows = 1; i + rows < count && queries[i + rows].row == queries[i].row + rows;)
+			rows++;
+		struct block block = {queries[i].result, plan->width, queries[i].row, rows, 0, plan->epilogue->columns};
+		run_epilogue(plan->epilogue, worker, block);
 	}
 }
 
 bool run_attention(struct engine *engine, const struct job *job)
 {
 	const struct attention *a = job->main_op;
-	struct plan plan = {a, &job->epilogue, .all_tokens = job->epilogue.rows / a->queries.heads,
-			    .size = round_up(a->keys.size, PANEL), .width = round_up(a->values.size, PANEL)};
-	/* A few tokens give too few tasks unless each head is one. */
-	plan.heads = plan.all_tokens <= FEW_TOKENS ? 1 : a->queries.heads / a->keys.heads;
-	plan.tokens = ceil_div(plan.all_tokens, ceil_div(plan.all_tokens, ceil_div(TILE, plan.heads)));
-	struct span last = span_of(a, plan.all_tokens - 1);
-	double cycles = (double)job->epilogue.rows * (last.end - last.first) * (plan.size + plan.width) * 2 / LANES;
-	struct tile tile;
-	int64_t tasks = ceil_div(plan.all_tokens, plan.tokens) * (a->queries.heads / plan.heads);
-	return run_tasks(engine, workers_for(engine, cycles), attention_task, &plan, tasks, lay_out(&plan, NULL, &tile));
+	const int64_t queries = job->epilogue.rows;
+	struct plan plan = {a, &job->epilogue, queries / a->queries.heads, a->queries.heads / a->keys.heads,
+			    .size = round_up(a->keys.size, LANES), .width = round_up(a->values.size, LANES)};
+	double keys = 0;
+	for (int64_t token = 0; token < plan.tokens; token++) {
+		struct span span = span_of(a, token);
+		keys += span.end - span.first;
+	}
+	int64_t workers = workers_for(engine, keys * a->queries.heads * (plan.size + plan.width) * 2 / LANES);
+	/* A token's group is split between tasks only if there are too few to keep the workers equally busy. */
+	bool few = queries / plan.members < TASKS_EACH / 2 * workers;
+	plan.each = min_of(MAX_QUERIES, few ? ceil_div(queries, workers)
+					    : round_up(ceil_div(queries, workers * TASKS_EACH), plan.members));
+	return run_tasks(engine, workers, attention_task, &plan, ceil_div(queries, plan.each),
+			 plan.each * (plan.size + plan.width));
 }

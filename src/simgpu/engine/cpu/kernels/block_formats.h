@@ -29,12 +29,14 @@ static const struct {
 /* What the blocks of one run share. */
 struct run {
 	vec factors[2], zero;
+	bool has_zeros; /* of its own, in place of its format's */
 };
 
 /* One group of LANES rows. Each half of it has a scale, though only Q6K's differ. */
 struct group {
 	uvec codes[QUADS];
 	vec scales[2], zero, minimum;
+	bool has_zeros;
 };
 
 INLINE bool has_minimums(const enum format format) { return format == Q4K || format == Q5K; }
@@ -48,7 +50,8 @@ INLINE struct run run_at(const struct blocks *matrix, int64_t number, int lane, 
 		run.factors[i] = matrix->half_scales ? load_halves((const half *)matrix->scales + at)
 						     : load((const float *)matrix->scales + at);
 	}
-	if (LAYOUTS[format].groups == 1 && matrix->zeros)
+	run.has_zeros = LAYOUTS[format].groups == 1 && matrix->zeros;
+	if (run.has_zeros)
 		run.zero = __builtin_convertvector(load_bytes(matrix->zeros + number * PANEL + lane), vec);
 	return run;
 }
@@ -70,7 +73,7 @@ INLINE vec multiplier(const uint8_t *block, int j, const int minimum)
 /* Reads group j of a block. `block` points at the first of the LANES rows, in the block's first word. */
 INLINE struct group group_at(const uint8_t *block, int j, struct run run, const enum format format)
 {
-	struct group group = {.scales = {run.factors[0], run.factors[0]}, .zero = run.zero};
+	struct group group = {.scales = {run.factors[0], run.factors[0]}, .zero = run.zero, .has_zeros = run.has_zeros};
 	UNROLLED for (int i = 0; i < QUADS; i++) {
 		uvec *codes = &group.codes[i];
 		if (format == Q2)

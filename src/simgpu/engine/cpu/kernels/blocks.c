@@ -18,6 +18,7 @@
 enum { VECTORS = PANEL / LANES, LINE = 64, STREAMS = 2, BYTES_AHEAD = 1024 };
 enum { MAX_ROWS = 128, MIN_ROWS = 32, CACHED_BYTES = 384 << 10, TASKS_EACH = 8, MAX_STRIP = 1024 };
 enum { STREAMED_AT_ONCE = 1 << 20 }; /* weights */
+enum { ROUNDED_AT_ONCE = 64 };       /* groups */
 
 #define LARGEST_INPUT 127.f /* These two are from `gpuspec.weight_blocks`. */
 #define LEAST_PEAK 1e-30f
@@ -42,9 +43,9 @@ struct rounded {
 	float step, sums[3];
 };
 
-INLINE void round_group(struct rounded *to, const float *from)
+/* Sets the step of a group, and returns the factor that turns its values into levels. */
+INLINE float measure_group(struct rounded *to, const float *from)
 {
-	const float shifter = 0x1.8p23f; /* A sum with this is rounded to a whole number, in its low bits. */
 	ivec largest = {0}; /* As integers, magnitudes keep their order, and a NaN is the largest. */
 	UNROLLED for (int i = 0; i < GROUP; i += LANES) {
 		ivec size = (ivec)magnitude(load(from + i));
@@ -56,7 +57,13 @@ INLINE void round_group(struct rounded *to, const float *from)
 	} peak = {0};
 	for (int lane = 0; lane < LANES; lane++)
 		peak.bits = largest[lane] > peak.bits ? largest[lane] : peak.bits;
-	float inverse = peak.value < LEAST_PEAK ? 0 : LARGEST_INPUT / peak.value;
+	to->step = peak.value / LARGEST_INPUT;
+	return peak.value < LEAST_PEAK ? 0 : LARGEST_INPUT / peak.value;
+}
+
+INLINE void round_group(struct rounded *to, const float *from, float inverse)
+{
+	const float shifter = 0x1.8p23f; /* A sum with this is rounded to a whole number, in its low bits. */
 	vec sums[2] = {0};
 	UNROLLED for (int i = 0; i < GROUP; i += LANES) {
 		vec scaled = load(from + i) * inverse;
@@ -65,23 +72,30 @@ INLINE void round_group(struct rounded *to, const float *from)
 		store_bytes((uint8_t *)to->levels + i, (ivec)shifted);
 		sums[i / (GROUP / 2)] += shifted - shifter;
 	}
-	to->step = peak.value / LARGEST_INPUT;
 	float first = sum_lanes(sums[0]), second = sum_lanes(sums[1]);
 	to->sums[0] = first * to->step, to->sums[1] = second * to->step, to->sums[2] = (first + second) * to->step;
 }
 
-/* Rounds rows of x into [groups][rows], with zeros past the depth. */
+/* Rounds rows of x into [groups][rows], with zeros past the depth. A group's steps wait for one another, so
+ * several groups take each step together. */
 static void round_rows(struct rounded *to, const struct block_product *p, const float *x, int64_t rows, int64_t groups)
 {
-	for (int64_t row = 0; row < rows; row++, x += p->x_row_step)
-		for (int64_t group = 0; group < groups; group++) {
-			const float *from = x + min_of(group * GROUP, p->matrix.depth);
-			int64_t left = p->matrix.depth - (from - x);
-			float padded[GROUP];
-			if (left < GROUP)
-				from = memcpy(memset(padded, 0, sizeof padded), from, left * sizeof *from);
-			round_group(to + group * rows + row, from);
+	const int64_t depth = p->matrix.depth, whole = depth / GROUP;
+	for (int64_t row = 0; row < rows; row++, x += p->x_row_step, to++) {
+		for (int64_t first = 0; first < whole; first += ROUNDED_AT_ONCE) {
+			int64_t end = min_of(first + ROUNDED_AT_ONCE, whole);
+			float inverses[ROUNDED_AT_ONCE];
+			for (int64_t group = first; group < end; group++)
+				inverses[group - first] = measure_group(to + group * rows, x + group * GROUP);
+			for (int64_t group = first; group < end; group++)
+				round_group(to + group * rows, x + group * GROUP, inverses[group - first]);
 		}
+		for (int64_t group = whole; group < groups; group++) {
+			float padded[GROUP] = {0};
+			memcpy(padded, x + whole * GROUP, group == whole ? depth % GROUP * sizeof *x : 0);
+			round_group(to + group * rows, padded, measure_group(to + group * rows, padded));
+		}
+	}
 }
 
 /* `count` panels, `step` apart, that are swept side by side. */
@@ -119,25 +133,80 @@ INLINE void fetch(uintptr_t address, const int size)
 		__builtin_prefetch((const void *)(address + line));
 }
 
-/* Returns `sum` plus the products of a group of weights with one of rounded inputs. */
-INLINE vec add_products(vec sum, const struct group *group, const struct rounded *input, const enum format format)
+INLINE int parts_of(const enum format format) { return format == Q6K ? 2 : 1; }
+
+/* Returns `sum` plus the products of a group of weights with one of rounded inputs, given the `dots` of each part's
+ * codes with its levels. */
+INLINE vec add_dots(vec sum, const ivec *dots, const struct group *group, const struct rounded *input,
+		    const enum format format)
 {
-	const int bits = LAYOUTS[format].bits, parts = format == Q6K ? 2 : 1, count = QUADS / parts;
+	const int bits = LAYOUTS[format].bits, parts = parts_of(format);
 	vec products = {0}, offsets = {0};
 	UNROLLED for (int part = 0; part < parts; part++) {
-		ivec sums = dot_quads(group->codes + part * count, input->levels + part * count, count, bits);
-		vec dots = from_integers(sums), scale = group->scales[part];
+		vec scale = group->scales[part], scaled = from_integers(dots[part]) * scale;
 		offsets = has_minimums(format) ? group->minimum : scale * (group->zero - (float)code_bias(bits));
-		products = part ? products + dots * scale : dots * scale;
-		sum -= offsets * input->sums[parts == 1 ? 2 : part];
+		products = part ? products + scaled : scaled;
+		if (!code_bias(bits) || group->has_zeros) /* Otherwise the bias is the zero. */
+			sum -= offsets * input->sums[parts == 1 ? 2 : part];
 	}
 	return sum + products * input->step;
 }
+
+INLINE vec add_products(vec sum, const struct group *group, const struct rounded *input, const enum format format)
+{
+	const int count = QUADS / parts_of(format);
+	ivec dots[2];
+	UNROLLED for (int part = 0; part < parts_of(format); part++)
+		dots[part] = dot_quads(group->codes + part * count, input->levels + part * count, count,
+				       LAYOUTS[format].bits);
+	return add_dots(sum, dots, group, input, format);
+}
+
+#ifdef QUADS_X86
+/* Stores the products of a few rounded rows, of `all_rows`, with a panel of Q8 in c. A group's codes and their
+ * magnitudes do not fit into the registers together, so here the rows' sums stay there instead. */
+INLINE void multiply_by_bytes(const struct blocks *matrix, int64_t panel, const struct rounded *inputs,
+			      int64_t all_rows, float *c, int64_t c_step, const int rows)
+{
+	const struct streams panels = {panel, 1, 0};
+	vec sums[VECTORS][BYTE_ROWS] = {0};
+	__asm__("" : : "r"(sums) : "memory"); /* These stay out of the registers. */
+	SWEEP(matrix, panels, Q8, {
+		const struct rounded *input = inputs + number * all_rows;
+		ivec dots[BYTE_ROWS];
+		dot_bytes_with_rows(dots, block + 4 * lane, WORD_BYTES, input->levels, sizeof *input, QUADS, rows);
+		UNROLLED for (int row = 0; row < rows; row++)
+			sums[lane / LANES][row] = add_dots(sums[lane / LANES][row], &dots[row], &group, &input[row], Q8);
+	})
+	for (int row = 0; row < rows; row++)
+		UNROLLED for (int i = 0; i < VECTORS; i++)
+			store(c + row * c_step + i * LANES, sums[i][row]);
+}
+
+#define BY_BYTES(rows)                                                                                         \
+	static void by_bytes_##rows(const struct blocks *matrix, int64_t panel, const struct rounded *inputs,  \
+				    int64_t all_rows, float *c, int64_t c_step)                                \
+	{                                                                                                      \
+		multiply_by_bytes(matrix, panel, inputs, all_rows, c, c_step, rows);                           \
+	}
+BY_BYTES(1) BY_BYTES(2) BY_BYTES(3) BY_BYTES(4) BY_BYTES(5) BY_BYTES(6) BY_BYTES(7) BY_BYTES(8)
+static __typeof__(by_bytes_1) *const MULTIPLY_BY_BYTES[BYTE_ROWS] = {
+	by_bytes_1, by_bytes_2, by_bytes_3, by_bytes_4, by_bytes_5, by_bytes_6, by_bytes_7, by_bytes_8,
+};
+#endif
 
 /* Stores the products of rounded rows with one panel in c. */
 INLINE void multiply_rows(const struct blocks *matrix, int64_t panel, const struct rounded *inputs, int64_t rows,
 			  float *c, int64_t c_step, const enum format format)
 {
+#ifdef QUADS_X86
+	if (format == Q8) {
+		for (int64_t row = 0; row < rows; row += BYTE_ROWS)
+			MULTIPLY_BY_BYTES[min_of(rows - row, BYTE_ROWS) - 1](matrix, panel, inputs + row, rows,
+									      c + row * c_step, c_step);
+		return;
+	}
+#endif
 	const struct streams panels = {panel, 1, 0};
 	vec sums[VECTORS][MAX_ROWS];
 	for (int i = 0; i < VECTORS; i++)

@@ -1,4 +1,5 @@
-/* The micro-kernel of recurrence.c: the dot products of TILE_UNITS rows of weights with up to TILE_ITEMS states.
+/* The micro-kernel of recurrence.c and attention.c: the dot products of TILE_UNITS rows of weights, or keys, with
+ * up to TILE_ITEMS states, or queries.
  *
  * The weights are not packed, and may be in half precision. A copy is compiled for each number of states. All
  * add in the same order, so a result does not depend on the tile that it falls in. */
@@ -52,7 +53,7 @@ INLINE vec load_row(const void *row, int64_t at, int64_t count, const bool halve
 	return halves ? load_halves((const half *)row + at) : load((const float *)row + at);
 }
 
-INLINE void dot_tile(const struct tile *t, const int items, const bool halves)
+INLINE void dot_tile(const struct tile *t, const int items, const bool halves, const bool fetches)
 {
 	vec sums[TILE_ITEMS][TILE_UNITS] = {0}, states[TILE_ITEMS];
 	const int64_t depth = t->depth, whole = depth & -LANES, size = halves ? sizeof(half) : sizeof(float);
@@ -72,7 +73,7 @@ INLINE void dot_tile(const struct tile *t, const int items, const bool halves)
 		}
 	}
 	for (int64_t k = 0; k < whole; k += LANES) {
-		UNROLLED for (int line = 0; line < fetched; line += LINE)
+		UNROLLED for (int line = 0; fetches && line < fetched; line += LINE)
 			__builtin_prefetch((const void *)(t->prefetch + k * (fetched / LANES) + line));
 		UNROLLED for (int i = 0; i < items; i++)
 			states[i] = load(t->states + i * t->state_step + k);
@@ -87,9 +88,3 @@ INLINE void dot_tile(const struct tile *t, const int items, const bool halves)
 		memcpy(t->sums + i * t->sum_step, &totals, sizeof totals);
 	}
 }
-
-typedef void tile_function(const struct tile *);
-#define TILE(items, halves) \
-	static void dot_##items##_##halves(const struct tile *tile) { dot_tile(tile, items, halves); }
-TILE(1, 0) TILE(2, 0) TILE(3, 0) TILE(1, 1) TILE(2, 1) TILE(3, 1)
-static tile_function *const dot_tiles[2][TILE_ITEMS] = {{dot_1_0, dot_2_0, dot_3_0}, {dot_1_1, dot_2_1, dot_3_1}};

@@ -127,7 +127,7 @@ struct packing {
 struct product {
 	const void *a, *b;
 	int64_t a_type, b_type, packed, height, depth, a_row_step, a_depth_step, b_depth_step, b_column_step;
-	int64_t axes, sizes[MAX_AXES], a_steps[MAX_AXES], b_steps[MAX_AXES];
+	int64_t axes, sizes[MAX_AXES], a_steps[MAX_AXES], b_steps[MAX_AXES], always_thin;
 };
 
 /* The main op of reduction.c. `data` gives each result's first element. From there, the result combines

@@ -6,11 +6,14 @@
  *   - If b is a weight that was packed ahead, multiply.c reads its panels where they are.
  *   - Otherwise the task packs STRIP columns of b at a time into scratch, and multiplies by those.
  *   - A thin product, of at most THIN rows, would not repay the packing. It reads b where it is: as dot
- *     products if b's columns are dense, or as a weighted sum of b's rows if those are. */
+ *     products if b's columns are dense, or as a weighted sum of b's rows if those are.
+ *
+ * The first two add in one order, and the third in another. So a product whose rows must not depend on their
+ * number is `always_thin`. */
 #include "kernels.h"
 
 enum { THIN = 4, MAX_ROWS = 96, MIN_ROWS = 12, CACHED_FLOATS = 64 << 10, THIN_COLUMNS = 2048, STREAMS = 8 };
-enum { LINES_AHEAD = 2 * STREAMS, BYTES_AHEAD = 1024, DOT_COLUMNS = 256, DOT_STREAMS = 4 };
+enum { LINES_AHEAD = 2 * STREAMS, BYTES_AHEAD = 1024, DOT_COLUMNS = 256, DOT_STREAMS = 4, DOT_ROWS = 3 };
 
 struct plan {
 	const struct product *product;
@@ -107,23 +110,29 @@ static __attribute__((noinline)) vec load_end(const void *from, int64_t type, in
 }
 
 /* With few rows, all the time goes into reading `b`. The next two functions read it once, where it is, in
- * `count` streams. This one stores the dot products of a row of `a` with `count` dense columns of `b`. */
-INLINE void dot_columns(const float *a, struct lines b, int64_t depth, float *c, int64_t c_step, const int count)
+ * `count` streams. This one stores the dot products of some rows of `f.a` with `count` dense columns of `b`. Each
+ * adds in the same order for any number of rows. */
+INLINE void dot_columns(struct factors f, struct lines b, float *c, int64_t width, int64_t c_step, const int rows,
+			const int count)
 {
-	vec sums[DOT_STREAMS] = {0};
+	vec sums[DOT_ROWS][DOT_STREAMS] = {0};
 	int64_t k = 0;
-	for (; k + LANES <= depth; k += LANES) {
+	for (; k + LANES <= f.depth; k += LANES) {
 		if (b.ahead && k * float_size(b.type) % LINE_BYTES == 0)
 			prefetch_lines(b, k, count);
-		UNROLLED for (int j = 0; j < count; j++)
-			sums[j] += load(a + k) * load_as(place_in(b, j, k), b.type);
+		UNROLLED for (int j = 0; j < count; j++) {
+			vec line = load_as(place_in(b, j, k), b.type);
+			UNROLLED for (int i = 0; i < rows; i++)
+				sums[i][j] += load(f.a + i * f.a_step + k) * line;
+		}
 	}
-	UNROLLED for (int j = 0; j < count; j++)
-		c[j * c_step] = sum_lanes(sums[j]);
-	if (k < depth) {
-		vec end = load_end(a + k, WORD, depth - k);
+	UNROLLED for (int i = 0; i < rows; i++)
+		UNROLLED for (int j = 0; j < count; j++)
+			c[i * width + j * c_step] = sum_lanes(sums[i][j]);
+	for (int i = 0; k < f.depth && i < rows; i++) {
+		vec end = load_end(f.a + i * f.a_step + k, WORD, f.depth - k);
 		for (int j = 0; j < count; j++)
-			c[j * c_step] += sum_lanes(end * load_end(place_in(b, j, k), b.type, depth - k));
+			c[i * width + j * c_step] += sum_lanes(end * load_end(place_in(b, j, k), b.type, f.depth - k));
 	}
 }
 
@@ -143,19 +152,23 @@ INLINE void add_rows(const float *a, struct lines b, int64_t columns, float *c, 
 		store(c + i, load(c + i) + a[k] * load_end(place_in(b, k, i), b.type, columns - i));
 }
 
+INLINE struct factors from_row(struct factors f, int64_t row) { return f.a += row * f.a_step, f; }
+
 /* Each stream takes a run of neighbouring columns, which usually adjoin, so that it reads on without a break. */
 INLINE void multiply_by_columns(struct factors f, int64_t step, float *c, int64_t width, const int type)
 {
 	int64_t run = f.columns / DOT_STREAMS;
 	for (int64_t i = 0; i < run; i++) {
 		struct lines b = {float_at(panels_of(&f), type, i * step), run * step, type, BYTES_AHEAD};
-		for (int64_t row = 0; row < f.rows; row++, b.ahead = 0)
-			dot_columns(f.a + row * f.a_step, b, f.depth, c + row * width + i, run, DOT_STREAMS);
+		for (int64_t row = 0; row < f.rows; row += DOT_ROWS, b.ahead = 0)
+			UNROLLED for (int rows = 1; rows <= DOT_ROWS; rows++)
+				if (rows == min_of(f.rows - row, DOT_ROWS))
+					dot_columns(from_row(f, row), b, c + row * width + i, width, run, rows, DOT_STREAMS);
 	}
 	for (int64_t i = run * DOT_STREAMS; i < f.columns; i++) {
 		struct lines b = {float_at(panels_of(&f), type, i * step), 0, type, 0};
 		for (int64_t row = 0; row < f.rows; row++)
-			dot_columns(f.a + row * f.a_step, b, f.depth, c + row * width + i, 0, 1);
+			dot_columns(from_row(f, row), b, c + row * width + i, 0, 0, 1, 1);
 	}
 }
 
@@ -204,12 +217,12 @@ bool run_product(struct engine *engine, const struct job *job)
 	int64_t matrices = job->epilogue.rows / p->height, columns = job->epilogue.columns;
 	struct plan plan = {p, &job->epilogue, {0}};
 	struct tiling *t = &plan.tiling;
-	bool thin = !p->packed && p->height <= THIN && (p->b_depth_step == 1 || p->b_column_step == 1);
+	bool thin = !p->packed && (p->height <= THIN || p->always_thin) && (p->b_depth_step == 1 || p->b_column_step == 1);
 	if (thin) {
-		t->workers = workers_for(engine, (double)matrices * p->depth * columns / 2);
+		t->workers = workers_for(engine, (double)matrices * ceil_div(p->height, THIN) * p->depth * columns / 2);
 		int64_t cuts = round_up(ceil_div(columns, p->b_depth_step == 1 ? DOT_COLUMNS : THIN_COLUMNS),
 					ceil_div(t->workers, matrices));
-		t->rows = p->height, t->row_blocks = 1;
+		t->rows = min_of(p->height, MIN_ROWS), t->row_blocks = ceil_div(p->height, t->rows);
 		t->columns = round_up(ceil_div(columns, cuts), PANEL), t->column_blocks = ceil_div(columns, t->columns);
 	} else {
 		int64_t max_rows =

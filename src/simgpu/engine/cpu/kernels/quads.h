@@ -135,3 +135,31 @@ INLINE ivec dot_quads(const uvec *codes, const signed_quad *inputs, const int co
 #endif
 	return sums;
 }
+
+#ifdef QUADS_X86
+enum { BYTE_ROWS = 8, STAGED_ROWS = 2 };
+
+/* Stores what `dot_quads` gives for codes of 8 bits, for each of up to BYTE_ROWS rows of inputs. Both steps are in
+ * bytes. Several rows take each instruction together, and the empty statements keep the compiler to that order. */
+INLINE void dot_bytes_with_rows(ivec *sums, const uint8_t *codes, const int code_step, const signed_quad *inputs,
+				const int row_step, const int count, const int rows)
+{
+#define STAGE(result, value)                                                              \
+	UNROLLED for (int row = first; row < min_of(first + STAGED_ROWS, rows); row++) {  \
+		result[row] = (ivec)(value);                                              \
+		__asm__ volatile("" : "+v"(result[row]));                                 \
+	}
+	UNROLLED for (int i = 0; i < count; i++) {
+		__asm__ volatile("" ::: "memory"); /* Otherwise inputs are kept for the next vector, and spill. */
+		x86_vec code = (x86_vec)(load_quads(codes + i * code_step) ^ 0x80808080);
+		x86_vec size = QUADS_X86(abs_epi8)(code);
+		ivec terms[BYTE_ROWS];
+		UNROLLED for (int first = 0; first < rows; first += STAGED_ROWS) {
+			STAGE(terms, times_signs(QUADS_X86(set1_epi32)(inputs[row * row_step / 4 + i]), code))
+			STAGE(terms, QUADS_X86(maddubs_epi16)(size, (x86_vec)terms[row]))
+			STAGE(terms, QUADS_X86(madd_epi16)((x86_vec)terms[row], QUADS_X86(set1_epi16)(1)))
+			STAGE(sums, i ? sums[row] + terms[row] : terms[row])
+		}
+	}
+}
+#endif

@@ -39,6 +39,12 @@ struct recurrence {
 enum { BLOCK_UNITS = 256, BLOCK_ITEMS = 24, MAX_GATES = 4 };
 enum { LONG_STEP = 10 }; /* A step of this many times the work that is worth a thread hides the meeting after it. */
 
+typedef void tile_function(const struct tile *);
+#define TILE(items, halves) \
+	static void dot_##items##_##halves(const struct tile *tile) { dot_tile(tile, items, halves, true); }
+TILE(1, 0) TILE(2, 0) TILE(3, 0) TILE(1, 1) TILE(2, 1) TILE(3, 1)
+static tile_function *const dot_tiles[2][TILE_ITEMS] = {{dot_1_0, dot_2_0, dot_3_0}, {dot_1_1, dot_2_1, dot_3_1}};
+
 /* The planes of the state, each [directions][batch][width]. Steps take turns to read one HIDDEN plane and to
  * write the other. MEMORY is an LSTM's cell state, or a GRU's update gate. FACTOR is what the weights multiply
  * in place of the hidden state: that state once it is quantised, or once a GRU has reset it. */

@@ -5,7 +5,7 @@
 #include "functions.h"
 #include "kernels.h"
 
-enum { TEMPERATURE, TOP_K, TOP_P, MIN_P, SETTINGS, SUMMED_AT_ONCE = 1024 };
+enum { TEMPERATURE, TOP_K, TOP_P, MIN_P, SETTINGS, SUMMED_AT_ONCE = 1024, CHAINS = 4, PIECE = 64 };
 
 /* Each pair of steps is between rows, and within one. */
 struct sample {
@@ -35,20 +35,23 @@ static float ranked(uint32_t rank)
 }
 
 /* Returns how many of the values are not below the threshold, or with `weighs` their sum. */
-static double reaching(const float *values, int64_t count, float threshold, bool weighs)
+INLINE double reaching(const float *values, int64_t count, float threshold, const bool weighs)
 {
 	double total = 0;
 	for (int64_t start = 0; start < count; start += SUMMED_AT_ONCE) {
-		vec sums = {0};
-		for (int64_t i = start; i < min_of(start + SUMMED_AT_ONCE, count); i += LANES)
-			sums += blend(load(values + i) >= threshold, weighs ? load(values + i) : splat(1), splat(0));
-		total += sum_lanes(sums);
+		vec sums[CHAINS] = {0};
+		for (int64_t i = start; i < min_of(start + SUMMED_AT_ONCE, count); i += CHAINS * LANES)
+			UNROLLED for (int j = 0; j < CHAINS; j++) {
+				vec value = load(values + i + j * LANES);
+				sums[j] += (vec)((value >= threshold) & (ivec)(weighs ? value : splat(1)));
+			}
+		total += sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
 	}
 	return total;
 }
 
 /* Returns the highest threshold for which `reaching` gives at least `wanted`, or a NaN if there is none. */
-static float threshold_for(const float *values, int64_t count, double wanted, bool weighs)
+INLINE float threshold_for(const float *values, int64_t count, double wanted, const bool weighs)
 {
 	uint32_t rank = 0;
 	for (uint32_t bit = 1u << 31; bit; bit >>= 1)
@@ -62,7 +65,34 @@ static void drop_below(float *odds, const float *values, int64_t count, float th
 		store(odds + i, blend(load(values + i) < threshold, splat(0), load(odds + i)));
 }
 
-/* `logits` are padded with minus infinity to `count`, a whole number of vectors, and `odds` is as long. */
+/* Returns the sum of one piece of the odds. */
+INLINE double sum_of_piece(const float *odds)
+{
+	double sums[CHAINS] = {0};
+	for (int i = 0; i < PIECE; i += CHAINS)
+		UNROLLED for (int j = 0; j < CHAINS; j++)
+			sums[j] += odds[i + j];
+	return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+/* Returns the token at which the running sum of the odds passes this fraction of their total. It finds the piece
+ * first. The piece's own sums may round otherwise, but cannot lead to a token that has no odds. */
+static int64_t token_at(const float *odds, int64_t count, double fraction)
+{
+	double total = 0, passed = 0, before = 0;
+	for (int64_t i = 0; i < count; i += PIECE)
+		total += sum_of_piece(odds + i);
+	int64_t first = 0;
+	for (int64_t i = 0; i < count; passed += sum_of_piece(odds + i), i += PIECE)
+		if (passed <= fraction * total)
+			first = i, before = passed;
+	int64_t chosen = first;
+	for (int64_t i = first; i < first + PIECE; before += odds[i++])
+		chosen = odds[i] > 0 && before <= fraction * total ? i : chosen;
+	return chosen;
+}
+
+/* `logits` are padded with minus infinity to `count`, a whole number of pieces, and `odds` is as long. */
 static int64_t choose(const float *logits, float *odds, int64_t count, const float *settings, double draw)
 {
 	vec peaks = splat(-INFINITY);
@@ -88,18 +118,13 @@ static int64_t choose(const float *logits, float *odds, int64_t count, const flo
 		drop_below(odds, odds, count, threshold_for(odds, count, wanted, true));
 	}
 	drop_below(odds, odds, count, settings[MIN_P] > 1 ? 1 : settings[MIN_P]);
-	double total = 0, passed = 0;
-	for (int64_t i = 0; i < count; i++)
-		total += odds[i];
-	for (int64_t i = 0; i < count; i++)
-		chosen += (passed += odds[i]) <= draw * total;
-	return chosen;
+	return token_at(odds, count, draw);
 }
 
 static void sample_task(const void *argument, int64_t row, struct worker *worker)
 {
 	const struct sample *s = argument;
-	int64_t count = round_up(s->words, LANES);
+	int64_t count = round_up(s->words, PIECE);
 	float *logits = worker->scratch, settings[SETTINGS];
 	copy_floats(logits, s->logits + row * s->logit_steps[0], s->logit_steps[1], s->words);
 	for (int64_t i = s->words; i < count; i++)
@@ -117,5 +142,5 @@ bool run_sample(struct engine *engine, const struct job *job)
 {
 	const struct sample *s = job->main_op;
 	return run_tasks(engine, workers_for(engine, (double)s->rows * s->words), sample_task, s, s->rows,
-			 2 * round_up(s->words, LANES));
+			 2 * round_up(s->words, PIECE));
 }
