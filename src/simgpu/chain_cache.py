@@ -15,6 +15,7 @@ from functools import partial
 
 from gpuspec import jobs
 from gpuspec.faults import ExceptionCode
+from gpuspec.shaders import Shader
 from simgpu.engine import Kernel
 from simgpu.memory import PhysicalMemory
 from simgpu.shader_cores import ShaderCores
@@ -35,6 +36,7 @@ class ChainTrace:
         self.repeatable = True  # whether running the same kernels again would do all that the chain does
         self.fetched: list[tuple[int, bytes]] = []  # descriptors and code, with their physical addresses
         self.kernels: list[Kernel] = []
+        self.shaders: dict[bytes, Shader] = {}  # by their code, which a network's layers often share
         self.read: set[Extent] = set()
         self.written: set[Extent] = set()
         self.outcomes: list[Extent] = []  # where each job's status is written back

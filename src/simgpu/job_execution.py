@@ -147,10 +147,13 @@ def _fetch_shader(dispatch: Dispatch, state: int) -> Shader:
     code, size = jobs.SHADER_STATE.unpack(_fetch(dispatch, state, jobs.SHADER_STATE.size))
     if size > shaders.MAX_SIZE:
         raise Fault(ExceptionCode.BAD_ENCODING, code)
-    try:
-        return shaders.decode(_fetch(dispatch, code, size, AccessType.EXECUTE))
-    except ValueError:
-        raise Fault(ExceptionCode.BAD_ENCODING, code) from None
+    encoded, known = _fetch(dispatch, code, size, AccessType.EXECUTE), dispatch.trace.shaders
+    if encoded not in known:
+        try:
+            known[encoded] = shaders.decode(encoded)
+        except ValueError:
+            raise Fault(ExceptionCode.BAD_ENCODING, code) from None
+    return known[encoded]
 
 
 def _fetch_buffer_table(dispatch: Dispatch, table: int) -> list[tuple[int, int]]:

@@ -42,6 +42,7 @@ from simgpu.engine.cpu.wide_program import WideProgram, translate_wide
 MAIN_OP_ONLY = (Instruction("head", "float32"),)  # the epilogue that just stores the main op's result
 
 _MIN_COLUMNS = 8  # fewer columns leave most of a vector idle
+_CACHED_ELEMENTS = 4096  # so few that the order in which they are visited does not matter
 
 
 class JobPlan(NamedTuple):
@@ -178,4 +179,8 @@ def _split_rows_and_columns(
         return [], None
     long_enough = [number for number, axis in enumerate(axes) if exceeds(axis.size, _MIN_COLUMNS - 1)]
     column = axes.pop(long_enough[-1] if long_enough else -1)
+    # The epilogue takes several rows at a time only along their last axis, so that should not be the shorter.
+    inner = [axis.size for axis in (*axes[-2:], column)]
+    if len(inner) == 3 and not varies(*inner) and inner[0] > inner[1] and math.prod(inner) <= _CACHED_ELEMENTS:
+        axes[-2:] = axes[-1], axes[-2]
     return axes, column

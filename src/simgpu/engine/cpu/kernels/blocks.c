@@ -15,7 +15,7 @@
 #include "block_formats.h"
 #include "functions.h"
 
-enum { VECTORS = PANEL / LANES, LINE = 64, STREAMS = 2, BYTES_AHEAD = 1024 };
+enum { VECTORS = PANEL / LANES, LINE = 64, STREAMS = 2, BYTES_AHEAD = 2560 };
 enum { MAX_ROWS = 128, MIN_ROWS = 32, CACHED_BYTES = 384 << 10, TASKS_EACH = 8, MAX_STRIP = 1024 };
 enum { STREAMED_AT_ONCE = 1 << 20 }; /* weights */
 enum { ROUNDED_AT_ONCE = 64 };       /* groups */
@@ -169,18 +169,20 @@ INLINE void multiply_by_bytes(const struct blocks *matrix, int64_t panel, const 
 			      int64_t all_rows, float *c, int64_t c_step, const int rows)
 {
 	const struct streams panels = {panel, 1, 0};
-	vec sums[VECTORS][BYTE_ROWS] = {0};
+	vec sums[BYTE_ROWS][VECTORS];
+	UNROLLED for (int i = 0; i < rows * VECTORS; i++)
+		sums[i / VECTORS][i % VECTORS] = splat(0);
 	__asm__("" : : "r"(sums) : "memory"); /* These stay out of the registers. */
 	SWEEP(matrix, panels, Q8, {
 		const struct rounded *input = inputs + number * all_rows;
 		ivec dots[BYTE_ROWS];
 		dot_bytes_with_rows(dots, block + 4 * lane, WORD_BYTES, input->levels, sizeof *input, QUADS, rows);
 		UNROLLED for (int row = 0; row < rows; row++)
-			sums[lane / LANES][row] = add_dots(sums[lane / LANES][row], &dots[row], &group, &input[row], Q8);
+			sums[row][lane / LANES] = add_dots(sums[row][lane / LANES], &dots[row], &group, &input[row], Q8);
 	})
 	for (int row = 0; row < rows; row++)
 		UNROLLED for (int i = 0; i < VECTORS; i++)
-			store(c + row * c_step + i * LANES, sums[i][row]);
+			store(c + row * c_step + i * LANES, sums[row][i]);
 }
 
 #define BY_BYTES(rows)                                                                                         \
