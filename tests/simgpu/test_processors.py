@@ -10,6 +10,7 @@ import pytest
 
 from grt.engine_build import instruction_set_flags
 from simgpu.engine.cpu import CpuEngine, JobBatch
+from support.independent_rows import assert_attention_is_independent, assert_rounded_rows_are_independent
 from support.processors import builds
 from support.random_shaders import LARGE, cases, check, prepared
 from support.random_shaders_c import IN_C, check_c
@@ -64,6 +65,8 @@ def assert_agrees_with_numpy(engine):
     for case in cases("operation"):
         if isinstance(prepared(engine, case)[0], JobBatch):
             check(engine, case)
+    assert_attention_is_independent(engine, 4, 44, "float16")
+    assert_rounded_rows_are_independent(engine)
 
 
 @pytest.mark.slow

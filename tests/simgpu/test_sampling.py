@@ -73,6 +73,15 @@ def test_ties_and_numbers_that_are_not_finite(engine, logits, temperature, allow
     assert set(drawn(engine, np.float32(logits), np.float32([temperature, 0, 0, 0]), draws)) == allowed
 
 
+@pytest.mark.parametrize("settings", [(1, 0, 0, 0), (2, 300, 0.9, 0), (0.7, 0, 0, 0.2)], ids=str)
+def test_a_long_vocabulary_with_gaps_gives_the_reference_engines_tokens(settings):
+    logits = np.random.default_rng(1).standard_normal(1500, np.float32)
+    logits[:70] = logits[500:900] = logits[-100:] = -np.inf
+    draws = np.stack([np.arange(200), np.zeros(200, np.int64)], 1)
+    found, wanted = (drawn(engine, logits, np.float32(settings), draws) for engine in ("cpu", "numpy"))
+    assert found.tolist() == wanted.tolist()
+
+
 def test_the_draws_are_those_of_splitmix64():
     """Its first output from the state 0 is 0xE220A8397B1DCDAF, and the state 0 itself gives 0."""
     step = 0x9E3779B97F4A7C15

@@ -15,7 +15,7 @@ from grt_models.language.settings import UnsupportedModel
 from grt_models.language.sources import Network
 from grt_models.onnx_writer import OnnxWriter
 
-MAX_SLOTS = 64
+MAX_SLOTS = 64  # Beyond this many draws, the cpu engine multiplies by tied embeddings in another order.
 
 _USUAL_SLOTS = 8
 _USUAL_CACHE_BYTES = 4 << 30  # Fewer slots are chosen if theirs would be larger.

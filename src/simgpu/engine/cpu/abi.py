@@ -197,7 +197,7 @@ class CProduct(CStructure):
         *int64_fields("a_type b_type"),
         *int64_fields("packed height depth a_row_step a_depth_step b_depth_step b_column_step axes"),
         *((name, ByAxis) for name in ("sizes", "a_steps", "b_steps")),
-        *int64_fields("always_thin"),
+        *int64_fields("by_table"),
     )
 
 

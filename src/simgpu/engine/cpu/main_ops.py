@@ -212,7 +212,6 @@ def _describe_product(
     stack = merge_axes(axes_of(shape[:-1], [(*stack_strides(a), a.strides[-2]), (*stack_strides(b), 0)]))
     has_row_axis = bool(stack) and stack[-1].steps[1] == 0
     rows = stack.pop() if has_row_axis else MergedAxis(1, (0, 0))
-    # As with tied embeddings. The rows may be several users', and none may depend on how many there are.
     by_table = varies(rows.size) and not stack and not varies(depth, columns) and b.strides[-2] == 1
     return abi.CProduct(
         a=a.address,
@@ -230,7 +229,7 @@ def _describe_product(
         sizes=tuple(axis.size for axis in stack),
         a_steps=tuple(axis.steps[0] for axis in stack),
         b_steps=tuple(axis.steps[1] for axis in stack),
-        always_thin=by_table,
+        by_table=by_table,
     )
 
 

@@ -181,6 +181,11 @@ def _split_rows_and_columns(
     column = axes.pop(long_enough[-1] if long_enough else -1)
     # The epilogue takes several rows at a time only along their last axis, so that should not be the shorter.
     inner = [axis.size for axis in (*axes[-2:], column)]
-    if len(inner) == 3 and not varies(*inner) and inner[0] > inner[1] and math.prod(inner) <= _CACHED_ELEMENTS:
+    if (
+        len(inner) == 3
+        and not varies(*inner)
+        and inner[0] > inner[1]
+        and math.prod(inner) <= _CACHED_ELEMENTS
+    ):
         axes[-2:] = axes[-1], axes[-2]
     return axes, column

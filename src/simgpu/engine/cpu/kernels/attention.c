@@ -249,7 +249,8 @@ static bool attend_to_next_chunks(const struct plan *plan, struct query *queries
 		done += bundle.count;
 		if (is_empty(bundle.whole))
 			continue;
-		bundle.fetches = !last || last->group != bundle.queries->group || is_empty(overlap(last->chunk, bundle.whole));
+		bundle.fetches =
+			!last || last->group != bundle.queries->group || is_empty(overlap(last->chunk, bundle.whole));
 		bundle.scores = scores;
 		attend(plan, &bundle);
 		last = bundle.queries;

@@ -152,14 +152,12 @@ INLINE vec add_dots(vec sum, const ivec *dots, const struct group *group, const 
 	return sum + products * input->step;
 }
 
-INLINE vec add_products(vec sum, const struct group *group, const struct rounded *input, const enum format format)
+INLINE void find_dots(ivec *dots, const struct group *group, const struct rounded *input, const enum format format)
 {
 	const int count = QUADS / parts_of(format);
-	ivec dots[2];
 	UNROLLED for (int part = 0; part < parts_of(format); part++)
 		dots[part] = dot_quads(group->codes + part * count, input->levels + part * count, count,
 				       LAYOUTS[format].bits);
-	return add_dots(sum, dots, group, input, format);
 }
 
 #ifdef QUADS_X86
@@ -177,8 +175,10 @@ INLINE void multiply_by_bytes(const struct blocks *matrix, int64_t panel, const 
 		const struct rounded *input = inputs + number * all_rows;
 		ivec dots[BYTE_ROWS];
 		dot_bytes_with_rows(dots, block + 4 * lane, WORD_BYTES, input->levels, sizeof *input, QUADS, rows);
-		UNROLLED for (int row = 0; row < rows; row++)
-			sums[row][lane / LANES] = add_dots(sums[row][lane / LANES], &dots[row], &group, &input[row], Q8);
+		UNROLLED for (int row = 0; row < rows; row++) {
+			vec *sum = &sums[row][lane / LANES];
+			*sum = add_dots(*sum, &dots[row], &group, &input[row], Q8);
+		}
 	})
 	for (int row = 0; row < rows; row++)
 		UNROLLED for (int i = 0; i < VECTORS; i++)
@@ -211,12 +211,17 @@ INLINE void multiply_rows(const struct blocks *matrix, int64_t panel, const stru
 #endif
 	const struct streams panels = {panel, 1, 0};
 	vec sums[VECTORS][MAX_ROWS];
+	ivec dots[2 * MAX_ROWS];
 	for (int i = 0; i < VECTORS; i++)
 		memset(sums[i], 0, rows * sizeof(vec));
 	SWEEP(matrix, panels, format, {
 		const struct rounded *input = inputs + number * rows;
-		for (vec *sum = sums[lane / LANES], *end = sum + rows; sum < end; sum++, input++)
-			*sum = add_products(*sum, &group, input, format);
+		vec *sum = sums[lane / LANES];
+		/* In one loop, so many instructions would wait for others that the processor would stall. */
+		for (int64_t row = 0; row < rows; row++)
+			find_dots(dots + row * parts_of(format), &group, &input[row], format);
+		for (int64_t row = 0; row < rows; row++)
+			sum[row] = add_dots(sum[row], dots + row * parts_of(format), &group, &input[row], format);
 	})
 	for (int64_t row = 0; row < rows; row++)
 		UNROLLED for (int i = 0; i < VECTORS; i++)
@@ -230,7 +235,10 @@ INLINE void multiply_row(const struct blocks *matrix, struct streams panels, con
 	if (rounded) {
 		SWEEP(matrix, panels, format, {
 			float *sum = c + stream * panels.step * PANEL + lane;
-			store(sum, add_products(load(sum), &group, (const struct rounded *)row + number, format));
+			const struct rounded *input = (const struct rounded *)row + number;
+			ivec dots[2];
+			find_dots(dots, &group, input, format);
+			store(sum, add_dots(load(sum), dots, &group, input, format));
 		})
 		return;
 	}

@@ -58,7 +58,7 @@ INLINE void dot_tile(const struct tile *t, const int items, const bool halves, c
 	vec sums[TILE_ITEMS][TILE_UNITS] = {0}, states[TILE_ITEMS];
 	const int64_t depth = t->depth, whole = depth & -LANES, size = halves ? sizeof(half) : sizeof(float);
 	/* The tiles of a batch share the fetching of the next weights, and a lone tile does it all. */
-	const int64_t fetched = (items == 1 ? TILE_UNITS : 1) * LANES * size;
+	const int64_t fetched = fetches * (items == 1 ? TILE_UNITS : 1) * LANES * size;
 	if (whole < depth) { /* The last vector overlaps the one before, so the shared lanes are masked. */
 		static const int32_t masks[2 * LANES] = {[LANES... 2 * LANES - 1] = -1};
 		int64_t at = max_of(depth - LANES, 0);
@@ -73,7 +73,7 @@ INLINE void dot_tile(const struct tile *t, const int items, const bool halves, c
 		}
 	}
 	for (int64_t k = 0; k < whole; k += LANES) {
-		UNROLLED for (int line = 0; fetches && line < fetched; line += LINE)
+		UNROLLED for (int line = 0; line < fetched; line += LINE)
 			__builtin_prefetch((const void *)(t->prefetch + k * (fetched / LANES) + line));
 		UNROLLED for (int i = 0; i < items; i++)
 			states[i] = load(t->states + i * t->state_step + k);

@@ -123,11 +123,12 @@ struct packing {
 };
 
 /* The main op of product.c: a stack of products of `a` [height, depth] and `b` [depth, columns]. The stack
- * has `axes` axes of `sizes`. A packed `b` is one matrix in dense panels. */
+ * has `axes` axes of `sizes`. A packed `b` is one matrix in dense panels. With `by_table`, a varying number of
+ * rows meet one fixed matrix whose columns are dense, as tied embeddings' are. */
 struct product {
 	const void *a, *b;
 	int64_t a_type, b_type, packed, height, depth, a_row_step, a_depth_step, b_depth_step, b_column_step;
-	int64_t axes, sizes[MAX_AXES], a_steps[MAX_AXES], b_steps[MAX_AXES], always_thin;
+	int64_t axes, sizes[MAX_AXES], a_steps[MAX_AXES], b_steps[MAX_AXES], by_table;
 };
 
 /* The main op of reduction.c. `data` gives each result's first element. From there, the result combines

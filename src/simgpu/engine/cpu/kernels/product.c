@@ -8,12 +8,13 @@
  *   - A thin product, of at most THIN rows, would not repay the packing. It reads b where it is: as dot
  *     products if b's columns are dense, or as a weighted sum of b's rows if those are.
  *
- * The first two add in one order, and the third in another. So a product whose rows must not depend on their
- * number is `always_thin`. */
+ * The first two add in one order, and the third in another. A product `by_table` is thin up to THIN_BY_TABLE
+ * rows, so that up to there no row depends on how many there are. */
 #include "kernels.h"
 
 enum { THIN = 4, MAX_ROWS = 96, MIN_ROWS = 12, CACHED_FLOATS = 64 << 10, THIN_COLUMNS = 2048, STREAMS = 8 };
 enum { LINES_AHEAD = 2 * STREAMS, BYTES_AHEAD = 1024, DOT_COLUMNS = 256, DOT_STREAMS = 4, DOT_ROWS = 3 };
+enum { THIN_BY_TABLE = 64 };
 
 struct plan {
 	const struct product *product;
@@ -163,7 +164,8 @@ INLINE void multiply_by_columns(struct factors f, int64_t step, float *c, int64_
 		for (int64_t row = 0; row < f.rows; row += DOT_ROWS, b.ahead = 0)
 			UNROLLED for (int rows = 1; rows <= DOT_ROWS; rows++)
 				if (rows == min_of(f.rows - row, DOT_ROWS))
-					dot_columns(from_row(f, row), b, c + row * width + i, width, run, rows, DOT_STREAMS);
+					dot_columns(from_row(f, row), b, c + row * width + i, width, run, rows,
+						    DOT_STREAMS);
 	}
 	for (int64_t i = run * DOT_STREAMS; i < f.columns; i++) {
 		struct lines b = {float_at(panels_of(&f), type, i * step), 0, type, 0};
@@ -217,9 +219,11 @@ bool run_product(struct engine *engine, const struct job *job)
 	int64_t matrices = job->epilogue.rows / p->height, columns = job->epilogue.columns;
 	struct plan plan = {p, &job->epilogue, {0}};
 	struct tiling *t = &plan.tiling;
-	bool thin = !p->packed && (p->height <= THIN || p->always_thin) && (p->b_depth_step == 1 || p->b_column_step == 1);
+	bool thin = !p->packed && p->height <= (p->by_table ? THIN_BY_TABLE : THIN) &&
+		    (p->b_depth_step == 1 || p->b_column_step == 1);
 	if (thin) {
-		t->workers = workers_for(engine, (double)matrices * ceil_div(p->height, THIN) * p->depth * columns / 2);
+		double sweeps = (double)matrices * ceil_div(p->height, THIN);
+		t->workers = workers_for(engine, sweeps * p->depth * columns / 2);
 		int64_t cuts = round_up(ceil_div(columns, p->b_depth_step == 1 ? DOT_COLUMNS : THIN_COLUMNS),
 					ceil_div(t->workers, matrices));
 		t->rows = min_of(p->height, MIN_ROWS), t->row_blocks = ceil_div(p->height, t->rows);
