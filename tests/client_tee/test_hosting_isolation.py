@@ -213,13 +213,15 @@ def test_results_do_not_pile_up_in_the_tee_or_hold_up_another_user(world):
 def test_users_take_turns_however_they_time_their_requests(world):
     host = world.hosting(world.one_slot)
     alice, *others = (host.connect(name) for name in USERS)
-    hers = [alice.submit([1], 1) for _ in range(6)]
+    for _ in range(6):
+        alice.submit([1], 1)
     latest = {peer: peer.submit([2], 1) for peer in others}
-    for _ in range(12):  # The others ask again as soon as they are answered, so they always seem new.
+    for _ in range(12):  # Each of the others leaves the queue for one run, so that it always seems new.
+        answered = [peer for peer, number in latest.items() if peer.end(number)]
         host.relay()
-        latest = {peer: peer.submit([2], 1) if peer.end(n) else n for peer, n in latest.items()}
-    served = [sum(bool(alice.end(number)) for number in hers), *(number - 1 for number in latest.values())]
-    assert served == [4, 4, 4]
+        latest |= {peer: peer.submit([2], 1) for peer in answered}
+    counts = [sum(isinstance(each, messages.Finished) for each in peer.inbox) for peer in (alice, *others)]
+    assert counts == [4, 4, 4]
 
 
 def test_a_long_prompt_does_not_stop_the_answers_under_way(host):
