@@ -112,7 +112,7 @@ class HostedModel:
             (len(server.running), len(server.queue), server.served) if server else (0, 0, 0)
         )
         busy = bool(running or waiting) or any(each.backlog() for each in self._connections.values())
-        kernels = (stats.busy_seconds, len(stats.fallbacks)) if stats else (0, 0)
+        kernels = (stats.busy_seconds, len(stats.fallbacks)) if stats else (0.0, 0)
         served += self._served_before
         return Relayed(
             sent, admitted, ended, self._phase, busy, running, waiting, served, *kernels, self._releases
