@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import socket
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +9,7 @@ from typer import Option
 
 from cloud_recorder.server import settings
 from cloud_recorder.server.settings import FIELDS, RecorderSettings
+from grt.cli.listening import open_listener
 from grt.cli.output import emit
 from grt.errors import InputError, as_user_errors
 from grt.files import read_file
@@ -26,23 +26,14 @@ def serve(config: _Config = None, **flags: str | list[str] | None) -> None:
     """
     import asyncio
 
-    from cloud_recorder.server.daemon import listen
     from cloud_recorder.server.logs import json_lines
     from cloud_recorder.server.signals import serve_until_signal
     from gpustack.toolchain import ToolchainError
 
     chosen = _read_settings(config, {name: value for name, value in flags.items() if value is not None})
-    host = chosen.host
     home = Home.locate()
     home.ensure()
-    try:
-        listener = listen(host, chosen.port)
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(
-            f"cannot listen on {host!r}, port {chosen.port}: {cause}; change --host or --port"
-        ) from None
-    address = _url_of(listener, host)
+    listener, address = open_listener(chosen.host, chosen.port, "ws")
     try:
         with listener, as_user_errors(), json_lines(2):
             asyncio.run(
@@ -50,13 +41,6 @@ def serve(config: _Config = None, **flags: str | list[str] | None) -> None:
             )
     except ToolchainError as error:
         raise InputError(str(error)) from None
-
-
-def _url_of(listener: socket.socket, host: str) -> str:
-    bound, port = listener.getsockname()[:2]
-    if ":" in host:
-        host = bound  # `::` becomes 0.0.0.0 on a machine without IPv6.
-    return f"ws://[{host}]:{port}" if ":" in host else f"ws://{host}:{port}"
 
 
 def _read_settings(config: Path | None, flags: dict[str, str | list[str]]) -> RecorderSettings:
