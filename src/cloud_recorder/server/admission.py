@@ -1,7 +1,6 @@
 """Protects the recorder's server from overload, with the queue for workers and each device's rate limit.
 
-It also limits the connections that have sent no request yet, or already have their answer. All of it runs on
-the server's event loop, so it needs no locks.
+All of it runs on the server's event loop, so it needs no locks.
 """
 
 import asyncio
@@ -23,38 +22,6 @@ class Busy(Exception):
     def __init__(self, reason: str, retry_after: int) -> None:
         super().__init__(reason)
         self.retry_after = retry_after
-
-
-class InactiveConnections:
-    """The connections that no other limit counts: those with no request yet, and those that have an answer.
-
-    Each is closed when its time is up. When there are too many the oldest is closed, so that unknown peers
-    who send nothing cannot keep a device out.
-    """
-
-    def __init__(self, settings: RecorderSettings) -> None:
-        self._settings = settings
-        self._timers: dict[asyncio.Transport, asyncio.TimerHandle] = {}
-
-    def __len__(self) -> int:
-        return len(self._timers)
-
-    def add(self, transport: asyncio.Transport, seconds: float | None = None) -> None:
-        """Gives a connection `seconds` to live, or by default the time that a handshake may take."""
-        if transport in self._timers or transport.is_closing():
-            return
-        if len(self._timers) >= self._settings.handshakes:
-            self._evict(next(iter(self._timers)))
-        seconds = seconds or self._settings.handshake_seconds
-        self._timers[transport] = asyncio.get_running_loop().call_later(seconds, self._evict, transport)
-
-    def remove(self, transport: asyncio.Transport) -> None:
-        if timer := self._timers.pop(transport, None):
-            timer.cancel()
-
-    def _evict(self, transport: asyncio.Transport) -> None:
-        self.remove(transport)
-        transport.abort()
 
 
 class Admission:

@@ -13,7 +13,8 @@ from collections.abc import Coroutine
 from typing import Any, NamedTuple, TypeVar, cast
 
 from cloud_recorder.ipc import worker_messages
-from cloud_recorder.server.admission import Admission, Busy, InactiveConnections
+from cloud_recorder.server.admission import Admission, Busy
+from cloud_recorder.server.http_server import InactiveConnections
 from cloud_recorder.server.logs import log
 from cloud_recorder.server.metrics import Metrics
 from cloud_recorder.server.settings import RecorderSettings

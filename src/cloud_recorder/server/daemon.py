@@ -8,46 +8,38 @@ inside that WebSocket, so a proxy in front of the server need not be trusted. `/
 import asyncio
 import contextlib
 import logging
-import resource
 import socket
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import cast
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from cloud_recorder.drivers import load_stack
-from cloud_recorder.server.admission import Admission, Busy, InactiveConnections
+from cloud_recorder.server.admission import Admission, Busy
 from cloud_recorder.server.connection import Connection, ServerContext
+from cloud_recorder.server.http_server import (
+    SHUTDOWN_SECONDS,
+    InactiveConnections,
+    accepting,
+    allow_many_descriptors,
+    metrics_response,
+    new_websocket,
+    text_response,
+)
+from cloud_recorder.server.http_server import listen as listen
 from cloud_recorder.server.logs import log
 from cloud_recorder.server.metrics import Metrics
 from cloud_recorder.server.priors import load_priors
 from cloud_recorder.server.settings import RecorderSettings
 from cloud_recorder.server.tls_socket import TlsSocket
 from cloud_recorder.server.worker_pool import WorkerLost, WorkerPool
-from gpushim.websocket import MAX_MESSAGE_SIZE
 from grt_trust import identity_store
 from grt_trust.attestation.authority import endorse_if_development
 from grt_trust.errors import Malformed, Refused
 from grt_trust.identity import RecorderIdentity
 from grt_trust.tls import Channel
 
-_BACKLOG = 1024
-_SHUTDOWN_SECONDS = 0.1
 _POLICY_RETRY_SECONDS = 5
-
-
-def listen(host: str, port: int) -> socket.socket:
-    """Returns a listening socket. There is only one, so that port 0 picks only one port. Raises OSError.
-
-    `::` means every address: IPv6 and IPv4, or IPv4 alone on a machine without IPv6.
-    """
-    family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-    everywhere = address[0] == "::"
-    if everywhere and not socket.has_dualstack_ipv6():
-        return listen("0.0.0.0", port)
-    return socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=everywhere)
 
 
 class RecorderServer:
@@ -82,28 +74,27 @@ class RecorderServer:
         for transport in self._recordings:
             transport.abort()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._no_recordings.wait(), _SHUTDOWN_SECONDS)
+            await asyncio.wait_for(self._no_recordings.wait(), SHUTDOWN_SECONDS)
 
     async def _record(self, request: web.Request) -> web.StreamResponse:
-        # Compression would falsify the byte counts, and ciphertext does not compress.
-        websocket = web.WebSocketResponse(compress=False, max_msg_size=MAX_MESSAGE_SIZE + 1, autoping=False)
+        websocket = new_websocket()
         if not websocket.can_prepare(request):
-            return _text_response("this is a grt recorder, which speaks WebSocket", 426)
+            return text_response("this is a grt recorder, which speaks WebSocket", 426)
         try:
             self._context.admission.check_room()
             channel = await self._new_channel()
         except Busy as busy:
             self._context.metrics.recordings.labels("busy").inc()
-            return _text_response(f"busy: {busy}", 503, {"Retry-After": str(busy.retry_after)})
+            return text_response(f"busy: {busy}", 503, {"Retry-After": str(busy.retry_after)})
         if not (transport := request.transport):
-            return _text_response("gone", 400)
+            return text_response("gone", 400)
         self._recordings.add(transport)
         self._no_recordings.clear()
         try:
             await websocket.prepare(request)
             await Connection(TlsSocket(websocket, channel), transport, self._context).serve()
         except ConnectionError:
-            return _text_response("gone", 400)
+            return text_response("gone", 400)
         finally:
             transport.abort()  # a closing handshake could wait for ever on a device that does not read
             self._recordings.remove(transport)
@@ -127,7 +118,7 @@ class RecorderServer:
         return channel
 
     async def _health(self, request: web.Request) -> web.Response:
-        return _text_response("ok")
+        return text_response("ok")
 
     async def _ready(self, request: web.Request) -> web.Response:
         """Answers the readiness probe.
@@ -135,53 +126,15 @@ class RecorderServer:
         A full queue still counts as ready, or all its load would move to the other replicas at once.
         """
         if self._context.admission.draining:
-            return _text_response("draining", 503)
+            return text_response("draining", 503)
         try:
             await self._new_channel()
         except Busy as busy:
-            return _text_response(str(busy), 503)
-        return _text_response("ready")
+            return text_response(str(busy), 503)
+        return text_response("ready")
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        body = await asyncio.to_thread(generate_latest, self._context.metrics.registry)
-        response = web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
-        response.force_close()
-        return response
-
-
-def _text_response(text: str, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
-    response = web.Response(text=f"{text}\n", status=status, headers=headers)
-    response.force_close()  # or it would stay open, and count as an inactive connection
-    return response
-
-
-class _TrackedProtocol(asyncio.Protocol):
-    """A wrapper that counts a connection as inactive from its first moment, and so limits its time.
-
-    aiohttp alone would wait for ever for the HTTP request.
-    """
-
-    def __init__(self, handler: asyncio.Protocol, inactive: InactiveConnections) -> None:
-        self._handler = handler
-        self._inactive = inactive
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-        self._inactive.add(self._transport)
-        self._handler.connection_made(transport)
-
-    def connection_lost(self, error: Exception | None) -> None:
-        self._inactive.remove(self._transport)
-        self._handler.connection_lost(error)
-
-    def data_received(self, data: bytes) -> None:
-        self._handler.data_received(data)
-
-    def pause_writing(self) -> None:
-        self._handler.pause_writing()
-
-    def resume_writing(self) -> None:
-        self._handler.resume_writing()
+        return await metrics_response(self._context.metrics.registry)
 
 
 @contextlib.asynccontextmanager
@@ -198,11 +151,11 @@ async def running(
             f"{home} is a device's home, with no recorder's key; record with --server, "
             "or make a recorder's home with `grt init --authority HOME --recorder`"
         )
-    _allow_many_descriptors()
+    allow_many_descriptors()
     stack = load_stack(settings.kernel_source, settings.driver_plugin)
     stack = stack._replace(priors=load_priors(settings.history, stack.drivers))
     metrics = Metrics()
-    inactive = InactiveConnections(settings)
+    inactive = InactiveConnections(settings.handshakes, settings.handshake_seconds)
     async with contextlib.AsyncExitStack() as cleanup:
         workers = WorkerPool(stack, settings, metrics)
         cleanup.push_async_callback(workers.close)
@@ -218,20 +171,6 @@ async def running(
 
         context = ServerContext(settings, recorder, inactive, Admission(settings), workers, metrics)
         server = RecorderServer(context)
-        runner = web.AppRunner(server.app, access_log=None, shutdown_timeout=_SHUTDOWN_SECONDS)
-        await runner.setup()
-        cleanup.push_async_callback(runner.cleanup)
-        cleanup.push_async_callback(server.abort_recordings)
-        handlers = cast(web.Server, runner.server)
-        acceptor = await asyncio.get_running_loop().create_server(
-            lambda: _TrackedProtocol(handlers(), inactive), sock=listener, backlog=_BACKLOG
-        )
-        cleanup.callback(acceptor.close)
+        await cleanup.enter_async_context(accepting(server.app, listener, inactive, server.abort_recordings))
         log("started", recorder=recorder.id, stack=stack.measurement, policy=recorder.policy.digest)
         yield server
-
-
-def _allow_many_descriptors() -> None:
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -1,4 +1,4 @@
-"""The recorder's log: one JSON object on each line. Callers must never log anything of a user's model."""
+"""A server's log: one JSON object on each line. Callers must never log anything of a user's model or data."""
 
 import contextlib
 import json

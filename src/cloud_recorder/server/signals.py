@@ -1,21 +1,23 @@
-"""Runs the recorder's server until a signal stops it, for `grt serve`.
+"""Runs a server until a signal stops it, for `grt serve` and `grt host`.
 
-SIGTERM drains the server: it admits no more devices, and lets the recordings under way finish. SIGINT, or a
-second SIGTERM, ends it at once.
+SIGTERM drains the server: it admits nobody more, and lets the work under way finish. SIGINT, or a second
+SIGTERM, ends it at once.
 """
 
 import asyncio
 import gc
 import signal
-import socket
 from collections.abc import Callable
-from pathlib import Path
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol
 
-from cloud_recorder.server.daemon import running
 from cloud_recorder.server.logs import log
-from cloud_recorder.server.settings import RecorderSettings
 
 _COLLECT_SECONDS = 2.0
+
+
+class Drainable(Protocol):
+    async def drain(self) -> None: ...
 
 
 def _collect_garbage_regularly() -> None:
@@ -28,13 +30,13 @@ def _collect_garbage_regularly() -> None:
 
 
 async def serve_until_signal(
-    home: Path, listener: socket.socket, settings: RecorderSettings, on_ready: Callable[[], None]
+    running: AbstractAsyncContextManager[Drainable], on_ready: Callable[[], None]
 ) -> None:
-    """Serves until it is stopped. Calls `on_ready` once devices can connect."""
+    """Serves until it is stopped. Calls `on_ready` once peers can connect."""
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-    async with running(home, listener, settings) as server:
+    async with running as server:
         gc.freeze()  # so that a full collection takes a moment, and does not hold up the event loop
         _collect_garbage_regularly()
         on_ready()

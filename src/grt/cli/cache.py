@@ -15,7 +15,8 @@ from grt.cli.output import ProgressDisplay, emit, print_table, report, size_text
 from grt.errors import InputError
 from grt.home.folder import Home
 from grt.inference.record import record_options
-from grt.recordings.cache import RecordingCache
+from grt.recordings.cache import CacheEntry, RecordingCache
+from grt.recordings.model_source import is_sealed
 from grt.recordings.provider import RecordingProvider
 
 MAX_AT_ONCE = 1000
@@ -110,7 +111,7 @@ def prune(
 ) -> None:
     """Remove cached recordings: all of them, or those that the options select."""
     cache = RecordingCache(Home.locate())
-    entries = cache.entries() if model is None else cache.entries_for(options.load_model(model))
+    entries = cache.entries() if model is None else _entries_for(cache, model)
     cutoff = time.time() - older_than * _SECONDS_PER_DAY
     removed = [entry for entry in entries if not older_than or entry.last_used <= cutoff]
     for entry in removed:
@@ -118,3 +119,12 @@ def prune(
     freed = sum(entry.size for entry in removed)
     text = f"removed {len(removed)} recordings, {size_text(freed)}"
     report(as_json, {"removed": len(removed), "bytes": freed}, text)
+
+
+def _entries_for(cache: RecordingCache, model: str) -> list[CacheEntry]:
+    if not is_sealed(model):
+        return list(cache.entries_for(options.load_model(model)))
+    from grt.sealed.model_file import HostedFile
+
+    path = cache.hosted_path(HostedFile(model).digest)
+    return [entry for entry in cache.entries() if entry.path == path]

@@ -7,7 +7,7 @@ from grt.errors import InputError
 
 def open_listener(host: str, port: int, scheme: str) -> tuple[socket.socket, str]:
     """Returns a listening socket and its URL, which names the port that was picked if `port` is 0."""
-    from cloud_recorder.server.daemon import listen
+    from cloud_recorder.server.http_server import listen
 
     try:
         listener = listen(host, port)

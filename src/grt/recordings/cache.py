@@ -1,7 +1,8 @@
 """Keeps recordings in the home, so that `grt run` and `Session` record each set of shapes only once.
 
 A file's name holds the hash of the skeleton (the model without weights or names), the driver, and the
-number of jobs in each submission. A JSON label beside the file describes it for users.
+number of jobs in each submission. A JSON label beside the file describes it for users. A hosted model's
+recording is encrypted under the model's key, and its name holds a hash of the card's digest.
 
 Each file appears whole or not at all, and the TEE verifies what it is given. So processes need no lock:
 at worst two of them make the same recording.
@@ -35,7 +36,7 @@ _MAX_LABEL_SIZE = 4 << 20
 _MAX_DESCRIBED = 12
 
 
-class CacheLabel(msgspec.Struct, frozen=True):
+class CacheLabel(msgspec.Struct, frozen=True, omit_defaults=True):
     """A description of what a cached recording is for. The recording works without it."""
 
     version: int
@@ -43,9 +44,12 @@ class CacheLabel(msgspec.Struct, frozen=True):
     shapes: dict[str, tuple[int | str, ...]]  # A range is text, such as "1..512".
     pins: tuple[str, ...]
     input_spec: bytes = msgspec.field(name="signature")
+    hosted: bool = False  # The recording is sealed, and the label tells nothing of its inputs.
 
     def inputs(self) -> str:
         """Returns the shapes and pins as text, such as "x=1x3 size pinned"."""
+        if self.hosted:
+            return "sealed, for `grt host`"
         shapes = (f"{name}={'x'.join(map(str, shape))}" for name, shape in self.shapes.items())
         return " ".join([*shapes, *(f"{name} pinned" for name in self.pins)]) or "no inputs"
 
@@ -88,7 +92,7 @@ class RecordingCache:
 
     def path(self, skeleton: bytes, options: RecordOptions) -> Path:
         """Returns the path of this skeleton's recording. All modes give the same one, so they share it."""
-        return self._home.recordings / f"{_skeleton_key(skeleton)}-{options.driver}-{options.chain}.grt"
+        return self._home.recordings / f"{_key_of(skeleton)}-{options.driver}-{options.chain}.grt"
 
     def any_for(self, skeleton: bytes, driver: str) -> list[Path]:
         """Returns the paths of this skeleton's recordings, with any number of jobs in a submission.
@@ -97,7 +101,7 @@ class RecordingCache:
         A user who names another driver gets only that one's.
         """
         pattern = "*" if driver == DEFAULT_DRIVER else f"{driver}-[0-9]*"
-        return sorted(self._home.recordings.glob(f"{_skeleton_key(skeleton)}-{pattern}.grt"))
+        return sorted(self._home.recordings.glob(f"{_key_of(skeleton)}-{pattern}.grt"))
 
     def store(self, recording: Recording, model_name: str, split: Split, options: RecordOptions) -> None:
         """Writes a recording and its label, and raises InputError if it cannot."""
@@ -106,12 +110,18 @@ class RecordingCache:
             info.name: tuple(str(size) if varies(size) else size for size in cast(Shape, info.shape))
             for info in split.inputs
         }
-        name = model_name.encode(errors="backslashreplace").decode()
         version = LABEL_VERSION if split.has_ranges or split.bounds else 1
-        label = CacheLabel(version, name, shapes, tuple(split.pins), split.input_spec)
-        with whole_file(path.with_suffix(".json")) as file:
-            file.write(msgspec.json.encode(label))
-        recording.save(path)
+        label = CacheLabel(version, _encodable(model_name), shapes, tuple(split.pins), split.input_spec)
+        _store(path, recording, label)
+
+    def hosted_path(self, card_digest: str) -> Path:
+        """Returns the path of the sealed recording of the hosted model with this card."""
+        return self._home.recordings / f"hosted-{_key_of(card_digest.encode())}.grt"
+
+    def store_hosted(self, recording: Recording, model_name: str, card_digest: str) -> None:
+        """Writes a hosted model's sealed recording and its label, and raises InputError if it cannot."""
+        label = CacheLabel(1, _encodable(model_name), {}, (), b"", hosted=True)
+        _store(self.hosted_path(card_digest), recording, label)
 
     def entries(self) -> list[CacheEntry]:
         """Returns all the cached recordings, the most recently used first."""
@@ -128,9 +138,7 @@ class RecordingCache:
         for entry in self.entries():
             if entry.label and {*entry.label.shapes, *entry.label.pins} == names:
                 with contextlib.suppress(InputError):
-                    if entry.path.name.startswith(
-                        _skeleton_key(model.split_as(entry.label.input_spec).skeleton)
-                    ):
+                    if entry.path.name.startswith(_key_of(model.split_as(entry.label.input_spec).skeleton)):
                         yield entry
 
     def prefer_recorded(self, model: SplittableModel, split: Split) -> Split:
@@ -173,8 +181,18 @@ def mark_used(path: Path) -> None:
         os.utime(path)
 
 
-def _skeleton_key(skeleton: bytes) -> str:
-    return hashlib.sha256(skeleton).hexdigest()[:32]
+def _key_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def _encodable(name: str) -> str:
+    return name.encode(errors="backslashreplace").decode()
+
+
+def _store(path: Path, recording: Recording, label: CacheLabel) -> None:
+    with whole_file(path.with_suffix(".json")) as file:
+        file.write(msgspec.json.encode(label))
+    recording.save(path)
 
 
 def _read_label(path: Path) -> CacheLabel | None:

@@ -1,73 +1,186 @@
-"""The host's HTTP server. `/` upgrades to the WebSocket that carries a party's channel to the TEE."""
+"""Starts and stops the host's server, and holds its HTTP routes.
+
+`/` upgrades to the WebSocket that carries a party's channel to the TEE. `/healthz`, `/readyz`, `/metrics` and
+`/status` are for the operator. Nothing that they say is attested.
+"""
 
 import asyncio
 import contextlib
-import itertools
+import logging
+import math
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
+from pathlib import Path
 
-from aiohttp import WSMsgType, web
+from aiohttp import web
 
-from client_tee.protocol.commands import HostLimits, Relay
-from gpushim.websocket import split_ciphertext
+from client_tee.protocol.commands import Relayed
+from cloud_recorder.server.admission import Busy
+from cloud_recorder.server.http_server import (
+    InactiveConnections,
+    accepting,
+    allow_many_descriptors,
+    closing,
+    metrics_response,
+    new_websocket,
+    text_response,
+)
+from cloud_recorder.server.logs import log
+from grt.errors import InputError
 from grt.home.folder import Home
+from grt.hosted.host.connection import Connection
 from grt.hosted.host.hosting_tee import HostingTee
-from grt.recordings.remote.endpoint import RecorderEndpoint
+from grt.hosted.host.metrics import HostPhase, Metrics
+from grt.hosted.host.pace import Pace
+from grt.hosted.host.settings import HostSettings
+from grt.hosted.host.switchboard import NO_NEWS, Switchboard
+from grt.hosted.host.tee_keeper import TeeKeeper
 from grt.sealed.model_file import HostedFile
+from grt.tee.environment import secure_memory_mib
+from grt.tee.free_memory import require_room_for
+from grt_trust import identity_store
+
+_LONGEST_WAIT_FOR_HANDSHAKE = 3.0  # A crowd waits its turn for this long, and the rest are told to come back.
+
+
+class HostServer:
+    """The server's aiohttp application."""
+
+    def __init__(self, home: Home, path: Path, model: HostedFile, settings: HostSettings) -> None:
+        self.inactive = InactiveConnections(settings.handshakes, settings.handshake_seconds)
+        self._model = model
+        self._settings = settings
+        self._handshakes = Pace(settings.handshakes_per_second)
+        self._is_draining = False
+        self._metrics = metrics = Metrics()
+        self.keeper = TeeKeeper(
+            lambda: HostingTee(home, path, model, settings), settings, self.inactive, metrics
+        )
+        metrics.running.set_function(lambda: self._latest.running)
+        metrics.queued.set_function(lambda: self._latest.waiting)
+        metrics.handshakes.set_function(lambda: len(self.inactive))
+        self.app = web.Application()
+        self.app.router.add_get("/", self._relay, allow_head=False)
+        for route, handler in (
+            ("/healthz", self._health),
+            ("/readyz", self._ready),
+            ("/metrics", self._show_metrics),
+            ("/status", self._status),
+        ):
+            self.app.router.add_get(route, handler)
+
+    async def drain(self) -> None:
+        """Takes no more connections or requests, and waits up to `drain_seconds` for those under way."""
+        self._is_draining = True
+        log("draining", requests=self._latest.running + self._latest.waiting)
+        if switchboard := self.keeper.switchboard:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(switchboard.drain(), self._settings.drain_seconds)
+
+    @property
+    def _latest(self) -> Relayed:
+        switchboard = self.keeper.switchboard
+        return switchboard.latest if switchboard else NO_NEWS
+
+    @property
+    def _phase(self) -> HostPhase:
+        return self._latest.phase if self.keeper.switchboard else "starting"
+
+    async def _relay(self, request: web.Request) -> web.StreamResponse:
+        websocket = new_websocket()
+        if not websocket.can_prepare(request):
+            return text_response(
+                "this is a grt host, which speaks WebSocket; reach it through `grt proxy`", 426
+            )
+        try:
+            await self._wait_for_handshake()
+        except Busy as busy:
+            self._metrics.connections.labels("busy").inc()
+            return text_response(f"busy: {busy}", 503, {"Retry-After": str(busy.retry_after)})
+        if not (transport := request.transport):
+            return text_response("gone", 400)
+        try:
+            await websocket.prepare(request)
+            await self._require_switchboard().serve(Connection(websocket, transport, self._settings))
+        except (ConnectionError, Busy):
+            return text_response("gone", 400)
+        finally:
+            transport.abort()  # A closing handshake could wait for ever on a peer that does not read.
+        return websocket
+
+    async def _wait_for_handshake(self) -> None:
+        """Waits until the TEE can spare the time for another handshake, or raises Busy."""
+        self._require_switchboard()
+        if (delay := self._handshakes.delay()) > _LONGEST_WAIT_FOR_HANDSHAKE:
+            raise Busy("too many are connecting", math.ceil(delay))
+        self._handshakes.spend()
+        await asyncio.sleep(delay)
+        self._require_switchboard()
+
+    def _require_switchboard(self) -> Switchboard:
+        if self._is_draining:
+            raise Busy("it is shutting down", 1)
+        if not self.keeper.switchboard:
+            raise Busy("its TEE is starting", 1)
+        return self.keeper.switchboard
+
+    async def _health(self, request: web.Request) -> web.Response:
+        return text_response("ok")
+
+    async def _ready(self, request: web.Request) -> web.Response:
+        """A full queue still counts as ready, or all its load would move to the other replicas at once."""
+        state = "draining" if self._is_draining else self._phase
+        return text_response(state, 200 if state == "ready" else 503)
+
+    async def _show_metrics(self, request: web.Request) -> web.Response:
+        switchboard = self.keeper.switchboard
+        connections: Collection[Connection] = switchboard.connections.values() if switchboard else ()
+        self._metrics.admitted.set(sum(each.is_admitted and not each.outcome for each in connections))
+        self._metrics.backlog_bytes.set(sum(each.unsent_size for each in connections))
+        return await metrics_response(self._metrics.registry)
+
+    async def _status(self, request: web.Request) -> web.Response:
+        facts = {
+            "phase": self._phase,
+            "model": self._model.digest,
+            "owner": self._model.owner.name,
+            "local_recorder": not self._settings.server,
+        }
+        return closing(web.json_response(facts))
 
 
 @contextlib.asynccontextmanager
 async def running(
-    home: Home, model: HostedFile, listener: socket.socket, server: str | None
-) -> AsyncIterator[None]:
-    """Hosts the model on `listener` for as long as the block lasts."""
-    sockets: dict[int, web.WebSocketResponse] = {}
-    numbers, news, has_news = itertools.count(), Relay([], [], []), asyncio.Event()
+    home: Home, path: Path, listener: socket.socket, settings: HostSettings
+) -> AsyncIterator[HostServer]:
+    """Hosts the sealed model at `path` for as long as the block lasts. Raises `grt.Error` if it cannot."""
+    model = _open_model(path)
+    home.ensure()
+    if not (settings.server or identity_store.has_recorder(home.folder)):
+        raise InputError(
+            f"{home.folder} is a device's home, with no recorder's key; name a recorder with --server"
+        )
+    allow_many_descriptors()
+    server = HostServer(home, path, model, settings)
+    await server.keeper.start()
+    async with accepting(server.app, listener, server.inactive, server.keeper.close):
+        if not (model.card or settings.server):
+            log("a local recorder shows this machine the hidden architecture; use --server", logging.WARNING)
+        log("started", model=model.digest, hidden=not model.card, local_recorder=not settings.server)
+        yield server
 
-    async def serve(request: web.Request) -> web.StreamResponse:
-        websocket, number = web.WebSocketResponse(compress=False, heartbeat=5), next(numbers)
-        await websocket.prepare(request)
-        sockets[number] = websocket
-        news.opened.append(number)
-        has_news.set()
-        async for message in websocket:
-            if message.type is WSMsgType.BINARY:
-                news.received.append((number, message.data))
-                has_news.set()
-        del sockets[number]
-        news.closed.append(number)
-        has_news.set()
-        return websocket
 
-    async def pump() -> None:
-        nonlocal news
-        loading: asyncio.Future[None] | None = None
-        while await has_news.wait():
-            has_news.clear()
-            taken, news = news, Relay([], [], [])
-            relayed = await asyncio.to_thread(tee.relay, taken)
-            for number, ciphertext in relayed.sent:
-                for piece in split_ciphertext(ciphertext):
-                    with contextlib.suppress(KeyError, ConnectionError):
-                        await sockets[number].send_bytes(piece)
-            if relayed.phase == "loading" and (not loading or loading.done()):
-                loading = asyncio.ensure_future(asyncio.to_thread(tee.load_model, recorder))
-                loading.add_done_callback(lambda _: has_news.set())
-            if relayed.busy:
-                has_news.set()
-
-    with (
-        HostingTee(home, model, HostLimits(256, 600, 64, 16)) as tee,
-        RecorderEndpoint(home, server) as recorder,
-    ):
-        app = web.Application()
-        app.router.add_get("/", serve)
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
-        await runner.setup()
-        await web.SockSite(runner, listener).start()
-        task = asyncio.create_task(pump())
-        try:
-            yield
-        finally:
-            task.cancel()
-            await runner.cleanup()
+def _open_model(path: Path) -> HostedFile:
+    if path.exists() and not path.is_file():
+        raise InputError(
+            f"{path} is no regular file; give one, since the host reads it again for each release"
+        )
+    model = HostedFile(path)
+    size, secure_mib = model.stream_size(), secure_memory_mib()
+    require_room_for(size)
+    if secure_mib and size > secure_mib << 20:
+        raise InputError(
+            f"the model's weights need {-(-size >> 20):,} MiB of memory, and GRT_SECURE_MEMORY gives the GPU "
+            f"{secure_mib:,} MiB; raise it"
+        )
+    return model

@@ -1,71 +1,139 @@
 """Defines `HostingTee`, the host's handle on the TEE that holds its model."""
 
 import contextlib
+import secrets
 import threading
+import time
+from pathlib import Path
 
 from client_tee.protocol import commands
 from client_tee.protocol.commands import Answer, Command, Done, HostLimits, Relay, Relayed
 from client_tee.protocol.job_events import NeedsWeights
 from gpushim.messages import Blame, Failed
 from grt.errors import Error, InputError, TeeDied, TrustError
-from grt.files import whole_file
 from grt.home.folder import Home
+from grt.hosted.host.settings import HostSettings
+from grt.recordings.cache import RecordingCache, mark_used
 from grt.recordings.recording import Recording, RecordOptions, record_skeleton
 from grt.recordings.remote.endpoint import RecorderEndpoint
 from grt.sealed.model_file import HostedFile
+from grt.tee.attestation_report import make_report
 from grt.tee.client import Tee
 from grt.tee.free_memory import require_room_for
 from grt.tee.job_steps import advance
 
 _WEIGHT_CHUNK = 4 << 20
 _BLAME_BY_EXIT_CODE: dict[int, Blame] = {2: "input", 3: "trust", 4: "link", 5: "gpu"}
+_LAST_COMMAND_SECONDS = 1.0
+
+
+class Outdated(Exception):
+    """The owner has withdrawn or replaced the release that was being loaded."""
 
 
 class HostingTee(Tee):
     """One thread may `relay` while another runs `load_model`. Their commands take turns."""
 
-    def __init__(self, home: Home, model: HostedFile, limits: HostLimits, engine: str | None = None) -> None:
-        super().__init__(home, engine)
+    def __init__(self, home: Home, path: Path, model: HostedFile, settings: HostSettings) -> None:
+        self._recorder = RecorderEndpoint(home, settings.server or None, settings.proxy or None)
+        super().__init__(home, settings.engine or None)
         self._home = home
+        self._path = path
         self._model = model
+        self._settings = settings
         self._turn = threading.Lock()
-        self.invoke(commands.BeginHosting(model.owner.key, model.digest, limits), Done)
+        self._asked_at: float | None = None  # when the command under way was sent
+        self._unloaded: int | None = None  # the number of the release that waits to be loaded, if any
+        self._loading: int | None = None  # and that of the one for which `load_model` works
+
+    @property
+    def silent_seconds(self) -> float:
+        """How long the TEE has worked on the command under way, if there is one."""
+        asked_at = self._asked_at
+        return 0 if asked_at is None else time.monotonic() - asked_at
+
+    def begin(self) -> list[str]:
+        """Waits for the TEE to boot, and has it await the owner. Returns the mechanisms that confine it."""
+        confinement: list[str] = make_report(self._home, self, secrets.token_hex(16))["confinement"]
+        chosen = self._settings
+        limits = HostLimits(
+            queue=chosen.queue,
+            queue_seconds=chosen.queue_seconds,
+            per_user=chosen.per_user,
+            per_user_connections=chosen.per_user_connections,
+            connections=chosen.connections,
+        )
+        self.invoke(commands.BeginHosting(self._model.owner.key, self._model.digest, limits), Done)
+        return confinement
 
     def exchange(self, command: Command) -> Answer:
         with self._turn:
-            return super().exchange(command)
+            if self._child.stdin.closed:
+                raise TeeDied("the TEE has ended")
+            if self._loading != self._unloaded and not isinstance(command, Relay):
+                raise Outdated
+            self._asked_at = time.monotonic()
+            try:
+                answer = super().exchange(command)
+            finally:
+                self._asked_at = None
+            if isinstance(answer, Relayed):
+                self._unloaded = answer.releases if answer.phase == "loading" else None
+            return answer
+
+    def close(self) -> None:
+        """Ends the TEE, and any local recorder. Whatever other threads then ask of it raises TeeDied."""
+        if not self._turn.acquire(timeout=_LAST_COMMAND_SECONDS):
+            self.kill()
+            self._turn.acquire()
+        try:
+            super().close()
+        finally:
+            self._turn.release()
+        self._recorder.close()
 
     def relay(self, news: Relay) -> Relayed:
         return self.invoke(news, Relayed)
 
-    def load_model(self, recorder: RecorderEndpoint) -> None:
-        """Records and loads the model, once the phase is "loading". After a failure it is "waiting" again."""
+    def load_model(self, release: int) -> None:
+        """Records and loads the model for this release. After a failure the phase is "waiting" again."""
+        self._loading = release
         try:
-            require_room_for(self._model.stream_size())
-            self.invoke(commands.Describe(self._model.skeleton, self._model.description), Done)
-            self._open_recording(recorder)
-            with self._model.weights() as weights:
-                size = 0
-                while isinstance(advance(self, size).event, NeedsWeights):
-                    size = weights.readinto1(self.window[:_WEIGHT_CHUNK])
-        except TeeDied:
+            self._load(HostedFile(self._path))
+        except (TeeDied, Outdated):
             raise
-        except Error as error:
-            self.exchange(commands.GiveUpLoading(Failed(_BLAME_BY_EXIT_CODE[error.exit_code], str(error))))
+        except Exception as error:
+            self.exchange(commands.GiveUpLoading(_for_owner(error)))
             raise
 
-    def _open_recording(self, recorder: RecorderEndpoint) -> None:
+    def _load(self, model: HostedFile) -> None:
+        if model.digest != self._model.digest:
+            raise InputError(
+                f"{self._path} has been replaced by another model; put the first back, or restart `grt host`"
+            )
+        with model.weights() as weights:
+            require_room_for(model.stream_size())
+            self.invoke(commands.Describe(model.skeleton, model.description), Done)
+            self._open_recording()
+            size = 0
+            while isinstance(advance(self, size).event, NeedsWeights):
+                size = weights.readinto1(self.window[:_WEIGHT_CHUNK])
+
+    def _open_recording(self) -> None:
         """The recording is kept for the next release. The TEE has sealed it, and judges it anew each time."""
-        path = self._home.folder / "hosted" / f"{self._model.digest}.recording"
+        cache, digest = RecordingCache(self._home), self._model.digest
         with contextlib.suppress(InputError, TrustError):
-            self.open(Recording.load(path).data)
+            self.open(Recording.load(path := cache.hosted_path(digest)).data)
+            mark_used(path)
             return
-        try:
+        with self._recorder as recorder:
             recording = record_skeleton(self._home, self, recorder, b"", RecordOptions(chain=0))
-        finally:
-            recorder.close()
         self.open(recording.data)
-        with contextlib.suppress(InputError, OSError):  # A full or read-only home only means recording again.
-            path.parent.mkdir(exist_ok=True)
-            with whole_file(path) as file:
-                file.write(recording.data)
+        with contextlib.suppress(InputError):  # A full or read-only home only means recording again.
+            cache.store_hosted(recording, self._path.name, digest)
+
+
+def _for_owner(error: Exception) -> Failed:
+    if isinstance(error, Error):
+        return Failed(_BLAME_BY_EXIT_CODE[error.exit_code], str(error))
+    return Failed("bug", f"loading failed with {type(error).__name__}; ask the host's operator for its log")
