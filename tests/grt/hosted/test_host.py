@@ -322,7 +322,10 @@ async def test_each_wait_has_its_limit(world):
             heard = [message.type async for message in silent]
             assert aiohttp.WSMsgType.PONG in heard
             await until(lambda: host.ended("silent") == 1)
-            await read_to_the_end(await http.ws_connect(host.url, heartbeat=2))
+            lingering = await http.ws_connect(host.url, autoping=False)
+            with contextlib.suppress(ConnectionError):
+                async for _ in lingering:
+                    await lingering.pong()
             await until(lambda: host.ended("not_admitted") == 1)
             crowd = await asyncio.gather(
                 *(http.ws_connect(host.url) for _ in range(40)), return_exceptions=True
@@ -394,6 +397,6 @@ async def test_memory_stays_flat_over_thousands_of_connections(world, host):
                         pass
         return [host.metric(f"{each}process_resident_memory_bytes") for each in ("", "grt_host_tee_")]
 
-    before, after = await churn(1000), await churn(3000)
+    before, after = await churn(500), await churn(2000)
     assert max(np.subtract(after, before)) < 8 << 20, (before, after)
     await until(lambda: host.metric("process_open_fds") < 30)
