@@ -19,7 +19,7 @@ from grt.hosted.host.settings import HostSettings
 _BEHIND = 256 << 10  # bytes unsent
 _MOST_BEFORE_ADMISSION = 64 << 10  # A handshake and a login take a few KiB.
 _MESSAGE_COST = 1 << 10  # A message counts as this many more bytes, so that tiny ones make no flood.
-_UNRELAYED_PER_SECOND = 200  # Pings, heartbeats, and pieces that arrive after the end
+_UNRELAYED_PER_SECOND = 50  # Pings, heartbeats, and pieces that arrive after the end
 _CLOSING_SECONDS = 5.0
 
 
