@@ -16,9 +16,9 @@ from onnx import helper
 
 from client_tee.protocol import party_messages as messages
 from gpushim.websocket import MAX_MESSAGE_SIZE
-from grt.errors import GpuError, InputError, LinkError, Transient
+from grt.errors import GpuError, InputError, LinkError, Transient, TrustError
 from grt.home.folder import Home
-from grt.hosted import link
+from grt.hosted import link, owner
 from grt.hosted.errors import HostBusy, NotAdmitted, NotReleased
 from grt.hosted.host import pace
 from grt.hosted.host.settings import READER, HostSettings
@@ -353,15 +353,24 @@ async def test_a_failed_load_is_told_to_the_owner_and_another_release_works(worl
 
 
 @pytest.mark.slow
-async def test_a_load_that_waits_for_its_recorder_holds_up_no_shutdown(world):
+async def test_a_load_that_waits_for_its_recorder_holds_up_no_later_release_and_no_shutdown(world):
     sealed = world.seal(world.folder / "outer.onnx", name="unrecorded")
     with socket.create_server(("127.0.0.1", 0)) as mute:
         mute.settimeout(WAIT_SECONDS)
         server = f"ws://127.0.0.1:{mute.getsockname()[1]}"
         with hosting(world.host, sealed, {"GRT_RETRY_SECONDS": "3600"}, server=server) as host:
-            releasing = asyncio.create_task(world.release_async(host.url, sealed, world.terms("alice")))
+            withdrawn = asyncio.create_task(world.release_async(host.url, sealed, world.terms("bob")))
+            with (await asyncio.to_thread(mute.accept))[0]:
+                route = Route.to_host(host.url)
+                async with link.connect(route, world.owner, as_owner=True, allow_unconfined=True) as tee:
+                    await owner.withdraw(tee)
+                with pytest.raises(TrustError, match="withdrawn"):
+                    await withdrawn
+                releasing = asyncio.create_task(world.release_async(host.url, sealed, world.terms("alice")))
+                await until(lambda: host.status()["phase"] == "loading")
             with (await asyncio.to_thread(mute.accept))[0]:
                 assert host.get("/readyz") == (503, "loading\n")
+                assert host.metric("grt_host_loads_total", outcome="failed") == 0
                 host.process.terminate()
                 assert await asyncio.to_thread(host.process.wait, WAIT_SECONDS) == 0
             with pytest.raises(LinkError):
