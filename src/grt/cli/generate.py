@@ -74,7 +74,7 @@ def generate(
         progress.stage("reading the model")
         with language.opening(model) as source:
             tokeniser = language.tokeniser(model)
-            prompt_tokens = tokeniser.encode(prompt, chat=not raw)
+            prompt_tokens = language.encode_prompt(tokeniser, prompt, raw)
             room = _context_for(len(prompt_tokens) + max_new_tokens) if context is None else context
             built = build_lazily(source, room, quantise=quantise, cache=cache_type, at_most=context is None)
             network = Model.load(built)

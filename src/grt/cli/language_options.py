@@ -116,5 +116,15 @@ def tokeniser(text: str) -> "Tokeniser":
         return Tokeniser(name, GgufFile(path).metadata)
 
 
+def encode_prompt(tokeniser: "Tokeniser", text: str, raw: bool) -> list[int]:
+    """Returns the tokens of a command's prompt."""
+    from grt.language.chat_template import UnusableTemplate
+
+    try:
+        return tokeniser.encode(text, chat=not raw)
+    except UnusableTemplate as error:
+        raise UnusableTemplate(error.cause, "give --raw to send the prompt as it is") from None
+
+
 def _is_gguf(path: str) -> bool:
     return path.lower().endswith(".gguf") or starts_with(path, GGUF_MAGIC)

@@ -133,6 +133,7 @@ def model(
             training_facts, text = _summarise_training(step)
         else:
             network: ModelSource | LazyModel
+            packed = b""
             if is_language:
                 from grt_models.language import build_lazily
 
@@ -146,6 +147,12 @@ def model(
                     stages=() if hide_architecture else ("prefill", "decode"),
                     slots=conversations,
                 )
+                try:
+                    packed = language.tokeniser(source).pack()
+                except InputError as error:
+                    if hide_architecture:
+                        raise
+                    progress.say(f"note: nobody can chat with this model, since {error}")
             else:
                 network = options.model_source(source)
             with warnings.catch_warnings(record=True) as caveats:
@@ -158,6 +165,7 @@ def model(
                     state=feedback,
                     bounds=bounds,
                     hide_architecture=hide_architecture,
+                    tokeniser=packed,
                 )
             for caveat in caveats:
                 progress.say(str(caveat.message))
@@ -288,7 +296,7 @@ def prompt(
     check_output(output, manifest, language.local_path(tokenizer))
     party = Party()
     job = options.read_document(manifest, "manifest")
-    tokens = language.tokeniser(tokenizer).encode(text, chat=not raw)
+    tokens = language.encode_prompt(language.tokeniser(tokenizer), text, raw)
     number = party.seal_inputs(job, prompt_records(job, tokens, max_new_tokens, sampling), output, number)
     report(as_json, {"number": number, "tokens": len(tokens)}, f"sealed request {number} in {output}")
 

@@ -5,12 +5,12 @@ import os
 import signal
 import subprocess
 import sys
-import textwrap
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 
 from grt.errors import InputError
 from grt.language.hub import MISSING_EXTRA
+from grt.language.packed_tokeniser import printable
 
 MAX_CPU_SECONDS = 5
 MAX_MEMORY = 512 << 20
@@ -21,13 +21,12 @@ _MAX_WAIT_SECONDS = 60  # This stops a process that gets no CPU time, or uses no
 _INHERITED_PREFIXES = ("PYTHON", "LD_LIBRARY_PATH", "TZ", "HOME", "GRT_HOME", "XDG_DATA_HOME")
 
 
-def template_error(cause: str) -> InputError:
-    """Returns the error for an unusable template. `cause` may come from it, so it is made printable."""
-    printable = "".join(character if character.isprintable() else " " for character in cause)
-    return InputError(
-        f"the model's chat template is unusable ({textwrap.shorten(printable, 300, placeholder=' ...')}); "
-        "give --raw to send the prompt as it is"
-    )
+class UnusableTemplate(InputError):
+    """The model's chat template is at fault, and not the messages. `cause` may come from the template."""
+
+    def __init__(self, cause: str, advice: str = "send a plain prompt in place of messages") -> None:
+        self.cause = printable(cause)
+        super().__init__(f"the model's chat template is unusable ({self.cause}); {advice}")
 
 
 def default_template(template: object) -> str | None:
@@ -38,9 +37,9 @@ def default_template(template: object) -> str | None:
     if isinstance(template, dict):
         template = template.get("default")
         if template is None:
-            raise template_error('none of its named templates is called "default"')
+            raise UnusableTemplate('none of its named templates is called "default"')
     if not isinstance(template, str | None):
-        raise template_error("it is not text")
+        raise UnusableTemplate("it is not text")
     return template or None
 
 
@@ -65,13 +64,21 @@ def render(template: str, messages: Sequence[Mapping[str, str]], special_tokens:
             timeout=_MAX_WAIT_SECONDS,
         )
     except subprocess.TimeoutExpired:
-        raise template_error(f"it did not finish in {_MAX_WAIT_SECONDS} seconds") from None
+        raise UnusableTemplate(f"it did not finish in {_MAX_WAIT_SECONDS} seconds") from None
     if process.returncode in (-signal.SIGKILL, -signal.SIGXCPU):
-        raise template_error(f"it was stopped at its limit of {MAX_CPU_SECONDS} seconds of CPU time")
+        raise UnusableTemplate(f"it was stopped at its limit of {MAX_CPU_SECONDS} seconds of CPU time")
     if process.returncode:
         last_line = process.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise template_error(f"its process ended with status {process.returncode}. {last_line}")
+        raise UnusableTemplate(f"its process ended with status {process.returncode}. {last_line}")
     reply = json.loads(process.stdout)
     if "error" in reply:
-        raise template_error(reply["error"])
+        raise UnusableTemplate(reply["error"])
     return str(reply["text"])
+
+
+class ChatTemplate:
+    def __init__(self, template: str, special_tokens: Mapping[str, str]) -> None:
+        self._template, self._special_tokens = template, special_tokens
+
+    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
+        return render(self._template, messages, self._special_tokens)

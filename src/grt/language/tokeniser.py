@@ -1,14 +1,18 @@
 """Turns a prompt into tokens, and a stream of tokens into text."""
 
+import contextlib
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import msgspec
 
 from grt.errors import InputError
-from grt.language import chat_template
+from grt.language.chat_template import ChatTemplate, UnusableTemplate
 from grt.language.gguf_tokeniser import GgufTokeniser
 from grt.language.hub import MISSING_EXTRA
+from grt.language.packed_tokeniser import Embedding, TokeniserParts, printable, unusable
 from grt.language.tokeniser_files import TokeniserFiles
 
 _REPLACEMENT_CHARACTER = "\ufffd"
@@ -16,8 +20,27 @@ _BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
 _MAX_PENDING_TOKENS = 1024  # Each new token decodes the pending ones again, so their number is bounded.
 
 
+class _Model(msgspec.Struct):
+    vocab: dict[str, int] | list[tuple[str, float]]
+
+
+class _AddedToken(msgspec.Struct):
+    id: int
+    content: str
+    special: bool
+
+
+class _Definition(msgspec.Struct):
+    """The parts of a tokenizer.json that are read here, and not only by the library."""
+
+    model: _Model
+    added_tokens: list[_AddedToken]
+    padding: None = None
+    truncation: None = None
+
+
 class Tokeniser:
-    """A model's tokeniser and chat template.
+    """A model's tokeniser and chat template. Several threads may use it at once.
 
     Args:
         source: A folder or a model's name on the hub. With `metadata`, it only names the file in errors.
@@ -25,37 +48,39 @@ class Tokeniser:
     """
 
     def __init__(self, source: str, metadata: Mapping[str, Any] | None = None) -> None:
-        try:
-            from tokenizers import Tokenizer
-        except ImportError:
-            raise InputError(MISSING_EXTRA) from None
-        self._source = source
-        self._files = files = TokeniserFiles(source) if metadata is None else GgufTokeniser(source, metadata)
-        declared = files.added_tokens()
-        try:
-            vocabulary = _vocabulary(files.definition)
-            added = declared.to_json(vocabulary)
-            # A prompt is never padded, and one that is too long is refused rather than truncated.
-            definition = files.definition | {"padding": None, "truncation": None, "added_tokens": added}
-            loaded: Any = Tokenizer.from_str(json.dumps(definition))
-            if files.settings.get("split_special_tokens"):
-                loaded.encode_special_tokens = True
-            # From release 1 a tokeniser is compiled before use. transformers still requires an earlier one.
-            self._tokenizer = loaded.compile() if hasattr(loaded, "compile") else loaded
-        except MemoryError:
-            raise
-        except Exception as error:  # The library has no exception type of its own.
-            part = "tokenizer.json" if metadata is None else "tokeniser"
-            raise InputError(f"the {part} of {source} is invalid ({error}); download it again") from None
-        self._named_tokens = declared.texts_by_name()
-        self._added_texts = [token["content"] for token in added]
-        self._known_ids = {*vocabulary.values(), *(token["id"] for token in added)}
-        self._special_ids = {token["id"] for token in added if token["special"]}
-        self._byte_ids = {token_id for text, token_id in vocabulary.items() if _BYTE_TOKEN.fullmatch(text)}
+        _library()
+        files = TokeniserFiles(source) if metadata is None else GgufTokeniser(source, metadata)
+        part = "tokenizer.json" if metadata is None else "tokeniser"
+        with _reporting(
+            lambda cause: InputError(f"the {part} of {source} is invalid ({cause}); download it again")
+        ):
+            self._load(source, _parts_of(files))
+
+    @classmethod
+    def unpack(cls, data: bytes) -> Self:
+        """Returns the tokeniser that `pack` wrote. Raises InputError for any other data."""
+        tokeniser = cls.__new__(cls)
+        with _reporting(unusable):
+            tokeniser._load("the model", TokeniserParts.unpack(data))
+        return tokeniser
+
+    def pack(self, embedding: Embedding | None = None) -> bytes:
+        """Returns all of the tokeniser as one file, which names no path. An encoder's has its `embedding`."""
+        return msgspec.structs.replace(self._parts, embedding=embedding or self.embedding).pack()
+
+    @property
+    def embedding(self) -> Embedding | None:
+        """How the model's results become vectors, if it was packed as an encoder's."""
+        return self._parts.embedding
+
+    @property
+    def has_template(self) -> bool:
+        """Whether the model has a chat template, which may still prove unusable."""
+        return bool(self._template or self._parts.template_fault)
 
     def encode(self, text: str, chat: bool = True) -> list[int]:
         """Returns a prompt's tokens. With `chat`, it becomes a user message if the model has a template."""
-        if chat and self._files.template() is not None:
+        if chat and self.has_template:
             return self.encode_messages([{"role": "user", "content": text}])
         return self._encode(_valid_text(text), add_special_tokens=True)
 
@@ -64,8 +89,9 @@ class Tokeniser:
 
         Each message has a `role`, such as "system", "user" or "assistant", and a `content`.
         """
-        template = self._files.template()
-        if template is None:
+        if self._parts.template_fault:
+            raise UnusableTemplate(self._parts.template_fault)
+        if not self._template:
             raise InputError(
                 f"{self._source} has no chat template, so it cannot take messages; "
                 "give it a plain prompt, or use a model that is tuned for chat"
@@ -73,56 +99,58 @@ class Tokeniser:
         conversation = _valid_messages(messages)
         for message in conversation:
             self._refuse_control_tokens(message["content"])
-        text = chat_template.render(template, conversation, self._named_tokens)
+        text = self._template.render(conversation)
         return self._encode(text, add_special_tokens=False)  # The template writes those it wants.
 
-    def decode(self, tokens: Iterable[int]) -> Iterator[str]:
-        """Yields text as soon as no later token can change it. The pieces add up to the whole decoding.
+    def knows(self, token: object) -> bool:
+        """Returns whether this is the id of one of its tokens."""
+        return type(token) is int and token in self._known_ids
 
-        The library's own stream is not used, because it raises an error when a run of byte tokens is not
-        valid UTF-8, and drops an incomplete character at the end.
-        """
-        context: list[int] = []  # These are printed already, but a token's spacing depends on them.
-        pending: list[int] = []
-        for token in tokens:
-            if not (isinstance(token, int) and 0 <= token < 1 << 32):
-                raise InputError(f"the model gave {token!r}, which is not a token; open its results with -o")
-            if token in self._special_ids:
-                continue
-            if token in self._known_ids:
-                pending.append(token)
-                piece = self._decode_after(context, pending)
-                # A run of byte tokens is decoded as a whole, so one invalid byte changes all of its text.
-                may_change = token in self._byte_ids or piece.endswith(_REPLACEMENT_CHARACTER)
-                if may_change and len(pending) < _MAX_PENDING_TOKENS:
-                    continue
-            else:
-                # The library would skip an unknown token, and so hide that this is the wrong tokeniser.
-                piece = self._decode_after(context, pending) + _REPLACEMENT_CHARACTER
-            if pending:
-                context, pending = pending, []
-            if piece:
-                yield piece
-        if piece := self._decode_after(context, pending):
+    def decoder(self) -> "Decoder":
+        """Returns a decoder for one stream of tokens."""
+        return Decoder(self)
+
+    def decode(self, tokens: Iterable[int]) -> Iterator[str]:
+        """Yields text as soon as no later token can change it. The pieces add up to the whole decoding."""
+        decoder = self.decoder()
+        yield from filter(None, map(decoder.add, tokens))
+        if piece := decoder.finish():
             yield piece
+
+    def _load(self, source: str, parts: TokeniserParts) -> None:
+        definition = msgspec.json.decode(parts.definition, type=_Definition)
+        loaded = _library().from_str(parts.definition.decode())
+        if parts.splits_special_tokens:
+            loaded.encode_special_tokens = True
+        # From release 1 a tokeniser is compiled before use. transformers still requires an earlier one.
+        self._tokenizer = loaded.compile() if hasattr(loaded, "compile") else loaded
+        self._source, self._parts = source, parts
+        self._template = ChatTemplate(parts.template, parts.named_tokens) if parts.template else None
+        vocabulary, added = _vocabulary(definition.model.vocab), definition.added_tokens
+        self._added_texts = [token.content for token in added]
+        self._known_ids = {*vocabulary.values(), *(token.id for token in added)}
+        self._special_ids = {token.id for token in added if token.special}
+        self._byte_ids = {token_id for text, token_id in vocabulary.items() if _BYTE_TOKEN.fullmatch(text)}
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The library adds no space to a part that starts with one. That suits templates, which write the
         # space after a control token themselves, but a prompt's own first space would be lost.
-        if self._files.prefixes_space and text.startswith(" "):
+        if self._parts.prefixes_space and text.startswith(" "):
             text = " " + text
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        with _reporting(_failure):
+            return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def _decode_after(self, context: list[int], tokens: list[int]) -> str:
         """Returns the text that `tokens` add to that of `context`."""
         if not tokens:
             return ""
-        printed = self._tokenizer.decode(context) if context else ""
-        return str(self._tokenizer.decode(context + tokens)[len(printed) :])
+        with _reporting(_failure):
+            printed = self._tokenizer.decode(context) if context else ""
+            return str(self._tokenizer.decode(context + tokens)[len(printed) :])
 
     def _refuse_control_tokens(self, message: str) -> None:
         """Refuses a message with an added token if transformers might encode that token as ordinary text."""
-        if not self._files.settings.get("sanitize_control_tokens"):
+        if not self._parts.refuses_control_tokens:
             return
         for text in self._added_texts:
             if text in message:
@@ -130,6 +158,90 @@ class Tokeniser:
                     f"the prompt contains the token {text!r}, and the tokeniser's sanitize_control_tokens "
                     "is not supported; remove that text from the prompt"
                 )
+
+
+class Decoder:
+    """Turns one stream of tokens into pieces of text that add up to its whole decoding.
+
+    The library's own stream is not used, because it raises an error when a run of byte tokens is not
+    valid UTF-8, and drops an incomplete character at the end.
+    """
+
+    def __init__(self, tokeniser: Tokeniser) -> None:
+        self._tokeniser = tokeniser
+        self._context: list[int] = []  # These are printed already, but a token's spacing depends on them.
+        self._pending: list[int] = []
+
+    def add(self, token: int) -> str:
+        """Takes the next token, and returns the new text that no later one can change, which may be none."""
+        tokeniser = self._tokeniser
+        if not (isinstance(token, int) and 0 <= token < 1 << 32):
+            raise InputError(f"the model gave {token!r}, which is not a token; open its results with -o")
+        if token in tokeniser._special_ids:
+            return ""
+        if token not in tokeniser._known_ids:
+            # The library would skip an unknown token, and so hide that this is the wrong tokeniser.
+            return self.finish() + _REPLACEMENT_CHARACTER
+        self._pending.append(token)
+        piece = tokeniser._decode_after(self._context, self._pending)
+        # A run of byte tokens is decoded as a whole, so one invalid byte changes all of its text.
+        may_change = token in tokeniser._byte_ids or piece.endswith(_REPLACEMENT_CHARACTER)
+        if may_change and len(self._pending) < _MAX_PENDING_TOKENS:
+            return ""
+        self._context, self._pending = self._pending, []
+        return piece
+
+    def finish(self) -> str:
+        """Returns the text that has been held back."""
+        piece = self._tokeniser._decode_after(self._context, self._pending)
+        if self._pending:
+            self._context, self._pending = self._pending, []
+        return piece
+
+
+def _library() -> Any:
+    try:
+        from tokenizers import Tokenizer
+    except ImportError:
+        raise InputError(MISSING_EXTRA) from None
+    return Tokenizer
+
+
+@contextlib.contextmanager
+def _reporting(error_for: Callable[[str], InputError]) -> Iterator[None]:
+    """Reports the library's failures. It has no exception type of its own, and a panic is no `Exception`."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        raise error_for(printable(str(error))) from None
+
+
+def _failure(cause: str) -> InputError:
+    return InputError(f"the model's tokeniser failed ({cause}); change the text, or use another model")
+
+
+def _parts_of(files: TokeniserFiles | GgufTokeniser) -> TokeniserParts:
+    declared = files.added_tokens()
+    added = declared.to_json(_vocabulary(files.definition["model"]["vocab"]))
+    # A prompt is never padded, and one that is too long is refused rather than truncated.
+    definition = files.definition | {"padding": None, "truncation": None, "added_tokens": added}
+    try:
+        template, fault = files.template(), ""
+    except UnusableTemplate as error:
+        template, fault = None, error.cause
+    return TokeniserParts(
+        json.dumps(definition, ensure_ascii=False, separators=(",", ":")).encode(),
+        declared.texts_by_name(),
+        template,
+        fault,
+        files.prefixes_space,
+        splits_special_tokens=bool(files.settings.get("split_special_tokens")),
+        refuses_control_tokens=bool(files.settings.get("sanitize_control_tokens")),
+    )
 
 
 def _valid_text(text: str) -> str:
@@ -154,9 +266,8 @@ def _valid_messages(messages: Sequence[Mapping[str, str]]) -> list[dict[str, str
     return [dict(message) for message in messages]
 
 
-def _vocabulary(definition: dict[str, Any]) -> dict[str, int]:
-    """Returns the ids of the tokens in a tokenizer.json, without its added tokens."""
-    entries = definition["model"]["vocab"]
+def _vocabulary(entries: dict[str, int] | list[tuple[str, float]]) -> dict[str, int]:
+    """Returns the ids of the tokens in the `vocab` of a tokenizer.json."""
     if isinstance(entries, dict):
         return entries
     # A Unigram model lists its tokens in order, each with a score.

@@ -6,7 +6,7 @@ from pathlib import Path
 from grt.errors import InputError
 from grt.files import read_file
 from grt.language.added_tokens import AddedTokens, JsonObject
-from grt.language.chat_template import default_template, template_error
+from grt.language.chat_template import UnusableTemplate, default_template
 from grt.language.hub import Find, fetch
 
 MAX_SETTINGS_SIZE = 16 << 20
@@ -86,7 +86,7 @@ class TokeniserFiles:
                 try:
                     return read_file(path, MAX_SETTINGS_SIZE, "chat template").decode()
                 except UnicodeError:
-                    raise template_error(f"{path.name} is not UTF-8") from None
+                    raise UnusableTemplate(f"{path.name} is not UTF-8") from None
 
         template = self.settings.get("chat_template")
         if template is None and any(self._folder.glob("additional_chat_templates/*.jinja")):

@@ -190,7 +190,7 @@ def test_a_template_that_fails_or_exceeds_a_limit_is_refused(tmp_path, monkeypat
     if cause == "CPU time":
         monkeypatch.setattr("grt.language.chat_template.MAX_CPU_SECONDS", 1)
     tokeniser = with_template(tmp_path, template)
-    with pytest.raises(grt.InputError, match=f"{cause}.*--raw"):
+    with pytest.raises(grt.InputError, match=cause):
         tokeniser.encode("b")
     assert tokeniser.encode("b", chat=False) == [5]
 
