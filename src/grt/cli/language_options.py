@@ -21,7 +21,9 @@ _HUB = "hf:"
 Context = Annotated[
     int | None,
     Option(
-        metavar="N", help="A language model's limit on tokens, for prompt and answer together. [default: 256]"
+        metavar="N",
+        help="A language model's limit on tokens, for prompt and answer together. "
+        f"[default: {USUAL_CONTEXT} or the model's own if lower, and 256 in `grt zoo`]",
     ),
 ]
 Quantise = Annotated[

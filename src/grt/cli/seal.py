@@ -4,10 +4,7 @@ That runs on the party's own machine, before anything reaches the host. `grt sea
 and runs on the device. Each public function is one command, and its docstring is the help text.
 """
 
-import contextlib
-import math
 import os
-import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,179 +12,19 @@ from typer import Argument, Option
 
 from grt.cli import language_options as language
 from grt.cli import options
-from grt.cli.job_training import refuse_options
 from grt.cli.output import ProgressDisplay, check_output, report, size_text
+from grt.cli.seal_model import model
 from grt.errors import InputError
 from grt.tee.platforms import DEFAULT_PLATFORM
 
 if TYPE_CHECKING:
-    from grt.model import LazyModel, ModelSource
-    from grt.training import TrainingStep
     from grt.training.datasets import DataSource
 
-# What to tell the user about the tensors in each of these attributes of a TrainingStep.
-_TENSOR_CAVEATS = {
-    "fixed": "these stay as they are, unless you give --also-train",
-    "tied": "several layers share each of these; if they were only equal, export without optimising",
-    "parted": "each layer that uses one of these gets its own copy",
-}
+__all__ = ["data", "inputs", "model", "prompt", "weights"]
+
 _Number = Annotated[
     int | None, Option(min=1, metavar="N", help="The request's number. [default: one more than the last]")
 ]
-
-
-def model(
-    source: Annotated[
-        str,
-        Argument(
-            metavar="MODEL",
-            help="An ONNX file, zoo:NAME, a .gguf file, or hf:NAME for a hub name or a model's folder.",
-        ),
-    ],
-    output: options.Output,
-    shape: options.Shapes = None,
-    dim: options.Dims = None,
-    bound: options.Bounds = None,
-    pin: options.Pins = None,
-    state: Annotated[
-        list[str] | None, Option(metavar="OUTPUT=INPUT", help="Feed an output back, inside the TEE.")
-    ] = None,
-    context: language.Context = None,
-    quantise: language.Quantise = None,
-    cache_type: language.CacheType = None,
-    conversations: Annotated[
-        int | None,
-        Option(metavar="N", help="How many a host serves at once, or 0 for jobs alone. [default: up to 8]"),
-    ] = None,
-    hide_architecture: Annotated[
-        bool, Option("--hide-architecture", help="Encrypt the skeleton too. Only `grt host` can then run it.")
-    ] = False,
-    train: Annotated[bool, Option("--train", help="For joint training, and not for inference.")] = False,
-    loss: Annotated[
-        str | None, Option(metavar="KIND", help="Training: cross-entropy (default) or squared-error.")
-    ] = None,
-    optimiser: Annotated[
-        str | None,
-        Option("--optimiser", "--optimizer", metavar="KIND", help="Training: sgd (default) or adam."),
-    ] = None,
-    batch: Annotated[
-        int | None,
-        Option(metavar="N", help="Training: examples in a step. [default: the model's own, or 32]"),
-    ] = None,
-    freeze: Annotated[
-        list[str] | None,
-        Option(metavar="NAME", help="Training: leave these weights as they are; * is a wildcard."),
-    ] = None,
-    also_train: Annotated[
-        list[str] | None,
-        Option(metavar="NAME", help="Training: stored tensors to train, beside the layers' own."),
-    ] = None,
-    as_json: options.Json = False,
-) -> None:
-    """Split a model and encrypt its weights. The host can record the result, and read no weight."""
-    from grt.sealed import Party
-    from grt.training import TrainingStep
-
-    shapes = options.parse_shapes(shape)
-    dims = options.parse_dims(dim)
-    bounds = options.parse_bounds(bound)
-    pins = options.parse_pins(pin)
-    feedback = dict(options.parse_pairs(state, "--state OUTPUT=INPUT"))
-    check_output(output, language.local_path(source))
-    if not (is_language := language.is_language_model(source)):
-        language.refuse_language_options(
-            context=context, quantise=quantise, cache_type=cache_type, conversations=conversations
-        )
-    if train and is_language:
-        raise InputError("a language model can be sealed only for inference; leave out --train")
-    if train:
-        refuse_options(
-            "training", bound=bound, pin=pin, state=state, hide_architecture=hide_architecture or None
-        )
-    else:
-        refuse_options(
-            "inference, only for --train",
-            loss=loss,
-            optimiser=optimiser,
-            batch=batch,
-            freeze=freeze,
-            also_train=also_train,
-        )
-    party = Party()
-    training_facts: dict[str, object] = {}
-    text = ""
-    with ProgressDisplay() as progress, contextlib.ExitStack() as stack:
-        progress.stage("sealing the model")
-        if train:
-            step = TrainingStep(
-                options.model_source(source),
-                loss=loss or "cross-entropy",
-                optimiser=optimiser or "sgd",
-                batch=batch,
-                freeze=freeze or (),
-                also_train=also_train or (),
-                shapes=shapes,
-                dims=dims,
-            )
-            card = party.seal_step(step, output)
-            training_facts, text = _summarise_training(step)
-        else:
-            network: ModelSource | LazyModel
-            packed = b""
-            if is_language:
-                from grt_models.language import build_lazily
-
-                files = stack.enter_context(language.opening(source))
-                network = build_lazily(
-                    files,
-                    language.USUAL_CONTEXT if context is None else context,
-                    quantise=quantise,
-                    cache=cache_type,
-                    at_most=context is None,
-                    stages=() if hide_architecture else ("prefill", "decode"),
-                    slots=conversations,
-                )
-                try:
-                    packed = language.tokeniser(source).pack()
-                except InputError as error:
-                    if hide_architecture:
-                        raise
-                    progress.say(f"note: nobody can chat with this model, since {error}")
-            else:
-                network = options.model_source(source)
-            with warnings.catch_warnings(record=True) as caveats:
-                card = party.seal_model(
-                    network,
-                    output,
-                    shapes,
-                    dims=dims,
-                    pin=pins,
-                    state=feedback,
-                    bounds=bounds,
-                    hide_architecture=hide_architecture,
-                    tokeniser=packed,
-                )
-            for caveat in caveats:
-                progress.say(str(caveat.message))
-    facts = {"owner": party.name, "model": card.digest(), "skeleton_hash": card.skeleton_hash}
-    report(
-        as_json, facts | training_facts, f"sealed {party.name}'s model {card.digest()[:16]} in {output}{text}"
-    )
-
-
-def _summarise_training(step: "TrainingStep") -> tuple[dict[str, object], str]:
-    """Returns what will be trained, as keys for `--json` and as the end of the command's message."""
-    from grt.tensors.arrays import listing
-
-    count = sum(math.prod(step.shapes[name]) for name in step.trained)
-    facts: dict[str, object] = {"batch": step.batch, "parameters": count, "trained": step.trained}
-    text = f", to train {count:,} parameters in {len(step.trained)} tensors on batches of {step.batch}"
-    for key, caveat in _TENSOR_CAVEATS.items():
-        names = getattr(step, key)
-        facts[key] = names
-        if names:
-            text += f"\n{caveat}: {listing(names)}"
-    return facts, text
 
 
 def data(

@@ -20,7 +20,7 @@ MAX_INPUTS = 2048  # in one call, as at OpenAI
 
 
 class Embedder:
-    """A hosted encoder. With `pad`, all its records have one size, and all its runs one shape."""
+    """A hosted encoder. With `pad`, all its records have one size, whatever the texts' lengths."""
 
     def __init__(self, client: HostedClient, attested: Attested, pad: bool) -> None:
         tensors = attested.welcome.tensors
@@ -60,20 +60,19 @@ class Embedder:
                 raise InputError(f"input {number} is empty; leave it out")
             if isinstance(each, str):
                 text = each.strip()  # as sentence-transformers does
-                tokens = self._tokeniser.encode(
-                    text.lower() if self._embedding.lower_case else text, chat=False
-                )
+                text = text.lower() if self._embedding.lower_case else text
+                tokens = self._tokeniser.encode(text, chat=False, context=self._embedding.max_tokens)
             else:
                 tokens = list(each)
             self._encoder.require_fit(len(tokens), f"input {number}")
             if unknown := [token for token in tokens if not self._tokeniser.knows(token)]:
                 raise InputError(
-                    f"input {number} has {unknown[0]!r:.40}, which is none of this model's tokens; send its text"
+                    f"input {number} has {unknown[0]!r:.40}, none of this model's tokens; send its text"
                 )
             yield tokens
 
     def _record_of(self, batch: Sequence[Sequence[int]]) -> bytes:
-        return plaintext.pack_record(self._inputs, self._ranges, self._encoder.feeds(batch, self._pad))
+        return plaintext.pack_record(self._inputs, self._ranges, self._encoder.feeds(batch))
 
     def _vectors_in(self, record: bytes, batch: Sequence[Sequence[int]]) -> NDArray[np.float32]:
         return self._encoder.vectors(plaintext.unpack_record(self._outputs, record), list(map(len, batch)))

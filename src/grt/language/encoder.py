@@ -62,16 +62,16 @@ class Encoder:
                 f"{subject} has {length:,} tokens, and the model takes {least:,} to {most:,}; {advice}"
             )
 
-    def batches(self, lengths: Sequence[int], full: bool = False) -> Iterator[list[int]]:
+    def batches(self, lengths: Sequence[int], fewest: bool = False) -> Iterator[list[int]]:
         """Yields the numbers of the texts for each run, with like lengths together to save work.
 
-        With `full`, runs have their largest shape anyway, and their number must not tell of the lengths.
+        With `fewest`, each run is filled, so that their number does not tell of the lengths.
         """
         batch: list[int] = []
         for number in sorted(range(len(lengths)), key=lengths.__getitem__):
             if batch:
                 shortest, length = lengths[batch[0]], lengths[number]
-                wastes_work = not full and length > max(2 * shortest, self._least_length, 16)
+                wastes_work = not fewest and length > max(2 * shortest, self._least_length, 16)
                 # Without a mask, padding would change the results.
                 if len(batch) == self._most_rows or (wastes_work if self._has_mask else length != shortest):
                     yield batch
@@ -79,10 +79,10 @@ class Encoder:
             batch.append(number)
         yield batch
 
-    def feeds(self, texts: Sequence[Sequence[int]], full: bool = False) -> dict[str, Array]:
-        """Returns the model's inputs for one batch. With `full`, they have their largest shape."""
-        rows = self._most_rows if full else max(len(texts), self._least_rows)
-        length = self._most_length if full and self._has_mask else max(self._least_length, *map(len, texts))
+    def feeds(self, texts: Sequence[Sequence[int]]) -> dict[str, Array]:
+        """Returns the model's inputs for one batch."""
+        rows = max(len(texts), self._least_rows)
+        length = max(self._least_length, *map(len, texts))
         tokens = np.full((rows, length), self._embedding.pad_token)
         mask = np.zeros_like(tokens)
         for row in range(rows):

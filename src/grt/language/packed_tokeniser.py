@@ -51,23 +51,14 @@ class TokeniserParts(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     embedding: Embedding | None = None
 
     def pack(self) -> bytes:
-        """Returns the file, unless `unpack` would refuse it."""
+        """Returns the file. Raises ValueError if `unpack` would refuse it."""
         data = _HEADER.pack(_MAGIC, VERSION) + deflate(msgspec.msgpack.encode(self))
-        try:
-            self._read(data)
-        except ValueError as error:
-            raise InputError(f"the tokeniser is too large to seal ({error}); use another") from None
+        self.unpack(data)
         return data
 
     @classmethod
     def unpack(cls, data: bytes) -> Self:
-        try:
-            return cls._read(data)
-        except ValueError as error:
-            raise unusable(str(error)) from None
-
-    @classmethod
-    def _read(cls, data: bytes) -> Self:
+        """Reads the file. Raises ValueError if it is damaged, or past a limit."""
         if len(data) > MAX_TOKENISER_SIZE:
             raise ValueError(f"it is above {MAX_TOKENISER_SIZE >> 20} MiB")
         if len(data) < _HEADER.size or not data.startswith(_MAGIC):

@@ -1,16 +1,23 @@
-"""Runs one chat template in this process. It reads a JSON request, and writes the text or the error.
+"""Compiles and runs chat templates for the process that started it, each time in a fork of its own.
 
 A template is untrusted code, and runs on a machine that holds a party's secret. Jinja's sandbox is the
-first barrier. It bounds neither time nor memory, so the process has limits, and is confined like the TEE's.
+first barrier. It bounds neither time nor memory, so each fork has limits, and is confined like the TEE.
+The process that forks reads no request, so nothing of one call is left in memory for the next. Forks are made
+ahead of their requests.
 """
 
+import gc
 import json
+import marshal
+import os
 import resource
+import signal
 import sys
 from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2.debug  # noqa: F401 (Jinja loads it at the first error, when its files may be unreadable)
+import msgspec
 from jinja2 import TemplateError, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
@@ -19,7 +26,14 @@ from jinja2.runtime import Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from grt_trust.os.confinement import confine_tee
+from grt.language.render_messages import OUT_OF_TIME, READY, SIZE, Compile, Render, Reply, framed
+from grt_trust.os.confinement import confine_fork, confine_worker
+
+_REQUESTS = msgspec.msgpack.Decoder(Compile | Render)
+
+
+class _Refusal(Exception):
+    """A template's own verdict on the messages."""
 
 
 class _Generation(Extension):
@@ -78,29 +92,65 @@ def _to_json(
 
 
 def _raise_exception(message: str) -> NoReturn:
-    raise TemplateError(message)
+    raise _Refusal(message)
 
 
-def _render(template: str, variables: dict[str, object], now: datetime, max_characters: int) -> str:
-    """Returns the template's output, with the filters and functions that transformers provides."""
+def _environment() -> ImmutableSandboxedEnvironment:
+    """Returns a sandbox with the filters and functions that transformers provides."""
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
     )
     environment.filters["tojson"] = _to_json
-    environment.globals.update(
-        dict=_Dict(),
-        namespace=_namespace,
-        raise_exception=_raise_exception,
-        strftime_now=lambda format: now.strftime(format),
-    )
-    pieces = []
-    size = 0
-    for piece in environment.from_string(template).generate(variables):
-        pieces.append(piece)
-        size += len(piece)
-        if size > max_characters:
-            raise TemplateError(f"it prints more than {max_characters:,} characters")
-    return "".join(pieces)
+    environment.globals.update(dict=_Dict(), namespace=_namespace, raise_exception=_raise_exception)
+    return environment
+
+
+class _Renderer:
+    def __init__(self, cpu_seconds: int, memory: int, max_characters: int) -> None:
+        self._cpu_seconds, self._memory, self._max_characters = cpu_seconds, memory, max_characters
+        self._environment = _environment()
+
+    def serve_one(self) -> NoReturn:
+        """Answers one request, in a fork."""
+        status = 1
+        try:
+            os.close(sys.stderr.fileno())  # Only the parent may say that this process has ended.
+            _lower_limit(resource.RLIMIT_CPU, self._cpu_seconds)
+            _lower_limit(resource.RLIMIT_DATA, self._memory)
+            confine_fork()
+            (size,) = SIZE.unpack(sys.stdin.buffer.read(SIZE.size))
+            sys.stdout.buffer.write(framed(self.answer(sys.stdin.buffer.read(size))))
+            sys.stdout.buffer.flush()
+            status = 0
+        finally:
+            os._exit(status)
+
+    def answer(self, message: bytes) -> Reply:
+        try:
+            request = _REQUESTS.decode(message)
+            if isinstance(request, Compile):
+                return Reply("done", marshal.dumps(self._environment.compile(request.template)))
+            # This refuses a lone surrogate, which a template can produce and no tokeniser accepts.
+            return Reply("done", self._render(request).encode())
+        except MemoryError:
+            return Reply("failed", f"it needs more than {self._memory >> 20} MiB of memory".encode())
+        except Exception as error:  # A template can raise whatever Python's operators and methods do.
+            reason = (str(error)[:1000] or type(error).__name__).encode(errors="replace")
+            return Reply("refused" if isinstance(error, _Refusal) else "failed", reason)
+
+    def _render(self, request: Render) -> str:
+        environment, now = self._environment, datetime.fromisoformat(request.now)
+        functions = environment.make_globals({"strftime_now": lambda format: now.strftime(format)})
+        template = environment.template_class.from_code(environment, marshal.loads(request.code), functions)
+        chat = {"messages": request.messages, "tools": None, "documents": None, "add_generation_prompt": True}
+        pieces = []
+        size = 0
+        for piece in template.generate({**request.special_tokens, **chat}):
+            pieces.append(piece)
+            size += len(piece)
+            if size > self._max_characters:
+                raise TemplateError(f"it prints more than {self._max_characters:,} characters")
+        return "".join(pieces)
 
 
 def _lower_limit(kind: int, limit: int) -> None:
@@ -111,21 +161,20 @@ def _lower_limit(kind: int, limit: int) -> None:
 
 
 def main() -> None:
-    """Serves one request from standard input."""
-    request = json.load(sys.stdin.buffer)
-    now = datetime.now()  # Confinement may hide the time zone's file.
-    _lower_limit(resource.RLIMIT_CPU, request["cpu_seconds"])
-    _lower_limit(resource.RLIMIT_DATA, request["memory"])
-    confine_tee()
-    try:
-        text = _render(request["template"], request["variables"], now, request["max_characters"])
-        text.encode()  # A template can produce a lone surrogate, which no tokeniser accepts.
-        reply = {"text": text}
-    except MemoryError:
-        reply = {"error": f"it needs more than {request['memory'] >> 20} MiB of memory"}
-    except Exception as error:  # A template can raise whatever Python's operators and methods do.
-        reply = {"error": str(error)[:1000] or type(error).__name__}
-    json.dump(reply, sys.stdout)
+    """Serves requests from standard input until it closes, or until a fork fails."""
+    renderer = _Renderer(*map(int, sys.argv[1:]))
+    # What Jinja prepares at its first use, it would otherwise prepare again in each fork.
+    code = renderer.answer(msgspec.msgpack.encode(Compile("{{ messages[0].role }}"))).data
+    renderer.answer(msgspec.msgpack.encode(Render(code, {}, [{"role": ""}], "2000-01-01")))
+    confine_worker()
+    gc.freeze()  # A collection in a fork would copy every page.
+    status = 0
+    while not status:
+        os.write(sys.stderr.fileno(), READY)
+        if not (fork := os.fork()):
+            renderer.serve_one()
+        status = os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1])
+    os._exit(OUT_OF_TIME if status in (-signal.SIGKILL, -signal.SIGXCPU) else 1)
 
 
 if __name__ == "__main__":

@@ -9,14 +9,18 @@ from typing import Any, Self
 import msgspec
 
 from grt.errors import InputError
-from grt.language.chat_template import ChatTemplate, UnusableTemplate
+from grt.language.chat_template import MAX_CHARACTERS, ChatTemplate, UnusableTemplate
 from grt.language.gguf_tokeniser import GgufTokeniser
 from grt.language.hub import MISSING_EXTRA
 from grt.language.packed_tokeniser import Embedding, TokeniserParts, printable, unusable
 from grt.language.tokeniser_files import TokeniserFiles
+from grt.language.tokeniser_limits import require_modest
+
+MAX_MESSAGES = 10_000
 
 _REPLACEMENT_CHARACTER = "\ufffd"
 _BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
+_LONG_TEXT = 4096  # From this many characters, other threads run while a text is encoded.
 _MAX_PENDING_TOKENS = 1024  # Each new token decodes the pending ones again, so their number is bounded.
 
 
@@ -37,6 +41,10 @@ class _Definition(msgspec.Struct):
     added_tokens: list[_AddedToken]
     padding: None = None
     truncation: None = None
+
+    def tokens(self) -> Iterator[str]:
+        yield from _vocabulary(self.model.vocab)
+        yield from (token.content for token in self.added_tokens)
 
 
 class Tokeniser:
@@ -61,12 +69,16 @@ class Tokeniser:
         """Returns the tokeniser that `pack` wrote. Raises InputError for any other data."""
         tokeniser = cls.__new__(cls)
         with _reporting(unusable):
-            tokeniser._load("the model", TokeniserParts.unpack(data))
+            parts = TokeniserParts.unpack(data)
+            _require_modest(parts)
+            tokeniser._load("the model", parts)
         return tokeniser
 
     def pack(self, embedding: Embedding | None = None) -> bytes:
         """Returns all of the tokeniser as one file, which names no path. An encoder's has its `embedding`."""
-        return msgspec.structs.replace(self._parts, embedding=embedding or self.embedding).pack()
+        with _reporting(lambda cause: InputError(f"the tokeniser cannot be sealed ({cause}); use another")):
+            _require_modest(self._parts)
+            return msgspec.structs.replace(self._parts, embedding=embedding or self.embedding).pack()
 
     @property
     def embedding(self) -> Embedding | None:
@@ -78,13 +90,22 @@ class Tokeniser:
         """Whether the model has a chat template, which may still prove unusable."""
         return bool(self._template or self._parts.template_fault)
 
-    def encode(self, text: str, chat: bool = True) -> list[int]:
-        """Returns a prompt's tokens. With `chat`, it becomes a user message if the model has a template."""
+    @property
+    def pad_token(self) -> int:
+        """The token that fills a short text's row in a batch. Under a mask, any would do."""
+        return self._pad_token
+
+    def encode(self, text: str, chat: bool = True, context: int | None = None) -> list[int]:
+        """Returns a prompt's tokens. With `chat`, it becomes a user message if the model has a template.
+
+        A text that is far too long for a `context` of so many tokens is refused without being encoded.
+        """
         if chat and self.has_template:
-            return self.encode_messages([{"role": "user", "content": text}])
+            return self.encode_messages([{"role": "user", "content": text}], context)
+        self._require_short(len(text), context)
         return self._encode(_valid_text(text), add_special_tokens=True)
 
-    def encode_messages(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+    def encode_messages(self, messages: Sequence[Mapping[str, str]], context: int | None = None) -> list[int]:
         """Returns the tokens of a conversation, up to where the assistant's next answer begins.
 
         Each message has a `role`, such as "system", "user" or "assistant", and a `content`.
@@ -97,9 +118,16 @@ class Tokeniser:
                 "give it a plain prompt, or use a model that is tuned for chat"
             )
         conversation = _valid_messages(messages)
+        # A template may leave messages out, so only its result must fit the context.
+        self._require_short(
+            sum(len(name) + len(text) for each in conversation for name, text in each.items())
+        )
         for message in conversation:
+            for text in (*message, *message.values()):
+                _valid_text(text)
             self._refuse_control_tokens(message["content"])
         text = self._template.render(conversation)
+        self._require_short(len(text), context)
         return self._encode(text, add_special_tokens=False)  # The template writes those it wants.
 
     def knows(self, token: object) -> bool:
@@ -131,6 +159,17 @@ class Tokeniser:
         self._known_ids = {*vocabulary.values(), *(token.id for token in added)}
         self._special_ids = {token.id for token in added if token.special}
         self._byte_ids = {token_id for text, token_id in vocabulary.items() if _BYTE_TOKEN.fullmatch(text)}
+        ids = vocabulary | {token.content: token.id for token in added}
+        self._pad_token = ids.get(parts.named_tokens.get("pad_token", ""), 0)
+        self._longest_token = max(map(len, ids), default=0)
+
+    def _require_short(self, characters: int, context: int | None = None) -> None:
+        # Some tokenisers drop white space, or make one token of any unknown word.
+        most = min(context * max(self._longest_token, 64), MAX_CHARACTERS) if context else MAX_CHARACTERS
+        if characters > most:
+            raise InputError(
+                f"the prompt has {characters:,} characters, and the model takes at most {most:,}; shorten it"
+            )
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The library adds no space to a part that starts with one. That suits templates, which write the
@@ -138,6 +177,10 @@ class Tokeniser:
         if self._parts.prefixes_space and text.startswith(" "):
             text = " " + text
         with _reporting(_failure):
+            if len(text) >= _LONG_TEXT:  # Only for a batch does the library release Python's lock.
+                return list(
+                    self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
+                )
             return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def _decode_after(self, context: list[int], tokens: list[int]) -> str:
@@ -224,6 +267,10 @@ def _failure(cause: str) -> InputError:
     return InputError(f"the model's tokeniser failed ({cause}); change the text, or use another model")
 
 
+def _require_modest(parts: TokeniserParts) -> None:
+    require_modest(parts.definition, msgspec.json.decode(parts.definition, type=_Definition).tokens())
+
+
 def _parts_of(files: TokeniserFiles | GgufTokeniser) -> TokeniserParts:
     declared = files.added_tokens()
     added = declared.to_json(_vocabulary(files.definition["model"]["vocab"]))
@@ -248,7 +295,9 @@ def _valid_text(text: str) -> str:
     try:
         text.encode()
     except UnicodeError:
-        raise InputError("the prompt is not valid text; check the terminal's encoding") from None
+        raise InputError(
+            "the prompt is not valid text, as it has a lone surrogate; send it as UTF-8"
+        ) from None
     return text
 
 
@@ -256,13 +305,14 @@ def _valid_messages(messages: Sequence[Mapping[str, str]]) -> list[dict[str, str
     """Returns the messages as dicts. A template would print a missing or mistyped field without a word."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise InputError("a conversation must be a list of one or more messages")
+    if len(messages) > MAX_MESSAGES:
+        raise InputError(f"a conversation may have {MAX_MESSAGES:,} messages; leave out the oldest")
     for number, message in enumerate(messages, 1):
         if not (isinstance(message, Mapping) and "role" in message and "content" in message):
             raise InputError(f"message {number} must have a role and a content")
         for name, value in message.items():
             if not (isinstance(name, str) and isinstance(value, str)):
                 raise InputError(f"the {name!r:.60} of message {number} must be text")
-            _valid_text(value)
     return [dict(message) for message in messages]
 
 

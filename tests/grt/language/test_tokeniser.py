@@ -171,7 +171,6 @@ def test_settings_of_the_tokeniser_that_are_unsupported_are_refused_by_name(tmp_
 @pytest.mark.parametrize(
     ("template", "cause"),
     [
-        ("{{ raise_exception('No users,\\x1b please') }}", "No users, please"),
         ("{{ 1 / 0 }}", "division by zero"),
         ("{% if %}", "Expected an expression"),
         ("{{ ''.__class__.__mro__ }}", "unsafe"),
@@ -190,7 +189,7 @@ def test_a_template_that_fails_or_exceeds_a_limit_is_refused(tmp_path, monkeypat
     if cause == "CPU time":
         monkeypatch.setattr("grt.language.chat_template.MAX_CPU_SECONDS", 1)
     tokeniser = with_template(tmp_path, template)
-    with pytest.raises(grt.InputError, match=cause):
+    with pytest.raises(grt.InputError, match=f"unusable.*{cause}.*plain prompt"):
         tokeniser.encode("b")
     assert tokeniser.encode("b", chat=False) == [5]
 
