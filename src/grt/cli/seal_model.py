@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from typer import Argument, Option
 
@@ -198,7 +198,8 @@ def model(
                     pooling,
                     normalise,
                 )
-                card = seal(encoder, shapes=plan.shapes, tokeniser=words.pack(plan.embedding))
+                tied = cast(Any, plan.shapes)  # Unlike a `range`, these sizes are shared among the inputs.
+                card = seal(encoder, shapes=tied, tokeniser=words.pack(plan.embedding))
             summary = _summarise_encoder(plan)
         else:
             with _saying_warnings(progress):

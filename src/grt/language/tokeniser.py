@@ -24,6 +24,10 @@ _LONG_TEXT = 4096  # From this many characters, other threads run while a text i
 _MAX_PENDING_TOKENS = 1024  # Each new token decodes the pending ones again, so their number is bounded.
 
 
+class PromptTooLong(InputError):
+    """A text has too many characters to be worth encoding."""
+
+
 class _Model(msgspec.Struct):
     vocab: dict[str, int] | list[tuple[str, float]]
 
@@ -167,7 +171,7 @@ class Tokeniser:
         # Some tokenisers drop white space, or make one token of any unknown word.
         most = min(context * max(self._longest_token, 64), MAX_CHARACTERS) if context else MAX_CHARACTERS
         if characters > most:
-            raise InputError(
+            raise PromptTooLong(
                 f"the prompt has {characters:,} characters, and the model takes at most {most:,}; shorten it"
             )
 
