@@ -21,7 +21,9 @@ _HUB = "hf:"
 Context = Annotated[
     int | None,
     Option(
-        metavar="N", help="A language model's limit on tokens, for prompt and answer together. [default: 256]"
+        metavar="N",
+        help="A language model's limit on tokens, for prompt and answer together. "
+        f"[default: {USUAL_CONTEXT} or the model's own if lower, and 256 in `grt zoo`]",
     ),
 ]
 Quantise = Annotated[
@@ -114,6 +116,16 @@ def tokeniser(text: str) -> "Tokeniser":
         from grt_models.language.gguf_file import GgufFile
 
         return Tokeniser(name, GgufFile(path).metadata)
+
+
+def encode_prompt(tokeniser: "Tokeniser", text: str, raw: bool) -> list[int]:
+    """Returns the tokens of a command's prompt."""
+    from grt.language.chat_template import UnusableTemplate
+
+    try:
+        return tokeniser.encode(text, chat=not raw)
+    except UnusableTemplate as error:
+        raise UnusableTemplate(error.cause, "give --raw to send the prompt as it is") from None
 
 
 def _is_gguf(path: str) -> bool:
