@@ -27,6 +27,7 @@ from grt.cli import (
     job_run,
     party,
     platform,
+    proxy,
     record,
     release,
     run,
@@ -118,6 +119,7 @@ TASKS: dict[str, list[_Entry]] = {
     "Serve a sealed model": [
         (host.host, "model.sealed --host 0.0.0.0 --server ws://cloud:8470"),
         (release.release, "http://host:8471 --model model.sealed --admit alice bob"),
+        (proxy.proxy, "http://host:8471 --owner carol"),
     ],
     "Operate devices and recorders": [
         (init_trust.init, "--sku g52-mp2"),
