@@ -31,7 +31,8 @@ def proxy(
     ] = "127.0.0.1",
     port: Annotated[int, Option(metavar="N", min=0, max=65535, help="The port; 0 picks a free one.")] = 8472,
     owner: Annotated[
-        str | None, Option(metavar="NAME", help="Accept only this party's model. [default: any known party's]")
+        str | None,
+        Option(metavar="NAME", help="Accept only this party's model. [default: any known party's]"),
     ] = None,
     model: Annotated[
         str | None, Option(metavar="DIGEST", help="Accept only the model whose digest starts like this.")
@@ -46,7 +47,8 @@ def proxy(
         int, Option(metavar="N", help="Show the host the lengths of prompts and answers as multiples of N.")
     ] = 1,
     api_key_file: Annotated[
-        Path | None, Option(metavar="FILE", help=f"Holds a key that clients must send. Also ${_KEY_VARIABLE}.")
+        Path | None,
+        Option(metavar="FILE", help=f"Holds a key that clients must send. Also ${_KEY_VARIABLE}."),
     ] = None,
     api_key: Annotated[
         str | None, Option(metavar="KEY", help="The key itself, which this machine's other users can see.")
@@ -84,7 +86,7 @@ def proxy(
             with listener:
                 async with running(client, listener, access, pad):
                     if not is_loopback(address):
-                        _say("PROMPTS AND THE KEY REACH THIS PROXY UNENCRYPTED, unless TLS is put in front of it")
+                        _say("PROMPTS AND THE KEY REACH THIS PROXY UNENCRYPTED; put TLS in front of it")
                     stopped = asyncio.Event()
                     for number in (signal.SIGINT, signal.SIGTERM):
                         asyncio.get_running_loop().add_signal_handler(number, stopped.set)

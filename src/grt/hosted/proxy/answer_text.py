@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from grt.language.tokeniser import Tokeniser
 
-_CONTEXT_TOKENS = 8  # This many hold a whole character, even if each is one byte.
+_MAX_CHARACTER_TOKENS = 4  # Each may be one byte.
 
 
 class AnswerText:
@@ -27,7 +27,7 @@ class AnswerText:
         self._stops = stops
         self._longest_stop = max(map(len, stops), default=0)
         self._held = ""
-        for token in follows[-_CONTEXT_TOKENS:]:
+        for token in _last_character(tokeniser, follows):
             self._decoder.add(token)
         self._decoder.finish()
 
@@ -65,3 +65,12 @@ class AnswerText:
     def _take(self, length: int) -> str:
         shown, self._held = self._held[:length], self._held[length:]
         return shown
+
+
+def _last_character(tokeniser: Tokeniser, tokens: Sequence[int]) -> Sequence[int]:
+    """Returns the fewest last tokens that are whole text. Part of a character would spoil the next bytes."""
+    for count in range(1, _MAX_CHARACTER_TOKENS + 1):
+        text = "".join(tokeniser.decode(tokens[-count:]))
+        if text and "\ufffd" not in text:
+            return tokens[-count:]
+    return ()

@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Meta
 
 from grt.errors import InputError
+from grt.hosted.embeddings import MAX_INPUTS
 from grt.hosted.proxy.errors import ApiError, invalid
 from grt.sealed.sampling import Sampling
 
@@ -21,7 +22,6 @@ MAX_MESSAGES = 4096
 MAX_CHOICES = 128  # of all a request's prompts together
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
-MAX_INPUTS = 2048  # to embed
 
 # The parameters that are not implemented, with the values that ask for nothing, beside the empty ones.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
@@ -184,7 +184,9 @@ def _without_neutral(fields: dict[str, Any], kind: type[_Object], path: str) -> 
         param = f"{path}{name:.60}"
         if name not in kind.__struct_fields__:
             # The types must agree, since `logprobs: 0` asks for something, and `logprobs: false` does not.
-            if not any(type(value) is type(each) and value == each for each in _EMPTY + _NEUTRAL.get(name, ())):
+            if not any(
+                type(value) is type(each) and value == each for each in _EMPTY + _NEUTRAL.get(name, ())
+            ):
                 raise invalid(param, f"{param} is not supported; leave it out", "unsupported_parameter")
         elif (inner := _INNER.get(name)) and isinstance(value, dict):
             kept[name] = _without_neutral(value, inner, f"{param}.")
@@ -217,5 +219,7 @@ def _listed(given: _Texts, param: str, most: int) -> list[Text]:
     if bool(tokens) == bool(texts):
         raise invalid(param, f"{param} must be a string, a list of tokens, or a list of one or more of those")
     if len(texts) > most:
-        raise invalid(param, f"{param} has {len(texts):,} texts, and the limit is {most:,}; send fewer at once")
+        raise invalid(
+            param, f"{param} has {len(texts):,} texts, and the limit is {most:,}; send fewer at once"
+        )
     return texts or [tokens]

@@ -69,7 +69,9 @@ class Completer:
             if isinstance(body, ChatBody):
                 return [self._checked(self._tokeniser.encode_messages(body.conversation()), param)]
             return [
-                self._checked(self._tokeniser.encode(each, chat=False) if isinstance(each, str) else each, param)
+                self._checked(
+                    self._tokeniser.encode(each, chat=False) if isinstance(each, str) else each, param
+                )
                 for each in body.prompts()
             ]
         except InputError as error:
@@ -89,11 +91,15 @@ class Completer:
             raise invalid(param, f"the model's tokens are 0 to {words - 1}; send the prompt as text")
         return prompt
 
-    async def _answer(self, choice: _Choice, body: ChatBody | CompletionBody, reply: Reply, usage: Usage) -> None:
+    async def _answer(
+        self, choice: _Choice, body: ChatBody | CompletionBody, reply: Reply, usage: Usage
+    ) -> None:
         follows = () if isinstance(body, ChatBody) else choice.prompt
         text = AnswerText(self._tokeniser, self._conversations.end_tokens, body.stops(), follows)
         most, cache_key = body.max_tokens or self._conversations.context, body.prompt_cache_key or body.user
-        async with self._client.generate(choice.prompt, most, choice.sampling, cache_key, self._pad) as answer:
+        async with self._client.generate(
+            choice.prompt, most, choice.sampling, cache_key, self._pad
+        ) as answer:
             try:
                 async for tokens in answer:
                     await reply.add(choice.number, text.add(tokens))

@@ -52,7 +52,7 @@ def invalid(param: str | None, message: str, code: str = "invalid_value") -> Api
 
 
 def as_api_error(error: Exception) -> ApiError:
-    """Returns what the client is told. A bug also goes to stderr, without its message, which may be private."""
+    """Returns what the client is told. A bug also goes to stderr, less its message, which is private."""
     if isinstance(error, ApiError):
         return error
     for kind, status, code, headers in _ANSWERS:

@@ -99,7 +99,9 @@ class Proxy:
     async def _continue(self, request: web.Request) -> web.StreamResponse:
         return await self._complete(request, CompletionBody)
 
-    async def _complete(self, request: web.Request, kind: type[ChatBody | CompletionBody]) -> web.StreamResponse:
+    async def _complete(
+        self, request: web.Request, kind: type[ChatBody | CompletionBody]
+    ) -> web.StreamResponse:
         if not isinstance(self._model, Completer):
             raise invalid("model", "the hosted model writes no text; use /v1/embeddings", "unsupported_model")
         body = await _read(request, kind)
@@ -162,7 +164,9 @@ def _require_route(request: web.Request) -> None:
     missing = request.match_info.http_exception
     if isinstance(missing, web.HTTPMethodNotAllowed):
         allowed = ", ".join(sorted(missing.allowed_methods))
-        raise ApiError(405, "method_not_allowed", f"this route takes only {allowed}", headers={"Allow": allowed})
+        raise ApiError(
+            405, "method_not_allowed", f"this route takes only {allowed}", headers={"Allow": allowed}
+        )
     if missing:
         raise ApiError(404, "unknown_url", f"there is no such route; the proxy offers {_ROUTES}")
 
