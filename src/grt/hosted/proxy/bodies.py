@@ -108,7 +108,7 @@ class GenerationBody(_Body, kw_only=True):
             except InputError as error:
                 raise invalid(name, str(error)) from None
         seeds = [None if self.seed is None else (self.seed + number) % (1 << 64) for number in range(self.n)]
-        return [Sampling(**settings | {"seed": seed}) for seed in seeds]
+        return [dataclasses.replace(Sampling(**settings), seed=seed) for seed in seeds]
 
 
 class ChatBody(GenerationBody, kw_only=True):
@@ -179,7 +179,7 @@ def _without_neutral(fields: dict[str, Any], kind: type[_Object], path: str) -> 
     if kind is _TextPart and fields.get("type", "text") != "text":
         message = f"{path}type must be 'text', since the model reads nothing else; leave that part out"
         raise invalid(f"{path}type", message, "unsupported_value")
-    kept = {}
+    kept: dict[str, Any] = {}
     for name, value in fields.items():
         param = f"{path}{name:.60}"
         if name not in kind.__struct_fields__:
