@@ -7,14 +7,17 @@ import json
 import signal
 import socket
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import openai
 import pytest
 from tokenizers import Tokenizer
 
 from client_tee.protocol import party_messages as messages
+from grt.cli import proxy as command
 from grt.errors import InputError
 from grt.hosted.client import Answer
+from grt.hosted.errors import HostBusy
 from grt.hosted.link import TeeLink
 from grt.hosted.proxy import bodies, server
 from grt.hosted.proxy.access import Access
@@ -42,7 +45,8 @@ def hosted(tmp_path_factory):
     config = json.loads((model / "config.json").read_text()) | {"eos_token_id": words.token_to_id(END)}
     (model / "config.json").write_text(json.dumps(config))
     sealed = world.seal(f"hf:{model}", "--hide-architecture", "--context", CONTEXT, "--conversations", 3)
-    with listening(world.host, "host", sealed) as (url, _):
+    # A request's choices would fill the slots, so they must also wait for the host's limit.
+    with listening(world.host, "host", sealed, "--per-user", 2) as (url, _):
         world.release(url, sealed, "alice", "bob", "carol")
         yield SimpleNamespace(world=world, url=url, sealed=sealed, model=model, words=words)
 
@@ -55,7 +59,10 @@ def api(hosted):
         said = (alice.folder / "proxy.log").read_text()
         with openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as client:
             yield client
+            stream = chat(client, **ENDLESS)
             process.send_signal(signal.SIGTERM)
+            with pytest.raises(openai.APIError):
+                list(stream)
             assert (process.wait(WAIT_SECONDS), process.stdout.read()) == (0, "")
     assert (alice.folder / "proxy.log").read_text() == said
 
@@ -421,6 +428,28 @@ async def test_requests_beyond_the_limit_are_told_to_retry(hosted, slow_link, mo
             with pytest.raises(openai.RateLimitError) as refused:
                 await complete(api)
     assert refused.value.response.headers["Retry-After"] == "1"
+
+
+async def test_a_connection_that_sends_nothing_is_closed_and_a_request_is_not(hosted, slow_link, monkeypatch):
+    monkeypatch.setattr(server, "_MAX_STRANGERS", 1)
+    async with own_proxy(hosted) as api:
+        slow_link.allow(1)
+        stream = await complete(api, **STUCK, stream=True)
+        address = api.base_url.host, api.base_url.port
+        with socket.create_connection(address, WAIT_SECONDS) as first, socket.create_connection(address):
+            assert not await asyncio.to_thread(first.recv, 1)
+        slow_link.allow(CONTEXT)
+        assert [chunk async for chunk in stream][-1].choices[0].finish_reason == "length"
+
+
+async def test_it_waits_for_a_host_that_is_loading(monkeypatch, capsys):
+    busy = HostBusy("the host is still loading the model; try again soon")
+    monkeypatch.setattr(command, "_PAUSE_SECONDS", 0)
+    assert await command._attest(AsyncMock(**{"connect.side_effect": [busy, busy, "attested"]})) == "attested"
+    assert capsys.readouterr().err.count("still loading") == 1
+    monkeypatch.setattr(command, "_BUSY_SECONDS", 0)
+    with pytest.raises(HostBusy):
+        await command._attest(AsyncMock(**{"connect.side_effect": busy}))
 
 
 def test_it_does_not_listen_for_a_stranger_or_beyond_loopback_without_a_key(hosted):

@@ -13,6 +13,7 @@ import numpy as np
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from cloud_recorder.server.http_server import InactiveConnections, accepting
 from grt.errors import InputError
 from grt.hosted.client import Attested, HostedClient
 from grt.hosted.embeddings import Embedder
@@ -24,9 +25,15 @@ from grt.hosted.proxy.errors import RETRY_SOON, ApiError, as_api_error, invalid
 from grt.hosted.proxy.replies import Label, Reply, StreamedReply, WholeReply, json_response
 
 MAX_REQUESTS = 128  # under way at once
-BODY_SECONDS = 60.0
+READ_SECONDS = 60.0  # for a connection's first request to be let in, and for any body
 
-_SHUTDOWN_SECONDS = 1.0
+_MAX_STRANGERS = 512  # connections on which no request has been let in yet
+_HTTP_OPTIONS = {
+    "handler_cancellation": True,  # A client that hangs up cancels its request.
+    "auto_decompress": False,
+    "logger": logging.Logger(__name__, logging.CRITICAL),  # aiohttp would quote a malformed request.
+}
+_HUNG_UP = 499  # the status of a response that nobody is left to read
 _ROUTES = "/v1/models, /v1/chat/completions, /v1/completions and /v1/embeddings"
 
 
@@ -54,8 +61,11 @@ class Proxy:
             **({"max_model_len": conversations.context} if conversations else {}),
         }
         self._access = access
-        self._under_way = 0
-        self.app = web.Application(middlewares=[self._guard], client_max_size=MAX_BODY_SIZE)
+        self._under_way: set[asyncio.Transport] = set()
+        self.strangers = InactiveConnections(_MAX_STRANGERS, READ_SECONDS)
+        self.app = web.Application(
+            middlewares=[self._guard], client_max_size=MAX_BODY_SIZE, handler_args=_HTTP_OPTIONS
+        )
         self.app.on_response_prepare.append(self._add_headers)
         self.app.router.add_get("/v1/models", self._list_models)
         self.app.router.add_get("/v1/models/{name:.+}", self._show_model)
@@ -63,25 +73,33 @@ class Proxy:
         self.app.router.add_post("/v1/completions", self._continue)
         self.app.router.add_post("/v1/embeddings", self._embed)
 
+    async def abort_requests(self) -> None:
+        for transport in self._under_way:
+            transport.abort()
+
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        self._under_way += 1
+        transport = request.transport
+        if not transport:
+            return web.Response(status=_HUNG_UP)
+        self._under_way.add(transport)
         try:
             if self._access.is_preflight(request):
                 return web.Response(status=204)
             self._access.check(request)
+            self.strangers.remove(transport)
             _require_route(request)
-            if self._under_way > MAX_REQUESTS:
+            if len(self._under_way) > MAX_REQUESTS:
                 message = f"the proxy has {MAX_REQUESTS} requests under way; try again when one has ended"
                 raise ApiError(429, "rate_limit_exceeded", message, headers=RETRY_SOON)
             return await handler(request)
-        except ConnectionError:  # The client has hung up, so nobody reads this.
-            return web.Response(status=400)
+        except ConnectionError:
+            return web.Response(status=_HUNG_UP)
         except Exception as failure:
             error = as_api_error(failure)
             return json_response(error.body(), error.status, error.headers)
         finally:
-            self._under_way -= 1
+            self._under_way.discard(transport)
 
     async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         response.headers.update({"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"})
@@ -144,20 +162,8 @@ async def running(
     access = access or Access()
     access.require_safe_on(listener.getsockname()[0])
     proxy = await asyncio.to_thread(Proxy, client, await client.connect(), access, pad)
-    runner = web.AppRunner(
-        proxy.app,
-        handler_cancellation=True,  # A client that hangs up cancels its request.
-        shutdown_timeout=_SHUTDOWN_SECONDS,
-        auto_decompress=False,
-        access_log=None,
-        logger=logging.Logger(__name__, logging.CRITICAL),  # aiohttp would quote a malformed request.
-    )
-    await runner.setup()
-    try:
-        await web.SockSite(runner, listener).start()
+    async with accepting(proxy.app, listener, proxy.strangers, proxy.abort_requests):
         yield proxy
-    finally:
-        await runner.cleanup()
 
 
 def _require_route(request: web.Request) -> None:
@@ -180,12 +186,12 @@ async def _read(request: web.Request, kind: type[bodies.Parsed]) -> bodies.Parse
     if (request.content_length or 0) > MAX_BODY_SIZE:
         raise ApiError(413, "request_too_large", too_large)
     try:
-        async with asyncio.timeout(BODY_SECONDS):
+        async with asyncio.timeout(READ_SECONDS):
             data = await request.read()
     except web.HTTPRequestEntityTooLarge:
         raise ApiError(413, "request_too_large", too_large) from None
     except TimeoutError:
-        raise ApiError(408, "timeout", f"the body took over {BODY_SECONDS:.0f} s; send it again") from None
+        raise ApiError(408, "timeout", f"the body took over {READ_SECONDS:.0f} s; send it again") from None
     except web.RequestPayloadError:
         raise invalid(None, "the body is cut short or garbled; send it again", "invalid_json") from None
     return await asyncio.to_thread(bodies.parse, data, kind)
