@@ -100,7 +100,7 @@ def proxy(
 
 def _read_key(given: str | None, file: Path | None) -> str | None:
     if file is None:
-        return os.environ.get(_KEY_VARIABLE) or None if given is None else given
+        return os.environ.get(_KEY_VARIABLE) if given is None else given
     if given is not None:
         raise InputError("--api-key and --api-key-file both give the key; leave one out")
     return read_file(file, _MAX_KEY_FILE_SIZE, "key file").decode(errors="replace").strip()

@@ -71,13 +71,12 @@ def api(hosted):
 async def own_proxy(hosted, name="bob", url=None, **options):
     """Yields a client of a proxy that runs in this process."""
     client = hosted.world.client(url or hosted.url, name)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(client.close)
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        await stack.enter_async_context(server.running(client, listener, **options))
         base_url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
-        async with (
-            contextlib.aclosing(SimpleNamespace(aclose=client.close)),
-            server.running(client, listener, **options),
-            openai.AsyncOpenAI(base_url=base_url, api_key="unused", max_retries=0) as api,
-        ):
+        async with openai.AsyncOpenAI(base_url=base_url, api_key="unused", max_retries=0) as api:
             yield api
 
 

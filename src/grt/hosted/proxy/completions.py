@@ -65,15 +65,15 @@ class Completer:
 
     def _prompts(self, body: ChatBody | CompletionBody) -> list[list[int]]:
         param = "messages" if isinstance(body, ChatBody) else "prompt"
+        tokeniser, context = self._tokeniser, self._conversations.context
         try:
             if isinstance(body, ChatBody):
-                return [self._checked(self._tokeniser.encode_messages(body.conversation()), param)]
-            return [
-                self._checked(
-                    self._tokeniser.encode(each, chat=False) if isinstance(each, str) else each, param
-                )
+                return [self._checked(tokeniser.encode_messages(body.conversation(), context), param)]
+            prompts = (
+                tokeniser.encode(each, chat=False, context=context) if isinstance(each, str) else each
                 for each in body.prompts()
-            ]
+            )
+            return [self._checked(prompt, param) for prompt in prompts]
         except InputError as error:
             raise invalid(param, str(error)) from None
 
