@@ -49,6 +49,7 @@ KEYS = {
     "seal weights": "skeleton_hash weight_bytes bytes",
     "job run": "steps",
     "job resume": "steps resumed_after loss",
+    "release": "model manifest device measurement phase recorder terms used changes warnings",
     "bench service": "clients failed recordings_per_second",
     "bench sealed": "tokens_equal overhead",
     "bench language": "bandwidth speeds perplexities sealed",

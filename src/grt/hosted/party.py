@@ -69,6 +69,10 @@ class HostingParty(Party):
             terms=terms,
         )
 
+    def examine_hosting(self, manifest: HostingManifest, attestation: bytes, nonce: str) -> Claims:
+        """Makes all the checks of `approve_hosting`, and releases nothing."""
+        return examine_offer(manifest, attestation, self.policy(), self.name, nonce)[0]
+
     def approve_hosting(self, manifest: HostingManifest, attestation: bytes, nonce: str) -> bytes:
         """Checks the TEE as `approve` does, and returns the approval that releases the model's key to it."""
         _, offer = examine_offer(manifest, attestation, self.policy(), self.name, nonce)

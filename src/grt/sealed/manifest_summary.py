@@ -5,15 +5,21 @@ That text is all that the party's consent rests on, so it must be complete, and 
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
 
 from grt.sealed.manifests import parse_manifest
 from grt.sealed.plaintext import value_info
 from grt.tensors.arrays import shape_text
 from grt_trust.attestation.appraisal import Claims
+from grt_trust.attestation.roots import is_development
+from grt_trust.boot.certificates import subject_id
 from grt_trust.jobs.approval import Offer
 from grt_trust.jobs.checkpoints import Build, Resumption
+from grt_trust.jobs.hosting import Budget, HostingManifest, RecorderPolicy, Terms
 from grt_trust.jobs.manifest import Manifest, NamedTensor, Range
 from grt_trust.jobs.training_manifest import TrainingManifest, example_fields
+
+_UNCONFINED = "THE TEE MAY BE UNCONFINED"
 
 
 def describe(manifest: bytes) -> str:
@@ -28,7 +34,23 @@ def describe(manifest: bytes) -> str:
         *(_inference_lines(job) if isinstance(job, Manifest) else _training_lines(job)),
     ]
     if job.allow_unconfined:
-        lines.append("THE TEE MAY BE UNCONFINED")
+        lines.append(_UNCONFINED)
+    return "\n".join(lines)
+
+
+def describe_hosting(job: HostingManifest) -> str:
+    """Returns what the release of a model to a host would allow, as `describe` does for a job."""
+    card = job.model
+    lines = [
+        f"manifest {job.digest()}",
+        f"device {job.device} serves skeleton {card.skeleton_hash[:16]}",
+        f"{card.owner.name} gives the weights of model {card.digest()[:16]}",
+        *_served_lines(job),
+        *_recorder_lines(job.recorders),
+        *terms_lines(job.terms),
+    ]
+    if job.allow_unconfined:
+        lines.append(_UNCONFINED)
     return "\n".join(lines)
 
 
@@ -39,11 +61,44 @@ def describe_tee(tee: Claims, offer: Offer) -> str:
         lines.append(f"IT RESUMES after step {resumes.step:,}; the host could be hiding a later checkpoint")
         if change := build_change(resumes, build_of(tee)):
             lines.append(change)
-    lines.append(f"the TEE runs {tee.measurement} with the {tee.configuration.engine} engine")
-    lines.append(f"its policy is {tee.configuration.policy}, and its authority {tee.authority}")
+    return "\n".join([*lines, *tee_lines(tee)])
+
+
+def tee_lines(tee: Claims) -> Iterator[str]:
+    yield f"the TEE runs {tee.measurement} with the {tee.configuration.engine} engine"
+    yield f"its policy is {tee.configuration.policy}, and its authority {tee.authority}"
     if tee.development:
-        lines.append("THAT IS A DEVELOPMENT AUTHORITY, which endorses any code")
-    return "\n".join(lines)
+        yield "THAT IS A DEVELOPMENT AUTHORITY, which endorses any code"
+
+
+def terms_lines(terms: Terms) -> Iterator[str]:
+    """Says who may use a hosted model, how much, and until when."""
+    for name, user in sorted(terms.users.items()):
+        yield f"{name}, with the key {user.key}, is admitted with {budget_text(user.budget)}"
+    if terms.anyone is not None:
+        yield (
+            "ANYONE WHO CAN REACH THE HOST IS ADMITTED; all who are not named share one budget, with "
+            f"{budget_text(terms.anyone)}"
+        )
+    if terms.expires is None:
+        yield "THE RELEASE NEVER EXPIRES"
+    else:
+        yield f"the release expires at {time_text(terms.expires)}, by the TEE's clock, which is the host's"
+
+
+def budget_text(budget: Budget) -> str:
+    limits = {"request": budget.requests, "token": budget.tokens}
+    parts = [counted(limit, noun) for noun, limit in limits.items() if limit is not None]
+    return f"a limit of {' and '.join(parts)}" if parts else "NO LIMIT"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def time_text(unix_time: float) -> str:
+    """Returns the local time with its offset from UTC, such as "2031-05-17 18:00:00+02:00"."""
+    return datetime.fromtimestamp(unix_time).astimezone().isoformat(" ", "seconds")
 
 
 def build_of(tee: Claims) -> Build:
@@ -69,6 +124,27 @@ def build_change(resumes: Resumption, now: Build) -> str:
             f"{now.measurement[:16]}, another build of grt or of its {now.engine} engine, so {outcome}"
         )
     return ""
+
+
+def _served_lines(job: HostingManifest) -> Iterator[str]:
+    card = job.model
+    if card.batching:
+        yield f"each user alone gets the answers to its prompts, in a context of {card.batching.context:,}"
+    else:
+        outputs = ", ".join(_describe_tensors(card.outputs, card.ranges).values())
+        yield f"each user gives its own inputs, and alone gets {outputs}"
+    if job.cover.hidden:
+        yield "the architecture is hidden from the host, which sees sizes and timing; the recorder sees it"
+    else:
+        yield "THE HOST SEES THE ARCHITECTURE, since the model is sealed without --hide-architecture"
+
+
+def _recorder_lines(recorders: RecorderPolicy) -> Iterator[str]:
+    which = f"recorder {' or '.join(recorders.only)}" if recorders.only else "any recorder"
+    for root in recorders.as_policy().recorders.roots:
+        if (authority := subject_id(root)) not in recorders.denied_ids:
+            kind = "DEVELOPMENT AUTHORITY" if is_development(root) else "authority"
+            yield f"{which} under the {kind} {authority} may record it"
 
 
 def _inference_lines(job: Manifest) -> Iterator[str]:

@@ -1,0 +1,89 @@
+"""Keeps, in the owner's home, its latest word on a model at each host, which is all that a watch may release.
+
+An order is written before it is sent, so it binds a watch even if the host is down or withholds it. A host is
+known by its device, since it may have several addresses, and by those while it cannot be reached.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from urllib.parse import urlsplit
+
+from grt.home.folder import Home
+from grt_trust import identity_store
+from grt_trust.boot import identity_files
+from grt_trust.errors import Malformed
+from grt_trust.jobs import documents
+from grt_trust.jobs.documents import VERSION, Document, DocumentPart, Hex20
+from grt_trust.jobs.hosting import Terms
+
+
+class Order(DocumentPart, frozen=True):
+    """All that an owner chooses in a release, beyond its home's policy."""
+
+    terms: Terms
+    recorders: tuple[Hex20, ...] = ()  # the only ones that are accepted, if any
+    allow_unconfined: bool = False
+
+
+class _StandingOrder(Document, frozen=True, tag="grt standing order"):
+    addresses: tuple[str, ...]  # at which the device has been found
+    order: Order | None  # None once the model is withdrawn
+
+
+class StandingOrders:
+    """The orders for one model, as seen from one address."""
+
+    def __init__(self, home: Home, model: str, url: str) -> None:
+        parts = urlsplit(url)
+        self._home = home
+        self._folder = f"party/releases/{model}"
+        self._address = f"{parts.scheme}://{parts.netloc.lower()}{parts.path.rstrip('/')}"
+
+    def devices(self) -> list[str]:
+        """Returns every device for which this home has an order, at any address."""
+        with self._home.reporting():
+            return sorted(path.stem for path in (self._home.folder / self._folder).glob("*.json"))
+
+    def latest(self, device: str) -> Order | None:
+        with self._home.reporting():
+            return self._read(device).order
+
+    def replace(self, order: Order | None) -> list[str]:
+        """Sets the order of each device that has been found at this address, and returns those devices."""
+        replaced = []
+        with self._changing():
+            for device in self.devices():
+                if self._address in (addresses := self._addresses(device)):
+                    self._write(device, addresses, order)
+                    replaced.append(device)
+        return replaced
+
+    def extend_to(self, device: str, order: Order | None) -> None:
+        """Sets the order of the device that has answered, which `replace` did not know at this address."""
+        with self._changing():
+            self._write(device, tuple(sorted({*self._addresses(device), self._address})), order)
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._home.reporting(), identity_store.locked(self._home.folder):
+            yield
+
+    def _addresses(self, device: str) -> tuple[str, ...]:
+        try:
+            return self._read(device).addresses
+        except Malformed:  # A damaged file ends any watch, and must not stand in the way of a withdrawal.
+            return ()
+
+    def _read(self, device: str) -> _StandingOrder:
+        data = identity_files.read(self._home.folder, self._name(device), documents.MAX_SIZE)
+        try:
+            return documents.decode(data, _StandingOrder)
+        except Malformed as error:
+            raise Malformed(f"{self._home.folder / self._name(device)}: {error}") from None
+
+    def _write(self, device: str, addresses: tuple[str, ...], order: Order | None) -> None:
+        document = _StandingOrder(VERSION, addresses, order)
+        identity_store.write(self._home.folder, self._name(device), document.encode())
+
+    def _name(self, device: str) -> str:
+        return f"{self._folder}/{device}.json"
