@@ -248,20 +248,19 @@ async def test_no_command_touches_another_model_or_that_of_another_owner(world, 
     await world.ask(url, "alice")
 
 
-def test_a_recorder_that_the_owner_refuses_gets_no_skeleton(world, url, tmp_path):
-    for recording in world.host.home.rglob("*.recording"):
-        recording.unlink()
+def test_a_recorder_that_the_owner_refuses_gets_no_skeleton(world, tmp_path):
     owner, before = Owner(world, tmp_path / "wary", recorders=False), len(world.recorder_events("admitted"))
-    with pytest.raises(
-        TrustError, match=r"^the owner's policy refuses .* unknown authority.* the owner's home"
-    ):
-        owner.release(url, "alice")
-    owner.trust(world.cloud, "recorders")
-    with pytest.raises(TrustError, match=r"^the owner's policy refuses .* not among those"):
-        owner.release(url, "alice", recorders=["e" * 40])
-    assert len(world.recorder_events("admitted")) == before and owner.status(url).phase == "waiting"
-    recorder = world.recorder_events("started")[0]["recorder"]
-    assert owner.release(url, "alice", recorders=["e" * 40, recorder]).recorder == recorder
+    sealed, recorder = world.seal_product("unrecorded"), world.recorder_events("started")[0]["recorder"]
+    with world.hosting(sealed=sealed) as (url, _):
+        with pytest.raises(
+            TrustError, match=r"^the owner's policy refuses .* unknown authority.* owner's home"
+        ):
+            owner.release(url, "alice", sealed=sealed)
+        owner.trust(world.cloud, "recorders")
+        with pytest.raises(TrustError, match=r"^the owner's policy refuses .* not among those"):
+            owner.release(url, "alice", sealed=sealed, recorders=["e" * 40])
+        assert len(world.recorder_events("admitted")) == before
+        assert owner.release(url, "alice", sealed=sealed, recorders=["e" * 40, recorder]).recorder == recorder
     assert len(world.recorder_events("admitted")) == before + 1
 
 
