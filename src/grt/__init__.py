@@ -5,6 +5,8 @@ does to the GPU. The device's TEE then replays that recording on the real data. 
 
     with grt.Session("model.onnx") as session:
         outputs = session.run(None, {"input": x})
+
+Given the address of a `grt host` in place of the file, it runs the model that is hosted there.
 """
 
 import importlib

@@ -243,7 +243,7 @@ def test_a_session_outlives_a_failing_gpu(recording, monkeypatch, kind):
         (first,) = session.run(None, FEEDS)
         with pytest.raises(grt.GpuError, match="replay stopped in layer 0"):
             session.run(None, FEEDS)
-        assert is_unlocked(session._provider.tee)
+        assert is_unlocked(session._backend.provider.tee)
         np.testing.assert_array_equal(session.run(None, FEEDS)[0], first)
 
 
@@ -266,7 +266,7 @@ def test_an_unknown_timing_or_seed_is_refused(home, monkeypatch, name, value):
 def test_a_session_recovers_on_the_call_after_its_tee_is_killed(recording):
     with grt.Session(small_network(0), recording=recording) as session:
         for _ in range(2):
-            os.kill(session._provider.tee.pid, signal.SIGKILL)
+            os.kill(session._backend.provider.tee.pid, signal.SIGKILL)
             assert_same_outputs({"y": session.run(None, FEEDS)[0]}, oracle(small_network(0), FEEDS))
 
 

@@ -1,6 +1,7 @@
 """Moves the records of sealed inference into and out of the GPU's memory, each with its own shapes."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from client_tee.loaded_model import TensorGroup, shaped
 from client_tee.protocol.record_layout import RecordLayout
@@ -11,6 +12,16 @@ from grt_trust.jobs.manifest import ModelCard, NamedTensor
 from replayer.recording import TensorBinding
 from replayer.replay import BAD_INDEX, BadIndex, Replayer
 from replayer.sizes import BadShape, CheckFailed
+
+
+class Advice(NamedTuple):
+    """What the sender of a record can do about its sizes."""
+
+    outgrown: str  # when the state has left its range
+    unequal: str  # when sizes differ that must be the same
+
+
+_FOR_JOBS = Advice("send fewer records", "agree on the shapes, and seal them again")
 
 
 class RecordTensors:
@@ -44,7 +55,7 @@ class RecordTensors:
                 {n: self._shape(tensor, given) for n, tensor in enumerate(inputs) if tensor.name in state}
             )
 
-    def run(self, run: Callable[[], None], record: str) -> str:
+    def run(self, run: Callable[[], None], record: str, advice: Advice = _FOR_JOBS) -> str:
         """Calls `run` for the record that is in place. Returns "", or why its outputs are worthless.
 
         Every receiver gets that reason, so it holds no size, which could be of another party's data.
@@ -65,12 +76,9 @@ class RecordTensors:
             if self._inputs_agree():
                 return (
                     f"in {record}, the state has left its range; "
-                    "send fewer records, or have the model sealed with a wider one"
+                    f"{advice.outgrown}, or have the model sealed with a wider one"
                 )
-            return (
-                f"in {record}, inputs or state differ in a size that they share; "
-                "agree on the shapes, and seal them again"
-            )
+            return f"in {record}, inputs or state differ in a size that they share; {advice.unequal}"
         return ""
 
     def _inputs_agree(self) -> bool:

@@ -11,7 +11,7 @@ from gpushim.modes import MODES
 from grt.cli.language_options import is_language_model
 from grt.errors import InputError
 from grt.files import read_file
-from grt.recordings.model_source import is_sealed
+from grt.recordings.model_source import is_hosted, is_sealed
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -132,6 +132,8 @@ def load_model(text: str) -> "SplittableModel":
 def model_source(text: str) -> str | bytes:
     """Returns a MODEL argument's path, or for zoo:NAME the network's bytes. A sealed model is refused."""
     if not text.startswith(_ZOO):
+        if is_hosted(text):
+            raise InputError("that is a host's address, which `grt run` takes; here, give an ONNX file")
         if is_language_model(text):
             raise InputError(
                 f"{text} names a language model, which `grt generate`, `grt seal model` and `grt zoo` take; "

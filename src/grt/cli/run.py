@@ -2,8 +2,10 @@
 
 The first two work through `ModelRunner`, as `grt.Session` does. Each starts its TEE before it imports numpy
 and onnx, so that the TEE boots meanwhile. `grt native` runs the GPU stack itself, as a baseline.
+Given a host's address, `grt run` starts no TEE, and works through `HostedBackend`.
 """
 
+import contextlib
 import statistics
 import sys
 import time
@@ -11,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from gpushim.messages import DEFAULT_DRIVER
 from gpushim.modes import DEFAULT_MODE
@@ -22,16 +24,28 @@ from grt.cli.timing import LayerProfile, LayerRange, TimedRuns, time_runs
 from grt.errors import InputError
 from grt.home.folder import Home
 from grt.inference.record import record_options
+from grt.recordings.model_source import is_hosted, misplaced_options
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import Recording
 from grt.tee.client import LEFT_TO_NUMPY
 from grt.tee.platforms import DEFAULT_PLATFORM
 
 if TYPE_CHECKING:
+    from grt.inference.hosted_backend import HostedBackend
     from grt.inference.model_runner import ModelRunner
     from grt.model import Split, ValueInfo
     from grt.tensors.arrays import Array
 
+_HOSTED_OPTIONS = {"owner", "digest", "allow_unconfined", "pad"}
+_SHARED_OPTIONS = {"model", "output", "inputs", "repeat", "as_json"}  # for a local or a hosted model
+
+_LocalOrHosted = Annotated[
+    str,
+    Argument(
+        metavar="MODEL",
+        help="An ONNX file, a file from `grt seal weights`, zoo:NAME, or the address of a `grt host`.",
+    ),
+]
 _State = Annotated[
     list[str] | None,
     Option(
@@ -91,7 +105,8 @@ def replay(
 
 
 def run(
-    model: options.RunnableModel,
+    context: Context,
+    model: _LocalOrHosted,
     output: options.Output,
     inputs: options.Inputs = None,
     server: options.Server = None,
@@ -117,9 +132,30 @@ def run(
     layers: Annotated[
         str | None, Option(metavar="A:B", help="Time layers A to B-1, or all with `:`.")
     ] = None,
+    owner: Annotated[
+        str | None, Option(metavar="NAME", help="Hosted: the known party that must own the model.")
+    ] = None,
+    digest: Annotated[
+        str | None, Option(metavar="HEX", help="Hosted: the start of the digest that its card must have.")
+    ] = None,
+    allow_unconfined: Annotated[
+        bool, Option("--allow-unconfined", help="Hosted: accept a TEE that lacks some of its confinement.")
+    ] = False,
+    pad: Annotated[
+        bool, Option("--pad", help="Hosted: send and receive as many bytes as the largest shapes take.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """Record a model for these inputs' shapes, unless that is cached, and replay it."""
+    _refuse_misplaced_options(context, is_hosted(model))
+    if is_hosted(model):
+        from grt.inference.hosted_backend import HostedBackend
+
+        check_output(output, *inputs or ())
+        with contextlib.closing(HostedBackend(model, owner, digest, allow_unconfined, pad)) as hosted:
+            result = _time_at_host(hosted, inputs, output, repeat)
+        _write_and_report(result, output, as_json, {"cached": True}, [])
+        return
     settings = record_options(mode, link, chain, cold, inject_mispredictions, driver)
     shapes = options.parse_shapes(shape)
     dims = options.parse_dims(dim)
@@ -211,6 +247,37 @@ def native(
         with native(split, sku, chain, engine, seed) as stack:
             result = time_runs(stack, arrays, repeat, time.perf_counter() - started, progress)
     _write_and_report(result, output, as_json, {}, stack.fallbacks)
+
+
+def _refuse_misplaced_options(context: Context, hosted: bool) -> None:
+    """Refuses each option of `grt run` that is not at its default, and is for the other kind of model."""
+    misplaced = [
+        option.opts[0]
+        for option in context.command.params
+        if option.name not in _SHARED_OPTIONS
+        and (option.name in _HOSTED_OPTIONS) != hosted
+        and context.params[option.name or ""] not in (option.default, (), [])
+    ]
+    if misplaced:
+        raise misplaced_options(misplaced, hosted)
+
+
+def _time_at_host(
+    hosted: "HostedBackend", inputs: Sequence[str] | None, output: Path, repeat: int
+) -> TimedRuns:
+    """Reads the input files, takes any initial state from them, and runs the model `repeat` times."""
+    records = hosted.records
+    required = [info.name for info in records.sealed_inputs()]
+    feeds = _read_input_files(inputs, required, output, records.sealed_outputs())
+    hosted.reset_state({name: feeds.pop(name) for name in records.state_inputs & feeds.keys()})
+    run_seconds = []
+    with ProgressDisplay() as progress:
+        for number in range(repeat):
+            progress.stage(f"run {number + 1} of {repeat}")
+            started = time.perf_counter()
+            outputs = hosted.run(feeds)
+            run_seconds.append(time.perf_counter() - started)
+    return TimedRuns(outputs, hosted.load_seconds, run_seconds, [0.0] * repeat, hosted.engine)
 
 
 def _parse_state(texts: Sequence[str] | None) -> dict[str, str]:

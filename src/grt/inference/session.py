@@ -1,29 +1,31 @@
 """Defines `grt.Session`, which offers inference in the TEE through onnxruntime's interface.
 
-`ModelRunner` does the recording, loading and running, as it does for the command line. A session adds
-what a long-lived program needs: a lock for threads, a new TEE if one dies, and warnings. The rest of
-onnxruntime's interface is built on `Session.run`, in `stand_in`.
+A `Backend` runs the model, on this device or at a host. A session adds a lock for threads, and warnings. The
+rest of onnxruntime's interface is built on `Session.run`, in `stand_in`.
 """
 
 import contextlib
 import os
 import threading
-import time
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from gpushim.messages import DEFAULT_DRIVER
 from gpushim.modes import DEFAULT_MODE
 from grt.baselines.oracle import DEFAULT_TOLERANCE, Oracle
 from grt.engine_build import SLOW_ENGINE
-from grt.errors import InputError, TeeDied
+from grt.errors import InputError
 from grt.home.folder import Home
+from grt.inference.backend import Backend
+from grt.inference.backend import Layer as Layer  # Programs import these three from here.
+from grt.inference.backend import LayerRun as LayerRun
+from grt.inference.backend import Timings as Timings
 from grt.inference.explicit_recordings import RecordingSources
+from grt.inference.local_backend import LocalBackend
 from grt.inference.model_runner import ModelRunner
 from grt.inference.record import record_options
 from grt.inference.stand_in.interface import OnnxruntimeInterface
@@ -32,40 +34,19 @@ from grt.inference.stand_in.options import apply_session_options
 from grt.model import Model, ModelSource
 from grt.model.load.graph import OnnxGraph, read_graph
 from grt.model.sealed_weights import SealedWeightsModel
-from grt.recordings.model_source import has_sealed_weights, name_of
+from grt.recordings.model_source import has_sealed_weights, is_hosted, misplaced_options, name_of
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import Recording
 from grt.tee.client import LEFT_TO_NUMPY
 from grt.tee.platforms import DEFAULT_PLATFORM
 from grt.tensors.arrays import Array, as_array
 
-
-class Layer(NamedTuple):
-    """A layer that has run. A layer is one submission of jobs to the GPU."""
-
-    number: int  # counted from 0
-    label: str  # the operators that it computes
-    seconds: float
-
-
-class LayerRun(NamedTuple):
-    """The result of `Session.run_layers`."""
-
-    layers: list[Layer]  # those that ran in this call
-    outputs: list[Array] | None  # None until the last layer has run
-
-
-class Timings(NamedTuple):
-    """The times of a session's last load and last run, as `grt run --json` reports them."""
-
-    load_seconds: float  # loading the weights, and verifying the recording if it was given as `recording`
-    run_seconds: float  # from the inputs going in to the outputs coming out
-    kernel_seconds: float  # the part of the run that was spent in the engine
-    engine: str  # "cpu", "numpy" or "cuda"
+_HOSTED_KEYWORDS = {"owner", "digest", "allow_unconfined", "pad"}
+_ONNXRUNTIME_KEYWORDS = {"path_or_bytes", "disabled_optimizers", "enable_fallback", "read_config_from_model"}
 
 
 class Session(OnnxruntimeInterface):
-    """A model in a TEE of its own, with the interface of `onnxruntime.InferenceSession`.
+    """A model in a TEE of its own or in a host's, with the interface of `onnxruntime.InferenceSession`.
 
     The first run records the model for its inputs' shapes, and the home's cache keeps the recording. Once
     shapes vary, the session records for generous ranges of them, and again only if those are outgrown.
@@ -96,6 +77,16 @@ class Session(OnnxruntimeInterface):
       recording serves, and a new one has all its jobs in one submission, which is fastest.
     - `server`, `proxy`, `mode`, `link`, `cold`, `inject_mispredictions` and `driver` say how to record, as
       they do for `grt.record`.
+
+    If `model` is the address of a `grt host`, such as "http://host:8471", the model that is hosted there runs
+    for the party in $GRT_HOME. Its TEE, its owner and its recorder are checked before any input leaves. Its
+    shapes, pins, bounds and state are as it was sealed, so only onnxruntime's arguments and these apply:
+
+    - `owner` is the name of the known party that must own the model. Without it, any known party may.
+    - `digest` is the start of the digest that the model's card must have, in at least 8 digits.
+    - `allow_unconfined` accepts a TEE that lacks some of its confinement.
+    - `pad` makes every run's inputs and outputs as long as the model's ranges allow, so that the host cannot
+      tell their shapes from their lengths.
     """
 
     def __init__(
@@ -125,6 +116,10 @@ class Session(OnnxruntimeInterface):
         verify: bool = False,
         tolerance: float = DEFAULT_TOLERANCE,
         platform: str = DEFAULT_PLATFORM,
+        owner: str | None = None,
+        digest: str | None = None,
+        allow_unconfined: bool = False,
+        pad: bool = False,
         path_or_bytes: ModelSource | None = None,
         disabled_optimizers: object = None,
         enable_fallback: bool = True,
@@ -133,6 +128,7 @@ class Session(OnnxruntimeInterface):
         source = path_or_bytes if model is None else model
         if source is None or (model is not None and path_or_bytes is not None):
             raise InputError("give one model, as the first argument or as path_or_bytes=")
+        _refuse_misplaced_keywords(locals(), is_hosted(source))
         if verify and state:
             raise InputError(
                 "verify cannot follow state, which stays in the TEE; feed the state back yourself while you "
@@ -140,27 +136,29 @@ class Session(OnnxruntimeInterface):
             )
         if isinstance(sess_options, Recording | str | os.PathLike):
             raise InputError("the second argument is onnxruntime's options; give a recording as recording=")
-        options = record_options(mode, link, chain or 0, cold, inject_mispredictions, driver)
-        pins = {name: as_array(name, value).copy() for name, value in (pin or {}).items()}
         self.fallbacks: list[str] = []  # the jobs that the cuda engine has left to numpy so far, and why
-        self.timings: Timings | None = None  # None until `run` or `run_layers` has been called
-        self.last_errors: Mapping[str, float] | None = None  # with `verify`, each output's in the last run
-        self._oracle = Oracle(source, tolerance) if verify else None
-        self._unverified: dict[str, Array] = {}  # with `verify`, the inputs of the inference under way
-        self._next_layer = 0  # of an inference that `run_layers` has left unfinished
-        self._starter: threading.Thread | None = None  # the thread that started that inference
+        self._backend: Backend
         self._closed = False
         self._lock = threading.Lock()
         _sessions.add(self)
+        if is_hosted(source):
+            from grt.inference.hosted_backend import HostedBackend  # A local model needs none of its imports.
+
+            self._backend = hosted = HostedBackend(source, owner, digest, allow_unconfined, pad)
+            super().__init__(source, hosted.records, {}, sess_options, bool(enable_fallback))
+            return
+        options = record_options(mode, link, chain or 0, cold, inject_mispredictions, driver)
+        pins = {name: as_array(name, value).copy() for name, value in (pin or {}).items()}
+        oracle = Oracle(source, tolerance) if verify else None
         with contextlib.ExitStack() as on_failure:
-            self._provider = on_failure.enter_context(
+            provider = on_failure.enter_context(
                 RecordingProvider(Home.locate(), server, offline, engine, proxy, platform)
             )
-            if self._provider.tee.engine.fallback:
+            if provider.tee.engine.fallback:
                 warnings.warn(SLOW_ENGINE, RuntimeWarning, stacklevel=2)
             graph = _read_model(source, sess_options)
-            self._runner = ModelRunner(
-                self._provider,
+            runner = ModelRunner(
+                provider,
                 Model(graph) if isinstance(graph, OnnxGraph) else graph,
                 name_of(source),
                 options,
@@ -173,6 +171,7 @@ class Session(OnnxruntimeInterface):
                 seed=seed,
                 state=state or {},
             )
+            self._backend = LocalBackend(provider, runner, oracle)
             super().__init__(source, graph, state or {}, sess_options, bool(enable_fallback))
             on_failure.pop_all()
 
@@ -185,7 +184,17 @@ class Session(OnnxruntimeInterface):
     @property
     def last_report(self) -> Mapping[str, Any] | None:
         """The keys of `grt record --json` for the last recording that this session made, if any."""
-        return self._runner.last_report
+        return self._backend.runner.last_report if isinstance(self._backend, LocalBackend) else None
+
+    @property
+    def last_errors(self) -> Mapping[str, float] | None:
+        """With `verify`, each output's error in the last run."""
+        return self._backend.last_errors if isinstance(self._backend, LocalBackend) else None
+
+    @property
+    def timings(self) -> Timings | None:
+        """None until `run` or `run_layers` has been called."""
+        return self._backend.timings
 
     def prepare(
         self,
@@ -195,7 +204,7 @@ class Session(OnnxruntimeInterface):
     ) -> None:
         """Records the model ahead for these shapes and dimensions, or ranges, unless that is cached."""
         with self._turn():
-            self._runner.prepare(shapes or {}, dims or {})
+            self._local("prepare").prepare(shapes or {}, dims or {})
 
     def run(
         self,
@@ -211,7 +220,7 @@ class Session(OnnxruntimeInterface):
         """
         if run_options is not None:
             self._check_run_options(run_options)
-        known = [info.name for info in self._runner.outputs]
+        known = self._backend.output_names
         if isinstance(output_names, str):
             raise InputError(
                 f"give the outputs' names as a list, such as [{output_names!r}], or None for all"
@@ -220,18 +229,14 @@ class Session(OnnxruntimeInterface):
             if name not in known:
                 raise InputError(f"the model has no output {name!r}; it has {', '.join(known)}")
         with self._turn():
-            try:
-                outputs = self._timed_run(self._load(input_feed))
-            except TeeDied:  # It may have died unnoticed before this call, so a new one gets a try.
-                outputs = self._timed_run(self._load(input_feed))
-            self._warn_of_new_fallbacks()
-            self._verify(outputs)
+            outputs = self._backend.run(self._feeds(input_feed))
+            self._after_run(outputs)
         return [outputs[name] for name in output_names or known]
 
     def reset_state(self, values: Mapping[str, ArrayLike] | None = None) -> None:
         """Makes the next run start from these values, by input name, and from zeros for other state."""
         with self._turn():
-            self._runner.state.reset(values or {})
+            self._backend.reset_state(values or {})
 
     def run_layers(
         self, input_feed: Mapping[str, ArrayLike] | None = None, stop: int | None = None
@@ -242,78 +247,58 @@ class Session(OnnxruntimeInterface):
         A layer is a submission, so open the session with `chain=1` to have a layer for each job.
         Only the thread that started an inference can continue it, and only until another inference starts.
         """
-        runner = self._runner
-        with self._turn(resuming=input_feed is None):
-            inputs = []
-            if input_feed is not None:
-                inputs = self._load(input_feed)
-                self._starter = threading.current_thread()
-            elif not (self._next_layer and runner.tee.loaded):
-                raise InputError("no inference is half way; give the inputs to start one")
-            elif self._starter is not threading.current_thread():
-                raise InputError("the unfinished inference is another thread's; give each thread a session")
-            tee = runner.tee
-            start = self._next_layer
-            count = len(tee.layers)
-            if stop is not None and not (isinstance(stop, int | np.integer) and start < stop <= count):
-                raise InputError(f"stop must be an integer from {start + 1} to {count}, not {stop!r}")
-            numbers = range(start, stop or count)
-            self._next_layer = 0  # A run that fails cannot be continued.
-            outputs = self._timed_run(inputs, numbers)
-            self._warn_of_new_fallbacks()
-            layers = [
-                Layer(number, tee.layers[number], seconds)
-                for number, seconds in zip(numbers, tee.layer_seconds, strict=True)
-            ]
-            if numbers.stop < count:
-                self._next_layer = numbers.stop
-                return LayerRun(layers, None)
-            self._verify(outputs)
-        return LayerRun(layers, [outputs[info.name] for info in runner.outputs])
+        with self._turn():
+            local = self._local("run_layers")
+            ran = local.run_layers(None if input_feed is None else self._feeds(input_feed), stop)
+            names = local.output_names
+            self._after_run(None if ran.outputs is None else dict(zip(names, ran.outputs, strict=True)))
+        return ran
 
     def close(self) -> None:
-        """Ends the TEE, which resets and scrubs its GPU."""
+        """Ends the TEE, which resets and scrubs its GPU. For a hosted model, it ends the connection."""
         with self._lock:
             self._closed = True
-            self._provider.close()
+            self._backend.close()
 
     @contextlib.contextmanager
-    def _turn(self, resuming: bool = False) -> Iterator[None]:
-        """Holds the session's lock, and drops any unfinished inference unless the caller is resuming it."""
+    def _turn(self) -> Iterator[None]:
         with self._lock:
             if self._closed:
                 raise InputError("the session is closed; open a new one")
-            if not resuming:
-                self._next_layer = 0
             yield
 
-    def _load(self, input_feed: Mapping[str, ArrayLike]) -> list[Array]:
-        """Makes the TEE ready for these inputs, and returns them as the GPU takes them."""
-        split, inputs = self._runner.load(self._feeds(input_feed))
-        if self._oracle:
-            copies = {info.name: array.copy() for info, array in zip(split.inputs, inputs, strict=True)}
-            self._unverified = {**copies, **split.pins}
-        return inputs
+    def _local(self, method: str) -> LocalBackend:
+        if not isinstance(self._backend, LocalBackend):
+            raise InputError(
+                f"a hosted model is recorded by its host and runs whole, so it has no {method}; call run"
+            )
+        return self._backend
 
-    def _verify(self, outputs: Mapping[str, Array]) -> None:
-        if self._oracle:
-            self.last_errors = None
-            self.last_errors = self._oracle.compare(self._unverified, outputs)
+    def _after_run(self, outputs: Mapping[str, Array] | None) -> None:
+        """Profiles, warns and verifies. `outputs` is None if the inference has stopped half way."""
+        backend = self._backend
+        if self._profile and backend.timings:
+            self._profile.add_run(backend.timings.run_seconds, backend.timings.kernel_seconds)
+        if isinstance(backend, LocalBackend):
+            if new := [job for job in backend.runner.tee.fallbacks if job not in self.fallbacks]:
+                self.fallbacks += new
+                warnings.warn(f"{LEFT_TO_NUMPY}: {'; '.join(new)}", RuntimeWarning, stacklevel=3)
+            if outputs is not None:
+                backend.verify(outputs)
 
-    def _timed_run(self, inputs: Sequence[Array], layers: range | None = None) -> dict[str, Array]:
-        runner = self._runner
-        started = time.perf_counter()
-        outputs = runner.run(inputs, layers)
-        seconds = time.perf_counter() - started
-        self.timings = Timings(runner.load_seconds, seconds, runner.kernel_seconds, runner.engine.name)
-        if self._profile:
-            self._profile.add_run(seconds, runner.kernel_seconds)
-        return outputs
 
-    def _warn_of_new_fallbacks(self) -> None:
-        if new := [job for job in self._runner.tee.fallbacks if job not in self.fallbacks]:
-            self.fallbacks += new
-            warnings.warn(f"{LEFT_TO_NUMPY}: {'; '.join(new)}", RuntimeWarning, stacklevel=3)
+def _refuse_misplaced_keywords(arguments: Mapping[str, object], hosted: bool) -> None:
+    """Refuses each keyword of `Session` that is not at its default, and is for the other kind of model."""
+    misplaced = [
+        f"{name}="
+        for name, default in (Session.__init__.__kwdefaults__ or {}).items()
+        if name not in _ONNXRUNTIME_KEYWORDS
+        and (name in _HOSTED_KEYWORDS) != hosted
+        and arguments[name] is not default
+        and (default is None or arguments[name] != default)
+    ]
+    if misplaced:
+        raise misplaced_options(misplaced, hosted)
 
 
 def _read_model(source: ModelSource, sess_options: object) -> OnnxGraph | SealedWeightsModel:

@@ -5,7 +5,7 @@ the initial values, and notices when the TEE no longer holds them.
 """
 
 import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import cast
 
 import numpy as np
@@ -42,11 +42,7 @@ class State:
 
     def reset(self, values: Mapping[str, ArrayLike]) -> None:
         """Makes the next run start from these values, and from zeros for the other state inputs."""
-        if unknown := values.keys() - self.inputs:
-            raise InputError(
-                f"input {listing(unknown)} is not state; the state inputs are {listing(sorted(self.inputs))}"
-            )
-        self.initial = {name: as_array(name, value).copy() for name, value in values.items()}
+        self.initial = copied_values(values, self.inputs)
         self.shapes = {name: value.shape for name, value in self.initial.items()}
         self._saved = {}
         self._live = None
@@ -81,25 +77,8 @@ class State:
             )
 
     def initial_values(self, split: Split, fed: Mapping[str, Shape]) -> dict[str, Array]:
-        """Returns the first value of each state input, in the model's order and as the GPU takes it.
-
-        Where a range applies, zeros get the size of an input that shares it, or else its least size.
-        """
-        given = {**fed, **self.shapes}
-        sizes = {
-            allowed: size
-            for info in split.inputs
-            for allowed, size in zip(cast(Shape, info.shape), given.get(info.name, ()), strict=False)
-            if varies(allowed)
-        }
-        infos = [info for info in split.inputs if info.name in self.inputs]
-        zeros = {
-            info.name: np.zeros(
-                [sizes.get(size, lower(size)) for size in cast(Shape, info.shape)], info.dtype
-            )
-            for info in infos
-        }
-        return dict(zip(zeros, conform_to(zeros | (self._saved or self.initial), infos), strict=True))
+        """Returns what `first_values` does for a run whose other inputs have the `fed` shapes."""
+        return first_values(split.inputs, self.inputs, self._saved or self.initial, {**fed, **self.shapes})
 
     def start(self, split: Split, tee: Tee, fed: Mapping[str, Shape]) -> None:
         """Uploads the initial state, unless the TEE already holds live state."""
@@ -127,6 +106,36 @@ class State:
         for value in self._saved.values():
             data.readinto(value.reshape(-1).view(np.uint8).data)
         self._live = None
+
+
+def copied_values(values: Mapping[str, ArrayLike], state: Set[str]) -> dict[str, Array]:
+    """Returns copies of a user's values for the inputs that are `state`, and refuses any for another."""
+    if unknown := values.keys() - state:
+        raise InputError(
+            f"input {listing(unknown)} is not state; the state inputs are {listing(sorted(state))}"
+        )
+    return {name: as_array(name, value).copy() for name, value in values.items()}
+
+
+def first_values(
+    inputs: Sequence[ValueInfo], state: Set[str], given: Mapping[str, Array], shapes: Mapping[str, Shape]
+) -> dict[str, Array]:
+    """Returns the `given` value or zeros for each state input, in the model's order and as the GPU takes it.
+
+    Where a range applies, zeros get the size of an input that shares it, or else its least size.
+    """
+    sizes = {
+        allowed: size
+        for info in inputs
+        for allowed, size in zip(cast(Shape, info.shape), shapes.get(info.name, ()), strict=False)
+        if varies(allowed)
+    }
+    infos = [info for info in inputs if info.name in state]
+    zeros = {
+        info.name: np.zeros([sizes.get(size, lower(size)) for size in cast(Shape, info.shape)], info.dtype)
+        for info in infos
+    }
+    return dict(zip(zeros, conform_to({**zeros, **given}, infos), strict=True))
 
 
 def _require_known(names: Iterable[str], declared: Sequence[ValueInfo], noun: str) -> None:

@@ -1,4 +1,4 @@
-"""Finds a model's name, and whether it or its weights are sealed, without the slow import of onnx."""
+"""Finds a model's name, and whether it is hosted or sealed, without the slow import of onnx."""
 
 from __future__ import annotations
 
@@ -7,7 +7,11 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeGuard
 
+from grt.errors import InputError
+
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from grt.files import StrPath
     from grt.model import ModelSource
 
@@ -15,6 +19,24 @@ if TYPE_CHECKING:
 SEALED_MAGIC = b"GRT-MDL\n"  # the first bytes of a sealed model's file
 SEALED_WEIGHTS_MAGIC = b"GRT-WTS\n"  # and of a file whose weights are sealed to a device
 GGUF_MAGIC = b"GGUF"
+
+
+def is_hosted(source: ModelSource) -> TypeGuard[str]:
+    """Returns whether `source` is the address of a `grt host`."""
+    return isinstance(source, str) and source[:8].lower().startswith(("http://", "https://"))
+
+
+def misplaced_options(names: Sequence[str], hosted: bool) -> InputError:
+    """Returns the error for a local model's options that were given for a `hosted` one, or the reverse."""
+    options = ", ".join(names)
+    if not hosted:
+        return InputError(
+            f"only a hosted model takes {options}; leave that out, or give an address like http://host:8471"
+        )
+    advice = "; $GRT_PROXY names a proxy on the way to a host" if "proxy" in options else ""
+    return InputError(
+        f"a hosted model runs as its owner and its host have set it up, so leave out {options}{advice}"
+    )
 
 
 def is_sealed(path: str) -> bool:

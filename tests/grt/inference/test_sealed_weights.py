@@ -110,8 +110,8 @@ def test_a_session_reloads_them_into_a_new_tee(expected, monkeypatch, tmp_path):
         assert [arg.name for arg in session.get_inputs()] == ["x", "h", "rows"]
         assert session.get_outputs()[0] == ("y", "tensor(float)", [1, 16])
         assert session.run(["y"], INPUTS)[0].tobytes() == expected[0]
-        assert MARKER not in bytes(session._runner.tee.window)
-        os.kill(session._runner.tee.pid, signal.SIGKILL)
+        assert MARKER not in bytes(session._backend.runner.tee.window)
+        os.kill(session._backend.runner.tee.pid, signal.SIGKILL)
         monkeypatch.chdir(tmp_path)
         assert session.run(["y"], INPUTS | {"axis": 1})[0].tobytes() == expected[0]
 

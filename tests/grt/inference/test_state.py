@@ -50,7 +50,7 @@ def test_state_is_never_lost_silently(session):
     with pytest.raises(grt.InputError, match="would lose the state"):
         step(session, np.ones((3, 2), np.float32))
     assert step(session) == 2
-    os.kill(session._provider.tee.pid, signal.SIGKILL)
+    os.kill(session._backend.provider.tee.pid, signal.SIGKILL)
     with pytest.raises(grt.GpuError, match="state was lost"):
         step(session)
     session.reset_state()

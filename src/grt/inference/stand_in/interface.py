@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 import onnx
@@ -29,8 +29,21 @@ from grt.inference.stand_in.options import check_run_options
 from grt.inference.stand_in.profile import Profile
 from grt.model import Metadata, ModelSource, ValueInfo
 from grt.model.load.graph import OnnxGraph
-from grt.model.sealed_weights import SealedWeightsModel
 from grt.tensors.arrays import Array
+
+
+class SealedDescription(Protocol):
+    """What is known of a model whose graph cannot be read here: one with sealed weights, or a hosted one."""
+
+    @property
+    def inputs(self) -> Sequence[ValueInfo]: ...
+
+    @property
+    def metadata(self) -> Metadata: ...
+
+    def sealed_inputs(self) -> list[ValueInfo]: ...
+
+    def sealed_outputs(self) -> list[ValueInfo]: ...
 
 
 # With `abc.ABC` as its base, its objects would have a layout that `adopt` cannot give to onnxruntime's.
@@ -40,7 +53,7 @@ class OnnxruntimeInterface:
     def __init__(
         self,
         source: ModelSource,
-        graph: OnnxGraph | SealedWeightsModel,
+        graph: OnnxGraph | SealedDescription,
         state: Mapping[str, str],
         options: Any,
         fallback: bool,
