@@ -1,12 +1,15 @@
 """Defines `BackgroundLoop`, on which blocking code keeps a connection alive between its calls."""
 
 import asyncio
+import copy
 import os
 import selectors
 import threading
 import weakref
 from collections.abc import Coroutine
 from typing import Any, TypeVar
+
+from grt.errors import Error
 
 _Result = TypeVar("_Result")
 
@@ -33,9 +36,11 @@ class BackgroundLoop:
         outcome = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
             return outcome.result()
+        except Error as error:
+            # A task may still hold the error, and through its traceback would keep this loop alive for ever.
+            raise copy.copy(error.with_traceback(None)) from None
         finally:
             outcome.cancel()
-            del outcome  # Through an error's traceback, it would keep the caller from being collected.
 
     def close(self) -> None:
         if self._stop():
