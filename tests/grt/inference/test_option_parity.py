@@ -45,6 +45,7 @@ def python_defaults(*functions):
 SESSION = (grt.Session, grt.Session.prepare)
 # `--repeat` is a loop in Python, and `--layers` is `run_layers`.
 LOOPS_AND_CALLS = {"repeat", "layers"}
+HOSTED = {"owner", "digest", "allow_unconfined", "pad"}
 VERIFYING = {"verify", "tolerance"}
 RECORDING = python_defaults(grt.record).keys() - {"model", "trace"}
 
@@ -53,12 +54,12 @@ PAIRS = [
     ("record", (grt.record,), {"platform"}, set()),  # It only says that optee cannot.
     ("seal weights", (grt.seal_weights,), set(), {"path"}),
     ("run", SESSION, LOOPS_AND_CALLS, {"recording"}),
-    ("replay", SESSION, LOOPS_AND_CALLS, RECORDING | VERIFYING | {"offline"}),  # it never records
+    ("replay", SESSION, LOOPS_AND_CALLS, RECORDING | VERIFYING | HOSTED | {"offline"}),  # it never records
     (
         "cache add",
         SESSION,
         set(),
-        VERIFYING | {"recording", "offline", "engine", "platform", "state", "seed"},
+        VERIFYING | HOSTED | {"recording", "offline", "engine", "platform", "state", "seed"},
     ),  # it never runs
 ]
 
