@@ -68,6 +68,10 @@ class Cable:
 
         self._loop.run(cut())
 
+    def settle(self):
+        """Waits until any `on_answer` that is under way has returned."""
+        self._loop.run(asyncio.sleep(0))
+
     def close(self):
         async def stop_listening():
             self._server.close()

@@ -135,15 +135,22 @@ def lose_in_a_run(session, cable):
 def interrupt_a_run(session, cable):
     interrupted = threading.Event()
 
+    def interrupt_once(*_):
+        if not interrupted.is_set():
+            interrupted.set()
+            raise KeyboardInterrupt
+
     def hold_back():
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        return interrupted.wait()
+        while not interrupted.wait(0.01):  # A signal that comes just before a wait does not end it.
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return True
 
     cable.on_answer = hold_back
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    before = signal.signal(signal.SIGINT, interrupt_once)
     try:
         with pytest.raises(KeyboardInterrupt):
             state_after(session, 9)
+        cable.settle()
     finally:
         interrupted.set()
         signal.signal(signal.SIGINT, before)
