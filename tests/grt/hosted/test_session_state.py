@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +11,6 @@ import pytest
 import grt
 from client_tee.hosting.accounts import Accounts
 from client_tee.hosting.record_server import RecordServer
-from client_tee.protocol.commands import HostLimits
 from client_tee.protocol.party_messages import Infer, Outputs
 from client_tee.protocol.record_layout import RecordLayout
 from gpuspec import size_table
@@ -194,7 +194,8 @@ def test_a_run_leaves_nothing_in_the_gpu_and_its_seed_tells_nothing_of_the_next(
         data = provider.record(SealedModel(hosted.sealed).skeleton, RecordOptions(chain=0)).data
     recording, gpu = open_recording(data, hosted.world.owner.policy()), SimulatedGpu(SKUS[DEFAULT_SKU])
     replayer, accounts = Replayer(gpu, recording), Accounts(Terms({}, anyone=Budget()))
-    server = RecordServer(hosted.card, None, replayer, gpu.memory, accounts, HostLimits(256, 600, 64, 16))
+    limits = SimpleNamespace(queue=1, per_user=1)
+    server = RecordServer(hosted.card, None, replayer, gpu.memory, accounts, limits)
     replayer.set_up()
     layout = RecordLayout(hosted.card.inputs, ["x", "new", "at"], hosted.card.ranges, padded=False)
     user, table, seeds = Listener(), recording.size_table, set()
