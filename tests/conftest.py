@@ -4,8 +4,8 @@ import pytest
 
 from support.commands import Device
 
-# The user's own recorder and proxy are nothing to the tests.
-for _name in [name for name in os.environ if name.startswith(("GRT_SERVE_", "GRT_PROXY"))]:
+# The user's own recorder, host and proxy are nothing to the tests.
+for _name in [name for name in os.environ if name.startswith(("GRT_SERVE_", "GRT_HOST_", "GRT_PROXY"))]:
     del os.environ[_name]
 # Otherwise each of the hundreds of processes that import numpy spins a core for a while.
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "10")

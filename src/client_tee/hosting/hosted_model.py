@@ -112,11 +112,10 @@ class HostedModel:
             (len(server.running), len(server.queue), server.served) if server else (0, 0, 0)
         )
         busy = bool(running or waiting) or any(each.backlog() for each in self._connections.values())
-        kernels = (stats.busy_seconds, len(stats.fallbacks)) if stats else (0.0, 0)
+        seconds, fallbacks = (stats.busy_seconds, len(stats.fallbacks)) if stats else (0.0, 0)
         served += self._served_before
-        return Relayed(
-            sent, admitted, ended, self._phase, busy, running, waiting, served, *kernels, self._releases
-        )
+        counts = running, waiting, served, seconds, fallbacks, self._releases
+        return Relayed(sent, admitted, ended, self._phase, busy, *counts)
 
     def _receive(self, number: int, ciphertext: bytes) -> None:
         connection = self._connections.get(number)
