@@ -36,7 +36,9 @@ FROM_TEE = [
     messages.Outputs(1, b"record"),
     messages.Rejected(0, "busy", "why"),
     messages.Attested(b"attestation"),
-    messages.Status("ready", KEY, Terms({"a": Admission(KEY, Budget())}), {"a": messages.Usage(1, 2)}, []),
+    messages.Status(
+        KEY, "ready", KEY, Terms({"a": Admission(KEY, Budget())}), {"a": messages.Usage(1, 2)}, []
+    ),
 ]
 quick = settings(max_examples=150, derandomize=True, database=None, deadline=None)
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import onnx
 
 import grt
-from grt.inference.background_loop import BackgroundLoop
+from grt.background_loop import BackgroundLoop
 from support.hosting import Parties, listening
 
 

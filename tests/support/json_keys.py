@@ -41,7 +41,7 @@ KEYS = {
     "history export": "histories.driver histories.sku histories.stack histories.contexts",
     "platform build": "platform built",
     "party list": "name known",
-    "seal model": "owner model skeleton_hash",
+    "seal model": "owner model skeleton_hash hidden tokeniser",
     "seal model --train": "batch parameters trained fixed tied parted",
     "seal data": "owner data examples",
     "seal inputs": "number records",
@@ -51,7 +51,7 @@ KEYS = {
     "job resume": "steps resumed_after loss",
     "release": "model manifest device measurement phase recorder terms used changes warnings",
     "bench service": "clients failed recordings_per_second",
-    "bench sealed": "tokens_equal overhead",
+    "bench sealed": "tokens_equal overhead hosting soak",
     "bench language": "bandwidth speeds perplexities sealed",
     "bench training": "bitwise_equal resume_equal accuracy overhead",
 }

@@ -140,8 +140,9 @@ class BatchServer(Server):
         return sum(slot.turn is None for slot in self._slots)
 
     def _warm_up(self) -> None:
-        self._tensors.put([Row(0, 0, 0, False)], [Draw(0, 0, 0, 1, 0)])
-        for _ in range(2):
+        draw = Draw(0, 0, 0, 1, 0)
+        for draws in ([draw], [], [draw]):
+            self._tensors.put([Row(0, 0, 0, False)], draws)
             self._entry.run()
         self._tensors.zero(0, 1)
         self._inputs_and_outputs.zero_scratch()

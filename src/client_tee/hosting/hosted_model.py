@@ -233,10 +233,15 @@ class HostedModel:
 
     def _status(self) -> messages.Status:
         if not (release := self._release):
-            return messages.Status(self._phase, "", None, {}, [])
+            return messages.Status(self._begin.model, self._phase, "", None, {}, [])
         manifest, accounts = release.manifest, release.accounts
         return messages.Status(
-            self._phase, manifest.digest(), accounts.terms, accounts.used(), release.recorder
+            self._begin.model,
+            self._phase,
+            manifest.digest(),
+            accounts.terms,
+            accounts.used(),
+            release.recorder,
         )
 
     def _tell_owners(self) -> None:

@@ -10,7 +10,7 @@ from client_tee.hosting.connection import Connection
 from client_tee.jobs.base import Events, SealedJob
 from client_tee.protocol.commands import HostLimits
 from client_tee.protocol.job_events import Completed
-from client_tee.protocol.party_messages import Conversations, Finished, Request, Tensors
+from client_tee.protocol.party_messages import Conversations, Finished, Infer, Request, Tensors
 from gpuspec.hardware import Memory
 from grt_trust.errors import Refused
 from grt_trust.jobs.approval import KeyEscrow
@@ -18,6 +18,7 @@ from grt_trust.jobs.manifest import ModelCard
 from replayer.replay import Replayer
 
 MAX_SENT_TO_EACH = 1 << 20  # in one answer to the host, so that a large result holds up no other user
+MAX_QUEUED_BYTES = 256 << 20  # of one user's requests, and four times that of all
 
 
 class Waiting(NamedTuple):
@@ -63,7 +64,12 @@ class Server(SealedJob):
         if sum(each.party == connection.party for each in under_way) >= self._limits.per_user:
             limit = f"this user has {self._limits.per_user} requests under way, which is the host's limit"
             raise Rejection("busy", f"{limit}; try again when one has ended")
-        if len(self.queue) >= self._limits.queue + self._free_places():
+        own = [each for each in self.queue if each.connection.party == connection.party]
+        if _bytes_in(own) >= MAX_QUEUED_BYTES:
+            limit = f"this user's waiting requests have reached {MAX_QUEUED_BYTES >> 20} MiB"
+            raise Rejection("busy", f"{limit}; try again when one has ended")
+        is_full = len(self.queue) >= self._limits.queue + self._free_places()
+        if is_full or _bytes_in(self.queue) >= 4 * MAX_QUEUED_BYTES:
             raise Rejection("busy", "the host's queue is full; try again soon")
         self.queue.append(Waiting(connection, request, tokens, time.monotonic()))
 
@@ -138,3 +144,9 @@ class Server(SealedJob):
             self.served += 1
             return chosen
         return None
+
+
+def _bytes_in(queue: list[Waiting]) -> int:
+    """Counts only records, beside which prompts are small."""
+    requests = (each.request for each in queue)
+    return sum(len(each.record) + len(each.state or b"") for each in requests if isinstance(each, Infer))

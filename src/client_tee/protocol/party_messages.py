@@ -87,9 +87,7 @@ class Infer(_Message, frozen=True):
     number: _Number
     record: bytes
     padded: bool  # whether both records are as long as the model's ranges allow
-    state: (
-        bytes | None
-    )  # a record of the state to start from, empty for zeros; None goes on from the last run
+    state: bytes | None  # a record to start from, or empty for zeros; None goes on from the last run
 
 
 class Cancel(_Message, frozen=True):
@@ -171,6 +169,7 @@ class Usage(msgspec.Struct, array_like=True):
 class Status(_Message, frozen=True):
     """The state of the release, for its owner."""
 
+    model: str  # the digest of the card that the TEE serves, or waits for
     phase: Phase
     manifest: str  # the digest of the one in force, if any
     terms: Terms | None

@@ -4,12 +4,13 @@ The owner, the host and each user's proxy are the real commands, in their own pr
 all share this machine's cores with the TEE and the clients.
 """
 
+import itertools
 import json
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from grt.bench.hosting_soak import SoakResults, soak
@@ -21,16 +22,18 @@ USERS = 32
 REQUESTS = 500
 TOGETHER = 8
 NEW_TOKENS = 200
-QUANTISE = ("--quantise", "q8_0")
+WEIGHTS = {"As in its files": (), "8 bits": ("--quantise", "q8_0")}  # The soak has the last.
 
 _STORY = "Write a long story about a lighthouse keeper and her {} cats."
 _FIRST_TURN_LINES = 60
+_CONVERSATIONS = 3
 
 
 @dataclass
 class HostingResults:
-    """The measurements. Its fields are the keys under `hosting` in `grt bench sealed --json`."""
+    """The measurements with one kind of weights. `grt bench sealed --json` lists them under `hosting`."""
 
+    weights: str
     same_text: bool = True  # whether one user, alone and among others, got the text of `grt generate`
     generate_rate: float = 0  # the median of tokens a second, like the next two
     one_user_rate: float = 0
@@ -40,7 +43,6 @@ class HostingResults:
     first_turn_tokens: int = 0  # in its prompt
     first_turn_seconds: float = 0  # until the first token, like the next
     second_turn_seconds: float = 0
-    soak: SoakResults = field(default_factory=SoakResults)
 
 
 class _Timed(NamedTuple):
@@ -52,23 +54,26 @@ class _Timed(NamedTuple):
     last: float
 
 
-def measure(model: str, rounds: int, users: int, requests: int, say: Callable[[str], None]) -> HostingResults:
+def measure(
+    model: str, rounds: int, users: int, requests: int, say: Callable[[str], None]
+) -> tuple[list[HostingResults], SoakResults]:
     """Hosts the language model that `model` names, as a command's MODEL does."""
-    results, names = HostingResults(), [f"user{number}" for number in range(users)]
-    say("hosting the model")
+    measured, names = [], [f"user{number}" for number in range(users)]
     with LocalService(names) as service, ThreadPoolExecutor(2) as starting:
-        service.seal(model, *QUANTISE)
-        host = service.start_host()
-        service.release(host)
-        proxies = list(starting.map(lambda name: service.start_proxy(name, host), names[:TOGETHER]))
-        say("generating plain, for one user and for several, by turns")
-        _measure_rates(results, service, model, proxies, rounds)
-        _measure_turns(results, proxies[0], rounds)
+        for weights, options in WEIGHTS.items():
+            say(f"hosting the model, with weights {weights.lower()}")
+            service.stop_all()
+            service.seal(model, *options)
+            service.release(host := service.start_host())
+            proxies = list(starting.map(service.start_proxy, names[:TOGETHER], itertools.repeat(host)))
+            say("generating plain, for one user and for several, by turns")
+            measured.append(results := HostingResults(weights))
+            _measure_rates(results, service, (model, *options), proxies, rounds)
+            _measure_turns(results, proxies[0])
         say(f"starting {users} users' proxies")
-        proxies += starting.map(lambda name: service.start_proxy(name, host), names[TOGETHER:])
+        proxies += starting.map(service.start_proxy, names[TOGETHER:], itertools.repeat(host))
         say(f"making {requests} requests, while clients and the host are killed")
-        results.soak = soak(service, host, dict(zip(names, proxies, strict=True)), requests)
-    return results
+        return measured, soak(service, host, dict(zip(names, proxies, strict=True)), requests)
 
 
 def _ask(proxy: Listening, turns: Sequence[str], new_tokens: int) -> _Timed:
@@ -89,10 +94,14 @@ def _rate(answers: Sequence[_Timed]) -> float:
 
 
 def _measure_rates(
-    results: HostingResults, service: LocalService, model: str, proxies: Sequence[Listening], rounds: int
+    results: HostingResults,
+    service: LocalService,
+    model: Sequence[str],
+    proxies: Sequence[Listening],
+    rounds: int,
 ) -> None:
     prompts = [[_STORY.format(number + 2)] for number in range(len(proxies))]
-    generate = ("generate", model, *prompts[0], *QUANTISE, "--max-new-tokens", NEW_TOKENS, "--json")
+    generate = ("generate", *model, *prompts[0], "--max-new-tokens", NEW_TOKENS, "--json")
     rates = []
     with ThreadPoolExecutor(len(proxies)) as clients:
 
@@ -114,9 +123,9 @@ def _measure_rates(
     results.together_ratio = statistics.median(together / alone for _, alone, together in rates)
 
 
-def _measure_turns(results: HostingResults, proxy: Listening, rounds: int) -> None:
+def _measure_turns(results: HostingResults, proxy: Listening) -> None:
     waits = []
-    for number in range(rounds):
+    for number in range(_CONVERSATIONS):
         lines = [f"Box {number}{n} holds {n * n} pens." for n in range(_FIRST_TURN_LINES)]
         turns = [" ".join([*lines, "Which holds most?"])]
         first = _ask(proxy, turns, 16)
@@ -126,25 +135,28 @@ def _measure_turns(results: HostingResults, proxy: Listening, rounds: int) -> No
     results.first_turn_seconds, results.second_turn_seconds = map(statistics.median, zip(*waits, strict=True))
 
 
-def tables(results: HostingResults) -> Iterator[ResultTable]:
+def tables(measured: Sequence[HostingResults], soaked: SoakResults) -> Iterator[ResultTable]:
     """Yields the table of the rates, and that of the soak."""
-    rows = [
-        ["`grt generate`", f"{results.generate_rate:.0f}", ""],
-        ["One user", f"{results.one_user_rate:.0f}", f"{results.one_user_ratio:.1%} of that"],
-        [
-            f"{TOGETHER} users together",
-            f"{results.together_rate:.0f}",
-            f"{results.together_ratio:.2f} times one",
-        ],
-    ]
+    cells: dict[str, Callable[[HostingResults], str]] = {
+        "`grt generate`, tokens a second": lambda it: f"{it.generate_rate:.0f}",
+        "One user": lambda it: f"{it.one_user_rate:.0f}",
+        "One user / `grt generate`": lambda it: f"{it.one_user_ratio:.1%}",
+        f"{TOGETHER} users together": lambda it: f"{it.together_rate:.0f}",
+        f"{TOGETHER} users / one": lambda it: f"{it.together_ratio:.2f}",
+        f"ms to the first token, after a prompt of {measured[0].first_turn_tokens} tokens": (
+            lambda it: f"{it.first_turn_seconds * 1e3:.0f}"
+        ),
+        "The same in the next turn": lambda it: f"{it.second_turn_seconds * 1e3:.0f}",
+        "The same text, plain, alone and together": lambda it: "yes" if it.same_text else "NO",
+    }
     note = (
-        f"With 8-bit weights and a hidden architecture; medians over answers of up to {NEW_TOKENS} tokens, "
-        f"after the first. The texts were {'the same' if results.same_text else 'NOT THE SAME'}. The first "
-        f"token took {results.first_turn_seconds * 1e3:.0f} ms after a prompt of {results.first_turn_tokens} "
-        f"tokens, and {results.second_turn_seconds * 1e3:.0f} ms in the next turn."
+        f"The architecture is hidden. Rates are medians over greedy answers of up to {NEW_TOKENS} tokens, "
+        "after the first, and a ratio is the median of those within a round. The host, the proxies and the "
+        "clients share the cores with the TEE."
     )
-    yield ResultTable("A hosted model, through the proxy", ["", "Tokens a second", ""], rows, note)
-    soaked = results.soak
+    rows = [[title, *map(cell, measured)] for title, cell in cells.items()]
+    header = ["Weights", *(each.weights for each in measured)]
+    yield ResultTable("A hosted model, through the proxy", header, rows, note)
     counts = {
         "Answers": soaked.answers,
         "Wrong or crossed answers": soaked.wrong,

@@ -14,6 +14,7 @@ from grt.cli import (
     attest,
     bench,
     cache,
+    chat,
     check,
     check_trace,
     demo,
@@ -117,6 +118,7 @@ TASKS: dict[str, list[_Entry]] = {
     ],
     "Work with parties who distrust each other": [_PARTY, _SEAL, _JOB],
     "Serve a sealed model": [
+        (chat.chat, "hf:HuggingFaceTB/SmolLM2-135M-Instruct --quantise q8_0"),
         (host.host, "model.sealed --host 0.0.0.0 --server ws://cloud:8470"),
         (release.release, "http://host:8471 --model model.sealed --admit alice bob"),
         (proxy.proxy, "http://host:8471 --owner carol"),

@@ -85,9 +85,10 @@ def _run_sealed(chosen: _SuiteOptions, say: Callable[[str], None]) -> _SuiteOutp
 
     rounds = 10 if chosen.full else 3
     results = sealed.measure(sealed.MODEL, sealed.PROMPTS, rounds, say)
-    hosted = hosting.measure(f"hf:{sealed.MODEL}", 2 * rounds + 1, hosting.USERS, hosting.REQUESTS, say)
-    tables = [*sealed.tables(results), *hosting.tables(hosted)]
-    return _SuiteOutput(asdict(results) | {"hosting": asdict(hosted)}, sealed.preamble(results), tables, {})
+    hosted, soak = hosting.measure(f"hf:{sealed.MODEL}", 2 * rounds + 1, hosting.USERS, hosting.REQUESTS, say)
+    tables = [*sealed.tables(results), *hosting.tables(hosted, soak)]
+    fields = asdict(results) | {"hosting": list(map(asdict, hosted)), "soak": asdict(soak)}
+    return _SuiteOutput(fields, sealed.preamble(results), tables, {})
 
 
 def _run_training(chosen: _SuiteOptions, say: Callable[[str], None]) -> _SuiteOutput:

@@ -14,10 +14,10 @@ from typer import Argument, Option
 from grt.cli import language_options as language
 from grt.cli import options
 from grt.cli.output import ProgressDisplay, emit
+from grt.cli.proxy import KEY_VARIABLE
 from grt.errors import InputError
 
 _USER = "user"
-_KEY_VARIABLE = "GRT_PROXY_KEY"
 _NEW, _EXIT = "/new", "/exit"
 
 
@@ -30,7 +30,7 @@ def chat(
         Option(min=0, max=65535, metavar="N", help="Offer OpenAI's routes there, and do not chat."),
     ] = None,
     host: Annotated[
-        str | None, Option(metavar="H", help=f"With --port; any but loopback needs ${_KEY_VARIABLE}.")
+        str | None, Option(metavar="H", help=f"With --port; any but loopback needs ${KEY_VARIABLE}.")
     ] = None,
     system: Annotated[str | None, Option(metavar="TEXT", help="The system message.")] = None,
     max_new_tokens: Annotated[int | None, Option(min=1, metavar="N", help="In each answer.")] = None,
@@ -49,6 +49,7 @@ def chat(
 ) -> None:
     """Chat with a sealed model. Its owner, its host and you each get a process and a home on this machine."""
     from grt.hosted.local.service import LocalService
+    from grt.hosted.proxy.access import Access
     from grt.sealed.sampling import Sampling
 
     if not language.is_language_model(model):
@@ -69,8 +70,11 @@ def chat(
         raise InputError(
             "with --port, each request has its own messages and settings; leave those options out"
         )
+    if host is not None:
+        Access(os.environ.get(KEY_VARIABLE)).require_safe_on(host)
     # Other users of this machine could reach a proxy that only the terminal needs.
-    key = secrets.token_hex(16) if port is None else os.environ.get(_KEY_VARIABLE, "")
+    key = secrets.token_hex(16)
+    environment = {KEY_VARIABLE: key} if port is None else {}
     signal.signal(signal.SIGHUP, signal.default_int_handler)  # A closed terminal must not leave the homes.
     with contextlib.ExitStack() as stack:
         with ProgressDisplay() as progress:
@@ -84,7 +88,7 @@ def chat(
             service.release(hosting)
             progress.stage("your proxy attests the TEE")
             where = _flags(host=host, port=port)
-            proxy = service.start_proxy(_USER, hosting, *where, environment={_KEY_VARIABLE: key})
+            proxy = service.start_proxy(_USER, hosting, *where, environment=environment)
         if port is not None:
             emit(f"listening on {proxy.url}")
             with contextlib.suppress(KeyboardInterrupt):

@@ -18,7 +18,7 @@ from grt.files import read_file
 if TYPE_CHECKING:
     from grt.hosted.client import Attested, HostedClient
 
-_KEY_VARIABLE = "GRT_API_KEY"
+KEY_VARIABLE = "GRT_API_KEY"
 _MAX_KEY_FILE_SIZE = 4 << 10
 _BUSY_SECONDS = 120.0  # the longest wait for a host that is loading its model
 _PAUSE_SECONDS = 1.0
@@ -48,7 +48,7 @@ def proxy(
     ] = 1,
     api_key_file: Annotated[
         Path | None,
-        Option(metavar="FILE", help=f"Holds a key that clients must send. Also ${_KEY_VARIABLE}."),
+        Option(metavar="FILE", help=f"Holds a key that clients must send. Also ${KEY_VARIABLE}."),
     ] = None,
     api_key: Annotated[
         str | None, Option(metavar="KEY", help="The key itself, which this machine's other users can see.")
@@ -100,7 +100,7 @@ def proxy(
 
 def _read_key(given: str | None, file: Path | None) -> str | None:
     if file is None:
-        return os.environ.get(_KEY_VARIABLE) if given is None else given
+        return os.environ.get(KEY_VARIABLE) if given is None else given
     if given is not None:
         raise InputError("--api-key and --api-key-file both give the key; leave one out")
     return read_file(file, _MAX_KEY_FILE_SIZE, "key file").decode(errors="replace").strip()

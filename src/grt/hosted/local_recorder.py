@@ -11,7 +11,7 @@ import aiohttp
 import msgspec
 from aiohttp_socks import ProxyConnectionError, ProxyError, ProxyTimeoutError
 
-from grt.recordings.remote.connect import _proxy_connector
+from grt.recordings.remote.connect import proxy_connector
 from grt.recordings.remote.endpoint import Route
 from grt_trust.attestation.appraisal import Claims
 from grt_trust.boot.certificates import subject_id
@@ -31,7 +31,7 @@ async def host_admits_local_recorder(route: Route) -> bool:
     """Asks the host, whose word can only add a warning. Any answer but a plain yes counts as none."""
     parts = urlsplit(route.url)
     url = parts._replace(path=f"{parts.path.rstrip('/')}/status").geturl()
-    connector = _proxy_connector(route.proxy) if route.proxy else None
+    connector = proxy_connector(route.proxy) if route.proxy else None
     try:
         async with (
             asyncio.timeout(STATUS_SECONDS),

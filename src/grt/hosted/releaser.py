@@ -128,8 +128,7 @@ class Releaser:
     async def status(self, allow_unconfined: bool) -> ReleaseReport:
         async with self.connect(allow_unconfined) as link:
             status = await link.expect(Status)
-            if status.terms:  # Otherwise no model is in force, and asking could upset a release under way.
-                await self._require_same_model(link)
+        self._require_same_model(status)
         risks = []
         if status.recorder and not _accepts(RecorderPolicy.of(self.party.policy()), status.recorder):
             risks.append("THIS HOME NO LONGER ACCEPTS THE RECORDING'S SIGNER; release again to replace it")
@@ -146,7 +145,7 @@ class Releaser:
                 before = await link.expect(Status)
                 if link.tee.id not in known_devices:
                     self.orders.extend_to(link.tee.id, None)
-                await self._require_same_model(link)
+                self._require_same_model(before)
                 self.listener.stage("waiting for the TEE to confirm")
                 await owner.withdraw(link)
         changes = (
@@ -158,7 +157,9 @@ class Releaser:
                 "THIS TEE HELD NO KEY, as after a restart or a withdrawal; if the host has kept an earlier "
                 "TEE running, the old terms still hold there"
             )
-        return self._report(link.tee, Status("waiting", "", None, before.used, []), changes, risks)
+        return self._report(
+            link.tee, Status(before.model, "waiting", "", None, before.used, []), changes, risks
+        )
 
     def _check(self, order: Order) -> None:
         terms, policy = order.terms, self.party.policy()
@@ -170,12 +171,9 @@ class Releaser:
         for recorder in policy.denied_ids.intersection(order.recorders):
             raise InputError(f"the recorder {recorder} is revoked in this home's policy; name another")
 
-    async def _require_same_model(self, link: TeeLink) -> None:
-        """A status names no model, but the TEE attests a manifest only for the one that it serves."""
-        recorders = RecorderPolicy.of(self.party.policy())
-        await owner.propose(
-            link, self.party, self.party.draft(self.model, link.tee.id, Terms({}), recorders, True)
-        )
+    def _require_same_model(self, status: Status) -> None:
+        if status.model != self.model.digest:
+            raise TrustError("the host serves another sealed model; give both the same file")
 
     def _report(self, tee: Claims, status: Status, changes: list[str], risks: list[str]) -> ReleaseReport:
         terms = status.terms or Terms({})

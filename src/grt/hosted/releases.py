@@ -4,10 +4,10 @@
 default $GRT_HOME. All that can be checked without the host is checked before connecting.
 """
 
-from collections.abc import Coroutine, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
-from typing import Any, TypeVar
 
+from grt.background_loop import run_in_own_loop
 from grt.errors import InputError
 from grt.files import StrPath
 from grt.home.folder import Home
@@ -16,7 +16,6 @@ from grt.hosted.releaser import ExposedToHost, ReleaseListener, Releaser
 from grt.hosted.standing_orders import Order
 from grt.hosted.terms import ANYONE, make_terms, parse_expiry, recorder_ids
 from grt.hosted.watch import Watch
-from grt.recordings.remote.relay import _run_in_own_loop
 from grt_trust.jobs.hosting import Budget
 
 __all__ = [
@@ -30,8 +29,6 @@ __all__ = [
     "watch",
     "withdraw",
 ]
-
-_Result = TypeVar("_Result")
 
 
 def release(
@@ -62,7 +59,7 @@ def release(
     expiry = parse_expiry(expires) if isinstance(expires, str) else expires
     usual = Budget(requests, tokens)
     terms = make_terms(releaser.party.known(), _each(admit), admit_anyone, usual, budgets or {}, expiry)
-    return _run(releaser.release(Order(terms, recorder_ids(_each(recorders)), allow_unconfined)))
+    return run_in_own_loop(releaser.release(Order(terms, recorder_ids(_each(recorders)), allow_unconfined)))
 
 
 def status(
@@ -74,14 +71,14 @@ def status(
     listener: ReleaseListener | None = None,
 ) -> ReleaseReport:
     """Returns the terms in force and what each user has used, and changes nothing."""
-    return _run(Releaser(url, model, home, listener).status(allow_unconfined))
+    return run_in_own_loop(Releaser(url, model, home, listener).status(allow_unconfined))
 
 
 def withdraw(
     url: str, model: StrPath, *, home: Home | StrPath | None = None, listener: ReleaseListener | None = None
 ) -> ReleaseReport:
     """Has the TEE dismiss all users and forget the key. A watch from this home ends, even if this fails."""
-    return _run(Releaser(url, model, home, listener).withdraw())
+    return run_in_own_loop(Releaser(url, model, home, listener).withdraw())
 
 
 def watch(
@@ -103,12 +100,8 @@ def watch(
         raise InputError(f"a watch releases at least once, not {times} times; give a higher number")
     if device not in releaser.orders.devices():
         raise InputError("this home has not released the model to that device; call `release` first")
-    return _run(Watch(releaser, device, times).run())
+    return run_in_own_loop(Watch(releaser, device, times).run())
 
 
 def _each(texts: Iterable[str]) -> Iterable[str]:
     return [texts] if isinstance(texts, str) else texts
-
-
-def _run(work: Coroutine[Any, Any, _Result]) -> _Result:
-    return _run_in_own_loop(work, on_interrupt=lambda: None)

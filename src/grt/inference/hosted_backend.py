@@ -11,12 +11,12 @@ from collections.abc import Mapping, Sequence
 
 from numpy.typing import ArrayLike
 
+from grt.background_loop import BackgroundLoop
 from grt.errors import Error, GpuError, InputError
 from grt.hosted.client import Attested, HostedClient, Requirements
 from grt.hosted.errors import HostChanged
 from grt.hosted.party import HostingParty
 from grt.inference.backend import Timings
-from grt.inference.background_loop import BackgroundLoop
 from grt.inference.hosted_records import HostedRecords
 from grt.inference.state import copied_values
 from grt.tensors.arrays import Array

@@ -44,8 +44,11 @@ class LocalService:
 
     def __exit__(self, *_: object) -> None:
         with self._cleanup:
-            for process in reversed(self._processes):
-                process.close()
+            self.stop_all()
+
+    def stop_all(self) -> None:
+        while self._processes:
+            self._processes.pop().close()
 
     def seal(self, model: str, *options: object) -> None:
         self.run(OWNER, "seal", "model", "--hide-architecture", "-o", self._sealed, *options, "--", model)

@@ -46,7 +46,7 @@ class Access:
         if self._key_digest is None and not is_loopback(address):
             raise InputError(
                 f"on {address!r}, anyone who reaches this machine could use the model in your name; "
-                "give --api-key-file, or listen on 127.0.0.1"
+                "give a key, by --api-key-file or $GRT_API_KEY, or listen on 127.0.0.1"
             )
 
     def is_preflight(self, request: web.Request) -> bool:

@@ -30,9 +30,9 @@ _NO_LOGIN = (401, 407)  # tinyproxy gives the first for a wrong password
 @contextlib.asynccontextmanager
 async def dial(route: Route) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
     """Yields an open WebSocket to the route's server."""
-    connector = _proxy_connector(route.proxy) if route.proxy else None
-    # Closing the session drops the connection with no closing handshake, which would be a round trip.
-    async with aiohttp.ClientSession(connector=connector) as http:
+    connector = proxy_connector(route.proxy) if route.proxy else None
+    # The session closes first, and so drops the connection without the round trip of a closing handshake.
+    async with contextlib.AsyncExitStack() as last, aiohttp.ClientSession(connector=connector) as http:
         try:
             socket = await _connect(http, route)
         except (Unreachable, ConnectionDropped) as error:
@@ -40,10 +40,11 @@ async def dial(route: Route) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
                 raise Transient(str(error)) from None
             raise
         route.answered.set()
+        last.push_async_callback(socket.close)
         yield socket
 
 
-def _proxy_connector(proxy: str) -> ProxyConnector:
+def proxy_connector(proxy: str) -> ProxyConnector:
     """Returns a connector that always uses CONNECT.
 
     For ws://, aiohttp itself would send a plain request, which proxies do not upgrade.

@@ -7,16 +7,15 @@ gives up on a recorder that has fallen silent.
 
 import asyncio
 import contextlib
-import threading
 import time
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
 
 from client_tee.protocol.commands import Deliver, Exchange, Failure, Recorded
 from gpushim.websocket import Inbox, PongSender, split_ciphertext
+from grt.background_loop import run_in_own_loop
 from grt.debug.timeline import Timeline
 from grt.errors import Transient
 from grt.recordings.remote.connect import dial
@@ -53,9 +52,7 @@ def relay(
 
     It blocks, but works inside a running event loop too, since it has a loop and a thread of its own.
     """
-    return _run_in_own_loop(
-        _Relay(tee, route, link, progress, timed).run(client_hello), on_interrupt=tee.kill
-    )
+    return run_in_own_loop(_Relay(tee, route, link, progress, timed).run(client_hello), on_interrupt=tee.kill)
 
 
 class _Relay:
@@ -197,27 +194,3 @@ class _Relay:
         with contextlib.suppress(aiohttp.ClientError, OSError):
             if data:
                 await self._while_recorder_lives(self._socket.send_bytes(data))
-
-
-def _run_in_own_loop(work: Coroutine[Any, Any, _Result], on_interrupt: Callable[[], None]) -> _Result:
-    """Runs `work` on a new event loop in a new thread, and waits for it. A Ctrl-C cancels it."""
-    outcome: Future[_Result] = Future()
-    loop = asyncio.new_event_loop()
-    task = loop.create_task(work)
-
-    def run() -> None:
-        try:
-            outcome.set_result(loop.run_until_complete(task))
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    thread = threading.Thread(target=run, name="grt-relay", daemon=True)
-    thread.start()
-    try:
-        return outcome.result()
-    finally:
-        if not outcome.done():
-            loop.call_soon_threadsafe(task.cancel)
-            on_interrupt()
-        thread.join()
-        loop.close()

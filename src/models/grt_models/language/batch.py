@@ -2,7 +2,7 @@
 
 Each conversation has a *slot*, which is a range of the caches. A run takes *rows*, each a token of any slot's
 prompt or answer, and *draws* the next token after some of them. The TEE keeps all other state, and fills the
-inputs as `grt_trust.jobs.batching` describes them.
+inputs as `client_tee.hosting.batch_tensors` describes them.
 """
 
 import json

@@ -1,12 +1,13 @@
-"""Defines `BackgroundLoop`, on which blocking code keeps a connection alive between its calls."""
+"""Defines `BackgroundLoop`, on which blocking code runs coroutines, even inside another event loop."""
 
 import asyncio
+import contextlib
 import copy
 import os
 import selectors
 import threading
 import weakref
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from grt.errors import Error
@@ -55,6 +56,19 @@ class BackgroundLoop:
                 os.dup2(nothing, key.fd, inheritable=False)
             os.close(nothing)
         self.is_inherited = True
+
+
+def run_in_own_loop(
+    work: Coroutine[Any, Any, _Result], on_interrupt: Callable[[], None] | None = None
+) -> _Result:
+    """Runs `work` on a new loop, and waits for it to end. A Ctrl-C calls `on_interrupt`, and cancels it."""
+    with contextlib.closing(BackgroundLoop("grt-loop")) as loop:
+        try:
+            return loop.run(work)
+        except BaseException as error:
+            if on_interrupt and not isinstance(error, Exception):
+                on_interrupt()
+            raise
 
 
 def _serve(loop: asyncio.AbstractEventLoop) -> None:
