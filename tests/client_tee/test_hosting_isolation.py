@@ -210,6 +210,18 @@ def test_results_do_not_pile_up_in_the_tee_or_hold_up_another_user(world):
     assert 0 < most <= len(alice.end(numbers[-1]).record) + server.MAX_SENT_TO_EACH
 
 
+def test_the_queue_is_bounded_in_bytes_for_each_user(world, monkeypatch):
+    monkeypatch.setattr(server, "MAX_QUEUED_BYTES", 4)
+    host = world.hosting(world.lookup)
+    alice, bob = host.connect("alice"), host.connect("bob")
+    first, second, others = alice.submit_index(0), alice.submit_index(1), bob.submit_index(1)
+    assert [alice.outcome(first), alice.outcome(second), bob.outcome(others)] == [
+        "outputs",
+        "busy",
+        "outputs",
+    ]
+
+
 def test_users_take_turns_however_they_time_their_requests(world):
     host = world.hosting(world.one_slot)
     alice, *others = (host.connect(name) for name in USERS)

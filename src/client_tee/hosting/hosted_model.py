@@ -23,7 +23,7 @@ from grt_trust.jobs.hosting import HostingManifest
 from grt_trust.os.text import printable
 
 # Tokens leave in bursts this far apart, since each message takes the processor from the GPU's kernels.
-_WORK_SECONDS = 0.05
+_WORK_SECONDS = 0.08
 _MAX_SENT = 16 << 20
 _MESSAGE_OVERHEAD = 1 << 10
 
