@@ -19,14 +19,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 PACKAGES = {folder.name for folder in (Path(__file__).parents[1] / "src").iterdir()}
-MODULES = ("grt", "grt.backend", "grt.sealed", "grt.training")
+MODULES = ("grt", "grt.backend", "grt.hosted.releases", "grt.sealed", "grt.training")
 BACKEND_NAMES = ("prepare", "run_model", "run_node", "supports_device")  # that module has no __all__
 # Users pass these along, and their fields are internal.
 OPAQUE_TYPES = {"AttachedTee", "Home", "Split", "Tee"}
 # Users call the methods of these, although they never construct them.
 TYPES_WITH_METHODS = {"IOBinding", "Replacement"}
 # The methods of these are listed with those of the exported class that inherits them.
-DOCUMENTED_BASES = {"OnnxruntimeInterface"}
+DOCUMENTED_BASES = {"ModelFile", "OnnxruntimeInterface"}
 ALIASES = {
     "Array": "A numpy array.",
     "DataSource": "A file of training examples, or their arrays or .npy files by field name.",

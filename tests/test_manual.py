@@ -19,9 +19,11 @@ from gpustack.compiler.operators import OPERATORS
 from grt.bench.language.files import quantised
 from grt.cli.app import app
 from grt.home.folder import Home
+from grt.hosted import releases
 from grt.model import Model
 from grt.sealed import Party
 from support.commands import GRT
+from support.hosting import tiny_chat_model
 from support.language_models import like_smollm
 from support.manual import Reader, blocks, commands, parse
 from support.networks import graph_model, oracle, run_on_engine
@@ -47,7 +49,8 @@ def under_one_authority(reader, *others):
     (maker := Home(reader.folder / "host")).ensure()
     for name in others:
         Home(reader.folder / name).ensure(maker=maker.folder, recorder=False)
-    reader.monkeypatch.setattr("grt.sealed.party.shortfall", lambda _: "")  # not every kernel has Landlock
+    for module in ("grt.sealed.offers", "grt.hosted.link"):
+        reader.monkeypatch.setattr(f"{module}.shortfall", lambda _: "")  # not every kernel has Landlock
 
 
 def stand_in_for_the_hub():
@@ -113,6 +116,25 @@ def sealed_inference(reader):
     )
 
 
+def hosted_models(reader):
+    save_model(reader, (1, 4))
+    reader.parties, reader.programmer = ("owner", "user"), "user"
+    under_one_authority(reader, *reader.parties)
+    tiny_chat_model(Path("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    owner, user = (Party.create(name, name) for name in reader.parties)
+    owner.add(user.public)
+    owner.seal_model("model.onnx", "other.sealed")
+    url = reader.listen("host", "host", "other.sealed", "http://other-host:8471")
+    with pytest.warns(releases.ExposedToHost):
+        releases.release(url, "other.sealed", ["user"], home="owner")
+    reader.names["owners_home"] = "owner"
+    yield
+    assert (
+        reader.names["answer"].usage.completion_tokens and reader.names["report"].used["user"].requests == 1
+    )
+    assert np.array_equal(reader.names["output"], reader.names["x"].clip(0))
+
+
 def joint_training(reader):
     reader.parties = ("alice", "bob")
     under_one_authority(reader, *reader.parties)
@@ -138,7 +160,16 @@ def contributing(reader):
 # Each provides what its page takes for granted, yields while that is followed, and checks the outcome.
 SETTINGS = {"README": readme, "models": bringing_models} | {
     it.__name__.replace("_", "-"): it
-    for it in (usage, engines, language_models, operations, sealed_inference, joint_training, contributing)
+    for it in (
+        usage,
+        engines,
+        language_models,
+        operations,
+        sealed_inference,
+        hosted_models,
+        joint_training,
+        contributing,
+    )
 }
 
 
@@ -182,6 +213,14 @@ def test_every_link_leads_somewhere():
             headings = re.findall(r"^#+ (.*)", found.read_text(), re.M) if anchor else []
             anchors = [re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings]
             assert not anchor or anchor in anchors, (path.name, target, anchor)
+
+
+def test_each_guarantee_names_tests_that_exist():
+    shown = re.findall(r"`(\w+/[\w/]+\.py)`(?:: ((?:`\w+`(?:, )?)+))?", PAGES["security"].read_text())
+    assert len(shown) > 50
+    for file, names in shown:
+        source = (ROOT / "tests" / file.removeprefix("tests/")).read_text()
+        assert not [name for name in re.findall(r"\w+", names) if f"def test_{name}(" not in source], file
 
 
 def test_the_reference_is_current():

@@ -59,7 +59,8 @@ COMMANDS = {
     "grt party list": "--json",
     "grt seal weights": "MODEL! --output|-o=! --shape=... --dim=... --pin=... --bound=... --json",
     "grt seal model": """SOURCE! --output|-o=! --shape=... --dim=... --pin=... --state=... --context= --train
-        --loss= --optimiser|--optimizer= --batch= --freeze=... --also-train=... --bound=... --json""",
+        --loss= --optimiser|--optimizer= --batch= --freeze=... --also-train=... --bound=... --json
+        --hide-architecture --conversations= --tokenizer= --pooling=""",
     "grt seal data": "FILES...! --model=! --output|-o=! --json",
     "grt seal inputs": "MANIFEST! --output|-o=! --input=... --record=... --stacked --number= --json",
     "grt seal prompt": "MANIFEST! TEXT! --output|-o=! --tokenizer=! --max-new-tokens= --raw --number= --json",
@@ -77,6 +78,15 @@ COMMANDS = {
     "grt job resume": "MANIFEST! --model=! --output|-o=...! --checkpoint=! --data=... --approval=... --json",
     "grt job end": "MANIFEST!",
     "grt job open": "MANIFEST! RESULTS! --output|-o= --stacked --tokenizer= --number=",
+    "grt host": """FILE! --config= --host= --port= --server= --proxy= --engine= --queue= --queue-seconds=
+        --per-user= --connections= --per-user-connections= --handshakes= --handshake-seconds=
+        --handshakes-per-second= --idle-seconds= --round-kib= --backlog-mib= --tee-seconds=
+        --drain-seconds=""",
+    "grt release": """URL! --model=! --admit=... --admit-anyone --requests= --tokens= --budget=... --expires=
+        --recorder=... --allow-unconfined --watch= --status --withdraw --json""",
+    "grt proxy": """URL! --host= --port= --owner= --model= --alone --allow-unconfined --pad= --api-key-file=
+        --api-key= --allow-origin=...""",
+    "grt chat": "MODEL! --port= --host= --system= --max-new-tokens= --context= --quantise= --engine=",
     "grt cache list": "--json",
     "grt cache add": """MODEL! --server= --proxy= --mode= --link= --shape=... --dim=... --pin=... --chain=
         --cold --inject-mispredictions= --driver= --bound=... --json""",
@@ -124,7 +134,7 @@ CALLABLES = {
     "grt.sealed.Party.create": "name home?",
     "grt.sealed.Party.known": "",
     "grt.sealed.Party.add": "public replace?",
-    "grt.sealed.Party.seal_model": "model path shapes? * dims? pin? state?",
+    "grt.sealed.Party.seal_model": "model path shapes? * dims? pin? state? hide_architecture? tokeniser?",
     "grt.sealed.Party.seal_step": "step path",
     "grt.sealed.Party.seal_data": "model sources path",
     "grt.sealed.Party.seal_inputs": "manifest records path number?",

@@ -51,7 +51,7 @@ KEYS = {
     "job resume": "steps resumed_after loss",
     "release": "model manifest device measurement phase recorder terms used changes warnings",
     "bench service": "clients failed recordings_per_second",
-    "bench sealed": "tokens_equal overhead hosting soak",
+    "bench sealed": "tokens_equal overhead",
     "bench language": "bandwidth speeds perplexities sealed",
     "bench training": "bitwise_equal resume_equal accuracy overhead",
 }

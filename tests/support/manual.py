@@ -12,9 +12,11 @@ import typer
 
 from grt.cli.app import app
 from support.commands import Device
+from support.hosting import UNCONFINED, listening
 from support.json_keys import check_keys
 
 SERVER = "ws://cloud:8470"
+ADDRESSES = {"host": "http://host:8471", "proxy": "http://127.0.0.1:8472"}
 
 
 def blocks(page):
@@ -43,24 +45,40 @@ class Reader(contextlib.ExitStack):
     def __init__(self, folder, monkeypatch):
         super().__init__()
         self.folder, self.monkeypatch = folder, monkeypatch
-        self.parties, self.names, self.url = (), {}, SERVER
+        self.parties, self.names, self.urls = (), {}, {}
+        self.programmer = "host"  # in whose home the Python runs
         self._server = self.enter_context(contextlib.ExitStack())
         monkeypatch.chdir(folder)
 
     def python(self, block):
-        self.monkeypatch.setenv("GRT_HOME", str(self.folder / "host"))
-        exec(block.replace(SERVER, self.url), self.names)
+        self.monkeypatch.setenv("GRT_HOME", str(self.folder / self.programmer))
+        exec(self._on_loopback(block), self.names)
 
     def shell(self, block):
         for prompt, text in commands(block):
             for who in self.parties if prompt == "each" else [prompt or "host"]:
-                self._run(who, text.replace("NAME", who).replace(SERVER, self.url))
+                self._run(who, self._on_loopback(text.replace("NAME", who)))
 
     def serve(self, home):
         """On loopback, whatever the page says."""
+        self.urls[SERVER], _ = self._server.enter_context(self._device(home).serving())
+
+    def listen(self, home, command, subject, address=None):
+        """Starts a host or a proxy, in place of the one at this address."""
+        options = [UNCONFINED] if command == "proxy" else []
+        url, _ = self.enter_context(listening(self._device(home), command, subject, *options))
+        self.urls[address or ADDRESSES[command]] = url
+        return url
+
+    def _device(self, home):
         device = Device(self.folder)
         device.home = self.folder / home
-        self.url, _ = self._server.enter_context(device.serving())
+        return device
+
+    def _on_loopback(self, text):
+        for shown, real in self.urls.items():
+            text = text.replace(shown, real)
+        return text
 
     def _run(self, home, text):
         text, _, target = text.partition(" > ")
@@ -75,7 +93,12 @@ class Reader(contextlib.ExitStack):
             self._server.close()
         elif words[-1] == "&":
             parse(words[1:-1])
-            self.serve(home)
+            if words[1] in ADDRESSES:
+                self.listen(home, *words[1:3])
+            else:
+                self.serve(home)
+        elif words[:2] == ["grt", "chat"]:  # It has tests of its own, with a terminal.
+            parse(words[1:])
         elif words[0] == "grt":
             self.monkeypatch.setenv("GRT_HOME", str(self.folder / home))
             words = [self._hash() if word == "HASH" else word for word in words] + ["--yes"] * (

@@ -14,12 +14,11 @@ from grt.home.folder import Home
 from grt.hosted.release_report import ReleaseReport
 from grt.hosted.releaser import ExposedToHost, ReleaseListener, Releaser
 from grt.hosted.standing_orders import Order
-from grt.hosted.terms import ANYONE, make_terms, parse_expiry, recorder_ids
+from grt.hosted.terms import make_terms, parse_expiry, recorder_ids
 from grt.hosted.watch import Watch
 from grt_trust.jobs.hosting import Budget
 
 __all__ = [
-    "ANYONE",
     "Budget",
     "ExposedToHost",
     "ReleaseListener",
@@ -50,7 +49,7 @@ def release(
 
     If the TEE has the key already, these terms replace all the earlier ones, and what was used still counts.
     `requests` and `tokens` limit each user who has no entry in `budgets`. Those whom only `admit_anyone`
-    admits share one budget, whose entry is `ANYONE`. A `datetime` with no zone is local time, and text is
+    admits share one budget, whose entry is "*". A `datetime` with no zone is local time, and text is
     read as `--expires` reads it. With `recorders`, the home's policy accepts only those ids.
 
     Unless a `listener` takes it, an `ExposedToHost` warning is issued before the key leaves.
