@@ -49,6 +49,7 @@ def test_the_service_benchmark_counts_its_devices():
     assert "estimate" in next(service.tables(results)).note
 
 
+@pytest.mark.slow
 def test_the_benchmark_fills_every_table_and_plot(monkeypatch):
     for name in PRESETS:
         monkeypatch.setitem(PRESETS, name, Link(0.0001, 1e9))

@@ -84,7 +84,7 @@ COMMANDS = {
         --drain-seconds=""",
     "grt release": """URL! --model=! --admit=... --admit-anyone --requests= --tokens= --budget=... --expires=
         --recorder=... --allow-unconfined --watch= --status --withdraw --json""",
-    "grt proxy": """URL! --host= --port= --owner= --model= --alone --allow-unconfined --pad= --api-key-file=
+    "grt proxy": """URL! --host= --port= --owner= --digest= --alone --allow-unconfined --pad= --api-key-file=
         --api-key= --allow-origin=...""",
     "grt chat": "MODEL! --port= --host= --system= --max-new-tokens= --context= --quantise= --engine=",
     "grt cache list": "--json",

@@ -69,6 +69,7 @@ def graph(folder):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_settings_that_change_nothing_leave_the_graph_alone(tmp_path, family, settings):
     folder = model(tmp_path / "set", family, **settings)
     assert graph(folder) == graph(model(tmp_path / "plain", family))

@@ -69,7 +69,9 @@ class Parties:
     async def release_async(self, url, sealed, terms):
         async with link.connect(Route.to_host(url), self.owner, as_owner=True, allow_unconfined=True) as tee:
             recorders = RecorderPolicy.of(self.owner.policy())
-            return await owner.release(tee, self.owner, HostedFile(sealed), terms, recorders, True)
+            manifest = self.owner.draft(HostedFile(sealed), tee.tee.id, terms, recorders, True)
+            proposal = await owner.propose(tee, self.owner, manifest)
+            return await owner.until_loaded(tee, await owner.approve(tee, self.owner, proposal))
 
     def release(self, url, sealed, *names, **options):
         return asyncio.run(self.release_async(url, sealed, self.terms(*names, **options)))

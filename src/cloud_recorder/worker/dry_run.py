@@ -100,7 +100,8 @@ class DryRun:
         reason = f"the model needs {mib} MiB of secure memory"
         if needed > on_device:
             return (
-                f"{reason}, and this device has {on_device >> 20}; use a smaller model or context, or if the "
+                f"{reason}, and this device has {on_device >> 20}; use a smaller model, a smaller context "
+                "or fewer --conversations, or if the "
                 f"machine can hold all that a run touches, set GRT_SECURE_MEMORY={mib}MiB"
             )
         if needed <= self.shim.memory.size:

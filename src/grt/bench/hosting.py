@@ -165,9 +165,12 @@ def tables(measured: Sequence[HostingResults], soaked: SoakResults) -> Iterator[
         "Hosts killed": soaked.hosts_killed,
         "Requests that got an error, and were repeated": soaked.errors,
     }
-    memory = ", ".join(f"{size / 1e6:.0f}" for size in soaked.memory_bytes)
+    memory, proxy_memory = (
+        ", ".join(f"{size / 1e6:.0f}" for size in sizes)
+        for sizes in (soaked.memory_bytes, soaked.proxy_memory_bytes)
+    )
     note = (
         "Each answer is compared with what its user got alone. After its restart, the host with its TEE "
-        f"held {memory} MB, at equal steps to the end."
+        f"held {memory} MB, at equal steps to the end, and the largest proxy {proxy_memory} MB."
     )
     yield ResultTable(f"{soaked.users} users", ["", "Count"], [[k, str(n)] for k, n in counts.items()], note)

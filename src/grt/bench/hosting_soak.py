@@ -40,6 +40,7 @@ class SoakResults:
     hosts_killed: int = 0
     errors: int = 0
     memory_bytes: list[int] = field(default_factory=list)  # of the host and its TEE
+    proxy_memory_bytes: list[int] = field(default_factory=list)  # of the largest
 
 
 def soak(
@@ -57,6 +58,9 @@ def soak(
                         ended.result()
                 if event == "memory":
                     results.memory_bytes.append(held_memory(host.process.pid))
+                    results.proxy_memory_bytes.append(
+                        max(held_memory(it.process.pid) for it in clients.proxies.values())
+                    )
                 elif event == "host":
                     host.process.kill()
                     results.hosts_killed += 1

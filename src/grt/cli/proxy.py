@@ -35,7 +35,8 @@ def proxy(
         Option(metavar="NAME", help="Accept only this party's model. [default: any known party's]"),
     ] = None,
     model: Annotated[
-        str | None, Option(metavar="DIGEST", help="Accept only the model whose digest starts like this.")
+        str | None,
+        Option("--digest", metavar="DIGEST", help="Accept only the model whose digest starts like this."),
     ] = None,
     alone: Annotated[
         bool, Option("--alone", help="Refuse a model that runs several conversations together.")
@@ -74,7 +75,7 @@ def proxy(
     if not 1 <= pad <= MAX_PAD:
         raise InputError(f"--pad must be from 1 to {MAX_PAD:,}, not {pad}")
     if model is not None and not re.fullmatch("[0-9a-f]{16,64}", model := model.lower()):
-        raise InputError("--model must be 16 to 64 digits of the model's digest; ask its owner for that")
+        raise InputError("--digest must be 16 to 64 digits of the model's digest; ask its owner for that")
     access = Access(_read_key(api_key, api_key_file), allow_origin or ())
     access.require_safe_on(address)
     client = HostedClient(url, HostingParty(), Requirements(owner, model, alone, allow_unconfined))

@@ -156,12 +156,22 @@ class HostedClient:
         self._attested: Attested | None = None
         self._connection: _Connection | None = None
         self._connecting = asyncio.Lock()
+        self._failure: Error | None = None  # of the last attempt to connect
 
     async def connect(self) -> Attested:
         """Returns what has been verified, after connecting if there is no connection."""
+        earlier_failure = self._failure
         async with self._connecting:
             if not self._connection or self._connection.failure:
-                self._connection = await self._open()
+                # Those who have waited for an attempt share its failure, or the last would wait for them all.
+                if self._failure and self._failure is not earlier_failure:
+                    raise self._failure
+                try:
+                    self._connection = await self._open()
+                except Error as error:
+                    self._failure = error
+                    raise
+                self._failure = None
                 self.connections += 1
         assert self._attested
         return self._attested

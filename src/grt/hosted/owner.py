@@ -11,11 +11,11 @@ from client_tee.protocol.party_messages import Approve, Attested, Propose, Statu
 from grt.errors import InputError, TrustError
 from grt.hosted.link import TeeLink
 from grt.hosted.party import HostingParty
-from grt.sealed.model_file import HostedFile
 from grt_trust.attestation.appraisal import Claims
 from grt_trust.jobs import documents
-from grt_trust.jobs.hosting import HostingManifest, RecorderPolicy, Terms
+from grt_trust.jobs.hosting import HostingManifest
 
+_SUPERSEDED = "the owner has replaced or withdrawn this release meanwhile; see --status"
 # The TEE words these as if the policy were the device's, but under a release it is the owner's.
 _RECORDER_REFUSED = re.compile(
     r"the (?:recorder is not trusted by this device|recording is signed by a recorder that is not trusted "
@@ -26,8 +26,8 @@ _RECORDER_REFUSED = re.compile(
 class Superseded(TrustError):
     """Another command of the owner's has overtaken this one."""
 
-    def __init__(self) -> None:
-        super().__init__("the owner has replaced or withdrawn this release meanwhile; see --status")
+    def __init__(self, message: str = _SUPERSEDED) -> None:
+        super().__init__(message)
 
 
 class Proposal(NamedTuple):
@@ -37,19 +37,6 @@ class Proposal(NamedTuple):
     tee: Claims
     attestation: bytes
     nonce: str
-
-
-async def release(
-    link: TeeLink,
-    owner: HostingParty,
-    model: HostedFile,
-    terms: Terms,
-    recorders: RecorderPolicy,
-    allow_unconfined: bool,
-) -> Status:
-    """Has the TEE attest a new manifest, approves it, and waits until the model is loaded under it."""
-    manifest = owner.draft(model, link.tee.id, terms, recorders, allow_unconfined)
-    return await until_loaded(link, await approve(link, owner, await propose(link, owner, manifest)))
 
 
 async def propose(link: TeeLink, owner: HostingParty, manifest: HostingManifest) -> Proposal:

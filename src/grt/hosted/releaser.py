@@ -8,7 +8,7 @@ from contextlib import AbstractAsyncContextManager
 from cryptography import x509
 
 from client_tee.protocol.party_messages import Status, Usage
-from grt.errors import Error, InputError, TrustError
+from grt.errors import Error, InputError, LinkError, TrustError
 from grt.files import StrPath
 from grt.home.folder import Home
 from grt.hosted import owner
@@ -85,7 +85,7 @@ class Releaser:
                 return ""
             return UNCONFIRMED if is_change else _KEY_MAY_HAVE_LEFT if self.keys_sent else ""
 
-        with _adding_to_errors(doubt):
+        with _adding_to_errors(doubt), self._taking_back_if_aborted(order):
             known_devices = self.orders.replace(order)
             async with self.connect(order.allow_unconfined) as link:
                 before = await link.expect(Status)
@@ -160,6 +160,17 @@ class Releaser:
         return self._report(
             link.tee, Status(before.model, "waiting", "", None, before.used, []), changes, risks
         )
+
+    @contextlib.contextmanager
+    def _taking_back_if_aborted(self, order: Order) -> Iterator[None]:
+        """A watch must not carry out what the owner has broken off, but must what the host has thwarted."""
+        earlier = self.orders.snapshot()
+        try:
+            yield
+        except BaseException as error:
+            if not (self.keys_sent or isinstance(error, LinkError | TrustError)):
+                self.orders.take_back(order, earlier)
+            raise
 
     def _check(self, order: Order) -> None:
         terms, policy = order.terms, self.party.policy()

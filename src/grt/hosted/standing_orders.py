@@ -5,7 +5,7 @@ known by its device, since it may have several addresses, and by those while it 
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from urllib.parse import urlsplit
 
 from grt.home.folder import Home
@@ -63,16 +63,31 @@ class StandingOrders:
         with self._changing():
             self._write(device, tuple(sorted({*self._addresses(device), self._address})), order)
 
+    def snapshot(self) -> dict[str, Order | None]:
+        """Returns each device's order, for `take_back`. That of a damaged file counts as withdrawn."""
+        with self._home.reporting():
+            return {device: self._read_if_whole(device).order for device in self.devices()}
+
+    def take_back(self, order: Order, earlier: Mapping[str, Order | None]) -> None:
+        """Puts the earlier orders back, wherever this one still stands."""
+        with self._changing():
+            for device in self.devices():
+                if (standing := self._read_if_whole(device)).order == order:
+                    self._write(device, standing.addresses, earlier.get(device))
+
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
         with self._home.reporting(), identity_store.locked(self._home.folder):
             yield
 
     def _addresses(self, device: str) -> tuple[str, ...]:
+        return self._read_if_whole(device).addresses
+
+    def _read_if_whole(self, device: str) -> _StandingOrder:
         try:
-            return self._read(device).addresses
+            return self._read(device)
         except Malformed:  # A damaged file ends any watch, and must not stand in the way of a withdrawal.
-            return ()
+            return _StandingOrder(VERSION, (), None)
 
     def _read(self, device: str) -> _StandingOrder:
         data = identity_files.read(self._home.folder, self._name(device), documents.MAX_SIZE)

@@ -21,7 +21,7 @@ from grt.inference.hosted_records import HostedRecords
 from grt.inference.state import copied_values
 from grt.tensors.arrays import Array
 
-_DIGEST = re.compile("[0-9a-f]{8,64}")
+_DIGEST = re.compile("[0-9a-f]{16,64}")
 
 _Connection = tuple[HostedClient, int]  # a client, and the number of one of its connections
 
@@ -34,7 +34,7 @@ class HostedBackend:
     ) -> None:
         if digest is not None and not (isinstance(digest, str) and _DIGEST.fullmatch(digest)):
             raise InputError(
-                f"the digest must be 8 to 64 of the digits 0-9 and a-f, not {digest!r:.80}; "
+                f"the digest must be 16 to 64 of the digits 0-9 and a-f, not {digest!r:.80}; "
                 "`grt seal model` has printed it for the model's owner"
             )
         self.timings: Timings | None = None

@@ -83,7 +83,7 @@ class Session(OnnxruntimeInterface):
     shapes, pins, bounds and state are as it was sealed, so only onnxruntime's arguments and these apply:
 
     - `owner` is the name of the known party that must own the model. Without it, any known party may.
-    - `digest` is the start of the digest that the model's card must have, in at least 8 digits.
+    - `digest` is the start of the digest that the model's card must have, in at least 16 digits.
     - `allow_unconfined` accepts a TEE that lacks some of its confinement.
     - `pad` makes every run's inputs and outputs as long as the model's ranges allow, so that the host cannot
       tell their shapes from their lengths.

@@ -171,8 +171,9 @@ def _size_lines(job: Manifest, inputs: dict[str, str]) -> Iterator[str]:
     """Says what follows from sizes that vary. `inputs` has the phrase for each input."""
     card = job.model
     sharing: dict[int, list[str]] = {}
+    state = {name for stage in card.stages for name in stage.state.values()}
     for tensor in card.inputs:
-        if tensor.name not in job.owners:
+        if tensor.name in state:
             yield f"the TEE keeps {inputs[tensor.name]} as state"
         for position, axis in enumerate(tensor.shape):
             if axis < 0:

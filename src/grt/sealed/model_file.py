@@ -68,9 +68,11 @@ def write(
     writer = StreamWriter(key, Purpose.WEIGHTS)
     with whole_file(path) as file:
         file.write(header)
-        # Frames that ended with each tensor would show its size.
-        for chunk in chunks_of(itertools.chain(split.weights(), rest), FRAME_SIZE):
-            file.write(writer.write(chunk))
+        tensors = itertools.chain(split.weights(), rest)
+        # Frames that end with each tensor would show a hidden model's sizes.
+        for run in [tensors] if cover else ([tensor] for tensor in tensors):
+            for chunk in chunks_of(run, FRAME_SIZE):
+                file.write(writer.write(chunk))
         file.write(writer.end())
 
 

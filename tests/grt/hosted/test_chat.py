@@ -29,6 +29,7 @@ def start_chat(device, *words, **streams):
     return subprocess.Popen([*GRT, "chat", *map(str, words)], env=environment, **streams)
 
 
+@pytest.mark.slow
 def test_it_remembers_turns_until_told_or_until_the_context_is_full_and_leaves_nothing(device, model):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     chat = start_chat(device, model, "--max-new-tokens", 3, "--context", 100, "--system", "S", **pipes)

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from grt.errors import LinkError
 from grt.language.tokeniser import Tokeniser
 from grt.sealed import Sampling
 from support.hosting import Parties, listening, tiny_chat_model
@@ -51,3 +52,18 @@ async def test_a_next_turn_reuses_the_cache_which_nobody_else_can_hit(hosted):
     branched, copied = await ask(alice, [*prompt[:20], 99])
     assert copied.cached_tokens == 20 and branched == (await ask(bob, [*prompt[:20], 99], cache_key="new"))[0]
     await asyncio.gather(alice.close(), bob.close())
+
+
+async def test_requests_that_wait_for_one_attempt_to_connect_share_its_failure(hosted):
+    attempts = []
+    server = await asyncio.start_server(
+        lambda _, writer: (attempts.append(1), writer.close()), "127.0.0.1", 0
+    )
+    async with server:
+        client = hosted[0].client(f"127.0.0.1:{server.sockets[0].getsockname()[1]}", "alice")
+        failures = await asyncio.gather(*(client.connect() for _ in range(9)), return_exceptions=True)
+        assert all(isinstance(each, LinkError) for each in failures)
+        together = len(attempts)
+        with pytest.raises(LinkError):
+            await client.connect()
+        assert len(attempts) == 2 * together

@@ -268,9 +268,10 @@ def test_what_is_not_implemented_or_not_valid_is_refused_by_name(api, ask, field
 
 def test_a_prompt_must_leave_room_for_an_answer(api):
     assert complete(api, [1] * (CONTEXT - 1)).usage.completion_tokens == 1
-    with pytest.raises(openai.BadRequestError) as refused:
-        complete(api, [1] * CONTEXT, stream=True)
-    assert refused.value.code == "context_length_exceeded"
+    for prompt in ([1] * CONTEXT, "x" * CONTEXT, "x" * 1000 * CONTEXT):
+        with pytest.raises(openai.BadRequestError) as refused:
+            complete(api, prompt, stream=True)
+        assert refused.value.code == "context_length_exceeded"
     with pytest.raises(openai.BadRequestError, match="gives no embeddings"):
         api.embeddings.create(model="any", input="text")
 
@@ -461,7 +462,7 @@ def test_it_does_not_listen_for_a_stranger_or_beyond_loopback_without_a_key(host
 def test_each_option_reaches_its_check(hosted):
     bob, words = hosted.world.devices["bob"], ("proxy", hosted.url, UNCONFINED, "--port", 0)
     assert "not carol" in bob.refusal(3, *words, "--owner", "carol")
-    assert "the host serves model" in bob.refusal(3, *words, "--model", "0" * 16)
+    assert "the host serves model" in bob.refusal(3, *words, "--digest", "0" * 16)
     assert "--conversations 1" in bob.refusal(3, *words, "--alone")
     assert "--pad" in bob.refusal(2, *words, "--pad", 0)
     (bob.folder / "key").write_text("sesame\n")

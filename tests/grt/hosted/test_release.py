@@ -1,5 +1,7 @@
 """An owner's releases, through real hosts, TEEs and recorders. The recorder has an authority of its own."""
 
+import asyncio
+import concurrent.futures
 import contextlib
 import json
 import shutil
@@ -23,6 +25,7 @@ from grt.hosted.client import HostedClient, Requirements
 from grt.hosted.errors import BudgetSpent, HostChanged, NotAdmitted, NotReleased
 from grt.hosted.owner import Superseded
 from grt.hosted.releases import Budget, ExposedToHost, ReleaseListener
+from grt.hosted.standing_orders import StandingOrders
 from grt.sealed import Sampling
 from support.commands import WAIT_SECONDS, Device, wait_until
 from support.hosting import UNCONFINED, Parties, listening, tiny_chat_model
@@ -367,6 +370,18 @@ def test_a_change_that_does_not_arrive_is_never_reported_as_made(owner, url, mon
             change(url)
         assert (now := owner.status(url)).terms == first.terms and "NOT THE LATEST" in now.warnings[0]
     monkeypatch.undo()  # The fixture withdraws too.
+
+
+@pytest.mark.parametrize("abort", [ExposedToHost, asyncio.CancelledError])
+def test_a_release_that_the_owner_breaks_off_is_not_left_for_a_watch(world, owner, url, abort):
+    class Aborting(ReleaseListener):
+        def approving(self, description, risks):
+            raise abort
+
+    first = owner.release(url, "alice", requests=5)
+    with pytest.raises((abort, concurrent.futures.CancelledError)):
+        owner.release(url, admit_anyone=True, listener=Aborting())
+    assert StandingOrders(Home(owner.home), first.model, url).latest(first.tee.id).terms == first.terms
 
 
 def test_a_release_that_a_withdrawal_overtakes_sends_no_key(owner, url):

@@ -90,7 +90,7 @@ def test_any_shapes_in_the_ranges_give_onnxruntimes_outputs(hosted, pad):
 
 
 def test_it_describes_the_model_and_its_runs(hosted):
-    with hosted.session(owner="owner", digest=hosted.card.digest()[:8]) as session:
+    with hosted.session(owner="owner", digest=hosted.card.digest()[:16]) as session:
         assert [tuple(arg) for arg in session.get_inputs()] == [
             ("x", "tensor(float)", ["n1=0..300", 4]),
             ("keep", "tensor(bool)", ["n1=0..300"]),
@@ -139,7 +139,7 @@ async def test_threads_and_users_get_their_own_results_inside_a_running_loop(hos
     [
         ({"owner": "bob"}, grt.TrustError, "owner is owner, not bob"),
         ({"digest": "0" * 16}, grt.TrustError, "not 0000"),
-        ({"digest": ""}, grt.InputError, "8 to 64"),
+        ({"digest": ""}, grt.InputError, "16 to 64"),
         ({"name": "owner"}, grt.TrustError, "not admitted"),
         ({"server": "ws://127.0.0.1:1", "seed": 0}, grt.InputError, "leave out server=, seed="),
         ({"verify": True}, grt.InputError, "leave out verify="),

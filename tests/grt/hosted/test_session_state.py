@@ -185,6 +185,9 @@ class Listener:
     def __init__(self):
         self.messages, self.channel = [], self
 
+    def backlog(self):
+        return 0
+
     def send(self, message):
         self.messages.append(message)
 

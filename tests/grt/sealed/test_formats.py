@@ -83,9 +83,9 @@ def test_a_bad_document_is_refused_with_its_cause(change, cause):
 def test_a_card_has_no_name_twice_no_float_that_ends_a_stage_and_nothing_from_a_later_release():
     x, y = NamedTensor("x", "float32", (1,)), NamedTensor("y", "float32", (1,))
     with pytest.raises(Malformed, match="have the same name"):
-        check_stages((Stage(("x",), ("y",), {"y": "x"}),), (x, x), (y, y))
+        check_stages(ModelCard(1, PARTY, "", "", (x, x), (y, y), (Stage(("x",), ("y",), {"y": "x"}),)))
     with pytest.raises(Malformed, match="a bool or an integer"):
-        check_stages((Stage(("x",)), Stage(until="y")), (x,), (y,))
+        check_stages(ModelCard(1, PARTY, "", "", (x,), (y,), (Stage(("x",)), Stage(until="y"))))
     card = ModelCard(1, PartyKey(2, "alice", "a" * 64), "a" * 64, "a" * 64, (x,), (y,), (Stage(),))
     with pytest.raises(Malformed, match=r"owner\.version"):
         documents.decode(card.encode(), ModelCard)

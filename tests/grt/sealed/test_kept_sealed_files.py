@@ -45,9 +45,9 @@ def test_a_party_a_model_a_manifest_a_request_and_results_still_open(tmp_path):
     model = SealedModel(KEPT / "model.sealed")
     assert model.card == job.model and len(skeleton.decode(model.skeleton).outputs) == 4
     with model.weights() as file:
-        assert StreamReader(owner._model_key(job.model), Purpose.WEIGHTS, "it").feed(file.read()) == [
-            WEIGHT.tobytes()
-        ]
+        assert StreamReader(owner._model_key(job.model.digest()), Purpose.WEIGHTS, "it").feed(
+            file.read()
+        ) == [WEIGHT.tobytes()]
     assert StreamReader(alice._job_key(job), Purpose.INPUTS, "it").feed(kept("request.sealed")) == RECORDS
     assert documents.decode(kept("alice.approval"), Approval).is_signed_by(job.parties["alice"])
     results = opened(alice, kept("job.json"), kept("results.sealed"), number=1)

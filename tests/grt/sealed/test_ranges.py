@@ -240,7 +240,7 @@ def test_only_a_model_whose_sizes_vary_gets_the_new_version(world, found):
     assert [it["version"] for it in (fixed, fixed["model"], varying, varying["model"])] == [1, 1, 2, 2]
     assert not any(key in json.dumps(fixed) for key in ("padded", "ranges", "capacity", "bound_checks"))
     with pytest.raises(grt.InputError, match="later release"):
-        describe(json.dumps(varying | {"version": 3}).encode())
+        describe(json.dumps(varying | {"version": 4}).encode())
 
 
 def test_state_grows_within_its_range_and_starts_again_with_each_request(quick):

@@ -17,6 +17,7 @@ from support.networks import assert_same_outputs, oracle, small_network
 FEEDS = {"x": np.random.default_rng(0).standard_normal((1, 3, 16, 16), np.float32)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_a_recording_that_is_ended_in_a_build_leaves_no_file(device, monkeypatch, number):
     (temporary := device.folder / "tmp").mkdir()

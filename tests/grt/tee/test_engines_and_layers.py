@@ -50,6 +50,7 @@ def test_without_a_compiler_the_numpy_engine_replays_and_says_so(recorded, recor
         grt.Session(MODEL, recording=recording).close()
 
 
+@pytest.mark.slow
 def test_a_damaged_library_is_built_again(recording, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     library = engine_build.build_library()

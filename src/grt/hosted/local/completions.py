@@ -8,13 +8,19 @@ from http import HTTPStatus
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from grt.errors import Error, InputError, LinkError
+from grt.errors import Error, GpuError, InputError, LinkError
 
 _LOST = "the connection to the proxy was lost; start again"
 
 
 class ContextFull(InputError):
     """The messages leave no room for an answer in the model's context."""
+
+
+_ERRORS: dict[str, type[Error]] = {
+    "context_length_exceeded": ContextFull,
+    **dict.fromkeys(("host_lost", "model_not_released", "rate_limit_exceeded"), LinkError),
+}
 
 
 class Piece(NamedTuple):
@@ -55,6 +61,5 @@ def _piece(event: Mapping[str, Any]) -> Piece:
 
 
 def _error(error: Mapping[str, str], status: int) -> Error:
-    if error.get("code") == "context_length_exceeded":
-        return ContextFull(error["message"])
-    return (InputError if status == HTTPStatus.BAD_REQUEST else LinkError)(error["message"])
+    usual = InputError if status == HTTPStatus.BAD_REQUEST else GpuError
+    return _ERRORS.get(error["code"], usual)(error["message"])

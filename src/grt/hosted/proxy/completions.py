@@ -14,7 +14,7 @@ from grt.hosted.proxy.answer_text import AnswerText
 from grt.hosted.proxy.bodies import ChatBody, CompletionBody
 from grt.hosted.proxy.errors import invalid
 from grt.hosted.proxy.replies import Reply, Usage
-from grt.language.tokeniser import Tokeniser
+from grt.language.tokeniser import PromptTooLong, Tokeniser
 from grt.sealed.sampling import Sampling
 
 
@@ -74,6 +74,8 @@ class Completer:
                 for each in body.prompts()
             )
             return [self._checked(prompt, param) for prompt in prompts]
+        except PromptTooLong as error:
+            raise invalid(param, str(error), "context_length_exceeded") from None
         except InputError as error:
             raise invalid(param, str(error)) from None
 

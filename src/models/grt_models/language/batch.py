@@ -26,7 +26,12 @@ def write_batch(g: OnnxWriter, network: Network, cache_type: str, chunk: int, sl
     family, decoding, answer_window, context = network
     if slots is None:
         token_bytes = 2 * family.layers * family.kept_heads * family.head_size * np.dtype(cache_type).itemsize
-        slots = min(max(_USUAL_CACHE_BYTES // (token_bytes * context), 1), _USUAL_SLOTS)
+        room = _USUAL_CACHE_BYTES
+        # A job needs secure memory for these caches too, and one that fitted in release 0.1 should still fit.
+        # That release had no quantised weights, and took twice the room for those of half precision.
+        if g.outputs and not family.quantised:
+            room = min(room, g.weight_bytes)
+        slots = min(max(room // (token_bytes * context), 1), _USUAL_SLOTS)
     if not 0 < slots <= MAX_SLOTS:
         raise UnsupportedModel(f"a model can serve 1 to {MAX_SLOTS} conversations at once, not {slots}")
     counts = g.input("batch.counts", np.int64, 2)
