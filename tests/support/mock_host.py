@@ -336,7 +336,7 @@ class Gateway:
     @contextlib.asynccontextmanager
     async def open(self):
         app = web.Application()
-        app.router.add_get("/", self._serve)
+        app.router.add_get("/channel", self._serve)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.01)
         await runner.setup()
         with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -54,11 +54,15 @@ class HostedModel:
         if not self._release or self._release.server:
             return Failure(Failed("trust", f"the hosted model takes no {type(command).__name__} now"))
         if isinstance(command, commands.GiveUpLoading):
-            host_says = Failed(command.cause.blame, f"the host says: {printable(command.cause.reason)}")
-            failure = self._release.failure or host_says
+            failure = self._release.failure
+            reason = (
+                f"at the host, {failure.reason}"
+                if failure
+                else f"the host says: {printable(command.cause.reason)}"
+            )
             self._unload()
             for connection in self._owners():
-                self._dismiss(connection, Rejection(failure.blame, failure.reason))
+                self._dismiss(connection, Rejection((failure or command.cause).blame, reason))
             return None
         answer = self._release.load(command, self._window)
         if self._server:

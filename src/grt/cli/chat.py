@@ -5,7 +5,6 @@ import os
 import secrets
 import signal
 import sys
-from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Annotated
 
@@ -18,7 +17,6 @@ from grt.cli.proxy import KEY_VARIABLE
 from grt.errors import InputError
 
 _USER = "user"
-_NEW, _EXIT = "/new", "/exit"
 
 
 def chat(
@@ -48,6 +46,7 @@ def chat(
     engine: options.Engine = None,
 ) -> None:
     """Chat with a sealed model. Its owner, its host and you each get a process and a home on this machine."""
+    from grt.cli.terminal_chat import TerminalChat
     from grt.hosted.local.service import LocalService
     from grt.hosted.proxy.access import Access
     from grt.sealed.sampling import Sampling
@@ -75,17 +74,19 @@ def chat(
     # Other users of this machine could reach a proxy that only the terminal needs.
     key = secrets.token_hex(16)
     environment = {KEY_VARIABLE: key} if port is None else {}
-    signal.signal(signal.SIGHUP, signal.default_int_handler)  # A closed terminal must not leave the homes.
+    for number in (signal.SIGHUP, signal.SIGTERM):  # Unlike Ctrl-C, these always end it, and tidily.
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
     with contextlib.ExitStack() as stack:
         with ProgressDisplay() as progress:
             service = stack.enter_context(LocalService([_USER]))
             progress.stage("the owner seals the model")
             # The terminal has one conversation, and more would only take memory.
             sizes = _flags(context=context, conversations=1 if port is None else None)
-            service.seal(model, *sizes, *_flags(quantise=quantise, cache_type=cache_type))
+            sealed = service.seal(model, *sizes, *_flags(quantise=quantise, cache_type=cache_type))
             progress.stage("the owner attests the host's TEE, which then records and loads the model")
             hosting = service.start_host(*_flags(engine=engine))
             service.release(hosting)
+            service.remove_model()
             progress.stage("your proxy attests the TEE")
             where = _flags(host=host, port=port)
             proxy = service.start_proxy(_USER, hosting, *where, environment=environment)
@@ -97,68 +98,9 @@ def chat(
             return
         settings = {name: value for name, value in asdict(sampling).items() if value is not None}
         settings |= {"temperature": sampling.effective_temperature, "max_tokens": max_new_tokens}
-        _converse(proxy.url, key, settings, [{"role": "system", "content": system}] if system else [])
+        TerminalChat(proxy.url, key, settings, system, sealed["context"]).run()
 
 
 def _flags(**values: object) -> list[object]:
     given = {f"--{name.replace('_', '-')}": value for name, value in values.items() if value is not None}
     return [word for pair in given.items() for word in pair]
-
-
-def _converse(url: str, key: str, settings: Mapping[str, object], opening: list[dict[str, str]]) -> None:
-    from grt.hosted.local.completions import ContextFull
-
-    turns: list[dict[str, str]] = []
-    for line in _typed_lines():
-        if line == _NEW:
-            turns = []
-            continue
-        question, kept = {"role": "user", "content": line}, turns
-        while True:
-            try:
-                answer = _print_answer(url, key, {**settings, "messages": [*opening, *kept, question]})
-            except InputError as error:
-                if isinstance(error, ContextFull) and kept:
-                    kept = kept[2:]
-                    continue
-                if not sys.stdin.isatty():
-                    raise
-                print(f"grt: {error}", file=sys.stderr)
-                break
-            if dropped := (len(turns) - len(kept)) // 2:
-                print(f"(the context was full, so the oldest turns were dropped: {dropped})", file=sys.stderr)
-            turns = [*kept, question, {"role": "assistant", "content": answer}]
-            break
-
-
-def _typed_lines() -> Iterator[str]:
-    if is_terminal := sys.stdin.isatty():
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  (It gives `input` its editing keys.)
-        print(
-            f"The host sees only ciphertext. {_NEW} starts again, and {_EXIT} or Ctrl-D ends.",
-            file=sys.stderr,
-        )
-    with contextlib.suppress(EOFError):
-        while (line := input("\n> " if is_terminal else "").strip()) != _EXIT:
-            if line:
-                yield line
-
-
-def _print_answer(url: str, key: str, request: Mapping[str, object]) -> str:
-    """Prints the answer as it comes, and returns it. On a terminal, Ctrl-C stops only the answer."""
-    from grt.hosted.local.completions import stream_chat
-
-    text, reason = "", None
-    try:
-        with contextlib.closing(stream_chat(url, request, key)) as pieces:
-            for piece in pieces:
-                text, reason = text + piece.text, piece.finish_reason or reason
-                emit(piece.text, end="")
-    except KeyboardInterrupt:
-        if not sys.stdin.isatty():
-            raise
-    emit("")
-    if reason == "length":
-        print("(the answer was cut short, at --max-new-tokens or the end of the context)", file=sys.stderr)
-    return text

@@ -104,7 +104,9 @@ def _read_key(given: str | None, file: Path | None) -> str | None:
         return os.environ.get(KEY_VARIABLE) if given is None else given
     if given is not None:
         raise InputError("--api-key and --api-key-file both give the key; leave one out")
-    return read_file(file, _MAX_KEY_FILE_SIZE, "key file").decode(errors="replace").strip()
+    if not (key := read_file(file, _MAX_KEY_FILE_SIZE, "key file").decode(errors="replace").strip()):
+        raise InputError(f"{file} is empty; write the key into it")
+    return key
 
 
 async def _attest(client: "HostedClient") -> "Attested":

@@ -71,7 +71,7 @@ def release(
         )
     pairs = options.parse_pairs(budget, "--budget NAME=requests:100,tokens:50000")
     budgets = {name: parse_budget(text, releases.Budget(requests, tokens)) for name, text in pairs}
-    with ReleaseDisplay(as_json, changes_terms=not status) as display:
+    with ReleaseDisplay(as_json) as display:
         if status:
             outcome = releases.status(url, model, allow_unconfined=allow_unconfined, listener=display)
         elif withdraw:

@@ -12,16 +12,16 @@ from grt.sealed.manifest_summary import tee_lines, terms_lines, time_text
 class ReleaseDisplay(ProgressDisplay, ReleaseListener):
     """With `--json`, stdout is kept for the outcome, so warnings go to stderr before the key leaves."""
 
-    def __init__(self, as_json: bool, changes_terms: bool) -> None:
+    def __init__(self, as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json
-        self._awaits_confirmation = changes_terms
         self._has_described = False
 
     def __exit__(self, *failure: object) -> None:
         super().__exit__(*failure)
-        if failure[0] is KeyboardInterrupt and self._awaits_confirmation:
-            self.say("the TEE has confirmed nothing, so ANY OLD TERMS MAY STILL HOLD; see --status")
+        if failure[0] is KeyboardInterrupt:
+            for outcome in getattr(failure[1], "__notes__", ()):
+                self.say(outcome)
 
     def approving(self, description: str, risks: list[str]) -> None:
         self._has_described = True
@@ -31,9 +31,6 @@ class ReleaseDisplay(ProgressDisplay, ReleaseListener):
         else:
             self.erase()
             emit("\n".join([description, *risks]))
-
-    def confirmed(self) -> None:
-        self._awaits_confirmation = False
 
     def erase(self) -> None:
         """Clears the line of progress, which shares a terminal with stdout."""

@@ -27,8 +27,8 @@ class Embedder:
         tokeniser = Tokeniser.unpack(client.tokeniser) if tensors and client.tokeniser else None
         if not (tensors and tokeniser and tokeniser.embedding) or tensors.state:
             raise InputError(
-                "the hosted model is no encoder with a tokeniser, so it gives no embeddings; "
-                "an owner seals one with `grt seal model FILE.onnx --tokenizer NAME`"
+                "the hosted model is no encoder with a tokeniser, nor a language model; run it with "
+                "`grt run URL` or `grt.Session(URL)`, or for embeddings have it sealed with --tokenizer"
             )
         self._client, self._pad = client, pad
         self._tokeniser, self._embedding = tokeniser, tokeniser.embedding

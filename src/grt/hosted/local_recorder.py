@@ -5,7 +5,6 @@ whose machine it runs, so the absence of a warning promises nothing.
 """
 
 import asyncio
-from urllib.parse import urlsplit
 
 import aiohttp
 import msgspec
@@ -29,8 +28,7 @@ class _HostStatus(msgspec.Struct):
 
 async def host_admits_local_recorder(route: Route) -> bool:
     """Asks the host, whose word can only add a warning. Any answer but a plain yes counts as none."""
-    parts = urlsplit(route.url)
-    url = parts._replace(path=f"{parts.path.rstrip('/')}/status").geturl()
+    url = route.url_of("/status")
     connector = proxy_connector(route.proxy) if route.proxy else None
     try:
         async with (

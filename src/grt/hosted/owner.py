@@ -66,7 +66,7 @@ async def until_loaded(link: TeeLink, confirmed: Status) -> Status:
             if isinstance(message := await link.receive(), Status):
                 status = message
     except TrustError as error:
-        if refusal := _RECORDER_REFUSED.match(str(error)):
+        if refusal := _RECORDER_REFUSED.search(str(error)):
             raise _recorder_refused(refusal["cause"]) from None
         raise
     if status.manifest != confirmed.manifest:

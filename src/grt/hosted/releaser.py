@@ -70,7 +70,7 @@ class Releaser:
         self.orders = StandingOrders(self.party.home, self.model.digest, self.route.url)
         self.listener = listener or ReleaseListener()
         self.keys_sent = 0
-        self._is_confirmed = False
+        self._is_change = self._is_confirmed = False
 
     def connect(self, allow_unconfined: bool) -> AbstractAsyncContextManager[TeeLink]:
         self.listener.stage("attesting the host's TEE")
@@ -78,21 +78,24 @@ class Releaser:
 
     async def release(self, order: Order) -> ReleaseReport:
         self._check(order)
-        is_change = bool(self.orders.devices())
-
-        def doubt() -> str:
-            if self._is_confirmed:
-                return ""
-            return UNCONFIRMED if is_change else _KEY_MAY_HAVE_LEFT if self.keys_sent else ""
-
-        with _adding_to_errors(doubt), self._taking_back_if_aborted(order):
+        self._is_change = bool(self.orders.devices())
+        with _adding_to_errors(self._doubt), self._taking_back_if_aborted(order):
             known_devices = self.orders.replace(order)
             async with self.connect(order.allow_unconfined) as link:
                 before = await link.expect(Status)
-                is_change = is_change or before.terms is not None
+                is_known = bool(known_devices) or link.tee.id in self.orders.devices()
+                self._is_change = is_known or before.terms is not None
                 if link.tee.id not in known_devices:
                     self.orders.extend_to(link.tee.id, order)
                 return await self.carry_out(link, before, order)
+
+    def outcome_of_interrupt(self) -> str:
+        """Says what holds if `release` was broken off just now."""
+        if self._is_confirmed:
+            return "THE RELEASE STANDS, and the host goes on loading; to undo it, give --withdraw"
+        if self.keys_sent:
+            return "THE RELEASE MAY STAND, since the key has left; see --status, or give --withdraw"
+        return "no key has left, and any old terms still hold"
 
     async def carry_out(self, link: TeeLink, before: Status, order: Order) -> ReleaseReport:
         """Releases the key on an open link, whose first status was `before`, and waits for the model."""
@@ -160,6 +163,11 @@ class Releaser:
         return self._report(
             link.tee, Status(before.model, "waiting", "", None, before.used, []), changes, risks
         )
+
+    def _doubt(self) -> str:
+        if self._is_confirmed:
+            return ""
+        return UNCONFIRMED if self._is_change else _KEY_MAY_HAVE_LEFT if self.keys_sent else ""
 
     @contextlib.contextmanager
     def _taking_back_if_aborted(self, order: Order) -> Iterator[None]:

@@ -12,7 +12,7 @@ from grt.errors import InputError
 from grt.files import StrPath
 from grt.home.folder import Home
 from grt.hosted.release_report import ReleaseReport
-from grt.hosted.releaser import ExposedToHost, ReleaseListener, Releaser
+from grt.hosted.releaser import UNCONFIRMED, ExposedToHost, ReleaseListener, Releaser
 from grt.hosted.standing_orders import Order
 from grt.hosted.terms import make_terms, parse_expiry, recorder_ids
 from grt.hosted.watch import Watch
@@ -58,7 +58,12 @@ def release(
     expiry = parse_expiry(expires) if isinstance(expires, str) else expires
     usual = Budget(requests, tokens)
     terms = make_terms(releaser.party.known(), _each(admit), admit_anyone, usual, budgets or {}, expiry)
-    return run_in_own_loop(releaser.release(Order(terms, recorder_ids(_each(recorders)), allow_unconfined)))
+    order = Order(terms, recorder_ids(_each(recorders)), allow_unconfined)
+    try:
+        return run_in_own_loop(releaser.release(order))
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note(releaser.outcome_of_interrupt())
+        raise
 
 
 def status(
@@ -77,7 +82,11 @@ def withdraw(
     url: str, model: StrPath, *, home: Home | StrPath | None = None, listener: ReleaseListener | None = None
 ) -> ReleaseReport:
     """Has the TEE dismiss all users and forget the key. A watch from this home ends, even if this fails."""
-    return run_in_own_loop(Releaser(url, model, home, listener).withdraw())
+    try:
+        return run_in_own_loop(Releaser(url, model, home, listener).withdraw())
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note(UNCONFIRMED)
+        raise
 
 
 def watch(

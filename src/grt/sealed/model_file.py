@@ -12,6 +12,7 @@ holds the card and the skeleton, and the file starts with a cover and an empty s
 import contextlib
 import hashlib
 import itertools
+import mmap
 import os
 import struct
 from collections.abc import Iterator, Sequence
@@ -28,7 +29,7 @@ from grt_trust.jobs import documents
 from grt_trust.jobs.documents import Signed
 from grt_trust.jobs.hosting import MAX_DESCRIPTION_SIZE, Description, ModelCover, require_hostable
 from grt_trust.jobs.manifest import ModelCard
-from grt_trust.jobs.sealed_streams import FRAME_SIZE, Purpose, StreamWriter
+from grt_trust.jobs.sealed_streams import FRAME_SIZE, Purpose, StreamWriter, looks_complete
 
 VERSION = 1
 VERSION_WITH_DESCRIPTION = 2
@@ -145,3 +146,16 @@ class HostedFile(ModelFile):
         if self.card:
             with as_user_errors(f"{path}: "):
                 require_hostable(self.card)
+
+    def require_whole(self) -> None:
+        """Refuses a file that is cut short, which the TEE would find only after a release."""
+        with self.weights() as file:
+            rest = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))[file.tell() :]
+
+        def take(size: int) -> memoryview:
+            nonlocal rest
+            taken, rest = rest[:size], rest[size:]
+            return taken
+
+        if not looks_complete(take):
+            raise TrustError(f"{self._path} was altered or cut short; get a fresh copy")

@@ -77,7 +77,7 @@ def claimed_number(start: bytes, noun: str) -> int:
     return int(number)
 
 
-def looks_complete(read: Callable[[int], bytes]) -> bool:
+def looks_complete(read: Callable[[int], bytes | memoryview]) -> bool:
     """Returns whether the frames' sizes lead to a last frame with nothing after it.
 
     That catches a truncated file without its key, but authenticates nothing.

@@ -1,7 +1,9 @@
 """`grt chat` and the benchmark of a hosted model, which both play all the roles on one machine."""
 
+import io
 import os
 import pty
+import select
 import signal
 import subprocess
 
@@ -9,9 +11,12 @@ import openai
 import pytest
 
 from grt.bench import hosting, hosting_soak
+from grt.cli.terminal_chat import TerminalChat
+from grt.errors import InputError
 from grt.hosted.local.completions import Piece
 from support.commands import GRT, WAIT_SECONDS, descendants, is_running, wait_until
 from support.hosting import listening, tiny_chat_model
+from support.service import is_asleep
 
 
 @pytest.fixture(scope="module")
@@ -85,15 +90,25 @@ def test_in_a_terminal_an_error_does_not_end_the_chat(device, model):
     def read_until(text):
         shown = b""
         while text not in shown:
+            assert select.select([ours], [], [], WAIT_SECONDS)[0], shown
             shown += os.read(ours, 1)
 
     read_until(b"> ")
     os.write(ours, b"y" * 60 + b"\n")
     read_until(b"context")
     read_until(b"> ")
+    os.write(ours, b"/help\n")
+    read_until(b"starts again")
+    read_until(b"> ")
+    os.write(ours, b"half")
+    read_until(b"half")
+    wait_until(lambda: is_asleep(chat.pid))  # Python's readline sees a signal only while it waits for a key.
+    chat.send_signal(signal.SIGINT)
+    read_until(b"> ")
     os.write(ours, b"hi\n")
     read_until(b"cut short")
     read_until(b"> ")
+    wait_until(lambda: is_asleep(chat.pid))
     chat.send_signal(signal.SIGHUP)
     chat.wait(WAIT_SECONDS)
     os.close(ours)
@@ -110,6 +125,12 @@ def test_the_benchmark_kills_clients_and_the_host_and_gets_no_wrong_answer(model
     assert (soak.answers, soak.wrong, soak.hosts_killed, soak.proxies_killed) == (200, 0, 1, 3)
     assert soak.hang_ups and min(soak.memory_bytes) > 0
     assert "| Wrong or crossed answers | 0 |" in [*hosting.tables([results], soak)][1].markdown()
+
+
+def test_a_line_that_is_not_utf_8_is_named(monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"\xef\xbb\xbf/new\r\ncaf\xe9\n"), "utf-8"))
+    with pytest.raises(InputError, match=r"'caf.*not UTF-8"):
+        TerminalChat("", "", {}, None, 100).run()
 
 
 def test_the_soak_counts_an_answer_that_is_another_users(monkeypatch):

@@ -67,3 +67,16 @@ async def test_requests_that_wait_for_one_attempt_to_connect_share_its_failure(h
         with pytest.raises(LinkError):
             await client.connect()
         assert len(attempts) == 2 * together
+
+
+@pytest.mark.slow
+def test_a_wrong_address_or_a_file_that_is_cut_short_is_refused_at_once(hosted, served):
+    world, url, _ = hosted
+    alice = world.devices["alice"]
+    assert "is not a host" in alice.refusal(4, "proxy", served[1].replace("ws:", "http:"), "--port", 0)
+    assert "leave /v1 out" in alice.refusal(4, "proxy", f"{url}/v1", "--port", 0)
+    assert "not a recorder" in alice.refusal(
+        4, "record", "zoo:mnist", "-o", "r", "--server", url[len("http://") :]
+    )
+    (cut := world.folder / "cut").write_bytes((world.folder / "model.sealed").read_bytes()[:-100])
+    assert "cut short" in world.host.refusal(3, "host", cut, "--port", 0)

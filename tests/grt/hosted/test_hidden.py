@@ -128,7 +128,7 @@ def test_the_files_and_the_log_of_a_real_host_have_no_part_of_a_hidden_model(wor
     path, home = world.path_of(name), world.host.home
     with listening(world.host, "host", path, "--server", world.recorder_url) as (url, _):
         world.release(url, path, *USERS)
-    (kept,) = home.rglob(f"{getattr(world, name).digest}*")
+    (kept,) = home.rglob(f"{getattr(world, name).digest[:16]}*.grt")
     files = [file.read_bytes() for file in world.host.folder.rglob("*") if file.is_file()]
     assert not found_in(b"".join(files), secrets_of(world, getattr(world, name), kept.read_bytes()))
 

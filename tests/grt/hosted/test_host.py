@@ -109,7 +109,7 @@ def test_it_is_ready_only_once_the_model_is_released(world, shared_host):
     host, digest = shared_host, HostedFile(world.sealed).digest
     assert host.status() == {"phase": "waiting", "model": digest, "owner": "owner", "local_recorder": True}
     assert (host.get("/healthz"), host.get("/readyz")) == ((200, "ok\n"), (503, "waiting\n"))
-    assert host.get("/")[0] == 426
+    assert host.get("/channel")[0] == 426 and "`grt proxy`" in host.get("/v1/models")[1]
     world.release(host.url, world.sealed, "alice", "bob")
     assert host.get("/readyz") == (200, "ready\n")
     assert host.metric("grt_host_phase", grt_host_phase="ready") == 1
@@ -142,7 +142,7 @@ async def test_the_owner_gets_in_when_users_have_filled_the_connections(world, h
 
 async def test_silent_strangers_cut_each_other_and_no_user(world, host):
     async with user(world, host) as alice, aiohttp.ClientSession() as http:
-        strangers = [await http.ws_connect(host.url) for _ in range(20)]
+        strangers = [await http.ws_connect(f"{host.url}/channel") for _ in range(20)]
         await asyncio.gather(*map(read_to_the_end, strangers[:12]))
         assert host.metric("grt_host_handshakes") <= 8
         async with user(world, host, "bob") as bob:
@@ -155,7 +155,7 @@ async def test_silent_strangers_cut_each_other_and_no_user(world, host):
 )
 async def test_garbage_ends_only_its_own_connection(world, host, garbage):
     async with user(world, host) as alice, aiohttp.ClientSession() as http:
-        stranger = await http.ws_connect(host.url)
+        stranger = await http.ws_connect(f"{host.url}/channel")
         with contextlib.suppress(ConnectionError):
             await (stranger.send_str if isinstance(garbage, str) else stranger.send_bytes)(garbage)
         await read_to_the_end(stranger)
@@ -174,7 +174,7 @@ async def test_a_flood_is_read_no_faster_than_the_tee_takes_it(world, host):
     )
     async with aiohttp.ClientSession() as http:
         with host.tee_paused(), pytest.raises(TimeoutError):
-            await asyncio.wait_for(flood(await http.ws_connect(host.url)), 1)
+            await asyncio.wait_for(flood(await http.ws_connect(f"{host.url}/channel")), 1)
         async with user(world, host) as alice:
             assert host.metric("process_resident_memory_bytes") < memory + (16 << 20)
             await assert_served(alice)
@@ -318,17 +318,17 @@ async def test_each_wait_has_its_limit(world):
     limits = {"idle_seconds": 3, "handshake_seconds": 8, "tee_seconds": 10, "handshakes_per_second": 2}
     with hosting(world.host, world.sealed, **limits) as host:
         async with aiohttp.ClientSession() as http:
-            silent = await http.ws_connect(host.url, autoping=False)
+            silent = await http.ws_connect(f"{host.url}/channel", autoping=False)
             heard = [message.type async for message in silent]
             assert aiohttp.WSMsgType.PONG in heard
             await until(lambda: host.ended("silent") == 1)
-            lingering = await http.ws_connect(host.url, autoping=False)
+            lingering = await http.ws_connect(f"{host.url}/channel", autoping=False)
             with contextlib.suppress(ConnectionError):
                 async for _ in lingering:
                     await lingering.pong()
             await until(lambda: host.ended("not_admitted") == 1)
             crowd = await asyncio.gather(
-                *(http.ws_connect(host.url) for _ in range(40)), return_exceptions=True
+                *(http.ws_connect(f"{host.url}/channel") for _ in range(40)), return_exceptions=True
             )
             refused = [each for each in crowd if isinstance(each, aiohttp.WSServerHandshakeError)]
             assert 0 < len(refused) <= 32 and all(each.headers["Retry-After"] for each in refused)
@@ -398,7 +398,7 @@ async def test_memory_stays_flat_over_thousands_of_connections(world, host):
         async with aiohttp.ClientSession() as http:
             for number in range(count):
                 if number % 10:
-                    async with http.ws_connect(host.url) as stranger:
+                    async with http.ws_connect(f"{host.url}/channel") as stranger:
                         await stranger.send_bytes(bytes(20_000))
                         await stranger.receive()
                 else:

@@ -6,6 +6,7 @@ import contextlib
 import json
 import shutil
 import signal
+import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -382,6 +383,22 @@ def test_a_release_that_the_owner_breaks_off_is_not_left_for_a_watch(world, owne
     with pytest.raises((abort, concurrent.futures.CancelledError)):
         owner.release(url, admit_anyone=True, listener=Aborting())
     assert StandingOrders(Home(owner.home), first.model, url).latest(first.tee.id).terms == first.terms
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("hook", "said"), [("stage", "no key has left"), ("confirmed", "THE RELEASE STANDS")]
+)
+def test_an_interrupted_release_says_whether_the_key_has_left(owner, url, hook, said):
+    listener, waiting = Log(), threading.main_thread().ident
+    interrupt = [lambda: (time.sleep(0.1), signal.pthread_kill(waiting, signal.SIGINT), time.sleep(0.2))]
+    setattr(listener, hook, lambda *_: interrupt.pop()() if interrupt else None)
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    with pytest.raises(KeyboardInterrupt) as caught:
+        owner.release(url, "alice", listener=listener)
+    signal.signal(signal.SIGINT, usual)
+    assert said in caught.value.__notes__[0]
+    owner.withdraw(url)
 
 
 def test_a_release_that_a_withdrawal_overtakes_sends_no_key(owner, url):

@@ -1,7 +1,7 @@
 """Starts and stops the host's server, and holds its HTTP routes.
 
-`/` upgrades to the WebSocket that carries a party's channel to the TEE. `/healthz`, `/readyz`, `/metrics` and
-`/status` are for the operator. Nothing that they say is attested.
+`/channel` upgrades to the WebSocket that carries a party's channel to the TEE. `/healthz`, `/readyz`,
+`/metrics` and `/status` are for the operator. Nothing that they say is attested.
 """
 
 import asyncio
@@ -35,11 +35,13 @@ from grt.hosted.host.pace import Pace
 from grt.hosted.host.settings import HostSettings
 from grt.hosted.host.switchboard import NO_NEWS, Switchboard
 from grt.hosted.host.tee_keeper import TeeKeeper
+from grt.recordings.remote.endpoint import HOST
 from grt.sealed.model_file import HostedFile
 from grt.tee.environment import secure_memory_mib
 from grt.tee.free_memory import require_room_for
 from grt_trust import identity_store
 
+_USE_A_PROXY = "this is a grt host; run `grt proxy` with its address, and give your client the proxy's"
 _LONGEST_WAIT_FOR_HANDSHAKE = 3.0  # A crowd waits its turn for this long, and the rest are told to come back.
 
 
@@ -60,7 +62,7 @@ class HostServer:
         metrics.queued.set_function(lambda: self._latest.waiting)
         metrics.handshakes.set_function(lambda: len(self.inactive))
         self.app = web.Application()
-        self.app.router.add_get("/", self._relay, allow_head=False)
+        self.app.router.add_get(HOST.path, self._relay, allow_head=False)
         for route, handler in (
             ("/healthz", self._health),
             ("/readyz", self._ready),
@@ -68,6 +70,7 @@ class HostServer:
             ("/status", self._status),
         ):
             self.app.router.add_get(route, handler)
+        self.app.router.add_route("*", "/{other:.*}", self._point_to_proxy)
 
     async def drain(self) -> None:
         """Takes no more connections or requests, and waits up to `drain_seconds` for those under way."""
@@ -89,9 +92,7 @@ class HostServer:
     async def _relay(self, request: web.Request) -> web.StreamResponse:
         websocket = new_websocket()
         if not websocket.can_prepare(request):
-            return text_response(
-                "this is a grt host, which speaks WebSocket; reach it through `grt proxy`", 426
-            )
+            return text_response(_USE_A_PROXY, 426)
         try:
             await self._wait_for_handshake()
         except Busy as busy:
@@ -123,6 +124,9 @@ class HostServer:
         if not self.keeper.switchboard:
             raise Busy("its TEE is starting", 1)
         return self.keeper.switchboard
+
+    async def _point_to_proxy(self, request: web.Request) -> web.Response:
+        return text_response(_USE_A_PROXY, 404)
 
     async def _health(self, request: web.Request) -> web.Response:
         return text_response("ok")
@@ -176,6 +180,7 @@ def _open_model(path: Path) -> HostedFile:
             f"{path} is no regular file; give one, since the host reads it again for each release"
         )
     model = HostedFile(path)
+    model.require_whole()
     size, secure_mib = model.stream_size(), secure_memory_mib()
     require_room_for(size)
     if secure_mib and size > secure_mib << 20:

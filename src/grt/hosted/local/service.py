@@ -1,11 +1,12 @@
 """Defines `LocalService`, which runs each role's commands for `grt chat` and a benchmark."""
 
 import contextlib
+import json
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from grt.errors import GpuError, InputError, LinkError, TrustError
 from grt.sealed.local_parties import gather
@@ -50,8 +51,14 @@ class LocalService:
         while self._processes:
             self._processes.pop().close()
 
-    def seal(self, model: str, *options: object) -> None:
-        self.run(OWNER, "seal", "model", "--hide-architecture", "-o", self._sealed, *options, "--", model)
+    def seal(self, model: str, *options: object) -> Any:
+        """Returns what `grt seal model --json` reports."""
+        words = ("--hide-architecture", "--json", "-o", self._sealed, *options, "--", model)
+        return json.loads(self.run(OWNER, "seal", "model", *words))
+
+    def remove_model(self) -> None:
+        """Frees the disk once the host has loaded the model, so that not even a kill leaves much behind."""
+        self._sealed.unlink()
 
     def start_host(self, *options: object) -> Listening:
         return self._listen(HOST, "host", self._sealed, *options)

@@ -61,7 +61,7 @@ async def _connect(http: aiohttp.ClientSession, route: Route) -> aiohttp.ClientW
     try:
         async with asyncio.timeout(CONNECT_SECONDS):
             return await http.ws_connect(
-                route.url,
+                route.url_of(route.service.path),
                 ssl=ssl.create_default_context()
                 if route.has_outer_tls
                 else True,  # True is aiohttp's default
@@ -81,6 +81,8 @@ async def _connect(http: aiohttp.ClientSession, route: Route) -> aiohttp.ClientW
                 f"cannot reach {route}: its gateway answers HTTP {error.status}; {advice}"
             ) from None
         cause = f"the server there is not a {route.service.noun} (HTTP {error.status})"
+        if path := urlsplit(route.url).path.rstrip("/"):
+            advice += f", or leave {path} out of the address"
     except aiohttp.ServerDisconnectedError:
         raise ConnectionDropped(f"the link to {route} was lost; try again") from None
     except (aiohttp.ClientError, OSError, ValueError) as error:

@@ -27,10 +27,11 @@ class Service(NamedTuple):
     command: str
     schemes: tuple[str, str]  # without outer TLS, and with it
     port: int  # its usual one
+    path: str  # of its WebSocket, by which one kind is not mistaken for another
 
 
-RECORDER = Service("recorder", "grt serve", ("ws", "wss"), 8470)
-HOST = Service("host", "grt host", ("http", "https"), 8471)
+RECORDER = Service("recorder", "grt serve", ("ws", "wss"), 8470, "")
+HOST = Service("host", "grt host", ("http", "https"), 8471, "/channel")
 
 
 class Route(NamedTuple):
@@ -46,6 +47,11 @@ class Route(NamedTuple):
         """Checks the address of a `grt host`, which is reached through any proxy that $GRT_PROXY names."""
         proxy = os.environ.get("GRT_PROXY", "").strip()
         return cls(_server_url(address, HOST), _proxy_url(proxy) if proxy else None, threading.Event(), HOST)
+
+    def url_of(self, path: str) -> str:
+        """Returns the address of one of the server's paths, or with "" the server's own."""
+        parts = urlsplit(self.url)
+        return parts._replace(path=parts.path.rstrip("/") + path).geturl() if path else self.url
 
     @property
     def has_outer_tls(self) -> bool:
