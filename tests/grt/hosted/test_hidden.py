@@ -17,6 +17,8 @@ from client_tee.recording_session import RecordingSession
 from gpushim.messages import Failed, Request
 from gpushim.recording_stats import CloudStats, RecordingStats
 from grt.errors import InputError, TrustError
+from grt.home.folder import Home
+from grt.recordings.cache import RecordingCache
 from grt.sealed.model_file import HostedFile, SealedModel
 from grt_trust.errors import Malformed, Refused
 from grt_trust.jobs.hosting import Admission, Budget, Description, Terms
@@ -128,7 +130,7 @@ def test_the_files_and_the_log_of_a_real_host_have_no_part_of_a_hidden_model(wor
     path, home = world.path_of(name), world.host.home
     with listening(world.host, "host", path, "--server", world.recorder_url) as (url, _):
         world.release(url, path, *USERS)
-    (kept,) = home.rglob(f"{getattr(world, name).digest[:16]}*.grt")
+    kept = RecordingCache(Home(home)).hosted_path(getattr(world, name).digest)
     files = [file.read_bytes() for file in world.host.folder.rglob("*") if file.is_file()]
     assert not found_in(b"".join(files), secrets_of(world, getattr(world, name), kept.read_bytes()))
 
