@@ -1,5 +1,6 @@
 """Networks to test with, a way to run them with no GPU, and onnxruntime as the judge of every answer."""
 
+import itertools
 import math
 import os
 from functools import cache
@@ -90,9 +91,13 @@ def run_job(job, buffers, engine=None):
 class OnEngine:
     """A split model whose jobs run straight on the engine: one by one at first, and then as a chain."""
 
+    _region_numbers = itertools.count()
+
     def __init__(self, split, engine=None, seed=None):
         self.split, self.engine, self.program = split, engine or default_engine(), compiled(split)
         program = self.program
+        # An engine outlives its models, and may take an address for the memory that it first saw there.
+        self._bases = {region: next(self._region_numbers) << 40 for region in Region}
         # Memory starts as NaNs, so that a read of anything unwritten shows. Not all of a large bound is used.
         self.regions = {region: np.zeros(size, np.uint8) for region, size in program.region_sizes.items()}
         for memory in self.regions.values():
@@ -110,7 +115,7 @@ class OnEngine:
                 self.sizes.seed(seed, 0)
 
     def address(self, place):
-        return (list(Region).index(place.region) << 40) + place.offset
+        return self._bases[place.region] + place.offset
 
     def memory(self, place):
         self.engine.release(self.address(place), place.size)
