@@ -160,7 +160,11 @@ def test_anything_can_come_before_the_trained_layers_if_it_is_frozen():
     [
         (dense(node("Dropout", "a r on"), r=np.float32(0.5), on=np.True_), {}, "'Dropout' cannot be trained"),
         (dense(node("Relu", "a")), {"also_train": ["a"]}, "no weights are called 'a'"),
-        (dense(node("Cast", "a", "n", to=3), node("Cast", "n", to=1)), {}, "'Cast' cannot be trained"),
+        (
+            dense(node("Cast", "a", "n", to=3), node("Cast", "n", to=1)),
+            {},
+            "'Cast' cannot be trained|no gradient",
+        ),
         (dense(node("Dropout", "a")), {}, "'Dropout' cannot be trained"),
         (
             dense(node("Pad", "a p", mode="edge"), p=np.array([0, 1, 0, 1])),

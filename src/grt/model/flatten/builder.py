@@ -29,6 +29,7 @@ from grt.model.flatten.flat_graph import FlatGraph
 from grt.model.flatten.items import Interval
 from grt.model.flatten.values import (
     Edge,
+    FlatNode,
     GraphValue,
     require_tensor,
 )
@@ -122,6 +123,19 @@ class FlatGraphBuilder(FlatGraph):
             for position, edge in enumerate(edges)
         ]
         return self._add(op, opset, sources, attributes, outputs)
+
+    def repeat(self, node: FlatNode, first: Edge) -> Edge:
+        """Adds a copy of a node with another first input, and returns its first result."""
+        sources = [first, *node.inputs[1:]]
+        return self._add(node.op, node.opset, sources, node.attributes, [node.op] * node.outputs)[0]
+
+    def output_of(self, node: FlatNode, position: int) -> Edge:
+        """Returns an output of a node that has been added, for a caller that has not kept it."""
+        edge = self._add(node.op, node.opset, node.inputs, node.attributes, [node.op] * node.outputs)[
+            position
+        ]
+        edge.node = edge.node and node  # The copy only tells the shape, and is never computed.
+        return edge
 
     def size_from(
         self, edge: Edge, low: int, high: int | None, default_bound: int = DEFAULT_BOUNDS[0], reason: str = ""

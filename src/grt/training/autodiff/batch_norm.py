@@ -4,19 +4,17 @@ Unlike other operators, it computes something else in training than in inference
 such node with a `BatchNorm`. As in PyTorch, the running variance is unbiased.
 """
 
-from collections.abc import Mapping
-
 from gpustack.skeleton import UnsupportedOperator
 from grt.model.flatten.values import Edge
-from grt.training.autodiff.forward_node import ForwardNode
+from grt.training.autodiff.forward_node import ForwardNode, Gradients
 from grt.training.autodiff.symbols import Symbol
 
 
 class BatchNorm:
     """One BatchNormalization. It uses the batch's statistics, unless its running ones are frozen."""
 
-    def __init__(self, node: ForwardNode, updated: Mapping[Edge, Symbol]) -> None:
-        """Adds the forward pass. `updated` has the running statistics after earlier uses of this layer."""
+    def __init__(self, node: ForwardNode, updated: dict[Edge, Symbol]) -> None:
+        """Adds the forward pass. `updated` has the running statistics so far, and gets this batch's."""
         self._x = x = node.x
         if x.rank < 2:
             raise UnsupportedOperator("an input with one axis cannot be trained")
@@ -25,7 +23,6 @@ class BatchNorm:
         self._axes = [0, *range(2, x.rank)]  # all but the channels
         self._count = x.count // x.shape[1]  # of values in each channel
         self._frozen = mean.edge.tensor.known or variance.edge.tensor.known
-        self.statistics: list[Symbol] = []  # the running ones, after this batch
         if not self._frozen:
             if self._count < 2:
                 raise UnsupportedOperator("it has only one value for each channel; use a larger batch")
@@ -35,16 +32,16 @@ class BatchNorm:
             deviation = x - mean
             variance = (deviation * deviation).sum(self._axes) / self._count
             of_batch = (mean, variance * (self._count / (self._count - 1)))
-            self.statistics = [
-                old * momentum + new * (1 - momentum) for old, new in zip(running, of_batch, strict=True)
-            ]
+            for position, old, new in zip((3, 4), running, of_batch, strict=True):
+                updated[node.input(position).edge] = old * momentum + new * (1 - momentum)
         self._mean = mean
         self._inverse_std = (variance + node.call.number("epsilon", 1e-5)).op("Sqrt").op("Reciprocal")
         self._factor = scale * self._inverse_std
-        self.y = (x - mean) * self._factor + bias
+        self.outputs = [(x - mean) * self._factor + bias]
 
-    def gradients(self, g: Symbol) -> list[Symbol]:
-        """Returns the gradients of the input, the scale and the bias, given `g`, the gradient of `y`."""
+    def gradients(self, of_outputs: Gradients) -> Gradients:
+        """Returns the gradients of the input, the scale and the bias."""
+        (g,) = filter(None, of_outputs)
         # The mean is subtracted again at each use, which costs less than storing the difference.
         x, mean, channels = self._x, self._mean, g.shape[1]
         bias_gradient = g.sum(self._axes)
