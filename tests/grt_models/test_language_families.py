@@ -13,8 +13,12 @@ from grt_models import language
 from grt_models.language.families import FAMILIES
 from grt_models.language.gguf_models import open_gguf
 from support.language_models import (
-    SIZES,
+    LLAMA3,
+    LONG,
+    MODELS,
+    SLIDING_FIRST,
     TEXT,
+    config,
     converted,
     made_by_transformers,
     scores_by_grt,
@@ -24,41 +28,6 @@ from support.language_models import (
 from support.sealed import tiny_checkpoint
 
 PROMPT = [n * 5 % 43 for n in range(1, 41)]
-GROUPED = SIZES | {"num_key_value_heads": 2}
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
-LONG = {"type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [1.2, 4.0, 9.0]}
-SLIDING_FIRST = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
-QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
-
-# These have the older spellings, which most published models have.
-MODELS = {
-    "gemma3_text": GROUPED
-    | {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 5, "sliding_window_pattern": 2}
-    | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 50.0},
-    "gpt2": {
-        "n_layer": 2,
-        "n_embd": 32,
-        "n_head": 4,
-        "n_positions": 256,
-        "vocab_size": 50,
-        "eos_token_id": None,
-    },
-    "gpt_neo": {key: value for key, value in SIZES.items() if not key.startswith("num_")}
-    | {"num_layers": 2, "num_heads": 4, "attention_types": [[["global", "local"], 1]], "window_size": 5},
-    "llama": GROUPED
-    | {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 96}, "rope_theta": 500.0},
-    "mistral": GROUPED | {"sliding_window": 5, "head_dim": 16},
-    "phi3": GROUPED
-    | {"sliding_window": 5, "partial_rotary_factor": 0.75}
-    | {"rope_scaling": LONG, "original_max_position_embeddings": 16},
-    "qwen2": GROUPED | QWEN_WINDOW | {"rope_scaling": YARN},
-    "qwen3": GROUPED | QWEN_WINDOW,
-}
-
-
-def config(kind, omit=(), **change):
-    return {key: it for key, it in (MODELS[kind] | {"model_type": kind} | change).items() if key not in omit}
 
 
 def answer(source):

@@ -270,7 +270,7 @@ def test_a_broken_index_is_refused(tmp_path, files, cause):
 
 def test_an_adapter_is_not_passed_over(tmp_path):
     (model(tmp_path / "model") / "adapter_config.json").write_text("{}")
-    with pytest.raises(language.UnsupportedModel, match="merge it"):
+    with pytest.raises(language.UnsupportedModel, match="give that as --adapter"):
         language.build(tmp_path / "model")
 
 

@@ -33,6 +33,7 @@ def generate(
     ] = None,
     quantise: language.Quantise = None,
     cache_type: language.CacheType = None,
+    adapter: language.Adapter = None,
     temperature: language.Temperature = None,
     top_k: language.TopK = 0,
     top_p: language.TopP = 1,
@@ -72,11 +73,14 @@ def generate(
             seed=seed,
         )
         progress.stage("reading the model")
+        changes = None if adapter is None else language.adapter(adapter)
         with language.opening(model) as source:
             tokeniser = language.tokeniser(model)
             prompt_tokens = language.encode_prompt(tokeniser, prompt, raw)
             room = _context_for(len(prompt_tokens) + max_new_tokens) if context is None else context
-            built = build_lazily(source, room, quantise=quantise, cache=cache_type, at_most=context is None)
+            built = build_lazily(
+                source, room, quantise=quantise, cache=cache_type, at_most=context is None, adapter=changes
+            )
             network = Model.load(built)
             generator = Generator(network)
             require_room(prompt_tokens, generator.context)

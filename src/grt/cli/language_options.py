@@ -13,6 +13,7 @@ from grt.recordings.model_source import GGUF_MAGIC, starts_with
 
 if TYPE_CHECKING:
     from grt.language.tokeniser import Tokeniser
+    from grt_models.language import Adapter as PeftAdapter
 
 USUAL_CONTEXT = 2048
 
@@ -38,6 +39,12 @@ CacheType = Annotated[
         "--cache-type",
         metavar="TYPE",
         help="Keep keys and values as float32 or float16. [default: float16 only for quantised weights]",
+    ),
+]
+Adapter = Annotated[
+    str | None,
+    Option(
+        "--adapter", metavar="NAME", help="Apply a LoRA adapter: a folder of PEFT's files, or a hub name."
     ),
 ]
 Raw = Annotated[bool, Option("--raw", help="Leave out the model's chat template.")]
@@ -91,18 +98,40 @@ def refuse_language_options(**given: object) -> None:
 @contextlib.contextmanager
 def opening(text: str) -> Iterator[Path]:
     """Yields a language model's folder or file, after any download, and reports its faults in the block."""
-    from grt.language.hub import MISSING_EXTRA, fetch
+    from grt.language.hub import fetch
     from grt_models import language
     from grt_trust.os.machine_memory import machine_memory
 
     name = local_path(text)
     find_files = partial(language.find_files, memory=machine_memory().total)
-    try:
+    with reporting_faults():
         yield Path(name) if _is_gguf(name) else fetch(name, find_files)
+
+
+@contextlib.contextmanager
+def reporting_faults() -> Iterator[None]:
+    """Turns what goes wrong with a language model or an adapter in the block into an `InputError`."""
+    from grt.language.hub import MISSING_EXTRA
+    from grt_models.language import UnsupportedModel
+
+    try:
+        yield
     except ImportError:
         raise InputError(MISSING_EXTRA) from None
-    except language.UnsupportedModel as error:
+    except UnsupportedModel as error:
         raise InputError(str(error)) from None
+
+
+def adapter(text: str) -> "PeftAdapter":
+    """Returns the adapter in a folder or on the hub. Read its values within `reporting_faults`."""
+    from grt.language.hub import fetch
+    from grt_models import language
+
+    name = local_path(text)
+    if Path(name).is_file():
+        raise InputError(f"{name} is a file; give the adapter's folder, which has adapter_config.json")
+    with reporting_faults():
+        return language.Adapter(fetch(name, language.find_adapter_files))
 
 
 def tokeniser(text: str) -> "Tokeniser":

@@ -19,6 +19,7 @@ from grt.recordings.recording import RecordOptions
 from grt.sealed import Sampling, new_manifest, prompt_records
 from grt.sealed.prompts import chunks
 from grt_models import language
+from support.adapters import made_by_peft
 from support.commands import Device
 from support.engines import cpu_engine
 from support.networks import OnEngine, compiled
@@ -224,6 +225,18 @@ def test_the_command_reports_streams_and_refuses(checkpoint, generator, tmp_path
     assert "2 to 700 tokens" in device.refusal(2, "generate", model, TEXT, "--context", 701)
     assert "float32 or float16" in device.refusal(2, "generate", model, TEXT, "--cache-type", "int8")
     assert "hf:FOLDER" in device.refusal(2, "generate", checkpoint, TEXT)
+
+
+@pytest.mark.slow
+def test_the_command_applies_an_adapter(checkpoint, tmp_path):
+    transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
+    base = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+    adapted = made_by_peft(tmp_path / "adapter", base)
+    wanted = adapted.generate(torch.tensor([PROMPT]), max_new_tokens=12, do_sample=False, pad_token_id=0)
+    device, words = Device(tmp_path / "device"), ("generate", f"hf:{checkpoint}", TEXT)
+    tokens = device.report(*words, "--max-new-tokens", 12, "--adapter", tmp_path / "adapter")["tokens"]
+    assert tokens == wanted[0, len(PROMPT) :].tolist() != by_transformers(checkpoint, PROMPT, 12)
+    assert "has no adapter_config.json" in device.refusal(2, *words, "--adapter", checkpoint)
 
 
 def test_an_end_token_ends_the_answer_and_is_no_part_of_its_text(checkpoint, generator, tmp_path):

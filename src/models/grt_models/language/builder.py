@@ -19,6 +19,7 @@ from grt_models.language import definitions
 from grt_models.language.batch import write_batch
 from grt_models.language.cached_pass import CachedPass
 from grt_models.language.decoding import Step
+from grt_models.language.low_rank import AnyAdapter
 from grt_models.language.settings import UnsupportedModel
 from grt_models.language.sources import Network, open_network
 from grt_models.onnx_writer import LazyModel, OnnxWriter
@@ -42,15 +43,18 @@ def build_lazily(
     at_most: bool = False,
     stages: Sequence[str] = _STAGES,
     slots: int | None = 0,
+    adapter: AnyAdapter | None = None,
 ) -> LazyModel:
     """Builds a model for grt, and reads no large weight. Raises UnsupportedModel.
 
     `source` is a folder or a GGUF file. `context` bounds the prompt and the answer together; with `at_most`,
     it is lowered to the model's own. The `cache` has half precision by default if the weights are quantised.
     A host can serve as many conversations at once as the model has `slots`; None chooses how many.
+    An `adapter` is applied beside the weights. If it is only a shape, its values are an input of the model,
+    which `grt_models.language.adapter_slots` describes.
     """
     graph = OnnxWriter("language model")
-    network = open_network(graph, source, context, quantise, at_most)
+    network = open_network(graph, source, context, quantise, at_most, adapter)
     cache = _cache_type(network, cache)
     if stages:
         _Stages(graph, network, cache, LARGE_CHUNK, samples=True).write(stages)

@@ -13,7 +13,7 @@ MAX_SHARDS = 1000
 
 _INDEX_SUFFIX = ".safetensors.index.json"
 # Files differ in whether they name the body of the model, and the part of it that is for text.
-_PREFIXES = (
+PREFIXES = (
     "",
     "model.",
     "transformer.",
@@ -93,7 +93,7 @@ class Checkpoint:
         self.unused = dict.fromkeys(tensors)
 
     def find(self, name: str) -> str | None:
-        return next(filter(self._tensors.__contains__, (prefix + name for prefix in _PREFIXES)), None)
+        return next(filter(self._tensors.__contains__, (prefix + name for prefix in PREFIXES)), None)
 
     def tensor(self, name: str, *shape: int | None) -> Tensor:
         """Returns a tensor that must have this shape, in which None stands for any size but zero."""

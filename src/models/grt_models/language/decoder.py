@@ -15,6 +15,8 @@ import numpy as np
 from grt_models.language.activations import ACTIVATIONS
 from grt_models.language.design import Design
 from grt_models.language.families import Projections
+from grt_models.language.low_rank import AdaptedMatrix, AnyAdapter, LowRank, Rows
+from grt_models.language.peft_files import Module
 from grt_models.language.rope import Rope
 from grt_models.language.tensors import Array, Tensor
 from grt_models.language.weights import Matrix, Projection, Weights
@@ -23,12 +25,13 @@ from grt_models.onnx_writer import OnnxWriter
 # From queries, keys and values [tokens, heads, size] to [tokens, width]. The number of tokens varies.
 Attend = Callable[[str, str, str], str]
 _Norm = Callable[[str], str]
+_Product = Matrix | AdaptedMatrix
 
 
 class _Heads(NamedTuple):
     """One product that gives queries, keys or values, or several of them in that order."""
 
-    matrix: Matrix
+    matrix: _Product
     turned: Sequence[int]  # how many heads of queries and of keys it gives, for those that it gives
     plain: Sequence[int]  # likewise of values
     norm: _Norm | None  # of the heads that turn
@@ -37,18 +40,38 @@ class _Heads(NamedTuple):
 class _Layer(NamedTuple):
     attention_norm: _Norm
     attention_in: Sequence[_Heads]
-    attention_out: Matrix
+    attention_out: _Product
     mlp_norm: _Norm
-    mlp_in: Sequence[Matrix]
-    mlp_out: Matrix
+    mlp_in: Sequence[_Product]
+    mlp_out: _Product
     result_norms: Sequence[_Norm]
+
+
+class _Part(NamedTuple):
+    """A projection as the model's file holds it, and as an adapter knows it."""
+
+    stored: Projection
+    rows: Rows
+
+
+class _Parts(NamedTuple):
+    attention_in: list[_Part]
+    attention_out: list[_Part]
+    mlp_in: list[_Part]
+    mlp_out: list[_Part]
 
 
 class Decoder:
     """Making one finds all of the weights and checks their shapes. Each pass starts with `embed`."""
 
     def __init__(
-        self, graph: OnnxWriter, design: Design, weights: Weights, context: int, at_most: bool
+        self,
+        graph: OnnxWriter,
+        design: Design,
+        weights: Weights,
+        context: int,
+        at_most: bool,
+        adapter: AnyAdapter | None,
     ) -> None:
         self._g, self._design, self._weights = graph, design, weights
         self._family, names = design.family, design.family.names
@@ -56,9 +79,7 @@ class Decoder:
         self.heads, self.kept_heads, self.head_size = design.heads, design.kept_heads, design.head_size
 
         embedding, head = weights.embedding_and_head(names.embedding, names.head, design.tied)
-        self.words = weights.checkpoint.tensor(f"{head}.weight", None, design.width).shape[
-            0
-        ]  # in the vocabulary
+        self.words = weights.checkpoint.tensor(f"{head}.weight", None, design.width).shape[0]
         self._embedding = weights.matrix([weights.projection(embedding, self.words, design.width)])
         self._positions = None
         if names.positions:
@@ -66,7 +87,10 @@ class Decoder:
             self._positions = Matrix(graph, f"{names.positions}.weight", table)
             self.longest = min(self.longest, table.shape[0])
         self.context = min(context, self.longest) if at_most else context
-        self._layers = [self._find_layer(number) for number in range(self.layers)]
+        found = [self._find_parts(number) for number in range(self.layers)]
+        modules = dict.fromkeys(part.rows.module for layer in found for parts in layer for part in parts)
+        self._adapter = LowRank(graph, adapter, modules)
+        self._layers = [self._layer_of(number, parts) for number, parts in enumerate(found)]
         self._final_norm = self._norm(names.final_norm)
         self._head = weights.matrix([weights.projection(head, self.words, design.width)])
         self.quantised = weights.quantised  # whether any weight is quantised in blocks
@@ -142,48 +166,83 @@ class Decoder:
         swapped = g("Slice", halves, [1], [-3], [2], [-1])
         return g("Reshape", g("Add", g("Mul", halves, cosines), g("Mul", swapped, sines)), [0, 0, -1])
 
-    def _find_layer(self, number: int) -> _Layer:
-        names, weights, width = self._family.names, self._weights, self._design.width
-        prefix = f"{names.layer}.{number}."
+    def _find_parts(self, number: int) -> _Parts:
+        names, width = self._family.names, self._design.width
+        original = self._family.original_names or names
 
         def find(kind: Projections, name: str, outputs: int | None, inputs: int | None) -> Projection:
-            biased = kind in self._design.biased
-            return weights.projection(prefix + name, outputs, inputs, biased, self._family.by_columns)
+            biased, by_columns = kind in self._design.biased, self._family.by_columns
+            return self._weights.projection(
+                f"{names.layer}.{number}.{name}", outputs, inputs, biased, by_columns
+            )
 
         def find_several(kind: Projections, names: Sequence[str], sizes: Sequence[int]) -> list[Projection]:
             if len(names) < len(sizes):
                 return find(kind, names[0], sum(sizes), width).split(sizes)
             return [find(kind, name, size, width) for name, size in zip(names, sizes, strict=True)]
 
+        def named(found: list[Projection], *modules: str) -> list[_Part]:
+            return _as_modules(found, [f"{original.layer}.{number}.{name}" for name in modules])
+
         sizes = [count * self.head_size for count in (self.heads, self.kept_heads, self.kept_heads)]
         mlp_out = find("mlp", names.mlp_out, width, None)
         inner_sizes = [mlp_out.weight.shape[1]] * (2 if self._family.gated else 1)
+        return _Parts(
+            named(find_several("attention_in", names.attention_in, sizes), *original.attention_in),
+            named([find("attention_out", names.attention_out, width, sizes[0])], original.attention_out),
+            named(find_several("mlp", names.mlp_in, inner_sizes), *original.mlp_in),
+            named([mlp_out], original.mlp_out),
+        )
+
+    def _layer_of(self, number: int, parts: _Parts) -> _Layer:
+        names = self._family.names
+        prefix = f"{names.layer}.{number}."
         return _Layer(
             self._norm(prefix + names.attention_norm),
             self._join_heads(
-                find_several("attention_in", names.attention_in, sizes),
+                parts.attention_in,
                 [prefix + name for name in names.head_norms],
                 self._design.layers[number].rope,
             ),
-            weights.matrix([find("attention_out", names.attention_out, width, sizes[0])]),
+            self._product(parts.attention_out),
             self._norm(prefix + names.mlp_norm),
-            [weights.matrix([part]) for part in find_several("mlp", names.mlp_in, inner_sizes)],
-            weights.matrix([mlp_out]),
+            [self._product([part]) for part in parts.mlp_in],
+            self._product(parts.mlp_out),
             [self._norm(prefix + name) for name in names.result_norms],
         )
 
-    def _join_heads(self, parts: list[Projection], norms: Sequence[str], rope: Rope | None) -> list[_Heads]:
+    def _product(self, parts: Sequence[_Part]) -> _Product:
+        """Joins parts into one matrix. One that the adapter changes comes alone."""
+        matrix, rows = self._weights.matrix([part.stored for part in parts]), parts[0].rows
+        return AdaptedMatrix(matrix, self._adapter, rows) if self._adapter.changes(rows.module) else matrix
+
+    def _join_heads(self, parts: list[_Part], norms: Sequence[str], rope: Rope | None) -> list[_Heads]:
         """Joins the projections to queries, keys and values, where neighbours have the same type."""
-        if rope and (order := rope.order(self._family.paired_rows)) is not None:
-            parts[:2] = [part.reordered(order) for part in parts[:2]]
+        if rope:
+            parts = [*(self._ready_to_turn(part, rope) for part in parts[:2]), parts[2]]
+
+        def kind(n: int) -> int | str:
+            return n if self._adapter.changes(parts[n].rows.module) else parts[n].stored.weight.type
+
         counts, joined = (self.heads, self.kept_heads, self.kept_heads), []
-        for _, run in itertools.groupby(range(3), lambda n: parts[n].weight.type):
+        for _, run in itertools.groupby(range(3), kind):
             places = list(run)
             turning = [n for n in places if n < 2]
             norm = self._head_norm({norms[n]: counts[n] for n in turning}) if norms and turning else None
-            matrix = self._weights.matrix([parts[n] for n in places])
+            matrix = self._product([parts[n] for n in places])
             joined.append(_Heads(matrix, [counts[n] for n in turning], [counts[2]] * (2 in places), norm))
         return joined
+
+    def _ready_to_turn(self, part: _Part, rope: Rope) -> _Part:
+        """Reorders the values of each head. An adapter's rows are never paired, even if the file's are."""
+        stored, rows = part
+        if (order := rope.order(self._family.paired_rows)) is not None:
+            stored = stored.reordered(order)
+        if (order := rope.order(paired=False)) is not None:
+            rows = rows._replace(
+                order=np.arange(rows.end - rows.first).reshape(-1, len(order))[:, order].ravel()
+            )
+        return _Part(stored, rows)
 
     def _head_norm(self, counts: dict[str, int]) -> _Norm:
         """Returns one norm for the heads of several, given how many heads each of those has."""
@@ -213,3 +272,14 @@ class Decoder:
         g = self._g
         spread = g("Add", g("ReduceMean", g("Mul", x, x), axes=[-1]), self._design.epsilon)
         return g("Mul", g("Div", x, g("Sqrt", spread)), scale)
+
+
+def _as_modules(found: list[Projection], names: Sequence[str]) -> list[_Part]:
+    """Pairs projections with the modules that they are in transformers, where one may hold them all."""
+    sizes, inputs = [it.weight.shape[0] for it in found], found[0].weight.shape[1]
+    if len(names) < len(found):
+        limits = itertools.pairwise([0, *itertools.accumulate(sizes)])
+        rows = [Rows(Module(names[0], inputs, sum(sizes)), *limit) for limit in limits]
+    else:
+        rows = [Rows(Module(name, inputs, size), 0, size) for name, size in zip(names, sizes, strict=True)]
+    return list(map(_Part, found, rows))

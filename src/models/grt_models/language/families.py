@@ -42,6 +42,7 @@ class Family(NamedTuple):
     capped_logits: bool = False  # whether final_logit_softcapping applies
     by_columns: bool = False  # whether the layers' matrices are stored as [inputs, outputs]
     paired_rows: bool = False  # whether the two values of a head that turn together are neighbours
+    original_names: Names | None = None  # those of transformers, by which adapters go, if `names` differ
 
 
 _LLAMA_NAMES = Names(

@@ -135,7 +135,7 @@ def _as_converted(family: Family, checkpoint: Checkpoint) -> Family:
         positions=own.positions and "position_embd",
         head="output",
     )
-    return family._replace(names=names, by_columns=False, norm_offset=0)
+    return family._replace(names=names, original_names=own, by_columns=False, norm_offset=0)
 
 
 def _read_design(architecture: str, settings: _Settings, checkpoint: Checkpoint) -> Design:

@@ -7,6 +7,7 @@ from grt_models.language.checkpoint import Checkpoint, Find, read_safetensors, w
 from grt_models.language.decoder import Decoder
 from grt_models.language.decoding import WAY_OUT, Decoding
 from grt_models.language.design import Design, read_design, text_settings
+from grt_models.language.low_rank import AnyAdapter
 from grt_models.language.settings import ModelSettings, UnsupportedModel, shown
 from grt_models.language.weights import Weights, block_type
 from grt_models.onnx_writer import OnnxWriter
@@ -24,7 +25,12 @@ class Network(NamedTuple):
 
 
 def open_network(
-    graph: OnnxWriter, source: Path, context: int, quantise: str | None, at_most: bool
+    graph: OnnxWriter,
+    source: Path,
+    context: int,
+    quantise: str | None,
+    at_most: bool,
+    adapter: AnyAdapter | None = None,
 ) -> Network:
     """Opens a model's folder or GGUF file. With `at_most`, a context above the model's own becomes that."""
     target, in_folder = block_type(quantise), source.is_dir()
@@ -37,7 +43,7 @@ def open_network(
 
         design, checkpoint, end_tokens = open_gguf(source)
         decoding, window = Decoding(ModelSettings({"eos_token_id": end_tokens}, source.name)), context
-    decoder = Decoder(graph, design, Weights(graph, checkpoint, target), context, at_most)
+    decoder = Decoder(graph, design, Weights(graph, checkpoint, target), context, at_most, adapter)
     # transformers passes over a tensor that the settings do not call for, but in GGUF each one has an effect.
     if checkpoint.unused and not in_folder:
         raise UnsupportedModel(
@@ -61,6 +67,8 @@ class _Parts(NamedTuple):
 def _gather(find: Find, context: int = LEAST_CONTEXT, memory: int | None = None) -> _Parts:
     """Asks for the weights last, so that a model which cannot be built is refused before they download."""
     if not (path := find("config.json")):
+        if find("adapter_config.json"):
+            raise UnsupportedModel("this is an adapter; give it as --adapter, with its base as the model")
         raise UnsupportedModel("the model has no config.json; check its name or its folder")
     config = ModelSettings.read(path)
     text = text_settings(config)
@@ -77,8 +85,8 @@ def _gather(find: Find, context: int = LEAST_CONTEXT, memory: int | None = None)
     window = _window(config, generation, context) if design.family.windows == "answer" else context
     if find("adapter_config.json"):
         raise UnsupportedModel(
-            "the model has an adapter (adapter_config.json), which is not supported; "
-            "merge it into the weights, and save the result in a new folder"
+            "the model has an adapter (adapter_config.json) among its own files, which is not supported; "
+            "move the adapter's files into a folder of their own, and give that as --adapter"
         )
     return _Parts(design, decoding, window, weight_files(find, config))
 
