@@ -232,7 +232,10 @@ def test_the_command_applies_an_adapter(checkpoint, tmp_path):
     transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
     base = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
     adapted = made_by_peft(tmp_path / "adapter", base)
-    wanted = adapted.generate(torch.tensor([PROMPT]), max_new_tokens=12, do_sample=False, pad_token_id=0)
+    ids = torch.tensor([PROMPT])
+    wanted = adapted.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=12, do_sample=False, pad_token_id=0
+    )
     device, words = Device(tmp_path / "device"), ("generate", f"hf:{checkpoint}", TEXT)
     tokens = device.report(*words, "--max-new-tokens", 12, "--adapter", tmp_path / "adapter")["tokens"]
     assert tokens == wanted[0, len(PROMPT) :].tolist() != by_transformers(checkpoint, PROMPT, 12)
