@@ -48,11 +48,12 @@ def take_steps(step, batches, plan):
     state = {port.name: np.zeros(port.shape, np.float32) for port in ports} | {ports[0].name: step.initial}
     losses = []
     for number, batch in enumerate(batches):
-        settings = np.array(plan.settings(number, len(batches)), np.float32)
-        outputs = run_on_engine(step.split, batch | state | {SETTINGS: settings})
-        state = {target: outputs[source] for source, target in step.stage.state.items()}
+        settings = np.array([*plan.settings(number, len(batches)), plan.clip_norm or np.inf], np.float32)
+        for stage in step.stages[:2]:  # the gradient, and then the update
+            outputs = run_on_engine(step.split, batch | state | {SETTINGS: settings})
+            state |= {target: outputs[source] for source, target in stage.state.items()}
         losses.append(float(outputs[LOSS]))
-    return losses, list(state.values())
+    return losses, list(state.values())[:-1]
 
 
 def by_name(step, flat):

@@ -6,13 +6,11 @@ checkpoints on the way, and at the end encrypts the trained model for each recei
 
 import hashlib
 import itertools
-import struct
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-import numpy as np
-
 from client_tee.jobs.base import WEIGHTS_DO_NOT_FIT, Events, SealedJob
+from client_tee.jobs.resident_step import ResidentStep
 from client_tee.loaded_model import TensorGroup
 from client_tee.protocol.example_layout import ExampleLayout
 from client_tee.protocol.job_events import (
@@ -24,7 +22,8 @@ from client_tee.protocol.job_events import (
     ResultBytes,
     StepTrained,
 )
-from client_tee.protocol.training_loop import PlannedStep, TrainingLoop
+from client_tee.protocol.tally import Tally
+from client_tee.protocol.training_loop import Batch, TrainingLoop
 from gpuspec.hardware import Memory
 from grt_trust.boot.keys import derive_secret
 from grt_trust.errors import Refused
@@ -38,8 +37,8 @@ from grt_trust.jobs.sealed_streams import (
     StreamWriter,
     wrap_key,
 )
-from grt_trust.jobs.training_manifest import LOSS, SETTINGS, WEIGHTS, TrainingManifest
-from replayer.replay import BadIndex, Replayer
+from grt_trust.jobs.training_manifest import WEIGHTS, TrainingManifest
+from replayer.replay import Replayer
 
 
 class SealedTraining(SealedJob):
@@ -56,13 +55,10 @@ class SealedTraining(SealedJob):
         self._manifest = manifest
         self._build = build
         self._window_size = window_size
-        self._stage = manifest.model.stages[0]
-        self._loop = TrainingLoop(manifest.plan, [card.examples for card in manifest.data], manifest.batch)
+        self._loop = TrainingLoop.of(manifest)
         self._layouts = [ExampleLayout(card) for card in manifest.data]
-        # The inputs after the stage's own are the weights and the optimiser's moments.
-        self._state = self._group(self._inputs, list(self._inputs)[len(self._stage.inputs) :])
-        # This holds each epoch's sum of losses, and then the number of steps that met a bad index.
-        self._totals = np.zeros(manifest.plan.epochs + 1, "<f8")
+        self._state = self._group(self._inputs, [tensor.name for tensor in manifest.kept_state])
+        self._tally = Tally.of(manifest)
 
     def _run(self) -> Events:
         # After the fixed weights, the sealed stream holds the initial values of the trained ones, and then
@@ -85,37 +81,39 @@ class SealedTraining(SealedJob):
 
     def _train(self, first: int) -> Events:
         manifest = self._manifest
-        entry_point = self._entry_point(0, self._stage)
+        step = ResidentStep(manifest, self.replayer, self._memory)
         ciphers = [ExampleCipher(self.escrow.key(card.owner.name, Secret.DATA)) for card in manifest.data]
-        batch = self._group(self._inputs, self._stage.inputs[:-1])
-        settings = self._group(self._inputs, [SETTINGS])
-        loss_output = self._group(self._outputs, [LOSS])
+        rounds, rounds_ahead = itertools.tee(self._loop.rounds_from(first))
+        batches_ahead = ((each, batch) for each in rounds_ahead for batch in each.batches)
         with ThreadPoolExecutor(1) as decryptor:
 
-            def prefetch(step: PlannedStep) -> Generator[JobEvent, memoryview, Future[bytes]]:
-                frames = yield from self._fetch_frames(step.examples)
-                return decryptor.submit(self._decrypt_batch, ciphers, step, frames)
+            def prefetch() -> Generator[JobEvent, memoryview, Future[bytes] | None]:
+                for each, batch in itertools.islice(batches_ahead, 1):
+                    frames = yield from self._fetch_frames(batch.examples)
+                    return decryptor.submit(self._decrypt_batch, ciphers, each.step, batch, frames)
+                return None
 
-            steps = self._loop.steps_from(first)
-            first_step = next(steps)
-            next_batch = yield from prefetch(first_step)
-            step: PlannedStep | None = first_step
-            while step:
-                batch.put(0, memoryview(next_batch.result()))
-                settings.put(0, step.settings.view("u1").data)
-                if next_step := next(steps, None):  # Its batch is decrypted while the GPU works on this one.
-                    next_batch = yield from prefetch(next_step)
-                try:
-                    entry_point.run()
-                except BadIndex:  # That depends on the data, so only the receivers learn of it.
-                    self._totals[-1] += 1
-                (loss,) = struct.unpack("<f", loss_output.read())
-                self._totals[step.epoch] = float(self._totals[step.epoch]) + loss
-                steps_done = step.number + 1
-                if next_step and steps_done % manifest.checkpoint_steps == 0:
-                    yield from self._save_checkpoint(steps_done)
-                yield StepTrained(steps_done, loss if manifest.show_loss else None)
-                step = next_step
+            next_batch = yield from prefetch()
+            loss = 0.0
+            for each in rounds:
+                for batch in each.batches:
+                    assert next_batch
+                    step.put_batch(next_batch.result())
+                    next_batch = yield from prefetch()  # It is decrypted while the GPU works on this one.
+                    if each.settings is None:
+                        self._tally.add_scores(each.epoch, step.scores(batch))
+                    else:
+                        step.add_share(batch)
+                if each.settings is not None:
+                    loss = step.update(each.settings)
+                    self._tally.losses[each.epoch] = float(self._tally.losses[each.epoch]) + loss
+                if each.ends_step:
+                    # A bad index depends on the data, so only the receivers learn of it.
+                    self._tally.bad_steps += step.take_bad_index()
+                    steps_done = each.step + 1
+                    if steps_done < self._loop.steps and steps_done % manifest.checkpoint_steps == 0:
+                        yield from self._save_checkpoint(steps_done)
+                    yield StepTrained(steps_done, loss if manifest.show_loss else None)
 
     def _fetch_frames(
         self, examples: Sequence[tuple[int, int]]
@@ -134,16 +132,16 @@ class SealedTraining(SealedJob):
         return frames
 
     def _decrypt_batch(
-        self, ciphers: Sequence[ExampleCipher], step: PlannedStep, frames: Sequence[memoryview]
+        self, ciphers: Sequence[ExampleCipher], step: int, batch: Batch, frames: Sequence[memoryview]
     ) -> bytes:
         """Returns the batch as the model takes it: the first field of every example, then the second."""
         examples = []
-        for (dataset, position), frame in zip(step.examples, frames, strict=True):
+        for (dataset, position), frame in zip(batch.examples, frames, strict=True):
             example = ciphers[dataset].open(position, frame)
             if example is None:
                 owner = self._manifest.data[dataset].owner.name
                 raise Refused(
-                    f"step {step.number + 1} needs example {position} of {owner}'s data, "
+                    f"step {step + 1} needs example {position} of {owner}'s data, "
                     "and was given an altered one or another; get a fresh copy"
                 )
             examples.append(self._layouts[dataset].fields(example))
@@ -156,7 +154,7 @@ class SealedTraining(SealedJob):
     def _save_checkpoint(self, steps_done: int) -> Events:
         header = self._checkpoint_header(self.escrow.offer.digest(), steps_done, self._build)
         writer = StreamWriter(header.key(self.escrow.joint_key(Secret.NONCE)), Purpose.CHECKPOINT)
-        yield CheckpointBytes(header.encode() + writer.write(self._totals.tobytes()))
+        yield CheckpointBytes(header.encode() + writer.write(self._tally.numbers.tobytes()))
         for chunk in _chunks(self._state):
             yield CheckpointBytes(writer.write(chunk))
         yield CheckpointBytes(writer.end())
@@ -178,8 +176,7 @@ class SealedTraining(SealedJob):
             header_left = max(0, header_left - len(data))
         if digest.hexdigest() != approved.checkpoint:
             raise Refused("the checkpoint is not the one that the parties approved; attest again")
-        self._totals[:] = np.frombuffer(plaintext, "<f8", len(self._totals))
-        self._state.put(0, memoryview(plaintext)[self._totals.nbytes :])
+        self._state.put(0, memoryview(plaintext)[self._tally.read(plaintext) :])
 
     def _deliver_model(self, weights: TensorGroup, template: bytearray) -> Events:
         """Encrypts the result under a separate key for each receiver, so that none can forge another's."""
@@ -187,7 +184,7 @@ class SealedTraining(SealedJob):
             key = derive_secret(self.escrow.joint_key(Secret.NONCE), party.encode(), b"grt trained model")
             writer = StreamWriter(key, Purpose.TRAINED)
             wrapped_key = wrap_key(self.escrow.key(party), key)
-            yield ResultBytes({party: wrapped_key + writer.write(self._totals.tobytes())})
+            yield ResultBytes({party: wrapped_key + writer.write(self._tally.numbers.tobytes())})
             for chunk in _chunks(weights):
                 yield ResultBytes({party: writer.write(chunk)})
             for offset in range(0, len(template), FRAME_SIZE):

@@ -31,8 +31,6 @@ def check_recording(manifest: JobManifest, file: bytes, recording: RecordingBody
     if isinstance(manifest, Manifest):
         _check_record_sizes(manifest)
         return
-    if recording.size_table:
-        raise Malformed("a training step cannot have sizes that vary or random numbers; have it sealed again")
     batches = recording.inputs[: len(example_fields(card))]
     if sum(batch.size // batch.shape[0] for batch in batches) > MAX_EXAMPLE_SIZE:
         raise Malformed(f"one example is above {MAX_EXAMPLE_SIZE >> 20} MiB; use smaller shapes")

@@ -71,6 +71,8 @@ def new(
     beta2: job_training.Beta2 = None,
     epsilon: job_training.Epsilon = None,
     seed: job_training.Seed = None,
+    shares: job_training.Shares = None,
+    clip_norm: job_training.ClipNorm = None,
     checkpoint_steps: job_training.CheckpointSteps = None,
     show_loss: job_training.ShowLoss = False,
 ) -> None:
@@ -90,6 +92,8 @@ def new(
         "beta2": beta2,
         "epsilon": epsilon,
         "seed": seed,
+        "shares": shares,
+        "clip_norm": clip_norm,
     }
     if recipe := sealed.card.recipe:
         job_training.refuse_options(

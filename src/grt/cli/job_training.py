@@ -37,11 +37,23 @@ Schedule = Annotated[
 ]
 Warmup = Annotated[int | None, Option(metavar="N", help="Training: steps over which the rate first rises.")]
 Momentum = Annotated[float | None, Option(metavar="X", help="Training: also Adam's beta1. [default: 0.9]")]
-Decay = Annotated[float | None, Option(metavar="X", help="Training: an L2 penalty. [default: 0]")]
+Decay = Annotated[
+    float | None, Option(metavar="X", help="Training: an L2 penalty, or AdamW's decay. [default: 0]")
+]
 Beta2 = Annotated[float | None, Option(metavar="X", help="Training with Adam. [default: 0.999]")]
 Epsilon = Annotated[float | None, Option(metavar="X", help="Training with Adam. [default: 1e-8]")]
 Seed = Annotated[
-    int | None, Option(metavar="N", help="Training: decides the order of the examples. [default: 0]")
+    int | None,
+    Option(metavar="N", help="Training: decides the order of the examples, and Dropout. [default: 0]"),
+]
+Shares = Annotated[
+    int | None,
+    Option(
+        "--shares", "--accumulate", metavar="N", help="Training: batches that each step adds up. [default: 1]"
+    ),
+]
+ClipNorm = Annotated[
+    float | None, Option(metavar="X", help="Training: the greatest norm of a step's gradient.")
 ]
 CheckpointSteps = Annotated[
     int | None, Option(metavar="N", help="Training: steps between checkpoints. [default: an epoch]")
@@ -115,6 +127,10 @@ def open_model(manifest: bytes, result: Path, output: Path) -> None:
     with whole_file(output) as target:
         target.write(trained.model.SerializeToString())
     emit(f"wrote {output}; the mean loss was {_first_and_last_loss(trained.losses)}")
+    for epoch, score in enumerate(trained.held_out):
+        accuracy = "" if score.accuracy is None else f", accuracy {score.accuracy:.1%}"
+        when = f"after epoch {epoch}" if epoch else "before training"
+        emit(f"held out, {when}: loss {score.loss:.4g}{accuracy}")
     if not trained.finite:
         print(
             "THE TRAINING DIVERGED: some weights are not finite; try a lower learning rate", file=sys.stderr

@@ -84,15 +84,20 @@ def model(
     ] = False,
     train: Annotated[bool, Option("--train", help="For joint training, and not for inference.")] = False,
     loss: Annotated[
-        str | None, Option(metavar="KIND", help="Training: cross-entropy (default) or squared-error.")
+        str | None,
+        Option(
+            metavar="KIND",
+            help="Training: cross-entropy (default), token-cross-entropy, binary-cross-entropy or "
+            "squared-error.",
+        ),
     ] = None,
     optimiser: Annotated[
         str | None,
-        Option("--optimiser", "--optimizer", metavar="KIND", help="Training: sgd (default) or adam."),
+        Option("--optimiser", "--optimizer", metavar="KIND", help="Training: sgd (default), adam or adamw."),
     ] = None,
     batch: Annotated[
         int | None,
-        Option(metavar="N", help="Training: examples in a step. [default: the model's own, or 32]"),
+        Option(metavar="N", help="Training: examples run at once. [default: the model's own, or 32]"),
     ] = None,
     freeze: Annotated[
         list[str] | None,

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Mapping
 
 from client_tee.protocol.record_layout import RecordLayout
+from client_tee.protocol.tally import Tally
 from gpuspec.shaders import ITEM_SIZES
 from gpustack import skeleton
 from grt.sealed.model_file import SealedModel
@@ -51,10 +52,7 @@ def _record_count(job: Manifest, owner: str, request_size: int) -> int:
 
 def checkpoint_size(job: TrainingManifest) -> int:
     """Returns the size of one checkpoint of this training job, in bytes."""
-    # A step's inputs are the batch and the settings, and then its state: the trained parameters and the
-    # optimiser's moments. A checkpoint holds only the state.
-    state = job.model.inputs[len(job.model.stages[0].inputs) :]
-    return HEADER_SIZE + stream_size([_losses_size(job), _total_size(state)])
+    return HEADER_SIZE + stream_size([Tally.of(job).numbers.nbytes, _total_size(job.kept_state)])
 
 
 def trained_size(job: TrainingManifest, model: SealedModel) -> int:
@@ -66,12 +64,7 @@ def trained_size(job: TrainingManifest, model: SealedModel) -> int:
     slots = skeleton.decode(model.skeleton).weights
     untrained = sum(framed_size(math.prod(slot.shape) * ITEM_SIZES.get(slot.dtype, 0)) for slot in slots)
     parameters_and_template = max(0, model.stream_size() - untrained)
-    return WRAPPED_KEY_SIZE + framed_size(_losses_size(job)) + parameters_and_template
-
-
-def _losses_size(job: TrainingManifest) -> int:
-    """Returns the size of the epochs' sums of losses, and the count of steps with an out-of-range index."""
-    return 8 * (job.plan.epochs + 1)
+    return WRAPPED_KEY_SIZE + framed_size(Tally.of(job).numbers.nbytes) + parameters_and_template
 
 
 def _total_size(tensors: Iterable[NamedTensor]) -> int:

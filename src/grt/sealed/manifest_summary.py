@@ -195,14 +195,20 @@ def _training_lines(job: TrainingManifest) -> Iterator[str]:
     plan = job.plan
     recipe = job.model.recipe
     for card in job.data:
-        yield f"{card.owner.name} gives data set {card.digest()[:16]}, of {card.examples:,} examples"
+        held_out = f", of which {card.held_out:,} are held out" if card.held_out else ""
+        size = f"{card.examples:,} examples{held_out}"
+        yield f"{card.owner.name} gives data set {card.digest()[:16]}, of {size}"
     yield f"an example is {', '.join(_describe_tensors(example_fields(job.model)).values())}"
-    yield f"{plan.epochs:,} epochs of {job.epoch_steps:,} steps, on batches of {job.batch}"
+    shares = f", in {plan.shares} shares of {job.batch}" if plan.share_count > 1 else ""
+    batches = f"batches of {job.batch * plan.share_count}{shares}"
+    yield f"{plan.epochs:,} epochs of {job.epoch_steps:,} steps, on {batches}"
     yield f"all the examples are shuffled together, by seed {plan.seed}"
     if recipe:
         settings = f"momentum {plan.momentum}, weight decay {plan.weight_decay}"
-        if recipe.optimiser == "adam":
+        if recipe.optimiser != "sgd":
             settings += f", beta2 {plan.beta2}, epsilon {plan.epsilon}"
+        if plan.clip_norm:
+            settings += f", and gradients clipped to a norm of {plan.clip_norm}"
         yield f"{recipe.loss} by {recipe.optimiser}, with {settings}"
     schedule = {
         "constant": "stays so",
@@ -213,6 +219,8 @@ def _training_lines(job: TrainingManifest) -> Iterator[str]:
     yield f"the learning rate is {plan.learning_rate}{warm_up}, and {schedule}"
     yield f"a checkpoint comes every {job.checkpoint_steps:,} steps; resuming takes every party's approval"
     yield f"the trained model and each epoch's loss go to {', '.join(job.receivers)}"
+    if job.held_out:
+        yield "so do the loss and accuracy on all the held-out examples, before training and after each epoch"
     if owner in job.receivers and any(card.owner.name != owner for card in job.data):
         yield "THE MODEL'S OWNER GETS THE TRAINED MODEL, which it could have made to hold the others' data"
     yield (

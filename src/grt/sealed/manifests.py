@@ -130,7 +130,7 @@ def new_training_manifest(
         raise InputError(f"checkpoints cannot come every {checkpoint_steps} steps; give 1 or more")
     _require_parties(set(receivers), keys)
     draft = TrainingManifest(
-        documents.VERSION,
+        card.version,
         id=secrets.token_hex(32),
         device=body.device,
         recording=hashlib.sha256(recording.data).hexdigest(),

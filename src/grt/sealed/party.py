@@ -177,7 +177,7 @@ class Party:
 
     def seal_step(self, step: TrainingStep, path: StrPath) -> ModelCard:
         """Writes a training step to `path` as a sealed model for joint training, and returns its card."""
-        card = self._sign(plaintext.draft_card(self._own, step.split, (step.stage,), step.recipe))
+        card = self._sign(plaintext.draft_card(self._own, step.split, step.stages, step.recipe))
         rest = step.initial, np.frombuffer(step.template, "u1")
         model_file.write(path, self._model_key(card.digest()), card, step.split, rest)
         return card

@@ -93,7 +93,8 @@ def draft_card(
 ) -> ModelCard:
     """Returns the unsigned card of a split model, with a fresh salt."""
     plan = skeleton.decode(split.skeleton)
-    _check_random_numbers(plan, for_training=recipe is not None)
+    if not recipe:  # Training draws from the plan's seed, which is public anyway.
+        _warn_of_own_seeds(plan)
     inputs, outputs, ranges = _named_tensors(split)
     for tensor in (*inputs, *outputs):
         try:
@@ -115,11 +116,8 @@ def draft_card(
         return documents.decode(card.canonical(), ModelCard)  # refuses a card that nobody could read
 
 
-def _check_random_numbers(plan: skeleton.Skeleton, for_training: bool) -> None:
-    draws = [node for node in plan.nodes if node.op == "RandomDraw"]
-    if draws and for_training:  # A resumed run could not draw what an unbroken one would have.
-        raise InputError("joint training cannot draw random numbers; take the model's Random operators out")
-    if any("seed" in node.attributes for node in draws):
+def _warn_of_own_seeds(plan: skeleton.Skeleton) -> None:
+    if any(node.op == "RandomDraw" and "seed" in node.attributes for node in plan.nodes):
         warnings.warn(
             "a Random operator has a seed of its own, which the host can read, and so knows its numbers; "
             "remove that attribute to have them drawn from the TEE's secret seed",

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
+from client_tee.protocol.tally import HeldOutScore, Tally
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.sealed.plaintext import parse_results
 from grt.tensors.arrays import Array
@@ -70,13 +71,13 @@ class Trained(NamedTuple):
     model: onnx.ModelProto
     losses: list[float]  # each epoch's mean loss
     finite: bool  # whether all weights are finite; if not, the training diverged
+    held_out: tuple[HeldOutScore, ...] = ()  # before training, and after each epoch, if any data is held out
 
 
 def open_trained(job: TrainingManifest, job_key: bytes, file: BufferedIOBase) -> Trained:
     """Decrypts a receiver's trained model.
 
-    The stream holds each epoch's sum of losses, the number of steps that met a bad index, the trained
-    weights, and the ONNX model into which they are filled.
+    The stream holds the `Tally`, the trained weights, and the ONNX model into which they are filled.
     """
     noun = "the trained model"
     plain = bytearray()
@@ -87,15 +88,15 @@ def open_trained(job: TrainingManifest, job_key: bytes, file: BufferedIOBase) ->
             plain += b"".join(reader.feed(ciphertext))
             if not ciphertext:
                 break
-    totals = np.frombuffer(plain, "<f8", job.plan.epochs + 1)
-    *loss_sums, bad_steps = totals
-    if bad_steps:
-        raise InputError(f"in {bad_steps:.0f} steps of the training, {BAD_INDEX}")
+    tally = Tally.of(job)
+    start = tally.read(plain)
+    if tally.bad_steps:
+        raise InputError(f"in {tally.bad_steps[0]:.0f} steps of the training, {BAD_INDEX}")
     shape = next(tensor.shape for tensor in job.model.inputs if tensor.name == WEIGHTS)
     try:
-        weights = np.frombuffer(plain, "<f4", shape[0], totals.nbytes)
-        model = filled(bytes(plain[totals.nbytes + weights.nbytes :]), weights)
+        weights = np.frombuffer(plain, "<f4", shape[0], start)
+        model = filled(bytes(plain[start + weights.nbytes :]), weights)
     except ValueError as error:
         raise InputError(f"{noun} cannot be rebuilt: {error}; ask its owner what was sealed") from None
-    losses = [float(loss_sum) / job.epoch_steps for loss_sum in loss_sums]
-    return Trained(model, losses, bool(np.isfinite(weights).all()))
+    losses = [float(loss_sum) / job.epoch_steps for loss_sum in tally.losses]
+    return Trained(model, losses, bool(np.isfinite(weights).all()), tally.held_out(job.model.recipe))

@@ -8,14 +8,15 @@ import msgspec
 import numpy as np
 import onnx
 
-from client_tee.protocol.training_loop import TrainingLoop
+from client_tee.protocol.tally import HeldOutScore, Tally
+from client_tee.protocol.training_loop import Batch, TrainingLoop
 from grt.errors import InputError, as_user_errors
 from grt.home.folder import Home
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import Recording, RecordOptions
-from grt.tee.client import io_map
 from grt.tensors.arrays import Array
 from grt.training.datasets import DataSource, load_examples
+from grt.training.loaded_step import LoadedStep
 from grt.training.step import TrainingStep
 from grt_trust.jobs.documents import in_plain_words
 from grt_trust.jobs.training_manifest import Plan
@@ -25,6 +26,7 @@ class Trainer:
     """Trains a model in the TEE on data that this machine can read.
 
     If `data` has each party's data set in the manifest's order, the result is a sealed job's, bit for bit.
+    The data sets in `held_out` are scored before training and after each epoch.
     """
 
     def __init__(
@@ -37,26 +39,29 @@ class Trainer:
         server: str | None = None,
         engine: str | None = None,
         home: Home | None = None,
+        held_out: Sequence[DataSource] = (),
     ) -> None:
         plan = checked(plan)
         self._step = step
-        self._data = [load_examples(source, step.fields, step.recipe.classes) for source in data]
-        sizes = [len(fields[0]) for fields in self._data]
-        if sum(sizes) < step.batch:
-            raise InputError(f"only {sum(sizes)} examples for a batch size of {step.batch}; lower `batch`")
-        self._loop = TrainingLoop(plan, sizes, step.batch)
+        self._data = [
+            load_examples(source, step.fields, step.recipe.classes) for source in (*data, *held_out)
+        ]
+        counts = [len(fields[0]) for fields in self._data]
+        sizes = [*counts[: len(data)], *(0 for _ in held_out)]
+        if sum(sizes) < (batch := step.batch * plan.share_count):
+            raise InputError(f"only {sum(sizes)} examples for a batch size of {batch}; lower `batch`")
+        self._loop = TrainingLoop(plan, sizes, step.batch, counts)
+        self._tally = Tally(plan.epochs, bool(held_out))
         self.steps: int = self._loop.steps  # the number of steps in the whole plan
         self.done: int = 0  # the number of steps taken so far
         with contextlib.ExitStack() as on_failure:
             self._provider = on_failure.enter_context(
                 RecordingProvider(home or Home.locate(), server, engine=engine)
             )
-            self._tee = self._provider.tee
             recording = recording or self._provider.record(step.split.skeleton, RecordOptions(chain=0))
-            self._tee.open(recording.data)
-            stage = step.stage
-            self._tee.load(step.split, [io_map(step.split, stage.inputs, stage.outputs, stage.state)])
-            self._tee.put_state([step.initial])  # The optimiser's moments follow it, and start as zeros.
+            self._loaded = LoadedStep(self._provider.tee, step, plan, recording)
+            if self._loaded.is_fused:
+                self._require_fusable(plan, bool(held_out))
             on_failure.pop_all()
 
     def __enter__(self) -> Self:
@@ -71,28 +76,53 @@ class Trainer:
 
     def run(self) -> Iterator[float]:
         """Takes the steps that are left, and yields the loss of each."""
-        for step in self._loop.steps_from(self.done):
-            batch = [
-                np.stack([self._data[dataset][field][position] for dataset, position in step.examples])
-                for field in range(len(self._step.fields))
-            ]
-            (loss,) = self._tee.run([*batch, step.settings]).values()
-            self.done += 1
-            yield float(loss)
+        loss = 0.0
+        for each in self._loop.rounds_from(self.done):
+            batches = ((self._examples(batch), batch.number) for batch in each.batches)
+            if each.settings is not None:
+                loss = self._loaded.take(batches, each.settings)
+            else:
+                for batch in each.batches:
+                    scores = self._loaded.scores(self._examples(batch), batch.number)
+                    self._tally.add_scores(each.epoch, scores[: batch.counted])
+            if each.ends_step:
+                self.done += 1
+                yield loss
+
+    @property
+    def held_out(self) -> tuple[HeldOutScore, ...]:
+        """The scores of the held-out data so far: before training, and after each epoch."""
+        epochs_done = self.done // self._loop.epoch_steps
+        return self._tally.held_out(self._step.recipe)[: 1 + epochs_done if self.done else 0]
 
     def weights(self) -> Array:
         """Returns the trained weights so far, as one flat array laid out like the step's `initial`."""
-        return np.frombuffer(self._tee.get_state(self._step.initial.nbytes), "<f4")
+        return self._loaded.weights()
 
     def model(self) -> onnx.ModelProto:
         """Returns the model with the weights that have been trained so far."""
         return self._step.model(self.weights())
 
+    def _examples(self, batch: Batch) -> list[Array]:
+        return [
+            np.stack([self._data[dataset][field][position] for dataset, position in batch.examples])
+            for field in range(len(self._step.fields))
+        ]
+
+    def _require_fusable(self, plan: Plan, has_held_out: bool) -> None:
+        ignores = self._step.recipe.classes and any((fields[-1] < 0).any() for fields in self._data)
+        if plan.share_count > 1 or plan.clip_norm or has_held_out or ignores:
+            raise InputError(
+                "the recording is from a release that had no shares, clipping, held-out data or ignored "
+                "labels; leave it out, to have the step recorded again"
+            )
+
 
 def checked(plan: Plan) -> Plan:
     """Returns the plan with its types and ranges validated, which its constructor does not do."""
     try:
-        plan = msgspec.convert(msgspec.structs.asdict(plan), Plan)
+        given = msgspec.structs.asdict(plan).items()
+        plan = msgspec.convert({name: value for name, value in given if value is not msgspec.UNSET}, Plan)
     except msgspec.ValidationError as error:
         raise InputError(f"the plan is unusable: {in_plain_words(error)}; correct it") from None
     with as_user_errors():

@@ -15,6 +15,7 @@ from grt_trust.errors import Malformed, Refused
 from grt_trust.jobs.documents import (
     VERSION,
     VERSION_WITH_RANGES,
+    VERSION_WITH_SHARES,
     VERSION_WITH_TEXT,
     Document,
     DocumentPart,
@@ -31,7 +32,7 @@ MAX_ENDINGS = 16
 
 Count = Annotated[int, msgspec.Meta(ge=1, lt=1 << 32)]
 _Size = Annotated[int, msgspec.Meta(ge=0)]
-_Version = Annotated[int, msgspec.Meta(ge=1, le=VERSION_WITH_TEXT)]
+Version = Annotated[int, msgspec.Meta(ge=1, le=VERSION_WITH_SHARES)]
 Range = tuple[_Size, _Size]  # the least and the greatest size of an axis
 
 
@@ -97,17 +98,17 @@ class Batching(DocumentPart, frozen=True):
 class Recipe(DocumentPart, frozen=True):
     """The loss and the optimiser with which a training step was derived from a model."""
 
-    loss: Literal["cross-entropy", "squared-error"]
-    optimiser: Literal["sgd", "adam"]
-    classes: Annotated[int, msgspec.Meta(ge=0)]  # the number of classes, or 0 for squared error
+    loss: Literal["cross-entropy", "token-cross-entropy", "binary-cross-entropy", "squared-error"]
+    optimiser: Literal["sgd", "adam", "adamw"]
+    classes: Annotated[int, msgspec.Meta(ge=0)]  # the number of classes, or 0 if there are targets
 
 
 class ModelCard(Signed, frozen=True, tag="grt model card"):
     """The public description of a sealed model, signed by its owner."""
 
-    latest_version = VERSION_WITH_TEXT
+    latest_version = VERSION_WITH_SHARES
 
-    version: _Version
+    version: Version
     owner: PartyKey
     salt: Hex32  # random, so that each sealing has its own digest and key
     skeleton_hash: Hex32
@@ -129,9 +130,16 @@ class ModelCard(Signed, frozen=True, tag="grt model card"):
     @property
     def least_version(self) -> int:
         """The earliest version that has all of this card's keys, which is the one that it must state."""
+        if self.has_shares:
+            return VERSION_WITH_SHARES
         if self.batching or self.tokeniser:
             return VERSION_WITH_TEXT
         return VERSION_WITH_RANGES if self.sizes_vary else VERSION
+
+    @property
+    def has_shares(self) -> bool:
+        """Whether this is a training step with a stage of its own for the gradient, unlike release 0.1's."""
+        return self.recipe is not None and len(self.stages) > 1
 
     @property
     def sizes_vary(self) -> bool:
@@ -191,9 +199,9 @@ class JobManifest(BaseManifest, frozen=True):
 class Manifest(JobManifest, frozen=True, tag="grt manifest"):
     """The manifest of sealed inference, which says who supplies each input and who receives each output."""
 
-    latest_version = VERSION_WITH_TEXT
+    latest_version = VERSION_WITH_SHARES
 
-    version: _Version  # the same as its card's
+    version: Version  # the same as its card's
     owners: dict[str, Name]  # of each input
     receivers: dict[str, tuple[Name, ...]]  # of each output
     max_requests: Count  # that one approval serves

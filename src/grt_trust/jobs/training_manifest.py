@@ -3,23 +3,42 @@
 The manifest says whose data is used, in what order, with which hyperparameters, and who receives the trained
 model. Every party approves it, and the TEE follows it. A data card is the public, signed description of one
 party's encrypted data set.
+
+A training step has three stages. The first turns one *share* of a step's examples into a vector: the gradient
+of its summed loss, its new running statistics, that loss, its count of labels, and a 1. The second updates
+the weights from the total of the shares' vectors. The third scores held-out examples. A step that release 0.1
+sealed has one stage, which fuses the first two.
 """
 
 import math
 from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Meta
+from msgspec import UNSET, Meta, UnsetType
 
 from grt_trust.errors import Malformed, Refused
-from grt_trust.jobs.documents import DocumentPart, Hex32, Name, Printable, Signed
-from grt_trust.jobs.manifest import MAX_PARTIES, Count, JobManifest, ModelCard, NamedTensor, PartyKey
+from grt_trust.jobs.documents import (
+    VERSION,
+    VERSION_WITH_SHARES,
+    DocumentPart,
+    Hex32,
+    Name,
+    Printable,
+    Signed,
+)
+from grt_trust.jobs.manifest import MAX_PARTIES, Count, JobManifest, ModelCard, NamedTensor, PartyKey, Version
 
 MAX_EPOCHS = 100_000
+MAX_SHARES = 4096
+IGNORED_LABEL = -100  # as in PyTorch
 
-# A training step's inputs are a batch's fields, then the settings, then its state, weights first.
+# A training step's inputs are a batch's fields, then the settings, then its state: the weights, the
+# optimiser's moments, and the total of the shares.
 SETTINGS, WEIGHTS, LOSS = "grt.settings", "grt.weights", "grt.loss"
-SETTING_NAMES = ("rate", "momentum", "weight_decay", "beta2", "epsilon", "correction1", "correction2")
+SHARE, TOTAL, SCORES = "grt.share", "grt.total", "grt.scores"
+FUSED_SETTING_NAMES = ("rate", "momentum", "weight_decay", "beta2", "epsilon", "correction1", "correction2")
+SETTING_NAMES = (*FUSED_SETTING_NAMES, "clip_norm")
+SCORE_NAMES = ("loss", "correct", "counted")  # the sums that SCORES has for each example
 
 _Epoch = Annotated[int, Meta(ge=1, le=MAX_EPOCHS)]
 _Fraction = Annotated[float, Meta(ge=0, lt=1)]
@@ -38,7 +57,14 @@ class Plan(DocumentPart, frozen=True, omit_defaults=False):
     weight_decay: _Fraction = 0.0
     beta2: _Fraction = 0.999
     epsilon: _Positive = 1e-8
-    seed: Annotated[int, Meta(ge=0, lt=1 << 53)] = 0  # decides the order of the examples
+    seed: Annotated[int, Meta(ge=0, lt=1 << 53)] = 0  # decides the order of the examples, and Dropout
+    # These two are left out of a manifest unless they are set, so that earlier manifests keep their digests.
+    shares: Annotated[int, Meta(ge=1, le=MAX_SHARES)] | UnsetType = UNSET  # the batches that a step adds up
+    clip_norm: _Positive | UnsetType = UNSET  # the greatest norm of a step's gradient
+
+    @property
+    def share_count(self) -> int:
+        return self.shares or 1
 
     def check(self) -> None:
         """Checks that `drops` fits the schedule and the number of epochs."""
@@ -77,24 +103,44 @@ class Storage(DocumentPart, frozen=True):
 class DataCard(Signed, frozen=True, tag="grt data card"):
     """The public description of a sealed data set, signed by its owner."""
 
+    latest_version = VERSION_WITH_SHARES
+
+    version: Version
     owner: PartyKey
     salt: Hex32  # random, so that each sealing has its own digest and key
     examples: Count
     fields: tuple[NamedTensor, ...]  # the tensors that make up one example
     classes: Annotated[int, Meta(ge=0)]  # every label is less than this, if the data has labels
     stored: tuple[Storage, ...] = ()  # the fields that are stored in a narrower type than the model takes
+    held_out: Annotated[int, Meta(ge=0)] = (
+        0  # The last so many of the examples are scored, and not trained on.
+    )
+
+    @property
+    def trained_on(self) -> int:
+        return self.examples - self.held_out
+
+    @property
+    def least_version(self) -> int:
+        """The earliest version that has all of this card's keys, which is the one that it must state."""
+        return VERSION_WITH_SHARES if self.held_out else VERSION
 
     def check(self) -> None:
-        """Checks the owner's signature. Raises Refused."""
+        """Checks the owner's signature, and that the card is consistent. Raises Refused or Malformed."""
         if not self.is_signed_by(self.owner.key):
             raise Refused(
                 f"the card of {self.owner.name}'s data does not match its signature; get the data again"
             )
+        if self.version != self.least_version or self.trained_on < 0:
+            raise Malformed(f"the card of {self.owner.name}'s data contradicts itself; have it sealed again")
 
 
 class TrainingManifest(JobManifest, frozen=True, tag="grt training manifest"):
     """The manifest of joint training, which names the data sets, the plan and the receivers."""
 
+    latest_version = VERSION_WITH_SHARES
+
+    version: Version  # the same as its model's card's
     data: Annotated[tuple[DataCard, ...], Meta(min_length=1, max_length=MAX_PARTIES)]
     receivers: Annotated[tuple[Name, ...], Meta(min_length=1)]  # of the trained model
     plan: Plan
@@ -103,12 +149,23 @@ class TrainingManifest(JobManifest, frozen=True, tag="grt training manifest"):
 
     @property
     def batch(self) -> int:
+        """The number of examples in a share."""
         return self.model.inputs[0].shape[0]
 
     @property
     def epoch_steps(self) -> int:
         """The number of steps in an epoch, which counts only whole batches."""
-        return sum(card.examples for card in self.data) // self.batch
+        return sum(card.trained_on for card in self.data) // (self.batch * self.plan.share_count)
+
+    @property
+    def held_out(self) -> int:
+        return sum(card.held_out for card in self.data)
+
+    @property
+    def kept_state(self) -> list[NamedTensor]:
+        """What a checkpoint keeps of the step's inputs: the weights, and the optimiser's moments."""
+        state = self.model.inputs[len(self.model.stages[0].inputs) :]
+        return [tensor for tensor in state if tensor.name != TOTAL]
 
     @property
     def steps(self) -> int:
@@ -135,11 +192,16 @@ class TrainingManifest(JobManifest, frozen=True, tag="grt training manifest"):
                 )
         if unknown := set(self.receivers) - self.parties.keys():
             raise Malformed(f"the manifest names {min(unknown)}, who is not a party; add that party")
-        if not self.epoch_steps:
-            examples = sum(card.examples for card in self.data)
+        if not self.model.has_shares and (self.plan.shares or self.plan.clip_norm or self.held_out):
             raise Malformed(
-                f"there are only {examples:,} examples for a batch size of {self.batch}; "
-                "seal the model with a lower --batch"
+                "the model was sealed by a release that had no shares, clipping or held-out data; "
+                "have it sealed again"
+            )
+        if not self.epoch_steps:
+            examples, shares = sum(card.trained_on for card in self.data), self.plan.share_count
+            raise Malformed(
+                f"there are only {examples:,} examples for a batch size of {self.batch * shares}; "
+                f"{'give fewer --shares, or ' if shares > 1 else ''}seal the model with a lower --batch"
             )
         if self.plan.warmup_steps > self.steps:
             raise Malformed(f"the warm-up is longer than all {self.steps:,} steps; shorten it")
@@ -152,20 +214,40 @@ def example_fields(card: ModelCard) -> tuple[NamedTensor, ...]:
     """
     if not card.recipe:
         raise Malformed("the model is sealed for inference; have it sealed with `grt seal model --train`")
-    stage, *later_stages = card.entries
+    stage = card.entries[0]
     field_count = len(stage.inputs) - 1  # the stage's last input is the settings
     batches = card.inputs[:field_count]
     rest = card.inputs[field_count:]  # the settings, the weights, and the other state
     batch_sizes = {tensor.shape[0] if tensor.shape else 0 for tensor in batches}
+    setting_names = SETTING_NAMES if card.has_shares else FUSED_SETTING_NAMES
     if (
-        later_stages
+        card.batching
         or [tensor.name for tensor in card.inputs]
         != [*stage.inputs, WEIGHTS, *(tensor.name for tensor in rest[2:])]
-        or rest[0] != NamedTensor(SETTINGS, "float32", (len(SETTING_NAMES),))
-        or stage.outputs != (LOSS,)
+        or rest[0] != NamedTensor(SETTINGS, "float32", (len(setting_names),))
         or NamedTensor(LOSS, "float32", ()) not in card.outputs
         or len(batch_sizes) != 1
         or min(batch_sizes) < 1
+        or not (_has_three_stages(card) if card.has_shares else stage.outputs == (LOSS,))
     ):
         raise Malformed("the sealed model is not a training step; have it sealed again")
     return tuple(msgspec.structs.replace(tensor, shape=tensor.shape[1:]) for tensor in batches)
+
+
+def _has_three_stages(card: ModelCard) -> bool:
+    """Returns whether the stages are those of a step with shares, of which only the update changes state."""
+    if [(stage.outputs, stage.until) for stage in card.stages] != [
+        ((), None),
+        ((LOSS,), None),
+        ((SCORES,), None),
+    ]:
+        return False
+    gradient, update, evaluation = card.stages
+    total = card.inputs[-1]
+    return (
+        gradient.state == {SHARE: TOTAL}
+        and TOTAL not in update.state.values()
+        and not evaluation.state
+        and (total.name, total.dtype) == (TOTAL, "float32")
+        and NamedTensor(SCORES, "float32", (card.inputs[0].shape[0], len(SCORE_NAMES))) in card.outputs
+    )

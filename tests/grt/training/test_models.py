@@ -158,14 +158,18 @@ def test_anything_can_come_before_the_trained_layers_if_it_is_frozen():
 @pytest.mark.parametrize(
     ("model", "options", "reason"),
     [
-        (dense(node("Dropout", "a r on"), r=np.float32(0.5), on=np.True_), {}, "'Dropout' cannot be trained"),
+        (
+            dense(node("Dropout", "a r on"), r=np.float32(0.5), on=np.True_),
+            {},
+            "training mode is not supported",
+        ),
         (dense(node("Relu", "a")), {"also_train": ["a"]}, "no weights are called 'a'"),
         (
             dense(node("Cast", "a", "n", to=3), node("Cast", "n", to=1)),
             {},
             "'Cast' cannot be trained|no gradient",
         ),
-        (dense(node("Dropout", "a")), {}, "'Dropout' cannot be trained"),
+        (dense(node("Dropout", "a")), {}, "training mode is not supported"),
         (
             dense(node("Pad", "a p", mode="edge"), p=np.array([0, 1, 0, 1])),
             {},
@@ -177,8 +181,8 @@ def test_anything_can_come_before_the_trained_layers_if_it_is_frozen():
         (dense(node("Relu", "a")), {"freeze": ["q*"]}, r"no weights are called 'q\*'"),
         (dense(node("Relu", "a")), {"batch": 0}, "from 1 to 65,536"),
         (dense(node("Relu", "a")), {"batch": 3, "shapes": {"x": (4, 4)}}, "given as 3 and 4"),
-        (dense(node("Relu", "a")), {"loss": "hinge"}, "cross-entropy or squared-error"),
-        (dense(node("Gemm", "a u"), u=(4, 1)), {}, "use squared-error"),
+        (dense(node("Relu", "a")), {"loss": "hinge"}, "one of cross-entropy, token-cross"),
+        (dense(node("Gemm", "a u"), u=(4, 1)), {}, "or squared-error"),
         (dense(node("Softmax", "a", axis=0)), {}, "not over the output's second axis"),
         (dense(node("Reshape", "a s"), batch=1, s=np.array([1, -1])), {}, "for batches of 1: export"),
         (dense(node("Cast", "a", to=onnx.TensorProto.DOUBLE)), {}, "output is float32"),
