@@ -61,7 +61,8 @@ COMMANDS = {
     "grt seal model": """SOURCE! --output|-o=! --shape=... --dim=... --pin=... --state=... --context= --train
         --loss= --optimiser|--optimizer= --batch= --freeze=... --also-train=... --bound=... --json
         --hide-architecture --conversations= --tokenizer= --pooling=""",
-    "grt seal data": "FILES...! --model=! --output|-o=! --json",
+    "grt seal data": """FILES...! --model=! --output|-o=! --label= --features= --text= --classes=
+        --tokenizer= --decimal= --hold-out= --json""",
     "grt seal inputs": "MANIFEST! --output|-o=! --input=... --record=... --stacked --number= --json",
     "grt seal prompt": "MANIFEST! TEXT! --output|-o=! --tokenizer=! --max-new-tokens= --raw --number= --json",
     "grt job new": """--model=! --recording=! --output|-o=! --party=... --owner=... --receiver=...

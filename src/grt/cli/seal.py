@@ -4,63 +4,23 @@ That runs on the party's own machine, before anything reaches the host. `grt sea
 and runs on the device. Each public function is one command, and its docstring is the help text.
 """
 
-import os
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 from grt.cli import language_options as language
 from grt.cli import options
 from grt.cli.output import ProgressDisplay, check_output, report, size_text
+from grt.cli.seal_data import data
 from grt.cli.seal_model import model
 from grt.errors import InputError
 from grt.tee.platforms import DEFAULT_PLATFORM
-
-if TYPE_CHECKING:
-    from grt.training.datasets import DataSource
 
 __all__ = ["data", "inputs", "model", "prompt", "weights"]
 
 _Number = Annotated[
     int | None, Option(min=1, metavar="N", help="The request's number. [default: one more than the last]")
 ]
-
-
-def data(
-    files: Annotated[
-        list[Path],
-        Argument(
-            metavar="FILE...",
-            help="Each an .npz of x and y, or by input name, or a .bin of CIFAR-10; "
-            "or NAME=FILE.npy for each array.",
-        ),
-    ],
-    model: Annotated[Path, Option(metavar="FILE", help="The model, as `grt seal model --train` left it.")],
-    output: options.Output,
-    as_json: options.Json = False,
-) -> None:
-    """Encrypt this party's data set for joint training."""
-    from grt.sealed import Party, SealedModel
-
-    named = [str(file) for file in files if "=" in str(file) and not os.path.lexists(file)]
-    arrays = {name: Path(path) for name, _, path in (text.partition("=") for text in named)}
-    if len(arrays) < len(named):
-        raise InputError("an array is named twice; give NAME=FILE.npy once for each")
-    sources: list[DataSource] = [file for file in files if str(file) not in named]
-    if arrays:
-        sources.append(arrays)
-    check_output(output, model, *files, *arrays.values())
-    party = Party()
-    with ProgressDisplay() as progress:
-        progress.stage("sealing the data")
-        card = party.seal_data(SealedModel(model), sources, output)
-    facts = {"owner": party.name, "data": card.digest(), "examples": card.examples}
-    report(
-        as_json,
-        facts,
-        f"sealed {party.name}'s data set {card.digest()[:16]}, of {card.examples:,} examples, in {output}",
-    )
 
 
 def inputs(

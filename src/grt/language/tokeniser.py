@@ -114,23 +114,7 @@ class Tokeniser:
 
         Each message has a `role`, such as "system", "user" or "assistant", and a `content`.
         """
-        if self._parts.template_fault:
-            raise UnusableTemplate(self._parts.template_fault)
-        if not self._template:
-            raise InputError(
-                f"{self._source} has no chat template, so it cannot take messages; "
-                "give it a plain prompt, or use a model that is tuned for chat"
-            )
-        conversation = _valid_messages(messages)
-        # A template may leave messages out, so only its result must fit the context.
-        self._require_short(
-            sum(len(name) + len(text) for each in conversation for name, text in each.items())
-        )
-        for message in conversation:
-            for text in (*message, *message.values()):
-                _valid_text(text)
-            self._refuse_control_tokens(message["content"])
-        text = self._template.render(conversation)
+        text = self._render(messages)
         self._require_short(len(text), context)
         return self._encode(text, add_special_tokens=False)  # The template writes those it wants.
 
@@ -167,6 +151,25 @@ class Tokeniser:
         self._pad_token = ids.get(parts.named_tokens.get("pad_token", ""), 0)
         self._longest_token = max(map(len, ids), default=0)
 
+    def _render(self, messages: Sequence[Mapping[str, str]]) -> str:
+        if self._parts.template_fault:
+            raise UnusableTemplate(self._parts.template_fault)
+        if not self._template:
+            raise InputError(
+                f"{self._source} has no chat template, so it cannot take messages; "
+                "give it a plain prompt, or use a model that is tuned for chat"
+            )
+        conversation = valid_messages(messages)
+        # A template may leave messages out, so only its result must fit the context.
+        self._require_short(
+            sum(len(name) + len(text) for each in conversation for name, text in each.items())
+        )
+        for message in conversation:
+            for text in (*message, *message.values()):
+                _valid_text(text)
+            self._refuse_control_tokens(message["content"])
+        return self._template.render(conversation)
+
     def _require_short(self, characters: int, context: int | None = None) -> None:
         # Some tokenisers drop white space, or make one token of any unknown word.
         most = min(context * max(self._longest_token, 64), MAX_CHARACTERS) if context else MAX_CHARACTERS
@@ -176,16 +179,21 @@ class Tokeniser:
             )
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return list(self._encoding(text, add_special_tokens).ids)
+
+    def _encoding(self, text: str, add_special_tokens: bool, pair: str | None = None) -> Any:
+        text = " " * self._added_space(text) + text
+        with _reporting(_failure):
+            if pair is not None:
+                return self._tokenizer.encode(text, pair, add_special_tokens=add_special_tokens)
+            if len(text) >= _LONG_TEXT:  # Only for a batch does the library release Python's lock.
+                return self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+            return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def _added_space(self, text: str) -> int:
         # The library adds no space to a part that starts with one. That suits templates, which write the
         # space after a control token themselves, but a prompt's own first space would be lost.
-        if self._parts.prefixes_space and text.startswith(" "):
-            text = " " + text
-        with _reporting(_failure):
-            if len(text) >= _LONG_TEXT:  # Only for a batch does the library release Python's lock.
-                return list(
-                    self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
-                )
-            return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        return int(self._parts.prefixes_space and text.startswith(" "))
 
     def _decode_after(self, context: list[int], tokens: list[int]) -> str:
         """Returns the text that `tokens` add to that of `context`."""
@@ -305,7 +313,7 @@ def _valid_text(text: str) -> str:
     return text
 
 
-def _valid_messages(messages: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
+def valid_messages(messages: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
     """Returns the messages as dicts. A template would print a missing or mistyped field without a word."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise InputError("a conversation must be a list of one or more messages")

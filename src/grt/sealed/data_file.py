@@ -3,19 +3,30 @@
     magic (8) | version (4) | card size (4) | card | a frame for each example
 
 The card is the data set's public description, signed by its owner. Each frame is one encrypted example. All
-have the same size, so the host can fetch any that the TEE asks for.
+have the same size, so the host can fetch any that the TEE asks for. The examples that are held out come
+last, and only the card tells them from the others.
 """
 
 import contextlib
 import os
+import secrets
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+
+import msgspec
+import numpy as np
 
 from client_tee.protocol.example_layout import ExampleLayout
 from grt.errors import InputError, TrustError, as_user_errors
-from grt.files import StrPath, reading
+from grt.files import StrPath, reading, whole_file
+from grt.sealed.model_file import SealedModel
+from grt.training.datasets import Dataset, DataSource
+from grt.training.hold_out import Share
+from grt.training.readers.examples import ExampleKind
 from grt_trust.jobs import documents
-from grt_trust.jobs.training_manifest import DataCard
+from grt_trust.jobs.manifest import PartyKey
+from grt_trust.jobs.sealed_streams import ExampleCipher
+from grt_trust.jobs.training_manifest import DataCard, example_fields
 
 MAGIC = b"GRT-DAT\n"
 VERSION = 2  # written only if a field is stored in a narrower type; other files stay at version 1
@@ -29,6 +40,48 @@ def file_header(card: DataCard) -> bytes:
     """Returns all that precedes the examples in the file."""
     encoded = card.canonical()
     return _HEADER.pack(MAGIC, VERSION if card.stored else 1, len(encoded)) + encoded
+
+
+def open_dataset(model: SealedModel, sources: Sequence[DataSource], hold_out: Share = 0) -> Dataset:
+    """Opens the sources as examples for a sealed training step."""
+    with as_user_errors():
+        fields, recipe = example_fields(model.card), model.card.recipe
+    assert recipe
+    return Dataset(sources, ExampleKind(fields, recipe.classes, recipe.loss), hold_out)
+
+
+def draft_card(owner: PartyKey, dataset: Dataset) -> DataCard:
+    """Returns a data set's card, for its owner to sign."""
+    fields, classes, stored = tuple(dataset.kind.fields), dataset.kind.classes, dataset.narrow_storage()
+    card = DataCard(
+        documents.VERSION,
+        owner,
+        secrets.token_hex(32),
+        dataset.count,
+        fields,
+        classes,
+        stored,
+        dataset.held_out,
+    )
+    return msgspec.structs.replace(card, version=card.least_version)
+
+
+def write(path: StrPath, key: bytes, card: DataCard, dataset: Dataset) -> None:
+    """Writes a sealed data set, in one pass over its examples."""
+    header, cipher, frame_size = file_header(card), ExampleCipher(key), ExampleLayout(card).frame_size
+    with whole_file(path) as file:
+        if card.held_out and not file.seekable():
+            raise InputError(f"held-out examples cannot be written to {path}, which is no file; name one")
+        file.write(header)
+        positions = [0, card.trained_on]  # of the next example to train on, and of the next to hold out
+        for block, held_out in dataset.blocks(card.stored):
+            rows = np.hstack([array.reshape(len(array), -1).view(np.uint8) for array in block])
+            for side, chosen in enumerate((~held_out, held_out)):
+                if card.held_out:
+                    file.seek(len(header) + positions[side] * frame_size)
+                for index in np.flatnonzero(chosen):
+                    file.write(cipher.seal(positions[side], rows[index].tobytes()))
+                    positions[side] += 1
 
 
 class SealedData:

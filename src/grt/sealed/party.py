@@ -30,9 +30,9 @@ from grt.sealed.manifests import parse_manifest, require_inference, require_trai
 from grt.sealed.model_file import SealedModel
 from grt.sealed.offers import examine_offer, require_same_checkpoint
 from grt.sealed.results import Results, Trained, open_trained
-from grt.tensors.arrays import Array
 from grt.training import TrainingStep
-from grt.training.datasets import Dataset, DataSource, narrow_storage
+from grt.training.datasets import Dataset, DataSource
+from grt.training.hold_out import Share
 from grt_trust import identity_store
 from grt_trust.attestation.appraisal import Claims
 from grt_trust.attestation.policy import load_policy
@@ -43,15 +43,15 @@ from grt_trust.jobs.approval import Challenge, Offer, Secret
 from grt_trust.jobs.documents import VERSION, Document, Signed
 from grt_trust.jobs.hosting import MAX_TOKENISER_SIZE, ModelCover, require_hostable
 from grt_trust.jobs.manifest import BaseManifest, JobManifest, ModelCard, PartyKey
-from grt_trust.jobs.sealed_streams import ExampleCipher, Purpose, StreamWriter
-from grt_trust.jobs.training_manifest import DataCard, example_fields
+from grt_trust.jobs.sealed_streams import Purpose, StreamWriter
+from grt_trust.jobs.training_manifest import DataCard
 from replayer.verify import open_recording
 
 CHALLENGE_SECONDS = 3600
 
 _OWN_FILE = "party/own.json"
 _KNOWN_FOLDER = "party/known"
-_MAX_COUNT = (1 << 32) - 1  # of examples, and of requests
+_MAX_COUNT = (1 << 32) - 1  # of requests
 _Signed = TypeVar("_Signed", bound=Signed)
 
 
@@ -182,31 +182,20 @@ class Party:
         model_file.write(path, self._model_key(card.digest()), card, step.split, rest)
         return card
 
-    def seal_data(self, model: SealedModel, sources: Sequence[DataSource], path: StrPath) -> DataCard:
+    def seal_data(
+        self, model: SealedModel, sources: Sequence[DataSource], path: StrPath, *, hold_out: Share = 0
+    ) -> DataCard:
         """Encrypts all the sources as one data set in `path`, and returns its public card.
 
-        The data set serves any job whose model takes the same kind of examples as `model`.
+        The data set serves any job whose model takes the same kind of examples as `model`. `hold_out` is the
+        share of it, such as 0.1, on which the model is scored and not trained.
         """
-        with as_user_errors():
-            fields = example_fields(model.card)
-        classes = model.card.recipe.classes if model.card.recipe else 0
-        parts = [Dataset(source, fields, classes) for source in sources]
-        if not parts:
-            raise InputError("there is no data to seal; name at least one file")
-        count = sum(part.count for part in parts)
-        stored = narrow_storage(parts, fields)
-        if count > _MAX_COUNT:
-            raise InputError(f"a data set holds up to {_MAX_COUNT:,} examples, not {count:,}; use fewer")
-        draft = DataCard(VERSION, self._own, secrets.token_hex(32), count, fields, classes, stored)
-        card = self._sign(draft)
-        examples = (
-            example for part in parts for block in part.blocks(stored) for example in _example_rows(block)
-        )
-        cipher = ExampleCipher(self._data_key(card))
-        with whole_file(path) as file:
-            file.write(data_file.file_header(card))
-            for position, example in enumerate(examples):
-                file.write(cipher.seal(position, example.tobytes()))
+        return self.seal_dataset(data_file.open_dataset(model, sources, hold_out), path)
+
+    def seal_dataset(self, dataset: Dataset, path: StrPath) -> DataCard:
+        """Does the second half of `seal_data`, for a caller that has opened the sources to report on them."""
+        card = self._sign(data_file.draft_card(self._own, dataset))
+        data_file.write(path, self._data_key(card), card, dataset)
         return card
 
     def seal_inputs(
@@ -360,11 +349,6 @@ class Party:
 
     def _write_ledger(self, job: BaseManifest, ledger: _JobLedger) -> None:
         identity_store.write(self._home.folder, _ledger_file(job), ledger.encode())
-
-
-def _example_rows(block: Sequence[Array]) -> Array:
-    """Returns a row of bytes for each example, with its fields end to end."""
-    return np.hstack([array.reshape(len(array), -1).view(np.uint8) for array in block])
 
 
 def _locate_home(home: Home | StrPath | None) -> Home:

@@ -1,7 +1,8 @@
 """Derives a training step from an ordinary ONNX model, and runs it on plain data."""
 
+from grt.training.readers.examples import DataFile
 from grt.training.step import TrainingStep
 from grt.training.trainer import Trainer
 from grt_trust.jobs.training_manifest import Plan
 
-__all__ = ["Plan", "Trainer", "TrainingStep"]
+__all__ = ["DataFile", "Plan", "Trainer", "TrainingStep"]

@@ -1,8 +1,10 @@
-"""Reads and checks training data: arrays, .npy and .npz files, and CIFAR-10's binary files."""
+"""Opens and checks one party's training data. Sealed and plain training both read it through `Dataset`."""
 
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,124 +12,187 @@ from numpy.typing import ArrayLike
 from client_tee.protocol.example_layout import is_narrower, widened
 from grt.errors import InputError
 from grt.files import StrPath
-from grt.tensors.arrays import Array, as_array, canonical, is_float, listing, shape_text
-from grt.training.array_streams import Column, array_column, cifar_columns, npy_column, npz_columns
+from grt.tensors.arrays import Array, canonical, is_float, listing, little_endian
+from grt.training.array_streams import cifar_columns, npz_columns
+from grt.training.hold_out import Share, is_held_out, parse_share
+from grt.training.readers.arrays import array_examples, named_columns
+from grt.training.readers.class_names import ClassNames
+from grt.training.readers.examples import DataFile, ExampleKind, Examples, ValueType, name_list
+from grt.training.readers.images import image_examples
+from grt.training.readers.labels import USUAL_LABELS, label_fault
+from grt.training.readers.rows import Table, folded, json_lines_table, parquet_table
+from grt.training.readers.spreadsheets import spreadsheet_table
+from grt.training.readers.tables import table_examples
+from grt.training.readers.texts import USUAL_TEXTS, is_for_language_model, language_examples
 from grt_trust.jobs.manifest import NamedTensor
 from grt_trust.jobs.training_manifest import Storage
 
-# An .npz or .bin file, or arrays by name, of which each may be the path of an .npy file.
-DataSource = StrPath | Mapping[str, ArrayLike | StrPath]
+# A file or a folder, alone or with options; or arrays by name, of which each may be an .npy file's path.
+DataSource = StrPath | DataFile | Mapping[str, ArrayLike | StrPath]
+
+MAX_EXAMPLES = (1 << 32) - 1
 
 _BLOCK_ELEMENTS = 1 << 20
 
 
+class _Part(NamedTuple):
+    title: str
+    examples: Examples
+    first_record: int  # in the whole set
+
+    @property
+    def size(self) -> int:
+        pieces = self.examples.pieces
+        return self.examples.records if pieces is None else int(pieces.sum())
+
+
 class Dataset:
-    """One source's examples. Names and shapes are checked at once, and values as they are read."""
+    """The examples of some sources, as one set. It counts them at once, and checks values as it reads."""
 
-    def __init__(self, source: DataSource, fields: Sequence[NamedTensor], classes: int) -> None:
-        """Opens a source whose examples have these fields. Unless `classes` is 0, labels must be below it."""
-        self._fields, self._classes = fields, classes
-        if isinstance(source, Mapping):
-            self._title = "the data"
-            columns = {name: _column(name, value) for name, value in source.items()}
-        else:
-            path = os.fspath(source)
-            self._title = repr(path)
-            columns = cifar_columns(path) if path.lower().endswith(".bin") else npz_columns(path)
-        names = [field.name for field in fields]
-        if len(names) == 2 and columns.keys() == {"x", "y"} and names[0] != "y":
-            columns = dict(zip(names, (columns["x"], columns["y"]), strict=True))
-        if columns.keys() != set(names):
-            alias = ", or 'x' and 'y'" if len(names) == 2 else ""
-            raise InputError(f"{self._title} holds {listing(columns)}; it must hold {listing(names)}{alias}")
-        self.columns = {name: columns[name] for name in names}
-        for field in fields:
-            _check_type_and_shape(self._title_of(field), columns[field.name], field)
-        counts = {column.shape[0] for column in columns.values()}
-        if len(counts) > 1 or 0 in counts:
+    def __init__(self, sources: Sequence[DataSource], kind: ExampleKind, hold_out: Share = 0) -> None:
+        if not sources:
+            raise InputError("there is no data; name at least one file")
+        self.kind, self._share = kind, parse_share(hold_out)
+        names = ClassNames(kind)
+        for source in sources:
+            names.declare(name_list(source.classes) if isinstance(source, DataFile) else ())
+        self._parts: list[_Part] = []
+        records = 0
+        for source in sources:
+            title, examples = _open(source, kind, names)
+            if not examples.records:
+                raise InputError(f"{title} holds no examples; give data with at least one")
+            self._parts.append(_Part(title, examples, records))
+            records += examples.records
+        names.settle()
+        self.class_names = names.names  # in the model's order, unless the labels are numbers
+        self.count = sum(part.size for part in self._parts)
+        if self.count > MAX_EXAMPLES:
             raise InputError(
-                f"the arrays in {self._title} have {sorted(counts)} examples; "
-                "they must all have the same number, and at least one"
+                f"a data set holds up to {MAX_EXAMPLES:,} examples, not {self.count:,}; use fewer"
             )
-        (self.count,) = counts
+        masks = (mask for part in self._parts for mask in self._masks(part, _BLOCK_ELEMENTS >> 6))
+        self.held_out = sum(int(mask.sum()) for mask in masks) if self._share else 0
+        if self._share and self.held_out in (0, self.count):
+            raise InputError(
+                f"a share of {float(self._share):g} holds out {'all' if self.held_out else 'none'} of these "
+                f"{records:,} rows, images or texts; give more of them, or another share"
+            )
 
-    def blocks(self, stored: Sequence[Storage], count: int | None = None) -> Iterator[list[Array]]:
-        """Yields an array for each field, of `count` examples or by default of a few megabytes.
+    def notes(self) -> list[str]:
+        """Returns what was chosen or left out, for the user to check."""
+        notes = [f"{part.title}: {note}" for part in self._parts for note in part.examples.notes]
+        if self.class_names:
+            notes.append(f"the classes, numbered from 0, are {listing(self.class_names)}")
+        return notes
+
+    def tally(self, name: str) -> int:
+        """Returns how many records were "cut", or "left_out"."""
+        return sum(part.examples.tally.get(name, 0) for part in self._parts)
+
+    def narrow_storage(self) -> tuple[Storage, ...]:
+        """Returns how to store each field that all the sources give in a narrower type than the model's.
+
+        The choice is public, so it depends on the sources' types and never on their values.
+        """
+        stored = []
+        for index, field in enumerate(self.kind.fields):
+            types = [part.examples.types[index] for part in self._parts]
+            dtype = np.result_type(*{each.dtype for each in types}).name
+            divisor, *others = {each.divisor for each in types}
+            if is_narrower(dtype, field.dtype) and not others and (divisor == 1 or field.dtype == "float32"):
+                stored.append(Storage(field.name, dtype, divisor))
+        return tuple(stored)
+
+    def blocks(self, stored: Sequence[Storage] = ()) -> Iterator[tuple[list[Array], Array]]:
+        """Yields a few megabytes of examples: an array for each field, and a mask of those held out.
 
         A field has the model's type, unless `stored` gives it another.
         """
-        by_field = {storage.field: storage for storage in stored}
-        elements = sum(math.prod(field.shape) for field in self._fields)
-        count = count or max(1, _BLOCK_ELEMENTS // max(1, elements))
-        for arrays in zip(*(column.blocks(count) for column in self.columns.values()), strict=True):
-            block = [
-                self._converted(array, field, by_field.get(field.name))
-                for array, field in zip(arrays, self._fields, strict=True)
-            ]
-            self._check_labels(block[-1])
-            yield block
+        fields, by_field = self.kind.fields, {storage.field: storage for storage in stored}
+        count = max(1, _BLOCK_ELEMENTS // max(1, sum(math.prod(field.shape) for field in fields)))
+        count = min(count, _BLOCK_ELEMENTS >> 6)  # Each example has its own Python objects too.
+        for part in self._parts:
+            for arrays, mask in zip(part.examples.blocks(count), self._masks(part, count), strict=True):
+                block = [
+                    _converted(part.title, array, given, field, by_field.get(field.name))
+                    for array, given, field in zip(arrays, part.examples.types, fields, strict=True)
+                ]
+                if fault := label_fault(block[-1], self.kind):
+                    raise InputError(f"{part.title} {fault}")
+                yield block, mask
 
-    def _converted(self, array: Array, field: NamedTensor, storage: Storage | None) -> Array:
-        if storage is None and (divisor := self.columns[field.name].divisor) != 1:
-            array = widened(array, "float32", divisor)
-        converted = canonical(array, storage.dtype if storage else field.dtype)
-        if is_float(converted.dtype) and not np.isfinite(converted).all():
-            raise InputError(
-                f"{self._title_of(field)} holds a NaN, or a value that is infinite as {field.dtype}; "
-                "correct or remove that example"
-            )
-        if not is_float(converted.dtype) and not np.array_equal(converted, array):
-            raise InputError(
-                f"{self._title_of(field)} holds values that are not {field.dtype}; give whole numbers"
-            )
-        return converted.reshape(len(array), *field.shape)
+    def load(self) -> list[Array]:
+        """Returns an array for each field, with the examples that are held out last, as in a sealed set."""
+        arrays = [np.empty((self.count, *it.shape), little_endian(it.dtype)) for it in self.kind.fields]
+        filled = [0, self.count - self.held_out]
+        for block, mask in self.blocks():
+            for side, chosen in enumerate((~mask, mask)):
+                start, filled[side] = filled[side], filled[side] + int(chosen.sum())
+                for whole, array in zip(arrays, block, strict=True):
+                    whole[start : filled[side]] = array[chosen]
+        return arrays
 
-    def _check_labels(self, labels: Array) -> None:
-        if not self._classes:
-            return
-        low, high = int(labels.min()), int(labels.max())
-        if low < 0 or high >= self._classes:
-            raise InputError(
-                f"{self._title} has labels from {low} to {high}, at least; "
-                f"number the model's {self._classes} classes from 0 to {self._classes - 1}"
-            )
-
-    def _title_of(self, field: NamedTensor) -> str:
-        return f"{field.name!r} in {self._title}"
+    def _masks(self, part: _Part, count: int) -> Iterator[Array]:
+        """Yields whether each example is held out. All those that one record makes are on the same side."""
+        pieces, total = part.examples.pieces, part.size
+        ends = None if pieces is None else pieces.cumsum(dtype=np.uint32)
+        for start in range(0, total, count):
+            positions = np.arange(start, min(start + count, total), dtype=np.uint32)
+            records = positions if ends is None else ends.searchsorted(positions, side="right")
+            yield is_held_out(part.first_record + records.astype(np.int64), self._share)
 
 
 def load_examples(source: DataSource, fields: Sequence[NamedTensor], classes: int) -> list[Array]:
     """Returns an array for each field, in the model's type, with all the examples along its first axis."""
-    opened = Dataset(source, fields, classes)
-    (arrays,) = opened.blocks((), opened.count)
-    return arrays
+    return Dataset([source], ExampleKind(fields, classes)).load()
 
 
-def narrow_storage(sources: Sequence[Dataset], fields: Sequence[NamedTensor]) -> tuple[Storage, ...]:
-    """Returns how to store each field that all the sources give in a narrower type than the model's.
-
-    The choice is public, so it depends on the sources' types and never on their values.
-    """
-    stored = []
-    for field in fields:
-        columns = [source.columns[field.name] for source in sources]
-        dtype = np.result_type(*{column.dtype for column in columns}).name
-        divisor, *others = {column.divisor for column in columns}
-        if is_narrower(dtype, field.dtype) and not others and (divisor == 1 or field.dtype == "float32"):
-            stored.append(Storage(field.name, dtype, divisor))
-    return tuple(stored)
-
-
-def _column(name: str, value: ArrayLike | StrPath) -> Column:
-    if isinstance(value, str | os.PathLike):
-        return npy_column(os.fspath(value))
-    return array_column(as_array(name, value))
+def _open(source: DataSource, kind: ExampleKind, names: ClassNames) -> tuple[str, Examples]:
+    """Returns what errors call a source, and its examples."""
+    if isinstance(source, Mapping):
+        return "the data", array_examples("the data", named_columns(source), kind.fields)
+    file = source if isinstance(source, DataFile) else DataFile(source)
+    path = os.fspath(file.path)
+    if os.path.isdir(path):  # noqa: PTH112 (an empty path is not the current folder)
+        return repr(path), image_examples(path, kind, names)
+    if table := _table(path, file):
+        if is_for_language_model(table, file, kind):
+            return repr(path), language_examples(table, file, kind)
+        return repr(path), table_examples(table, file, kind, names)
+    columns = cifar_columns(path) if path.lower().endswith(".bin") else npz_columns(path)
+    return repr(path), array_examples(repr(path), columns, kind.fields)
 
 
-def _check_type_and_shape(title: str, column: Column, field: NamedTensor) -> None:
-    """Checks that a column holds numbers in the field's shape. Axes of size 1 may be missing or extra."""
-    if column.dtype.kind not in "biuf":
-        raise InputError(f"{title} holds {column.dtype.name}; save it as numbers")
-    if not column.shape or [n for n in column.shape[1:] if n != 1] != [n for n in field.shape if n != 1]:
-        wanted = "x".join(["N", *map(str, field.shape)])
-        raise InputError(f"{title} is {shape_text(column.shape)}; the model needs {wanted}")
+def _table(path: str, file: DataFile) -> Table | None:
+    match suffix := Path(path).suffix.lower():
+        case ".csv" | ".tsv" | ".tab" | ".txt":
+            named = [name for option in (file.label, file.features, file.text) for name in name_list(option)]
+            return spreadsheet_table(path, {*map(folded, named), *USUAL_LABELS, *USUAL_TEXTS})
+        case ".jsonl" | ".ndjson" | ".json":
+            return json_lines_table(path)
+        case ".parquet" | ".pq":
+            return parquet_table(path)
+        case ".xlsx" | ".xls" | ".ods" | ".numbers":
+            raise InputError(f"{path!r} is a spreadsheet's own file; save its sheet as CSV")
+        case ".gz" | ".bz2" | ".xz" | ".zst" | ".tar" | ".tgz":
+            raise InputError(f"{path!r} is packed as {suffix}; unpack it")
+    return None
+
+
+def _converted(
+    title: str, array: Array, given: ValueType, field: NamedTensor, storage: Storage | None
+) -> Array:
+    if storage is None and given.divisor != 1:
+        array = widened(array, "float32", given.divisor)
+    converted = canonical(array, storage.dtype if storage else field.dtype)
+    if is_float(converted.dtype) and not np.isfinite(converted).all():
+        raise InputError(
+            f"{field.name!r} in {title} holds a NaN, or a value that is infinite as {field.dtype}; "
+            "correct or remove that example"
+        )
+    if not is_float(converted.dtype) and not np.array_equal(converted, array):
+        raise InputError(
+            f"{field.name!r} in {title} holds values that are not {field.dtype}; give whole numbers"
+        )
+    return converted.reshape(len(array), *field.shape)

@@ -15,8 +15,10 @@ from grt.home.folder import Home
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import Recording, RecordOptions
 from grt.tensors.arrays import Array
-from grt.training.datasets import DataSource, load_examples
+from grt.training.datasets import Dataset, DataSource
+from grt.training.hold_out import Share
 from grt.training.loaded_step import LoadedStep
+from grt.training.readers.examples import ExampleKind
 from grt.training.step import TrainingStep
 from grt_trust.jobs.documents import in_plain_words
 from grt_trust.jobs.training_manifest import Plan
@@ -26,13 +28,15 @@ class Trainer:
     """Trains a model in the TEE on data that this machine can read.
 
     If `data` has each party's data set in the manifest's order, the result is a sealed job's, bit for bit.
-    The data sets in `held_out` are scored before training and after each epoch.
+    A data set is one source, or a list of those that the party seals together. `hold_out` is the share of
+    each that is not trained on, or a list with a share for each. Those examples, and the data sets in
+    `held_out`, are scored before training and after each epoch.
     """
 
     def __init__(
         self,
         step: TrainingStep,
-        data: Sequence[DataSource],
+        data: Sequence[DataSource | list[DataSource]],
         plan: Plan,
         *,
         recording: Recording | None = None,
@@ -40,18 +44,26 @@ class Trainer:
         engine: str | None = None,
         home: Home | None = None,
         held_out: Sequence[DataSource] = (),
+        hold_out: Share | Sequence[Share] = 0,
     ) -> None:
         plan = checked(plan)
         self._step = step
-        self._data = [
-            load_examples(source, step.fields, step.recipe.classes) for source in (*data, *held_out)
+        shares = [hold_out] * len(data) if isinstance(hold_out, str | int | float) else hold_out
+        if len(shares) != len(data):
+            raise InputError(f"`hold_out` has {len(shares)} shares for {len(data)} data sets; give one each")
+        kind = ExampleKind(step.fields, step.recipe.classes, step.recipe.loss)
+        sets = [
+            Dataset(sources if isinstance(sources, list) else [sources], kind, share)
+            for sources, share in zip(data, shares, strict=True)
         ]
-        counts = [len(fields[0]) for fields in self._data]
-        sizes = [*counts[: len(data)], *(0 for _ in held_out)]
+        sizes = [*(each.count - each.held_out for each in sets), *(0 for _ in held_out)]
+        sets += [Dataset([source], kind) for source in held_out]
+        counts = [each.count for each in sets]
         if sum(sizes) < (batch := step.batch * plan.share_count):
             raise InputError(f"only {sum(sizes)} examples for a batch size of {batch}; lower `batch`")
+        self._data = [each.load() for each in sets]
         self._loop = TrainingLoop(plan, sizes, step.batch, counts)
-        self._tally = Tally(plan.epochs, bool(held_out))
+        self._tally = Tally(plan.epochs, sizes != counts)
         self.steps: int = self._loop.steps  # the number of steps in the whole plan
         self.done: int = 0  # the number of steps taken so far
         with contextlib.ExitStack() as on_failure:
@@ -61,7 +73,7 @@ class Trainer:
             recording = recording or self._provider.record(step.split.skeleton, RecordOptions(chain=0))
             self._loaded = LoadedStep(self._provider.tee, step, plan, recording)
             if self._loaded.is_fused:
-                self._require_fusable(plan, bool(held_out))
+                self._require_fusable(plan, sizes != counts)
             on_failure.pop_all()
 
     def __enter__(self) -> Self:

@@ -8,8 +8,12 @@ def decode_text(data: bytes) -> str:
 
     Windows PowerShell redirects output as UTF-16, and Notepad adds a byte-order mark to UTF-8.
     """
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+    return data.decode(encoding_of(data)).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def encoding_of(start: bytes) -> str:
+    """Returns the codec for a text file that starts with these bytes, of which two are enough."""
+    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
 def printable(text: str) -> str:
