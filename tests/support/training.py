@@ -18,6 +18,8 @@ from grt.training import Plan, TrainingStep
 from grt_trust.jobs.training_manifest import LOSS, SETTINGS
 from support.networks import graph_model, run_on_engine
 
+IMAGES = (3, 4, 6, 5)
+
 
 def node(op, inputs, output="y", **attributes):
     return helper.make_node(op, inputs.split(" "), output.split(), **attributes)
@@ -31,6 +33,22 @@ def network(nodes, shape, weights, opset=20, seed=0):
         for name, it in weights.items()
     }
     return graph_model(nodes, {"x": np.empty(shape, np.float32)}, weights=stored, opset=opset)
+
+
+def after_a_layer(*nodes, shape=IMAGES, opset=20, **weights):
+    """The nodes lead from "a", which has the shape of the input, to "y"."""
+    first = node("Conv", "x first", "a")
+    return network(
+        [first, *nodes], shape, {"first": (shape[1], shape[1], *[1] * len(shape[2:]))} | weights, opset
+    )
+
+
+def ints(*items):
+    return np.array(items)
+
+
+def floats(*items):
+    return np.array(items, np.float32)
 
 
 def random_batch(step, seed=1):

@@ -10,26 +10,19 @@ from grt.errors import InputError
 from grt.model import Model
 from grt.training import Plan, TrainingStep
 from grt.training.autodiff.backward import TRAINABLE
-from support.training import assert_gradients, by_name, network, node, operators, random_batch, take_steps
-
-IMAGES = (3, 4, 6, 5)
-
-
-def after_a_layer(*nodes, shape=IMAGES, opset=20, **weights):
-    """The nodes lead from "a", which has the shape of the input, to "y"."""
-    first = node("Conv", "x first", "a")
-    return network(
-        [first, *nodes], shape, {"first": (shape[1], shape[1], *[1] * len(shape[2:]))} | weights, opset
-    )
-
-
-def ints(*items):
-    return np.array(items)
-
-
-def floats(*items):
-    return np.array(items, np.float32)
-
+from support import resampling_cases
+from support.training import (
+    after_a_layer,
+    assert_gradients,
+    by_name,
+    floats,
+    ints,
+    network,
+    node,
+    operators,
+    random_batch,
+    take_steps,
+)
 
 PLAIN = (
     *(
@@ -131,7 +124,8 @@ def test_a_gradient_matches_finite_differences(name):
 
 
 def test_no_operator_is_left_out():
-    assert set().union(*map(operators, CASES.values())) == {*TRAINABLE, "Greater"}
+    models = [*CASES.values(), *resampling_cases.CASES.values()]
+    assert set().union(*map(operators, models)) == {*TRAINABLE, "Greater"}
 
 
 @st.composite

@@ -170,11 +170,6 @@ def test_anything_can_come_before_the_trained_layers_if_it_is_frozen():
             "'Cast' cannot be trained|no gradient",
         ),
         (dense(node("Dropout", "a")), {}, "training mode is not supported"),
-        (
-            dense(node("Pad", "a p", mode="edge"), p=np.array([0, 1, 0, 1])),
-            {},
-            "Pad that makes 'y': mode edge",
-        ),
         (dense(node("Tanh", "u", "t"), node("Gemm", "a t"), u=(4, 4)), {}, "weights 't' cannot be trained"),
         (dense(node("ReduceSum", "a", "s", keepdims=0), node("Clip", "a s")), {}, "input 's' cannot be"),
         (dense(node("Relu", "a")), {"freeze": ["w"]}, "nothing to train"),

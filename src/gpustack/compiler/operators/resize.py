@@ -51,7 +51,7 @@ _CENTRED = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
 _ROUNDING = ("round_prefer_floor", "round_prefer_ceil")
 
 
-class _Method(NamedTuple):
+class Method(NamedTuple):
     """The attributes that say how to resample. The defaults are the behaviour before opset 11."""
 
     mode: str
@@ -63,13 +63,13 @@ class _Method(NamedTuple):
     outside: float = 0.0  # the value of samples that a crop puts outside the input
 
 
-def _read_method(call: Call, like_upsample: bool) -> tuple[Tensor, _Method]:
+def _read_method(call: Call, like_upsample: bool) -> tuple[Tensor, Method]:
     """Takes the input, and the attributes that say how to resample it."""
     if like_upsample:
-        method = _Method(call.choice("mode", "nearest", "linear"))
+        method = Method(call.choice("mode", "nearest", "linear"))
     else:
         transforms = (*_CENTRED, "align_corners", "asymmetric", "tf_half_pixel_for_nn", CROP)
-        method = _Method(
+        method = Method(
             call.choice("mode", "nearest", "linear", "cubic"),
             call.choice("coordinate_transformation_mode", *transforms),
             call.choice("nearest_mode", *_ROUNDING, "floor", "ceil"),
@@ -81,19 +81,22 @@ def _read_method(call: Call, like_upsample: bool) -> tuple[Tensor, _Method]:
     return call.input(0, ANY if method.mode == "nearest" else NUMBERS), method
 
 
-def _upsample(call: Call) -> Value:
-    x, method = _read_method(call, like_upsample=True)
-    return _resample(x, axes_from_scales(x, range(x.rank), _read_floats(call, 1)), method)
-
-
-operator("Upsample", structural=(1,))(_upsample)
+@operator("Upsample", structural=(1,))
+def upsample(call: Call) -> Value:
+    return _resample(*read_resize(call, "Upsample"))
 
 
 @operator("Resize", structural=(1, 2), sizes=(3,))
 def resize(call: Call) -> Value:
-    if call.opset < FIRST_WITH_SIZES:
-        return _upsample(call)
-    x, method = _read_method(call, like_upsample=False)
+    return _resample(*read_resize(call, "Resize"))
+
+
+def read_resize(call: Call, op: str) -> tuple[Tensor, list[Axis], Method]:
+    """Takes the input of a Resize or an Upsample, and returns it with how it is resampled."""
+    like_upsample = op == "Upsample" or call.opset < FIRST_WITH_SIZES
+    x, method = _read_method(call, like_upsample)
+    if like_upsample:
+        return x, axes_from_scales(x, range(x.rank), _read_floats(call, 1)), method
     listed = None
     policy = POLICIES[0]
     if call.opset >= 18:
@@ -112,7 +115,7 @@ def resize(call: Call) -> Value:
         if len(region) != 2 * len(axes) or not all(map(math.isfinite, region)):
             raise SkeletonError(f"roi must be {2 * len(axes)} finite numbers")
         axes = _with_region(axes, region)
-    return _resample(x, axes, method)
+    return x, axes, method
 
 
 @own_operator("Resample", sizes=(3,))
@@ -153,16 +156,34 @@ def _with_region(axes: Sequence[Axis], region: Sequence[float | Value]) -> list[
     return [axis._replace(start=region[i], end=region[len(axes) + i]) for i, axis in enumerate(axes)]
 
 
-def _resample(x: Tensor, axes: Sequence[Axis], method: _Method) -> Value:
+def resampled_axes(x: Tensor, axes: Sequence[Axis]) -> list[Axis]:
+    """Returns the axes that are not left as they are, in the order in which they are resampled."""
+    if all(axis.size == x.shape[axis.number] and not axis.cropped for axis in axes):
+        return []
+    # Shrinking comes first. The last axis is the slowest to index, so it is done when the tensor is smallest.
+    changed = (axis for axis in unscaled_if_same_shape(axes) if axis.scale != 1 or axis.cropped)
+    return sorted(changed, key=lambda axis: (axis.enlarges, -axis.number if axis.enlarges else axis.number))
+
+
+def axis_taps(axis: Axis, method: Method) -> tuple[Value, Value]:
+    """Returns the input elements that each output element reads along an axis, and their float32 weights."""
+    weights: Value
+    if method.mode == "nearest":
+        positions, weights = _nearest(axis, method), constant("float32", 1, (axis.size,))
+    else:
+        positions, weights = _filter_taps(axis, method, "float32")
+    if axis.cropped:
+        weights = where(within(coordinates(axis, method.transform), 0, axis.length - 1), weights, 0)
+    return _indices(axis, positions), weights
+
+
+def _resample(x: Tensor, axes: Sequence[Axis], method: Method) -> Value:
     sizes = {axis.number: axis.size for axis in axes}
     shape = tuple(sizes.get(number, length) for number, length in enumerate(x.shape))
     if not tensor_size(x.dtype, shape):
         return constant(x.dtype, 0, shape)
-    if shape == x.shape and not any(axis.cropped for axis in axes):
+    if not (axes := resampled_axes(x, axes)):
         return x
-    # Shrinking comes first. The last axis is the slowest to index, so it is done when the tensor is smallest.
-    axes = [axis for axis in unscaled_if_same_shape(axes) if axis.scale != 1 or axis.cropped]
-    axes.sort(key=lambda axis: (axis.enlarges, -axis.number if axis.enlarges else axis.number))
     y: Value = x
     if method.mode == "nearest":
         for axis in axes:
@@ -184,11 +205,14 @@ def _resample(x: Tensor, axes: Sequence[Axis], method: _Method) -> Value:
 def _take(x: Value, axis: Axis, positions: Value) -> Value:
     """Gathers the given positions along an axis. One past an edge gives the element at that edge."""
     shape = x.shape[: axis.number] + positions.shape + x.shape[axis.number + 1 :]
-    indices = clamp(cast(positions, "int64"), 0, axis.length - 1)
-    return main_op(Gather(axis.number), (x, indices, BAD_INDEX), x.dtype, shape)
+    return main_op(Gather(axis.number), (x, _indices(axis, positions), BAD_INDEX), x.dtype, shape)
 
 
-def _nearest(axis: Axis, method: _Method) -> Value:
+def _indices(axis: Axis, positions: Value) -> Value:
+    return clamp(cast(positions, "int64"), 0, axis.length - 1)
+
+
+def _nearest(axis: Axis, method: Method) -> Value:
     """Returns the position of the input element that is nearest to each output element."""
     places = coordinates(axis, method.transform)
     if not method.rounding:
@@ -208,7 +232,7 @@ def _whole_factor(axis: Axis) -> int:
     return int(axis.scale) if axis.size == axis.length * int(axis.scale) else 0
 
 
-def _only_repeats(axis: Axis, method: _Method) -> bool:
+def _only_repeats(axis: Axis, method: Method) -> bool:
     """Returns whether nearest-neighbour resizing just repeats each element equally often."""
     if not _whole_factor(axis):
         return False
@@ -236,7 +260,7 @@ def _working_type(dtype: str) -> str:
     return "float32" if dtype == "float32" or ITEM_SIZES[dtype] < 4 else "float64"
 
 
-def _filter_width(axis: Axis, method: _Method, dtype: str) -> tuple[float | Value, int]:
+def _filter_width(axis: Axis, method: Method, dtype: str) -> tuple[float | Value, int]:
     """Returns the factor by which antialiasing shrinks distances, and how far the filter may then reach."""
     radius = RADII[method.mode]
     if not method.antialias:
@@ -248,8 +272,8 @@ def _filter_width(axis: Axis, method: _Method, dtype: str) -> tuple[float | Valu
     return cast(apply("min", axis.scale, 1), dtype), maximum(reach, radius)
 
 
-def _interpolate(x: Value, axis: Axis, method: _Method, dtype: str) -> Value:
-    """Resizes one axis: it gathers the neighbours of every output element, weights them, and sums."""
+def _filter_taps(axis: Axis, method: Method, dtype: str) -> tuple[Value, Value]:
+    """Returns the positions and the weights of every output element's neighbours, as [neighbours, size]."""
     squeeze, radius = _filter_width(axis, method, dtype)
     table = (2 * radius, axis.size)
     places = cast(coordinates(axis, method.transform), dtype)
@@ -263,9 +287,15 @@ def _interpolate(x: Value, axis: Axis, method: _Method, dtype: str) -> Value:
     if method.exclude_outside or squeeze != 1:
         weights = stored(weights)
         weights /= reduce("sum", weights, (0,))
+    return positions, weights
+
+
+def _interpolate(x: Value, axis: Axis, method: Method, dtype: str) -> Value:
+    """Resizes one axis: it gathers the neighbours of every output element, weights them, and sums."""
+    positions, weights = _filter_taps(axis, method, dtype)
     inner = x.shape[axis.number + 1 :]
     neighbours = cast(_take(x, axis, positions), dtype)
-    weights = reshape(weights, table + (1,) * len(inner))
+    weights = reshape(weights, positions.shape + (1,) * len(inner))
     # The commonest enlargement never samples an element's own position, so none of its weights is zero.
     between = method.transform in _CENTRED and _whole_factor(axis) > 0 and _whole_factor(axis) % 2 == 0
     plain = between and method.mode == "linear" and not method.exclude_outside
@@ -273,7 +303,7 @@ def _interpolate(x: Value, axis: Axis, method: _Method, dtype: str) -> Value:
     return reshape(reduce("sum", weighted, (axis.number,)), (*x.shape[: axis.number], axis.size, *inner))
 
 
-def _cast_result(y: Value, dtype: str, method: _Method) -> Value:
+def _cast_result(y: Value, dtype: str, method: Method) -> Value:
     """Casts the result back to `dtype`.
 
     Plain linear interpolation truncates to integers, as in onnxruntime. The other modes round and saturate.

@@ -13,7 +13,13 @@ from gpustack.skeleton import SkeletonError
 from grt.errors import InputError
 from grt.model.flatten.values import Edge, FlatNode, nodes_behind
 from grt.tensors.arrays import listing
-from grt.training.autodiff import convolution_gradients, gradients
+from grt.training.autodiff import (
+    convolution_gradients,
+    gradients,
+    grid_sample_gradients,
+    placement_gradients,
+    resampling_gradients,
+)
 from grt.training.autodiff.forward_node import ForwardNode, Gradients, JointRule, Rule
 from grt.training.autodiff.symbols import Symbol
 from grt.training.autodiff.training_forms import FORMS, TrainingForm, TrainingMode
@@ -22,8 +28,11 @@ from grt.training.autodiff.untrained_weights import LAYERS, WAVES, holds_unfroze
 RULES: dict[str, Rule] = {
     **gradients.RULES,
     **convolution_gradients.RULES,
+    **resampling_gradients.RULES,
+    **placement_gradients.RULES,
+    **grid_sample_gradients.RULES,
 }
-JOINT_RULES: dict[str, JointRule] = {}
+JOINT_RULES: dict[str, JointRule] = placement_gradients.JOINT_RULES
 TRAINABLE = sorted({*RULES, *JOINT_RULES, *FORMS})
 
 

@@ -1,4 +1,4 @@
-"""Holds the gradient rules of convolutions and pools, which `backward` looks up in `RULES`.
+"""Holds the gradient rules of convolutions, pools and LRN, which `backward` looks up in `RULES`.
 
 In each rule, `g` is the gradient of the node's result. Images have the shape (batch, channels, *spatial), and
 a `SlidingAxis` tells how the window moves along one spatial axis. A *tap* is one element of the window.
@@ -165,11 +165,36 @@ def average_pool(node: ForwardNode, g: Symbol) -> list[Symbol]:
         end = axis.before + axis.length
         counted = places < end + axis.after if counts_pads else (axis.before <= places) & (places < end)
         divisors = np.multiply.outer(divisors, counted.sum(1))
+    return [_spread(axes, [g / g.constant(divisors)], _equal_share)]
 
-    def share(tap_numbers: NDArray[np.float64], per_tap: Symbol) -> Symbol:
-        return per_tap * g.constant(tap_numbers >= 0)  # NaN compares as false
 
-    return [_spread(axes, [g / g.constant(divisors)], share)]
+def lp_pool(node: ForwardNode, g: Symbol) -> list[Symbol]:
+    """Returns the gradient of an LpPool or a GlobalLpPool, which is zero where the norm is."""
+    p, x, y = node.call.integer("p", 2), node.x, node.y
+    per_window = (y > 0).where(g / y.op("Pow", p - 1))
+    if node.op == "LpPool":
+        per_window = _spread(_pool_axes(node), [per_window], _equal_share)
+    return [per_window * x.op("Sign") * x.op("Abs").op("Pow", p - 1)]
+
+
+def local_response_normalization(node: ForwardNode, g: Symbol) -> list[Symbol]:
+    x, size = node.x, node.call.integer("size")
+    alpha, beta = node.call.number("alpha", 1e-4), node.call.number("beta", 0.75)
+
+    def mean_around(values: Symbol, before: int) -> Symbol:
+        """Averages each channel's `size` neighbours, of which `before` precede it."""
+        rows = values.reshape(x.shape[0], 1, x.shape[1], math.prod(x.shape[2:]))
+        pads = (before, 0, size - 1 - before, 0)
+        return rows.op("AveragePool", kernel_shape=(size, 1), pads=pads, count_include_pad=1).reshape(
+            *x.shape
+        )
+
+    base = mean_around(x * x, (size - 1) // 2) * alpha + node.call.number("bias", 1.0)
+    return [g / base.op("Pow", beta) - x * mean_around(g * node.y / base, size // 2) * (2 * alpha * beta)]
+
+
+def _equal_share(tap_numbers: NDArray[np.float64], per_tap: Symbol) -> Symbol:
+    return per_tap * per_tap.constant(tap_numbers >= 0)  # NaN compares as false
 
 
 def _spread(
@@ -228,4 +253,7 @@ RULES: dict[str, Rule] = {
     "GlobalMaxPool": global_max_pool,
     "MaxPool": max_pool,
     "AveragePool": average_pool,
+    "LpPool": lp_pool,
+    "GlobalLpPool": lp_pool,
+    "LRN": local_response_normalization,
 }

@@ -25,7 +25,7 @@ class ForwardNode:
         results: Edge | Mapping[int, Edge],
         needs_gradient: Container[Edge] = (),
     ) -> None:
-        self.op, self.opset = node.op, node.opset
+        self.op, self.opset, self.attributes = node.op, node.opset, node.attributes
         self.inputs = [
             Symbol(builder, source) if isinstance(source, Edge) else None for source in node.inputs
         ]

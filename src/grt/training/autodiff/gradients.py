@@ -8,10 +8,9 @@ import itertools
 import math
 from collections.abc import Callable
 
-from gpustack.compiler.call import one_axis, required
+from gpustack.compiler.call import one_axis
 from gpustack.compiler.dtypes import LARGEST_FLOAT
 from gpustack.compiler.operators.indexing import sliced
-from gpustack.skeleton import UnsupportedOperator
 from grt.training.autodiff.forward_node import ForwardNode, Rule
 from grt.training.autodiff.symbols import Symbol
 
@@ -118,16 +117,6 @@ def _slice(node: ForwardNode, g: Symbol) -> Symbol:
     return g
 
 
-def _pad(node: ForwardNode, g: Symbol) -> Symbol:
-    if (mode := node.call.choice("mode", "constant", "reflect", "edge", "wrap")) != "constant":
-        raise UnsupportedOperator(f"mode {mode} cannot be trained; use mode constant")
-    amounts = required("pads", node.call.integer_list("pads", 1, since=11))
-    listed = node.call.integer_list("axes", 3) if node.opset >= 18 else None
-    axes = [axis % g.rank for axis in listed or range(g.rank)]
-    before = dict(zip(axes, amounts, strict=False))  # the first half of the pads
-    return g.pad_to([-before.get(axis, 0) for axis in range(g.rank)], node.x.shape)
-
-
 # The rules of operators that have a gradient only for their first input.
 _OF_FIRST_INPUT: dict[str, Callable[[ForwardNode, Symbol], Symbol]] = {
     "Neg": lambda node, g: -g,
@@ -151,7 +140,6 @@ _OF_FIRST_INPUT: dict[str, Callable[[ForwardNode, Symbol], Symbol]] = {
     ),
     "Transpose": _transpose,
     "Slice": _slice,
-    "Pad": _pad,
 }
 
 
