@@ -242,6 +242,8 @@ class BatchServer(Server):
     def _clear(self, slot: _Slot) -> None:
         if len(self._slots) == 1:  # Then not even a model that strays from its slot can carry anything over.
             self._inputs_and_outputs.zero()
+            if self._adapter:
+                self._adapter.put()
         else:
             self._tensors.zero(slot.number, slot.extent)
             self._inputs_and_outputs.zero_scratch()

@@ -1,8 +1,9 @@
-"""The TEE's end of the channel to one user or to the owner."""
+"""The TEE's end of the channel to one user or to an owner."""
 
 from collections.abc import Iterator
 
 from client_tee.hosting.accounts import Rejection
+from client_tee.hosting.grant import Part
 from client_tee.protocol import party_messages
 from client_tee.protocol.party_messages import FromTee, Rejected, ToTee
 from grt_trust.errors import ChannelBroken, Refused
@@ -19,7 +20,7 @@ class Connection:
     def __init__(self, identity: DeviceIdentity) -> None:
         self.channel = identity.party_channel(_MAX_HELLO_SIZE)
         self.party = ""  # its public key, once it is admitted
-        self.is_owner = False
+        self.owns: Part | None = None  # unless it is a user's
         self.last_number = 0  # of its requests
         self.has_enquired = self.has_tokeniser = False
         self.is_over = False  # Nothing more is read, and it is forgotten once all is sent.

@@ -1,13 +1,14 @@
-"""The TEE's state while it hosts a model: its connections, and whatever the owner has released.
+"""The TEE's state while it hosts a model: its connections, and whatever the owners have released.
 
 The host only moves ciphertext between the connections and `Relay`. Whatever goes wrong on one connection ends
-that one alone.
+that one alone. A model with an adapter is loaded only while both are released.
 """
 
 import time
 
 from client_tee.hosting.accounts import Rejection
 from client_tee.hosting.connection import Connection
+from client_tee.hosting.grant import Grant, Part
 from client_tee.hosting.release import Release
 from client_tee.hosting.server import MAX_SENT_TO_EACH, Server
 from client_tee.platforms.interface import Platform, acquire_gpu
@@ -20,6 +21,7 @@ from grt_trust.errors import ChannelBroken, Malformed, Refused
 from grt_trust.jobs import documents
 from grt_trust.jobs.approval import JOB_REPORT, Approval, KeyEscrow
 from grt_trust.jobs.hosting import HostingManifest
+from grt_trust.jobs.manifest import AdapterCard
 from grt_trust.os.text import printable
 
 # Tokens leave in bursts this far apart, since each message takes the processor from the GPU's kernels.
@@ -27,9 +29,7 @@ _WORK_SECONDS = 0.08
 _MAX_SENT = 16 << 20
 _MESSAGE_OVERHEAD = 1 << 10
 
-_NOT_RELEASED = (
-    "the host does not hold the model's key, as after a restart; ask its owner to run `grt release`"
-)
+_NOT_RELEASED = "the host does not hold the {}'s key, as after a restart; ask its owner to run `grt release`"
 _LOADING = "the host is still loading the model; try again soon"
 
 
@@ -39,12 +39,19 @@ class HostedModel:
         self._platform = platform
         self._window = window
         self._begin = begin
+        self._adapter: AdapterCard | None = None
+        self._expected = {Part.MODEL: (begin.model, begin.owner)}  # each card's digest, and its owner's key
+        if begin.adapter is not None:
+            self._adapter = adapter = documents.decode(begin.adapter, AdapterCard)
+            adapter.check(begin.model)
+            self._expected[Part.ADAPTER] = adapter.digest(), adapter.owner.key
         self._connections: dict[int, Connection] = {}
         self._admitted: list[int] = []  # since the last answer
-        self._proposal: tuple[HostingManifest, KeyEscrow] | None = None
-        self._release: Release | None = None
+        self._proposals: dict[Part, tuple[HostingManifest, KeyEscrow]] = {}
+        self._grants: dict[Part, Grant] = {}
+        self._release: Release | None = None  # once all are granted
         self._served_before = 0  # under earlier releases
-        self._announced: Phase = "waiting"  # to the owner
+        self._announced = self._owners_phases()
         self._releases = 0
         self._draining = False
 
@@ -54,20 +61,26 @@ class HostedModel:
         if not self._release or self._release.server:
             return Failure(Failed("trust", f"the hosted model takes no {type(command).__name__} now"))
         if isinstance(command, commands.GiveUpLoading):
-            failure = self._release.failure
-            reason = (
-                f"at the host, {failure.reason}"
-                if failure
-                else f"the host says: {printable(command.cause.reason)}"
-            )
-            self._unload()
-            for connection in self._owners():
-                self._dismiss(connection, Rejection((failure or command.cause).blame, reason))
+            self._give_up(self._release, command.cause)
             return None
         answer = self._release.load(command, self._window)
         if self._server:
             self._tell_owners()
         return answer
+
+    def _give_up(self, release: Release, hosts_cause: Failed) -> None:
+        failure = release.failure
+        self._unload()
+        self._grants.clear()
+        for connection in self._owners():
+            if failure:
+                known = failure if connection.owns is Part.MODEL else release.veiled(failure)
+                reason = f"at the host, {known.reason}"
+            else:
+                reason = f"the host says: {printable(hosts_cause.reason)}"
+            if self._adapter:
+                reason += "; the TEE has forgotten both keys, so both owners must release again"
+            self._dismiss(connection, Rejection((failure or hosts_cause).blame, reason))
 
     @property
     def _server(self) -> Server | None:
@@ -75,9 +88,19 @@ class HostedModel:
 
     @property
     def _phase(self) -> Phase:
-        if not (self._release and self._release.server):
-            return "loading" if self._release else "waiting"
+        if not self._release:
+            return "pending" if self._grants else "waiting"
+        if not self._release.server:
+            return "loading"
         return "expired" if self._release.accounts.expired else "ready"
+
+    def _owners_phases(self) -> dict[Part, Phase]:
+        """To each owner, the other's expiry looks like the other's withdrawal."""
+        phases: dict[Part, Phase] = dict.fromkeys(self._expected, "waiting")
+        phase = self._phase
+        for part, grant in self._grants.items():
+            phases[part] = "pending" if phase == "expired" and not grant.accounts.expired else phase
+        return phases
 
     def _relay(self, news: commands.Relay) -> Relayed:
         self._draining = news.draining
@@ -86,7 +109,7 @@ class HostedModel:
             self._connections[number] = Connection(self._platform.identity)
         if self._phase == "expired":
             self._apply_terms()
-            if self._announced != "expired":
+            if self._announced != self._owners_phases():
                 self._tell_owners()
         for number, ciphertext in news.received:
             self._receive(number, ciphertext)
@@ -130,12 +153,14 @@ class HostedModel:
                 if isinstance(message, messages.Enquire) and not connection.has_enquired:
                     connection.has_enquired = True
                     release, _ = self._loaded()
-                    connection.send(messages.Introduction(release.manifest.cover, release.recorder))
+                    connection.send(
+                        messages.Introduction(release.manifest.cover, release.recorder, self._adapter)
+                    )
                 elif not connection.party:
                     self._admit(connection, message)
                     self._admitted.append(number)
-                elif connection.is_owner:
-                    self._obey_owner(connection, message)
+                elif connection.owns:
+                    self._obey_owner(connection, connection.owns, message)
                 else:
                     self._serve_user(connection, message)
         except ChannelBroken:
@@ -149,7 +174,8 @@ class HostedModel:
 
     def _loaded(self) -> tuple[Release, Server]:
         if not self._release:
-            raise Rejection("not released", _NOT_RELEASED)
+            missing = next(part for part in self._expected if part not in self._grants)
+            raise Rejection("not released", _NOT_RELEASED.format(missing.value))
         if not self._release.server:
             raise Rejection("busy", _LOADING)
         return self._release, self._release.server
@@ -163,11 +189,15 @@ class HostedModel:
                 "busy", f"this party has {limit} connections, which is the host's limit; close one"
             )
         if hello.as_owner:
-            if party != self._begin.owner:
-                raise Rejection("trust", "the host serves a model of another owner; check its address")
-            connection.party, connection.is_owner = party, True
+            part = Part.ADAPTER if hello.of_adapter else Part.MODEL
+            if part not in self._expected:
+                raise Rejection("trust", "the host serves no adapter; have it started with --adapter")
+            if party != self._expected[part][1]:
+                noun = "an adapter" if hello.of_adapter else "a model"
+                raise Rejection("trust", f"the host serves {noun} of another owner; check its address")
+            connection.party, connection.owns = party, part
             connection.channel.allow(documents.MAX_SIZE + _MESSAGE_OVERHEAD)
-            connection.send(self._status())
+            connection.send(self._status(part))
             return
         release, server = self._loaded()
         release.accounts.require_admitted(party)
@@ -183,7 +213,8 @@ class HostedModel:
             interface if isinstance(interface, Tensors) else None,
             bool(release.description.tokeniser),
             release.accounts.left(party),
-            release.accounts.terms.expires,
+            release.accounts.expires,
+            self._adapter,
         )
         connection.send(welcome)
 
@@ -206,75 +237,83 @@ class HostedModel:
             case _:
                 raise _out_of_turn(message)
 
-    def _obey_owner(self, connection: Connection, message: ToTee) -> None:
+    def _obey_owner(self, connection: Connection, part: Part, message: ToTee) -> None:
         match message:
             case messages.Propose(data, nonce):
                 manifest = documents.decode(data, HostingManifest)
                 manifest.check()
-                if (manifest.cover.card, manifest.cover.owner.key) != (self._begin.model, connection.party):
-                    raise Refused("the host serves another sealed model; give both the same file")
-                escrow = KeyEscrow(manifest, {manifest.model.owner.name: nonce})
-                self._proposal = manifest, escrow
+                if (manifest.cover.card, manifest.cover.owner.key) != self._expected[part]:
+                    raise Refused(f"the host serves another sealed {part.value}; give both the same file")
+                if manifest.adapter != self._adapter:
+                    raise Refused("the host's adapter, if any, is not the one that the release names")
+                escrow = KeyEscrow(manifest, {manifest.cover.owner.name: nonce})
+                self._proposals[part] = manifest, escrow
                 attestation = self._platform.identity.sign(JOB_REPORT, escrow.offer.canonical())
                 connection.send(messages.Attested(attestation))
-            case messages.Approve(approval) if self._proposal:
-                manifest, escrow = self._proposal
+            case messages.Approve(approval) if part in self._proposals:
+                manifest, escrow = self._proposals[part]
                 escrow.accept(documents.decode(approval, Approval))
-                self._proposal = None
-                if self._release and self._release.amend(manifest):
-                    self._apply_terms()
-                else:
-                    self._unload()
-                    self._release = Release(self._platform, self._begin.limits, manifest, escrow)
-                    self._releases += 1
+                del self._proposals[part]
+                self._grant(part, manifest, escrow)
                 self._tell_owners()
             case messages.Withdraw():
-                self._proposal = None
-                self._unload()
+                self._proposals.pop(part, None)
+                self._unload(part)
                 self._tell_owners()
             case _:
                 raise _out_of_turn(message)
 
-    def _status(self) -> messages.Status:
-        if not (release := self._release):
-            return messages.Status(self._begin.model, self._phase, "", None, {}, [])
-        manifest, accounts = release.manifest, release.accounts
+    def _grant(self, part: Part, manifest: HostingManifest, escrow: KeyEscrow) -> None:
+        """Takes an owner's terms. A policy that calls for another recording starts that release anew."""
+        earlier, release, recorders = self._grants.get(part), self._release, manifest.recorders
+        if earlier and (
+            not release or recorders == earlier.manifest.recorders or release.is_accepted_by(recorders)
+        ):
+            earlier.amend(manifest)
+            self._apply_terms()
+            return
+        self._unload(part)
+        self._grants[part] = Grant(part, manifest, escrow)
+        if self._grants.keys() == self._expected.keys():
+            self._release = Release(self._platform, self._begin.limits, self._grants)
+            self._releases += 1
+
+    def _status(self, part: Part) -> messages.Status:
+        model, phase = self._begin.model, self._owners_phases()[part]
+        if not (grant := self._grants.get(part)):
+            return messages.Status(model, phase, "", None, {}, [], self._adapter)
+        accounts, recorder = grant.accounts, self._release.recorder if self._release else []
         return messages.Status(
-            self._begin.model,
-            self._phase,
-            manifest.digest(),
-            accounts.terms,
-            accounts.used(),
-            release.recorder,
+            model, phase, grant.manifest.digest(), accounts.terms, accounts.used(), recorder, self._adapter
         )
 
     def _tell_owners(self) -> None:
-        self._announced = self._phase
-        for connection in self._owners():
-            connection.send(self._status())
+        self._announced = self._owners_phases()
+        for connection in self._connections.values():
+            if connection.owns:
+                connection.send(self._status(connection.owns))
 
     def _owners(self) -> list[Connection]:
-        return [each for each in self._connections.values() if each.is_owner]
+        return [each for each in self._connections.values() if each.owns]
 
     def _users(self) -> list[Connection]:
-        return [
-            each for each in self._connections.values() if each.party and not (each.is_owner or each.is_over)
-        ]
+        return [each for each in self._connections.values() if each.party and not (each.owns or each.is_over)]
 
     def _apply_terms(self) -> None:
-        assert self._release
         for connection in self._users():
+            assert self._release
             try:
                 self._release.accounts.require_admitted(connection.party)
             except Rejection as rejection:
                 self._dismiss(connection, rejection)
 
-    def _unload(self) -> None:
-        """Forgets the key, and scrubs the GPU."""
+    def _unload(self, part: Part = Part.MODEL) -> None:
+        """Forgets the part's key, and scrubs the GPU. Any other owner's key and accounts stay."""
         for connection in self._users():
             self._dismiss(
-                connection, Rejection("not released", "the owner has withdrawn the model; try later")
+                connection, Rejection("not released", f"the owner has withdrawn the {part.value}; try later")
             )
+        self._grants.pop(part, None)
         self._served_before += self._server.served if self._server else 0
         self._release = None
         acquire_gpu(self._platform)

@@ -1,15 +1,19 @@
-"""A model whose key its owner has released, and the steps by which the host has it recorded and loaded.
+"""A model whose keys have all been released, and the steps by which the host has it recorded and loaded.
 
 The TEE chooses what the recorder is asked for, and the owner's policy chooses the recorder. The host gets the
-recording only encrypted under the model's key, to keep for the next release.
+recording only encrypted under the model's key, to keep for the next release. An adapter's owner must accept
+the recorder too, since a recording could output the adapter.
 """
+
+from collections.abc import Mapping
 
 import msgspec
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from client_tee.failures import explain, explain_without_secrets
-from client_tee.hosting.accounts import Accounts
+from client_tee.hosting.accounts import JointAccounts
 from client_tee.hosting.batch_server import BatchServer
+from client_tee.hosting.grant import Grant, Part
 from client_tee.hosting.record_server import RecordServer
 from client_tee.hosting.server import Server
 from client_tee.platforms.interface import Platform, acquire_gpu
@@ -25,8 +29,7 @@ from gpushim.recording_stats import CloudStats, RecordingStats
 from gpuspec.skus import SKUS
 from grt_trust.attestation.appraisal import appraise
 from grt_trust.errors import Refused
-from grt_trust.jobs.approval import KeyEscrow
-from grt_trust.jobs.hosting import Description, HostingManifest
+from grt_trust.jobs.hosting import Description, HostingManifest, RecorderPolicy
 from grt_trust.jobs.sealed_streams import Purpose, decrypt_whole, encrypt_whole
 from grt_trust.signed_file import signer_chain
 from replayer.replay import Replayer
@@ -38,33 +41,37 @@ _HIDDEN_FAILURE = (
 
 
 class Release:
-    def __init__(
-        self, platform: Platform, limits: HostLimits, manifest: HostingManifest, escrow: KeyEscrow
-    ) -> None:
-        self.manifest = manifest
-        self.accounts = Accounts(manifest.terms)
+    def __init__(self, platform: Platform, limits: HostLimits, grants: Mapping[Part, Grant]) -> None:
+        self._model, self._adapter = grants[Part.MODEL], grants.get(Part.ADAPTER)
+        self.accounts = JointAccounts(grants[part].accounts for part in Part if part in grants)
         self.server: Server | None = None  # once the model is loaded
         self.description = Description()
         self.recorder: list[bytes] = []  # the certificates of the recording's signer
         self.failure: Failed | None = None  # of the last step, in full
         self._platform = platform
         self._limits = limits
-        self._escrow = escrow
+        self._escrow = self._model.escrow
         self._step: RecordingSession | Server | None = None
         self._hosts_history = b""
 
-    def amend(self, manifest: HostingManifest) -> bool:
-        """Takes the terms of a later manifest, unless its policy calls for another recording."""
-        if manifest.recorders != self.manifest.recorders:
-            if not self.server:
-                return False
-            try:
-                appraise(self._signer, RECORDING.signer, manifest.recorders.as_policy())
-            except Refused:
-                return False
-        self.manifest = manifest
-        self.accounts.change(manifest.terms)
+    @property
+    def manifest(self) -> HostingManifest:
+        """That of the model's owner."""
+        return self._model.manifest
+
+    def is_accepted_by(self, recorders: RecorderPolicy) -> bool:
+        """Returns whether the model is loaded, with a recording whose signer this policy accepts."""
+        if not self.server:
+            return False
+        try:
+            appraise(self._signer, RECORDING.signer, recorders.as_policy())
+        except Refused:
+            return False
         return True
+
+    def veiled(self, cause: Failed) -> Failed:
+        """Returns what anyone but the model's owner may know of a failure."""
+        return msgspec.structs.replace(cause, reason=_HIDDEN_FAILURE) if self.manifest.cover.hidden else cause
 
     def load(self, command: Command, window: memoryview) -> Answer | None:
         """Carries out one of the commands that lead to a loaded model. After a failure, others may follow."""
@@ -135,17 +142,22 @@ class Release:
             appraise(self._signer, RECORDING.signer, identity.policy)
         except Refused as error:
             raise Refused(f"the recorder is not trusted by the host's device: {error}") from None
+        if self._adapter:
+            try:
+                appraise(self._signer, RECORDING.signer, self._adapter.manifest.recorders.as_policy())
+            except Refused as error:
+                raise Refused(f"the adapter's owner does not accept the host's recorder: {error}") from None
         self.recorder = [certificate.public_bytes(Encoding.DER) for certificate in self._signer]
         acquire_gpu(self._platform)
         verify(recording, identity.id, SKUS[identity.sku], gpu.memory)
         check_card(card, recording)
         InputsAndOutputs(recording, gpu.memory).zero_caches()
         kind = BatchServer if card.batching else RecordServer
-        return kind(card, self._escrow, Replayer(gpu, recording), gpu.memory, self.accounts, self._limits)
+        adapter_key = self._adapter.escrow.model_key() if self._adapter else None
+        replayer = Replayer(gpu, recording)
+        return kind(card, self._escrow, replayer, gpu.memory, self.accounts, self._limits, adapter_key)
 
     def _fail(self, cause: Failed) -> Failure:
         alert = self._step.channel.drain() if isinstance(self._step, RecordingSession) else b""
         self._step, self.failure = None, cause
-        if self.manifest.cover.hidden:
-            cause = msgspec.structs.replace(cause, reason=_HIDDEN_FAILURE)
-        return Failure(cause, alert)
+        return Failure(self.veiled(cause), alert)

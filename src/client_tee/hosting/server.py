@@ -5,7 +5,8 @@ from abc import abstractmethod
 from collections import Counter
 from typing import NamedTuple
 
-from client_tee.hosting.accounts import Accounts, Rejection
+from client_tee.hosting.accounts import JointAccounts, Rejection
+from client_tee.hosting.adapter import Adapter
 from client_tee.hosting.connection import Connection
 from client_tee.jobs.base import Events, SealedJob
 from client_tee.protocol.commands import HostLimits
@@ -14,6 +15,7 @@ from client_tee.protocol.party_messages import Conversations, Finished, Infer, R
 from gpuspec.hardware import Memory
 from grt_trust.errors import Refused
 from grt_trust.jobs.approval import KeyEscrow
+from grt_trust.jobs.hosting import ADAPTER_INPUT
 from grt_trust.jobs.manifest import ModelCard
 from replayer.replay import Replayer
 
@@ -40,14 +42,16 @@ class Server(SealedJob):
         escrow: KeyEscrow,
         replayer: Replayer,
         memory: Memory,
-        accounts: Accounts,
+        accounts: JointAccounts,
         limits: HostLimits,
+        adapter_key: bytes | None = None,
     ) -> None:
         super().__init__(card, escrow, replayer, memory)
         self.queue: list[Waiting] = []
         self.served = 0
         self._accounts = accounts
         self._limits = limits
+        self._adapter = Adapter(adapter_key, self._inputs[ADAPTER_INPUT], memory) if adapter_key else None
         self._last_served: dict[str, int] = {}  # the place in the round of each user who is waiting
         self._prepare()
 
@@ -115,6 +119,8 @@ class Server(SealedJob):
 
     def _run(self) -> Events:
         yield from self._load_model()
+        if self._adapter:
+            yield from self._adapter.load()
         self._inputs_and_outputs.find_scratch(self.replayer.recording)
         self._warm_up()
         yield Completed()

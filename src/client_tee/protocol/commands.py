@@ -166,6 +166,7 @@ class BeginHosting(_TeeMessage):
     owner: str
     model: str
     limits: HostLimits
+    adapter: bytes | None = None  # the card of one to serve the model with, which its owner releases too
 
 
 class Relay(_TeeMessage):
@@ -306,7 +307,8 @@ class Stepped(_TeeMessage):
     kernel_seconds: float = 0  # Since the TEE started. The host can time each step anyway.
 
 
-Phase = Literal["waiting", "loading", "ready", "expired"]  # of a hosted model
+# Those of a hosted model. It is "pending" while only one of the model and its adapter is released.
+Phase = Literal["waiting", "pending", "loading", "ready", "expired"]
 
 
 class Relayed(_TeeMessage):

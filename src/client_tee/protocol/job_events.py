@@ -15,6 +15,10 @@ class NeedsWeights(_Event):
     """Asks for the next bytes of the sealed model's weights."""
 
 
+class NeedsAdapter(_Event):
+    """Asks for the next bytes of the sealed adapter's weights."""
+
+
 class NeedsInputs(_Event):
     """Asks for the next bytes of this party's sealed request."""
 
@@ -64,6 +68,7 @@ class Completed(_Event):
 
 JobEvent = (
     NeedsWeights
+    | NeedsAdapter
     | NeedsInputs
     | NeedsExamples
     | NeedsCheckpoint

@@ -19,7 +19,7 @@ from client_tee.protocol.commands import Phase
 from gpushim.messages import Blame
 from grt_trust.errors import ChannelBroken
 from grt_trust.jobs.hosting import Budget, ModelCover, Terms
-from grt_trust.jobs.manifest import NamedTensor, Range
+from grt_trust.jobs.manifest import AdapterCard, NamedTensor, Range
 
 TOKEN_TYPE = "<u4"
 FILLER_TOKEN = 0xFFFF_FFFF  # It pads a prompt or an answer, and is no part of it.
@@ -48,6 +48,7 @@ class Enquire(_Message, frozen=True):
 class Hello(_Message, frozen=True):
     login: bytes  # a `grt_trust.jobs.hosting.Login`
     as_owner: bool
+    of_adapter: bool = False  # whether that owner is the adapter's
 
 
 class Propose(_Message, frozen=True):
@@ -117,6 +118,7 @@ class Tensors(msgspec.Struct, array_like=True, frozen=True):
 class Introduction(_Message, frozen=True):
     cover: ModelCover
     recorder: list[bytes]  # as in `Welcome`
+    adapter: AdapterCard | None = None
 
 
 class Welcome(_Message, frozen=True):
@@ -125,8 +127,9 @@ class Welcome(_Message, frozen=True):
     conversations: Conversations | None  # Either this is given, or the next.
     tensors: Tensors | None
     has_tokeniser: bool
-    left: Budget
+    left: Budget  # This and the next are the stricter of the owners'.
     expires: float | None
+    adapter: AdapterCard | None = None
 
 
 class TokeniserFile(_Message, frozen=True):
@@ -167,14 +170,15 @@ class Usage(msgspec.Struct, array_like=True):
 
 
 class Status(_Message, frozen=True):
-    """The state of the release, for its owner."""
+    """The state of one owner's release, for that owner. It has nothing of the other owner's terms."""
 
     model: str  # the digest of the card that the TEE serves, or waits for
-    phase: Phase
+    phase: Phase  # "waiting" and "expired" are of this release, and "pending" means that the other is either
     manifest: str  # the digest of the one in force, if any
     terms: Terms | None
     used: dict[str, Usage]  # by each user's name, or "" for all the others
     recorder: list[bytes]  # as in `Welcome`, once there is a recording
+    adapter: AdapterCard | None = None  # the one that the host would serve the model with
 
 
 Request = Generate | Infer

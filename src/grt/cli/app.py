@@ -85,6 +85,7 @@ _SEAL = CommandGroup(
     "Encrypt a model, a data set or a request for a job, or weights for this device.",
     {
         seal.model: "model.onnx -o model.sealed",
+        seal.adapter: "my-adapter --model model.sealed -o adapter.sealed",
         seal.data: "own.npz --model model.sealed -o alice.data",
         seal.inputs: "job.json --input in.npz -o request.sealed",
         seal.prompt: "job.json 'Why is the sky blue?' --tokenizer openai-community/gpt2 -o request.sealed",

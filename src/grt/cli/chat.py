@@ -35,6 +35,7 @@ def chat(
     context: language.Context = None,
     quantise: language.Quantise = None,
     cache_type: language.CacheType = None,
+    adapter: language.Adapter = None,
     temperature: language.Temperature = None,
     top_k: language.TopK = 0,
     top_p: language.TopP = 1,
@@ -82,7 +83,8 @@ def chat(
             progress.stage("the owner seals the model")
             # The terminal has one conversation, and more would only take memory.
             sizes = _flags(context=context, conversations=1 if port is None else None)
-            sealed = service.seal(model, *sizes, *_flags(quantise=quantise, cache_type=cache_type))
+            form = _flags(quantise=quantise, cache_type=cache_type, adapter=adapter)
+            sealed = service.seal(model, *sizes, *form)
             progress.stage("the owner attests the host's TEE, which then records and loads the model")
             hosting = service.start_host(*_flags(engine=engine))
             service.release(hosting)

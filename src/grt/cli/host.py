@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from grt.cli.listening import open_listener
 from grt.cli.output import emit
@@ -14,6 +14,10 @@ from grt.hosted.host.settings import READER
 
 def host(
     model: Annotated[Path, Argument(metavar="FILE", help="The model, as `grt seal model` left it.")],
+    adapter: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Serve it with this adapter, as `grt seal adapter` left it."),
+    ] = None,
     config: Config = None,
     **flags: Flag,
 ) -> None:
@@ -30,7 +34,7 @@ def host(
     chosen = read_settings(READER, config, flags)
     listener, address = open_listener(chosen.host, chosen.port, "http")
     with listener, json_lines(2):
-        server = running(Home.locate(), model, listener, chosen)
+        server = running(Home.locate(), model, listener, chosen, adapter)
         asyncio.run(serve_until_signal(server, lambda: emit(f"listening on {address}")))
 
 

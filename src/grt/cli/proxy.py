@@ -38,6 +38,12 @@ def proxy(
         str | None,
         Option("--digest", metavar="DIGEST", help="Accept only the model whose digest starts like this."),
     ] = None,
+    adapter_owner: Annotated[
+        str | None, Option(metavar="NAME", help="Accept the model only with this party's adapter.")
+    ] = None,
+    adapter_digest: Annotated[
+        str | None, Option(metavar="DIGEST", help="Accept it only with the adapter whose digest starts so.")
+    ] = None,
     alone: Annotated[
         bool, Option("--alone", help="Refuse a model that runs several conversations together.")
     ] = False,
@@ -66,6 +72,7 @@ def proxy(
     import asyncio
 
     from client_tee.protocol.party_messages import MAX_PAD
+    from grt.hosted.adapter_choice import AdapterChoice
     from grt.hosted.client import HostedClient, Requirements
     from grt.hosted.party import HostingParty
     from grt.hosted.proxy.access import Access, is_loopback
@@ -78,7 +85,9 @@ def proxy(
         raise InputError("--digest must be 16 to 64 digits of the model's digest; ask its owner for that")
     access = Access(_read_key(api_key, api_key_file), allow_origin or ())
     access.require_safe_on(address)
-    client = HostedClient(url, HostingParty(), Requirements(owner, model, alone, allow_unconfined))
+    party = HostingParty()
+    adapter = AdapterChoice.of(party, adapter_owner, adapter_digest)
+    client = HostedClient(url, party, Requirements(owner, model, alone, allow_unconfined, adapter))
 
     async def serve() -> None:
         try:

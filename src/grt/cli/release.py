@@ -1,5 +1,6 @@
 """Implements `grt release`, by which a model's owner gives its key to a host's attested TEE."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -12,7 +13,7 @@ _Words = list[str] | None
 
 def release(
     url: Annotated[str, Argument(metavar="URL", help="The address of a `grt host`.")],
-    model: options.SealedModelFile,
+    model: Annotated[Path, Option(metavar="FILE", help="This party's sealed model, or its sealed adapter.")],
     admit: Annotated[_Words, Option(metavar="NAME...", help="The known parties who may use it.")] = None,
     admit_anyone: Annotated[
         bool, Option("--admit-anyone", help="Admit all others too. They share one budget.")
@@ -42,6 +43,12 @@ def release(
         _Words,
         Option(metavar="ID...", help="Accept only these recorders. `grt serve` logs its id when it starts."),
     ] = None,
+    adapter_owner: Annotated[
+        str | None, Option(metavar="NAME", help="Let the host serve the model with this party's adapter.")
+    ] = None,
+    adapter_digest: Annotated[
+        str | None, Option(metavar="DIGEST", help="Or only with the adapter whose digest starts like this.")
+    ] = None,
     watch: Annotated[
         int | None,
         Option(min=1, metavar="N", help="Stay, and release again after the host restarts, at most N times."),
@@ -67,6 +74,8 @@ def release(
             budget=budget or None,
             expires=expires,
             recorder=recorder or None,
+            adapter_owner=adapter_owner,
+            adapter_digest=adapter_digest,
             watch=watch,
         )
     pairs = options.parse_pairs(budget, "--budget NAME=requests:100,tokens:50000")
@@ -87,6 +96,8 @@ def release(
                 budgets=budgets,
                 expires=expires,
                 recorders=recorder or (),
+                adapter_owner=adapter_owner,
+                adapter_digest=adapter_digest,
                 allow_unconfined=allow_unconfined,
                 listener=display,
             )

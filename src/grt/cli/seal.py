@@ -11,12 +11,13 @@ from typer import Argument, Option
 from grt.cli import language_options as language
 from grt.cli import options
 from grt.cli.output import ProgressDisplay, check_output, report, size_text
+from grt.cli.seal_adapter import adapter
 from grt.cli.seal_data import data
 from grt.cli.seal_model import model
 from grt.errors import InputError
 from grt.tee.platforms import DEFAULT_PLATFORM
 
-__all__ = ["data", "inputs", "model", "prompt", "weights"]
+__all__ = ["adapter", "data", "inputs", "model", "prompt", "weights"]
 
 _Number = Annotated[
     int | None, Option(min=1, metavar="N", help="The request's number. [default: one more than the last]")

@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from typer import Argument, Option
@@ -57,6 +58,17 @@ def model(
             "[default: 8, or fewer if their caches are large]",
         ),
     ] = None,
+    adapter: language.Adapter = None,
+    adapter_rank: Annotated[
+        int | None,
+        Option(metavar="N", help="Leave room for a sealed adapter of up to this rank, for `grt host`."),
+    ] = None,
+    adapter_module: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME", help="Leave that room only in these modules, as q_proj. [default: all-linear]"
+        ),
+    ] = None,
     tokenizer: Annotated[
         str | None,
         Option(
@@ -82,6 +94,10 @@ def model(
     hide_architecture: Annotated[
         bool, Option("--hide-architecture", help="Encrypt the skeleton too. Only `grt host` can then run it.")
     ] = False,
+    card_file: Annotated[
+        Path | None,
+        Option("--card", metavar="FILE", help="Write its card too: a hidden model's adapter needs that."),
+    ] = None,
     train: Annotated[bool, Option("--train", help="For joint training, and not for inference.")] = False,
     loss: Annotated[
         str | None,
@@ -110,6 +126,7 @@ def model(
     as_json: options.Json = False,
 ) -> None:
     """Split a model and encrypt its weights, for a sealed job or for `grt host`."""
+    from grt.files import whole_file
     from grt.sealed import Party
     from grt.training import TrainingStep
 
@@ -119,12 +136,18 @@ def model(
     pins = options.parse_pins(pin)
     feedback = dict(options.parse_pairs(state, "--state OUTPUT=INPUT"))
     check_output(output, language.local_path(source), language.local_path(tokenizer or source))
+    if card_file:
+        check_output(card_file, language.local_path(source))
+        if card_file.resolve() == output.resolve():
+            raise InputError("--card and --output name the same file; give two")
+    _check_room_for_adapter(adapter, adapter_rank, adapter_module, conversations)
     if is_language := language.is_language_model(source):
         _check_language_options(train, conversations, hide_architecture, tokenizer)
     else:
         language.refuse_language_options(
             context=context, quantise=quantise, cache_type=cache_type, conversations=conversations
         )
+        language.refuse_language_options(adapter=adapter, adapter_rank=adapter_rank)
     if train:
         refuse_options("training", bound=bound, pin=pin, state=state, tokenizer=tokenizer)
         refuse_options("training", hide_architecture=hide_architecture)
@@ -168,8 +191,11 @@ def model(
             card = party.seal_step(step, output)
             summary = _summarise_training(step)
         elif is_language:
-            from grt_models.language import build_lazily
+            from grt_models.language import AdapterShape, build_lazily
 
+            room = (
+                None if adapter_rank is None else AdapterShape(adapter_rank, adapter_module or ["all-linear"])
+            )
             with language.opening(source) as files, _saying_warnings(progress):
                 network = build_lazily(
                     files,
@@ -177,8 +203,9 @@ def model(
                     quantise=quantise,
                     cache=cache_type,
                     at_most=context is None,
-                    stages=() if hide_architecture else ("prefill", "decode"),
+                    stages=() if hide_architecture or room else ("prefill", "decode"),
                     slots=conversations,
+                    adapter=room if adapter is None else language.adapter(adapter),
                 )
                 packed = b"" if conversations == 0 else _pack_tokeniser(source, tokenizer, hide_architecture)
                 card = seal(network, shapes=shapes, dims=dims, tokeniser=packed)
@@ -209,6 +236,9 @@ def model(
         else:
             with _saying_warnings(progress):
                 card = seal(options.model_source(source), shapes=shapes, dims=dims)
+    if card_file:
+        with whole_file(card_file) as file:
+            file.write(card.encode())
     facts = {"owner": party.name, "model": card.digest(), "skeleton_hash": card.skeleton_hash}
     hosting = {"hidden": hide_architecture, "tokeniser": card.tokeniser is not None}
     hidden = ", with its architecture hidden" if hide_architecture else ""
@@ -232,6 +262,20 @@ def _check_language_options(
         raise InputError(
             f"--conversations 0 is for jobs alone, and {option} for a host; leave out one of them"
         )
+
+
+def _check_room_for_adapter(
+    adapter: str | None, rank: int | None, modules: list[str] | None, conversations: int | None
+) -> None:
+    if rank is None:
+        if modules:
+            raise InputError(
+                "--adapter-module says where the room for an adapter is; give --adapter-rank too"
+            )
+    elif adapter is not None:
+        raise InputError("--adapter seals one now, and --adapter-rank leaves room for a later one; give one")
+    elif conversations == 0:
+        raise InputError("--conversations 0 is for jobs alone, and --adapter-rank for a host; give one")
 
 
 @contextlib.contextmanager
@@ -270,6 +314,8 @@ def _summarise_language_model(card: "ModelCard") -> _Summary:
     context = card.batching.context
     served = "1 conversation" if slots == 1 else f"{slots} conversations"
     text = f"\na host can serve {served} at once, of up to {context:,} tokens"
+    if room := card.batching.adapter:
+        text += f"\nit has room for an adapter of rank {room.rank} in {len(room.modules)} modules"
     return {"conversations": slots, "context": context}, text
 
 

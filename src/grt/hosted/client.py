@@ -1,8 +1,8 @@
 """Defines `HostedClient`, a user's side of a hosted model, on which `grt proxy` and `grt.Session` are built.
 
-Nothing of the user leaves, not even who it is, until the TEE, the model's owner and the recorder have been
+Nothing of the user leaves, not even who it is, until the TEE, the owners and the recorder have been
 accepted. A connection that is lost fails the requests under way, and the next request makes a new one, to the
-same TEE and model.
+same TEE, model and adapter.
 """
 
 import asyncio
@@ -17,13 +17,13 @@ import numpy as np
 from client_tee.protocol import party_messages as messages
 from client_tee.protocol.party_messages import FILLER_TOKEN, MAX_PAD, TOKEN_TYPE, Ending, Request, Welcome
 from grt.errors import Error, InputError, Transient, TrustError, as_user_errors
+from grt.hosted.adapter_choice import AdapterChoice
 from grt.hosted.errors import HostChanged, error_for
 from grt.hosted.link import TeeLink, connect
 from grt.hosted.party import HostingParty
 from grt.recordings.remote.endpoint import Route
 from grt.sealed.sampling import Sampling
 from grt_trust.attestation.appraisal import Claims
-from grt_trust.jobs.hosting import ModelCover
 
 _Reply = messages.Tokens | messages.Finished | messages.Outputs
 
@@ -36,6 +36,7 @@ class Requirements:
     model: str | None = None  # the start of the card's digest
     alone: bool = False  # refuses a language model that runs several users' conversations together
     allow_unconfined: bool = False
+    adapter: AdapterChoice | None = None
 
 
 class Attested(NamedTuple):
@@ -47,12 +48,12 @@ class Attested(NamedTuple):
 
     def identity(self) -> dict[str, object]:
         """Returns all that must be the same after connecting again."""
-        return _identity(self.tee, self.welcome.cover)
+        return _identity(self.tee, self.welcome)
 
 
-def _identity(tee: Claims, cover: ModelCover) -> dict[str, object]:
+def _identity(tee: Claims, shown: messages.Introduction | Welcome) -> dict[str, object]:
     code = tee.measurement, tee.configuration.engine, tee.configuration.confinement
-    return {"model": cover.card, "device": tee.id, "TEE's code": code}
+    return {"model": shown.cover.card, "adapter": shown.adapter, "device": tee.id, "TEE's code": code}
 
 
 class _Connection:
@@ -274,13 +275,11 @@ class HostedClient:
             cover.check()
         recorder = self._party.examine_recorder(shown.recorder)
         for part, before in self._attested.identity().items() if self._attested else ():
-            if _identity(tee, cover)[part] != before:
+            if _identity(tee, shown)[part] != before:
                 advice = "if you expect that, start again to accept it"
                 raise HostChanged(f"the host now shows another {part} than it did at first; {advice}")
         owner = cover.owner
-        if self._party.known().get(owner.name) != owner.key:
-            advice = "get the file directly from that party, and give it to `grt party add`"
-            raise TrustError(f"the key of the model's owner, {owner.name}, is not known here; {advice}")
+        self._party.require_known(owner, "model")
         if wanted.owner not in (None, owner.name):
             raise TrustError(
                 f"the model's owner is {owner.name}, not {wanted.owner}; check the host's address"
@@ -289,4 +288,11 @@ class HostedClient:
             raise TrustError(
                 f"the host serves model {cover.card[:16]}, not {wanted.model}; check its address"
             )
+        if adapter := shown.adapter:
+            with as_user_errors():
+                adapter.check(cover.card)
+            self._party.require_known(adapter.owner, "adapter")
+        # An adapter can change any answer, so a user who has named the model or its owner must name that too.
+        if wanted.adapter or wanted.model or (wanted.owner and adapter and adapter.owner != owner):
+            (wanted.adapter or AdapterChoice()).require(adapter)
         return recorder

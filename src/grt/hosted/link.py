@@ -95,6 +95,7 @@ async def connect(
     *,
     as_owner: bool,
     allow_unconfined: bool,
+    of_adapter: bool = False,
     examine: Callable[[Claims, Introduction], object] | None = None,
 ) -> AsyncIterator[TeeLink]:
     """Attests the host's TEE by the party's policy, and only then tells it who the party is.
@@ -114,7 +115,9 @@ async def connect(
             if examine:
                 await link.send(Enquire())
                 examine(link.tee, await link.expect(Introduction))
-            await link.send(Hello(party.login(key.public_key().public_bytes_raw().hex()), as_owner))
+            await link.send(
+                Hello(party.login(key.public_key().public_bytes_raw().hex()), as_owner, of_adapter)
+            )
             await link._await_answer()  # Until it has admitted the party, the TEE takes only small messages.
             yield link
         finally:

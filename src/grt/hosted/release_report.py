@@ -12,12 +12,14 @@ from grt.hosted.terms import ANYONE
 from grt.sealed.manifest_summary import budget_text, counted, time_text
 from grt_trust.attestation.appraisal import Claims
 from grt_trust.jobs.hosting import Terms
+from grt_trust.jobs.manifest import AdapterCard
 
 _PHASES: dict[Phase, str] = {
-    "waiting": "the TEE does not hold the key of model {}, and serves nobody",
-    "loading": "the TEE holds the key of model {}, which the host is still loading",
-    "ready": "model {} is ready",
-    "expired": "THE RELEASE OF MODEL {} HAS EXPIRED by the TEE's clock; it holds the key, and serves nobody",
+    "waiting": "the TEE does not hold the key of {noun} {}, and serves nobody",
+    "pending": "the TEE holds the key of {noun} {}, and serves nobody until the {other}'s owner releases too",
+    "loading": "the TEE holds the key of {noun} {}, which the host is still loading",
+    "ready": "{noun} {} is ready",
+    "expired": "THE RELEASE OF {NOUN} {} HAS EXPIRED by the TEE's clock; it holds the key, and serves nobody",
 }
 
 
@@ -34,11 +36,15 @@ class ReleaseReport:
     recorder: str | None  # the id of the one that signed the recording
     changes: list[str]  # that this command has made to earlier terms
     warnings: list[str]
+    adapter: AdapterCard | None = None  # the one that the host serves the model with
+    of_adapter: bool = False  # whether the release is that adapter's
 
     def facts(self) -> dict[str, Any]:
         """Returns the report as plain data, as `grt release --json` prints it."""
+        adapter = self.adapter
         return {
             "model": self.model,
+            **({"adapter": adapter.digest(), "adapter_owner": adapter.owner.name} if adapter else {}),
             "manifest": self.manifest,
             "device": self.tee.id,
             "measurement": self.tee.measurement,
@@ -51,13 +57,21 @@ class ReleaseReport:
         }
 
     def state_lines(self) -> Iterator[str]:
+        if adapter := self.adapter:
+            yield f"the model is hosted with {adapter.owner.name}'s adapter {adapter.digest()[:16]}"
         if self.recorder:
             yield f"recorder {self.recorder} signed the recording"
         for name, used in self.used.items():
             who = "those who are not named have together" if name == ANYONE else f"{name} has"
             tokens = f" and {counted(used.tokens, 'token')}" if used.tokens else ""
             yield f"{who} used {counted(used.requests, 'request')}{tokens}"
-        yield _PHASES[self.phase].format(self.model[:16])
+        yield self.phase_line()
+
+    def phase_line(self) -> str:
+        noun, other, digest = "model", "adapter", self.model
+        if self.adapter and self.of_adapter:
+            noun, other, digest = other, noun, self.adapter.digest()
+        return _PHASES[self.phase].format(digest[:16], noun=noun, NOUN=noun.upper(), other=other)
 
 
 def term_changes(old: Terms, new: Terms) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Defines `Releaser`, which carries out an owner's orders for one model at one host."""
+"""Defines `Releaser`, which carries out an owner's orders for one model or adapter at one host."""
 
 import contextlib
 import warnings
@@ -8,10 +8,11 @@ from contextlib import AbstractAsyncContextManager
 from cryptography import x509
 
 from client_tee.protocol.party_messages import Status, Usage
-from grt.errors import Error, InputError, LinkError, TrustError
+from grt.errors import Error, InputError, LinkError, TrustError, as_user_errors
 from grt.files import StrPath
 from grt.home.folder import Home
 from grt.hosted import owner
+from grt.hosted.adapter_choice import AdapterChoice
 from grt.hosted.link import TeeLink, connect
 from grt.hosted.local_recorder import host_admits_local_recorder, recorder_warnings
 from grt.hosted.party import HostingParty
@@ -20,12 +21,14 @@ from grt.hosted.standing_orders import Order, StandingOrders
 from grt.hosted.terms import ANYONE
 from grt.inference.progress import ProgressListener
 from grt.recordings.remote.endpoint import Route
+from grt.sealed.adapter_file import AdapterFile, is_adapter
 from grt.sealed.manifest_summary import describe_hosting, tee_lines
 from grt.sealed.model_file import HostedFile
 from grt_trust.attestation.appraisal import Claims, appraise
 from grt_trust.boot.certificates import Role, subject_id
 from grt_trust.errors import Refused
-from grt_trust.jobs.hosting import RecorderPolicy, Terms
+from grt_trust.jobs.hosting import RecorderPolicy, Terms, require_adaptable
+from grt_trust.jobs.manifest import AdapterCard
 
 UNCONFIRMED = (
     "THE OLD TERMS MAY STILL HOLD: the TEE has not confirmed the change, and a host can withhold one"
@@ -64,7 +67,8 @@ class Releaser:
         self, url: str, model: StrPath, home: Home | StrPath | None, listener: ReleaseListener | None
     ) -> None:
         self.route = Route.to_host(url)
-        self.model = HostedFile(model)
+        self._of_adapter = is_adapter(model)
+        self.model = AdapterFile(model) if self._of_adapter else HostedFile(model)
         self.party = HostingParty(home)
         self.card = self.party.card_of(self.model)
         self.orders = StandingOrders(self.party.home, self.model.digest, self.route.url)
@@ -74,7 +78,13 @@ class Releaser:
 
     def connect(self, allow_unconfined: bool) -> AbstractAsyncContextManager[TeeLink]:
         self.listener.stage("attesting the host's TEE")
-        return connect(self.route, self.party, as_owner=True, allow_unconfined=allow_unconfined)
+        return connect(
+            self.route,
+            self.party,
+            as_owner=True,
+            allow_unconfined=allow_unconfined,
+            of_adapter=self._of_adapter,
+        )
 
     async def release(self, order: Order) -> ReleaseReport:
         self._check(order)
@@ -99,8 +109,11 @@ class Releaser:
 
     async def carry_out(self, link: TeeLink, before: Status, order: Order) -> ReleaseReport:
         """Releases the key on an open link, whose first status was `before`, and waits for the model."""
+        adapter = self._accept_adapter(before, order)
         recorders = RecorderPolicy.of(self.party.policy(), order.recorders)
-        manifest = self.party.draft(self.model, link.tee.id, order.terms, recorders, order.allow_unconfined)
+        manifest = self.party.draft(
+            self.model, link.tee.id, order.terms, recorders, order.allow_unconfined, adapter
+        )
         host_admits = await host_admits_local_recorder(self.route)
         proposal = await owner.propose(link, self.party, manifest)
         changes = list(term_changes(before.terms, order.terms)) if before.terms else []
@@ -161,7 +174,10 @@ class Releaser:
                 "TEE running, the old terms still hold there"
             )
         return self._report(
-            link.tee, Status(before.model, "waiting", "", None, before.used, []), changes, risks
+            link.tee,
+            Status(before.model, "waiting", "", None, before.used, [], before.adapter),
+            changes,
+            risks,
         )
 
     def _doubt(self) -> str:
@@ -185,14 +201,30 @@ class Releaser:
         budgets = [terms.anyone, *(user.budget for user in terms.users.values())]
         if not self.card.batching and any(each is not None and each.tokens is not None for each in budgets):
             raise InputError("this is no language model, so tokens would limit nothing; limit its requests")
+        if order.adapter and self._of_adapter:
+            raise InputError("--adapter-owner and --adapter-digest are for the model's owner; leave them out")
+        if order.adapter:
+            with as_user_errors():
+                require_adaptable(self.card)
         if not (policy.recorders.roots and policy.recorders.measurements):
             raise InputError("this home's policy accepts no recorder; trust one with `grt trust add`")
         for recorder in policy.denied_ids.intersection(order.recorders):
             raise InputError(f"the recorder {recorder} is revoked in this home's policy; name another")
 
     def _require_same_model(self, status: Status) -> None:
-        if status.model != self.model.digest:
+        if status.model != self.card.digest():
             raise TrustError("the host serves another sealed model; give both the same file")
+        if self._of_adapter and status.adapter != self.model.card:
+            raise TrustError("the host serves another sealed adapter; give both the same file")
+
+    def _accept_adapter(self, status: Status, order: Order) -> AdapterCard | None:
+        """Returns the adapter that the host would serve the model with, if the order allows that."""
+        self._require_same_model(status)
+        if not self._of_adapter:
+            (order.adapter or AdapterChoice()).require(status.adapter)
+            if status.adapter:
+                self.party.require_known(status.adapter.owner, "adapter")
+        return status.adapter
 
     def _report(self, tee: Claims, status: Status, changes: list[str], risks: list[str]) -> ReleaseReport:
         terms = status.terms or Terms({})
@@ -203,7 +235,17 @@ class Releaser:
         )
         manifest = status.manifest or None
         return ReleaseReport(
-            self.model.digest, tee, status.phase, manifest, status.terms, used, recorder, changes, risks
+            status.model,
+            tee,
+            status.phase,
+            manifest,
+            status.terms,
+            used,
+            recorder,
+            changes,
+            risks,
+            status.adapter,
+            self._of_adapter,
         )
 
 

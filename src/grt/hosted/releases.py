@@ -1,7 +1,7 @@
 """What `grt release` does, for programs. Each function blocks, and works inside a running event loop too.
 
-`url` is the address of a `grt host`, `model` the sealed file that it serves, and `home` the owner's, by
-default $GRT_HOME. All that can be checked without the host is checked before connecting.
+`url` is the address of a `grt host`, `model` the sealed model or adapter that it serves, and `home` that
+file's owner's, by default $GRT_HOME. All that can be checked without the host is checked before connecting.
 """
 
 from collections.abc import Iterable, Mapping
@@ -11,6 +11,7 @@ from grt.background_loop import run_in_own_loop
 from grt.errors import InputError
 from grt.files import StrPath
 from grt.home.folder import Home
+from grt.hosted.adapter_choice import AdapterChoice
 from grt.hosted.release_report import ReleaseReport
 from grt.hosted.releaser import UNCONFIRMED, ExposedToHost, ReleaseListener, Releaser
 from grt.hosted.standing_orders import Order
@@ -41,6 +42,8 @@ def release(
     budgets: Mapping[str, Budget] | None = None,
     expires: datetime | timedelta | str | None = None,
     recorders: Iterable[str] = (),
+    adapter_owner: str | None = None,
+    adapter_digest: str | None = None,
     allow_unconfined: bool = False,
     home: Home | StrPath | None = None,
     listener: ReleaseListener | None = None,
@@ -52,13 +55,17 @@ def release(
     admits share one budget, whose entry is "*". A `datetime` with no zone is local time, and text is
     read as `--expires` reads it. With `recorders`, the home's policy accepts only those ids.
 
+    A host that has an adapter gets the model's key only if `adapter_owner` or `adapter_digest` names that.
+    Each owner releases its own file, and the first to do so returns at once, with the phase "pending".
+
     Unless a `listener` takes it, an `ExposedToHost` warning is issued before the key leaves.
     """
     releaser = Releaser(url, model, home, listener)
     expiry = parse_expiry(expires) if isinstance(expires, str) else expires
     usual = Budget(requests, tokens)
     terms = make_terms(releaser.party.known(), _each(admit), admit_anyone, usual, budgets or {}, expiry)
-    order = Order(terms, recorder_ids(_each(recorders)), allow_unconfined)
+    adapter = AdapterChoice.of(releaser.party, adapter_owner, adapter_digest)
+    order = Order(terms, recorder_ids(_each(recorders)), allow_unconfined, adapter or None)
     try:
         return run_in_own_loop(releaser.release(order))
     except KeyboardInterrupt as interrupt:

@@ -6,15 +6,21 @@ known by its device, since it may have several addresses, and by those while it 
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from typing import Annotated
 from urllib.parse import urlsplit
 
+import msgspec
+
 from grt.home.folder import Home
+from grt.hosted.adapter_choice import AdapterChoice
 from grt_trust import identity_store
 from grt_trust.boot import identity_files
 from grt_trust.errors import Malformed
 from grt_trust.jobs import documents
 from grt_trust.jobs.documents import VERSION, Document, DocumentPart, Hex20
 from grt_trust.jobs.hosting import Terms
+
+_VERSION_WITH_ADAPTER = 2
 
 
 class Order(DocumentPart, frozen=True):
@@ -23,9 +29,13 @@ class Order(DocumentPart, frozen=True):
     terms: Terms
     recorders: tuple[Hex20, ...] = ()  # the only ones that are accepted, if any
     allow_unconfined: bool = False
+    adapter: AdapterChoice | None = None  # the one that the model may be served with
 
 
 class _StandingOrder(Document, frozen=True, tag="grt standing order"):
+    latest_version = _VERSION_WITH_ADAPTER
+
+    version: Annotated[int, msgspec.Meta(ge=1, le=_VERSION_WITH_ADAPTER)]
     addresses: tuple[str, ...]  # at which the device has been found
     order: Order | None  # None once the model is withdrawn
 
@@ -97,7 +107,9 @@ class StandingOrders:
             raise Malformed(f"{self._home.folder / self._name(device)}: {error}") from None
 
     def _write(self, device: str, addresses: tuple[str, ...], order: Order | None) -> None:
-        document = _StandingOrder(VERSION, addresses, order)
+        document = _StandingOrder(
+            _VERSION_WITH_ADAPTER if order and order.adapter else VERSION, addresses, order
+        )
         identity_store.write(self._home.folder, self._name(device), document.encode())
 
     def _name(self, device: str) -> str:

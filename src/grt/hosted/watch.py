@@ -100,7 +100,7 @@ class Watch:
         raise _Over(_WITHDRAWN)  # perhaps from a copy of this home
 
     async def _release(self, link: TeeLink, status: Status) -> bool:
-        """Returns whether the model is ready. If a key leaves in vain, the last such failure is raised."""
+        """Returns whether the TEE holds the key. If a key leaves in vain, the last such failure is raised."""
         releaser, number = self._releaser, self._releaser.keys_sent + 1
         which = f"release {number} of {self._times}"
         try:
@@ -118,7 +118,12 @@ class Watch:
             self._failed_loads += 1
             return False
         self._failed_loads = 0
-        self._note(f"{which}: the model is ready, recorded by {report.recorder}, and budgets start anew")
+        state = (
+            f"the model is ready, recorded by {report.recorder}"
+            if report.phase == "ready"
+            else report.phase_line()
+        )
+        self._note(f"{which}: {state}, and budgets start anew")
         return True
 
     def _note(self, text: str) -> None:

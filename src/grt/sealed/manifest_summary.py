@@ -44,7 +44,7 @@ def describe_hosting(job: HostingManifest) -> str:
     lines = [
         f"manifest {job.digest()}",
         f"device {job.device} serves skeleton {card.skeleton_hash[:16]}",
-        f"{card.owner.name} gives the weights of model {card.digest()[:16]}",
+        *_given_lines(job),
         *_served_lines(job),
         *_recorder_lines(job.recorders),
         *terms_lines(job.terms),
@@ -126,6 +126,25 @@ def build_change(resumes: Resumption, now: Build) -> str:
     return ""
 
 
+def _given_lines(job: HostingManifest) -> Iterator[str]:
+    owner, model = job.model.owner.name, f"model {job.model.digest()[:16]}"
+    if not job.adapter:
+        yield f"{owner} gives the weights of {model}"
+        return
+    other, adapter = job.adapter.owner.name, f"adapter {job.adapter.digest()[:16]}"
+    if job.released is job.adapter:
+        yield f"{other} gives the weights of {adapter}, to be served only on {owner}'s {model}"
+        risk = f"THE MODEL COULD BE MADE TO REVEAL THE ADAPTER: {owner} has chosen the graph that reads it"
+    else:
+        yield f"{owner} gives the weights of {model}, to be served only with {other}'s {adapter}"
+        risk = (
+            f"THE ADAPTER COULD BE MADE TO PROBE THE WEIGHTS: {other} has chosen what it adds to each layer"
+        )
+    if job.adapter.owner != job.model.owner:
+        yield f"{risk}, and can learn from the answers, or from their lengths and times at the host"
+    yield "a user must be admitted by both releases, and the stricter budget and expiry hold"
+
+
 def _served_lines(job: HostingManifest) -> Iterator[str]:
     card = job.model
     if card.batching:
@@ -133,6 +152,8 @@ def _served_lines(job: HostingManifest) -> Iterator[str]:
     else:
         outputs = ", ".join(_describe_tensors(card.outputs, card.ranges).values())
         yield f"each user gives its own inputs, and alone gets {outputs}"
+    if job.released is job.adapter:  # Whether the architecture is hidden is for the model's owner to say.
+        return
     if job.cover.hidden:
         yield "the architecture is hidden from the host, which sees sizes and timing; the recorder sees it"
     else:

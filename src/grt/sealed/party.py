@@ -294,7 +294,7 @@ class Party:
         if secret is Secret.JOB:
             return self._job_key(job)
         if secret is Secret.MODEL:
-            return self._model_key(job.model.digest())
+            return self._model_key(job.released.digest())
         if secret is Secret.DATA and (card := require_training(job).data_of(self.name)):
             return self._data_key(card)
         run = offer.resumes.run if offer.resumes and secret is Secret.EARLIER_NONCE else offer.digest()

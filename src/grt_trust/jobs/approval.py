@@ -65,7 +65,7 @@ class Secret(Enum):
     """A kind of secret that a party releases in its approval."""
 
     JOB = auto()  # the key to its inputs and results
-    MODEL = auto()  # the key to the weights, from the model's owner
+    MODEL = auto()  # the key to the weights, from the owner of the model or the adapter
     DATA = auto()  # the key to its data set
     NONCE = auto()  # its share of this training run's joint key
     EARLIER_NONCE = auto()  # its share of the joint key of the run that wrote the checkpoint
@@ -97,7 +97,7 @@ def _dice_inputs(layer: x509.Certificate) -> dice.DiceInputs:
 def required_secrets(manifest: BaseManifest, offer: Offer, party: str) -> list[Secret]:
     """Returns the secrets that the party must supply, in the order in which its approval holds them."""
     secrets = [Secret.JOB]
-    if party == manifest.model.owner.name:
+    if party == manifest.released.owner.name:
         secrets.append(Secret.MODEL)
     if isinstance(manifest, TrainingManifest):
         if manifest.data_of(party) is not None:
@@ -170,7 +170,7 @@ class KeyEscrow:
         return self._released[party][secret]
 
     def model_key(self) -> bytes:
-        return self.key(self._manifest.model.owner.name, Secret.MODEL)
+        return self.key(self._manifest.released.owner.name, Secret.MODEL)
 
     def joint_key(self, nonce: Secret) -> bytes:
         """Derives a training run's key from all parties' nonces. It is fresh and secret if any one is."""

@@ -2,6 +2,9 @@
 
 Its manifest has one party, the owner, who approves it as any other. In place of a recording it has the
 owner's policy for recorders, and in place of the users it has the terms on which they are admitted.
+
+A model that is served with a sealed adapter has two manifests, one from each owner. Both name the model and
+the adapter, and each releases one of the two keys on its own terms.
 """
 
 import hashlib
@@ -15,11 +18,12 @@ from grt_trust.attestation.policy import ENDORSED, MEASUREMENT, Peers, Policy
 from grt_trust.boot.certificates import UNUSABLE
 from grt_trust.boot.measured_boot import VERSION_PATTERN
 from grt_trust.errors import Malformed, Refused
-from grt_trust.jobs.documents import VERSION_WITH_TEXT, DocumentPart, Hex20, Hex32, Name, Signed
-from grt_trust.jobs.manifest import BaseManifest, ModelCard, PartyKey
+from grt_trust.jobs.documents import VERSION_WITH_ADAPTER, DocumentPart, Hex20, Hex32, Name, Signed
+from grt_trust.jobs.manifest import AdapterCard, AdapterSlots, BaseManifest, ModelCard, PartyKey
 from grt_trust.jobs.sealed_streams import Purpose, decrypt_whole, encrypt_whole
 from grt_trust.os.compression import deflate, inflate
 
+ADAPTER_INPUT = "adapter"  # of a model that takes adapters
 MAX_USERS = 10_000
 MAX_AMOUNT = 10**18  # in a budget
 MAX_TOKENISER_SIZE = 32 << 20
@@ -130,23 +134,44 @@ class RecorderPolicy(DocumentPart, frozen=True):
 
 
 class HostingManifest(BaseManifest, frozen=True, tag="grt hosting manifest"):
-    """What an owner approves in order to release a model to a host's TEE, or to change the terms."""
+    """What an owner approves to release a model or an adapter to a host's TEE, or to change terms."""
 
-    latest_version = VERSION_WITH_TEXT
+    latest_version = VERSION_WITH_ADAPTER
 
-    version: Annotated[int, msgspec.Meta(ge=1, le=VERSION_WITH_TEXT)]  # the same as its card's
-    cover: ModelCover
+    version: Annotated[int, msgspec.Meta(ge=1, le=VERSION_WITH_ADAPTER)]  # the same as its card's
+    cover: ModelCover  # of the card whose key is released
     recorders: RecorderPolicy
     terms: Terms
+    adapter: AdapterCard | None = None  # The model is served with this one, and never without it.
+
+    @property
+    def released(self) -> ModelCard | AdapterCard:
+        return self.adapter if self.adapter and self.adapter.digest() == self.cover.card else self.model
 
     def check(self) -> None:
         super().check()
         self.cover.check()
-        card = self.model
+        card = self.released
         if (self.cover.owner, self.cover.card, len(self.parties)) != (card.owner, card.digest(), 1):
             raise Refused("the manifest's cover or parties are not its model's; release the model again")
-        require_hostable(card)
+        require_hostable(self.model)
+        if self.adapter:
+            self.adapter.check(self.model.digest())
+            require_adaptable(self.model)
         self.recorders.as_policy()
+
+
+def require_adaptable(card: ModelCard) -> AdapterSlots:
+    """Returns the model's room for a sealed adapter. Raises Malformed if it has none."""
+    slots = card.batching.adapter if card.batching else None
+    if not (slots and any(tensor.name == ADAPTER_INPUT for tensor in card.inputs)):
+        raise Malformed("the model has no room for an adapter; have it sealed again with --adapter-rank")
+    return slots
+
+
+def padded_adapter_size(size: int) -> int:
+    """Returns the size of a hidden model's adapter in its stream. The true one would tell of the layers."""
+    return 1 << (size - 1).bit_length()
 
 
 def require_hostable(card: ModelCard) -> None:

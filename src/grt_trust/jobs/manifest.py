@@ -14,6 +14,7 @@ import msgspec
 from grt_trust.errors import Malformed, Refused
 from grt_trust.jobs.documents import (
     VERSION,
+    VERSION_WITH_ADAPTER,
     VERSION_WITH_RANGES,
     VERSION_WITH_SHARES,
     VERSION_WITH_TEXT,
@@ -86,6 +87,13 @@ class Stage(DocumentPart, frozen=True):
         return (*names, self.until) if self.until else names
 
 
+class AdapterSlots(DocumentPart, frozen=True):
+    """The room for an adapter in a model's input, from which an adapter's owner lays out its values."""
+
+    rank: Count
+    modules: tuple[tuple[Printable, Count, Count], ...]  # each one's name in PEFT, its inputs and its outputs
+
+
 class Batching(DocumentPart, frozen=True):
     """A language model's last entry point, with which a host serves several conversations in one run."""
 
@@ -93,6 +101,7 @@ class Batching(DocumentPart, frozen=True):
     context: Count  # the most tokens in a prompt and its answer
     end_tokens: tuple[_Size, ...]
     reuses_answers: bool  # whether an answer leaves in the caches what a prompt with its tokens would
+    adapter: AdapterSlots | None = None
 
 
 class Recipe(DocumentPart, frozen=True):
@@ -132,6 +141,8 @@ class ModelCard(Signed, frozen=True, tag="grt model card"):
         """The earliest version that has all of this card's keys, which is the one that it must state."""
         if self.has_shares:
             return VERSION_WITH_SHARES
+        if self.batching and self.batching.adapter:
+            return VERSION_WITH_ADAPTER
         if self.batching or self.tokeniser:
             return VERSION_WITH_TEXT
         return VERSION_WITH_RANGES if self.sizes_vary else VERSION
@@ -166,6 +177,26 @@ class ModelCard(Signed, frozen=True, tag="grt model card"):
             raise Malformed("training, and a model with stages, need fixed sizes; have it sealed with those")
 
 
+class AdapterCard(Signed, frozen=True, tag="grt adapter card"):
+    """The public description of a sealed adapter, signed by its owner. It serves one sealed model."""
+
+    owner: PartyKey
+    salt: Hex32  # random, so that each sealing has its own digest and key
+    model: Hex32  # the digest of the base's card
+
+    def check(self, model: str) -> None:
+        """Checks the signature, and that the adapter is for the card with this digest. Raises Refused."""
+        if not self.is_signed_by(self.owner.key):
+            raise Refused(
+                "the adapter's card does not match its owner's signature; get the sealed adapter again"
+            )
+        if self.model != model:
+            raise Refused(
+                f"the adapter is sealed for model {self.model[:16]}, not {model[:16]}; "
+                "have it sealed again for this one"
+            )
+
+
 class BaseManifest(Document, frozen=True):
     """The fields that all kinds of manifest share."""
 
@@ -175,12 +206,17 @@ class BaseManifest(Document, frozen=True):
     allow_unconfined: bool
     model: ModelCard
 
+    @property
+    def released(self) -> ModelCard | AdapterCard:
+        """The card of the weights whose key their owner's approval holds."""
+        return self.model
+
     def check(self) -> None:
         """Checks that the manifest is consistent and its cards are intact. Raises Malformed or Refused."""
         self.model.check()
         if self.version != self.model.version:
             raise Malformed("the manifest's version is not that of its model's card; make a new manifest")
-        owner = self.model.owner
+        owner = self.released.owner
         if self.parties.get(owner.name) != owner.key:
             raise Refused(f"the model's owner, {owner.name}, is not among the parties; make a new manifest")
 

@@ -47,6 +47,7 @@ class Purpose(Enum):
     TRAINED = "trained model"
     DESCRIPTION = "description"
     RECORDING = "recording"
+    ADAPTER = "adapter"
 
 
 def _cipher(key: bytes, purpose: Purpose, header: bytes) -> AESGCM:

@@ -11,6 +11,7 @@ import math
 import socket
 from collections.abc import AsyncIterator, Collection
 from pathlib import Path
+from typing import Any
 
 from aiohttp import web
 
@@ -26,7 +27,7 @@ from cloud_recorder.server.http_server import (
     text_response,
 )
 from cloud_recorder.server.logs import log
-from grt.errors import InputError
+from grt.errors import InputError, as_user_errors
 from grt.home.folder import Home
 from grt.hosted.host.connection import Connection
 from grt.hosted.host.hosting_tee import HostingTee
@@ -36,10 +37,12 @@ from grt.hosted.host.settings import HostSettings
 from grt.hosted.host.switchboard import NO_NEWS, Switchboard
 from grt.hosted.host.tee_keeper import TeeKeeper
 from grt.recordings.remote.endpoint import HOST
+from grt.sealed.adapter_file import AdapterFile
 from grt.sealed.model_file import HostedFile
 from grt.tee.environment import secure_memory_mib
 from grt.tee.free_memory import require_room_for
 from grt_trust import identity_store
+from grt_trust.jobs.hosting import require_adaptable
 
 _USE_A_PROXY = "this is a grt host; run `grt proxy` with its address, and give your client the proxy's"
 _LONGEST_WAIT_FOR_HANDSHAKE = 3.0  # A crowd waits its turn for this long, and the rest are told to come back.
@@ -48,15 +51,20 @@ _LONGEST_WAIT_FOR_HANDSHAKE = 3.0  # A crowd waits its turn for this long, and t
 class HostServer:
     """The server's aiohttp application."""
 
-    def __init__(self, home: Home, path: Path, model: HostedFile, settings: HostSettings) -> None:
+    def __init__(
+        self, home: Home, path: Path, model: HostedFile, adapter: AdapterFile | None, settings: HostSettings
+    ) -> None:
         self.inactive = InactiveConnections(settings.handshakes, settings.handshake_seconds)
         self._model = model
+        self.adapter_facts: dict[str, Any] = (
+            {"adapter": adapter.digest, "adapter_owner": adapter.owner.name} if adapter else {}
+        )
         self._settings = settings
         self._handshakes = Pace(settings.handshakes_per_second)
         self._is_draining = False
         self._metrics = metrics = Metrics()
         self.keeper = TeeKeeper(
-            lambda: HostingTee(home, path, model, settings), settings, self.inactive, metrics
+            lambda: HostingTee(home, path, model, adapter, settings), settings, self.inactive, metrics
         )
         metrics.running.set_function(lambda: self._latest.running)
         metrics.queued.set_function(lambda: self._latest.waiting)
@@ -150,35 +158,61 @@ class HostServer:
             "owner": self._model.owner.name,
             "local_recorder": not self._settings.server,
         }
-        return closing(web.json_response(facts))
+        return closing(web.json_response(facts | self.adapter_facts))
 
 
 @contextlib.asynccontextmanager
 async def running(
-    home: Home, path: Path, listener: socket.socket, settings: HostSettings
+    home: Home, path: Path, listener: socket.socket, settings: HostSettings, adapter_path: Path | None = None
 ) -> AsyncIterator[HostServer]:
     """Hosts the sealed model at `path` for as long as the block lasts. Raises `grt.Error` if it cannot."""
     model = _open_model(path)
+    adapter = _open_adapter(adapter_path, model) if adapter_path else None
     home.ensure()
     if not (settings.server or identity_store.has_recorder(home.folder)):
         raise InputError(
             f"{home.folder} is a device's home, with no recorder's key; name a recorder with --server"
         )
     allow_many_descriptors()
-    server = HostServer(home, path, model, settings)
+    server = HostServer(home, path, model, adapter, settings)
     await server.keeper.start()
     async with accepting(server.app, listener, server.inactive, server.keeper.close):
         if not (model.card or settings.server):
             log("a local recorder shows this machine the hidden architecture; use --server", logging.WARNING)
-        log("started", model=model.digest, hidden=not model.card, local_recorder=not settings.server)
+        log(
+            "started",
+            model=model.digest,
+            hidden=not model.card,
+            local_recorder=not settings.server,
+            **server.adapter_facts,
+        )
         yield server
 
 
-def _open_model(path: Path) -> HostedFile:
+def _require_regular_file(path: Path) -> None:
     if path.exists() and not path.is_file():
         raise InputError(
             f"{path} is no regular file; give one, since the host reads it again for each release"
         )
+
+
+def _open_adapter(path: Path, model: HostedFile) -> AdapterFile:
+    _require_regular_file(path)
+    if model.card:
+        with as_user_errors():
+            require_adaptable(model.card)
+    adapter = AdapterFile(path)
+    if adapter.card.model != model.digest:
+        raise InputError(
+            f"{path} is sealed for model {adapter.card.model[:16]}, not {model.digest[:16]}; "
+            "have it sealed again for this one"
+        )
+    adapter.require_whole()
+    return adapter
+
+
+def _open_model(path: Path) -> HostedFile:
+    _require_regular_file(path)
     model = HostedFile(path)
     model.require_whole()
     size, secure_mib = model.stream_size(), secure_memory_mib()

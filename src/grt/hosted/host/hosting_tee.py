@@ -8,7 +8,7 @@ from pathlib import Path
 
 from client_tee.protocol import commands
 from client_tee.protocol.commands import Answer, Command, Done, HostLimits, Relay, Relayed
-from client_tee.protocol.job_events import NeedsWeights
+from client_tee.protocol.job_events import NeedsAdapter, NeedsWeights
 from gpushim.messages import Blame, Failed
 from grt.errors import Error, InputError, TeeDied, TrustError
 from grt.home.folder import Home
@@ -16,6 +16,7 @@ from grt.hosted.host.settings import HostSettings
 from grt.recordings.cache import RecordingCache, mark_used
 from grt.recordings.recording import Recording, RecordOptions, record_skeleton
 from grt.recordings.remote.endpoint import RecorderEndpoint
+from grt.sealed.adapter_file import AdapterFile
 from grt.sealed.model_file import HostedFile
 from grt.tee.attestation_report import make_report
 from grt.tee.client import Tee
@@ -34,12 +35,15 @@ class Outdated(Exception):
 class HostingTee(Tee):
     """One thread may `relay` while another runs `load_model`. Their commands take turns."""
 
-    def __init__(self, home: Home, path: Path, model: HostedFile, settings: HostSettings) -> None:
+    def __init__(
+        self, home: Home, path: Path, model: HostedFile, adapter: AdapterFile | None, settings: HostSettings
+    ) -> None:
         self._recorder = RecorderEndpoint(home, settings.server or None, settings.proxy or None)
         super().__init__(home, settings.engine or None)
         self._home = home
         self._path = path
         self._model = model
+        self._adapter = adapter
         self._settings = settings
         self._turn = threading.Lock()
         self._asked_at: float | None = None  # when the command under way was sent
@@ -63,7 +67,8 @@ class HostingTee(Tee):
             per_user_connections=chosen.per_user_connections,
             connections=chosen.connections,
         )
-        self.invoke(commands.BeginHosting(self._model.owner.key, self._model.digest, limits), Done)
+        adapter = self._adapter.card.canonical() if self._adapter else None
+        self.invoke(commands.BeginHosting(self._model.owner.key, self._model.digest, limits, adapter), Done)
         return confinement
 
     def exchange(self, command: Command) -> Answer:
@@ -116,8 +121,12 @@ class HostingTee(Tee):
             self.invoke(commands.Describe(model.skeleton, model.description), Done)
             self._open_recording()
             size = 0
-            while isinstance(advance(self, size).event, NeedsWeights):
+            while isinstance(event := advance(self, size).event, NeedsWeights):
                 size = weights.readinto1(self.window[:_WEIGHT_CHUNK])
+        if self._adapter:
+            with self._adapter.weights() as weights:
+                while isinstance(event, NeedsAdapter):
+                    event = advance(self, weights.readinto1(self.window[:_WEIGHT_CHUNK])).event
 
     def _open_recording(self) -> None:
         """The recording is kept for the next release. The TEE has sealed it, and judges it anew each time."""

@@ -38,10 +38,16 @@ _ROUTES = "/v1/models, /v1/chat/completions, /v1/completions and /v1/embeddings"
 
 
 def label_of(attested: Attested) -> Label:
-    """Names the model by its owner and its card. The fingerprint also covers the code that runs it."""
-    cover, tee = attested.welcome.cover, attested.tee
-    fingerprint = hashlib.sha256(f"{cover.card} {tee.measurement} {tee.configuration.engine}".encode())
-    return Label(f"{cover.owner.name}-{cover.card[:16]}", f"fp_{fingerprint.hexdigest()[:10]}")
+    """Names the model and any adapter by owner and card. The fingerprint also covers the TEE's code."""
+    cover, adapter, tee = attested.welcome.cover, attested.welcome.adapter, attested.tee
+    name, parts = (
+        f"{cover.owner.name}-{cover.card[:16]}",
+        [cover.card, tee.measurement, tee.configuration.engine],
+    )
+    if adapter:
+        name += f"+{adapter.owner.name}-{adapter.digest()[:16]}"
+        parts.append(adapter.digest())
+    return Label(name, f"fp_{hashlib.sha256(' '.join(parts).encode()).hexdigest()[:10]}")
 
 
 class Proxy:

@@ -13,8 +13,10 @@ def describe(attested: Attested) -> str:
     """Returns one statement on each line."""
     tee, recorder, welcome = attested
     cover, conversations = welcome.cover, welcome.conversations
-    lines = [
-        f"model {cover.card} is signed by its owner, {cover.owner.name}",
+    lines = [f"model {cover.card} is signed by its owner, {cover.owner.name}"]
+    if adapter := welcome.adapter:
+        lines.append(f"it runs with adapter {adapter.digest()}, signed by its owner, {adapter.owner.name}")
+    lines += [
         f"the TEE runs {tee.measurement} with the {tee.configuration.engine} engine",
         f"its device is {tee.id}, and its authority {tee.authority}",
     ]

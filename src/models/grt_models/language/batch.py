@@ -9,6 +9,7 @@ import json
 
 import numpy as np
 
+from grt_models.language.adapter_slots import ADAPTER_INPUT, LAYOUT_KEY
 from grt_models.language.cached_pass import CachedPass
 from grt_models.language.decoding import Draws
 from grt_models.language.settings import UnsupportedModel
@@ -72,8 +73,9 @@ def write_batch(g: OnnxWriter, network: Network, cache_type: str, chunk: int, sl
     )
     drawn = decoding.sample_each(g, family.logits(g("Gather", x, rows)), family.words, draws)
     by_slot = g.output("batch.tokens", g("ScatterElements", np.zeros(slots, np.int64), drawn_slots, drawn))
+    inputs = [f"batch.{name}" for name in ("counts", "rows", "draws", "sampling", "seen", "uses")]
     stage = {
-        "inputs": [f"batch.{name}" for name in ("counts", "rows", "draws", "sampling", "seen", "uses")],
+        "inputs": inputs,
         "outputs": [by_slot],
         "state": {g.output(f"{name}.new", value): name for name, value in state.items()},
     }
@@ -82,4 +84,7 @@ def write_batch(g: OnnxWriter, network: Network, cache_type: str, chunk: int, sl
         "end_tokens": decoding.end_tokens,
         "reuses_answers": answer_window == context,
     }
+    if layout := g.metadata.get(LAYOUT_KEY):
+        inputs.append(ADAPTER_INPUT)
+        facts["adapter"] = json.loads(layout)
     g.metadata["grt.batching"] = json.dumps({"stage": stage, **facts})
