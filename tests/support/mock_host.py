@@ -21,7 +21,7 @@ from client_tee.platforms.simulated import SimulatedPlatform
 from client_tee.protocol import commands
 from client_tee.protocol import party_messages as messages
 from client_tee.protocol.commands import Exchange, HostLimits, Relay, Relayed, Stepped
-from client_tee.protocol.job_events import NeedsWeights
+from client_tee.protocol.job_events import NeedsAdapter, NeedsWeights
 from client_tee.protocol.party_messages import FILLER_TOKEN, TOKEN_TYPE
 from client_tee.service import TeeService
 from gpushim.messages import Request
@@ -128,15 +128,18 @@ def shared_world(served):
 class MockHost:
     """`held` has all that the TEE was given and has answered, and `trace` each `Relayed`."""
 
-    def __init__(self, world, model, limits=LIMITS, identity=None):
-        self.world, self.model = world, model
+    def __init__(self, world, model, limits=LIMITS, identity=None, adapter=None):
+        self.world, self.model, self.adapter = world, model, adapter
         self.identity = identity or world.identity
         self.gpu = SimulatedGpu(SKUS[self.identity.sku], 64 << 20, seed=0, engine=default_engine())
         self.window = memoryview(bytearray(1 << 20))
         self.service = TeeService(SimulatedPlatform(self.identity, self.gpu), self.window)
         self.held, self.trace, self.peers = [], [], {}
         self.numbers = itertools.count()
-        expect(self.exchange(commands.BeginHosting(model.owner.key, model.digest, limits)), commands.Done)
+        begin = commands.BeginHosting(
+            model.owner.key, model.digest, limits, adapter and adapter.card.canonical()
+        )
+        expect(self.exchange(begin), commands.Done)
 
     def exchange(self, command):
         with mock.patch.object(hosted_model, "_WORK_SECONDS", 0):
@@ -183,17 +186,26 @@ class MockHost:
         if stream is None:
             with self.model.weights() as file:
                 stream = file.read()
-        answer = self.exchange(commands.Step(0))
-        while isinstance(answer, Stepped) and isinstance(answer.event, NeedsWeights):
+        return self._feed(self.exchange(commands.Step(0)), NeedsWeights, stream)
+
+    def _feed(self, answer, need, stream):
+        while isinstance(answer, Stepped) and isinstance(answer.event, need):
             piece, stream = stream[: len(self.window)], stream[len(self.window) :]
             self.window[: len(piece)] = piece
             answer = self.exchange(commands.Step(len(piece)))
         return answer
 
-    def load(self):
+    def try_loading(self, adapter_stream=None):
+        """Returns the TEE's last answer."""
         expect(self.describe(), commands.Done)
         expect(self.exchange(commands.Open(self.sealed_recording())), commands.Opened)
-        expect(self.send_weights(), Stepped)
+        if adapter_stream is None and self.adapter:
+            with self.adapter.weights() as file:
+                adapter_stream = file.read()
+        return self._feed(self.send_weights(), NeedsAdapter, adapter_stream)
+
+    def load(self):
+        expect(self.try_loading(), Stepped)
         self.settle()
 
     def relay(self, opened=(), received=(), closed=()):
@@ -215,10 +227,10 @@ class MockHost:
                 return
         raise AssertionError("the TEE never comes to rest")
 
-    def connect(self, name, as_owner=False, login=True):
+    def connect(self, name, as_owner=False, login=True, of_adapter=False):
         peer = Peer(self, self.world.parties.get(name, name))
         if login:
-            peer.ask(messages.Hello(peer.login(), as_owner))
+            peer.ask(messages.Hello(peer.login(), as_owner, of_adapter))
         return peer
 
     def runs_until(self, condition):
@@ -272,17 +284,18 @@ class Peer:
         cause = last.cause if isinstance(last, messages.Rejected) and not last.number else ""
         return cause if self.is_over else None
 
-    def propose(self, terms, recorders=None, model=None):
+    def propose(self, terms, recorders=None, model=None, adapter=None):
         """Returns the owner's approval of the TEE's offer, or else the TEE's refusal."""
         recorders, nonce = recorders or RecorderPolicy.of(self.party.policy()), secrets.token_hex(32)
-        manifest = self.party.draft(model or self.host.model, self.host.identity.id, terms, recorders, True)
+        device = self.host.identity.id
+        manifest = self.party.draft(model or self.host.model, device, terms, recorders, True, adapter)
         answer = self.ask(messages.Propose(manifest.canonical(), nonce))
         if not isinstance(answer, messages.Attested):
             return answer
         return messages.Approve(self.party.approve_hosting(manifest, answer.attestation, nonce))
 
-    def release(self, terms, recorders=None):
-        return self.ask(self.propose(terms, recorders))
+    def release(self, terms, recorders=None, **files):
+        return self.ask(self.propose(terms, recorders, **files))
 
     def submit(self, prompt, count=4, pad=1, **changes):
         """Queues a request for a greedy answer, and returns its number."""
