@@ -24,6 +24,8 @@ from grt.errors import InputError
 from grt.model.load.graph import ModelSource, read_graph
 from grt.model.load.nodes import all_nodes, domain_of
 from grt.tensors.arrays import Array, listing
+from grt.training.transformer_layers import NORMS, PRODUCTS, TransformerLayers
+from grt.training.wiring import COPIES, VIEWS, Wiring
 
 MAX_MODEL_SIZE = 1 << 30
 BATCH_NORM = "BatchNormalization"
@@ -39,8 +41,6 @@ WEIGHTS_AT = {
 
 # The positions of a layer's *vectors*: its biases, scales, slopes and running statistics.
 _VECTORS_AT = {"Conv": (2,), "ConvTranspose": (2,), "Gemm": (2,), "PRelu": (1,), BATCH_NORM: (1, 2, 3, 4)}
-_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-_VIEWS = ("Identity", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _MIN_IR_VERSION = 4  # the first in which an initializer need not be an input too
 
 
@@ -57,6 +57,7 @@ class Parameters:
 
     `freeze` and `also_train` hold names, or patterns such as "features.*". In `trained`, the last layer's
     tensors come first. `TrainingStep` explains that list, and `statistics`, `fixed`, `tied` and `parted`.
+    `model` is for inference, and `in_training_mode` names the results of the Dropouts that were not.
     """
 
     def __init__(
@@ -70,27 +71,36 @@ class Parameters:
         self._require_constants([*freeze, *also_train])
         self.parted: list[str] = []  # the tensors of which some uses get a copy
         literals = self._store_constants()
-        self._producers = {name: node for node in graph.node for name in node.output}
-        nodes = [node for node in graph.node if not domain_of(node.domain)]
+        self.in_training_mode = _switch_dropouts_off(graph)
+        self._wiring = Wiring(graph)
+        self._transformer: TransformerLayers | None = None
+        nodes = self._wiring.nodes
         norms = [node for node in nodes if node.op_type == BATCH_NORM and len(node.input) == 5]
         for norm in norms:
             self._prepare_batch_norm(norm, literals)
+        asked = [name for name in sorted(self._names, key=str) if _matches_any(name, also_train)]
+        layers = TransformerLayers(graph, self._wiring, self._stored, literals)
+        dense = self._trainable_sources([*self._candidates(nodes), *asked])
+        if layers.is_transformer(dense, lambda name: not self.is_frozen(name)):
+            self._transformer = layers
+            nodes = [node for node in nodes if not layers.encodes_positions(node)]
+            self._frozen += set(layers.placeholders()).difference(asked)
+        self._readers = Counter(name for node in nodes for name in self._weights(node))
         self._copy_shared([use for number, node in enumerate(nodes) for use in self._uses(number, node)])
 
         self.statistics = self._trainable_sources(name for norm in norms for name in norm.input[3:])
-        candidates = [name for node in nodes for name in (*self._weights(node), *self._vectors(node))]
+        candidates = self._candidates(nodes)
         candidates += [name for name in sorted(self._names, key=str) if _matches_any(name, also_train)]
         self.trained = [
             name for name in self._trainable_sources(reversed(candidates)) if name not in self.statistics
         ]
         if not self.trained:
             raise InputError(
-                "the model has nothing to train: no float32 weights of a dense or convolutional layer"
+                "the model has nothing to train: no float32 weights of a layer, a norm or an embedding"
             )
-        readers = Counter(name for node in nodes for name in self._weights(node))
-        self.tied = [name for name, count in readers.items() if count > 1]
+        self.tied = [name for name, count in self._readers.items() if count > 1]
         changing = {*self.trained, *self.statistics}
-        read = self._trainable_sources(name for node in nodes for name in node.input)
+        read = self._trainable_sources(name for node in self._wiring.nodes for name in node.input)
         self.fixed = [name for name in read if name not in changing and math.prod(self.shape(name)) > 1]
 
     def is_frozen(self, name: str) -> bool:
@@ -188,12 +198,11 @@ class Parameters:
 
     def _view_chain(self, name: str) -> list[str]:
         """Returns the name, followed by the names of the tensors of which it is a view."""
-        names = [name]
-        while (node := self._producers.get(names[-1])) and node.op_type in _VIEWS and node.input:
-            if node.input[0] in names:
-                break
-            names.append(node.input[0])
-        return names
+        if self._transformer:  # whose weights may be sliced or broadcast, unlike a placeholder's one number
+            copied = self._wiring.chain(name, COPIES)
+            if copied[-1] in self._stored and math.prod(self.shape(copied[-1])) > 1:
+                return copied
+        return self._wiring.chain(name, VIEWS)
 
     def _trainable_source(self, name: str) -> str | None:
         """Returns the trainable stored tensor that `name` is, or is a view of, or else None."""
@@ -206,22 +215,29 @@ class Parameters:
         """Returns the trainable stored tensors behind these names, in order and without repeats."""
         return list(dict.fromkeys(filter(None, map(self._trainable_source, names))))
 
+    def _candidates(self, nodes: Iterable[NodeProto]) -> list[str]:
+        return [name for node in nodes for name in (*self._weights(node), *self._vectors(node))]
+
     def _vectors(self, node: NodeProto) -> list[str]:
         return [node.input[position] for position in self._vector_positions(node)]
 
     def _weights(self, node: NodeProto) -> list[str]:
-        """Returns the trainable filters or matrices of a layer."""
+        """Returns the trainable filters, matrices or tables of a layer."""
         positions = WEIGHTS_AT.get(node.op_type, ())
-        names = (node.input[position] for position in positions if position < len(node.input))
+        names = [node.input[position] for position in positions if position < len(node.input)]
+        if self._transformer:
+            names += self._transformer.weights(node)
         return list(filter(None, map(self._trainable_source, names)))
 
     def _layer_behind(self, name: str) -> NodeProto | None:
         """Returns the convolution or matrix product whose result `name` is, or is a view of, or else None."""
-        producer = self._producers.get(self._view_chain(name)[-1])
-        return producer if producer and producer.op_type in _PRODUCTS else None
+        product = self._wiring.producer(self._wiring.chain(name)[-1], *PRODUCTS)
+        return None if product and self._transformer and not self._transformer.is_dense(product) else product
 
     def _vector_positions(self, node: NodeProto) -> list[int]:
         """Returns the positions of a node's vectors. What an Add adds to a layer's result is a bias too."""
+        if self._transformer and (of_norm := self._transformer.vector_positions(node)):
+            return of_norm
         if node.op_type != "Add" or len(node.input) != 2:
             return [position for position in _VECTORS_AT.get(node.op_type, ()) if position < len(node.input)]
         positions = []
@@ -240,10 +256,18 @@ class Parameters:
             layer = self._layer_behind(node.input[1 - position]) if node.op_type == "Add" else node
             # Layers that share their weights share their vectors too.
             key: Hashable = tuple(self._weights(layer or node)) or (number, position)
+            if not layer or node.op_type in (*NORMS, "Mul"):  # a norm runs twice if the layer before it does
+                key = self._tied_before(node) or key
             # If its four vectors are distinct, the exporter merged none, so any sharing is deliberate.
             if node.op_type == BATCH_NORM and len(set(node.input[1:])) == 4:
                 key = (position, *node.input[1:])
             yield _Use(node, position, key)
+
+    def _tied_before(self, node: NodeProto) -> tuple[str, ...]:
+        """Returns the node's operator and the weights of the nearest layer before it, if those are tied."""
+        earlier = (self._wiring.producer(name, *PRODUCTS) for name in self._wiring.before(node.output[0]))
+        weights = next(filter(None, map(self._weights, filter(None, earlier))), [])
+        return (node.op_type, *weights) if any(self._readers[name] > 1 for name in weights) else ()
 
     def _copy_shared(self, uses: Sequence[_Use]) -> None:
         """Copies shared tensors, so that the uses with each key have their own."""
@@ -281,6 +305,25 @@ def filled(template: bytes, values: Array) -> onnx.ModelProto:
     if len(values):
         raise ValueError("its weights do not fit its layers")
     return model
+
+
+def _switch_dropouts_off(graph: onnx.GraphProto) -> set[str]:
+    """Sets each Dropout that is in training mode to inference mode, and returns the names of its results."""
+    nodes = [node for node in all_nodes(graph.node) if not domain_of(node.domain)]
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    switched: set[str] = set()
+    for node in nodes:
+        first = next(iter(node.input), "")
+        if node.op_type == "Constant" and node.attribute:
+            constants.update(dict.fromkeys(node.output, node.attribute[0].t))
+        elif node.op_type == "Identity" and first in constants:
+            constants.update(dict.fromkeys(node.output, constants[first]))
+        elif node.op_type == "Dropout" and len(node.input) == 3:
+            mode = constants.get(node.input[2])
+            if mode and mode.data_type == TensorProto.BOOL and any([*mode.raw_data, *mode.int32_data]):
+                del node.input[2 if node.input[1] else 1 :]
+                switched.update(node.output)
+    return switched
 
 
 def _matches(name: str | bytes, pattern: str) -> bool:

@@ -72,7 +72,7 @@ class TrainingStep:
         values = [graph.body.constants[name].read().ravel() for name in self.shapes]
         self.initial: Array = np.concatenate(values)  # the initial `trained` and `statistics`, end to end
         model_inputs = _fix_inputs(graph, batch, shapes or {}, dims or {})
-        tape = partial(Tape, is_frozen=parameters.is_frozen)
+        tape = partial(Tape, is_frozen=parameters.is_frozen, in_training_mode=parameters.in_training_mode)
         self._trainee = Trainee(graph, model_inputs, self.shapes, len(self.trained), tape)
         derived = derive(self._trainee, recipe)
         self.recipe: Recipe = derived.recipe  # the loss, the optimiser and the number of classes

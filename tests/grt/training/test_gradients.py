@@ -10,7 +10,7 @@ from grt.errors import InputError
 from grt.model import Model
 from grt.training import Plan, TrainingStep
 from grt.training.autodiff.backward import TRAINABLE
-from support import resampling_cases
+from support import gradient_cases, resampling_cases
 from support.training import (
     after_a_layer,
     assert_gradients,
@@ -125,7 +125,8 @@ def test_a_gradient_matches_finite_differences(name):
 
 def test_no_operator_is_left_out():
     models = [*CASES.values(), *resampling_cases.CASES.values()]
-    assert set().union(*map(operators, models)) == {*TRAINABLE, "Greater"}
+    models += [case.model for case in gradient_cases.CASES.values()]
+    assert set().union(*map(operators, models)) == {*TRAINABLE, "Greater", "IsNaN"}
 
 
 @st.composite

@@ -144,9 +144,9 @@ def test_a_model_that_was_exported_in_training_mode_comes_back_for_inference():
 
 
 def test_anything_can_come_before_the_trained_layers_if_it_is_frozen():
-    nodes = [node("LayerNormalization", "a norm.scale", "n"), node("Sin", "n", "s"), node("Gemm", "s head")]
-    model = dense(*nodes, head=(4, 3), **{"norm.scale": (4,)})
-    with pytest.raises(grt.InputError, match="'LayerNormalization', 'Sin' cannot be trained"):
+    nodes = [node("DequantizeLinear", "q norm.scale", "n"), node("Gemm", "n head")]
+    model = dense(node("QuantizeLinear", "a norm.scale", "q"), *nodes, head=(4, 3), **{"norm.scale": (4,)})
+    with pytest.raises(grt.InputError, match=r"QuantizeLinear that makes 'q'.* --freeze them"):
         TrainingStep(model)
     with pytest.raises(grt.InputError, match=r"weights 'norm\.scale' cannot be trained"):
         TrainingStep(model, freeze=["w"])
@@ -158,18 +158,13 @@ def test_anything_can_come_before_the_trained_layers_if_it_is_frozen():
 @pytest.mark.parametrize(
     ("model", "options", "reason"),
     [
-        (
-            dense(node("Dropout", "a r on"), r=np.float32(0.5), on=np.True_),
-            {},
-            "training mode is not supported",
-        ),
+        (dense(node("Dropout", "a r on"), r=np.float32(1), on=np.True_), {}, "ratio must be a constant"),
         (dense(node("Relu", "a")), {"also_train": ["a"]}, "no weights are called 'a'"),
         (
             dense(node("Cast", "a", "n", to=3), node("Cast", "n", to=1)),
             {},
             "'Cast' cannot be trained|no gradient",
         ),
-        (dense(node("Dropout", "a")), {}, "training mode is not supported"),
         (dense(node("Tanh", "u", "t"), node("Gemm", "a t"), u=(4, 4)), {}, "weights 't' cannot be trained"),
         (dense(node("ReduceSum", "a", "s", keepdims=0), node("Clip", "a s")), {}, "input 's' cannot be"),
         (dense(node("Relu", "a")), {"freeze": ["w"]}, "nothing to train"),

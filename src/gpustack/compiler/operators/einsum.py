@@ -24,24 +24,24 @@ MAX_OPERANDS = 256
 _SUBSCRIPTS = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 
 # A letter, or for an axis under an ellipsis its distance from the ellipsis's end.
-_Label = str | int
+Label = str | int
 
 
 class _Factor(NamedTuple):
     """An operand or a partial result, with a distinct label for each axis. No axis has size 1."""
 
     value: Value
-    labels: list[_Label]
+    labels: list[Label]
 
-    def size(self, labels: Sequence[_Label]) -> tuple[int, ...]:
+    def size(self, labels: Sequence[Label]) -> tuple[int, ...]:
         return tuple(self.value.shape[self.labels.index(label)] for label in labels)
 
-    def grouped(self, *groups: Sequence[_Label]) -> Tensor:
+    def grouped(self, *groups: Sequence[Label]) -> Tensor:
         """Returns the value transposed and reshaped to have one axis for each group of labels."""
         order = [self.labels.index(label) for group in groups for label in group]
         return reshape(transpose(self.value, order), tuple(math.prod(self.size(group)) for group in groups))
 
-    def summed_to(self, needed: Container[_Label]) -> "_Factor":
+    def summed_to(self, needed: Container[Label]) -> "_Factor":
         """Sums over the axes whose labels are not `needed`."""
         axes = tuple(axis for axis, label in enumerate(self.labels) if label not in needed)
         if not axes:
@@ -56,7 +56,7 @@ def einsum(call: Call) -> Value:
         raise SkeletonError(f"{call.arity:,} operands exceed the limit of {MAX_OPERANDS}")
     operands = [call.input(position, NUMBERS) for position in range(max(call.arity, 1))]
     dtype = same_type(*operands)
-    subscripts, output = _parse(call.text("equation"), operands)
+    subscripts, output = parse_equation(call.text("equation"), operands)
     sizes = _label_sizes(operands, subscripts)
     result, *rest = map(_make_factor, operands, subscripts)
     while rest:
@@ -69,7 +69,7 @@ def einsum(call: Call) -> Value:
     return cast(y, dtype)
 
 
-def _parse(equation: str, operands: Sequence[Value]) -> tuple[list[list[_Label]], list[_Label]]:
+def parse_equation(equation: str, operands: Sequence[Value]) -> tuple[list[list[Label]], list[Label]]:
     """Returns the labels of each operand, and those of the output."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     terms = left.split(",")
@@ -93,7 +93,7 @@ def _parse(equation: str, operands: Sequence[Value]) -> tuple[list[list[_Label]]
     return subscripts, output
 
 
-def _parse_labels(term: str, unnamed: int) -> list[_Label]:
+def _parse_labels(term: str, unnamed: int) -> list[Label]:
     """Returns the labels of one term of the equation, whose ellipsis stands for `unnamed` axes."""
     match = _SUBSCRIPTS.fullmatch(term)
     if not match:
@@ -101,9 +101,9 @@ def _parse_labels(term: str, unnamed: int) -> list[_Label]:
     return [*match[1], *range(unnamed if match[2] else 0, 0, -1), *match[3]]
 
 
-def _label_sizes(operands: Sequence[Value], subscripts: Sequence[list[_Label]]) -> dict[_Label, int]:
+def _label_sizes(operands: Sequence[Value], subscripts: Sequence[list[Label]]) -> dict[Label, int]:
     """Returns the size of each label. Between operands, a size of 1 broadcasts."""
-    sizes: dict[_Label, int] = {}
+    sizes: dict[Label, int] = {}
     for operand, labels in zip(operands, subscripts, strict=True):
         for label, size in zip(labels, operand.shape, strict=True):
             if sizes.get(label, 1) == 1:
@@ -116,9 +116,9 @@ def _label_sizes(operands: Sequence[Value], subscripts: Sequence[list[_Label]]) 
     return sizes
 
 
-def _make_factor(operand: Tensor, labels: Sequence[_Label]) -> _Factor:
+def _make_factor(operand: Tensor, labels: Sequence[Label]) -> _Factor:
     """Returns an operand as a factor. A repeated label selects a diagonal, by adding up its axes' strides."""
-    axes: dict[_Label, tuple[int, int]] = {}
+    axes: dict[Label, tuple[int, int]] = {}
     for label, size, stride in zip(labels, operand.shape, operand.strides, strict=True):
         if size != 1:
             axes[label] = (size, axes.get(label, (size, 0))[1] + stride)
@@ -127,7 +127,7 @@ def _make_factor(operand: Tensor, labels: Sequence[_Label]) -> _Factor:
     return _Factor(Tensor(operand.buffer, operand.dtype, shape, strides, operand.offset), list(axes))
 
 
-def _contract(a: _Factor, b: _Factor, needed: set[_Label]) -> _Factor:
+def _contract(a: _Factor, b: _Factor, needed: set[Label]) -> _Factor:
     """Multiplies two factors, and sums over the labels that are not `needed` later."""
     a, b = a.summed_to(needed.union(b.labels)), b.summed_to(needed.union(a.labels))
     if a.value.dtype != b.value.dtype:  # one is already a sum

@@ -14,9 +14,14 @@ from grt.errors import InputError
 from grt.model.flatten.values import Edge, FlatNode, nodes_behind
 from grt.tensors.arrays import listing
 from grt.training.autodiff import (
+    attention_gradients,
     convolution_gradients,
+    einsum_gradients,
+    elementwise_gradients,
     gradients,
     grid_sample_gradients,
+    indexing_gradients,
+    normalisation_gradients,
     placement_gradients,
     resampling_gradients,
 )
@@ -28,6 +33,11 @@ from grt.training.autodiff.untrained_weights import LAYERS, WAVES, holds_unfroze
 RULES: dict[str, Rule] = {
     **gradients.RULES,
     **convolution_gradients.RULES,
+    **attention_gradients.RULES,
+    **einsum_gradients.RULES,
+    **elementwise_gradients.RULES,
+    **indexing_gradients.RULES,
+    **normalisation_gradients.RULES,
     **resampling_gradients.RULES,
     **placement_gradients.RULES,
     **grid_sample_gradients.RULES,

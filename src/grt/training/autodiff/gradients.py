@@ -83,6 +83,44 @@ def softmax_axes(node: ForwardNode) -> list[int]:
     return [axis] if node.opset >= 13 else list(range(axis, node.x.rank))
 
 
+def _softmax(node: ForwardNode, g: Symbol) -> Symbol:
+    y = node.y
+    # A query that sees no key gives NaNs, which an exported attention replaces. They pass no gradient.
+    if (kept := g.edge.node) and kept.op == "Where":
+        condition = kept.edges()[0]
+        if condition.node and condition.node.op == "IsNaN" and condition.node.edges() == [y.edge]:
+            y = Symbol(g.builder, condition).where(0, y)
+    return y * (g - (g * y).sum(softmax_axes(node)))
+
+
+def _shared_by_extremes(x: Symbol, y: Symbol, g: Symbol, axes: list[int]) -> Symbol:
+    chosen = x.op("Equal", y)
+    return chosen.where(g / chosen.where(1).sum(axes))
+
+
+def _product_of_others(x: Symbol, y: Symbol, g: Symbol, axes: list[int]) -> Symbol:
+    """Dividing the product by each element would give NaN at a zero."""
+    zero = x.op("Equal", 0)
+    factors, zeros = zero.where(1, x), zero.cast(g.dtype)
+    others = factors.op("ReduceProd", axes, noop_with_empty_axes=1) / factors
+    return zeros.sum(axes).op("Equal", zeros).where(g * others)
+
+
+# Each takes the input, and the result and its gradient with the reduced axes kept, and then those axes.
+_REDUCTIONS: dict[str, Callable[[Symbol, Symbol, Symbol, list[int]], Symbol]] = {
+    "ReduceSum": lambda x, y, g, axes: g.expand(x.shape),
+    "ReduceMean": lambda x, y, g, axes: (g * (y.count / x.count)).expand(x.shape),
+    "ReduceMax": _shared_by_extremes,
+    "ReduceMin": _shared_by_extremes,
+    "ReduceProd": _product_of_others,
+    "ReduceSumSquare": lambda x, y, g, axes: g * 2 * x,
+    "ReduceL1": lambda x, y, g, axes: g * x.op("Sign"),
+    "ReduceL2": lambda x, y, g, axes: (y > 0).where(g / y) * x,
+    "ReduceLogSum": lambda x, y, g, axes: (g / x.sum(axes)).expand(x.shape),
+    "ReduceLogSumExp": lambda x, y, g, axes: g * (x - y).op("Exp"),
+}
+
+
 def _reduction(node: ForwardNode, g: Symbol) -> Symbol:
     x = node.x
     since = 13 if node.op == "ReduceSum" else 18  # the opset from which the axes are an input
@@ -90,11 +128,7 @@ def _reduction(node: ForwardNode, g: Symbol) -> Symbol:
     default = () if node.call.flag("noop_with_empty_axes", since=since) else range(x.rank)
     axes = {one_axis(axis, x.rank) for axis in listed or default}
     kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-    if node.op == "ReduceMax":  # equal maxima share the gradient
-        largest = x.op("Equal", node.y.reshape(*kept))
-        return largest.where(g.reshape(*kept) / largest.where(1).sum(sorted(axes)))
-    share = node.y.count / x.count if node.op == "ReduceMean" else 1
-    return (g.reshape(*kept) * share).expand(x.shape)
+    return _REDUCTIONS[node.op](x, node.y.reshape(*kept), g.reshape(*kept), sorted(axes))
 
 
 def _transpose(node: ForwardNode, g: Symbol) -> Symbol:
@@ -132,9 +166,9 @@ _OF_FIRST_INPUT: dict[str, Callable[[ForwardNode, Symbol], Symbol]] = {
     "Swish": _swish,
     "Gelu": _gelu,
     "Erf": lambda node, g: g * (-node.x * node.x).op("Exp") * (2 / math.sqrt(math.pi)),
-    "Softmax": lambda node, g: node.y * (g - (g * node.y).sum(softmax_axes(node))),
+    "Softmax": _softmax,
     "LogSoftmax": lambda node, g: g - node.y.op("Exp") * g.sum(softmax_axes(node)),
-    **dict.fromkeys(("ReduceSum", "ReduceMean", "ReduceMax"), _reduction),
+    **dict.fromkeys(_REDUCTIONS, _reduction),
     **dict.fromkeys(
         ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"), lambda node, g: g.reshape(*node.x.shape)
     ),

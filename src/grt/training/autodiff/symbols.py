@@ -20,11 +20,12 @@ OPSET = 18  # that of the operators which training writes; a Symbol's builder mu
 
 
 class Symbol:
-    """A tensor in a graph that is being built. As operands, numbers become float32 and lists integers."""
+    """A tensor in a graph being built. As operands, numbers take its type, and lists are integers."""
 
     def __init__(self, builder: FlatGraphBuilder, edge: Edge) -> None:
         self.builder, self.edge = builder, edge
         self.shape: Shape = edge.tensor.shape
+        self.dtype: str = edge.tensor.dtype
         self.rank, self.count = len(self.shape), math.prod(self.shape)
 
     def op(self, op: str, *others: Symbol | float | Sequence[int], **attributes: Attribute) -> Symbol:
@@ -36,6 +37,20 @@ class Symbol:
         """Returns a float32 constant in the same graph."""
         return Symbol(self.builder, self.builder.literal(value, "float32"))
 
+    def known_number(self) -> float | None:
+        """Returns the value of a constant that is one number, or else None."""
+        if not self.edge.tensor.known or self.count != 1:
+            return None
+        return float(self.builder.folder.evaluate_now(self.edge.tensor, repr(self.edge.name)).item())
+
+    def zeros(self, shape: Shape) -> Symbol:
+        """Returns zeros that a job writes. As a constant, they would be stored and sent as a weight."""
+        first = self.select(dict.fromkeys(range(self.rank), range(1))).reshape().expand(shape)
+        return (first < first).where(first)
+
+    def cast(self, dtype: str) -> Symbol:
+        return self if dtype == self.dtype else Symbol(self.builder, self.builder.cast(self.edge, dtype))
+
     def __add__(self, other: Symbol | float) -> Symbol:
         return self.op("Add", other)
 
@@ -43,7 +58,7 @@ class Symbol:
         return self.op("Sub", other)
 
     def __rsub__(self, other: float) -> Symbol:
-        return self.constant(other) - self
+        return Symbol(self.builder, self.builder("Sub", other, self.edge))
 
     def __mul__(self, other: Symbol | float) -> Symbol:
         return self if other == 1 else self.op("Mul", other)
@@ -61,7 +76,8 @@ class Symbol:
         return self.op("Less", other)
 
     def __gt__(self, other: Symbol | float) -> Symbol:
-        return (other if isinstance(other, Symbol) else self.constant(other)) < self
+        operand = other.edge if isinstance(other, Symbol) else other
+        return Symbol(self.builder, self.builder("Less", operand, self.edge))
 
     def where(self, if_true: Symbol | float, if_false: Symbol | float = 0) -> Symbol:
         """Chooses between two values, element by element, with this boolean tensor as the condition."""

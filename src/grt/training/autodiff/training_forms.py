@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from grt.model.flatten.values import Edge
+from grt.training.autodiff.attention_gradients import Attention
 from grt.training.autodiff.batch_norm import BatchNorm
+from grt.training.autodiff.dropout import Dropout
 from grt.training.autodiff.forward_node import ForwardNode, Gradients
 from grt.training.autodiff.symbols import Symbol
 from grt.training.parameters import BATCH_NORM
@@ -38,4 +40,6 @@ class TrainingMode:
 
 FORMS: dict[str, Callable[[ForwardNode, TrainingMode], TrainingForm]] = {
     BATCH_NORM: lambda node, mode: BatchNorm(node, mode.statistics),
+    "Attention": lambda node, mode: Attention(node),
+    "Dropout": lambda node, mode: Dropout(node, node.name in mode.nodes),
 }

@@ -1,0 +1,51 @@
+"""Transformers as PyTorch's two exporters write them have PyTorch's gradients, for every parameter."""
+
+import numpy as np
+import pytest
+
+from support.tapes import model_gradients
+from support.transformers_models import FAMILIES, export, tiny_transformer
+
+pytestmark = pytest.mark.slow
+
+TORCHSCRIPT = {"dynamo": False, "do_constant_folding": False}
+DYNAMO = {"dynamo": True, "optimize": False}
+OPEN_SIZES = {"dynamic_axes": {"x": {0: "batch", 1: "length"}, "mask": {0: "batch", 1: "length"}}}
+# The attention, whether the parameters all differ, and the exporter's options.
+EXPORTS = {
+    "norms written out": ("eager", False, TORCHSCRIPT | {"opset_version": 14}),
+    "open sizes": ("sdpa", True, TORCHSCRIPT | OPEN_SIZES | {"opset_version": 17}),
+    "opset 20": ("sdpa", False, TORCHSCRIPT | {"opset_version": 20}),
+    "dynamo": ("eager", False, DYNAMO),
+    "dynamo with Attention": ("sdpa", True, DYNAMO | {"opset_version": 23}),
+}
+
+
+def assert_trains_as_in_pytorch(module, inputs, path):
+    torch = pytest.importorskip("torch")
+    output = module(*inputs.values())
+    direction = torch.randn_like(output)
+    output.backward(direction)
+    feeds = {name: tensor.numpy() for name, tensor in inputs.items()}
+    result, found = model_gradients(path, feeds, direction.numpy())
+    np.testing.assert_allclose(result, output.detach(), atol=1e-4)
+
+    def is_exported_as(name, exported):  # TorchScript drops the start of some names
+        return name == exported or name.endswith(f".{exported}")
+
+    assert len(found) == len(list(module.parameters()))
+    largest = max(np.abs(gradient).max() for gradient in found.values())
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    for exported, gradient in found.items():
+        (wanted,) = (it.grad for name, it in parameters.items() if is_exported_as(name, exported))
+        np.testing.assert_allclose(gradient, wanted, rtol=1e-3, atol=1e-5 * largest, err_msg=exported)
+
+
+@pytest.mark.parametrize("how", EXPORTS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_parameter_of_a_transformer_has_pytorchs_gradient(family, how, tmp_path):
+    attention, perturbed, options = EXPORTS[how]
+    module, inputs = tiny_transformer(family, attention, perturbed)
+    if family == "vit":
+        options = options | {"dynamic_axes": {"x": {0: "batch"}} if "dynamic_axes" in options else None}
+    assert_trains_as_in_pytorch(module, inputs, export(module, inputs, tmp_path / "model.onnx", **options))
