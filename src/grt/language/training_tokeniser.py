@@ -5,9 +5,12 @@ that no example can end a turn or begin another's.
 """
 
 import bisect
+import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
+
+import msgspec
 
 from grt.errors import InputError
 from grt.language.tokeniser import Tokeniser, valid_messages
@@ -34,10 +37,10 @@ class TrainingTokeniser(Tokeniser):
         copy._load(tokeniser._source, tokeniser._parts)
         return copy
 
-    def equals(self, other: Tokeniser) -> bool:
-        """Returns whether the other has the same tokens and the same template."""
-        mine, its = self._parts, other._parts
-        return (mine.definition, mine.template) == (its.definition, its.template)
+    def digest(self) -> str:
+        """Returns a hash of the vocabulary and the template, which no release of the library changes."""
+        vocabulary = sorted(self._tokenizer.get_vocab().items())
+        return hashlib.sha256(msgspec.json.encode([vocabulary, self._parts.template])).hexdigest()
 
     @property
     def size(self) -> int:

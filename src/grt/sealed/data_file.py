@@ -25,6 +25,7 @@ from grt.training.hold_out import Share
 from grt.training.readers.examples import ExampleKind
 from grt_trust.jobs import documents
 from grt_trust.jobs.manifest import PartyKey
+from grt_trust.jobs.naming import Naming
 from grt_trust.jobs.sealed_streams import ExampleCipher
 from grt_trust.jobs.training_manifest import DataCard, example_fields
 
@@ -62,6 +63,7 @@ def draft_card(owner: PartyKey, dataset: Dataset) -> DataCard:
         classes,
         stored,
         dataset.held_out,
+        None if dataset.naming == Naming() else dataset.naming,
     )
     return msgspec.structs.replace(card, version=card.least_version)
 

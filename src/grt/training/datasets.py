@@ -1,16 +1,18 @@
 """Opens and checks one party's training data. Sealed and plain training both read it through `Dataset`."""
 
+import hashlib
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
 from client_tee.protocol.example_layout import is_narrower, widened
-from grt.errors import InputError
+from grt.errors import InputError, as_user_errors
 from grt.files import StrPath
 from grt.tensors.arrays import Array, canonical, is_float, listing, little_endian
 from grt.training.array_streams import cifar_columns, npz_columns
@@ -25,6 +27,7 @@ from grt.training.readers.spreadsheets import spreadsheet_table
 from grt.training.readers.tables import table_examples
 from grt.training.readers.texts import USUAL_TEXTS, is_for_language_model, language_examples
 from grt_trust.jobs.manifest import NamedTensor
+from grt_trust.jobs.naming import Naming, require_same_naming
 from grt_trust.jobs.training_manifest import Storage
 
 # A file or a folder, alone or with options; or arrays by name, of which each may be an .npy file's path.
@@ -44,6 +47,11 @@ class _Part(NamedTuple):
     def size(self) -> int:
         pieces = self.examples.pieces
         return self.examples.records if pieces is None else int(pieces.sum())
+
+    @property
+    def naming(self) -> Naming:
+        columns = self.examples.columns
+        return Naming(None, _digest(columns), _digest(sorted(columns)), self.examples.tokeniser)
 
 
 class Dataset:
@@ -66,6 +74,10 @@ class Dataset:
             records += examples.records
         names.settle()
         self.class_names = names.names  # in the model's order, unless the labels are numbers
+        with as_user_errors():
+            require_same_naming((part.title, part.naming) for part in self._parts)
+        naming = next((part.naming for part in self._parts if part.naming != Naming()), Naming())
+        self.naming = msgspec.structs.replace(naming, classes=_digest(names.names))
         self.count = sum(part.size for part in self._parts)
         if self.count > MAX_EXAMPLES:
             raise InputError(
@@ -146,6 +158,10 @@ class Dataset:
 def load_examples(source: DataSource, fields: Sequence[NamedTensor], classes: int) -> list[Array]:
     """Returns an array for each field, in the model's type, with all the examples along its first axis."""
     return Dataset([source], ExampleKind(fields, classes)).load()
+
+
+def _digest(names: Sequence[str]) -> str | None:
+    return hashlib.sha256(msgspec.json.encode(names)).hexdigest() if names else None
 
 
 def _open(source: DataSource, kind: ExampleKind, names: ClassNames) -> tuple[str, Examples]:

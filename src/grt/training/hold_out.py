@@ -14,7 +14,7 @@ from grt.errors import InputError
 from grt.tensors.arrays import Array
 
 _MAX_DENOMINATOR = 1_000_000
-_GOLDEN = 0x9E3779B9  # of 2 ** 32
+_GOLDEN, _ROOT_TWO = 0x9E3779B9, 0x6A09E667  # their fractional parts, times 2 ** 32
 
 Share = float | str  # such as 0.1 or "10%"
 
@@ -35,7 +35,16 @@ def is_held_out(records: Array, share: Fraction) -> Array:
     if not share:
         return np.zeros(len(records), bool)
     held, of = share.numerator, share.denominator
-    run = records.astype(np.int64) * held // of
+    records = records.astype(np.int64)
+    if held > 1:  # Runs then differ in length, so each group of `of` records is rotated to even that out.
+        group = records // of
+        records = group * of + (records + _spread(group, _ROOT_TWO, of)) % of
+    run = records * held // of
     start, end = -(-run * of // held), -(-(run + 1) * of // held)
-    phase = ((run + 1).astype(np.uint32) * np.uint32(_GOLDEN)).astype(np.int64)
-    return np.asarray(records == start + (phase * (end - start) >> 32))
+    return np.asarray(records == start + _spread(run + 1, _GOLDEN, end - start))
+
+
+def _spread(numbers: Array, step: int, limit: Array | int) -> Array:
+    """Returns a place below `limit` for each number. Those of successive numbers cover the range evenly."""
+    phase = numbers.astype(np.uint32) * np.uint32(step)
+    return np.asarray(phase.astype(np.int64) * limit >> 32)

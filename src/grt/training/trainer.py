@@ -21,6 +21,7 @@ from grt.training.loaded_step import LoadedStep
 from grt.training.readers.examples import ExampleKind
 from grt.training.step import TrainingStep
 from grt_trust.jobs.documents import in_plain_words
+from grt_trust.jobs.naming import require_same_naming
 from grt_trust.jobs.training_manifest import Plan
 
 
@@ -58,6 +59,8 @@ class Trainer:
         ]
         sizes = [*(each.count - each.held_out for each in sets), *(0 for _ in held_out)]
         sets += [Dataset([source], kind) for source in held_out]
+        with as_user_errors():
+            require_same_naming((f"data set {number}", each.naming) for number, each in enumerate(sets, 1))
         counts = [each.count for each in sets]
         if sum(sizes) < (batch := step.batch * plan.share_count):
             raise InputError(f"only {sum(sizes)} examples for a batch size of {batch}; lower `batch`")

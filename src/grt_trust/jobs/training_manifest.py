@@ -27,6 +27,7 @@ from grt_trust.jobs.documents import (
     Signed,
 )
 from grt_trust.jobs.manifest import MAX_PARTIES, Count, JobManifest, ModelCard, NamedTensor, PartyKey, Version
+from grt_trust.jobs.naming import Naming, require_same_naming
 
 MAX_EPOCHS = 100_000
 MAX_SHARES = 4096
@@ -115,6 +116,7 @@ class DataCard(Signed, frozen=True, tag="grt data card"):
     held_out: Annotated[int, Meta(ge=0)] = (
         0  # The last so many of the examples are scored, and not trained on.
     )
+    naming: Naming | None = None  # if it was read from a table, a text or a folder
 
     @property
     def trained_on(self) -> int:
@@ -123,7 +125,7 @@ class DataCard(Signed, frozen=True, tag="grt data card"):
     @property
     def least_version(self) -> int:
         """The earliest version that has all of this card's keys, which is the one that it must state."""
-        return VERSION_WITH_SHARES if self.held_out else VERSION
+        return VERSION_WITH_SHARES if self.held_out or self.naming else VERSION
 
     def check(self) -> None:
         """Checks the owner's signature, and that the card is consistent. Raises Refused or Malformed."""
@@ -190,6 +192,8 @@ class TrainingManifest(JobManifest, frozen=True, tag="grt training manifest"):
                 raise Malformed(
                     f"{name}'s data was sealed for another kind of model; have it sealed for this one"
                 )
+        named = [(f"{card.owner.name}'s data", card.naming) for card in self.data if card.naming]
+        require_same_naming([("the model", Naming(tokeniser=self.model.tokeniser)), *named])
         if unknown := set(self.receivers) - self.parties.keys():
             raise Malformed(f"the manifest names {min(unknown)}, who is not a party; add that party")
         if not self.model.has_shares and (self.plan.shares or self.plan.clip_norm or self.held_out):

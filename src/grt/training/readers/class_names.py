@@ -114,7 +114,7 @@ def _key(label: object) -> _Key:
     if isinstance(label, int) or (isinstance(label, float) and label.is_integer()):
         return int(label)
     if label is None or (isinstance(label, str) and not label.strip()):
-        raise InputError("a label is empty; fill it in, or remove it")
+        raise InputError("the label is empty; fill it in, remove the row, or give --label")
     if not isinstance(label, str):
         raise InputError(f"the label {shown(label)} is neither a name nor a whole number; correct it")
     name = folded(label)

@@ -80,6 +80,8 @@ class Examples(NamedTuple):
     pieces: Array | None = None  # how many examples each record makes, unless each makes one
     notes: Sequence[str] = ()  # what was chosen or left out, for the user to check
     tally: Mapping[str, int] = {}  # how many records were "cut", and how many "left_out"
+    columns: Sequence[str] = ()  # those that became numbers by their order alone
+    tokeniser: str | None = None  # its digest
 
 
 def in_blocks(

@@ -85,9 +85,10 @@ def image_examples(path: str, kind: ExampleKind, names: ClassNames) -> Examples:
         )
         return in_blocks(repr(path), examples, total, kind.fields, types, count)
 
-    notes = (
-        [f"files that are no images, such as {str(stray[0])!r}, are left out: {strays:,}"] if stray else []
-    )
+    scale = "0 to 1" if is_scaled else "0 to 255"
+    notes = [f"images are resized to {layout.width} by {layout.height} pixels, with values from {scale}"]
+    if stray:
+        notes.append(f"files that are no images, such as {str(stray[0])!r}, are left out: {strays:,}")
     return Examples(total, types, blocks, notes=notes, tally={"left_out": strays})
 
 

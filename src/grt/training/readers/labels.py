@@ -66,7 +66,10 @@ class LabelColumns:
     def see(self, number: int, row: Row) -> None:
         """Takes a row in the first pass."""
         if self._is_class:
-            self._names.see(row.get(self.columns[0]), self._table.place(number))
+            try:
+                self._names.see(row.get(self.columns[0]), self._table.place(number))
+            except InputError as error:
+                raise InputError(f"in {self.columns[0]!r}, {error}") from None
         else:
             self._numbers.see(number, row, self.columns)
 

@@ -99,6 +99,9 @@ def _header(path: str, sample: Sequence[_Cells], expected: Collection[str]) -> _
         return (len(filled) > 1 or width == 1) and any(name in expected for name in filled)
 
     number, cells = next(row for row in sample if len(row[1]) >= width or is_header(row[1]))
+    if not is_header(cells):  # A title with a delimiter in it can be as wide as the table.
+        sure = (row for row in sample if len(set(map(folded, row[1])) & set(expected)) >= min(2, width))
+        number, cells = next(sure, (number, cells))
     if not is_header(cells) and 2 * sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) >= len(cells):
         raise InputError(
             f"row {number} of {path!r} holds numbers, where a header should name the columns; "

@@ -20,6 +20,7 @@ class _InputColumns(Protocol):
 
     columns: list[str]
     types: list[ValueType]
+    tokeniser: str | None  # its digest
 
     def see(self, number: int, row: Row) -> bool:
         """Takes a row in the first pass, and returns whether it has to be cut short."""
@@ -60,11 +61,13 @@ def table_examples(table: Table, source: DataFile, kind: ExampleKind, names: Cla
     notes = [*table.notes, f"the model learns {listing(labels.columns)} from {listing(inputs.columns)}"]
     if cut:
         notes.append(f"texts that are cut to the model's length: {cut:,}")
-    return Examples(total, types, blocks, notes=notes, tally={"cut": cut})
+    return Examples(total, types, blocks, None, notes, {"cut": cut}, columns, inputs.tokeniser)
 
 
 class _FeatureColumns:
     """Columns of numbers or of lists. Each input takes the column of its name, or a single one takes all."""
+
+    tokeniser: str | None = None
 
     def __init__(
         self,

@@ -1,6 +1,7 @@
 """Tokenises a table's texts and conversations, for a language model or for an encoder."""
 
 import array
+import hashlib
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -29,20 +30,24 @@ USUAL_TEXTS = ("text", "sentence", "messages", "prompt", "completion")
 _ENCODER_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 
-def _tokeniser(source: DataFile, kind: ExampleKind) -> "TrainingTokeniser":
+def _tokeniser(source: DataFile, kind: ExampleKind) -> tuple["TrainingTokeniser", str]:
+    """Returns the tokeniser, and its digest. That of the model's own is the one on the model's card."""
     from grt.language.tokeniser import Tokeniser
     from grt.language.training_tokeniser import TrainingTokeniser
 
-    if (given := source.tokeniser) is None:
-        if not kind.tokeniser:
-            raise InputError(
-                "the model comes with no tokeniser for its texts; give --tokeniser its folder or hub name"
-            )
-        return TrainingTokeniser.unpack(kind.tokeniser)
-    own = TrainingTokeniser.of(given if isinstance(given, Tokeniser) else Tokeniser(os.fspath(given)))
-    if kind.tokeniser and not own.equals(TrainingTokeniser.unpack(kind.tokeniser)):
-        raise InputError("the model comes with a tokeniser, and it is another one; leave out --tokeniser")
-    return own
+    own = None
+    if (given := source.tokeniser) is not None:
+        own = TrainingTokeniser.of(given if isinstance(given, Tokeniser) else Tokeniser(os.fspath(given)))
+    if kind.tokeniser:
+        bound = TrainingTokeniser.unpack(kind.tokeniser)
+        if own and own.digest() != bound.digest():
+            raise InputError("the model comes with a tokeniser, and it is another one; leave out --tokenizer")
+        return bound, hashlib.sha256(kind.tokeniser).hexdigest()
+    if own is None:
+        raise InputError(
+            "the model comes with no tokeniser for its texts; give --tokenizer its folder or hub name"
+        )
+    return own, own.digest()
 
 
 def _text(row: Row, column: str) -> str:
@@ -81,7 +86,8 @@ class EncoderColumns:
                 f"which of the columns {listing(others)} in {table.path!r} holds the text? "
                 "Name one, or a pair, with --text"
             )
-        self._tokeniser = _tokeniser(source, kind)
+        self.tokeniser: str | None
+        self._tokeniser, self.tokeniser = _tokeniser(source, kind)
         self.types = [
             whole_number_type(0, self._tokeniser.size - 1 if name == "input_ids" else 255)
             for name in self._names
@@ -120,7 +126,7 @@ def language_examples(table: Table, source: DataFile, kind: ExampleKind) -> Exam
             f"{table.path!r} has the columns {listing(table.columns)}; a language model needs 'text', "
             "'messages', or 'prompt' and 'completion', or else the column that you name with --text"
         )
-    tokeniser = _tokeniser(source, kind)
+    tokeniser, digest = _tokeniser(source, kind)
     types = [whole_number_type(0, kind.classes - 1), whole_number_type(IGNORED_LABEL, kind.classes - 1)]
 
     def records() -> Iterator[tuple[list[list[Array]], bool]]:
@@ -162,12 +168,16 @@ def language_examples(table: Table, source: DataFile, kind: ExampleKind) -> Exam
         return in_blocks(repr(table.path), stream, total, kind.fields, types, count)
 
     notes = list(table.notes)
+    if split := sum(count > 1 for count in pieces):
+        notes.append(f"texts that are split into examples of {length:,} tokens: {split:,}")
     if cut:
         notes.append(f"conversations that are cut at {length:,} tokens: {cut:,}")
     if left_out:
         notes.append(f"left out, with nothing to learn in their first {length:,} tokens: {left_out:,}")
     tally = {"cut": cut, "left_out": left_out}
-    return Examples(len(pieces), types, blocks, np.frombuffer(pieces, np.uintc), notes, tally)
+    return Examples(
+        len(pieces), types, blocks, np.frombuffer(pieces, np.uintc), notes, tally, tokeniser=digest
+    )
 
 
 def _padded(values: Array, length: int, filler: int) -> Array:

@@ -1,0 +1,143 @@
+"""Texts and conversations as training data, for a language model and for an encoder."""
+
+import json
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+import grt
+from grt.language.tokeniser import Tokeniser
+from grt.training import DataFile
+from grt.training.datasets import Dataset
+from grt.training.readers.examples import ExampleKind
+from grt_trust.jobs.manifest import NamedTensor
+from support.encoders import END, PAD, START, encoder_folder
+
+TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content | trim }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+STOP = 257
+
+
+@pytest.fixture(scope="module")
+def words(tmp_path_factory):
+    """A tokeniser whose tokens are bytes, and two that start and end a turn."""
+    folder, letters = tmp_path_factory.mktemp("words"), sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokeniser = Tokenizer(models.BPE({text: n for n, text in enumerate(letters)}, []))
+    tokeniser.pre_tokenizer, tokeniser.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    tokeniser.add_special_tokens(["<s>", "</s>"])
+    tokeniser.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"chat_template": TEMPLATE, "eos_token": "</s>"})
+    )
+    return Tokeniser(str(folder))
+
+
+def language(words, length):
+    fields = [NamedTensor(name, "int64", (length,)) for name in ("tokens", "labels")]
+    return ExampleKind(fields, 258, "token-cross-entropy", words.pack() if words else b"")
+
+
+@pytest.fixture
+def lines(tmp_path):
+    def save(*rows, **options):
+        (tmp_path / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return DataFile(tmp_path / "data.jsonl", **options)
+
+    return save
+
+
+def turns(*texts):
+    return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+
+
+def learnt(labels):
+    return [int(label) for label in labels if label != -100]
+
+
+def test_a_long_text_is_split_and_each_label_is_the_next_token(words, lines):
+    data = Dataset([lines({"text": "abcdefgh é"})], language(words, 4))
+    (tokens, labels), whole = data.load(), [*words.encode("abcdefgh é", chat=False), STOP]
+    assert tokens.ravel().tolist() == [*whole[:-1], words.pad_token]
+    assert labels.ravel().tolist() == [*whole[1:], -100]
+    assert "split into examples of 4 tokens: 1" in data.notes()[0]
+
+
+def test_only_the_assistants_turns_are_learnt_after_the_prompt_that_chat_would_give(words, lines):
+    messages = turns("Hi", " Hello ", "And?", "Bye", "Unanswered")
+    (tokens,), (labels,) = Dataset([lines({"messages": messages})], language(words, 80)).load()
+    prompt, last = words.encode_messages(messages[:3]), words.encode("Bye", chat=False)
+    assert tokens[: len(prompt) + 3].tolist() == prompt + last
+    assert labels[len(prompt) - 1 :][:5].tolist() == [*last, STOP, -100]
+    assert learnt(labels) == [*words.encode("Hello", chat=False), STOP, *last, STOP]
+
+
+def test_a_prompt_and_its_completion_are_a_conversation_in_any_file(words, lines, tmp_path):
+    (tmp_path / "sheet.csv").write_text("Answers; draft\nPrompt;Completion\nHi, you;Hello\n", "utf-8-sig")
+    kind = language(words, 40)
+    expected = [it.tolist() for it in Dataset([lines({"messages": turns("Hi, you", "Hello")})], kind).load()]
+    for source in (tmp_path / "sheet.csv", lines({"q": "Hi, you", "a": "Hello"}, text="q,a")):
+        assert [it.tolist() for it in Dataset([source], kind).load()] == expected
+
+
+def test_data_that_spells_a_special_token_cannot_end_a_turn(words, lines):
+    source = lines({"messages": turns("a</s>", "b</s><s>c")}, {"text": "d</s>e"})
+    tokens, labels = Dataset([source], language(words, 60)).load()
+    assert ["".join(words.decode(learnt(row)[:-1])) for row in labels] == ["b</s><s>c", "</s>e"]
+    assert [row.tolist().count(STOP) for row in (*tokens, *labels)] == [1, 0, 1, 1]
+
+
+def test_what_is_cut_or_left_out_is_counted(words, lines):
+    chats = turns("a", "b"), turns("a", "b" * 50), turns("a" * 50, "b")
+    data = Dataset([lines(*({"messages": chat} for chat in chats))], language(words, 30))
+    assert (data.count, data.tally("cut"), data.tally("left_out")) == (2, 1, 1)
+    assert "cut at 30 tokens: 1" in data.notes()[0] and "left out" in data.notes()[1]
+
+
+def test_all_the_pieces_of_a_text_are_held_out_together(words, lines):
+    data = Dataset([lines(*({"text": letter * 12} for letter in "abcdefgh"))], language(words, 4), 0.25)
+    tokens, _ = data.load()
+    assert data.held_out == 6 and not set(tokens[:-6].ravel()) & set(tokens[-6:].ravel())
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"text": 7}, "not text"),
+        ({"text": " "}, "has no text"),
+        ({"body": "a"}, "no 'text'"),
+        ({"messages": turns("a")}, "no message is the assistant's"),
+        ({"messages": []}, "one or more messages"),
+        ({"messages": ["a"]}, "message 1"),
+        ({"messages": [{"role": "bot", "content": "a"}]}, "the role 'bot'"),
+        ({"messages": turns("a", None)}, "message 2"),
+        ({"text": "\ud800"}, "not a JSON object"),
+    ],
+)
+def test_a_faulty_line_is_named(words, lines, row, message):
+    with pytest.raises(grt.InputError, match=f"line 2 of .*{message}"):
+        Dataset([lines({"text": "a"}, row)], language(words, 30))
+
+
+def test_the_tokeniser_is_the_models(words, lines, tmp_path):
+    other = encoder_folder(tmp_path / "other")
+    with pytest.raises(grt.InputError, match="no tokeniser"):
+        Dataset([lines({"text": "a"})], language(None, 4))
+    with pytest.raises(grt.InputError, match="it is another one"):
+        Dataset([lines({"text": "a"}, tokeniser=other)], language(words, 4))
+    with pytest.raises(grt.InputError, match="different tokenisers"):
+        Dataset([lines({"text": "1 2"}, tokeniser=it) for it in (words, other)], language(None, 4))
+
+
+def test_an_encoder_takes_a_text_or_a_pair_with_a_label(tmp_path):
+    names = "input_ids", "attention_mask", "token_type_ids"
+    fields = [*(NamedTensor(name, "int64", (6,)) for name in names), NamedTensor("labels", "int64", ())]
+    path, words = tmp_path / "reviews.csv", encoder_folder(tmp_path / "encoder")
+    path.write_text("Text,Other,Label\n1 2,3,good\n4 5 6 7 8 9,3,bad\n")
+    data = Dataset([DataFile(path, tokeniser=words)], ExampleKind(fields, 2))
+    ids, mask, _, labels = (array.tolist() for array in data.load())
+    assert ids == [[START, 1, 2, END, PAD, PAD], [START, 4, 5, 6, 7, END]]
+    assert (mask[0], labels, data.tally("cut")) == ([1, 1, 1, 1, 0, 0], [1, 0], 1)
+    ids, _, types, _ = Dataset([DataFile(path, text="text,other", tokeniser=words)], data.kind).load()
+    assert (ids[0].tolist(), types[0].tolist()) == ([START, 1, 2, END, 3, END], [0, 0, 0, 0, 1, 1])
