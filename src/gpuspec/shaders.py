@@ -323,8 +323,16 @@ class Sample(_Encoded, tag=20, frozen=True):
     """
 
 
+class TransposedBlockProduct(_Encoded, tag=21, frozen=True):
+    """A product of float32 rows [..., N] with a quantised matrix [N, K]: a `BlockProduct`'s gradient."""
+
+    format: FormatName
+    span: int = 1
+
+
 # These set a flag, their third operand, at a bad index.
 Indexing = Gather | Pick | Scatter | AlignRegions | BlockLookup
+OnBlocks = BlockProduct | TransposedBlockProduct | BlockLookup
 MainOp = (
     Convolution
     | MatrixProduct
@@ -340,6 +348,7 @@ MainOp = (
     | Recurrence
     | IntegerProduct
     | BlockProduct
+    | TransposedBlockProduct
     | Attention
     | Sample
 )

@@ -38,6 +38,18 @@ def block_product(draft, budget):
     return RandomMainOp(product, operands, "float32", shape, column=len(outer), error=error, plain=plain)
 
 
+def transposed_block_product(draft, budget):
+    count, rows, depth = sizes(draft, 3, budget * 30)
+    outer = (count,) if draft.chance(0.8) else draft.choice(((), (1, count), (2, count)))
+    x = draft.numbers.standard_normal((*outer, rows), np.float32)
+    name, span, views, plain = _matrix(draft, rows, depth)
+    operands = (draft.holding(x, draft.layout("dense", written=True)), *views)
+    product, shape = shaders.TransposedBlockProduct(name, span), (*outer, depth)
+    return RandomMainOp(
+        product, operands, "float32", shape, column=len(outer), error=8 * rows + 32, plain=plain
+    )
+
+
 def block_lookup(draft, budget):
     rows, depth, count = sizes(draft, 3, budget * 30)
     name, span, (codes, *settings), plain = _matrix(draft, rows, depth)
@@ -112,6 +124,7 @@ def cache_update(draft, budget):
 
 LANGUAGE_OPS = {
     "block multiplication": block_product,
+    "transposed block product": transposed_block_product,
     "block lookup": block_lookup,
     "attention": attention,
     "sample": sample,

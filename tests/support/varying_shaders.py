@@ -78,7 +78,7 @@ def varied(case, draft):
         kept = (shader.operands[0].shape[1], shader.output.shape[1])
     if isinstance(shader.main_op, shaders.Convolution) or getattr(shader.main_op, "packed", False):
         kept += (*shader.operands[1].shape, shader.output.shape[-1] * (not kept))
-    if isinstance(shader.main_op, shaders.BlockProduct | shaders.Recurrence):
+    if isinstance(shader.main_op, shaders.BlockProduct | shaders.TransposedBlockProduct | shaders.Recurrence):
         kept = (*shader.operands[1].shape, *shader.operands[2].shape, *shader.output.shape[-1:])
         kept += shader.operands[0].shape[-1:]
     if isinstance(shader.main_op, shaders.Attention):

@@ -121,6 +121,8 @@ def operations(shader: Shader) -> int:
             per_output += 2 * math.prod(geometry.size) * shader.operands[0].shape[1] // groups
         case MatrixProduct() | shaders.IntegerProduct() | shaders.BlockProduct() | shaders.Recurrence():
             per_output += 2 * shader.operands[0].shape[-1]
+        case shaders.TransposedBlockProduct():
+            per_output += 2 * shader.operands[0].shape[-1]
         case Reduction(axes=axes):
             per_output += math.prod(shader.operands[0].shape[axis] for axis in axes)
         case Window(geometry=geometry):

@@ -22,7 +22,7 @@ def _matrix(call: Call, rows: int, depth: int) -> tuple[FormatName, int, list[Te
     name, span = as_type(FormatName, call.choice("format", *FORMATS)), call.integer("span", 1)
     parts = [part for part in (call.input(1), call.input(2), call.optional(3)) if part is not None]
     described = [(part.dtype, part.shape) for part in parts]
-    if varies(depth) or not holds_matrix(described, name, rows, depth, span):
+    if varies(rows, depth) or not holds_matrix(described, name, rows, depth, span):
         raise SkeletonError(f"its weights are not a matrix of shape {[rows, depth]} in the format {name}")
     return name, span, parts
 
@@ -38,6 +38,15 @@ def block_product(call: Call) -> Value:
     name, span, matrix = _matrix(call, rows, x.shape[-1])
     product = shaders.BlockProduct(name, span, call.flag("rounds_inputs"))
     return main_op(product, (_dense(x), *matrix), "float32", (*x.shape[:-1], rows))
+
+
+@own_operator("TransposedBlockProduct")
+def transposed_block_product(call: Call) -> Value:
+    """Applies `shaders.TransposedBlockProduct`, with a matrix whose rows have this `depth`."""
+    x, depth = call.input(0, _SINGLE, min_rank=1), call.integer("depth")
+    name, span, matrix = _matrix(call, x.shape[-1], depth)
+    product = shaders.TransposedBlockProduct(name, span)
+    return main_op(product, (_dense(x), *matrix), "float32", (*x.shape[:-1], depth))
 
 
 @own_operator("BlockLookup")

@@ -87,6 +87,7 @@ class CKind(IntEnum):
     ATTENTION = 13
     SAMPLE = 14
     SCATTER = 15
+    TRANSPOSED_BLOCK_PRODUCT = 16
 
 
 class MainOpPlan(NamedTuple):

@@ -1,9 +1,9 @@
-"""Plans the main ops on weights that are quantised in blocks, for `kernels/blocks.c`."""
+"""Plans the main ops on weights that are quantised in blocks, for `blocks.c` and `transposed_blocks.c`."""
 
 from collections.abc import Sequence
 from ctypes import c_void_p
 
-from gpuspec.shaders import BlockLookup, BlockProduct, Shape
+from gpuspec.shaders import BlockLookup, BlockProduct, OnBlocks, Shape, TransposedBlockProduct
 from gpuspec.sizes import varies
 from gpuspec.weight_blocks import FORMATS, holds_matrix
 from simgpu.engine.cpu.abi import CKind, CStructure, MainOpPlan, int64_fields
@@ -33,13 +33,20 @@ class CBlockLookup(CStructure):
     _fields_ = (("matrix", CBlocks), ("indices", c_void_p), ("flag", c_void_p), *int64_fields("index_step"))
 
 
-def describe_product(main_op: BlockProduct, operands: Sequence[AddressSpan], shape: Shape) -> MainOpPlan:
+def describe_product(
+    main_op: BlockProduct | TransposedBlockProduct, operands: Sequence[AddressSpan], shape: Shape
+) -> MainOpPlan:
     require(operands and shape)
     x, *matrix = operands
     require(x.dtype == "float32" and x.shape and x.shape[:-1] == shape[:-1])
     require(x.strides[-1] == 1 or x.shape[-1] == 1)
-    blocks = _describe_matrix(main_op, matrix, shape[-1], x.shape[-1])
     row_step = uniform_step(x.shape[:-1], x.strides[:-1], 0)
+    if isinstance(main_op, TransposedBlockProduct):
+        product = CBlockProduct(
+            _describe_matrix(main_op, matrix, x.shape[-1], shape[-1]), x.address, row_step
+        )
+        return MainOpPlan(CKind.TRANSPOSED_BLOCK_PRODUCT, product, len(shape) - 1)
+    blocks = _describe_matrix(main_op, matrix, shape[-1], x.shape[-1])
     product = CBlockProduct(blocks, x.address, row_step, main_op.rounds_inputs)
     return MainOpPlan(CKind.BLOCK_PRODUCT, product, len(shape) - 1)
 
@@ -55,9 +62,7 @@ def describe_lookup(main_op: BlockLookup, operands: Sequence[AddressSpan], shape
     return MainOpPlan(CKind.BLOCK_LOOKUP, lookup, len(shape) - 1)
 
 
-def _describe_matrix(
-    main_op: BlockProduct | BlockLookup, parts: Sequence[AddressSpan], rows: int, depth: int
-) -> CBlocks:
+def _describe_matrix(main_op: OnBlocks, parts: Sequence[AddressSpan], rows: int, depth: int) -> CBlocks:
     require(not varies(rows, depth) and depth <= _MAX_DEPTH and main_op.span <= MAX_COUNT)
     described = [(part.dtype, part.shape) for part in parts]
     require(holds_matrix(described, main_op.format, rows, depth, main_op.span))

@@ -42,7 +42,7 @@ def describe(main_op: shaders.MainOp, operands: Sequence[AddressSpan], shape: Sh
             return recurrence.describe(main_op, operands, shape)
         case shaders.IntegerProduct():
             return integers.describe(main_op, operands, shape)
-        case shaders.BlockProduct():
+        case shaders.BlockProduct() | shaders.TransposedBlockProduct():
             return blocks.describe_product(main_op, operands, shape)
         case shaders.BlockLookup():
             return blocks.describe_lookup(main_op, operands, shape)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from gpuspec.filter_packing import PANEL
-from gpuspec.shaders import BlockLookup, BlockProduct, Shape
+from gpuspec.shaders import BlockLookup, BlockProduct, OnBlocks, Shape, TransposedBlockProduct
 from gpuspec.weight_blocks import FORMATS, GROUP, LARGEST_INPUT, LEAST_PEAK, FormatName, holds_matrix
 from simgpu.engine.cuda.indexing import clamped
 from simgpu.engine.cuda.values import CudaValue, band_length, require
@@ -28,6 +28,20 @@ def product(main_op: BlockProduct, x: CudaValue, *matrix: CudaValue, shape: Shap
     return CudaValue(torch.cat(products, -1)[..., :rows], "float32")
 
 
+def transposed_product(
+    main_op: TransposedBlockProduct, x: CudaValue, *matrix: CudaValue, shape: Shape
+) -> CudaValue:
+    rows, depth = x.tensor.shape[-1], shape[-1]
+    parts = _checked(main_op, matrix, rows, depth)
+    require(x.dtype == "float32")
+    panels = band_length(PANEL * depth)
+    total = x.tensor.new_zeros((*x.tensor.shape[:-1], depth))
+    bands = zip(x.tensor.split(panels * PANEL, -1), *(part.split(panels) for part in parts), strict=True)
+    for inputs, *band in bands:
+        total += inputs @ _expand(main_op.format, main_op.span, *band)[: inputs.shape[-1], :depth]
+    return CudaValue(total, "float32")
+
+
 def look_up(
     main_op: BlockLookup, codes: CudaValue, indices: CudaValue, *settings: CudaValue, shape: Shape
 ) -> tuple[CudaValue, Tensor]:
@@ -42,9 +56,7 @@ def look_up(
     return CudaValue(torch.cat(bands).reshape(*rows.shape, depth), "float32"), bad_index
 
 
-def _checked(
-    main_op: BlockProduct | BlockLookup, matrix: Sequence[CudaValue], rows: int, depth: int
-) -> list[Tensor]:
+def _checked(main_op: OnBlocks, matrix: Sequence[CudaValue], rows: int, depth: int) -> list[Tensor]:
     operands = [(part.dtype, tuple(part.tensor.shape)) for part in matrix]
     require(holds_matrix(operands, main_op.format, rows, depth, main_op.span))
     return [part.tensor for part in matrix]

@@ -49,6 +49,8 @@ def run_main_op(
             return integers.byte_product(main_op, *operands, shape=shape), None
         case shaders.BlockProduct():
             return blocks.product(main_op, *operands, shape=shape), None
+        case shaders.TransposedBlockProduct():
+            return blocks.transposed_product(main_op, *operands, shape=shape), None
         case shaders.Recurrence():
             return recurrence.run_recurrence(main_op, *operands, shape=shape), None
         case shaders.Attention():

@@ -3,12 +3,12 @@
 A matrix is expanded a band of panels at a time, so that it is never whole in single precision.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from gpuspec.filter_packing import PANEL
-from gpuspec.shaders import BlockLookup, BlockProduct, Shape
+from gpuspec.shaders import BlockLookup, BlockProduct, OnBlocks, Shape, TransposedBlockProduct
 from gpuspec.weight_blocks import FORMATS, GROUP, LARGEST_INPUT, LEAST_PEAK, FormatName, holds_matrix
 from simgpu.engine.reference.elementwise import Array
 from simgpu.engine.reference.indexing import clamped
@@ -19,16 +19,31 @@ _HALF_GROUP = GROUP // 2  # the fewest weights that share a scale
 
 def product(main_op: BlockProduct, x: Array, *matrix: Array, shape: Shape) -> Array:
     rows, depth = shape[-1], x.shape[-1]
+    bands = _bands(main_op, x, matrix, rows, depth)
+    x = rounded(x) if main_op.rounds_inputs else x
+    return np.concatenate([x @ band.T for band in bands], -1)[..., :rows]
+
+
+def transposed_product(main_op: TransposedBlockProduct, x: Array, *matrix: Array, shape: Shape) -> Array:
+    rows, depth = x.shape[-1], shape[-1]
+    bands = _bands(main_op, x, matrix, rows, depth)
+    total = np.zeros((*x.shape[:-1], depth), np.float32)
+    for band in bands:
+        part, x = x[..., : len(band)], x[..., len(band) :]
+        total += part @ band[: part.shape[-1]]
+    return total
+
+
+def _bands(main_op: OnBlocks, x: Array, matrix: Sequence[Array], rows: int, depth: int) -> Iterator[Array]:
+    """Checks a product's operands, and returns the matrix's bands. The last has the rows that pad it."""
     _check(main_op, matrix, rows, depth)
     if x.dtype != np.float32:
         raise TypeError("a product with quantised weights takes float32")
-    x = rounded(x) if main_op.rounds_inputs else x
     step = max(1, _BAND // (PANEL * depth))
-    bands = (
-        expand(main_op.format, main_op.span, *(part[start : start + step] for part in matrix))
+    return (
+        expand(main_op.format, main_op.span, *(part[start : start + step] for part in matrix))[:, :depth]
         for start in range(0, len(matrix[0]), step)
     )
-    return np.concatenate([x @ band[:, :depth].T for band in bands], -1)[..., :rows]
 
 
 def look_up(
@@ -76,7 +91,7 @@ def expand(name: FormatName, span: int, codes: Array, scales: Array, zeros: Arra
     return np.asarray((steps * scale - minimum).reshape(rows, blocks * FORMATS[name].weights))
 
 
-def _check(main_op: BlockProduct | BlockLookup, matrix: Sequence[Array], rows: int, depth: int) -> None:
+def _check(main_op: OnBlocks, matrix: Sequence[Array], rows: int, depth: int) -> None:
     operands = [(part.dtype.name, part.shape) for part in matrix]
     if not holds_matrix(operands, main_op.format, rows, depth, main_op.span):
         raise ValueError("the operands are not a quantised matrix of this shape")

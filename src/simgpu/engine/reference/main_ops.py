@@ -33,6 +33,7 @@ from gpuspec.shaders import (
     Shape,
     Sort,
     SuppressBoxes,
+    TransposedBlockProduct,
     UpdateTable,
     Window,
 )
@@ -102,6 +103,8 @@ def run_main_op(main_op: MainOp, operands: Sequence[Array], shape: Shape) -> Arr
             return integers.product(main_op, *operands, shape=shape)
         case BlockProduct():
             return blocks.product(main_op, *operands, shape=shape)
+        case TransposedBlockProduct():
+            return blocks.transposed_product(main_op, *operands, shape=shape)
         case BlockLookup():
             return blocks.look_up(main_op, *operands, shape=shape)
         case Attention():

@@ -19,6 +19,15 @@ struct blocks {
 	int64_t format, half_scales, rows, depth, blocks, span, runs;
 };
 
+/* The main op of a product with such a matrix, or with its transpose. */
+struct block_product {
+	struct blocks matrix;
+	const float *x;
+	int64_t x_row_step, rounds_inputs;
+};
+
+#define BY_FORMAT(name) {name##_Q2, name##_Q4, name##_Q5, name##_Q8, name##_Q4K, name##_Q5K, name##_Q6K}
+
 static const struct {
 	int groups, words, factors, bits, zero;
 } LAYOUTS[FORMATS] = {

@@ -23,12 +23,6 @@ enum { ROUNDED_AT_ONCE = 64 };       /* groups */
 #define LARGEST_INPUT 127.f /* These two are from `gpuspec.weight_blocks`. */
 #define LEAST_PEAK 1e-30f
 
-struct block_product {
-	struct blocks matrix;
-	const float *x;
-	int64_t x_row_step, rounds_inputs;
-};
-
 struct block_lookup {
 	struct blocks matrix;
 	const int64_t *indices;
@@ -282,7 +276,6 @@ INLINE void expand(const struct blocks *matrix, int64_t panel, float *to, const 
 		expand(matrix, panel, to, format);                                                               \
 	}
 KERNELS(Q2) KERNELS(Q4) KERNELS(Q5) KERNELS(Q8) KERNELS(Q4K) KERNELS(Q5K) KERNELS(Q6K)
-#define BY_FORMAT(name) {name##_Q2, name##_Q4, name##_Q5, name##_Q8, name##_Q4K, name##_Q5K, name##_Q6K}
 static __typeof__(multiply_rows_Q2) *const MULTIPLY_ROWS[FORMATS] = BY_FORMAT(multiply_rows);
 static __typeof__(multiply_row_Q2) *const MULTIPLY_ROW[FORMATS] = BY_FORMAT(multiply_row);
 static __typeof__(expand_Q2) *const EXPAND[FORMATS] = BY_FORMAT(expand);
@@ -324,20 +317,21 @@ static void product_task(const void *argument, int64_t task, struct worker *work
 	}
 	worker->prepared = row;
 	struct factors expanded = {.a = x, .a_step = p->x_row_step, .b = rest,
-				   .rows = rows, .depth = depth, .columns = PANEL};
+				   .panel_step = groups * GROUP * PANEL, .rows = rows, .depth = depth};
 	for (int64_t column = first; column < end; column += plan->strip) {
 		int64_t columns = min_of(plan->strip, end - column), width = round_up(columns, PANEL);
 		if (rows == 1)
 			sweep_with_row(p, rest, column / PANEL, width / PANEL, c);
 		for (int64_t done = 0; rows > 1 && done < columns; done += PANEL) {
 			int64_t panel = (column + done) / PANEL;
-			if (p->rounds_inputs) {
+			if (p->rounds_inputs)
 				MULTIPLY_ROWS[matrix->format](matrix, panel, (void *)rest, rows, c + done, width);
-			} else {
-				EXPAND[matrix->format](matrix, panel, rest);
-				multiply(expanded, c + done, width);
-			}
+			else
+				EXPAND[matrix->format](matrix, panel, rest + done * groups * GROUP);
 		}
+		expanded.columns = columns;
+		if (rows > 1 && !p->rounds_inputs)
+			multiply(expanded, c, width);
 		run_epilogue(plan->epilogue, worker, (struct block){c, width, row, rows, column, columns});
 	}
 }
@@ -356,7 +350,7 @@ bool run_block_product(struct engine *engine, const struct job *job)
 	int64_t each = rows > 1 ? TASKS_EACH : min_of(TASKS_EACH, 1 + columns * depth / workers / STREAMED_AT_ONCE);
 	plan.columns = round_up(ceil_div(columns, workers == 1 ? 1 : workers * each), PANEL);
 	plan.column_blocks = ceil_div(columns, plan.columns);
-	int64_t rest = p->rounds_inputs ? plan.rows * row_bytes / (int64_t)sizeof(float) : depth * PANEL;
+	int64_t rest = p->rounds_inputs ? plan.rows * row_bytes / (int64_t)sizeof(float) : depth * STRIP;
 	return run_tasks(engine, workers, product_task, &plan, ceil_div(rows, plan.rows) * plan.column_blocks,
 			 plan.rows * plan.strip + rest);
 }

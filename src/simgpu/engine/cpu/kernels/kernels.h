@@ -51,6 +51,7 @@ struct factors {
 	int64_t a_step, panel_step, rows, depth, columns;
 	const half *narrow_b;
 	int64_t b_type;
+	bool accumulates; /* whether the product is added to c */
 };
 
 INLINE const void *panels_of(const struct factors *f) { return f->b_type == WORD ? (const void *)f->b : f->narrow_b; }
@@ -96,6 +97,7 @@ bool run_wide(struct engine *, const struct job *);
 bool run_recurrence(struct engine *, const struct job *);
 bool run_integer_product(struct engine *, const struct job *);
 bool run_block_product(struct engine *, const struct job *);
+bool run_transposed_block_product(struct engine *, const struct job *);
 bool run_block_lookup(struct engine *, const struct job *);
 bool run_attention(struct engine *, const struct job *);
 bool run_sample(struct engine *, const struct job *);

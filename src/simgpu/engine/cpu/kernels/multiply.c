@@ -124,7 +124,7 @@ void multiply(struct factors f, float *c, int64_t c_step)
 		for (int64_t k = 0; k < f.depth; k += chunk) {
 			const void *b = float_at(panels_of(&f), f.b_type, panel * f.panel_step + k * PANEL);
 			step.a = f.a + k, step.b = widens ? widened : b, step.c = c + panel * PANEL;
-			step.depth = min_of(chunk, f.depth - k), step.accumulates = k;
+			step.depth = min_of(chunk, f.depth - k), step.accumulates = k || f.accumulates;
 			for (int64_t i = 0; widens && i < panels; i++)
 				widen_halves(widened[i], float_at(b, f.b_type, i * f.panel_step), f.b_type, 1,
 					     step.depth * PANEL);

@@ -219,6 +219,7 @@ EXPORT bool engine_run(struct engine *engine, const struct job *const *jobs, int
 		[RECURRENCE] = run_recurrence,
 		[INTEGER_PRODUCT] = run_integer_product,
 		[BLOCK_PRODUCT] = run_block_product,
+		[TRANSPOSED_BLOCK_PRODUCT] = run_transposed_block_product,
 		[BLOCK_LOOKUP] = run_block_lookup,
 		[ATTENTION] = run_attention,
 		[SAMPLE] = run_sample,
