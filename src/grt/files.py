@@ -9,9 +9,10 @@ import errno
 import fcntl
 import io
 import os
+import shutil
 import stat
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -26,6 +27,7 @@ _ADVICE = {
     errno.EDQUOT: "free some space, or choose another path",
     errno.EFBIG: "raise the limit that `ulimit -f` shows, or choose another file system",
     errno.EISDIR: "name a file",
+    errno.EEXIST: "name a folder",
 }
 
 
@@ -94,6 +96,22 @@ def whole_file(path: StrPath) -> Iterator[BinaryIO]:
     with _reporting_errors(path), draft_file(path) as draft:
         yield draft.file
         draft.publish()
+
+
+def write_folder(path: StrPath, files: Mapping[str, bytes]) -> None:
+    """Writes files into a folder, which is made if it is missing. None appears until all are written."""
+    folder = Path(path)
+    with _reporting_errors(path), ExitStack() as on_failure, ExitStack() as stack:
+        if not folder.is_dir():
+            folder.mkdir()
+            on_failure.callback(shutil.rmtree, folder, ignore_errors=True)
+        drafts = [stack.enter_context(draft_file(folder / name)) for name in files]
+        for draft, data in zip(drafts, files.values(), strict=True):
+            draft.file.write(data)
+            draft.file.flush()
+        for draft in drafts:
+            draft.publish()
+        on_failure.pop_all()
 
 
 class Draft(NamedTuple):

@@ -43,6 +43,7 @@ KEYS = {
     "party list": "name known",
     "seal model": "owner model skeleton_hash hidden tokeniser",
     "seal model --train": "batch parameters trained fixed tied parted",
+    "seal model --lora": "rank alpha modules length",
     "seal adapter": "owner adapter model",
     "seal data": "owner data examples held_out classes cut left_out",
     "seal inputs": "number records",

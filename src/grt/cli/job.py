@@ -230,7 +230,12 @@ def open_(
     results: Annotated[Path, Argument(metavar="RESULTS", help="A file, or a pipe, from `grt job run`.")],
     output: Annotated[
         Path | None,
-        Option("--output", "-o", metavar="FILE", help="An .npz by output name, or the trained ONNX model."),
+        Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="An .npz by output name, the trained ONNX model, or an adapter's folder.",
+        ),
     ] = None,
     stacked: Annotated[
         bool, Option("--stacked", help="Give each array a first axis of steps, even if one.")
@@ -247,7 +252,7 @@ def open_(
 
     if not (output or tokenizer):
         raise InputError("name a file for the outputs with -o, or a --tokenizer for text")
-    if output:
+    if output and not output.is_dir():  # A folder suits an adapter, and only the result says if it is one.
         check_output(output, manifest, results, language_options.local_path(tokenizer or ""))
     text = read_document(manifest, "manifest")
     if parse_manifest(text).model.recipe:
@@ -255,6 +260,8 @@ def open_(
         if output:
             job_training.open_model(text, results, output)
     else:
+        if output:
+            check_output(output)
         _open_results(text, results, output, stacked, tokenizer, number)
 
 

@@ -119,13 +119,16 @@ def show_progress(
 
 
 def open_model(manifest: bytes, result: Path, output: Path) -> None:
-    """Decrypts a trained model into the ONNX file `output`, and prints how the loss changed."""
+    """Decrypts a trained model into an ONNX file, or an adapter into a folder, and prints the losses."""
     from grt.sealed import Party
 
     with reading(result, "trained model") as file:
         trained = Party().open_model(manifest, file)
-    with whole_file(output) as target:
-        target.write(trained.model.SerializeToString())
+    if adapter := trained.adapter:
+        adapter.save(output)
+    else:
+        with whole_file(output) as target:
+            target.write(trained.model.SerializeToString())
     emit(f"wrote {output}; the mean loss was {_first_and_last_loss(trained.losses)}")
     for epoch, score in enumerate(trained.held_out):
         accuracy = "" if score.accuracy is None else f", accuracy {score.accuracy:.1%}"

@@ -1,7 +1,6 @@
 """Implements `grt seal model`, which encrypts a model on its owner's machine, for jobs or for a host."""
 
 import contextlib
-import math
 import warnings
 from collections.abc import Iterator
 from functools import partial
@@ -11,22 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 from typer import Argument, Option
 
 from grt.cli import language_options as language
-from grt.cli import options
+from grt.cli import options, seal_training
 from grt.cli.job_training import refuse_options
 from grt.cli.output import ProgressDisplay, check_output, report
 from grt.errors import InputError
 
 if TYPE_CHECKING:
     from grt.language.encoder_plan import EncoderPlan
-    from grt.training import TrainingStep
     from grt_trust.jobs.manifest import ModelCard
-
-# What to tell the user about the tensors in each of these attributes of a TrainingStep.
-_TENSOR_CAVEATS = {
-    "fixed": "these stay as they are, unless you give --also-train",
-    "tied": "several layers share each of these; if they were only equal, export without optimising",
-    "parted": "each layer that uses one of these gets its own copy",
-}
 
 _Summary = tuple[dict[str, object], str]  # keys for `--json`, and the end of the command's message
 
@@ -109,11 +100,19 @@ def model(
     ] = None,
     optimiser: Annotated[
         str | None,
-        Option("--optimiser", "--optimizer", metavar="KIND", help="Training: sgd (default), adam or adamw."),
+        Option(
+            "--optimiser",
+            "--optimizer",
+            metavar="KIND",
+            help="Training: sgd, adam or adamw. [default: sgd; adamw with --lora]",
+        ),
     ] = None,
     batch: Annotated[
         int | None,
-        Option(metavar="N", help="Training: examples run at once. [default: the model's own, or 32]"),
+        Option(
+            metavar="N",
+            help="Training: examples run at once. [default: the model's own or 32; 4 with --lora]",
+        ),
     ] = None,
     freeze: Annotated[
         list[str] | None,
@@ -123,6 +122,10 @@ def model(
         list[str] | None,
         Option(metavar="NAME", help="Training: stored tensors to train, beside the layers' own."),
     ] = None,
+    lora: seal_training.Rank = None,
+    lora_alpha: seal_training.Alpha = None,
+    lora_module: seal_training.Modules = None,
+    length: seal_training.Length = None,
     as_json: options.Json = False,
 ) -> None:
     """Split a model and encrypt its weights, for a sealed job or for `grt host`."""
@@ -142,14 +145,22 @@ def model(
             raise InputError("--card and --output name the same file; give two")
     _check_room_for_adapter(adapter, adapter_rank, adapter_module, conversations)
     if is_language := language.is_language_model(source):
-        _check_language_options(train, conversations, hide_architecture, tokenizer)
+        _check_language_options(conversations, hide_architecture, tokenizer)
     else:
         language.refuse_language_options(
             context=context, quantise=quantise, cache_type=cache_type, conversations=conversations
         )
         language.refuse_language_options(adapter=adapter, adapter_rank=adapter_rank)
+    seal_training.check_lora(
+        is_language, train, lora, lora_alpha=lora_alpha, lora_module=lora_module, length=length
+    )
+    if lora is not None:
+        refuse_options("--lora, which takes --length", context=context, shape=shape, dim=dim)
+        refuse_options("--lora", cache_type=cache_type, conversations=conversations, adapter=adapter)
+        refuse_options("--lora", adapter_rank=adapter_rank, freeze=freeze, also_train=also_train)
+        refuse_options("--lora, whose loss is token-cross-entropy", loss=loss)
     if train:
-        refuse_options("training", bound=bound, pin=pin, state=state, tokenizer=tokenizer)
+        refuse_options("training", bound=bound, pin=pin, state=state, tokenizer=None if lora else tokenizer)
         refuse_options("training", hide_architecture=hide_architecture)
     else:
         refuse_options(
@@ -177,7 +188,22 @@ def model(
     summary: _Summary = {}, ""
     with ProgressDisplay() as progress:
         progress.stage("sealing the model")
-        if train:
+        if lora is not None:
+            tuning = seal_training.lora_step(
+                source,
+                lora,
+                alpha=lora_alpha,
+                modules=lora_module,
+                length=length,
+                quantise=quantise,
+                tokenizer=tokenizer,
+                optimiser=optimiser,
+                batch=batch,
+            )
+            with language.reporting_faults():
+                card = party.seal_step(tuning, output)
+            summary = seal_training.summarise(tuning)
+        elif train:
             step = TrainingStep(
                 options.model_source(source),
                 loss=loss or "cross-entropy",
@@ -189,7 +215,7 @@ def model(
                 dims=dims,
             )
             card = party.seal_step(step, output)
-            summary = _summarise_training(step)
+            summary = seal_training.summarise(step)
         elif is_language:
             from grt_models.language import AdapterShape, build_lazily
 
@@ -246,13 +272,9 @@ def model(
     report(as_json, facts | hosting | summary[0], text)
 
 
-def _check_language_options(
-    train: bool, conversations: int | None, hidden: bool, tokenizer: str | None
-) -> None:
+def _check_language_options(conversations: int | None, hidden: bool, tokenizer: str | None) -> None:
     from grt_models.language.batch import MAX_SLOTS
 
-    if train:
-        raise InputError("a language model can be sealed only for inference; leave out --train")
     if conversations is not None and not 0 <= conversations <= MAX_SLOTS:
         raise InputError(
             f"--conversations must be 1 to {MAX_SLOTS}, or 0 for jobs alone, not {conversations}"
@@ -333,18 +355,3 @@ def _summarise_encoder(plan: "EncoderPlan") -> _Summary:
         f"\nits embeddings are {embedding.output}, {pooled} and {'' if embedding.normalise else 'not '}"
         f"normalised, for texts of up to {embedding.max_tokens:,} tokens in batches of up to {plan.batch:,}"
     )
-
-
-def _summarise_training(step: "TrainingStep") -> _Summary:
-    """Returns what will be trained."""
-    from grt.tensors.arrays import listing
-
-    count = sum(math.prod(step.shapes[name]) for name in step.trained)
-    facts: dict[str, object] = {"batch": step.batch, "parameters": count, "trained": step.trained}
-    text = f", to train {count:,} parameters in {len(step.trained)} tensors on batches of {step.batch}"
-    for key, caveat in _TENSOR_CAVEATS.items():
-        names = getattr(step, key)
-        facts[key] = names
-        if names:
-            text += f"\n{caveat}: {listing(names)}"
-    return facts, text

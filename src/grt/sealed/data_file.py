@@ -48,7 +48,7 @@ def open_dataset(model: SealedModel, sources: Sequence[DataSource], hold_out: Sh
     with as_user_errors():
         fields, recipe = example_fields(model.card), model.card.recipe
     assert recipe
-    return Dataset(sources, ExampleKind(fields, recipe.classes, recipe.loss), hold_out)
+    return Dataset(sources, ExampleKind(fields, recipe.classes, recipe.loss, model.tokeniser), hold_out)
 
 
 def draft_card(owner: PartyKey, dataset: Dataset) -> DataCard:

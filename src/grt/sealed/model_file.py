@@ -7,6 +7,9 @@ names, which is all that a recorder needs. Only the weights are encrypted.
 
 Version 2 has an encrypted `Description` before the weights, after its size (4). If the model is hidden, that
 holds the card and the skeleton, and the file starts with a cover and an empty skeleton in their place.
+
+Version 3 is a training step that comes with a tokeniser. It has that where version 2 has its description, and
+unencrypted, since the parties need it to seal their texts.
 """
 
 import contextlib
@@ -33,6 +36,7 @@ from grt_trust.jobs.sealed_streams import FRAME_SIZE, Purpose, StreamWriter, loo
 
 VERSION = 1
 VERSION_WITH_DESCRIPTION = 2
+VERSION_WITH_OPEN_TOKENISER = 3
 
 _HEADER = struct.Struct("<8sIII")
 _SIZE_FIELD = 4
@@ -42,10 +46,16 @@ def file_header(card: ModelCard | ModelCover, encoded_skeleton: bytes, descripti
     """Returns all that precedes the weights in the file."""
     encoded = card.canonical()
     version = VERSION_WITH_DESCRIPTION if description else VERSION
+    if _has_open_tokeniser(card):
+        version = VERSION_WITH_OPEN_TOKENISER
     start = (
         _HEADER.pack(SEALED_MAGIC, version, len(encoded), len(encoded_skeleton)) + encoded + encoded_skeleton
     )
     return start + len(description).to_bytes(_SIZE_FIELD, "little") + description if description else start
+
+
+def _has_open_tokeniser(card: ModelCard | ModelCover) -> bool:
+    return isinstance(card, ModelCard) and bool(card.recipe and card.tokeniser)
 
 
 def write(
@@ -62,6 +72,8 @@ def write(
         header = file_header(
             cover, b"", Description(card.canonical(), split.skeleton, tokeniser).encrypt(key)
         )
+    elif _has_open_tokeniser(card):
+        header = file_header(card, split.skeleton, tokeniser)
     else:
         header = file_header(
             card, split.skeleton, tokeniser and Description(tokeniser=tokeniser).encrypt(key)
@@ -87,7 +99,7 @@ class ModelFile:
             if len(header) < _HEADER.size or not header.startswith(SEALED_MAGIC):
                 raise InputError(f"{path} is not a sealed model; make one with `grt seal model`")
             _, version, card_size, skeleton_size = _HEADER.unpack(header)
-            if version > VERSION_WITH_DESCRIPTION:
+            if version > VERSION_WITH_OPEN_TOKENISER:
                 raise InputError(f"{path} was sealed by a later release; upgrade grt")
             kinds: list[type[Signed]] = [ModelCard, ModelCover] if version > VERSION else [ModelCard]
             front = documents.decode(file.read(min(card_size, documents.MAX_SIZE)), *kinds)
@@ -131,6 +143,12 @@ class SealedModel(ModelFile):
             )
         self.card: ModelCard = self._front  # what is public about the model
         self.skeleton: bytes = self._skeleton  # the weightless graph
+        # A training step's tokeniser and chat template, for `Tokeniser.unpack`, or nothing if it has none.
+        self.tokeniser: bytes = b""
+        if _has_open_tokeniser(self.card):
+            if hashlib.sha256(self._description).hexdigest() != self.card.tokeniser:
+                raise TrustError(f"the tokeniser in {path} was altered or cut short; get a fresh copy")
+            self.tokeniser = self._description
 
 
 class HostedFile(ModelFile):

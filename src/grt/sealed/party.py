@@ -41,7 +41,7 @@ from grt_trust.boot.keys import SECRET_SIZE, derive_key, derive_secret
 from grt_trust.jobs import approval, documents
 from grt_trust.jobs.approval import Challenge, Offer, Secret
 from grt_trust.jobs.documents import VERSION, Document, Signed
-from grt_trust.jobs.hosting import MAX_TOKENISER_SIZE, ModelCover, require_hostable
+from grt_trust.jobs.hosting import ModelCover, require_hostable
 from grt_trust.jobs.manifest import BaseManifest, JobManifest, ModelCard, PartyKey
 from grt_trust.jobs.sealed_streams import Purpose, StreamWriter
 from grt_trust.jobs.training_manifest import DataCard
@@ -158,8 +158,6 @@ class Party:
         With `hide_architecture` the card and the skeleton are encrypted too, and only a host can run the
         model. `tokeniser` is a file that the host's users get, as `grt seal model` packs it.
         """
-        if len(tokeniser) > MAX_TOKENISER_SIZE:
-            raise InputError(f"the tokeniser is above {MAX_TOKENISER_SIZE >> 20} MiB; use another model")
         network = Model.load(model)
         stages, batching = (
             plaintext.stages_of(network, state or {}, pin or {}),
@@ -177,9 +175,11 @@ class Party:
 
     def seal_step(self, step: TrainingStep, path: StrPath) -> ModelCard:
         """Writes a training step to `path` as a sealed model for joint training, and returns its card."""
-        card = self._sign(plaintext.draft_card(self._own, step.split, step.stages, step.recipe))
+        card = self._sign(
+            plaintext.draft_card(self._own, step.split, step.stages, step.recipe, None, step.tokeniser)
+        )
         rest = step.initial, np.frombuffer(step.template, "u1")
-        model_file.write(path, self._model_key(card.digest()), card, step.split, rest)
+        model_file.write(path, self._model_key(card.digest()), card, step.split, rest, step.tokeniser)
         return card
 
     def seal_data(

@@ -25,6 +25,7 @@ from grt.model.inputs import conform_to, explain_misfit
 from grt.sealed import language_inputs
 from grt.tensors.arrays import Array, listing, little_endian
 from grt_trust.jobs import documents
+from grt_trust.jobs.hosting import MAX_TOKENISER_SIZE
 from grt_trust.jobs.manifest import (
     Batching,
     Manifest,
@@ -92,6 +93,8 @@ def draft_card(
     tokeniser: bytes = b"",
 ) -> ModelCard:
     """Returns the unsigned card of a split model, with a fresh salt."""
+    if len(tokeniser) > MAX_TOKENISER_SIZE:
+        raise InputError(f"the tokeniser is above {MAX_TOKENISER_SIZE >> 20} MiB; use another model")
     plan = skeleton.decode(split.skeleton)
     if not recipe:  # Training draws from the plan's seed, which is public anyway.
         _warn_of_own_seeds(plan)

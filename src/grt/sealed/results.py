@@ -15,6 +15,7 @@ from grt.errors import InputError, TrustError, as_user_errors
 from grt.sealed.plaintext import parse_results
 from grt.tensors.arrays import Array
 from grt.training.parameters import filled
+from grt.training.peft_adapter import PeftAdapter, is_adapter
 from grt_trust.jobs.manifest import Manifest
 from grt_trust.jobs.sealed_streams import FRAME_SIZE, WRAPPED_KEY_SIZE, Purpose, StreamReader, unwrap_key
 from grt_trust.jobs.training_manifest import WEIGHTS, TrainingManifest
@@ -72,6 +73,11 @@ class Trained(NamedTuple):
     losses: list[float]  # each epoch's mean loss
     finite: bool  # whether all weights are finite; if not, the training diverged
     held_out: tuple[HeldOutScore, ...] = ()  # before training, and after each epoch, if any data is held out
+
+    @property
+    def adapter(self) -> PeftAdapter | None:
+        """The LoRA adapter, if one was trained. `model` then holds only its tensors, and cannot run."""
+        return PeftAdapter(self.model) if is_adapter(self.model) else None
 
 
 def open_trained(job: TrainingManifest, job_key: bytes, file: BufferedIOBase) -> Trained:

@@ -49,6 +49,7 @@ class Trainee(NamedTuple):
     shapes: Mapping[str, Shape]  # of the stored tensors that change: the trained ones, then the statistics
     trained_count: int
     tape: Callable[[Symbol, Sequence[Symbol]], Tape]  # given the prediction and the trained tensors
+    keeps_narrow: bool = False  # whether frozen weights of 16 bits stay so, and are not widened ahead
 
 
 class Derived(NamedTuple):
@@ -73,6 +74,7 @@ class _Derivation:
         """Adds the forward pass, in training mode."""
         self._trainee, self._loss = trainee, LOSSES[recipe.loss]
         self._builder = FlatGraphBuilder(OPSET)
+        self._builder.keeps_narrow = trainee.keeps_narrow
         self._inputs: list[FixedInput] = []  # in the same order as the builder's
         self._fields = [
             self._input(info.name, fixed.dtype, fixed.shape)

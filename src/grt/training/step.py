@@ -52,12 +52,7 @@ class TrainingStep:
         shapes: Mapping[str, Sequence[int | range]] | None = None,
         dims: Mapping[str, int | range] | None = None,
     ) -> None:
-        try:
-            recipe = msgspec.convert({"loss": loss, "optimiser": optimiser, "classes": 0}, Recipe)
-        except msgspec.ValidationError:
-            raise InputError(
-                f"the loss must be one of {', '.join(LOSSES)}, and the optimiser one of {', '.join(MOMENTS)}"
-            ) from None
+        recipe = checked_recipe(loss, optimiser)
         parameters = Parameters(model, _as_list(freeze), _as_list(also_train))
         self.trained: list[str] = parameters.trained  # the names of the tensors that are trained
         self.statistics: list[str] = parameters.statistics  # the names of the running means and variances
@@ -69,17 +64,20 @@ class TrainingStep:
         self.shapes: dict[str, tuple[int, ...]] = shapes_by_name  # the shapes of `trained` and `statistics`
         self.template: bytes = parameters.template()  # the ONNX model, less the values in `initial`
         graph = read_graph(parameters.model)
-        values = [graph.body.constants[name].read().ravel() for name in self.shapes]
-        self.initial: Array = np.concatenate(values)  # the initial `trained` and `statistics`, end to end
-        model_inputs = _fix_inputs(graph, batch, shapes or {}, dims or {})
+        self.tokeniser: bytes = b""  # a packed one, for the parties' texts
+        model_inputs = fix_inputs(graph, batch, shapes or {}, dims or {})
         tape = partial(Tape, is_frozen=parameters.is_frozen, in_training_mode=parameters.in_training_mode)
-        self._trainee = Trainee(graph, model_inputs, self.shapes, len(self.trained), tape)
-        derived = derive(self._trainee, recipe)
+        self._derive(Trainee(graph, model_inputs, self.shapes, len(self.trained), tape), recipe)
+
+    def _derive(self, trainee: Trainee, recipe: Recipe) -> None:
+        values = [trainee.graph.body.constants[name].read().ravel() for name in trainee.shapes]
+        self.initial: Array = np.concatenate(values)  # the initial `trained` and `statistics`, end to end
+        self._trainee, derived = trainee, derive(trainee, recipe)
         self.recipe: Recipe = derived.recipe  # the loss, the optimiser and the number of classes
         self.split: Split = derived.split  # the step's skeleton and its constant weights
         self.stages: tuple[Stage, ...] = derived.stages  # the gradient of a share, the update, and the scores
         self.stage: Stage = self.stages[0]  # the one that names the step's inputs
-        self.batch: int = model_inputs[0].shape[0]  # the number of examples in a share of a step
+        self.batch: int = trainee.inputs[0].shape[0]  # the number of examples in a share of a step
         batched = self.split.inputs[: len(self.stage.inputs) - 1]  # all but the settings
         fields = tuple(NamedTensor(info.name, info.dtype, cast(Shape, info.shape)[1:]) for info in batched)
         self.fields: tuple[NamedTensor, ...] = fields  # the tensors that make up one example
@@ -95,11 +93,20 @@ class TrainingStep:
         return derive(self._trainee, self.recipe, fused=True)[1:]
 
 
+def checked_recipe(loss: str, optimiser: str) -> Recipe:
+    try:
+        return msgspec.convert({"loss": loss, "optimiser": optimiser, "classes": 0}, Recipe)
+    except msgspec.ValidationError:
+        raise InputError(
+            f"the loss must be one of {', '.join(LOSSES)}, and the optimiser one of {', '.join(MOMENTS)}"
+        ) from None
+
+
 def _as_list(names: Sequence[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
-def _fix_inputs(
+def fix_inputs(
     graph: OnnxGraph,
     batch: int | None,
     shapes: Mapping[str, Sequence[int | range]],

@@ -52,7 +52,7 @@ class Trainer:
         shares = [hold_out] * len(data) if isinstance(hold_out, str | int | float) else hold_out
         if len(shares) != len(data):
             raise InputError(f"`hold_out` has {len(shares)} shares for {len(data)} data sets; give one each")
-        kind = ExampleKind(step.fields, step.recipe.classes, step.recipe.loss)
+        kind = ExampleKind(step.fields, step.recipe.classes, step.recipe.loss, step.tokeniser)
         sets = [
             Dataset(sources if isinstance(sources, list) else [sources], kind, share)
             for sources, share in zip(data, shares, strict=True)

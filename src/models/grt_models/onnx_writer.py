@@ -58,7 +58,8 @@ class OnnxWriter:
     Finish with one call of `write`, `to_proto` or `to_lazy`.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, opset: int = OPSET) -> None:
+        self.opset = opset
         self.nodes: list[onnx.NodeProto] = []
         self.outputs: list[onnx.ValueInfoProto] = []
         self.functions: list[onnx.FunctionProto] = []
@@ -80,7 +81,7 @@ class OnnxWriter:
         self.nodes.append(helper.make_node(op, inputs, [output], name, domain=domain or None, **attributes))
         return output
 
-    def input(self, name: str, dtype: DTypeLike, *shape: int) -> str:
+    def input(self, name: str, dtype: DTypeLike, *shape: int | str) -> str:
         """Declares an input, unless it is declared already, and returns its name."""
         self._inputs.setdefault(name, tensor_info(name, dtype, shape))
         return name
@@ -158,7 +159,7 @@ class OnnxWriter:
         return name
 
     def _empty_model(self) -> onnx.ModelProto:
-        versions = {"": OPSET} | {node.domain: 1 for node in self.nodes if node.domain}
+        versions = {"": self.opset} | {node.domain: 1 for node in self.nodes if node.domain}
         opsets = [helper.make_opsetid(*pair) for pair in versions.items()]
         model = onnx.ModelProto(ir_version=IR_VERSION, opset_import=opsets, functions=self.functions)
         helper.set_model_props(model, self.metadata)
@@ -171,7 +172,7 @@ class OnnxWriter:
         return f"v{next(self._numbers)}"
 
 
-def tensor_info(name: str, dtype: DTypeLike, shape: Sequence[int]) -> onnx.ValueInfoProto:
+def tensor_info(name: str, dtype: DTypeLike, shape: Sequence[int | str]) -> onnx.ValueInfoProto:
     """Returns the declaration of an input or an output."""
     return helper.make_tensor_value_info(name, _type_code(dtype), shape)
 

@@ -11,6 +11,7 @@ from typing import Protocol
 from grt.model.flatten.values import Edge
 from grt.training.autodiff.attention_gradients import Attention
 from grt.training.autodiff.batch_norm import BatchNorm
+from grt.training.autodiff.block_gradients import BlockProduct
 from grt.training.autodiff.dropout import Dropout
 from grt.training.autodiff.forward_node import ForwardNode, Gradients
 from grt.training.autodiff.symbols import Symbol
@@ -42,4 +43,5 @@ FORMS: dict[str, Callable[[ForwardNode, TrainingMode], TrainingForm]] = {
     BATCH_NORM: lambda node, mode: BatchNorm(node, mode.statistics),
     "Attention": lambda node, mode: Attention(node),
     "Dropout": lambda node, mode: Dropout(node, node.name in mode.nodes),
+    "BlockProduct": lambda node, mode: BlockProduct(node),
 }

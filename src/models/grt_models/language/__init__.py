@@ -11,6 +11,7 @@ from grt_models.language.builder import CACHE_TYPES, CHUNK, DEFAULT_CONTEXT, bui
 from grt_models.language.peft_files import Adapter, find_adapter_files
 from grt_models.language.settings import UnsupportedModel
 from grt_models.language.sources import find_files
+from grt_models.language.tuning import build_for_lora
 
 __all__ = [
     "ADAPTER_INPUT",
@@ -24,6 +25,7 @@ __all__ = [
     "UnsupportedModel",
     "adapter_vector",
     "build",
+    "build_for_lora",
     "build_lazily",
     "export",
     "find_adapter_files",

@@ -25,11 +25,15 @@ class AdapterShape(NamedTuple):
     rank: int
     modules: Sequence[str] = (ALL_LINEAR,)
 
+    @property
+    def endings(self) -> Sequence[str]:
+        return [self.modules] if isinstance(self.modules, str) else self.modules
+
     def laid_out(self, modules: Collection[Module]) -> "AdapterLayout":
         """Selects among all of a model's modules."""
         if not 0 < self.rank <= MAX_RANK:
             raise UnsupportedModel(f"an adapter's rank must be 1 to {MAX_RANK}, not {self.rank}")
-        endings = [self.modules] if isinstance(self.modules, str) else self.modules
+        endings = self.endings
         for ending in endings or [""]:
             if ending != ALL_LINEAR and not any(ends_with_any(it.name, [ending]) for it in modules):
                 known = ", ".join(dict.fromkeys(it.name.rpartition(".")[2] for it in modules))

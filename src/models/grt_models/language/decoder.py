@@ -15,7 +15,7 @@ import numpy as np
 from grt_models.language.activations import ACTIVATIONS
 from grt_models.language.design import Design
 from grt_models.language.families import Projections
-from grt_models.language.low_rank import AdaptedMatrix, AnyAdapter, LowRank, Rows
+from grt_models.language.low_rank import AdaptedMatrix, AnyAdapter, LowRank, NewAdapter, Rows
 from grt_models.language.peft_files import Module
 from grt_models.language.rope import Rope
 from grt_models.language.tensors import Array, Tensor
@@ -26,6 +26,8 @@ from grt_models.onnx_writer import OnnxWriter
 Attend = Callable[[str, str, str], str]
 _Norm = Callable[[str], str]
 _Product = Matrix | AdaptedMatrix
+
+_RMS_OPSET = 23  # the first that has RMSNormalization
 
 
 class _Heads(NamedTuple):
@@ -78,7 +80,9 @@ class Decoder:
         self.layers, self.longest = len(design.layers), design.longest
         self.heads, self.kept_heads, self.head_size = design.heads, design.kept_heads, design.head_size
 
-        embedding, head = weights.embedding_and_head(names.embedding, names.head, design.tied)
+        # The parties to training derive its graph without the weights, so no value may decide it.
+        by_value = not isinstance(adapter, NewAdapter)
+        embedding, head = weights.embedding_and_head(names.embedding, names.head, design.tied, by_value)
         self.words = weights.checkpoint.tensor(f"{head}.weight", None, design.width).shape[0]
         self._embedding = weights.matrix([weights.projection(embedding, self.words, design.width)])
         self._positions = None
@@ -89,7 +93,7 @@ class Decoder:
         self.context = min(context, self.longest) if at_most else context
         found = [self._find_parts(number) for number in range(self.layers)]
         modules = dict.fromkeys(part.rows.module for layer in found for parts in layer for part in parts)
-        self._adapter = LowRank(graph, adapter, modules)
+        self.adapter = LowRank(graph, adapter, modules, self._family.original_names or names)
         self._layers = [self._layer_of(number, parts) for number, parts in enumerate(found)]
         self._final_norm = self._norm(names.final_norm)
         self._head = weights.matrix([weights.projection(head, self.words, design.width)])
@@ -214,7 +218,7 @@ class Decoder:
     def _product(self, parts: Sequence[_Part]) -> _Product:
         """Joins parts into one matrix. One that the adapter changes comes alone."""
         matrix, rows = self._weights.matrix([part.stored for part in parts]), parts[0].rows
-        return AdaptedMatrix(matrix, self._adapter, rows) if self._adapter.changes(rows.module) else matrix
+        return AdaptedMatrix(matrix, self.adapter, rows) if self.adapter.changes(rows.module) else matrix
 
     def _join_heads(self, parts: list[_Part], norms: Sequence[str], rope: Rope | None) -> list[_Heads]:
         """Joins the projections to queries, keys and values, where neighbours have the same type."""
@@ -222,7 +226,7 @@ class Decoder:
             parts = [*(self._ready_to_turn(part, rope) for part in parts[:2]), parts[2]]
 
         def kind(n: int) -> int | str:
-            return n if self._adapter.changes(parts[n].rows.module) else parts[n].stored.weight.type
+            return n if self.adapter.changes(parts[n].rows.module) else parts[n].stored.weight.type
 
         counts, joined = (self.heads, self.kept_heads, self.kept_heads), []
         for _, run in itertools.groupby(range(3), kind):
@@ -270,6 +274,8 @@ class Decoder:
 
     def _rms_norm(self, scale: str, x: str) -> str:
         g = self._g
+        if g.opset >= _RMS_OPSET:
+            return g("RMSNormalization", x, scale, epsilon=self._design.epsilon)
         spread = g("Add", g("ReduceMean", g("Mul", x, x), axes=[-1]), self._design.epsilon)
         return g("Mul", g("Div", x, g("Sqrt", spread)), scale)
 

@@ -22,6 +22,9 @@ class Names(NamedTuple):
     result_norms: tuple[str, ...] = ()  # of what attention and the MLP add
     positions: str | None = None  # Without this table, positions are rotary.
     head: str = "lm_head"
+    # A new adapter's files need these two.
+    body: str = "model."  # what transformers puts before the name of a layer
+    fan_in_fan_out: bool = False  # whether its projections there hold their weights as [inputs, outputs]
 
 
 class Family(NamedTuple):
@@ -67,6 +70,8 @@ _GPT2_NAMES = Names(
     mlp_norm="ln_2",
     mlp_in=("mlp.c_fc",),
     mlp_out="mlp.c_proj",
+    body="transformer.",
+    fan_in_fan_out=True,
 )
 _HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
 _OPTIONAL_BIASES: dict[Projections, bool | str] = {
@@ -150,6 +155,7 @@ FAMILIES = {
         _GPT2_NAMES._replace(
             attention_in=("attn.attention.q_proj", "attn.attention.k_proj", "attn.attention.v_proj"),
             attention_out="attn.attention.out_proj",
+            fan_in_fan_out=False,
         ),
         _GPT_DEFAULTS
         | {

@@ -73,6 +73,9 @@ def _gather(find: Find, context: int = LEAST_CONTEXT, memory: int | None = None)
     config = ModelSettings.read(path)
     text = text_settings(config)
     design = read_design(text)
+    if text is not config:  # The part for text is one module of a larger model.
+        names = design.family.names._replace(body="model.language_model.")
+        design = design._replace(family=design.family._replace(original_names=names))
     if memory is not None and (needed := _least_bytes(design, text)) > memory:
         raise UnsupportedModel(
             f"the weights take over {needed >> 20:,} MiB even at 4 bits, and this machine has "

@@ -82,8 +82,11 @@ class Weights:
         self._matrices: dict[str, Matrix] = {}
         self.quantised = False  # whether any matrix so far is in a block type
 
-    def embedding_and_head(self, embedding: str, head: str, tied: bool) -> tuple[str, str]:
-        """As in transformers, either of two tied weights stands for both, unless the file's two differ."""
+    def embedding_and_head(self, embedding: str, head: str, tied: bool, by_value: bool) -> tuple[str, str]:
+        """As in transformers, either of two tied weights stands for both, unless the file's two differ.
+
+        Without `by_value`, a file that has both is taken to have two that differ.
+        """
         checkpoint, names = self.checkpoint, (f"{embedding}.weight", f"{head}.weight")
         if not tied:
             return embedding, head
@@ -92,7 +95,7 @@ class Weights:
         if not checkpoint.find(names[0]):
             return head, head
         first, second = (checkpoint.tensor(name, None, None) for name in names)
-        return embedding, embedding if first.equals(second) else head
+        return embedding, embedding if by_value and first.equals(second) else head
 
     def projection(
         self,
