@@ -14,6 +14,7 @@ from grt.bench import hosting, hosting_soak
 from grt.cli.terminal_chat import TerminalChat
 from grt.errors import InputError
 from grt.hosted.local.completions import Piece
+from support.adapters import adapter_like_smollm
 from support.commands import GRT, WAIT_SECONDS, descendants, is_running, wait_until
 from support.hosting import listening, tiny_chat_model
 from support.service import is_asleep
@@ -51,6 +52,24 @@ def test_it_remembers_turns_until_told_or_until_the_context_is_full_and_leaves_n
     )
     assert "the oldest turns were dropped: 1" in err.decode()
     assert chat.returncode == 2 and "context" in err.decode().splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_it_answers_with_an_adapter_as_generate_does(device, model):
+    options = (
+        "--max-new-tokens",
+        24,
+        "--context",
+        100,
+        "--adapter",
+        adapter_like_smollm(device.folder / "peft"),
+    )
+    chat = start_chat(device, model, *options, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    out, _ = chat.communicate(b"Why?\n", WAIT_SECONDS)
+    adapted = device.report("generate", model, "Why?", *options)["text"]
+    assert out.decode() == f"{adapted}\n" and adapted != plain_answer(
+        device, model, "<user>Why?\n<assistant>", 24
+    )
 
 
 @pytest.mark.parametrize(

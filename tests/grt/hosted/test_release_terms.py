@@ -213,7 +213,7 @@ def test_an_order_that_is_damaged_or_from_a_later_release_is_not_followed(tmp_pa
     whole = path.read_text()
     for text, cause in (
         (whole[:-9], "not a valid"),
-        (json.dumps(json.loads(whole) | {"version": 2}), "upgrade"),
+        (json.dumps(json.loads(whole) | {"version": 3}), "upgrade"),
     ):
         path.write_text(text)
         with pytest.raises(InputError, match=f"{path}.*{cause}"):
