@@ -15,6 +15,15 @@ def _sampled(mode, padding, corners):
     return after_a_layer(node("Reshape", "a to", "grid"), sample, to=ints(3, 10, 6, 2))
 
 
+def _transformed(parts, length, opset=20, **attributes):
+    """A DFT of `length` points along an axis of 6, in which each number has this many parts."""
+    inputs, axis = ("a length axis", {}) if opset >= 20 else ("a length", {"axis": 2})
+    transform = node("DFT", inputs, **axis, **attributes)
+    return after_a_layer(
+        transform, shape=(2, 2, 6, 3, parts), opset=opset, length=np.array(length), axis=np.array(-3)
+    )
+
+
 _REPEATED = np.random.default_rng(0).integers(-5, 5, IMAGES)
 CASES = {
     "Split": after_a_layer(
@@ -81,6 +90,21 @@ CASES = {
     "GlobalLpPool": after_a_layer(node("GlobalLpPool", "a")),
     "LRN": after_a_layer(node("LRN", "a", size=3, alpha=0.8)),
     "LRN of an even size": after_a_layer(node("LRN", "a", size=4, alpha=0.8, beta=0.5, bias=2.0)),
+    "DFT": _transformed(2, 4, opset=17),
+    "DFT of a real signal": _transformed(1, 9, onesided=1),
+    "inverse DFT": _transformed(1, 7, inverse=1),
+    **{f"inverse DFT to {n} real points": _transformed(2, n, inverse=1, onesided=1) for n in (7, 10, 14)},
+    "STFT": after_a_layer(node("STFT", "a step window"), shape=(2, 24, 1), step=np.array(3), window=(8,)),
+    "STFT of a complex signal": after_a_layer(
+        node("STFT", "a step  length", onesided=0), shape=(2, 13, 2), step=np.array(4), length=np.array(3)
+    ),
+    "AffineGrid": after_a_layer(
+        node("AffineGrid", "a size", "grid"),
+        node("GridSample", "image grid"),
+        shape=(3, 2, 3),
+        size=ints(3, 4, 2, 7),
+        image=IMAGES,
+    ),
     "linear GridSample": _sampled("linear", "reflection", 0),
     "cubic GridSample": _sampled("cubic", "zeros", 1),
     "nearest GridSample": _sampled("nearest", "border", 0),

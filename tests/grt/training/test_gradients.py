@@ -11,6 +11,7 @@ from grt.model import Model
 from grt.training import Plan, TrainingStep
 from grt.training.autodiff.backward import TRAINABLE
 from support import gradient_cases, resampling_cases
+from support.recurrent_layers import GATES, layer
 from support.training import (
     after_a_layer,
     assert_gradients,
@@ -124,9 +125,10 @@ def test_a_gradient_matches_finite_differences(name):
 
 
 def test_no_operator_is_left_out():
-    models = [*CASES.values(), *resampling_cases.CASES.values()]
+    models = [*CASES.values(), *resampling_cases.CASES.values(), *map(layer, GATES)]
     models += [case.model for case in gradient_cases.CASES.values()]
-    assert set().union(*map(operators, models)) == {*TRAINABLE, "Greater", "IsNaN"}
+    in_onnx = set(TRAINABLE) - {"BlockProduct"}  # which only a language model with an adapter has
+    assert set().union(*map(operators, models)) == {*in_onnx, "AffineGrid", "Greater", "IsNaN"}
 
 
 @st.composite

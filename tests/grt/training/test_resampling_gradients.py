@@ -85,7 +85,7 @@ def in_pytorch(torch):
 @pytest.mark.parametrize(
     "name",
     [
-        *("nearest", "bilinear", "bicubic", "reflect", "replicate", "split", "topk", "scatter"),
+        *("nearest", "bilinear", "bicubic", "reflect", "replicate", "split", "topk", "assignment", "scatter"),
         *("pixel_shuffle", "fold", "grid_sample", "cubic_grid_sample"),
     ],
 )

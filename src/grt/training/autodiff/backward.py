@@ -18,17 +18,19 @@ from grt.training.autodiff import (
     convolution_gradients,
     einsum_gradients,
     elementwise_gradients,
+    fourier_gradients,
     gradients,
     grid_sample_gradients,
     indexing_gradients,
     normalisation_gradients,
     placement_gradients,
+    recurrent_gradients,
     resampling_gradients,
 )
 from grt.training.autodiff.forward_node import ForwardNode, Gradients, JointRule, Rule
 from grt.training.autodiff.symbols import Symbol
 from grt.training.autodiff.training_forms import FORMS, TrainingForm, TrainingMode
-from grt.training.autodiff.untrained_weights import LAYERS, WAVES, holds_unfrozen_weights
+from grt.training.autodiff.untrained_weights import LAYERS, WAVES, holds_unfrozen_weights, possible_weights
 
 RULES: dict[str, Rule] = {
     **gradients.RULES,
@@ -41,8 +43,9 @@ RULES: dict[str, Rule] = {
     **resampling_gradients.RULES,
     **placement_gradients.RULES,
     **grid_sample_gradients.RULES,
+    **fourier_gradients.RULES,
 }
-JOINT_RULES: dict[str, JointRule] = placement_gradients.JOINT_RULES
+JOINT_RULES: dict[str, JointRule] = placement_gradients.JOINT_RULES | recurrent_gradients.JOINT_RULES
 TRAINABLE = sorted({*RULES, *JOINT_RULES, *FORMS})
 
 
@@ -156,7 +159,7 @@ class Tape:
             if node.op in ("MatMul", "Einsum") and node not in on_main_path:  # positions times frequencies
                 continue
             with self._naming_in_errors(node):
-                for edge in node.edges():
+                for edge in possible_weights(node):
                     if holds_unfrozen_weights(edge, is_frozen):
                         raise SkeletonError(
                             f"its weights {edge.name!r} cannot be trained, unlike a layer's plain float32 "

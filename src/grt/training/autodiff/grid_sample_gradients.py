@@ -78,9 +78,7 @@ def grid_sample(node: ForwardNode, g: Symbol) -> Gradients:
         g.reshape(batch, channels, *single, points),
     )
     shares = functools.reduce(operator.mul, (taps.weights for taps in axes), g).reshape(*indices.shape)
-    of_images = (
-        g.constant(0).expand(images.shape).op("ScatterElements", indices, shares, axis=2, reduction="add")
-    )
+    of_images = g.zeros(images.shape).op("ScatterElements", indices, shares, axis=2, reduction="add")
 
     of_weights = (images.op("GatherElements", indices, axis=2).reshape(*every_tap) * g).sum([1])
     of_grid = []

@@ -15,17 +15,15 @@ from grt.training.autodiff.forward_node import ForwardNode, Gradients, JointRule
 from grt.training.autodiff.symbols import Symbol, concat
 
 
-def _filled(like: Symbol, value: float) -> Symbol:
-    return like.constant(value).expand(like.shape)
-
-
 def split(node: ForwardNode, of_parts: Gradients) -> Gradients:
-    parts = [g or _filled(node.output(position), 0) for position, g in enumerate(of_parts)]
+    parts = [g or node.x.zeros(node.output(position).shape) for position, g in enumerate(of_parts)]
     return [concat(parts, node.call.integer("axis", 0))]
 
 
 def top_k(node: ForwardNode, g: Symbol) -> Gradients:
-    return [_filled(node.x, 0).op("ScatterElements", node.output(1), g, axis=node.call.integer("axis", -1))]
+    return [
+        g.zeros(node.x.shape).op("ScatterElements", node.output(1), g, axis=node.call.integer("axis", -1))
+    ]
 
 
 def scatter(node: ForwardNode, g: Symbol) -> Gradients:
@@ -43,11 +41,15 @@ def scatter(node: ForwardNode, g: Symbol) -> Gradients:
 
     match node.call.choice("reduction", "none", "add", "mul", "max", "min", "mean"):
         case "none":
-            return [g.op(f"Scatter{kind}", indices, _filled(updates, 0), **attributes), None, at_updates(g)]
+            return [
+                g.op(f"Scatter{kind}", indices, g.zeros(updates.shape), **attributes),
+                None,
+                at_updates(g),
+            ]
         case "add":
             return [g, None, at_updates(g)]
         case "mean":
-            share = g / added(_filled(data, 1), _filled(updates, 1))
+            share = g / added(g.zeros(data.shape) + 1, g.zeros(updates.shape) + 1)
             return [share, None, at_updates(share)]
         case "max" | "min":
             stayed, won = data.op("Equal", node.y), updates.op("Equal", at_updates(node.y))

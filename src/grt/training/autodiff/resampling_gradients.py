@@ -28,7 +28,7 @@ def _spread_back(
     taps = np.atleast_2d(taps)
     weights = np.broadcast_to(weights, taps.shape)
     if not weights.any():
-        return g.constant(0).expand((*before, length, *after))
+        return g.zeros((*before, length, *after))
     if np.array_equal(taps, [np.arange(length).repeat(size // length)]) and (weights == 1).all():
         return (
             g.reshape(*before, length, size // length, *after)
@@ -72,7 +72,7 @@ def pad(node: ForwardNode, g: Symbol) -> list[Symbol | None]:
     if mode == "constant":
         gradients: list[Symbol | None] = [g.pad_to([-start for start in starts], node.x.shape)]
         if node.needs_gradient(2):
-            in_margins = g.constant(0).expand(node.x.shape).pad_to(starts, g.shape, 1)
+            in_margins = g.zeros(node.x.shape).pad_to(starts, g.shape, 1)
             gradients += [None, (g * in_margins).sum(range(g.rank)).reshape(*node.input(2).shape)]
         return gradients
     for axis, (before, after) in margins.items():

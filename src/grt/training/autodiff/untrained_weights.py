@@ -7,7 +7,7 @@ factors and the tables of a position encoding are meant to stay.
 from collections.abc import Callable
 
 from gpustack.compiler.ir import dependencies_first
-from grt.model.flatten.values import Edge
+from grt.model.flatten.values import Edge, FlatNode
 from grt.training.parameters import WEIGHTS_AT
 
 # The operators whose float constants are weights. Those of other operators that have a rule are not.
@@ -19,6 +19,12 @@ LAYERS = frozenset(
     )
 )
 WAVES = ("Sin", "Cos")  # What these make of constants and positions is a position encoding.
+
+
+def possible_weights(node: FlatNode) -> list[Edge]:
+    """Returns a node's inputs, less a recurrent layer's initial states, which exporters store as zeros."""
+    inputs = [*node.inputs[:5], *node.inputs[7:]] if node.op in ("RNN", "GRU", "LSTM") else node.inputs
+    return [edge for edge in inputs if isinstance(edge, Edge)]
 
 
 def holds_unfrozen_weights(edge: Edge, is_frozen: Callable[[str], bool]) -> bool:
@@ -33,7 +39,9 @@ def holds_unfrozen_weights(edge: Edge, is_frozen: Callable[[str], bool]) -> bool
         )
 
     def sources(edge: Edge) -> list[Edge]:
-        operands = edge.folded.edges() if edge.folded and edge.folded.op not in WAVES else []
+        if not edge.folded or edge.folded.op in WAVES:
+            return []
+        operands = edge.folded.edges()[: 1 if edge.folded.op == "CastLike" else None]  # the other is a type
         return list(filter(may_hold_weights, operands))
 
     if not edge.tensor.known or "float" not in edge.tensor.dtype or not may_hold_weights(edge):
