@@ -65,7 +65,7 @@ def model(
         Option(
             metavar="NAME",
             help="A hub name or a folder. It makes an ONNX encoder give embeddings, or replaces a language "
-            "model's own tokeniser.",
+            "model's own tokeniser. With --train, the parties' texts are tokenised by it.",
         ),
     ] = None,
     pooling: Annotated[
@@ -160,7 +160,7 @@ def model(
         refuse_options("--lora", adapter_rank=adapter_rank, freeze=freeze, also_train=also_train)
         refuse_options("--lora, whose loss is token-cross-entropy", loss=loss)
     if train:
-        refuse_options("training", bound=bound, pin=pin, state=state, tokenizer=None if lora else tokenizer)
+        refuse_options("training", bound=bound, pin=pin, state=state)
         refuse_options("training", hide_architecture=hide_architecture)
     else:
         refuse_options(
@@ -171,8 +171,8 @@ def model(
             freeze=freeze,
             also_train=also_train,
         )
-    if is_language or tokenizer is None:
-        kind = "this model, only for an ONNX encoder with --tokenizer"
+    if is_language or train or tokenizer is None:
+        kind = "training" if train else "this model, only for an ONNX encoder with --tokenizer"
         refuse_options(kind, pooling=pooling, normalise=normalise, no_normalise=normalise is False)
     else:
         refuse_options("an encoder with --tokenizer", state=state)
@@ -213,6 +213,7 @@ def model(
                 also_train=also_train or (),
                 shapes=shapes,
                 dims=dims,
+                tokeniser=language.tokeniser(tokenizer).pack() if tokenizer else b"",
             )
             card = party.seal_step(step, output)
             summary = seal_training.summarise(step)

@@ -170,14 +170,20 @@ def _open(source: DataSource, kind: ExampleKind, names: ClassNames) -> tuple[str
         return "the data", array_examples("the data", named_columns(source), kind.fields)
     file = source if isinstance(source, DataFile) else DataFile(source)
     path = os.fspath(file.path)
-    if os.path.isdir(path):  # noqa: PTH112 (an empty path is not the current folder)
-        return repr(path), image_examples(path, kind, names)
-    if table := _table(path, file):
+    is_folder = os.path.isdir(path)  # noqa: PTH112 (an empty path is not the current folder)
+    if not is_folder and (table := _table(path, file)):
         if is_for_language_model(table, file, kind):
             return repr(path), language_examples(table, file, kind)
         return repr(path), table_examples(table, file, kind, names)
-    columns = cifar_columns(path) if path.lower().endswith(".bin") else npz_columns(path)
-    return repr(path), array_examples(repr(path), columns, kind.fields)
+    if is_folder:
+        examples = image_examples(path, kind, names)
+    else:
+        columns = cifar_columns(path) if path.lower().endswith(".bin") else npz_columns(path)
+        examples = array_examples(repr(path), columns, kind.fields)
+    if file.label or file.features or file.text:
+        note = "it is no table, so --label, --features and --text do not apply to it"
+        examples = examples._replace(notes=[*examples.notes, note])
+    return repr(path), examples
 
 
 def _table(path: str, file: DataFile) -> Table | None:

@@ -37,7 +37,7 @@ class TrainingStep:
     """One step of training, derived from an ONNX model that has one output.
 
     The batch is the first axis of the model's inputs and of its output. `shapes` and `dims` fix the other
-    axes.
+    axes. `tokeniser` is the result of `Tokeniser.pack`, with which the parties' texts become examples.
     """
 
     def __init__(
@@ -51,6 +51,7 @@ class TrainingStep:
         also_train: Sequence[str] = (),
         shapes: Mapping[str, Sequence[int | range]] | None = None,
         dims: Mapping[str, int | range] | None = None,
+        tokeniser: bytes = b"",
     ) -> None:
         recipe = checked_recipe(loss, optimiser)
         parameters = Parameters(model, _as_list(freeze), _as_list(also_train))
@@ -64,7 +65,7 @@ class TrainingStep:
         self.shapes: dict[str, tuple[int, ...]] = shapes_by_name  # the shapes of `trained` and `statistics`
         self.template: bytes = parameters.template()  # the ONNX model, less the values in `initial`
         graph = read_graph(parameters.model)
-        self.tokeniser: bytes = b""  # a packed one, for the parties' texts
+        self.tokeniser: bytes = tokeniser  # a packed one, for the parties' texts
         model_inputs = fix_inputs(graph, batch, shapes or {}, dims or {})
         tape = partial(Tape, is_frozen=parameters.is_frozen, in_training_mode=parameters.in_training_mode)
         self._derive(Trainee(graph, model_inputs, self.shapes, len(self.trained), tape), recipe)

@@ -69,7 +69,7 @@ def test_an_encoders_choices_are_reported(seal):
         ("hf:chat --pooling mean", "--pooling is not for this model"),
         ("encoder/model.onnx --no-normalise", "--no-normalise is not for this model"),
         ("encoder/model.onnx --conversations 2", "is for a language model"),
-        ("encoder/model.onnx --tokenizer encoder --train", "--tokenizer is not for training"),
+        ("encoder/model.onnx --tokenizer encoder --train --pooling mean", "--pooling is not for training"),
         ("encoder/model.onnx --tokenizer encoder --state a=b", "--state is not for an encoder"),
         ("zoo:mnist --tokenizer encoder", "no encoder that tokens can fill"),
     ],

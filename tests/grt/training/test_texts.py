@@ -1,17 +1,24 @@
 """Texts and conversations as training data, for a language model and for an encoder."""
 
+import hashlib
 import json
 
+import numpy as np
+import onnx
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import grt
 from grt.language.tokeniser import Tokeniser
-from grt.training import DataFile
+from grt.sealed import SealedData, SealedModel
+from grt.training import DataFile, Plan, Trainer, TrainingStep
 from grt.training.datasets import Dataset
 from grt.training.readers.examples import ExampleKind
 from grt_trust.jobs.manifest import NamedTensor
-from support.encoders import END, PAD, START, encoder_folder
+from support.commands import Device
+from support.encoders import END, PAD, START, WORDS, encoder_folder
+from support.networks import graph_model
+from support.training import node
 
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content | trim }}</s>\n{% endfor %}"
@@ -61,7 +68,18 @@ def test_a_long_text_is_split_and_each_label_is_the_next_token(words, lines):
     (tokens, labels), whole = data.load(), [*words.encode("abcdefgh é", chat=False), STOP]
     assert tokens.ravel().tolist() == [*whole[:-1], words.pad_token]
     assert labels.ravel().tolist() == [*whole[1:], -100]
-    assert "split into examples of 4 tokens: 1" in data.notes()[0]
+    assert "split into examples of 4 tokens: 1" in data.notes()[1]
+
+
+def test_an_exported_language_model_gets_its_mask_and_its_positions(words, lines):
+    names = "input_ids", "attention_mask", "position_ids", "labels"
+    kind = language(words, 3)._replace(fields=[NamedTensor(name, "int64", (3,)) for name in names])
+    ids, mask, positions, labels = (it.tolist() for it in Dataset([lines({"text": "abcd"})], kind).load())
+    a, b, c, d = words.encode("abcd", chat=False)
+    assert (ids, labels) == ([[a, b, c], [d, 0, 0]], [[b, c, d], [STOP, -100, -100]])
+    assert (mask, positions) == ([[1, 1, 1], [1, 0, 0]], [[0, 1, 2]] * 2)
+    row = dict(zip(names, (ids[1], mask[1], positions[1], labels[1]), strict=True))
+    assert [it[0].tolist() for it in Dataset([lines(row)], kind).load()] == list(row.values())
 
 
 def test_only_the_assistants_turns_are_learnt_after_the_prompt_that_chat_would_give(words, lines):
@@ -92,7 +110,7 @@ def test_what_is_cut_or_left_out_is_counted(words, lines):
     chats = turns("a", "b"), turns("a", "b" * 50), turns("a" * 50, "b")
     data = Dataset([lines(*({"messages": chat} for chat in chats))], language(words, 30))
     assert (data.count, data.tally("cut"), data.tally("left_out")) == (2, 1, 1)
-    assert "cut at 30 tokens: 1" in data.notes()[0] and "left out" in data.notes()[1]
+    assert "cut at 30 tokens: 1" in data.notes()[1] and "left out" in data.notes()[2]
 
 
 def test_all_the_pieces_of_a_text_are_held_out_together(words, lines):
@@ -141,3 +159,26 @@ def test_an_encoder_takes_a_text_or_a_pair_with_a_label(tmp_path):
     assert (mask[0], labels, data.tally("cut")) == ([1, 1, 1, 1, 0, 0], [1, 0], 1)
     ids, _, types, _ = Dataset([DataFile(path, text="text,other", tokeniser=words)], data.kind).load()
     assert (ids[0].tolist(), types[0].tolist()) == ([START, 1, 2, END, 3, END], [0, 0, 0, 0, 1, 1])
+
+
+@pytest.mark.slow
+def test_an_encoder_is_sealed_with_its_tokeniser_and_learns_a_table_of_texts(world, tmp_path):
+    nodes = [node("Gather", "table input_ids", "a"), node("ReduceMean", "a axes", keepdims=0)]
+    weights = {
+        "table": np.random.default_rng(0).normal(0, 0.1, (WORDS, 2)).astype("f4"),
+        "axes": np.array([1]),
+    }
+    model = graph_model(nodes, {"input_ids": np.zeros((4, 5), np.int64)}, weights=weights, opset=20)
+    folder, alice = encoder_folder(tmp_path / "encoder"), Device(tmp_path)
+    alice.home = world.folder / "alice"
+    onnx.save(model, tmp_path / "bag.onnx")
+    rows = [f"{1 + n % 3} {4 + n // 20},{('bad', 'good')[n // 20]}\n" for n in range(40)]
+    (tmp_path / "own.csv").write_text("text,label\n" + "".join(rows))
+    alice.run("seal", "model", "bag.onnx", "--train", "--tokenizer", folder, "-o", "model")
+    alice.run("seal", "data", "own.csv", "--model", "model", "--hold-out", "0.2", "-o", "data")
+    packed = SealedModel(tmp_path / "model").tokeniser
+    assert SealedData(tmp_path / "data").card.naming.tokeniser == hashlib.sha256(packed).hexdigest()
+    step, data = TrainingStep(model, tokeniser=packed), [tmp_path / "own.csv"]
+    with Trainer(step, data, Plan(5, 1.0), home=world.host, hold_out=0.2) as trainer:
+        list(trainer.run())
+        assert trainer.held_out[-1].accuracy == 1 and trainer.held_out[-1].loss < trainer.held_out[0].loss / 2

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 USUAL_TEXTS = ("text", "sentence", "messages", "prompt", "completion")
 
 _ENCODER_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+_TOKEN_INPUTS = ("tokens", "input_ids")
+_LANGUAGE_INPUTS = (*_TOKEN_INPUTS, "attention_mask", "position_ids")
 
 
 def _tokeniser(source: DataFile, kind: ExampleKind) -> tuple["TrainingTokeniser", str]:
@@ -103,12 +105,13 @@ class EncoderColumns:
 
 def is_for_language_model(table: Table, source: DataFile, kind: ExampleKind) -> bool:
     """Returns whether the step predicts each next token, and the table is not tokenised already."""
-    fields = kind.fields
-    predicts_tokens = [it.name for it in fields] == ["tokens", "labels"] and fields[0].shape == fields[
-        1
-    ].shape
-    has_tokens = {"tokens", "labels"} <= set(table.columns) or bool(source.features)
-    return predicts_tokens and (bool(source.text) or not has_tokens)
+    *inputs, labels = kind.fields
+    names = {field.name for field in inputs}
+    if not kind.classes or not names & set(_TOKEN_INPUTS) or names - set(_LANGUAGE_INPUTS):
+        return False
+    is_labelled = "labels" in table.columns and bool(names & set(table.columns))
+    has_tokens = is_labelled or bool(source.features or source.label)
+    return all(field.shape == labels.shape for field in inputs) and (bool(source.text) or not has_tokens)
 
 
 def language_examples(table: Table, source: DataFile, kind: ExampleKind) -> Examples:
@@ -127,7 +130,19 @@ def language_examples(table: Table, source: DataFile, kind: ExampleKind) -> Exam
             "'messages', or 'prompt' and 'completion', or else the column that you name with --text"
         )
     tokeniser, digest = _tokeniser(source, kind)
-    types = [whole_number_type(0, kind.classes - 1), whole_number_type(IGNORED_LABEL, kind.classes - 1)]
+    types = [
+        whole_number_type(0, kind.classes - 1 if field.name in _TOKEN_INPUTS else length)
+        for field in kind.fields[:-1]
+    ] + [whole_number_type(IGNORED_LABEL, kind.classes - 1)]
+
+    def example(inputs: Array, labels: Array) -> list[Array]:
+        positions = np.arange(length)
+        others = {"attention_mask": positions < len(inputs), "position_ids": positions}
+        tokens = _padded(inputs, length, tokeniser.pad_token)
+        return [
+            *(others.get(it.name, tokens) for it in kind.fields[:-1]),
+            _padded(labels, length, IGNORED_LABEL),
+        ]
 
     def records() -> Iterator[tuple[list[list[Array]], bool]]:
         """Yields each row's examples, and whether it was cut."""
@@ -143,10 +158,7 @@ def language_examples(table: Table, source: DataFile, kind: ExampleKind) -> Exam
             inputs, labels = tokens[:-1], np.where(lesson.learnt, tokens, IGNORED_LABEL)[1:]
             starts = range(0, len(inputs) if is_text else 1, length)
             examples = [
-                [
-                    _padded(inputs[at:], length, tokeniser.pad_token),
-                    _padded(labels[at:], length, IGNORED_LABEL),
-                ]
+                example(inputs[at:], labels[at:])
                 for at in starts
                 if (labels[at : at + length] != IGNORED_LABEL).any()
             ]
@@ -164,10 +176,10 @@ def language_examples(table: Table, source: DataFile, kind: ExampleKind) -> Exam
         )
 
     def blocks(count: int) -> Iterator[list[Array]]:
-        stream = (example for examples, _ in records() for example in examples)
+        stream = (each for examples, _ in records() for each in examples)
         return in_blocks(repr(table.path), stream, total, kind.fields, types, count)
 
-    notes = list(table.notes)
+    notes = [*table.notes, "the model learns each next token"]
     if split := sum(count > 1 for count in pieces):
         notes.append(f"texts that are split into examples of {length:,} tokens: {split:,}")
     if cut:
