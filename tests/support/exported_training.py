@@ -6,18 +6,20 @@ import warnings
 import numpy as np
 
 from grt.training import Plan, TrainingStep
+from support.networks import oracle
 from support.training import by_name, take_steps
 
 
-def assert_trains_as_in_pytorch(module, x, loss="cross-entropy", folded=False, steps=3, opset=20):
-    """Compares each step's loss, and unless constants are `folded`, how far each parameter has moved."""
+def assert_trains_as_in_pytorch(module, x, loss="cross-entropy", folded=False, steps=3, **options):
+    """Compares the losses, the trained model's output, and unless constants are `folded`, each parameter."""
     import torch
 
     file = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
-        options = {"dynamo": False, "do_constant_folding": folded, "opset_version": opset}
-        torch.onnx.export(module, x, file, input_names=["x"], **options)
-    step = TrainingStep(file.getvalue(), loss=loss)
+        torch.onnx.export(
+            module, x, file, input_names=["x"], dynamo=False, do_constant_folding=folded, opset_version=20
+        )
+    step = TrainingStep(file.getvalue(), loss=loss, **options)
     shape = (step.batch, *step.fields[-1].shape)
     wanted = torch.randint(step.recipe.classes, shape) if step.recipe.classes else torch.randn(shape)
     measure = torch.nn.CrossEntropyLoss() if step.recipe.classes else torch.nn.MSELoss()
@@ -32,6 +34,8 @@ def assert_trains_as_in_pytorch(module, x, loss="cross-entropy", folded=False, s
     ours, (weights, *_) = take_steps(step, [batch] * steps, Plan(1, 0.2, "constant"))
     np.testing.assert_allclose(ours, theirs, rtol=1e-4)
     assert abs(theirs[-1] / theirs[0] - 1) > 1e-3
+    written = oracle(step.model(weights), {"x": x.numpy()})
+    np.testing.assert_allclose(*written.values(), module(x).detach(), rtol=1e-3, atol=1e-4)
     assert len(weights) == sum(tensor.numel() for tensor in module.parameters())
     before, after = by_name(step, step.initial), by_name(step, weights)
     for name, tensor in () if folded else module.named_parameters():

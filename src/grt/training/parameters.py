@@ -80,6 +80,7 @@ class Parameters:
             self._prepare_batch_norm(norm, literals)
         asked = [name for name in sorted(self._names, key=str) if _matches_any(name, also_train)]
         layers = TransformerLayers(graph, self._wiring, self._stored, literals)
+        self._frozen += set(layers.initial_states()).difference(asked)
         dense = self._trainable_sources([*self._candidates(nodes), *asked])
         if layers.is_transformer(dense, lambda name: not self.is_frozen(name)):
             self._transformer = layers

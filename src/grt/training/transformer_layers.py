@@ -75,6 +75,17 @@ class TransformerLayers:
                     names += norm.input[1:]
         return names
 
+    def initial_states(self) -> list[str]:
+        """Returns the constants that unrolled cells start from, which their first step takes for data."""
+        operands = [node.input[:2] for node in self._wiring.nodes if node.op_type in ("Gemm", "MatMul")]
+        pairs = [pair for pair in operands if len(pair) == 2]
+        recurrent = {self._parameter(matrix) for state, matrix in pairs if state in self._varying} - {None}
+        return [
+            state
+            for state, matrix in pairs
+            if state in self._literals and self._parameter(matrix) in recurrent
+        ]
+
     def weights(self, node: NodeProto) -> list[str]:
         """Returns the stored tables, tokens and matrices that a node reads, other than a dense layer's."""
         if node.op_type == "Gather":

@@ -84,9 +84,7 @@ def test_too_many_steps_are_refused():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("folded", [False, True])
-def test_a_text_classifier_trains_as_in_pytorch(folded):
-    torch = pytest.importorskip("torch", reason="PyTorch is not installed")
-
+def test_a_text_classifier_trains_as_in_pytorch(torch, folded):
     class Classifier(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -98,15 +96,12 @@ def test_a_text_classifier_trains_as_in_pytorch(folded):
             _, (last, _) = self.lstm(self.words(tokens))
             return self.head(torch.cat([last[-2], last[-1]], 1))
 
-    torch.manual_seed(0)
-    assert_trains_as_in_pytorch(Classifier(), torch.randint(50, (4, 100)), folded=folded)
+    assert_trains_as_in_pytorch(Classifier(), torch.randint(50, (4, 30)), folded=folded)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "options"), [("GRU", {"num_layers": 2}), ("RNN", {"nonlinearity": "relu"})])
-def test_a_forecaster_trains_as_in_pytorch(kind, options):
-    torch = pytest.importorskip("torch", reason="PyTorch is not installed")
-
+def test_a_forecaster_trains_as_in_pytorch(torch, kind, options):
     class Forecaster(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -116,5 +111,61 @@ def test_a_forecaster_trains_as_in_pytorch(kind, options):
         def forward(self, x):
             return self.head(self.layer(x)[0])
 
-    torch.manual_seed(0)
     assert_trains_as_in_pytorch(Forecaster(), torch.randn(4, 20, 3), loss="squared-error")
+
+
+def module_of(forward, **layers):
+    """A PyTorch module with these layers. `forward` takes the module and its input."""
+    import torch
+
+    module = type("Module", (torch.nn.Module,), {"forward": forward})()
+    for name, each in layers.items():
+        setattr(module, name, each)
+    return module
+
+
+@pytest.fixture
+def torch():
+    library = pytest.importorskip("torch", reason="PyTorch is not installed")
+    library.manual_seed(0)
+    return library
+
+
+@pytest.mark.slow
+def test_packed_sequences_train_as_in_pytorch(torch):
+    nn = torch.nn
+
+    def forward(self, tokens):
+        packed = nn.utils.rnn.pack_padded_sequence(self.words(tokens), (tokens > 0).sum(1), True, False)
+        each, (last, _) = self.lstm(packed)
+        each, _ = nn.utils.rnn.pad_packed_sequence(each, True, total_length=5)
+        return self.head(each.sum(1) + torch.cat([last[0], last[1]], 1))
+
+    lstm = nn.LSTM(3, 4, bidirectional=True, batch_first=True)
+    module = module_of(forward, words=nn.Embedding(10, 3), lstm=lstm, head=nn.Linear(8, 3))
+    assert_trains_as_in_pytorch(module, torch.tensor([[1, 2, 3, 0, 0], [4, 5, 6, 7, 8], [9, 0, 0, 0, 0]]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["RNNCell", "GRUCell", "LSTMCell"])
+def test_an_unrolled_cell_trains_as_in_pytorch_and_still_starts_from_zeros(torch, kind):
+    def forward(self, x):
+        state = None
+        for features in x.unbind(1):
+            state = self.cell(features, state)
+        return state[0] if kind == "LSTMCell" else state
+
+    assert_trains_as_in_pytorch(module_of(forward, cell=getattr(torch.nn, kind)(3, 5)), torch.randn(4, 6, 3))
+
+
+@pytest.mark.slow
+def test_a_decoder_trains_its_encoder_and_a_learned_state_as_in_pytorch(torch):
+    def forward(self, x):
+        _, state = self.encoder(x, self.start.expand(2, len(x), 4).contiguous())
+        return self.decoder(x.flip(1), state)[0]
+
+    layers = {
+        name: torch.nn.GRU(3, 4, 2, name == "encoder", batch_first=True) for name in ("encoder", "decoder")
+    }
+    module = module_of(forward, start=torch.nn.Parameter(torch.randn(2, 1, 4)), **layers)
+    assert_trains_as_in_pytorch(module, torch.randn(4, 6, 3), "squared-error", also_train=["start"])
