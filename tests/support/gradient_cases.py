@@ -152,6 +152,31 @@ CASES = {
     "Tile": case(lambda t, a, r: a.repeat(2, 1, 3), node("Tile", "a r"), r=ints(2, 1, 3)),
     "Trilu": case(lambda t, a, k: a.tril(1), node("Trilu", "a k", upper=0), k=np.array(1)),
     "CumSum": case(lambda t, a, axis: a.cumsum(1) - a, node("CumSum", "a n", exclusive=1), n=np.array(1)),
+    "CumProd": case(
+        lambda t, a, axis: a.cumprod(1), node("CumProd", "a n"), a=_TIES, n=np.array(1), opset=26
+    ),
+    "CumProd of the later elements": case(
+        lambda t, a, axis: t.nn.functional.pad(a[:, 1:], (0, 1), value=1).flip(1).cumprod(1).flip(1),
+        node("CumProd", "a n", exclusive=1, reverse=1),
+        a=_TIES,
+        n=np.array(-1),
+        opset=26,
+    ),
+    "Mod": case(lambda t, a, b: a.fmod(b), node("Mod", "a b", fmod=1), b=(4, 1)),
+    "GeGLU": case(
+        lambda t, a, b: t.nn.functional.gelu(a, approximate="tanh") * b,
+        node("GeGLU", "a b", approximate="tanh"),
+        b=SHAPE,
+        opset=29,
+    ),
+    "SwiGLU": case(
+        lambda t, a, b: a * (a * 1.5).sigmoid() * b, node("SwiGLU", "a b", alpha=1.5), b=SHAPE, opset=29
+    ),
+    "MeanVarianceNormalization": case(
+        lambda t, a: (a - a.mean((0, 2), True)) / (a.std((0, 2), False, True) + 0.1),
+        node("MeanVarianceNormalization", "a", axes=[0, -1], epsilon=0.1),
+        opset=29,
+    ),
     "Einsum of heads": _einsum("bqd,bkd->bqk", SHAPE, k=(3, 5, 6)),
     "Einsum that sums and broadcasts": _einsum("...ij,...jk,l->...k", SHAPE, u=(1, 6, 2), v=(3,)),
     "Attention": case(

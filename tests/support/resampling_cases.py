@@ -1,6 +1,7 @@
 """Small models, each of which trains a layer through an operator that resamples, scatters or rearranges."""
 
 import numpy as np
+from onnx import TensorProto
 
 from support.training import IMAGES, after_a_layer, floats, ints, node
 
@@ -34,6 +35,12 @@ CASES = {
     "linear Resize": after_a_layer(node("Resize", "a   sizes", mode="linear"), sizes=ints(3, 4, 13, 3)),
     "cubic Resize": after_a_layer(
         node("Resize", "a  scales", mode="cubic", antialias=1), scales=floats(1, 1, 0.5, 1.1)
+    ),
+    "Resize in double precision": after_a_layer(
+        node("Cast", "a", "b", to=TensorProto.DOUBLE),
+        node("Resize", "b   sizes", "c", mode="linear"),
+        node("CastLike", "c x"),
+        sizes=ints(3, 4, 9, 5),
     ),
     "Upsample": after_a_layer(node("Upsample", "a by", mode="linear"), by=floats(1, 1, 2, 3), opset=9),
     **{

@@ -51,29 +51,61 @@ def test_a_scatter_that_multiplies_is_refused():
         TrainingStep(after_a_layer(scatter, places=np.zeros((3, 4, 6, 5), int)))
 
 
+@pytest.mark.parametrize(
+    ("nodes", "stored"),
+    [
+        (
+            [node("RoiAlign", "a boxes images")],
+            {"boxes": floats(0, 0, 3, 3) * np.ones((3, 1), "f4"), "images": ints(0, 1, 2)},
+        ),
+        ([node("TensorScatter", "a a")], {"opset": 24}),
+    ],
+)
+def test_an_operator_with_no_rule_is_refused_by_name(nodes, stored):
+    with pytest.raises(grt.InputError, match=f"operator '{nodes[0].op_type}' cannot be trained"):
+        TrainingStep(after_a_layer(*nodes, **stored))
+
+
+def test_quantising_is_refused_since_its_gradient_is_zero():
+    rounded = node("QuantizeLinear", "a step", "codes"), node("DequantizeLinear", "codes step")
+    with pytest.raises(grt.InputError, match=r"QuantizeLinear that makes 'codes': .* no gradient"):
+        TrainingStep(after_a_layer(*rounded, step=np.float32(0.1)))
+
+
 def in_pytorch(torch):
     """Functions of images [3, 4, 6, 6], which the exporter writes with the operators under test."""
     F = torch.nn.functional
 
     def assigned(a):
-        y = a.tanh()
+        y = a.tanh() + 1
         y[:, 1:3] = a[:, :2] * 2
         return y
 
     def sampled(mode, padding):
         return lambda a: F.grid_sample(a, a[:, :2].permute(0, 2, 3, 1) * 2, mode, padding, mode == "bicubic")
 
-    places = torch.rand(3, 4, 6, 6).argsort(3)[..., :3]
+    places, window = torch.rand(3, 4, 6, 6).argsort(3)[..., :3], torch.hann_window(16)
     return {
         "nearest": lambda a: F.interpolate(a, (9, 4)),
         "bilinear": lambda a: F.interpolate(a, (9, 4), mode="bilinear", align_corners=True),
         "bicubic": lambda a: F.interpolate(a, scale_factor=1.5, mode="bicubic"),
         "reflect": lambda a: F.pad(a, (2, 1, 0, 3), "reflect"),
         "replicate": lambda a: F.pad(a, (2, 1, 0, 3), "replicate"),
+        "circular": lambda a: F.pad(a, (2, 1, 0, 3), "circular"),
+        "transposed_convolution": lambda a: F.conv_transpose2d(
+            a, a[:1, :, :3, :2].transpose(0, 1), None, 2, 1, 1, 2
+        ),
         "split": lambda a: (parts := a.split([1, 2, 1], 1))[0] * parts[2],
         "topk": lambda a: a.topk(2, 2).values,
         "assignment": assigned,
         "scatter": lambda a: a.scatter(3, places, a[..., :3].tanh()),
+        "scatter_add": lambda a: a.scatter_add(3, places // 2, a[..., :3].tanh()),
+        "lp_pool": lambda a: F.lp_pool2d(a, 2, 2),
+        "local_response_norm": lambda a: F.local_response_norm(a, 3, 0.8),
+        "stft": lambda a: a.flatten(1).stft(16, 6, window=window, return_complex=False) / 4,
+        "affine_grid": lambda a: F.grid_sample(
+            a, F.affine_grid(a[:, 0, :2, :3], a.shape, False), align_corners=False
+        ),
         "pixel_shuffle": lambda a: F.pixel_shuffle(a, 2),
         "fold": lambda a: F.fold(a.flatten(2), (7, 7), 2),
         "grid_sample": sampled("bilinear", "zeros"),
@@ -86,7 +118,8 @@ def in_pytorch(torch):
     "name",
     [
         *("nearest", "bilinear", "bicubic", "reflect", "replicate", "split", "topk", "assignment", "scatter"),
-        *("pixel_shuffle", "fold", "grid_sample", "cubic_grid_sample"),
+        *("pixel_shuffle", "fold", "grid_sample", "cubic_grid_sample", "affine_grid", "circular"),
+        *("transposed_convolution", "scatter_add", "lp_pool", "local_response_norm", "stft"),
     ],
 )
 def test_an_operator_trains_as_in_pytorch(name):

@@ -38,6 +38,12 @@ def _mean(node: ForwardNode, g: Symbol) -> Gradients:
     return [g.summed_to(node.input(position).shape) / count for position in range(count)]
 
 
+def _remainder(node: ForwardNode, g: Symbol) -> Gradients:
+    divisor = node.input(1)
+    quotient = ((node.x - node.y) / divisor).op("Round")
+    return [g.summed_to(node.x.shape), (-g * quotient).summed_to(divisor.shape)]
+
+
 def _setting(node: ForwardNode, name: str) -> float:
     return node.call.number(name, ACTIVATIONS[node.op].defaults[name])
 
@@ -87,6 +93,7 @@ RULES: dict[str, Rule] = {
     "Min": _extreme,
     "Max": _extreme,
     "Mean": _mean,
+    "Mod": _remainder,
     "CastLike": lambda node, g: [g.cast(node.x.dtype), None],
     **dict.fromkeys(_OF_ONLY_INPUT, lambda node, g: [_OF_ONLY_INPUT[node.op](node, g)]),
     # These are flat between their steps.

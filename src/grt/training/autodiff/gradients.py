@@ -74,7 +74,14 @@ def _gelu(node: ForwardNode, g: Symbol) -> Symbol:
 def _swish(node: ForwardNode, g: Symbol) -> Symbol:
     alpha = node.call.number("alpha", 1.0)
     gate = (node.x * alpha).op("Sigmoid")
-    return g * (gate + node.y * alpha * (1 - gate))
+    swish = node.y if node.op == "Swish" else node.x * gate
+    return g * (gate + swish * alpha * (1 - gate))
+
+
+def gated_unit(node: ForwardNode, g: Symbol) -> list[Symbol]:
+    """Returns the gradients of a GeGLU or a SwiGLU: an activation of the first input, times the second."""
+    activation = _gelu if node.op == "GeGLU" else _swish
+    return [activation(node, g * node.input(1)), node.x.op(node.op, g, **node.attributes)]
 
 
 def softmax_axes(node: ForwardNode) -> list[int]:
@@ -227,6 +234,8 @@ RULES: dict[str, Rule] = {
     "Mul": multiply,
     "Div": divide,
     "PRelu": parametric_relu,
+    "GeGLU": gated_unit,
+    "SwiGLU": gated_unit,
     "Where": where,
     "Concat": concatenate,
     "MatMul": matmul,

@@ -55,6 +55,20 @@ def _running_sum(node: ForwardNode, g: Symbol) -> Gradients:
     return [g.op("CumSum", axis, exclusive=int(exclusive), reverse=int(not reverse))]
 
 
+def _running_product(node: ForwardNode, g: Symbol) -> Gradients:
+    """Dividing by each element would give NaN at a zero. After a first zero, no element has any effect."""
+    axis = node.call.integer_list("axis", 1) or ()
+    exclusive, reverse = node.call.flag("exclusive"), node.call.flag("reverse")
+    zero = node.x.op("Equal", 0)
+    zeros_before = zero.cast(g.dtype).op("CumSum", axis, exclusive=1, reverse=int(reverse))
+    factors = zero.op("And", zeros_before < 1).where(1, node.x)
+    before_zero, at_zero = (
+        (g * products).op("CumSum", axis, exclusive=int(exclusive), reverse=int(not reverse))
+        for products in (node.y, node.applied_to(factors))
+    )
+    return [(zeros_before < 1).where(zero.where(at_zero, before_zero / factors))]
+
+
 RULES: dict[str, Rule] = {
     "Gather": _gather,
     "GatherElements": _gather_elements,
@@ -63,4 +77,5 @@ RULES: dict[str, Rule] = {
     "Tile": _tile,
     "Trilu": lambda node, g: [node.applied_to(g)],
     "CumSum": _running_sum,
+    "CumProd": _running_product,
 }

@@ -52,6 +52,19 @@ def _over_groups(node: ForwardNode, g: Symbol) -> Gradients:
     ]
 
 
+def _standardised(node: ForwardNode, g: Symbol) -> Gradients:
+    """Returns MeanVarianceNormalization's gradient. Its epsilon is added after the root is taken."""
+    x, y, listed = node.x, node.y, node.call.integers("axes")
+    axes = sorted(
+        one_axis(axis, x.rank) for axis in ((0, 2, 3) if listed is None else listed or range(x.rank))
+    )
+    count = math.prod(x.shape[axis] for axis in axes)
+    centred = x - x.sum(axes) / count
+    deviation = ((centred * centred).sum(axes) / count).op("Sqrt")
+    slope = (deviation > 0).where((g * y).sum(axes) / count / deviation)
+    return [(g - g.sum(axes) / count) / (deviation + node.call.number("epsilon", 1e-9)) - y * slope]
+
+
 def _unit_length(node: ForwardNode, g: Symbol) -> Gradients:
     x, y, axes = node.x, node.y, [one_axis(node.call.integer("axis", -1), g.rank)]
     if node.call.integer("p", 2) == 1:
@@ -66,5 +79,6 @@ RULES: dict[str, Rule] = {
     "RMSNormalization": _over_last_axes,
     "GroupNormalization": _over_groups,
     "InstanceNormalization": _over_groups,
+    "MeanVarianceNormalization": _standardised,
     "LpNormalization": _unit_length,
 }

@@ -47,7 +47,8 @@ def _spread_back(
     table[rows, sources - start] = readers
     factors[rows, sources - start] = np.bincount(pair_of_tap, weights[used])
     gathered = g.op("Gather", Symbol(g.builder, g.builder.literal(table)), axis=axis)
-    summed = (gathered * g.constant(factors.reshape(table.shape + (1,) * len(after)))).sum([axis])
+    shares = g.constant(factors.reshape(table.shape + (1,) * len(after))).cast(g.dtype)
+    summed = (gathered * shares).sum([axis])
     return _placed(summed.reshape(*before, count, *after), axis, start, length)
 
 
