@@ -208,7 +208,7 @@ def _time(folder: Path, network: str, batch: int, count: int, results: TrainingR
     job_setup = _TrainingJob(folder, network, batch, data, plan, checkpoint_steps=total)
     with job_setup.plain() as trainer, job_setup.sealed() as (_, steps):
         baselines = _pytorch(model, plan, data[0]["x"][:batch], data[0]["y"][:batch])
-        sealed, plain, *others = _time_in_turns([steps, trainer.run(), *baselines.values()], total)
+        sealed, plain, *others = time_in_turns([steps, trainer.run(), *baselines.values()], total)
         list(steps)
         results.bitwise_equal &= _same(trainer.model(), job_setup.trained())
     sealed, plain = sealed[_WARM_UP_STEPS:], plain[_WARM_UP_STEPS:]
@@ -240,7 +240,7 @@ def _pytorch(model: onnx.ModelProto, plan: Plan, images: Array, labels: Array) -
     }
 
 
-def _time_in_turns(runners: Sequence[Iterator[object]], count: int) -> list[list[float]]:
+def time_in_turns(runners: Sequence[Iterator[object]], count: int) -> list[list[float]]:
     """Times a step of each runner in turn. The first two swap places, so that neither is always second."""
     times: list[list[float]] = [[] for _ in runners]
     for turn in range(count):

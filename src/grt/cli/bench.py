@@ -92,10 +92,13 @@ def _run_sealed(chosen: _SuiteOptions, say: Callable[[str], None]) -> _SuiteOutp
 
 
 def _run_training(chosen: _SuiteOptions, say: Callable[[str], None]) -> _SuiteOutput:
-    from grt.bench import training
+    from grt.bench import lora, training
 
     results = training.measure(training.NETWORKS if chosen.full else training.NETWORKS[:1], say)
-    return _SuiteOutput(asdict(results), training.preamble(results), [*training.tables(results)], {})
+    say("timing a LoRA step")
+    tuning = lora.measure()
+    tables = [*training.tables(results), lora.table(tuning)]
+    return _SuiteOutput(asdict(results) | {"lora": asdict(tuning)}, training.preamble(results), tables, {})
 
 
 def _run_language(chosen: _SuiteOptions, say: Callable[[str], None]) -> _SuiteOutput:

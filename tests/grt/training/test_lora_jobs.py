@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from grt.bench import lora as bench
 from grt.errors import TrustError
 from grt.home.folder import Home
 from grt.language.tokeniser import Tokeniser
@@ -80,3 +81,12 @@ def test_options_that_do_not_go_together_are_named(world, tmp_path):
         'no module "w"': (base, "--train", "--lora", 8, "--lora-module", "q_proj, w"),
     }.items():
         assert cause in world.devices["owner"].refusal(2, "seal", "model", *words, "-o", "out")
+
+
+@pytest.mark.slow
+def test_the_benchmark_gives_pytorch_the_same_work(tmp_path):
+    pytest.importorskip("peft")
+    timing = bench.measure(str(like_smollm(tmp_path / "base")), timed_steps=1)
+    assert timing.ratio == timing.sealed_seconds / timing.pytorch_seconds and timing.loss_difference < 1e-4
+    assert bench.table(timing).rows[0][-1] == f"{timing.ratio:.2f}"
+    assert "no config.json" in bench.table(bench.measure(str(tmp_path))).note
