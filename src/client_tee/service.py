@@ -149,8 +149,10 @@ class TeeService:
             case commands.BeginJob() as begin, _:
                 self._state = new_job = self._begin_job(begin)
                 return commands.Bytes(self._identity.sign(JOB_REPORT, new_job.escrow.offer.canonical()))
-            case commands.Approve(approval=None, checkpoint=checkpoint), SealedJob() as job:
-                return _check_without_aborting(lambda: job.escrow.require_ready(checkpoint))
+            case commands.Approve(approval=None) as start, SealedJob() as job:
+                return _check_without_aborting(
+                    lambda: job.escrow.require_ready(start.checkpoint, start.in_cluster)
+                )
             case commands.Approve(approval=bytes() as data), SealedJob() as job:
                 return _check_without_aborting(lambda: job.escrow.accept(documents.decode(data, Approval)))
             case commands.BeginHosting() as hosting, _:

@@ -56,6 +56,7 @@ KEYS = {
     "bench sealed": "tokens_equal overhead",
     "bench language": "bandwidth speeds perplexities sealed",
     "bench training": "bitwise_equal resume_equal accuracy overhead lora",
+    "bench devices": "devices bitwise_equal survives_loss overhead",
 }
 
 

@@ -1,16 +1,35 @@
 """Defines `ResidentStep`, which runs the stages of a sealed training step on tensors in the GPU's memory."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from client_tee.loaded_model import EntryPoint, TensorGroup
-from client_tee.protocol.training_loop import Batch, Vector, add_in_order
+from client_tee.protocol.training_loop import Batch, Round, Vector, add_in_order
 from gpuspec.hardware import Memory
 from grt_trust.jobs.manifest import NamedTensor
-from grt_trust.jobs.training_manifest import LOSS, SCORES, SETTINGS, SHARE, TOTAL, TrainingManifest
+from grt_trust.jobs.training_manifest import (
+    LOSS,
+    SCORE_NAMES,
+    SCORES,
+    SETTINGS,
+    SHARE,
+    TOTAL,
+    WEIGHTS,
+    TrainingManifest,
+)
 from replayer.recording import TensorBinding
 from replayer.replay import BadIndex, Replayer
+
+_GRADIENT, _UPDATE, _EVALUATION = range(3)
+
+
+class Share(NamedTuple):
+    """What one batch of a round gives: its part of a step's total, or the scores of its examples."""
+
+    vector: Vector
+    met_bad_index: bool
 
 
 class ResidentStep:
@@ -32,49 +51,49 @@ class ResidentStep:
         ]
         self._entry_points = [EntryPoint(replayer, memory, *numbered) for numbered in enumerate(states)]
         self._is_fused = not card.has_shares
-        self._total_is_empty = True
-        self._met_bad_index = False
 
     def put_batch(self, fields: bytes) -> None:
         self._batch.put(0, memoryview(fields))
 
-    def add_share(self, batch: Batch) -> None:
-        """Computes the vector of the batch that was put, and adds it to the total."""
+    def compute(self, each: Round, batch: Batch) -> Share:
+        """Runs the batch that was put. The vector is a view, which the next run overwrites."""
         if self._is_fused:  # `update` does it all.
-            return
-        self._run(0, batch)
-        share, total = self._floats(self._outputs[SHARE]), self._floats(self._inputs[TOTAL])
-        if self._total_is_empty:
-            total[:] = share
-        else:
-            add_in_order(total, share)
-        self._total_is_empty = False
+            return Share(np.empty(0, "<f4"), False)
+        if each.settings is not None:
+            met_bad_index = self._run(_GRADIENT, batch.number)
+            return Share(self._floats(self._outputs[SHARE]), met_bad_index)
+        met_bad_index = self._run(_EVALUATION, batch.number)
+        return Share(self._floats(self._outputs[SCORES])[: batch.counted * len(SCORE_NAMES)], met_bad_index)
 
-    def update(self, settings: Vector) -> float:
-        """Updates the weights from the total, and returns the step's loss."""
+    def add(self, index: int, values: Vector, start: int = 0) -> None:
+        """Adds part of a step's share to the total, which the share with index 0 begins anew."""
+        if self._is_fused:
+            return
+        total = self._floats(self._inputs[TOTAL])[start : start + len(values)]
+        if index:
+            add_in_order(total, values)
+        else:
+            total[:] = values
+
+    def update(self, settings: Vector) -> tuple[float, bool]:
+        """Updates the weights from the total. Returns the step's loss, and whether it met a bad index."""
         place = self._floats(self._inputs[SETTINGS])
         place[:] = settings[: len(place)]
-        self._run(0 if self._is_fused else 1)
-        self._total_is_empty = True
-        return float(self._floats(self._outputs[LOSS])[0])
+        met_bad_index = self._run(0 if self._is_fused else _UPDATE, 0)
+        return float(self._floats(self._outputs[LOSS])[0]), met_bad_index
 
-    def scores(self, batch: Batch) -> Vector:
-        """Returns a row of scores for each example that counts in the batch that was put."""
-        self._run(2, batch)
-        return self._floats(self._outputs[SCORES]).reshape(len(batch.examples), -1)[: batch.counted]
+    def weights_checksum(self) -> int:
+        """Returns a sum that tells, but for chance, whether two TEEs have the same weights."""
+        return int(self._floats(self._inputs[WEIGHTS]).view("<u4").sum(dtype="<u4"))
 
-    def take_bad_index(self) -> bool:
-        """Returns whether a run has met an index that is out of range, since the last call."""
-        met, self._met_bad_index = self._met_bad_index, False
-        return met
-
-    def _run(self, stage: int, batch: Batch | None = None) -> None:
+    def _run(self, stage: int, number: int) -> bool:
         if self._sizes:
-            self._sizes.seed(self._manifest.plan.seed, batch.number if batch else 0)
+            self._sizes.seed(self._manifest.plan.seed, number)
         try:
             self._entry_points[stage].run()
         except BadIndex:
-            self._met_bad_index = True
+            return True
+        return False
 
     def _floats(self, binding: TensorBinding) -> Vector:
         return np.frombuffer(self._memory.view(binding.address, binding.size), "<f4")

@@ -5,25 +5,23 @@ checkpoints on the way, and at the end encrypts the trained model for each recei
 """
 
 import hashlib
-import itertools
-from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 from client_tee.jobs.base import WEIGHTS_DO_NOT_FIT, Events, SealedJob
 from client_tee.jobs.resident_step import ResidentStep
+from client_tee.jobs.sealed_examples import SealedExamples
+from client_tee.jobs.shares import ExchangedShares, OwnShares, Shares
 from client_tee.loaded_model import TensorGroup
-from client_tee.protocol.example_layout import ExampleLayout
 from client_tee.protocol.job_events import (
     CheckpointBytes,
     Completed,
-    JobEvent,
     NeedsCheckpoint,
-    NeedsExamples,
     ResultBytes,
     StepTrained,
 )
 from client_tee.protocol.tally import Tally
-from client_tee.protocol.training_loop import Batch, TrainingLoop
+from client_tee.protocol.training_loop import TrainingLoop
 from gpuspec.hardware import Memory
 from grt_trust.boot.keys import derive_secret
 from grt_trust.errors import Refused
@@ -31,7 +29,6 @@ from grt_trust.jobs.approval import KeyEscrow, Secret
 from grt_trust.jobs.checkpoints import Build, CheckpointHeader, Resumption
 from grt_trust.jobs.sealed_streams import (
     FRAME_SIZE,
-    ExampleCipher,
     Purpose,
     StreamReader,
     StreamWriter,
@@ -56,7 +53,6 @@ class SealedTraining(SealedJob):
         self._build = build
         self._window_size = window_size
         self._loop = TrainingLoop.of(manifest)
-        self._layouts = [ExampleLayout(card) for card in manifest.data]
         self._state = self._group(self._inputs, [tensor.name for tensor in manifest.kept_state])
         self._tally = Tally.of(manifest)
 
@@ -80,79 +76,37 @@ class SealedTraining(SealedJob):
         raise Refused("the training is over; attest again to repeat it")
 
     def _train(self, first: int) -> Events:
-        manifest = self._manifest
+        manifest, tally = self._manifest, self._tally
         step = ResidentStep(manifest, self.replayer, self._memory)
-        ciphers = [ExampleCipher(self.escrow.key(card.owner.name, Secret.DATA)) for card in manifest.data]
-        rounds, rounds_ahead = itertools.tee(self._loop.rounds_from(first))
-        batches_ahead = ((each, batch) for each in rounds_ahead for batch in each.batches)
+        examples = SealedExamples(manifest, self.escrow, self._window_size)
         with ThreadPoolExecutor(1) as decryptor:
-
-            def prefetch() -> Generator[JobEvent, memoryview, Future[bytes] | None]:
-                for each, batch in itertools.islice(batches_ahead, 1):
-                    frames = yield from self._fetch_frames(batch.examples)
-                    return decryptor.submit(self._decrypt_batch, ciphers, each.step, batch, frames)
-                return None
-
-            next_batch = yield from prefetch()
-            loss = 0.0
-            for each in rounds:
-                for batch in each.batches:
-                    assert next_batch
-                    step.put_batch(next_batch.result())
-                    next_batch = yield from prefetch()  # It is decrypted while the GPU works on this one.
-                    if each.settings is None:
-                        self._tally.add_scores(each.epoch, step.scores(batch))
-                    else:
-                        step.add_share(batch)
+            shares: Shares = (
+                ExchangedShares(step, examples, tally, self.escrow.joint_key(Secret.NONCE))
+                if self.escrow.in_cluster
+                else OwnShares(step, examples, tally, self._loop.rounds_from(first), decryptor)
+            )
+            loss, met_bad_index = 0.0, False
+            for each in self._loop.rounds_from(first):
+                met_bad_index |= yield from shares.gather(each)
                 if each.settings is not None:
-                    loss = step.update(each.settings)
-                    self._tally.losses[each.epoch] = float(self._tally.losses[each.epoch]) + loss
+                    loss, update_met_one = step.update(each.settings)
+                    met_bad_index |= update_met_one
+                    tally.losses[each.epoch] = float(tally.losses[each.epoch]) + loss
                 if each.ends_step:
                     # A bad index depends on the data, so only the receivers learn of it.
-                    self._tally.bad_steps += step.take_bad_index()
+                    tally.bad_steps += met_bad_index
+                    met_bad_index = False
                     steps_done = each.step + 1
                     if steps_done < self._loop.steps and steps_done % manifest.checkpoint_steps == 0:
                         yield from self._save_checkpoint(steps_done)
                     yield StepTrained(steps_done, loss if manifest.show_loss else None)
-
-    def _fetch_frames(
-        self, examples: Sequence[tuple[int, int]]
-    ) -> Generator[JobEvent, memoryview, list[memoryview]]:
-        """Asks the host for the sealed examples, a window at a time, and returns private copies of them."""
-        frames = []
-        per_window = self._window_size // max(layout.frame_size for layout in self._layouts)
-        for start in range(0, len(examples), per_window):
-            wanted = list(examples[start : start + per_window])
-            bounds = [0, *itertools.accumulate(self._layouts[dataset].frame_size for dataset, _ in wanted)]
-            window = yield NeedsExamples(wanted)
-            ciphertext = memoryview(bytes(window))
-            if len(ciphertext) != bounds[-1]:
-                raise Refused("a batch is not of the size that was asked for; get fresh copies of the data")
-            frames += [ciphertext[begin:end] for begin, end in itertools.pairwise(bounds)]
-        return frames
-
-    def _decrypt_batch(
-        self, ciphers: Sequence[ExampleCipher], step: int, batch: Batch, frames: Sequence[memoryview]
-    ) -> bytes:
-        """Returns the batch as the model takes it: the first field of every example, then the second."""
-        examples = []
-        for (dataset, position), frame in zip(batch.examples, frames, strict=True):
-            example = ciphers[dataset].open(position, frame)
-            if example is None:
-                owner = self._manifest.data[dataset].owner.name
-                raise Refused(
-                    f"step {step + 1} needs example {position} of {owner}'s data, "
-                    "and was given an altered one or another; get a fresh copy"
-                )
-            examples.append(self._layouts[dataset].fields(example))
-        return b"".join(itertools.chain.from_iterable(zip(*examples, strict=True)))
 
     def _checkpoint_header(self, run: str, steps_done: int, build: Build | None) -> CheckpointHeader:
         epoch = steps_done // self._manifest.epoch_steps
         return CheckpointHeader(self.escrow.offer.manifest, run, epoch, steps_done, build)
 
     def _save_checkpoint(self, steps_done: int) -> Events:
-        header = self._checkpoint_header(self.escrow.offer.digest(), steps_done, self._build)
+        header = self._checkpoint_header(self.escrow.run, steps_done, self._build)
         writer = StreamWriter(header.key(self.escrow.joint_key(Secret.NONCE)), Purpose.CHECKPOINT)
         yield CheckpointBytes(header.encode() + writer.write(self._tally.numbers.tobytes()))
         for chunk in _chunks(self._state):

@@ -130,11 +130,12 @@ class BeginJob(_TeeMessage):
 class Approve(_TeeMessage):
     """Gives a sealed job one party's approval. A refusal leaves the job as it was.
 
-    With no approval, it checks that all parties have approved, and that they approved this checkpoint.
+    With no approval, it checks that all parties have approved, and that the other fields are as they did.
     """
 
     approval: bytes | None
     checkpoint: str | None = None
+    in_cluster: bool = False
 
 
 class Step(_TeeMessage):

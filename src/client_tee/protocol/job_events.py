@@ -4,7 +4,11 @@ The TEE drives a sealed job. An event whose name starts with `Needs` asks the ho
 window for the next `Step`. The other events give the host ciphertext to store, or news to show.
 """
 
+import struct
+
 import msgspec
+
+SHARE_INDEX = struct.Struct("<I")
 
 
 class _Event(msgspec.Struct, array_like=True, tag=True):
@@ -35,6 +39,27 @@ class NeedsCheckpoint(_Event):
     """Asks for the next bytes of the checkpoint that the job resumes from."""
 
 
+class OffersShares(_Event):
+    """Asks which of the next round's shares this TEE of a cluster is to compute.
+
+    The answer is a share's index, as `SHARE_INDEX`. No answer means that it is time to add them all up.
+    """
+
+    step: int  # It counts from 0.
+
+
+class NeedsShare(_Event):
+    """Asks for the next bytes of the sealed share with this index, whichever TEE has computed it."""
+
+    index: int
+
+
+class ShareBytes(_Event):
+    """Gives the next bytes of the sealed share that was asked for. It is complete at `OffersShares`."""
+
+    data: bytes
+
+
 class ResultBytes(_Event):
     """Gives the next bytes of each receiver's sealed results. A stage with no receiver gives none."""
 
@@ -52,6 +77,13 @@ class StepTrained(_Event):
 
     steps_done: int
     loss: float | None  # It is None unless the manifest lets the host see the loss.
+
+
+class StartsOver(_Event):
+    """Reports that the checkpoint, or the results, that had begun will come again from their first byte.
+
+    No TEE sends this. A cluster does, when it has lost the device that was giving them.
+    """
 
 
 class RequestRejected(_Event):
@@ -72,9 +104,13 @@ JobEvent = (
     | NeedsInputs
     | NeedsExamples
     | NeedsCheckpoint
+    | OffersShares
+    | NeedsShare
+    | ShareBytes
     | ResultBytes
     | CheckpointBytes
     | StepTrained
+    | StartsOver
     | RequestRejected
     | Completed
 )

@@ -23,9 +23,10 @@ MAX_EXAMPLE_SIZE = 15 << 20  # A sealed training example must fit in the window.
 def check_recording(manifest: JobManifest, file: bytes, recording: RecordingBody) -> None:
     """Checks `file`, whose parsed body is `recording`. Its hash covers every shader and job."""
     card = manifest.model
-    if hashlib.sha256(file).hexdigest() != manifest.recording:
+    digest = hashlib.sha256(file).hexdigest()
+    if digest not in manifest.recordings.values():
         raise Refused("the recording is not the one that the manifest names; get that one")
-    if recording.device != manifest.device:
+    if manifest.recordings.get(recording.device) != digest:
         raise Refused("the recording is for another device than the manifest; make a new manifest")
     check_card(card, recording)
     if isinstance(manifest, Manifest):

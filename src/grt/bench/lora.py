@@ -17,7 +17,7 @@ import numpy as np
 from grt import engine_build
 from grt.bench.parties import approved
 from grt.bench.table import ResultTable
-from grt.bench.training import time_in_turns
+from grt.bench.training_job import time_in_turns
 from grt.errors import InputError
 from grt.language.hub import fetch
 from grt.recordings.provider import RecordingProvider

@@ -10,23 +10,28 @@ import io
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from grt.cluster import Cluster
 from grt.home.folder import Home
-from grt.recordings.recording import Recording
 from grt.sealed import Job, Party, SealedModel, prompt_records
+from grt.sealed.manifests import Recordings, listed
 
 
 @contextlib.contextmanager
 def approved(
     manifest: bytes,
-    recording: Recording,
-    host: Home,
+    recording: Recordings,
+    host: Home | Cluster,
     parties: Sequence[Party],
     checkpoint: Path | None = None,
 ) -> Iterator[Job]:
-    """Starts a sealed job on the host, has every party attest and approve it, and yields it."""
+    """Starts a sealed job on the host or the cluster, has every party approve it, and yields it."""
     challenges = [party.challenge(manifest) for party in parties]
     digest = hashlib.sha256(checkpoint.read_bytes()).hexdigest() if checkpoint else None
-    with Job.attest(manifest, recording, challenges, home=host, checkpoint=checkpoint) as job:
+    if isinstance(host, Cluster):
+        job = host.attest(manifest, recording, challenges, checkpoint=checkpoint)
+    else:
+        job = Job.attest(manifest, listed(recording)[0], challenges, home=host, checkpoint=checkpoint)
+    with job:
         for party in parties:
             job.add(party.approve(manifest, job.attestation, recording, digest))
         yield job

@@ -15,7 +15,7 @@ from typing import Annotated, Any, NamedTuple
 from typer import Argument, Option
 
 from grt.bench.table import ResultTable
-from grt.cli import options
+from grt.cli import job_cluster, options
 from grt.cli.output import ProgressDisplay, emit, print_table, report
 from grt.errors import InputError
 from grt.files import check_writable, whole_file
@@ -101,6 +101,16 @@ def _run_training(chosen: _SuiteOptions, say: Callable[[str], None]) -> _SuiteOu
     return _SuiteOutput(asdict(results) | {"lora": asdict(tuning)}, training.preamble(results), tables, {})
 
 
+def _run_devices(chosen: _SuiteOptions, say: Callable[[str], None]) -> _SuiteOutput:
+    from grt.bench import devices, devices_tables
+
+    with job_cluster.without_logs():
+        results = devices.measure(say, timed_steps=devices.TIMED_STEPS * (4 if chosen.full else 1))
+    return _SuiteOutput(
+        asdict(results), devices_tables.preamble(results), [*devices_tables.tables(results)], {}
+    )
+
+
 def _run_language(chosen: _SuiteOptions, say: Callable[[str], None]) -> _SuiteOutput:
     from grt.bench import language
     from grt.bench.language import files, tables
@@ -127,6 +137,7 @@ _SUITES = {
     "service": _run_service,
     "sealed": _run_sealed,
     "training": _run_training,
+    "devices": _run_devices,
     "language": _run_language,
 }
 
@@ -137,8 +148,8 @@ def bench(
         bool,
         Option(
             "--full",
-            help="record, training: all the networks; replay, sealed: more runs; service: MobileNet; "
-            "language: 1.7B and 8B weights too.",
+            help="record, training: all the networks; replay, sealed, devices: more runs; "
+            "service: MobileNet; language: 1.7B and 8B weights too.",
         ),
     ] = False,
     engine: options.Engine = None,
@@ -154,7 +165,7 @@ def bench(
     ] = Path("grt-bench"),
     as_json: options.Json = False,
 ) -> None:
-    """Measure recording, replay, the service, sealing, training, or language models beside llama.cpp."""
+    """Measure recording, replay, the service, sealing, training, several devices, or language models."""
     if suite not in _SUITES:
         raise InputError(f"there is no benchmark {suite!r}; choose one of: {', '.join(_SUITES)}")
     for option, given, its_suite in (

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from grt.cli import job_training, language_options, options
+from grt.cli import job_cluster, job_training, language_options, options
 from grt.cli.options import ManifestFile, read_document
 from grt.cli.output import check_output, emit
 from grt.errors import InputError
@@ -26,7 +26,13 @@ from grt.tee.platforms import DEFAULT_PLATFORM, require_process
 if TYPE_CHECKING:
     from grt.tensors.arrays import Array
 
-_Recording = Annotated[Path, Option(metavar="FILE", help="The host's recording of the sealed model.")]
+_Recording = Annotated[
+    list[Path],
+    Option(
+        metavar="FILE",
+        help="The host's recording of the sealed model. For several devices, repeat it, or name a folder.",
+    ),
+]
 _Files = list[Path] | None
 _ENDINGS = {  # what to print for each `finish_reason` of a language model
     "stop": "the answer is complete",
@@ -79,7 +85,8 @@ def new(
     """Anyone: draft a manifest. For inference, one party beside the model's owner gives and gets all."""
     from grt.sealed import SealedData, SealedModel, describe, manifests
 
-    check_output(output, model, recording, *(party or ()), *(data or ()))
+    recording = job_cluster.recording_files(recording)
+    check_output(output, model, *recording, *(party or ()), *(data or ()))
     sealed = SealedModel(model)
     parties = [read_document(file, "party file") for file in party or ()]
     plan = {
@@ -103,7 +110,7 @@ def new(
             job_training.refuse_options("a model that is sealed for sgd", beta2=beta2, epsilon=epsilon)
         manifest = manifests.new_training_manifest(
             sealed,
-            Recording.load(recording),
+            list(map(Recording.load, recording)),
             list(map(SealedData, data or ())),
             job_training.parse_plan(plan),
             receiver or (),
@@ -117,12 +124,14 @@ def new(
         job_training.refuse_options(
             kind, data=data, checkpoint_steps=checkpoint_steps, show_loss=show_loss, **plan
         )
+        if len(recording) > 1:
+            raise InputError("inference runs on one device; give one --recording")
         receivers: dict[str, list[str]] = {}
         for name, party_name in options.parse_pairs(receiver, "--receiver OUTPUT=PARTY", unique=False):
             receivers.setdefault(name, []).append(party_name)
         manifest = manifests.new_manifest(
             sealed,
-            Recording.load(recording),
+            Recording.load(recording[0]),
             parties,
             owners=dict(options.parse_pairs(owner, "--owner INPUT=PARTY")),
             receivers=receivers,
@@ -158,35 +167,51 @@ def attest(
     checkpoint: Annotated[Path | None, Option(metavar="FILE", help="Training will resume from this.")] = None,
     engine: options.Engine = None,
     platform: options.Platform = DEFAULT_PLATFORM,
+    cluster: options.Cluster = None,
 ) -> None:
     """The host: start a TEE for the job, and have it attest. It waits for `grt job run`, for an hour."""
     from grt.sealed import Job
     from grt.sealed.manifest_summary import build_change
-    from grt.sealed.manifests import parse_manifest
+    from grt.sealed.manifests import parse_manifest, recordings_of
     from grt.sealed.training_host import resumption
     from grt.tee import keepalive
     from grt.tee.client import Tee
-    from grt_trust.jobs.approval import claimed_build
+    from grt_trust.jobs.approval import claimed_build, reports_in
 
     require_process(platform, "run sealed jobs")
-    sources = [manifest, recording, *(challenge or ())]
+    recording = job_cluster.recording_files(recording)
+    sources = [manifest, *recording, *(challenge or ())]
     if checkpoint:
         sources.append(checkpoint)
     check_output(output, *sources)
     text = read_document(manifest, "manifest")
     challenges = [read_document(file, "challenge") for file in challenge or ()]
-    with Job.attest(
-        text, Recording.load(recording), challenges, engine=engine, detached=True, checkpoint=checkpoint
-    ) as job:
-        _write(output, job.attestation)
-        if isinstance(job.tee, Tee):
-            keepalive.keep(Home.locate(), parse_manifest(text).digest(), job.tee)
+    recordings, home = list(map(Recording.load, recording)), Home.locate()
+    if cluster is not None:
+        with (
+            job_cluster.joined(cluster) as devices,
+            devices.attest(text, recordings, challenges, engine=engine, checkpoint=checkpoint) as job,
+        ):
+            _write(output, job.attestation)
+            job_cluster.leave_waiting(job)
+    else:
+        if len(recordings) > 1:
+            recordings = recordings_of(parse_manifest(text), [home.device], recordings)
+        with Job.attest(
+            text, recordings[0], challenges, engine=engine, detached=True, checkpoint=checkpoint
+        ) as job:
+            _write(output, job.attestation)
+            if isinstance(job.tee, Tee):
+                keepalive.keep(home, parse_manifest(text).digest(), job.tee)
+    first, *others = reports_in(job.attestation) or (job.attestation,)
     if checkpoint:
         resumes = resumption(parse_manifest(text), checkpoint)
         emit(f"checkpoint {resumes.checkpoint} is of step {resumes.step:,}; each party must name it")
-        if change := build_change(resumes, claimed_build(job.attestation)):
+        if change := build_change(resumes, claimed_build(first)):
             emit(change)
-    emit(f"a TEE is waiting; give {output} to each party")
+    if cluster is None and len(parse_manifest(text).devices) > 1:
+        emit("without --cluster, this device alone will compute every share")
+    emit(f"{f'{len(others) + 1} TEEs are' if others else 'a TEE is'} waiting; give {output} to each party")
 
 
 def approve(
@@ -201,27 +226,34 @@ def approve(
     yes: Annotated[bool, Option("--yes", help="Do not ask.")] = False,
 ) -> None:
     """Each party: check the TEE and the recording by its own policy, and release its keys to that TEE."""
-    from grt.sealed import BuildChanged, Party, describe, describe_tee
+    from grt.sealed import BuildChanged, Party, describe, describe_tees
 
-    check_output(output, manifest, attestation, recording)
+    recording = job_cluster.recording_files(recording)
+    check_output(output, manifest, attestation, *recording)
     party = Party()
     text = read_document(manifest, "manifest")
-    evidence = (text, read_document(attestation, "attestation"), Recording.load(recording), checkpoint)
-    tee, offer = party.examine(*evidence)
+    recordings = list(map(Recording.load, recording))
+    evidence = (text, read_document(attestation, "attestation"), recordings, checkpoint)
+    tees = party.examine_all(*evidence)
     emit(describe(text))
-    emit(describe_tee(tee, offer))
+    emit(describe_tees(text, tees))
     if not (yes or (sys.stdin.isatty() and typer.confirm(f"Approve this as {party.name}?", err=True))):
         raise InputError("nothing was approved; if you agree to all the above, confirm it, or give --yes")
-    with warnings.catch_warnings(action="ignore", category=BuildChanged):  # describe_tee has printed it
+    with warnings.catch_warnings(action="ignore", category=BuildChanged):  # It is printed above.
         _write(output, party.approve(*evidence))
 
 
-def end(manifest: ManifestFile) -> None:
+def end(manifest: ManifestFile, cluster: options.Cluster = None) -> None:
     """The host: end the TEE that is waiting for this job, and with it the keys."""
     from grt.sealed.manifests import parse_manifest
     from grt.tee.keepalive import AttachedTee
 
-    AttachedTee(Home.locate(), parse_manifest(read_document(manifest, "manifest")).digest()).close()
+    text = read_document(manifest, "manifest")
+    if cluster is None:
+        AttachedTee(Home.locate(), parse_manifest(text).digest()).close()
+    else:
+        with job_cluster.joined(cluster) as devices:
+            devices.attach(text).close()
     emit("the job is over")
 
 

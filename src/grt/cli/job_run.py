@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, BinaryIO, NamedTuple
 
 from typer import Option
 
-from grt.cli import job_training, options
+from grt.cli import job_cluster, job_training, options
 from grt.cli.options import ManifestFile, SealedModelFile, read_document
 from grt.cli.output import ProgressDisplay, check_output, report
 from grt.errors import Error, InputError, TeeDied, as_user_errors
@@ -22,6 +22,8 @@ from grt.files import Draft, draft_file, reading, reserve, trim, whole_file, wri
 from grt.home.folder import Home
 
 if TYPE_CHECKING:
+    from grt.cluster import Cluster
+    from grt.cluster.cluster_tee import ClusterTee
     from grt.sealed import Job
     from grt.tee.keepalive import AttachedTee
 
@@ -65,18 +67,19 @@ def run(
         Path | None, Option(metavar="FILE", help="Training: where to keep the latest.")
     ] = None,
     as_json: options.Json = False,
+    cluster: options.Cluster = None,
 ) -> None:
     """The host: serve one request, or train, in the TEE that has attested, once every party has approved."""
     from grt.sealed.manifests import parse_manifest
 
     job_files = _JobFiles(manifest, read_document(manifest, "manifest"), model, output, approval or ())
     if not parse_manifest(job_files.text).model.recipe:
-        job_training.refuse_options("inference", data=data, checkpoint=checkpoint)
+        job_training.refuse_options("inference", data=data, checkpoint=checkpoint, cluster=cluster)
         return _serve(job_files, request or (), keep, as_json)
     job_training.refuse_options("training", request=request, keep=keep)
     if not checkpoint:
         raise InputError("training needs a file for its checkpoints; name one with --checkpoint")
-    return _train(job_files, data or (), checkpoint, resuming=False, as_json=as_json)
+    return _train(job_files, data or (), checkpoint, resuming=False, as_json=as_json, cluster=cluster)
 
 
 def resume(
@@ -89,10 +92,11 @@ def resume(
     data: job_training.Data = None,
     approval: _Approvals = None,
     as_json: options.Json = False,
+    cluster: options.Cluster = None,
 ) -> None:
     """The host: go on training, once every party has approved that very checkpoint."""
     job_files = _JobFiles(manifest, read_document(manifest, "manifest"), model, output, approval or ())
-    _train(job_files, data or (), checkpoint, resuming=True, as_json=as_json)
+    _train(job_files, data or (), checkpoint, resuming=True, as_json=as_json, cluster=cluster)
 
 
 def _serve(job_files: _JobFiles, request: Sequence[str], keep: bool, as_json: bool) -> None:
@@ -172,7 +176,12 @@ def _deliver(
 
 
 def _train(
-    job_files: _JobFiles, data: Sequence[Path], checkpoint: Path, resuming: bool, as_json: bool
+    job_files: _JobFiles,
+    data: Sequence[Path],
+    checkpoint: Path,
+    resuming: bool,
+    as_json: bool,
+    cluster: str | None,
 ) -> None:
     """Runs joint training to its end, from the start or from the checkpoint."""
     from grt.sealed import SealedData, SealedModel
@@ -188,7 +197,8 @@ def _train(
     with contextlib.ExitStack() as after_cleanup, contextlib.ExitStack() as stack:
         files = {party: stack.enter_context(whole_file(path)) for party, path in targets.items()}
         progress = stack.enter_context(ProgressDisplay())
-        with _attach_to_tee(job_files, manifest.digest(), stack) as (job, _):
+        devices = None if cluster is None else stack.enter_context(job_cluster.joined(cluster, progress.say))
+        with _attach_to_tee(job_files, manifest.digest(), stack, devices) as (job, _):
             steps = job.train(sealed, data_sets, files, checkpoint, resuming, warn=progress.say)
         progress.stage("loading the model")
         # On the outer stack, the advice is printed once the progress display has closed.
@@ -216,8 +226,8 @@ def _advise_resuming(checkpoint: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _attach_to_tee(
-    job_files: _JobFiles, name: str, stack: contextlib.ExitStack
-) -> "Iterator[tuple[Job, AttachedTee]]":
+    job_files: _JobFiles, name: str, stack: contextlib.ExitStack, cluster: "Cluster | None" = None
+) -> "Iterator[tuple[Job, AttachedTee | ClusterTee]]":
     """Attaches to the waiting TEE until `stack` closes, and gives it the approvals.
 
     If this block fails with a user's error, the TEE goes on waiting, so that the right files can follow.
@@ -225,7 +235,7 @@ def _attach_to_tee(
     from grt.sealed import Job
     from grt.tee.keepalive import AttachedTee
 
-    tee = AttachedTee(Home.locate(), name)
+    tee = cluster.attach(job_files.text) if cluster else AttachedTee(Home.locate(), name)
     job = stack.enter_context(Job(job_files.text, tee))
     try:
         for file in job_files.approvals:

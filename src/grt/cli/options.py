@@ -99,6 +99,13 @@ Platform = Annotated[
         "--platform", metavar="PLATFORM", help="The TEE: process, or optee for real TrustZone under QEMU."
     ),
 ]
+Cluster = Annotated[
+    str | None,
+    Option(
+        metavar="ADDRESS",
+        help="Training on several devices: a Dask scheduler's address, or local:N for N simulated devices.",
+    ),
+]
 Driver = Annotated[str, Option(metavar="NAME", help="The recorder's GPU driver.")]
 ManifestFile = Annotated[Path, Argument(metavar="MANIFEST", help="The manifest, from `grt job new`.")]
 SealedModelFile = Annotated[Path, Option("--model", metavar="FILE", help="The sealed model.")]

@@ -8,7 +8,7 @@ from typer import Option
 
 from gpushim.messages import DEFAULT_DRIVER
 from gpushim.modes import DEFAULT_MODE
-from grt.cli import options
+from grt.cli import job_cluster, options
 from grt.cli.output import ProgressDisplay, check_output, report, size_text
 from grt.errors import InputError
 from grt.files import whole_file
@@ -39,6 +39,7 @@ def record(
     ] = None,
     platform: options.Platform = DEFAULT_PLATFORM,
     as_json: options.Json = False,
+    cluster: options.Cluster = None,
 ) -> None:
     """Record a model with the help of a recorder. Its weights stay on the device."""
     require_process(platform, "record")
@@ -46,6 +47,14 @@ def record(
     shapes = options.parse_shapes(shape)
     dims = options.parse_dims(dim)
     bounds = options.parse_bounds(bound)
+    if cluster is not None:
+        if not is_sealed(model) or shapes or dims or pin or bounds or trace:
+            raise InputError(
+                "--cluster records a model that is sealed for training, with no shapes, pins, bounds or "
+                "--trace; seal it with `grt seal model --train`, and leave those out"
+            )
+        job_cluster.record(cluster, model, output, settings, server, proxy, as_json)
+        return
     check_output(output, model)
     if trace:
         check_output(trace, model)

@@ -93,6 +93,22 @@ class Home:
             return identity_store.read_sku(self.folder)
 
     @property
+    def device(self) -> str:
+        """The device's id."""
+        from cryptography import x509
+
+        from grt_trust.boot.certificates import UNUSABLE, subject_id
+
+        self.ensure()
+        name = identity_files.DEVICE_CERTIFICATE
+        with self.reporting():
+            pem = identity_files.read(self.folder, name)
+            try:
+                return subject_id(x509.load_pem_x509_certificate(pem))
+            except UNUSABLE as error:
+                raise identity_files.damaged(self.folder, f"{name} holds no certificate") from error
+
+    @property
     def recordings(self) -> Path:
         """The folder of cached recordings, created if need be."""
         self.ensure()

@@ -6,7 +6,7 @@ manifest which it approves. The host drives that TEE through a `Job`, and sees o
 
 from grt.sealed.data_file import SealedData
 from grt.sealed.job import Job, RequestRefused
-from grt.sealed.manifest_summary import describe, describe_tee
+from grt.sealed.manifest_summary import describe, describe_tee, describe_tees
 from grt.sealed.manifests import new_manifest, new_training_manifest
 from grt.sealed.model_file import SealedModel
 from grt.sealed.party import BuildChanged, Party
@@ -23,6 +23,7 @@ __all__ = [
     "SealedModel",
     "describe",
     "describe_tee",
+    "describe_tees",
     "new_manifest",
     "new_training_manifest",
     "prompt_records",

@@ -27,7 +27,6 @@ from grt.sealed.model_file import SealedModel
 from grt.sealed.training_host import Progress, resumption
 from grt.tee.client import Tee
 from grt.tee.connection import TeeConnection
-from grt.tee.free_memory import require_room_for
 from grt.tee.job_steps import advance
 from grt_trust.jobs import documents
 from grt_trust.jobs.approval import Challenge
@@ -68,23 +67,10 @@ class Job:
         With a `checkpoint`, the TEE will resume training from that one, and do nothing else. A `detached` TEE
         may outlive this process.
         """
-        job = parse_manifest(manifest)
-        nonces = {}
-        resumes = msgspec.json.encode(resumption(job, checkpoint)) if checkpoint else None
-        with as_user_errors():
-            for challenge in (documents.decode(data, Challenge) for data in challenges):
-                if challenge.manifest != job.digest():
-                    raise InputError(
-                        f"{challenge.party}'s challenge is for another manifest; ask for a new one"
-                    )
-                nonces[challenge.party] = challenge.nonce
-        if mismatched := sorted(job.parties.keys() ^ nonces.keys()):
-            raise InputError(
-                f"each party's challenge is needed, and no other; check that of {', '.join(mismatched)}"
-            )
+        begin = opening_command(manifest, recording, challenges, checkpoint)
         with contextlib.ExitStack() as on_failure:
             tee = on_failure.enter_context(Tee(home or Home.locate(), engine, detached))
-            attestation = tee.invoke(commands.BeginJob(manifest, recording.data, nonces, resumes), Bytes).data
+            attestation = tee.invoke(begin, Bytes).data
             on_failure.pop_all()
         return cls(manifest, tee, attestation)
 
@@ -160,7 +146,7 @@ class Job:
         if self._used_or_interrupted:
             raise InputError("this TEE has trained, or was left half way through a request; attest again")
         if not self._has_weights:
-            require_room_for(model.stream_size())
+            self.tee.require_room(model.stream_size())
         self.tee.invoke(commands.Approve(None, checkpoint), Done)
 
     def _serve_request(
@@ -186,3 +172,22 @@ class Job:
                     case Completed(by_receiver):
                         break
         yield by_receiver
+
+
+def opening_command(
+    manifest: bytes, recording: Recording, challenges: Iterable[bytes], checkpoint: StrPath | None
+) -> commands.BeginJob:
+    """Checks the parties' challenges and any checkpoint, and returns the command that has a TEE attest."""
+    job = parse_manifest(manifest)
+    nonces = {}
+    resumes = msgspec.json.encode(resumption(job, checkpoint)) if checkpoint else None
+    with as_user_errors():
+        for challenge in (documents.decode(data, Challenge) for data in challenges):
+            if challenge.manifest != job.digest():
+                raise InputError(f"{challenge.party}'s challenge is for another manifest; ask for a new one")
+            nonces[challenge.party] = challenge.nonce
+    if mismatched := sorted(job.parties.keys() ^ nonces.keys()):
+        raise InputError(
+            f"each party's challenge is needed, and no other; check that of {', '.join(mismatched)}"
+        )
+    return commands.BeginJob(manifest, recording.data, nonces, resumes)

@@ -28,7 +28,10 @@ def describe(manifest: bytes) -> str:
     card = job.model
     lines = [
         f"manifest {job.digest()}",
-        f"device {job.device} runs recording {job.recording[:16]} of skeleton {card.skeleton_hash[:16]}",
+        *(
+            f"device {device} runs recording {recording[:16]} of skeleton {card.skeleton_hash[:16]}"
+            for device, recording in job.recordings.items()
+        ),
         *(f"party {name} has the key {key}" for name, key in sorted(job.parties.items())),
         f"{card.owner.name} gives the weights of model {card.digest()[:16]}",
         *(_inference_lines(job) if isinstance(job, Manifest) else _training_lines(job)),
@@ -62,6 +65,24 @@ def describe_tee(tee: Claims, offer: Offer) -> str:
         if change := build_change(resumes, build_of(tee)):
             lines.append(change)
     return "\n".join([*lines, *tee_lines(tee)])
+
+
+def describe_tees(manifest: bytes, tees: Sequence[tuple[Claims, Offer]]) -> str:
+    """Describes what `Party.examine_all` returns, and names any device of the manifest that is absent."""
+    devices = parse_manifest(manifest).devices
+    if len(devices) == 1:
+        return describe_tee(*tees[0])
+    alike: dict[str, list[str]] = {}
+    for tee, offer in tees:
+        alike.setdefault(describe_tee(tee, offer), []).append(tee.id)
+    lines = [
+        f"attested by {counted(len(ids), 'device')}, {', '.join(ids)}:\n{text}" for text, ids in alike.items()
+    ]
+    attested = {tee.id for tee, _ in tees}
+    absent = [
+        f"device {device} has not attested, and gets no key" for device in devices if device not in attested
+    ]
+    return "\n".join([*lines, *absent])
 
 
 def tee_lines(tee: Claims) -> Iterator[str]:
@@ -223,6 +244,8 @@ def _training_lines(job: TrainingManifest) -> Iterator[str]:
     shares = f", in {plan.shares} shares of {job.batch}" if plan.share_count > 1 else ""
     batches = f"batches of {job.batch * plan.share_count}{shares}"
     yield f"{plan.epochs:,} epochs of {job.epoch_steps:,} steps, on {batches}"
+    if job.more_devices:
+        yield f"any of the {len(job.devices)} devices may compute any share, so each gets all the keys"
     yield f"all the examples are shuffled together, by seed {plan.seed}"
     if recipe:
         settings = f"momentum {plan.momentum}, weight decay {plan.weight_decay}"

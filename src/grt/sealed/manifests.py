@@ -6,13 +6,13 @@ one, since it has no effect until every party approves it. `grt_trust.jobs` defi
 
 import hashlib
 import secrets
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import lru_cache
 
 import msgspec
 
 from client_tee.protocol.match_manifest import check_recording
-from grt.errors import InputError, as_user_errors
+from grt.errors import InputError, TrustError, as_user_errors
 from grt.home.folder import Home
 from grt.recordings.recording import Recording
 from grt.sealed import language_inputs
@@ -23,13 +23,15 @@ from grt.training.trainer import checked
 from grt_trust.attestation.policy import load_policy
 from grt_trust.jobs import documents
 from grt_trust.jobs.approval import read_manifest
-from grt_trust.jobs.manifest import BaseManifest, Manifest, PartyKey
-from grt_trust.jobs.training_manifest import Plan, TrainingManifest, example_fields
+from grt_trust.jobs.manifest import BaseManifest, JobManifest, Manifest, PartyKey
+from grt_trust.jobs.training_manifest import MAX_DEVICES, Plan, TrainingManifest, example_fields
 from replayer.recording import RecordingBody
 from replayer.verify import open_recording
 
 DEFAULT_REQUESTS = 100
 DEFAULT_STEPS = 100_000
+
+Recordings = Recording | Iterable[Recording] | Mapping[str, Recording]  # of one device, or of several
 
 
 def new_manifest(
@@ -73,7 +75,7 @@ def new_manifest(
     inputs = card.stages[0].inputs
     outputs = [name for stage in card.stages for name in stage.outputs]
     owner_of = dict(owners or {})
-    receivers_of = {name: tuple(dict.fromkeys(listed)) for name, listed in (receivers or {}).items()}
+    receivers_of = {name: tuple(dict.fromkeys(names)) for name, names in (receivers or {}).items()}
     _require_tensors("input", owner_of.keys(), inputs)
     _require_tensors("output", receivers_of.keys(), outputs)
     if "tokens" in owner_of and language_inputs.samples(
@@ -87,7 +89,7 @@ def new_manifest(
         card.version,
         id=secrets.token_hex(32),
         device=body.device,
-        recording=hashlib.sha256(recording.data).hexdigest(),
+        recording=_digest(recording),
         parties=keys,
         owners=owner_of,
         receivers=receivers_of,
@@ -97,12 +99,12 @@ def new_manifest(
         allow_unconfined=allow_unconfined,
         model=card,
     )
-    return _check_and_encode(draft, recording, body)
+    return _check_and_encode(draft, [(recording, body)])
 
 
 def new_training_manifest(
     model: SealedModel,
-    recording: Recording,
+    recording: Recordings,
     data: Sequence[SealedData],
     plan: Plan,
     receivers: Sequence[str],
@@ -117,12 +119,17 @@ def new_training_manifest(
 
     `receivers` name the parties that get the trained model. `parties` are the public files of any who supply
     neither the model nor data. By default there is a checkpoint after each epoch.
+
+    With the recordings of several devices, the job may run on them all, and by default has a share for each.
     """
     card = model.card
     data_cards = tuple(data_set.card for data_set in data)
     with as_user_errors():
         example_fields(card)  # refuses a model that is not sealed for training
-    body = _verify_recording(recording, home)
+    verified = [(each, _verify_recording(each, home)) for each in listed(recording)]
+    (device, digest), *others = _digests_by_device(verified).items()
+    if others and not plan.shares:
+        plan = msgspec.structs.replace(plan, shares=len(verified))
     keys = _party_keys([card.owner, *(data_card.owner for data_card in data_cards)], parties)
     if not (data_cards and receivers):
         raise InputError("training needs sealed data, with --data, and a --receiver of the trained model")
@@ -132,8 +139,9 @@ def new_training_manifest(
     draft = TrainingManifest(
         card.version,
         id=secrets.token_hex(32),
-        device=body.device,
-        recording=hashlib.sha256(recording.data).hexdigest(),
+        device=device,
+        recording=digest,
+        more_devices=dict(others),
         parties=keys,
         allow_unconfined=allow_unconfined,
         model=card,
@@ -144,7 +152,41 @@ def new_training_manifest(
         show_loss=show_loss,
     )
     draft = msgspec.structs.replace(draft, checkpoint_steps=checkpoint_steps or max(1, draft.epoch_steps))
-    return _check_and_encode(draft, recording, body)
+    return _check_and_encode(draft, verified)
+
+
+def recordings_of(job: JobManifest, devices: Iterable[str], recordings: Recordings) -> list[Recording]:
+    """Picks, for each of these devices of the manifest, the recording that the manifest names."""
+    given = {_digest(recording): recording for recording in listed(recordings)}
+    picked = []
+    for device in devices:
+        if device not in job.recordings:
+            raise TrustError(f"the manifest does not name device {device}; check GRT_HOME, or give --cluster")
+        if job.recordings[device] not in given:
+            raise TrustError(f"the manifest names a recording for device {device} that is not given; get it")
+        picked.append(given[job.recordings[device]])
+    return picked
+
+
+def listed(recordings: Recordings) -> list[Recording]:
+    if isinstance(recordings, Recording):
+        return [recordings]
+    return list(recordings.values() if isinstance(recordings, Mapping) else recordings)
+
+
+def _digest(recording: Recording) -> str:
+    return hashlib.sha256(recording.data).hexdigest()
+
+
+def _digests_by_device(verified: Sequence[tuple[Recording, RecordingBody]]) -> dict[str, str]:
+    if not 1 <= len(verified) <= MAX_DEVICES:
+        raise InputError(f"give the recordings of from 1 to {MAX_DEVICES} devices, not {len(verified):,}")
+    digests: dict[str, str] = {}
+    for recording, body in verified:
+        if body.device in digests:
+            raise InputError(f"two of the recordings are for device {body.device}; give one for each device")
+        digests[body.device] = _digest(recording)
+    return digests
 
 
 def _verify_recording(recording: Recording, home: Home | None) -> RecordingBody:
@@ -177,11 +219,13 @@ def _require_tensors(noun: str, names: Set[str], known: Sequence[str]) -> None:
         raise InputError(f"the model has no {noun} {min(unknown)!a:.200}; name one of {listing(known)}")
 
 
-def _check_and_encode(draft: BaseManifest, recording: Recording, body: RecordingBody) -> bytes:
+def _check_and_encode(draft: BaseManifest, verified: Iterable[tuple[Recording, RecordingBody]]) -> bytes:
     """Returns the manifest as JSON, after making the checks that the parties and the TEE will make."""
     text = draft.encode()
     with as_user_errors():
-        check_recording(read_manifest(text), recording.data, body)
+        job = read_manifest(text)
+        for recording, body in verified:
+            check_recording(job, recording.data, body)
     return text
 
 

@@ -23,12 +23,18 @@ from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import StrPath, whole_file
 from grt.home.folder import Home
 from grt.model import LazyModel, Model, ModelSource
-from grt.recordings.recording import Recording
 from grt.sealed import data_file, model_file, plaintext
 from grt.sealed.manifest_summary import build_change, build_of
-from grt.sealed.manifests import parse_manifest, require_inference, require_training
+from grt.sealed.manifests import (
+    Recordings,
+    listed,
+    parse_manifest,
+    recordings_of,
+    require_inference,
+    require_training,
+)
 from grt.sealed.model_file import SealedModel
-from grt.sealed.offers import examine_offer, require_same_checkpoint
+from grt.sealed.offers import examine_offers, require_same_checkpoint
 from grt.sealed.results import Results, Trained, open_trained
 from grt.training import TrainingStep
 from grt.training.datasets import Dataset, DataSource
@@ -247,49 +253,67 @@ class Party:
         return Challenge(VERSION, job.digest(), self.name, nonce).encode()
 
     def examine(
-        self, manifest: bytes, attestation: bytes, recording: Recording, checkpoint: str | None = None
+        self, manifest: bytes, attestation: bytes, recording: Recordings, checkpoint: str | None = None
     ) -> tuple[Claims, Offer]:
         """Makes all the checks of `approve`, by this home's own policy, and releases nothing.
 
         Returns what the attestation proves about the TEE, and the TEE's offer. `describe_tee` takes both.
+        Of a cluster's TEEs, that is the first.
         """
+        return self.examine_all(manifest, attestation, recording, checkpoint)[0]
+
+    def examine_all(
+        self, manifest: bytes, attestation: bytes, recording: Recordings, checkpoint: str | None = None
+    ) -> list[tuple[Claims, Offer]]:
+        """Does what `examine` does, and returns every TEE that has attested, for `describe_tees`."""
         job = self._own_manifest(manifest)
         known = self.known()
         if unknown := [name for name, key in job.parties.items() if known.get(name) != key]:
             advice = "get the file directly from that party, and give it to `grt party add`"
             raise TrustError(f"the manifest's key for {unknown[0]} is not known here; {advice}")
+        recordings = listed(recording)
         with self._home.reporting():
             policy = load_policy(self._home.folder)
             ledger = self._read_ledger(job)
-            check_recording(job, recording.data, open_recording(recording.data, policy))
+            for each in recordings:
+                check_recording(job, each.data, open_recording(each.data, policy))
         is_open = 0 <= time.time() - ledger.asked < CHALLENGE_SECONDS
-        tee, offer = examine_offer(job, attestation, policy, self.name, ledger.nonce if is_open else "")
-        require_same_checkpoint(offer.resumes, checkpoint)
-        return tee, offer
+        tees = examine_offers(job, attestation, policy, self.name, ledger.nonce if is_open else "")
+        recordings_of(job, [tee.id for tee, _ in tees], recordings)  # Each TEE's has then been checked.
+        require_same_checkpoint(tees[0][1].resumes, checkpoint)
+        return tees
 
     def approve(
-        self, manifest: bytes, attestation: bytes, recording: Recording, checkpoint: str | None = None
+        self, manifest: bytes, attestation: bytes, recording: Recordings, checkpoint: str | None = None
     ) -> bytes:
-        """Returns an approval, which releases this party's keys to that one TEE for that one manifest.
+        """Returns an approval, which releases this party's keys to the TEEs that have attested this manifest.
 
-        Read `describe` first. If training is to resume, `checkpoint` must be the hash of the one to resume
-        from. If another engine or build wrote that, this issues a `BuildChanged` warning before it releases
-        anything.
+        Read `describe` first. For a cluster, `recording` has that of each device. If training is to resume,
+        `checkpoint` must be the hash of the one to resume from. If another engine or build wrote that, this
+        issues a `BuildChanged` warning before it releases anything.
         """
         job = parse_manifest(manifest)
-        tee, offer = self.examine(manifest, attestation, recording, checkpoint)
+        tees = self.examine_all(manifest, attestation, recording, checkpoint)
+        tee, offer = tees[0]
         if offer.resumes and offer.resumes.build:
             change = build_change(offer.resumes, build_of(tee))
             if change:
                 warnings.warn(change, BuildChanged, stacklevel=2)
-        return self._approve(job, offer)
+        if not approval.reports_in(attestation):
+            return self._approve(job, offer)
+        offers = [each for _, each in tees]
+        keys = self._keys(job, offer, approval.run_name([each.digest() for each in offers]))
+        return approval.approve_cluster(offers, self.name, derive_key(self._secret), keys).encode()
 
     def _approve(self, job: BaseManifest, offer: Offer) -> bytes:
-        required = approval.required_secrets(job, offer, self.name)
-        keys = b"".join(self._release(secret, job, offer) for secret in required)
+        keys = self._keys(job, offer, offer.digest())
         return approval.approve(offer, self.name, derive_key(self._secret), keys).encode()
 
-    def _release(self, secret: Secret, job: BaseManifest, offer: Offer) -> bytes:
+    def _keys(self, job: BaseManifest, offer: Offer, run: str) -> bytes:
+        required = approval.required_secrets(job, offer, self.name)
+        return b"".join(self._release(secret, job, offer, run) for secret in required)
+
+    def _release(self, secret: Secret, job: BaseManifest, offer: Offer, run: str) -> bytes:
         """Derives one of the secrets that this party's approval holds."""
         if secret is Secret.JOB:
             return self._job_key(job)
@@ -297,7 +321,8 @@ class Party:
             return self._model_key(job.released.digest())
         if secret is Secret.DATA and (card := require_training(job).data_of(self.name)):
             return self._data_key(card)
-        run = offer.resumes.run if offer.resumes and secret is Secret.EARLIER_NONCE else offer.digest()
+        if offer.resumes and secret is Secret.EARLIER_NONCE:
+            run = offer.resumes.run
         return derive_secret(self._secret, bytes.fromhex(job.digest() + run), b"grt nonce")
 
     def open(self, manifest: bytes, results: BufferedIOBase, number: int | None = None) -> Results:

@@ -7,6 +7,7 @@ checkpoints and trained models that come back.
 import contextlib
 import hashlib
 import io
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import BinaryIO, NamedTuple
 
@@ -17,6 +18,7 @@ from client_tee.protocol.job_events import (
     NeedsExamples,
     NeedsWeights,
     ResultBytes,
+    StartsOver,
     StepTrained,
 )
 from grt.errors import InputError, TrustError, as_user_errors
@@ -113,6 +115,15 @@ class Checkpoints:
         except InputError as error:
             self._failure = error
 
+    def start_over(self) -> bool:
+        """Forgets the pieces of the checkpoint that has begun, and returns whether one had."""
+        if self._begun and self._drafts and not self._failure:
+            try:
+                _rewind(self._drafts[0][0].file, 0)
+            except InputError as error:
+                self._failure = error
+        return self._begun
+
     def end_step(self, step: int) -> bool:
         """Publishes the checkpoint that this step has written, if any, and returns whether it did."""
         if not self._begun:
@@ -165,6 +176,7 @@ def feed_training(
         files.callback(checkpoints.close)
         weights = files.enter_context(model.weights())
         frame_readers = [files.enter_context(dataset.frames()) for dataset in data]
+        written = dict.fromkeys(results, 0)
         resumed_file = None
         size = 0
         while not isinstance(event := advance(tee, size).event, Completed):
@@ -192,5 +204,16 @@ def feed_training(
                     for party, ciphertext in by_receiver.items():
                         with writing(results[party]):
                             results[party].write(ciphertext)
+                        written[party] += len(ciphertext)
+                case StartsOver() if not checkpoints.start_over():
+                    for party in filter(written.get, results):
+                        _rewind(results[party], -written[party], os.SEEK_CUR)
+                        written[party] = 0
     for file in results.values():
         trim(file)
+
+
+def _rewind(file: BinaryIO, offset: int, whence: int = os.SEEK_SET) -> None:
+    """What is written next is as long as what it replaces would have been, so nothing of that is left."""
+    with writing(file, "go back, after the loss of a device, in"):
+        file.seek(offset, whence)

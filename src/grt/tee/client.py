@@ -159,6 +159,9 @@ class Tee:
             self._split = None
         return expect(self.exchange(command), expected)
 
+    def require_room(self, weight_bytes: int) -> None:
+        require_room_for(weight_bytes)
+
     def open(self, recording: bytes) -> bytes:
         """Has the TEE verify a recording. Returns its input spec, which `Model.split_as` takes."""
         opened = self.invoke(commands.Open(recording), commands.Opened)

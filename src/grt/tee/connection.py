@@ -32,6 +32,9 @@ class TeeConnection(Protocol):
     def invoke(self, command: Command, expected: type[ExpectedAnswer]) -> ExpectedAnswer:
         """Sends a command and returns its answer. A failure in the TEE is raised as a `grt.Error`."""
 
+    def require_room(self, weight_bytes: int) -> None:
+        """Refuses weights for which the TEE's machine has no room."""
+
     def close(self) -> None:
         """Ends the TEE, which scrubs its GPU and forgets its keys."""
 

@@ -20,6 +20,7 @@ from grt.errors import InputError, TeeDied
 from grt.home.folder import Home
 from grt.tee.client import Tee
 from grt.tee.connection import ExpectedAnswer, expect, round_trip
+from grt.tee.free_memory import require_room_for
 
 WAIT_SECONDS = 3600
 
@@ -78,6 +79,9 @@ class AttachedTee:
         if answer is None:
             raise TeeDied("the job's TEE has ended; run `grt job attest`, and get new approvals")
         return expect(answer, expected)
+
+    def require_room(self, weight_bytes: int) -> None:
+        require_room_for(weight_bytes)
 
     def give_back(self) -> None:
         """Closes this connection, and leaves the TEE waiting for the next command."""

@@ -4,8 +4,12 @@ Each party sends a `Challenge`. The TEE attests an `Offer`, which holds those no
 and a public key whose private half lives only in its memory. Each party checks the attestation and answers
 with an `Approval`, which has its keys encrypted to that public key. An approval therefore serves one TEE
 once, and the host cannot keep it for another run.
+
+If several devices train together, each attests an offer of its own, and one approval answers them all.
 """
 
+import hashlib
+from collections.abc import Collection, Sequence
 from enum import Enum, auto
 from typing import Annotated, cast
 
@@ -26,10 +30,12 @@ from grt_trust.jobs import documents
 from grt_trust.jobs.checkpoints import Build, Resumption
 from grt_trust.jobs.documents import VERSION, Document, Hex32, Name, Signed
 from grt_trust.jobs.manifest import MAX_PARTIES, BaseManifest, Manifest
-from grt_trust.jobs.training_manifest import TrainingManifest
+from grt_trust.jobs.training_manifest import MAX_DEVICES, TrainingManifest
 from grt_trust.signed_file import SignedFileKind, signer_chain
 
 JOB_REPORT = SignedFileKind(b"GRT-JOB\n", 1, "job attestation", 64 << 10, Role.DEVICE_REPORTS)
+
+_VERSION_FOR_DEVICES = 2  # of an approval, and only if it answers the offers of a cluster's devices
 
 _SUITE = Suite(KEM.X25519, KDF.HKDF_SHA256, AEAD.AES_256_GCM)
 
@@ -51,14 +57,27 @@ class Offer(Document, frozen=True, tag="grt offer"):
     resumes: Resumption | None = None
 
 
-class Approval(Signed, frozen=True, tag="grt approval"):
-    """A party's signed consent to one offer, with its keys encrypted to that TEE."""
+class Attestations(Document, frozen=True, tag="grt attestations"):
+    """The attestations of a cluster's devices, as one file. Each is signed by its own TEE."""
 
+    reports: Annotated[tuple[bytes, ...], msgspec.Meta(min_length=1, max_length=MAX_DEVICES)]
+
+
+class Approval(Signed, frozen=True, tag="grt approval"):
+    """A party's signed consent to one run, with its keys encrypted to each TEE of that run."""
+
+    latest_version = _VERSION_FOR_DEVICES
+
+    version: Annotated[int, msgspec.Meta(ge=1, le=_VERSION_FOR_DEVICES)]
     manifest: Hex32
-    offer: Hex32
+    offer: Hex32  # the run's name: the digest of a lone TEE's offer, or what `run_name` gives for a cluster's
     party: Name
     encrypted_keys: bytes = msgspec.field(name="box")  # in the order of `required_secrets`
     checkpoint: Hex32 | None = None  # the hash of the one from which training may resume
+    # For a cluster, these take the place of `encrypted_keys`. There is one for each offer, by its digest.
+    boxes: Annotated[dict[Hex32, bytes], msgspec.Meta(max_length=MAX_DEVICES)] = msgspec.field(
+        default_factory=dict
+    )
 
 
 class Secret(Enum):
@@ -76,6 +95,16 @@ def read_manifest(data: bytes) -> Manifest | TrainingManifest:
     manifest = cast(Manifest | TrainingManifest, documents.decode(data, Manifest, TrainingManifest))
     manifest.check()
     return manifest
+
+
+def reports_in(attestation: bytes) -> tuple[bytes, ...] | None:
+    """Returns each device's attestation if this file is a cluster's, and None if it is a lone TEE's."""
+    return documents.decode(attestation, Attestations).reports if attestation.startswith(b"{") else None
+
+
+def run_name(offers: Collection[str]) -> str:
+    """Returns the name of the run whose TEEs have attested the offers with these digests."""
+    return hashlib.sha256(f"grt run of {' '.join(sorted(offers))}".encode()).hexdigest()
 
 
 def claimed_build(attestation: bytes) -> Build:
@@ -110,11 +139,23 @@ def required_secrets(manifest: BaseManifest, offer: Offer, party: str) -> list[S
 
 def approve(offer: Offer, party: str, signer: Ed25519PrivateKey, keys: bytes) -> Approval:
     """Encrypts `keys`, the party's required secrets end to end, to the TEE, and signs the approval."""
-    recipient = X25519PublicKey.from_public_bytes(bytes.fromhex(offer.key))
-    encrypted_keys = _SUITE.encrypt(keys, recipient, info=_hpke_context(offer, party))
     checkpoint = offer.resumes.checkpoint if offer.resumes else None
-    unsigned = Approval(VERSION, offer.manifest, offer.digest(), party, encrypted_keys, checkpoint)
+    unsigned = Approval(VERSION, offer.manifest, offer.digest(), party, _box(offer, party, keys), checkpoint)
     return unsigned.signed_by(signer)
+
+
+def approve_cluster(offers: Sequence[Offer], party: str, signer: Ed25519PrivateKey, keys: bytes) -> Approval:
+    """Does what `approve` does, for several TEEs whose offers have the same manifest and checkpoint."""
+    boxes = {offer.digest(): _box(offer, party, keys) for offer in offers}
+    manifest, resumes = offers[0].manifest, offers[0].resumes
+    checkpoint = resumes.checkpoint if resumes else None
+    unsigned = Approval(_VERSION_FOR_DEVICES, manifest, run_name(boxes), party, b"", checkpoint, boxes)
+    return unsigned.signed_by(signer)
+
+
+def _box(offer: Offer, party: str, keys: bytes) -> bytes:
+    recipient = X25519PublicKey.from_public_bytes(bytes.fromhex(offer.key))
+    return _SUITE.encrypt(keys, recipient, info=_hpke_context(offer, party))
 
 
 class KeyEscrow:
@@ -131,6 +172,12 @@ class KeyEscrow:
         self._checkpoint = resumes.checkpoint if resumes else None
         key = self._private.public_key().public_bytes_raw().hex()
         self.offer = Offer(VERSION, manifest.digest(), key, nonces, resumes)
+        self.run = self.offer.digest()  # The first approval may name a cluster's run instead.
+
+    @property
+    def in_cluster(self) -> bool:
+        """Whether the parties have approved a run in which this TEE exchanges shares with others."""
+        return self.run != self.offer.digest()
 
     @property
     def missing(self) -> list[str]:
@@ -149,17 +196,26 @@ class KeyEscrow:
             raise Refused(
                 f"{party}'s approval does not name the checkpoint that was attested, if any; {advice}"
             )
-        if approval.offer != self.offer.digest():
+        box = (approval.boxes or {approval.offer: approval.encrypted_keys}).get(self.offer.digest())
+        if box is None:
             raise Refused(f"{party}'s approval answers an earlier attestation; {advice}")
-        try:
-            keys = _SUITE.decrypt(
-                approval.encrypted_keys, self._private, info=_hpke_context(self.offer, party)
+        if approval.boxes and not (
+            self._manifest.model.has_shares and approval.offer == run_name(approval.boxes)
+        ):
+            raise Refused(f"{party}'s approval is for a cluster that cannot run this job; {advice}")
+        if approval.offer != self.run and self._released:
+            raise Refused(
+                f"{party} and {min(self._released)} have approved different sets of TEEs; "
+                "attest again, and give every party the same file"
             )
+        try:
+            keys = _SUITE.decrypt(box, self._private, info=_hpke_context(self.offer, party))
         except InvalidTag:
             keys = b""
         wanted = required_secrets(self._manifest, self.offer, party)
         if len(keys) != SECRET_SIZE * len(wanted):
             raise Refused(f"{party}'s approval holds no usable key; {advice}")
+        self.run = approval.offer
         self._released[party] = {
             secret: keys[index * SECRET_SIZE : (index + 1) * SECRET_SIZE]
             for index, secret in enumerate(wanted)
@@ -177,7 +233,7 @@ class KeyEscrow:
         nonces = b"".join(self.key(party, nonce) for party in sorted(self._manifest.parties))
         return derive_secret(nonces, bytes.fromhex(self.offer.manifest), b"grt run")
 
-    def require_ready(self, checkpoint: str | None) -> None:
+    def require_ready(self, checkpoint: str | None, in_cluster: bool = False) -> None:
         """Checks that every party has approved, and has approved this starting point. Raises Refused.
 
         `checkpoint` is the hash of the checkpoint that the host is about to supply, or None for a new start.
@@ -186,6 +242,9 @@ class KeyEscrow:
         if checkpoint != self._checkpoint:
             approved = f"resuming from checkpoint {self._checkpoint}" if self._checkpoint else "a new start"
             raise Refused(f"the parties have approved only {approved}; do that, or attest again")
+        if in_cluster != self.in_cluster:
+            which, advice = ("a cluster", "give") if self.in_cluster else ("one TEE alone", "leave out")
+            raise Malformed(f"the parties have approved {which}; {advice} --cluster, as when it attested")
 
     def _require_all(self) -> None:
         if self.missing:

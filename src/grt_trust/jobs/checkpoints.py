@@ -3,9 +3,9 @@
     magic (8) | version (4) | manifest (32) | run (32) | epoch (4) | step (8) | build (48) | stream
     build = engine (16) | measurement (32), which version 1 lacks
 
-A run is one TEE's part of the training. It is named by the digest of the offer that this TEE attested, and
-has a joint key of its own, so a resumed run shares no nonce with an earlier one. The key of the encrypted
-stream derives from the joint key and from the whole header.
+A run is the part of the training that one set of approvals serves. It is named after the offers that its TEEs
+attested, and has a joint key of its own, so a resumed run shares no nonce with an earlier one. The key of the
+encrypted stream derives from the joint key and from the whole header.
 """
 
 import struct
@@ -36,7 +36,7 @@ class Resumption(DocumentPart, frozen=True):
     """The one checkpoint from which a TEE will resume, as it attests that to the parties."""
 
     checkpoint: Hex32  # the SHA-256 of the checkpoint's file
-    run: Hex32  # the digest of the offer attested by the TEE that wrote the checkpoint
+    run: Hex32  # the name of the run that wrote the checkpoint
     step: Annotated[int, msgspec.Meta(ge=1, le=1 << 62)]
     build: Build | None = None  # the build that wrote it; release 0.1 did not say
 

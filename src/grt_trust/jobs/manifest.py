@@ -211,6 +211,10 @@ class BaseManifest(Document, frozen=True):
         """The card of the weights whose key their owner's approval holds."""
         return self.model
 
+    @property
+    def devices(self) -> list[str]:
+        return [self.device]
+
     def check(self) -> None:
         """Checks that the manifest is consistent and its cards are intact. Raises Malformed or Refused."""
         self.model.check()
@@ -225,6 +229,15 @@ class JobManifest(BaseManifest, frozen=True):
     """The fields that the manifests of inference and of training share."""
 
     recording: Hex32  # the SHA-256 of its file
+
+    @property
+    def devices(self) -> list[str]:
+        return list(self.recordings)
+
+    @property
+    def recordings(self) -> dict[str, str]:
+        """Maps each device that may run the job to the hash of its own recording."""
+        return {self.device: self.recording}
 
     def check(self) -> None:
         super().check()

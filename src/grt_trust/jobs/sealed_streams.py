@@ -43,6 +43,7 @@ class Purpose(Enum):
     RESULTS = "results"
     EXAMPLES = "examples"
     CHECKPOINT = "checkpoint"
+    SHARE = "share"
     KEY = "key"
     TRAINED = "trained model"
     DESCRIPTION = "description"

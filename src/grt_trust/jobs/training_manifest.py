@@ -21,6 +21,7 @@ from grt_trust.jobs.documents import (
     VERSION,
     VERSION_WITH_SHARES,
     DocumentPart,
+    Hex20,
     Hex32,
     Name,
     Printable,
@@ -31,6 +32,7 @@ from grt_trust.jobs.naming import Naming, require_same_naming
 
 MAX_EPOCHS = 100_000
 MAX_SHARES = 4096
+MAX_DEVICES = 256
 IGNORED_LABEL = -100  # as in PyTorch
 
 # A training step's inputs are a batch's fields, then the settings, then its state: the weights, the
@@ -148,6 +150,14 @@ class TrainingManifest(JobManifest, frozen=True, tag="grt training manifest"):
     plan: Plan
     checkpoint_steps: Count  # the steps from one checkpoint to the next
     show_loss: bool  # whether the host sees each step's loss
+    # The devices beside `device` that share the work, each with the hash of its own recording.
+    more_devices: Annotated[dict[Hex20, Hex32], Meta(max_length=MAX_DEVICES - 1)] = msgspec.field(
+        default_factory=dict
+    )
+
+    @property
+    def recordings(self) -> dict[str, str]:
+        return super().recordings | self.more_devices
 
     @property
     def batch(self) -> int:
@@ -196,10 +206,13 @@ class TrainingManifest(JobManifest, frozen=True, tag="grt training manifest"):
         require_same_naming([("the model", Naming(tokeniser=self.model.tokeniser)), *named])
         if unknown := set(self.receivers) - self.parties.keys():
             raise Malformed(f"the manifest names {min(unknown)}, who is not a party; add that party")
-        if not self.model.has_shares and (self.plan.shares or self.plan.clip_norm or self.held_out):
+        if self.device in self.more_devices:
+            raise Malformed(f"the manifest names device {self.device} twice; make a new manifest")
+        needs_shares = self.plan.shares or self.plan.clip_norm or self.held_out or self.more_devices
+        if needs_shares and not self.model.has_shares:
             raise Malformed(
-                "the model was sealed by a release that had no shares, clipping or held-out data; "
-                "have it sealed again"
+                "the model was sealed by a release that had one device, and no shares, clipping or held-out "
+                "data; have it sealed again"
             )
         if not self.epoch_steps:
             examples, shares = sum(card.trained_on for card in self.data), self.plan.share_count

@@ -51,7 +51,8 @@ RECORDING = python_defaults(grt.record).keys() - {"model", "trace"}
 
 # Each row: a command, its counterpart, the options that only the command has, and those only in Python.
 PAIRS = [
-    ("record", (grt.record,), {"platform"}, set()),  # It only says that optee cannot.
+    # `--platform` only says that optee cannot, and `--cluster` is `Cluster.record`.
+    ("record", (grt.record,), {"platform", "cluster"}, set()),
     ("seal weights", (grt.seal_weights,), set(), {"path"}),
     ("run", SESSION, LOOPS_AND_CALLS, {"recording"}),
     ("replay", SESSION, LOOPS_AND_CALLS, RECORDING | VERIFYING | HOSTED | {"offline"}),  # it never records

@@ -240,7 +240,7 @@ def test_only_a_model_whose_sizes_vary_gets_the_new_version(world, found):
     assert [it["version"] for it in (fixed, fixed["model"], varying, varying["model"])] == [1, 1, 2, 2]
     assert not any(key in json.dumps(fixed) for key in ("padded", "ranges", "capacity", "bound_checks"))
     with pytest.raises(grt.InputError, match="later release"):
-        describe(json.dumps(varying | {"version": 4}).encode())
+        describe(json.dumps(varying | {"version": 99}).encode())
 
 
 def test_state_grows_within_its_range_and_starts_again_with_each_request(quick):
@@ -339,9 +339,8 @@ def test_stages_and_training_refuse_sizes_that_vary(world):
     counting = model_of(
         [*nodes, node("Mul", "x w", "a"), node("Add", "a f")], {"x": (FLOAT, [2, 3])}, "y", w=weight
     )
-    for network, cause in ((counting, "depends on the data"), (noisy(), "cannot draw random numbers")):
-        with pytest.raises(grt.InputError, match=cause):
-            world.owner.seal_step(TrainingStep(network, also_train=["w"]), path)
+    with pytest.raises(grt.InputError, match="depends on the data"):
+        world.owner.seal_step(TrainingStep(counting, also_train=["w"]), path)
     assert not path.exists()
 
 

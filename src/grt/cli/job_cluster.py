@@ -1,0 +1,86 @@
+"""Holds the parts of `grt record` and of the `grt job` commands that concern several devices."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from grt.cli.output import ProgressDisplay, report
+from grt.errors import InputError
+from grt.recordings.recording import RecordOptions
+
+if TYPE_CHECKING:
+    from grt.cluster import Cluster
+    from grt.sealed import Job
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr)
+
+
+@contextlib.contextmanager
+def without_logs() -> Iterator[None]:
+    """Silences Dask, which would log each loss with a traceback, beside grt's own line about it."""
+    logging.disable(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+@contextlib.contextmanager
+def joined(address: str, warn: Callable[[str], None] = _say) -> "Iterator[Cluster]":
+    from grt.cluster import Cluster
+
+    with without_logs(), Cluster(address, warn=warn) as cluster:
+        yield cluster
+
+
+def leave_waiting(job: "Job") -> None:
+    from grt.cluster.cluster_tee import ClusterTee
+
+    if isinstance(job.tee, ClusterTee):
+        job.tee.give_back()
+
+
+def recording_files(paths: Sequence[Path]) -> list[Path]:
+    """Replaces each folder by the recordings in it."""
+    files = []
+    for path in paths:
+        if not (found := sorted(path.glob("*.grt")) if path.is_dir() else [path]):
+            raise InputError(f"the folder {path} has no .grt file; fill it with `grt record --cluster`")
+        files += found
+    return files
+
+
+def record(
+    address: str,
+    model: str,
+    folder: Path,
+    settings: RecordOptions,
+    server: str | None,
+    proxy: str | None,
+    as_json: bool,
+) -> None:
+    """Records a sealed training step on each device of the cluster, and writes DEVICE.grt to the folder."""
+    from grt.sealed import SealedModel
+
+    sealed = SealedModel(model)
+    try:
+        folder.mkdir(exist_ok=True)
+    except OSError as error:
+        cause = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror
+        raise InputError(
+            f"cannot make the folder {folder} for the devices' recordings: {cause}; choose another with -o"
+        ) from None
+    with ProgressDisplay() as progress, joined(address, progress.say) as cluster:
+        progress.stage("recording on each device")
+        recordings = cluster.record(sealed, settings, server, proxy)
+    for device, recording in recordings.items():
+        recording.save(folder / f"{device}.grt")
+    for other in sorted(file for file in folder.glob("*.grt") if file.stem not in recordings):
+        _say(f"{other} is not from this cluster; remove it, unless its device is to take part too")
+    facts = {"devices": {device: recording.report for device, recording in recordings.items()}}
+    report(as_json, facts, f"recorded on each device, {len(recordings)} in all, into {folder}")

@@ -1,0 +1,135 @@
+"""A Dask worker's work as the host of one device, whose home is the worker's own $GRT_HOME."""
+
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from client_tee.protocol import commands
+from client_tee.protocol.example_layout import ExampleLayout
+from client_tee.protocol.job_events import (
+    SHARE_INDEX,
+    CheckpointBytes,
+    Completed,
+    JobEvent,
+    NeedsExamples,
+    NeedsShare,
+    OffersShares,
+    ResultBytes,
+    ShareBytes,
+    StepTrained,
+)
+from grt.errors import InputError, TeeDied
+from grt.home.folder import Home
+from grt.recordings.provider import RecordingProvider
+from grt.recordings.recording import Recording, RecordOptions
+from grt.sealed.manifests import parse_manifest, require_training
+from grt.tee import keepalive
+from grt.tee.client import Tee
+from grt.tee.job_steps import advance
+
+_PIECES_IN_A_READ = 16  # A piece of a checkpoint or of a result has up to 1 MiB.
+
+
+def device_id() -> str:
+    return Home.locate().device
+
+
+def record(skeleton: bytes, options: RecordOptions, server: str | None, proxy: str | None) -> Recording:
+    with RecordingProvider(Home.locate(), server, proxy=proxy) as provider:
+        return provider.record(skeleton, options)
+
+
+def attest(begin: commands.BeginJob, engine: str | None) -> bytes:
+    """Leaves a TEE waiting for the job, and returns its attestation."""
+    home = Home.locate()
+    with Tee(home, engine, detached=True) as tee:
+        attestation = tee.invoke(begin, commands.Bytes).data
+        keepalive.keep(home, parse_manifest(begin.manifest).digest(), tee)
+    return attestation
+
+
+class Events(NamedTuple):
+    events: list[JobEvent]
+    more: bool  # The TEE has more of a checkpoint or of the results to give, before it can go on.
+
+
+class SealedReplica:
+    """The TEE that waits on this device for the job. It ends with this object, unless it is given back."""
+
+    def __init__(self, manifest: bytes) -> None:
+        job = require_training(parse_manifest(manifest))
+        self._frame_sizes = [ExampleLayout(card).frame_size for card in job.data]
+        try:
+            self._tee = keepalive.AttachedTee(Home.locate(), job.digest())
+        except InputError as error:
+            raise TeeDied(str(error)) from None
+        self._end = weakref.finalize(self, self._tee.close)
+        self._event: JobEvent = Completed()  # the last that the TEE has sent
+
+    def close(self) -> None:
+        self._end()
+
+    def give_back(self) -> None:
+        self._tee.give_back()
+
+    def window_size(self) -> int:
+        return len(self._tee.window)
+
+    def require_room(self, size: int) -> None:
+        self._tee.require_room(size)
+
+    def approve(self, command: commands.Approve) -> None:
+        self._tee.invoke(command, commands.Done)
+
+    def pass_on(self, _index: int, piece: bytes) -> bytes:
+        """Returns a piece as it is, so that the other workers get it from this one."""
+        return piece
+
+    def load(self, pieces: Sequence[bytes]) -> JobEvent:
+        """Gives the TEE the next piece of the weights or of the checkpoint, and returns its next event."""
+        (piece,) = pieces
+        return self._advance(piece)
+
+    def compute(self, index: int, examples: bytes) -> bytes:
+        """Returns the sealed share with this index, given its batch's sealed examples."""
+        rest, pieces = memoryview(examples), []
+        event = self._advance(SHARE_INDEX.pack(index))
+        while isinstance(event, NeedsExamples):
+            size = sum(self._frame_sizes[dataset] for dataset, _ in event.examples)
+            event, rest = self._advance(rest[:size]), rest[size:]
+        while isinstance(event, ShareBytes):
+            pieces.append(event.data)
+            event = self._advance()
+        return b"".join(pieces)
+
+    def add(self, shares: Sequence[bytes]) -> Events:
+        """Gives the TEE all of a round's sealed shares, and lets it end the round."""
+        rests, size = [memoryview(share) for share in shares], len(self._tee.window)
+        event = self._advance()
+        while isinstance(event, NeedsShare):
+            piece, rests[event.index] = rests[event.index][:size], rests[event.index][size:]
+            event = self._advance(piece)
+        events = []
+        if isinstance(event, StepTrained):
+            events.append(self._event)
+            self._advance()
+        return Events(events, isinstance(self._event, CheckpointBytes | ResultBytes))
+
+    def read(self) -> Events:
+        """Returns the next pieces of the checkpoint or of the results, and the event that ends them."""
+        events = []
+        for _ in range(_PIECES_IN_A_READ):
+            events.append(self._event)
+            if isinstance(self._event, Completed) or isinstance(self._advance(), OffersShares):
+                return Events(events, False)
+        return Events(events, True)
+
+    def skip(self) -> None:
+        """Passes over a checkpoint that another device has given."""
+        while self.read().more:
+            pass
+
+    def _advance(self, ciphertext: bytes | memoryview = b"") -> JobEvent:
+        self._tee.window[: len(ciphertext)] = ciphertext
+        self._event = advance(self._tee, len(ciphertext)).event
+        return self._event

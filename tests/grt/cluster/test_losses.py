@@ -1,0 +1,149 @@
+"""A cluster that loses devices at the worst moments. Its workers are threads, and their TEEs are real."""
+
+import threading
+
+import pytest
+from distributed import LocalCluster, get_worker
+
+from grt.cluster import Cluster
+from grt.cluster.replica import SealedReplica
+from grt.errors import InputError, LinkError, TeeDied, TrustError
+from support.commands import wait_until
+
+
+@pytest.fixture
+def dask_cluster():
+    local = {"protocol": "tcp://", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=3, threads_per_worker=1, processes=False, **local) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def losses():
+    return []
+
+
+@pytest.fixture
+def cluster(fleet, dask_cluster, losses, monkeypatch):
+    class WorkersHome:
+        @staticmethod
+        def locate():
+            return fleet.homes[get_worker().name]
+
+    monkeypatch.setattr("grt.cluster.replica.Home", WorkersHome)
+    ids = fleet.ids
+    monkeypatch.setattr("grt.cluster.replica.device_id", lambda dask_worker: ids[dask_worker.name])
+    with Cluster(dask_cluster.scheduler_address, warn=losses.append) as cluster:
+        yield cluster
+
+
+def failing(monkeypatch, method, times):
+    """Ends the TEE of whichever device makes the calls of this method that have these numbers."""
+    calls, real = iter(range(1 << 30)), getattr(SealedReplica, method)
+
+    def wrapper(replica, *arguments):
+        if next(calls) in times:
+            replica.close()
+            raise TeeDied("the job's TEE has ended; attest again")
+        return real(replica, *arguments)
+
+    wrapper.__name__, wrapper.__qualname__, wrapper.__module__ = method, real.__qualname__, real.__module__
+    monkeypatch.setattr(SealedReplica, method, wrapper)
+
+
+@pytest.mark.parametrize(
+    "failures",
+    [
+        {"compute": [11], "read": [1]},  # within a step, and within a checkpoint
+        pytest.param({"load": [4], "add": [6]}, marks=pytest.mark.slow),
+        pytest.param({"pass_on": [1], "skip": [0]}, marks=pytest.mark.slow),
+    ],
+    ids=" and ".join,
+)
+def test_the_others_take_over_from_a_tee_that_ends(fleet, cluster, losses, checkpoint, monkeypatch, failures):
+    monkeypatch.setattr("grt.cluster.replica._PIECES_IN_A_READ", 2)
+    for method, times in failures.items():
+        failing(monkeypatch, method, times)
+    steps, saved = [], checkpoint.with_name("first")
+
+    def after_step(step):
+        steps.append(step)
+        if step == 2:
+            saved.write_bytes(checkpoint.read_bytes())
+
+    assert fleet.train(fleet.approved(cluster), checkpoint, after_step=after_step) == fleet.alone
+    assert steps == [1, 2, 3, 4, 5, 6]
+    assert [line[-15:] for line in losses] == [" goes on with 2", " goes on with 1"]
+    assert fleet.train(fleet.approved(checkpoint=saved), saved, resume=True) == fleet.alone
+
+
+@pytest.mark.slow
+def test_a_cluster_resumes_a_lone_run_and_outlasts_the_device_that_gives_the_result(
+    fleet, cluster, dask_cluster, losses, checkpoint, monkeypatch
+):
+    assert fleet.alone
+    checkpoint.write_bytes((fleet.folder / "alone.checkpoint").read_bytes())  # of step 4, which is the last
+    dask_cluster.scale(2)
+    wait_until(lambda: len(cluster.client.nthreads()) == 2)
+    monkeypatch.setattr("grt.cluster.replica._PIECES_IN_A_READ", 2)
+    failing(monkeypatch, "read", [1])
+    assert fleet.train(fleet.approved(cluster, checkpoint), checkpoint, resume=True) == fleet.alone
+    assert "has no worker" in losses[0] and "is lost" in losses[1]
+
+
+@pytest.mark.slow
+def test_a_refusal_or_the_last_loss_stops_the_run_and_ends_every_tee(fleet, cluster, checkpoint, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(SealedReplica, "_advance", corrupting(SealedReplica._advance))
+        with pytest.raises(TrustError, match=r"on device \w+, the sealed model cannot be opened"):
+            fleet.train(fleet.approved(cluster), checkpoint)
+    with pytest.raises(InputError, match="no TEE of the cluster is waiting"):
+        cluster.attach(fleet.manifest)
+    failing(monkeypatch, "compute", range(20, 100))
+    with pytest.raises(TeeDied, match="the last device"):
+        fleet.train(fleet.approved(cluster), checkpoint)
+
+
+def corrupting(advance):
+    return lambda replica, data=b"": advance(replica, bytes(data[:100]) + bytes(len(data[100:])))
+
+
+class Counter:
+    """A replica that takes its time over a part, so that a worker can leave meanwhile."""
+
+    started, released = threading.Event(), threading.Event()
+
+    def __init__(self):
+        self.seen = []
+
+    def make(self, index, source):
+        if source == "slow" and not self.started.is_set():
+            Counter.slow_worker = get_worker().name
+            self.started.set()
+            self.released.wait(60)
+        return f"{index} {source}"
+
+    def take(self, parts):
+        self.seen.append(list(parts))
+        return list(self.seen)
+
+
+def test_a_team_outlasts_a_worker_that_leaves_but_not_its_scheduler(cluster, dask_cluster, losses):
+    team = cluster.team()
+    team.hold(Counter, dict.fromkeys(team.workers, ()))
+    assert team.all_gather(Counter.make, ["a", "b"], Counter.take) == [["0 a", "1 b"]]
+
+    def leave():
+        Counter.started.wait(60)
+        dask_cluster.sync(dask_cluster.workers[Counter.slow_worker].close, executor_wait=False)
+        Counter.released.set()
+
+    leaving = threading.Thread(target=leave)
+    leaving.start()
+    assert team.all_gather(Counter.make, ["c", "slow", "d"], Counter.take)[1] == ["0 c", "1 slow", "2 d"]
+    leaving.join()
+    assert len(losses) == 1 and "its worker has left" in losses[0]
+    assert [len(seen) for seen in team.ask(Counter.take, []).values()] == [3, 3]  # Nobody took a turn twice.
+    cluster.client.close()
+    with pytest.raises(LinkError, match="scheduler is lost"):
+        team.ask(Counter.take, [])
