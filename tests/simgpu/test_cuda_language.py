@@ -24,7 +24,14 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 
 @pytest.mark.parametrize(
-    "family", ["block multiplication", "block lookup", "integer multiplication", "attention"]
+    "family",
+    [
+        "block multiplication",
+        "transposed block multiplication",
+        "block lookup",
+        "integer multiplication",
+        "attention",
+    ],
 )
 def test_many_bands_give_what_one_does(monkeypatch, family):
     monkeypatch.setattr("simgpu.engine.cuda.values._BAND", 500)

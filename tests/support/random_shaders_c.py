@@ -20,7 +20,7 @@ IN_C = {
     "recurrence": CKind.RECURRENCE,
     "integer multiplication": CKind.INTEGER_PRODUCT,
     "block multiplication": CKind.BLOCK_PRODUCT,
-    "transposed block product": CKind.TRANSPOSED_BLOCK_PRODUCT,
+    "transposed block multiplication": CKind.TRANSPOSED_BLOCK_PRODUCT,
     "block lookup": CKind.BLOCK_LOOKUP,
     "attention": CKind.ATTENTION,
     "sample": CKind.SAMPLE,

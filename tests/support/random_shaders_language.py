@@ -124,7 +124,7 @@ def cache_update(draft, budget):
 
 LANGUAGE_OPS = {
     "block multiplication": block_product,
-    "transposed block product": transposed_block_product,
+    "transposed block multiplication": transposed_block_product,
     "block lookup": block_lookup,
     "attention": attention,
     "sample": sample,

@@ -92,6 +92,18 @@ def test_a_quantised_base_trains_as_the_values_that_it_stands_for(tmp_path, kind
     assert_trains_as_peft(tmp_path / "base", model, tmp_path, quantise=quantise)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Found missing adapter keys")  # PEFT gives the part for images zeros.
+def test_peft_finds_the_adapter_of_gemmas_part_for_text(tmp_path):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    whole = {"model_type": "gemma3", "text_config": config("gemma3_text"), "mm_tokens_per_image": 1}
+    model = made_by_transformers(tmp_path / "base", whole | {"vision_config": vision | {"image_size": 32}})
+    step = LoraStep(build_for_lora(tmp_path / "base", 2, length=2))
+    PeftAdapter(step.model(step.initial + 0.1)).save(folder := tmp_path / "adapter")
+    expected = scores_by_transformers(pytest.importorskip("peft").PeftModel.from_pretrained(model, folder))
+    np.testing.assert_allclose(scores_by_grt(tmp_path / "base", adapter=Adapter(folder)), expected, atol=1e-3)
+
+
 @pytest.mark.parametrize("kind", ["Q4_0", "Q6_K", "BF16"])
 def test_the_base_is_never_widened(tmp_path, kind):
     settings, tensors = random_llama(width := 512)

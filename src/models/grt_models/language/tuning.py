@@ -7,11 +7,11 @@ tensors and the options, and from no weight's value.
 
 import functools
 import json
-import math
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from grt_models.language.adapter_slots import AdapterShape
 from grt_models.language.decoder import Decoder
@@ -24,7 +24,7 @@ from grt_models.onnx_writer import LazyModel, OnnxWriter
 DEFAULT_LENGTH = 256
 LORA_KEY = "grt.lora"  # in the metadata
 
-_OPSET = 25  # the first in which Attention has a window
+_OPSET = 23  # the first that has Attention
 _MAX_ALPHA = 1e6
 
 
@@ -60,20 +60,27 @@ def build_for_lora(
     return g.to_lazy()
 
 
+def _mask(length: int, window: int) -> NDArray[np.bool_]:
+    """Returns whether each token sees each other one."""
+    return np.tri(length, dtype=bool) & ~np.tri(length, k=-window, dtype=bool)
+
+
 def _attend(g: OnnxWriter, decoder: Decoder, number: int, *queries_keys_values: str) -> str:
     counts = decoder.heads, decoder.kept_heads, decoder.kept_heads
     by_example = (
         g("Reshape", x, [-1, decoder.context, heads * decoder.head_size])
         for x, heads in zip(queries_keys_values, counts, strict=True)
     )
-    window = decoder.window(number) or math.inf
+    # The cpu engine fuses a stored mask into the product of queries and keys, and cannot fuse `is_causal`.
+    length = decoder.context
+    window = min(decoder.window(number) or length, length)
+    mask = g.stored(f"mask.{window}", (length, length), np.bool_, functools.partial(_mask, length, window))
     mixed = g(
         "Attention",
         *by_example,
-        is_causal=1,
+        mask,
         q_num_heads=decoder.heads,
         kv_num_heads=decoder.kept_heads,
         scale=float(decoder.attention_scale(number)),
-        left_window_size=window - 1 if window < decoder.context else -1,
     )
     return g("Reshape", mixed, [-1, decoder.heads * decoder.head_size])
