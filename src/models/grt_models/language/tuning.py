@@ -62,7 +62,7 @@ def build_for_lora(
 
 def _mask(length: int, window: int) -> NDArray[np.bool_]:
     """Returns whether each token sees each other one."""
-    return np.tri(length, dtype=bool) & ~np.tri(length, k=-window, dtype=bool)
+    return np.triu(np.tri(length, dtype=np.bool_), 1 - window)
 
 
 def _attend(g: OnnxWriter, decoder: Decoder, number: int, *queries_keys_values: str) -> str:
