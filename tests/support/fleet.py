@@ -35,7 +35,8 @@ class Fleet:
         width = 30_000
         weights = {"u": (4, width), "w": (width, 3), "ratio": np.float32(0.25), "v": np.ones(width, "f4")}
         model = network(nodes, (4, 4), weights | dict.fromkeys("sbm", (width,)))
-        self.parties[0].seal_step(TrainingStep(model, optimiser="adamw"), folder / "model.sealed")
+        self.step = TrainingStep(model, optimiser="adamw")
+        self.parties[0].seal_step(self.step, folder / "model.sealed")
         self.model = SealedModel(folder / "model.sealed")
         self.data = []
         for label, party in enumerate(self.parties):

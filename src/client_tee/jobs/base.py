@@ -5,6 +5,7 @@ generator that yields an event whenever it needs or has ciphertext, and the host
 Ciphertext is copied out of the host's window before it is decrypted, and plaintext stays in locked memory.
 """
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable
 
@@ -67,7 +68,19 @@ class SealedJob(ABC):
                 received += len(piece)
         if received - len(surplus or b"") != weights.size:
             raise Refused(WEIGHTS_DO_NOT_FIT)
+        self._check_open_weights()
         self.replayer.set_up()
+
+    def _check_open_weights(self) -> None:
+        if not (stated := self._card.open_weights):
+            return
+        digest, weights = hashlib.sha256(), self.replayer.recording.weights
+        for position in stated.positions:
+            digest.update(self._memory.view(weights[position].address, weights[position].size))
+        if digest.hexdigest() != stated.digest:
+            raise Refused(
+                "the sealed step's constants are not those that its card states; have it sealed again"
+            )
 
     def _entry_point(self, number: int, stage: Stage) -> EntryPoint:
         outputs, inputs = list(self._outputs), list(self._inputs)

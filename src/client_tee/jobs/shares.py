@@ -119,8 +119,8 @@ class ExchangedShares(Shares):
         senders_checksum, met_bad_index = _CLOSING_MESSAGE.unpack(reader.closing_message)
         if senders_checksum != checksum:
             raise Refused(
-                f"the device that computed {noun} has other weights than this one, so they do not round "
-                "alike; resume on devices of one kind"
+                f"the device that computed {noun} has other weights than this one; "
+                "give all the same sealed model, and use devices that round alike"
             )
         return bool(met_bad_index)
 

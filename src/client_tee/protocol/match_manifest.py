@@ -43,6 +43,7 @@ def check_card(card: ModelCard, recording: RecordingBody) -> None:
         card.skeleton_hash != recording.skeleton_hash
         or not _has_tensors(card, recording)
         or len(card.entries) != len(recording.entry_layers)
+        or (card.open_weights and max(card.open_weights.positions, default=-1) >= len(recording.weights))
     ):
         raise Refused("the recording is not of the model that its owner sealed; record the sealed model")
     _check_state(card, recording)

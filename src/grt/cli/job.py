@@ -144,11 +144,13 @@ def new(
     emit(describe(manifest))
 
 
-def show(manifest: ManifestFile) -> None:
+def show(manifest: ManifestFile, architecture: job_training.Architecture = None) -> None:
     """Anyone: say what a manifest would allow."""
     from grt.sealed import describe
 
-    emit(describe(read_document(manifest, "manifest")))
+    text = read_document(manifest, "manifest")
+    checked = [job_training.check_step(text, architecture)] if architecture else []
+    emit("\n".join([describe(text), *checked]))
 
 
 def challenge(manifest: ManifestFile, output: options.Output) -> None:
@@ -224,19 +226,22 @@ def approve(
         Option(metavar="HASH", help="The SHA-256 of the checkpoint from which training may resume."),
     ] = None,
     yes: Annotated[bool, Option("--yes", help="Do not ask.")] = False,
+    architecture: job_training.Architecture = None,
 ) -> None:
     """Each party: check the TEE and the recording by its own policy, and release its keys to that TEE."""
     from grt.sealed import BuildChanged, Party, describe, describe_tees
+    from grt.sealed.manifests import parse_manifest
 
     recording = job_cluster.recording_files(recording)
-    check_output(output, manifest, attestation, *recording)
+    check_output(output, manifest, attestation, *recording, architecture or manifest)
     party = Party()
     text = read_document(manifest, "manifest")
     recordings = list(map(Recording.load, recording))
     evidence = (text, read_document(attestation, "attestation"), recordings, checkpoint)
     tees = party.examine_all(*evidence)
-    emit(describe(text))
-    emit(describe_tees(text, tees))
+    is_training = parse_manifest(text).model.recipe
+    checked = [job_training.check_step(text, architecture)] if architecture or is_training else []
+    emit("\n".join([describe(text), *checked, describe_tees(text, tees)]))
     if not (yes or (sys.stdin.isatty() and typer.confirm(f"Approve this as {party.name}?", err=True))):
         raise InputError("nothing was approved; if you agree to all the above, confirm it, or give --yes")
     with warnings.catch_warnings(action="ignore", category=BuildChanged):  # It is printed above.

@@ -17,7 +17,7 @@ from typer import Option
 
 from grt.cli.output import ProgressDisplay, emit
 from grt.errors import InputError
-from grt.files import reading, whole_file
+from grt.files import read_file, reading, whole_file
 
 if TYPE_CHECKING:
     from grt.sealed import training_host
@@ -59,6 +59,10 @@ CheckpointSteps = Annotated[
     int | None, Option(metavar="N", help="Training: steps between checkpoints. [default: an epoch]")
 ]
 ShowLoss = Annotated[bool, Option("--show-loss", help="Training: let the host see each step's loss.")]
+Architecture = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Training: derive the step from this weightless model, and check it."),
+]
 
 _SMOOTHING = 0.1  # the weight of a new step in the moving average of the loss that is shown
 
@@ -82,6 +86,18 @@ def parse_plan(settings: Mapping[str, Any]) -> "Plan":
         if kind in ("cosine", "constant", "step") and bool(drops) == (kind == "step"):
             return Plan(schedule=kind, drops=tuple(map(int, drops.split(","))) if drops else (), **given)
     raise InputError(f"--schedule must be cosine, constant, or like step:30,60, not {schedule[:60]!a}")
+
+
+def check_step(manifest: bytes, architecture: Path | None) -> str:
+    """Checks the manifest's step if there is an architecture, and returns the lines that say so."""
+    from grt.sealed import step_check
+    from grt.training.architecture import MAX_SIZE
+
+    if architecture is None:
+        return step_check.UNCHECKED
+    with ProgressDisplay() as progress:
+        progress.stage("deriving the step")
+        return step_check.check_step(manifest, read_file(architecture, MAX_SIZE, "architecture"))
 
 
 def show_progress(

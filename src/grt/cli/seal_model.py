@@ -126,6 +126,12 @@ def model(
     lora_alpha: seal_training.Alpha = None,
     lora_module: seal_training.Modules = None,
     length: seal_training.Length = None,
+    architecture: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE", help="Training: also write the model without weights, for the parties' check."
+        ),
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Split a model and encrypt its weights, for a sealed job or for `grt host`."""
@@ -139,10 +145,12 @@ def model(
     pins = options.parse_pins(pin)
     feedback = dict(options.parse_pairs(state, "--state OUTPUT=INPUT"))
     check_output(output, language.local_path(source), language.local_path(tokenizer or source))
-    if card_file:
-        check_output(card_file, language.local_path(source))
-        if card_file.resolve() == output.resolve():
-            raise InputError("--card and --output name the same file; give two")
+    written = {output.resolve(): "--output"}
+    for option, path in (("--card", card_file), ("--architecture", architecture)):
+        if path:
+            check_output(path, language.local_path(source))
+            if (other := written.setdefault(path.resolve(), option)) != option:
+                raise InputError(f"{option} and {other} name the same file; give two")
     _check_room_for_adapter(adapter, adapter_rank, adapter_module, conversations)
     if is_language := language.is_language_model(source):
         _check_language_options(conversations, hide_architecture, tokenizer)
@@ -170,6 +178,7 @@ def model(
             batch=batch,
             freeze=freeze,
             also_train=also_train,
+            architecture=architecture,
         )
     if is_language or train or tokenizer is None:
         kind = "training" if train else "this model, only for an ONNX encoder with --tokenizer"
@@ -201,8 +210,7 @@ def model(
                 batch=batch,
             )
             with language.reporting_faults():
-                card = party.seal_step(tuning, output)
-            summary = seal_training.summarise(tuning)
+                card, summary = seal_training.seal(party, tuning, output, architecture)
         elif train:
             step = TrainingStep(
                 options.model_source(source),
@@ -215,8 +223,7 @@ def model(
                 dims=dims,
                 tokeniser=language.tokeniser(tokenizer).pack() if tokenizer else b"",
             )
-            card = party.seal_step(step, output)
-            summary = seal_training.summarise(step)
+            card, summary = seal_training.seal(party, step, output, architecture)
         elif is_language:
             from grt_models.language import AdapterShape, build_lazily
 

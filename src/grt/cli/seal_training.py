@@ -1,15 +1,19 @@
 """Holds the parts of `grt seal model` that concern training: LoRA's options, and the report."""
 
 import math
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from grt.cli import language_options as language
 from grt.errors import InputError
+from grt.files import whole_file
 
 if TYPE_CHECKING:
+    from grt.sealed import Party
     from grt.training import LoraStep, TrainingStep
+    from grt_trust.jobs.manifest import ModelCard
 
 Rank = Annotated[
     int | None,
@@ -79,7 +83,28 @@ def lora_step(
     return LoraStep(model, optimiser=optimiser or "adamw", batch=batch, tokeniser=tokeniser)
 
 
-def summarise(step: "TrainingStep") -> tuple[dict[str, object], str]:
+def seal(
+    party: "Party", step: "TrainingStep", output: Path, architecture_file: Path | None
+) -> tuple["ModelCard", tuple[dict[str, object], str]]:
+    """Writes the sealed step, and its architecture if that is wanted. Returns the card, and the report."""
+    from grt.training.architecture import disclosed_values
+
+    facts, text = _summarise(step)
+    if architecture_file is None:
+        return party.seal_step(step, output), (facts, text)
+    architecture = step.architecture()
+    with whole_file(architecture_file) as file:
+        file.write(architecture)
+        card = party.seal_step(step, output, architecture)
+    count = disclosed_values(architecture)
+    text += (
+        f"\ngive {architecture_file} to the parties: it has the model's layers and names, and of its stored "
+        f"numbers only the {count:,} that decide the skeleton, such as shapes"
+    )
+    return card, (facts | {"disclosed_values": count}, text)
+
+
+def _summarise(step: "TrainingStep") -> tuple[dict[str, object], str]:
     """Returns what will be trained."""
     from grt.tensors.arrays import listing
     from grt.training import LoraStep

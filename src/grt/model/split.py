@@ -3,6 +3,7 @@
 import abc
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from gpuspec.size_table import FailedCheck
@@ -96,6 +97,7 @@ class GraphSplit(Split):
         inputs: tuple[FixedInput, ...],
         results: Sequence[tuple[str, Edge]],
         entries: Sequence[Sequence[str]] = (),
+        check_indices: bool = True,
     ) -> None:
         outputs = [edge for _, edge in results]
         if builder.keeps_narrow and restore_widening(outputs, builder.checking):
@@ -140,11 +142,15 @@ class GraphSplit(Split):
         self.weight_bytes = sum(skeleton.tensor_size(slot.dtype, slot.shape) for slot in plan.weights)
         _check_memory(plan, _slots(outputs), builder.lowerer.stored_bytes)
         self._folder.check_cost(edge.tensor for edge in self._weights)
-        self._folder.check_indices((edge.tensor, repr(edge.name)) for edge in self._weights)
+        if check_indices:
+            self._folder.check_indices((edge.tensor, repr(edge.name)) for edge in self._weights)
 
     def weights(self) -> Iterator[Array]:
-        for edge in self._weights:
-            yield self._folder.evaluate(edge.tensor, repr(edge.name))
+        return (read() for read in self.weight_readers())
+
+    def weight_readers(self) -> list[Callable[[], Array]]:
+        """Returns a function for each weight, which reads or computes it."""
+        return [partial(self._folder.evaluate, edge.tensor, repr(edge.name)) for edge in self._weights]
 
 
 def split_graph(

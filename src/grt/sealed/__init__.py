@@ -12,6 +12,7 @@ from grt.sealed.model_file import SealedModel
 from grt.sealed.party import BuildChanged, Party
 from grt.sealed.prompts import prompt_records
 from grt.sealed.sampling import Sampling
+from grt.sealed.step_check import check_step
 
 __all__ = [
     "BuildChanged",
@@ -21,6 +22,7 @@ __all__ = [
     "Sampling",
     "SealedData",
     "SealedModel",
+    "check_step",
     "describe",
     "describe_tee",
     "describe_tees",

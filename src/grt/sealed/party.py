@@ -23,7 +23,7 @@ from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import StrPath, whole_file
 from grt.home.folder import Home
 from grt.model import LazyModel, Model, ModelSource
-from grt.sealed import data_file, model_file, plaintext
+from grt.sealed import data_file, model_file, plaintext, step_check
 from grt.sealed.manifest_summary import build_change, build_of
 from grt.sealed.manifests import (
     Recordings,
@@ -179,11 +179,13 @@ class Party:
         model_file.write(path, self._model_key(card.digest()), card, split, tokeniser=tokeniser, cover=cover)
         return card
 
-    def seal_step(self, step: TrainingStep, path: StrPath) -> ModelCard:
-        """Writes a training step to `path` as a sealed model for joint training, and returns its card."""
-        card = self._sign(
-            plaintext.draft_card(self._own, step.split, step.stages, step.recipe, None, step.tokeniser)
-        )
+    def seal_step(self, step: TrainingStep, path: StrPath, architecture: bytes | None = None) -> ModelCard:
+        """Writes a training step to `path` as a sealed model for joint training, and returns its card.
+
+        With the step's `architecture()`, the parties who are given that can check what the step computes.
+        """
+        draft = plaintext.draft_card(self._own, step.split, step.stages, step.recipe, None, step.tokeniser)
+        card = self._sign(draft if architecture is None else step_check.bound_to(draft, architecture))
         rest = step.initial, np.frombuffer(step.template, "u1")
         model_file.write(path, self._model_key(card.digest()), card, step.split, rest, step.tokeniser)
         return card
@@ -284,15 +286,24 @@ class Party:
         return tees
 
     def approve(
-        self, manifest: bytes, attestation: bytes, recording: Recordings, checkpoint: str | None = None
+        self,
+        manifest: bytes,
+        attestation: bytes,
+        recording: Recordings,
+        checkpoint: str | None = None,
+        *,
+        architecture: bytes | None = None,
     ) -> bytes:
         """Returns an approval, which releases this party's keys to the TEEs that have attested this manifest.
 
         Read `describe` first. For a cluster, `recording` has that of each device. If training is to resume,
         `checkpoint` must be the hash of the one to resume from. If another engine or build wrote that, this
-        issues a `BuildChanged` warning before it releases anything.
+        issues a `BuildChanged` warning before it releases anything. With a training step's `architecture`,
+        it first does what `check_step` does.
         """
         job = parse_manifest(manifest)
+        if architecture is not None:
+            step_check.check_step(manifest, architecture)
         tees = self.examine_all(manifest, attestation, recording, checkpoint)
         tee, offer = tees[0]
         if offer.resumes and offer.resumes.build:

@@ -8,7 +8,7 @@ few jobs however deep the model is.
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -22,7 +22,7 @@ from grt.model.flatten.builder import FlatGraphBuilder
 from grt.model.flatten.values import Edge, nodes_behind
 from grt.model.flatten.walk import GraphWalker, refuse_oversized, refuse_unsupported
 from grt.model.load.graph import OnnxGraph
-from grt.model.split import GraphSplit, Split
+from grt.model.split import GraphSplit
 from grt.tensors.arrays import shape_text
 from grt.training.autodiff.backward import Tape
 from grt.training.autodiff.symbols import OPSET, Symbol, concat
@@ -48,13 +48,15 @@ class Trainee(NamedTuple):
     inputs: Sequence[FixedInput]
     shapes: Mapping[str, Shape]  # of the stored tensors that change: the trained ones, then the statistics
     trained_count: int
-    tape: Callable[[Symbol, Sequence[Symbol]], Tape]  # given the prediction and the trained tensors
+    is_frozen: Callable[[str], bool]  # Any other stored weights that are not trained are refused.
+    in_training_mode: Collection[str] = ()  # the results of the Dropouts that were exported in that mode
     keeps_narrow: bool = False  # whether frozen weights of 16 bits stay so, and are not widened ahead
+    has_weights: bool = True  # If not, only the stored tensors that decide the skeleton are read.
 
 
 class Derived(NamedTuple):
     recipe: Recipe  # with its number of classes
-    split: Split
+    split: GraphSplit
     stages: tuple[Stage, ...]
 
 
@@ -90,7 +92,12 @@ class _Derivation:
         self._prediction = self._predict()
         self._recipe = msgspec.structs.replace(recipe, classes=self._loss.classes(self._prediction))
         in_inference = nodes_behind([self._prediction.edge])
-        self._tape = trainee.tape(self._prediction, self._tensors[: trainee.trained_count])
+        self._tape = Tape(
+            self._prediction,
+            self._tensors[: trainee.trained_count],
+            trainee.is_frozen,
+            trainee.in_training_mode,
+        )
         self._has_training_mode = nodes_behind([self._prediction.edge]) != in_inference
         self._truth = self._input(
             self._loss.field, self._loss.dtype, self._loss.truth_shape(self._prediction)
@@ -168,7 +175,14 @@ class _Derivation:
     def _finish(self, results: Mapping[str, Symbol], stages: tuple[Stage, ...]) -> Derived:
         outputs = [(name, symbol.edge) for name, symbol in results.items()]
         entries = [stage.results for stage in stages]
-        split = GraphSplit(self._builder, self._trainee.graph.opset(), tuple(self._inputs), outputs, entries)
+        split = GraphSplit(
+            self._builder,
+            self._trainee.graph.opset(),
+            tuple(self._inputs),
+            outputs,
+            entries,
+            check_indices=self._trainee.has_weights,
+        )
         return Derived(self._recipe, split, stages)
 
     def _input(self, name: str, dtype: str, shape: Shape) -> Symbol:

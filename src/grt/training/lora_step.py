@@ -1,12 +1,9 @@
 """Defines `LoraStep`, which trains a LoRA adapter while its language model stays as it is stored."""
 
-from functools import partial
-
 import onnx
 
 from grt.errors import InputError
 from grt.model.load.graph import LazyModel, read_graph
-from grt.training.autodiff.backward import Tape
 from grt.training.derivation import Trainee
 from grt.training.peft_adapter import LORA_KEY, LoraDescription
 from grt.training.step import TrainingStep, checked_recipe, fix_inputs
@@ -39,5 +36,12 @@ class LoraStep(TrainingStep):
             template.graph.initializer.add(name=name, data_type=onnx.TensorProto.FLOAT, dims=shape)
         self.template = bytes(template.SerializeToString())
         inputs = fix_inputs(graph, DEFAULT_LORA_BATCH if batch is None else batch, {}, {})
-        tape = partial(Tape, is_frozen=lambda name: name not in self.shapes)
-        self._derive(Trainee(graph, inputs, self.shapes, len(self.trained), tape, keeps_narrow=True), recipe)
+        trainee = Trainee(
+            graph,
+            inputs,
+            self.shapes,
+            len(self.trained),
+            lambda name: name not in self.shapes,
+            keeps_narrow=True,
+        )
+        self._derive(trainee, recipe)

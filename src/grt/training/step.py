@@ -5,7 +5,6 @@ The step is recorded and replayed like any model, with the weights and the optim
 """
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import cast
 
 import msgspec
@@ -20,7 +19,7 @@ from grt.model.load.graph import ModelSource, OnnxGraph, read_graph
 from grt.model.load.input_shapes import resolve_inputs
 from grt.model.split import Split
 from grt.tensors.arrays import Array, listing
-from grt.training.autodiff.backward import Tape
+from grt.training import architecture
 from grt.training.derivation import Trainee, derive
 from grt.training.losses import LOSSES
 from grt.training.optimisers import MOMENTS
@@ -67,8 +66,17 @@ class TrainingStep:
         graph = read_graph(parameters.model)
         self.tokeniser: bytes = tokeniser  # a packed one, for the parties' texts
         model_inputs = fix_inputs(graph, batch, shapes or {}, dims or {})
-        tape = partial(Tape, is_frozen=parameters.is_frozen, in_training_mode=parameters.in_training_mode)
-        self._derive(Trainee(graph, model_inputs, self.shapes, len(self.trained), tape), recipe)
+        self._derive(
+            Trainee(
+                graph,
+                model_inputs,
+                self.shapes,
+                len(self.trained),
+                parameters.is_frozen,
+                parameters.in_training_mode,
+            ),
+            recipe,
+        )
 
     def _derive(self, trainee: Trainee, recipe: Recipe) -> None:
         values = [trainee.graph.body.constants[name].read().ravel() for name in trainee.shapes]
@@ -86,6 +94,13 @@ class TrainingStep:
     def model(self, weights: Array) -> onnx.ModelProto:
         """Returns the model for inference, with `weights` in place of `initial`."""
         return filled(self.template, weights)
+
+    def architecture(self) -> bytes:
+        """Returns the model without its weights, as an ONNX file from which a party can derive this step.
+
+        It has the model's names, and the values of those stored tensors that decide the skeleton.
+        """
+        return architecture.encode(self._trainee, self.recipe)
 
     def fused(self) -> tuple[Split, tuple[Stage, ...]] | None:
         """Returns the step with one entry point, as release 0.1 recorded it, if that had this recipe."""

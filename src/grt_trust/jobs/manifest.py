@@ -112,6 +112,16 @@ class Recipe(DocumentPart, frozen=True):
     classes: Annotated[int, msgspec.Meta(ge=0)]  # the number of classes, or 0 if there are targets
 
 
+class OpenWeights(DocumentPart, frozen=True):
+    """Those of a training step's fixed weights that follow from its architecture, such as a loss's constants.
+
+    They are sealed with the others, so a party that derives the step needs the TEE to check them.
+    """
+
+    positions: tuple[_Size, ...]  # among the recording's weights
+    digest: Hex32  # the SHA-256 of their bytes, end to end
+
+
 class ModelCard(Signed, frozen=True, tag="grt model card"):
     """The public description of a sealed model, signed by its owner."""
 
@@ -130,6 +140,7 @@ class ModelCard(Signed, frozen=True, tag="grt model card"):
     bound_checks: tuple[Count, ...] = ()  # the numbers of the recording's checks that enforce a bound
     batching: Batching | None = None
     tokeniser: Hex32 | None = None  # the SHA-256 of the one in the sealed file, with its chat template
+    open_weights: OpenWeights | None = None  # if the parties can have the training step's architecture
 
     @property
     def entries(self) -> tuple[Stage, ...]:
@@ -139,7 +150,7 @@ class ModelCard(Signed, frozen=True, tag="grt model card"):
     @property
     def least_version(self) -> int:
         """The earliest version that has all of this card's keys, which is the one that it must state."""
-        if self.has_shares:
+        if self.has_shares or self.open_weights:
             return VERSION_WITH_SHARES
         if self.batching and self.batching.adapter:
             return VERSION_WITH_ADAPTER

@@ -14,7 +14,7 @@ from client_tee.protocol.job_events import NeedsWeights, ResultBytes
 from client_tee.protocol.training_loop import TrainingLoop
 from grt.cluster.replica import SealedReplica
 from grt.errors import InputError, TrustError
-from grt.sealed import Job, describe, describe_tees
+from grt.sealed import Job, SealedModel, describe, describe_tees, model_file
 from grt.sealed.job import opening_command
 from grt.sealed.manifests import parse_manifest
 from grt.tee.client import Tee
@@ -41,16 +41,16 @@ def together(*reports):
 class Hosts:
     """Two TEEs that are approved and loaded, and the sealed examples of each round."""
 
-    def __init__(self, fleet, tees, monkeypatch):
+    def __init__(self, fleet, tees, monkeypatch, models=None):
         approvals = fleet.approvals(together(*attest(fleet, tees, fleet.challenges())))
         self.replicas = []
-        for tee in tees:
+        for tee, model in zip(tees, models or [fleet.model] * 2, strict=True):
             lent = SimpleNamespace(invoke=tee.invoke, window=tee.window, close=lambda: None)
             monkeypatch.setattr("grt.tee.keepalive.AttachedTee", lambda *_, lent=lent: lent)
             self.replicas.append(replica := SealedReplica(fleet.manifest))
             for approval in approvals:
                 replica.approve(commands.Approve(approval))
-            with fleet.model.weights() as weights:
+            with model.weights() as weights:
                 piece = b""
                 while isinstance(replica.load([piece]), NeedsWeights):
                     piece = weights.read1()
@@ -141,14 +141,13 @@ def test_a_share_is_computed_only_from_its_own_examples(fleet, tees, monkeypatch
         hosts.replicas[1].compute(4, hosts.rounds[0][1])
 
 
-def test_devices_whose_weights_drift_apart_stop(fleet, tees, monkeypatch):
-    monkeypatch.setattr("grt.sealed.offers.build_of", lambda _: None)  # as if the builds hid a difference
-    with Tee(fleet.homes[1], "numpy") as other_engine:
-        hosts = Hosts(fleet, [tees[0], other_engine], monkeypatch)
-        for number in range(3):  # the scores before training, and the first step
-            hosts.play(number)
-        with pytest.raises(TrustError, match="share 2 of step 2 has other weights than this one"):
-            hosts.play(3)
+def test_devices_whose_weights_differ_stop(fleet, tees, monkeypatch, tmp_path):
+    step, card = fleet.step, fleet.model.card
+    rest = np.nextafter(step.initial, np.float32(9)), np.frombuffer(step.template, "u1")
+    model_file.write(tmp_path / "other", fleet.parties[0]._model_key(card.digest()), card, step.split, rest)
+    hosts = Hosts(fleet, tees, monkeypatch, [fleet.model, SealedModel(tmp_path / "other")])
+    with pytest.raises(TrustError, match="share 2 of step 1 has other weights than this one"):
+        hosts.play(0)
 
 
 def test_a_party_checks_every_device(fleet, tees, checkpoint):
