@@ -40,3 +40,18 @@ def test_rows_of_floats_are_multiplied_as_each_would_be_alone(tied, dtype):
     np.testing.assert_allclose(alone, x @ weights["table"].T.astype(np.float64), atol=1e-4)
     for count in (*range(2, 15), MAX_SLOTS):
         np.testing.assert_array_equal(on_engine.run({"x": x[:count], "token": token})["y"], alone[:count])
+
+
+@pytest.mark.parametrize("transposed", [0, 1])
+def test_a_tall_product_gives_the_rows_of_a_short_one(transposed):
+    numbers = np.random.default_rng(0)
+    a, b = numbers.standard_normal((803, 301), np.float32), numbers.standard_normal((301, 790), np.float32)
+
+    def product(rows):
+        feeds = {"a": rows.T.copy(), "b": b.T.copy()} if transposed else {"a": rows, "b": b}
+        node = helper.make_node("Gemm", ["a", "b"], ["y"], transA=transposed, transB=transposed)
+        return OnEngine(Model.load(graph_model([node], feeds)).split(), cpu_engine(3)).run(feeds)["y"]
+
+    tall = product(a)
+    np.testing.assert_allclose(tall, a.astype(np.float64) @ b, atol=1e-4)
+    np.testing.assert_array_equal(tall[-20:], product(a[-20:]))

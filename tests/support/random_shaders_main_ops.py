@@ -128,6 +128,9 @@ def product(draft, budget, kind):
     rows, depth, columns = sizes(draft, 3, budget)
     if kind == "thin":
         rows, (depth, columns) = draft.randint(1, 4), sizes(draft, 2, budget / 4)
+    if kind == "large" and budget > 1000:  # enough for large_product.c, and at times for several tiles
+        stack, depth = stack[:1] if math.prod(stack) < 3 else [], draft.randint(128, 300)
+        rows, columns = draft.choice(((96, 1), (97, 70), (130, 16), (771, 5), (96, 790)))
     depth *= kind == "packed" or draft.chance(0.98)
     first, second, error = _values(draft, dtype, depth)
     stacks, plain = [stack, stack], None
@@ -240,6 +243,7 @@ BASIC_OPS = {
     "winograd 2": partial(convolution, kind="packed", tile=2),
     "winograd 4": partial(convolution, kind="packed", tile=4),
     **{f"{kind} product": partial(product, kind=kind) for kind in ("plain", "thin", "stacked", "packed")},
+    "large product": partial(product, kind="large"),
     "packing": packing,
     "window": window,
     "reduction": partial(reduction, ops=("sum", "sum", "max", "min")),

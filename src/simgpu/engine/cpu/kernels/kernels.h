@@ -66,6 +66,7 @@ INLINE void set_panels(struct factors *f, const void *panels, int64_t type)
 }
 
 enum { STRIP = 64 }; /* how many columns are multiplied before the epilogue runs on them */
+int64_t depth_chunk(int64_t depth); /* how many terms of each sum are added in registers at a time */
 void multiply(struct factors, float *c, int64_t c_step);
 void multiply_with_epilogue(struct factors, const struct epilogue *, struct worker *, float *strip, int64_t row,
 			    int64_t column);
@@ -77,7 +78,20 @@ struct tiling {
 struct tiling tile_product(const struct engine *, int64_t products, int64_t rows, int64_t depth,
 			   int64_t columns, int64_t max_rows);
 
+/* product.c. What one task of a MatrixProduct computes, and where its rows of `a` and columns of `b` begin. */
+struct product_part {
+	const void *a, *b;
+	int64_t row, rows, column, columns;
+};
+struct product_part product_part(const struct product *, const struct epilogue *, const struct tiling *,
+				 int64_t task);
+
+/* large_product.c, which run_product calls */
+bool is_large_product(const struct job *);
+bool run_large_product(struct engine *, const struct job *);
+
 /* packing.c */
+void pack_rows(float *to, const float *from, int64_t rows, int64_t row_step, int64_t depth, int64_t depth_step);
 void pack_panel(float *panel, const float *from, int64_t depth, int64_t depth_step, int64_t filters,
 		int64_t filter_step);
 void pack_panel_as(int64_t type, void *panel, const void *from, int64_t depth, int64_t depth_step, int64_t filters,

@@ -106,12 +106,14 @@ INLINE step_function *const *steps_for(int64_t type, int64_t panels)
 	return type == WORD ? BY_PANELS[panels - 1] : type == HALF ? halves : bfloats;
 }
 
+int64_t depth_chunk(int64_t depth) { return depth <= DEPTH ? depth : ceil_div(depth, ceil_div(depth, DEPTH)); }
+
 /* A chunk of panels stays in the first-level cache while all the rows pass over it, in nearly equal groups. */
 void multiply(struct factors f, float *c, int64_t c_step)
 {
 	int32_t groups = ceil_div(f.rows, ROWS), base_rows = (int32_t)f.rows / groups,
 		remainder = (int32_t)f.rows % groups;
-	int64_t chunk = f.depth <= DEPTH ? f.depth : ceil_div(f.depth, ceil_div(f.depth, DEPTH));
+	int64_t chunk = depth_chunk(f.depth);
 	int64_t all_panels = ceil_div(f.columns, PANEL), size = float_size(f.b_type);
 	float widened[PANELS][DEPTH * PANEL] __attribute__((aligned(LINE_BYTES)));
 	struct step step = {.a_step = f.a_step, .c_step = c_step, .prefetch_step = f.panel_step * size};

@@ -17,9 +17,9 @@ typedef half eight_halves __attribute__((vector_size(16), aligned(2), may_alias)
 #define SHUFFLE(a, b, index, ...) __builtin_shuffle(a, b, (index __attribute__((vector_size(16)))){__VA_ARGS__})
 #endif
 
-/* These two transpose a square, from rows that are `step` apart into a panel. Each round interleaves the first
- * half of the rows with the second. */
-INLINE void transpose_floats(float *to, const float *from, int64_t step)
+/* These two transpose a square, from rows that are `step` apart into a panel or other rows. Each round
+ * interleaves the first half of the rows with the second. */
+INLINE void transpose_floats(float *to, int64_t to_step, const float *from, int64_t step)
 {
 	four_floats rows[4], mixed[4];
 	UNROLLED for (int i = 0; i < 4; i++)
@@ -33,7 +33,7 @@ INLINE void transpose_floats(float *to, const float *from, int64_t step)
 			rows[i] = mixed[i];
 	}
 	UNROLLED for (int i = 0; i < 4; i++)
-		*(four_floats *)(to + i * PANEL) = rows[i];
+		*(four_floats *)(to + i * to_step) = rows[i];
 }
 
 INLINE void transpose_halves(half *to, const half *from, int64_t step)
@@ -72,7 +72,7 @@ INLINE void pack_items(char *panel, const char *from, int64_t depth, int64_t dep
 				void *to = panel + (k * PANEL + j) * size;
 				const void *square = from + (k + j * filter_step) * size;
 				if (size == sizeof(float))
-					transpose_floats(to, square, filter_step);
+					transpose_floats(to, PANEL, square, filter_step);
 				else
 					transpose_halves(to, square, filter_step);
 			}
@@ -84,6 +84,21 @@ INLINE void pack_items(char *panel, const char *from, int64_t depth, int64_t dep
 		else
 			for (int j = 0; j < filters; j++)
 				COPY(j);
+}
+
+/* Copies a strided matrix into a dense [rows][depth]. A transposed one is read a few lines at a time. */
+void pack_rows(float *to, const float *from, int64_t rows, int64_t row_step, int64_t depth, int64_t depth_step)
+{
+	bool is_transposed = row_step == 1 && depth_step != 1;
+	int64_t square_rows = is_transposed ? rows / 4 * 4 : 0, square_depth = depth / 4 * 4;
+	for (int64_t start = 0; start < square_depth; start += PANEL)
+		for (int64_t row = 0; row < square_rows; row += 4)
+			for (int64_t k = start; k < min_of(start + PANEL, square_depth); k += 4)
+				transpose_floats(to + row * depth + k, depth, from + k * depth_step + row, depth_step);
+	for (int64_t row = 0; row < rows; row++) {
+		int64_t k = row < square_rows ? square_depth : 0;
+		copy_floats(to + row * depth + k, from + row * row_step + k * depth_step, depth_step, depth - k);
+	}
 }
 
 /* Copies up to PANEL strided filters of `depth` weights into a dense [depth][PANEL], padded with zeros. */

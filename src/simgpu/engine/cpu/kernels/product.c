@@ -5,6 +5,7 @@
  *
  *   - If b is a weight that was packed ahead, multiply.c reads its panels where they are.
  *   - Otherwise the task packs STRIP columns of b at a time into scratch, and multiplies by those.
+ *     large_product.c does the same for matrices that are tall and deep.
  *   - A thin product, of at most THIN rows, would not repay the packing. It reads b where it is: as dot
  *     products if b's columns are dense, or as a weighted sum of b's rows if those are.
  *
@@ -22,23 +23,17 @@ struct plan {
 	struct tiling tiling;
 };
 
-struct task {
-	const void *a, *b;
-	int64_t row, rows, column, columns;
-};
-
-static struct task task_at(const struct plan *plan, int64_t number)
+struct product_part product_part(const struct product *p, const struct epilogue *epilogue, const struct tiling *t,
+				 int64_t number)
 {
-	const struct product *p = plan->product;
-	const struct tiling *t = &plan->tiling;
 	int64_t row = number % t->row_blocks * t->rows, rest = number / t->row_blocks;
 	int64_t column = rest % t->column_blocks * t->columns, matrix = rest / t->column_blocks;
-	struct task task = {float_at(p->a, p->a_type, row * p->a_row_step),
-			    float_at(p->b, p->b_type, column * (p->packed ? p->depth : p->b_column_step)),
-			    matrix * p->height + row,
-			    min_of(t->rows, p->height - row),
-			    column,
-			    min_of(t->columns, plan->epilogue->columns - column)};
+	struct product_part task = {float_at(p->a, p->a_type, row * p->a_row_step),
+				    float_at(p->b, p->b_type, column * (p->packed ? p->depth : p->b_column_step)),
+				    matrix * p->height + row,
+				    min_of(t->rows, p->height - row),
+				    column,
+				    min_of(t->columns, epilogue->columns - column)};
 	for (int64_t axis = p->axes - 1; axis >= 0; matrix /= p->sizes[axis--]) {
 		task.a = float_at(task.a, p->a_type, matrix % p->sizes[axis] * p->a_steps[axis]);
 		task.b = float_at(task.b, p->b_type, matrix % p->sizes[axis] * p->b_steps[axis]);
@@ -49,7 +44,7 @@ static struct task task_at(const struct plan *plan, int64_t number)
 INLINE bool copies_rows(const struct product *p) { return p->a_depth_step != 1 || p->a_type != WORD; }
 
 /* Returns the task's factors, after copying the rows of `a` to `buffer` unless they are dense floats. */
-static struct factors left_factor(const struct product *p, struct task task, float *buffer)
+static struct factors left_factor(const struct product *p, struct product_part task, float *buffer)
 {
 	struct factors f = {.a_step = p->a_row_step, .panel_step = p->depth * PANEL, .rows = task.rows,
 			    .depth = p->depth, .columns = task.columns};
@@ -69,7 +64,7 @@ static void product_task(const void *argument, int64_t number, struct worker *wo
 {
 	const struct plan *plan = argument;
 	const struct product *p = plan->product;
-	struct task task = task_at(plan, number);
+	struct product_part task = product_part(p, plan->epilogue, &plan->tiling, number);
 	float *strip = worker->scratch, *panels = strip + task.rows * STRIP;
 	struct factors f = left_factor(p, task, panels + (p->packed ? 0 : p->depth * STRIP));
 	if (p->packed)
@@ -200,7 +195,7 @@ static void thin_task(const void *argument, int64_t number, struct worker *worke
 {
 	const struct plan *plan = argument;
 	const struct product *p = plan->product;
-	struct task task = task_at(plan, number);
+	struct product_part task = product_part(p, plan->epilogue, &plan->tiling, number);
 	int64_t width = round_up(task.columns, PANEL);
 	float *c = memset(worker->scratch, 0, task.rows * width * sizeof *c);
 	struct factors f = left_factor(p, task, c + task.rows * width);
@@ -215,6 +210,8 @@ static void thin_task(const void *argument, int64_t number, struct worker *worke
 
 bool run_product(struct engine *engine, const struct job *job)
 {
+	if (is_large_product(job))
+		return run_large_product(engine, job);
 	const struct product *p = job->main_op;
 	int64_t matrices = job->epilogue.rows / p->height, columns = job->epilogue.columns;
 	struct plan plan = {p, &job->epilogue, {0}};
