@@ -152,11 +152,11 @@ class Venture:
 
     PLAN = Plan(3, 0.1, warmup_steps=2, weight_decay=0.01)  # of 6 steps each
 
-    def __init__(self, folder):
+    def __init__(self, folder, model=None):
         self.folder = folder
         self.host, (*self.parties, self.dave) = gather(folder, ["alice", "bob", "carol", "dave"])
         self.alice, self.bob, self.carol = self.parties
-        self.step = TrainingStep(classifier(), optimiser="adam")
+        self.step = TrainingStep(model or classifier(), optimiser="adam")
         self.alice.seal_step(self.step, folder / "model.sealed")
         self.model = SealedModel(folder / "model.sealed")
         self.examples = [examples_of(label, count) for label, count in enumerate((9, 11, 6))]
