@@ -3,8 +3,6 @@
 Both start from the same adapter and learn the same batch in single precision, so their losses must agree.
 """
 
-import contextlib
-import io
 import statistics
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -15,15 +13,11 @@ from pathlib import Path
 import numpy as np
 
 from grt import engine_build
-from grt.bench.parties import approved
+from grt.bench.parties import sealed_steps
 from grt.bench.table import ResultTable
 from grt.bench.training_job import time_in_turns
 from grt.errors import InputError
 from grt.language.hub import fetch
-from grt.recordings.provider import RecordingProvider
-from grt.recordings.recording import RecordOptions
-from grt.sealed import SealedData, SealedModel, new_training_manifest
-from grt.sealed.local_parties import gather
 from grt.tensors.arrays import Array
 from grt.training import LoraStep, PeftAdapter, Plan
 from grt_models import language
@@ -63,7 +57,7 @@ def measure(model: str = MODEL, timed_steps: int = TIMED_STEPS) -> LoraTiming:
     losses: list[list[float]] = [[], []]
     with tempfile.TemporaryDirectory(prefix="grt-bench-") as name:
         PeftAdapter(step.model(step.initial)).save(start := Path(name, "adapter"))
-        with _sealed_steps(Path(name), step, batch, plan) as sealed:
+        with sealed_steps(Path(name), step, batch, plan) as sealed:
             runners = zip(losses, (sealed, _pytorch_steps(source, start, batch, plan)), strict=True)
             times = time_in_turns([map(kept.append, steps) for kept, steps in runners], plan.epochs)
     ours, theirs = np.array(times)[:, _WARM_UP_STEPS:]
@@ -75,33 +69,6 @@ def measure(model: str = MODEL, timed_steps: int = TIMED_STEPS) -> LoraTiming:
         ratio=float(statistics.median(ours / theirs)),
         loss_difference=float(np.abs(np.divide(losses[0], losses[1]) - 1).max()),
     )
-
-
-@contextlib.contextmanager
-def _sealed_steps(
-    folder: Path, step: LoraStep, batch: Mapping[str, Array], plan: Plan
-) -> Iterator[Iterator[float]]:
-    host, parties = gather(folder, ["owner", "author"])
-    owner, author = parties
-    owner.seal_step(step, folder / "model")
-    author.seal_data(model := SealedModel(folder / "model"), [batch], folder / "data")
-    data = [SealedData(folder / "data")]
-    with RecordingProvider(host) as provider:
-        recording = provider.record(model.skeleton, RecordOptions(chain=0))
-    manifest = new_training_manifest(
-        model,
-        recording,
-        data,
-        plan,
-        [author.name],
-        checkpoint_steps=plan.epochs,
-        show_loss=True,
-        allow_unconfined=True,
-        home=host,
-    )
-    with approved(manifest, recording, host, parties) as job:
-        steps = job.train(model, data, {author.name: io.BytesIO()}, folder / "checkpoint")
-        yield (progress.loss or 0.0 for progress in steps)
 
 
 def _pytorch_steps(source: Path, adapter: Path, batch: Mapping[str, Array], plan: Plan) -> Iterator[float]:

@@ -7,13 +7,18 @@ machines. Here each only has a home folder of its own, and one process acts for 
 import contextlib
 import hashlib
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from grt.cluster import Cluster
 from grt.home.folder import Home
-from grt.sealed import Job, Party, SealedModel, prompt_records
+from grt.recordings.provider import RecordingProvider
+from grt.recordings.recording import RecordOptions
+from grt.sealed import Job, Party, SealedData, SealedModel, new_training_manifest, prompt_records
+from grt.sealed.local_parties import gather
 from grt.sealed.manifests import Recordings, listed
+from grt.tensors.arrays import Array
+from grt.training import Plan, TrainingStep
 
 
 @contextlib.contextmanager
@@ -35,6 +40,34 @@ def approved(
         for party in parties:
             job.add(party.approve(manifest, job.attestation, recording, digest))
         yield job
+
+
+@contextlib.contextmanager
+def sealed_steps(
+    folder: Path, step: TrainingStep, batch: Mapping[str, Array], plan: Plan
+) -> Iterator[Iterator[float]]:
+    """Starts a sealed job that learns one batch, and yields an iterator over the losses of its steps."""
+    host, parties = gather(folder, ["owner", "author"])
+    owner, author = parties
+    owner.seal_step(step, folder / "model")
+    author.seal_data(model := SealedModel(folder / "model"), [batch], folder / "data")
+    data = [SealedData(folder / "data")]
+    with RecordingProvider(host) as provider:
+        recording = provider.record(model.skeleton, RecordOptions(chain=0))
+    manifest = new_training_manifest(
+        model,
+        recording,
+        data,
+        plan,
+        [author.name],
+        checkpoint_steps=plan.epochs,
+        show_loss=True,
+        allow_unconfined=True,
+        home=host,
+    )
+    with approved(manifest, recording, host, parties) as job:
+        steps = job.train(model, data, {author.name: io.BytesIO()}, folder / "checkpoint")
+        yield (progress.loss or 0.0 for progress in steps)
 
 
 def ask(

@@ -92,13 +92,16 @@ def _run_sealed(chosen: _SuiteOptions, say: Callable[[str], None]) -> _SuiteOutp
 
 
 def _run_training(chosen: _SuiteOptions, say: Callable[[str], None]) -> _SuiteOutput:
-    from grt.bench import lora, training
+    from grt.bench import distilbert, lora, training
 
     results = training.measure(training.NETWORKS if chosen.full else training.NETWORKS[:1], say)
     say("timing a LoRA step")
     tuning = lora.measure()
-    tables = [*training.tables(results), lora.table(tuning)]
-    return _SuiteOutput(asdict(results) | {"lora": asdict(tuning)}, training.preamble(results), tables, {})
+    say("timing a step of DistilBERT")
+    encoder = distilbert.measure()
+    tables = [*training.tables(results), distilbert.table(encoder), lora.table(tuning)]
+    fields = asdict(results) | {"distilbert": asdict(encoder), "lora": asdict(tuning)}
+    return _SuiteOutput(fields, training.preamble(results), tables, {})
 
 
 def _run_devices(chosen: _SuiteOptions, say: Callable[[str], None]) -> _SuiteOutput:

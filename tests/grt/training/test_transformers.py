@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from grt.bench import distilbert
 from support.tapes import model_gradients
 from support.transformers_models import FAMILIES, export, tiny_transformer
 
@@ -49,3 +50,18 @@ def test_every_parameter_of_a_transformer_has_pytorchs_gradient(family, how, tmp
     if family == "vit":
         options = options | {"dynamic_axes": {"x": {0: "batch"}} if "dynamic_axes" in options else None}
     assert_trains_as_in_pytorch(module, inputs, export(module, inputs, tmp_path / "model.onnx", **options))
+
+
+def test_the_benchmark_gives_pytorch_the_same_work():
+    pytest.importorskip("transformers")
+    sizes = {
+        "vocab_size": 50,
+        "dim": 16,
+        "n_heads": 2,
+        "hidden_dim": 24,
+        "n_layers": 1,
+        "initializer_range": 0.5,
+    }
+    timing = distilbert.measure(2, **sizes, dropout=0, attention_dropout=0, seq_classif_dropout=0)
+    assert timing.loss_difference < 1e-4
+    assert distilbert.table(timing).rows[0][-1] == f"{timing.ratio:.2f}"
