@@ -107,7 +107,8 @@ class _Derivation:
         settings, moments = self._optimiser_inputs(SETTING_NAMES)
         terms = self._loss.terms(self._prediction, self._truth)
         sums = [_sum_of_all(terms.losses), _sum_of_all(terms.counted), self._state.constant([1])]
-        share = _end_to_end([*self._tape.gradients(terms.gradient), *self._new_statistics(), *sums])
+        gradients = map(_in_stored_order, self._tape.gradients(terms.gradient))
+        share = _end_to_end([*gradients, *self._new_statistics(), *sums])
 
         total = self._input(TOTAL, "float32", share.shape)
         size, weight_count = self._state.count, self._weight_count
@@ -199,6 +200,18 @@ def _feedback(outputs: Iterable[str]) -> dict[str, str]:
 
 def _sum_of_all(terms: Symbol) -> Symbol:
     return terms.sum(range(terms.rank))
+
+
+def _in_stored_order(gradient: Symbol) -> Symbol:
+    """Writes a transposed product as the product of its transposed factors, which needs no slow copy."""
+    outer = gradient.edge.node
+    if gradient.rank != 2 or not outer or outer.op != "Transpose" or outer.attributes.get("perm") != (1, 0):
+        return gradient
+    inner = outer.edges()[0].node
+    if not inner or inner.op != "MatMul":
+        return gradient
+    left, right = (Symbol(gradient.builder, edge) for edge in inner.edges())
+    return right.swap(0, 1) @ left.swap(0, 1)
 
 
 def _end_to_end(tensors: Sequence[Symbol]) -> Symbol:
