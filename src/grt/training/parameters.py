@@ -309,22 +309,29 @@ def filled(template: bytes, values: Array) -> onnx.ModelProto:
 
 
 def _switch_dropouts_off(graph: onnx.GraphProto) -> set[str]:
-    """Sets each Dropout that is in training mode to inference mode, and returns the names of its results."""
+    """Sets each Dropout that is in training mode to inference mode, and returns the names of its results.
+
+    PyTorch exports the Dropout inside a fused attention with a ratio but no mode, so such a one counts as in
+    training mode if any other is.
+    """
     nodes = [node for node in all_nodes(graph.node) if not domain_of(node.domain)]
     constants = {tensor.name: tensor for tensor in graph.initializer}
     switched: set[str] = set()
+    without_mode: set[str] = set()
     for node in nodes:
         first = next(iter(node.input), "")
         if node.op_type == "Constant" and node.attribute:
             constants.update(dict.fromkeys(node.output, node.attribute[0].t))
         elif node.op_type == "Identity" and first in constants:
             constants.update(dict.fromkeys(node.output, constants[first]))
+        elif node.op_type == "Dropout" and len(node.input) == 2:
+            without_mode.update(node.output)
         elif node.op_type == "Dropout" and len(node.input) == 3:
             mode = constants.get(node.input[2])
             if mode and mode.data_type == TensorProto.BOOL and any([*mode.raw_data, *mode.int32_data]):
                 del node.input[2 if node.input[1] else 1 :]
                 switched.update(node.output)
-    return switched
+    return switched and switched | without_mode
 
 
 def _matches(name: str | bytes, pattern: str) -> bool:

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+from gpustack import skeleton
 from grt.bench import distilbert
+from grt.training import TrainingStep
 from support.tapes import model_gradients
 from support.transformers_models import FAMILIES, export, tiny_transformer
 
@@ -50,6 +52,15 @@ def test_every_parameter_of_a_transformer_has_pytorchs_gradient(family, how, tmp
     if family == "vit":
         options = options | {"dynamic_axes": {"x": {0: "batch"}} if "dynamic_axes" in options else None}
     assert_trains_as_in_pytorch(module, inputs, export(module, inputs, tmp_path / "model.onnx", **options))
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_an_export_in_training_mode_keeps_every_dropout(attention, tmp_path):
+    module, inputs = tiny_transformer("bert", attention)
+    mode = pytest.importorskip("torch").onnx.TrainingMode.TRAINING
+    step = TrainingStep(export(module.train(), inputs, tmp_path / "model.onnx", **TORCHSCRIPT, training=mode))
+    draws = [node for node in skeleton.decode(step.split.skeleton).nodes if node.op == "RandomDraw"]
+    assert len(draws) == 1 + 2 * 3 + 1  # after the embeddings, in each of the layers, and before the head
 
 
 def test_the_benchmark_gives_pytorch_the_same_work():
