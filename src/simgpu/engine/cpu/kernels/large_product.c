@@ -1,5 +1,6 @@
 /* The MatrixProduct of two large matrices of floats, neither of which was packed ahead. Training has these,
- * since its weights change, and their gradients sum over all the tokens of a batch.
+ * since its weights change, and their gradients sum over all the tokens of a batch. `b` may have 16 bits,
+ * as frozen embeddings do, and then stays narrow.
  *
  * product.c takes the whole depth at once, so a deep product leaves it room for few rows, and it packs `b` again
  * for each of those blocks. Here a task holds the sums of a large tile, and goes through the depth in multiply.c's
@@ -18,19 +19,21 @@ struct plan {
 bool is_large_product(const struct job *job)
 {
 	const struct product *p = job->main_op;
-	return !p->packed && p->a_type == WORD && p->b_type == WORD && p->height >= MIN_ROWS && p->depth >= MIN_DEPTH;
+	return !p->packed && p->a_type == WORD && p->height >= MIN_ROWS && p->depth >= MIN_DEPTH;
 }
 
 /* Packs a chunk of b. Where its rows are dense, they are read from end to end, which a prefetcher follows. */
-static void pack_panels(float *panels, const float *b, const struct product *p, int64_t depth, int64_t columns)
+INLINE void pack_panels(char *panels, const char *b, const struct product *p, int64_t depth, int64_t columns,
+			const int size)
 {
 	int64_t whole = p->b_column_step == 1 ? columns / PANEL * PANEL : 0;
 	for (int64_t k = 0; k < depth; k++)
 		for (int64_t i = 0; i < whole; i += PANEL)
-			memcpy(panels + i * depth + k * PANEL, b + k * p->b_depth_step + i, PANEL * sizeof *b);
+			memcpy(panels + (i * depth + k * PANEL) * size, b + (k * p->b_depth_step + i) * size,
+			       PANEL * size);
 	for (int64_t i = whole; i < columns; i += PANEL)
-		pack_panel(panels + i * depth, b + i * p->b_column_step, depth, p->b_depth_step,
-			   min_of(PANEL, columns - i), p->b_column_step);
+		pack_panel_as(p->b_type, panels + i * depth * size, b + i * p->b_column_step * size, depth,
+			      p->b_depth_step, min_of(PANEL, columns - i), p->b_column_step);
 }
 
 static void tile_task(const void *argument, int64_t number, struct worker *worker)
@@ -45,11 +48,16 @@ static void tile_task(const void *argument, int64_t number, struct worker *worke
 		int64_t depth = min_of(plan->chunk, p->depth - k);
 		pack_rows(rows, (const float *)part.a + k * p->a_depth_step, part.rows, p->a_row_step, depth,
 			  p->a_depth_step);
-		pack_panels(panels, (const float *)part.b + k * p->b_depth_step, p, depth, part.columns);
+		const void *b = float_at(part.b, p->b_type, k * p->b_depth_step);
+		if (p->b_type == WORD)
+			pack_panels((char *)panels, b, p, depth, part.columns, sizeof(float));
+		else
+			pack_panels((char *)panels, b, p, depth, part.columns, sizeof(half));
 		for (int64_t i = 0; i < part.columns; i += STRIP) {
-			struct factors f = {.a = rows, .b = panels + i * depth, .a_step = depth,
-					    .panel_step = depth * PANEL, .rows = part.rows, .depth = depth,
+			struct factors f = {.a = rows, .a_step = depth, .panel_step = depth * PANEL,
+					    .rows = part.rows, .depth = depth,
 					    .columns = min_of(STRIP, part.columns - i), .accumulates = k};
+			set_panels(&f, float_at(panels, p->b_type, i * depth), p->b_type);
 			float *strip = sums + i * part.rows;
 			multiply(f, strip, STRIP);
 			if (k + depth == p->depth)
