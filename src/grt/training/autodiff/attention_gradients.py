@@ -13,9 +13,12 @@ _PROBABILITIES = 3  # both the position of that output, and the qk_matmul_output
 
 
 class Attention:
-    """One Attention, with any mask, cache, cap or grouping of its heads."""
+    """One Attention, with any mask, cache, cap or grouping of its heads. Among frozen layers it stays as it is."""
 
     def __init__(self, node: ForwardNode) -> None:
+        self.outputs: list[Symbol] = []
+        if not any(map(node.needs_gradient, range(len(node.inputs)))):
+            return
         self._node, builder = node, node.x.builder
         mode = node.call.integer("qk_matmul_output_mode", 0)
         attributes = node.call.rest() | {"qk_matmul_output_mode": _PROBABILITIES}
