@@ -24,6 +24,7 @@ from grt.errors import InputError
 from grt.model.load.graph import ModelSource, read_graph
 from grt.model.load.nodes import all_nodes, domain_of
 from grt.tensors.arrays import Array, listing
+from grt.training.graph_edits import switch_dropouts_off, tie_folded_heads
 from grt.training.transformer_layers import NORMS, PRODUCTS, TransformerLayers
 from grt.training.wiring import COPIES, VIEWS, Wiring
 
@@ -71,7 +72,7 @@ class Parameters:
         self._require_constants([*freeze, *also_train])
         self.parted: list[str] = []  # the tensors of which some uses get a copy
         literals = self._store_constants()
-        self.in_training_mode = _switch_dropouts_off(graph)
+        self.in_training_mode = switch_dropouts_off(graph)
         self._wiring = Wiring(graph)
         self._transformer: TransformerLayers | None = None
         nodes = self._wiring.nodes
@@ -83,8 +84,11 @@ class Parameters:
         self._frozen += set(layers.initial_states()).difference(asked)
         dense = self._trainable_sources([*self._candidates(nodes), *asked])
         if layers.is_transformer(dense, lambda name: not self.is_frozen(name)):
+            if tie_folded_heads(graph, self._stored, layers.tables(), self.is_frozen):
+                self._wiring = Wiring(graph)
+                layers = TransformerLayers(graph, self._wiring, self._stored, literals)
             self._transformer = layers
-            nodes = [node for node in nodes if not layers.encodes_positions(node)]
+            nodes = [node for node in self._wiring.nodes if not layers.encodes_positions(node)]
             self._frozen += set(layers.placeholders()).difference(asked)
         self._readers = Counter(name for node in nodes for name in self._weights(node))
         self._copy_shared([use for number, node in enumerate(nodes) for use in self._uses(number, node)])
@@ -306,32 +310,6 @@ def filled(template: bytes, values: Array) -> onnx.ModelProto:
     if len(values):
         raise ValueError("its weights do not fit its layers")
     return model
-
-
-def _switch_dropouts_off(graph: onnx.GraphProto) -> set[str]:
-    """Sets each Dropout that is in training mode to inference mode, and returns the names of its results.
-
-    PyTorch exports the Dropout inside a fused attention with a ratio but no mode, so such a one counts as in
-    training mode if any other is.
-    """
-    nodes = [node for node in all_nodes(graph.node) if not domain_of(node.domain)]
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    switched: set[str] = set()
-    without_mode: set[str] = set()
-    for node in nodes:
-        first = next(iter(node.input), "")
-        if node.op_type == "Constant" and node.attribute:
-            constants.update(dict.fromkeys(node.output, node.attribute[0].t))
-        elif node.op_type == "Identity" and first in constants:
-            constants.update(dict.fromkeys(node.output, constants[first]))
-        elif node.op_type == "Dropout" and len(node.input) == 2:
-            without_mode.update(node.output)
-        elif node.op_type == "Dropout" and len(node.input) == 3:
-            mode = constants.get(node.input[2])
-            if mode and mode.data_type == TensorProto.BOOL and any([*mode.raw_data, *mode.int32_data]):
-                del node.input[2 if node.input[1] else 1 :]
-                switched.update(node.output)
-    return switched and switched | without_mode
 
 
 def _matches(name: str | bytes, pattern: str) -> bool:

@@ -86,6 +86,10 @@ class TransformerLayers:
             if state in self._literals and self._parameter(matrix) in recurrent
         ]
 
+    def tables(self) -> list[str]:
+        """Returns the stored tables of the embeddings."""
+        return list(dict.fromkeys(filter(None, map(self._table, self._wiring.nodes))))
+
     def weights(self, node: NodeProto) -> list[str]:
         """Returns the stored tables, tokens and matrices that a node reads, other than a dense layer's."""
         if node.op_type == "Gather":
