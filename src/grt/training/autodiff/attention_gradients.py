@@ -13,7 +13,7 @@ _PROBABILITIES = 3  # both the position of that output, and the qk_matmul_output
 
 
 class Attention:
-    """One Attention, with any mask, cache, cap or grouping of its heads. Among frozen layers it stays as it is."""
+    """One Attention, with any mask, cache, cap or groups of heads. Among frozen layers it stays as it is."""
 
     def __init__(self, node: ForwardNode) -> None:
         self.outputs: list[Symbol] = []
