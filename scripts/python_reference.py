@@ -19,10 +19,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 PACKAGES = {folder.name for folder in (Path(__file__).parents[1] / "src").iterdir()}
-MODULES = ("grt", "grt.backend", "grt.hosted.releases", "grt.sealed", "grt.training")
+MODULES = ("grt", "grt.backend", "grt.cluster", "grt.hosted.releases", "grt.sealed", "grt.training")
 BACKEND_NAMES = ("prepare", "run_model", "run_node", "supports_device")  # that module has no __all__
 # Users pass these along, and their fields are internal.
-OPAQUE_TYPES = {"AttachedTee", "Home", "Split", "Tee"}
+OPAQUE_TYPES = {"AttachedTee", "ClusterTee", "Home", "Split", "Tee"}
 # Users call the methods of these, although they never construct them.
 TYPES_WITH_METHODS = {"IOBinding", "Replacement"}
 # The methods of these are listed with those of the exported class that inherits them.
@@ -33,6 +33,7 @@ ALIASES = {
     "ExampleReader": "A function that reads the encrypted example with a given number into a buffer.",
     "ModelSource": "An ONNX model: the path of its file, the file's bytes, or the parsed model.",
     "RecordingSources": "One recording or several, each as an object or as the path of its file.",
+    "Recordings": "One device's recording, or several devices', perhaps by their ids.",
     "StrPath": "A path, as a string or an object such as `pathlib.Path`.",
 }
 INTRODUCTION = """\

@@ -21,7 +21,8 @@ from grt.cli.app import app
 from grt.home.folder import Home
 from grt.hosted import releases
 from grt.model import Model
-from grt.sealed import Party
+from grt.sealed import Party, SealedData, SealedModel
+from grt.training import Plan, TrainingStep
 from support.commands import GRT
 from support.hosting import tiny_chat_model
 from support.language_models import like_smollm
@@ -149,6 +150,34 @@ def joint_training(reader):
     assert len(reader.names["losses"]) == 10 and reader.names["trained"].graph.initializer
 
 
+def fine_tuning(reader):
+    reader.parties = ("alice", "bob")
+    under_one_authority(reader, *reader.parties)
+    for name in reader.parties:
+        Party.create(name, name)
+    (stand_in_for_the_hub() / "tokenizer_config.json").write_text('{"eos_token": "th"}')
+    Path("texts.jsonl").write_text('{"text": "a quick brown fox"}\n' * 20)
+    yield
+    before, *_, after = reader.names["scores"]
+    assert after.loss < before.loss and Path("adapter/adapter_config.json").exists()
+
+
+def several_devices(reader):
+    reader.parties = ("alice", "bob")
+    under_one_authority(reader, *reader.parties)
+    parties = alice, bob = [Party.create(name, name) for name in reader.parties]
+    alice.add(bob.public), bob.add(alice.public)
+    alice.seal_step(TrainingStep(classifier(), batch=32), "model.sealed")
+    model, plan = SealedModel("model.sealed"), Plan(2, 0.05)
+    for label, party in enumerate(parties):
+        party.seal_data(model, [examples_of(label, 64)], f"{party.name}.data")
+    data = [SealedData(f"{name}.data") for name in reader.parties]
+    reader.names |= {"address": "local:2", "model": model, "data": data, "plan": plan, "parties": parties}
+    yield
+    assert oracle("trained.onnx", {"x": np.eye(4, dtype="f4")})["y"][:2].argmax(1).tolist() == [0, 1]
+    assert len(reader.names["steps"]) == 4
+
+
 def contributing(reader):
     reader.callback(OPERATORS.pop, "SquarePlus", None)
     yield
@@ -168,13 +197,20 @@ SETTINGS = {"README": readme, "models": bringing_models} | {
         sealed_inference,
         hosted_models,
         joint_training,
+        fine_tuning,
+        several_devices,
         contributing,
     )
 }
 
 
 @pytest.mark.parametrize(
-    "page", [name for name, path in PAGES.items() if blocks(path) and name not in ONLY_PARSED]
+    "page",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name == "several-devices"))
+        for name, path in PAGES.items()
+        if blocks(path) and name not in ONLY_PARSED
+    ],
 )
 def test_a_page_can_be_followed(page, tmp_path, monkeypatch):
     with Reader(tmp_path, monkeypatch) as reader:

@@ -38,7 +38,7 @@ COMMANDS = {
         --worker-seconds= --recording-seconds= --cpu-seconds= --memory-mib= --message-kib= --skeleton-kib=
         --nodes= --gpu-memory-mib= --drain-seconds= --kernel-source= --driver-plugin=... --history=...""",
     "grt record": """MODEL! --output|-o=! --server= --proxy= --mode= --link= --shape=... --dim=... --pin=...
-        --chain= --cold --inject-mispredictions= --driver= --trace= --bound=... --json""",
+        --chain= --cold --inject-mispredictions= --driver= --trace= --bound=... --json --cluster=""",
     "grt replay": """FILE! --model=! --output|-o= --input=... --state=... --repeat= --engine= --layers=
         --seed= --json""",
     "grt run": """MODEL! --output|-o=! --input=... --server= --proxy= --mode= --link= --shape=... --dim=...
@@ -60,7 +60,8 @@ COMMANDS = {
     "grt seal weights": "MODEL! --output|-o=! --shape=... --dim=... --pin=... --bound=... --json",
     "grt seal model": """SOURCE! --output|-o=! --shape=... --dim=... --pin=... --state=... --context= --train
         --loss= --optimiser|--optimizer= --batch= --freeze=... --also-train=... --bound=... --json
-        --hide-architecture --conversations= --tokenizer= --pooling=""",
+        --hide-architecture --conversations= --tokenizer= --pooling= --architecture= --lora= --lora-alpha=
+        --lora-module=... --length= --adapter= --adapter-rank= --adapter-module=... --card=""",
     "grt seal data": """FILES...! --model=! --output|-o=! --label= --features= --text= --classes=
         --tokenizer= --decimal= --hold-out= --json""",
     "grt seal inputs": "MANIFEST! --output|-o=! --input=... --record=... --stacked --number= --json",
@@ -68,16 +69,18 @@ COMMANDS = {
     "grt job new": """--model=! --recording=! --output|-o=! --party=... --owner=... --receiver=...
         --pad --max-requests= --max-steps= --allow-unconfined --data=... --epochs= --learning-rate=
         --schedule= --warmup-steps= --momentum= --weight-decay= --beta2= --epsilon= --seed=
-        --checkpoint-steps=
-        --show-loss""",
-    "grt job show": "MANIFEST!",
+        --checkpoint-steps= --show-loss --shares|--accumulate= --clip-norm=""",
+    "grt job show": "MANIFEST! --architecture=",
     "grt job challenge": "MANIFEST! --output|-o=!",
-    "grt job attest": "MANIFEST! --recording=! --output|-o=! --challenge=... --checkpoint= --engine=",
-    "grt job approve": "MANIFEST! --attestation=! --recording=! --output|-o=! --checkpoint= --yes",
+    "grt job attest": """MANIFEST! --recording=...! --output|-o=! --challenge=... --checkpoint= --engine=
+        --cluster=""",
+    "grt job approve": """MANIFEST! --attestation=! --recording=...! --output|-o=! --checkpoint= --yes
+        --architecture=""",
     "grt job run": """MANIFEST! --model=! --output|-o=...! --request=... --approval=... --keep --data=...
-        --checkpoint= --json""",
-    "grt job resume": "MANIFEST! --model=! --output|-o=...! --checkpoint=! --data=... --approval=... --json",
-    "grt job end": "MANIFEST!",
+        --checkpoint= --json --cluster=""",
+    "grt job resume": """MANIFEST! --model=! --output|-o=...! --checkpoint=! --data=... --approval=... --json
+        --cluster=""",
+    "grt job end": "MANIFEST! --cluster=",
     "grt job open": "MANIFEST! RESULTS! --output|-o= --stacked --tokenizer= --number=",
     "grt host": """FILE! --config= --host= --port= --server= --proxy= --engine= --queue= --queue-seconds=
         --per-user= --connections= --per-user-connections= --handshakes= --handshake-seconds=
@@ -126,6 +129,12 @@ CALLABLES = {
     "grt.backend.supports_device": "device",
     "grt.backend.is_compatible": "model device?",
     "grt.backend.Prepared.run": "inputs",
+    "grt.cluster.Cluster": "address * home? warn?",
+    "grt.cluster.Cluster.record": "model * server? proxy? options?",
+    "grt.cluster.Cluster.attest": "manifest recordings challenges * engine? checkpoint?",
+    "grt.sealed.check_step": "manifest architecture",
+    "grt.sealed.describe_tees": "manifest tees",
+    "grt.sealed.Party.examine_all": "manifest attestation recording checkpoint?",
     "grt.sealed.Job.attest": "manifest recording challenges * engine? home? detached? checkpoint?",
     "grt.sealed.Job.close": "",
     "grt.sealed.Job.add": "approval",
@@ -136,12 +145,12 @@ CALLABLES = {
     "grt.sealed.Party.known": "",
     "grt.sealed.Party.add": "public replace?",
     "grt.sealed.Party.seal_model": "model path shapes? * dims? pin? state? hide_architecture? tokeniser?",
-    "grt.sealed.Party.seal_step": "step path",
+    "grt.sealed.Party.seal_step": "step path architecture?",
     "grt.sealed.Party.seal_data": "model sources path",
     "grt.sealed.Party.seal_inputs": "manifest records path number?",
     "grt.sealed.Party.challenge": "manifest",
     "grt.sealed.Party.examine": "manifest attestation recording checkpoint?",
-    "grt.sealed.Party.approve": "manifest attestation recording checkpoint?",
+    "grt.sealed.Party.approve": "manifest attestation recording checkpoint? * architecture?",
     "grt.sealed.Party.open": "manifest results number?",
     "grt.sealed.Party.open_model": "manifest result",
     "grt.sealed.SealedData": "path",
@@ -235,7 +244,7 @@ def test_each_ending_keeps_its_exit_code(exit_code, monkeypatch):
         assert exit_code("trust", "list") == code
 
 
-@pytest.mark.parametrize("suite", ["service", "sealed", "training"])
+@pytest.mark.parametrize("suite", ["service", "sealed", "training", "devices"])
 def test_a_benchmarks_results_keep_their_keys(suite):
     results = getattr(importlib.import_module(f"grt.bench.{suite}"), f"{suite.title()}Results")
     fields = dataclasses.fields(results)
@@ -266,7 +275,7 @@ def test_a_call_takes_what_it_took_and_requires_no_more(name):
 def test_the_packages_export_what_they_did():
     for package in ("grt", "grt.sealed", "grt.training"):
         inside = (name.removeprefix(f"{package}.") for name in CALLABLES if name.startswith(f"{package}."))
-        names = {name.partition(".")[0] for name in inside} - {"backend", "sealed", "training"}
+        names = {name.partition(".")[0] for name in inside} - {"backend", "cluster", "sealed", "training"}
         assert names <= set(importlib.import_module(package).__all__)
     assert {"Error", "SizeRefused", "BoundExceeded", *EXIT_CODES} <= set(grt.__all__)
 
@@ -280,3 +289,7 @@ def test_what_holds_a_tee_is_a_context_manager():
 def test_a_result_keeps_its_fields(name):
     fields = TUPLES[name].split()
     assert list(pkgutil.resolve_name(name)._fields[: len(fields)]) == fields
+
+
+def test_a_trained_model_unpacks_into_three():
+    assert len(pkgutil.resolve_name("grt.sealed.results.Trained")._fields) == 3

@@ -43,6 +43,7 @@ KEYS = {
     "party list": "name known",
     "seal model": "owner model skeleton_hash hidden tokeniser",
     "seal model --train": "batch parameters trained fixed tied parted",
+    "seal model --architecture": "disclosed_values",
     "seal model --lora": "rank alpha modules length",
     "seal adapter": "owner adapter model",
     "seal data": "owner data examples held_out classes cut left_out",
@@ -64,6 +65,10 @@ def check_keys(words, facts):
     """Asserts that the JSON `facts` of the command line `words` have every promised key."""
     words = list(map(str, words))
     wanted = []
+    if words[0] == "record" and "--cluster" in words:
+        for report in facts["devices"].values():
+            check_keys(["record"], report)
+        return
     for form, keys in KEYS.items():
         command, _, option = form.partition(" --")
         if words[: len(command.split())] == command.split() and (not option or f"--{option}" in words):

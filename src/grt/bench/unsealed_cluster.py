@@ -3,6 +3,7 @@
 It has a sealed run's TEEs, recordings and Dask tasks, but its examples and gradients travel in the clear.
 """
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Self
@@ -13,6 +14,7 @@ import grt_models
 from client_tee.protocol.training_loop import TrainingLoop, add_in_order
 from grt.bench.training_job import Data
 from grt.cluster import Cluster
+from grt.cluster.team import Team
 from grt.home.folder import Home
 from grt.recordings.recording import Recording
 from grt.tee.client import Tee
@@ -55,7 +57,7 @@ class UnsealedRun:
         plan: Plan,
         recordings: Mapping[str, Recording],
     ) -> None:
-        self._team, self._data = cluster.team(), data
+        self._team, self._data = Team(cluster.client, cluster.workers(), warnings.warn), data
         sizes = [len(examples["y"]) for examples in data]
         self._loop = TrainingLoop(plan, sizes, batch, sizes)
         self._team.hold(

@@ -77,7 +77,7 @@ def record(
         ) from None
     with ProgressDisplay() as progress, joined(address, progress.say) as cluster:
         progress.stage("recording on each device")
-        recordings = cluster.record(sealed, settings, server, proxy)
+        recordings = cluster.record(sealed, server=server, proxy=proxy, options=settings)
     for device, recording in recordings.items():
         recording.save(folder / f"{device}.grt")
     for other in sorted(file for file in folder.glob("*.grt") if file.stem not in recordings):

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Self
 
 import msgspec
@@ -66,24 +66,23 @@ class Cluster:
             )
         return dict(sorted(workers.items()))
 
-    def team(self, workers: Mapping[str, str] | None = None) -> Team:
-        """Returns a team of these workers, or of all."""
-        return Team(self.client, workers or self.workers(), self._warn)
-
     def record(
         self,
         model: SealedModel,
-        options: RecordOptions = RecordOptions(chain=0),  # noqa: B008  (it is frozen)
+        *,
         server: str | None = None,
         proxy: str | None = None,
+        options: RecordOptions | None = None,
     ) -> dict[str, Recording]:
-        """Records a training step on every device, each with its own recorder or with `server`.
+        """Records a training step on every device, and returns the recordings by the devices' ids.
 
-        Returns the recordings by the devices' ids.
+        Each device uses its own recorder, or else `server`. By default all jobs are in one submission.
         """
         if not model.card.has_shares:
-            raise InputError("only training uses several devices; have the model sealed, now, with --train")
-        team = self.team()
+            raise InputError(
+                "only training uses several devices; seal the model with `grt seal model --train`"
+            )
+        team, options = Team(self.client, self.workers(), self._warn), options or RecordOptions(chain=0)
         return team.run(replica.record, dict.fromkeys(team.workers, (model.skeleton, options, server, proxy)))
 
     def attest(
@@ -133,4 +132,4 @@ class Cluster:
         for device in job.devices:
             if device not in present:
                 self._warn(f"device {device} has no worker; the work goes on with {len(present)}")
-        return self.team(present)
+        return Team(self.client, present, self._warn)

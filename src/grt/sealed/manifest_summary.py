@@ -245,7 +245,7 @@ def _training_lines(job: TrainingManifest) -> Iterator[str]:
     batches = f"batches of {job.batch * plan.share_count}{shares}"
     yield f"{plan.epochs:,} epochs of {job.epoch_steps:,} steps, on {batches}"
     if job.more_devices:
-        yield f"any of the {len(job.devices)} devices may compute any share, so each gets all the keys"
+        yield "any of the devices may compute any share, so each gets all the keys"
     yield f"all the examples are shuffled together, by seed {plan.seed}"
     if recipe:
         settings = f"momentum {plan.momentum}, weight decay {plan.weight_decay}"

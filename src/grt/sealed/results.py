@@ -66,12 +66,21 @@ class Results(Iterator[dict[str, Array]]):
         self.finish_reason = ending or None
 
 
-class Trained(NamedTuple):
-    """The decrypted result of joint training."""
+class _TrainedTuple(NamedTuple):
+    """Programs unpack these three, so whatever else a result has is an attribute."""
 
     model: onnx.ModelProto
-    losses: list[float]  # each epoch's mean loss
-    finite: bool  # whether all weights are finite; if not, the training diverged
+    losses: list[float]
+    finite: bool
+
+
+class Trained(_TrainedTuple):
+    """The decrypted result of joint training.
+
+    It is a tuple of the ONNX `model`, each epoch's mean of the `losses`, and whether all weights are
+    `finite`. If they are not, the training diverged.
+    """
+
     held_out: tuple[HeldOutScore, ...] = ()  # before training, and after each epoch, if any data is held out
 
     @property
@@ -105,4 +114,6 @@ def open_trained(job: TrainingManifest, job_key: bytes, file: BufferedIOBase) ->
     except ValueError as error:
         raise InputError(f"{noun} cannot be rebuilt: {error}; ask its owner what was sealed") from None
     losses = [float(loss_sum) / job.epoch_steps for loss_sum in tally.losses]
-    return Trained(model, losses, bool(np.isfinite(weights).all()), tally.held_out(job.model.recipe))
+    trained = Trained(model, losses, bool(np.isfinite(weights).all()))
+    trained.held_out = tally.held_out(job.model.recipe)
+    return trained

@@ -7,6 +7,7 @@ from distributed import LocalCluster, get_worker
 
 from grt.cluster import Cluster
 from grt.cluster.replica import SealedReplica
+from grt.cluster.team import Team
 from grt.errors import InputError, LinkError, TeeDied, TrustError
 from support.commands import wait_until
 
@@ -129,7 +130,7 @@ class Counter:
 
 
 def test_a_team_outlasts_a_worker_that_leaves_but_not_its_scheduler(cluster, dask_cluster, losses):
-    team = cluster.team()
+    team = Team(cluster.client, cluster.workers(), losses.append)
     team.hold(Counter, dict.fromkeys(team.workers, ()))
     assert team.all_gather(Counter.make, ["a", "b"], Counter.take) == [["0 a", "1 b"]]
 

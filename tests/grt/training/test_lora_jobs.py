@@ -2,6 +2,11 @@
 
 import io
 import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,8 +21,9 @@ from grt.recordings.recording import RecordOptions
 from grt.sealed import Job, SealedData, SealedModel, new_training_manifest
 from grt.training import LoraStep, Plan
 from grt_models.language import build_for_lora
-from support.hosting import Parties
+from support.hosting import Parties, tiny_chat_model
 from support.language_models import like_smollm
+from support.paths import ROOT
 
 
 @pytest.fixture
@@ -55,6 +61,24 @@ def test_a_receiver_gets_an_adapter_that_has_learnt_the_texts_and_no_more(world,
     assert sorted(load_file(alice.folder / "adapter/adapter_model.safetensors")) == sorted(facts["trained"])
     generating = "generate", f"hf:{base}", "a quick", "--max-new-tokens", 9, "--quantise", "q8_0"
     assert alice.report(*generating, "--adapter", "adapter")["text"] == " brown fo"
+
+
+@pytest.mark.slow
+def test_the_example_fine_tunes_on_two_devices_and_chats(tmp_path):
+    turns = [{"role": "user", "content": "a quick"}, {"role": "assistant", "content": "brown fox"}]
+    (texts := tmp_path / "texts.jsonl").write_text((json.dumps({"messages": turns}) + "\n") * 20)
+    environment = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "JOB_OPTIONS": "--allow-unconfined",  # not every kernel has Landlock
+        "MODEL": f"hf:{tiny_chat_model(tmp_path / 'base')}",
+        "LENGTH": "48",
+        "QUESTION": "a quick",
+    }
+    command = [ROOT / "examples/fine_tuning.sh", texts, texts, texts]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr
+    before, *_, after = map(float, re.findall(r"held out, .*: loss ([\d.]+)", done.stdout))
+    assert after < before and "attested by 2 devices" in done.stdout and "derived here" in done.stdout
 
 
 def test_the_tokeniser_is_open_to_all_and_bound_to_the_card(world, tmp_path):
