@@ -56,7 +56,7 @@ KEYS = {
     "bench service": "clients failed recordings_per_second",
     "bench sealed": "tokens_equal overhead",
     "bench language": "bandwidth speeds perplexities sealed",
-    "bench training": "bitwise_equal resume_equal accuracy overhead distilbert lora",
+    "bench training": "bitwise_equal resume_equal accuracy overhead",
     "bench devices": "devices bitwise_equal survives_loss overhead",
 }
 
