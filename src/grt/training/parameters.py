@@ -83,13 +83,15 @@ class Parameters:
         layers = TransformerLayers(graph, self._wiring, self._stored, literals)
         self._frozen += set(layers.initial_states()).difference(asked)
         dense = self._trainable_sources([*self._candidates(nodes), *asked])
+        waves: list[str] = []
         if layers.is_transformer(dense, lambda name: not self.is_frozen(name)):
             if tie_folded_heads(graph, self._stored, layers.tables(), self.is_frozen):
                 self._wiring = Wiring(graph)
                 layers = TransformerLayers(graph, self._wiring, self._stored, literals)
             self._transformer = layers
             nodes = [node for node in self._wiring.nodes if not layers.encodes_positions(node)]
-            self._frozen += set(layers.placeholders()).difference(asked)
+            waves = [name for name in layers.wave_tables() if name not in asked and not self.is_frozen(name)]
+            self._frozen += [*set(layers.placeholders()).difference(asked), *waves]
         self._readers = Counter(name for node in nodes for name in self._weights(node))
         self._copy_shared([use for number, node in enumerate(nodes) for use in self._uses(number, node)])
 
@@ -107,6 +109,7 @@ class Parameters:
         changing = {*self.trained, *self.statistics}
         read = self._trainable_sources(name for node in self._wiring.nodes for name in node.input)
         self.fixed = [name for name in read if name not in changing and math.prod(self.shape(name)) > 1]
+        self.fixed += waves
 
     def is_frozen(self, name: str) -> bool:
         """Returns whether the tensor is frozen, or is a view of one that is."""
@@ -269,9 +272,10 @@ class Parameters:
             yield _Use(node, position, key)
 
     def _tied_before(self, node: NodeProto) -> tuple[str, ...]:
-        """Returns the node's operator and the weights of the nearest layer before it, if those are tied."""
-        earlier = (self._wiring.producer(name, *PRODUCTS) for name in self._wiring.before(node.output[0]))
-        weights = next(filter(None, map(self._weights, filter(None, earlier))), [])
+        """Returns the node's operator and the weights of the last layer before it, if those are tied."""
+        earlier = set(self._wiring.before(node.output[0]))  # The nearest may be across a residual sum.
+        products = (it for it in reversed(self._wiring.nodes) if it.op_type in PRODUCTS)
+        weights = next(filter(None, (self._weights(it) for it in products if earlier & set(it.output))), [])
         return (node.op_type, *weights) if any(self._readers[name] > 1 for name in weights) else ()
 
     def _copy_shared(self, uses: Sequence[_Use]) -> None:

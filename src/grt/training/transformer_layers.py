@@ -8,7 +8,8 @@ model that `is_transformer`, and what is trained of any other model does not dep
 import math
 from collections.abc import Callable, Mapping, Sequence, Set
 
-from onnx import GraphProto, NodeProto, TensorProto
+import numpy as np
+from onnx import GraphProto, NodeProto, TensorProto, numpy_helper
 
 from grt.training.wiring import COPIES, Wiring
 
@@ -20,6 +21,7 @@ _RECURRENT = ("RNN", "GRU", "LSTM")
 _RECURRENT_WEIGHTS_AT = (1, 2, 3, 7)
 _COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf")
 _POSITION_TYPES = (TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL)
+_WAVE_ROWS = slice(2, 34)  # Some tables have zeros in one of the first two rows, for padding.
 
 
 class TransformerLayers:
@@ -86,6 +88,12 @@ class TransformerLayers:
             if state in self._literals and self._parameter(matrix) in recurrent
         ]
 
+    def wave_tables(self) -> list[str]:
+        """Returns the tables of sines and cosines, which are read just as learnt positions are."""
+        readers = (node for node in self._wiring.nodes if node.op_type in ("Add", "Gather"))
+        tables = dict.fromkeys(name for node in readers for name in self.weights(node))
+        return [name for name in tables if _holds_waves(self._stored[name])]
+
     def tables(self) -> list[str]:
         """Returns the stored tables of the embeddings."""
         return list(dict.fromkeys(filter(None, map(self._table, self._wiring.nodes))))
@@ -98,12 +106,14 @@ class TransformerLayers:
             given = [name for position, name in enumerate(node.input) if position in _RECURRENT_WEIGHTS_AT]
             parts = (part for name in given for part in self._wiring.before(name, _rearranges))
             return [part for part in parts if self._parameter(part) == part]
+        if node.op_type in NORMS:  # DeBERTa normalises its table of relative positions.
+            return list(filter(None, map(self._parameter, node.input[:1])))
         if node.op_type == "Einsum":
             return list(filter(None, map(self._parameter, node.input)))
         if node.op_type == "Concat" and any(map(self._is_embedded, node.input)):  # class tokens and prompts
             return list(filter(None, map(self._for_every_example, node.input)))
         if node.op_type == "Add" and any(map(self._is_embedded, node.input)):  # positions
-            tables = filter(None, map(self._for_every_example, node.input))
+            tables = filter(None, map(self._for_every_example, map(self._before_resizing, node.input)))
             return [table for table in tables if not self._is_vector(table)]
         return []
 
@@ -134,6 +144,12 @@ class TransformerLayers:
             return source
         return None
 
+    def _before_resizing(self, name: str) -> str:
+        """Returns the tensor from which positions are interpolated for the image's size, or else `name`."""
+        joined = None if name in self._varying else self._wiring.maker(name, "Concat")
+        resizes = (self._wiring.maker(part, "Resize") for part in (joined.input if joined else [name]))
+        return next((node.input[0] for node in resizes if node), name)
+
     def _is_vector(self, name: str) -> bool:
         source = self._parameter(name)
         return source is not None and 1 < max(dims := self._stored[source].dims) == math.prod(dims)
@@ -147,12 +163,15 @@ class TransformerLayers:
         return None if is_folded else source
 
     def _table(self, node: NodeProto) -> str | None:
-        """Returns the table of an embedding. Constant rows count if they are added to something or joined."""
-        table = self._parameter(node.input[0]) if node.op_type == "Gather" and len(node.input) == 2 else None
+        """Returns the table of an embedding. Constant rows count if they are added, joined or masked."""
+        if node.op_type != "Gather" or len(node.input) != 2:
+            return None
+        table = self._parameter(self._before_resizing(node.input[0]))
         if table is None or math.prod(self._stored[table].dims) < 2:
             return None
         readers = (reader.op_type for name in node.output for reader in self._wiring.readers(name))
-        return table if node.input[1] in self._varying or not {"Add", "Concat"}.isdisjoint(readers) else None
+        is_used = not {"Add", "Concat", "Where"}.isdisjoint(readers)
+        return table if is_used or node.input[1] in self._varying else None
 
     def _is_embedded(self, name: str) -> bool:
         """Returns whether a tensor holds results of tables or layers, perhaps summed, scaled or joined."""
@@ -229,3 +248,13 @@ class TransformerLayers:
 
 def _rearranges(node: NodeProto) -> bool:
     return node.op_type in (*COPIES, "Concat", "Gather")
+
+
+def _holds_waves(table: TensorProto) -> bool:
+    """In a wave of any one frequency, the sum of each value's two neighbours is a fixed multiple of it."""
+    rows = numpy_helper.to_array(table).reshape(-1, table.dims[-1])[_WAVE_ROWS]
+    if len(rows) < 4 or not 0.9 < np.abs(rows).max() <= 1 or (rows == rows[0]).all():
+        return False
+    values, neighbours = rows[1:-1], rows[:-2] + rows[2:]
+    multiples = (values * neighbours).sum(0) / np.maximum((values * values).sum(0), 1e-30)
+    return np.allclose(values * multiples, neighbours, rtol=0, atol=5e-3)  # They may have had only 16 bits.

@@ -72,3 +72,27 @@ def test_an_attention_before_all_that_is_trained_keeps_no_probabilities():
     nodes = [node("Attention", "x x x", "a"), node("MatMul", "a w")]
     step = TrainingStep(network(nodes, (2, 2, 3, 4), {"w": (4, 4)}, opset=23), loss="squared-error")
     assert [it.outputs for it in skeleton.decode(step.split.skeleton).nodes if it.op == "Attention"] == [1]
+
+
+ANGLES = np.arange(8, dtype="f4")[:, None] * np.float32([1, 0.01])
+SINUSOIDS = np.concatenate([np.sin(ANGLES), np.cos(ANGLES)], axis=1)
+
+
+@pytest.mark.parametrize("read", [node("Identity", "positions", "p"), node("Gather", "positions x", "p")])
+@pytest.mark.parametrize(
+    ("positions", "also_train", "is_trained"),
+    [
+        (SINUSOIDS, [], False),
+        (SINUSOIDS, ["positions"], True),
+        (SINUSOIDS[_RNG.permutation(8)], [], True),
+        (np.ones((8, 4), "f4"), [], True),
+    ],
+)
+def test_a_table_of_sines_and_cosines_is_not_taken_for_learnt_positions(
+    read, positions, also_train, is_trained
+):
+    nodes = [node("Gather", "table x", "e"), read, node("Add", "e p")]
+    weights = {"table": TABLE, "positions": positions}
+    model = graph_model(nodes, {"x": np.zeros((2, 8), np.int64)}, weights=weights, opset=18)
+    step = TrainingStep(model, also_train=also_train)
+    assert ("positions" in step.trained, step.fixed) == (is_trained, [] if is_trained else ["positions"])

@@ -7,7 +7,7 @@ from gpustack import skeleton
 from grt.bench import distilbert
 from grt.training import TrainingStep
 from support.tapes import model_gradients
-from support.transformers_models import FAMILIES, export, tiny_transformer
+from support.transformers_models import FAMILIES, UNUSUAL_FAMILIES, export, tiny_transformer
 
 pytestmark = pytest.mark.slow
 
@@ -36,7 +36,7 @@ def assert_trains_as_in_pytorch(module, inputs, path):
     def is_exported_as(name, exported):  # TorchScript drops the start of some names
         return name == exported or name.endswith(f".{exported}")
 
-    assert len(found) == len(list(module.parameters()))
+    assert len(found) == sum(it.grad is not None for it in module.parameters())
     largest = max(np.abs(gradient).max() for gradient in found.values())
     parameters = dict(module.named_parameters(remove_duplicate=False))
     for exported, gradient in found.items():
@@ -52,6 +52,13 @@ def test_every_parameter_of_a_transformer_has_pytorchs_gradient(family, how, tmp
     if family == "vit":
         options = options | {"dynamic_axes": {"x": {0: "batch"}} if "dynamic_axes" in options else None}
     assert_trains_as_in_pytorch(module, inputs, export(module, inputs, tmp_path / "model.onnx", **options))
+
+
+@pytest.mark.parametrize("family", UNUSUAL_FAMILIES)
+def test_shared_layers_and_relative_or_interpolated_positions_have_pytorchs_gradients(family, tmp_path):
+    module, inputs = tiny_transformer(family, attention=None)
+    path = export(module, inputs, tmp_path / "model.onnx", **TORCHSCRIPT, opset_version=17)
+    assert_trains_as_in_pytorch(module, inputs, path)
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
