@@ -259,6 +259,11 @@ async def ask(client):
         return [token async for tokens in answer for token in tokens]
 
 
+def test_a_user_whose_release_knows_no_adapters_is_not_served_one(honest):
+    earlier = honest.connect("alice", login=False)
+    assert "upgrade grt" in earlier.ask(messages.Hello(earlier.login(), False)).reason
+
+
 async def test_a_user_checks_both_owners_before_it_says_who_it_is(world, tuned, honest, tmp_path):
     alice, digest = world.parties["alice"], tuned.adapter.digest
     world.parties["dora"] = world.newcomer("dora", tmp_path / "dora")

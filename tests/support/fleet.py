@@ -28,13 +28,13 @@ class Fleet:
         nodes = [
             node("Gemm", "x u", "a"),
             node("BatchNormalization", "a s b m v", "n"),
-            node("Dropout", "n ratio", "d"),
+            node("Dropout", "n ratio training", "d"),
             node("Gemm", "d w"),
         ]
         # Its shares take two frames, and its checkpoints several.
         width = 30_000
         weights = {"u": (4, width), "w": (width, 3), "ratio": np.float32(0.25), "v": np.ones(width, "f4")}
-        model = network(nodes, (4, 4), weights | dict.fromkeys("sbm", (width,)))
+        model = network(nodes, (4, 4), weights | {"training": np.True_} | dict.fromkeys("sbm", (width,)))
         self.step = TrainingStep(model, optimiser="adamw")
         self.parties[0].seal_step(self.step, folder / "model.sealed")
         self.model = SealedModel(folder / "model.sealed")

@@ -230,7 +230,7 @@ class MockHost:
     def connect(self, name, as_owner=False, login=True, of_adapter=False):
         peer = Peer(self, self.world.parties.get(name, name))
         if login:
-            peer.ask(messages.Hello(peer.login(), as_owner, of_adapter))
+            peer.ask(messages.Hello(peer.login(), as_owner, of_adapter, checks_adapter=True))
         return peer
 
     def runs_until(self, condition):

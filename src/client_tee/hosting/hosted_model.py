@@ -200,6 +200,8 @@ class HostedModel:
             connection.send(self._status(part))
             return
         release, server = self._loaded()
+        if self._adapter and not hello.checks_adapter:
+            raise Rejection("trust", "the model has an adapter, which your release cannot check; upgrade grt")
         release.accounts.require_admitted(party)
         if len(self._users()) >= self._begin.limits.connections:
             raise Rejection("busy", "the host has as many connections as it allows; try again later")

@@ -7,7 +7,7 @@ Ciphertext is copied out of the host's window before it is decrypted, and plaint
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 
 from client_tee.loaded_model import EntryPoint, TensorGroup
 from client_tee.protocol.job_events import JobEvent, NeedsWeights
@@ -50,10 +50,13 @@ class SealedJob(ABC):
     def _run(self) -> Events:
         """Runs the whole job. It never returns: once the manifest allows no more, it raises Refused."""
 
-    def _load_model(self, surplus: bytearray | None = None) -> Events:
+    def _load_model(
+        self, surplus: bytearray | None = None, observe: Callable[[memoryview], None] | None = None
+    ) -> Events:
         """Decrypts the weights into the GPU's memory, and replays the set-up.
 
         Whatever follows the weights in the sealed stream is added to `surplus`, or refused if that is None.
+        `observe` is given each piece of the plaintext.
         """
         reader = StreamReader(self.escrow.model_key(), Purpose.WEIGHTS, "the sealed model")
         weights = TensorGroup(self.replayer.recording.weights, self._memory)
@@ -61,6 +64,8 @@ class SealedJob(ABC):
         while reader.closing_message is None:
             ciphertext = yield NeedsWeights()
             for piece in reader.frames(ciphertext):
+                if observe:
+                    observe(piece)
                 room = max(0, weights.size - received)
                 weights.put(weights.size - room, piece[:room])
                 if surplus is not None:

@@ -24,7 +24,8 @@ from grt_trust.errors import Refused
 from grt_trust.jobs.sealed_streams import FRAME_SIZE, Purpose, StreamReader, StreamWriter
 from grt_trust.jobs.training_manifest import SCORE_NAMES
 
-_CLOSING_MESSAGE = struct.Struct("<I?")  # the checksum of the sender's weights, and `met_bad_index`
+# The hash of the model that the sender loaded, the checksum of its weights now, and `met_bad_index`.
+_CLOSING_MESSAGE = struct.Struct("<32sI?")
 
 _Gathering = Generator[JobEvent, memoryview, bool]
 
@@ -82,9 +83,11 @@ class OwnShares(Shares):
 class ExchangedShares(Shares):
     """A TEE of a cluster computes the shares that the host asks for, and then takes them all, sealed."""
 
-    def __init__(self, step: ResidentStep, examples: SealedExamples, tally: Tally, joint_key: bytes) -> None:
+    def __init__(
+        self, step: ResidentStep, examples: SealedExamples, tally: Tally, joint_key: bytes, model_hash: bytes
+    ) -> None:
         super().__init__(step, examples, tally)
-        self._joint_key = joint_key
+        self._joint_key, self._model_hash = joint_key, model_hash
 
     def gather(self, each: Round) -> _Gathering:
         checksum = self._step.weights_checksum()
@@ -105,7 +108,7 @@ class ExchangedShares(Shares):
         plaintext = share.vector.data.cast("B")
         for offset in range(0, len(plaintext), FRAME_SIZE):
             yield ShareBytes(writer.write(plaintext[offset : offset + FRAME_SIZE]))
-        yield ShareBytes(writer.end(_CLOSING_MESSAGE.pack(checksum, share.met_bad_index)))
+        yield ShareBytes(writer.end(_CLOSING_MESSAGE.pack(self._model_hash, checksum, share.met_bad_index)))
 
     def _take(self, each: Round, index: int, checksum: int) -> _Gathering:
         noun = f"share {index + 1} of step {each.step + 1}"
@@ -116,8 +119,8 @@ class ExchangedShares(Shares):
                 values = np.frombuffer(piece, "<f4")
                 self._add(each, index, values, taken)
                 taken += len(values)
-        senders_checksum, met_bad_index = _CLOSING_MESSAGE.unpack(reader.closing_message)
-        if senders_checksum != checksum:
+        *senders_weights, met_bad_index = _CLOSING_MESSAGE.unpack(reader.closing_message)
+        if senders_weights != [self._model_hash, checksum]:
             raise Refused(
                 f"the device that computed {noun} has other weights than this one; "
                 "give all the same sealed model, and use devices that round alike"

@@ -55,13 +55,15 @@ class SealedTraining(SealedJob):
         self._loop = TrainingLoop.of(manifest)
         self._state = self._group(self._inputs, [tensor.name for tensor in manifest.kept_state])
         self._tally = Tally.of(manifest)
+        # An owner could seal several models under one card, so the TEEs of a cluster compare theirs.
+        self._model_hash = hashlib.sha256()
 
     def _run(self) -> Events:
         # After the fixed weights, the sealed stream holds the initial values of the trained ones, and then
         # the template: the ONNX model into which a receiver puts the result.
         weights = self._group(self._inputs, [WEIGHTS])
         template = bytearray()
-        yield from self._load_model(template)
+        yield from self._load_model(template, self._model_hash.update if self.escrow.in_cluster else None)
         if len(template) < weights.size:
             raise Refused(WEIGHTS_DO_NOT_FIT)
         self._inputs_and_outputs.zero()
@@ -81,7 +83,9 @@ class SealedTraining(SealedJob):
         examples = SealedExamples(manifest, self.escrow, self._window_size)
         with ThreadPoolExecutor(1) as decryptor:
             shares: Shares = (
-                ExchangedShares(step, examples, tally, self.escrow.joint_key(Secret.NONCE))
+                ExchangedShares(
+                    step, examples, tally, self.escrow.joint_key(Secret.NONCE), self._model_hash.digest()
+                )
                 if self.escrow.in_cluster
                 else OwnShares(step, examples, tally, self._loop.rounds_from(first), decryptor)
             )

@@ -49,6 +49,7 @@ class Hello(_Message, frozen=True):
     login: bytes  # a `grt_trust.jobs.hosting.Login`
     as_owner: bool
     of_adapter: bool = False  # whether that owner is the adapter's
+    checks_adapter: bool = False  # A user of an earlier release would overlook one, and so is not served.
 
 
 class Propose(_Message, frozen=True):

@@ -36,11 +36,12 @@ PROJECTED_DEVICES = (2, 4, 8, 16, 32, 64)
 
 @dataclass
 class StepCosts:
-    """The terms of the model of a step's time, which are measured with two devices."""
+    """The terms of the model of a step's time, which are measured with two devices and with four."""
 
     share_seconds: float  # for one device to compute a share
     fixed_seconds: float  # the delays that do not grow with the number of devices
     coordinator_seconds: float  # of the processor, for the command and the scheduler to serve one device
+    passing_seconds: float  # of the processor, for a worker to send one share and receive another
     adding_seconds: float  # for a TEE to open one share and add it
     share_bytes: int
 
@@ -83,9 +84,9 @@ def measure(
         raise InputError("this benchmark gives two devices a core each; run it where it may use two")
     results = DevicesResults(f"{len(cores)} cores of {platform.machine()}", network, batch, timed_steps)
     with tempfile.TemporaryDirectory(prefix="grt-bench-") as folder:
-        _seal_and_lose(Path(folder, "four"), results, say)
+        worker_seconds = _seal_and_lose(Path(folder, "four"), results, say)
         with _one_thread_each_on(cores[:2]):
-            _scale(Path(folder, "two"), results, say)
+            _scale(Path(folder, "two"), results, say, worker_seconds)
     return results
 
 
@@ -96,6 +97,7 @@ def estimate(costs: StepCosts, devices: int) -> Estimate:
         costs.share_seconds
         + costs.fixed_seconds
         + devices * (costs.coordinator_seconds + costs.adding_seconds)
+        + (devices - 1) * costs.passing_seconds
         + received * 8 / LINK_BITS_PER_SECOND
     )
     return Estimate(devices, received, devices * received, seconds, devices * costs.share_seconds / seconds)
@@ -108,7 +110,8 @@ def _job(folder: Path, results: DevicesResults, devices: int) -> tuple[TrainingJ
     return TrainingJob(folder, results.network, results.batch, data, plan, steps, devices), data, plan
 
 
-def _seal_and_lose(folder: Path, results: DevicesResults, say: Callable[[str], None]) -> None:
+def _seal_and_lose(folder: Path, results: DevicesResults, say: Callable[[str], None]) -> float:
+    """Returns the processor time that a worker, without its TEE, takes for a step."""
     say("training on one device")
     job, data, plan = _job(folder, results, DEVICES)
     with job.sealed() as (_, steps):
@@ -134,13 +137,17 @@ def _seal_and_lose(folder: Path, results: DevicesResults, say: Callable[[str], N
         killer = threading.Timer(results.sealed_seconds / 2, os.kill, (victim, signal.SIGKILL))
         results.killed_after = count // 2
         with job.sealed(cluster=cluster) as (_, steps):
+            next(steps)
+            before = _workers_processor_time(cluster)
             for step in steps:
                 if step == results.killed_after:
+                    worker_seconds = (_workers_processor_time(cluster) - before) / (step - 1)
                     killer.start()  # It strikes in the middle of the next step.
         results.survives_loss = len(losses) == 1 and same_models(job.trained(), alone)
+    return worker_seconds
 
 
-def _scale(folder: Path, results: DevicesResults, say: Callable[[str], None]) -> None:
+def _scale(folder: Path, results: DevicesResults, say: Callable[[str], None], worker_of_four: float) -> None:
     say("timing two devices beside one")
     job, _, plan = _job(folder, results, 2)
     busy: list[float] = []
@@ -149,15 +156,19 @@ def _scale(folder: Path, results: DevicesResults, say: Callable[[str], None]) ->
         job.sealed() as (_, lone_steps),
         job.sealed(cluster=cluster) as (_, steps),
     ):
-        two, one = time_in_turns(
-            [_noting_processor_time(steps, busy), lone_steps], results.steps + WARM_UP_STEPS
-        )
+        runners = [_noting_processor_time(steps, busy), lone_steps]
+        warming = time_in_turns(runners, WARM_UP_STEPS)
+        before = _workers_processor_time(cluster)
+        timed = time_in_turns(runners, results.steps)
+        worker_of_two = (_workers_processor_time(cluster) - before) / results.steps
+    two, one = (first + rest for first, rest in zip(warming, timed, strict=True))
     results.two_devices_seconds, results.one_device_seconds = _median(two), _median(one)
     results.speed_up = _median_ratio(one, two)
     share_seconds, share_bytes = _median(one) / plan.share_count, job.step.initial.nbytes
     coordinator, adding = _median(busy) / 2, _seconds_to_add(share_bytes)
-    fixed = max(0.0, _median(two) - share_seconds - 2 * (coordinator + adding))
-    results.costs = StepCosts(share_seconds, fixed, coordinator, adding, share_bytes)
+    passing = max(0.0, worker_of_four - worker_of_two) / (DEVICES - 2)
+    fixed = max(0.0, _median(two) - share_seconds - 2 * (coordinator + adding) - passing)
+    results.costs = StepCosts(share_seconds, fixed, coordinator, passing, adding, share_bytes)
     results.estimates = [estimate(results.costs, devices) for devices in PROJECTED_DEVICES]
 
 
@@ -179,6 +190,10 @@ def _noting_processor_time(steps: Iterator[int], seconds: list[float]) -> Iterat
         seconds.append(time.process_time() - started)
         yield step
         started = time.process_time()
+
+
+def _workers_processor_time(cluster: Cluster) -> float:
+    return statistics.fmean(cluster.client.run(time.process_time).values())
 
 
 def _seconds_to_add(size: int) -> float:

@@ -58,8 +58,10 @@ def tables(results: DevicesResults) -> Iterator[ResultTable]:
             f"share. A step takes {costs.share_seconds * 1e3:.0f} ms to compute a share, "
             f"{costs.fixed_seconds * 1e3:.1f} ms of fixed delays, N times "
             f"{costs.coordinator_seconds * 1e3:.1f} ms at the scheduler and {costs.adding_seconds * 1e3:.1f} "
-            "ms to open and add a share, and the time to receive N - 1 shares of "
-            f"{costs.share_bytes / 1e6:.2f} MB at {LINK_BITS_PER_SECOND / 1e9:.0f} Gbit/s. All but that "
-            "bandwidth are measured on two devices. The traffic is that of gradients in one step, and the "
-            "speed-up is over one device that computes all N shares.",
+            f"ms to open and add a share, and N - 1 times {costs.passing_seconds * 1e3:.1f} ms for a worker "
+            f"to pass shares on and the time of {costs.share_bytes / 1e6:.2f} MB at "
+            f"{LINK_BITS_PER_SECOND / 1e9:.0f} Gbit/s. All but that bandwidth are measured, on two devices "
+            "and on four. The scheduler also tracks N times N transfers, which the model leaves out, so it "
+            "flatters large clusters. The traffic is that of gradients in one step, and the speed-up is over "
+            "one device that computes all N shares.",
         )

@@ -16,8 +16,9 @@ from client_tee.protocol.job_events import (
     StartsOver,
 )
 from client_tee.protocol.training_loop import Batch, TrainingLoop
-from grt.cluster.replica import SealedReplica
+from grt.cluster.replica import SealedReplica, take_over
 from grt.cluster.team import Team
+from grt.errors import Error, TrustError
 from grt.sealed.manifests import parse_manifest, require_training
 from grt.tee.connection import ExpectedAnswer, expect
 
@@ -28,8 +29,12 @@ class ClusterTee:
     def __init__(self, team: Team, manifest: bytes) -> None:
         """Takes over the TEEs that wait for this job on the team's devices."""
         self._team, self._job = team, require_training(parse_manifest(manifest))
-        team.hold(SealedReplica, dict.fromkeys(team.workers, (manifest,)))
-        self.window = memoryview(bytearray(min(team.ask(SealedReplica.window_size).values())))
+        try:
+            team.hold(take_over, dict.fromkeys(team.workers, (manifest,)))
+            self.window = memoryview(bytearray(min(team.ask(SealedReplica.window_size).values())))
+        except Error:
+            self.give_back()
+            raise
         largest = max(ExampleLayout(card).frame_size for card in self._job.data)
         self._per_window = len(self.window) // largest
         self._events: Generator[JobEvent, bytes, None] | None = None
@@ -44,7 +49,7 @@ class ClusterTee:
 
     def invoke(self, command: commands.Command, expected: type[ExpectedAnswer]) -> ExpectedAnswer:
         if isinstance(command, commands.Approve):
-            self._team.ask(SealedReplica.approve, msgspec.structs.replace(command, in_cluster=True))
+            self._approve(msgspec.structs.replace(command, in_cluster=True))
             return expect(commands.Done(), expected)
         if not isinstance(command, commands.Step):
             raise RuntimeError(f"a cluster takes no {type(command).__name__}")
@@ -60,6 +65,16 @@ class ClusterTee:
     def close(self) -> None:
         """Ends the TEEs, unless they have been given back."""
         self._team.dismiss(SealedReplica.close)
+
+    def _approve(self, command: commands.Approve) -> None:
+        """Leaves out any TEE that refuses what others accept, such as one from an earlier attestation."""
+        refusals = self._team.ask(SealedReplica.refusal_of, command)
+        if all(refusals.values()):
+            raise TrustError(next(iter(refusals.values())))
+        for device, reason in refusals.items():
+            if reason:
+                self._team.ask(SealedReplica.give_back, devices=[device])
+                self._team.lose(device, TrustError(reason))
 
     def _train(self) -> Generator[JobEvent, bytes, None]:
         team, piece = self._team, b""

@@ -18,7 +18,7 @@ from client_tee.protocol.job_events import (
     ShareBytes,
     StepTrained,
 )
-from grt.errors import InputError, TeeDied
+from grt.errors import InputError, TeeDied, TrustError
 from grt.home.folder import Home
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import Recording, RecordOptions
@@ -28,6 +28,8 @@ from grt.tee.client import Tee
 from grt.tee.job_steps import advance
 
 _PIECES_IN_A_READ = 16  # A piece of a checkpoint or of a result has up to 1 MiB.
+
+_taken: "weakref.WeakValueDictionary[tuple[Home, str], SealedReplica]" = weakref.WeakValueDictionary()
 
 
 def device_id() -> str:
@@ -39,12 +41,26 @@ def record(skeleton: bytes, options: RecordOptions, server: str | None, proxy: s
         return provider.record(skeleton, options)
 
 
+def take_over(manifest: bytes) -> "SealedReplica":
+    key = _require_unused(manifest)
+    _taken[key] = replica = SealedReplica(manifest)
+    return replica
+
+
+def _require_unused(manifest: bytes) -> tuple[Home, str]:
+    """Waiting for the TEE would take the thread on which this worker runs the other command's tasks."""
+    key = Home.locate(), parse_manifest(manifest).digest()
+    if (other := _taken.get(key)) and other.is_attached:
+        raise InputError("another command is using this job's TEE; wait for that, or interrupt it")
+    return key
+
+
 def attest(begin: commands.BeginJob, engine: str | None) -> bytes:
     """Leaves a TEE waiting for the job, and returns its attestation."""
-    home = Home.locate()
+    home, name = _require_unused(begin.manifest)
     with Tee(home, engine, detached=True) as tee:
         attestation = tee.invoke(begin, commands.Bytes).data
-        keepalive.keep(home, parse_manifest(begin.manifest).digest(), tee)
+        keepalive.keep(home, name, tee)
     return attestation
 
 
@@ -66,11 +82,16 @@ class SealedReplica:
         self._end = weakref.finalize(self, self._tee.close)
         self._event: JobEvent = Completed()  # the last that the TEE has sent
 
+    @property
+    def is_attached(self) -> bool:
+        return self._end.alive
+
     def close(self) -> None:
         self._end()
 
     def give_back(self) -> None:
-        self._tee.give_back()
+        if self._end.detach():
+            self._tee.give_back()
 
     def window_size(self) -> int:
         return len(self._tee.window)
@@ -80,6 +101,14 @@ class SealedReplica:
 
     def approve(self, command: commands.Approve) -> None:
         self._tee.invoke(command, commands.Done)
+
+    def refusal_of(self, command: commands.Approve) -> str:
+        """Gives the TEE an approval, and returns why it does not trust that, if it does not."""
+        try:
+            self.approve(command)
+        except TrustError as error:
+            return str(error)
+        return ""
 
     def pass_on(self, _index: int, piece: bytes) -> bytes:
         """Returns a piece as it is, so that the other workers get it from this one."""

@@ -34,6 +34,8 @@ def attempt(function: Callable[..., _Result], *arguments: Any) -> _Result | Erro
         return function(*arguments)
     except Error as error:
         return type(error)(str(error))  # without its traceback, which would keep the replica alive
+    except (OSError, MemoryError) as error:
+        return TeeDied(f"its worker has failed ({str(error) or 'it is out of memory'})")
 
 
 def install(_actor: object, key: bytes, make: Callable[..., object], *arguments: Any) -> None:

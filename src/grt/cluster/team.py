@@ -87,10 +87,20 @@ class Team:
                 outcomes |= {device: outcome[0] for device, outcome in done.items() if outcome}
         return next(iter(outcomes.values()))
 
+    def lose(self, device: str, cause: Error) -> None:
+        """Goes on without a device, or raises its cause if it was the last."""
+        if self.workers.pop(device, None) is None:
+            return
+        self._holders.pop(device, None)
+        reason = str(cause).partition(";")[0]
+        if not self.workers:
+            raise type(cause)(f"the last device, {device}, is lost: {reason}; check it, and attest again")
+        self._warn(f"device {device} is lost: {reason}; the work goes on with {len(self.workers)}")
+
     def dismiss(self, method: Callable[..., None]) -> None:
         """Calls a last method of each replica that can still be reached, and lets go of them all."""
         self._warn = lambda _: None
-        with contextlib.suppress(Error):
+        with contextlib.suppress(Error):  # Every task has ended before one's error is raised.
             self.ask(method, devices=list(self._holders))
         self._holders.clear()
 
@@ -123,7 +133,7 @@ class Team:
                 future.cancel()
         for device, result in list(results.items()):
             if isinstance(result, GpuError):
-                self._lose(device, results.pop(device))
+                self.lose(device, results.pop(device))
             elif isinstance(result, Error):
                 result.args = (f"on device {device}, {result}",)
                 raise result
@@ -132,15 +142,7 @@ class Team:
     def _call_roll(self) -> None:
         present = self._client.nthreads()
         for device in [device for device, worker in self.workers.items() if worker not in present]:
-            self._lose(device, LinkError("its worker has left the cluster"))
-
-    def _lose(self, device: str, cause: Error) -> None:
-        del self.workers[device]
-        self._holders.pop(device, None)
-        reason = str(cause).partition(";")[0]
-        if not self.workers:
-            raise type(cause)(f"the last device, {device}, is lost: {reason}; check it, and attest again")
-        self._warn(f"device {device} is lost: {reason}; the work goes on with {len(self.workers)}")
+            self.lose(device, LinkError("its worker has left the cluster"))
 
 
 @contextlib.contextmanager

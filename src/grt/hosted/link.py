@@ -116,7 +116,12 @@ async def connect(
                 await link.send(Enquire())
                 examine(link.tee, await link.expect(Introduction))
             await link.send(
-                Hello(party.login(key.public_key().public_bytes_raw().hex()), as_owner, of_adapter)
+                Hello(
+                    party.login(key.public_key().public_bytes_raw().hex()),
+                    as_owner,
+                    of_adapter,
+                    checks_adapter=True,
+                )
             )
             await link._await_answer()  # Until it has admitted the party, the TEE takes only small messages.
             yield link

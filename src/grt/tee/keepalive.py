@@ -103,7 +103,10 @@ def _lend_until_not_returned(listener: socket.socket, descriptors: list[int]) ->
         borrower, _ = listener.accept()
         with borrower:
             if _is_own_user(borrower):
-                socket.send_fds(borrower, [_LENT], descriptors)
+                try:
+                    socket.send_fds(borrower, [_LENT], descriptors)
+                except BrokenPipeError:  # It was interrupted while it waited for its turn.
+                    continue
                 if borrower.recv(1) != _GIVEN_BACK:
                     listener.close()
                     return

@@ -7,11 +7,11 @@ derive the very skeleton that the owner sealed.
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator
 from typing import Annotated, NamedTuple, cast
 
 import msgspec
 import onnx
+from google.protobuf.message import Message
 from onnx import TensorProto, helper
 
 from gpuspec.shaders import Shape
@@ -20,7 +20,6 @@ from gpustack.skeleton import FixedInput
 from grt.errors import InputError
 from grt.model.load.graph import OnnxGraph, read_graph
 from grt.model.load.initializers import Constant
-from grt.model.load.nodes import all_nodes
 from grt.tensors.arrays import Array
 from grt.training.derivation import Derived, Trainee, derive
 from grt_trust.jobs.documents import in_plain_words
@@ -63,7 +62,7 @@ def encode(trainee: Trainee, recipe: Recipe) -> bytes:
     )
     model.graph.name = "architecture"
     model.graph.node.extend(operation.proto for operation in graph.body.operations)
-    _scrub([*model.graph.node, *(node for function in model.functions for node in function.node)])
+    _scrub(model)
     for info, fixed in zip(graph.inputs, trainee.inputs, strict=True):
         model.graph.input.append(helper.make_tensor_value_info(info.name, _CODES[fixed.dtype], fixed.shape))
     model.graph.output.add(name=graph.outputs[0].name)
@@ -148,29 +147,22 @@ def _values_that_decide(trainee: Trainee, recipe: Recipe) -> dict[str, Array]:
     return values
 
 
-def _scrub(nodes: Iterable[onnx.NodeProto]) -> None:
-    """Drops the exporter's notes, which quote source code, and the weights inside branches and loops."""
-    for node in all_nodes(nodes):
-        node.ClearField("doc_string")
-        node.ClearField("metadata_props")
-        for attribute in node.attribute:
-            if node.op_type == "Constant" and attribute.name in ("value_float", "value_floats"):
-                dims = [len(attribute.floats)] if attribute.name == "value_floats" else []
-                attribute.CopyFrom(
-                    helper.make_attribute("value", TensorProto(data_type=TensorProto.FLOAT, dims=dims))
-                )
-            if node.op_type != "ConstantOfShape":  # Its number is a part of the operator.
-                for tensor in _tensors_in(attribute):
-                    if tensor.data_type not in _STRUCTURAL_TYPES:
-                        tensor.CopyFrom(
-                            TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
-                        )
+def _scrub(part: Message) -> None:
+    """Drops the exporter's notes, which quote source code, and the weights in branches, loops and functions.
 
-
-def _tensors_in(attribute: onnx.AttributeProto) -> Iterator[TensorProto]:
-    if attribute.HasField("t"):
-        yield attribute.t
-    sparse = [attribute.sparse_tensor] if attribute.HasField("sparse_tensor") else []
-    if sparse or attribute.g.sparse_initializer:
+    It visits every message, so that no place where ONNX can keep a tensor is overlooked.
+    """
+    if isinstance(part, onnx.SparseTensorProto):
         raise InputError("a branch or a loop of the model has a sparse tensor; export it with dense ones")
-    yield from attribute.g.initializer
+    if isinstance(part, TensorProto) and part.data_type not in _STRUCTURAL_TYPES:
+        part.CopyFrom(TensorProto(name=part.name, data_type=part.data_type, dims=part.dims))
+    if isinstance(part, onnx.AttributeProto) and part.name in ("value_float", "value_floats"):
+        dims = [len(part.floats)] if part.name == "value_floats" else []
+        part.CopyFrom(helper.make_attribute("value", TensorProto(data_type=TensorProto.FLOAT, dims=dims)))
+    for field, value in part.ListFields():
+        if field.name in ("doc_string", "metadata_props"):
+            part.ClearField(field.name)
+        # The number of a ConstantOfShape is a part of the operator.
+        elif field.message_type and getattr(part, "op_type", "") != "ConstantOfShape":
+            for inner in [value] if isinstance(value, Message) else value:
+                _scrub(inner)

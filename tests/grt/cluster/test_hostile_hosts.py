@@ -9,9 +9,11 @@ import msgspec
 import numpy as np
 import pytest
 
+from client_tee.jobs.resident_step import Share
+from client_tee.jobs.shares import ExchangedShares
 from client_tee.protocol import commands
-from client_tee.protocol.job_events import NeedsWeights, ResultBytes
-from client_tee.protocol.training_loop import TrainingLoop
+from client_tee.protocol.job_events import SHARE_INDEX, NeedsWeights, ResultBytes
+from client_tee.protocol.training_loop import Batch, Round, TrainingLoop
 from grt.cluster.replica import SealedReplica
 from grt.errors import InputError, TrustError
 from grt.sealed import Job, SealedModel, describe, describe_tees, model_file
@@ -19,6 +21,7 @@ from grt.sealed.job import opening_command
 from grt.sealed.manifests import parse_manifest
 from grt.tee.client import Tee
 from grt.training import Plan
+from grt_trust.errors import Refused
 from grt_trust.jobs.approval import Attestations
 
 
@@ -141,13 +144,32 @@ def test_a_share_is_computed_only_from_its_own_examples(fleet, tees, monkeypatch
         hosts.replicas[1].compute(4, hosts.rounds[0][1])
 
 
-def test_devices_whose_weights_differ_stop(fleet, tees, monkeypatch, tmp_path):
+def test_an_owner_cannot_give_the_devices_different_models(fleet, tees, monkeypatch, tmp_path):
     step, card = fleet.step, fleet.model.card
-    rest = np.nextafter(step.initial, np.float32(9)), np.frombuffer(step.template, "u1")
-    model_file.write(tmp_path / "other", fleet.parties[0]._model_key(card.digest()), card, step.split, rest)
+    first, *others = step.split.weights()
+    split = SimpleNamespace(skeleton=step.split.skeleton, weights=lambda: [first + 1, *others])
+    rest = step.initial, np.frombuffer(step.template, "u1")
+    model_file.write(tmp_path / "other", fleet.parties[0]._model_key(card.digest()), card, split, rest)
     hosts = Hosts(fleet, tees, monkeypatch, [fleet.model, SealedModel(tmp_path / "other")])
     with pytest.raises(TrustError, match="share 2 of step 1 has other weights than this one"):
         hosts.play(0)
+
+
+def test_a_share_from_weights_that_have_drifted_is_refused():
+    def device(checksum):
+        step = SimpleNamespace(weights_checksum=lambda: checksum, put_batch=id, add=lambda *_: None)
+        step.compute = lambda *_: Share(np.ones(4, "f4"), False)
+        examples = SimpleNamespace(fetch=lambda _: iter(()), decrypt=lambda *_: b"")
+        next(events := ExchangedShares(step, examples, None, bytes(32), bytes(32)).gather(one_share))
+        return events
+
+    one_share = Round(0, 0, [Batch(0, [], 0)], np.ones(1), True)
+    sender, alike, drifted = device(7), device(7), device(8)
+    share = sender.send(SHARE_INDEX.pack(0)).data + sender.send(b"").data
+    for receiver, ending in ((alike, StopIteration), (drifted, Refused)):
+        receiver.send(b"")
+        with pytest.raises(ending):
+            receiver.send(share)
 
 
 def test_a_party_checks_every_device(fleet, tees, checkpoint):

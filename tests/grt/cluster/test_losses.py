@@ -1,5 +1,6 @@
 """A cluster that loses devices at the worst moments. Its workers are threads, and their TEEs are real."""
 
+import errno
 import threading
 
 import pytest
@@ -9,6 +10,7 @@ from grt.cluster import Cluster
 from grt.cluster.replica import SealedReplica
 from grt.cluster.team import Team
 from grt.errors import InputError, LinkError, TeeDied, TrustError
+from grt.sealed import Job
 from support.commands import wait_until
 
 
@@ -38,14 +40,14 @@ def cluster(fleet, dask_cluster, losses, monkeypatch):
         yield cluster
 
 
-def failing(monkeypatch, method, times):
+def failing(monkeypatch, method, times, error=None):
     """Ends the TEE of whichever device makes the calls of this method that have these numbers."""
     calls, real = iter(range(1 << 30)), getattr(SealedReplica, method)
 
     def wrapper(replica, *arguments):
         if next(calls) in times:
             replica.close()
-            raise TeeDied("the job's TEE has ended; attest again")
+            raise error or TeeDied("the job's TEE has ended; attest again")
         return real(replica, *arguments)
 
     wrapper.__name__, wrapper.__qualname__, wrapper.__module__ = method, real.__qualname__, real.__module__
@@ -103,6 +105,31 @@ def test_a_refusal_or_the_last_loss_stops_the_run_and_ends_every_tee(fleet, clus
     failing(monkeypatch, "compute", range(20, 100))
     with pytest.raises(TeeDied, match="the last device"):
         fleet.train(fleet.approved(cluster), checkpoint)
+
+
+@pytest.mark.slow
+def test_neither_a_second_command_nor_a_stale_tee_nor_a_workers_fault_stops_a_run(
+    fleet, cluster, losses, checkpoint, monkeypatch
+):
+    cluster.attest(fleet.manifest, fleet.recordings, fleet.challenges()).tee.give_back()
+    with monkeypatch.context() as patch:  # One worker misses the second attestation.
+        patch.setattr(cluster, "workers", dict([*cluster.workers().items()][:2]).copy)
+        attested = cluster.attest(fleet.manifest, fleet.recordings, fleet.challenges())
+    attested.tee.give_back()
+    job = Job(fleet.manifest, cluster.attach(fleet.manifest))
+    for approval in fleet.approvals(attested.attestation):
+        job.add(approval)
+    assert "answers an earlier attestation" in losses[-1]
+
+    def second_command(step):
+        if step == 1:
+            with pytest.raises(InputError, match="another command is using this job's TEE"):
+                cluster.attach(fleet.manifest)
+
+    failing(monkeypatch, "compute", [17], OSError(errno.EMFILE, "Too many open files"))
+    assert fleet.train(job, checkpoint, after_step=second_command) == fleet.alone
+    assert "its worker has failed ([Errno 24] Too many open files)" in losses[-1]
+    cluster.attach(fleet.manifest).close()  # the stale one, which was given back
 
 
 def corrupting(advance):

@@ -56,7 +56,7 @@ def test_a_checked_step_trains_as_any_other(checkable, plain, checkpoint):
 
 
 def test_the_architecture_holds_no_weight_wherever_the_model_keeps_it():
-    secrets = np.random.default_rng(0).standard_normal((6, 4)).astype("f4")
+    secrets = np.random.default_rng(0).standard_normal((7, 4)).astype("f4")
     inner = [
         node("Constant", "", "c", value_floats=secrets[0].tolist()),
         node("Mul", "a c", "m"),
@@ -76,12 +76,22 @@ def test_the_architecture_holds_no_weight_wherever_the_model_keeps_it():
     ]
     weights = {
         "w": (4, 4),
-        "table": secrets[4:],
+        "table": secrets[4:6],
         "at": np.array(1),
         "yes": np.True_,
         "shape": np.array([-1, 4]),
     }
     model = network(nodes, (2, 4), weights)
+    given = helper.make_node("Constant", [], ["c"])
+    given.attribute.add(name="value", ref_attr_name="k", type=onnx.AttributeProto.TENSOR)
+    default = helper.make_attribute("k", numpy_helper.from_array(secrets[6]))
+    body, opsets = [given, node("Mul", "i c", "o")], [helper.make_opsetid("", 17)]
+    model.functions.append(
+        helper.make_function("own", "F", ["i"], ["o"], body, opsets, [], [default], "source code")
+    )
+    model.opset_import.append(helper.make_opsetid("own", 1))
+    model.graph.node[-1].output[0] = "e"
+    model.graph.node.append(helper.make_node("F", ["e"], ["y"], domain="own"))
     architecture = assert_derives(TrainingStep(model, freeze=["table", "gain"]))
     numbers = [*secrets.ravel(), *stored(model)["w"].ravel()]
     assert not any(number.tobytes() in architecture for number in numbers)
