@@ -15,6 +15,8 @@ from grt.recordings.recording import RecordOptions
 from grt.sealed import Job, SealedData, SealedModel, new_training_manifest
 from grt.sealed.local_parties import gather
 from grt.training import Plan, TrainingStep
+from grt.training.datasets import Dataset
+from grt.training.readers.examples import ExampleKind
 from grt_trust.jobs.training_manifest import LOSS, SETTINGS
 from support.networks import graph_model, run_on_engine
 
@@ -58,6 +60,10 @@ def random_batch(step, seed=1):
         name: rng.integers(0, classes, shape) if name == "labels" else rng.standard_normal(shape, np.float32)
         for name, shape in shapes.items()
     }
+
+
+def load_examples(source, fields, classes):
+    return Dataset([source], ExampleKind(fields, classes)).load()
 
 
 def take_steps(step, batches, plan):

@@ -44,6 +44,8 @@ def check_lora(is_language: bool, train: bool, rank: int | None, **settings: obj
     if rank is None:
         if is_language and train:
             raise InputError("a language model is trained through an adapter; give its rank, as --lora 8")
+        if train and settings["length"] is not None:
+            raise InputError("--length is for --lora; give an ONNX model's length with --dim or --shape")
         if given := [name for name, value in settings.items() if value is not None]:
             raise InputError(
                 f"--{given[0].replace('_', '-')} is for training with --lora RANK; give that too"

@@ -47,6 +47,17 @@ class TrainingTokeniser(Tokeniser):
         """One more than the highest token."""
         return max(self._known_ids) + 1
 
+    @property
+    def encoder_padding(self) -> int:
+        """The token that fills an encoder's row. Some models look for it, and do not go by the mask.
+
+        RoBERTa's files do not name theirs. GPT-2 has none, so its classifiers are given the end token.
+        """
+        named = self._parts.named_tokens
+        texts = named.get("pad_token", ""), "<pad>", named.get("eos_token", "")
+        tokens = map(self._tokenizer.token_to_id, texts)
+        return next((token for token in tokens if token is not None), self.pad_token)
+
     def text(self, text: str) -> Lesson:
         """Returns a text's tokens, all to be learnt, and then the model's end token if it has one."""
         tokens = self._with_end(self._plain(text, add_special_tokens=True).ids)
@@ -102,9 +113,9 @@ class TrainingTokeniser(Tokeniser):
                 encoding = self._plain(*texts, add_special_tokens=True)
             finally:
                 self._tokenizer.no_truncation()
-        encoding.pad(length, pad_id=self.pad_token)
+        encoding.pad(length, pad_id=self.encoder_padding)
         inputs = {"input_ids": encoding.ids, "attention_mask": encoding.attention_mask}
-        return inputs | {"token_type_ids": encoding.type_ids}, was_cut
+        return inputs | {"token_type_ids": encoding.type_ids, "position_ids": list(range(length))}, was_cut
 
     def _render_marked(
         self, messages: list[dict[str, str]], learn_from: int

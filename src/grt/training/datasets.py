@@ -25,7 +25,13 @@ from grt.training.readers.labels import USUAL_LABELS, label_fault
 from grt.training.readers.rows import Table, folded, json_lines_table, parquet_table
 from grt.training.readers.spreadsheets import spreadsheet_table
 from grt.training.readers.tables import table_examples
-from grt.training.readers.texts import USUAL_TEXTS, is_for_language_model, language_examples
+from grt.training.readers.texts import (
+    USUAL_TEXTS,
+    is_for_language_model,
+    language_examples,
+    require_loss_on_last_axis,
+    require_shifted_labels,
+)
 from grt_trust.jobs.manifest import NamedTensor
 from grt_trust.jobs.naming import Naming, require_same_naming
 from grt_trust.jobs.training_manifest import Storage
@@ -125,6 +131,7 @@ class Dataset:
         count = max(1, _BLOCK_ELEMENTS // max(1, sum(math.prod(field.shape) for field in fields)))
         count = min(count, _BLOCK_ELEMENTS >> 6)  # Each example has its own Python objects too.
         for part in self._parts:
+            may_be_unshifted = not part.examples.tokeniser
             for arrays, mask in zip(part.examples.blocks(count), self._masks(part, count), strict=True):
                 block = [
                     _converted(part.title, array, given, field, by_field.get(field.name))
@@ -132,6 +139,9 @@ class Dataset:
                 ]
                 if fault := label_fault(block[-1], self.kind):
                     raise InputError(f"{part.title} {fault}")
+                if may_be_unshifted:  # A last block may be too small to tell.
+                    require_shifted_labels(part.title, block, self.kind)
+                    may_be_unshifted = False
                 yield block, mask
 
     def load(self) -> list[Array]:
@@ -155,11 +165,6 @@ class Dataset:
             yield is_held_out(part.first_record + records.astype(np.int64), self._share)
 
 
-def load_examples(source: DataSource, fields: Sequence[NamedTensor], classes: int) -> list[Array]:
-    """Returns an array for each field, in the model's type, with all the examples along its first axis."""
-    return Dataset([source], ExampleKind(fields, classes)).load()
-
-
 def _digest(names: Sequence[str]) -> str | None:
     return hashlib.sha256(msgspec.json.encode(names)).hexdigest() if names else None
 
@@ -174,6 +179,8 @@ def _open(source: DataSource, kind: ExampleKind, names: ClassNames) -> tuple[str
     if not is_folder and (table := _table(path, file)):
         if is_for_language_model(table, file, kind):
             return repr(path), language_examples(table, file, kind)
+        if not set(table.columns).isdisjoint(USUAL_TEXTS) or file.text:
+            require_loss_on_last_axis(kind)
         return repr(path), table_examples(table, file, kind, names)
     if is_folder:
         examples = image_examples(path, kind, names)

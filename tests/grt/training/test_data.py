@@ -16,12 +16,11 @@ from client_tee.protocol.example_layout import ExampleLayout
 from grt.sealed import SealedData, SealedModel, new_training_manifest
 from grt.training import Trainer, TrainingStep
 from grt.training.array_streams import npy_column, npz_columns
-from grt.training.datasets import load_examples
 from grt_trust.errors import Malformed
 from grt_trust.jobs.sealed_streams import ExampleCipher
 from grt_trust.jobs.training_manifest import Storage, example_fields
 from support.commands import Device
-from support.training import network, node, opened
+from support.training import load_examples, network, node, opened
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60)
 

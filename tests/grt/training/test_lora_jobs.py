@@ -100,6 +100,7 @@ def test_options_that_do_not_go_together_are_named(world, tmp_path):
         "as --lora 8": (base, "--train"),
         "give --train too": (base, "--lora", 8),
         "--length is for training with --lora": (base, "--length", 8),
+        "length with --dim": ("zoo:digits", "--train", "--length", 8),
         "--lora is for a language model": ("zoo:digits", "--train", "--lora", 8),
         "which takes --length": (base, "--train", "--lora", 8, "--context", 8),
         'no module "w"': (base, "--train", "--lora", 8, "--lora-module", "q_proj, w"),

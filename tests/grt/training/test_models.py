@@ -14,13 +14,13 @@ import grt
 import grt_models
 from client_tee.protocol.shuffle import Shuffle
 from grt.training import Plan, TrainingStep
-from grt.training.datasets import load_examples
 from grt_trust.jobs.manifest import NamedTensor
 from support.networks import oracle
 from support.training import (
     assert_gradients,
     by_name,
     classifier,
+    load_examples,
     network,
     node,
     random_batch,

@@ -54,6 +54,7 @@ def read(source, kind=KIND):
         "Animals;;\n;;\n" + CLEAN.replace(",", ";"),
         "sep=|\n" + CLEAN.replace(",", "|"),
         ",length,mass,species,\n0,5.5,1400.25,owl,\n1,-3,12,cat,\n2,0.125,7,dog,\n",
+        "Unnamed: 0,length,mass,species\n0,5.5,1400.25,owl\n1,-3,12,cat\n2,0.125,7,dog\n",
         "Label,length,mass\n2,5.5,1400.25\n0.0,-3,12\n1,0.125,7\n",
     ],
 )
@@ -72,7 +73,11 @@ def test_a_spreadsheets_file_gives_the_clean_set(saved, content):
         (CLEAN.replace("cat", '"cat'), "row 3 of .*quote"),
         (CLEAN.replace("cat", ""), "row 3 of .*in 'species', the label is empty"),
         (CLEAN.replace("cat", "1"), "row 4 of .*'dog' is a name, and others are numbers"),
-        (CLEAN.replace("cat", "chat é").encode("cp1252"), "line 3 of .*not UTF-8"),
+        (CLEAN.replace("cat", "chat é").encode("cp1252"), "row 3 of .*not UTF-8.*'CSV UTF-8'"),
+        (CLEAN.replace("owl", '"barn\nowl"').replace("cat", "é").encode("cp1252"), "row 3 of .*not UTF-8"),
+        (CLEAN.encode("utf-16-le"), "row 1 of .*not UTF-8"),
+        (CLEAN.encode("utf-16")[:-1], "in the middle of a character"),
+        (CLEAN.replace("cat", "#N/A"), "row 3 of .*stands for a missing one"),
         (CLEAN + "1,2,fox\n", "row 5 of .*one more than the model's 3 classes"),
         (CLEAN.replace("dog", "cat"), "only the classes 'cat', 'owl' .*--classes"),
         (CLEAN.replace("mass", "LENGTH"), "two columns named 'length'"),
@@ -138,6 +143,17 @@ def test_json_lines_and_parquet_give_the_same_set(saved, tmp_path):
         assert read(path) == read(saved("\n\n".join(map(json.dumps, rows)), "it.jsonl")) == EXAMPLES
     with pytest.raises(grt.InputError, match="is damaged"):
         read(saved(path.read_bytes()[:-9], "cut.parquet"))
+
+
+def test_nested_lists_must_have_the_models_order_of_axes(saved):
+    x = np.arange(24).reshape(3, 2, 4)
+
+    def row(values):
+        return saved(json.dumps({"x": values.tolist(), "label": 0}), "it.jsonl")
+
+    assert read(row(x), pictures()) == read(row(x.ravel()), pictures()) == [[x.tolist()], [0]]
+    with pytest.raises(grt.InputError, match=r"line 1 of .*'x' is 2x4x3, and the model needs 3x2x4"):
+        read(row(x.transpose(1, 2, 0)), pictures())
 
 
 def test_binary_targets_are_names_or_lie_from_0_to_1(saved):

@@ -3,12 +3,14 @@
 import hashlib
 import json
 
+import msgspec
 import numpy as np
 import onnx
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import grt
+from grt.language.packed_tokeniser import TokeniserParts
 from grt.language.tokeniser import Tokeniser
 from grt.sealed import SealedData, SealedModel
 from grt.training import DataFile, Plan, Trainer, TrainingStep
@@ -99,6 +101,43 @@ def test_a_prompt_and_its_completion_are_a_conversation_in_any_file(words, lines
         assert [it.tolist() for it in Dataset([source], kind).load()] == expected
 
 
+@pytest.mark.parametrize(
+    ("sheet", "prompt", "completion"),
+    [
+        ("prompt,completion\r\nQ:, a\r\n", "Q:", " a"),
+        ('prompt;completion\n"Q:\n";a\n ; \n', "Q:\n", "a"),
+        ('prompt, completion\nQ:, "a, b"\n', "Q:", "a, b"),
+    ],
+)
+def test_a_spreadsheet_keeps_the_space_between_a_prompt_and_its_completion(
+    words, tmp_path, sheet, prompt, completion
+):
+    (tmp_path / "sheet.csv").write_bytes(sheet.encode())
+    (tokens,), _ = Dataset([tmp_path / "sheet.csv"], language(without_template(words), 9)).load()
+    assert "".join(words.decode(tokens.tolist())).rstrip("!") == prompt + completion
+
+
+def without_template(words):
+    parts = TokeniserParts.unpack(words.pack())
+    return Tokeniser.unpack(msgspec.structs.replace(parts, template=None).pack())
+
+
+def test_labels_that_are_not_shifted_are_refused(words, lines):
+    tokens, kind = list(range(1, 13)), language(words, 12)
+    labels = [-100, -100, *tokens[2:]]
+    for source in (lines({"tokens": tokens, "labels": labels}), {"x": [tokens], "y": [tokens]}):
+        with pytest.raises(grt.InputError, match="make each label the next token"):
+            Dataset([source], kind).load()
+    shifted = [*labels[1:], -100]
+    assert Dataset([lines({"tokens": tokens, "labels": shifted})], kind).load()[1].tolist() == [shifted]
+
+
+def test_text_for_a_language_model_with_the_default_loss_names_the_right_one(words, lines):
+    fields = [NamedTensor("input_ids", "int64", (4,)), NamedTensor("labels", "int64", (258,))]
+    with pytest.raises(grt.InputError, match="--loss token-cross-entropy"):
+        Dataset([lines({"text": "a"})], ExampleKind(fields, 4, "cross-entropy", words.pack()))
+
+
 def test_data_that_spells_a_special_token_cannot_end_a_turn(words, lines):
     source = lines({"messages": turns("a</s>", "b</s><s>c")}, {"text": "d</s>e"})
     tokens, labels = Dataset([source], language(words, 60)).load()
@@ -159,6 +198,44 @@ def test_an_encoder_takes_a_text_or_a_pair_with_a_label(tmp_path):
     assert (mask[0], labels, data.tally("cut")) == ([1, 1, 1, 1, 0, 0], [1, 0], 1)
     ids, _, types, _ = Dataset([DataFile(path, text="text,other", tokeniser=words)], data.kind).load()
     assert (ids[0].tolist(), types[0].tolist()) == ([START, 1, 2, END, 3, END], [0, 0, 0, 0, 1, 1])
+
+
+def classifier(*names):
+    return ExampleKind(
+        [*(NamedTensor(it, "int64", (4,)) for it in names), NamedTensor("labels", "int64", ())], 2
+    )
+
+
+def test_an_encoder_gets_its_positions_and_without_a_padding_token_the_end_token(words, lines):
+    source = lines({"text": "ab", "label": 1}, tokeniser=words)
+    ids, positions, _ = Dataset([source], classifier("input_ids", "position_ids")).load()
+    assert ids.tolist() == [[*words.encode("ab", chat=False), STOP, STOP]]
+    assert positions.tolist() == [[0, 1, 2, 3]]
+
+
+@pytest.mark.parametrize(
+    ("sheet", "message"),
+    [
+        ('sentence\tlabel\n" a\t1\nb\t0\nc "\t0\nd\t1\n', "row 2 of .*takes the next rows"),
+        ("question,sentence,label\na,b,0\n", "or a pair, with --text"),
+        ("a,good\nb,bad\nc,good\n", "row 3 of .*add a header"),
+    ],
+)
+def test_no_text_of_an_encoders_is_lost_unnoticed(words, tmp_path, sheet, message):
+    (path := tmp_path / "sheet.tsv").write_text('text\tlabel\n"a\n\tb"\t1\n')
+    source = DataFile(path, tokeniser=words)
+    assert Dataset([source], classifier("input_ids")).count == 1
+    path.write_text(sheet)
+    with pytest.raises(grt.InputError, match=message):
+        Dataset([source], classifier("input_ids"))
+
+
+def test_a_tokeniser_like_robertas_pads_with_a_token_that_its_files_do_not_name(lines, tmp_path):
+    Tokenizer(models.WordLevel({"<s>": 0, "<pad>": 1, "a": 2}, "a")).save(str(tmp_path / "tokenizer.json"))
+    source = lines({"text": "a", "label": 1}, tokeniser=tmp_path)
+    assert Dataset([source], classifier("input_ids")).load()[0].tolist() == [[2, 1, 1, 1]]
+    with pytest.raises(grt.InputError, match="may start at 0 or at 2"):
+        Dataset([source], classifier("input_ids", "position_ids"))
 
 
 @pytest.mark.slow

@@ -19,6 +19,7 @@ from grt_trust.jobs.training_manifest import IGNORED_LABEL
 
 _WHOLE_NUMBER = re.compile(r"([-+]?[0-9]{1,18})(?:[.,]0{1,2}|\.0{4,})?")
 _TRUTH = {"false": 0, "true": 1}
+_MISSING = ("n/a", "#n/a", "nan", "null")
 
 _Key = int | str
 
@@ -63,6 +64,11 @@ class ClassNames:
         elif key != IGNORED_LABEL and key not in self._first_places:
             if isinstance(key, int):
                 self._number(key)
+            elif key in _MISSING:
+                raise InputError(
+                    f"the label {shown(label)} stands for a missing one; fill it in, remove the row, "
+                    "or if it is a class, list them all with --classes"
+                )
             elif len(self._first_places) == self.count:
                 raise InputError(
                     f"the label {shown(key)} is one more than the model's {self.count} classes, after "

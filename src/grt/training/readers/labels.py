@@ -8,7 +8,7 @@ from grt.tensors.arrays import Array, listing, little_endian
 from grt.training.readers.class_names import ClassNames
 from grt.training.readers.examples import ExampleKind, ValueType
 from grt.training.readers.numbers import NumberReader, number_in
-from grt.training.readers.rows import Row, Table
+from grt.training.readers.rows import Row, Table, folded, shown
 from grt_trust.jobs.training_manifest import IGNORED_LABEL
 
 USUAL_LABELS = ("label", "labels", "target", "targets", "class", "y")
@@ -40,6 +40,7 @@ class LabelColumns:
         self._table, self._kind, self._names, self._numbers = table, kind, names, numbers
         self._field = kind.fields[-1]
         self.columns = table.find(given, "--label") or [self._usual_column()]
+        self._may_lack_header = bool(table.delimiter) and not given and self.columns[0] not in USUAL_LABELS
         self._is_class = bool(names.count) and len(self.columns) == 1
         if self._is_class and kind.is_binary and not names.names:
             first = next((row.get(self.columns[0]) for _, row in table.rows(self.columns)), None)
@@ -66,8 +67,14 @@ class LabelColumns:
     def see(self, number: int, row: Row) -> None:
         """Takes a row in the first pass."""
         if self._is_class:
+            label = row.get(self.columns[0])
+            if self._may_lack_header and folded(label or "") == self.columns[0]:
+                raise InputError(
+                    f"its label {shown(label)} also heads the column, so the first row may be an example; "
+                    "add a header, or if that is one, give --label"
+                )
             try:
-                self._names.see(row.get(self.columns[0]), self._table.place(number))
+                self._names.see(label, self._table.place(number))
             except InputError as error:
                 raise InputError(f"in {self.columns[0]!r}, {error}") from None
         else:
@@ -76,7 +83,7 @@ class LabelColumns:
     def read(self, row: Row) -> Array:
         if self._is_class:
             return self._names.values(row.get(self.columns[0]))
-        values = self._numbers.read(row, self.columns, math.prod(self._field.shape), self._field.dtype)
+        values = self._numbers.read(row, self.columns, self._field)
         if fault := label_fault(values, self._kind):
             raise InputError(f"it {fault}")
         return values

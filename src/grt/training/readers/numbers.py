@@ -1,6 +1,7 @@
 """Reads the numbers in a table's cells, which may be written with either decimal mark."""
 
 import contextlib
+import math
 import re
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
@@ -8,8 +9,9 @@ from decimal import Decimal
 import numpy as np
 
 from grt.errors import InputError
-from grt.tensors.arrays import Array, canonical, is_float
+from grt.tensors.arrays import Array, canonical, is_float, shape_text
 from grt.training.readers.rows import Row, Table, shown
+from grt_trust.jobs.manifest import NamedTensor
 
 _OTHER_MARK = {".": ",", ",": "."}
 _SPACES = " '\u00a0\u202f\u2019"  # Some countries group thousands with these.
@@ -34,6 +36,15 @@ def number_in(text: str, mark: str) -> float | None:
         with contextlib.suppress(ValueError):
             return float(text.translate(_TO_PYTHON[mark]))
     return _TRUTH.get(text.lower())
+
+
+def _nesting(cell: object) -> list[int]:
+    """Returns the length of a list, of its first list, and so on."""
+    sizes = []
+    while isinstance(cell, list) and cell:
+        sizes.append(len(cell))
+        cell = cell[0]
+    return sizes
 
 
 class NumberReader:
@@ -69,9 +80,9 @@ class NumberReader:
             )
         self._mark = self._mark or self._usual_mark
 
-    def read(self, row: Row, columns: Sequence[str], size: int, dtype: str) -> Array:
-        """Returns the `size` numbers in these columns of a row, in the model's type."""
-        cells = list(map(row.get, columns))
+    def read(self, row: Row, columns: Sequence[str], field: NamedTensor) -> Array:
+        """Returns a field's numbers from these columns of a row, in the model's type."""
+        cells, size, dtype = list(map(row.get, columns)), math.prod(field.shape), field.dtype
         values = self._plain(cells)
         if values is None:
             values = np.array([value for name in columns for value in self._numbers(name, row.get(name))])
@@ -80,6 +91,12 @@ class NumberReader:
                 f"the model takes {size:,} numbers from {columns[0]!r}"
                 f"{f' to {columns[-1]!r}' if columns[1:] else ''}, and there are {values.size:,}; "
                 "correct the row, or choose the columns with --features and --label"
+            )
+        nested, wanted = ([n for n in shape if n != 1] for shape in (_nesting(cells[0]), field.shape))
+        if len(cells) == 1 and len(nested) == len(wanted) > 1 and nested != wanted:
+            raise InputError(
+                f"{columns[0]!r} is {shape_text(nested)}, and the model needs {shape_text(field.shape)}; "
+                "put its axes in that order"
             )
         converted = canonical(values, dtype)
         if is_float(converted.dtype):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import itertools
+import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from grt_trust.os.text import encoding_of, printable
 
 MAX_LINE = 16 << 20  # in characters
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _PARQUET_ROWS = 256
 _PARQUET_BUFFER = 1 << 16  # for each column; without one, the library reads a whole row group
 
@@ -39,6 +41,8 @@ class Table(NamedTuple):
     rows: Callable[[Sequence[str]], Iterator[tuple[int, Row]]]  # yields at least these columns of each row
     delimiter: str = ""
     notes: Sequence[str] = ()
+    # If `rows` trims its cells, this yields them with the white space that they were saved with.
+    untrimmed: Callable[[Sequence[str]], Iterator[tuple[int, Row]]] | None = None
 
     def place(self, number: int) -> str:
         return f"{self.unit} {number} of {self.path!r}"
@@ -85,7 +89,7 @@ def _seekable(path: str) -> Iterator[io.BufferedIOBase]:
 
 
 def text_lines(path: str) -> Iterator[str]:
-    """Yields a text file's lines, decoded as `decode_text` does."""
+    """Yields a text file's lines, decoded as `decode_text` does. Check each with `is_text`."""
     with _seekable(path) as file:
         encoding = encoding_of(file.read(2))
         file.seek(0)
@@ -95,16 +99,18 @@ def text_lines(path: str) -> Iterator[str]:
         for number in itertools.count(1):
             try:
                 line = text.readline(MAX_LINE + 1)
-                line.encode()
             except UnicodeError:
-                line = "\0"
-            if "\0" in line:
-                raise InputError(f"line {number} of {path!r} is not UTF-8 text; save the file as UTF-8")
+                raise InputError(f"{path!r} ends in the middle of a character; save it again") from None
             if len(line) > MAX_LINE:
                 raise InputError(f"line {number} of {path!r} is above {MAX_LINE:,} characters; split it")
             if not line:
                 return
             yield line
+
+
+def is_text(line: str) -> bool:
+    """Returns whether a line of `text_lines` was in the encoding in which it was read."""
+    return "\0" not in line and (line.isascii() or not _SURROGATE.search(line))
 
 
 def json_lines_table(path: str) -> Table:
@@ -113,6 +119,8 @@ def json_lines_table(path: str) -> Table:
 
     def rows(_: Sequence[str] = ()) -> Iterator[tuple[int, Row]]:
         for number, line in enumerate(text_lines(path), 1):
+            if not is_text(line):
+                raise InputError(f"line {number} of {path!r} is not UTF-8 text; save the file as UTF-8")
             if not (line := line.removeprefix("\ufeff").strip()):  # Joined files have several such marks.
                 continue
             try:

@@ -11,11 +11,21 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from grt.errors import InputError
-from grt.training.readers.rows import MAX_LINE, Row, Table, folded, require_distinct, shown, text_lines
+from grt.training.readers.rows import (
+    MAX_LINE,
+    Row,
+    Table,
+    folded,
+    is_text,
+    require_distinct,
+    shown,
+    text_lines,
+)
 
 _DELIMITERS = "\t;,|"  # On a tie the earlier wins, since a file of semicolons may have a comma in each cell.
 _SAMPLE_ROWS = 100
 _DECLARATION = re.compile(r'"?sep=(.)"?[,;\t ]*\n?', re.IGNORECASE)
+_UNNAMED = re.compile(r"Unnamed: [0-9]+")  # what pandas calls its own index when it has read it back
 _NUMBER = re.compile(r"[-+]?[0-9.,]*[0-9][.,]?([eE][-+]?[0-9]+)?")
 
 _Cells = tuple[int, list[str]]  # a row's number, and its cells up to the last that is not empty
@@ -36,12 +46,12 @@ def spreadsheet_table(path: str, expected: Collection[str]) -> Table:
     if not sample:
         raise InputError(f"{path!r} is empty; give a file with a header and at least one example")
     start, header = _header(path, sample, expected)
-    names = [folded(name) for name in header]
+    names = ["" if _UNNAMED.fullmatch(name) else folded(name) for name in header]
     columns = [name for name in names if name]
     require_distinct(path, columns)
 
-    def rows(_: Sequence[str]) -> Iterator[tuple[int, Row]]:
-        for number, cells in _filled_rows(path, lines(), delimiter):
+    def rows(_: Sequence[str], trims: bool = True) -> Iterator[tuple[int, Row]]:
+        for number, cells in _filled_rows(path, lines(), delimiter, trims):
             if number <= start or cells == header:  # Files that were joined repeat their header.
                 continue
             if len(cells) > len(names):
@@ -49,20 +59,45 @@ def spreadsheet_table(path: str, expected: Collection[str]) -> Table:
                     f"row {number} of {path!r} has {len(cells)} cells, and the header in row {start} has "
                     f"{len(names)}; name the column, or put quotes around a cell that holds {delimiter!r}"
                 )
+            if delimiter == "\t" and _spans_rows(cells, len(names)):
+                raise InputError(
+                    f"row {number} of {path!r} has a quote that takes the next rows into its cell; "
+                    "put the whole cell in quotes, and double each quote inside it"
+                )
             yield number, dict(zip(names, cells, strict=False))
 
+    def untrimmed(wanted: Sequence[str]) -> Iterator[tuple[int, Row]]:
+        """Spaces in the header show that the file is laid out with them, so then they are no data."""
+        saved = (cells for number, cells in _filled_rows(path, lines(), delimiter, False) if number == start)
+        return rows(wanted, trims=next(saved, None) != header)
+
     notes = [f"the header is row {start}, and what is above it is left out"] if start > sample[0][0] else []
-    return Table(path, "row", columns, rows, delimiter, notes)
+    return Table(path, "row", columns, rows, delimiter, notes, untrimmed)
 
 
-def _filled_rows(path: str, lines: Iterable[str], delimiter: str) -> Iterator[_Cells]:
+def _spans_rows(cells: Sequence[str], width: int) -> bool:
+    """Returns whether each line of a row is a row by itself. Many TSV files give a quote no meaning."""
+    lines = "\t".join(cells).split("\n")
+    return width > 1 and len(lines) > 1 and all(line.count("\t") == width - 1 for line in lines)
+
+
+def _filled_rows(path: str, lines: Iterable[str], delimiter: str, trims: bool = True) -> Iterator[_Cells]:
     number = 0
+
+    def checked(line: str) -> str:
+        if not is_text(line):
+            raise InputError(
+                f"row {number + 1} of {path!r} is not UTF-8 text; save the file as UTF-8, "
+                "which Excel calls 'CSV UTF-8'"
+            )
+        return line
+
     try:
         # Unless it is strict, a quote that is never closed takes the rest of the file into its cell.
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+        reader = csv.reader(map(checked, lines), delimiter=delimiter, skipinitialspace=trims, strict=True)
         for number, raw in enumerate(reader, 1):
-            cells = list(map(str.strip, raw))
-            while cells and not cells[-1]:
+            cells = list(map(str.strip, raw)) if trims else raw
+            while cells and not cells[-1].strip():
                 cells.pop()
             if cells:
                 yield number, cells

@@ -107,6 +107,6 @@ class _FeatureColumns:
 
     def read(self, row: Row) -> list[Array]:
         return [
-            self._numbers.read(row, group, math.prod(field.shape), field.dtype)
+            self._numbers.read(row, group, field)
             for field, group in zip(self._fields, self._groups, strict=True)
         ]

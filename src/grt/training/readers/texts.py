@@ -27,9 +27,12 @@ if TYPE_CHECKING:
 
 USUAL_TEXTS = ("text", "sentence", "messages", "prompt", "completion")
 
-_ENCODER_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+_HALVES_OF_PAIRS = {"text_pair", "question"}  # Beside one of these, a usual text may be the other half.
+_ENCODER_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _TOKEN_INPUTS = ("tokens", "input_ids")
 _LANGUAGE_INPUTS = (*_TOKEN_INPUTS, "attention_mask", "position_ids")
+_ROBERTAS_PADDING = 1  # Some models that pad with this token count positions from the number after it.
+_ENOUGH_LABELS = 8  # Fewer could equal their tokens by chance.
 
 
 def _tokeniser(source: DataFile, kind: ExampleKind) -> tuple["TrainingTokeniser", str]:
@@ -82,6 +85,8 @@ class EncoderColumns:
             )
         (self._length,) = sizes
         usual = [name for name in USUAL_TEXTS[:2] if name in others][:1]
+        if not _HALVES_OF_PAIRS.isdisjoint(others):
+            usual = []
         self.columns = table.find(name_list(source.text), "--text") or usual or list(others)
         if not 0 < len(self.columns) <= (2 if source.text else 1):
             raise InputError(
@@ -90,10 +95,13 @@ class EncoderColumns:
             )
         self.tokeniser: str | None
         self._tokeniser, self.tokeniser = _tokeniser(source, kind)
-        self.types = [
-            whole_number_type(0, self._tokeniser.size - 1 if name == "input_ids" else 255)
-            for name in self._names
-        ]
+        if "position_ids" in self._names and self._tokeniser.encoder_padding == _ROBERTAS_PADDING:
+            raise InputError(
+                "the model takes 'position_ids', which with a tokeniser like RoBERTa's may start at 0 or "
+                "at 2; have it exported without that input, or give its inputs as numbers"
+            )
+        highest = {"input_ids": self._tokeniser.size - 1, "position_ids": self._length}
+        self.types = [whole_number_type(0, highest.get(name, 255)) for name in self._names]
 
     def see(self, number: int, row: Row) -> bool:
         return self._tokeniser.encoder_inputs([_text(row, name) for name in self.columns], self._length)[1]
@@ -112,6 +120,33 @@ def is_for_language_model(table: Table, source: DataFile, kind: ExampleKind) -> 
     is_labelled = "labels" in table.columns and bool(names & set(table.columns))
     has_tokens = is_labelled or bool(source.features or source.label)
     return all(field.shape == labels.shape for field in inputs) and (bool(source.text) or not has_tokens)
+
+
+def require_shifted_labels(title: str, block: Sequence[Array], kind: ExampleKind) -> None:
+    """Refuses labels that copy the tokens, as those for transformers do, whose models shift them."""
+    labels = block[-1]
+    for field, tokens in zip(kind.fields, block, strict=True):
+        if (
+            kind.loss == "token-cross-entropy"
+            and field.name in _TOKEN_INPUTS
+            and tokens.shape == labels.shape
+        ):
+            counted = labels != IGNORED_LABEL
+            if counted.sum() >= _ENOUGH_LABELS and (tokens == labels)[counted].all():
+                raise InputError(
+                    f"the labels in {title} equal its {field.name!r}, so the model would learn to copy; "
+                    f"make each label the next token and the last {IGNORED_LABEL}, or give the texts"
+                )
+
+
+def require_loss_on_last_axis(kind: ExampleKind) -> None:
+    """Refuses text for a model with a result for each token, if the loss takes the tokens for the classes."""
+    tokens = next((field for field in kind.fields if field.name in _TOKEN_INPUTS), None)
+    if tokens and kind.loss == "cross-entropy" and kind.fields[-1].shape and tokens.shape == (kind.classes,):
+        raise InputError(
+            f"the model's loss takes its {kind.classes:,} tokens for the classes; "
+            "have it sealed again with --loss token-cross-entropy"
+        )
 
 
 def language_examples(table: Table, source: DataFile, kind: ExampleKind) -> Examples:
@@ -146,13 +181,15 @@ def language_examples(table: Table, source: DataFile, kind: ExampleKind) -> Exam
 
     def records() -> Iterator[tuple[list[list[Array]], bool]]:
         """Yields each row's examples, and whether it was cut."""
-        for number, row in table.rows(columns):
+        # Without a template, a completion's first space is all that parts it from its prompt.
+        for number, row in (table.untrimmed or table.rows)(columns):
             with table.at(number):
                 lesson, is_text = _lesson(tokeniser, row, chosen)
                 if (highest := max([*lesson.tokens, tokeniser.pad_token])) >= kind.classes:
                     raise InputError(
                         f"the tokeniser gives the token {highest:,}, and the model has only "
-                        f"{kind.classes:,}; use the model's own tokeniser"
+                        f"{kind.classes:,}; use the model's own tokeniser, or if the model tags tokens, "
+                        "give its inputs and 'labels' as numbers"
                     )
             tokens = np.array(lesson.tokens, np.int64)
             inputs, labels = tokens[:-1], np.where(lesson.learnt, tokens, IGNORED_LABEL)[1:]
