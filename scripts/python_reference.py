@@ -22,9 +22,9 @@ PACKAGES = {folder.name for folder in (Path(__file__).parents[1] / "src").iterdi
 MODULES = ("grt", "grt.backend", "grt.cluster", "grt.hosted.releases", "grt.sealed", "grt.training")
 BACKEND_NAMES = ("prepare", "run_model", "run_node", "supports_device")  # that module has no __all__
 # Users pass these along, and their fields are internal.
-OPAQUE_TYPES = {"AttachedTee", "ClusterTee", "Home", "Split", "Tee"}
+OPAQUE_TYPES = {"AttachedTee", "Home", "Split", "Tee"}
 # Users call the methods of these, although they never construct them.
-TYPES_WITH_METHODS = {"IOBinding", "Replacement"}
+TYPES_WITH_METHODS = {"ClusterJob", "IOBinding", "Replacement"}
 # The methods of these are listed with those of the exported class that inherits them.
 DOCUMENTED_BASES = {"ModelFile", "OnnxruntimeInterface"}
 ALIASES = {

@@ -32,6 +32,7 @@ def approved(
     """Starts a sealed job on the host or the cluster, has every party approve it, and yields it."""
     challenges = [party.challenge(manifest) for party in parties]
     digest = hashlib.sha256(checkpoint.read_bytes()).hexdigest() if checkpoint else None
+    job: Job
     if isinstance(host, Cluster):
         job = host.attest(manifest, recording, challenges, checkpoint=checkpoint)
     else:

@@ -1,6 +1,7 @@
 """Trains on a cluster with nothing sealed, as the baseline of `grt bench devices`.
 
-It has a sealed run's TEEs, recordings and Dask tasks, but its examples and gradients travel in the clear.
+It has a sealed run's TEEs, recordings and Dask tasks, but its gradients travel in the clear.
+Each worker has all the examples in its memory.
 """
 
 import warnings
@@ -24,15 +25,18 @@ from grt.training.loaded_step import LoadedStep
 
 
 class _PlainReplica:
-    def __init__(self, network: str, batch: int, plan: Plan, sizes: list[int], recording: Recording) -> None:
+    def __init__(self, network: str, batch: int, plan: Plan, data: Data, recording: Recording) -> None:
         self._tee = Tee(Home.locate())
         step = TrainingStep(grt_models.serialize(network), batch=batch)
         self._step = LoadedStep(self._tee, step, plan, recording)
+        self._data, sizes = data, [len(examples["y"]) for examples in data]
         self._rounds = TrainingLoop(plan, sizes, batch, sizes).rounds_from(0)
         self._round = next(self._rounds)
 
-    def compute(self, index: int, fields: Sequence[Array]) -> Array | None:
-        return self._step.share(fields, self._round.batches[index].number)
+    def compute(self, index: int, _source: None) -> Array | None:
+        batch = self._round.batches[index]
+        fields = [np.stack([self._data[party][name][at] for party, at in batch.examples]) for name in "xy"]
+        return self._step.share(fields, batch.number)
 
     def add(self, shares: Sequence[Array]) -> float:
         assert self._round.settings is not None
@@ -57,11 +61,11 @@ class UnsealedRun:
         plan: Plan,
         recordings: Mapping[str, Recording],
     ) -> None:
-        self._team, self._data = Team(cluster.client, cluster.workers(), warnings.warn), data
+        self._team = Team(cluster.client, cluster.workers(), warnings.warn)
         sizes = [len(examples["y"]) for examples in data]
         self._loop = TrainingLoop(plan, sizes, batch, sizes)
         self._team.hold(
-            _PlainReplica, {device: (network, batch, plan, sizes, it) for device, it in recordings.items()}
+            _PlainReplica, {device: (network, batch, plan, data, it) for device, it in recordings.items()}
         )
 
     def __enter__(self) -> Self:
@@ -72,11 +76,7 @@ class UnsealedRun:
 
     def steps(self) -> Iterator[float]:
         for each in self._loop.rounds_from(0):
-            batches = [
-                [np.stack([self._data[party][name][at] for party, at in batch.examples]) for name in "xy"]
-                for batch in each.batches
-            ]
-            yield self._team.all_gather(_PlainReplica.compute, batches, _PlainReplica.add)
+            yield self._team.all_gather(_PlainReplica.compute, [None] * len(each.batches), _PlainReplica.add)
 
     def weights(self) -> Array:
         return next(iter(self._team.ask(_PlainReplica.weights).values()))

@@ -192,20 +192,20 @@ def attest(
     if cluster is not None:
         with (
             job_cluster.joined(cluster) as devices,
-            devices.attest(text, recordings, challenges, engine=engine, checkpoint=checkpoint) as job,
+            devices.attest(text, recordings, challenges, engine=engine, checkpoint=checkpoint) as waiting,
         ):
-            _write(output, job.attestation)
-            job_cluster.leave_waiting(job)
+            _write(output, attestation := waiting.attestation)
+            waiting.give_back()
     else:
         if len(recordings) > 1:
             recordings = recordings_of(parse_manifest(text), [home.device], recordings)
         with Job.attest(
             text, recordings[0], challenges, engine=engine, detached=True, checkpoint=checkpoint
         ) as job:
-            _write(output, job.attestation)
+            _write(output, attestation := job.attestation)
             if isinstance(job.tee, Tee):
                 keepalive.keep(home, parse_manifest(text).digest(), job.tee)
-    first, *others = reports_in(job.attestation) or (job.attestation,)
+    first, *others = reports_in(attestation) or (attestation,)
     if checkpoint:
         resumes = resumption(parse_manifest(text), checkpoint)
         emit(f"checkpoint {resumes.checkpoint} is of step {resumes.step:,}; each party must name it")

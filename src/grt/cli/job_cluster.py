@@ -13,7 +13,6 @@ from grt.recordings.recording import RecordOptions
 
 if TYPE_CHECKING:
     from grt.cluster import Cluster
-    from grt.sealed import Job
 
 
 def _say(line: str) -> None:
@@ -36,13 +35,6 @@ def joined(address: str, warn: Callable[[str], None] = _say) -> "Iterator[Cluste
 
     with without_logs(), Cluster(address, warn=warn) as cluster:
         yield cluster
-
-
-def leave_waiting(job: "Job") -> None:
-    from grt.cluster.cluster_tee import ClusterTee
-
-    if isinstance(job.tee, ClusterTee):
-        job.tee.give_back()
 
 
 def recording_files(paths: Sequence[Path]) -> list[Path]:

@@ -23,7 +23,7 @@ from grt.home.folder import Home
 
 if TYPE_CHECKING:
     from grt.cluster import Cluster
-    from grt.cluster.cluster_tee import ClusterTee
+    from grt.cluster.cluster_job import ClusterJob
     from grt.sealed import Job
     from grt.tee.keepalive import AttachedTee
 
@@ -227,7 +227,7 @@ def _advise_resuming(checkpoint: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def _attach_to_tee(
     job_files: _JobFiles, name: str, stack: contextlib.ExitStack, cluster: "Cluster | None" = None
-) -> "Iterator[tuple[Job, AttachedTee | ClusterTee]]":
+) -> "Iterator[tuple[Job, AttachedTee | ClusterJob]]":
     """Attaches to the waiting TEE until `stack` closes, and gives it the approvals.
 
     If this block fails with a user's error, the TEE goes on waiting, so that the right files can follow.
@@ -236,7 +236,7 @@ def _attach_to_tee(
     from grt.tee.keepalive import AttachedTee
 
     tee = cluster.attach(job_files.text) if cluster else AttachedTee(Home.locate(), name)
-    job = stack.enter_context(Job(job_files.text, tee))
+    job = stack.enter_context(tee if isinstance(tee, Job) else Job(job_files.text, tee))
     try:
         for file in job_files.approvals:
             job.add(read_document(file, "approval"))

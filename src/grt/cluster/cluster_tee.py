@@ -1,6 +1,7 @@
 """Defines `ClusterTee`, which lets a `Job` train on the TEEs of several devices as if they were one."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
+from pathlib import Path
 
 import msgspec
 
@@ -37,12 +38,12 @@ class ClusterTee:
             raise
         largest = max(ExampleLayout(card).frame_size for card in self._job.data)
         self._per_window = len(self.window) // largest
+        self._workers_read = False
         self._events: Generator[JobEvent, bytes, None] | None = None
 
-    @property
-    def devices(self) -> list[str]:
-        """The ids of the devices that are left."""
-        return list(self._team.workers)
+    def offer_data(self, paths: Sequence[Path]) -> None:
+        """If every worker sees these files too, no example has to pass through the scheduler."""
+        self._workers_read = all(self._team.ask(SealedReplica.open_data, paths).values())
 
     def require_room(self, size: int) -> None:
         self._team.ask(SealedReplica.require_room, size)
@@ -87,7 +88,7 @@ class ClusterTee:
         for each in TrainingLoop.of(self._job).rounds_from(event.step):
             batches = []
             for batch in each.batches:
-                batches.append((yield from self._fetch(batch)))
+                batches.append(b"" if self._workers_read else (yield from self._fetch(batch)))
             events, more = team.all_gather(SealedReplica.compute, batches, SealedReplica.add)
             for event in events:
                 yield event

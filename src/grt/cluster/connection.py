@@ -19,7 +19,14 @@ from grt_trust.attestation.roots import is_development, own_root
 MAX_LOCAL_DEVICES = 64
 
 _CONNECT_SECONDS = 10
-_NO_PAGES: dict[str, Any] = {"distributed.scheduler.http.routes": [], "distributed.worker.http.routes": []}
+# With no dashboard, nothing needs pages, or the probes that would keep taking the cores from the TEEs.
+_LOCAL_SETTINGS = {
+    "distributed.scheduler.http.routes": [],
+    "distributed.worker.http.routes": [],
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "60s",
+}
 
 
 def require_dask() -> None:
@@ -35,7 +42,7 @@ def connected(address: str, home: Home) -> Iterator[Any]:
     from distributed import Client
 
     with contextlib.ExitStack() as stack:
-        # A batch of sealed examples is an argument of its task, since no worker has the files.
+        # A batch of sealed examples is an argument of its task, unless every worker has the files.
         stack.enter_context(dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"}))
         scheduler = address.strip()
         if scheduler.lower().partition(":")[0] == "local":
@@ -95,7 +102,12 @@ def _local_cluster(homes: list[Home]) -> Iterator[Any]:
     no_dashboard = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     threads = os.environ.get("GRT_THREADS") or str(max(1, engine_build.threads() // len(homes)))
     with tempfile.TemporaryDirectory(prefix="grt-dask-") as folder:
-        options = {"nthreads": 1, "memory_limit": 0, "silence_logs": logging.CRITICAL, "config": _NO_PAGES}
+        options = {
+            "nthreads": 1,
+            "memory_limit": 0,
+            "silence_logs": logging.CRITICAL,
+            "config": _LOCAL_SETTINGS,
+        }
         workers = {
             number: {
                 "cls": Nanny,
@@ -106,7 +118,7 @@ def _local_cluster(homes: list[Home]) -> Iterator[Any]:
         }
         scheduler = {"cls": Scheduler, "options": {"port": 0} | listening | no_dashboard}
         with (
-            dask.config.set({"temporary-directory": folder} | _NO_PAGES),
+            dask.config.set({"temporary-directory": folder} | _LOCAL_SETTINGS),
             SpecCluster(workers, scheduler, security=security, silence_logs=logging.CRITICAL) as cluster,
         ):
             cluster.wait_for_workers(len(homes))

@@ -8,14 +8,14 @@ from typing import Self
 import msgspec
 
 from grt.cluster import replica
-from grt.cluster.cluster_tee import ClusterTee
+from grt.cluster.cluster_job import ClusterJob
 from grt.cluster.connection import connected
 from grt.cluster.team import Team, scheduler_errors
 from grt.errors import InputError, TeeDied
 from grt.files import StrPath
 from grt.home.folder import Home
 from grt.recordings.recording import Recording, RecordOptions
-from grt.sealed.job import Job, opening_command
+from grt.sealed.job import opening_command
 from grt.sealed.manifests import Recordings, parse_manifest, recordings_of, require_training
 from grt.sealed.model_file import SealedModel
 from grt_trust.jobs.approval import Attestations
@@ -93,7 +93,7 @@ class Cluster:
         *,
         engine: str | None = None,
         checkpoint: StrPath | None = None,
-    ) -> Job:
+    ) -> ClusterJob:
         """Does what `Job.attest` does, on each of the manifest's devices that the cluster has."""
         team = self._team_for(manifest)
         files = recordings_of(parse_manifest(manifest), team.workers, recordings)
@@ -106,12 +106,12 @@ class Cluster:
             },
         )
         attestation = Attestations(VERSION, tuple(reports.values())).encode()
-        return Job(manifest, ClusterTee(team, manifest), attestation)
+        return ClusterJob(manifest, team, attestation)
 
-    def attach(self, manifest: bytes) -> ClusterTee:
+    def attach(self, manifest: bytes) -> ClusterJob:
         """Takes over the TEEs that were attested for this job, and then given back."""
         try:
-            return ClusterTee(self._team_for(manifest), manifest)
+            return ClusterJob(manifest, self._team_for(manifest))
         except TeeDied:
             raise InputError(
                 "no TEE of the cluster is waiting for this job; run `grt job attest --cluster`, "

@@ -1,7 +1,9 @@
 """A Dask worker's work as the host of one device, whose home is the worker's own $GRT_HOME."""
 
+import contextlib
 import weakref
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from client_tee.protocol import commands
@@ -18,10 +20,11 @@ from client_tee.protocol.job_events import (
     ShareBytes,
     StepTrained,
 )
-from grt.errors import InputError, TeeDied, TrustError
+from grt.errors import Error, InputError, TeeDied, TrustError
 from grt.home.folder import Home
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import Recording, RecordOptions
+from grt.sealed.data_file import BatchReader, SealedData, reading_examples
 from grt.sealed.manifests import parse_manifest, require_training
 from grt.tee import keepalive
 from grt.tee.client import Tee
@@ -79,7 +82,10 @@ class SealedReplica:
             self._tee = keepalive.AttachedTee(Home.locate(), job.digest())
         except InputError as error:
             raise TeeDied(str(error)) from None
+        self._cards, self._files = job.data, contextlib.ExitStack()
+        self._read_examples: BatchReader | None = None
         self._end = weakref.finalize(self, self._tee.close)
+        weakref.finalize(self, self._files.close)
         self._event: JobEvent = Completed()  # the last that the TEE has sent
 
     @property
@@ -110,6 +116,14 @@ class SealedReplica:
             return str(error)
         return ""
 
+    def open_data(self, paths: Sequence[Path]) -> bool:
+        """Opens the job's sealed data sets, and returns whether this worker finds them at these paths."""
+        with contextlib.suppress(Error):
+            data = [SealedData(path) for path in paths if path.is_file()]
+            if tuple(dataset.card for dataset in data) == self._cards:
+                self._read_examples = self._files.enter_context(reading_examples(data))
+        return self._read_examples is not None
+
     def pass_on(self, _index: int, piece: bytes) -> bytes:
         """Returns a piece as it is, so that the other workers get it from this one."""
         return piece
@@ -120,12 +134,15 @@ class SealedReplica:
         return self._advance(piece)
 
     def compute(self, index: int, examples: bytes) -> bytes:
-        """Returns the sealed share with this index, given its batch's sealed examples."""
+        """Returns the sealed share with this index. Its sealed examples are given, or else in the files."""
         rest, pieces = memoryview(examples), []
         event = self._advance(SHARE_INDEX.pack(index))
         while isinstance(event, NeedsExamples):
-            size = sum(self._frame_sizes[dataset] for dataset, _ in event.examples)
-            event, rest = self._advance(rest[:size]), rest[size:]
+            if self._read_examples and not examples:
+                event = self._step(self._read_examples(event.examples, self._tee.window))
+            else:
+                size = sum(self._frame_sizes[dataset] for dataset, _ in event.examples)
+                event, rest = self._advance(rest[:size]), rest[size:]
         while isinstance(event, ShareBytes):
             pieces.append(event.data)
             event = self._advance()
@@ -160,5 +177,8 @@ class SealedReplica:
 
     def _advance(self, ciphertext: bytes | memoryview = b"") -> JobEvent:
         self._tee.window[: len(ciphertext)] = ciphertext
-        self._event = advance(self._tee, len(ciphertext)).event
+        return self._step(len(ciphertext))
+
+    def _step(self, size: int) -> JobEvent:
+        self._event = advance(self._tee, size).event
         return self._event

@@ -11,7 +11,7 @@ import contextlib
 import os
 import secrets
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import msgspec
 import numpy as np
@@ -35,6 +35,8 @@ VERSION = 2  # written only if a field is stored in a narrower type; other files
 _HEADER = struct.Struct("<8sII")
 
 ExampleReader = Callable[[int, memoryview], None]  # fills the view with the encrypted example at a position
+# It takes the index of each example's data set with its position there, and returns the bytes that it filled.
+BatchReader = Callable[[Iterable[tuple[int, int]], memoryview], int]
 
 
 def file_header(card: DataCard) -> bytes:
@@ -123,3 +125,19 @@ class SealedData:
                     raise TrustError(f"{self.path} was cut short; get a fresh copy")
 
             yield read
+
+
+@contextlib.contextmanager
+def reading_examples(data: Sequence[SealedData]) -> Iterator[BatchReader]:
+    """Opens the files, and yields a function that copies examples of any of them to a buffer, end to end."""
+    with contextlib.ExitStack() as files:
+        readers = [files.enter_context(dataset.frames()) for dataset in data]
+
+        def read(examples: Iterable[tuple[int, int]], into: memoryview) -> int:
+            size = 0
+            for dataset, position in examples:
+                start, size = size, size + data[dataset].frame_size
+                readers[dataset](position, into[start:size])
+            return size
+
+        yield read

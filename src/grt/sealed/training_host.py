@@ -24,7 +24,7 @@ from client_tee.protocol.job_events import (
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import Draft, StrPath, draft_file, reading, reserve, trim, writing
 from grt.sealed import disk_space
-from grt.sealed.data_file import SealedData
+from grt.sealed.data_file import SealedData, reading_examples
 from grt.sealed.manifests import require_training
 from grt.sealed.model_file import SealedModel
 from grt.tee.connection import TeeConnection
@@ -175,7 +175,7 @@ def feed_training(
     with contextlib.ExitStack() as files:
         files.callback(checkpoints.close)
         weights = files.enter_context(model.weights())
-        frame_readers = [files.enter_context(dataset.frames()) for dataset in data]
+        read_examples = files.enter_context(reading_examples(data))
         written = dict.fromkeys(results, 0)
         resumed_file = None
         size = 0
@@ -185,10 +185,7 @@ def feed_training(
                 resumed_file.close()  # While open, it would keep its space after being replaced.
             match event:
                 case NeedsExamples(examples):
-                    for dataset, position in examples:
-                        end = size + data[dataset].frame_size
-                        frame_readers[dataset](position, tee.window[size:end])
-                        size = end
+                    size = read_examples(examples, tee.window)
                 case NeedsWeights():
                     size = weights.readinto1(tee.window)
                 case NeedsCheckpoint():

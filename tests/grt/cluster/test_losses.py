@@ -10,7 +10,6 @@ from grt.cluster import Cluster
 from grt.cluster.replica import SealedReplica
 from grt.cluster.team import Team
 from grt.errors import InputError, LinkError, TeeDied, TrustError
-from grt.sealed import Job
 from support.commands import wait_until
 
 
@@ -50,6 +49,12 @@ def failing(monkeypatch, method, times, error=None):
             raise error or TeeDied("the job's TEE has ended; attest again")
         return real(replica, *arguments)
 
+    replace(monkeypatch, method, wrapper)
+
+
+def replace(monkeypatch, method, wrapper):
+    """Dask passes it by name, so that the workers' threads share its state."""
+    real = getattr(SealedReplica, method)
     wrapper.__name__, wrapper.__qualname__, wrapper.__module__ = method, real.__qualname__, real.__module__
     monkeypatch.setattr(SealedReplica, method, wrapper)
 
@@ -65,6 +70,9 @@ def failing(monkeypatch, method, times, error=None):
 )
 def test_the_others_take_over_from_a_tee_that_ends(fleet, cluster, losses, checkpoint, monkeypatch, failures):
     monkeypatch.setattr("grt.cluster.replica._PIECES_IN_A_READ", 2)
+    if "skip" not in failures:  # One worker lacks the data's files, so all are sent their examples.
+        answers = iter([True, False, True])
+        replace(monkeypatch, "open_data", lambda *_: next(answers))
     for method, times in failures.items():
         failing(monkeypatch, method, times)
     steps, saved = [], checkpoint.with_name("first")
@@ -111,12 +119,12 @@ def test_a_refusal_or_the_last_loss_stops_the_run_and_ends_every_tee(fleet, clus
 def test_neither_a_second_command_nor_a_stale_tee_nor_a_workers_fault_stops_a_run(
     fleet, cluster, losses, checkpoint, monkeypatch
 ):
-    cluster.attest(fleet.manifest, fleet.recordings, fleet.challenges()).tee.give_back()
+    cluster.attest(fleet.manifest, fleet.recordings, fleet.challenges()).give_back()
     with monkeypatch.context() as patch:  # One worker misses the second attestation.
         patch.setattr(cluster, "workers", dict([*cluster.workers().items()][:2]).copy)
         attested = cluster.attest(fleet.manifest, fleet.recordings, fleet.challenges())
-    attested.tee.give_back()
-    job = Job(fleet.manifest, cluster.attach(fleet.manifest))
+    attested.give_back()
+    job = cluster.attach(fleet.manifest)
     for approval in fleet.approvals(attested.attestation):
         job.add(approval)
     assert "answers an earlier attestation" in losses[-1]
