@@ -46,11 +46,9 @@ def measure(model: str = MODEL, timed_steps: int = TIMED_STEPS) -> LoraTiming:
     if missing := [name for name in ("torch", "transformers", "peft") if not find_spec(name)]:
         return LoraTiming(model, f"it needs {', '.join(missing)}")
     try:
-        source = fetch(model, language.find_files)
-        network = language.build_for_lora(source, RANK, length=LENGTH)
-    except (InputError, language.UnsupportedModel) as error:
+        source, step = step_of(model)
+    except InputError as error:
         return LoraTiming(model, str(error))
-    step = LoraStep(network, batch=BATCH)
     text = np.random.default_rng(0).integers(step.recipe.classes, size=(BATCH, LENGTH + 1))
     batch = {"tokens": text[:, :-1].copy(), "labels": text[:, 1:].copy()}
     plan = Plan(_WARM_UP_STEPS + timed_steps, 1e-4, "constant", weight_decay=0.01)
@@ -69,6 +67,15 @@ def measure(model: str = MODEL, timed_steps: int = TIMED_STEPS) -> LoraTiming:
         ratio=float(statistics.median(ours / theirs)),
         loss_difference=float(np.abs(np.divide(losses[0], losses[1]) - 1).max()),
     )
+
+
+def step_of(model: str) -> tuple[Path, LoraStep]:
+    """Returns the model's folder, and the step. Raises InputError if the model cannot be had."""
+    try:
+        source = fetch(model, language.find_files)
+        return source, LoraStep(language.build_for_lora(source, RANK, length=LENGTH), batch=BATCH)
+    except language.UnsupportedModel as error:
+        raise InputError(str(error)) from None
 
 
 def _pytorch_steps(source: Path, adapter: Path, batch: Mapping[str, Array], plan: Plan) -> Iterator[float]:

@@ -9,7 +9,6 @@ import os
 import platform
 import random
 import signal
-import statistics
 import tempfile
 import threading
 import time
@@ -32,6 +31,8 @@ from grt.bench.training_job import (
     random_images,
     same_models,
     time_in_turns,
+    warm_median,
+    warm_ratio,
 )
 from grt.errors import InputError, TeeDied
 from grt.model import Model
@@ -39,7 +40,7 @@ from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
 from grt.tee.client import Tee
 from grt.tensors.arrays import Array
-from grt.training import Plan
+from grt.training import Plan, TrainingStep
 
 NETWORKS = ("resnet20", "resnet56", "resnet110")
 BATCH, TIMED_STEPS = 64, 120
@@ -107,7 +108,9 @@ def split_digits() -> tuple[list[dict[str, Array]], dict[str, Array]]:
 
 def _learn_digits(folder: Path, results: TrainingResults) -> None:
     data, held_out = split_digits()
-    job_setup = TrainingJob(folder, "digits", 32, data, DIGITS_PLAN, checkpoint_steps=25)
+    job_setup = TrainingJob(
+        folder, TrainingStep(grt_models.serialize("digits"), batch=32), data, DIGITS_PLAN, checkpoint_steps=25
+    )
     with job_setup.sealed() as (_, steps):
         times = [time.perf_counter() for _ in steps]
     model, results.steps = job_setup.trained(), len(times)
@@ -147,20 +150,15 @@ def _time(folder: Path, network: str, batch: int, count: int, results: TrainingR
     model, total = grt_models.build(network), count + WARM_UP_STEPS
     data = random_images(model, total * batch)
     plan = Plan(epochs=1, learning_rate=0.02)
-    job_setup = TrainingJob(folder, network, batch, data, plan, checkpoint_steps=total)
+    job_setup = TrainingJob(folder, TrainingStep(model, batch=batch), data, plan, checkpoint_steps=total)
     with job_setup.plain() as trainer, job_setup.sealed() as (_, steps):
         baselines = _pytorch(model, plan, data[0]["x"][:batch], data[0]["y"][:batch])
         sealed, plain, *others = time_in_turns([steps, trainer.run(), *baselines.values()], total)
         list(steps)
         results.bitwise_equal &= same_models(trainer.model(), job_setup.trained())
-    sealed, plain = sealed[WARM_UP_STEPS:], plain[WARM_UP_STEPS:]
-    overhead = statistics.median(ours / theirs for ours, theirs in zip(sealed, plain, strict=True)) - 1
-    by_layout = {
-        name: statistics.median(times[WARM_UP_STEPS:]) for name, times in zip(baselines, others, strict=True)
-    }
-    return StepTiming(
-        network, count, statistics.median(sealed), statistics.median(plain), overhead, by_layout
-    )
+    by_layout = {name: warm_median(times) for name, times in zip(baselines, others, strict=True)}
+    overhead = warm_ratio(sealed, plain) - 1
+    return StepTiming(network, count, warm_median(sealed), warm_median(plain), overhead, by_layout)
 
 
 def _pytorch(model: onnx.ModelProto, plan: Plan, images: Array, labels: Array) -> dict[str, Iterator[float]]:

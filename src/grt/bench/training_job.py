@@ -3,6 +3,7 @@
 import contextlib
 import io
 import math
+import statistics
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-import grt_models
 from grt.bench.parties import approved
 from grt.cluster import Cluster
 from grt.cluster.connection import local_homes
@@ -35,8 +35,7 @@ class TrainingJob:
     def __init__(
         self,
         folder: Path,
-        network: str,
-        batch: int,
+        step: TrainingStep,
         data: Data,
         plan: Plan,
         checkpoint_steps: int,
@@ -44,7 +43,7 @@ class TrainingJob:
     ) -> None:
         self.host, self._parties = gather(folder, list(CLASSES_BY_PARTY))
         self.checkpoint, self._data, self._plan = folder / "checkpoint", data, plan
-        self._owner, self.step = self._parties[0], TrainingStep(grt_models.serialize(network), batch=batch)
+        self._owner, self.step = self._parties[0], step
         self._owner.seal_step(self.step, folder / "model")
         self._model, self._sets, self._result = SealedModel(folder / "model"), [], io.BytesIO()
         for party, examples in zip(self._parties, data, strict=True):
@@ -115,3 +114,12 @@ def time_in_turns(runners: Sequence[Iterator[object]], count: int) -> list[list[
             next(runners[number])
             times[number].append(time.perf_counter() - started)
     return times
+
+
+def warm_median(seconds: Sequence[float]) -> float:
+    return statistics.median(seconds[WARM_UP_STEPS:])
+
+
+def warm_ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    """Returns the median ratio within a turn."""
+    return warm_median([first / second for first, second in zip(ours, theirs, strict=True)])

@@ -13,6 +13,7 @@ from distributed import Security
 
 from grt.bench import devices, devices_tables
 from support.commands import WAIT_SECONDS, Device, descendants, is_running, wait_until
+from support.language_models import like_smollm
 
 DATA = ("--data", "alice.data", "--data", "bob.data")
 APPROVALS = ("--approval", "alice.approval", "--approval", "bob.approval")
@@ -163,10 +164,13 @@ def test_an_unusable_address_is_refused(fleet, tmp_path, address, reason):
 
 @pytest.mark.slow
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="the benchmark needs two cores")
-def test_the_benchmark_loses_a_worker_and_projects_more():
-    results = devices.measure(lambda _: None, "digits", batch=8, timed_steps=3)
+def test_the_benchmark_loses_a_worker_and_projects_more(tmp_path, monkeypatch):
+    monkeypatch.setattr("grt.bench.lora.LENGTH", 16)
+    results = devices.measure(lambda _: None, "digits", 8, 3, str(like_smollm(tmp_path / "base")))
     assert results.devices == 4 and results.bitwise_equal and results.survives_loss
     assert "NOT" not in devices_tables.preamble(results)
-    _, projection = devices_tables.tables(results)
-    assert "estimate" in projection.title and projection.rows[-1][0] == "64"
-    assert results.estimates[-1].bytes_in_all == 64 * 63 * results.costs.share_bytes
+    _, two_devices, projection = devices_tables.tables(results)
+    assert [row[0] for row in two_devices.rows] == ["digits", "LoRA on base"]
+    assert "estimate" in projection.title and projection.rows[-1][1] == "64"
+    scaling = results.scalings[0]
+    assert scaling.estimates[-1].bytes_in_all == 64 * 63 * scaling.costs.share_bytes
