@@ -253,13 +253,13 @@ def end(manifest: ManifestFile, cluster: options.Cluster = None) -> None:
     from grt.sealed.manifests import parse_manifest
     from grt.tee.keepalive import AttachedTee
 
-    text = read_document(manifest, "manifest")
+    text, where = read_document(manifest, "manifest"), ""
     if cluster is None:
         AttachedTee(Home.locate(), parse_manifest(text).digest()).close()
     else:
-        with job_cluster.joined(cluster) as devices:
-            devices.attach(text).close()
-    emit("the job is over")
+        with job_cluster.joined(cluster, warn=lambda _: None) as devices, devices.attach(text) as job:
+            where = f" on {len(job.devices)} of its {len(parse_manifest(text).devices)} devices"
+    emit(f"the job is over{where}")
 
 
 def open_(

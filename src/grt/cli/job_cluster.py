@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from grt.cli.output import ProgressDisplay, report
 from grt.errors import InputError
+from grt.files import check_writable
 from grt.recordings.recording import RecordOptions
 
 if TYPE_CHECKING:
@@ -60,16 +61,21 @@ def record(
     from grt.sealed import SealedModel
 
     sealed = SealedModel(model)
-    try:
-        folder.mkdir(exist_ok=True)
-    except OSError as error:
-        cause = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror
-        raise InputError(
-            f"cannot make the folder {folder} for the devices' recordings: {cause}; choose another with -o"
-        ) from None
+    if not folder.is_dir():
+        if folder.exists():
+            raise InputError(
+                f"{folder} is a file, and the devices' recordings need a folder; name one with -o"
+            )
+        check_writable(folder)
     with ProgressDisplay() as progress, joined(address, progress.say) as cluster:
         progress.stage("recording on each device")
         recordings = cluster.record(sealed, server=server, proxy=proxy, options=settings)
+    try:
+        folder.mkdir(exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"cannot make the folder {folder}: {error.strerror}; choose another with -o"
+        ) from None
     for device, recording in recordings.items():
         recording.save(folder / f"{device}.grt")
     for other in sorted(file for file in folder.glob("*.grt") if file.stem not in recordings):

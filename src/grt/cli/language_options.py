@@ -43,9 +43,7 @@ CacheType = Annotated[
 ]
 Adapter = Annotated[
     str | None,
-    Option(
-        "--adapter", metavar="NAME", help="Apply a LoRA adapter: a folder of PEFT's files, or a hub name."
-    ),
+    Option("--adapter", metavar="NAME", help="Apply a LoRA adapter: a folder of PEFT's files, or hf:NAME."),
 ]
 Raw = Annotated[bool, Option("--raw", help="Leave out the model's chat template.")]
 MaxNewTokens = Annotated[int, Option(min=1, metavar="N", help="As far as the context has room.")]
@@ -130,6 +128,10 @@ def adapter(text: str) -> "PeftAdapter":
     name = local_path(text)
     if Path(name).is_file():
         raise InputError(f"{name} is a file; give the adapter's folder, which has adapter_config.json")
+    if name == text and not Path(name).is_dir():  # The name of a secret one must not go to the hub.
+        raise InputError(
+            f"there is no folder {name!r}; check the adapter's path, or give hf:NAME for the hub"
+        )
     with reporting_faults():
         return language.Adapter(fetch(name, language.find_adapter_files))
 

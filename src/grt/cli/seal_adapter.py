@@ -13,7 +13,7 @@ from grt.errors import as_user_errors
 
 
 def adapter(
-    source: Annotated[str, Argument(metavar="ADAPTER", help="A folder of PEFT's files, or a hub name.")],
+    source: Annotated[str, Argument(metavar="ADAPTER", help="A folder of PEFT's files, or hf:NAME.")],
     model: Annotated[
         Path, Option(metavar="FILE", help="Its base, as `grt seal model --adapter-rank` left it.")
     ],

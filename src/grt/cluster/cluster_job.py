@@ -19,8 +19,13 @@ class ClusterJob(Job):
     """A `grt.sealed.Job` with a TEE on each of several devices."""
 
     def __init__(self, manifest: bytes, team: Team, attestation: bytes = b"") -> None:
-        self._tees = ClusterTee(team, manifest)
+        self._team, self._tees = team, ClusterTee(team, manifest)
         super().__init__(manifest, self._tees, attestation)
+
+    @property
+    def devices(self) -> list[str]:
+        """The ids of the devices that have not been lost."""
+        return list(self._team.workers)
 
     def give_back(self) -> None:
         """Leaves the TEEs waiting for an hour, for `Cluster.attach`."""

@@ -4,9 +4,11 @@ import contextlib
 import logging
 import os
 import re
-import tempfile
+import signal
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
+from multiprocessing import resource_tracker
 from typing import Any
 
 from grt import engine_build
@@ -49,6 +51,10 @@ def connected(address: str, home: Home) -> Iterator[Any]:
             scheduler = stack.enter_context(_local_cluster(local_homes(home, _count_in(scheduler))))
         try:
             client = Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
+        except FileNotFoundError:
+            raise InputError(
+                "a file that Dask's TLS settings name is missing; give their full paths"
+            ) from None
         except OSError:
             raise LinkError(
                 f"no Dask scheduler answers at {address}; check the address, and Dask's TLS settings"
@@ -94,32 +100,35 @@ def _count_in(address: str) -> int:
 @contextlib.contextmanager
 def _local_cluster(homes: list[Home]) -> Iterator[Any]:
     import dask
+
+    with dask.config.set(_LOCAL_SETTINGS), ThreadPoolExecutor(1) as starter:
+        starting = starter.submit(_start, homes)
+        try:
+            yield starting.result()
+        finally:  # An interrupt waits for the start, since Dask cannot close half a cluster.
+            starting.result().close()
+
+
+def _start(homes: list[Home]) -> Any:
     from distributed import Nanny, Scheduler, Security, SpecCluster
 
+    # A terminal's Ctrl-C reaches the workers too. They inherit this thread's mask, and are closed in order.
+    resource_tracker.ensure_running()  # If this were left to their start, it would undo the mask.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     # Whoever reaches a scheduler can run code on its workers, and that includes this machine's other users.
     security = Security.temporary()
     listening = {"host": "127.0.0.1", "protocol": "tls://", "security": security}
-    no_dashboard = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    listening |= {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     threads = os.environ.get("GRT_THREADS") or str(max(1, engine_build.threads() // len(homes)))
-    with tempfile.TemporaryDirectory(prefix="grt-dask-") as folder:
-        options = {
-            "nthreads": 1,
-            "memory_limit": 0,
-            "silence_logs": logging.CRITICAL,
-            "config": _LOCAL_SETTINGS,
+    options = {"nthreads": 1, "memory_limit": 0, "silence_logs": logging.CRITICAL, "config": _LOCAL_SETTINGS}
+    workers = {
+        number: {
+            "cls": Nanny,
+            "options": {"env": {"GRT_HOME": str(home.folder), "GRT_THREADS": threads}} | options | listening,
         }
-        workers = {
-            number: {
-                "cls": Nanny,
-                "options": {"env": {"GRT_HOME": str(home.folder), "GRT_THREADS": threads}}
-                | (options | listening | no_dashboard),
-            }
-            for number, home in enumerate(homes)
-        }
-        scheduler = {"cls": Scheduler, "options": {"port": 0} | listening | no_dashboard}
-        with (
-            dask.config.set({"temporary-directory": folder} | _LOCAL_SETTINGS),
-            SpecCluster(workers, scheduler, security=security, silence_logs=logging.CRITICAL) as cluster,
-        ):
-            cluster.wait_for_workers(len(homes))
-            yield cluster
+        for number, home in enumerate(homes)
+    }
+    scheduler = {"cls": Scheduler, "options": {"port": 0} | listening}
+    cluster = SpecCluster(workers, scheduler, security=security, silence_logs=logging.CRITICAL)
+    cluster.wait_for_workers(len(homes))
+    return cluster

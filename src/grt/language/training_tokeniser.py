@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self
 import msgspec
 
 from grt.errors import InputError
+from grt.language.packed_tokeniser import TokeniserParts
 from grt.language.tokeniser import Tokeniser, valid_messages
 
 # Unicode keeps these for a program's own use. They mark places in a message while the template moves it.
@@ -116,6 +117,11 @@ class TrainingTokeniser(Tokeniser):
         encoding.pad(length, pad_id=self.encoder_padding)
         inputs = {"input_ids": encoding.ids, "attention_mask": encoding.attention_mask}
         return inputs | {"token_type_ids": encoding.type_ids, "position_ids": list(range(length))}, was_cut
+
+    def _load(self, source: str, parts: TokeniserParts) -> None:
+        super()._load(source, parts)
+        if not hasattr(self._tokenizer, "enable_truncation"):  # Release 1 lacks that, and tokens' offsets.
+            raise InputError("training on text needs an earlier library; run `pip install 'tokenizers<1'`")
 
     def _render_marked(
         self, messages: list[dict[str, str]], learn_from: int

@@ -246,6 +246,8 @@ def _training_lines(job: TrainingManifest) -> Iterator[str]:
     yield f"{plan.epochs:,} epochs of {job.epoch_steps:,} steps, on {batches}"
     if job.more_devices:
         yield "any of the devices may compute any share, so each gets all the keys"
+    if plan.share_count < len(job.devices):
+        yield "a step has fewer shares than there are devices, so some only stand by"
     yield f"all the examples are shuffled together, by seed {plan.seed}"
     if recipe:
         settings = f"momentum {plan.momentum}, weight decay {plan.weight_decay}"

@@ -224,9 +224,15 @@ def _check_and_encode(draft: BaseManifest, verified: Iterable[tuple[Recording, R
     text = draft.encode()
     with as_user_errors():
         job = read_manifest(text)
-        for recording, body in verified:
-            check_recording(job, recording.data, body)
+    check_recordings(job, verified)
     return text
+
+
+def check_recordings(job: JobManifest, verified: Iterable[tuple[Recording, RecordingBody]]) -> None:
+    """An error names one of several recordings by its device, as `grt record --cluster` names its file."""
+    for recording, body in verified:
+        with as_user_errors(f"for device {body.device}, " if len(job.devices) > 1 else ""):
+            check_recording(job, recording.data, body)
 
 
 def parse_manifest(manifest: bytes) -> Manifest | TrainingManifest:

@@ -18,7 +18,6 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from client_tee.protocol.match_manifest import check_recording
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import StrPath, whole_file
 from grt.home.folder import Home
@@ -27,6 +26,7 @@ from grt.sealed import data_file, model_file, plaintext, step_check
 from grt.sealed.manifest_summary import build_change, build_of
 from grt.sealed.manifests import (
     Recordings,
+    check_recordings,
     listed,
     parse_manifest,
     recordings_of,
@@ -277,8 +277,7 @@ class Party:
         with self._home.reporting():
             policy = load_policy(self._home.folder)
             ledger = self._read_ledger(job)
-            for each in recordings:
-                check_recording(job, each.data, open_recording(each.data, policy))
+            check_recordings(job, ((each, open_recording(each.data, policy)) for each in recordings))
         is_open = 0 <= time.time() - ledger.asked < CHALLENGE_SECONDS
         tees = examine_offers(job, attestation, policy, self.name, ledger.nonce if is_open else "")
         recordings_of(job, [tee.id for tee, _ in tees], recordings)  # Each TEE's has then been checked.

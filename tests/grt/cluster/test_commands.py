@@ -153,6 +153,20 @@ def test_a_local_cluster_keeps_its_tees_between_commands_and_leaves_no_process(f
     wait_until(lambda: not any(map(is_running, children)))
 
 
+@pytest.mark.slow
+def test_ctrl_c_ends_a_local_cluster_quietly_even_while_it_starts(fleet, tmp_path):
+    words = ("record", "model.sealed", "--cluster", "local:2", "-o", tmp_path / "recordings")
+    for awaited in ("multiprocessing.spawn", "client_tee"):
+        process = acting_as(fleet, "host").start(*words)
+        wait_until(lambda: awaited in " ".join(descendants(process.pid).values()))  # noqa: B023
+        children = descendants(process.pid)
+        os.killpg(process.pid, signal.SIGINT)
+        _, errors = process.communicate(timeout=WAIT_SECONDS)
+        assert process.returncode == 130 and "Traceback" not in errors, errors
+        wait_until(lambda: not any(map(is_running, children)))  # noqa: B023
+        assert not list(tmp_path.iterdir())
+
+
 @pytest.mark.parametrize(
     ("address", "reason"),
     [("local:0", "from 1 to 64"), ("LOCAL", "from 1 to 64"), ("ftp://127.0.0.1:1", "Dask cannot use")],

@@ -227,6 +227,9 @@ def test_a_manifest_names_each_device_once_and_has_a_share_for_each(fleet):
     text = describe(fleet.draft(fleet.recordings, Plan(1, 0.1)))
     assert all(f"device {device} runs recording" in text for device in fleet.ids)
     assert "in 3 shares of 4" in text and "any of the devices" in text
+    assert "stand by" not in text and "stand by" in describe(
+        fleet.draft(fleet.recordings, Plan(1, 0.1, shares=2))
+    )
     one = fleet.recordings[fleet.ids[0]]
     assert "more_devices" not in json.loads(fleet.draft([one]))
     for recordings, reason in [([one, one], "two of the recordings are for device"), ([], "from 1 to 256")]:

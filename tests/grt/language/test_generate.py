@@ -240,6 +240,7 @@ def test_the_command_applies_an_adapter(checkpoint, tmp_path):
     tokens = device.report(*words, "--max-new-tokens", 12, "--adapter", tmp_path / "adapter")["tokens"]
     assert tokens == wanted[0, len(PROMPT) :].tolist() != by_transformers(checkpoint, PROMPT, 12)
     assert "has no adapter_config.json" in device.refusal(2, *words, "--adapter", checkpoint)
+    assert "there is no folder 'mistyped'" in device.refusal(2, *words, "--adapter", "mistyped")
 
 
 def test_an_end_token_ends_the_answer_and_is_no_part_of_its_text(checkpoint, generator, tmp_path):
