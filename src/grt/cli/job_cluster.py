@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from grt.cli.output import ProgressDisplay, report
 from grt.errors import InputError
-from grt.files import check_writable
+from grt.files import check_writable, write_folder
 from grt.recordings.recording import RecordOptions
 
 if TYPE_CHECKING:
@@ -70,14 +70,7 @@ def record(
     with ProgressDisplay() as progress, joined(address, progress.say) as cluster:
         progress.stage("recording on each device")
         recordings = cluster.record(sealed, server=server, proxy=proxy, options=settings)
-    try:
-        folder.mkdir(exist_ok=True)
-    except OSError as error:
-        raise InputError(
-            f"cannot make the folder {folder}: {error.strerror}; choose another with -o"
-        ) from None
-    for device, recording in recordings.items():
-        recording.save(folder / f"{device}.grt")
+    write_folder(folder, {f"{device}.grt": recording.data for device, recording in recordings.items()})
     for other in sorted(file for file in folder.glob("*.grt") if file.stem not in recordings):
         _say(f"{other} is not from this cluster; remove it, unless its device is to take part too")
     facts = {"devices": {device: recording.report for device, recording in recordings.items()}}

@@ -25,7 +25,7 @@ from gpustack.kernel.sources import INCLUDE_FOLDER
 from gpustack.toolchain import CompileCommand
 from grt.debug.compile_commands import read_commands
 from grt.errors import InputError
-from grt.files import read_file, whole_file
+from grt.files import read_file, write_folder
 
 _MAX_FILE_SIZE = 16 << 20
 _CHANGES_TYPES = re.compile(
@@ -105,24 +105,7 @@ def instrument(
 
 def write_sources(folder: Path, sources: Mapping[str, str]) -> None:
     """Writes the files into `folder`, which is made if need be. None appears until all are written."""
-    is_new = not folder.exists()
-    try:
-        folder.mkdir(exist_ok=True)
-    except OSError as error:
-        raise InputError(
-            f"cannot make the folder {folder}: {error.strerror}; choose another with -o"
-        ) from None
-    try:
-        with contextlib.ExitStack() as drafts:
-            for name, text in sources.items():
-                file = drafts.enter_context(whole_file(folder / name))
-                file.write(text.encode())
-                file.flush()
-    except BaseException:
-        if is_new:
-            with contextlib.suppress(OSError):
-                folder.rmdir()
-        raise
+    write_folder(folder, {name: text.encode() for name, text in sources.items()})
 
 
 def _with_hint(cause: str, hints: Mapping[str, str]) -> str:

@@ -14,8 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
-from grt.errors import InputError, TrustError, as_user_errors
+from grt.errors import TrustError, as_user_errors
 from grt.files import StrPath, reading, whole_file
+from grt.sealed.file_start import read_start
 from grt.tensors.arrays import Array
 from grt.tensors.chunks import chunks_of
 from grt_trust.jobs import documents
@@ -54,12 +55,8 @@ class AdapterFile:
     def __init__(self, path: StrPath) -> None:
         self._path = path
         with reading(path, "sealed adapter") as file, as_user_errors(f"{path}: "):
-            header = file.read(_HEADER.size)
-            if len(header) < _HEADER.size or not header.startswith(MAGIC):
-                raise InputError(f"{path} is not a sealed adapter; make one with `grt seal adapter`")
-            _, version, card_size, description_size = _HEADER.unpack(header)
-            if version > VERSION:
-                raise InputError(f"{path} was sealed by a later release; upgrade grt")
+            wrong_kind = "is not a sealed adapter; make one with `grt seal adapter`"
+            _, card_size, description_size = read_start(file, path, _HEADER, MAGIC, VERSION, wrong_kind)
             self.card = documents.decode(file.read(min(card_size, documents.MAX_SIZE)), AdapterCard)
             self.card.check(self.card.model)
             self.description = file.read(min(description_size, MAX_DESCRIPTION_SIZE))

@@ -19,6 +19,7 @@ import numpy as np
 from client_tee.protocol.example_layout import ExampleLayout
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import StrPath, reading, whole_file
+from grt.sealed.file_start import read_start
 from grt.sealed.model_file import SealedModel
 from grt.training.datasets import Dataset, DataSource
 from grt.training.hold_out import Share
@@ -94,12 +95,10 @@ class SealedData:
     def __init__(self, path: StrPath) -> None:
         self.path = path  # where the file is
         with reading(path, "sealed data") as file, as_user_errors(f"{path}: "):
-            header = file.read(_HEADER.size)
-            if len(header) < _HEADER.size or not header.startswith(MAGIC) or not file.seekable():
-                raise InputError(f"{path} is not a file of sealed data; make one with `grt seal data`")
-            _, version, card_size = _HEADER.unpack(header)
-            if version > VERSION:
-                raise InputError(f"{path} was sealed by a later release; upgrade grt")
+            wrong_kind = "is not a file of sealed data; make one with `grt seal data`"
+            if not file.seekable():
+                raise InputError(f"{path} {wrong_kind}")
+            _, card_size = read_start(file, path, _HEADER, MAGIC, VERSION, wrong_kind)
             encoded_card = file.read(min(card_size, documents.MAX_SIZE))
             self.card: DataCard = documents.decode(encoded_card, DataCard)  # what is public about the data
             self.card.check()

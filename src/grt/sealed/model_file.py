@@ -26,6 +26,7 @@ from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import StrPath, reading, whole_file
 from grt.model import Split
 from grt.recordings.model_source import SEALED_MAGIC
+from grt.sealed.file_start import read_start
 from grt.tensors.arrays import Array
 from grt.tensors.chunks import chunks_of
 from grt_trust.jobs import documents
@@ -95,12 +96,10 @@ class ModelFile:
     def __init__(self, path: StrPath) -> None:
         self._path = path
         with reading(path, "sealed model") as file, as_user_errors(f"{path}: "):
-            header = file.read(_HEADER.size)
-            if len(header) < _HEADER.size or not header.startswith(SEALED_MAGIC):
-                raise InputError(f"{path} is not a sealed model; make one with `grt seal model`")
-            _, version, card_size, skeleton_size = _HEADER.unpack(header)
-            if version > VERSION_WITH_OPEN_TOKENISER:
-                raise InputError(f"{path} was sealed by a later release; upgrade grt")
+            wrong_kind = "is not a sealed model; make one with `grt seal model`"
+            version, card_size, skeleton_size = read_start(
+                file, path, _HEADER, SEALED_MAGIC, VERSION_WITH_OPEN_TOKENISER, wrong_kind
+            )
             kinds: list[type[Signed]] = [ModelCard, ModelCover] if version > VERSION else [ModelCard]
             front = documents.decode(file.read(min(card_size, documents.MAX_SIZE)), *kinds)
             assert isinstance(front, ModelCard | ModelCover)

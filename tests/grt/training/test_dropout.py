@@ -58,6 +58,19 @@ def test_the_draws_change_with_the_step_and_the_seed_alone(world):
     assert losses(1) == first
 
 
+def test_a_random_operator_draws_from_the_plans_seed_too(world):
+    nodes = [node("Gemm", "x w", "a"), node("RandomNormalLike", "a", "noise"), node("Add", "a noise")]
+    step = TrainingStep(network(nodes, (4, 4), {"w": (4, 3)}))
+    alike = [{name: array[:1].repeat(4, 0) for name, array in world.examples[0].items()}]
+
+    def losses(seed):
+        with Trainer(step, alike, Plan(3, 1e-30, seed=seed), home=world.host) as trainer:
+            return list(trainer.run())
+
+    first = losses(1)
+    assert len({*first, *losses(2)}) == 6 and losses(1) == first
+
+
 def test_held_out_examples_and_the_trained_model_have_no_dropout(world):
     examples = world.examples[1]
     with trainer_for(world, world.PLAN, held_out=[examples]) as trainer:
