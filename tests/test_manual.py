@@ -1,5 +1,6 @@
 """Runs the commands and code that the manual shows, and follows its links."""
 
+import json
 import os
 import re
 import runpy
@@ -178,6 +179,17 @@ def several_devices(reader):
     assert len(reader.names["steps"]) == 4
 
 
+def formats(reader):
+    reader.shell(
+        "grt init; grt trust export > root.pem; grt attest --format eat --nonce 5f1c9e07 > report.json"
+    )
+    yield
+    report = json.loads(Path("report.json").read_text())
+    root = Path("root.pem").read_bytes()
+    claims = reader.names["claims_of"](report["token"], root, "5f1c9e07", report["measurement"])
+    assert claims["grt_device"] == report["device"]
+
+
 def contributing(reader):
     reader.callback(OPERATORS.pop, "SquarePlus", None)
     yield
@@ -199,6 +211,7 @@ SETTINGS = {"README": readme, "models": bringing_models} | {
         joint_training,
         fine_tuning,
         several_devices,
+        formats,
         contributing,
     )
 }

@@ -160,6 +160,8 @@ class TeeService:
                 self._state = HostedModel(self._platform, self._window, hosting)
             case commands.Unload(), _:
                 self.unload()
+            case commands.Attest(nonce=nonce, as_token=True), _:
+                return commands.Bytes(self._identity.token(nonce).encode())
             case commands.Attest(nonce=nonce), _:
                 return commands.Bytes(self._identity.report(nonce))
             case commands.BeginSealing(skeleton_hash=skeleton_hash), _:

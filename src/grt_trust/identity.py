@@ -16,7 +16,8 @@ from grt_trust import device_bound, identity_store
 from grt_trust.attestation.endorsement_files import installed_endorsement
 from grt_trust.attestation.policy import Policy, load_policy
 from grt_trust.attestation.roots import own_root
-from grt_trust.boot.certificates import Role
+from grt_trust.attestation_token import sign_token
+from grt_trust.boot.certificates import Credential, Role
 from grt_trust.boot.dice import BootMode
 from grt_trust.boot.measured_boot import BootResult, Configuration, boot
 from grt_trust.boot.measurement import CodeHashes, measure
@@ -86,9 +87,13 @@ class DeviceIdentity:
         """Returns a signed attestation report that answers a verifier's nonce."""
         return self.sign(REPORT, check_nonce(nonce))
 
+    def token(self, nonce: str) -> str:
+        """Returns what `report` does, as an Entity Attestation Token."""
+        return sign_token(nonce, self._report_signer)
+
     def sign(self, kind: SignedFileKind, body: bytes) -> bytes:
         """Returns a signed file of this kind, under the device's key for reports."""
-        return sign(kind, body, self._booted.leaf(Role.DEVICE_REPORTS))
+        return sign(kind, body, self._report_signer)
 
     @property
     def sealing_secret(self) -> bytes:
@@ -102,6 +107,10 @@ class DeviceIdentity:
     def decrypt_for_device(self, purpose: str, encrypted: bytes) -> bytes:
         """Decrypts the device-bound data that `encrypt_for_device` returned."""
         return device_bound.decrypt(self._booted.cdis.sealing, purpose, encrypted)
+
+    @cached_property
+    def _report_signer(self) -> Credential:
+        return self._booted.leaf(Role.DEVICE_REPORTS)
 
     @cached_property
     def _endpoint(self) -> Endpoint:

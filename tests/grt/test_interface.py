@@ -51,7 +51,7 @@ COMMANDS = {
     "grt inspect": "FILE! --actions --jobs --page-tables --functions --trace= --json",
     "grt diff": "FIRST! SECOND! --json",
     "grt check-trace": "FILE! --sku= --json",
-    "grt attest": "--nonce= --verify= --output|-o= --engine= --json",
+    "grt attest": "--nonce= --verify= --format= --output|-o= --engine= --json",
     "grt instrument": "WORDS...! -I=... -D=... --names= --output|-o= --dry-run --json",
     "grt bench": "SUITE --full --engine= --clients= --output|-o= --json",
     "grt party new": "NAME!",

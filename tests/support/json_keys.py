@@ -77,7 +77,7 @@ def check_keys(words, facts):
         wanted += _RECORD.split()
     if words[0] == "attest":
         if "--verify" not in words:
-            wanted += ["evidence", "format"]
+            wanted += ["token" if "eat" in words else "evidence", "format"]
         if facts.get("development"):
             wanted.append("warning")
     for path in wanted:

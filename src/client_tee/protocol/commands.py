@@ -199,6 +199,7 @@ class Attest(_TeeMessage):
     """Asks for an attestation report with this nonce. The answer is `Bytes`."""
 
     nonce: str
+    as_token: bool = False  # whether the report is to be an Entity Attestation Token
 
 
 class BeginSealing(_TeeMessage):

@@ -3,7 +3,7 @@
 import json
 import secrets
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Option
 
@@ -20,8 +20,12 @@ def attest(
         str | None, Option(metavar="TEXT", help="The verifier's fresh challenge. [default: a random one]")
     ] = None,
     verify: Annotated[
-        Path | None, Option(metavar="REPORT", help="Check this report against this home's policy.")
+        Path | None, Option(metavar="REPORT", help="Check this report or token against this home's policy.")
     ] = None,
+    form: Annotated[
+        Literal["grt", "eat"],
+        Option("--format", help="eat is an Entity Attestation Token (RFC 9711), as a JWT."),
+    ] = "grt",
     output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="[default: stdout]")] = None,
     engine: options.Engine = None,
     platform: options.Platform = DEFAULT_PLATFORM,
@@ -47,11 +51,13 @@ def attest(
         lines = (f"{key:<12} {value}" for key, value in shown.items())
         report(as_json, {"verified": True} | facts, "\n".join(("the report is fresh and trusted", *lines)))
         return
+    make = attestation_report.make_token if form == "eat" else attestation_report.make_report
     with Tee(home, engine) as tee:
-        facts = attestation_report.make_report(home, tee, secrets.token_hex(16) if nonce is None else nonce)
-    text = json.dumps(facts, indent=2)
+        facts = make(home, tee, secrets.token_hex(16) if nonce is None else nonce)
+    as_object = json.dumps(facts, indent=2)
+    text = facts.get("token", as_object)
     if output:
         with whole_file(output) as file:
-            file.write(f"{text}\n".encode())
+            file.write(text.encode() if form == "eat" else f"{text}\n".encode())  # JOSE has no line ends.
     if as_json or not output:
-        emit(text)
+        emit(as_object if as_json else text)

@@ -1,7 +1,8 @@
-"""Makes and verifies the JSON attestation reports of `grt attest`.
+"""Makes and verifies the JSON attestation reports of `grt attest`, and its Entity Attestation Tokens.
 
 A report's `evidence` is a file that the TEE has signed, and is the only part that proves anything. The other
-keys spell out for people what the evidence says, and verifying checks that they agree with it.
+keys spell out for people what the evidence says, and verifying checks that they agree with it. A token
+is verified on its own, or as the `token` of such a report.
 """
 
 import base64
@@ -14,6 +15,7 @@ from client_tee.protocol.commands import Attest, Bytes
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.home.folder import Home
 from grt.tee.client import Tee
+from grt_trust import attestation_token
 from grt_trust.attestation.appraisal import Claims, examine
 from grt_trust.attestation.policy import load_policy
 from grt_trust.attestation.roots import own_root
@@ -31,7 +33,8 @@ _ADVICE_KEYS = ("warning", "caution")  # not compared, since another release may
 
 
 class _Report(msgspec.Struct):
-    evidence: bytes
+    evidence: bytes = b""
+    token: str = ""
     format: Literal[1] = 1  # not `version`, which holds the TEE's release
 
 
@@ -44,16 +47,33 @@ def make_report(home: Home, tee: Tee, nonce: str) -> dict[str, Any]:
     return {"format": 1} | _facts(claims, nonce) | {"evidence": base64.b64encode(evidence).decode()}
 
 
+def make_token(home: Home, tee: Tee, nonce: str) -> dict[str, Any]:
+    """Does what `make_report` does, with a `token` in place of the evidence."""
+    with home.reporting():
+        attestation_token.check_nonce(nonce)
+        token = tee.invoke(Attest(nonce, as_token=True), Bytes).data.decode()
+        claims = examine(attestation_token.open_token(token)[0], REPORT.signer, (own_root(home.folder),))
+    return {"format": 1} | _facts(claims, nonce) | {"token": token}
+
+
 def verify(home: Home, report: bytes, nonce: str) -> dict[str, Any]:
     """Returns the facts that a report proves, if it answers the nonce and this home's policy accepts it."""
     try:
-        stated = json.loads(decode_text(report))
-        evidence = msgspec.convert(stated, _Report).evidence
+        text = decode_text(report).strip()
+        stated = {"token": text} if attestation_token.is_token(text) else json.loads(text)
+        signed = msgspec.convert(stated, _Report)
+        if bool(signed.evidence) == bool(signed.token):
+            raise ValueError("it must have either `evidence` or a `token`")
     except (ValueError, RecursionError) as error:
         raise InputError(f"this is not an attestation report ({error}); make one with `grt attest`") from None
     home.ensure()
     with as_user_errors():
-        facts = _facts(verify_report(evidence, nonce, load_policy(home.folder)), nonce)
+        policy = load_policy(home.folder)
+        if signed.token:
+            claims = attestation_token.verify_token(signed.token, nonce, policy)
+        else:
+            claims = verify_report(signed.evidence, nonce, policy)
+    facts = _facts(claims, nonce)
     for key, value in facts.items():
         if key not in _ADVICE_KEYS and stated.get(key, value) != value:
             raise TrustError(f"the report was altered: its {key} differs from its evidence; get a fresh one")
@@ -61,7 +81,7 @@ def verify(home: Home, report: bytes, nonce: str) -> dict[str, Any]:
 
 
 def _facts(claims: Claims, nonce: str) -> dict[str, Any]:
-    """Returns a report's readable keys, which are all but `format` and `evidence`."""
+    """Returns a report's readable keys, which are all but `format`, `evidence` and `token`."""
     configuration = claims.configuration
     missing = shortfall(configuration.confinement)
     return {

@@ -14,17 +14,14 @@ from enum import Enum, auto
 from typing import Annotated, cast
 
 import msgspec
-from cryptography import x509
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.hpke import AEAD, KDF, KEM, Suite
 
-from grt_trust.boot import dice
+from grt_trust.attestation.stated_boot import stated_boot
 from grt_trust.boot.certificates import Role
 from grt_trust.boot.keys import SECRET_SIZE, derive_secret
-from grt_trust.boot.measured_boot import Configuration
-from grt_trust.boot.measurement import CodeHashes
 from grt_trust.errors import Malformed, Refused
 from grt_trust.jobs import documents
 from grt_trust.jobs.checkpoints import Build, Resumption
@@ -112,15 +109,8 @@ def claimed_build(attestation: bytes) -> Build:
 
     That is enough for the TEE itself and for its host. A party must not rely on it.
     """
-    chain = signer_chain(JOB_REPORT, attestation)
-    main = _dice_inputs(chain[1])
-    boot = _dice_inputs(chain[2])
-    engine = msgspec.json.decode(main.config, type=Configuration).engine
-    return Build(engine, CodeHashes("device", boot.code, main.code).measurement)
-
-
-def _dice_inputs(layer: x509.Certificate) -> dice.DiceInputs:
-    return dice.parse(layer.extensions.get_extension_for_oid(dice.OID).value.public_bytes())
+    boot = stated_boot(signer_chain(JOB_REPORT, attestation))
+    return Build(boot.configuration.engine, boot.measurement)
 
 
 def required_secrets(manifest: BaseManifest, offer: Offer, party: str) -> list[Secret]:
