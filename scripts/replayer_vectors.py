@@ -445,7 +445,7 @@ def sealed_weights():
     sealing("seal", data=b"12345")("seal", data=b"67")("seal", data=b"8")("seal", "misuse", data=b"")
     first, second, third = (call["outcome"]["result"] for call in cases["sealing"]["calls"][1:4])
     purpose = f"weights {SKELETON_HASH} {seal_id.hex()} 5"
-    assert device_bound.decrypt(signing.SEALING_SECRET, purpose, second) == b"67"
+    assert device_bound.decrypt(device_bound.SealingKeys(signing.SEALING_SECRET), purpose, second) == b"67"
 
     def loading(name, recording=model, seal_id=seal_id):
         return Case(name, recording)("load", skeleton_hash=recording["skeleton_hash"], seal_id=seal_id)

@@ -13,6 +13,7 @@ from gpushim.batch_timing import Stopwatch
 from gpushim.messages import Batch, Failed, Finished, Hello, RecordingPlan, Request
 from gpushim.shim import GpuShim
 from gpuspec.skus import SKUS
+from grt_trust.attestation.appraisal import Occasion
 from grt_trust.attestation.policy import Policy
 from grt_trust.errors import Refused
 from grt_trust.os.text import printable
@@ -64,7 +65,7 @@ class RecordingSession:
         return Exchange(reply_bytes, bool(self._unsent), done, self._submissions, recorded, batches)
 
     def _verify(self, finished: Finished) -> Recorded:
-        recording = open_recording(finished.recording, self._policy)
+        recording = open_recording(finished.recording, self._policy, Occasion.LIVE)
         verify(recording, self._device.id, SKUS[self._device.sku], self._memory)
         if recording.skeleton_hash != self._skeleton_hash:
             raise Refused("the recorder signed a recording of another model; use another recorder")

@@ -11,6 +11,7 @@ import re
 from client_tee.loaded_model import TensorGroup
 from client_tee.protocol.commands import MAX_WEIGHT_CHUNK, SEAL_ID_SIZE
 from gpuspec.hardware import Memory
+from grt_trust.device_bound import Withheld
 from grt_trust.errors import Malformed, Refused
 from grt_trust.identity import DeviceIdentity
 from replayer.replay import Replayer
@@ -53,6 +54,8 @@ class LoadingSealedModel:
         purpose = _purpose(self.replayer.recording.skeleton_hash, self._seal_id, self._offset)
         try:
             chunk = self._identity.decrypt_for_device(purpose, encrypted)
+        except Withheld:
+            raise
         except Refused:
             raise Refused(
                 "the sealed weights were altered, or sealed on another device, in another mode or for "

@@ -17,10 +17,12 @@ from grt_trust.attestation.endorsement_files import installed_endorsement
 from grt_trust.attestation.policy import Policy, load_policy
 from grt_trust.attestation.roots import own_root
 from grt_trust.attestation_token import sign_token
+from grt_trust.boot import identity_files
 from grt_trust.boot.certificates import Credential, Role
 from grt_trust.boot.dice import BootMode
 from grt_trust.boot.measured_boot import BootResult, Configuration, boot
 from grt_trust.boot.measurement import CodeHashes, measure
+from grt_trust.errors import Refused
 from grt_trust.os.framing import MAX_FRAME
 from grt_trust.release import VERSION
 from grt_trust.signed_file import SignedFileKind, sign
@@ -44,8 +46,9 @@ def boot_from_home(
 class DeviceIdentity:
     """The TEE's keys and policy. Loading reads every file that it will need, and no other party's secret."""
 
-    def __init__(self, booted: BootResult, sku: str, policy: Policy) -> None:
+    def __init__(self, booted: BootResult, sku: str, policy: Policy, measurement: str = "") -> None:
         self._booted = booted
+        self._measurement = measurement
         self.id = booted.id
         self.sku = sku
         self.policy = policy
@@ -58,6 +61,7 @@ class DeviceIdentity:
         engine: str = "numpy",
         confine: Callable[[], tuple[str, ...]] | None = None,
         mode: BootMode = BootMode.NORMAL,
+        platform: str = "process",
     ) -> DeviceIdentity:
         """Boots the home's device. `code` is by default the measurement of what is installed.
 
@@ -68,9 +72,17 @@ class DeviceIdentity:
         sku = identity_store.read_sku(folder)
 
         def configure() -> Configuration:
-            return Configuration(VERSION, sku, engine, policy.digest, confine() if confine else ())
+            active = confine() if confine else ()
+            configuration = Configuration(VERSION, sku, engine, policy.digest, active, platform=platform)
+            if unmet := policy.this_device.unmet_by(configuration):
+                raise Refused(
+                    f"this device's TEE {unmet}; change that, "
+                    f"or [this_device] in {folder / identity_store.POLICY}"
+                )
+            return configuration
 
-        return cls(boot_from_home(folder, code or measure("device"), configure, mode), sku, policy)
+        code = code or measure("device")
+        return cls(boot_from_home(folder, code, configure, mode), sku, policy, code.measurement)
 
     def channel(self, policy: Policy | None = None) -> Channel:
         """Returns a new TLS channel to a recorder, with its first handshake message ready to drain.
@@ -96,17 +108,29 @@ class DeviceIdentity:
         return sign(kind, body, self._report_signer)
 
     @property
-    def sealing_secret(self) -> bytes:
-        """The secret of device-bound data, for provisioning a secure world that seals such data itself."""
-        return self._booted.cdis.sealing
+    def is_revoked(self) -> bool:
+        """Whether the device's authority has revoked this code, or its own policy denies it."""
+        listed = self.policy.revocations_by(self._booted.authority)
+        denied = (*self.policy.denied_measurements, *(listed.measurements if listed else ()))
+        return self._booted.is_revoked or self._measurement in denied
+
+    @property
+    def sealing_keys(self) -> device_bound.SealingKeys:
+        """The keys of device-bound data, with which a secure world is provisioned too."""
+        if self.is_revoked:
+            raise device_bound.Withheld(
+                f"this code, {self._measurement}, is revoked, so it seals and opens no data; upgrade grt"
+            )
+        booted = self._booted
+        return device_bound.SealingKeys(booted.cdis.sealing, booted.generation, booted.generation_key)
 
     def encrypt_for_device(self, purpose: str, data: bytes) -> bytes:
         """Encrypts data so that only this device can decrypt it, and only for the same `purpose`."""
-        return device_bound.encrypt(self._booted.cdis.sealing, purpose, data)
+        return device_bound.encrypt(self.sealing_keys, purpose, data)
 
     def decrypt_for_device(self, purpose: str, encrypted: bytes) -> bytes:
         """Decrypts the device-bound data that `encrypt_for_device` returned."""
-        return device_bound.decrypt(self._booted.cdis.sealing, purpose, encrypted)
+        return device_bound.decrypt(self.sealing_keys, purpose, encrypted)
 
     @cached_property
     def _report_signer(self) -> Credential:
@@ -127,24 +151,21 @@ class DeviceIdentity:
 
 
 class RecorderIdentity:
-    """The recorder's keys. It rereads the policy for each channel, so a change needs no restart."""
+    """The recorder's keys. It rereads the home for each channel, so no change or renewal needs a restart."""
 
-    def __init__(self, folder: Path, booted: BootResult) -> None:
-        self._folder = folder
-        self._tls = booted.leaf(Role.RECORDER_TLS)
+    def __init__(self, folder: Path, code: CodeHashes, mode: BootMode) -> None:
+        self._folder, self._code, self._mode = folder, code, mode
         self._endpoint: Endpoint | None = None
         self._reloading = threading.Lock()
-        self.id = booted.id
+        self._boot()
         self.policy = load_policy(folder)
-        self.signer = booted.leaf(Role.RECORDER_SIGNING)
 
     @classmethod
     def load(
         cls, folder: Path, code: CodeHashes | None = None, mode: BootMode = BootMode.NORMAL
     ) -> RecorderIdentity:
         """Boots the home's recorder. `code` is by default the measurement of what is installed."""
-        booted = boot_from_home(folder, code or measure("recorder"), lambda: Configuration(VERSION), mode)
-        return cls(folder, booted)
+        return cls(folder, code or measure("recorder"), mode)
 
     def channel(self, limit: int = MAX_FRAME) -> Channel:
         """Returns a new TLS channel that awaits a device, and takes messages of up to `limit` bytes.
@@ -155,7 +176,25 @@ class RecorderIdentity:
 
         with self._reloading:
             policy = load_policy(self._folder)
+            if self._papers() != self._booted_with or policy.revocations != self.policy.revocations:
+                self._boot()
             if self._endpoint is None or policy != self.policy:
                 self._endpoint = Endpoint(self._tls, policy, server=True)
                 self.policy = policy
             return self._endpoint.channel(limit)
+
+    def _boot(self) -> None:
+        papers = self._papers()
+        booted = boot_from_home(self._folder, self._code, lambda: Configuration(VERSION), self._mode)
+        self.id = booted.id
+        self.signer = booted.leaf(Role.RECORDER_SIGNING)
+        self._tls = booted.leaf(Role.RECORDER_TLS)
+        self._booted_with, self._endpoint = papers, None
+
+    def _papers(self) -> list[bytes]:
+        """Returns the files that a renewal replaces."""
+        names = (
+            identity_files.RECORDER_CERTIFICATE,
+            identity_store.update_certificate(self._code.measurement),
+        )
+        return [identity_files.read(self._folder, name) for name in names if (self._folder / name).exists()]

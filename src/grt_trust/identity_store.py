@@ -13,10 +13,10 @@ import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from grt_trust.boot.identity_files import FUSED_SECRET, RECORDER_SECRET, damaged, read
+from grt_trust.boot.identity_files import ENDORSED_ONLY, FUSED_SECRET, RECORDER_SECRET, damaged, read
 from grt_trust.errors import Malformed
 
-VERSION = 1
+VERSION = 2  # Only a home that boots nothing but endorsed code has it, so that release 0.1 refuses that home.
 
 VERSION_FILE = "version"
 ADDED_ROOTS = "roots"
@@ -24,6 +24,7 @@ POLICY = "policy.toml"
 AUTHORITY_KEY = "authority/root.key"
 PARTY_SECRET = "party/secret"
 FUSED_SKU = "hardware/sku"
+AWAITING_CERTIFICATE = "awaiting-certificate"  # marks a home whose first request has no answer yet
 
 MAX_POLICY_SIZE = 4 << 20
 
@@ -41,7 +42,17 @@ def has_recorder(folder: Path) -> bool:
     return os.path.lexists((folder / RECORDER_SECRET).parent)
 
 
-def check_version(folder: Path) -> None:
+def awaits_certificate(folder: Path) -> bool:
+    return os.path.lexists(folder / AWAITING_CERTIFICATE)
+
+
+def blow_endorsed_only_fuse(folder: Path) -> None:
+    """Makes the device refuse, for good, to boot code that is not endorsed."""
+    write(folder, VERSION_FILE, b"grt home %d\n" % VERSION)
+    write(folder, ENDORSED_ONLY, b"")
+
+
+def check_version(folder: Path, may_await_certificate: bool = False) -> None:
     """Checks that the folder holds an identity in a format that this release reads. Raises Malformed."""
     if not is_provisioned(folder):
         raise Malformed(f"{folder} holds no identity; run `grt init`")
@@ -52,6 +63,11 @@ def check_version(folder: Path) -> None:
         raise Malformed(
             f"{folder} was made by a later release (version {version}; this one reads up to {VERSION}); "
             "upgrade grt, or set GRT_HOME to a new folder"
+        )
+    if awaits_certificate(folder) and not may_await_certificate:
+        raise Malformed(
+            f"{folder} has no certificate yet; give its request to `grt trust certify` on the authority's "
+            "machine, and the answer to `grt trust add` here"
         )
 
 
@@ -122,5 +138,5 @@ def _write_draft(folder: Path, files: Mapping[str, bytes]) -> Path:
     draft.mkdir(mode=0o700)
     for name, data in files.items():
         write(draft, name, data)
-    write(draft, VERSION_FILE, b"grt home %d\n" % VERSION)
+    write(draft, VERSION_FILE, b"grt home 1\n")
     return draft

@@ -15,7 +15,7 @@ from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from grt_trust.attestation.appraisal import Claims, appraise, party_of
+from grt_trust.attestation.appraisal import Claims, Occasion, appraise, party_of
 from grt_trust.attestation.policy import Policy
 from grt_trust.boot.certificates import UNUSABLE, Credential, Role, public_key
 from grt_trust.errors import Malformed, Refused
@@ -62,7 +62,9 @@ def sign(kind: SignedFileKind, body: bytes, signer: Credential) -> bytes:
     return signed + signer.key.sign(signed)
 
 
-def open_signed(kind: SignedFileKind, data: bytes, policy: Policy) -> VerifiedFile:
+def open_signed(
+    kind: SignedFileKind, data: bytes, policy: Policy, occasion: Occasion = Occasion.LIVE
+) -> VerifiedFile:
     """Verifies a file of this kind, in its present version or an earlier one, and decompresses its body.
 
     Raises Refused if it was altered or the policy does not trust its signer, and Malformed if it is of
@@ -74,7 +76,7 @@ def open_signed(kind: SignedFileKind, data: bytes, policy: Policy) -> VerifiedFi
             kind, bytes(data)
         )  # a caller's buffer could change meanwhile
         try:
-            signer = appraise(chain, kind.signer, policy)
+            signer = appraise(chain, kind.signer, policy, occasion)
         except Refused as error:
             party = party_of(kind.signer)
             raise Refused(

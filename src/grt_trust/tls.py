@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from grt_trust.attestation.appraisal import Claims, appraise
+from grt_trust.attestation.appraisal import OUT_OF_DATE, RENEW, Claims, appraise
 from grt_trust.attestation.policy import Policy
 from grt_trust.boot.certificates import UNUSABLE, Credential, Role, public_key
 from grt_trust.errors import ChannelBroken, Oversized, Refused
@@ -34,10 +34,9 @@ _DEVICE_REFUSED = "the recorder does not trust this device"
 _RECORDER_REFUSED = "the recorder is not trusted by this device"
 _HOST_REFUSED = "the host's TEE is not trusted here"
 _UNKNOWN_AUTHORITY = "its certificate comes from an unknown authority"
-_OUT_OF_DATE = "its certificate has expired or is not valid yet"
 
 # OpenSSL's X509_V_ERR codes, for a certificate that this side refused.
-_VERIFY_ERRORS = dict.fromkeys((2, 18, 19, 20, 21), _UNKNOWN_AUTHORITY) | dict.fromkeys((9, 10), _OUT_OF_DATE)
+_VERIFY_ERRORS = dict.fromkeys((2, 18, 19, 20, 21), _UNKNOWN_AUTHORITY) | dict.fromkeys((9, 10), OUT_OF_DATE)
 _MISSING_PROOFS = {
     "PEER_DID_NOT_RETURN_A_CERTIFICATE": "it showed no certificate",
     "BAD_SIGNATURE": "it does not hold its certificate's key",
@@ -45,7 +44,7 @@ _MISSING_PROOFS = {
 # How the peer says that it refused this side's certificate.
 _ALERTS = {
     "UNKNOWN_CA": _UNKNOWN_AUTHORITY,
-    "CERTIFICATE_EXPIRED": _OUT_OF_DATE,
+    "CERTIFICATE_EXPIRED": OUT_OF_DATE,
     "CERTIFICATE_REQUIRED": "it showed no certificate",
     "CERTIFICATE_REVOKED": "its certificate is revoked",
     "CERTIFICATE_UNKNOWN": "its certificate was rejected",
@@ -235,6 +234,9 @@ def _translate_error(error: ssl.SSLError, server: bool, hosting: bool) -> Refuse
 
 
 def _refusal(cause: str, hosting: bool, *, of_device: bool) -> Refused:
+    if cause == OUT_OF_DATE:
+        subject = _HOST_REFUSED if hosting else _DEVICE_REFUSED if of_device else _RECORDER_REFUSED
+        return Refused(f"{subject}: {cause}; {RENEW}")
     if hosting:
         return Refused(
             f"{_HOST_REFUSED}: {cause}; if you trust the authority of its device, get that one's certificate "

@@ -15,6 +15,7 @@ from gpuspec.pagetables import PAGE_SIZE
 from gpuspec.shaders import ITEM_SIZES, MAX_RANK, Shape
 from gpuspec.size_table import CELL_SIZE, NO_LIMIT
 from gpuspec.skus import Sku
+from grt_trust.attestation.appraisal import Occasion
 from grt_trust.attestation.policy import Policy
 from grt_trust.boot.certificates import Role
 from grt_trust.errors import Malformed, Refused
@@ -35,9 +36,9 @@ _decoder = msgspec.msgpack.Decoder(RecordingBody)
 _map_decoder = msgspec.msgpack.Decoder(dict[str, msgspec.Raw])
 
 
-def open_recording(data: bytes, policy: Policy) -> RecordingBody:
+def open_recording(data: bytes, policy: Policy, occasion: Occasion = Occasion.REPLAY) -> RecordingBody:
     """Returns the body of a recording file, if a recorder that `policy` trusts has signed it."""
-    opened = open_signed(RECORDING, data, policy)
+    opened = open_signed(RECORDING, data, policy, occasion)
     recording = parse_verified(opened.body)
     if opened.version < recording.version:
         raise Malformed("the recording is of version 1, but has keys of version 2; record it again")

@@ -221,7 +221,9 @@ def test_it_seals_nothing_without_randomness_or_a_key(start, library, failing):
 @pytest.mark.parametrize("ending", ["unload", "divergence"])
 def test_sealed_weights_are_left_neither_in_the_arena_nor_in_a_reason(start, ending):
     marker, seal_id = b"\x5e\xc2\xe7\x11" * 4, bytes(16)
-    chunk = device_bound.encrypt(signing.SEALING_SECRET, f"weights {SKELETON_HASH} {seal_id.hex()} 0", marker)
+    chunk = device_bound.encrypt(
+        device_bound.SealingKeys(signing.SEALING_SECRET), f"weights {SKELETON_HASH} {seal_id.hex()} 0", marker
+    )
     leak = [[3, ToyGpu.KEPT, 0x11E7C25E], [2, ToyGpu.KEPT, 1, 0]]
     with start() as replayer:
         assert opened(replayer, body(weights=[[BASE, "int8", [16]]], setup=["", 0, leak])) == "ok"

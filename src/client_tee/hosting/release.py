@@ -27,7 +27,7 @@ from gpushim.messages import Failed, Request
 from gpushim.modes import DEFAULT_MODE
 from gpushim.recording_stats import CloudStats, RecordingStats
 from gpuspec.skus import SKUS
-from grt_trust.attestation.appraisal import appraise
+from grt_trust.attestation.appraisal import Occasion, appraise
 from grt_trust.errors import Refused
 from grt_trust.jobs.hosting import Description, HostingManifest, RecorderPolicy
 from grt_trust.jobs.sealed_streams import Purpose, decrypt_whole, encrypt_whole
@@ -64,7 +64,7 @@ class Release:
         if not self.server:
             return False
         try:
-            appraise(self._signer, RECORDING.signer, recorders.as_policy())
+            appraise(self._signer, RECORDING.signer, recorders.as_policy(), Occasion.KEPT)
         except Refused:
             return False
         return True
@@ -139,12 +139,17 @@ class Release:
         recording = open_recording(data, self.manifest.recorders.as_policy())
         self._signer = signer_chain(RECORDING, data)
         try:
-            appraise(self._signer, RECORDING.signer, identity.policy)
+            appraise(self._signer, RECORDING.signer, identity.policy, Occasion.REPLAY)
         except Refused as error:
             raise Refused(f"the recorder is not trusted by the host's device: {error}") from None
         if self._adapter:
             try:
-                appraise(self._signer, RECORDING.signer, self._adapter.manifest.recorders.as_policy())
+                appraise(
+                    self._signer,
+                    RECORDING.signer,
+                    self._adapter.manifest.recorders.as_policy(),
+                    Occasion.KEPT,
+                )
             except Refused as error:
                 raise Refused(f"the adapter's owner does not accept the host's recorder: {error}") from None
         self.recorder = [certificate.public_bytes(Encoding.DER) for certificate in self._signer]

@@ -46,7 +46,7 @@ class ProvisioningRecord(msgspec.Struct, array_like=True, frozen=True):
 def provisioning_record(identity: DeviceIdentity) -> bytes:
     """Returns the record of this device, with its policy and the time as they are now."""
     return encode_record(
-        identity.id, identity.sku, int(time.time()), identity.sealing_secret, identity.policy
+        identity.id, identity.sku, int(time.time()), identity.sealing_keys.secret, identity.policy
     )
 
 

@@ -12,6 +12,7 @@ from typer.core import TyperGroup
 
 from grt.cli import (
     attest,
+    authority,
     bench,
     cache,
     chat,
@@ -64,7 +65,9 @@ _TRUST = CommandGroup(
         init_trust.add: "cloud.pem --only recorders",
         init_trust.list_: "",
         init_trust.revoke: "cloud.pem",
-        init_trust.endorse: "-o update.json",
+        authority.certify: "phone.csr -o phone.json --days 365",
+        authority.endorse: "-o update.json",
+        authority.revocations: "-o revocations.json",
     },
 )
 _PLATFORM = CommandGroup(

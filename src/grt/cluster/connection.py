@@ -81,12 +81,14 @@ def local_homes(home: Home, count: int) -> list[Home]:
                 "local:N makes devices of its own, which only a development authority certifies unasked; "
                 "give each device a home with `grt init`, start a Dask worker in each, and name the scheduler"
             )
-        maker = authority.load_authority(home.folder)
+        authority.load_authority(home.folder)
         measurements = authority.installed_measurements(engine_build.measurements())
+        authority.endorse_what_is_missing(home.folder, measurements)
         for other in others:
             other.ensure(sku, maker=home.folder)
             if not all(installed_endorsement(other.folder, each, root) for each in measurements):  # upgraded
-                authority.install_endorsement(other.folder, authority.sign_endorsement(maker, measurements))
+                for measurement, endorsement in authority.endorsements(home.folder).items():
+                    authority.store_endorsement(other.folder, measurement, endorsement, root)
     return [home, *others]
 
 

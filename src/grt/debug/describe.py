@@ -19,7 +19,7 @@ from grt.debug.varying_sizes import CellRanges, axes_text
 from grt.errors import InputError, as_user_errors
 from grt.files import StrPath, read_file
 from grt.home.folder import Home
-from grt_trust.attestation.appraisal import Claims
+from grt_trust.attestation.appraisal import Claims, Occasion
 from grt_trust.attestation.policy import load_policy
 from grt_trust.signed_file import open_signed
 from replayer import actions
@@ -50,7 +50,7 @@ def read_recording(home: Home, path: StrPath) -> InspectedRecording:
         policy = load_policy(home.folder)
     with as_user_errors(f"{path}: "):
         recording = open_recording(data, policy)
-        signer = open_signed(RECORDING, data, policy).signer
+        signer = open_signed(RECORDING, data, policy, Occasion.REPLAY).signer
     bindings = (*recording.weights, *recording.inputs, *recording.outputs)
     if any(len(binding.shape) > MAX_RANK for binding in bindings):
         raise InputError(f"{path}: a tensor in it has more than {MAX_RANK} axes; record it again")

@@ -50,20 +50,11 @@ class Home:
         without it, the home gets its own, which is a development authority unless `production` is set.
         `recorder` says whether the home gets a recorder's key beside the device's.
         """
-        if sku is not None and sku not in SKUS:
-            raise InputError(f"there is no SKU {sku!r}; choose one of {', '.join(SKUS)}")
+        _require_known(sku)
         provisioned = False
         with self.reporting():
             if not identity_store.is_provisioned(self.folder):
-                from grt import engine_build
-                from grt_trust.attestation.authority import load_authority, provision
-
-                authority = load_authority(maker) if maker else None
-                # A development authority in the home endorses each engine when it is first used.
-                engine_measurements = engine_build.measurements() if production or maker else ()
-                provisioned = provision(
-                    self.folder, sku or DEFAULT_SKU, production, authority, engine_measurements, recorder
-                )
+                provisioned = self._provision(sku or DEFAULT_SKU, production, maker, recorder)
             identity_store.check_version(self.folder)
             for name in (
                 identity_files.OWN_ROOT,
@@ -72,6 +63,38 @@ class Home:
             ):
                 if not (self.folder / name).is_file():
                     raise identity_files.damaged(self.folder, f"{name} is missing")
+        self._require_sku(sku)
+        return provisioned
+
+    def prepare_request(self, sku: str | None, recorder: bool) -> bool:
+        """Gives a new home only its secrets, for an authority to certify. Returns whether it was new."""
+        from grt_trust.attestation import enrolment
+
+        _require_known(sku)
+        with self.reporting():
+            is_new = enrolment.prepare(self.folder, sku or DEFAULT_SKU, recorder)
+            identity_store.check_version(self.folder, may_await_certificate=True)
+        self._require_sku(sku)
+        return is_new
+
+    def _provision(self, sku: str, production: bool, maker: Path | None, recorder: bool) -> bool:
+        from grt import engine_build
+        from grt_trust.attestation import authority
+
+        if not maker:
+            # A development authority in the home endorses each engine when it is first used.
+            engines = engine_build.measurements() if production else ()
+            return authority.provision(self.folder, sku, production, None, engines, recorder)
+        signer = authority.load_authority(maker)
+        with suppress(OSError):  # A read-only authority hands on what it has endorsed so far.
+            authority.endorse_what_is_missing(
+                maker, authority.installed_measurements(engine_build.measurements())
+            )
+        files = authority.files_for_new_home(maker)
+        return authority.provision(self.folder, sku, maker=signer, with_recorder=recorder, makers_files=files)
+
+    def _require_sku(self, sku: str | None) -> None:
+        with self.reporting():
             fused_sku = identity_store.read_sku(self.folder)
         if fused_sku not in SKUS:
             raise InputError(
@@ -83,7 +106,6 @@ class Home:
                 f"the device in {self.folder} is a {fused_sku} and cannot become a {sku}; "
                 "set GRT_HOME to a new folder for another device"
             )
-        return provisioned
 
     @property
     def sku(self) -> str:
@@ -162,3 +184,8 @@ class Home:
             raise InputError(
                 f"cannot use {self.folder} as grt's home: {cause}; set GRT_HOME to a writable folder"
             ) from error
+
+
+def _require_known(sku: str | None) -> None:
+    if sku is not None and sku not in SKUS:
+        raise InputError(f"there is no SKU {sku!r}; choose one of {', '.join(SKUS)}")

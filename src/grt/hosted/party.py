@@ -14,7 +14,7 @@ from grt.sealed.model_file import HostedFile
 from grt.sealed.offers import examine_offer
 from grt.sealed.party import Party
 from grt.tensors.arrays import Array
-from grt_trust.attestation.appraisal import Claims, appraise
+from grt_trust.attestation.appraisal import Claims, Occasion, appraise
 from grt_trust.attestation.policy import Policy, load_policy
 from grt_trust.boot.certificates import Role
 from grt_trust.jobs import documents
@@ -94,7 +94,7 @@ class HostingParty(Party):
         """Judges the signer of a hosted model's recording by this home's policy."""
         with as_user_errors("the model's recording is signed by a recorder that is not trusted here: "):
             certificates = list(map(x509.load_der_x509_certificate, chain))
-            return appraise(certificates, Role.RECORDER_SIGNING, self.policy())
+            return appraise(certificates, Role.RECORDER_SIGNING, self.policy(), Occasion.KEPT)
 
     def card_of(self, model: HostedFile | AdapterFile) -> ModelCard:
         """Returns the card of this party's own model, even if hidden, or of its own adapter's base."""

@@ -24,7 +24,7 @@ from grt.recordings.remote.endpoint import Route
 from grt.sealed.adapter_file import AdapterFile, is_adapter
 from grt.sealed.manifest_summary import describe_hosting, tee_lines
 from grt.sealed.model_file import HostedFile
-from grt_trust.attestation.appraisal import Claims, appraise
+from grt_trust.attestation.appraisal import Claims, Occasion, appraise
 from grt_trust.boot.certificates import Role, subject_id
 from grt_trust.errors import Refused
 from grt_trust.jobs.hosting import RecorderPolicy, Terms, require_adaptable
@@ -252,7 +252,10 @@ class Releaser:
 def _accepts(recorders: RecorderPolicy, chain: list[bytes]) -> bool:
     try:
         appraise(
-            list(map(x509.load_der_x509_certificate, chain)), Role.RECORDER_SIGNING, recorders.as_policy()
+            list(map(x509.load_der_x509_certificate, chain)),
+            Role.RECORDER_SIGNING,
+            recorders.as_policy(),
+            Occasion.KEPT,
         )
     except Refused:
         return False

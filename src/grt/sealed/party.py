@@ -40,7 +40,7 @@ from grt.training import TrainingStep
 from grt.training.datasets import Dataset, DataSource
 from grt.training.hold_out import Share
 from grt_trust import identity_store
-from grt_trust.attestation.appraisal import Claims
+from grt_trust.attestation.appraisal import Claims, Occasion
 from grt_trust.attestation.policy import load_policy
 from grt_trust.boot import identity_files
 from grt_trust.boot.keys import SECRET_SIZE, derive_key, derive_secret
@@ -277,7 +277,9 @@ class Party:
         with self._home.reporting():
             policy = load_policy(self._home.folder)
             ledger = self._read_ledger(job)
-            check_recordings(job, ((each, open_recording(each.data, policy)) for each in recordings))
+            check_recordings(
+                job, ((each, open_recording(each.data, policy, Occasion.KEPT)) for each in recordings)
+            )
         is_open = 0 <= time.time() - ledger.asked < CHALLENGE_SECONDS
         tees = examine_offers(job, attestation, policy, self.name, ledger.nonce if is_open else "")
         recordings_of(job, [tee.id for tee, _ in tees], recordings)  # Each TEE's has then been checked.

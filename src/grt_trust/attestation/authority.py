@@ -1,27 +1,35 @@
-"""Does an authority's work: certifies devices and recorders, and endorses their code.
+"""Does an authority's work: provisions homes, endorses code, and signs lists of revocations.
 
 An authority is the holder of a root key, such as a device's maker. `grt init`, `grt trust` and the recorder's
 daemon use this module. The TEE never imports it.
 """
 
 import os
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 
 import msgspec
+from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from grt_trust import identity_store
-from grt_trust.attestation import policy
+from grt_trust.attestation import policy, revocations
+from grt_trust.attestation.certificate_checks import timestamp
 from grt_trust.attestation.endorsement_files import installed_endorsement
+from grt_trust.attestation.revocations import Revocations, installed_revocations, store_revocations
 from grt_trust.attestation.roots import is_development, own_root
 from grt_trust.boot import identity_files
 from grt_trust.boot.certificates import UNUSABLE, Credential, Role, issue, subject_id
 from grt_trust.boot.endorsement import VERSION, Endorsement
+from grt_trust.boot.generations import LAST_GENERATION
 from grt_trust.boot.keys import SECRET_SIZE, derive_key
 from grt_trust.boot.measurement import measure
 from grt_trust.errors import Malformed, Refused
+
+MAX_HANDED_ON = 512  # endorsements that a new home gets
 
 
 def provision(
@@ -31,12 +39,13 @@ def provision(
     maker: Credential | None = None,
     measurements: Sequence[str] = (),
     with_recorder: bool = True,
+    makers_files: Mapping[str, bytes] | None = None,
 ) -> bool:
     """Gives `folder` an identity unless it has one, and returns whether it had none. Processes may race.
 
     `maker` is an existing authority that is to certify the home; without one, the home gets a new authority
     of its own. The code that is installed now is endorsed, as a factory's image would be, along with any
-    other `measurements`.
+    other `measurements`, unless the maker's own endorsements come in `makers_files`.
     """
     kind = Role.AUTHORITY if production else Role.DEVELOPMENT_AUTHORITY
     authority = maker or issue(kind, Ed25519PrivateKey.generate(), None)
@@ -49,9 +58,11 @@ def provision(
         identity_files.FUSED_SECRET: device_secret,
         identity_store.FUSED_SKU: f"{sku}\n".encode(),
     }
-    endorsement = sign_endorsement(authority, installed_measurements(measurements))
-    for measurement in endorsement.measurements:
-        files[identity_store.update_certificate(measurement)] = endorsement.encode()
+    if makers_files is None:
+        code = installed_measurements(measurements)
+        endorsement = sign_endorsement(authority, code, generations=(1,) * len(code)).encode()
+        makers_files = dict.fromkeys(map(identity_store.update_certificate, code), endorsement)
+    files |= makers_files
     if with_recorder:
         recorder_secret = os.urandom(SECRET_SIZE)
         recorder = issue(Role.RECORDER, derive_key(recorder_secret), authority)
@@ -83,27 +94,133 @@ def load_authority(folder: Path) -> Credential:
     return Credential(key, (root,))
 
 
-def sign_endorsement(authority: Credential, measurements: tuple[str, ...]) -> Endorsement:
-    authority_id = subject_id(authority.certificate)
-    unsigned = Endorsement("grt update certificate", VERSION, authority_id, measurements, b"")
-    return msgspec.structs.replace(unsigned, signature=authority.key.sign(unsigned.statement()))
+def files_for_new_home(folder: Path) -> dict[str, bytes]:
+    """Returns the authority's endorsements and its revocations, by the names that they have in a home."""
+    files = {
+        identity_store.update_certificate(code): each.encode() for code, each in endorsements(folder).items()
+    }
+    if listed := installed_revocations(folder, own_root(folder)):
+        files[identity_files.revocations(listed.authority)] = listed.canonical()
+    return files
 
 
-def install_endorsement(folder: Path, endorsement: Endorsement) -> None:
-    """Stores an endorsement in the home. Raises Refused unless the home's own authority signed it."""
+def sign_endorsement(
+    authority: Credential,
+    measurements: tuple[str, ...],
+    expires: datetime | None = None,
+    generations: tuple[int, ...] = (),
+) -> Endorsement:
+    version, authority_id = VERSION if expires or generations else 1, subject_id(authority.certificate)
+    end = timestamp(expires) if expires else None
+    unsigned = Endorsement(
+        "grt update certificate", version, authority_id, measurements, b"", end, generations
+    )
+    return msgspec.structs.replace(
+        unsigned,
+        signature=authority.key.sign(unsigned.statement()),
+        generations_signature=authority.key.sign(unsigned.generations_statement()) if generations else b"",
+    )
+
+
+def endorsements(folder: Path, most: int | None = MAX_HANDED_ON) -> dict[str, Endorsement]:
+    """Returns the home's endorsements by measurement, from the one that was stored last."""
     root = own_root(folder)
-    if not endorsement.is_signed_by(root):
+    paths = sorted(folder.glob(identity_store.update_certificate("*")), key=os.path.getmtime, reverse=True)
+    found = ((path.stem, installed_endorsement(folder, path.stem, root)) for path in paths[:most])
+    return {measurement: endorsement for measurement, endorsement in found if endorsement}
+
+
+def endorse(
+    folder: Path,
+    measurements: Sequence[str],
+    expires: datetime | None = None,
+    generation: int | None = None,
+    like: str | None = None,
+) -> Endorsement:
+    """Has the home's authority endorse this code, and keeps the endorsement, as its record of generations.
+
+    New code gets the generation of the code `like`, if that has one, and otherwise the next. Code that was
+    endorsed before keeps its own, so that a renewal never lets old code open newer data. `generation`
+    overrides both, but never lowers one.
+    """
+    signer, code = load_authority(folder), tuple(dict.fromkeys(measurements))
+    with identity_store.locked(folder):
+        known = {name: each.generation_of(name) for name, each in endorsements(folder, None).items()}
+        for_new = (
+            generation
+            if generation is not None
+            else known.get(like or "", max(known.values(), default=0) + 1)
+        )
+        if (
+            for_new > LAST_GENERATION
+            and not known.keys() >= set(code)
+            and not is_development(signer.certificate)
+        ):
+            raise Malformed(
+                f"this authority has used all its generations; give --generation {LAST_GENERATION}"
+            )
+        numbers = tuple(max(known.get(name, min(for_new, LAST_GENERATION)), generation or 0) for name in code)
+        endorsement = sign_endorsement(signer, code, expires, numbers)
+        install_endorsement(folder, endorsement)
+    return endorsement
+
+
+def endorse_what_is_missing(folder: Path, builds: Sequence[str]) -> None:
+    """Endorses those of one release's builds that have no endorsement, in the generation of the first."""
+    root = own_root(folder)
+    if missing := [each for each in builds if not installed_endorsement(folder, each, root)]:
+        endorse(folder, missing, like=builds[0])
+
+
+def install_endorsement(folder: Path, endorsement: Endorsement) -> list[str]:
+    """Stores an endorsement, and returns the measurements for which it has no later one already.
+
+    Raises Refused unless the home's own authority signed it.
+    """
+    root = own_root(folder)
+    if not endorsement.covers(endorsement.measurements[0], root):
         raise Refused(
             f"the update certificate is not signed by this home's authority, {subject_id(root)}; "
             "get one from `grt trust endorse` on that authority's machine"
         )
-    for measurement in endorsement.measurements:
-        identity_store.write(folder, identity_store.update_certificate(measurement), endorsement.encode())
+    return [each for each in endorsement.measurements if store_endorsement(folder, each, endorsement, root)]
+
+
+def store_endorsement(
+    folder: Path, measurement: str, endorsement: Endorsement, root: x509.Certificate
+) -> bool:
+    """Stores a checked endorsement, unless its lower generation would shut the code out of its own data."""
+    held = installed_endorsement(folder, measurement, root)
+    if held and held.generation_of(measurement) > endorsement.generation_of(measurement):
+        return False
+    identity_store.write(folder, identity_store.update_certificate(measurement), endorsement.encode())
+    return True
 
 
 def endorse_if_development(folder: Path, measurement: str) -> None:
-    """Endorses the code if the home holds a development authority's key. Other authorities must be asked."""
+    """Endorses a build of the installed grt, if the home holds a development authority's key."""
     root = own_root(folder)
     can_endorse = is_development(root) and (folder / identity_store.AUTHORITY_KEY).exists()
     if can_endorse and not installed_endorsement(folder, measurement, root):
-        install_endorsement(folder, sign_endorsement(load_authority(folder), (measurement,)))
+        endorse_what_is_missing(folder, tuple(dict.fromkeys((measure("device").measurement, measurement))))
+
+
+def issue_revocations(folder: Path) -> tuple[Revocations, Revocations | None]:
+    """Signs and installs the authority's next list, of what its policy denies. Returns it and the last."""
+    signer = load_authority(folder)
+    with identity_store.locked(folder):
+        denying = policy.read_policy_file(folder)
+        ids, code = tuple(sorted(denying.denied_ids)), tuple(sorted(denying.denied_measurements))
+        if len(ids) > revocations.MAX_IDS or len(code) > revocations.MAX_MEASUREMENTS:
+            raise Malformed(
+                f"a list holds up to {revocations.MAX_IDS:,} ids and {revocations.MAX_MEASUREMENTS:,} "
+                f"measurements; remove devices whose certificates have expired "
+                f"from {folder / identity_store.POLICY}"
+            )
+        last = installed_revocations(folder, signer.certificate)
+        number = last.number + 1 if last else 1
+        listed = Revocations(
+            1, subject_id(signer.certificate), number, int(time.time()), ids, code
+        ).signed_by(signer.key)
+        store_revocations(folder, listed, signer.certificate)
+    return listed, last

@@ -12,6 +12,11 @@ def is_current(certificate: x509.Certificate) -> bool:
     return certificate.not_valid_before_utc <= datetime.now(UTC) <= certificate.not_valid_after_utc
 
 
+def timestamp(moment: datetime) -> str:
+    """Returns a time in the form in which an update certificate states its expiry."""
+    return f"{moment.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
 def has_role(certificate: x509.Certificate, role: Role) -> bool:
     """Returns whether the certificate's constraints and key usages are those of `role`."""
     try:

@@ -25,8 +25,8 @@ def parse_endorsement(data: bytes) -> Endorsement:
     return endorsement
 
 
-def endorses(data: bytes, measurement: str, root: x509.Certificate) -> bool:
-    """Returns whether `data` is an update certificate in which `root` endorses the measurement.
+def endorsement_in_leaf(data: bytes, measurement: str, root: x509.Certificate) -> Endorsement | None:
+    """Returns the update certificate in `data`, if `root` endorses the measurement in it.
 
     It comes from a leaf certificate, into which release 0.1 copied the file as it was saved. Dropping all but
     visible ASCII undoes any encoding and layout, so a verifier needs no decoder of text and no JSON parser.
@@ -35,9 +35,12 @@ def endorses(data: bytes, measurement: str, root: x509.Certificate) -> bool:
     try:
         endorsement = parse_endorsement(reduced)
     except ValueError:
-        return False
+        return None
     is_canonical = sorted(reduced) == sorted(endorsement.encode())  # but for the order of its keys
-    return is_canonical and endorsement.version == VERSION and endorsement.covers(measurement, root)
+    is_valid = (
+        is_canonical and endorsement == endorsement.for_peers() and endorsement.covers(measurement, root)
+    )
+    return endorsement if is_valid else None
 
 
 def installed_endorsement(folder: Path, measurement: str, root: x509.Certificate) -> Endorsement | None:

@@ -1,30 +1,33 @@
 """Reads a home's `policy.toml`, which says which devices and recorders the home trusts.
 
-Every key is required and no other is allowed, so neither a misspelling nor a truncated file weakens a policy.
-The home remembers the highest revision that it has seen, and refuses an older file. `appraisal` applies the
-policy, and `grt.home.policy_editor` changes it.
+No unknown key is allowed, and the file ends with keys that are required, so neither a misspelling nor a
+truncated file weakens a policy. The home remembers the highest revision that it has seen, and refuses an
+older file. `appraisal` applies the policy, and `grt.home.policy_editor` changes it.
 """
 
 import contextlib
 import hashlib
 import re
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
 from grt_trust import identity_store
+from grt_trust.attestation.requirements import ENGINES, NOTHING_REQUIRED, PLATFORMS, Requirements
+from grt_trust.attestation.revocations import Revocations, installed_revocations, open_revocations
 from grt_trust.attestation.roots import Roots, parse_root
 from grt_trust.boot import identity_files
 from grt_trust.boot.certificates import subject_id
 from grt_trust.boot.measured_boot import VERSION_PATTERN
 from grt_trust.boot.measurement import Party
 from grt_trust.errors import Malformed, Refused
+from grt_trust.os.confinement import MECHANISMS
 from grt_trust.os.text import decode_text
 
-FORMAT = 1
+FORMAT = 2
 ENDORSED = "endorsed"
 ID = r"[0-9a-fA-F]{40}"
 MEASUREMENT = r"[0-9a-fA-F]{64}"
@@ -41,7 +44,13 @@ devices = []
 keys = []  # of authorities, recorders, or anything that they have certified
 measurements = []
 
+[this_device]  # Its TEE does not start without these. [devices] takes the same three keys.
+# confinement = ["landlock", "seccomp"]
+# engines = ["cpu", "numpy"]
+# platforms = ["optee"]
+
 [devices]  # that may use this home's recorder, and whose reports verify here
+# max_revocation_age_days = 7  # of their authority's list of revocations; [recorders] takes this too
 roots = ["{identity_files.OWN_ROOT}"]
 minimum_version = "0"
 measurements = ["{ENDORSED}"]  # hashes of code; "{ENDORSED}" is any that the device's authority has endorsed
@@ -63,18 +72,39 @@ class _DeniedSection(_Section):
     measurements: list[str]
 
 
-class _PeersSection(_Section):
+class _TeeSection(_Section, kw_only=True):
+    confinement: list[str] = []
+    engines: list[str] | None = None
+    platforms: list[str] | None = None
+
+
+_Days = Annotated[float, msgspec.Meta(gt=0, le=36_500)]
+
+
+class _PeersSection(_Section, kw_only=True):
     roots: list[str]
     minimum_version: str
     measurements: list[str]
+    max_revocation_age_days: _Days | None = None
+
+
+class _DevicesSection(_PeersSection, kw_only=True):
+    confinement: list[str] = []
+    engines: list[str] | None = None
+    platforms: list[str] | None = None
+
+
+class _RecordersSection(_PeersSection, kw_only=True):
+    max_revocation_age_days_at_replay: _Days | None = None
 
 
 class _PolicyFile(_Section):
     format: Annotated[int, msgspec.Meta(ge=1)]
     revision: Annotated[int, msgspec.Meta(ge=0, lt=10**18)]
     denied: _DeniedSection
-    devices: _PeersSection
-    recorders: _PeersSection
+    devices: _DevicesSection
+    recorders: _RecordersSection
+    this_device: _TeeSection = msgspec.field(default_factory=_TeeSection)
 
 
 @dataclass(frozen=True)
@@ -85,6 +115,23 @@ class Peers:
     minimum_version: str = "0"
     measurements: frozenset[str] = frozenset({ENDORSED})
     only: frozenset[str] = frozenset()  # ids; no file sets them, but the release of a hosted model may
+    max_revocation_age_days: float | None = None
+    max_revocation_age_days_at_replay: float | None = None  # of recorders only
+    requirements: Requirements = NOTHING_REQUIRED  # of devices only
+
+    def summary(self) -> dict[str, object]:
+        """Leaves out what is not required, so that a policy of format 1 keeps its digest."""
+        ages = {
+            "max_revocation_age_days": self.max_revocation_age_days,
+            "max_revocation_age_days_at_replay": self.max_revocation_age_days_at_replay,
+        }
+        return {
+            "roots": sorted(map(subject_id, self.roots)),
+            "minimum_version": self.minimum_version,
+            "measurements": sorted(self.measurements),
+            **{key: days for key, days in ages.items() if days is not None},
+            **self.requirements.summary(),
+        }
 
 
 @dataclass(frozen=True)
@@ -96,20 +143,35 @@ class Policy:
     denied_ids: frozenset[str] = frozenset()  # one set, so that an id under the wrong key still counts
     denied_measurements: frozenset[str] = frozenset()
     revision: int = 1
+    this_device: Requirements = NOTHING_REQUIRED
+    revocations: tuple[Revocations, ...] = ()  # at most one list of each authority, and no part of the digest
+
+    @property
+    def roots(self) -> Roots:
+        """Every authority that is trusted in either role."""
+        return tuple(dict.fromkeys((*self.recorders.roots, *self.devices.roots)))
 
     def peers(self, party: Party) -> Peers:
         return self.devices if party == "device" else self.recorders
 
+    def revocations_by(self, authority: str) -> Revocations | None:
+        return next((each for each in self.revocations if each.authority == authority), None)
+
+    def with_revocations(self, data: bytes) -> "Policy":
+        """Returns the policy with this signed list in place of an older one. Raises Malformed or Refused."""
+        listed = open_revocations(data, self.roots)
+        if not listed.replaces(held := self.revocations_by(listed.authority)):
+            return self
+        return replace(self, revocations=(*(each for each in self.revocations if each is not held), listed))
+
     def summary(self) -> dict[str, object]:
         """Returns the policy as plain data, as `grt trust list --json` prints it."""
         sections: dict[str, object] = {
-            name: {
-                "roots": sorted(map(subject_id, peers.roots)),
-                "minimum_version": peers.minimum_version,
-                "measurements": sorted(peers.measurements),
-            }
-            for name, peers in (("devices", self.devices), ("recorders", self.recorders))
+            "devices": self.devices.summary(),
+            "recorders": self.recorders.summary(),
         }
+        if own := self.this_device.summary():
+            sections["this_device"] = own
         denied = {"ids": sorted(self.denied_ids), "measurements": sorted(self.denied_measurements)}
         return {"revision": self.revision, **sections, "denied": denied}
 
@@ -125,7 +187,15 @@ def version_key(version: str) -> tuple[int, ...]:
 
 
 def load_policy(folder: Path) -> Policy:
-    """Reads the home's policy, and remembers its revision. Raises Refused if it has seen a newer one."""
+    """Returns the home's policy, with the installed revocations of each authority that it trusts."""
+    policy = read_policy_file(folder)
+    authorities = {subject_id(root): root for root in policy.roots}
+    lists = (installed_revocations(folder, root) for root in authorities.values())
+    return replace(policy, revocations=tuple(filter(None, lists)))
+
+
+def read_policy_file(folder: Path) -> Policy:
+    """Reads `policy.toml`, and remembers its revision. Raises Refused if the home has seen a newer one."""
     identity_store.check_version(folder)
     newest = _newest_revision(folder)  # read first, since an editor raises it last
     policy = parse_policy(
@@ -150,14 +220,20 @@ def parse_policy(folder: Path, data: bytes) -> Policy:
         if isinstance(written, int) and written > FORMAT:
             raise ValueError(f"its format {written} is from a later release of grt")
         file = msgspec.convert(table, _PolicyFile)
-        denied = file.denied
+        denied, at_replay = file.denied, file.recorders.max_revocation_age_days_at_replay
         return Policy(
-            _load_peers(folder, "devices", file.devices),
-            _load_peers(folder, "recorders", file.recorders),
+            replace(
+                _load_peers(folder, "devices", file.devices),
+                requirements=_requirements("devices", file.devices),
+            ),
+            replace(
+                _load_peers(folder, "recorders", file.recorders), max_revocation_age_days_at_replay=at_replay
+            ),
             _validated(denied.devices, ID, "denied.devices", "an id of 40 hex digits")
             | _validated(denied.keys, ID, "denied.keys", "an id of 40 hex digits"),
             _validated(denied.measurements, MEASUREMENT, "denied.measurements", "64 hex digits"),
             file.revision,
+            _requirements("this_device", file.this_device),
         )
     except (ValueError, RecursionError) as error:
         cause = str(error).replace("Object contains unknown field", "there is no key")
@@ -212,7 +288,29 @@ def _load_peers(folder: Path, section: str, peers: _PeersSection) -> Peers:
         except (ValueError, Malformed) as error:
             cause = error if isinstance(error, ValueError) else "no such file can be read in the home"
             raise ValueError(f"{name!a} in `{section}.roots` is not a root certificate: {cause}") from None
-    return Peers(tuple(roots), peers.minimum_version, measurements)
+    return Peers(
+        tuple(roots),
+        peers.minimum_version,
+        measurements,
+        max_revocation_age_days=peers.max_revocation_age_days,
+    )
+
+
+def _requirements(section: str, table: _TeeSection | _DevicesSection) -> Requirements:
+    def names(key: str, given: list[str] | None, known: tuple[str, ...]) -> frozenset[str]:
+        if given == [] and key != "confinement":
+            raise ValueError(
+                f"`{section}.{key}` is empty, and would accept nothing (leave it out to accept any)"
+            )
+        return _validated(
+            given or [], f"(?ai){'|'.join(known)}", f"{section}.{key}", f"one of {', '.join(known)}"
+        )
+
+    return Requirements(
+        names("confinement", table.confinement, MECHANISMS),
+        names("engines", table.engines, ENGINES),
+        names("platforms", table.platforms, PLATFORMS),
+    )
 
 
 def _validated(values: list[str], pattern: str, key: str, expected: str) -> frozenset[str]:

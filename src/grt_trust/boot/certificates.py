@@ -35,7 +35,7 @@ UNUSABLE = (
 # The Open Profile for DICE fixes both dates, since a device may have no clock.
 # The end is RFC 5280's value for a certificate that never expires.
 _NOT_BEFORE = datetime(2018, 3, 22, 23, 59, 59, tzinfo=UTC)
-_NOT_AFTER = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC)
+NEVER = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC)
 _DOCUMENT_SIGNING = x509.ObjectIdentifier("1.3.6.1.5.5.7.3.36")
 
 
@@ -86,11 +86,29 @@ def issue(
     extensions: Sequence[x509.Extension[x509.UnrecognizedExtension]] = (),
 ) -> Credential:
     """Certifies `key` for `role`. With no issuer, the certificate is self-signed."""
-    identifier = key_id(key.public_key())
-    subject = x509.Name([x509.NameAttribute(NameOID.SERIAL_NUMBER, identifier)])
-    if role not in (Role.DEVICE, Role.RECORDER, Role.LAYER):  # DICE names these by their ids alone.
-        subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, role.title), *subject])
-    signing_key = issuer.key if issuer else key
+    certificate = certify(role, key.public_key(), issuer or key, extensions)
+    issuers = issuer.chain if issuer else ()
+    below_root = [each for each in issuers if each.subject != each.issuer]
+    return Credential(key, (certificate, *below_root))
+
+
+def subject_name(role: Role, key: Ed25519PublicKey) -> x509.Name:
+    name = x509.Name([x509.NameAttribute(NameOID.SERIAL_NUMBER, key_id(key))])
+    if role in (Role.DEVICE, Role.RECORDER, Role.LAYER):  # DICE names these by their ids alone.
+        return name
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, role.title), *name])
+
+
+def certify(
+    role: Role,
+    key: Ed25519PublicKey,
+    issuer: Credential | Ed25519PrivateKey,
+    extensions: Sequence[x509.Extension[x509.UnrecognizedExtension]] = (),
+    expires: datetime = NEVER,
+) -> x509.Certificate:
+    """Returns a certificate for a public key. For a self-signed one, `issuer` is its private key."""
+    identifier, subject = key_id(key), subject_name(role, key)
+    signing_key = issuer.key if isinstance(issuer, Credential) else issuer
     issuer_id = bytes.fromhex(key_id(signing_key.public_key()))
     usage = x509.KeyUsage(
         digital_signature=not role.is_ca,
@@ -106,11 +124,11 @@ def issue(
     builder = (
         x509.CertificateBuilder()
         .subject_name(subject)
-        .issuer_name(issuer.certificate.subject if issuer else subject)
-        .public_key(key.public_key())
+        .issuer_name(issuer.certificate.subject if isinstance(issuer, Credential) else subject)
+        .public_key(key)
         .serial_number(int(identifier, 16))
         .not_valid_before(_NOT_BEFORE)
-        .not_valid_after(_NOT_AFTER)
+        .not_valid_after(expires)
         .add_extension(x509.AuthorityKeyIdentifier(issuer_id, None, None), critical=False)
         .add_extension(x509.SubjectKeyIdentifier(bytes.fromhex(identifier)), critical=False)
         .add_extension(usage, critical=True)
@@ -120,9 +138,7 @@ def issue(
         builder = builder.add_extension(x509.ExtendedKeyUsage(role.usages), critical=False)
     for extension in extensions:
         builder = builder.add_extension(extension.value, extension.critical)
-    issuers = issuer.chain if issuer else ()
-    below_root = [certificate for certificate in issuers if certificate.subject != certificate.issuer]
-    return Credential(key, (builder.sign(signing_key, None), *below_root))
+    return builder.sign(signing_key, None)
 
 
 def public_key(certificate: x509.Certificate) -> Ed25519PublicKey:

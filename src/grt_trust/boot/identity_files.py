@@ -13,8 +13,16 @@ FUSED_SECRET = "hardware/secret"  # stands for the secret that a real device has
 DEVICE_CERTIFICATE = "device/device.pem"
 RECORDER_SECRET = "recorder/secret"
 RECORDER_CERTIFICATE = "recorder/recorder.pem"
+ENDORSED_ONLY = "hardware/endorsed-only"  # a fuse: once this file exists, the device boots only endorsed code
+
+MAX_REVOCATIONS_SIZE = 1 << 20
 
 _MAX_FILE_SIZE = 64 << 10
+
+
+def revocations(authority: str) -> str:
+    """Returns the name of an authority's newest list. Its folder stands for storage that has no way back."""
+    return f"hardware/revocations/{authority}.json"
 
 
 def damaged(folder: Path, cause: str) -> Malformed:

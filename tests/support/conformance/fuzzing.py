@@ -375,7 +375,7 @@ class _RandomCalls:
             else:
                 purpose = f"weights {name} {(seal_id or b'').hex()} {self._or_edge(offset)}"
                 plain = rng.choice((b"", bytes((1 << 20) + 1))) if self._errs() else data
-                chunk = device_bound.encrypt(signing.SEALING_SECRET, purpose, plain)
+                chunk = device_bound.encrypt(device_bound.SealingKeys(signing.SEALING_SECRET), purpose, plain)
                 if self._errs():
                     chunk = altered_bytes(chunk[: rng.choice((12, 99))], rng) + chunk[rng.choice((12, 99)) :]
                 self._call("unseal", data=chunk)

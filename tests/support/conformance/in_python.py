@@ -161,7 +161,9 @@ class PythonReplayer(contextlib.AbstractContextManager):
     @_call
     def unseal(self, data):
         _require(self._stage == "loading" and self._seal_id)
-        plain = device_bound.decrypt(self._device.sealing_secret, self._purpose(), data)
+        plain = device_bound.decrypt(
+            device_bound.SealingKeys(self._device.sealing_secret), self._purpose(), data
+        )
         if not 0 < len(plain) <= min(MAX_CHUNK, self._weights.size - self._sealed):
             raise Refused("the chunk has an impossible size")
         self._weights.put(self._sealed, memoryview(plain))
@@ -266,6 +268,8 @@ class PythonReplayer(contextlib.AbstractContextManager):
     def seal(self, data):
         _require(self._stage == "sealing" and 0 < len(data) <= MAX_CHUNK)
         with mock.patch.object(device_bound, "os", mock.NonCallableMock(urandom=self.board.random)):
-            sealed = device_bound.encrypt(self._device.sealing_secret, self._purpose(), data)
+            sealed = device_bound.encrypt(
+                device_bound.SealingKeys(self._device.sealing_secret), self._purpose(), data
+            )
         self._sealed += len(data)
         return sealed
