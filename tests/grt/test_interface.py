@@ -32,7 +32,7 @@ from support.json_keys import check_keys
 COMMANDS = {
     "grt": "--version --install-completion --show-completion",
     "grt demo": "--json",
-    "grt init": "--sku= --production --authority= --recorder --json",
+    "grt init": "--sku= --production --authority= --recorder --request= --endorsed-only --json",
     "grt serve": """--config= --host= --port= --workers= --warm-workers= --queue= --queue-seconds=
         --per-device= --per-device-minute= --handshakes= --handshake-seconds= --idle-seconds=
         --worker-seconds= --recording-seconds= --cpu-seconds= --memory-mib= --message-kib= --skeleton-kib=
@@ -96,10 +96,13 @@ COMMANDS = {
         --cold --inject-mispredictions= --driver= --bound=... --json""",
     "grt cache prune": "--older-than= --model= --json",
     "grt trust export": "",
-    "grt trust add": "FILE! --only=",
+    "grt trust add": "FILE! --only= --authority=",
+    "grt trust certify": "REQUEST! --output|-o=! --recorder --days= --json",
+    "grt trust revocations": "--output|-o=! --json",
     "grt trust list": "--json",
     "grt trust revoke": "WHAT! --key",
-    "grt trust endorse": "MEASUREMENTS... --output|-o= --kernel-source= --driver-plugin=...",
+    "grt trust endorse": """MEASUREMENTS... --output|-o= --kernel-source= --driver-plugin=... --days=
+        --generation=""",
     "grt history export": "--output|-o=! --driver= --json",
 }
 

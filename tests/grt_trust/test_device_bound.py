@@ -3,7 +3,6 @@ import shutil
 import pytest
 
 from grt_trust.attestation import authority as authorities
-from grt_trust.attestation.authority import sign_endorsement
 from grt_trust.boot.dice import BootMode
 from grt_trust.boot.measurement import measure
 from grt_trust.errors import Malformed, Refused
@@ -37,11 +36,11 @@ def test_it_outlives_a_change_of_configuration(home, encrypted):
 
 
 @pytest.mark.parametrize("layer", ["boot", "main"])
-def test_changed_code_opens_it_only_once_endorsed(home, encrypted, authority, layer):
+def test_changed_code_opens_it_only_once_endorsed(home, encrypted, layer):
     code = measure("device")._replace(**{layer: bytes(64)})
     with pytest.raises(Refused, match="update certificate"):
         DeviceIdentity.load(home, code).decrypt_for_device("notes", encrypted)
-    authorities.install_endorsement(home, sign_endorsement(authority, (code.measurement,)))
+    authorities.endorse(home, [code.measurement])
     assert DeviceIdentity.load(home, code).decrypt_for_device("notes", encrypted) == MARKER
 
 
@@ -52,7 +51,7 @@ def test_every_change_and_every_cut_is_refused(home, encrypted):
             with pytest.raises((Refused, Malformed)):
                 device.decrypt_for_device("notes", wrong)
     with pytest.raises(Malformed, match="later release"):
-        device.decrypt_for_device("notes", encrypted[:8] + b"\2" + encrypted[9:])
+        device.decrypt_for_device("notes", encrypted[:8] + b"\3" + encrypted[9:])
 
 
 def test_a_restored_home_repeats_no_key_stream(home, tmp_path):

@@ -105,7 +105,7 @@ def test_parts_of_two_homes_make_no_identity(home, new_home, name):
 
 @pytest.mark.parametrize("use", [DeviceIdentity.load, RecorderIdentity.load, load_authority])
 def test_a_home_from_a_later_release_is_not_guessed_at(home, use):
-    (home / "version").write_text("grt home 2\n")
+    (home / "version").write_text("grt home 3\n")
     with pytest.raises(Malformed, match="later release"):
         use(home)
 

@@ -33,13 +33,14 @@ def test_it_reads_the_same_however_it_was_saved(home):
 
 def test_a_misspelt_or_missing_key_is_an_error(home):
     keys = list(re.finditer(r"(?m)^\[?(\w+)", STRICT))
-    assert len(keys) == 14
+    assert len(keys) == 15
     for key in keys:
         misspelt = STRICT[: key.end()] + "s" + STRICT[key.end() :]
         with pytest.raises(Malformed, match=f"there is no key `{key[1]}s`"):
             parse_policy(home, misspelt.encode())
-        with pytest.raises(Malformed, match="not a valid policy"):
-            parse_policy(home, (STRICT[: key.start()] + "#" + STRICT[key.start() :]).encode())
+        if key[1] != "this_device":  # It is optional, and empty.
+            with pytest.raises(Malformed, match="not a valid policy"):
+                parse_policy(home, (STRICT[: key.start()] + "#" + STRICT[key.start() :]).encode())
 
 
 def test_a_cut_file_is_an_error(home):
@@ -59,7 +60,7 @@ def test_a_cut_file_is_an_error(home):
         ('"0"', '"v1"', "a version like"),
         ('["root.pem"]', '["gone.pem"]', "'gone.pem' in `devices.roots`"),
         ('["root.pem"]', '["device/device.pem"]', "not signed by its own key"),
-        ("format = 1", "format = 2", "later release"),
+        ("format = 2", "format = 3", "later release"),
         ("keys = []", "keys = []\nkeys = []", "line"),
         ("keys = []", "keys =\xa0[]", r"line 7.* in 'keys =\\xa0\[\]"),
         ("keys = []", "keys = " + "[" * 5000, "not a valid policy"),

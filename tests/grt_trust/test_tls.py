@@ -32,12 +32,12 @@ def converse(client, server):
     return results[client], results[server]
 
 
-def assert_both_refuse(client, server, words):
+def assert_both_refuse(client, server, words, advice=("grt trust export", "grt trust add")):
     client.send(b"private")
     for result in converse(client, server):
         assert isinstance(result, Refused), result
         assert str(result).startswith(words)
-        assert "grt trust export" in str(result) and "grt trust add" in str(result)
+        assert all(command in str(result) for command in advice)
     assert not server.established
 
 
@@ -153,7 +153,9 @@ def test_a_certificate_out_of_its_dates_is_refused(home, authority, redate, year
     leaf = booted(home, "device").leaf(Role.DEVICE_TLS)
     stale = redate(fused(home, "device"), authority, *(datetime(year, 1, 1) for year in years))
     client = posing(home, Credential(leaf.key, (*leaf.chain[:-1], stale.certificate)), server=False)
-    assert_both_refuse(client, RecorderIdentity.load(home).channel(), UNTRUSTED_DEVICE)
+    assert_both_refuse(
+        client, RecorderIdentity.load(home).channel(), UNTRUSTED_DEVICE, ["grt init --request"]
+    )
 
 
 def test_a_device_that_the_policy_refuses_can_send_nothing_but_receives_the_reason(home):

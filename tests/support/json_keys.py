@@ -30,9 +30,11 @@ KEYS = {
     "attest": """device sku authority measurement endorsed version mode engine confinement policy nonce
         development""",
     "attest --verify": "verified",
-    "trust list": "policy",
+    "trust list": "policy revocations certificates endorsements endorsed_only",
+    "trust certify": "device recorder authority expires",
+    "trust revocations": "authority number issued ids measurements added dropped",
     "demo": "modes relative_error",
-    "init": "home sku created development",
+    "init": "home sku created development endorsed_only",
     "inspect": """device sku driver recorder authority development stack_measurement skeleton_hash inputs
         outputs weights weight_bytes jobs layers actions memory_bytes size_table""",
     "diff": "same first_difference",

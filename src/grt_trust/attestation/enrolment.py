@@ -97,7 +97,7 @@ def read_requests(data: bytes) -> dict[Party, Ed25519PublicKey]:
                 raise ValueError("it holds the requests of several machines, and each needs its own answer")
             keys[party] = key
     except UNUSABLE as error:
-        cause = "it is not a text file" if isinstance(error, UnicodeError) else str(error)[:200]
+        cause = "it is not text in PEM form" if isinstance(error, UnicodeError) else str(error)[:200]
         raise Malformed(
             f"this is not a usable PKCS #10 request ({cause}); make one with `grt init --request`"
         ) from None

@@ -86,7 +86,7 @@ def test_a_home_that_cannot_be_made_is_refused(tmp_path, path):
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        ("version", "grt home 2\n", "later release"),
+        ("version", "grt home 3\n", "later release"),
         ("version", "1.0.3\n", "damaged"),
         ("version", None, "no version file"),
         ("hardware/secret", None, "hardware/secret is missing"),

@@ -131,7 +131,7 @@ def test_after_an_upgrade_a_production_home_needs_its_authoritys_endorsement(dev
     report = maker.report("attest")
     assert (report["development"], report["endorsed"], "warning" in report) == (False, False, False)
     refusal = device.refusal(3, *RECORD)
-    assert "grt trust endorse" in refusal and "restart `grt serve`" in refusal
+    assert "grt trust endorse" in refusal
     with pytest.raises(TrustError, match="update certificate"):
         in_tee(device, DecryptForDevice(sealed))
     assert "authority's machine" in device.refusal(2, "trust", "endorse")

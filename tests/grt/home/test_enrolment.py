@@ -1,0 +1,263 @@
+"""Enrolment by request, renewal and signed revocations, through the commands."""
+
+import contextlib
+import io
+import json
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.serialization import Encoding
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from grt.cli.app import app
+from grt.errors import Error
+from grt_trust.attestation.enrolment import read_requests
+from grt_trust.errors import Malformed, Refused
+from support.commands import Device, wait_until
+from support.parties import edit_policy, next_release
+
+RECORD = ("record", "zoo:mnist", "-o", "r.grt")
+FEEDS = {"input": np.random.default_rng(0).random((1, 1, 28, 28), np.float32)}
+
+
+class Machine(Device):
+    """Machines share a folder for their files. Commands run in this process, which saves their imports."""
+
+    def __init__(self, folder, name):
+        super().__init__(folder)
+        self.home = folder / name
+
+    def attempt(self, *words):
+        out, err, code = io.StringIO(), io.StringIO(), 0
+        with (
+            pytest.MonkeyPatch.context() as patch,
+            contextlib.redirect_stdout(out),
+            contextlib.redirect_stderr(err),
+        ):
+            patch.setenv("GRT_HOME", str(self.home))
+            patch.chdir(self.folder)
+            try:
+                app(list(map(str, words)), standalone_mode=False)
+            except Error as error:
+                code = error.exit_code
+                print(error, file=err)
+        return subprocess.CompletedProcess(words, code, out.getvalue(), err.getvalue())
+
+    def enrol(self, maker, *options, days=()):
+        self.run("init", "--request", "request", *options)
+        role = [option for option in options if option == "--recorder"]
+        maker.run("trust", "certify", "request", "-o", "answer", *role, *days)
+        self.run("trust", "add", "answer")
+        return self
+
+    def files(self):
+        return {path: path.read_bytes() for path in self.home.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def machine(tmp_path):
+    return lambda name: Machine(tmp_path, name)
+
+
+@pytest.fixture
+def maker(machine):
+    (maker := machine("maker")).run("init", "--production")
+    return maker
+
+
+def test_a_device_and_a_recorder_enrol_and_the_maker_never_sees_a_secret(maker, machine, tmp_path):
+    seen = []
+    for name, options in (("phone", ("--sku", "g52-mp2", "--endorsed-only")), ("cloud", ("--recorder",))):
+        machine(name).enrol(maker, *options)
+        seen += [(tmp_path / file).read_bytes() for file in ("request", "answer")]
+    phone, cloud = machine("phone"), machine("cloud")
+    secrets = [path.read_bytes() for path in tmp_path.glob("[pc]*/*/secret")]
+    assert len(secrets) == 3 and not (phone.home / "recorder").exists()
+    assert not any(secret in data for secret in secrets for data in (*seen, *maker.files().values()))
+    with cloud.serving() as (url, _):
+        assert phone.report(*RECORD, "--server", url)["sku"] == "g52-mp2"
+    phone.run("attest", "--nonce", "n", "-o", "report")
+    facts = maker.report("attest", "--verify", "report", "--nonce", "n")
+    assert facts["endorsed"] and not facts["development"]
+
+
+def test_a_request_is_standard_and_so_is_what_the_authority_takes(maker, machine, tmp_path):
+    if not shutil.which("openssl"):
+        pytest.skip("openssl is not installed")
+
+    def openssl(words):
+        done = subprocess.run(
+            ["openssl", *words.split()], cwd=tmp_path, check=True, capture_output=True, text=True
+        )
+        return done.stdout + done.stderr
+
+    device = machine("phone").report("init", "--request", "request")["device"]
+    assert device in (shown := openssl("req -in request -verify -noout -subject")) and "verify OK" in shown
+    openssl("req -new -newkey ed25519 -nodes -keyout key -subj /CN=board -text -out foreign")
+    maker.run("trust", "certify", "foreign", "-o", "answer")
+    (tmp_path / "board.pem").write_text(
+        json.loads((tmp_path / "answer").read_text())["certificates"]["device"]
+    )
+    assert "board.pem: OK" in openssl("verify -CAfile maker/root.pem board.pem")
+
+
+def test_a_home_that_awaits_its_answer_says_so_and_keeps_its_secret(maker, machine):
+    phone = machine("phone")
+    first = phone.report("init", "--request", "request")
+    for command in (("init",), ("attest",), ("trust", "export"), ("trust", "list"), RECORD):
+        assert "has no certificate yet" in phone.refusal(2, *command)
+    assert "give it to `grt trust certify`" in phone.refusal(2, "trust", "add", "request")
+    assert "cannot become" in phone.refusal(2, "init", "--request", "request", "--sku", "g52-mp2")
+    assert "with no recorder" in phone.refusal(2, "init", "--request", "request", "--recorder")
+    assert phone.enrol(maker).report("attest")["device"] == first["device"]
+    assert "authority of its own" in maker.refusal(2, "init", "--request", "request")
+    assert "choose one" in phone.refusal(2, "init", "--request", "request", "--production")
+
+
+def test_an_authority_grants_only_a_sound_request_and_only_the_role_that_it_means(maker, machine, tmp_path):
+    certify = ("trust", "certify", "request", "-o", "answer")
+    cloud = machine("cloud").report("init", "--request", "request", "--recorder")
+    assert f"asks for a recorder, {cloud['recorder']}" in maker.refusal(3, *certify)
+    device = machine("phone").report("init", "--request", "request")["device"]
+    assert "only a device's" in maker.refusal(2, *certify, "--recorder")
+    assert "--days must be" in maker.refusal(2, *certify, "--days", "nan")
+    honest = (tmp_path / "request").read_text()
+    der = x509.load_pem_x509_csr(honest.encode()).public_bytes(Encoding.DER)
+    altered = x509.load_der_x509_csr(der.replace(device.encode(), b"0" * 40))
+    other = x509.CertificateSigningRequestBuilder(x509.Name([])).sign(
+        ec.generate_private_key(ec.SECP256R1()), SHA256()
+    )
+    for code, cause, data in (
+        (3, "altered", altered.public_bytes(Encoding.PEM)),
+        (2, "not an Ed25519 key", other.public_bytes(Encoding.PEM)),
+        (2, "several machines", 2 * honest.encode()),
+        (2, "in PEM form", der),
+        (2, "not a usable PKCS #10 request", (maker.home / "root.pem").read_bytes()),
+    ):
+        (tmp_path / "request").write_bytes(data)
+        assert cause in maker.refusal(code, *certify)
+    (tmp_path / "request").write_text(f"Please certify:\n{honest}", encoding="utf-16", newline="\r\n")
+    assert maker.report(*certify)["device"] == device
+    machine("phone").run("trust", "add", "answer")
+    assert "authority's machine" in machine("phone").refusal(2, *certify)
+    maker.run("trust", "revoke", device)
+    assert "is revoked" in maker.refusal(3, *certify)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(st.data())
+def test_no_edit_of_a_request_gets_another_key_certified(machine, tmp_path, data):
+    if not (tmp_path / "request").exists():
+        machine("phone").run("init", "--request", "request")
+    text = (tmp_path / "request").read_bytes()
+    at = data.draw(st.integers(0, len(text)))
+    edited = text[:at] + data.draw(st.sampled_from([b"", b"A", b"/", b"\xff", b"-"])) + text[at + 1 :]
+    with contextlib.suppress(Malformed, Refused):
+        assert read_requests(edited) == read_requests(text)
+
+
+def test_a_home_takes_only_an_answer_to_its_own_request_by_its_own_authority(maker, machine, tmp_path):
+    phone, other, stranger = machine("phone"), machine("other"), machine("stranger")
+    stranger.run("init")
+    other.run("init", "--request", "request")
+    phone.run("init", "--request", "request")
+    authority = maker.report("trust", "certify", "request", "-o", "answer")["authority"]
+    stranger.run("trust", "certify", "request", "-o", "foreign")
+    assert "has made no request" in machine("nowhere").refusal(2, "trust", "add", "answer")
+    assert not machine("nowhere").home.exists()
+    assert "another machine's request" in other.refusal(3, "trust", "add", "answer")
+    assert "not the expected one" in phone.refusal(3, "trust", "add", "foreign", "--authority", authority)
+    honest, foreign = (json.loads((tmp_path / name).read_text()) for name in ("answer", "foreign"))
+    before = phone.files()
+    for part in ("root", "certificates", "endorsements"):
+        (tmp_path / "mixed").write_text(json.dumps(honest | {part: foreign[part]}))
+        assert "was altered" in phone.refusal(3, "trust", "add", "mixed")
+    (tmp_path / "mixed").write_text(json.dumps(honest)[:-9])
+    assert "get a fresh copy" in phone.refusal(2, "trust", "add", "mixed")
+    assert phone.files() == before
+    phone.run("trust", "add", "answer", "--authority", authority.upper())
+    assert f"this home's is {authority}" in phone.refusal(3, "trust", "add", "foreign")
+
+
+def test_a_new_home_starts_with_its_authoritys_revocations(maker, machine):
+    maker.run("trust", "revoke", "a" * 40)
+    assert maker.report("trust", "revocations", "-o", "list")["added"] == ["a" * 40]
+    (made := machine("made")).run("init", "--authority", maker.home)
+    for home in (made, machine("phone").enrol(maker)):
+        assert [each["ids"] for each in home.report("trust", "list")["revocations"]] == [["a" * 40]]
+        assert "already installed" in home.run("trust", "add", "list")
+    assert "is not a home" in machine("nowhere").refusal(2, "trust", "add", "list")
+
+
+def test_an_expired_recorders_recording_still_replays_and_a_renewal_needs_no_restart(maker, machine):
+    phone, cloud = machine("phone").enrol(maker), machine("cloud").enrol(maker, "--recorder")
+    with cloud.serving() as (url, _):
+        record = (*RECORD, "--server", url)
+        phone.run(*record)
+        seconds = 1
+        while True:  # A slow machine needs a longer life for the certificate.
+            seconds *= 2
+            with contextlib.suppress(AssertionError) if seconds < 64 else contextlib.nullcontext():
+                cloud.enrol(maker, "--recorder", days=("--days", seconds / 86_400))
+                phone.run(*record)
+                break
+        wait_until(lambda: "EXPIRED" in cloud.run("trust", "list"))
+        assert "has expired" in phone.refusal(3, *record)
+        phone.outputs("replay", "r.grt", "--model", "zoo:mnist", feeds=FEEDS)
+        cloud.enrol(maker, "--recorder", days=("--days", 30))
+        phone.run(*record)
+
+
+def test_a_real_tee_meets_its_own_policy_and_a_verifiers_or_is_refused(maker, machine):
+    phone = machine("phone").enrol(maker)
+    verify = ("attest", "--verify", "report", "--nonce", "n")
+    edit_policy(
+        maker.home, "\n[devices]", '\n[devices]\nengines = ["cpu"]\nconfinement = ["no-new-privileges"]\n'
+    )
+    phone.run("attest", "--nonce", "n", "-o", "report", "--engine", "numpy")
+    assert "uses the engine numpy" in maker.refusal(3, *verify)
+    edit_policy(phone.home, "\n[this_device]", '\n[this_device]\nengines = ["cpu"]\n')
+    assert "[this_device]" in phone.refusal(3, "attest", "--engine", "numpy")
+    phone.run("attest", "--nonce", "n", "-o", "report", "--engine", "cpu")
+    maker.run(*verify)
+
+
+def test_the_fuse_is_only_for_production(machine):
+    assert "development authority" in machine("new").refusal(2, "init", "--endorsed-only")
+    assert not machine("new").home.exists()
+    machine("new").run("init")
+    assert "development authority" in machine("new").refusal(2, "init", "--endorsed-only")
+
+
+@pytest.mark.slow
+def test_after_an_update_the_older_release_opens_no_new_weights_and_then_does_not_boot(tmp_path, monkeypatch):
+    maker, phone = Device(tmp_path / "maker"), Device(tmp_path / "phone")
+    maker.run("init", "--production")
+    phone.run("init", "--request", tmp_path / "request", "--recorder", "--endorsed-only")
+    maker.run("trust", "certify", tmp_path / "request", "--recorder", "-o", tmp_path / "answer")
+    phone.run("trust", "add", tmp_path / "answer")
+    old = phone.report("attest")["measurement"]
+    phone.run("seal", "weights", "zoo:mnist", "-o", "before")
+    expected = phone.outputs("run", "before", feeds=FEEDS)
+    with monkeypatch.context() as updated:
+        updated.setenv("PYTHONPATH", next_release(tmp_path / "next"))
+        assert "boots only endorsed code" in phone.refusal(3, "attest")
+        maker.run("trust", "endorse", "-o", tmp_path / "update")
+        phone.run("trust", "add", tmp_path / "update")
+        phone.run("seal", "weights", "zoo:mnist", "-o", "after")
+        for file in ("before", "after"):
+            np.testing.assert_equal(phone.outputs("run", file, feeds=FEEDS), expected)
+    np.testing.assert_equal(phone.outputs("run", "before", feeds=FEEDS), expected)
+    assert "sealed by code of generation 2" in phone.refusal(
+        3, "run", "after", "--input", "in.npz", "-o", "o.npz"
+    )
+    maker.run("trust", "revoke", old)
+    maker.run("trust", "revocations", "-o", tmp_path / "list")
+    phone.run("trust", "add", tmp_path / "list")
+    assert f"{old} is revoked" in phone.refusal(3, "run", "before", "--input", "in.npz", "-o", "o.npz")
