@@ -5,7 +5,7 @@ small kernel into a shared library. Builds are cached. The server builds them on
 the resulting `Stack` to its workers.
 """
 
-import functools
+import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from drivershim.trapped_memory import trap_sources
 from gpustack import toolchain
 from gpustack.kernel.machine import DeviceTree
 from gpustack.kernel.sources import kernel_sources
-from grt_trust.boot.measurement import CodeHashes, hash_packages, measure
+from grt_trust.boot.measurement import PACKAGES, CodeHashes, hash_packages, measure
 from grt_trust.errors import Malformed
 
 _REWRITE_DEPENDS_ON = ("gpuspec", "gpustack", "drivershim", "cloud_recorder.plugins")
@@ -31,7 +31,7 @@ class Driver(NamedTuple):
 
     library: str  # the path of its shared library
     sites: Sequence[AccessSite]  # the places in its source that access registers
-    version: str  # The key of its prediction history. It does not depend on the other drivers offered.
+    version: str  # The key of its prediction history. It depends only on its source and on grt's.
     device_trees: Mapping[str, DeviceTree]  # by the names of the SKUs that it supports
 
     def history_owner(self, sku: str) -> str:
@@ -60,7 +60,7 @@ class Stack(NamedTuple):
         return self._replace(drivers=drivers)
 
     def is_installed(self) -> bool:
-        """Returns whether the grt that is on disk now is still the one that was measured."""
+        """Returns whether the code that is on disk now is still the one that was measured."""
         return measure("recorder", self.outside_source) == self.code
 
 
@@ -70,10 +70,10 @@ def load_stack(kernel_source: str = "", plugins: Iterable[str] = ()) -> Stack:
     `kernel_source` is the path of a Linux tree, or empty, and `plugins` are folders. Raises ToolchainError.
     """
     sources = find_sources(Path(kernel_source) if kernel_source else None, map(Path, plugins))
-    measure_with = functools.cache(functools.partial(measure, "recorder"))  # each call hashes all the code
-    drivers = {name: _build(name, source, measure_with(source.digest)) for name, source in sources.items()}
+    own_source = hash_packages(PACKAGES["recorder"])
+    drivers = {name: _build(name, source, own_source) for name, source in sources.items()}
     digest = outside_digest(sources.values())
-    return Stack(drivers, measure_with(digest), digest)
+    return Stack(drivers, measure("recorder", digest), digest)
 
 
 def link(rewritten: RewrittenDriver) -> Path:
@@ -81,12 +81,13 @@ def link(rewritten: RewrittenDriver) -> Path:
     return toolchain.build_library(kernel_sources() | trap_sources() | rewritten.sources)
 
 
-def _build(name: str, source: DriverSource, code: CodeHashes) -> Driver:
+def _build(name: str, source: DriverSource, own_source: bytes) -> Driver:
+    version = hashlib.sha256(own_source + source.digest).hexdigest()
     key = [hash_packages(_REWRITE_DEPENDS_ON), name.encode(), source.digest]
     try:
         path = toolchain.cached(key, ".rewritten", lambda: _rewrite(source))
         rewritten = msgspec.msgpack.decode(path.read_bytes(), type=RewrittenDriver)
-        return Driver(str(link(rewritten)), rewritten.sites, code.measurement, source.device_trees)
+        return Driver(str(link(rewritten)), rewritten.sites, version, source.device_trees)
     except toolchain.ToolchainError as error:
         raise source.refusal(error) from None
 

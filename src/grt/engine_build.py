@@ -37,6 +37,8 @@ INSTRUCTION_SETS = {
     "avx2": _AVX2,
     "neon-dot": {"asimddp": "-march=armv8.2-a+dotprod"},
 }
+TARGETS = {name: list(flags.values()) for name, flags in INSTRUCTION_SETS.items()}
+TARGETS["generic"] = []
 
 
 def choose(name: str | None = None) -> EngineConfig:
@@ -81,10 +83,15 @@ def measurements() -> list[str]:
 
 def build_library(more_flags: Sequence[str] = ()) -> Path:
     """Compiles the cpu engine's kernels, unless that build is cached, and returns the library's path."""
+    return compile_kernels(kernel_sources(), (*TARGETS[own_target()], *more_flags))
+
+
+def own_target() -> str:
+    """Returns the name, in `TARGETS`, of the best instruction set that this processor offers."""
     flags: list[str] = []
     with suppress(OSError), Path("/proc/cpuinfo").open() as cpuinfo:
         flags = instruction_set_flags(cpuinfo)
-    return compile_kernels(kernel_sources(), (*flags, *more_flags))
+    return next(name for name in TARGETS if TARGETS[name] == flags)
 
 
 def kernel_sources() -> dict[str, str]:

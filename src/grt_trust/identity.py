@@ -70,10 +70,11 @@ class DeviceIdentity:
         """
         policy = load_policy(folder)
         sku = identity_store.read_sku(folder)
+        code = code or measure("device")
 
         def configure() -> Configuration:
             active = confine() if confine else ()
-            configuration = Configuration(VERSION, sku, engine, policy.digest, active, platform=platform)
+            configuration = Configuration(VERSION, sku, engine, policy.digest, active, platform, code.parts)
             if unmet := policy.this_device.unmet_by(configuration):
                 raise Refused(
                     f"this device's TEE {unmet}; change that, "
@@ -81,7 +82,6 @@ class DeviceIdentity:
                 )
             return configuration
 
-        code = code or measure("device")
         return cls(boot_from_home(folder, code, configure, mode), sku, policy, code.measurement)
 
     def channel(self, policy: Policy | None = None) -> Channel:

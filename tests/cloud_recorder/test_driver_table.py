@@ -29,7 +29,8 @@ def test_it_is_built_and_measured_when_its_source_is_given(tmp_path):
     assert list(offered.drivers) == ["mali", "third"]
     assert offered.code == measure("recorder", OutsideCopy.digest) and offered.is_installed()
     assert offered.drivers["mali"] == stack().drivers["mali"]
-    assert offered.drivers["third"].version == offered.measurement != stack().measurement
+    assert offered.drivers["third"].version != offered.drivers["mali"].version
+    assert offered.measurement != stack().measurement
 
 
 def test_without_its_source_the_user_and_the_operator_are_told_what_it_needs():

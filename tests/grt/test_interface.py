@@ -52,6 +52,8 @@ COMMANDS = {
     "grt diff": "FIRST! SECOND! --json",
     "grt check-trace": "FILE! --sku= --json",
     "grt attest": "--nonce= --verify= --format= --output|-o= --engine= --json",
+    "grt measure": """WHEELS... --python= --instruction-set=... --engine-library=... --compare= --quiet|-q
+        --json""",
     "grt instrument": "WORDS...! -I=... -D=... --names= --output|-o= --dry-run --json",
     "grt bench": "SUITE --full --engine= --clients= --output|-o= --json",
     "grt party new": "NAME!",

@@ -13,7 +13,7 @@ import pytest
 import grt_trust
 from grt_trust.attestation.appraisal import examine
 from grt_trust.attestation.authority import load_authority, sign_endorsement
-from grt_trust.boot import measurement
+from grt_trust.boot import measured_files
 from grt_trust.boot.certificates import Role
 from grt_trust.boot.dice import BootMode
 from grt_trust.boot.measured_boot import BootResult, Configuration, boot
@@ -36,8 +36,8 @@ ENCODINGS = {
 def copy(tmp_path, monkeypatch):
     """A copy of grt_trust, which is measured in place of the real one."""
     folder = shutil.copytree(PACKAGE, tmp_path / "grt_trust", ignore=shutil.ignore_patterns("__pycache__"))
-    real, spec = measurement.find_spec, SimpleNamespace(origin=folder / "__init__.py")
-    monkeypatch.setattr(measurement, "find_spec", lambda name: spec if name == "grt_trust" else real(name))
+    real, spec = measured_files.find_spec, SimpleNamespace(origin=folder / "__init__.py")
+    monkeypatch.setattr(measured_files, "find_spec", lambda name: spec if name == "grt_trust" else real(name))
     return folder
 
 

@@ -28,8 +28,9 @@ KEYS = {
         passed_over.file passed_over.function passed_over.line passed_over.reason""",
     "check-trace": "reads compared mismatches",
     "attest": """device sku authority measurement endorsed version mode engine confinement policy nonce
-        development""",
+        parts.name parts.version parts.digest development""",
     "attest --verify": "verified",
+    "measure": "notes measurements.party measurements.engine measurements.measurement measurements.parts",
     "trust list": "policy revocations certificates endorsements endorsed_only",
     "trust certify": "device recorder authority expires",
     "trust revocations": "authority number issued ids measurements added dropped",

@@ -174,7 +174,7 @@ def serve(server: ServerPipe, stack: Stack, limits: Limits, unchanged: bool = Tr
     try:
         device = server.receive().decode()
         if not unchanged:
-            server.post(Failed("trust", "grt was changed under the recorder; restart `grt serve`"))
+            server.post(Failed("trust", "grt or Python was changed under the recorder; restart `grt serve`"))
             return
         hello = messages.decode_hello(server.receive())
         with server.heartbeats_while_computing():

@@ -27,6 +27,7 @@ from grt.cli import (
     instrument,
     job,
     job_run,
+    measure,
     party,
     platform,
     proxy,
@@ -134,6 +135,7 @@ TASKS: dict[str, list[_Entry]] = {
         _PLATFORM,
         _HISTORY,
         (attest.attest, "--nonce 5f1c9e -o report.json"),
+        (measure.measure, "wheels/*.whl --compare report.json"),
     ],
     "Work on drivers and recordings": [
         (instrument.instrument, "widget.c --names names.toml -- -Iinclude"),

@@ -48,6 +48,8 @@ def attest(
             home, read_file(verify, attestation_report.MAX_REPORT_SIZE, "report"), nonce
         )
         shown = facts | {"confinement": ", ".join(facts["confinement"]) or "none"}
+        parts = (f"{part['digest']} {part['name']} {part['version']}".rstrip() for part in facts["parts"])
+        shown["parts"] = f"\n{'':<13}".join(parts) or "none listed"
         lines = (f"{key:<12} {value}" for key, value in shown.items())
         report(as_json, {"verified": True} | facts, "\n".join(("the report is fresh and trusted", *lines)))
         return

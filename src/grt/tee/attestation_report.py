@@ -91,6 +91,7 @@ def _facts(claims: Claims, nonce: str) -> dict[str, Any]:
         "development": claims.development,
         **({"warning": _DEVELOPMENT_WARNING} if claims.development else {}),
         "measurement": claims.measurement,
+        "parts": [part._asdict() for part in claims.parts],
         "endorsed": claims.endorsed,
         "version": configuration.version,
         "mode": claims.mode.name.lower(),

@@ -21,13 +21,13 @@ from gpuspec.shaders import Shape
 from grt import engine_build
 from grt.errors import GpuError, TeeDied, require_workable_limits
 from grt.home.folder import Home
+from grt.measuring.installation import tee_measurement
 from grt.tee import environment
 from grt.tee.child_process import ChildProcess
 from grt.tee.connection import ExpectedAnswer, expect, receive, round_trip, send
 from grt.tee.free_memory import require_room_for
 from grt.tee.platforms import DEFAULT_PLATFORM, choose_platform, require_usable
 from grt.tensors.chunks import bytes_of, chunks_of
-from grt_trust.boot.measurement import measure
 from grt_trust.os import process_limits
 from grt_trust.os.framing import MAX_FRAME
 from grt_trust.os.memory_files import FileSeal, memory_file, seal
@@ -79,7 +79,7 @@ class Tee:
         self.engine = engine_build.choose(engine)
         self.platform = choose_platform(platform)
         module, *arguments = require_usable(self.platform, self.engine.name)
-        home.endorse_if_development(measure("device", self.engine.code()).measurement)
+        home.endorse_if_development(tee_measurement(self.engine.code()))
         simulator = SimulatorSettings(self.engine, memory_mib, environment.injected_fault(), timing, seed)
         with os.fdopen(memory_file("grt-window", sealable=True), "r+b") as window:
             window.truncate(process_limits.fitting_file_size(WINDOW_SIZE))

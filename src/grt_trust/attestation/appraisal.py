@@ -22,7 +22,7 @@ from grt_trust.attestation.roots import Roots, is_development
 from grt_trust.boot import dice, endorsement
 from grt_trust.boot.certificates import NEVER, UNUSABLE, Role, is_issued_by, subject_id
 from grt_trust.boot.measured_boot import Configuration
-from grt_trust.boot.measurement import CodeHashes, Party
+from grt_trust.boot.measurement import CodeHashes, Part, Party
 from grt_trust.errors import Refused
 
 OUT_OF_DATE = "its certificate has expired or is not valid yet"
@@ -58,6 +58,7 @@ class Claims(NamedTuple):
     keys: tuple[str, ...]  # the id of every key in the chain, from the leaf's to the authority's
     certificate_expires: str | None = None  # when the first of its certificates does, if ever
     endorsement_expires: str | None = None
+    parts: tuple[Part, ...] = ()  # of the code. Recorders and devices of release 0.1 prove none.
 
 
 def party_of(role: Role) -> Party:
@@ -96,7 +97,8 @@ def examine(chain: Sequence[x509.Certificate], role: Role, roots: Roots) -> Clai
         keys = tuple(map(subject_id, (*chain, root)))
     except (RecursionError, *UNUSABLE):
         raise Refused("a layer's measurement is missing or unreadable") from None
-    measurement = CodeHashes(party, boot.code, main.code).measurement
+    code = CodeHashes(party, boot.code, main.code, tuple(Part(*part) for part in configuration.parts))
+    measurement = code.measurement
     update = endorsement_in_leaf(_extension(chain[0], endorsement.OID), measurement, root)
     mode = main.mode if boot.mode is dice.BootMode.NORMAL else boot.mode
     machine, authority = keys[-2:]
@@ -105,7 +107,7 @@ def examine(chain: Sequence[x509.Certificate], role: Role, roots: Roots) -> Clai
     development = is_development(root)
     return Claims(
         machine, authority, development, measurement, bool(update), mode, configuration, keys, *expiries
-    )
+    )._replace(parts=code.proved_parts)
 
 
 def appraise(

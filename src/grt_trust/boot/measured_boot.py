@@ -41,6 +41,7 @@ _SECRET_AND_CERTIFICATE = {
     "recorder": (identity_files.RECORDER_SECRET, identity_files.RECORDER_CERTIFICATE),
 }
 _Label = Annotated[str, msgspec.Meta(pattern=r"\A[\w.-]{0,64}\Z")]
+_Word = Annotated[str, msgspec.Meta(pattern=r"\A[!-~]{0,64}\Z")]  # Spaces would make a part's line ambiguous.
 
 
 class Configuration(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -53,6 +54,7 @@ class Configuration(msgspec.Struct, frozen=True, omit_defaults=True):
     policy: _Label = ""  # the digest of the device's policy
     confinement: tuple[_Label, ...] = ()  # the mechanisms that are active
     platform: _Label = "process"
+    parts: tuple[tuple[_Word, _Word, _Word], ...] = ()  # `CodeHashes.parts`, for verifiers to check and list
 
 
 class _RevokedCode(msgspec.Struct):

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from grt_trust.boot.measured_files import LIBRARIES, modules_of
 from grt_trust.boot.measurement import PACKAGES
 from grt_trust.os.confinement import landlock, seccomp
 from grt_trust.os.confinement.linux import prctl, refuses_to_open
@@ -19,15 +20,7 @@ from grt_trust.os.confinement.readable import pin_imports, readable_paths
 
 MECHANISMS = ("not-dumpable", "no-new-privileges", "landlock", "seccomp")
 
-_LIBRARIES = (
-    "_cffi_backend",
-    "cryptography",
-    "ml_dtypes",
-    "msgspec",
-    "numpy",
-    "typing_extensions",
-    "zstandard",
-)
+_LIBRARIES = tuple(module for library in LIBRARIES["device"] for module in modules_of(library))
 
 _GET_DUMPABLE, _SET_DUMPABLE, _SET_NO_NEW_PRIVS, _GET_NO_NEW_PRIVS = 3, 4, 38, 39
 

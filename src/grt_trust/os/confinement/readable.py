@@ -6,6 +6,7 @@ files, so only the named packages inside it become readable.
 
 import contextlib
 import os
+import re
 import site
 import sys
 from collections.abc import Iterable, Iterator
@@ -35,14 +36,16 @@ class _PinnedFinder:
 
 
 def pin_imports(names: Iterable[str]) -> list[ModuleSpec]:
-    """Limits imports to these packages, where they are now, and the Python installation's.
+    """Limits imports to these packages, where they are now, and the standard library.
 
     Returns the specs of those that were found.
     """
     specs = [spec for spec in map(find_spec, names) if spec]
     sys.meta_path.insert(0, _PinnedFinder(specs))
     installation = tuple(f"{folder}/" for folder in _installation_folders())
-    sys.path[:] = [entry for entry in sys.path if f"{entry}/".startswith(installation)]
+    # Libraries try to import optional packages, which would then run without having been measured.
+    standard = (entry for entry in sys.path if not re.search(r"/(site|dist)-packages(/|\Z)", entry))
+    sys.path[:] = [entry for entry in standard if f"{entry}/".startswith(installation)]
     return specs
 
 
