@@ -106,7 +106,7 @@ def operations(reader):
 def sealed_inference(reader):
     save_model(reader, (1, 4))
     reader.parties = ("owner", "user")
-    under_one_authority(reader, *reader.parties)
+    under_one_authority(reader, *reader.parties, "auditor")
     x = reader.names["x"]
     nodes = [node("Add", "x h_in", "h_out"), node("Identity", "h_out")]
     onnx.save(graph_model(nodes, {"x": x, "h_in": x}, ("y", "h_out")), "rnn.onnx")
@@ -139,7 +139,7 @@ def hosted_models(reader):
 
 def joint_training(reader):
     reader.parties = ("alice", "bob")
-    under_one_authority(reader, *reader.parties)
+    under_one_authority(reader, *reader.parties, "auditor")
     onnx.save(classifier(), "model.onnx")
     for label, name in enumerate(("alice", "bob", "own")):
         np.savez(f"{name}.npz", **examples_of(label, 64))

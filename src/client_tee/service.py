@@ -215,10 +215,11 @@ class TeeService:
         resumes = msgspec.json.decode(begin.resumes, type=Resumption) if begin.resumes else None
         escrow = KeyEscrow(manifest, begin.nonces, resumes)
         replayer = Replayer(self._gpu, recording)
+        sign = self._identity.sign
         if isinstance(manifest, Manifest):
-            return SealedInference(manifest, escrow, replayer, self._gpu.memory)
-        build = claimed_build(self._identity.sign(JOB_REPORT, escrow.offer.canonical()))
-        return SealedTraining(manifest, escrow, replayer, self._gpu.memory, build, len(self._window))
+            return SealedInference(manifest, escrow, replayer, self._gpu.memory, sign)
+        build = claimed_build(sign(JOB_REPORT, escrow.offer.canonical()))
+        return SealedTraining(manifest, escrow, replayer, self._gpu.memory, build, len(self._window), sign)
 
     def _open(self, data: bytes) -> RecordingBody:
         """Takes the GPU, and returns the recording once its signature and its actions are verified."""

@@ -83,7 +83,9 @@ COMMANDS = {
     "grt job resume": """MANIFEST! --model=! --output|-o=...! --checkpoint=! --data=... --approval=... --json
         --cluster=""",
     "grt job end": "MANIFEST! --cluster=",
-    "grt job open": "MANIFEST! RESULTS! --output|-o= --stacked --tokenizer= --number=",
+    "grt job open": "MANIFEST! RESULTS! --output|-o= --stacked --tokenizer= --number= --receipt=",
+    "grt job verify": "MANIFEST! RECEIPT! RESULT! --tokenizer= --inputs=... --json",
+    "grt job disclose": "MANIFEST! REQUEST! --output|-o=!",
     "grt host": """FILE! --config= --host= --port= --server= --proxy= --engine= --queue= --queue-seconds=
         --per-user= --connections= --per-user-connections= --handshakes= --handshake-seconds=
         --handshakes-per-second= --idle-seconds= --round-kib= --backlog-mib= --tee-seconds=
@@ -158,6 +160,8 @@ CALLABLES = {
     "grt.sealed.Party.approve": "manifest attestation recording checkpoint? * architecture?",
     "grt.sealed.Party.open": "manifest results number?",
     "grt.sealed.Party.open_model": "manifest result",
+    "grt.sealed.Party.disclose": "manifest request path",
+    "grt.sealed.verify_receipt": "manifest receipt result * inputs? tokeniser? home?",
     "grt.sealed.SealedData": "path",
     "grt.sealed.SealedData.frames": "",
     "grt.sealed.SealedModel": "path",

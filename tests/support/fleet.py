@@ -9,7 +9,7 @@ import numpy as np
 from grt.cluster.connection import local_homes
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
-from grt.sealed import Job, SealedData, SealedModel, new_training_manifest
+from grt.sealed import Job, SealedData, SealedModel, new_training_manifest, verify_receipt
 from grt.sealed.local_parties import gather
 from grt.training import Plan, TrainingStep
 from support.training import examples_of, hash_of, network, node, opened
@@ -83,6 +83,7 @@ class Fleet:
         """All that the receiver learns, in a form that compares bit for bit."""
         trained = opened(self.parties[1], self.manifest, sealed)
         assert trained.finite and len(trained.held_out) == 3
+        self.receipt = verify_receipt(self.manifest, trained.receipt(), trained.model, home=self.host)
         return hashlib.sha256(trained.model.SerializeToString()).hexdigest(), trained.losses, trained.held_out
 
     @cached_property

@@ -54,6 +54,8 @@ KEYS = {
     "seal prompt": "number tokens",
     "seal weights": "skeleton_hash weight_bytes bytes",
     "job run": "steps",
+    "job verify": """verified manifest receiver result device authority development measurement engine
+        disclosed""",
     "job resume": "steps resumed_after loss",
     "release": "model manifest device measurement phase recorder terms used changes warnings",
     "bench service": "clients failed recordings_per_second",

@@ -14,6 +14,8 @@ from grt.recordings.remote.endpoint import RecorderEndpoint
 from grt.sealed import Job, Party, SealedModel, new_manifest
 from grt.sealed.manifests import parse_manifest
 from grt.tee import keepalive
+from grt_trust.jobs.receipts import MAX_ENCLOSURE_SIZE
+from grt_trust.jobs.sealed_streams import CLOSING_MESSAGE_SIZE, Purpose, StreamReader
 from support.networks import graph_model
 
 WEIGHT, INPUT = (np.frombuffer(text, np.float32) for text in (b"a secret weight!", b"a secret input!!"))
@@ -114,6 +116,13 @@ def waiting(world, manifest, recording=None):
 
 def opened(party, manifest, data, **options):
     return list(party.open(manifest, io.BytesIO(data), **options))
+
+
+def spare_room(party, manifest, data):
+    """What the host reserves for the largest receipt, and these results do not use."""
+    reader = StreamReader(party._job_key(parse_manifest(manifest)), Purpose.RESULTS, "it")
+    reader.feed(data)
+    return CLOSING_MESSAGE_SIZE + MAX_ENCLOSURE_SIZE - len(reader.closing_message)
 
 
 def tiny_checkpoint(folder, family, **more):

@@ -4,9 +4,10 @@ A request holds one or more records of inputs from each party that owns inputs. 
 once for each record. Each later stage then runs once, or repeats until its `until` output is not zero.
 
 Whether a run fails can depend on the data. So the request goes on with filler for results, and only the
-receivers are told why.
+receivers are told why. Otherwise each receiver's results end in a signed statement of them, for its receipt.
 """
 
+import hashlib
 from collections.abc import Iterator, Sequence
 
 from client_tee.jobs.base import Events, SealedJob
@@ -17,7 +18,9 @@ from client_tee.protocol.record_layout import RecordLayout
 from gpuspec.hardware import Memory
 from gpuspec.shaders import Shape
 from grt_trust.errors import Refused
+from grt_trust.jobs import receipts
 from grt_trust.jobs.approval import KeyEscrow
+from grt_trust.jobs.documents import VERSION
 from grt_trust.jobs.manifest import Manifest, Stage
 from grt_trust.jobs.sealed_streams import CLOSING_MESSAGE_SIZE, FILLER, Purpose, StreamReader, StreamWriter
 from replayer.replay import Replayer
@@ -30,6 +33,8 @@ class _PartyInputs:
         self.party = party
         self.reader = StreamReader(key, Purpose.INPUTS, f"{party}'s request")
         self.plaintext = bytearray()
+        self.hash: hashlib._Hash | None = None  # of all the plaintext so far, if there has been any
+        self._key = key
         self._layout = layout
         self._shapes: list[Shape] = []  # of the next record
         self._size = 0  # of the next record, or of its header until that has arrived
@@ -54,7 +59,22 @@ class _PartyInputs:
         while len(self.plaintext) < size and self.reader.closing_message is None:
             ciphertext = yield NeedsInputs(self.party)
             for piece in self.reader.frames(ciphertext):
+                if not self.hash:
+                    self.hash = receipts.inputs_hash(receipts.inputs_salt(self._key, self.reader.header))
+                self.hash.update(piece)
                 self.plaintext += piece
+
+
+class _PartyResults(StreamWriter):
+    """One receiver's results of a request, with the hash of their plaintext."""
+
+    def __init__(self, key: bytes, number: int) -> None:
+        super().__init__(key, Purpose.RESULTS, number)
+        self.hash = hashlib.sha256()
+
+    def write(self, data: bytes | memoryview) -> bytes:
+        self.hash.update(data)
+        return super().write(data)
 
 
 class _LoadedStage:
@@ -84,7 +104,7 @@ class _LoadedStage:
             self._until_value = int.from_bytes(self._until.read(), "little")
 
     def encrypt_outputs(
-        self, tensors: RecordTensors, writers: dict[str, StreamWriter], filler: bool
+        self, tensors: RecordTensors, writers: dict[str, _PartyResults], filler: bool
     ) -> dict[str, bytes]:
         """Returns each receiver's ciphertext: of the outputs, or of as many bytes of filler."""
         return {
@@ -107,8 +127,12 @@ class _LoadedStage:
 
 
 class SealedInference(SealedJob):
-    def __init__(self, manifest: Manifest, escrow: KeyEscrow, replayer: Replayer, memory: Memory) -> None:
+    def __init__(
+        self, manifest: Manifest, escrow: KeyEscrow, replayer: Replayer, memory: Memory, sign: receipts.Sign
+    ) -> None:
         super().__init__(manifest.model, escrow, replayer, memory)
+        self._sign = sign
+        self._enclosure_size = receipts.enclosure_size(sign, len(set(manifest.owners.values())))
         self._manifest = manifest
         self._tensors = RecordTensors(manifest.model, replayer, memory)
         self._last_request_number = 0
@@ -145,7 +169,7 @@ class SealedInference(SealedJob):
         self._last_request_number = inputs[0].reader.number
         self._requests_served += 1
         writers = {
-            party: StreamWriter(self.escrow.key(party), Purpose.RESULTS, self._last_request_number)
+            party: _PartyResults(self.escrow.key(party), self._last_request_number)
             for party in manifest.all_receivers()
         }
         failure = ending = ""
@@ -163,7 +187,21 @@ class SealedInference(SealedJob):
         message = (failure or f"\0{ending}").encode()
         closing_text = message[:CLOSING_MESSAGE_SIZE].ljust(CLOSING_MESSAGE_SIZE, b"\0")
         self._inputs_and_outputs.zero()
-        yield Completed({party: writer.end(closing_text) for party, writer in writers.items()})
+        hashes = {part.party: part.hash.hexdigest() for part in inputs if part.hash}
+        last_frames = {}
+        for party, writer in writers.items():
+            statement = receipts.InferenceStatement(
+                VERSION,
+                manifest=self.escrow.offer.manifest,
+                receiver=party,
+                result=writer.hash.hexdigest(),
+                request=self._last_request_number,
+                inputs=hashes,
+                ending=ending or None,
+            )
+            enclosure = receipts.enclose(statement, self._sign, self._enclosure_size, failed=bool(failure))
+            last_frames[party] = writer.end(closing_text + enclosure)
+        yield Completed(last_frames)
 
     def _reason_to_reject(self, inputs: Sequence[_PartyInputs]) -> str:
         """Says why a request with these authenticated numbers cannot be served, or returns "" if it can."""

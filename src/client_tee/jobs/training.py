@@ -1,7 +1,8 @@
 """Joint training inside the TEE, on several parties' sealed data.
 
 The TEE tells the host which examples each step needs, and refuses any others. It writes encrypted
-checkpoints on the way, and at the end encrypts the trained model for each receiver.
+checkpoints on the way, and at the end encrypts the trained model for each receiver, with a signed
+statement of it for that receiver's receipt.
 """
 
 import hashlib
@@ -25,8 +26,10 @@ from client_tee.protocol.training_loop import TrainingLoop
 from gpuspec.hardware import Memory
 from grt_trust.boot.keys import derive_secret
 from grt_trust.errors import Refused
+from grt_trust.jobs import receipts
 from grt_trust.jobs.approval import KeyEscrow, Secret
 from grt_trust.jobs.checkpoints import Build, CheckpointHeader, Resumption
+from grt_trust.jobs.documents import VERSION
 from grt_trust.jobs.sealed_streams import (
     FRAME_SIZE,
     Purpose,
@@ -47,10 +50,12 @@ class SealedTraining(SealedJob):
         memory: Memory,
         build: Build,
         window_size: int,
+        sign: receipts.Sign,
     ) -> None:
         super().__init__(manifest.model, escrow, replayer, memory)
         self._manifest = manifest
         self._build = build
+        self._sign = sign
         self._window_size = window_size
         self._loop = TrainingLoop.of(manifest)
         self._state = self._group(self._inputs, [tensor.name for tensor in manifest.kept_state])
@@ -138,6 +143,10 @@ class SealedTraining(SealedJob):
 
     def _deliver_model(self, weights: TensorGroup, template: bytearray) -> Events:
         """Encrypts the result under a separate key for each receiver, so that none can forge another's."""
+        digest = hashlib.sha256()
+        for chunk in _chunks(weights):
+            digest.update(chunk)
+        digest.update(template)
         for party in sorted(set(self._manifest.receivers)):
             key = derive_secret(self.escrow.joint_key(Secret.NONCE), party.encode(), b"grt trained model")
             writer = StreamWriter(key, Purpose.TRAINED)
@@ -147,7 +156,22 @@ class SealedTraining(SealedJob):
                 yield ResultBytes({party: writer.write(chunk)})
             for offset in range(0, len(template), FRAME_SIZE):
                 yield ResultBytes({party: writer.write(memoryview(template[offset : offset + FRAME_SIZE]))})
-            yield ResultBytes({party: writer.end()})
+            yield ResultBytes({party: writer.end(self._enclosure(party, digest.hexdigest()))})
+
+    def _enclosure(self, party: str, result: str) -> bytes:
+        """Its size is the same on every device, since a cluster may have to deliver again from another."""
+        offer = self.escrow.offer
+        statement = receipts.TrainingStatement(
+            VERSION,
+            manifest=offer.manifest,
+            receiver=party,
+            result=result,
+            run=self.escrow.run,
+            resumed_after=offer.resumes.step if offer.resumes else 0,
+            in_cluster=self.escrow.in_cluster,
+        )
+        failed = bool(self._tally.bad_steps[0])
+        return receipts.enclose(statement, self._sign, receipts.MAX_ENCLOSURE_SIZE, failed)
 
 
 def _chunks(tensors: TensorGroup) -> Iterator[memoryview]:

@@ -26,6 +26,7 @@ from grt.cli import (
     inspect_diff,
     instrument,
     job,
+    job_results,
     job_run,
     measure,
     party,
@@ -98,7 +99,7 @@ _SEAL = CommandGroup(
 )
 _JOB = CommandGroup(
     "job",
-    "Draft, attest, approve and run a sealed job, and open its results.",
+    "Draft, attest, approve and run a sealed job, and open and verify its results.",
     {
         job.new: "--model model.sealed --recording model.grt --party bob.party -o job.json",
         job.show: "job.json",
@@ -108,7 +109,9 @@ _JOB = CommandGroup(
         job_run.run: "job.json --model model.sealed --approval alice --approval bob --request in -o out",
         job_run.resume: "job.json --model sealed --approval bob --data bob.data --checkpoint last -o out",
         job.end: "job.json",
-        job.open_: "job.json results -o out.npz",
+        job_results.open_: "job.json results -o out.npz --receipt out.receipt",
+        job_results.verify: "job.json out.receipt out.npz",
+        job_results.disclose: "job.json request.sealed -o inputs.npz",
     },
 )
 TASKS: dict[str, list[_Entry]] = {

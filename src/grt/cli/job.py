@@ -1,30 +1,26 @@
-"""Implements the `grt job` commands that set up a sealed job and open its results.
+"""Implements the `grt job` commands that set up a sealed job.
 
-In order of use they are `new`, `show`, `challenge`, `attest`, `approve` and `open`, and `end` stops a waiting
-TEE. `job_run` has `run` and `resume`. Each public function is one command. Its docstring is the help text,
-and begins with who runs it.
+In order of use they are `new`, `show`, `challenge`, `attest` and `approve`, and `end` stops a waiting TEE.
+`job_run` has `run` and `resume`, and `job_results` the rest. Each public function is one command. Its
+docstring is the help text, and begins with who runs it.
 """
 
 import sys
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
-from grt.cli import job_cluster, job_training, language_options, options
+from grt.cli import job_cluster, job_training, options
 from grt.cli.options import ManifestFile, read_document
 from grt.cli.output import check_output, emit
 from grt.errors import InputError
-from grt.files import reading, whole_file
+from grt.files import whole_file
 from grt.home.folder import Home
 from grt.recordings.recording import Recording
 from grt.tee.platforms import DEFAULT_PLATFORM, require_process
-
-if TYPE_CHECKING:
-    from grt.tensors.arrays import Array
 
 _Recording = Annotated[
     list[Path],
@@ -34,12 +30,6 @@ _Recording = Annotated[
     ),
 ]
 _Files = list[Path] | None
-_ENDINGS = {  # what to print for each `finish_reason` of a language model
-    "stop": "the answer is complete",
-    "length": "THE ANSWER WAS CUT at its limit of new tokens; seal the prompt with a higher --max-new-tokens",
-    "context": "THE ANSWER WAS CUT because the context is full; shorten the prompt, or have the model "
-    "sealed with a larger --context",
-}
 
 
 def _write(output: Path, data: bytes) -> None:
@@ -260,122 +250,3 @@ def end(manifest: ManifestFile, cluster: options.Cluster = None) -> None:
         with job_cluster.joined(cluster, warn=lambda _: None) as devices, devices.attach(text) as job:
             where = f" on {len(job.devices)} of its {len(parse_manifest(text).devices)} devices"
     emit(f"the job is over{where}")
-
-
-def open_(
-    manifest: ManifestFile,
-    results: Annotated[Path, Argument(metavar="RESULTS", help="A file, or a pipe, from `grt job run`.")],
-    output: Annotated[
-        Path | None,
-        Option(
-            "--output",
-            "-o",
-            metavar="FILE",
-            help="An .npz by output name, the trained ONNX model, or an adapter's folder.",
-        ),
-    ] = None,
-    stacked: Annotated[
-        bool, Option("--stacked", help="Give each array a first axis of steps, even if one.")
-    ] = False,
-    tokenizer: Annotated[
-        str | None, Option(metavar="NAME", help="Print text, by this hub name, folder or .gguf file.")
-    ] = None,
-    number: Annotated[
-        int | None, Option(metavar="N", help="Refuse the results of any other request.")
-    ] = None,
-) -> None:
-    """A receiver: decrypt its results."""
-    from grt.sealed.manifests import parse_manifest
-
-    if not (output or tokenizer):
-        raise InputError("name a file for the outputs with -o, or a --tokenizer for text")
-    if output and not output.is_dir():  # A folder suits an adapter, and only the result says if it is one.
-        check_output(output, manifest, results, language_options.local_path(tokenizer or ""))
-    text = read_document(manifest, "manifest")
-    if parse_manifest(text).model.recipe:
-        job_training.refuse_options("a trained model", stacked=stacked, tokenizer=tokenizer, number=number)
-        if output:
-            job_training.open_model(text, results, output)
-    else:
-        if output:
-            check_output(output)
-        _open_results(text, results, output, stacked, tokenizer, number)
-
-
-def _open_results(
-    manifest: bytes,
-    results: Path,
-    output: Path | None,
-    stacked: bool,
-    tokenizer: str | None,
-    number: int | None,
-) -> None:
-    """Decrypts the results of inference: prints their text with a tokeniser, and saves them to `output`."""
-    from grt.sealed import Party
-    from grt.tensors.npz import save_outputs
-
-    steps: dict[str, list[Array]] = {}
-    with reading(results, "results") as file:
-        party = Party()
-        tokeniser = language_options.tokeniser(tokenizer) if tokenizer else None
-        records = party.open(manifest, file, number)
-
-        def collect(record: "dict[str, Array]") -> None:
-            for name, array in record.items():
-                steps.setdefault(name, []).append(array)
-
-        def tokens() -> Iterator[int]:
-            for record in records:
-                collect(record)
-                if "token" not in record:
-                    raise InputError("these results are not a language model's; use -o, and no --tokenizer")
-                yield from record["token"].ravel().tolist()
-
-        try:
-            if tokeniser:
-                for piece in tokeniser.decode(tokens()):
-                    emit(_printable(piece), end="")
-            else:
-                for record in records:
-                    collect(record)
-        finally:
-            if tokeniser and steps:  # so that whatever follows, even an error, starts on a line of its own
-                emit("")
-    if output:
-        save_outputs(output, _arrays_to_save(manifest, steps, stacked))
-    # The host could have handed over an earlier request's results, which open just as well.
-    print(f"opened the results of request {records.number}", file=sys.stderr)
-    reason = records.finish_reason
-    if "token" in steps and reason in _ENDINGS:
-        print(_ENDINGS[reason], file=sys.stderr)
-    elif reason:
-        print(f"the model's reason for ending was {reason!r}", file=sys.stderr)
-    elif tokeniser:
-        print("the model does not say whether its answer was cut; seal it again for that", file=sys.stderr)
-
-
-def _arrays_to_save(manifest: bytes, steps: "dict[str, list[Array]]", stacked: bool) -> "dict[str, Array]":
-    """Stacks each output's steps, if there are several. Where shapes can vary, it numbers them instead.
-
-    The card decides that, and not the shapes at hand, so that a script always finds the same names.
-    """
-    import numpy as np
-
-    from grt.sealed.manifests import parse_manifest
-
-    if not stacked and all(len(arrays) == 1 for arrays in steps.values()):
-        return {name: arrays[0] for name, arrays in steps.items()}
-    outputs = parse_manifest(manifest).model.outputs
-    if not stacked and any(tensor.capacity is not None for tensor in outputs if tensor.name in steps):
-        return {f"{name}.{n}": array for name, arrays in steps.items() for n, array in enumerate(arrays)}
-    for name, arrays in steps.items():
-        if len({array.shape for array in arrays}) > 1:
-            raise InputError(f"the records of output {name!r} differ in shape; leave out --stacked")
-    return {
-        name: np.stack(arrays) if stacked or len(arrays) > 1 else arrays[0] for name, arrays in steps.items()
-    }
-
-
-def _printable(text: str) -> str:
-    """Replaces control characters, so that a model's text cannot send commands to a terminal."""
-    return "".join(char if char.isprintable() or char in "\n\t" else "\ufffd" for char in text)

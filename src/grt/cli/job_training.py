@@ -1,7 +1,7 @@
 """Holds the parts of the `grt job` commands that concern joint training.
 
 These are the training options of `grt job new`, the progress that `grt job run` and `grt job resume` show,
-and the opening of a trained model.
+and the losses that `grt job open` prints.
 """
 
 import contextlib
@@ -17,10 +17,11 @@ from typer import Option
 
 from grt.cli.output import ProgressDisplay, emit
 from grt.errors import InputError
-from grt.files import read_file, reading, whole_file
+from grt.files import read_file
 
 if TYPE_CHECKING:
     from grt.sealed import training_host
+    from grt.sealed.results import Trained
     from grt_trust.jobs.training_manifest import Plan
 
 Data = Annotated[
@@ -134,17 +135,8 @@ def show_progress(
     return facts
 
 
-def open_model(manifest: bytes, result: Path, output: Path) -> None:
-    """Decrypts a trained model into an ONNX file, or an adapter into a folder, and prints the losses."""
-    from grt.sealed import Party
-
-    with reading(result, "trained model") as file:
-        trained = Party().open_model(manifest, file)
-    if adapter := trained.adapter:
-        adapter.save(output)
-    else:
-        with whole_file(output) as target:
-            target.write(trained.model.SerializeToString())
+def show_outcome(trained: "Trained", output: Path) -> None:
+    """Prints the losses and the scores of a trained model, which has been saved to `output`."""
     emit(f"wrote {output}; the mean loss was {_first_and_last_loss(trained.losses)}")
     for epoch, score in enumerate(trained.held_out):
         accuracy = "" if score.accuracy is None else f", accuracy {score.accuracy:.1%}"

@@ -26,6 +26,13 @@ class Home:
     folder: Path
 
     @classmethod
+    def of(cls, home: "Home | str | os.PathLike[str] | None") -> "Home":
+        """Returns the home that a caller has named, or by default the one that `locate` finds."""
+        if home is None:
+            return cls.locate()
+        return home if isinstance(home, Home) else cls(Path(home).absolute())
+
+    @classmethod
     def locate(cls) -> "Home":
         """Returns the home at $GRT_HOME, or else in the user's data folder. Nothing is created yet."""
         if chosen := os.environ.get("GRT_HOME"):

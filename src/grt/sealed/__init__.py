@@ -11,6 +11,7 @@ from grt.sealed.manifests import new_manifest, new_training_manifest
 from grt.sealed.model_file import SealedModel
 from grt.sealed.party import BuildChanged, Party
 from grt.sealed.prompts import prompt_records
+from grt.sealed.receipts import verify_receipt
 from grt.sealed.sampling import Sampling
 from grt.sealed.step_check import check_step
 
@@ -29,4 +30,5 @@ __all__ = [
     "new_manifest",
     "new_training_manifest",
     "prompt_records",
+    "verify_receipt",
 ]

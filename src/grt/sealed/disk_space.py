@@ -13,6 +13,7 @@ from gpustack import skeleton
 from grt.sealed.model_file import SealedModel
 from grt_trust.jobs.checkpoints import HEADER_SIZE
 from grt_trust.jobs.manifest import Manifest, NamedTensor
+from grt_trust.jobs.receipts import MAX_ENCLOSURE_SIZE
 from grt_trust.jobs.sealed_streams import CLOSING_MESSAGE_SIZE, WRAPPED_KEY_SIZE, framed_size, stream_size
 from grt_trust.jobs.training_manifest import TrainingManifest
 
@@ -24,12 +25,12 @@ def results_size(job: Manifest, party: str, request_sizes: Mapping[str, int]) ->
     """Returns the bytes to reserve for one receiver's results of one request.
 
     `request_sizes` has the size of each input owner's sealed request, as far as those are known; if none is,
-    one record is assumed. The result is exact for one record and stages that run once. Unless records are
-    padded, results whose shapes vary get room for one record of the largest size, since they are usually far
-    smaller than that.
+    one record is assumed. The result is exact for one record and stages that run once, except that it has
+    room for the largest receipt. Unless records are padded, results whose shapes vary get room for one record
+    of the largest size, since they are usually far smaller than that.
     """
     records = min((_record_count(job, owner, size) for owner, size in request_sizes.items()), default=1)
-    total = stream_size([]) + CLOSING_MESSAGE_SIZE
+    total = stream_size([]) + CLOSING_MESSAGE_SIZE + MAX_ENCLOSURE_SIZE
     for number, stage in enumerate(job.model.stages):
         layout = RecordLayout.of_outputs(job, party, stage)
         if layout.tensors:
@@ -64,7 +65,8 @@ def trained_size(job: TrainingManifest, model: SealedModel) -> int:
     slots = skeleton.decode(model.skeleton).weights
     untrained = sum(framed_size(math.prod(slot.shape) * ITEM_SIZES.get(slot.dtype, 0)) for slot in slots)
     parameters_and_template = max(0, model.stream_size() - untrained)
-    return WRAPPED_KEY_SIZE + framed_size(Tally.of(job).numbers.nbytes) + parameters_and_template
+    losses = framed_size(Tally.of(job).numbers.nbytes)
+    return WRAPPED_KEY_SIZE + losses + parameters_and_template + MAX_ENCLOSURE_SIZE
 
 
 def _total_size(tensors: Iterable[NamedTensor]) -> int:

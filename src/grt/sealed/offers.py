@@ -27,10 +27,14 @@ def examine_offer(
     if offer.nonces.get(party) != nonce:
         advice = "run `grt job challenge`, and have the host attest again"
         raise TrustError(f"the attestation is stale: it answers no open challenge of {party}'s; {advice}")
+    require_confinement(job, tee)
+    return tee, offer
+
+
+def require_confinement(job: BaseManifest, tee: Claims) -> None:
     missing = shortfall(tee.configuration.confinement)
     if missing and not job.allow_unconfined:
         raise TrustError(f"the TEE {missing}; the manifest must allow that, with --allow-unconfined")
-    return tee, offer
 
 
 def examine_offers(

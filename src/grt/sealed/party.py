@@ -11,7 +11,6 @@ import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from io import BufferedIOBase
-from pathlib import Path
 from typing import TypeVar
 
 import msgspec
@@ -22,7 +21,7 @@ from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import StrPath, whole_file
 from grt.home.folder import Home
 from grt.model import LazyModel, Model, ModelSource
-from grt.sealed import data_file, model_file, plaintext, step_check
+from grt.sealed import data_file, disclosure, model_file, plaintext, step_check
 from grt.sealed.manifest_summary import build_change, build_of
 from grt.sealed.manifests import (
     Recordings,
@@ -81,7 +80,7 @@ class Party:
     """
 
     def __init__(self, home: Home | StrPath | None = None) -> None:
-        home = _locate_home(home)
+        home = Home.of(home)
         self._home = home
         home.ensure()
         if not (home.folder / _OWN_FILE).exists():
@@ -97,7 +96,7 @@ class Party:
     @classmethod
     def create(cls, name: str, home: Home | StrPath | None = None) -> "Party":
         """Gives the home a party with this name, and returns it. An existing one of that name is kept."""
-        home = _locate_home(home)
+        home = Home.of(home)
         try:
             msgspec.convert(name, documents.Name)
         except msgspec.ValidationError:
@@ -357,6 +356,11 @@ class Party:
             raise TrustError(f"the manifest does not give the trained model to {self.name}; check GRT_HOME")
         return open_trained(job, self._job_key(job), result)
 
+    def disclose(self, manifest: bytes, request: BufferedIOBase, path: StrPath) -> int:
+        """Decrypts its own request into an .npz that a receipt can be held to, and returns its number."""
+        job = require_inference(self._own_manifest(manifest))
+        return disclosure.write(path, job, self.name, self._job_key(job), request)
+
     def _own_manifest(self, manifest: bytes) -> JobManifest:
         """Parses a manifest, and raises TrustError unless it lists this party with its true key."""
         job = parse_manifest(manifest)
@@ -386,12 +390,6 @@ class Party:
 
     def _write_ledger(self, job: BaseManifest, ledger: _JobLedger) -> None:
         identity_store.write(self._home.folder, _ledger_file(job), ledger.encode())
-
-
-def _locate_home(home: Home | StrPath | None) -> Home:
-    if home is None:
-        return Home.locate()
-    return home if isinstance(home, Home) else Home(Path(home).absolute())
 
 
 def _ledger_file(job: BaseManifest) -> str:

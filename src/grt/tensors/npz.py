@@ -13,7 +13,7 @@ from typing import BinaryIO
 import numpy as np
 
 from grt.errors import InputError
-from grt.files import whole_file
+from grt.files import StrPath, whole_file
 from grt.tensors.arrays import Array, as_array, listing
 
 _MAGICS = (b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06")
@@ -134,7 +134,7 @@ def check_room(path: Path, names: Collection[str]) -> None:
         raise InputError(f"an .npy cannot hold the outputs {listing(names)}; name an .npz")
 
 
-def _storable(array: Array) -> Array:
+def storable(array: Array) -> Array:
     """Returns bfloat16 as float32, which holds it exactly, since an .npy file has no name for that type."""
     array = np.asarray(array)
     return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
@@ -145,9 +145,15 @@ def save_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
     check_room(path, outputs)
     with whole_file(path) as file:
         if _is_npy(path):
-            np.lib.format.write_array(file, _storable(*outputs.values()), allow_pickle=False)
+            np.lib.format.write_array(file, storable(*outputs.values()), allow_pickle=False)
         else:
             write_npz(file, outputs)
+
+
+def load_saved(path: StrPath, names: Sequence[str]) -> dict[str, Array]:
+    """Reads what `save_outputs` wrote. An .npy file's array is called by the first of `names`."""
+    loaded = _load(str(path))
+    return loaded if isinstance(loaded, dict) else dict(zip(names, [loaded], strict=False))
 
 
 def write_npz(file: BinaryIO, outputs: Mapping[str, Array]) -> None:
@@ -155,4 +161,4 @@ def write_npz(file: BinaryIO, outputs: Mapping[str, Array]) -> None:
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in outputs.items():
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, _storable(array), allow_pickle=False)
+                np.lib.format.write_array(member, storable(array), allow_pickle=False)

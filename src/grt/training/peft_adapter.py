@@ -58,23 +58,39 @@ class PeftAdapter:
                 "the adapter's tensors do not fit its description; have it sealed again"
             ) from None
 
+    def config(self) -> dict[str, object]:
+        """Returns the contents of PEFT's adapter_config.json."""
+        return {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "r": self.lora.rank,
+            "lora_alpha": int(self.lora.alpha) if self.lora.alpha.is_integer() else self.lora.alpha,
+            "target_modules": list(self.lora.modules),
+            "fan_in_fan_out": self.lora.fan_in_fan_out,
+            "inference_mode": True,
+        }
+
     def save(self, folder: StrPath) -> None:
         """Writes PEFT's two files into a folder, which is made if it is missing."""
         try:
             from safetensors.numpy import save
         except ImportError:
             raise InputError(MISSING_EXTRA) from None
-        config = {
-            "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
-            "r": self.lora.rank,
-            "lora_alpha": int(self.lora.alpha) if self.lora.alpha.is_integer() else self.lora.alpha,
-            "target_modules": self.lora.modules,
-            "fan_in_fan_out": self.lora.fan_in_fan_out,
-            "inference_mode": True,
-        }
         files = {
             WEIGHTS_FILE: save(self.tensors, {"format": "pt"}),
-            CONFIG_FILE: json.dumps(config, indent=2).encode() + b"\n",
+            CONFIG_FILE: json.dumps(self.config(), indent=2).encode() + b"\n",
         }
         write_folder(folder, files)
+
+
+def load_tensors(data: bytes) -> dict[str, Array]:
+    """Returns the tensors in an adapter's file of weights. Raises ValueError if it is not one."""
+    try:
+        from safetensors import SafetensorError
+        from safetensors.numpy import load
+    except ImportError:
+        raise InputError(MISSING_EXTRA) from None
+    try:
+        return dict(load(data))
+    except (SafetensorError, KeyError):  # The second is for a type that numpy lacks.
+        raise ValueError(f"its {WEIGHTS_FILE} is damaged") from None

@@ -22,6 +22,7 @@ from grt_trust.errors import Malformed, Refused
 
 MAGIC = b"GRT-STR\n"
 VERSION = 1
+VERSION_WITH_RECEIPT = 2  # of results and of a trained model, whose closing message then ends in a receipt
 FRAME_SIZE = 1 << 20
 # Results have one length even after a failure: the closing message is padded, and filler replaces records.
 CLOSING_MESSAGE_SIZE = 128
@@ -51,6 +52,10 @@ class Purpose(Enum):
     ADAPTER = "adapter"
 
 
+def _version(purpose: Purpose) -> int:
+    return VERSION_WITH_RECEIPT if purpose in (Purpose.RESULTS, Purpose.TRAINED) else VERSION
+
+
 def _cipher(key: bytes, purpose: Purpose, header: bytes) -> AESGCM:
     return AESGCM(derive_secret(key, header, f"grt stream: {purpose.value}".encode()))
 
@@ -66,7 +71,7 @@ def stream_size(writes: Iterable[int]) -> int:
     return _HEADER.size + sum(map(framed_size, writes)) + _SIZE.size + TAG_SIZE
 
 
-def claimed_number(start: bytes, noun: str) -> int:
+def claimed_number(start: bytes, noun: str, purpose: Purpose = Purpose.INPUTS) -> int:
     """Returns the number in a stream's header, which is unauthenticated until a frame is decrypted.
 
     `noun` names the stream in an error.
@@ -74,7 +79,9 @@ def claimed_number(start: bytes, noun: str) -> int:
     if len(start) < _HEADER.size or not start.startswith(MAGIC):
         raise Malformed(f"{noun} is not a sealed stream; check the file's name")
     _, version, number, _ = _HEADER.unpack_from(start)
-    if version > VERSION:
+    if version == VERSION_WITH_RECEIPT > _version(purpose):
+        raise Malformed(f"{noun} is a job's result, or was sealed by a later release; check the file's name")
+    if version > _version(purpose):
         raise Malformed(f"{noun} was sealed by a later release; upgrade grt")
     return int(number)
 
@@ -99,7 +106,7 @@ class StreamWriter:
     """Encrypts one stream. It does no I/O: the caller stores what each method returns, in order."""
 
     def __init__(self, key: bytes, purpose: Purpose, number: int = 0) -> None:
-        self._unsent = _HEADER.pack(MAGIC, VERSION, number, os.urandom(32))
+        self._unsent = _HEADER.pack(MAGIC, _version(purpose), number, os.urandom(32))
         self._cipher = _cipher(key, purpose, self._unsent)
         self._number = number
         self._position = 0
@@ -139,7 +146,7 @@ class StreamReader:
     """
 
     def __init__(self, key: bytes, purpose: Purpose, noun: str) -> None:
-        self.number = 0  # known once any frame has been opened
+        self.header, self.number = b"", 0  # known once any frame has been opened
         self.closing_message: bytes | None = None  # set once the stream has ended
         self._key = key
         self._purpose = purpose
@@ -180,7 +187,7 @@ class StreamReader:
                 yield plaintext
 
     def _start(self, header: bytes) -> None:
-        self.number = claimed_number(header, self._noun)
+        self.header, self.number = header, claimed_number(header, self._noun, self._purpose)
         self._cipher = _cipher(self._key, self._purpose, header)
         self._expect_size()
 

@@ -180,6 +180,11 @@ class TrainingManifest(JobManifest, frozen=True, tag="grt training manifest"):
         return [tensor for tensor in state if tensor.name != TOTAL]
 
     @property
+    def weight_count(self) -> int:
+        """The number of weights that training changes."""
+        return math.prod(self.kept_state[0].shape)
+
+    @property
     def steps(self) -> int:
         return self.plan.epochs * self.epoch_steps
 

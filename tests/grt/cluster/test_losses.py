@@ -82,7 +82,8 @@ def test_the_others_take_over_from_a_tee_that_ends(fleet, cluster, losses, check
         if step == 2:
             saved.write_bytes(checkpoint.read_bytes())
 
-    assert fleet.train(fleet.approved(cluster), checkpoint, after_step=after_step) == fleet.alone
+    outcome = fleet.train(fleet.approved(cluster), checkpoint, after_step=after_step)
+    assert fleet.receipt.statement.in_cluster and outcome == fleet.alone
     assert steps == [1, 2, 3, 4, 5, 6]
     assert [line[-15:] for line in losses] == [" goes on with 2", " goes on with 1"]
     assert fleet.train(fleet.approved(checkpoint=saved), saved, resume=True) == fleet.alone

@@ -24,6 +24,7 @@ from grt.sealed import Party, SealedModel
 from grt_trust.jobs import documents
 from grt_trust.jobs.approval import Approval, read_manifest
 from grt_trust.jobs.sealed_streams import Purpose, StreamReader
+from support.commands import Device
 from support.sealed import WEIGHT, opened
 
 KEPT = Path(__file__).with_name("release_0_1")
@@ -54,6 +55,13 @@ def test_a_party_a_model_a_manifest_a_request_and_results_still_open(tmp_path):
     assert [record["total"].tolist() for record in results] == [[11] * 4, [23] * 4]
     with pytest.raises(grt.InputError, match="index is out of range"):
         opened(alice, kept("job.json"), kept("failed.sealed"), number=2)
+
+
+def test_results_from_before_receipts_say_so_and_leave_nothing_half_written(tmp_path):
+    party("alice", tmp_path)
+    (alice := Device(tmp_path)).home = tmp_path / "alice"
+    opening = "job", "open", KEPT / "job.json", KEPT / "results.sealed", "-o", "out.npz"
+    assert "an earlier release of grt" in alice.refusal(2, *opening, "--receipt", "receipt")
 
 
 def canonical(document):

@@ -23,7 +23,7 @@ from grt_models import language
 from support.commands import GRT, Device
 from support.disks import on_small_disk, with_file_limit
 from support.networks import graph_model
-from support.sealed import INPUT, World, opened, tally, tiny_checkpoint, waiting
+from support.sealed import INPUT, World, opened, spare_room, tally, tiny_checkpoint, waiting
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +86,7 @@ def test_results_with_no_room_spend_neither_the_approvals_nor_the_request(world,
         host.run(*run, "-o", "bob=his")
     his = (host.folder / "his").read_bytes()
     assert len(opened(world.bob, manifest, his, number=1)) == 200
-    assert len(his) == results_size(
+    assert len(his) + spare_room(world.bob, manifest, his) == results_size(
         parse_manifest(manifest), "bob", {"bob": (host.folder / "bob").stat().st_size}
     )
 

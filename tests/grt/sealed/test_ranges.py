@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import struct
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -21,7 +22,7 @@ from grt.training import TrainingStep
 from grt_trust.boot.keys import derive_key
 from support.manual import Reader
 from support.networks import assert_same_outputs, graph_model, oracle
-from support.sealed import World, opened
+from support.sealed import World, opened, spare_room
 from support.training import node
 
 FLOAT, BOOL, INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.BOOL, onnx.TensorProto.INT64
@@ -132,6 +133,23 @@ def test_each_record_has_its_own_shapes_and_only_their_bytes(quick, found):
     assert len(sealed.results(short)) < len(sealed.results(long))
 
 
+@pytest.mark.parametrize("pad", [False, True])
+def test_a_receipt_holds_each_record_to_its_own_shapes(quick, found, tmp_path, monkeypatch, pad):
+    sealed = Sealed(quick, *found, pad=pad).start()
+    requests = sealed.requests([feeds_of(5), feeds_of(0, count=0), feeds_of(2)])
+    with Reader(tmp_path, monkeypatch) as reader:
+        Path("job.json").write_bytes(sealed.manifest)
+        Path("results").write_bytes(sealed.results(requests))
+        quick.bob.disclose(sealed.manifest, io.BytesIO(requests["bob"]), "bobs.npz")
+        reader.shell(f"GRT_HOME={quick.folder}/alice grt job open job.json results -o out.npz --receipt it")
+        verifying = f"GRT_HOME={quick.folder}/host grt job verify job.json it out.npz --inputs bobs.npz"
+        reader.shell(verifying)
+        arrays = dict(np.load("out.npz"))
+        np.savez("out.npz", **arrays | {"y.0": arrays["y.0"][:4], "y.1": arrays["y.0"][4:]})
+        with pytest.raises(grt.TrustError, match="contents differ"):
+            reader.shell(verifying)
+
+
 def test_with_padding_the_host_sees_the_same_lengths_for_any_shapes_and_any_failure(quick, found):
     sealed, seen = Sealed(quick, *found, pad=True).start(), set()
     for first in (
@@ -146,7 +164,7 @@ def test_with_padding_the_host_sees_the_same_lengths_for_any_shapes_and_any_fail
         seen.add((*map(len, requests.values()), *(len(step["alice"]) for step in steps)))
     assert len(seen) == 1
     results = b"".join(step["alice"] for step in steps)
-    assert len(results) == results_size(
+    assert len(results) + spare_room(quick.alice, sealed.manifest, results) == results_size(
         parse_manifest(sealed.manifest), "alice", {"bob": len(requests["bob"])}
     )
     for have, rows in zip(opened(quick.alice, sealed.manifest, results), (0, 7), strict=True):

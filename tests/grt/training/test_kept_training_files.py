@@ -12,6 +12,7 @@ import struct
 from pathlib import Path
 
 import numpy as np
+import pytest
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA512
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
@@ -21,7 +22,7 @@ import grt.tee.client
 from client_tee.protocol.shuffle import Shuffle
 from grt.bench.parties import approved
 from grt.home.folder import Home
-from grt.sealed import Party, SealedData, SealedModel
+from grt.sealed import Party, SealedData, SealedModel, verify_receipt
 from support.training import stored
 
 KEPT = Path(__file__).with_name("release_0_1")
@@ -50,6 +51,9 @@ def test_its_checkpoint_resumes_to_the_model_that_it_gave_then(tmp_path):
         parties[1].open_model(MANIFEST, io.BytesIO(result))
         for result in (files["bob"].getvalue(), (KEPT / "bob.result").read_bytes())
     )
+    assert verify_receipt(MANIFEST, now.receipt(), now.model, home=host).statement.resumed_after == 16
+    with pytest.raises(grt.InputError, match="an earlier release of grt sealed it"):
+        then.receipt()
     np.testing.assert_allclose(now.losses, then.losses, rtol=1e-5)
     for name, tensor in stored(then.model).items():
         np.testing.assert_allclose(stored(now.model)[name], tensor, atol=1e-5)

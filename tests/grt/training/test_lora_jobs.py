@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from grt.bench import lora as bench
 from grt.errors import TrustError
@@ -21,6 +21,7 @@ from grt.recordings.recording import RecordOptions
 from grt.sealed import Job, SealedData, SealedModel, new_training_manifest
 from grt.training import LoraStep, Plan
 from grt_models.language import build_for_lora
+from grt_trust.jobs.receipts import MAX_ENCLOSURE_SIZE
 from support.hosting import Parties, tiny_chat_model
 from support.language_models import like_smollm
 from support.paths import ROOT
@@ -51,16 +52,31 @@ def test_a_receiver_gets_an_adapter_that_has_learnt_the_texts_and_no_more(world,
         for party in parties:
             job.add(party.approve(manifest, job.attestation, recording))
         list(job.train(model, data, {"alice": result}, tmp_path / "checkpoint"))
-    assert len(result.getvalue()) < 4 * facts["parameters"] + 4096  # The base has over 16,000 bytes.
+    size = len(result.getvalue()) - MAX_ENCLOSURE_SIZE
+    assert size < 4 * facts["parameters"] + 4096  # The base has over 16,000 bytes.
 
     (tmp_path / "manifest").write_bytes(manifest)
     (tmp_path / "result").write_bytes(result.getvalue())
     opening = "job", "open", tmp_path / "manifest", tmp_path / "result", "-o", "adapter"
     assert "accuracy 100.0%" in alice.run(*opening)
-    alice.run(*opening)  # The folder is there now.
+    alice.run(*opening, "--receipt", "receipt")  # The folder is there now.
     assert sorted(load_file(alice.folder / "adapter/adapter_model.safetensors")) == sorted(facts["trained"])
     generating = "generate", f"hf:{base}", "a quick", "--max-new-tokens", 9, "--quantise", "q8_0"
     assert alice.report(*generating, "--adapter", "adapter")["text"] == " brown fo"
+
+    verifying = "job", "verify", tmp_path / "manifest", "receipt", "adapter"
+    assert alice.report(*verifying)["receiver"] == "alice"
+    config, weights = sorted((alice.folder / "adapter").iterdir())
+    text, tensors = config.read_text(), load_file(weights)
+    config.write_text(json.dumps(json.loads(text) | {"lora_alpha": 32}))
+    assert "adapter_config.json differs" in alice.refusal(3, *verifying)
+    config.write_text(text, encoding="utf-16")
+    save_file(tensors | {min(tensors): -tensors[min(tensors)]}, weights)
+    assert "contents differ" in alice.refusal(3, *verifying)
+    save_file(tensors | {"more": tensors[min(tensors)].copy()}, weights)
+    assert "other tensors" in alice.refusal(3, *verifying)
+    weights.write_bytes(b"cut")
+    assert "damaged" in alice.refusal(3, *verifying)
 
 
 @pytest.mark.slow
