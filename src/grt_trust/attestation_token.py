@@ -109,7 +109,8 @@ def _claims(chain: Sequence[x509.Certificate], nonce: str) -> dict[str, Any]:
     boot = stated_boot(chain)
     # As it was certified, so that a setting which this release does not know is still compared.
     settings = msgspec.json.decode(boot.main.config, type=dict[str, Any])
-    settings.setdefault("confinement", [])
+    # The descriptor leaves these out when they have their defaults.
+    settings |= {"confinement": boot.configuration.confinement, "platform": boot.configuration.platform}
     version = settings.pop("version")
     device_key = public_key(chain[-1]).public_bytes_raw()
     layers = {"boot": boot.boot, "tee": boot.main}

@@ -20,7 +20,7 @@ from grt.sealed.offers import require_confinement
 from grt.sealed.receipt_file import Receipt, read_statement
 from grt.tensors.arrays import Array, little_endian
 from grt.tensors.npz import load_saved
-from grt_trust.attestation.appraisal import Claims
+from grt_trust.attestation.appraisal import Claims, Occasion
 from grt_trust.attestation.policy import load_policy
 from grt_trust.jobs import documents
 from grt_trust.jobs.manifest import Manifest, NamedTensor
@@ -65,15 +65,16 @@ def verify_receipt(
     home.ensure()
     with as_user_errors():
         file, policy = documents.decode(receipt, Receipt), load_policy(home.folder)
-        opened = open_signed(RECEIPT, file.evidence, policy)
+        opened = open_signed(RECEIPT, file.evidence, policy, Occasion.KEPT)
         tee, statement = opened.signer, read_statement(opened.body)
     if statement.manifest != job.digest():
         raise TrustError("the receipt is of another manifest; get the one that this job ran under")
     if tee.id not in job.devices:
         raise TrustError(f"the receipt is from device {tee.id}, and not the manifest's; do not trust it")
     # Any of them may have computed shares, or written a checkpoint.
-    if revoked := [device for device in job.devices if device in policy.denied_ids]:
-        raise TrustError(f"the manifest's device {revoked[0]} is revoked; do not trust the result")
+    listed = policy.revocations_by(tee.authority)
+    if revoked := policy.denied_ids.union(listed.ids if listed else ()).intersection(job.devices):
+        raise TrustError(f"the manifest's device {min(revoked)} is revoked; do not trust the result")
     require_confinement(job, tee)
     if isinstance(job, Manifest) and isinstance(statement, InferenceStatement):
         with _refusing("the result"):

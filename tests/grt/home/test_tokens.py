@@ -62,6 +62,7 @@ def test_pyjwt_verifies_a_token_up_to_the_exported_root_as_the_manual_shows(prov
     claims, (header, _) = claims_of(), parts(prover.token)
     for name in ("device", "authority", "sku", "engine", "policy", "confinement"):
         assert claims[f"grt_{name}"] == facts[name]
+    assert claims["grt_platform"] == "process"
     key = x509.load_pem_x509_certificate((prover.home / "device/device.pem").read_bytes()).public_key()
     assert claims["ueid"] == base64url(b"\1" + hashlib.sha256(key.public_bytes_raw()).digest())
     assert claims["oemid"] == base64url(bytes.fromhex(facts["authority"][:32]))
