@@ -83,6 +83,7 @@ class Fleet:
         """All that the receiver learns, in a form that compares bit for bit."""
         trained = opened(self.parties[1], self.manifest, sealed)
         assert trained.finite and len(trained.held_out) == 3
+        self.trained = trained
         self.receipt = verify_receipt(self.manifest, trained.receipt(), trained.model, home=self.host)
         return hashlib.sha256(trained.model.SerializeToString()).hexdigest(), trained.losses, trained.held_out
 

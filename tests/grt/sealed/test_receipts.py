@@ -6,6 +6,7 @@ import hashlib
 import io
 import json
 import struct
+from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
 import msgspec
@@ -20,11 +21,14 @@ from grt.home.folder import Home
 from grt.language.tokeniser import Tokeniser
 from grt.sealed import new_manifest, prompt_records, verify_receipt
 from grt.sealed.receipt_file import Receipt
+from grt.tee import attestation_report
 from grt.tee.client import Tee
 from grt.tensors.arrays import little_endian
 from grt.tensors.npz import save_outputs
 from grt_models import language
-from grt_trust.boot.certificates import Role
+from grt_trust.attestation.authority import load_authority
+from grt_trust.attestation_token import sign_token
+from grt_trust.boot.certificates import Credential, Role, certify
 from grt_trust.jobs import receipts
 from grt_trust.jobs.approval import JOB_REPORT
 from grt_trust.jobs.manifest import MAX_PARTIES
@@ -152,6 +156,20 @@ def test_another_manifest_receiver_or_signer_is_refused(world, served, auditor, 
             verify(**changes)
     with pytest.raises(grt.InputError, match="not a grt receipt"):
         verify(signed_by(world.host, JOB_REPORT))
+
+
+def test_a_receipt_outlasts_its_signers_certificate_and_a_report_does_not(world, served):
+    signer = booted(world.host.folder, "device").leaf(Role.DEVICE_REPORTS)
+    *upper, device = signer.chain
+    yesterday = datetime.now(UTC) - timedelta(days=1)
+    expired = certify(Role.DEVICE, device.public_key(), load_authority(world.maker.folder), expires=yesterday)
+    signer = Credential(signer.key, (*upper, expired))
+    receipt = Receipt(1, sign(receipts.RECEIPT, body(served.bob.receipt), signer)).encode()
+    assert verify_receipt(
+        served.manifest, receipt, served.bob.steps, home=world.maker
+    ).tee.certificate_expires
+    with pytest.raises(grt.TrustError, match="has expired"):
+        attestation_report.verify(world.maker, sign_token("5f1c9e07", signer).encode(), "5f1c9e07")
 
 
 @settings(max_examples=30, derandomize=True, deadline=None)

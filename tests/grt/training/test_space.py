@@ -82,12 +82,13 @@ def test_a_limit_or_a_full_device_leaves_the_tee_waiting(world, plain, host):
 
 
 def test_a_small_disk_is_refused_and_one_that_fills_later_loses_nothing(world, plain, host):
-    # Each file takes one page, and a new checkpoint lies beside the last until it is whole.
+    # A checkpoint takes one page, and a new one lies beside the last until it is whole.
     page = resource.getpagesize() >> 10
-    done = on_small_disk(host, 2 * page, *GRT, *command(world, "small/checkpoint", "small/result"))
+    result = disk_space.trained_size(parse_manifest(world.manifest()), world.model) // 1024 // page + 1
+    done = on_small_disk(host, (result + 1) * page, *GRT, *command(world, "small/checkpoint", "small/result"))
     assert done.returncode == 2 and "bytes for small/checkpoint: no space left" in done.stderr
     files = [world.folder / "model.sealed", *(each.path for each in world.data)]
-    done = on_small_disk(host, 8 * page, sys.executable, "-c", GREEDY_NEIGHBOUR, *files)
+    done = on_small_disk(host, (result + 7) * page, sys.executable, "-c", GREEDY_NEIGHBOUR, *files)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == [4, 8, 12, 16] and trained(world, host) == plain[1]
 
