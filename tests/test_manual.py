@@ -100,7 +100,7 @@ def engines(reader):
 
 def operations(reader):
     yield
-    assert Path("mnist.grt").exists() and Path("cloud2/recorder").exists()
+    assert Path("mnist.grt").exists() and list(Path("cloud").glob("hardware/revocations/*"))
 
 
 def sealed_inference(reader):

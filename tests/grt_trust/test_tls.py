@@ -153,9 +153,8 @@ def test_a_certificate_out_of_its_dates_is_refused(home, authority, redate, year
     leaf = booted(home, "device").leaf(Role.DEVICE_TLS)
     stale = redate(fused(home, "device"), authority, *(datetime(year, 1, 1) for year in years))
     client = posing(home, Credential(leaf.key, (*leaf.chain[:-1], stale.certificate)), server=False)
-    assert_both_refuse(
-        client, RecorderIdentity.load(home).channel(), UNTRUSTED_DEVICE, ["grt init --request"]
-    )
+    advice = ["grt init --request"] if years[0] < 9000 else []  # TLS has no alert for "not valid yet".
+    assert_both_refuse(client, RecorderIdentity.load(home).channel(), UNTRUSTED_DEVICE, advice)
 
 
 def test_a_device_that_the_policy_refuses_can_send_nothing_but_receives_the_reason(home):
