@@ -18,7 +18,7 @@ import msgspec
 import zstandard
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from client_tee.protocol.provisioning import encode_record
+from client_tee.protocol.provisioning import NO_KEYS, encode_record
 from gpuspec.skus import SKUS
 from grt_trust import device_bound
 from grt_trust.attestation.authority import sign_endorsement
@@ -36,11 +36,14 @@ from support.conformance.random_bodies import SIZE_TABLE, SKELETON_HASH, STATUS,
 from support.conformance.signing import (
     AUTHORITY,
     CODE,
+    DAY,
     HONEST,
     MAIN_LAYER,
     NOW,
     STRANGER,
     provisioning,
+    revocations,
+    sealing_keys,
     signer,
 )
 
@@ -157,11 +160,11 @@ def chains():
     update = signing.ENDORSEMENT.encode()
     saved = json.dumps(json.loads(update), indent=1, sort_keys=True).replace("/", "\\/").encode("utf-16")
     unused_bit = LISTED.chain[3][:-65] + b"\1" + LISTED.chain[3][-64:]
+    leap_day = LISTED.redated(3, now, datetime(2400, 2, 29))
     debug = {"mode": BootMode.DEBUG}
     for name, verdict, recorder, policy in (
         ("endorsed", "ok", HONEST, {}),
-        ("stale-root-beside-a-current-one", "ok", HONEST, {"roots": (stale_root, AUTHORITY.certificate)}),
-        ("stale-root", "refused", HONEST, {"roots": (stale_root,)}),
+        ("stale-root", "ok", HONEST, {"roots": (stale_root,)}),
         ("unknown-authority", "refused", HONEST, {"roots": (STRANGER.certificate,)}),
         ("version-below-the-minimum", "refused", HONEST, {"minimum": "1.2.0.1"}),
         ("version-above-the-minimum", "ok", HONEST, {"minimum": "1.1.10"}),
@@ -182,9 +185,14 @@ def chains():
     ):
         Case(name, recorder.sign(PLAIN), verdict, provisioning(**policy))
     for name, verdict, recorder in (
-        ("valid-for-this-second", "ok", LISTED.redated(3, now, now)),
-        ("expired", "refused", LISTED.redated(0, datetime(2000, 2, 29), now - second)),
-        ("not-valid-yet", "refused", LISTED.redated(2, now + second, datetime(2050, 1, 1))),
+        ("leap-day-of-2400", "ok", leap_day),
+        (
+            "leap-day-of-2100",
+            "refused",
+            leap_day.rewritten(3, lambda part: part.replace(b"240002", b"210002")),
+        ),
+        ("expired", "ok", LISTED.redated(0, datetime(2000, 2, 29), now - second)),
+        ("not-valid-yet", "ok", LISTED.redated(2, now + second, datetime(2050, 1, 1))),
         ("broken-link", "refused", LISTED.replacing(1, LISTED.chain[1][:-32] + bytes(32))),
         ("signed-by-a-device", "refused", signer(update=None, machine=Role.DEVICE)),
         ("signed-by-a-channel-key", "refused", signer(update=None, leaf=Role.RECORDER_TLS)),
@@ -210,10 +218,45 @@ def chains():
         ),
     ):
         Case(name, recorder.sign(PLAIN), verdict)
-    for year in (2028, 2100, 2400):
-        march = datetime(year, 3, 1)
-        record = provisioning(now=int(march.replace(tzinfo=UTC).timestamp()), accepted=(CODE.measurement,))
-        Case(f"valid-after-february-{year}", LISTED.redated(3, march, march).sign(PLAIN), "ok", record)
+    Case("record-of-version-1", HONEST.sign(PLAIN), "ok", signing.as_version_1(provisioning(), (0, NOW - 1)))
+    denying = signing.as_version_1(provisioning(denied_code=[CODE.measurement]))
+    Case("denied-by-a-record-of-version-1", HONEST.sign(PLAIN), "refused", denying)
+
+
+def expiring_endorsements():
+    expired = sign_endorsement(AUTHORITY, (CODE.measurement,), datetime(2001, 1, 1, tzinfo=UTC))
+    replace, undated = msgspec.structs.replace, msgspec.structs.replace(expired, expires="tomorrow")
+    for name, verdict, update in (
+        ("endorsement-that-has-expired", "ok", expired),
+        ("endorsement-with-another-expiry", "refused", replace(expired, expires="2101-01-01T00:00:00Z")),
+        ("endorsement-without-its-expiry", "refused", replace(expired, version=1, expires=None)),
+        ("expiry-in-version-1", "refused", replace(expired, version=1)),
+        ("version-2-without-an-expiry", "refused", replace(signing.ENDORSEMENT, version=2)),
+        ("expiry-in-words", "refused", replace(undated, signature=AUTHORITY.key.sign(undated.statement()))),
+        ("generations-in-a-leaf", "refused", sign_endorsement(AUTHORITY, (CODE.measurement,), None, (1,))),
+    ):
+        Case(name, signer(update=update.encode()).sign(PLAIN), verdict, provisioning())
+
+
+def lists_of_revocations():
+    leaf, _, _, recorder, root = (key_id(key.public_key()) for key in HONEST.keys)
+    by_a_stranger = revocations([recorder], [CODE.measurement], authority=STRANGER)
+    for name, verdict, listed, days in (
+        ("others-revoked", "ok", revocations(["0" * 40], ["0" * 64]), None),
+        ("revoked-leaf", "refused", revocations([leaf]), None),
+        ("revoked-recorder", "refused", revocations(["0" * 40, recorder]), None),
+        ("revoked-root", "refused", revocations([root]), None),
+        ("revoked-code", "refused", revocations(code=["0" * 64, CODE.measurement]), None),
+        ("revoked-by-another-authority", "ok", by_a_stranger, None),
+        ("old-list-without-a-limit", "ok", revocations(issued=0), None),
+        ("list-at-its-greatest-age", "ok", revocations(issued=NOW - 7 * DAY), 7),
+        ("list-a-second-too-old", "refused", revocations(issued=NOW - 7 * DAY - 1), 7),
+        ("list-a-day-ahead", "ok", revocations(issued=NOW + DAY), 7),
+        ("list-over-a-day-ahead", "refused", revocations(issued=NOW + DAY + 1), 7),
+        ("recent-list-of-another-authority", "refused", revocations(authority=STRANGER), 36_500),
+    ):
+        roots = STRANGER.certificate, AUTHORITY.certificate
+        Case(name, HONEST.sign(PLAIN), verdict, provisioning(roots=roots, lists=[listed], max_days=days))
 
 
 def unreadable_bodies():
@@ -445,10 +488,11 @@ def sealed_weights():
     sealing("seal", data=b"12345")("seal", data=b"67")("seal", data=b"8")("seal", "misuse", data=b"")
     first, second, third = (call["outcome"]["result"] for call in cases["sealing"]["calls"][1:4])
     purpose = f"weights {SKELETON_HASH} {seal_id.hex()} 5"
-    assert device_bound.decrypt(device_bound.SealingKeys(signing.SEALING_SECRET), purpose, second) == b"67"
+    assert device_bound.decrypt(sealing_keys(), purpose, second) == b"67"
 
-    def loading(name, recording=model, seal_id=seal_id):
-        return Case(name, recording)("load", skeleton_hash=recording["skeleton_hash"], seal_id=seal_id)
+    def loading(name, recording=model, seal_id=seal_id, record=LISTING, status="ok"):
+        case = Case(name, recording, record=record)
+        return case("load", status, skeleton_hash=recording["skeleton_hash"], seal_id=seal_id)
 
     loading("sealed-weights")("unseal", data=first)("unseal", data=second)("set_up")
     loading("chunks-out-of-order")("unseal", "refused", data=second)
@@ -457,8 +501,32 @@ def sealed_weights():
     loading("chunk-too-many")("unseal", data=first)("unseal", data=second)("unseal", "refused", data=third)
     loading("chunk-too-few")("unseal", data=first)("set_up", "refused")
     loading("chunk-without-magic")("unseal", "malformed", data=first[1:])
-    loading("chunk-of-a-later-version")("unseal", "malformed", data=first[:8] + b"\2" + first[9:])
+    loading("chunk-of-a-later-version")("unseal", "malformed", data=first[:8] + b"\3" + first[9:])
     loading("plain-among-sealed")("put", "refused", part="weights", tensors=[], offset=0, data=b"1")
+
+    second_generation, third_generation, last_generation, revoked = (
+        provisioning(accepted=(CODE.measurement,), keys=keys)
+        for keys in (sealing_keys(2), sealing_keys(3), sealing_keys(4095), NO_KEYS)
+    )
+    sealing = Case("sealing-in-generation-3", None, record=third_generation)
+    sealing("begin_sealing", skeleton_hash=SKELETON_HASH)("seal", data=b"12345")
+    newer = cases["sealing-in-generation-3"]["calls"][1]["outcome"]["result"]
+    assert newer[8:12] == struct.pack("<HH", 2, 3)
+    for name, verdict, record, chunk in (
+        ("own-generation", "ok", third_generation, newer),
+        ("earlier-generation", "ok", last_generation, newer),
+        ("generation-0-under-a-later-one", "ok", third_generation, first),
+        ("generation-0-under-version-1", "ok", signing.as_version_1(LISTING), first),
+        ("later-generation", "refused", second_generation, newer),
+        ("later-generation-than-0", "refused", LISTING, newer),
+        ("generation-that-was-lowered", "refused", second_generation, newer[:10] + b"\2" + newer[11:]),
+    ):
+        loading(name, record=record)("unseal", verdict, data=chunk)
+    Case("revoked-device-with-plain-weights", model, record=revoked).set_up().run(0, 0)
+    loading("revoked-device-with-sealed-weights", record=revoked, status="refused")
+    Case("revoked-device-sealing", None, record=revoked)(
+        "begin_sealing", "refused", skeleton_hash=SKELETON_HASH
+    )
 
 
 def real_recordings():
@@ -476,7 +544,7 @@ def real_recordings():
     kept = Path(__file__).parents[1] / "tests" / "grt_trust" / "release_0_1"
     with tempfile.TemporaryDirectory() as folder:
         device = DeviceIdentity.load(shutil.copytree(kept / "home", Path(folder) / "home"))
-    record = encode_record(device.id, device.sku, NOW, signing.SEALING_SECRET, device.policy)
+    record = encode_record(device.id, device.sku, NOW, sealing_keys(), device.policy)
     replay("release-0-1", (kept / "recording").read_bytes(), record, "steady")
     names = {"device": signing.DEVICE, "stack_measurement": CODE.measurement}
     replay(
@@ -485,7 +553,7 @@ def real_recordings():
 
 
 def main():
-    opening = (files, chains, unreadable_bodies, rules)
+    opening = (files, chains, expiring_endorsements, lists_of_revocations, unreadable_bodies, rules)
     for family in (*opening, actions, runs, updates_in_place, sealed_weights, real_recordings):
         family()
     vectors.save(cases, *map(Path, sys.argv[1:]))

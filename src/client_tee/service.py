@@ -39,6 +39,9 @@ from replayer.verify import open_recording, verify
 
 _HOST_DATA_PURPOSE = "host"  # It keeps the key of the host's device-bound data apart from the TEE's own.
 
+# These handle no secret of a user's, so they work on a platform that the policy does not allow.
+_ON_ANY_PLATFORM = (commands.Record, commands.Deliver, commands.Attest, commands.Unload)
+
 _State = (
     RecordingSession
     | RecordingBody
@@ -103,6 +106,8 @@ class TeeService:
         return Failure(cause, alert)
 
     def _execute(self, command: Command) -> Answer | None:
+        if not isinstance(command, _ON_ANY_PLATFORM):
+            self._identity.require_platform()
         match command, self._state:
             case _, HostedModel() as hosted if not isinstance(command, commands.BusAccess):
                 return hosted.execute(command)

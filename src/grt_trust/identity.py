@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from grt_trust import device_bound, identity_store
 from grt_trust.attestation.endorsement_files import installed_endorsement
 from grt_trust.attestation.policy import Policy, load_policy
+from grt_trust.attestation.requirements import Requirements
 from grt_trust.attestation.roots import own_root
 from grt_trust.attestation_token import sign_token
 from grt_trust.boot import identity_files
@@ -46,9 +47,12 @@ def boot_from_home(
 class DeviceIdentity:
     """The TEE's keys and policy. Loading reads every file that it will need, and no other party's secret."""
 
-    def __init__(self, booted: BootResult, sku: str, policy: Policy, measurement: str = "") -> None:
+    def __init__(
+        self, booted: BootResult, sku: str, policy: Policy, measurement: str = "", wrong_platform: str = ""
+    ) -> None:
         self._booted = booted
         self._measurement = measurement
+        self._wrong_platform = wrong_platform  # the reason for refusing, if the policy requires another
         self.id = booted.id
         self.sku = sku
         self.policy = policy
@@ -67,22 +71,34 @@ class DeviceIdentity:
 
         `confine` is called after the last file is read, and returns the names of the mechanisms that it has
         activated. Without it the process stays unconfined, and its certificate says so.
+
+        A platform that the policy does not allow still boots, to record for one that cannot, and to attest.
+        For all else its TEE must call `require_platform`.
         """
         policy = load_policy(folder)
         sku = identity_store.read_sku(folder)
         code = code or measure("device")
 
+        def refusal(required: Requirements, configuration: Configuration) -> str:
+            unmet, place = required.unmet_by(configuration), folder / identity_store.POLICY
+            return unmet and f"this device's TEE {unmet}; change that, or [this_device] in {place}"
+
         def configure() -> Configuration:
             active = confine() if confine else ()
             configuration = Configuration(VERSION, sku, engine, policy.digest, active, platform, code.parts)
-            if unmet := policy.this_device.unmet_by(configuration):
-                raise Refused(
-                    f"this device's TEE {unmet}; change that, "
-                    f"or [this_device] in {folder / identity_store.POLICY}"
-                )
+            if reason := refusal(policy.this_device._replace(platforms=frozenset()), configuration):
+                raise Refused(reason)
             return configuration
 
-        return cls(boot_from_home(folder, code, configure, mode), sku, policy, code.measurement)
+        platforms = Requirements(platforms=policy.this_device.platforms)
+        wrong_platform = refusal(platforms, Configuration(VERSION, platform=platform))
+        booted = boot_from_home(folder, code, configure, mode)
+        return cls(booted, sku, policy, code.measurement, wrong_platform)
+
+    def require_platform(self) -> None:
+        """Refuses unless the policy lets this platform handle weights, inputs and sealed data."""
+        if self._wrong_platform:
+            raise Refused(self._wrong_platform)
 
     def channel(self, policy: Policy | None = None) -> Channel:
         """Returns a new TLS channel to a recorder, with its first handshake message ready to drain.
@@ -117,6 +133,7 @@ class DeviceIdentity:
     @property
     def sealing_keys(self) -> device_bound.SealingKeys:
         """The keys of device-bound data, with which a secure world is provisioned too."""
+        self.require_platform()
         if self.is_revoked:
             raise device_bound.Withheld(
                 f"this code, {self._measurement}, is revoked, so it seals and opens no data; upgrade grt"

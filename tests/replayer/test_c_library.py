@@ -18,8 +18,12 @@ from msgspec.structs import replace
 from client_tee.protocol.provisioning import provisioning_record
 from gpuspec.skus import SKUS
 from grt.model import Model
+from grt.optee import layout
 from grt_trust import device_bound
+from grt_trust.attestation import revocations
 from grt_trust.attestation.authority import provision
+from grt_trust.boot.certificates import Role, issue
+from grt_trust.boot.keys import key_id
 from grt_trust.identity import DeviceIdentity, RecorderIdentity
 from grt_trust.signed_file import sign
 from replayer import verify
@@ -173,7 +177,11 @@ def test_it_does_not_start_on_a_bad_record_or_memory_or_arena(start):
     for options in (
         {"device": good[:-1]},
         {"device": good + b"\0"},
-        {"device": good[:1] + b"\2" + good[2:]},
+        {"device": good[:1] + b"\1" + good[2:]},
+        {"device": good[:1] + b"\3" + good[2:]},
+        {"device": signing.provisioning(keys=signing.sealing_keys(1)._replace(generation=4096))},
+        {"device": signing.provisioning(keys=signing.sealing_keys(1)._replace(generation_key=b""))},
+        {"device": signing.provisioning(keys=signing.sealing_keys(1)._replace(secret=b"short"))},
         {"size": 4097},
         {"size": 1 << 48},
         {"arena_size": 1000},
@@ -236,6 +244,44 @@ def test_sealed_weights_are_left_neither_in_the_arena_nor_in_a_reason(start, end
             assert replayer.reason.startswith("replay stopped in set-up, action 1: the GPU has not answered")
         assert marker[:4] not in ctypes.string_at(replayer.arena, replayer.arena_size)
         assert replayer.is_idle and not replayer.board.locked
+
+
+def test_an_earlier_generations_key_is_wiped_and_a_later_generation_is_named(start, library):
+    seal_id, recording = bytes(16), body(weights=[[BASE, "int8", [2]]])
+
+    def unseal(replayer, generation):
+        purpose = f"weights {SKELETON_HASH} {seal_id.hex()} 0"
+        assert opened(replayer, recording) == replayer.load(SKELETON_HASH, seal_id)[0] == "ok"
+        library.failing = "sha256" if generation == 4 else None
+        return replayer.unseal(device_bound.encrypt(signing.sealing_keys(generation), purpose, b"w"))[0]
+
+    with start(signing.provisioning(keys=signing.sealing_keys(5)), arena_size=2 << 20) as replayer:
+        assert unseal(replayer, 2) == "ok"
+        arena = ctypes.string_at(replayer.arena, replayer.arena_size)
+        assert [signing.sealing_keys(each).generation_key in arena for each in (2, 3, 5)] == [0, 0, 1]
+        assert unseal(replayer, 6) == "refused"
+        assert "sealed by code of generation 6, and this code's is 5" in replayer.reason
+        assert unseal(replayer, 4) == "refused"
+
+
+@functools.cache
+def with_full_lists(last_id="f" * 40):
+    """Returns a record that fills optee's secure flash. The recorder's authority comes last."""
+    ids = [*(f"{number:040x}" for number in range(revocations.MAX_IDS - 1)), last_id]
+    code = [f"{number:064x}" for number in range(revocations.MAX_MEASUREMENTS)]
+    others = [issue(Role.AUTHORITY, signing.key(str(number)), None) for number in range(17)]
+    authorities = [*others, signing.AUTHORITY]
+    lists = [signing.revocations(ids, code, authority=each) for each in authorities]
+    return signing.provisioning(roots=[each.certificate for each in authorities], lists=lists)
+
+
+def test_it_reads_the_longest_lists_of_18_authorities_to_their_end(start):
+    recorder = key_id(signing.HONEST.keys[3].public_key())
+    assert 0 < layout.PROVISIONING_SIZE - len(with_full_lists()) - 80 < 100_000
+    for device, verdict in ((with_full_lists(), "ok"), (with_full_lists(recorder), "refused")):
+        with start(device, arena_size=16 << 20) as replayer:
+            assert opened(replayer, body()) == verdict
+            assert verdict == "ok" or f"{recorder} is revoked" in replayer.reason
 
 
 def test_reasons_give_the_place_the_cause_and_the_way_out(start):
@@ -341,7 +387,7 @@ def with_slots(count):
 def test_the_full_arena_verifies_the_largest_recordings_in_seconds(start, make, most, verdict):
     for count, expected in ((most, "ok"), (most + 1, verdict)):
         file = signing.HONEST.sign(encode(make(count)))
-        with start(size=4 << 30, arena_size=in_c.FULL_ARENA) as replayer:
+        with start(with_full_lists(), size=4 << 30, arena_size=in_c.FULL_ARENA) as replayer:
             started = time.process_time()
             assert opened(replayer, file) == expected, replayer.reason
             print(make.__name__, f"{time.process_time() - started:.1f} s")

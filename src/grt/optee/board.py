@@ -27,7 +27,9 @@ def running_board(
     """Yields the booted machine and its GPU. Raises `grt.Error`."""
     with as_user_errors():
         mode = BootMode.DEBUG if debug else BootMode.NORMAL
-        identity = DeviceIdentity.load(home, measure("device", simulator.engine.code()), mode=mode)
+        code = measure("device", simulator.engine.code())
+        identity = DeviceIdentity.load(home, code, simulator.engine.name, mode=mode, platform="optee")
+        record = provisioning_record(identity)
     size = (simulator.memory_mib or LEAST_DEFAULT_MEMORY_MIB) << 20
     if size > layout.GPU_MEMORY_LIMIT:
         raise InputError(
@@ -42,7 +44,7 @@ def running_board(
             engine = simulator.engine.start()
             sku = SKUS[identity.sku]
             gpu = SimulatedGpu(sku, size, simulator.seed, engine, simulator.fault, simulator.timing, memory)
-            guest = Guest(machine, gpu, memory, provisioning_record(identity), environment.optee_timeout())
+            guest = Guest(machine, gpu, memory, record, environment.optee_timeout())
         except OSError as error:
             raise InputError(
                 f"cannot start the emulated machine: {error}; raise any `ulimit`, or lower GRT_SECURE_MEMORY"

@@ -150,7 +150,10 @@ class Guest:
 def _write_flash(flash: int, firmware: bytes, memory_size: int, record: bytes) -> None:
     provisioning = _FLASH.pack(memory_size, os.urandom(64), len(record)) + record
     if len(provisioning) > layout.PROVISIONING_SIZE:
-        raise InputError("the home's policy is too large for the secure flash; shorten its lists")
+        raise InputError(
+            f"the home's policy and revocations take {len(provisioning):,} bytes, and the secure flash has "
+            f"{layout.PROVISIONING_SIZE:,}; trust fewer authorities under [recorders], or shorten their lists"
+        )
     os.pwrite(flash, firmware, 0)
     os.pwrite(flash, provisioning, layout.PROVISIONING_BASE)
 

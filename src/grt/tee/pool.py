@@ -64,7 +64,12 @@ class TeePool:
         if not spared.loaded:
             yield
             return
-        self._current = self._boot()
+        from grt_trust.attestation.policy import read_policy_file
+
+        with self._home.reporting():
+            allowed = read_policy_file(self._home.folder).this_device.platforms
+        # A process TEE boots sooner, but opens no recording unless the policy allows its platform.
+        self._current = self._boot(spared.platform if allowed and "process" not in allowed else "process")
         try:
             yield
         finally:

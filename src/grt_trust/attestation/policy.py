@@ -47,7 +47,7 @@ measurements = []
 [this_device]  # Its TEE does not start without these. [devices] takes the same three keys.
 # confinement = ["landlock", "seccomp"]
 # engines = ["cpu", "numpy"]
-# platforms = ["optee"]
+# platforms = ["optee"]  # On another it starts, but only records and attests.
 
 [devices]  # that may use this home's recorder, and whose reports verify here
 # max_revocation_age_days = 7  # of their authority's list of revocations; [recorders] takes this too

@@ -26,7 +26,10 @@
 	"\x9b\x4d\xa1\x48\x43\x06\x59\xfe\x62\xcd\xb5\xb7\xe1\xe0\x0f\xc6\x80\x30\x67\x11\xeb\x44\x4a\xf7" \
 	"\x72\x09\x35\x94\x96\xfc\xff\x1d\xb9\x52\x0b\xa5\x1c\x7b\x29\xea"
 #define SEE_POLICY "see `grt trust list` on the side that refused"
+#define untrusted(r, ...) \
+	grt_fail(r, GRT_REFUSED, "the recording is signed by a recorder that is not trusted here: " __VA_ARGS__)
 #define NORMAL_MODE 1
+#define DAY 86400
 
 enum { INTEGER = 0x02, OCTETS = 0x04, UTC_TIME = 0x17, GENERALIZED_TIME = 0x18, SEQUENCE = 0x30, FIELD = 0xa0 };
 enum { LEAF, MAIN_LAYER, BOOT_LAYER, RECORDER, ROOT };
@@ -34,7 +37,6 @@ enum { LEAF, MAIN_LAYER, BOOT_LAYER, RECORDER, ROOT };
 struct certificate {
 	struct reader signed_part, signature, serial, issuer, subject, key, extensions;
 	struct reader value; /* of the last extension: a layer's measurement, or a leaf's endorsement */
-	s64 not_before, not_after;
 	u8 id[ID_SIZE];
 };
 
@@ -42,17 +44,10 @@ struct certificate {
 static struct reader take_element(struct reader *in, u32 tag)
 {
 	bool has_tag = grt_take_number(in, 1) == tag;
-	u64 size = grt_take_number(in, 1);
+	u64 first = grt_take_number(in, 1), width = first == 0x81 || first == 0x82 ? first - 0x80 : 0;
+	u64 size = width ? grt_take_number(in, width) : first;
 
-	if (size == 0x81 || size == 0x82) {
-		u64 least = size == 0x81 ? 0x80 : 0x100; /* since a length has its shortest form */
-
-		size = grt_take_number(in, size - 0x80);
-		grt_require(in, size >= least);
-	} else {
-		grt_require(in, size < 0x80);
-	}
-	grt_require(in, has_tag);
+	grt_require(in, has_tag && width == (size < 0x80 ? 0 : size < 0x100 ? 1 : 2)); /* the length's shortest form */
 	return grt_take(in, size);
 }
 
@@ -75,25 +70,22 @@ static s64 take_decimal(struct reader *in, u32 least_digits, u32 most_digits, s6
 	return grt_require(in, digits >= least_digits && number >= least && number <= most) ? number : least;
 }
 
-/* Returns seconds since 1970. Years from 1950 to 2049 have two digits, and later ones four. */
-static s64 take_time(struct reader *in)
+/* Checks only a time's form, since nothing expires at replay. Years up to 2049 have two digits, and later ones four. */
+static void take_time(struct reader *in)
 {
-	static const short days_before[] = { 0, 31, 59, 90, 120, 151, 181, 212, 243, 273, 304, 334, 365 };
+	static const u8 days[] = { 31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31 };
 	bool is_short = size_of(*in) && *in->at == UTC_TIME;
 	struct reader text = take_element(in, is_short ? UTC_TIME : GENERALIZED_TIME);
 	s64 year = is_short ? 1950 + (take_decimal(&text, 2, 2, 0, 99) + 50) % 100 :
 			      take_decimal(&text, 4, 4, 2050, 9999);
 	s64 month = take_decimal(&text, 2, 2, 1, 12);
 	bool leaps = year % 4 == 0 && (year % 100 != 0 || year % 400 == 0);
-	s64 time = take_decimal(&text, 2, 2, 1, days_before[month] - days_before[month - 1] + (leaps && month == 2));
 
-	time += days_before[month - 1] + (leaps && month > 2) + 365 * (year - 1);
-	time += (year - 1) / 4 - (year - 1) / 100 + (year - 1) / 400 - 719163; /* which is 1970's first day */
-	time = 24 * time + take_decimal(&text, 2, 2, 0, 23);
-	time = 60 * time + take_decimal(&text, 2, 2, 0, 59);
-	time = 60 * time + take_decimal(&text, 2, 2, 0, 59);
+	take_decimal(&text, 2, 2, 1, days[month - 1] + (leaps && month == 2));
+	take_decimal(&text, 2, 2, 0, 23);
+	take_decimal(&text, 2, 2, 0, 59);
+	take_decimal(&text, 2, 2, 0, 59);
 	grt_require(in, grt_equals(text, BYTES("Z")));
-	return time;
 }
 
 static bool identify(struct certificate *c)
@@ -120,8 +112,8 @@ static bool take_certificate(struct reader *chain, struct certificate *c)
 	grt_expect(&fields, BYTES(ED25519));
 	c->issuer = take_element(&fields, SEQUENCE);
 	validity = take_element(&fields, SEQUENCE);
-	c->not_before = take_time(&validity);
-	c->not_after = take_time(&validity);
+	take_time(&validity);
+	take_time(&validity);
 	c->subject = take_element(&fields, SEQUENCE);
 	grt_expect(&fields, BYTES("\x30\x2a" ED25519 "\x03\x21\x00"));
 	c->key = grt_take(&fields, 32);
@@ -137,32 +129,16 @@ static bool is_issued_by(const struct certificate *c, const struct certificate *
 	       grt_ed25519_verify(c->signature.at, c->signed_part.at, size_of(c->signed_part), issuer->key.at);
 }
 
-static bool is_current(const struct grt_replayer *r, const struct certificate *c)
+static const struct root *find_root(const struct device *device, struct certificate *chain)
 {
-	return c->not_before <= r->device.time && r->device.time <= c->not_after;
-}
-
-/* An authority may have an expired root beside a current one, which is preferred. */
-static bool find_root(const struct grt_replayer *r, struct certificate *chain)
-{
-	struct reader roots = r->device.roots;
-	bool found = false;
-
-	for (u32 left = grt_read_array(&roots); left; left--) {
-		struct certificate root = { 0 };
-
-		grt_read_array(&roots);
-		root.key = grt_read_bytes(&roots);
-		root.subject = grt_read_bytes(&roots);
-		enter_last(&root.subject, SEQUENCE);
-		root.not_before = grt_read_signed(&roots);
-		root.not_after = grt_read_signed(&roots);
-		if (!root.subject.bad && is_issued_by(&chain[RECORDER], &root) && (!found || is_current(r, &root))) {
-			chain[ROOT] = root;
-			found = true;
-		}
+	for (u32 i = 0; i < device->root_count; i++) {
+		chain[ROOT].key = device->roots[i].key;
+		chain[ROOT].subject = device->roots[i].subject;
+		enter_last(&chain[ROOT].subject, SEQUENCE);
+		if (!chain[ROOT].subject.bad && is_issued_by(&chain[RECORDER], &chain[ROOT]) && identify(&chain[ROOT]))
+			return &device->roots[i];
 	}
-	return found && identify(&chain[ROOT]);
+	return NULL;
 }
 
 /* Checks the names and extensions that follow from a certificate's key and its place in the chain. */
@@ -239,7 +215,17 @@ static bool lists(struct reader list, const u8 *item, size_t size)
 	return false;
 }
 
-static bool apply_policy(struct grt_replayer *r, const struct certificate *chain, u8 measurement[32])
+/* A list that is dated ahead would otherwise pass for recent for as long as its signer's clock is fast. */
+static bool has_recent_list(const struct device *device, const struct root *root)
+{
+	s64 age;
+
+	return root->list_issued >= 0 && !__builtin_sub_overflow(device->time, root->list_issued, &age) &&
+	       age >= -DAY && age <= device->max_list_age;
+}
+
+static bool apply_policy(struct grt_replayer *r, const struct certificate *chain, const struct root *root,
+			 u8 measurement[32])
 {
 	const struct device *device = &r->device;
 	const u64 *least = device->minimum_version;
@@ -256,55 +242,60 @@ static bool apply_policy(struct grt_replayer *r, const struct certificate *chain
 
 	if (boot_mode < 0 || main_mode < 0 || !read_version(configuration, version) ||
 	    !grt_sha256(measurement, (const u8 *)&code, sizeof(code)))
-		return grt_untrusted(r, "a layer's measurement is missing or unreadable");
+		return untrusted(r, "a layer's measurement is missing or unreadable");
 	for (u32 place = LEAF; place <= ROOT; place++) {
 		grt_hex(hex, chain[place].id, ID_SIZE);
-		if (lists(device->denied_ids, chain[place].id, ID_SIZE))
-			return grt_untrusted(r, "its key %s is revoked; " SEE_POLICY, hex);
+		if (lists(device->denied_ids, chain[place].id, ID_SIZE) ||
+		    lists(root->revoked_ids, chain[place].id, ID_SIZE))
+			return untrusted(r, "its key %s is revoked; " SEE_POLICY, hex);
 	}
+	if (device->max_list_age >= 0 && !has_recent_list(device, root))
+		return untrusted(r, "the policy requires recent revocations by its authority, %s, and none are "
+				 "installed, or they are too old or dated ahead; check both clocks, have it run "
+				 "`grt trust revocations`, and `grt trust add` that here", hex);
 	grt_hex(hex, measurement, 32);
-	if (lists(device->denied_measurements, measurement, 32))
-		return grt_untrusted(r, "its code, %s, is revoked; upgrade grt there", hex);
+	if (lists(device->denied_measurements, measurement, 32) || lists(root->revoked_measurements, measurement, 32))
+		return untrusted(r, "its code, %s, is revoked; upgrade grt there", hex);
 	if (boot_mode != NORMAL_MODE || main_mode != NORMAL_MODE)
-		return grt_untrusted(r, "it did not boot in normal mode; start it without GRT_TEE_DEBUG");
+		return untrusted(r, "it did not boot in normal mode; start it without GRT_TEE_DEBUG");
 	if (!lists(device->measurements, measurement, 32)) {
 		if (!device->accepts_endorsed)
-			return grt_untrusted(r, "its code, %s, is not an accepted measurement; " SEE_POLICY, hex);
-		if (!grt_is_endorsed(r, chain[LEAF].value, hex, chain[ROOT].key.at))
-			return grt_untrusted(r, "its code, %s, has no update certificate; run `grt trust endorse` on "
-					     "its authority's machine, and give the result to `grt trust add` where "
-					     "that code runs, then restart `grt serve`", hex);
+			return untrusted(r, "its code, %s, is not an accepted measurement; " SEE_POLICY, hex);
+		if (!grt_is_endorsed(r, chain[LEAF].value, hex, root->key.at))
+			return untrusted(r, "its code, %s, has no update certificate; run `grt trust endorse` on "
+					 "its authority's machine, and give the result to `grt trust add` where "
+					 "that code runs", hex);
 	}
 	while (part < 3 && version[part] == least[part])
 		part++;
 	return version[part] >= least[part] ||
-	       grt_untrusted(r, "its version %llu.%llu.%llu.%llu is below the minimum, %llu.%llu.%llu.%llu; "
-			     "upgrade grt there", version[0], version[1], version[2], version[3], least[0], least[1],
-			     least[2], least[3]);
+	       untrusted(r, "its version %llu.%llu.%llu.%llu is below the minimum, %llu.%llu.%llu.%llu; "
+			 "upgrade grt there", version[0], version[1], version[2], version[3], least[0], least[1],
+			 least[2], least[3]);
 }
 
 /* Fails without noting a cause unless the chain is readable, and its leaf has signed the part before the signature. */
 bool grt_appraise(struct grt_replayer *r, struct reader encoded, struct reader signed_part, u8 measurement[32])
 {
 	struct certificate *chain = grt_allocate(r, (ROOT + 1) * sizeof(*chain));
+	const struct root *root;
 
 	if (!chain || !take_certificate(&encoded, &chain[LEAF]) ||
 	    !grt_ed25519_verify(signed_part.end, signed_part.at, size_of(signed_part), chain[LEAF].key.at))
 		return false;
 	for (u32 place = MAIN_LAYER; place < ROOT; place++)
 		if (!take_certificate(&encoded, &chain[place]) || (place == RECORDER && size_of(encoded)))
-			return grt_untrusted(r, "its chain is not the four certificates that a measured boot gives");
-	if (!find_root(r, chain))
-		return grt_untrusted(r, "its certificate comes from an unknown authority; if you trust it, run `grt "
-				     "trust export` there, and give the result to `grt trust add` here; if you already "
-				     "have, check in `grt trust list` for which role it is trusted");
-	for (u32 place = LEAF; place <= ROOT; place++) {
+			return untrusted(r, "its chain is not the four certificates that a measured boot gives");
+	root = find_root(&r->device, chain);
+	if (!root)
+		return untrusted(r, "its certificate comes from an unknown authority; if you trust it, run `grt "
+				 "trust export` there, and give the result to `grt trust add` here; if you already "
+				 "have, check in `grt trust list` for which role it is trusted");
+	for (u32 place = LEAF; place < ROOT; place++) {
 		if (place < RECORDER && !is_issued_by(&chain[place], &chain[place + 1]))
-			return grt_untrusted(r, "a certificate in its chain is not signed by the next");
-		if (place < ROOT && !has_role(&chain[place], place, &chain[place + 1]))
-			return grt_untrusted(r, "a certificate in its chain has another purpose or form");
-		if (!is_current(r, &chain[place]))
-			return grt_untrusted(r, "a certificate has expired or is not valid yet; check the clock");
+			return untrusted(r, "a certificate in its chain is not signed by the next");
+		if (!has_role(&chain[place], place, &chain[place + 1]))
+			return untrusted(r, "a certificate in its chain has another purpose or form");
 	}
-	return apply_policy(r, chain, measurement);
+	return apply_policy(r, chain, root, measurement);
 }

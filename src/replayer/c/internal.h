@@ -53,12 +53,19 @@ struct reader {
 	bool bad;
 };
 
+/* An authority, with its list of revocations. */
+struct root {
+	struct reader key, subject, revoked_ids, revoked_measurements;
+	s64 list_issued; /* negative if there is no list */
+};
+
 /* The provisioning record. Its lists stay as they are stored, in the arena's copy. */
 struct device {
-	struct reader id, sku, secret, roots, denied_ids, denied_measurements, measurements;
+	struct reader id, sku, secret, generation_key, denied_ids, denied_measurements, measurements;
+	struct root *roots;
 	bool has_aarch64_tables, accepts_endorsed;
-	s64 time;
-	u64 minimum_version[4], memory_base, memory_size;
+	s64 time, max_list_age; /* The age is negative if no list is required. */
+	u64 root_count, generation, minimum_version[4], memory_base, memory_size;
 };
 
 struct tensor {
@@ -113,8 +120,9 @@ struct model {
 	s64 *cells, (*ranges)[2], failed_check[4];
 	u64 seed, run;
 
-	u8 *chunk, key[32], seal_id[GRT_SEAL_ID_SIZE];
-	char seal_hash[GRT_HASH_DIGITS];
+	struct chunk *chunk;
+	u8 secret[32], key[32];
+	char seal_hash[GRT_HASH_DIGITS], seal_id[2 * GRT_SEAL_ID_SIZE];
 	u64 sealed_bytes;
 };
 
@@ -166,7 +174,6 @@ void grt_clear_slots(struct grt_replayer *r);
 size_t grt_format(char *text, size_t room, const char *format, ...) FORMAT(3);
 void grt_hex(char *digits, const u8 *bytes, size_t size);
 bool grt_fail(struct grt_replayer *r, enum grt_status status, const char *format, ...) FORMAT(3);
-bool grt_untrusted(struct grt_replayer *r, const char *format, ...) FORMAT(2);
 bool grt_unsafe(struct grt_replayer *r, const char *format, ...) FORMAT(2);
 bool grt_diverged(struct grt_replayer *r, const char *format, ...) FORMAT(2);
 
@@ -205,7 +212,6 @@ bool grt_holds_table(const struct grt_replayer *r, u64 address, u64 size);
 bool grt_play(struct grt_replayer *r, u32 segment);
 void grt_settled_write(struct grt_replayer *r, u32 reg, u32 value);
 u32 grt_settled_wait(struct grt_replayer *r, u32 timeout_us);
-u64 grt_product(u64 product, const s64 *sizes, u32 count);
 void grt_read_size_table(struct grt_replayer *r);
 bool grt_check_shape(struct grt_replayer *r, u32 input, const s64 *shape, u64 rank, bool is_state);
 void grt_set_shape(struct tensor *tensor, const s64 *shape);

@@ -93,13 +93,6 @@ bool grt_fail(struct grt_replayer *r, enum grt_status status, const char *format
 	return false;
 }
 
-bool grt_untrusted(struct grt_replayer *r, const char *format, ...)
-{
-	if (is_first_failure(r, GRT_REFUSED, "the recording is signed by a recorder that is not trusted here: "))
-		append_arguments(r);
-	return false;
-}
-
 bool grt_unsafe(struct grt_replayer *r, const char *format, ...)
 {
 	if (is_first_failure(r, GRT_REFUSED, "the recording is unsafe in ")) {

@@ -1,7 +1,8 @@
 /* The calls of grt_replay.h: whose turn it is, who holds the GPU, and the copying of tensors. */
 #include "internal.h"
 
-#define PROVISIONING_VERSION 1
+#define PROVISIONING_VERSION 2
+#define LAST_GENERATION 4095
 #define TOO_MANY_OR_FEW "the sealed weights are not of this model's size; seal them again"
 
 static struct reader read_list(struct reader *in, size_t item_size)
@@ -12,23 +13,37 @@ static struct reader read_list(struct reader *in, size_t item_size)
 	return list;
 }
 
-static bool read_provisioning(struct device *device, struct reader in)
+static void read_root(struct reader *in, u64 version, struct root *root)
 {
-	grt_read_tuple(&in, 12, 12);
-	grt_require(&in, grt_read_unsigned(&in) == PROVISIONING_VERSION);
+	grt_require(in, grt_read_array(in) == (version == 1 ? 4 : 5));
+	root->key = grt_read_bytes(in);
+	root->subject = grt_read_bytes(in);
+	grt_require(in, size_of(root->key) == 32);
+	if (version == 1) {
+		grt_skip(in, 2); /* its dates */
+		return;
+	}
+	root->list_issued = grt_read_signed(in);
+	root->revoked_ids = read_list(in, ID_SIZE);
+	root->revoked_measurements = read_list(in, 32);
+}
+
+static bool read_provisioning(struct grt_replayer *r, struct reader in)
+{
+	struct device *device = &r->device;
+	u32 items = grt_read_array(&in);
+	u64 version = grt_read_unsigned(&in);
+
+	grt_require(&in, version == 1 ? items == 12 : version == PROVISIONING_VERSION && items == 15);
 	device->id = grt_read_text(&in);
 	device->sku = grt_read_text(&in);
 	device->has_aarch64_tables = grt_read_bool(&in);
 	device->time = grt_read_signed(&in);
 	device->secret = grt_read_bytes(&in);
-	device->roots = in;
-	for (u32 left = grt_read_array(&in); left; left--) {
-		grt_read_tuple(&in, 4, 4);
-		grt_require(&in, size_of(grt_read_bytes(&in)) == 32);
-		grt_read_bytes(&in);
-		grt_read_signed(&in);
-		grt_read_signed(&in);
-	}
+	device->root_count = grt_read_array(&in);
+	device->roots = grt_allocate(r, device->root_count * sizeof(*device->roots));
+	for (u32 i = 0; grt_require(&in, device->roots) && i < device->root_count; i++)
+		read_root(&in, version, &device->roots[i]);
 	device->denied_ids = read_list(&in, ID_SIZE);
 	device->denied_measurements = read_list(&in, 32);
 	device->measurements = read_list(&in, 32);
@@ -36,7 +51,14 @@ static bool read_provisioning(struct device *device, struct reader in)
 	grt_read_tuple(&in, 4, 4);
 	for (u32 part = 0; part < 4; part++)
 		device->minimum_version[part] = grt_read_unsigned(&in);
-	return !in.bad && !size_of(in) && size_of(device->secret) == 32;
+	device->max_list_age = version > 1 ? grt_read_signed(&in) : -1;
+	if (version > 1) {
+		device->generation = grt_read_unsigned(&in);
+		device->generation_key = grt_read_bytes(&in);
+	}
+	grt_require(&in, size_of(device->secret) == 32 || (version > 1 && !size_of(device->secret)));
+	grt_require(&in, size_of(device->generation_key) == (device->generation ? 32 : 0));
+	return !in.bad && !size_of(in) && device->generation <= LAST_GENERATION;
 }
 
 struct grt_replayer *grt_start(void *arena, size_t arena_size, const uint8_t *provisioning, size_t provisioning_size,
@@ -54,14 +76,15 @@ struct grt_replayer *grt_start(void *arena, size_t arena_size, const uint8_t *pr
 	copy = grt_allocate(r, provisioning_size);
 	if (!copy)
 		return NULL;
-	r->floor = r->low;
 	r->device.memory_base = memory_base;
 	r->device.memory_size = memory_size;
 	copy_bytes(copy, provisioning, provisioning_size);
-	if (read_provisioning(&r->device, (struct reader){ copy, copy + provisioning_size, false }))
-		return r;
-	zero_bytes(copy, provisioning_size);
-	return NULL;
+	if (!read_provisioning(r, (struct reader){ copy, copy + provisioning_size, false })) {
+		zero_bytes(copy, provisioning_size);
+		return NULL;
+	}
+	r->floor = r->low;
+	return r;
 }
 
 const char *grt_reason(const struct grt_replayer *r)
@@ -162,11 +185,14 @@ enum grt_status grt_open(struct grt_replayer *r)
 }
 
 /* Prepares to seal or to open the chunks of a skeleton's weights. */
-static bool begin_chunks(struct grt_replayer *r, const char *skeleton_hash)
+static bool begin_chunks(struct grt_replayer *r, const char *skeleton_hash, const u8 *seal_id)
 {
+	grt_hex(r->m.seal_id, seal_id, GRT_SEAL_ID_SIZE);
 	copy_bytes(r->m.seal_hash, skeleton_hash, GRT_HASH_DIGITS);
 	for (u32 i = 0; i < GRT_HASH_DIGITS; i++)
 		require_argument(r, is_hex_digit(skeleton_hash[i]), "a skeleton's hash must be in lower-case hex");
+	if (!size_of(r->device.secret))
+		grt_fail(r, GRT_REFUSED, "this device's code is revoked, so it seals and opens no data; upgrade grt");
 	r->m.chunk = grt_allocate(r, GRT_MAX_CHUNK + GRT_SEAL_OVERHEAD);
 	return r->status == GRT_OK;
 }
@@ -181,10 +207,7 @@ enum grt_status grt_load(struct grt_replayer *r, const char skeleton_hash[GRT_HA
 		grt_fail(r, GRT_MALFORMED, "the recording was made for another model; record this one");
 	if (m->cells)
 		draw_random(r, &m->seed, sizeof(m->seed));
-	if (seal_id && begin_chunks(r, skeleton_hash)) {
-		copy_bytes(m->seal_id, seal_id, GRT_SEAL_ID_SIZE);
-		m->sealed = true;
-	}
+	m->sealed = seal_id && begin_chunks(r, skeleton_hash, seal_id);
 	r->stage = LOADING;
 	return end_call(r);
 }
@@ -429,10 +452,8 @@ enum grt_status grt_begin_sealing(struct grt_replayer *r, const char skeleton_ha
 				  uint8_t seal_id[GRT_SEAL_ID_SIZE])
 {
 	grt_unload(r);
-	if (begin_chunks(r, skeleton_hash) && draw_random(r, r->m.seal_id, GRT_SEAL_ID_SIZE)) {
-		copy_bytes(seal_id, r->m.seal_id, GRT_SEAL_ID_SIZE);
+	if (draw_random(r, seal_id, GRT_SEAL_ID_SIZE) && begin_chunks(r, skeleton_hash, seal_id))
 		r->stage = SEALING;
-	}
 	return end_call(r);
 }
 

@@ -10,7 +10,7 @@
 enum { FAILED_CHECK = 0, SEED = 4, RUN = 5 };
 
 /* Multiplies by sizes that are not negative. A product that would overflow is the greatest number instead. */
-u64 grt_product(u64 product, const s64 *sizes, u32 count)
+static u64 multiply(u64 product, const s64 *sizes, u32 count)
 {
 	for (u32 i = 0; i < count; i++)
 		if (__builtin_mul_overflow(product, (u64)sizes[i], &product))
@@ -21,7 +21,7 @@ u64 grt_product(u64 product, const s64 *sizes, u32 count)
 void grt_set_shape(struct tensor *tensor, const s64 *shape)
 {
 	copy_bytes(tensor->shape, shape, tensor->rank * sizeof(*shape));
-	tensor->size = grt_product(tensor->item_size, shape, tensor->rank);
+	tensor->size = multiply(tensor->item_size, shape, tensor->rank);
 	tensor->has_shape = true;
 }
 
@@ -97,7 +97,7 @@ bool grt_check_shape(struct grt_replayer *r, u32 input, const s64 *shape, u64 ra
 	for (u32 i = 0; fits && i < rank; i++)
 		fits = shape[i] >= limit_of(&r->m, tensor->axes[i], 0) &&
 		       shape[i] <= limit_of(&r->m, tensor->axes[i], 1);
-	if (fits && grt_product(tensor->item_size, shape, tensor->rank) <= tensor->capacity)
+	if (fits && multiply(tensor->item_size, shape, tensor->rank) <= tensor->capacity)
 		return true;
 	for (u32 i = 0; i < tensor->rank; i++) {
 		u64 low = (u64)limit_of(&r->m, tensor->axes[i], 0), high = (u64)limit_of(&r->m, tensor->axes[i], 1);
@@ -155,7 +155,7 @@ bool grt_read_output_shapes(struct grt_replayer *r)
 		for (u32 i = 0; i < tensor->rank; i++) {
 			shape[i] = tensor->axes[i] < 0 ? m->cells[-tensor->axes[i]] : tensor->axes[i];
 			if (shape[i])
-				spread = grt_product(spread, &shape[i], 1);
+				spread = multiply(spread, &shape[i], 1);
 		}
 		grt_set_shape(tensor, shape);
 		if (spread > MAX_SPREAD || tensor->size > tensor->capacity)

@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 
 import msgspec
 
+from client_tee.protocol.provisioning import NO_KEYS
 from gpuspec.skus import SKUS
 from grt_trust import device_bound
 from grt_trust.attestation.authority import sign_endorsement
@@ -22,7 +23,7 @@ from support.conformance import in_c, signing, vectors
 from support.conformance.boards import BASE, Board, Simulator, ToyGpu
 from support.conformance.cases import Recorder
 from support.conformance.random_bodies import EDGES, SKELETON_HASH, RandomBody, body
-from support.conformance.signing import AUTHORITY, CODE, HONEST, NOW, STRANGER
+from support.conformance.signing import AUTHORITY, CODE, DAY, HONEST, NOW, STRANGER
 
 _MEMORIES = [(BASE, 4 << 20)] * 6 + [(BASE + 0x3000, (4 << 20) + 0x1000), (1 << 32, 2 << 30)]
 _MAX_TENSOR = 1 << 20  # Larger ones are not copied, which would only be slow.
@@ -122,7 +123,7 @@ def _random_version(rng):
 def _saved(update, rng):
     """Returns JSON in another layout and encoding, and at times with a key repeated or a byte changed."""
     items = list(json.loads(update).items())
-    items = rng.sample(items, 5) if rng.random() < 0.8 else rng.choices(items, k=rng.randint(4, 6))
+    items = rng.sample(items, len(items)) if rng.random() < 0.8 else rng.choices(items, k=rng.randint(4, 7))
     text = (
         "{" + ",".join(json.dumps(dict([item]), indent=rng.choice((None, 1)))[1:-1] for item in items) + "}"
     )
@@ -133,6 +134,22 @@ def _saved(update, rng):
 @functools.cache
 def _keys_with_short_serial_numbers():
     return [name for name in map(str, range(600)) if key_id(signing.key(name).public_key()).startswith("00")]
+
+
+def _random_endorsement(rng):
+    listed = [*(f"{number:064x}" for number in range(rng.choice((0, 1, 31, 32)))), CODE.measurement]
+    listed = tuple(listed[: rng.choice((1, 40, 40))])
+    expires = rng.choice((None, _dates(rng)[0].replace(tzinfo=UTC)))
+    generations = (1,) * len(listed) if rng.random() < 0.1 else ()
+    update = sign_endorsement(rng.choice((AUTHORITY, AUTHORITY, STRANGER)), listed, expires, generations)
+    if rng.random() < 0.4:
+        time = altered_bytes(b"2030-01-31T23:59:59Z", rng).decode("latin-1")
+        update = msgspec.structs.replace(
+            update, **rng.choice(({"version": rng.randrange(4)}, {"expires": time}))
+        )
+        if rng.random() < 0.8:
+            update = msgspec.structs.replace(update, signature=AUTHORITY.key.sign(update.statement()))
+    return update
 
 
 def _random_signer(rng):
@@ -147,13 +164,7 @@ def _random_signer(rng):
         now = int(rng.choice(dates).replace(tzinfo=UTC).timestamp()) + rng.randint(-1, 1)
         return HONEST.redated(place, *dates), now
     if kind == 7:
-        listed = [*(f"{number:064x}" for number in range(rng.choice((0, 1, 31, 32)))), CODE.measurement]
-        update = sign_endorsement(
-            rng.choice((AUTHORITY, AUTHORITY, STRANGER)), tuple(listed[: rng.choice((1, 40))])
-        )
-        if rng.random() < 0.2:
-            update = msgspec.structs.replace(update, version=rng.randrange(3))
-            update = msgspec.structs.replace(update, signature=AUTHORITY.key.sign(update.statement()))
+        update = _random_endorsement(rng)
         return signing.signer(update=None if rng.random() < 0.1 else _saved(update.encode(), rng)), NOW
     if kind == 8:
         config = b'{"version":"%s"}' % _random_version(rng).encode()
@@ -190,6 +201,27 @@ def _random_policy(rng):
     return dict(rng.sample(list(changes.items()), rng.choice((0, 0, 0, 1, 2))))
 
 
+def _random_revocations(rng, now):
+    """Returns lists that may name the honest recorder, and are about as old or as new as is allowed."""
+    days = rng.choice((None, None, 1e-9, 0.3, 7, 36_500))
+    ids = [*(key_id(key.public_key()) for key in HONEST.keys), *(digit * 40 for digit in "0123456789abcdef")]
+    code = [CODE.measurement, *(digit * 64 for digit in "0123456789abcdef")]
+    lists = [
+        signing.revocations(
+            rng.sample(ids, rng.randrange(3)),
+            rng.sample(code, rng.randrange(3)),
+            max(0, now - rng.choice((0, -DAY, int((days or 1) * DAY))) + rng.randint(-1, 1)),
+            authority,
+        )
+        for authority in rng.sample((AUTHORITY, STRANGER), rng.choice((0, 1, 2, 2)))
+    ]
+    return {"roots": (STRANGER.certificate, AUTHORITY.certificate), "lists": lists, "max_days": days}
+
+
+def _random_keys(rng):
+    return NO_KEYS if rng.random() < 0.03 else signing.sealing_keys(rng.choice((0, 0, 1, 2, 300, 4095)))
+
+
 def _altered_file(rng):
     plain, kind = msgspec.msgpack.encode(body()), rng.randrange(6)
     if kind == 0:
@@ -224,12 +256,14 @@ def random_case(seed):
     rng = random.Random(seed)
     base, size = rng.choice(_MEMORIES)
     gpu, kind = ToyGpu(rng.randrange(1 << 20), size, base), rng.random()
+    keys = _random_keys(rng)
     if kind < 0.25:
-        signer, now = _random_signer(rng) if rng.random() < 0.85 else (HONEST, NOW)
-        record = signing.provisioning(now=now, **_random_policy(rng))
+        signer, now = _random_signer(rng) if rng.random() < 0.7 else (HONEST, NOW)
+        revocations = _random_revocations(rng, now) if signer is HONEST or rng.random() < 0.1 else {}
+        record = signing.provisioning(now=now, keys=keys, **revocations | _random_policy(rng))
         file = signer.sign(msgspec.msgpack.encode(body()))
     elif kind < 0.3:
-        record, file = signing.provisioning(), _altered_file(rng)
+        record, file = signing.provisioning(keys=keys), _altered_file(rng)
     else:
         sku, error_rate = (
             rng.choice(list(SKUS)),
@@ -247,10 +281,12 @@ def random_case(seed):
             encoded = altered_bytes(encoded, rng)
         elif change < 0.3:
             encoded = _altered_structure(encoded, rng)
-        record = signing.provisioning(sku)
+        record = signing.provisioning(sku, keys=keys)
         file = HONEST.sign(encoded, version=rng.choice((*[2] * 30, 0, 1, 1, 1, 3)))
+    if keys == signing.sealing_keys(0) and rng.random() < 0.2:
+        record = signing.as_version_1(record, rng.choices((-1 << 30, 0, NOW, 1 << 37), k=2))
     recorder = Recorder(gpu, record)
-    _RandomCalls(recorder, rng, file).make()
+    _RandomCalls(recorder, rng, file, keys.generation).make()
     return recorder.case
 
 
@@ -284,8 +320,8 @@ def _altered_structure(encoded, rng):
 class _RandomCalls:
     """Mostly makes the call that is due, with fitting arguments, and at times any call with any."""
 
-    def __init__(self, recorder, rng, file):
-        self._call, self._rng, self._file = recorder, rng, file
+    def __init__(self, recorder, rng, file, generation):
+        self._call, self._rng, self._file, self._generation = recorder, rng, file, generation
         self._replayer = recorder.replayer
         self._error_rate = rng.choice((0, 0, 0.01, 0.05))
 
@@ -375,7 +411,9 @@ class _RandomCalls:
             else:
                 purpose = f"weights {name} {(seal_id or b'').hex()} {self._or_edge(offset)}"
                 plain = rng.choice((b"", bytes((1 << 20) + 1))) if self._errs() else data
-                chunk = device_bound.encrypt(device_bound.SealingKeys(signing.SEALING_SECRET), purpose, plain)
+                own = self._generation
+                generation = min(own + 1, 4095) if self._errs() else rng.choice((0, own // 2, own))
+                chunk = device_bound.encrypt(signing.sealing_keys(generation), purpose, plain)
                 if self._errs():
                     chunk = altered_bytes(chunk[: rng.choice((12, 99))], rng) + chunk[rng.choice((12, 99)) :]
                 self._call("unseal", data=chunk)

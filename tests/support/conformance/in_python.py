@@ -7,7 +7,7 @@ arguments and the bookkeeping of sealed chunks are restated here.
 import contextlib
 import functools
 import re
-from datetime import UTC, datetime
+from datetime import datetime
 from unittest import mock
 
 import msgspec
@@ -18,9 +18,10 @@ from client_tee.loaded_model import EntryPoint, TensorGroup, shaped
 from client_tee.protocol.provisioning import ProvisioningRecord
 from gpuspec.skus import SKUS
 from grt_trust import device_bound
-from grt_trust.attestation import certificate_checks
+from grt_trust.attestation import appraisal
 from grt_trust.attestation.policy import ENDORSED, Peers, Policy
-from grt_trust.boot.certificates import Role, issue
+from grt_trust.attestation.revocations import Revocations
+from grt_trust.boot.certificates import Role, issue, subject_id
 from grt_trust.errors import Malformed, Refused
 from replayer.interpreter import Divergence
 from replayer.replay import BadIndex, Replayer
@@ -36,6 +37,7 @@ class Misuse(Exception):
 
 _HARMLESS = {BadIndex: "bad index", BadShape: "bad shape", CheckFailed: "check failed"}
 _FATAL = {Malformed: "malformed", Refused: "refused", Divergence: "diverged", Misuse: "misuse"}
+_FATAL[device_bound.Withheld] = "refused"
 
 
 def _require(condition):
@@ -58,30 +60,47 @@ def _call(method):
 
 
 @functools.lru_cache(64)
-def _certificate_of(root):
+def _certificate_of(public_key, name):
     """Stands in for the authority's certificate, of whose own signature the record has no need."""
     key = Ed25519PrivateKey.generate()
     model = issue(Role.AUTHORITY, key, None).certificate
-    subject = x509.Name.from_bytes(root.subject)
-    dates = [
-        datetime.fromtimestamp(time, UTC).replace(tzinfo=None) for time in (root.not_before, root.not_after)
-    ]
-    public = Ed25519PublicKey.from_public_bytes(root.key)
+    subject, public = x509.Name.from_bytes(name), Ed25519PublicKey.from_public_bytes(public_key)
+    dates = datetime(2000, 1, 1), datetime(2001, 1, 1)
     return x509.CertificateBuilder(subject, subject, public, 1, *dates, list(model.extensions)).sign(
         key, None
     )
+
+
+def _decode(provisioning):
+    items = msgspec.msgpack.decode(provisioning)
+    if items[0] == 1:  # Its roots end with dates.
+        items[6] = [root[:2] for root in items[6]]
+    return msgspec.convert(items, ProvisioningRecord)
 
 
 def _policy_of(record):
     def digests(joined, size):
         return frozenset(joined[at : at + size].hex() for at in range(0, len(joined), size))
 
+    roots = tuple(_certificate_of(root.key, root.subject) for root in record.roots)
+    lists = tuple(
+        Revocations(
+            authority=subject_id(certificate),
+            version=1,
+            number=1,
+            issued=root.list_issued,
+            ids=digests(root.revoked_ids, 20),
+            measurements=digests(root.revoked_measurements, 32),
+        )
+        for root, certificate in zip(record.roots, roots, strict=True)
+        if root.list_issued >= 0
+    )
     accepted = digests(record.measurements, 32) | ({ENDORSED} if record.accepts_endorsed else set())
     version = ".".join(map(str, record.minimum_version))
-    recorders = Peers(tuple(map(_certificate_of, record.roots)), version, accepted)
-    return Policy(
-        Peers(()), recorders, digests(record.denied_ids, 20), digests(record.denied_measurements, 32)
-    )
+    days = (record.max_list_age + 0.5) / 86_400 if record.max_list_age >= 0 else None  # It is rounded down.
+    recorders = Peers(roots, version, accepted, max_revocation_age_days_at_replay=days)
+    denied = digests(record.denied_ids, 20), digests(record.denied_measurements, 32)
+    return Policy(Peers(()), recorders, *denied, revocations=lists)
 
 
 class PythonReplayer(contextlib.AbstractContextManager):
@@ -90,7 +109,8 @@ class PythonReplayer(contextlib.AbstractContextManager):
     def __init__(self, board, provisioning):
         self.board = board
         self.reason = ""
-        self._device = msgspec.msgpack.decode(provisioning, type=ProvisioningRecord)
+        self._device = device = _decode(provisioning)
+        self._keys = device_bound.SealingKeys(device.sealing_secret, device.generation, device.generation_key)
         self._stage = "idle"
         self.recording = None
 
@@ -131,8 +151,7 @@ class PythonReplayer(contextlib.AbstractContextManager):
     @_call
     def open(self):
         _require(self._stage == "receiving")
-        now = datetime.fromtimestamp(self._device.time, UTC)
-        with mock.patch.object(certificate_checks, "datetime", type("Clock", (), {"now": lambda _: now})):
+        with mock.patch.object(appraisal, "time", mock.NonCallableMock(time=lambda: self._device.time)):
             recording = open_recording(self._file, _policy_of(self._device))
         verify(recording, self._device.device, SKUS[self._device.sku], self.board.memory)
         self._stage, self.recording = "opened", recording
@@ -153,6 +172,8 @@ class PythonReplayer(contextlib.AbstractContextManager):
 
     def _begin_chunks(self, skeleton_hash, seal_id):
         _require(re.fullmatch("[0-9a-f]{64}", skeleton_hash))
+        if not self._keys.secret:
+            raise Refused("the code is revoked")
         self._hash, self._seal_id, self._sealed = skeleton_hash, seal_id, 0
 
     def _purpose(self):
@@ -161,9 +182,7 @@ class PythonReplayer(contextlib.AbstractContextManager):
     @_call
     def unseal(self, data):
         _require(self._stage == "loading" and self._seal_id)
-        plain = device_bound.decrypt(
-            device_bound.SealingKeys(self._device.sealing_secret), self._purpose(), data
-        )
+        plain = device_bound.decrypt(self._keys, self._purpose(), data)
         if not 0 < len(plain) <= min(MAX_CHUNK, self._weights.size - self._sealed):
             raise Refused("the chunk has an impossible size")
         self._weights.put(self._sealed, memoryview(plain))
@@ -268,8 +287,6 @@ class PythonReplayer(contextlib.AbstractContextManager):
     def seal(self, data):
         _require(self._stage == "sealing" and 0 < len(data) <= MAX_CHUNK)
         with mock.patch.object(device_bound, "os", mock.NonCallableMock(urandom=self.board.random)):
-            sealed = device_bound.encrypt(
-                device_bound.SealingKeys(self._device.sealing_secret), self._purpose(), data
-            )
+            sealed = device_bound.encrypt(self._keys, self._purpose(), data)
         self._sealed += len(data)
         return sealed

@@ -5,20 +5,25 @@ import hashlib
 import struct
 from dataclasses import dataclass, field, replace
 
+import msgspec
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from client_tee.protocol.provisioning import encode_record
 from grt_trust.attestation.authority import sign_endorsement
 from grt_trust.attestation.policy import ENDORSED, Peers, Policy
+from grt_trust.attestation.revocations import Revocations
 from grt_trust.boot import dice, endorsement
-from grt_trust.boot.certificates import Role, issue
+from grt_trust.boot.certificates import Role, issue, subject_id
+from grt_trust.boot.generations import generation_key
 from grt_trust.boot.keys import derive_key
 from grt_trust.boot.measurement import CodeHashes
+from grt_trust.device_bound import SealingKeys
 from grt_trust.os.compression import deflate
 
 DEVICE = "d" * 40
 NOW = 1_800_000_000  # in January 2027
+DAY = 86_400
 SEALING_SECRET = hashlib.sha256(b"the vectors' sealing secret").digest()
 CODE = CodeHashes("recorder", b"b" * 64, b"m" * 64)
 BOOT_LAYER = dice.DiceInputs(CODE.boot, b"grt boot layer", bytes(64), dice.BootMode.NORMAL)
@@ -106,6 +111,17 @@ def signer(
 HONEST = signer()
 
 
+@functools.cache
+def sealing_keys(generation=0):
+    return SealingKeys(SEALING_SECRET, generation, generation_key(b"boot", generation) if generation else b"")
+
+
+def revocations(ids=(), code=(), issued=NOW, authority=AUTHORITY):
+    """Returns a list without a signature, which is checked before a record is made."""
+    fields = {"version": 1, "number": 1, "issued": issued, "ids": tuple(ids), "measurements": tuple(code)}
+    return Revocations(authority=subject_id(authority.certificate), **fields)
+
+
 def provisioning(
     sku="g71-mp8",
     now=NOW,
@@ -114,7 +130,19 @@ def provisioning(
     accepted=(ENDORSED,),
     denied_ids=(),
     denied_code=(),
+    lists=(),
+    max_days=None,
+    keys=SealingKeys(SEALING_SECRET),  # noqa: B008 (a tuple cannot change)
 ):
-    recorders = Peers(tuple(roots), minimum, frozenset(accepted))
-    policy = Policy(Peers(()), recorders, frozenset(denied_ids), frozenset(denied_code))
-    return encode_record(DEVICE, sku, now, SEALING_SECRET, policy)
+    recorders = Peers(tuple(roots), minimum, frozenset(accepted), max_revocation_age_days_at_replay=max_days)
+    denied = frozenset(denied_ids), frozenset(denied_code)
+    return encode_record(
+        DEVICE, sku, now, keys, Policy(Peers(()), recorders, *denied, revocations=tuple(lists))
+    )
+
+
+def as_version_1(record, dates=(0, 1 << 33)):
+    """Returns a record without what version 2 has added, and with each root's dates."""
+    items = [1, *msgspec.msgpack.decode(record)[1:12]]
+    items[6] = [[*root[:2], *dates] for root in items[6]]
+    return msgspec.msgpack.encode(items)
