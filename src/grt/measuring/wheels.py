@@ -4,6 +4,7 @@ import hashlib
 import io
 import os
 import re
+import stat
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
@@ -141,6 +142,8 @@ class Wheel:
 @contextmanager
 def open_wheel(path: Path) -> Iterator[Wheel]:
     try:
+        if not stat.S_ISREG(path.stat().st_mode):  # An archive is read from its end, and these may have none.
+            raise InputError(f"{str(path)!a} is a folder, a pipe or a device; name the .whl files themselves")
         file = _Archive(path)
     except OSError as error:
         raise InputError(f"cannot read the wheel {str(path)!a}: {error.strerror}; check the path") from None

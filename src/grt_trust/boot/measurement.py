@@ -18,9 +18,8 @@ from grt_trust.errors import Malformed
 
 Party = Literal["device", "recorder"]
 
-SCHEME = (
-    2  # It changes with the way of measuring, so that `grt measure` refuses a wheel that it would get wrong.
-)
+# This changes with the way of measuring, so that `grt measure` refuses a wheel that it would get wrong.
+SCHEME = 2
 PACKAGES: dict[Party, tuple[str, ...]] = {
     "device": ("grt_trust", "client_tee", "gpushim", "gpuspec", "replayer", "simgpu"),
     "recorder": ("grt_trust", "cloud_recorder", "drivershim", "gpushim", "gpuspec", "gpustack", "replayer"),
