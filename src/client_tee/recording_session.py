@@ -31,7 +31,7 @@ class RecordingSession:
         device, gpu = platform.identity, platform.gpu
         self._platform = platform
         self.channel = device.channel(policy)
-        self._policy = policy or device.policy
+        self._followed: Policy | None = None  # the device's policy whose lists the channel has
         self._device = device
         self._memory = gpu.memory
         self._shim = GpuShim(gpu, SKUS[device.sku])
@@ -44,6 +44,9 @@ class RecordingSession:
 
     def deliver(self, ciphertext: bytes) -> Exchange | Failed:
         """Handles bytes from the recorder. Returns the bytes to send back, or the recorder's failure."""
+        if self._followed is not self._device.policy:
+            self._followed = self._device.policy
+            self.channel.policy = self.channel.policy.with_lists_of(self._followed)
         recorded = None
         for data in self.channel.feed(ciphertext):
             match messages.decode_from_cloud(data):
@@ -65,7 +68,7 @@ class RecordingSession:
         return Exchange(reply_bytes, bool(self._unsent), done, self._submissions, recorded, batches)
 
     def _verify(self, finished: Finished) -> Recorded:
-        recording = open_recording(finished.recording, self._policy, Occasion.LIVE)
+        recording = open_recording(finished.recording, self.channel.policy, Occasion.LIVE)
         verify(recording, self._device.id, SKUS[self._device.sku], self._memory)
         if recording.skeleton_hash != self._skeleton_hash:
             raise Refused("the recorder signed a recording of another model; use another recorder")

@@ -109,6 +109,10 @@ class TeeService:
         if not isinstance(command, _ON_ANY_PLATFORM):
             self._identity.require_platform()
         match command, self._state:
+            case commands.TakeRevocations(lists=lists), state:
+                self._identity.take_revocations(lists)
+                if isinstance(state, HostedModel):
+                    state.follow_revocations()
             case _, HostedModel() as hosted if not isinstance(command, commands.BusAccess):
                 return hosted.execute(command)
             case commands.Run() as run, LoadedModel() as model:

@@ -7,7 +7,7 @@ on first use, since a replay needs no TLS and should not wait for it to load.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -105,7 +105,13 @@ class DeviceIdentity:
 
         The recorder must satisfy `policy`, or by default the device's own.
         """
-        return (self._endpoint if policy is None else self._new_endpoint(policy)).channel()
+        channel = (self._endpoint if policy is None else self._new_endpoint(policy)).channel()
+        channel.policy = policy or self.policy
+        return channel
+
+    def take_revocations(self, lists: Iterable[bytes]) -> None:
+        """Applies those of the lists that a trusted authority has signed, and that are newer."""
+        self.policy = self.policy.with_any_newer(lists)
 
     def party_channel(self, limit: int) -> Channel:
         """Returns a new TLS channel to a party of a hosted model, for messages of up to `limit` bytes."""
@@ -192,13 +198,17 @@ class RecorderIdentity:
         from grt_trust.tls import Endpoint
 
         with self._reloading:
-            policy = load_policy(self._folder)
+            policy = self.read_policy()
             if self._papers() != self._booted_with or policy.revocations != self.policy.revocations:
                 self._boot()
             if self._endpoint is None or policy != self.policy:
                 self._endpoint = Endpoint(self._tls, policy, server=True)
                 self.policy = policy
             return self._endpoint.channel(limit)
+
+    def read_policy(self) -> Policy:
+        """Returns the policy that is in the home now."""
+        return load_policy(self._folder)
 
     def _boot(self) -> None:
         papers = self._papers()

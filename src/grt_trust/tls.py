@@ -107,8 +107,8 @@ class Channel:
     ) -> None:
         self.established = False
         self.party_key = ""  # in hex, at the device's end: the key that a party has proved that it holds
+        self.policy = policy  # Until the handshake, it may be replaced by one with newer revocations.
         self._hosting = hosting
-        self._policy = policy
         self._peer: Claims | None = None
         self._rejected_peer = False  # by our own checks, so TLS itself can still send
         self._incoming = ssl.MemoryBIO()
@@ -207,7 +207,7 @@ class Channel:
                 self.party_key = public_key(certificate).public_bytes_raw().hex()
             else:
                 chain = [x509.load_der_x509_certificate(each) for each in self._peer_chain()[:-1]]
-                self._peer = appraise(chain, Role.DEVICE_TLS if server else Role.RECORDER_TLS, self._policy)
+                self._peer = appraise(chain, Role.DEVICE_TLS if server else Role.RECORDER_TLS, self.policy)
         except (Refused, *UNUSABLE) as error:
             self._rejected_peer = True
             subject = _HOST_REFUSED if self._hosting else _DEVICE_REFUSED if server else _RECORDER_REFUSED

@@ -27,6 +27,7 @@ from client_tee.service import TeeService
 from gpushim.messages import Request
 from gpuspec.skus import SKUS
 from grt.home.folder import Home
+from grt.home.revocation_lists import ListReceiver
 from grt.hosted.party import HostingParty
 from grt.recordings.remote.endpoint import RecorderEndpoint
 from grt.recordings.remote.relay import relay
@@ -173,7 +174,8 @@ class MockHost:
     def record(self, request=None):
         hello = expect(self.exchange(commands.Record(request or Request(b"", "pipelined"))), Exchange)
         route = RecorderEndpoint(Home(self.world.host.home), self.world.recorder_url).route()
-        return relay(self, hello.ciphertext, route, None, None, False).recorded
+        lists = ListReceiver(Home(self.world.host.home))
+        return relay(self, hello.ciphertext, route, None, None, False, lists).recorded
 
     def sealed_recording(self):
         key, recordings = (self.model.digest, self.identity.id), self.world.recordings

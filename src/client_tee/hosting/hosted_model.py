@@ -54,6 +54,7 @@ class HostedModel:
         self._announced = self._owners_phases()
         self._releases = 0
         self._draining = False
+        self._notice = ""  # why the TEE has unloaded the model by itself, until the next release
 
     def execute(self, command: Command) -> Answer | None:
         if isinstance(command, commands.Relay):
@@ -67,6 +68,19 @@ class HostedModel:
         if self._server:
             self._tell_owners()
         return answer
+
+    def follow_revocations(self) -> None:
+        """Unloads a model whose recorder is revoked. The keys and accounts stay, for a new recording."""
+        try:
+            if self._release:
+                self._release.require_unrevoked_recorder()
+        except Refused as error:
+            self._notice = (
+                f"the host unloaded the model because of its recorder: {str(error).partition(';')[0]}"
+            )
+            self._scrub(f"{self._notice}; try later")
+            self._begin_loading()
+            self._tell_owners()
 
     def _give_up(self, release: Release, hosts_cause: Failed) -> None:
         failure = release.failure
@@ -175,7 +189,8 @@ class HostedModel:
     def _loaded(self) -> tuple[Release, Server]:
         if not self._release:
             missing = next(part for part in self._expected if part not in self._grants)
-            raise Rejection("not released", _NOT_RELEASED.format(missing.value))
+            reason = _NOT_RELEASED.format(missing.value)
+            raise Rejection("not released", f"{self._notice}; {reason}" if self._notice else reason)
         if not self._release.server:
             raise Rejection("busy", _LOADING)
         return self._release, self._release.server
@@ -268,6 +283,7 @@ class HostedModel:
     def _grant(self, part: Part, manifest: HostingManifest, escrow: KeyEscrow) -> None:
         """Takes an owner's terms. A policy that calls for another recording starts that release anew."""
         earlier, release, recorders = self._grants.get(part), self._release, manifest.recorders
+        self._notice = ""
         if earlier and (
             not release or recorders == earlier.manifest.recorders or release.is_accepted_by(recorders)
         ):
@@ -277,17 +293,19 @@ class HostedModel:
         self._unload(part)
         self._grants[part] = Grant(part, manifest, escrow)
         if self._grants.keys() == self._expected.keys():
-            self._release = Release(self._platform, self._begin.limits, self._grants)
-            self._releases += 1
+            self._begin_loading()
+
+    def _begin_loading(self) -> None:
+        self._release = Release(self._platform, self._begin.limits, self._grants)
+        self._releases += 1
 
     def _status(self, part: Part) -> messages.Status:
         model, phase = self._begin.model, self._owners_phases()[part]
         if not (grant := self._grants.get(part)):
-            return messages.Status(model, phase, "", None, {}, [], self._adapter)
+            return messages.Status(model, phase, "", None, {}, [], self._adapter, self._notice)
         accounts, recorder = grant.accounts, self._release.recorder if self._release else []
-        return messages.Status(
-            model, phase, grant.manifest.digest(), accounts.terms, accounts.used(), recorder, self._adapter
-        )
+        release = grant.manifest.digest(), accounts.terms, accounts.used()
+        return messages.Status(model, phase, *release, recorder, self._adapter, self._notice)
 
     def _tell_owners(self) -> None:
         self._announced = self._owners_phases()
@@ -311,11 +329,12 @@ class HostedModel:
 
     def _unload(self, part: Part = Part.MODEL) -> None:
         """Forgets the part's key, and scrubs the GPU. Any other owner's key and accounts stay."""
-        for connection in self._users():
-            self._dismiss(
-                connection, Rejection("not released", f"the owner has withdrawn the {part.value}; try later")
-            )
         self._grants.pop(part, None)
+        self._scrub(f"the owner has withdrawn the {part.value}; try later")
+
+    def _scrub(self, reason: str) -> None:
+        for connection in self._users():
+            self._dismiss(connection, Rejection("not released", reason))
         self._served_before += self._server.served if self._server else 0
         self._release = None
         acquire_gpu(self._platform)

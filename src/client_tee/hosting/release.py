@@ -27,7 +27,8 @@ from gpushim.messages import Failed, Request
 from gpushim.modes import DEFAULT_MODE
 from gpushim.recording_stats import CloudStats, RecordingStats
 from gpuspec.skus import SKUS
-from grt_trust.attestation.appraisal import Occasion, appraise
+from grt_trust.attestation.appraisal import Claims, Occasion, appraise, require_unrevoked
+from grt_trust.attestation.policy import Policy
 from grt_trust.errors import Refused
 from grt_trust.jobs.hosting import Description, HostingManifest, RecorderPolicy
 from grt_trust.jobs.sealed_streams import Purpose, decrypt_whole, encrypt_whole
@@ -53,6 +54,7 @@ class Release:
         self._escrow = self._model.escrow
         self._step: RecordingSession | Server | None = None
         self._hosts_history = b""
+        self._signers_claims: Claims | None = None  # once a recording is accepted
 
     @property
     def manifest(self) -> HostingManifest:
@@ -64,10 +66,19 @@ class Release:
         if not self.server:
             return False
         try:
-            appraise(self._signer, RECORDING.signer, recorders.as_policy(), Occasion.KEPT)
+            appraise(self._signer, RECORDING.signer, self._policy_from(recorders), Occasion.REPLAY)
         except Refused:
             return False
         return True
+
+    def require_unrevoked_recorder(self) -> None:
+        """Raises Refused if the device's lists now revoke the signer of the open recording."""
+        if self._signers_claims and isinstance(self._step, Server):
+            require_unrevoked(self._signers_claims, "recorder", self._platform.identity.policy)
+
+    def _policy_from(self, recorders: RecorderPolicy) -> Policy:
+        """Returns an owner's policy, with any newer lists that the device has."""
+        return recorders.as_policy().with_lists_of(self._platform.identity.policy)
 
     def veiled(self, cause: Failed) -> Failed:
         """Returns what anyone but the model's owner may know of a failure."""
@@ -136,10 +147,10 @@ class Release:
     def _open(self, sealed: bytes) -> Server:
         identity, gpu, card = self._platform.identity, self._platform.gpu, self.manifest.model
         data = decrypt_whole(self._escrow.model_key(), Purpose.RECORDING, sealed, "the sealed recording")
-        recording = open_recording(data, self.manifest.recorders.as_policy())
+        recording = open_recording(data, self._policy_from(self.manifest.recorders), Occasion.KEPT)
         self._signer = signer_chain(RECORDING, data)
         try:
-            appraise(self._signer, RECORDING.signer, identity.policy, Occasion.REPLAY)
+            self._signers_claims = appraise(self._signer, RECORDING.signer, identity.policy, Occasion.REPLAY)
         except Refused as error:
             raise Refused(f"the recorder is not trusted by the host's device: {error}") from None
         if self._adapter:
@@ -147,7 +158,7 @@ class Release:
                 appraise(
                     self._signer,
                     RECORDING.signer,
-                    self._adapter.manifest.recorders.as_policy(),
+                    self._policy_from(self._adapter.manifest.recorders),
                     Occasion.KEPT,
                 )
             except Refused as error:

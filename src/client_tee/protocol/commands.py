@@ -195,6 +195,15 @@ class GiveUpLoading(_TeeMessage):
     cause: Failed
 
 
+class TakeRevocations(_TeeMessage):
+    """Offers signed lists, in any state. The TEE ignores any that is forged, foreign or older than its own.
+
+    A hosting TEE then unloads a model whose recorder is revoked, and is "loading" again.
+    """
+
+    lists: list[bytes]
+
+
 class Attest(_TeeMessage):
     """Asks for an attestation report with this nonce. The answer is `Bytes`."""
 
@@ -243,6 +252,7 @@ Command = (
     JobCommand
     | HostingCommand
     | BusAccess
+    | TakeRevocations
     | Attest
     | BeginSealing
     | EncryptForDevice

@@ -180,6 +180,7 @@ class Status(_Message, frozen=True):
     used: dict[str, Usage]  # by each user's name, or "" for all the others
     recorder: list[bytes]  # as in `Welcome`, once there is a recording
     adapter: AdapterCard | None = None  # the one that the host would serve the model with
+    notice: str = ""  # why the TEE has unloaded the model by itself, if it has since the last release
 
 
 Request = Generate | Infer

@@ -24,10 +24,13 @@ from cloud_recorder.tracebacks import redacted_traceback
 from gpushim import messages
 from gpushim.messages import Blame, Failed, Finished
 from gpushim.websocket import Inbox
-from grt_trust.errors import ChannelBroken, Oversized, Refused
+from grt_trust.attestation.appraisal import require_unrevoked
+from grt_trust.errors import ChannelBroken, Malformed, Oversized, Refused
 from grt_trust.identity import RecorderIdentity
 from grt_trust.signed_file import sign
 from replayer.verify import RECORDING
+
+POLICY_RETRY_SECONDS = 5
 
 _BACKLOG = 256 << 10  # bytes that a device may send ahead of its worker
 _OUTCOME_OF_FAILURE: dict[Blame, str] = {
@@ -175,6 +178,7 @@ class Connection:
 
     def _sign(self, unsigned: worker_messages.UnsignedRecording) -> tuple[str, bytes]:
         """Returns the outcome, and the encoded last message for the device."""
+        self._require_unrevoked_device()
         kind = RECORDING._replace(version=unsigned.version)  # A device of release 0.1 reads only version 1.
         try:
             recording = sign(kind, unsigned.body, self._context.recorder.signer)
@@ -183,6 +187,17 @@ class Connection:
             return "bad_request", messages.encode(Failed("input", f"{error}; {advice}"))
         finished = Finished(recording, unsigned.history, unsigned.stats)
         return "signed", messages.encode(finished, compress=False)
+
+    def _require_unrevoked_device(self) -> None:
+        """Judges by the policy as it is now, since the handshake may have been many minutes ago."""
+        try:
+            policy = self._context.recorder.read_policy()
+        except (Malformed, Refused, OSError):
+            raise Busy("its policy is unusable", POLICY_RETRY_SECONDS) from None
+        try:
+            require_unrevoked(self._socket.channel.peer, "device", policy)
+        except Refused as error:
+            raise Refused(f"the recorder no longer trusts this device: {error}") from None
 
     def _log(self, event: str, level: int = logging.INFO, **fields: object) -> None:
         log(event, level, recording=self._id, device=self._device, **fields)

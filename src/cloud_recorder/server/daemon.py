@@ -12,11 +12,12 @@ import socket
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from aiohttp import web
+from aiohttp import WSMsgType, web
 
 from cloud_recorder.drivers import load_stack
 from cloud_recorder.server.admission import Admission, Busy
-from cloud_recorder.server.connection import Connection, ServerContext
+from cloud_recorder.server.connection import POLICY_RETRY_SECONDS, Connection, ServerContext
+from cloud_recorder.server.handing_on import Subscription
 from cloud_recorder.server.http_server import (
     SHUTDOWN_SECONDS,
     InactiveConnections,
@@ -38,8 +39,6 @@ from grt_trust.attestation.authority import endorse_if_development
 from grt_trust.errors import Malformed, Refused
 from grt_trust.identity import RecorderIdentity
 from grt_trust.tls import Channel
-
-_POLICY_RETRY_SECONDS = 5
 
 
 class RecorderServer:
@@ -92,6 +91,8 @@ class RecorderServer:
         self._no_recordings.clear()
         try:
             await websocket.prepare(request)
+            for signed_list in Subscription(request.headers).due(channel.policy.revocations):
+                await websocket.send_frame(signed_list, WSMsgType.TEXT)
             await Connection(TlsSocket(websocket, channel), transport, self._context).serve()
         except ConnectionError:
             return text_response("gone", 400)
@@ -111,7 +112,7 @@ class RecorderServer:
             if self._policy_digest:
                 log("admitting no device", logging.ERROR, reason=str(error))
             self._policy_digest = None
-            raise Busy("its policy is unusable", _POLICY_RETRY_SECONDS) from None
+            raise Busy("its policy is unusable", POLICY_RETRY_SECONDS) from None
         if self._policy_digest != recorder.policy.digest:
             self._policy_digest = recorder.policy.digest
             log("policy loaded", policy=self._policy_digest, revision=recorder.policy.revision)

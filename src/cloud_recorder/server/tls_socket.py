@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 
 from aiohttp import ClientWebSocketResponse, WSMsgType, web
 
@@ -26,8 +26,15 @@ class PeerSilent(Exception):
 class TlsSocket:
     """The I/O for a TLS `Channel`. To send, queue messages with `channel.send`, and then call `flush`."""
 
-    def __init__(self, socket: web.WebSocketResponse | ClientWebSocketResponse, channel: Channel) -> None:
+    def __init__(
+        self,
+        socket: web.WebSocketResponse | ClientWebSocketResponse,
+        channel: Channel,
+        take_list: Callable[[bytes], None] | None = None,
+    ) -> None:
+        """At a client, `take_list` is called in a thread with each list of revocations that is handed on."""
         self.channel = channel
+        self._take_list = take_list
         self._socket = socket
         self._unsent: deque[bytes] = deque()
         self._pongs = PongSender()
@@ -82,7 +89,7 @@ class TlsSocket:
             await asyncio.gather(*senders, return_exceptions=True)
 
     async def _receive_frame(self, timeout: float | None) -> bytes | None:
-        """Returns the ciphertext in the next WebSocket message, or None if that is a Ping or a Pong."""
+        """Returns the ciphertext in the next WebSocket message, or None if that has none."""
         try:
             async with asyncio.timeout(timeout):
                 message = await self._socket.receive()
@@ -91,6 +98,9 @@ class TlsSocket:
         if message.type is WSMsgType.PING:
             self._pongs.answer(message.data)
         if message.type in (WSMsgType.PING, WSMsgType.PONG):
+            return None
+        if message.type is WSMsgType.TEXT and self._take_list:
+            await asyncio.to_thread(self._take_list, message.data.encode())
             return None
         if message.type is not WSMsgType.BINARY:
             raise PeerGone

@@ -2,7 +2,7 @@
 
 Nothing of the user leaves, not even who it is, until the TEE, the owners and the recorder have been
 accepted. A connection that is lost fails the requests under way, and the next request makes a new one, to the
-same TEE, model and adapter.
+same TEE, model and adapter. Before each request, the TEE and the recorder are held to the home's revocations.
 """
 
 import asyncio
@@ -174,8 +174,14 @@ class HostedClient:
                     raise
                 self._failure = None
                 self.connections += 1
-        assert self._attested
-        return self._attested
+            assert self._attested
+            try:
+                self._connection.link.require_unrevoked(self._attested.recorder, by_recent_lists=True)
+            except Error as error:
+                self._connection.failure = error
+                await self._connection.close()
+                raise
+            return self._attested
 
     async def close(self) -> None:
         if self._connection:

@@ -10,15 +10,17 @@ import aiohttp
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from client_tee.protocol import party_messages
-from client_tee.protocol.party_messages import Enquire, FromTee, Hello, Introduction, Rejected, ToTee
+from client_tee.protocol.party_messages import Enquire, FromTee, Hello, Introduction, Rejected, Status, ToTee
 from cloud_recorder.server.tls_socket import PeerGone, PeerSilent, TlsSocket
 from grt.errors import LinkError, Transient, TrustError, as_user_errors
+from grt.home.revocation_lists import FollowedPolicy, ListReceiver
 from grt.hosted.errors import error_for
 from grt.hosted.party import HostingParty
 from grt.recordings.remote.connect import dial
 from grt.recordings.remote.endpoint import Route
-from grt_trust.attestation.appraisal import Claims
+from grt_trust.attestation.appraisal import Claims, require_recent_revocations, require_unrevoked
 from grt_trust.boot.certificates import Role, issue
+from grt_trust.boot.measurement import Party
 from grt_trust.errors import ChannelBroken
 from grt_trust.os.confinement.shortfall import shortfall
 from grt_trust.tls import Endpoint
@@ -32,7 +34,9 @@ _Message = TypeVar("_Message", bound=FromTee)
 class TeeLink:
     """An open connection to a TEE that the party's policy accepts. Any failure of it is final."""
 
-    def __init__(self, route: Route, socket: TlsSocket) -> None:
+    def __init__(self, route: Route, socket: TlsSocket, policy: FollowedPolicy) -> None:
+        self.status: Status | None = None  # the last that an owner has received
+        self._policy = policy
         self._route = route
         self._socket = socket
         self._received: deque[bytes] = deque()
@@ -40,6 +44,23 @@ class TeeLink:
     @property
     def tee(self) -> Claims:
         return self._socket.channel.peer
+
+    def require_unrevoked(self, recorder: Claims | None, *, by_recent_lists: bool) -> None:
+        """Raises TrustError if the home has by now revoked the TEE, or the recorder of its model.
+
+        With `by_recent_lists`, it does so too once a list is older than the policy allows.
+        """
+        policy = self._policy.now()
+        subjects: dict[Party, tuple[str, Claims | None]] = {
+            "device": ("the host's TEE", self.tee),
+            "recorder": ("the model's recorder", recorder),
+        }
+        for party, (noun, claims) in subjects.items():
+            if claims:
+                days = policy.peers(party).max_revocation_age_days if by_recent_lists else None
+                with as_user_errors(f"{noun} is no longer trusted here: "):
+                    require_unrevoked(claims, party, policy)
+                    require_recent_revocations(policy, claims.authority, days)
 
     async def send(self, message: ToTee) -> None:
         with self._reporting():
@@ -54,6 +75,8 @@ class TeeLink:
             message = party_messages.decode_from_tee(self._received.popleft())
         if isinstance(message, Rejected) and not message.number:
             raise error_for(message)
+        if isinstance(message, Status):
+            self.status = message
         return message
 
     async def expect(self, kind: type[_Message]) -> _Message:
@@ -103,12 +126,20 @@ async def connect(
     Before that, `examine` may refuse the model, by raising an error.
     """
     key = Ed25519PrivateKey.generate()
-    endpoint = Endpoint(issue(Role.PARTY_TLS, key, None), party.policy(), server=True, hosting=True)
-    async with dial(route) as websocket:
-        socket = TlsSocket(websocket, endpoint.channel())
+    lists = ListReceiver(party.home)
+    credential = issue(Role.PARTY_TLS, key, None)
+    channel = Endpoint(credential, lists.policy.now(), server=True, hosting=True).channel()
+
+    def take_list(data: bytes) -> None:
+        lists.take(data)
+        if not channel.established:
+            channel.policy = lists.policy.now()
+
+    async with dial(route, lists.held()) as websocket:
+        socket = TlsSocket(websocket, channel, take_list)
         heartbeats = asyncio.create_task(socket.send_heartbeats())
         try:
-            link = TeeLink(route, socket)
+            link = TeeLink(route, socket, lists.policy)
             await link._shake_hands()
             if (missing := shortfall(link.tee.configuration.confinement)) and not allow_unconfined:
                 raise TrustError(f"the host's TEE {missing}; to accept that, give --allow-unconfined")

@@ -42,7 +42,8 @@ class Proposal(NamedTuple):
 async def propose(link: TeeLink, owner: HostingParty, manifest: HostingManifest) -> Proposal:
     """Has the TEE attest the manifest, which it does only if it serves that model. No key leaves."""
     if len(encoded := manifest.canonical()) > documents.MAX_SIZE:
-        raise InputError(f"the manifest is above {documents.MAX_SIZE >> 20} MiB; admit fewer users")
+        advice = "admit fewer users, or trust fewer authorities for recorders"
+        raise InputError(f"the manifest is above {documents.MAX_SIZE >> 20} MiB; {advice}")
     nonce = secrets.token_hex(32)
     await link.send(Propose(encoded, nonce))
     attestation = (await link.expect(Attested)).attestation
@@ -89,6 +90,8 @@ def _recorder_refused(cause: str) -> TrustError:
         "if you trust it, run `grt trust export` on the recorder, and give the result to `grt trust add` in "
         "the owner's home"
         if "unknown authority" in cause
+        else "give a new list from `grt trust revocations` to `grt trust add` here or on the recorder"
+        if "requires revocations" in cause
         else "check --recorder, and `grt trust list` in the owner's home"
     )
     return TrustError(

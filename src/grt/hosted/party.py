@@ -1,6 +1,7 @@
 """Defines `HostingParty`, which adds to a party what it needs as the owner or a user of a hosted model."""
 
 import secrets
+from collections.abc import Sequence
 
 import numpy as np
 from cryptography import x509
@@ -8,14 +9,15 @@ from cryptography import x509
 from grt.errors import InputError, TrustError, as_user_errors
 from grt.files import StrPath
 from grt.home.folder import Home
+from grt.home.revocation_lists import read_policy
 from grt.sealed import adapter_file
 from grt.sealed.adapter_file import AdapterFile
 from grt.sealed.model_file import HostedFile
 from grt.sealed.offers import examine_offer
 from grt.sealed.party import Party
 from grt.tensors.arrays import Array
-from grt_trust.attestation.appraisal import Claims, Occasion, appraise
-from grt_trust.attestation.policy import Policy, load_policy
+from grt_trust.attestation.appraisal import Claims, Occasion, appraise, examine
+from grt_trust.attestation.policy import Policy
 from grt_trust.boot.certificates import Role
 from grt_trust.jobs import documents
 from grt_trust.jobs.documents import VERSION
@@ -41,8 +43,7 @@ class HostingParty(Party):
 
     def policy(self) -> Policy:
         """Reads the home's policy as it is now."""
-        with self._home.reporting():
-            return load_policy(self._home.folder)
+        return read_policy(self._home)
 
     def login(self, channel_key: str) -> bytes:
         return self._sign(Login(VERSION, self._own, channel_key)).canonical()
@@ -96,6 +97,14 @@ class HostingParty(Party):
             certificates = list(map(x509.load_der_x509_certificate, chain))
             return appraise(certificates, Role.RECORDER_SIGNING, self.policy(), Occasion.KEPT)
 
+    def signer_of(self, chain: Sequence[bytes]) -> Claims | None:
+        """Returns what the certificates of a recording's signer prove, if there are any, without judging."""
+        if not chain:
+            return None
+        with as_user_errors("the model's recorder is no longer trusted here: "):
+            certificates = list(map(x509.load_der_x509_certificate, chain))
+            return examine(certificates, Role.RECORDER_SIGNING, self.policy().recorders.roots)
+
     def card_of(self, model: HostedFile | AdapterFile) -> ModelCard:
         """Returns the card of this party's own model, even if hidden, or of its own adapter's base."""
         if model.owner != self._own:
@@ -128,7 +137,7 @@ class HostingParty(Party):
             self.require_known(card.owner, "model")
             adapter = model.card
         return HostingManifest(
-            card.version,
+            recorders.manifest_version(card),
             id=secrets.token_hex(32),
             device=device,
             parties={self.name: self._own.key},

@@ -29,6 +29,7 @@ from grt_trust.boot.certificates import Role, subject_id
 from grt_trust.errors import Refused
 from grt_trust.jobs.hosting import RecorderPolicy, Terms, require_adaptable
 from grt_trust.jobs.manifest import AdapterCard
+from grt_trust.os.text import printable
 
 UNCONFIRMED = (
     "THE OLD TERMS MAY STILL HOLD: the TEE has not confirmed the change, and a host can withhold one"
@@ -145,7 +146,7 @@ class Releaser:
         async with self.connect(allow_unconfined) as link:
             status = await link.expect(Status)
         self._require_same_model(status)
-        risks = []
+        risks = [printable(status.notice)] if status.notice else []
         if status.recorder and not _accepts(RecorderPolicy.of(self.party.policy()), status.recorder):
             risks.append("THIS HOME NO LONGER ACCEPTS THE RECORDING'S SIGNER; release again to replace it")
         if status.terms and link.tee.id in self.orders.devices():
@@ -255,7 +256,7 @@ def _accepts(recorders: RecorderPolicy, chain: list[bytes]) -> bool:
             list(map(x509.load_der_x509_certificate, chain)),
             Role.RECORDER_SIGNING,
             recorders.as_policy(),
-            Occasion.KEPT,
+            Occasion.REPLAY,
         )
     except Refused:
         return False

@@ -5,22 +5,24 @@ stated number of times. A host can feign a restart for fresh budgets, so every k
 """
 
 import asyncio
+import functools
 import time
 
 from client_tee.protocol.party_messages import Status
-from grt.errors import Error, LinkError
+from grt.errors import Error, LinkError, TrustError
 from grt.hosted.errors import HostChanged
 from grt.hosted.link import TeeLink
 from grt.hosted.owner import Superseded
 from grt.hosted.releaser import Releaser
 from grt.hosted.standing_orders import Order
 from grt.sealed.manifest_summary import counted, time_text
+from grt_trust.os.text import printable
 
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 10.0
 _PAUSE_AFTER_FAILED_LOAD = 2.0  # It doubles, so that a recorder's short outage does not use up the releases.
 _LONGEST_PAUSE_AFTER_FAILED_LOAD = 300.0
-_ORDER_SECONDS = 1.0  # between two looks at the order, for a withdrawal or an expiry
+_ORDER_SECONDS = 1.0  # between two looks at the order, for a withdrawal, an expiry or a revocation
 
 _WITHDRAWN = "the owner has withdrawn the model"
 
@@ -37,6 +39,8 @@ class Watch:
         self._pause = _FIRST_PAUSE
         self._failed_loads = 0  # in a row
         self._last_note = ""
+        self._signer_of = functools.lru_cache(maxsize=1)(releaser.party.signer_of)
+        self._link: TeeLink | None = None  # while it only listens to a TEE that holds the key
 
     async def run(self) -> str:
         """Returns the reason for which it has ended. A TEE that it must refuse ends it with that error."""
@@ -44,6 +48,7 @@ class Watch:
         try:
             while not (await asyncio.wait([following], timeout=_ORDER_SECONDS))[0]:
                 self._order()
+                self._require_unrevoked()
             return following.result()
         except _Over as over:
             return str(over)
@@ -59,6 +64,15 @@ class Watch:
         if (expires := order.terms.expires) is not None and time.time() >= expires:
             raise _Over(f"the release expired at {time_text(expires)}")
         return order
+
+    def _require_unrevoked(self) -> None:
+        """Old lists do not end a watch, since each release is held to their age anew."""
+        if (link := self._link) and link.status:
+            try:
+                link.require_unrevoked(self._signer_of(tuple(link.status.recorder)), by_recent_lists=False)
+            except TrustError as error:
+                error.args = (f"{error}; THE TEE STILL HOLDS THE KEY, and the watch has ended",)
+                raise
 
     async def _follow_host(self) -> str:
         releaser = self._releaser
@@ -89,14 +103,19 @@ class Watch:
         elif not await self._release(link, status) or self._releaser.keys_sent == self._times:
             return
         self._pause = _FIRST_PAUSE
+        self._link = link
         try:
-            while not (isinstance(news := await link.receive(), Status) and news.phase == "waiting"):
-                pass
+            while link.status and link.status.phase != "waiting":
+                if link.status.notice:
+                    self._note(printable(link.status.notice))
+                await link.receive()
         except LinkError:
             raise
         except Error as error:  # The TEE dismisses all the owner's links when another command's load fails.
             self._note(f"the TEE has lost the key: {error}")
             return
+        finally:
+            self._link = None
         raise _Over(_WITHDRAWN)  # perhaps from a copy of this home
 
     async def _release(self, link: TeeLink, status: Status) -> bool:

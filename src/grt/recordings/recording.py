@@ -86,7 +86,9 @@ def record_skeleton(
     progress: Progress | None = None,
 ) -> Recording:
     """Records `skeleton` on the TEE's GPU, and updates the history of predictions in `home`."""
-    from grt.recordings.remote.relay import relay  # aiohttp is slow to import, and a replay needs none
+    # aiohttp and cryptography are slow to import, and a replay needs neither.
+    from grt.home.revocation_lists import ListReceiver
+    from grt.recordings.remote.relay import relay
 
     predicts = MODES[options.mode].speculates
     stored_history = home.read_history(options.driver) if predicts else b""
@@ -105,7 +107,8 @@ def record_skeleton(
     def attempt() -> RelayResult:
         client_hello = tee.invoke(Record(request), Exchange).ciphertext
         try:
-            return relay(tee, client_hello, recorder.route(), options.link, progress, options.timed)
+            route, lists = recorder.route(), ListReceiver(home)
+            return relay(tee, client_hello, route, options.link, progress, options.timed, lists)
         except Error:
             tee.abandon()
             raise

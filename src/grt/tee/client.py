@@ -21,6 +21,7 @@ from gpuspec.shaders import Shape
 from grt import engine_build
 from grt.errors import GpuError, TeeDied, require_workable_limits
 from grt.home.folder import Home
+from grt.home.revocation_changes import RevocationChanges
 from grt.measuring.installation import tee_measurement
 from grt.tee import environment
 from grt.tee.child_process import ChildProcess
@@ -53,6 +54,7 @@ _COMMANDS_THAT_KEEP_THE_MODEL = (
     commands.SetShapes,
     commands.BusAccess,
 )
+_COMMANDS_THAT_JUDGE = commands.Open | commands.Record | commands.Deliver | commands.BeginJob | commands.Relay
 
 
 class Tee:
@@ -81,6 +83,7 @@ class Tee:
         module, *arguments = require_usable(self.platform, self.engine.name)
         home.endorse_if_development(tee_measurement(self.engine.code()))
         simulator = SimulatorSettings(self.engine, memory_mib, environment.injected_fault(), timing, seed)
+        self._revocations = RevocationChanges(home)
         with os.fdopen(memory_file("grt-window", sealable=True), "r+b") as window:
             window.truncate(process_limits.fitting_file_size(WINDOW_SIZE))
             seal(window.fileno(), FileSeal.SHRINK | FileSeal.SEAL)
@@ -145,7 +148,14 @@ class Tee:
         self._child.kill()
 
     def exchange(self, command: Command) -> Answer:
-        """Sends a command and returns its answer, even if that is a `Failure`."""
+        """Sends a command, after any new revocations that bear on it. Returns its answer, or `Failure`."""
+        follows = self.platform == "process" and isinstance(command, _COMMANDS_THAT_JUDGE)
+        for data in self._revocations.take() if follows else ():
+            if isinstance(answer := self._round_trip(commands.TakeRevocations([data])), commands.Failure):
+                return answer
+        return self._round_trip(command)
+
+    def _round_trip(self, command: Command) -> Answer:
         try:
             answer = round_trip(self._child.stdin.fileno(), self._child.stdout.fileno(), command)
         except BaseException:

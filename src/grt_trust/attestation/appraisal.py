@@ -122,16 +122,7 @@ def appraise(
     claims = examine(chain, role, peers.roots)
     measurement = claims.measurement
     version = claims.configuration.version
-    for key in claims.keys:
-        if key in policy.denied_ids:
-            raise Refused(f"its {'id' if key == claims.id else 'key'} {key} is revoked; {_SEE_POLICY}")
-    if (listed := policy.revocations_by(claims.authority)) and (
-        revoked := {*claims.keys, measurement}.intersection((*listed.ids, *listed.measurements))
-    ):
-        what = "id" if claims.id in revoked else "code" if measurement in revoked else "key"
-        name = claims.id if what == "id" else measurement if what == "code" else min(revoked)
-        advice = "upgrade grt there" if what == "code" else "ask that authority"
-        raise Refused(f"its {what} {name} is revoked by list {listed.number} of its authority; {advice}")
+    _require_unlisted(claims, policy)
     if occasion is Occasion.LIVE:
         _require_current(chain, claims, peers.roots)
     days = (
@@ -165,6 +156,29 @@ def appraise(
     return claims
 
 
+def require_unrevoked(claims: Claims, party: Party, policy: Policy) -> None:
+    """Raises Refused, as `appraise` does, if a peer that it accepted under an earlier policy is revoked."""
+    _require_unlisted(claims, policy)
+    if claims.measurement in policy.denied_measurements:
+        raise Refused(f"its code, {claims.measurement}, is revoked; upgrade grt there")
+    if claims.authority not in map(subject_id, policy.peers(party).roots):
+        raise Refused(f"its authority, {claims.authority}, is no longer trusted; {_SEE_POLICY}")
+
+
+def _require_unlisted(claims: Claims, policy: Policy) -> None:
+    measurement = claims.measurement
+    for key in claims.keys:
+        if key in policy.denied_ids:
+            raise Refused(f"its {'id' if key == claims.id else 'key'} {key} is revoked; {_SEE_POLICY}")
+    if (listed := policy.revocations_by(claims.authority)) and (
+        revoked := {*claims.keys, measurement}.intersection((*listed.ids, *listed.measurements))
+    ):
+        what = "id" if claims.id in revoked else "code" if measurement in revoked else "key"
+        name = claims.id if what == "id" else measurement if what == "code" else min(revoked)
+        advice = "upgrade grt there" if what == "code" else "ask that authority"
+        raise Refused(f"its {what} {name} is revoked by list {listed.number} of its authority; {advice}")
+
+
 def require_recent_revocations(policy: Policy, authority: str, days: float | None) -> None:
     """Refuses unless the authority's list is at most so many days old by this machine's clock, if any."""
     if days is None:
@@ -172,7 +186,7 @@ def require_recent_revocations(policy: Policy, authority: str, days: float | Non
     required = f"the policy requires revocations by its authority, {authority}, of at most {days:g} days' age"
     if not (listed := policy.revocations_by(authority)):
         raise Refused(f"{required}, and none are installed; {_GET_A_LIST}")
-    age = int(time.time()) - listed.issued
+    age = max(int(time.time()), policy.known_time) - listed.issued
     if age > int(days * _DAY):
         raise Refused(f"{required}, and list {listed.number} is of {listed.date}; {_GET_A_LIST}")
     if (

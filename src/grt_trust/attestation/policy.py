@@ -9,6 +9,7 @@ import contextlib
 import hashlib
 import re
 import tomllib
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -145,6 +146,7 @@ class Policy:
     revision: int = 1
     this_device: Requirements = NOTHING_REQUIRED
     revocations: tuple[Revocations, ...] = ()  # at most one list of each authority, and no part of the digest
+    known_time: int = 0  # a Unix time that has passed, whatever this machine's clock says; no file sets it
 
     @property
     def roots(self) -> Roots:
@@ -163,6 +165,18 @@ class Policy:
         if not listed.replaces(held := self.revocations_by(listed.authority)):
             return self
         return replace(self, revocations=(*(each for each in self.revocations if each is not held), listed))
+
+    def with_any_newer(self, lists: Iterable[bytes]) -> "Policy":
+        """Does what `with_revocations` does with each list, and passes over those that it refuses."""
+        policy = self
+        for data in lists:
+            with contextlib.suppress(Malformed, Refused):
+                policy = policy.with_revocations(data)
+        return policy
+
+    def with_lists_of(self, other: "Policy") -> "Policy":
+        """Returns the policy with any newer lists that another has of this one's authorities."""
+        return self.with_any_newer(each.canonical() for each in other.revocations)
 
     def summary(self) -> dict[str, object]:
         """Returns the policy as plain data, as `grt trust list --json` prints it."""

@@ -20,6 +20,7 @@ VERSION_WITH_TEXT = 3  # of the same two, and only if the model has a tokeniser 
 # Of the same two if a training step has shares, and of a data set's card if it holds examples out.
 VERSION_WITH_SHARES = 4
 VERSION_WITH_ADAPTER = 4  # of a model's card and its hosting manifest, if the model has room for an adapter
+VERSION_WITH_REVOCATIONS = 5  # of a hosting manifest that carries signed lists, or requires a recent one
 MAX_SIZE = 4 << 20
 
 NAME_RULE = "1 to 40 of a-z, 0-9, - and _, starting with a letter or a digit"

@@ -7,7 +7,9 @@ A model that is served with a sealed adapter has two manifests, one from each ow
 the adapter, and each releases one of the two keys on its own terms.
 """
 
+import functools
 import hashlib
+import time
 from typing import Annotated, Self
 
 import msgspec
@@ -15,10 +17,11 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from grt_trust.attestation.policy import ENDORSED, MEASUREMENT, Peers, Policy
-from grt_trust.boot.certificates import UNUSABLE
+from grt_trust.attestation.revocations import Revocations
+from grt_trust.boot.certificates import UNUSABLE, subject_id
 from grt_trust.boot.measured_boot import VERSION_PATTERN
 from grt_trust.errors import Malformed, Refused
-from grt_trust.jobs.documents import VERSION_WITH_ADAPTER, DocumentPart, Hex20, Hex32, Name, Signed
+from grt_trust.jobs.documents import VERSION_WITH_REVOCATIONS, DocumentPart, Hex20, Hex32, Name, Signed
 from grt_trust.jobs.manifest import AdapterCard, AdapterSlots, BaseManifest, ModelCard, PartyKey
 from grt_trust.jobs.sealed_streams import Purpose, decrypt_whole, encrypt_whole
 from grt_trust.os.compression import deflate, inflate
@@ -113,6 +116,9 @@ class RecorderPolicy(DocumentPart, frozen=True):
     only: tuple[Hex20, ...]
     denied_ids: tuple[Hex20, ...]
     denied_measurements: tuple[Hex32, ...]
+    revocations: tuple[Revocations, ...] = ()  # Each binds only its own authority's recorders.
+    max_revocation_age_days: Annotated[float, msgspec.Meta(gt=0, le=36_500)] | None = None
+    dated: Annotated[int, msgspec.Meta(ge=0)] = 0  # with an age, the owner's time: the TEE's is the host's
 
     @classmethod
     def of(cls, policy: Policy, only: tuple[str, ...] = ()) -> Self:
@@ -120,25 +126,38 @@ class RecorderPolicy(DocumentPart, frozen=True):
         peers = policy.recorders
         roots = tuple(root.public_bytes(Encoding.DER) for root in peers.roots)
         denied = tuple(sorted(policy.denied_ids)), tuple(sorted(policy.denied_measurements))
-        return cls(roots, peers.minimum_version, tuple(sorted(peers.measurements)), only, *denied)
+        lists = tuple(filter(None, map(policy.revocations_by, sorted(set(map(subject_id, peers.roots))))))
+        days = peers.max_revocation_age_days
+        age = (float(days), int(time.time())) if days else (None, 0)
+        return cls(
+            roots, peers.minimum_version, tuple(sorted(peers.measurements)), only, *denied, lists, *age
+        )
+
+    def manifest_version(self, card: ModelCard) -> int:
+        """An earlier release reads a manifest that needs nothing of signed revocations."""
+        return VERSION_WITH_REVOCATIONS if self.revocations or self.max_revocation_age_days else card.version
 
     def as_policy(self) -> Policy:
+        """Raises Malformed or Refused for a root or a list that is not genuine."""
         try:
             roots = tuple(map(x509.load_der_x509_certificate, self.roots))
         except UNUSABLE:
             raise Malformed(
                 "the manifest has a root that is no certificate; release the model again"
             ) from None
-        recorders = Peers(roots, self.minimum_version, frozenset(self.measurements), frozenset(self.only))
-        return Policy(Peers(()), recorders, frozenset(self.denied_ids), frozenset(self.denied_measurements))
+        accepted = frozenset(self.measurements), frozenset(self.only)
+        recorders = Peers(roots, self.minimum_version, *accepted, self.max_revocation_age_days)
+        denied = frozenset(self.denied_ids), frozenset(self.denied_measurements)
+        policy = Policy(Peers(()), recorders, *denied, known_time=self.dated)
+        return functools.reduce(Policy.with_revocations, map(Revocations.canonical, self.revocations), policy)
 
 
 class HostingManifest(BaseManifest, frozen=True, tag="grt hosting manifest"):
     """What an owner approves to release a model or an adapter to a host's TEE, or to change terms."""
 
-    latest_version = VERSION_WITH_ADAPTER
+    latest_version = VERSION_WITH_REVOCATIONS
 
-    version: Annotated[int, msgspec.Meta(ge=1, le=VERSION_WITH_ADAPTER)]  # the same as its card's
+    version: Annotated[int, msgspec.Meta(ge=1, le=VERSION_WITH_REVOCATIONS)]
     cover: ModelCover  # of the card whose key is released
     recorders: RecorderPolicy
     terms: Terms
@@ -147,6 +166,10 @@ class HostingManifest(BaseManifest, frozen=True, tag="grt hosting manifest"):
     @property
     def released(self) -> ModelCard | AdapterCard:
         return self.adapter if self.adapter and self.adapter.digest() == self.cover.card else self.model
+
+    @property
+    def proper_version(self) -> int:
+        return self.recorders.manifest_version(self.model)
 
     def check(self) -> None:
         super().check()

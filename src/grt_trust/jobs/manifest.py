@@ -226,10 +226,14 @@ class BaseManifest(Document, frozen=True):
     def devices(self) -> list[str]:
         return [self.device]
 
+    @property
+    def proper_version(self) -> int:
+        return self.model.version
+
     def check(self) -> None:
         """Checks that the manifest is consistent and its cards are intact. Raises Malformed or Refused."""
         self.model.check()
-        if self.version != self.model.version:
+        if self.version != self.proper_version:
             raise Malformed("the manifest's version is not that of its model's card; make a new manifest")
         owner = self.released.owner
         if self.parties.get(owner.name) != owner.key:

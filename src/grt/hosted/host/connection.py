@@ -7,14 +7,16 @@ as fast as the TEE takes its data, and not at all while the peer is behind in re
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 
 from aiohttp import WSCloseCode, WSMsgType, web
 
+from cloud_recorder.server.handing_on import Subscription
 from gpushim.websocket import PongSender, split_ciphertext
 from grt.hosted.host.metrics import Outcome
 from grt.hosted.host.pace import Pace
 from grt.hosted.host.settings import HostSettings
+from grt_trust.attestation.revocations import Revocations
 
 _BEHIND = 256 << 10  # bytes unsent
 _MOST_BEFORE_ADMISSION = 64 << 10  # A handshake and a login take a few KiB.
@@ -29,7 +31,11 @@ def cost_of(piece: bytes) -> int:
 
 class Connection:
     def __init__(
-        self, websocket: web.WebSocketResponse, transport: asyncio.Transport, settings: HostSettings
+        self,
+        websocket: web.WebSocketResponse,
+        transport: asyncio.Transport,
+        settings: HostSettings,
+        subscription: Subscription,
     ) -> None:
         self.transport = transport
         self.is_admitted = False
@@ -37,7 +43,8 @@ class Connection:
         self.unsent_size = 0
         self._websocket = websocket
         self._settings = settings
-        self._unsent: deque[bytes] = deque()
+        self._subscription = subscription
+        self._unsent: deque[tuple[bytes, WSMsgType]] = deque()
         self._has_work = asyncio.Event()  # for the writer
         self._has_room = asyncio.Event()  # for the reader
         self._is_over = asyncio.Event()
@@ -65,9 +72,16 @@ class Connection:
         return self.outcome
 
     def send(self, ciphertext: bytes) -> None:
-        if not self.outcome:
-            self._unsent.extend(split_ciphertext(ciphertext))
-            self.unsent_size += len(ciphertext)
+        self._queue(split_ciphertext(ciphertext), WSMsgType.BINARY)
+
+    def hand_on(self, revocations: Iterable[Revocations]) -> None:
+        """Sends those of the lists that the peer has asked for, and lacks."""
+        self._queue(self._subscription.due(revocations), WSMsgType.TEXT)
+
+    def _queue(self, pieces: Iterable[bytes], kind: WSMsgType) -> None:
+        for piece in () if self.outcome else pieces:
+            self._unsent.append((piece, kind))
+            self.unsent_size += len(piece)
             self._has_work.set()
 
     def admit(self) -> None:
@@ -132,10 +146,10 @@ class Connection:
     async def _write(self) -> None:
         while self._unsent or not self.outcome:
             if self._unsent:
-                piece = self._unsent.popleft()
+                piece, kind = self._unsent.popleft()
                 self.unsent_size -= len(piece)
                 self._has_room.set()
-                await self._send_frame(piece, WSMsgType.BINARY)
+                await self._send_frame(piece, kind)
             else:
                 self._has_work.clear()
                 await self._has_work.wait()

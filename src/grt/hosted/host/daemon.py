@@ -17,6 +17,7 @@ from aiohttp import web
 
 from client_tee.protocol.commands import Relayed
 from cloud_recorder.server.admission import Busy
+from cloud_recorder.server.handing_on import Subscription
 from cloud_recorder.server.http_server import (
     InactiveConnections,
     accepting,
@@ -110,7 +111,8 @@ class HostServer:
             return text_response("gone", 400)
         try:
             await websocket.prepare(request)
-            await self._require_switchboard().serve(Connection(websocket, transport, self._settings))
+            connection = Connection(websocket, transport, self._settings, Subscription(request.headers))
+            await self._require_switchboard().serve(connection)
         except (ConnectionError, Busy):
             return text_response("gone", 400)
         finally:

@@ -12,6 +12,7 @@ from client_tee.protocol.job_events import NeedsAdapter, NeedsWeights
 from gpushim.messages import Blame, Failed
 from grt.errors import Error, InputError, TeeDied, TrustError
 from grt.home.folder import Home
+from grt.home.revocation_lists import FollowedPolicy
 from grt.hosted.host.settings import HostSettings
 from grt.recordings.cache import RecordingCache, mark_used
 from grt.recordings.recording import Recording, RecordOptions, record_skeleton
@@ -22,6 +23,7 @@ from grt.tee.attestation_report import make_report
 from grt.tee.client import Tee
 from grt.tee.free_memory import require_room_for
 from grt.tee.job_steps import advance
+from grt_trust.attestation.revocations import Revocations
 
 _WEIGHT_CHUNK = 4 << 20
 _BLAME_BY_EXIT_CODE: dict[int, Blame] = {2: "input", 3: "trust", 4: "link", 5: "gpu"}
@@ -40,6 +42,8 @@ class HostingTee(Tee):
     ) -> None:
         self._recorder = RecorderEndpoint(home, settings.server or None, settings.proxy or None)
         super().__init__(home, settings.engine or None)
+        self.revocations: tuple[Revocations, ...] = ()  # the home's, as of the last `relay`
+        self._policy = FollowedPolicy(home)
         self._home = home
         self._path = path
         self._model = model
@@ -98,7 +102,12 @@ class HostingTee(Tee):
         self._recorder.close()
 
     def relay(self, news: Relay) -> Relayed:
-        return self.invoke(news, Relayed)
+        revocations = self.revocations
+        with contextlib.suppress(Error):  # A policy that is being edited must not end the service.
+            revocations = self._policy.now().revocations
+        relayed = self.invoke(news, Relayed)
+        self.revocations = revocations
+        return relayed
 
     def load_model(self, release: int) -> None:
         """Records and loads the model for this release. After a failure the phase is "waiting" again."""

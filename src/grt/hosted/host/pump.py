@@ -14,7 +14,7 @@ from client_tee.protocol.commands import Relay, Relayed
 from grt.hosted.host.connection import cost_of
 from grt.hosted.host.hosting_tee import HostingTee, Outdated
 
-_IDLE_SECONDS = 1.0  # The TEE notices an expiry only in a `Relay`.
+_IDLE_SECONDS = 1.0  # The TEE notices an expiry, and the host a new list, only with a `Relay`.
 _MAX_RECEIVED = 8 << 20  # in one `Relay`, of all connections together
 
 

@@ -16,6 +16,7 @@ from grt.hosted.host.metrics import Metrics, Outcome
 from grt.hosted.host.pump import Pump
 from grt.hosted.host.settings import HostSettings
 from grt.tee.client import LEFT_TO_NUMPY
+from grt_trust.attestation.revocations import Revocations
 
 NO_NEWS = Relayed([], [], [], "waiting", busy=False, running=0, waiting=0, served=0)
 
@@ -32,6 +33,7 @@ class Switchboard:
         self._settings = settings
         self._inactive = inactive
         self._metrics = metrics
+        self._revocations: tuple[Revocations, ...] = ()  # that the open connections have been offered
         self._numbers = itertools.count(1)
         self._is_drained = asyncio.Event()
         self._is_empty = asyncio.Event()
@@ -76,6 +78,11 @@ class Switchboard:
 
     def _deliver(self, news: Relay, relayed: Relayed) -> None:
         connections = self.connections  # Any of the numbers may be of one that has closed meanwhile.
+        revocations = self.tee.revocations
+        for number in news.opened:
+            if connection := connections.get(number):
+                connection.hand_on(revocations)  # ahead of the TEE's first bytes
+                self._limit_backlog_after(connection)
         for number, piece in news.received:
             if connection := connections.get(number):
                 connection.note_taken(piece)
@@ -86,8 +93,9 @@ class Switchboard:
         for number, ciphertext in relayed.sent:
             if connection := connections.get(number):
                 connection.send(ciphertext)
-                if connection.is_behind:
-                    self._limit_backlog()
+                self._limit_backlog_after(connection)
+        if revocations is not self._revocations:
+            self._hand_on(revocations)
         for number in relayed.ended:
             if connection := connections.get(number):
                 connection.finish("dismissed" if connection.is_admitted else "refused")
@@ -96,7 +104,18 @@ class Switchboard:
             self._is_drained.set()
         self._account(news, relayed)
 
-    def _limit_backlog(self) -> None:
+    def _hand_on(self, revocations: tuple[Revocations, ...]) -> None:
+        for listed in revocations:
+            if listed not in self._revocations:
+                log("revocations loaded", authority=listed.authority, number=listed.number)
+        self._revocations = revocations
+        for connection in self.connections.values():
+            connection.hand_on(revocations)
+            self._limit_backlog_after(connection)
+
+    def _limit_backlog_after(self, grown: Connection) -> None:
+        if not grown.is_behind:
+            return
         connections = self.connections.values()
         while sum(each.unsent_size for each in connections) > self._settings.backlog_mib << 20:
             max(connections, key=lambda each: each.unsent_size).cut("slow")

@@ -8,12 +8,13 @@ import asyncio
 import contextlib
 import os
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from urllib.parse import unquote, urlsplit
 
 import aiohttp
 from aiohttp_socks import ProxyConnectionError, ProxyConnector, ProxyError, ProxyType
 
+from cloud_recorder.server.handing_on import request_headers
 from gpushim.websocket import MAX_MESSAGE_SIZE
 from grt.errors import LinkError, Transient, Unreachable
 from grt.recordings.remote.endpoint import Route
@@ -28,13 +29,15 @@ _NO_LOGIN = (401, 407)  # tinyproxy gives the first for a wrong password
 
 
 @contextlib.asynccontextmanager
-async def dial(route: Route) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
-    """Yields an open WebSocket to the route's server."""
+async def dial(
+    route: Route, held_lists: Mapping[str, int] | None = None
+) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
+    """Yields an open WebSocket to the route's server, which sends any revocations newer than `held_lists`."""
     connector = proxy_connector(route.proxy) if route.proxy else None
     # The session closes first, and so drops the connection without the round trip of a closing handshake.
     async with contextlib.AsyncExitStack() as last, aiohttp.ClientSession(connector=connector) as http:
         try:
-            socket = await _connect(http, route)
+            socket = await _connect(http, route, request_headers(held_lists or {}))
         except (Unreachable, ConnectionDropped) as error:
             if route.answered.is_set():  # The address is right, so the recorder may be restarting.
                 raise Transient(str(error)) from None
@@ -56,7 +59,9 @@ def proxy_connector(proxy: str) -> ProxyConnector:
     return ProxyConnector(parts.hostname or "", parts.port or 80, ProxyType.HTTP, user, password)
 
 
-async def _connect(http: aiohttp.ClientSession, route: Route) -> aiohttp.ClientWebSocketResponse:
+async def _connect(
+    http: aiohttp.ClientSession, route: Route, headers: dict[str, str]
+) -> aiohttp.ClientWebSocketResponse:
     advice = f"check that `{route.service.command}` runs there"
     try:
         async with asyncio.timeout(CONNECT_SECONDS):
@@ -65,6 +70,7 @@ async def _connect(http: aiohttp.ClientSession, route: Route) -> aiohttp.ClientW
                 ssl=ssl.create_default_context()
                 if route.has_outer_tls
                 else True,  # True is aiohttp's default
+                headers=headers,
                 max_msg_size=2 * MAX_MESSAGE_SIZE,
                 autoping=False,
             )

@@ -2,7 +2,7 @@
 
 The TEE opens no socket, so the host holds the WebSocket. It gives the TEE each message that arrives, and
 sends whatever the TEE answers, through the link emulator if there is one. It also sends heartbeats, and
-gives up on a recorder that has fallen silent.
+gives up on a recorder that has fallen silent. Lists of revocations go to the home, where `Tee` finds them.
 """
 
 import asyncio
@@ -18,6 +18,7 @@ from gpushim.websocket import Inbox, PongSender, split_ciphertext
 from grt.background_loop import run_in_own_loop
 from grt.debug.timeline import Timeline
 from grt.errors import Transient
+from grt.home.revocation_lists import ListReceiver
 from grt.recordings.remote.connect import dial
 from grt.recordings.remote.endpoint import Route
 from grt.recordings.remote.link_emulator import Link, LinkDirection
@@ -30,8 +31,13 @@ NO_PROGRESS_SECONDS = 1800.0  # the longest wait during which only heartbeats ar
 Progress = Callable[[int, int], None]  # takes the submissions done, and their total
 
 _BACKLOG = 64 << 20  # bytes that the recorder may send ahead of the TEE
-_SIGNS_OF_LIFE = (aiohttp.WSMsgType.BINARY, aiohttp.WSMsgType.PING, aiohttp.WSMsgType.PONG)
+_WITH_DATA = (aiohttp.WSMsgType.BINARY, aiohttp.WSMsgType.TEXT)
+_SIGNS_OF_LIFE = (*_WITH_DATA, aiohttp.WSMsgType.PING, aiohttp.WSMsgType.PONG)
 _Result = TypeVar("_Result")
+
+
+class _SignedList(bytes):
+    """A text message, which takes its turn on an emulated link among the ciphertext."""
 
 
 class RelayResult(NamedTuple):
@@ -46,19 +52,33 @@ class RelayResult(NamedTuple):
 
 
 def relay(
-    tee: Tee, client_hello: bytes, route: Route, link: Link | None, progress: Progress | None, timed: bool
+    tee: Tee,
+    client_hello: bytes,
+    route: Route,
+    link: Link | None,
+    progress: Progress | None,
+    timed: bool,
+    lists: ListReceiver,
 ) -> RelayResult:
     """Connects, sends the TEE's first TLS message, and relays until the TEE has its recording.
 
     It blocks, but works inside a running event loop too, since it has a loop and a thread of its own.
     """
-    return run_in_own_loop(_Relay(tee, route, link, progress, timed).run(client_hello), on_interrupt=tee.kill)
+    work = _Relay(tee, route, link, progress, timed, lists).run(client_hello)
+    return run_in_own_loop(work, on_interrupt=tee.kill)
 
 
 class _Relay:
     def __init__(
-        self, tee: Tee, route: Route, link: Link | None, progress: Progress | None, timed: bool
+        self,
+        tee: Tee,
+        route: Route,
+        link: Link | None,
+        progress: Progress | None,
+        timed: bool,
+        lists: ListReceiver,
     ) -> None:
+        self._lists = lists
         self._tee = tee
         self._route = route
         self._link = link
@@ -75,7 +95,7 @@ class _Relay:
         started = time.perf_counter()
         if self._link:  # The emulator cannot delay the handshakes themselves.
             await asyncio.sleep(self._route.round_trips * self._link.rtt)
-        async with dial(self._route) as self._socket:
+        async with dial(self._route, self._lists.held()) as self._socket:
             tasks = [asyncio.create_task(self._receive_all()), asyncio.create_task(self._send_heartbeats())]
             if self._link:
                 self._uplink = LinkDirection(self._link, self._transmit)
@@ -165,18 +185,23 @@ class _Relay:
                     self._last_received = time.monotonic()
                     if message.type is aiohttp.WSMsgType.PING:  # a gateway may send these
                         self._pongs.answer(message.data)
-                    if message.type is not aiohttp.WSMsgType.BINARY:
+                    if message.type not in _WITH_DATA:
                         continue
-                    self._received += len(message.data)
+                    is_text = message.type is aiohttp.WSMsgType.TEXT
+                    data = _SignedList(message.data.encode()) if is_text else message.data
+                    self._received += len(data)
                     if downlink:
-                        downlink.put(message.data)
+                        downlink.put(data)
                     else:
-                        await self._arrive(message.data)
+                        await self._arrive(data)
             if downlink:
                 downlink.close()
         await self._inbox.put(b"")
 
     async def _arrive(self, data: bytes) -> None:
+        if isinstance(data, _SignedList):
+            await asyncio.to_thread(self._lists.take, bytes(data))
+            return
         if self._timeline:
             self._timeline.arrived()
         await self._inbox.put(data)
