@@ -255,12 +255,14 @@ def test_no_other_command_reads_writes_or_runs_anything(world, phase):
         commands.Describe(b"", world.chat.description),
         commands.GiveUpLoading(Failed("input", "")),
     ]
-    assert {*map(type, refused + loading), commands.Relay} == set(commands.Command.__args__)
+    harmless = commands.TakeRevocations([recording])
+    assert {*map(type, [*refused, *loading, harmless]), commands.Relay} == set(commands.Command.__args__)
     memory = host.gpu.memory.view(BASE, 8 << 20)
     before, busy_seconds = bytes(memory), host.gpu.cores.busy_seconds
     host.window[:] = marks = b"\xaa" * len(host.window)
     for command in refused + (loading if phase != "loading" else []):
         assert isinstance(host.exchange(command), Failure), command
+    assert host.exchange(harmless) == commands.Done()
     assert (bytes(memory), bytes(host.window), host.gpu.cores.busy_seconds) == (before, marks, busy_seconds)
     assert any(before) == (phase != "waiting") and host.relay().phase == phase
     if phase == "ready":

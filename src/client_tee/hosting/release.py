@@ -27,7 +27,13 @@ from gpushim.messages import Failed, Request
 from gpushim.modes import DEFAULT_MODE
 from gpushim.recording_stats import CloudStats, RecordingStats
 from gpuspec.skus import SKUS
-from grt_trust.attestation.appraisal import Claims, Occasion, appraise, require_unrevoked
+from grt_trust.attestation.appraisal import (
+    Claims,
+    Occasion,
+    appraise,
+    require_recent_revocations,
+    require_unrevoked,
+)
 from grt_trust.attestation.policy import Policy
 from grt_trust.errors import Refused
 from grt_trust.jobs.hosting import Description, HostingManifest, RecorderPolicy
@@ -138,6 +144,9 @@ class Release:
             return self._fail(outcome)
         recorded = None
         if made := outcome.recorded:
+            policy = self._platform.identity.policy  # The session has judged by the owner's.
+            days = policy.recorders.max_revocation_age_days
+            require_recent_revocations(policy, session.channel.peer.authority, days)
             self._step = None
             sealed = encrypt_whole(self._escrow.model_key(), Purpose.RECORDING, made.recording)
             history = self._hosts_history if self.manifest.cover.hidden else made.history

@@ -37,6 +37,7 @@ class TeeLink:
     def __init__(self, route: Route, socket: TlsSocket, policy: FollowedPolicy) -> None:
         self.status: Status | None = None  # the last that an owner has received
         self._policy = policy
+        self._last_passed: tuple[object, Claims | None] = None, None
         self._route = route
         self._socket = socket
         self._received: deque[bytes] = deque()
@@ -51,6 +52,7 @@ class TeeLink:
         With `by_recent_lists`, it does so too once a list is older than the policy allows.
         """
         policy = self._policy.now()
+        last_policy, last_recorder = self._last_passed  # A long list takes a millisecond to search.
         subjects: dict[Party, tuple[str, Claims | None]] = {
             "device": ("the host's TEE", self.tee),
             "recorder": ("the model's recorder", recorder),
@@ -59,8 +61,10 @@ class TeeLink:
             if claims:
                 days = policy.peers(party).max_revocation_age_days if by_recent_lists else None
                 with as_user_errors(f"{noun} is no longer trusted here: "):
-                    require_unrevoked(claims, party, policy)
+                    if policy is not last_policy or recorder is not last_recorder:
+                        require_unrevoked(claims, party, policy)
                     require_recent_revocations(policy, claims.authority, days)
+        self._last_passed = policy, recorder
 
     async def send(self, message: ToTee) -> None:
         with self._reporting():
