@@ -24,7 +24,8 @@ from grt_trust.attestation.appraisal import Claims, appraise
 from grt_trust.attestation.policy import Policy
 from grt_trust.attestation.stated_boot import stated_boot
 from grt_trust.boot.certificates import UNUSABLE, Credential, Role, public_key
-from grt_trust.boot.dice import BootMode
+from grt_trust.boot.dice import BootMode, DiceInputs
+from grt_trust.boot.measurement import Part
 from grt_trust.errors import Malformed, Refused
 from grt_trust.jobs.documents import in_plain_words
 
@@ -113,7 +114,10 @@ def _claims(chain: Sequence[x509.Certificate], nonce: str) -> dict[str, Any]:
     settings |= {"confinement": boot.configuration.confinement, "platform": boot.configuration.platform}
     version = settings.pop("version")
     device_key = public_key(chain[-1]).public_bytes_raw()
-    layers = {"boot": boot.boot, "tee": boot.main}
+    settings.pop("parts", None)
+    tee = _layer(boot.main)
+    if parts := boot.code.proved_parts[1:]:  # The first is the boot layer.
+        tee["submods"] = {part.name: _part(part) for part in parts}
     return {
         "eat_profile": PROFILE,
         "eat_nonce": nonce,
@@ -124,15 +128,21 @@ def _claims(chain: Sequence[x509.Certificate], nonce: str) -> dict[str, Any]:
         "dbgstat": _debug_status(boot.boot.mode, boot.main.mode),
         "swname": "grt",
         "swversion": [version],
-        "submods": {
-            name: {"dbgstat": _debug_status(layer.mode), "grt_hash": layer.code.hex()}
-            for name, layer in layers.items()
-        },
+        "submods": {"boot": _layer(boot.boot), "tee": tee},
         "grt_device": boot.device,
         "grt_authority": boot.authority,
-        "grt_measurement": boot.measurement,
+        "grt_measurement": boot.code.measurement,
         **{f"grt_{name}": value for name, value in settings.items()},
     }
+
+
+def _layer(layer: DiceInputs) -> dict[str, Any]:
+    return {"dbgstat": _debug_status(layer.mode), "grt_hash": layer.code.hex()}
+
+
+def _part(part: Part) -> dict[str, Any]:
+    version = {"swversion": [part.version]} if part.version else {}
+    return {"swname": part.name, **version, "grt_hash": part.digest}
 
 
 def _debug_status(*modes: BootMode) -> str:

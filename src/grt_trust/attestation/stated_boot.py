@@ -12,7 +12,7 @@ from cryptography import x509
 from grt_trust.boot import dice
 from grt_trust.boot.certificates import subject_id
 from grt_trust.boot.measured_boot import Configuration
-from grt_trust.boot.measurement import CodeHashes
+from grt_trust.boot.measurement import CodeHashes, Part
 
 
 class StatedBoot(NamedTuple):
@@ -26,8 +26,9 @@ class StatedBoot(NamedTuple):
         return msgspec.json.decode(self.main.config, type=Configuration)
 
     @property
-    def measurement(self) -> str:
-        return CodeHashes("device", self.boot.code, self.main.code).measurement
+    def code(self) -> CodeHashes:
+        parts = tuple(Part(*part) for part in self.configuration.parts)
+        return CodeHashes("device", self.boot.code, self.main.code, parts)
 
 
 def stated_boot(chain: Sequence[x509.Certificate]) -> StatedBoot:

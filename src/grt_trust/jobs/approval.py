@@ -110,7 +110,7 @@ def claimed_build(attestation: bytes) -> Build:
     That is enough for the TEE itself and for its host. A party must not rely on it.
     """
     boot = stated_boot(signer_chain(JOB_REPORT, attestation))
-    return Build(boot.configuration.engine, boot.measurement)
+    return Build(boot.configuration.engine, boot.code.measurement)
 
 
 def required_secrets(manifest: BaseManifest, offer: Offer, party: str) -> list[Secret]:

@@ -5,6 +5,7 @@ import hashlib
 import json
 
 import jwt
+import numpy as np
 import pytest
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
@@ -69,6 +70,12 @@ def test_pyjwt_verifies_a_token_up_to_the_exported_root_as_the_manual_shows(prov
     assert (claims["oemboot"], claims["swversion"], header["typ"]) == (True, [VERSION], "eat+jwt")
     layers = b"".join(bytes.fromhex(claims["submods"][name]["grt_hash"]) for name in ("boot", "tee"))
     assert hashlib.sha256(b"device\0" + layers).hexdigest() == facts["measurement"]
+
+    measured = claims["submods"]["tee"]["submods"]
+    assert measured["numpy"]["swversion"] == [np.__version__]
+    assert {name: part["grt_hash"] for name, part in measured.items()} == {
+        part["name"]: part["digest"] for part in facts["parts"] if part["name"] != "boot"
+    }
 
     head, _, signature = prover.token.split(".")
     altered = base64url(json.dumps(claims | {"grt_engine": "cuda"}).encode())

@@ -53,6 +53,7 @@ def test_a_receipt_covers_the_weights_and_the_graph_for_each_receiver(venture, c
         trained.receipt()
 
 
+@pytest.mark.slow
 def test_a_third_party_is_told_that_a_run_was_resumed(venture, checkpoint, tmp_path):
     _, unfinished = venture.train(manifest := venture.manifest(), checkpoint, until=9)
     assert not unfinished["bob"]
