@@ -13,6 +13,8 @@ from cloud_recorder.server.daemon import listen
 from gpushim.messages import Finished, RecordingPlan
 from gpushim.websocket import MAX_UNANSWERED_PINGS, Inbox, PongSender
 from grt.errors import Transient
+from grt.home.folder import Home
+from grt.home.revocation_lists import ListReceiver
 from grt.recordings.remote.endpoint import Route
 from grt.recordings.remote.link_emulator import Link
 from grt.recordings.remote.relay import relay
@@ -69,6 +71,8 @@ class BusyTee:
 
 @pytest.mark.parametrize("link", [None, Link(0.001, 1e9)])
 async def test_the_device_answers_pings_while_it_waits_and_while_its_tee_is_busy(link):
+    Home.locate().ensure()
+    lists = ListReceiver(Home.locate())
     tee, answers = BusyTee(), []
 
     async def gateway(request):
@@ -92,7 +96,7 @@ async def test_the_device_answers_pings_while_it_waits_and_while_its_tee_is_busy
     async with test_utils.RawTestServer(gateway) as server:
         route = Route(f"ws://127.0.0.1:{server.port}", None, threading.Event())
         with pytest.raises(Transient, match="released"):
-            await asyncio.to_thread(relay, tee, b"hello", route, link, None, False)
+            await asyncio.to_thread(relay, tee, b"hello", route, link, None, False, lists)
     assert answers == PAYLOADS * 2
 
 
