@@ -12,13 +12,15 @@ from pathlib import Path
 
 import msgspec
 
-from client_tee.protocol.commands import Answer, Command, Failure, TeeSettings
+from client_tee.protocol.commands import Answer, BeginSealing, Command, Failure, Open, TeeSettings
 from client_tee.protocol.serving import serve_commands, take_stdout
 from gpushim.messages import Blame, Failed
 from grt.errors import Error, InputError, TrustError
 from grt.optee.board import running_board
 from grt.optee.build import Machine
 from grt.optee.service import SecureWorldService
+from grt_trust.attestation.policy import Policy, load_policy
+from grt_trust.errors import Malformed, Refused
 from simgpu.settings import SimulatorSettings
 
 
@@ -39,11 +41,33 @@ def _boot(
     return SecureWorldService(guest, gpu.cores, memoryview(mmap.mmap(settings.window_fd, 0))).answer
 
 
+class _Board:
+    """A machine that learns its policy only by booting, and so boots again when that has changed."""
+
+    def __init__(self, settings: TeeSettings, machine: Machine, cleanup: contextlib.ExitStack) -> None:
+        self._settings, self._machine, self._cleanup = settings, machine, cleanup
+        self._policy = self._read_policy()
+        self._answer = _boot(settings, machine, cleanup)
+
+    def answer(self, command: Command) -> Answer:
+        # These two commands unload any model, so booting loses nothing.
+        if isinstance(command, Open | BeginSealing) and (policy := self._read_policy()) != self._policy:
+            self._cleanup.close()
+            self._policy, self._answer = policy, _boot(self._settings, self._machine, self._cleanup)
+        return self._answer(command)
+
+    def _read_policy(self) -> Policy | None:
+        try:
+            return load_policy(Path(os.fsdecode(self._settings.home)))
+        except (Malformed, Refused):
+            return None  # Booting reports the cause.
+
+
 def main(settings: str, *folders: str) -> None:
     answers = take_stdout()
     with contextlib.ExitStack() as cleanup:
-        machine = Machine(*map(Path, folders))
-        serve_commands(_boot(msgspec.json.decode(settings, type=TeeSettings), machine, cleanup), answers)
+        board = _Board(msgspec.json.decode(settings, type=TeeSettings), Machine(*map(Path, folders)), cleanup)
+        serve_commands(board.answer, answers)
     os._exit(0)  # The host waits for this exit, and Python's own clean-up is slow.
 
 

@@ -11,14 +11,20 @@ import pytest
 from onnx import helper
 
 import grt
+from grt.home.folder import Home
+from grt.tee.client import Tee
+from grt_trust import identity_store
+from grt_trust.attestation import revocations
 from support.commands import Device, descendants, is_running, wait_until
 from support.networks import graph_model, small_network
+from support.parties import edit_policy
 from support.ranged_model import DIMS, ranged_feeds, ranged_model
 
 pytestmark = pytest.mark.optee
 
 FEEDS = {"x": np.random.default_rng(0).standard_normal((1, 3, 16, 16), np.float32)}
 OPTEE = ("--platform", "optee")
+REPLAY = ("replay", "m.grt", "--input", "in.npz", "-o", "out.npz", "--model")
 
 
 @pytest.fixture(autouse=True)
@@ -34,6 +40,12 @@ def phone(machine, home):
     phone.run("record", "m.onnx", "-o", "m.grt")
     phone.expected = phone.outputs("replay", "m.grt", "--model", "m.onnx", feeds=FEEDS)
     return phone
+
+
+@pytest.fixture
+def other(phone, tmp_path):
+    """A copy of that device, which a test may change."""
+    return Device(shutil.copytree(phone.folder, tmp_path / "other"))
 
 
 def emulators(pid=None):
@@ -63,8 +75,7 @@ def test_run_records_by_a_process_tee_says_so_and_times_layers(phone):
     assert_same_bits(np.load(phone.folder / "new.npz").values(), phone.expected.values())
 
 
-def test_a_revoked_recorder_is_refused_by_the_provisioned_policy(phone, tmp_path):
-    other = Device(shutil.copytree(phone.folder, tmp_path / "other"))
+def test_a_revoked_recorder_is_refused_by_the_provisioned_policy(other):
     other.run("trust", "revoke", other.report("inspect", "m.grt")["recorder"])
     replay = ("replay", "m.grt", "--model", "m.onnx", "--input", "in.npz", "-o", "no.npz")
     assert "is revoked" in other.refusal(3, *replay, *OPTEE)
@@ -77,6 +88,68 @@ def test_weights_that_the_secure_world_seals_open_on_both_platforms(phone):
             "replay", "m.grt", "--model", "m.weights", "--platform", platform, feeds=FEEDS
         )
         assert_same_bits(outputs.values(), phone.expected.values())
+
+
+def test_a_running_session_follows_a_signed_list_at_its_limits(other, tmp_path):
+    authority = Device(shutil.copytree(other.folder, tmp_path / "authority"))
+    ids = [f"{number:040x}" for number in range(revocations.MAX_IDS - 1)]
+    code = [f"{number:064x}" for number in range(revocations.MAX_MEASUREMENTS)]
+    edit_policy(authority.home, "keys = []", f"keys = {ids}")
+    edit_policy(authority.home, "measurements = []", f"measurements = {code}")
+    recording, recorder = (other.folder / "m.grt").read_bytes(), other.report("inspect", "m.grt")["recorder"]
+    edit_policy(other.home, "\n[recorders]", "\n[recorders]\nmax_revocation_age_days_at_replay = 1\n")
+
+    def install_a_list():
+        authority.run("trust", "revocations", "-o", "list.json")
+        other.run("trust", "add", authority.folder / "list.json")
+
+    with Tee(Home(other.home), platform="optee") as tee:
+        with pytest.raises(grt.TrustError, match="requires recent revocations"):
+            tee.open(recording)
+        install_a_list()
+        tee.open(recording)
+        authority.run("trust", "revoke", recorder)
+        install_a_list()
+        with pytest.raises(grt.TrustError, match=f"{recorder} is revoked"):
+            tee.open(recording)
+        assert len(emulators()) == 1
+
+
+def test_sealed_weights_follow_generations_on_both_platforms(phone, other, tmp_path):
+    other.run("seal", "weights", "m.onnx", "-o", "old.weights")
+    newer = Device(shutil.copytree(other.folder, tmp_path / "newer"))
+    newer.run("trust", "endorse", "--generation", 4000)
+    newer.run("seal", "weights", "m.onnx", "-o", "new.weights", *OPTEE)
+    for words in (("old.weights", *OPTEE), ("new.weights",)):
+        outputs = newer.outputs("replay", "m.grt", "--model", *words, feeds=FEEDS)
+        assert_same_bits(outputs.values(), phone.expected.values())
+    assert "sealed by code of generation 4000" in other.refusal(
+        3, *REPLAY, newer.folder / "new.weights", *OPTEE
+    )
+
+
+def test_revoked_code_replays_only_plain_weights_and_not_at_all_once_fused(other):
+    other.run("seal", "weights", "m.onnx", "-o", "own.weights")
+    edit_policy(other.home, "measurements = []", f"measurements = {[other.report('attest')['measurement']]}")
+    other.run("trust", "revocations", "-o", "list.json")
+    other.run(*REPLAY, "m.onnx", *OPTEE)
+    for words in ((*REPLAY, "own.weights"), ("seal", "weights", "m.onnx", "-o", "no.weights")):
+        assert "is revoked, so it seals and opens no data" in other.refusal(3, *words, *OPTEE)
+    identity_store.blow_endorsed_only_fuse(other.home)
+    assert "boots only endorsed code" in other.refusal(3, *REPLAY, "m.onnx", *OPTEE)
+
+
+def test_a_home_that_requires_optee_still_records_for_it(other, monkeypatch):
+    edit_policy(other.home, "# platforms =", "platforms =")
+    monkeypatch.setenv("GRT_HOME", str(other.home))
+    model = graph_model([helper.make_node("Neg", ["x"], ["y"])], {"x": np.ones(2, np.float32)})
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "n"
+    with grt.Session(model, platform="optee") as session:
+        assert session.run(None, {"x": np.ones(2, np.float32)})[0].tolist() == [-1, -1]
+        other.run("trust", "revocations", "-o", "list.json")
+        session.prepare({"x": (300,)})
+        assert session.run(None, {"x": np.ones(300, np.float32)})[0].sum() == -300
+    assert "the policy requires optee" in other.refusal(3, *REPLAY, "m.onnx")
 
 
 def test_a_recording_of_release_0_1_replays(tmp_path, monkeypatch):

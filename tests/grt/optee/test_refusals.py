@@ -8,13 +8,15 @@ import pytest
 import grt
 from grt import engine_build
 from grt.home.folder import Home
-from grt.optee import debian, layout, tools
+from grt.optee import debian, guest, layout, tools
 from grt.optee.board import running_board
 from grt.optee.debian import TARBALLS, Archive, FetchFailed
 from grt.optee.pseudo_ta import Call, Status, Transfer
 from grt.optee.recipes import PSEUDO_TA_SOURCES, REPLAYER_SOURCES
+from simgpu.engine.config import EngineConfig
 from simgpu.settings import SimulatorSettings
 from support.networks import small_network
+from support.parties import edit_policy
 
 
 def test_an_unbuilt_or_unknown_platform_names_the_way_out(tmp_path, monkeypatch):
@@ -98,3 +100,22 @@ def test_more_secure_memory_than_the_board_maps_is_refused_before_it_boots(tmp_p
     settings = SimulatorSettings(engine_build.choose("numpy"), memory_mib=17 << 10, fault=None)
     with pytest.raises(grt.InputError, match="at most 16GiB"), running_board(None, tmp_path, settings):
         pass
+
+
+@pytest.mark.parametrize(
+    "line, cause", [('platforms = ["process"]', "platform optee"), ('engines = ["numpy"]', "engine cpu")]
+)
+def test_a_board_that_the_policy_does_not_allow_is_refused_before_it_boots(tmp_path, line, cause):
+    Home(tmp_path).ensure()
+    edit_policy(tmp_path, "\n[this_device]", f"\n[this_device]\n{line}\n")
+    (library := tmp_path / "engine.so").write_bytes(b"only measured")
+    settings = SimulatorSettings(EngineConfig("cpu", bytes(library)), memory_mib=None, fault=None)
+    with pytest.raises(grt.TrustError, match=f"uses the {cause}"), running_board(None, tmp_path, settings):
+        pass
+
+
+def test_a_record_that_is_too_large_for_the_flash_is_refused(tmp_path):
+    with (tmp_path / "flash").open("wb") as flash:
+        guest._write_flash(flash.fileno(), b"", 4096, bytes(layout.PROVISIONING_SIZE - 80))
+        with pytest.raises(grt.InputError, match="trust fewer authorities"):
+            guest._write_flash(flash.fileno(), b"", 4096, bytes(layout.PROVISIONING_SIZE - 79))
