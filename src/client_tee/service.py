@@ -40,7 +40,13 @@ from replayer.verify import open_recording, verify
 _HOST_DATA_PURPOSE = "host"  # It keeps the key of the host's device-bound data apart from the TEE's own.
 
 # These handle no secret of a user's, so they work on a platform that the policy does not allow.
-_ON_ANY_PLATFORM = (commands.Record, commands.Deliver, commands.Attest, commands.Unload)
+_ON_ANY_PLATFORM = (
+    commands.Record,
+    commands.Deliver,
+    commands.TakeRevocations,
+    commands.Attest,
+    commands.Unload,
+)
 
 _State = (
     RecordingSession

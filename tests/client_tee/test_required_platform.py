@@ -27,6 +27,7 @@ def test_it_records_and_attests_and_does_nothing_else(device):
     with Tee(home) as tee:
         report = tee.invoke(commands.Attest("n"), commands.Bytes).data
         assert verify_report(report, "n", load_policy(device.home)).configuration.platform == "process"
+        tee.invoke(commands.TakeRevocations([]), commands.Done)
         for command in (
             commands.Open(recording),
             commands.BeginSealing("0" * 64),
