@@ -7,6 +7,7 @@ from cloud_recorder.driver_table import DriverSpec, describe_kernel_source
 from cloud_recorder.drivers import load_stack
 from cloud_recorder.worker.request import BadRequest, compile_request
 from gpushim.messages import Request
+from grt_trust.boot import measurement
 from grt_trust.boot.measurement import measure
 from support.loopback import TracedGpu, hello_for, stack
 from support.service import tiny
@@ -38,3 +39,13 @@ def test_without_its_source_the_user_and_the_operator_are_told_what_it_needs():
     with pytest.raises(BadRequest, match="'third' until it is given a vendor's tree; ask the vendor"):
         compile_request("a-device", hello, drivers=load_stack().drivers)
     assert describe_kernel_source() == "A vendor's tree, whose third is offered as a driver"
+
+
+def test_another_python_changes_the_measurement_and_keeps_the_histories(monkeypatch):
+    before = load_stack()
+    monkeypatch.setattr(
+        measurement, "runtime_parts", lambda party: [measurement.Part("python", "4", "0" * 64)]
+    )
+    after = load_stack()
+    assert after.measurement != before.measurement and not before.is_installed()
+    assert after.drivers["mali"].version == before.drivers["mali"].version

@@ -121,7 +121,7 @@ def test_what_is_built_is_what_was_read_with_the_manifests_flags_and_names(tmp_p
     source = PluginSource.read(plugin(tmp_path / "a", files, keys))
     shutil.rmtree(tmp_path / "a")
     assert "(48 + 4)" in source.units()["trap.c"] and "fence.c" in source.units()
-    assert "status" in {site.function for site in _build("tiny", source, stack().code).sites}
+    assert "status" in {site.function for site in _build("tiny", source, b"").sites}
 
 
 def test_the_assembler_cannot_include_a_file_either(tmp_path):
