@@ -449,6 +449,11 @@ def runs():
         Case(name, ranged).set_up()("set_shapes", words=[0, 2, 1, 1, 1, 1, 1]).run(
             layer, layer + 1, "diverged"
         )
+    inputs = [[TENSOR, "int8", [2]], [TENSOR + 8, "int8", [1, 2]], [TENSOR + 16, "uint8", [2]]]
+    table = [BASE + SIZE_TABLE, [6, [], [[2], [1, 2], [2]], [[2]]]]
+    fixed = body(inputs=inputs, outputs=[[TENSOR + 32, "int8", [2]]], size_table=table)
+    case = Case("feedback-with-a-table-of-fixed-shapes", fixed).set_up().run(0, 0, feedback=[[0, 0]])
+    case.run(0, 0, "bad shape", [[0, 1]]).run(0, 0, "misuse", [[0, 2]])
 
 
 def updates_in_place():

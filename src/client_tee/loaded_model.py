@@ -66,10 +66,11 @@ class EntryPoint:
         self, replayer: Replayer, memory: Memory, number: int, state: Sequence[tuple[int, int]]
     ) -> None:
         recording = replayer.recording
-        self._sizes = replayer.sizes if replayer.sizes and replayer.sizes.shapes_vary else None
         self._copies = [(recording.outputs[output], recording.inputs[target]) for output, target in state]
+        reshapes = any(output.shape != target.shape for output, target in self._copies)
+        self._sizes = replayer.sizes if replayer.sizes and (replayer.sizes.shapes_vary or reshapes) else None
         for output, target in self._copies:
-            fits = output.dtype == target.dtype if self._sizes else output.size == target.size
+            fits = output.dtype == target.dtype if replayer.sizes else output.size == target.size
             if not fits:
                 raise ValueError("an output cannot become an input of another size or type")
         if replayer.sizes and len({range(len(recording.inputs))[target] for _, target in state}) < len(state):
