@@ -104,7 +104,7 @@ COMMANDS = {
     "grt trust certify": "REQUEST! --output|-o=! --recorder --days= --json",
     "grt trust revocations": "--output|-o=! --json",
     "grt trust list": "--json",
-    "grt trust revoke": "WHAT! --key",
+    "grt trust revoke": "WHAT! --key --all-builds",
     "grt trust endorse": """MEASUREMENTS... --output|-o= --kernel-source= --driver-plugin=... --days=
         --generation=""",
     "grt history export": "--output|-o=! --driver= --json",

@@ -91,3 +91,14 @@ def test_without_an_expiry_a_leaf_carries_what_release_0_1_can_check(home, autho
     authority.key.public_key().verify(
         parse_endorsement(json.dumps(update).encode()).signature, statement.encode()
     )
+
+
+def test_an_earlier_update_certificate_does_not_undo_a_renewal(home):
+    code = ["a" * 64]
+    expired, short, long, lasting = (
+        authorities.endorse(home, code, days and in_days(days)) for days in (-1, 1, 90, None)
+    )
+    installed = [
+        bool(authorities.install_endorsement(home, each)) for each in (expired, short, long, short, lasting)
+    ]
+    assert installed == [False, True, True, False, True]

@@ -139,3 +139,24 @@ def test_a_generations_data_can_be_opened_by_the_manual_alone(home, authority):
         secret = hashlib.sha256(secret).digest()
     key = HKDF(SHA512(), 32, sealed[12:44], b"grt sealed data: notes").derive(secret)
     assert AESGCM(key).decrypt(bytes(12), sealed[44:], sealed[:44]) == b"kept"
+
+
+def test_making_a_home_gives_code_that_nobody_has_endorsed_no_generation(new_home, tmp_path):
+    maker = new_home(production=True)
+    (maker / identity_store.update_certificate(OLD.measurement)).unlink()
+    before = authorities.endorsements(maker)
+    Home(tmp_path / "new").ensure(maker=maker)
+    result = booted(tmp_path / "new", "device", OLD)
+    assert result.endorsement and result.generation == 0
+    assert authorities.endorsements(maker) == before
+
+
+def test_generation_0_is_endorsed_in_the_form_that_release_0_1_reads(home):
+    assert set(json.loads(endorse(home, NEW, generation=0).encode())) == {
+        "format",
+        "version",
+        "authority",
+        "measurements",
+        "signature",
+    }
+    assert endorse(home, NEW).version == 1 and endorse(home, NEWEST).version == 2

@@ -221,7 +221,7 @@ def _add_enrolment(home: Home, data: bytes, authority: str | None) -> None:
         print(
             "grt: warning: the grt that is installed here is not endorsed; if it is genuine, run "
             f"`grt trust endorse {' '.join(missing)}` on the authority's machine, "
-            "and add the result here",
+            "with --generation unless it is the newest release, and add the result here",
             file=sys.stderr,
         )
 
@@ -247,7 +247,7 @@ def _add_endorsement(home: Home, data: bytes) -> None:
     with home.reporting(), identity_store.locked(home.folder):
         installed = install_endorsement(home.folder, endorsement)
     for measurement in endorsement.measurements:
-        done = "installed the" if measurement in installed else "kept a later generation's"
+        done = "installed the" if measurement in installed else "kept a later"
         emit(f"{done} endorsement of {measurement}")
 
 
@@ -265,9 +265,15 @@ def revoke(
         Argument(metavar="ID", help="An id of a device, recorder or authority; a measurement; a root file."),
     ],
     key: Annotated[bool, Option("--key", help="Deny it as a key, even if its root is added.")] = False,
+    all_builds: Annotated[
+        bool, Option("--all-builds", help="With a measurement: also all other code of its generation.")
+    ] = False,
 ) -> None:
     """Stop trusting a device, a recorder, an authority or some code. A running recorder follows at once."""
     from grt.home import policy_editor
+    from grt_trust.attestation.authority import other_builds
+    from grt_trust.attestation.endorsement_files import installed_endorsement
+    from grt_trust.attestation.policy import load_policy
     from grt_trust.attestation.roots import own_root, parse_root
     from grt_trust.boot.certificates import subject_id
 
@@ -283,7 +289,19 @@ def revoke(
             raise InputError(f"{home.folder} is not a home, so nothing was revoked; check GRT_HOME")
         if what == subject_id(own_root(home.folder)) and not key:
             raise InputError("that is this home's own authority; revoke it on the others, or here with --key")
-    kind = policy_editor.revoke(home, what, key)
-    emit(f"revoked the {kind} {what}, in {home.folder / identity_store.POLICY}")
+        if all_builds and not installed_endorsement(home.folder, what, own_root(home.folder)):
+            raise InputError(
+                "--all-builds needs a measurement that this home has an endorsement of; see `grt trust list`"
+            )
+        others = other_builds(home.folder, what)
+    for each in (what, *others) if all_builds else (what,):
+        kind = policy_editor.revoke(home, each, key)
+        emit(f"revoked the {kind} {each}, in {home.folder / identity_store.POLICY}")
+    with home.reporting():
+        if still_trusted := set(others) - load_policy(home.folder).denied_measurements:
+            emit(
+                f"other builds of its generation, such as for another engine, are still trusted and "
+                f"open the same data ({len(still_trusted)} of them); to revoke the whole release, give --all-builds"
+            )
     if kind != "authority" and (home.folder / identity_store.AUTHORITY_KEY).exists():
         emit("to tell other homes, sign a new list with `grt trust revocations`")

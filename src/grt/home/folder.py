@@ -93,11 +93,10 @@ class Home:
             engines = engine_build.measurements() if production else ()
             return authority.provision(self.folder, sku, production, None, engines, recorder)
         signer = authority.load_authority(maker)
-        with suppress(OSError):  # A read-only authority hands on what it has endorsed so far.
-            authority.endorse_what_is_missing(
-                maker, authority.installed_measurements(engine_build.measurements())
-            )
-        files = authority.files_for_new_home(maker)
+        builds = authority.installed_measurements(engine_build.measurements())
+        with suppress(OSError):  # Its home may be read-only.
+            authority.endorse_what_is_missing(maker, builds)
+        files = authority.files_for_new_home(maker, builds)
         return authority.provision(self.folder, sku, maker=signer, with_recorder=recorder, makers_files=files)
 
     def _require_sku(self, sku: str | None) -> None:

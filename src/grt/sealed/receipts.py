@@ -71,9 +71,9 @@ def verify_receipt(
         raise TrustError("the receipt is of another manifest; get the one that this job ran under")
     if tee.id not in job.devices:
         raise TrustError(f"the receipt is from device {tee.id}, and not the manifest's; do not trust it")
-    # Any of them may have computed shares, or written a checkpoint.
-    listed = policy.revocations_by(tee.authority)
-    if revoked := policy.denied_ids.union(listed.ids if listed else ()).intersection(job.devices):
+    # The others may have computed shares or checkpoints. No manifest names their authorities, so all count.
+    denied = policy.denied_ids.union(*(listed.ids for listed in policy.revocations))
+    if revoked := denied.intersection(job.devices) - {tee.id}:
         raise TrustError(f"the manifest's device {min(revoked)} is revoked; do not trust the result")
     require_confinement(job, tee)
     if isinstance(job, Manifest) and isinstance(statement, InferenceStatement):

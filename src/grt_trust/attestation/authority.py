@@ -7,7 +7,7 @@ daemon use this module. The TEE never imports it.
 import os
 import time
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 
 import msgspec
@@ -94,12 +94,17 @@ def load_authority(folder: Path) -> Credential:
     return Credential(key, (root,))
 
 
-def files_for_new_home(folder: Path) -> dict[str, bytes]:
-    """Returns the authority's endorsements and its revocations, by the names that they have in a home."""
-    files = {
-        identity_store.update_certificate(code): each.encode() for code, each in endorsements(folder).items()
-    }
-    if listed := installed_revocations(folder, own_root(folder)):
+def files_for_new_home(folder: Path, builds: Sequence[str]) -> dict[str, bytes]:
+    """Returns the authority's endorsements and its revocations, by the names that they have in a home.
+
+    Any of the `builds` that it has not endorsed is endorsed for that home alone. Nobody has said how new that
+    code is, so it gets generation 0.
+    """
+    signer, endorsed = load_authority(folder), endorsements(folder)
+    if missing := tuple(each for each in builds if each not in endorsed):
+        endorsed |= dict.fromkeys(missing, sign_endorsement(signer, missing))
+    files = {identity_store.update_certificate(code): each.encode() for code, each in endorsed.items()}
+    if listed := installed_revocations(folder, signer.certificate):
         files[identity_files.revocations(listed.authority)] = listed.canonical()
     return files
 
@@ -145,7 +150,7 @@ def endorse(
     """
     signer, code = load_authority(folder), tuple(dict.fromkeys(measurements))
     with identity_store.locked(folder):
-        known = {name: each.generation_of(name) for name, each in endorsements(folder, None).items()}
+        known = _generations(folder)
         for_new = (
             generation
             if generation is not None
@@ -160,14 +165,31 @@ def endorse(
                 f"this authority has used all its generations; give --generation {LAST_GENERATION}"
             )
         numbers = tuple(max(known.get(name, min(for_new, LAST_GENERATION)), generation or 0) for name in code)
-        endorsement = sign_endorsement(signer, code, expires, numbers)
-        install_endorsement(folder, endorsement)
+        # Release 0.1 has generation 0, and reads no certificate that says so.
+        endorsement = sign_endorsement(signer, code, expires, numbers if any(numbers) else ())
+        for name in code:
+            identity_store.write(folder, identity_store.update_certificate(name), endorsement.encode())
     return endorsement
 
 
+def other_builds(folder: Path, measurement: str) -> list[str]:
+    """Returns the other code that the home has an endorsement of, in the same generation as this code."""
+    known = _generations(folder)
+    return sorted(name for name in known if name != measurement and known[name] == known.get(measurement))
+
+
+def _generations(folder: Path) -> dict[str, int]:
+    return {name: each.generation_of(name) for name, each in endorsements(folder, None).items()}
+
+
 def endorse_what_is_missing(folder: Path, builds: Sequence[str]) -> None:
-    """Endorses those of one release's builds that have no endorsement, in the generation of the first."""
+    """Has a development authority endorse one release's builds, in the generation of the first.
+
+    A home with any other authority, or without its key, is left as it is.
+    """
     root = own_root(folder)
+    if not (is_development(root) and (folder / identity_store.AUTHORITY_KEY).exists()):
+        return
     if missing := [each for each in builds if not installed_endorsement(folder, each, root)]:
         endorse(folder, missing, like=builds[0])
 
@@ -189,10 +211,12 @@ def install_endorsement(folder: Path, endorsement: Endorsement) -> list[str]:
 def store_endorsement(
     folder: Path, measurement: str, endorsement: Endorsement, root: x509.Certificate
 ) -> bool:
-    """Stores a checked endorsement, unless its lower generation would shut the code out of its own data."""
-    held = installed_endorsement(folder, measurement, root)
-    if held and held.generation_of(measurement) > endorsement.generation_of(measurement):
-        return False
+    """Stores a checked endorsement, unless that would lower the code's generation or undo a renewal."""
+    if held := installed_endorsement(folder, measurement, root):
+        step = endorsement.generation_of(measurement) - held.generation_of(measurement)
+        needed_until = held.expires or timestamp(datetime.now(UTC))
+        if step < 0 or (step == 0 and endorsement.expires and endorsement.expires < needed_until):
+            return False
     identity_store.write(folder, identity_store.update_certificate(measurement), endorsement.encode())
     return True
 
@@ -200,8 +224,7 @@ def store_endorsement(
 def endorse_if_development(folder: Path, measurement: str) -> None:
     """Endorses a build of the installed grt, if the home holds a development authority's key."""
     root = own_root(folder)
-    can_endorse = is_development(root) and (folder / identity_store.AUTHORITY_KEY).exists()
-    if can_endorse and not installed_endorsement(folder, measurement, root):
+    if is_development(root) and not installed_endorsement(folder, measurement, root):
         endorse_what_is_missing(folder, tuple(dict.fromkeys((measure("device").measurement, measurement))))
 
 

@@ -6,6 +6,7 @@ only public things, and the machine installs that. The same three steps renew a 
 
 import os
 import re
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated
@@ -17,14 +18,14 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from grt_trust import identity_store
 from grt_trust.attestation import authority, policy
-from grt_trust.attestation.certificate_checks import has_role, is_current
+from grt_trust.attestation.certificate_checks import has_role, is_current, timestamp
 from grt_trust.attestation.revocations import (
     Revocations,
     installed_revocations,
     open_revocations,
     store_revocations,
 )
-from grt_trust.attestation.roots import own_root, parse_root
+from grt_trust.attestation.roots import is_development, own_root, parse_root
 from grt_trust.boot import identity_files
 from grt_trust.boot.certificates import NEVER, UNUSABLE, Role, certify, is_issued_by, subject_id
 from grt_trust.boot.endorsement import Endorsement
@@ -140,6 +141,13 @@ def install(folder: Path, enrolment: Enrolment, expected_authority: str = "") ->
                 f"the answer is by the authority {subject_id(root)}, and this home's is {subject_id(own)}; "
                 "ask that one, or set GRT_HOME to a new folder"
             )
+        if is_first and is_development(root) and (folder / identity_files.ENDORSED_ONLY).exists():
+            raise Refused(
+                "this device is to boot only endorsed code, and the answer is by a development authority, "
+                "which endorses any; ask an authority made with `grt init --production`"
+            )
+        if not is_first:
+            _require_no_earlier_end(folder, enrolment)
         for party, pem in enrolment.certificates.items():
             identity_store.write(folder, _CERTIFICATES[party], pem.encode())
         for measurement, endorsement in enrolment.endorsements.items():
@@ -177,3 +185,16 @@ def _check(folder: Path, enrolment: Enrolment) -> x509.Certificate:
     if enrolment.revocations:
         open_revocations(enrolment.revocations.canonical(), (root,))
     return root
+
+
+def _require_no_earlier_end(folder: Path, enrolment: Enrolment) -> None:
+    """Refuses an answer that would undo a renewal. A certificate that never ends may give way to any."""
+    for party, pem in enrolment.certificates.items():
+        with suppress(Malformed, *UNUSABLE):  # A new answer repairs a certificate that is lost.
+            held = x509.load_pem_x509_certificate(identity_files.read(folder, _CERTIFICATES[party]))
+            end = held.not_valid_after_utc
+            if x509.load_pem_x509_certificate(pem.encode()).not_valid_after_utc < end < NEVER:
+                raise Refused(
+                    f"the answer ends before the installed certificate, which stays until {timestamp(end)}; "
+                    "add the newest answer"
+                )

@@ -228,10 +228,30 @@ def test_a_real_tee_meets_its_own_policy_and_a_verifiers_or_is_refused(maker, ma
     maker.run(*verify)
 
 
+def test_an_earlier_answer_does_not_undo_a_renewal(maker, machine, tmp_path):
+    phone = machine("phone").enrol(maker, days=("--days", 1))
+    shutil.copy(tmp_path / "answer", tmp_path / "earlier")
+    phone.enrol(maker, days=("--days", 90))
+    assert "ends before the installed" in phone.refusal(3, "trust", "add", "earlier")
+    phone.run("trust", "add", "answer")
+
+
+def test_a_release_is_revoked_with_all_its_builds(maker):
+    maker.run("trust", "endorse", "a" * 64)
+    code = {each["measurement"] for each in maker.report("trust", "list")["endorsements"]} - {"a" * 64}
+    assert "--all-builds" in maker.run("trust", "revoke", min(code))
+    assert "needs a measurement" in maker.refusal(2, "trust", "revoke", "b" * 64, "--all-builds")
+    assert "still trusted" not in maker.run("trust", "revoke", min(code), "--all-builds")
+    assert set(maker.report("trust", "revocations", "-o", "list")["measurements"]) == code and len(code) > 2
+
+
 def test_the_fuse_is_only_for_production(machine):
     assert "development authority" in machine("new").refusal(2, "init", "--endorsed-only")
     assert not machine("new").home.exists()
     machine("new").run("init")
+    machine("phone").run("init", "--request", "request", "--endorsed-only")
+    machine("new").run("trust", "certify", "request", "-o", "answer")
+    assert "development authority" in machine("phone").refusal(3, "trust", "add", "answer")
     assert "development authority" in machine("new").refusal(2, "init", "--endorsed-only")
 
 
