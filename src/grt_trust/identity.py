@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from grt_trust import device_bound, identity_store
+from grt_trust.attestation.appraisal import appraise
 from grt_trust.attestation.endorsement_files import installed_endorsement
-from grt_trust.attestation.policy import Policy, load_policy
+from grt_trust.attestation.policy import Peers, Policy, load_policy
 from grt_trust.attestation.requirements import Requirements
 from grt_trust.attestation.roots import own_root
 from grt_trust.attestation_token import sign_token
@@ -180,6 +181,7 @@ class RecorderIdentity:
         self._folder, self._code, self._mode = folder, code, mode
         self._endpoint: Endpoint | None = None
         self._reloading = threading.Lock()
+        self._root = own_root(folder)
         self._boot()
         self.policy = load_policy(folder)
 
@@ -209,6 +211,15 @@ class RecorderIdentity:
     def read_policy(self) -> Policy:
         """Returns the policy that is in the home now."""
         return load_policy(self._folder)
+
+    def shortcoming(self) -> str:
+        """Returns why its own authority's devices, with a default policy, would refuse it now, if so."""
+        default = Policy(Peers(()), Peers((self._root,)), revocations=self.policy.revocations)
+        try:
+            appraise(self.signer.chain, Role.RECORDER_SIGNING, default)
+        except Refused as error:
+            return str(error)
+        return ""
 
     def _boot(self) -> None:
         papers = self._papers()

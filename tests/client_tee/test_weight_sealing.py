@@ -202,7 +202,7 @@ def test_a_fault_is_reported_without_details(host):
 
 def test_what_is_malformed_is_not_a_trust_failure(host):
     first = host.chunks[0]
-    for chunk, words in [(b"X" + first[1:], "not device-bound"), (first[:8] + b"\2" + first[9:], "later")]:
+    for chunk, words in [(b"X" + first[1:], "not device-bound"), (first[:8] + b"\3" + first[9:], "later")]:
         with pytest.raises(grt.InputError, match=words):
             host.begin([chunk])
     with pytest.raises(grt.InputError, match="16 bytes"):

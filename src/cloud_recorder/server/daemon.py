@@ -50,6 +50,7 @@ class RecorderServer:
         self._no_recordings = asyncio.Event()
         self._no_recordings.set()
         self._policy_digest: str | None = context.recorder.policy.digest  # None while it is unusable
+        self._shortcoming = ""
         context.metrics.running.set_function(lambda: context.admission.running)
         context.metrics.queued.set_function(lambda: context.admission.queued)
         context.metrics.handshakes.set_function(lambda: len(context.inactive))
@@ -116,7 +117,15 @@ class RecorderServer:
         if self._policy_digest != recorder.policy.digest:
             self._policy_digest = recorder.policy.digest
             log("policy loaded", policy=self._policy_digest, revision=recorder.policy.revision)
+        self.warn_if_unacceptable()
         return channel
+
+    def warn_if_unacceptable(self) -> None:
+        """Logs why devices would refuse this recorder, once for each reason. Otherwise only they know."""
+        reason = self._context.recorder.shortcoming()
+        if reason and reason != self._shortcoming:
+            log("devices may refuse this recorder", logging.WARNING, reason=reason)
+        self._shortcoming = reason
 
     async def _health(self, request: web.Request) -> web.Response:
         return text_response("ok")
@@ -150,7 +159,7 @@ async def running(
     if not identity_store.has_recorder(home):
         raise Malformed(
             f"{home} is a device's home, with no recorder's key; record with --server, "
-            "or make a recorder's home with `grt init --authority HOME --recorder`"
+            "or enrol a recorder's home with `grt init --request FILE --recorder`"
         )
     allow_many_descriptors()
     stack = load_stack(settings.kernel_source, settings.driver_plugin)
@@ -174,4 +183,5 @@ async def running(
         server = RecorderServer(context)
         await cleanup.enter_async_context(accepting(server.app, listener, inactive, server.abort_recordings))
         log("started", recorder=recorder.id, stack=stack.measurement, policy=recorder.policy.digest)
+        server.warn_if_unacceptable()
         yield server

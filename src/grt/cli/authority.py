@@ -5,6 +5,7 @@ so that other commands start quickly.
 """
 
 import re
+import sys
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Annotated
@@ -71,6 +72,8 @@ def certify(
     lines = [
         f"certified the {party} {each}{f', until {until}' if until else ''}" for party, each in ids.items()
     ]
+    if is_development(root):
+        lines.append("this is a development authority, and a machine keeps its first authority for good")
     lines.append(f"there, run: grt trust add {output.name} --authority {subject_id(root)}")
     facts = {"device": ids.get("device"), "recorder": ids.get("recorder"), "authority": subject_id(root)}
     report(as_json, facts | {"expires": until}, "\n".join(lines))
@@ -123,6 +126,10 @@ def endorse(
         )
         like = None if measurements else chosen[0]
         endorsement = authority.endorse(home.folder, (*chosen, *recorder), expires, generation, like)
+    if generation is not None and max(endorsement.generations, default=0) > generation:
+        print(
+            "warning: code that has a later generation keeps it, since none can be lowered", file=sys.stderr
+        )
     if output:
         with whole_file(output) as file:
             file.write(endorsement.encode() + b"\n")

@@ -5,7 +5,6 @@ so that other commands start quickly. The commands that need an authority's key 
 """
 
 import re
-import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Literal
@@ -16,7 +15,7 @@ from typer import Argument, Option
 from gpuspec.skus import DEFAULT_SKU, SKUS
 from grt.cli import options
 from grt.cli.output import check_output, emit, report
-from grt.cli.trust_display import describe_authority, describe_list, describe_trust
+from grt.cli.trust_display import describe_authority, describe_list, describe_trust, warn_unless_endorsed
 from grt.errors import InputError
 from grt.files import read_file, whole_file
 from grt.home.folder import Home
@@ -78,7 +77,10 @@ def init(
     if request:
         check_output(request)
         if (home.folder / identity_store.AUTHORITY_KEY).exists():
-            raise InputError(f"{home.folder} has an authority of its own; set GRT_HOME to a new folder")
+            raise InputError(
+                f"{home.folder} has an authority of its own, as any other first command gives it; "
+                "set GRT_HOME to a new folder"
+            )
         created = home.prepare_request(sku, recorder)
     else:
         # A recorder's key signs for every device of its authority, so an ordinary device must not hold one.
@@ -192,17 +194,16 @@ def _format_of(data: bytes) -> str | None:
         text = decode_text(data)
         if "CERTIFICATE REQUEST-----" in text:
             raise InputError("this is a request; give it to `grt trust certify` on the authority's machine")
+        if '"format"' in text and not text.lstrip().startswith("{"):
+            raise InputError("the file has other text before its JSON; keep only what is between the braces")
         return msgspec.json.decode(text, type=_Format).format if text.lstrip().startswith("{") else None
     except (ValueError, RecursionError) as error:
         raise InputError(f"this is not a file that `grt trust` wrote ({error}); get a fresh copy") from None
 
 
 def _add_enrolment(home: Home, data: bytes, authority: str | None) -> None:
-    from grt import engine_build
     from grt_trust.attestation import enrolment
-    from grt_trust.attestation.endorsement_files import installed_endorsement
     from grt_trust.attestation.policy import ID
-    from grt_trust.boot.measurement import measure
     from grt_trust.jobs import documents
 
     if authority is not None and not re.fullmatch(ID, authority.strip()):
@@ -211,19 +212,7 @@ def _add_enrolment(home: Home, data: bytes, authority: str | None) -> None:
         answer = documents.decode(data, enrolment.Enrolment)
         root = enrolment.install(home.folder, answer, (authority or "").strip().lower())
     emit(f"{describe_authority(root)} has certified this {' and '.join(answer.certificates)}")
-    installed = [measure("device", engine_build.choose().code())]
-    installed += [measure("recorder")] if "recorder" in answer.certificates else []
-    if missing := [
-        each.measurement
-        for each in installed
-        if not installed_endorsement(home.folder, each.measurement, root)
-    ]:
-        print(
-            "grt: warning: the grt that is installed here is not endorsed; if it is genuine, run "
-            f"`grt trust endorse {' '.join(missing)}` on the authority's machine, "
-            "with --generation unless it is the newest release, and add the result here",
-            file=sys.stderr,
-        )
+    warn_unless_endorsed(home, answer.certificates, "peers will refuse it")
 
 
 def _add_revocations(home: Home, data: bytes) -> None:
@@ -301,7 +290,8 @@ def revoke(
         if still_trusted := set(others) - load_policy(home.folder).denied_measurements:
             emit(
                 f"other builds of its generation, such as for another engine, are still trusted and "
-                f"open the same data ({len(still_trusted)} of them); to revoke the whole release, give --all-builds"
+                f"open the same data ({len(still_trusted)} of them); "
+                "to revoke the whole release, give --all-builds"
             )
     if kind != "authority" and (home.folder / identity_store.AUTHORITY_KEY).exists():
         emit("to tell other homes, sign a new list with `grt trust revocations`")

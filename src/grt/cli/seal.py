@@ -14,7 +14,9 @@ from grt.cli.output import ProgressDisplay, check_output, report, size_text
 from grt.cli.seal_adapter import adapter
 from grt.cli.seal_data import data
 from grt.cli.seal_model import model
+from grt.cli.trust_display import warn_unless_endorsed
 from grt.errors import InputError
+from grt.home.folder import Home
 from grt.tee.platforms import DEFAULT_PLATFORM
 
 __all__ = ["adapter", "data", "inputs", "model", "prompt", "weights"]
@@ -122,4 +124,7 @@ def weights(
         facts = seal_weights(
             source, output, shapes, dims=dims, pin=options.parse_pins(pin), bounds=bounds, platform=platform
         )
+    warn_unless_endorsed(
+        Home.locate(), ["device"], "these weights will not open once it is: seal them again then"
+    )
     report(as_json, facts, f"sealed {size_text(facts['weight_bytes'])} of weights to this device in {output}")

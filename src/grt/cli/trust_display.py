@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from grt.home.folder import Home
 from grt_trust import identity_store
 from grt_trust.boot import identity_files
 
@@ -15,6 +18,7 @@ if TYPE_CHECKING:
     from grt_trust.attestation.policy import Peers
     from grt_trust.attestation.requirements import Requirements
     from grt_trust.attestation.revocations import Revocations
+    from grt_trust.boot.measurement import Party
 
 _ENDORSEMENTS_SHOWN = 8
 
@@ -47,7 +51,7 @@ def describe_trust(folder: Path) -> tuple[dict[str, Any], str]:
         {"measurement": code, "generation": each.generation_of(code), "expires": each.expires}
         for code, each in endorsements(folder).items()
     ]
-    lines.append("endorsed code, the latest first:")
+    lines.append("endorsed code, the latest first (`grt measure` names what is installed):")
     for each in endorsed[:_ENDORSEMENTS_SHOWN]:
         lines.append(f"  {each['measurement']}, generation {each['generation']}, {_until(each['expires'])}")
     if len(endorsed) > _ENDORSEMENTS_SHOWN:
@@ -76,6 +80,29 @@ def describe_authority(root: Certificate) -> str:
 def describe_list(listed: Revocations) -> str:
     counts = f"ids: {len(listed.ids):,}; measurements: {len(listed.measurements):,}"
     return f"list {listed.number} by {listed.authority}, of {listed.date} ({counts})"
+
+
+def warn_unless_endorsed(home: Home, parties: Iterable[Party], consequence: str) -> None:
+    """Warns if the home has no endorsement of the installed code, or only one that has expired."""
+    from grt import engine_build
+    from grt_trust.attestation.endorsement_files import installed_endorsement
+    from grt_trust.attestation.roots import own_root
+    from grt_trust.boot.measurement import measure
+
+    with home.reporting():
+        root, engine = own_root(home.folder), engine_build.choose().code()
+        code = [measure(party, engine if party == "device" else b"").measurement for party in parties]
+        held = {each: installed_endorsement(home.folder, each, root) for each in code}
+    missing = [name for name, each in held.items() if not each]
+    expired = [name for name, each in held.items() if each and _has_passed(each.expires)]
+    if missing or expired:
+        state = f"is not endorsed, so {consequence}" if missing else "has an endorsement that has expired"
+        print(
+            f"warning: the installed grt {state}; on the authority's machine, run `grt trust endorse "
+            f"{' '.join(missing + expired)}`, with --generation unless it is the newest release, "
+            "and add the result here",
+            file=sys.stderr,
+        )
 
 
 def _describe_peers(peers: Peers, own: Certificate) -> list[str]:
@@ -119,8 +146,10 @@ def _certificates(folder: Path) -> dict[str, dict[str, str | None]]:
 
 
 def _until(expires: object) -> str:
-    from grt_trust.attestation.certificate_checks import timestamp
-
     if not expires:
         return "with no expiry"
-    return f"EXPIRED at {expires}" if str(expires) < timestamp(datetime.now(UTC)) else f"until {expires}"
+    return f"EXPIRED at {expires}" if _has_passed(str(expires)) else f"until {expires}"
+
+
+def _has_passed(expires: str | None) -> bool:
+    return expires is not None and datetime.fromisoformat(expires) < datetime.now(UTC)

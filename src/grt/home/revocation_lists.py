@@ -3,12 +3,13 @@
 `cloud_recorder.server.handing_on` says how they travel.
 """
 
+import logging
 import os
 import time
 
 from cryptography import x509
 
-from grt.errors import Error
+from grt.errors import Error, TrustError
 from grt.home import revocation_changes
 from grt.home.folder import Home
 from grt_trust import identity_store
@@ -19,6 +20,8 @@ from grt_trust.boot.certificates import subject_id
 from grt_trust.boot.identity_files import MAX_REVOCATIONS_SIZE
 
 MAX_LISTS_IN_A_MINUTE = 100  # that are examined of one connection
+
+_log = logging.getLogger(__name__)
 
 
 def install(home: Home, data: bytes) -> tuple[Revocations, bool]:
@@ -89,8 +92,14 @@ class ListReceiver:
         if policy.with_any_newer([data]) is not policy:
             try:
                 install(self._home, data)
-            except Error:
+            except Error as error:
                 listed = open_revocations(data, policy.roots)
+                if not isinstance(
+                    error, TrustError
+                ):  # Otherwise another process has just stored a newer one.
+                    _log.warning(
+                        "list %d of revocations holds only in this process: %s", listed.number, error
+                    )
                 revocation_changes.keep_in_memory(self._home, listed.authority, listed.number, data)
 
 

@@ -60,7 +60,8 @@ def verify(home: Home, report: bytes, nonce: str) -> dict[str, Any]:
     """Returns the facts that a report proves, if it answers the nonce and this home's policy accepts it."""
     try:
         text = decode_text(report).strip()
-        stated = {"token": text} if attestation_token.is_token(text) else json.loads(text)
+        unwrapped = "".join(text.splitlines())
+        stated = {"token": unwrapped} if attestation_token.is_token(unwrapped) else json.loads(text)
         signed = msgspec.convert(stated, _Report)
         if bool(signed.evidence) == bool(signed.token):
             raise ValueError("it must have either `evidence` or a `token`")

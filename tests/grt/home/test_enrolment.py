@@ -180,6 +180,8 @@ def test_a_home_takes_only_an_answer_to_its_own_request_by_its_own_authority(mak
         assert "was altered" in phone.refusal(3, "trust", "add", "mixed")
     (tmp_path / "mixed").write_text(json.dumps(honest)[:-9])
     assert "get a fresh copy" in phone.refusal(2, "trust", "add", "mixed")
+    (tmp_path / "mixed").write_text(f"Here it is:\n{json.dumps(honest)}")
+    assert "other text before" in phone.refusal(2, "trust", "add", "mixed")
     assert phone.files() == before
     phone.run("trust", "add", "answer", "--authority", authority.upper())
     assert f"this home's is {authority}" in phone.refusal(3, "trust", "add", "foreign")
@@ -197,7 +199,7 @@ def test_a_new_home_starts_with_its_authoritys_revocations(maker, machine):
 
 def test_an_expired_recorders_recording_still_replays_and_a_renewal_needs_no_restart(maker, machine):
     phone, cloud = machine("phone").enrol(maker), machine("cloud").enrol(maker, "--recorder")
-    with cloud.serving() as (url, _):
+    with cloud.serving() as (url, process):
         record = (*RECORD, "--server", url)
         phone.run(*record)
         seconds = 1
@@ -209,6 +211,7 @@ def test_an_expired_recorders_recording_still_replays_and_a_renewal_needs_no_res
                 break
         wait_until(lambda: "EXPIRED" in cloud.run("trust", "list"))
         assert "has expired" in phone.refusal(3, *record)
+        assert "has expired" in next(line for line in process.stderr if "devices may refuse" in line)
         phone.outputs("replay", "r.grt", "--model", "zoo:mnist", feeds=FEEDS)
         cloud.enrol(maker, "--recorder", days=("--days", 30))
         phone.run(*record)
@@ -243,6 +246,14 @@ def test_a_release_is_revoked_with_all_its_builds(maker):
     assert "needs a measurement" in maker.refusal(2, "trust", "revoke", "b" * 64, "--all-builds")
     assert "still trusted" not in maker.run("trust", "revoke", min(code), "--all-builds")
     assert set(maker.report("trust", "revocations", "-o", "list")["measurements"]) == code and len(code) > 2
+
+
+def test_sealing_warns_under_code_that_is_not_endorsed(maker):
+    seal = ("seal", "weights", "zoo:mnist", "-o", "sealed")
+    assert "warning" not in maker.attempt(*seal).stderr
+    shutil.rmtree(maker.home / "updates")
+    done = maker.attempt(*seal)
+    assert done.returncode == 0 and "will not open once it is" in done.stderr
 
 
 def test_the_fuse_is_only_for_production(machine):
