@@ -1,3 +1,3 @@
 """The release's number. It lives in measured code, so that an attestation can vouch for it."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"

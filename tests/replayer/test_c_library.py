@@ -172,6 +172,12 @@ def test_a_home_provisions_it_with_its_policy_and_its_sealing_secret(start, tmp_
         assert f"{recorder.id} is revoked" in replayer.reason
 
 
+def test_a_record_and_a_recording_of_release_0_2_still_open(start):
+    kept = ROOT / "tests/grt/release_0_2"
+    with start((kept / "provisioning").read_bytes()) as replayer:
+        assert opened(replayer, (kept / "inference.grt").read_bytes()) == "ok"
+
+
 def test_it_does_not_start_on_a_bad_record_or_memory_or_arena(start):
     good = signing.provisioning()
     for options in (

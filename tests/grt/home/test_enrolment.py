@@ -1,7 +1,6 @@
 """Enrolment by request, renewal and signed revocations, through the commands."""
 
 import contextlib
-import io
 import json
 import shutil
 import subprocess
@@ -15,49 +14,14 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from grt.cli.app import app
-from grt.errors import Error
 from grt_trust.attestation.enrolment import read_requests
 from grt_trust.errors import Malformed, Refused
 from support.commands import Device, wait_until
+from support.machines import Machine
 from support.parties import edit_policy, next_release
 
 RECORD = ("record", "zoo:mnist", "-o", "r.grt")
 FEEDS = {"input": np.random.default_rng(0).random((1, 1, 28, 28), np.float32)}
-
-
-class Machine(Device):
-    """Machines share a folder for their files. Commands run in this process, which saves their imports."""
-
-    def __init__(self, folder, name):
-        super().__init__(folder)
-        self.home = folder / name
-
-    def attempt(self, *words):
-        out, err, code = io.StringIO(), io.StringIO(), 0
-        with (
-            pytest.MonkeyPatch.context() as patch,
-            contextlib.redirect_stdout(out),
-            contextlib.redirect_stderr(err),
-        ):
-            patch.setenv("GRT_HOME", str(self.home))
-            patch.chdir(self.folder)
-            try:
-                app(list(map(str, words)), standalone_mode=False)
-            except Error as error:
-                code = error.exit_code
-                print(error, file=err)
-        return subprocess.CompletedProcess(words, code, out.getvalue(), err.getvalue())
-
-    def enrol(self, maker, *options, days=()):
-        self.run("init", "--request", "request", *options)
-        role = [option for option in options if option == "--recorder"]
-        maker.run("trust", "certify", "request", "-o", "answer", *role, *days)
-        self.run("trust", "add", "answer")
-        return self
-
-    def files(self):
-        return {path: path.read_bytes() for path in self.home.rglob("*") if path.is_file()}
 
 
 @pytest.fixture
