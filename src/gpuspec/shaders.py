@@ -1,13 +1,12 @@
 """Defines the shader format, which stands in for Mali's instruction set.
 
-The compiler writes shaders, and the simulator's engines run them. A shader has an optional *main op*
-(convolution, matrix product, reduction, window, scan, sort, gather, scatter or packing), which reads the
-`operands`. Its *epilogue*, the field `program`, is an elementwise program whose last value is stored to the
-output. Tensors are given as strided views. A view names an entry of its job's buffer table, so a shader holds
-no address.
+The compiler writes shaders, and the simulator's engines run them. A shader has an optional *main op*, such as
+a convolution or a reduction, which reads the `operands`. Its *epilogue*, the field `program`, is an
+elementwise program whose last value is stored to the output. Tensors are given as strided views. A view names
+an entry of its job's buffer table, so a shader holds no address.
 
-A shader with a `table` has sizes that vary: formulas over the cells of `gpuspec.size_table`. It is stored in
-version 2 of the format, and every other shader in version 1.
+A shader with a `table` has sizes that vary: formulas over the cells of `gpuspec.size_table`.
+`gpuspec.shader_code` turns a shader into bytes and back.
 
 Recordings store shaders: add operations and fields with defaults, and never change one's meaning.
 """
@@ -17,17 +16,11 @@ from typing import ClassVar, Literal
 
 import msgspec
 
-from gpuspec.size_formulas import Formulas, put_back, take_out
-from gpuspec.size_table import FIRST_SIZE, MAX_CELLS
-from gpuspec.sizes import Cell, varies
+from gpuspec.sizes import varies
 from gpuspec.weight_blocks import FormatName
 
-MAGIC = b"SHD\x01"
-MAGIC_WITH_TABLE = b"SHD\x02"
-MAX_SIZE = 1 << 16
 MAX_RANK = 12
 
-_FIELDS_IN_VERSION_1 = 7
 _FEW_TAPS = 9
 _FEW_POSITIONS = 256
 
@@ -383,35 +376,3 @@ class Shader(_Encoded, frozen=True):
     output: View
     table: int | None = None  # the buffer that is the size table, if the shader uses it
     when: int = 0  # a cell that holds 0 if the job is in a branch that is not taken; 0 if there is none
-
-
-_decoder = msgspec.msgpack.Decoder(Shader)
-_decoder_with_table = msgspec.msgpack.Decoder(tuple[Shader, Formulas])
-
-
-def encode(shader: Shader) -> bytes:
-    if shader.table is None:
-        return MAGIC + msgspec.msgpack.encode(msgspec.structs.astuple(shader)[:_FIELDS_IN_VERSION_1])
-    return MAGIC_WITH_TABLE + msgspec.msgpack.encode(take_out(shader))
-
-
-def decode(code: bytes) -> Shader:
-    """Returns the shader that `code` encodes. Raises ValueError if it is not one."""
-    body = code[len(MAGIC) :]
-    if code.startswith(MAGIC):
-        shader = _decoder.decode(body)
-    elif code.startswith(MAGIC_WITH_TABLE):
-        shader = put_back(*_decoder_with_table.decode(body), _any_cell)
-    else:
-        raise ValueError("not a shader")
-    uses_table = bool(shader.when) or isinstance(shader.main_op, UpdateTable)
-    if (shader.table is None) != code.startswith(MAGIC) or (uses_table and shader.table is None):
-        raise ValueError("a shader has a size table in version 2, and only then")
-    return shader
-
-
-def _any_cell(number: int) -> Cell:
-    """Returns a cell with no range, since an engine must be safe whatever the table holds."""
-    if not FIRST_SIZE <= number < MAX_CELLS:
-        raise KeyError(number)
-    return Cell(number)

@@ -11,7 +11,8 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from gpuspec import sizes, work_limit
-from gpuspec.sizes import Atom, Cell, Derived, Operation, SizeVaries, VaryingSize
+from gpuspec.polynomials import Atom
+from gpuspec.sizes import Cell, Derived, Operation, SizeVaries, VaryingSize
 
 MAX_STEPS = 20_000
 

@@ -41,9 +41,7 @@ class TableLayout(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_f
     """
 
     cells: int
-    input_ranges: tuple[
-        tuple[int, int], ...
-    ]  # the least and greatest value of each cell from `FIRST_SIZE` on
+    input_ranges: tuple[tuple[int, int], ...]  # the limits of each cell from `FIRST_SIZE` on
     inputs: tuple[tuple[int, ...], ...]
     outputs: tuple[tuple[int, ...], ...]
 

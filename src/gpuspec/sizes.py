@@ -18,10 +18,11 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
-from gpuspec import work_limit
+from gpuspec import polynomials, work_limit
+from gpuspec.polynomials import Atom, Terms
 
 MAX_TERMS = 256
 MAX_DEGREE = 24
@@ -41,23 +42,10 @@ class SizeVaries(Exception):
         super().__init__(message)
 
 
-class Atom(bytes):
-    """A variable of the polynomials. Its bytes are a digest, so atoms compare and sort alike everywhere."""
-
-    low: int
-    high: int
-    depth = 0
-    last_cell: int  # the highest number of any cell that it depends on
-
-
 class Cell(Atom):
-    """A cell of the size table, whose value lies from `low` to `high`.
-
-    Cells with the same non-zero `pool` share one `high`, which also bounds their product.
-    """
+    """A cell of the size table."""
 
     number: int
-    pool: int
 
     def __new__(
         cls, number: int, low: int = -MAX_MAGNITUDE, high: int = MAX_MAGNITUDE, pool: int = 0
@@ -75,7 +63,7 @@ class Derived(Atom):
     operands: tuple[int, ...]
 
     def __new__(cls, operation: Operation, operands: tuple[int, ...]) -> Derived:
-        work_limit.spend(sum(_weight(terms_of(operand)) for operand in operands))
+        work_limit.spend(sum(polynomials.weight(terms_of(operand)) for operand in operands))
         text = repr((operation, [sorted(terms_of(operand).items()) for operand in operands]))
         atom = super().__new__(cls, b"\1" + hashlib.blake2b(text.encode(), digest_size=16).digest())
         atom.operation, atom.operands = operation, operands
@@ -93,8 +81,6 @@ class Derived(Atom):
         return self.low > -MAX_MAGNITUDE and self.high < MAX_MAGNITUDE
 
 
-Monomial = tuple[Atom, ...]  # in sorted order; () is the constant term
-
 # For the type checker it is an int, so that shapes have one type. At run time it must not be one, or C code
 # such as `range` would read some number from it instead of raising `SizeVaries`.
 if TYPE_CHECKING:
@@ -106,30 +92,21 @@ else:
 class VaryingSize(_StandIn):
     """A polynomial that is not constant. Make one with `size_in` and arithmetic."""
 
-    terms: Mapping[Monomial, int]
+    terms: Terms
     known_bounds: tuple[int, int] | None = None
     _hash: int | None = None
 
     def __add__(self, other: Any) -> Any:
         if not is_size(other):
             return _not_for(other)
-        terms = dict(self.terms)
-        for monomial, factor in terms_of(other).items():
-            terms[monomial] = terms.get(monomial, 0) + factor
-        return from_terms(terms)
+        return from_terms(polynomials.add(self.terms, terms_of(other)))
 
     def __mul__(self, other: Any) -> Any:
         if not is_size(other):
             return _not_for(other)
         if other == 1:
             return self
-        work_limit.spend(len(self.terms) * len(terms_of(other)))
-        terms: dict[Monomial, int] = {}
-        for left, first in self.terms.items():
-            for right, second in terms_of(other).items():
-                monomial = tuple(sorted(left + right))
-                terms[monomial] = terms.get(monomial, 0) + first * second
-        return from_terms(terms)
+        return from_terms(polynomials.multiply(self.terms, terms_of(other)))
 
     def __radd__(self, other: Any) -> Any:
         return self.__add__(other)
@@ -222,7 +199,7 @@ def size_in(atom: Atom) -> int:
     return from_terms({(atom,): 1})
 
 
-def terms_of(size: int) -> Mapping[Monomial, int]:
+def terms_of(size: int) -> Terms:
     if isinstance(size, VaryingSize):
         return size.terms
     return {(): int(size)} if size else {}
@@ -244,9 +221,9 @@ def last_cell(*sizes: int) -> int:
     return max((atom.last_cell for size in sizes for atom in atoms_of(size)), default=0)
 
 
-def from_terms(terms: Mapping[Monomial, int]) -> int:
+def from_terms(terms: Terms) -> int:
     """Returns the sum of each monomial times its factor."""
-    work_limit.spend(_weight(terms))
+    work_limit.spend(polynomials.weight(terms))
     kept = {monomial: factor for monomial, factor in terms.items() if factor}
     if kept and max(map(abs, kept.values())) > _MAX_FACTOR:
         raise SizeVaries("the formula of a size has a number that is too large")
@@ -257,11 +234,6 @@ def from_terms(terms: Mapping[Monomial, int]) -> int:
     size = VaryingSize()
     size.terms = kept
     return size
-
-
-def _weight(terms: Mapping[Monomial, int]) -> int:
-    """Returns the number of factors in a polynomial, counting its coefficients."""
-    return len(terms) + sum(map(len, terms))
 
 
 def clamp_magnitude(value: int) -> int:
@@ -366,22 +338,12 @@ def _divide_rest(rest: int, divisor: int) -> int:
 
 def _exact_quotient(dividend: int, divisor: VaryingSize) -> int | None:
     """Divides polynomials, or returns None if there is a remainder."""
-
-    def leading(size: int) -> tuple[Monomial, int]:
-        return max(terms_of(size).items(), key=lambda term: (len(term[0]), term[0][::-1]))
-
-    lead, lead_factor = leading(divisor)
     quotient = 0
     while dividend != 0:
-        monomial, factor = leading(dividend)
-        rest = list(monomial)
-        for atom in lead:
-            if atom not in rest:
-                return None
-            rest.remove(atom)
-        if factor % lead_factor:
+        leading = polynomials.divide_leading_terms(terms_of(dividend), divisor.terms)
+        if leading is None:
             return None
-        part = from_terms({tuple(rest): factor // lead_factor})
+        part = from_terms(leading)
         quotient += part
         dividend -= part * divisor
     return quotient
@@ -400,25 +362,11 @@ def _operation_bounds(operation: Operation, operands: tuple[int, ...]) -> tuple[
     return min(quotients), max(quotients)
 
 
-def _monomial_bounds(monomial: Monomial, factor: int) -> tuple[int, int]:
-    low = high = factor
-    pools: set[int] = set()
-    for position, atom in enumerate(monomial):
-        ends = atom.low, atom.high
-        if isinstance(atom, Cell) and atom.pool and atom not in monomial[:position]:
-            if atom.pool in pools:  # The first cell of its pool has counted for all.
-                ends = min(atom.low, 1), 1
-            pools.add(atom.pool)
-        corners = [end * bound for end in ends for bound in (low, high)]
-        low, high = min(corners), max(corners)
-    return low, high
-
-
 def _lower_bound(size: int, refinements: int) -> int:
     """Adds up the terms' least values, and improves on that where terms cancel, as in n - min(n, 5)."""
     terms = terms_of(size)
-    work_limit.spend(_weight(terms))
-    plain = sum(_monomial_bounds(*term)[0] for term in terms.items())
+    work_limit.spend(polynomials.weight(terms))
+    plain = sum(polynomials.least_value(*term) for term in terms.items())
     linear = [monomial[0] for monomial in terms if len(monomial) == 1]
     exact = [atom for atom in linear if isinstance(atom, Derived) and atom.is_exact]
     if not (refinements and exact and sum(map(bool, terms)) > 1):

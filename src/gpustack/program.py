@@ -13,9 +13,7 @@ class Region(Enum):
     INPUTS = "inputs"
     OUTPUTS = "outputs"
     ARENA = "arena"  # intermediate tensors
-    STATUS = (
-        "status"  # a 32-bit flag, which a shader sets when it has clamped a bad index, and any size table
-    )
+    STATUS = "status"  # the 32-bit flag that a shader sets at a bad index, and any size table
 
 
 class Place(NamedTuple):

@@ -77,7 +77,7 @@ class _Encoded(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fiel
 
 
 class CellRange(_Encoded, frozen=True):
-    """The range of one cell of the size table. `gpuspec.sizes.Cell` explains `pool`."""
+    """The range of one cell of the size table. `gpuspec.polynomials.Atom` explains `pool`."""
 
     low: int
     high: int

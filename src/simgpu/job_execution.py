@@ -7,7 +7,7 @@ raises `Fault`. An unmapped or forbidden page raises `PageFault`, which only sta
 
 from typing import NamedTuple
 
-from gpuspec import jobs, shaders
+from gpuspec import jobs, shader_code
 from gpuspec.faults import AccessType, ExceptionCode, Fault
 from gpuspec.jobs import JobType, ValueKind
 from gpuspec.shaders import Indexing, Shader
@@ -145,12 +145,12 @@ def _run_compute_job(dispatch: Dispatch, job: jobs.Compute) -> float:
 
 def _fetch_shader(dispatch: Dispatch, state: int) -> Shader:
     code, size = jobs.SHADER_STATE.unpack(_fetch(dispatch, state, jobs.SHADER_STATE.size))
-    if size > shaders.MAX_SIZE:
+    if size > shader_code.MAX_SIZE:
         raise Fault(ExceptionCode.BAD_ENCODING, code)
     encoded, known = _fetch(dispatch, code, size, AccessType.EXECUTE), dispatch.trace.shaders
     if encoded not in known:
         try:
-            known[encoded] = shaders.decode(encoded)
+            known[encoded] = shader_code.decode(encoded)
         except ValueError:
             raise Fault(ExceptionCode.BAD_ENCODING, code) from None
     return known[encoded]

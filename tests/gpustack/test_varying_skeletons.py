@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from gpuspec import shaders
+from gpuspec import shader_code
 from gpuspec.sizes import Cell, minimum, size_in
 from gpustack import skeleton
 from gpustack.compiler import compile_skeleton
@@ -63,7 +63,7 @@ def run(program, rng=None):
         )
         table.begin_run()
     for job in program.setup_jobs + program.jobs:
-        assert len(job.code) <= shaders.MAX_SIZE
+        assert len(job.code) <= shader_code.MAX_SIZE
         run_job(job, list(map(memory, job.buffers)))
     if table:
         try:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from gpuspec import shaders, size_table
+from gpuspec import shader_code, shaders, size_table
 from gpuspec.faults import Fault
 from gpuspec.shaders import Instruction, Shader, SizeCheck, UpdateTable, View
 from gpuspec.sizes import Cell, size_in
@@ -64,7 +64,7 @@ class Jobs:
     def prepare(self, main_op, operands, inputs, program, output, uses_table=True):
         table = len(self.buffers) - 1 if uses_table else None
         shader = Shader(0, 1, main_op, operands, inputs, program, output, table)
-        return prepare_job(self.engine, shaders.decode(shaders.encode(shader)), self.buffers)
+        return prepare_job(self.engine, shader_code.decode(shader_code.encode(shader)), self.buffers)
 
     def update(self, **fields):
         return self.prepare(

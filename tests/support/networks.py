@@ -10,7 +10,7 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from gpuspec import shaders
+from gpuspec import shader_code
 from gpustack import skeleton
 from gpustack.compiler import compile_skeleton
 from gpustack.program import Place, Region
@@ -85,7 +85,7 @@ def default_engine():
 
 
 def run_job(job, buffers, engine=None):
-    prepare_job(engine or default_engine(), shaders.decode(job.code), list(map(JobBuffer, buffers)))()
+    prepare_job(engine or default_engine(), shader_code.decode(job.code), list(map(JobBuffer, buffers)))()
 
 
 class OnEngine:
@@ -135,7 +135,7 @@ class OnEngine:
             JobBuffer(self.memory(place).data, self.address(place) if place == table else None)
             for place in job.buffers
         ]
-        return prepare_job(self.engine, shaders.decode(job.code), buffers)
+        return prepare_job(self.engine, shader_code.decode(job.code), buffers)
 
     def run_jobs(self):
         if self.kernels:

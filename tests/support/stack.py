@@ -4,7 +4,7 @@ import struct
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from gpuspec import shaders
+from gpuspec import shader_code
 from gpuspec.registers import register_name
 from gpuspec.shaders import Instruction, Shader, View
 from gpuspec.skus import Sku
@@ -25,7 +25,7 @@ def add_shader(sku: Sku, length: int) -> bytes:
         Instruction("load", "float32", immediate=1),
         Instruction("add", "float32", (0, 1)),
     )
-    return shaders.encode(Shader(sku.gpu_id, sku.cores, None, (), (left, right), program, result))
+    return shader_code.encode(Shader(sku.gpu_id, sku.cores, None, (), (left, right), program, result))
 
 
 def tiny_program(sku: Sku, jobs: int, length: int = TINY_LENGTH) -> Program:

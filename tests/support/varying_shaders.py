@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from gpuspec import shaders
+from gpuspec import shader_code, shaders
 from gpuspec.faults import Fault
 from gpuspec.size_formulas import Evaluator, map_sizes
 from gpuspec.size_table import FIRST_SIZE, NO_LIMIT
@@ -108,7 +108,7 @@ def varied(case, draft):
         table=len(case.buffers),
         when=FIRST_SIZE * draft.chance(0.3),
     )
-    return VaryingCase(case, shaders.decode(shaders.encode(shader)), cells)
+    return VaryingCase(case, shader_code.decode(shader_code.encode(shader)), cells)
 
 
 def hostile_cells(cells, draft):
@@ -145,7 +145,7 @@ def hostile_shader(shader, cell_count, draft):
     changed = map_sizes(
         shader, lambda size: new if next(places) == place or (everywhere and size == old) else size
     )
-    return shaders.decode(shaders.encode(changed))
+    return shader_code.decode(shader_code.encode(changed))
 
 
 class Bench:

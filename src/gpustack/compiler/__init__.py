@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
-from gpuspec import shaders, work_limit
+from gpuspec import shader_code, shaders, work_limit
 from gpuspec.sizes import SizeVaries, varies
 from gpustack import program
 from gpustack.compiler.assumptions import ALWAYS
@@ -156,10 +156,10 @@ def lower_skeleton(skeleton: Skeleton, lowerer: Lowerer | None = None) -> list[T
 
 def _encode(job: UnplacedJob) -> bytes:
     try:
-        code = shaders.encode(job.shader)
+        code = shader_code.encode(job.shader)
     except OverflowError:
         raise SkeletonError(f"a size in a {job.label} job does not fit in 64 bits") from None
-    if len(code) > shaders.MAX_SIZE:
+    if len(code) > shader_code.MAX_SIZE:
         raise NeedsFixedSize(f"the formulas of the sizes in a {job.label} job are too long for a shader")
     return code
 

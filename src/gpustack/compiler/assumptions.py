@@ -13,9 +13,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from gpuspec import sizes
+from gpuspec.polynomials import Atom
 from gpuspec.shaders import Shape, SizeCheck
 from gpuspec.size_table import NO_LIMIT
-from gpuspec.sizes import Atom, Derived, SizeVaries, VaryingSize
+from gpuspec.sizes import Derived, SizeVaries, VaryingSize
 
 ALWAYS = 0  # in place of a branch's cell, for what is in no branch
 
@@ -184,3 +185,14 @@ def filled_unless_empty(size: int, needed_by: int) -> bool:
 
 def not_negative(shape: Shape) -> bool:
     return all(at_most(0, size) for size in shape)
+
+
+def require_fixed(what: str, *given: int) -> None:
+    """Refuses the node if one of these sizes varies. `what` names them in the error."""
+    if sizes.varies(*given):
+        raise SizeVaries(f"{what} must be the same in every run")
+
+
+def is_multiple(size: int, factor: int) -> bool:
+    """Assumes that `size` is a multiple of `factor`. Returns False if it never is."""
+    return equal(size // factor * factor, size)

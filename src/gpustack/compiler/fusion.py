@@ -6,7 +6,8 @@ need and orders the groups. `emit` then turns each group into one job.
 
 from collections.abc import Callable, Sequence
 
-from gpustack.compiler.ir import MAX_TERMS, Buffer, Kernel, dependencies_first
+from gpustack.compiler.ir import MAX_TERMS, Buffer, Kernel
+from gpustack.compiler.topological_order import dependencies_first
 
 
 class FusedGroup:

@@ -12,13 +12,14 @@ could not hold, and fusion later removes the stores that were not needed.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple, TypeVar
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Literal, NamedTuple
 
 from gpuspec.shaders import ITEM_SIZES, NARROW_FLOATS, Convolution, MainOp, Reduction, Shape, Window
 from gpuspec.size_formulas import varying_sizes
 from gpuspec.sizes import SizeVaries, exceeds, varies
 from gpustack.compiler.assumptions import equal
+from gpustack.compiler.topological_order import dependencies_first
 from gpustack.skeleton import SkeletonError, tensor_size
 
 MAX_TERMS = 64  # in one shader
@@ -200,9 +201,7 @@ class Buffer:
         self.label = ""  # the operator that it was made for
         self.replaces: Buffer | None = None  # an input whose place it may take, since it is that one updated
         self.role = ""  # replaces the operator as the label, if the buffer only changes a layout
-        self.read_in_place = (
-            False  # whether a reader needs it as it is, so that a packed copy would be a second
-        )
+        self.read_in_place = False  # whether a reader needs it as it is, so that packing would double it
         self.rearranged: dict[Hashable, Tensor] = {}  # copies in other layouts, for their readers to share
 
     def sources(self) -> list[Buffer]:
@@ -394,27 +393,3 @@ def _as_term(value: Value) -> Term:
     if isinstance(value, Term):
         return value
     return Term("load", value.dtype, value.shape, loads=(stored(value),))
-
-
-_Item = TypeVar("_Item", bound=Hashable)
-
-
-def dependencies_first(roots: Iterable[_Item], needs: Callable[[_Item], Iterable[_Item]]) -> Iterator[_Item]:
-    """Yields the roots and all that they need, once each, with every item after those that it needs.
-
-    It does not recurse, since a network can be very deep.
-    """
-    seen: set[_Item] = set()
-    path: list[_Item] = []
-    pending = [iter(roots)]
-    while pending:
-        for item in pending[-1]:
-            if item not in seen:
-                seen.add(item)
-                path.append(item)
-                pending.append(iter(needs(item)))
-                break
-        else:
-            pending.pop()
-            if path:
-                yield path.pop()

@@ -12,9 +12,10 @@ from gpuspec.size_table import FIRST_SIZE
 from gpuspec.sizes import Cell, SizeVaries, last_cell, only_atom, size_in
 from gpustack.compiler.assumptions import ALWAYS, Assumptions, SizesUnified, not_negative
 from gpustack.compiler.call import Argument, Call
-from gpustack.compiler.ir import Buffer, Tensor, Value, dependencies_first, placeholder, stored
+from gpustack.compiler.ir import Buffer, Tensor, Value, placeholder, stored
 from gpustack.compiler.operators import OPERATORS
 from gpustack.compiler.table import OWN_OPERATORS
+from gpustack.compiler.topological_order import dependencies_first
 from gpustack.skeleton import (
     Attribute,
     NeedsFixedSize,

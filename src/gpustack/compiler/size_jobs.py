@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from gpuspec import size_table
+from gpuspec.polynomials import Atom
 from gpuspec.shaders import Shape, SizeCheck, UpdateTable
 from gpuspec.size_formulas import map_sizes, varying_sizes
-from gpuspec.sizes import Atom, Cell, Derived, atoms_of, last_cell, only_atom, size_in, varies
+from gpuspec.sizes import Cell, Derived, atoms_of, last_cell, only_atom, size_in, varies
 from gpustack.compiler.emit import UnplacedJob
-from gpustack.compiler.ir import Buffer, Kernel, Tensor, Value, dependencies_first, main_op
+from gpustack.compiler.ir import Buffer, Kernel, Tensor, Value, main_op
 from gpustack.compiler.lowering import Lowerer
+from gpustack.compiler.topological_order import dependencies_first
 from gpustack.skeleton import MAX_NODES, NeedsFixedSize, SkeletonError
 
 _PER_JOB = 32  # checks or stores, so that a shader stays within its limit

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpuspec import jobs, shaders, work_limit
+from gpuspec import jobs, shader_code, work_limit
 from gpuspec.faults import Fault
 from gpuspec.jobs import JobType
 from gpuspec.pagetables import ENTRY, LEVEL_SHIFTS, PAGE_SIZE
@@ -158,9 +158,9 @@ class MemoryContents:
             job.buffers.append({"address": virtual, "size": size, "physical": physical, "tensor": tensor})
         state = self._fetch(space, compute.shader_state, jobs.SHADER_STATE.size, f"the shader state {whose}")
         code, size = jobs.SHADER_STATE.unpack(state)
-        if size > shaders.MAX_SIZE:
+        if size > shader_code.MAX_SIZE:
             raise ValueError(f"its shader has {size} bytes")
-        shader = shaders.decode(self._fetch(space, code, size, f"the shader {whose}"))
+        shader = shader_code.decode(self._fetch(space, code, size, f"the shader {whose}"))
         job.shader = {"address": code, "size": size, **_shader_facts(spelled_out(shader))}
         if isinstance(shader.main_op, UpdateTable):
             self._updates.append(shader.main_op)

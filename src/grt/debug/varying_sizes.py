@@ -9,10 +9,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar, cast
 
 from gpuspec import sizes
+from gpuspec.polynomials import Atom
 from gpuspec.shaders import Shape, UpdateTable
 from gpuspec.size_formulas import map_sizes, put_back, take_out
 from gpuspec.size_table import FIRST_SIZE, TableLayout
-from gpuspec.sizes import Atom, Cell, Derived
+from gpuspec.sizes import Cell, Derived
 
 _PIECES_SHOWN = 200  # Formulas share their parts, so the whole text of one could fill any memory.
 

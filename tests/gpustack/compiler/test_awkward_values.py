@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from gpuspec import shaders
+from gpuspec import shader_code
 from grt.model import Model
 from support.engines import ENGINES
 from support.networks import compiled, graph_model, oracle, run_on_engine
@@ -186,7 +186,7 @@ def convolution(x, w, tile, **attributes):
     model = graph_model(
         [helper.make_node("Conv", ["x", "w"], ["y"], **attributes)], {"x": x}, weights={"w": w}
     )
-    main_ops = [shaders.decode(job.code).main_op for job in compiled(Model.load(model).split()).jobs]
+    main_ops = [shader_code.decode(job.code).main_op for job in compiled(Model.load(model).split()).jobs]
     assert [main_op.tile for main_op in main_ops if main_op] == [tile]
     return model, {"x": x}
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx.helper import make_node
 
-from gpuspec import shaders
+from gpuspec import shader_code
 from gpustack.program import Region
 from grt.errors import InputError
 from grt.model import Model
@@ -39,7 +39,7 @@ def run_watched(model, feeds):
     for tensor, value in zip(program.weights + program.inputs, values, strict=True):
         memory(tensor.place).view(tensor.dtype)[:] = value.ravel()
     for job in program.setup_jobs + program.jobs:
-        shader = shaders.decode(job.code)
+        shader = shader_code.decode(job.code)
         wanted = {region: data.copy() for region, data in regions.items()}
         run_job(job, [memory(place).data for place in job.buffers])
         result = job.buffers[shader.output.buffer]

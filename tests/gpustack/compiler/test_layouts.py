@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx.helper import make_node
 
-from gpuspec import shaders
+from gpuspec import shader_code, shaders
 from gpustack.program import Region
 from grt.model import Model
 from support.networks import assert_matches_oracle, compiled, graph_model, run_on_engine
@@ -21,7 +21,7 @@ def checked(nodes, x, **weights):
 
 
 def main_ops(jobs):
-    return [shaders.decode(job.code).main_op for job in jobs]
+    return [shader_code.decode(job.code).main_op for job in jobs]
 
 
 @pytest.mark.parametrize(("side", "stride", "tile"), [(30, 1, 4), (9, 1, 2), (2, 1, 0), (30, 2, 0)])

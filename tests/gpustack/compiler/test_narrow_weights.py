@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from gpuspec import shaders
+from gpuspec import shader_code
 from gpuspec.shaders import NARROW_FLOATS
 from gpustack.compiler import views
 from gpustack.compiler.emit import schedule
@@ -128,4 +128,4 @@ def test_a_whole_network_runs_in_c(dtype, tolerance):
     running = OnEngine(split, cpu_engine())
     for job in (*running.program.setup_jobs, *running.program.jobs):
         assert isinstance(running.prepare(job), JobBatch), job.label
-    assert {shaders.decode(job.code).output.dtype for job in running.program.setup_jobs} == {dtype}
+    assert {shader_code.decode(job.code).output.dtype for job in running.program.setup_jobs} == {dtype}

@@ -10,7 +10,7 @@ import pytest
 from onnx.helper import make_node
 
 import grt_models
-from gpuspec import shaders
+from gpuspec import shader_code
 from gpustack.compiler.ir import MAX_TERMS
 from gpustack.program import Region
 from grt.model import Model
@@ -61,7 +61,7 @@ def test_a_long_elementwise_run_is_cut_into_bounded_shaders():
     nodes = [make_node("Add", [a, "x"], [b]) for a, b in itertools.pairwise(names)]
     jobs = compiled(assert_matches_oracle(graph_model(nodes, X), X)).jobs
     assert len(jobs) < len(nodes) / 10
-    assert max(len(shaders.decode(job.code).program) for job in jobs) <= MAX_TERMS
+    assert max(len(shader_code.decode(job.code).program) for job in jobs) <= MAX_TERMS
 
 
 def test_outputs_may_be_inputs_weights_constants_and_repeats():

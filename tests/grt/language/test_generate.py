@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import grt
-from gpuspec import shaders
+from gpuspec import shader_code
 from gpustack.program import Region
 from grt.cli.app import app
 from grt.cli.output import ProgressDisplay
@@ -124,7 +124,7 @@ def test_the_caches_are_updated_in_place_and_decode_needs_no_sizes(checkpoint):
     assert single.region_sizes[Region.INPUTS] - half.region_sizes[Region.INPUTS] == cache_bytes // 2
     assert single.region_sizes[Region.OUTPUTS] < cache_bytes / 10
     (decode,) = single.entries
-    assert {shaders.decode(job.code).table for job in single.jobs[decode:]} == {None}
+    assert {shader_code.decode(job.code).table for job in single.jobs[decode:]} == {None}
 
 
 def test_no_job_is_left_to_numpy(checkpoint):

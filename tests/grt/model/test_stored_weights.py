@@ -8,7 +8,7 @@ import pytest
 from onnx import TensorProto, numpy_helper
 
 import grt
-from gpuspec import shaders
+from gpuspec import shader_code, shaders
 from gpustack import skeleton
 from gpustack.program import Region
 from grt.errors import InputError
@@ -63,7 +63,7 @@ def test_weights_keep_their_size_and_give_onnxruntimes_answer(kind):
 def test_the_common_cases_widen_no_whole_weight(main_op, kinds):
     for kind in kinds:
         split = Model.load(narrow_model(kind)[0]).split()
-        jobs = [shaders.decode(job.code) for job in compiled(split).jobs]
+        jobs = [shader_code.decode(job.code) for job in compiled(split).jobs]
         assert main_op in [job.main_op for job in jobs], kind
         largest = max(weight.size for weight in split.weights())
         assert all(np.prod(job.output.shape) < largest for job in jobs if job.output.dtype == "float32"), kind
@@ -88,7 +88,7 @@ def test_sizes_that_vary(kind):
     for part in (x, x[tuple(slice(int(axis in axes), None) for axis in range(x.ndim))]):
         assert_same_outputs(running.run({"x": part}), oracle(model, {"x": part}), 1e-5)
     for job, kernel in zip(running.program.jobs, running.kernels, strict=True):
-        if isinstance(shaders.decode(job.code).main_op, shaders.IntegerProduct):
+        if isinstance(shader_code.decode(job.code).main_op, shaders.IntegerProduct):
             assert isinstance(kernel, VaryingBatch), "it must be planned once, for all sizes"
 
 

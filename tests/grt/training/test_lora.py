@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from gpuspec import shaders
+from gpuspec import shader_code
 from gpustack import skeleton
 from gpustack.compiler import compile_skeleton
 from grt.errors import InputError
@@ -115,7 +115,7 @@ def test_the_base_is_never_widened(tmp_path, kind):
     source = write_gguf(tmp_path / "base.gguf", "llama", settings, tensors)
     step = LoraStep(build_for_lora(source, 1, length=2), batch=1)
     program = compile_skeleton(skeleton.decode(step.split.skeleton), gpu_id=0, cores=1)
-    jobs = [shaders.decode(job.code) for job in (*program.setup_jobs, *program.jobs)]
+    jobs = [shader_code.decode(job.code) for job in (*program.setup_jobs, *program.jobs)]
     views = [view for job in jobs for view in (job.output, *job.operands)]
     assert max(np.prod(view.shape) for view in views if view.dtype == "float32") < width * WORDS
 

@@ -7,7 +7,7 @@ from functools import reduce as fold
 
 from gpuspec.shaders import Gather, Shape
 from gpuspec.sizes import upper, varies
-from gpustack.compiler.assumptions import at_most, equal, same_shape
+from gpustack.compiler.assumptions import at_most, equal, require_fixed, same_shape
 from gpustack.compiler.call import Call
 from gpustack.compiler.dtypes import ANY, BY_ONNX_CODE, FLOATS, LARGEST_FLOAT
 from gpustack.compiler.ir import (
@@ -27,7 +27,6 @@ from gpustack.compiler.ir import (
 )
 from gpustack.compiler.operators.matmul import product, transpose_matrices
 from gpustack.compiler.operators.reduction import reduce
-from gpustack.compiler.operators.size_demands import require_fixed
 from gpustack.compiler.table import operator
 from gpustack.compiler.views import broadcasts_to, concatenate, flip, reshape, select, transpose
 from gpustack.skeleton import SkeletonError

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from gpuspec.shaders import Convolution, Shape
 from gpuspec.sizes import maximum, minimum
 from gpustack.compiler import layouts
-from gpustack.compiler.assumptions import at_most, equal, same_shape
+from gpustack.compiler.assumptions import at_most, equal, is_multiple, same_shape
 from gpustack.compiler.call import Call, required
 from gpustack.compiler.dtypes import FLOATS
 from gpustack.compiler.ir import (
@@ -27,7 +27,6 @@ from gpustack.compiler.narrow_weights import unwidened
 from gpustack.compiler.operators.conv_transpose_phases import Phases, interleave, phase_sets
 from gpustack.compiler.operators.padding import pad_with_constant
 from gpustack.compiler.operators.reduction import reduce
-from gpustack.compiler.operators.size_demands import is_multiple
 from gpustack.compiler.operators.sliding_window import (
     SlidingAxis,
     SlidingWindow,

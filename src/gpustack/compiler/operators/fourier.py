@@ -6,12 +6,11 @@ The sums are in double precision, since they have many more terms than a fast Fo
 import math
 
 from gpuspec.sizes import minimum, upper
-from gpustack.compiler.assumptions import at_most, same_shape
+from gpustack.compiler.assumptions import at_most, require_fixed, same_shape
 from gpustack.compiler.call import Call, one_axis
 from gpustack.compiler.dtypes import FLOATS
 from gpustack.compiler.ir import Tensor, Value, apply, cast, compare, index, remainder, stored, where
 from gpustack.compiler.operators.matmul import product
-from gpustack.compiler.operators.size_demands import require_fixed
 from gpustack.compiler.spans import span
 from gpustack.compiler.table import operator
 from gpustack.compiler.views import reshape, select, transpose

@@ -11,7 +11,14 @@ from gpuspec import shaders
 from gpuspec.shaders import Shape
 from gpuspec.sizes import if_positive, maximum, minimum
 from gpustack.compiler import views
-from gpustack.compiler.assumptions import at_most, equal, filled_unless_empty, not_negative, same_shape
+from gpustack.compiler.assumptions import (
+    at_most,
+    equal,
+    filled_unless_empty,
+    is_multiple,
+    not_negative,
+    same_shape,
+)
 from gpustack.compiler.call import Call, distinct_axes, one_axis, required
 from gpustack.compiler.dtypes import INDICES
 from gpustack.compiler.ir import (
@@ -27,7 +34,6 @@ from gpustack.compiler.ir import (
     where,
 )
 from gpustack.compiler.narrow_weights import unwidened
-from gpustack.compiler.operators.size_demands import is_multiple
 from gpustack.compiler.spans import span
 from gpustack.compiler.table import operator
 from gpustack.skeleton import SkeletonError

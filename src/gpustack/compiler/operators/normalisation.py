@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from gpuspec.shaders import Geometry, Shape, Window
-from gpustack.compiler.assumptions import same_shape
+from gpustack.compiler.assumptions import is_multiple, same_shape
 from gpustack.compiler.call import Call, distinct_axes, one_axis
 from gpustack.compiler.dtypes import BY_ONNX_CODE, FLOATS
 from gpustack.compiler.ir import (
@@ -21,7 +21,6 @@ from gpustack.compiler.ir import (
     widened,
 )
 from gpustack.compiler.operators.reduction import reduce
-from gpustack.compiler.operators.size_demands import is_multiple
 from gpustack.compiler.spans import span
 from gpustack.compiler.table import operator
 from gpustack.compiler.views import broadcasts_to, concatenate, per_channel, reshape, resized, select

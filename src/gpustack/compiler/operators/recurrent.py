@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from gpuspec.shaders import CellKind, Gather, Recurrence, Shape
 from gpuspec.sizes import varies
-from gpustack.compiler.assumptions import at_most, same_shape
+from gpustack.compiler.assumptions import at_most, require_fixed, same_shape
 from gpustack.compiler.call import Call
 from gpustack.compiler.dtypes import FLOATS
 from gpustack.compiler.ir import (
@@ -33,7 +33,6 @@ from gpustack.compiler.ir import (
 )
 from gpustack.compiler.operators.matmul import product, transpose_matrices
 from gpustack.compiler.operators.recurrent_activations import read_activations
-from gpustack.compiler.operators.size_demands import require_fixed
 from gpustack.compiler.spans import span
 from gpustack.compiler.table import operator, own_operator
 from gpustack.compiler.views import broadcast, concatenate, flip, reshape, select, transpose

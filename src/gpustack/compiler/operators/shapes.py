@@ -8,10 +8,9 @@ import math
 from gpuspec.shaders import Shape
 from gpuspec.sizes import exceeds, if_positive, maximum, minimum, varies
 from gpustack.compiler import views
-from gpustack.compiler.assumptions import at_most, equal, not_negative
+from gpustack.compiler.assumptions import at_most, equal, is_multiple, not_negative
 from gpustack.compiler.call import Call, distinct_axes, one_axis, required
 from gpustack.compiler.ir import Value, broadcast_shapes, constant
-from gpustack.compiler.operators.size_demands import is_multiple
 from gpustack.compiler.table import operator
 from gpustack.skeleton import SkeletonError, tensor_size
 

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from gpuspec.shaders import Geometry, Shape
 from gpuspec.sizes import if_positive, lower, maximum
-from gpustack.compiler.assumptions import at_most
+from gpustack.compiler.assumptions import at_most, require_fixed
 from gpustack.compiler.call import Call
 from gpustack.compiler.ir import Value
-from gpustack.compiler.operators.size_demands import require_fixed
 from gpustack.compiler.spans import span
 from gpustack.compiler.views import select
 from gpustack.skeleton import SkeletonError, tensor_size

@@ -11,7 +11,8 @@ import numpy as np
 
 from gpuspec.faults import ExceptionCode, Fault
 from gpustack.compiler.emit import UnplacedJob, schedule
-from gpustack.compiler.ir import BAD_INDEX, Buffer, Tensor, copy, dependencies_first, placeholder
+from gpustack.compiler.ir import BAD_INDEX, Buffer, Tensor, copy, placeholder
+from gpustack.compiler.topological_order import dependencies_first
 from gpustack.skeleton import MODEST_MEMORY, SkeletonTooLarge
 from grt.errors import InputError
 from grt.model.load.initializers import Constant

@@ -15,8 +15,9 @@ from numpy.typing import ArrayLike
 
 from gpuspec.sizes import bounds, varies
 from gpustack.compiler.assumptions import ALWAYS
-from gpustack.compiler.ir import Buffer, dependencies_first
+from gpustack.compiler.ir import Buffer
 from gpustack.compiler.lowering import Lowerer
+from gpustack.compiler.topological_order import dependencies_first
 from gpustack.skeleton import (
     MAX_LIST,
     MAX_NODES,

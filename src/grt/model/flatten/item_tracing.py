@@ -14,7 +14,8 @@ from collections.abc import Iterator
 from gpuspec import shaders
 from gpuspec.shaders import ITEM_SIZES, Shape
 from gpuspec.sizes import upper, varies
-from gpustack.compiler.ir import Buffer, Kernel, MainOpCall, Tensor, Term, dependencies_first
+from gpustack.compiler.ir import Buffer, Kernel, MainOpCall, Tensor, Term
+from gpustack.compiler.topological_order import dependencies_first
 from gpustack.compiler.views import broadcast_strides
 from grt.model.flatten import items
 from grt.model.flatten.constant_folding import ConstantFolder

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpustack.compiler.ir import Tensor, dependencies_first
+from gpustack.compiler.ir import Tensor
+from gpustack.compiler.topological_order import dependencies_first
 from gpustack.skeleton import Attribute, SkeletonError, Structural
 
 

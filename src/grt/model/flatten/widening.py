@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gpuspec.shaders import ITEM_SIZES
 from gpustack.compiler.dtypes import BY_ONNX_CODE
-from gpustack.compiler.ir import dependencies_first
+from gpustack.compiler.topological_order import dependencies_first
 from gpustack.skeleton import SMALL_WEIGHT
 from grt.model.flatten.values import Edge, FlatNode, nodes_behind
 

@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto
 
-from gpustack.compiler.ir import dependencies_first
+from gpustack.compiler.topological_order import dependencies_first
 from gpustack.skeleton import (
     MAX_NODES,
     OPSETS,

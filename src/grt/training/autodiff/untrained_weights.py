@@ -6,7 +6,7 @@ factors and the tables of a position encoding are meant to stay.
 
 from collections.abc import Callable
 
-from gpustack.compiler.ir import dependencies_first
+from gpustack.compiler.topological_order import dependencies_first
 from grt.model.flatten.values import Edge, FlatNode
 from grt.training.parameters import WEIGHTS_AT
 
