@@ -10,7 +10,8 @@ from typing import Any
 
 import typer
 
-from grt.cli.app import TASKS, app, name_of
+from grt.cli.app import app
+from grt.cli.commands import TASKS, name_of
 from python_reference import python_sections
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"

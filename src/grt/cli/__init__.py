@@ -1,4 +1,4 @@
-"""Implements the `grt` command. `app` lists the subcommands, and most other modules define one or a few.
+"""Implements the `grt` command. `commands` lists the subcommands, and most other modules define one or a few.
 
 To start quickly, a command imports heavy packages such as onnx only when it runs, after starting its TEE.
 """
@@ -21,10 +21,10 @@ def main() -> None:
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     try:
         require_workable_limits()
-        from grt.cli.app import app
+        from grt.cli.commands import build_app
 
         try:
-            app(prog_name="grt")
+            build_app("".join(sys.argv[1:2]))(prog_name="grt")
         finally:
             gc.freeze()  # Otherwise Python would scan every object once more as it exits.
     except Error as error:
