@@ -20,8 +20,9 @@ def data(
         list[Path],
         Argument(
             metavar="FILE...",
-            help="Each a .csv, .tsv, .parquet or .jsonl; a folder with a folder of images for each class; an "
-            ".npz of x and y, or by input name; a .bin of CIFAR-10; or NAME=FILE.npy for each array.",
+            help="Each a .csv, .tsv, .parquet or .jsonl; a .txt for a language model; a folder with a folder "
+            "of images for each class; an .npz of x and y, or by input name; a .bin of CIFAR-10; or "
+            "NAME=FILE.npy for each array.",
         ),
     ],
     model: Annotated[Path, Option(metavar="FILE", help="The model, as `grt seal model --train` left it.")],

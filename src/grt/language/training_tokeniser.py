@@ -59,6 +59,13 @@ class TrainingTokeniser(Tokeniser):
         tokens = map(self._tokenizer.token_to_id, texts)
         return next((token for token in tokens if token is not None), self.pad_token)
 
+    @property
+    def is_for_masked_model(self) -> bool:
+        """Whether it has a mask token and closes each text, as BERT's does. A decoder's leaves it open."""
+        masks = {self._parts.named_tokens.get("mask_token"), "[MASK]", "<mask>"}
+        added = self._plain("a", add_special_tokens=True).special_tokens_mask
+        return not masks.isdisjoint(self._added_texts) and added[-1:] == [1]
+
     def text(self, text: str) -> Lesson:
         """Returns a text's tokens, all to be learnt, and then the model's end token if it has one."""
         tokens = self._with_end(self._plain(text, add_special_tokens=True).ids)

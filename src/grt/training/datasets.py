@@ -22,6 +22,7 @@ from grt.training.readers.class_names import ClassNames
 from grt.training.readers.examples import DataFile, ExampleKind, Examples, ValueType, name_list
 from grt.training.readers.images import image_examples
 from grt.training.readers.labels import USUAL_LABELS, label_fault
+from grt.training.readers.plain_texts import has_header, plain_text_table
 from grt.training.readers.rows import Table, folded, json_lines_table, parquet_table
 from grt.training.readers.spreadsheets import spreadsheet_table
 from grt.training.readers.tables import table_examples
@@ -31,6 +32,7 @@ from grt.training.readers.texts import (
     language_examples,
     require_loss_on_last_axis,
     require_shifted_labels,
+    takes_plain_text,
 )
 from grt_trust.jobs.manifest import NamedTensor
 from grt_trust.jobs.naming import Naming, require_same_naming
@@ -176,7 +178,7 @@ def _open(source: DataSource, kind: ExampleKind, names: ClassNames) -> tuple[str
     file = source if isinstance(source, DataFile) else DataFile(source)
     path = os.fspath(file.path)
     is_folder = os.path.isdir(path)  # noqa: PTH112 (an empty path is not the current folder)
-    if not is_folder and (table := _table(path, file)):
+    if not is_folder and (table := _table(path, file, kind)):
         if is_for_language_model(table, file, kind):
             return repr(path), language_examples(table, file, kind)
         if not set(table.columns).isdisjoint(USUAL_TEXTS) or file.text:
@@ -193,10 +195,12 @@ def _open(source: DataSource, kind: ExampleKind, names: ClassNames) -> tuple[str
     return repr(path), examples
 
 
-def _table(path: str, file: DataFile) -> Table | None:
+def _table(path: str, file: DataFile, kind: ExampleKind) -> Table | None:
+    named = [name for option in (file.label, file.features, file.text) for name in name_list(option)]
     match suffix := Path(path).suffix.lower():
+        case ".txt" if takes_plain_text(kind) and not named and not has_header(path):
+            return plain_text_table(path)
         case ".csv" | ".tsv" | ".tab" | ".txt":
-            named = [name for option in (file.label, file.features, file.text) for name in name_list(option)]
             return spreadsheet_table(path, {*map(folded, named), *USUAL_LABELS, *USUAL_TEXTS})
         case ".jsonl" | ".ndjson" | ".json":
             return json_lines_table(path)

@@ -132,10 +132,72 @@ def test_labels_that_are_not_shifted_are_refused(words, lines):
     assert Dataset([lines({"tokens": tokens, "labels": shifted})], kind).load()[1].tolist() == [shifted]
 
 
-def test_text_for_a_language_model_with_the_default_loss_names_the_right_one(words, lines):
+def test_text_for_a_language_model_with_the_default_loss_names_the_right_one(words, lines, tmp_path):
     fields = [NamedTensor("input_ids", "int64", (4,)), NamedTensor("labels", "int64", (258,))]
-    with pytest.raises(grt.InputError, match="--loss token-cross-entropy"):
-        Dataset([lines({"text": "a"})], ExampleKind(fields, 4, "cross-entropy", words.pack()))
+    (tmp_path / "book.txt").write_text("Once upon a time\n")
+    for source in (lines({"text": "a"}), tmp_path / "book.txt"):
+        with pytest.raises(grt.InputError, match="--loss token-cross-entropy"):
+            Dataset([source], ExampleKind(fields, 4, "cross-entropy", words.pack()))
+
+
+@pytest.mark.parametrize(
+    ("contents", "texts"),
+    [
+        (b"Sound, text, and more\nsecond; line\n", ["Sound, text, and more", "second; line"]),
+        (b'\xef\xbb\xbf\r\n"One\r\n two \r\n \r\n\r\ntext\r\n\r\n', ['"One\n two', "text"]),
+        ("a\nb\n\n".encode("utf-16"), ["a", "b"]),
+        (b"Text\na\nb\n", ["a", "b"]),
+        (b"my id\ttext\n1\ta, b\n", ["a, b"]),
+    ],
+)
+def test_a_txt_file_gives_its_paragraphs_or_its_lines_unless_it_has_a_header(
+    words, lines, tmp_path, contents, texts
+):
+    (tmp_path / "book.txt").write_bytes(contents)
+    found, expected = (
+        [array.tolist() for array in Dataset([source], language(words, 8)).load()]
+        for source in (tmp_path / "book.txt", lines(*({"text": text} for text in texts)))
+    )
+    assert found == expected
+
+
+def test_a_txt_file_is_a_table_if_a_column_is_named_and_its_faults_are_named(words, tmp_path):
+    (path := tmp_path / "book.txt").write_text("body\nab\n")
+    assert Dataset([path], language(words, 8)).count == 2
+    assert Dataset([DataFile(path, text="body")], language(words, 8)).count == 1
+    for contents, message in ((b" \n", "is empty"), (b"a\n\ncaf\xe9\n", "line 3 of .*not UTF-8")):
+        path.write_bytes(contents)
+        with pytest.raises(grt.InputError, match=message):
+            Dataset([path], language(words, 8))
+
+
+def test_a_masked_language_model_takes_masked_tokens_and_no_text(words, lines, tmp_path):
+    def kind(tokeniser, *names):
+        fields = [NamedTensor(name, "int64", (4,)) for name in (*names, "labels")]
+        return language(tokeniser, 4)._replace(fields=fields)
+
+    def with_mask(folder):
+        tokeniser = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokeniser.add_special_tokens(["<mask>"])
+        (tmp_path / "masked").mkdir(exist_ok=True)
+        tokeniser.save(str(tmp_path / "masked" / "tokenizer.json"))
+        return Tokeniser(str(tmp_path / "masked"))
+
+    closing = encoder_folder(tmp_path / "closing")
+    bert, text = with_mask(closing), lines({"text": "1 2"})
+    for masked in (kind(bert, "input_ids"), kind(words, "input_ids", "token_type_ids")):
+        with pytest.raises(grt.InputError, match=r"as BERT's kind does.*mask the tokens yourself"):
+            Dataset([text], masked)
+
+    leaves_open = Tokenizer(models.WordLevel({"a": 0}, "a"))
+    leaves_open.pre_tokenizer = pre_tokenizers.Whitespace()
+    leaves_open.save(str(tmp_path / "tokenizer.json"))
+    for tokeniser in (Tokeniser(str(closing)), with_mask(tmp_path)):
+        assert Dataset([text], kind(tokeniser, "input_ids")).count == 1
+    assert Dataset([text], kind(bert, "tokens")).count == 1
+    row = {"input_ids": [START, WORDS, 2, END], "token_type_ids": [0] * 4, "labels": [-100, 1, -100, -100]}
+    loaded = Dataset([lines(row)], kind(bert, "input_ids", "token_type_ids")).load()
+    assert [array[0].tolist() for array in loaded] == list(row.values())
 
 
 def test_data_that_spells_a_special_token_cannot_end_a_turn(words, lines):

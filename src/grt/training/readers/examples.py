@@ -26,7 +26,7 @@ class DataFile:
     Names of columns and classes are given as a list, or as one string with commas between them.
 
     Args:
-        path: A .csv, .tsv, .parquet or .jsonl file, or a folder with a folder of images for each class.
+        path: A .csv, .tsv, .parquet, .jsonl or .txt file, or a folder with a folder of images for each class.
         label: The column of the label, or the columns of the targets.
         features: The columns of the model's input, in its order. By default they are all the others.
         text: The column to tokenise, or for an encoder a pair of columns.

@@ -113,15 +113,21 @@ def is_text(line: str) -> bool:
     return "\0" not in line and (line.isascii() or not _SURROGATE.search(line))
 
 
+def valid_lines(path: str) -> Iterator[tuple[int, str]]:
+    """Yields a text file's lines with their numbers, and refuses one that is not text."""
+    for number, line in enumerate(text_lines(path), 1):
+        if not is_text(line):
+            raise InputError(f"line {number} of {path!r} is not UTF-8 text; save the file as UTF-8")
+        yield number, line.removeprefix("\ufeff")  # Joined files have several such marks.
+
+
 def json_lines_table(path: str) -> Table:
     """Returns a file with a JSON object on each line. Its columns are the keys of the first."""
     decoder = msgspec.json.Decoder(dict[str, Any])
 
     def rows(_: Sequence[str] = ()) -> Iterator[tuple[int, Row]]:
-        for number, line in enumerate(text_lines(path), 1):
-            if not is_text(line):
-                raise InputError(f"line {number} of {path!r} is not UTF-8 text; save the file as UTF-8")
-            if not (line := line.removeprefix("\ufeff").strip()):  # Joined files have several such marks.
+        for number, line in valid_lines(path):
+            if not (line := line.strip()):
                 continue
             try:
                 record = decoder.decode(line)

@@ -19,6 +19,7 @@ from grt.training.readers.examples import (
     name_list,
     whole_number_type,
 )
+from grt.training.readers.labels import USUAL_LABELS
 from grt.training.readers.rows import Row, Table, folded, shown
 from grt_trust.jobs.training_manifest import IGNORED_LABEL
 
@@ -30,7 +31,6 @@ USUAL_TEXTS = ("text", "sentence", "messages", "prompt", "completion")
 _HALVES_OF_PAIRS = {"text_pair", "question"}  # Beside one of these, a usual text may be the other half.
 _ENCODER_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _TOKEN_INPUTS = ("tokens", "input_ids")
-_LANGUAGE_INPUTS = (*_TOKEN_INPUTS, "attention_mask", "position_ids")
 _ROBERTAS_PADDING = 1  # Some models that pad with this token count positions from the number after it.
 _ENOUGH_LABELS = 8  # Fewer could equal their tokens by chance.
 
@@ -111,15 +111,24 @@ class EncoderColumns:
         return [np.array(inputs[name]) for name in self._names]
 
 
-def is_for_language_model(table: Table, source: DataFile, kind: ExampleKind) -> bool:
-    """Returns whether the step predicts each next token, and the table is not tokenised already."""
+def _labels_each_token(kind: ExampleKind) -> bool:
+    """Returns whether the step takes tokens, with a label for each, as that of a language model does."""
     *inputs, labels = kind.fields
     names = {field.name for field in inputs}
-    if not kind.classes or not names & set(_TOKEN_INPUTS) or names - set(_LANGUAGE_INPUTS):
+    takes_tokens = not names.isdisjoint(_TOKEN_INPUTS) and names <= {*_TOKEN_INPUTS, *_ENCODER_INPUTS}
+    return bool(kind.classes) and takes_tokens and all(field.shape == labels.shape for field in inputs)
+
+
+def is_for_language_model(table: Table, source: DataFile, kind: ExampleKind) -> bool:
+    """Returns whether the step has a label for each token, and the table gives only texts."""
+    if not _labels_each_token(kind):
         return False
+    names = {field.name for field in kind.fields[:-1]}
+    if "token_type_ids" in names:  # An encoder takes its labels from the table, if that has any.
+        return not source.label and not source.features and {*names, *USUAL_LABELS}.isdisjoint(table.columns)
     is_labelled = "labels" in table.columns and bool(names & set(table.columns))
     has_tokens = is_labelled or bool(source.features or source.label)
-    return all(field.shape == labels.shape for field in inputs) and (bool(source.text) or not has_tokens)
+    return bool(source.text) or not has_tokens
 
 
 def require_shifted_labels(title: str, block: Sequence[Array], kind: ExampleKind) -> None:
@@ -139,10 +148,19 @@ def require_shifted_labels(title: str, block: Sequence[Array], kind: ExampleKind
                 )
 
 
+def takes_plain_text(kind: ExampleKind) -> bool:
+    """Returns whether the model has a result for each token, so that texts need no labels beside them."""
+    return _labels_each_token(kind) or _takes_tokens_for_classes(kind)
+
+
+def _takes_tokens_for_classes(kind: ExampleKind) -> bool:
+    lengths = [field.shape for field in kind.fields if field.name in _TOKEN_INPUTS]
+    return kind.loss == "cross-entropy" and bool(kind.fields[-1].shape) and lengths[:1] == [(kind.classes,)]
+
+
 def require_loss_on_last_axis(kind: ExampleKind) -> None:
     """Refuses text for a model with a result for each token, if the loss takes the tokens for the classes."""
-    tokens = next((field for field in kind.fields if field.name in _TOKEN_INPUTS), None)
-    if tokens and kind.loss == "cross-entropy" and kind.fields[-1].shape and tokens.shape == (kind.classes,):
+    if _takes_tokens_for_classes(kind):
         raise InputError(
             f"the model's loss takes its {kind.classes:,} tokens for the classes; "
             "have it sealed again with --loss token-cross-entropy"
@@ -165,6 +183,7 @@ def language_examples(table: Table, source: DataFile, kind: ExampleKind) -> Exam
             "'messages', or 'prompt' and 'completion', or else the column that you name with --text"
         )
     tokeniser, digest = _tokeniser(source, kind)
+    _require_decoder(kind, tokeniser)
     types = [
         whole_number_type(0, kind.classes - 1 if field.name in _TOKEN_INPUTS else length)
         for field in kind.fields[:-1]
@@ -226,6 +245,26 @@ def language_examples(table: Table, source: DataFile, kind: ExampleKind) -> Exam
     tally = {"cut": cut, "left_out": left_out}
     return Examples(
         len(pieces), types, blocks, np.frombuffer(pieces, np.uintc), notes, tally, tokeniser=digest
+    )
+
+
+def _require_decoder(kind: ExampleKind, tokeniser: "TrainingTokeniser") -> None:
+    """Refuses a model of BERT's kind, which sees each next token, and so would learn only to copy it.
+
+    A party has no weights to try the model with, so this goes by its inputs and its tokeniser.
+    """
+    names = [field.name for field in kind.fields[:-1]]
+    is_adapted = names == ["tokens"]  # as a `LoraStep` has it, whose model is always a decoder
+    if "token_type_ids" in names:
+        sign = "takes 'token_type_ids'"
+    elif tokeniser.is_for_masked_model and not is_adapted:
+        sign = "has a tokeniser with a mask and a closing token"
+    else:
+        return
+    raise InputError(
+        f"text teaches each next token, but the model {sign}, as BERT's kind does, which sees that token; "
+        f"mask the tokens yourself, and give {listing(names)} and 'labels' as numbers, "
+        f"with the label {IGNORED_LABEL} where there is nothing to learn"
     )
 
 
