@@ -139,6 +139,7 @@ def files():
         ("settled-in-version-1", "malformed", LISTED.sign(encode(body(settled=True)), version=1)),
         ("chain-past-the-end", "refused", good[:200]),
         ("altered-body", "refused", good[:-70] + bytes([good[-70] ^ 1]) + good[-69:]),
+        ("signature-of-another-body", "refused", LISTED.sign(encode(body(settled=True)))[:-64] + good[-64:]),
         ("three-certificates", "refused", LISTED.sign(PLAIN, chain=cut_chain)),
         ("byte-after-the-chain", "refused", LISTED.sign(PLAIN, chain=LISTED.encoded_chain + b"\0")),
         ("two-frames", "refused", LISTED.sign(PLAIN, frame=frame + frame)),
@@ -508,6 +509,15 @@ def sealed_weights():
     loading("chunk-without-magic")("unseal", "malformed", data=first[1:])
     loading("chunk-of-a-later-version")("unseal", "malformed", data=first[:8] + b"\3" + first[9:])
     loading("plain-among-sealed")("put", "refused", part="weights", tensors=[], offset=0, data=b"1")
+
+    # A cipher that works in place may go wrong only at a whole block, or at an odd number of them.
+    sizes = (1, 16, 17, 48)
+    sealing = Case("sealing-whole-blocks", None)("begin_sealing", skeleton_hash=SKELETON_HASH)
+    opening = loading("opening-whole-blocks", body(weights=[[TENSOR, "int8", [sum(sizes)]]]))
+    for size in sizes:
+        sealing("seal", data=bytes(range(1, size + 1)))
+        opening("unseal", data=cases["sealing-whole-blocks"]["calls"][-1]["outcome"]["result"])
+    opening("set_up")
 
     second_generation, third_generation, last_generation, revoked = (
         provisioning(accepted=(CODE.measurement,), keys=keys)

@@ -34,7 +34,7 @@ from support.training import classifier, examples_of, node
 
 PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 # These need minutes, Linux's source, a real GPU's trace and QEMU. Their commands have tests of their own.
-ONLY_PARSED = ("performance", "drivers", "debugging", "trustzone")
+ONLY_PARSED = ("performance", "drivers", "debugging", "trustzone", "porting")
 
 
 def save_model(reader, shape, *open_sizes):

@@ -45,7 +45,9 @@ _TRUST = CommandGroup(
     },
 )
 _PLATFORM = CommandGroup(
-    "platform", "Build the TEE for real TrustZone, under QEMU.", {"platform.build": "optee"}
+    "platform",
+    "Build the TEE for real TrustZone under QEMU, or provision a board.",
+    {"platform.build": "optee", "platform.provision": "-o device.record"},
 )
 _HISTORY = CommandGroup(
     "history",

@@ -1,4 +1,4 @@
-"""Defines `grt platform build`, which builds a platform other than the process TEE."""
+"""Defines `grt platform`, which builds a secure world, and provisions one on a board."""
 
 import time
 from pathlib import Path
@@ -7,7 +7,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from grt.cli import options
-from grt.cli.output import ProgressDisplay, report
+from grt.cli.output import ProgressDisplay, check_output, report
+from grt.home.folder import Home
 from grt.tee.platforms import choose_platform
 
 
@@ -39,3 +40,19 @@ def build(
     )
     facts = {"platform": "optee", "built": built, "folder": str(folder), "seconds": seconds}
     report(as_json, facts, f"{done}\nNext: grt demo --platform optee")
+
+
+def provision(output: options.Output, engine: options.Engine = None, as_json: options.Json = False) -> None:
+    """Write this device's identity, policy and sealing keys, for the replayer on a board of your own.
+
+    The file is secret: it opens all weights that are sealed to this device. `--platform optee` needs none.
+    """
+    from grt.optee.provision import write_record
+
+    check_output(output)
+    device = write_record(Home.locate(), engine, output)
+    text = (
+        f"wrote the provisioning record of device {device.id} ({device.sku}) to {output}\n"
+        "It holds the sealing keys: put it where only the secure world can read it, and delete this copy."
+    )
+    report(as_json, {"device": device.id, "sku": device.sku}, text)

@@ -5,16 +5,13 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from client_tee.protocol.provisioning import provisioning_record
 from gpuspec.skus import SKUS
-from grt.errors import InputError, as_user_errors
+from grt.errors import InputError
 from grt.optee import layout
 from grt.optee.build import Machine
 from grt.optee.guest import Guest
+from grt.optee.provision import provision
 from grt.tee import environment
-from grt_trust.boot.dice import BootMode
-from grt_trust.boot.measurement import measure
-from grt_trust.identity import DeviceIdentity
 from grt_trust.os.memory_files import memory_file
 from simgpu.gpu import SimulatedGpu
 from simgpu.settings import LEAST_DEFAULT_MEMORY_MIB, SimulatorSettings
@@ -25,11 +22,7 @@ def running_board(
     machine: Machine, home: Path, simulator: SimulatorSettings, debug: bool = False
 ) -> Iterator[tuple[Guest, SimulatedGpu]]:
     """Yields the booted machine and its GPU. Raises `grt.Error`."""
-    with as_user_errors():
-        mode = BootMode.DEBUG if debug else BootMode.NORMAL
-        code = measure("device", simulator.engine.code())
-        identity = DeviceIdentity.load(home, code, simulator.engine.name, mode=mode, platform="optee")
-        record = provisioning_record(identity)
+    identity, record = provision(home, simulator.engine, debug)
     size = (simulator.memory_mib or LEAST_DEFAULT_MEMORY_MIB) << 20
     if size > layout.GPU_MEMORY_LIMIT:
         raise InputError(

@@ -7,6 +7,11 @@
 #define FUNCTION(type, name, parameters, ...) \
 	type (*hook_##name) parameters;       \
 	type name parameters { return hook_##name(__VA_ARGS__); }
+#ifdef OWN_LIBRARIES /* A port's files define these, so their hooks are never called. */
+#define LIBRARY(type, name, parameters, ...) type (*hook_##name) parameters;
+#else
+#define LIBRARY FUNCTION
+#endif
 
 typedef const uint8_t *in;
 typedef uint8_t *out;
@@ -21,14 +26,14 @@ FUNCTION(uint32_t, grt_board_wait_for_interrupt, (uint32_t a), a)
 FUNCTION(out, grt_board_map, (uint64_t a, uint64_t b), a, b)
 PROCEDURE(grt_board_flush, (uint64_t a, uint64_t b), a, b)
 FUNCTION(bool, grt_board_random, (out a, size_t b), a, b)
-FUNCTION(bool, grt_sha256, (uint8_t a[32], in b, size_t c), a, b, c)
-FUNCTION(bool, grt_sha512, (uint8_t a[64], in b, size_t c), a, b, c)
-FUNCTION(bool, grt_hkdf_sha512, (out a, size_t b, const uint8_t c[32], in d, size_t e, in f, size_t g), a, b, c, d, e, f, g)
-FUNCTION(bool, grt_ed25519_verify, (const uint8_t a[64], in b, size_t c, const uint8_t d[32]), a, b, c, d)
-FUNCTION(bool, grt_gcm_encrypt, (const uint8_t a[32], in b, size_t c, out d, size_t e, uint8_t f[16]), a, b, c, d, e, f)
-FUNCTION(bool, grt_gcm_decrypt, (const uint8_t a[32], in b, size_t c, out d, size_t e, const uint8_t f[16]), a, b, c, d, e, f)
-FUNCTION(bool, grt_zstd_size, (in a, size_t b, uint64_t *c), a, b, c)
-FUNCTION(bool, grt_zstd_expand, (out a, size_t b, in c, size_t d, void *e), a, b, c, d, e)
+LIBRARY(bool, grt_sha256, (uint8_t a[32], in b, size_t c), a, b, c)
+LIBRARY(bool, grt_sha512, (uint8_t a[64], in b, size_t c), a, b, c)
+LIBRARY(bool, grt_hkdf_sha512, (out a, size_t b, const uint8_t c[32], in d, size_t e, in f, size_t g), a, b, c, d, e, f, g)
+LIBRARY(bool, grt_ed25519_verify, (const uint8_t a[64], in b, size_t c, const uint8_t d[32]), a, b, c, d)
+LIBRARY(bool, grt_gcm_encrypt, (const uint8_t a[32], in b, size_t c, out d, size_t e, uint8_t f[16]), a, b, c, d, e, f)
+LIBRARY(bool, grt_gcm_decrypt, (const uint8_t a[32], in b, size_t c, out d, size_t e, const uint8_t f[16]), a, b, c, d, e, f)
+LIBRARY(bool, grt_zstd_size, (in a, size_t b, uint64_t *c), a, b, c)
+LIBRARY(bool, grt_zstd_expand, (out a, size_t b, in c, size_t d, void *e), a, b, c, d, e)
 
 #ifdef __SANITIZE_ADDRESS__
 /*

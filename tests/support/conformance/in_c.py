@@ -78,10 +78,19 @@ _libc.malloc.restype, _libc.malloc.argtypes, _libc.free.argtypes = _POINTER, [_S
 
 def build(folder, *flags):
     """Compiles the library with the tests' board, and returns its path."""
+    return _compile(folder, flags, cwd=folder)
+
+
+def build_with_libraries(folder, arguments):
+    """Does the same, with a port's files and flags in place of Python's cryptography and zstd."""
+    return _compile(folder, ["-O2", "-DOWN_LIBRARIES", "-Wl,-z,defs", *arguments])
+
+
+def _compile(folder, arguments, cwd=None):
     path = Path(folder) / "libreplay.so"
     sources = [*SOURCES, Path(__file__).with_name("board.c")]
-    command = ["cc", "-std=c11", "-shared", "-fPIC", f"-I{FOLDER}", *flags, *sources, "-o", path]
-    subprocess.run(command, check=True, cwd=folder)
+    command = ["cc", "-std=c11", "-shared", "-fPIC", f"-I{FOLDER}", *sources, *arguments, "-o", path]
+    subprocess.run(command, check=True, cwd=cwd)
     return path
 
 
