@@ -122,6 +122,7 @@ def hosted_models(reader):
     save_model(reader, (1, 4))
     reader.parties, reader.programmer = ("owner", "user"), "user"
     under_one_authority(reader, *reader.parties)
+    Path("maker").symlink_to("host")
     tiny_chat_model(Path("HuggingFaceTB/SmolLM2-135M-Instruct"))
     owner, user = (Party.create(name, name) for name in reader.parties)
     owner.add(user.public)

@@ -52,8 +52,7 @@ def chat(
     from grt.hosted.proxy.access import Access
     from grt.sealed.sampling import Sampling
 
-    if not language.is_language_model(model):
-        raise InputError(f"{model!r} is not a language model; give a .gguf file, hf:NAME or hf:FOLDER")
+    language.require_language_model(model)
     sampling = Sampling(
         temperature=temperature,
         top_k=top_k,

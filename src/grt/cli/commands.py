@@ -56,8 +56,8 @@ _HISTORY = CommandGroup(
 )
 _PARTY = CommandGroup(
     "party",
-    "Manage the keys of the parties to sealed jobs.",
-    {"party.new": "alice > alice.party", "party.add": "bob.party", "party.list_": ""},
+    "Manage the keys of the parties to sealed jobs and hosted models.",
+    {"party.new": "alice > alice.party", "party.add": "bob.party", "party.remove": "bob", "party.list_": ""},
 )
 _SEAL = CommandGroup(
     "seal",

@@ -10,7 +10,6 @@ from typer import Argument, Option
 from grt.cli import language_options as language
 from grt.cli import options
 from grt.cli.output import ProgressDisplay, emit, report
-from grt.errors import InputError
 from grt.home.folder import Home
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
@@ -50,8 +49,7 @@ def generate(
     as_json: options.Json = False,
 ) -> None:
     """Answer a prompt with a language model in the TEE, and print the text as it comes."""
-    if not language.is_language_model(model):
-        raise InputError(f"{model!r} is not a language model; give a .gguf file, hf:NAME or hf:FOLDER")
+    language.require_language_model(model)
     with (
         ProgressDisplay() as progress,
         RecordingProvider(Home.locate(), server, offline, engine, proxy, platform) as provider,

@@ -1,6 +1,8 @@
 """Declares the options of the commands that take a language model, and opens the model that they name."""
 
 import contextlib
+import os
+import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -9,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from grt.errors import InputError
-from grt.recordings.model_source import GGUF_MAGIC, starts_with
+from grt.recordings.model_source import GGUF_MAGIC, is_sealed, starts_with
 
 if TYPE_CHECKING:
     from grt.language.tokeniser import Tokeniser
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 USUAL_CONTEXT = 2048
 
 _HUB = "hf:"
+_HUB_NAME = re.compile(r"[\w-]+/[\w.-]+(?<!\.onnx)")
 
 Context = Annotated[
     int | None,
@@ -76,6 +79,28 @@ SamplingSeed = Annotated[int | None, Option("--seed", metavar="N", help="Make th
 def is_language_model(text: str) -> bool:
     """Returns whether a MODEL argument is hf:NAME or a GGUF file."""
     return text.startswith(_HUB) or _is_gguf(text)
+
+
+def require_language_model(text: str) -> None:
+    """Refuses a MODEL argument that is no language model, and names the command for what it seems to be."""
+    if is_language_model(text):
+        return
+    refuse_without_prefix(text)
+    if "://" in text:
+        raise InputError(f"that is a host's address; run `grt proxy {text}`, and use any OpenAI client")
+    if is_sealed(text):
+        raise InputError(
+            f"{text} is sealed, for `grt host` or `grt job`; give the model that it was made from"
+        )
+    raise InputError(f"{text!r} is not a language model; give a .gguf file, hf:NAME or hf:FOLDER")
+
+
+def refuse_without_prefix(text: str) -> None:
+    """Refuses what looks like a language model's folder or its name on the hub, but lacks hf: in front."""
+    if os.path.isfile(f"{text}/config.json"):  # noqa: PTH113  (it never raises)
+        raise InputError(f"{text} is a folder; for the language model in it, give {_HUB}{text}")
+    if _HUB_NAME.fullmatch(text) and not os.path.lexists(text.partition("/")[0]):
+        raise InputError(f"there is no file {text}; for a language model on the hub, give {_HUB}{text}")
 
 
 def local_path(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Implements `grt party`, which makes a home's key for sealed jobs, and keeps the other parties' keys."""
+"""Implements `grt party`, which makes a home's own key, and keeps the other parties' keys."""
 
 from pathlib import Path
 from typing import Annotated
@@ -26,6 +26,14 @@ def add(
     party = Party()
     for public in [options.read_document(file, "party file") for file in files]:
         emit(f"added {party.add(public, replace)}")
+
+
+def remove(name: Annotated[str, Argument(metavar="NAME", help="As `grt party list` shows it.")]) -> None:
+    """Stop trusting another party's key. That changes no approval or release that this home has given."""
+    from grt.sealed import Party
+
+    Party().remove(name)
+    emit(f"removed {name}; if a release admits that party, run `grt release` again to end its access")
 
 
 def list_(as_json: options.Json = False) -> None:

@@ -1,7 +1,6 @@
 """Implements `grt proxy`, the user's side of a hosted model."""
 
 import os
-import re
 import signal
 import sys
 import time
@@ -74,6 +73,7 @@ def proxy(
     from client_tee.protocol.party_messages import MAX_PAD
     from grt.hosted.adapter_choice import AdapterChoice
     from grt.hosted.client import HostedClient, Requirements
+    from grt.hosted.digests import parse_digest
     from grt.hosted.party import HostingParty
     from grt.hosted.proxy.access import Access, is_loopback
     from grt.hosted.proxy.server import running
@@ -81,8 +81,7 @@ def proxy(
 
     if not 1 <= pad <= MAX_PAD:
         raise InputError(f"--pad must be from 1 to {MAX_PAD:,}, not {pad}")
-    if model is not None and not re.fullmatch("[0-9a-f]{16,64}", model := model.lower()):
-        raise InputError("--digest must be 16 to 64 digits of the model's digest; ask its owner for that")
+    model = parse_digest(model, "model")
     access = Access(_read_key(api_key, api_key_file), allow_origin or ())
     access.require_safe_on(address)
     party = HostingParty()

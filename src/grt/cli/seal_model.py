@@ -155,6 +155,7 @@ def model(
     if is_language := language.is_language_model(source):
         _check_language_options(conversations, hide_architecture, tokenizer)
     else:
+        language.refuse_without_prefix(source)
         language.refuse_language_options(
             context=context, quantise=quantise, cache_type=cache_type, conversations=conversations
         )

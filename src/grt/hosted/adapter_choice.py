@@ -1,8 +1,7 @@
 """Defines `AdapterChoice`, by which a model's owner or a user says which adapter it accepts on the model."""
 
-import re
-
-from grt.errors import InputError, TrustError
+from grt.errors import TrustError
+from grt.hosted.digests import parse_digest
 from grt.hosted.party import HostingParty
 from grt_trust.jobs.documents import DocumentPart
 from grt_trust.jobs.manifest import AdapterCard, PartyKey
@@ -17,11 +16,7 @@ class AdapterChoice(DocumentPart, frozen=True):
     @classmethod
     def of(cls, party: HostingParty, owner: str | None, digest: str | None) -> "AdapterChoice":
         """Takes the values of --adapter-owner and --adapter-digest."""
-        if digest is not None and not re.fullmatch("[0-9a-f]{16,64}", digest := digest.lower()):
-            raise InputError(
-                "--adapter-digest must be 16 to 64 digits of the adapter's digest; ask its owner for that"
-            )
-        return cls(None if owner is None else party.named(owner), digest or "")
+        return cls(None if owner is None else party.named(owner), parse_digest(digest, "adapter") or "")
 
     def __bool__(self) -> bool:
         return bool(self.owner or self.digest)

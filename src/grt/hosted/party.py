@@ -14,11 +14,12 @@ from grt.sealed import adapter_file
 from grt.sealed.adapter_file import AdapterFile
 from grt.sealed.model_file import HostedFile
 from grt.sealed.offers import examine_offer
-from grt.sealed.party import Party
+from grt.sealed.party import HOW_TO_ADD, Party
 from grt.tensors.arrays import Array
 from grt_trust.attestation.appraisal import Claims, Occasion, appraise, examine
 from grt_trust.attestation.policy import Policy
-from grt_trust.boot.certificates import Role
+from grt_trust.attestation.roots import own_root
+from grt_trust.boot.certificates import Role, subject_id
 from grt_trust.jobs import documents
 from grt_trust.jobs.documents import VERSION
 from grt_trust.jobs.hosting import (
@@ -33,13 +34,17 @@ from grt_trust.jobs.hosting import (
 )
 from grt_trust.jobs.manifest import AdapterCard, ModelCard, PartyKey
 
-_ADD_PARTY = "get the file directly from that party, and give it to `grt party add`"
-
 
 class HostingParty(Party):
     @property
     def home(self) -> Home:
         return self._home
+
+    @property
+    def authority(self) -> str:
+        """The id of the authority that certified this home."""
+        with self._home.reporting():
+            return subject_id(own_root(self._home.folder))
 
     def policy(self) -> Policy:
         """Reads the home's policy as it is now."""
@@ -51,13 +56,13 @@ class HostingParty(Party):
     def named(self, name: str) -> PartyKey:
         """Returns the known party that has this name."""
         if not (key := self.known().get(name)):
-            raise InputError(f"no party {name[:60]!a} is known here; {_ADD_PARTY}")
+            raise InputError(f"no party {name[:60]!a} is known here; {HOW_TO_ADD}")
         return PartyKey(VERSION, name, key)
 
     def require_known(self, owner: PartyKey, noun: str) -> None:
         """Refuses the owner of a model or an adapter, unless this home knows it by that name and key."""
         if self.known().get(owner.name) != owner.key:
-            raise TrustError(f"the key of the {noun}'s owner, {owner.name}, is not known here; {_ADD_PARTY}")
+            raise TrustError(f"the key of the {noun}'s owner, {owner.name}, is not known here; {HOW_TO_ADD}")
 
     def base_of(self, model: HostedFile, card: ModelCard | None = None) -> ModelCard:
         """Returns the card of a model for which this party can seal an adapter.

@@ -123,7 +123,7 @@ class Releaser:
         elif before.terms:
             changes.append(f"the terms are {'replaced' if changes else 'the same'}, and what was used counts")
         risks = recorder_warnings(proposal.tee, recorders, manifest.cover.hidden, host_admits)
-        lines = [describe_hosting(manifest), *tee_lines(proposal.tee), *changes]
+        lines = [describe_hosting(manifest, self.party.authority), *tee_lines(proposal.tee), *changes]
         self.listener.approving("\n".join(lines), risks)
         # An order that is written after this check reaches the TEE after the proposal, and so undoes it.
         if self.orders.latest(link.tee.id) != order:

@@ -9,6 +9,7 @@ import msgspec
 
 from grt.errors import InputError
 from grt.sealed.manifest_summary import time_text
+from grt.sealed.party import HOW_TO_ADD
 from grt_trust.attestation.policy import ID
 from grt_trust.jobs.hosting import MAX_AMOUNT, MAX_USERS, Admission, Budget, Terms
 
@@ -105,8 +106,7 @@ def _require_distinct_keys(known: Mapping[str, str], names: list[str]) -> None:
     for name in names:
         if name not in known:
             raise InputError(
-                f"no party {name[:60]!a} is known here; get the file that `grt party new` prints directly "
-                "from that party, and give it to `grt party add`; `grt party list` shows the known ones"
+                f"no party {name[:60]!a} is known here; {HOW_TO_ADD}; `grt party list` shows the known ones"
             )
         if (first := holders.setdefault(known[name], name)) != name:
             raise InputError(f"{first} and {name} have the same key, and so are one user; admit only one")

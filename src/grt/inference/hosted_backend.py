@@ -5,7 +5,6 @@ state. The TEE keeps state for one connection, so a run on another is refused un
 """
 
 import contextlib
-import re
 import time
 from collections.abc import Mapping, Sequence
 
@@ -14,14 +13,13 @@ from numpy.typing import ArrayLike
 from grt.background_loop import BackgroundLoop
 from grt.errors import Error, GpuError, InputError
 from grt.hosted.client import Attested, HostedClient, Requirements
+from grt.hosted.digests import parse_digest
 from grt.hosted.errors import HostChanged
 from grt.hosted.party import HostingParty
 from grt.inference.backend import Timings
 from grt.inference.hosted_records import HostedRecords
 from grt.inference.state import copied_values
 from grt.tensors.arrays import Array
-
-_DIGEST = re.compile("[0-9a-f]{16,64}")
 
 _Connection = tuple[HostedClient, int]  # a client, and the number of one of its connections
 
@@ -32,11 +30,7 @@ class HostedBackend:
     def __init__(
         self, address: str, owner: str | None, digest: str | None, allow_unconfined: bool, pad: bool
     ) -> None:
-        if digest is not None and not (isinstance(digest, str) and _DIGEST.fullmatch(digest)):
-            raise InputError(
-                f"the digest must be 16 to 64 of the digits 0-9 and a-f, not {digest!r:.80}; "
-                "`grt seal model` has printed it for the model's owner"
-            )
+        digest = parse_digest(digest, "model")
         self.timings: Timings | None = None
         self._address = address
         self._party = HostingParty()

@@ -16,8 +16,10 @@ from grt_trust.boot.certificates import subject_id
 from grt_trust.jobs.approval import Offer
 from grt_trust.jobs.checkpoints import Build, Resumption
 from grt_trust.jobs.hosting import Budget, HostingManifest, RecorderPolicy, Terms
-from grt_trust.jobs.manifest import Manifest, NamedTensor, Range
+from grt_trust.jobs.manifest import Manifest, ModelCard, NamedTensor, Range
 from grt_trust.jobs.training_manifest import TrainingManifest, example_fields
+
+DEVELOPMENT_AUTHORITY = "THAT IS A DEVELOPMENT AUTHORITY, which endorses any code"
 
 _UNCONFINED = "THE TEE MAY BE UNCONFINED"
 
@@ -41,15 +43,18 @@ def describe(manifest: bytes) -> str:
     return "\n".join(lines)
 
 
-def describe_hosting(job: HostingManifest) -> str:
-    """Returns what the release of a model to a host would allow, as `describe` does for a job."""
+def describe_hosting(job: HostingManifest, own_authority: str) -> str:
+    """Returns what the release of a model to a host would allow, as `describe` does for a job.
+
+    `own_authority` is the id of the one that certified the reader's home.
+    """
     card = job.model
     lines = [
         f"manifest {job.digest()}",
         f"device {job.device} serves skeleton {card.skeleton_hash[:16]}",
         *_given_lines(job),
         *_served_lines(job),
-        *_recorder_lines(job.recorders),
+        *_recorder_lines(job.recorders, own_authority),
         *terms_lines(job.terms),
     ]
     if job.allow_unconfined:
@@ -89,7 +94,7 @@ def tee_lines(tee: Claims) -> Iterator[str]:
     yield f"the TEE runs {tee.measurement} with the {tee.configuration.engine} engine"
     yield f"its policy is {tee.configuration.policy}, and its authority {tee.authority}"
     if tee.development:
-        yield "THAT IS A DEVELOPMENT AUTHORITY, which endorses any code"
+        yield DEVELOPMENT_AUTHORITY
 
 
 def terms_lines(terms: Terms) -> Iterator[str]:
@@ -108,9 +113,13 @@ def terms_lines(terms: Terms) -> Iterator[str]:
 
 
 def budget_text(budget: Budget) -> str:
+    return f"a limit of {amounts}" if (amounts := amounts_text(budget)) else "NO LIMIT"
+
+
+def amounts_text(budget: Budget) -> str:
+    """Returns a budget's limits, such as "5 requests and 1 token", or "" if it has none."""
     limits = {"request": budget.requests, "token": budget.tokens}
-    parts = [counted(limit, noun) for noun, limit in limits.items() if limit is not None]
-    return f"a limit of {' and '.join(parts)}" if parts else "NO LIMIT"
+    return " and ".join(counted(limit, noun) for noun, limit in limits.items() if limit is not None)
 
 
 def counted(count: int, noun: str) -> str:
@@ -181,12 +190,13 @@ def _served_lines(job: HostingManifest) -> Iterator[str]:
         yield "THE HOST SEES THE ARCHITECTURE, since the model is sealed without --hide-architecture"
 
 
-def _recorder_lines(recorders: RecorderPolicy) -> Iterator[str]:
+def _recorder_lines(recorders: RecorderPolicy, own_authority: str) -> Iterator[str]:
     which = f"recorder {' or '.join(recorders.only)}" if recorders.only else "any recorder"
     for root in recorders.as_policy().recorders.roots:
         if (authority := subject_id(root)) not in recorders.denied_ids:
             kind = "DEVELOPMENT AUTHORITY" if is_development(root) else "authority"
-            yield f"{which} under the {kind} {authority} may record it"
+            whose = "this home's" if authority == own_authority else "the"
+            yield f"{which} under {whose} {kind} {authority} may record it"
 
 
 def _inference_lines(job: Manifest) -> Iterator[str]:
@@ -213,13 +223,11 @@ def _size_lines(job: Manifest, inputs: dict[str, str]) -> Iterator[str]:
     """Says what follows from sizes that vary. `inputs` has the phrase for each input."""
     card = job.model
     sharing: dict[int, list[str]] = {}
-    state = {name for stage in card.stages for name in stage.state.values()}
     for tensor in card.inputs:
-        if tensor.name in state:
-            yield f"the TEE keeps {inputs[tensor.name]} as state"
         for position, axis in enumerate(tensor.shape):
             if axis < 0:
                 sharing.setdefault(axis, []).append(f"axis {position} of {_quote_if_unusual(tensor.name)}")
+    yield from _state_lines(card, inputs)
     for axes in sharing.values():
         if len(axes) > 1:
             yield f"in each record, {' and '.join(axes)} must be equal"
@@ -230,6 +238,18 @@ def _size_lines(job: Manifest, inputs: dict[str, str]) -> Iterator[str]:
     elif card.ranges:
         yield "THE HOST SEES THE LENGTH OF EACH RECORD, and so its sizes, even those that depend on data"
     yield "THE TIME OF A RUN TELLS THE HOST about its sizes and branches, even those that depend on data"
+
+
+def _state_lines(card: ModelCard, inputs: dict[str, str]) -> Iterator[str]:
+    """Counts tensors that are alike, since a language model's two for each layer would bury all else."""
+    state = {name for stage in card.stages for name in stage.state.values()}
+    alike: dict[object, list[str]] = {}
+    for tensor in card.inputs:
+        if tensor.name in state:
+            alike.setdefault((tensor.dtype, tensor.shape), []).append(tensor.name)
+    for first, *others in alike.values():
+        more = f" and {len(others):,} more like it" if others else ""
+        yield f"the TEE keeps {inputs[first]}{more} as state"
 
 
 def _training_lines(job: TrainingManifest) -> Iterator[str]:

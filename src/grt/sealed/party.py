@@ -22,6 +22,7 @@ from grt.files import StrPath, whole_file
 from grt.home.folder import Home
 from grt.model import LazyModel, Model, ModelSource
 from grt.sealed import data_file, disclosure, model_file, plaintext, step_check
+from grt.sealed.job_ledger import JobLedger
 from grt.sealed.manifest_summary import build_change, build_of
 from grt.sealed.manifests import (
     Recordings,
@@ -45,7 +46,7 @@ from grt_trust.boot import identity_files
 from grt_trust.boot.keys import SECRET_SIZE, derive_key, derive_secret
 from grt_trust.jobs import approval, documents
 from grt_trust.jobs.approval import Challenge, Offer, Secret
-from grt_trust.jobs.documents import VERSION, Document, Signed
+from grt_trust.jobs.documents import VERSION, Signed
 from grt_trust.jobs.hosting import ModelCover, require_hostable
 from grt_trust.jobs.manifest import BaseManifest, JobManifest, ModelCard, PartyKey
 from grt_trust.jobs.sealed_streams import Purpose, StreamWriter
@@ -53,6 +54,9 @@ from grt_trust.jobs.training_manifest import DataCard
 from replayer.verify import open_recording
 
 CHALLENGE_SECONDS = 3600
+HOW_TO_ADD = (
+    "get the file that `grt party new` prints directly from that party, and give it to `grt party add`"
+)
 
 _OWN_FILE = "party/own.json"
 _KNOWN_FOLDER = "party/known"
@@ -62,14 +66,6 @@ _Signed = TypeVar("_Signed", bound=Signed)
 
 class BuildChanged(UserWarning):
     """A warning that training resumes on another engine or build, and may not match an unbroken run."""
-
-
-class _JobLedger(Document, frozen=True, tag="grt job notes"):
-    """What a party remembers about one manifest, between commands."""
-
-    requests: int = 0  # the highest number that it has given a request
-    nonce: str = ""  # of its latest challenge
-    asked: float = 0  # when it made that challenge, as a Unix time
 
 
 class Party:
@@ -134,12 +130,25 @@ class Party:
         with self._home.reporting():
             other = documents.decode(public, PartyKey)
             key_changes = self.known().get(other.name, other.key) != other.key
-            if key_changes and (other.name == self.name or not replace):
+            if key_changes and other.name == self.name:
+                raise InputError(
+                    f"this home's own party is {self.name}, so the other must choose another name"
+                )
+            if key_changes and not replace:
                 raise InputError(
                     f"{other.name} is known here by another key; if that has changed, give --replace"
                 )
             identity_store.write(self._home.folder, f"{_KNOWN_FOLDER}/{other.name}.json", other.encode())
         return other.name
+
+    def remove(self, name: str) -> None:
+        """Forgets another party's key. Approvals and releases that name it stay in force."""
+        if name == self.name:
+            raise InputError(f"{name} is this home's own party, which cannot be removed; name another")
+        if name not in self.known():
+            raise InputError(f"no party {name[:60]!a} is known here; `grt party list` shows the known ones")
+        with self._home.reporting():
+            (self._home.folder / _KNOWN_FOLDER / f"{name}.json").unlink()
 
     def seal_model(
         self,
@@ -164,10 +173,8 @@ class Party:
         model. `tokeniser` is a file that the host's users get, as `grt seal model` packs it.
         """
         network = Model.load(model)
-        stages, batching = (
-            plaintext.stages_of(network, state or {}, pin or {}),
-            plaintext.batching_of(network),
-        )
+        stages = plaintext.stages_of(network, state or {}, pin or {})
+        batching = plaintext.batching_of(network)
         entries = [stage.results for stage in (*stages, *([batching.stage] if batching else []))]
         split = network.split(shapes or {}, dims or {}, pin or {}, entries, bounds or {})
         card = self._sign(plaintext.draft_card(self._own, split, stages, None, batching, tokeniser))
@@ -220,12 +227,12 @@ class Party:
         job = require_inference(self._own_manifest(manifest))
         if not job.inputs_of(self.name):
             raise InputError(f"the manifest takes no input from {self.name}; check GRT_HOME")
-        with self._home.reporting(), identity_store.locked(self._home.folder):
-            ledger = self._read_ledger(job)
-            number = ledger.requests + 1 if number is None else number
+        ledger = JobLedger(self._home, job)
+        with ledger.locked() as before:
+            number = before.requests + 1 if number is None else number
             if not 0 < number <= _MAX_COUNT:
                 raise InputError(f"a request's number must be from 1 to {_MAX_COUNT:,}, not {number}")
-            self._write_ledger(job, msgspec.structs.replace(ledger, requests=max(number, ledger.requests)))
+            ledger.update(requests=max(number, before.requests))
         writer = StreamWriter(self._job_key(job), Purpose.INPUTS, number)
         count = 0
         try:
@@ -237,20 +244,18 @@ class Party:
                     raise InputError("a request needs at least one record of inputs")
                 file.write(writer.end())
         except BaseException:  # a lost number would put this party out of step with the others
-            with self._home.reporting(), identity_store.locked(self._home.folder):
-                now = self._read_ledger(job)
+            with ledger.locked() as now:
                 if now.requests == number:
-                    self._write_ledger(job, msgspec.structs.replace(now, requests=ledger.requests))
+                    ledger.update(requests=before.requests)
             raise
         return number
 
     def challenge(self, manifest: bytes) -> bytes:
         """Returns a fresh nonce for the TEE to attest. It replaces any earlier one for this manifest."""
         job = self._own_manifest(manifest)
-        nonce = secrets.token_hex(32)
-        with self._home.reporting(), identity_store.locked(self._home.folder):
-            ledger = self._read_ledger(job)
-            self._write_ledger(job, msgspec.structs.replace(ledger, nonce=nonce, asked=time.time()))
+        nonce, ledger = secrets.token_hex(32), JobLedger(self._home, job)
+        with ledger.locked():
+            ledger.update(nonce=nonce, asked=time.time())
         return Challenge(VERSION, job.digest(), self.name, nonce).encode()
 
     def examine(
@@ -270,17 +275,16 @@ class Party:
         job = self._own_manifest(manifest)
         known = self.known()
         if unknown := [name for name, key in job.parties.items() if known.get(name) != key]:
-            advice = "get the file directly from that party, and give it to `grt party add`"
-            raise TrustError(f"the manifest's key for {unknown[0]} is not known here; {advice}")
+            raise TrustError(f"the manifest's key for {unknown[0]} is not known here; {HOW_TO_ADD}")
         recordings = listed(recording)
         with self._home.reporting():
             policy = load_policy(self._home.folder)
-            ledger = self._read_ledger(job)
             check_recordings(
                 job, ((each, open_recording(each.data, policy, Occasion.KEPT)) for each in recordings)
             )
-        is_open = 0 <= time.time() - ledger.asked < CHALLENGE_SECONDS
-        tees = examine_offers(job, attestation, policy, self.name, ledger.nonce if is_open else "")
+        notes = JobLedger(self._home, job).read()
+        is_open = 0 <= time.time() - notes.asked < CHALLENGE_SECONDS
+        tees = examine_offers(job, attestation, policy, self.name, notes.nonce if is_open else "")
         recordings_of(job, [tee.id for tee, _ in tees], recordings)  # Each TEE's has then been checked.
         require_same_checkpoint(tees[0][1].resumes, checkpoint)
         return tees
@@ -382,18 +386,6 @@ class Party:
 
     def _data_key(self, card: DataCard) -> bytes:
         return derive_secret(self._secret, bytes.fromhex(card.digest()), b"grt data")
-
-    def _read_ledger(self, job: BaseManifest) -> _JobLedger:
-        if not (self._home.folder / _ledger_file(job)).exists():
-            return _JobLedger(VERSION)
-        return documents.decode(identity_files.read(self._home.folder, _ledger_file(job)), _JobLedger)
-
-    def _write_ledger(self, job: BaseManifest, ledger: _JobLedger) -> None:
-        identity_store.write(self._home.folder, _ledger_file(job), ledger.encode())
-
-
-def _ledger_file(job: BaseManifest) -> str:
-    return f"party/jobs/{job.digest()}.json"
 
 
 def _public_key(secret: bytes) -> str:

@@ -203,6 +203,6 @@ def require_hostable(card: ModelCard) -> None:
         raise Malformed("the model is sealed for training; to host it, seal it again without --train")
     if not card.batching and len(card.stages) != 1:
         raise Malformed(
-            "the model has several stages, which only `grt job` runs; "
-            "to host a language model, seal it again with `grt seal model`, from hf:NAME or a .gguf file"
+            "the model has several stages, which only `grt job` runs; to host a language model, "
+            "seal it again with `grt seal model`, from hf:NAME or a .gguf file, and without --conversations 0"
         )

@@ -3,17 +3,22 @@
 import io
 import os
 import pty
+import re
 import select
 import signal
 import subprocess
+from pathlib import Path
 
 import openai
 import pytest
 
 from grt.bench import hosting, hosting_soak
+from grt.cli import seal_model
+from grt.cli.language_options import require_language_model
 from grt.cli.terminal_chat import TerminalChat
 from grt.errors import InputError
 from grt.hosted.local.completions import Piece
+from grt.recordings.model_source import SEALED_MAGIC
 from support.adapters import adapter_like_smollm
 from support.commands import GRT, WAIT_SECONDS, descendants, is_running, wait_until
 from support.hosting import listening, tiny_chat_model
@@ -84,6 +89,25 @@ def test_it_answers_with_an_adapter_as_generate_does(device, model):
 )
 def test_bad_usage_and_a_roles_failure_are_one_line(device, words, cause):
     assert cause in device.refusal(2, "chat", *words)
+
+
+def test_what_is_nearly_a_language_model_is_told_its_way(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("models").mkdir()
+    Path("m.sealed").write_bytes(SEALED_MAGIC)
+    require_language_model(model)
+    for text, advice in (
+        (model.removeprefix("hf:"), f"give {model}"),
+        ("Qwen/Qwen2.5-0.5B", "give hf:Qwen/Qwen2.5-0.5B"),
+        ("http://host:8471", "`grt proxy http://host:8471`"),
+        ("m.sealed", "`grt host`"),
+        ("models/mistyped", "not a language model"),
+        ("mistyped/model.onnx", "not a language model"),
+    ):
+        with pytest.raises(InputError, match=re.escape(advice)):
+            require_language_model(text)
+    with pytest.raises(InputError, match="give hf:Qwen"):
+        seal_model.model("Qwen/Qwen2.5-0.5B", Path("out.sealed"))
 
 
 @pytest.mark.slow

@@ -109,7 +109,8 @@ def test_it_is_ready_only_once_the_model_is_released(world, shared_host):
     host, digest = shared_host, HostedFile(world.sealed).digest
     assert host.status() == {"phase": "waiting", "model": digest, "owner": "owner", "local_recorder": True}
     assert (host.get("/healthz"), host.get("/readyz")) == ((200, "ok\n"), (503, "waiting\n"))
-    assert host.get("/channel")[0] == 426 and "`grt proxy`" in host.get("/v1/models")[1]
+    assert host.get("/channel")[0] == 426 and "`grt proxy`" in host.get("/")[1]
+    assert "`grt proxy`" in json.loads(host.get("/v1/models")[1])["error"]["message"]
     world.release(host.url, world.sealed, "alice", "bob")
     assert host.get("/readyz") == (200, "ready\n")
     assert host.metric("grt_host_phase", grt_host_phase="ready") == 1

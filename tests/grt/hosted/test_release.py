@@ -177,6 +177,7 @@ def test_the_command_says_what_it_approves_and_reports_what_is_in_force(world, o
         "ANYONE WHO CAN REACH THE HOST IS ADMITTED; all who are not named share one budget",
         "expires at 2081-05-17 16:00:00+00:00, by the TEE's clock, which is the host's",
         "THAT IS A DEVELOPMENT AUTHORITY",
+        "any recorder under this home's ",
         f"recorder {started['recorder']} signed the recording",
         "is ready",
     ):

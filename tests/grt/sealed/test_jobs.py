@@ -14,6 +14,7 @@ import grt.recordings.provider
 import grt.tee.client
 from client_tee.protocol import commands
 from client_tee.protocol.commands import BusAccess, BusValue, Done
+from grt.cli.app import app
 from grt.home.folder import Home
 from grt.recordings.recording import RecordOptions
 from grt.recordings.remote.endpoint import RecorderEndpoint
@@ -346,6 +347,17 @@ def test_a_party_keeps_its_key_and_a_copy_of_its_home_works(world, tmp_path):
         Party.create("carol", Home(tmp_path / "copy"))
     with pytest.raises(grt.InputError, match="another key"):
         world.alice.add(edited(world.bob.public, key="0" * 64))
+    with pytest.raises(grt.InputError, match="must choose another name"):
+        world.alice.add(edited(world.alice.public, key="0" * 64), replace=True)
+
+
+def test_a_party_that_is_removed_is_no_longer_known(world, tmp_path, monkeypatch):
+    monkeypatch.setenv("GRT_HOME", str(shutil.copytree(world.folder / "alice", tmp_path / "copy")))
+    app(["party", "remove", "bob"], standalone_mode=False)
+    assert world.alice.known().keys() - Party().known().keys() == {"bob"}
+    for name, cause in (("bob", "no party 'bob'"), ("../own", "no party"), ("alice", "own party")):
+        with pytest.raises(grt.InputError, match=cause):
+            Party().remove(name)
 
 
 def test_the_description_tells_two_sets_of_weights_apart_and_names_cannot_pose_as_its_words(world):

@@ -17,6 +17,8 @@ from gpustack.program import Region
 from grt.bench import sealed as bench
 from grt.language.tokeniser import Tokeniser
 from grt.model import Model
+from grt.sealed import Party
+from grt.sealed.manifest_summary import _state_lines
 from grt.sealed.plaintext import stages_of
 from grt.sealed.prompts import chunks, prompt_records
 from grt_models import language
@@ -50,6 +52,17 @@ def test_both_stages_share_one_copy_of_the_weights(checkpoint):
         return program.region_sizes[Region.WEIGHTS]
 
     assert weights(["prefill", "decode"]) < 1.1 * weights(["prefill"])
+
+
+def test_a_manifest_counts_the_caches_of_the_layers_in_one_line(checkpoint, tmp_path):
+    card = Party.create("owner", tmp_path / "home").seal_model(
+        language.build(checkpoint), tmp_path / "sealed"
+    )
+    caches = [tensor.name for tensor in card.inputs if tensor.name.startswith(("key.", "value."))]
+    lines = list(_state_lines(card, {tensor.name: tensor.name for tensor in card.inputs}))
+    assert [line for line in lines if "key." in line or "value." in line] == [
+        f"the TEE keeps key.0 and {len(caches) - 1} more like it as state"
+    ]
 
 
 def test_the_answer_ends_with_the_budget_or_the_context(checkpoint):

@@ -37,6 +37,7 @@ from grt.hosted.host.pace import Pace
 from grt.hosted.host.settings import HostSettings
 from grt.hosted.host.switchboard import NO_NEWS, Switchboard
 from grt.hosted.host.tee_keeper import TeeKeeper
+from grt.hosted.proxy.errors import ApiError
 from grt.recordings.remote.endpoint import HOST
 from grt.sealed.adapter_file import AdapterFile
 from grt.sealed.model_file import HostedFile
@@ -136,6 +137,8 @@ class HostServer:
         return self.keeper.switchboard
 
     async def _point_to_proxy(self, request: web.Request) -> web.Response:
+        if request.path.startswith("/v1/"):  # OpenAI's clients show an error's text only in this form.
+            return closing(web.json_response(ApiError(404, "unknown_url", _USE_A_PROXY).body(), status=404))
         return text_response(_USE_A_PROXY, 404)
 
     async def _health(self, request: web.Request) -> web.Response:

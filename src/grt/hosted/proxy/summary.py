@@ -1,12 +1,9 @@
 """Describes what a user has verified of a hosted model. What is risky is in capitals."""
 
-from datetime import UTC, datetime
-
 from grt.hosted.client import Attested
+from grt.sealed.manifest_summary import DEVELOPMENT_AUTHORITY, amounts_text, time_text
 from grt_trust.jobs.hosting import Budget
 from grt_trust.os.confinement.shortfall import shortfall
-
-_DEVELOPMENT = "THAT IS A DEVELOPMENT AUTHORITY, which endorses any code"
 
 
 def describe(attested: Attested) -> str:
@@ -21,12 +18,12 @@ def describe(attested: Attested) -> str:
         f"its device is {tee.id}, and its authority {tee.authority}",
     ]
     if tee.development:
-        lines.append(_DEVELOPMENT)
+        lines.append(DEVELOPMENT_AUTHORITY)
     if missing := shortfall(tee.configuration.confinement):
         lines.append(f"THE TEE IS UNCONFINED: it {missing}")
     lines.append(f"the recorder is {recorder.id}, and its authority {recorder.authority}")
     if recorder.development:
-        lines.append(_DEVELOPMENT)
+        lines.append(DEVELOPMENT_AUTHORITY)
     if conversations and conversations.slots > 1:
         lines.append(
             f"the GPU runs {conversations.slots} conversations together, and {cover.owner.name}'s model is "
@@ -36,15 +33,13 @@ def describe(attested: Attested) -> str:
 
 
 def _budget_text(left: Budget) -> str:
-    amounts = {"requests": left.requests, "tokens": left.tokens}
-    limits = [f"{amount:,} {noun}" for noun, amount in amounts.items() if amount is not None]
-    return f"the budget has {' and '.join(limits)} left" if limits else "the budget has no limit"
+    return f"the budget has {amounts} left" if (amounts := amounts_text(left)) else "the budget has no limit"
 
 
 def _expiry_text(expires: float | None) -> str:
     if expires is None:
         return "the release does not expire"
     try:
-        return f"the release expires at {datetime.fromtimestamp(expires, UTC):%Y-%m-%d %H:%M:%S} UTC"
+        return f"the release expires at {time_text(expires)}"
     except (OverflowError, OSError, ValueError):
         return "the release expires after the year 9999"
