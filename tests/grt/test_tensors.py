@@ -110,9 +110,9 @@ def test_feeds_are_brought_to_the_gpus_layout(split, x, pinned):
     ("feeds", "cause"),
     [
         ({}, "'x' is missing; expected float32 of shape 2x3"),
-        ({"X": X}, "no input 'X'; its inputs are 'x', 'to'"),
+        ({"X": X}, "no input 'X'; it has 'x', 'to'"),
         ({"x": X.T}, "shape 3x2; expected float32 of shape 2x3"),
-        ({"x": X.astype(np.int32)}, "is int32.*expected float32"),
+        ({"x": X.astype(np.int32)}, "is int32.*expected float32.*astype.*scale it"),
         ({"x": "text"}, "array of numbers"),
         ({"x": X, "to": [-1]}, r"pinned to \[6\]"),
     ],
@@ -133,12 +133,41 @@ def test_any_output_name_can_be_written():
 
 @pytest.mark.parametrize(
     ("given", "wanted", "fits", "overflows"),
-    [(">i4", "int64", -5, None), ("int64", "int32", 2**31 - 1, 2**31), ("int8", "uint64", 0, -1)],
+    [
+        (">i4", "int64", -5, None),
+        ("int64", "int32", 2**31 - 1, 2**31),
+        ("int8", "uint64", 0, -1),
+        ("uint64", "int64", 2**63 - 1, 2**63),
+        ("bool", "int64", 1, None),
+        ("float64", "int64", 1, 0.5),
+        ("float64", "int64", -3, np.nan),
+        ("int64", "bool", 1, 2),
+    ],
 )
-def test_integers_of_another_type_are_taken_if_they_fit(given, wanted, fits, overflows):
+def test_whole_numbers_of_another_type_are_taken_if_they_fit(given, wanted, fits, overflows):
     split = Model.load(graph_model([make_node("Identity", ["x"], ["y"])], {"x": np.zeros(1, wanted)})).split()
     (array,) = conform({"x": np.array([fits], given)}, split)
     assert (array.dtype, array.tolist()) == (wanted, [fits])
     if overflows:
         with pytest.raises(InputError, match="values that do not fit"):
             conform({"x": np.array([overflows], given)}, split)
+
+
+@pytest.mark.parametrize(
+    ("shape", "mend"),
+    [
+        ((3, 4, 5), "x[None]"),
+        ((2, 4, 5, 3), "x.transpose(0, 3, 1, 2)"),
+        ((4, 5, 3), "x.transpose(2, 0, 1)[None]"),
+    ],
+)
+def test_an_image_in_another_layout_is_refused_with_the_way_to_mend_it(shape, mend):
+    model = graph_model([make_node("Relu", ["x"], ["y"])], {"x": np.zeros((1, 3, 4, 5), np.float32)})
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+    network, x = Model.load(model), np.zeros(shape)
+    split = network.split(dims={"batch": range(1, 9)})
+    for refused in (lambda: conform({"x": x}, split), lambda: network.split({"x": shape})):
+        with pytest.raises(InputError) as caught:
+            refused()
+        assert str(caught.value).endswith(f"as in {mend}")
+    assert conform({"x": eval(mend)}, split)[0].shape[1:] == (3, 4, 5)

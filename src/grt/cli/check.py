@@ -51,11 +51,16 @@ def check(
 
 
 def _obstacles(findings: "Findings") -> Iterator[str]:
-    yield f"The model cannot be recorded: {_counted(len(findings.obstacles), 'obstacle')}."
+    if findings.lacks_only_sizes:
+        yield "The model needs sizes before it can be recorded. `grt run` takes them from its inputs."
+    else:
+        yield f"The model cannot be recorded: {_counted(len(findings.obstacles), 'obstacle')}."
     for obstacle in findings.obstacles:
         yield f"  {obstacle.node}: {obstacle.message}" if obstacle.node else f"  {obstacle.message}"
     if findings.unchecked:
         yield f"{_counted(findings.unchecked, 'node')} could not be checked until those are removed."
+    elif findings.lacks_only_sizes:
+        yield "No other obstacle was found."
 
 
 def _disclosed(sent: _Facts, bounds: Mapping[str, int], verbose: bool) -> Iterator[str]:

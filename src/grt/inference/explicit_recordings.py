@@ -7,13 +7,11 @@ import contextlib
 import os
 from collections.abc import Mapping, Sequence, Set
 
-import numpy as np
-
 from gpuspec.shaders import Shape
 from grt.errors import InputError
 from grt.files import StrPath
 from grt.model import Split, SplittableModel
-from grt.model.inputs import conform, explain_misfit
+from grt.model.inputs import conform, explain_misfit, unmatched_pins
 from grt.recordings.recording import Recording
 from grt.tensors.arrays import Array, shape_text
 
@@ -40,7 +38,10 @@ class ExplicitRecordings:
     def add(self, recording: Recording, input_spec: bytes) -> Split:
         """Adds a recording whose input spec the TEE has verified, and returns the model split to match."""
         split = self._model.split_as(input_spec)
-        _require_pins(split, self._pins)
+        if unmatched := unmatched_pins(split, self._pins):
+            raise InputError(
+                f"the recording does not pin {unmatched[0]!r} to that value; record the model with it"
+            )
         self._splits.append((recording, split))
         return split
 
@@ -87,15 +88,6 @@ class ExplicitRecordings:
             if split.sealed:
                 raise InputError(f"{misfit}; seal the weights again for a range of shapes, and record those")
             raise InputError(f"{misfit}; record for that shape too, or for a range of shapes")
-
-
-def _require_pins(split: Split, pins: Mapping[str, Array]) -> None:
-    """Refuses pins that differ from those built into the recording."""
-    for name, value in pins.items():
-        if name not in split.pins or not np.array_equal(
-            value.ravel(), split.pins[name].ravel(), equal_nan=True
-        ):
-            raise InputError(f"the recording does not pin {name!r} to that value; record the model with it")
 
 
 def _describe_shapes(split: Split) -> str:

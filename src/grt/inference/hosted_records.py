@@ -9,9 +9,9 @@ from client_tee.protocol.record_layout import RecordLayout
 from grt.errors import InputError
 from grt.inference.state import first_values
 from grt.model import Metadata, ValueInfo
-from grt.model.inputs import explain_misfit
+from grt.model.inputs import explain_misfit, refuse_state
 from grt.sealed.plaintext import pack_record, unpack_record, value_info
-from grt.tensors.arrays import Array, as_array, listing
+from grt.tensors.arrays import Array, as_array
 from grt_trust.jobs.hosting import ModelCover
 from grt_trust.jobs.manifest import NamedTensor
 
@@ -47,10 +47,7 @@ class HostedRecords:
 
         The state goes on from the last run if `first_state` is None. Otherwise what that lacks is zeros.
         """
-        if kept := self.state_inputs & feeds.keys():
-            raise InputError(
-                f"input {listing(kept)} is state, which stays in the TEE; set it with reset_state"
-            )
+        refuse_state(feeds, self.state_inputs)
         arrays = {name: as_array(name, value) for name, value in feeds.items()}
         record = pack_record(self._inputs, self._ranges, arrays)
         if not first_state:

@@ -39,7 +39,7 @@ from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import Recording
 from grt.tee.client import LEFT_TO_NUMPY
 from grt.tee.platforms import DEFAULT_PLATFORM
-from grt.tensors.arrays import Array, as_array
+from grt.tensors.arrays import Array, as_array, require_known
 
 _HOSTED_KEYWORDS = {"owner", "digest", "allow_unconfined", "pad"}
 _ONNXRUNTIME_KEYWORDS = {"path_or_bytes", "disabled_optimizers", "enable_fallback", "read_config_from_model"}
@@ -225,9 +225,7 @@ class Session(OnnxruntimeInterface):
             raise InputError(
                 f"give the outputs' names as a list, such as [{output_names!r}], or None for all"
             )
-        for name in output_names or ():
-            if name not in known:
-                raise InputError(f"the model has no output {name!r}; it has {', '.join(known)}")
+        require_known("output", output_names or (), known)
         with self._turn():
             outputs = self._backend.run(self._feeds(input_feed))
             self._after_run(outputs)

@@ -8,8 +8,6 @@ import contextlib
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence, Set
 from typing import NamedTuple, cast
 
-import numpy as np
-
 from gpuspec.shaders import Shape
 from gpuspec.sizes import lower, upper
 from gpustack.skeleton import MODEST_MEMORY, limiting_memory
@@ -17,7 +15,7 @@ from grt.errors import BoundExceeded, InputError
 from grt.inference.shape_history import MARGINS, ShapeHistory
 from grt.model import Split, SplittableModel
 from grt.model.flatten.bounds import EVERY_BOUND, check_bounds
-from grt.model.inputs import explain_misfit
+from grt.model.inputs import explain_misfit, unmatched_pins
 from grt.model.load.input_shapes import Dims, Shapes, SizeRange, checked_size
 from grt.recordings.cache import RecordingCache
 from grt.tensors.arrays import Array
@@ -181,7 +179,7 @@ class SplitChooser:
         request = self._request
         for info in self._model.inputs:
             by_dimension = [request.dims.get(str(axis)) for axis in info.shape or ()]
-            wanted: Sequence[object] = request.shapes.get(info.name) or by_dimension
+            wanted: Sequence[object] = request.shapes.get(info.name, by_dimension)
             for size, allowed in zip(shapes.get(info.name, ()), wanted, strict=False):
                 if not (size in allowed if isinstance(allowed, range) else allowed in (size, None)):
                     return False
@@ -230,8 +228,7 @@ class SplitChooser:
                 split = self._model.split_as(label.input_spec)
             except InputError:  # It is another model's.
                 continue
-            same_pins = all(np.array_equal(pins[name].ravel(), split.pins[name].ravel()) for name in pins)
-            if same_pins and self._has_room(split):
+            if not unmatched_pins(split, pins) and self._has_room(split):
                 yield split
 
     def _has_room(self, split: Split) -> bool:

@@ -5,7 +5,7 @@ the initial values, and notices when the TEE no longer holds them.
 """
 
 import io
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import cast
 
 import numpy as np
@@ -18,7 +18,7 @@ from grt.errors import GpuError, InputError
 from grt.model import Split, SplittableModel, ValueInfo
 from grt.model.inputs import conform_to
 from grt.tee.client import Tee, io_map
-from grt.tensors.arrays import Array, as_array, listing, shape_text
+from grt.tensors.arrays import Array, as_array, listing, require_known, shape_text
 
 
 class State:
@@ -31,8 +31,8 @@ class State:
         self.shapes: dict[str, Shape] = {}  # that the next run starts with, as far as they are known
         self._saved: dict[str, Array] = {}  # what `save` has fetched
         self._live: Split | None = None  # the split whose state is in the TEE, once it has been uploaded
-        _require_known(self.feedback, model.outputs, "output")
-        _require_known(self.inputs, model.inputs, "input")
+        require_known("output", feedback, [info.name for info in model.outputs])
+        require_known("input", feedback.values(), [info.name for info in model.inputs])
         if len(self.inputs) < len(feedback):
             raise InputError("two outputs cannot become the same input; name each input once")
 
@@ -136,12 +136,6 @@ def first_values(
         for info in infos
     }
     return dict(zip(zeros, conform_to({**zeros, **given}, infos), strict=True))
-
-
-def _require_known(names: Iterable[str], declared: Sequence[ValueInfo], noun: str) -> None:
-    known = {info.name for info in declared}
-    if unknown := set(names) - known:
-        raise InputError(f"the model has no {noun} {listing(unknown)}; it has {listing(sorted(known))}")
 
 
 def _may_fit(output: ValueInfo, target: ValueInfo) -> bool:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from types import MappingProxyType
 from typing import NamedTuple
 
 from numpy.typing import ArrayLike
@@ -20,7 +19,7 @@ from grt.model.load.graph import ModelSource, OnnxGraph, read_graph
 from grt.model.load.input_shapes import Dims, ResolvedInputs, Shapes, SizeRange, resolve_inputs
 from grt.model.load.io import ValueInfo
 from grt.model.load.nodes import Operation, all_nodes
-from grt.model.model import Model
+from grt.model.model import NOTHING, Model
 
 # An open dimension is given a size, so that the nodes' attributes and types can be checked all the same.
 _TRIAL_BATCH, _TRIAL_SIZE = 1, 64
@@ -37,7 +36,8 @@ class Findings(NamedTuple):
     obstacles: list[Obstacle]
     unchecked: int  # nodes that an obstacle hides
     skeleton: bytes | None  # if there is no obstacle
-    bounds: Mapping[str, int] = MappingProxyType({})
+    bounds: Mapping[str, int] = NOTHING
+    lacks_only_sizes: bool = False  # whether each obstacle is an input whose shape is still open
 
 
 def survey(
@@ -45,7 +45,7 @@ def survey(
     shapes: Shapes,
     dims: Dims,
     pins: Mapping[str, ArrayLike],
-    bounds: Mapping[str, int] = MappingProxyType({}),
+    bounds: Mapping[str, int] = NOTHING,
 ) -> Findings:
     """Checks a model. Raises InputError only if it cannot be read, or if the arguments do not fit it."""
     graph = read_graph(source)
@@ -64,7 +64,7 @@ def survey(
             refusal = str(error)
     walk = _Survey(graph, resolved, limits, obstacles)
     found = list(walk.obstacles) or [Obstacle(None, None, refusal)]
-    return Findings(found, sum(walk.unchecked.values()), None)
+    return Findings(found, sum(walk.unchecked.values()), None, lacks_only_sizes=found == walk.open_shapes)
 
 
 def _without_opset(graph: OnnxGraph, obstacles: list[Obstacle]) -> Findings:
@@ -86,6 +86,7 @@ class _Survey(GraphWalker):
     ) -> None:
         super().__init__(graph, SizeFollowingBuilder(bounds=bounds))
         self.obstacles = dict.fromkeys(obstacles)
+        self.open_shapes: list[Obstacle] = []  # those of the obstacles that a size would remove
         self.unchecked: dict[Operation, int] = {}
         self._sizes = {name: size for name, size in resolved.sizes.items() if isinstance(size, int)}
         self._cells: dict[SizeRange, int] = {}
@@ -106,7 +107,8 @@ class _Survey(GraphWalker):
         try:
             fixed = resolved.fix(info, self._cells)
         except InputError as error:
-            self.obstacles[Obstacle(None, None, str(error))] = None
+            self.open_shapes.append(Obstacle(None, None, str(error)))
+            self.obstacles[self.open_shapes[-1]] = None
             if info.shape is None:
                 return Unknown()
             self._on_trial = True

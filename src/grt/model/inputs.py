@@ -10,18 +10,28 @@ from numpy.typing import ArrayLike
 from gpuspec.shaders import Shape
 from gpuspec.sizes import VaryingSize, bounds
 from grt.errors import InputError
+from grt.model.load.input_shapes import layout_advice
 from grt.model.load.io import ValueInfo
 from grt.model.split import Split
-from grt.tensors.arrays import Array, as_array, canonical, is_float, listing, little_endian, shape_text
+from grt.tensors.arrays import (
+    Array,
+    as_array,
+    canonical,
+    is_float,
+    listing,
+    little_endian,
+    require_known,
+    shape_text,
+)
+
+# Python's floats are doubles, and an .npy file cannot hold bfloat16.
+_ROUNDED_FROM = {"float32": "float64", "bfloat16": "float32"}
 
 
 def conform(feeds: Mapping[str, ArrayLike], split: Split, state: Set[str] = frozenset()) -> list[Array]:
     """Returns the inputs that are neither pinned nor `state`, in order and as the GPU takes them."""
-    if kept := state & feeds.keys():
-        raise InputError(f"input {listing(kept)} is state, which stays in the TEE; set it with reset_state")
-    names = dict.fromkeys([*(info.name for info in split.inputs), *split.pins])
-    if unknown := [name for name in feeds if name not in names]:
-        raise InputError(f"the model has no input {listing(unknown)}; its inputs are {listing(names)}")
+    refuse_state(feeds, state)
+    require_known("input", feeds, dict.fromkeys([*(info.name for info in split.inputs), *split.pins]))
     for name, pinned in split.pins.items():
         if name in feeds and not _equals_pin(as_array(name, feeds[name]), pinned):
             raise InputError(
@@ -35,6 +45,21 @@ def conform_to(feeds: Mapping[str, ArrayLike], inputs: Sequence[ValueInfo]) -> l
     if unknown := feeds.keys() - (names := [info.name for info in inputs]):
         raise InputError(f"input {listing(unknown)} is not wanted here; give only {listing(names)}")
     return [_conform_one(info, feeds) for info in inputs]
+
+
+def refuse_state(feeds: Mapping[str, ArrayLike], state: Set[str]) -> None:
+    """Refuses a run that feeds any of the inputs that are `state`."""
+    if kept := state & feeds.keys():
+        raise InputError(f"input {listing(kept)} is state, which stays in the TEE; set it with reset_state")
+
+
+def unmatched_pins(split: Split, pins: Mapping[str, Array]) -> list[str]:
+    """Returns the names of the `pins` that a split does not have, or has with another value."""
+    return [
+        name
+        for name, value in pins.items()
+        if name not in split.pins or not _equals_pin(value, split.pins[name])
+    ]
 
 
 def explain_misfit(inputs: Sequence[ValueInfo], shapes: Mapping[str, Shape]) -> str | None:
@@ -96,18 +121,18 @@ def _convert(info: ValueInfo, feeds: Mapping[str, ArrayLike]) -> Array:
     if info.name not in feeds:
         raise InputError(f"input {info.name!r} is missing; expected {expected}")
     array = as_array(info.name, feeds[info.name])
-    # Python's floats are doubles, and an .npy file cannot hold bfloat16.
-    narrows = (array.dtype.name, info.dtype) in (("float64", "float32"), ("float32", "bfloat16"))
-    integers = array.dtype.kind in "iu" and little_endian(info.dtype).kind in "iu"
-    if not _is_within(array.shape, shape) or not (array.dtype.name == info.dtype or narrows or integers):
-        raise InputError(
-            f"input {info.name!r} is {array.dtype.name} of shape {shape_text(array.shape)}; "
-            f"expected {expected}"
-        )
-    if integers and array.size and not np.can_cast(array.dtype, info.dtype):
-        limits = np.iinfo(info.dtype)
-        if int(array.min()) < limits.min or int(array.max()) > limits.max:
+    given = f"{array.dtype.name} of shape {shape_text(array.shape)}"
+    refusal = f"input {info.name!r} is {given}; expected {expected}"
+    if not _is_within(array.shape, shape):
+        raise InputError(refusal + layout_advice(array.shape, lambda other: _is_within(tuple(other), shape)))
+    converted = canonical(array, info.dtype)
+    if not is_float(converted.dtype):
+        if not (np.can_cast(array.dtype, converted.dtype) or np.array_equal(converted, array)):
             raise InputError(
                 f"input {info.name!r} holds values that do not fit its type; expected {expected}"
             )
-    return canonical(array, info.dtype)
+    elif array.dtype.name not in (info.dtype, _ROUNDED_FROM.get(info.dtype)):
+        # Integers are often an image's bytes, which the model expects to be scaled.
+        scaling = "" if is_float(array.dtype) else ", and scale it as in training"
+        raise InputError(f"{refusal}; convert it, as in x.astype({info.dtype!r}){scaling}")
+    return converted

@@ -17,7 +17,7 @@ from grt.model.load.graph import LazyModel, Metadata, ModelSource, OnnxGraph, re
 from grt.model.load.input_shapes import Dims, Shapes, resolve_inputs
 from grt.model.load.io import ValueInfo
 from grt.model.split import Split, split_graph
-from grt.tensors.arrays import listing
+from grt.tensors.arrays import listing, require_known
 
 NOTHING: Mapping[str, Any] = MappingProxyType({})
 
@@ -33,8 +33,7 @@ class SplittableModel(abc.ABC):
         """Refuses a missing input, which `split` would report as a shape that is still open."""
         names = [info.name for info in self.inputs]
         if given <= set(names) and (missing := [name for name in names if name not in given]):
-            takes = ", ".join(map(repr, names))
-            raise InputError(f"input {missing[0]!r} is missing; the model takes {takes}")
+            raise InputError(f"input {missing[0]!r} is missing; the model takes {listing(names)}")
 
     @abc.abstractmethod
     def split(
@@ -92,8 +91,7 @@ class Model(SplittableModel):
             )
             error.args = (f"{error}{''.join(notes)}",)
             raise
-        if unknown := bounds.keys() - split.bounds.keys() - {EVERY_BOUND}:
-            raise InputError(f"the model has no bound {listing(unknown)}; it has {listing(split.bounds)}")
+        require_known("bound", bounds.keys() - {EVERY_BOUND}, split.bounds)
         return split
 
     def split_as(self, input_spec: bytes) -> Split:

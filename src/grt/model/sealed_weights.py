@@ -18,7 +18,7 @@ from gpustack.skeleton import SkeletonError
 from grt.errors import InputError
 from grt.files import StrPath
 from grt.model.flatten.bounds import EVERY_BOUND, check_bounds
-from grt.model.inputs import explain_misfit
+from grt.model.inputs import explain_misfit, unmatched_pins
 from grt.model.load.graph import ModelSource
 from grt.model.load.input_shapes import Dims, ResolvedInputs, Shapes, SizeRange, resolve_inputs
 from grt.model.load.io import ValueInfo
@@ -26,7 +26,7 @@ from grt.model.model import NOTHING, Model, SplittableModel
 from grt.model.sealed_weights_file import SealedWeightsFile
 from grt.model.split import SealedChunks, Split
 from grt.recordings.model_source import has_sealed_weights
-from grt.tensors.arrays import Array, listing, little_endian, shape_text
+from grt.tensors.arrays import Array, little_endian, require_known, shape_text
 
 _SEAL_AGAIN = "seal the weights again from the ONNX model"
 
@@ -66,11 +66,10 @@ class SealedWeightsModel(SplittableModel):
         bounds: Mapping[str, int] = NOTHING,
     ) -> Split:
         resolved = resolve_inputs(self.inputs, shapes, dims, pins)
-        for name, value in resolved.values.items():
-            if name not in self.pins or not np.array_equal(value, self.pins[name], equal_nan=True):
-                raise InputError(
-                    f"the weights were not sealed with {name!r} pinned to that value; {_SEAL_AGAIN}"
-                )
+        if unmatched := unmatched_pins(self._split, resolved.values):
+            raise InputError(
+                f"the weights were not sealed with {unmatched[0]!r} pinned to that value; {_SEAL_AGAIN}"
+            )
         self._require_shapes(resolved)
         self._require_bounds(bounds)
         return self._split
@@ -108,8 +107,7 @@ class SealedWeightsModel(SplittableModel):
     def _require_bounds(self, wanted: Mapping[str, int]) -> None:
         check_bounds(wanted)
         bounds = self._split.bounds
-        if unknown := wanted.keys() - bounds.keys() - {EVERY_BOUND}:
-            raise InputError(f"the model has no bound {listing(unknown)}; it has {listing(bounds)}")
+        require_known("bound", wanted.keys() - {EVERY_BOUND}, bounds)
         for name, bound in bounds.items():
             if wanted.get(name, wanted.get(EVERY_BOUND, 0)) > bound:
                 raise InputError(

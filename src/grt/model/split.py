@@ -24,7 +24,7 @@ from grt.model.flatten.walk import GraphWalker
 from grt.model.flatten.widening import restore_widening
 from grt.model.load.graph import OnnxGraph
 from grt.model.load.io import ValueInfo
-from grt.tensors.arrays import Array, listing
+from grt.tensors.arrays import Array, require_known
 
 UNSTAGED_KEY = "grt.unstaged_outputs"  # in a model's metadata, with one name on each line
 
@@ -83,6 +83,8 @@ class Split(abc.ABC):
             demand = f"must be at least {failed.low:,}"
         if failed.low == failed.high and 1 in (failed.low, failed.value):
             demand += " (only a fixed size of 1 broadcasts)"
+        else:
+            demand += "; check that no input is longer or shorter than the model allows"
         reason = reason or f"a size is {failed.value:,}, and {demand}"
         return SizeRefused(f"the model cannot take these inputs: {where}: {reason}")
 
@@ -205,8 +207,7 @@ def _describe(name: str, edge: Edge) -> ValueInfo:
 def _positions(entries: Sequence[Sequence[str]], outputs: Sequence[ValueInfo]) -> tuple[tuple[int, ...], ...]:
     """Returns the positions of each entry point's outputs, or nothing if there is only one entry point."""
     positions = {info.name: number for number, info in enumerate(outputs)}
-    if unknown := [name for entry in entries for name in entry if name not in positions]:
-        raise InputError(f"the model has no output {unknown[0]!r}; it has {listing(positions)}")
+    require_known("output", (name for entry in entries for name in entry), positions)
     return tuple(tuple(positions[name] for name in entry) for entry in entries) if len(entries) > 1 else ()
 
 

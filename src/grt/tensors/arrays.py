@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,12 @@ def listing(names: Iterable[str]) -> str:
     quoted = [repr(name) for name in names]
     more = f" and {len(quoted) - _NAMES_SHOWN} more" if len(quoted) > _NAMES_SHOWN else ""
     return (", ".join(quoted[:_NAMES_SHOWN]) or "none") + more
+
+
+def require_known(noun: str, names: Iterable[str], known: Collection[str]) -> None:
+    """Refuses names that a model does not have. `noun` says what they name, such as "input"."""
+    if unknown := [name for name in names if name not in known]:
+        raise InputError(f"the model has no {noun} {listing(unknown)}; it has {listing(known)}")
 
 
 def shape_text(shape: Sequence[object]) -> str:
@@ -57,8 +63,7 @@ def canonical(array: Array, dtype: str) -> Array:
 
 @functools.cache
 def little_endian(dtype: str) -> np.dtype[Any]:
-    if (
-        dtype == "bfloat16"
-    ):  # Importing this teaches numpy the name, and takes time that most commands can save.
+    # Importing ml_dtypes teaches numpy this name, and takes time that most commands can save.
+    if dtype == "bfloat16":
         importlib.import_module("ml_dtypes")
     return np.dtype(dtype).newbyteorder("<")

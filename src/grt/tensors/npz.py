@@ -88,7 +88,10 @@ def _load(path: str) -> Array | dict[str, Array]:
             return loaded
         arrays = dict(loaded)
     if others := [name for name, array in arrays.items() if not isinstance(array, np.ndarray)]:
-        raise InputError(f"{path!r} holds files that are not arrays: {listing(others)}")
+        raise InputError(
+            f"{path!r} holds files that are not arrays, such as {others[0]!r}; if it is from torch.save, "
+            "write each tensor's .numpy() with numpy.save or savez"
+        )
     return arrays
 
 

@@ -47,6 +47,20 @@ def test_it_describes_its_inputs_and_outputs_as_onnxruntime_does(server):
     assert (x.name, x.type, x.shape, y.name) == ("x", "tensor(float)", [1, 3, 16, 16], "y")
 
 
+def test_a_pin_that_was_rounded_still_finds_its_recording(server):
+    feeds = {"x": np.ones(3, np.float32)}
+    model = graph_model(
+        [helper.make_node("Mul", ["x", "by"], ["y"])], feeds | {"by": np.array(0, np.float32)}
+    )
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "n"
+    recording = grt.record(model, dims={"n": range(1, 9)}, pin={"by": 0.1}, server=server)
+    for source in ({"recording": recording}, {"offline": True}):
+        with grt.Session(model, pin={"by": 0.1}, **source) as session:
+            assert np.array_equal(session.run(None, feeds)[0], np.full(3, 0.1, np.float32))
+    with pytest.raises(grt.InputError, match="does not pin 'by'"):
+        grt.Session(model, pin={"by": 0.2}, recording=recording)
+
+
 def test_errors_leave_it_usable(server):
     with grt.Session(lookup_model(), server=server) as session:
         for names, feed, cause in (

@@ -13,6 +13,7 @@ import grt
 from grt.model import Model
 from grt.model.check import survey
 from grt.model.disclosure import disclosure
+from support.lookup import lookup_model
 from support.networks import graph_model, small_network
 
 X = {"x": np.zeros((2, 6), np.float32)}
@@ -40,7 +41,7 @@ def found(model, shapes=None, dims=None, pins=None):
 
 
 def test_every_obstacle_is_listed_and_hidden_nodes_are_counted():
-    obstacles, unchecked, skeleton, _ = found(troubled())
+    obstacles, unchecked, skeleton, *_ = found(troubled())
     assert [(each.node.split("'")[1], each.pins) for each in obstacles] == [
         ("inferred", ()),
         ("attribute", ()),
@@ -61,8 +62,17 @@ def test_open_dimensions_hide_no_obstacle_and_invent_none():
     model = graph_model(nodes, TO, ["a", "c"], {"fixed": [7, 5]})
     model.graph.input.append(helper.make_tensor_value_info("x", TensorProto.FLOAT, ["batch size", "n"]))
     (dimensions, *others), unchecked, *_ = found(model)
-    assert dimensions.message.endswith("--shape x=NxN or --dim 'batch size'=N --dim n=N")
+    assert "give --dim 'batch size'=N --dim n=N or --shape x=NxN, where" in dimensions.message
     assert ([each.op for each in others], unchecked) == (["Softmax", "Unsqueeze"], 1)
+    assert not found(model).lacks_only_sizes
+
+
+@pytest.mark.slow
+def test_the_command_says_when_a_model_lacks_only_sizes(device):
+    onnx.save(lookup_model(), device.folder / "model.onnx")
+    done = device.attempt("check", "model.onnx")
+    first, *_, last = done.stdout.splitlines()
+    assert (done.returncode, last) == (2, "No other obstacle was found.") and "needs sizes" in first
 
 
 def test_obstacles_inside_a_loop_are_listed_once():
@@ -95,7 +105,7 @@ def test_a_model_that_is_too_large_as_a_whole_has_that_obstacle():
 
 def test_the_disclosure_is_of_the_very_bytes_that_are_sent():
     sent = Model.load(small_network(0)).split().skeleton
-    assert found(small_network(1)) == ([], 0, sent, {})
+    assert found(small_network(1)) == ([], 0, sent, {}, False)
     facts = disclosure(sent)
     assert (facts["bytes"], facts["sha256"]) == (len(sent), hashlib.sha256(sent).hexdigest())
     assert facts["operators"] == {"Conv": 2, "Relu": 1, "Add": 1, "MaxPool": 1, "Flatten": 1, "Gemm": 1}

@@ -41,8 +41,11 @@ def test_a_named_dimension_is_settled_for_every_input(given):
 @pytest.mark.parametrize(
     ("given", "cause"),
     [
-        ({}, "--shape a=Nx3 or --dim n=N"),
-        ({"dims": {"n": 2}}, "'b' has a dynamic shape.*--shape b=N$"),
+        ({}, "give --dim n=N or --shape a=Nx3, where"),
+        ({"dims": {"n": 2}}, "'b' has a dynamic shape.*give --shape b=N, where"),
+        ({"dims": {"n": (1, 8)}}, r"such as range\(1, 513\), not \(1, 8\)"),
+        ({"shapes": (2, 3)}, "in a dictionary, by the names of the inputs: 'a', 'b'"),
+        ({"shapes": {"a": [3]}}, "cannot have shape 3.*add the batch axis"),
         ({"dims": {"m": 2}}, "no dimension 'm'.*'n'"),
         ({"dims": {"n": -2}}, "whole numbers"),
         ({"shapes": {"c": [1]}}, "no input 'c'.*'a', 'b'"),

@@ -13,7 +13,7 @@ from gpuspec.shaders import ITEM_SIZES
 from grt.errors import InputError
 from grt.inference.stand_in.library import import_onnxruntime, is_onnxruntimes, require_cpu, to_ort_value
 from grt.model.load.initializers import dtype_name
-from grt.tensors.arrays import Array, listing, shape_text
+from grt.tensors.arrays import Array, listing, require_known, shape_text
 
 
 class IOBinding:
@@ -34,7 +34,7 @@ class IOBinding:
         self._results: dict[str, Array] = {}
 
     def bind_cpu_input(self, name: str, arr_on_cpu: ArrayLike) -> None:
-        _require_known("input", name, self._input_names)
+        require_known("input", [name], self._input_names)
         self._inputs[name] = arr_on_cpu
 
     def bind_input(
@@ -63,7 +63,7 @@ class IOBinding:
         buffer_ptr: int | None = None,
     ) -> None:
         subject = f"output {name!r}"
-        _require_known("output", name, self._output_names)
+        require_known("output", [name], self._output_names)
         require_cpu(subject, device_type)
         if buffer_ptr is None:
             self._buffers[name] = None
@@ -139,11 +139,6 @@ class IOBinding:
         if name not in self._results:
             raise InputError(f"output {name!r} has not been computed; call run_with_iobinding first")
         return self._results[name]
-
-
-def _require_known(role: str, name: str, known: Sequence[str]) -> None:
-    if name not in known:
-        raise InputError(f"the model has no {role} {name!r}; it has {listing(known)}")
 
 
 def _require_tensor(subject: str, value: Any) -> None:

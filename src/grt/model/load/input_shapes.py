@@ -5,9 +5,9 @@ dimension sets share one.
 """
 
 import shlex
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,7 +17,7 @@ from gpuspec.sizes import Cell, size_in
 from gpustack.skeleton import MAX_CELL_VALUE, FixedInput
 from grt.errors import InputError
 from grt.model.load.io import ValueInfo
-from grt.tensors.arrays import Array, as_array, canonical, is_float, listing, shape_text
+from grt.tensors.arrays import Array, as_array, canonical, is_float, listing, require_known, shape_text
 
 
 class SizeRange(NamedTuple):
@@ -67,8 +67,9 @@ def resolve_inputs(
 ) -> ResolvedInputs:
     """Checks what the user gives. A named dimension that one input's shape settles holds for all."""
     by_name = {info.name: info for info in inputs}
-    if unknown := [name for name in (*shapes, *pins) if name not in by_name]:
-        raise InputError(f"the model has no input {listing(unknown)}; its inputs are {listing(by_name)}")
+    if not isinstance(shapes, Mapping):
+        raise InputError(f"give the shapes in a dictionary, by the names of the inputs: {listing(by_name)}")
+    require_known("input", (*shapes, *pins), by_name)
     named = dict.fromkeys(size for info in inputs for size in info.shape or () if isinstance(size, str))
     if unknown := [name for name in dims if name not in named]:
         raise InputError(
@@ -118,15 +119,28 @@ def checked_size(what: str, size: object, key: Hashable) -> _Size:
     if isinstance(size, SizeRange):
         return size.low if size.low == size.high else size
     if not isinstance(size, Integral) or int(size) < 0:
-        raise InputError(f"{what} takes only whole numbers, 0 or more, and ranges of them")
+        raise InputError(
+            f"{what} takes only whole numbers, 0 or more, and ranges such as range(1, 513), not {size!r:.60}"
+        )
     return int(size)
+
+
+def layout_advice(shape: Sequence[_Size], fits: Callable[[Sequence[Any]], bool]) -> str:
+    """Returns the end of an error that says how to make a shape fit, if its mistake is a common one."""
+    if fits((1, *shape)):
+        return "; add the batch axis, as in x[None]"
+    if len(shape) == 4 and fits((shape[0], shape[3], *shape[1:3])):
+        return "; put the channels first, as in x.transpose(0, 3, 1, 2)"
+    if len(shape) == 3 and fits((1, shape[2], *shape[:2])):
+        return "; put the channels first and add the batch axis, as in x.transpose(2, 0, 1)[None]"
+    return ""
 
 
 def _check_shape(info: ValueInfo, shape: Sequence[_Size], dims: Mapping[str, _Size]) -> None:
     if not info.admits(shape):
         raise InputError(
             f"input {info.name!r} cannot have shape {shape_text(shape)}; "
-            f"the model expects {shape_text(info.shape or ())}"
+            f"the model expects {shape_text(info.shape or ())}{layout_advice(shape, info.admits)}"
         )
     for declared, size in zip(info.shape or (), shape, strict=False):
         if isinstance(declared, str) and str(dims.get(declared, size)) != str(size):
@@ -147,10 +161,14 @@ def _from_dimensions(info: ValueInfo, settled: Mapping[str, _Size]) -> tuple[_Si
         by_dim = " ".join(
             f"--dim {shlex.quote(size)}=N" for size in dict.fromkeys(sizes) if isinstance(size, str)
         )
-        ways = f"--shape {shlex.quote(info.name)}={example}" + ("" if None in sizes else f" or {by_dim}")
+        by_shape = f"--shape {shlex.quote(info.name)}={example}"
+        options, keywords = (
+            (by_shape, "shapes=") if None in sizes else (f"{by_dim} or {by_shape}", "dims= or shapes=")
+        )
         raise InputError(
-            f"input {info.name!r} has a dynamic shape, {shape_text(sizes)}; give each N as a size or as a "
-            "range like 1..512 (in Python, by shapes= or dims=) with " + " ".join(ways.splitlines())
+            f"input {info.name!r} has a dynamic shape, {shape_text(sizes)}; "
+            f"give {' '.join(options.splitlines())}, where each N is a size or a range such as 1..512 "
+            f"(in Python, {keywords})"
         )
     return shape
 
