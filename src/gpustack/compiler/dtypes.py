@@ -32,6 +32,7 @@ BY_ONNX_CODE = {
     13: "uint64",
     16: "bfloat16",
 }
+ONNX_CODES = {dtype: code for code, dtype in BY_ONNX_CODE.items()}
 
 
 def from_onnx(code: int) -> str:

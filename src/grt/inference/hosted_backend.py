@@ -25,7 +25,7 @@ _Connection = tuple[HostedClient, int]  # a client, and the number of one of its
 
 
 class HostedBackend:
-    """It connects at once, as the party in $GRT_HOME, and refuses a host that the party does not trust."""
+    """A model at a host. It connects at once, as the party in $GRT_HOME, and refuses an untrusted host."""
 
     def __init__(
         self, address: str, owner: str | None, digest: str | None, allow_unconfined: bool, pad: bool

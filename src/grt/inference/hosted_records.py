@@ -17,7 +17,7 @@ from grt_trust.jobs.manifest import NamedTensor
 
 
 class HostedRecords:
-    """With `padded`, every record is as long as the model's ranges allow."""
+    """The records of one hosted model. With `padded`, each is as long as the model's ranges allow."""
 
     def __init__(self, cover: ModelCover, tensors: Tensors, padded: bool) -> None:
         self._ranges = tensors.ranges

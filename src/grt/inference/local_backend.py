@@ -21,7 +21,7 @@ from grt.tensors.arrays import Array
 
 
 class LocalBackend:
-    """It owns the runner's provider, and so its TEEs."""
+    """A model in this device's TEE. It owns the runner's provider, and so its TEEs."""
 
     def __init__(self, provider: RecordingProvider, runner: ModelRunner, oracle: Oracle | None) -> None:
         self.provider = provider

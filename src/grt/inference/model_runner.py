@@ -8,7 +8,6 @@ caller's inputs.
 import time
 from collections.abc import Mapping, Sequence
 from functools import partial
-from types import MappingProxyType
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -23,6 +22,7 @@ from grt.inference.state import State
 from grt.model import Split, SplittableModel
 from grt.model.inputs import conform
 from grt.model.load.input_shapes import Dims, Shapes
+from grt.model.model import NOTHING
 from grt.model.sealed_weights import SealedWeightsModel
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import Recording, RecordOptions
@@ -30,8 +30,6 @@ from grt.tensors.arrays import Array, as_array
 from simgpu.engine.config import EngineConfig
 
 MAX_SEED = (1 << 63) - 1
-
-_EMPTY: Mapping[str, Any] = MappingProxyType({})
 
 
 class ModelRunner:
@@ -49,12 +47,12 @@ class ModelRunner:
         *,
         any_chain: bool = False,
         recordings: RecordingSources | None = None,
-        pins: Mapping[str, Array] = _EMPTY,
-        shapes: Shapes = _EMPTY,
-        dims: Dims = _EMPTY,
-        bounds: Mapping[str, int] = _EMPTY,
+        pins: Mapping[str, Array] = NOTHING,
+        shapes: Shapes = NOTHING,
+        dims: Dims = NOTHING,
+        bounds: Mapping[str, int] = NOTHING,
         seed: int | None = None,
-        state: Mapping[str, str] = _EMPTY,
+        state: Mapping[str, str] = NOTHING,
         progress: ProgressListener = SILENT,
     ) -> None:
         """Sets up a runner. With `recordings` it uses only those, and otherwise the cache and the recorder.
@@ -70,7 +68,7 @@ class ModelRunner:
             raise InputError("a recording has its own shapes and bounds; leave those out, or the recording")
         if isinstance(model, SealedWeightsModel):  # Its one split decides, so the rest need only fit that.
             model.split(shapes, dims, pins, bounds=bounds)
-            pins, shapes, dims = model.pins, _EMPTY, _EMPTY
+            pins, shapes, dims = model.pins, NOTHING, NOTHING
         self.model = model
         self.state = State(model, state)
         self.outputs = [info for info in model.outputs if info.name not in self.state.feedback]

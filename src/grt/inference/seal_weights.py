@@ -53,9 +53,9 @@ def seal_weights(
 
 def seal_split(tee: Tee, network: Model, split: Split, path: StrPath) -> Mapping[str, Any]:
     """Does the work of `seal_weights`, with a TEE and a split that the caller has made."""
-    from grt.model.sealed_weights_file import Description, write_sealed_weights
+    from grt.model.sealed_weights_file import ModelInterface, write_sealed_weights
 
-    description = Description(
+    description = ModelInterface(
         network.inputs, network.outputs, dict(split.bounds), dict(split.check_origins), network.metadata
     )
     seal_id, chunks = tee.seal_weights(split)

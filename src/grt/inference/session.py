@@ -42,7 +42,7 @@ from grt.tee.platforms import DEFAULT_PLATFORM
 from grt.tensors.arrays import Array, as_array, require_known
 
 _HOSTED_KEYWORDS = {"owner", "digest", "allow_unconfined", "pad"}
-_ONNXRUNTIME_KEYWORDS = {"path_or_bytes", "disabled_optimizers", "enable_fallback", "read_config_from_model"}
+ONNXRUNTIME_KEYWORDS = {"path_or_bytes", "disabled_optimizers", "enable_fallback", "read_config_from_model"}
 
 
 class Session(OnnxruntimeInterface):
@@ -290,7 +290,7 @@ def _refuse_misplaced_keywords(arguments: Mapping[str, object], hosted: bool) ->
     misplaced = [
         f"{name}="
         for name, default in (Session.__init__.__kwdefaults__ or {}).items()
-        if name not in _ONNXRUNTIME_KEYWORDS
+        if name not in ONNXRUNTIME_KEYWORDS
         and (name in _HOSTED_KEYWORDS) != hosted
         and arguments[name] is not default
         and (default is None or arguments[name] != default)

@@ -5,7 +5,7 @@ recorded for ranges, and again only if a shape or a size that depends on data ou
 """
 
 import contextlib
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Set
 from typing import NamedTuple, cast
 
 from gpuspec.shaders import Shape
@@ -16,7 +16,7 @@ from grt.inference.shape_history import MARGINS, ShapeHistory
 from grt.model import Split, SplittableModel
 from grt.model.flatten.bounds import EVERY_BOUND, check_bounds
 from grt.model.inputs import explain_misfit, unmatched_pins
-from grt.model.load.input_shapes import Dims, Shapes, SizeRange, checked_size
+from grt.model.load.input_shapes import Dims, Shapes, checked_size, with_dims
 from grt.recordings.cache import RecordingCache
 from grt.tensors.arrays import Array
 
@@ -178,10 +178,10 @@ class SplitChooser:
         """Returns whether shapes keep to the request's, which a wider recording does not ensure."""
         request = self._request
         for info in self._model.inputs:
-            by_dimension = [request.dims.get(str(axis)) for axis in info.shape or ()]
-            wanted: Sequence[object] = request.shapes.get(info.name, by_dimension)
-            for size, allowed in zip(shapes.get(info.name, ()), wanted, strict=False):
-                if not (size in allowed if isinstance(allowed, range) else allowed in (size, None)):
+            shape = shapes.get(info.name, ())
+            wanted = request.shapes.get(info.name, with_dims(info, shape, request.dims))
+            for size, allowed in zip(shape, wanted, strict=False):
+                if not (size in allowed if isinstance(allowed, range) else size == allowed):
                     return False
         return True
 
@@ -251,16 +251,12 @@ def split_for_inputs(
         for name, size in request.dims.items()
         if isinstance(size, range)
     }
-    declared = {info.name: info.shape for info in model.inputs}
-
-    def requested(name: str, shape: Sequence[int | range | SizeRange]) -> Sequence[int | range | SizeRange]:
-        dimensions = declared.get(name) or ()
-        if len(dimensions) != len(shape):
-            return shape
-        return [ranges.get(str(dimension), size) for dimension, size in zip(dimensions, shape, strict=True)]
-
-    chosen = {name: requested(name, shape) for name, shape in shapes.items()} | dict(request.shapes)
-    return model.split(chosen, request.dims, request.pins, bounds=request.bounds)
+    declared = {info.name: info for info in model.inputs}
+    chosen = {
+        name: with_dims(declared[name], shape, ranges) if name in declared else shape
+        for name, shape in shapes.items()
+    }
+    return model.split({**chosen, **request.shapes}, request.dims, request.pins, bounds=request.bounds)
 
 
 def _key(shapes: Mapping[str, Shape]) -> _ShapesKey:

@@ -6,13 +6,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from gpuspec.sizes import varies
 from gpustack import skeleton
 from gpustack.compiler import lower_skeleton
 from gpustack.compiler.ir import Tensor
 from gpustack.skeleton import FixedInput, Node, Structural
+from grt.model.load.input_shapes import read_pin
 
 
 def disclosure(data: bytes) -> dict[str, Any]:
@@ -41,13 +40,12 @@ def _tensor(number: int, tensor: Tensor) -> dict[str, Any]:
     return {"tensor": number, "dtype": tensor.dtype, "shape": _plain(tensor.shape)}
 
 
-def _pins(bindings: Sequence[FixedInput]) -> list[dict[str, Any]]:
-    pins = []
-    for position, binding in enumerate(bindings):
-        if binding.pinned is not None:
-            items = np.frombuffer(binding.pinned, np.dtype(binding.dtype).newbyteorder("<")).tolist()
-            pins.append({"input": position} | _value(Structural(binding.dtype, binding.shape, tuple(items))))
-    return pins
+def _pins(inputs: Sequence[FixedInput]) -> list[dict[str, Any]]:
+    return [
+        {"input": position} | _value(Structural(fixed.dtype, fixed.shape, tuple(pin.ravel().tolist())))
+        for position, fixed in enumerate(inputs)
+        if (pin := read_pin(fixed)) is not None
+    ]
 
 
 def _node(node: Node, opset: int, outputs: list[dict[str, Any]]) -> dict[str, Any]:

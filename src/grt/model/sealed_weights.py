@@ -7,7 +7,6 @@ refused, since a new skeleton would need the plain weights.
 from collections.abc import Iterator, Mapping, Sequence
 from typing import cast
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from gpuspec.shaders import Shape
@@ -20,13 +19,21 @@ from grt.files import StrPath
 from grt.model.flatten.bounds import EVERY_BOUND, check_bounds
 from grt.model.inputs import explain_misfit, unmatched_pins
 from grt.model.load.graph import ModelSource
-from grt.model.load.input_shapes import Dims, ResolvedInputs, Shapes, SizeRange, resolve_inputs
+from grt.model.load.input_shapes import (
+    Dims,
+    ResolvedInputs,
+    Shapes,
+    SizeRange,
+    read_pin,
+    resolve_inputs,
+    with_dims,
+)
 from grt.model.load.io import ValueInfo
 from grt.model.model import NOTHING, Model, SplittableModel
 from grt.model.sealed_weights_file import SealedWeightsFile
 from grt.model.split import SealedChunks, Split
 from grt.recordings.model_source import has_sealed_weights
-from grt.tensors.arrays import Array, little_endian, require_known, shape_text
+from grt.tensors.arrays import Array, require_known, shape_text
 
 _SEAL_AGAIN = "seal the weights again from the ONNX model"
 
@@ -83,15 +90,11 @@ class SealedWeightsModel(SplittableModel):
         return self._split
 
     def _require_shapes(self, resolved: ResolvedInputs) -> None:
-        declared = {info.name: info.shape for info in self.inputs}
+        declared = {info.name: info for info in self.inputs}
         for info in self._split.inputs:
             sealed = cast(Shape, info.shape)
-            by_dimension = [
-                resolved.sizes.get(name, size) if isinstance(name, str) else size
-                for name, size in zip(declared[info.name] or sealed, sealed, strict=True)
-            ]
-            wanted = resolved.shapes.get(info.name, by_dimension)
-            if len(wanted) != len(sealed) or not all(map(_is_within, wanted, sealed)):
+            wanted = resolved.shapes.get(info.name, with_dims(declared[info.name], sealed, resolved.sizes))
+            if len(wanted) != len(sealed) or not all(map(_size_fits, wanted, sealed)):
                 raise InputError(
                     f"input {info.name!r} cannot have shape {shape_text(wanted)}, since the weights were "
                     f"sealed for {shape_text(sealed)}; {_SEAL_AGAIN}, for a range of shapes"
@@ -137,12 +140,7 @@ class _SealedSplit(Split):
             ValueInfo(info.name, tensors[number].dtype, tensors[number].shape)
             for info, number in zip(described.outputs, plan.outputs, strict=True)
         )
-        self.has_ranges = any(varies(*fixed.shape) for fixed in spec.inputs)
-        self.pins = {
-            info.name: np.frombuffer(fixed.pinned, little_endian(fixed.dtype)).reshape(fixed.shape)
-            for info, fixed in inputs
-            if fixed.pinned is not None
-        }
+        self.pins = {info.name: pin for info, fixed in inputs if (pin := read_pin(fixed)) is not None}
         self.bounds = described.bounds
         self.check_origins = described.checks
         self.weight_bytes = file.weight_bytes
@@ -152,7 +150,7 @@ class _SealedSplit(Split):
         raise InputError("only the TEE can read sealed weights; give the ONNX model")
 
 
-def _is_within(wanted: int | SizeRange, sealed: int) -> bool:
+def _size_fits(wanted: int | SizeRange, sealed: int) -> bool:
     low, high = (wanted.low, wanted.high) if isinstance(wanted, SizeRange) else (lower(wanted), upper(wanted))
     return lower(sealed) <= low and high <= upper(sealed)
 

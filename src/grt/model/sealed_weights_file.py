@@ -33,7 +33,7 @@ _FIELDS = struct.Struct(f"<IIQ{SEAL_ID_SIZE}s")  # the sizes of the description,
 _DIGEST_SIZE = 32
 
 
-class Description(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class ModelInterface(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """What the host needs to know of a model besides its skeleton, which has no names."""
 
     inputs: tuple[ValueInfo, ...]  # as the model declares them, with those that are pinned
@@ -45,7 +45,7 @@ class Description(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 def write_sealed_weights(
     file: BinaryIO,
-    description: Description,
+    description: ModelInterface,
     encoded_skeleton: bytes,
     weight_bytes: int,
     seal_id: bytes,
@@ -92,7 +92,7 @@ class SealedWeightsFile:
         ):
             raise damaged
         try:
-            self.description = msgspec.msgpack.decode(encoded, type=Description)
+            self.description = msgspec.msgpack.decode(encoded, type=ModelInterface)
         except (msgspec.DecodeError, UnicodeDecodeError):
             raise damaged from None
 

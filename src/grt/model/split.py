@@ -3,7 +3,7 @@
 import abc
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from gpuspec.size_table import FailedCheck
@@ -47,12 +47,16 @@ class Split(abc.ABC):
     input_spec: bytes
     inputs: tuple[ValueInfo, ...]
     outputs: tuple[ValueInfo, ...]
-    has_ranges: bool
     pins: Mapping[str, Array]
     bounds: Mapping[str, int]
     check_origins: Mapping[int, CheckOrigin]  # by the number of the check of sizes
     weight_bytes: int
     sealed: SealedChunks | None = None  # If the weights are sealed, these take the place of `weights()`.
+
+    @cached_property
+    def has_ranges(self) -> bool:
+        """Whether the size of any input varies."""
+        return any(varies(*info.shape or ()) for info in self.inputs)
 
     @property
     def bound_checks(self) -> tuple[int, ...]:
@@ -111,7 +115,6 @@ class GraphSplit(Split):
         self.bounds = builder.bounds.by_name()
         self.inputs = tuple(_describe(edge.name, edge) for edge in builder.inputs)
         self.outputs = tuple(_describe(name, edge) for name, edge in results)
-        self.has_ranges = any(varies(*edge.tensor.shape) for edge in builder.inputs)
 
         cells = builder.lowerer.cells
         if len(entries) > 1:

@@ -15,7 +15,7 @@ from google.protobuf.message import Message
 from onnx import TensorProto, helper
 
 from gpuspec.shaders import Shape
-from gpustack.compiler.dtypes import BY_ONNX_CODE
+from gpustack.compiler.dtypes import ONNX_CODES
 from gpustack.skeleton import FixedInput
 from grt.errors import InputError
 from grt.model.load.graph import OnnxGraph, read_graph
@@ -29,7 +29,6 @@ STEP_KEY = "grt.step"
 VERSION = 1
 MAX_SIZE = 64 << 20
 
-_CODES = {name: code for code, name in BY_ONNX_CODE.items()}
 _STRUCTURAL_TYPES = (TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL)
 _AGAIN = "get the file that `grt seal model --train --architecture` wrote"
 
@@ -64,10 +63,14 @@ def encode(trainee: Trainee, recipe: Recipe) -> bytes:
     model.graph.node.extend(operation.proto for operation in graph.body.operations)
     _scrub(model)
     for info, fixed in zip(graph.inputs, trainee.inputs, strict=True):
-        model.graph.input.append(helper.make_tensor_value_info(info.name, _CODES[fixed.dtype], fixed.shape))
+        model.graph.input.append(
+            helper.make_tensor_value_info(info.name, ONNX_CODES[fixed.dtype], fixed.shape)
+        )
     model.graph.output.add(name=graph.outputs[0].name)
     for name, constant in graph.body.constants.items():
-        code = _CODES.get(constant.dtype, TensorProto.UNDEFINED)  # A step reads no tensor of another type.
+        code = ONNX_CODES.get(
+            constant.dtype, TensorProto.UNDEFINED
+        )  # A step reads no tensor of another type.
         tensor = model.graph.initializer.add(name=name, data_type=code, dims=constant.shape)
         if name in kept:
             tensor.raw_data = kept[name].tobytes()

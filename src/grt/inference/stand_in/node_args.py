@@ -7,13 +7,12 @@ import onnx
 from onnx import helper, numpy_helper
 
 from gpuspec.shaders import ITEM_SIZES
-from gpustack.compiler.dtypes import BY_ONNX_CODE
+from gpustack.compiler.dtypes import ONNX_CODES
 from grt.model import ValueInfo
 from grt.model.load.graph import OnnxGraph
 from grt.model.load.io import read_value_info, text
 
 _ONNX_TYPE_NAMES = {"float32": "float", "float64": "double"}
-_ONNX_CODES = {dtype: code for code, dtype in BY_ONNX_CODE.items()}
 _LARGEST_STRUCTURAL = 64  # items in a weight whose values may decide a shape, such as a Pad's amounts
 _OVERRIDING_IR_VERSION = 4  # Before it, every initializer had to be listed among the inputs.
 
@@ -73,7 +72,7 @@ def _without_invented_names(info: ValueInfo, names: set[str]) -> ValueInfo:
 def _without_weights(graph: OnnxGraph) -> onnx.ModelProto:
     """Returns the model with its large weights turned into inputs, so that none is read or copied."""
     inputs = [
-        helper.make_tensor_value_info(info.name, _ONNX_CODES[info.dtype], info.shape) for info in graph.inputs
+        helper.make_tensor_value_info(info.name, ONNX_CODES[info.dtype], info.shape) for info in graph.inputs
     ]
     stored = []
     for name, weight in graph.body.constants.items():
@@ -82,7 +81,7 @@ def _without_weights(graph: OnnxGraph) -> onnx.ModelProto:
         if math.prod(weight.shape) <= _LARGEST_STRUCTURAL:
             stored.append(numpy_helper.from_array(weight.read(), name))
         else:
-            inputs.append(helper.make_tensor_value_info(name, _ONNX_CODES[weight.dtype], weight.shape))
+            inputs.append(helper.make_tensor_value_info(name, ONNX_CODES[weight.dtype], weight.shape))
     nodes = [operation.proto for operation in graph.body.operations]
     original, model = graph.graph_proto, graph.model_proto
     return helper.make_model(

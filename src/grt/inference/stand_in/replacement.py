@@ -8,16 +8,13 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from grt.errors import InputError
-from grt.inference.session import Session
+from grt.inference.session import ONNXRUNTIME_KEYWORDS, Session
 from grt.inference.stand_in.adoption import adopt
 from grt.inference.stand_in.library import import_onnxruntime, real_session_class
 from grt.tensors.arrays import listing
 
 # The parameters of `Session` that a library fills in. The others are the user's.
-_LIBRARY_PARAMETERS = {
-    *("path_or_bytes", "sess_options", "providers", "provider_options"),
-    *("disabled_optimizers", "enable_fallback", "read_config_from_model"),
-}
+_LIBRARY_PARAMETERS = {"sess_options", "providers", "provider_options", *ONNXRUNTIME_KEYWORDS}
 
 _lock = threading.Lock()
 _in_force: list["Replacement"] = []  # The last one decides.

@@ -1,6 +1,6 @@
 """Folds each batch normalisation into the convolution before it, so that the GPU computes only the latter.
 
-`Split` does this to the flat graph before it writes the skeleton. The choice depends only on the graph's
+`GraphSplit` does this to the flat graph before it writes the skeleton. The choice depends only on the graph's
 structure and never on the weights' values, so the skeleton reveals nothing about them.
 """
 

@@ -17,7 +17,7 @@ from gpustack.skeleton import SkeletonError, UnsupportedOperator
 from grt.model.flatten.builder import FlatGraphBuilder
 from grt.model.flatten.values import Edge
 from grt.model.load.initializers import Constant
-from grt.tensors.arrays import Array
+from grt.tensors.arrays import Array, little_endian
 
 FORMAT_BY_BITS: dict[int, FormatName] = {2: "q2", 4: "q4", 8: "q8"}
 
@@ -136,15 +136,7 @@ def from_codes(
     sources: list[_Source] = [(codes, "uint8", repacked), (scales, scales.tensor.dtype, np.ascontiguousarray)]
     if zeros:
         sources.append((zeros, "uint8", functools.partial(unpacked, count=runs)))
-    key = (
-        bits,
-        depth,
-        block,
-        *(
-            (edge.tensor.buffer, edge.tensor.offset, edge.tensor.shape, edge.tensor.strides)
-            for edge, _, _ in sources
-        ),
-    )
+    key = (bits, depth, block, *(edge.view_key() for edge, _, _ in sources))
     return _matrix(g, key, FORMAT_BY_BITS[bits], rows, depth, block // GROUP, sources)
 
 
@@ -177,23 +169,25 @@ def _matrix(
     Each source has a row for each of the matrix's. It comes with the tensor's type, and with a function from
     some of its rows to their part of the tensor.
     """
-    if key not in g.rearranged:
+
+    def make() -> list[Edge]:
         shapes = block_shapes(name, rows, depth, span)
-        g.rearranged[key] = [
+        return [
             g.constant(
                 edge.name,
                 Constant(dtype, shape, functools.partial(_in_panels, g, edge, dtype, shape, convert)),
             )
             for (edge, dtype, convert), shape in zip(sources, shapes, strict=False)
         ]
-    return BlockMatrix(name, rows, depth, span, g.rearranged[key])
+
+    return BlockMatrix(name, rows, depth, span, g.shared(key, make))
 
 
 def _in_panels(
     g: FlatGraphBuilder, source: Edge, dtype: str, shape: tuple[int, ...], convert: Callable[[Array], Array]
 ) -> Array:
     stored = g.folder.evaluate(source.tensor, repr(source.name))
-    result = np.zeros(shape, np.dtype(dtype).newbyteorder("<"))
+    result = np.zeros(shape, little_endian(dtype))
     unit = np.dtype("<u4") if shape[4:] else result.dtype  # what a panel takes from one row at a time
     panels = result.reshape(len(result), -1).view(unit).reshape(len(result), -1, PANEL)
     step = max(1, _BAND // (PANEL * stored[0].nbytes))

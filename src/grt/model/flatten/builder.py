@@ -8,11 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import cast
 
-import numpy as np
-from onnx import helper
-
 from gpuspec.size_table import FIRST_SIZE, MAX_CELLS
 from gpuspec.sizes import Cell, upper, varies
+from gpustack.compiler.dtypes import ONNX_CODES
 from gpustack.compiler.lowering import DEFINE_SIZE
 from gpustack.compiler.operators import OPERATORS
 from gpustack.compiler.table import OWN_OPERATORS
@@ -131,9 +129,8 @@ class FlatGraphBuilder(FlatGraph):
 
     def output_of(self, node: FlatNode, position: int) -> Edge:
         """Returns an output of a node that has been added, for a caller that has not kept it."""
-        edge = self._add(node.op, node.opset, node.inputs, node.attributes, [node.op] * node.outputs)[
-            position
-        ]
+        copies = self._add(node.op, node.opset, node.inputs, node.attributes, [node.op] * node.outputs)
+        edge = copies[position]
         edge.node = edge.node and node  # The copy only tells the shape, and is never computed.
         return edge
 
@@ -185,10 +182,14 @@ class FlatGraphBuilder(FlatGraph):
     def cast(self, edge: Edge, dtype: str) -> Edge:
         if edge.tensor.dtype == dtype:
             return edge
-        return self("Cast", edge, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+        return self("Cast", edge, to=ONNX_CODES[dtype])
 
     def reshape(self, edge: Edge, *shape: int) -> Edge:
         return self("Reshape", edge, shape, allowzero=1)
+
+    def count_to(self, stop: int) -> Edge:
+        """Returns the int64 numbers from 0 up to a size, which is left out."""
+        return self("Range", self.literal(0), stop, 1)
 
     def slice(self, edge: Edge, axis: int, start: int, stop: int, keep_axis: bool = True) -> Edge:
         """Returns the items from `start` to `stop` on `axis`. Without `keep_axis` there must be just one."""

@@ -16,7 +16,7 @@ from gpustack.compiler.topological_order import dependencies_first
 from gpustack.skeleton import MODEST_MEMORY, SkeletonTooLarge
 from grt.errors import InputError
 from grt.model.load.initializers import Constant
-from grt.tensors.arrays import Array
+from grt.tensors.arrays import Array, little_endian
 from simgpu import engine
 from simgpu.engine import reference
 
@@ -72,7 +72,7 @@ class ConstantFolder:
     def evaluate(self, tensor: Tensor, title: str) -> Array:
         """Returns the contents of a known tensor, little-endian and in C order."""
         if not tensor.count:
-            return np.empty(tensor.shape, np.dtype(tensor.dtype).newbyteorder("<"))
+            return np.empty(tensor.shape, little_endian(tensor.dtype))
         result, jobs = _plan(tensor)
         return self._read(tensor, result, jobs, title)
 
@@ -83,7 +83,7 @@ class ConstantFolder:
             if isinstance(error, Fault) and error.code != ExceptionCode.OUT_OF_MEMORY:
                 raise
             raise InputError(f"there is not enough memory to compute {title}") from None
-        return np.frombuffer(contents, np.dtype(tensor.dtype).newbyteorder("<")).reshape(tensor.shape)
+        return np.frombuffer(contents, little_endian(tensor.dtype)).reshape(tensor.shape)
 
     def _compute(self, result: Buffer, jobs: Sequence[UnplacedJob], title: str) -> memoryview:
         """Runs the jobs and returns the result's bytes. Each large buffer is freed after its last use."""

@@ -18,7 +18,7 @@ from grt.model.flatten import computed_resize
 from grt.model.flatten.builder import FlatGraphBuilder
 from grt.model.flatten.host_call import HostCall, HostOperator
 from grt.model.flatten.items import is_fixed, limits
-from grt.model.flatten.ort_ops.rewrite import rewrite
+from grt.model.flatten.rewrite import rewrite
 from grt.model.flatten.values import Edge, GraphValue
 from grt.model.load.nodes import Operation
 
@@ -44,10 +44,6 @@ def _sorting_order(g: FlatGraphBuilder, keys: Edge) -> Edge:
     """Returns the positions of a vector's items in ascending order. Equal ones keep their order."""
     sortable = g.cast(keys, "uint8") if keys.tensor.dtype == "bool" else keys
     return g.apply("TopK", [sortable, keys.tensor.shape], {"largest": 0}, outputs=2)[1]
-
-
-def _count_to(g: FlatGraphBuilder, count: int) -> Edge:
-    return g("Range", g.literal(0), count, 1)
 
 
 def non_zero(g: FlatGraphBuilder, node: HostCall) -> Edge:
@@ -91,7 +87,7 @@ def number_range(g: FlatGraphBuilder, node: HostCall) -> Edge:
         steps = g.cast(g("Ceil", g("Div", distance, delta)), "int64")
     else:  # Division rounds toward zero, so this rounds a positive count up.
         steps = g("Div", g("Add", distance, g("Sub", delta, g("Sign", delta))), delta)
-    positions = _count_to(g, g.size_from(g("Max", steps, 0), 0, None))
+    positions = g.count_to(g.size_from(g("Max", steps, 0), 0, None))
     return g.cast(g("Add", g("Mul", g.cast(positions, wide), delta), start), dtype)
 
 
@@ -119,7 +115,7 @@ def unique(g: FlatGraphBuilder, node: HostCall) -> list[Edge]:
         raise SkeletonError(f"it compares slices of {width:,} items, and the limit is {MAX_UNIQUE_ITEMS}")
     rows = g.reshape(g("Transpose", x, perm=(axis, *others)), count, width)
 
-    order = places = _count_to(g, count)
+    order = places = g.count_to(count)
     for column in reversed(range(width)):  # Stable sorts, last column first, give the lexicographic order.
         keys = g("Gather", g.slice(rows, 1, column, column + 1, keep_axis=False), order)
         order = g("Gather", order, _sorting_order(g, keys))

@@ -36,13 +36,7 @@ class Dequantised(NamedTuple):
         return self.axis is None or (not self.block and self.axis == axis ^ self.swapped)
 
     def key(self) -> Hashable:
-        return view_key(self.codes), view_key(self.scale), self.zero and view_key(self.zero), *self[3:]
-
-
-def view_key(edge: Edge) -> Hashable:
-    """Returns a key that is the same for all edges that are the same view of a buffer."""
-    tensor = edge.tensor
-    return tensor.buffer, tensor.offset, tensor.shape, tensor.strides
+        return self.codes.view_key(), self.scale.view_key(), self.zero and self.zero.view_key(), *self[3:]
 
 
 def dequantised(edge: Edge) -> Dequantised | None:

@@ -44,6 +44,7 @@ from grt.model.flatten.values import (
 )
 from grt.model.load import initializers
 from grt.model.load.initializers import Constant
+from grt.model.load.input_shapes import read_pin
 from grt.tensors.arrays import Array, listing
 
 _LOOK_UPS = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
@@ -76,21 +77,20 @@ class FlatGraph:
         self.branch = ALWAYS  # of the nodes that are added; see `branching`
         self.origin = Origin(None, "", lambda: "the model")
         self.checking: list[FlatNode] = []  # the nodes that check sizes
-        self.rearranged: dict[Hashable, list[Edge]] = {}  # weights in other layouts, which readers share
         self._opset = opset
         self._constants: dict[Constant, Edge] = {}
+        self._shared: dict[Hashable, list[Edge]] = {}
         self._gpu_nodes = 0
         self._tracer = ItemTracer(self.folder)
         self._from_sizes: set[Buffer] = set()  # small buffers that are computed from sizes that vary
 
     def input(self, name: str, fixed: FixedInput) -> Edge:
         """Adds an input of the model. One that is pinned becomes a constant."""
-        if fixed.pinned is None:
+        if (pin := read_pin(fixed)) is None:
             self.inputs.append(Edge(name, self.lowerer.input(TensorSlot(fixed.dtype, fixed.shape))))
             return self.inputs[-1]
-        dtype = np.dtype(fixed.dtype).newbyteorder("<")
-        self.pins[name] = np.frombuffer(fixed.pinned, dtype).reshape(fixed.shape)
-        return self.constant(name, initializers.from_array(self.pins[name]))
+        self.pins[name] = pin
+        return self.constant(name, initializers.from_array(pin))
 
     def constant(self, name: str, constant: Constant) -> Edge:
         """Adds a tensor that the model stores. It is one weight, however often its function or loop runs."""
@@ -104,6 +104,12 @@ class FlatGraph:
             array = np.array(value, dtype)
         name = "a constant" if isinstance(value, np.ndarray) else str(value)
         return Edge(name, self.folder.add(initializers.from_array(array)))
+
+    def shared(self, key: Hashable, make: Callable[[], list[Edge]]) -> list[Edge]:
+        """Returns tensors that several nodes need, such as a weight in another layout. They are made once."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
 
     def items(self, edge: Edge) -> list[Item]:
         """Returns what is known of each item of a small tensor. One that a cell holds is that cell's size."""

@@ -8,7 +8,7 @@ from functools import partial
 from grt.model.flatten.block_weights import from_ggml
 from grt.model.flatten.builder import FlatGraphBuilder
 from grt.model.flatten.host_call import HostCall
-from grt.model.flatten.ort_ops.rewrite import rewrite
+from grt.model.flatten.rewrite import rewrite
 from grt.model.flatten.values import Edge
 
 

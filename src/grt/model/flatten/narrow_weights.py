@@ -13,8 +13,8 @@ from gpustack.skeleton import NARROW_SPLIT, SMALL_WEIGHT, Attribute
 from grt.model.flatten.block_weights import BlockMatrix, packed_bytes
 from grt.model.flatten.bounds import Bounds
 from grt.model.flatten.data_sizes import SizeFollowingBuilder
-from grt.model.flatten.dequantised import Dequantised, dequantised, in_blocks, pads_little, view_key
-from grt.model.flatten.ort_ops.rewrite import add_optional, scaled
+from grt.model.flatten.dequantised import Dequantised, dequantised, in_blocks, pads_little
+from grt.model.flatten.rewrite import add_optional, scaled
 from grt.model.flatten.values import Edge, FlatNode, GraphValue
 
 _OPSET = 23
@@ -79,7 +79,8 @@ class NarrowBuilder(SizeFollowingBuilder):
         matrix = self("Transpose", weight, perm=(*range(2, last + 1), 1, 0)) if is_conv else weight
         depth, columns = math.prod(matrix.tensor.shape[:-1]), matrix.tensor.shape[-1]
         packs = attributes.get("group", 1) == 1 and pads_little(columns, depth, WORD)
-        if (key := (view_key(weight), is_conv, packs)) not in self.rearranged:
+
+        def make() -> list[Edge]:
             views = []
             if packs:
                 packed = packed_bytes(self, self("Transpose", self.reshape(matrix, depth, columns)))
@@ -89,8 +90,9 @@ class NarrowBuilder(SizeFollowingBuilder):
                 views.append(self("Transpose", (matrix, *views)[-1], perm=(last, last - 1, *range(last - 1))))
             for view in views:  # They are known, but folding them would undo the layout.
                 view.node = view.folded
-            self.rearranged[key] = views[-1:]
-        return next(iter(self.rearranged[key]), None)
+            return views[-1:]
+
+        return next(iter(self.shared((weight.view_key(), is_conv, packs), make)), None)
 
     def _in_blocks(self, matrix: Dequantised) -> BlockMatrix | None:
         if (key := matrix.key()) not in self._matrices:

@@ -7,13 +7,13 @@ node. For an operator that cannot run at all, `grt check` uses ONNX's shape infe
 import re
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 import onnx
 from onnx import defs, helper
 from onnx.checker import ValidationError
 from onnx.shape_inference import InferenceError, infer_node_outputs
 
 from gpuspec.sizes import varies
+from gpustack.compiler.dtypes import ONNX_CODES
 from gpustack.skeleton import NeedsFixedSize, SkeletonError, UnsupportedOperator
 from grt.model.flatten.values import Edge, GraphValue, TensorSequence, require_tensor
 from grt.model.load.functions import instantiate
@@ -135,14 +135,10 @@ def _types(arguments: Sequence[GraphValue]) -> dict[str, onnx.TypeProto]:
 
 def _type(value: GraphValue) -> onnx.TypeProto:
     if isinstance(value, TensorSequence):
-        return helper.make_sequence_type_proto(helper.make_tensor_type_proto(_type_code(value.dtype), None))
+        return helper.make_sequence_type_proto(helper.make_tensor_type_proto(ONNX_CODES[value.dtype], None))
     edge = require_tensor(value)
     shape = [None if varies(size) else size for size in edge.tensor.shape]
-    return helper.make_tensor_type_proto(_type_code(edge.tensor.dtype), shape)
-
-
-def _type_code(dtype: str) -> int:
-    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    return helper.make_tensor_type_proto(ONNX_CODES[edge.tensor.dtype], shape)
 
 
 def _infer(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,6 +20,10 @@ class Edge:
     node: FlatNode | None = None
     position: int = 0  # among its node's outputs
     folded: FlatNode | None = None  # the node that a known tensor was folded from
+
+    def view_key(self) -> Hashable:
+        """Returns a key that is the same for all edges that are the same view of a buffer."""
+        return self.tensor.buffer, self.tensor.offset, self.tensor.shape, self.tensor.strides
 
 
 class CheckOrigin(NamedTuple):

@@ -9,12 +9,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuspec.shaders import ITEM_SIZES
-from gpustack.compiler.dtypes import BY_ONNX_CODE
+from gpustack.compiler.dtypes import ONNX_CODES
 from gpustack.compiler.topological_order import dependencies_first
 from gpustack.skeleton import SMALL_WEIGHT
 from grt.model.flatten.values import Edge, FlatNode, nodes_behind
 
-_ONNX_CODES = {dtype: code for code, dtype in BY_ONNX_CODE.items()}
 _NARROW = frozenset({"int8", "uint8", "int16", "uint16", "float16", "bfloat16"})
 _CONVERSIONS = frozenset({"Cast", "CastLike", "DequantizeLinear"})
 # These cost about as much as reading their result. What any other operator makes of a weight is folded.
@@ -25,7 +24,7 @@ _CHEAP = _CONVERSIONS | {
 _MAX_PARTS = 8  # A smaller part of a widened weight is folded, since the GPU would widen the whole.
 
 
-class _Stored(NamedTuple):
+class _NarrowWeight(NamedTuple):
     """The narrow weight behind a known tensor."""
 
     elements: int
@@ -35,7 +34,7 @@ class _Stored(NamedTuple):
 def restore_widening(outputs: Sequence[Edge], checking: Sequence[FlatNode]) -> bool:
     """Gives nodes back to the widened weights behind `outputs`, and returns whether there were any."""
     used = [*outputs, *(edge for node in nodes_behind(outputs, checking) for edge in node.edges())]
-    widened: dict[Edge, _Stored] = {}
+    widened: dict[Edge, _NarrowWeight] = {}
     for edge in dependencies_first(used, _folded_from):
         if edge.folded and (stored := _stored_behind(edge, edge.folded, widened)):
             widened[edge] = stored
@@ -49,11 +48,10 @@ def restore_widening(outputs: Sequence[Edge], checking: Sequence[FlatNode]) -> b
     restored = list(dependencies_first(wider_than_stored(used), needs))
     for edge in restored:
         edge.node = node = edge.folded
-        if (
-            node and node.op == "CastLike"
-        ):  # Its second input, which may not be a weight, gives only the type.
+        # CastLike's second input, which may not be a weight, gives only the type.
+        if node and node.op == "CastLike":
             node.op, node.inputs = "Cast", node.inputs[:1]
-            node.attributes["to"] = _ONNX_CODES[edge.tensor.dtype]
+            node.attributes["to"] = ONNX_CODES[edge.tensor.dtype]
     return bool(restored)
 
 
@@ -62,7 +60,7 @@ def _folded_from(edge: Edge) -> list[Edge]:
     return node.edges()[: 1 if node.op == "CastLike" else None] if node else []
 
 
-def _stored_behind(edge: Edge, node: FlatNode, widened: dict[Edge, _Stored]) -> _Stored | None:
+def _stored_behind(edge: Edge, node: FlatNode, widened: dict[Edge, _NarrowWeight]) -> _NarrowWeight | None:
     tensor, sources = edge.tensor, _folded_from(edge)
     if tensor.count <= SMALL_WEIGHT or not sources:
         return None
@@ -71,9 +69,9 @@ def _stored_behind(edge: Edge, node: FlatNode, widened: dict[Edge, _Stored]) -> 
         return largest if tensor.count * _MAX_PARTS >= largest.elements else None
     source = sources[0].tensor
     if node.op in _CONVERSIONS and source.dtype in _NARROW and "float" in tensor.dtype:
-        return _Stored(source.count, ITEM_SIZES[source.dtype])
+        return _NarrowWeight(source.count, ITEM_SIZES[source.dtype])
     return None
 
 
-def _wider(edge: Edge, stored: _Stored) -> bool:
+def _wider(edge: Edge, stored: _NarrowWeight) -> bool:
     return ITEM_SIZES[edge.tensor.dtype] > stored.item_size

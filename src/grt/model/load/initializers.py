@@ -16,7 +16,7 @@ import onnx
 from gpuspec.shaders import ITEM_SIZES, Shape
 from gpustack.compiler.dtypes import BY_ONNX_CODE
 from grt.errors import InputError
-from grt.tensors.arrays import Array, canonical
+from grt.tensors.arrays import Array, canonical, little_endian
 
 
 class Constant(NamedTuple):
@@ -59,7 +59,7 @@ def from_proto(name: str, proto: onnx.TensorProto, raw: memoryview | None, path:
         try:
             if data is None:
                 return canonical(onnx.numpy_helper.to_array(proto), dtype)
-            return np.frombuffer(data, np.dtype(dtype).newbyteorder("<")).reshape(shape)
+            return np.frombuffer(data, little_endian(dtype)).reshape(shape)
         except ValueError:
             raise InputError(damaged) from None
 
@@ -74,7 +74,7 @@ def from_sparse(name: str, proto: onnx.SparseTensorProto, path: Path | None) -> 
 
     def read() -> Array:
         damaged = InputError(f"the indices of sparse tensor {name!r} do not fit it; the model is damaged")
-        dense = np.zeros(shape, np.dtype(values.dtype).newbyteorder("<"))
+        dense = np.zeros(shape, little_endian(values.dtype))
         if values.shape == (0,):
             return dense
         # Indices either count through the whole tensor, or give a position on each axis.

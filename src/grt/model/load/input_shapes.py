@@ -7,7 +7,7 @@ dimension sets share one.
 import shlex
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,7 +17,16 @@ from gpuspec.sizes import Cell, size_in
 from gpustack.skeleton import MAX_CELL_VALUE, FixedInput
 from grt.errors import InputError
 from grt.model.load.io import ValueInfo
-from grt.tensors.arrays import Array, as_array, canonical, is_float, listing, require_known, shape_text
+from grt.tensors.arrays import (
+    Array,
+    as_array,
+    canonical,
+    is_float,
+    listing,
+    little_endian,
+    require_known,
+    shape_text,
+)
 
 
 class SizeRange(NamedTuple):
@@ -34,6 +43,7 @@ class SizeRange(NamedTuple):
 Shapes = Mapping[str, Sequence[int | range | SizeRange]]
 Dims = Mapping[str, int | range]
 _Size = int | SizeRange
+_Axis = TypeVar("_Axis")
 
 
 class ResolvedInputs(NamedTuple):
@@ -108,6 +118,14 @@ def resolve_inputs(
     return ResolvedInputs(given, agreed, values, disputed)
 
 
+def with_dims(info: ValueInfo, shape: Sequence[_Axis], dims: Mapping[str, _Axis]) -> list[_Axis]:
+    """Returns an input's shape, with the sizes in `dims` on the axes that the model gives those names."""
+    if info.shape is None or len(info.shape) != len(shape):
+        return list(shape)
+    axes = zip(info.shape, shape, strict=True)
+    return [dims.get(name, size) if isinstance(name, str) else size for name, size in axes]
+
+
 def checked_size(what: str, size: object, key: Hashable) -> _Size:
     """Returns a size or a range that a user has given for `what`. A range of one size becomes that size."""
     if isinstance(size, range):
@@ -154,7 +172,7 @@ def _from_dimensions(info: ValueInfo, settled: Mapping[str, _Size]) -> tuple[_Si
     """Returns an input's declared shape with the named dimensions filled in. Every size must be settled."""
     if info.shape is None:
         raise InputError(f"the model gives input {info.name!r} no shape; fix it with --shape NAME=AxBxC")
-    sizes = [settled.get(size, size) if isinstance(size, str) else size for size in info.shape]
+    sizes: list[_Size | str | None] = with_dims(info, info.shape, settled)
     shape = tuple(size for size in sizes if isinstance(size, _Size))
     if len(shape) < len(sizes):
         example = shape_text([size if isinstance(size, _Size) else None for size in sizes]).replace("?", "N")
@@ -171,6 +189,13 @@ def _from_dimensions(info: ValueInfo, settled: Mapping[str, _Size]) -> tuple[_Si
             f"(in Python, {keywords})"
         )
     return shape
+
+
+def read_pin(fixed: FixedInput) -> Array | None:
+    """Returns the value to which an input spec pins an input, if it does."""
+    if fixed.pinned is None:
+        return None
+    return np.frombuffer(fixed.pinned, little_endian(fixed.dtype)).reshape(fixed.shape)
 
 
 def pinned_value(info: ValueInfo, value: ArrayLike) -> Array:

@@ -6,7 +6,7 @@ from functools import partial
 from gpustack.skeleton import UnsupportedOperator
 from grt.model.flatten.builder import FlatGraphBuilder
 from grt.model.flatten.host_call import HostCall
-from grt.model.flatten.ort_ops.rewrite import add_optional, rewrite, scaled
+from grt.model.flatten.rewrite import add_optional, rewrite, scaled
 from grt.model.flatten.values import Edge
 
 # The activations that can be fused, each with its attributes, in the order of FusedConv's parameters.

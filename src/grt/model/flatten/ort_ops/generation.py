@@ -15,7 +15,7 @@ from gpustack.skeleton import SkeletonError, UnsupportedOperator
 from grt.model.flatten.block_weights import FORMAT_BY_BITS, from_codes
 from grt.model.flatten.builder import FlatGraphBuilder
 from grt.model.flatten.host_call import HostCall
-from grt.model.flatten.ort_ops.rewrite import rewrite
+from grt.model.flatten.rewrite import rewrite
 from grt.model.flatten.values import Edge
 
 _SWAP_HEADS = (0, 2, 1, 3)
@@ -122,14 +122,7 @@ def _split_heads(g: FlatGraphBuilder, node: HostCall) -> list[Edge]:
 
 def _shared(g: FlatGraphBuilder, key: tuple[object, ...], make: Callable[[], list[Edge]]) -> list[Edge]:
     """Returns what `make` does, and calls it only for the first of the layers that all need the same."""
-    key = (*key, g.branch)
-    if key not in g.rearranged:
-        g.rearranged[key] = make()
-    return g.rearranged[key]
-
-
-def _count_to(g: FlatGraphBuilder, stop: int) -> Edge:
-    return g("Range", g.literal(0), stop, 1)
+    return g.shared((*key, g.branch), make)
 
 
 def _find_places(g: FlatGraphBuilder, node: HostCall, sizes: _Sizes) -> _Places:
@@ -163,7 +156,7 @@ def _find_places(g: FlatGraphBuilder, node: HostCall, sizes: _Sizes) -> _Places:
         held, filled = g("Sub", before, gone), g("Sub", length, gone)
         fits = g("And", g("Greater", length, 0), g("LessOrEqual", length, sizes.total))
         fits = g("And", fits, g("LessOrEqual", held, sizes.past))
-        row = g("Add", g("Where", fits, held, _OUT_OF_RANGE), _count_to(g, sizes.tokens))
+        row = g("Add", g("Where", fits, held, _OUT_OF_RANGE), g.count_to(sizes.tokens))
         after = g("Add", row, 1)
         first = g("Max", g("Sub", after, window), 0) if window > 0 else g("Mul", after, 0)
         end = g("Min", after, filled) if causal else g("Expand", filled, [sizes.batch, sizes.tokens])
@@ -188,7 +181,7 @@ def _slots_and_spans(g: FlatGraphBuilder, places: _Places, sizes: _Sizes) -> lis
 
 def _stretches(g: FlatGraphBuilder, sizes: _Sizes) -> Edge:
     """Returns where each head of each sequence starts in the one long cache, as [batch, groups, 1]."""
-    numbers = g.reshape(_count_to(g, sizes.batch * sizes.groups), sizes.batch, sizes.groups, 1)
+    numbers = g.reshape(g.count_to(sizes.batch * sizes.groups), sizes.batch, sizes.groups, 1)
     return g("Mul", numbers, sizes.room)
 
 
@@ -227,7 +220,7 @@ def _evict(g: FlatGraphBuilder, cache: Edge, dropped: Edge, sizes: _Sizes) -> Ed
 
     def make() -> list[Edge]:
         kept = g(
-            "Min", g("Add", g.reshape(dropped, sizes.batch, 1, 1), _count_to(g, sizes.past)), sizes.room - 1
+            "Min", g("Add", g.reshape(dropped, sizes.batch, 1, 1), g.count_to(sizes.past)), sizes.room - 1
         )
         return [g("Add", kept, _stretches(g, sizes))]
 
@@ -248,7 +241,7 @@ def _attend_to_spans(
 
 def _bias(g: FlatGraphBuilder, node: HostCall, places: _Places, sizes: _Sizes) -> Edge:
     """Returns what to add to the scores: any attention_bias, or minus infinity for a key that is hidden."""
-    key = _count_to(g, sizes.room if sizes.evicts else sizes.total)
+    key = g.count_to(sizes.room if sizes.evicts else sizes.total)
     first, end = (g.reshape(limit, sizes.batch, 1, sizes.tokens, 1) for limit in (places.first, places.end))
     seen = g("And", g("LessOrEqual", first, key), g("Less", key, end))
     if not node.optional(10):
@@ -294,7 +287,7 @@ def _rotary_positions(g: FlatGraphBuilder, given: Edge | None, places: _Places, 
 
     def make() -> list[Edge]:
         start = _first(g, g.reshape(given, given.tensor.count), 0, 1)
-        counted = g("Add", start, _count_to(g, sizes.tokens))
+        counted = g("Add", start, g.count_to(sizes.tokens))
         is_first_prompt = g("Equal", g("Add", g.literal(0), sizes.total), sizes.tokens)
         return [g("Where", is_first_prompt, counted, g.reshape(given, sizes.batch, sizes.tokens))]
 
@@ -330,7 +323,7 @@ def rotary_embedding(g: FlatGraphBuilder, node: HostCall) -> Edge:
     if x.tensor.rank not in (3, 4):
         raise SkeletonError(f"input 0 must have 3 or 4 axes, not shape {list(x.tensor.shape)}")
     if positions.tensor.rank < 2:
-        positions = g("Add", g.reshape(positions, 1, 1), _count_to(g, x.tensor.shape[-2]))
+        positions = g("Add", g.reshape(positions, 1, 1), g.count_to(x.tensor.shape[-2]))
     heads = node.attributes.integer("num_heads", 0)
     if x.tensor.rank == 3 and not heads:
         heads = x.tensor.shape[2] // max(1, 2 * cos.tensor.shape[1])

@@ -14,7 +14,7 @@ from gpustack.skeleton import MAX_LIST, NARROW_SPLIT, OPSETS, SkeletonError, Uns
 from grt.model.flatten.block_weights import from_codes
 from grt.model.flatten.builder import FlatGraphBuilder
 from grt.model.flatten.host_call import HostCall
-from grt.model.flatten.ort_ops.rewrite import add_optional, rewrite, scaled
+from grt.model.flatten.rewrite import add_optional, rewrite, scaled
 from grt.model.flatten.values import Edge, require_tensor
 
 _INT8_ACCURACY = 4  # the accuracy_level of MatMulNBits that lets its input be rounded to bytes
@@ -171,16 +171,10 @@ def _widened_in_each_run(g: FlatGraphBuilder, node: HostCall, bits: int, shape: 
     packed = g("Transpose", g.reshape(node.tensor(1), columns, blocks * block // fields))
     codes = g.cast(g.reshape(packed, blocks, block // fields, 1, columns), "float32")
     if fields > 1:
+        shifts = [[0.5 ** (bits * field)] for field in range(fields + 1)]
         shifted, above = (
-            g(
-                "Floor",
-                g(
-                    "Mul",
-                    codes,
-                    g.literal([[0.5 ** (bits * n)] for n in range(first, first + fields)], "float32"),
-                ),
-            )
-            for first in (0, 1)
+            g("Floor", g("Mul", codes, g.literal(factors, "float32")))
+            for factors in (shifts[:-1], shifts[1:])
         )
         codes = g("Sub", shifted, g("Mul", above, 2**bits))
     values = g("Mul", g("Sub", g.cast(codes, real), zeros), by_block(g.reshape(scales, columns, blocks)))

@@ -10,7 +10,7 @@ from gpustack.skeleton import Attribute, UnsupportedOperator
 from grt.model.flatten.builder import FlatGraphBuilder
 from grt.model.flatten.host_call import HostCall
 from grt.model.flatten.ort_ops.quantised import rescaled
-from grt.model.flatten.ort_ops.rewrite import add_optional, rewrite
+from grt.model.flatten.rewrite import add_optional, rewrite
 from grt.model.flatten.values import Edge
 
 
@@ -37,7 +37,7 @@ def _embed(
     """
     tokens, mask = node.tensor(0, rank=2), node.optional(7)
     batch, length = tokens.tensor.shape
-    places = g("Gather", weight(3), positions or g("Range", g.literal(0), length, 1))
+    places = g("Gather", weight(3), positions or g.count_to(length))
     total = g("Add", g("Gather", weight(2), tokens), places)
     if segments := node.optional(1):
         total = g("Add", total, g("Gather", weight(4), segments))
@@ -138,7 +138,7 @@ def _visible(g: FlatGraphBuilder, mask: Edge, batch: int, keys: int) -> Edge:
         raise UnsupportedOperator(refusal)
     _require_equal(g, shape[-1], batch if len(shape) == 1 else keys, refusal)
     if len(shape) == 1:
-        return g("Less", g("Range", g.literal(0), keys, 1), g.reshape(g.cast(mask, "int64"), batch, 1, 1, 1))
+        return g("Less", g.count_to(keys), g.reshape(g.cast(mask, "int64"), batch, 1, 1, 1))
     return g("Greater", g.reshape(mask, shape[0], 1, -1, shape[-1]), 0)
 
 

@@ -1,4 +1,4 @@
-"""Makes a host operator of a rule that rewrites one of onnxruntime's nodes as standard ONNX operators.
+"""Makes a host operator of a rule that rewrites a node as operators that the GPU has.
 
 A rule is given the graph's builder, `g`, and the node. It returns the node's output, or a sequence of its
 outputs with None for any that it does not implement.
