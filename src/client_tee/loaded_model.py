@@ -1,58 +1,17 @@
-"""A model whose weights are in the GPU's memory, and the copying of tensors into and out of that memory."""
+"""A model whose weights are in the GPU's memory, and the running of its entry points."""
 
-import bisect
-import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from time import perf_counter
 
 from client_tee.platforms.interface import Platform
-from client_tee.protocol.commands import Get, IoMap, Put, Ran, Run, SetShapes
+from client_tee.protocol.commands import Get, IoMap, Put, Ran, Run, SetShapes, state_inputs
 from client_tee.protocol.in_place import check_updates_in_place
+from client_tee.tensor_group import TensorGroup, shaped
 from gpuspec.hardware import Memory
-from gpuspec.shaders import Shape
-from replayer.recording import TensorBinding
 from replayer.replay import Replayer
 from replayer.sizes import BadShape, CheckFailed
-
-
-class TensorGroup:
-    """Tensors in the GPU's memory that are read and written as one run of bytes, in their order."""
-
-    def __init__(self, bindings: Sequence[TensorBinding], memory: Memory) -> None:
-        self._extents = [(binding.address, binding.size) for binding in bindings]
-        self._starts = [0, *itertools.accumulate([size for _, size in self._extents])]
-        self.size = self._starts[-1]
-        self._view = memory.view
-
-    def put(self, offset: int, source: memoryview) -> None:
-        for piece, place in self._pieces(offset, len(source)):
-            piece[:] = source[place : place + len(piece)]
-
-    def get(self, offset: int, target: memoryview) -> None:
-        for piece, place in self._pieces(offset, len(target)):
-            target[place : place + len(piece)] = piece
-
-    def read(self) -> bytes:
-        return b"".join([self._view(*extent) for extent in self._extents])
-
-    def _pieces(self, offset: int, size: int) -> Iterator[tuple[memoryview, int]]:
-        """Yields the memory of each tensor's part of the chunk at `offset`, and its place in that chunk."""
-        if not 0 <= offset <= offset + size <= self.size:
-            raise IndexError(f"{size} bytes at {offset} are outside {self.size} bytes of tensors")
-        number = bisect.bisect_right(self._starts, offset) - 1
-        skipped, done = offset - self._starts[number], 0
-        while done < size:
-            address, length = self._extents[number]
-            taken = min(size - done, length - skipped)
-            yield self._view(address + skipped, taken), done
-            number, skipped, done = number + 1, 0, done + taken
-
-
-def shaped(binding: TensorBinding, shape: Shape | None) -> TensorBinding:
-    """Returns the part of a tensor's place that it fills when it has this shape. None means no part."""
-    return TensorBinding(binding.address, binding.dtype, (0,) if shape is None else shape)
 
 
 class EntryPoint:
@@ -134,7 +93,7 @@ class LoadedModel:
         self._entry_points = [
             EntryPoint(replayer, self._memory, number, io_map.state) for number, io_map in enumerate(io_maps)
         ]
-        self._state_inputs = sorted({target for io_map in io_maps for _, target in io_map.state})
+        self._state_inputs = state_inputs(io_maps)
         # With a size table, these are made anew whenever shapes change.
         self._inputs = [self._input_group(io_map.inputs) for io_map in io_maps]
         outputs = replayer.recording.outputs

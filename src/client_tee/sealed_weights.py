@@ -8,8 +8,8 @@ the weights under a skeleton that would output them, nor reorder them, nor mix c
 import os
 import re
 
-from client_tee.loaded_model import TensorGroup
 from client_tee.protocol.commands import MAX_WEIGHT_CHUNK, SEAL_ID_SIZE
+from client_tee.tensor_group import TensorGroup
 from gpuspec.hardware import Memory
 from grt_trust.device_bound import Withheld
 from grt_trust.errors import Malformed, Refused

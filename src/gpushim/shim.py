@@ -29,10 +29,9 @@ from grt_trust.errors import Refused
 from replayer.actions import Expect, Poll
 from replayer.expressions import evaluate
 from replayer.interpreter import Interpreter
-from replayer.safety_rules import SafetyRules
+from replayer.safety_rules import MAX_SLOTS, SafetyRules
 from replayer.settling import SettledRegisters
 
-MAX_SLOTS = 1 << 22
 _MAX_ORIGINS = 1000
 
 

@@ -49,6 +49,7 @@ from replayer.page_table_rules import PageTableRules
 MAX_WAIT_US = 3600 * 10**6
 MAX_POLL_STEPS = 4096
 MAX_POLL_DEPTH = 32
+MAX_SLOTS = 1 << 22
 
 
 def _offsets(bases: Sequence[int], narrow: Sequence[int] = (), wide: Sequence[int] = ()) -> set[int]:

@@ -66,7 +66,7 @@ class SettledRegisters:
             self._wait_until(self._chains_are_still, _FIRST_JOB_WAIT_US, JOB_LIMIT_US)
 
     def wait_for_interrupt(self, timeout_us: int) -> int:
-        if self._unfinished:  # The driver's patience may be longer than our own.
+        if self._unfinished:  # The driver's time-out may be longer than our own.
             self._wait_until(self._chains_are_still, _FIRST_JOB_WAIT_US, timeout_us)
         # Lines reach the CPU one by one, so only the registers show the whole set.
         if lines := self._lines():

@@ -23,13 +23,12 @@ from grt_trust.signed_file import SignedFileKind, open_signed
 from replayer.actions import Branch, Poll, Step
 from replayer.page_table_rules import PageTableRules
 from replayer.recording import STATUS_SIZE, RecordingBody, TensorBinding
-from replayer.safety_rules import MAX_POLL_DEPTH, SafetyRules
+from replayer.safety_rules import MAX_POLL_DEPTH, MAX_SLOTS, SafetyRules
 
 RECORDING = SignedFileKind(
     b"GRT-REC\n", version=2, noun="recording", max_size=48 << 20, signer=Role.RECORDER_SIGNING
 )
 
-MAX_SLOTS = 1 << 22
 
 _MIB = 1 << 20
 _decoder = msgspec.msgpack.Decoder(RecordingBody)

@@ -9,8 +9,9 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable
 
-from client_tee.loaded_model import EntryPoint, TensorGroup
+from client_tee.loaded_model import EntryPoint
 from client_tee.protocol.job_events import JobEvent, NeedsWeights
+from client_tee.tensor_group import TensorGroup
 from client_tee.tensor_memory import InputsAndOutputs
 from gpuspec.hardware import Memory
 from grt_trust.errors import Refused

@@ -12,9 +12,10 @@ from collections.abc import Iterator, Sequence
 
 from client_tee.jobs.base import Events, SealedJob
 from client_tee.jobs.record_tensors import RecordTensors
-from client_tee.loaded_model import EntryPoint, TensorGroup
+from client_tee.loaded_model import EntryPoint
 from client_tee.protocol.job_events import Completed, NeedsInputs, RequestRejected, ResultBytes
 from client_tee.protocol.record_layout import RecordLayout
+from client_tee.tensor_group import TensorGroup
 from gpuspec.hardware import Memory
 from gpuspec.shaders import Shape
 from grt_trust.errors import Refused

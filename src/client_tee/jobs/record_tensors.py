@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from client_tee.loaded_model import TensorGroup, shaped
 from client_tee.protocol.record_layout import RecordLayout
+from client_tee.tensor_group import TensorGroup, shaped
 from gpuspec.hardware import Memory
 from gpuspec.shaders import Shape
 from grt_trust.errors import Refused

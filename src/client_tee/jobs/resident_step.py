@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from client_tee.loaded_model import EntryPoint, TensorGroup
+from client_tee.loaded_model import EntryPoint
 from client_tee.protocol.training_loop import Batch, Round, Vector, add_in_order
+from client_tee.tensor_group import TensorGroup
 from gpuspec.hardware import Memory
 from grt_trust.jobs.manifest import NamedTensor
 from grt_trust.jobs.training_manifest import (

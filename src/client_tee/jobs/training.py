@@ -13,7 +13,6 @@ from client_tee.jobs.base import WEIGHTS_DO_NOT_FIT, Events, SealedJob
 from client_tee.jobs.resident_step import ResidentStep
 from client_tee.jobs.sealed_examples import SealedExamples
 from client_tee.jobs.shares import ExchangedShares, OwnShares, Shares
-from client_tee.loaded_model import TensorGroup
 from client_tee.protocol.job_events import (
     CheckpointBytes,
     Completed,
@@ -23,6 +22,7 @@ from client_tee.protocol.job_events import (
 )
 from client_tee.protocol.tally import Tally
 from client_tee.protocol.training_loop import TrainingLoop
+from client_tee.tensor_group import TensorGroup
 from gpuspec.hardware import Memory
 from grt_trust.boot.keys import derive_secret
 from grt_trust.errors import Refused

@@ -5,6 +5,7 @@ through the window, a block of memory that both processes share. The weights, th
 state are each addressed by byte offsets, as if their tensors lay end to end.
 """
 
+from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
@@ -89,6 +90,11 @@ class IoMap(msgspec.Struct, array_like=True):
     state: list[tuple[int, int]]
 
 
+def state_inputs(io_maps: Iterable[IoMap]) -> list[int]:
+    """Returns the indices of the inputs that make up the state, in the order in which it is put and got."""
+    return sorted({target for io_map in io_maps for _, target in io_map.state})
+
+
 class SetUp(_TeeMessage):
     """Replays the recording's set-up. That may rearrange the weights, so none can be put afterwards."""
 
@@ -141,9 +147,7 @@ class Approve(_TeeMessage):
 class Step(_TeeMessage):
     """Lets a sealed job go on until its next event. The answer is `Stepped`."""
 
-    size: (
-        int  # The window holds this many bytes of what the last event asked for. 0 means that none are left.
-    )
+    size: int  # The window holds this many bytes of what the last event asked for. 0 means no more.
 
 
 class HostLimits(msgspec.Struct, array_like=True):

@@ -14,11 +14,11 @@ import msgspec
 
 from client_tee.protocol.commands import Answer, BeginSealing, Command, Failure, Open, TeeSettings
 from client_tee.protocol.serving import serve_commands, take_stdout
-from gpushim.messages import Blame, Failed
-from grt.errors import Error, InputError, TrustError
+from grt.errors import Error
 from grt.optee.board import running_board
 from grt.optee.build import Machine
 from grt.optee.service import SecureWorldService
+from grt.tee.connection import as_failed
 from grt_trust.attestation.policy import Policy, load_policy
 from grt_trust.errors import Malformed, Refused
 from simgpu.settings import SimulatorSettings
@@ -33,10 +33,8 @@ def _boot(
         home = Path(os.fsdecode(settings.home))
         guest, gpu = cleanup.enter_context(running_board(machine, home, simulator, settings.debug))
     except Error as error:
-        blame: Blame = (
-            "input" if isinstance(error, InputError) else "trust" if isinstance(error, TrustError) else "gpu"
-        )
-        failure = Failure(Failed(blame, str(error)), fatal=blame == "gpu")
+        cause = as_failed(error)
+        failure = Failure(cause, fatal=cause.blame == "gpu")
         return lambda _: failure
     return SecureWorldService(guest, gpu.cores, memoryview(mmap.mmap(settings.window_fd, 0))).answer
 

@@ -33,7 +33,7 @@ _SECURE_PANIC = " Panic "  # OP-TEE halts, where Linux would end the machine.
 Buffer = bytes | memoryview
 
 
-class Reply(NamedTuple):
+class GuestReply(NamedTuple):
     result: int  # GlobalPlatform's code
     status: int  # the replayer's, or a script's
     data: memoryview  # valid until the next request
@@ -42,23 +42,21 @@ class Reply(NamedTuple):
 class Guest:
     """A running machine, whose GPU is `gpu`, and whose secure flash holds the provisioning record.
 
-    It raises `TeeDied`, and leaves no process, if the machine ends or is silent for `patience` seconds.
+    It raises `TeeDied`, and leaves no process, if the machine ends or is silent for `timeout` seconds.
     """
 
     def __init__(
-        self, machine: Machine, gpu: SimulatedGpu, gpu_memory: int, record: bytes, patience: float
+        self, machine: Machine, gpu: SimulatedGpu, gpu_memory: int, record: bytes, timeout: float
     ) -> None:
         """Boots the machine. `gpu_memory` is the descriptor of the file that holds the GPU's memory."""
-        self._patience = patience
+        self._timeout = timeout
         self._parent = os.getppid()
         self._cleanup = contextlib.ExitStack()
         with self._cleanup as cleanup:
             flash, self._console = self._new_file("flash"), self._new_file("console")
             _write_flash(flash, (machine.firmware / "flash.bin").read_bytes(), gpu.memory.size, record)
-            mailbox, mirror = (
-                self._new_file("mailbox", layout.MAILBOX_SIZE),
-                self._new_file("mirror", MIRROR_SIZE),
-            )
+            mailbox = self._new_file("mailbox", layout.MAILBOX_SIZE)
+            mirror = self._new_file("mirror", MIRROR_SIZE)
             memories = {"memory": gpu_memory, "mailbox": mailbox, "mirror": mirror}
             self._mailbox = memoryview(mmap.mmap(mailbox, 0))
             ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -93,7 +91,7 @@ class Guest:
         arguments: Buffer = b"",
         data: Buffer = b"",
         room: int = 0,
-    ) -> Reply:
+    ) -> GuestReply:
         """Has the relay call the pseudo-TA. The buffer with `data` has `room` more bytes for a result."""
         if len(arguments) > MAX_ARGUMENTS or len(data) + room > MAX_DATA:
             raise InputError("the model has too many inputs or outputs for the platform optee; use process")
@@ -107,7 +105,7 @@ class Guest:
             self._bus.resume()
             self._bus.serve()
         _, status, returned, *_, result = _MAILBOX.unpack_from(mailbox)
-        return Reply(result, status, mailbox[_DATA : _DATA + returned])
+        return GuestReply(result, status, mailbox[_DATA : _DATA + returned])
 
     def shell(self, script: str, stdin: Buffer = b"") -> tuple[int, str]:
         """Runs a script as root in the guest's Linux, and returns its exit status and its output."""
@@ -128,21 +126,21 @@ class Guest:
             self._give_up("has ended", "if memory ran out, free some and try again")
 
     def _check_on_silence(self, seconds: float) -> None:
-        if _SECURE_PANIC in self._last_words():
+        if _SECURE_PANIC in self._console_tail():
             self._give_up("has stopped its secure world", "try again, and report this if it repeats")
         if os.getppid() != self._parent:
             self._give_up("was stopped", "the process that started it has ended")
-        if seconds >= self._patience:
+        if seconds >= self._timeout:
             advice = "try again, or on a busy machine raise GRT_OPTEE_TIMEOUT"
-            self._give_up(f"has been silent for {self._patience:g} s, and was stopped", advice)
+            self._give_up(f"has been silent for {self._timeout:g} s, and was stopped", advice)
 
     def _give_up(self, cause: str, advice: str) -> NoReturn:
         self.process.kill()
         self.process.wait()
-        console = f" (its console ends with {text!a})" if (text := self._last_words()) else ""
+        console = f" (its console ends with {text!a})" if (text := self._console_tail()) else ""
         raise TeeDied(f"the emulated machine {cause}{console}; {advice}") from None
 
-    def _last_words(self) -> str:
+    def _console_tail(self) -> str:
         start = max(os.fstat(self._console).st_size - _CONSOLE_SHOWN, 0)
         return " ".join(os.pread(self._console, _CONSOLE_SHOWN, start).decode(errors="replace").split())
 
@@ -169,12 +167,8 @@ def _command(flash: int, console: int, bus: int, memories: Mapping[str, int]) ->
         *("-device", f"loader,file=kernel,addr={layout.KERNEL_BASE:#x},force-raw=on"),
         *("-device", f"loader,file=root.cpio,addr={layout.ROOT_BASE:#x},force-raw=on"),
         *("-chardev", f"file,id=console,path=/proc/self/fd/{console},append=on,mux=on"),
-        *(
-            "-serial",
-            "chardev:console",
-            "-serial",
-            "chardev:console",
-        ),  # the normal world's and the secure world's
+        *("-serial", "chardev:console"),  # the normal world's
+        *("-serial", "chardev:console"),  # the secure world's
         *shared,
         *("-object", f"memory-backend-ram,id=arena,size={layout.ARENA_SIZE}"),
         *("-device", f"grt-gpu,memory=memory,arena=arena,mailbox=mailbox,mirror=mirror,socket={bus}"),

@@ -4,9 +4,12 @@ from array import array
 from collections.abc import Sequence
 from enum import IntEnum
 
+from client_tee.protocol.commands import SEAL_ID_SIZE
 from gpuspec.shaders import Shape
 from gpuspec.size_table import FailedCheck
 from grt.optee.guest import MAX_ARGUMENTS, MAX_DATA, Buffer, Guest
+from grt_trust import device_bound
+from replayer.expressions import WORD
 
 Call = IntEnum(
     "Call",
@@ -16,10 +19,6 @@ Call = IntEnum(
 )
 Status = IntEnum("Status", "OK BAD_INDEX BAD_SHAPE CHECK_FAILED MALFORMED REFUSED DIVERGED MISUSE", start=0)
 Transfer = IntEnum("Transfer", "PUT_WEIGHTS PUT_INPUTS GET_INPUTS GET_OUTPUTS", start=0)
-
-_SEAL_ID_SIZE = 16
-_SEAL_OVERHEAD = 60
-_WORD = (1 << 64) - 1
 
 
 class ReplayerError(Exception):
@@ -72,7 +71,7 @@ class PseudoTa:
 
     def seed(self, seed: int | None, run: int) -> None:
         numbers = [run] if seed is None else [run, seed]
-        self._call(Call.SEED, arguments=array("Q", [number & _WORD for number in numbers]).tobytes())
+        self._call(Call.SEED, arguments=array("Q", [number & WORD for number in numbers]).tobytes())
 
     def run(self, start: int, stop: int, feedback: Sequence[tuple[int, int]]) -> None:
         pairs = array("I", [index for pair in feedback for index in pair])
@@ -86,10 +85,10 @@ class PseudoTa:
         return FailedCheck(*self._call(Call.FAILED_CHECK, room=32).cast("q").tolist())
 
     def begin_sealing(self, skeleton_hash: str) -> bytes:
-        return bytes(self._call(Call.BEGIN_SEALING, arguments=skeleton_hash.encode(), room=_SEAL_ID_SIZE))
+        return bytes(self._call(Call.BEGIN_SEALING, arguments=skeleton_hash.encode(), room=SEAL_ID_SIZE))
 
     def seal(self, chunk: bytes) -> bytes:
-        return bytes(self._call(Call.SEAL, data=chunk, room=_SEAL_OVERHEAD))
+        return bytes(self._call(Call.SEAL, data=chunk, room=device_bound.OVERHEAD))
 
     def _call(
         self,

@@ -74,7 +74,7 @@ class SecureWorldService:
                 for io_map in io_maps:
                     check_updates_in_place(self._recording, io_map)
                 self._io_maps = io_maps
-                self._state_inputs = sorted({target for io_map in io_maps for _, target in io_map.state})
+                self._state_inputs = commands.state_inputs(io_maps)
             case commands.Unload():
                 replayer.unload()
             case commands.BeginSealing(skeleton_hash):
@@ -110,10 +110,11 @@ class SecureWorldService:
         try:
             if command.layers is None:
                 replayer.run(layers.start, layers.stop, io_map.state)
-            for number in range(*command.layers or (0,)):
-                started = perf_counter()
-                replayer.run(number, number + 1, io_map.state)
-                ran.layer_seconds.append(perf_counter() - started)
+            else:
+                for number in range(*command.layers):
+                    started = perf_counter()
+                    replayer.run(number, number + 1, io_map.state)
+                    ran.layer_seconds.append(perf_counter() - started)
         except ReplayerError as error:
             if error.status is not Status.CHECK_FAILED:
                 raise

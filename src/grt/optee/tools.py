@@ -13,15 +13,8 @@ QEMU = "qemu-system-aarch64"
 CROSS_PREFIX = "aarch64-linux-gnu-"
 
 _PACKAGES = (
-    *(
-        "qemu-system-arm",
-        "gcc-aarch64-linux-gnu",
-        "libc6-dev-arm64-cross",
-        "gcc",
-        "libc6-dev",
-        "make",
-        "dpkg-dev",
-    ),
+    *("qemu-system-arm", "gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"),
+    *("gcc", "libc6-dev", "make", "dpkg-dev"),
     *("device-tree-compiler", "python3-pyelftools", "python3-cryptography", "cpio", "xz-utils", "meson"),
     *("ninja-build", "libglib2.0-dev", "libpixman-1-dev", "libfdt-dev", "libssl-dev"),
 )
@@ -83,8 +76,9 @@ def qemu_version() -> str:
     """Returns the version of Debian's source package from which the installed QEMU was built."""
     text = subprocess.run([QEMU, "--version"], capture_output=True, text=True).stdout
     if not (match := re.search(r"\(Debian (1:7\.2\+[^\s)]+?)(\+b\d+)?\)", text)):
+        found = text.partition("\n")[0]
         raise InputError(
-            f"the platform optee needs Debian 12's QEMU 7.2, but {QEMU} is {text.splitlines()[:1]}; "
+            f"the platform optee needs Debian 12's QEMU 7.2, but {QEMU} is {found!r}; "
             "use Debian 12, or a container of it"
         )
     return match[1]

@@ -10,12 +10,13 @@ from typing import Protocol, TypeVar
 import msgspec
 
 from client_tee.protocol.commands import Answer, Command, Failure
+from gpushim.messages import Blame, Failed
 from grt.errors import Error, GpuError, InputError, LinkError, Transient, TrustError
 from grt_trust.os.framing import read_frame, write_frame
 
 ExpectedAnswer = TypeVar("ExpectedAnswer", bound=Answer)
 
-_ERRORS: dict[str, type[Error]] = {
+_ERRORS: dict[Blame, type[Error]] = {
     "input": InputError,
     "trust": TrustError,
     "link": LinkError,
@@ -72,3 +73,9 @@ def expect(answer: Answer, expected: type[ExpectedAnswer]) -> ExpectedAnswer:
     if not isinstance(answer, expected):
         raise RuntimeError(f"the TEE answered with {type(answer).__name__}, not {expected.__name__}")
     return answer
+
+
+def as_failed(error: Error) -> Failed:
+    """Returns an error in the form in which it is sent, from which `expect` raises its like."""
+    blame = next(blame for blame, kind in _ERRORS.items() if kind.exit_code == error.exit_code)
+    return Failed(blame, str(error))

@@ -215,7 +215,7 @@ def test_a_guest_that_hangs_in_a_run_is_stopped(machine, home, model):
         root = Root(*booted, model)
         root.load()
         root.assert_runs()
-        root.guest._patience = 0.3
+        root.guest._timeout = 0.3
         root.guest.process.send_signal(signal.SIGSTOP)
         with pytest.raises(TeeDied, match=r"silent for 0\.3 s"):
             root.assert_runs()

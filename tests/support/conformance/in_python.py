@@ -14,8 +14,9 @@ import msgspec
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from client_tee.loaded_model import EntryPoint, TensorGroup, shaped
+from client_tee.loaded_model import EntryPoint
 from client_tee.protocol.provisioning import ProvisioningRecord
+from client_tee.tensor_group import TensorGroup, shaped
 from gpuspec.skus import SKUS
 from grt_trust import device_bound
 from grt_trust.attestation import appraisal

@@ -9,7 +9,7 @@ from pathlib import Path
 from client_tee.protocol import commands
 from client_tee.protocol.commands import Answer, Command, Done, HostLimits, Relay, Relayed
 from client_tee.protocol.job_events import NeedsAdapter, NeedsWeights
-from gpushim.messages import Blame, Failed
+from gpushim.messages import Failed
 from grt.errors import Error, InputError, TeeDied, TrustError
 from grt.home.folder import Home
 from grt.home.revocation_lists import FollowedPolicy
@@ -21,12 +21,12 @@ from grt.sealed.adapter_file import AdapterFile
 from grt.sealed.model_file import HostedFile
 from grt.tee.attestation_report import make_report
 from grt.tee.client import Tee
+from grt.tee.connection import as_failed
 from grt.tee.free_memory import require_room_for
 from grt.tee.job_steps import advance
 from grt_trust.attestation.revocations import Revocations
 
 _WEIGHT_CHUNK = 4 << 20
-_BLAME_BY_EXIT_CODE: dict[int, Blame] = {2: "input", 3: "trust", 4: "link", 5: "gpu"}
 _LAST_COMMAND_SECONDS = 1.0
 
 
@@ -153,5 +153,5 @@ class HostingTee(Tee):
 
 def _for_owner(error: Exception) -> Failed:
     if isinstance(error, Error):
-        return Failed(_BLAME_BY_EXIT_CODE[error.exit_code], str(error))
+        return as_failed(error)
     return Failed("bug", f"loading failed with {type(error).__name__}; ask the host's operator for its log")
