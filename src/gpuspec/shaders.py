@@ -12,10 +12,9 @@ Recordings store shaders: add operations and fields with defaults, and never cha
 """
 
 import math
-from typing import ClassVar, Literal
+from typing import Literal
 
-import msgspec
-
+from gpuspec.size_formulas import SizedStruct
 from gpuspec.sizes import varies
 from gpuspec.weight_blocks import FormatName
 
@@ -47,13 +46,7 @@ ITEM_SIZES = {
 NARROW_FLOATS = ("float16", "bfloat16")
 
 
-class _Encoded(msgspec.Struct, array_like=True, frozen=True):
-    """A struct that is stored as an array, so the order of its fields is part of the format."""
-
-    sized_fields: ClassVar[tuple[str, ...]] = ()  # those in which a size may vary
-
-
-class View(_Encoded, frozen=True):
+class View(SizedStruct, frozen=True):
     """A tensor inside one of the job's buffers.
 
     Offset and strides count elements; a stride of 0 broadcasts.
@@ -68,7 +61,7 @@ class View(_Encoded, frozen=True):
     strides: Shape
 
 
-class Geometry(_Encoded, frozen=True):
+class Geometry(SizedStruct, frozen=True):
     """The way in which a window slides over the axes after the first two. The output's shape says how far."""
 
     sized_fields = ("pads_before",)
@@ -78,6 +71,11 @@ class Geometry(_Encoded, frozen=True):
     dilations: Shape
     pads_before: Shape
 
+    @property
+    def spans(self) -> list[int]:
+        """Returns how many pixels the window covers along each axis, with the gaps of its dilation."""
+        return [(size - 1) * step + 1 for size, step in zip(self.size, self.dilations, strict=True)]
+
     def is_wide(self, positions: Shape) -> bool:
         """Returns whether the window has many taps and few positions, as in the gradient of a filter."""
         return not varies(*positions) and (
@@ -86,7 +84,7 @@ class Geometry(_Encoded, frozen=True):
         )
 
 
-class Convolution(_Encoded, tag=1, frozen=True):
+class Convolution(SizedStruct, tag=1, frozen=True):
     """A convolution of images [N, C, ...] with filters [M, C / groups, ...].
 
     If `packed` is set, the filters are the output of a `Pack` with the same `tile` and `keeps_taps`.
@@ -101,7 +99,7 @@ class Convolution(_Encoded, tag=1, frozen=True):
     keeps_taps: bool = False
 
 
-class MatrixProduct(_Encoded, tag=2, frozen=True):
+class MatrixProduct(SizedStruct, tag=2, frozen=True):
     """A product of matrices [..., M, K] and [..., K, N].
 
     If `packed` is set, the second operand is the output of a `Pack` of filters [N, K].
@@ -110,7 +108,7 @@ class MatrixProduct(_Encoded, tag=2, frozen=True):
     packed: bool = False
 
 
-class Reduction(_Encoded, tag=3, frozen=True):
+class Reduction(SizedStruct, tag=3, frozen=True):
     """A reduction over `axes`, which stay in the output with size 1.
 
     `argmax` and `argmin` take one axis, and return the first of equal values.
@@ -120,7 +118,7 @@ class Reduction(_Encoded, tag=3, frozen=True):
     axes: Shape
 
 
-class Window(_Encoded, tag=4, frozen=True):
+class Window(SizedStruct, tag=4, frozen=True):
     """A pooling: the sum or maximum over a sliding window. Padding never contributes."""
 
     sized_fields = ("geometry",)
@@ -129,7 +127,7 @@ class Window(_Encoded, tag=4, frozen=True):
     geometry: Geometry
 
 
-class Gather(_Encoded, tag=5, frozen=True):
+class Gather(SizedStruct, tag=5, frozen=True):
     """A look-up of whole slices along `axis`, like ONNX's Gather.
 
     The operands are the data, the indices, and a flag that is set to 1 if an index had to be clamped.
@@ -138,7 +136,7 @@ class Gather(_Encoded, tag=5, frozen=True):
     axis: int
 
 
-class Pick(_Encoded, tag=6, frozen=True):
+class Pick(SizedStruct, tag=6, frozen=True):
     """A look-up of single elements, like ONNX's GatherElements.
 
     The operands are those of `Gather`. Each index replaces the coordinate along `axis` of its own position.
@@ -147,7 +145,7 @@ class Pick(_Encoded, tag=6, frozen=True):
     axis: int
 
 
-class Scatter(_Encoded, tag=7, frozen=True):
+class Scatter(SizedStruct, tag=7, frozen=True):
     """A copy of the data with updates combined into it by `op`, like ONNX's ScatterElements.
 
     The operands are those of `Pick`, and then the updates. Each update goes where `Pick` would read.
@@ -157,14 +155,14 @@ class Scatter(_Encoded, tag=7, frozen=True):
     axis: int
 
 
-class Scan(_Encoded, tag=8, frozen=True):
+class Scan(SizedStruct, tag=8, frozen=True):
     """A running sum or product along `axis`. Each total includes its own element."""
 
     op: Literal["sum", "prod"]
     axis: int
 
 
-class Sort(_Encoded, tag=9, frozen=True):
+class Sort(SizedStruct, tag=9, frozen=True):
     """A stable sort along `axis`.
 
     It yields the indices of the first elements, as many as the output holds.
@@ -174,7 +172,7 @@ class Sort(_Encoded, tag=9, frozen=True):
     descending: bool
 
 
-class Pack(_Encoded, tag=10, frozen=True):
+class Pack(SizedStruct, tag=10, frozen=True):
     """A rearrangement of filters [M, C, ...] into the layout of `gpuspec.filter_packing`."""
 
     groups: int = 1
@@ -182,7 +180,7 @@ class Pack(_Encoded, tag=10, frozen=True):
     keeps_taps: bool = False
 
 
-class SizeCheck(_Encoded, frozen=True):
+class SizeCheck(SizedStruct, frozen=True):
     """A demand that `value` lies from `low` to `high`. It applies only if cell `when`, if any, is not 0."""
 
     sized_fields = ("value", "low", "high")
@@ -194,7 +192,7 @@ class SizeCheck(_Encoded, frozen=True):
     when: int = 0
 
 
-class UpdateTable(_Encoded, tag=11, frozen=True):
+class UpdateTable(SizedStruct, tag=11, frozen=True):
     """Checks of sizes, and then (cell, size) pairs to store. Its operands and its epilogue are ignored."""
 
     sized_fields = ("checks", "stores")
@@ -203,7 +201,7 @@ class UpdateTable(_Encoded, tag=11, frozen=True):
     stores: tuple[tuple[int, int], ...] = ()
 
 
-class Random(_Encoded, tag=12, frozen=True):
+class Random(SizedStruct, tag=12, frozen=True):
     """Random float64 numbers: standard normal ones, or else uniform ones from 0 to below 1.
 
     They depend only on `stream`, and on the operand, which holds the table's seed and its count of runs.
@@ -215,7 +213,7 @@ class Random(_Encoded, tag=12, frozen=True):
     seed: int | None = None
 
 
-class SuppressBoxes(_Encoded, tag=13, frozen=True):
+class SuppressBoxes(SizedStruct, tag=13, frozen=True):
     """Greedy non-maximum suppression, like ONNX's NonMaxSuppression.
 
     The operands are boxes [N, B, 4], scores [N, C, B], and three scalars: the most boxes to keep, the overlap
@@ -226,7 +224,7 @@ class SuppressBoxes(_Encoded, tag=13, frozen=True):
     centred: bool  # whether a box is its centre and its sides, and not two corners
 
 
-class AlignRegions(_Encoded, tag=14, frozen=True):
+class AlignRegions(SizedStruct, tag=14, frozen=True):
     """A resampling of regions of images to one size, like ONNX's RoiAlign.
 
     The operands are images [N, C, H, W], each region's image [R], a flag as for `Gather`, and regions [R, 4].
@@ -238,7 +236,7 @@ class AlignRegions(_Encoded, tag=14, frozen=True):
     half_pixel: bool
 
 
-class GateFunction(_Encoded, frozen=True):
+class GateFunction(SizedStruct, frozen=True):
     """One of ONNX's activations for recurrent layers, in lower case. Its argument is clipped to ±`clip`."""
 
     name: str
@@ -246,7 +244,7 @@ class GateFunction(_Encoded, frozen=True):
     clip: float | None
 
 
-class Recurrence(_Encoded, tag=15, frozen=True):
+class Recurrence(SizedStruct, tag=15, frozen=True):
     """The T steps of a recurrent layer, like ONNX's RNN, GRU and LSTM, for D directions and a batch of N.
 
     The operands are the projected inputs [T, D, N, gates * H], the recurrent weights [D, H, gates * H], the S
@@ -260,7 +258,7 @@ class Recurrence(_Encoded, tag=15, frozen=True):
     quantises_state: bool = False  # whether an LSTM rounds its hidden state to 256 levels before each product
 
 
-class IntegerProduct(_Encoded, tag=16, frozen=True):
+class IntegerProduct(SizedStruct, tag=16, frozen=True):
     """The int32 product of matrices of bytes [..., M, K] and [..., K, N], each less its zero points.
 
     The operands are the two matrices, and then their zero points [..., M, 1] and [..., 1, N]. Sums wrap
@@ -271,7 +269,7 @@ class IntegerProduct(_Encoded, tag=16, frozen=True):
     packed: bool = False
 
 
-class BlockProduct(_Encoded, tag=17, frozen=True):
+class BlockProduct(SizedStruct, tag=17, frozen=True):
     """A product of float32 rows [..., K] with the transpose of a quantised matrix [N, K].
 
     The operands are the rows, and then the matrix's tensors, as `gpuspec.weight_blocks` defines them. With
@@ -283,7 +281,7 @@ class BlockProduct(_Encoded, tag=17, frozen=True):
     rounds_inputs: bool = False
 
 
-class BlockLookup(_Encoded, tag=18, frozen=True):
+class BlockLookup(SizedStruct, tag=18, frozen=True):
     """A look-up of whole rows of a quantised matrix, which has this many `rows`, as float32.
 
     The operands are those of `Gather`, with the matrix's codes as the data, and then its other tensors.
@@ -294,7 +292,7 @@ class BlockLookup(_Encoded, tag=18, frozen=True):
     span: int = 1
 
 
-class Attention(_Encoded, tag=19, frozen=True):
+class Attention(SizedStruct, tag=19, frozen=True):
     """Scaled dot-product attention of float32 queries [T, H, D] to keys [G, C, D] and values [G, C, E].
 
     Each H / G heads in a row share a head of keys and values, which may be float16. The last operand, int64
@@ -305,7 +303,7 @@ class Attention(_Encoded, tag=19, frozen=True):
     scale: float
 
 
-class Sample(_Encoded, tag=20, frozen=True):
+class Sample(SizedStruct, tag=20, frozen=True):
     """The int64 number of one token for each row of float32 logits [N, V].
 
     The second operand, float32 [N, 4], gives each row's temperature, top-k, top-p and min-p, which apply in
@@ -316,7 +314,7 @@ class Sample(_Encoded, tag=20, frozen=True):
     """
 
 
-class TransposedBlockProduct(_Encoded, tag=21, frozen=True):
+class TransposedBlockProduct(SizedStruct, tag=21, frozen=True):
     """A product of float32 rows [..., N] with a quantised matrix [N, K]: a `BlockProduct`'s gradient."""
 
     format: FormatName
@@ -347,7 +345,7 @@ MainOp = (
 )
 
 
-class Instruction(_Encoded, frozen=True):
+class Instruction(SizedStruct, frozen=True):
     """One step of the epilogue. It computes a `dtype` value from the earlier steps numbered in `args`.
 
     Four operations take no argument: `head` is the main op's result, `load` reads input view number
@@ -362,7 +360,7 @@ class Instruction(_Encoded, frozen=True):
     immediate: int | float = 0
 
 
-class Shader(_Encoded, frozen=True):
+class Shader(SizedStruct, frozen=True):
     """The code of one compute job, compiled for one GPU id and number of cores."""
 
     sized_fields = ("main_op", "operands", "inputs", "program", "output")

@@ -6,7 +6,7 @@ that say what belongs there. Only the fields that a struct lists in `sized_field
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
 
@@ -21,6 +21,12 @@ _MAX_WORK = 100 * MAX_STEPS  # in `put_back`
 _Holder = TypeVar("_Holder")
 _Step = Annotated[int, msgspec.Meta(ge=0)]  # the position of an earlier step
 _Monomial = Annotated[tuple[_Step, ...], msgspec.Meta(max_length=sizes.MAX_DEGREE)]
+
+
+class SizedStruct(msgspec.Struct, array_like=True, frozen=True):
+    """A part of a shader or a skeleton. It is stored as an array, so the order of its fields is fixed."""
+
+    sized_fields: ClassVar[tuple[str, ...]] = ()  # those in which a size may vary
 
 
 class _Formula(msgspec.Struct, array_like=True, frozen=True):

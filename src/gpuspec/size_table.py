@@ -25,6 +25,10 @@ FIRST_SIZE = 6
 NO_LIMIT = (1 << 63) - 1  # the `high` of a check that has no upper end; its negative is the `low`
 
 
+def clamp_to_cell(value: int) -> int:
+    return max(-NO_LIMIT, min(value, NO_LIMIT))
+
+
 class FailedCheck(NamedTuple):
     """The table's first four cells, after a check has failed."""
 

@@ -19,7 +19,7 @@ from gpuspec.registers import (
 )
 
 
-class Operation(NamedTuple):
+class TimedOperation(NamedTuple):
     """How to tell that an operation has ended, if it is no job."""
 
     busy: tuple[int, ...] = ()  # registers whose bits are all clear afterwards
@@ -27,26 +27,28 @@ class Operation(NamedTuple):
 
 
 # By the value that is written to GPU_COMMAND.
-GPU_OPERATIONS: dict[int, Operation] = {
-    GpuCommand.SOFT_RESET: Operation(event=GpuIrq.RESET_DONE),
-    GpuCommand.HARD_RESET: Operation(event=GpuIrq.RESET_DONE),
-    GpuCommand.SAMPLE_COUNTERS: Operation(event=GpuIrq.SAMPLE_DONE),
-    GpuCommand.CLEAN_CACHES: Operation(event=GpuIrq.CLEAN_DONE),
-    GpuCommand.CLEAN_AND_INVALIDATE: Operation(event=GpuIrq.CLEAN_DONE),
+GPU_OPERATIONS: dict[int, TimedOperation] = {
+    GpuCommand.SOFT_RESET: TimedOperation(event=GpuIrq.RESET_DONE),
+    GpuCommand.HARD_RESET: TimedOperation(event=GpuIrq.RESET_DONE),
+    GpuCommand.SAMPLE_COUNTERS: TimedOperation(event=GpuIrq.SAMPLE_DONE),
+    GpuCommand.CLEAN_CACHES: TimedOperation(event=GpuIrq.CLEAN_DONE),
+    GpuCommand.CLEAN_AND_INVALIDATE: TimedOperation(event=GpuIrq.CLEAN_DONE),
 }
 
 # One domain can take others with it. No SKU has over 32 cores, so the high halves start nothing.
-_POWER_CHANGE = Operation(tuple(domain + PowerReg.PWRTRANS_LO for domain in Domain), GpuIrq.POWER_CHANGED_ALL)
+_POWER_CHANGE = TimedOperation(
+    tuple(domain + PowerReg.PWRTRANS_LO for domain in Domain), GpuIrq.POWER_CHANGED_ALL
+)
 
 # By the register that is written, whatever the value.
-REGISTER_OPERATIONS: dict[int, Operation] = {
+REGISTER_OPERATIONS: dict[int, TimedOperation] = {
     **{
         domain + switch: _POWER_CHANGE
         for domain in Domain
         for switch in (PowerReg.PWRON_LO, PowerReg.PWROFF_LO)
     },
     **{
-        base + SpaceReg.COMMAND: Operation((base + SpaceReg.STATUS,))
+        base + SpaceReg.COMMAND: TimedOperation((base + SpaceReg.STATUS,))
         for base in map(space_base, range(ADDRESS_SPACES))
     },
 }

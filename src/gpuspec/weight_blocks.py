@@ -69,6 +69,11 @@ def block_shapes(name: FormatName, rows: int, depth: int, span: int) -> list[tup
     return [(panels, blocks, form.words, PANEL, WORD), scales, *[scales] * (form.weights == GROUP)]
 
 
+def packed_bytes_shape(depth: int, columns: int) -> tuple[int, ...]:
+    """Returns the shape of a matrix of bytes, once it is packed for an `IntegerProduct`."""
+    return -(-columns // PANEL), -(-depth // WORD), PANEL, WORD
+
+
 def holds_matrix(operands: Operands, name: FormatName, rows: int, depth: int, span: int) -> bool:
     """Returns whether these are the codes, the scales and any zeros of a matrix [rows, depth]."""
     if min(rows, depth, span) < 1 or len(operands) < 2:

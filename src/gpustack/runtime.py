@@ -32,7 +32,7 @@ class WrongGpu(Exception):
     """The program was compiled for another GPU."""
 
 
-class RequestRefused(OSError):
+class IoctlFailed(OSError):
     """The driver has failed one of the requests that every driver must serve."""
 
     def __init__(self, request: str, cause: OSError) -> None:
@@ -134,7 +134,7 @@ class Runtime:
             try:
                 self._kernel.ioctl(uapi.MEM_FREE, uapi.ReleaseRequest(self._allocations.pop().gpu_address))
             except OSError as error:
-                raise RequestRefused("MEM_FREE", error) from None
+                raise IoctlFailed("MEM_FREE", error) from None
         self._kernel.remove()
 
     def _submit(self, numbers: range, label: str) -> None:
@@ -156,7 +156,7 @@ class Runtime:
             self._kernel.ioctl(uapi.GET_PROPS, gpu)
         except OSError as error:
             if error.errno != errno.ENOMEM:
-                raise RequestRefused("GET_PROPS", error) from None
+                raise IoctlFailed("GET_PROPS", error) from None
             raise self._out_of_memory("page tables") from None
         cores = gpu.shader_present.bit_count()
         if (gpu.gpu_id, cores) != (program.gpu_id, program.cores):
@@ -175,7 +175,7 @@ class Runtime:
             self._kernel.ioctl(uapi.MEM_ALLOC, allocation)
         except OSError as error:
             if error.errno != errno.ENOMEM:
-                raise RequestRefused("MEM_ALLOC", error) from None
+                raise IoctlFailed("MEM_ALLOC", error) from None
             raise self._out_of_memory(f"{purpose} ({size:,} bytes)") from None
         self._allocations.append(allocation)
         return allocation

@@ -16,12 +16,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import partial
-from typing import Annotated, ClassVar, TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 
 from gpuspec.shaders import ITEM_SIZES, MAX_RANK, Shape
-from gpuspec.size_formulas import Formulas, put_back, take_out, varying_sizes
+from gpuspec.size_formulas import Formulas, SizedStruct, put_back, take_out, varying_sizes
 from gpuspec.size_table import FIRST_SIZE, MAX_CELLS
 from gpuspec.sizes import Cell, SizeVaries, only_atom, upper, varies
 
@@ -72,11 +72,11 @@ class NeedsFixedSize(SkeletonError):
     """An operator cannot follow a size that varies, though it could take any one value of that size."""
 
 
-class _Encoded(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=True):
-    sized_fields: ClassVar[tuple[str, ...]] = ()  # those in which a size may vary
+class _SkeletonPart(SizedStruct, frozen=True, forbid_unknown_fields=True):
+    pass
 
 
-class CellRange(_Encoded, frozen=True):
+class CellRange(_SkeletonPart, frozen=True):
     """The range of one cell of the size table. `gpuspec.polynomials.Atom` explains `pool`."""
 
     low: int
@@ -84,7 +84,7 @@ class CellRange(_Encoded, frozen=True):
     pool: int = 0
 
 
-class TensorSlot(_Encoded, frozen=True):
+class TensorSlot(_SkeletonPart, frozen=True):
     """The type and shape of a tensor whose contents the recorder never sees."""
 
     sized_fields = ("shape",)
@@ -93,7 +93,7 @@ class TensorSlot(_Encoded, frozen=True):
     shape: _List[int]
 
 
-class Structural(_Encoded, frozen=True):
+class Structural(_SkeletonPart, frozen=True):
     """A tensor whose contents the compiler needs, such as a Reshape's shape. Items are in C order."""
 
     sized_fields = ("items",)
@@ -103,7 +103,7 @@ class Structural(_Encoded, frozen=True):
     items: _List[bool | int | float]
 
 
-class Node(_Encoded, frozen=True):
+class Node(_SkeletonPart, frozen=True):
     """An ONNX node. An input is a tensor's number, a structural value, or None if it is left out."""
 
     sized_fields = ("inputs",)
@@ -115,7 +115,7 @@ class Node(_Encoded, frozen=True):
     opset: int | None = None  # overrides the skeleton's, since a function's body has its own opset
 
 
-class Skeleton(_Encoded, frozen=True):
+class Skeleton(_SkeletonPart, frozen=True):
     """A model without its weights or names, for one input spec. `outputs` are numbers of tensors."""
 
     sized_fields = ("inputs", "nodes")
@@ -139,7 +139,7 @@ class Skeleton(_Encoded, frozen=True):
         return _cell(self.cells, number)
 
 
-class FixedInput(_Encoded, frozen=True):
+class FixedInput(_SkeletonPart, frozen=True):
     """One item of an input spec: an input's type and shape, and its value if it is pinned."""
 
     sized_fields = ("shape",)
@@ -149,7 +149,7 @@ class FixedInput(_Encoded, frozen=True):
     pinned: bytes | None  # little-endian, in C order
 
 
-class InputSpec(_Encoded, frozen=True):
+class InputSpec(_SkeletonPart, frozen=True):
     """All that must be decided about a model's inputs before it can be split."""
 
     sized_fields = ("inputs",)

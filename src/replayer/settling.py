@@ -11,7 +11,7 @@ from functools import partial
 from gpuspec.faults import ExceptionCode
 from gpuspec.hardware import Registers
 from gpuspec.registers import JOB_SLOTS, LINE_BASE, IrqLine, IrqReg, Reg, SlotCommand, SlotReg, slot_base
-from gpuspec.timing import GPU_OPERATIONS, REGISTER_OPERATIONS, Operation
+from gpuspec.timing import GPU_OPERATIONS, REGISTER_OPERATIONS, TimedOperation
 
 # An operation that outlasts its limit is left running, for the driver's own time-out to find.
 OPERATION_LIMIT_US = 1 << 20
@@ -80,7 +80,7 @@ class SettledRegisters:
                 lines |= line
         return lines
 
-    def _run(self, operation: Operation, register: int, value: int) -> None:
+    def _run(self, operation: TimedOperation, register: int, value: int) -> None:
         if operation.event:  # The bit may still be set from an earlier operation. This one sets it again.
             self._gpu.write(_GPU_EVENTS + IrqReg.CLEAR, operation.event)
         self._gpu.write(register, value)
@@ -89,7 +89,7 @@ class SettledRegisters:
                 partial(self._has_ended, operation), _FIRST_OPERATION_WAIT_US, OPERATION_LIMIT_US
             )
 
-    def _has_ended(self, operation: Operation) -> bool:
+    def _has_ended(self, operation: TimedOperation) -> bool:
         if any(map(self.read, operation.busy)):
             return False
         return not operation.event or bool(self.read(_GPU_EVENTS) & operation.event)

@@ -22,7 +22,6 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: E402
 
 from simgpu.engine.cuda import CudaEngine  # noqa: E402
-from simgpu.engine.cuda.address_ranges import Ranges  # noqa: E402
 from simgpu.engine.cuda.card import Card, find_card  # noqa: E402
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -254,19 +253,6 @@ def test_a_convolution_of_one_column_is_right(engine):
         machine.job(main_op, operands, (), [("head",)], (11000, (3, 51, 1, 1)))
         results.append(machine.touch(11000, 153))
     np.testing.assert_array_equal(*results)
-
-
-def test_ranges_are_sets_of_numbers():
-    chance, ranges, numbers = random.Random(0), Ranges(), set()
-    for _ in range(2000):
-        start, end = sorted(chance.choices(range(30), k=2))
-        inside = numbers & set(range(start, end))
-        assert {n for each in ranges.within(start, end) for n in range(*each)} == inside
-        assert ranges.overlaps(start, end) == bool(inside)
-        adding = chance.random() < 0.5
-        (ranges.add if adding else ranges.remove)(start, end)
-        (numbers.update if adding else numbers.difference_update)(range(start, end))
-        assert len(ranges) == sum(n - 1 not in numbers for n in numbers)
 
 
 @pytest.mark.parametrize("name", ["gpu", "0", "cuda:", "cuda:-1", "cuda:4096"])

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpuspec import shaders
-from gpustack.compiler.operators.integer_products import packed_bytes_shape
+from gpuspec.weight_blocks import packed_bytes_shape
 from support.random_shaders_main_ops import RandomMainOp, sizes
 
 

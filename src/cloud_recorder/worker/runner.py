@@ -28,7 +28,7 @@ from drivershim.unrepeatable import UnrepeatableValue
 from gpushim.messages import Failed, ProtocolError
 from gpushim.recording_stats import CloudStats
 from gpustack.kernel.machine import KernelPanic, ProbeError
-from gpustack.runtime import JobFault, OutOfMemory, RequestRefused, WrongGpu
+from gpustack.runtime import IoctlFailed, JobFault, OutOfMemory, WrongGpu
 from grt_trust.os.confinement import confine_fork
 from grt_trust.os.confinement.linux import die_with_parent
 
@@ -125,7 +125,7 @@ def run_to_outcome(dry_run: DryRun, injection: InjectedMisprediction | None) -> 
         return Failed("input", dry_run.explain_lack_of_memory(error.needed))
     except UnrepeatableValue as error:
         return Failed("input", str(error))
-    except (JobFault, KernelPanic, ProbeError, RequestRefused, StrayAccess, WrongGpu) as error:
+    except (JobFault, KernelPanic, ProbeError, IoctlFailed, StrayAccess, WrongGpu) as error:
         return Failed("gpu", f"the dry run failed: {error}")
     except ProtocolError as error:
         return worker_messages.protocol_failure(error)

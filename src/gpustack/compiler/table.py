@@ -37,6 +37,7 @@ def operator(
 
 
 def own_operator(name: str, sizes: tuple[int, ...] = ()) -> Callable[[Lowering], Lowering]:
+    """Returns a decorator like `operator`'s, for an operator that no ONNX model can name."""
     return partial(_register, OWN_OPERATORS, name, sizes, sizes)
 
 

@@ -1,7 +1,7 @@
 """Reshapes, transposes, slices, broadcasts and joins tensors, for the operators' lowerings.
 
-Most of these only change a tensor's strides. Only `concatenate`, and a reshape that strides cannot express,
-cost a job.
+Most of these only change a tensor's strides. Only `concatenate`, `contiguous`, and a reshape that strides
+cannot express, cost a job.
 """
 
 import math
@@ -28,6 +28,11 @@ from gpustack.compiler.spans import length_of, span
 from gpustack.skeleton import SkeletonError, tensor_size
 
 
+def contiguous(tensor: Tensor) -> Tensor:
+    """Returns the tensor in C order, which takes a copy unless it is so already."""
+    return tensor if tensor.has_strides(dense_strides(tensor.shape)) else copy(tensor)
+
+
 def reshape(value: Value, shape: Shape) -> Tensor:
     """Returns a view of the value with another shape, or a copy if no strides can express that view."""
     tensor_size(value.dtype, shape)
@@ -35,7 +40,7 @@ def reshape(value: Value, shape: Shape) -> Tensor:
         raise SkeletonError(f"shape {list(value.shape)} cannot be reshaped to {list(shape)}")
     tensor = stored(value)
     if math.prod(shape) != value.count:  # The counts are equal only by assumption, which strides cannot use.
-        flat = tensor if tensor.has_strides(dense_strides(tensor.shape)) else copy(tensor)
+        flat = contiguous(tensor)
         return Tensor(flat.buffer, flat.dtype, shape, dense_strides(shape), flat.offset)
     strides = _restride(tensor, shape) if tensor.count else dense_strides(shape)
     if strides is None:

@@ -10,10 +10,22 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from gpuspec import shaders
 from gpuspec.faults import ExceptionCode, Fault
 from gpuspec.hardware import HardwareFailure
-from gpuspec.shaders import ITEM_SIZES, MAX_RANK, Convolution, MatrixProduct, Reduction, Shader, Window
+from gpuspec.shaders import (
+    ITEM_SIZES,
+    MAX_RANK,
+    BlockProduct,
+    Convolution,
+    IntegerProduct,
+    MatrixProduct,
+    Recurrence,
+    Reduction,
+    Shader,
+    TransposedBlockProduct,
+    View,
+    Window,
+)
 from gpuspec.size_formulas import Evaluator, map_sizes
 
 Kernel = Callable[[], None]
@@ -91,6 +103,14 @@ def in_turn(kernels: Sequence[Kernel]) -> Kernel:
     return kernels[0] if len(kernels) == 1 else run_all
 
 
+def byte_range(view: View) -> tuple[int, int]:
+    """Returns the offsets of a view's first byte and of the end of its last. It must not be empty."""
+    steps = [(size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)]
+    first = view.offset + sum(step for step in steps if step < 0)
+    last = view.offset + sum(step for step in steps if step > 0)
+    return first * ITEM_SIZES[view.dtype], (last + 1) * ITEM_SIZES[view.dtype]
+
+
 def check_views(shader: Shader, buffers: Sequence[memoryview]) -> None:
     """Faults unless every element of every view lies inside its buffer."""
     for view in (*shader.operands, *shader.inputs, shader.output):
@@ -101,10 +121,8 @@ def check_views(shader: Shader, buffers: Sequence[memoryview]) -> None:
             continue
         if not 0 <= view.buffer < len(buffers):
             raise Fault(ExceptionCode.BAD_OPERAND)
-        reach = [(size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)]
-        first = view.offset + sum(step for step in reach if step < 0)
-        last = view.offset + sum(step for step in reach if step > 0)
-        if first < 0 or (last + 1) * ITEM_SIZES[view.dtype] > len(buffers[view.buffer]):
+        start, end = byte_range(view)
+        if start < 0 or end > len(buffers[view.buffer]):
             raise Fault(ExceptionCode.ADDRESS_RANGE)
 
 
@@ -119,9 +137,7 @@ def operations(shader: Shader) -> int:
     match shader.main_op:
         case Convolution(geometry=geometry, groups=groups):
             per_output += 2 * math.prod(geometry.size) * shader.operands[0].shape[1] // groups
-        case MatrixProduct() | shaders.IntegerProduct() | shaders.BlockProduct() | shaders.Recurrence():
-            per_output += 2 * shader.operands[0].shape[-1]
-        case shaders.TransposedBlockProduct():
+        case MatrixProduct() | IntegerProduct() | BlockProduct() | TransposedBlockProduct() | Recurrence():
             per_output += 2 * shader.operands[0].shape[-1]
         case Reduction(axes=axes):
             per_output += math.prod(shader.operands[0].shape[axis] for axis in axes)

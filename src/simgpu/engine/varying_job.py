@@ -118,24 +118,20 @@ class TableUpdate:
                 value, low, high = evaluate(check.value), evaluate(check.low), evaluate(check.high)
                 if not low <= value <= high:
                     cells[size_table.FAILED_CHECK] = check.number
-                    cells[size_table.FAILED_VALUE] = _fitting_a_cell(value)
-                    cells[size_table.FAILED_LOW] = _fitting_a_cell(low)
-                    cells[size_table.FAILED_HIGH] = _fitting_a_cell(high)
+                    cells[size_table.FAILED_VALUE] = size_table.clamp_to_cell(value)
+                    cells[size_table.FAILED_LOW] = size_table.clamp_to_cell(low)
+                    cells[size_table.FAILED_HIGH] = size_table.clamp_to_cell(high)
                     return
             results = [(cell, evaluate(size)) for cell, size in self._update.stores]
         except LookupError:
             raise Fault(ExceptionCode.BAD_OPERAND) from None
         for cell, value in results:
-            cells[cell] = _fitting_a_cell(value)
+            cells[cell] = size_table.clamp_to_cell(value)
 
 
 def writes_table(kernel: Kernel) -> bool:
     """Returns whether the kernels after this one may find other sizes than those before it."""
     return isinstance(kernel, TableUpdate) or (isinstance(kernel, VaryingJob) and kernel.writes_table)
-
-
-def _fitting_a_cell(value: int) -> int:
-    return max(-size_table.NO_LIMIT, min(value, size_table.NO_LIMIT))
 
 
 def prepare_job(engine: Engine, shader: Shader, buffers: Sequence[JobBuffer]) -> Kernel:

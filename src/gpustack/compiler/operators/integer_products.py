@@ -6,9 +6,9 @@ A convolution is the product of its unfolded windows with its filters. Zero poin
 import math
 
 from gpuspec.filter_packing import PANEL
-from gpuspec.shaders import MAX_RANK, IntegerProduct, Shape
+from gpuspec.shaders import MAX_RANK, IntegerProduct
 from gpuspec.sizes import maximum, upper, varies
-from gpuspec.weight_blocks import WORD
+from gpuspec.weight_blocks import WORD, packed_bytes_shape
 from gpustack.compiler.assumptions import equal
 from gpustack.compiler.call import Call
 from gpustack.compiler.ir import (
@@ -24,6 +24,7 @@ from gpustack.compiler.ir import (
     stored,
 )
 from gpustack.compiler.operators.convolution import convolution_axes, convolve
+from gpustack.compiler.operators.matmul import matrix_product
 from gpustack.compiler.operators.padding import pad_with_constant
 from gpustack.compiler.operators.sliding_window import SlidingWindow, slide
 from gpustack.compiler.table import own_operator
@@ -34,11 +35,6 @@ BYTES = frozenset({"int8", "uint8"})
 
 _SINGLE_DEPTH = 2**24 // 255**2  # Single precision sums this many products of bytes exactly.
 _FEW_CHANNELS = 8  # Windows with fewer in a group are slow to unfold.
-
-
-def packed_bytes_shape(depth: int, columns: int) -> Shape:
-    """Returns the shape of a matrix of bytes, once it is packed for an `IntegerProduct`."""
-    return -(-columns // PANEL), -(-depth // WORD), PANEL, WORD
 
 
 @own_operator("Unpack")
@@ -69,15 +65,15 @@ def integer_product(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor 
     """Returns the int32 product of two stacks of matrices. A vector counts as a row or a column."""
     if not equal(a.shape[-1], b.shape[max(b.rank - 2, 0)]):
         raise SkeletonError(f"shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied")
-    left = a if a.rank > 1 else reshape(a, (1, *a.shape))
-    right = b if b.rank > 1 else reshape(b, (*b.shape, 1))
-    stack = broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    packed = right.buffer.rearranged.get(_packed_key(right))
-    operands = (left, packed or right, _zero_point(a, a_zero), _zero_point(b, b_zero))
-    y = main_op(IntegerProduct(bool(packed)), operands, "int32", (*stack, left.shape[-2], right.shape[-1]))
-    if a.rank > 1 and b.rank > 1:
-        return y
-    return reshape(y, stack + a.shape[-2:-1] + (b.shape[-1:] if b.rank > 1 else ()))
+
+    def multiply(left: Value, right: Value) -> Value:
+        shape = (*broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
+        matrices = stored(right)
+        packed = matrices.buffer.rearranged.get(_packed_key(matrices))
+        operands = (left, packed or matrices, _zero_point(a, a_zero), _zero_point(b, b_zero))
+        return main_op(IntegerProduct(bool(packed)), operands, "int32", shape)
+
+    return matrix_product(a, b, multiply)
 
 
 def _zero_point(x: Tensor, zero: Tensor | None) -> Tensor:

@@ -9,7 +9,7 @@ from gpustack.compiler import views
 from gpustack.compiler.assumptions import same_shape
 from gpustack.compiler.call import Call
 from gpustack.compiler.dtypes import INDICES
-from gpustack.compiler.ir import BAD_INDEX, Tensor, Value, cast, copy, dense_strides, main_op, same_type
+from gpustack.compiler.ir import BAD_INDEX, Tensor, Value, cast, copy, main_op, same_type
 from gpustack.compiler.table import own_operator
 from gpustack.skeleton import SkeletonError
 
@@ -27,17 +27,13 @@ def _matrix(call: Call, rows: int, depth: int) -> tuple[FormatName, int, list[Te
     return name, span, parts
 
 
-def _dense(tensor: Tensor) -> Tensor:
-    return tensor if tensor.has_strides(dense_strides(tensor.shape)) else copy(tensor)
-
-
 @own_operator("BlockProduct")
 def block_product(call: Call) -> Value:
     """Applies `shaders.BlockProduct`, with a matrix of `rows` rows."""
     x, rows = call.input(0, _SINGLE, min_rank=1), call.integer("rows")
     name, span, matrix = _matrix(call, rows, x.shape[-1])
     product = shaders.BlockProduct(name, span, call.flag("rounds_inputs"))
-    return main_op(product, (_dense(x), *matrix), "float32", (*x.shape[:-1], rows))
+    return main_op(product, (views.contiguous(x), *matrix), "float32", (*x.shape[:-1], rows))
 
 
 @own_operator("TransposedBlockProduct")
@@ -46,7 +42,7 @@ def transposed_block_product(call: Call) -> Value:
     x, depth = call.input(0, _SINGLE, min_rank=1), call.integer("depth")
     name, span, matrix = _matrix(call, x.shape[-1], depth)
     product = shaders.TransposedBlockProduct(name, span)
-    return main_op(product, (_dense(x), *matrix), "float32", (*x.shape[:-1], depth))
+    return main_op(product, (views.contiguous(x), *matrix), "float32", (*x.shape[:-1], depth))
 
 
 @own_operator("BlockLookup")
@@ -54,7 +50,7 @@ def block_lookup(call: Call) -> Value:
     """Returns the rows that input 0 names, of a quantised matrix [rows, depth]."""
     indices, rows, depth = call.input(0, INDICES), call.integer("rows"), call.integer("depth")
     name, span, (codes, *settings) = _matrix(call, rows, depth)
-    operands = (codes, cast(_dense(indices), "int64"), BAD_INDEX, *settings)
+    operands = (codes, cast(views.contiguous(indices), "int64"), BAD_INDEX, *settings)
     return main_op(shaders.BlockLookup(name, rows, span), operands, "float32", (*indices.shape, depth))
 
 

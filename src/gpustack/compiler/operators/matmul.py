@@ -1,5 +1,7 @@
 """Lowers ONNX's MatMul and Gemm operators, and provides the matrix product that other lowerings use."""
 
+from collections.abc import Callable
+
 from gpuspec.shaders import MatrixProduct
 from gpustack.compiler.assumptions import equal
 from gpustack.compiler.call import Call
@@ -23,15 +25,15 @@ def product(a: Value, b: Value) -> Value:
     return main_op(MatrixProduct(packed=bool(packed)), (a, packed or b), dtype, shape)
 
 
-def matrix_product(a: Value, b: Value) -> Value:
-    """Multiplies as `product` does, but a vector counts as a row on the left and as a column on the right."""
+def matrix_product(a: Value, b: Value, multiply: Callable[[Value, Value], Value] = product) -> Value:
+    """Multiplies stacks of matrices. A vector counts as a row on the left, and as a column on the right."""
     if not (a.rank and b.rank):
         raise SkeletonError("a scalar has no matrix product")
     if a.rank > 1 and b.rank > 1:
-        return product(a, b)
+        return multiply(a, b)
     left = a if a.rank > 1 else reshape(a, (1, *a.shape))
     right = b if b.rank > 1 else reshape(b, (*b.shape, 1))
-    y = product(left, right)
+    y = multiply(left, right)
     rows = a.shape[-2:-1]
     columns = b.shape[-1:] if b.rank > 1 else ()
     return reshape(y, y.shape[:-2] + rows + columns)

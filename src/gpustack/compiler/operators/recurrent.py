@@ -231,7 +231,7 @@ def lstm(call: Call) -> Sequence[Value]:
     return _lower_lstm(call, quantises_state=False)
 
 
-@own_operator("QuantisedStateLSTM", sizes=())
+@own_operator("QuantisedStateLSTM")
 def quantised_state_lstm(call: Call) -> Sequence[Value]:
     """Lowers an LSTM that quantises its hidden state anew for each step's product, as onnxruntime's does."""
     return _lower_lstm(call, quantises_state=True)

@@ -26,7 +26,7 @@ static uint64_t call_arguments[MAX_ARGUMENTS];
 uint64_t host_call(uint32_t op, uint64_t a, uint64_t b, uint64_t c, uint64_t d, uint64_t e, uint64_t f)
 {
 	if (!running) {
-		fputs("host_call from outside the kernel's threads: use Kernel.call\n", stderr);
+		fputs("host_call from outside the kernel's threads: use MiniKernel.call\n", stderr);
 		abort();
 	}
 	host_op = op;

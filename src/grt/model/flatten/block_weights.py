@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuspec.filter_packing import PANEL
-from gpuspec.weight_blocks import FORMATS, GROUP, WORD, FormatName, block_shapes
-from gpustack.compiler.operators.integer_products import packed_bytes_shape
+from gpuspec.weight_blocks import FORMATS, GROUP, WORD, FormatName, block_shapes, packed_bytes_shape
 from gpustack.skeleton import SkeletonError, UnsupportedOperator
 from grt.model.flatten.builder import FlatGraphBuilder
 from grt.model.flatten.values import Edge

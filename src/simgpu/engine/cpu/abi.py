@@ -30,22 +30,8 @@ COMBINATIONS = ("sum", "max", "min", "weighted sum")
 # `enum wide_type` and `enum wide_op`.
 WIDE_TYPES = ("bool", "int32", "int64", *FLOAT_TYPES)
 WIDE_OPS = (
-    *(
-        "load",
-        "constant",
-        "where",
-        "cast",
-        "add",
-        "sub",
-        "mul",
-        "div",
-        "mod",
-        "fmod",
-        "max",
-        "min",
-        "neg",
-        "abs",
-    ),
+    *("load", "constant", "where", "cast"),
+    *("add", "sub", "mul", "div", "mod", "fmod", "max", "min", "neg", "abs"),
     *("equal", "less", "less_equal", "and", "or", "xor", "not", "floor", "ceil", "sqrt", "log"),
 )
 

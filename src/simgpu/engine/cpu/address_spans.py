@@ -39,6 +39,15 @@ class AddressSpan(NamedTuple):
     shape: Shape
     strides: Shape  # 0 along an axis of size 1
 
+    @property
+    def is_contiguous(self) -> bool:
+        """Returns whether the elements lie side by side, in C order."""
+        axes = merge_axes(axes_of(self.shape, [self.strides]))
+        return not axes or (len(axes) == 1 and axes[0].steps == (1,))
+
+    def is_dense_along(self, axis: int) -> bool:
+        return self.strides[axis] == 1 or self.shape[axis] == 1
+
 
 class MergedAxis(NamedTuple):
     """An axis that several spans share. It may stand for several of their original axes."""
@@ -107,6 +116,14 @@ def locate(view: View, buffers: Sequence[memoryview]) -> AddressSpan:
     require(address % item == 0)
     strides = tuple(0 if size == 1 else stride for size, stride in zip(view.shape, view.strides, strict=True))
     return AddressSpan(address, view.dtype, view.shape, strides)
+
+
+def repeating_strides(span: AddressSpan, shape: Shape) -> Shape:
+    """Returns the strides with which a span repeats to fill `shape`."""
+    missing = len(shape) - len(span.shape)
+    require(missing >= 0)
+    require(all(size in (1, wanted) for size, wanted in zip(span.shape, shape[missing:], strict=True)))
+    return (0,) * missing + span.strides
 
 
 def axes_of(shape: Shape, strides: Iterable[Shape]) -> list[MergedAxis]:

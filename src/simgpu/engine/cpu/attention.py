@@ -38,7 +38,7 @@ def describe(main_op: Attention, operands: Sequence[AddressSpan], shape: Shape) 
     require((keys.shape, spans.shape, shape) == ((groups, length, size), (tokens, 2), (tokens, heads, width)))
     require((queries.dtype, spans.dtype) == ("float32", "int64"))
     require(keys.dtype == values.dtype and keys.dtype in ("float16", "float32"))
-    require(all(operand.strides[2] == 1 or operand.shape[2] == 1 for operand in operands[:3]))
+    require(all(operand.is_dense_along(2) for operand in operands[:3]))
     fields = CAttention(
         CHeads(queries.address, heads, size, queries.strides[1], queries.strides[0]),
         CHeads(keys.address, groups, size, *keys.strides[:2]),

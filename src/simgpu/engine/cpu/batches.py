@@ -129,8 +129,8 @@ class VaryingBatch:
             if len(self._routes) == _ROUTES_KEPT:
                 self._routes.clear()
             self._routes[outcome] = self._route(cells, set(itertools.compress(self._guards, holds)))
-        limit = size_table.NO_LIMIT  # A larger value fails a guard of every job that would use it as a size.
-        self._last_values = array("q", [max(-limit, min(value, limit)) for value in values[len(holds) :]])
+        # A value that is clamped fails a guard of every job that would use it as a size.
+        self._last_values = array("q", map(size_table.clamp_to_cell, values[len(holds) :]))
         self._last_route = self._routes[outcome]
         self._last_cells = cells
 

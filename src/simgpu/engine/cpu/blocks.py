@@ -39,7 +39,7 @@ def describe_product(
     require(operands and shape)
     x, *matrix = operands
     require(x.dtype == "float32" and x.shape and x.shape[:-1] == shape[:-1])
-    require(x.strides[-1] == 1 or x.shape[-1] == 1)
+    require(x.is_dense_along(-1))
     row_step = uniform_step(x.shape[:-1], x.strides[:-1], 0)
     if isinstance(main_op, TransposedBlockProduct):
         product = CBlockProduct(
@@ -66,7 +66,7 @@ def _describe_matrix(main_op: OnBlocks, parts: Sequence[AddressSpan], rows: int,
     require(not varies(rows, depth) and depth <= _MAX_DEPTH and main_op.span <= MAX_COUNT)
     described = [(part.dtype, part.shape) for part in parts]
     require(holds_matrix(described, main_op.format, rows, depth, main_op.span))
-    require(all(uniform_step(part.shape, part.strides, 1) == 1 for part in parts))
+    require(all(part.is_contiguous for part in parts))
     codes, scales, *zeros = parts
     return CBlocks(
         codes.address,

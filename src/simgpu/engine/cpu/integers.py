@@ -3,19 +3,18 @@
 from collections.abc import Sequence
 from ctypes import c_void_p
 
-from gpuspec.filter_packing import PANEL
 from gpuspec.shaders import IntegerProduct, Shape
 from gpuspec.sizes import varies
-from gpuspec.weight_blocks import WORD
+from gpuspec.weight_blocks import packed_bytes_shape
 from simgpu.engine.cpu.abi import ByAxis, CKind, CStructure, MainOpPlan, int64_fields
 from simgpu.engine.cpu.address_spans import (
     AddressSpan,
     MergedAxis,
     axes_of,
     merge_axes,
+    repeating_strides,
     require,
     require_at_most,
-    uniform_step,
 )
 
 _MAX_DEPTH = 1 << 20  # Scratch grows with it.
@@ -47,13 +46,13 @@ def describe(main_op: IntegerProduct, operands: Sequence[AddressSpan], shape: Sh
     require_at_most(depth, _MAX_DEPTH)
     if main_op.packed:
         require(not varies(depth, columns))
-        require(b.shape == (-(-columns // PANEL), -(-depth // WORD), PANEL, WORD))
-        require(uniform_step(b.shape, b.strides, 1) == 1)
+        require(b.shape == packed_bytes_shape(depth, columns) and b.is_contiguous)
         b = AddressSpan(b.address, b.dtype, (depth, columns), (0, 0))
     require(b.shape[-2:] == (depth, columns))
     spans = (a, b, a_zero, b_zero)
     matrices = ((height, depth), (depth, columns), (height, 1), (1, columns))
-    strides = [_strides(span, (*stack_shape, *matrix)) for span, matrix in zip(spans, matrices, strict=True)]
+    shapes = [(*stack_shape, *matrix) for matrix in matrices]
+    strides = list(map(repeating_strides, spans, shapes))
 
     # If all the matrices of `a` meet the same `b`, and are evenly spaced, they merge into one tall matrix.
     a_steps, b_steps, a_zero_steps, b_zero_steps = (steps[:-1] for steps in strides)
@@ -70,11 +69,3 @@ def describe(main_op: IntegerProduct, operands: Sequence[AddressSpan], shape: Sh
     sizes = tuple(axis.size for axis in stack)
     product = CIntegerProduct(*described, main_op.packed, rows.size, depth, len(stack), sizes)
     return MainOpPlan(CKind.INTEGER_PRODUCT, product, len(shape) - 1)
-
-
-def _strides(span: AddressSpan, shape: Shape) -> Shape:
-    """Returns the strides with which a span repeats to fill `shape`."""
-    missing = len(shape) - len(span.shape)
-    require(missing >= 0)
-    require(all(size in (1, wanted) for size, wanted in zip(span.shape, shape[missing:], strict=True)))
-    return (0,) * missing + span.strides

@@ -21,6 +21,7 @@ from simgpu.engine.cpu.address_spans import (
     axes_of,
     merge_axes,
     outermost_first,
+    repeating_strides,
     require,
     require_at_most,
     uniform_step,
@@ -28,6 +29,7 @@ from simgpu.engine.cpu.address_spans import (
 
 _MAX_SETTING = 1 << 16  # of a window's stride, dilation or padding
 _MAX_TAPS = 1 << 16
+_MAX_CORRELATION_TAPS = 1 << 30  # That kernel keeps no window in scratch.
 _MAX_DEPTH = 1 << 20  # of a product's sums; scratch grows with it
 
 
@@ -156,9 +158,7 @@ def _describe_correlation(
     main_op: shaders.Convolution, images: AddressSpan, filters: AddressSpan, shape: Shape
 ) -> abi.CCorrelation:
     """Describes a convolution with unpacked filters, a wide window and few positions."""
-    described = _describe_images(
-        images, main_op.geometry, shape, max_taps=1 << 30
-    )  # it keeps no window in scratch
+    described = _describe_images(images, main_op.geometry, shape, _MAX_CORRELATION_TAPS)
     require(images.dtype == filters.dtype == "float32" and main_op.geometry.is_wide(shape[2:]))
     require(main_op.groups > 0 and described.channels % main_op.groups == shape[1] % main_op.groups == 0)
     require(filters.shape == (shape[1], described.channels // main_op.groups, *main_op.geometry.size))
@@ -197,19 +197,13 @@ def _describe_product(
     if main_op.packed:
         # Counting the panels takes a division, and its laws fail for a formula whose value is clamped.
         require(not varies(columns))
-        require(b.shape == packed_shape((columns, depth)) and uniform_step(b.shape, b.strides, 1) == 1)
+        require(b.shape == packed_shape((columns, depth)) and b.is_contiguous)
         b = AddressSpan(b.address, b.dtype, (depth, columns), (0, 0))
     require(2 <= len(b.shape) <= len(shape) and b.shape[-2:] == (depth, columns))
 
-    def stack_strides(matrices: AddressSpan) -> Shape:
-        missing = len(shape) - len(matrices.shape)
-        require(
-            all(size in (1, wanted) for size, wanted in zip(matrices.shape, shape[missing:-2], strict=False))
-        )
-        return (0,) * missing + matrices.strides[:-2]
-
+    a_steps, b_steps = (repeating_strides(span, (*shape[:-2], *span.shape[-2:])) for span in (a, b))
     # If all the matrices of `a` meet the same `b`, and are evenly spaced, they merge into one tall matrix.
-    stack = merge_axes(axes_of(shape[:-1], [(*stack_strides(a), a.strides[-2]), (*stack_strides(b), 0)]))
+    stack = merge_axes(axes_of(shape[:-1], [a_steps[:-1], (*b_steps[:-2], 0)]))
     has_row_axis = bool(stack) and stack[-1].steps[1] == 0
     rows = stack.pop() if has_row_axis else MergedAxis(1, (0, 0))
     by_table = varies(rows.size) and not stack and not varies(depth, columns) and b.strides[-2] == 1

@@ -69,10 +69,10 @@ def describe(main_op: Recurrence, operands: Sequence[AddressSpan], shape: Shape)
     require(weights.dtype in ("float16", "float32") and weights.shape == (directions, hidden, gates * hidden))
     require((initial.dtype, initial.shape) == ("float32", (states, *shape[1:])))
     require((active.dtype, active.shape) == ("bool", (steps, directions, batch, 1)))
-    require(_is_dense(inputs, 3) and _is_dense(weights, 1))
+    require(inputs.is_dense_along(3) and weights.is_dense_along(1))
     for row in extra:
         require(main_op.cell not in ("rnn", "gru"))
-        require((row.dtype, row.shape) == ("float32", (directions, 1, 3 * hidden)) and _is_dense(row, 2))
+        require((row.dtype, row.shape) == ("float32", (directions, 1, 3 * hidden)) and row.is_dense_along(2))
     require(len(main_op.functions) == functions and (states == 2 or not main_op.quantises_state))
     fields = CRecurrence(
         *(COperand(operand.address, operand.strides) for operand in operands),
@@ -88,10 +88,6 @@ def describe(main_op: Recurrence, operands: Sequence[AddressSpan], shape: Shape)
         functions=tuple(map(_describe_function, main_op.functions)),
     )
     return MainOpPlan(CKind.RECURRENCE, fields, 3)
-
-
-def _is_dense(span: AddressSpan, axis: int) -> bool:
-    return span.strides[axis] == 1 or span.shape[axis] == 1
 
 
 def _describe_function(function: GateFunction) -> CGateFunction:

@@ -6,7 +6,7 @@ from ctypes import c_void_p
 
 from gpuspec.shaders import ITEM_SIZES, Scatter
 from simgpu.engine.cpu.abi import ByAxis, CStructure, int64_fields
-from simgpu.engine.cpu.address_spans import AddressSpan, require, require_at_most, uniform_step
+from simgpu.engine.cpu.address_spans import AddressSpan, require, require_at_most
 
 
 class CScatter(CStructure):
@@ -27,7 +27,7 @@ def describe(main_op: Scatter, operands: Sequence[AddressSpan], output: AddressS
     require(main_op.op == "set" or (main_op.op == "sum" and data.dtype == "float32"))
     require((flag.dtype, flag.shape) == ("uint32", ()) and 0 <= main_op.axis < rank == len(indices.shape))
     require(data.shape == output.shape and indices.shape == updates.shape)
-    require(all(uniform_step(span.shape, span.strides, 1) == 1 for span in (data, output)))
+    require(all(span.is_contiguous for span in (data, output)))
     for axis in set(range(rank)) - {main_op.axis}:
         require_at_most(indices.shape[axis], data.shape[axis])
     return CScatter(

@@ -12,10 +12,9 @@ from torch.nn import functional
 from gpuspec.filter_packing import PANEL
 from gpuspec.shaders import BlockLookup, BlockProduct, OnBlocks, Shape, TransposedBlockProduct
 from gpuspec.weight_blocks import FORMATS, GROUP, LARGEST_INPUT, LEAST_PEAK, FormatName, holds_matrix
+from simgpu.engine.block_bits import HALF_GROUP, codes_of, multipliers_of
 from simgpu.engine.cuda.indexing import clamped
 from simgpu.engine.cuda.values import CudaValue, band_length, require
-
-_HALF_GROUP = GROUP // 2  # the fewest weights that share a scale
 
 
 def product(main_op: BlockProduct, x: CudaValue, *matrix: CudaValue, shape: Shape) -> CudaValue:
@@ -90,9 +89,10 @@ def _expand(
 
     data = codes.movedim(3, 1).flatten(3).flatten(0, 1)  # [rows, blocks, bytes]
     factors = by_block(scales)
-    weights = _codes(name, data).unflatten(-1, (FORMATS[name].weights // _HALF_GROUP, _HALF_GROUP)).float()
+    halves = (FORMATS[name].weights // HALF_GROUP, HALF_GROUP)
+    weights: Tensor = codes_of(name, data, _fields).unflatten(-1, halves).float()
     if name in ("q4k", "q5k"):
-        scale_multipliers, minimum_multipliers = _multipliers(data)
+        scale_multipliers, minimum_multipliers = multipliers_of(data, torch.cat)
         weights *= factors[:, :, :1] * scale_multipliers
         weights -= factors[:, :, 1:] * minimum_multipliers
     else:
@@ -106,31 +106,3 @@ def _fields(data: Tensor, bits: int, length: int) -> Tensor:
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)[:, None]
     pieces = data.unflatten(-1, (data.shape[-1] // length, 1, length))
     return ((pieces >> shifts) & ((1 << bits) - 1)).flatten(2)
-
-
-def _codes(name: FormatName, data: Tensor) -> Tensor:
-    match name:
-        case "q2":
-            return _fields(data, 2, 8)
-        case "q4":
-            return _fields(data, 4, 16)
-        case "q5":
-            return _fields(data[..., 4:], 4, 16) | _fields(data[..., :4], 1, 4) << 4
-        case "q8":
-            return data
-        case "q4k":
-            return _fields(data[..., 12:], 4, 32)
-        case "q5k":
-            return _fields(data[..., 44:], 4, 32) | _fields(data[..., 12:44], 1, 32) << 4
-        case "q6k":
-            return _fields(data[..., :128], 4, 64) | _fields(data[..., 128:192], 2, 32) << 4
-
-
-def _multipliers(data: Tensor) -> list[Tensor]:
-    """Returns the multipliers of the scales and of the minimums, for each half of each group."""
-    rest = data[..., 8:12]
-    by_group = (
-        torch.cat([first & 63, low | first >> 6 << 4], -1)
-        for first, low in ((data[..., :4], rest & 15), (data[..., 4:8], rest >> 4))
-    )
-    return [torch.stack([each, each], -1).flatten(2)[..., None] for each in by_group]

@@ -6,8 +6,8 @@ uploading the memory that the CPU has changed, and unpacking again any filters w
 
 from collections.abc import Sequence
 
+from gpuspec.address_ranges import Ranges
 from simgpu.engine import Kernel
-from simgpu.engine.cuda.address_ranges import Ranges
 from simgpu.engine.cuda.card import Card, card_failures
 from simgpu.engine.cuda.job import CudaJob
 from simgpu.engine.cuda.memory_mirror import Mirror

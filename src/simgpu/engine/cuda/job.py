@@ -10,10 +10,10 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from gpuspec.address_ranges import Range, Ranges
 from gpuspec.shaders import Convolution, Indexing, Instruction, MatrixProduct, Scatter, Shader, View
-from simgpu.engine import JobBuffer, describe_fallback
+from simgpu.engine import JobBuffer, byte_range, describe_fallback
 from simgpu.engine.cuda import views
-from simgpu.engine.cuda.address_ranges import Range, Ranges
 from simgpu.engine.cuda.card import Card, card_failures, first_line, is_card_failure
 from simgpu.engine.cuda.elementwise import evaluate
 from simgpu.engine.cuda.indexing import set_in_place
@@ -180,7 +180,7 @@ class CudaJob:
             self._mirror.mark_written(self.written)
             for view in self._targets:
                 if view.buffer in self._unmirrored:
-                    part = slice(*views.byte_range(view))
+                    part = slice(*byte_range(view))
                     on_host(self._buffers[view.buffer].data)[part].copy_(self._bytes(view)[part])
         finally:
             self._copies.clear()
@@ -195,7 +195,7 @@ class CudaJob:
     def _range(self, view: View) -> Range:
         """Returns the addresses that a view spans, which are none if its buffer has no address."""
         address = self._buffers[view.buffer].address
-        start, end = views.byte_range(view)
+        start, end = byte_range(view)
         return (0, 0) if address is None else (address + start, address + end)
 
     def _bytes(self, view: View) -> Tensor:

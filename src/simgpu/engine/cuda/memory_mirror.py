@@ -15,7 +15,7 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from simgpu.engine.cuda.address_ranges import Range, Ranges
+from gpuspec.address_ranges import Range, Ranges
 
 _ALIGNMENT = 256  # an address on the card is as aligned as the one that it stands for
 _START, _END = attrgetter("start"), attrgetter("end")

@@ -14,13 +14,13 @@ _MAX_SETTING = 1 << 30  # the libraries hold these in 32 bits
 
 def fits_symmetric_padding(images: Tensor, geometry: Geometry, shape: Shape) -> bool:
     """Returns whether equal padding on both sides, which is all that PyTorch offers, gives this shape."""
-    axes = zip(images.shape[2:], geometry.pads_before, _spans(geometry), geometry.strides, strict=True)
+    axes = zip(images.shape[2:], geometry.pads_before, geometry.spans, geometry.strides, strict=True)
     return shape[2:] == tuple((length + 2 * pad - span) // stride + 1 for length, pad, span, stride in axes)
 
 
 def padded(images: Tensor, geometry: Geometry, shape: Shape, padding: float) -> Tensor:
     """Returns the images, padded or cropped to exactly what the windows reach."""
-    axes = zip(shape[2:], geometry.strides, _spans(geometry), strict=True)
+    axes = zip(shape[2:], geometry.strides, geometry.spans, strict=True)
     lengths = [max(count - 1, 0) * stride + span for count, stride, span in axes]
     reached = [slice(max(length - pad, 0)) for length, pad in zip(lengths, geometry.pads_before, strict=True)]
     kept = images[(..., *reached)]
@@ -37,7 +37,7 @@ def padded(images: Tensor, geometry: Geometry, shape: Shape, padding: float) -> 
 def windows(images: Tensor, geometry: Geometry, shape: Shape, padding: float) -> Tensor:
     """Returns a view [N, C, *positions, *window] of the padded images."""
     result = padded(images, geometry, shape, padding)
-    steps = zip(_spans(geometry), geometry.strides, geometry.dilations, strict=True)
+    steps = zip(geometry.spans, geometry.strides, geometry.dilations, strict=True)
     for axis, (span, stride, dilation) in enumerate(steps, 2):
         result = result.unfold(axis, span, stride)[..., ::dilation].narrow(axis, 0, shape[axis])
     return result
@@ -58,8 +58,3 @@ def check_geometry(images: Tensor, geometry: Geometry, shape: Shape) -> None:
     settings = (geometry.size, geometry.strides, geometry.dilations, geometry.pads_before)
     for values, minimum in zip(settings, (1, 1, 1, 0), strict=True):
         require(len(values) == len(shape) - 2 and all(minimum <= value <= _MAX_SETTING for value in values))
-
-
-def _spans(geometry: Geometry) -> list[int]:
-    """Returns how many pixels a window covers along each axis, with the gaps of its dilation."""
-    return [(size - 1) * step + 1 for size, step in zip(geometry.size, geometry.dilations, strict=True)]

@@ -10,16 +10,9 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from gpuspec.shaders import ITEM_SIZES, View
+from gpuspec.shaders import View
+from simgpu.engine import byte_range
 from simgpu.engine.cuda.values import HELD, STORED, CudaValue, from_stored, require
-
-
-def byte_range(view: View) -> tuple[int, int]:
-    """Returns the offsets of a view's first byte and of the end of its last. It must not be empty."""
-    steps = [(size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)]
-    first = view.offset + sum(step for step in steps if step < 0)
-    last = view.offset + sum(step for step in steps if step > 0)
-    return first * ITEM_SIZES[view.dtype], (last + 1) * ITEM_SIZES[view.dtype]
 
 
 def is_dense(view: View) -> bool:

@@ -10,11 +10,11 @@ import numpy as np
 from gpuspec.filter_packing import PANEL
 from gpuspec.shaders import BlockLookup, BlockProduct, OnBlocks, Shape, TransposedBlockProduct
 from gpuspec.weight_blocks import FORMATS, GROUP, LARGEST_INPUT, LEAST_PEAK, FormatName, holds_matrix
+from simgpu.engine.block_bits import HALF_GROUP, codes_of, multipliers_of
 from simgpu.engine.reference.elementwise import Array
 from simgpu.engine.reference.indexing import clamped
 
 _BAND = 1 << 20  # weights
-_HALF_GROUP = GROUP // 2  # the fewest weights that share a scale
 
 
 def product(main_op: BlockProduct, x: Array, *matrix: Array, shape: Shape) -> Array:
@@ -82,13 +82,14 @@ def expand(name: FormatName, span: int, codes: Array, scales: Array, zeros: Arra
     factors = by_block(scales)
     scale, minimum = factors[:, :, :1], np.zeros((), np.float32)
     if name in ("q4k", "q5k"):
-        scale_multipliers, minimum_multipliers = _multipliers(data)
+        scale_multipliers, minimum_multipliers = multipliers_of(data, np.concatenate)
         scale, minimum = scale * scale_multipliers, factors[:, :, 1:] * minimum_multipliers
     elif name == "q6k":
         scale = scale * data[..., 192:, None].astype(np.int8)
-    halves = _codes(name, data).reshape(rows, blocks, FORMATS[name].weights // _HALF_GROUP, _HALF_GROUP)
-    steps = halves.astype(np.float32) - (FORMATS[name].zero if zeros is None else by_block(zeros))
-    return np.asarray((steps * scale - minimum).reshape(rows, blocks * FORMATS[name].weights))
+    form = FORMATS[name]
+    halves = codes_of(name, data, _fields).reshape(rows, blocks, form.weights // HALF_GROUP, HALF_GROUP)
+    steps = halves.astype(np.float32) - (form.zero if zeros is None else by_block(zeros))
+    return np.asarray((steps * scale - minimum).reshape(rows, blocks * form.weights))
 
 
 def _check(main_op: OnBlocks, matrix: Sequence[Array], rows: int, depth: int) -> None:
@@ -103,38 +104,3 @@ def _fields(data: Array, bits: int, length: int) -> Array:
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     fields = (data.reshape(rows, blocks, size // length, 1, length) >> shifts) & ((1 << bits) - 1)
     return np.asarray(fields.reshape(rows, blocks, size * len(shifts)))
-
-
-def _joined(low: Array, high: Array) -> Array:
-    return np.asarray(low | high << 4)
-
-
-def _codes(name: FormatName, data: Array) -> Array:
-    match name:
-        case "q2":
-            return _fields(data, 2, 8)
-        case "q4":
-            return _fields(data, 4, 16)
-        case "q5":
-            return _joined(_fields(data[..., 4:], 4, 16), _fields(data[..., :4], 1, 4))
-        case "q8":
-            return data
-        case "q4k":
-            return _fields(data[..., 12:], 4, 32)
-        case "q5k":
-            return _joined(_fields(data[..., 44:], 4, 32), _fields(data[..., 12:44], 1, 32))
-        case "q6k":
-            return _joined(_fields(data[..., :128], 4, 64), _fields(data[..., 128:192], 2, 32))
-
-
-def _multipliers(data: Array) -> list[Array]:
-    """Returns the multipliers of the scales and of the minimums, for each half of each group.
-
-    Those of the first four groups are the low six bits of bytes 0 to 3, and of bytes 4 to 7. The others have
-    their low bits in the halves of bytes 8 to 11, and their high bits in what the first four leave.
-    """
-    rest = data[..., 8:12]
-    return [
-        np.concatenate([first & 63, low | first >> 6 << 4], -1).repeat(2, -1)[..., None]
-        for first, low in ((data[..., :4], rest & 15), (data[..., 4:8], rest >> 4))
-    ]

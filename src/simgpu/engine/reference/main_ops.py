@@ -153,17 +153,12 @@ def _matrix_product(a: Array, b: Array) -> Array:
     return np.asarray(a @ b)
 
 
-def _spans(geometry: Geometry) -> list[int]:
-    """Returns how many pixels a window covers along each axis, with the gaps of its dilation."""
-    return [(size - 1) * step + 1 for size, step in zip(geometry.size, geometry.dilations, strict=True)]
-
-
 def _padded(images: Array, geometry: Geometry, positions: Shape, padding: float) -> Array:
     """Returns the images with enough padding for every window."""
     padded_shape = list(images.shape[:2])
     inside = [_ALL, _ALL]
     for length, before, count, stride, span in zip(
-        images.shape[2:], geometry.pads_before, positions, geometry.strides, _spans(geometry), strict=True
+        images.shape[2:], geometry.pads_before, positions, geometry.strides, geometry.spans, strict=True
     ):
         padded_shape.append(max(before + length, (count - 1) * stride + span))
         inside.append(slice(before, before + length))
@@ -177,7 +172,7 @@ def _padded(images: Array, geometry: Geometry, positions: Shape, padding: float)
 def _windows(images: Array, geometry: Geometry, positions: Shape) -> Array:
     """Returns a view [N, C, *positions, *window] of the images, padded with zeros."""
     padded = _padded(images, geometry, positions, 0)
-    all_windows = sliding_window_view(padded, _spans(geometry), axis=tuple(range(2, images.ndim)))
+    all_windows = sliding_window_view(padded, geometry.spans, axis=tuple(range(2, images.ndim)))
     starts = [
         slice(0, count * stride, stride) for count, stride in zip(positions, geometry.strides, strict=True)
     ]

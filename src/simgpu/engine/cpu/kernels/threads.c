@@ -1,4 +1,4 @@
-/* The cpu engine's thread pool, and the library's four entry points (engine_*), which Python calls by ctypes.
+/* The cpu engine's thread pool, and the library's entry points (engine_*), which Python calls by ctypes.
  *
  * Each call of `run_tasks` that uses several workers is a round. The tasks are dealt out in equal contiguous
  * shares, each with an atomic counter. A worker runs its own share, and then steals from the others. The

@@ -1,4 +1,4 @@
-"""Sets of address ranges, with which the cuda engine tracks what jobs touch and which copy is newer."""
+"""Sets of address ranges, for the kernel's allocator and for the cuda engine's mirror of memory."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
