@@ -9,8 +9,8 @@ from grt.recordings.remote.link_emulator import PRESETS, Link
 
 
 def test_recordings_under_erratic_timing_give_the_same_actions_and_replay():
-    result = stability.measure("mnist", 10)
-    assert (result.recordings, result.different, result.replays, result.failed_seeds) == (10, 0, 30, [])
+    result = stability.measure("mnist", 5)  # The fourth is mispredicted, and the fifth in mode mds.
+    assert (result.recordings, result.different, result.replays, result.failed_seeds) == (5, 0, 15, [])
     assert result.injected_mispredictions >= 2
 
 

@@ -5,9 +5,7 @@ give the model of one device alone. Two devices are then timed beside one, on a 
 """
 
 import os
-import platform
 import signal
-import tempfile
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,18 +15,10 @@ import numpy as np
 
 import grt_models
 from grt.bench import lora, scaling
+from grt.bench.environment import describe_machine, scratch_folder
 from grt.bench.scaling import Scaling
-from grt.bench.training_job import (
-    CLASSES_BY_PARTY,
-    WARM_UP_STEPS,
-    Data,
-    TrainingJob,
-    random_images,
-    same_models,
-    time_in_turns,
-    warm_median,
-    warm_ratio,
-)
+from grt.bench.training_job import CLASSES_BY_PARTY, Data, TrainingJob, random_images, same_models
+from grt.bench.turns import WARM_UP_STEPS, time_in_turns, warm_median, warm_ratio
 from grt.bench.unsealed_cluster import UnsealedRun
 from grt.cluster import Cluster
 from grt.cluster.connection import require_dask
@@ -62,16 +52,16 @@ def measure(
     language_model: str = lora.MODEL,
 ) -> DevicesResults:
     require_dask()
-    if (cores := len(os.sched_getaffinity(0))) < 2:
+    if len(os.sched_getaffinity(0)) < 2:
         raise InputError("this benchmark gives two devices a core each; run it where it may use two")
-    results = DevicesResults(f"{cores} cores of {platform.machine()}", network, batch, timed_steps)
-    with tempfile.TemporaryDirectory(prefix="grt-bench-") as folder:
-        _seal_and_lose(Path(folder, "four"), results, say)
+    results = DevicesResults(describe_machine(), network, batch, timed_steps)
+    with scratch_folder() as folder:
+        _seal_and_lose(folder / "four", results, say)
         say("timing two devices beside one")
-        job, _, _ = _job(Path(folder, "two"), results, 2)
+        job, _, _ = _job(folder / "two", results, 2)
         results.scalings.append(scaling.measure(network, job, timed_steps + WARM_UP_STEPS))
         say("timing two devices beside one, on a LoRA step")
-        results.scalings.append(_scale_lora(Path(folder, "lora"), language_model, -(-timed_steps // 3)))
+        results.scalings.append(_scale_lora(folder / "lora", language_model, -(-timed_steps // 3)))
     return results
 
 

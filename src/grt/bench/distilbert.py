@@ -5,7 +5,6 @@ not depend on them, and so nothing is downloaded.
 """
 
 import copy
-import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -16,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from grt import engine_build
-from grt.bench.parties import sealed_steps
+from grt.bench.beside_pytorch import compare
+from grt.bench.environment import scratch_folder
 from grt.bench.table import ResultTable
-from grt.bench.training_job import time_in_turns
 from grt.tensors.arrays import Array
 from grt.training import Plan, TrainingStep
 
@@ -55,20 +54,16 @@ def measure(timed_steps: int = TIMED_STEPS, **configuration: float) -> DistilBer
     count = _WARM_UP_STEPS + timed_steps
     plan = Plan(count + 1, 2e-5, "constant", weight_decay=0.01, clip_norm=1.0)  # The last step saves.
     baselines = [_pytorch_steps(copy.deepcopy(model), attention, batch, plan) for attention in _ATTENTIONS]
-    losses: list[list[float]] = [[] for _ in range(1 + len(baselines))]
-    with tempfile.TemporaryDirectory(prefix="grt-bench-") as name:
-        step = TrainingStep(_export(model, batch, Path(name, "model.onnx")), optimiser="adamw")
-        with sealed_steps(Path(name), step, batch, plan) as sealed:
-            runners = zip(losses, (sealed, *baselines), strict=True)
-            times = time_in_turns([map(kept.append, steps) for kept, steps in runners], count)
-    ours, *theirs = np.array(times)[:, _WARM_UP_STEPS:]
+    with scratch_folder() as folder:
+        step = TrainingStep(_export(model, batch, folder / "model.onnx"), optimiser="adamw")
+        found = compare(folder, step, batch, plan, baselines, range(_WARM_UP_STEPS, count))
     return DistilBertTiming(
         parameters=step.initial.size,
         steps=timed_steps,
-        sealed_seconds=float(np.median(ours)),
-        pytorch_seconds=dict(zip(_ATTENTIONS, np.median(theirs, axis=1).tolist(), strict=True)),
-        ratio=float(np.median(ours / min(theirs, key=np.median))),
-        loss_difference=float(np.abs(np.divide(losses[0], losses[1:]) - 1).max()),
+        sealed_seconds=found.sealed_seconds,
+        pytorch_seconds=dict(zip(_ATTENTIONS, found.pytorch_seconds, strict=True)),
+        ratio=found.ratio,
+        loss_difference=found.loss_difference,
     )
 
 

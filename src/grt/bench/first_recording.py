@@ -10,13 +10,13 @@ import argparse
 import json
 import os
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import grt_models
 from gpushim.messages import DEFAULT_DRIVER
 from gpuspec.skus import SKUS
+from grt.bench.environment import scratch_folder
 from grt.bench.scratch_device import ScratchDevice, zoo_skeleton
 from grt.errors import Error
 from grt.home.folder import Home
@@ -30,15 +30,15 @@ _REFERENCE_NETWORK = "mnist"
 
 def measure(sku: str, drivers: Sequence[str], skeletons: Mapping[str, bytes]) -> list[dict[str, object]]:
     """Returns a row for each driver and network, with its round trips with the prior and without."""
-    with tempfile.TemporaryDirectory(prefix="grt-bench-") as folder:
-        reference, new = Home(Path(folder, "reference")), Home(Path(folder, "new"))
+    with scratch_folder() as folder:
+        reference, new = Home(folder / "reference"), Home(folder / "new")
         reference.ensure(sku)
         new.ensure(sku)
         with RecorderEndpoint(reference) as recorder, Tee(reference) as tee:
             device = ScratchDevice(reference, recorder)
             for driver in drivers:
                 device.record(tee, zoo_skeleton(_REFERENCE_NETWORK), RecordOptions(driver=driver), learn=True)
-        exported = Path(folder, "reference.history")
+        exported = folder / "reference.history"
         export_history(reference, exported)
 
         with _recorder_with_prior(new, exported) as recorder, Tee(new) as tee:

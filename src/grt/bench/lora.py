@@ -3,8 +3,6 @@
 Both start from the same adapter and learn the same batch in single precision, so their losses must agree.
 """
 
-import statistics
-import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -13,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from grt import engine_build
-from grt.bench.parties import sealed_steps
+from grt.bench.beside_pytorch import compare
+from grt.bench.environment import scratch_folder
 from grt.bench.table import ResultTable
-from grt.bench.training_job import time_in_turns
 from grt.errors import InputError
 from grt.language.hub import fetch
 from grt.tensors.arrays import Array
@@ -52,20 +50,17 @@ def measure(model: str = MODEL, timed_steps: int = TIMED_STEPS) -> LoraTiming:
     text = np.random.default_rng(0).integers(step.recipe.classes, size=(BATCH, LENGTH + 1))
     batch = {"tokens": text[:, :-1].copy(), "labels": text[:, 1:].copy()}
     plan = Plan(_WARM_UP_STEPS + timed_steps, 1e-4, "constant", weight_decay=0.01)
-    losses: list[list[float]] = [[], []]
-    with tempfile.TemporaryDirectory(prefix="grt-bench-") as name:
-        PeftAdapter(step.model(step.initial)).save(start := Path(name, "adapter"))
-        with sealed_steps(Path(name), step, batch, plan) as sealed:
-            runners = zip(losses, (sealed, _pytorch_steps(source, start, batch, plan)), strict=True)
-            times = time_in_turns([map(kept.append, steps) for kept, steps in runners], plan.epochs)
-    ours, theirs = np.array(times)[:, _WARM_UP_STEPS:]
+    with scratch_folder() as folder:
+        PeftAdapter(step.model(step.initial)).save(start := folder / "adapter")
+        baseline = _pytorch_steps(source, start, batch, plan)
+        found = compare(folder, step, batch, plan, [baseline], range(_WARM_UP_STEPS, plan.epochs))
     return LoraTiming(
         model,
         steps=timed_steps,
-        sealed_seconds=float(statistics.median(ours)),
-        pytorch_seconds=float(statistics.median(theirs)),
-        ratio=float(statistics.median(ours / theirs)),
-        loss_difference=float(np.abs(np.divide(losses[0], losses[1]) - 1).max()),
+        sealed_seconds=found.sealed_seconds,
+        pytorch_seconds=found.pytorch_seconds[0],
+        ratio=found.ratio,
+        loss_difference=found.loss_difference,
     )
 
 

@@ -9,14 +9,13 @@ It prints its counts as JSON, and exits with status 1 if any output differs. Run
 import argparse
 import json
 import sys
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
 import grt_models
 from gpushim.messages import DEFAULT_DRIVER
+from grt.bench.environment import scratch_folder
 from grt.bench.replay import NetworkUnavailable, model_and_feeds
 from grt.errors import Error
 from grt.home.folder import Home
@@ -34,11 +33,11 @@ _LENGTHS = (1, 2, 7, 16, 33, 100, 128)
 def compare(networks: Sequence[str], driver: str) -> dict[str, dict[str, int]]:
     """Returns, for each network, how many runs were compared and how many of them differ."""
     results = {}
-    with tempfile.TemporaryDirectory(prefix="grt-bench-") as folder:
-        home = Home(Path(folder, "home"))
+    with scratch_folder() as folder:
+        home = Home(folder / "home")
         with RecordingProvider(home) as provider, Tee(home, platform="optee") as secure:
             for network in networks:
-                path, feeds = model_and_feeds(network, Path(folder, "model.onnx"))
+                path, feeds = model_and_feeds(network, folder / "model.onnx")
                 varies = network == _MINILM
                 ranges = {name: (1, range(1, max(_LENGTHS) + 1)) for name in feeds} if varies else {}
                 split = Model.load(path).split(ranges)

@@ -5,8 +5,6 @@ and cellular settings. Further runs have no history of predictions, injected mis
 jobs. `record_tables` and `plots` present the results.
 """
 
-import os
-import platform
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpushim.modes import MODES
+from grt.bench.environment import describe_machine
 from grt.bench.scratch_device import ScratchDevice, chain_skeleton, warm_device, zoo_skeleton
 from grt.recordings.recording import RecordOptions
 from grt.recordings.remote.link_emulator import PRESETS
@@ -40,15 +39,13 @@ class RecordResults:
     # These are by network, link and mode.
     runs: dict[str, dict[str, dict[str, ReportDict]]] = field(default_factory=dict)
     cold: dict[str, ReportDict] = field(default_factory=dict)  # pipelined on cellular, with no history
-    injected: dict[str, ReportDict] = field(
-        default_factory=dict
-    )  # pipelined on cellular, with mispredictions
+    injected: dict[str, ReportDict] = field(default_factory=dict)  # pipelined on cellular, mispredicting
     scaling: dict[int, ReportDict] = field(default_factory=dict)  # pipelined with no delay, by job count
 
 
 def measure(networks: Sequence[str], say: Callable[[str], None]) -> RecordResults:
     """Records each of the named benchmark networks in every mode on every link, and returns the reports."""
-    results = RecordResults(f"{len(os.sched_getaffinity(0))} {platform.machine()} cores", networks)
+    results = RecordResults(describe_machine(), networks)
     say("building the networks")
     skeletons = {name: zoo_skeleton(name) for name in networks}
     results.runs = {name: {link: {} for link in (*PRESETS, NO_DELAY)} for name in networks}

@@ -6,19 +6,16 @@ workloads whose shapes vary, and `replay_tables` presents the results.
 """
 
 import importlib.util
-import os
-import platform
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from onnx import TensorProto, helper
 
 import grt_models
 from grt import engine_build
 from grt.bench import replay_runners, streams
+from grt.bench.environment import describe_machine, scratch_folder
 from grt.bench.replay_runners import ReplayCase, Timing, time_in_subprocess
 from grt.bench.streams import StreamTiming
 from grt.errors import InputError
@@ -28,6 +25,7 @@ from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
 from grt.tee.platforms import require_usable
 from grt.tensors.arrays import Array
+from grt_models.onnx_writer import OnnxWriter, tensor_info
 
 MINILM_LENGTHS = {"minilm-128": 128, "minilm-16": 16}
 NETWORKS = (*grt_models.NAMES, *MINILM_LENGTHS)
@@ -72,17 +70,18 @@ def measure(
     workloads: Sequence[str] = (),
 ) -> ReplayResults:
     """Times `runs` inferences of each network with each runner, the `workloads`, and a bare call."""
-    machine = f"{len(os.sched_getaffinity(0))} {platform.machine()} cores"
-    results = ReplayResults(machine, engine_build.choose(engine).name, engine_build.threads(), runs)
+    results = ReplayResults(
+        describe_machine(), engine_build.choose(engine).name, engine_build.threads(), runs
+    )
     if not importlib.util.find_spec("onnxruntime"):
         results.skipped[ONNXRUNTIME] = "it is not installed; the extra `bench` installs it"
     try:
         require_usable("optee", results.engine)
     except InputError as reason:
         results.skipped[SECURE_WORLD] = str(reason)
-    with tempfile.TemporaryDirectory(prefix="grt-bench-") as folder:
-        home = Home(Path(folder, "home"))
-        scratch = Path(folder, "model.onnx")
+    with scratch_folder() as folder:
+        home = Home(folder / "home")
+        scratch = folder / "model.onnx"
 
         def record(case: ReplayCase, *chains: int) -> list[bytes]:
             split = Model.load(case.model).split({name: feed.shape for name, feed in case.feeds.items()})
@@ -156,10 +155,8 @@ def _download(repository: str, file: str) -> Path:
 
 def _one_node_model(scratch: Path) -> tuple[Path, Mapping[str, Array]]:
     """Writes a model of one Relu to `scratch`, and returns that path and an input."""
-    x = helper.make_tensor_value_info("x", TensorProto.FLOAT, (1, 16))
-    y = helper.make_tensor_value_info("y", TensorProto.FLOAT, (1, 16))
-    graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "one node", [x], [y])
-    scratch.write_bytes(
-        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]).SerializeToString()
-    )
+    writer = OnnxWriter("one node")
+    writer.add_node("Relu", [writer.input("x", np.float32, 1, 16)], "y")
+    writer.outputs.append(tensor_info("y", np.float32, (1, 16)))
+    scratch.write_bytes(writer.to_proto().SerializeToString())
     return scratch, {"x": np.ones((1, 16), np.float32)}

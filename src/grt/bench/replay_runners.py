@@ -4,6 +4,7 @@ Each `time_*` runner loads the model, runs it many times, and returns a `Timing`
 each in a process of its own.
 """
 
+import importlib
 import multiprocessing
 import statistics
 import subprocess
@@ -17,6 +18,7 @@ from typing import NamedTuple, TypeVar
 
 from gpuspec.skus import SKUS
 from grt.baselines.native import native
+from grt.bench.environment import onnxruntime_session
 from grt.errors import GpuError
 from grt.home.folder import Home
 from grt.model import Model
@@ -100,12 +102,9 @@ def time_native(case: ReplayCase) -> Timing:
 
 def time_onnxruntime(case: ReplayCase) -> Timing:
     """Times onnxruntime on the CPU, with as many threads as the engine has."""
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = case.threads
+    importlib.import_module("onnxruntime")  # The other runners' imports are not timed either.
     started = time.perf_counter()
-    session = onnxruntime.InferenceSession(case.model, options, providers=["CPUExecutionProvider"])
+    session = onnxruntime_session(case.model, case.threads)
     return _time_runs(case, started, lambda: session.run(None, case.feeds), None)
 
 

@@ -18,8 +18,7 @@ _COSTLIEST = 4  # how many kinds of layer are named for each network
 _START_NOTE = "Seconds to load the file, which for a replay includes starting the TEE; then milliseconds."
 _MEMORY_NOTE = (
     "Megabytes, of the process that computes. For a replay that is the TEE, and not the host or QEMU. "
-    "This favours "
-    "replay, since the others' processes also read the model's file and import the benchmark."
+    "This favours replay, since the others' processes also read the model's file and import the benchmark."
 )
 
 

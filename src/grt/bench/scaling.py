@@ -11,7 +11,8 @@ from unittest import mock
 import numpy as np
 
 from client_tee.protocol.training_loop import add_in_order
-from grt.bench.training_job import TrainingJob, time_in_turns, warm_median, warm_ratio
+from grt.bench.training_job import TrainingJob
+from grt.bench.turns import time_in_turns, warm_median, warm_ratio
 from grt.cluster import Cluster
 from grt.cluster.team import Team
 from grt_trust.jobs.sealed_streams import Purpose, StreamReader, encrypt_whole

@@ -5,11 +5,10 @@ warmed up once and then frozen, so that every measurement starts from the same o
 """
 
 import contextlib
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 import grt_models
+from grt.bench.environment import scratch_folder
 from grt.home.folder import Home
 from grt.model import Model
 from grt.recordings.recording import Recording, RecordOptions, record_skeleton
@@ -46,8 +45,8 @@ class ScratchDevice:
 @contextlib.contextmanager
 def warm_device() -> Iterator[ScratchDevice]:
     """Yields a scratch device whose history comes from a tiny network that is none of the benchmarks."""
-    with tempfile.TemporaryDirectory(prefix="grt-bench-") as folder:
-        home = Home(Path(folder, "home"))
+    with scratch_folder() as folder:
+        home = Home(folder / "home")
         with RecorderEndpoint(home) as recorder:
             recorder.warm_up()
             device = ScratchDevice(home, recorder)

@@ -7,30 +7,25 @@ onnxruntime is timed too.
 """
 
 import contextlib
-import os
-import platform
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from grt import engine_build
-from grt.bench.parties import approved, ask
+from grt.bench.environment import describe_machine, onnxruntime_session, scratch_folder
+from grt.bench.sealed_generation import SealedGenerator
 from grt.bench.table import ResultTable
 from grt.errors import InputError
 from grt.language.generation import Generator
 from grt.language.hub import MISSING_EXTRA, fetch
 from grt.language.tokeniser import Tokeniser
 from grt.model import Model
-from grt.recordings.provider import RecordingProvider
-from grt.recordings.recording import RecordOptions
-from grt.sealed import SealedModel, new_manifest
-from grt.sealed.local_parties import gather
 from grt.sealed.prompts import chunks
 from grt.tee.client import Tee
 from grt.tensors.arrays import Array
@@ -77,7 +72,7 @@ def measure(source: str, prompts: Sequence[str], rounds: int, say: Callable[[str
     """Answers each prompt `rounds` times with the checkpoint that `source` names, sealed and plain."""
     if not find_spec("safetensors"):
         raise InputError(MISSING_EXTRA)
-    results = SealedResults(f"{len(os.sched_getaffinity(0))} {platform.machine()} cores", source)
+    results = SealedResults(describe_machine(), source)
     say("building the model")
     try:
         checkpoint = fetch(source, language.find_files)
@@ -86,27 +81,18 @@ def measure(source: str, prompts: Sequence[str], rounds: int, say: Callable[[str
         raise InputError(str(error)) from None
     encoded = list(map(Tokeniser(source).encode, prompts))
     with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="grt-bench-")))
-        host, (owner, user) = gather(folder, ("owner", "user"))
+        folder = stack.enter_context(scratch_folder())
         say("sealing and recording")
-        with results.timing("The owner seals the model, once"):
-            owner.seal_model(network, folder / "model")
-        model = SealedModel(folder / "model")
-        with RecordingProvider(host) as provider, results.timing("The host records it, once"):
-            recording = provider.record(model.skeleton, RecordOptions(chain=0))
-        manifest = new_manifest(
-            model, recording, [user.public], max_requests=10**6, allow_unconfined=True, home=host
-        )
-        with results.timing("Starting the TEE, attesting and approving"):
-            job = stack.enter_context(approved(manifest, recording, host, (owner, user)))
-
-        def sealed(prompt: Sequence[int], new_tokens: int) -> Iterator[int]:
-            return ask(job, model, manifest, user, prompt, new_tokens, folder / "request")
-
+        sealed = stack.enter_context(SealedGenerator(folder, network))
+        results.setup_seconds |= {
+            "The owner seals the model, once": sealed.seal_seconds,
+            "The host records it, once": sealed.record_seconds,
+            "Starting the TEE, attesting and approving": sealed.approve_seconds,
+        }
         with results.timing("Loading the sealed weights, and one token"):
-            list(sealed(encoded[0], 1))
-        plain, tee = Generator(Model.load(network)), stack.enter_context(Tee(host))
-        tee.open(recording.data)
+            list(sealed.generate(encoded[0], 1))
+        plain, tee = Generator(Model.load(network)), stack.enter_context(Tee(sealed.host))
+        tee.open(sealed.recording.data)
         with results.timing("The same with plain weights"):
             plain.load(tee)
             list(plain.generate(encoded[0], 1))
@@ -114,7 +100,7 @@ def measure(source: str, prompts: Sequence[str], rounds: int, say: Callable[[str
         say("generating, sealed and plain by turns")
         times: list[list[float]] = []
         answers = [
-            _generate_in_turns((sealed(tokens, NEW_TOKENS), plain.generate(tokens, NEW_TOKENS)), times)
+            _generate_in_turns([each.generate(tokens, NEW_TOKENS) for each in (sealed, plain)], times)
             for tokens in encoded * rounds
         ]
         results.tokens_equal = all(sealed_tokens == plain_tokens for sealed_tokens, plain_tokens in answers)
@@ -166,19 +152,10 @@ def _generate_in_turns(runners: Sequence[Iterator[int]], times: list[list[float]
 
 def by_onnxruntime(checkpoint: Path, requests: Sequence[_Records]) -> tuple[list[list[int]], float]:
     """Returns onnxruntime's answers, and its median seconds for a token. Each stage has its own session."""
-    import onnxruntime
+    graphs = (language.build(checkpoint, stages=[stage]) for stage in ("prefill", "decode"))
+    prefill, decode = (onnxruntime_session(it.SerializeToString(), engine_build.threads()) for it in graphs)
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = engine_build.threads()
-    options.log_severity_level = 3  # errors only
-
-    def load(stage: str) -> onnxruntime.InferenceSession:
-        graph = language.build(checkpoint, stages=[stage])
-        return onnxruntime.InferenceSession(graph.SerializeToString(), options)
-
-    prefill, decode = load("prefill"), load("decode")
-
-    def step(session: onnxruntime.InferenceSession, values: dict[str, Array]) -> None:
+    def step(session: Any, values: dict[str, Array]) -> None:
         outputs = session.run(None, {arg.name: values[arg.name] for arg in session.get_inputs()})
         names = (arg.name.removeprefix("prefill.").removeprefix("decode.") for arg in session.get_outputs())
         values.update(zip(names, outputs, strict=True))

@@ -6,7 +6,6 @@ devices all record at once. The recorder's CPU time and memory come from its Pro
 
 import contextlib
 import os
-import platform
 import shutil
 import statistics
 import subprocess
@@ -18,11 +17,11 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from cloud_recorder.server.settings import PREFIX, RecorderSettings
+from grt.bench.environment import describe_machine, scratch_folder
 from grt.bench.scratch_device import zoo_skeleton
 from grt.bench.table import ResultTable
 from grt.errors import Error, InputError
@@ -77,7 +76,7 @@ def measure(network: str, clients: int, rounds: int, say: Callable[[str], None])
                 errors.append(str(error))
 
     with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="grt-bench-")))
+        folder = stack.enter_context(scratch_folder())
         recorder_home = Home(folder / "cloud")
         recorder_home.ensure()
         url = stack.enter_context(_run_recorder(recorder_home))
@@ -108,7 +107,7 @@ def measure(network: str, clients: int, rounds: int, say: Callable[[str], None])
         return (after[name] - before[name]) / len(times)
 
     return ServiceResults(
-        machine=f"{len(os.sched_getaffinity(0))} {platform.machine()} cores",
+        machine=describe_machine(),
         network=network,
         clients=clients,
         recordings=len(times),

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from grt.bench.environment import onnxruntime_session
 from grt.home.folder import Home
 from grt.inference.session import Session
 from grt.tensors.arrays import Array
 
-T5_VARIABLE = (
-    "GRT_BENCH_T5"  # names a folder from `optimum-cli export onnx`, which then replaces the download
-)
+# This variable names a folder from `optimum-cli export onnx`, which then replaces the download.
+T5_VARIABLE = "GRT_BENCH_T5"
 
 _MERGED_DECODER = "decoder_model_merged.onnx"
 _CALLS = 40  # in a round
@@ -100,13 +100,8 @@ def time_stream(
     workload: Workload, model: Path, home: Home, engine: str, threads: int, rounds: int
 ) -> StreamTiming:
     """Times a session and onnxruntime in alternate rounds. Call it in a process of its own."""
-    import onnxruntime
-
     os.environ["GRT_HOME"] = str(home.folder)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.log_severity_level = 3
-    peer = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    peer = onnxruntime_session(model, threads)
     with Session(model, engine=engine) as session:
         reports = []
         pairs = []

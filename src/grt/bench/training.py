@@ -9,7 +9,6 @@ import os
 import platform
 import random
 import signal
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -23,17 +22,10 @@ import onnx
 
 import grt_models
 from grt import engine_build
+from grt.bench.environment import scratch_folder
 from grt.bench.table import ResultTable
-from grt.bench.training_job import (
-    CLASSES_BY_PARTY,
-    WARM_UP_STEPS,
-    TrainingJob,
-    random_images,
-    same_models,
-    time_in_turns,
-    warm_median,
-    warm_ratio,
-)
+from grt.bench.training_job import CLASSES_BY_PARTY, TrainingJob, random_images, same_models
+from grt.bench.turns import WARM_UP_STEPS, time_in_turns, warm_median, warm_ratio
 from grt.errors import InputError, TeeDied
 from grt.model import Model
 from grt.recordings.provider import RecordingProvider
@@ -80,13 +72,13 @@ def measure(
     if not find_spec("sklearn"):
         raise InputError("this benchmark needs scikit-learn, which grt's extra `bench` installs")
     results = TrainingResults(f"{engine_build.threads()} threads on {platform.machine()}")
-    with tempfile.TemporaryDirectory(prefix="grt-bench-") as folder:
+    with scratch_folder() as folder:
         say("training on the digits")
-        _learn_digits(Path(folder, "digits"), results)
+        _learn_digits(folder / "digits", results)
         for number, network in enumerate(networks):
             say(f"timing {network}")
             count = timed_steps // 4 if number else timed_steps  # The later ones are deeper.
-            results.timings.append(_time(Path(folder, str(number)), network, batch, count, results))
+            results.timings.append(_time(folder / str(number), network, batch, count, results))
     results.overhead = results.timings[0].overhead
     return results
 
@@ -99,11 +91,9 @@ def split_digits() -> tuple[list[dict[str, Array]], dict[str, Array]]:
     order = np.random.default_rng(0).permutation(len(labels))
     images, labels = (images[order] / 16).astype("f4").reshape(-1, 1, 8, 8), labels[order]
     kept = np.arange(len(labels)) >= _HELD_OUT
-    *own, held_out = [*(kept & np.isin(labels, classes) for classes in CLASSES_BY_PARTY.values()), ~kept]
-    return [{"x": images[mask], "y": labels[mask]} for mask in own], {
-        "x": images[held_out],
-        "y": labels[held_out],
-    }
+    masks = [*(kept & np.isin(labels, classes) for classes in CLASSES_BY_PARTY.values()), ~kept]
+    *own, held_out = [{"x": images[mask], "y": labels[mask]} for mask in masks]
+    return own, held_out
 
 
 def _learn_digits(folder: Path, results: TrainingResults) -> None:
@@ -122,10 +112,11 @@ def _learn_digits(folder: Path, results: TrainingResults) -> None:
         # A timer ends the TEE, so that it can be in the middle of a step or of a checkpoint.
         delay, last = random.uniform(0, times[len(times) // 2] - times[0]), results.steps * 9 // 10
         killer = threading.Timer(delay, os.kill, (cast(Tee, job.tee).pid, signal.SIGKILL))
-        for results.killed_after in steps:
+        for step in steps:
+            results.killed_after = step
             if job_setup.checkpoint.exists() and not killer.ident:
                 killer.start()
-            if results.killed_after == last:
+            if step == last:
                 killer.join()
     with job_setup.sealed(resume=True) as (_, steps):
         results.resumed_after = min(steps) - 1

@@ -1,30 +1,23 @@
-"""Sets up and times three parties' training job on one machine, for the benchmarks that train."""
+"""Sets up three parties' training job on one machine, for the benchmarks that train."""
 
 import contextlib
 import io
 import math
-import statistics
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import onnx
 
-from grt.bench.parties import approved
+from grt.bench.parties import approved, record_in_one_chain
 from grt.cluster import Cluster
 from grt.cluster.connection import local_homes
-from grt.recordings.provider import RecordingProvider
-from grt.recordings.recording import Recording, RecordOptions
 from grt.sealed import Job, SealedData, SealedModel, new_training_manifest
 from grt.sealed.local_parties import gather
 from grt.tensors.arrays import Array
 from grt.training import Plan, Trainer, TrainingStep
 
 CLASSES_BY_PARTY = {"alice": (0, 1, 2), "bob": (3, 4, 5), "carol": (6, 7, 8, 9)}  # Alice owns the model too.
-WARM_UP_STEPS = 3
-
-_PAUSE_SECONDS = 0.02  # This lets the last runner's threads stop spinning.
 
 Data = Sequence[Mapping[str, Array]]
 
@@ -49,10 +42,10 @@ class TrainingJob:
         for party, examples in zip(self._parties, data, strict=True):
             party.seal_data(self._model, [examples], folder / f"{party.name}.data")
             self._sets.append(SealedData(folder / f"{party.name}.data"))
-        self.recordings: dict[str, Recording] = {}  # by device
-        for home in local_homes(self.host, devices):
-            with RecordingProvider(home) as provider:
-                self.recordings[home.device] = provider.record(self._model.skeleton, RecordOptions(chain=0))
+        self.recordings = {
+            home.device: record_in_one_chain(home, self._model.skeleton)
+            for home in local_homes(self.host, devices)
+        }
         self._manifest = new_training_manifest(
             self._model,
             self.recordings,
@@ -102,24 +95,3 @@ def random_images(model: onnx.ModelProto, count: int) -> Data:
 
 def same_models(first: onnx.ModelProto, second: onnx.ModelProto) -> bool:
     return bool(first.SerializeToString() == second.SerializeToString())
-
-
-def time_in_turns(runners: Sequence[Iterator[object]], count: int) -> list[list[float]]:
-    """Times a step of each runner in turn. The first two swap places, so that neither is always second."""
-    times: list[list[float]] = [[] for _ in runners]
-    for turn in range(count):
-        for number in (turn % 2, 1 - turn % 2, *range(2, len(runners))):
-            time.sleep(_PAUSE_SECONDS)
-            started = time.perf_counter()
-            next(runners[number])
-            times[number].append(time.perf_counter() - started)
-    return times
-
-
-def warm_median(seconds: Sequence[float]) -> float:
-    return statistics.median(seconds[WARM_UP_STEPS:])
-
-
-def warm_ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
-    """Returns the median ratio within a turn."""
-    return warm_median([first / second for first, second in zip(ours, theirs, strict=True)])

@@ -4,14 +4,12 @@
 sealed jobs.
 """
 
-import os
-import platform
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 
+from grt.bench.environment import describe_machine, scratch_folder
 from grt.bench.language import files, perplexity, sealing, speed
 from grt.bench.language.peer import LlamaCpp
 from grt.errors import InputError
@@ -46,9 +44,8 @@ def measure(
         raise InputError(MISSING_EXTRA)
     peer = LlamaCpp.find(llama_cpp)
     say("measuring the memory's bandwidth")
-    results = LanguageResults(f"{len(os.sched_getaffinity(0))} {platform.machine()} cores", speed.bandwidth())
-    with tempfile.TemporaryDirectory(prefix="grt-bench-") as name:
-        folder = Path(name)
+    results = LanguageResults(describe_machine(), speed.bandwidth())
+    with scratch_folder() as folder:
         home = Home(folder / "home")
         for model in models:
             say(f"quantising {model}")

@@ -13,13 +13,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from grt.bench.language.memory import PeakMemory
-from grt.bench.parties import approved, ask
+from grt.bench.sealed_generation import SealedGenerator
 from grt.language.generation import Generator
 from grt.model import Model
-from grt.recordings.provider import RecordingProvider
-from grt.recordings.recording import RecordOptions
-from grt.sealed import SealedModel, new_manifest
-from grt.sealed.local_parties import gather
 from grt.tee.client import Tee
 from grt_models import language
 
@@ -28,7 +24,7 @@ CONTEXT = 2048
 
 
 @dataclass
-class Request:
+class _TimedAnswer:
     """The seconds of one request, in all and inside the GPU's kernels."""
 
     seconds: float
@@ -61,29 +57,20 @@ def measure(path: Path, prompts: Sequence[Sequence[int]]) -> SealedRuns:
     network = language.build_lazily(path, CONTEXT, at_most=True)
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=path.parent)))
-        host, (owner, user) = gather(folder, ("owner", "user"))
-        runs.seal_seconds = _seconds(lambda: owner.seal_model(network, folder / "model"))
-        model = SealedModel(folder / "model")
-        with RecordingProvider(host) as provider:
-            recording = provider.record(model.skeleton, RecordOptions(chain=0))
-        manifest = new_manifest(model, recording, [user.public], allow_unconfined=True, home=host)
-        job = stack.enter_context(approved(manifest, recording, host, (owner, user)))
-
-        def sealed(prompt: Sequence[int], new_tokens: int) -> Iterable[int]:
-            return ask(job, model, manifest, user, prompt, new_tokens, folder / "request")
-
+        sealed = stack.enter_context(SealedGenerator(folder, network))
+        runs.seal_seconds = sealed.seal_seconds
         with PeakMemory(os.getpid()) as memory:
-            runs.sealed_load_seconds = _seconds(lambda: list(sealed([0], 1)))
-            list(sealed([0], 2))
+            runs.sealed_load_seconds = _seconds(lambda: list(sealed.generate([0], 1)))
+            list(sealed.generate([0], 2))
         runs.peak_bytes = memory.peak if os.geteuid() == 0 else None
 
-        plain, tee = Generator(Model.load(network)), stack.enter_context(Tee(host))
-        tee.open(recording.data)
+        plain, tee = Generator(Model.load(network)), stack.enter_context(Tee(sealed.host))
+        tee.open(sealed.recording.data)
         runs.plain_load_seconds = _seconds(lambda: plain.load(tee))
         runs.plain_load_seconds += _seconds(lambda: list(plain.generate([0], 1)))
         plain.warm_up()
         for prompt in prompts:
-            ours = _timed(sealed(prompt, NEW_TOKENS), lambda: job.kernel_seconds)
+            ours = _timed(sealed.generate(prompt, NEW_TOKENS), lambda: sealed.job.kernel_seconds)
             baseline = _timed(plain.generate(prompt, NEW_TOKENS), lambda: plain.kernel_seconds)
             runs.tokens_equal &= ours.tokens == baseline.tokens
             extra = (ours.seconds - ours.kernel_seconds) - (baseline.seconds - baseline.kernel_seconds)
@@ -101,7 +88,7 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def _timed(answer: Iterable[int], kernel_seconds: Callable[[], float]) -> Request:
+def _timed(answer: Iterable[int], kernel_seconds: Callable[[], float]) -> _TimedAnswer:
     before, started = kernel_seconds(), time.perf_counter()
     tokens = list(answer)
-    return Request(time.perf_counter() - started, kernel_seconds() - before, tokens)
+    return _TimedAnswer(time.perf_counter() - started, kernel_seconds() - before, tokens)
