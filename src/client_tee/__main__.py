@@ -1,24 +1,25 @@
-"""The TEE process, started as `python -m client_tee SETTINGS`.
+"""The TEE process, started as `python -m client_tee`.
 
-It boots its platform, and then reads commands from stdin and writes answers to stdout until the host closes
-the pipe. This is the one place that chooses and builds the platform.
+It reads its settings from stdin and boots its platform. Then it reads commands from there, and writes answers
+to stdout, until the host closes the pipe. This is the one place that chooses and builds the platform.
 """
 
+import gc
 import mmap
 import os
-import sys
-
-import msgspec
-
-from client_tee.platforms import simulated
-from client_tee.protocol.commands import Failure, TeeSettings
-from client_tee.protocol.serving import serve_commands, take_stdout
-from gpushim.messages import Failed
-from grt_trust.errors import Malformed, Refused
-from grt_trust.os.process_limits import explain_shortage
 
 
-def _serve(settings: TeeSettings, answers_fd: int) -> None:
+def _serve() -> None:
+    gc.disable()  # Booting makes many objects that last, and little garbage.
+    from client_tee.platforms import simulated
+    from client_tee.protocol.commands import Failure
+    from client_tee.protocol.serving import await_settings, serve_commands, take_stdout
+    from gpushim.messages import Failed
+    from grt_trust.errors import Malformed, Refused
+    from grt_trust.os.process_limits import explain_shortage
+
+    answers_fd = take_stdout()
+    settings = await_settings()
     try:
         window = memoryview(mmap.mmap(settings.window_fd, 0))
         platform = simulated.boot(settings)
@@ -34,16 +35,14 @@ def _serve(settings: TeeSettings, answers_fd: int) -> None:
         failure = Failure(Failed("trust" if isinstance(error, Refused) else "input", reason))
         serve_commands(lambda _: failure, answers_fd)
         return
+    gc.freeze()
+    gc.enable()
     try:
         serve_commands(service.answer, answers_fd)
     finally:
         service.unload()
 
 
-def main(settings: str) -> None:
-    _serve(msgspec.json.decode(settings, type=TeeSettings), take_stdout())
-    os._exit(0)  # The host waits for this exit, and Python's own clean-up is slow.
-
-
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    _serve()
+    os._exit(0)  # The host waits for this exit, and Python's own clean-up is slow.

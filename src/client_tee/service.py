@@ -2,7 +2,8 @@
 
 The TEE is idle, or is in one state: recording, holding a verified recording, loading weights, holding a
 loaded model, running a sealed job, hosting a model, or sealing weights. It holds the GPU's lock in all of
-those but the last.
+those but the last. The code of hosting and of jobs is imported when one begins, since a replay should not
+wait for it. It is measured with all the rest.
 """
 
 import contextlib
@@ -11,10 +12,8 @@ from collections.abc import Callable
 import msgspec
 
 from client_tee.failures import explain, explain_without_secrets
-from client_tee.hosting.hosted_model import HostedModel
+from client_tee.hosting.base import Hosting
 from client_tee.jobs.base import SealedJob
-from client_tee.jobs.inference import SealedInference
-from client_tee.jobs.training import SealedTraining
 from client_tee.loaded_model import LoadedModel, LoadingModel
 from client_tee.platforms.interface import Platform, acquire_gpu, release_gpu
 from client_tee.protocol import commands
@@ -55,7 +54,7 @@ _State = (
     | LoadingSealedModel
     | LoadedModel
     | SealedJob
-    | HostedModel
+    | Hosting
     | WeightSealing
 )
 
@@ -94,7 +93,7 @@ class TeeService:
         match self._state:
             case SealedJob():
                 return explain_without_secrets(error, "the sealed job", "attest again")
-            case HostedModel():
+            case Hosting():
                 return explain_without_secrets(error, "the hosted model", "have it released again")
             case LoadingSealedModel() | LoadedModel(has_sealed_weights=True):
                 return explain_without_secrets(error, "the sealed model", "load it again")
@@ -117,9 +116,9 @@ class TeeService:
         match command, self._state:
             case commands.TakeRevocations(lists=lists), state:
                 self._identity.take_revocations(lists)
-                if isinstance(state, HostedModel):
+                if isinstance(state, Hosting):
                     state.follow_revocations()
-            case _, HostedModel() as hosted if not isinstance(command, commands.BusAccess):
+            case _, Hosting() as hosted if not isinstance(command, commands.BusAccess):
                 return hosted.execute(command)
             case commands.Run() as run, LoadedModel() as model:
                 return model.run(run)
@@ -171,6 +170,8 @@ class TeeService:
             case commands.Approve(approval=bytes() as data), SealedJob() as job:
                 return _check_without_aborting(lambda: job.escrow.accept(documents.decode(data, Approval)))
             case commands.BeginHosting() as hosting, _:
+                from client_tee.hosting.hosted_model import HostedModel
+
                 self.unload()
                 self._state = HostedModel(self._platform, self._window, hosting)
             case commands.Unload(), _:
@@ -224,6 +225,9 @@ class TeeService:
         return LoadingSealedModel(self._identity, replayer, self._gpu.memory, load.seal_id)
 
     def _begin_job(self, begin: commands.BeginJob) -> SealedJob:
+        from client_tee.jobs.inference import SealedInference
+        from client_tee.jobs.training import SealedTraining
+
         manifest = read_manifest(begin.manifest)
         recording = self._open(begin.recording)
         check_recording(manifest, begin.recording, recording)

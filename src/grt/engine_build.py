@@ -46,7 +46,7 @@ def choose(name: str | None = None) -> EngineConfig:
 
     The default is the cpu engine, or the numpy engine if the cpu engine's library cannot be built.
     """
-    name = name or os.environ.get("GRT_ENGINE", "").strip().lower()
+    name = name or named_by_environment()
     if name == "numpy":
         return EngineConfig("numpy")
     if name == "cuda":
@@ -61,6 +61,11 @@ def choose(name: str | None = None) -> EngineConfig:
         if name:
             raise InputError(f"the cpu engine cannot be built: {error}; or use the numpy engine") from None
         return EngineConfig("numpy", fallback=True)
+
+
+def named_by_environment() -> str:
+    """Returns the engine's name in $GRT_ENGINE, which may be empty."""
+    return os.environ.get("GRT_ENGINE", "").strip().lower()
 
 
 def threads() -> int:

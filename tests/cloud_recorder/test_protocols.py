@@ -16,7 +16,7 @@ from grt.errors import Transient
 from grt.home.folder import Home
 from grt.home.revocation_lists import ListReceiver
 from grt.recordings.remote.endpoint import Route
-from grt.recordings.remote.link_emulator import Link
+from grt.recordings.remote.link import Link
 from grt.recordings.remote.relay import relay
 from support.commands import WAIT_SECONDS, Device
 from support.service import Call, Phone, recorder, until

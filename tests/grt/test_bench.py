@@ -5,7 +5,7 @@ import pytest
 import grt
 from grt.bench import record, record_tables, replay, replay_runners, replay_tables, service, stability
 from grt.bench.plots import plots
-from grt.recordings.remote.link_emulator import PRESETS, Link
+from grt.recordings.remote.link import PRESETS, Link
 
 
 def test_recordings_under_erratic_timing_give_the_same_actions_and_replay():

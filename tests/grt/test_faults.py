@@ -22,7 +22,7 @@ from grt.home.folder import Home
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
 from grt.recordings.remote import relay, retries
-from grt.recordings.remote.link_emulator import PRESETS
+from grt.recordings.remote.link import PRESETS
 from support import commands
 from support.commands import WAIT_SECONDS
 from support.gateways import Proxy, gateway_tls

@@ -24,7 +24,7 @@ from gpushim.modes import MODES
 from gpuspec.skus import SKUS
 from grt.cli.app import app
 from grt.home.folder import Home
-from grt.recordings.remote.link_emulator import PRESETS
+from grt.recordings.remote.link import PRESETS
 from grt.tee import attestation_report
 from support.json_keys import check_keys
 

@@ -136,7 +136,8 @@ def test_a_file_that_cannot_be_read_is_named(tmp_path, measure_in):
 @pytest.mark.parametrize(
     ("party", "modules"),
     [
-        ("device", "client_tee.__main__, client_tee.service, simgpu.gpu, ml_dtypes"),
+        ("device", "client_tee.platforms.simulated, client_tee.service, simgpu.gpu, ml_dtypes"),
+        ("device", "client_tee.hosting.hosted_model, client_tee.jobs.training, simgpu.gpu, ml_dtypes"),
         ("recorder", "cloud_recorder.server.daemon, cloud_recorder.worker.fork_server"),
     ],
 )

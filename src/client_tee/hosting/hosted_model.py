@@ -7,6 +7,7 @@ that one alone. A model with an adapter is loaded only while both are released.
 import time
 
 from client_tee.hosting.accounts import Rejection
+from client_tee.hosting.base import Hosting
 from client_tee.hosting.connection import Connection
 from client_tee.hosting.grant import Grant, Part
 from client_tee.hosting.release import Release
@@ -33,7 +34,7 @@ _NOT_RELEASED = "the host does not hold the {}'s key, as after a restart; ask it
 _LOADING = "the host is still loading the model; try again soon"
 
 
-class HostedModel:
+class HostedModel(Hosting):
     def __init__(self, platform: Platform, window: memoryview, begin: commands.BeginHosting) -> None:
         acquire_gpu(platform)
         self._platform = platform

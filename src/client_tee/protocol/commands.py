@@ -23,7 +23,7 @@ SEAL_ID_SIZE = 16
 
 
 class TeeSettings(msgspec.Struct):
-    """What the host passes to a TEE process when it starts one."""
+    """What the host sends to a new TEE process, as JSON, before any command."""
 
     home: bytes  # The path of the folder with the device's identity and policy.
     window_fd: int

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from client_tee.protocol.commands import Answer, Command
+from client_tee.protocol.commands import Answer, Command, TeeSettings
 from grt_trust.os.framing import read_frame, write_frame
 
 _STDIN, _STDOUT, _STDERR = range(3)
@@ -17,6 +17,14 @@ def take_stdout() -> int:
     answers_fd = os.dup(_STDOUT)
     os.dup2(_STDERR, _STDOUT)
     return answers_fd
+
+
+def await_settings() -> TeeSettings:
+    """Returns the settings, which come before the commands. Exits if the host has gone without any."""
+    with contextlib.suppress(EOFError):
+        if (data := read_frame(_STDIN)) is not None:
+            return msgspec.json.decode(data, type=TeeSettings)
+    raise SystemExit
 
 
 def serve_commands(answer: Callable[[Command], Answer], answers_fd: int) -> None:

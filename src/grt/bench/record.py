@@ -15,7 +15,7 @@ from gpushim.modes import MODES
 from grt.bench.environment import describe_machine
 from grt.bench.scratch_device import ScratchDevice, chain_skeleton, warm_device, zoo_skeleton
 from grt.recordings.recording import RecordOptions
-from grt.recordings.remote.link_emulator import PRESETS
+from grt.recordings.remote.link import PRESETS
 from grt.tee.client import Tee
 
 QUICK_NETWORKS = ("mnist",)

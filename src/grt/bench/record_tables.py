@@ -19,7 +19,7 @@ from grt.bench.record import (
     ReportDict,
 )
 from grt.bench.table import ResultTable
-from grt.recordings.remote.link_emulator import PRESETS
+from grt.recordings.remote.link import PRESETS
 
 # Assumptions for a small board with Wi-Fi. Nothing here was measured.
 AWAKE_WATTS = 0.3

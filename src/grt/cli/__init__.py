@@ -1,15 +1,23 @@
 """Implements the `grt` command. `commands` lists the subcommands, and most other modules define one or a few.
 
 To start quickly, a command imports heavy packages such as onnx only when it runs, after starting its TEE.
+Those that often take little longer than their start launch the TEE's process before all else.
 """
 
 import gc
+import os
 import signal
 import sys
+from contextlib import nullcontext
 
 from grt.errors import Error, InputError, require_workable_limits
+from grt.tee.launch import launching_ahead
 from grt_trust.os.process_limits import explain_shortage
 
+_LAUNCH_AHEAD = ("demo", "record", "replay", "run")
+# An idle thread of numpy's spins for 2 to this power of cycles. By default it takes a core from the other
+# process for as long as the rest of the start lasts. The TEE inherits the setting.
+_BLAS_SPIN = "20"
 _INTERRUPTED = 128 + signal.SIGINT
 # With Python's default, a command spends a tenth of its time on garbage collection during imports.
 _ALLOCATIONS_PER_COLLECTION = 100_000
@@ -18,15 +26,18 @@ _ALLOCATIONS_PER_COLLECTION = 100_000
 def main() -> None:
     """Runs the command in `sys.argv`, and turns grt's errors into one line on stderr and an exit code."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", _BLAS_SPIN)
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     try:
         require_workable_limits()
-        from grt.cli.commands import build_app
+        first_word = "".join(sys.argv[1:2])
+        with launching_ahead() if first_word in _LAUNCH_AHEAD else nullcontext():
+            from grt.cli.commands import build_app
 
-        try:
-            build_app("".join(sys.argv[1:2]))(prog_name="grt")
-        finally:
-            gc.freeze()  # Otherwise Python would scan every object once more as it exits.
+            try:
+                build_app(first_word)(prog_name="grt")
+            finally:
+                gc.freeze()  # Otherwise Python would scan every object once more as it exits.
     except Error as error:
         print(f"grt: {' '.join(str(error).splitlines())}", file=sys.stderr)
         sys.exit(error.exit_code)

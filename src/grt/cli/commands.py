@@ -11,6 +11,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 from typer.core import TyperGroup
 
+from grt.cli.plain_values import take_plain_values
 from grt.cli.variadic import VariadicCommand
 from grt_trust.release import VERSION
 
@@ -139,8 +140,18 @@ def name_of(entry: _Entry) -> str:
     return function.partition(".")[2].rstrip("_").replace("_", "-")
 
 
+class _Command(VariadicCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        take_plain_values(self, ctx)
+        return super().parse_args(ctx, args)
+
+
 class _GroupedHelp(TyperGroup):
     """A group whose help lists the top-level commands by task, and cuts no summary short."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        take_plain_values(self, ctx)
+        return super().parse_args(ctx, args)
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         if ctx.parent:
@@ -188,7 +199,7 @@ def _register(parent: typer.Typer, entry: _Entry, prefix: str = "") -> None:
         function, example = entry
         module, _, attribute = function.partition(".")
         epilog = _format_examples(f"{prefix}{name} {example}")
-        add = parent.command(name, cls=VariadicCommand, epilog=epilog)
+        add = parent.command(name, cls=_Command, epilog=epilog)
         add(getattr(importlib.import_module(f"grt.cli.{module}"), attribute))
 
 

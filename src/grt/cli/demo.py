@@ -8,13 +8,14 @@ import tempfile
 from pathlib import Path
 
 from gpushim.modes import MODES
+from grt import engine_build
 from grt.cli import options
 from grt.cli.output import ProgressDisplay, emit, print_table, report, size_text
 from grt.errors import GpuError
 from grt.home.folder import Home
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import Recording, RecordOptions
-from grt.recordings.remote.link_emulator import PRESETS
+from grt.recordings.remote.link import PRESETS
 from grt.tee.platforms import DEFAULT_PLATFORM, choose_platform
 
 _TOLERANCE = 1e-4
@@ -62,7 +63,9 @@ def demo(platform: options.Platform = DEFAULT_PLATFORM, as_json: options.Json = 
 
 def _record_and_replay(home: Home, progress: ProgressDisplay) -> tuple[dict[str, Recording], float]:
     """Returns a recording for each mode, and the relative error of the last one's replay."""
-    with RecordingProvider(home) as provider:
+    # The cpu engine takes far longer to compile than it could save on so small a network.
+    engine = engine_build.named_by_environment() or "numpy"
+    with RecordingProvider(home, engine=engine) as provider:
         provider.recorder.warm_up()  # the recorder starts while the slow imports below run
         import numpy as np
         from onnx.reference import ReferenceEvaluator

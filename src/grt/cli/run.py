@@ -28,6 +28,7 @@ from grt.recordings.model_source import is_hosted, misplaced_options
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import Recording
 from grt.tee.client import LEFT_TO_NUMPY
+from grt.tee.launch import discard_unused
 from grt.tee.platforms import DEFAULT_PLATFORM
 
 if TYPE_CHECKING:
@@ -149,6 +150,7 @@ def run(
     """Record a model for these inputs' shapes, unless that is cached, and replay it."""
     _refuse_misplaced_options(context, is_hosted(model))
     if is_hosted(model):
+        discard_unused()
         from grt.inference.hosted_backend import HostedBackend
 
         check_output(output, *inputs or ())
@@ -164,10 +166,11 @@ def run(
     check_output(output, model, *inputs or ())
     with ProgressDisplay() as progress:
         with RecordingProvider(Home.locate(), server, offline, engine, proxy, platform) as provider:
-            from grt.baselines import oracle
             from grt.inference.model_runner import ModelRunner
 
             if verify:
+                from grt.baselines import oracle
+
                 oracle.require_verifiable(model)
             progress.stage("reading the model")
             pins = options.parse_pins(pin)

@@ -18,7 +18,7 @@ from grt.inference.progress import SILENT, ProgressListener
 from grt.recordings.model_source import is_sealed, name_of
 from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import Recording, RecordOptions
-from grt.recordings.remote.link_emulator import Link
+from grt.recordings.remote.link import Link
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike

@@ -1,4 +1,4 @@
-"""The process that stands for a board, started as `python -m grt.optee SETTINGS FOLDER...`.
+"""The process that stands for a board, started as `python -m grt.optee FOLDER...`.
 
 It takes the same commands as the process TEE. It simulates the GPU, and QEMU is its child.
 """
@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from client_tee.protocol.commands import Answer, BeginSealing, Command, Failure, Open, TeeSettings
-from client_tee.protocol.serving import serve_commands, take_stdout
+from client_tee.protocol.serving import await_settings, serve_commands, take_stdout
 from grt.errors import Error
 from grt.optee.board import running_board
 from grt.optee.build import Machine
@@ -61,10 +61,10 @@ class _Board:
             return None  # Booting reports the cause.
 
 
-def main(settings: str, *folders: str) -> None:
+def main(*folders: str) -> None:
     answers = take_stdout()
     with contextlib.ExitStack() as cleanup:
-        board = _Board(msgspec.json.decode(settings, type=TeeSettings), Machine(*map(Path, folders)), cleanup)
+        board = _Board(await_settings(), Machine(*map(Path, folders)), cleanup)
         serve_commands(board.answer, answers)
     os._exit(0)  # The host waits for this exit, and Python's own clean-up is slow.
 

@@ -19,7 +19,7 @@ from grt.errors import Error, InputError
 from grt.files import StrPath, read_file, whole_file
 from grt.home.folder import Home
 from grt.recordings.remote.endpoint import RecorderEndpoint
-from grt.recordings.remote.link_emulator import Link
+from grt.recordings.remote.link import Link
 from grt.recordings.remote.retries import with_retries
 from grt.tee.client import MAX_RECORDING_SIZE, Tee
 

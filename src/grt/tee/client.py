@@ -24,14 +24,14 @@ from grt.home.folder import Home
 from grt.home.revocation_changes import RevocationChanges
 from grt.measuring.installation import tee_measurement
 from grt.tee import environment
-from grt.tee.child_process import ChildProcess
-from grt.tee.connection import ExpectedAnswer, expect, receive, round_trip, send
+from grt.tee.connection import ExpectedAnswer, expect, receive, round_trip, send, send_settings
 from grt.tee.free_memory import require_room_for
+from grt.tee.launch import launch
 from grt.tee.platforms import DEFAULT_PLATFORM, choose_platform, require_usable
 from grt.tensors.chunks import bytes_of, chunks_of
 from grt_trust.os import process_limits
 from grt_trust.os.framing import MAX_FRAME
-from grt_trust.os.memory_files import FileSeal, memory_file, seal
+from grt_trust.os.memory_files import FileSeal, seal
 from simgpu.clock import Timing
 from simgpu.settings import SimulatorSettings
 
@@ -80,11 +80,13 @@ class Tee:
         home.ensure()
         self.engine = engine_build.choose(engine)
         self.platform = choose_platform(platform)
-        module, *arguments = require_usable(self.platform, self.engine.name)
+        command = require_usable(self.platform, self.engine.name)
         home.endorse_if_development(tee_measurement(self.engine.code()))
         simulator = SimulatorSettings(self.engine, memory_mib, environment.injected_fault(), timing, seed)
         self._revocations = RevocationChanges(home)
-        with os.fdopen(memory_file("grt-window", sealable=True), "r+b") as window:
+        process = launch(command, quiet=detached)
+        self._child = process.child
+        with process.window_file as window:
             window.truncate(process_limits.fitting_file_size(WINDOW_SIZE))
             seal(window.fileno(), FileSeal.SHRINK | FileSeal.SEAL)
             self.window = memoryview(mmap.mmap(window.fileno(), 0))
@@ -94,10 +96,8 @@ class Tee:
                 debug=environment.debug(),
                 platform=msgspec.Raw(msgspec.json.encode(simulator)),
             )
-            self._child = ChildProcess(
-                module, [msgspec.json.encode(settings).decode(), *arguments], window.fileno(), quiet=detached
-            )
             self._window_file = os.fdopen(os.dup(window.fileno()), "rb") if detached else None
+        send_settings(self._child.stdin.fileno(), settings)
         self._chunk_size = min(_CHUNK_SIZE, len(self.window) // _CHUNKS_IN_WINDOW)
         self._split: Split | None = None
         self._io_maps: Sequence[IoMap] = ()

@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 
 import msgspec
 
-from client_tee.protocol.commands import Answer, Command, Failure
+from client_tee.protocol.commands import Answer, Command, Failure, TeeSettings
 from gpushim.messages import Blame, Failed
 from grt.errors import Error, GpuError, InputError, LinkError, Transient, TrustError
 from grt_trust.os.framing import read_frame, write_frame
@@ -44,6 +44,12 @@ def round_trip(to_tee: int, from_tee: int, command: Command) -> Answer | None:
     """Sends a command over these pipes and returns the answer, or None if the TEE has ended."""
     send(to_tee, command)
     return receive(from_tee)
+
+
+def send_settings(to_tee: int, settings: TeeSettings) -> None:
+    """Lets a new TEE boot. Nothing answers this, and the first command finds out if the TEE has ended."""
+    with contextlib.suppress(BrokenPipeError):
+        write_frame(to_tee, msgspec.json.encode(settings))
 
 
 def send(to_tee: int, command: Command) -> None:

@@ -4,6 +4,7 @@ from typing import Literal, get_args
 
 from grt.errors import InputError
 from grt.tee import environment
+from grt.tee.launch import PROCESS_TEE
 
 Platform = Literal["process", "optee"]
 PLATFORMS: tuple[Platform, ...] = get_args(Platform)
@@ -27,9 +28,9 @@ def require_process(name: str, task: str) -> None:
 
 
 def require_usable(platform: Platform, engine: str) -> tuple[str, ...]:
-    """Refuses a platform that cannot start here. Returns its TEE's module and last arguments."""
+    """Refuses a platform that cannot start here. Returns its TEE's module and its arguments."""
     if platform == "process":
-        return ("client_tee",)
+        return PROCESS_TEE
     from grt.optee.build import find
 
     if engine == "cuda":  # It would not notice the emulated CPU's writes to the memory that it mirrors.

@@ -205,13 +205,14 @@ def test_the_tees_imports_are_these():
     code = """
 import pkgutil, sys
 before = set(sys.modules)
-import client_tee.__main__, client_tee.service, grt_trust.tls, simgpu
+import client_tee, grt_trust.tls, simgpu
 def load(package):
     for module in pkgutil.iter_modules(package.__path__, package.__name__ + "."):
         if module.name != "simgpu.engine.cuda":  # it alone brings PyTorch, and only when it is chosen
             __import__(module.name)
             if module.ispkg:
                 load(sys.modules[module.name])
+load(client_tee)
 load(simgpu)
 new = [name for name in set(sys.modules) - before if getattr(sys.modules[name], "__file__", None)]
 loaded = {name.partition(".")[0] for name in new}
@@ -229,7 +230,8 @@ print("grt_trust.attestation.authority" in sys.modules)
 
 
 def test_nothing_that_starts_a_thread_is_loaded_before_confinement():
-    code = "import sys, client_tee.__main__; print('numpy' in sys.modules)"
+    early = "client_tee.platforms.simulated, client_tee.protocol.serving"
+    code = f"import sys, {early}; print('numpy' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-P", "-c", code], text=True).strip() == "False"
 
 

@@ -183,7 +183,10 @@ def test_a_naive_recording_carries_more_than_one_frame_of_write_backs(server):
 @pytest.mark.parametrize(
     ("module", "absent"),
     [
-        ("client_tee.__main__", {"gpustack", "drivershim", "onnx", "aiohttp", "grt"}),
+        (
+            "client_tee.platforms.simulated, client_tee.service",
+            {"gpustack", "drivershim", "onnx", "aiohttp", "grt"},
+        ),
         ("cloud_recorder.worker.supervisor", {"simgpu", "numpy", "onnx", "clang", "cryptography"}),
         ("grt.inference.session", {"grt_models", "aiohttp"}),
     ],

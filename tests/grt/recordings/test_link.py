@@ -6,13 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from grt.errors import InputError
-from grt.recordings.remote.link_emulator import (
-    MAX_BITS_PER_SECOND,
-    MAX_RTT,
-    MIN_BITS_PER_SECOND,
-    Link,
-    LinkDirection,
-)
+from grt.recordings.remote.link import MAX_BITS_PER_SECOND, MAX_RTT, MIN_BITS_PER_SECOND, Link
+from grt.recordings.remote.link_emulator import LinkDirection
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 

@@ -22,7 +22,7 @@ from grt.recordings.provider import RecordingProvider
 from grt.recordings.recording import RecordOptions
 from grt.recordings.remote.connect import dial
 from grt.recordings.remote.endpoint import Route
-from grt.recordings.remote.link_emulator import Link
+from grt.recordings.remote.link import Link
 from grt.tee.attestation_report import make_report
 from grt_trust.attestation.revocations import MAX_IDS, MAX_MEASUREMENTS
 from support.authorities import Authority, install, recorder_id, require

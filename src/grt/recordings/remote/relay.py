@@ -21,7 +21,8 @@ from grt.errors import Transient
 from grt.home.revocation_lists import ListReceiver
 from grt.recordings.remote.connect import dial
 from grt.recordings.remote.endpoint import Route
-from grt.recordings.remote.link_emulator import Link, LinkDirection
+from grt.recordings.remote.link import Link
+from grt.recordings.remote.link_emulator import LinkDirection
 from grt.tee.client import Tee
 from grt.tee.connection import expect
 
