@@ -9,6 +9,8 @@ for _name in [name for name in os.environ if name.startswith(("GRT_SERVE_", "GRT
     del os.environ[_name]
 # Otherwise each of the hundreds of processes that import numpy spins a core for a while.
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "10")
+# Otherwise PyTorch's threads spin between its small operations, which is several times slower on busy cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 # The files that take longest start first, so that the processes end together.
 _SLOWEST = (
