@@ -64,6 +64,23 @@ def test_bad_shapes_are_refused(given, cause):
         adder(["n", 3], [None]).split(**given)
 
 
+@pytest.mark.parametrize(
+    ("declared", "given", "advice"),
+    [
+        (
+            [2, 3],
+            {"shapes": {"a": [4, 3]}},
+            "expects 2x3; for other sizes, export the model with dynamic axes",
+        ),
+        ([2, 3], {"dims": {"batch": 4}}, "their shapes are fixed"),
+        ([None, 3], {"dims": {"batch": 4}}, "they name none, so give --shape"),
+    ],
+)
+def test_a_size_that_the_export_has_not_named_is_refused_with_the_way_out(declared, given, advice):
+    with pytest.raises(InputError, match=advice):
+        adder(declared, [3]).split(**given)
+
+
 def test_a_pin_settles_a_shape_that_depends_on_data():
     with pytest.raises(InputError, match="int64, which cannot hold"):
         reshaper().split(pins={"to": [4.5, 8]})

@@ -40,7 +40,7 @@ def overridable_initializers(graph: OnnxGraph) -> list[ValueInfo]:
 
 def inferred_outputs(graph: OnnxGraph) -> list[ValueInfo]:
     """Returns the outputs, with what ONNX's shape inference adds to their declared types and shapes."""
-    if all(info.supported and _is_fixed(info) for info in graph.outputs):
+    if all(info.supported and info.is_fixed for info in graph.outputs):
         return list(graph.outputs)
     try:
         inferred = onnx.shape_inference.infer_shapes(_without_weights(graph)).graph
@@ -54,10 +54,6 @@ def inferred_outputs(graph: OnnxGraph) -> list[ValueInfo]:
     declared = (*graph.inputs, *graph.body.declared.values())
     names = {size for info in declared for size in info.shape or () if isinstance(size, str)}
     return [_without_invented_names(found[info.name], names) for info in graph.outputs]
-
-
-def _is_fixed(info: ValueInfo) -> bool:
-    return info.shape is not None and all(isinstance(size, int) for size in info.shape)
 
 
 def _without_invented_names(info: ValueInfo, names: set[str]) -> ValueInfo:

@@ -45,6 +45,8 @@ Dims = Mapping[str, int | range]
 _Size = int | SizeRange
 _Axis = TypeVar("_Axis")
 
+_EXPORT_AGAIN = "export the model with dynamic axes"
+
 
 class ResolvedInputs(NamedTuple):
     """All that the user has said about a model's inputs, checked against the model."""
@@ -82,9 +84,8 @@ def resolve_inputs(
     require_known("input", (*shapes, *pins), by_name)
     named = dict.fromkeys(size for info in inputs for size in info.shape or () if isinstance(size, str))
     if unknown := [name for name in dims if name not in named]:
-        raise InputError(
-            f"the model's inputs have no dimension {listing(unknown)}; the named ones are {listing(named)}"
-        )
+        advice = f"the named ones are {listing(named)}" if named else _advice_without_names(inputs)
+        raise InputError(f"the model's inputs have no dimension {listing(unknown)}; {advice}")
     sizes = {name: checked_size(f"dimension {name!r}", size, name) for name, size in dims.items()}
     given = {
         name: tuple(
@@ -154,11 +155,20 @@ def layout_advice(shape: Sequence[_Size], fits: Callable[[Sequence[Any]], bool])
     return ""
 
 
+def _advice_without_names(inputs: Sequence[ValueInfo]) -> str:
+    if all(info.is_fixed for info in inputs):
+        return f"their shapes are fixed, so leave it out, or {_EXPORT_AGAIN}"
+    return "they name none, so give --shape (in Python, shapes=)"
+
+
 def _check_shape(info: ValueInfo, shape: Sequence[_Size], dims: Mapping[str, _Size]) -> None:
     if not info.admits(shape):
+        advice = layout_advice(shape, info.admits)
+        if not advice and info.is_fixed and len(shape) == len(info.shape or ()):
+            advice = f"; for other sizes, {_EXPORT_AGAIN}"
         raise InputError(
             f"input {info.name!r} cannot have shape {shape_text(shape)}; "
-            f"the model expects {shape_text(info.shape or ())}{layout_advice(shape, info.admits)}"
+            f"the model expects {shape_text(info.shape or ())}{advice}"
         )
     for declared, size in zip(info.shape or (), shape, strict=False):
         if isinstance(declared, str) and str(dims.get(declared, size)) != str(size):

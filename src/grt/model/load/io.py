@@ -26,6 +26,11 @@ class ValueInfo(NamedTuple):
     def supported(self) -> bool:
         return self.dtype in ITEM_SIZES
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether a model's declaration gives the rank and every size."""
+        return self.shape is not None and all(isinstance(size, int) for size in self.shape)
+
     def admits(self, shape: Sequence[object]) -> bool:
         """Returns whether the shape has the declared rank, and each declared size."""
         if self.shape is None:
