@@ -230,6 +230,39 @@ def test_a_job_that_the_card_cannot_run_splits_its_chain(card):
     assert len(card.graphs) == 2
 
 
+@pytest.mark.parametrize("captured", [True, False])
+def test_a_chain_ends_only_when_the_card_is_idle(card, monkeypatch, captured):
+    """Otherwise a layer's time would be only that of launching its work."""
+    machine, events = Machine(CudaEngine(card)), []
+    job = machine.subtract((0, (4,)), (4, (4,)), (8, (4,)))
+    # To the engine, a job whose sizes vary is just some function.
+    chain = machine.engine.join([job, job if captured else lambda: (job(), events.append("launched"))])
+    monkeypatch.setattr(card, "wait", lambda: events.append("idle"))
+    chain()
+    assert events == (["idle"] if captured else ["launched", "idle"])
+
+
+class OneDevice(TorchDispatchMode):
+    """Refuses an operation on tensors of two devices, unless it is a transfer."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        devices = {each.device for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)}
+        assert len(devices) < 2 or op is torch.ops.aten.copy_.default, f"{op} mixes devices"
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.slow
+def test_every_kernel_keeps_to_its_device():
+    """PyTorch's meta device holds no data, so like a card it can neither lend numpy any nor be the CPU."""
+    engine = CudaEngine(Card(torch.device("meta")))
+    for family in FAMILIES:
+        for case in itertools.islice(cases(family, 30, None if family == "operation" else 100), 0, None, 3):
+            kernel, _ = prepared(engine, case)
+            with OneDevice():
+                kernel()
+            assert kernel.refusal is None, case
+
+
 def test_scrubbing_zeroes_the_mirror_and_the_filters(card):
     machine = Machine(CudaEngine(card))
     machine.touch(0, 200)[:] = 7

@@ -54,7 +54,12 @@ class CudaEngine(Engine):
                 joined.append(chain)
             else:
                 joined += group
-        return in_turn(joined)
+        return in_turn([*joined, self._wait])
+
+    def _wait(self) -> None:
+        """Jobs only launch their work, so without this a chain's time and errors would go to the next."""
+        with card_failures():
+            self._card.wait()
 
     def release(self, address: int, size: int) -> None:
         with card_failures():

@@ -51,7 +51,6 @@ class CudaChain:
                 self._graph = self._card.run_and_capture(self._compute)
                 self._moves_at_capture = mirror.moves
             mirror.mark_written(self._written)
-            self._card.wait()
 
     def drop_graph(self) -> None:
         self._graph = None
